@@ -1,0 +1,1 @@
+"""The types, settings and file formats that every other folder shares."""

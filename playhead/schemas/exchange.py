@@ -1,0 +1,99 @@
+"""Exchanges and events: the frozen facts from which everything else is derived."""
+
+import secrets
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, field
+
+from playhead.schemas.config import Price
+
+Headers = tuple[tuple[str, str], ...]
+Moment = Annotated[datetime, Meta(tz=True)]
+
+REDACTED = "[playhead:redacted]"
+LONGEST_ID = 200
+
+
+def new_id() -> str:
+    """Random throughout, so that a few leading characters are enough to name a run."""
+    return secrets.token_hex(8)
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def header(headers: Headers, name: str) -> str | None:
+    return next((value for key, value in headers if key == name), None)
+
+
+def run_id_problem(run: str) -> str | None:
+    """Why this text cannot be a run's id, if it cannot."""
+    if run == "last":
+        return "'last' is reserved for the newest run"
+    if not 0 < len(run) <= LONGEST_ID or not run.isprintable():
+        return f"a run's id is 1 to {LONGEST_ID} printable characters"
+    if not run.strip("."):
+        return "a run's id needs more than dots"
+    return None
+
+
+class Labels(Struct, frozen=True, omit_defaults=True):
+    run: str | None = None
+    module: str | None = None
+    tags: dict[str, str] = field(default_factory=dict)
+
+
+class Request(Struct, frozen=True, omit_defaults=True):
+    method: str
+    path: str  # what followed the upstream's name, with the query
+    headers: Headers = ()  # names in lower case
+    body: bytes = b""
+    encoded: bool = False  # the body still has its content-encoding, because it could not be decoded
+
+
+class Response(Struct, frozen=True, omit_defaults=True):
+    status: Annotated[int, Meta(ge=100, le=999)]
+    headers: Headers = ()
+    body: bytes = b""
+    encoded: bool = False
+    clipped: bool = False  # the client got more than the size limit lets the record keep
+
+
+class Fault(Struct, frozen=True):
+    kind: str
+    message: str
+
+
+class Exchange(Struct, frozen=True, omit_defaults=True):
+    """One request and its reply. A 500 is a response; `fault` is for what went wrong beneath HTTP."""
+
+    id: str
+    started_at: Moment
+    upstream: str
+    url: str  # the upstream's base URL
+    request: Request
+    labels: Labels = Labels()
+    response: Response | None = None
+    fault: Fault | None = None  # unreachable, stream_cut, abandoned or interrupted
+    latency_ms: float | None = None
+    first_token_ms: float | None = None
+    redacted: bool = False  # a credential was replaced in a body
+    usage_added: bool = False  # the proxy asked for the usage chunk, and the client never saw it
+    replayed: bool = False  # a recording answered, so nothing was paid
+    prices: dict[str, Price] = field(default_factory=dict)  # [prices] as the proxy had them
+
+    @property
+    def in_flight(self) -> bool:
+        return self.response is None and self.fault is None
+
+
+class Event(Struct, frozen=True):
+    """Any other fact. `data` is open, so that kinds this version does not know are kept."""
+
+    id: str
+    time: Moment
+    run: str | None
+    kind: str
+    data: dict[str, Any]

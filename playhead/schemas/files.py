@@ -1,0 +1,81 @@
+"""Reading text as people save it, and writing files so that a crash leaves the old one or the new one."""
+
+import codecs
+import contextlib
+import io
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from playhead.schemas.errors import PlayheadError
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """The lines of a UTF-8 or UTF-16 file, with or without a byte order mark, whatever ends them."""
+    try:
+        with path.open("rb") as raw:
+            encoding = _encoding(raw.peek(4)[:4])
+            with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as file:
+                for number, line in enumerate(file, 1):
+                    if not line.isascii():
+                        _check_text(line, f"{path}, line {number}")
+                    yield line
+    except OSError as error:
+        raise PlayheadError(f"cannot read {path}: {error.strerror or error}. Check the path.") from None
+    except UnicodeError:
+        raise PlayheadError(f"{path} is not valid UTF-16. Save it as UTF-8.") from None
+
+
+def _encoding(start: bytes) -> str:
+    unmarked = "utf-16-le" if start[1:2] == b"\0" else "utf-16-be" if start[:1] == b"\0" else "utf-8-sig"
+    return next((encoding for mark, encoding in _MARKS if start.startswith(mark)), unmarked)
+
+
+def _check_text(line: str, place: str) -> None:
+    try:
+        line.encode()
+    except UnicodeEncodeError:
+        raise PlayheadError(f"{place} is not UTF-8. Save the file as UTF-8, or restore it.") from None
+
+
+def check_writable(path: Path) -> None:
+    """Refuses an output path before the work that would fill it is done."""
+    if path.is_dir():
+        raise PlayheadError(f"cannot write {path}: it is a folder. Name a file.")
+    if not path.parent.is_dir():
+        raise PlayheadError(f"cannot write {path}: there is no folder {path.parent}. Create it first.")
+    if not _is_stream(path) and not os.access(path.resolve().parent, os.W_OK):
+        raise PlayheadError(f"cannot write {path}: its folder is not writable. Choose another path.")
+
+
+def _is_stream(path: Path) -> bool:
+    return path.exists() and not path.is_file()
+
+
+@contextlib.contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is complete."""
+    try:
+        if _is_stream(path):  # such as /dev/stdout, which a rename would destroy
+            with path.open("wb") as stream:
+                yield stream
+            return
+        target = path.resolve()
+        draft = target.with_name(f".playhead-{secrets.token_hex(4)}.tmp")
+        try:
+            with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+                yield file
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise PlayheadError(f"cannot write {path}: {error.strerror or error}. Nothing was replaced.") from None

@@ -1,0 +1,64 @@
+"""JSON as it occurs in traffic.
+
+msgspec does the work. It refuses lone surrogates, which any cut through a JavaScript string can leave, so the standard
+library is the fallback in both directions.
+"""
+
+import json
+from typing import Any, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+_decode = msgspec.json.Decoder().decode
+_encode = msgspec.json.Encoder().encode
+
+
+def loads(data: bytes | str, errors: str = "replace") -> Any:
+    """Raises ValueError for what is not JSON or is nested too deep. `errors` handles invalid UTF-8."""
+    try:
+        try:
+            return _decode(data)
+        except ValueError:
+            return json.loads(data if isinstance(data, str) else data.decode("utf-8-sig", errors))
+    except RecursionError:
+        raise ValueError("the JSON is nested too deep") from None
+
+
+def loads_or_none(data: bytes | str) -> Any:
+    try:
+        return loads(data)
+    except ValueError:
+        return None
+
+
+def dumps(value: Any) -> bytes:
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:
+        plain = json.dumps(msgspec.to_builtins(value), separators=(",", ":"), ensure_ascii=False)
+        return plain.encode("utf-8", "backslashreplace")  # a surrogate's backslash form is its JSON escape
+
+
+def decode(data: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except msgspec.DecodeError:
+        return msgspec.convert(loads(data), kind)
+
+
+def encodable(text: str) -> str:
+    """The text with each lone surrogate replaced, so that it can be printed or sent as UTF-8."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def is_shallow(value: Any, most: int) -> bool:
+    """Whether a value nests at most `most` deep, and so is safe for code that recurses."""
+    level = [value]
+    for _ in range(most + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return True
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    return False

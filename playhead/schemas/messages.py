@@ -1,0 +1,115 @@
+"""The neutral message: what every API's requests and replies are read into."""
+
+import functools
+import hashlib
+import json
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+class Text(Struct, frozen=True, tag="text"):
+    text: str
+
+
+class Thinking(Struct, frozen=True, tag="thinking"):
+    text: str  # empty when the provider keeps it hidden
+    signature: str | None = None
+
+
+class Refusal(Struct, frozen=True, tag="refusal"):
+    text: str
+
+
+class Media(Struct, frozen=True, tag="media"):
+    media_type: str
+    url: str | None = None  # or a provider's file id
+    data: str | None = None  # base64
+
+
+class ToolCall(Struct, frozen=True, tag="tool_call"):
+    """A call that the client must run. Those that the provider runs itself are `Other`."""
+
+    id: str | None
+    name: str
+    arguments: Any  # the text as sent, when it is not JSON
+    signature: str | None = None
+
+
+class ToolResult(Struct, frozen=True, tag="tool_result"):
+    call_id: str | None
+    text: str
+    name: str | None = None
+    is_error: bool = False
+    media: tuple[Media, ...] = ()
+
+
+class Other(Struct, frozen=True, tag="other"):
+    """A block that has no neutral form, kept as it came."""
+
+    kind: str
+    value: Any
+
+
+Part = Text | Thinking | Refusal | Media | ToolCall | ToolResult | Other
+
+
+class Gist(Struct, frozen=True):
+    """What is left of a message however a client echoes it: no ids, whitespace, thinking or cache marks."""
+
+    words: bytes
+    actions: tuple[bytes, ...]  # a digest for each call, result or attachment
+
+
+class Message(Struct, frozen=True, dict=True):
+    role: Role
+    parts: tuple[Part, ...]
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
+
+    @functools.cached_property
+    def gist(self) -> Gist:
+        """Kept on the message, since a history repeats it in every later request."""
+        actions = []
+        for part in self.parts:
+            if isinstance(part, ToolCall):
+                actions.append(f"call {part.name} {json.dumps(part.arguments, sort_keys=True)}")
+            elif isinstance(part, ToolResult):
+                actions.append(f"result {part.text}")
+            elif isinstance(part, Media) and self.role != "assistant":
+                actions.append(f"media {part.data or part.url}")
+        digests = tuple(hashlib.sha256(_squeezed(action)).digest() for action in actions)
+        words = _squeezed(self.text)
+        # An assistant's words are joined with its neighbours' before they are hashed: echoes split a turn differently.
+        return Gist(words if self.role == "assistant" else hashlib.sha256(words).digest() * bool(words), digests)
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str = ""
+    parameters: Any = None
+
+
+def _squeezed(text: str) -> bytes:
+    return text.encode("utf-8", "surrogatepass").translate(None, b" \t\r\n")
+
+
+def findable_text(item: Message | Tool) -> str:
+    """What a search should find in a message or a tool."""
+    if isinstance(item, Tool):
+        return f"{item.name}\n{item.description}"
+    lines = []
+    for part in item.parts:
+        if isinstance(part, ToolCall):
+            lines += [part.name, json.dumps(part.arguments, ensure_ascii=False)]
+        elif isinstance(part, Text | Thinking | Refusal | ToolResult):
+            lines.append(part.text)
+    return "\n".join(lines)

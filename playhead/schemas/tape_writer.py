@@ -1,0 +1,75 @@
+"""Writes a recording as a tape."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from playhead.schemas import jsontext
+from playhead.schemas.config import Price
+from playhead.schemas.files import replacing
+from playhead.schemas.pieces import Cut, digest
+from playhead.schemas.recording import Recording
+from playhead.schemas.tape_lines import FORMAT, Call, Fact, Head, Line, Piece, Pieces, Prices, Spelled
+
+
+def write_tape(recording: Recording, path: Path) -> None:
+    with replacing(path) as file:
+        for line in _lines(recording):
+            file.write(_on_one_line(jsontext.dumps(line)) + b"\n")
+
+
+def _on_one_line(line: bytes) -> bytes:
+    """JSON allows these three raw, but editors take them for line ends and offer to remove them."""
+    for character in "\u0085\u2028\u2029":
+        line = line.replace(character.encode(), b"\\u%04x" % ord(character))
+    return line
+
+
+def _lines(recording: Recording) -> Iterator[Line]:
+    yield Head(FORMAT, recording.run, len(recording), len(recording.events))
+    names: dict[bytes, str] = {}
+    taken: set[str] = set()
+    prices: dict[str, Price] = {}
+    for n, (exchange, body) in enumerate(recording.calls(), 1):
+        if list(exchange.prices.items()) != list(prices.items()):
+            prices = exchange.prices
+            yield Prices(prices)
+        body = _with_text_gaps(body)
+        for key, piece in zip(body.hashes, body.pieces, strict=True):
+            if key not in names:
+                # Named by content, so that recording again changes only the lines of what changed.
+                names[key] = key.hex() if key.hex()[:8] in taken else key.hex()[:8]
+                taken.add(names[key])
+                yield Piece.of(piece, id=names[key])
+        response = exchange.response
+        bare = replace(exchange, prices={}, response=response and replace(response, body=b""))
+        fields = msgspec.to_builtins(bare)
+        fields["request"].pop("body", None)
+        fields.get("response", {}).pop("body", None)
+        yield Call(n, fields, _stretches(body, names), Spelled.of(response.body) if response else None)
+    for event in sorted(recording.events, key=lambda event: (event.time, event.id)):
+        yield Fact(event)
+
+
+def _with_text_gaps(body: Cut) -> Cut:
+    """Only a piece can hold bytes that are not UTF-8, so a body with such a gap becomes one piece."""
+    try:
+        b" ".join(body.gaps).decode()
+    except UnicodeDecodeError:
+        whole = body.join()
+        return Cut((b"", b""), (whole,), (digest(whole),))
+    return body
+
+
+def _stretches(body: Cut, names: Mapping[bytes, str]) -> list[Pieces | str]:
+    stretches: list[Pieces | str] = []
+    for raw_gap, key in zip(body.gaps, body.hashes, strict=False):
+        gap, last = raw_gap.decode(), stretches[-1] if stretches else None
+        if isinstance(last, Pieces) and gap.strip() == "," and last.between in ("", gap):
+            last.between = gap
+            last.pieces.append(names[key])
+        else:
+            stretches += [gap, Pieces([names[key]])]
+    return [stretch for stretch in (*stretches, body.gaps[-1].decode()) if stretch]
