@@ -1,0 +1,1 @@
+"""Bytes to neutral messages. Pure: it knows no socket, file or clock."""

@@ -1,0 +1,143 @@
+"""Anthropic's Messages API."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+from msgspec.structs import replace
+
+from playhead.schemas.messages import Media, Message, Part, Role, Text, Thinking, Tool, ToolCall, ToolResult
+from playhead.schemas.runs import Usage
+from playhead.wire.dialect import Billing, Dialect, Reply
+from playhead.wire.errors import error_in
+from playhead.wire.values import Json, arguments, as_text, count, obj, objects, other, shallow, text, total, word
+
+_ROLES: dict[str, Role] = {"assistant": "assistant", "system": "system"}
+_DELTA_FIELDS = ("text", "thinking", "signature", "partial_json", "content")
+
+
+def read_system(value: Any) -> list[Message]:
+    return [Message("system", _read_content(value))] if value else []
+
+
+def read_message(value: Any) -> list[Message]:
+    message = obj(value)
+    role = _ROLES.get(text(message.get("role")), "user")
+    return [Message(role, _read_content(message.get("content")))] if message else []
+
+
+def read_tool(value: Any) -> list[Tool]:
+    tool = obj(value)
+    name = text(tool.get("name")) or text(tool.get("type"))
+    return [Tool(name, text(tool.get("description")), shallow(tool.get("input_schema")))] if name else []
+
+
+def _read_content(content: Any) -> tuple[Part, ...]:
+    if content is None or isinstance(content, str):
+        return (Text(content),) if content else ()
+    return tuple(map(_read_block, content if isinstance(content, list) else [content]))
+
+
+def _read_block(value: Any) -> Part:
+    block = obj(value)
+    match kind := block.get("type"):
+        case "text":
+            return Text(text(block.get("text")))
+        case "thinking" | "redacted_thinking":
+            return Thinking(text(block.get("thinking")), word(block.get("signature")) or word(block.get("data")))
+        case "tool_use":
+            return ToolCall(word(block.get("id")), text(block.get("name")), arguments(block.get("input")))
+        case "tool_result":
+            parts = _read_content(shallow(block.get("content")))
+            words = (part.text if isinstance(part, Text) else as_text(getattr(part, "value", None)) for part in parts)
+            return ToolResult(
+                word(block.get("tool_use_id")),
+                "".join(words),
+                is_error=block.get("is_error") is True,
+                media=tuple(part for part in parts if isinstance(part, Media)),
+            )
+        case "image" | "document":
+            source = obj(block.get("source"))
+            if source.get("type") == "text":
+                return Text(text(source.get("data")))
+            address = word(source.get("url")) or word(source.get("file_id"))
+            return Media(text(source.get("media_type")) or kind, address, word(source.get("data")))
+    return other(value)
+
+
+def read_reply(document: Json) -> Reply:
+    usage = obj(document.get("usage"))
+    read, written = count(usage.get("cache_read_input_tokens")), count(usage.get("cache_creation_input_tokens"))
+    return Reply(
+        id=word(document.get("id")),
+        model=word(document.get("model")),
+        message=Message("assistant", _read_content(document.get("content"))),
+        finish_reason=word(document.get("stop_reason")),
+        usage=Usage(
+            input_tokens=total(count(usage.get("input_tokens")), read, written),
+            output_tokens=count(usage.get("output_tokens")),
+            cached_tokens=read,
+            cache_write_tokens=written,
+            reasoning_tokens=count(obj(usage.get("output_tokens_details")).get("thinking_tokens")),
+        ),
+        billing=Billing(
+            {
+                "cache_write_1h_tokens": count(obj(usage.get("cache_creation")).get("ephemeral_1h_input_tokens")),
+                "web_searches": count(obj(usage.get("server_tool_use")).get("web_search_requests")),
+            },
+            word(usage.get("service_tier")),
+        ),
+        error=error_in(document),
+    )
+
+
+def read_stream(events: list[Json]) -> Reply:
+    message: Json = {}
+    usage: Json = {}
+    blocks: dict[int | None, Json] = {}
+    deltas: defaultdict[tuple[int | None, str], list[str]] = defaultdict(list)
+    error, complete = None, False
+    for event in events:
+        index, delta = count(event.get("index")), obj(event.get("delta"))
+        match event.get("type"):
+            case "message_start":
+                message |= obj(event.get("message"))
+                usage |= obj(message.get("usage"))
+            case "content_block_start":
+                blocks[index] = dict(obj(event.get("content_block")))
+            case "content_block_delta":
+                for name in _DELTA_FIELDS:
+                    if fragment := text(delta.get(name)):
+                        deltas[index, name].append(fragment)
+            case "message_delta":
+                message |= {name: value for name, value in delta.items() if value is not None}
+                usage |= {name: value for name, value in obj(event.get("usage")).items() if value is not None}
+            case "message_stop":
+                complete = True
+            case _:
+                error = error or error_in(event)
+    for (index, name), fragments in deltas.items():
+        block = blocks.setdefault(index, {"type": name})
+        if name == "partial_json":
+            block["input"] = arguments("".join(fragments))
+        else:
+            block[name] = text(block.get(name)) + "".join(fragments)
+    if not message.get("stop_reason") and not complete:
+        usage.pop("output_tokens", None)  # the opening's count is a placeholder, not what was generated
+    content = [*objects(message.get("content")), *blocks.values()]
+    return replace(read_reply(message | {"content": content, "usage": usage}), error=error, complete=complete)
+
+
+def has_token(event: Json) -> bool:
+    delta, block = obj(event.get("delta")), obj(event.get("content_block"))
+    return any(delta.get(name) for name in _DELTA_FIELDS) or bool(block.get("name") or block.get("text"))
+
+
+DIALECT = Dialect(
+    fields={"system": read_system, "messages": read_message, "tools": read_tool},
+    answer_field="content",
+    read_reply=read_reply,
+    read_stream=read_stream,
+    has_token=has_token,
+    terminal=re.compile(rb'"message_stop"'),
+)

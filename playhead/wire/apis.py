@@ -1,0 +1,55 @@
+"""Tells a call's API from the end of its path, so that any host and prefix work."""
+
+import re
+from urllib.parse import unquote
+
+from playhead.schemas.exchange import Request, header
+from playhead.schemas.runs import Api
+from playhead.wire import anthropic, gemini, openai_chat, openai_embeddings, openai_responses
+from playhead.wire.dialect import Dialect
+
+DIALECTS: dict[Api, Dialect] = {
+    "openai-chat": openai_chat.DIALECT,
+    "openai-responses": openai_responses.DIALECT,
+    "openai-embeddings": openai_embeddings.DIALECT,
+    "anthropic": anthropic.DIALECT,
+    "gemini": gemini.DIALECT,
+}
+
+_ENDINGS: tuple[tuple[str, Api], ...] = (
+    ("/chat/completions", "openai-chat"),
+    ("/responses", "openai-responses"),
+    ("/embeddings", "openai-embeddings"),
+    ("/v1/messages", "anthropic"),
+    (":generateContent", "gemini"),
+    (":streamGenerateContent", "gemini"),
+)
+_MODEL_IN_PATH = re.compile(r"/(?:models|tunedModels|endpoints)/([^/]+):\w+$|/deployments/([^/]+)/")
+
+
+def _route(request: Request) -> str:
+    return unquote(request.path.partition("?")[0]).rstrip("/")
+
+
+def api_of(request: Request) -> Api | None:
+    if request.method != "POST":
+        return None
+    route = _route(request)
+    for ending, api in _ENDINGS:
+        if route.endswith(ending):
+            return api
+    # Many other services have a /messages, so without /v1 it takes a second sign.
+    if route == "/messages" or (route.endswith("/messages") and header(request.headers, "anthropic-version")):
+        return "anthropic"
+    on_vertex = "/publishers/anthropic/" in route and route.endswith((":rawPredict", ":streamRawPredict"))
+    return "anthropic" if on_vertex and "/count-tokens:" not in route else None
+
+
+def model_in_path(request: Request) -> str | None:
+    """Gemini, Vertex and Azure name the model there."""
+    found = _MODEL_IN_PATH.search(_route(request))
+    return (found[1] or found[2]) if found else None
+
+
+def streams_by_path(request: Request) -> bool:
+    return _route(request).endswith((":streamGenerateContent", ":streamRawPredict"))

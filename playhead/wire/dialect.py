@@ -1,0 +1,63 @@
+"""What a reader of one API provides, and what it returns."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct, field
+
+from playhead.schemas.exchange import Fault
+from playhead.schemas.messages import Message, Tool
+from playhead.schemas.runs import Usage
+from playhead.wire.values import Json
+
+ItemReader = Callable[[Any], Sequence[Message | Tool]]
+
+
+class Prompt(Struct, frozen=True):
+    """A request, read. System text is a message too, and comes first."""
+
+    model: str | None = None
+    messages: tuple[Message, ...] = ()
+    tools: tuple[Tool, ...] = ()
+    continues: str | None = None  # the id of a reply whose history the provider keeps
+    conversation: str | None = None
+    by_piece: dict[bytes, Sequence[Message | Tool]] = field(default_factory=dict)
+
+    @property
+    def task(self) -> str | None:
+        """The first user message."""
+        texts = (message.text for message in self.messages if message.role == "user")
+        return next((text for text in texts if text.strip()), None)
+
+
+class Billing(Struct, frozen=True):
+    """What changes a call's price beyond the counts in its usage."""
+
+    units: dict[str, int | None] = field(default_factory=dict)  # under the price list's names
+    tier: str | None = None
+    charged_usd: float | None = None
+
+
+class Reply(Struct, frozen=True):
+    id: str | None = None
+    model: str | None = None
+    message: Message = Message("assistant", ())
+    finish_reason: str | None = None
+    usage: Usage = Usage()
+    billing: Billing = Billing()
+    conversation: str | None = None
+    error: Fault | None = None
+    streamed: bool = False
+    complete: bool = True  # false for a stream that lacks its terminal event
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    fields: Mapping[str, ItemReader]  # a reader for each value, or list element, of the request's prompt fields
+    answer_field: str  # a reply that lacks it is not a reply of this API
+    read_reply: Callable[[Json], Reply]
+    read_stream: Callable[[list[Json]], Reply]
+    has_token: Callable[[Json], bool]  # whether a stream's event carries output
+    terminal: re.Pattern[bytes] | None  # marks the event after which a client may stop reading

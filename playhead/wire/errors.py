@@ -1,0 +1,54 @@
+"""Errors on the wire: reading a provider's, and writing Playhead's own in the shape that the caller's SDK shows."""
+
+from typing import Any
+
+from playhead.schemas import jsontext
+from playhead.schemas.exchange import Fault
+from playhead.schemas.runs import Api
+from playhead.wire.values import Json, as_text, items, obj, text
+
+_LONGEST_MESSAGE = 2000
+_RATE_LIMITS = ("429", "rate_limit", "ratelimit", "resource_exhausted")
+_GEMINI_STATUSES = {403: "PERMISSION_DENIED", 404: "NOT_FOUND", 502: "UNAVAILABLE"}
+
+
+def error_in(document: Json) -> Fault | None:
+    """The error that a reply or an event holds, whatever its HTTP status."""
+    is_error = "error" in (document.get("type"), document.get("object"))
+    if not (found := document.get("error") or (document if is_error else None)):
+        return None
+    error = obj(found)
+    codes = " ".join(as_text(error.get(name)) for name in ("type", "code", "status")).lower()
+    kind = "rate_limited" if any(sign in codes for sign in _RATE_LIMITS) else "provider_error"
+    message = text(error.get("message")) or as_text(found)
+    if cause := text(
+        obj(error.get("metadata")).get("raw")
+    ):  # OpenRouter's own message only says that a provider failed
+        message = f"{message}: {cause}"
+    return Fault(kind, message[:_LONGEST_MESSAGE])
+
+
+def error_of_status(status: int, body: bytes) -> Fault:
+    value = jsontext.loads_or_none(body)
+    document = obj(items(value)[0] if items(value) else value)
+    found = error_in(document)
+    message = found.message if found else text(document.get("message")) or excerpt(body) or f"HTTP {status}"
+    return Fault("rate_limited" if status == 429 else "provider_error", message[:_LONGEST_MESSAGE])
+
+
+def excerpt(body: bytes) -> str:
+    return body[:_LONGEST_MESSAGE].decode("utf-8", "replace").strip()
+
+
+def error_body(api: Api | None, status: int, code: str, message: str) -> bytes:
+    message = f"playhead: {message}"
+    kind = "api_error" if status >= 500 else "invalid_request_error"
+    body: dict[str, Any]
+    if api == "anthropic":
+        body = {"type": "error", "error": {"type": kind, "message": message}}
+    elif api == "gemini":
+        name = _GEMINI_STATUSES.get(status, "INVALID_ARGUMENT")
+        body = {"error": {"code": status, "message": message, "status": name}}
+    else:
+        body = {"error": {"message": message, "type": kind, "param": None, "code": code}}
+    return jsontext.dumps(body)

@@ -1,0 +1,172 @@
+"""Gemini's generateContent, on Google's own API and on Vertex AI. Requests may use camelCase or snake_case."""
+
+import itertools
+import re
+from typing import Any
+
+from msgspec.structs import replace
+
+from playhead.schemas.messages import Media, Message, Part, Role, Text, Thinking, Tool, ToolCall, ToolResult
+from playhead.schemas.runs import Usage
+from playhead.wire.dialect import Billing, Dialect, Reply
+from playhead.wire.errors import error_in
+from playhead.wire.values import Json, arguments, as_text, count, obj, objects, other, shallow, text, total, word
+
+# Clients that ask for `enum-encoding=int` get the reason as a number.
+_FINISH_REASONS = (
+    *("FINISH_REASON_UNSPECIFIED", "STOP", "MAX_TOKENS", "SAFETY", "RECITATION", "OTHER"),
+    *("BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MALFORMED_FUNCTION_CALL"),
+)
+_ROLES: dict[str, Role] = {"model": "assistant", "system": "system"}
+
+
+def _camel(value: Any) -> Json:
+    """Only the outer keys: those further in belong to the user's arguments and results."""
+    return {
+        re.sub(r"_([a-z])", lambda found: found[1].upper(), key) if "_" in key else key: item
+        for key, item in obj(value).items()
+        if item is not None
+    }
+
+
+def read_system(value: Any) -> list[Message]:
+    return [Message("system", _read_parts(value))] if value else []
+
+
+def read_content(value: Any) -> list[Message]:
+    return [Message(_ROLES.get(text(obj(value).get("role")), "user"), _read_parts(value))] if value else []
+
+
+def read_tool(value: Any) -> list[Tool]:
+    tool = _camel(value)
+    declared = [
+        Tool(
+            text(function.get("name")),
+            text(function.get("description")),
+            shallow(function.get("parameters") or function.get("parametersJsonSchema")),
+        )
+        for function in map(_camel, objects(tool.pop("functionDeclarations", None)))
+    ]
+    return [*declared, *map(Tool, tool)]
+
+
+def _read_parts(content: Any) -> tuple[Part, ...]:
+    if isinstance(content, str):
+        return (Text(content),)
+    parts = obj(content).get("parts")
+    return tuple(map(_read_part, [parts] if isinstance(parts, dict) else objects(parts)))
+
+
+def _read_part(value: Json) -> Part:
+    part = _camel(value)
+    signature = word(part.get("thoughtSignature"))
+    if call := obj(part.get("functionCall")):
+        return ToolCall(word(call.get("id")), text(call.get("name")), arguments(call.get("args")), signature)
+    if result := obj(part.get("functionResponse")):
+        response = result.get("response")
+        attached = tuple(media for inner in objects(result.get("parts")) if (media := _read_media(_camel(inner))))
+        failed = bool(obj(response).get("error"))
+        return ToolResult(word(result.get("id")), as_text(response), word(result.get("name")), failed, attached)
+    if media := _read_media(part):
+        return media
+    if "text" not in part:
+        return other(part)
+    if part.get("thought") or (signature and not part["text"]):
+        return Thinking(text(part["text"]), signature)
+    return Text(text(part["text"]))
+
+
+def _read_media(part: Json) -> Media | None:
+    if not (file := _camel(part.get("inlineData") or part.get("fileData"))):
+        return None
+    return Media(text(file.get("mimeType")) or "file", word(file.get("fileUri")), word(file.get("data")))
+
+
+def _first_candidate(document: Json) -> Json:
+    return next((candidate for candidate in objects(document.get("candidates")) if not candidate.get("index")), {})
+
+
+def _finish_reason(document: Json) -> str | None:
+    reason = _first_candidate(document).get("finishReason")
+    if isinstance(reason, int):
+        reason = _FINISH_REASONS[reason] if 0 <= reason < len(_FINISH_REASONS) else str(reason)
+    reason = None if reason == _FINISH_REASONS[0] else reason
+    return word(reason) or word(as_text(obj(document.get("promptFeedback")).get("blockReason")))
+
+
+def _tokens_of(modality: str, details: Any) -> int | None:
+    return count(*(detail.get("tokenCount") for detail in objects(details) if detail.get("modality") == modality))
+
+
+def read_reply(document: Json) -> Reply:
+    usage = obj(document.get("usageMetadata"))
+    sent, thoughts = count(usage.get("promptTokenCount")), count(usage.get("thoughtsTokenCount"))
+    made = total(count(usage.get("candidatesTokenCount")), thoughts)
+    reason = _finish_reason(document)
+    return Reply(
+        id=word(document.get("responseId")),
+        model=word(document.get("modelVersion")),
+        message=Message("assistant", _read_parts(obj(_first_candidate(document).get("content")))),
+        finish_reason=reason,
+        usage=Usage(
+            input_tokens=total(sent, count(usage.get("toolUsePromptTokenCount"))),
+            output_tokens=0 if made is None and sent is not None and reason else made,  # Gemini leaves zeros out
+            cached_tokens=count(usage.get("cachedContentTokenCount")),
+            reasoning_tokens=thoughts,
+        ),
+        billing=Billing(
+            {
+                "input_audio_tokens": _tokens_of("AUDIO", usage.get("promptTokensDetails")),
+                "output_audio_tokens": _tokens_of("AUDIO", usage.get("candidatesTokensDetails")),
+                "output_image_tokens": _tokens_of("IMAGE", usage.get("candidatesTokensDetails")),
+            }
+        ),
+        error=error_in(document),
+    )
+
+
+def read_stream(chunks: list[Json]) -> Reply:
+    head: Json = {}
+    usage: Json = {}
+    parts: list[Part] = []
+    reason = None
+    for chunk in chunks:
+        head |= {name: chunk[name] for name in ("responseId", "modelVersion", "error") if chunk.get(name)}
+        usage |= obj(chunk.get("usageMetadata"))
+        parts += _read_parts(obj(_first_candidate(chunk).get("content")))
+        reason = _finish_reason(chunk) or reason
+    reply = read_reply(head | {"usageMetadata": usage, "candidates": [{"finishReason": reason}]})
+    return replace(reply, message=Message("assistant", _joined(parts)), complete=reason is not None)
+
+
+def _joined(parts: list[Part]) -> tuple[Part, ...]:
+    joined: list[Part] = []
+    for kind, group in itertools.groupby(parts, type):
+        same = list(group)
+        words = "".join(getattr(part, "text", "") for part in same)
+        if kind is Text:
+            joined.append(Text(words))
+        elif kind is Thinking:
+            joined.append(Thinking(words, next(filter(None, (getattr(p, "signature", None) for p in same)), None)))
+        else:
+            joined += same
+    return tuple(joined)
+
+
+def has_token(chunk: Json) -> bool:
+    return any(part != Text("") for part in _read_parts(obj(_first_candidate(chunk).get("content"))))
+
+
+DIALECT = Dialect(
+    fields={
+        "systemInstruction": read_system,
+        "system_instruction": read_system,
+        "contents": read_content,
+        "tools": read_tool,
+    },
+    answer_field="usageMetadata",
+    read_reply=read_reply,
+    read_stream=read_stream,
+    has_token=has_token,
+    terminal=re.compile(rb'"finishReason"'),
+)

@@ -1,0 +1,80 @@
+"""Reads a reply's body. JSON and SSE are told apart by the bytes, because content types lie."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from playhead.schemas import jsontext
+from playhead.schemas.exchange import Fault
+from playhead.schemas.runs import Api
+from playhead.wire.apis import DIALECTS
+from playhead.wire.dialect import Reply
+from playhead.wire.errors import error_in, excerpt
+from playhead.wire.sse import read_events
+from playhead.wire.values import Json
+
+_OPENING = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:(\[)|(data:|event:|id:|retry:|:))?")
+_BETWEEN_ELEMENTS = re.compile(r"[\s,]*")
+
+
+def is_stream(body: bytes) -> bool:
+    opening = _OPENING.match(body)
+    return bool(opening and opening.lastindex)
+
+
+def read_reply(api: Api, body: bytes) -> Reply:
+    dialect = DIALECTS[api]
+    if is_stream(body):
+        events = [event for event, _ in _events(body)]
+        reply = dialect.read_stream([event for event in events if event is not None])
+        return replace(reply, streamed=True, complete=reply.complete or None in events)
+    document = jsontext.loads_or_none(body)
+    if not isinstance(document, dict):
+        return Reply(error=Fault("unreadable", f"the reply is not a JSON object: {excerpt(body)[:200] or '(empty)'}"))
+    reply = dialect.read_reply(document)
+    if reply.error or reply.message.parts or reply.finish_reason or document.get(dialect.answer_field):
+        return reply
+    return replace(reply, error=Fault("provider_error", f"the reply holds no answer: {excerpt(body)[:500]}"))
+
+
+def first_token_offset(api: Api, body: bytes) -> int | None:
+    """How many bytes of a reply a client needs before it has any output to show."""
+    if not is_stream(body):
+        return len(body) or None
+    has_token = DIALECTS[api].has_token
+    return next((end for event, end in _events(body) if event is not None and has_token(event)), None)
+
+
+def _events(body: bytes) -> Iterator[tuple[Json | None, int]]:
+    """Each event's JSON with the offset of its end. None stands for `[DONE]`."""
+    opening = _OPENING.match(body)
+    if opening and opening[1]:
+        yield from _elements(body, opening.end())
+        return
+    for event in read_events(body):
+        value = jsontext.loads_or_none(event.data) if event.data.strip() != b"[DONE]" else None
+        # Some servers put no blank line between events, which makes them the lines of one.
+        for data in [event.data] if value is not None else event.data.split(b"\n"):
+            document = value if value is not None else jsontext.loads_or_none(data)
+            if data.strip() == b"[DONE]":
+                yield None, event.end
+            elif event.name == "error" and not (isinstance(document, dict) and error_in(document)):
+                yield {"error": document or excerpt(data) or "an error event"}, event.end
+            elif isinstance(document, dict):
+                yield document if "type" in document or not event.name else document | {"type": event.name}, event.end
+
+
+def _elements(body: bytes, start: int) -> Iterator[tuple[Json, int]]:
+    """Gemini without `alt=sse` streams one JSON array, which may be cut anywhere."""
+    source, decoder = body[start:].decode("utf-8", "surrogateescape"), json.JSONDecoder()
+    at, offset = 0, start
+    while (between := _BETWEEN_ELEMENTS.match(source, at)) and source.startswith("{", between.end()):
+        try:
+            element, end = decoder.raw_decode(source, between.end())
+        except (ValueError, RecursionError):
+            return
+        offset += len(source[at:end].encode("utf-8", "surrogateescape"))
+        at = end
+        yield element, offset
