@@ -1,0 +1,1 @@
+"""Steps and runs from exchanges and events. Pure: it knows no socket, file or clock."""

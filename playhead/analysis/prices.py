@@ -1,0 +1,91 @@
+"""What a call cost: by the user's [prices], else the provider's own bill, else the public price list."""
+
+import fnmatch
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from playhead.schemas.config import Price
+from playhead.schemas.exchange import Exchange
+from playhead.schemas.runs import Api, Usage
+from playhead.wire.dialect import Reply
+
+_MAKERS: dict[Api, str] = {"anthropic": "anthropic", "gemini": "google"}
+
+
+def cost_of(exchange: Exchange, api: Api, asked: str | None, reply: Reply, more: Mapping[str, Price]) -> float | None:
+    """`asked` is the model in the request. `more` are prices to try after those recorded with the exchange."""
+    usage = reply.usage
+    if usage.input_tokens is None or (usage.output_tokens is None and api != "openai-embeddings"):
+        return None
+    names = [name for name in (reply.model, asked) if name]
+    for table in (exchange.prices, more):
+        if price := _configured(table, names):
+            return _at(price, usage)
+    if reply.billing.charged_usd is not None:
+        return reply.billing.charged_usd
+    # A local server answers to any name, so the name that was asked for counts only if the reply's extends it.
+    return _listed(exchange, api, [name for name in names if names[0].startswith(name)], reply)
+
+
+def _configured(table: Mapping[str, Price], names: list[str]) -> Price | None:
+    exact = (table[name] for name in names if name in table)
+    matching = (table[key] for name in names for key in table if fnmatch.fnmatchcase(name.lower(), key.lower()))
+    return next(exact, None) or next(matching, None)
+
+
+def _cache_counts(usage: Usage) -> tuple[int, int]:
+    """Reads and writes, within the input: a provider's counts are kept as given, but no token is paid twice."""
+    read = min(usage.cached_tokens or 0, usage.input_tokens or 0)
+    return read, min(usage.cache_write_tokens or 0, (usage.input_tokens or 0) - read)
+
+
+def _at(price: Price, usage: Usage) -> float:
+    read, written = _cache_counts(usage)
+    dollars = (
+        ((usage.input_tokens or 0) - read - written) * price.input
+        + read * (price.input if price.cached is None else price.cached)
+        + written * (price.input if price.cache_write is None else price.cache_write)
+        + (usage.output_tokens or 0) * price.output
+    )
+    return dollars / 1e6
+
+
+def _listed(exchange: Exchange, api: Api, names: list[str], reply: Reply) -> float | None:
+    import genai_prices  # a quarter of a second, which a replay never needs
+
+    read, written = _cache_counts(reply.usage)
+    counts = {
+        "input_tokens": reply.usage.input_tokens,
+        "output_tokens": reply.usage.output_tokens,
+        "cache_read_tokens": read,
+        "cache_write_tokens": written,
+    }
+    extras = {unit: number for unit, number in reply.billing.units.items() if number}
+    context = {"service_tier": reply.billing.tier} if reply.billing.tier else None
+    for name, seller in _listings(exchange, api, names):
+        for units in (counts | extras, counts) if extras else (counts,):
+            try:
+                usage = genai_prices.Usage(**units)
+                listed = genai_prices.calc_price(
+                    usage, name, genai_request_timestamp=exchange.started_at, price_context=context, **seller
+                )
+            except LookupError:
+                break
+            except ValueError:  # the finer counts contradict the totals
+                continue
+            return float(listed.total_price)
+    return None
+
+
+def _listings(exchange: Exchange, api: Api, names: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The host's own price for the model first, then the price of the model's maker."""
+    sellers: list[dict[str, Any]] = [
+        {"provider_api_url": exchange.url},
+        {},
+        {"provider_id": _MAKERS.get(api, "openai")},
+    ]
+    for seller in sellers:
+        for name in names:
+            yield name.removeprefix("models/"), seller
+            if "/" in name and not seller:  # a gateway's "maker/model"
+                yield name.rpartition("/")[2], seller
