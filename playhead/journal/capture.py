@@ -1,0 +1,128 @@
+"""Turns one call, as it passes, into scrubbed journal entries."""
+
+import re
+import time
+
+from msgspec.structs import replace
+
+from playhead.journal.entries import Opened, Replied, Settled, Sink
+from playhead.journal.scrub import Scrubber
+from playhead.schemas.exchange import Exchange, Fault, Headers, Response, header
+from playhead.wire.encoding import Decoder, UndecodableError, decoded_request
+
+_JSON_START = re.compile(rb"\s*[\[{]")
+_LONGEST_MARKER = 32
+_MOST_ARRIVALS = 2000  # they serve only to time the first token
+
+
+class Capture:
+    """`limit` caps the recorded copy of a body. `terminal` marks the event at which a client may stop reading."""
+
+    def __init__(
+        self, sink: Sink, scrubber: Scrubber, id: str, limit: int, terminal: re.Pattern[bytes] | None = None
+    ) -> None:
+        self.id = id
+        self._sink = sink
+        self._scrubber = scrubber
+        self._limit = limit
+        self._terminal = terminal
+        self._began = time.perf_counter()
+        self._head: Response | None = None
+        self._body = bytearray()
+        self._decoder: Decoder | None = None
+        self._undecoded = bytearray()
+        self._arrivals: list[tuple[int, float]] = []
+        self._marker_at: int | None = None  # of a terminal marker whose line has not ended yet
+        self._taken = 0  # bytes of the body already in the journal
+        self._written = 0  # their length there, which scrubbing may have changed
+        self._closed = False
+
+    @property
+    def answered(self) -> bool:
+        """Whether the terminal event has passed."""
+        return self._taken > 0
+
+    def open(self, exchange: Exchange) -> None:
+        request = decoded_request(exchange.request, self._limit)
+        self._sink.append(Opened(self._scrubber.exchange(replace(exchange, request=request))))
+
+    def start(self, status: int, headers: Headers) -> None:
+        self._head = Response(status, headers)
+        if encoding := header(headers, "content-encoding"):
+            self._decoder = Decoder(encoding, self._limit)
+
+    def feed(self, chunk: bytes, last: bool = False) -> None:
+        """Call it before the client gets the chunk: a terminal event is in the journal when this returns."""
+        before = len(self._body)
+        if self._decoder:
+            chunk = self._decode(self._decoder, chunk)
+            before = min(before, len(self._body))
+        self._body += chunk
+        size = len(self._body)
+        if size > self._limit:
+            del self._body[self._limit :]
+            self._head = self._head and replace(self._head, clipped=True)
+        if len(self._arrivals) < _MOST_ARRIVALS:
+            self._arrivals.append((size, time.perf_counter()))
+        if last or not self._terminal:
+            return
+        if self._marker_at is None:
+            found = self._terminal.search(self._body, max(self._taken, before - _LONGEST_MARKER))
+            if not found:
+                return
+            if _JSON_START.match(self._body):  # no SSE, so the client reads to the last byte
+                self._terminal = None
+                return
+            self._marker_at = found.end()
+        self._write_terminal_event(max(self._marker_at, before))
+
+    def close(self, fault: Fault | None = None) -> None:
+        """Only the first call counts."""
+        if self._closed:
+            return
+        self._closed = True
+        if self.answered and not fault and self._taken == len(self._body):
+            self._sink.append(Settled(self.id))
+        else:
+            self._write(len(self._body), fault, final=True)
+
+    def _decode(self, decoder: Decoder, chunk: bytes) -> bytes:
+        self._undecoded += chunk
+        try:
+            if len(self._undecoded) <= self._limit:
+                return decoder.feed(chunk)
+        except UndecodableError:
+            pass
+        self._head = self._head and replace(self._head, encoded=True)
+        self._decoder = self._terminal = None
+        self._body, self._taken, self._written = bytearray(), 0, 0
+        return bytes(self._undecoded)
+
+    def _write_terminal_event(self, start: int) -> None:
+        """Writes up to a line's end, so that no credential can lie across two entries."""
+        end = max(self._body.rfind(b"\n", start), self._body.rfind(b"\r", start)) + 1
+        if self._body.endswith(b"[DONE]"):
+            end = len(self._body)
+        if end:
+            self._marker_at = None
+            self._write(end, None, final=False)
+
+    def _write(self, end: int, fault: Fault | None, final: bool) -> None:
+        new = bytes(memoryview(self._body)[self._taken : end])
+        response = self._head and self._scrubber.response(replace(self._head, body=new))
+        entry = Replied(
+            id=self.id,
+            latency_ms=self._ms(time.perf_counter()),
+            response=response,
+            offset=self._written,
+            arrivals=tuple([(size, self._ms(at)) for size, at in self._arrivals]),
+            fault=fault and replace(fault, message=self._scrubber.text(fault.message, True)),
+            redacted=response is not None and response.body != new,
+            final=final,
+        )
+        self._taken, self._arrivals = end, []
+        self._written += len(response.body) if response else 0
+        self._sink.append(entry)
+
+    def _ms(self, at: float) -> float:
+        return round((at - self._began) * 1000, 3)

@@ -1,0 +1,78 @@
+"""What a journal holds. A call is an `Opened`, then one or more `Replied`, of which the last is final."""
+
+from typing import Protocol
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from playhead.schemas.exchange import Event, Exchange, Fault, Response
+from playhead.wire.apis import api_of
+from playhead.wire.replies import first_token_offset
+
+INTERRUPTED = Fault("interrupted", "Playhead stopped before the reply had ended")
+
+
+class Opened(Struct, frozen=True, tag="opened"):
+    exchange: Exchange
+
+
+class Replied(Struct, frozen=True, tag="replied"):
+    """The reply so far. A stream is written at its terminal event, and then again only for what followed that."""
+
+    id: str
+    latency_ms: float | None
+    response: Response | None = None  # its body starts at `offset`
+    offset: int = 0
+    arrivals: tuple[tuple[int, float], ...] = ()  # bytes so far and milliseconds so far, for each chunk
+    fault: Fault | None = None
+    redacted: bool = False
+    final: bool = True
+
+
+class Settled(Struct, frozen=True, tag="settled"):
+    """The last `Replied` of this call was all there is."""
+
+    id: str
+
+
+class Noted(Struct, frozen=True, tag="noted"):
+    event: Event
+
+
+class Imported(Struct, frozen=True, tag="imported"):
+    run: str
+    exchange: Exchange
+
+
+Entry = Opened | Replied | Settled | Noted | Imported
+
+
+class Sink(Protocol):
+    def append(self, entry: Entry) -> None:
+        """Never raises: a call that cannot be recorded is still relayed."""
+
+
+def interruption(id: str) -> Replied:
+    """The end of a call whose proxy never wrote one."""
+    return Replied(id, None, fault=INTERRUPTED)
+
+
+def with_reply(exchange: Exchange, entry: Replied) -> Exchange:
+    """The exchange as it stands after this entry. Applying an entry twice changes nothing."""
+    response = entry.response
+    if response and entry.offset:
+        earlier = exchange.response.body if exchange.response else b""
+        response = replace(response, body=earlier[: entry.offset] + response.body)
+    first_token_ms = exchange.first_token_ms
+    if first_token_ms is None and response and response.status < 300 and not response.encoded:
+        api = api_of(exchange.request)
+        if api and (needed := first_token_offset(api, response.body)) is not None:
+            first_token_ms = next((ms for size, ms in entry.arrivals if size >= needed), entry.latency_ms)
+    return replace(
+        exchange,
+        response=response,
+        fault=entry.fault,
+        latency_ms=entry.latency_ms,
+        first_token_ms=first_token_ms,
+        redacted=exchange.redacted or entry.redacted,
+    )

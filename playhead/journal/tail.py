@@ -1,0 +1,122 @@
+"""Reads the journal for the one recorder of a home: all writers' entries, merged by time."""
+
+import contextlib
+import copy
+import heapq
+import logging
+from collections import Counter
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from playhead.journal import frames
+from playhead.journal.entries import Entry
+from playhead.journal.folder import Acknowledged, JournalFolder, Progress
+from playhead.schemas.errors import PlayheadError
+from playhead.schemas.files import replacing
+from playhead.schemas.runs import Placement
+
+log = logging.getLogger(__name__)
+
+
+class _Found(NamedTuple):
+    time: int
+    writer: str
+    number: int
+    frame: frames.Frame | None  # None after the last frame of a writer that has died
+
+
+class Tail:
+    def __init__(self, folder: JournalFolder) -> None:
+        self._folder = folder
+        self.stored = folder.acknowledged()
+        self.progress = copy.deepcopy(self.stored.writers)  # as it will stand once what was read is stored
+        self._gone: set[str] = set()
+
+    def read(self) -> Generator[tuple[Progress, Entry | None, int], None, None]:
+        """Each new entry with its writer's progress and its size. None says that the writer has died.
+
+        Progress moves as entries are handed out, so the caller may stop after any of them.
+        """
+        writers = self._folder.writers()
+        self._gone = self.progress.keys() - set(writers)
+        sources = [_unread(self._folder, name, self.progress.setdefault(name, Progress())) for name in writers]
+        for _, writer, number, frame in heapq.merge(*sources, key=lambda found: found.time):
+            progress = self.progress[writer]
+            if frame is None:
+                self._gone.add(writer)
+                yield progress, None, 0
+            elif frame.kind == frames.SEAL:
+                progress.file, progress.offset = number + 1, 0
+            else:
+                entry = self._entry(self._folder.file_of(writer, number), frame)
+                progress.file, progress.offset = number, frame.end
+                if entry:
+                    yield progress, entry, frame.end - frame.start
+
+    def remember(self, placed: dict[str, Placement]) -> None:
+        """Notes where steps will go before any of them is stored, so that a second reading chooses the same."""
+        if placed.keys() - self.stored.placed.keys():
+            self.stored.placed |= placed
+            self._folder.acknowledge(self.stored)
+
+    def acknowledge(self, done: set[str]) -> None:
+        """All that was read is in the store, the steps in `done` among it. Files that hold nothing else are removed."""
+        placed = {step: placement for step, placement in self.stored.placed.items() if step not in done}
+        if self.progress != self.stored.writers or placed != self.stored.placed:
+            self.stored = Acknowledged(copy.deepcopy(self.progress), placed)
+            self._folder.acknowledge(self.stored)
+        for writer, progress in self.progress.items():
+            for number in self._folder.files(writer):
+                if number < progress.file:
+                    self._folder.file_of(writer, number).unlink(missing_ok=True)
+        for writer in self._gone:
+            self._folder.remove(writer)
+            del self.progress[writer]
+        self._gone = set()
+
+    def _entry(self, path: Path, frame: frames.Frame) -> Entry | None:
+        with path.open("rb") as file:
+            if frame.kind != frames.DAMAGE and (entry := frames.unpack(file, frame)):
+                return entry
+            self._folder.damaged.mkdir(mode=0o700, exist_ok=True)
+            kept = self._folder.damaged / f"{path.parent.name}-{path.stem}-{frame.start}.bin"
+            file.seek(frame.start)
+            with replacing(kept, 0o600) as copied:
+                copied.write(file.read(frame.end - frame.start))
+        log.warning("set aside %d damaged bytes of the journal in %s", frame.end - frame.start, kept)
+        return None
+
+
+def pending(folder: JournalFolder, before: int | None = None) -> int:
+    """How many entries are not yet stored, of those written `before` a time. A call in flight is not one."""
+    stored, count = folder.acknowledged().writers, 0
+    for writer in folder.writers():
+        progress = stored.get(writer, Progress())
+        unread = [found.frame for found in _unread(folder, writer, progress) if before is None or found.time <= before]
+        kinds = Counter(frame and frame.kind for frame in unread)
+        cut_off = kinds[frames.OPENING] + len(progress.calls) + len(progress.processes) if None in kinds else 0
+        count += max(kinds[frames.ENTRY], cut_off)
+    return count
+
+
+def _unread(folder: JournalFolder, writer: str, progress: Progress) -> Iterator[_Found]:
+    alive = folder.is_alive(writer)  # asked first: what a dead writer's files hold now is all they ever will
+    first, offset, time = progress.file, progress.offset, 0
+    numbers = [number for number in folder.files(writer) if number >= first]
+    for number in numbers:
+        finished = not alive or number != numbers[-1]
+        for frame in _frames(folder.file_of(writer, number), offset if number == first else 0, finished):
+            time = frame.time or time
+            yield _Found(time, writer, number, frame)
+    if not alive:
+        yield _Found(time, writer, 0, None)
+
+
+def _frames(path: Path, offset: int, finished: bool) -> list[frames.Frame]:
+    """As a list, so that no file stays open while thousands of writers are merged."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
+        if frames.is_newer(file):
+            raise PlayheadError(f"{path} was written by a newer Playhead. Upgrade this one; the file is left as it is.")
+        return list(frames.walk(file, offset, file.seek(0, 2), finished))
+    return []
