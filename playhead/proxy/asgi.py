@@ -1,0 +1,63 @@
+"""The little of ASGI and HTTP that the relay needs."""
+
+from collections.abc import Awaitable, Callable, MutableMapping
+from typing import Any
+
+from playhead.proxy.source import RawHeaders
+from playhead.schemas.exchange import Headers
+
+Scope = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[MutableMapping[str, Any]]]
+Send = Callable[[MutableMapping[str, Any]], Awaitable[None]]
+App = Callable[[Scope, Receive, Send], Awaitable[None]]
+
+STEP_HEADER = b"x-playhead-step"
+
+_HOP_BY_HOP = frozenset(
+    {b"connection", b"keep-alive", b"proxy-connection", b"proxy-authenticate", b"proxy-authorization"}
+    | {b"te", b"trailer", b"transfer-encoding", b"upgrade"}
+)
+
+
+class TooLargeError(Exception):
+    pass
+
+
+def end_to_end(headers: RawHeaders) -> list[tuple[bytes, bytes]]:
+    """With names in lower case, and without the headers that concern one connection only."""
+    lowered = [(name.lower(), value) for name, value in headers]
+    named = {word.strip() for name, value in lowered if name == b"connection" for word in value.lower().split(b",")}
+    return [(name, value) for name, value in lowered if name not in _HOP_BY_HOP and name not in named]
+
+
+def decoded(headers: RawHeaders) -> Headers:
+    return tuple([(name.decode("latin-1"), text_of(value)) for name, value in headers])
+
+
+def text_of(value: bytes) -> str:
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.decode("latin-1")
+
+
+async def read_body(receive: Receive, limit: int) -> bytes | None:
+    """None if the client left first."""
+    parts, size = [], 0
+    while (message := await receive())["type"] == "http.request":
+        parts.append(message["body"])
+        size += len(message["body"])
+        if size > limit:
+            raise TooLargeError
+        if not message.get("more_body"):
+            return b"".join(parts)
+    return None
+
+
+def json_headers(body: bytes) -> list[tuple[bytes, bytes]]:
+    return [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+
+
+async def respond(send: Send, status: int, body: bytes, more_headers: RawHeaders = ()) -> None:
+    await send({"type": "http.response.start", "status": status, "headers": [*json_headers(body), *more_headers]})
+    await send({"type": "http.response.body", "body": body})

@@ -1,0 +1,119 @@
+"""The real upstreams, through aiohttp with everything that would alter a call turned off."""
+
+import base64
+import os
+import urllib.request
+from urllib.parse import unquote, urlsplit
+
+import aiohttp
+from yarl import URL
+
+from playhead.proxy.guard import is_loopback
+from playhead.proxy.source import Call, CutError, RawHeaders, UnreachableError
+from playhead.proxy.targets import upstream_url
+from playhead.schemas.exchange import header
+
+_CONNECT_SECONDS = 30
+_LONGEST_HEADER = 2**16
+
+
+class LiveAnswer:
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self._response = response
+        self.status = response.status
+        self.headers: RawHeaders = response.raw_headers
+        self.usage_added = False
+        self.step: str | None = None
+
+    async def read(self) -> tuple[bytes, bool]:
+        content = self._response.content
+        try:
+            return await content.readany(), content.at_eof()
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            # aiohttp raises at once, ahead of the bytes that came before the break. The client is owed those.
+            if arrived := content._read_nowait(-1):
+                return arrived, False
+            raise CutError(f"the upstream broke off in mid-reply ({type(error).__name__})") from None
+
+    def close(self) -> None:
+        self._response.release()  # keeps the connection only if the reply was read to its end
+
+
+class Live:
+    is_recording = False
+
+    def __init__(self) -> None:
+        self._session: aiohttp.ClientSession | None = None
+        self._proxies = urllib.request.getproxies_environment()
+        self._proxy_of: dict[str, str | None] = {}
+
+    async def answer(self, call: Call) -> LiveAnswer:
+        request = call.request
+        try:
+            response = await (self._session or self._open()).request(
+                request.method,
+                URL(upstream_url(call.url, request.path), encoded=True),
+                headers=[*request.headers, *_credentials_in_url(call)],
+                data=request.body or None,
+                allow_redirects=False,
+                proxy=self._proxy(call.url),
+            )
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            raise UnreachableError(_reason(error)) from None
+        return LiveAnswer(response)
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    def _open(self) -> aiohttp.ClientSession:
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            # How long a reply may take is the client's decision: when it leaves, the call ends.
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
+            auto_decompress=False,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent", "Content-Type"),
+            max_line_size=_LONGEST_HEADER,
+            max_field_size=_LONGEST_HEADER,
+        )
+        return self._session
+
+    def _proxy(self, url: str) -> str | None:
+        """Worked out once per upstream: aiohttp's own `trust_env` would do it in a thread on every call."""
+        if url not in self._proxy_of:
+            parts = urlsplit(url)
+            host = parts.netloc.rpartition("@")[2]
+            direct = is_loopback(host) or urllib.request.proxy_bypass_environment(host, self._proxies)  # type: ignore[attr-defined]
+            proxy = None if direct else self._proxies.get(parts.scheme) or self._proxies.get("all")
+            self._proxy_of[url] = proxy if not proxy or "://" in proxy else f"http://{proxy}"
+        return self._proxy_of[url]
+
+
+def _credentials_in_url(call: Call) -> list[tuple[str, str]]:
+    if "@" not in call.url or header(call.request.headers, "authorization"):
+        return []
+    parts = urlsplit(call.url)
+    if parts.username is None:
+        return []
+    pair = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+    return [("authorization", f"Basic {base64.b64encode(pair.encode()).decode()}")]
+
+
+def _reason(error: Exception) -> str:
+    """Not the error's own text, which may quote a URL with a key in it, or a proxy's password."""
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return "its TLS certificate is not trusted; SSL_CERT_FILE names the authorities to trust"
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "the TLS handshake failed; it may speak plain http"
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return f"the name {error.host} could not be resolved"
+    if isinstance(error, aiohttp.ClientProxyConnectionError | aiohttp.ClientHttpProxyError):
+        return "the proxy in HTTPS_PROXY or HTTP_PROXY did not let the call through"
+    if isinstance(error, TimeoutError):
+        return f"no connection within {_CONNECT_SECONDS} s"
+    if isinstance(error, aiohttp.ServerDisconnectedError):
+        return "it closed the connection without a reply"
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno).lower()
+    return "its reply was not HTTP" if isinstance(error, aiohttp.ClientResponseError) else type(error).__name__

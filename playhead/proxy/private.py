@@ -1,0 +1,94 @@
+"""A proxy of one's own around a command: what `run` and `replay` have in common."""
+
+import re
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from playhead.journal.entries import Entry, Noted, Opened, Replied, Settled, Sink, with_reply
+from playhead.journal.scrub import Scrubber
+from playhead.proxy.command import run_command, signals_held
+from playhead.proxy.relay import Relay
+from playhead.proxy.server import Server, listen, url_of
+from playhead.proxy.source import Source
+from playhead.proxy.variables import pointed_at
+from playhead.schemas.config import Config
+from playhead.schemas.exchange import Exchange, new_id, now
+from playhead.schemas.pieces import Cut, cut
+from playhead.schemas.process import Exited, Started
+from playhead.schemas.recording import Recording, with_request_body
+
+_KEPT_STDERR = 4000
+_TERMINAL_CODES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    recording: Recording
+    exit_code: int
+    refused: int  # calls that never reached the source, such as those to an unknown upstream
+
+
+def run_behind_proxy(
+    started: Started,
+    config: Config,
+    source: Source,
+    journal: Sink | None,
+    names: Mapping[str, str],
+    environment: Mapping[str, str],
+    scrubber: Scrubber,
+) -> Outcome:
+    """Runs `started.command` with each variable in `names` pointed at its upstream, as one new run.
+
+    One scrubber serves all calls: a process may repeat a credential in another provider's prompt, or in a traceback.
+    """
+    copy = _OwnCopy(Recording(new_id()), journal)
+    relay = Relay(config, source, copy, copy.recording.run, scrubber)
+    server = Server(relay, grace=1)
+    with listen("127.0.0.1", 0) as listener:
+        pointed = pointed_at(url_of(listener), names, environment)
+        thread = threading.Thread(target=server.run_on, args=(listener, source.close), daemon=True)
+        with signals_held():
+            shown = scrubber.command(started.command)
+            copy.note(replace(started, command=shown, tags=scrubber.tags(started.tags)))
+            thread.start()
+        try:
+            code, stderr = run_command(started.command, pointed)
+        finally:
+            server.should_exit = True
+            thread.join()
+    said = _TERMINAL_CODES.sub("", stderr.decode("utf-8", "replace"))
+    # Scrubbed before it is shortened, so that no key is cut in two.
+    copy.note(Exited(code, scrubber.text(said, is_error=True)[-_KEPT_STDERR:]))
+    return Outcome(copy.recording, code, relay.refused)
+
+
+class _OwnCopy:
+    """Keeps what goes to the journal, so that a summary or a tape never waits for the store."""
+
+    def __init__(self, recording: Recording, journal: Sink | None) -> None:
+        self.recording = recording
+        self._journal = journal
+        self._open: dict[str, tuple[Exchange, Cut]] = {}
+
+    def note(self, data: Started | Exited) -> None:
+        self.append(Noted(data.as_event(self.recording.run, now())))
+
+    def append(self, entry: Entry) -> None:
+        if self._journal:
+            self._journal.append(entry)
+        match entry:
+            case Noted():
+                self.recording.events.append(entry.event)
+            case Opened(exchange):
+                self._open[exchange.id] = with_request_body(exchange, b""), cut(exchange.request.body)
+            case Replied():
+                exchange, body = self._open.pop(entry.id)
+                exchange = with_reply(exchange, entry)
+                self.recording.add(exchange, body)
+                if not entry.final:
+                    self._open[entry.id] = exchange, body
+            case Settled():
+                del self._open[entry.id]

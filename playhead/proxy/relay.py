@@ -1,0 +1,143 @@
+"""The proxy's ASGI app. It admits a call and opens its record; `passage` carries the reply back."""
+
+import asyncio
+import logging
+
+from msgspec.structs import replace
+
+from playhead.journal.capture import Capture
+from playhead.journal.entries import Sink
+from playhead.journal.scrub import Scrubber
+from playhead.proxy import asgi, guard
+from playhead.proxy.passage import Passage
+from playhead.proxy.source import Call, Source
+from playhead.proxy.targets import BadTargetError, Target, parse_target, with_missing_version
+from playhead.schemas.config import Config
+from playhead.schemas.exchange import Exchange, Labels, Request, header, new_id, now
+from playhead.wire.apis import DIALECTS, api_of
+from playhead.wire.errors import error_body
+from playhead.wire.stream_usage import asking_for_usage
+
+log = logging.getLogger(__name__)
+
+# Set anew for the upstream's connection. `expect` was answered when the body was read.
+_NOT_FORWARDED = ("host", "content-length", "expect")
+_WORTH_A_THREAD = 2**20
+
+
+class _RefusedError(Exception):
+    def __init__(self, status: int, code: str, message: str) -> None:
+        self.status, self.code, self.message = status, code, message
+
+
+class Relay:
+    """`run` puts every call into one run. Each call has a Scrubber of its own, unless one is given for all."""
+
+    def __init__(
+        self,
+        config: Config,
+        source: Source,
+        sink: Sink,
+        run: str | None = None,
+        scrubber: Scrubber | None = None,
+    ) -> None:
+        self._config = config
+        self._source = source
+        self._sink = sink
+        self._run = run
+        self._scrubber = scrubber
+        self._limit = config.proxy.max_body_bytes
+        self.refused = 0
+
+    async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+        try:
+            target = self._admit(scope)
+            body = await self._read(receive)
+        except _RefusedError as refusal:
+            self.refused += 1
+            asked = Request(scope["method"], scope["path"], asgi.decoded(scope["headers"]))
+            error = error_body(api_of(asked), refusal.status, refusal.code, refusal.message)
+            await asgi.respond(send, refusal.status, error, [(b"x-should-retry", b"false")])
+            return
+        if body is None:
+            return
+        headers = asgi.decoded(asgi.end_to_end(scope["headers"]))
+        sent = tuple([pair for pair in headers if pair[0] not in _NOT_FORWARDED and not _is_ours(pair[0])])
+        await self._relay(target, Request(scope["method"], target.path, sent, body), receive, send)
+
+    def _admit(self, scope: asgi.Scope) -> Target:
+        headers = dict(scope["headers"])
+        host, origin = (headers[name].decode("latin-1") if name in headers else None for name in (b"host", b"origin"))
+        if origin is None and headers.get(b"sec-fetch-site") == b"cross-site":  # as for an <img>, which has no Origin
+            origin = "null"
+        if why := guard.refusal(host, origin):
+            raise _RefusedError(403, "forbidden", why)
+        if b"websocket" in headers.get(b"upgrade", b"").lower():
+            raise _RefusedError(426, "websocket_not_supported", "WebSockets are not relayed. Use HTTP.")
+        ours = asgi.decoded([pair for pair in headers.items() if pair[0].startswith(b"x-playhead-")])
+        try:
+            target = parse_target(asgi.text_of(scope["raw_path"]), asgi.text_of(scope["query_string"]), ours)
+        except BadTargetError as error:
+            raise _RefusedError(400, "bad_request", str(error)) from None
+        if target.upstream not in self._config.upstreams:
+            urls = ", ".join(f"http://{host}/{name}" for name in self._config.upstreams)
+            advice = f"The base URLs are {urls}. Add another with --upstream NAME=URL."
+            raise _RefusedError(404, "unknown_upstream", f"no upstream is named '{target.upstream[:40]}'. {advice}")
+        if int(headers.get(b"content-length", 0)) > self._limit:
+            raise self._too_large()
+        return target
+
+    async def _read(self, receive: asgi.Receive) -> bytes | None:
+        try:
+            return await asgi.read_body(receive, self._limit)
+        except asgi.TooLargeError:
+            raise self._too_large() from None
+
+    def _too_large(self) -> _RefusedError:
+        message = (
+            f"the request is over the limit of {self._config.proxy.max_body_mb} MB. "
+            "Raise max_body_mb under [proxy] in playhead.toml."
+        )
+        log.warning("refused a call: %s", message)
+        return _RefusedError(413, "request_too_large", message)
+
+    async def _relay(self, target: Target, request: Request, receive: asgi.Receive, send: asgi.Send) -> None:
+        upstream, api = self._config.upstreams[target.upstream], api_of(request)
+        outgoing = replace(request, path=with_missing_version(target.upstream, upstream.url, request.path))
+        is_encoded = header(request.headers, "content-encoding") is not None
+        wants_usage = upstream.stream_usage and api == "openai-chat" and not self._source.is_recording
+        asking = asking_for_usage(request.body) if wants_usage and not is_encoded else None
+        if asking:  # a chunk can be hidden only in a stream that is not compressed
+            plain = (
+                *(pair for pair in request.headers if pair[0] != "accept-encoding"),
+                ("accept-encoding", "identity"),
+            )
+            outgoing = replace(outgoing, headers=plain, body=asking)
+        exchange = Exchange(
+            id=new_id(),
+            started_at=now(),
+            upstream=target.upstream,
+            url=upstream.url,
+            request=request,
+            labels=self._labels(target.labels),
+            usage_added=asking is not None,
+            replayed=self._source.is_recording,
+            prices=self._config.prices,
+        )
+        scrubber = self._scrubber or Scrubber()
+        capture = Capture(self._sink, scrubber, exchange.id, self._limit, api and DIALECTS[api].terminal)
+        if is_encoded or len(request.body) > _WORTH_A_THREAD:  # other calls' tokens must not wait for this one
+            await asyncio.to_thread(capture.open, exchange)
+        else:
+            capture.open(exchange)
+        call = Call(target.upstream, upstream.url, outgoing)
+        await Passage(capture, receive, send, exchange.usage_added).carry(self._source, call)
+
+    def _labels(self, labels: Labels) -> Labels:
+        if self._run is None:
+            return labels
+        return Labels(self._run, labels.module, labels.tags | ({"run": labels.run} if labels.run else {}))
+
+
+def _is_ours(name: str) -> bool:
+    return name.startswith("x-playhead-")
