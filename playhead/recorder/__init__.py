@@ -1,0 +1,1 @@
+"""From the journal, through analysis, into the store."""

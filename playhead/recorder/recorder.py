@@ -1,0 +1,149 @@
+"""Takes the journal into the store, a batch at a time.
+
+After any error, make a new Recorder. It starts from what was acknowledged, exactly as it would after `kill -9`.
+"""
+
+import contextlib
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from playhead.analysis.linker import REMEMBERED_STEPS
+from playhead.analysis.steps import Opening, StepReader
+from playhead.journal.entries import Entry, Imported, Noted, Opened, Replied, Settled, interruption, with_reply
+from playhead.journal.folder import JournalFolder, Progress
+from playhead.journal.tail import Tail
+from playhead.recorder.memory import KnownRuns, WrittenPieces
+from playhead.schemas.config import Price
+from playhead.schemas.errors import NotFoundError
+from playhead.schemas.exchange import Exchange
+from playhead.schemas.messages import findable_text
+from playhead.schemas.pieces import cut
+from playhead.schemas.process import Exited, Started
+from playhead.schemas.recording import with_request_body
+from playhead.schemas.runs import Placement
+from playhead.store import reading
+from playhead.store.batch import Batch, Layout, StoredStep, day_of
+from playhead.store.database import ClickHouse
+
+_BATCH_BYTES = 48 * 2**20
+_BATCH_ENTRIES = 5000
+
+
+@dataclass
+class _OpenCall:
+    exchange: Exchange  # without its request's body
+    layout: Layout
+    opening: Opening
+
+
+class Recorder:
+    def __init__(self, folder: JournalFolder, database: ClickHouse, prices: Mapping[str, Price]) -> None:
+        self._database = database
+        self._tail = Tail(folder)
+        self._reader = StepReader(prices)
+        self._runs = KnownRuns(database)
+        self._pieces = WrittenPieces()
+        self._calls: dict[str, _OpenCall] = {}
+        self._batch = Batch()
+        self._version: int | None = None
+
+    def take_batch(self) -> bool:
+        """Stores what the journal holds, up to a batch. Returns whether more may be waiting."""
+        size, more = 0, False
+        with contextlib.closing(self._tail.read()) as entries:
+            for count, (progress, entry, length) in enumerate(entries, 1):
+                if self._version is None:
+                    self._resume()
+                self._take(progress, entry)
+                size += length
+                if more := size >= _BATCH_BYTES or count >= _BATCH_ENTRIES:
+                    break
+        batch, self._batch = self._batch, Batch()
+        if batch.steps or batch.events or batch.touched:
+            self._tail.remember({id: stored.step.placement for id, stored in batch.steps.items()})
+            runs = self._runs.updated([stored.step for stored in batch.steps.values()], batch.events, batch.touched)
+            self._version = max((self._version or 0) + 1, time.time_ns() // 1000)  # even if the clock steps back
+            batch.write(self._database, runs, self._version)
+            self._runs.trim()
+        self._tail.acknowledge(set(batch.steps))
+        return more
+
+    def _resume(self) -> None:
+        """Put off until there is something to store, so that a command that only reads does not pay for it."""
+        self._version = reading.latest_version(self._database)
+        for ending in reading.latest_endings(self._database, REMEMBERED_STEPS):
+            self._reader.linker.remember(ending)
+        for progress in self._tail.stored.writers.values():
+            for id in progress.calls:
+                with contextlib.suppress(NotFoundError):
+                    step = reading.get_step(self._database, id)
+                    for exchange in reading.get_recording(self._database, step.run, id, verify=False).exchanges():
+                        self._calls[id] = self._open(exchange, placement=step.placement)
+
+    def _take(self, progress: Progress, entry: Entry | None) -> None:
+        match entry:
+            case Opened(exchange):
+                progress.calls.add(exchange.id)
+                self._store(self._calls.setdefault(exchange.id, self._open(exchange)))
+            case Replied():
+                if call := self._calls.get(entry.id):  # else its request was lost to damage or a full disk
+                    call.exchange = with_reply(call.exchange, entry)
+                    self._store(call)
+                if entry.final:
+                    self._take(progress, Settled(entry.id))
+            case Settled():
+                progress.calls.discard(entry.id)
+                self._calls.pop(entry.id, None)
+            case Noted(event):
+                self._batch.events.append(event)
+                if event.run and event.kind == Started.KIND:
+                    progress.processes.add(event.run)
+                elif event.run and event.kind == Exited.KIND:
+                    progress.processes.discard(event.run)
+            case Imported():
+                self._import(entry)
+            case None:
+                self._end_what_was_left(progress)
+
+    def _open(self, exchange: Exchange, run: str | None = None, placement: Placement | None = None) -> _OpenCall:
+        body = cut(exchange.request.body)
+        opening, prompt = self._reader.open(exchange, body, run, placement or self._tail.stored.placed.get(exchange.id))
+        run, day = opening.placement.run, day_of(exchange)
+        written = self._pieces.of(run, day)
+        for hash, piece in zip(body.hashes, body.pieces, strict=True):
+            if hash not in written:
+                written.add(hash)
+                words = "\n".join(map(findable_text, prompt.by_piece.get(hash, ())))
+                self._batch.add_piece(run, day, hash, piece, words)
+        return _OpenCall(with_request_body(exchange, b""), Layout.of(exchange.request.body, body), opening)
+
+    def _store(self, call: _OpenCall) -> None:
+        step, ending = self._reader.read(call.opening, call.exchange)
+        self._batch.steps[step.id] = StoredStep(call.exchange, call.layout, step, ending)
+
+    def _import(self, entry: Imported) -> None:
+        exchange = entry.exchange
+        stored = self._batch.steps.get(exchange.id)
+        known = stored.step if stored else self._runs.step(entry.run, exchange.id)
+        # What is stored stays, unless the tape has the reply that the store never got.
+        if known and (known.status or not exchange.response):
+            self._batch.touched.add(entry.run)  # a crash may have come between the step and its run's summary
+            return
+        if exchange.in_flight:
+            exchange = with_reply(exchange, interruption(exchange.id))
+        self._store(self._open(exchange, entry.run, known.placement if known else None))
+
+    def _end_what_was_left(self, progress: Progress) -> None:
+        for id in sorted(progress.calls):
+            call = self._calls.get(id)
+            self._take(progress, interruption(id) if call and call.exchange.in_flight else Settled(id))
+        # An imported tape may be of a command that is still running here.
+        elsewhere = [other.processes for other in self._tail.progress.values() if other is not progress]
+        for run in sorted(progress.processes.difference(*elsewhere)):
+            steps = [stored.step for stored in self._batch.steps.values() if stored.step.run == run]
+            events = [event for event in self._batch.events if event.run == run]
+            for summary in self._runs.updated(steps, events, {run}):
+                if summary.status == "running":
+                    self._batch.events.append(Exited(None).as_event(run, summary.ended_at))
+        progress.processes.clear()

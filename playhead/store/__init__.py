@@ -1,0 +1,1 @@
+"""ClickHouse: connect, migrate, write, query."""

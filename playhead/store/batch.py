@@ -1,0 +1,127 @@
+"""Rows on their way into the store, and the order in which they go."""
+
+from collections.abc import Iterable
+from datetime import UTC, date
+
+import msgspec
+from msgspec.structs import replace
+
+from playhead.analysis.linker import Ending
+from playhead.schemas import jsontext
+from playhead.schemas.exchange import Event, Exchange
+from playhead.schemas.messages import Message, Part, Text, ToolCall, findable_text
+from playhead.schemas.pieces import Cut, digest
+from playhead.schemas.runs import RunSummary, Step
+from playhead.store.database import ClickHouse, Row, microseconds
+
+_TIME = "DateTime64(6, 'UTC')"
+_NAME = "LowCardinality(String)"
+_KEY = {"run": "String", "ts": _TIME, "id": "String"}
+_PIECES = {"run": "String", "day": "Date", "hash": "FixedString(16)", "body": "String", "words": "String"}
+_EXCHANGES = _KEY | {
+    "version": "UInt64",
+    "exchange": "String",
+    "request_gaps": "Array(String)",
+    "request_pieces": "Array(FixedString(16))",
+    "request_digest": "FixedString(16)",
+    "response": "String",
+}
+_STEPS = (
+    _KEY
+    | {"version": "UInt64", "kind": _NAME, "upstream": _NAME, "model": _NAME, "module": _NAME}
+    | {"status": "Nullable(UInt16)", "error": _NAME}
+    | {"latency_ms": "Nullable(Float64)", "first_token_ms": "Nullable(Float64)"}
+    | {"input_tokens": "Nullable(UInt64)", "output_tokens": "Nullable(UInt64)", "cost_usd": "Nullable(Float64)"}
+    | {"step": "String", "words": "String", "ending": "String"}
+)
+_EVENTS = _KEY | {"kind": _NAME, "data": "String"}
+_RUNS = {"id": "String", "version": "UInt64", "ts": _TIME, "status": _NAME, "quiet_at": f"Nullable({_TIME})"} | {
+    "tags": "Map(String, String)",
+    "summary": "String",
+}
+
+
+class Layout(msgspec.Struct, frozen=True):
+    """A request body as an exchange's row holds it: all but the pieces themselves."""
+
+    gaps: tuple[bytes, ...]
+    hashes: tuple[bytes, ...]
+    digest: bytes
+
+    @classmethod
+    def of(cls, whole: bytes, body: Cut) -> "Layout":
+        return cls(body.gaps, body.hashes, digest(whole))
+
+
+class StoredStep(msgspec.Struct, frozen=True):
+    exchange: Exchange  # without its request's body
+    layout: Layout
+    step: Step
+    ending: Ending | None
+
+
+def day_of(exchange: Exchange) -> date:
+    return exchange.started_at.astimezone(UTC).date()
+
+
+def folded(text: str) -> str:
+    """Text as it is stored for search, and as it is searched for."""
+    return jsontext.encodable(text).casefold()
+
+
+class Batch:
+    def __init__(self) -> None:
+        self.steps: dict[str, StoredStep] = {}  # a later state of a step replaces an earlier one
+        self.events: list[Event] = []
+        self.touched: set[str] = set()  # other runs whose summary is to be written again
+        self._pieces: list[Row] = []
+
+    def add_piece(self, run: str, day: date, hash: bytes, piece: bytes, words: str) -> None:
+        self._pieces.append((run, day, hash, piece, folded(words)))
+
+    def write(self, database: ClickHouse, runs: Iterable[RunSummary], version: int) -> None:
+        """Each table goes before those that name its rows, so that a crash in between leaves nothing dangling."""
+        database.insert("pieces", _PIECES, self._pieces)
+        database.insert("exchanges", _EXCHANGES, [_exchange_row(stored, version) for stored in self.steps.values()])
+        database.insert("steps", _STEPS, [_step_row(stored, version) for stored in self.steps.values()])
+        database.insert("events", _EVENTS, [_event_row(event) for event in self.events])
+        database.insert("runs", _RUNS, [_run_row(run, version) for run in runs])
+
+
+def _key(step: Step) -> Row:
+    return step.run, microseconds(step.started_at), step.id
+
+
+def _exchange_row(stored: StoredStep, version: int) -> Row:
+    response, layout = stored.exchange.response, stored.layout
+    bare = jsontext.dumps(replace(stored.exchange, response=response and replace(response, body=b"")))
+    reply = response.body if response else b""
+    return (*_key(stored.step), version, bare, layout.gaps, layout.hashes, layout.digest, reply)
+
+
+def _step_row(stored: StoredStep, version: int) -> Row:
+    step = stored.step
+    texts = (step.text, step.reasoning, step.refusal, step.error and step.error.message)
+    said: tuple[Part, ...] = (
+        *(Text(text) for text in texts if text),
+        *(ToolCall(call.id, call.name, call.arguments) for call in step.tool_calls),
+    )
+    return (
+        *_key(step),
+        version,
+        *(step.kind, step.upstream, jsontext.encodable(step.model or ""), step.module or ""),
+        *(step.status, step.error.kind if step.error else "", step.latency_ms, step.first_token_ms),
+        *(step.usage.input_tokens, step.usage.output_tokens, step.cost_usd),
+        jsontext.dumps(step),
+        folded(findable_text(Message("assistant", said))),
+        msgspec.msgpack.encode(stored.ending) if stored.ending else b"",
+    )
+
+
+def _event_row(event: Event) -> Row:
+    return event.run or "", microseconds(event.time), event.id, event.kind, jsontext.dumps(event.data)
+
+
+def _run_row(run: RunSummary, version: int) -> Row:
+    quiet_at = run.quiet_at and microseconds(run.quiet_at)
+    return run.id, version, microseconds(run.started_at), run.status, quiet_at, run.tags, jsontext.dumps(run)

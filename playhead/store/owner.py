@@ -1,0 +1,70 @@
+"""Reaches the embedded engine through the `serve` that has it open."""
+
+import contextlib
+import http.client
+import secrets
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+import msgspec
+
+from playhead.schemas.files import replacing
+from playhead.schemas.home import Home
+from playhead.store.database import Parameters, Row, StoreError
+
+ROUTE = "/_store/query"
+SECRET_HEADER = "x-playhead-secret"
+
+
+class Address(msgspec.Struct, frozen=True):
+    host: str
+    port: int
+    secret: str
+
+
+class Question(msgspec.Struct, frozen=True):
+    sql: str
+    parameters: dict[str, int | str | list[str]]
+
+
+@contextlib.contextmanager
+def announced(home: Home, host: str, port: int) -> Iterator[Address]:
+    """Tells this user's other processes, and nobody else, how to ask."""
+    address = Address(host, port, secrets.token_urlsafe(32))
+    with replacing(home.owner_file, 0o600) as file:
+        file.write(msgspec.json.encode(address))
+    try:
+        yield address
+    finally:
+        home.owner_file.unlink(missing_ok=True)
+
+
+class ThroughOwner:
+    def __init__(self, address: Address) -> None:
+        self._address = address
+
+    @classmethod
+    def find(cls, home: Home) -> Self | None:
+        """None unless a `serve` of this home answers."""
+        try:
+            owner = cls(msgspec.json.decode(home.owner_file.read_bytes(), type=Address))
+            status, _ = owner._ask(Question("SELECT 1", {}), seconds=30)
+        except (OSError, http.client.HTTPException, msgspec.DecodeError):
+            return None
+        return owner if status in (200, 503) else None
+
+    def query(self, sql: str, parameters: Parameters | None = None) -> Sequence[Row]:
+        try:
+            status, body = self._ask(Question(sql, dict(parameters or {})), seconds=600)
+        except (OSError, http.client.HTTPException):
+            raise StoreError("`playhead serve` stopped while it was asked. Run the command again.") from None
+        if status != 200:
+            raise StoreError(f"`playhead serve` answered {status}: {body[:600].decode('utf-8', 'replace')}")
+        return msgspec.msgpack.decode(body, type=list[Row])
+
+    def _ask(self, question: Question, seconds: int) -> tuple[int, bytes]:
+        connection = http.client.HTTPConnection(self._address.host, self._address.port, timeout=seconds)
+        with contextlib.closing(connection):
+            connection.request("POST", ROUTE, msgspec.msgpack.encode(question), {SECRET_HEADER: self._address.secret})
+            response = connection.getresponse()
+            return response.status, response.read()
