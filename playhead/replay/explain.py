@@ -1,0 +1,38 @@
+"""A miss in words, for the terminal and for the error that the agent's SDK raises."""
+
+import difflib
+
+from playhead.replay.matcher import Miss
+
+_MOST_LINES = 12
+
+
+def headline(miss: Miss) -> str:
+    if miss.kind == "already_used":
+        return f"step {miss.step} was played already: the tape has this request {miss.recorded}, and it came again"
+    if miss.kind == "nothing_like_it":
+        return f"the tape has nothing like this call to {miss.received}; it has calls to {miss.recorded}"
+    return f"step {miss.step} is not on the tape as it was sent: {miss.path} differs"
+
+
+def explain_miss(miss: Miss) -> str:
+    lines = [headline(miss)]
+    if miss.kind == "differs":
+        lines += [f"  {line}" for line in _changed_lines(miss.recorded, miss.received)]
+    if miss.other_paths:
+        lines.append(f"  also different: {', '.join(miss.other_paths[:3])}{', …' * (len(miss.other_paths) > 3)}")
+    if miss.ignore:
+        advice = f"If this is expected, add --ignore '{miss.ignore}'"
+    elif miss.kind == "differs":
+        advice = "If the change is intended, record the tape again; if this text varies, blank it with --ignore REGEX."
+    else:
+        advice = "If the change is intended, record the tape again."
+    return "\n".join([*lines, f"Nothing was sent upstream. {advice}"])
+
+
+def _changed_lines(recorded: str, received: str) -> list[str]:
+    if recorded.split() == received.split():  # only quotes show whitespace
+        return [f"- {recorded!r}", f"+ {received!r}"]
+    diff = difflib.unified_diff(recorded.split("\n"), received.split("\n"), n=0, lineterm="")
+    changed = [f"{line[0]} {line[1:]}" for line in list(diff)[2:] if not line.startswith("@@")]
+    return changed[:_MOST_LINES] + ["…"] * (len(changed) > _MOST_LINES)

@@ -1,0 +1,127 @@
+"""Finds the recorded call that a request repeats: by its content, never by the order of arrival."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from playhead.replay.differences import Difference, differences, shared_ends
+from playhead.replay.normal_form import NormalForm, normal_form
+from playhead.replay.volatile import suggest_ignore
+from playhead.schemas.exchange import REDACTED, Exchange, Request
+from playhead.schemas.pieces import Cut, cut
+from playhead.schemas.recording import Recording, with_request_body
+
+_SHORTLIST = 16
+
+
+@dataclass(eq=False)
+class Take:
+    """One recorded call, which may be played once."""
+
+    n: int
+    exchange: Exchange  # without its request's body
+    body: Cut
+    endpoint: str
+    key: bytes
+    used: bool = False
+
+
+class Miss(Struct, frozen=True, kw_only=True):
+    kind: str  # differs, already_used or nothing_like_it
+    step: int | None = None  # the `n` of the nearest recording
+    path: str
+    recorded: str
+    received: str
+    other_paths: tuple[str, ...] = ()  # where else the two differ
+    ignore: str | None = None  # an --ignore that would make them match
+
+
+class Matcher:
+    def __init__(self, recording: Recording, ignores: Sequence[re.Pattern[str]]) -> None:
+        self._ignores = ignores
+        self.takes: list[Take] = []
+        self._by_key: defaultdict[bytes, list[Take]] = defaultdict(list)
+        self._redacted: list[Take] = []
+        for n, (exchange, body) in enumerate(recording.calls(), 1):
+            form = self._form_of(exchange, body)
+            self.takes.append(take := Take(n, exchange, body, form.endpoint, form.key()))
+            self._by_key[take.key].append(take)
+            if exchange.redacted or REDACTED in form.endpoint:
+                self._redacted.append(take)
+
+    def match(self, upstream: str, request: Request) -> Take | Miss:
+        """Equal requests get their recordings in turn. Among them, those of the same upstream come first."""
+        form = normal_form(request, self._ignores)
+        equal = self._by_key.get(form.key(), [])
+        if all(take.used for take in equal):
+            unused = (take for take in self._redacted if not take.used)
+            equal = next(([take] for take in unused if self._fits(take, form)), equal)
+        if unused_takes := [take for take in equal if not take.used]:
+            take = min(unused_takes, key=lambda take: take.exchange.upstream != upstream)
+            take.used = True
+            return take
+        return self._miss(request, form, equal)
+
+    def is_repeated(self, take: Take) -> bool:
+        """Whether the same request is still to come."""
+        return any(not other.used for other in self._by_key[take.key])
+
+    def _form_of(self, exchange: Exchange, body: Cut) -> NormalForm:
+        return normal_form(with_request_body(exchange, body.join()).request, self._ignores)
+
+    def _fits(self, take: Take, form: NormalForm) -> bool:
+        if any(differences(take.endpoint, form.endpoint)):
+            return False
+        return not any(differences(self._form_of(take.exchange, take.body).content, form.content))
+
+    def _miss(self, request: Request, form: NormalForm, equal: list[Take]) -> Miss:
+        if equal:
+            times = len(equal)
+            recorded = "asked once" if times == 1 else f"asked {times} times"
+            return Miss(kind="already_used", step=equal[-1].n, path="", recorded=recorded, received="asked again")
+        kind = form.endpoint.split()[0]
+        alike = [take for take in self.takes if take.endpoint == form.endpoint]
+        if not (alike := alike or [take for take in self.takes if take.endpoint.split()[0] == kind]):
+            endpoints = list(dict.fromkeys(take.endpoint for take in self.takes))
+            return Miss(
+                kind="nothing_like_it", path="endpoint", recorded=", ".join(endpoints[:5]), received=form.endpoint
+            )
+        compared = [(take, self._differences(take, form)) for take in _shortlist(alike, request)]
+        take, found = min(compared, key=lambda pair: (len(pair[1]), pair[0].used, _distance(pair[1])))
+        if not found:  # a redacted recording that was played already
+            return self._miss(request, form, [take])
+        recorded, received = found[0].excerpts()
+        return Miss(
+            kind="differs",
+            step=take.n,
+            path=found[0].path,
+            recorded=recorded,
+            received=received,
+            other_paths=tuple(difference.path for difference in found[1:21]),
+            ignore=suggest_ignore(found),
+        )
+
+    def _differences(self, take: Take, form: NormalForm) -> list[Difference]:
+        content = self._form_of(take.exchange, take.body).content
+        return [*differences(take.endpoint, form.endpoint, "endpoint"), *differences(content, form.content)]
+
+
+def _shortlist(takes: list[Take], request: Request) -> list[Take]:
+    """The next few that are due, and the few that share most pieces: on a long tape, all would be slow."""
+    pieces = Counter(cut(request.body).hashes)
+
+    def unshared(take: Take) -> int:
+        theirs = Counter(take.body.hashes)
+        return (pieces - theirs).total() + (theirs - pieces).total()
+
+    due = [take for take in takes if not take.used][:_SHORTLIST]
+    return list(dict.fromkeys([*due, *sorted(takes, key=unshared)[:_SHORTLIST]]))
+
+
+def _distance(found: list[Difference]) -> int:
+    """Roughly, how many characters differ."""
+    sides = (difference.excerpts() for difference in found[:50])
+    return sum(max(len(one), len(other)) - sum(shared_ends(one, other)) for one, other in sides)

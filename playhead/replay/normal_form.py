@@ -1,0 +1,109 @@
+"""What of a request counts when it is matched: its content, and not its spelling, credentials or host."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import parse_qsl, unquote
+
+from msgspec import Struct
+
+from playhead.journal.scrub import names_a_secret
+from playhead.schemas import jsontext
+from playhead.schemas.errors import PlayheadError
+from playhead.schemas.exchange import Request, header
+from playhead.wire.apis import api_of, model_in_path, streams_by_path
+
+BLANK = "[ignored]"
+
+_ATTRIBUTION = "x-anthropic-billing-header:"  # Claude Code's, with a hash that changes on every request
+_DEEPEST = 200
+
+
+class NormalForm(Struct, frozen=True):
+    endpoint: str
+    content: Any  # the parsed JSON, or else the body as text
+
+    def key(self) -> bytes:
+        text = json.dumps([self.endpoint, self.content], sort_keys=True, separators=(",", ":"))
+        return hashlib.sha256(text.encode()).digest()
+
+
+def compile_ignores(patterns: Sequence[str]) -> list[re.Pattern[str]]:
+    compiled = []
+    for pattern in patterns:
+        try:
+            compiled.append(re.compile(pattern))
+        except (re.error, OverflowError, RecursionError) as error:
+            raise PlayheadError(f"--ignore '{pattern}' is not a regular expression: {error}. Correct it.") from None
+    return compiled
+
+
+def blanked(value: Any, ignores: Sequence[re.Pattern[str]]) -> Any:
+    """With ignored text blanked in every string, and 1.0 written as 1."""
+    if isinstance(value, str):
+        for ignore in ignores:
+            value = ignore.sub(lambda found: BLANK if found[0] else "", value)
+        return value
+    if isinstance(value, dict):
+        return {key: blanked(item, ignores) for key, item in value.items()}
+    if isinstance(value, list):
+        return [blanked(item, ignores) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def normal_form(request: Request, ignores: Sequence[re.Pattern[str]] = ()) -> NormalForm:
+    """The request's body must be decoded already."""
+    return NormalForm(blanked(_endpoint(request), ignores), blanked(_content(request), ignores))
+
+
+def _endpoint(request: Request) -> str:
+    """A model call is known by its API, so that a run recorded on any host and prefix replays on the default ones."""
+    path, _, query = request.path.partition("?")
+    pairs = sorted((name, value) for name, value in parse_qsl(query, True) if not names_a_secret(name))
+    if api := api_of(request):
+        framing = [value for name, value in pairs if name in ("alt", "$alt")]
+        return " ".join(filter(None, [api, model_in_path(request), "stream" * streams_by_path(request), *framing]))
+    place = re.sub(r"^(?:/v1)+(?=/)", "", unquote(path)) or "/"
+    return f"{request.method} {place}" + "?" * bool(pairs) + "&".join(f"{name}={value}" for name, value in pairs)
+
+
+def _content(request: Request) -> Any:
+    try:
+        value = jsontext.loads(request.body, "surrogateescape")
+    except ValueError:
+        return _as_text(request)
+    if request.body.count(b"[") + request.body.count(b"{") > _DEEPEST and not jsontext.is_shallow(value, _DEEPEST):
+        return _as_text(request)
+    return _without_attribution(value) if api_of(request) == "anthropic" and isinstance(value, dict) else value
+
+
+def _as_text(request: Request) -> str:
+    text = request.body.decode("utf-8", "surrogateescape")
+    boundary = re.search(r'boundary="?([^";]+)', header(request.headers, "content-type") or "")
+    return text.replace(f"--{boundary[1]}", "--boundary") if boundary else text  # it is random in every upload
+
+
+def _without_attribution(body: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(metadata := body.get("metadata"), dict):
+        metadata.pop("user_id", None)
+        if not metadata:
+            del body["metadata"]
+    system = body.get("system")
+    if isinstance(system, str):
+        body["system"] = _after_attribution(system)
+    elif isinstance(system, list):
+        blocks = []
+        for block in system:
+            text = block.get("text") if isinstance(block, dict) else None
+            if not isinstance(text, str) or not text.startswith(_ATTRIBUTION):
+                blocks.append(block)
+            elif rest := _after_attribution(text):
+                blocks.append(block | {"text": rest})
+        body["system"] = blocks
+    return body
+
+
+def _after_attribution(text: str) -> str:
+    return text.partition("\n")[2] if text.startswith(_ATTRIBUTION) else text

@@ -1,0 +1,107 @@
+"""Runs a command against a recording."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from playhead.analysis.steps import said_in
+from playhead.journal.entries import Sink
+from playhead.journal.scrub import Scrubber, secrets_in_environment
+from playhead.proxy.private import run_behind_proxy
+from playhead.proxy.variables import Redirection
+from playhead.replay.matcher import Matcher
+from playhead.replay.normal_form import compile_ignores
+from playhead.replay.player import Player
+from playhead.replay.verdict import Report, judge
+from playhead.schemas.config import Config, Upstream, upstream_name_problem
+from playhead.schemas.errors import PlayheadError
+from playhead.schemas.jsontext import encodable
+from playhead.schemas.process import Started
+from playhead.schemas.recording import Recording
+from playhead.wire.apis import api_of
+from playhead.wire.prompts import PromptReader
+
+_PLACEHOLDER_KEY = "playhead-offline-replay"
+# A group is left alone if any of it is set: SDKs complain about, or prefer, a second key.
+_KEY_VARIABLES = (
+    ("OPENAI_API_KEY",),
+    ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
+    ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+    ("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN"),
+    ("DEEPSEEK_API_KEY",),
+    ("DASHSCOPE_API_KEY",),
+    ("OPENROUTER_API_KEY",),
+)
+_LONGEST_TASK = 100_000  # bytes; the system refuses to start a program with a much longer variable
+_NOWHERE = "http://tape.invalid"
+
+
+class OfflineReplay:
+    def __init__(self, recording: Recording, ignores: Sequence[str]) -> None:
+        if not len(recording):
+            raise PlayheadError(
+                f"run {recording.run} has no calls, so a replay would prove nothing. Record it again, and check that "
+                "the agent takes its base URL from the environment."
+            )
+        self._recording = recording
+        self._matcher = Matcher(recording, compile_ignores(ignores))
+
+    def tools_that_run(self) -> list[str]:
+        """The tools that the recorded model asked for. They live in the agent's process, where no proxy reaches."""
+        messages = (said_in(take.exchange) for take in self._matcher.takes)
+        return list(dict.fromkeys(call.name for message in messages if message for call in message.calls))
+
+    def play(
+        self,
+        command: Sequence[str],
+        config: Config,
+        environment: Mapping[str, str],
+        journal: Sink | None,
+    ) -> Report:
+        """With a journal, the replay is recorded as a run of its own."""
+        recorded = Started.among(self._recording.events)
+        variables = recorded.variables if recorded else {}
+        names = Redirection.of({}).names | _usable(variables)
+        # Any name that the tape knows is an upstream, and none has an address.
+        named = (*config.upstreams, *names.values(), *(take.exchange.upstream for take in self._matcher.takes))
+        config = replace(config, upstreams=dict.fromkeys(named, Upstream(_NOWHERE)))
+        task = self._task()
+        if len(task.encode()) > _LONGEST_TASK:
+            if any("{input}" in argument for argument in command):
+                raise PlayheadError(
+                    "the run's first message is too long to pass as {input}. Have the agent read a file."
+                )
+            task = ""
+        scrubber = Scrubber(secrets_in_environment(environment))
+        player = Player(self._matcher, config.proxy.max_body_bytes, scrubber, keep_ids=journal is None)
+        started = Started(
+            [argument.replace("{input}", task) for argument in command],
+            variables=variables,
+            replay_of=self._recording.run,
+        )
+        outcome = run_behind_proxy(started, config, player, journal, names, _offline(environment, task), scrubber)
+        run = outcome.recording.run if journal else None
+        return judge(self._recording, self._matcher.takes, player.played, player.misses, outcome, run)
+
+    def _task(self) -> str:
+        reader = PromptReader()
+        for take in self._matcher.takes:
+            api = api_of(take.exchange.request)
+            if api and api != "openai-embeddings" and (task := reader.read(api, take.exchange.request, take.body).task):
+                return encodable(task).replace("\0", "")
+        return ""
+
+
+def _usable(variables: Mapping[str, str]) -> dict[str, str]:
+    """A tape can point variables at the proxy and at nothing else."""
+    return {
+        variable: name
+        for variable, name in variables.items()
+        if variable and not {"=", "\0"} & set(variable) and not upstream_name_problem(name)
+    }
+
+
+def _offline(environment: Mapping[str, str], task: str) -> dict[str, str]:
+    keys = {group[0]: _PLACEHOLDER_KEY for group in _KEY_VARIABLES if not any(map(environment.get, group))}
+    # The Agents SDK exports its traces straight to OpenAI, whatever the base URL.
+    return {**environment, **keys, "OPENAI_AGENTS_DISABLE_TRACING": "1", "PLAYHEAD_TASK": task}

@@ -1,0 +1,98 @@
+"""Judges an offline replay by the requests that the command made."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from playhead.analysis.steps import said_in
+from playhead.proxy.private import Outcome
+from playhead.replay.explain import headline
+from playhead.replay.matcher import Miss, Take
+from playhead.schemas.process import Exited
+from playhead.schemas.recording import Recording
+from playhead.wire.apis import api_of
+
+
+class PlayedStep(Struct, frozen=True):
+    n: int  # on the tape
+    kind: str
+    source: Literal["tape"] = "tape"
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    verdict: Literal["same", "different"]
+    basis: Literal["requests"] = "requests"
+    reason: str
+    cause: None = None  # only a replay that goes live can say what became of a failure
+    run: str | None  # the replay's own run, if it was recorded
+    exit_code: int
+    recorded_exit_code: int | None
+    text: str
+    answer_changed: bool
+    recorded: int  # calls on the tape
+    unused: int
+    unused_steps: list[int]
+    misses: list[Miss]
+    steps: list[PlayedStep]
+
+
+def judge(
+    recording: Recording,
+    takes: Sequence[Take],
+    played: Sequence[Take],
+    misses: list[Miss],
+    outcome: Outcome,
+    run: str | None,
+) -> Report:
+    exited = Exited.among(recording.events)
+    recorded_code = exited.code if exited else None
+    unused = [take.n for take in takes if not take.used]
+    problem = _problem(len(takes), unused, misses, outcome, recorded_code)
+    ending = "" if recorded_code is None else f", and the command exited with {outcome.exit_code} as recorded"
+    if recorded_code is None and outcome.exit_code:
+        ending = f"; the command exited with {outcome.exit_code}, and the recording has no exit code to compare"
+    text = _final_answer(played)
+    return Report(
+        verdict="different" if problem else "same",
+        reason=problem or f"{len(takes)} of {len(takes)} recorded calls were asked for again{ending}",
+        run=run,
+        exit_code=outcome.exit_code,
+        recorded_exit_code=recorded_code,
+        text=text,
+        answer_changed=text != _final_answer(takes),
+        recorded=len(takes),
+        unused=len(unused),
+        unused_steps=unused,
+        misses=misses,
+        steps=[PlayedStep(take.n, "model" if api_of(take.exchange.request) else "http") for take in played],
+    )
+
+
+def _problem(
+    total: int, unused: list[int], misses: list[Miss], outcome: Outcome, recorded_code: int | None
+) -> str | None:
+    if misses:
+        return headline(misses[0]) + (f" ({len(misses)} misses in all)" if len(misses) > 1 else "")
+    if outcome.refused:
+        return f"the proxy refused {outcome.refused} of the command's calls, which the tape cannot have"
+    if len(unused) == total:
+        failed = f"exited with {outcome.exit_code} before its first call, or " if outcome.exit_code else ""
+        return (
+            f"the replay saw no call of the {total} recorded: the command {failed}may have gone around the proxy, "
+            "with a hard-coded base_url, and reached a real provider"
+        )
+    if unused:
+        steps = ", ".join(map(str, unused[:10])) + ", …" * (len(unused) > 10)
+        return f"{len(unused)} of {total} recorded calls were never asked for (step {steps})"
+    if recorded_code is not None and outcome.exit_code != recorded_code:
+        return f"the command exited with {outcome.exit_code}, but with {recorded_code} in the recording"
+    return None
+
+
+def _final_answer(takes: Sequence[Take]) -> str:
+    for take in sorted(takes, key=lambda take: take.n, reverse=True):
+        message = said_in(take.exchange)
+        if message is not None:
+            return message.text
+    return ""
