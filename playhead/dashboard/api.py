@@ -1,0 +1,79 @@
+"""The JSON API."""
+
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Depends, Query, Response
+
+from playhead.dashboard import views
+from playhead.journal.tail import pending
+from playhead.recorder.service import RecorderService
+from playhead.schemas import jsontext
+from playhead.schemas.errors import NotFoundError
+from playhead.schemas.exchange import header
+from playhead.store import reading
+from playhead.store.listing import RunFilter, list_runs
+
+
+def as_json(value: object, status: int = 200) -> Response:
+    return Response(jsontext.dumps(value), status, media_type="application/json")
+
+
+def _run_filter(
+    status: str = "",
+    tag: Annotated[list[str] | None, Query()] = None,
+    q: str = "",
+    since: str = "",
+    limit: int = 50,
+    cursor: str = "",
+) -> RunFilter:
+    return RunFilter(status, tag or (), q, since, limit, cursor)
+
+
+Wanted = Annotated[RunFilter, Depends(_run_filter)]
+
+
+def api_routes(recorder: RecorderService) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/healthz")
+    def health() -> Response:
+        if waiting := pending(recorder.folder):
+            recorder.hurry()
+        return as_json({"pending": waiting, "dropped": recorder.folder.dropped()})
+
+    @router.get("/api/runs")
+    def runs(wanted: Wanted) -> Response:
+        return as_json(list_runs(recorder.current(), wanted))
+
+    @router.get("/api/runs/{id:path}/transcript")
+    def transcript(id: str) -> Response:
+        return as_json(views.run_transcript(recorder.current(), id))
+
+    @router.get("/api/runs/{id:path}")
+    def run(id: str) -> Response:
+        return as_json(views.named_run(recorder.current(), id))
+
+    @router.get("/api/steps/{id}")
+    def step(id: str) -> Response:
+        return as_json(reading.get_step(recorder.current(), id))
+
+    @router.get("/api/steps/{id}/transcript")
+    def turn(id: str) -> Response:
+        return as_json(views.step_turn(recorder.current(), id))
+
+    @router.get("/api/steps/{id}/{side}")
+    def body(id: str, side: Literal["request", "response"]) -> Response:
+        database = recorder.current()
+        [exchange] = reading.get_recording(database, reading.get_step(database, id).run, id).exchanges()
+        if not (message := exchange.request if side == "request" else exchange.response):
+            raise NotFoundError(f"step {id} has no response: it is in flight, or ended before one came.")
+        return Response(message.body, media_type=_safe_type(header(message.headers, "content-type") or ""))
+
+    return router
+
+
+def _safe_type(recorded: str) -> str:
+    """Never the recorded type itself, which could make a browser run the body."""
+    if recorded.startswith("application/json"):
+        return "application/json"
+    return "text/plain" if not recorded or recorded.startswith("text/") else "application/octet-stream"
