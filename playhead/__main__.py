@@ -1,0 +1,3 @@
+from playhead.cli.app import main
+
+main()

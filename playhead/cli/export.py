@@ -1,0 +1,33 @@
+"""`playhead export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from playhead.cli.options import AsJson, RunName
+from playhead.cli.terminal import out_json, say
+
+
+def export(
+    name: RunName,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="TAPE", help="The tape to write.")],
+    as_json: AsJson = False,
+) -> None:
+    """Write a run to a tape."""
+    from playhead.analysis.wording import counted
+    from playhead.cli.stored import open_store
+    from playhead.schemas.files import check_writable
+    from playhead.schemas.tape_writer import write_tape
+    from playhead.store.listing import resolve_run
+    from playhead.store.reading import get_recording, get_run
+
+    check_writable(output)
+    with open_store() as database:
+        run = get_run(database, resolve_run(database, name))
+        recording = get_recording(database, run.id)
+    write_tape(recording, output)
+    unfinished = "; it is still running, so the tape may lack its end" if run.status == "running" else ""
+    say(f"wrote run {run.id} to {output}: {counted(len(recording), 'step')}{unfinished}")
+    if as_json:
+        out_json(run.summary())

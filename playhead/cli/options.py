@@ -1,0 +1,16 @@
+"""Options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+ConfigFile = Annotated[
+    Path | None, typer.Option("--config", metavar="FILE", help="Settings to use in place of ./playhead.toml.")
+]
+Upstreams = Annotated[
+    list[str] | None, typer.Option("--upstream", metavar="NAME=URL", help="Add an upstream, or move a built-in one.")
+]
+Command = Annotated[list[str] | None, typer.Argument(metavar="-- CMD", help="The command, with its arguments.")]
+RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, a prefix of just one, or `last`.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print what the JSON API would.")]

@@ -1,0 +1,76 @@
+"""`playhead replay`."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from playhead.cli.options import Command, ConfigFile, Upstreams
+from playhead.cli.terminal import say
+from playhead.schemas.errors import NotFoundError, PlayheadError
+
+if TYPE_CHECKING:
+    from playhead.schemas.recording import Recording
+
+_MOST_MISSES_TOLD = 3
+
+
+def replay(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A tape, or a run's id, its prefix or `last`.")],
+    command: Command = None,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="REGEX", help="Blank this text in both requests before matching.")
+    ] = None,
+    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the verdict there, as JSON.")] = None,
+    config_file: ConfigFile = None,
+    upstream: Upstreams = None,
+) -> None:
+    """Run a command offline, answering its calls from a recording.
+
+    Exits with 0 if it asks for the same as was recorded, and with 1 if not.
+    """
+    from playhead.journal.writer import JournalWriter
+    from playhead.proxy.command import check_command
+    from playhead.replay.explain import explain_miss
+    from playhead.replay.offline import OfflineReplay
+    from playhead.schemas import jsontext
+    from playhead.schemas.config_file import load_config, parse_upstream_flags
+    from playhead.schemas.files import check_writable, replacing
+    from playhead.schemas.home import Home
+    from playhead.schemas.tape_reader import read_tape
+
+    command = command or []
+    check_command(command, "playhead replay trip.jsonl -- python agent.py")
+    tape, home = Path(source), Home.find(os.environ)
+    if report:
+        check_writable(report)
+        if report.resolve() == tape.resolve():
+            raise PlayheadError(f"--report {report} would replace the tape. Name another file.")
+    config = load_config(home, os.environ, config_file, parse_upstream_flags(upstream or []))
+    is_tape = os.path.exists(source) or tape.suffix in (".jsonl", ".json", ".tape")  # noqa: PTH110 - never raises
+    offline = OfflineReplay(read_tape(tape) if is_tape else _stored(source), ignore or [])
+    if tools := offline.tools_that_run():
+        say(f"playhead: the model's calls are replayed, but the agent's own tools really run again: {', '.join(tools)}")
+    with contextlib.nullcontext() if is_tape else JournalWriter(home) as journal:
+        result = offline.play(command, config, os.environ, journal)
+    for miss in list(dict.fromkeys(result.misses))[:_MOST_MISSES_TOLD]:
+        say(f"\n{explain_miss(miss)}\n")
+    say(f"replay {result.verdict}: {result.reason}" + (f"\n  recorded as run {result.run}" if result.run else ""))
+    if report:
+        with replacing(report) as file:
+            file.write(jsontext.dumps(result) + b"\n")
+    raise typer.Exit(0 if result.verdict == "same" else 1)
+
+
+def _stored(name: str) -> "Recording":
+    from playhead.cli.stored import open_store
+    from playhead.store.listing import resolve_run
+    from playhead.store.reading import get_recording
+
+    try:
+        with open_store() as database:
+            return get_recording(database, resolve_run(database, name))
+    except NotFoundError as error:
+        raise PlayheadError(f"there is no file {name}, and {error}") from None

@@ -1,0 +1,77 @@
+"""`playhead run`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from playhead.cli.options import Command, ConfigFile, Upstreams
+from playhead.cli.terminal import say
+from playhead.schemas.errors import PlayheadError
+
+_NO_TRAFFIC = """playhead: warning: the command made no call through Playhead. The likely causes:
+  - its code sets base_url= itself, which beats OPENAI_BASE_URL, ANTHROPIC_BASE_URL and GOOGLE_GEMINI_BASE_URL
+  - it loads a .env file over those variables, or starts the agent without them (docker, sudo, ssh)
+  - its client reads another variable: name that with --via VAR (Azure: --via AZURE_OPENAI_ENDPOINT)
+  - its client takes the URL from a config file, as Codex does
+  - it answered from a cache, or ended before its first call"""
+
+
+def run(
+    command: Command = None,
+    save: Annotated[Path | None, typer.Option(metavar="TAPE", help="Also write the run to this tape.")] = None,
+    via: Annotated[
+        list[str] | None, typer.Option(metavar="VAR", help="Also record the service whose URL this variable holds.")
+    ] = None,
+    tag: Annotated[list[str] | None, typer.Option(metavar="K=V", help="Tag the run.")] = None,
+    config_file: ConfigFile = None,
+    upstream: Upstreams = None,
+) -> None:
+    """Record one process as one run, and exit as it did."""
+    from playhead.analysis.runs import read_run
+    from playhead.cli.telling import next_steps, run_summary
+    from playhead.journal.scrub import Scrubber, secrets_in_environment
+    from playhead.journal.writer import JournalWriter
+    from playhead.proxy.command import check_command
+    from playhead.proxy.live import Live
+    from playhead.proxy.private import run_behind_proxy
+    from playhead.proxy.variables import Redirection
+    from playhead.schemas.config_file import load_config, parse_upstream_flags
+    from playhead.schemas.exchange import now
+    from playhead.schemas.files import check_writable
+    from playhead.schemas.home import Home
+    from playhead.schemas.process import Started
+    from playhead.schemas.tape_writer import write_tape
+
+    command = command or []
+    check_command(command, "playhead run -- python agent.py")
+    if save:
+        check_writable(save)
+    home, redirection = Home.find(os.environ), Redirection.of(os.environ, via or [])
+    config = load_config(home, os.environ, config_file, redirection.urls | parse_upstream_flags(upstream or []))
+    started = Started(command, _tags(tag or []), redirection.unusual)
+    scrubber = Scrubber(secrets_in_environment(os.environ))
+    with JournalWriter(home) as journal:
+        outcome = run_behind_proxy(started, config, Live(), journal, redirection.names, os.environ, scrubber)
+    recording = outcome.recording
+    if not len(recording):
+        say(_NO_TRAFFIC)
+    say(run_summary(read_run(recording, config.prices, now())))
+    if save and not len(recording) and save.exists():
+        say(f"  kept   {save} as it was, since this run has no calls")
+    elif save:
+        try:
+            write_tape(recording, save)
+        except PlayheadError as error:
+            raise PlayheadError(f"{error} The run is kept: playhead export {recording.run} -o TAPE") from None
+    if len(recording):
+        say(next_steps(recording.run, save, scrubber.command(command)))
+    raise typer.Exit(outcome.exit_code)
+
+
+def _tags(flags: list[str]) -> dict[str, str]:
+    pairs = [flag.partition("=") for flag in flags]
+    if not all(key and equals for key, equals, _ in pairs):
+        raise PlayheadError("--tag takes KEY=VALUE, such as --tag tier=hard.")
+    return {key: value for key, _, value in pairs}
