@@ -98,6 +98,8 @@ def _check(value: Any, kind: inspect.Type, path: Path, keys: tuple[str, ...]) ->
     for key, item in value.items():
         here = (*keys, key)
         if key not in fields:
+            if len(keys) == 2 and isinstance(item, dict):  # as in [prices.qwen2.5-7b]
+                raise PlayheadError(f'{path}: a name with a dot needs quotes, as in [{keys[0]}."{keys[1]}.{key}"].')
             near = difflib.get_close_matches(key.lower(), fields, 1, 0.5)
             advice = f"Did you mean {near[0]}?" if near else f"The keys here are {', '.join(fields)}."
             raise PlayheadError(f"{path}: {_dotted(here)} is not a setting. {advice}")

@@ -1,0 +1,59 @@
+import pytest
+
+from playhead.schemas.config import Price
+from support.builders import exchange, steps_of
+from support.provider import chunk, completion, question, sse
+
+
+def chat_step(model, usage=None, asked=None, prices=None, **more):
+    reply = completion("Hi", model=model)
+    reply["usage"] |= usage or {}
+    return steps_of(exchange(question(model=asked or model), reply, **more), prices=prices)[0]
+
+
+def test_a_listed_model_is_priced_behind_any_host():
+    for name in ("gpt-4o-mini-2024-07-18", "openai/gpt-4o-mini"):
+        assert chat_step(name).cost_usd == pytest.approx((100 * 0.15 + 10 * 0.60) / 1e6)
+
+
+def test_an_unknown_model_costs_unknown_and_says_what_to_do():
+    step = chat_step("smollm2", asked="gpt-4o-mini")
+    assert step.cost_usd is None
+    assert '[prices."smollm2"]' in step.hints[0]
+
+
+def test_configured_prices_cover_it_and_beat_the_list():
+    prices = {"qwen-*": Price(0.4, 1.2, cached=0.1), "gpt-*": Price(0, 0)}
+    step = chat_step("Qwen-Plus", {"prompt_tokens_details": {"cached_tokens": 60}}, prices=prices)
+    assert step.cost_usd == pytest.approx((40 * 0.4 + 60 * 0.1 + 10 * 1.2) / 1e6)
+    assert chat_step("gpt-4o-mini", prices=prices).cost_usd == 0
+
+
+def test_more_cached_tokens_than_input_are_kept_but_not_paid_twice():
+    step = chat_step("gpt-4o-mini", {"prompt_tokens_details": {"cached_tokens": 500}})
+    assert step.usage.cached_tokens == 500
+    assert step.cost_usd == pytest.approx((100 * 0.075 + 10 * 0.60) / 1e6)
+
+
+def test_openrouters_own_bill_is_taken():
+    assert chat_step("some/model", {"cost": 0.25, "is_byok": False}).cost_usd == 0.25
+
+
+def test_thought_tokens_are_priced_as_output():
+    usage = {"promptTokenCount": 10, "candidatesTokenCount": 20, "thoughtsTokenCount": 100}
+    [step] = steps_of(exchange({}, {"usageMetadata": usage}, path="/v1beta/models/gemini-2.5-flash:generateContent"))
+    assert step.cost_usd == pytest.approx((10 * 0.30 + 120 * 2.50) / 1e6)
+
+
+def test_cache_writes_are_priced_by_their_lifetime():
+    usage = {"input_tokens": 10, "output_tokens": 1, "cache_read_input_tokens": 100, "cache_creation_input_tokens": 50}
+    usage["cache_creation"] = {"ephemeral_1h_input_tokens": 20}
+    reply = {"model": "claude-haiku-4-5", "stop_reason": "end_turn", "usage": usage}
+    [step] = steps_of(exchange({}, reply, path="/v1/messages"))
+    assert step.cost_usd == pytest.approx((10 * 1 + 100 * 0.1 + 30 * 1.25 + 20 * 2 + 1 * 5) / 1e6)
+
+
+def test_a_stream_without_usage_is_unknown_with_a_hint():
+    [step] = steps_of(exchange(question(), b"".join(sse(chunk("stop", content="Hi"), "[DONE]"))))
+    assert (step.usage.input_tokens, step.usage.output_tokens, step.cost_usd) == (None, None, None)
+    assert "stream_usage = true under [upstreams.openai]" in step.hints[0]

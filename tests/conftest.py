@@ -1,0 +1,30 @@
+import contextlib
+import os
+import re
+
+import pytest
+from hypothesis import settings
+
+from support.http import Upstream
+from support.processes import Workspace
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
+settings.load_profile("seeded")
+
+# The SDKs that run in this process must not find the developer's keys, base URLs or proxies.
+for name in list(os.environ):
+    if re.match(r"(OPENAI|ANTHROPIC|GOOGLE|GEMINI|AZURE|OTEL|PLAYHEAD(?!_TEST))_|.*_proxy$", name, re.IGNORECASE):
+        del os.environ[name]
+
+
+@pytest.fixture
+def upstream():
+    """Starts a loopback server that answers with `answer(request)`."""
+    with contextlib.ExitStack() as stack:
+        yield lambda answer: stack.enter_context(Upstream(answer))
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    with Workspace(tmp_path) as workspace:
+        yield workspace

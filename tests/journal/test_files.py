@@ -1,0 +1,128 @@
+import errno
+
+import pytest
+
+from playhead.journal import frames, writer
+from playhead.journal.entries import Opened, Replied, Settled
+from playhead.journal.folder import JournalFolder
+from playhead.journal.tail import Tail, pending
+from playhead.journal.writer import JournalWriter
+from playhead.schemas.errors import PlayheadError
+from playhead.schemas.home import Home
+from support.builders import exchange
+from support.http import wait_for
+
+
+@pytest.fixture
+def home(tmp_path):
+    return Home(tmp_path)
+
+
+@pytest.fixture
+def folder(home):
+    return JournalFolder(home.journal)
+
+
+def take(folder):
+    tail = Tail(folder)
+    ids = [entry.id for _, entry, _ in tail.read() if isinstance(entry, Settled)]
+    tail.acknowledge(set())
+    return "".join(ids)
+
+
+def logs(home):
+    return sorted(home.journal.glob("*/*.log"))
+
+
+def written(home, ids):
+    with JournalWriter(home) as journal:
+        for id in ids:
+            journal.append(Settled(id))
+    return logs(home)[0]
+
+
+def test_writers_are_merged_by_time_and_leave_nothing_behind(home, folder):
+    with JournalWriter(home) as one, JournalWriter(home) as other:
+        for journal, id in zip([one, other, other, one], "abcd", strict=True):
+            journal.append(Settled(id))
+        assert (pending(folder), take(folder), pending(folder), take(folder)) == (4, "abcd", 0, "")
+        one.append(Settled("e"))
+    assert take(folder) == "e"
+    assert [path.name for path in home.journal.iterdir()] == ["acknowledged.json"]
+
+
+def test_what_was_not_acknowledged_is_read_again(home, folder):
+    written(home, "ab")
+    assert len(list(Tail(folder).read())) == 3
+    assert take(folder) == "ab"
+
+
+@pytest.mark.parametrize(("setting", "value"), [("SEAL_BYTES", 1), ("SEAL_SECONDS", 0.01)])
+def test_a_living_writers_files_are_sealed_and_removed(home, folder, monkeypatch, setting, value):
+    monkeypatch.setattr(writer, setting, value)
+    with JournalWriter(home) as journal:
+        for id in "ab":
+            journal.append(Settled(id))
+            assert take(folder) == id
+            wait_for(lambda: not take(folder) and not logs(home))
+
+
+def test_a_call_in_flight_is_pending_only_once_its_writer_is_gone(home, folder):
+    with JournalWriter(home) as journal:
+        journal.append(Opened(exchange(b"")))
+        assert pending(folder) == 0
+    assert pending(folder) == 1
+
+
+def test_a_damaged_byte_costs_only_its_own_entry(home, folder):
+    size = len(frames.pack(Settled("a"), 0))
+    for at in range(size):
+        path = written(home, "abc")
+        damaged = bytearray(path.read_bytes())
+        damaged[len(frames.FILE_START) + size + at] ^= 0x55
+        path.write_bytes(damaged)
+        assert take(folder) == "ac"
+    assert [path.stat().st_size for path in folder.damaged.iterdir()] == [size] * size
+
+
+def test_a_torn_entry_is_waited_for_while_its_writer_lives(home, folder):
+    with JournalWriter(home) as journal:
+        journal.append(Settled("a"))
+        frame = frames.pack(Settled("b"), 0)
+        with logs(home)[0].open("ab", buffering=0) as file:
+            file.write(frame[:-2])
+            assert take(folder) == "a"
+            file.write(frame[-2:])
+            assert take(folder) == "b"
+    assert not folder.damaged.exists()
+
+
+def test_a_torn_entry_is_set_aside_once_its_writer_is_gone(home, folder):
+    path = written(home, "ab")
+    path.write_bytes(path.read_bytes()[: -len(frames.pack(None, 0)) - 2])
+    assert take(folder) == "a"
+    assert len(list(folder.damaged.iterdir())) == 1
+
+
+def test_a_newer_journal_is_left_alone(home, folder):
+    path = written(home, "a")
+    path.write_bytes(path.read_bytes().replace(b"journal 0001", b"journal 0002"))
+    with pytest.raises(PlayheadError, match="newer Playhead"):
+        take(folder)
+    assert path.exists()
+
+
+def test_a_full_disk_drops_calls_counts_them_and_damages_nothing(home, folder, monkeypatch):
+    def full(file, data):
+        file.write(data[:5])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with JournalWriter(home) as journal:
+        journal.append(Settled("a"))
+        with monkeypatch.context() as patch:
+            patch.setattr(writer, "_write_all", full)
+            for call in (exchange(b""), exchange(b"")):
+                journal.append(Opened(call))
+                journal.append(Replied(call.id, 1.0))
+        journal.append(Settled("b"))
+    assert (take(folder), folder.dropped(), folder.damaged.exists()) == ("ab", 2, False)

@@ -1,0 +1,53 @@
+import json
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from playhead.schemas.pieces import cut
+
+texts = st.text(st.characters() | st.sampled_from('\ud83d\udc00"\\,[]{}: '), max_size=8)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | texts,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3),
+    max_leaves=6,
+)
+messages = st.lists(st.dictionaries(texts, values, max_size=3), min_size=1, max_size=4)
+spacings = st.sampled_from([{}, {"separators": (",", ":")}, {"separators": (" ,\t", " :\r\n")}])
+
+
+@given(st.binary(max_size=60))
+def test_any_bytes_rejoin(body):
+    assert cut(body).join() == body
+
+
+@given(messages, values, spacings)
+def test_a_request_is_cut_at_its_messages_and_rejoins(messages, extra, spacing):
+    body = json.dumps({"before": extra, "messages": messages, "after": extra}, **spacing).encode()
+    pieces = cut(body)
+    assert pieces.join() == body
+    assert {json.dumps(message, **spacing).encode() for message in messages} <= set(pieces.pieces)
+
+
+@given(messages, st.data())
+def test_a_damaged_request_rejoins(messages, data):
+    body = json.dumps({"messages": messages, "tools": messages}).encode()
+    at = data.draw(st.integers(0, len(body)))
+    body = body[:at] + data.draw(st.binary(max_size=2)) + body[at + data.draw(st.integers(0, 2)) :]
+    assert cut(body).join() == body
+
+
+def test_a_longer_history_repeats_the_earlier_pieces():
+    history = [{"role": "user", "content": f"turn {n}"} for n in range(4)]
+    early, late = (cut(json.dumps({"messages": history[:end]}, indent=2).encode()) for end in (2, 4))
+    assert late.hashes[:2] == early.hashes
+    assert len(late.hashes) == 4
+
+
+def test_what_is_no_json_object_is_one_piece():
+    repeated_key = b'{"messages": [{"a": 1}], "x": 1, "messages": [{"b": 2}]}'
+    for body in (b"plain", b"[" * 100_000 + b"]" * 100_000, b'{"messages": [{"a": ', repeated_key):
+        assert cut(body).pieces == (body,)
+
+
+def test_a_list_of_tokens_is_not_cut_up():
+    assert cut(b'{"input": [1, 2, 3]}').pieces == (b"[1, 2, 3]",)

@@ -1,0 +1,49 @@
+"""Exchanges and recordings made by hand, for what needs no server."""
+
+import itertools
+from datetime import UTC, datetime, timedelta
+
+from playhead.analysis.steps import StepReader
+from playhead.journal.entries import Opened, Replied, with_reply
+from playhead.schemas.exchange import Exchange, Request, Response, new_id
+from playhead.schemas.pieces import cut
+from playhead.schemas.recording import Recording
+from support.http import as_bytes
+
+CHAT = "/chat/completions"
+START = datetime(2026, 12, 24, 12, tzinfo=UTC)
+_seconds = itertools.count()
+
+
+def exchange(request, reply=None, *, status=200, path=CHAT, **more):
+    """Each one starts a second after the last."""
+    fields = {"id": new_id(), "started_at": START + timedelta(seconds=next(_seconds)), "url": "http://127.0.0.1:1/v1"}
+    if reply is not None:
+        fields |= {"response": Response(status, (), as_bytes(reply)), "latency_ms": 100.0}
+    return Exchange(upstream="openai", request=Request("POST", path, (), as_bytes(request)), **fields | more)
+
+
+def recording_of(*exchanges, events=()):
+    recording = Recording("trip")
+    for one in exchanges:
+        recording.add(one)
+    recording.events += events
+    return recording
+
+
+def steps_of(*exchanges, prices=None):
+    reader = StepReader(prices or {})
+    return [reader.read(reader.open(one, cut(one.request.body))[0], one)[0] for one in exchanges]
+
+
+class Entries(list):
+    """A sink in memory."""
+
+    def exchanges(self):
+        found = {}
+        for entry in list(self):
+            if isinstance(entry, Opened):
+                found[entry.exchange.id] = entry.exchange
+            elif isinstance(entry, Replied):
+                found[entry.id] = with_reply(found[entry.id], entry)
+        return list(found.values())
