@@ -85,8 +85,10 @@ class Workspace(contextlib.ExitStack):
         return json.loads(self.cli("show", name, "--json").stdout)
 
     def start(self, arguments, env=None, **streams):
-        command, streams = [*PLAYHEAD, *map(str, arguments)], {"stdin": subprocess.DEVNULL} | streams
-        env = self.env | (env or {})
+        return self.spawn([*PLAYHEAD, *map(str, arguments)], env, **streams)
+
+    def spawn(self, command, env=None, **streams):
+        env, streams = self.env | (env or {}), {"stdin": subprocess.DEVNULL} | streams
         process = subprocess.Popen(command, cwd=self.folder, env=env, start_new_session=True, **streams)
         self.callback(_end, process)
         return process

@@ -1,0 +1,32 @@
+"""Opt-in and slow: PLAYHEAD_TEST_MODEL_URL=http://127.0.0.1:8080/v1 names a server that speaks Chat Completions."""
+
+import json
+import os
+
+import pytest
+
+from support.processes import EXAMPLE_AGENT
+
+URL = os.environ.get("PLAYHEAD_TEST_MODEL_URL")
+MODEL = {"MODEL": os.environ.get("PLAYHEAD_TEST_MODEL", "local")}
+
+
+@pytest.mark.skipif(not URL, reason="set PLAYHEAD_TEST_MODEL_URL to record and replay a real model")
+def test_a_real_model_is_recorded_shown_and_replayed_without_it(workspace):
+    live = MODEL | {"OPENAI_BASE_URL": URL, "OPENAI_API_KEY": "unused"}
+    recorded = workspace.cli("run", "--save", "trip.jsonl", "--", *EXAMPLE_AGENT, **live)
+
+    serve = workspace.serve()
+    run = serve.api("runs/last")
+    assert (run["status"], run["title"]) == ("clean", "What is the weather in Rome?")
+    assert [step["parent"] for step in run["steps"]] == [None, *(step["id"] for step in run["steps"][:-1])]
+    for step in run["steps"]:
+        assert step["text"] or step["tool_calls"]
+        assert min(step["usage"]["input_tokens"], step["usage"]["output_tokens"], step["latency_ms"]) > 0
+    assert run["title"] in serve.get(f"/runs/{run['id']}").text
+    serve.stop()
+
+    # The model's URL is on the tape, but a replay never uses it; here it is nowhere else.
+    replayed = workspace.cli("replay", "trip.jsonl", "--report", "report.json", "--", *EXAMPLE_AGENT, **MODEL)
+    report = json.loads((workspace.folder / "report.json").read_text("utf-8"))
+    assert (replayed.stdout, report["verdict"], len(report["steps"])) == (recorded.stdout, "same", len(run["steps"]))
