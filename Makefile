@@ -1,0 +1,31 @@
+# Each target makes .venv if it is missing, with the exact versions in constraints.txt.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: serve test lint
+
+serve: .venv/.installed
+	@exec $(BIN)/playhead serve $(ARGS)
+
+test: .venv/.installed-test
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+
+lint: .venv/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Playhead needs Python 3.11 or newer. Name one, as in: make serve PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing Playhead into .venv; embedded ClickHouse makes that about 1 GB."
+	$(INSTALL) .
+	@touch $@
+
+.venv/.installed-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) '.[$*]'
+	@touch $@
