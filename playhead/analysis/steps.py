@@ -10,11 +10,12 @@ from msgspec.structs import replace
 from playhead.analysis.history import Trace, keys_after, trace_of
 from playhead.analysis.linker import Ending, Linker
 from playhead.analysis.prices import cost_of
+from playhead.analysis.tool_errors import new_outcomes
 from playhead.schemas.config import Price
 from playhead.schemas.exchange import Exchange, Fault
 from playhead.schemas.messages import Message, Refusal, Thinking
 from playhead.schemas.pieces import Cut
-from playhead.schemas.runs import Api, Placement, RequestedCall, Step
+from playhead.schemas.runs import Api, Placement, RequestedCall, Step, ToolOutcome
 from playhead.wire.apis import api_of
 from playhead.wire.dialect import Prompt, Reply
 from playhead.wire.errors import error_of_status
@@ -39,6 +40,7 @@ class Opening(Struct, frozen=True):
     api: Api | None
     model: str | None
     task: str | None
+    tool_results: tuple[ToolOutcome, ...]
     trace: Trace
     placement: Placement
 
@@ -56,16 +58,16 @@ class StepReader:
         api = api_of(exchange.request)
         try:
             prompt = self._prompts.read(api, exchange.request, body) if api else Prompt()
-            trace = trace_of(exchange.request, prompt, body)
+            trace, results = trace_of(exchange.request, prompt, body), new_outcomes(prompt)
         except Exception:  # a fault of ours in one request must not hold up those behind it
             log.exception("could not read the request of step %s; its bytes are kept", exchange.id)
             prompt = Prompt()
-            trace = trace_of(exchange.request, prompt, body)
+            trace, results = trace_of(exchange.request, prompt, body), ()
         placement = placement or self.linker.place(exchange, trace, run)
         self.linker.note(placement)
         task = None if placement.parent else prompt.task
         kept = replace(trace, prefixes=())
-        return Opening(api, prompt.model, task and task.strip()[:_LONGEST_TASK], kept, placement), prompt
+        return Opening(api, prompt.model, task and task.strip()[:_LONGEST_TASK], results, kept, placement), prompt
 
     def read(self, opening: Opening, exchange: Exchange) -> tuple[Step, Ending | None]:
         """The step as far as the exchange has got. Once it has ended, later requests can link to it."""
@@ -141,6 +143,7 @@ def _bare_step(opening: Opening, exchange: Exchange) -> Step:
         api=opening.api,
         model=opening.model and opening.model[:_LONGEST_NAME],
         task=opening.task,
+        tool_results=opening.tool_results,
     )
 
 

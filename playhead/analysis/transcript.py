@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from playhead.analysis.tool_errors import has_failed
 from playhead.schemas import jsontext
 from playhead.schemas.messages import Media, Message, Other, Part, Refusal, Thinking, ToolCall, ToolResult
 from playhead.schemas.pieces import Cut
@@ -99,7 +100,7 @@ def _part_lines(role: str, part: Part, names: dict[str | None, str]) -> list[Lin
             return [_call(part.name, part.arguments)]
         case ToolResult():
             name = part.name or names.get(part.call_id)
-            return [Line("error" if part.is_error else "result", part.text, name), *map(_attachment, part.media)]
+            return [Line("error" if has_failed(part) else "result", part.text, name), *map(_attachment, part.media)]
         case Media():
             return [_attachment(part)]
         case Other():

@@ -48,10 +48,12 @@ def parse_upstream_flags(flags: Sequence[str]) -> dict[str, str]:
 
 
 def _with_file(base: Table, path: Path, store_belongs_in: Path | None = None) -> Table:
+    text = "".join(read_lines(path))
     try:
-        table = tomllib.loads("".join(read_lines(path)))
+        table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise PlayheadError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+        pasted = " The file has no-break spaces or curly quotes: retype them." * bool(re.search("[\xa0“”‘’]", text))
+        raise PlayheadError(f"{path} is not valid TOML: {error}. Correct that line.{pasted}") from None
     if store_belongs_in and "store" in table:
         raise PlayheadError(
             f"{path}: [store] is shared by all projects, so it is read only from {store_belongs_in} "

@@ -30,6 +30,15 @@ class RequestedCall(Struct, frozen=True):
     arguments: Any
 
 
+class ToolOutcome(Struct, frozen=True):
+    """How a tool call ended, as the next request tells the model."""
+
+    id: str | None
+    name: str | None  # None when the history is kept by the provider
+    error: str | None = None  # the start of the result, if the tool failed
+    guess: bool = False  # the failure is read from the result's text, and no flag says so
+
+
 class Placement(Struct, frozen=True):
     """Where a step belongs. Chosen once, before any of the step is stored."""
 
@@ -64,6 +73,7 @@ class Step(Struct, frozen=True, kw_only=True):
     model: str | None = None
     streamed: bool = False
     task: str | None = None  # the first user message, on a step that opens a conversation
+    tool_results: tuple[ToolOutcome, ...] = ()  # those that are new in this request
     text: str = ""
     reasoning: str = ""
     refusal: str | None = None
@@ -84,6 +94,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     step: str | None = None
     tool: str | None = None
     recovered: bool = False
+    guess: bool = False
     message: str
     evidence: str = ""
 

@@ -42,10 +42,11 @@ def test_flags_beat_the_project_which_beats_the_home(home, tmp_path):
         ('[upstreams.r]\nurl = "http://x"', "reserved"),
         ('[store]\nurl = "http://x"', "read only from .*home"),
         ("[prices\n", "not valid TOML.*line 1"),
+        ("[proxy]\nmax_body_mb =\xa01", "line 2.*no-break spaces"),
     ],
 )
 def test_a_wrong_setting_names_the_file_and_the_key(home, tmp_path, text, said):
-    (tmp_path / "mine.toml").write_text(text)
+    (tmp_path / "mine.toml").write_text(text, "utf-8")
     with pytest.raises(PlayheadError, match=f"mine.toml.*{said}"):
         load_config(home, {}, tmp_path / "mine.toml")
 

@@ -29,15 +29,30 @@ def fragment(arguments, name=None, **identity):
 @pytest.mark.parametrize(
     "fragments",
     [
-        [fragment('{"x"', "a", index=0, id="1"), fragment("{", "b", index=1, id="2")]
-        + [fragment(":1}", index=0), fragment('"y":2}', index=1)],
-        [fragment('{"x"', "a", index=0, id="1"), fragment(":1}", index=0)]
-        + [fragment("{", "b", index=0, id="2"), fragment('"y":2}', index=0)],
-        [fragment('{"x"', "a", index=0, id="1"), fragment("{", "b", index=0, id="2")]
-        + [fragment(":1}", index=0, id="1"), fragment('"y":2}', index=0, id="2")],
+        [
+            fragment('{"x"', "a", index=0, id="1"),
+            fragment("{", "b", index=1, id="2"),
+            fragment(":1}", index=0),
+            fragment('"y":2}', index=1),
+        ],
+        [
+            fragment('{"x"', "a", index=0, id="1"),
+            fragment(":1}", index=0),
+            fragment("{", "b", index=0, id="2"),
+            fragment('"y":2}', index=0),
+        ],
+        [
+            fragment('{"x"', "a", index=0, id="1"),
+            fragment("{", "b", index=0, id="2"),
+            fragment(":1}", index=0, id="1"),
+            fragment('"y":2}', index=0, id="2"),
+        ],
         [fragment('{"x"', "a", id="1"), fragment(":1}"), fragment("{", "b", id="2"), fragment('"y":2}', id="")],
-        [fragment('{"x"', "a", index=0, id="1"), fragment(":1}", "a", index=0, id="1")]
-        + [fragment('{"y":2}', "b", index=1, id="2")],
+        [
+            fragment('{"x"', "a", index=0, id="1"),
+            fragment(":1}", "a", index=0, id="1"),
+            fragment('{"y":2}', "b", index=1, id="2"),
+        ],
         [fragment('{"x":1}', "a"), fragment('{"y":2}', "b")],
         [fragment('{"x":1}', "a", index=0, id="0"), fragment('{"y":2}', "b", index=1, id="0")],
     ],
