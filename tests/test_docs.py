@@ -1,0 +1,56 @@
+"""What the product has, the docs name."""
+
+import re
+from pathlib import Path
+
+import msgspec
+import pytest
+import typer
+
+from playhead.cli.app import build_app
+from playhead.replay.matcher import Miss
+from playhead.replay.verdict import Report
+from playhead.schemas import config, runs
+from playhead.schemas.config_file import load_config
+from playhead.schemas.home import Home
+
+ROOT = Path(__file__).parents[1]
+
+
+def page(name):
+    return (ROOT / "docs" / f"{name}.md").read_text("utf-8")
+
+
+def test_every_command_and_flag_is_documented():
+    sections = dict(re.findall(r"## playhead (\w+)\n(.*?)(?=\n## |\Z)", page("commands"), re.DOTALL))
+    commands = typer.main.get_command(build_app()).commands
+    assert sections.keys() == commands.keys()
+    for name, command in commands.items():
+        flags = [flag for parameter in command.params for flag in parameter.opts if flag.startswith("-")]
+        assert [flag for flag in flags if flag not in sections[name]] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [
+        ("configuration", [config.Upstream, config.Price, config.ProxySettings, config.StoreSettings]),
+        ("api", [runs.Run, runs.Step, runs.Finding, runs.Usage, runs.ToolOutcome]),
+        ("replay", [Report, Miss]),
+    ],
+)
+def test_every_setting_and_field_is_documented(name, kinds):
+    fields = [field.encode_name for kind in kinds for field in msgspec.structs.fields(kind)]
+    assert [field for field in fields if f"`{field}`" not in page(name)] == []
+
+
+def test_the_example_configuration_loads(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    home = Home(tmp_path)
+    home.config.write_text(re.search(r"```toml\n(.*?)```", page("configuration"), re.DOTALL)[1])
+    assert load_config(home, {}).upstreams["local"].stream_usage
+
+
+def test_every_link_leads_somewhere():
+    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        links = re.findall(r"\]\((?!http)([^)#]+)", path.read_text("utf-8"))
+        assert [link for link in links if not (path.parent / link).exists()] == []
