@@ -62,7 +62,7 @@ def test_what_follows_the_terminal_event_is_kept_and_scrubbed():
     assert recorded().redacted
 
 
-@pytest.mark.parametrize("sent", [b"not gzip at all", gzip.compress(bytes(5000))])
+@pytest.mark.parametrize("sent", [b"not gzip at all", gzip.compress(bytes(5000))], ids=["damaged", "too large"])
 def test_a_reply_that_cannot_be_decoded_is_kept_as_it_came(sent):
     capture, recorded = capturing(headers=(("content-encoding", "gzip"),), limit=1000)
     capture.feed(sent[:1])
