@@ -21,7 +21,7 @@ for name in list(os.environ):
 def upstream():
     """Starts a loopback server that answers with `answer(request)`."""
     with contextlib.ExitStack() as stack:
-        yield lambda answer: stack.enter_context(Upstream(answer))
+        yield lambda answer, tls=None: stack.enter_context(Upstream(answer, tls))
 
 
 @pytest.fixture

@@ -2,10 +2,12 @@
 
 import base64
 import os
+import ssl
 import urllib.request
 from urllib.parse import unquote, urlsplit
 
 import aiohttp
+import certifi
 from yarl import URL
 
 from playhead.proxy.guard import is_loopback
@@ -48,7 +50,9 @@ class Live:
         self._proxy_of: dict[str, str | None] = {}
 
     async def answer(self, call: Call) -> LiveAnswer:
-        request = call.request
+        request, proxy = call.request, self._proxy(call.url)
+        if proxy and proxy.lower().startswith("socks"):
+            raise UnreachableError("the environment names a SOCKS proxy, and HTTPS_PROXY must be an http:// one")
         try:
             response = await (self._session or self._open()).request(
                 request.method,
@@ -56,7 +60,7 @@ class Live:
                 headers=[*request.headers, *_credentials_in_url(call)],
                 data=request.body or None,
                 allow_redirects=False,
-                proxy=self._proxy(call.url),
+                proxy=proxy,
             )
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise UnreachableError(_reason(error)) from None
@@ -68,7 +72,7 @@ class Live:
 
     def _open(self) -> aiohttp.ClientSession:
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
+            connector=aiohttp.TCPConnector(limit=0, ssl=_trusted_authorities()),
             # How long a reply may take is the client's decision: when it leaves, the call ends.
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
             auto_decompress=False,
@@ -88,6 +92,15 @@ class Live:
             proxy = None if direct else self._proxies.get(parts.scheme) or self._proxies.get("all")
             self._proxy_of[url] = proxy if not proxy or "://" in proxy else f"http://{proxy}"
         return self._proxy_of[url]
+
+
+def _trusted_authorities() -> ssl.SSLContext:
+    """Python finds none of its own in a slim container or from python.org's macOS installer, where SDKs still work."""
+    context = ssl.create_default_context()
+    if not (os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")):
+        context.load_verify_locations(certifi.where())
+    context.set_alpn_protocols(["http/1.1"])
+    return context
 
 
 def _credentials_in_url(call: Call) -> list[tuple[str, str]]:
