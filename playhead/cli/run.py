@@ -31,7 +31,8 @@ def run(
     """Record one process as one run, and exit as it did."""
     from playhead.analysis.runs import read_run
     from playhead.cli.telling import next_steps, run_summary
-    from playhead.journal.scrub import Scrubber, secrets_in_environment
+    from playhead.journal import credentials
+    from playhead.journal.scrub import Scrubber
     from playhead.journal.writer import JournalWriter
     from playhead.proxy.command import check_command
     from playhead.proxy.live import Live
@@ -51,7 +52,7 @@ def run(
     home, redirection = Home.find(os.environ), Redirection.of(os.environ, via or [])
     config = load_config(home, os.environ, config_file, redirection.urls | parse_upstream_flags(upstream or []))
     started = Started(command, _tags(tag or []), redirection.unusual)
-    scrubber = Scrubber(secrets_in_environment(os.environ))
+    scrubber = Scrubber(credentials.in_environment(os.environ))
     with JournalWriter(home) as journal:
         outcome = run_behind_proxy(started, config, Live(), journal, redirection.names, os.environ, scrubber)
     recording = outcome.recording

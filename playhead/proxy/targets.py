@@ -5,6 +5,7 @@ from urllib.parse import unquote
 
 from msgspec import Struct
 
+from playhead.schemas.config import without_userinfo
 from playhead.schemas.exchange import Headers, Labels, run_id_problem
 
 _VERSION = re.compile(r"/v\d+(?:alpha|beta)?\d*$")
@@ -46,7 +47,7 @@ def upstream_url(base: str, path: str) -> str:
     """Without the base's userinfo, which travels as a header."""
     base, _, base_query = base.partition("#")[0].partition("?")
     path, _, query = path.partition("?")
-    base = re.sub(r"^(\w+://)[^/]*@", r"\1", base) if "@" in base else base
+    base = without_userinfo(base)
     if path:
         base = base.rstrip("/")
         version = _VERSION.search(base)

@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, unquote
 
 from msgspec import Struct
 
-from playhead.journal.scrub import names_a_secret
+from playhead.journal.credentials import names_a_secret
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Request, header

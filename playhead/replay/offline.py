@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from playhead.analysis.steps import said_in
+from playhead.journal import credentials
 from playhead.journal.entries import Sink
-from playhead.journal.scrub import Scrubber, secrets_in_environment
+from playhead.journal.scrub import Scrubber
 from playhead.proxy.private import run_behind_proxy
 from playhead.proxy.variables import Redirection
 from playhead.replay.matcher import Matcher
@@ -72,7 +73,7 @@ class OfflineReplay:
                     "the run's first message is too long to pass as {input}. Have the agent read a file."
                 )
             task = ""
-        scrubber = Scrubber(secrets_in_environment(environment))
+        scrubber = Scrubber(credentials.in_environment(environment))
         player = Player(self._matcher, config.proxy.max_body_bytes, scrubber, keep_ids=journal is None)
         started = Started(
             [argument.replace("{input}", task) for argument in command],

@@ -60,6 +60,10 @@ def upstream_name_problem(name: str) -> str | None:
     return None
 
 
+def without_userinfo(url: str) -> str:
+    return re.sub(r"^(\w+://)[^/]*@", r"\1", url) if "@" in url else url
+
+
 def is_http_url(url: str) -> bool:
     try:
         parts = urlsplit(url)

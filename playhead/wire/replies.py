@@ -13,7 +13,7 @@ from playhead.wire.apis import DIALECTS
 from playhead.wire.dialect import Reply
 from playhead.wire.errors import error_in, excerpt
 from playhead.wire.sse import read_events
-from playhead.wire.values import Json
+from playhead.wire.values import Json, obj, objects
 
 _OPENING = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:(\[)|(data:|event:|id:|retry:|:))?")
 _BETWEEN_ELEMENTS = re.compile(r"[\s,]*")
@@ -37,6 +37,15 @@ def read_reply(api: Api, body: bytes) -> Reply:
     if reply.error or reply.message.parts or reply.finish_reason or document.get(dialect.answer_field):
         return reply
     return replace(reply, error=Fault("provider_error", f"the reply holds no answer: {excerpt(body)[:500]}"))
+
+
+def holds_an_error(body: bytes) -> bool:
+    """Whether a reply of any API, or some events of its stream, report an error in spite of their status."""
+    documents = [event for event, _ in _events(body)] if is_stream(body) else [jsontext.loads_or_none(body)]
+    places = (
+        place for one in map(obj, documents) for place in (one, one.get("response"), *objects(one.get("choices")))
+    )
+    return any(error_in(obj(place)) for place in places)
 
 
 def first_token_offset(api: Api, body: bytes) -> int | None:

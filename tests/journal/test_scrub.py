@@ -1,12 +1,19 @@
 import base64
+import itertools
+import json
 from urllib.parse import quote
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from playhead.journal.scrub import Scrubber, secrets_in_environment
+from playhead.journal import credentials
+from playhead.journal.scrub import Scrubber
 from playhead.schemas.exchange import REDACTED, Labels, Request, Response
+from playhead.wire.replies import read_reply
 from support.builders import exchange
+from support.provider import chunk, question, sse
 
 KEY = "k9/Xq+7Lm2Zp4Rt8Vw1="
 BASIC = base64.b64encode(f"me:{KEY}".encode()).decode()
@@ -25,8 +32,9 @@ def scrubbed(path="/x", headers=(), url="http://127.0.0.1:1", body=b"", response
         {"headers": (("authorization", f"Basic {BASIC}"),)},
         {"headers": (("authorization", KEY),)},
         *({"headers": ((name, KEY),)} for name in ("x-api-key", "api-key", "x-goog-api-key", "x-amz-security-token")),
+        *({"headers": ((name, KEY),)} for name in ("x-authtoken", "x-accesskey", "appsecret")),
         {"headers": (("cookie", f"theme=dark; session={KEY}"),)},
-        *({"path": f"/x?a=1&{name}={quote(KEY)}"} for name in ("key", "api_key", "apiKey", "access_token")),
+        *({"path": f"/x?a=1&{name}={quote(KEY)}"} for name in ("key", "api_key", "apiKey", "access_token", "appkey")),
         {"url": f"http://me:{quote(KEY, safe='')}@127.0.0.1:1"},
         {"url": f"http://127.0.0.1:1/mcp?token={quote(KEY)}"},
     ],
@@ -79,5 +87,68 @@ def test_a_command_line_loses_its_credentials():
 
 
 def test_secrets_are_told_from_other_variables():
-    names = ["OPENAI_API_KEY", "GITHUB_TOKEN", "DB_PASSWORD", "SSH_AUTH_SOCK", "MAX_TOKENS", "PATH"]
-    assert secrets_in_environment({name: name for name in names}) == names[:3]
+    names = ["OPENAI_API_KEY", "GITHUB_TOKEN", "DB_PASSWORD", "PGPASSWORD", "SSH_AUTH_SOCK", "MAX_TOKENS", "PATH"]
+    environment = {name: name for name in names} | {
+        "AZURE_OPENAI_KEY": KEY,
+        "PARTITION_KEY": "customer_account_identifier",
+        "DATABASE_URL": "postgresql+psycopg://app:p%40ssword@db/app",
+    }
+    assert list(credentials.in_environment(environment)) == [*names[:4], KEY, "p@ssword"]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        'curl -H "Authorization: Bearer %s" $URL',
+        "curl -H 'X-Api-Key:%s' $URL",
+        "cd app && OPENAI_API_KEY='%s' python agent.py",
+        "python agent.py -v --api-key %s --model m",
+    ],
+)
+def test_a_shells_script_loses_its_credentials(script):
+    assert Scrubber().command(["sh", "-c", script % KEY])[2] == script % REDACTED
+
+
+def test_prose_and_references_stay_in_a_command_line():
+    command = ["agent", "Find the key: understanding", 'curl -H "Authorization: Bearer $OPENAI_API_KEY"']
+    assert Scrubber().command(command) == command
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/messages", {"mcp_servers": [{"type": "url", "name": "files", "authorization_token": KEY}]}),
+        ("/responses", {"tools": [{"type": "mcp", "authorization": KEY}]}),
+        ("/responses", {"tools": [{"type": "mcp", "headers": {"X-API-Key": KEY}}]}),
+        ("/responses", {"tools": [{"type": "mcp", "server_url": f"https://mcp.test/?token={quote(KEY, safe='')}"}]}),
+        ("/chat/completions", {"data_sources": [{"parameters": {"authentication": {"type": "api_key", "key": KEY}}}]}),
+        ("/search", {"api_key": KEY, "key": "an-ordinary-value"}),
+    ],
+)
+def test_a_credential_in_a_field_of_the_body_is_removed(path, body):
+    sent = json.dumps(body)
+    expected = sent.replace(KEY, REDACTED).replace(quote(KEY, safe=""), REDACTED)
+    assert scrubbed(path, body=sent.encode()).request.body.decode() == expected
+
+
+def test_a_credential_in_a_form_is_removed():
+    form = (("content-type", "application/x-www-form-urlencoded"),)
+    result = scrubbed("/token", form, body=f"client_id=app&client_secret={quote(KEY, safe='')}".encode())
+    assert result.request.body == f"client_id=app&client_secret={REDACTED}".encode()
+
+
+def test_a_short_secret_stays_in_an_answer_and_goes_from_an_error_inside_a_200():
+    scrubber = Scrubber(["postgres"])
+    answer = Response(200, (), b'{"error": null, "output": [{"input": {"error": "Use postgres."}}]}')
+    assert scrubber.response(answer) == answer
+    said, failed = sse(chunk(content="Use postgres."), {"error": {"message": "bad key postgres"}})
+    scrubbed_stream = scrubber.response(Response(200, (), said + failed)).body
+    assert scrubbed_stream == said + failed.replace(b"postgres", REDACTED.encode())
+
+
+@given(st.sets(st.integers(1, 70)))
+def test_a_key_that_the_model_says_back_in_fragments_is_removed(cuts):
+    text, edges = f'It is "{KEY}", 是 {KEY}.', [0, *sorted(cuts), 99]
+    stream = b"".join(sse(*(chunk(content=text[a:b]) for a, b in itertools.pairwise(edges)), "[DONE]"))
+    result = Scrubber([KEY]).exchange(exchange(question(f"What is in KEY={KEY}?"), stream))
+    assert read_reply("openai-chat", result.response.body).message.text == text.replace(KEY, REDACTED)

@@ -1,0 +1,118 @@
+"""Finds credentials by the place that they stand in, and never by their look."""
+
+import base64
+import binascii
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import parse_qsl, unquote, unquote_plus, urlsplit
+
+from playhead.schemas.exchange import Headers, Request, header
+from playhead.schemas.jsontext import encodable, loads_or_none
+from playhead.wire.apis import api_of
+from playhead.wire.values import obj, objects
+
+SHORTEST_CERTAIN = 12  # a shorter value may be an ordinary word
+
+# A header's name arrives in lower case, so the parts of X-AuthToken are one word.
+_SECRET_WORD = re.compile(
+    r"(?:x|api|app|access|auth|secret|private|client|session|refresh|security|subscription)*"
+    r"(?:key|token|secret|password|passwd)|auth|authorization|credentials?|cookie|signature|sig|jwt|appid"
+)
+_HARMLESS_WORDS = frozenset({"idempotency", "page", "next", "continuation", "cursor", "cache", "sort", "max", "count"})
+_SECRET_VARIABLE = re.compile(r"(?:(?:^|_)(?:API_?KEY|TOKEN|SECRET|(?:ACCESS|SECRET)_KEY)|PASSWORD)$", re.IGNORECASE)
+_RANDOM_VALUE = re.compile(r"(?=\D*\d)\w[\w+/=-]{19,}")  # tells OPENAI_KEY from PARTITION_KEY
+_SECRET_FIELD = re.compile(r"(?:api|app|access|auth|client|refresh)[_-]?(?:key|token|secret)|password", re.IGNORECASE)
+# A model call is parsed only if it has its API's sign, since this runs on the relay's path.
+_SIGNS = {"anthropic": b'"mcp_servers"', "openai-responses": b'"mcp"', "openai-chat": b'"data_sources"'}
+_LONGEST_FORM = 2**16
+
+_NAMED_IN_TEXT = re.compile(r"(?<![\w-])(?:(--?[\w-]++)\s+(?!-)|([\w-]++)=|([\w-]++):\s*)")
+_VALUE_IN_TEXT = re.compile(r"""["']?(?:(?:Bearer|Basic|Token) +)?([^\s"'&;]+)""")
+
+
+@functools.lru_cache(1024)
+def names_a_secret(name: str) -> bool:
+    """Whether a header, query parameter or flag of this name holds a credential."""
+    words = set(re.split(r"[^a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "-", name).lower()))
+    return any(map(_SECRET_WORD.fullmatch, words)) and words.isdisjoint(_HARMLESS_WORDS)
+
+
+def in_environment(environment: Mapping[str, str]) -> Iterator[str]:
+    for name, value in environment.items():
+        if _SECRET_VARIABLE.search(name) or (name.upper().endswith("_KEY") and _RANDOM_VALUE.fullmatch(value)):
+            yield value
+        elif found := re.match(r"[\w+]+://[^/:@]*:([^/]+)@", value):
+            yield unquote(found[1])
+
+
+def in_headers(headers: Headers) -> Iterator[str]:
+    for name, value in headers:
+        if name in ("cookie", "set-cookie"):
+            for cookie in value.split(";")[: 1 if name == "set-cookie" else None]:
+                if len(content := cookie.partition("=")[2].strip(' "')) >= SHORTEST_CERTAIN:
+                    yield content
+        elif names_a_secret(name):
+            scheme, _, rest = value.partition(" ")
+            yield rest.strip() or value
+            if scheme.lower() == "basic":
+                yield from _in_basic(rest)
+
+
+def _in_basic(encoded: str) -> Iterator[str]:
+    try:
+        user, _, password = base64.b64decode(encoded).decode().partition(":")
+    except (binascii.Error, ValueError):
+        return
+    yield password or user
+
+
+def in_url(url: str) -> Iterator[str]:
+    for pair in url.partition("?")[2].split("&"):
+        name, _, value = pair.partition("=")
+        if value and names_a_secret(unquote(name)):
+            yield from (unquote(value), unquote_plus(value))
+    if "@" in url and not url.startswith("/"):
+        try:
+            parts = urlsplit(url)
+        except ValueError:
+            return
+        user, password = unquote(parts.username or ""), unquote(parts.password or "")
+        if user or password:
+            yield from (password or user, base64.b64encode(encodable(f"{user}:{password}").encode()).decode())
+
+
+def in_body(request: Request) -> Iterator[str]:
+    """Those that a provider is to use on the caller's behalf, and those of services that take theirs as a field."""
+    api = api_of(request)
+    if api is None and len(request.body) <= _LONGEST_FORM:
+        is_form = "x-www-form-urlencoded" in (header(request.headers, "content-type") or "")
+        fields = obj(loads_or_none(request.body)) or dict(parse_qsl(request.body.decode("latin-1") * is_form))
+        yield from (value for name, value in _texts(fields) if _SECRET_FIELD.fullmatch(name))
+    elif api in _SIGNS and _SIGNS[api] in request.body:
+        body = obj(loads_or_none(request.body))
+        servers = [tool for tool in objects(body.get("tools")) if tool.get("type") == "mcp"]
+        for server in [*servers, *objects(body.get("mcp_servers"))]:
+            yield from in_headers((*_texts(server), *_texts(server.get("headers"))))
+            yield from (secret for name, url in _texts(server) if name.endswith("url") for secret in in_url(url))
+        for source in objects(body.get("data_sources")):  # Azure's search indexes
+            proof = _texts(obj(source.get("parameters")).get("authentication"))
+            yield from (value for name, value in proof if names_a_secret(name) or name == "connection_string")
+
+
+def _texts(fields: Any) -> Headers:
+    return tuple((name.lower(), value) for name, value in obj(fields).items() if isinstance(value, str))
+
+
+def spans_in_argument(argument: str) -> Iterator[tuple[int, int]]:
+    """Where one argument, such as a shell's script, has `--api-key X`, `TOKEN=X` or `Authorization: Bearer X`."""
+    end = 0
+    for found in _NAMED_IN_TEXT.finditer(argument):
+        name = found[1] or found[2] or found[3]
+        is_prose = found[3] and "-" not in name and name.lower() not in ("authorization", "cookie")
+        if found.start() < end or is_prose or not names_a_secret(name):
+            continue
+        if value := _VALUE_IN_TEXT.match(argument, found.end()):
+            start, end = value.span(1)
+            yield start, end
