@@ -36,6 +36,8 @@ class Linker:
     def place(self, exchange: Exchange, trace: Trace, run: str | None = None) -> Placement:
         """`run` is given when it is already known, as on a tape. Otherwise a label decides, if there is one."""
         run = run or exchange.labels.run
+        if (known := self._endings.get(exchange.id)) and run in (None, known.placement.run):
+            return known.placement  # read again, as after the journal's position was lost
         if failed := self._retried(exchange, trace, run):
             placement = Placement(failed.placement.run, failed.placement.parent, failed.step, "retry")
         elif found := self._continued(trace, run):

@@ -12,10 +12,14 @@ from playhead.wire.dialect import Reply
 _MAKERS: dict[Api, str] = {"anthropic": "anthropic", "gemini": "google"}
 
 
+def has_both_counts(api: Api, usage: Usage) -> bool:
+    return usage.input_tokens is not None and (usage.output_tokens is not None or api == "openai-embeddings")
+
+
 def cost_of(exchange: Exchange, api: Api, asked: str | None, reply: Reply, more: Mapping[str, Price]) -> float | None:
     """`asked` is the model in the request. `more` are prices to try after those recorded with the exchange."""
     usage = reply.usage
-    if usage.input_tokens is None or (usage.output_tokens is None and api != "openai-embeddings"):
+    if not has_both_counts(api, usage):
         return None
     names = [name for name in (reply.model, asked) if name]
     for table in (exchange.prices, more):

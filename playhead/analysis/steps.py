@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from playhead.analysis.history import Trace, keys_after, trace_of
 from playhead.analysis.linker import Ending, Linker
-from playhead.analysis.prices import cost_of
+from playhead.analysis.prices import cost_of, has_both_counts
 from playhead.analysis.tool_errors import new_outcomes
 from playhead.schemas.config import Price
 from playhead.schemas.exchange import Exchange, Fault
@@ -63,8 +63,9 @@ class StepReader:
             log.exception("could not read the request of step %s; its bytes are kept", exchange.id)
             prompt = Prompt()
             trace, results = trace_of(exchange.request, prompt, body), ()
+        if placement:
+            self.linker.note(placement)
         placement = placement or self.linker.place(exchange, trace, run)
-        self.linker.note(placement)
         task = None if placement.parent else prompt.task
         kept = replace(trace, prefixes=())
         return Opening(api, prompt.model, task and task.strip()[:_LONGEST_TASK], results, kept, placement), prompt
@@ -103,7 +104,7 @@ class StepReader:
         if reply.usage.input_tokens is None:
             if reply.streamed and opening.api == "openai-chat" and not step.error:
                 hints.append(_NO_USAGE % exchange.upstream)
-        elif cost is None and model and not step.error:
+        elif cost is None and model and not step.error and has_both_counts(opening.api, reply.usage):
             hints.append(_NO_PRICE % (model, model))
         return replace(
             step,

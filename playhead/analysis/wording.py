@@ -36,7 +36,7 @@ def tokens(usage: Usage) -> str:
 def run_tokens(run: RunSummary) -> str:
     floor = run.at_least
     if None in (run.usage.input_tokens, run.usage.output_tokens) and (floor.input_tokens or floor.output_tokens):
-        return f"at least {tokens(Usage(floor.input_tokens, floor.output_tokens))}"
+        return f"at least {tokens(Usage(floor.input_tokens or None, floor.output_tokens or None))}"
     return tokens(run.usage)
 
 

@@ -12,6 +12,7 @@ from playhead.wire.encoding import Decoder, UndecodableError, decoded_request
 
 _JSON_START = re.compile(rb"\s*[\[{]")
 _LONGEST_MARKER = 32
+_MOST_TERMINAL_EVENTS = 4  # some servers mark every event, and the recorder reads the reply anew for each
 _MOST_ARRIVALS = 2000  # they serve only to time the first token
 
 
@@ -33,6 +34,7 @@ class Capture:
         self._undecoded = bytearray()
         self._arrivals: list[tuple[int, float]] = []
         self._marker_at: int | None = None  # of a terminal marker whose line has not ended yet
+        self._terminal_events = 0
         self._taken = 0  # bytes of the body already in the journal
         self._written = 0  # their length there, which scrubbing may have changed
         self._closed = False
@@ -106,6 +108,9 @@ class Capture:
         if end:
             self._marker_at = None
             self._write(end, None, final=False)
+            self._terminal_events += 1
+            if self._terminal_events == _MOST_TERMINAL_EVENTS:
+                self._terminal = None
 
     def _write(self, end: int, fault: Fault | None, final: bool) -> None:
         new = bytes(memoryview(self._body)[self._taken : end])

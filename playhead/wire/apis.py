@@ -24,7 +24,7 @@ _ENDINGS: tuple[tuple[str, Api], ...] = (
     (":generateContent", "gemini"),
     (":streamGenerateContent", "gemini"),
 )
-_MODEL_IN_PATH = re.compile(r"/(?:models|tunedModels|endpoints)/([^/]+):\w+$|/deployments/([^/]+)/")
+_MODEL_IN_PATH = re.compile(r"/(?:models|tunedModels|endpoints)/(.+):\w+$|/deployments/([^/]+)/")
 
 
 def _route(request: Request) -> str:

@@ -168,5 +168,5 @@ DIALECT = Dialect(
     read_reply=read_reply,
     read_stream=read_stream,
     has_token=has_token,
-    terminal=re.compile(rb'"finishReason"'),
+    terminal=re.compile(rb'"finishReason" ?: ?(?:"(?!FIN)[A-Z_]{3}|[1-9])'),
 )

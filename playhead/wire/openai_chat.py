@@ -110,6 +110,10 @@ class _Draft:
     signature: str | None = None
     fragments: list[str] = field(default_factory=list)
 
+    def is_whole(self) -> bool:
+        closes = bool(self.fragments) and self.fragments[-1].rstrip().endswith("}")
+        return closes and isinstance(arguments("".join(self.fragments)), dict)
+
     def finish(self) -> ToolCall:
         given = "".join(self.fragments)
         return ToolCall(self.id, self.name, given if self.is_custom else arguments(given), self.signature)
@@ -145,13 +149,14 @@ class _Calls:
     def _continued(self, index: int | None, id: str | None, name: str, given: str) -> _Draft | None:
         draft = self._by_index.get(index)
         if id and (known := self._by_id.get(id)) and (index is None or known.index == index):
-            return known
-        if draft is None or not (name and draft.name):
+            draft, id = known, None
+        if draft is None or not draft.name:
             return draft
-        if id and draft.id and id != draft.id:
+        is_new_id = id and draft.id and id != draft.id  # alone it proves nothing: some send one with each fragment
+        if is_new_id and name:
             return None
-        ended = draft.fragments and draft.fragments[-1].rstrip().endswith("}")
-        return None if ended and (name != draft.name or given.lstrip().startswith("{")) else draft
+        may_open = is_new_id or (name and (name != draft.name or given.lstrip().startswith("{")))
+        return None if may_open and draft.is_whole() else draft
 
 
 def read_stream(chunks: list[Json]) -> Reply:
@@ -161,6 +166,8 @@ def read_stream(chunks: list[Json]) -> Reply:
     calls = _Calls()
     for chunk in chunks:
         head |= {name: chunk[name] for name in ("id", "model", "service_tier", "error") if chunk.get(name)}
+        if "choices" not in chunk and chunk.get("code") and chunk.get("message"):  # an error with no envelope
+            head["error"] = chunk
         if usage := _reported_usage(chunk):
             head["usage"] = obj(head.get("usage")) | {name: n for name, n in usage.items() if n is not None}
         choice = _first_choice(chunk)
@@ -177,7 +184,9 @@ def read_stream(chunks: list[Json]) -> Reply:
         if (joined := "".join(part.text for part in parts if isinstance(part, kind)))
     ]
     rest = [part for part in parts if not isinstance(part, Thinking | Text | Refusal)]
-    message = Message("assistant", (*said, *rest, *(draft.finish() for draft in calls.drafts)))
+    message = Message(
+        "assistant", (*said, *rest, *(draft.finish() for draft in calls.drafts if draft.name or draft.fragments))
+    )
     return replace(read_reply(head | {"choices": [ending]}), message=message, complete="finish_reason" in ending)
 
 

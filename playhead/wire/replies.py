@@ -17,6 +17,7 @@ from playhead.wire.values import Json, obj, objects
 
 _OPENING = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:(\[)|(data:|event:|id:|retry:|:))?")
 _BETWEEN_ELEMENTS = re.compile(r"[\s,]*")
+_MALFORMED: Json = {"playhead": "malformed"}
 
 
 def is_stream(body: bytes) -> bool:
@@ -28,13 +29,17 @@ def read_reply(api: Api, body: bytes) -> Reply:
     dialect = DIALECTS[api]
     if is_stream(body):
         events = [event for event, _ in _events(body)]
-        reply = dialect.read_stream([event for event in events if event is not None])
-        return replace(reply, streamed=True, complete=reply.complete or None in events)
-    document = jsontext.loads_or_none(body)
-    if not isinstance(document, dict):
+        documents = [event for event in events if event is not None]
+        reply = dialect.read_stream(documents)
+        reply = replace(reply, streamed=True, complete=reply.complete or None in events)
+        if not reply.error and _MALFORMED in events[:-1]:  # the last may only have been cut short
+            return replace(reply, error=Fault("provider_error", "an event of the stream is not valid JSON"))
+    elif isinstance(document := jsontext.loads_or_none(body), dict):
+        reply, documents = dialect.read_reply(document), [document]
+    else:
         return Reply(error=Fault("unreadable", f"the reply is not a JSON object: {excerpt(body)[:200] or '(empty)'}"))
-    reply = dialect.read_reply(document)
-    if reply.error or reply.message.parts or reply.finish_reason or document.get(dialect.answer_field):
+    is_explained = reply.error or reply.message.parts or reply.finish_reason or not reply.complete
+    if is_explained or any(document.get(dialect.answer_field) for document in documents):
         return reply
     return replace(reply, error=Fault("provider_error", f"the reply holds no answer: {excerpt(body)[:500]}"))
 
@@ -73,6 +78,8 @@ def _events(body: bytes) -> Iterator[tuple[Json | None, int]]:
                 yield {"error": document or excerpt(data) or "an error event"}, event.end
             elif isinstance(document, dict):
                 yield document if "type" in document or not event.name else document | {"type": event.name}, event.end
+            elif data.startswith(b"{"):  # other text, such as "ping", keeps a connection alive
+                yield _MALFORMED, event.end
 
 
 def _elements(body: bytes, start: int) -> Iterator[tuple[Json, int]]:

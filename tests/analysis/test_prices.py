@@ -57,3 +57,8 @@ def test_a_stream_without_usage_is_unknown_with_a_hint():
     [step] = steps_of(exchange(question(), b"".join(sse(chunk("stop", content="Hi"), "[DONE]"))))
     assert (step.usage.input_tokens, step.usage.output_tokens, step.cost_usd) == (None, None, None)
     assert "stream_usage = true under [upstreams.openai]" in step.hints[0]
+
+
+def test_a_missing_count_is_not_blamed_on_the_price_list():
+    [step] = steps_of(exchange(question(), completion("Hi") | {"usage": {"prompt_tokens": 5}}))
+    assert (step.cost_usd, step.hints) == (None, ())

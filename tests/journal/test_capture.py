@@ -77,3 +77,17 @@ def test_the_copy_of_an_endless_reply_stops_at_the_limit():
         capture.feed(bytes(100))
     capture.close()
     assert (len(recorded().response.body), recorded().response.clipped) == (1000, True)
+
+
+@pytest.mark.parametrize(("reason", "answered"), [(None, False), ("FINISH_REASON_UNSPECIFIED", False), ("STOP", True)])
+def test_a_finish_reason_on_every_event_makes_few_entries(reason, answered):
+    entries = Entries()
+    capture = Capture(entries, Scrubber(), "id", 10**6, DIALECTS["gemini"].terminal)
+    capture.start(200, ())
+    events = sse(*[{"candidates": [{"content": {"parts": [{"text": "word "}]}, "finishReason": reason}]}] * 100)
+    for event in events:
+        capture.feed(event)
+    assert capture.answered == answered
+    capture.close()
+    assert len(entries) <= 5
+    assert b"".join(entry.response.body for entry in entries) == b"".join(events)

@@ -29,6 +29,8 @@ def fragment(arguments, name=None, **identity):
 @pytest.mark.parametrize(
     "fragments",
     [
+        [fragment('{"x":1}', "a", index=0, id="1"), fragment('{"y":2}', "b", index=0, id="1")],
+        [fragment('{"x":1}', "a", index=0, id="1"), fragment("", index=0, id="2"), fragment('{"y":2}', "b", index=0)],
         [
             fragment('{"x"', "a", index=0, id="1"),
             fragment("{", "b", index=1, id="2"),
@@ -56,7 +58,17 @@ def fragment(arguments, name=None, **identity):
         [fragment('{"x":1}', "a"), fragment('{"y":2}', "b")],
         [fragment('{"x":1}', "a", index=0, id="0"), fragment('{"y":2}', "b", index=1, id="0")],
     ],
-    ids=["alternating", "both-index-0", "index-0-alternating", "no-index", "repeated-head", "nothing", "one-id"],
+    ids=[
+        "same-id",
+        "id-before-name",
+        "alternating",
+        "both-index-0",
+        "index-0-alternating",
+        "no-index",
+        "repeated-head",
+        "nothing",
+        "one-id",
+    ],
 )
 def test_two_streamed_calls_stay_two(fragments):
     calls = streamed("openai-chat", *fragments, "[DONE]").message.calls
@@ -235,3 +247,21 @@ def test_no_shape_of_json_breaks_a_reader(documents):
         assert (first_token_offset(api, stream) or 0) <= len(stream)
         prompt = PromptReader().read(api, Request("POST", "/"), cut(whole))
         assert all(message.gist is not None for message in prompt.messages)
+
+
+@pytest.mark.parametrize(
+    ("events", "said"),
+    [
+        ([], "holds no answer"),
+        ([chunk(content="Hi"), {"code": "InvalidParameter", "message": "bad input"}], "bad input"),
+        ([chunk(content="Hi"), '{"choices": [{"del', chunk("stop")], "not valid JSON"),
+    ],
+)
+def test_a_stream_that_ends_properly_can_still_be_an_error(events, said):
+    assert said in streamed("openai-chat", *events, "[DONE]").error.message
+
+
+def test_a_keep_alive_is_no_error_and_half_an_event_is_a_cut():
+    assert streamed("openai-chat", "ping", chunk("stop", content="Hi"), "[DONE]").error is None
+    reply = streamed("openai-chat", chunk(content="Hi"), '{"choices": [{"del')
+    assert (reply.error, reply.complete) == (None, False)
