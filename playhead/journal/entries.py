@@ -10,6 +10,7 @@ from playhead.wire.apis import api_of
 from playhead.wire.replies import first_token_offset
 
 INTERRUPTED = Fault("interrupted", "Playhead stopped before the reply had ended")
+UNRECORDED = Fault("interrupted", "the reply was relayed, but a full or damaged disk kept it from Playhead's record")
 
 
 class Opened(Struct, frozen=True, tag="opened"):
@@ -62,6 +63,8 @@ def with_reply(exchange: Exchange, entry: Replied) -> Exchange:
     response = entry.response
     if response and entry.offset:
         earlier = exchange.response.body if exchange.response else b""
+        if len(earlier) < entry.offset:
+            return replace(exchange, response=None, fault=UNRECORDED, latency_ms=entry.latency_ms)
         response = replace(response, body=earlier[: entry.offset] + response.body)
     first_token_ms = exchange.first_token_ms
     if first_token_ms is None and response and response.status < 300 and not response.encoded:

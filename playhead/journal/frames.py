@@ -74,7 +74,7 @@ def unpack(file: BinaryIO, frame: Frame) -> Entry | None:
     payload = file.read(frame.end - frame.start - _HEADER_SIZE)
     try:
         entry: Entry | None = _decoder.decode(payload) if zlib.crc32(payload) == frame.checksum else None
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, RecursionError):
         return None
     return entry
 

@@ -32,6 +32,7 @@ class Tail:
         self.stored = folder.acknowledged()
         self.progress = copy.deepcopy(self.stored.writers)  # as it will stand once what was read is stored
         self._gone: set[str] = set()
+        self._latest: tuple[Path, frames.Frame] | None = None
 
     def read(self) -> Generator[tuple[Progress, Entry | None, int], None, None]:
         """Each new entry with its writer's progress and its size. None says that the writer has died.
@@ -45,14 +46,25 @@ class Tail:
             progress = self.progress[writer]
             if frame is None:
                 self._gone.add(writer)
+                self._latest = None
                 yield progress, None, 0
             elif frame.kind == frames.SEAL:
                 progress.file, progress.offset = number + 1, 0
             else:
-                entry = self._entry(self._folder.file_of(writer, number), frame)
+                path = self._folder.file_of(writer, number)
+                with path.open("rb") as file:
+                    entry = frames.unpack(file, frame) if frame.kind != frames.DAMAGE else None
+                if not entry:
+                    self._set_aside(path, frame)
                 progress.file, progress.offset = number, frame.end
                 if entry:
+                    self._latest = path, frame
                     yield progress, entry, frame.end - frame.start
+
+    def set_aside_latest(self) -> None:
+        """Keeps the bytes of the entry that was handed out last, which the store will not get."""
+        if self._latest:
+            self._set_aside(*self._latest)
 
     def remember(self, placed: dict[str, Placement]) -> None:
         """Notes where steps will go before any of them is stored, so that a second reading chooses the same."""
@@ -75,17 +87,13 @@ class Tail:
             del self.progress[writer]
         self._gone = set()
 
-    def _entry(self, path: Path, frame: frames.Frame) -> Entry | None:
-        with path.open("rb") as file:
-            if frame.kind != frames.DAMAGE and (entry := frames.unpack(file, frame)):
-                return entry
-            self._folder.damaged.mkdir(mode=0o700, exist_ok=True)
-            kept = self._folder.damaged / f"{path.parent.name}-{path.stem}-{frame.start}.bin"
+    def _set_aside(self, path: Path, frame: frames.Frame) -> None:
+        self._folder.damaged.mkdir(mode=0o700, exist_ok=True)
+        kept = self._folder.damaged / f"{path.parent.name}-{path.stem}-{frame.start}.bin"
+        with path.open("rb") as file, replacing(kept, 0o600) as copied:
             file.seek(frame.start)
-            with replacing(kept, 0o600) as copied:
-                copied.write(file.read(frame.end - frame.start))
-        log.warning("set aside %d damaged bytes of the journal in %s", frame.end - frame.start, kept)
-        return None
+            copied.write(file.read(frame.end - frame.start))
+        log.warning("set aside %d bytes of the journal that cannot be stored, in %s", frame.end - frame.start, kept)
 
 
 def pending(folder: JournalFolder, before: int | None = None) -> int:

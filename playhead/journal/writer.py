@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from playhead.journal import frames
-from playhead.journal.entries import Entry, Opened, Replied, Settled
+from playhead.journal.entries import UNRECORDED, Entry, Opened, Replied, Settled
 from playhead.journal.folder import JournalFolder, try_lock
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import new_id
@@ -35,6 +35,7 @@ class JournalWriter:
         self._number = self._size = 0
         self._timer: threading.Timer | None = None
         self._unrecorded: set[str] = set()  # calls in flight that are already counted as dropped
+        self._owed: list[Entry] = []  # the ends of dropped calls, which would otherwise stay in flight
         try:
             self._lock = try_lock(self._folder.lock_of(self._id))
             self._drops = _create(self._folder.drops_of(self._id))
@@ -59,7 +60,11 @@ class JournalWriter:
         frame = frames.pack(entry, time.time_ns() // 1000)
         with self._mutex:
             try:
-                self._write(frame)
+                while self._owed:
+                    self._write(frames.pack(self._owed[-1], time.time_ns() // 1000))
+                    self._owed.pop()
+                if _call_of(entry) not in self._unrecorded:
+                    self._write(frame)
             except OSError as error:
                 self._drop(entry, error)
             if isinstance(entry, Settled) or (isinstance(entry, Replied) and entry.final):
@@ -102,9 +107,15 @@ class JournalWriter:
             else:
                 self._seal()
                 self._folder.file_of(self._id, self._number).unlink(missing_ok=True)
-        call = entry.exchange.id if isinstance(entry, Opened) else entry.id if isinstance(entry, Replied) else None
-        if isinstance(entry, Settled) or call in self._unrecorded:
+        if (call := _call_of(entry)) in self._unrecorded:
             return
+        if isinstance(entry, Settled):
+            self._owed.append(entry)
+            return
+        if isinstance(entry, Replied):  # past its terminal event, the answer itself is recorded
+            self._owed.append(
+                Settled(entry.id) if entry.offset else Replied(entry.id, entry.latency_ms, fault=UNRECORDED)
+            )
         if call:
             self._unrecorded.add(call)
         self.dropped += 1
@@ -116,6 +127,12 @@ class JournalWriter:
     def _write_drops(self) -> None:
         self._drops.seek(0)
         self._drops.write(b"%20d" % self.dropped)
+
+
+def _call_of(entry: Entry) -> str | None:
+    if isinstance(entry, Opened):
+        return entry.exchange.id
+    return entry.id if isinstance(entry, Replied | Settled) else None
 
 
 def _create(path: Path) -> io.FileIO:

@@ -1,9 +1,11 @@
 """Takes the journal into the store, a batch at a time.
 
-After any error, make a new Recorder. It starts from what was acknowledged, exactly as it would after `kill -9`.
+After it raises, make a new Recorder. It starts from what was acknowledged, exactly as it would after `kill -9`.
 """
 
 import contextlib
+import functools
+import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +17,7 @@ from playhead.journal.folder import JournalFolder, Progress
 from playhead.journal.tail import Tail
 from playhead.recorder.memory import KnownRuns, WrittenPieces
 from playhead.schemas.config import Price
-from playhead.schemas.errors import NotFoundError
+from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import findable_text
 from playhead.schemas.pieces import cut
@@ -25,6 +27,8 @@ from playhead.schemas.runs import Placement
 from playhead.store import reading
 from playhead.store.batch import Batch, Layout, StoredStep, day_of
 from playhead.store.database import ClickHouse
+
+log = logging.getLogger(__name__)
 
 _BATCH_BYTES = 48 * 2**20
 _BATCH_ENTRIES = 5000
@@ -39,6 +43,37 @@ class _OpenCall:
 
 class Recorder:
     def __init__(self, folder: JournalFolder, database: ClickHouse, prices: Mapping[str, Price]) -> None:
+        self._start = functools.partial(_Intake, folder, database, prices)
+        self._intake = self._start()
+        self._most = _BATCH_ENTRIES
+
+    def take_batch(self) -> bool:
+        """Stores what the journal holds, up to a batch. Returns whether more may be waiting.
+
+        A batch that meets a fault of ours is halved until one entry is left. That is set aside, so it blocks no others.
+        """
+        intake = self._intake
+        try:
+            more = intake.take_batch(self._most)
+        except (PlayheadError, OSError, MemoryError):
+            raise
+        except Exception:
+            if not intake.taken:
+                raise
+            if intake.taken == 1:
+                log.exception("could not store an entry of the journal")
+                intake.skip()
+            self._intake, self._most = self._start(), intake.taken // 2 or _BATCH_ENTRIES
+            return True
+        self._most = self._most if more else _BATCH_ENTRIES
+        return more
+
+
+class _Intake:
+    """All that is known between batches. It is of no use after an error."""
+
+    def __init__(self, folder: JournalFolder, database: ClickHouse, prices: Mapping[str, Price]) -> None:
+        self.taken = 0  # entries in the latest batch
         self._database = database
         self._tail = Tail(folder)
         self._reader = StepReader(prices)
@@ -48,16 +83,20 @@ class Recorder:
         self._batch = Batch()
         self._version: int | None = None
 
-    def take_batch(self) -> bool:
-        """Stores what the journal holds, up to a batch. Returns whether more may be waiting."""
-        size, more = 0, False
+    def skip(self) -> None:
+        self._tail.set_aside_latest()
+        self._tail.acknowledge(set(self._batch.steps))
+
+    def take_batch(self, most: int) -> bool:
+        self.taken, size, more = 0, 0, False
         with contextlib.closing(self._tail.read()) as entries:
-            for count, (progress, entry, length) in enumerate(entries, 1):
+            for progress, entry, length in entries:
                 if self._version is None:
                     self._resume()
+                self.taken += 1
                 self._take(progress, entry)
                 size += length
-                if more := size >= _BATCH_BYTES or count >= _BATCH_ENTRIES:
+                if more := size >= _BATCH_BYTES or self.taken >= most:
                     break
         batch, self._batch = self._batch, Batch()
         if batch.steps or batch.events or batch.touched:

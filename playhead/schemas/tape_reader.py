@@ -17,6 +17,7 @@ from playhead.schemas.files import read_lines
 from playhead.schemas.recording import Recording, with_request_body
 from playhead.schemas.tape_lines import FORMAT, Call, Fact, Head, Piece, Pieces, Prices, parse_line
 
+_DEEPEST_EVENT = 100
 _MEND = "Restore the tape from version control, export the run again, or record it again."
 _MAKE = "Make a tape with `playhead run --save` or `playhead export`."
 
@@ -88,6 +89,8 @@ class _Reader:
                 _check_storable(line.prices)
             case Fact():
                 _check_identity(line.event.id, line.event.time)
+                if not jsontext.is_shallow(line.event.data, _DEEPEST_EVENT):
+                    raise ValueError(f"an event's data is nested more than {_DEEPEST_EVENT} deep")
                 _check_storable(line.event)
                 self.recording.events.append(replace(line.event, run=self.recording.run))
             case Call():

@@ -36,6 +36,10 @@ def microseconds(time: datetime) -> int:
     return (time - _EPOCH) // timedelta(microseconds=1)
 
 
+def moment(since_epoch: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=since_epoch)
+
+
 class ClickHouse:
     """A client serves one thread at a time, so idle ones are kept in a pool."""
 

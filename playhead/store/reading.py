@@ -1,7 +1,6 @@
 """Reads steps, events and exchanges. `LIMIT 1 BY` picks each row's latest version, faster than FINAL does."""
 
 from collections.abc import Sequence
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import msgspec
@@ -15,7 +14,7 @@ from playhead.schemas.exchange import Event, Exchange, now
 from playhead.schemas.pieces import Cut, digest
 from playhead.schemas.recording import Recording
 from playhead.schemas.runs import Run, Step
-from playhead.store.database import Database, Row, StoreError, as_hex, microseconds
+from playhead.store.database import Database, Row, StoreError, as_hex, microseconds, moment
 
 _IN_RUNS = "run IN (SELECT unhex(arrayJoin({runs:Array(String)})))"
 _IN_RUN = "run = unhex({run:String})"
@@ -37,13 +36,9 @@ def steps_of(database: Database, runs: Sequence[str]) -> list[Step]:
 def events_of(database: Database, runs: Sequence[str]) -> list[Event]:
     sql = f"SELECT id, toUnixTimestamp64Micro(ts), run, kind, data FROM events WHERE {_IN_RUNS} ORDER BY ts, id"
     return [
-        Event(id.decode(), _time(ts), run.decode(), kind.decode(), jsontext.decode(data, dict[str, Any]))
+        Event(id.decode(), moment(ts), run.decode(), kind.decode(), jsontext.decode(data, dict[str, Any]))
         for id, ts, run, kind, data in _about_runs(database, f"{sql} LIMIT 1 BY id, run", runs)
     ]
-
-
-def _time(since_epoch: int) -> datetime:
-    return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=since_epoch)
 
 
 def get_run(database: Database, id: str) -> Run:

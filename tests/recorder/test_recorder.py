@@ -1,6 +1,7 @@
 """The journal into real embedded ClickHouse, in this process."""
 
 import contextlib
+import errno
 import tempfile
 from datetime import timedelta
 
@@ -8,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from playhead.journal import writer
-from playhead.journal.entries import Noted, Opened, Replied, Settled
+from playhead.journal.entries import UNRECORDED, Noted, Opened, Replied, Settled
 from playhead.journal.folder import JournalFolder
 from playhead.journal.tail import pending
 from playhead.journal.writer import JournalWriter
@@ -20,7 +21,7 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Labels, Response
 from playhead.schemas.home import Home
 from playhead.schemas.process import Started
-from playhead.store import reading
+from playhead.store import batch, reading
 from playhead.store.database import StoreError
 from playhead.store.engines import open_clickhouse
 from playhead.store.listing import RunFilter, list_runs, resolve_run
@@ -138,6 +139,62 @@ def test_a_crash_between_two_inserts_changes_nothing(home, database, drain, monk
     runs = [reading.get_run(database, id) for id in ids(database)]
     assert [[step.id for step in run.steps] for run in runs] == [[calls[1].id, calls[3].id], [calls[0].id, calls[2].id]]
     assert database.query("SELECT count() FROM steps FINAL") == [(4,)]
+
+
+@pytest.mark.parametrize(("module", "function"), [(recorder, "cut"), (batch, "_step_row")])
+def test_an_entry_that_meets_a_fault_of_ours_blocks_no_other(home, database, drain, monkeypatch, module, function):
+    def failing(value, *more):
+        if "poison" in repr(value):
+            raise KeyError
+        return original(value, *more)
+
+    original = getattr(module, function)
+    monkeypatch.setattr(module, function, failing)
+    words = ["one", "two", "three", "poison", "four"]
+    write(home, *(exchange(question(word), completion("Hi")) for word in words))
+    drain()
+    assert [run.title for run in list_runs(database, RunFilter()).runs] == ["four", "three", "two", "one"]
+    [kept] = JournalFolder(home.journal).damaged.iterdir()
+    assert b"poison" in kept.read_bytes()
+
+
+def test_a_lost_position_moves_no_step(home, database, drain):
+    failure = replace(exchange(question("Fail"), {}, status=500), latency_ms=1.0)
+    with JournalWriter(home) as journal:
+        append(journal, failure)
+        drain()
+        (home.journal / "acknowledged.json").write_bytes(b"")
+        append(journal, retry := exchange(question("Fail"), completion("Hi")))
+    drain()
+    [run] = ids(database)
+    assert [(step.id, step.retry_of) for step in reading.get_run(database, run).steps] == [
+        (failure.id, None),
+        (retry.id, failure.id),
+    ]
+
+
+def test_a_reply_that_met_a_full_disk_is_marked_and_its_run_ends(home, database, drain, monkeypatch):
+    def full(file, data):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    streamed, plain = exchange(question(stream=True)), exchange(question("Other"))
+    with JournalWriter(home) as journal:
+        append(journal, streamed, plain)
+        with monkeypatch.context() as patch:
+            patch.setattr(writer, "_write_all", full)
+            journal.append(Replied(streamed.id, 5.0, Response(200, (), b"data: [DONE]\n"), final=False))
+            journal.append(Replied(plain.id, 5.0, Response(200, (), b"{}")))
+        journal.append(Replied(streamed.id, 6.0, Response(200, (), b"\n"), offset=13))
+        drain()
+        assert [reading.get_step(database, one.id).error for one in (streamed, plain)] == [UNRECORDED] * 2
+
+
+def test_a_reply_whose_start_was_damaged_is_not_stored_as_whole(home, database, drain):
+    with JournalWriter(home) as journal:
+        append(journal, opened := exchange(question(stream=True)))
+        journal.append(Replied(opened.id, 6.0, Response(200, (), b"\n"), offset=13))
+    drain()
+    assert reading.get_step(database, opened.id).error == UNRECORDED
 
 
 def test_an_open_stream_holds_no_file_and_ends_under_another_recorder(home, database, drain, monkeypatch):

@@ -93,6 +93,7 @@ def test_a_tape_as_people_save_it_reads_the_same(trip, save):
         (lambda lines: ['{"messages": []}'], "line 1 is not the start of a tape"),
         (lambda lines: ["version https://git-lfs.github.com/spec/v1"], "git lfs pull"),
         (lambda lines: [], "is empty"),
+        (lambda lines: [*lines[:-1], lines[-1].replace('"data":', '"data":' + '{"a":' * 200) + "}" * 200], "nested"),
     ],
 )
 def test_a_bad_tape_names_its_line_and_the_way_out(trip, damage, said):
