@@ -1,18 +1,17 @@
 """Runs a command as if it had been typed: it keeps the terminal and gets the signals. Only its stderr is watched."""
 
+import atexit
 import contextlib
 import os
-import select
 import shutil
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 
+from playhead.proxy.stderr import Stderr, in_foreground
 from playhead.schemas.errors import PlayheadError
 
-_KEPT_BYTES = 2**16
 _FROM_KEYBOARD = ("SIGINT", "SIGQUIT")
 _PASSED_ON = (*_FROM_KEYBOARD, "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGWINCH")
 _SIGNALS = {signal.Signals[name] for name in _PASSED_ON if hasattr(signal, name)}
@@ -42,11 +41,13 @@ def signals_held() -> Iterator[None]:
 def run_command(command: Sequence[str], environment: Mapping[str, str]) -> tuple[int, bytes]:
     """Its exit code as a shell reports it, and the end of its stderr.
 
-    Signals stay caught afterwards, so that a second Ctrl-C cannot cost the recording.
+    Signals stay caught afterwards, so that a second Ctrl-C cannot cost the recording. If Ctrl-C ended the command, it
+    also ends this process once its work is done: a shell stops its loop for that, and not for an exit code.
     """
-    stderr = _Stderr()
+    stderr = Stderr()
     process: subprocess.Popen[bytes] | None = None
     early: list[int] = []
+    typed: set[int] = set()
 
     def pass_on(number: int, from_terminal: bool) -> None:
         name = signal.Signals(number).name
@@ -54,12 +55,14 @@ def run_command(command: Sequence[str], environment: Mapping[str, str]) -> tuple
             stderr.copy_size()
         if process is None:
             early.append(number)
-        elif not (from_terminal and name in _FROM_KEYBOARD):  # the terminal sent that to the command as well
+        elif from_terminal and name in _FROM_KEYBOARD:  # the terminal sent that to the command as well
+            typed.add(number)
+        else:
             process.send_signal(number)
 
     for number in _SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup, which the command inherits
-            signal.signal(number, lambda number, _: pass_on(number, _in_foreground()))
+            signal.signal(number, lambda number, _: pass_on(number, in_foreground()))
     try:
         process = subprocess.Popen(command, env=environment, stderr=stderr.inlet)
     except OSError as error:
@@ -74,63 +77,11 @@ def run_command(command: Sequence[str], environment: Mapping[str, str]) -> tuple
             if sent and sent.si_signo != signal.SIGCHLD:
                 pass_on(sent.si_signo, from_terminal=sent.si_code > 0)
     code = process.wait()
+    if code == -signal.SIGINT and signal.SIGINT in typed:
+        atexit.register(_end_by_interrupt)
     return code if code >= 0 else 128 - code, stderr.finish()
 
 
-def _in_foreground() -> bool:
-    if sys.platform == "win32":
-        return True
-    for descriptor in (0, 1, 2):
-        with contextlib.suppress(OSError):
-            return os.tcgetpgrp(descriptor) == os.getpgrp()
-    return False
-
-
-class _Stderr:
-    """Copies the command's stderr to ours. If ours is a terminal, so is the command's, for its colours and bars."""
-
-    def __init__(self) -> None:
-        self._is_terminal = sys.platform != "win32" and os.isatty(2)
-        self._outlet, self.inlet = os.openpty() if self._is_terminal else os.pipe()
-        self._kept = bytearray()
-        self._ended = threading.Event()
-        self._thread = threading.Thread(target=self._copy, daemon=True)
-        if self._is_terminal:
-            import tty
-
-            tty.setraw(self.inlet)  # the real terminal does the translating
-            self.copy_size()
-
-    def copy_size(self) -> None:
-        if self._is_terminal:
-            import termios
-
-            with contextlib.suppress(termios.error, OSError):
-                termios.tcsetwinsize(self._outlet, termios.tcgetwinsize(2))
-
-    def start(self) -> None:
-        os.close(self.inlet)
-        self._thread.start()
-
-    def finish(self) -> bytes:
-        self._ended.set()
-        self._thread.join(2 if sys.platform == "win32" else None)
-        return bytes(self._kept)
-
-    def _copy(self) -> None:
-        owed = 2**20  # more than a pipe holds: a child that outlives the command must not keep us here
-        with contextlib.suppress(OSError):  # a terminal reports its end as an error
-            while owed > 0:
-                ended = self._ended.is_set()
-                if sys.platform != "win32" and not select.select([self._outlet], [], [], 0.1)[0]:
-                    if ended:
-                        return
-                    continue
-                if not (data := os.read(self._outlet, 2**16)):
-                    return
-                owed -= max(len(data), 2**12) * ended
-                self._kept += data
-                del self._kept[:-_KEPT_BYTES]
-                with contextlib.suppress(OSError):
-                    while data:
-                        data = data[os.write(2, data) :]
+def _end_by_interrupt() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    os.kill(os.getpid(), signal.SIGINT)
