@@ -17,12 +17,11 @@ def export(
     """Write a run to a tape."""
     from playhead.analysis.wording import counted
     from playhead.cli.stored import open_store
-    from playhead.schemas.files import check_writable
-    from playhead.schemas.tape_writer import write_tape
+    from playhead.schemas.tape_writer import check_tape_path, write_tape
     from playhead.store.listing import resolve_run
     from playhead.store.reading import get_recording, get_run
 
-    check_writable(output)
+    check_tape_path(output)
     with open_store() as database:
         run = get_run(database, resolve_run(database, name))
         recording = get_recording(database, run.id)

@@ -2,12 +2,16 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from playhead.cli.options import AsJson
 from playhead.cli.terminal import out_json, say
+
+if TYPE_CHECKING:
+    from playhead.schemas.exchange import Exchange
+    from playhead.schemas.pieces import Cut
 
 
 def import_(tape: Annotated[Path, typer.Argument(metavar="TAPE")], as_json: AsJson = False) -> None:
@@ -17,12 +21,19 @@ def import_(tape: Annotated[Path, typer.Argument(metavar="TAPE")], as_json: AsJs
     from playhead.recorder.on_demand import import_recording
     from playhead.schemas.home import Home
     from playhead.schemas.tape_reader import read_tape
-    from playhead.store.reading import get_run
+    from playhead.store.reading import get_recording, get_run
 
     recording = read_tape(tape)
     import_recording(Home.find(os.environ), recording)
     with open_store() as database:
         run = get_run(database, recording.run)
+        stored = {call.id: _bodies(call, body) for call, body in get_recording(database, run.id, verify=False).calls()}
     say(f"run {run.id} is in the store: {counted(run.step_count, 'step')}")
+    if edited := sum(stored.get(call.id) != _bodies(call, body) for call, body in recording.calls() if call.response):
+        say(f"playhead: warning: the tape differs in {counted(edited, 'step')} from what is stored, which was kept")
     if as_json:
         out_json(run.summary())
+
+
+def _bodies(exchange: "Exchange", request: "Cut") -> object:
+    return request.gaps, request.hashes, exchange.response and exchange.response.body

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from playhead.schemas.recording import Recording
 
 _MOST_MISSES_TOLD = 3
+_REDACTED = (
+    "  step %s had a credential replaced: in a request it matched anything, and in a reply the agent got the mark"
+)
 
 
 def replay(
@@ -39,6 +42,7 @@ def replay(
     from playhead.schemas.config_file import load_config, parse_upstream_flags
     from playhead.schemas.files import check_writable, replacing
     from playhead.schemas.home import Home
+    from playhead.schemas.tape_lines import TAPE_SUFFIXES
     from playhead.schemas.tape_reader import read_tape
 
     command = command or []
@@ -49,15 +53,21 @@ def replay(
         if report.resolve() == tape.resolve():
             raise PlayheadError(f"--report {report} would replace the tape. Name another file.")
     config = load_config(home, os.environ, config_file, parse_upstream_flags(upstream or []))
-    is_tape = os.path.exists(source) or tape.suffix in (".jsonl", ".json", ".tape")  # noqa: PTH110 - never raises
-    offline = OfflineReplay(read_tape(tape) if is_tape else _stored(source), ignore or [])
+    is_file = os.path.exists(source) and not os.path.isdir(source)  # noqa: PTH110, PTH112 - these never raise
+    is_tape = is_file or tape.suffix in TAPE_SUFFIXES
+    recording = read_tape(tape) if is_tape else _stored(source)
+    offline = OfflineReplay(recording, ignore or [])
     if tools := offline.tools_that_run():
         say(f"playhead: the model's calls are replayed, but the agent's own tools really run again: {', '.join(tools)}")
     with contextlib.nullcontext() if is_tape else JournalWriter(home) as journal:
         result = offline.play(command, config, os.environ, journal)
     for miss in list(dict.fromkeys(result.misses))[:_MOST_MISSES_TOLD]:
         say(f"\n{explain_miss(miss)}\n")
-    say(f"replay {result.verdict}: {result.reason}" + (f"\n  recorded as run {result.run}" if result.run else ""))
+    say(f"replay {result.verdict}: {result.reason}")
+    if result.redacted_steps:
+        say(_REDACTED % ", ".join(map(str, result.redacted_steps[:10])))
+    if result.run:
+        say(f"  this replay of run {recording.run} is recorded as run {result.run}")
     if report:
         with replacing(report) as file:
             file.write(jsontext.dumps(result) + b"\n")
@@ -71,6 +81,6 @@ def _stored(name: str) -> "Recording":
 
     try:
         with open_store() as database:
-            return get_recording(database, resolve_run(database, name))
+            return get_recording(database, resolve_run(database, name, replays=False))
     except NotFoundError as error:
         raise PlayheadError(f"there is no file {name}, and {error}") from None

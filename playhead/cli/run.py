@@ -12,10 +12,14 @@ from playhead.schemas.errors import PlayheadError
 
 _NO_TRAFFIC = """playhead: warning: the command made no call through Playhead. The likely causes:
   - its code sets base_url= itself, which beats OPENAI_BASE_URL, ANTHROPIC_BASE_URL and GOOGLE_GEMINI_BASE_URL
-  - it loads a .env file over those variables, or starts the agent without them (docker, sudo, ssh)
+  - it loads a .env file with override=True, or starts the agent without those variables (docker, sudo, ssh)
   - its client reads another variable: name that with --via VAR (Azure: --via AZURE_OPENAI_ENDPOINT)
   - its client takes the URL from a config file, as Codex does
   - it answered from a cache, or ended before its first call"""
+_UNREACHED = (
+    "playhead: warning: no variable leads to the upstream '{name}'. The command reaches it only as "
+    "$PLAYHEAD_URL/{name}; its SDKs go to {others}."
+)
 
 
 def run(
@@ -35,26 +39,38 @@ def run(
     from playhead.journal.scrub import Scrubber
     from playhead.journal.writer import JournalWriter
     from playhead.proxy.command import check_command
+    from playhead.proxy.dotenv_file import find_dotenv
     from playhead.proxy.live import Live
+    from playhead.proxy.neighbour import Neighbour
     from playhead.proxy.private import run_behind_proxy
-    from playhead.proxy.variables import Redirection
+    from playhead.proxy.variables import KEY_VARIABLE, Redirection, urls_in_dotenv
     from playhead.schemas.config_file import load_config, parse_upstream_flags
     from playhead.schemas.exchange import now
-    from playhead.schemas.files import check_writable
     from playhead.schemas.home import Home
     from playhead.schemas.process import Started
-    from playhead.schemas.tape_writer import write_tape
+    from playhead.schemas.tape_writer import check_tape_path, write_tape
 
     command = command or []
     check_command(command, "playhead run -- python agent.py")
     if save:
-        check_writable(save)
-    home, redirection = Home.find(os.environ), Redirection.of(os.environ, via or [])
-    config = load_config(home, os.environ, config_file, redirection.urls | parse_upstream_flags(upstream or []))
-    started = Started(command, _tags(tag or []), redirection.unusual)
-    scrubber = Scrubber(credentials.in_environment(os.environ))
+        check_tape_path(save)
+    home, moved = Home.find(os.environ), parse_upstream_flags(upstream or [])
+    dotenv = find_dotenv(command, Path())
+    followed = urls_in_dotenv(dotenv, os.environ, via or [], moved)
+    redirection = Redirection.of({**os.environ, **followed}, via or [])
+    config = load_config(home, os.environ, config_file, redirection.urls | moved)
+    scrubber = Scrubber([*credentials.in_environment(os.environ), *credentials.in_environment(dotenv.values)])
+    for variable, url in followed.items():
+        say(f"playhead: {variable} is {scrubber.url(url)}, from {dotenv.path}")
+    for name in moved.keys() - redirection.names.values():
+        say(_UNREACHED.format(name=name, others=", ".join(dict.fromkeys(redirection.names.values()))))
+    keys = sorted(
+        name for name, value in {**dotenv.values, **os.environ}.items() if value and KEY_VARIABLE.fullmatch(name)
+    )
+    started = Started(command, _tags(tag or []), redirection.unusual, keys)
     with JournalWriter(home) as journal:
-        outcome = run_behind_proxy(started, config, Live(), journal, redirection.names, os.environ, scrubber)
+        live = Live(Neighbour.find(home))
+        outcome = run_behind_proxy(started, config, live, journal, redirection.names, os.environ, scrubber)
     recording = outcome.recording
     if not len(recording):
         say(_NO_TRAFFIC)
@@ -62,10 +78,12 @@ def run(
     if save and not len(recording) and save.exists():
         say(f"  kept   {save} as it was, since this run has no calls")
     elif save:
+        replaced = save.is_file()
         try:
             write_tape(recording, save)
         except PlayheadError as error:
             raise PlayheadError(f"{error} The run is kept: playhead export {recording.run} -o TAPE") from None
+        say(f"  saved  {save}{', in place of the earlier tape' * replaced}")
     if len(recording):
         say(next_steps(recording.run, save, scrubber.command(command)))
     raise typer.Exit(outcome.exit_code)

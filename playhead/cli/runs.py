@@ -51,7 +51,7 @@ def _print_table(listed: "list[RunSummary]") -> None:
     for run in listed:
         started, title = run.started_at.astimezone().strftime("%m-%d %H:%M"), harmless(" ".join(run.title.split()))
         figures = (str(run.step_count), wording.duration(run.duration_ms), wording.run_cost(run))
-        rows.append((run.id, started, run.status, *figures, title))
+        rows.append((run.id, started, run.status, *figures, "(replay) " * bool(run.replay_of) + title))
     widths = [max(cell_len(row[column]) for row in rows) for column in range(len(rows[0]) - 1)]
     room = max(_SHORTEST_TITLE, shutil.get_terminal_size((140, 0)).columns - sum(widths) - 2 * len(widths))
     for *cells, title in rows:

@@ -11,7 +11,6 @@ from playhead.cli.terminal import out, say
 from playhead.schemas.errors import PlayheadError
 
 _GRACE_SECONDS = 20
-_VARIABLES = {"openai": "OPENAI_BASE_URL", "anthropic": "ANTHROPIC_BASE_URL", "gemini": "GOOGLE_GEMINI_BASE_URL"}
 
 
 def serve(
@@ -26,6 +25,7 @@ def serve(
     from playhead.journal.folder import try_lock
     from playhead.journal.writer import JournalWriter
     from playhead.proxy.live import Live
+    from playhead.proxy.neighbour import announced
     from playhead.proxy.relay import Relay
     from playhead.proxy.server import Server, listen, url_of
     from playhead.schemas.config_file import load_config, parse_upstream_flags
@@ -43,9 +43,9 @@ def serve(
     home.create()
     if not (only_one := try_lock(home.serve_lock)):
         raise PlayheadError(f"another `playhead serve` is using {home.path}. Stop it, or set another PLAYHEAD_HOME.")
-    with JournalWriter(home) as journal:
+    with JournalWriter(home) as journal, announced(home, proxy.getsockname()[1]) as neighbour:
         live = Live()
-        server = Server(Relay(config, live, journal), _GRACE_SECONDS)
+        server = Server(Relay(config, live, journal, announced=neighbour), _GRACE_SECONDS)
 
         def stop(number: int, _: object) -> None:
             if server.should_exit and number == signal.SIGINT:
@@ -67,13 +67,15 @@ def serve(
 
 
 def _banner(dashboard_url: str, base_urls: dict[str, str], data: str) -> str:
-    others = [url for name, url in base_urls.items() if name not in _VARIABLES]
+    from playhead.proxy.variables import SDKS
+
+    others = [url for name, url in base_urls.items() if name not in SDKS]
     return "\n".join(
         [
             f"Playhead is recording. See the runs at {dashboard_url}",
             "",
             "Point an SDK at it:",
-            *(f"  export {variable}={base_urls[name]}" for name, variable in _VARIABLES.items()),
+            *(f"  export {sdk.urls[0]}={base_urls[name]}" for name, sdk in SDKS.items()),
             "Other base URLs:",
             *(f"  {url}" for url in others),
             "",

@@ -29,5 +29,6 @@ def say(text: str) -> None:
 def out_json(value: object) -> None:
     from playhead.schemas import jsontext
 
-    sys.stdout.buffer.write(jsontext.dumps(value) + b"\n")
+    text = _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", jsontext.dumps(value).decode())
+    sys.stdout.buffer.write(text.encode() + b"\n")
     sys.stdout.buffer.flush()

@@ -20,7 +20,9 @@ _SECRET_WORD = re.compile(
     r"(?:x|api|app|access|auth|secret|private|client|session|refresh|security|subscription)*"
     r"(?:key|token|secret|password|passwd)|auth|authorization|credentials?|cookie|signature|sig|jwt|appid"
 )
-_HARMLESS_WORDS = frozenset({"idempotency", "page", "next", "continuation", "cursor", "cache", "sort", "max", "count"})
+_HARMLESS_WORDS = frozenset(
+    {"idempotency", "page", "next", "continuation", "cursor", "cache", "sort", "max", "count", "word", "words"}
+)
 _SECRET_VARIABLE = re.compile(r"(?:(?:^|_)(?:API_?KEY|TOKEN|SECRET|(?:ACCESS|SECRET)_KEY)|PASSWORD)$", re.IGNORECASE)
 _RANDOM_VALUE = re.compile(r"(?=\D*\d)\w[\w+/=-]{19,}")  # tells OPENAI_KEY from PARTITION_KEY
 _SECRET_FIELD = re.compile(r"(?:api|app|access|auth|client|refresh)[_-]?(?:key|token|secret)|password", re.IGNORECASE)

@@ -12,6 +12,7 @@ Send = Callable[[MutableMapping[str, Any]], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 STEP_HEADER = b"x-playhead-step"
+HANG_UP = "playhead.hang_up"  # in a scope: closes its connection
 
 _HOP_BY_HOP = frozenset(
     {b"connection", b"keep-alive", b"proxy-connection", b"proxy-authenticate", b"proxy-authorization"}
@@ -52,6 +53,12 @@ async def read_body(receive: Receive, limit: int) -> bytes | None:
         if not message.get("more_body"):
             return b"".join(parts)
     return None
+
+
+async def hang_up(scope: Scope, receive: Receive) -> None:
+    """Drops the connection with no reply. Left alone, the server would make up a 500."""
+    scope[HANG_UP]()
+    await receive()
 
 
 def json_headers(body: bytes) -> list[tuple[bytes, bytes]]:

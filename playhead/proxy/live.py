@@ -11,6 +11,7 @@ import certifi
 from yarl import URL
 
 from playhead.proxy.guard import is_loopback
+from playhead.proxy.neighbour import Neighbour
 from playhead.proxy.source import Call, CutError, RawHeaders, UnreachableError
 from playhead.proxy.targets import upstream_url
 from playhead.schemas.exchange import header
@@ -44,7 +45,8 @@ class LiveAnswer:
 class Live:
     is_recording = False
 
-    def __init__(self) -> None:
+    def __init__(self, neighbour: Neighbour | None = None) -> None:
+        self._neighbour = neighbour
         self._session: aiohttp.ClientSession | None = None
         self._proxies = urllib.request.getproxies_environment()
         self._proxy_of: dict[str, str | None] = {}
@@ -54,10 +56,11 @@ class Live:
         if proxy and proxy.lower().startswith("socks"):
             raise UnreachableError("the environment names a SOCKS proxy, and HTTPS_PROXY must be an http:// one")
         try:
+            ours = self._neighbour.headers_for(call.url) if self._neighbour else []
             response = await (self._session or self._open()).request(
                 request.method,
                 URL(upstream_url(call.url, request.path), encoded=True),
-                headers=[*request.headers, *_credentials_in_url(call)],
+                headers=[*request.headers, *_credentials_in_url(call), *ours],
                 data=request.body or None,
                 allow_redirects=False,
                 proxy=proxy,

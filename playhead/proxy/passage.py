@@ -20,6 +20,7 @@ class Passage:
         self._send = send
         self._hide_usage = hide_usage
         self._client_left = False
+        self.began = False
 
     async def carry(self, source: Source, call: Call) -> None:
         """A reply that breaks is left unfinished, which makes the server drop the connection as the upstream did."""
@@ -63,6 +64,7 @@ class Passage:
             headers = [pair for pair in headers if pair[0] != b"content-length"]
         if method == "HEAD" or answer.status in (204, 304) or named.get(b"content-length") == b"0":
             capture.close()  # the head is all that the client waits for
+        self.began = True
         await send({"type": "http.response.start", "status": answer.status, "headers": [*headers, step]})
         last = False
         while not last:
@@ -83,4 +85,5 @@ class Passage:
         self._capture.start(502, asgi.decoded(asgi.json_headers(body)))
         self._capture.feed(body, last=True)
         self._capture.close(Fault("unreachable", message))
+        self.began = True
         await asgi.respond(self._send, 502, body, [(asgi.STEP_HEADER, self._capture.id.encode())])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from playhead.journal.entries import Entry, Noted, Opened, Replied, Settled, Sink, with_reply
+from playhead.journal.entries import Entry, Noted, Opened, Replied, Settled, Sink, interruption, with_reply
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.command import run_command, signals_held
 from playhead.proxy.relay import Relay
@@ -59,6 +59,7 @@ def run_behind_proxy(
         finally:
             server.should_exit = True
             thread.join()
+    copy.end_open_calls()
     said = _TERMINAL_CODES.sub("", stderr.decode("utf-8", "replace"))
     # Scrubbed before it is shortened, so that no key is cut in two.
     copy.note(Exited(code, scrubber.text(said, is_error=True)[-_KEPT_STDERR:]))
@@ -75,6 +76,12 @@ class _OwnCopy:
 
     def note(self, data: Started | Exited) -> None:
         self.append(Noted(data.as_event(self.recording.run, now())))
+
+    def end_open_calls(self) -> None:
+        """One is left if the proxy stopped while a large request was still being written down."""
+        for id, (exchange, _) in list(self._open.items()):
+            if exchange.in_flight:
+                self.append(interruption(id))
 
     def append(self, entry: Entry) -> None:
         if self._journal:

@@ -6,9 +6,10 @@ import logging
 from msgspec.structs import replace
 
 from playhead.journal.capture import Capture
-from playhead.journal.entries import Sink
+from playhead.journal.entries import Entry, Sink
 from playhead.journal.scrub import Scrubber
 from playhead.proxy import asgi, guard
+from playhead.proxy.neighbour import RECORDED_HEADER, Neighbour
 from playhead.proxy.passage import Passage
 from playhead.proxy.source import Call, Source
 from playhead.proxy.targets import BadTargetError, Target, parse_target, with_missing_version
@@ -30,6 +31,11 @@ class _RefusedError(Exception):
         self.status, self.code, self.message = status, code, message
 
 
+class _Nowhere:
+    def append(self, entry: Entry) -> None:
+        pass
+
+
 class Relay:
     """`run` puts every call into one run. Each call has a Scrubber of its own, unless one is given for all."""
 
@@ -40,12 +46,14 @@ class Relay:
         sink: Sink,
         run: str | None = None,
         scrubber: Scrubber | None = None,
+        announced: Neighbour | None = None,
     ) -> None:
         self._config = config
         self._source = source
         self._sink = sink
         self._run = run
         self._scrubber = scrubber
+        self._recorded_mark = announced and (RECORDED_HEADER.encode(), announced.secret.encode())
         self._limit = config.proxy.max_body_bytes
         self.refused = 0
 
@@ -63,7 +71,10 @@ class Relay:
             return
         headers = asgi.decoded(asgi.end_to_end(scope["headers"]))
         sent = tuple([pair for pair in headers if pair[0] not in _NOT_FORWARDED and not _is_ours(pair[0])])
-        await self._relay(target, Request(scope["method"], target.path, sent, body), receive, send)
+        sink = _Nowhere() if self._recorded_mark in scope["headers"] else self._sink
+        request = Request(scope["method"], target.path, sent, body)
+        if not await self._relay(target, request, sink, receive, send):
+            await asgi.hang_up(scope, receive)
 
     def _admit(self, scope: asgi.Scope) -> Target:
         headers = dict(scope["headers"])
@@ -101,7 +112,10 @@ class Relay:
         log.warning("refused a call: %s", message)
         return _RefusedError(413, "request_too_large", message)
 
-    async def _relay(self, target: Target, request: Request, receive: asgi.Receive, send: asgi.Send) -> None:
+    async def _relay(
+        self, target: Target, request: Request, sink: Sink, receive: asgi.Receive, send: asgi.Send
+    ) -> bool:
+        """Returns whether the client was sent anything."""
         upstream, api = self._config.upstreams[target.upstream], api_of(request)
         outgoing = replace(request, path=with_missing_version(target.upstream, upstream.url, request.path))
         is_encoded = header(request.headers, "content-encoding") is not None
@@ -125,13 +139,15 @@ class Relay:
             prices=self._config.prices,
         )
         scrubber = self._scrubber or Scrubber()
-        capture = Capture(self._sink, scrubber, exchange.id, self._limit, api and DIALECTS[api].terminal)
+        capture = Capture(sink, scrubber, exchange.id, self._limit, api and DIALECTS[api].terminal)
         if is_encoded or len(request.body) > _WORTH_A_THREAD:  # other calls' tokens must not wait for this one
             await asyncio.to_thread(capture.open, exchange)
         else:
             capture.open(exchange)
         call = Call(target.upstream, upstream.url, outgoing)
-        await Passage(capture, receive, send, exchange.usage_added).carry(self._source, call)
+        passage = Passage(capture, receive, send, exchange.usage_added)
+        await passage.carry(self._source, call)
+        return passage.began
 
     def _labels(self, labels: Labels) -> Labels:
         if self._run is None:

@@ -7,11 +7,12 @@ import logging
 import re
 import socket
 from collections.abc import Awaitable, Callable, Iterator
+from typing import cast
 
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from playhead.proxy.asgi import App
+from playhead.proxy.asgi import HANG_UP, App, Scope
 from playhead.proxy.guard import is_loopback
 from playhead.schemas.errors import PlayheadError
 
@@ -47,6 +48,10 @@ def url_of(listener: socket.socket) -> str:
 
 
 class _Protocol(HttpToolsProtocol):
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        cast(Scope, self.scope)[HANG_UP] = self.transport.close
+
     def data_received(self, data: bytes) -> None:
         # Java's HTTP client offers HTTP/2 like this by default, and the parser would then skip the request's body.
         if self.cycle is None or self.cycle.response_complete:

@@ -40,6 +40,6 @@ class Source(Protocol):
     is_recording: bool
 
     async def answer(self, call: Call) -> Answer:
-        """Raises UnreachableError."""
+        """Raises UnreachableError, or CutError to leave the client with no reply at all."""
 
     async def close(self) -> None: ...

@@ -1,19 +1,27 @@
 """Points a command's SDKs at a private proxy, through its environment."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
-from playhead.schemas.config import is_http_url
+from playhead.proxy.dotenv_file import Dotenv
+from playhead.schemas.config import BUILT_IN_UPSTREAMS, is_http_url
 from playhead.schemas.errors import PlayheadError
 
-# The SDK's own variable first, then LangChain's.
-_SDK_VARIABLES = {
-    "openai": ("OPENAI_BASE_URL", "OPENAI_API_BASE"),
-    "anthropic": ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_URL"),
-    "gemini": ("GOOGLE_GEMINI_BASE_URL",),
+
+class Sdk(NamedTuple):
+    urls: tuple[str, ...]  # its own variable first, then LangChain's
+    keys: tuple[str, ...]
+
+
+SDKS = {
+    "openai": Sdk(("OPENAI_BASE_URL", "OPENAI_API_BASE"), ("OPENAI_API_KEY",)),
+    "anthropic": Sdk(("ANTHROPIC_BASE_URL", "ANTHROPIC_API_URL"), ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")),
+    "gemini": Sdk(("GOOGLE_GEMINI_BASE_URL",), ("GEMINI_API_KEY", "GOOGLE_API_KEY")),
 }
+VIA = "via-"  # starts the name of an upstream that came from any other variable
+KEY_VARIABLE = re.compile(r"[A-Z0-9_]+_API_KEY|ANTHROPIC_AUTH_TOKEN|AZURE_OPENAI_AD_TOKEN")
 
 
 @dataclass(frozen=True)
@@ -25,8 +33,8 @@ class Redirection:
     def of(cls, environment: Mapping[str, str], via: Iterable[str] = ()) -> Self:
         names: dict[str, str] = {}
         urls: dict[str, str] = {}
-        for name, variables in _SDK_VARIABLES.items():
-            for variable in variables:
+        for name, sdk in SDKS.items():
+            for variable in sdk.urls:
                 # With one of the two set, both lead there: many libraries read whichever they find first.
                 url = _url_in(environment, variable)
                 names[variable] = _name_for(variable) if url and urls.get(name, url) != url else name
@@ -43,7 +51,37 @@ class Redirection:
     @property
     def unusual(self) -> dict[str, str]:
         """The variables that a replay could not point without being told."""
-        return {variable: name for variable, name in self.names.items() if name not in _SDK_VARIABLES}
+        return {variable: name for variable, name in self.names.items() if name not in SDKS}
+
+
+def urls_in_dotenv(
+    dotenv: Dotenv, environment: Mapping[str, str], via: Iterable[str], moved: Collection[str]
+) -> dict[str, str]:
+    """By variable, the file's URLs that the command would have used. `moved` are the upstreams that a flag names.
+
+    The command is taken to load the file if its key must come from there. A wrong guess would send a key to the wrong
+    host, so any other case is refused.
+    """
+    unset = {variable: url for variable, url in dotenv.values.items() if not environment.get(variable)}
+    urls = {variable: unset[variable] for variable in via if variable in unset}
+    for name, sdk in SDKS.items():
+        if name in moved or any(map(environment.get, sdk.urls)):
+            continue
+        built_in = BUILT_IN_UPSTREAMS[name].removesuffix("/v1")
+        found = {
+            one: unset[one]
+            for one in sdk.urls
+            if one in unset and unset[one].rstrip("/").removesuffix("/v1") != built_in
+        }
+        has_other_key = any(environment.get(key) not in (None, "", dotenv.values.get(key)) for key in sdk.keys)
+        if found and (has_other_key or not any(map(dotenv.values.get, sdk.keys))):
+            variable = next(iter(found))
+            raise PlayheadError(
+                f"{dotenv.path} sets {variable}, and Playhead cannot tell whether the command loads that file. "
+                f"Say where its calls go: export {variable}, or add --upstream {name}=URL."
+            )
+        urls |= found
+    return urls
 
 
 def pointed_at(proxy_url: str, names: Mapping[str, str], environment: Mapping[str, str]) -> dict[str, str]:
@@ -64,4 +102,4 @@ def _url_in(environment: Mapping[str, str], variable: str) -> str | None:
 
 
 def _name_for(variable: str) -> str:
-    return "via-" + re.sub(r"[^a-z0-9]+", "-", variable.lower()).strip("-")
+    return VIA + re.sub(r"[^a-z0-9]+", "-", variable.lower()).strip("-")

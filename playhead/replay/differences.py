@@ -1,5 +1,6 @@
 """Where two requests differ. What was redacted from the recording matches anything."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -60,6 +61,10 @@ def differences(recorded: Any, received: Any, path: str = "") -> Iterator[Differ
             step = (f".{key}" if path else key) if re.fullmatch(r"[\w$-]+", key) else f"[{json.dumps(key)}]"
             yield from differences(recorded.get(key, UNSET), received.get(key, UNSET), path + step)
     elif isinstance(recorded, list) and isinstance(received, list):
+        if len(recorded) != len(received):  # an inserted message is one difference, and does not shift all that follow
+            pairs = zip(reversed(recorded), reversed(received), strict=False)
+            shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+            recorded, received = recorded[: len(recorded) - shared], received[: len(received) - shared]
         for index in range(max(len(recorded), len(received))):
             one, other = (side[index] if index < len(side) else UNSET for side in (recorded, received))
             yield from differences(one, other, f"{path}[{index}]")

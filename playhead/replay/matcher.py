@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
+from playhead.proxy.variables import SDKS, VIA
 from playhead.replay.differences import Difference, differences, shared_ends
 from playhead.replay.normal_form import NormalForm, normal_form
 from playhead.replay.volatile import suggest_ignore
-from playhead.schemas.exchange import REDACTED, Exchange, Request
+from playhead.schemas.exchange import REDACTED, Exchange, Request, header
 from playhead.schemas.pieces import Cut, cut
 from playhead.schemas.recording import Recording, with_request_body
+from playhead.wire.apis import api_of
 
 _SHORTLIST = 16
 
@@ -52,22 +54,35 @@ class Matcher:
             if exchange.redacted or REDACTED in form.endpoint:
                 self._redacted.append(take)
 
-    def match(self, upstream: str, request: Request) -> Take | Miss:
-        """Equal requests get their recordings in turn. Among them, those of the same upstream come first."""
+    def match(self, upstream: str, request: Request, unscrubbed: Request | None = None) -> Take | Miss:
+        """Equal requests get their recordings in turn. Among them, those of the same upstream come first.
+
+        A miss quotes only `request`. `unscrubbed` may match too: a secret here may have been none when recorded.
+        """
         form = normal_form(request, self._ignores)
-        equal = self._by_key.get(form.key(), [])
+        equal = self._equal(upstream, form)
+        if unscrubbed and unscrubbed.body != request.body and all(take.used for take in equal):
+            equal = self._equal(upstream, normal_form(unscrubbed, self._ignores)) or equal
         if all(take.used for take in equal):
-            unused = (take for take in self._redacted if not take.used)
+            unused = (take for take in self._redacted if not take.used and _serves(take, upstream))
             equal = next(([take] for take in unused if self._fits(take, form)), equal)
         if unused_takes := [take for take in equal if not take.used]:
             take = min(unused_takes, key=lambda take: take.exchange.upstream != upstream)
             take.used = True
             return take
-        return self._miss(request, form, equal)
+        return self._miss(upstream, request, form, equal)
 
     def is_repeated(self, take: Take) -> bool:
         """Whether the same request is still to come."""
         return any(not other.used for other in self._by_key[take.key])
+
+    def is_retried_by_sdk(self, take: Take) -> bool:
+        following = next((other for other in self._by_key[take.key] if not other.used), None)
+        count = following and header(following.exchange.request.headers, "x-stainless-retry-count")
+        return count not in (None, "0")
+
+    def _equal(self, upstream: str, form: NormalForm) -> list[Take]:
+        return [take for take in self._by_key.get(form.key(), []) if _serves(take, upstream)]
 
     def _form_of(self, exchange: Exchange, body: Cut) -> NormalForm:
         return normal_form(with_request_body(exchange, body.join()).request, self._ignores)
@@ -77,7 +92,7 @@ class Matcher:
             return False
         return not any(differences(self._form_of(take.exchange, take.body).content, form.content))
 
-    def _miss(self, request: Request, form: NormalForm, equal: list[Take]) -> Miss:
+    def _miss(self, upstream: str, request: Request, form: NormalForm, equal: list[Take]) -> Miss:
         if equal:
             times = len(equal)
             recorded = "asked once" if times == 1 else f"asked {times} times"
@@ -89,10 +104,10 @@ class Matcher:
             return Miss(
                 kind="nothing_like_it", path="endpoint", recorded=", ".join(endpoints[:5]), received=form.endpoint
             )
-        compared = [(take, self._differences(take, form)) for take in _shortlist(alike, request)]
+        compared = [(take, self._differences(take, upstream, form)) for take in _shortlist(alike, request)]
         take, found = min(compared, key=lambda pair: (len(pair[1]), pair[0].used, _distance(pair[1])))
         if not found:  # a redacted recording that was played already
-            return self._miss(request, form, [take])
+            return self._miss(upstream, request, form, [take])
         recorded, received = found[0].excerpts()
         return Miss(
             kind="differs",
@@ -104,9 +119,20 @@ class Matcher:
             ignore=suggest_ignore(found),
         )
 
-    def _differences(self, take: Take, form: NormalForm) -> list[Difference]:
+    def _differences(self, take: Take, upstream: str, form: NormalForm) -> list[Difference]:
         content = self._form_of(take.exchange, take.body).content
-        return [*differences(take.endpoint, form.endpoint, "endpoint"), *differences(content, form.content)]
+        elsewhere = [] if _serves(take, upstream) else [Difference("upstream", take.exchange.upstream, upstream)]
+        return [*elsewhere, *differences(take.endpoint, form.endpoint, "endpoint"), *differences(content, form.content)]
+
+
+def _serves(take: Take, upstream: str) -> bool:
+    """A model is the same behind any upstream, and an SDK is pointed at its default one. Other services are not."""
+    recorded = take.exchange.upstream
+    return (
+        recorded == upstream
+        or bool(api_of(take.exchange.request))
+        or (upstream in SDKS and not recorded.startswith(VIA))
+    )
 
 
 def _shortlist(takes: list[Take], request: Request) -> list[Take]:

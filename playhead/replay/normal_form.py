@@ -55,14 +55,16 @@ def blanked(value: Any, ignores: Sequence[re.Pattern[str]]) -> Any:
 
 def normal_form(request: Request, ignores: Sequence[re.Pattern[str]] = ()) -> NormalForm:
     """The request's body must be decoded already."""
-    return NormalForm(blanked(_endpoint(request), ignores), blanked(_content(request), ignores))
+    content = _content(request)
+    return NormalForm(blanked(_endpoint(request, content), ignores), blanked(content, ignores))
 
 
-def _endpoint(request: Request) -> str:
+def _endpoint(request: Request, content: Any) -> str:
     """A model call is known by its API, so that a run recorded on any host and prefix replays on the default ones."""
     path, _, query = request.path.partition("?")
     pairs = sorted((name, value) for name, value in parse_qsl(query, True) if not names_a_secret(name))
-    if api := api_of(request):
+    names_a_model = model_in_path(request) or (isinstance(content, dict) and "model" in content)
+    if names_a_model and (api := api_of(request)):  # any service may have a path that ends in /responses
         framing = [value for name, value in pairs if name in ("alt", "$alt")]
         return " ".join(filter(None, [api, model_in_path(request), "stream" * streams_by_path(request), *framing]))
     place = re.sub(r"^(?:/v1)+(?=/)", "", unquote(path)) or "/"

@@ -1,6 +1,7 @@
 """Runs a command against a recording."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -8,14 +9,16 @@ from playhead.analysis.steps import said_in
 from playhead.journal import credentials
 from playhead.journal.entries import Sink
 from playhead.journal.scrub import Scrubber
+from playhead.proxy.dotenv_file import find_dotenv
 from playhead.proxy.private import run_behind_proxy
-from playhead.proxy.variables import Redirection
+from playhead.proxy.variables import KEY_VARIABLE, SDKS, Redirection
 from playhead.replay.matcher import Matcher
 from playhead.replay.normal_form import compile_ignores
-from playhead.replay.player import Player
+from playhead.replay.player import MISS_HEADER, Player
 from playhead.replay.verdict import Report, judge
 from playhead.schemas.config import Config, Upstream, upstream_name_problem
 from playhead.schemas.errors import PlayheadError
+from playhead.schemas.exchange import header
 from playhead.schemas.jsontext import encodable
 from playhead.schemas.process import Started
 from playhead.schemas.recording import Recording
@@ -24,10 +27,8 @@ from playhead.wire.prompts import PromptReader
 
 _PLACEHOLDER_KEY = "playhead-offline-replay"
 # A group is left alone if any of it is set: SDKs complain about, or prefer, a second key.
-_KEY_VARIABLES = (
-    ("OPENAI_API_KEY",),
-    ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
-    ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+_PROVIDER_KEYS = (
+    *(sdk.keys for sdk in SDKS.values()),
     ("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN"),
     ("DEEPSEEK_API_KEY",),
     ("DASHSCOPE_API_KEY",),
@@ -43,6 +44,12 @@ class OfflineReplay:
             raise PlayheadError(
                 f"run {recording.run} has no calls, so a replay would prove nothing. Record it again, and check that "
                 "the agent takes its base URL from the environment."
+            )
+        if any(call.response and header(call.response.headers, MISS_HEADER) for call, _ in recording.calls()):
+            started = Started.among(recording.events)
+            raise PlayheadError(
+                f"run {recording.run} is a replay that missed, so it holds Playhead's refusal where a reply belongs. "
+                f"Replay {f'run {started.replay_of}' if started and started.replay_of else 'the original run'} instead."
             )
         self._recording = recording
         self._matcher = Matcher(recording, compile_ignores(ignores))
@@ -61,7 +68,7 @@ class OfflineReplay:
     ) -> Report:
         """With a journal, the replay is recorded as a run of its own."""
         recorded = Started.among(self._recording.events)
-        variables = recorded.variables if recorded else {}
+        variables, keys = (recorded.variables, recorded.keys) if recorded else ({}, [])
         names = Redirection.of({}).names | _usable(variables)
         # Any name that the tape knows is an upstream, and none has an address.
         named = (*config.upstreams, *names.values(), *(take.exchange.upstream for take in self._matcher.takes))
@@ -73,14 +80,18 @@ class OfflineReplay:
                     "the run's first message is too long to pass as {input}. Have the agent read a file."
                 )
             task = ""
-        scrubber = Scrubber(credentials.in_environment(environment))
+        dotenv = find_dotenv(command, Path()).values
+        scrubber = Scrubber([*credentials.in_environment(environment), *credentials.in_environment(dotenv)])
         player = Player(self._matcher, config.proxy.max_body_bytes, scrubber, keep_ids=journal is None)
         started = Started(
             [argument.replace("{input}", task) for argument in command],
             variables=variables,
+            keys=keys,
             replay_of=self._recording.run,
         )
-        outcome = run_behind_proxy(started, config, player, journal, names, _offline(environment, task), scrubber)
+        # The Agents SDK exports its traces straight to OpenAI, whatever the base URL.
+        offline = {**environment, **_placeholders(keys, environment, dotenv), "OPENAI_AGENTS_DISABLE_TRACING": "1"}
+        outcome = run_behind_proxy(started, config, player, journal, names, offline | {"PLAYHEAD_TASK": task}, scrubber)
         run = outcome.recording.run if journal else None
         return judge(self._recording, self._matcher.takes, player.played, player.misses, outcome, run)
 
@@ -102,7 +113,13 @@ def _usable(variables: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def _offline(environment: Mapping[str, str], task: str) -> dict[str, str]:
-    keys = {group[0]: _PLACEHOLDER_KEY for group in _KEY_VARIABLES if not any(map(environment.get, group))}
-    # The Agents SDK exports its traces straight to OpenAI, whatever the base URL.
-    return {**environment, **keys, "OPENAI_AGENTS_DISABLE_TRACING": "1", "PLAYHEAD_TASK": task}
+def _placeholders(recorded: Sequence[str], environment: Mapping[str, str], dotenv: Mapping[str, str]) -> dict[str, str]:
+    """For the keys that the recorded command had and no others, since an agent may choose its provider by them.
+
+    If it is not known to have had any provider's, each gets one. A tool's key in .env is not hidden: tools run again.
+    """
+    groups = {name: group for group in _PROVIDER_KEYS for name in group}
+    names = [name for name in recorded if KEY_VARIABLE.fullmatch(name) and (name in groups or name not in dotenv)]
+    if groups.keys().isdisjoint(names):
+        names += [group[0] for group in _PROVIDER_KEYS]
+    return {name: _PLACEHOLDER_KEY for name in names if not any(map(environment.get, groups.get(name, (name,))))}

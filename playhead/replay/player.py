@@ -1,22 +1,26 @@
 """A recording in the place of the upstreams. It has no way to reach a network."""
 
 import asyncio
+import logging
 import re
 from collections.abc import Iterable
-
-from msgspec.structs import replace
 
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.asgi import json_headers
 from playhead.proxy.source import Call, CutError, RawHeaders
 from playhead.replay.explain import explain_miss
 from playhead.replay.matcher import Matcher, Miss, Take
-from playhead.schemas.exchange import Exchange, Response, header
+from playhead.schemas.exchange import Response, header
 from playhead.wire.apis import api_of
 from playhead.wire.encoding import decoded_request
 from playhead.wire.errors import error_body
 
-_LONGEST_SILENCE_SECONDS = 2.0
+MISS_HEADER = "x-playhead-miss"
+
+log = logging.getLogger(__name__)
+
+_BROKE_OFF = "the reply broke off, as it did in the recording"
+_WORTH_MENTIONING_SECONDS = 5.0
 _LONGEST_OBEYED_WAIT = 60.0
 _WAIT_HEADERS = ("retry-after", "retry-after-ms")
 
@@ -44,8 +48,8 @@ class Played:
         body, self._body = self._body, b""
         if body or self._cut_after is None:
             return body, self._cut_after is None
-        await asyncio.sleep(self._cut_after)
-        raise CutError("the reply broke off, as it did in the recording")
+        await _silence(self._cut_after)
+        raise CutError(_BROKE_OFF)
 
     def close(self) -> None:
         pass
@@ -66,23 +70,23 @@ class Player:
 
     async def answer(self, call: Call) -> Played:
         request = decoded_request(call.request, self._limit)
-        # Scrubbed as the recording was, so that no credential gets into a miss.
-        request = replace(request, path=self._scrubber.url(request.path), body=self._scrubber.body(request.body))
-        found = self._matcher.match(call.upstream, request)
-        if isinstance(found, Take):
-            self.played.append(found)
-            return self._play(found, call.request.method)
-        self.misses.append(found)
-        body = error_body(api_of(request), 400, "replay_miss", explain_miss(found))
-        return Played(400, [*json_headers(body), (b"x-should-retry", b"false")], body)
+        found = self._matcher.match(call.upstream, self._scrubber.request(request), unscrubbed=request)
+        if isinstance(found, Miss):
+            self.misses.append(found)
+            body = error_body(api_of(request), 400, "replay_miss", explain_miss(found))
+            marks = [(b"x-should-retry", b"false"), (MISS_HEADER.encode(), found.kind.encode())]
+            return Played(400, [*json_headers(body), *marks], body)
+        self.played.append(found)
+        if found.exchange.response:
+            return self._play(found, found.exchange.response, call.request.method)
+        await _silence(self._cut_after(found) or 0.0)
+        raise CutError(_BROKE_OFF)
 
     async def close(self) -> None:
         pass
 
-    def _play(self, take: Take, method: str) -> Played:
-        exchange = take.exchange
-        response = exchange.response or Response(200)
-        cut_after = _cut_after(exchange)
+    def _play(self, take: Take, response: Response, method: str) -> Played:
+        exchange, cut_after = take.exchange, self._cut_after(take)
         left_out = {"set-cookie"} | (set() if method == "HEAD" else {"content-length"})
         left_out |= set() if response.encoded else {"content-encoding"}
         headers = [pair for pair in response.headers if pair[0] not in left_out]
@@ -103,13 +107,23 @@ class Player:
             step=exchange.id if self._keep_ids else None,
         )
 
+    def _cut_after(self, take: Take) -> float | None:
+        """A client that gave up gets as long again, since only its own timeout raises the error that it handled."""
+        exchange = take.exchange
+        if exchange.fault and exchange.fault.kind == "abandoned":
+            if not exchange.response and self._matcher.is_retried_by_sdk(take):  # any broken connection does that
+                return 0.0
+            return (exchange.latency_ms or 0) / 1000 * 1.1 + 1
+        whole = exchange.response and not exchange.response.clipped
+        return None if whole and (not exchange.fault or exchange.fault.kind == "unreachable") else 0.0
 
-def _cut_after(exchange: Exchange) -> float | None:
-    """A client that gave up is given a moment to give up again, by its own timeout or cancellation."""
-    if exchange.fault and exchange.fault.kind == "abandoned":
-        return min((exchange.latency_ms or 0) / 1000 + 0.5, _LONGEST_SILENCE_SECONDS)
-    whole = exchange.response and not exchange.response.clipped
-    return None if whole and (not exchange.fault or exchange.fault.kind == "unreachable") else 0.0
+
+async def _silence(seconds: float) -> None:
+    """A client that leaves ends the wait."""
+    await asyncio.sleep(min(seconds, _WORTH_MENTIONING_SECONDS))
+    if (rest := seconds - _WORTH_MENTIONING_SECONDS) > 0:
+        log.warning("the agent gave up on this call when it was recorded; waiting up to %.0f s more for that", rest)
+        await asyncio.sleep(rest)
 
 
 def _waits_long(response: Response) -> bool:

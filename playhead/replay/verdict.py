@@ -9,6 +9,7 @@ from playhead.analysis.steps import said_in
 from playhead.proxy.private import Outcome
 from playhead.replay.explain import headline
 from playhead.replay.matcher import Miss, Take
+from playhead.schemas.exchange import REDACTED, Exchange
 from playhead.schemas.process import Exited
 from playhead.schemas.recording import Recording
 from playhead.wire.apis import api_of
@@ -33,6 +34,7 @@ class Report(Struct, frozen=True, kw_only=True):
     recorded: int  # calls on the tape
     unused: int
     unused_steps: list[int]
+    redacted_steps: list[int]  # played, but not wholly compared or not wholly as they were said
     misses: list[Miss]
     steps: list[PlayedStep]
 
@@ -64,9 +66,15 @@ def judge(
         recorded=len(takes),
         unused=len(unused),
         unused_steps=unused,
+        redacted_steps=sorted(take.n for take in played if _is_redacted(take.exchange)),
         misses=misses,
         steps=[PlayedStep(take.n, "model" if api_of(take.exchange.request) else "http") for take in played],
     )
+
+
+def _is_redacted(exchange: Exchange) -> bool:
+    """A model call's ?key= is beyond doubt a credential. Another service's may have been what was asked for."""
+    return exchange.redacted or (REDACTED in exchange.request.path and not api_of(exchange.request))
 
 
 def _problem(

@@ -49,6 +49,8 @@ def _check_text(line: str, place: str) -> None:
 
 def check_writable(path: Path) -> None:
     """Refuses an output path before the work that would fill it is done."""
+    if str(path) == "-":
+        raise PlayheadError("'-' does not stand for standard output here. Name a file, or /dev/stdout.")
     if path.is_dir():
         raise PlayheadError(f"cannot write {path}: it is a folder. Name a file.")
     if not path.parent.is_dir():

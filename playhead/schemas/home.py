@@ -48,6 +48,11 @@ class Home:
         return self.path / "serve.json"
 
     @property
+    def proxy_file(self) -> Path:
+        """The port and secret of the proxy of this home's `serve`."""
+        return self.path / "proxy.json"
+
+    @property
     def serve_lock(self) -> Path:
         return self.path / "serve.lock"
 

@@ -37,6 +37,7 @@ class Started(_EventData, frozen=True):
     command: list[str]
     tags: dict[str, str] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)  # the upstream's name for each --via variable
+    keys: list[str] = field(default_factory=list)  # the names of the key variables that were set
     replay_of: str | None = None
 
 

@@ -12,6 +12,7 @@ from playhead.schemas.config import Price
 from playhead.schemas.exchange import Event
 
 FORMAT = 1
+TAPE_SUFFIXES = (".jsonl", ".json", ".tape")
 
 # How common encoders write JSON. A body that one of them reproduces exactly is kept as a value, which reads well.
 _SPACINGS: dict[str, dict[str, Any]] = {

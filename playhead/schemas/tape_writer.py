@@ -1,5 +1,6 @@
 """Writes a recording as a tape."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -8,10 +9,20 @@ from msgspec.structs import replace
 
 from playhead.schemas import jsontext
 from playhead.schemas.config import Price
-from playhead.schemas.files import replacing
+from playhead.schemas.errors import PlayheadError
+from playhead.schemas.files import check_writable, replacing
 from playhead.schemas.pieces import Cut, digest
 from playhead.schemas.recording import Recording
-from playhead.schemas.tape_lines import FORMAT, Call, Fact, Head, Line, Piece, Pieces, Prices, Spelled
+from playhead.schemas.tape_lines import FORMAT, TAPE_SUFFIXES, Call, Fact, Head, Line, Piece, Pieces, Prices, Spelled
+
+
+def check_tape_path(path: Path) -> None:
+    """A slip such as `--save agent.py` must not cost the file."""
+    check_writable(path)
+    if path.is_file() and path.suffix not in TAPE_SUFFIXES:
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            if (start := file.read(100)) and b"playhead-tape" not in start:
+                raise PlayheadError(f"{path} exists and is not a tape. Name another file, such as run.jsonl.")
 
 
 def write_tape(recording: Recording, path: Path) -> None:

@@ -36,6 +36,7 @@ _STEPS = (
 )
 _EVENTS = _KEY | {"kind": _NAME, "data": "String"}
 _RUNS = {"id": "String", "version": "UInt64", "ts": _TIME, "status": _NAME, "quiet_at": f"Nullable({_TIME})"} | {
+    "replay_of": "String",
     "tags": "Map(String, String)",
     "summary": "String",
 }
@@ -124,4 +125,5 @@ def _event_row(event: Event) -> Row:
 
 def _run_row(run: RunSummary, version: int) -> Row:
     quiet_at = run.quiet_at and microseconds(run.quiet_at)
-    return run.id, version, microseconds(run.started_at), run.status, quiet_at, run.tags, jsontext.dumps(run)
+    started_at = microseconds(run.started_at)
+    return run.id, version, started_at, run.status, quiet_at, run.replay_of or "", run.tags, jsontext.dumps(run)

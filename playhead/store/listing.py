@@ -93,11 +93,12 @@ def _moment(text: str) -> datetime:
         raise PlayheadError(f"'{text}' is not a time. Write since as 30m, 12h, 7d or 2026-12-24T18:00Z.") from None
 
 
-def resolve_run(database: Database, name: str) -> str:
-    """`name` is an id, a prefix of just one, or `last`."""
+def resolve_run(database: Database, name: str, replays: bool = True) -> str:
+    """`name` is an id, a prefix of just one, or `last`, which may be told to pass over replays."""
     if name == "last":
-        if newest := list_runs(database, RunFilter(limit=1)).runs:
-            return newest[0].id
+        wanted = "1" if replays else "replay_of = ''"
+        for (newest,) in database.query(f"SELECT id FROM runs FINAL WHERE {wanted} ORDER BY ts DESC, id DESC LIMIT 1"):
+            return str(newest.decode())
         raise NotFoundError("no run has been recorded yet. Record one with `playhead run -- python agent.py`.")
     sql = "SELECT DISTINCT id FROM runs WHERE startsWith(id, unhex({name:String})) ORDER BY id LIMIT 6"
     ids: list[str] = [id.decode() for (id,) in database.query(sql, {"name": as_hex(name)})] if name else []

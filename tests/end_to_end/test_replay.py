@@ -4,6 +4,7 @@ import shlex
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 from playhead.schemas.exchange import Fault, Response
 from playhead.schemas.tape_writer import write_tape
@@ -106,18 +107,77 @@ print(json.dumps([response.headers["x-playhead-step"], response.headers["retry-a
     ("recorded", "wait", "body"),
     [
         ({"response": Response(200, (), WORD), "fault": Fault("stream_cut", "")}, None, WORD + b"(broken)"),
-        ({"fault": Fault("abandoned", "")}, None, b"(broken)"),
+        ({"response": Response(200), "fault": Fault("abandoned", "")}, None, b"(broken)"),
         ({"response": Response(200, tuple(SSE.items()), WORD + USAGE), "usage_added": True}, None, WORD),
         ({"response": Response(429, (("retry-after", "30"),), b"{}")}, "0", b"{}"),
         ({"response": Response(429, (("retry-after", "3600"),), b"{}")}, "3600", b"{}"),
     ],
-    ids=["cut", "timed-out", "usage-hidden", "wait-shortened", "wait-that-was-refused"],
+    ids=["cut", "left", "usage-hidden", "wait-shortened", "wait-that-was-refused"],
 )
 def test_a_reply_is_played_as_the_client_met_it(workspace, recorded, wait, body):
     call = exchange(question(), **recorded)
     write_tape(recording_of(call), workspace.folder / "trip.jsonl")
     done, _ = replay(workspace, *python(READER), json.dumps(question()))
     assert json.loads(done.stdout) == [call.id, wait, body.decode()]
+
+
+IMPATIENT = """
+import openai, sys
+client = openai.OpenAI(timeout=float(sys.argv[1]), max_retries=int(sys.argv[2]))
+try:
+    stream = client.chat.completions.create(model="m", messages=[{"role": "user", "content": "Hi"}], stream=True)
+    print("".join(event.choices[0].delta.content or "" for event in stream))
+except openai.APITimeoutError:
+    print("timed out")
+"""
+IMPATIENT_REQUEST = question("Hi", model="m", stream=True)
+
+
+def test_a_call_that_timed_out_times_out_again(workspace):
+    left = exchange(IMPATIENT_REQUEST, fault=Fault("abandoned", ""), latency_ms=600_000.0)
+    write_tape(recording_of(left), workspace.folder / "trip.jsonl")
+    assert replay(workspace, *python(IMPATIENT), "2.5", "0")[0].stdout == "timed out\n"
+
+
+def test_a_timeout_that_the_sdk_got_over_is_not_waited_for(workspace):
+    left = exchange(IMPATIENT_REQUEST, fault=Fault("abandoned", ""), latency_ms=600_000.0)
+    retry = exchange(IMPATIENT_REQUEST, WORD + b"data: [DONE]\n\n")
+    retry = replace(retry, request=replace(retry.request, headers=(("x-stainless-retry-count", "1"),)))
+    write_tape(recording_of(left, retry), workspace.folder / "trip.jsonl")
+    done, _ = replay(workspace, *python(IMPATIENT), "600", "1")
+    assert (done.stdout, done.stderr.count("\n")) == ("word\n", 1)
+
+
+def test_only_the_keys_that_the_recorded_command_had_get_a_placeholder(workspace, upstream):
+    command = [
+        "sh",
+        "-c",
+        'echo "${ANTHROPIC_API_KEY:+anthropic} ${GROQ_API_KEY:+groq}"; "$@"',
+        "sh",
+        *SMALL_AGENT,
+        "a",
+    ]
+    done = workspace.record(upstream(says("Hi")), *command, ANTHROPIC_API_KEY="", GROQ_API_KEY=KEY)
+    assert replay(workspace, *command)[0].stdout == done.stdout == " groq\nHi\n"
+    (workspace.folder / ".env").write_text(f"GROQ_API_KEY={KEY}")
+    assert replay(workspace, *command)[0].stdout == " \nHi\n"
+
+
+def test_a_secret_of_the_replaying_machine_causes_no_miss_and_a_redacted_step_is_named(workspace, upstream):
+    questions = ["Is test_password weak?", f"Is {KEY} valid?"]
+    workspace.record(upstream(says("Hi")), *SMALL_AGENT, *questions)
+    done, report = replay(workspace, *SMALL_AGENT, *questions, DB_PASSWORD="test_password")
+    assert report["redacted_steps"] == [2]
+    assert "step 2 had a credential replaced" in done.stderr
+
+
+def test_a_replay_that_missed_is_never_the_recording(workspace, upstream):
+    workspace.record(upstream(says("Hi")), *SMALL_AGENT, "a")
+    (workspace.folder / "last").mkdir()
+    reports = [replay(workspace, *SMALL_AGENT, "b", source="last", exits=1)[1] for _ in range(2)]
+    assert [report["misses"][0]["recorded"] for report in reports] == ["a", "a"]
+    refusal = workspace.cli("replay", reports[0]["run"], "--", *SMALL_AGENT, "b", exits=2).stderr
+    assert f"Replay run {workspace.show()['replay_of']} instead" in refusal
 
 
 def test_a_service_under_via_replays_without_its_variable_or_key(workspace, upstream):

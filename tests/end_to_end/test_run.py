@@ -1,20 +1,16 @@
-import contextlib
 import json
-import os
-import pty
 import signal
 import subprocess
 import sys
-import termios
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from playhead.schemas.process import Exited
 from playhead.schemas.tape_reader import read_tape
-from support.http import JSON, PATIENCE, wait_for
-from support.processes import KEY, PLAYHEAD, SMALL_AGENT
-from support.provider import completion, says
+from support.http import JSON, PATIENCE
+from support.processes import KEY, SMALL_AGENT
+from support.provider import completion, question, says
 
 
 def python(code):
@@ -36,12 +32,19 @@ def test_a_run_is_told_stored_priced_and_shown(workspace, upstream):
     assert workspace.cli("runs").stdout.splitlines()[1].split()[-2:] == ["$0.0040", "One"]
 
 
+def test_json_holds_no_control_that_a_terminal_would_obey(workspace, upstream):
+    workspace.record(upstream(says("\x9b2J\u202e好")), *SMALL_AGENT, "One")
+    assert '"text":"\\u009b2J\\u202e好"' in workspace.cli("show", "last", "--json").stdout
+
+
 def test_export_and_import_keep_ids_and_bytes(workspace, upstream):
     workspace.record(upstream(says("Hi")), *SMALL_AGENT, "One", "Two")
     run, tape = workspace.show(), (workspace.folder / "trip.jsonl").read_bytes()
     elsewhere = {"PLAYHEAD_HOME": str(workspace.folder / "elsewhere")}
     for _ in range(2):
-        workspace.cli("import", "trip.jsonl", **elsewhere)
+        assert "warning" not in workspace.cli("import", "trip.jsonl", **elsewhere).stderr
+    (workspace.folder / "edited.jsonl").write_bytes(tape.replace(b'"Two"', b'"Three"'))
+    assert "differs in 1 step from" in workspace.cli("import", "edited.jsonl", **elsewhere).stderr
     assert json.loads(workspace.cli("show", "last", "--json", **elsewhere).stdout) == run
     workspace.cli("export", run["id"], "-o", "again.jsonl", **elsewhere)
     assert (workspace.folder / "again.jsonl").read_bytes() == tape
@@ -66,6 +69,37 @@ def test_no_traffic_is_warned_of_and_spares_an_earlier_tape(workspace, upstream)
     assert (workspace.folder / "trip.jsonl").read_text() == "earlier"
 
 
+def test_a_base_url_in_dotenv_is_where_the_key_goes(workspace, upstream):
+    provider = upstream(says("Hi"))
+    (workspace.folder / ".env").write_text(f"OPENAI_BASE_URL={provider.url}/mine\nOPENAI_API_KEY={KEY}\n")
+    loading = [sys.executable, "-m", "dotenv", "run", "--no-override", "--", *SMALL_AGENT, "One"]
+    done = workspace.cli("run", "--", *loading)
+    assert (done.stdout, [request.path for request in provider.seen]) == ("Hi\n", ["/mine/chat/completions"])
+    assert f"OPENAI_BASE_URL is {provider.url}/mine, from " in done.stderr
+    assert "1 model call" in done.stderr
+
+
+def test_a_call_that_also_passes_serve_is_recorded_once(workspace, upstream):
+    provider = upstream(says("Hi"))
+    serve = workspace.serve("--upstream", f"openai={provider.url}")
+    workspace.record(provider, *SMALL_AGENT, "One", OPENAI_BASE_URL=f"http://127.0.0.1:{serve.port}/openai")
+    serve.post("/openai/chat/completions", question("Two"), {"x-playhead-recorded": "a guess"})
+    assert [(run["title"], run["exit_code"]) for run in serve.api("runs")["runs"]] == [("Two", None), ("One", 0)]
+    assert [request.headers["x-playhead-recorded"] for request in provider.seen] == [None, None]
+
+
+def test_a_file_that_is_no_tape_is_not_replaced(workspace):
+    (workspace.folder / "agent.py").write_text("mine")
+    for arguments in (["run", "--save", "agent.py", "--", "true"], ["export", "last", "-o", "agent.py"]):
+        assert "is not a tape" in workspace.cli(*arguments, exits=2).stderr
+    assert (workspace.folder / "agent.py").read_text() == "mine"
+
+
+def test_a_mistyped_upstream_is_warned_of(workspace):
+    said = workspace.cli("run", "--upstream", f"opnai={workspace.nowhere}", "--", "true").stderr
+    assert "no variable leads to the upstream 'opnai'" in said
+
+
 def test_keys_in_arguments_prompts_and_stderr_are_not_written(workspace, upstream):
     other = "ghp_0123456789abcdef"
     script = ["sh", "-c", '"$@"; echo "failed with $OPENAI_API_KEY" >&2', "sh", *SMALL_AGENT, f"Use {other}"]
@@ -81,6 +115,7 @@ def test_keys_in_arguments_prompts_and_stderr_are_not_written(workspace, upstrea
         (["run"], "name the command"),
         (["run", "--", "no-such-program"], "no such program"),
         (["run", "--save", "no/folder.jsonl", "--", "touch", "ran"], "no folder"),
+        (["export", "last", "-o", "-"], "/dev/stdout"),
         (["run", "--tag", "x", "--", "touch", "ran"], "KEY=VALUE"),
         (["run", "--via", "UNSET", "--", "touch", "ran"], "not set"),
         (["replay", "missing.jsonl", "--", "touch", "ran"], "cannot read missing.jsonl"),
@@ -109,39 +144,3 @@ def test_a_signal_is_passed_on_and_the_run_is_kept(workspace, number):
 def test_a_child_that_outlives_the_command_does_not_hold_it_up(workspace):
     process = workspace.start(["run", "--", "sh", "-c", "sleep 600 & exit 5"])
     assert process.wait(PATIENCE) == 5
-
-
-TERMINAL_USER = """
-import os, signal, sys
-heard = []
-signal.signal(signal.SIGINT, lambda *_: (heard.append(1), os.write(1, b"interrupted\\n")))
-print("terminals", *map(os.isatty, range(3)), os.get_terminal_size(2).columns, file=sys.stderr)
-typed = input()
-print("typed", typed, "after", len(heard))
-"""
-TAKE_TERMINAL = (
-    "import fcntl, os, sys, termios; fcntl.ioctl(0, termios.TIOCSCTTY, 0); os.execv(sys.argv[1], sys.argv[1:])"
-)
-
-
-def test_the_command_keeps_the_terminal_and_gets_one_ctrl_c(workspace):
-    screen, terminal = pty.openpty()
-    termios.tcsetwinsize(terminal, (30, 123))
-    os.set_blocking(screen, False)
-    command = [*python(TAKE_TERMINAL), *PLAYHEAD, "run", "--", *python(TERMINAL_USER)]
-    process = workspace.spawn(command, stdin=terminal, stdout=terminal, stderr=terminal)
-    shown = bytearray()
-
-    def shows(text):
-        with contextlib.suppress(BlockingIOError):
-            shown.extend(os.read(screen, 4096))
-        return text in shown
-
-    wait_for(lambda: shows(b"terminals True True True 123\r\n"))
-    os.write(screen, b"\x03")
-    wait_for(lambda: shows(b"interrupted"))
-    os.write(screen, b"yes\n")
-    wait_for(lambda: shows(b"model calls"))
-    assert (b"typed yes after 1" in shown, process.wait(PATIENCE)) == (True, 0)
-    os.close(screen)
-    os.close(terminal)

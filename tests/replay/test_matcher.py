@@ -127,3 +127,33 @@ def test_an_uploads_random_boundary_does_not_count():
 
     matcher = Matcher(recording_of(replace(exchange(b"", b"{}"), request=upload("aaa"))), [])
     assert matcher.match("openai", upload("bbb")).n == 1
+
+
+def test_an_inserted_message_is_shown_as_such():
+    system = {"role": "system", "content": "Be brief."}
+    miss = ask(matcher_of(question()), question(messages=[system, *question()["messages"]]))
+    assert (miss.path, miss.recorded, json.loads(miss.received)) == ("messages[0]", "(absent)", system)
+    assert miss.other_paths == ()
+
+
+@pytest.mark.parametrize(
+    ("recorded", "received"),
+    [
+        ("/models/google/gemini-pro:generateContent", "/models/google/gemini-flash:generateContent"),
+        ("/surveys/1/responses", "/surveys/2/responses"),
+        ("/find?key_word=rome", "/find?key_word=paris"),
+    ],
+)
+def test_a_path_that_says_what_was_asked_counts(recorded, received):
+    matcher = matcher_of({}, path=recorded)
+    assert (ask(matcher, {}, received).path, ask(matcher, {}, recorded)) == ("endpoint", 1)
+
+
+@pytest.mark.parametrize(
+    ("recorded", "received", "matches"),
+    [("via-staging", "via-production", False), ("via-search", "openai", False), ("local", "openai", True)],
+)
+def test_another_service_does_not_get_this_ones_reply(recorded, received, matches):
+    call = replace(exchange({}, {}, path="/item"), upstream=recorded)
+    found = Matcher(recording_of(call), []).match(received, call.request)
+    assert isinstance(found, Take) if matches else (found.path, found.recorded) == ("upstream", recorded)

@@ -72,6 +72,7 @@ CREATE TABLE IF NOT EXISTS runs (
     ts DateTime64(6, 'UTC') CODEC(ZSTD(1)),
     status LowCardinality(String),
     quiet_at Nullable(DateTime64(6, 'UTC')) COMMENT 'from then on, a running run counts as incomplete',
+    replay_of String CODEC(ZSTD(1)) COMMENT 'empty unless the run is a replay',
     tags Map(String, String) CODEC(ZSTD(3)),
     summary String CODEC(ZSTD(3)) COMMENT 'JSON, as the API returns it'
 ) ENGINE = ReplacingMergeTree(version)
