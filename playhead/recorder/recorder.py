@@ -30,7 +30,7 @@ from playhead.store.database import ClickHouse
 
 log = logging.getLogger(__name__)
 
-_BATCH_BYTES = 48 * 2**20
+_BATCH_BYTES = 16 * 2**20  # a batch takes many times its size in memory on its way in
 _BATCH_ENTRIES = 5000
 
 
