@@ -27,6 +27,7 @@ from playhead.schemas.runs import Placement
 from playhead.store import reading
 from playhead.store.batch import Batch, Layout, StoredStep, day_of
 from playhead.store.database import ClickHouse
+from playhead.store.migrate import try_a_write
 
 log = logging.getLogger(__name__)
 
@@ -61,8 +62,8 @@ class Recorder:
             if not intake.taken:
                 raise
             if intake.taken == 1:
-                log.exception("could not store an entry of the journal")
                 intake.skip()
+                log.exception("could not store an entry of the journal")
             self._intake, self._most = self._start(), intake.taken // 2 or _BATCH_ENTRIES
             return True
         self._most = self._most if more else _BATCH_ENTRIES
@@ -84,6 +85,7 @@ class _Intake:
         self._version: int | None = None
 
     def skip(self) -> None:
+        try_a_write(self._database)  # if every write fails, the entry is not to blame and must wait
         self._tail.set_aside_latest()
         self._tail.acknowledge(set(self._batch.steps))
 
@@ -126,9 +128,11 @@ class _Intake:
                 progress.calls.add(exchange.id)
                 self._store(self._calls.setdefault(exchange.id, self._open(exchange)))
             case Replied():
-                if call := self._calls.get(entry.id):  # else its request was lost to damage or a full disk
+                if call := self._calls.get(entry.id):
                     call.exchange = with_reply(call.exchange, entry)
                     self._store(call)
+                else:  # its request was damaged, or set aside
+                    self._tail.set_aside_latest()
                 if entry.final:
                     self._take(progress, Settled(entry.id))
             case Settled():

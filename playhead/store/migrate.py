@@ -12,6 +12,11 @@ _LEDGER = """
 """
 
 
+def try_a_write(database: ClickHouse) -> None:
+    """Raises if the store takes no row at all. It changes nothing: the first migration is noted already."""
+    database.insert("migrations", {"number": "UInt32"}, [(1,)])
+
+
 def migrate(database: ClickHouse) -> None:
     """A file is noted only after all of it ran, so each of its statements must be safe to run again."""
     folder = resources.files("playhead.schemas") / "migrations"

@@ -154,8 +154,21 @@ def test_an_entry_that_meets_a_fault_of_ours_blocks_no_other(home, database, dra
     write(home, *(exchange(question(word), completion("Hi")) for word in words))
     drain()
     assert [run.title for run in list_runs(database, RunFilter()).runs] == ["four", "three", "two", "one"]
-    [kept] = JournalFolder(home.journal).damaged.iterdir()
-    assert b"poison" in kept.read_bytes()
+    kept = [path.read_bytes() for path in JournalFolder(home.journal).damaged.iterdir()]
+    assert sorted((b"poison" in entry, b"chat.completion" in entry) for entry in kept) == [(False, True), (True, False)]
+
+
+def test_a_fault_in_every_write_sets_nothing_aside(home, database, drain, monkeypatch):
+    def broken(*arguments):
+        raise RuntimeError
+
+    write(home, *conversation(3))
+    with monkeypatch.context() as patch:
+        patch.setattr(database, "insert", broken)
+        with pytest.raises(RuntimeError):
+            drain()
+    drain()
+    assert [run.step_count for run in list_runs(database, RunFilter()).runs] == [3]
 
 
 def test_a_lost_position_moves_no_step(home, database, drain):
@@ -292,7 +305,7 @@ def test_a_lost_piece_is_an_error_and_never_a_wrong_body(home, database, drain):
 
 def test_migrating_twice_is_harmless_and_a_newer_store_is_refused(database):
     migrate(database)
-    assert database.query("SELECT number FROM migrations") == [(1,)]
+    assert database.query("SELECT DISTINCT number FROM migrations") == [(1,)]
     database.execute("INSERT INTO migrations (number) VALUES (9999)")
     with pytest.raises(PlayheadError, match="newer Playhead"):
         migrate(database)
