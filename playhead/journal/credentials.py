@@ -24,7 +24,8 @@ _HARMLESS_WORDS = frozenset(
     {"idempotency", "page", "next", "continuation", "cursor", "cache", "sort", "max", "count", "word", "words"}
 )
 _SECRET_VARIABLE = re.compile(r"(?:(?:^|_)(?:API_?KEY|TOKEN|SECRET|(?:ACCESS|SECRET)_KEY)|PASSWORD)$", re.IGNORECASE)
-_RANDOM_VALUE = re.compile(r"(?=\D*\d)\w[\w+/=-]{19,}")  # tells OPENAI_KEY from PARTITION_KEY
+_RANDOM_RUN = re.compile(r"(?<![^\W_])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[^\W_]{12}")  # tells OPENAI_KEY from S3_KEY
+_UNFILLED = re.compile(r"your[_ -]|[_ -]here$|change[_ -]?me", re.IGNORECASE)
 _SECRET_FIELD = re.compile(r"(?:api|app|access|auth|client|refresh)[_-]?(?:key|token|secret)|password", re.IGNORECASE)
 # A model call is parsed only if it has its API's sign, since this runs on the relay's path.
 _SIGNS = {"anthropic": b'"mcp_servers"', "openai-responses": b'"mcp"', "openai-chat": b'"data_sources"'}
@@ -43,8 +44,9 @@ def names_a_secret(name: str) -> bool:
 
 def in_environment(environment: Mapping[str, str]) -> Iterator[str]:
     for name, value in environment.items():
-        if _SECRET_VARIABLE.search(name) or (name.upper().endswith("_KEY") and _RANDOM_VALUE.fullmatch(value)):
-            yield value
+        if _SECRET_VARIABLE.search(name) or (name.upper().endswith("_KEY") and _RANDOM_RUN.search(value)):
+            if _RANDOM_RUN.search(value) or not _UNFILLED.search(value):
+                yield value
         elif found := re.match(r"[\w+]+://[^/:@]*:([^/]+)@", value):
             yield unquote(found[1])
 
@@ -107,14 +109,30 @@ def _texts(fields: Any) -> Headers:
     return tuple((name.lower(), value) for name, value in obj(fields).items() if isinstance(value, str))
 
 
-def spans_in_argument(argument: str) -> Iterator[tuple[int, int]]:
-    """Where one argument, such as a shell's script, has `--api-key X`, `TOKEN=X` or `Authorization: Bearer X`."""
+def spans_in_argument(before: str, argument: str) -> Iterator[tuple[int, int]]:
+    """Where an argument has a credential. Only a script or a header is searched, since any other may be a prompt."""
+    name, equals, value = argument.partition("=")
+    if re.fullmatch(r"--?[\w-]+", before) and names_a_secret(before) and not argument.startswith("-"):
+        yield 0, len(argument)
+    elif is_script(before) or before in ("-H", "--header"):
+        yield from _spans_in_script(argument)
+    elif value and re.fullmatch(r"[\w-]+", name) and names_a_secret(name):
+        yield len(name + equals), len(argument)
+
+
+def is_script(before: str) -> bool:
+    """Whether the argument after this one is a program's text, as with `sh -c` or `bash -lc`."""
+    return bool(re.fullmatch(r"-[a-z]{0,3}c", before))
+
+
+def _spans_in_script(script: str) -> Iterator[tuple[int, int]]:
+    """`--api-key X`, `TOKEN=X` or `Authorization: Bearer X`, but not a reference such as $TOKEN or getenv(...)."""
     end = 0
-    for found in _NAMED_IN_TEXT.finditer(argument):
+    for found in _NAMED_IN_TEXT.finditer(script):
         name = found[1] or found[2] or found[3]
-        is_prose = found[3] and "-" not in name and name.lower() not in ("authorization", "cookie")
-        if found.start() < end or is_prose or not names_a_secret(name):
+        is_a_word = name.isalpha() and not name.isupper() and name.lower() not in ("authorization", "cookie")
+        if found.start() < end or is_a_word or not names_a_secret(name):
             continue
-        if value := _VALUE_IN_TEXT.match(argument, found.end()):
+        if (value := _VALUE_IN_TEXT.match(script, found.end())) and not re.search(r"^\$|[(\[]", value[1]):
             start, end = value.span(1)
             yield start, end

@@ -95,13 +95,11 @@ class Scrubber:
         """A command line without the credentials in its flags, assignments, headers and URLs."""
         kept = []
         for before, argument in zip(["", *arguments], arguments, strict=False):
-            follows_flag = re.fullmatch(r"--?[\w-]+", before) and names_a_secret(before) and argument[:1] != "-"
-            argument = re.sub(r"\w+://[^\s'\"]+", lambda found: self.url(found[0]), argument)
-            spans = [(0, len(argument))] if follows_flag else list(credentials.spans_in_argument(argument))
-            for start, end in reversed(spans):
-                if not argument.startswith("$", start):  # a script's reference to a variable is no secret
-                    self._learn([argument[start:end]])
-                    argument = argument[:start] + REDACTED + argument[end:]
+            for start, end in reversed(list(credentials.spans_in_argument(before, argument))):
+                self._learn([argument[start:end]])
+                argument = argument[:start] + REDACTED + argument[end:]
+            url = r"\b\w++://[^\s'\"]+" if credentials.is_script(before) else r"\b\w++://\S+"
+            argument = re.sub(url, lambda found: self.url(found[0]), argument)
             kept.append(argument)
         return [self.text(argument) for argument in kept]
 

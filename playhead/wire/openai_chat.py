@@ -166,7 +166,8 @@ def read_stream(chunks: list[Json]) -> Reply:
     calls = _Calls()
     for chunk in chunks:
         head |= {name: chunk[name] for name in ("id", "model", "service_tier", "error") if chunk.get(name)}
-        if "choices" not in chunk and chunk.get("code") and chunk.get("message"):  # an error with no envelope
+        has_failing_code = as_text(chunk.get("code")).lower() not in ("", "0", "200", "ok", "success")
+        if has_failing_code and "choices" not in chunk and chunk.get("message"):  # an error with no envelope
             head["error"] = chunk
         if usage := _reported_usage(chunk):
             head["usage"] = obj(head.get("usage")) | {name: n for name, n in usage.items() if n is not None}
@@ -185,7 +186,8 @@ def read_stream(chunks: list[Json]) -> Reply:
     ]
     rest = [part for part in parts if not isinstance(part, Thinking | Text | Refusal)]
     message = Message(
-        "assistant", (*said, *rest, *(draft.finish() for draft in calls.drafts if draft.name or draft.fragments))
+        "assistant",
+        (*said, *rest, *(draft.finish() for draft in calls.drafts if draft.name or "".join(draft.fragments).strip())),
     )
     return replace(read_reply(head | {"choices": [ending]}), message=message, complete="finish_reason" in ending)
 

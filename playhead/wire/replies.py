@@ -47,10 +47,12 @@ def read_reply(api: Api, body: bytes) -> Reply:
 def holds_an_error(body: bytes) -> bool:
     """Whether a reply of any API, or some events of its stream, report an error in spite of their status."""
     documents = [event for event, _ in _events(body)] if is_stream(body) else [jsontext.loads_or_none(body)]
-    places = (
-        place for one in map(obj, documents) for place in (one, one.get("response"), *objects(one.get("choices")))
-    )
-    return any(error_in(obj(place)) for place in places)
+    return any(map(_is_error, map(obj, documents)))
+
+
+def _is_error(document: Json) -> bool:
+    places = (document, obj(document.get("response")), obj(document.get("result")), *objects(document.get("choices")))
+    return document.get("status") == "error" or any(map(error_in, places))
 
 
 def first_token_offset(api: Api, body: bytes) -> int | None:

@@ -90,6 +90,8 @@ def test_secrets_are_told_from_other_variables():
     names = ["OPENAI_API_KEY", "GITHUB_TOKEN", "DB_PASSWORD", "PGPASSWORD", "SSH_AUTH_SOCK", "MAX_TOKENS", "PATH"]
     environment = {name: name for name in names} | {
         "AZURE_OPENAI_KEY": KEY,
+        "S3_KEY": "reports/2026/quarterly-summary",
+        "SLACK_BOT_TOKEN": "your_token_here",
         "PARTITION_KEY": "customer_account_identifier",
         "DATABASE_URL": "postgresql+psycopg://app:p%40ssword@db/app",
     }
@@ -109,9 +111,22 @@ def test_a_shells_script_loses_its_credentials(script):
     assert Scrubber().command(["sh", "-c", script % KEY])[2] == script % REDACTED
 
 
-def test_prose_and_references_stay_in_a_command_line():
-    command = ["agent", "Find the key: understanding", 'curl -H "Authorization: Bearer $OPENAI_API_KEY"']
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["agent", "Why does sorted(rows, key=operator.itemgetter) fail? Explain the --password authentication flow"],
+        ["sh", "-c", 'curl -H "Authorization: Bearer $OPENAI_API_KEY"; agent "Find the key: understanding"'],
+        ["python", "-c", 'OpenAI(api_key=os.environ.get("KEY")); sorted(rows, key=operator.itemgetter)'],
+    ],
+)
+def test_prompts_and_references_stay_in_a_command_line(command):
     assert Scrubber().command(command) == command
+
+
+@pytest.mark.parametrize("secret", ["$uperSecret12345", "Xk3&p9q;Lm2vTz8", "correct horse battery", "pa'ssword12345"])
+def test_all_of_an_arguments_value_is_the_credential(secret):
+    for command in (["--password", secret], [f"--password={secret}"], [f"https://me:{secret.replace(' ', '')}@host"]):
+        assert secret[-5:] not in " ".join(Scrubber().command(command))
 
 
 @pytest.mark.parametrize(
@@ -141,6 +156,8 @@ def test_a_short_secret_stays_in_an_answer_and_goes_from_an_error_inside_a_200()
     scrubber = Scrubber(["postgres"])
     answer = Response(200, (), b'{"error": null, "output": [{"input": {"error": "Use postgres."}}]}')
     assert scrubber.response(answer) == answer
+    for error in (b'{"status": "error", "message": "bad key postgres"}', b'{"result": {"error": "bad key postgres"}}'):
+        assert b"postgres" not in scrubber.response(Response(200, (), error)).body
     said, failed = sse(chunk(content="Use postgres."), {"error": {"message": "bad key postgres"}})
     scrubbed_stream = scrubber.response(Response(200, (), said + failed)).body
     assert scrubbed_stream == said + failed.replace(b"postgres", REDACTED.encode())

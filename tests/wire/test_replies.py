@@ -265,3 +265,9 @@ def test_a_keep_alive_is_no_error_and_half_an_event_is_a_cut():
     assert streamed("openai-chat", "ping", chunk("stop", content="Hi"), "[DONE]").error is None
     reply = streamed("openai-chat", chunk(content="Hi"), '{"choices": [{"del')
     assert (reply.error, reply.complete) == (None, False)
+
+
+def test_a_success_code_is_no_error_and_a_trailing_newline_no_call():
+    fragments = [fragment("{}", "a", index=0, id="1"), fragment("\n", index=0, id="2")]
+    reply = streamed("openai-chat", *fragments, {"code": 200, "message": "success"}, "[DONE]")
+    assert (reply.error, [call.name for call in reply.message.calls]) == (None, ["a"])
