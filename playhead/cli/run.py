@@ -39,11 +39,11 @@ def run(
     from playhead.journal.scrub import Scrubber
     from playhead.journal.writer import JournalWriter
     from playhead.proxy.command import check_command
-    from playhead.proxy.dotenv_file import find_dotenv
+    from playhead.proxy.dotenv_file import KeyChecked, find_dotenv
     from playhead.proxy.live import Live
     from playhead.proxy.neighbour import Neighbour
     from playhead.proxy.private import run_behind_proxy
-    from playhead.proxy.variables import KEY_VARIABLE, Redirection, urls_in_dotenv
+    from playhead.proxy.variables import Redirection, keys_in, urls_in_dotenv
     from playhead.schemas.config_file import load_config, parse_upstream_flags
     from playhead.schemas.exchange import now
     from playhead.schemas.home import Home
@@ -56,7 +56,7 @@ def run(
         check_tape_path(save)
     home, moved = Home.find(os.environ), parse_upstream_flags(upstream or [])
     dotenv = find_dotenv(command, Path())
-    followed = urls_in_dotenv(dotenv, os.environ, via or [], moved)
+    followed = urls_in_dotenv(dotenv.values, os.environ, via or [], moved)
     redirection = Redirection.of({**os.environ, **followed}, via or [])
     config = load_config(home, os.environ, config_file, redirection.urls | moved)
     scrubber = Scrubber([*credentials.in_environment(os.environ), *credentials.in_environment(dotenv.values)])
@@ -64,12 +64,10 @@ def run(
         say(f"playhead: {variable} is {scrubber.url(url)}, from {dotenv.path}")
     for name in moved.keys() - redirection.names.values():
         say(_UNREACHED.format(name=name, others=", ".join(dict.fromkeys(redirection.names.values()))))
-    keys = sorted(
-        name for name, value in {**dotenv.values, **os.environ}.items() if value and KEY_VARIABLE.fullmatch(name)
-    )
-    started = Started(command, _tags(tag or []), redirection.unusual, keys)
+    started = Started(command, _tags(tag or []), redirection.unusual, keys_in(os.environ), keys_in(dotenv.values))
+    guessed = {redirection.names[variable] for variable in followed if variable not in (via or [])}
     with JournalWriter(home) as journal:
-        live = Live(Neighbour.find(home))
+        live = KeyChecked(Live(Neighbour.find(home)), dotenv, guessed - moved.keys())
         outcome = run_behind_proxy(started, config, live, journal, redirection.names, os.environ, scrubber)
     recording = outcome.recording
     if not len(recording):

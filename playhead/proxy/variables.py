@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from playhead.proxy.dotenv_file import Dotenv
 from playhead.schemas.config import BUILT_IN_UPSTREAMS, is_http_url
 from playhead.schemas.errors import PlayheadError
 
@@ -55,33 +54,21 @@ class Redirection:
 
 
 def urls_in_dotenv(
-    dotenv: Dotenv, environment: Mapping[str, str], via: Iterable[str], moved: Collection[str]
+    dotenv: Mapping[str, str], environment: Mapping[str, str], via: Iterable[str], moved: Collection[str]
 ) -> dict[str, str]:
-    """By variable, the file's URLs that the command would have used. `moved` are the upstreams that a flag names.
-
-    The command is taken to load the file if its key must come from there. A wrong guess would send a key to the wrong
-    host, so any other case is refused.
-    """
-    unset = {variable: url for variable, url in dotenv.values.items() if not environment.get(variable)}
+    """By variable, the URLs that a .env file would add. `moved` are the upstreams that a flag names."""
+    unset = {variable: url for variable, url in dotenv.items() if not environment.get(variable) and is_http_url(url)}
     urls = {variable: unset[variable] for variable in via if variable in unset}
     for name, sdk in SDKS.items():
-        if name in moved or any(map(environment.get, sdk.urls)):
-            continue
-        built_in = BUILT_IN_UPSTREAMS[name].removesuffix("/v1")
-        found = {
-            one: unset[one]
-            for one in sdk.urls
-            if one in unset and unset[one].rstrip("/").removesuffix("/v1") != built_in
-        }
-        has_other_key = any(environment.get(key) not in (None, "", dotenv.values.get(key)) for key in sdk.keys)
-        if found and (has_other_key or not any(map(dotenv.values.get, sdk.keys))):
-            variable = next(iter(found))
-            raise PlayheadError(
-                f"{dotenv.path} sets {variable}, and Playhead cannot tell whether the command loads that file. "
-                f"Say where its calls go: export {variable}, or add --upstream {name}=URL."
-            )
-        urls |= found
+        exported = [environment[variable] for variable in sdk.urls if environment.get(variable)]
+        known = {url.rstrip("/") for url in exported or [BUILT_IN_UPSTREAMS[name]]}
+        if name not in moved:
+            urls |= {one: unset[one] for one in sdk.urls if one in unset and unset[one].rstrip("/") not in known}
     return urls
+
+
+def keys_in(variables: Mapping[str, str]) -> list[str]:
+    return sorted(name for name, value in variables.items() if value and KEY_VARIABLE.fullmatch(name))
 
 
 def pointed_at(proxy_url: str, names: Mapping[str, str], environment: Mapping[str, str]) -> dict[str, str]:

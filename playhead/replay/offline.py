@@ -11,7 +11,7 @@ from playhead.journal.entries import Sink
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.dotenv_file import find_dotenv
 from playhead.proxy.private import run_behind_proxy
-from playhead.proxy.variables import KEY_VARIABLE, SDKS, Redirection
+from playhead.proxy.variables import KEY_VARIABLE, SDKS, Redirection, keys_in
 from playhead.replay.matcher import Matcher
 from playhead.replay.normal_form import compile_ignores
 from playhead.replay.player import MISS_HEADER, Player
@@ -26,14 +26,12 @@ from playhead.wire.apis import api_of
 from playhead.wire.prompts import PromptReader
 
 _PLACEHOLDER_KEY = "playhead-offline-replay"
-# A group is left alone if any of it is set: SDKs complain about, or prefer, a second key.
-_PROVIDER_KEYS = (
-    *(sdk.keys for sdk in SDKS.values()),
+# By SDK, the keys that it is used with. A group is left alone if any of it is set: SDKs complain about a second key.
+_KEY_GROUPS = {name: [sdk.keys] for name, sdk in SDKS.items()}
+_KEY_GROUPS["openai"] += [
     ("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN"),
-    ("DEEPSEEK_API_KEY",),
-    ("DASHSCOPE_API_KEY",),
-    ("OPENROUTER_API_KEY",),
-)
+    *((f"{name}_API_KEY",) for name in ("DEEPSEEK", "DASHSCOPE", "OPENROUTER")),
+]
 _LONGEST_TASK = 100_000  # bytes; the system refuses to start a program with a much longer variable
 _NOWHERE = "http://tape.invalid"
 
@@ -68,7 +66,7 @@ class OfflineReplay:
     ) -> Report:
         """With a journal, the replay is recorded as a run of its own."""
         recorded = Started.among(self._recording.events)
-        variables, keys = (recorded.variables, recorded.keys) if recorded else ({}, [])
+        variables = recorded.variables if recorded else {}
         names = Redirection.of({}).names | _usable(variables)
         # Any name that the tape knows is an upstream, and none has an address.
         named = (*config.upstreams, *names.values(), *(take.exchange.upstream for take in self._matcher.takes))
@@ -82,18 +80,37 @@ class OfflineReplay:
             task = ""
         dotenv = find_dotenv(command, Path()).values
         scrubber = Scrubber([*credentials.in_environment(environment), *credentials.in_environment(dotenv)])
+        placeholders = self._placeholders(recorded, environment, dotenv)
         player = Player(self._matcher, config.proxy.max_body_bytes, scrubber, keep_ids=journal is None)
         started = Started(
             [argument.replace("{input}", task) for argument in command],
             variables=variables,
-            keys=keys,
+            keys=keys_in({**environment, **placeholders}),
             replay_of=self._recording.run,
         )
         # The Agents SDK exports its traces straight to OpenAI, whatever the base URL.
-        offline = {**environment, **_placeholders(keys, environment, dotenv), "OPENAI_AGENTS_DISABLE_TRACING": "1"}
+        offline = {**environment, **placeholders, "OPENAI_AGENTS_DISABLE_TRACING": "1"}
         outcome = run_behind_proxy(started, config, player, journal, names, offline | {"PLAYHEAD_TASK": task}, scrubber)
         run = outcome.recording.run if journal else None
         return judge(self._recording, self._matcher.takes, player.played, player.misses, outcome, run)
+
+    def _placeholders(
+        self, recorded: Started | None, environment: Mapping[str, str], dotenv: Mapping[str, str]
+    ) -> dict[str, str]:
+        """For the keys that the recorded command had, and few others: an agent may choose its provider by them."""
+        group_of = {name: group for groups in _KEY_GROUPS.values() for group in groups for name in group}
+        exported, in_file = (recorded.keys, recorded.dotenv_keys) if recorded else ([], [])
+        # A placeholder would hide what .env still has, which a tool that runs again needs.
+        names = [name for name in exported if name in group_of or name not in dotenv]
+        names += [name for name in in_file if name not in dotenv]
+        calls = [take.exchange for take in self._matcher.takes]
+        used = {name for call in calls for name in (call.upstream, (api_of(call.request) or "").partition("-")[0])}
+        for sdk, groups in _KEY_GROUPS.items():
+            is_known = any(name in exported or name in in_file for group in groups for name in group)
+            if not recorded or (sdk in used and not is_known):
+                names += [group[0] for group in groups]
+        unset = (name for name in names if not any(map(environment.get, group_of.get(name, (name,)))))
+        return dict.fromkeys(filter(KEY_VARIABLE.fullmatch, unset), _PLACEHOLDER_KEY)
 
     def _task(self) -> str:
         reader = PromptReader()
@@ -111,15 +128,3 @@ def _usable(variables: Mapping[str, str]) -> dict[str, str]:
         for variable, name in variables.items()
         if variable and not {"=", "\0"} & set(variable) and not upstream_name_problem(name)
     }
-
-
-def _placeholders(recorded: Sequence[str], environment: Mapping[str, str], dotenv: Mapping[str, str]) -> dict[str, str]:
-    """For the keys that the recorded command had and no others, since an agent may choose its provider by them.
-
-    If it is not known to have had any provider's, each gets one. A tool's key in .env is not hidden: tools run again.
-    """
-    groups = {name: group for group in _PROVIDER_KEYS for name in group}
-    names = [name for name in recorded if KEY_VARIABLE.fullmatch(name) and (name in groups or name not in dotenv)]
-    if groups.keys().isdisjoint(names):
-        names += [group[0] for group in _PROVIDER_KEYS]
-    return {name: _PLACEHOLDER_KEY for name in names if not any(map(environment.get, groups.get(name, (name,))))}

@@ -38,6 +38,7 @@ class Started(_EventData, frozen=True):
     tags: dict[str, str] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)  # the upstream's name for each --via variable
     keys: list[str] = field(default_factory=list)  # the names of the key variables that were set
+    dotenv_keys: list[str] = field(default_factory=list)  # and of those in a .env file, which it may not have loaded
     replay_of: str | None = None
 
 

@@ -163,6 +163,14 @@ def test_only_the_keys_that_the_recorded_command_had_get_a_placeholder(workspace
     assert replay(workspace, *command)[0].stdout == " \nHi\n"
 
 
+def test_a_key_of_unknown_origin_gets_a_placeholder_and_one_in_an_unloaded_dotenv_does_not(workspace, upstream):
+    (workspace.folder / ".env").write_text(f"ANTHROPIC_API_KEY={KEY}")
+    command = ["sh", "-c", 'echo "${ANTHROPIC_API_KEY:+anthropic}"; "$@"', "sh", *SMALL_AGENT, "a"]
+    sourced = ["env", f"OPENAI_API_KEY={KEY}", *command]
+    done = workspace.record(upstream(says("Hi")), *sourced, OPENAI_API_KEY="", ANTHROPIC_API_KEY="")
+    assert replay(workspace, *command)[0].stdout == done.stdout == "\nHi\n"
+
+
 def test_a_secret_of_the_replaying_machine_causes_no_miss_and_a_redacted_step_is_named(workspace, upstream):
     questions = ["Is test_password weak?", f"Is {KEY} valid?"]
     workspace.record(upstream(says("Hi")), *SMALL_AGENT, *questions)

@@ -1,0 +1,70 @@
+import asyncio
+
+import pytest
+
+from playhead.proxy.dotenv_file import Dotenv, KeyChecked, find_dotenv
+from playhead.proxy.source import Call
+from playhead.proxy.variables import urls_in_dotenv
+from playhead.schemas.exchange import Request
+
+URL = {"OPENAI_BASE_URL": "http://a/v1"}
+
+
+@pytest.mark.parametrize(
+    ("in_file", "environment", "moved", "followed"),
+    [
+        (URL, {}, [], URL),
+        (URL, {"OPENAI_API_BASE": "http://b"}, [], URL),
+        (URL, {"OPENAI_API_BASE": "http://a/v1"}, [], {}),
+        (URL, {"OPENAI_BASE_URL": "http://b"}, [], {}),
+        (URL, {}, ["openai"], {}),
+        ({"OPENAI_BASE_URL": "https://api.openai.com/v1/", "ANTHROPIC_BASE_URL": "<fill in>"}, {}, [], {}),
+        ({"S": "http://s", "OTHER": "http://o"}, {}, [], {"S": "http://s"}),
+    ],
+)
+def test_the_files_url_is_followed_unless_another_beats_it(in_file, environment, moved, followed):
+    assert urls_in_dotenv(in_file, environment, ["S"], moved) == followed
+
+
+@pytest.mark.parametrize(
+    ("upstream", "url", "key", "sent"),
+    [
+        ("openai", "https://third.test", "from-file", True),
+        ("openai", "https://third.test", "another", False),
+        ("openai", "http://127.0.0.1:11434/v1", "ollama", True),
+        ("anthropic", "https://first.test", "another", True),
+    ],
+)
+def test_a_key_is_never_sent_to_a_guessed_host(upstream, url, key, sent):
+    class Source(list):
+        async def answer(self, call):
+            self.append(call)
+
+    source, request = Source(), Request("POST", "/chat/completions", (("authorization", f"Bearer {key}"),))
+    checked = KeyChecked(source, Dotenv(values={"DEEPSEEK_API_KEY": "from-file"}), {"openai"})
+    answer = asyncio.run(checked.answer(Call(upstream, url, request)))
+    assert bool(source) == sent
+    assert sent or b"--upstream openai=URL" in asyncio.run(answer.read())[0]
+
+
+@pytest.mark.parametrize(
+    ("command", "found"),
+    [
+        (["python", "app/src/agent.py"], "inner"),
+        (["python", "-m", "app.src.agent"], "inner"),
+        (["uvicorn", "app.src.agent:server"], "inner"),
+        (["npm", "start", "x" * 5000], "outer"),
+    ],
+)
+def test_the_file_nearest_the_script_is_read_as_people_save_it(tmp_path, command, found):
+    (tmp_path / "app" / "src").mkdir(parents=True)
+    (tmp_path / "app" / "src" / "agent.py").touch()
+    (tmp_path / ".env").write_text("A=outer")
+    (tmp_path / "app" / ".env").write_bytes(b'\xef\xbb\xbfexport A="inner" # \xc3\xdc\r\nnot a setting\r\nB=\r\n')
+    assert find_dotenv(command, tmp_path).values == {"A": found}
+
+
+def test_an_exported_variable_wins_inside_the_files_values(tmp_path, monkeypatch):
+    monkeypatch.setenv("GATEWAY", "http://production")
+    (tmp_path / ".env").write_text("GATEWAY=http://development\nOPENAI_BASE_URL=${GATEWAY}/v1")
+    assert find_dotenv([], tmp_path).values["OPENAI_BASE_URL"] == "http://production/v1"
