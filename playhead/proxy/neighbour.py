@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from playhead.proxy.guard import is_loopback
-from playhead.schemas.files import replacing
+from playhead.schemas.files import posted
 from playhead.schemas.home import Home
 
 RECORDED_HEADER = "x-playhead-recorded"
@@ -39,9 +39,5 @@ class Neighbour(msgspec.Struct, frozen=True):
 @contextlib.contextmanager
 def announced(home: Home, port: int) -> Iterator[Neighbour]:
     neighbour = Neighbour(port, secrets.token_urlsafe(16))
-    with replacing(home.proxy_file, 0o600) as file:
-        file.write(msgspec.json.encode(neighbour))
-    try:
+    with posted(home.proxy_file, msgspec.json.encode(neighbour)):
         yield neighbour
-    finally:
-        home.proxy_file.unlink(missing_ok=True)

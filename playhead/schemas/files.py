@@ -81,3 +81,14 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise PlayheadError(f"cannot write {path}: {error.strerror or error}. Nothing was replaced.") from None
+
+
+@contextlib.contextmanager
+def posted(path: Path, content: bytes) -> Iterator[None]:
+    """A file that only this user can read, for as long as the block lasts."""
+    with replacing(path, 0o600) as file:
+        file.write(content)
+    try:
+        yield
+    finally:
+        path.unlink(missing_ok=True)

@@ -8,7 +8,7 @@ from typing import Self
 
 import msgspec
 
-from playhead.schemas.files import replacing
+from playhead.schemas.files import posted
 from playhead.schemas.home import Home
 from playhead.store.database import Parameters, Row, StoreError
 
@@ -31,12 +31,8 @@ class Question(msgspec.Struct, frozen=True):
 def announced(home: Home, host: str, port: int) -> Iterator[Address]:
     """Tells this user's other processes, and nobody else, how to ask."""
     address = Address(host, port, secrets.token_urlsafe(32))
-    with replacing(home.owner_file, 0o600) as file:
-        file.write(msgspec.json.encode(address))
-    try:
+    with posted(home.owner_file, msgspec.json.encode(address)):
         yield address
-    finally:
-        home.owner_file.unlink(missing_ok=True)
 
 
 class ThroughOwner:
