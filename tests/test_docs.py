@@ -10,7 +10,7 @@ import typer
 from playhead.cli.app import build_app
 from playhead.replay.matcher import Miss
 from playhead.replay.verdict import Report
-from playhead.schemas import config, runs
+from playhead.schemas import config, runs, stats
 from playhead.schemas.config_file import load_config
 from playhead.schemas.home import Home
 
@@ -33,8 +33,35 @@ def test_every_command_and_flag_is_documented():
 @pytest.mark.parametrize(
     ("name", "kinds"),
     [
-        ("configuration", [config.Upstream, config.Price, config.ProxySettings, config.StoreSettings]),
-        ("api", [runs.Run, runs.Step, runs.Finding, runs.Usage, runs.ToolOutcome]),
+        (
+            "configuration",
+            [
+                config.Upstream,
+                config.Price,
+                config.ProxySettings,
+                config.StoreSettings,
+                config.ToolSettings,
+                config.FindingSettings,
+            ],
+        ),
+        (
+            "api",
+            [
+                runs.Run,
+                runs.Step,
+                runs.Finding,
+                runs.Usage,
+                runs.ToolUse,
+                runs.PathLink,
+                runs.FanOut,
+                runs.Gate,
+                runs.Score,
+            ],
+        ),
+        (
+            "stats",
+            [stats.Stats, stats.CauseStats, stats.ToolStats, stats.GateStats, stats.CallStats, stats.VersionDetail],
+        ),
         ("replay", [Report, Miss]),
     ],
 )

@@ -1,100 +1,171 @@
-"""Chooses each step's run and parent. It remembers a bounded number of the latest steps."""
+"""Chooses each step's run and parent, by the rules that docs/runs.md lists in the same order."""
 
 import hashlib
-from collections import OrderedDict
-from datetime import datetime, timedelta
+from collections.abc import Iterable
+from datetime import timedelta
 
-from msgspec import Struct
-
-from playhead.analysis.history import Trace
+from playhead.analysis import clues, echoes
+from playhead.analysis.digests import hashed
+from playhead.analysis.endings import Ending, Endings, asked_key, grown_key
+from playhead.analysis.history import Trace, Turn, echo_of, is_telling, reply_key
+from playhead.analysis.setups import Setup
 from playhead.schemas.exchange import Exchange
+from playhead.schemas.messages import squeezed
+from playhead.schemas.readings import tool_step_id
 from playhead.schemas.runs import Placement
+from playhead.wire.dialect import Prompt
 
-REMEMBERED_STEPS = 50_000
-_MOST_TWINS = 1000  # steps with one history; it bounds the work of breaking a tie
+TOOL_PATIENCE = timedelta(minutes=10)
 _RETRY_WINDOW = timedelta(minutes=2)  # as long as the SDKs wait on a retry-after
 _CLOCK_SLACK = timedelta(milliseconds=50)
+_MOST_GROWN = 64  # every conversation of one message has the same stem, and each try hashes the text
 
 
-class Ending(Struct, frozen=True, array_like=True):
-    """What linking keeps of a finished step. It is stored with the step, so that links outlive a process."""
-
-    step: str
-    placement: Placement
-    at: datetime
-    keys: tuple[bytes, ...]  # for a failed step, only the key of its attempt: it is never a parent
-    setup: bytes
-    call_ids: frozenset[str]
+def opening_of(prompt: Prompt, setup: Setup) -> bytes:
+    return hashed(setup.system_digest, setup.tools_digest, squeezed(prompt.task or ""))
 
 
-class Linker:
-    def __init__(self) -> None:
-        self._endings: OrderedDict[str, Ending] = OrderedDict()
-        self._by_key: dict[bytes, dict[str, Ending]] = {}
-        self._followed: set[str] = set()  # continued or retried
+def prior_of(prompt: Prompt, trace: Trace, back: int = 0) -> bytes:
+    """The reply key of the request's last assistant turn, or of one further back."""
+    if len(trace.turns) <= back:
+        return b""
+    return reply_key(trace.turns[back].cue, [message.gist for message in echo_of(prompt, trace.turns[back])])
 
-    def place(self, exchange: Exchange, trace: Trace, run: str | None = None) -> Placement:
-        """`run` is given when it is already known, as on a tape. Otherwise a label decides, if there is one."""
-        run = run or exchange.labels.run
-        if (known := self._endings.get(exchange.id)) and run in (None, known.placement.run):
-            return known.placement  # read again, as after the journal's position was lost
-        if failed := self._retried(exchange, trace, run):
-            placement = Placement(failed.placement.run, failed.placement.parent, failed.step, "retry")
-        elif found := self._continued(trace, run):
-            parent, rule = found
-            placement = Placement(parent.placement.run, parent.step, None, rule)
-        else:
-            own = hashlib.sha256(exchange.id.encode()).hexdigest()[:16]
-            placement = Placement(run or own, linked_by="label" if exchange.labels.run else None)
-        self.note(placement)
-        return placement
 
-    def note(self, placement: Placement) -> None:
-        earlier = (placement.parent, placement.retry_of)
-        self._followed.update(step for step in earlier if step and step in self._endings)
+def place(
+    endings: Endings, exchange: Exchange, prompt: Prompt, trace: Trace, setup: Setup, run: str | None = None
+) -> Placement:
+    """`run` is given when it is already known, as on a tape."""
+    headers = exchange.request.headers
+    session, trace_id = clues.session_of(headers), clues.trace_id_of(headers)
+    rule = "label" if exchange.labels.run else "session" if session else "trace" if trace_id else None
+    # An agent with no span of its own starts a new trace on every call, so a new trace rules nothing out.
+    run = run or exchange.labels.run or session or (endings.run_of_trace(trace_id) if trace_id else None)
+    if (known := endings.get(exchange.id)) and run in (None, known.placement.run):
+        return known.placement  # read again, as after the journal's position was lost
+    own = trace_id.hex()[:16] if trace_id else hashlib.sha256(exchange.id.encode()).hexdigest()[:16]
+    return _Search(endings, exchange, prompt, trace, setup, run).placement() or Placement(run or own, linked_by=rule)
 
-    def remember(self, ending: Ending) -> None:
-        self._unindex(self._endings.get(ending.step))
-        self._endings[ending.step] = ending
-        self.note(ending.placement)
-        for key in ending.keys:
-            twins = self._by_key.setdefault(key, {})
-            twins[ending.step] = ending
-            if len(twins) > _MOST_TWINS:
-                del twins[next(iter(twins))]
-        if len(self._endings) > REMEMBERED_STEPS:
-            step, oldest = self._endings.popitem(last=False)
-            self._unindex(oldest)
-            self._followed.discard(step)
 
-    def _unindex(self, ending: Ending | None) -> None:
-        if ending:
-            for key in ending.keys:
-                self._by_key.get(key, {}).pop(ending.step, None)
-                if not self._by_key.get(key):
-                    self._by_key.pop(key, None)
+class _Search:
+    def __init__(
+        self, endings: Endings, exchange: Exchange, prompt: Prompt, trace: Trace, setup: Setup, run: str | None
+    ) -> None:
+        self._endings = endings
+        self._now = exchange.started_at
+        self._prompt = prompt
+        self._trace = trace
+        self._setup = setup
+        self._run = run
 
-    def _candidates(self, key: bytes, run: str | None) -> list[Ending]:
-        return [ending for ending in self._by_key.get(key, {}).values() if run in (None, ending.placement.run)]
+    def placement(self) -> Placement | None:
+        if failed := self._retried():
+            earlier = failed.placement
+            return Placement(earlier.run, earlier.parent, failed.step, "retry", earlier.spawned_by)
+        if found := self._continued():
+            return Placement(found[0].placement.run, found[0].step, linked_by=found[1])
+        return self._spawned()
 
-    def _retried(self, exchange: Exchange, trace: Trace, run: str | None) -> Ending | None:
-        failures = [
-            ending
-            for ending in self._candidates(trace.attempt, run)
-            if ending.step not in self._followed and -_CLOCK_SLACK <= exchange.started_at - ending.at <= _RETRY_WINDOW
-        ]
-        return min(failures, key=lambda ending: ending.setup != trace.setup, default=None)
+    def _under(self, key: bytes) -> list[Ending]:
+        return self._endings.under(key, self._run)
 
-    def _continued(self, trace: Trace, run: str | None) -> tuple[Ending, str] | None:
-        for key in trace.states:
-            if candidates := self._candidates(key, run):
+    def _unfollowed(self, endings: Iterable[Ending]) -> list[Ending]:
+        return [ending for ending in endings if not self._endings.is_followed(ending)]
+
+    def _retried(self) -> Ending | None:
+        failures = self._unfollowed(self._under(self._trace.attempt))
+        recent = (ending for ending in failures if -_CLOCK_SLACK <= self._now - ending.at <= _RETRY_WINDOW)
+        return min(recent, key=lambda ending: ending.setup != self._trace.setup, default=None)
+
+    def _continued(self) -> tuple[Ending, str] | None:
+        for key in self._trace.states:
+            if candidates := self._under(key):
                 return candidates[-1], "state"
+        if grown := self._grown():
+            return grown, "history"
+        latest, earlier = next(iter(self._trace.turns), None), self._trace.turns[1:]
+        if latest and (found := self._at(latest) or self._reworded(latest)):
+            return found
+        further_back = next(filter(None, map(self._at, earlier)), None) or self._named_in_prose()
+        if latest and (cut_off := self._same_reply(latest, further_back and further_back[0].placement.run)):
+            return cut_off, "reply"
+        return further_back
 
+    def _best(self, candidates: list[Ending], proofs: set[bytes]) -> Ending | None:
         def distance(ending: Ending) -> tuple[bool, bool, bool]:
-            shares_ids = not ending.call_ids.isdisjoint(trace.call_ids)
-            return not shares_ids, ending.step in self._followed, ending.setup != trace.setup
+            is_proven = not proofs.isdisjoint((*ending.proofs, *(call.id for call in ending.calls)))
+            return not is_proven, self._endings.is_followed(ending), ending.setup != self._trace.setup
 
-        for key in trace.prefixes:
-            if candidates := self._candidates(key, run):
-                return min(candidates, key=distance), "history"  # of equals, the oldest
+        return min(candidates, key=distance, default=None)  # of equals, the oldest
+
+    def _grown(self) -> Ending | None:
+        candidates = self._unfollowed(self._under(grown_key(self._trace.stem))[-_MOST_GROWN:])
+        grown = [ending for ending in candidates if echoes.added_text(self._prompt, self._trace, ending)]
+        longest = max((ending.last.length for ending in grown if ending.last), default=0)
+        return self._best([ending for ending in grown if ending.last and ending.last.length == longest], set())
+
+    def _at(self, turn: Turn) -> tuple[Ending, str] | None:
+        """The step that gave this turn: by the history up to it, or else by its calls' ids."""
+        proofs = clues.proofs_in(echo_of(self._prompt, turn))
+        by_history = self._best(self._under(turn.after), proofs)
+        if by_history and (not proofs or not proofs.isdisjoint(by_history.proofs)):
+            return by_history, "history"
+        by_id = self._proven_by(proofs)
+        return (by_id, "call_id") if by_id else (by_history, "history") if by_history else None
+
+    def _proven_by(self, proofs: set[bytes]) -> Ending | None:
+        """An id that two replies had proves nothing."""
+        issuers = (found[0] for proof in proofs if len(found := self._under(proof)) == 1)
+        return max(issuers, key=lambda ending: (ending.at, ending.step), default=None)
+
+    def _reworded(self, turn: Turn) -> tuple[Ending, str] | None:
+        """The history is a step's, and the turn after it is not quite that step's reply."""
+        if not (asked := self._under(asked_key(turn.before))):
+            return None
+        said = echo_of(self._prompt, turn)
+        proofs = clues.proofs_in(said, in_prose=True)
+        words = b"".join([*(one.gist.words for one in said), *(squeezed(c.name) for one in said for c in one.calls)])
+        alike = [ending for ending in self._unfollowed(asked) if echoes.resembles(words, ending)]
+        found = self._best(alike + [ending for ending in asked if not proofs.isdisjoint(ending.proofs)], proofs)
+        return (found, "history") if found else None
+
+    def _named_in_prose(self) -> tuple[Ending, str] | None:
+        for message in reversed(self._prompt.messages):
+            if found := self._proven_by(clues.proofs_in([message], in_prose=True)):
+                return found, "call_id"
+        return None
+
+    def _same_reply(self, turn: Turn, likely_run: str | None) -> Ending | None:
+        """The history was cut or rewritten, and its last turn is a step's reply. That takes one more sign."""
+        prompt, trace = self._prompt, self._trace
+        candidates = self._unfollowed(self._under(prior_of(prompt, trace)))
+        if in_run := [ending for ending in candidates if ending.placement.run == (self._run or likely_run)]:
+            return in_run[-1]
+        telling = is_telling([message.gist for message in echo_of(prompt, turn)])
+        before, opening = prior_of(prompt, trace, back=1), opening_of(prompt, self._setup)
+        signed = [
+            ending
+            for ending in candidates
+            if ending.system == self._setup.system_digest
+            and (telling or ending.opening == opening or (before and ending.prior == before))
+        ]
+        return self._best(signed, set())
+
+    def _spawned(self) -> Placement | None:
+        if self._trace.states:
+            return None
+        first = self._prompt.messages[self._trace.turns[0].end if self._trace.turns else 0 :]
+        opening = opening_of(self._prompt, self._setup)
+        for key in clues.opening_keys(message for message in first if message.role == "user"):
+            calls = [
+                (self._endings.is_claimed(ending, step), ending.at, step, ending.placement.run)
+                for ending in self._unfollowed(self._under(key))
+                # A model often passes its task on to a tool. A second user with that task is no sub-agent of the first.
+                if ending.opening != opening and (self._run or self._now - ending.at <= TOOL_PATIENCE)
+                for index, call in enumerate(ending.calls)
+                if key in call.arguments and (step := tool_step_id(ending.step, index))
+            ]
+            if calls:
+                _, _, step, run = min(calls)
+                return Placement(run, linked_by="argument", spawned_by=step)
         return None

@@ -1,106 +1,84 @@
 """Reads an exchange into a step: its request when it arrives, and its reply when there is one."""
 
 import logging
-from collections.abc import Mapping
-from datetime import timedelta
+from collections.abc import Iterator
+from typing import Literal
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from playhead.analysis.history import Trace, keys_after, trace_of
-from playhead.analysis.linker import Ending, Linker
+from playhead.analysis import cache, clues
+from playhead.analysis.calls import CallChecker
+from playhead.analysis.endings import Ending, Endings, OpenCall
+from playhead.analysis.history import keys_after
 from playhead.analysis.prices import cost_of, has_both_counts
-from playhead.analysis.tool_errors import new_outcomes
-from playhead.schemas.config import Price
+from playhead.analysis.replies import ending_notes, error_of, refusal_in, reply_to
+from playhead.analysis.requests import Opening, Recall, RequestReader
+from playhead.analysis.results import call_digest
+from playhead.analysis.weight import weight_notes
+from playhead.schemas.config import Config
 from playhead.schemas.exchange import Exchange, Fault
-from playhead.schemas.messages import Message, Refusal, Thinking
+from playhead.schemas.jsontext import encodable
+from playhead.schemas.messages import Thinking
 from playhead.schemas.pieces import Cut
-from playhead.schemas.runs import Api, Placement, RequestedCall, Step, ToolOutcome
-from playhead.wire.apis import api_of
+from playhead.schemas.readings import Facts, Note, Reading
+from playhead.schemas.runs import Placement, RequestedCall, Step
 from playhead.wire.dialect import Prompt, Reply
-from playhead.wire.errors import error_of_status
-from playhead.wire.prompts import PromptReader
-from playhead.wire.replies import read_reply
 
 log = logging.getLogger(__name__)
 
-_LONGEST_TASK = 500
 _LONGEST_NAME = 300
+_ANSWERS = ("final_answer", "final_result")
 _NO_USAGE = (
     "This stream reported no usage. Ask for it with stream_options={'include_usage': True} (LangChain: "
     "stream_usage=True; Agents SDK: ModelSettings(include_usage=True)), or set stream_usage = true under "
     "[upstreams.%s] in playhead.toml."
 )
-_NO_PRICE = 'No price is known for %s. Add it under [prices."%s"] in playhead.toml.'
-
-
-class Opening(Struct, frozen=True):
-    """What is kept of a request until its reply comes."""
-
-    api: Api | None
-    model: str | None
-    task: str | None
-    tool_results: tuple[ToolOutcome, ...]
-    trace: Trace
-    placement: Placement
+_NO_PRICE = 'No price is known for %s. Add it under [prices."%s"] in playhead.toml, and run `playhead reindex`.'
 
 
 class StepReader:
-    def __init__(self, prices: Mapping[str, Price]) -> None:
-        self.linker = Linker()
-        self._prices = prices
-        self._prompts = PromptReader()
+    """What was recorded with an exchange goes before `config`. `priced` is off where only a run's shape matters."""
+
+    def __init__(self, config: Config, recall: Recall = lambda run, step: None, priced: bool = True) -> None:
+        self.endings = Endings()
+        self._prices = config.prices if priced else None
+        self._requests = RequestReader(self.endings, config.rules, recall)
+        self._calls = CallChecker()
 
     def open(
         self, exchange: Exchange, body: Cut, run: str | None = None, placement: Placement | None = None
     ) -> tuple[Opening, Prompt]:
         """`run` or the whole `placement` is given when it was chosen earlier."""
-        api = api_of(exchange.request)
-        try:
-            prompt = self._prompts.read(api, exchange.request, body) if api else Prompt()
-            trace, results = trace_of(exchange.request, prompt, body), new_outcomes(prompt)
-        except Exception:  # a fault of ours in one request must not hold up those behind it
-            log.exception("could not read the request of step %s; its bytes are kept", exchange.id)
-            prompt = Prompt()
-            trace, results = trace_of(exchange.request, prompt, body), ()
-        if placement:
-            self.linker.note(placement)
-        placement = placement or self.linker.place(exchange, trace, run)
-        task = None if placement.parent else prompt.task
-        kept = replace(trace, prefixes=())
-        return Opening(api, prompt.model, task and task.strip()[:_LONGEST_TASK], results, kept, placement), prompt
+        return self._requests.open(exchange, body, run, placement)
 
-    def read(self, opening: Opening, exchange: Exchange) -> tuple[Step, Ending | None]:
+    def read(self, opening: Opening, exchange: Exchange) -> tuple[Reading, Ending | None]:
         """The step as far as the exchange has got. Once it has ended, later requests can link to it."""
-        step = _bare_step(opening, exchange)
+        step, facts = _bare_step(opening, exchange), opening.facts
         if exchange.in_flight:
-            return step, None
+            return Reading(step, facts), None
         try:
-            reply = _reply(opening.api, exchange)
+            reply = reply_to(opening.api, exchange)
             step = self._with_reply(step, opening, exchange, reply)
+            facts = self._facts(step, opening, exchange, reply) if _has_spoken(step) else facts
+            ending = _ending(step, opening, exchange, reply)
         except Exception as error:
             log.exception("could not read the reply of step %s; its bytes are kept", exchange.id)
-            reply = Reply()
             step = replace(step, error=Fault("unreadable", f"Playhead could not read this reply: {error!r}"[:500]))
-        talks = opening.api not in (None, "openai-embeddings")
-        ending = Ending(
-            step=step.id,
-            placement=opening.placement,
-            at=exchange.started_at + timedelta(milliseconds=exchange.latency_ms or 0),
-            keys=(opening.trace.attempt,) if step.error else keys_after(opening.trace, reply) if talks else (),
-            setup=opening.trace.setup,
-            call_ids=frozenset(call.id for call in step.tool_calls if call.id and call.id.isprintable()),
-        )
-        self.linker.remember(ending)
-        return step, ending
+            ending = _ending(step, opening, exchange, Reply())
+        self.endings.remember(ending)
+        return Reading(step, facts), ending
+
+    def _cost(self, opening: Opening, exchange: Exchange, reply: Reply) -> float | None:
+        if not opening.api or self._prices is None:
+            return None
+        return 0.0 if exchange.replayed else cost_of(exchange, opening.api, opening.options.model, reply, self._prices)
 
     def _with_reply(self, step: Step, opening: Opening, exchange: Exchange, reply: Reply) -> Step:
-        step = replace(step, error=_error(exchange, reply))
+        step = replace(step, error=error_of(exchange, reply))
         if not opening.api:
             return step
-        parts, model = reply.message.parts, (reply.model or opening.model or "")[:_LONGEST_NAME] or None
-        cost = 0.0 if exchange.replayed else cost_of(exchange, opening.api, opening.model, reply, self._prices)
-        hints = []
+        parts, model = reply.message.parts, (reply.model or step.model or "")[:_LONGEST_NAME] or None
+        cost, hints = self._cost(opening, exchange, reply), []
         if reply.usage.input_tokens is None:
             if reply.streamed and opening.api == "openai-chat" and not step.error:
                 hints.append(_NO_USAGE % exchange.upstream)
@@ -112,7 +90,7 @@ class StepReader:
             streamed=reply.streamed,
             text=reply.message.text,
             reasoning="\n\n".join(part.text for part in parts if isinstance(part, Thinking) and part.text),
-            refusal="".join(part.text for part in parts if isinstance(part, Refusal)) or None,
+            refusal=refusal_in(reply) or None,
             finish_reason=reply.finish_reason,
             tool_calls=tuple(RequestedCall(call.id, call.name, call.arguments) for call in reply.message.calls),
             usage=reply.usage,
@@ -120,15 +98,59 @@ class StepReader:
             hints=tuple(hints),
         )
 
+    def _facts(self, step: Step, opening: Opening, exchange: Exchange, reply: Reply) -> Facts:
+        options, rules = opening.options, opening.rules
+        # A conversation that never listed a tool gets them from somewhere else, such as a gateway.
+        may_be_more = options.hidden_tools or not (options.tools or "tools" in step.handoff)
+        notes = (
+            *opening.facts.notes,
+            *ending_notes(reply, options.most_output),
+            *self._calls.notes(reply, options.tools, may_be_more),
+            *self._cache_notes(step, opening, exchange, reply),
+            *weight_notes(opening.setup, opening.size, step.usage.input_tokens, rules.findings),
+        )
+        answers, side_effects = [], []
+        for index, call in enumerate(step.tool_calls):
+            settings = rules.tool(call.name)
+            by_default = options.forces_a_tool or call.name.startswith(_ANSWERS)
+            answers += [index] * (by_default if settings.answer is None else settings.answer)
+            side_effects += [index] * bool(settings.side_effects)
+        return replace(opening.facts, notes=notes, answers=tuple(answers), side_effects=tuple(side_effects))
+
+    def _cache_notes(self, step: Step, opening: Opening, exchange: Exchange, reply: Reply) -> Iterator[Note]:
+        parent = opening.parent
+        if not parent or parent.api != step.api or not (lost := cache.lost_tokens(parent.usage, step.usage, step.api)):
+            return
+        guess = not cache.was_cached(parent.usage)  # some servers report a cache that they do not have
+        if guess and opening.intact and parent.exact_setup == opening.setup.exact:
+            return
+        before, now = (self._requests.prompt_of(step.run, id) for id in (parent.step, step.id))
+        cheaper = self._cost(opening, exchange, replace(reply, usage=cache.had_it_held(step.usage, lost)))
+        wasted = None if cheaper is None or step.cost_usd is None else round(step.cost_usd - cheaper, 12)
+        if before and now and (note := cache.break_note(before, now, lost, max(wasted or 0, 0) or None, guess)):
+            yield note
+
+
+def _has_spoken(step: Step) -> bool:
+    return not step.error and step.api not in (None, "openai-embeddings")
+
 
 def _bare_step(opening: Opening, exchange: Exchange) -> Step:
+    placement, parent, setup, model = opening.placement, opening.parent, opening.setup, opening.options.model
+    changed: list[Literal["prompt", "tools"]] = []
+    if parent and parent.system and not placement.retry_of:
+        # Where the provider keeps the history, it may keep the setup too.
+        is_kept = opening.trace.states and opening.options.hidden_tools
+        changed += ["prompt"] * (parent.system != setup.system_digest and not (is_kept and not setup.system))
+        changed += ["tools"] * (parent.tools != setup.tools_digest and not (is_kept and not setup.tools))
     return Step(
         id=exchange.id,
-        run=opening.placement.run,
+        run=placement.run,
         kind="model" if opening.api else "http",
-        parent=opening.placement.parent,
-        retry_of=opening.placement.retry_of,
-        linked_by=opening.placement.linked_by,
+        parent=placement.parent,
+        retry_of=placement.retry_of,
+        spawned_by=placement.spawned_by,
+        linked_by=placement.linked_by,
         module=exchange.labels.module,
         tags=exchange.labels.tags,
         started_at=exchange.started_at,
@@ -142,37 +164,43 @@ def _bare_step(opening: Opening, exchange: Exchange) -> Step:
         redacted=exchange.redacted,
         replayed=exchange.replayed,
         api=opening.api,
-        model=opening.model and opening.model[:_LONGEST_NAME],
+        model=model and model[:_LONGEST_NAME],
+        requested_model=model and model[:_LONGEST_NAME],
+        version=setup.version,
+        handoff=tuple(changed),
         task=opening.task,
-        tool_results=opening.tool_results,
     )
 
 
-def said_in(exchange: Exchange) -> Message | None:
-    """What the model said, if this is a call that a model answered."""
-    api = api_of(exchange.request)
-    reply = _reply(api, exchange) if api and api != "openai-embeddings" else None
-    return reply.message if reply and reply.message.parts else None
-
-
-def _reply(api: Api | None, exchange: Exchange) -> Reply:
-    response = exchange.response
-    if response is None:
-        return Reply(complete=False)
-    if response.status >= (300 if api else 400):
-        return Reply(error=error_of_status(response.status, b"" if response.encoded else response.body))
-    if api and (response.encoded or response.clipped):
-        why = "is over the size limit" if response.clipped else "could not be decompressed within the size limit"
-        return Reply(error=Fault("unreadable", f"the reply {why}, so it was relayed but not read"))
-    return read_reply(api, response.body) if api else Reply(complete=exchange.fault is None)
-
-
-def _error(exchange: Exchange, reply: Reply) -> Fault | None:
-    fault = exchange.fault
-    if fault and fault.kind == "abandoned" and reply.complete and not reply.error:
-        return None  # the client left with the whole answer
-    if fault and (fault.kind == "unreachable" or not reply.error or reply.error.kind == "unreadable"):
-        return fault
-    if reply.error or reply.complete:
-        return reply.error
-    return Fault("stream_cut", "the stream ended without its terminal event")
+def _ending(step: Step, opening: Opening, exchange: Exchange, reply: Reply) -> Ending:
+    trace, calls = opening.trace, reply.message.calls
+    keys = (trace.attempt,) if step.error else ()
+    trace_id = clues.trace_id_of(exchange.request.headers)
+    bare = Ending(step.id, opening.placement, step.ended_at, keys, trace.setup, trace_id=trace_id)
+    if not _has_spoken(step):
+        return bare
+    unique = (clues.id_key(call.id) for call in calls if call.id and clues.is_unique(call.id.replace(call.name, "")))
+    return replace(
+        bare,
+        keys=keys_after(trace, reply),
+        proofs=(*unique, *clues.signature_keys(reply.message)),
+        calls=tuple(
+            OpenCall(
+                clues.id_key(call.id) if call.id else b"",
+                encodable(call.name),
+                call_digest(call),
+                clues.argument_keys(call),
+            )
+            for call in calls
+        ),
+        settled=trace.settled,
+        marks=clues.marks_of(reply.message),
+        last=opening.last,
+        prior=opening.prior,
+        opening=opening.first,
+        system=opening.setup.system_digest,
+        tools=opening.setup.tools_digest,
+        exact_setup=opening.setup.exact,
+        api=step.api,
+        usage=step.usage,
+    )

@@ -9,12 +9,34 @@ from typing import Any
 
 from playhead.schemas import jsontext
 from playhead.schemas.messages import ToolResult
-from playhead.schemas.runs import ToolOutcome
-from playhead.wire.dialect import Prompt
+from playhead.schemas.runs import Class
+from playhead.wire.values import obj, word
 
-_LONGEST_EVIDENCE = 1000
+_LONGEST_LINE = 500
+_LONGEST_SEARCHED = 100_000
 _LONGEST_JSON_ERROR = 20_000
-_FRAMEWORKS = re.compile(r"An error occurred while running the tool|Error executing tool |Tool '[^']+' failed after ")
+_FRAMEWORKS = re.compile(
+    r"""An\ error\ occurred\ (?:while\ running\ the|while\ parsing|when\ calling)\ tool
+      | Error\ (?:executing|invoking)\ tool[\ :] | Tool\ '[^']+'\ failed\ after\  | MCP\ error\ -\d
+      | I\ encountered\ an\ error\ while\ trying\ to\ use\ the\ tool | tool\ invoke\ error:""",
+    re.VERBOSE,
+)
+# These repeat the call before they say what went wrong.
+_WRAPPING = re.compile(
+    r"(?s)Failed to invoke function .*? because of error |Error (?:execut|invok)ing tool '.*?\}(?::| with error:)\s"
+)
+_RETRY_PROMPT = "\n\nFix the errors and try again."  # pydantic-ai's
+_THROWN = re.compile(
+    r"(?:\| )?(?:[\w.]{0,200}(?:Error|Exception|Exceeded|Interrupt|Timeout)|panic)(?: \[\w+\])?(?::|$)"
+)
+_PASSING = re.compile(
+    r"(?i)time[d -]{0,2}out|rate.?limit|too many requests|temporar|unavailable|connection ?(?:error|refused|reset)"
+    r"|\b(?:408|429|50[234])\b|超时|限流|繁忙|稍后"
+)
+_FINAL = re.compile(
+    r"(?i)permission|\bforbidden|unauthori[sz]ed|access denied|not ?found|no such|does not exist"
+    r"|\b40[134]\b|权限|未授权|不存在|未找到"
+)
 _OPENINGS = re.compile(
     r"""[\s❌⚠️]*(?:
         (?i:\[error\]|<\w*error>)
@@ -31,31 +53,49 @@ _OPENINGS = re.compile(
 _MESSAGE_KEYS = ("msg", "message", "errmsg", "detail")
 
 
-def new_outcomes(prompt: Prompt) -> tuple[ToolOutcome, ...]:
-    """Of the results after the last assistant turn. Those before it are echoes, which an earlier step has."""
-    results: list[ToolResult] = []
-    names: dict[str | None, str] = {}
-    in_turn = False
-    for message in reversed(prompt.messages):
-        if message.role == "assistant":
-            names |= {call.id: call.name for call in message.calls}
-            in_turn = True
-        elif in_turn:
-            break
-        else:
-            results += [part for part in reversed(message.parts) if isinstance(part, ToolResult)]
-    return tuple(_outcome(result, result.name or names.get(result.call_id)) for result in reversed(results))
+def failure_in(result: ToolResult, pattern: str | None = None) -> tuple[str, bool] | None:
+    """If the tool failed: the line that says how, and whether it is a guess. A tool's own pattern ends all guessing."""
+    text = result.text
+    if result.is_error or _FRAMEWORKS.match(text) or text.endswith(_RETRY_PROMPT):
+        return error_line(text), False
+    if pattern:
+        return (error_line(text), False) if re.search(pattern, text[:_LONGEST_SEARCHED]) else None
+    return (error_line(text), True) if _reads_as_failure(text) else None
 
 
-def has_failed(result: ToolResult) -> bool:
-    return _outcome(result, None).error is not None
+def error_line(text: str) -> str:
+    """A traceback names its error last, and anything else first."""
+    if len(text) < _LONGEST_JSON_ERROR and text.lstrip().startswith("{"):
+        text = _message_in(jsontext.loads_or_none(text)) or text
+    text = text.removesuffix(_RETRY_PROMPT)
+    if wrapped := _WRAPPING.match(text[:_LONGEST_JSON_ERROR]):
+        text = text[wrapped.end() :]
+    if "Traceback (most recent call last)" in text:
+        text = last_words(text[-_LONGEST_SEARCHED:])
+    return " ".join(text[: _LONGEST_LINE * 4].split())[:_LONGEST_LINE] or "(no text)"
 
 
-def _outcome(result: ToolResult, name: str | None) -> ToolOutcome:
-    certain = result.is_error or bool(_FRAMEWORKS.match(result.text))
-    if not certain and not _reads_as_failure(result.text):
-        return ToolOutcome(result.call_id, name)
-    return ToolOutcome(result.call_id, name, result.text.strip()[:_LONGEST_EVIDENCE] or "(no text)", not certain)
+def _message_in(document: object) -> str | None:
+    """With its code, if it has one."""
+    fields = obj(obj(document).get("error")) or obj(document)
+    said = next(filter(None, (word(fields.get(key)) for key in ("error", *_MESSAGE_KEYS, "result", "output"))), None)
+    code = next(filter(None, (fields.get(key) for key in ("code", "errcode", "status_code"))), None)
+    return f"{code}: {said}" if said and isinstance(code, int | str) else said
+
+
+def last_words(stderr: str) -> str:
+    """The line in which a dying program says why. Node.js and others print a stack and more after it."""
+    lines = [line.strip() for line in stderr.splitlines() if line.strip()]
+    return next((line for line in reversed(lines) if _THROWN.match(line)), lines[-1] if lines else "")[:_LONGEST_LINE]
+
+
+def may_have_acted(error: str) -> bool:
+    """A call that timed out may have gone through all the same."""
+    return bool(re.search(r"(?i)time[d -]{0,2}out|connection ?(?:reset|closed|aborted)|\b50[24]\b|超时", error))
+
+
+def class_of(error: str) -> Class:
+    return "retryable" if _PASSING.search(error) else "fatal" if _FINAL.search(error) else "strategy"
 
 
 def _reads_as_failure(text: str) -> bool:

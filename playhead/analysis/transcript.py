@@ -1,16 +1,20 @@
 """A run as a conversation: at each step, only what is new."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from playhead.analysis.tool_errors import has_failed
+from playhead.analysis.error_path import PLAIN_ERRORS
+from playhead.analysis.outline import outline
+from playhead.analysis.tool_errors import failure_in
 from playhead.schemas import jsontext
-from playhead.schemas.messages import Media, Message, Other, Part, Refusal, Thinking, ToolCall, ToolResult
+from playhead.schemas.messages import Media, Message, Other, Part, Refusal, Text, Thinking, ToolCall, ToolResult
 from playhead.schemas.pieces import Cut
 from playhead.schemas.process import Exited
 from playhead.schemas.recording import Recording
-from playhead.schemas.runs import Run, RunSummary, Step
+from playhead.schemas.runs import Finding, Gate, Run, Step, ToolUse
 from playhead.wire.dialect import Prompt
 from playhead.wire.prompts import PromptReader
 
@@ -31,46 +35,94 @@ class Turn(Struct, frozen=True):
     sent: list[Line]
     tools: list[str]  # empty when they are those of the step before
     received: list[Line]
+    depth: int = 0
+    heading: str | None = None
+    findings: Sequence[Finding] = ()
+    gates: Sequence[Gate] = ()
 
 
 class Transcript(Struct, frozen=True):
-    run: RunSummary
-    turns: list[Turn]
+    run: Run  # without its steps
+    turns: list[Turn]  # in the order of the run's tree
     numbers: dict[str, int]  # each step's `n` by its id
     stderr: str  # its end, for a run of a command
 
 
 def transcript_of(run: Run, recording: Recording) -> Transcript:
     clip = min(_LONGEST_CLIP, max(_SHORTEST_CLIP, _PAGE_CHARACTERS // (2 * len(run.steps) + 1)))
-    reader = PromptReader()
-    calls = {exchange.id: (exchange, body) for exchange, body in recording.calls()}
-    names = {call.id: call.name for step in run.steps for call in step.tool_calls}
-    setups: dict[str | None, tuple[list[Message], list[str]]] = {}
-    turns = []
-    for step in run.steps:
-        exchange, body = calls[step.id]
-        prompt = reader.read(step.api, exchange.request, body) if step.api else Prompt()
-        system, tools = setups[step.id] = _system(prompt), [tool.name for tool in prompt.tools]
-        old_system, old_tools = setups.get(step.retry_of or step.parent, ([], []))
-        new = [] if step.retry_of else _since_last_reply(prompt) if step.parent else _talk(prompt)
-        sent = _lines([*(message for message in system if message not in old_system), *new], names)
-        if not prompt.messages and not step.retry_of:
-            sent = _raw("request", body, clip)
-        received = _received(step, exchange.response.body if exchange.response else b"", clip)
-        turns.append(Turn(step, _clipped(sent, clip), tools if tools != old_tools else [], _clipped(received, clip)))
+    news = _News(run, recording, clip)
+    bare = {step.id: _tool_turn(step, step.tool) if step.tool else news.turn(step) for step in run.steps}
+    findings: defaultdict[str | None, list[Finding]] = defaultdict(list)
+    gates: defaultdict[str | None, list[Gate]] = defaultdict(list)
+    for finding in run.findings:
+        findings[finding.step] += [finding] * (finding.kind not in PLAIN_ERRORS)
+    for gate in run.gates:
+        gates[gate.step].append(gate)
+    turns = [
+        Turn(
+            replace(step, tool=step.tool and replace(step.tool, result=None)),
+            *(_clipped(bare[step.id].sent, clip), bare[step.id].tools, _clipped(bare[step.id].received, clip)),
+            depth=depth,
+            heading=heading,
+            findings=findings[step.id],
+            gates=gates[step.id],
+        )
+        for step, depth, heading in outline(run)
+    ]
     exited = Exited.among(recording.events)
-    return Transcript(run.summary(), turns, {step.id: step.n for step in run.steps}, exited.stderr if exited else "")
+    return Transcript(replace(run, steps=()), turns, run.numbers, exited.stderr if exited else "")
+
+
+class _News:
+    """Give it the steps in their order."""
+
+    def __init__(self, run: Run, recording: Recording, clip: int) -> None:
+        self._recording = recording
+        self._clip = clip
+        self._reader = PromptReader()
+        self._names = {call.id: call.name for step in run.steps for call in step.tool_calls}
+        self._told = {(step.parent, step.tool.result) for step in run.steps if step.tool}  # in a tool step already
+        self._before: dict[str | None, tuple[list[Message], list[str], str]] = {}
+
+    def turn(self, step: Step) -> Turn:
+        call = self._recording.call(step.id)
+        assert call
+        exchange, body = call
+        prompt = self._reader.read(step.api, exchange.request, body) if step.api else Prompt()
+        system, tools = _system(prompt), [tool.name for tool in prompt.tools]
+        self._before[step.id] = system, tools, prompt.messages[-1].text if prompt.messages else ""
+        old_system, old_tools, old_text = self._before.get(step.retry_of or step.parent, ([], [], ""))
+        new = [] if step.retry_of else _since_last_reply(prompt) if step.parent else _talk(prompt)
+        if old_text and len(new) == 1 and new[0].text != old_text and new[0].text.startswith(old_text):
+            new = [Message(new[0].role, (Text(new[0].text[len(old_text) :].strip()),))]  # it has grown in place
+        lines = _lines([*(message for message in system if message not in old_system), *new], self._names)
+        is_told = [line.kind in ("result", "error") and (step.parent, line.text) in self._told for line in lines]
+        sent = [line for line, told in zip(lines, is_told, strict=True) if not (told and step.parent)]
+        if not prompt.messages and not step.retry_of:
+            sent = _raw("request", body, self._clip)
+        received = _received(step, exchange.response.body if exchange.response else b"", self._clip)
+        said = [line for line in received if step.error or line.kind != "call"]
+        return Turn(step, sent, tools if tools != old_tools else [], said)
+
+
+def _tool_turn(step: Step, use: ToolUse) -> Turn:
+    result = [] if use.result is None else [Line("error" if step.error else "result", use.result)]
+    return Turn(step, [] if use.arguments is None else [_call(None, use.arguments)], [], result)
 
 
 def whole_turn(step: Step, recording: Recording) -> Turn:
     """One step with all that the model was sent. The recording holds that step alone."""
-    [(exchange, body)] = recording.calls()
-    prompt = PromptReader().read(step.api, exchange.request, body) if step.api else Prompt()
-    names = {call.id: call.name for message in prompt.messages for call in message.calls}
-    sent = _lines(prompt.messages, names) or _raw("request", body, _STEP_CLIP)
-    received = _received(step, exchange.response.body if exchange.response else b"", _STEP_CLIP)
-    tools = [tool.name for tool in prompt.tools]
-    return Turn(step, [_clip(line, _STEP_CLIP) for line in sent], tools, [_clip(line, _STEP_CLIP) for line in received])
+    if step.tool:
+        turn = _tool_turn(step, step.tool)
+    else:
+        [(exchange, body)] = recording.calls()
+        prompt = PromptReader().read(step.api, exchange.request, body) if step.api else Prompt()
+        names = {call.id: call.name for message in prompt.messages for call in message.calls}
+        sent = _lines(prompt.messages, names) or _raw("request", body, _STEP_CLIP)
+        received = _received(step, exchange.response.body if exchange.response else b"", _STEP_CLIP)
+        turn = Turn(step, sent, [tool.name for tool in prompt.tools], received)
+    sent, received = ([_clip(line, _STEP_CLIP) for line in lines] for lines in (turn.sent, turn.received))
+    return Turn(step, sent, turn.tools, received)
 
 
 def _system(prompt: Prompt) -> list[Message]:
@@ -100,7 +152,7 @@ def _part_lines(role: str, part: Part, names: dict[str | None, str]) -> list[Lin
             return [_call(part.name, part.arguments)]
         case ToolResult():
             name = part.name or names.get(part.call_id)
-            return [Line("error" if has_failed(part) else "result", part.text, name), *map(_attachment, part.media)]
+            return [Line("error" if failure_in(part) else "result", part.text, name), *map(_attachment, part.media)]
         case Media():
             return [_attachment(part)]
         case Other():
@@ -109,7 +161,7 @@ def _part_lines(role: str, part: Part, names: dict[str | None, str]) -> list[Lin
     return [Line(kind, part.text)] if part.text else []
 
 
-def _call(name: str, arguments: object) -> Line:
+def _call(name: str | None, arguments: object) -> Line:
     return Line("call", arguments if isinstance(arguments, str) else jsontext.dumps(arguments).decode(), name)
 
 

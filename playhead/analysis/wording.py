@@ -1,6 +1,11 @@
 """Figures as the terminal and the pages both show them. Unknown is never shown as zero."""
 
-from playhead.schemas.runs import RunSummary, Step, Usage
+import itertools
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from playhead.schemas.runs import FanOut, Finding, Floor, RunSummary, Score, Step, Usage
 
 UNKNOWN = "unknown"
 
@@ -28,34 +33,78 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def clipped(text: str, most: int) -> str:
+    """On one line."""
+    line = " ".join(text[: most * 4].split())
+    return line if len(line) <= most and len(text) <= most * 4 else line[: most - 1] + "…"
+
+
+def listed(names: Sequence[str]) -> str:
+    shown = [*names[:3], f"{len(names) - 3} more"] if len(names) > 4 else names
+    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+
+
+def call_text(name: str, arguments: object) -> str:
+    """As in book_hotel(city="Rome", nights=2)."""
+    name = clipped(name, 100) or "a tool"
+    if not isinstance(arguments, dict):
+        return name if arguments is None else f"{name}({clipped(str(arguments), 80)})"
+    pairs = (f"{key}={clipped(json.dumps(value, ensure_ascii=False), 60)}" for key, value in arguments.items())
+    return f"{name}({clipped(', '.join(itertools.islice(pairs, 12)), 120)})"
+
+
+def share(part: int, whole: int) -> str:
+    """With its denominator."""
+    if not whole:
+        return "-"
+    percent = 100 * part / whole
+    return f"{part:,}/{whole:,} " + (
+        f"{percent:.0f}%" if part in (0, whole) or 10 <= percent <= 99 else f"{percent:.1f}%"
+    )
+
+
 def tokens(usage: Usage) -> str:
     sides = ((usage.input_tokens, "in"), (usage.output_tokens, "out"))
     return ", ".join(f"{number:,} {side}" for number, side in sides if number is not None) or UNKNOWN
 
 
 def run_tokens(run: RunSummary) -> str:
-    floor = run.at_least
-    if None in (run.usage.input_tokens, run.usage.output_tokens) and (floor.input_tokens or floor.output_tokens):
+    return total_tokens(run.usage, run.at_least)
+
+
+def total_tokens(usage: Usage, floor: Floor) -> str:
+    if None in (usage.input_tokens, usage.output_tokens) and (floor.input_tokens or floor.output_tokens):
         return f"at least {tokens(Usage(floor.input_tokens or None, floor.output_tokens or None))}"
-    return tokens(run.usage)
+    return tokens(usage)
 
 
 def run_cost(run: RunSummary) -> str:
-    partly_known = run.cost_usd is None and run.at_least.cost_usd
-    return f"at least {dollars(run.at_least.cost_usd)}" if partly_known else dollars(run.cost_usd)
+    return total_cost(run.cost_usd, run.at_least)
+
+
+def total_cost(cost: float | None, floor: Floor) -> str:
+    return f"at least {dollars(floor.cost_usd)}" if cost is None and floor.cost_usd else dollars(cost)
 
 
 def run_facts(run: RunSummary) -> list[str]:
-    other = run.step_count - run.model_calls
-    facts = [counted(run.model_calls, "model call"), *[counted(other, "other call")] * bool(other)]
+    others = (run.tool_calls, "tool call"), (run.step_count - run.model_calls - run.tool_calls, "other call")
+    facts = [counted(run.model_calls, "model call"), *(counted(number, what) for number, what in others if number)]
     facts.append(duration(run.duration_ms))
     return facts + (_spending(run_tokens(run), run_cost(run)) if run.model_calls else [])
 
 
 def step_facts(step: Step) -> list[str]:
+    if step.tool:
+        states = {"answer": ["the model's answer"], "unanswered": ["no result"]}
+        return states.get(
+            step.tool.state, ["failed (a guess from its text)" if step.tool.guess else "failed"] * bool(step.error)
+        )
+    # A gap holds the tools, the agent's own work and any wait, so it is no one tool's duration.
+    facts = [f"after a gap of {duration(step.gap_ms)}"] if step.gap_ms is not None else []
     if step.in_flight:
-        return ["in flight"]
-    facts = [duration(step.latency_ms)] if step.latency_ms is not None else []
+        return [*facts, "in flight"]
+    facts += [duration(step.latency_ms)] if step.latency_ms is not None else []
+    facts += ["cancelled"] * step.cancelled
     if step.streamed and step.first_token_ms is not None:
         facts.append(f"first token {duration(step.first_token_ms)}")
     if step.kind != "model" or (step.status or 0) >= 300:
@@ -73,7 +122,40 @@ def _spending(used: str, cost: str) -> list[str]:
     return [f"tokens {used}", f"cost {cost}" if cost == UNKNOWN else cost]
 
 
+def step_links(step: Step, numbers: Mapping[str, int]) -> list[str]:
+    """How it follows from other steps, where that is not plain from its place."""
+    links = [f"retry of {numbers[step.retry_of]}"] if step.retry_of and step.retry_of in numbers else []
+    if step.spawned_by and step.spawned_by in numbers and not step.retry_of and step.api != "openai-embeddings":
+        links.append(f"sub-agent of {numbers[step.spawned_by]}")
+    return links + [f"handoff: new {' and '.join(step.handoff)}"] * bool(step.handoff)
+
+
+def fan_out_text(fan_out: FanOut) -> str:
+    ends = Counter(branch.end for branch in fan_out.branches)
+    others = "".join(f", {ends[end]} {end}" for end in ("cancelled", "failed", "open") if ends[end])
+    return f"in parallel: {fan_out.finished} of {len(fan_out.branches)} branches finished{others}"
+
+
+def finding_text(finding: Finding, steps: Mapping[str, Step]) -> str:
+    step, by = steps.get(finding.step or ""), steps.get(finding.recovered_by or "")
+    recovered = ", recovered" if finding.recovered else ""
+    if step and by and by.retry_of:
+        recovered += f" after {duration(max(0, (by.started_at - step.ended_at).total_seconds() * 1000))}"
+    elif by:
+        recovered += f" at step {by.n}"
+    said = finding.message.rstrip(".。") + recovered if recovered else finding.message
+    return f"step {step.n}: {said}" if step else said
+
+
+def score_text(score: Score) -> str:
+    value = "" if score.value is None else f" ({score.value:g})"
+    named = "" if score.name == "default" else f" on '{score.name}'"
+    return f"{'passed' if score.ok else 'failed'}{named}{value}" + f": {clipped(score.note, 500)}" * bool(score.note)
+
+
 def step_name(step: Step) -> str:
+    if step.tool:
+        return step.tool.name or "a tool"
     return step.model or step.api or f"{step.method} /{step.upstream}{step.path}"
 
 

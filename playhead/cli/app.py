@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from playhead.cli import export, import_, replay, run, runs, serve, show
+from playhead.cli import export, import_, reindex, replay, run, runs, score, serve, show, stats, versions
 from playhead.cli.terminal import say
 from playhead.schemas.errors import PlayheadError
 
@@ -42,6 +42,10 @@ def build_app() -> typer.Typer:
     app.command("replay")(replay.replay)
     app.command("runs")(runs.runs)
     app.command("show")(show.show)
+    app.command("score")(score.score)
+    app.command("stats")(stats.stats)
+    app.command("versions")(versions.versions)
+    app.command("reindex")(reindex.reindex)
     app.command("export")(export.export)
     app.command("import")(import_.import_)
     return app

@@ -15,6 +15,7 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write a run to a tape."""
+    from playhead.analysis.runs import numbers_of
     from playhead.analysis.wording import counted
     from playhead.cli.stored import open_store
     from playhead.schemas.tape_writer import check_tape_path, write_tape
@@ -25,8 +26,8 @@ def export(
     with open_store() as database:
         run = get_run(database, resolve_run(database, name))
         recording = get_recording(database, run.id)
-    write_tape(recording, output)
+    write_tape(recording, numbers_of(recording), output)
     unfinished = "; it is still running, so the tape may lack its end" if run.status == "running" else ""
-    say(f"wrote run {run.id} to {output}: {counted(len(recording), 'step')}{unfinished}")
+    say(f"wrote run {run.id} to {output}: {counted(run.step_count, 'step')}{unfinished}")
     if as_json:
         out_json(run.summary())

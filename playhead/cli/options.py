@@ -14,3 +14,8 @@ Upstreams = Annotated[
 Command = Annotated[list[str] | None, typer.Argument(metavar="-- CMD", help="The command, with its arguments.")]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, a prefix of just one, or `last`.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print what the JSON API would.")]
+Tags = Annotated[list[str] | None, typer.Option("--tag", metavar="K=V", help="Only runs with this tag.")]
+Since = Annotated[str, typer.Option(metavar="WHEN", help="Such as 30m, 7d or 2026-12-24T18:00Z.")]
+Host = Annotated[str, typer.Option(metavar="H", help="A loopback address.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, metavar="P", help="The proxy's port.")]
+DashboardPort = Annotated[int, typer.Option(min=0, max=65535, metavar="P", help="The dashboard's port.")]

@@ -72,13 +72,14 @@ def run(
     recording = outcome.recording
     if not len(recording):
         say(_NO_TRAFFIC)
-    say(run_summary(read_run(recording, config.prices, now())))
+    told = read_run(recording, config, now())
+    say(run_summary(told))
     if save and not len(recording) and save.exists():
         say(f"  kept   {save} as it was, since this run has no calls")
     elif save:
         replaced = save.is_file()
         try:
-            write_tape(recording, save)
+            write_tape(recording, told.numbers, save)
         except PlayheadError as error:
             raise PlayheadError(f"{error} The run is kept: playhead export {recording.run} -o TAPE") from None
         say(f"  saved  {save}{', in place of the earlier tape' * replaced}")

@@ -1,30 +1,45 @@
 """A run in words, for the terminal."""
 
+import itertools
 import shlex
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
 from playhead.analysis import wording
-from playhead.analysis.transcript import Line, Transcript
+from playhead.analysis.error_path import beside_the_path
+from playhead.analysis.tool_errors import last_words
+from playhead.analysis.transcript import Line, Transcript, Turn
 from playhead.schemas.runs import Run
 
 _MOST_FINDINGS = 5
 _LONGEST_LINE = 1000
+_DEEPEST = 8
 
 
 def run_summary(run: Run) -> str:
     ending = f" (exit {run.exit_code})" if run.exit_code else ""
-    lines = [f"run {run.id} {run.status}{ending}: {', '.join(wording.run_facts(run))}"]
-    if run.cause:
-        lines.append(f"  cause  {run.cause.message}")
-    crashes = (finding.evidence.strip() for finding in run.findings if finding.kind == "crash")
-    lines += [f"  stderr {evidence.splitlines()[-1][:300]}" for evidence in crashes if evidence]
-    others = [finding for finding in run.findings if finding != run.cause and finding.kind != "crash"]
-    lines += [f"  also   {other.message}{' (recovered)' * other.recovered}" for other in others[:_MOST_FINDINGS]]
-    if len(others) > _MOST_FINDINGS:
-        lines.append(f"  also   {len(others) - _MOST_FINDINGS} more")
-    return "\n".join([*lines, *(f"  hint   {hint}" for hint in run.hints[:_MOST_FINDINGS])])
+    head = f"run {run.id} {run.status}{ending}: {', '.join(wording.run_facts(run))}"
+    return "\n".join([head, *(f"  {label:<6} {text}" for label, text in _summary_lines(run))])
+
+
+def _summary_lines(run: Run) -> Iterator[tuple[str, str]]:
+    steps = {step.id: step for step in run.steps}
+    for link in run.error_path:
+        if link.role != "end" or not run.exit_code:  # the first line has the code, and stderr the reason
+            text = f"step {steps[link.step].n}: {link.text}" if link.step in steps else link.text
+            yield link.role if link.role in ("cause", "retry", "end") else "then", text
+    for crash in (finding for finding in run.findings if finding.kind == "crash" and finding != run.cause):
+        if said := last_words(crash.evidence):
+            yield "stderr", said[:300]
+    for is_advice, group in itertools.groupby(beside_the_path(run), lambda finding: finding.class_ == "advice"):
+        label, findings = "advice" if is_advice else "also", list(group)
+        yield from ((label, wording.finding_text(one, steps)) for one in findings[:_MOST_FINDINGS])
+        if len(findings) > _MOST_FINDINGS:
+            yield label, f"{len(findings) - _MOST_FINDINGS} more"
+    if not (len(run.scores) == 1 and run.cause and run.cause.kind == "failed_score"):
+        yield from (("score", wording.score_text(score)) for score in run.scores)
+    yield from (("hint", hint) for hint in run.hints[:_MOST_FINDINGS])
 
 
 def next_steps(run: str, tape: Path | None, command: list[str]) -> str:
@@ -35,14 +50,30 @@ def next_steps(run: str, tape: Path | None, command: list[str]) -> str:
 
 def transcript_lines(transcript: Transcript) -> Iterator[str]:
     for turn in transcript.turns:
-        step = turn.step
-        retry = [f"retry of {transcript.numbers[step.retry_of]}"] if step.retry_of in transcript.numbers else []
-        facts = [*filter(None, [step.module]), *retry, *wording.step_facts(step)]
-        yield f"\n{step.n}. {wording.step_name(step)}: {', '.join(facts)}"
-        tools = [Line("tools", ", ".join(turn.tools))] if turn.tools else []
-        ending = [Line("ended", step.finish_reason or "")] if wording.odd_ending(step) else []
-        error = [Line("error", step.error.message)] if step.error else ending
-        yield from map(_labelled, [*tools, *turn.sent, *turn.received, *error])
+        margin = "    " * min(turn.depth, _DEEPEST)
+        if turn.heading:
+            yield f"\n{margin[4 * (not turn.step.tool) :]}{turn.heading}"
+        yield "\n" + textwrap.indent("\n".join(_turn_lines(turn, transcript.numbers)), margin)
+
+
+def _turn_lines(turn: Turn, numbers: dict[str, int]) -> Iterator[str]:
+    step = turn.step
+    module = [step.module] if step.module and not step.tool else []
+    facts = ", ".join([*module, *wording.step_links(step, numbers), *wording.step_facts(step)])
+    yield f"{step.n}. {'tool ' * bool(step.tool)}{wording.step_name(step)}{': ' * bool(facts)}{facts}"
+    lines = [*[Line("tools", ", ".join(turn.tools))] * bool(turn.tools), *turn.sent, *turn.received]
+    if step.error and not step.tool and not step.cancelled:
+        lines.append(Line("error", step.error.message))
+    elif wording.odd_ending(step):
+        lines.append(Line("ended", step.finish_reason or ""))
+    for gate in turn.gates:
+        lines.append(
+            Line("gate", ("passed" if gate.ok else "failed") + f": {gate.evidence}" * bool(gate.evidence), gate.name)
+        )
+    for finding in turn.findings:
+        evidence = f"\n{finding.evidence}" if finding.kind in ("history_dropped", "cache_break", "loop") else ""
+        lines.append(Line("advice" if finding.class_ == "advice" else "finding", finding.message + evidence))
+    yield from map(_labelled, lines)
 
 
 def _labelled(line: Line) -> str:

@@ -2,16 +2,21 @@
 
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Depends, Query, Response
+from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 
 from playhead.dashboard import views
 from playhead.journal.tail import pending
+from playhead.recorder.on_demand import record_score
 from playhead.recorder.service import RecorderService
 from playhead.schemas import jsontext
 from playhead.schemas.errors import NotFoundError
+from playhead.schemas.events import LARGEST_POST, Scored, read_posted
 from playhead.schemas.exchange import header
+from playhead.schemas.readings import exchange_of
 from playhead.store import reading
 from playhead.store.listing import RunFilter, list_runs
+from playhead.store.stats import StatsFilter, get_stats
+from playhead.store.versions import get_version, list_versions
 
 
 def as_json(value: object, status: int = 200) -> Response:
@@ -25,11 +30,20 @@ def _run_filter(
     since: str = "",
     limit: int = 50,
     cursor: str = "",
+    cause: str = "",
 ) -> RunFilter:
-    return RunFilter(status, tag or (), q, since, limit, cursor)
+    return RunFilter(status, tag or (), q, since, limit, cursor, cause)
 
 
 Wanted = Annotated[RunFilter, Depends(_run_filter)]
+
+
+async def _small_body(request: Request) -> bytes:
+    body = b""
+    async for chunk in request.stream():
+        if len(body := body + chunk) > LARGEST_POST:
+            raise HTTPException(413, f"the body is over {LARGEST_POST // 2**20} MB. Shorten the note.")
+    return body
 
 
 def api_routes(recorder: RecorderService) -> APIRouter:
@@ -49,6 +63,26 @@ def api_routes(recorder: RecorderService) -> APIRouter:
     def transcript(id: str) -> Response:
         return as_json(views.run_transcript(recorder.current(), id))
 
+    @router.post("/api/runs/{id:path}/scores")
+    def score(id: str, body: Annotated[bytes, Depends(_small_body)]) -> Response:
+        said, run = read_posted(body, Scored), views.named_run(recorder.current(), id).id
+        record_score(recorder.home, run, said)
+        return as_json(reading.get_run(recorder.current(), run).summary(), 201)
+
+    @router.get("/api/stats")
+    def stats(
+        tag: Annotated[list[str] | None, Query()] = None, since: str = "", by: str = "", limit: int = 50
+    ) -> Response:
+        return as_json(get_stats(recorder.current(), StatsFilter(tag or (), since, by, limit)))
+
+    @router.get("/api/versions")
+    def versions(module: str = "", limit: int = 50) -> Response:
+        return as_json({"versions": list_versions(recorder.current(), module, limit)})
+
+    @router.get("/api/versions/{id}")
+    def version(id: str) -> Response:
+        return as_json(get_version(recorder.current(), id))
+
     @router.get("/api/runs/{id:path}")
     def run(id: str) -> Response:
         return as_json(views.named_run(recorder.current(), id))
@@ -64,7 +98,11 @@ def api_routes(recorder: RecorderService) -> APIRouter:
     @router.get("/api/steps/{id}/{side}")
     def body(id: str, side: Literal["request", "response"]) -> Response:
         database = recorder.current()
-        [exchange] = reading.get_recording(database, reading.get_step(database, id).run, id).exchanges()
+        if (source := exchange_of(id)) != id:
+            raise NotFoundError(
+                f"step {id} is a tool call read from the history, and has no bodies. See step {source}."
+            )
+        [exchange] = reading.get_recording(database, reading.stored_step(database, id).run, id).exchanges()
         if not (message := exchange.request if side == "request" else exchange.response):
             raise NotFoundError(f"step {id} has no response: it is in flight, or ended before one came.")
         return Response(message.body, media_type=_safe_type(header(message.headers, "content-type") or ""))

@@ -29,9 +29,9 @@ _SAFETY_HEADERS = {
 }
 
 
-def build_app(recorder: RecorderService, base_urls: dict[str, str], secret: str) -> ASGIApp:
+def build_app(recorder: RecorderService, base_urls: dict[str, str], secret: str, is_demo: bool) -> ASGIApp:
     app = FastAPI(openapi_url=None)
-    pages = Pages(recorder, base_urls)
+    pages = Pages(recorder, base_urls, is_demo)
     app.include_router(api_routes(recorder))
     app.include_router(store_routes(recorder, secret))
     app.include_router(pages.routes())

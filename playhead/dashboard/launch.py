@@ -8,8 +8,9 @@ import sys
 import threading
 
 import msgspec
+from msgspec.structs import replace
 
-from playhead.schemas.config import Config, Price, StoreSettings
+from playhead.schemas.config import Config
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +21,8 @@ class Orders(msgspec.Struct, frozen=True):
     """Sent as one line on standard input, since the store's URL may hold a password."""
 
     home: str
-    store: StoreSettings
-    prices: dict[str, Price]
+    config: Config
+    is_demo: bool
     base_urls: dict[str, str]
     host: str
     port: int
@@ -29,12 +30,14 @@ class Orders(msgspec.Struct, frozen=True):
 
 
 class RecorderProcess:
-    def __init__(self, home: str, config: Config, base_urls: dict[str, str], listener: socket.socket) -> None:
+    def __init__(
+        self, home: str, config: Config, base_urls: dict[str, str], listener: socket.socket, is_demo: bool
+    ) -> None:
         host, port = listener.getsockname()[:2]
         descriptor = None if sys.platform == "win32" else listener.fileno()
         if descriptor is None:
             listener.close()
-        self._orders = Orders(home, config.store, config.prices, base_urls, host, port, descriptor)
+        self._orders = Orders(home, replace(config, upstreams={}), is_demo, base_urls, host, port, descriptor)
         self._stopping = threading.Event()
         self._mutex = threading.Lock()
         self._process = self._start()

@@ -8,6 +8,7 @@ import jinja2
 from fastapi import APIRouter, Request, Response
 
 from playhead.analysis import wording
+from playhead.analysis.error_path import beside_the_path
 from playhead.dashboard import views
 from playhead.dashboard.api import Wanted
 from playhead.recorder.service import RecorderService
@@ -17,7 +18,7 @@ from playhead.store.listing import list_runs
 
 
 class Pages:
-    def __init__(self, recorder: RecorderService, base_urls: dict[str, str]) -> None:
+    def __init__(self, recorder: RecorderService, base_urls: dict[str, str], is_demo: bool) -> None:
         self._recorder = recorder
         self._templates = jinja2.Environment(
             loader=jinja2.PackageLoader("playhead.dashboard"),
@@ -27,6 +28,7 @@ class Pages:
             lstrip_blocks=True,
         )
         self._templates.globals |= {"wording": wording, "base_urls": base_urls, "statuses": get_args(Status)}
+        self._templates.globals |= {"is_demo": is_demo, "beside_the_path": beside_the_path}
         self._templates.filters |= {"segment": lambda text: quote(text, safe=""), "shell": shlex.quote}
 
     def routes(self) -> APIRouter:
@@ -41,7 +43,9 @@ class Pages:
 
         @router.get("/runs/{id:path}")
         def run(id: str) -> Response:
-            return self._page("run.html", transcript=views.run_transcript(self._recorder.current(), id))
+            transcript = views.run_transcript(self._recorder.current(), id)
+            steps = {turn.step.id: turn.step for turn in transcript.turns}
+            return self._page("run.html", transcript=transcript, steps=steps)
 
         @router.get("/steps/{id}")
         def step(id: str) -> Response:

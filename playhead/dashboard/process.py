@@ -13,7 +13,6 @@ from playhead.dashboard.app import build_app
 from playhead.dashboard.launch import Orders
 from playhead.proxy.server import Server, listen
 from playhead.recorder.service import RecorderService
-from playhead.schemas.config import Config
 from playhead.schemas.home import Home
 from playhead.store.owner import announced
 
@@ -25,11 +24,11 @@ def main() -> None:
     orders = msgspec.json.decode(line, type=Orders)
     home = Home(Path(orders.home))
     listener = listen(orders.host, orders.port) if orders.listener is None else socket.socket(fileno=orders.listener)
-    recorder = RecorderService(home, Config(store=orders.store, prices=orders.prices))
+    recorder = RecorderService(home, orders.config)
     recorder.start()
     try:
         with announced(home, orders.host, orders.port) as address:
-            server = Server(build_app(recorder, orders.base_urls, address.secret), grace=2)
+            server = Server(build_app(recorder, orders.base_urls, address.secret, orders.is_demo), grace=2)
             threading.Thread(target=_stop_with_the_proxy, args=(server,), daemon=True).start()
             server.run_on(listener)
     finally:

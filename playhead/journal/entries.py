@@ -5,6 +5,7 @@ from typing import Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
+from playhead.schemas.config import Price, Rules
 from playhead.schemas.exchange import Event, Exchange, Fault, Response
 from playhead.wire.apis import api_of
 from playhead.wire.replies import first_token_offset
@@ -45,7 +46,15 @@ class Imported(Struct, frozen=True, tag="imported"):
     exchange: Exchange
 
 
-Entry = Opened | Replied | Settled | Noted | Imported
+class Reread(Struct, frozen=True, tag="reread"):
+    """Asks the recorder to derive these runs again, with these settings."""
+
+    runs: list[str]
+    prices: dict[str, Price]
+    rules: Rules | None
+
+
+Entry = Opened | Replied | Settled | Noted | Imported | Reread
 
 
 class Sink(Protocol):

@@ -6,14 +6,17 @@ import logging
 from msgspec.structs import replace
 
 from playhead.journal.capture import Capture
-from playhead.journal.entries import Entry, Sink
+from playhead.journal.entries import Entry, Noted, Sink
 from playhead.journal.scrub import Scrubber
 from playhead.proxy import asgi, guard
+from playhead.proxy.checks import CHECKS, OWN_ROUTES, check_event
 from playhead.proxy.neighbour import RECORDED_HEADER, Neighbour
 from playhead.proxy.passage import Passage
 from playhead.proxy.source import Call, Source
 from playhead.proxy.targets import BadTargetError, Target, parse_target, with_missing_version
 from playhead.schemas.config import Config
+from playhead.schemas.errors import PlayheadError
+from playhead.schemas.events import LARGEST_POST
 from playhead.schemas.exchange import Exchange, Labels, Request, header, new_id, now
 from playhead.wire.apis import DIALECTS, api_of
 from playhead.wire.errors import error_body
@@ -49,6 +52,7 @@ class Relay:
         announced: Neighbour | None = None,
     ) -> None:
         self._config = config
+        self._rules = config.rules
         self._source = source
         self._sink = sink
         self._run = run
@@ -61,8 +65,13 @@ class Relay:
         try:
             target = self._admit(scope)
             body = await self._read(receive)
+            if target.upstream == OWN_ROUTES and body is not None:
+                self._take_event(scope["method"], target, body)
+                await send({"type": "http.response.start", "status": 204, "headers": []})
+                await send({"type": "http.response.body", "body": b""})
+                return
         except _RefusedError as refusal:
-            self.refused += 1
+            self.refused += f"/{OWN_ROUTES}/" not in scope["path"]
             asked = Request(scope["method"], scope["path"], asgi.decoded(scope["headers"]))
             error = error_body(api_of(asked), refusal.status, refusal.code, refusal.message)
             await asgi.respond(send, refusal.status, error, [(b"x-should-retry", b"false")])
@@ -90,13 +99,25 @@ class Relay:
             target = parse_target(asgi.text_of(scope["raw_path"]), asgi.text_of(scope["query_string"]), ours)
         except BadTargetError as error:
             raise _RefusedError(400, "bad_request", str(error)) from None
-        if target.upstream not in self._config.upstreams:
+        if target.upstream == OWN_ROUTES:
+            if int(headers.get(b"content-length", 0)) > LARGEST_POST:
+                raise _RefusedError(413, "request_too_large", "an event may have 1 MB. Shorten its evidence.")
+        elif target.upstream not in self._config.upstreams:
             urls = ", ".join(f"http://{host}/{name}" for name in self._config.upstreams)
             advice = f"The base URLs are {urls}. Add another with --upstream NAME=URL."
             raise _RefusedError(404, "unknown_upstream", f"no upstream is named '{target.upstream[:40]}'. {advice}")
         if int(headers.get(b"content-length", 0)) > self._limit:
             raise self._too_large()
         return target
+
+    def _take_event(self, method: str, target: Target, body: bytes) -> None:
+        if (method, target.path.partition("?")[0].rstrip("/")) != ("POST", CHECKS):
+            raise _RefusedError(404, "unknown_route", f"a gate's result goes to POST /{OWN_ROUTES}{CHECKS}.")
+        try:
+            event = check_event(body, self._run or target.labels.run, self._scrubber or Scrubber())
+        except PlayheadError as error:
+            raise _RefusedError(400, "bad_request", str(error)) from None
+        self._sink.append(Noted(event))
 
     async def _read(self, receive: asgi.Receive) -> bytes | None:
         try:
@@ -137,6 +158,7 @@ class Relay:
             usage_added=asking is not None,
             replayed=self._source.is_recording,
             prices=self._config.prices,
+            rules=self._rules,
         )
         scrubber = self._scrubber or Scrubber()
         capture = Capture(sink, scrubber, exchange.id, self._limit, api and DIALECTS[api].terminal)

@@ -1,80 +1,78 @@
 """What the recorder remembers so as not to ask the store, or write to it, again. All of it is bounded."""
 
-from collections import OrderedDict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from datetime import date
 
-from msgspec.structs import replace
+from cachetools import LRUCache
 
-from playhead.analysis.runs import assemble_run
-from playhead.schemas.exchange import Event, now
-from playhead.schemas.runs import RequestedCall, RunSummary, Step
+from playhead.analysis.tally import Tally
+from playhead.schemas.exchange import Event
+from playhead.schemas.readings import Reading
 from playhead.store import reading
+from playhead.store.batch import StoredRun
 from playhead.store.database import Database
 
-_MOST_STEPS = 20_000
+_MOST_HELD = 150_000  # steps, findings and events
+_RUN_OVERHEAD = 15  # an empty tally weighs about as much as so many steps
 _MOST_RUN_DAYS = 2000
+_MOST_VERSIONS = 5000
 
 
-class WrittenPieces:
-    """Forgetting one only means that it is written again, and the table drops the copy."""
+class Written:
+    """Forgetting something only means that it is written again, and the table drops the copy."""
 
     def __init__(self) -> None:
-        self._hashes: OrderedDict[tuple[str, date], set[bytes]] = OrderedDict()
+        self._pieces: LRUCache[tuple[str, date], set[bytes]] = LRUCache(_MOST_RUN_DAYS)
+        self._versions: LRUCache[tuple[str, date], bool] = LRUCache(_MOST_VERSIONS)
 
-    def of(self, run: str, day: date) -> set[bytes]:
-        hashes = self._hashes.setdefault((run, day), set())
-        self._hashes.move_to_end((run, day))
-        if len(self._hashes) > _MOST_RUN_DAYS:
-            self._hashes.popitem(last=False)
-        return hashes
+    def pieces(self, run: str, day: date) -> set[bytes]:
+        return self._pieces.setdefault((run, day), set())
 
-
-@dataclass
-class _Known:
-    steps: dict[str, Step] = field(default_factory=dict)
-    events: dict[str, Event] = field(default_factory=dict)
+    def is_new_version(self, version: str, day: date) -> bool:
+        known = self._versions.get((version, day), False)
+        self._versions[version, day] = True
+        return not known
 
 
-class KnownRuns:
-    """The steps and events of the runs that changed lately, from which their summaries are made."""
+class Tallies:
+    """Those of the runs that changed lately. One that was forgotten is made again from the store, once."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._runs: OrderedDict[str, _Known] = OrderedDict()
+        self._tallies: LRUCache[str, Tally] = LRUCache(_MOST_HELD, _weight)
 
-    def step(self, run: str, id: str) -> Step | None:
-        self._load([run])
-        return self._runs[run].steps.get(id)
+    def updated(self, readings: Sequence[Reading], events: Sequence[Event], also: Collection[str]) -> list[StoredRun]:
+        """The runs of these steps and events, and those in `also`. Give all of a run's that are not stored yet."""
+        new = _by_run(readings, events)
+        tallies = {run: self._tallies.get(run) for run in (*also, *new)}
+        missing = [run for run, tally in tallies.items() if tally is None or tally.is_outdated_by(new[run][0].values())]
+        stored = _by_run(reading.readings_of(self._database, missing), reading.events_of(self._database, missing))
+        runs = []
+        for run, known in (tallies | dict.fromkeys(missing)).items():
+            tally = Tally(run) if known is None else known
+            tally.add((stored[run][0] | new[run][0]).values(), stored[run][1] + new[run][1])
+            self._tallies[run] = tally
+            runs.append(StoredRun(tally.summary(), tally.tools.counts))
+        return runs
 
-    def updated(self, steps: Sequence[Step], events: Sequence[Event], also: Collection[str]) -> list[RunSummary]:
-        """The summaries of the runs of these steps and events, and of the runs in `also`."""
-        ids = {*also, *(step.run for step in steps), *(event.run for event in events if event.run)}
-        self._load(ids)
-        self._add(steps, events)
-        summaries = []
-        for id in ids:
-            known = self._runs[id]
-            self._runs.move_to_end(id)
-            summaries.append(assemble_run(id, known.steps.values(), list(known.events.values()), now()).summary())
-        return summaries
+    def forget(self, runs: Iterable[str]) -> None:
+        for run in runs:
+            self._tallies.pop(run, None)
 
-    def trim(self) -> None:
-        """Only once all that was added is in the store, from which a forgotten run is read again."""
-        size = sum(len(known.steps) + 1 for known in self._runs.values())
-        while size > _MOST_STEPS and len(self._runs) > 1:
-            size -= len(self._runs.popitem(last=False)[1].steps) + 1
 
-    def _load(self, ids: Collection[str]) -> None:
-        missing = [id for id in ids if id not in self._runs]
-        self._runs.update((id, _Known()) for id in missing)
-        self._add(reading.steps_of(self._database, missing), reading.events_of(self._database, missing))
+def _weight(tally: Tally) -> int:
+    """Capped, so that a very long run is kept all the same."""
+    return min(len(tally) + _RUN_OVERHEAD, _MOST_HELD // 10)
 
-    def _add(self, steps: Sequence[Step], events: Sequence[Event]) -> None:
-        for step in steps:  # a summary needs none of what was said
-            calls = tuple(RequestedCall(call.id, call.name, None) for call in step.tool_calls)
-            self._runs[step.run].steps[step.id] = replace(step, text="", reasoning="", tool_calls=calls)
-        for event in events:
-            if event.run:
-                self._runs[event.run].events[event.id] = event
+
+def _by_run(
+    readings: Iterable[Reading], events: Iterable[Event]
+) -> defaultdict[str, tuple[dict[str, Reading], list[Event]]]:
+    runs: defaultdict[str, tuple[dict[str, Reading], list[Event]]] = defaultdict(lambda: ({}, []))
+    for one in readings:
+        runs[one.step.run][0][one.step.id] = one
+    for event in events:
+        if event.run:
+            runs[event.run][1].append(event)
+    return runs

@@ -7,23 +7,28 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-from playhead.analysis.linker import REMEMBERED_STEPS
-from playhead.analysis.steps import Opening, StepReader
-from playhead.journal.entries import Entry, Imported, Noted, Opened, Replied, Settled, interruption, with_reply
+from msgspec.structs import replace
+
+from playhead.analysis.endings import REMEMBERED_STEPS
+from playhead.analysis.requests import Opening
+from playhead.analysis.steps import StepReader
+from playhead.journal.entries import Entry, Imported, Noted, Opened, Replied, Reread, Settled, interruption, with_reply
 from playhead.journal.folder import JournalFolder, Progress
 from playhead.journal.tail import Tail
-from playhead.recorder.memory import KnownRuns, WrittenPieces
-from playhead.schemas.config import Price
+from playhead.recorder.memory import Tallies, Written
+from playhead.recorder.reindex import read_again
+from playhead.schemas.config import Config
 from playhead.schemas.errors import NotFoundError, PlayheadError
-from playhead.schemas.exchange import Exchange
+from playhead.schemas.events import Checked
+from playhead.schemas.exchange import Event, Exchange
 from playhead.schemas.messages import findable_text
-from playhead.schemas.pieces import cut
+from playhead.schemas.pieces import Cut, cut
 from playhead.schemas.process import Exited, Started
+from playhead.schemas.readings import exchange_of
 from playhead.schemas.recording import with_request_body
-from playhead.schemas.runs import Placement
+from playhead.schemas.runs import Placement, Step
 from playhead.store import reading
 from playhead.store.batch import Batch, Layout, StoredStep, day_of
 from playhead.store.database import ClickHouse
@@ -43,8 +48,8 @@ class _OpenCall:
 
 
 class Recorder:
-    def __init__(self, folder: JournalFolder, database: ClickHouse, prices: Mapping[str, Price]) -> None:
-        self._start = functools.partial(_Intake, folder, database, prices)
+    def __init__(self, folder: JournalFolder, database: ClickHouse, config: Config) -> None:
+        self._start = functools.partial(_Intake, folder, database, config)
         self._intake = self._start()
         self._most = _BATCH_ENTRIES
 
@@ -73,13 +78,15 @@ class Recorder:
 class _Intake:
     """All that is known between batches. It is of no use after an error."""
 
-    def __init__(self, folder: JournalFolder, database: ClickHouse, prices: Mapping[str, Price]) -> None:
+    def __init__(self, folder: JournalFolder, database: ClickHouse, config: Config) -> None:
         self.taken = 0  # entries in the latest batch
         self._database = database
         self._tail = Tail(folder)
-        self._reader = StepReader(prices)
-        self._runs = KnownRuns(database)
-        self._pieces = WrittenPieces()
+        self._reader = StepReader(config, self._recall)
+        self._runs = Tallies(database)
+        self._written = Written()
+        self._importing: tuple[str, dict[str, Step]] | None = None  # a run, and its steps so far
+        self._reread: Reread | None = None
         self._calls: dict[str, _OpenCall] = {}
         self._batch = Batch()
         self._version: int | None = None
@@ -98,27 +105,37 @@ class _Intake:
                 self.taken += 1
                 self._take(progress, entry)
                 size += length
-                if more := size >= _BATCH_BYTES or self.taken >= most:
+                if more := size >= _BATCH_BYTES or self.taken >= most or self._reread is not None:
                     break
         batch, self._batch = self._batch, Batch()
         if batch.steps or batch.events or batch.touched:
             self._tail.remember({id: stored.step.placement for id, stored in batch.steps.items()})
-            runs = self._runs.updated([stored.step for stored in batch.steps.values()], batch.events, batch.touched)
-            self._version = max((self._version or 0) + 1, time.time_ns() // 1000)  # even if the clock steps back
-            batch.write(self._database, runs, self._version)
-            self._runs.trim()
+            readings = [stored.reading for stored in batch.steps.values()]
+            batch.write(self._database, self._runs.updated(readings, batch.events, batch.touched), self._next_version())
+        if reread := self._reread:
+            again, runs = read_again(self._database, reread, self._calls.keys())
+            self._runs.forget(reread.runs)
+            again.write(self._database, runs, self._next_version())
+            self._reread = None
         self._tail.acknowledge(set(batch.steps))
         return more
+
+    def _next_version(self) -> int:
+        self._version = max((self._version or 0) + 1, time.time_ns() // 1000)  # even if the clock steps back
+        return self._version
+
+    def _recall(self, run: str, step: str) -> tuple[Exchange, Cut] | None:
+        return reading.get_recording(self._database, run, step, verify=False).call(step)
 
     def _resume(self) -> None:
         """Put off until there is something to store, so that a command that only reads does not pay for it."""
         self._version = reading.latest_version(self._database)
         for ending in reading.latest_endings(self._database, REMEMBERED_STEPS):
-            self._reader.linker.remember(ending)
+            self._reader.endings.remember(ending)
         for progress in self._tail.stored.writers.values():
             for id in progress.calls:
                 with contextlib.suppress(NotFoundError):
-                    step = reading.get_step(self._database, id)
+                    step = reading.stored_step(self._database, id)
                     for exchange in reading.get_recording(self._database, step.run, id, verify=False).exchanges():
                         self._calls[id] = self._open(exchange, placement=step.placement)
 
@@ -139,21 +156,38 @@ class _Intake:
                 progress.calls.discard(entry.id)
                 self._calls.pop(entry.id, None)
             case Noted(event):
-                self._batch.events.append(event)
+                self._batch.events.append(self._with_its_run(event))
                 if event.run and event.kind == Started.KIND:
                     progress.processes.add(event.run)
                 elif event.run and event.kind == Exited.KIND:
                     progress.processes.discard(event.run)
             case Imported():
                 self._import(entry)
+            case Reread():
+                self._reread = entry
             case None:
                 self._end_what_was_left(progress)
+
+    def _with_its_run(self, event: Event) -> Event:
+        """A gate in an agent that uses no label names the step that it checked."""
+        check = None if event.run else Checked.of(event)
+        if not (check and (id := exchange_of(check.step or ""))):
+            return event
+        if call := self._calls.get(id):
+            return replace(event, run=call.opening.placement.run)
+        if ending := self._reader.endings.get(id):
+            return replace(event, run=ending.placement.run)
+        with contextlib.suppress(NotFoundError):
+            return replace(event, run=reading.stored_step(self._database, id).run)
+        return event
 
     def _open(self, exchange: Exchange, run: str | None = None, placement: Placement | None = None) -> _OpenCall:
         body = cut(exchange.request.body)
         opening, prompt = self._reader.open(exchange, body, run, placement or self._tail.stored.placed.get(exchange.id))
         run, day = opening.placement.run, day_of(exchange)
-        written = self._pieces.of(run, day)
+        if (version := opening.setup.version) and self._written.is_new_version(version, day):
+            self._batch.add_version(day, version, opening.setup)
+        written = self._written.pieces(run, day)
         for hash, piece in zip(body.hashes, body.pieces, strict=True):
             if hash not in written:
                 written.add(hash)
@@ -162,13 +196,20 @@ class _Intake:
         return _OpenCall(with_request_body(exchange, b""), Layout.of(exchange.request.body, body), opening)
 
     def _store(self, call: _OpenCall) -> None:
-        step, ending = self._reader.read(call.opening, call.exchange)
-        self._batch.steps[step.id] = StoredStep(call.exchange, call.layout, step, ending)
+        stored = StoredStep(call.exchange, call.layout, *self._reader.read(call.opening, call.exchange))
+        self._batch.steps[call.exchange.id] = stored
+        if self._importing and self._importing[0] == stored.step.run:
+            self._importing[1][call.exchange.id] = stored.step
 
     def _import(self, entry: Imported) -> None:
         exchange = entry.exchange
+        if not self._importing or self._importing[0] != entry.run:
+            self._importing = (
+                entry.run,
+                {one.step.id: one.step for one in reading.readings_of(self._database, [entry.run])},
+            )
         stored = self._batch.steps.get(exchange.id)
-        known = stored.step if stored else self._runs.step(entry.run, exchange.id)
+        known = stored.step if stored else self._importing[1].get(exchange.id)
         # What is stored stays, unless the tape has the reply that the store never got.
         if known and (known.status or not exchange.response):
             self._batch.touched.add(entry.run)  # a crash may have come between the step and its run's summary
@@ -184,9 +225,10 @@ class _Intake:
         # An imported tape may be of a command that is still running here.
         elsewhere = [other.processes for other in self._tail.progress.values() if other is not progress]
         for run in sorted(progress.processes.difference(*elsewhere)):
-            steps = [stored.step for stored in self._batch.steps.values() if stored.step.run == run]
+            readings = [stored.reading for stored in self._batch.steps.values() if stored.step.run == run]
             events = [event for event in self._batch.events if event.run == run]
-            for summary in self._runs.updated(steps, events, {run}):
-                if summary.status == "running":
-                    self._batch.events.append(Exited(None).as_event(run, summary.ended_at))
+            [stored_run] = self._runs.updated(readings, events, {run})
+            if stored_run.summary.status == "running":
+                self._batch.events.append(Exited(None).as_event(run, stored_run.summary.ended_at))
         progress.processes.clear()
+        self._importing = None

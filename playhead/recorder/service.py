@@ -22,7 +22,7 @@ class RecorderService:
     def __init__(self, home: Home, config: Config) -> None:
         self.folder = JournalFolder(home.journal)
         self.problem: str | None = None  # why nothing is being stored
-        self._home = home
+        self.home = home
         self._config = config
         self._database: ClickHouse | None = None
         self._recorder: Recorder | None = None
@@ -58,7 +58,7 @@ class RecorderService:
         return self._database
 
     def _run(self) -> None:
-        while not (lock := try_lock(self._home.recorder_lock)):  # a command has it, briefly
+        while not (lock := try_lock(self.home.recorder_lock)):  # a command has it, briefly
             with self._changed:
                 if self._changed.wait_for(lambda: self._stopping, 0.05):
                     return
@@ -83,8 +83,8 @@ class RecorderService:
 
     def _drain(self) -> None:
         try:
-            self._database = self._database or open_clickhouse(self._home, self._config)
-            self._recorder = self._recorder or Recorder(self.folder, self._database, self._config.prices)
+            self._database = self._database or open_clickhouse(self.home, self._config)
+            self._recorder = self._recorder or Recorder(self.folder, self._database, self._config)
             while self._recorder.take_batch():
                 pass
         except Exception as error:

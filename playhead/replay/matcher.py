@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
+from playhead.analysis.runs import numbers_of
 from playhead.proxy.variables import SDKS, VIA
 from playhead.replay.differences import Difference, differences, shared_ends
 from playhead.replay.normal_form import NormalForm, normal_form
@@ -47,9 +48,10 @@ class Matcher:
         self.takes: list[Take] = []
         self._by_key: defaultdict[bytes, list[Take]] = defaultdict(list)
         self._redacted: list[Take] = []
-        for n, (exchange, body) in enumerate(recording.calls(), 1):
+        numbers = numbers_of(recording)
+        for exchange, body in recording.calls():
             form = self._form_of(exchange, body)
-            self.takes.append(take := Take(n, exchange, body, form.endpoint, form.key()))
+            self.takes.append(take := Take(numbers[exchange.id], exchange, body, form.endpoint, form.key()))
             self._by_key[take.key].append(take)
             if exchange.redacted or REDACTED in form.endpoint:
                 self._redacted.append(take)

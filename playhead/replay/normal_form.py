@@ -13,11 +13,11 @@ from playhead.journal.credentials import names_a_secret
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Request, header
+from playhead.wire.anthropic import ATTRIBUTION, after_attribution
 from playhead.wire.apis import api_of, model_in_path, streams_by_path
 
 BLANK = "[ignored]"
 
-_ATTRIBUTION = "x-anthropic-billing-header:"  # Claude Code's, with a hash that changes on every request
 _DEEPEST = 200
 
 
@@ -94,18 +94,14 @@ def _without_attribution(body: dict[str, Any]) -> dict[str, Any]:
             del body["metadata"]
     system = body.get("system")
     if isinstance(system, str):
-        body["system"] = _after_attribution(system)
+        body["system"] = after_attribution(system)
     elif isinstance(system, list):
         blocks = []
         for block in system:
             text = block.get("text") if isinstance(block, dict) else None
-            if not isinstance(text, str) or not text.startswith(_ATTRIBUTION):
+            if not isinstance(text, str) or not text.startswith(ATTRIBUTION):
                 blocks.append(block)
-            elif rest := _after_attribution(text):
+            elif rest := after_attribution(text):
                 blocks.append(block | {"text": rest})
         body["system"] = blocks
     return body
-
-
-def _after_attribution(text: str) -> str:
-    return text.partition("\n")[2] if text.startswith(_ATTRIBUTION) else text

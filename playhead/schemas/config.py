@@ -1,10 +1,11 @@
 """The settings of playhead.toml. Reading the file is `config_file`'s job."""
 
 import re
-from typing import Annotated
+from typing import Annotated, TypeVar
 from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import asdict, replace
 
 BUILT_IN_UPSTREAMS = {
     "openai": "https://api.openai.com/v1",
@@ -17,6 +18,7 @@ BUILT_IN_UPSTREAMS = {
 LARGEST_BODY_MB = 1024
 
 Dollars = Annotated[float, Meta(ge=0, le=1e9)]
+Threshold = Annotated[int, Meta(ge=1, le=10**9)]
 
 
 class Price(Struct, frozen=True, omit_defaults=True):
@@ -45,11 +47,62 @@ class StoreSettings(Struct, frozen=True):
     url: str | None = None
 
 
+class ToolSettings(Struct, frozen=True, omit_defaults=True):
+    side_effects: bool | None = None
+    error_pattern: str | None = None
+    answer: bool | None = None
+
+
+class FindingSettings(Struct, frozen=True, omit_defaults=True):
+    loop_count: Annotated[int, Meta(ge=2, le=50)] | None = None
+    system_tokens: Threshold | None = None
+    tool_count: Threshold | None = None
+    tool_tokens: Threshold | None = None
+
+
+_Settings = TypeVar("_Settings", ToolSettings, FindingSettings)
+
+
+def _over(top: _Settings, base: _Settings) -> _Settings:
+    return replace(base, **{name: value for name, value in asdict(top).items() if value is not None})
+
+
+class Rules(Struct, frozen=True, omit_defaults=True):
+    """The settings that findings depend on. None is "not set", so that one set of rules can be laid over another."""
+
+    findings: FindingSettings = FindingSettings()
+    tools: dict[str, ToolSettings] = field(default_factory=dict)
+
+    def over(self, base: "Rules") -> "Rules":
+        if self == base:
+            return self
+        tools = {name: _over(settings, base.tool(name)) for name, settings in self.tools.items()}
+        return Rules(_over(self.findings, base.findings), base.tools | tools)
+
+    def tool(self, name: str | None) -> ToolSettings:
+        return self.tools.get(name or "") or ToolSettings()
+
+
 class Config(Struct, frozen=True):
     store: StoreSettings = StoreSettings()
     proxy: ProxySettings = ProxySettings()
     upstreams: dict[str, Upstream] = field(default_factory=dict)
     prices: dict[str, Price] = field(default_factory=dict)
+    findings: FindingSettings = FindingSettings()
+    tools: dict[str, ToolSettings] = field(default_factory=dict)
+
+    @property
+    def rules(self) -> Rules | None:
+        rules = Rules(self.findings, self.tools)
+        return None if rules == Rules() else rules
+
+
+def pattern_problem(pattern: str) -> str | None:
+    try:
+        compiled = re.compile(pattern)
+    except (re.error, RecursionError, OverflowError) as error:
+        return f"is not a regular expression: {error}"
+    return "matches every result, even an empty one" if pattern and compiled.match("") and compiled.match("x") else None
 
 
 def upstream_name_problem(name: str) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from playhead.schemas.config import BUILT_IN_UPSTREAMS, Config, is_http_url, upstream_name_problem
+from playhead.schemas.config import BUILT_IN_UPSTREAMS, Config, is_http_url, pattern_problem, upstream_name_problem
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.files import read_lines
 from playhead.schemas.home import Home
@@ -64,6 +64,9 @@ def _with_file(base: Table, path: Path, store_belongs_in: Path | None = None) ->
     config = msgspec.convert(merged, Config)
     for name, upstream in config.upstreams.items():
         _check_upstream(name, upstream.url, f"{path}: upstreams.{name}")
+    for name, tool in config.tools.items():
+        if problem := pattern_problem(tool.error_pattern or ""):
+            raise PlayheadError(f"{path}: {_dotted(('tools', name))}.error_pattern {problem}. Correct it.")
     if config.store.url is not None and not is_http_url(config.store.url):
         raise PlayheadError(f"{path}: store.url {_URL_ADVICE}")
     return merged

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
-from playhead.schemas.config import Price
+from playhead.schemas.config import Price, Rules
 
 Headers = tuple[tuple[str, str], ...]
 Moment = Annotated[datetime, Meta(tz=True)]
@@ -83,6 +83,7 @@ class Exchange(Struct, frozen=True, omit_defaults=True):
     usage_added: bool = False  # the proxy asked for the usage chunk, and the client never saw it
     replayed: bool = False  # a recording answered, so nothing was paid
     prices: dict[str, Price] = field(default_factory=dict)  # [prices] as the proxy had them
+    rules: Rules | None = None  # and [findings] and [tools]
 
     @property
     def in_flight(self) -> bool:

@@ -41,6 +41,11 @@ def dumps(value: Any) -> bytes:
         return plain.encode("utf-8", "backslashreplace")  # a surrogate's backslash form is its JSON escape
 
 
+def canonical(value: Any) -> str:
+    """The same text for the same value, whatever the order of its keys."""
+    return json.dumps(value, sort_keys=True)
+
+
 def decode(data: bytes, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(data, type=kind)

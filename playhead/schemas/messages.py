@@ -60,7 +60,7 @@ class Gist(Struct, frozen=True):
     """What is left of a message however a client echoes it: no ids, whitespace, thinking or cache marks."""
 
     words: bytes
-    actions: tuple[bytes, ...]  # a digest for each call, result or attachment
+    actions: tuple[bytes, ...]  # a digest for each of the message's `actions`
 
 
 class Message(Struct, frozen=True, dict=True):
@@ -75,19 +75,41 @@ class Message(Struct, frozen=True, dict=True):
     def calls(self) -> list[ToolCall]:
         return [part for part in self.parts if isinstance(part, ToolCall)]
 
+    @property
+    def results(self) -> list[ToolResult]:
+        return [part for part in self.parts if isinstance(part, ToolResult)]
+
+    @property
+    def actions(self) -> list[ToolCall | ToolResult | Media]:
+        """What counts beside its words. Clients do not echo the images that a model made."""
+        return [
+            part
+            for part in self.parts
+            if isinstance(part, ToolCall | ToolResult) or (isinstance(part, Media) and self.role != "assistant")
+        ]
+
+    @functools.cached_property
+    def size(self) -> int | None:
+        """The bytes of its text, or None if it has a part whose tokens no text stands for."""
+        for part in self.parts:
+            is_hidden = isinstance(part, Thinking) and not part.text
+            if is_hidden or isinstance(part, Media | Other) or (isinstance(part, ToolResult) and part.media):
+                return None
+        return len(findable_text(self).encode("utf-8", "surrogatepass"))
+
     @functools.cached_property
     def gist(self) -> Gist:
         """Kept on the message, since a history repeats it in every later request."""
         actions = []
-        for part in self.parts:
+        for part in self.actions:
             if isinstance(part, ToolCall):
                 actions.append(f"call {part.name} {json.dumps(part.arguments, sort_keys=True)}")
             elif isinstance(part, ToolResult):
                 actions.append(f"result {part.text}")
-            elif isinstance(part, Media) and self.role != "assistant":
+            else:
                 actions.append(f"media {part.data or part.url}")
-        digests = tuple(hashlib.sha256(_squeezed(action)).digest() for action in actions)
-        words = _squeezed(self.text)
+        digests = tuple(hashlib.sha256(squeezed(action)).digest() for action in actions)
+        words = squeezed(self.text)
         # An assistant's words are joined with its neighbours' before they are hashed: echoes split a turn differently.
         return Gist(words if self.role == "assistant" else hashlib.sha256(words).digest() * bool(words), digests)
 
@@ -96,9 +118,11 @@ class Tool(Struct, frozen=True):
     name: str
     description: str = ""
     parameters: Any = None
+    kind: Literal["function", "text", "built_in"] = "function"  # text: its input is not JSON
+    deferred: bool = False  # the model is shown it only after a search
 
 
-def _squeezed(text: str) -> bytes:
+def squeezed(text: str) -> bytes:
     return text.encode("utf-8", "surrogatepass").translate(None, b" \t\r\n")
 
 

@@ -34,6 +34,12 @@ class Recording:
         body = Cut(body.gaps, tuple(piece for _, piece in shared), tuple(key for key, _ in shared))
         self._calls[exchange.id] = with_request_body(exchange, b""), body
 
+    def pieces(self) -> dict[bytes, bytes]:
+        return dict(self._pieces.values())
+
+    def call(self, step: str) -> tuple[Exchange, Cut] | None:
+        return self._calls.get(step)
+
     def calls(self) -> list[tuple[Exchange, Cut]]:
         """Oldest first: each exchange without its request body, and that body's pieces."""
         return sorted(self._calls.values(), key=lambda call: (call[0].started_at, call[0].id))

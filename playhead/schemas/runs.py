@@ -4,14 +4,17 @@ None always means unknown. It is never written as 0.
 """
 
 from datetime import datetime, timedelta
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from playhead.schemas.exchange import Fault
 
 Api = Literal["openai-chat", "openai-responses", "anthropic", "gemini", "openai-embeddings"]
 Status = Literal["running", "clean", "recovered", "degraded", "incomplete", "failed"]
+Class = Literal["retryable", "strategy", "fatal", "advice"]
+BranchEnd = Literal["finished", "cancelled", "failed", "open"]
 
 
 class Usage(Struct, frozen=True):
@@ -30,13 +33,14 @@ class RequestedCall(Struct, frozen=True):
     arguments: Any
 
 
-class ToolOutcome(Struct, frozen=True):
-    """How a tool call ended, as the next request tells the model."""
-
-    id: str | None
-    name: str | None  # None when the history is kept by the provider
-    error: str | None = None  # the start of the result, if the tool failed
-    guess: bool = False  # the failure is read from the result's text, and no flag says so
+class ToolUse(Struct, frozen=True, kw_only=True):
+    name: str
+    arguments: Any = None
+    result: str | None = None
+    seen: Literal["history"] = "history"
+    call_id: str | None = None
+    state: Literal["returned", "unanswered", "answer"] = "returned"
+    guess: bool = False  # that it failed is read from the result's text, and no flag says so
 
 
 class Placement(Struct, frozen=True):
@@ -46,6 +50,7 @@ class Placement(Struct, frozen=True):
     parent: str | None = None
     retry_of: str | None = None
     linked_by: str | None = None
+    spawned_by: str | None = None
 
 
 class Step(Struct, frozen=True, kw_only=True):
@@ -55,48 +60,94 @@ class Step(Struct, frozen=True, kw_only=True):
     kind: Literal["model", "tool", "http"]
     parent: str | None = None
     retry_of: str | None = None
+    spawned_by: str | None = None  # the tool step that started this sub-agent
     linked_by: str | None = None
     module: str | None = None
     tags: dict[str, str] = field(default_factory=dict)
     started_at: datetime
-    upstream: str
-    method: str
-    path: str
+    upstream: str | None = None
+    method: str | None = None
+    path: str | None = None
     in_flight: bool = False
+    gap_ms: float | None = None  # since the step that it continues or repeats had ended
     latency_ms: float | None = None
     first_token_ms: float | None = None
     status: int | None = None
     error: Fault | None = None
+    cancelled: bool = False  # its client left because a sibling had finished, so its error is no failure
     redacted: bool = False
     replayed: bool = False
     api: Api | None = None
     model: str | None = None
+    requested_model: str | None = None
+    version: str | None = None  # of its system prompt and tools
+    handoff: tuple[Literal["prompt", "tools"], ...] = ()  # what is not as in its parent
     streamed: bool = False
     task: str | None = None  # the first user message, on a step that opens a conversation
-    tool_results: tuple[ToolOutcome, ...] = ()  # those that are new in this request
     text: str = ""
     reasoning: str = ""
     refusal: str | None = None
     finish_reason: str | None = None
     tool_calls: tuple[RequestedCall, ...] = ()
+    tool: ToolUse | None = None
     usage: Usage = Usage()
     cost_usd: float | None = None
     hints: tuple[str, ...] = ()
 
     @property
     def placement(self) -> Placement:
-        return Placement(self.run, self.parent, self.retry_of, self.linked_by)
+        return Placement(self.run, self.parent, self.retry_of, self.linked_by, self.spawned_by)
+
+    @property
+    def ended_at(self) -> datetime:
+        return self.started_at + timedelta(milliseconds=self.latency_ms or 0)
 
 
 class Finding(Struct, frozen=True, kw_only=True):
     kind: str
-    class_: Literal["retryable", "strategy", "fatal", "advice"] = field(name="class")
+    class_: Class = field(name="class")
     step: str | None = None
     tool: str | None = None
+    gate: str | None = None
     recovered: bool = False
+    recovered_by: str | None = None  # the step that succeeded
     guess: bool = False
     message: str
     evidence: str = ""
+    signature: str = ""  # the same for the same failure in any run
+    cost_usd: float | None = None  # what it wasted
+
+
+class PathLink(Struct, frozen=True):
+    role: Literal["cause", "retry", "fallback", "echo", "end"]
+    step: str | None
+    text: str
+
+
+class Branch(Struct, frozen=True):
+    step: str  # its first
+    end: BranchEnd
+
+
+class FanOut(Struct, frozen=True):
+    branches: tuple[Branch, ...]
+    finished: int
+
+
+class Gate(Struct, frozen=True):
+    name: str
+    ok: bool
+    evidence: str
+    step: str | None
+    time: datetime
+
+
+class Score(Struct, frozen=True):
+    name: str
+    ok: bool
+    note: str
+    value: float | None
+    time: datetime
 
 
 class Floor(Struct, frozen=True):
@@ -118,26 +169,46 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     replay_of: str | None = None
     exit_code: int | None = None
     cause: Finding | None = None
+    passed: bool | None = None  # by its scores
     step_count: int = 0
     model_calls: int = 0
+    tool_calls: int = 0
     models: tuple[str, ...] = ()
     usage: Usage = Usage()
     cost_usd: float | None = None
     at_least: Floor = Floor()
-    quiet_at: datetime | None = None  # when a run that waits on a tool call turns from running to incomplete
+    quiet_at: datetime | None = None  # when it stops waiting for its open tool calls
     hints: tuple[str, ...] = ()
 
     @property
     def ended_at(self) -> datetime:
         return self.started_at + timedelta(milliseconds=self.duration_ms)
 
+    def waits(self, now: datetime) -> bool:
+        return self.quiet_at is not None and now < self.quiet_at
+
+    def as_of(self, now: datetime) -> Self:
+        """A summary is made as it will stand once the run is quiet, since nothing wakes the recorder then."""
+        if not self.waits(now):
+            return self
+        is_early = self.cause is not None and self.cause.kind == "unanswered_call" and self.status == "incomplete"
+        return replace(self, status="running", cause=None if is_early else self.cause)
+
 
 class Run(RunSummary, frozen=True, kw_only=True):
     findings: tuple[Finding, ...] = ()
+    error_path: tuple[PathLink, ...] = ()
+    fan_outs: tuple[FanOut, ...] = ()
+    gates: tuple[Gate, ...] = ()
+    scores: tuple[Score, ...] = ()
     steps: tuple[Step, ...] = ()
 
     def summary(self) -> RunSummary:
         return RunSummary(**{name: getattr(self, name) for name in RunSummary.__struct_fields__})
+
+    @property
+    def numbers(self) -> dict[str, int]:
+        return {step.id: step.n for step in self.steps}
 
 
 class RunPage(Struct, frozen=True):

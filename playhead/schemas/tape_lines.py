@@ -8,7 +8,7 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from playhead.schemas import jsontext
-from playhead.schemas.config import Price
+from playhead.schemas.config import Price, Rules
 from playhead.schemas.exchange import Event
 
 FORMAT = 1
@@ -86,9 +86,15 @@ class Prices(Struct, tag="prices"):
     prices: dict[str, Price]
 
 
+class RulesLine(Struct, tag="rules"):
+    """The [findings] and [tools] that hold for the exchanges after this line."""
+
+    rules: Rules | None
+
+
 class Call(Struct, tag="exchange", omit_defaults=True):
     n: int
-    exchange: dict[str, Any]  # an Exchange without its bodies and prices
+    exchange: dict[str, Any]  # an Exchange without its bodies, prices and rules
     request: list[Pieces | str]
     response: Spelled | None = None
 
@@ -97,7 +103,7 @@ class Fact(Struct, tag="event"):
     event: Event
 
 
-Line = Head | Piece | Prices | Call | Fact
+Line = Head | Piece | Prices | RulesLine | Call | Fact
 
 
 def parse_line(value: Any) -> Line:

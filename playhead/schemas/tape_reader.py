@@ -10,12 +10,12 @@ import msgspec
 from msgspec.structs import replace
 
 from playhead.schemas import jsontext
-from playhead.schemas.config import LARGEST_BODY_MB, Price
+from playhead.schemas.config import LARGEST_BODY_MB, Price, Rules, pattern_problem
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Exchange, run_id_problem
 from playhead.schemas.files import read_lines
 from playhead.schemas.recording import Recording, with_request_body
-from playhead.schemas.tape_lines import FORMAT, Call, Fact, Head, Piece, Pieces, Prices, parse_line
+from playhead.schemas.tape_lines import FORMAT, Call, Fact, Head, Piece, Pieces, Prices, RulesLine, parse_line
 
 _DEEPEST_EVENT = 100
 _MEND = "Restore the tape from version control, export the run again, or record it again."
@@ -77,6 +77,7 @@ class _Reader:
         self.recording = Recording(run)
         self._pieces: dict[str, bytes] = {}
         self._prices: dict[str, Price] = {}
+        self._rules: Rules | None = None
 
     def take(self, value: Any) -> None:
         match line := parse_line(value):
@@ -87,6 +88,12 @@ class _Reader:
             case Prices():
                 self._prices = line.prices
                 _check_storable(line.prices)
+            case RulesLine():
+                self._rules = line.rules
+                _check_storable(line.rules)
+                for name, tool in (line.rules or Rules()).tools.items():
+                    if problem := pattern_problem(tool.error_pattern or ""):
+                        raise ValueError(f"the error_pattern of {name} {problem}")
             case Fact():
                 _check_identity(line.event.id, line.event.time)
                 if not jsontext.is_shallow(line.event.data, _DEEPEST_EVENT):
@@ -107,7 +114,7 @@ class _Reader:
         if (exchange.response is None) != (line.response is None):
             raise ValueError("a response needs both its status and its body")
         response = exchange.response and line.response and replace(exchange.response, body=line.response.to_bytes())
-        exchange = replace(exchange, response=response, prices=self._prices)
+        exchange = replace(exchange, response=response, prices=self._prices, rules=self._rules)
         self.recording.add(with_request_body(exchange, self._join(line.request)))
 
     def _join(self, stretches: list[Pieces | str]) -> bytes:

@@ -8,12 +8,24 @@ import msgspec
 from msgspec.structs import replace
 
 from playhead.schemas import jsontext
-from playhead.schemas.config import Price
+from playhead.schemas.config import Price, Rules
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.files import check_writable, replacing
 from playhead.schemas.pieces import Cut, digest
 from playhead.schemas.recording import Recording
-from playhead.schemas.tape_lines import FORMAT, TAPE_SUFFIXES, Call, Fact, Head, Line, Piece, Pieces, Prices, Spelled
+from playhead.schemas.tape_lines import (
+    FORMAT,
+    TAPE_SUFFIXES,
+    Call,
+    Fact,
+    Head,
+    Line,
+    Piece,
+    Pieces,
+    Prices,
+    RulesLine,
+    Spelled,
+)
 
 
 def check_tape_path(path: Path) -> None:
@@ -25,9 +37,10 @@ def check_tape_path(path: Path) -> None:
                 raise PlayheadError(f"{path} exists and is not a tape. Name another file, such as run.jsonl.")
 
 
-def write_tape(recording: Recording, path: Path) -> None:
+def write_tape(recording: Recording, numbers: Mapping[str, int], path: Path) -> None:
+    """`numbers` has each step's `n`, in which tool steps count too."""
     with replacing(path) as file:
-        for line in _lines(recording):
+        for line in _lines(recording, numbers):
             file.write(_on_one_line(jsontext.dumps(line)) + b"\n")
 
 
@@ -38,15 +51,19 @@ def _on_one_line(line: bytes) -> bytes:
     return line
 
 
-def _lines(recording: Recording) -> Iterator[Line]:
+def _lines(recording: Recording, numbers: Mapping[str, int]) -> Iterator[Line]:
     yield Head(FORMAT, recording.run, len(recording), len(recording.events))
     names: dict[bytes, str] = {}
     taken: set[str] = set()
     prices: dict[str, Price] = {}
-    for n, (exchange, body) in enumerate(recording.calls(), 1):
+    rules: Rules | None = None
+    for exchange, body in recording.calls():
         if list(exchange.prices.items()) != list(prices.items()):
             prices = exchange.prices
             yield Prices(prices)
+        if exchange.rules != rules:
+            rules = exchange.rules
+            yield RulesLine(rules)
         body = _with_text_gaps(body)
         for key, piece in zip(body.hashes, body.pieces, strict=True):
             if key not in names:
@@ -55,11 +72,13 @@ def _lines(recording: Recording) -> Iterator[Line]:
                 taken.add(names[key])
                 yield Piece.of(piece, id=names[key])
         response = exchange.response
-        bare = replace(exchange, prices={}, response=response and replace(response, body=b""))
+        bare = replace(exchange, prices={}, rules=None, response=response and replace(response, body=b""))
         fields = msgspec.to_builtins(bare)
         fields["request"].pop("body", None)
         fields.get("response", {}).pop("body", None)
-        yield Call(n, fields, _stretches(body, names), Spelled.of(response.body) if response else None)
+        yield Call(
+            numbers[exchange.id], fields, _stretches(body, names), Spelled.of(response.body) if response else None
+        )
     for event in sorted(recording.events, key=lambda event: (event.time, event.id)):
         yield Fact(event)
 

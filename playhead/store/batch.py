@@ -1,17 +1,21 @@
 """Rows on their way into the store, and the order in which they go."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, date
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
-from playhead.analysis.linker import Ending
+from playhead.analysis.endings import Ending
+from playhead.analysis.setups import Setup
+from playhead.analysis.tool_calls import ToolCounts
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Event, Exchange
 from playhead.schemas.messages import Message, Part, Text, ToolCall, findable_text
 from playhead.schemas.pieces import Cut, digest
+from playhead.schemas.readings import Reading
 from playhead.schemas.runs import RunSummary, Step
+from playhead.schemas.stats import VersionText
 from playhead.store.database import ClickHouse, Row, microseconds
 
 _TIME = "DateTime64(6, 'UTC')"
@@ -32,14 +36,18 @@ _STEPS = (
     | {"status": "Nullable(UInt16)", "error": _NAME}
     | {"latency_ms": "Nullable(Float64)", "first_token_ms": "Nullable(Float64)"}
     | {"input_tokens": "Nullable(UInt64)", "output_tokens": "Nullable(UInt64)", "cost_usd": "Nullable(Float64)"}
-    | {"step": "String", "words": "String", "ending": "String"}
+    | {"step": "String", "words": "String", "ending": "String", "facts": "String"}
+    | {"api": _NAME, "requested_model": _NAME, "setup": "String", "tags": "Map(String, String)"}
 )
 _EVENTS = _KEY | {"kind": _NAME, "data": "String"}
 _RUNS = {"id": "String", "version": "UInt64", "ts": _TIME, "status": _NAME, "quiet_at": f"Nullable({_TIME})"} | {
     "replay_of": "String",
     "tags": "Map(String, String)",
     "summary": "String",
+    "cause": "String",
+    "tools": "Array(Tuple(String, UInt32, UInt32, UInt32, UInt32, UInt32))",
 }
+_VERSIONS = {"day": "Date", "id": "String", "setup": "String"}
 
 
 class Layout(msgspec.Struct, frozen=True):
@@ -57,8 +65,17 @@ class Layout(msgspec.Struct, frozen=True):
 class StoredStep(msgspec.Struct, frozen=True):
     exchange: Exchange  # without its request's body
     layout: Layout
-    step: Step
+    reading: Reading
     ending: Ending | None
+
+    @property
+    def step(self) -> Step:
+        return self.reading.step
+
+
+class StoredRun(msgspec.Struct, frozen=True):
+    summary: RunSummary
+    tools: Mapping[str, ToolCounts]
 
 
 def day_of(exchange: Exchange) -> date:
@@ -76,15 +93,27 @@ class Batch:
         self.events: list[Event] = []
         self.touched: set[str] = set()  # other runs whose summary is to be written again
         self._pieces: list[Row] = []
+        self._versions: dict[tuple[date, str], Row] = {}
+        self._read_again: list[Row] = []
 
     def add_piece(self, run: str, day: date, hash: bytes, piece: bytes, words: str) -> None:
         self._pieces.append((run, day, hash, piece, folded(words)))
 
-    def write(self, database: ClickHouse, runs: Iterable[RunSummary], version: int) -> None:
+    def add_version(self, day: date, id: str, setup: Setup) -> None:
+        if (day, id) not in self._versions:
+            self._versions[day, id] = day, id, jsontext.dumps(VersionText(setup.system, setup.tools))
+
+    def read_again(self, reading: Reading, ending: Ending | None, version: int) -> None:
+        """Replaces a step's row of this version, without making it one of the latest, which the linker remembers."""
+        self._read_again.append(_step_row(reading, ending, version + 1))
+
+    def write(self, database: ClickHouse, runs: Iterable[StoredRun], version: int) -> None:
         """Each table goes before those that name its rows, so that a crash in between leaves nothing dangling."""
         database.insert("pieces", _PIECES, self._pieces)
         database.insert("exchanges", _EXCHANGES, [_exchange_row(stored, version) for stored in self.steps.values()])
-        database.insert("steps", _STEPS, [_step_row(stored, version) for stored in self.steps.values()])
+        database.insert("versions", _VERSIONS, list(self._versions.values()))
+        steps = [_step_row(stored.reading, stored.ending, version) for stored in self.steps.values()]
+        database.insert("steps", _STEPS, steps + self._read_again)
         database.insert("events", _EVENTS, [_event_row(event) for event in self.events])
         database.insert("runs", _RUNS, [_run_row(run, version) for run in runs])
 
@@ -100,8 +129,8 @@ def _exchange_row(stored: StoredStep, version: int) -> Row:
     return (*_key(stored.step), version, bare, layout.gaps, layout.hashes, layout.digest, reply)
 
 
-def _step_row(stored: StoredStep, version: int) -> Row:
-    step = stored.step
+def _step_row(reading: Reading, ending: Ending | None, version: int) -> Row:
+    step = reading.step
     texts = (step.text, step.reasoning, step.refusal, step.error and step.error.message)
     said: tuple[Part, ...] = (
         *(Text(text) for text in texts if text),
@@ -110,12 +139,14 @@ def _step_row(stored: StoredStep, version: int) -> Row:
     return (
         *_key(step),
         version,
-        *(step.kind, step.upstream, jsontext.encodable(step.model or ""), step.module or ""),
+        *(step.kind, step.upstream or "", jsontext.encodable(step.model or ""), step.module or ""),
         *(step.status, step.error.kind if step.error else "", step.latency_ms, step.first_token_ms),
         *(step.usage.input_tokens, step.usage.output_tokens, step.cost_usd),
         jsontext.dumps(step),
         folded(findable_text(Message("assistant", said))),
-        msgspec.msgpack.encode(stored.ending) if stored.ending else b"",
+        msgspec.msgpack.encode(ending) if ending else b"",
+        jsontext.dumps(reading.facts),
+        *(step.api or "", jsontext.encodable(step.requested_model or ""), step.version or "", step.tags),
     )
 
 
@@ -123,7 +154,10 @@ def _event_row(event: Event) -> Row:
     return event.run or "", microseconds(event.time), event.id, event.kind, jsontext.dumps(event.data)
 
 
-def _run_row(run: RunSummary, version: int) -> Row:
-    quiet_at = run.quiet_at and microseconds(run.quiet_at)
-    started_at = microseconds(run.started_at)
-    return run.id, version, started_at, run.status, quiet_at, run.replay_of or "", run.tags, jsontext.dumps(run)
+def _run_row(stored: StoredRun, version: int) -> Row:
+    run = stored.summary
+    return (
+        *(run.id, version, microseconds(run.started_at), run.status, run.quiet_at and microseconds(run.quiet_at)),
+        *(run.replay_of or "", run.tags, jsontext.dumps(run), run.cause.signature if run.cause else ""),
+        [(jsontext.encodable(name), *astuple(counts)) for name, counts in stored.tools.items()],
+    )

@@ -1,36 +1,51 @@
 """Reads steps, events and exchanges. `LIMIT 1 BY` picks each row's latest version, faster than FINAL does."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from playhead.analysis.linker import Ending
+from playhead.analysis.endings import Ending
 from playhead.analysis.runs import assemble_run
 from playhead.schemas import jsontext
 from playhead.schemas.errors import NotFoundError
 from playhead.schemas.exchange import Event, Exchange, now
 from playhead.schemas.pieces import Cut, digest
+from playhead.schemas.readings import Facts, Reading, exchange_of
 from playhead.schemas.recording import Recording
 from playhead.schemas.runs import Run, Step
-from playhead.store.database import Database, Row, StoreError, as_hex, microseconds, moment
+from playhead.store.database import Database, Parameters, Row, StoreError, as_hex, moment
 
-_IN_RUNS = "run IN (SELECT unhex(arrayJoin({runs:Array(String)})))"
+IDS_PER_QUERY = 200  # a server takes parameters in the URL, which has a limit
+
+_IN_RUNS = "run IN (SELECT unhex(arrayJoin({ids:Array(String)})))"
 _IN_RUN = "run = unhex({run:String})"
 _IS_STEP = "id = unhex({step:String})"
 _LATEST = "ORDER BY version DESC LIMIT 1 BY id"
-_IDS_PER_QUERY = 200  # a server takes parameters in the URL, which has a limit
+_EXCHANGE = "exchange, request_gaps, request_pieces, request_digest, response"
+_NO_STEP = "there is no step '%s'. A step's id is in its reply's x-playhead-step header."
 
 
-def _about_runs(database: Database, sql: str, runs: Sequence[str]) -> list[Row]:
-    groups = (runs[at : at + _IDS_PER_QUERY] for at in range(0, len(runs), _IDS_PER_QUERY))
-    return [row for group in groups for row in database.query(sql, {"runs": [as_hex(run) for run in group]})]
+def in_groups(database: Database, sql: str, ids: Sequence[str], more: Parameters | None = None) -> Iterator[Row]:
+    """Binds so many of the ids at a time to `ids`."""
+    for at in range(0, len(ids), IDS_PER_QUERY):
+        yield from database.query(sql, {"ids": list(ids[at : at + IDS_PER_QUERY]), **(more or {})})
 
 
-def steps_of(database: Database, runs: Sequence[str]) -> list[Step]:
-    rows = _about_runs(database, f"SELECT step FROM steps WHERE {_IN_RUNS} {_LATEST}, run", runs)
-    return [jsontext.decode(step, Step) for (step,) in rows]
+def _about_runs(database: Database, sql: str, runs: Sequence[str]) -> Iterator[Row]:
+    return in_groups(database, sql, [as_hex(run) for run in runs])
+
+
+def readings_of(database: Database, runs: Sequence[str]) -> list[Reading]:
+    rows = _about_runs(database, f"SELECT step, facts FROM steps WHERE {_IN_RUNS} {_LATEST}, run", runs)
+    return [Reading(jsontext.decode(step, Step), jsontext.decode(facts or b"{}", Facts)) for step, facts in rows]
+
+
+def row_versions(database: Database, runs: Sequence[str]) -> dict[tuple[str, str], int]:
+    rows = _about_runs(database, f"SELECT run, id, max(version) FROM steps WHERE {_IN_RUNS} GROUP BY run, id", runs)
+    return {(run.decode(), id.decode()): version for run, id, version in rows}
 
 
 def events_of(database: Database, runs: Sequence[str]) -> list[Event]:
@@ -42,55 +57,84 @@ def events_of(database: Database, runs: Sequence[str]) -> list[Event]:
 
 
 def get_run(database: Database, id: str) -> Run:
-    steps, events = steps_of(database, [id]), events_of(database, [id])
-    if not steps and not events:
+    readings, events = readings_of(database, [id]), events_of(database, [id])
+    if not readings and not events:
         raise NotFoundError(f"there is no run '{id}'. `playhead runs` lists them.")
-    return assemble_run(id, steps, events, now())
+    return assemble_run(id, readings, events, _result_pieces(database, id, readings), now())
+
+
+def _result_pieces(database: Database, run: str, readings: Iterable[Reading]) -> dict[bytes, bytes]:
+    wanted = list({result.piece for reading in readings for result in reading.facts.results if result.piece})
+    among = "SELECT toFixedString(unhex(arrayJoin({ids:Array(String)})), 16)"
+    sql = f"SELECT hash, body FROM pieces WHERE {_IN_RUN} AND hash IN ({among}) LIMIT 1 BY hash"
+    return {row[0]: row[1] for row in in_groups(database, sql, wanted, {"run": as_hex(run)})}
+
+
+def stored_step(database: Database, id: str) -> Step:
+    """An exchange's step as it is stored, which is without what only its whole run can tell."""
+    for (step,) in database.query(f"SELECT step FROM steps WHERE {_IS_STEP} {_LATEST}", {"step": as_hex(id)}):
+        return jsontext.decode(step, Step)
+    raise NotFoundError(_NO_STEP % id)
 
 
 def get_step(database: Database, id: str) -> Step:
-    found = database.query(f"SELECT step FROM steps WHERE {_IS_STEP} {_LATEST}", {"step": as_hex(id)})
-    if not found:
-        raise NotFoundError(f"there is no step '{id}'. A step's id is in its reply's x-playhead-step header.")
-    step = jsontext.decode(found[0][0], Step)
-    [(n,)] = database.query(
-        f"SELECT uniqExact(id) FROM steps WHERE {_IN_RUN} AND (ts, id) <= "
-        "(fromUnixTimestamp64Micro({ts:Int64}, 'UTC'), unhex({step:String}))",
-        {"run": as_hex(step.run), "step": as_hex(id), "ts": microseconds(step.started_at)},
-    )
-    return replace(step, n=n)
+    source = exchange_of(id)
+    run = stored_step(database, source).run
+    readings = readings_of(database, [run])
+    tellers = (one for one in readings if source != id and source in (one.step.id, one.step.parent))
+    for step in assemble_run(run, readings, (), _result_pieces(database, run, tellers), now()).steps:
+        if step.id == id:
+            return step
+    raise NotFoundError(_NO_STEP % id)
 
 
 def get_recording(database: Database, run: str, step: str | None = None, verify: bool = True) -> Recording:
     """A run's exchanges and events, or one step's exchange. `verify` checks each request against its digest."""
-    parameters = {"run": as_hex(run)} | ({"step": as_hex(step)} if step else {})
-    chosen = f"FROM exchanges WHERE {_IN_RUN}" + (f" AND {_IS_STEP}" if step else "")
-    # Exchanges first: their pieces were written before them, so none is missing from the second answer.
-    rows = database.query(
-        f"SELECT exchange, request_gaps, request_pieces, request_digest, response {chosen} {_LATEST}", parameters
-    )
-    needed = f" AND hash IN (SELECT arrayJoin(request_pieces) {chosen})" if step else ""
-    found = database.query(f"SELECT hash, body FROM pieces WHERE {_IN_RUN}{needed} LIMIT 1 BY hash", parameters)
-    pieces = {hash: body for hash, body in found}  # noqa: C416 - rows are lists when they come through `serve`
-    recording = Recording(run)
-    for bare, gaps, hashes, whole, reply in rows:
-        exchange = jsontext.decode(bare, Exchange)
-        body = Cut(tuple(gaps), tuple(pieces.get(hash, b"") for hash in hashes), tuple(hashes))
-        if verify and digest(body.join()) != whole:
-            raise StoreError(f"the stored request of step {exchange.id} is damaged. Restore the store from a backup.")
-        recording.add(replace(exchange, response=exchange.response and replace(exchange.response, body=reply)), body)
     if not step:
-        recording.events += events_of(database, [run])
+        return get_recordings(database, [run], verify)[run]
+    parameters, chosen = {"run": as_hex(run), "step": as_hex(step)}, f"FROM exchanges WHERE {_IN_RUN} AND {_IS_STEP}"
+    rows = database.query(f"SELECT {_EXCHANGE} {chosen} {_LATEST}", parameters)
+    needed = f"hash IN (SELECT arrayJoin(request_pieces) {chosen})"
+    found = database.query(f"SELECT hash, body FROM pieces WHERE {_IN_RUN} AND {needed} LIMIT 1 BY hash", parameters)
+    recording, pieces = Recording(run), {row[0]: row[1] for row in found}
+    for row in rows:
+        recording.add(*_call(row, pieces, verify))
     return recording
 
 
+def get_recordings(database: Database, runs: Sequence[str], verify: bool) -> dict[str, Recording]:
+    recordings = {run: Recording(run) for run in runs}
+    # Exchanges first: their pieces were written before them, so none is missing from the second answer.
+    rows = list(_about_runs(database, f"SELECT run, {_EXCHANGE} FROM exchanges WHERE {_IN_RUNS} {_LATEST}, run", runs))
+    found = _about_runs(database, f"SELECT hash, body FROM pieces WHERE {_IN_RUNS} LIMIT 1 BY hash", runs)
+    pieces = {row[0]: row[1] for row in found}
+    for run, *row in rows:
+        recordings[run.decode()].add(*_call(row, pieces, verify))
+    for event in events_of(database, runs):
+        recordings[event.run or ""].events.append(event)
+    return recordings
+
+
+def _call(row: Row, pieces: dict[bytes, bytes], verify: bool) -> tuple[Exchange, Cut]:
+    bare, gaps, hashes, whole, reply = row
+    exchange = jsontext.decode(bare, Exchange)
+    body = Cut(tuple(gaps), tuple(pieces.get(hash, b"") for hash in hashes), tuple(hashes))
+    if verify and digest(body.join()) != whole:
+        raise StoreError(f"the stored request of step {exchange.id} is damaged. Restore the store from a backup.")
+    return replace(exchange, response=exchange.response and replace(exchange.response, body=reply)), body
+
+
 def latest_version(database: Database) -> int:
-    [(version,)] = database.query("SELECT max(version) FROM steps")
+    [(version,)] = database.query(
+        "SELECT max(version) FROM (SELECT version FROM steps UNION ALL SELECT version FROM runs)"
+    )
     return int(version)
 
 
-def latest_endings(database: Database, most: int) -> list[Ending]:
+def latest_endings(database: Database, most: int) -> Iterator[Ending]:
     """Oldest first, each step's latest state last."""
     sql = "SELECT ending FROM steps WHERE ending != '' ORDER BY version DESC, ts DESC LIMIT {most:UInt32}"
     decode = msgspec.msgpack.Decoder(Ending).decode
-    return [decode(ending) for (ending,) in reversed(database.query(sql, {"most": most}))]
+    for (ending,) in reversed(database.query(sql, {"most": most})):
+        with contextlib.suppress(msgspec.ValidationError):  # of another shape, until `playhead reindex` renews it
+            yield decode(ending)

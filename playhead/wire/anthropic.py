@@ -12,12 +12,20 @@ from playhead.wire.dialect import Billing, Dialect, Reply
 from playhead.wire.errors import error_in
 from playhead.wire.values import Json, arguments, as_text, count, obj, objects, other, shallow, text, total, word
 
+ATTRIBUTION = "x-anthropic-billing-header:"  # Claude Code's, with a hash that changes on every request
+
 _ROLES: dict[str, Role] = {"assistant": "assistant", "system": "system"}
 _DELTA_FIELDS = ("text", "thinking", "signature", "partial_json", "content")
 
 
 def read_system(value: Any) -> list[Message]:
-    return [Message("system", _read_content(value))] if value else []
+    parts = [Text(after_attribution(part.text)) if isinstance(part, Text) else part for part in _read_content(value)]
+    said = tuple(part for part in parts if part != Text(""))
+    return [Message("system", said)] if said else []
+
+
+def after_attribution(system: str) -> str:
+    return system.partition("\n")[2] if system.startswith(ATTRIBUTION) else system
 
 
 def read_message(value: Any) -> list[Message]:
@@ -29,7 +37,10 @@ def read_message(value: Any) -> list[Message]:
 def read_tool(value: Any) -> list[Tool]:
     tool = obj(value)
     name = text(tool.get("name")) or text(tool.get("type"))
-    return [Tool(name, text(tool.get("description")), shallow(tool.get("input_schema")))] if name else []
+    read = Tool(name, text(tool.get("description")), shallow(tool.get("input_schema")))
+    is_built_in = tool.get("type") not in (None, "custom")
+    read = replace(read, kind="built_in" if is_built_in else "function", deferred=tool.get("defer_loading") is True)
+    return [read] if name else []
 
 
 def _read_content(content: Any) -> tuple[Part, ...]:

@@ -23,6 +23,9 @@ class Prompt(Struct, frozen=True):
     tools: tuple[Tool, ...] = ()
     continues: str | None = None  # the id of a reply whose history the provider keeps
     conversation: str | None = None
+    most_output: int | None = None  # tokens
+    forces_a_tool: bool = False  # the model has no choice but to call one particular tool
+    hidden_tools: bool = False  # the provider may know of tools that the request does not list
     by_piece: dict[bytes, Sequence[Message | Tool]] = field(default_factory=dict)
 
     @property
@@ -45,6 +48,7 @@ class Reply(Struct, frozen=True):
     model: str | None = None
     message: Message = Message("assistant", ())
     finish_reason: str | None = None
+    unfinished_because: str | None = None  # where the finish reason says only that it is incomplete
     usage: Usage = Usage()
     billing: Billing = Billing()
     conversation: str | None = None

@@ -20,7 +20,7 @@ _FINISH_REASONS = (
 _ROLES: dict[str, Role] = {"model": "assistant", "system": "system"}
 
 
-def _camel(value: Any) -> Json:
+def camel(value: Any) -> Json:
     """Only the outer keys: those further in belong to the user's arguments and results."""
     return {
         re.sub(r"_([a-z])", lambda found: found[1].upper(), key) if "_" in key else key: item
@@ -38,16 +38,16 @@ def read_content(value: Any) -> list[Message]:
 
 
 def read_tool(value: Any) -> list[Tool]:
-    tool = _camel(value)
+    tool = camel(value)
     declared = [
         Tool(
             text(function.get("name")),
             text(function.get("description")),
             shallow(function.get("parameters") or function.get("parametersJsonSchema")),
         )
-        for function in map(_camel, objects(tool.pop("functionDeclarations", None)))
+        for function in map(camel, objects(tool.pop("functionDeclarations", None)))
     ]
-    return [*declared, *map(Tool, tool)]
+    return [*declared, *(Tool(name, kind="built_in") for name in tool)]
 
 
 def _read_parts(content: Any) -> tuple[Part, ...]:
@@ -58,13 +58,13 @@ def _read_parts(content: Any) -> tuple[Part, ...]:
 
 
 def _read_part(value: Json) -> Part:
-    part = _camel(value)
+    part = camel(value)
     signature = word(part.get("thoughtSignature"))
     if call := obj(part.get("functionCall")):
         return ToolCall(word(call.get("id")), text(call.get("name")), arguments(call.get("args")), signature)
     if result := obj(part.get("functionResponse")):
         response = result.get("response")
-        attached = tuple(media for inner in objects(result.get("parts")) if (media := _read_media(_camel(inner))))
+        attached = tuple(media for inner in objects(result.get("parts")) if (media := _read_media(camel(inner))))
         failed = bool(obj(response).get("error"))
         return ToolResult(word(result.get("id")), as_text(response), word(result.get("name")), failed, attached)
     if media := _read_media(part):
@@ -77,7 +77,7 @@ def _read_part(value: Json) -> Part:
 
 
 def _read_media(part: Json) -> Media | None:
-    if not (file := _camel(part.get("inlineData") or part.get("fileData"))):
+    if not (file := camel(part.get("inlineData") or part.get("fileData"))):
         return None
     return Media(text(file.get("mimeType")) or "file", word(file.get("fileUri")), word(file.get("data")))
 

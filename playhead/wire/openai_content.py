@@ -1,11 +1,12 @@
 """The content blocks and tool definitions that Chat Completions and Responses share."""
 
-from typing import Any
+from typing import Any, Literal
 
 from playhead.schemas.messages import Media, Message, Part, Refusal, Role, Text, Thinking, Tool, ToolResult
-from playhead.wire.values import as_text, media, obj, other, shallow, text, word
+from playhead.wire.values import as_text, media, obj, objects, other, shallow, text, word
 
 _ROLES: dict[str, Role] = {"system": "system", "developer": "system", "assistant": "assistant"}
+_TOOL_KINDS: dict[str, Literal["function", "text", "built_in"]] = {"function": "function", "custom": "text"}
 
 
 def role_of(value: Any) -> Role:
@@ -53,6 +54,10 @@ def read_result(call_id: Any, content: Any, name: Any = None) -> Message:
 
 def read_tool(value: Any) -> list[Tool]:
     tool = obj(value)
+    if tool.get("type") == "namespace":
+        return [read for member in objects(shallow(tool.get("tools"))) for read in read_tool(member)]
     inner = obj(tool.get("function")) or obj(tool.get("custom")) or tool
-    name = text(inner.get("name")) or text(tool.get("type"))
-    return [Tool(name, text(inner.get("description")), shallow(inner.get("parameters")))] if name else []
+    name, kind = text(inner.get("name")) or text(tool.get("type")), text(tool.get("type")) or "function"
+    description, parameters = text(inner.get("description")), shallow(inner.get("parameters"))
+    deferred = tool.get("defer_loading") is True
+    return [Tool(name, description, parameters, _TOOL_KINDS.get(kind, "built_in"), deferred)] if name else []

@@ -57,6 +57,7 @@ def read_reply(document: Json) -> Reply:
         model=word(document.get("model")),
         message=Message("assistant", tuple(part for message in messages for part in message.parts)),
         finish_reason=word(document.get("status")),
+        unfinished_because=word(obj(document.get("incomplete_details")).get("reason")),
         usage=Usage(
             input_tokens=count(usage.get("input_tokens")),
             output_tokens=count(usage.get("output_tokens")),

@@ -11,6 +11,7 @@ from playhead.schemas.pieces import Cut, interleave
 from playhead.schemas.runs import Api
 from playhead.wire.apis import DIALECTS, model_in_path
 from playhead.wire.dialect import ItemReader, Prompt
+from playhead.wire.options import OPTIONS, forces_a_tool, has_hidden_tools, most_output
 from playhead.wire.values import obj, word
 
 _CACHE_BYTES = 32 * 2**20
@@ -43,16 +44,22 @@ class PromptReader:
                 if isinstance(value, str) and (index := numbers.get(value)) is not None:
                     read = by_piece[body.hashes[index]] = self._piece(read_item, body.hashes[index], body.pieces[index])
                 else:
-                    read = _read_each(read_item, value)
+                    read = read_each(read_item, value)
                 found += read
         conversation = resolved(outline.get("conversation"))
         thread = obj(resolved(outline.get("thread")))
+        messages = tuple(item for item in found if isinstance(item, Message))
+        tools = tuple(item for item in found if isinstance(item, Tool))
+        options = {name: resolved(outline[name]) for name in outline.keys() & OPTIONS}
         return Prompt(
             model=word(resolved(outline.get("model"))) or model_in_path(request),
-            messages=tuple(item for item in found if isinstance(item, Message)),
-            tools=tuple(item for item in found if isinstance(item, Tool)),
+            messages=messages,
+            tools=tools,
             continues=word(resolved(outline.get("previous_response_id"))) or word(thread.get("previous_message_id")),
             conversation=word(conversation) or word(obj(conversation).get("id")),
+            most_output=most_output(options),
+            forces_a_tool=forces_a_tool(options, len(tools)),
+            hidden_tools=bool(thread) or has_hidden_tools(options),
             by_piece=by_piece,
         )
 
@@ -61,7 +68,7 @@ class PromptReader:
         if known := self._cache.get(key):
             self._cache.move_to_end(key)
             return known[0]
-        read, size = _read_each(read_item, jsontext.loads_or_none(piece)), len(piece) + _ENTRY_OVERHEAD
+        read, size = read_each(read_item, jsontext.loads_or_none(piece)), len(piece) + _ENTRY_OVERHEAD
         if size < _CACHE_BYTES // 4:
             self._cache[key] = read, size
             self._cached_bytes += size
@@ -70,5 +77,5 @@ class PromptReader:
         return read
 
 
-def _read_each(read_item: ItemReader, value: Any) -> Items:
+def read_each(read_item: ItemReader, value: Any) -> Items:
     return [item for element in (value if isinstance(value, list) else [value]) for item in read_item(element)]

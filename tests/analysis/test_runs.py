@@ -2,9 +2,10 @@ from datetime import timedelta
 
 import pytest
 
-from playhead.analysis import steps, wording
+from playhead.analysis import replies, wording
 from playhead.analysis.runs import read_run
 from playhead.analysis.transcript import transcript_of
+from playhead.schemas.config import Config
 from playhead.schemas.exchange import Fault
 from playhead.schemas.process import Exited, Started
 from support.builders import START, exchange, recording_of, steps_of
@@ -27,7 +28,9 @@ def asking(name="get_weather"):
 
 
 def run_of(*exchanges, events=(), minutes=0):
-    return read_run(recording_of(*exchanges, events=events), {}, exchanges[-1].started_at + timedelta(minutes=minutes))
+    return read_run(
+        recording_of(*exchanges, events=events), Config(), exchanges[-1].started_at + timedelta(minutes=minutes)
+    )
 
 
 def ended(code):
@@ -41,7 +44,7 @@ def test_each_status():
     assert run_of(asking(), minutes=9).status == "running"
     assert run_of(asking(), minutes=11).status == "incomplete"
     assert run_of(asking("final_answer")).status == "clean"
-    assert run_of(asking(), events=ended(0)).status == "clean"
+    assert run_of(asking(), events=ended(0)).status == "incomplete"
     assert run_of(bad(), bad(), good()).status == "recovered"
     assert run_of(bad(), good("Something else")).status == "degraded"
     assert run_of(good("Something else"), bad()).status == "failed"
@@ -56,7 +59,7 @@ def test_the_cause_is_the_first_error_that_the_run_never_got_over():
         ("provider_error", "fatal", False),
         ("crash", "fatal", False),
     ]
-    assert run.cause.message == "step 3: 401, no"
+    assert (run.numbers[run.cause.step], run.cause.message) == (3, "401, no")
 
 
 def test_a_total_with_an_unknown_term_is_unknown():
@@ -86,8 +89,8 @@ def test_how_a_reply_ended_decides_its_error(reply, fault, kind):
 
 
 def test_a_fault_in_a_reader_costs_only_its_own_step(monkeypatch):
-    real = steps.read_reply
-    monkeypatch.setattr(steps, "read_reply", lambda api, body: 1 / 0 if body == b"poison" else real(api, body))
+    real = replies.read_reply
+    monkeypatch.setattr(replies, "read_reply", lambda api, body: 1 / 0 if body == b"poison" else real(api, body))
     poisoned, behind = steps_of(exchange(question("x"), b"poison"), good())
     assert (poisoned.error.kind, behind.text) == ("unreadable", "Hi")
 
@@ -101,9 +104,10 @@ def test_a_transcript_shows_only_what_is_new():
         exchange({"messages": history}, {}, status=500),
         exchange({"messages": history}, completion("Warm.")),
     )
-    turns = transcript_of(read_run(recording, {}, START), recording).turns
+    turns = transcript_of(read_run(recording, Config(), START), recording).turns
     assert [[(line.kind, line.name, line.text) for line in turn.sent + turn.received] for turn in turns] == [
-        [("system", None, "Be brief."), ("user", None, "Weather?"), ("call", "get_weather", '{"city":"Rome"}')],
-        [("result", "get_weather", "24C")],
+        [("system", None, "Be brief."), ("user", None, "Weather?")],
+        [("call", None, '{"city":"Rome"}'), ("result", None, "24C")],
+        [],
         [("assistant", None, "Warm.")],
     ]

@@ -1,6 +1,7 @@
 import pytest
 
 from playhead.analysis.runs import read_run
+from playhead.schemas.config import Config
 from support.builders import START, exchange, recording_of
 from support.provider import call, completion, question
 
@@ -14,7 +15,7 @@ def run_with(*results, resend_last=False):
         answer = {"role": "tool", "tool_call_id": asked["id"], "content": result}
         messages = [*messages, reply["choices"][0]["message"], answer]
     calls += [exchange({"messages": messages}, {}, status=429)] * resend_last
-    return read_run(recording_of(*calls, exchange({"messages": messages}, completion("Done"))), {}, START)
+    return read_run(recording_of(*calls, exchange({"messages": messages}, completion("Done"))), Config(), START)
 
 
 @pytest.mark.parametrize(
@@ -87,5 +88,5 @@ def test_a_flag_is_no_guess_and_the_tool_is_named_through_server_side_state():
     result = {"type": "tool_result", "tool_use_id": "t", "content": "no rooms", "is_error": True}
     telling = {"thread": {"previous_message_id": "m1"}, "messages": [{"role": "user", "content": [result]}]}
     calls = exchange(question(), asking, path="/messages"), exchange(telling, {"stop_reason": "x"}, path="/messages")
-    cause = read_run(recording_of(*calls), {}, START).cause
-    assert (cause.message, cause.guess) == ("step 2: book_hotel failed: no rooms", False)
+    cause = read_run(recording_of(*calls), Config(), START).cause
+    assert (cause.message, cause.guess) == ("book_hotel() failed: no rooms", False)

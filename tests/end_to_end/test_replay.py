@@ -7,8 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from playhead.schemas.exchange import Fault, Response
-from playhead.schemas.tape_writer import write_tape
-from support.builders import exchange, recording_of
+from support.builders import exchange, recording_of, save_tape
 from support.http import JSON, SSE
 from support.processes import EXAMPLE_AGENT, KEY, SDK_AGENT, SMALL_AGENT
 from support.provider import ANSWER, chunk, completion, model, question, says, sse
@@ -116,7 +115,7 @@ print(json.dumps([response.headers["x-playhead-step"], response.headers["retry-a
 )
 def test_a_reply_is_played_as_the_client_met_it(workspace, recorded, wait, body):
     call = exchange(question(), **recorded)
-    write_tape(recording_of(call), workspace.folder / "trip.jsonl")
+    save_tape(recording_of(call), workspace.folder / "trip.jsonl")
     done, _ = replay(workspace, *python(READER), json.dumps(question()))
     assert json.loads(done.stdout) == [call.id, wait, body.decode()]
 
@@ -135,7 +134,7 @@ IMPATIENT_REQUEST = question("Hi", model="m", stream=True)
 
 def test_a_call_that_timed_out_times_out_again(workspace):
     left = exchange(IMPATIENT_REQUEST, fault=Fault("abandoned", ""), latency_ms=600_000.0)
-    write_tape(recording_of(left), workspace.folder / "trip.jsonl")
+    save_tape(recording_of(left), workspace.folder / "trip.jsonl")
     assert replay(workspace, *python(IMPATIENT), "2.5", "0")[0].stdout == "timed out\n"
 
 
@@ -143,7 +142,7 @@ def test_a_timeout_that_the_sdk_got_over_is_not_waited_for(workspace):
     left = exchange(IMPATIENT_REQUEST, fault=Fault("abandoned", ""), latency_ms=600_000.0)
     retry = exchange(IMPATIENT_REQUEST, WORD + b"data: [DONE]\n\n")
     retry = replace(retry, request=replace(retry.request, headers=(("x-stainless-retry-count", "1"),)))
-    write_tape(recording_of(left, retry), workspace.folder / "trip.jsonl")
+    save_tape(recording_of(left, retry), workspace.folder / "trip.jsonl")
     done, _ = replay(workspace, *python(IMPATIENT), "600", "1")
     assert (done.stdout, done.stderr.count("\n")) == ("word\n", 1)
 
@@ -209,7 +208,7 @@ def test_the_replay_of_a_stored_run_is_a_run_that_cost_nothing(workspace, upstre
 
 def test_a_damaged_tape_or_a_wrong_option_starts_nothing(workspace):
     tape = workspace.folder / "trip.jsonl"
-    write_tape(recording_of(exchange(question(), completion("Hi"))), tape)
+    save_tape(recording_of(exchange(question(), completion("Hi"))), tape)
     for options, said in [
         (["--ignore", "("], "not a regular expression"),
         (["--report", "trip.jsonl"], "replace the tape"),

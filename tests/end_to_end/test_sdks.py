@@ -20,12 +20,18 @@ def test_an_unlabelled_tool_loop_is_one_run_with_every_figure(served, api, strea
     assert AGENTS[api](stream, base_url=base_url, api_key=KEY) == ANSWER
 
     run = served.api("runs/last")
-    asking, answering = run["steps"]
+    asking, tool, answering = run["steps"]
+    assert (tool["tool"]["arguments"], tool["parent"], "24" in tool["tool"]["result"]) == (
+        ARGUMENTS,
+        asking["id"],
+        True,
+    )
+    assert served.api(f"steps/{tool['id']}") == tool
     assert (run["title"], run["status"], run["usage"]["input_tokens"]) == (TASK, "clean", 200)
     assert [(call["name"], call["arguments"]) for call in asking["tool_calls"]] == [("get_weather", ARGUMENTS)]
     assert (answering["text"], answering["parent"]) == (ANSWER, asking["id"])
     assert answering["linked_by"] == ("state" if api == "openai-responses" else "history")
-    for step in run["steps"]:
+    for step in (asking, answering):
         assert (step["api"], step["streamed"], step["error"]) == (api, stream, None)
         assert (step["usage"]["input_tokens"], step["usage"]["output_tokens"]) == (100, 10)
         assert step["cost_usd"] == pytest.approx(COSTS[api])

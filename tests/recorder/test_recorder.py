@@ -1,80 +1,27 @@
 """The journal into real embedded ClickHouse, in this process."""
 
-import contextlib
 import errno
-import tempfile
 from datetime import timedelta
 
 import pytest
 from msgspec.structs import replace
 
 from playhead.journal import writer
-from playhead.journal.entries import UNRECORDED, Noted, Opened, Replied, Settled
+from playhead.journal.entries import UNRECORDED, Noted, Replied, Settled
 from playhead.journal.folder import JournalFolder
-from playhead.journal.tail import pending
 from playhead.journal.writer import JournalWriter
 from playhead.recorder import recorder
 from playhead.recorder.on_demand import import_recording
-from playhead.recorder.recorder import Recorder
-from playhead.schemas.config import Config
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Labels, Response
-from playhead.schemas.home import Home
 from playhead.schemas.process import Started
 from playhead.store import batch, reading
 from playhead.store.database import StoreError
-from playhead.store.engines import open_clickhouse
 from playhead.store.listing import RunFilter, list_runs, resolve_run
 from playhead.store.migrate import migrate
 from support.builders import START, exchange, recording_of
+from support.journals import TABLES, append, write
 from support.provider import call, chunk, completion, question, sse
-
-TABLES = ["pieces", "exchanges", "steps", "events", "runs"]
-
-
-@pytest.fixture(scope="module")
-def engine(tmp_path_factory):
-    home, scratch = Home(tmp_path_factory.mktemp("a home, with #odd %41 字")), tempfile.tempdir
-    with contextlib.closing(open_clickhouse(home, Config())) as database:
-        yield database
-    tempfile.tempdir = scratch
-
-
-@pytest.fixture
-def database(engine):
-    for table in TABLES:
-        engine.execute(f"TRUNCATE TABLE {table}")
-    return engine
-
-
-@pytest.fixture
-def home(tmp_path):
-    return Home(tmp_path)
-
-
-@pytest.fixture
-def drain(home, database):
-    """Each call is a recorder that has just started."""
-
-    def drain():
-        taking = Recorder(JournalFolder(home.journal), database, {})
-        while taking.take_batch():
-            pass
-        assert pending(JournalFolder(home.journal)) == 0
-
-    return drain
-
-
-def append(journal, *calls):
-    for one in calls:
-        journal.append(Opened(replace(one, response=None, latency_ms=None)))
-        if one.response:
-            journal.append(Replied(one.id, one.latency_ms, one.response))
-
-
-def write(home, *calls):
-    with JournalWriter(home) as journal:
-        append(journal, *calls)
 
 
 def conversation(turns, **more):
@@ -96,7 +43,7 @@ def test_each_message_is_stored_once_and_every_body_comes_back(home, database, d
     [run] = ids(database)
     assert database.query("SELECT count() FROM pieces") == [(39,)]
     assert [one.request for one in reading.get_recording(database, run).exchanges()] == [one.request for one in calls]
-    assert reading.get_step(database, calls[6].id).n == 7
+    assert reading.get_step(database, calls[6].id).n == 13
 
 
 def test_a_run_that_passes_midnight_has_its_pieces_in_both_days(home, database, drain):
@@ -113,8 +60,9 @@ def test_links_survive_a_restart_and_small_batches(home, database, drain, monkey
         write(home, *half)
         drain()
     [summary] = list_runs(database, RunFilter()).runs
-    assert [step.parent for step in reading.get_run(database, summary.id).steps] == [None, *(c.id for c in calls[:3])]
-    assert (summary.step_count, summary.usage.input_tokens) == (4, 400)
+    steps = reading.get_run(database, summary.id).steps
+    assert [step.parent for step in steps if not step.tool] == [None, *(c.id for c in calls[:3])]
+    assert (summary.model_calls, summary.tool_calls, summary.usage.input_tokens) == (4, 4, 400)
 
 
 @pytest.mark.parametrize("failing", TABLES)
@@ -168,7 +116,7 @@ def test_a_fault_in_every_write_sets_nothing_aside(home, database, drain, monkey
         with pytest.raises(RuntimeError):
             drain()
     drain()
-    assert [run.step_count for run in list_runs(database, RunFilter()).runs] == [3]
+    assert [run.model_calls for run in list_runs(database, RunFilter()).runs] == [3]
 
 
 def test_a_lost_position_moves_no_step(home, database, drain):
@@ -278,9 +226,8 @@ def test_runs_are_filtered_searched_and_paged(home, database, drain):
     assert [resolve_run(database, name) for name in ("a", "it", "last")] == ["a", "it's \\", "it's \\"]
 
 
-def test_a_run_that_went_quiet_is_listed_as_incomplete(home, database, drain, monkeypatch):
+def test_a_run_that_went_quiet_is_listed_as_incomplete(home, database, drain):
     long_ago = START - timedelta(days=400)
-    monkeypatch.setattr("playhead.recorder.memory.now", lambda: long_ago)
     write(home, exchange(question(), completion(calls=[call()]), started_at=long_ago))
     drain()
     assert [run.status for run in list_runs(database, RunFilter(status="incomplete")).runs] == ["incomplete"]
@@ -305,7 +252,7 @@ def test_a_lost_piece_is_an_error_and_never_a_wrong_body(home, database, drain):
 
 def test_migrating_twice_is_harmless_and_a_newer_store_is_refused(database):
     migrate(database)
-    assert database.query("SELECT DISTINCT number FROM migrations") == [(1,)]
+    assert database.query("SELECT DISTINCT number FROM migrations ORDER BY number") == [(1,), (2,)]
     database.execute("INSERT INTO migrations (number) VALUES (9999)")
     with pytest.raises(PlayheadError, match="newer Playhead"):
         migrate(database)

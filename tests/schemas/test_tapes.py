@@ -8,8 +8,7 @@ from playhead.schemas.config import Price
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Event, Fault, Labels
 from playhead.schemas.tape_reader import read_tape
-from playhead.schemas.tape_writer import write_tape
-from support.builders import START, exchange, recording_of
+from support.builders import START, exchange, recording_of, save_tape
 from support.provider import completion, question
 
 
@@ -23,7 +22,7 @@ def trip(tmp_path):
         exchange(second),
         events=[Event("e1", START, "trip", "a-kind-from-the-future", {"x": [1]})],
     )
-    write_tape(recording, tmp_path / "trip.jsonl")
+    save_tape(recording, tmp_path / "trip.jsonl")
     return recording, tmp_path / "trip.jsonl"
 
 
@@ -56,7 +55,7 @@ bodies = st.binary(max_size=30) | st.sampled_from(
 def test_any_bodies_come_back_byte_for_byte(tmp_path_factory, request_body, reply):
     path = tmp_path_factory.getbasetemp() / "any.jsonl"
     recording = recording_of(exchange(request_body, reply))
-    write_tape(recording, path)
+    save_tape(recording, path)
     assert contents(read_tape(path)) == contents(recording)
 
 
@@ -117,6 +116,6 @@ def test_a_failed_write_leaves_the_old_tape(trip):
     before = path.read_bytes()
     recording.events.append(Event("e2", START, "trip", "broken", {"x": object()}))
     with pytest.raises(TypeError):
-        write_tape(recording, path)
+        save_tape(recording, path)
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]

@@ -3,11 +3,14 @@
 import itertools
 from datetime import UTC, datetime, timedelta
 
+from playhead.analysis.runs import numbers_of
 from playhead.analysis.steps import StepReader
 from playhead.journal.entries import Opened, Replied, with_reply
+from playhead.schemas.config import Config
 from playhead.schemas.exchange import Exchange, Request, Response, new_id
 from playhead.schemas.pieces import cut
 from playhead.schemas.recording import Recording
+from playhead.schemas.tape_writer import write_tape
 from support.http import as_bytes
 
 CHAT = "/chat/completions"
@@ -32,8 +35,12 @@ def recording_of(*exchanges, events=()):
 
 
 def steps_of(*exchanges, prices=None):
-    reader = StepReader(prices or {})
-    return [reader.read(reader.open(one, cut(one.request.body))[0], one)[0] for one in exchanges]
+    reader = StepReader(Config(prices=prices or {}))
+    return [reader.read(reader.open(one, cut(one.request.body))[0], one)[0].step for one in exchanges]
+
+
+def save_tape(recording, path):
+    write_tape(recording, numbers_of(recording), path)
 
 
 class Entries(list):

@@ -18,7 +18,7 @@ PLAYHEAD = [sys.executable, "-m", "playhead"]
 # -P keeps support/http.py from standing in for the standard library's.
 SDK_AGENT = [sys.executable, "-P", str(Path(__file__).with_name("sdk_agent.py"))]
 SMALL_AGENT = [sys.executable, "-P", str(Path(__file__).with_name("small_agent.py"))]
-EXAMPLE_AGENT = [sys.executable, str(Path(__file__).parents[2] / "examples" / "trip_agent.py")]
+EXAMPLE_AGENT = [sys.executable, str(Path(__file__).parents[2] / "examples" / "tool_loop.py")]
 
 
 @dataclass

@@ -27,7 +27,7 @@ def question(text="Hello", **more):
 
 def call(name="get_weather", arguments=ARGUMENTS, id=None):
     function = {"name": name, "arguments": json.dumps(arguments)}
-    return {"id": id or f"call_{secrets.token_hex(6)}", "type": "function", "function": function}
+    return {"id": id or f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
 
 
 def completion(text=None, calls=(), model="gpt-4o-mini"):

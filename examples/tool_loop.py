@@ -1,7 +1,7 @@
-"""A small tool-using agent on the openai SDK. It knows nothing of Playhead.
+"""An autonomous tool loop, on the openai SDK. It knows nothing of Playhead.
 
-    playhead run --save trip.jsonl -- python examples/trip_agent.py
-    playhead replay trip.jsonl -- python examples/trip_agent.py
+    playhead run --save trip.jsonl -- python examples/tool_loop.py
+    playhead replay trip.jsonl -- python examples/tool_loop.py
 
 MODEL names the model, and OPENAI_BASE_URL any server that speaks Chat Completions.
 """

@@ -1,0 +1,85 @@
+"""Says what a request has lost of the history that its parent was sent."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from playhead.analysis.wording import call_text, clipped, counted
+from playhead.schemas.messages import Media, Message, ToolCall, ToolResult, squeezed
+from playhead.schemas.readings import Note
+from playhead.schemas.runs import Class
+
+_MOST_LISTED = 10
+
+
+class _Item(NamedTuple):
+    digest: bytes
+    message: Message
+    action: ToolCall | ToolResult | Media | None  # None for the message's words
+
+    @property
+    def is_the_users(self) -> bool:
+        return self.message.role == "user" and not self.action
+
+    def __str__(self) -> str:
+        match self.action:
+            case ToolCall():
+                return f"call: {call_text(self.action.name, self.action.arguments)}"
+            case ToolResult():
+                return f"result: {clipped(self.action.text, 200)}"
+            case Media():
+                return f"attachment: {self.action.media_type}"
+        return f"{self.message.role}: {clipped(self.message.text, 200)}"
+
+
+def dropped_note(before: Sequence[Message], now: Sequence[Message], news: int, same_api: bool) -> Note | None:
+    """`news` counts the messages at the end of `now` that are new in their own right.
+
+    Losing a user's words with nothing in their place is an error. Trimming and summing up is a choice, so it is advice.
+    """
+    old, new = list(_items(before)), list(_items(now))
+    if len(old) > 1 and old[-1].is_the_users and isinstance(old[-2].action, ToolResult):
+        old.pop()  # a reminder that an agent puts behind its latest results, and moves on with them
+    lost = [item for item in _missing(old, new) if same_api or item.is_the_users]  # translation respells the rest
+    words = squeezed("".join(message.text for message in now)) if lost else b""
+    lost = [
+        item
+        for place, item in enumerate(lost)
+        if item.action or place >= _MOST_LISTED or squeezed(item.message.text) not in words  # merged into another
+    ]
+    if not lost:
+        return None
+    put_in = _missing(list(_items(now[: len(now) - news])), list(_items(before)))
+    is_summed_up = _system(before) != _system(now) or any(not item.action for item in put_in)
+    users = [item for item in lost if item.is_the_users]
+    verb = "rewritten" if put_in else "dropped"
+    first = (users or lost)[0]
+    message = f"{counted(len(lost), 'earlier message')} {'was' if len(lost) == 1 else 'were'} {verb}"
+    evidence = [f"- {item}" for item in lost[:_MOST_LISTED]] + [f"+ {item}" for item in put_in[:_MOST_LISTED]]
+    class_: Class = "strategy" if users and not is_summed_up else "advice"
+    said = f"{message}{', among them' * (len(lost) > 1)} ({clipped(str(first), 100)})"
+    return Note("history_dropped", class_, said, "\n".join(evidence), f"{verb} {str(first).partition(':')[0]}")
+
+
+def _items(messages: Sequence[Message]) -> Iterator[_Item]:
+    for message in messages:
+        if message.role != "system":
+            gist = message.gist
+            yield from (_Item(key, message, action) for key, action in zip(gist.actions, message.actions, strict=True))
+            if gist.words:
+                yield _Item(gist.words, message, None)
+
+
+def _missing(items: list[_Item], among: list[_Item]) -> list[_Item]:
+    """Of equal items the latest are taken to be the ones that stayed."""
+    left, missing = Counter(item.digest for item in among), []
+    for item in reversed(items):
+        left[item.digest] -= 1
+        if left[item.digest] < 0:
+            missing.append(item)
+    return missing[::-1]
+
+
+def _system(messages: Sequence[Message]) -> int:
+    """Only its length: a summary put there makes it longer, and a clock in it does not."""
+    return sum(len(message.text) for message in messages if message.role == "system") // 50

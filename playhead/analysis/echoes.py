@@ -1,0 +1,65 @@
+"""Finds an earlier step's reply in a request that does not repeat it word for word, and so what is new since."""
+
+from msgspec import Struct
+
+from playhead.analysis.digests import named
+from playhead.analysis.endings import Ending, LastMessage
+from playhead.analysis.history import Trace, Turn, echo_of
+from playhead.schemas.messages import Message, Text, squeezed
+from playhead.wire.dialect import Prompt
+
+_SHORTEST_MARK = 12  # a shorter reply, such as "Yes", may stand in any text
+_REPORTS = ("Observation:", "Error:", "Call id:")
+
+
+class News(Struct, frozen=True):
+    """What a request has that its parent had not."""
+
+    echo: tuple[Message, ...]  # the parent's reply, as it came back
+    messages: tuple[Message, ...]  # all that follows
+    intact: bool  # what comes before is the parent's history
+
+
+def last_message(prompt: Prompt, trace: Trace) -> LastMessage | None:
+    text = _last_text(prompt).rstrip()
+    return LastMessage(trace.stem, len(text), named(text)) if text else None
+
+
+def _last_text(prompt: Prompt) -> str:
+    return prompt.messages[-1].text if prompt.messages and prompt.messages[-1].role == "user" else ""
+
+
+def quotes(words: bytes, ending: Ending) -> bool:
+    return any(len(mark) >= _SHORTEST_MARK and mark in words for mark in ending.marks)
+
+
+def resembles(words: bytes, ending: Ending) -> bool:
+    """Whether these words could be the step's reply: cut, added to, or with its calls written out as prose."""
+    if quotes(words, ending) or any(map(words.startswith, ending.marks)):
+        return True
+    return any(call.name and squeezed(call.name) in words for call in ending.calls)
+
+
+def added_text(prompt: Prompt, trace: Trace, ending: Ending) -> str | None:
+    """What the request adds to the step's last message, if it tells there what came of that step."""
+    last, text = ending.last, _last_text(prompt)
+    if not last or last.stem != trace.stem or len(text) <= last.length or named(text[: last.length]) != last.digest:
+        return None
+    added = text[last.length :].strip()
+    return added if added.startswith(_REPORTS) or resembles(squeezed(added), ending) else None
+
+
+def news_in(prompt: Prompt, trace: Trace, parent: Ending | None) -> News:
+    if parent and (added := added_text(prompt, trace, parent)):
+        return News((), (Message("user", (Text(added),)),), intact=True)
+    if parent and any(key in parent.keys for key in trace.states):
+        return News((), prompt.messages, intact=True)
+    for turn in trace.turns if parent else ():
+        if parent and turn.before == parent.settled:
+            return _after(prompt, turn, intact=True)
+    replies = trace.turns[bool(trace.prefill) :]
+    return _after(prompt, replies[0], intact=False) if replies else News((), prompt.messages, intact=False)
+
+
+def _after(prompt: Prompt, turn: Turn, intact: bool) -> News:
+    return News(tuple(echo_of(prompt, turn)), prompt.messages[turn.end :], intact)

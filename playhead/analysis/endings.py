@@ -1,0 +1,135 @@
+"""What is remembered of finished steps, so that a later request can be linked to one and compared with it."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from datetime import datetime
+
+from msgspec import Struct
+
+from playhead.analysis.digests import hashed
+from playhead.schemas.readings import exchange_of
+from playhead.schemas.runs import Placement, Usage
+
+REMEMBERED_STEPS = 50_000
+_MOST_KEYS = 500_000
+_MOST_TWINS = 1000  # steps under one key; it bounds the work of breaking a tie
+
+
+class OpenCall(Struct, frozen=True, array_like=True):
+    id: bytes  # a key, or empty
+    name: str
+    digest: bytes  # of its name and arguments
+    arguments: tuple[bytes, ...]  # the key of each that could open a sub-agent
+
+
+class LastMessage(Struct, frozen=True, array_like=True):
+    """Of a request that ends with a user's text. Some agents add to that text in place of sending new messages."""
+
+    stem: bytes
+    length: int
+    digest: bytes
+
+
+class Ending(Struct, frozen=True, array_like=True, eq=False):
+    """It is stored with the step, so that links outlive a process. New fields go last, with a default."""
+
+    step: str
+    placement: Placement
+    at: datetime
+    keys: tuple[bytes, ...]  # for a failed step, only the key of its attempt: it is never a parent
+    setup: bytes
+    proofs: tuple[bytes, ...] = ()  # the keys of its signature, and of those call ids that no other reply would have
+    calls: tuple[OpenCall, ...] = ()
+    settled: bytes = b""  # its request's history
+    marks: tuple[bytes, ...] = ()
+    last: LastMessage | None = None
+    prior: bytes = b""  # the reply key of the turn before
+    opening: bytes = b""  # the setup and first message with which its conversation began
+    trace_id: bytes | None = None
+    system: bytes = b""
+    tools: bytes = b""
+    exact_setup: bytes = b""
+    api: str | None = None
+    usage: Usage = Usage()
+
+    def all_keys(self) -> Iterator[bytes]:
+        yield from {*self.keys, *self.proofs, *(key for call in self.calls for key in call.arguments)}
+        if self.settled:
+            yield asked_key(self.settled)
+        if self.last:
+            yield grown_key(self.last.stem)
+
+
+def asked_key(history: bytes) -> bytes:
+    return hashed(b"asked", history)
+
+
+def grown_key(stem: bytes) -> bytes:
+    return hashed(b"grown", stem)
+
+
+class Endings:
+    """The latest ones, up to a bound."""
+
+    def __init__(self) -> None:
+        self._by_step: OrderedDict[str, Ending] = OrderedDict()
+        self._by_key: dict[bytes, list[Ending]] = {}
+        self._latest: dict[str, Ending] = {}  # by run
+        self._traced: dict[bytes, Ending] = {}
+        self._followed: set[str] = set()  # continued or retried
+        self._claimed: dict[str, set[str]] = {}  # by step, its tool steps that have a sub-agent
+
+    def get(self, step: str | None) -> Ending | None:
+        return self._by_step.get(step or "")
+
+    def under(self, key: bytes, run: str | None) -> list[Ending]:
+        """Oldest first. With `run`, only those in it."""
+        found = self._by_key.get(key, [])
+        return found if run is None else [ending for ending in found if ending.placement.run == run]
+
+    def latest_reply(self, run: str) -> Ending | None:
+        return self._latest.get(run)
+
+    def run_of_trace(self, trace_id: bytes) -> str | None:
+        return ending.placement.run if (ending := self._traced.get(trace_id)) else None
+
+    def is_followed(self, ending: Ending) -> bool:
+        return ending.step in self._followed
+
+    def is_claimed(self, ending: Ending, tool_step: str) -> bool:
+        return tool_step in self._claimed.get(ending.step, ())
+
+    def note(self, placement: Placement) -> None:
+        self._followed.update(step for step in (placement.parent, placement.retry_of) if step and step in self._by_step)
+        if placement.spawned_by and (asker := exchange_of(placement.spawned_by)) in self._by_step:
+            self._claimed.setdefault(asker, set()).add(placement.spawned_by)
+
+    def remember(self, ending: Ending) -> None:
+        if earlier := self._by_step.get(ending.step):
+            self._unindex(earlier)
+        self._by_step[ending.step] = ending
+        self.note(ending.placement)
+        if ending.marks:
+            self._latest[ending.placement.run] = ending
+        if ending.trace_id:
+            self._traced[ending.trace_id] = ending
+        for key in ending.all_keys():
+            twins = self._by_key.setdefault(key, [])
+            twins.append(ending)
+            del twins[:-_MOST_TWINS]
+        while len(self._by_step) > REMEMBERED_STEPS or len(self._by_key) > _MOST_KEYS:
+            step, oldest = self._by_step.popitem(last=False)
+            self._unindex(oldest)
+            self._followed.discard(step)
+            self._claimed.pop(step, None)
+
+    def _unindex(self, ending: Ending) -> None:
+        for key in ending.all_keys():
+            if ending in (twins := self._by_key.get(key, [])):
+                twins.remove(ending)
+                if not twins:
+                    del self._by_key[key]
+        if self._latest.get(ending.placement.run) is ending:
+            del self._latest[ending.placement.run]
+        if ending.trace_id and self._traced.get(ending.trace_id) is ending:
+            del self._traced[ending.trace_id]

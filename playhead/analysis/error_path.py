@@ -1,0 +1,143 @@
+"""The chain from a run's cause, through its retries, fallbacks and echoes, to how the run ended."""
+
+from collections.abc import Iterator
+
+from playhead.analysis.tool_errors import last_words
+from playhead.analysis.wording import call_text, clipped, counted
+from playhead.schemas.readings import exchange_of
+from playhead.schemas.runs import Finding, PathLink, Run, Step
+
+PLAIN_ERRORS = ("provider_error", "rate_limited", "stream_cut", "tool_error", "gate_failed")  # a step shows its own
+
+_MOST_TRIES = 4
+_ABOUT_A_CALL = ("tool_error", "bad_arguments", "unknown_tool")
+
+
+def error_path(run: Run) -> tuple[PathLink, ...]:
+    if not (cause := run.cause):
+        return ()
+    step = next((step for step in run.steps if step.id == cause.step), None)
+    links = [PathLink("cause", cause.step, cause.message)]
+    if cause.gate:
+        links += _shortened(list(_gate_tries(run, cause)))
+    elif step and step.tool:
+        after, numbers = [*_shortened(list(_tool_tries(run, step, cause))), *_echo(run, step)], run.numbers
+        links += sorted(after, key=lambda link: numbers[link.step or ""])
+    elif step:
+        links += [*_shortened(list(_call_tries(run, step))), *_passed_up(run, step)]
+    return *links, *filter(None, [_ending(run)])
+
+
+def beside_the_path(run: Run) -> list[Finding]:
+    """The findings that neither the path nor the scores tell: open errors first, and advice last."""
+    on_it = {link.step for link in run.error_path if link.role in ("cause", "retry", "fallback")}
+    malformed = {one.step for one in run.findings if one.kind in ("bad_arguments", "unknown_tool")}
+    others = [
+        one
+        for one in run.findings
+        if one != run.cause
+        and one.kind not in ("crash", "failed_score")
+        and not (one.kind in PLAIN_ERRORS and one.step in on_it and not one.recovered)
+        and not (one.kind == "tool_error" and one.step in malformed)
+    ]
+    return sorted(others, key=lambda one: (one.class_ == "advice", one.recovered))
+
+
+def _shortened(tries: list[PathLink]) -> list[PathLink]:
+    if len(tries) <= _MOST_TRIES:
+        return tries
+    left_out = tries[_MOST_TRIES - 2 : -1]
+    return [*tries[: _MOST_TRIES - 2], PathLink("retry", left_out[0].step, f"{len(left_out)} more tries"), tries[-1]]
+
+
+def _call_tries(run: Run, failed: Step) -> Iterator[PathLink]:
+    for step in run.steps[failed.n :]:
+        if step.retry_of == failed.id:
+            is_moved = (step.upstream, step.requested_model) != (failed.upstream, failed.requested_model)
+            status = f"{step.status}, " if step.status and step.status >= 300 else ""
+            outcome = f"{status}{clipped(step.error.message, 200)}" if step.error else "answered"
+            outcome = "in flight" if step.in_flight else outcome
+            where = f"fell back to {step.requested_model} on {step.upstream}: " if is_moved else ""
+            yield PathLink("fallback" if is_moved else "retry", step.id, where + outcome)
+            failed = step
+
+
+def _gate_tries(run: Run, cause: Finding) -> Iterator[PathLink]:
+    failures = [one for one in run.findings if one.kind == "gate_failed" and one.gate == cause.gate]
+    for again in [one for one in failures if not one.recovered][1:]:
+        yield PathLink("retry", again.step, again.message)
+
+
+def _tool_tries(run: Run, first: Step, cause: Finding) -> Iterator[PathLink]:
+    """Later calls of the same tool, and the other tool that the model turned to right after a failure."""
+    said = {one.step: one for one in reversed(run.findings) if one.kind in _ABOUT_A_CALL}
+    by_id, failed_turns = {step.id: step for step in run.steps}, {first.parent}
+    for step in run.steps[first.n :]:
+        if not step.tool or step.parent == first.parent or step.tool.state == "answer":
+            continue
+        asker = by_id.get(step.parent or "")
+        shown = call_text(step.tool.name, step.tool.arguments)
+        if error := said.get(step.id):
+            outcome = f"{shown} failed in the same way" if error.signature == cause.signature else error.message
+        elif step.tool.result is None:
+            outcome = f"{shown} has no result"
+        else:
+            outcome = f"{shown} returned “{clipped(step.tool.result, 100)}”"
+        if step.tool.name == cause.tool:
+            failed_turns.add(step.parent)
+            yield PathLink("retry", step.id, outcome)
+        elif cause.kind in _ABOUT_A_CALL and asker and asker.parent and asker.parent in failed_turns:
+            failed_turns.discard(asker.parent)
+            yield PathLink("fallback", step.id, f"the model turned to another tool: {outcome}")
+
+
+def _echo(run: Run, tool: Step) -> Iterator[PathLink]:
+    """An error stays in the history, and the model reads it again on every later turn."""
+    if not tool.error:
+        return
+    carriers: list[Step] = []
+    line = {tool.parent} if tool.parent else set()
+    for step in run.steps[tool.n :]:
+        if step.kind == "model" and (step.parent in line or step.id == exchange_of(tool.id)):
+            line.add(step.id)
+            carriers += [step] * (not step.retry_of)
+    if carriers:
+        later = f", and it stayed in the history for {counted(len(carriers) - 1, 'more turn')}" * (len(carriers) > 1)
+        told = "the error" if run.cause and run.cause.kind == "tool_error" else f"“{clipped(tool.error.message, 100)}”"
+        yield PathLink("echo", carriers[0].id, f"the model was told {told}{later}")
+
+
+def _passed_up(run: Run, step: Step) -> Iterator[PathLink]:
+    """A sub-agent's failure comes back as the result of the tool call that started it."""
+    by_id = {one.id: one for one in run.steps}
+    for _ in run.steps:  # an edited tape could make a ring
+        if not (above := by_id.get(step.spawned_by or step.parent or "")) or above.tool:
+            break
+        step = above
+    if (caller := by_id.get(step.spawned_by or "")) and caller.tool:
+        result = caller.tool.result
+        outcome = "never returned" if result is None else f"returned “{clipped(result, 100)}”"
+        yield PathLink("echo", caller.id, f"{caller.tool.name}, which had started this sub-agent, {outcome}")
+
+
+def _ending(run: Run) -> PathLink | None:
+    if run.status == "running":
+        return None
+    if crash := next((one for one in run.findings if one.kind == "crash"), None):
+        said = last_words(crash.evidence)
+        return PathLink(
+            "end", None, f"the command exited with {run.exit_code}" + f": {clipped(said, 200)}" * bool(said)
+        )
+    calls = [step for step in run.steps if step.kind == "model" and step.api != "openai-embeddings"]
+    scored = " and was scored as failed" if run.passed is False else ""
+    if run.status == "incomplete":
+        return PathLink("end", None, "the run stopped without an answer")
+    last = next((step for step in reversed(calls) if not step.error), None)
+    if not last or (run.status == "failed" and calls[-1].error):
+        return PathLink("end", None, f"the run ended on a failed call{scored}")
+    return PathLink("end", last.id, f"the run ended with “{clipped(_answer(last), 200)}”{scored}")
+
+
+def _answer(step: Step) -> str:
+    calls = [call_text(call.name, call.arguments) for call in step.tool_calls]
+    return step.text.strip() or step.refusal or ", ".join(calls)

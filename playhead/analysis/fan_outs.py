@@ -1,0 +1,80 @@
+"""Calls that were made side by side, and how each branch ended."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from playhead.schemas.readings import exchange_of
+from playhead.schemas.runs import Branch, BranchEnd, FanOut, Step
+
+_REACTION = timedelta(seconds=1)  # an agent cancels the rest as soon as one branch has won
+
+
+@dataclass(eq=False, slots=True)
+class Siblings:
+    until: datetime
+    in_flight: int = 0
+    lanes: list["Lane"] = field(default_factory=list)
+    winner: "Lane | None" = None  # the latest to finish
+    won_at: datetime | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Lane:
+    """A step and all that continues it. It is a branch if it has siblings."""
+
+    first: str
+    siblings: Siblings
+    outer: "Lane | None"  # the branch that it lies in
+    end: BranchEnd = "open"
+
+    @property
+    def branch(self) -> "Lane | None":
+        return self if len(self.siblings.lanes) > 1 else self.outer
+
+    def has_lost(self, step: Step) -> bool:
+        """Whether a sibling finished while this step of the branch was under way, or later."""
+        group = self.branch and self.branch.siblings
+        return bool(
+            group and group.won_at and group.winner is not self.branch and group.won_at >= step.started_at - _REACTION
+        )
+
+
+class FanOuts:
+    def __init__(self) -> None:
+        self._latest: dict[Hashable, Siblings] = {}
+        self._groups: list[Siblings] = []
+
+    def all(self) -> tuple[FanOut, ...]:
+        listed = (tuple(Branch(lane.first, lane.end) for lane in group.lanes) for group in self._groups)
+        return tuple(FanOut(branches, sum(one.end == "finished" for one in branches)) for branches in listed)
+
+    def begin(self, step: Step, parent: Lane | None, retried: Lane | None) -> Lane:
+        """Siblings have the same parent, or none, and overlap in time."""
+        lane = retried or self._new_lane(step, parent)
+        lane.siblings.in_flight += 1
+        (lane.branch or lane).end = "open"
+        return lane
+
+    def _new_lane(self, step: Step, parent: Lane | None) -> Lane:
+        key = step.parent or exchange_of(step.spawned_by or ""), step.api == "openai-embeddings"
+        group = self._latest.get(key)
+        if not group or (not group.in_flight and group.until <= step.started_at):
+            group = self._latest[key] = Siblings(step.started_at)
+        outer = parent and parent.branch
+        group.lanes.append(lane := Lane(step.id, group, outer if outer and outer.end == "open" else None))
+        if len(group.lanes) == 2:
+            self._groups.append(group)
+        return lane
+
+    def end(self, lane: Lane, step: Step, waits: bool) -> Siblings | None:
+        """Returns the fan-out in which this finishes a branch, if it does."""
+        lane.siblings.in_flight -= 1
+        lane.siblings.until = max(lane.siblings.until, step.ended_at)
+        failure: BranchEnd = "cancelled" if step.error and step.error.kind == "abandoned" else "failed"
+        branch = lane.branch or lane
+        lane.end = branch.end = failure if step.error else "open" if waits else "finished"
+        if branch.end != "finished":
+            return None
+        branch.siblings.winner, branch.siblings.won_at = branch, step.ended_at
+        return branch.siblings if lane.branch else None

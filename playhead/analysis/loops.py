@@ -1,0 +1,138 @@
+"""Tells when an agent makes no progress: it repeats a call, an error or an exchange between two modules."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from playhead.analysis.digests import label
+from playhead.analysis.ledger import Ledger
+from playhead.analysis.signatures import signature
+from playhead.analysis.wording import clipped, listed
+from playhead.schemas.readings import Facts
+from playhead.schemas.runs import Finding, Step
+
+LOOPING = "looping"  # the ledger's key for every loop
+
+_SHORTEST_WINDOW = 16
+_SHORTEST_DRAFT = 60  # characters; a router's few words come round again in any healthy run
+
+
+class Sighting(NamedTuple):
+    act: str  # a digest of the call, or the module
+    outcome: str
+    name: str  # the tool's, or the module's
+    shown: str
+    error: str | None = None  # a digest of it, without what varies
+
+
+class Trail(NamedTuple):
+    """The latest sightings. It never changes, so that two branches of a conversation each have their own."""
+
+    recent: tuple[Sighting, ...] = ()
+    stale: int = 0  # how many of the latest had all been seen before
+    calm: int = 0  # how many ago an act last had a new outcome
+
+    def after(self, seen: Sighting, count: int) -> "Trail":
+        earlier = {one.outcome for one in self.recent if one.act == seen.act}
+        is_new = seen.outcome not in earlier
+        recent = (*self.recent, seen)[-max(_SHORTEST_WINDOW, 4 * count) :]
+        return Trail(recent, 0 if is_new else self.stale + 1, 0 if is_new and earlier else self.calm + 1)
+
+    def times(self, within: int) -> int:
+        """How often the latest sighting is among so many of the latest."""
+        return sum(one[:2] == self.recent[-1][:2] for one in self.recent[-within:]) if within else 0
+
+    def cycle(self, count: int) -> list[Sighting]:
+        """What goes round, once the latest sighting has come `count` times with nothing new since the first."""
+        if self.times(self.stale) + 1 < count:
+            return []
+        acts = [one[:2] for one in self.recent]
+        period = acts[-2::-1].index(acts[-1]) + 1
+        return [self.recent[-1], *self.recent[-period:-1]]
+
+
+def watch_call(ledger: Ledger, trail: Trail, where: Step, root: str, at: str, result: str, count: int) -> None:
+    """Judges the trail's latest sighting, which is of the tool step `at`. `root` names the conversation."""
+    seen, when = trail.recent[-1], where.started_at
+    if not trail.calm:  # polling, then, and no loop
+        ledger.withdraw(("changes", root, seen.act))
+    if not trail.stale and not seen.error:
+        ledger.succeed(("loop", root), at)
+    errors = [one.error for one in trail.recent if one.name == seen.name][-count:]
+    cycle = trail.cycle(count)
+    outcomes = {one.outcome for one in trail.recent[-trail.calm - 1 :] if one.act == seen.act}
+    if seen.error and errors == [seen.error] * count:
+        if not ledger.first_open(key := ("repeats", seen.name, seen.error)):
+            message = f"{seen.name} failed in the same way {count} times in a row: {clipped(result, 200)}"
+            finding = _finding("repeated_error", at, seen.name, message, result, seen.error)
+            ledger.enter(finding, when, [key, ("tool", seen.name)])
+    elif len({one.act for one in cycle}) == 1 < len(cycle):
+        return  # one call whose result goes back and forth
+    elif cycle:
+        if not ledger.first_open(("loop", root)):
+            calls = list(dict.fromkeys(one.shown for one in cycle))
+            what = "returned the same result" if len(calls) == 1 else "took turns, with the same results,"
+            pattern = " ".join(sorted({one.name for one in cycle}))
+            finding = _finding("loop", at, seen.name, f"{listed(calls)} {what} {count} times", result, pattern)
+            ledger.withdraw(("again", root, seen.act))
+            ledger.enter(finding, when, [LOOPING, ("loop", root), *(("changes", root, one.act) for one in cycle)])
+    elif not seen.error and len(outcomes) == 1 and trail.times(trail.calm + 1) >= count:
+        key = ("again", root, seen.act)
+        if not ledger.first_open(key, ("loop", root)):
+            message = f"{seen.shown} returned the same result {count} times, with other work in between"
+            finding = _finding("loop", at, seen.name, message, result, "between", advice=True)
+            ledger.enter(finding, when, [key, ("changes", root, seen.act)])
+
+
+def _finding(
+    kind: str, step: str, tool: str | None, message: str, evidence: str, pattern: str, advice: bool = False
+) -> Finding:
+    return Finding(
+        kind=kind,
+        class_="advice" if advice else "strategy",
+        step=step,
+        tool=tool,
+        guess=advice or tool is None,
+        message=message,
+        evidence=clipped(evidence, 1000),
+        signature=signature(kind, tool if kind != "loop" else None, pattern),
+    )
+
+
+class Turns:
+    """Watches modules that answer one another in words, each in a conversation of its own or all in one."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._all = Trail()
+        self._drafts: dict[str, Trail] = {}
+
+    def watch(self, step: Step, facts: Facts) -> None:
+        module, said = step.module or step.version or "", label("".join(step.text.split()))
+        name = step.module or f"the prompt of version {step.version or 'none'}"
+        # The same verdict on a new input is no repeat. An input that only passes the last reply on is not new.
+        seen = Sighting(module, said + facts.heard * (not facts.quotes_the_last), name, clipped(step.text, 200))
+        before = self._all.recent[-1:]
+        self._all = self._all.after(seen, facts.loop_count)
+        cycle = self._all.cycle(facts.loop_count)
+        is_new = not self._all.stale
+        if facts.quotes_the_last and before and before[0].act != module and len(step.text) >= _SHORTEST_DRAFT:
+            # A reviewer words its objection anew each time, while the planner goes back and forth.
+            drafts = self._drafts[module] = self._drafts.get(module, Trail()).after(seen, facts.loop_count)
+            if not cycle and len(flips := drafts.cycle(facts.loop_count)) > 1:
+                cycle = [*flips, *before]
+        if len({one.act for one in cycle}) > 1:
+            self._report(step, cycle, facts.loop_count)
+        elif is_new:
+            self._ledger.succeed(("says", module), step.id)
+
+    def _report(self, step: Step, cycle: list[Sighting], count: int) -> None:
+        if self._ledger.first_open(*(("turns", one.act) for one in cycle)):
+            return
+        names = list(dict.fromkeys(one.name for one in cycle))
+        message = f"{listed(names)} took turns, and came back to the same point {count} times"
+        evidence = "\n".join(f"{one.name}: {one.shown}" for one in cycle[:6])
+        finding = replace(_finding("loop", step.id, None, message, "", " ".join(sorted(names))), evidence=evidence)
+        repeating = {one.act for one in cycle if sum(one[:2] == seen[:2] for seen in self._all.recent) > 1}
+        keys = [LOOPING, *(("turns", one.act) for one in cycle), *(("says", act) for act in repeating)]
+        self._ledger.enter(finding, step.started_at, keys)

@@ -1,0 +1,63 @@
+"""Tool calls and results that an agent writes as plain text, as smolagents and ReAct prompts do."""
+
+import ast
+import re
+import warnings
+from typing import Any, NamedTuple
+
+from playhead.schemas.messages import ToolCall
+from playhead.wire.values import arguments, obj, objects, text, word
+
+_LONGEST_CALLS = 100_000
+_CALL_ID = re.compile(r"\s*(?:Call id: \S+\s*)?")
+_RETRY_PLEA = "\nNow let's retry"
+
+
+class Report(NamedTuple):
+    observation: str | None
+    error: str | None
+
+
+def report_in(told: str) -> Report | None:
+    """What a user message says came of the calls before it, if that is what it says."""
+    told = _CALL_ID.sub("", told, count=1)
+    if told.startswith("Error:"):
+        return Report(None, told.removeprefix("Error:").partition(_RETRY_PLEA)[0].strip())
+    if not told.startswith("Observation:"):
+        return None
+    observed = told.removeprefix("Observation:")
+    before, mark, error = observed.rpartition("Error:\n")
+    if mark and _RETRY_PLEA in error:
+        return Report(re.sub(r"Call id: \S+\s*\Z", "", before).strip(), error.partition(_RETRY_PLEA)[0].strip())
+    return Report(observed.strip(), None)
+
+
+def listed_calls(echo: str) -> list[ToolCall]:
+    """smolagents ends its echo of a reply with the calls that it made of it, as a Python list."""
+    _, mark, listed = echo.rpartition("Calling tools:\n")
+    calls = objects(_literal(listed)) if mark and len(listed) <= _LONGEST_CALLS else []
+    functions = ((word(call.get("id")), obj(call.get("function"))) for call in calls)
+    return [ToolCall(id, text(one.get("name")), _plain(one.get("arguments"))) for id, one in functions if one]
+
+
+def _literal(source: str) -> Any:
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            return ast.literal_eval(source.strip())
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return None
+
+
+def _plain(value: Any) -> Any:
+    is_flat = isinstance(value, dict) and all(isinstance(one, str) for one in (*value, *value.values()))
+    return value if is_flat or isinstance(value, str) else repr(value)
+
+
+def last_action(transcript: str) -> tuple[ToolCall, str] | None:
+    """The last "Action: … Action Input: … Observation: …" of a ReAct prompt."""
+    before, mark, observed = transcript.rpartition("\nObservation:")
+    thought, _, given = before.rpartition("\nAction Input:")
+    _, is_named, name = thought.rpartition("Action:")
+    if not (mark and is_named and re.fullmatch(r"[^\n]{1,100}", name.strip())):
+        return None
+    return ToolCall(None, name.strip(), arguments(given.strip())), observed.strip().removesuffix("Thought:").strip()

@@ -1,0 +1,66 @@
+"""How a reply ended: in an error, cut short at its limit, or as a refusal."""
+
+from collections.abc import Iterator
+
+from playhead.analysis.wording import clipped
+from playhead.schemas.exchange import Exchange, Fault
+from playhead.schemas.messages import Message, Refusal
+from playhead.schemas.readings import Note
+from playhead.schemas.runs import Api
+from playhead.wire.apis import api_of
+from playhead.wire.dialect import Reply
+from playhead.wire.errors import error_of_status
+from playhead.wire.replies import read_reply
+
+_LIMITS = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded")
+_FILTERS = ("refusal", "content_filter", "sensitive", "safety", "recitation", "blocklist", "prohibited_content", "spii")
+_PROBE = 2  # a limit this low asks for a label or a sign of life, and is meant to be reached
+
+
+def reply_to(api: Api | None, exchange: Exchange) -> Reply:
+    response = exchange.response
+    if response is None:
+        return Reply(complete=False)
+    if response.status >= (300 if api else 400):
+        return Reply(error=error_of_status(response.status, b"" if response.encoded else response.body))
+    if api and (response.encoded or response.clipped):
+        why = "is over the size limit" if response.clipped else "could not be decompressed within the size limit"
+        return Reply(error=Fault("unreadable", f"the reply {why}, so it was relayed but not read"))
+    return read_reply(api, response.body) if api else Reply(complete=exchange.fault is None)
+
+
+def said_in(exchange: Exchange) -> Message | None:
+    """What the model said, if this is a call that a model answered."""
+    api = api_of(exchange.request)
+    reply = reply_to(api, exchange) if api and api != "openai-embeddings" else None
+    return reply.message if reply and reply.message.parts else None
+
+
+def error_of(exchange: Exchange, reply: Reply) -> Fault | None:
+    fault = exchange.fault
+    if fault and fault.kind == "abandoned" and reply.complete and not reply.error:
+        return None  # the client left with the whole answer
+    if fault and (fault.kind == "unreachable" or not reply.error or reply.error.kind == "unreadable"):
+        return fault
+    if reply.error or reply.complete:
+        return reply.error
+    return Fault("stream_cut", "the stream ended without its terminal event")
+
+
+def refusal_in(reply: Reply) -> str:
+    return "".join(part.text for part in reply.message.parts if isinstance(part, Refusal))
+
+
+def ending_notes(reply: Reply, most_output: int | None) -> Iterator[Note]:
+    reason = reply.unfinished_because or reply.finish_reason or ""
+    said, used = reply.message.text, reply.usage.output_tokens
+    if reason.lower() in _LIMITS and not (most_output is not None and most_output <= _PROBE):
+        limit = f" after {used:,} tokens" if used else ""
+        where = "" if said or reply.message.calls else ", before any of the answer"
+        evidence = f"finish reason {reason}" + (f"; it ends with: …{said[-200:]}" if said else "")
+        yield Note("truncated", "strategy", f"the reply was cut off at its limit{limit}{where}", evidence)
+    elif refused := refusal_in(reply):
+        yield Note("refusal", "fatal", f"the model refused: {clipped(refused, 200)}", clipped(refused, 1000))
+    elif reason.lower().removeprefix("image_") in _FILTERS:
+        evidence = f"finish reason {reason}" + (f"; it said: {clipped(said, 500)}" if said else "")
+        yield Note("refusal", "fatal", f"the provider refused or blocked the reply ({reason})", evidence, reason)

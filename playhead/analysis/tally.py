@@ -1,0 +1,178 @@
+"""Judges a run as its steps and events arrive. Neither adding one nor asking for the summary looks at those before.
+
+The recorder keeps a tally for each lively run, and a run's page makes a new one. Both get the same result.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from playhead.analysis.call_errors import CallErrors, Tries
+from playhead.analysis.fan_outs import FanOuts, Lane
+from playhead.analysis.ledger import Ledger
+from playhead.analysis.linker import TOOL_PATIENCE
+from playhead.analysis.loops import LOOPING, Trail, Turns
+from playhead.analysis.order import in_order
+from playhead.analysis.overview import Overview
+from playhead.analysis.tool_calls import Call, ToolCalls
+from playhead.analysis.verdicts import Gates, failed_score
+from playhead.analysis.waiting import Waiting
+from playhead.schemas.events import Checked, Scored
+from playhead.schemas.exchange import Event
+from playhead.schemas.readings import Facts, Reading, exchange_of
+from playhead.schemas.runs import Finding, Gate, RunSummary, Score, Status, Step
+
+
+@dataclass(slots=True)
+class _Node:
+    root: str  # the first step of its conversation
+    tries: Tries
+    trail: Trail = field(default_factory=Trail)
+    lane: Lane | None = None
+    calls: list[Call] = field(default_factory=list)
+    outcome: int | None = None  # set once it has ended
+
+
+def _outcome(step: Step) -> int:
+    return hash((step.status, step.error, step.usage, step.cost_usd, step.finish_reason, len(step.tool_calls)))
+
+
+class Tally:
+    def __init__(self, run: str) -> None:
+        self._ledger = Ledger()
+        self.tools = ToolCalls(self._ledger)
+        self.gates = Gates(self._ledger)
+        self.fan_outs = FanOuts()
+        self.scores: dict[str, Score] = {}
+        self._overview = Overview(run)
+        self._errors = CallErrors(self._ledger)
+        self._turns = Turns(self._ledger)
+        self._waiting = Waiting()
+        self._nodes: dict[str, _Node] = {}
+        self._events: set[str] = set()
+        self._last: Step | None = None  # the latest to begin, of the model calls if there are any
+        self._nearest: str | None = None  # the step that a gate is about unless it names one
+        self._loop_count = Facts().loop_count
+
+    def __len__(self) -> int:
+        """How many things it holds."""
+        return len(self._nodes) + self.tools.total + len(self._ledger) + len(self._events)
+
+    def is_outdated_by(self, readings: Iterable[Reading]) -> bool:
+        """Whether a step that had ended now reads otherwise, as when a stream breaks after its terminal event."""
+        ended = ((self._nodes.get(one.step.id), one.step) for one in readings if not one.step.in_flight)
+        return any(node and node.outcome not in (None, _outcome(step)) for node, step in ended)
+
+    def add(self, readings: Iterable[Reading], events: Iterable[Event]) -> None:
+        """What it has seen already changes nothing."""
+        for is_end, item in in_order(readings, events):
+            if isinstance(item, Event):
+                self._note(item)
+            elif not (node := self._nodes.get(item.step.id)):
+                self._begin(item)
+            elif is_end and node.outcome is None:
+                self._end(item, node)
+
+    def _note(self, event: Event) -> None:
+        if event.id in self._events:
+            return
+        self._events.add(event.id)
+        if not (said := Scored.of(event)):  # a score may come days later, and does not make the run longer
+            self._overview.note(event)
+        elif said.name not in self.scores or self.scores[said.name].time <= event.time:
+            self.scores[said.name] = Score(said.name, said.ok, said.note, said.value, event.time)
+        if check := Checked.of(event):
+            step = check.step if check.step in self._nodes else self._nearest
+            self.gates.add(Gate(check.name, check.ok, check.evidence, step, event.time), self._loop_count)
+
+    def _begin(self, reading: Reading) -> None:
+        step = reading.step
+        parent, retried = self._nodes.get(step.parent or ""), self._nodes.get(step.retry_of or "")
+        earlier = retried or parent
+        node = _Node(earlier.root if earlier else step.id, retried.tries if retried else Tries(step.id))
+        self._nodes[step.id] = node
+        self._overview.begin(step)
+        if step.kind == "model" or not self._last or self._last.kind != "model":
+            self._last = step
+        if step.kind != "model":
+            return
+        self._nearest, self._loop_count = step.id, reading.facts.loop_count
+        node.lane = self.fan_outs.begin(step, parent.lane if parent else None, retried.lane if retried else None)
+        self._waiting.asked(reading, is_a_branch=node.lane.branch is node.lane)
+        # A reply without calls ends a task. What the user asks next starts afresh.
+        trail = earlier.trail if earlier and (retried or earlier.calls or reading.facts.results) else node.trail
+        node.trail = self.tools.tell(reading, parent.calls if parent else [], trail, node.root)
+        self._errors.sent(reading)
+
+    def _end(self, reading: Reading, node: _Node) -> None:
+        step, lane = reading.step, node.lane
+        branch = lane.branch if lane else None
+        node.outcome = _outcome(step)
+        self._overview.end(step)
+        self._last = step if self._last and self._last.id == step.id else self._last
+        self._nearest = step.id if lane else self._nearest
+        if not step.error:
+            self._errors.answered(reading, node.tries, node.root)
+            node.calls = self.tools.ask(reading)
+            self._waiting.add(reading, node.calls, is_a_branch=branch is not None)
+            if step.text.strip() and not node.calls and branch is not lane:
+                self._turns.watch(step, reading.facts)
+        elif not (lane and branch and step.error.kind == "abandoned"):
+            node.tries = self._errors.failed(reading, node.tries, [])
+        elif not lane.has_lost(step):  # if a sibling finishes after all, this one was only cancelled
+            node.tries = self._errors.failed(reading, node.tries, [("cancelled", branch.siblings)])
+        if lane and (won := self.fan_outs.end(lane, step, any(call.waits for call in node.calls))):
+            self._ledger.withdraw(("cancelled", won))
+
+    def findings(self, quiet: bool) -> list[Finding]:
+        """In the order in which they came to light. Until the run is `quiet`, its open calls are none."""
+        return [*self._ledger.findings(), *(self._closing_findings() if quiet else ())]
+
+    def _closing_findings(self) -> Iterator[Finding]:
+        """Those that hold only if nothing more happens."""
+        if not self._overview.is_live:
+            open_call, crash = self._crash()
+            told = exchange_of(open_call.step or "") if open_call else None
+            yield from filter(None, [open_call, crash])
+            yield from self._waiting.findings(self._overview.exited, but=told)
+        yield from self._failed_scores()
+
+    def _failed_scores(self) -> Iterator[Finding]:
+        return (failed_score(score) for score in self.scores.values() if not score.ok)
+
+    def _crash(self) -> tuple[Finding | None, Finding | None]:
+        exited = self._overview.exited
+        return self._waiting.crash(exited) if exited and exited.code and not self._overview.is_live else (None, None)
+
+    def _failed_last(self) -> _Node | None:
+        """The last call, if it failed, unless it was one branch of several and another finished."""
+        node = self._nodes[self._last.id] if self._last and self._last.error else None
+        return node if node and self._last and not (node.lane and node.lane.has_lost(self._last)) else None
+
+    def _cause(self) -> Finding | None:
+        if open_call := self._crash()[0]:  # an earlier error is the cause only if it led here
+            last = self._failed_last()
+            keys = [("tool", open_call.tool), LOOPING, *([last.tries.key] if last else [])]
+            return self._ledger.first_open(*keys) or open_call
+        first = self._ledger.first_open() or next(self._closing_findings(), None)
+        return first if first and first.class_ != "advice" else next(self._failed_scores(), None)
+
+    def _status(self, passed: bool | None) -> Status:
+        exited = self._overview.exited
+        if self._overview.is_live:
+            return "running"
+        if (exited and exited.code) or self._failed_last() or passed is False:
+            return "failed"
+        if self._waiting or (exited and exited.code is None):
+            return "incomplete"
+        return "degraded" if self._ledger.first_open() else "recovered" if self._ledger.errors else "clean"
+
+    def summary(self) -> RunSummary:
+        """As it will stand once the run is quiet. `as_of` gives it for a moment before that."""
+        passed = all(score.ok for score in self.scores.values()) if self.scores else None
+        status = self._status(passed)
+        since = None if self._overview.exited or status in ("running", "failed") else self._waiting.since
+        quiet_at = since and since + TOOL_PATIENCE
+        summary = self._overview.summary(self.tools.total)
+        return replace(summary, status=status, cause=self._cause(), passed=passed, quiet_at=quiet_at)

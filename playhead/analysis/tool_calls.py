@@ -1,0 +1,182 @@
+"""Follows each tool call of a run from the reply that asks for it to the request that brings its result."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from datetime import datetime
+
+from msgspec import Struct
+
+from playhead.analysis.digests import label
+from playhead.analysis.ledger import Ledger
+from playhead.analysis.loops import Sighting, Trail, watch_call
+from playhead.analysis.order import INSTANT
+from playhead.analysis.signatures import pattern_of, signature, steady, values_in, without_values
+from playhead.analysis.tool_errors import class_of, may_have_acted
+from playhead.analysis.wording import call_text, clipped
+from playhead.schemas import jsontext
+from playhead.schemas.readings import Note, Reading, Result, late_step_id, tool_step_id
+from playhead.schemas.runs import Finding, Step
+
+ANY_TOOL = "any tool"  # the ledger's key for an error that the success of any tool gets over
+
+
+class ToolCounts(Struct):
+    calls: int = 0
+    malformed: int = 0
+    returned: int = 0
+    failed: int = 0
+    recovered: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    step: str
+    name: str
+    digest: str
+    shown: str
+    values: tuple[str, ...]
+    asked_at: datetime  # when the request that led to it began
+    waits: bool = True
+    malformed: bool = False
+    amends: tuple[Hashable, ...] = ()  # for a tool that was not offered, the successes that make up for it
+    returned: bool = False
+    error: str | None = None
+
+
+def _call(step: str, name: str, arguments: object, asked_at: datetime) -> Call:
+    digest = label(name, jsontext.canonical(arguments))
+    return Call(step, name, digest, call_text(name, arguments), values_in(arguments), asked_at)
+
+
+class ToolCalls:
+    def __init__(self, ledger: Ledger) -> None:
+        self.counts: defaultdict[str, ToolCounts] = defaultdict(ToolCounts)
+        self.total = 0
+        self._ledger = ledger
+        self._effects: dict[str, Call] = {}
+
+    def ask(self, reading: Reading) -> list[Call]:
+        step, facts = reading.step, reading.facts
+        asked = enumerate(step.tool_calls)
+        calls = [_call(tool_step_id(step.id, at), one.name, one.arguments, step.started_at) for at, one in asked]
+        for note in facts.notes:
+            if note.call is not None:
+                self._malformed(calls[note.call], note)
+        for call in calls:
+            self._count(call)
+        for call in (calls[index] for index in facts.answers):
+            call.waits = False
+            if not call.malformed:  # nothing will say more of it
+                self._succeed(call)
+        for call in (calls[index] for index in facts.side_effects if not calls[index].malformed):
+            self._acts(call)
+        return calls
+
+    def tell(self, reading: Reading, asked: list[Call], trail: Trail, root: str) -> Trail:
+        """Takes the results in a request. `trail` is its parent's, and `root` names the conversation."""
+        step, facts = reading.step, reading.facts
+        this_turn = set()
+        for place, result in enumerate(facts.results):
+            if result.call is None:
+                call = _call(late_step_id(step.id, place), result.name or "", result.arguments, step.started_at)
+                call.asked_at -= INSTANT
+                self._count(call)
+            elif result.call < len(asked):
+                call = asked[result.call]
+            else:
+                continue
+            if not call.returned:  # or this is a second branch, which repeats it
+                self._returned(call, result, step)
+            if result.text is not None and (call.digest, result.digest) not in this_turn:
+                this_turn.add((call.digest, result.digest))
+                error = result.error and steady(without_values(result.error, call.values))
+                seen = Sighting(call.digest, result.digest, call.name, call.shown, error and label(error))
+                trail = trail.after(seen, facts.loop_count)
+                watch_call(self._ledger, trail, step, root, call.step, result.error or result.text, facts.loop_count)
+        for call in (asked[index] for index in facts.skipped if index < len(asked)):
+            if call.waits and not call.returned and not self._ledger.first_open(("call", call.step)):
+                message = f"{call.shown} was never answered: the next request goes on without its result"
+                self._ledger.enter(
+                    unanswered(call, message, ""), step.started_at, [("call", call.step), ("same call", call.digest)]
+                )
+        return trail
+
+    def _count(self, call: Call) -> None:
+        self.total += 1
+        self.counts[call.name].calls += 1
+        self.counts[call.name].malformed += call.malformed
+
+    def _malformed(self, call: Call, note: Note) -> None:
+        call.malformed = True
+        finding = Finding(
+            kind=note.kind,
+            class_=note.class_,
+            step=call.step,
+            tool=call.name,
+            message=note.message,
+            evidence=note.evidence,
+            signature=signature(note.kind, call.name, note.pattern),
+        )
+        amends = [("tool", note.meant) if note.meant else ANY_TOOL] if note.kind == "unknown_tool" else []
+        call.amends = tuple(amends)
+        self._ledger.enter(finding, call.asked_at + INSTANT, [("tool", call.name), *amends])
+
+    def _returned(self, call: Call, result: Result, teller: Step) -> None:
+        call.returned, call.error = True, result.error
+        self.counts[call.name].returned += 1
+        self._ledger.succeed(("same call", call.digest), call.step)
+        if not result.error:
+            if result.text is not None and not call.malformed:
+                self._succeed(call)
+            return
+        self.counts[call.name].failed += 1
+        verb = "failed (a guess)" if result.guess else "failed"
+        finding = Finding(
+            kind="tool_error",
+            class_="strategy" if call.malformed else class_of(result.error),
+            step=call.step,
+            tool=call.name or None,
+            guess=result.guess,
+            message=f"{call.shown} {verb}: {clipped(result.error, 200)}",
+            evidence=(result.text or result.error).strip()[:1000],
+            signature=signature("tool_error", call.name, pattern_of(result.error, call.values)),
+        )
+        self._ledger.enter(finding, teller.started_at, [("tool", call.name), *call.amends] if call.name else [])
+
+    def _succeed(self, call: Call) -> None:
+        for key in (("tool", call.name), ANY_TOOL):
+            for finding in self._ledger.succeed(key, call.step, call.asked_at):
+                if finding.kind == "tool_error":
+                    self.counts[finding.tool or ""].recovered += 1
+
+    def _acts(self, call: Call) -> None:
+        earlier, self._effects[call.digest] = self._effects.get(call.digest), call
+        if not earlier or not (earlier.returned or earlier.asked_at == call.asked_at):
+            return  # a reply that the agent threw away ran nothing
+        is_harmless = bool(earlier.error) and not may_have_acted(earlier.error or "")
+        after = "; the first call had failed" if is_harmless else ", and may have acted twice"
+        finding = Finding(
+            kind="repeated_side_effect",
+            class_="strategy",
+            step=call.step,
+            tool=call.name,
+            recovered=is_harmless,
+            guess=bool(earlier.error),
+            message=f"{call.shown} has side effects, but was called again with the same arguments{after}",
+            evidence=f"the first call ended with: {earlier.error}" if earlier.error else call.shown,
+            signature=signature("repeated_side_effect", call.name, ""),
+        )
+        self._ledger.enter(finding, call.asked_at)
+
+
+def unanswered(call: Call, message: str, evidence: str, pattern: str = "") -> Finding:
+    return Finding(
+        kind="unanswered_call",
+        class_="strategy",
+        step=call.step,
+        tool=call.name,
+        message=message,
+        evidence=evidence or call.shown,
+        signature=signature("unanswered_call", call.name, pattern),
+    )

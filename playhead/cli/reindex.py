@@ -1,0 +1,41 @@
+"""`playhead reindex`."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from playhead.cli.options import ConfigFile
+from playhead.cli.terminal import say
+
+
+def reindex(
+    names: Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help="All runs if none is named.")] = None,
+    config_file: ConfigFile = None,
+) -> None:
+    """Derive steps and findings again from what is stored, with today's settings."""
+    from playhead.analysis.wording import counted
+    from playhead.journal.entries import Reread
+    from playhead.recorder.on_demand import Intake, hand_over
+    from playhead.recorder.reindex import in_portions, verdicts
+    from playhead.schemas.config_file import load_config
+    from playhead.schemas.home import Home
+    from playhead.store.connection import connect
+    from playhead.store.listing import resolve_run
+
+    home = Home.find(os.environ)
+    config = load_config(home, os.environ, config_file)
+    with connect(home, config) as connection:
+        intake, database = Intake(home, config, connection), connection.database
+        intake.catch_up()
+        portions = list(in_portions(database, {resolve_run(database, name) for name in names} if names else None))
+        before = verdicts(database)
+        done, total = 0, sum(map(len, portions))
+        for portion in portions:
+            hand_over(home, Reread(portion, config.prices, config.rules))
+            intake.catch_up(patient=True)
+            if (done := done + len(portion)) < total and sys.stderr.isatty():
+                say(f"{done:,} of {total:,} runs")
+        changed = sum(before.get(id, verdict) != verdict for id, verdict in verdicts(database).items())
+    say(f"read {counted(total, 'run')} again; the status or cause changed in {changed:,}")

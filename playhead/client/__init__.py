@@ -1,0 +1,1 @@
+"""What runs on the agent's side. It needs only the standard library, and never breaks the agent."""

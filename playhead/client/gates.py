@@ -1,0 +1,52 @@
+"""`playhead.check`."""
+
+import logging
+import os
+
+log = logging.getLogger("playhead")
+
+_SECONDS = 2.0
+_LONGEST_NAME, _LONGEST_EVIDENCE = 200, 50_000
+
+
+def check(name: str, ok: object, evidence: object = "", *, run: str | None = None, step: str | None = None) -> bool:
+    """Reports whether a check that the agent made on its own work passed, and returns `ok` as a bool.
+
+    It does nothing unless PLAYHEAD_URL is set, as `playhead run` sets it, and it never raises. Through `serve`, name
+    the run by its label, or the step by the x-playhead-step header of the reply that was checked.
+    """
+    passed = bool(ok)
+    if url := os.environ.get("PLAYHEAD_URL", "").strip():
+        try:
+            _post(
+                url, run, {"name": str(name)[:_LONGEST_NAME], "ok": passed, "evidence": _text(evidence), "step": step}
+            )
+        except Exception as error:
+            log.warning("playhead: the check '%s' was not recorded: %s", name, error)
+    return passed
+
+
+def _text(evidence: object) -> str:
+    if isinstance(evidence, BaseException):
+        evidence = f"{type(evidence).__name__}: {evidence}"
+    text, half = "" if evidence is None else str(evidence), _LONGEST_EVIDENCE // 2
+    return text if len(text) <= _LONGEST_EVIDENCE else f"{text[:half]}\n…\n{text[-half:]}"
+
+
+def _post(url: str, run: str | None, fields: dict[str, object]) -> None:
+    import http.client
+    import json
+    from urllib.parse import urlsplit
+
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("PLAYHEAD_URL is not a URL. Set it like http://127.0.0.1:7410")
+    connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+    connection = connect(parts.hostname, parts.port, timeout=_SECONDS)
+    headers = {"content-type": b"application/json"} | ({"x-playhead-run": str(run).encode()} if run else {})
+    try:
+        connection.request("POST", f"{parts.path.rstrip('/')}/_playhead/checks", json.dumps(fields).encode(), headers)
+        if (response := connection.getresponse()).status != 204:
+            raise ValueError(f"{response.status}, {response.read(500).decode('utf-8', 'replace')}")
+    finally:
+        connection.close()

@@ -1,0 +1,69 @@
+"""What is kept of an exchange once it is read: its step, and the facts from which its run is judged.
+
+The facts are private. They are small, so that a run can be judged again without its requests.
+"""
+
+from typing import Any
+
+from msgspec import Struct
+
+from playhead.schemas.runs import Class, Step
+
+
+class Note(Struct, frozen=True, omit_defaults=True):
+    """A finding that one exchange shows by itself. Whether the run got over it is settled later."""
+
+    kind: str
+    class_: Class
+    message: str
+    evidence: str
+    pattern: str = ""  # what the signature is made of
+    call: int | None = None  # the place in the reply of the call that it is about
+    meant: str | None = None  # the offered tool whose name is nearest
+    guess: bool = False
+    cost_usd: float | None = None
+
+
+class Result(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """How a tool call ended, as a later request tells the model."""
+
+    call: int | None = None  # its place in the parent's reply; None for a call that no reply showed
+    call_id: str | None = None  # these three only for such a call
+    name: str | None = None
+    arguments: Any = None
+    text: str | None = None  # None if the request says only that the call is over
+    digest: str = ""
+    piece: str | None = None  # if `text` is only the start: the hash of the piece that has the whole
+    error: str | None = None  # one line, if it failed
+    guess: bool = False
+
+
+class Facts(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    asked: str = ""  # a digest of the history
+    heard: str = ""  # and of its last message, less what is volatile
+    quotes_the_last: bool = False  # that message repeats the run's latest reply
+    results: tuple[Result, ...] = ()
+    skipped: tuple[int, ...] = ()  # the parent's calls that this request leaves without a result
+    answers: tuple[int, ...] = ()  # the reply's calls that are its answer, so that nothing waits for them
+    side_effects: tuple[int, ...] = ()  # and those to a tool that has any
+    loop_count: int = 3
+    notes: tuple[Note, ...] = ()
+
+
+class Reading(Struct, frozen=True):
+    step: Step
+    facts: Facts = Facts()
+
+
+def tool_step_id(asker: str, call: int) -> str:
+    return f"{asker}~{call + 1}"
+
+
+def late_step_id(teller: str, result: int) -> str:
+    """For a call that is known only from the request that has its result."""
+    return f"{teller}~r{result + 1}"
+
+
+def exchange_of(step: str) -> str:
+    """The id of the exchange that a step was read from. No exchange has '~' in its own."""
+    return step.partition("~")[0]

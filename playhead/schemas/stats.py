@@ -1,0 +1,103 @@
+"""Figures over many runs, and the versions of prompts and tools, as the JSON API returns them.
+
+`tag` is the value of the tag that the figures are split by. A rate is None where its denominator is 0.
+"""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+from playhead.schemas.messages import Tool
+from playhead.schemas.runs import Finding, Floor
+
+MALFORMED_LIMIT = 0.05
+
+
+class RunStats(Struct, frozen=True):
+    tag: str | None
+    runs: int
+    statuses: dict[str, int]
+
+
+class CauseStats(Struct, frozen=True):
+    tag: str | None
+    runs: int
+    first_seen: datetime
+    last_seen: datetime
+    latest_run: str
+    cause: Finding  # that run's
+
+
+class ToolStats(Struct, frozen=True):
+    tag: str | None
+    name: str
+    calls: int
+    malformed: int
+    returned: int
+    failed: int
+    recovered: int
+    malformed_rate: float | None  # of its calls
+    failed_rate: float | None  # of those that returned
+    recovered_rate: float | None  # of those that failed
+    flagged: bool
+
+
+class GateStats(Struct, frozen=True):
+    tag: str | None
+    name: str
+    checks: int
+    passed: int
+    pass_rate: float | None
+
+
+class CallStats(Struct, frozen=True, kw_only=True):
+    """Of a model, or of a module."""
+
+    tag: str | None
+    name: str | None  # None for unlabelled steps, which are grouped by their version
+    version: str | None = None
+    title: str | None = None
+    calls: int
+    errors: int
+    abandoned: int  # the client left, by a timeout or on purpose
+    median_ms: float | None
+    p95_ms: float | None
+    input_tokens: int | None
+    output_tokens: int | None
+    cost_usd: float | None
+    at_least: Floor
+
+
+class Stats(Struct, frozen=True):
+    by: str | None
+    runs: list[RunStats]
+    causes: list[CauseStats]
+    tools: list[ToolStats]
+    gates: list[GateStats]
+    models: list[CallStats]
+    modules: list[CallStats]
+    shortened: list[str]  # the lists that have more rows than the limit
+
+
+class VersionText(Struct, frozen=True):
+    system: str
+    tools: tuple[Tool, ...]
+
+
+class Version(Struct, frozen=True, kw_only=True):
+    id: str
+    title: str
+    modules: list[str]
+    first_seen: datetime
+    last_seen: datetime
+    first_step: str
+    calls: int
+    previous: str | None = None
+    guess: bool = False  # `previous` was chosen by likeness, since no module label ties the two
+    changes: tuple[str, ...] = ()
+
+
+class VersionDetail(Version, frozen=True, kw_only=True):
+    diff: str
+    system: str
+    tools: tuple[Tool, ...]

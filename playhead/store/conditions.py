@@ -1,0 +1,60 @@
+"""The filters that lists and figures share, as SQL with bound parameters."""
+
+import re
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+
+from playhead.schemas.errors import PlayheadError
+from playhead.schemas.exchange import now
+from playhead.store.database import as_hex, microseconds
+
+# RunSummary.as_of, in SQL.
+_WAITS = "ifNull(quiet_at > now64(6), 0)"
+STATUS_NOW = f"if({_WAITS}, 'running', status)"
+_FOR_WANT_OF_A_RESULT = "status = 'incomplete' AND JSONExtractString(summary, 'cause', 'kind') = 'unanswered_call'"
+CAUSE_NOW = f"if({_WAITS} AND {_FOR_WANT_OF_A_RESULT}, '', cause)"
+
+_LONGEST_TEXT = 2000
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def check_length(tags: Sequence[str], *texts: str) -> None:
+    if sum(map(len, texts)) + sum(len(tag) + 20 for tag in tags) > _LONGEST_TEXT:
+        raise PlayheadError(f"the search and tags may have {_LONGEST_TEXT} characters together. Use fewer.")
+
+
+class Conditions:
+    """As text, it is all of them joined by AND."""
+
+    def __init__(self) -> None:
+        self.parameters: dict[str, int | str | list[str]] = {}
+        self._terms: list[str] = []
+
+    def __str__(self) -> str:
+        return " AND ".join(self._terms) or "1"
+
+    def add(self, term: str, **parameters: int | str) -> None:
+        self._terms.append(term)
+        self.parameters |= parameters
+
+    def tagged(self, tags: Sequence[str]) -> None:
+        for index, tag in enumerate(filter(None, tags)):
+            key, equals, value = tag.partition("=")
+            self.add(f"mapContains(tags, unhex({{key{index}:String}}))", **{f"key{index}": as_hex(key)})
+            if equals:
+                term = f"tags[unhex({{key{index}:String}})] = unhex({{value{index}:String}})"
+                self.add(term, **{f"value{index}": as_hex(value)})
+
+    def since(self, text: str) -> None:
+        if text:
+            self.add("toUnixTimestamp64Micro(ts) >= {since:Int64}", since=microseconds(_moment(text)))
+
+
+def _moment(text: str) -> datetime:
+    try:
+        if span := re.fullmatch(r"(\d+)([smhdw])", text):
+            return now() - timedelta(**{_UNITS[span[2]]: int(span[1])})
+        moment = datetime.fromisoformat(re.sub(r"(?<=:\d\d) |(?<=\.\d{6}) ", "+", text))  # a URL's + reads as a space
+        return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
+        raise PlayheadError(f"'{text}' is not a time. Write since as 30m, 12h, 7d or 2026-12-24T18:00Z.") from None

@@ -1,0 +1,31 @@
+"""The few options of a request that decide how its reply is to be judged, in each API's spelling."""
+
+from playhead.wire.gemini import camel
+from playhead.wire.values import Json, count, items, obj
+
+_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_STORED_SETUPS = ("prompt", "cachedContent", "cached_content", "mcp_servers")
+OPTIONS = frozenset(
+    {*_LIMITS, *_STORED_SETUPS, "tool_choice", "function_call"}
+    | {"generationConfig", "generation_config", "toolConfig", "tool_config"}
+)
+
+
+def most_output(options: Json) -> int | None:
+    generation = camel(camel(options).get("generationConfig"))
+    return count(*map(options.get, _LIMITS), generation.get("maxOutputTokens"))
+
+
+def forces_a_tool(options: Json, offered: int) -> bool:
+    """That is how structured output is often asked for, and then nothing is meant to answer the call."""
+    choice = options.get("tool_choice") or options.get("function_call")
+    if obj(choice).get("name") or obj(obj(choice).get("function")).get("name"):
+        return True
+    calling = camel(camel(camel(options).get("toolConfig")).get("functionCallingConfig"))
+    if calling.get("mode") in ("ANY", "any", 2):
+        return (len(items(calling.get("allowedFunctionNames"))) or offered) == 1
+    return offered == 1 and (obj(choice).get("type") or choice) in ("required", "any")
+
+
+def has_hidden_tools(options: Json) -> bool:
+    return any(map(options.get, _STORED_SETUPS))

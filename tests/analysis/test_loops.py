@@ -1,0 +1,140 @@
+import pytest
+
+from playhead.schemas.config import FindingSettings
+from support.stories import Story
+
+PLANS = [f"Plan {name}: {'fly to Rome and take the night train back by way of Munich. ' * 2}" for name in "AB"]
+
+
+def acted(*calls, **settings):
+    """Each call is a tool's name and its result."""
+    story = Story(**settings)
+    talk = story.talk()
+    for name, result in calls:
+        talk.uses(name, result)
+    talk.says()
+    return story
+
+
+def test_the_same_call_with_the_same_result_three_times():
+    assert acted(*[("search", "nothing")] * 2).found() == []
+    run = acted(*[("search", "nothing")] * 6).run()
+    assert [(one.message, run.numbers[one.step]) for one in run.findings] == [
+        ("search() returned the same result 3 times", 6)
+    ]
+    assert run.status == "degraded"
+
+
+def test_the_count_is_a_setting():
+    five = {"findings": FindingSettings(loop_count=5)}
+    assert [len(acted(*[("search", "")] * n, **five).found()) for n in (4, 5)] == [0, 1]
+
+
+def test_a_loop_is_got_over_by_doing_something_new():
+    assert acted(*[("search", "nothing")] * 3, ("ask_user", "Rome")).found() == [("loop", True)]
+
+
+def test_two_calls_that_take_turns():
+    run = acted(*[("enable", "on"), ("disable", "off")] * 3).run()
+    assert [one.message for one in run.findings] == [
+        "enable() and disable() took turns, with the same results, 3 times"
+    ]
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        [("poll", f"{n}%") for n in range(10)],
+        [*[("poll", "pending")] * 5, ("poll", "done")],
+        [pair for n in range(5) for pair in (("sleep", "ok"), ("poll", f"{n}%"))],
+        [*[("sleep", "ok"), ("poll", "pending")] * 4, ("sleep", "ok"), ("poll", "done")],
+        [("toss", "heads"), ("toss", "tails")] * 4,
+    ],
+    ids=["rising", "plateau", "with sleeps", "plateau with sleeps", "back and forth"],
+)
+def test_a_result_that_changes_is_no_loop(calls):
+    assert acted(*calls).found() == []
+
+
+def test_a_repeat_between_other_work_is_only_advice():
+    run = acted(*(pair for n in range(5) for pair in ((f"edit_{n}", "saved"), ("test", "all passed")))).run()
+    assert (run.status, [(one.kind, one.class_) for one in run.findings]) == ("clean", [("loop", "advice")])
+
+
+def test_one_call_in_three_conversations_tasks_or_at_once_is_no_loop():
+    story = Story()
+    for n in range(3):
+        worker = story.talk(f"Task {n}")
+        worker.uses("clock", "noon")
+        worker.says(f"Answer {n}")
+    chat = story.talk()
+    for _ in range(3):
+        chat.uses("clock", "noon")
+        chat.says("It is noon.")
+        chat.hears("And now?")
+    chat.asks(*[("roll", {})] * 3)
+    chat.gets("6", "6", "6")
+    chat.says()
+    assert story.found() == []
+
+
+def test_the_same_error_three_times_in_a_row():
+    errors = [("book", f"Error: down (request 7f3a{n}c9d1, after {n}.2 s)") for n in range(5)]
+    assert [kind for kind, _ in acted(*errors).found()] == [*["tool_error"] * 3, "repeated_error", *["tool_error"] * 2]
+    assert {recovered for _, recovered in acted(*errors, ("book", "ok")).found()} == {True}
+
+
+@pytest.mark.parametrize(
+    "results", [["Error: a", "Error: a", "ok", "Error: a"], [f"Error: {n} tests fail" for n in "321"]]
+)
+def test_errors_with_progress_between_are_not_repeated(results):
+    assert "repeated_error" not in dict(acted(*(("test", result) for result in results)).found())
+
+
+def test_a_provider_and_a_gate_can_repeat_an_error_too():
+    story = Story()
+    talk = story.talk()
+    for _ in range(4):
+        talk.fails(503)
+    talk.says()
+    for _ in range(4):
+        story.check("parses", False, "no brace")
+    assert [found for found in story.found() if found[0] == "repeated_error"] == [
+        ("repeated_error", True),
+        ("repeated_error", False),
+    ]
+
+
+def rounds(plans, reviews, labelled=True):
+    story, review = Story(), ""
+    for n, (plan, said) in enumerate(zip(plans, reviews, strict=True)):
+        story.talk(f"Round {n}. Plan a trip. {review}", "You plan.", module="planner" * labelled or None).says(plan)
+        story.talk(f"Review: {plan}", "You review.", module="reviewer" * labelled or None).says(review := said)
+    return story
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_a_planner_and_a_reviewer_that_undo_each_other(labelled):
+    run = rounds(["Take the train"] * 4, ["No, take the plane"] * 4, labelled).run()
+    assert ([one.kind for one in run.findings], run.status) == (["loop"], "degraded")
+    assert (
+        not labelled or run.cause.message == "reviewer and planner took turns, and came back to the same point 3 times"
+    )
+
+
+def test_a_plan_that_goes_back_and_forth_under_ever_new_objections():
+    assert rounds(PLANS * 3, [f"Objection {word} stands against it." for word in "abcdef"]).found() == [("loop", False)]
+
+
+def test_drafts_that_move_on_are_no_loop():
+    assert rounds([f"Draft {word}" for word in "abcde"], ["Not yet good enough"] * 5).found() == []
+
+
+def test_the_same_verdicts_on_new_inputs_and_votes_are_no_loop():
+    story = Story()
+    for text in ("Lovely stay", "Great view", "Fine beds", "Kind staff"):
+        story.talk(text, "Classify.").says('{"sentiment": "positive"}')
+        story.talk(text, "Moderate.").says('{"safe": true, "reason": null}')
+    for _ in range(5):
+        story.talk("Is 7 prime?", "Vote.").says("Yes, it is prime.")
+    assert story.found() == []

@@ -1,0 +1,45 @@
+import contextlib
+import tempfile
+
+import pytest
+
+from playhead.journal.folder import JournalFolder
+from playhead.journal.tail import pending
+from playhead.recorder.recorder import Recorder
+from playhead.schemas.config import Config
+from playhead.schemas.home import Home
+from playhead.store.engines import open_clickhouse
+from support.journals import TABLES
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    home, scratch = Home(tmp_path_factory.mktemp("a home, with #odd %41 字")), tempfile.tempdir
+    with contextlib.closing(open_clickhouse(home, Config())) as database:
+        yield database
+    tempfile.tempdir = scratch
+
+
+@pytest.fixture
+def database(engine):
+    for table in TABLES:
+        engine.execute(f"TRUNCATE TABLE {table}")
+    return engine
+
+
+@pytest.fixture
+def home(tmp_path):
+    return Home(tmp_path)
+
+
+@pytest.fixture
+def drain(home, database):
+    """Each call is a recorder that has just started."""
+
+    def drain():
+        taking = Recorder(JournalFolder(home.journal), database, Config())
+        while taking.take_batch():
+            pass
+        assert pending(JournalFolder(home.journal)) == 0
+
+    return drain

@@ -1,0 +1,22 @@
+"""Writes calls to a journal as a proxy would."""
+
+from msgspec.structs import replace
+
+from playhead.journal.entries import Noted, Opened, Replied
+from playhead.journal.writer import JournalWriter
+
+TABLES = ["pieces", "exchanges", "versions", "steps", "events", "runs"]
+
+
+def append(journal, *calls):
+    for one in calls:
+        journal.append(Opened(replace(one, response=None, fault=None, latency_ms=None)))
+        if not one.in_flight:
+            journal.append(Replied(one.id, one.latency_ms, one.response, fault=one.fault))
+
+
+def write(home, *calls, events=()):
+    with JournalWriter(home) as journal:
+        append(journal, *calls)
+        for event in events:
+            journal.append(Noted(event))
