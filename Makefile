@@ -3,10 +3,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: serve test lint
+.PHONY: demo serve test lint
 
-serve: .venv/.installed
-	@exec $(BIN)/playhead serve $(ARGS)
+demo serve: .venv/.installed
+	@exec $(BIN)/playhead $@ $(ARGS)
 
 test: .venv/.installed-test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(ARGS)

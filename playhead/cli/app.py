@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from playhead.cli import export, import_, reindex, replay, run, runs, score, serve, show, stats, versions
+from playhead.cli import demo, export, import_, reindex, replay, run, runs, score, serve, show, stats, versions
 from playhead.cli.terminal import say
 from playhead.schemas.errors import PlayheadError
 
@@ -37,6 +37,7 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
+    app.command("demo")(demo.demo)
     app.command("serve")(serve.serve)
     app.command("run", context_settings={"allow_interspersed_args": False})(run.run)
     app.command("replay")(replay.replay)

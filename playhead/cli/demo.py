@@ -1,0 +1,61 @@
+"""`playhead demo`."""
+
+import os
+import shlex
+from typing import TYPE_CHECKING
+
+from playhead.cli.options import DashboardPort, Host, Port
+from playhead.cli.terminal import out
+
+if TYPE_CHECKING:
+    from playhead.cli.serving import Addresses
+
+
+def demo(host: Host = "127.0.0.1", port: Port = 7410, dashboard_port: DashboardPort = 7411) -> None:
+    """Start Playhead with runs to look at. It needs no key, and has a home of its own."""
+    import threading
+    import tomllib
+
+    import msgspec
+
+    from playhead.cli.serving import serve_until_stopped
+    from playhead.demo.jobs import ROUNDS, run_jobs
+    from playhead.demo.provider import scripted_provider
+    from playhead.demo.settings import demo_home, settings_text
+    from playhead.schemas.config import Config
+    from playhead.schemas.files import replacing
+    from playhead.schemas.home import Home
+
+    home, stopping = demo_home(Home.find(os.environ)), threading.Event()
+    filled = home.path / "demo-filled"
+
+    def fill(at: "Addresses") -> None:
+        if not filled.exists():
+            out(f"Running {sum(map(len, ROUNDS))} tasks against a scripted provider…")
+            run_jobs(home, at.proxy, provider_url, stopping)
+        if not stopping.is_set():
+            filled.touch()
+            out(_banner(at, str(home.path)))
+
+    def ready(at: "Addresses") -> None:
+        with replacing(home.config) as file:
+            file.write(settings.encode())
+        threading.Thread(target=fill, args=(at,), daemon=True).start()
+
+    with scripted_provider() as provider_url:
+        settings = settings_text(provider_url)
+        config = msgspec.convert(tomllib.loads(settings), Config)
+        serve_until_stopped(home, config, host, port, dashboard_port, ready, stopping, is_demo=True)
+
+
+def _banner(at: "Addresses", data: str) -> str:
+    return f"""
+The demo is ready. See its runs at {at.dashboard}
+
+Or in another terminal:
+  export PLAYHEAD_HOME={shlex.quote(data)}
+  playhead runs --status failed
+  playhead stats
+  playhead versions
+
+Every upstream here is the scripted provider. For your own agent, stop this with Ctrl-C and run `playhead serve`."""

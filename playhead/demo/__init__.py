@@ -1,0 +1,1 @@
+"""`playhead demo`: small agents, and the scripted provider that they talk to."""

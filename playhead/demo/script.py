@@ -1,0 +1,117 @@
+"""What the scripted model says. It is a function of the request alone, so a run can be made again."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from playhead.demo.chat import Json
+
+_ONLY_A_SCRIPT = "This is the scripted provider of `playhead demo`. For a real model, run `playhead serve`."
+_CITY = r"(?<=in )[A-Z]\w+|(?<=and )[A-Z]\w+|杭州"
+
+
+@dataclass
+class Line:
+    text: str | None = None
+    calls: list[tuple[str, Json]] = field(default_factory=list)
+    refusal: str | None = None
+
+
+class Scene:
+    def __init__(self, request: Json) -> None:
+        messages = request["messages"]
+        said = {role: [str(one.get("content")) for one in messages if one["role"] == role] for role in ("user", "tool")}
+        self.system = str(messages[0].get("content"))
+        self.task, self.heard, self.results = said["user"][0], said["user"][-1], said["tool"]
+        self.cities: list[str] = re.findall(_CITY, self.task) or ["Rome"]
+        self.tools = json.dumps(request.get("tools"))
+
+
+def line_for(scene: Scene) -> Line:
+    part = next((part for opening, part in _PARTS.items() if scene.system.startswith(opening)), None)
+    return part(scene) if part else Line(_ONLY_A_SCRIPT)
+
+
+def _travel_agent(scene: Scene) -> Line:
+    city, nights = scene.cities[0], int(next(iter(re.findall(r"\d+", scene.task)), 1))
+    if not scene.results:
+        return Line(calls=[("get_weather", {"city": city}), ("search_hotels", {"city": city})])
+    weather, found, *tries = scene.results
+    if not (hotels := json.loads(found)):
+        if len(tries) < 3:
+            return Line("Let me look once more.", [("search_hotels", {"city": city})])
+        return Line(f"I am sorry, I keep finding no hotel in {city}.")
+    if tries and tries[-1].startswith("{"):
+        booking = json.loads(tries[-1])
+        if not city.isascii():
+            return Line(f"已为您预订 {booking['booked']}，共 {nights} 晚，确认号 {booking['reference']}。")
+        return Line(f"I booked {booking['booked']} under reference {booking['reference']}. Expect {weather}.")
+    refused = sum("timed out" not in said and "TypeError" not in said for said in tries)
+    if refused >= len(hotels):
+        return Line(f"Your stay in {city} is all set. Expect {weather}, and enjoy the trip!")
+    key = "nigths" if "nigths" in scene.tools and not tries else "nights"
+    return Line(calls=[("book_hotel", {"hotel": hotels[refused]["hotel"], key: nights})])
+
+
+def _sql_writer(scene: Scene) -> Line:
+    if "guest" in scene.task:
+        return Line(f"SELECT count(DISTINCT {'guest' if scene.heard == scene.task else 'guest_id'}) FROM bookings")
+    if "revenue" in scene.task:
+        total = "sum(revenue)" if scene.heard == scene.task else "sum(eur)"
+        return Line(f"SELECT city, {total} FROM bookings GROUP BY city ORDER BY 2 DESC LIMIT 1")
+    return Line("SELECT sum(nights) FROM bookings")
+
+
+def _billing_desk(scene: Scene) -> Line:
+    if "someone else" in scene.task:
+        return Line(refusal="I cannot share another customer's card details.")
+    return Line("Your refund is on its way, and takes five working days.")
+
+
+def _travel_desk(scene: Scene) -> Line:
+    if "every" in scene.task:
+        days = (f"Day {day}: breakfast, a walk through the old town, a museum and dinner." for day in range(1, 15))
+        return Line("\n".join(days))
+    return Line("Yes, changes are free at any time." if "tonight" in scene.task else "Yes, that change is free.")
+
+
+def _orchestrator(scene: Scene) -> Line:
+    if scene.results:
+        return Line(f"Here is how they compare. {' '.join(scene.results)}")
+    return Line(calls=[("delegate", {"question": f"What is a weekend in {city} like?"}) for city in scene.cities])
+
+
+def _researcher(scene: Scene) -> Line:
+    if scene.results:
+        return Line(f"{scene.cities[0]} is easy to walk, and will be {scene.results[0]}.")
+    return Line(calls=[("get_weather", {"city": scene.cities[0]})])
+
+
+def _copywriter(scene: Scene) -> Line:
+    if "ski" in scene.task:
+        return Line("Snow. Sorted." if "shorter" in scene.task else "Fresh snow, warm rooms and no queue at the lift.")
+    return Line("Wake up by the sea." if "editor" in scene.task else "The very best beach holidays for everyone.")
+
+
+def _editor(scene: Scene) -> Line:
+    if "now" in scene.task:
+        return Line("Make it shorter: three words at most." if len(scene.task) > 20 else "Say what the guest gets.")
+    return Line("Drop the superlative, and give one picture." if "best" in scene.task else "APPROVED")
+
+
+_PARTS: dict[str, Callable[[Scene], Line]] = {
+    "You book hotels": _travel_agent,
+    "Write one SQLite query": _sql_writer,
+    "Answer the question from": lambda scene: Line(f"The bookings say: {scene.task.rpartition('[(')[2].strip(',)]')}."),
+    "Name the desk": lambda scene: Line("billing" if re.search("refund|card", scene.task) else "travel"),
+    "You answer billing": _billing_desk,
+    "You answer questions about trips": _travel_desk,
+    "Review this listing": lambda scene: Line(f"I see no problem in {scene.task.rpartition('Look at ')[2]}"),
+    "Sum up these reviews": lambda scene: Line("All three reviews find the listing fit to publish."),
+    "Translate into Italian": lambda scene: Line("La colazione è servita dalle sette."),
+    "Split the task": _orchestrator,
+    "You research one city": _researcher,
+    "Write a slogan": _copywriter,
+    "Say APPROVED": _editor,
+}

@@ -1,0 +1,39 @@
+"""The demo's home and its playhead.toml, in which every upstream is the scripted provider."""
+
+from playhead.demo.chat import LARGE, SMALL
+from playhead.schemas.config import BUILT_IN_UPSTREAMS
+from playhead.schemas.errors import PlayheadError
+from playhead.schemas.home import Home
+
+_FIRST_LINE = "# `playhead demo` writes this file anew each time that it starts."
+
+
+def demo_home(home: Home) -> Home:
+    """Users are invited to point PLAYHEAD_HOME at it, and it must then not nest."""
+    inner = Home(home.path / "demo")
+    if _is_the_demos(home):
+        return home
+    if (inner.config.exists() or inner.store.exists()) and not _is_the_demos(inner):
+        raise PlayheadError(f"{inner.path} holds data that is not the demo's. Move it, or set another PLAYHEAD_HOME.")
+    return inner
+
+
+def _is_the_demos(home: Home) -> bool:
+    try:
+        return _FIRST_LINE.encode() in home.config.read_bytes()
+    except OSError:
+        return False
+
+
+def settings_text(provider_url: str) -> str:
+    upstreams = "".join(f'{name} = {{ url = "{provider_url}" }}\n' for name in BUILT_IN_UPSTREAMS)
+    return f"""{_FIRST_LINE}
+[upstreams]
+{upstreams}
+[prices]
+{LARGE} = {{ input = 3.0, output = 15.0 }}
+{SMALL} = {{ input = 0.25, output = 1.25 }}
+
+[tools.book_hotel]
+side_effects = true
+"""

@@ -1,0 +1,52 @@
+import json
+import re
+import sys
+from collections import Counter
+
+from support.http import wait_for
+from support.processes import Serve, living
+
+
+def start(workspace):
+    log = workspace.folder / "demo.log"
+    with log.open("wb") as output:
+        arguments = ["demo", "--port", 0, "--dashboard-port", 0]
+        unusable = {"OPENAI_BASE_URL": workspace.nowhere, "PLAYHEAD_STORE_URL": workspace.nowhere}
+        process = workspace.start(arguments, unusable, stdout=output, stderr=output)
+    wait_for(lambda: "Ctrl-C" in log.read_text() or process.poll() is not None)
+    assert process.poll() is None, log.read_text()
+    return Serve(process, log, 0, int(re.search(r"at http://127.0.0.1:(\d+)", log.read_text())[1]))
+
+
+def test_the_demo_fills_a_home_of_its_own_once(workspace):
+    demo, home = start(workspace), str(workspace.home / "demo")
+    runs = demo.api("runs")["runs"]
+    assert Counter(run["status"] for run in runs) == {"clean": 13, "recovered": 6, "degraded": 7, "failed": 4}
+    assert {run["cause"]["kind"] for run in runs if run["cause"]} == {
+        *("tool_error", "provider_error", "unanswered_call", "loop", "repeated_side_effect"),
+        *("gate_failed", "refusal", "truncated", "failed_score"),
+    }
+    assert {run["tags"]["data"] for run in runs} == {"demo"}
+    assert "Demo data" in demo.get("/").text
+    assert sorted(path.name for path in workspace.home.iterdir()) == ["demo", "playhead.toml"]
+    for run in runs:
+        assert demo.get(f"/runs/{run['id']}").status == 200
+
+    assert [tool["name"] for tool in demo.api("stats")["tools"] if tool["flagged"]] == ["book_hotel"]
+    typo = demo.api("versions?module=travel-agent")["versions"][0]["id"]
+    assert "+ Give hotel and nigths." in workspace.cli("versions", typo[:8], PLAYHEAD_HOME=home).stdout
+
+    [crashed] = [run for run in runs if run["cause"] and run["cause"]["kind"] == "unanswered_call"]
+    workspace.cli("replay", crashed["id"], "--", *crashed["command"], PLAYHEAD_HOME=home)
+    live = [sys.executable, "-m", "playhead.demo", "trip", "Book 2 nights in Turin."]
+    assert "Grand Turin" in workspace.cli("run", "--", *live, PLAYHEAD_HOME=home).stdout
+    assert (demo.stop(), living(demo.process.pid)) == (0, [])
+
+    again = start(workspace)
+    assert len(json.loads(again.get("/api/runs").body)["runs"]) == len(runs) + 2
+
+
+def test_the_demo_leaves_a_folder_that_is_not_its_own(workspace):
+    (workspace.home / "demo").mkdir()
+    (workspace.home / "demo" / "playhead.toml").write_text("# mine")
+    assert "not the demo's" in workspace.cli("demo", "--port", 0, exits=2).stderr
