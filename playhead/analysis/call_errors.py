@@ -1,15 +1,16 @@
 """Findings about model and HTTP calls themselves, and what gets over them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from playhead.analysis.ledger import Ledger
+from playhead.analysis.ledger import Key, Ledger, Same
 from playhead.analysis.signatures import pattern_of, signature
 from playhead.analysis.wording import clipped
 from playhead.schemas.readings import Note, Reading
 from playhead.schemas.runs import Class, Finding, Step
+from playhead.wire.errors import NO_CREDIT, is_overflow
 
 _KINDS = {
     "rate_limited": "rate_limited",
@@ -29,8 +30,8 @@ class Tries(NamedTuple):
     repeats: int = 0
 
     @property
-    def key(self) -> Hashable:
-        return "tries", self.first
+    def key(self) -> Key:
+        return Same.TRIES, self.first
 
 
 class CallErrors:
@@ -40,15 +41,20 @@ class CallErrors:
 
     def sent(self, reading: Reading) -> None:
         for note in reading.facts.notes:
-            if note.kind == "history_dropped":
+            if note.kind in ("history_dropped", "limit"):
                 self._ledger.enter(_noted(reading.step, note), reading.step.started_at)
 
-    def failed(self, reading: Reading, tries: Tries, more_keys: Sequence[Hashable]) -> Tries:
-        step, keys = reading.step, [tries.key, *_same_thing(reading), *more_keys]
+    def failed(self, reading: Reading, tries: Tries, caller: str | None, unless: Sequence[Key]) -> Tries:
+        """`caller` is the tool that started this sub-agent, whose success gets over whatever went wrong in it."""
+        step, keys = reading.step, [tries.key, *_same_thing(reading)]
+        keys += [(Same.TOOL, caller)] if caller else []
+        keys += _shortened(reading) if is_overflow(step.error) else []
         assert step.error
         kind = _KINDS.get(step.error.kind, "provider_error")
         status = f"{step.status}, " if step.status and step.status >= 300 else ""
-        pattern = status + ("" if kind == "rate_limited" else pattern_of(step.error.message))
+        pattern = status + (
+            "" if kind == "rate_limited" and _class_of(step) != "fatal" else pattern_of(step.error.message)
+        )
         finding = Finding(
             kind=kind,
             class_=_class_of(step),
@@ -57,23 +63,24 @@ class CallErrors:
             evidence=step.error.message,
             signature=signature(kind, step.upstream, pattern),
         )
-        self._ledger.enter(finding, step.ended_at, keys)
+        self._ledger.enter(finding, step.ended_at, keys, unless)
         tries = Tries(tries.first, finding.signature, tries.repeats + 1 if tries.signature == finding.signature else 1)
         if tries.repeats == reading.facts.loop_count:
             message = f"the call failed in the same way {tries.repeats} times in a row: {finding.message}"
             mark = signature("repeated_error", step.upstream, pattern)
             again = replace(finding, kind="repeated_error", message=message, signature=mark)
-            self._ledger.enter(again, step.ended_at, keys)
+            self._ledger.enter(again, step.ended_at, keys, unless)
         return tries
 
     def answered(self, reading: Reading, tries: Tries, root: str) -> None:
-        """`root` names the conversation. One that goes on to a whole reply has got over a cut one, not a refusal."""
-        step, same, goes_on = reading.step, _same_thing(reading), ("goes on", root)
+        """`root` names the conversation. Going on to a whole reply gets over a cut one, but not a refusal."""
+        step, same, goes_on = reading.step, _same_thing(reading), (Same.CONVERSATION, root)
         notes = [note for note in reading.facts.notes if note.call is None]
         self._ledger.succeed(tries.key, step.id)
         if not any(note.kind in _SPOILS_THE_REPLY for note in notes):
-            self._ledger.succeed(goes_on, step.id)
-            for key in same:
+            if reading.facts.goes_on:
+                self._ledger.succeed(goes_on, step.id)
+            for key in (*same, *_shortened(reading)):
                 self._ledger.succeed(key, step.id, step.started_at)
         for note in notes:
             if note.kind in _SPOILS_THE_REPLY:
@@ -88,13 +95,19 @@ class CallErrors:
         return len(self._heavy) > known
 
 
-def _same_thing(reading: Reading) -> list[Hashable]:
+def _same_thing(reading: Reading) -> list[Key]:
     """The same request, or the same turn with a shorter history."""
     step, facts = reading.step, reading.facts
-    return [("asked", step.parent, facts.asked), *([("turn", step.parent, facts.heard)] if step.parent else [])]
+    return [(Same.REQUEST, step.parent, facts.asked), *([(Same.TURN, step.parent, facts.heard)] if step.parent else [])]
+
+
+def _shortened(reading: Reading) -> list[Key]:
+    return [(Same.SHORTER, sign) for sign in (reading.step.parent, *reading.facts.ends) if sign]
 
 
 def _class_of(step: Step) -> Class:
+    if step.error and step.error.message.startswith(NO_CREDIT):
+        return "fatal"
     return "fatal" if step.status and 300 <= step.status < 500 and step.status not in (408, 409, 429) else "retryable"
 
 

@@ -2,11 +2,12 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from playhead.analysis.digests import hashed, named
 from playhead.schemas.exchange import Headers, header
+from playhead.schemas.jsontext import canonical, is_shallow, loads_or_none
 from playhead.schemas.messages import Message, Text, Thinking, ToolCall, ToolResult, squeezed
 
 _SESSION_HEADERS = ("x-claude-code-session-id", "session-id", "session_id")
@@ -17,6 +18,8 @@ _MOST_CHARACTERS = 200_000  # searched for call ids in one message, half at each
 _MOST_ARGUMENTS, _MOST_PASSAGES = 32, 400
 _SHORTEST_ARGUMENT, _SHORTEST_PASSAGE = 8, 16  # bytes; a city's name may be anyone's first message
 _MARK = 32
+_DEEPEST = 100
+_TRANSFERS = ("transfer_to", "handoff", "hand_off")
 
 
 def session_of(headers: Headers) -> str | None:
@@ -77,7 +80,9 @@ def marks_of(reply: Message) -> tuple[bytes, ...]:
 
 
 def argument_keys(call: ToolCall) -> tuple[bytes, ...]:
-    texts = (words for text in _texts(call.arguments) if len(words := squeezed(text)) >= _SHORTEST_ARGUMENT)
+    whole = [canonical(call.arguments)] if isinstance(call.arguments, dict) and len(call.arguments) > 1 else []
+    given = itertools.chain(whole, _texts(call.arguments))
+    texts = (words for text in given if len(words := squeezed(text)) >= _SHORTEST_ARGUMENT)
     return tuple(dict.fromkeys(hashed(b"argument", words) for words in itertools.islice(texts, _MOST_ARGUMENTS)))
 
 
@@ -89,6 +94,16 @@ def _texts(value: Any) -> Iterator[str]:
             yield from _texts(item)
 
 
+def handoff_key(messages: Sequence[Message]) -> bytes:
+    """A handoff may strip every call from the history. The user's last words are then all that both sides have."""
+    said = (message.gist.words for message in reversed(messages) if message.role == "user")
+    return hashed(b"handoff", next(filter(None, said), b""))
+
+
+def hands_off(reply: Message) -> bool:
+    return any(call.name.startswith(_TRANSFERS) for call in reply.calls)
+
+
 def opening_keys(messages: Iterable[Message]) -> Iterator[bytes]:
     """The argument keys that would make these a sub-agent's first messages, the surest first.
 
@@ -96,6 +111,8 @@ def opening_keys(messages: Iterable[Message]) -> Iterator[bytes]:
     """
     texts = [part.text for message in messages for part in message.parts if isinstance(part, Text)]
     yield from (hashed(b"argument", squeezed(text)) for text in texts[:_MOST_PASSAGES])
+    documents = (loads_or_none(text) for text in texts[:1] if text.startswith("{"))
+    yield from (hashed(b"argument", squeezed(canonical(one))) for one in documents if is_shallow(one, _DEEPEST))
     passages = (passage for text in texts for passage in _passages(_ends_of(text)))
     for passage in itertools.islice(passages, _MOST_PASSAGES):
         if len(words := squeezed(passage)) >= _SHORTEST_PASSAGE:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from playhead.analysis.signatures import without_counters
 from playhead.analysis.wording import call_text, clipped, counted
 from playhead.schemas.messages import Media, Message, ToolCall, ToolResult, squeezed
 from playhead.schemas.readings import Note
@@ -38,8 +39,8 @@ def dropped_note(before: Sequence[Message], now: Sequence[Message], news: int, s
     Losing a user's words with nothing in their place is an error. Trimming and summing up is a choice, so it is advice.
     """
     old, new = list(_items(before)), list(_items(now))
-    if len(old) > 1 and old[-1].is_the_users and isinstance(old[-2].action, ToolResult):
-        old.pop()  # a reminder that an agent puts behind its latest results, and moves on with them
+    if _ends_in_a_reminder(old, new):
+        old.pop()
     lost = [item for item in _missing(old, new) if same_api or item.is_the_users]  # translation respells the rest
     words = squeezed("".join(message.text for message in now)) if lost else b""
     lost = [
@@ -59,6 +60,18 @@ def dropped_note(before: Sequence[Message], now: Sequence[Message], news: int, s
     class_: Class = "strategy" if users and not is_summed_up else "advice"
     said = f"{message}{', among them' * (len(lost) > 1)} ({clipped(str(first), 100)})"
     return Note("history_dropped", class_, said, "\n".join(evidence), f"{verb} {str(first).partition(':')[0]}")
+
+
+def _ends_in_a_reminder(old: list[_Item], new: list[_Item]) -> bool:
+    """Some agents put a note behind their latest message, and move it on with every turn."""
+    if len(old) < 2 or not old[-1].is_the_users or old[-2].message.role == "assistant":
+        return False
+    moved = (
+        new
+        and new[-1].is_the_users
+        and without_counters(new[-1].message.text) == without_counters(old[-1].message.text)
+    )
+    return bool(moved) or isinstance(old[-2].action, ToolResult)
 
 
 def _items(messages: Sequence[Message]) -> Iterator[_Item]:

@@ -29,6 +29,10 @@ def _last_text(prompt: Prompt) -> str:
     return prompt.messages[-1].text if prompt.messages and prompt.messages[-1].role == "user" else ""
 
 
+def may_have_grown(prompt: Prompt) -> bool:
+    return len(_last_text(prompt)) > _SHORTEST_MARK
+
+
 def quotes(words: bytes, ending: Ending) -> bool:
     return any(len(mark) >= _SHORTEST_MARK and mark in words for mark in ending.marks)
 
@@ -46,7 +50,7 @@ def added_text(prompt: Prompt, trace: Trace, ending: Ending) -> str | None:
     if not last or last.stem != trace.stem or len(text) <= last.length or named(text[: last.length]) != last.digest:
         return None
     added = text[last.length :].strip()
-    return added if added.startswith(_REPORTS) or resembles(squeezed(added), ending) else None
+    return added if added.startswith(_REPORTS) or quotes(squeezed(added), ending) else None
 
 
 def news_in(prompt: Prompt, trace: Trace, parent: Ending | None) -> News:

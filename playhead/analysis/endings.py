@@ -15,14 +15,14 @@ _MOST_KEYS = 500_000
 _MOST_TWINS = 1000  # steps under one key; it bounds the work of breaking a tie
 
 
-class OpenCall(Struct, frozen=True, array_like=True):
+class OpenCall(Struct, frozen=True, array_like=True, gc=False):
     id: bytes  # a key, or empty
     name: str
     digest: bytes  # of its name and arguments
     arguments: tuple[bytes, ...]  # the key of each that could open a sub-agent
 
 
-class LastMessage(Struct, frozen=True, array_like=True):
+class LastMessage(Struct, frozen=True, array_like=True, gc=False):
     """Of a request that ends with a user's text. Some agents add to that text in place of sending new messages."""
 
     stem: bytes
@@ -30,7 +30,7 @@ class LastMessage(Struct, frozen=True, array_like=True):
     digest: bytes
 
 
-class Ending(Struct, frozen=True, array_like=True, eq=False):
+class Ending(Struct, frozen=True, array_like=True, gc=False, eq=False):
     """It is stored with the step, so that links outlive a process. New fields go last, with a default."""
 
     step: str
@@ -68,6 +68,10 @@ def grown_key(stem: bytes) -> bytes:
     return hashed(b"grown", stem)
 
 
+def _in_run(key: bytes, run: str) -> bytes:
+    return key + run.encode("utf-8", "surrogatepass")
+
+
 class Endings:
     """The latest ones, up to a bound."""
 
@@ -85,7 +89,9 @@ class Endings:
     def under(self, key: bytes, run: str | None) -> list[Ending]:
         """Oldest first. With `run`, only those in it."""
         found = self._by_key.get(key, [])
-        return found if run is None else [ending for ending in found if ending.placement.run == run]
+        if run is None:
+            return found
+        return [*self._by_key.get(_in_run(key, run), ()), *(one for one in found if one.placement.run == run)]
 
     def latest_reply(self, run: str) -> Ending | None:
         return self._latest.get(run)
@@ -116,7 +122,11 @@ class Endings:
         for key in ending.all_keys():
             twins = self._by_key.setdefault(key, [])
             twins.append(ending)
-            del twins[:-_MOST_TWINS]
+            if len(twins) > _MOST_TWINS:  # the oldest can still be found by a request that names its run
+                oldest = twins.pop(0)
+                own = self._by_key.setdefault(_in_run(key, oldest.placement.run), [])
+                own.append(oldest)
+                del own[:-_MOST_TWINS]
         while len(self._by_step) > REMEMBERED_STEPS or len(self._by_key) > _MOST_KEYS:
             step, oldest = self._by_step.popitem(last=False)
             self._unindex(oldest)
@@ -125,6 +135,8 @@ class Endings:
 
     def _unindex(self, ending: Ending) -> None:
         for key in ending.all_keys():
+            if ending not in self._by_key.get(key, ()):
+                key = _in_run(key, ending.placement.run)
             if ending in (twins := self._by_key.get(key, [])):
                 twins.remove(ending)
                 if not twins:

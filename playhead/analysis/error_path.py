@@ -131,8 +131,12 @@ def _ending(run: Run) -> PathLink | None:
     calls = [step for step in run.steps if step.kind == "model" and step.api != "openai-embeddings"]
     scored = " and was scored as failed" if run.passed is False else ""
     if run.status == "incomplete":
-        return PathLink("end", None, "the run stopped without an answer")
+        tool = run.cause.tool if run.cause and run.cause.kind == "unanswered_call" else None
+        advice = f". If that call was its answer, set answer = true under [tools.{tool}] in playhead.toml" * bool(tool)
+        return PathLink("end", None, f"the run stopped with no answer in words{advice}")
     last = next((step for step in reversed(calls) if not step.error), None)
+    if not calls:
+        return None
     if not last or (run.status == "failed" and calls[-1].error):
         return PathLink("end", None, f"the run ended on a failed call{scored}")
     return PathLink("end", last.id, f"the run ended with “{clipped(_answer(last), 200)}”{scored}")

@@ -8,6 +8,7 @@ from playhead.schemas.readings import exchange_of
 from playhead.schemas.runs import Branch, BranchEnd, FanOut, Step
 
 _REACTION = timedelta(seconds=1)  # an agent cancels the rest as soon as one branch has won
+_LINGERING = timedelta(seconds=15)  # or leaves them to end with its process
 
 
 @dataclass(eq=False, slots=True)
@@ -39,6 +40,11 @@ class Lane:
             group and group.won_at and group.winner is not self.branch and group.won_at >= step.started_at - _REACTION
         )
 
+    def is_cancelled(self, step: Step) -> bool:
+        """Whether this step was left for that reason. One that was left long after the last sibling has timed out."""
+        won_at = self.branch and self.branch.siblings.won_at
+        return bool(won_at and self.has_lost(step) and step.ended_at <= won_at + _LINGERING)
+
 
 class FanOuts:
     def __init__(self) -> None:
@@ -67,11 +73,12 @@ class FanOuts:
             self._groups.append(group)
         return lane
 
-    def end(self, lane: Lane, step: Step, waits: bool) -> Siblings | None:
+    def end(self, lane: Lane, step: Step, waits: bool, timed_out: bool) -> Siblings | None:
         """Returns the fan-out in which this finishes a branch, if it does."""
         lane.siblings.in_flight -= 1
         lane.siblings.until = max(lane.siblings.until, step.ended_at)
-        failure: BranchEnd = "cancelled" if step.error and step.error.kind == "abandoned" else "failed"
+        is_late = timed_out or (lane.has_lost(step) and not lane.is_cancelled(step))
+        failure: BranchEnd = "cancelled" if step.error and step.error.kind == "abandoned" and not is_late else "failed"
         branch = lane.branch or lane
         lane.end = branch.end = failure if step.error else "open" if waits else "finished"
         if branch.end != "finished":

@@ -4,14 +4,45 @@ A finding is entered under keys that name "the same thing": a tool, a gate, a re
 settles it. No operation looks through all the findings, so none gets slower as a run goes on.
 """
 
+import enum
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 from datetime import datetime
 
 from msgspec.structs import replace
 
 from playhead.schemas.runs import Finding
+
+CHARACTERS_PER_STEP = 700  # about the bytes that a tally holds for one
+
+
+class Same(enum.Enum):
+    """What a key is about. A key is one of these, followed by the values that name the thing."""
+
+    TRIES = enum.auto()  # a call and its retries
+    REQUEST = enum.auto()
+    TURN = enum.auto()  # a parent and a last message, whatever the history before
+    SHORTER = enum.auto()  # a request that was too long, with its last message cut
+    CONVERSATION = enum.auto()
+    PROCESS = enum.auto()  # whose death would explain a call that was left
+    FAN_OUT = enum.auto()
+    TOOL = enum.auto()
+    ANY_TOOL = enum.auto()
+    TOOL_STEP = enum.auto()
+    MENDED = enum.auto()  # a tool step whose arguments the framework may have made right
+    CALL = enum.auto()  # a tool with its arguments
+    ERROR = enum.auto()
+    GATE = enum.auto()
+    ANY_LOOP = enum.auto()
+    LOOP = enum.auto()  # in one conversation
+    REPEAT = enum.auto()  # of one call there, between other work
+    RESULT = enum.auto()  # of one call there, which may yet change
+    ROUND = enum.auto()  # a module's part in a loop
+    REPLY = enum.auto()  # a module's, which may yet be a new one
+
+
+Key = tuple[Same, *tuple[Hashable, ...]]
 
 
 @dataclass(eq=False, slots=True)
@@ -26,17 +57,24 @@ class _Entry:
 class Ledger:
     def __init__(self) -> None:
         self.errors = 0  # findings other than advice, got over or not
+        self.demoted: Collection[str] = ()  # the kinds that are entered as advice
         self._entries: list[_Entry] = []
         self._open: OrderedDict[_Entry, None] = OrderedDict()
-        self._by_key: dict[Hashable, deque[_Entry]] = {}
+        self._by_key: dict[Key, deque[_Entry]] = {}
+        self._doubtful: dict[Key, list[_Entry]] = {}
+        self._weight = 0
 
     def __len__(self) -> int:
-        return len(self._entries)
+        """Its size in memory, counted in steps."""
+        return self._weight
 
     def findings(self) -> list[Finding]:
         return [entry.finding for entry in self._entries if not entry.withdrawn]
 
-    def enter(self, finding: Finding, at: datetime, keys: Iterable[Hashable] = ()) -> None:
+    def enter(self, finding: Finding, at: datetime, keys: Iterable[Key] = (), unless: Iterable[Key] = ()) -> None:
+        """`unless` are the keys under which it may be withdrawn."""
+        finding = replace(finding, class_="advice") if finding.kind in self.demoted else finding
+        self._weight += 1 + len(finding.evidence) // CHARACTERS_PER_STEP
         self._entries.append(entry := _Entry(finding, at, len(self._entries), finding.recovered))
         if finding.class_ != "advice":
             self.errors += 1
@@ -44,27 +82,31 @@ class Ledger:
                 self._open[entry] = None
         for key in keys:
             self._by_key.setdefault(key, deque()).append(entry)
+        for key in unless:
+            self._doubtful.setdefault(key, []).append(entry)
 
-    def succeed(self, key: Hashable, by: str | None, began: datetime | None = None) -> list[Finding]:
+    def succeed(self, key: Key, by: str | None, began: datetime | None = None) -> list[Finding]:
         """Returns what this gets over. A try that `began` before an error was known is no answer to it."""
         entries = self._settle(key, began)
         for entry in entries:
             entry.finding = replace(entry.finding, recovered=True, recovered_by=by)
         return [entry.finding for entry in entries]
 
-    def withdraw(self, key: Hashable) -> None:
+    def withdraw(self, key: Key, recovered_too: bool = True, since: datetime | None = None) -> None:
         """What looked like an error turned out to be none."""
-        for entry in self._settle(key, None):
-            entry.withdrawn = True
-            self.errors -= entry.finding.class_ != "advice"
+        for entry in self._doubtful.pop(key, ()):
+            if not entry.withdrawn and (recovered_too or not entry.settled) and (since is None or entry.at >= since):
+                entry.settled = entry.withdrawn = True
+                self._open.pop(entry, None)
+                self.errors -= entry.finding.class_ != "advice"
 
-    def first_open(self, *keys: Hashable) -> Finding | None:
+    def first_open(self, *keys: Key) -> Finding | None:
         """The earliest that is not settled under any of these keys, or else the earliest such error of all."""
         found = filter(None, map(self._first, keys)) if keys else [next(iter(self._open))] if self._open else []
         entry = min(found, key=lambda entry: entry.place, default=None)
         return entry.finding if entry else None
 
-    def _first(self, key: Hashable) -> _Entry | None:
+    def _first(self, key: Key) -> _Entry | None:
         entries = self._by_key.get(key)
         while entries and entries[0].settled:
             entries.popleft()
@@ -72,7 +114,7 @@ class Ledger:
             self._by_key.pop(key, None)
         return entries[0] if entries else None
 
-    def _settle(self, key: Hashable, began: datetime | None) -> list[_Entry]:
+    def _settle(self, key: Key, began: datetime | None) -> list[_Entry]:
         settled = []
         while (entry := self._first(key)) and (began is None or entry.at <= began):
             entry.settled = True

@@ -1,12 +1,14 @@
 """Chooses each step's run and parent, by the rules that docs/runs.md lists in the same order."""
 
+import functools
 import hashlib
+import re
 from collections.abc import Iterable
 from datetime import timedelta
 
 from playhead.analysis import clues, echoes
 from playhead.analysis.digests import hashed
-from playhead.analysis.endings import Ending, Endings, asked_key, grown_key
+from playhead.analysis.endings import Ending, Endings, OpenCall, asked_key, grown_key
 from playhead.analysis.history import Trace, Turn, echo_of, is_telling, reply_key
 from playhead.analysis.setups import Setup
 from playhead.schemas.exchange import Exchange
@@ -18,11 +20,20 @@ from playhead.wire.dialect import Prompt
 TOOL_PATIENCE = timedelta(minutes=10)
 _RETRY_WINDOW = timedelta(minutes=2)  # as long as the SDKs wait on a retry-after
 _CLOCK_SLACK = timedelta(milliseconds=50)
+_CLOSING = timedelta(milliseconds=250)  # a stream may close this long after its client has gone on
+_GROWTH_WINDOW = timedelta(hours=1)
+_HANDOFF_WINDOW = timedelta(seconds=30)
+_DELEGATES = re.compile(r"(?i)agent|delegat|task|spawn|worker|research|assistant|expert|(?<![a-z])ask")
 _MOST_GROWN = 64  # every conversation of one message has the same stem, and each try hashes the text
 
 
 def opening_of(prompt: Prompt, setup: Setup) -> bytes:
     return hashed(setup.system_digest, setup.tools_digest, squeezed(prompt.task or ""))
+
+
+def shorter_key(trace: Trace, setup: Setup) -> bytes:
+    """The same for a request that was too long and for its retry with less history."""
+    return hashed(b"shorter", setup.system_digest, setup.tools_digest, trace.cue)
 
 
 def prior_of(prompt: Prompt, trace: Trace, back: int = 0) -> bytes:
@@ -59,10 +70,15 @@ class _Search:
         self._run = run
 
     def placement(self) -> Placement | None:
-        if failed := self._retried():
+        failed = self._retried(self._trace.attempt)
+        found = None if failed else self._continued()
+        if not failed and (too_long := self._retried(shorter_key(self._trace, self._setup))):
+            is_anothers = found and found[0].placement.run != too_long.placement.run
+            failed = None if is_anothers else too_long
+        if failed:
             earlier = failed.placement
             return Placement(earlier.run, earlier.parent, failed.step, "retry", earlier.spawned_by)
-        if found := self._continued():
+        if found:
             return Placement(found[0].placement.run, found[0].step, linked_by=found[1])
         return self._spawned()
 
@@ -72,8 +88,17 @@ class _Search:
     def _unfollowed(self, endings: Iterable[Ending]) -> list[Ending]:
         return [ending for ending in endings if not self._endings.is_followed(ending)]
 
-    def _retried(self) -> Ending | None:
-        failures = self._unfollowed(self._under(self._trace.attempt))
+    def _open(self, key: bytes, patience: timedelta = timedelta.max) -> list[Ending]:
+        """Those that had ended when this request came, and that nothing follows yet. In one run, any age will do."""
+        oldest = timedelta.max if self._run else patience
+        return [one for one in self._unfollowed(self._under(key)) if -_CLOSING <= self._now - one.at <= oldest]
+
+    @functools.cached_property
+    def _opening(self) -> bytes:
+        return opening_of(self._prompt, self._setup)
+
+    def _retried(self, key: bytes) -> Ending | None:
+        failures = self._unfollowed(self._under(key))
         recent = (ending for ending in failures if -_CLOCK_SLACK <= self._now - ending.at <= _RETRY_WINDOW)
         return min(recent, key=lambda ending: ending.setup != self._trace.setup, default=None)
 
@@ -83,6 +108,8 @@ class _Search:
                 return candidates[-1], "state"
         if grown := self._grown():
             return grown, "history"
+        if handing_off := self._handed_off():
+            return handing_off, "handoff"
         latest, earlier = next(iter(self._trace.turns), None), self._trace.turns[1:]
         if latest and (found := self._at(latest) or self._reworded(latest)):
             return found
@@ -92,17 +119,33 @@ class _Search:
         return further_back
 
     def _best(self, candidates: list[Ending], proofs: set[bytes]) -> Ending | None:
-        def distance(ending: Ending) -> tuple[bool, bool, bool]:
+        def distance(ending: Ending) -> tuple[bool, ...]:
             is_proven = not proofs.isdisjoint((*ending.proofs, *(call.id for call in ending.calls)))
-            return not is_proven, self._endings.is_followed(ending), ending.setup != self._trace.setup
+            return (
+                not is_proven,
+                ending.at > self._now + _CLOSING,
+                self._endings.is_followed(ending),
+                ending.setup != self._trace.setup,
+            )
 
         return min(candidates, key=distance, default=None)  # of equals, the oldest
 
     def _grown(self) -> Ending | None:
-        candidates = self._unfollowed(self._under(grown_key(self._trace.stem))[-_MOST_GROWN:])
+        if not echoes.may_have_grown(self._prompt):
+            return None
+        system = self._setup.system_digest
+        same_agent = (one for one in self._open(grown_key(self._trace.stem), _GROWTH_WINDOW) if one.system == system)
+        candidates = list(same_agent)[-_MOST_GROWN:]
         grown = [ending for ending in candidates if echoes.added_text(self._prompt, self._trace, ending)]
         longest = max((ending.last.length for ending in grown if ending.last), default=0)
         return self._best([ending for ending in grown if ending.last and ending.last.length == longest], set())
+
+    def _handed_off(self) -> Ending | None:
+        messages, setup = self._prompt.messages, (self._setup.system_digest, self._setup.tools_digest)
+        if not messages or any(message.calls or message.results for message in messages):
+            return None
+        callers = self._open(clues.handoff_key(messages), _HANDOFF_WINDOW)
+        return next((one for one in callers if (one.system, one.tools) != setup and one.opening != self._opening), None)
 
     def _at(self, turn: Turn) -> tuple[Ending, str] | None:
         """The step that gave this turn: by the history up to it, or else by its calls' ids."""
@@ -125,7 +168,7 @@ class _Search:
         said = echo_of(self._prompt, turn)
         proofs = clues.proofs_in(said, in_prose=True)
         words = b"".join([*(one.gist.words for one in said), *(squeezed(c.name) for one in said for c in one.calls)])
-        alike = [ending for ending in self._unfollowed(asked) if echoes.resembles(words, ending)]
+        alike = [ending for ending in self._open(asked_key(turn.before)) if echoes.resembles(words, ending)]
         found = self._best(alike + [ending for ending in asked if not proofs.isdisjoint(ending.proofs)], proofs)
         return (found, "history") if found else None
 
@@ -138,16 +181,16 @@ class _Search:
     def _same_reply(self, turn: Turn, likely_run: str | None) -> Ending | None:
         """The history was cut or rewritten, and its last turn is a step's reply. That takes one more sign."""
         prompt, trace = self._prompt, self._trace
-        candidates = self._unfollowed(self._under(prior_of(prompt, trace)))
+        candidates = self._open(prior_of(prompt, trace))
         if in_run := [ending for ending in candidates if ending.placement.run == (self._run or likely_run)]:
             return in_run[-1]
         telling = is_telling([message.gist for message in echo_of(prompt, turn)])
-        before, opening = prior_of(prompt, trace, back=1), opening_of(prompt, self._setup)
+        before = prior_of(prompt, trace, back=1)
         signed = [
             ending
             for ending in candidates
             if ending.system == self._setup.system_digest
-            and (telling or ending.opening == opening or (before and ending.prior == before))
+            and (telling or ending.opening == self._opening or (before and ending.prior == before))
         ]
         return self._best(signed, set())
 
@@ -155,17 +198,23 @@ class _Search:
         if self._trace.states:
             return None
         first = self._prompt.messages[self._trace.turns[0].end if self._trace.turns else 0 :]
-        opening = opening_of(self._prompt, self._setup)
         for key in clues.opening_keys(message for message in first if message.role == "user"):
             calls = [
                 (self._endings.is_claimed(ending, step), ending.at, step, ending.placement.run)
-                for ending in self._unfollowed(self._under(key))
-                # A model often passes its task on to a tool. A second user with that task is no sub-agent of the first.
-                if ending.opening != opening and (self._run or self._now - ending.at <= TOOL_PATIENCE)
+                for ending in self._open(key, TOOL_PATIENCE)
                 for index, call in enumerate(ending.calls)
-                if key in call.arguments and (step := tool_step_id(ending.step, index))
+                if key in call.arguments
+                and self._may_start(ending, call)
+                and (step := tool_step_id(ending.step, index))
             ]
             if calls:
                 _, _, step, run = min(calls)
                 return Placement(run, linked_by="argument", spawned_by=step)
         return None
+
+    def _may_start(self, caller: Ending, call: OpenCall) -> bool:
+        """A model often passes its user's words on to a search. Another user who says them is not its sub-agent."""
+        if caller.opening == self._opening:
+            return False
+        is_the_same_agent = self._prompt.tools and caller.tools == self._setup.tools_digest
+        return bool(self._run or not is_the_same_agent or _DELEGATES.search(call.name))

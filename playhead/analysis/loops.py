@@ -1,17 +1,16 @@
 """Tells when an agent makes no progress: it repeats a call, an error or an exchange between two modules."""
 
+from datetime import datetime
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from playhead.analysis.digests import label
-from playhead.analysis.ledger import Ledger
+from playhead.analysis.ledger import Key, Ledger, Same
 from playhead.analysis.signatures import signature
 from playhead.analysis.wording import clipped, listed
 from playhead.schemas.readings import Facts
 from playhead.schemas.runs import Finding, Step
-
-LOOPING = "looping"  # the ledger's key for every loop
 
 _SHORTEST_WINDOW = 16
 _SHORTEST_DRAFT = 60  # characters; a router's few words come round again in any healthy run
@@ -42,6 +41,11 @@ class Trail(NamedTuple):
         """How often the latest sighting is among so many of the latest."""
         return sum(one[:2] == self.recent[-1][:2] for one in self.recent[-within:]) if within else 0
 
+    def is_unchanged(self, count: int) -> bool:
+        """Whether the latest act has come `count` times since anything last changed, always with one outcome."""
+        outcomes = [one.outcome for one in self.recent[-self.calm - 1 :] if one.act == self.recent[-1].act]
+        return len(outcomes) >= count and len(set(outcomes)) == 1
+
     def cycle(self, count: int) -> list[Sighting]:
         """What goes round, once the latest sighting has come `count` times with nothing new since the first."""
         if self.times(self.stale) + 1 < count:
@@ -51,37 +55,68 @@ class Trail(NamedTuple):
         return [self.recent[-1], *self.recent[-period:-1]]
 
 
-def watch_call(ledger: Ledger, trail: Trail, where: Step, root: str, at: str, result: str, count: int) -> None:
-    """Judges the trail's latest sighting, which is of the tool step `at`. `root` names the conversation."""
-    seen, when = trail.recent[-1], where.started_at
-    if not trail.calm:  # polling, then, and no loop
-        ledger.withdraw(("changes", root, seen.act))
-    if not trail.stale and not seen.error:
-        ledger.succeed(("loop", root), at)
-    errors = [one.error for one in trail.recent if one.name == seen.name][-count:]
-    cycle = trail.cycle(count)
-    outcomes = {one.outcome for one in trail.recent[-trail.calm - 1 :] if one.act == seen.act}
-    if seen.error and errors == [seen.error] * count:
-        if not ledger.first_open(key := ("repeats", seen.name, seen.error)):
-            message = f"{seen.name} failed in the same way {count} times in a row: {clipped(result, 200)}"
-            finding = _finding("repeated_error", at, seen.name, message, result, seen.error)
-            ledger.enter(finding, when, [key, ("tool", seen.name)])
-    elif len({one.act for one in cycle}) == 1 < len(cycle):
-        return  # one call whose result goes back and forth
-    elif cycle:
-        if not ledger.first_open(("loop", root)):
-            calls = list(dict.fromkeys(one.shown for one in cycle))
-            what = "returned the same result" if len(calls) == 1 else "took turns, with the same results,"
-            pattern = " ".join(sorted({one.name for one in cycle}))
-            finding = _finding("loop", at, seen.name, f"{listed(calls)} {what} {count} times", result, pattern)
-            ledger.withdraw(("again", root, seen.act))
-            ledger.enter(finding, when, [LOOPING, ("loop", root), *(("changes", root, one.act) for one in cycle)])
-    elif not seen.error and len(outcomes) == 1 and trail.times(trail.calm + 1) >= count:
-        key = ("again", root, seen.act)
-        if not ledger.first_open(key, ("loop", root)):
-            message = f"{seen.shown} returned the same result {count} times, with other work in between"
-            finding = _finding("loop", at, seen.name, message, result, "between", advice=True)
-            ledger.enter(finding, when, [key, ("changes", root, seen.act)])
+class Watched(NamedTuple):
+    """A tool call whose result has just come, and is the latest sighting of its trail."""
+
+    trail: Trail
+    root: str  # names the conversation
+    step: str
+    at: datetime
+    result: str
+    limit: int  # the repeats that make a loop
+
+    @property
+    def seen(self) -> Sighting:
+        return self.trail.recent[-1]
+
+
+def watch_call(ledger: Ledger, call: Watched) -> None:
+    trail, seen = call.trail, call.seen
+    if not seen.error:
+        if not trail.calm:  # polling, then, and no loop
+            ledger.withdraw((Same.RESULT, call.root, seen.act))
+        if not trail.stale:
+            ledger.succeed((Same.LOOP, call.root), call.step)
+    errors = [one.error for one in trail.recent if one.name == seen.name][-call.limit :]
+    if seen.error and errors == [seen.error] * call.limit:
+        _repeated_error(ledger, call)
+    elif cycle := trail.cycle(call.limit):
+        _loop(ledger, call, cycle)
+    elif not seen.error and trail.is_unchanged(call.limit):
+        _repeat_between_work(ledger, call)
+
+
+def _repeated_error(ledger: Ledger, call: Watched) -> None:
+    name, key = call.seen.name, (Same.ERROR, call.seen.name, call.seen.error)
+    if not ledger.first_open(key):
+        message = (
+            f"{name or call.seen.shown} failed in the same way {call.limit} times in a row: {clipped(call.result, 200)}"
+        )
+        finding = _finding("repeated_error", call.step, name or None, message, call.result, call.seen.error or "")
+        ledger.enter(finding, call.at, [key, (Same.TOOL, name) if name else (Same.ANY_TOOL,)])
+
+
+def _loop(ledger: Ledger, call: Watched, cycle: list[Sighting]) -> None:
+    calls = list(dict.fromkeys(one.shown for one in cycle))
+    is_one_that_changes = len({one.act for one in cycle}) == 1 < len(cycle)
+    if is_one_that_changes or ledger.first_open((Same.LOOP, call.root)):
+        return
+    what = "returned the same result" if len(calls) == 1 else "took turns, with the same results,"
+    pattern = " ".join(sorted({one.name for one in cycle}))
+    finding = _finding(
+        "loop", call.step, call.seen.name, f"{listed(calls)} {what} {call.limit} times", call.result, pattern
+    )
+    ledger.withdraw((Same.REPEAT, call.root, call.seen.act))
+    unless = [(Same.RESULT, call.root, one.act) for one in cycle]
+    ledger.enter(finding, call.at, [(Same.ANY_LOOP,), (Same.LOOP, call.root)], unless)
+
+
+def _repeat_between_work(ledger: Ledger, call: Watched) -> None:
+    seen, key = call.seen, (Same.REPEAT, call.root, call.seen.act)
+    if not ledger.first_open(key, (Same.LOOP, call.root)):
+        message = f"{seen.shown} returned the same result {call.limit} times, with other work in between"
+        finding = _finding("loop", call.step, seen.name, message, call.result, "between", advice=True)
+        ledger.enter(finding, call.at, [key], unless=[key, (Same.RESULT, call.root, seen.act)])
 
 
 def _finding(
@@ -92,7 +127,7 @@ def _finding(
         class_="advice" if advice else "strategy",
         step=step,
         tool=tool,
-        guess=advice or tool is None,
+        guess=advice or (kind == "loop" and tool is None),
         message=message,
         evidence=clipped(evidence, 1000),
         signature=signature(kind, tool if kind != "loop" else None, pattern),
@@ -109,7 +144,7 @@ class Turns:
 
     def watch(self, step: Step, facts: Facts) -> None:
         module, said = step.module or step.version or "", label("".join(step.text.split()))
-        name = step.module or f"the prompt of version {step.version or 'none'}"
+        name = step.module or f"“{facts.title or 'no prompt'}”"
         # The same verdict on a new input is no repeat. An input that only passes the last reply on is not new.
         seen = Sighting(module, said + facts.heard * (not facts.quotes_the_last), name, clipped(step.text, 200))
         before = self._all.recent[-1:]
@@ -124,15 +159,19 @@ class Turns:
         if len({one.act for one in cycle}) > 1:
             self._report(step, cycle, facts.loop_count)
         elif is_new:
-            self._ledger.succeed(("says", module), step.id)
+            self._ledger.succeed((Same.REPLY, module), step.id)
 
     def _report(self, step: Step, cycle: list[Sighting], count: int) -> None:
-        if self._ledger.first_open(*(("turns", one.act) for one in cycle)):
+        if self._ledger.first_open(*((Same.ROUND, one.act) for one in cycle)):
             return
         names = list(dict.fromkeys(one.name for one in cycle))
         message = f"{listed(names)} took turns, and came back to the same point {count} times"
         evidence = "\n".join(f"{one.name}: {one.shown}" for one in cycle[:6])
         finding = replace(_finding("loop", step.id, None, message, "", " ".join(sorted(names))), evidence=evidence)
         repeating = {one.act for one in cycle if sum(one[:2] == seen[:2] for seen in self._all.recent) > 1}
-        keys = [LOOPING, *(("turns", one.act) for one in cycle), *(("says", act) for act in repeating)]
+        keys: list[Key] = [
+            (Same.ANY_LOOP,),
+            *((Same.ROUND, one.act) for one in cycle),
+            *((Same.REPLY, act) for act in repeating),
+        ]
         self._ledger.enter(finding, step.started_at, keys)

@@ -5,12 +5,17 @@ import re
 import warnings
 from typing import Any, NamedTuple
 
+from playhead.schemas import jsontext
 from playhead.schemas.messages import ToolCall
 from playhead.wire.values import arguments, obj, objects, text, word
 
 _LONGEST_CALLS = 100_000
 _CALL_ID = re.compile(r"\s*(?:Call id: \S+\s*)?")
 _RETRY_PLEA = "\nNow let's retry"
+_LAST_CHANCE = "Based on the above, please provide an answer to the following user task"
+# smolagents joins user messages in a row, so these prompts of its own can follow a result.
+_NEXT_PROMPT = re.compile(rf"\n(?:{_LAST_CHANCE}|Now write your updated facts below|New task:\n)")
+CODE_TOOL = "python_interpreter"
 
 
 class Report(NamedTuple):
@@ -20,7 +25,7 @@ class Report(NamedTuple):
 
 def report_in(told: str) -> Report | None:
     """What a user message says came of the calls before it, if that is what it says."""
-    told = _CALL_ID.sub("", told, count=1)
+    told = _NEXT_PROMPT.split(_CALL_ID.sub("", told, count=1), 1)[0]
     if told.startswith("Error:"):
         return Report(None, told.removeprefix("Error:").partition(_RETRY_PLEA)[0].strip())
     if not told.startswith("Observation:"):
@@ -32,25 +37,42 @@ def report_in(told: str) -> Report | None:
     return Report(observed.strip(), None)
 
 
+def is_out_of_steps(told: str) -> bool:
+    return _LAST_CHANCE in told
+
+
+def answers_in_code(reply: str) -> bool:
+    """A code agent's last block is never echoed, so that it ran is known only from the silence after it."""
+    return "final_answer(" in reply
+
+
+def blamed_call(error: str) -> ToolCall | None:
+    found = re.match(r"Error executing tool '([^']+)' with arguments (\{.*?\}): ", error[:_LONGEST_CALLS])
+    given = python_literal(found[2]) if found else None
+    return ToolCall(None, found[1], given) if found and _is_json(given) else None
+
+
+def _is_json(value: Any) -> bool:
+    try:
+        return bool(jsontext.loads(jsontext.canonical(value)) == value)
+    except (TypeError, ValueError, RecursionError):
+        return False
+
+
 def listed_calls(echo: str) -> list[ToolCall]:
     """smolagents ends its echo of a reply with the calls that it made of it, as a Python list."""
     _, mark, listed = echo.rpartition("Calling tools:\n")
-    calls = objects(_literal(listed)) if mark and len(listed) <= _LONGEST_CALLS else []
+    calls = objects(python_literal(listed)) if mark and len(listed) <= _LONGEST_CALLS else []
     functions = ((word(call.get("id")), obj(call.get("function"))) for call in calls)
-    return [ToolCall(id, text(one.get("name")), _plain(one.get("arguments"))) for id, one in functions if one]
+    return [ToolCall(id, text(one.get("name")), one.get("arguments")) for id, one in functions if one and _is_json(one)]
 
 
-def _literal(source: str) -> Any:
+def python_literal(source: str) -> Any:
     with warnings.catch_warnings(action="ignore"):
         try:
             return ast.literal_eval(source.strip())
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             return None
-
-
-def _plain(value: Any) -> Any:
-    is_flat = isinstance(value, dict) and all(isinstance(one, str) for one in (*value, *value.values()))
-    return value if is_flat or isinstance(value, str) else repr(value)
 
 
 def last_action(transcript: str) -> tuple[ToolCall, str] | None:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from playhead.analysis.wording import clipped
-from playhead.schemas.exchange import Exchange, Fault
+from playhead.schemas.exchange import Exchange, Fault, header
+from playhead.schemas.jsontext import loads_or_none
 from playhead.schemas.messages import Message, Refusal
 from playhead.schemas.readings import Note
 from playhead.schemas.runs import Api
@@ -14,6 +15,7 @@ from playhead.wire.replies import read_reply
 
 _LIMITS = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded")
 _FILTERS = ("refusal", "content_filter", "sensitive", "safety", "recitation", "blocklist", "prohibited_content", "spii")
+_PATIENCE_HEADERS = ("x-stainless-read-timeout", "x-stainless-timeout")  # in seconds
 _PROBE = 2  # a limit this low asks for a label or a sign of life, and is meant to be reached
 
 
@@ -45,6 +47,14 @@ def error_of(exchange: Exchange, reply: Reply) -> Fault | None:
     if reply.error or reply.complete:
         return reply.error
     return Fault("stream_cut", "the stream ended without its terminal event")
+
+
+def has_timed_out(exchange: Exchange) -> bool:
+    """OpenAI's and Anthropic's SDKs say in a header how long they will wait."""
+    if not exchange.fault or exchange.fault.kind != "abandoned":
+        return False
+    said = (loads_or_none(header(exchange.request.headers, name) or "") for name in _PATIENCE_HEADERS)
+    return any(isinstance(limit, int | float) and 0 < limit * 900 <= (exchange.latency_ms or 0) for limit in said)
 
 
 def refusal_in(reply: Reply) -> str:

@@ -1,27 +1,30 @@
 """Reads a request when it arrives: where its step belongs, and what it tells of the step before."""
 
+import contextlib
 import logging
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 
 from cachetools import LRUCache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from playhead.analysis import echoes, linker
+from playhead.analysis import clues, echoes, linker, prose
 from playhead.analysis.calls import may_know_more_tools
 from playhead.analysis.digests import label
 from playhead.analysis.dropped import dropped_note
 from playhead.analysis.endings import Ending, Endings, LastMessage
 from playhead.analysis.history import Trace, trace_of
-from playhead.analysis.results import results_in
+from playhead.analysis.results import complaint_in, results_in
 from playhead.analysis.setups import Setup, Setups
-from playhead.analysis.signatures import without_numbers
+from playhead.analysis.signatures import without_counters
 from playhead.analysis.weight import text_bytes
 from playhead.schemas.config import Rules
+from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import findable_text, squeezed
 from playhead.schemas.pieces import Cut
-from playhead.schemas.readings import Facts
+from playhead.schemas.readings import Facts, Note
 from playhead.schemas.runs import Api, Placement
 from playhead.wire.apis import api_of
 from playhead.wire.dialect import Prompt
@@ -35,6 +38,20 @@ _LONGEST_TASK = 500
 _KEPT_PROMPT_BYTES = 48 * 2**20  # counted as whole bodies, though prompts share most of their messages
 _PROMPT_OVERHEAD = 3000
 _LOOP_COUNT = 3
+_END = 1000  # characters; fewer would often be all template
+_PASSING = (PlayheadError, OSError, MemoryError)  # from `recall`: they say nothing of the call, which is read again
+_URGING = re.compile(r"(?i)\b(?:continue|go on|keep going|carry on|resume|cut off|truncated|limit)\b|继续|繼續|接着")
+
+
+@contextlib.contextmanager
+def losing_only_findings(step: str) -> Iterator[None]:
+    """A fault of ours in here must not change a step's run, or make a good call look failed."""
+    try:
+        yield
+    except _PASSING:
+        raise
+    except Exception:
+        log.exception("could not look for findings in step %s; `playhead reindex` will try again", step)
 
 
 class Opening(Struct, frozen=True, kw_only=True):
@@ -48,11 +65,13 @@ class Opening(Struct, frozen=True, kw_only=True):
     setup: Setup
     trace: Trace  # without its turns
     task: str | None
-    facts: Facts
+    facts: Facts = Facts()
+    goes_on: bool  # with its parent's conversation
     intact: bool  # it starts with its parent's history
     size: int | None
     last: LastMessage | None
     prior: bytes
+    handoff: bytes
     first: bytes  # how its conversation began
 
 
@@ -72,6 +91,8 @@ class RequestReader:
         try:
             prompt = self._reader.read(api, exchange.request, body) if api else Prompt()
             opening = self._open(exchange, body, api, prompt, run, placement)
+        except _PASSING:
+            raise
         except Exception:  # a fault of ours in one request must not hold up those behind it
             log.exception("could not read the request of step %s; its bytes are kept", exchange.id)
             prompt = Prompt()
@@ -98,7 +119,11 @@ class RequestReader:
         rules = exchange.rules.over(self._rules) if exchange.rules else self._rules
         news = echoes.news_in(prompt, trace, parent)
         task = None if placement.parent else prompt.task
-        return Opening(
+        # A request that only quotes a conversation, as a judge's does, neither takes it over nor loses any of it.
+        is_quoting = (
+            placement.linked_by == "call_id" and not any(one.results for one in news.messages) and not news.echo
+        )
+        opening = Opening(
             api=api,
             placement=placement,
             parent=parent,
@@ -107,39 +132,54 @@ class RequestReader:
             setup=setup,
             trace=replace(trace, turns=()),
             task=task and task.strip()[:_LONGEST_TASK],
-            facts=self._facts(api, prompt, trace, placement, parent, news, rules),
+            goes_on=not is_quoting,
             intact=news.intact,
             size=text_bytes(prompt, setup),
             last=echoes.last_message(prompt, trace),
             prior=linker.prior_of(prompt, trace),
             first=parent.opening if parent else linker.opening_of(prompt, setup),
+            handoff=clues.handoff_key(prompt.messages),
         )
+        with losing_only_findings(exchange.id):
+            return replace(opening, facts=self._facts(api, prompt, opening, news))
+        return opening
 
-    def _facts(
-        self,
-        api: Api | None,
-        prompt: Prompt,
-        trace: Trace,
-        placement: Placement,
-        parent: Ending | None,
-        news: echoes.News,
-        rules: Rules,
-    ) -> Facts:
+    def _facts(self, api: Api | None, prompt: Prompt, opening: Opening, news: echoes.News) -> Facts:
+        placement, parent, settings = opening.placement, opening.parent, opening.rules.findings
         heard = findable_text(prompt.messages[-1]) if prompt.messages else ""
         latest = self._endings.latest_reply(placement.run)
         facts = Facts(
-            asked=trace.attempt.hex()[:12],
-            heard=label(without_numbers(heard[:200]), without_numbers(heard[-200:]), heard[200:-200]),
+            asked=opening.trace.attempt.hex()[:12],
+            heard=label(without_counters(heard[:200]), without_counters(heard[-200:]), heard[200:-200]),
+            ends=(label(heard[:_END]), label(heard[-_END:])) if len(heard) >= _END and not parent else (),
             quotes_the_last=latest is not None and echoes.quotes(squeezed(heard), latest),
-            loop_count=rules.findings.loop_count or _LOOP_COUNT,
+            goes_on=parent is not None and bool(opening.trace.prefill or parent.calls or _URGING.search(heard[:300])),
+            loop_count=settings.loop_count or _LOOP_COUNT,
+            advice=settings.advice or (),
         )
-        if placement.retry_of or not prompt.messages:  # the first try has told it all
+        if failed := self._endings.get(placement.retry_of):  # the first try has told all the rest
+            is_shorter = opening.trace.attempt not in failed.keys
+            lost = self._lost(failed, api, prompt, 1) if is_shorter else ()
+            return replace(facts, notes=tuple(replace(note, class_="advice") for note in lost))  # it had no choice
+        if placement.retry_of or not prompt.messages:
             return facts
-        results, skipped = results_in(prompt, news, parent.calls if parent else (), rules)
-        facts = replace(facts, results=results, skipped=skipped)
-        # A request that only quotes a conversation, as a judge's does, has lost nothing of it.
-        goes_on = news.echo or results
-        if parent and not news.intact and goes_on and (before := self.prompt_of(placement.run, parent.step)):
-            note = dropped_note(before.messages, prompt.messages, len(news.echo + news.messages), parent.api == api)
-            return replace(facts, notes=(note,) if note else ())
-        return facts
+        results, skipped = results_in(prompt, news, parent.calls if parent else (), opening.rules)
+        is_rewritten = opening.goes_on and not news.intact and placement.linked_by != "handoff"
+        notes = self._lost(parent, api, prompt, len(news.echo + news.messages)) if is_rewritten and parent else ()
+        if parent and prose.is_out_of_steps(prompt.messages[-1].text):
+            notes += (
+                Note("limit", "strategy", "the agent ran out of steps, and asked the model for a last answer", ""),
+            )
+        return replace(
+            facts,
+            results=results,
+            skipped=skipped,
+            spoken_to=any(message.results for message in news.messages) and bool(prompt.messages[-1].text.strip()),
+            complaint=complaint_in(news) if parent and not results else None,
+            notes=notes,
+        )
+
+    def _lost(self, earlier: Ending, api: Api | None, prompt: Prompt, news: int) -> tuple[Note, ...]:
+        before = self.prompt_of(earlier.placement.run, earlier.step)
+        note = before and dropped_note(before.messages, prompt.messages, news, earlier.api in (api, None))
+        return (note,) if note else ()

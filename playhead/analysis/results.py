@@ -10,7 +10,7 @@ from playhead.analysis.clues import id_key
 from playhead.analysis.digests import label
 from playhead.analysis.echoes import News
 from playhead.analysis.endings import OpenCall
-from playhead.analysis.tool_errors import failure_in
+from playhead.analysis.tool_errors import error_line, failure_in
 from playhead.schemas.config import Rules
 from playhead.schemas.jsontext import loads_or_none
 from playhead.schemas.messages import Message, ToolCall, ToolResult
@@ -55,6 +55,12 @@ def results_in(
     # A reply that came back as plain text may have had its answer in any form.
     expects_results = bool(told or echoed) or (news.intact and not news.echo)
     return tuple(results), tuple(open_calls.left) if expects_results else ()
+
+
+def complaint_in(news: News) -> str | None:
+    """An error in prose that is about no call: the agent could not make one of the reply."""
+    report = prose.report_in("\n".join(message.text for message in news.messages if message.role == "user"))
+    return error_line(report.error) if report and report.error and news.intact else None
 
 
 def whole_text(result: Result, api: Api | None, pieces: Mapping[bytes, bytes]) -> str | None:
@@ -129,14 +135,16 @@ def _in_prose(news: News, asked: Sequence[OpenCall], rules: Rules) -> tuple[Resu
         return ()
     listed = [] if asked else prose.listed_calls(echo)
     names = [call.name for call in asked] or [call.name for call in listed]
-    blamed = [name for name in names if f"'{name}'" in (report.error or "")[:300]] or names
+    culprit, places = prose.blamed_call(report.error or ""), range(len(names))
+    blamed = [place for place, call in enumerate(asked) if culprit and call.digest == call_digest(culprit)]
+    blamed = blamed or [place for place in places if f"'{names[place]}'" in (report.error or "")[:300]] or [*places]
     results = []
     for place, name in enumerate(names):
         index, call = (place, None) if asked else (None, listed[place])
-        failed = report.error is not None and name in blamed
+        failed = report.error is not None and place in blamed
         said = report.error if failed else report.observation  # one text for all the calls, which cannot be split
         result = _read(ToolResult(call.id if call else None, said or "", is_error=failed), name, index, call, rules)
         if not failed and (said is None or len(names) > 1):
             result = replace(result, text=said, error=None, guess=False)
-        results.append(result)
+        results.append(replace(result, guess=True) if failed and len(blamed) > 1 else result)
     return tuple(results)

@@ -23,11 +23,11 @@ def read_run(recording: Recording, config: Config, now: datetime) -> Run:
 
 def numbers_of(recording: Recording) -> dict[str, int]:
     """Each step's `n`, which no setting changes."""
-    return {step.id: step.n for step in all_steps(_readings(recording, Config(), priced=False), {})}
+    return {step.id: step.n for step in all_steps(_readings(recording, Config(), shape_only=True), {})}
 
 
-def _readings(recording: Recording, config: Config, priced: bool = True) -> list[Reading]:
-    reader = StepReader(config, lambda run, step: recording.call(step), priced)
+def _readings(recording: Recording, config: Config, shape_only: bool = False) -> list[Reading]:
+    reader = StepReader(config, lambda run, step: recording.call(step), shape_only)
     return [reader.read(reader.open(call, body, recording.run)[0], call)[0] for call, body in recording.calls()]
 
 

@@ -24,6 +24,7 @@ _VALUES = re.compile(
     re.VERBOSE,
 )
 _STATUS_OR_NUMBER = re.compile(rf"(?i)((?:^|http|status|code|error)\W{{0,3}}[45]\d\d)(?!\d)|{_NUMBER}")
+_COUNTER = re.compile(r"(?i)\b(?:round|attempt|iteration|turn|step|try|revision)\W{0,2}\d+|第 ?\d+ ?[轮次步]")
 _LONGEST = 500
 _MOST_VALUES = 12
 
@@ -38,8 +39,9 @@ def steady(error: str) -> str:
     return _IDS.sub("…", without_the_clock(error[:_LONGEST]))
 
 
-def without_numbers(text: str) -> str:
-    return re.sub(_NUMBER, "…", steady(text))
+def without_counters(message: str) -> str:
+    """Without the clock and "round 3 of 10", which say nothing new. "Ticket 3" does."""
+    return _COUNTER.sub("…", without_the_clock(message))
 
 
 def values_in(arguments: Any) -> tuple[str, ...]:

@@ -10,11 +10,13 @@ from playhead.analysis import cache, clues
 from playhead.analysis.calls import CallChecker
 from playhead.analysis.endings import Ending, Endings, OpenCall
 from playhead.analysis.history import keys_after
+from playhead.analysis.linker import shorter_key
 from playhead.analysis.prices import cost_of, has_both_counts
-from playhead.analysis.replies import ending_notes, error_of, refusal_in, reply_to
-from playhead.analysis.requests import Opening, Recall, RequestReader
+from playhead.analysis.replies import ending_notes, error_of, has_timed_out, refusal_in, reply_to
+from playhead.analysis.requests import Opening, Recall, RequestReader, losing_only_findings
 from playhead.analysis.results import call_digest
 from playhead.analysis.weight import weight_notes
+from playhead.analysis.wording import clipped
 from playhead.schemas.config import Config
 from playhead.schemas.exchange import Exchange, Fault
 from playhead.schemas.jsontext import encodable
@@ -23,6 +25,7 @@ from playhead.schemas.pieces import Cut
 from playhead.schemas.readings import Facts, Note, Reading
 from playhead.schemas.runs import Placement, RequestedCall, Step
 from playhead.wire.dialect import Prompt, Reply
+from playhead.wire.errors import is_overflow
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +40,12 @@ _NO_PRICE = 'No price is known for %s. Add it under [prices."%s"] in playhead.to
 
 
 class StepReader:
-    """What was recorded with an exchange goes before `config`. `priced` is off where only a run's shape matters."""
+    """What was recorded with an exchange goes before `config`. `shape_only` skips prices and a reply's findings."""
 
-    def __init__(self, config: Config, recall: Recall = lambda run, step: None, priced: bool = True) -> None:
+    def __init__(self, config: Config, recall: Recall = lambda run, step: None, shape_only: bool = False) -> None:
         self.endings = Endings()
-        self._prices = config.prices if priced else None
+        self._prices = config.prices
+        self._shape_only = shape_only
         self._requests = RequestReader(self.endings, config.rules, recall)
         self._calls = CallChecker()
 
@@ -59,17 +63,21 @@ class StepReader:
         try:
             reply = reply_to(opening.api, exchange)
             step = self._with_reply(step, opening, exchange, reply)
-            facts = self._facts(step, opening, exchange, reply) if _has_spoken(step) else facts
             ending = _ending(step, opening, exchange, reply)
         except Exception as error:
             log.exception("could not read the reply of step %s; its bytes are kept", exchange.id)
             step = replace(step, error=Fault("unreadable", f"Playhead could not read this reply: {error!r}"[:500]))
-            ending = _ending(step, opening, exchange, Reply())
+            ending = _ending(step, opening, exchange, reply := Reply())
+        if _has_spoken(step) and not self._shape_only:
+            with losing_only_findings(step.id):
+                facts = self._facts(step, opening, exchange, reply)
+        if has_timed_out(exchange):
+            facts = replace(facts, timed_out=True)
         self.endings.remember(ending)
         return Reading(step, facts), ending
 
     def _cost(self, opening: Opening, exchange: Exchange, reply: Reply) -> float | None:
-        if not opening.api or self._prices is None:
+        if not opening.api or self._shape_only:
             return None
         return 0.0 if exchange.replayed else cost_of(exchange, opening.api, opening.options.model, reply, self._prices)
 
@@ -112,10 +120,16 @@ class StepReader:
         answers, side_effects = [], []
         for index, call in enumerate(step.tool_calls):
             settings = rules.tool(call.name)
-            by_default = options.forces_a_tool or call.name.startswith(_ANSWERS)
-            answers += [index] * (by_default if settings.answer is None else settings.answer)
+            answers += [index] * _is_answer(call.name, opening)
             side_effects += [index] * bool(settings.side_effects)
-        return replace(opening.facts, notes=notes, answers=tuple(answers), side_effects=tuple(side_effects))
+        return replace(
+            opening.facts,
+            notes=notes,
+            answers=tuple(answers),
+            side_effects=tuple(side_effects),
+            may_answer=options.needs_a_tool and not any(_is_answer(tool.name, opening) for tool in options.tools),
+            title="" if step.module or step.tool_calls else clipped(opening.setup.system, 40),
+        )
 
     def _cache_notes(self, step: Step, opening: Opening, exchange: Exchange, reply: Reply) -> Iterator[Note]:
         parent = opening.parent
@@ -131,6 +145,11 @@ class StepReader:
             yield note
 
 
+def _is_answer(name: str, opening: Opening) -> bool:
+    said = opening.rules.tool(name).answer
+    return opening.options.forces_a_tool or name.startswith(_ANSWERS) if said is None else said
+
+
 def _has_spoken(step: Step) -> bool:
     return not step.error and step.api not in (None, "openai-embeddings")
 
@@ -138,7 +157,7 @@ def _has_spoken(step: Step) -> bool:
 def _bare_step(opening: Opening, exchange: Exchange) -> Step:
     placement, parent, setup, model = opening.placement, opening.parent, opening.setup, opening.options.model
     changed: list[Literal["prompt", "tools"]] = []
-    if parent and parent.system and not placement.retry_of:
+    if parent and parent.system and opening.goes_on and not placement.retry_of:
         # Where the provider keeps the history, it may keep the setup too.
         is_kept = opening.trace.states and opening.options.hidden_tools
         changed += ["prompt"] * (parent.system != setup.system_digest and not (is_kept and not setup.system))
@@ -174,7 +193,7 @@ def _bare_step(opening: Opening, exchange: Exchange) -> Step:
 
 def _ending(step: Step, opening: Opening, exchange: Exchange, reply: Reply) -> Ending:
     trace, calls = opening.trace, reply.message.calls
-    keys = (trace.attempt,) if step.error else ()
+    keys = (trace.attempt, *[shorter_key(trace, opening.setup)] * is_overflow(step.error)) if step.error else ()
     trace_id = clues.trace_id_of(exchange.request.headers)
     bare = Ending(step.id, opening.placement, step.ended_at, keys, trace.setup, trace_id=trace_id)
     if not _has_spoken(step):
@@ -182,14 +201,16 @@ def _ending(step: Step, opening: Opening, exchange: Exchange, reply: Reply) -> E
     unique = (clues.id_key(call.id) for call in calls if call.id and clues.is_unique(call.id.replace(call.name, "")))
     return replace(
         bare,
-        keys=keys_after(trace, reply),
+        keys=(*keys_after(trace, reply), *[opening.handoff] * clues.hands_off(reply.message)),
         proofs=(*unique, *clues.signature_keys(reply.message)),
         calls=tuple(
             OpenCall(
                 clues.id_key(call.id) if call.id else b"",
-                encodable(call.name),
+                encodable(call.name[:_LONGEST_NAME]),
                 call_digest(call),
-                clues.argument_keys(call),
+                ()
+                if _is_answer(call.name, opening) and not opening.options.forces_a_tool
+                else clues.argument_keys(call),
             )
             for call in calls
         ),

@@ -3,31 +3,41 @@
 The recorder keeps a tally for each lively run, and a run's page makes a new one. Both get the same result.
 """
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
 from playhead.analysis.call_errors import CallErrors, Tries
 from playhead.analysis.fan_outs import FanOuts, Lane
-from playhead.analysis.ledger import Ledger
+from playhead.analysis.ledger import Key, Ledger, Same
 from playhead.analysis.linker import TOOL_PATIENCE
-from playhead.analysis.loops import LOOPING, Trail, Turns
+from playhead.analysis.loops import Trail, Turns
 from playhead.analysis.order import in_order
 from playhead.analysis.overview import Overview
 from playhead.analysis.tool_calls import Call, ToolCalls
+from playhead.analysis.tool_errors import last_words
 from playhead.analysis.verdicts import Gates, failed_score
 from playhead.analysis.waiting import Waiting
 from playhead.schemas.events import Checked, Scored
 from playhead.schemas.exchange import Event
+from playhead.schemas.process import Exited
 from playhead.schemas.readings import Facts, Reading, exchange_of
 from playhead.schemas.runs import Finding, Gate, RunSummary, Score, Status, Step
+
+_DYING = timedelta(seconds=3)  # a call left this close to a crash is its effect
+_GAVE_UP = re.compile(r"(?i)time[d -]{0,2}out")  # unless the crash is the effect of the call
+_DISORDER = timedelta(milliseconds=100)  # calls that arrive together may reach the journal in either order
 
 
 @dataclass(slots=True)
 class _Node:
     root: str  # the first step of its conversation
     tries: Tries
+    caller: str | None  # the tool that started that conversation
+    heard: str
     trail: Trail = field(default_factory=Trail)
     lane: Lane | None = None
     calls: list[Call] = field(default_factory=list)
@@ -52,15 +62,20 @@ class Tally:
         self._nodes: dict[str, _Node] = {}
         self._events: set[str] = set()
         self._last: Step | None = None  # the latest to begin, of the model calls if there are any
+        self._latest: datetime | None = None  # when the latest step began
         self._nearest: str | None = None  # the step that a gate is about unless it names one
         self._loop_count = Facts().loop_count
 
     def __len__(self) -> int:
-        """How many things it holds."""
-        return len(self._nodes) + self.tools.total + len(self._ledger) + len(self._events)
+        """Its size in memory, counted in steps."""
+        return len(self._nodes) + self.tools.total + len(self._ledger) + len(self._events) + len(self.gates)
 
-    def is_outdated_by(self, readings: Iterable[Reading]) -> bool:
-        """Whether a step that had ended now reads otherwise, as when a stream breaks after its terminal event."""
+    def is_outdated_by(self, readings: Collection[Reading], events: Iterable[Event]) -> bool:
+        """Whether something comes out of its order, as from a tape, or a step that had ended now reads otherwise."""
+        times = [one.step.started_at for one in readings if one.step.id not in self._nodes]
+        times += [event.time for event in events if event.id not in self._events and event.kind != Scored.KIND]
+        if self._latest and times and min(times) < self._latest - _DISORDER:
+            return True
         ended = ((self._nodes.get(one.step.id), one.step) for one in readings if not one.step.in_flight)
         return any(node and node.outcome not in (None, _outcome(step)) for node, step in ended)
 
@@ -82,28 +97,39 @@ class Tally:
             self._overview.note(event)
         elif said.name not in self.scores or self.scores[said.name].time <= event.time:
             self.scores[said.name] = Score(said.name, said.ok, said.note, said.value, event.time)
+        if (exited := Exited.of(event)) and exited.code and not _GAVE_UP.search(last_words(exited.stderr)):
+            self._ledger.withdraw((Same.PROCESS,), recovered_too=False, since=event.time - _DYING)
         if check := Checked.of(event):
             step = check.step if check.step in self._nodes else self._nearest
             self.gates.add(Gate(check.name, check.ok, check.evidence, step, event.time), self._loop_count)
 
     def _begin(self, reading: Reading) -> None:
-        step = reading.step
+        step, facts = reading.step, reading.facts
         parent, retried = self._nodes.get(step.parent or ""), self._nodes.get(step.retry_of or "")
         earlier = retried or parent
-        node = _Node(earlier.root if earlier else step.id, retried.tries if retried else Tries(step.id))
+        root, caller = (earlier.root, earlier.caller) if earlier else (step.id, self._tool_of(step.spawned_by))
+        node = _Node(root, retried.tries if retried else Tries(step.id), caller, facts.heard)
         self._nodes[step.id] = node
         self._overview.begin(step)
+        self._latest = step.started_at
         if step.kind == "model" or not self._last or self._last.kind != "model":
             self._last = step
         if step.kind != "model":
             return
-        self._nearest, self._loop_count = step.id, reading.facts.loop_count
+        self._nearest, self._loop_count = step.id, facts.loop_count
+        self._ledger.demoted = facts.advice
         node.lane = self.fan_outs.begin(step, parent.lane if parent else None, retried.lane if retried else None)
         self._waiting.asked(reading, is_a_branch=node.lane.branch is node.lane)
-        # A reply without calls ends a task. What the user asks next starts afresh.
-        trail = earlier.trail if earlier and (retried or earlier.calls or reading.facts.results) else node.trail
+        is_mid_task = earlier and (retried or earlier.calls or facts.results or facts.complaint)
+        trail = earlier.trail if earlier and is_mid_task else node.trail
         node.trail = self.tools.tell(reading, parent.calls if parent else [], trail, node.root)
+        if earlier and facts.spoken_to and facts.heard != earlier.heard:  # a new task, and not a standing reminder
+            node.trail = Trail()
         self._errors.sent(reading)
+
+    def _tool_of(self, step: str | None) -> str | None:
+        asker = self._nodes.get(exchange_of(step or ""))
+        return next((call.name for call in asker.calls if call.step == step), None) if asker else None
 
     def _end(self, reading: Reading, node: _Node) -> None:
         step, lane = reading.step, node.lane
@@ -118,12 +144,15 @@ class Tally:
             self._waiting.add(reading, node.calls, is_a_branch=branch is not None)
             if step.text.strip() and not node.calls and branch is not lane:
                 self._turns.watch(step, reading.facts)
-        elif not (lane and branch and step.error.kind == "abandoned"):
-            node.tries = self._errors.failed(reading, node.tries, [])
-        elif not lane.has_lost(step):  # if a sibling finishes after all, this one was only cancelled
-            node.tries = self._errors.failed(reading, node.tries, [("cancelled", branch.siblings)])
-        if lane and (won := self.fan_outs.end(lane, step, any(call.waits for call in node.calls))):
-            self._ledger.withdraw(("cancelled", won))
+        elif step.error.kind != "abandoned" or reading.facts.timed_out:
+            node.tries = self._errors.failed(reading, node.tries, node.caller, [])
+        elif not (lane and lane.is_cancelled(step)):  # it may yet turn out that it was, or that the process died
+            unless: list[Key] = [(Same.PROCESS,), *([(Same.FAN_OUT, branch.siblings)] if branch else [])]
+            node.tries = self._errors.failed(reading, node.tries, node.caller, unless)
+        if lane and (
+            won := self.fan_outs.end(lane, step, any(call.waits for call in node.calls), reading.facts.timed_out)
+        ):
+            self._ledger.withdraw((Same.FAN_OUT, won), recovered_too=False)
 
     def findings(self, quiet: bool) -> list[Finding]:
         """In the order in which they came to light. Until the run is `quiet`, its open calls are none."""
@@ -153,7 +182,7 @@ class Tally:
     def _cause(self) -> Finding | None:
         if open_call := self._crash()[0]:  # an earlier error is the cause only if it led here
             last = self._failed_last()
-            keys = [("tool", open_call.tool), LOOPING, *([last.tries.key] if last else [])]
+            keys: list[Key] = [(Same.TOOL, open_call.tool), (Same.ANY_LOOP,), *([last.tries.key] if last else [])]
             return self._ledger.first_open(*keys) or open_call
         first = self._ledger.first_open() or next(self._closing_findings(), None)
         return first if first and first.class_ != "advice" else next(self._failed_scores(), None)

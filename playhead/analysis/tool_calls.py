@@ -1,24 +1,22 @@
 """Follows each tool call of a run from the reply that asks for it to the request that brings its result."""
 
 from collections import defaultdict
-from collections.abc import Hashable
 from dataclasses import dataclass
 from datetime import datetime
 
 from msgspec import Struct
 
+from playhead.analysis import prose
 from playhead.analysis.digests import label
-from playhead.analysis.ledger import Ledger
-from playhead.analysis.loops import Sighting, Trail, watch_call
+from playhead.analysis.ledger import Key, Ledger, Same
+from playhead.analysis.loops import Sighting, Trail, Watched, watch_call
 from playhead.analysis.order import INSTANT
 from playhead.analysis.signatures import pattern_of, signature, steady, values_in, without_values
 from playhead.analysis.tool_errors import class_of, may_have_acted
 from playhead.analysis.wording import call_text, clipped
 from playhead.schemas import jsontext
-from playhead.schemas.readings import Note, Reading, Result, late_step_id, tool_step_id
+from playhead.schemas.readings import Facts, Note, Reading, Result, late_step_id, tool_step_id
 from playhead.schemas.runs import Finding, Step
-
-ANY_TOOL = "any tool"  # the ledger's key for an error that the success of any tool gets over
 
 
 class ToolCounts(Struct):
@@ -38,8 +36,10 @@ class Call:
     values: tuple[str, ...]
     asked_at: datetime  # when the request that led to it began
     waits: bool = True
+    may_answer: bool = False
     malformed: bool = False
-    amends: tuple[Hashable, ...] = ()  # for a tool that was not offered, the successes that make up for it
+    coercible: bool = False
+    amends: tuple[Key, ...] = ()  # for a tool that was not offered, the successes that make up for it
     returned: bool = False
     error: str | None = None
 
@@ -55,6 +55,7 @@ class ToolCalls:
         self.total = 0
         self._ledger = ledger
         self._effects: dict[str, Call] = {}
+        self._worked: set[str] = set()  # the tools that are known not to be a way to answer
 
     def ask(self, reading: Reading) -> list[Call]:
         step, facts = reading.step, reading.facts
@@ -66,9 +67,16 @@ class ToolCalls:
         for call in calls:
             self._count(call)
         for call in (calls[index] for index in facts.answers):
-            call.waits = False
-            if not call.malformed:  # nothing will say more of it
+            if call.coercible or not call.malformed:  # nothing will say more of it
                 self._succeed(call)
+        for call in calls if facts.answers else ():
+            call.waits = False  # frameworks skip the calls beside an answer
+        if facts.may_answer and len(calls) == 1 and calls[0].name not in self._worked:
+            calls[0].may_answer = True
+            if self.counts[calls[0].name].malformed and not calls[0].malformed:
+                self._succeed(calls[0])
+        if not calls and prose.answers_in_code(step.text):
+            self._succeed(_call(step.id, prose.CODE_TOOL, None, step.started_at))
         for call in (calls[index] for index in facts.side_effects if not calls[index].malformed):
             self._acts(call)
         return calls
@@ -88,18 +96,42 @@ class ToolCalls:
                 continue
             if not call.returned:  # or this is a second branch, which repeats it
                 self._returned(call, result, step)
+            if not result.error and not facts.spoken_to:
+                self._worked.add(call.name)
             if result.text is not None and (call.digest, result.digest) not in this_turn:
                 this_turn.add((call.digest, result.digest))
                 error = result.error and steady(without_values(result.error, call.values))
                 seen = Sighting(call.digest, result.digest, call.name, call.shown, error and label(error))
                 trail = trail.after(seen, facts.loop_count)
-                watch_call(self._ledger, trail, step, root, call.step, result.error or result.text, facts.loop_count)
+                watch_call(
+                    self._ledger,
+                    Watched(trail, root, call.step, step.started_at, result.error or result.text, facts.loop_count),
+                )
         for call in (asked[index] for index in facts.skipped if index < len(asked)):
-            if call.waits and not call.returned and not self._ledger.first_open(("call", call.step)):
+            if call.waits and not call.returned and not self._ledger.first_open((Same.TOOL_STEP, call.step)):
                 message = f"{call.shown} was never answered: the next request goes on without its result"
                 self._ledger.enter(
-                    unanswered(call, message, ""), step.started_at, [("call", call.step), ("same call", call.digest)]
+                    unanswered(call, message, ""),
+                    step.started_at,
+                    [(Same.TOOL_STEP, call.step), (Same.CALL, call.digest)],
                 )
+        return self._complained(step, facts, trail, root) if facts.complaint else trail
+
+    def _complained(self, step: Step, facts: Facts, trail: Trail, root: str) -> Trail:
+        said = facts.complaint or ""
+        finding = Finding(
+            kind="bad_arguments",
+            class_="strategy",
+            step=step.parent,
+            message=f"the agent could make no call of this reply: {clipped(said, 200)}",
+            evidence=said,
+            signature=signature("bad_arguments", None, pattern_of(said[:60])),
+        )
+        self._ledger.enter(finding, step.started_at, [(Same.ANY_TOOL,)])
+        trail = trail.after(
+            Sighting("", finding.signature, "", "parsing the reply", finding.signature), facts.loop_count
+        )
+        watch_call(self._ledger, Watched(trail, root, step.id, step.started_at, said, facts.loop_count))
         return trail
 
     def _count(self, call: Call) -> None:
@@ -108,7 +140,7 @@ class ToolCalls:
         self.counts[call.name].malformed += call.malformed
 
     def _malformed(self, call: Call, note: Note) -> None:
-        call.malformed = True
+        call.malformed, call.coercible = True, note.coercible
         finding = Finding(
             kind=note.kind,
             class_=note.class_,
@@ -118,16 +150,18 @@ class ToolCalls:
             evidence=note.evidence,
             signature=signature(note.kind, call.name, note.pattern),
         )
-        amends = [("tool", note.meant) if note.meant else ANY_TOOL] if note.kind == "unknown_tool" else []
+        amends = [(Same.TOOL, note.meant) if note.meant else (Same.ANY_TOOL,)] if note.kind == "unknown_tool" else []
         call.amends = tuple(amends)
-        self._ledger.enter(finding, call.asked_at + INSTANT, [("tool", call.name), *amends])
+        self._ledger.enter(
+            finding, call.asked_at + INSTANT, [(Same.TOOL, call.name), (Same.MENDED, call.step), *amends]
+        )
 
     def _returned(self, call: Call, result: Result, teller: Step) -> None:
         call.returned, call.error = True, result.error
         self.counts[call.name].returned += 1
-        self._ledger.succeed(("same call", call.digest), call.step)
+        self._ledger.succeed((Same.CALL, call.digest), call.step)
         if not result.error:
-            if result.text is not None and not call.malformed:
+            if result.text is not None and (call.coercible or not call.malformed):
                 self._succeed(call)
             return
         self.counts[call.name].failed += 1
@@ -142,10 +176,11 @@ class ToolCalls:
             evidence=(result.text or result.error).strip()[:1000],
             signature=signature("tool_error", call.name, pattern_of(result.error, call.values)),
         )
-        self._ledger.enter(finding, teller.started_at, [("tool", call.name), *call.amends] if call.name else [])
+        self._ledger.enter(finding, teller.started_at, [(Same.TOOL, call.name), *call.amends] if call.name else [])
 
     def _succeed(self, call: Call) -> None:
-        for key in (("tool", call.name), ANY_TOOL):
+        self._ledger.succeed((Same.MENDED, call.step), call.step)
+        for key in ((Same.TOOL, call.name), (Same.ANY_TOOL,)):
             for finding in self._ledger.succeed(key, call.step, call.asked_at):
                 if finding.kind == "tool_error":
                     self.counts[finding.tool or ""].recovered += 1

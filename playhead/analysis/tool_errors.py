@@ -7,8 +7,10 @@ a search result may well be about errors.
 import re
 from typing import Any
 
+from playhead.analysis.prose import python_literal
 from playhead.schemas import jsontext
 from playhead.schemas.messages import ToolResult
+from playhead.schemas.patterns import matches
 from playhead.schemas.runs import Class
 from playhead.wire.values import obj, word
 
@@ -50,6 +52,8 @@ _OPENINGS = re.compile(
     )""",
     re.VERBOSE,
 )
+_NONE = r"(?:0|none|null|nil|false|n/a|no errors?|无|没有)"
+_NONE_OF_IT = re.compile(rf"(?i)\W*\w+\s*[:：]\s*{_NONE}\s*(?:[,;，；。\n]|\.?\Z)")  # as in "Failed: 0, Passed: 12"
 _MESSAGE_KEYS = ("msg", "message", "errmsg", "detail")
 
 
@@ -59,14 +63,13 @@ def failure_in(result: ToolResult, pattern: str | None = None) -> tuple[str, boo
     if result.is_error or _FRAMEWORKS.match(text) or text.endswith(_RETRY_PROMPT):
         return error_line(text), False
     if pattern:
-        return (error_line(text), False) if re.search(pattern, text[:_LONGEST_SEARCHED]) else None
+        return (error_line(text), False) if matches(pattern, text) else None
     return (error_line(text), True) if _reads_as_failure(text) else None
 
 
 def error_line(text: str) -> str:
     """A traceback names its error last, and anything else first."""
-    if len(text) < _LONGEST_JSON_ERROR and text.lstrip().startswith("{"):
-        text = _message_in(jsontext.loads_or_none(text)) or text
+    text = _message_in(_value_of(text)) or text
     text = text.removesuffix(_RETRY_PROMPT)
     if wrapped := _WRAPPING.match(text[:_LONGEST_JSON_ERROR]):
         text = text[wrapped.end() :]
@@ -98,26 +101,34 @@ def class_of(error: str) -> Class:
     return "retryable" if _PASSING.search(error) else "fatal" if _FINAL.search(error) else "strategy"
 
 
+def _value_of(text: str) -> Any:
+    """JSON, or what Python's str() makes of a dict."""
+    if len(text) >= _LONGEST_JSON_ERROR or not text.lstrip().startswith(("{", '"')):
+        return None
+    return python_literal(text) if text.lstrip().startswith("{'") else jsontext.loads_or_none(text)
+
+
 def _reads_as_failure(text: str) -> bool:
-    if len(text) < _LONGEST_JSON_ERROR and text.lstrip().startswith(("{", '"')):
-        value = jsontext.loads_or_none(text)
+    if (value := _value_of(text)) is not None:
         if isinstance(value, dict) and len(value) == 1 and value.keys() <= {"result", "output", "content"}:
             [value] = value.values()  # Gemini takes only objects, so its clients wrap what a tool returns
         if isinstance(value, dict):
             return _holds_failure(value)
         text = value if isinstance(value, str) else ""
-    return bool(_OPENINGS.match(text[:200]))
+    return bool(_OPENINGS.match(text[:200])) and not _NONE_OF_IT.match(text[:200])
 
 
 def _holds_failure(result: dict[str, Any]) -> bool:
     if result.get("success") is True or result.get("ok") is True:
         return False
+    error, others = result.get("error"), result.keys() - {"errors", "extensions"}
     code = str(result.get("code") or result.get("status_code") or result.get("status"))
     return (
         result.get("success") is False
         or result.get("ok") is False
         or result.get("isError") is True
-        or (isinstance(result.get("error"), str | dict | bool) and bool(result["error"]))
+        or (isinstance(error, str | dict | bool) and bool(error) and not re.fullmatch(_NONE, str(error), re.IGNORECASE))
+        or (isinstance(result.get("errors"), list) and bool(result["errors"]) and not any(map(result.get, others)))
         or str(result.get("errcode") or "0") != "0"
         or code.lower() == "error"
         or (bool(re.fullmatch(r"[45]\d\d", code)) and any(key in result for key in _MESSAGE_KEYS))

@@ -1,6 +1,6 @@
 """What others say of a run: the agent's own gates, and scores."""
 
-from playhead.analysis.ledger import Ledger
+from playhead.analysis.ledger import CHARACTERS_PER_STEP, Ledger, Same
 from playhead.analysis.signatures import pattern_of, signature, steady
 from playhead.analysis.tool_errors import error_line
 from playhead.analysis.wording import clipped, score_text
@@ -11,13 +11,19 @@ class Gates:
     def __init__(self, ledger: Ledger) -> None:
         self.all: list[Gate] = []
         self._ledger = ledger
+        self._characters = 0
         self._streaks: dict[str, tuple[str, int]] = {}
 
+    def __len__(self) -> int:
+        """The size of the evidence in memory, counted in steps."""
+        return self._characters // CHARACTERS_PER_STEP
+
     def add(self, gate: Gate, loop_count: int) -> None:
+        self._characters += len(gate.evidence)
         self.all.append(gate)
         last, times = self._streaks.pop(gate.name, ("", 0))
         if gate.ok:
-            self._ledger.succeed(("gate", gate.name), gate.step)
+            self._ledger.succeed((Same.GATE, gate.name), gate.step)
             return
         said = steady(gate.evidence)
         self._streaks[gate.name] = said, (times := times + 1 if said == last else 1)
@@ -36,7 +42,7 @@ class Gates:
             evidence=gate.evidence,
             signature=signature(kind, gate.name, pattern_of(line)),
         )
-        self._ledger.enter(finding, gate.time, [("gate", gate.name)])
+        self._ledger.enter(finding, gate.time, [(Same.GATE, gate.name)])
 
 
 def failed_score(score: Score) -> Finding:

@@ -16,7 +16,7 @@ from playhead.schemas.process import Exited
 from playhead.schemas.readings import Reading
 from playhead.schemas.runs import Finding
 
-_IF_AN_ANSWER = "If this call is how the model gives its answer, set answer = true under [tools.%s] in playhead.toml."
+_OUT_OF_TURNS = re.compile(r"MaxTurnsExceeded|GraphRecursionError|UsageLimitExceeded")  # no tool is to blame
 
 
 class _Turn(NamedTuple):
@@ -44,10 +44,11 @@ class Waiting:
         step, question = reading.step, (reading.step.parent, reading.facts.asked)
         self._answers = [call for call in calls if not call.waits]
         if waiting := [call for call in calls if call.waits]:
-            self._turns[step.id] = self._blocking[step.id] = _Turn(waiting, step.ended_at, question)
+            self._turns[step.id] = _Turn(waiting, step.ended_at, question)
             self._askers[question] = step.id
-            if not is_a_branch:
-                self._passable.add(step.id)
+            if not waiting[0].may_answer:
+                self._blocking[step.id] = self._turns[step.id]
+                self._passable.update([step.id] * (not is_a_branch))
 
     def asked(self, reading: Reading, is_a_branch: bool) -> None:
         """Takes a request that has just arrived."""
@@ -75,16 +76,18 @@ class Waiting:
                 yield _finding(turn.calls, f"was never answered: {ending}")
         for step, turn in self._turns.items():
             if step not in self._blocking and step != but:
-                finding = _finding(turn.calls, "was never answered: the run went on in a new conversation")
+                why = "it may be the model's answer" if turn.calls[0].may_answer else "a new conversation began"
+                finding = _finding(turn.calls, f"has no result: {why}")
                 yield replace(finding, class_="advice", guess=True)
 
     def crash(self, exited: Exited) -> tuple[Finding | None, Finding]:
         """The call that the command died in, if any, and the crash itself."""
         step, turn = next(reversed(self._turns.items()), ("", None))
         call, is_sure = _blamed(turn.calls if turn else [], self._answers, exited.stderr)
-        if not is_sure and step not in self._blocking:
-            call = None
         said = last_words(exited.stderr)
+        was_passed = step not in self._blocking and not (call and call.may_answer)
+        if not is_sure and (was_passed or _OUT_OF_TURNS.search(said)):
+            call = None
         pattern = pattern_of(said, call.values if call else ()) or f"exit {exited.code}"
         during = f" during {call.shown}" if call else ""
         crash = Finding(
@@ -98,15 +101,15 @@ class Waiting:
         )
         if not call:
             return None, crash
-        guess = not is_sure and turn is not None and len(turn.calls) > 1
-        others = f", or another of the {len(turn.calls)} calls of its turn," if guess and turn else ""
+        among = len(turn.calls) if turn and not is_sure else 1
+        others = f", or another of the {among} calls of its turn," if among > 1 else ""
         open_call = unanswered(call, f"{call.shown}{others} never returned", exited.stderr, pattern)
-        return replace(open_call, class_="fatal", guess=guess), crash
+        return replace(open_call, class_="fatal", guess=not is_sure), crash
 
 
 def _finding(calls: list[Call], fate: str) -> Finding:
     others = f", with {counted(len(calls) - 1, 'other call')}," if len(calls) > 1 else ""
-    evidence = "\n".join([*(call.shown for call in calls[:10]), _IF_AN_ANSWER % calls[0].name])
+    evidence = "\n".join(call.shown for call in calls[:10])
     return unanswered(calls[0], f"{calls[0].shown}{others} {fate}", evidence)
 
 

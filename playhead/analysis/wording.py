@@ -141,7 +141,7 @@ def finding_text(finding: Finding, steps: Mapping[str, Step]) -> str:
     recovered = ", recovered" if finding.recovered else ""
     if step and by and by.retry_of:
         recovered += f" after {duration(max(0, (by.started_at - step.ended_at).total_seconds() * 1000))}"
-    elif by:
+    elif by and by is not step:
         recovered += f" at step {by.n}"
     said = finding.message.rstrip(".。") + recovered if recovered else finding.message
     return f"step {step.n}: {said}" if step else said

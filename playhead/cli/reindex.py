@@ -8,6 +8,7 @@ import typer
 
 from playhead.cli.options import ConfigFile
 from playhead.cli.terminal import say
+from playhead.schemas.errors import PlayheadError
 
 
 def reindex(
@@ -30,7 +31,7 @@ def reindex(
         intake, database = Intake(home, config, connection), connection.database
         intake.catch_up()
         portions = list(in_portions(database, {resolve_run(database, name) for name in names} if names else None))
-        before = verdicts(database)
+        before, set_aside = verdicts(database), intake.set_aside()
         done, total = 0, sum(map(len, portions))
         for portion in portions:
             hand_over(home, Reread(portion, config.prices, config.rules))
@@ -38,4 +39,6 @@ def reindex(
             if (done := done + len(portion)) < total and sys.stderr.isatty():
                 say(f"{done:,} of {total:,} runs")
         changed = sum(before.get(id, verdict) != verdict for id, verdict in verdicts(database).items())
+    if intake.set_aside() > set_aside:
+        raise PlayheadError("some runs met a fault of Playhead's, and are as they were. Name runs to find which.")
     say(f"read {counted(total, 'run')} again; the status or cause changed in {changed:,}")

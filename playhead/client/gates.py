@@ -12,8 +12,8 @@ _LONGEST_NAME, _LONGEST_EVIDENCE = 200, 50_000
 def check(name: str, ok: object, evidence: object = "", *, run: str | None = None, step: str | None = None) -> bool:
     """Reports whether a check that the agent made on its own work passed, and returns `ok` as a bool.
 
-    It does nothing unless PLAYHEAD_URL is set, as `playhead run` sets it, and it never raises. Through `serve`, name
-    the run by its label, or the step by the x-playhead-step header of the reply that was checked.
+    It does nothing unless PLAYHEAD_URL is set, as `playhead run` sets it, and a failure only logs. Through `serve`,
+    name the run by its label, or the step by the x-playhead-step header of the reply that was checked.
     """
     passed = bool(ok)
     if url := os.environ.get("PLAYHEAD_URL", "").strip():

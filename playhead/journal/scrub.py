@@ -37,6 +37,10 @@ class Scrubber:
         self._spellings = self._all_spellings()
         self._model_knows = False  # a request's body held a credential, so a reply may say it back
 
+    @property
+    def learned(self) -> list[str]:
+        return list(self._learned)
+
     def exchange(self, exchange: Exchange) -> Exchange:
         self._learn(credentials.in_url(exchange.url))
         request, labels = self.request(exchange.request), exchange.labels

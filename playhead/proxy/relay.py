@@ -3,6 +3,7 @@
 import asyncio
 import logging
 
+from cachetools import LRUCache
 from msgspec.structs import replace
 
 from playhead.journal.capture import Capture
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 # Set anew for the upstream's connection. `expect` was answered when the body was read.
 _NOT_FORWARDED = ("host", "content-length", "expect")
 _WORTH_A_THREAD = 2**20
+_MOST_SECRETS = 200
 
 
 class _RefusedError(Exception):
@@ -59,12 +61,13 @@ class Relay:
         self._scrubber = scrubber
         self._recorded_mark = announced and (RECORDED_HEADER.encode(), announced.secret.encode())
         self._limit = config.proxy.max_body_bytes
+        self._secrets: LRUCache[str, None] = LRUCache(_MOST_SECRETS)  # a gate's evidence may quote a call's error
         self.refused = 0
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         try:
             target = self._admit(scope)
-            body = await self._read(receive)
+            body = await self._read(receive, target)
             if target.upstream == OWN_ROUTES and body is not None:
                 self._take_event(scope["method"], target, body)
                 await send({"type": "http.response.start", "status": 204, "headers": []})
@@ -99,33 +102,35 @@ class Relay:
             target = parse_target(asgi.text_of(scope["raw_path"]), asgi.text_of(scope["query_string"]), ours)
         except BadTargetError as error:
             raise _RefusedError(400, "bad_request", str(error)) from None
-        if target.upstream == OWN_ROUTES:
-            if int(headers.get(b"content-length", 0)) > LARGEST_POST:
-                raise _RefusedError(413, "request_too_large", "an event may have 1 MB. Shorten its evidence.")
-        elif target.upstream not in self._config.upstreams:
+        if target.upstream != OWN_ROUTES and target.upstream not in self._config.upstreams:
             urls = ", ".join(f"http://{host}/{name}" for name in self._config.upstreams)
             advice = f"The base URLs are {urls}. Add another with --upstream NAME=URL."
             raise _RefusedError(404, "unknown_upstream", f"no upstream is named '{target.upstream[:40]}'. {advice}")
-        if int(headers.get(b"content-length", 0)) > self._limit:
-            raise self._too_large()
+        if int(headers.get(b"content-length", 0)) > self._limit_for(target):
+            raise self._too_large(target)
         return target
 
     def _take_event(self, method: str, target: Target, body: bytes) -> None:
         if (method, target.path.partition("?")[0].rstrip("/")) != ("POST", CHECKS):
             raise _RefusedError(404, "unknown_route", f"a gate's result goes to POST /{OWN_ROUTES}{CHECKS}.")
         try:
-            event = check_event(body, self._run or target.labels.run, self._scrubber or Scrubber())
+            event = check_event(body, self._run or target.labels.run, self._scrubber or Scrubber(self._secrets))
         except PlayheadError as error:
             raise _RefusedError(400, "bad_request", str(error)) from None
         self._sink.append(Noted(event))
 
-    async def _read(self, receive: asgi.Receive) -> bytes | None:
-        try:
-            return await asgi.read_body(receive, self._limit)
-        except asgi.TooLargeError:
-            raise self._too_large() from None
+    def _limit_for(self, target: Target) -> int:
+        return LARGEST_POST if target.upstream == OWN_ROUTES else self._limit
 
-    def _too_large(self) -> _RefusedError:
+    async def _read(self, receive: asgi.Receive, target: Target) -> bytes | None:
+        try:
+            return await asgi.read_body(receive, self._limit_for(target))
+        except asgi.TooLargeError:
+            raise self._too_large(target) from None
+
+    def _too_large(self, target: Target) -> _RefusedError:
+        if target.upstream == OWN_ROUTES:
+            return _RefusedError(413, "request_too_large", "an event may have 1 MB. Shorten its evidence.")
         message = (
             f"the request is over the limit of {self._config.proxy.max_body_mb} MB. "
             "Raise max_body_mb under [proxy] in playhead.toml."
@@ -166,6 +171,7 @@ class Relay:
             await asyncio.to_thread(capture.open, exchange)
         else:
             capture.open(exchange)
+        self._secrets.update(dict.fromkeys(scrubber.learned if not self._scrubber else ()))
         call = Call(target.upstream, upstream.url, outgoing)
         passage = Passage(capture, receive, send, exchange.usage_added)
         await passage.carry(self._source, call)

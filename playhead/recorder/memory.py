@@ -46,7 +46,11 @@ class Tallies:
         """The runs of these steps and events, and those in `also`. Give all of a run's that are not stored yet."""
         new = _by_run(readings, events)
         tallies = {run: self._tallies.get(run) for run in (*also, *new)}
-        missing = [run for run, tally in tallies.items() if tally is None or tally.is_outdated_by(new[run][0].values())]
+        missing = [
+            run
+            for run, tally in tallies.items()
+            if tally is None or tally.is_outdated_by(new[run][0].values(), new[run][1])
+        ]
         stored = _by_run(reading.readings_of(self._database, missing), reading.events_of(self._database, missing))
         runs = []
         for run, known in (tallies | dict.fromkeys(missing)).items():

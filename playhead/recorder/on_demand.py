@@ -2,11 +2,13 @@
 
 import contextlib
 import logging
+import os
 import time
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from playhead.journal import credentials
 from playhead.journal.entries import Entry, Imported, Noted
 from playhead.journal.folder import JournalFolder
 from playhead.journal.scrub import Scrubber
@@ -15,10 +17,9 @@ from playhead.journal.writer import JournalWriter
 from playhead.recorder.recorder import Recorder
 from playhead.schemas.config import Config
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.events import Scored
+from playhead.schemas.events import LONGEST_NAME, LONGEST_NOTE, Scored
 from playhead.schemas.exchange import new_id, now
 from playhead.schemas.home import Home
-from playhead.schemas.jsontext import encodable
 from playhead.schemas.recording import Recording
 from playhead.store.connection import Connection, connect
 from playhead.store.database import Database
@@ -43,6 +44,10 @@ class Intake:
         self._folder = JournalFolder(home.journal)
         self._database = connection.database
         self._recorder = connection.writable and Recorder(self._folder, connection.writable, config)
+
+    def set_aside(self) -> int:
+        """How many entries could not be stored, so far."""
+        return sum(1 for _ in self._folder.damaged.glob("*"))
 
     def catch_up(self, patient: bool = False) -> None:
         """With all that was written before this call. Unless `patient`, it gives up on a recorder that stands still."""
@@ -77,7 +82,8 @@ def import_recording(home: Home, recording: Recording) -> None:
 
 
 def record_score(home: Home, run: str, score: Scored) -> None:
-    score = replace(score, name=encodable(score.name), note=encodable(score.note))
+    scrubber = Scrubber(credentials.in_environment(os.environ))  # a checker's note may quote an error
+    score = replace(score, name=scrubber.text(score.name)[:LONGEST_NAME], note=scrubber.text(score.note)[:LONGEST_NOTE])
     hand_over(home, Noted(score.as_event(run, now(), new_id())))
 
 

@@ -1,4 +1,4 @@
-"""Derives steps and findings again from stored exchanges. No step leaves its run."""
+"""Derives steps and findings again from stored exchanges. Each step keeps its run and its links."""
 
 from collections.abc import Collection, Iterator
 
@@ -49,9 +49,8 @@ def read_again(database: Database, order: Reread, in_flight: Collection[str]) ->
             if not (old := stored.get((run, exchange.id))):
                 continue  # a crash came between the two tables, and the journal still has it
             rules = (order.rules or Rules()).over(exchange.rules or Rules())
-            exchange, place = replace(exchange, rules=rules), old.step.placement
-            is_linked = place.parent or place.retry_of or place.spawned_by
-            opening, _ = reader.open(exchange, body, run, place if is_linked else None)
+            exchange = replace(exchange, rules=rules)
+            opening, _ = reader.open(exchange, body, run, old.step.placement)
             new, ending = reader.read(opening, exchange)
             if exchange.id in in_flight:
                 new = old

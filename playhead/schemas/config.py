@@ -1,7 +1,7 @@
 """The settings of playhead.toml. Reading the file is `config_file`'s job."""
 
 import re
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar
 from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct, field
@@ -18,6 +18,18 @@ BUILT_IN_UPSTREAMS = {
 LARGEST_BODY_MB = 1024
 
 Dollars = Annotated[float, Meta(ge=0, le=1e9)]
+Demotable = Literal[
+    "history_dropped",
+    "loop",
+    "repeated_error",
+    "repeated_side_effect",
+    "truncated",
+    "refusal",
+    "tool_error",
+    "bad_arguments",
+    "unknown_tool",
+    "gate_failed",
+]
 Threshold = Annotated[int, Meta(ge=1, le=10**9)]
 
 
@@ -58,6 +70,7 @@ class FindingSettings(Struct, frozen=True, omit_defaults=True):
     system_tokens: Threshold | None = None
     tool_count: Threshold | None = None
     tool_tokens: Threshold | None = None
+    advice: tuple[Demotable, ...] | None = None
 
 
 _Settings = TypeVar("_Settings", ToolSettings, FindingSettings)
@@ -95,14 +108,6 @@ class Config(Struct, frozen=True):
     def rules(self) -> Rules | None:
         rules = Rules(self.findings, self.tools)
         return None if rules == Rules() else rules
-
-
-def pattern_problem(pattern: str) -> str | None:
-    try:
-        compiled = re.compile(pattern)
-    except (re.error, RecursionError, OverflowError) as error:
-        return f"is not a regular expression: {error}"
-    return "matches every result, even an empty one" if pattern and compiled.match("") and compiled.match("x") else None
 
 
 def upstream_name_problem(name: str) -> str | None:

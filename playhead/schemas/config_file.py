@@ -10,10 +10,11 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from playhead.schemas.config import BUILT_IN_UPSTREAMS, Config, is_http_url, pattern_problem, upstream_name_problem
+from playhead.schemas.config import BUILT_IN_UPSTREAMS, Config, is_http_url, upstream_name_problem
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.files import read_lines
 from playhead.schemas.home import Home
+from playhead.schemas.patterns import pattern_problem
 
 Table = dict[str, Any]
 _URL_ADVICE = "is not a URL. Write it like http://127.0.0.1:8080/v1."

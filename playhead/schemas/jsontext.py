@@ -42,8 +42,13 @@ def dumps(value: Any) -> bytes:
 
 
 def canonical(value: Any) -> str:
-    """The same text for the same value, whatever the order of its keys."""
-    return json.dumps(value, sort_keys=True)
+    """The same text for the same value, whatever the order of its keys, and for 2.0 as for 2."""
+    text = json.dumps(value, sort_keys=True)
+    return json.dumps(json.loads(text, parse_float=_plainest)) if ".0" in text else text
+
+
+def _plainest(number: str) -> int | float:
+    return int(number[:-2]) if number.endswith(".0") else float(number)
 
 
 def decode(data: bytes, kind: type[T]) -> T:

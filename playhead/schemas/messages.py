@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from playhead.schemas.jsontext import canonical
+
 Role = Literal["system", "user", "assistant", "tool"]
 
 
@@ -103,7 +105,7 @@ class Message(Struct, frozen=True, dict=True):
         actions = []
         for part in self.actions:
             if isinstance(part, ToolCall):
-                actions.append(f"call {part.name} {json.dumps(part.arguments, sort_keys=True)}")
+                actions.append(f"call {part.name} {canonical(part.arguments)}")
             elif isinstance(part, ToolResult):
                 actions.append(f"result {part.text}")
             else:

@@ -21,6 +21,7 @@ class Note(Struct, frozen=True, omit_defaults=True):
     call: int | None = None  # the place in the reply of the call that it is about
     meant: str | None = None  # the offered tool whose name is nearest
     guess: bool = False
+    coercible: bool = False  # the arguments are wrong only as "2" is for 2, which many frameworks mend
     cost_usd: float | None = None
 
 
@@ -41,12 +42,20 @@ class Result(Struct, frozen=True, omit_defaults=True, kw_only=True):
 class Facts(Struct, frozen=True, omit_defaults=True, kw_only=True):
     asked: str = ""  # a digest of the history
     heard: str = ""  # and of its last message, less what is volatile
+    ends: tuple[str, ...] = ()  # and of both ends of a long first one, by which a shortened copy is known
     quotes_the_last: bool = False  # that message repeats the run's latest reply
+    goes_on: bool = False  # it asks the model to go on with its last reply, and not for something else
     results: tuple[Result, ...] = ()
     skipped: tuple[int, ...] = ()  # the parent's calls that this request leaves without a result
     answers: tuple[int, ...] = ()  # the reply's calls that are its answer, so that nothing waits for them
     side_effects: tuple[int, ...] = ()  # and those to a tool that has any
+    may_answer: bool = False  # the model could reply only with a call, and no tool is known as its way to answer
+    spoken_to: bool = False  # a user's words follow the results
+    complaint: str | None = None  # the agent tells the model that it could not parse the last reply
+    timed_out: bool = False  # the client left at the time limit that it had announced
+    title: str = ""  # the start of its system prompt, if it has no module
     loop_count: int = 3
+    advice: tuple[str, ...] = ()  # the kinds that are to change no status
     notes: tuple[Note, ...] = ()
 
 

@@ -74,7 +74,7 @@ class Step(Struct, frozen=True, kw_only=True):
     first_token_ms: float | None = None
     status: int | None = None
     error: Fault | None = None
-    cancelled: bool = False  # its client left because a sibling had finished, so its error is no failure
+    cancelled: bool = False  # its client left because a sibling had finished or it died, so this is no failure
     redacted: bool = False
     replayed: bool = False
     api: Api | None = None

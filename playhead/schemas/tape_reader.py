@@ -10,10 +10,11 @@ import msgspec
 from msgspec.structs import replace
 
 from playhead.schemas import jsontext
-from playhead.schemas.config import LARGEST_BODY_MB, Price, Rules, pattern_problem
+from playhead.schemas.config import LARGEST_BODY_MB, Price, Rules
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Exchange, run_id_problem
 from playhead.schemas.files import read_lines
+from playhead.schemas.patterns import pattern_problem
 from playhead.schemas.recording import Recording, with_request_body
 from playhead.schemas.tape_lines import FORMAT, Call, Fact, Head, Piece, Pieces, Prices, RulesLine, parse_line
 

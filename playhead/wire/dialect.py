@@ -24,6 +24,7 @@ class Prompt(Struct, frozen=True):
     continues: str | None = None  # the id of a reply whose history the provider keeps
     conversation: str | None = None
     most_output: int | None = None  # tokens
+    needs_a_tool: bool = False  # the model may not reply in words alone
     forces_a_tool: bool = False  # the model has no choice but to call one particular tool
     hidden_tools: bool = False  # the provider may know of tools that the request does not list
     by_piece: dict[bytes, Sequence[Message | Tool]] = field(default_factory=dict)

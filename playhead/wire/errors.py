@@ -1,5 +1,6 @@
 """Errors on the wire: reading a provider's, and writing Playhead's own in the shape that the caller's SDK shows."""
 
+import re
 from typing import Any
 
 from playhead.schemas import jsontext
@@ -7,7 +8,13 @@ from playhead.schemas.exchange import Fault
 from playhead.schemas.runs import Api
 from playhead.wire.values import Json, as_text, items, obj, text
 
+NO_CREDIT = "insufficient_quota"
+
 _LONGEST_MESSAGE = 2000
+_TOO_LONG = re.compile(
+    r"(?i)context.{0,12}(?:length|window|size|limit)|too (?:long|large)|too many tokens|token count.{0,30}exceeds"
+    r"|超长|过长"
+)
 _RATE_LIMITS = ("429", "rate_limit", "ratelimit", "resource_exhausted")
 _GEMINI_STATUSES = {403: "PERMISSION_DENIED", 404: "NOT_FOUND", 502: "UNAVAILABLE"}
 
@@ -25,6 +32,8 @@ def error_in(document: Json) -> Fault | None:
         obj(error.get("metadata")).get("raw")
     ):  # OpenRouter's own message only says that a provider failed
         message = f"{message}: {cause}"
+    if NO_CREDIT in codes:  # its status and its words are those of a passing rate limit
+        message = f"{NO_CREDIT}: {message}"
     return Fault(kind, message[:_LONGEST_MESSAGE])
 
 
@@ -34,6 +43,11 @@ def error_of_status(status: int, body: bytes) -> Fault:
     found = error_in(document)
     message = found.message if found else text(document.get("message")) or excerpt(body) or f"HTTP {status}"
     return Fault("rate_limited" if status == 429 else "provider_error", message[:_LONGEST_MESSAGE])
+
+
+def is_overflow(error: Fault | None) -> bool:
+    """Whether the provider says that the request was too long for the model."""
+    return error is not None and bool(_TOO_LONG.search(error.message))
 
 
 def excerpt(body: bytes) -> str:

@@ -22,9 +22,13 @@ def forces_a_tool(options: Json, offered: int) -> bool:
     if obj(choice).get("name") or obj(obj(choice).get("function")).get("name"):
         return True
     calling = camel(camel(camel(options).get("toolConfig")).get("functionCallingConfig"))
-    if calling.get("mode") in ("ANY", "any", 2):
-        return (len(items(calling.get("allowedFunctionNames"))) or offered) == 1
-    return offered == 1 and (obj(choice).get("type") or choice) in ("required", "any")
+    return needs_a_tool(options) and (len(items(calling.get("allowedFunctionNames"))) or offered) == 1
+
+
+def needs_a_tool(options: Json) -> bool:
+    choice = options.get("tool_choice")
+    mode = camel(camel(camel(options).get("toolConfig")).get("functionCallingConfig")).get("mode")
+    return (obj(choice).get("type") or choice) in ("required", "any") or mode in ("ANY", "any", 2)
 
 
 def has_hidden_tools(options: Json) -> bool:

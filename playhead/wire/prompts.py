@@ -11,7 +11,7 @@ from playhead.schemas.pieces import Cut, interleave
 from playhead.schemas.runs import Api
 from playhead.wire.apis import DIALECTS, model_in_path
 from playhead.wire.dialect import ItemReader, Prompt
-from playhead.wire.options import OPTIONS, forces_a_tool, has_hidden_tools, most_output
+from playhead.wire.options import OPTIONS, forces_a_tool, has_hidden_tools, most_output, needs_a_tool
 from playhead.wire.values import obj, word
 
 _CACHE_BYTES = 32 * 2**20
@@ -58,6 +58,7 @@ class PromptReader:
             continues=word(resolved(outline.get("previous_response_id"))) or word(thread.get("previous_message_id")),
             conversation=word(conversation) or word(obj(conversation).get("id")),
             most_output=most_output(options),
+            needs_a_tool=needs_a_tool(options),
             forces_a_tool=forces_a_tool(options, len(tools)),
             hidden_tools=bool(thread) or has_hidden_tools(options),
             by_piece=by_piece,

@@ -3,7 +3,7 @@
 import pytest
 
 from playhead.analysis import requests
-from playhead.schemas.config import FindingSettings, Price
+from playhead.schemas.config import Config, FindingSettings, Price
 from support.stories import Story, tool
 
 
@@ -157,3 +157,21 @@ def test_too_many_tools_and_too_long_descriptions():
     assert heavy(tools=names[:15]) == heavy(tools=names, tool_count=16) == []
     [(message, _)] = heavy(tools=[tool("search", description="word " * 2500)], tokens=2600)
     assert message.startswith("the tools' descriptions are about 2,5")
+
+
+def test_a_kind_may_be_set_to_be_advice():
+    story, talk = three_calls()
+    story.config = Config(findings=FindingSettings(advice=("history_dropped",)))
+    del talk.messages[0]
+    talk.says()
+    assert (story.found(), story.run().status) == ([("history_dropped", False)], "clean")
+
+
+def test_a_counting_reminder_behind_the_first_message_loses_nothing():
+    story = Story(None)
+    talk = story.talk()
+    for n in range(3):
+        talk.hears(f"Reminder: step {n} of 10")
+        talk.uses("search", n=n)
+        del talk.messages[-3]
+    assert story.run(minutes=0).findings == ()

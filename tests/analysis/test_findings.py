@@ -1,7 +1,10 @@
 """Findings about replies, calls, crashes, gates and scores."""
 
+import functools
+
 import pytest
 
+from playhead.analysis import requests, steps
 from playhead.schemas.config import ToolSettings
 from support.provider import completion
 from support.stories import Story, tool
@@ -344,3 +347,120 @@ def test_the_same_failure_has_one_signature(one, other):
 def test_other_failures_have_other_signatures():
     errors = ["Error: HTTP 404", "Error: HTTP 503", "Error: full", '{"error": "closed"}', '{"error": "declined"}']
     assert len({*map(signature_of, errors), signature_of("Error: full", "pay")}) == 6
+
+
+def test_a_new_question_does_not_get_over_a_cut_reply():
+    story = Story()
+    talk = story.talk("Write an essay")
+    talk.says("It was the", finish="length")
+    talk.hears("What is 2 + 2?")
+    talk.says("4")
+    assert story.found() == [("truncated", False)]
+
+
+@pytest.mark.parametrize(("second", "recovered"), [("a" * 2000, True), ("b" * 2000, False)], ids=["cut", "another"])
+def test_a_first_message_that_was_too_long_is_got_over_only_by_itself(second, recovered):
+    story = Story()
+    story.talk("a" * 9000).fails(400, "prompt is too long")
+    story.talk(second).says()
+    assert story.found() == [("provider_error", recovered)]
+
+
+def test_no_credit_is_no_passing_rate_limit():
+    broke, limited = Story(), Story()
+    broke.talk().send({"error": {"message": "slow down", "code": "insufficient_quota"}}, status=429)
+    limited.talk().fails()
+    assert [story.run().cause.class_ for story in (broke, limited)] == ["fatal", "retryable"]
+    assert broke.run().cause.signature != limited.run().cause.signature
+
+
+@pytest.mark.parametrize("depth", [2, 7, 40])
+def test_a_tree_of_unions_is_judged_without_listing_its_every_error(depth):
+    operators = ("add", "sub", "mul", "div")
+    term = {"anyOf": [*({"$ref": f"#/$defs/{name}"} for name in operators), {"type": "number"}]}
+    kinds = {name: {"type": "object", "properties": {"left": term, "op": {"const": name}}} for name in operators}
+    given = functools.reduce(lambda inner, _: {"left": inner, "op": "div"}, range(depth), "x")
+    story = Story()
+    story.talk(tools=[tool("calc", {"properties": {"e": term}, "$defs": kinds})]).asks(("calc", {"e": given}))
+    assert [one.kind for one in story.run(minutes=0).findings] == ["bad_arguments"] * (depth < 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "nights", "status"),
+    [("book", "2", "recovered"), ("book", "two", "degraded"), ("final_result", "2", "recovered")],
+)
+def test_a_number_in_quotes_is_got_over_if_the_call_works(name, nights, status):
+    story = Story()
+    talk = story.talk(tools=[tool(name, BOOKING)])
+    talk.asks((name, {"city": "Rome", "nights": nights}))
+    if name == "book":
+        talk.gets("ok")
+        talk.says()
+    assert story.run().status == status
+
+
+def test_a_last_call_may_be_the_answer_where_only_calls_are_allowed():
+    story = Story()
+    talk = story.talk(tools=["search", tool("Report", BOOKING)])
+    talk.body["tool_choice"] = "required"
+    talk.uses("search")
+    talk.uses("Report", "Error: no city")
+    talk.asks(("Report", {"city": "Rome"}))
+    assert (story.run().status, story.run().findings[-1].class_) == ("recovered", "advice")
+    talk.gets("Noted")
+    talk.hears("Now Oslo")
+    talk.asks(("search", {}))
+    assert story.run().status == "incomplete"
+    assert "answer = true under [tools.search]" in story.run().error_path[-1].text
+
+
+def test_nothing_waits_for_a_call_beside_the_answer():
+    story = Story()
+    story.talk().asks(("final_result", {}), ("search", {}))
+    assert story.run().status == "clean"
+
+
+def test_a_sub_agents_error_is_got_over_when_its_tool_works_later():
+    story = Story()
+    lead = story.talk()
+    for result in ("Error: it failed", "Spring"):
+        lead.asks(("delegate", {"q": f"Find the best season: {result}"}))
+        worker = story.talk(f"Find the best season: {result}")
+        worker.says() if result == "Spring" else worker.fails(500)
+        lead.gets(result)
+    lead.says()
+    assert story.found() == [("provider_error", True), ("tool_error", True)]
+
+
+@pytest.mark.parametrize(("stderr", "cause"), [("ZeroDivisionError: x", "crash"), ("APITimeoutError: x", "stream_cut")])
+def test_a_call_that_a_crash_cut_off_is_not_its_cause(stderr, cause):
+    story = Story()
+    story.talk().is_left()
+    story.exits(1, stderr)
+    assert story.run().cause.kind == cause
+
+
+def test_a_limit_on_turns_blames_no_tool():
+    story = Story()
+    story.talk().asks(("search", {}))
+    story.exits(1, "agents.exceptions.MaxTurnsExceeded: Max turns (3) exceeded")
+    assert (story.run().cause.kind, story.run().cause.tool) == ("crash", None)
+
+
+def test_a_whole_number_is_the_same_argument_however_it_is_spelled():
+    story = Story(tools={"pay": ToolSettings(side_effects=True)})
+    talk = story.talk()
+    for amount in (100, 100.05, 100.0):
+        talk.uses("pay", amount=amount)
+    talk.says()
+    assert story.found() == [("repeated_side_effect", False)]
+
+
+def test_a_fault_in_looking_for_findings_costs_nothing_else(monkeypatch):
+    for module, function in ((steps, "weight_notes"), (requests, "results_in")):
+        monkeypatch.setattr(module, function, lambda *arguments: 1 / 0)
+    story = Story(None)
+    talk = story.talk()
+    talk.uses("search")
+    talk.says()
+    assert (story.run().model_calls, story.run().status) == (2, "clean")

@@ -4,9 +4,11 @@ import pytest
 
 from playhead.analysis import endings
 from playhead.analysis.clues import is_unique
+from playhead.analysis.runs import numbers_of, read_run
 from playhead.analysis.steps import StepReader
 from playhead.schemas.config import Config
 from playhead.schemas.pieces import cut
+from support.builders import recording_of
 from support.provider import call, completion
 from support.stories import Story
 
@@ -87,7 +89,7 @@ def test_a_call_id_is_found_in_prose():
     talk.uses("search")
     talk.says()
     story.talk(f"Judge this transcript: {talk.messages}", "You judge.").says()
-    assert (links(story.run())[-1], story.found()) == (("call_id", 1), [])
+    assert (links(story.run())[-1], story.found(), story.run().steps[-1].handoff) == (("call_id", 1), [], ())
 
 
 @pytest.mark.parametrize("id", ["call_0", "0", "functions.get_weather:0", "call_123", "get_weather_1", "call_abc12345"])
@@ -233,3 +235,82 @@ def test_all_that_the_linker_keeps_is_bounded(monkeypatch):
     for one in story.exchanges:
         reader.read(reader.open(one, cut(one.request.body))[0], one)
     assert max(map(len, vars(reader.endings).values())) < 100
+
+
+@pytest.mark.parametrize(
+    ("system", "task"), [("You help Bob.", "Reset my password"), ("You help Ann.", "reset password")]
+)
+def test_a_user_who_types_anothers_search_is_no_sub_agent(system, task):
+    story = Story(None)
+    story.talk("Reset my password", "You help Ann.", ["search"]).asks(("search", {"q": task}))
+    story.talk(task, system, ["search"]).says()
+    assert len(story.runs()) == 2
+
+
+def test_an_agent_may_delegate_to_itself_and_by_its_whole_arguments():
+    story = Story(None)
+    story.talk(tools=["spawn_agent"]).asks(
+        ("spawn_agent", {"task": "Find the best season"}), ("plan", {"b": 1, "a": 2})
+    )
+    story.talk("Find the best season", tools=["spawn_agent"]).says()
+    story.talk('{"a": 2, "b": 1}', "You plan.").says()
+    assert [rule for rule, _ in links(story.run())] == [None, "argument", "argument"]
+
+
+def test_an_answer_starts_no_sub_agent():
+    story = Story(None)
+    story.talk(tools=["final_result"]).asks(("final_result", {"follow_up": "And what about Oslo?"}))
+    story.talk("And what about Oslo?").says()
+    assert len(story.runs()) == 2
+
+
+def test_a_call_that_began_before_a_reply_is_not_its_sub_agent_on_a_tape_either():
+    story = Story()
+    story.talk(tools=["delegate"]).asks(("delegate", {"q": "Find the best season"}), seconds=5)
+    story.talk("Find the best season").says()
+    assert numbers_of(recording_of(*story.exchanges)) == story.run().numbers
+    assert read_run(recording_of(*story.exchanges), Config(), story.clock).steps[1].spawned_by is None
+
+
+@pytest.mark.parametrize(("system", "more"), [("One", " and search the area"), ("Two", "\nError: none")])
+def test_a_message_grows_only_by_a_report_and_in_the_same_agent(system, more):
+    story = Story(None)
+    story.talk("Find hotels in Rome", "One").asks(("search", {}))
+    story.talk(f"Find hotels in Rome{more}", system).says()
+    assert len(story.runs()) == 2
+
+
+def test_a_handoff_that_strips_the_calls_is_followed_and_twins_stay_two():
+    story = Story(None)
+    for _ in range(2):
+        story.talk(system="Triage", tools=["transfer_to_billing"]).asks(("transfer_to_billing", {}))
+    for _ in range(2):
+        story.talk(system="Billing").says()
+    assert [(links(run)[-1], run.steps[-1].handoff, run.status) for run in story.runs()] == [
+        (("handoff", 1), ("prompt", "tools"), "clean")
+    ] * 2
+
+
+def test_a_shorter_request_retries_one_that_was_too_long_and_is_not_another_users_turn():
+    story = Story(None)
+    mine, yours = story.talk("One"), story.talk("Two")
+    for talk in (mine, yours):
+        talk.says()
+        talk.hears("Continue")
+    mine.fails(400, "This model's maximum context length is 8192 tokens")
+    yours.says()
+    del mine.messages[:2]
+    mine.says()
+    assert [(run.status, run.model_calls) for run in story.runs()] == [("recovered", 3), ("clean", 2)]
+
+
+def test_a_labelled_run_is_followed_among_any_number_of_twins(monkeypatch):
+    monkeypatch.setattr(endings, "_MOST_TWINS", 2)
+    story, talks = Story(), []
+    for story.label in "abcd":
+        talks.append(story.talk("Hi"))
+        talks[-1].says("Hello")
+    story.label = "a"
+    talks[0].hears("More")
+    talks[0].says()
+    assert links(story.runs()[0]) == [("label", None), ("history", 1)]

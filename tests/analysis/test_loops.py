@@ -117,9 +117,8 @@ def rounds(plans, reviews, labelled=True):
 def test_a_planner_and_a_reviewer_that_undo_each_other(labelled):
     run = rounds(["Take the train"] * 4, ["No, take the plane"] * 4, labelled).run()
     assert ([one.kind for one in run.findings], run.status) == (["loop"], "degraded")
-    assert (
-        not labelled or run.cause.message == "reviewer and planner took turns, and came back to the same point 3 times"
-    )
+    names = "reviewer and planner" if labelled else "“You review.” and “You plan.”"
+    assert run.cause.message == f"{names} took turns, and came back to the same point 3 times"
 
 
 def test_a_plan_that_goes_back_and_forth_under_ever_new_objections():
@@ -137,4 +136,28 @@ def test_the_same_verdicts_on_new_inputs_and_votes_are_no_loop():
         story.talk(text, "Moderate.").says('{"safe": true, "reason": null}')
     for _ in range(5):
         story.talk("Is 7 prime?", "Vote.").says("Yes, it is prime.")
+    assert story.found() == []
+
+
+def test_a_loop_that_ends_in_an_error_was_a_loop_and_polling_past_a_pause_was_none():
+    assert acted(*[("search", "nothing")] * 5, ("search", "Error: 429")).run().cause.kind == "loop"
+    assert acted(*[("poll", "pending")] * 3, ("sleep", "ok"), ("poll", "done")).found() == []
+
+
+@pytest.mark.parametrize(("questions", "found"), [("abcd", []), ("aaaa", [("loop", False)])], ids=["chat", "reminder"])
+def test_a_new_question_starts_afresh_and_a_standing_reminder_does_not(questions, found):
+    story = Story()
+    talk = story.talk()
+    for question in questions:
+        talk.uses("final_result", "Final result processed.", response=True)
+        talk.hears(question)
+    talk.says()
+    assert story.found() == found
+
+
+def test_numbered_tickets_are_new_inputs():
+    story = Story()
+    for n in range(4):
+        story.talk(f"ticket {n}", "Route.").says("Route: billing department")
+        story.talk(f"ticket {n}: Route: billing department", "Rank.").says("Priority: low, no escalation")
     assert story.found() == []

@@ -138,3 +138,49 @@ def test_a_tools_error_pattern_takes_the_place_of_guessing():
     talk.says()
     run = story.run()
     assert ([use[3] for use in uses(run)], run.cause.guess) == ([False, False, True], False)
+
+
+def test_an_error_pattern_takes_linear_time_over_the_whole_result():
+    story = Story(tools={"book": ToolSettings(error_pattern="(?i).*(a+)+failed.*")})
+    talk = story.talk()
+    talk.uses("book", "a" * 10**6 + "\ud83d")
+    talk.uses("book", "a" * 10**6 + "FAILED", n=2)
+    talk.says()
+    assert [use[3] for use in uses(story.run())] == [False, True]
+
+
+def in_prose(talk, report, *calls):
+    talk.asks(*calls)
+    talk.messages[-1] = {"role": "assistant", "content": f"Calling tools:\n{talk.messages[-1]['tool_calls']}"}
+    talk.hears(report)
+
+
+def test_a_prose_agent_that_runs_out_of_steps():
+    story = Story()
+    talk = story.talk()
+    for _ in range(4):
+        in_prose(talk, "Observation:\nSunny", ("weather", {}))
+    talk.messages[-1]["content"] += "\nBased on the above, please provide an answer to the following user task:\nGo"
+    talk.says()
+    assert (story.found(), uses(story.run())[-1][2]) == ([("loop", False), ("limit", False)], "Sunny")
+
+
+def test_of_two_calls_in_prose_only_the_one_that_raised_has_failed():
+    story = Story()
+    talk = story.talk()
+    error = f"Error:\nError executing tool 'weather' with arguments {{'city': 'Atlantis'}}: no{PLEA}"
+    in_prose(talk, error, ("weather", {"city": "Rome"}), ("weather", {"city": "Atlantis"}))
+    talk.says()
+    assert uses(story.run())[0][2:] == (None, False)
+    assert (story.run().cause.message, story.run().cause.guess) == ('weather(city="Atlantis") failed: no', False)
+
+
+@pytest.mark.parametrize(("last", "recovered"), [("I give up", False), ("<code>final_answer(3)", True)])
+def test_a_reply_that_the_agent_cannot_parse(last, recovered):
+    story = Story()
+    talk = story.talk()
+    for n in range(3):
+        talk.says(f"No code here, take {n}")
+        talk.hears(f"Error:\nError in code parsing: no code block{PLEA}")
+    talk.says(last)
+    assert story.found() == [*[("bad_arguments", recovered)] * 3, ("repeated_error", recovered)]

@@ -164,3 +164,13 @@ def test_the_work_for_a_step_does_not_grow_with_its_run():
         tally.summary()
         sys.settrace(earlier)
     assert sum(lines[-240:]) <= 1.05 * sum(lines[240:480])
+
+
+@pytest.mark.parametrize(
+    ("seconds", "headers"), [(600, {}), (3, {"x-stainless-read-timeout": "3.0"})], ids=["late", "announced"]
+)
+def test_a_branch_that_timed_out_has_failed(seconds, headers):
+    story = Story()
+    story.talk("One").says(seconds=2)
+    story.talk("Two").is_left(wait=0.1, seconds=seconds, headers=headers)
+    assert (ends(story.run()), story.run().status) == ([(["finished", "failed"], 1)], "degraded")

@@ -140,3 +140,13 @@ def test_a_score_from_the_api_or_the_terminal(workspace, upstream):
     assert json.loads(workspace.cli("score", "a/", "--pass", "--json").stdout)["status"] == "clean"
     workspace.cli("export", "last", "-o", "scored.jsonl")
     assert (workspace.folder / "scored.jsonl").read_text().count('"kind":"score"') == 2
+
+
+def test_a_key_that_a_gate_quotes_from_an_error_is_not_stored_by_serve(workspace, upstream):
+    refusing = upstream(lambda request: (401, JSON, {"error": {"message": f"Incorrect API key: {KEY}"}}))
+    serve = workspace.serve("--upstream", f"up={refusing.url}")
+    error = serve.post("/r/a/up/chat/completions", question(), {"authorization": f"Bearer {KEY}"}).text
+    assert serve.post("/r/a/_playhead/checks", {"name": "answered", "ok": False, "evidence": error}).status == 204
+    assert "Incorrect API key: [playhead:redacted]" in serve.api("runs/a")["gates"][0]["evidence"]
+    too_long = iter([b'{"evidence": "', b"x" * 2**20, b'"}'])
+    assert serve.post("/_playhead/checks", too_long).status == 413

@@ -9,17 +9,18 @@ from playhead.journal.entries import Opened, Replied, Reread, Settled
 from playhead.journal.folder import JournalFolder
 from playhead.journal.writer import JournalWriter
 from playhead.recorder import memory
-from playhead.recorder.on_demand import hand_over
+from playhead.recorder.on_demand import hand_over, import_recording
 from playhead.recorder.recorder import Recorder
 from playhead.schemas.config import Config, Price, Rules, ToolSettings
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Fault, Labels, Response, now
 from playhead.schemas.process import Started
 from playhead.store import reading
+from playhead.store.database import StoreError
 from playhead.store.listing import RunFilter, list_runs
 from playhead.store.stats import StatsFilter, get_stats
 from playhead.store.versions import get_version, list_versions
-from support.builders import START, exchange
+from support.builders import START, exchange, recording_of
 from support.journals import append, write
 from support.provider import chunk, completion, question, sse
 from support.stories import Story, tool
@@ -212,3 +213,32 @@ def test_each_version_has_its_first_day_and_its_diff(home, database, drain):
     assert list_versions(database, module="planner") == [replanned, planner]
     with pytest.raises(PlayheadError, match="no version"):
         get_version(database, "z'")
+
+
+def test_a_store_that_fails_while_a_request_is_recalled_splits_no_run(home, database, drain, monkeypatch):
+    def gone(*arguments, **more):
+        raise StoreError("gone")
+
+    story = eventful()
+    write(home, *story.exchanges[:-1])
+    drain()
+    write(home, story.exchanges[-1])
+    with monkeypatch.context() as patch:
+        patch.setattr(reading, "get_recording", gone)
+        with pytest.raises(StoreError):
+            drain()
+    drain()
+    assert list_runs(database, RunFilter()).runs == [story.run().summary()]
+
+
+def test_a_tapes_events_count_in_their_place_though_they_come_last(home, database, drain, monkeypatch):
+    monkeypatch.setattr("playhead.recorder.recorder._BATCH_ENTRIES", 2)
+    story = Story()
+    talk = story.talk()
+    talk.uses("search")
+    story.check("parses", False)
+    talk.uses("book", "Error: full")
+    talk.says()
+    import_recording(home, recording_of(*story.exchanges, events=story.events))
+    drain()
+    assert list_runs(database, RunFilter()).runs[0].cause.kind == "gate_failed"
