@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from playhead.analysis.tool_errors import last_words
+from playhead.analysis.reading.tool_errors import last_words
 from playhead.analysis.wording import call_text, clipped, counted
 from playhead.schemas.readings import exchange_of
 from playhead.schemas.runs import Finding, PathLink, Run, Step

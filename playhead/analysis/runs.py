@@ -6,8 +6,8 @@ from datetime import datetime
 from msgspec.structs import asdict, replace
 
 from playhead.analysis.error_path import error_path
-from playhead.analysis.steps import StepReader
-from playhead.analysis.tally import Tally
+from playhead.analysis.judging.tally import Tally
+from playhead.analysis.reading.steps import StepReader
 from playhead.analysis.tool_steps import all_steps
 from playhead.schemas.config import Config
 from playhead.schemas.exchange import Event

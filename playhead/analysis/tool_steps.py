@@ -5,8 +5,8 @@ from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from playhead.analysis.order import ends_of
-from playhead.analysis.results import whole_text
+from playhead.analysis.judging.order import ends_of
+from playhead.analysis.reading.results import whole_text
 from playhead.schemas.exchange import Fault
 from playhead.schemas.readings import Reading, Result, late_step_id, tool_step_id
 from playhead.schemas.runs import Step, ToolUse

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from playhead.analysis.error_path import PLAIN_ERRORS
 from playhead.analysis.outline import outline
-from playhead.analysis.tool_errors import failure_in
+from playhead.analysis.reading.tool_errors import failure_in
 from playhead.schemas import jsontext
 from playhead.schemas.messages import Media, Message, Other, Part, Refusal, Text, Thinking, ToolCall, ToolResult
 from playhead.schemas.pieces import Cut

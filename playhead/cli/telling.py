@@ -8,7 +8,7 @@ from pathlib import Path
 
 from playhead.analysis import wording
 from playhead.analysis.error_path import beside_the_path
-from playhead.analysis.tool_errors import last_words
+from playhead.analysis.reading.tool_errors import last_words
 from playhead.analysis.transcript import Line, Transcript, Turn
 from playhead.schemas.runs import Run
 

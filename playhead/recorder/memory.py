@@ -6,7 +6,7 @@ from datetime import date
 
 from cachetools import LRUCache
 
-from playhead.analysis.tally import Tally
+from playhead.analysis.judging.tally import Tally
 from playhead.schemas.exchange import Event
 from playhead.schemas.readings import Reading
 from playhead.store import reading

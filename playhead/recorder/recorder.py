@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from playhead.analysis.endings import REMEMBERED_STEPS
-from playhead.analysis.requests import Opening
-from playhead.analysis.steps import StepReader
+from playhead.analysis.linking.endings import REMEMBERED_STEPS
+from playhead.analysis.reading.requests import Opening
+from playhead.analysis.reading.steps import StepReader
 from playhead.journal.entries import Entry, Imported, Noted, Opened, Replied, Reread, Settled, interruption, with_reply
 from playhead.journal.folder import JournalFolder, Progress
 from playhead.journal.tail import Tail

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
-from playhead.analysis.steps import StepReader
-from playhead.analysis.tally import Tally
+from playhead.analysis.judging.tally import Tally
+from playhead.analysis.reading.steps import StepReader
 from playhead.journal.entries import Reread
 from playhead.schemas.config import Config, Rules
 from playhead.schemas.readings import Reading

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from playhead.analysis.replies import said_in
+from playhead.analysis.reading.replies import said_in
 from playhead.journal import credentials
 from playhead.journal.entries import Sink
 from playhead.journal.scrub import Scrubber

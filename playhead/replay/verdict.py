@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from playhead.analysis.replies import said_in
+from playhead.analysis.reading.replies import said_in
 from playhead.proxy.private import Outcome
 from playhead.replay.explain import headline
 from playhead.replay.matcher import Miss, Take

@@ -6,9 +6,9 @@ from datetime import UTC, date
 import msgspec
 from msgspec.structs import astuple, replace
 
-from playhead.analysis.endings import Ending
+from playhead.analysis.judging.tool_calls import ToolCounts
+from playhead.analysis.linking.endings import Ending
 from playhead.analysis.setups import Setup
-from playhead.analysis.tool_calls import ToolCounts
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Event, Exchange
 from playhead.schemas.messages import Message, Part, Text, ToolCall, findable_text

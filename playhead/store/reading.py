@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from playhead.analysis.endings import Ending
+from playhead.analysis.linking.endings import Ending
 from playhead.analysis.runs import assemble_run
 from playhead.schemas import jsontext
 from playhead.schemas.errors import NotFoundError

@@ -2,7 +2,7 @@
 
 import pytest
 
-from playhead.analysis import requests
+from playhead.analysis.reading import requests
 from playhead.schemas.config import Config, FindingSettings, Price
 from support.stories import Story, tool
 

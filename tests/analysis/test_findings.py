@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from playhead.analysis import requests, steps
+from playhead.analysis.reading import requests, steps
 from playhead.schemas.config import ToolSettings
 from support.provider import completion
 from support.stories import Story, tool

@@ -2,10 +2,10 @@
 
 import pytest
 
-from playhead.analysis import endings
-from playhead.analysis.clues import is_unique
+from playhead.analysis.linking import endings
+from playhead.analysis.linking.clues import is_unique
+from playhead.analysis.reading.steps import StepReader
 from playhead.analysis.runs import numbers_of, read_run
-from playhead.analysis.steps import StepReader
 from playhead.schemas.config import Config
 from playhead.schemas.pieces import cut
 from support.builders import recording_of

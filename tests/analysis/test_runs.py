@@ -2,7 +2,8 @@ from datetime import timedelta
 
 import pytest
 
-from playhead.analysis import replies, wording
+from playhead.analysis import wording
+from playhead.analysis.reading import replies
 from playhead.analysis.runs import read_run
 from playhead.analysis.transcript import transcript_of
 from playhead.schemas.config import Config

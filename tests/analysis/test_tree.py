@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from playhead.analysis.judging.tally import Tally
 from playhead.analysis.outline import outline
-from playhead.analysis.tally import Tally
 from playhead.schemas.config import ToolSettings
 from support.stories import Story
 

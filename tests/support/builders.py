@@ -3,8 +3,8 @@
 import itertools
 from datetime import UTC, datetime, timedelta
 
+from playhead.analysis.reading.steps import StepReader
 from playhead.analysis.runs import numbers_of
-from playhead.analysis.steps import StepReader
 from playhead.journal.entries import Opened, Replied, with_reply
 from playhead.schemas.config import Config
 from playhead.schemas.exchange import Exchange, Request, Response, new_id

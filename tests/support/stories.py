@@ -5,9 +5,9 @@ from datetime import timedelta
 
 from msgspec.structs import replace
 
+from playhead.analysis.judging.tally import Tally
+from playhead.analysis.reading.steps import StepReader
 from playhead.analysis.runs import assemble_run
-from playhead.analysis.steps import StepReader
-from playhead.analysis.tally import Tally
 from playhead.schemas.config import Config
 from playhead.schemas.events import Checked, Scored
 from playhead.schemas.exchange import Fault, Labels, new_id

@@ -1,8 +1,8 @@
 """What others say of a run: the agent's own gates, and scores."""
 
-from playhead.analysis.ledger import CHARACTERS_PER_STEP, Ledger, Same
+from playhead.analysis.judging.ledger import CHARACTERS_PER_STEP, Ledger, Same
+from playhead.analysis.reading.tool_errors import error_line
 from playhead.analysis.signatures import pattern_of, signature, steady
-from playhead.analysis.tool_errors import error_line
 from playhead.analysis.wording import clipped, score_text
 from playhead.schemas.runs import Finding, Gate, Score
 

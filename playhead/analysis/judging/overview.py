@@ -4,7 +4,7 @@ import itertools
 import shlex
 from datetime import UTC, datetime, timedelta
 
-from playhead.analysis.totals import Totals
+from playhead.analysis.judging.totals import Totals
 from playhead.schemas.exchange import Event
 from playhead.schemas.process import Exited, Started
 from playhead.schemas.runs import RunSummary, Step

@@ -3,8 +3,8 @@
 from msgspec import Struct
 
 from playhead.analysis.digests import named
-from playhead.analysis.endings import Ending, LastMessage
-from playhead.analysis.history import Trace, Turn, echo_of
+from playhead.analysis.linking.endings import Ending, LastMessage
+from playhead.analysis.linking.history import Trace, Turn, echo_of
 from playhead.schemas.messages import Message, Text, squeezed
 from playhead.wire.dialect import Prompt
 

@@ -7,7 +7,7 @@ a search result may well be about errors.
 import re
 from typing import Any
 
-from playhead.analysis.prose import python_literal
+from playhead.analysis.reading.prose import python_literal
 from playhead.schemas import jsontext
 from playhead.schemas.messages import ToolResult
 from playhead.schemas.patterns import matches

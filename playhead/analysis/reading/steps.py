@@ -6,16 +6,17 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from playhead.analysis import cache, clues
-from playhead.analysis.calls import CallChecker
-from playhead.analysis.endings import Ending, Endings, OpenCall
-from playhead.analysis.history import keys_after
-from playhead.analysis.linker import shorter_key
-from playhead.analysis.prices import cost_of, has_both_counts
-from playhead.analysis.replies import ending_notes, error_of, has_timed_out, refusal_in, reply_to
-from playhead.analysis.requests import Opening, Recall, RequestReader, losing_only_findings
-from playhead.analysis.results import call_digest
-from playhead.analysis.weight import weight_notes
+from playhead.analysis.linking import clues
+from playhead.analysis.linking.endings import Ending, Endings, OpenCall
+from playhead.analysis.linking.history import keys_after
+from playhead.analysis.linking.linker import shorter_key
+from playhead.analysis.reading import cache
+from playhead.analysis.reading.calls import CallChecker
+from playhead.analysis.reading.prices import cost_of, has_both_counts
+from playhead.analysis.reading.replies import ending_notes, error_of, has_timed_out, refusal_in, reply_to
+from playhead.analysis.reading.requests import Opening, Recall, RequestReader, losing_only_findings
+from playhead.analysis.reading.results import call_digest
+from playhead.analysis.reading.weight import weight_notes
 from playhead.analysis.wording import clipped
 from playhead.schemas.config import Config
 from playhead.schemas.exchange import Exchange, Fault

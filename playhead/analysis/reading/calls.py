@@ -4,7 +4,7 @@ import difflib
 import json
 from collections.abc import Iterator, Sequence
 
-from playhead.analysis.validation import Schemas
+from playhead.analysis.reading.validation import Schemas
 from playhead.analysis.wording import call_text, clipped
 from playhead.schemas.messages import Other, Tool, ToolCall
 from playhead.schemas.readings import Note

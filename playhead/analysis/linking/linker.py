@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable
 from datetime import timedelta
 
-from playhead.analysis import clues, echoes
 from playhead.analysis.digests import hashed
-from playhead.analysis.endings import Ending, Endings, OpenCall, asked_key, grown_key
-from playhead.analysis.history import Trace, Turn, echo_of, is_telling, reply_key
+from playhead.analysis.linking import clues, echoes
+from playhead.analysis.linking.endings import Ending, Endings, OpenCall, asked_key, grown_key
+from playhead.analysis.linking.history import Trace, Turn, echo_of, is_telling, reply_key
 from playhead.analysis.setups import Setup
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import squeezed

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from playhead.analysis.digests import label
-from playhead.analysis.ledger import Key, Ledger, Same
+from playhead.analysis.judging.ledger import Key, Ledger, Same
 from playhead.analysis.signatures import signature
 from playhead.analysis.wording import clipped, listed
 from playhead.schemas.readings import Facts

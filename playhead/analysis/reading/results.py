@@ -5,12 +5,12 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from playhead.analysis import prose
-from playhead.analysis.clues import id_key
 from playhead.analysis.digests import label
-from playhead.analysis.echoes import News
-from playhead.analysis.endings import OpenCall
-from playhead.analysis.tool_errors import error_line, failure_in
+from playhead.analysis.linking.clues import id_key
+from playhead.analysis.linking.echoes import News
+from playhead.analysis.linking.endings import OpenCall
+from playhead.analysis.reading import prose
+from playhead.analysis.reading.tool_errors import error_line, failure_in
 from playhead.schemas.config import Rules
 from playhead.schemas.jsontext import loads_or_none
 from playhead.schemas.messages import Message, ToolCall, ToolResult

@@ -10,17 +10,17 @@ from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from playhead.analysis.call_errors import CallErrors, Tries
-from playhead.analysis.fan_outs import FanOuts, Lane
-from playhead.analysis.ledger import Key, Ledger, Same
-from playhead.analysis.linker import TOOL_PATIENCE
-from playhead.analysis.loops import Trail, Turns
-from playhead.analysis.order import in_order
-from playhead.analysis.overview import Overview
-from playhead.analysis.tool_calls import Call, ToolCalls
-from playhead.analysis.tool_errors import last_words
-from playhead.analysis.verdicts import Gates, failed_score
-from playhead.analysis.waiting import Waiting
+from playhead.analysis.judging.call_errors import CallErrors, Tries
+from playhead.analysis.judging.fan_outs import FanOuts, Lane
+from playhead.analysis.judging.ledger import Key, Ledger, Same
+from playhead.analysis.judging.loops import Trail, Turns
+from playhead.analysis.judging.order import in_order
+from playhead.analysis.judging.overview import Overview
+from playhead.analysis.judging.tool_calls import Call, ToolCalls
+from playhead.analysis.judging.verdicts import Gates, failed_score
+from playhead.analysis.judging.waiting import Waiting
+from playhead.analysis.linking.linker import TOOL_PATIENCE
+from playhead.analysis.reading.tool_errors import last_words
 from playhead.schemas.events import Checked, Scored
 from playhead.schemas.exchange import Event
 from playhead.schemas.process import Exited

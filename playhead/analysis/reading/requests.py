@@ -9,16 +9,17 @@ from cachetools import LRUCache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from playhead.analysis import clues, echoes, linker, prose
-from playhead.analysis.calls import may_know_more_tools
 from playhead.analysis.digests import label
-from playhead.analysis.dropped import dropped_note
-from playhead.analysis.endings import Ending, Endings, LastMessage
-from playhead.analysis.history import Trace, trace_of
-from playhead.analysis.results import complaint_in, results_in
+from playhead.analysis.linking import clues, echoes, linker
+from playhead.analysis.linking.endings import Ending, Endings, LastMessage
+from playhead.analysis.linking.history import Trace, trace_of
+from playhead.analysis.reading import prose
+from playhead.analysis.reading.calls import may_know_more_tools
+from playhead.analysis.reading.dropped import dropped_note
+from playhead.analysis.reading.results import complaint_in, results_in
+from playhead.analysis.reading.weight import text_bytes
 from playhead.analysis.setups import Setup, Setups
 from playhead.analysis.signatures import without_counters
-from playhead.analysis.weight import text_bytes
 from playhead.schemas.config import Rules
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Exchange

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from playhead.analysis.ledger import Key, Ledger, Same
+from playhead.analysis.judging.ledger import Key, Ledger, Same
 from playhead.analysis.signatures import pattern_of, signature
 from playhead.analysis.wording import clipped
 from playhead.schemas.readings import Note, Reading

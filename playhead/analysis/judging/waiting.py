@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from playhead.analysis.judging.tool_calls import Call, unanswered
+from playhead.analysis.reading.tool_errors import last_words
 from playhead.analysis.signatures import pattern_of, signature
-from playhead.analysis.tool_calls import Call, unanswered
-from playhead.analysis.tool_errors import last_words
 from playhead.analysis.wording import clipped, counted
 from playhead.schemas.process import Exited
 from playhead.schemas.readings import Reading

@@ -6,13 +6,13 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from playhead.analysis import prose
 from playhead.analysis.digests import label
-from playhead.analysis.ledger import Key, Ledger, Same
-from playhead.analysis.loops import Sighting, Trail, Watched, watch_call
-from playhead.analysis.order import INSTANT
+from playhead.analysis.judging.ledger import Key, Ledger, Same
+from playhead.analysis.judging.loops import Sighting, Trail, Watched, watch_call
+from playhead.analysis.judging.order import INSTANT
+from playhead.analysis.reading import prose
+from playhead.analysis.reading.tool_errors import class_of, may_have_acted
 from playhead.analysis.signatures import pattern_of, signature, steady, values_in, without_values
-from playhead.analysis.tool_errors import class_of, may_have_acted
 from playhead.analysis.wording import call_text, clipped
 from playhead.schemas import jsontext
 from playhead.schemas.readings import Facts, Note, Reading, Result, late_step_id, tool_step_id

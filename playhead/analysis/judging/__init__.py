@@ -1,0 +1,1 @@
+"""A run's status, cause and findings, from its steps and events as they arrive."""
