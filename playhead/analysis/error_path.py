@@ -131,15 +131,29 @@ def _ending(run: Run) -> PathLink | None:
     calls = [step for step in run.steps if step.kind == "model" and step.api != "openai-embeddings"]
     scored = " and was scored as failed" if run.passed is False else ""
     if run.status == "incomplete":
-        tool = run.cause.tool if run.cause and run.cause.kind == "unanswered_call" else None
-        advice = f". If that call was its answer, set answer = true under [tools.{tool}] in playhead.toml" * bool(tool)
-        return PathLink("end", None, f"the run stopped with no answer in words{advice}")
+        return PathLink("end", None, f"the run stopped with no answer in words{_about_the_open_call(run)}")
     last = next((step for step in reversed(calls) if not step.error), None)
     if not calls:
         return None
     if not last or (run.status == "failed" and calls[-1].error):
         return PathLink("end", None, f"the run ended on a failed call{scored}")
     return PathLink("end", last.id, f"the run ended with “{clipped(_answer(last), 200)}”{scored}")
+
+
+def _about_the_open_call(run: Run) -> str:
+    is_open = run.cause and run.cause.kind == "unanswered_call"
+    if not (
+        call := next((step.tool for step in run.steps if is_open and run.cause and step.id == run.cause.step), None)
+    ):
+        return ""
+    earlier = [step.tool for step in run.steps if step.tool and step.tool.name == call.name and step.tool.result]
+    if repeats := sum(use.arguments == call.arguments for use in earlier):
+        return f", after that same call had returned {counted(repeats, 'time')}"
+    return (
+        ""
+        if earlier
+        else f". If that call was its answer, set answer = true under [tools.{call.name}] in playhead.toml"
+    )
 
 
 def _answer(step: Step) -> str:

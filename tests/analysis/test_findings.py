@@ -156,6 +156,7 @@ def test_a_call_is_unanswered_only_once_the_run_is_quiet():
     waiting, quiet = story.run(minutes=9), story.run(minutes=11)
     assert (waiting.status, waiting.cause, waiting.findings, waiting.error_path) == ("running", None, (), ())
     assert (quiet.status, quiet.cause.kind, quiet.cause.tool) == ("incomplete", "unanswered_call", "book")
+    assert "answer = true under [tools.book]" in quiet.error_path[-1].text
 
 
 def test_a_call_that_the_next_request_passes_over():
@@ -411,7 +412,7 @@ def test_a_last_call_may_be_the_answer_where_only_calls_are_allowed():
     talk.hears("Now Oslo")
     talk.asks(("search", {}))
     assert story.run().status == "incomplete"
-    assert "answer = true under [tools.search]" in story.run().error_path[-1].text
+    assert story.run().error_path[-1].text.endswith("after that same call had returned 1 time")
 
 
 def test_nothing_waits_for_a_call_beside_the_answer():
