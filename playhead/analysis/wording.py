@@ -155,7 +155,7 @@ def score_text(score: Score) -> str:
 
 def step_name(step: Step) -> str:
     if step.tool:
-        return step.tool.name or "a tool"
+        return clipped(step.tool.name, 100) or "a tool"
     return step.model or step.api or f"{step.method} /{step.upstream}{step.path}"
 
 

@@ -21,13 +21,15 @@ def demo(host: Host = "127.0.0.1", port: Port = 7410, dashboard_port: DashboardP
     from playhead.cli.serving import serve_until_stopped
     from playhead.demo.jobs import ROUNDS, run_jobs
     from playhead.demo.provider import scripted_provider
-    from playhead.demo.settings import demo_home, settings_text
+    from playhead.demo.settings import demo_home, empty, settings_text
     from playhead.schemas.config import Config
     from playhead.schemas.files import replacing
     from playhead.schemas.home import Home
 
     home, stopping = demo_home(Home.find(os.environ)), threading.Event()
     filled = home.path / "demo-filled"
+    if not filled.exists():
+        empty(home)
 
     def fill(at: "Addresses") -> None:
         if not filled.exists():

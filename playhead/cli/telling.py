@@ -79,5 +79,5 @@ def _turn_lines(turn: Turn, numbers: dict[str, int]) -> Iterator[str]:
 def _labelled(line: Line) -> str:
     left_out = line.clipped + max(0, len(line.text) - _LONGEST_LINE)
     text = line.text[:_LONGEST_LINE].strip() + (f"… ({left_out:,} more characters)" if left_out else "")
-    said = f"{line.name} {text}" if line.name else text
+    said = f"{wording.clipped(line.name, 100)} {text}" if line.name else text
     return f"   {line.kind:<10} {textwrap.indent(said, ' ' * 14).lstrip()}"

@@ -1,6 +1,9 @@
 """The demo's home and its playhead.toml, in which every upstream is the scripted provider."""
 
+import shutil
+
 from playhead.demo.chat import LARGE, SMALL
+from playhead.journal.folder import try_lock
 from playhead.schemas.config import BUILT_IN_UPSTREAMS
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.home import Home
@@ -23,6 +26,18 @@ def _is_the_demos(home: Home) -> bool:
         return _FIRST_LINE.encode() in home.config.read_bytes()
     except OSError:
         return False
+
+
+def empty(home: Home) -> None:
+    """Removes what a start that was interrupted has left, unless something is using it."""
+    if not _is_the_demos(home):
+        return
+    locks = [try_lock(path) for path in (home.serve_lock, home.recorder_lock)]
+    if all(locks):
+        for folder in (home.journal, home.store):
+            shutil.rmtree(folder, ignore_errors=True)
+    for lock in filter(None, locks):
+        lock.release()
 
 
 def settings_text(provider_url: str) -> str:

@@ -42,7 +42,6 @@ class Result(Struct, frozen=True, omit_defaults=True, kw_only=True):
 class Facts(Struct, frozen=True, omit_defaults=True, kw_only=True):
     asked: str = ""  # a digest of the history
     heard: str = ""  # and of its last message, less what is volatile
-    ends: tuple[str, ...] = ()  # and of both ends of a long first one, by which a shortened copy is known
     quotes_the_last: bool = False  # that message repeats the run's latest reply
     goes_on: bool = False  # it asks the model to go on with its last reply, and not for something else
     results: tuple[Result, ...] = ()

@@ -12,8 +12,8 @@ NO_CREDIT = "insufficient_quota"
 
 _LONGEST_MESSAGE = 2000
 _TOO_LONG = re.compile(
-    r"(?i)context.{0,12}(?:length|window|size|limit)|too (?:long|large)|too many tokens|token count.{0,30}exceeds"
-    r"|超长|过长"
+    r"(?i)context.{0,12}(?:length|window|size|limit)|(?<!took )too (?:long|large)|too many tokens"
+    r"|token count.{0,30}exceeds|超长|过长"
 )
 _RATE_LIMITS = ("429", "rate_limit", "ratelimit", "resource_exhausted")
 _GEMINI_STATUSES = {403: "PERMISSION_DENIED", 404: "NOT_FOUND", 502: "UNAVAILABLE"}

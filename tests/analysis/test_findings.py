@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from playhead.analysis.reading import requests, steps
-from playhead.schemas.config import ToolSettings
+from playhead.schemas.config import FindingSettings, ToolSettings
 from support.provider import completion
 from support.stories import Story, tool
 
@@ -354,17 +354,16 @@ def test_a_new_question_does_not_get_over_a_cut_reply():
     story = Story()
     talk = story.talk("Write an essay")
     talk.says("It was the", finish="length")
-    talk.hears("What is 2 + 2?")
+    talk.hears("What is the baggage limit?")
     talk.says("4")
     assert story.found() == [("truncated", False)]
 
 
-@pytest.mark.parametrize(("second", "recovered"), [("a" * 2000, True), ("b" * 2000, False)], ids=["cut", "another"])
-def test_a_first_message_that_was_too_long_is_got_over_only_by_itself(second, recovered):
+def test_the_next_document_does_not_get_over_one_that_was_too_long():
     story = Story()
-    story.talk("a" * 9000).fails(400, "prompt is too long")
-    story.talk(second).says()
-    assert story.found() == [("provider_error", recovered)]
+    story.talk("Check this contract. " * 100 + "a" * 9000).fails(400, "prompt is too long")
+    story.talk("Check this contract. " * 100 + "b").says()
+    assert story.found() == [("provider_error", False)]
 
 
 def test_no_credit_is_no_passing_rate_limit():
@@ -388,7 +387,13 @@ def test_a_tree_of_unions_is_judged_without_listing_its_every_error(depth):
 
 @pytest.mark.parametrize(
     ("name", "nights", "status"),
-    [("book", "2", "recovered"), ("book", "two", "degraded"), ("final_result", "2", "recovered")],
+    [
+        ("book", "2", "recovered"),
+        ("book", "two", "degraded"),
+        ("final_result", "2.5", "degraded"),
+        ("final_result", None, "degraded"),
+        ("final_result", "2", "recovered"),
+    ],
 )
 def test_a_number_in_quotes_is_got_over_if_the_call_works(name, nights, status):
     story = Story()
@@ -465,3 +470,27 @@ def test_a_fault_in_looking_for_findings_costs_nothing_else(monkeypatch):
     talk.uses("search")
     talk.says()
     assert (story.run().model_calls, story.run().status) == (2, "clean")
+
+
+def test_a_tool_that_has_really_failed_is_no_way_to_answer():
+    story = Story()
+    talk = story.talk(tools=["search", "book"])
+    talk.body["tool_choice"] = "required"
+    talk.uses("book", "Error: full")
+    talk.uses("book", "Error: no text", city=7)
+    talk.asks(("book", {}))
+    assert (story.run().status, {recovered for _, recovered in story.found()}) == ("incomplete", {False})
+
+
+def test_a_crash_is_not_blamed_on_an_earlier_answer_or_on_advice():
+    answered, advised = Story(), Story(findings=FindingSettings(advice=("tool_error",)))
+    talk = answered.talk(tools=["search", "Invoice"])
+    talk.body["tool_choice"] = "required"
+    talk.asks(("Invoice", {}))
+    answered.talk("Write the mail").says()
+    talk = advised.talk()
+    talk.uses("book", "Error: full")
+    talk.asks(("book", {}))
+    for story in (answered, advised):
+        story.exits(1, "OSError: down")
+    assert [story.run().cause.kind for story in (answered, advised)] == ["crash", "unanswered_call"]

@@ -295,13 +295,14 @@ def test_a_shorter_request_retries_one_that_was_too_long_and_is_not_another_user
     story = Story(None)
     mine, yours = story.talk("One"), story.talk("Two")
     for talk in (mine, yours):
-        talk.says()
-        talk.hears("Continue")
+        for part in ("first", "second"):
+            talk.says(f"The {part} part of {talk.messages[0]['content']}")
+            talk.hears("Continue")
     mine.fails(400, "This model's maximum context length is 8192 tokens")
     yours.says()
     del mine.messages[:2]
     mine.says()
-    assert [(run.status, run.model_calls) for run in story.runs()] == [("recovered", 3), ("clean", 2)]
+    assert [(run.status, run.model_calls) for run in story.runs()] == [("recovered", 4), ("clean", 3)]
 
 
 def test_a_labelled_run_is_followed_among_any_number_of_twins(monkeypatch):
@@ -314,3 +315,41 @@ def test_a_labelled_run_is_followed_among_any_number_of_twins(monkeypatch):
     talks[0].hears("More")
     talks[0].says()
     assert links(story.runs()[0]) == [("label", None), ("history", 1)]
+
+
+def test_a_handoff_swaps_no_users_who_both_said_yes():
+    story = Story(None)
+    talks = [story.talk(task, "Triage", ["transfer_to_billing"]) for task in ("Refund me", "Cancel it")]
+    for talk in talks:
+        talk.says("Shall I put you through?")
+        talk.hears("yes")
+        talk.asks(("transfer_to_billing", {}))
+        talk.messages.pop()
+        talk.system, talk.tools = "Billing", []
+    for talk in reversed(talks):
+        talk.says(f"About: {talk.messages[0]['content']}")
+    assert [(run.steps[-1].text, links(run)[-1]) for run in story.runs()] == [
+        ("About: Refund me", ("handoff", 2)),
+        ("About: Cancel it", ("handoff", 2)),
+    ]
+
+
+@pytest.mark.parametrize("label", [None, "batch"])
+def test_the_same_last_words_in_another_conversation_are_no_shorter_retry(label):
+    story = Story(label)
+    long, short = story.talk("a" * 5000), story.talk("b")
+    for talk in (long, short):
+        talk.says("Read")
+        talk.hears("Summarize")
+    long.fails(400, "prompt is too long")
+    short.says()
+    if not label:
+        story.talk("Summarize").says()
+    assert [step.retry_of for run in story.runs() for step in run.steps if step.retry_of] == []
+
+
+def test_a_sub_agent_may_have_its_callers_tools_under_a_prompt_of_its_own():
+    story = Story(None)
+    story.talk(system="You lead.", tools=["consult"]).asks(("consult", {"q": "Find the best season"}))
+    story.talk("Find the best season", "You advise.", ["consult"]).says()
+    assert links(story.run())[-1] == ("argument", None)

@@ -161,3 +161,13 @@ def test_numbered_tickets_are_new_inputs():
         story.talk(f"ticket {n}", "Route.").says("Route: billing department")
         story.talk(f"ticket {n}: Route: billing department", "Rank.").says("Priority: low, no escalation")
     assert story.found() == []
+
+
+def test_a_reminder_that_changes_hides_no_loop():
+    story = Story()
+    talk = story.talk()
+    for n in range(4):
+        talk.uses("search", "nothing")
+        talk.hears(f"<system-reminder>Tokens used: {n}000</system-reminder>")
+    talk.says()
+    assert story.found() == [("loop", False)]

@@ -23,6 +23,8 @@ def run_with(*results, resend_last=False):
     [
         "Error: no rooms",
         "ERROR - timeout",
+        "KeyError: 0",
+        "Error: 0, connection refused",
         "RuntimeError('down')",
         "requests.exceptions.HTTPError: 503",
         "Traceback (most recent call last):\n  ...",

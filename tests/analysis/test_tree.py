@@ -174,3 +174,10 @@ def test_a_branch_that_timed_out_has_failed(seconds, headers):
     story.talk("One").says(seconds=2)
     story.talk("Two").is_left(wait=0.1, seconds=seconds, headers=headers)
     assert (ends(story.run()), story.run().status) == ([(["finished", "failed"], 1)], "degraded")
+
+
+def test_a_replayed_race_is_one_even_if_the_winner_ended_before_the_rival_began():
+    story = Story()
+    story.talk(system="Fast").says(seconds=0.002, replayed=True)
+    story.talk(system="Slow").is_left(wait=0.005, seconds=0.002, replayed=True)
+    assert (ends(story.run()), story.run().status) == ([(["finished", "cancelled"], 1)], "clean")

@@ -1,7 +1,10 @@
 import json
+import os
 import re
+import signal
 import sys
 from collections import Counter
+from subprocess import DEVNULL
 
 from support.http import wait_for
 from support.processes import Serve, living
@@ -19,6 +22,11 @@ def start(workspace):
 
 
 def test_the_demo_fills_a_home_of_its_own_once(workspace):
+    interrupted = workspace.start(["demo", "--port", 0, "--dashboard-port", 0], stdout=DEVNULL, stderr=DEVNULL)
+    wait_for(lambda: list(workspace.home.glob("demo/journal/*/*.log")))
+    os.killpg(interrupted.pid, signal.SIGINT)
+    wait_for(lambda: interrupted.poll() is not None and not living(interrupted.pid))
+
     demo, home = start(workspace), str(workspace.home / "demo")
     runs = demo.api("runs")["runs"]
     assert Counter(run["status"] for run in runs) == {"clean": 13, "recovered": 6, "degraded": 7, "failed": 4}

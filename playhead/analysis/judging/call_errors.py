@@ -102,7 +102,7 @@ def _same_thing(reading: Reading) -> list[Key]:
 
 
 def _shortened(reading: Reading) -> list[Key]:
-    return [(Same.SHORTER, sign) for sign in (reading.step.parent, *reading.facts.ends) if sign]
+    return [(Same.SHORTER, reading.step.parent)] if reading.step.parent else []
 
 
 def _class_of(step: Step) -> Class:

@@ -18,6 +18,7 @@ class Siblings:
     lanes: list["Lane"] = field(default_factory=list)
     winner: "Lane | None" = None  # the latest to finish
     won_at: datetime | None = None
+    before: "Siblings | None" = None  # the group before it with the same parent, in a replay
 
 
 @dataclass(eq=False, slots=True)
@@ -66,12 +67,22 @@ class FanOuts:
         key = step.parent or exchange_of(step.spawned_by or ""), step.api == "openai-embeddings"
         group = self._latest.get(key)
         if not group or (not group.in_flight and group.until <= step.started_at):
-            group = self._latest[key] = Siblings(step.started_at)
+            group = self._latest[key] = Siblings(step.started_at, before=group if step.replayed else None)
         outer = parent and parent.branch
         group.lanes.append(lane := Lane(step.id, group, outer if outer and outer.end == "open" else None))
         if len(group.lanes) == 2:
             self._groups.append(group)
         return lane
+
+    def mend_replay(self, lane: Lane, step: Step) -> None:
+        """A replayed winner answers at once, often before its rival has begun. That one is still its sibling."""
+        group, is_left = lane.siblings.before, step.error and step.error.kind == "abandoned"
+        if group and is_left and len(lane.siblings.lanes) == 1 and step.ended_at <= group.until + _REACTION:
+            lane.siblings.in_flight -= 1
+            group.in_flight += 1
+            lane.siblings = group
+            group.lanes.append(lane)
+            self._groups += [group] * (len(group.lanes) == 2)
 
     def end(self, lane: Lane, step: Step, waits: bool, timed_out: bool) -> Siblings | None:
         """Returns the fan-out in which this finishes a branch, if it does."""

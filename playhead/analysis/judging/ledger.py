@@ -23,7 +23,7 @@ class Same(enum.Enum):
     TRIES = enum.auto()  # a call and its retries
     REQUEST = enum.auto()
     TURN = enum.auto()  # a parent and a last message, whatever the history before
-    SHORTER = enum.auto()  # a request that was too long, with its last message cut
+    SHORTER = enum.auto()  # a parent, after a turn of it that was too long
     CONVERSATION = enum.auto()
     PROCESS = enum.auto()  # whose death would explain a call that was left
     FAN_OUT = enum.auto()

@@ -123,7 +123,8 @@ class Tally:
         is_mid_task = earlier and (retried or earlier.calls or facts.results or facts.complaint)
         trail = earlier.trail if earlier and is_mid_task else node.trail
         node.trail = self.tools.tell(reading, parent.calls if parent else [], trail, node.root)
-        if earlier and facts.spoken_to and facts.heard != earlier.heard:  # a new task, and not a standing reminder
+        has_answered = parent and any(call.may_answer or not call.waits for call in parent.calls)
+        if parent and has_answered and facts.spoken_to and facts.heard != parent.heard:  # a new task, and no reminder
             node.trail = Trail()
         self._errors.sent(reading)
 
@@ -133,6 +134,8 @@ class Tally:
 
     def _end(self, reading: Reading, node: _Node) -> None:
         step, lane = reading.step, node.lane
+        if lane:
+            self.fan_outs.mend_replay(lane, step)
         branch = lane.branch if lane else None
         node.outcome = _outcome(step)
         self._overview.end(step)
@@ -183,7 +186,9 @@ class Tally:
         if open_call := self._crash()[0]:  # an earlier error is the cause only if it led here
             last = self._failed_last()
             keys: list[Key] = [(Same.TOOL, open_call.tool), (Same.ANY_LOOP,), *([last.tries.key] if last else [])]
-            return self._ledger.first_open(*keys) or open_call
+            led_here = (self._ledger.first_open(key) for key in keys)
+            errors = [key for key, one in zip(keys, led_here, strict=True) if one and one.class_ != "advice"]
+            return self._ledger.first_open(*errors) if errors else open_call
         first = self._ledger.first_open() or next(self._closing_findings(), None)
         return first if first and first.class_ != "advice" else next(self._failed_scores(), None)
 

@@ -55,7 +55,7 @@ class ToolCalls:
         self.total = 0
         self._ledger = ledger
         self._effects: dict[str, Call] = {}
-        self._worked: set[str] = set()  # the tools that are known not to be a way to answer
+        self._real: set[str] = set()  # the tools that are known not to be a way to answer
 
     def ask(self, reading: Reading) -> list[Call]:
         step, facts = reading.step, reading.facts
@@ -71,7 +71,7 @@ class ToolCalls:
                 self._succeed(call)
         for call in calls if facts.answers else ():
             call.waits = False  # frameworks skip the calls beside an answer
-        if facts.may_answer and len(calls) == 1 and calls[0].name not in self._worked:
+        if facts.may_answer and len(calls) == 1 and calls[0].name not in self._real:
             calls[0].may_answer = True
             if self.counts[calls[0].name].malformed and not calls[0].malformed:
                 self._succeed(calls[0])
@@ -96,8 +96,8 @@ class ToolCalls:
                 continue
             if not call.returned:  # or this is a second branch, which repeats it
                 self._returned(call, result, step)
-            if not result.error and not facts.spoken_to:
-                self._worked.add(call.name)
+            if not call.malformed and (result.error or not facts.spoken_to):
+                self._real.add(call.name)
             if result.text is not None and (call.digest, result.digest) not in this_turn:
                 this_turn.add((call.digest, result.digest))
                 error = result.error and steady(without_values(result.error, call.values))

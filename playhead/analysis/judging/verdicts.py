@@ -38,7 +38,7 @@ class Gates:
             class_="strategy",
             step=gate.step,
             gate=gate.name,
-            message=f"the gate '{gate.name}' {what}" + (f": {clipped(line, 200)}" if line else ""),
+            message=f"the gate '{clipped(gate.name, 100)}' {what}" + (f": {clipped(line, 200)}" if line else ""),
             evidence=gate.evidence,
             signature=signature(kind, gate.name, pattern_of(line)),
         )

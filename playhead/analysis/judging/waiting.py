@@ -31,6 +31,7 @@ class Waiting:
         self._blocking: OrderedDict[str, _Turn] = OrderedDict()  # those that the run has not gone on without
         self._passable: set[str] = set()
         self._askers: dict[Hashable, str] = {}  # by their question
+        self._latest = ""  # the model call that began last
         self._answers: list[Call] = []  # those of the latest reply
 
     def __bool__(self) -> bool:
@@ -53,6 +54,7 @@ class Waiting:
     def asked(self, reading: Reading, is_a_branch: bool) -> None:
         """Takes a request that has just arrived."""
         step = reading.step
+        self._latest = step.id
         self._release(step.parent or "")
         if not is_a_branch:  # if it is the same history again, the earlier reply was thrown away
             self._release(self._askers.get((step.parent, reading.facts.asked), ""))
@@ -85,7 +87,7 @@ class Waiting:
         step, turn = next(reversed(self._turns.items()), ("", None))
         call, is_sure = _blamed(turn.calls if turn else [], self._answers, exited.stderr)
         said = last_words(exited.stderr)
-        was_passed = step not in self._blocking and not (call and call.may_answer)
+        was_passed = step not in self._blocking and not (call and call.may_answer and step == self._latest)
         if not is_sure and (was_passed or _OUT_OF_TURNS.search(said)):
             call = None
         pattern = pattern_of(said, call.values if call else ()) or f"exit {exited.code}"

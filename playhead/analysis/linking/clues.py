@@ -95,13 +95,12 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def handoff_key(messages: Sequence[Message]) -> bytes:
-    """A handoff may strip every call from the history. The user's last words are then all that both sides have."""
-    said = (message.gist.words for message in reversed(messages) if message.role == "user")
-    return hashed(b"handoff", next(filter(None, said), b""))
+    """A handoff may strip every call from the history. What the user said is then all that both sides have."""
+    return hashed(b"handoff", *filter(None, (message.gist.words for message in messages if message.role == "user")))
 
 
-def hands_off(reply: Message) -> bool:
-    return any(call.name.startswith(_TRANSFERS) for call in reply.calls)
+def hands_off(names: Iterable[str]) -> bool:
+    return any(name.startswith(_TRANSFERS) for name in names)
 
 
 def opening_keys(messages: Iterable[Message]) -> Iterator[bytes]:

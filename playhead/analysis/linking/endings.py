@@ -44,13 +44,14 @@ class Ending(Struct, frozen=True, array_like=True, gc=False, eq=False):
     marks: tuple[bytes, ...] = ()
     last: LastMessage | None = None
     prior: bytes = b""  # the reply key of the turn before
-    opening: bytes = b""  # the setup and first message with which its conversation began
+    opening: tuple[bytes, ...] = ()  # the setup and first message with which its conversation began
     trace_id: bytes | None = None
     system: bytes = b""
     tools: bytes = b""
     exact_setup: bytes = b""
     api: str | None = None
     usage: Usage = Usage()
+    size: int = 0  # of a request that failed
 
     def all_keys(self) -> Iterator[bytes]:
         yield from {*self.keys, *self.proofs, *(key for call in self.calls for key in call.arguments)}
@@ -101,6 +102,13 @@ class Endings:
 
     def is_followed(self, ending: Ending) -> bool:
         return ending.step in self._followed
+
+    def descends(self, ending: Ending, ancestor: Ending) -> bool:
+        step: Ending | None = ending
+        for _ in range(len(self._by_step)):
+            if not step or (step := self.get(step.placement.parent)) is ancestor:
+                break
+        return step is ancestor
 
     def is_claimed(self, ending: Ending, tool_step: str) -> bool:
         return tool_step in self._claimed.get(ending.step, ())

@@ -38,6 +38,7 @@ class Trace(Struct, frozen=True):
     cue: bytes  # the last thing in that
     prefill: tuple[Gist, ...]  # an assistant turn that the reply goes on with
     conversation: str | None
+    size: int  # of the body
 
 
 def _with_turn(history: bytes, turn: Sequence[Gist]) -> bytes:
@@ -82,6 +83,7 @@ def trace_of(request: Request, prompt: Prompt, body: Cut) -> Trace:
         cue=cue,
         prefill=tuple(turn),
         conversation=prompt.conversation,
+        size=sum(map(len, body.pieces)),
     )
 
 

@@ -23,12 +23,12 @@ _CLOCK_SLACK = timedelta(milliseconds=50)
 _CLOSING = timedelta(milliseconds=250)  # a stream may close this long after its client has gone on
 _GROWTH_WINDOW = timedelta(hours=1)
 _HANDOFF_WINDOW = timedelta(seconds=30)
-_DELEGATES = re.compile(r"(?i)agent|delegat|task|spawn|worker|research|assistant|expert|(?<![a-z])ask")
+_DELEGATES = re.compile(r"(?i)agent|delegat|spawn|worker|^task$")
 _MOST_GROWN = 64  # every conversation of one message has the same stem, and each try hashes the text
 
 
-def opening_of(prompt: Prompt, setup: Setup) -> bytes:
-    return hashed(setup.system_digest, setup.tools_digest, squeezed(prompt.task or ""))
+def opening_of(prompt: Prompt, setup: Setup) -> tuple[bytes, ...]:
+    return hashed(setup.system_digest, setup.tools_digest), hashed(squeezed(prompt.task or ""))
 
 
 def shorter_key(trace: Trace, setup: Setup) -> bytes:
@@ -72,9 +72,7 @@ class _Search:
     def placement(self) -> Placement | None:
         failed = self._retried(self._trace.attempt)
         found = None if failed else self._continued()
-        if not failed and (too_long := self._retried(shorter_key(self._trace, self._setup))):
-            is_anothers = found and found[0].placement.run != too_long.placement.run
-            failed = None if is_anothers else too_long
+        failed = failed or self._shortened(found[0] if found else None)
         if failed:
             earlier = failed.placement
             return Placement(earlier.run, earlier.parent, failed.step, "retry", earlier.spawned_by)
@@ -94,7 +92,7 @@ class _Search:
         return [one for one in self._unfollowed(self._under(key)) if -_CLOSING <= self._now - one.at <= oldest]
 
     @functools.cached_property
-    def _opening(self) -> bytes:
+    def _opening(self) -> tuple[bytes, ...]:
         return opening_of(self._prompt, self._setup)
 
     def _retried(self, key: bytes) -> Ending | None:
@@ -102,16 +100,28 @@ class _Search:
         recent = (ending for ending in failures if -_CLOCK_SLACK <= self._now - ending.at <= _RETRY_WINDOW)
         return min(recent, key=lambda ending: ending.setup != self._trace.setup, default=None)
 
+    def _shortened(self, parent: Ending | None) -> Ending | None:
+        """A call that was too long, of which this is a shorter form. `parent` is what the history alone points to."""
+        failed = self._retried(shorter_key(self._trace, self._setup))
+        if not failed or self._trace.size >= failed.size:
+            return None
+        if parent:
+            return failed if self._endings.descends(failed, parent) else None
+        shares_a_turn = failed.prior and failed.prior == prior_of(self._prompt, self._trace)
+        return failed if shares_a_turn or (self._run and failed.placement.parent and not self._trace.turns) else None
+
     def _continued(self) -> tuple[Ending, str] | None:
         for key in self._trace.states:
             if candidates := self._under(key):
                 return candidates[-1], "state"
         if grown := self._grown():
             return grown, "history"
-        if handing_off := self._handed_off():
-            return handing_off, "handoff"
         latest, earlier = next(iter(self._trace.turns), None), self._trace.turns[1:]
-        if latest and (found := self._at(latest) or self._reworded(latest)):
+        found = (self._at(latest) or self._reworded(latest)) if latest else None
+        is_taken = not found or self._endings.is_followed(found[0])
+        if is_taken and (caller := self._handed_off(found[0].placement.run if found else None)):
+            return caller, "handoff"
+        if found:
             return found
         further_back = next(filter(None, map(self._at, earlier)), None) or self._named_in_prose()
         if latest and (cut_off := self._same_reply(latest, further_back and further_back[0].placement.run)):
@@ -140,12 +150,13 @@ class _Search:
         longest = max((ending.last.length for ending in grown if ending.last), default=0)
         return self._best([ending for ending in grown if ending.last and ending.last.length == longest], set())
 
-    def _handed_off(self) -> Ending | None:
+    def _handed_off(self, likely_run: str | None) -> Ending | None:
         messages, setup = self._prompt.messages, (self._setup.system_digest, self._setup.tools_digest)
         if not messages or any(message.calls or message.results for message in messages):
             return None
         callers = self._open(clues.handoff_key(messages), _HANDOFF_WINDOW)
-        return next((one for one in callers if (one.system, one.tools) != setup and one.opening != self._opening), None)
+        others = (one for one in callers if (one.system, one.tools) != setup and one.opening != self._opening)
+        return min(others, key=lambda one: one.placement.run != likely_run, default=None)
 
     def _at(self, turn: Turn) -> tuple[Ending, str] | None:
         """The step that gave this turn: by the history up to it, or else by its calls' ids."""
@@ -216,5 +227,8 @@ class _Search:
         """A model often passes its user's words on to a search. Another user who says them is not its sub-agent."""
         if caller.opening == self._opening:
             return False
-        is_the_same_agent = self._prompt.tools and caller.tools == self._setup.tools_digest
-        return bool(self._run or not is_the_same_agent or _DELEGATES.search(call.name))
+        if self._run or not self._prompt.tools or caller.tools != self._setup.tools_digest:
+            return True
+        # The caller's own tools: this may be the same agent, with a prompt that names its user.
+        is_the_same = caller.system == self._setup.system_digest or caller.opening[1:] == self._opening[1:]
+        return not is_the_same or bool(_DELEGATES.search(call.name))

@@ -43,7 +43,7 @@ def is_out_of_steps(told: str) -> bool:
 
 def answers_in_code(reply: str) -> bool:
     """A code agent's last block is never echoed, so that it ran is known only from the silence after it."""
-    return "final_answer(" in reply
+    return "final_answer(" in reply and ("<code>" in reply or "```" in reply)
 
 
 def blamed_call(error: str) -> ToolCall | None:

@@ -39,9 +39,10 @@ _LONGEST_TASK = 500
 _KEPT_PROMPT_BYTES = 48 * 2**20  # counted as whole bodies, though prompts share most of their messages
 _PROMPT_OVERHEAD = 3000
 _LOOP_COUNT = 3
-_END = 1000  # characters; fewer would often be all template
 _PASSING = (PlayheadError, OSError, MemoryError)  # from `recall`: they say nothing of the call, which is read again
-_URGING = re.compile(r"(?i)\b(?:continue|go on|keep going|carry on|resume|cut off|truncated|limit)\b|继续|繼續|接着")
+_URGING = re.compile(
+    r"(?i)\b(?:continue|go on|keep going|carry on|resume|cut off|truncated|token limit)\b|继续|繼續|接着"
+)
 
 
 @contextlib.contextmanager
@@ -72,8 +73,8 @@ class Opening(Struct, frozen=True, kw_only=True):
     size: int | None
     last: LastMessage | None
     prior: bytes
-    handoff: bytes
-    first: bytes  # how its conversation began
+    handoff: bytes | None
+    first: tuple[bytes, ...]  # how its conversation began
 
 
 class RequestReader:
@@ -139,7 +140,7 @@ class RequestReader:
             last=echoes.last_message(prompt, trace),
             prior=linker.prior_of(prompt, trace),
             first=parent.opening if parent else linker.opening_of(prompt, setup),
-            handoff=clues.handoff_key(prompt.messages),
+            handoff=clues.handoff_key(prompt.messages) if clues.hands_off(tool.name for tool in prompt.tools) else None,
         )
         with losing_only_findings(exchange.id):
             return replace(opening, facts=self._facts(api, prompt, opening, news))
@@ -152,7 +153,6 @@ class RequestReader:
         facts = Facts(
             asked=opening.trace.attempt.hex()[:12],
             heard=label(without_counters(heard[:200]), without_counters(heard[-200:]), heard[200:-200]),
-            ends=(label(heard[:_END]), label(heard[-_END:])) if len(heard) >= _END and not parent else (),
             quotes_the_last=latest is not None and echoes.quotes(squeezed(heard), latest),
             goes_on=parent is not None and bool(opening.trace.prefill or parent.calls or _URGING.search(heard[:300])),
             loop_count=settings.loop_count or _LOOP_COUNT,

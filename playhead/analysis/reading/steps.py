@@ -128,7 +128,9 @@ class StepReader:
             notes=notes,
             answers=tuple(answers),
             side_effects=tuple(side_effects),
-            may_answer=options.needs_a_tool and not any(_is_answer(tool.name, opening) for tool in options.tools),
+            may_answer=options.needs_a_tool
+            and not side_effects
+            and not any(_is_answer(tool.name, opening) for tool in options.tools),
             title="" if step.module or step.tool_calls else clipped(opening.setup.system, 40),
         )
 
@@ -198,11 +200,12 @@ def _ending(step: Step, opening: Opening, exchange: Exchange, reply: Reply) -> E
     trace_id = clues.trace_id_of(exchange.request.headers)
     bare = Ending(step.id, opening.placement, step.ended_at, keys, trace.setup, trace_id=trace_id)
     if not _has_spoken(step):
-        return bare
+        return replace(bare, prior=opening.prior, size=trace.size) if step.error else bare
+    handoff = opening.handoff if clues.hands_off(call.name for call in calls) else None
     unique = (clues.id_key(call.id) for call in calls if call.id and clues.is_unique(call.id.replace(call.name, "")))
     return replace(
         bare,
-        keys=(*keys_after(trace, reply), *[opening.handoff] * clues.hands_off(reply.message)),
+        keys=(*keys_after(trace, reply), *filter(None, [handoff])),
         proofs=(*unique, *clues.signature_keys(reply.message)),
         calls=tuple(
             OpenCall(

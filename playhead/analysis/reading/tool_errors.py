@@ -53,7 +53,9 @@ _OPENINGS = re.compile(
     re.VERBOSE,
 )
 _NONE = r"(?:0|none|null|nil|false|n/a|no errors?|无|没有)"
-_NONE_OF_IT = re.compile(rf"(?i)\W*\w+\s*[:：]\s*{_NONE}\s*(?:[,;，；。\n]|\.?\Z)")  # as in "Failed: 0, Passed: 12"
+_NONE_OF_IT = re.compile(  # as in "Failed: 0, Passed: 12"
+    r"(?i)\W*(?:(?:failed|failure|失败)\s*[:：]\s*0|(?:error|错误|异常)\s*[:：]\s*(?:none|无))\s*(?:[,;，；。]|\.?\Z)"
+)
 _MESSAGE_KEYS = ("msg", "message", "errmsg", "detail")
 
 

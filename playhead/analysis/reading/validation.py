@@ -16,6 +16,7 @@ _MOST_TOOLS = 500
 _MOST_PROBLEMS = 5
 _DEEPEST_IN_A_UNION = 8  # each level of a union that refers to itself multiplies the work
 _GEMINI_TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")  # as its enum numbers them
+_JSON_TYPES = {bool: ["boolean"], int: ["integer", "number"], float: ["number"], list: ["array"], dict: ["object"]}
 _UNIONS = ("anyOf", "oneOf")
 _REFERS = re.compile(r'"\$(?:ref|dynamicRef|recursiveRef)":')
 _SCHEMA_MAPS = ("properties", "$defs", "definitions")
@@ -60,10 +61,9 @@ class Schemas:
 def _problem(error: "ValidationError") -> Problem:
     place = ".".join(map(str, error.instance_path))
     rule = "/".join(map(str, error.schema_path)) + getattr(error.kind, "property", "")
-    is_spelled = isinstance(error.instance, str) and jsontext.loads_or_none(error.instance) is not None
-    coercible = error.kind.name in ("type", "anyOf") and (
-        is_spelled or not isinstance(error.instance, str | dict | list)
-    )
+    meant = jsontext.loads_or_none(error.instance) if isinstance(error.instance, str) else None
+    fits = not set(_JSON_TYPES.get(type(meant), ())).isdisjoint(getattr(error.kind, "types", ()))
+    coercible = fits or (error.kind.name == "anyOf" and isinstance(meant, int | float))
     return Problem(f"{place}: {error.message}" if place else error.message, rule, coercible)
 
 
