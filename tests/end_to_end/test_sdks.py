@@ -60,3 +60,11 @@ def test_each_sdk_shows_playheads_own_error(served):
             client.models.generate_content(model="m", contents="Hello")
     run = served.api("runs/last")
     assert (run["status"], run["steps"][-1]["status"]) == ("failed", 502)
+
+
+def test_a_session_header_makes_one_run_of_calls_that_share_no_history(served):
+    def run_of(text, session):
+        reply = served.post("/openai/chat/completions", question(text), {"X-Claude-Code-Session-Id": session})
+        return served.api(f"steps/{reply.step}")["run"]
+
+    assert run_of("Write a title", "one") == run_of("Fix the bug", "one") != run_of("Fix the bug", "two")

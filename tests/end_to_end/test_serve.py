@@ -111,3 +111,6 @@ def test_a_store_that_is_down_touches_no_traffic_and_catches_up(workspace, upstr
         store.up = True
         found = workspace.cli("runs", "-q", "订\\酒", "--json", PLAYHEAD_STORE_URL=store.url).stdout
         assert [run["step_count"] for run in json.loads(found)["runs"]] == [6]
+        workspace.cli("reindex", PLAYHEAD_STORE_URL=store.url)
+        figures = json.loads(workspace.cli("stats", "--json", PLAYHEAD_STORE_URL=store.url).stdout)
+        assert [model["calls"] for model in figures["models"]] == [6]

@@ -17,6 +17,12 @@ from support.builders import START, exchange
 from support.provider import call, completion
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
+BOOKING = {
+    "type": "object",
+    "properties": {"city": {"type": "string"}, "nights": {"$ref": "#/$defs/count"}},
+    "required": ["city"],
+    "$defs": {"count": {"type": "integer", "minimum": 1}},
+}
 
 
 def tool(name, parameters=CITY, description=""):
