@@ -52,6 +52,7 @@ def _shown(tag: str | None) -> str:
 def _sections(found: "Stats") -> Iterator[_Section]:
     from playhead.analysis.wording import share
     from playhead.cli.tables import local_time
+    from playhead.schemas.stats import MALFORMED_LIMIT
 
     statuses = ("clean", "recovered", "degraded", "incomplete", "failed", "running")
     yield (
@@ -75,7 +76,7 @@ def _sections(found: "Stats") -> Iterator[_Section]:
             share(tool.failed, tool.returned),
             share(tool.recovered, tool.failed),
         )
-        flag = "over 5% malformed: check its description and schema" * tool.flagged
+        flag = f"over {MALFORMED_LIMIT:.0%} malformed: check its description and schema" * tool.flagged
         tools.append((tool.tag, (tool.name[:50] or "(unnamed)", f"{tool.calls:,}", *shares, flag)))
     yield ("TOOL", "CALLS", "MALFORMED", "FAILED", "RECOVERED", ""), list(tools)
     yield ("GATE", "PASSED"), [(gate.tag, (gate.name[:50], share(gate.passed, gate.checks))) for gate in found.gates]

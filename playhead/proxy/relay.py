@@ -3,21 +3,18 @@
 import asyncio
 import logging
 
-from cachetools import LRUCache
 from msgspec.structs import replace
 
 from playhead.journal.capture import Capture
-from playhead.journal.entries import Entry, Noted, Sink
+from playhead.journal.entries import Entry, Sink
 from playhead.journal.scrub import Scrubber
 from playhead.proxy import asgi, guard
-from playhead.proxy.checks import CHECKS, OWN_ROUTES, check_event
+from playhead.proxy.checks import OWN_ROUTES, Checks
 from playhead.proxy.neighbour import RECORDED_HEADER, Neighbour
 from playhead.proxy.passage import Passage
 from playhead.proxy.source import Call, Source
 from playhead.proxy.targets import BadTargetError, Target, parse_target, with_missing_version
 from playhead.schemas.config import Config
-from playhead.schemas.errors import PlayheadError
-from playhead.schemas.events import LARGEST_POST
 from playhead.schemas.exchange import Exchange, Labels, Request, header, new_id, now
 from playhead.wire.apis import DIALECTS, api_of
 from playhead.wire.errors import error_body
@@ -28,7 +25,6 @@ log = logging.getLogger(__name__)
 # Set anew for the upstream's connection. `expect` was answered when the body was read.
 _NOT_FORWARDED = ("host", "content-length", "expect")
 _WORTH_A_THREAD = 2**20
-_MOST_SECRETS = 200
 
 
 class _RefusedError(Exception):
@@ -61,20 +57,18 @@ class Relay:
         self._scrubber = scrubber
         self._recorded_mark = announced and (RECORDED_HEADER.encode(), announced.secret.encode())
         self._limit = config.proxy.max_body_bytes
-        self._secrets: LRUCache[str, None] = LRUCache(_MOST_SECRETS)  # a gate's evidence may quote a call's error
+        self._checks = Checks(sink, scrubber)
         self.refused = 0
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         try:
             target = self._admit(scope)
-            body = await self._read(receive, target)
-            if target.upstream == OWN_ROUTES and body is not None:
-                self._take_event(scope["method"], target, body)
-                await send({"type": "http.response.start", "status": 204, "headers": []})
-                await send({"type": "http.response.body", "body": b""})
+            if target.upstream == OWN_ROUTES:
+                await self._checks.take(scope["method"], target.path, self._run or target.labels.run, receive, send)
                 return
+            body = await self._read(receive)
         except _RefusedError as refusal:
-            self.refused += f"/{OWN_ROUTES}/" not in scope["path"]
+            self.refused += 1
             asked = Request(scope["method"], scope["path"], asgi.decoded(scope["headers"]))
             error = error_body(api_of(asked), refusal.status, refusal.code, refusal.message)
             await asgi.respond(send, refusal.status, error, [(b"x-should-retry", b"false")])
@@ -102,35 +96,21 @@ class Relay:
             target = parse_target(asgi.text_of(scope["raw_path"]), asgi.text_of(scope["query_string"]), ours)
         except BadTargetError as error:
             raise _RefusedError(400, "bad_request", str(error)) from None
-        if target.upstream != OWN_ROUTES and target.upstream not in self._config.upstreams:
+        if target.upstream not in self._config.upstreams and target.upstream != OWN_ROUTES:
             urls = ", ".join(f"http://{host}/{name}" for name in self._config.upstreams)
             advice = f"The base URLs are {urls}. Add another with --upstream NAME=URL."
             raise _RefusedError(404, "unknown_upstream", f"no upstream is named '{target.upstream[:40]}'. {advice}")
-        if int(headers.get(b"content-length", 0)) > self._limit_for(target):
-            raise self._too_large(target)
+        if int(headers.get(b"content-length", 0)) > self._limit:
+            raise self._too_large()
         return target
 
-    def _take_event(self, method: str, target: Target, body: bytes) -> None:
-        if (method, target.path.partition("?")[0].rstrip("/")) != ("POST", CHECKS):
-            raise _RefusedError(404, "unknown_route", f"a gate's result goes to POST /{OWN_ROUTES}{CHECKS}.")
+    async def _read(self, receive: asgi.Receive) -> bytes | None:
         try:
-            event = check_event(body, self._run or target.labels.run, self._scrubber or Scrubber(self._secrets))
-        except PlayheadError as error:
-            raise _RefusedError(400, "bad_request", str(error)) from None
-        self._sink.append(Noted(event))
-
-    def _limit_for(self, target: Target) -> int:
-        return LARGEST_POST if target.upstream == OWN_ROUTES else self._limit
-
-    async def _read(self, receive: asgi.Receive, target: Target) -> bytes | None:
-        try:
-            return await asgi.read_body(receive, self._limit_for(target))
+            return await asgi.read_body(receive, self._limit)
         except asgi.TooLargeError:
-            raise self._too_large(target) from None
+            raise self._too_large() from None
 
-    def _too_large(self, target: Target) -> _RefusedError:
-        if target.upstream == OWN_ROUTES:
-            return _RefusedError(413, "request_too_large", "an event may have 1 MB. Shorten its evidence.")
+    def _too_large(self) -> _RefusedError:
         message = (
             f"the request is over the limit of {self._config.proxy.max_body_mb} MB. "
             "Raise max_body_mb under [proxy] in playhead.toml."
@@ -171,7 +151,7 @@ class Relay:
             await asyncio.to_thread(capture.open, exchange)
         else:
             capture.open(exchange)
-        self._secrets.update(dict.fromkeys(scrubber.learned if not self._scrubber else ()))
+        self._checks.learn(scrubber)
         call = Call(target.upstream, upstream.url, outgoing)
         passage = Passage(capture, receive, send, exchange.usage_added)
         await passage.carry(self._source, call)

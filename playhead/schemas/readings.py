@@ -9,6 +9,8 @@ from msgspec import Struct
 
 from playhead.schemas.runs import Class, Step
 
+LOOP_COUNT = 3
+
 
 class Note(Struct, frozen=True, omit_defaults=True):
     """A finding that one exchange shows by itself. Whether the run got over it is settled later."""
@@ -53,7 +55,7 @@ class Facts(Struct, frozen=True, omit_defaults=True, kw_only=True):
     complaint: str | None = None  # the agent tells the model that it could not parse the last reply
     timed_out: bool = False  # the client left at the time limit that it had announced
     title: str = ""  # the start of its system prompt, if it has no module
-    loop_count: int = 3
+    loop_count: int = LOOP_COUNT
     advice: tuple[str, ...] = ()  # the kinds that are to change no status
     notes: tuple[Note, ...] = ()
 

@@ -24,7 +24,7 @@ from playhead.analysis.reading.tool_errors import last_words
 from playhead.schemas.events import Checked, Scored
 from playhead.schemas.exchange import Event
 from playhead.schemas.process import Exited
-from playhead.schemas.readings import Facts, Reading, exchange_of
+from playhead.schemas.readings import LOOP_COUNT, Reading, exchange_of
 from playhead.schemas.runs import Finding, Gate, RunSummary, Score, Status, Step
 
 _DYING = timedelta(seconds=3)  # a call left this close to a crash is its effect
@@ -64,7 +64,7 @@ class Tally:
         self._last: Step | None = None  # the latest to begin, of the model calls if there are any
         self._latest: datetime | None = None  # when the latest step began
         self._nearest: str | None = None  # the step that a gate is about unless it names one
-        self._loop_count = Facts().loop_count
+        self._loop_count = LOOP_COUNT
 
     def __len__(self) -> int:
         """Its size in memory, counted in steps."""

@@ -25,7 +25,7 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import findable_text, squeezed
 from playhead.schemas.pieces import Cut
-from playhead.schemas.readings import Facts, Note
+from playhead.schemas.readings import LOOP_COUNT, Facts, Note
 from playhead.schemas.runs import Api, Placement
 from playhead.wire.apis import api_of
 from playhead.wire.dialect import Prompt
@@ -38,7 +38,6 @@ Recall = Callable[[str, str], tuple[Exchange, Cut] | None]  # a step's request, 
 _LONGEST_TASK = 500
 _KEPT_PROMPT_BYTES = 48 * 2**20  # counted as whole bodies, though prompts share most of their messages
 _PROMPT_OVERHEAD = 3000
-_LOOP_COUNT = 3
 _PASSING = (PlayheadError, OSError, MemoryError)  # from `recall`: they say nothing of the call, which is read again
 _URGING = re.compile(
     r"(?i)\b(?:continue|go on|keep going|carry on|resume|cut off|truncated|token limit)\b|继续|繼續|接着"
@@ -155,7 +154,7 @@ class RequestReader:
             heard=label(without_counters(heard[:200]), without_counters(heard[-200:]), heard[200:-200]),
             quotes_the_last=latest is not None and echoes.quotes(squeezed(heard), latest),
             goes_on=parent is not None and bool(opening.trace.prefill or parent.calls or _URGING.search(heard[:300])),
-            loop_count=settings.loop_count or _LOOP_COUNT,
+            loop_count=settings.loop_count or LOOP_COUNT,
             advice=settings.advice or (),
         )
         if failed := self._endings.get(placement.retry_of):  # the first try has told all the rest
