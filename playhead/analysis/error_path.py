@@ -73,7 +73,8 @@ def _tool_tries(run: Run, first: Step, cause: Finding) -> Iterator[PathLink]:
     said = {one.step: one for one in reversed(run.findings) if one.kind in _ABOUT_A_CALL}
     by_id, failed_turns = {step.id: step for step in run.steps}, {first.parent}
     for step in run.steps[first.n :]:
-        if not step.tool or step.parent == first.parent or step.tool.state == "answer":
+        is_beside = first.parent and step.parent == first.parent and not step.retry_of
+        if not step.tool or is_beside or step.tool.state == "answer":
             continue
         asker = by_id.get(step.parent or "")
         shown = call_text(step.tool.name, step.tool.arguments)
@@ -104,7 +105,9 @@ def _echo(run: Run, tool: Step) -> Iterator[PathLink]:
     if carriers:
         later = f", and it stayed in the history for {counted(len(carriers) - 1, 'more turn')}" * (len(carriers) > 1)
         told = "the error" if run.cause and run.cause.kind == "tool_error" else f"“{clipped(tool.error.message, 100)}”"
-        yield PathLink("echo", carriers[0].id, f"the model was told {told}{later}")
+        # A framework may have told it something else, or nothing of the error.
+        what = "got the call's outcome" if tool.tool and tool.tool.exchanges else f"was told {told}"
+        yield PathLink("echo", carriers[0].id, f"the model {what}{later}")
 
 
 def _passed_up(run: Run, step: Step) -> Iterator[PathLink]:

@@ -1,6 +1,6 @@
 """Puts a whole run together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 
 from msgspec.structs import asdict, replace
@@ -8,22 +8,28 @@ from msgspec.structs import asdict, replace
 from playhead.analysis.error_path import error_path
 from playhead.analysis.judging.tally import Tally
 from playhead.analysis.reading.steps import StepReader
-from playhead.analysis.tool_steps import all_steps
+from playhead.analysis.tool_steps import LongResults, all_steps
 from playhead.schemas.config import Config
 from playhead.schemas.exchange import Event
 from playhead.schemas.readings import Reading
 from playhead.schemas.recording import Recording
-from playhead.schemas.runs import Run
+from playhead.schemas.runs import Run, Step, numbers_by_id
 
 
 def read_run(recording: Recording, config: Config, now: datetime) -> Run:
     """A run straight from its recording, with no store."""
-    return assemble_run(recording.run, _readings(recording, config), recording.events, recording.pieces(), now)
+    replies = {call.id: call.response.body for call, _ in recording.calls() if call.response}
+    long = LongResults(recording.pieces(), replies)
+    return assemble_run(recording.run, _readings(recording, config), recording.events, long, now)
+
+
+def shape_of(recording: Recording) -> tuple[Step, ...]:
+    """Its steps with what no setting changes: their numbers, links and calls."""
+    return all_steps(_readings(recording, Config(), shape_only=True), LongResults())
 
 
 def numbers_of(recording: Recording) -> dict[str, int]:
-    """Each step's `n`, which no setting changes."""
-    return {step.id: step.n for step in all_steps(_readings(recording, Config(), shape_only=True), {})}
+    return numbers_by_id(shape_of(recording))
 
 
 def _readings(recording: Recording, config: Config, shape_only: bool = False) -> list[Reading]:
@@ -32,17 +38,16 @@ def _readings(recording: Recording, config: Config, shape_only: bool = False) ->
 
 
 def assemble_run(
-    id: str, readings: Sequence[Reading], events: Sequence[Event], pieces: Mapping[bytes, bytes], now: datetime
+    id: str, readings: Sequence[Reading], events: Sequence[Event], long: LongResults, now: datetime
 ) -> Run:
-    """`pieces` are those that hold the long tool results."""
     tally = Tally(id)
     tally.add(readings, events)
     summary = tally.summary()
     findings = tuple(tally.findings(quiet=not summary.waits(now)))
-    cut = {finding.step for finding in findings if finding.kind == "stream_cut"}
+    cut = {finding.step for finding in findings if finding.kind in ("stream_cut", "unanswered_call")}
     steps = (
         replace(step, cancelled=True) if step.error and step.error.kind == "abandoned" and step.id not in cut else step
-        for step in all_steps(readings, pieces)
+        for step in all_steps(readings, long)
     )
     run = Run(
         **asdict(summary.as_of(now)),

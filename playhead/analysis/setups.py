@@ -24,6 +24,7 @@ class Setup(Struct, frozen=True):
     exact: bytes  # but a prompt cache minds both
     system_bytes: int
     tool_bytes: int  # of those that the model is shown
+    size: int  # all of it, in characters
 
     @property
     def version(self) -> str | None:
@@ -33,6 +34,20 @@ class Setup(Struct, frozen=True):
 def spelling(tool: Tool) -> str:
     described = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return json.dumps(described, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
+
+
+def setup_of(system: str, tools: tuple[Tool, ...]) -> Setup:
+    spelled = [spelling(tool) for tool in tools]
+    return Setup(
+        system=system,
+        tools=tools,
+        system_digest=named(without_the_clock(system)),
+        tools_digest=named(*sorted(map(without_the_clock, spelled))),
+        exact=named(system, *spelled),
+        system_bytes=_size(system),
+        tool_bytes=sum(_size(said) for said, tool in zip(spelled, tools, strict=True) if not tool.deferred),
+        size=len(system) + sum(map(len, spelled)),
+    )
 
 
 class Setups:
@@ -49,17 +64,8 @@ class Setups:
         key = (*map(id, system), *map(id, prompt.tools))
         if known := self._known.get(key):
             return known[0]
-        text, spelled = "\n\n".join(map(_paragraphs, system)), [spelling(tool) for tool in prompt.tools]
-        setup = Setup(
-            system=text,
-            tools=prompt.tools,
-            system_digest=named(without_the_clock(text)),
-            tools_digest=named(*sorted(map(without_the_clock, spelled))),
-            exact=named(text, *spelled),
-            system_bytes=_size(text),
-            tool_bytes=sum(_size(said) for said, tool in zip(spelled, prompt.tools, strict=True) if not tool.deferred),
-        )
-        if (size := len(text) + sum(map(len, spelled)) + _ENTRY_OVERHEAD) <= _CACHE_BYTES:
+        setup = setup_of("\n\n".join(map(_paragraphs, system)), prompt.tools)
+        if (size := setup.size + _ENTRY_OVERHEAD) <= _CACHE_BYTES:
             self._known[key] = setup, system, size
         return setup
 

@@ -1,5 +1,6 @@
 """A run as a conversation: at each step, only what is new."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -10,11 +11,13 @@ from playhead.analysis.error_path import PLAIN_ERRORS
 from playhead.analysis.outline import outline
 from playhead.analysis.reading.tool_errors import failure_in
 from playhead.schemas import jsontext
+from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import Media, Message, Other, Part, Refusal, Text, Thinking, ToolCall, ToolResult
 from playhead.schemas.pieces import Cut
 from playhead.schemas.process import Exited
-from playhead.schemas.recording import Recording
+from playhead.schemas.recording import Recording, with_request_body
 from playhead.schemas.runs import Finding, Gate, Run, Step, ToolUse
+from playhead.wire import mcp
 from playhead.wire.dialect import Prompt
 from playhead.wire.prompts import PromptReader
 
@@ -82,12 +85,17 @@ class _News:
         self._reader = PromptReader()
         self._names = {call.id: call.name for step in run.steps for call in step.tool_calls}
         self._told = {(step.parent, step.tool.result) for step in run.steps if step.tool}  # in a tool step already
+        self._seen = {
+            (step.parent, _letters(step.tool.result)) for step in run.steps if step.tool and step.tool.exchanges
+        }
         self._before: dict[str | None, tuple[list[Message], list[str], str]] = {}
 
     def turn(self, step: Step) -> Turn:
         call = self._recording.call(step.id)
         assert call
         exchange, body = call
+        if step.rpc and (brief := _brief_turn(step, exchange, body)):
+            return brief
         prompt = self._reader.read(step.api, exchange.request, body) if step.api else Prompt()
         system, tools = _system(prompt), [tool.name for tool in prompt.tools]
         self._before[step.id] = system, tools, prompt.messages[-1].text if prompt.messages else ""
@@ -96,17 +104,38 @@ class _News:
         if old_text and len(new) == 1 and new[0].text != old_text and new[0].text.startswith(old_text):
             new = [Message(new[0].role, (Text(new[0].text[len(old_text) :].strip()),))]  # it has grown in place
         lines = _lines([*(message for message in system if message not in old_system), *new], self._names)
-        is_told = [line.kind in ("result", "error") and (step.parent, line.text) in self._told for line in lines]
-        sent = [line for line, told in zip(lines, is_told, strict=True) if not (told and step.parent)]
+        sent = [line for line in lines if not (step.parent and self._is_told(step.parent, line))]
         if not prompt.messages and not step.retry_of:
             sent = _raw("request", body, self._clip)
         received = _received(step, exchange.response.body if exchange.response else b"", self._clip)
         said = [line for line in received if step.error or line.kind != "call"]
         return Turn(step, sent, tools if tools != old_tools else [], said)
 
+    def _is_told(self, parent: str, line: Line) -> bool:
+        """What the model got of a result is shown if it is not what the tool returned."""
+        if line.kind not in ("result", "error"):
+            return False
+        return (parent, line.text) in self._told or (bool(self._seen) and (parent, _letters(line.text)) in self._seen)
+
+
+def _letters(text: str | None) -> str:
+    """The same for a value as JSON and as Python prints it."""
+    return re.sub(r"[\W_]+|none|null", "", (text or "").casefold())
+
+
+def _brief_turn(step: Step, exchange: Exchange, body: Cut) -> Turn | None:
+    """MCP's handshakes and lists are in every run, and tell little. Their bodies are a click away."""
+    rpc = mcp.rpc_of(with_request_body(exchange, body.join()).request)
+    if not rpc or rpc.role is mcp.Role.WORK:
+        return None
+    listed = mcp.tools_in(exchange.response.body) if exchange.response and step.version else ()
+    return Turn(step, [], [tool.name for tool in listed], [])
+
 
 def _tool_turn(step: Step, use: ToolUse) -> Turn:
-    result = [] if use.result is None else [Line("error" if step.error else "result", use.result)]
+    result = (
+        [] if use.result is None else [Line("error" if step.error and not step.cancelled else "result", use.result)]
+    )
     return Turn(step, [] if use.arguments is None else [_call(None, use.arguments)], [], result)
 
 

@@ -5,7 +5,8 @@ import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from playhead.schemas.runs import FanOut, Finding, Floor, RunSummary, Score, Step, Usage
+from playhead.schemas.exchange import STDIO
+from playhead.schemas.runs import FanOut, Finding, Floor, RunSummary, Score, Step, ToolUse, Usage
 
 UNKNOWN = "unknown"
 
@@ -95,10 +96,7 @@ def run_facts(run: RunSummary) -> list[str]:
 
 def step_facts(step: Step) -> list[str]:
     if step.tool:
-        states = {"answer": ["the model's answer"], "unanswered": ["no result"]}
-        return states.get(
-            step.tool.state, ["failed (a guess from its text)" if step.tool.guess else "failed"] * bool(step.error)
-        )
+        return _tool_facts(step, step.tool)
     # A gap holds the tools, the agent's own work and any wait, so it is no one tool's duration.
     facts = [f"after a gap of {duration(step.gap_ms)}"] if step.gap_ms is not None else []
     if step.in_flight:
@@ -107,6 +105,8 @@ def step_facts(step: Step) -> list[str]:
     facts += ["cancelled"] * step.cancelled
     if step.streamed and step.first_token_ms is not None:
         facts.append(f"first token {duration(step.first_token_ms)}")
+    if step.method == STDIO:
+        return facts
     if step.kind != "model" or (step.status or 0) >= 300:
         return [*facts, *([f"status {step.status}"] if step.status else [])]
     details = (
@@ -116,6 +116,18 @@ def step_facts(step: Step) -> list[str]:
     )
     inside = ", ".join(f"{number:,} {what}" for number, what in details if number)
     return facts + _spending(tokens(step.usage) + (f" ({inside})" if inside else ""), dollars(step.cost_usd))
+
+
+def _tool_facts(step: Step, use: ToolUse) -> list[str]:
+    ways = {"mcp": f"MCP server {step.upstream}", "hook": "hooked", "http": clipped(address(step), 100)}
+    facts = [ways[use.seen]] if use.seen in ways else []
+    if step.in_flight:
+        return [*facts, "in flight"]
+    facts += [duration(step.latency_ms)] if step.latency_ms is not None else []
+    if use.state != "returned":
+        return [*facts, "the model's answer" if use.state == "answer" else "no result"]
+    failure = "cancelled" if step.cancelled else "failed (a guess from its text)" if use.guess else "failed"
+    return facts + [failure] * bool(step.error)
 
 
 def _spending(used: str, cost: str) -> list[str]:
@@ -156,7 +168,11 @@ def score_text(score: Score) -> str:
 def step_name(step: Step) -> str:
     if step.tool:
         return clipped(step.tool.name, 100) or "a tool"
-    return step.model or step.api or f"{step.method} /{step.upstream}{step.path}"
+    return step.model or step.api or (f"{step.upstream} {step.rpc}" if step.rpc else address(step))
+
+
+def address(step: Step) -> str:
+    return f"{step.method} /{step.upstream}{step.path}"
 
 
 def odd_ending(step: Step) -> bool:

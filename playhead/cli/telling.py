@@ -58,7 +58,7 @@ def transcript_lines(transcript: Transcript) -> Iterator[str]:
 
 def _turn_lines(turn: Turn, numbers: dict[str, int]) -> Iterator[str]:
     step = turn.step
-    module = [step.module] if step.module and not step.tool else []
+    module = [step.module] if step.module and not (step.tool or step.rpc) else []
     facts = ", ".join([*module, *wording.step_links(step, numbers), *wording.step_facts(step)])
     yield f"{step.n}. {'tool ' * bool(step.tool)}{wording.step_name(step)}{': ' * bool(facts)}{facts}"
     lines = [*[Line("tools", ", ".join(turn.tools))] * bool(turn.tools), *turn.sent, *turn.received]

@@ -99,9 +99,11 @@ def api_routes(recorder: RecorderService) -> APIRouter:
     def body(id: str, side: Literal["request", "response"]) -> Response:
         database = recorder.current()
         if (source := exchange_of(id)) != id:
-            raise NotFoundError(
-                f"step {id} is a tool call read from the history, and has no bodies. See step {source}."
-            )
+            if not (tool := reading.get_step(database, id).tool) or not tool.exchanges:
+                raise NotFoundError(
+                    f"step {id} is a tool call read from the history, and has no bodies. See step {source}."
+                )
+            id = tool.exchanges[-1]
         [exchange] = reading.get_recording(database, reading.stored_step(database, id).run, id).exchanges()
         if not (message := exchange.request if side == "request" else exchange.response):
             raise NotFoundError(f"step {id} has no response: it is in flight, or ended before one came.")

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from playhead.schemas.config import Price, Rules
 from playhead.schemas.exchange import Event, Exchange, Fault, Response
 from playhead.wire.apis import api_of
+from playhead.wire.mcp import is_listening
 from playhead.wire.replies import first_token_offset
 
 INTERRUPTED = Fault("interrupted", "Playhead stopped before the reply had ended")
@@ -82,6 +83,7 @@ def with_reply(exchange: Exchange, entry: Replied) -> Exchange:
             first_token_ms = next((ms for size, ms in entry.arrivals if size >= needed), entry.latency_ms)
     return replace(
         exchange,
+        arrivals=entry.arrivals if is_listening(exchange.request) else (),
         response=response,
         fault=entry.fault,
         latency_ms=entry.latency_ms,

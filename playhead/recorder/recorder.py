@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from playhead.analysis.linking.endings import REMEMBERED_STEPS
 from playhead.analysis.reading.requests import Opening
-from playhead.analysis.reading.steps import StepReader
+from playhead.analysis.reading.steps import StepReader, setup_in
 from playhead.journal.entries import Entry, Imported, Noted, Opened, Replied, Reread, Settled, interruption, with_reply
 from playhead.journal.folder import JournalFolder, Progress
 from playhead.journal.tail import Tail
@@ -185,8 +185,6 @@ class _Intake:
         body = cut(exchange.request.body)
         opening, prompt = self._reader.open(exchange, body, run, placement or self._tail.stored.placed.get(exchange.id))
         run, day = opening.placement.run, day_of(exchange)
-        if (version := opening.setup.version) and self._written.is_new_version(version, day):
-            self._batch.add_version(day, version, opening.setup)
         written = self._written.pieces(run, day)
         for hash, piece in zip(body.hashes, body.pieces, strict=True):
             if hash not in written:
@@ -198,6 +196,8 @@ class _Intake:
     def _store(self, call: _OpenCall) -> None:
         stored = StoredStep(call.exchange, call.layout, *self._reader.read(call.opening, call.exchange))
         self._batch.steps[call.exchange.id] = stored
+        if (version := stored.step.version) and self._written.is_new_version(version, day := day_of(call.exchange)):
+            self._batch.add_version(day, version, setup_in(call.opening, call.exchange))
         if self._importing and self._importing[0] == stored.step.run:
             self._importing[1][call.exchange.id] = stored.step
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from msgspec.structs import replace
 
 from playhead.analysis.judging.tally import Tally
-from playhead.analysis.reading.steps import StepReader
+from playhead.analysis.reading.steps import StepReader, setup_in
 from playhead.journal.entries import Reread
 from playhead.schemas.config import Config, Rules
 from playhead.schemas.readings import Reading
@@ -58,8 +58,8 @@ def read_again(database: Database, order: Reread, in_flight: Collection[str]) ->
                 if old.step.cost_usd is not None:  # prices change, and what a call cost does not
                     new = replace(new, step=replace(new.step, cost_usd=old.step.cost_usd, hints=old.step.hints))
                 batch.read_again(new, ending, versions[run, exchange.id])
-            if opening.setup.version:
-                batch.add_version(day_of(exchange), opening.setup.version, opening.setup)
+            if new.step.version:
+                batch.add_version(day_of(exchange), new.step.version, setup_in(opening, exchange))
             readings.append(new)
         tally = Tally(run)
         tally.add(readings, recording.events)

@@ -13,6 +13,9 @@ Moment = Annotated[datetime, Meta(tz=True)]
 
 REDACTED = "[playhead:redacted]"
 LONGEST_ID = 200
+STDIO, HOOK = "STDIO", "HOOK"  # in the place of a method: a line to an MCP server, and a call of a hooked function
+WITHIN_HEADER = "x-playhead-within"  # on such a call: the step of the hooked function that made it
+LEFT = ("abandoned", "interrupted")  # the faults that say nothing of the upstream
 
 
 def new_id() -> str:
@@ -79,6 +82,7 @@ class Exchange(Struct, frozen=True, omit_defaults=True):
     fault: Fault | None = None  # unreachable, stream_cut, abandoned or interrupted
     latency_ms: float | None = None
     first_token_ms: float | None = None
+    arrivals: tuple[tuple[int, float], ...] = ()  # of an MCP server's own stream: bytes and milliseconds so far
     redacted: bool = False  # a credential was replaced in a body
     usage_added: bool = False  # the proxy asked for the usage chunk, and the client never saw it
     replayed: bool = False  # a recording answered, so nothing was paid

@@ -3,7 +3,7 @@
 The facts are private. They are small, so that a run can be judged again without its requests.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -41,6 +41,18 @@ class Result(Struct, frozen=True, omit_defaults=True, kw_only=True):
     guess: bool = False
 
 
+class OnWire(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """Of an exchange that is a tool's call, or as plain HTTP may be one."""
+
+    seen: Literal["mcp", "http", "hook"]
+    words: str  # of the tool's name, or of the upstream's and the path
+    values: tuple[str, ...] = ()  # digests
+    resumes: bool = False
+    pauses: bool = False
+    side_effects: bool = False
+    is_clipped: bool = False  # its step has only the start of the result
+
+
 class Facts(Struct, frozen=True, omit_defaults=True, kw_only=True):
     asked: str = ""  # a digest of the history
     heard: str = ""  # and of its last message, less what is volatile
@@ -58,6 +70,8 @@ class Facts(Struct, frozen=True, omit_defaults=True, kw_only=True):
     loop_count: int = LOOP_COUNT
     advice: tuple[str, ...] = ()  # the kinds that are to change no status
     notes: tuple[Note, ...] = ()
+    wire: OnWire | None = None
+    background: bool = False  # an MCP client's stream or chatter, for which a run does not wait
 
 
 class Reading(Struct, frozen=True):

@@ -3,6 +3,7 @@
 None always means unknown. It is never written as 0.
 """
 
+from collections.abc import Iterable
 from datetime import datetime, timedelta
 from typing import Any, Literal, Self
 
@@ -37,7 +38,8 @@ class ToolUse(Struct, frozen=True, kw_only=True):
     name: str
     arguments: Any = None
     result: str | None = None
-    seen: Literal["history"] = "history"
+    seen: Literal["history", "mcp", "http", "hook"] = "history"
+    exchanges: tuple[str, ...] = ()  # the ids of those that carried it
     call_id: str | None = None
     state: Literal["returned", "unanswered", "answer"] = "returned"
     guess: bool = False  # that it failed is read from the result's text, and no flag says so
@@ -68,6 +70,7 @@ class Step(Struct, frozen=True, kw_only=True):
     upstream: str | None = None
     method: str | None = None
     path: str | None = None
+    rpc: str | None = None  # the MCP method
     in_flight: bool = False
     gap_ms: float | None = None  # since the step that it continues or repeats had ended
     latency_ms: float | None = None
@@ -101,6 +104,15 @@ class Step(Struct, frozen=True, kw_only=True):
     @property
     def ended_at(self) -> datetime:
         return self.started_at + timedelta(milliseconds=self.latency_ms or 0)
+
+
+def steps_by_id(steps: Iterable[Step]) -> dict[str, Step]:
+    """A tool step is also known by the ids of its exchanges."""
+    return {id: step for step in steps for id in (step.id, *(step.tool.exchanges if step.tool else ()))}
+
+
+def numbers_by_id(steps: Iterable[Step]) -> dict[str, int]:
+    return {id: step.n for id, step in steps_by_id(steps).items()}
 
 
 class Finding(Struct, frozen=True, kw_only=True):
@@ -208,7 +220,7 @@ class Run(RunSummary, frozen=True, kw_only=True):
 
     @property
     def numbers(self) -> dict[str, int]:
-        return {step.id: step.n for step in self.steps}
+        return numbers_by_id(self.steps)
 
 
 class RunPage(Struct, frozen=True):

@@ -131,10 +131,11 @@ def _exchange_row(stored: StoredStep, version: int) -> Row:
 
 def _step_row(reading: Reading, ending: Ending | None, version: int) -> Row:
     step = reading.step
-    texts = (step.text, step.reasoning, step.refusal, step.error and step.error.message)
+    texts = (step.text, step.reasoning, step.refusal, step.error and step.error.message, step.tool and step.tool.result)
     said: tuple[Part, ...] = (
         *(Text(text) for text in texts if text),
         *(ToolCall(call.id, call.name, call.arguments) for call in step.tool_calls),
+        *([ToolCall(None, step.tool.name, step.tool.arguments)] if step.tool else []),
     )
     return (
         *_key(step),

@@ -1,7 +1,7 @@
 """Reads steps, events and exchanges. `LIMIT 1 BY` picks each row's latest version, faster than FINAL does."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -9,13 +9,14 @@ from msgspec.structs import replace
 
 from playhead.analysis.linking.endings import Ending
 from playhead.analysis.runs import assemble_run
+from playhead.analysis.tool_steps import LongResults
 from playhead.schemas import jsontext
 from playhead.schemas.errors import NotFoundError
 from playhead.schemas.exchange import Event, Exchange, now
 from playhead.schemas.pieces import Cut, digest
 from playhead.schemas.readings import Facts, Reading, exchange_of
 from playhead.schemas.recording import Recording
-from playhead.schemas.runs import Run, Step
+from playhead.schemas.runs import Run, Step, steps_by_id
 from playhead.store.database import Database, Parameters, Row, StoreError, as_hex, moment
 
 IDS_PER_QUERY = 200  # a server takes parameters in the URL, which has a limit
@@ -60,14 +61,19 @@ def get_run(database: Database, id: str) -> Run:
     readings, events = readings_of(database, [id]), events_of(database, [id])
     if not readings and not events:
         raise NotFoundError(f"there is no run '{id}'. `playhead runs` lists them.")
-    return assemble_run(id, readings, events, _result_pieces(database, id, readings), now())
+    return assemble_run(id, readings, events, _long_results(database, id, readings), now())
 
 
-def _result_pieces(database: Database, run: str, readings: Iterable[Reading]) -> dict[bytes, bytes]:
+def _long_results(database: Database, run: str, readings: Sequence[Reading]) -> LongResults:
     wanted = list({result.piece for reading in readings for result in reading.facts.results if result.piece})
     among = "SELECT toFixedString(unhex(arrayJoin({ids:Array(String)})), 16)"
     sql = f"SELECT hash, body FROM pieces WHERE {_IN_RUN} AND hash IN ({among}) LIMIT 1 BY hash"
-    return {row[0]: row[1] for row in in_groups(database, sql, wanted, {"run": as_hex(run)})}
+    pieces = {row[0]: row[1] for row in in_groups(database, sql, wanted, {"run": as_hex(run)})}
+    clipped = [one.step.id for one in readings if one.facts.wire and one.facts.wire.is_clipped]
+    sql = f"SELECT id, response FROM exchanges WHERE {_IN_RUN} AND id IN {{ids:Array(String)}} {_LATEST}"
+    return LongResults(
+        pieces, {id.decode(): body for id, body in in_groups(database, sql, clipped, {"run": as_hex(run)})}
+    )
 
 
 def stored_step(database: Database, id: str) -> Step:
@@ -78,14 +84,16 @@ def stored_step(database: Database, id: str) -> Step:
 
 
 def get_step(database: Database, id: str) -> Step:
-    source = exchange_of(id)
-    run = stored_step(database, source).run
+    """By its own id, or by that of an exchange that carried it."""
+    run = stored_step(database, exchange_of(id)).run
     readings = readings_of(database, [run])
-    tellers = (one for one in readings if source != id and source in (one.step.id, one.step.parent))
-    for step in assemble_run(run, readings, (), _result_pieces(database, run, tellers), now()).steps:
-        if step.id == id:
-            return step
-    raise NotFoundError(_NO_STEP % id)
+    if not (step := steps_by_id(assemble_run(run, readings, (), LongResults(), now()).steps).get(id)):
+        raise NotFoundError(_NO_STEP % id)
+    if not step.tool:
+        return step
+    sources = {exchange_of(step.id), *step.tool.exchanges}
+    tellers = [one for one in readings if one.step.id in sources or one.step.parent == exchange_of(step.id)]
+    return steps_by_id(assemble_run(run, readings, (), _long_results(database, run, tellers), now()).steps)[id]
 
 
 def get_recording(database: Database, run: str, step: str | None = None, verify: bool = True) -> Recording:

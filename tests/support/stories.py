@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from playhead.analysis.judging.tally import Tally
 from playhead.analysis.reading.steps import StepReader
 from playhead.analysis.runs import assemble_run
+from playhead.analysis.tool_steps import LongResults
 from playhead.schemas.config import Config
 from playhead.schemas.events import Checked, Scored
 from playhead.schemas.exchange import Fault, Labels, new_id
@@ -45,6 +46,26 @@ class Story:
         sent = replace(exchange(body, reply, **more), latency_ms=seconds * 1000)
         self.exchanges.append(replace(sent, request=replace(sent.request, headers=tuple(dict(headers).items()))))
         return sent.id
+
+    def http(self, path, reply, body=b"", method="GET", upstream="trip", **more):
+        self.send(body, reply, path=path, **more)
+        sent = self.exchanges.pop()
+        self.exchanges.append(replace(sent, upstream=upstream, request=replace(sent.request, method=method)))
+
+    def rpc(self, method, params, status=200, seconds=0.1, **outcome):
+        head = {"jsonrpc": "2.0", "id": len(self.exchanges)}
+        self.http(
+            "", head | outcome, head | {"method": method, "params": params}, "POST", status=status, seconds=seconds
+        )
+
+    def mcp(self, name, arguments, text, is_error=False, **more):
+        result = {"content": [{"type": "text", "text": text}], "isError": is_error}
+        self.rpc("tools/call", {"name": name, "arguments": arguments}, result=result, **more)
+
+    def hooked(self, name, arguments, result=None, error=None, **more):
+        outcome = {"error": {"type": "ValueError", "message": error}} if error else {"result": result}
+        reply = b"" if "fault" in more else outcome
+        self.http("", reply, {"name": name, "arguments": arguments}, "HOOK", "_playhead", **more)
 
     def talk(self, task="Book a trip", system=None, tools=(), **options):
         return Talk(self, task, system, tools, options)
@@ -86,7 +107,11 @@ class Story:
         for id in dict.fromkeys(reading.step.run for _, reading in states):
             own = [(time, [reading], []) for time, reading in states if reading.step.run == id]
             final = list({readings[0].step.id: readings[0] for _, readings, _ in own}.values())
-            runs.append(assemble_run(id, final, self.events, pieces, now := self.clock + timedelta(minutes=minutes)))
+            runs.append(
+                assemble_run(
+                    id, final, self.events, LongResults(pieces), now := self.clock + timedelta(minutes=minutes)
+                )
+            )
             tally = Tally(id)
             for _, *news in sorted(own + [(event.time, [], [event]) for event in self.events], key=lambda one: one[0]):
                 tally.add(*news)

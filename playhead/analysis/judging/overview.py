@@ -5,6 +5,7 @@ import shlex
 from datetime import UTC, datetime, timedelta
 
 from playhead.analysis.judging.totals import Totals
+from playhead.analysis.wording import address, step_name
 from playhead.schemas.exchange import Event
 from playhead.schemas.process import Exited, Started
 from playhead.schemas.runs import RunSummary, Step
@@ -38,9 +39,10 @@ class Overview:
         self._cover(event.time)
         self.started, self.exited = Started.of(event) or self.started, Exited.of(event) or self.exited
 
-    def begin(self, step: Step) -> None:
-        self._steps += 1
-        self._in_flight += 1
+    def begin(self, step: Step, is_a_tool: bool = False, is_awaited: bool = True) -> None:
+        """A tool's call is counted elsewhere, once. Only a step that is awaited gets an `end`."""
+        self._steps += not is_a_tool
+        self._in_flight += is_awaited
         self._model_calls += step.kind == "model"
         self._cover(step.started_at)
         self._tags |= step.tags
@@ -89,7 +91,9 @@ class Overview:
             return first.task
         if self.started:
             return shlex.join(self.started.command)[:500]
-        return f"{first.method} /{first.upstream}{first.path}"[:500] if first else "(no calls)"
+        if not first:
+            return "(no calls)"
+        return f"MCP server {first.upstream}" if first.rpc else step_name(first) if first.tool else address(first)[:500]
 
 
 def _title_rank(step: Step) -> tuple[bool, bool, datetime]:

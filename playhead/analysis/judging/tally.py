@@ -20,11 +20,12 @@ from playhead.analysis.judging.tool_calls import Call, ToolCalls
 from playhead.analysis.judging.verdicts import Gates, failed_score
 from playhead.analysis.judging.waiting import Waiting
 from playhead.analysis.linking.linker import TOOL_PATIENCE
+from playhead.analysis.pairing import Pairing, Use
 from playhead.analysis.reading.tool_errors import last_words
 from playhead.schemas.events import Checked, Scored
 from playhead.schemas.exchange import Event
 from playhead.schemas.process import Exited
-from playhead.schemas.readings import LOOP_COUNT, Reading, exchange_of
+from playhead.schemas.readings import LOOP_COUNT, Reading, exchange_of, tool_step_id
 from playhead.schemas.runs import Finding, Gate, RunSummary, Score, Status, Step
 
 _DYING = timedelta(seconds=3)  # a call left this close to a crash is its effect
@@ -41,6 +42,7 @@ class _Node:
     trail: Trail = field(default_factory=Trail)
     lane: Lane | None = None
     calls: list[Call] = field(default_factory=list)
+    use: Use | None = None
     outcome: int | None = None  # set once it has ended
 
 
@@ -59,6 +61,7 @@ class Tally:
         self._errors = CallErrors(self._ledger)
         self._turns = Turns(self._ledger)
         self._waiting = Waiting()
+        self._pairing = Pairing()
         self._nodes: dict[str, _Node] = {}
         self._events: set[str] = set()
         self._last: Step | None = None  # the latest to begin, of the model calls if there are any
@@ -100,7 +103,8 @@ class Tally:
         if (exited := Exited.of(event)) and exited.code and not _GAVE_UP.search(last_words(exited.stderr)):
             self._ledger.withdraw((Same.PROCESS,), recovered_too=False, since=event.time - _DYING)
         if check := Checked.of(event):
-            step = check.step if check.step in self._nodes else self._nearest
+            named = self._nodes.get(check.step or "")
+            step = self._nearest if not named else named.use.step if named.use else check.step
             self.gates.add(Gate(check.name, check.ok, check.evidence, step, event.time), self._loop_count)
 
     def _begin(self, reading: Reading) -> None:
@@ -110,8 +114,11 @@ class Tally:
         root, caller = (earlier.root, earlier.caller) if earlier else (step.id, self._tool_of(step.spawned_by))
         node = _Node(root, retried.tries if retried else Tries(step.id), caller, facts.heard)
         self._nodes[step.id] = node
-        self._overview.begin(step)
+        node.use = self._pairing.begin(reading)
+        self._overview.begin(step, node.use is not None, not facts.background)
         self._latest = step.started_at
+        if node.use or facts.background:
+            return
         if step.kind == "model" or not self._last or self._last.kind != "model":
             self._last = step
         if step.kind != "model":
@@ -122,6 +129,8 @@ class Tally:
         self._waiting.asked(reading, is_a_branch=node.lane.branch is node.lane)
         is_mid_task = earlier and (retried or earlier.calls or facts.results or facts.complaint)
         trail = earlier.trail if earlier and is_mid_task else node.trail
+        for use in self._pairing.told(reading):
+            self.tools.is_told(use)
         node.trail = self.tools.tell(reading, parent.calls if parent else [], trail, node.root)
         has_answered = parent and any(call.may_answer or not call.waits for call in parent.calls)
         if parent and has_answered and facts.spoken_to and facts.heard != parent.heard:  # a new task, and no reminder
@@ -133,12 +142,25 @@ class Tally:
         return next((call.name for call in asker.calls if call.step == step), None) if asker else None
 
     def _end(self, reading: Reading, node: _Node) -> None:
+        node.outcome = _outcome(reading.step)
+        if reading.facts.background:
+            return
+        self._overview.end(reading.step)
+        if not node.use:
+            self._end_call(reading, node)
+        self._pairing.end(reading)
+        for use, ended in self._pairing.settled():
+            if use.asker and use.call is not None:
+                call = self.tools.see(use, ended, self._nodes[use.asker].calls)
+                self._waiting.heard(tool_step_id(use.asker, use.call), call)
+            else:
+                self.tools.see(use, ended, [])
+
+    def _end_call(self, reading: Reading, node: _Node) -> None:
         step, lane = reading.step, node.lane
         if lane:
             self.fan_outs.mend_replay(lane, step)
         branch = lane.branch if lane else None
-        node.outcome = _outcome(step)
-        self._overview.end(step)
         self._last = step if self._last and self._last.id == step.id else self._last
         self._nearest = step.id if lane else self._nearest
         if not step.error:
@@ -189,6 +211,9 @@ class Tally:
             led_here = (self._ledger.first_open(key) for key in keys)
             errors = [key for key, one in zip(keys, led_here, strict=True) if one and one.class_ != "advice"]
             return self._ledger.first_open(*errors) if errors else open_call
+        died_of = [(Same.TOOL, call.name) for call in self._waiting.failed] if self._crash()[1] else []
+        if died_of and (error := self._ledger.first_open(*died_of)) and error.class_ != "advice":
+            return error
         first = self._ledger.first_open() or next(self._closing_findings(), None)
         return first if first and first.class_ != "advice" else next(self._failed_scores(), None)
 

@@ -1,4 +1,4 @@
-"""Follows each tool call of a run from the reply that asks for it to the request that brings its result."""
+"""Follows each tool call of a run from the reply that asks for it to its result, on the wire or in a request."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -10,13 +10,15 @@ from playhead.analysis.digests import label
 from playhead.analysis.judging.ledger import Key, Ledger, Same
 from playhead.analysis.judging.loops import Sighting, Trail, Watched, watch_call
 from playhead.analysis.judging.order import INSTANT
+from playhead.analysis.pairing import Use
 from playhead.analysis.reading import prose
 from playhead.analysis.reading.tool_errors import class_of, may_have_acted
+from playhead.analysis.reading.wire_calls import http_failure
 from playhead.analysis.signatures import pattern_of, signature, steady, values_in, without_values
 from playhead.analysis.wording import call_text, clipped
 from playhead.schemas import jsontext
 from playhead.schemas.readings import Facts, Note, Reading, Result, late_step_id, tool_step_id
-from playhead.schemas.runs import Finding, Step
+from playhead.schemas.runs import Finding, Step, ToolUse
 
 
 class ToolCounts(Struct):
@@ -40,6 +42,8 @@ class Call:
     malformed: bool = False
     coercible: bool = False
     amends: tuple[Key, ...] = ()  # for a tool that was not offered, the successes that make up for it
+    acts: bool = False  # it is known to have side effects
+    on_wire: bool = False
     returned: bool = False
     error: str | None = None
 
@@ -56,6 +60,8 @@ class ToolCalls:
         self._ledger = ledger
         self._effects: dict[str, Call] = {}
         self._real: set[str] = set()  # the tools that are known not to be a way to answer
+        self._of_use: dict[str, Call] = {}  # those that the wire has shown, by their step
+        self._told_as: dict[str, str] = {}
 
     def ask(self, reading: Reading) -> list[Call]:
         step, facts = reading.step, reading.facts
@@ -86,7 +92,9 @@ class ToolCalls:
         step, facts = reading.step, reading.facts
         this_turn = set()
         for place, result in enumerate(facts.results):
-            if result.call is None:
+            if seen_before := self._of_use.get(self._told_as.pop(late_step_id(step.id, place), "")):
+                call = seen_before
+            elif result.call is None:
                 call = _call(late_step_id(step.id, place), result.name or "", result.arguments, step.started_at)
                 call.asked_at -= INSTANT
                 self._count(call)
@@ -95,7 +103,9 @@ class ToolCalls:
             else:
                 continue
             if not call.returned:  # or this is a second branch, which repeats it
-                self._returned(call, result, step)
+                self._returned(call, result, step.started_at)
+            elif call.on_wire and result.error and not call.error:  # what it returned was of no use to the agent
+                self._failed(call, result, step.started_at)
             if not call.malformed and (result.error or not facts.spoken_to):
                 self._real.add(call.name)
             if result.text is not None and (call.digest, result.digest) not in this_turn:
@@ -116,6 +126,47 @@ class ToolCalls:
                     [(Same.TOOL_STEP, call.step), (Same.CALL, call.digest)],
                 )
         return self._complained(step, facts, trail, root) if facts.complaint else trail
+
+    def is_told(self, use: Use) -> None:
+        self._told_as[use.told_as or ""] = use.step
+
+    def see(self, use: Use, reading: Reading, asked: list[Call]) -> Call:
+        """Takes an exchange that has ended. `asked` are the calls of the reply that asked for it, if one did."""
+        step, wire, tool = reading.step, reading.facts.wire, reading.step.tool
+        call = self._of_use[use.step] = self._of_use.get(use.step) or self._call_of(use, step, asked)
+        if wire and wire.side_effects and not call.acts:
+            self._acts(call)
+        if tool and tool.state == "returned":
+            result = Result(text=tool.result, error=step.error.message if step.error else None, guess=tool.guess)
+        elif said := http_failure(step):
+            result = Result(text=said, error=said)
+        elif not step.error and not tool and use.retry_of:
+            result = Result(text="")
+        else:
+            if step.error and not asked:
+                finding = unanswered(call, f"{call.shown} never returned", step.error.message)
+                self._ledger.enter(finding, step.ended_at, [(Same.TOOL, call.name)])
+            return call
+        self._real.add(call.name)
+        if not call.returned:
+            self._returned(call, result, step.ended_at)
+        elif result.error and not call.error:
+            self._failed(call, result, step.ended_at)
+        return call
+
+    def _call_of(self, use: Use, step: Step, asked: list[Call]) -> Call:
+        if use.call is not None and use.call < len(asked):
+            call = first = asked[use.call]
+            if use.retry_of:
+                call = Call(use.step, first.name, first.digest, first.shown, first.values, step.started_at)
+                self._count(call)
+                if first.acts:
+                    self._acts(call)
+        else:
+            tool = step.tool or ToolUse(name="")
+            self._count(call := _call(use.step, tool.name, tool.arguments, step.started_at))
+        call.on_wire = True
+        return call
 
     def _complained(self, step: Step, facts: Facts, trail: Trail, root: str) -> Trail:
         said = facts.complaint or ""
@@ -156,14 +207,18 @@ class ToolCalls:
             finding, call.asked_at + INSTANT, [(Same.TOOL, call.name), (Same.MENDED, call.step), *amends]
         )
 
-    def _returned(self, call: Call, result: Result, teller: Step) -> None:
-        call.returned, call.error = True, result.error
+    def _returned(self, call: Call, result: Result, at: datetime) -> None:
+        call.returned = True
         self.counts[call.name].returned += 1
         self._ledger.succeed((Same.CALL, call.digest), call.step)
-        if not result.error:
-            if result.text is not None and (call.coercible or not call.malformed):
-                self._succeed(call)
-            return
+        if result.error:
+            self._failed(call, result, at)
+        elif result.text is not None and (call.coercible or not call.malformed):
+            self._succeed(call)
+
+    def _failed(self, call: Call, result: Result, at: datetime) -> None:
+        assert result.error
+        call.error = result.error
         self.counts[call.name].failed += 1
         verb = "failed (a guess)" if result.guess else "failed"
         finding = Finding(
@@ -176,7 +231,7 @@ class ToolCalls:
             evidence=(result.text or result.error).strip()[:1000],
             signature=signature("tool_error", call.name, pattern_of(result.error, call.values)),
         )
-        self._ledger.enter(finding, teller.started_at, [(Same.TOOL, call.name), *call.amends] if call.name else [])
+        self._ledger.enter(finding, at, [(Same.TOOL, call.name), *call.amends] if call.name else [])
 
     def _succeed(self, call: Call) -> None:
         self._ledger.succeed((Same.MENDED, call.step), call.step)
@@ -186,8 +241,9 @@ class ToolCalls:
                     self.counts[finding.tool or ""].recovered += 1
 
     def _acts(self, call: Call) -> None:
+        call.acts = True
         earlier, self._effects[call.digest] = self._effects.get(call.digest), call
-        if not earlier or not (earlier.returned or earlier.asked_at == call.asked_at):
+        if not earlier or not (earlier.returned or earlier.on_wire or earlier.asked_at == call.asked_at):
             return  # a reply that the agent threw away ran nothing
         is_harmless = bool(earlier.error) and not may_have_acted(earlier.error or "")
         after = "; the first call had failed" if is_harmless else ", and may have acted twice"

@@ -13,7 +13,7 @@ from playhead.analysis.reading.tool_errors import last_words
 from playhead.analysis.signatures import pattern_of, signature
 from playhead.analysis.wording import clipped, counted
 from playhead.schemas.process import Exited
-from playhead.schemas.readings import Reading
+from playhead.schemas.readings import Reading, exchange_of
 from playhead.schemas.runs import Finding
 
 _OUT_OF_TURNS = re.compile(r"MaxTurnsExceeded|GraphRecursionError|UsageLimitExceeded")  # no tool is to blame
@@ -23,6 +23,7 @@ class _Turn(NamedTuple):
     calls: list[Call]
     since: datetime
     question: Hashable
+    failed: list[Call]
 
 
 class Waiting:
@@ -45,7 +46,7 @@ class Waiting:
         step, question = reading.step, (reading.step.parent, reading.facts.asked)
         self._answers = [call for call in calls if not call.waits]
         if waiting := [call for call in calls if call.waits]:
-            self._turns[step.id] = _Turn(waiting, step.ended_at, question)
+            self._turns[step.id] = _Turn(waiting, step.ended_at, question, [])
             self._askers[question] = step.id
             if not waiting[0].may_answer:
                 self._blocking[step.id] = self._turns[step.id]
@@ -64,6 +65,23 @@ class Waiting:
                 del self._blocking[passed]
             self._passable = set()
 
+    def heard(self, first: str, call: Call) -> None:
+        """The wire has shown how the tool step `first`, or a retry of it, ended.
+
+        The run still waits a while for its next turn, but is not stuck.
+        """
+        if (turn := self._turns.get(asker := exchange_of(first))) and call.returned:
+            turn.failed[:] = [one for one in turn.failed if one.digest != call.digest] + [call] * bool(call.error)
+            turn.calls[:] = [one for one in turn.calls if not one.returned and one.step != first]
+            if not turn.calls:
+                self._blocking.pop(asker, None)
+                self._passable.discard(asker)
+
+    @property
+    def failed(self) -> list[Call]:
+        """The calls of the latest open turn that the wire has shown to fail."""
+        return next(reversed(self._turns.values())).failed if self._turns else []
+
     def _release(self, step: str) -> None:
         if turn := self._turns.pop(step, None):
             self._askers.pop(turn.question, None)
@@ -77,7 +95,7 @@ class Waiting:
             if step != but:
                 yield _finding(turn.calls, f"was never answered: {ending}")
         for step, turn in self._turns.items():
-            if step not in self._blocking and step != but:
+            if step not in self._blocking and step != but and turn.calls:
                 why = "it may be the model's answer" if turn.calls[0].may_answer else "a new conversation began"
                 finding = _finding(turn.calls, f"has no result: {why}")
                 yield replace(finding, class_="advice", guess=True)

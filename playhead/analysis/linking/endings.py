@@ -20,6 +20,7 @@ class OpenCall(Struct, frozen=True, array_like=True, gc=False):
     name: str
     digest: bytes  # of its name and arguments
     arguments: tuple[bytes, ...]  # the key of each that could open a sub-agent
+    values: tuple[str, ...] = ()  # by which it is known on the wire
 
 
 class LastMessage(Struct, frozen=True, array_like=True, gc=False):
@@ -55,6 +56,7 @@ class Ending(Struct, frozen=True, array_like=True, gc=False, eq=False):
 
     def all_keys(self) -> Iterator[bytes]:
         yield from {*self.keys, *self.proofs, *(key for call in self.calls for key in call.arguments)}
+        yield from {value_key(value) for call in self.calls for value in call.values[:1]}
         if self.settled:
             yield asked_key(self.settled)
         if self.last:
@@ -63,6 +65,10 @@ class Ending(Struct, frozen=True, array_like=True, gc=False, eq=False):
 
 def asked_key(history: bytes) -> bytes:
     return hashed(b"asked", history)
+
+
+def value_key(value: str) -> bytes:
+    return b"=" + value.encode()
 
 
 def grown_key(stem: bytes) -> bytes:
@@ -83,6 +89,7 @@ class Endings:
         self._traced: dict[bytes, Ending] = {}
         self._followed: set[str] = set()  # continued or retried
         self._claimed: dict[str, set[str]] = {}  # by step, its tool steps that have a sub-agent
+        self._served: dict[str, set[str]] = {}  # and those that were seen on the wire
 
     def get(self, step: str | None) -> Ending | None:
         return self._by_step.get(step or "")
@@ -113,6 +120,14 @@ class Endings:
     def is_claimed(self, ending: Ending, tool_step: str) -> bool:
         return tool_step in self._claimed.get(ending.step, ())
 
+    def is_served(self, ending: Ending, tool_step: str) -> bool:
+        return tool_step in self._served.get(ending.step, ())
+
+    def serve(self, tool_step: str) -> str:
+        """Returns its run."""
+        self._served.setdefault(asker := exchange_of(tool_step), set()).add(tool_step)
+        return self._by_step[asker].placement.run
+
     def note(self, placement: Placement) -> None:
         self._followed.update(step for step in (placement.parent, placement.retry_of) if step and step in self._by_step)
         if placement.spawned_by and (asker := exchange_of(placement.spawned_by)) in self._by_step:
@@ -140,6 +155,7 @@ class Endings:
             self._unindex(oldest)
             self._followed.discard(step)
             self._claimed.pop(step, None)
+            self._served.pop(step, None)
 
     def _unindex(self, ending: Ending) -> None:
         for key in ending.all_keys():

@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from datetime import timedelta
 
 from playhead.analysis.digests import hashed
-from playhead.analysis.linking import clues, echoes
+from playhead.analysis.linking import askers, clues, echoes
 from playhead.analysis.linking.endings import Ending, Endings, OpenCall, asked_key, grown_key
 from playhead.analysis.linking.history import Trace, Turn, echo_of, is_telling, reply_key
 from playhead.analysis.setups import Setup
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import squeezed
-from playhead.schemas.readings import tool_step_id
+from playhead.schemas.readings import OnWire, tool_step_id
 from playhead.schemas.runs import Placement
 from playhead.wire.dialect import Prompt
 
@@ -47,15 +47,40 @@ def place(
     endings: Endings, exchange: Exchange, prompt: Prompt, trace: Trace, setup: Setup, run: str | None = None
 ) -> Placement:
     """`run` is given when it is already known, as on a tape."""
+    run, own = _by_headers(endings, exchange, run)
+    found = _known(endings, exchange, run) or _Search(endings, exchange, prompt, trace, setup, run).placement()
+    return found or own
+
+
+def place_call(
+    endings: Endings, exchange: Exchange, wire: OnWire | None, is_mcp: bool, run: str | None = None
+) -> Placement | None:
+    """The run of what may be a tool's traffic, within which its parent is found later. None leaves it to `place`."""
+    run, own = _by_headers(endings, exchange, run)
+    if known := _known(endings, exchange, run):
+        return known
+    if not run and wire and (asking := askers.run_that_asked(endings, wire, exchange.started_at)):
+        return Placement(asking, linked_by="call")
+    if is_mcp and not run:
+        return Placement(askers.run_of_server(exchange), linked_by="server")
+    return own if is_mcp or (wire and wire.seen == "hook") else None
+
+
+def _by_headers(endings: Endings, exchange: Exchange, run: str | None) -> tuple[str | None, Placement]:
+    """Its run, if that is settled, and its placement if it follows from no step."""
     headers = exchange.request.headers
     session, trace_id = clues.session_of(headers), clues.trace_id_of(headers)
     rule = "label" if exchange.labels.run else "session" if session else "trace" if trace_id else None
     # An agent with no span of its own starts a new trace on every call, so a new trace rules nothing out.
     run = run or exchange.labels.run or session or (endings.run_of_trace(trace_id) if trace_id else None)
-    if (known := endings.get(exchange.id)) and run in (None, known.placement.run):
-        return known.placement  # read again, as after the journal's position was lost
     own = trace_id.hex()[:16] if trace_id else hashlib.sha256(exchange.id.encode()).hexdigest()[:16]
-    return _Search(endings, exchange, prompt, trace, setup, run).placement() or Placement(run or own, linked_by=rule)
+    return run, Placement(run or own, linked_by=rule)
+
+
+def _known(endings: Endings, exchange: Exchange, run: str | None) -> Placement | None:
+    """If it is read again, as after the journal's position was lost."""
+    known = endings.get(exchange.id)
+    return known.placement if known and run in (None, known.placement.run) else None
 
 
 class _Search:

@@ -18,6 +18,7 @@ from playhead.analysis.reading.calls import may_know_more_tools
 from playhead.analysis.reading.dropped import dropped_note
 from playhead.analysis.reading.results import complaint_in, results_in
 from playhead.analysis.reading.weight import text_bytes
+from playhead.analysis.reading.wire_calls import Asked, read_asked
 from playhead.analysis.setups import Setup, Setups
 from playhead.analysis.signatures import without_counters
 from playhead.schemas.config import Rules
@@ -26,6 +27,7 @@ from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import findable_text, squeezed
 from playhead.schemas.pieces import Cut
 from playhead.schemas.readings import LOOP_COUNT, Facts, Note
+from playhead.schemas.recording import with_request_body
 from playhead.schemas.runs import Api, Placement
 from playhead.wire.apis import api_of
 from playhead.wire.dialect import Prompt
@@ -74,6 +76,7 @@ class Opening(Struct, frozen=True, kw_only=True):
     prior: bytes
     handoff: bytes | None
     first: tuple[bytes, ...]  # how its conversation began
+    asked: Asked | None = None  # unless it is a model's
 
 
 class RequestReader:
@@ -115,9 +118,12 @@ class RequestReader:
         self, exchange: Exchange, body: Cut, api: Api | None, prompt: Prompt, run: str | None, given: Placement | None
     ) -> Opening:
         trace, setup = trace_of(exchange.request, prompt, body), self._setups.of(prompt)
+        rules = exchange.rules.over(self._rules) if exchange.rules else self._rules
+        asked = None if api else _asked(exchange, body, rules)
+        if asked and not given:
+            given = linker.place_call(self._endings, exchange, asked.wire, asked.rpc is not None, run)
         placement = given or linker.place(self._endings, exchange, prompt, trace, setup, run)
         parent = self._endings.get(placement.parent)
-        rules = exchange.rules.over(self._rules) if exchange.rules else self._rules
         news = echoes.news_in(prompt, trace, parent)
         task = None if placement.parent else prompt.task
         # A request that only quotes a conversation, as a judge's does, neither takes it over nor loses any of it.
@@ -140,6 +146,7 @@ class RequestReader:
             prior=linker.prior_of(prompt, trace),
             first=parent.opening if parent else linker.opening_of(prompt, setup),
             handoff=clues.handoff_key(prompt.messages) if clues.hands_off(tool.name for tool in prompt.tools) else None,
+            asked=asked,
         )
         with losing_only_findings(exchange.id):
             return replace(opening, facts=self._facts(api, prompt, opening, news))
@@ -183,3 +190,9 @@ class RequestReader:
         before = self.prompt_of(earlier.placement.run, earlier.step)
         note = before and dropped_note(before.messages, prompt.messages, news, earlier.api in (api, None))
         return (note,) if note else ()
+
+
+def _asked(exchange: Exchange, body: Cut, rules: Rules) -> Asked:
+    with losing_only_findings(exchange.id):
+        return read_asked(exchange.upstream, with_request_body(exchange, body.join()).request, rules)
+    return Asked()

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from playhead.analysis.linking import clues
+from playhead.analysis.linking import clues, likeness
 from playhead.analysis.linking.endings import Ending, Endings, OpenCall
 from playhead.analysis.linking.history import keys_after
 from playhead.analysis.linking.linker import shorter_key
@@ -17,6 +17,8 @@ from playhead.analysis.reading.replies import ending_notes, error_of, has_timed_
 from playhead.analysis.reading.requests import Opening, Recall, RequestReader, losing_only_findings
 from playhead.analysis.reading.results import call_digest
 from playhead.analysis.reading.weight import weight_notes
+from playhead.analysis.reading.wire_calls import listed_setup, with_asked
+from playhead.analysis.setups import Setup
 from playhead.analysis.wording import clipped
 from playhead.schemas.config import Config
 from playhead.schemas.exchange import Exchange, Fault
@@ -60,7 +62,7 @@ class StepReader:
         """The step as far as the exchange has got. Once it has ended, later requests can link to it."""
         step, facts = _bare_step(opening, exchange), opening.facts
         if exchange.in_flight:
-            return Reading(step, facts), None
+            return _as_asked(Reading(step, facts), opening, exchange), None
         try:
             reply = reply_to(opening.api, exchange)
             step = self._with_reply(step, opening, exchange, reply)
@@ -75,7 +77,7 @@ class StepReader:
         if has_timed_out(exchange):
             facts = replace(facts, timed_out=True)
         self.endings.remember(ending)
-        return Reading(step, facts), ending
+        return _as_asked(Reading(step, facts), opening, exchange), ending
 
     def _cost(self, opening: Opening, exchange: Exchange, reply: Reply) -> float | None:
         if not opening.api or self._shape_only:
@@ -148,6 +150,18 @@ class StepReader:
             yield note
 
 
+def setup_in(opening: Opening, exchange: Exchange) -> Setup:
+    """What a step's version stands for: its request's prompt and tools, or the tools that an MCP server listed."""
+    return (opening.asked and listed_setup(opening.asked, exchange)) or opening.setup
+
+
+def _as_asked(reading: Reading, opening: Opening, exchange: Exchange) -> Reading:
+    if opening.asked:
+        with losing_only_findings(exchange.id):
+            return with_asked(reading, opening.asked, exchange, opening.rules)
+    return reading
+
+
 def _is_answer(name: str, opening: Opening) -> bool:
     said = opening.rules.tool(name).answer
     return opening.options.forces_a_tool or name.startswith(_ANSWERS) if said is None else said
@@ -215,6 +229,7 @@ def _ending(step: Step, opening: Opening, exchange: Exchange, reply: Reply) -> E
                 ()
                 if _is_answer(call.name, opening) and not opening.options.forces_a_tool
                 else clues.argument_keys(call),
+                likeness.asked_values(call.arguments),
             )
             for call in calls
         ),

@@ -1,0 +1,122 @@
+"""Reads an exchange that is no model's: a tool's call, the rest of MCP, or plain HTTP."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from playhead.analysis.digests import label
+from playhead.analysis.linking import likeness
+from playhead.analysis.reading.tool_errors import error_line, failure_in
+from playhead.analysis.setups import Setup, setup_of
+from playhead.schemas.config import BUILT_IN_UPSTREAMS, Rules
+from playhead.schemas.exchange import LEFT, STDIO, Exchange, Fault, Request
+from playhead.schemas.jsontext import canonical
+from playhead.schemas.messages import ToolResult
+from playhead.schemas.readings import OnWire, Reading
+from playhead.schemas.runs import Step, ToolUse
+from playhead.wire import mcp
+from playhead.wire.tools import Outcome, WireCall, call_in, outcome_in
+from playhead.wire.values import obj, text
+
+_KEPT_WITH_THE_STEP = 2000  # characters; the rest of a result is read from its exchange
+_NO_RESULT = Fault("stream_cut", "the reply ended without a result")
+
+
+class Asked(Struct, frozen=True):
+    """What is kept of such a request until its reply comes."""
+
+    digest: str = ""  # the same for the same request, whatever its id
+    wire: OnWire | None = None
+    call: WireCall | None = None
+    rpc: mcp.Rpc | None = None  # without its messages
+
+
+def read_asked(upstream: str, request: Request, rules: Rules) -> Asked:
+    rpc = mcp.rpc_of(request)
+    kept = rpc and mcp.Rpc(rpc.method, rpc.role, params={"cursor": text(rpc.params.get("cursor"))})
+    if call := call_in(request, rpc):
+        wire = OnWire(
+            seen=call.seen,
+            words=likeness.words_of(call.name),
+            values=likeness.sent_values(call.arguments),
+            resumes=call.resumes,
+            side_effects=bool(rules.tool(call.name).side_effects),
+        )
+        return Asked(label(upstream, call.name, canonical(call.arguments)), wire, call, kept)
+    if rpc:
+        about = (text(rpc.params.get(key)) for key in ("cursor", "uri", "name"))
+        place = STDIO if request.method == STDIO else request.path.partition("?")[0]
+        return Asked(label(upstream, place, rpc.method, str(rpc.is_stateless), *about), rpc=kept)
+    if upstream in BUILT_IN_UPSTREAMS:
+        return Asked()
+    words = likeness.words_of(f"{upstream} {request.path.partition('?')[0][:200]}")
+    return Asked(wire=OnWire(seen="http", words=words, values=likeness.values_of_request(request)))
+
+
+def with_asked(reading: Reading, asked: Asked, exchange: Exchange, rules: Rules) -> Reading:
+    """`reading` is of the exchange as plain HTTP."""
+    step, rpc, call = reading.step, asked.rpc, asked.call
+    is_background = rpc is not None and rpc.role in (mcp.Role.LISTEN, mcp.Role.CHATTER)
+    facts = replace(reading.facts, asked=asked.digest or reading.facts.asked, wire=asked.wire, background=is_background)
+    step = replace(step, rpc=rpc and rpc.method)
+    if call:
+        use = ToolUse(name=call.name, arguments=call.arguments, seen=call.seen, state="unanswered")
+        reading = Reading(replace(step, kind="tool", tool=use), facts)
+        return reading if exchange.in_flight else _with_outcome(reading, exchange, rules)
+    if rpc and not exchange.in_flight:
+        step = replace(step, error=_protocol_error(rpc, exchange, step.error))
+        if (listed := listed_setup(asked, exchange)) and listed.version:
+            is_first_page = not rpc.params["cursor"]
+            step = replace(step, version=listed.version, module=f"mcp:{step.upstream}" if is_first_page else None)
+    return Reading(step, facts)
+
+
+def listed_setup(asked: Asked, exchange: Exchange) -> Setup | None:
+    """The tools that a server has listed."""
+    if not (asked.rpc and asked.rpc.method == mcp.LIST and exchange.response):
+        return None
+    return setup_of("", mcp.tools_in(exchange.response.body))
+
+
+def _with_outcome(reading: Reading, exchange: Exchange, rules: Rules) -> Reading:
+    step, facts = reading.step, reading.facts
+    assert step.tool
+    assert facts.wire
+    response, use = exchange.response, step.tool
+    outcome = outcome_in(use.seen, response.body) if response else None
+    if not outcome and response and response.clipped:
+        outcome = Outcome("(the result is over the size limit, so it was relayed but not read)")
+    if not outcome:
+        if step.error and step.error.kind in LEFT:
+            return reading
+        outcome = Outcome(http_failure(step) or _NO_RESULT.message, is_error=True)
+    if outcome.pauses:
+        return Reading(replace(step, error=None), replace(facts, wire=replace(facts.wire, pauses=True)))
+    error, guess = failure_in(ToolResult(None, outcome.text), rules.tool(use.name).error_pattern) or (None, False)
+    if outcome.is_error:  # what follows a blank line in a hook's error is its traceback
+        error, guess = error_line(outcome.text.partition("\n\n")[0] if use.seen == "hook" else outcome.text), False
+    use = replace(use, result=outcome.text[:_KEPT_WITH_THE_STEP], state="returned", guess=guess)
+    return Reading(
+        replace(step, tool=use, error=Fault("tool_error", error) if error else None),
+        replace(facts, wire=replace(facts.wire, is_clipped=len(outcome.text) > _KEPT_WITH_THE_STEP)),
+    )
+
+
+def http_failure(step: Step) -> str | None:
+    """How a call failed beneath the tool. A plain HTTP call's success is no result: the tool may have more to do."""
+    if not step.error or step.error.kind in LEFT:
+        return None
+    return (f"{step.status}, " if step.status and step.status >= 300 else "") + step.error.message
+
+
+def _protocol_error(rpc: mcp.Rpc, exchange: Exchange, as_http: Fault | None) -> Fault | None:
+    """A client probes for much that a server need not have, and leaves its streams when it is done."""
+    if exchange.fault and exchange.fault.kind == "unreachable":
+        return as_http
+    if rpc.role in (mcp.Role.LISTEN, mcp.Role.CHATTER) or rpc.method == mcp.DISCOVER:
+        return None
+    if not (response := exchange.response and mcp.response_in(exchange.response.body)):
+        is_whole = rpc.method in (mcp.ANSWER, mcp.BATCH) or (exchange.response and exchange.response.clipped)
+        return as_http or (None if is_whole else _NO_RESULT)
+    said = mcp.error_text(response)
+    is_optional = rpc.role is mcp.Role.SETUP and obj(response.get("error")).get("code") == mcp.NO_SUCH_METHOD
+    return Fault("provider_error", said[:2000]) if said and not is_optional else None

@@ -1,0 +1,179 @@
+"""The Model Context Protocol: what a client's message asks for, and what came back.
+
+Both transports are read alike. Over stdio, a request's reply is all the lines that the server wrote for it.
+"""
+
+import enum
+import re
+from typing import Any
+
+from msgspec import Struct, field
+
+from playhead.schemas import jsontext
+from playhead.schemas.exchange import STDIO, Request, header
+from playhead.schemas.messages import Tool
+from playhead.wire.sse import read_events
+from playhead.wire.values import Json, as_text, items, obj, objects, shallow, text
+
+SESSION_HEADER = "mcp-session-id"
+EXIT_HEADER = "x-playhead-exit"  # on a reply over stdio: the server ended with this code before it had answered
+CALL, LIST, INITIALIZE, DISCOVER = "tools/call", "tools/list", "initialize", "server/discover"
+LISTEN = "subscriptions/listen"
+ANSWER, BATCH, STREAM, CLOSE = "(answer)", "(batch)", "(stream)", "(close)"  # what has no method of its own
+SETUP = (INITIALIZE, DISCOVER, LIST, "prompts/list", "resources/list", "resources/templates/list")
+SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
+NO_SUCH_METHOD = -32601
+
+_HEADERS = (SESSION_HEADER, "mcp-protocol-version", "mcp-method")
+_METHODS = ("tools/", "resources/", "prompts/", "completion/", "logging/", "subscriptions/", "notifications/")
+_CHATTER = ("ping", "logging/setLevel", "resources/subscribe", "resources/unsubscribe")
+_SSE = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:data:|event:|id:|retry:|:)")
+_RESPONSE = re.compile(rb'"(?:result|error)"\s*:')
+_LONGEST_METHOD = 200
+
+
+class Role(enum.Enum):
+    WORK = enum.auto()  # a call of a tool, a read of a resource, or an answer to the server's question
+    SETUP = enum.auto()  # a handshake or a list, which clients cache and repeat as they please
+    CHATTER = enum.auto()  # its reply tells the client nothing
+    LISTEN = enum.auto()  # it stays open for what the server has to say unasked
+
+
+class Rpc(Struct, frozen=True):
+    method: str
+    role: Role
+    messages: tuple[Json, ...] = ()
+    params: Json = field(default_factory=dict)
+
+    @property
+    def ids(self) -> list[Any]:
+        """Of the messages that wait for a response."""
+        return [message["id"] for message in self.messages if is_request(message)]
+
+    @property
+    def is_stateless(self) -> bool:
+        """From revision 2026-07-28 on, each request says which revision it is of."""
+        return "io.modelcontextprotocol/protocolVersion" in obj(self.params.get("_meta"))
+
+
+def is_request(message: Json) -> bool:
+    return "method" in message and message.get("id") is not None
+
+
+def is_response(message: Json) -> bool:
+    return "method" not in message and ("result" in message or "error" in message)
+
+
+def progress_token(message: Json) -> Any:
+    """The one that a request hands out, or that a notification of progress names."""
+    params = obj(message.get("params"))
+    return obj(params.get("_meta")).get("progressToken") if is_request(message) else params.get("progressToken")
+
+
+def cancelled_id(message: Json) -> Any:
+    return obj(message.get("params")).get("requestId") if message.get("method") == "notifications/cancelled" else None
+
+
+def subscription_of(message: Json) -> Json:
+    """The `_meta` in which a message may name the `subscriptions/listen` that it belongs to."""
+    return obj(obj(message.get("params") or message.get("result")).get("_meta"))
+
+
+def terminal_of(request: Request) -> re.Pattern[bytes] | None:
+    """What marks the event at which a client stops reading. Nothing is parsed, since this is on the relay's path."""
+    return _RESPONSE if _may_be_rpc(request) and not is_listening(request) else None
+
+
+def _may_be_rpc(request: Request) -> bool:
+    return request.method == "POST" and b'"jsonrpc"' in request.body
+
+
+def is_listening(request: Request) -> bool:
+    """By its method and headers alone."""
+    if request.method == "GET":
+        return any(name in _HEADERS for name, _ in request.headers)
+    return header(request.headers, "mcp-method") == LISTEN
+
+
+def rpc_of(request: Request) -> Rpc | None:
+    """None unless this is MCP. Other services speak JSON-RPC too, with methods of their own."""
+    is_certain = request.method == STDIO or any(name in _HEADERS for name, _ in request.headers)
+    if is_certain and request.method in ("GET", "DELETE", STDIO) and not request.body:
+        return Rpc(CLOSE, Role.CHATTER) if request.method == "DELETE" else Rpc(STREAM, Role.LISTEN)
+    messages = tuple(messages_in(request.body)) if request.method == STDIO or _may_be_rpc(request) else ()
+    if not messages:
+        return Rpc("(not JSON-RPC)", Role.CHATTER) if request.method == STDIO else None
+    method = text(messages[0].get("method"))[:_LONGEST_METHOD]
+    if not (is_certain or method.startswith(_METHODS) or method in (*SETUP, *_CHATTER)):
+        return None
+    roles = set(map(_role, messages))
+    if len(messages) > 1:
+        return Rpc(BATCH, Role.CHATTER if roles == {Role.CHATTER} else Role.WORK, messages)
+    return Rpc(jsontext.encodable(method) or ANSWER, roles.pop(), messages, obj(messages[0].get("params")))
+
+
+def _role(message: Json) -> Role:
+    if is_response(message):  # to a ping, to roots/list or as a refusal, it says nothing of the agent's work
+        return Role.WORK if obj(message.get("result")).keys() - {"roots", "_meta"} else Role.CHATTER
+    method = text(message.get("method"))
+    if not is_request(message) or method in _CHATTER:
+        return Role.CHATTER
+    return Role.SETUP if method in SETUP else Role.LISTEN if method == LISTEN else Role.WORK
+
+
+def is_sse(body: bytes) -> bool:
+    return bool(_SSE.match(body))
+
+
+def messages_in(body: bytes) -> list[Json]:
+    """Those of one JSON document, of a stream of events, or of several lines."""
+    if is_sse(body):
+        documents = [jsontext.loads_or_none(event.data) for event in read_events(body)]
+    elif (whole := jsontext.loads_or_none(body)) is not None:
+        documents = [whole]
+    else:
+        documents = [jsontext.loads_or_none(line) for line in body.split(b"\n")]
+    found = (message for document in documents for message in objects(items(document) or [document]))
+    return [message for message in found if "jsonrpc" in message]
+
+
+def response_in(body: bytes) -> Json | None:
+    return next(filter(is_response, reversed(messages_in(body))), None)
+
+
+def error_text(response: Json) -> str | None:
+    """The protocol's own error, as opposed to a tool's."""
+    if response.get("error") is None:
+        return None
+    error = obj(response["error"])
+    said = text(error.get("message")) or as_text(response["error"])
+    return f"MCP error {as_text(error.get('code'))}: {said}" if "code" in error else said
+
+
+def result_text(result: Json) -> str:
+    blocks = [_block_text(block) for block in objects(result.get("content"))]
+    return "\n".join(blocks) if blocks else as_text(result.get("structuredContent"))
+
+
+def _block_text(block: Json) -> str:
+    inner = obj(block.get("resource")) or block
+    if isinstance(said := inner.get("text"), str):
+        return said
+    return f"[{' '.join(filter(None, (text(block.get('type')), text(inner.get('mimeType')), text(inner.get('uri')))))}]"
+
+
+def tools_in(reply: bytes) -> tuple[Tool, ...]:
+    result = obj(obj(response_in(reply)).get("result"))
+    return tuple(
+        Tool(text(tool.get("name")), text(tool.get("description")), shallow(tool.get("inputSchema")))
+        for tool in objects(result.get("tools"))
+    )
+
+
+def response_to(id: Any, **outcome: Json) -> Json:
+    return {"jsonrpc": "2.0", "id": id, **outcome}
+
+
+def error_body(rpc: Rpc, message: str, code: int = -32603) -> bytes:
+    errors = [response_to(shallow(id), error={"code": code, "message": message}) for id in rpc.ids or [None]]
+    return jsontext.dumps(errors if rpc.method == BATCH else errors[0])

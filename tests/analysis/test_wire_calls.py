@@ -1,0 +1,207 @@
+"""Tool calls that were seen on the wire, and how they join the history's."""
+
+import pytest
+
+from playhead.schemas.config import ToolSettings
+from playhead.schemas.exchange import Fault
+from support.provider import call, chunk, sse
+from support.stories import Story
+
+ROME = {"city": "Rome"}
+LEFT = Fault("abandoned", "the client left")
+
+
+def tools(run):
+    return [(step.tool.name, step.tool.seen, step.tool.result, step.latency_ms) for step in run.steps if step.tool]
+
+
+@pytest.mark.parametrize("label", ["trip", None])
+@pytest.mark.parametrize(
+    "asked",
+    [
+        "get.weather",
+        "mcp__trip__get_weather",
+        "trip-getWeather",
+        "mcp_" + "a_long_server_name_" * 2 + "of_trips__get_" + "9f8e7d6c",
+    ],
+)
+def test_a_call_on_the_wire_and_in_the_history_is_one_step(label, asked):
+    story = Story(label)
+    talk = story.talk(tools=[asked])
+    asker = talk.asks((asked, {"city": "Paris"}), (asked, ROME))
+    story.mcp("get.weather", ROME | {"unit": "C"}, "24C", seconds=0.2)
+    story.mcp("get.weather", {"city": "Paris", "unit": "C"}, "18C", seconds=0.3)
+    talk.gets("18C", "24C")
+    talk.says()
+    run = story.run()
+    assert tools(run) == [(asked, "mcp", "18C", 300), (asked, "mcp", "24C", 200)]
+    assert [(step.id, step.parent) for step in run.steps[1:3]] == [(f"{asker}~1", asker), (f"{asker}~2", asker)]
+    assert (run.status, run.step_count, run.tool_calls) == ("clean", 4, 2)
+
+
+def test_users_who_wait_for_the_same_call_each_get_one():
+    story = Story(None)
+    story.talk("Died long ago", tools=["book"]).asks(("book", ROME))
+    story.tick(60)
+    talks = [story.talk(task, tools=["book"]) for task in ("Ann's trip", "Bo's trip")]
+    for talk in talks:
+        talk.asks(("book", ROME))
+    for room in ("room 1", "room 2"):
+        story.hooked("book", ROME, room)
+    story.hooked("cancel", ROME, "nobody asked")
+    assert [[one[2] for one in tools(run)] for run in story.runs()] == [
+        [None],
+        ["room 1"],
+        ["room 2"],
+        ["nobody asked"],
+    ]
+
+
+def test_the_true_error_is_found_once_though_the_framework_hides_it():
+    story = Story()
+    talk = story.talk(tools=["book"])
+    talk.asks(("book", ROME))
+    story.hooked("book", ROME, error="no rooms")
+    talk.gets("An error occurred while running the tool.")
+    talk.says()
+    run = story.run()
+    assert [one.message for one in run.findings] == ['book(city="Rome") failed: ValueError: no rooms']
+    assert (run.steps[1].error.message, run.cause.step) == ("ValueError: no rooms", run.steps[1].id)
+
+
+def test_an_error_that_only_the_history_has_still_counts():
+    story = Story()
+    talk = story.talk(tools=["book"])
+    talk.asks(("book", ROME))
+    story.mcp("book", ROME, "{}")
+    talk.gets("Error executing tool book: the result breaks its schema")
+    talk.says()
+    assert story.found() == [("tool_error", False)]
+    assert "breaks its schema" in story.run().steps[1].error.message
+
+
+@pytest.mark.parametrize(
+    ("outcome", "code", "status", "cause"),
+    [
+        ({"result": "booked"}, 0, "clean", None),
+        ({"result": "booked"}, 1, "failed", "crash"),
+        ({"error": "no rooms"}, 1, "failed", "tool_error"),
+        ({"fault": LEFT}, 1, "failed", "unanswered_call"),
+    ],
+)
+def test_a_run_that_ends_after_a_tool_is_judged_by_what_the_tool_did(outcome, code, status, cause):
+    story = Story()
+    story.talk(tools=["book"]).asks(("book", ROME))
+    story.hooked("book", ROME, **outcome)
+    story.exits(code)
+    run = story.run()
+    assert (run.status, run.cause and run.cause.kind) == (status, cause)
+
+
+def test_a_run_waits_for_its_next_turn_after_a_tool_has_returned():
+    story = Story()
+    story.talk(tools=["book"]).asks(("book", ROME))
+    story.hooked("book", ROME, "booked")
+    assert (story.run(minutes=1).status, story.run().status) == ("running", "clean")
+
+
+def test_a_retry_by_the_agent_is_a_step_and_may_have_acted_twice():
+    story = Story(tools={"book": ToolSettings(side_effects=True)})
+    talk = story.talk(tools=["trip_book"])
+    talk.asks(("trip_book", ROME))
+    story.mcp("book", ROME, "timed out", is_error=True)
+    story.mcp("book", ROME, "booked")
+    talk.gets("booked")
+    talk.says()
+    run = story.run()
+    assert (run.steps[2].retry_of, run.steps[2].parent, run.step_count) == (run.steps[1].id, run.steps[0].id, 4)
+    assert story.found() == [("tool_error", True), ("repeated_side_effect", False)]
+
+
+def test_a_tool_that_starts_before_the_stream_has_ended_is_one_step():
+    story = Story()
+    events = sse(chunk(tool_calls=[call("book", ROME) | {"index": 0}]), chunk("tool_calls"), "[DONE]")
+    story.send({"model": "m", "messages": [{"role": "user", "content": "Book"}]}, b"".join(events), seconds=5)
+    story.hooked("book", ROME, error="no rooms")
+    run = story.run()
+    assert [(step.kind, step.parent) for step in run.steps] == [("model", None), ("tool", run.steps[0].id)]
+    assert ([one.step for one in run.findings], run.tool_calls) == ([run.steps[1].id], 1)
+
+
+def test_a_call_in_prose_is_one_step():
+    story = Story()
+    talk = story.talk()
+    asker = talk.says('Thought: book it\nAction: book\nAction Input: {"city": "Rome"}')
+    story.hooked("book", ROME, error="no rooms")
+    talk.hears("Observation: Error: no rooms")
+    talk.says("Final Answer: full")
+    run = story.run()
+    assert [(step.parent, step.tool.seen) for step in run.steps if step.tool] == [(asker, "hook")]
+    assert (len(run.findings), run.step_count) == (1, 3)
+
+
+@pytest.mark.parametrize("label", ["trip", None])
+def test_plain_http_is_a_tools_call_if_it_has_the_arguments(label):
+    story = Story(label)
+    talk = story.talk(tools=["get_weather", "book"])
+    talk.asks(("book", ROME), ("get_weather", ROME))
+    story.http("/weather?q=rome", b"busy", status=503)
+    story.http("/weather?q=rome", b"24C")
+    talk.gets("booked", "It is 24C")
+    talk.says()
+    run = story.run()
+    assert tools(run) == [
+        ("book", "history", "booked", None),
+        ("get_weather", "http", "503, busy", 100),
+        ("get_weather", "http", "It is 24C", 100),
+    ]
+    assert story.found() == [("tool_error", True)]
+
+
+def test_plain_http_that_could_be_either_tools_or_is_inside_a_hook_stays_plain():
+    story = Story()
+    talk = story.talk(tools=["look", "book"])
+    talk.asks(("book", ROME), ("look", ROME))
+    story.http("/x?q=Rome", b"")
+    story.hooked("look", ROME, "nice", seconds=5)
+    story.http("/x?q=Rome&again", b"")
+    run = story.run()
+    assert [step.tool.seen if step.tool else step.kind for step in run.steps] == [
+        "model",
+        "history",
+        "hook",
+        "http",
+        "http",
+    ]
+
+
+def test_what_a_client_probes_for_is_no_error_and_its_stream_keeps_no_run_open():
+    story = Story()
+    story.rpc("server/discover", {}, status=400, error={"code": -32600, "message": "no session"})
+    story.rpc("resources/list", {}, error={"code": -32601, "message": "Method not found"})
+    story.http("", b"", status=405, headers={"mcp-session-id": "s"})
+    story.http("", None, fault=LEFT, headers={"mcp-session-id": "s"})
+    assert (story.run().status, [step.error for step in story.run().steps]) == ("clean", [None] * 4)
+    story.rpc("initialize", {}, status=500, error={"code": 1, "message": "down"})
+    assert story.run().status == "failed"
+    story.rpc("initialize", {}, result={})
+    assert story.found() == [("provider_error", True)]
+
+
+@pytest.mark.parametrize(
+    "params", [None, [], {"name": 5, "arguments": "x"}, {"name": "\ud83d", "arguments": {"a": "\ud83d"}, "_meta": 1}]
+)
+@pytest.mark.parametrize(
+    "result", [None, 7, {"content": [1, {"type": "image"}, {"text": "\ud83d"}], "tools": [{"name": 1}]}]
+)
+def test_messages_of_any_shape_are_read(params, result, caplog):
+    story = Story()
+    for method in ("tools/call", "tools/list"):
+        story.rpc(method, params, result=result)
+    assert ([step.kind for step in story.run().steps], caplog.text) == (["tool", "http"], "")
+
+
+def test_other_json_rpc_is_plain_http():
+    story = Story()
+    story.rpc("eth_call", {}, result={})
+    assert story.run().steps[0].rpc is None
