@@ -1,4 +1,4 @@
-"""Playhead records what an LLM agent says to its models, and plays it again.
+"""Playhead records what an LLM agent says to its models and tools, and plays it again.
 
 Only the names in `__all__` are public in Python. The command line and the JSON API are the rest of the interface.
 """
@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from playhead.client.gates import check
+    from playhead.client.hook import tool
+    from playhead.client.hooked_call import ReplayError
+    from playhead.client.labels import labels
 
-__all__ = ["check"]
+__all__ = ["ReplayError", "check", "labels", "tool"]
 
-_HOMES = {"check": "playhead.client.gates"}
+_HOMES = {"ReplayError": "hooked_call", "check": "gates", "labels": "labels", "tool": "hook"}
 
 
 def __getattr__(name: str) -> object:
@@ -19,4 +22,4 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'playhead' has no attribute '{name}'")
     from importlib import import_module
 
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(f"playhead.client.{_HOMES[name]}"), name)

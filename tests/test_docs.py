@@ -7,7 +7,7 @@ import msgspec
 import pytest
 import typer
 
-from playhead.cli.app import build_app
+from playhead.cli.commands import build_app
 from playhead.replay.matcher import Miss
 from playhead.replay.verdict import Report
 from playhead.schemas import config, runs, stats

@@ -1,61 +1,16 @@
-"""The `playhead` command."""
+"""The `playhead` command's entry."""
 
-import logging
 import sys
-from typing import Annotated
-
-import typer
-
-from playhead.cli import demo, export, import_, reindex, replay, run, runs, score, serve, show, stats, versions
-from playhead.cli.terminal import say
-from playhead.schemas.errors import PlayheadError
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        print(f"playhead {version('playhead')}")
-        raise typer.Exit
-
-
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    """Record what an LLM agent says to its models, see it in the browser, and replay it offline."""
-
-
-def build_app() -> typer.Typer:
-    # Typer's own tracebacks can print local variables, and with them keys.
-    app = typer.Typer(
-        callback=_root,
-        no_args_is_help=True,
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
-    app.command("demo")(demo.demo)
-    app.command("serve")(serve.serve)
-    app.command("run", context_settings={"allow_interspersed_args": False})(run.run)
-    app.command("replay")(replay.replay)
-    app.command("runs")(runs.runs)
-    app.command("show")(show.show)
-    app.command("score")(score.score)
-    app.command("stats")(stats.stats)
-    app.command("versions")(versions.versions)
-    app.command("reindex")(reindex.reindex)
-    app.command("export")(export.export)
-    app.command("import")(import_.import_)
-    return app
 
 
 def main() -> None:
-    logging.basicConfig(format="playhead: %(message)s")
-    try:
-        build_app()(prog_name="playhead")
-    except PlayheadError as error:
-        say(f"playhead: {error}")
-        sys.exit(2)
+    match sys.argv[1:]:
+        case ["mcp", name, "--", *command] if command and not name.startswith("-"):
+            # A client waits for its server, and the other commands' imports take longer than all of this one.
+            from playhead.cli.standing_in import stand_in
+
+            stand_in(name, command)
+        case _:
+            from playhead.cli.commands import run_command_line
+
+            run_command_line()

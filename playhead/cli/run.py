@@ -68,7 +68,7 @@ def run(
     guessed = {redirection.names[variable] for variable in followed if variable not in (via or [])}
     with JournalWriter(home) as journal:
         live = KeyChecked(Live(Neighbour.find(home)), dotenv, guessed - moved.keys())
-        outcome = run_behind_proxy(started, config, live, journal, redirection.names, os.environ, scrubber)
+        outcome = run_behind_proxy(started, config, live, journal, redirection.paths, os.environ, scrubber)
     recording = outcome.recording
     if not len(recording):
         say(_NO_TRAFFIC)

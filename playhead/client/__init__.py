@@ -1,1 +1,1 @@
-"""What runs on the agent's side. It needs only the standard library, and never breaks the agent."""
+"""What runs on the agent's side, and never breaks it. What the agent imports needs only the standard library."""

@@ -34,19 +34,8 @@ def _text(evidence: object) -> str:
 
 
 def _post(url: str, run: str | None, fields: dict[str, object]) -> None:
-    import http.client
     import json
-    from urllib.parse import urlsplit
 
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise ValueError("PLAYHEAD_URL is not a URL. Set it like http://127.0.0.1:7410")
-    connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-    connection = connect(parts.hostname, parts.port, timeout=_SECONDS)
-    headers = {"content-type": b"application/json"} | ({"x-playhead-run": str(run).encode()} if run else {})
-    try:
-        connection.request("POST", f"{parts.path.rstrip('/')}/_playhead/checks", json.dumps(fields).encode(), headers)
-        if (response := connection.getresponse()).status != 204:
-            raise ValueError(f"{response.status}, {response.read(500).decode('utf-8', 'replace')}")
-    finally:
-        connection.close()
+    from playhead.client.link import tell
+
+    tell(url, _SECONDS, "checks", json.dumps(fields).encode(), {"x-playhead-run": str(run)} if run else {})

@@ -78,15 +78,15 @@ class Capture:
             self._marker_at = found.end()
         self._write_terminal_event(max(self._marker_at, before))
 
-    def close(self, fault: Fault | None = None) -> None:
-        """Only the first call counts."""
+    def close(self, fault: Fault | None = None, latency_ms: float | None = None) -> None:
+        """Only the first call counts. `latency_ms` is given by a caller that timed the call itself."""
         if self._closed:
             return
         self._closed = True
         if self.answered and not fault and self._taken == len(self._body):
             self._sink.append(Settled(self.id))
         else:
-            self._write(len(self._body), fault, final=True)
+            self._write(len(self._body), fault, final=True, latency_ms=latency_ms)
 
     def _decode(self, decoder: Decoder, chunk: bytes) -> bytes:
         self._undecoded += chunk
@@ -112,12 +112,12 @@ class Capture:
             if self._terminal_events == _MOST_TERMINAL_EVENTS:
                 self._terminal = None
 
-    def _write(self, end: int, fault: Fault | None, final: bool) -> None:
+    def _write(self, end: int, fault: Fault | None, final: bool, latency_ms: float | None = None) -> None:
         new = bytes(memoryview(self._body)[self._taken : end])
         response = self._head and self._scrubber.response(replace(self._head, body=new))
         entry = Replied(
             id=self.id,
-            latency_ms=self._ms(time.perf_counter()),
+            latency_ms=self._ms(time.perf_counter()) if latency_ms is None else latency_ms,
             response=response,
             offset=self._written,
             arrivals=tuple([(size, self._ms(at)) for size, at in self._arrivals]),

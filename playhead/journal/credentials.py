@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import parse_qsl, unquote, unquote_plus, urlsplit
 
-from playhead.schemas.exchange import Headers, Request, header
+from playhead.schemas.exchange import HOOK, Headers, Request, header
 from playhead.schemas.jsontext import encodable, loads_or_none
 from playhead.wire.apis import api_of
 from playhead.wire.values import obj, objects
@@ -30,6 +30,7 @@ _SECRET_FIELD = re.compile(r"(?:api|app|access|auth|client|refresh)[_-]?(?:key|t
 # A model call is parsed only if it has its API's sign, since this runs on the relay's path.
 _SIGNS = {"anthropic": b'"mcp_servers"', "openai-responses": b'"mcp"', "openai-chat": b'"data_sources"'}
 _LONGEST_FORM = 2**16
+_DEEPEST_ARGUMENT = 4
 
 _NAMED_IN_TEXT = re.compile(r"(?<![\w-])(?:(--?[\w-]++)\s+(?!-)|([\w-]++)=|([\w-]++):\s*)")
 _VALUE_IN_TEXT = re.compile(r"""["']?(?:(?:Bearer|Basic|Token) +)?([^\s"'&;]+)""")
@@ -94,6 +95,8 @@ def in_body(request: Request) -> Iterator[str]:
         is_form = "x-www-form-urlencoded" in (header(request.headers, "content-type") or "")
         fields = obj(loads_or_none(request.body)) or dict(parse_qsl(request.body.decode("latin-1") * is_form))
         yield from (value for name, value in _texts(fields) if _SECRET_FIELD.fullmatch(name))
+        if request.method == HOOK or "jsonrpc" in fields:
+            yield from _in_arguments((obj(fields.get("params")) or fields).get("arguments"), _DEEPEST_ARGUMENT)
     elif api in _SIGNS and _SIGNS[api] in request.body:
         body = obj(loads_or_none(request.body))
         servers = [tool for tool in objects(body.get("tools")) if tool.get("type") == "mcp"]
@@ -103,6 +106,17 @@ def in_body(request: Request) -> Iterator[str]:
         for source in objects(body.get("data_sources")):  # Azure's search indexes
             proof = _texts(obj(source.get("parameters")).get("authentication"))
             yield from (value for name, value in proof if names_a_secret(name) or name == "connection_string")
+
+
+def _in_arguments(value: Any, depth: int) -> Iterator[str]:
+    """A hooked function may be handed its settings, key and all."""
+    yield from (text for name, text in _texts(value) if _SECRET_FIELD.fullmatch(name.lstrip("_")))
+    yield from in_headers(_texts(obj(value).get("headers")))
+    yield from (
+        secret for _, text in _texts(value) if text.startswith(("http://", "https://")) for secret in in_url(text)
+    )
+    for inner in objects(list(obj(value).values())) if depth else ():
+        yield from _in_arguments(inner, depth - 1)
 
 
 def _texts(fields: Any) -> Headers:

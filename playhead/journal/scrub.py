@@ -24,6 +24,7 @@ from playhead.wire.sse import Splitter
 _SHORTEST_IN_ERRORS = 6
 _STAND_INS = frozenset({"ollama", "lm-studio", "not-needed", "placeholder", "anything", "unused"})
 _MOST_LEARNED = 100  # signed requests bring a new credential each time
+_LONGEST_SEARCHED = 100_000
 _MARK = REDACTED.encode()
 
 
@@ -41,8 +42,24 @@ class Scrubber:
     def learned(self) -> list[str]:
         return list(self._learned)
 
+    def learn(self, secrets: Iterable[str]) -> None:
+        for secret in secrets:
+            if _is_distinct(secret) and secret not in self._given:
+                with self._mutex:
+                    known = self._learned.pop(secret, None)
+                    self._learned[secret] = known or _spellings_of(secret)
+                    if len(self._learned) > _MOST_LEARNED:
+                        del self._learned[next(iter(self._learned))]
+                    if not known:
+                        self._spellings = self._all_spellings()
+
+    def learn_from_urls(self, text: str) -> None:
+        """Those in an error's text, where they may lack their host."""
+        for url in re.findall(r"(?<![\w/])(?:\w++:/)?/[^\s'\"<>()]++", text[:_LONGEST_SEARCHED]):
+            self.learn(credentials.in_url(url.rstrip(".,;")))
+
     def exchange(self, exchange: Exchange) -> Exchange:
-        self._learn(credentials.in_url(exchange.url))
+        self.learn(credentials.in_url(exchange.url))
         request, labels = self.request(exchange.request), exchange.labels
         changed = request.body != exchange.request.body
         self._model_knows |= changed
@@ -63,13 +80,13 @@ class Scrubber:
         )
 
     def request(self, request: Request) -> Request:
-        self._learn(credentials.in_headers(request.headers))
-        self._learn(credentials.in_body(request))
+        self.learn(credentials.in_headers(request.headers))
+        self.learn(credentials.in_body(request))
         path = self.url(request.path)
         return replace(request, path=path, headers=self._headers(request.headers), body=self.body(request.body))
 
     def response(self, response: Response) -> Response:
-        self._learn(credentials.in_headers(response.headers))
+        self.learn(credentials.in_headers(response.headers))
         body = self.body(response.body, is_error=True) if response.status >= 400 else self._answer(response.body)
         return replace(response, headers=self._headers(response.headers), body=body)
 
@@ -89,7 +106,7 @@ class Scrubber:
         return {self.text(key): self.text(value) for key, value in tags.items()}
 
     def url(self, url: str) -> str:
-        self._learn(credentials.in_url(url))
+        self.learn(credentials.in_url(url))
         place, mark, query = url.partition("?")
         pairs = (pair.partition("=") for pair in query.split("&"))
         kept = (name + sign + (value and REDACTED if _is_secret(name) else value) for name, sign, value in pairs)
@@ -100,7 +117,7 @@ class Scrubber:
         kept = []
         for before, argument in zip(["", *arguments], arguments, strict=False):
             for start, end in reversed(list(credentials.spans_in_argument(before, argument))):
-                self._learn([argument[start:end]])
+                self.learn([argument[start:end]])
                 argument = argument[:start] + REDACTED + argument[end:]
             url = r"\b\w++://[^\s'\"]+" if credentials.is_script(before) else r"\b\w++://\S+"
             argument = re.sub(url, lambda found: self.url(found[0]), argument)
@@ -128,17 +145,6 @@ class Scrubber:
         if name in ("location", "referer"):
             return self.url(value)
         return self.text(value) if len(value) >= SHORTEST_CERTAIN else value
-
-    def _learn(self, secrets: Iterable[str]) -> None:
-        for secret in secrets:
-            if _is_distinct(secret) and secret not in self._given:
-                with self._mutex:
-                    known = self._learned.pop(secret, None)
-                    self._learned[secret] = known or _spellings_of(secret)
-                    if len(self._learned) > _MOST_LEARNED:
-                        del self._learned[next(iter(self._learned))]
-                    if not known:
-                        self._spellings = self._all_spellings()
 
     def _all_spellings(self) -> list[bytes]:
         """Longest first, since one credential may hold another."""

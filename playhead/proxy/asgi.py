@@ -1,7 +1,7 @@
 """The little of ASGI and HTTP that the relay needs."""
 
 from collections.abc import Awaitable, Callable, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from playhead.proxy.source import RawHeaders
 from playhead.schemas.exchange import Headers
@@ -18,6 +18,12 @@ _HOP_BY_HOP = frozenset(
     {b"connection", b"keep-alive", b"proxy-connection", b"proxy-authenticate", b"proxy-authorization"}
     | {b"te", b"trailer", b"transfer-encoding", b"upgrade"}
 )
+
+
+class Connection(NamedTuple):
+    scope: Scope
+    receive: Receive
+    send: Send
 
 
 class TooLargeError(Exception):
@@ -55,6 +61,18 @@ async def read_body(receive: Receive, limit: int) -> bytes | None:
     return None
 
 
+async def read_start(receive: Receive, most: int) -> bytes | None:
+    """The first chunks, up to the one that takes the body over `most`. None if the client left before its end."""
+    parts, size = [], 0
+    while (message := await receive())["type"] == "http.request":
+        if size <= most:
+            parts.append(message["body"])
+            size += len(message["body"])
+        if not message.get("more_body"):
+            return b"".join(parts)
+    return None
+
+
 async def hang_up(scope: Scope, receive: Receive) -> None:
     """Drops the connection with no reply. Left alone, the server would make up a 500."""
     scope[HANG_UP]()
@@ -68,3 +86,8 @@ def json_headers(body: bytes) -> list[tuple[bytes, bytes]]:
 async def respond(send: Send, status: int, body: bytes, more_headers: RawHeaders = ()) -> None:
     await send({"type": "http.response.start", "status": status, "headers": [*json_headers(body), *more_headers]})
     await send({"type": "http.response.body", "body": body})
+
+
+async def acknowledge(send: Send) -> None:
+    await send({"type": "http.response.start", "status": 204, "headers": []})
+    await send({"type": "http.response.body", "body": b""})

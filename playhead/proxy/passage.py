@@ -8,9 +8,8 @@ from playhead.journal.scrub import Scrubber
 from playhead.proxy import asgi
 from playhead.proxy.source import Answer, Call, CutError, Source, UnreachableError
 from playhead.schemas.exchange import Fault
-from playhead.wire.apis import api_of
-from playhead.wire.errors import error_body
 from playhead.wire.stream_usage import UsageHider
+from playhead.wire.tools import error_for
 
 
 class Passage:
@@ -81,7 +80,7 @@ class Passage:
             f"the upstream '{call.upstream}' at {Scrubber().url(call.url)} could not be reached: {error}. "
             f"Check that it is up, or give its address with --upstream {call.upstream}=URL."
         )
-        body = error_body(api_of(call.request), 502, "upstream_unreachable", message)
+        body = error_for(call.request, 502, "upstream_unreachable", message)
         self._capture.start(502, asgi.decoded(asgi.json_headers(body)))
         self._capture.feed(body, last=True)
         self._capture.close(Fault("unreachable", message))

@@ -1,5 +1,6 @@
 """A proxy of one's own around a command: what `run` and `replay` have in common."""
 
+import logging
 import re
 import threading
 from collections.abc import Mapping
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from playhead.client.shim.hosts import Host, announced
 from playhead.journal.entries import Entry, Noted, Opened, Replied, Settled, Sink, interruption, with_reply
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.command import run_command, signals_held
@@ -20,6 +22,8 @@ from playhead.schemas.pieces import Cut, cut
 from playhead.schemas.process import Exited, Started
 from playhead.schemas.recording import Recording, with_request_body
 
+log = logging.getLogger(__name__)
+
 _KEPT_STDERR = 4000
 _TERMINAL_CODES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
 
@@ -29,6 +33,7 @@ class Outcome:
     recording: Recording
     exit_code: int
     refused: int  # calls that never reached the source, such as those to an unknown upstream
+    complaints: list[str]  # of hooks that could not use what a tape had
 
 
 def run_behind_proxy(
@@ -40,15 +45,17 @@ def run_behind_proxy(
     environment: Mapping[str, str],
     scrubber: Scrubber,
 ) -> Outcome:
-    """Runs `started.command` with each variable in `names` pointed at its upstream, as one new run.
+    """Runs `started.command` with each variable in `names` pointed at its path on the proxy, as one new run.
 
     One scrubber serves all calls: a process may repeat a credential in another provider's prompt, or in a traceback.
     """
     copy = _OwnCopy(Recording(new_id()), journal)
     relay = Relay(config, source, copy, copy.recording.run, scrubber)
     server = Server(relay, grace=1)
-    with listen("127.0.0.1", 0) as listener:
-        pointed = pointed_at(url_of(listener), names, environment)
+    with listen("127.0.0.1", 0) as listener, announced(Host(url_of(listener), source.is_recording)) as is_announced:
+        if not is_announced:
+            log.warning("neither /tmp nor ~/.cache is writable, so `playhead mcp` finds this only by PLAYHEAD_URL")
+        pointed = pointed_at(url_of(listener), names, environment, source.is_recording)
         thread = threading.Thread(target=server.run_on, args=(listener, source.close), daemon=True)
         with signals_held():
             shown = scrubber.command(started.command)
@@ -63,7 +70,7 @@ def run_behind_proxy(
     said = _TERMINAL_CODES.sub("", stderr.decode("utf-8", "replace"))
     # Scrubbed before it is shortened, so that no key is cut in two.
     copy.note(Exited(code, scrubber.text(said, is_error=True)[-_KEPT_STDERR:]))
-    return Outcome(copy.recording, code, relay.refused)
+    return Outcome(copy.recording, code, relay.refused, relay.reported.complaints)
 
 
 class _OwnCopy:

@@ -9,13 +9,17 @@ from playhead.journal.capture import Capture
 from playhead.journal.entries import Entry, Sink
 from playhead.journal.scrub import Scrubber
 from playhead.proxy import asgi, guard
-from playhead.proxy.checks import OWN_ROUTES, Checks
+from playhead.proxy.checks import Checks
 from playhead.proxy.neighbour import RECORDED_HEADER, Neighbour
 from playhead.proxy.passage import Passage
+from playhead.proxy.reported import ReportedCalls
+from playhead.proxy.scrubbers import Scrubbers
 from playhead.proxy.source import Call, Source
-from playhead.proxy.targets import BadTargetError, Target, parse_target, with_missing_version
+from playhead.proxy.targets import OWN_ROUTES, BadTargetError, Target, parse_target, with_missing_version
 from playhead.schemas.config import Config
+from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Exchange, Labels, Request, header, new_id, now
+from playhead.wire import mcp
 from playhead.wire.apis import DIALECTS, api_of
 from playhead.wire.errors import error_body
 from playhead.wire.stream_usage import asking_for_usage
@@ -25,6 +29,7 @@ log = logging.getLogger(__name__)
 # Set anew for the upstream's connection. `expect` was answered when the body was read.
 _NOT_FORWARDED = ("host", "content-length", "expect")
 _WORTH_A_THREAD = 2**20
+_OWN_ROUTES = f"a gate's result goes to POST /{OWN_ROUTES}/checks, and a tool's call to POST /{OWN_ROUTES}/tools."
 
 
 class _RefusedError(Exception):
@@ -54,17 +59,18 @@ class Relay:
         self._source = source
         self._sink = sink
         self._run = run
-        self._scrubber = scrubber
+        self._scrubbers = Scrubbers(scrubber)
         self._recorded_mark = announced and (RECORDED_HEADER.encode(), announced.secret.encode())
         self._limit = config.proxy.max_body_bytes
-        self._checks = Checks(sink, scrubber)
+        self._checks = Checks(sink, self._scrubbers)
+        self.reported = ReportedCalls(config, source, sink, self._scrubbers)
         self.refused = 0
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         try:
             target = self._admit(scope)
             if target.upstream == OWN_ROUTES:
-                await self._checks.take(scope["method"], target.path, self._run or target.labels.run, receive, send)
+                await self._take_own(target, asgi.Connection(scope, receive, send))
                 return
             body = await self._read(receive)
         except _RefusedError as refusal:
@@ -81,6 +87,26 @@ class Relay:
         request = Request(scope["method"], target.path, sent, body)
         if not await self._relay(target, request, sink, receive, send):
             await asgi.hang_up(scope, receive)
+
+    async def _take_own(self, target: Target, connection: asgi.Connection) -> None:
+        (path, _, query), (scope, receive, send) = target.path.partition("?"), connection
+        labels = self._labels(target.labels)
+        try:
+            match [scope["method"], *path.strip("/").split("/")]:
+                case ["POST", "checks"]:
+                    await self._checks.take(labels.run, receive, send)
+                case ["POST", "tools", step]:
+                    if (body := await asgi.read_start(receive, self._limit)) is not None:
+                        self.reported.end(step, query, body)
+                        await asgi.acknowledge(send)
+                case ["POST", "tools"] | ["POST", "mcp", _]:
+                    if (body := await self._read(receive)) is not None:
+                        server = path.strip("/").partition("/")[2] or None
+                        await self.reported.begin(server, labels, body, connection)
+                case _:
+                    raise _RefusedError(404, "unknown_route", _OWN_ROUTES)
+        except PlayheadError as error:
+            raise _RefusedError(400, "bad_request", str(error)) from None
 
     def _admit(self, scope: asgi.Scope) -> Target:
         headers = dict(scope["headers"])
@@ -100,7 +126,7 @@ class Relay:
             urls = ", ".join(f"http://{host}/{name}" for name in self._config.upstreams)
             advice = f"The base URLs are {urls}. Add another with --upstream NAME=URL."
             raise _RefusedError(404, "unknown_upstream", f"no upstream is named '{target.upstream[:40]}'. {advice}")
-        if int(headers.get(b"content-length", 0)) > self._limit:
+        if int(headers.get(b"content-length", 0)) > self._limit and target.upstream != OWN_ROUTES:
             raise self._too_large()
         return target
 
@@ -145,13 +171,14 @@ class Relay:
             prices=self._config.prices,
             rules=self._rules,
         )
-        scrubber = self._scrubber or Scrubber()
-        capture = Capture(sink, scrubber, exchange.id, self._limit, api and DIALECTS[api].terminal)
+        scrubber = self._scrubbers.for_relayed()
+        terminal = DIALECTS[api].terminal if api else mcp.terminal_of(request)
+        capture = Capture(sink, scrubber, exchange.id, self._limit, terminal)
         if is_encoded or len(request.body) > _WORTH_A_THREAD:  # other calls' tokens must not wait for this one
             await asyncio.to_thread(capture.open, exchange)
         else:
             capture.open(exchange)
-        self._checks.learn(scrubber)
+        self._scrubbers.learn(scrubber)
         call = Call(target.upstream, upstream.url, outgoing)
         passage = Passage(capture, receive, send, exchange.usage_added)
         await passage.carry(self._source, call)

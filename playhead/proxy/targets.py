@@ -8,6 +8,8 @@ from msgspec import Struct
 from playhead.schemas.config import without_userinfo
 from playhead.schemas.exchange import Headers, Labels, run_id_problem
 
+OWN_ROUTES = "_playhead"
+
 _VERSION = re.compile(r"/v\d+(?:alpha|beta)?\d*$")
 _UPWARDS = re.compile(r"(?:^|/|%2f|\\)(?:\.|%2e){2}(?:$|/|%2f|\\)", re.IGNORECASE)
 
@@ -25,7 +27,8 @@ class Target(Struct, frozen=True):
 def parse_target(path: str, query: str, own_headers: Headers) -> Target:
     """`own_headers` are the x-playhead-* ones."""
     labelled = dict(own_headers)
-    run = labelled.get("x-playhead-run") or None
+    spelled = unquote if labelled.get("x-playhead-encoding") == "percent" else str
+    run = spelled(labelled.get("x-playhead-run", "")) or None
     if path.startswith("/r/"):
         named, _, rest = path[3:].partition("/")
         run, path = run or unquote(named), f"/{rest}"
@@ -34,7 +37,8 @@ def parse_target(path: str, query: str, own_headers: Headers) -> Target:
     upstream, slash, rest = path[1:].partition("/")
     if _UPWARDS.search(rest):
         raise BadTargetError("the path may not leave the upstream's base URL through '..'.")
-    labels = Labels(run, labelled.get("x-playhead-module") or None, parse_tags(labelled.get("x-playhead-tags", "")))
+    tags = {spelled(key): spelled(value) for key, value in parse_tags(labelled.get("x-playhead-tags", "")).items()}
+    labels = Labels(run, spelled(labelled.get("x-playhead-module", "")) or None, tags)
     return Target(upstream, slash + rest + (f"?{query}" if query else ""), labels)
 
 
@@ -53,7 +57,7 @@ def upstream_url(base: str, path: str) -> str:
         version = _VERSION.search(base)
         if version and (path + "/").startswith(version[0] + "/"):
             path = path[len(version[0]) :]
-    both = "&".join(filter(None, (base_query, query)))
+    both = "&".join(filter(None, (base_query, query.removeprefix("&") if base_query else query)))
     return base + path + (f"?{both}" if both else "")
 
 

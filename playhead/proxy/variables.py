@@ -48,9 +48,27 @@ class Redirection:
         return cls(names, urls)
 
     @property
+    def paths(self) -> dict[str, str]:
+        """Where on the proxy each variable points. It ends as its URL did, since an agent adds to it as text."""
+        ordinary = {variable for sdk in SDKS.values() for variable in sdk.urls}
+        return {
+            variable: name if variable in ordinary else name + ending_of(self.urls[name])
+            for variable, name in self.names.items()
+        }
+
+    @property
     def unusual(self) -> dict[str, str]:
         """The variables that a replay could not point without being told."""
-        return {variable: name for variable, name in self.names.items() if name not in SDKS}
+        return {variable: path for variable, path in self.paths.items() if path not in SDKS}
+
+
+def ending_of(url: str) -> str:
+    place, mark, _ = url.partition("?")
+    return "/" * place.endswith("/") + mark
+
+
+def upstream_in(path: str) -> str:
+    return re.split(r"[/?]", path, maxsplit=1)[0]
 
 
 def urls_in_dotenv(
@@ -71,9 +89,11 @@ def keys_in(variables: Mapping[str, str]) -> list[str]:
     return sorted(name for name, value in variables.items() if value and KEY_VARIABLE.fullmatch(name))
 
 
-def pointed_at(proxy_url: str, names: Mapping[str, str], environment: Mapping[str, str]) -> dict[str, str]:
-    pointed = dict(environment) | {variable: f"{proxy_url}/{name}" for variable, name in names.items()}
-    pointed["PLAYHEAD_URL"] = proxy_url
+def pointed_at(
+    proxy_url: str, paths: Mapping[str, str], environment: Mapping[str, str], is_replay: bool = False
+) -> dict[str, str]:
+    pointed = dict(environment) | {variable: f"{proxy_url}/{path}" for variable, path in paths.items()}
+    pointed |= {"PLAYHEAD_URL": proxy_url} | ({"PLAYHEAD_REPLAY": "1"} if is_replay else {})
     if any(name.lower() in ("http_proxy", "all_proxy") for name in environment):
         # Otherwise the SDK would ask the company's proxy for 127.0.0.1.
         direct = environment.get("no_proxy") or environment.get("NO_PROXY") or ""

@@ -64,18 +64,18 @@ class Scored(EventData, frozen=True):
     value: Annotated[float, Meta(ge=-1e15, le=1e15)] | None = None
 
 
-_Data = TypeVar("_Data", bound=EventData)
+_Data = TypeVar("_Data", bound=Struct)
 
 
 def read_posted(body: bytes, kind: type[_Data]) -> _Data:
     """Unlike a stored event, it may have no unknown field: that would be a typing error, and lost."""
-    fields = kind.__struct_fields__
+    fields, noun = kind.__struct_fields__, getattr(kind, "KIND", "body")
     advice = f"Send a JSON object with {', '.join(fields)}."
     if not isinstance(given := jsontext.loads_or_none(body), dict):
         raise PlayheadError(f"the body is not a JSON object. {advice}")
     if unknown := [key[:40] for key in given if key not in fields]:
-        raise PlayheadError(f"'{unknown[0]}' is not a field of a {kind.KIND}. {advice}")
+        raise PlayheadError(f"'{unknown[0]}' is not a field of a {noun}. {advice}")
     try:
         return msgspec.convert({key: value for key, value in given.items() if value is not None}, kind)
     except msgspec.ValidationError as error:
-        raise PlayheadError(f"the {kind.KIND} cannot be used. {error}.") from None
+        raise PlayheadError(f"the {noun} cannot be used. {error}.") from None

@@ -1,0 +1,22 @@
+"""`playhead mcp`."""
+
+from typing import Annotated
+
+import typer
+
+from playhead.cli.options import Command
+from playhead.schemas.errors import PlayheadError
+
+
+def mcp(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The server's name in runs and on tapes.")],
+    command: Command = None,
+) -> None:
+    """Stand in for an MCP server over stdio: record it, or in a replay answer for it."""
+    from playhead.cli.standing_in import stand_in
+
+    if not command:
+        raise PlayheadError(
+            "name the server, and then its command after --, as in: playhead mcp trip -- python trip.py"
+        )
+    stand_in(name, command)

@@ -1,0 +1,185 @@
+"""`playhead.tool`."""
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Awaitable, Callable, Collection
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+if TYPE_CHECKING:
+    from playhead.client.hooked_call import HookedCall
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# What frameworks pass beside the model's arguments. It holds the whole run, and differs every time.
+_CONTEXTS = frozenset({"RunContext", "RunContextWrapper", "ToolContext", "ToolRuntime", "Context"})
+_FRAMEWORKS = ("agents", "pydantic_ai", "langchain", "langgraph", "google", "llama_index", "mcp", "fastmcp", "strands")
+_LONGEST_NAME = 200
+
+
+@overload
+def tool(function: _Function, /, *, name: str | None = None, ignore: Collection[str] = ()) -> _Function: ...
+@overload
+def tool(*, name: str | None = None, ignore: Collection[str] = ()) -> Callable[[_Function], _Function]: ...
+def tool(function: _Function | None = None, /, *, name: str | None = None, ignore: Collection[str] = ()) -> Any:
+    """Puts a function's calls on the recording. In a replay they are answered from it, and the body does not run.
+
+    It does nothing unless PLAYHEAD_URL is set, as `playhead run` sets it. Put it below a framework's own decorator.
+    `name` is what the model calls the tool, if that is not the function's name. The parameters in `ignore` are
+    neither recorded nor compared.
+    """
+    if function is None:
+        return functools.partial(tool, name=name, ignore=ignore)
+    if isinstance(function, staticmethod | classmethod):
+        return type(function)(tool(function.__func__, name=name, ignore=ignore))
+    hook = _Hook(function, name, [ignore] if isinstance(ignore, str) else ignore)
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError(f"playhead.tool cannot record the generator {hook.name}. Hook a function that returns a list.")
+    if inspect.iscoroutinefunction(function):
+
+        @functools.wraps(function)
+        async def hooked_async(*args: Any, **kwargs: Any) -> Any:
+            if not (call := hook.begin(args, kwargs)):
+                return await function(*args, **kwargs)
+            try:
+                await _off_the_loop(call.ask)
+            except BaseException:
+                call.drop()
+                raise
+            return call.play() if call.recorded is not None else await _awaited(call, lambda: function(*args, **kwargs))
+
+        return hooked_async
+
+    @functools.wraps(function)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        if not (call := hook.begin(args, kwargs)):
+            return function(*args, **kwargs)
+        call.ask()
+        if call.recorded is not None:
+            return _later(call.play) if call.was_awaited else call.play()
+        try:
+            with call.running():
+                value = function(*args, **kwargs)
+        except (Exception, SystemExit) as error:
+            call.raised(error)
+            call.report()
+            raise
+        except BaseException:
+            call.drop()
+            raise
+        if inspect.iscoroutine(value):  # as from an async function under a plain decorator
+            return _awaited(call, lambda: value, is_disguised=True)
+        call.returned(value)
+        call.report()
+        return value
+
+    return hooked
+
+
+class _Hook:
+    def __init__(self, function: Any, name: str | None, ignore: Collection[str]) -> None:
+        inner = function.func if isinstance(function, functools.partial) else function
+        if not callable(function) or isinstance(function, type) or not hasattr(inner, "__name__"):
+            raise TypeError(
+                f"playhead.tool takes a function, and got a {type(function).__name__}. Put it directly above the def, "
+                "below any framework's decorator, and give a name as name=."
+            )
+        self.name: str = (name or inner.__name__)[:_LONGEST_NAME]
+        self._ignore = ignore
+        self._warnings: Any = None
+        self._signature: inspect.Signature | None = None
+        with contextlib.suppress(ValueError):
+            self._signature = inspect.signature(function)
+        parameters = self._signature.parameters if self._signature else {}
+        takes_any = not self._signature or any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+        if not takes_any and (unknown := [one for one in ignore if one not in parameters]):
+            raise TypeError(
+                f"{self.name} has no parameter '{unknown[0]}' for playhead.tool to ignore. Correct ignore=."
+            )
+
+    def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "HookedCall | None":
+        """None outside Playhead."""
+        if not (url := os.environ.get("PLAYHEAD_URL", "").strip()) and not os.environ.get("PLAYHEAD_REPLAY"):
+            return None
+        from playhead.client.hooked_call import HookedCall, Warnings
+
+        self._warnings = self._warnings or Warnings(self.name)
+        given = self._named(args, kwargs).items()
+        arguments = {name: value for name, value in given if name not in self._ignore and not _is_context(value)}
+        return HookedCall(url, self.name, arguments, self._warnings)
+
+    def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """With the defaults, so that a call is the same however it is written."""
+        try:
+            if not self._signature:
+                raise TypeError
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError:  # the function will say so itself, unless a decorator below fills in the rest
+            return {str(place): value for place, value in enumerate(args)} | kwargs
+        bound.apply_defaults()
+        named: dict[str, Any] = {}
+        for place, (name, value) in enumerate(bound.arguments.items()):
+            if self._signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
+                named |= value
+            elif place or name not in ("self", "cls"):
+                named[name] = value
+        return named
+
+
+def _is_context(value: object) -> bool:
+    return any(
+        cls.__name__ in _CONTEXTS and cls.__module__.partition(".")[0] in _FRAMEWORKS for cls in type(value).__mro__
+    )
+
+
+async def _later(play: Callable[[], Any]) -> Any:
+    return play()
+
+
+async def _awaited(call: "HookedCall", start: Callable[[], Awaitable[Any]], is_disguised: bool = False) -> Any:
+    try:
+        with call.running():
+            value = await start()
+    except (Exception, SystemExit) as error:
+        call.raised(error, is_disguised)
+        await _off_the_loop(call.report)
+        raise
+    except BaseException:
+        call.drop()
+        raise
+    call.returned(value, is_disguised)
+    await _off_the_loop(call.report)
+    return value
+
+
+async def _off_the_loop(work: Callable[[], None]) -> None:
+    """In a thread of its own, since the agent's tools may fill the loop's pool. Under trio it blocks, briefly."""
+    try:
+        loop = sys.modules["asyncio"].get_running_loop()
+    except (KeyError, RuntimeError):
+        return work()
+    done = loop.create_future()
+
+    def settle(error: Exception | None) -> None:
+        if not done.done():
+            done.set_result(error)
+
+    def run() -> None:
+        error = None
+        try:
+            work()
+        except Exception as raised:
+            error = raised
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(settle, error)
+
+    try:
+        threading.Thread(target=run, daemon=True).start()
+    except RuntimeError:
+        return work()
+    if error := await done:
+        raise error
+    return None

@@ -1,0 +1,55 @@
+"""One request to the proxy's own routes. It goes past any HTTP_PROXY, and past whatever instruments HTTP libraries."""
+
+import contextlib
+import http.client
+import os
+import socket
+from collections.abc import Mapping
+from urllib.parse import urlsplit
+
+STEP_HEADER, MISS_HEADER = "x-playhead-step", "x-playhead-miss"
+HOLD = {"x-playhead-hold": "1"}
+
+
+def in_replay() -> bool:
+    return bool(os.environ.get("PLAYHEAD_REPLAY"))
+
+
+class Link:
+    """`seconds` bounds each wait for the proxy."""
+
+    def __init__(self, url: str, seconds: float | None) -> None:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError("PLAYHEAD_URL is not a URL. Set it like http://127.0.0.1:7410")
+        connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+        self._connection = connect(parts.hostname, parts.port, timeout=seconds)
+        self._root = f"{parts.path.rstrip('/')}/_playhead/"
+
+    def connect(self) -> None:
+        self._connection.connect()
+
+    def post(self, route: str, body: bytes, headers: Mapping[str, str] | None = None) -> http.client.HTTPResponse:
+        sent = {name: value.encode() for name, value in {"content-type": "application/json", **(headers or {})}.items()}
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # a refusal may come before the body is sent
+            self._connection.request("POST", self._root + route, body, sent)
+        return self._connection.getresponse()
+
+    def interrupt(self) -> None:
+        """Ends a wait in another thread."""
+        with contextlib.suppress(OSError):
+            if sock := self._connection.sock:
+                sock.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+def refusal(response: http.client.HTTPResponse) -> ValueError:
+    return ValueError(f"{response.status}, {response.read(500).decode('utf-8', 'replace')}")
+
+
+def tell(url: str, seconds: float, route: str, body: bytes, headers: Mapping[str, str] | None = None) -> None:
+    with contextlib.closing(Link(url, seconds)) as link:
+        if (response := link.post(route, body, headers)).status != 204:
+            raise refusal(response)

@@ -1,0 +1,85 @@
+"""Answers a client from a replay's tape. Nothing in here can start the server."""
+
+import contextlib
+import http.client
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from playhead.client import link
+from playhead.client.shim.books import headers_for_proxy
+from playhead.client.shim.pipes import lines_of, warn, write_all
+from playhead.schemas.exchange import STDIO, Request
+from playhead.wire import mcp
+
+_BROKEN = (OSError, ValueError, http.client.HTTPException)
+
+
+class Taped:
+    def __init__(self, name: str, command: Sequence[str], url: str) -> None:
+        self._route = f"mcp/{name}"
+        self._url = url
+        self._headers = headers_for_proxy(command)
+        self._stdout = threading.Lock()
+        self._open: dict[threading.Thread, tuple[list[Any], link.Link]] = {}
+        self._cancelled: set[link.Link] = set()
+
+    def serve(self) -> None:
+        """Until the client closes stdin. Lines reach the proxy in their order, and replies come as they are ready."""
+        for line in filter(bytes.strip, lines_of(0)):
+            rpc = mcp.rpc_of(Request(STDIO, "", (), line))
+            assert rpc
+            self._cancel([mcp.cancelled_id(message) for message in rpc.messages])
+            try:
+                connection = link.Link(self._url, None)
+                response = connection.post(self._route, line, self._headers)
+            except _BROKEN as error:
+                self._fail(rpc, f"the server was not started, and the replay gave no answer: {error}")
+                continue
+            if response.length is None:  # it waits for the client, or stays silent as the server did
+                thread = threading.Thread(target=self._pass_on, args=(rpc, connection, response), daemon=True)
+                self._open[thread] = rpc.ids, connection
+            else:
+                thread = threading.Thread(target=self._pass_on, args=(rpc, connection, response))
+            thread.start()
+        for thread in threading.enumerate():
+            if not thread.daemon and thread is not threading.current_thread():
+                thread.join()
+
+    def _cancel(self, ids: list[Any]) -> None:
+        for thread, (waiting, connection) in list(self._open.items()):
+            if any(id in waiting for id in ids):
+                self._cancelled.add(connection)
+                connection.interrupt()
+            if not thread.is_alive():
+                del self._open[thread]
+
+    def _pass_on(self, rpc: mcp.Rpc, connection: link.Link, response: http.client.HTTPResponse) -> None:
+        with contextlib.closing(connection):
+            if response.status >= 300 and not response.getheader(link.MISS_HEADER):
+                return self._fail(rpc, str(link.refusal(response)))
+            held = bytearray()
+            try:
+                while chunk := response.read1(2**20):
+                    held += chunk
+                    if end := held.rfind(b"\n", len(held) - len(chunk)) + 1:
+                        self._write(bytes(held[:end]))
+                        del held[:end]
+                return self._write(bytes(held) + b"\n") if held and rpc.ids else None
+            except _BROKEN:
+                if (code := response.getheader(mcp.EXIT_HEADER) or "").isdecimal():
+                    with self._stdout:
+                        os._exit(int(code) % 256)
+                if connection not in self._cancelled:
+                    self._fail(rpc, "the server never answered this when it was recorded")
+                return self._cancelled.discard(connection)
+
+    def _fail(self, rpc: mcp.Rpc, message: str) -> None:
+        if rpc.ids:
+            warn(message)
+            self._write(mcp.error_body(rpc, f"playhead: {message}") + b"\n")
+
+    def _write(self, lines: bytes) -> None:
+        with self._stdout, contextlib.suppress(OSError):
+            write_all(1, lines)

@@ -1,0 +1,145 @@
+"""The proxy's own routes for tool calls that it does not carry: those of a hook, and those over stdio.
+
+The caller asks first. It gets a recorded outcome, or else leave to run the tool, and then reports how that went.
+"""
+
+import asyncio
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from urllib.parse import parse_qsl
+
+from playhead.journal.capture import Capture
+from playhead.journal.entries import INTERRUPTED, Sink
+from playhead.journal.scrub import Scrubber
+from playhead.journal.stdio import end_line, line_request
+from playhead.proxy import asgi
+from playhead.proxy.passage import Passage
+from playhead.proxy.scrubbers import Scrubbers
+from playhead.proxy.source import Call, Source
+from playhead.proxy.targets import OWN_ROUTES
+from playhead.schemas import jsontext
+from playhead.schemas.config import Config, upstream_name_problem
+from playhead.schemas.errors import PlayheadError
+from playhead.schemas.events import read_posted
+from playhead.schemas.exchange import HOOK, WITHIN_HEADER, Exchange, Fault, Labels, Request, header, new_id, now
+from playhead.schemas.hooks import HookedCall, HookedOutcome, Unusable
+from playhead.wire import mcp
+from playhead.wire.values import items, obj, text
+
+_JSON = (("content-type", "application/json"),)
+_PATIENCE_SECONDS = 3600
+_WORTH_A_THREAD = 2**20
+_GONE = Fault("abandoned", "the call was cancelled, or its process ended, before it had returned")
+_OVERDUE = Fault("abandoned", "no outcome was reported within an hour")
+
+
+@dataclass
+class _Running:
+    capture: Capture
+    scrubber: Scrubber
+    is_hooked: bool
+    release: Callable[[], None]  # ends whatever waits for it
+
+
+class ReportedCalls:
+    """Its methods raise PlayheadError for what cannot be used."""
+
+    def __init__(self, config: Config, source: Source, sink: Sink, scrubbers: Scrubbers) -> None:
+        self.complaints: list[str] = []  # of hooks that could not use what a tape had
+        self._config = config
+        self._source = source
+        self._sink = sink
+        self._scrubbers = scrubbers
+        self._running: dict[str, _Running] = {}
+
+    async def begin(self, server: str | None, labels: Labels, body: bytes, connection: asgi.Connection) -> None:
+        """`server` names an MCP server over stdio. Without it, this is a hook's call."""
+        headers, scrubber = asgi.decoded(connection.scope["headers"]), self._scrubbers.for_reported()
+        if server is None:
+            read_posted(body, HookedCall)
+            request = Request(HOOK, "", (*_JSON, *(pair for pair in headers if pair[0] == WITHIN_HEADER)), body)
+        elif problem := upstream_name_problem(server):
+            raise PlayheadError(f"the MCP server's name cannot be used: {problem}.")
+        else:
+            request = line_request(header(headers, mcp.SESSION_HEADER) or "", body)
+            scrubber.learn(map(text, items(jsontext.loads_or_none(header(headers, "x-playhead-secrets") or ""))))
+        exchange = Exchange(
+            id=new_id(),
+            started_at=now(),
+            upstream=server or OWN_ROUTES,
+            url="",
+            request=request,
+            labels=labels,
+            replayed=self._source.is_recording,
+            prices=self._config.prices,
+            rules=self._config.rules,
+        )
+        capture = Capture(self._sink, scrubber, exchange.id, self._config.proxy.max_body_bytes)
+        if len(body) > _WORTH_A_THREAD:
+            await asyncio.to_thread(capture.open, exchange)
+        else:
+            capture.open(exchange)
+        if self._source.is_recording:
+            passage = Passage(capture, connection.receive, connection.send, hide_usage=False)
+            await passage.carry(self._source, Call(exchange.upstream, "", request))
+            if not passage.began:
+                await asgi.hang_up(connection.scope, connection.receive)
+        elif header(headers, "x-playhead-hold"):
+            await self._hold(capture, scrubber, server is None, connection)
+        else:
+            timer = asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, self._give_up, capture.id, _OVERDUE)
+            self._running[capture.id] = _Running(capture, scrubber, server is None, timer.cancel)
+            step = [(asgi.STEP_HEADER, capture.id.encode())]
+            await asgi.respond(connection.send, 202, jsontext.dumps({"step": capture.id}), step)
+
+    async def _hold(self, capture: Capture, scrubber: Scrubber, is_hooked: bool, connection: asgi.Connection) -> None:
+        """The caller keeps this connection open while the tool runs, so that its death is seen at once."""
+        send, ended = connection.send, asyncio.Event()
+        self._running[capture.id] = _Running(capture, scrubber, is_hooked, ended.set)
+        watcher = asyncio.ensure_future(connection.receive())
+        watcher.add_done_callback(lambda _: self._give_up(capture.id, _GONE))
+        try:
+            await send(
+                {"type": "http.response.start", "status": 202, "headers": [(asgi.STEP_HEADER, capture.id.encode())]}
+            )
+            await ended.wait()
+            await send({"type": "http.response.body", "body": jsontext.dumps({"step": capture.id})})
+        except asyncio.CancelledError:
+            self._give_up(capture.id, INTERRUPTED)
+        finally:
+            watcher.cancel()
+
+    def _give_up(self, step: str, fault: Fault) -> None:
+        if running := self._running.pop(step, None):
+            running.capture.start(200, ())
+            running.capture.close(fault)
+            running.release()
+
+    def end(self, step: str, query: str, body: bytes) -> None:
+        """`body` may be longer than the limit, and is then kept in part."""
+        if self._source.is_recording:
+            said = read_posted(body, Unusable).unusable[:1000]
+            return self.complaints.append(self._scrubbers.for_reported().text(said))
+        if not (running := self._running.get(step)):
+            raise PlayheadError(f"no tool call is waiting for an outcome as step '{step[:40]}'. Report each one once.")
+        if running.is_hooked:
+            self._end_hooked(running, body)
+        else:
+            given = dict(parse_qsl(query))
+            code = int(given["exit"]) if re.fullmatch(r"[0-9]{1,10}", given.get("exit", "")) else None
+            end_line(running.capture, body, "left" in given, code)
+        return self._running.pop(step).release()
+
+    def _end_hooked(self, running: _Running, body: bytes) -> None:
+        duration = None
+        if len(body) <= self._config.proxy.max_body_bytes:
+            outcome = read_posted(body, HookedOutcome)
+            if not outcome.error and "result" not in obj(jsontext.loads_or_none(body)):
+                raise PlayheadError("the outcome has neither a result nor an error. Send one of them.")
+            if outcome.error:  # an HTTP client's exception quotes its URL
+                running.scrubber.learn_from_urls(f"{outcome.error.message} {outcome.error.traceback}")
+            duration = outcome.duration_ms
+        running.capture.start(200, _JSON)
+        running.capture.feed(body, last=True)
+        running.capture.close(latency_ms=duration)

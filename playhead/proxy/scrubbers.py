@@ -1,0 +1,27 @@
+"""Gives each call its Scrubber."""
+
+from cachetools import LRUCache
+
+from playhead.journal.scrub import Scrubber
+
+_MOST_SECRETS = 200
+
+
+class Scrubbers:
+    """With `shared`, that one serves all calls."""
+
+    def __init__(self, shared: Scrubber | None) -> None:
+        self._shared = shared
+        self._secrets: LRUCache[str, None] = LRUCache(_MOST_SECRETS)
+
+    def for_relayed(self) -> Scrubber:
+        return self._shared or Scrubber()
+
+    def learn(self, scrubber: Scrubber) -> None:
+        if not self._shared:
+            for secret in scrubber.learned:
+                self._secrets[secret] = None
+
+    def for_reported(self) -> Scrubber:
+        """What an agent reports may quote the error of a relayed call, key and all."""
+        return self._shared or Scrubber(self._secrets)
