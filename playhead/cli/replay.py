@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from playhead.schemas.recording import Recording
 
 _MOST_MISSES_TOLD = 3
+_SPARED = "  step %s ran inside a tool that the tape answered for, and so was not checked"
 _REDACTED = (
     "  step %s had a credential replaced: in a request it matched anything, and in a reply the agent got the mark"
 )
@@ -25,6 +26,12 @@ def replay(
     command: Command = None,
     ignore: Annotated[
         list[str] | None, typer.Option(metavar="REGEX", help="Blank this text in both requests before matching.")
+    ] = None,
+    allow_tool: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Let this tool run again in spite of its side effects.")
+    ] = None,
+    via: Annotated[
+        list[str] | None, typer.Option(metavar="VAR=NAME", help="Point this variable at a service on the tape.")
     ] = None,
     report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the verdict there, as JSON.")] = None,
     config_file: ConfigFile = None,
@@ -56,16 +63,18 @@ def replay(
     is_file = os.path.exists(source) and not os.path.isdir(source)  # noqa: PTH110, PTH112 - these never raise
     is_tape = is_file or tape.suffix in TAPE_SUFFIXES
     recording = read_tape(tape) if is_tape else _stored(source)
-    offline = OfflineReplay(recording, ignore or [])
-    if tools := offline.tools_that_run():
-        say(f"playhead: the model's calls are replayed, but the agent's own tools really run again: {', '.join(tools)}")
+    offline = OfflineReplay(recording, command, os.environ, ignore or [], via or [])
+    for warning in offline.prepare(config, allow_tool or []):
+        say(f"playhead: warning: {warning}")
     with contextlib.nullcontext() if is_tape else JournalWriter(home) as journal:
-        result = offline.play(command, config, os.environ, journal)
+        result = offline.play(config, journal)
     for miss in list(dict.fromkeys(result.misses))[:_MOST_MISSES_TOLD]:
         say(f"\n{explain_miss(miss)}\n")
     say(f"replay {result.verdict}: {result.reason}")
     if result.redacted_steps:
         say(_REDACTED % ", ".join(map(str, result.redacted_steps[:10])))
+    if result.spared_steps:
+        say(_SPARED % (", ".join(map(str, result.spared_steps[:10])) + ", …" * (len(result.spared_steps) > 10)))
     if result.run:
         say(f"  this replay of run {recording.run} is recorded as run {result.run}")
     if report:
@@ -76,11 +85,11 @@ def replay(
 
 def _stored(name: str) -> "Recording":
     from playhead.cli.stored import open_store
+    from playhead.store.handshakes import get_playable
     from playhead.store.listing import resolve_run
-    from playhead.store.reading import get_recording
 
     try:
         with open_store() as database:
-            return get_recording(database, resolve_run(database, name, replays=False))
+            return get_playable(database, resolve_run(database, name, replays=False))
     except NotFoundError as error:
         raise PlayheadError(f"there is no file {name}, and {error}") from None

@@ -8,11 +8,12 @@ _MOST_LINES = 12
 
 
 def headline(miss: Miss) -> str:
+    step = f"step {miss.step}" + (f" ({miss.tool})" if miss.tool else "")
     if miss.kind == "already_used":
-        return f"step {miss.step} was played already: the tape has this request {miss.recorded}, and it came again"
+        return f"{step} was played already: the tape has this request {miss.recorded}, and it came again"
     if miss.kind == "nothing_like_it":
         return f"the tape has nothing like this call to {miss.received}; it has calls to {miss.recorded}"
-    return f"step {miss.step} is not on the tape as it was sent: {miss.path} differs"
+    return f"{step} is not on the tape as it was sent: {miss.path} differs"
 
 
 def explain_miss(miss: Miss) -> str:
@@ -27,7 +28,8 @@ def explain_miss(miss: Miss) -> str:
         advice = "If the change is intended, record the tape again; if this text varies, blank it with --ignore REGEX."
     else:
         advice = "If the change is intended, record the tape again."
-    return "\n".join([*lines, f"Nothing was sent upstream. {advice}"])
+    outcome = "The tool was not run" if miss.tool else "Nothing was sent upstream"
+    return "\n".join([*lines, f"{outcome}. {advice}"])
 
 
 def _changed_lines(recorded: str, received: str) -> list[str]:

@@ -3,38 +3,28 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from playhead.analysis.runs import numbers_of
 from playhead.proxy.variables import SDKS, VIA
 from playhead.replay.differences import Difference, differences, shared_ends
 from playhead.replay.normal_form import NormalForm, normal_form
+from playhead.replay.takes import Take, Takes
 from playhead.replay.volatile import suggest_ignore
 from playhead.schemas.exchange import REDACTED, Exchange, Request, header
 from playhead.schemas.pieces import Cut, cut
 from playhead.schemas.recording import Recording, with_request_body
+from playhead.wire import mcp
 from playhead.wire.apis import api_of
 
 _SHORTLIST = 16
 
 
-@dataclass(eq=False)
-class Take:
-    """One recorded call, which may be played once."""
-
-    n: int
-    exchange: Exchange  # without its request's body
-    body: Cut
-    endpoint: str
-    key: bytes
-    used: bool = False
-
-
 class Miss(Struct, frozen=True, kw_only=True):
     kind: str  # differs, already_used or nothing_like_it
     step: int | None = None  # the `n` of the nearest recording
+    tool: str | None = None
     path: str
     recorded: str
     received: str
@@ -45,15 +35,13 @@ class Miss(Struct, frozen=True, kw_only=True):
 class Matcher:
     def __init__(self, recording: Recording, ignores: Sequence[re.Pattern[str]]) -> None:
         self._ignores = ignores
-        self.takes: list[Take] = []
+        self.tape = Takes(recording, ignores)
+        self.takes = self.tape.all
         self._by_key: defaultdict[bytes, list[Take]] = defaultdict(list)
         self._redacted: list[Take] = []
-        numbers = numbers_of(recording)
-        for exchange, body in recording.calls():
-            form = self._form_of(exchange, body)
-            self.takes.append(take := Take(numbers[exchange.id], exchange, body, form.endpoint, form.key()))
+        for take in filter(_can_be_played, self.takes):
             self._by_key[take.key].append(take)
-            if exchange.redacted or REDACTED in form.endpoint:
+            if take.exchange.redacted or REDACTED in take.endpoint:
                 self._redacted.append(take)
 
     def match(self, upstream: str, request: Request, unscrubbed: Request | None = None) -> Take | Miss:
@@ -69,10 +57,12 @@ class Matcher:
             unused = (take for take in self._redacted if not take.used and _serves(take, upstream))
             equal = next(([take] for take in unused if self._fits(take, form)), equal)
         if unused_takes := [take for take in equal if not take.used]:
-            take = min(unused_takes, key=lambda take: take.exchange.upstream != upstream)
+            take = min(unused_takes, key=lambda take: (take.is_spared, take.exchange.upstream != upstream))
             take.used = True
             return take
-        return self._miss(upstream, request, form, equal)
+        if equal and equal[-1].rpc and equal[-1].rpc.role is mcp.Role.SETUP:
+            return equal[-1]
+        return replace(self._miss(upstream, request, form, equal), tool=form.tool)
 
     def is_repeated(self, take: Take) -> bool:
         """Whether the same request is still to come."""
@@ -100,9 +90,12 @@ class Matcher:
             recorded = "asked once" if times == 1 else f"asked {times} times"
             return Miss(kind="already_used", step=equal[-1].n, path="", recorded=recorded, received="asked again")
         kind = form.endpoint.split()[0]
-        alike = [take for take in self.takes if take.endpoint == form.endpoint]
-        if not (alike := alike or [take for take in self.takes if take.endpoint.split()[0] == kind]):
-            endpoints = list(dict.fromkeys(take.endpoint for take in self.takes))
+        alike = [take for take in self.takes if take.endpoint == form.endpoint and _can_be_played(take)]
+        others = [take for take in self.takes if take.endpoint != form.endpoint and take.endpoint.split()[0] == kind]
+        if not (alike := alike or others):
+            work = [take for take in self.takes if take.is_work]
+            work.sort(key=lambda take: take.endpoint.startswith("tool:") != bool(form.tool))
+            endpoints = list(dict.fromkeys(take.endpoint for take in work))
             return Miss(
                 kind="nothing_like_it", path="endpoint", recorded=", ".join(endpoints[:5]), received=form.endpoint
             )
@@ -127,13 +120,19 @@ class Matcher:
         return [*elsewhere, *differences(take.endpoint, form.endpoint, "endpoint"), *differences(content, form.content)]
 
 
+def _can_be_played(take: Take) -> bool:
+    """A stream or a probe that got no reply was left when the client had no more need of it."""
+    rpc = take.rpc
+    return not rpc or bool(take.exchange.response) or not (rpc.role is mcp.Role.LISTEN or rpc.method == mcp.DISCOVER)
+
+
 def _serves(take: Take, upstream: str) -> bool:
     """A model is the same behind any upstream, and an SDK is pointed at its default one. Other services are not."""
     recorded = take.exchange.upstream
     return (
         recorded == upstream
         or bool(api_of(take.exchange.request))
-        or (upstream in SDKS and not recorded.startswith(VIA))
+        or (upstream in SDKS and not recorded.startswith(VIA) and not take.rpc)
     )
 
 

@@ -12,9 +12,12 @@ from msgspec import Struct
 from playhead.journal.credentials import names_a_secret
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.exchange import Request, header
+from playhead.schemas.exchange import HOOK, STDIO, Request, header
+from playhead.wire import mcp
 from playhead.wire.anthropic import ATTRIBUTION, after_attribution
 from playhead.wire.apis import api_of, model_in_path, streams_by_path
+from playhead.wire.tools import call_in
+from playhead.wire.values import Json, obj
 
 BLANK = "[ignored]"
 
@@ -24,6 +27,7 @@ _DEEPEST = 200
 class NormalForm(Struct, frozen=True):
     endpoint: str
     content: Any  # the parsed JSON, or else the body as text
+    tool: str | None = None
 
     def key(self) -> bytes:
         text = json.dumps([self.endpoint, self.content], sort_keys=True, separators=(",", ":"))
@@ -56,7 +60,27 @@ def blanked(value: Any, ignores: Sequence[re.Pattern[str]]) -> Any:
 def normal_form(request: Request, ignores: Sequence[re.Pattern[str]] = ()) -> NormalForm:
     """The request's body must be decoded already."""
     content = _content(request)
-    return NormalForm(blanked(_endpoint(request, content), ignores), blanked(content, ignores))
+    endpoint = _endpoint(request, content)
+    if request.method == HOOK and (call := call_in(request, None)):
+        given = {"arguments": content.get("arguments") or {}} if isinstance(content, dict) else content
+        return NormalForm(f"tool:{call.name} (hooked)", blanked(given, ignores), call.name)
+    if api_of(request) or not (rpc := mcp.rpc_of(request)):
+        return NormalForm(blanked(endpoint, ignores), blanked(content, ignores))
+    call, place = call_in(request, rpc), "stdio" if request.method == STDIO else endpoint.partition(" ")[2]
+    endpoint = f"{f'tool:{call.name}' if call else rpc.method} (MCP, {blanked(place, ignores)})"
+    meant = [_meaning(message) for message in rpc.messages]
+    if not jsontext.is_shallow(meant, _DEEPEST):
+        return NormalForm(endpoint, content)
+    return NormalForm(endpoint, blanked(meant[0] if len(meant) == 1 else meant, ignores), call.name if call else None)
+
+
+def _meaning(message: Json) -> Any:
+    """Without its id and `_meta`. Whatever a client says of itself in a handshake, it gets the recorded server."""
+    if message.get("method") in (mcp.INITIALIZE, mcp.DISCOVER):
+        return {}
+    said = obj(message.get("result" if mcp.is_response(message) else "params"))
+    meant = {key: value for key, value in said.items() if key != "_meta" and value is not None}
+    return {"arguments": {}} | meant if message.get("method") == mcp.CALL else meant
 
 
 def _endpoint(request: Request, content: Any) -> str:

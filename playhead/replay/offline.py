@@ -1,22 +1,24 @@
 """Runs a command against a recording."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from playhead.analysis.reading.replies import said_in
 from playhead.journal import credentials
 from playhead.journal.entries import Sink
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.dotenv_file import find_dotenv
 from playhead.proxy.private import run_behind_proxy
-from playhead.proxy.variables import KEY_VARIABLE, SDKS, Redirection, keys_in
+from playhead.proxy.variables import KEY_VARIABLE, SDKS, Redirection, keys_in, upstream_in
+from playhead.replay.exposure import exposure_of
 from playhead.replay.matcher import Matcher
 from playhead.replay.normal_form import compile_ignores
-from playhead.replay.player import MISS_HEADER, Player
+from playhead.replay.played import MISS_HEADER
+from playhead.replay.player import Player
+from playhead.replay.services import flagged_paths, found_paths, recorded_paths, services_of
 from playhead.replay.verdict import Report, judge
-from playhead.schemas.config import Config, Upstream, upstream_name_problem
+from playhead.schemas.config import Config, Rules, Upstream
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import header
 from playhead.schemas.jsontext import encodable
@@ -37,7 +39,14 @@ _NOWHERE = "http://tape.invalid"
 
 
 class OfflineReplay:
-    def __init__(self, recording: Recording, ignores: Sequence[str]) -> None:
+    def __init__(
+        self,
+        recording: Recording,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        ignores: Sequence[str] = (),
+        via: Sequence[str] = (),
+    ) -> None:
         if not len(recording):
             raise PlayheadError(
                 f"run {recording.run} has no calls, so a replay would prove nothing. Record it again, and check that "
@@ -51,25 +60,37 @@ class OfflineReplay:
             )
         self._recording = recording
         self._matcher = Matcher(recording, compile_ignores(ignores))
+        self._command = command
+        self._environment = environment
+        self._dotenv = find_dotenv(command, Path()).values
+        recorded, services = Started.among(recording.events), services_of(self._matcher.takes)
+        known = (
+            recorded_paths(recorded.variables) if recorded else found_paths(services, {**self._dotenv, **environment})
+        )
+        self._variables = known | flagged_paths(via, services, known)
+        # Under `run`, a command can have reached any other upstream only through PLAYHEAD_URL.
+        led = set(services if recorded else map(upstream_in, self._variables.values()))
+        self._unled = [name for name in services if name not in led]
 
-    def tools_that_run(self) -> list[str]:
-        """The tools that the recorded model asked for. They live in the agent's process, where no proxy reaches."""
-        messages = (said_in(take.exchange) for take in self._matcher.takes)
-        return list(dict.fromkeys(call.name for message in messages if message for call in message.calls))
+    def prepare(self, config: Config, allowed: Collection[str]) -> list[str]:
+        """Returns warnings of what will really run. Raises if that is a tool with side effects, and not `allowed`."""
+        exposure, rules = exposure_of(self._matcher.tape, self._unled), Rules()
+        for take in self._matcher.takes:
+            rules = take.exchange.rules.over(rules) if take.exchange.rules else rules
+        exposure.check((config.rules or Rules()).over(rules), allowed)
+        return exposure.warnings()
 
-    def play(
-        self,
-        command: Sequence[str],
-        config: Config,
-        environment: Mapping[str, str],
-        journal: Sink | None,
-    ) -> Report:
+    def play(self, config: Config, journal: Sink | None) -> Report:
         """With a journal, the replay is recorded as a run of its own."""
+        command, environment, dotenv, variables = self._command, self._environment, self._dotenv, self._variables
         recorded = Started.among(self._recording.events)
-        variables = recorded.variables if recorded else {}
-        names = Redirection.of({}).names | _usable(variables)
+        names = Redirection.of({}).names | variables
         # Any name that the tape knows is an upstream, and none has an address.
-        named = (*config.upstreams, *names.values(), *(take.exchange.upstream for take in self._matcher.takes))
+        named = (
+            *config.upstreams,
+            *map(upstream_in, names.values()),
+            *(t.exchange.upstream for t in self._matcher.takes),
+        )
         config = replace(config, upstreams=dict.fromkeys(named, Upstream(_NOWHERE)))
         task = self._task()
         if len(task.encode()) > _LONGEST_TASK:
@@ -78,7 +99,6 @@ class OfflineReplay:
                     "the run's first message is too long to pass as {input}. Have the agent read a file."
                 )
             task = ""
-        dotenv = find_dotenv(command, Path()).values
         scrubber = Scrubber([*credentials.in_environment(environment), *credentials.in_environment(dotenv)])
         placeholders = self._placeholders(recorded, environment, dotenv)
         player = Player(self._matcher, config.proxy.max_body_bytes, scrubber, keep_ids=journal is None)
@@ -119,12 +139,3 @@ class OfflineReplay:
             if api and api != "openai-embeddings" and (task := reader.read(api, take.exchange.request, take.body).task):
                 return encodable(task).replace("\0", "")
         return ""
-
-
-def _usable(variables: Mapping[str, str]) -> dict[str, str]:
-    """A tape can point variables at the proxy and at nothing else."""
-    return {
-        variable: name
-        for variable, name in variables.items()
-        if variable and not {"=", "\0"} & set(variable) and not upstream_name_problem(name)
-    }

@@ -1,58 +1,22 @@
 """A recording in the place of the upstreams. It has no way to reach a network."""
 
-import asyncio
-import logging
 import re
-from collections.abc import Iterable
 
 from playhead.journal.scrub import Scrubber
-from playhead.proxy.asgi import json_headers
-from playhead.proxy.source import Call, CutError, RawHeaders
+from playhead.proxy.source import Call, CutError
 from playhead.replay.explain import explain_miss
-from playhead.replay.matcher import Matcher, Miss, Take
+from playhead.replay.matcher import Matcher, Miss
+from playhead.replay.mcp_player import McpPlayer, stand_in
+from playhead.replay.played import BROKE_OFF, MISS_HEADER, Played, made_up, silence
+from playhead.replay.takes import Take
 from playhead.schemas.exchange import Response, header
+from playhead.wire import mcp
 from playhead.wire.apis import api_of
 from playhead.wire.encoding import decoded_request
-from playhead.wire.errors import error_body
+from playhead.wire.tools import error_for
 
-MISS_HEADER = "x-playhead-miss"
-
-log = logging.getLogger(__name__)
-
-_BROKE_OFF = "the reply broke off, as it did in the recording"
-_WORTH_MENTIONING_SECONDS = 5.0
 _LONGEST_OBEYED_WAIT = 60.0
 _WAIT_HEADERS = ("retry-after", "retry-after-ms")
-
-
-class Played:
-    def __init__(
-        self,
-        status: int,
-        headers: RawHeaders,
-        body: bytes,
-        *,
-        cut_after: float | None = None,
-        usage_added: bool = False,
-        step: str | None = None,
-    ) -> None:
-        """With `cut_after`, the reply breaks off that many seconds after its body."""
-        self.status = status
-        self.headers = headers
-        self.usage_added = usage_added
-        self.step = step
-        self._body = body
-        self._cut_after = cut_after
-
-    async def read(self) -> tuple[bytes, bool]:
-        body, self._body = self._body, b""
-        if body or self._cut_after is None:
-            return body, self._cut_after is None
-        await _silence(self._cut_after)
-        raise CutError(_BROKE_OFF)
-
-    def close(self) -> None:
-        pass
 
 
 class Player:
@@ -67,26 +31,35 @@ class Player:
         self._limit = limit
         self._scrubber = scrubber
         self._keep_ids = keep_ids
+        self._mcp = McpPlayer(matcher.takes)
 
     async def answer(self, call: Call) -> Played:
         request = decoded_request(call.request, self._limit)
-        found = self._matcher.match(call.upstream, self._scrubber.request(request), unscrubbed=request)
+        rpc = None if api_of(request) else mcp.rpc_of(request)
+        found = None
+        if not rpc or rpc.role is not mcp.Role.CHATTER:
+            found = self._matcher.match(call.upstream, self._scrubber.request(request), unscrubbed=request)
+        if rpc:
+            self._mcp.hear(call.upstream, rpc, is_as_recorded=isinstance(found, Take))
+            if not isinstance(found, Take) and (reply := stand_in(rpc)):
+                return reply
+        assert found
         if isinstance(found, Miss):
             self.misses.append(found)
-            body = error_body(api_of(request), 400, "replay_miss", explain_miss(found))
-            marks = [(b"x-should-retry", b"false"), (MISS_HEADER.encode(), found.kind.encode())]
-            return Played(400, [*json_headers(body), *marks], body)
+            body = error_for(request, 400, "replay_miss", explain_miss(found))
+            return made_up(400, body, ("x-should-retry", "false"), (MISS_HEADER, found.kind))
         self.played.append(found)
         if found.exchange.response:
-            return self._play(found, found.exchange.response, call.request.method)
-        await _silence(self._cut_after(found) or 0.0)
-        raise CutError(_BROKE_OFF)
+            return self._play(found, found.exchange.response, request.method, rpc)
+        await silence(self._cut_after(found) or 0.0)
+        raise CutError(BROKE_OFF)
 
     async def close(self) -> None:
         pass
 
-    def _play(self, take: Take, response: Response, method: str) -> Played:
+    def _play(self, take: Take, response: Response, method: str, rpc: mcp.Rpc | None) -> Played:
         exchange, cut_after = take.exchange, self._cut_after(take)
+        body = self._mcp.body_of(take, rpc) if rpc and take.rpc else response.body
         left_out = {"set-cookie"} | (set() if method == "HEAD" else {"content-length"})
         left_out |= set() if response.encoded else {"content-encoding"}
         headers = [pair for pair in response.headers if pair[0] not in left_out]
@@ -96,12 +69,12 @@ class Player:
                 ("retry-after-ms", "1"),
                 *[("retry-after", "0")] * bool(header(response.headers, "retry-after")),
             ]
-        if cut_after is None and method != "HEAD":
-            headers.append(("content-length", str(len(response.body))))
+        if cut_after is None and method != "HEAD" and isinstance(body, bytes):
+            headers.append(("content-length", str(len(body))))
         return Played(
             response.status,
-            _raw(headers),
-            response.body,
+            headers,
+            body,
             cut_after=cut_after,
             usage_added=exchange.usage_added,
             step=exchange.id if self._keep_ids else None,
@@ -118,26 +91,9 @@ class Player:
         return None if whole and (not exchange.fault or exchange.fault.kind == "unreachable") else 0.0
 
 
-async def _silence(seconds: float) -> None:
-    """A client that leaves ends the wait."""
-    await asyncio.sleep(min(seconds, _WORTH_MENTIONING_SECONDS))
-    if (rest := seconds - _WORTH_MENTIONING_SECONDS) > 0:
-        log.warning("the agent gave up on this call when it was recorded; waiting up to %.0f s more for that", rest)
-        await asyncio.sleep(rest)
-
-
 def _waits_long(response: Response) -> bool:
     """SDKs give up rather than wait this long. A shorter wait would make them ask for what was never recorded."""
     seconds = header(response.headers, "retry-after") or ""
     return bool(seconds) and not (
         re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", seconds) and float(seconds) <= _LONGEST_OBEYED_WAIT
     )
-
-
-def _raw(headers: Iterable[tuple[str, str]]) -> RawHeaders:
-    """A tape may have been edited, and the server would drop the connection over a header that is not valid."""
-    return [
-        (name.encode(), re.sub(r"[\x00-\x08\x0a-\x1f\x7f]", " ", value).encode())
-        for name, value in headers
-        if re.fullmatch(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+", name)
-    ]

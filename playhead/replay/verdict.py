@@ -8,11 +8,13 @@ from msgspec import Struct
 from playhead.analysis.reading.replies import said_in
 from playhead.proxy.private import Outcome
 from playhead.replay.explain import headline
-from playhead.replay.matcher import Miss, Take
+from playhead.replay.matcher import Miss
+from playhead.replay.takes import Take
 from playhead.schemas.exchange import REDACTED, Exchange
 from playhead.schemas.process import Exited
 from playhead.schemas.recording import Recording
 from playhead.wire.apis import api_of
+from playhead.wire.mcp import Role
 
 
 class PlayedStep(Struct, frozen=True):
@@ -34,6 +36,7 @@ class Report(Struct, frozen=True, kw_only=True):
     recorded: int  # calls on the tape
     unused: int
     unused_steps: list[int]
+    spared_steps: list[int]  # not asked for, since the tool that made these calls did not run
     redacted_steps: list[int]  # played, but not wholly compared or not wholly as they were said
     misses: list[Miss]
     steps: list[PlayedStep]
@@ -49,6 +52,11 @@ def judge(
 ) -> Report:
     exited = Exited.among(recording.events)
     recorded_code = exited.code if exited else None
+    is_bare = not any(take.is_work for take in takes)  # all that the command did was to look at a server
+    takes = [one for one in takes if one.is_work or (is_bare and one.step and one.rpc and one.rpc.role is Role.SETUP)]
+    spared = {take: None for take in takes if not take.used and take.is_spared}
+    owed, takes = set(takes), [take for take in takes if take not in spared]
+    played = [take for take in played if take in owed]
     unused = [take.n for take in takes if not take.used]
     problem = _problem(len(takes), unused, misses, outcome, recorded_code)
     ending = "" if recorded_code is None else f", and the command exited with {outcome.exit_code} as recorded"
@@ -66,9 +74,10 @@ def judge(
         recorded=len(takes),
         unused=len(unused),
         unused_steps=unused,
+        spared_steps=[take.n for take in spared],
         redacted_steps=sorted(take.n for take in played if _is_redacted(take.exchange)),
         misses=misses,
-        steps=[PlayedStep(take.n, "model" if api_of(take.exchange.request) else "http") for take in played],
+        steps=[PlayedStep(take.n, take.step.kind) for take in played if take.step],
     )
 
 
@@ -82,6 +91,8 @@ def _problem(
 ) -> str | None:
     if misses:
         return headline(misses[0]) + (f" ({len(misses)} misses in all)" if len(misses) > 1 else "")
+    if outcome.complaints:
+        return outcome.complaints[0]
     if outcome.refused:
         return f"the proxy refused {outcome.refused} of the command's calls, which the tape cannot have"
     if len(unused) == total:

@@ -45,7 +45,8 @@ def test_the_demo_fills_a_home_of_its_own_once(workspace):
     assert "+ Give hotel and nigths." in workspace.cli("versions", typo[:8], PLAYHEAD_HOME=home).stdout
 
     [crashed] = [run for run in runs if run["cause"] and run["cause"]["kind"] == "unanswered_call"]
-    workspace.cli("replay", crashed["id"], "--", *crashed["command"], PLAYHEAD_HOME=home)
+    workspace.cli("replay", crashed["id"], "--", *crashed["command"], PLAYHEAD_HOME=home, exits=2)
+    workspace.cli("replay", crashed["id"], "--allow-tool", "book_hotel", "--", *crashed["command"], PLAYHEAD_HOME=home)
     live = [sys.executable, "-m", "playhead.demo", "trip", "Book 2 nights in Turin."]
     assert "Grand Turin" in workspace.cli("run", "--", *live, PLAYHEAD_HOME=home).stdout
     assert (demo.stop(), living(demo.process.pid)) == (0, [])

@@ -15,9 +15,14 @@ from support.http import JSON, PATIENCE, dead_port, fetch, wait_for
 
 KEY = "sk-dummy-7c1f0b9e4d2a6835"
 PLAYHEAD = [sys.executable, "-m", "playhead"]
-# -P keeps support/http.py from standing in for the standard library's.
-SDK_AGENT = [sys.executable, "-P", str(Path(__file__).with_name("sdk_agent.py"))]
-SMALL_AGENT = [sys.executable, "-P", str(Path(__file__).with_name("small_agent.py"))]
+
+
+def support_program(name):
+    """-P keeps support/http.py from standing in for the standard library's."""
+    return [sys.executable, "-P", str(Path(__file__).with_name(f"{name}.py"))]
+
+
+SDK_AGENT, SMALL_AGENT = support_program("sdk_agent"), support_program("small_agent")
 EXAMPLE_AGENT = [sys.executable, str(Path(__file__).parents[2] / "examples" / "tool_loop.py")]
 
 

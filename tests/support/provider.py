@@ -131,3 +131,16 @@ def _gemini(body, calls):
         whole = reply({"functionCall": {"name": "get_weather", "args": ARGUMENTS}}, True)
         return whole, sse(whole)
     return reply({"text": ANSWER}, True), sse(reply({"text": _WORDS[0]}, False), reply({"text": _WORDS[1]}, True))
+
+
+def in_turns(*turns):
+    """A Chat model that asks for each turn's calls, given as names and arguments, and then says the last result."""
+
+    def answer(request):
+        messages = request.json["messages"]
+        if (turn := sum(message["role"] == "assistant" for message in messages)) < len(turns):
+            return 200, JSON, completion(calls=[call(*one) for one in turns[turn]])
+        last = messages[-1]["content"]
+        return 200, JSON, completion(last if isinstance(last, str) else last[0]["text"])
+
+    return answer

@@ -1,0 +1,130 @@
+"""What a taped MCP server does beyond answering, and which calls of a tape a tool made."""
+
+import asyncio
+import json
+
+import pytest
+from msgspec.structs import replace
+
+from playhead.journal.scrub import Scrubber
+from playhead.proxy.source import Call
+from playhead.replay.exposure import exposure_of
+from playhead.replay.matcher import Matcher
+from playhead.replay.player import Player
+from playhead.replay.takes import Takes
+from playhead.schemas.exchange import Fault, Request
+from support.builders import recording_of
+from support.stories import Story
+
+SESSION = (("mcp-session-id", "s"),)
+ROME = {"city": "Rome"}
+
+
+def player_of(story):
+    return Player(Matcher(recording_of(*story.exchanges), []), 2**20, Scrubber(), keep_ids=True)
+
+
+async def ask(player, method, id=1, upstream="trip", **params):
+    body = json.dumps({"jsonrpc": "2.0", "id": id, "method": method, "params": params}).encode()
+    answer = await player.answer(Call(upstream, "", Request("POST", "", (), body)))
+    return answer.status, json.loads((await answer.read())[0])
+
+
+def test_lists_come_in_turn_and_then_repeat_while_a_call_is_played_once():
+    story = Story()
+    for name in ("old", "new"):
+        story.rpc("tools/list", {}, result={"tools": [{"name": name}]})
+    story.mcp("book", {}, "booked")
+    player = player_of(story)
+
+    async def client():
+        lists = [(await ask(player, "tools/list"))[1]["result"]["tools"][0]["name"] for _ in range(3)]
+        assert lists == ["old", "new", "new"]
+        assert (await ask(player, "server/discover"))[1]["error"]["code"] == -32601
+        assert (await ask(player, "tools/call", upstream="other", name="book"))[0] == 400
+        assert [(await ask(player, "tools/call", name="book"))[0] for _ in range(2)] == [200, 400]
+        assert (await ask(player, "tools/call", name="cancel"))[0] == 400
+
+    asyncio.run(client())
+    assert [(miss.kind, miss.tool) for miss in player.misses] == [
+        ("differs", "book"),
+        ("already_used", "book"),
+        ("nothing_like_it", "cancel"),
+    ]
+
+
+def test_a_long_get_says_each_thing_after_the_call_that_led_to_it():
+    changed = b'data: {"jsonrpc":"2.0","method":"notifications/tools/list_changed"}\r\n\r\n'
+    story = Story()
+    story.http(
+        "", changed, headers=SESSION, fault=Fault("abandoned", ""), arrivals=((len(changed), 1050.0),), seconds=9
+    )
+    story.mcp("unlock", {}, "ok")
+    story.mcp("book", {}, "ok")
+    player = player_of(story)
+
+    async def client():
+        stream = await player.answer(Call("trip", "", Request("GET", "", SESSION)))
+        first = asyncio.ensure_future(stream.read())
+        await ask(player, "tools/call", name="book")
+        for _ in range(10):
+            await asyncio.sleep(0)
+        assert not first.done()
+        await ask(player, "tools/call", name="unlock")
+        assert await first == (changed, False)
+        assert (await player.answer(Call("trip", "", Request("GET", "", SESSION)))).status == 405
+
+    asyncio.run(client())
+
+
+def test_a_batch_gets_the_new_ids():
+    def batch(first):
+        return [
+            {"jsonrpc": "2.0", "id": first + n, "method": "tools/call", "params": {"name": f"t{n}"}} for n in (0, 1)
+        ]
+
+    story = Story()
+    story.http("", [{"jsonrpc": "2.0", "id": n, "result": {"of": n}} for n in (2, 1)], batch(1), "POST")
+
+    async def client():
+        answer = await player_of(story).answer(Call("trip", "", Request("POST", "", (), json.dumps(batch(7)).encode())))
+        return [(one["id"], one["result"]["of"]) for one in json.loads((await answer.read())[0])]
+
+    assert asyncio.run(client()) == [(8, 2), (7, 1)]
+
+
+def test_what_only_ran_beside_a_hooked_tool_is_not_inside_it():
+    story = Story()
+    talk, other = story.talk(tools=["research", "look"]), story.talk("Another task")
+    other.says()
+    talk.asks(("research", ROME), ("look", ROME))
+    story.hooked("research", ROME, "done", seconds=20)
+    story.hooked("look", ROME, "a sibling")
+    story.hooked("clock", {}, "in a thread of the agent's")
+    other.hears("Go on")
+    other.says()
+    story.talk("A sub-agent", tools=["search", "local"]).asks(("search", {"q": "hotels"}), ("local", {}))
+    story.hooked("search", {"q": "hotels"}, "found")
+    takes = Takes(recording_of(*story.exchanges), [])
+    assert [take.inside is not None for take in takes.all] == [False] * 6 + [True, True]
+    assert exposure_of(takes, ()).warnings() == []
+
+
+@pytest.mark.parametrize(("result", "runs"), [("Error: city is missing", False), ("booked", True)])
+def test_a_call_that_never_reached_its_hook_is_exposed_only_if_it_ran(result, runs):
+    story = Story()
+    talk = story.talk(tools=["book"])
+    talk.uses("book", result)
+    talk.asks(("book", ROME))
+    story.hooked("book", ROME, "booked")
+    assert list(exposure_of(Takes(recording_of(*story.exchanges), []), ()).running) == ["book"] * runs
+
+
+def test_a_redirect_away_from_the_tape_is_warned_of():
+    story = Story()
+    story.talk(tools=["book"]).asks(("book", ROME))
+    story.http("/book", b"", ROME, "POST", status=307)
+    moved = story.exchanges[-1]
+    story.exchanges[-1] = replace(moved, response=replace(moved.response, headers=(("location", "http://h.test/b"),)))
+    running, redirect = exposure_of(Takes(recording_of(*story.exchanges), []), ()).warnings()
+    assert (running.endswith("really run again: book"), "redirects to h.test" in redirect) == (True, True)

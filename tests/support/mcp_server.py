@@ -1,0 +1,73 @@
+"""A server on the real mcp SDK. Each tool notes in the file EFFECTS that it really ran.
+
+Its arguments are EFFECTS and then `stdio`, or `sse` or `json` for the way in which it answers over HTTP.
+"""
+
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import anyio
+import uvicorn
+from mcp.server.mcpserver import Context, Elicit, MCPServer, Resolve
+from mcp.server.mcpserver.exceptions import ToolError
+from pydantic import BaseModel
+
+EFFECTS, TRANSPORT = Path(sys.argv[1]), sys.argv[2]
+server = MCPServer("trip", log_level="ERROR")
+
+
+def ran(name):
+    with EFFECTS.open("a") as file:
+        print(name, file=file)
+
+
+@server.tool(description=os.environ.get("DESCRIPTION", "The weather in a city."))
+async def get_weather(city: str, ctx: Context) -> str:
+    ran("get_weather")
+    await ctx.report_progress(1, 2)
+    if city == "Paris":  # it ends after the call for Rome, whichever began first
+        while "Rome" not in EFFECTS.read_text():
+            await anyio.sleep(0.01)
+        await anyio.sleep(0.05)
+    else:
+        ran(city)
+    return {"Paris": "18C", "Rome": "24C"}[city]
+
+
+@server.tool()
+def book_hotel(city: str, nights: int = 1) -> str:
+    ran("book_hotel")
+    raise ToolError(f"no rooms in {city}")
+
+
+@server.tool()
+def brochure(pages: int) -> str:
+    ran("brochure")
+    return "é" * pages
+
+
+class Consent(BaseModel):
+    agreed: bool
+
+
+def consent() -> Elicit[Consent]:
+    return Elicit("Pay now?", Consent)
+
+
+@server.tool()
+def pay(amount: int, answer: Annotated[Consent, Resolve(consent)]) -> str:
+    ran("pay")
+    return f"paid {amount}" if answer.agreed else "not paid"
+
+
+if TRANSPORT == "stdio":
+    ran("started")
+    server.run()
+else:
+    listener = socket.create_server(("127.0.0.1", 0))
+    print(listener.getsockname()[1], flush=True)
+    app = server.streamable_http_app(json_response=TRANSPORT == "json")
+    uvicorn.Server(uvicorn.Config(app, log_level="error")).run([listener])
