@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -27,7 +27,7 @@ _MOST_LINES = 200
 
 
 class Line(Struct, frozen=True):
-    kind: str  # system, user, assistant, thinking, refusal, call, result, error, attachment, other or omitted
+    kind: str  # system, user, assistant, thinking, refusal, call, result, error, told, attachment, other or omitted
     text: str
     name: str | None = None  # the tool's
     clipped: int = 0  # characters left out
@@ -85,16 +85,18 @@ class _News:
         self._reader = PromptReader()
         self._names = {call.id: call.name for step in run.steps for call in step.tool_calls}
         self._told = {(step.parent, step.tool.result) for step in run.steps if step.tool}  # in a tool step already
-        self._seen = {
-            (step.parent, _letters(step.tool.result)) for step in run.steps if step.tool and step.tool.exchanges
-        }
+        self._seen: defaultdict[str | None, set[str]] = defaultdict(set)  # by asker, the results on the wire
+        for step in run.steps:
+            if step.tool and step.tool.exchanges:
+                self._seen[step.parent].add(_letters(step.tool.result))
+        self._listed: set[str | None] = set()
         self._before: dict[str | None, tuple[list[Message], list[str], str]] = {}
 
     def turn(self, step: Step) -> Turn:
         call = self._recording.call(step.id)
         assert call
         exchange, body = call
-        if step.rpc and (brief := _brief_turn(step, exchange, body)):
+        if step.rpc and (brief := self._brief_turn(step, exchange, body)):
             return brief
         prompt = self._reader.read(step.api, exchange.request, body) if step.api else Prompt()
         system, tools = _system(prompt), [tool.name for tool in prompt.tools]
@@ -104,32 +106,36 @@ class _News:
         if old_text and len(new) == 1 and new[0].text != old_text and new[0].text.startswith(old_text):
             new = [Message(new[0].role, (Text(new[0].text[len(old_text) :].strip()),))]  # it has grown in place
         lines = _lines([*(message for message in system if message not in old_system), *new], self._names)
-        sent = [line for line in lines if not (step.parent and self._is_told(step.parent, line))]
+        sent = list(self._untold(step.parent, lines)) if step.parent else lines
         if not prompt.messages and not step.retry_of:
             sent = _raw("request", body, self._clip)
         received = _received(step, exchange.response.body if exchange.response else b"", self._clip)
         said = [line for line in received if step.error or line.kind != "call"]
         return Turn(step, sent, tools if tools != old_tools else [], said)
 
-    def _is_told(self, parent: str, line: Line) -> bool:
-        """What the model got of a result is shown if it is not what the tool returned."""
-        if line.kind not in ("result", "error"):
-            return False
-        return (parent, line.text) in self._told or (bool(self._seen) and (parent, _letters(line.text)) in self._seen)
+    def _untold(self, parent: str, lines: list[Line]) -> Iterator[Line]:
+        """What the model was told of a result is shown if it is not what the tool returned."""
+        seen = self._seen.get(parent)
+        for line in lines:
+            if line.kind not in ("result", "error"):
+                yield line
+            elif (parent, line.text) not in self._told and not (seen and _letters(line.text) in seen):
+                yield replace(line, kind="told") if seen else line
+
+    def _brief_turn(self, step: Step, exchange: Exchange, body: Cut) -> Turn | None:
+        """MCP's handshakes and lists are in every run, and tell little. Their bodies are a click away."""
+        rpc = mcp.rpc_of(with_request_body(exchange, body.join()).request)
+        if not rpc or rpc.role is mcp.Role.WORK:
+            return None
+        is_news = step.version and step.version not in self._listed
+        self._listed.add(step.version)
+        listed = mcp.tools_in(exchange.response.body) if exchange.response and is_news else ()
+        return Turn(step, [], [tool.name for tool in listed], [])
 
 
 def _letters(text: str | None) -> str:
     """The same for a value as JSON and as Python prints it."""
-    return re.sub(r"[\W_]+|none|null", "", (text or "").casefold())
-
-
-def _brief_turn(step: Step, exchange: Exchange, body: Cut) -> Turn | None:
-    """MCP's handshakes and lists are in every run, and tell little. Their bodies are a click away."""
-    rpc = mcp.rpc_of(with_request_body(exchange, body.join()).request)
-    if not rpc or rpc.role is mcp.Role.WORK:
-        return None
-    listed = mcp.tools_in(exchange.response.body) if exchange.response and step.version else ()
-    return Turn(step, [], [tool.name for tool in listed], [])
+    return re.sub(r"[^\w-]+|none|null", "", (text or "").casefold())
 
 
 def _tool_turn(step: Step, use: ToolUse) -> Turn:

@@ -2,8 +2,10 @@
 
 import pytest
 
+from playhead.analysis.transcript import transcript_of
 from playhead.schemas.config import ToolSettings
 from playhead.schemas.exchange import Fault
+from support.builders import recording_of
 from support.provider import call, chunk, sse
 from support.stories import Story
 
@@ -67,6 +69,8 @@ def test_the_true_error_is_found_once_though_the_framework_hides_it():
     run = story.run()
     assert [one.message for one in run.findings] == ['book(city="Rome") failed: ValueError: no rooms']
     assert (run.steps[1].error.message, run.cause.step) == ("ValueError: no rooms", run.steps[1].id)
+    [told] = transcript_of(run, recording_of(*story.exchanges)).turns[2].sent
+    assert (told.kind, told.text) == ("told", "An error occurred while running the tool.")
 
 
 def test_an_error_that_only_the_history_has_still_counts():
