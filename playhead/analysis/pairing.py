@@ -7,6 +7,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import NamedTuple
 
 from playhead.analysis.digests import label
 from playhead.analysis.linking import likeness
@@ -39,6 +40,12 @@ class _Wanted:
     digest: str
 
 
+class _Unasked(NamedTuple):
+    use: Use
+    wire: OnWire
+    began: datetime
+
+
 class Pairing:
     def __init__(self) -> None:
         self._wanted: OrderedDict[str, _Wanted] = OrderedDict()  # by tool step
@@ -46,16 +53,17 @@ class Pairing:
         self._running: dict[str, tuple[Use, Reading]] = {}  # by exchange
         self._paused: dict[str, list[Use]] = {}  # by the digest of their call
         self._failed: dict[str, Use] = {}
+        self._began: dict[str, datetime] = {}  # of each model call
         self._streams: dict[str, datetime] = {}  # the model calls in flight
         self._early: dict[Use, Reading] = {}  # asked for by nobody yet, though one of those still may
-        self._unasked: deque[tuple[Use, OnWire]] = deque(maxlen=_MOST_UNASKED)
+        self._unasked: deque[_Unasked] = deque(maxlen=_MOST_UNASKED)
         self._ended: list[tuple[Use, Reading]] = []
 
     def begin(self, reading: Reading) -> Use | None:
         """None for what is no tool's call."""
         step, wire = reading.step, reading.facts.wire
         if step.kind == "model":
-            self._streams[step.id] = step.started_at
+            self._streams[step.id] = self._began[step.id] = step.started_at
             for call in range(self._open.pop(step.parent or "", 0)):
                 self._wanted.pop(tool_step_id(step.parent or "", call), None)
         if not wire or not (use := self._use(reading, wire)):
@@ -66,18 +74,17 @@ class Pairing:
 
     def told(self, reading: Reading) -> list[Use]:
         """The calls in a request's prose, as with ReAct, that the wire has shown already."""
-        found = []
-        for place, result in enumerate(reading.facts.results):
-            if result.call is None and self._unasked:
-                words, values = likeness.words_of(result.name or ""), set(likeness.asked_values(result.arguments))
-                named = [(use, wire) for use, wire in self._unasked if likeness.name_fit(words, wire.words) > 1]
-                if best := max(
-                    reversed(named), key=lambda pair: len(values.intersection(pair[1].values)), default=None
-                ):
-                    self._unasked.remove(best)
-                    if not (use := best[0]).asker:
-                        use.asker, use.told_as = reading.step.parent, late_step_id(reading.step.id, place)
-                        found.append(use)
+        found, parent = [], reading.step.parent
+        for place, result in enumerate(reading.facts.results if parent in self._began else ()):
+            if result.call is not None or not parent:
+                continue
+            words, values = likeness.words_of(result.name or ""), set(likeness.asked_values(result.arguments))
+            free = (one for one in reversed(self._unasked) if not one.use.asker and one.began > self._began[parent])
+            named = (one for one in free if likeness.name_fit(words, one.wire.words) > 1)
+            if best := max(named, key=lambda one: len(values.intersection(one.wire.values)), default=None):
+                best.use.asker, best.use.told_as = parent, late_step_id(reading.step.id, place)
+                self._early.pop(best.use, None)
+                found.append(best.use)
         return found
 
     def end(self, reading: Reading) -> None:
@@ -111,7 +118,7 @@ class Pairing:
             return self._claim(Use(step.id), wanted)
         if wire.seen == "http":
             return None
-        self._unasked.append((use := Use(step.id), wire))
+        self._unasked.append(_Unasked(use := Use(step.id), wire, step.started_at))
         if self._streams and len(self._early) < _MOST_OPEN:  # some agents start a tool before the stream has ended
             self._early[use] = reading
         return use

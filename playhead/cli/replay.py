@@ -15,10 +15,9 @@ if TYPE_CHECKING:
     from playhead.schemas.recording import Recording
 
 _MOST_MISSES_TOLD = 3
-_SPARED = "  step %s ran inside a tool that the tape answered for, and so was not checked"
-_REDACTED = (
-    "  step %s had a credential replaced: in a request it matched anything, and in a reply the agent got the mark"
-)
+_SPARED = "  %s seemed to come from within a tool that the tape answered for, and went unchecked"
+_UNCOMPARED = "  %s had an argument that is not JSON, of which only the type was compared"
+_REDACTED = "  %s had a credential replaced: in a request it matched anything, and in a reply the agent got the mark"
 
 
 def replay(
@@ -71,10 +70,16 @@ def replay(
     for miss in list(dict.fromkeys(result.misses))[:_MOST_MISSES_TOLD]:
         say(f"\n{explain_miss(miss)}\n")
     say(f"replay {result.verdict}: {result.reason}")
-    if result.redacted_steps:
-        say(_REDACTED % ", ".join(map(str, result.redacted_steps[:10])))
-    if result.spared_steps:
-        say(_SPARED % (", ".join(map(str, result.spared_steps[:10])) + ", …" * (len(result.spared_steps) > 10)))
+    for steps, caveat in (
+        (result.redacted_steps, _REDACTED),
+        (result.spared_steps, _SPARED),
+        (result.uncompared_steps, _UNCOMPARED),
+    ):
+        if steps:
+            say(
+                caveat
+                % (f"step{'s' * (len(steps) > 1)} " + ", ".join(map(str, steps[:10])) + ", …" * (len(steps) > 10))
+            )
     if result.run:
         say(f"  this replay of run {recording.run} is recorded as run {result.run}")
     if report:

@@ -35,7 +35,7 @@ def run(
     """Record one process as one run, and exit as it did."""
     from playhead.analysis.runs import read_run
     from playhead.cli.telling import next_steps, run_summary
-    from playhead.journal import credentials
+    from playhead.journal.environment import in_environment
     from playhead.journal.scrub import Scrubber
     from playhead.journal.writer import JournalWriter
     from playhead.proxy.command import check_command
@@ -59,7 +59,7 @@ def run(
     followed = urls_in_dotenv(dotenv.values, os.environ, via or [], moved)
     redirection = Redirection.of({**os.environ, **followed}, via or [])
     config = load_config(home, os.environ, config_file, redirection.urls | moved)
-    scrubber = Scrubber([*credentials.in_environment(os.environ), *credentials.in_environment(dotenv.values)])
+    scrubber = Scrubber([*in_environment(os.environ), *in_environment(dotenv.values)])
     for variable, url in followed.items():
         say(f"playhead: {variable} is {scrubber.url(url)}, from {dotenv.path}")
     for name in moved.keys() - redirection.names.values():

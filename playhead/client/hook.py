@@ -4,9 +4,7 @@ import contextlib
 import functools
 import inspect
 import os
-import sys
-import threading
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 if TYPE_CHECKING:
@@ -44,12 +42,7 @@ def tool(function: _Function | None = None, /, *, name: str | None = None, ignor
         async def hooked_async(*args: Any, **kwargs: Any) -> Any:
             if not (call := hook.begin(args, kwargs)):
                 return await function(*args, **kwargs)
-            try:
-                await _off_the_loop(call.ask)
-            except BaseException:
-                call.drop()
-                raise
-            return call.play() if call.recorded is not None else await _awaited(call, lambda: function(*args, **kwargs))
+            return await call.run_async(lambda: function(*args, **kwargs))
 
         return hooked_async
 
@@ -57,24 +50,7 @@ def tool(function: _Function | None = None, /, *, name: str | None = None, ignor
     def hooked(*args: Any, **kwargs: Any) -> Any:
         if not (call := hook.begin(args, kwargs)):
             return function(*args, **kwargs)
-        call.ask()
-        if call.recorded is not None:
-            return _later(call.play) if call.was_awaited else call.play()
-        try:
-            with call.running():
-                value = function(*args, **kwargs)
-        except (Exception, SystemExit) as error:
-            call.raised(error)
-            call.report()
-            raise
-        except BaseException:
-            call.drop()
-            raise
-        if inspect.iscoroutine(value):  # as from an async function under a plain decorator
-            return _awaited(call, lambda: value, is_disguised=True)
-        call.returned(value)
-        call.report()
-        return value
+        return call.run(lambda: function(*args, **kwargs))
 
     return hooked
 
@@ -89,7 +65,7 @@ class _Hook:
             )
         self.name: str = (name or inner.__name__)[:_LONGEST_NAME]
         self._ignore = ignore
-        self._warnings: Any = None
+        self._warned: set[str] = set()
         self._signature: inspect.Signature | None = None
         with contextlib.suppress(ValueError):
             self._signature = inspect.signature(function)
@@ -102,14 +78,13 @@ class _Hook:
 
     def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "HookedCall | None":
         """None outside Playhead."""
-        if not (url := os.environ.get("PLAYHEAD_URL", "").strip()) and not os.environ.get("PLAYHEAD_REPLAY"):
+        if not os.environ.get("PLAYHEAD_URL", "").strip() and not os.environ.get("PLAYHEAD_REPLAY"):
             return None
-        from playhead.client.hooked_call import HookedCall, Warnings
+        from playhead.client.hooked_call import HookedCall
 
-        self._warnings = self._warnings or Warnings(self.name)
         given = self._named(args, kwargs).items()
         arguments = {name: value for name, value in given if name not in self._ignore and not _is_context(value)}
-        return HookedCall(url, self.name, arguments, self._warnings)
+        return HookedCall(self.name, arguments, self._warned)
 
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """With the defaults, so that a call is the same however it is written."""
@@ -133,53 +108,3 @@ def _is_context(value: object) -> bool:
     return any(
         cls.__name__ in _CONTEXTS and cls.__module__.partition(".")[0] in _FRAMEWORKS for cls in type(value).__mro__
     )
-
-
-async def _later(play: Callable[[], Any]) -> Any:
-    return play()
-
-
-async def _awaited(call: "HookedCall", start: Callable[[], Awaitable[Any]], is_disguised: bool = False) -> Any:
-    try:
-        with call.running():
-            value = await start()
-    except (Exception, SystemExit) as error:
-        call.raised(error, is_disguised)
-        await _off_the_loop(call.report)
-        raise
-    except BaseException:
-        call.drop()
-        raise
-    call.returned(value, is_disguised)
-    await _off_the_loop(call.report)
-    return value
-
-
-async def _off_the_loop(work: Callable[[], None]) -> None:
-    """In a thread of its own, since the agent's tools may fill the loop's pool. Under trio it blocks, briefly."""
-    try:
-        loop = sys.modules["asyncio"].get_running_loop()
-    except (KeyError, RuntimeError):
-        return work()
-    done = loop.create_future()
-
-    def settle(error: Exception | None) -> None:
-        if not done.done():
-            done.set_result(error)
-
-    def run() -> None:
-        error = None
-        try:
-            work()
-        except Exception as raised:
-            error = raised
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(settle, error)
-
-    try:
-        threading.Thread(target=run, daemon=True).start()
-    except RuntimeError:
-        return work()
-    if error := await done:
-        raise error
-    return None

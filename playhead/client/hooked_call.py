@@ -2,20 +2,29 @@
 
 import contextlib
 import contextvars
+import functools
 import json
 import logging
+import os
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from types import CoroutineType
 from typing import Any, NoReturn
 
 from playhead.client import link
-from playhead.client.exceptions import keep_exception, restore_exception
-from playhead.client.values import UnrestorableError, keep, restore
+from playhead.client.reporter import Begun, Reporter
+from playhead.client.values.exceptions import STAND_IN, keep_exception, restore_exception
+from playhead.client.values.keeping import keep
+from playhead.client.values.restoring import UnrestorableError, restore
+from playhead.client.waiting import in_background, off_the_loop
+from playhead.journal.environment import in_environment
+from playhead.schemas import own_headers
 
 log = logging.getLogger("playhead")
 
-_SECONDS = 5.0
 _NEVER_RETURNED = "it never returned when it was recorded, or its result was over the size limit"
+_OR_IGNORE = "If it does not matter to the result, name it in ignore=."
 _within: contextvars.ContextVar[str] = contextvars.ContextVar("playhead_within", default="")
 
 
@@ -25,36 +34,83 @@ class ReplayError(RuntimeError):
     __module__ = "playhead"
 
 
-class Warnings:
-    """Each is logged once for a function, however often that is called."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._given: set[str] = set()
-
-    def give(self, what: str, why: object) -> None:
-        if what not in self._given:
-            self._given.add(what)
-            log.warning("playhead: the tool '%s' %s: %s", self._name, what, why)
+@functools.lru_cache(16)
+def _reporter(url: str, is_replay: bool) -> Reporter:
+    return Reporter(url, is_replay, lambda: list(in_environment(os.environ.copy())))
 
 
 class HookedCall:
-    """`ask` and `report` wait for the proxy, and may run in another thread."""
+    """`warned` is what was said of this function already: each warning is logged once."""
 
-    def __init__(self, url: str, name: str, arguments: dict[str, Any], warnings: Warnings) -> None:
-        self.recorded: dict[str, Any] | None = None
-        self._url = url
+    def __init__(self, name: str, arguments: dict[str, Any], warned: set[str]) -> None:
         self._name = name
-        self._warnings = warnings
-        self._is_replay = link.in_replay()
-        self._headers = link.HOLD | ({"x-playhead-within": _within.get()} if _within.get() else {})
-        self._link: link.Link | None = None
+        self._warned = warned
+        self._reporter = _reporter(link.proxy_url(), link.in_replay())
+        self._headers = {own_headers.WITHIN: _within.get()} if _within.get() else {}
+        self._begun: Begun | None = None  # while the proxy waits for an outcome, or has one to give
         self._step = ""
+        self._recorded: dict[str, Any] | None = None
+        self._asked = threading.Lock()
         self._is_dropped = False
         self._began = 0.0
         self._body = b""
         with self._guarded():
-            self._body = _json({"name": name, "arguments": keep(arguments).plain})
+            kept = {parameter: keep(value) for parameter, value in arguments.items()}
+            call: dict[str, Any] = {"name": name, "arguments": {key: one.plain for key, one in kept.items()}}
+            if lost := {parameter: one.lost for parameter, one in kept.items() if one.lost}:
+                parameter, what = next(iter(lost.items()))
+                self._warn("cannot be told apart by all its arguments", f"'{parameter}' holds {what}. {_OR_IGNORE}")
+            self._body = _json(call | ({"uncompared": list(lost)} if lost else {}))
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        try:
+            self._ask()
+            self._wait()
+        except BaseException:
+            self._drop()
+            raise
+        if self._recorded is not None:
+            return self._play_later() if self._recipe.get("awaited") else self._play()
+        try:
+            with self._running():
+                value = function()
+        except (Exception, SystemExit) as error:
+            self._raised(error)
+            self._report()
+            raise
+        except BaseException:
+            self._drop()
+            raise
+        if isinstance(value, CoroutineType):  # as from an async function under a plain decorator
+            return self._awaited(lambda: value, {"awaited": True})
+        self._returned(value)
+        self._report()
+        return value
+
+    async def run_async(self, function: Callable[[], Awaitable[Any]]) -> Any:
+        try:
+            await off_the_loop(self._ask)
+            if self._is_waiting:
+                await off_the_loop(self._wait, is_long=True)
+        except BaseException:
+            self._drop()
+            raise
+        return self._play() if self._recorded is not None else await self._awaited(function, {})
+
+    async def _awaited(self, function: Callable[[], Awaitable[Any]], marks: dict[str, bool]) -> Any:
+        try:
+            with self._running():
+                value = await function()
+        except (Exception, SystemExit) as error:
+            self._raised(error, **marks)
+            await off_the_loop(self._report)
+            raise
+        except BaseException:
+            self._drop()
+            raise
+        self._returned(value, **marks)
+        await off_the_loop(self._report)
+        return value
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -65,48 +121,64 @@ class HookedCall:
             self._close()
             if isinstance(error, ReplayError):
                 raise
-            if self._is_replay:
-                raise ReplayError(
-                    f"playhead: {self._name} was not run, and the replay gave no answer: {error}"
-                ) from None
-            if not self._is_dropped:
-                self._warnings.give("was not recorded", error)
+            if self._reporter.is_replay:
+                message = f"playhead: {self._name} was not run, and the replay gave no answer: {error}"
+                raise ReplayError(message) from None
+            self._warn("was not recorded", error)
 
-    def ask(self) -> None:
-        """Afterwards `recorded` holds the tape's outcome, or else the function is to run."""
-        with self._guarded():
-            if not self._body:
+    def _warn(self, what: str, why: object) -> None:
+        if what not in self._warned and not self._reporter.is_replay:
+            self._warned.add(what)
+            log.warning("playhead: the tool '%s' %s: %s", self._name, what, why)
+
+    def _ask(self) -> None:
+        with self._asked, self._guarded():
+            if not self._body or self._is_dropped:
                 return
-            self._link = link.Link(self._url, None if self._is_replay else _SECONDS)
-            response = self._link.post("tools", self._body, self._headers)
-            self._step = response.getheader(link.STEP_HEADER) or ""
-            if response.getheader(link.MISS_HEADER):
+            self._begun = begun = self._reporter.begin("tools", self._body, self._headers)
+            self._step, response = begun.step, begun.response
+            if response.getheader(own_headers.MISS):
                 raise ReplayError(json.loads(response.read())["error"]["message"])
-            if response.status == 200 and self._step:
-                try:
-                    self.recorded = dict(json.loads(response.read()))
-                except Exception:
-                    self._refuse(_NEVER_RETURNED, is_news=False)
-            elif response.status != 202:
+            if response.status not in (200, 202) or not begun.step:
                 raise link.refusal(response)
-            if self.recorded is not None or self._is_dropped:
+            if response.length is not None:
+                self._wait()
+
+    @property
+    def _is_waiting(self) -> bool:
+        return self._begun is not None and self._begun.response.status == 200
+
+    def _wait(self) -> None:
+        """For the tape's outcome. One that never came is waited for again, so that the agent's timeout can strike."""
+        if self._begun and self._is_waiting:
+            try:
+                self._recorded = dict(json.loads(self._begun.response.read()))
+            except Exception:
+                raise ReplayError(f"playhead: {self._name} cannot be replayed: {_NEVER_RETURNED}") from None
+            finally:
                 self._close()
 
-    def drop(self) -> None:
-        """The call was cancelled, and the proxy sees that by the connection's end."""
+    def _drop(self) -> None:
+        """The call was cancelled, perhaps while the proxy was being asked."""
         self._is_dropped = True
-        if self._link:
-            self._link.interrupt()
-            if self._began:
-                self._close()
+
+        def leave() -> None:
+            with self._asked, contextlib.suppress(Exception):
+                if (begun := self._begun) and self._is_waiting:
+                    begun.interrupt()
+                elif begun:
+                    self._begun = None
+                    begun.end(b"", "left=1")
+
+        in_background(leave)
 
     def _close(self) -> None:
-        held, self._link = self._link, None
-        if held:
-            held.close()
+        begun, self._begun = self._begun, None
+        if begun:
+            begun.close()
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def _running(self) -> Iterator[None]:
         self._began = self._began or time.perf_counter()
         token = _within.set(self._step)
         try:
@@ -115,59 +187,60 @@ class HookedCall:
             with contextlib.suppress(ValueError):  # a coroutine that is collected ends in another context
                 _within.reset(token)
 
-    def returned(self, value: Any, is_awaited: bool = False) -> None:
-        """`is_awaited` says that a plain function returned something to await, and this came of it."""
+    def _returned(self, value: Any, **marks: bool) -> None:
         with self._guarded():
             duration, kept = self._duration(), keep(value)
             if kept.lost:
-                self._warnings.give("is recorded, but cannot be replayed", f"its result held {kept.lost}")
-            recipe = ({"value": kept.recipe} if kept.recipe else {}) | ({"awaited": True} if is_awaited else {})
+                self._warn("is recorded, but cannot be replayed", f"its result held {kept.lost}")
+            recipe = ({"value": kept.recipe} if kept.recipe else {}) | marks
             self._body = _json({"result": kept.plain, **duration} | ({"restore": recipe} if recipe else {}))
 
-    def raised(self, error: BaseException, is_awaited: bool = False) -> None:
+    def _raised(self, error: BaseException, **marks: bool) -> None:
         with self._guarded():
             duration, (said, recipe) = self._duration(), keep_exception(error)
-            self._body = _json(
-                {"error": said, **duration, "restore": recipe | ({"awaited": True} if is_awaited else {})}
-            )
+            self._body = _json({"error": said, **duration, "restore": recipe | marks})
 
     def _duration(self) -> dict[str, float]:
         return {"duration_ms": round((time.perf_counter() - self._began) * 1000, 3)}
 
-    def report(self) -> None:
+    def _report(self) -> None:
         with self._guarded():
-            if self._link:
-                link.tell(self._url, _SECONDS, f"tools/{self._step}", self._body)
-        self._close()
-
-    @property
-    def was_awaited(self) -> bool:
-        return bool(self._recipe.get("awaited"))
+            if self._begun:
+                self._begun.end(self._body)
 
     @property
     def _recipe(self) -> dict[str, Any]:
-        recipe = (self.recorded or {}).get("restore")
+        recipe = (self._recorded or {}).get("restore")
         return recipe if isinstance(recipe, dict) else {}
 
-    def play(self) -> Any:
-        assert self.recorded is not None
+    async def _play_later(self) -> Any:
+        return self._play()
+
+    def _play(self) -> Any:
+        assert self._recorded is not None
         try:
-            if not self.recorded.get("error"):
-                return restore(self.recorded["result"], self._recipe.get("value"))
-            error = restore_exception(self.recorded["error"], self._recipe, self._refuse)
+            if not self._recorded.get("error"):
+                return restore(self._recorded["result"], self._recipe.get("value"))
+            error = restore_exception(self._recorded["error"], self._recipe, self._refuse)
         except UnrestorableError as problem:
             self._refuse(f"{problem}. Mend that, and record the tape again")
-        except (AttributeError, KeyError, TypeError):
+        except (AttributeError, KeyError, TypeError, ValueError):
             self._refuse("its outcome on the tape is damaged. Record the tape again")
+        if (own := self._recipe.get("classes", [""])[0]) and own.rpartition(":")[2] not in _lineage(error):
+            log.warning("playhead: the class %s is not loaded, so '%s' raises a stand-in of that name", own, self._name)
         raise error
 
-    def _refuse(self, why: str, is_news: bool = True) -> NoReturn:
+    def _refuse(self, why: str) -> NoReturn:
         """The proxy is told, so that an agent which swallows the error does not pass."""
         message = f"{self._name} cannot be replayed: {why}"
         with contextlib.suppress(Exception):
-            if is_news:
-                link.tell(self._url, _SECONDS, f"tools/{self._step}", _json({"unusable": message}))
+            self._reporter.tell(f"tools/{self._step}", _json({"unusable": message}))
         raise ReplayError(f"playhead: {message}") from None
+
+
+def _lineage(error: BaseException) -> list[str]:
+    """The names of its classes, other than a stand-in's."""
+    return [cls.__qualname__ for cls in type(error).__mro__ if STAND_IN not in vars(cls)]
 
 
 def _json(value: object) -> bytes:

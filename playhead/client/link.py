@@ -7,8 +7,10 @@ import socket
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-STEP_HEADER, MISS_HEADER = "x-playhead-step", "x-playhead-miss"
-HOLD = {"x-playhead-hold": "1"}
+
+def proxy_url() -> str:
+    """A replay names its proxy a second time, since an agent may load a PLAYHEAD_URL of its own over the first."""
+    return os.environ.get("PLAYHEAD_REPLAY") or os.environ.get("PLAYHEAD_URL", "").strip()
 
 
 def in_replay() -> bool:

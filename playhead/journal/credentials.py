@@ -4,11 +4,12 @@ import base64
 import binascii
 import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import parse_qsl, unquote, unquote_plus, urlsplit
 
-from playhead.schemas.exchange import HOOK, Headers, Request, header
+from playhead.journal.environment import looks_random, password_in
+from playhead.schemas.exchange import HOOK, STDIO, Headers, Request, header
 from playhead.schemas.jsontext import encodable, loads_or_none
 from playhead.wire.apis import api_of
 from playhead.wire.values import obj, objects
@@ -23,14 +24,12 @@ _SECRET_WORD = re.compile(
 _HARMLESS_WORDS = frozenset(
     {"idempotency", "page", "next", "continuation", "cursor", "cache", "sort", "max", "count", "word", "words"}
 )
-_SECRET_VARIABLE = re.compile(r"(?:(?:^|_)(?:API_?KEY|TOKEN|SECRET|(?:ACCESS|SECRET)_KEY)|PASSWORD)$", re.IGNORECASE)
-_RANDOM_RUN = re.compile(r"(?<![^\W_])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[^\W_]{12}")  # tells OPENAI_KEY from S3_KEY
-_UNFILLED = re.compile(r"your[_ -]|[_ -]here$|change[_ -]?me", re.IGNORECASE)
 _SECRET_FIELD = re.compile(r"(?:api|app|access|auth|client|refresh)[_-]?(?:key|token|secret)|password", re.IGNORECASE)
 # A model call is parsed only if it has its API's sign, since this runs on the relay's path.
 _SIGNS = {"anthropic": b'"mcp_servers"', "openai-responses": b'"mcp"', "openai-chat": b'"data_sources"'}
 _LONGEST_FORM = 2**16
-_DEEPEST_ARGUMENT = 4
+_SECRET_ENDING = re.compile(rf"(?:{_SECRET_FIELD.pattern}|(?:secret|private)[_-]?key|passwd|secret)$", re.IGNORECASE)
+_LONGEST_SECRET = 10_000
 
 _NAMED_IN_TEXT = re.compile(r"(?<![\w-])(?:(--?[\w-]++)\s+(?!-)|([\w-]++)=|([\w-]++):\s*)")
 _VALUE_IN_TEXT = re.compile(r"""["']?(?:(?:Bearer|Basic|Token) +)?([^\s"'&;]+)""")
@@ -41,15 +40,6 @@ def names_a_secret(name: str) -> bool:
     """Whether a header, query parameter or flag of this name holds a credential."""
     words = set(re.split(r"[^a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "-", name).lower()))
     return any(map(_SECRET_WORD.fullmatch, words)) and words.isdisjoint(_HARMLESS_WORDS)
-
-
-def in_environment(environment: Mapping[str, str]) -> Iterator[str]:
-    for name, value in environment.items():
-        if _SECRET_VARIABLE.search(name) or (name.upper().endswith("_KEY") and _RANDOM_RUN.search(value)):
-            if _RANDOM_RUN.search(value) or not _UNFILLED.search(value):
-                yield value
-        elif found := re.match(r"[\w+]+://[^/:@]*:([^/]+)@", value):
-            yield unquote(found[1])
 
 
 def in_headers(headers: Headers) -> Iterator[str]:
@@ -91,12 +81,15 @@ def in_url(url: str) -> Iterator[str]:
 def in_body(request: Request) -> Iterator[str]:
     """Those that a provider is to use on the caller's behalf, and those of services that take theirs as a field."""
     api = api_of(request)
-    if api is None and len(request.body) <= _LONGEST_FORM:
+    if request.method in (HOOK, STDIO) or (
+        api is None and b"tools/call" in request.body and b'"jsonrpc"' in request.body
+    ):
+        fields = obj(loads_or_none(request.body))
+        yield from in_values((obj(fields.get("params")) or fields).get("arguments"))
+    elif api is None and len(request.body) <= _LONGEST_FORM:
         is_form = "x-www-form-urlencoded" in (header(request.headers, "content-type") or "")
         fields = obj(loads_or_none(request.body)) or dict(parse_qsl(request.body.decode("latin-1") * is_form))
         yield from (value for name, value in _texts(fields) if _SECRET_FIELD.fullmatch(name))
-        if request.method == HOOK or "jsonrpc" in fields:
-            yield from _in_arguments((obj(fields.get("params")) or fields).get("arguments"), _DEEPEST_ARGUMENT)
     elif api in _SIGNS and _SIGNS[api] in request.body:
         body = obj(loads_or_none(request.body))
         servers = [tool for tool in objects(body.get("tools")) if tool.get("type") == "mcp"]
@@ -108,15 +101,28 @@ def in_body(request: Request) -> Iterator[str]:
             yield from (value for name, value in proof if names_a_secret(name) or name == "connection_string")
 
 
-def _in_arguments(value: Any, depth: int) -> Iterator[str]:
-    """A hooked function may be handed its settings, key and all."""
-    yield from (text for name, text in _texts(value) if _SECRET_FIELD.fullmatch(name.lstrip("_")))
-    yield from in_headers(_texts(obj(value).get("headers")))
-    yield from (
-        secret for _, text in _texts(value) if text.startswith(("http://", "https://")) for secret in in_url(text)
-    )
-    for inner in objects(list(obj(value).values())) if depth else ():
-        yield from _in_arguments(inner, depth - 1)
+def in_values(document: Any) -> Iterator[str]:
+    """At any depth of what a tool was given or has made: a hooked function may be handed its settings, key and all."""
+    todo = [("", document)]
+    while todo:
+        name, value = todo.pop()
+        if isinstance(value, dict):
+            todo += value.items()
+        elif isinstance(value, list):
+            todo += ((name, item) for item in value)
+        elif isinstance(value, str) and len(value) <= _LONGEST_SECRET:
+            yield from _in_field(name[-100:].lower(), value)
+
+
+def _in_field(name: str, value: str) -> Iterator[str]:
+    """A `token` or a URL's `key` is as often a word or a file's name, and then it must count in matching."""
+    if name in ("authorization", "cookie"):
+        yield from in_headers(((name, value),))
+    elif _SECRET_ENDING.search(name) or (name.endswith("token") and names_a_secret(name) and looks_random(value)):
+        yield value
+    elif "://" in value[:30]:
+        yield from filter(None, [password_in(value)])
+        yield from filter(looks_random, in_url(value))
 
 
 def _texts(fields: Any) -> Headers:

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any, NamedTuple
 
 from playhead.proxy.source import RawHeaders
+from playhead.schemas import own_headers
 from playhead.schemas.exchange import Headers
 
 Scope = MutableMapping[str, Any]
@@ -11,7 +12,7 @@ Receive = Callable[[], Awaitable[MutableMapping[str, Any]]]
 Send = Callable[[MutableMapping[str, Any]], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
-STEP_HEADER = b"x-playhead-step"
+STEP_HEADER = own_headers.STEP.encode()
 HANG_UP = "playhead.hang_up"  # in a scope: closes its connection
 
 _HOP_BY_HOP = frozenset(

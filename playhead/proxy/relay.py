@@ -97,7 +97,7 @@ class Relay:
                     await self._checks.take(labels.run, receive, send)
                 case ["POST", "tools", step]:
                     if (body := await asgi.read_start(receive, self._limit)) is not None:
-                        self.reported.end(step, query, body)
+                        self.reported.end(step, query, body, connection)
                         await asgi.acknowledge(send)
                 case ["POST", "tools"] | ["POST", "mcp", _]:
                     if (body := await self._read(receive)) is not None:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from urllib.parse import parse_qsl
 
+from playhead.journal import credentials
 from playhead.journal.capture import Capture
 from playhead.journal.entries import INTERRUPTED, Sink
 from playhead.journal.scrub import Scrubber
@@ -18,11 +19,11 @@ from playhead.proxy.passage import Passage
 from playhead.proxy.scrubbers import Scrubbers
 from playhead.proxy.source import Call, Source
 from playhead.proxy.targets import OWN_ROUTES
-from playhead.schemas import jsontext
+from playhead.schemas import jsontext, own_headers
 from playhead.schemas.config import Config, upstream_name_problem
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import read_posted
-from playhead.schemas.exchange import HOOK, WITHIN_HEADER, Exchange, Fault, Labels, Request, header, new_id, now
+from playhead.schemas.exchange import HOOK, Exchange, Fault, Labels, Request, header, new_id, now
 from playhead.schemas.hooks import HookedCall, HookedOutcome, Unusable
 from playhead.wire import mcp
 from playhead.wire.values import items, obj, text
@@ -58,12 +59,12 @@ class ReportedCalls:
         headers, scrubber = asgi.decoded(connection.scope["headers"]), self._scrubbers.for_reported()
         if server is None:
             read_posted(body, HookedCall)
-            request = Request(HOOK, "", (*_JSON, *(pair for pair in headers if pair[0] == WITHIN_HEADER)), body)
+            request = Request(HOOK, "", (*_JSON, *(pair for pair in headers if pair[0] == own_headers.WITHIN)), body)
         elif problem := upstream_name_problem(server):
             raise PlayheadError(f"the MCP server's name cannot be used: {problem}.")
         else:
             request = line_request(header(headers, mcp.SESSION_HEADER) or "", body)
-            scrubber.learn(map(text, items(jsontext.loads_or_none(header(headers, "x-playhead-secrets") or ""))))
+        scrubber.learn(_secrets_in(connection))
         exchange = Exchange(
             id=new_id(),
             started_at=now(),
@@ -85,7 +86,7 @@ class ReportedCalls:
             await passage.carry(self._source, Call(exchange.upstream, "", request))
             if not passage.began:
                 await asgi.hang_up(connection.scope, connection.receive)
-        elif header(headers, "x-playhead-hold"):
+        elif header(headers, own_headers.HOLD):
             await self._hold(capture, scrubber, server is None, connection)
         else:
             timer = asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, self._give_up, capture.id, _OVERDUE)
@@ -116,17 +117,20 @@ class ReportedCalls:
             running.capture.close(fault)
             running.release()
 
-    def end(self, step: str, query: str, body: bytes) -> None:
+    def end(self, step: str, query: str, body: bytes, connection: asgi.Connection) -> None:
         """`body` may be longer than the limit, and is then kept in part."""
         if self._source.is_recording:
             said = read_posted(body, Unusable).unusable[:1000]
             return self.complaints.append(self._scrubbers.for_reported().text(said))
         if not (running := self._running.get(step)):
             raise PlayheadError(f"no tool call is waiting for an outcome as step '{step[:40]}'. Report each one once.")
+        given = dict(parse_qsl(query))
+        running.scrubber.learn(_secrets_in(connection))
+        if running.is_hooked and "left" in given:
+            return self._give_up(step, _GONE)
         if running.is_hooked:
             self._end_hooked(running, body)
         else:
-            given = dict(parse_qsl(query))
             code = int(given["exit"]) if re.fullmatch(r"[0-9]{1,10}", given.get("exit", "")) else None
             end_line(running.capture, body, "left" in given, code)
         return self._running.pop(step).release()
@@ -139,7 +143,13 @@ class ReportedCalls:
                 raise PlayheadError("the outcome has neither a result nor an error. Send one of them.")
             if outcome.error:  # an HTTP client's exception quotes its URL
                 running.scrubber.learn_from_urls(f"{outcome.error.message} {outcome.error.traceback}")
+            running.scrubber.learn(credentials.in_values([outcome.result, outcome.restore]))
             duration = outcome.duration_ms
         running.capture.start(200, _JSON)
         running.capture.feed(body, last=True)
         running.capture.close(latency_ms=duration)
+
+
+def _secrets_in(connection: asgi.Connection) -> list[str]:
+    listed = header(asgi.decoded(connection.scope["headers"]), own_headers.SECRETS)
+    return [text(secret) for secret in items(jsontext.loads_or_none(listed or ""))]

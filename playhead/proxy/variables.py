@@ -93,7 +93,7 @@ def pointed_at(
     proxy_url: str, paths: Mapping[str, str], environment: Mapping[str, str], is_replay: bool = False
 ) -> dict[str, str]:
     pointed = dict(environment) | {variable: f"{proxy_url}/{path}" for variable, path in paths.items()}
-    pointed |= {"PLAYHEAD_URL": proxy_url} | ({"PLAYHEAD_REPLAY": "1"} if is_replay else {})
+    pointed |= {"PLAYHEAD_URL": proxy_url} | ({"PLAYHEAD_REPLAY": proxy_url} if is_replay else {})
     if any(name.lower() in ("http_proxy", "all_proxy") for name in environment):
         # Otherwise the SDK would ask the company's proxy for 127.0.0.1.
         direct = environment.get("no_proxy") or environment.get("NO_PROXY") or ""

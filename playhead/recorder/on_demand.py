@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from playhead.journal import credentials
 from playhead.journal.entries import Entry, Imported, Noted
+from playhead.journal.environment import in_environment
 from playhead.journal.folder import JournalFolder
 from playhead.journal.scrub import Scrubber
 from playhead.journal.tail import pending
@@ -82,7 +82,7 @@ def import_recording(home: Home, recording: Recording) -> None:
 
 
 def record_score(home: Home, run: str, score: Scored) -> None:
-    scrubber = Scrubber(credentials.in_environment(os.environ))  # a checker's note may quote an error
+    scrubber = Scrubber(in_environment(os.environ))  # a checker's note may quote an error
     score = replace(score, name=scrubber.text(score.name)[:LONGEST_NAME], note=scrubber.text(score.note)[:LONGEST_NOTE])
     hand_over(home, Noted(score.as_event(run, now(), new_id())))
 

@@ -1,98 +1,106 @@
-"""What a replay cannot keep from really running, worked out before it starts."""
+"""What a replay cannot keep from really running, worked out before it starts. In doubt, a tool counts as running."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+import enum
+import re
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from playhead.analysis.linking.likeness import name_fit, words_of
+from playhead.analysis.linking.likeness import name_fit, place_fit, words_of
 from playhead.analysis.wording import clipped, listed
-from playhead.replay.takes import Take, Takes
+from playhead.replay.take import Take
+from playhead.replay.takes import Takes
 from playhead.schemas.config import Rules
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import header
-from playhead.schemas.runs import Step
+from playhead.schemas.runs import Step, ToolUse
 from playhead.wire import mcp
 
-_READS = ("GET", "HEAD")
+_UNLED = "no variable leads to %s, so the command may reach the real service. Add --via VAR=NAME."
+_REDIRECTS = "the tape redirects to %s, and a client that follows that leaves the replay"
 
 
-@dataclass
+class _Why(enum.Enum):
+    UNTAPED = "the tape cannot answer for these tools, so they really run again: %s"
+    INNER = "these tools really run again, unless they were called from within a tool that the tape answers for: %s"
+    HTTP = "these tools' own code runs again, and their recorded HTTP calls are answered from the tape: %s"
+    RENAMED = "these tools were recorded under a shorter name, and really run again if that is only a helper's: %s"
+
+
+class _Exposed(NamedTuple):
+    name: str
+    why: _Why
+    taped_as: str | None = None
+
+
 class Exposure:
-    running: dict[str, None] = field(default_factory=dict)  # the tools that the tape cannot answer for
-    half_taped: dict[str, bool] = field(default_factory=dict)  # plain HTTP: whether a write of theirs is on the tape
-    unled: Collection[str] = ()  # the upstreams to which no variable leads
-    redirects: dict[str, None] = field(default_factory=dict)
+    """`unled` are the upstreams to which no variable leads."""
+
+    def __init__(self, takes: Takes, unled: Collection[str]) -> None:
+        self._takes = takes
+        self._unled = unled
+        self._redirected = {take: place for take in takes.all if (place := _redirect(take))}
+        self._answered = set(self._answered_tools())
+        found = (self._exposed(step, step.tool) for step in takes.steps if step.tool)
+        self._tools = list(dict.fromkeys(filter(None, found)))
 
     def warnings(self) -> list[str]:
-        half = [name for name in self.half_taped if name not in self.running]
-        said = (
-            (self.running, "the tape cannot answer for these tools, so they really run again: %s"),
-            (half, "these tools' own code runs again, and their recorded HTTP calls are answered from the tape: %s"),
-            (self.unled, "no variable leads to %s, so the command may reach the real service. Add --via VAR=NAME."),
-            (self.redirects, "the tape redirects to %s, and a client that follows that leaves the replay"),
-        )
-        return [text % ", ".join(clipped(name, 100) for name in names) for names, text in said if names]
+        said = [(why.value, [tool.name for tool in self._tools if tool.why is why]) for why in _Why]
+        said += [(_UNLED, list(self._unled)), (_REDIRECTS, list(self._redirected.values()))]
+        return [text % ", ".join(clipped(name, 100) for name in dict.fromkeys(names)) for text, names in said if names]
 
     def check(self, rules: Rules, allowed: Collection[str]) -> None:
-        exposed = [*self.running, *(name for name, writes in self.half_taped.items() if not writes)]
-        if acting := [name for name in dict.fromkeys(exposed) if _acts(name, rules, allowed)]:
+        if acting := list(dict.fromkeys(tool.name for tool in self._tools if _acts(tool, rules, allowed))):
             flags = " ".join(f"--allow-tool {clipped(name, 100)}" for name in acting)
             raise PlayheadError(
                 f"the replay was not started: {listed(acting)} would really run again, and side_effects is set for "
                 f"that. Record the run again with @playhead.tool or `playhead mcp` on it, or add {flags}."
             )
 
+    def _exposed(self, step: Step, tool: ToolUse) -> _Exposed | None:
+        asker, carriers = self._takes.by_id.get(step.parent or ""), [self._takes.by_id[id] for id in tool.exchanges]
+        running = _Exposed(tool.name, _Why.INNER if asker and asker.inside else _Why.UNTAPED)
+        if not carriers:  # a framework turns bad arguments down before they reach the hook or the server
+            may_have_stopped = step.error or tool.state != "returned"
+            return None if may_have_stopped and any(_is_surely(tool.name, *one) for one in self._answered) else running
+        if any(take in self._redirected or take.exchange.upstream in self._unled for take in carriers):
+            return running
+        if (taped_as := carriers[0].tool) is None:
+            return _Exposed(tool.name, _Why.HTTP)
+        is_itself = _is_surely(tool.name, taped_as, carriers[0].exchange.upstream)
+        return None if is_itself else _Exposed(tool.name, _Why.RENAMED, taped_as)
 
-def _acts(name: str, rules: Rules, allowed: Collection[str]) -> bool:
+    def _answered_tools(self) -> Iterator[tuple[str, str]]:
+        """Each name that a hook or a recorded server stands before, with its upstream."""
+        for take in (take for take in self._takes.all if take.exchange.upstream not in self._unled):
+            upstream, response = take.exchange.upstream, take.exchange.response
+            if take.tool is not None:
+                yield take.tool, upstream
+            elif response and take.rpc and take.rpc.method == mcp.LIST:
+                yield from ((tool.name, upstream) for tool in mcp.tools_in(response.body))
+
+
+def _is_surely(asked: str, taped: str, upstream: str) -> bool:
+    """`mcp__trip__hotel` and `trip_hotel` are the server's `hotel`. `book_hotel` may be a function that calls that."""
+    words, own = words_of(asked), words_of(taped)
+    if not (fit := name_fit(words, own)) or fit == 3:
+        return fit == 3
+    is_set_off = re.search(rf"(?:__|[.:/-]){re.escape(taped)}$", asked) is not None
+    return is_set_off or bool(place_fit(words.removesuffix(own), words_of(f"mcp {upstream}")))
+
+
+def _acts(tool: _Exposed, rules: Rules, allowed: Collection[str]) -> bool:
     """A setting also holds under a framework's prefix, unless the whole name has one of its own."""
-    if name in allowed or rules.tool(name).side_effects is False:
+    if tool.name in allowed or rules.tool(tool.name).side_effects is False:
         return False
     marked = (key for key, settings in rules.tools.items() if settings.side_effects and key not in allowed)
-    return any(key == name or name_fit(words_of(name), words_of(key)) > 1 for key in marked)
-
-
-def exposure_of(takes: Takes, unled: Collection[str]) -> Exposure:
-    exposure = Exposure(unled=unled)
-    redirected = {take: place for take in takes.all if (place := _redirect(take))}
-    exposure.redirects = dict.fromkeys(redirected.values())
-    answered = _answered_names(takes, unled)
-    for step in takes.steps:
-        if not step.tool or ((asker := takes.by_id.get(step.parent or "")) and asker.inside):
-            continue
-        name, carriers = step.tool.name, [takes.by_id[id] for id in step.tool.exchanges]
-        if any(take.inside for take in carriers):
-            continue
-        if any(take in redirected or take.exchange.upstream in unled for take in carriers):
-            exposure.running[name] = None
-        elif step.tool.seen == "http":
-            exposure.half_taped[name] = exposure.half_taped.get(name, True) and step.method not in _READS
-        elif not carriers and not (_never_ran(step) and any(name_fit(words_of(name), one) > 1 for one in answered)):
-            exposure.running[name] = None
-    return exposure
-
-
-def _never_ran(step: Step) -> bool:
-    """A framework turns bad arguments down before they reach the tool."""
-    return step.error is not None or (step.tool is not None and step.tool.state != "returned")
-
-
-def _answered_names(takes: Takes, unled: Collection[str]) -> set[str]:
-    """The words of the tools that a hook or a recorded server stands before."""
-    names = {step.tool.name for step in takes.steps if step.tool and step.tool.seen in ("mcp", "hook")}
-    for take in takes.all:
-        response = take.exchange.response
-        if response and take.rpc and take.rpc.method == mcp.LIST and take.exchange.upstream not in unled:
-            names.update(tool.name for tool in mcp.tools_in(response.body))
-    return set(map(words_of, names))
+    return any(key != tool.taped_as and name_fit(words_of(tool.name), words_of(key)) > 1 for key in marked)
 
 
 def _redirect(take: Take) -> str | None:
     response = take.exchange.response
     try:
-        return (
-            urlsplit(header(response.headers, "location") or "").netloc
-            if response and response.status // 100 == 3
-            else None
-        )
+        is_one = response and response.status // 100 == 3
+        return urlsplit(header(response.headers, "location") or "").netloc if response and is_one else None
     except ValueError:
         return None

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from playhead.proxy.variables import SDKS, VIA
 from playhead.replay.differences import Difference, differences, shared_ends
 from playhead.replay.normal_form import NormalForm, normal_form
-from playhead.replay.takes import Take, Takes
+from playhead.replay.take import Take
+from playhead.replay.takes import Takes
 from playhead.replay.volatile import suggest_ignore
 from playhead.schemas.exchange import REDACTED, Exchange, Request, header
 from playhead.schemas.pieces import Cut, cut
@@ -56,6 +57,10 @@ class Matcher:
         if all(take.used for take in equal):
             unused = (take for take in self._redacted if not take.used and _serves(take, upstream))
             equal = next(([take] for take in unused if self._fits(take, form)), equal)
+        if all(take.used for take in equal) and REDACTED.encode() in (unscrubbed or request).body:
+            # The agent passes on a mark that it got from the tape, in a request that was recorded with the value.
+            unused = (take for take in self.takes if not take.used and take.endpoint == form.endpoint)
+            equal = next(([take] for take in unused if _serves(take, upstream) and self._stands_for(form, take)), equal)
         if unused_takes := [take for take in equal if not take.used]:
             take = min(unused_takes, key=lambda take: (take.is_spared, take.exchange.upstream != upstream))
             take.used = True
@@ -83,6 +88,9 @@ class Matcher:
         if any(differences(take.endpoint, form.endpoint)):
             return False
         return not any(differences(self._form_of(take.exchange, take.body).content, form.content))
+
+    def _stands_for(self, form: NormalForm, take: Take) -> bool:
+        return not any(differences(form.content, self._form_of(take.exchange, take.body).content))
 
     def _miss(self, upstream: str, request: Request, form: NormalForm, equal: list[Take]) -> Miss:
         if equal:

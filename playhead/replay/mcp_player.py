@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 
 from playhead.replay.mcp_frames import Addresses, Frame, frames_of
 from playhead.replay.played import Played, made_up
-from playhead.replay.takes import Take
+from playhead.replay.take import Take
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import STDIO
 from playhead.wire import mcp

@@ -5,19 +5,19 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from playhead.journal import credentials
 from playhead.journal.entries import Sink
+from playhead.journal.environment import in_environment
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.dotenv_file import find_dotenv
 from playhead.proxy.private import run_behind_proxy
 from playhead.proxy.variables import KEY_VARIABLE, SDKS, Redirection, keys_in, upstream_in
-from playhead.replay.exposure import exposure_of
+from playhead.replay.exposure import Exposure
 from playhead.replay.matcher import Matcher
 from playhead.replay.normal_form import compile_ignores
-from playhead.replay.played import MISS_HEADER
 from playhead.replay.player import Player
 from playhead.replay.services import flagged_paths, found_paths, recorded_paths, services_of
 from playhead.replay.verdict import Report, judge
+from playhead.schemas import own_headers
 from playhead.schemas.config import Config, Rules, Upstream
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import header
@@ -52,7 +52,7 @@ class OfflineReplay:
                 f"run {recording.run} has no calls, so a replay would prove nothing. Record it again, and check that "
                 "the agent takes its base URL from the environment."
             )
-        if any(call.response and header(call.response.headers, MISS_HEADER) for call, _ in recording.calls()):
+        if any(call.response and header(call.response.headers, own_headers.MISS) for call, _ in recording.calls()):
             started = Started.among(recording.events)
             raise PlayheadError(
                 f"run {recording.run} is a replay that missed, so it holds Playhead's refusal where a reply belongs. "
@@ -74,7 +74,7 @@ class OfflineReplay:
 
     def prepare(self, config: Config, allowed: Collection[str]) -> list[str]:
         """Returns warnings of what will really run. Raises if that is a tool with side effects, and not `allowed`."""
-        exposure, rules = exposure_of(self._matcher.tape, self._unled), Rules()
+        exposure, rules = Exposure(self._matcher.tape, self._unled), Rules()
         for take in self._matcher.takes:
             rules = take.exchange.rules.over(rules) if take.exchange.rules else rules
         exposure.check((config.rules or Rules()).over(rules), allowed)
@@ -99,7 +99,7 @@ class OfflineReplay:
                     "the run's first message is too long to pass as {input}. Have the agent read a file."
                 )
             task = ""
-        scrubber = Scrubber([*credentials.in_environment(environment), *credentials.in_environment(dotenv)])
+        scrubber = Scrubber([*in_environment(environment), *in_environment(dotenv)])
         placeholders = self._placeholders(recorded, environment, dotenv)
         player = Player(self._matcher, config.proxy.max_body_bytes, scrubber, keep_ids=journal is None)
         started = Started(

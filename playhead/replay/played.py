@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Iterable
 
 from playhead.proxy.source import CutError, RawHeaders
 
-MISS_HEADER = "x-playhead-miss"
 BROKE_OFF = "the reply broke off, as it did in the recording"
 
 log = logging.getLogger(__name__)

@@ -7,8 +7,9 @@ from playhead.proxy.source import Call, CutError
 from playhead.replay.explain import explain_miss
 from playhead.replay.matcher import Matcher, Miss
 from playhead.replay.mcp_player import McpPlayer, stand_in
-from playhead.replay.played import BROKE_OFF, MISS_HEADER, Played, made_up, silence
-from playhead.replay.takes import Take
+from playhead.replay.played import BROKE_OFF, Played, made_up, silence
+from playhead.replay.take import Take
+from playhead.schemas import own_headers
 from playhead.schemas.exchange import Response, header
 from playhead.wire import mcp
 from playhead.wire.apis import api_of
@@ -47,7 +48,7 @@ class Player:
         if isinstance(found, Miss):
             self.misses.append(found)
             body = error_for(request, 400, "replay_miss", explain_miss(found))
-            return made_up(400, body, ("x-should-retry", "false"), (MISS_HEADER, found.kind))
+            return made_up(400, body, ("x-should-retry", "false"), (own_headers.MISS, found.kind))
         self.played.append(found)
         if found.exchange.response:
             return self._play(found, found.exchange.response, request.method, rpc)

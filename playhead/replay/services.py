@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from playhead.proxy.guard import is_loopback
 from playhead.proxy.variables import SDKS, ending_of, upstream_in
-from playhead.replay.takes import Take
+from playhead.replay.take import Take
 from playhead.schemas.config import BUILT_IN_UPSTREAMS, is_http_url, upstream_name_problem
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import HOOK, STDIO
@@ -14,7 +14,7 @@ from playhead.schemas.exchange import HOOK, STDIO
 
 def services_of(takes: Iterable[Take]) -> dict[str, str]:
     """By name, the URLs of the upstreams that are no model's."""
-    calls = (take.exchange for take in takes if not (take.step and take.step.api) and not take.inside)
+    calls = (take.exchange for take in takes if not (take.step and take.step.api))
     reached = (call for call in calls if call.request.method not in (HOOK, STDIO))
     return {call.upstream: call.url for call in reached if call.upstream not in BUILT_IN_UPSTREAMS}
 

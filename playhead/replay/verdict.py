@@ -9,12 +9,16 @@ from playhead.analysis.reading.replies import said_in
 from playhead.proxy.private import Outcome
 from playhead.replay.explain import headline
 from playhead.replay.matcher import Miss
-from playhead.replay.takes import Take
-from playhead.schemas.exchange import REDACTED, Exchange
+from playhead.replay.take import Take
+from playhead.schemas.exchange import HOOK, REDACTED, Exchange
+from playhead.schemas.jsontext import loads_or_none
 from playhead.schemas.process import Exited
 from playhead.schemas.recording import Recording
 from playhead.wire.apis import api_of
 from playhead.wire.mcp import Role
+from playhead.wire.values import obj
+
+_LOST_CONTEXT = "; if a hooked function calls others in a thread, start that through contextvars.copy_context().run"
 
 
 class PlayedStep(Struct, frozen=True):
@@ -38,6 +42,7 @@ class Report(Struct, frozen=True, kw_only=True):
     unused_steps: list[int]
     spared_steps: list[int]  # not asked for, since the tool that made these calls did not run
     redacted_steps: list[int]  # played, but not wholly compared or not wholly as they were said
+    uncompared_steps: list[int]  # hooked calls with an argument of which only the type was compared
     misses: list[Miss]
     steps: list[PlayedStep]
 
@@ -59,6 +64,8 @@ def judge(
     played = [take for take in played if take in owed]
     unused = [take.n for take in takes if not take.used]
     problem = _problem(len(takes), unused, misses, outcome, recorded_code)
+    if problem and not misses and _may_have_lost_context(takes):
+        problem += _LOST_CONTEXT
     ending = "" if recorded_code is None else f", and the command exited with {outcome.exit_code} as recorded"
     if recorded_code is None and outcome.exit_code:
         ending = f"; the command exited with {outcome.exit_code}, and the recording has no exit code to compare"
@@ -76,9 +83,21 @@ def judge(
         unused_steps=unused,
         spared_steps=[take.n for take in spared],
         redacted_steps=sorted(take.n for take in played if _is_redacted(take.exchange)),
+        uncompared_steps=sorted(take.n for take in played if _has_uncompared(take)),
         misses=misses,
         steps=[PlayedStep(take.n, take.step.kind) for take in played if take.step],
     )
+
+
+def _may_have_lost_context(takes: Sequence[Take]) -> bool:
+    hooked = [take for take in takes if take.exchange.request.method == HOOK]
+    unused = next((take for take in hooked if not take.used and take.step and not take.step.parent), None)
+    began = unused and unused.exchange.started_at
+    return any(began and take.used and take.exchange.started_at < began < take.ended_at for take in hooked)
+
+
+def _has_uncompared(take: Take) -> bool:
+    return take.exchange.request.method == HOOK and bool(obj(loads_or_none(take.body.join())).get("uncompared"))
 
 
 def _is_redacted(exchange: Exchange) -> bool:

@@ -14,7 +14,6 @@ Moment = Annotated[datetime, Meta(tz=True)]
 REDACTED = "[playhead:redacted]"
 LONGEST_ID = 200
 STDIO, HOOK = "STDIO", "HOOK"  # in the place of a method: a line to an MCP server, and a call of a hooked function
-WITHIN_HEADER = "x-playhead-within"  # on such a call: the step of the hooked function that made it
 LEFT = ("abandoned", "interrupted")  # the faults that say nothing of the upstream
 
 

@@ -12,6 +12,7 @@ class HookedCall(Struct, frozen=True):
 
     name: Name
     arguments: Any = None
+    uncompared: tuple[str, ...] = ()  # the arguments of which the hook could send only the type
 
 
 class HookedError(Struct, frozen=True):

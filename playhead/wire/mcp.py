@@ -16,7 +16,6 @@ from playhead.wire.sse import read_events
 from playhead.wire.values import Json, as_text, items, obj, objects, shallow, text
 
 SESSION_HEADER = "mcp-session-id"
-EXIT_HEADER = "x-playhead-exit"  # on a reply over stdio: the server ended with this code before it had answered
 CALL, LIST, INITIALIZE, DISCOVER = "tools/call", "tools/list", "initialize", "server/discover"
 LISTEN = "subscriptions/listen"
 ANSWER, BATCH, STREAM, CLOSE = "(answer)", "(batch)", "(stream)", "(close)"  # what has no method of its own

@@ -132,16 +132,19 @@ def test_a_tool_that_starts_before_the_stream_has_ended_is_one_step():
     assert ([one.step for one in run.findings], run.tool_calls) == ([run.steps[1].id], 1)
 
 
-def test_a_call_in_prose_is_one_step():
+@pytest.mark.parametrize("busy", [False, True])
+def test_a_call_in_prose_is_one_step(busy):
     story = Story()
+    story.talk("Another task").says(seconds=60 if busy else 0.1)
+    story.hooked("book", ROME, "before anyone asked")
     talk = story.talk()
     asker = talk.says('Thought: book it\nAction: book\nAction Input: {"city": "Rome"}')
     story.hooked("book", ROME, error="no rooms")
     talk.hears("Observation: Error: no rooms")
     talk.says("Final Answer: full")
     run = story.run()
-    assert [(step.parent, step.tool.seen) for step in run.steps if step.tool] == [(asker, "hook")]
-    assert (len(run.findings), run.step_count) == (1, 3)
+    assert [(step.parent, step.tool.seen) for step in run.steps if step.tool] == [(None, "hook"), (asker, "hook")]
+    assert (len(run.findings), run.tool_calls) == (1, 2)
 
 
 @pytest.mark.parametrize("label", ["trip", None])

@@ -15,8 +15,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from playhead.client.exceptions import keep_exception, restore_exception
-from playhead.client.values import UnrestorableError, keep, restore
+from playhead.client.values.exceptions import keep_exception, restore_exception
+from playhead.client.values.keeping import keep
+from playhead.client.values.restoring import UnrestorableError, restore
 
 T = TypeVar("T")
 Point = namedtuple("Point", "x y")
@@ -59,6 +60,7 @@ class Page(pydantic.BaseModel, Generic[T]):
 
 class Site(pydantic.BaseModel):
     url: pydantic.HttpUrl
+    visits: int = 0
 
 
 def again(value):
@@ -94,6 +96,7 @@ def test_a_value_comes_back_equal_and_of_the_same_types(value):
         pydantic.RootModel[list[int]]([1]),
         Site(url="https://example.com/a"),
         Price(3),
+        [Price(1), None, Price(2), (bytearray(b"a"), pathlib.PureWindowsPath("C:/a"))],
         [decimal.Decimal("1.50"), uuid.UUID(int=5), pathlib.Path("a/b"), datetime.timedelta(days=1, microseconds=3)],
         datetime.datetime(2026, 12, 24, 18, tzinfo=datetime.UTC),
     ],
@@ -110,6 +113,21 @@ def test_a_model_keeps_what_was_set_and_its_private_attributes():
     assert (again(hotel).model_dump(exclude_unset=True), again(hotel)._rank) == ({"name": "Grand Roma"}, 2)
 
 
+def test_a_model_that_its_own_json_would_change_is_not_kept():
+    class Login(pydantic.BaseModel):
+        word: pydantic.SecretStr
+
+    kept = keep(Login(word="open sesame"))
+    assert ("SecretStr" in kept.lost, "sesame" in repr(kept)) == (True, False)
+    assert again(Site(url="https://example.com")).model_fields_set == {"url"}
+
+
+def test_a_generic_model_that_only_the_tool_names_is_made_of_its_origin():
+    plain, recipe, _ = keep(Page[int](items=[1]))
+    made = restore(plain, recipe | {"class": f"{__name__}:Page[Unseen]"})
+    assert (isinstance(made, Page), repr(made)) == (True, "Page[Unseen](items=[1])")
+
+
 def test_json_has_no_recipe_and_a_local_class_is_found():
     @dataclasses.dataclass
     class Local:
@@ -120,9 +138,10 @@ def test_json_has_no_recipe_and_a_local_class_is_found():
 
 
 def test_what_cannot_be_kept_is_named_and_never_made_up():
-    ring = []
-    ring += [ring, ring]
-    assert "holds itself" in keep(ring).lost
+    graph = [[] for _ in range(30)]
+    for node in graph:
+        node += graph
+    assert "holds itself" in keep(graph).lost
     plain, recipe, lost = keep({"rows": [object()]})
     assert (plain, "of type object" in lost) == ({"rows": ["<object>"]}, True)
     with pytest.raises(UnrestorableError, match="it held a value of type object, which is not JSON"):
@@ -151,6 +170,12 @@ class FullError(Exception):
         self.city, self.response = city, response
 
 
+def invalid_site():
+    with pytest.raises(pydantic.ValidationError) as raised:
+        Site(url="nowhere", visits="many")
+    return raised.value
+
+
 def refuse(why):
     raise LookupError(why)
 
@@ -167,10 +192,11 @@ def raised_again(error):
         FileNotFoundError(2, "No such file", "rooms.csv"),
         FullError("Rome"),
         SystemExit(3),
+        invalid_site(),
         subprocess.CalledProcessError(1, ["book"], b"out"),
         json.JSONDecodeError("Expecting value", "x", 0),
     ],
-    ids=repr,
+    ids=lambda error: type(error).__name__,
 )
 def test_an_exception_comes_back_as_itself(error):
     made = raised_again(error)
@@ -181,11 +207,11 @@ def test_an_exception_comes_back_as_itself(error):
 
 
 def test_an_exception_that_cannot_be_made_again_keeps_its_name_its_text_and_its_bases():
-    with pytest.raises(pydantic.ValidationError) as invalid:
-        Hotel()
+    group = ExceptionGroup("both failed", [KeyError("a"), FullError("Rome")])
+    assert [type(one) for one in raised_again(group).exceptions] == [KeyError, FullError]
     undecodable = UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad")
     for error, base in [
-        (invalid.value, ValueError),
+        (group, ExceptionGroup),
         (undecodable, UnicodeDecodeError),
         (ValueError(object()), ValueError),
     ]:

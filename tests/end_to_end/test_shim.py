@@ -1,6 +1,7 @@
 """`playhead mcp`, with the test as its client."""
 
 import json
+import shlex
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from support.http import PATIENCE, wait_for
-from support.processes import KEY, PLAYHEAD, support_program
+from support.processes import KEY, PLAYHEAD, living, support_program
 
 SHIM = [*PLAYHEAD, "mcp", "lines", "--", *support_program("line_server")]
 BARE_SHIM = ["sh", "-c", 'exec env -i HOME="$HOME" PATH="$PATH" TMPDIR=/nowhere "$@"', "sh", *SHIM]
@@ -144,11 +145,26 @@ def test_the_tool_works_whatever_befalls_the_recording(workspace, trouble):
 
 
 def test_a_replay_that_cannot_be_reached_never_starts_the_server(workspace):
-    client = Client(workspace, SHIM, PLAYHEAD_URL=workspace.nowhere, PLAYHEAD_REPLAY="1")
+    client = Client(workspace, SHIM, PLAYHEAD_REPLAY=workspace.nowhere)
     client.call(1, "echo")
     assert "the server was not started" in client.read()["error"]["message"]
     client.close()
     assert b"the server is up" not in client.stderr
+
+
+def test_a_client_in_the_background_is_still_below_its_run(workspace):
+    call = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/list"})
+    client = f"while [ ! -e orphaned ]; do sleep 0.01; done; echo '{call}' | {shlex.join(BARE_SHIM)}; touch done"
+    script = f"(sh -c {shlex.quote(client)} &); touch orphaned; while [ ! -e done ]; do sleep 0.01; done"
+    assert "1 other call" in workspace.cli("run", "--", "sh", "-c", script).stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can tie a child to its parent")
+def test_a_kill_reaches_the_server(workspace):
+    client = Client(workspace, [*PLAYHEAD, "mcp", "deaf", "--", "sh", "-c", "echo up; exec sleep 600"])
+    assert client.process.stdout.readline() == b"up\n"
+    client.process.kill()
+    wait_for(lambda: not living(client.process.pid))
 
 
 def test_it_starts_its_server_before_it_imports_anything_heavy(workspace):

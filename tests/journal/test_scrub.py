@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from playhead.journal import credentials
+from playhead.journal.environment import in_environment
 from playhead.journal.scrub import Scrubber
 from playhead.schemas.exchange import REDACTED, Labels, Request, Response
 from playhead.wire.replies import read_reply
@@ -95,7 +95,7 @@ def test_secrets_are_told_from_other_variables():
         "PARTITION_KEY": "customer_account_identifier",
         "DATABASE_URL": "postgresql+psycopg://app:p%40ssword@db/app",
     }
-    assert list(credentials.in_environment(environment)) == [*names[:4], KEY, "p@ssword"]
+    assert list(in_environment(environment)) == [*names[:4], KEY, "p@ssword"]
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,15 @@
 """`playhead.tool` and `playhead.labels` in this process, and the routes behind them."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import json
+import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 import playhead
@@ -50,7 +53,7 @@ def test_using_it_outside_playhead_imports_nothing_heavy():
     assert set(imported).isdisjoint({"msgspec", "asyncio", "http.client", "json", "logging", "pydantic"})
 
 
-def test_a_call_is_recorded_by_its_parameters_names(recording):
+def test_a_call_is_recorded_by_its_parameters_names(recording, caplog):
     class Desk:
         @playhead.tool(name="reserve", ignore=["log"])
         def book(self, city, nights=1, *rooms, log=None, **more):
@@ -61,6 +64,8 @@ def test_a_call_is_recorded_by_its_parameters_names(recording):
     given = {"city": "Rome", "nights": 1, "rooms": [], "api_key": "[playhead:redacted]"}
     assert (step.tool.name, step.tool.result) == ("reserve", '["Rome",1]')
     assert step.tool.arguments == given | {"db": f"<{type(sys.stdout).__name__}>"}
+    assert json.loads(exchange.request.body)["uncompared"] == ["db"]
+    assert "'db' holds a value of type" in caplog.text
     assert step.latency_ms == json.loads(exchange.response.body)["duration_ms"]
 
 
@@ -84,6 +89,72 @@ def test_a_key_in_an_exceptions_url_is_scrubbed(recording):
     assert KEY not in repr(recording.only_call())
 
 
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"openai_api_key": KEY},
+        {"token": KEY, "text": "x" * 100_000},
+        [{"secret_key": KEY}],
+        {"headers": {"Authorization": f"Bearer {KEY}"}},
+        f"postgresql://app:{KEY}@db/hotels",
+    ],
+    ids=["name", "long", "list", "header", "url"],
+)
+@pytest.mark.parametrize("place", ["argument", "result", "exception"])
+def test_a_credential_among_a_tools_values_is_scrubbed(recording, value, place):
+    @playhead.tool
+    def connect(settings):
+        if place == "exception":
+            error = OSError("refused")
+            error.settings = value
+            raise error
+        return value if place == "result" else None
+
+    with contextlib.suppress(OSError):
+        connect(value if place == "argument" else None)
+    assert KEY not in repr(recording.only_call())
+
+
+def test_the_agents_own_keys_are_scrubbed_and_a_files_name_is_none(recording, monkeypatch):
+    monkeypatch.setenv("HOTELS_TOKEN", KEY)
+    monkeypatch.setenv("API_HEADERS", '{"Authorization": "Bearer b7c1f0b9e4d2a6835"}')
+    url = "https://files.test/get?key=reports/2025/q1.pdf"
+    playhead.tool(lambda url: f"{KEY} and b7c1f0b9e4d2a6835")(url)
+    tool = recording.only_call()[1].tool
+    assert (tool.arguments, tool.result) == ({"url": url}, "[playhead:redacted] and [playhead:redacted]")
+
+
+def test_many_open_calls_hold_few_connections_and_are_all_recorded(recording):
+    async def agent():
+        all_began, sockets = asyncio.Barrier(201), len(psutil.Process().net_connections())
+
+        @playhead.tool
+        async def wait(number):
+            await all_began.wait()
+            await asyncio.Event().wait()
+
+        calls = [asyncio.ensure_future(wait(number)) for number in range(200)]
+        await all_began.wait()
+        assert len(psutil.Process().net_connections()) - sockets < 150  # the proxy's ends are in this process too
+        for call in calls:
+            call.cancel()
+        await asyncio.wait(calls)
+
+    asyncio.run(agent())
+    wait_for(lambda: sum(one.fault is not None for one in recording.entries.exchanges()) == 200)
+
+
+def test_a_proxy_that_hangs_is_waited_for_once(monkeypatch):
+    monkeypatch.setattr("playhead.client.reporter._SECONDS", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("PLAYHEAD_URL", f"http://127.0.0.1:{silent.getsockname()[1]}/r/hangs")
+        assert [playhead.tool(len)("Rome") for _ in range(3)] == [4] * 3
+        silent.accept()[0].close()
+        silent.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            silent.accept()
+
+
 def test_an_interrupted_call_is_closed(recording):
     @playhead.tool
     def wait():
@@ -102,14 +173,15 @@ def test_what_is_over_the_limit_still_reaches_the_agent(recording, caplog):
     assert "was not recorded" in caplog.text
 
 
-def test_a_proxy_that_is_down_breaks_no_recording_and_lets_no_replay_run(monkeypatch, caplog):
+def test_a_proxy_that_is_down_breaks_no_recording_and_lets_no_replay_run(proxy, monkeypatch, caplog):
     ran = []
     hooked = playhead.tool(lambda: ran.append(1))
     with dead_port() as port:
         monkeypatch.setenv("PLAYHEAD_URL", f"http://127.0.0.1:{port}")
         hooked(), hooked()
         assert (len(ran), caplog.text.count("was not recorded")) == (2, 1)
-        monkeypatch.setenv("PLAYHEAD_REPLAY", "1")
+        monkeypatch.setenv("PLAYHEAD_REPLAY", f"http://127.0.0.1:{port}")
+        monkeypatch.setenv("PLAYHEAD_URL", f"http://127.0.0.1:{proxy('http://127.0.0.1:1').port}")  # as a .env may
         with pytest.raises(playhead.ReplayError, match="was not run"):
             hooked()
     assert len(ran) == 2

@@ -1,18 +1,13 @@
-"""What a taped MCP server does beyond answering, and which calls of a tape a tool made."""
+"""What a taped MCP server does beyond answering."""
 
 import asyncio
 import json
 
-import pytest
-from msgspec.structs import replace
-
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.source import Call
-from playhead.replay.exposure import exposure_of
 from playhead.replay.matcher import Matcher
 from playhead.replay.player import Player
-from playhead.replay.takes import Takes
-from playhead.schemas.exchange import Fault, Request
+from playhead.schemas.exchange import REDACTED, Fault, Request
 from support.builders import recording_of
 from support.stories import Story
 
@@ -93,38 +88,25 @@ def test_a_batch_gets_the_new_ids():
     assert asyncio.run(client()) == [(8, 2), (7, 1)]
 
 
-def test_what_only_ran_beside_a_hooked_tool_is_not_inside_it():
+def test_a_subscription_names_the_new_request():
+    def events(id):
+        note = {"jsonrpc": "2.0", "method": "notifications/subscriptions/acknowledged"}
+        return note | {"params": {"_meta": {"io.modelcontextprotocol/subscriptionId": id}}}
+
+    story, listen = Story(), {"jsonrpc": "2.0", "method": "subscriptions/listen"}
+    story.http("", json.dumps(events(1)).encode(), listen | {"id": 1}, "STDIO", fault=Fault("abandoned", ""))
+
+    async def client():
+        request = Request("STDIO", "", (), json.dumps(listen | {"id": "b"}).encode())
+        return await (await player_of(story).answer(Call("trip", "", request))).read()
+
+    assert json.loads(asyncio.run(client())[0]) == events("b")
+
+
+def test_a_mark_that_the_agent_got_from_the_tape_stands_for_the_value():
     story = Story()
-    talk, other = story.talk(tools=["research", "look"]), story.talk("Another task")
-    other.says()
-    talk.asks(("research", ROME), ("look", ROME))
-    story.hooked("research", ROME, "done", seconds=20)
-    story.hooked("look", ROME, "a sibling")
-    story.hooked("clock", {}, "in a thread of the agent's")
-    other.hears("Go on")
-    other.says()
-    story.talk("A sub-agent", tools=["search", "local"]).asks(("search", {"q": "hotels"}), ("local", {}))
-    story.hooked("search", {"q": "hotels"}, "found")
-    takes = Takes(recording_of(*story.exchanges), [])
-    assert [take.inside is not None for take in takes.all] == [False] * 6 + [True, True]
-    assert exposure_of(takes, ()).warnings() == []
-
-
-@pytest.mark.parametrize(("result", "runs"), [("Error: city is missing", False), ("booked", True)])
-def test_a_call_that_never_reached_its_hook_is_exposed_only_if_it_ran(result, runs):
-    story = Story()
-    talk = story.talk(tools=["book"])
-    talk.uses("book", result)
-    talk.asks(("book", ROME))
-    story.hooked("book", ROME, "booked")
-    assert list(exposure_of(Takes(recording_of(*story.exchanges), []), ()).running) == ["book"] * runs
-
-
-def test_a_redirect_away_from_the_tape_is_warned_of():
-    story = Story()
-    story.talk(tools=["book"]).asks(("book", ROME))
-    story.http("/book", b"", ROME, "POST", status=307)
-    moved = story.exchanges[-1]
-    story.exchanges[-1] = replace(moved, response=replace(moved.response, headers=(("location", "http://h.test/b"),)))
-    running, redirect = exposure_of(Takes(recording_of(*story.exchanges), []), ()).warnings()
-    assert (running.endswith("really run again: book"), "redirects to h.test" in redirect) == (True, True)
+    story.mcp("open", {"door": "code 4711 please"}, "opened")
+    assert (
+        asyncio.run(ask(player_of(story), "tools/call", name="open", arguments={"door": f"code {REDACTED} please"}))[0]
+        == 200
+    )

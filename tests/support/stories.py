@@ -116,6 +116,8 @@ class Story:
             for _, *news in sorted(own + [(event.time, [], [event]) for event in self.events], key=lambda one: one[0]):
                 tally.add(*news)
                 tally.summary()
+            steps = {None, *(step.id for step in runs[-1].steps)}
+            assert (runs[-1].step_count, {one.step for one in runs[-1].findings} - steps) == (len(steps) - 1, set())
             assert tally.summary().as_of(now) == runs[-1].summary()
         return runs
 

@@ -92,12 +92,8 @@ class ToolCalls:
         step, facts = reading.step, reading.facts
         this_turn = set()
         for place, result in enumerate(facts.results):
-            if seen_before := self._of_use.get(self._told_as.pop(late_step_id(step.id, place), "")):
-                call = seen_before
-            elif result.call is None:
-                call = _call(late_step_id(step.id, place), result.name or "", result.arguments, step.started_at)
-                call.asked_at -= INSTANT
-                self._count(call)
+            if result.call is None:
+                call = self._late(late_step_id(step.id, place), result, step)
             elif result.call < len(asked):
                 call = asked[result.call]
             else:
@@ -126,6 +122,16 @@ class ToolCalls:
                     [(Same.TOOL_STEP, call.step), (Same.CALL, call.digest)],
                 )
         return self._complained(step, facts, trail, root) if facts.complaint else trail
+
+    def _late(self, id: str, result: Result, teller: Step) -> Call:
+        """A call that no reply showed. The wire may have, and then that is its step."""
+        use = self._told_as.pop(id, None)
+        if use in self._of_use:
+            return self._of_use[use]
+        self._count(call := _call(use or id, result.name or "", result.arguments, teller.started_at - INSTANT))
+        if use:
+            self._of_use[use], call.on_wire = call, True
+        return call
 
     def is_told(self, use: Use) -> None:
         self._told_as[use.told_as or ""] = use.step

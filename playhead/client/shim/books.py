@@ -1,19 +1,19 @@
 """Where the shim writes its exchanges down: with a proxy, or on its own in the journal."""
 
 import contextlib
-import json
 import os
 from collections.abc import Sequence
 from typing import Protocol
 
 from playhead.client import link
+from playhead.client.reporter import Reporter
 from playhead.client.shim.pipes import warn
 from playhead.journal import credentials
+from playhead.journal.environment import in_environment
 from playhead.schemas.exchange import new_id
 from playhead.wire.mcp import SESSION_HEADER
 
 _SECONDS = 5.0
-_LONGEST_SECRETS = 30_000
 
 
 class Ending(Protocol):
@@ -29,15 +29,11 @@ def secrets_of(command: Sequence[str]) -> list[str]:
     pairs = list(zip(["", *command], command, strict=False))
     in_flags = (word[start:end] for before, word in pairs for start, end in credentials.spans_in_argument(before, word))
     in_urls = (secret for word in command if "://" in word for secret in credentials.in_url(word))
-    return [*credentials.in_environment(os.environ), *in_flags, *in_urls]
+    return [*in_environment(os.environ), *in_flags, *in_urls]
 
 
-def headers_for_proxy(command: Sequence[str]) -> dict[str, str]:
-    """The proxy scrubs, since what a server says back goes on to the model."""
-    secrets = sorted(secrets_of(command), key=len)
-    while len(spelled := json.dumps(secrets)) > _LONGEST_SECRETS:
-        secrets.pop()
-    return {SESSION_HEADER: new_id(), "x-playhead-secrets": spelled}
+def reporter_of(command: Sequence[str], url: str, is_replay: bool) -> Reporter:
+    return Reporter(url, is_replay, secrets_of(command).copy)
 
 
 def open_book(name: str, command: Sequence[str], url: str | None) -> Book:
@@ -54,22 +50,17 @@ def open_book(name: str, command: Sequence[str], url: str | None) -> Book:
 class _WithProxy:
     def __init__(self, name: str, command: Sequence[str], url: str) -> None:
         self._route = f"mcp/{name}"
-        self._url = url
-        self._headers = headers_for_proxy(command) | link.HOLD
+        self._reporter = reporter_of(command, url, is_replay=False)
+        self._headers = {SESSION_HEADER: new_id()}
 
     def begin(self, line: bytes) -> Ending:
-        held = link.Link(self._url, _SECONDS)
-        try:
-            if (response := held.post(self._route, line, self._headers)).status != 202:
-                raise link.refusal(response)
-        except BaseException:
-            held.close()
-            raise
+        begun = self._reporter.begin(self._route, line, self._headers)
+        if begun.response.status != 202:
+            with contextlib.closing(begun):
+                raise link.refusal(begun.response)
 
         def end(lines: bytes, is_left: bool = False, exit_code: int | None = None) -> None:
-            query = "?left=1" if is_left else "" if exit_code is None else f"?exit={exit_code}"
-            with contextlib.closing(held):
-                link.tell(self._url, _SECONDS, f"tools/{response.getheader(link.STEP_HEADER)}{query}", lines)
+            begun.end(lines, "left=1" if is_left else "" if exit_code is None else f"exit={exit_code}")
 
         return end
 

@@ -59,23 +59,36 @@ def announced(host: Host) -> Iterator[bool]:
 
 def find_host() -> Host | None:
     """An ancestor beats PLAYHEAD_URL, which a client's config may set to a `serve` that a replay must not reach."""
-    if folders := [folder for folder in _folders() if _is_private(folder) and any(folder.iterdir())]:
-        for pid, started in _ancestors():
-            for note in (folder / str(pid) for folder in folders):
-                with contextlib.suppress(OSError):
-                    mode, _, url = note.read_text().partition(" ")
-                    if note.stat().st_mtime >= started - _CLOCK_SLACK_SECONDS:  # or a killed namesake left it
-                        return Host(url, mode == "replay")
-    url, is_replay = os.environ.get("PLAYHEAD_URL", "").strip(), bool(os.environ.get("PLAYHEAD_REPLAY"))
-    return Host(url, is_replay) if url or is_replay else None
+    if (notes := dict(_notes())) and (host := _above(notes)):
+        return host
+    replay, url = os.environ.get("PLAYHEAD_REPLAY"), os.environ.get("PLAYHEAD_URL", "").strip()
+    return Host(replay, True) if replay else Host(url, False) if url else None
 
 
-def _ancestors() -> Iterator[tuple[int, float]]:
-    """Each one's id and start, the nearest first."""
+def _notes() -> Iterator[tuple[str, tuple[Host, float]]]:
+    """By process id, each host and when it wrote."""
+    for note in (note for folder in _folders() if _is_private(folder) for note in folder.iterdir()):
+        with contextlib.suppress(OSError, ValueError):
+            mode, _, url = note.read_text().partition(" ")
+            yield note.name, (Host(url, mode == "replay"), note.stat().st_mtime)
+
+
+def _above(notes: dict[str, tuple[Host, float]]) -> Host | None:
     import psutil
 
+    ancestors = []
     with contextlib.suppress(psutil.Error):
         process = psutil.Process().parent()
         while process and process.pid:
-            yield process.pid, process.create_time()
+            host, written = notes.get(str(process.pid), (None, 0.0))
+            if host and written >= process.create_time() - _CLOCK_SLACK_SECONDS:  # or a killed namesake left it
+                return host
+            ancestors.append(process)
             process = process.parent()
+    # A client that was put in the background has lost its parents, but still has the variable that they gave it.
+    by_url = {host.url: host for host, _ in notes.values()}
+    for process in ancestors:
+        with contextlib.suppress(psutil.Error, OSError):
+            if host := by_url.get(process.environ().get("PLAYHEAD_URL", "")):
+                return host
+    return None

@@ -1,6 +1,7 @@
 """Runs the real server, and passes every line on as it is. Whatever befalls the recording, the lines still pass."""
 
 import contextlib
+import functools
 import os
 import signal
 import subprocess
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _ENDING = (signal.SIGINT, signal.SIGTERM)
 _LAST_WORDS_SECONDS = 0.5
+_PR_SET_PDEATHSIG = 1
 
 
 class _Recording:
@@ -84,7 +86,17 @@ def _start(command: Sequence[str]) -> "subprocess.Popen[bytes]":
         import shutil
 
         command = [shutil.which(command[0]) or command[0], *command[1:]]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, preexec_fn=_tie())
+
+
+def _tie() -> Callable[[], object] | None:
+    """SIGKILL cannot be caught and passed on, but Linux will send it to a child whose parent has died."""
+    if sys.platform == "linux":
+        with contextlib.suppress(ImportError, OSError, AttributeError):
+            import ctypes
+
+            return functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    return None
 
 
 def _pass_requests(server: IO[bytes], recording: _Recording) -> None:

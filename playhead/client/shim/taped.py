@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from playhead.client import link
-from playhead.client.shim.books import headers_for_proxy
+from playhead.client.reporter import Begun
+from playhead.client.shim.books import reporter_of
 from playhead.client.shim.pipes import lines_of, warn, write_all
-from playhead.schemas.exchange import STDIO, Request
+from playhead.schemas import own_headers
+from playhead.schemas.exchange import STDIO, Request, new_id
 from playhead.wire import mcp
 
 _BROKEN = (OSError, ValueError, http.client.HTTPException)
@@ -19,11 +21,11 @@ _BROKEN = (OSError, ValueError, http.client.HTTPException)
 class Taped:
     def __init__(self, name: str, command: Sequence[str], url: str) -> None:
         self._route = f"mcp/{name}"
-        self._url = url
-        self._headers = headers_for_proxy(command)
+        self._reporter = reporter_of(command, url, is_replay=True)
+        self._headers = {mcp.SESSION_HEADER: new_id()}
         self._stdout = threading.Lock()
-        self._open: dict[threading.Thread, tuple[list[Any], link.Link]] = {}
-        self._cancelled: set[link.Link] = set()
+        self._open: dict[threading.Thread, tuple[list[Any], Begun]] = {}
+        self._cancelled: set[Begun] = set()
 
     def serve(self) -> None:
         """Until the client closes stdin. Lines reach the proxy in their order, and replies come as they are ready."""
@@ -32,32 +34,32 @@ class Taped:
             assert rpc
             self._cancel([mcp.cancelled_id(message) for message in rpc.messages])
             try:
-                connection = link.Link(self._url, None)
-                response = connection.post(self._route, line, self._headers)
+                begun = self._reporter.begin(self._route, line, self._headers)
             except _BROKEN as error:
                 self._fail(rpc, f"the server was not started, and the replay gave no answer: {error}")
                 continue
-            if response.length is None:  # it waits for the client, or stays silent as the server did
-                thread = threading.Thread(target=self._pass_on, args=(rpc, connection, response), daemon=True)
-                self._open[thread] = rpc.ids, connection
+            if begun.response.length is None:  # it waits for the client, or stays silent as the server did
+                thread = threading.Thread(target=self._pass_on, args=(rpc, begun), daemon=True)
+                self._open[thread] = rpc.ids, begun
             else:
-                thread = threading.Thread(target=self._pass_on, args=(rpc, connection, response))
+                thread = threading.Thread(target=self._pass_on, args=(rpc, begun))
             thread.start()
         for thread in threading.enumerate():
             if not thread.daemon and thread is not threading.current_thread():
                 thread.join()
 
     def _cancel(self, ids: list[Any]) -> None:
-        for thread, (waiting, connection) in list(self._open.items()):
+        for thread, (waiting, begun) in list(self._open.items()):
             if any(id in waiting for id in ids):
-                self._cancelled.add(connection)
-                connection.interrupt()
+                self._cancelled.add(begun)
+                begun.interrupt()
             if not thread.is_alive():
                 del self._open[thread]
 
-    def _pass_on(self, rpc: mcp.Rpc, connection: link.Link, response: http.client.HTTPResponse) -> None:
-        with contextlib.closing(connection):
-            if response.status >= 300 and not response.getheader(link.MISS_HEADER):
+    def _pass_on(self, rpc: mcp.Rpc, begun: Begun) -> None:
+        response = begun.response
+        with contextlib.closing(begun):
+            if response.status >= 300 and not response.getheader(own_headers.MISS):
                 return self._fail(rpc, str(link.refusal(response)))
             held = bytearray()
             try:
@@ -68,12 +70,12 @@ class Taped:
                         del held[:end]
                 return self._write(bytes(held) + b"\n") if held and rpc.ids else None
             except _BROKEN:
-                if (code := response.getheader(mcp.EXIT_HEADER) or "").isdecimal():
+                if (code := response.getheader(own_headers.EXIT) or "").isdecimal():
                     with self._stdout:
                         os._exit(int(code) % 256)
-                if connection not in self._cancelled:
+                if begun not in self._cancelled:
                     self._fail(rpc, "the server never answered this when it was recorded")
-                return self._cancelled.discard(connection)
+                return self._cancelled.discard(begun)
 
     def _fail(self, rpc: mcp.Rpc, message: str) -> None:
         if rpc.ids:

@@ -1,15 +1,23 @@
 """An exception as JSON, and made again: with the same text, and caught by the same `except` where that can be."""
 
 import contextlib
+import re
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
-from playhead.client.classes import find_class, name_of
-from playhead.client.values import Recipe, UnrestorableError, keep, restore
+from playhead.client.values import validation
+from playhead.client.values.classes import find_class, name_of
+from playhead.client.values.keeping import keep
+from playhead.client.values.kinds import Recipe
+from playhead.client.values.restoring import UnrestorableError, restore
+
+STAND_IN = "_playhead_stand_in"
 
 _IN_SLOTS = {OSError: ("errno", "strerror", "filename"), SystemExit: ("code",), StopIteration: ("value",)}
 _MOST_FRAMES = 20
+_OURS = str(Path(__file__).parents[1])
 
 
 def keep_exception(error: BaseException) -> tuple[dict[str, str], Recipe]:
@@ -17,10 +25,14 @@ def keep_exception(error: BaseException) -> tuple[dict[str, str], Recipe]:
     given = vars(error) | {name: value for name in slots if (value := getattr(error, name)) is not None}
     attributes = {name: keep(value) for name, value in given.items() if not name.startswith("__")}
     arguments = keep(error.args)
-    frames = error.__traceback__ and error.__traceback__.tb_next  # the first is the hook's
+    frames = [one for one in traceback.extract_tb(error.__traceback__) if not one.filename.startswith(_OURS)]
+    group = {"members": list(map(keep_exception, error.exceptions))} if isinstance(error, BaseExceptionGroup) else {}
+    classes = [name_of(cls) for cls in type(error).__mro__ if issubclass(cls, BaseException)]
     said = {"type": type(error).__name__, "message": str(error)}
-    return said | {"traceback": "".join(traceback.format_tb(frames, -_MOST_FRAMES))}, {
-        "classes": [name_of(cls) for cls in type(error).__mro__ if issubclass(cls, BaseException)],
+    return said | {"traceback": "".join(traceback.format_list(frames[-_MOST_FRAMES:]))}, {
+        **group,
+        **({"validation": validation.keep_validation(error)} if validation.NAME in classes else {}),
+        "classes": classes,
         "repr": repr(error),
         "arguments": None if arguments.lost else [arguments.plain, arguments.recipe],
         "attributes": {name: None if one.lost else [one.plain, one.recipe] for name, one in attributes.items()},
@@ -34,9 +46,15 @@ def restore_exception(said: dict[str, Any], recipe: Recipe, refuse: Callable[[st
     """
     message, name = str(said.get("message", "")), str(said.get("type") or "Exception")
     shown = recipe.get("repr") or f"{name}({message!r})"
-    arguments, attributes, lost = (message,), {}, []
+    arguments: tuple[Any, ...] = (message,)
+    attributes, lost = {}, []
     with contextlib.suppress(UnrestorableError, TypeError):
         arguments = restore(*recipe.get("arguments", ()))
+    if "members" in recipe:
+        arguments = (
+            re.sub(r" \(\d+ sub-exceptions?\)$", "", message),
+            [restore_exception(one, how, refuse) for one, how in recipe["members"]],
+        )
     for attribute, kept in recipe.get("attributes", {}).items():
         try:
             attributes[attribute] = restore(*kept)
@@ -52,17 +70,24 @@ def restore_exception(said: dict[str, Any], recipe: Recipe, refuse: Callable[[st
         if not (cls := find_class(known, lambda cls: issubclass(cls, BaseException))):
             continue
         with contextlib.suppress(Exception):
-            error = _made(cls, arguments, attributes)
+            error = _made(cls, arguments, attributes, recipe)
             if not lost and (cls.__name__, str(error), repr(error)) == (name, message, shown):
                 return error
         with contextlib.suppress(Exception):  # some classes cannot be derived from, or made without their arguments
-            return _made(type(name, (cls,), members | {"__module__": cls.__module__}), arguments, attributes)
+            return _made(
+                type(name, (cls,), members | {"__module__": cls.__module__, STAND_IN: True}),
+                arguments,
+                attributes,
+                recipe,
+            )
     return Exception(message)
 
 
-def _made(cls: Any, arguments: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
+def _made(cls: Any, arguments: tuple[Any, ...], attributes: dict[str, Any], recipe: Recipe) -> BaseException:
     """Its constructor may take anything, so it is not run."""
-    error: BaseException = cls.__new__(cls)
+    if "validation" in recipe and validation.NAME in map(name_of, cls.__mro__):
+        return validation.make_validation(cls, recipe["validation"])
+    error: BaseException = cls.__new__(cls, *arguments * issubclass(cls, BaseExceptionGroup))
     error.args = arguments
     for name, value in attributes.items():
         if not name.startswith("__"):

@@ -1,0 +1,43 @@
+"""One recorded call, and its part in a replay."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from playhead.schemas.exchange import Exchange
+from playhead.schemas.pieces import Cut
+from playhead.schemas.runs import Step
+from playhead.wire import mcp
+
+
+@dataclass(eq=False)
+class Take:
+    step: Step | None  # None for a handshake from before the run
+    exchange: Exchange  # without its request's body
+    body: Cut
+    endpoint: str
+    key: bytes
+    rpc: mcp.Rpc | None
+    tool: str | None  # its name on the wire, if this is a hooked call or a tools/call
+    inside: "Take | None" = None  # the tool's call that made this one, and is answered without running
+    used: bool = False
+
+    @property
+    def n(self) -> int:
+        return self.step.n if self.step else 0
+
+    @property
+    def is_work(self) -> bool:
+        """It is played once, and missed if it is not. How often a client shakes hands is that client's business."""
+        return not self.rpc or self.rpc.role is mcp.Role.WORK
+
+    @property
+    def is_spared(self) -> bool:
+        """Whether the tool that made this call was answered from the tape."""
+        outer = self.inside
+        while outer and not outer.used:
+            outer = outer.inside
+        return outer is not None
+
+    @property
+    def ended_at(self) -> datetime:
+        return self.exchange.started_at + timedelta(milliseconds=self.exchange.latency_ms or 0)

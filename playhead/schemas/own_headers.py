@@ -1,0 +1,8 @@
+"""The names of the headers that pass between Playhead's own parts. A hook imports this, so it imports nothing."""
+
+STEP = "x-playhead-step"
+MISS = "x-playhead-miss"
+WITHIN = "x-playhead-within"  # on a hooked call: the step of the hooked function that made it
+EXIT = "x-playhead-exit"  # on a reply over stdio: the server ended with this code before it had answered
+HOLD = "x-playhead-hold"  # the caller keeps the connection open while its tool runs
+SECRETS = "x-playhead-secrets"  # a JSON list of the credentials that the caller knows to be in the body
