@@ -49,7 +49,8 @@ def serve_until_stopped(
         raise PlayheadError(f"another `playhead serve` is using {home.path}. Stop it, or set another PLAYHEAD_HOME.")
     with JournalWriter(home) as journal, announced(home, proxy.getsockname()[1]) as neighbour:
         live = Live()
-        server = Server(Relay(config, live, journal, announced=neighbour), _GRACE_SECONDS)
+        relay = Relay(config, live, journal, announced=neighbour)
+        server = Server(relay, _GRACE_SECONDS, relay.drain)
 
         def stop(number: int, _: object) -> None:
             if server.should_exit and number == signal.SIGINT:

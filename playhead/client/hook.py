@@ -50,7 +50,7 @@ def tool(function: _Function | None = None, /, *, name: str | None = None, ignor
     def hooked(*args: Any, **kwargs: Any) -> Any:
         if not (call := hook.begin(args, kwargs)):
             return function(*args, **kwargs)
-        return call.run(lambda: function(*args, **kwargs))
+        return call.run(lambda: function(*args, **kwargs), inspect.iscoroutinefunction(inspect.unwrap(function)))
 
     return hooked
 

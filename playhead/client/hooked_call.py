@@ -1,4 +1,7 @@
-"""One call of a hooked function, in its dealings with the proxy."""
+"""One call of a hooked function, in its dealings with the proxy.
+
+An async function blocks for those too. An `await` of ours would be a place to be cancelled that the agent did not have.
+"""
 
 import contextlib
 import contextvars
@@ -6,7 +9,7 @@ import functools
 import json
 import logging
 import os
-import threading
+import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from types import CoroutineType
@@ -17,7 +20,6 @@ from playhead.client.reporter import Begun, Reporter
 from playhead.client.values.exceptions import STAND_IN, keep_exception, restore_exception
 from playhead.client.values.keeping import keep
 from playhead.client.values.restoring import UnrestorableError, restore
-from playhead.client.waiting import in_background, off_the_loop
 from playhead.journal.environment import in_environment
 from playhead.schemas import own_headers
 
@@ -25,6 +27,7 @@ log = logging.getLogger("playhead")
 
 _NEVER_RETURNED = "it never returned when it was recorded, or its result was over the size limit"
 _OR_IGNORE = "If it does not matter to the result, name it in ignore=."
+_LOOK_SECONDS = 0.05
 _within: contextvars.ContextVar[str] = contextvars.ContextVar("playhead_within", default="")
 
 
@@ -50,8 +53,6 @@ class HookedCall:
         self._begun: Begun | None = None  # while the proxy waits for an outcome, or has one to give
         self._step = ""
         self._recorded: dict[str, Any] | None = None
-        self._asked = threading.Lock()
-        self._is_dropped = False
         self._began = 0.0
         self._body = b""
         with self._guarded():
@@ -62,55 +63,29 @@ class HookedCall:
                 self._warn("cannot be told apart by all its arguments", f"'{parameter}' holds {what}. {_OR_IGNORE}")
             self._body = _json(call | ({"uncompared": list(lost)} if lost else {}))
 
-    def run(self, function: Callable[[], Any]) -> Any:
-        try:
-            self._ask()
-            self._wait()
-        except BaseException:
-            self._drop()
-            raise
+    def run(self, function: Callable[[], Any], wraps_async: bool) -> Any:
+        """An async function under a plain decorator looks plain, and returns what is to be awaited."""
+        self._ask()
         if self._recorded is not None:
             return self._play_later() if self._recipe.get("awaited") else self._play()
-        try:
-            with self._running():
-                value = function()
-        except (Exception, SystemExit) as error:
-            self._raised(error)
-            self._report()
-            raise
-        except BaseException:
-            self._drop()
-            raise
-        if isinstance(value, CoroutineType):  # as from an async function under a plain decorator
-            return self._awaited(lambda: value, {"awaited": True})
-        self._returned(value)
-        self._report()
-        return value
+        if self._hangs:
+            return self._hang_async() if wraps_async and _sleeper() else self._hang()
+        with self._running():
+            value = function()
+        if isinstance(value, CoroutineType):
+            return self._awaited(lambda: value, awaited=True)
+        return self._returned(value)
 
     async def run_async(self, function: Callable[[], Awaitable[Any]]) -> Any:
-        try:
-            await off_the_loop(self._ask)
-            if self._is_waiting:
-                await off_the_loop(self._wait, is_long=True)
-        except BaseException:
-            self._drop()
-            raise
-        return self._play() if self._recorded is not None else await self._awaited(function, {})
+        self._ask()
+        if self._recorded is not None:
+            return self._play()
+        return await (self._hang_async() if self._hangs else self._awaited(function))
 
-    async def _awaited(self, function: Callable[[], Awaitable[Any]], marks: dict[str, bool]) -> Any:
-        try:
-            with self._running():
-                value = await function()
-        except (Exception, SystemExit) as error:
-            self._raised(error, **marks)
-            await off_the_loop(self._report)
-            raise
-        except BaseException:
-            self._drop()
-            raise
-        self._returned(value, **marks)
-        await off_the_loop(self._report)
-        return value
+    async def _awaited(self, function: Callable[[], Awaitable[Any]], **marks: bool) -> Any:
+        with self._running(**marks):
+            value = await function()
+        return self._returned(value, **marks)
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -132,8 +107,8 @@ class HookedCall:
             log.warning("playhead: the tool '%s' %s: %s", self._name, what, why)
 
     def _ask(self) -> None:
-        with self._asked, self._guarded():
-            if not self._body or self._is_dropped:
+        with self._guarded():
+            if not self._body:
                 return
             self._begun = begun = self._reporter.begin("tools", self._body, self._headers)
             self._step, response = begun.step, begun.response
@@ -141,36 +116,31 @@ class HookedCall:
                 raise ReplayError(json.loads(response.read())["error"]["message"])
             if response.status not in (200, 202) or not begun.step:
                 raise link.refusal(response)
-            if response.length is not None:
-                self._wait()
-
-    @property
-    def _is_waiting(self) -> bool:
-        return self._begun is not None and self._begun.response.status == 200
-
-    def _wait(self) -> None:
-        """For the tape's outcome. One that never came is waited for again, so that the agent's timeout can strike."""
-        if self._begun and self._is_waiting:
-            try:
-                self._recorded = dict(json.loads(self._begun.response.read()))
-            except Exception:
-                raise ReplayError(f"playhead: {self._name} cannot be replayed: {_NEVER_RETURNED}") from None
-            finally:
+            if response.status == 200 and response.length is not None:
+                self._recorded = dict(json.loads(response.read()))
                 self._close()
 
-    def _drop(self) -> None:
-        """The call was cancelled, perhaps while the proxy was being asked."""
-        self._is_dropped = True
+    @property
+    def _hangs(self) -> bool:
+        """The tape has no outcome. The proxy waits as long as the agent did, so that its timeout can strike again."""
+        return self._begun is not None and self._begun.response.status == 200
 
-        def leave() -> None:
-            with self._asked, contextlib.suppress(Exception):
-                if (begun := self._begun) and self._is_waiting:
-                    begun.interrupt()
-                elif begun:
-                    self._begun = None
-                    begun.end(b"", "left=1")
+    def _hang(self) -> NoReturn:
+        try:
+            if self._begun:
+                self._begun.has_news(None)
+        finally:
+            self._close()
+        raise ReplayError(f"playhead: {self._name} cannot be replayed: {_NEVER_RETURNED}")
 
-        in_background(leave)
+    async def _hang_async(self) -> NoReturn:
+        try:
+            while (sleep := _sleeper()) and self._begun and not self._begun.has_news(0):
+                await sleep(_LOOK_SECONDS)
+        except BaseException:
+            self._close()
+            raise
+        self._hang()
 
     def _close(self) -> None:
         begun, self._begun = self._begun, None
@@ -178,35 +148,39 @@ class HookedCall:
             begun.close()
 
     @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
+    def _running(self, **marks: bool) -> Iterator[None]:
         self._began = self._began or time.perf_counter()
         token = _within.set(self._step)
         try:
             yield
+        except (Exception, SystemExit) as error:
+            with self._guarded():
+                duration, (said, recipe) = self._duration(), keep_exception(error)
+                self._report({"error": said, **duration, "restore": recipe | marks})
+            raise
+        except BaseException:  # it was cancelled
+            with self._guarded():
+                self._report(None)
+            raise
         finally:
             with contextlib.suppress(ValueError):  # a coroutine that is collected ends in another context
                 _within.reset(token)
 
-    def _returned(self, value: Any, **marks: bool) -> None:
+    def _returned(self, value: Any, **marks: bool) -> Any:
         with self._guarded():
             duration, kept = self._duration(), keep(value)
             if kept.lost:
                 self._warn("is recorded, but cannot be replayed", f"its result held {kept.lost}")
             recipe = ({"value": kept.recipe} if kept.recipe else {}) | marks
-            self._body = _json({"result": kept.plain, **duration} | ({"restore": recipe} if recipe else {}))
-
-    def _raised(self, error: BaseException, **marks: bool) -> None:
-        with self._guarded():
-            duration, (said, recipe) = self._duration(), keep_exception(error)
-            self._body = _json({"error": said, **duration, "restore": recipe | marks})
+            self._report({"result": kept.plain, **duration} | ({"restore": recipe} if recipe else {}))
+        return value
 
     def _duration(self) -> dict[str, float]:
         return {"duration_ms": round((time.perf_counter() - self._began) * 1000, 3)}
 
-    def _report(self) -> None:
-        with self._guarded():
-            if self._begun:
-                self._begun.end(self._body)
+    def _report(self, outcome: dict[str, Any] | None) -> None:
+        if self._begun:
+            self._begun.end(*((_json(outcome), "") if outcome else (b"", "left=1")))
 
     @property
     def _recipe(self) -> dict[str, Any]:
@@ -223,6 +197,8 @@ class HookedCall:
                 return restore(self._recorded["result"], self._recipe.get("value"))
             error = restore_exception(self._recorded["error"], self._recipe, self._refuse)
         except UnrestorableError as problem:
+            if b"[playhead:redacted]" in _json(self._recorded.get("result")) and "does not fit" in str(problem):
+                self._refuse("a part of its result was taken for a credential and replaced. Give that part as a str")
             self._refuse(f"{problem}. Mend that, and record the tape again")
         except (AttributeError, KeyError, TypeError, ValueError):
             self._refuse("its outcome on the tape is damaged. Record the tape again")
@@ -236,6 +212,17 @@ class HookedCall:
         with contextlib.suppress(Exception):
             self._reporter.tell(f"tools/{self._step}", _json({"unusable": message}))
         raise ReplayError(f"playhead: {message}") from None
+
+
+def _sleeper() -> Callable[[float], Awaitable[None]] | None:
+    """The `sleep` of the event loop that runs in this thread, if one does."""
+    with contextlib.suppress(KeyError, RuntimeError):
+        sys.modules["asyncio"].get_running_loop()
+        return sys.modules["asyncio"].sleep  # type: ignore[no-any-return]
+    with contextlib.suppress(KeyError, RuntimeError):
+        sys.modules["trio"].lowlevel.current_task()
+        return sys.modules["trio"].sleep  # type: ignore[no-any-return]
+    return None
 
 
 def _lineage(error: BaseException) -> list[str]:

@@ -32,5 +32,5 @@ def labels(
 
 
 def _fits(text: str) -> bool:
-    """HTTP clients refuse most else in a header."""
-    return text.isascii() and text.isprintable() and text == text.strip()
+    """HTTP clients refuse most else in a header. A '%' would be misread beside other labels that are encoded."""
+    return text.isascii() and text.isprintable() and text == text.strip() and "%" not in text

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import json
 import os
 import socket
 from collections.abc import Mapping
@@ -48,7 +49,10 @@ class Link:
 
 
 def refusal(response: http.client.HTTPResponse) -> ValueError:
-    return ValueError(f"{response.status}, {response.read(500).decode('utf-8', 'replace')}")
+    said = response.read(1000).decode("utf-8", "replace")
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        said = json.loads(said)["error"]["message"].removeprefix("playhead: ")
+    return ValueError(f"{response.status}, {said}")
 
 
 def tell(url: str, seconds: float, route: str, body: bytes, headers: Mapping[str, str] | None = None) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import selectors
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -84,6 +85,12 @@ class Begun:
     def end(self, body: bytes, query: str = "") -> None:
         with contextlib.closing(self):
             self._reporter.tell(f"tools/{self.step}{'?' * bool(query)}{query}", body)
+
+    def has_news(self, seconds: float | None) -> bool:
+        """Whether, within that time, more of the reply has come or it has broken off."""
+        with selectors.DefaultSelector() as selector:
+            selector.register(self.response, selectors.EVENT_READ)
+            return bool(selector.select(seconds))
 
     def interrupt(self) -> None:
         self._connection.interrupt()

@@ -29,6 +29,8 @@ _SECRET_FIELD = re.compile(r"(?:api|app|access|auth|client|refresh)[_-]?(?:key|t
 _SIGNS = {"anthropic": b'"mcp_servers"', "openai-responses": b'"mcp"', "openai-chat": b'"data_sources"'}
 _LONGEST_FORM = 2**16
 _SECRET_ENDING = re.compile(rf"(?:{_SECRET_FIELD.pattern}|(?:secret|private)[_-]?key|passwd|secret)$", re.IGNORECASE)
+_TOKEN = re.compile(r"(?:^_*|(?:session|bearer|bot|(?<![a-z])id)[_-]?)token$|^authorization$")  # not booking_token
+_WORDS = re.compile(r"[A-Z]?[a-z_]+|[A-Z_]+")
 _LONGEST_SECRET = 10_000
 
 _NAMED_IN_TEXT = re.compile(r"(?<![\w-])(?:(--?[\w-]++)\s+(?!-)|([\w-]++)=|([\w-]++):\s*)")
@@ -115,11 +117,13 @@ def in_values(document: Any) -> Iterator[str]:
 
 
 def _in_field(name: str, value: str) -> Iterator[str]:
-    """A `token` or a URL's `key` is as often a word or a file's name, and then it must count in matching."""
-    if name in ("authorization", "cookie"):
+    """The name alone is not enough here. A form's `password` may hold a complaint, and a URL's `key` a file's name."""
+    if name == "cookie" or (name == "authorization" and re.match(r"(?i)(?:bearer|basic|token) \S+$", value)):
         yield from in_headers(((name, value),))
-    elif _SECRET_ENDING.search(name) or (name.endswith("token") and names_a_secret(name) and looks_random(value)):
-        yield value
+    elif _SECRET_ENDING.search(name):
+        yield from [value] * (not _WORDS.fullmatch(value) and not re.search(r"\s", value))
+    elif _TOKEN.search(name):
+        yield from filter(looks_random, [value])
     elif "://" in value[:30]:
         yield from filter(None, [password_in(value)])
         yield from filter(looks_random, in_url(value))

@@ -51,7 +51,7 @@ def run_behind_proxy(
     """
     copy = _OwnCopy(Recording(new_id()), journal)
     relay = Relay(config, source, copy, copy.recording.run, scrubber)
-    server = Server(relay, grace=1)
+    server = Server(relay, grace=1, drain=relay.drain)
     with listen("127.0.0.1", 0) as listener, announced(Host(url_of(listener), source.is_recording)) as is_announced:
         if not is_announced:
             log.warning("neither /tmp nor ~/.cache is writable, so `playhead mcp` finds this only by PLAYHEAD_URL")

@@ -65,6 +65,13 @@ class Relay:
         self._checks = Checks(sink, self._scrubbers)
         self.reported = ReportedCalls(config, source, sink, self._scrubbers)
         self.refused = 0
+        self._endless: set[asyncio.Task[None]] = set()
+
+    async def drain(self) -> None:
+        """Before the proxy stops listening. An MCP client's stream would only use up the time that calls get to end."""
+        for task in self._endless:
+            task.cancel()
+        await self.reported.drain()
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         try:
@@ -181,6 +188,9 @@ class Relay:
         self._scrubbers.learn(scrubber)
         call = Call(target.upstream, upstream.url, outgoing)
         passage = Passage(capture, receive, send, exchange.usage_added)
+        if not api and mcp.is_listening(request) and (task := asyncio.current_task()):
+            self._endless.add(task)
+            task.add_done_callback(self._endless.discard)
         await passage.carry(self._source, call)
         return passage.began
 

@@ -4,6 +4,7 @@ The caller asks first. It gets a recorded outcome, or else leave to run the tool
 """
 
 import asyncio
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,6 +41,7 @@ class _Running:
     capture: Capture
     scrubber: Scrubber
     is_hooked: bool
+    is_endless: bool
     release: Callable[[], None]  # ends whatever waits for it
 
 
@@ -81,23 +83,29 @@ class ReportedCalls:
             await asyncio.to_thread(capture.open, exchange)
         else:
             capture.open(exchange)
+        self._scrubbers.learn_of_tool(scrubber)
         if self._source.is_recording:
             passage = Passage(capture, connection.receive, connection.send, hide_usage=False)
             await passage.carry(self._source, Call(exchange.upstream, "", request))
             if not passage.began:
                 await asgi.hang_up(connection.scope, connection.receive)
-        elif header(headers, own_headers.HOLD):
-            await self._hold(capture, scrubber, server is None, connection)
+            return
+        is_endless = bool(server) and mcp.LISTEN.encode() in body[:1000]
+        running = functools.partial(_Running, capture, scrubber, server is None, is_endless)
+        if header(headers, own_headers.HOLD):
+            await self._hold(capture, running, connection)
         else:
             timer = asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, self._give_up, capture.id, _OVERDUE)
-            self._running[capture.id] = _Running(capture, scrubber, server is None, timer.cancel)
+            self._running[capture.id] = running(timer.cancel)
             step = [(asgi.STEP_HEADER, capture.id.encode())]
             await asgi.respond(connection.send, 202, jsontext.dumps({"step": capture.id}), step)
 
-    async def _hold(self, capture: Capture, scrubber: Scrubber, is_hooked: bool, connection: asgi.Connection) -> None:
+    async def _hold(
+        self, capture: Capture, running: Callable[[Callable[[], None]], _Running], connection: asgi.Connection
+    ) -> None:
         """The caller keeps this connection open while the tool runs, so that its death is seen at once."""
         send, ended = connection.send, asyncio.Event()
-        self._running[capture.id] = _Running(capture, scrubber, is_hooked, ended.set)
+        self._running[capture.id] = running(ended.set)
         watcher = asyncio.ensure_future(connection.receive())
         watcher.add_done_callback(lambda _: self._give_up(capture.id, _GONE))
         try:
@@ -111,6 +119,15 @@ class ReportedCalls:
         finally:
             watcher.cancel()
 
+    async def drain(self) -> None:
+        """Waits for the calls that are running now. Their outcomes come on new connections."""
+        for step, running in list(self._running.items()):
+            if running.is_endless:
+                self._give_up(step, INTERRUPTED)
+        steps = set(self._running)
+        while not steps.isdisjoint(self._running):
+            await asyncio.sleep(0.02)
+
     def _give_up(self, step: str, fault: Fault) -> None:
         if running := self._running.pop(step, None):
             running.capture.start(200, ())
@@ -123,7 +140,7 @@ class ReportedCalls:
             said = read_posted(body, Unusable).unusable[:1000]
             return self.complaints.append(self._scrubbers.for_reported().text(said))
         if not (running := self._running.get(step)):
-            raise PlayheadError(f"no tool call is waiting for an outcome as step '{step[:40]}'. Report each one once.")
+            raise PlayheadError(f"step '{step[:40]}' waits for no outcome: it has one, or began before the proxy did.")
         given = dict(parse_qsl(query))
         running.scrubber.learn(_secrets_in(connection))
         if running.is_hooked and "left" in given:
@@ -133,6 +150,7 @@ class ReportedCalls:
         else:
             code = int(given["exit"]) if re.fullmatch(r"[0-9]{1,10}", given.get("exit", "")) else None
             end_line(running.capture, body, "left" in given, code)
+        self._scrubbers.learn_of_tool(running.scrubber)
         return self._running.pop(step).release()
 
     def _end_hooked(self, running: _Running, body: bytes) -> None:

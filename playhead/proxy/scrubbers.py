@@ -5,6 +5,7 @@ from cachetools import LRUCache
 from playhead.journal.scrub import Scrubber
 
 _MOST_SECRETS = 200
+_MOST_OF_TOOLS = 16  # each costs every relayed call a search
 
 
 class Scrubbers:
@@ -13,9 +14,15 @@ class Scrubbers:
     def __init__(self, shared: Scrubber | None) -> None:
         self._shared = shared
         self._secrets: LRUCache[str, None] = LRUCache(_MOST_SECRETS)
+        self._of_tools: LRUCache[str, None] = LRUCache(_MOST_OF_TOOLS)
 
     def for_relayed(self) -> Scrubber:
-        return self._shared or Scrubber()
+        """What a tool has said goes on to the model."""
+        return self._shared or Scrubber(self._of_tools)
+
+    def learn_of_tool(self, scrubber: Scrubber) -> None:
+        if not self._shared:
+            self._of_tools.update(dict.fromkeys(scrubber.learned))
 
     def learn(self, scrubber: Scrubber) -> None:
         if not self._shared:

@@ -6,6 +6,7 @@ import errno
 import logging
 import re
 import socket
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import cast
 
@@ -64,7 +65,10 @@ class _Protocol(HttpToolsProtocol):
 class Server(uvicorn.Server):
     """Leaves signals to its owner, who stops it by setting `should_exit`. Calls get `grace` seconds to finish."""
 
-    def __init__(self, app: App, grace: int) -> None:
+    def __init__(self, app: App, grace: int, drain: Callable[[], Awaitable[None]] | None = None) -> None:
+        """`drain` gets the first of those seconds, while connections are still accepted."""
+        self._drain = drain
+        self._grace = grace
         logging.getLogger("uvicorn.error").addFilter(_is_news)
         config = uvicorn.Config(
             app,
@@ -97,6 +101,15 @@ class Server(uvicorn.Server):
 
         with asyncio.Runner(loop_factory=self.config.get_loop_factory()) as runner:
             runner.run(serve())
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._drain:
+            draining, deadline = asyncio.ensure_future(self._drain()), time.monotonic() + self._grace
+            while not (draining.done() or self.force_exit) and time.monotonic() < deadline:
+                await asyncio.wait([draining], timeout=0.1)
+            draining.cancel()
+            self.config.timeout_graceful_shutdown = max(1, round(deadline - time.monotonic()))
+        await super().shutdown(sockets)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from playhead.analysis.linking.likeness import name_fit, place_fit, words_of
 from playhead.analysis.wording import clipped, listed
+from playhead.proxy.targets import OWN_ROUTES
 from playhead.replay.take import Take
 from playhead.replay.takes import Takes
 from playhead.schemas.config import Rules
@@ -85,7 +86,9 @@ def _is_surely(asked: str, taped: str, upstream: str) -> bool:
     words, own = words_of(asked), words_of(taped)
     if not (fit := name_fit(words, own)) or fit == 3:
         return fit == 3
-    is_set_off = re.search(rf"(?:__|[.:/-]){re.escape(taped)}$", asked) is not None
+    is_set_off = (
+        re.search(rf"(?:__|[{'/' if upstream == OWN_ROUTES else '/.:-'}]){re.escape(taped)}$", asked) is not None
+    )
     return is_set_off or bool(place_fit(words.removesuffix(own), words_of(f"mcp {upstream}")))
 
 

@@ -96,8 +96,7 @@ def test_replies_out_of_order_are_paired_and_get_the_new_ids_and_tokens(workspac
 def test_a_cancelled_call_an_unasked_notice_and_a_death_happen_again(workspace):
     for start in (recording, replaying):
         client = start(workspace)
-        client.call(1, "slow", token="a")
-        client.read()
+        client.call(1, "slow")
         client.send(method="notifications/cancelled", params={"requestId": 1})
         client.call(2, "unlock")
         assert client.said() == (2, "unlock")
@@ -116,7 +115,7 @@ def test_on_its_own_it_writes_the_journal_without_the_servers_keys(workspace):
     client.call(1, "getenv", name="HOTELS_TOKEN")
     assert client.said() == (1, KEY)
     client.process.send_signal(signal.SIGUSR1)
-    assert client.close() == 41
+    assert client.process.wait(PATIENCE) == client.close() == 41
     assert workspace.files_holding(KEY) == []
     run = workspace.show()
     assert (run["title"], run["status"]) == ("MCP server lines", "clean")
@@ -140,7 +139,7 @@ def test_the_tool_works_whatever_befalls_the_recording(workspace, trouble):
     client.call(1, "echo", text="still here")
     assert client.said() == (1, "still here")
     client.process.terminate()
-    assert client.close() == -signal.SIGTERM
+    assert client.process.wait(PATIENCE) == client.close() == -signal.SIGTERM
     assert (b"is not fully recorded" if trouble == "home" else b"is recorded in the journal") in client.stderr
 
 

@@ -111,7 +111,7 @@ def test_a_framework_builds_the_same_schema_and_replays_with_no_tool_run(workspa
 
 
 NESTED = """
-import asyncio, json, os, urllib.request, playhead
+import asyncio, functools, json, os, urllib.request, playhead
 
 @playhead.tool
 def clock():
@@ -124,9 +124,10 @@ async def research(topic):
     urllib.request.urlopen(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body).read()
     return clock()
 
-@playhead.tool
-async def hang():
+async def wait(number):
     await asyncio.Event().wait()
+
+hang, disguised = playhead.tool(wait), playhead.tool(functools.wraps(wait)(lambda number: wait(number)))
 
 @playhead.tool
 def connect():
@@ -135,7 +136,7 @@ def connect():
 async def main():
     print(await research(os.environ.get("TOPIC", "Rome")) + 1 == clock())
     try:
-        await asyncio.wait_for(hang(), 1)
+        await asyncio.wait_for(asyncio.gather(disguised(0), *map(hang, range(1, 12))), 0.5)
     except TimeoutError:
         print("timed out")
 
@@ -152,7 +153,7 @@ def test_calls_inside_a_hooked_tool_are_spared_and_a_swallowed_miss_still_fails(
 
     done = workspace.cli("replay", "trip.jsonl", "--report", "report.json", "--", *command)
     report = json.loads((workspace.folder / "report.json").read_text())
-    assert (done.stdout, report["spared_steps"], report["recorded"]) == ("True\ntimed out\n", [2, 3], 3)
+    assert (done.stdout, report["spared_steps"], report["recorded"]) == ("True\ntimed out\n", [2, 3], 14)
 
     done = workspace.cli("replay", "trip.jsonl", "--", *command, TOPIC="Milan", exits=1)
     assert "step 1 (research) is not on the tape as it was sent: arguments.topic differs" in done.stdout

@@ -16,6 +16,8 @@ from support.http import JSON, begin, fetch, wait_for
 class Proxy:
     port: int
     entries: Entries
+    server: Server
+    thread: threading.Thread
 
     def post(self, path, body, headers=None):
         return fetch(self.port, "POST", path, body, JSON | (headers or {}))
@@ -33,16 +35,16 @@ class Proxy:
 def proxy():
     """Starts the relay in this process, with `up` as its only upstream and a journal in memory."""
 
-    def start(url, name="up", stream_usage=False, **settings):
+    def start(url, name="up", stream_usage=False, grace=1, **settings):
         entries, live, listener = Entries(), Live(), listen("127.0.0.1", 0)
         config = Config(upstreams={name: Upstream(url, stream_usage)}, **settings)
-        server = Server(Relay(config, live, entries), grace=1)
+        server = Server(relay := Relay(config, live, entries), grace, relay.drain)
         port = listener.getsockname()[1]
         thread = threading.Thread(target=server.run_on, args=(listener, live.close))
         thread.start()
         stack.callback(thread.join)
         stack.callback(setattr, server, "should_exit", True)
-        return Proxy(port, entries)
+        return Proxy(port, entries, server, thread)
 
     with contextlib.ExitStack() as stack:
         yield start

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import functools
+import http.client
 import inspect
 import json
 import socket
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
@@ -16,7 +18,7 @@ import playhead
 from playhead.schemas.config import ProxySettings
 from playhead.schemas.exchange import Labels
 from support.builders import steps_of
-from support.http import dead_port, wait_for
+from support.http import PATIENCE, SSE, begin, dead_port, wait_for
 from support.processes import KEY
 from support.provider import question, says
 
@@ -122,6 +124,56 @@ def test_the_agents_own_keys_are_scrubbed_and_a_files_name_is_none(recording, mo
     playhead.tool(lambda url: f"{KEY} and b7c1f0b9e4d2a6835")(url)
     tool = recording.only_call()[1].tool
     assert (tool.arguments, tool.result) == ({"url": url}, "[playhead:redacted] and [playhead:redacted]")
+
+
+def test_a_value_that_only_has_a_credentials_name_stays(recording):
+    said = {
+        "booking_token": "b7c1f0b9e4d2a6835",
+        "password": ["This field is required.", "password_hash"],
+        "secret": "refrigerator",
+        "authorization": "Approved by-the-manager",
+    }
+    playhead.tool(lambda: said)()
+    assert json.loads(recording.only_call()[1].tool.result) == said
+
+
+def test_a_credential_that_a_tool_returned_is_scrubbed_from_the_next_prompt(recording):
+    result = playhead.tool(lambda: {"password": KEY})()
+    recording.post("/up/chat/completions", question(f"The tool said {result['password']}"))
+    assert (len(recording.entries.exchanges()), KEY in repr(recording.entries)) == (2, False)
+
+
+def test_an_async_hook_adds_no_place_at_which_to_be_cancelled(recording):
+    @playhead.tool
+    async def book_at_once():
+        return "booked"
+
+    with pytest.raises(StopIteration, match="booked"):
+        book_at_once().send(None)
+
+
+def test_a_proxy_that_is_stopping_takes_a_running_tools_outcome_and_cuts_mcp_streams(proxy, upstream, monkeypatch):
+    over = threading.Event()
+
+    def stream():
+        yield b": open\n\n"
+        over.wait(PATIENCE)
+
+    relay = proxy(upstream(lambda request: (200, SSE, stream())).url, grace=PATIENCE * 2)
+    monkeypatch.setenv("PLAYHEAD_URL", f"http://127.0.0.1:{relay.port}")
+    listening = begin(relay.port, "GET", "/up", headers={"mcp-session-id": "s"}).getresponse()
+
+    @playhead.tool
+    def slow():
+        relay.server.should_exit = True
+        with pytest.raises(http.client.IncompleteRead):
+            listening.read()
+        return "booked"
+
+    slow()
+    relay.thread.join(PATIENCE)
+    over.set()
+    assert (relay.thread.is_alive(), steps_of(*relay.entries.exchanges())[1].tool.result) == (False, "booked")
 
 
 def test_many_open_calls_hold_few_connections_and_are_all_recorded(recording):

@@ -83,6 +83,13 @@ def test_a_recorded_helper_does_not_vouch_for_a_tool_whose_name_ends_as_its_own(
     assert (is_stopped_by(story, name), is_stopped_by(story, "hotel")) == (runs, False)
 
 
+def test_a_hyphen_is_no_prefix_before_a_hooked_helper():
+    story = Story()
+    story.talk(tools=["book-hotel"]).asks(("book-hotel", ROME))
+    story.hooked("hotel", ROME, "Roma")
+    assert is_stopped_by(story, "book_hotel")
+
+
 def test_a_recorded_post_does_not_vouch_for_the_function_that_sent_it():
     story = Story()
     story.talk(tools=["book"]).asks(("book", ROME))
