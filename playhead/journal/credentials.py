@@ -119,7 +119,7 @@ def in_values(document: Any) -> Iterator[str]:
 def _in_field(name: str, value: str) -> Iterator[str]:
     """The name alone is not enough here. A form's `password` may hold a complaint, and a URL's `key` a file's name."""
     if name == "cookie" or (name == "authorization" and re.match(r"(?i)(?:bearer|basic|token) \S+$", value)):
-        yield from in_headers(((name, value),))
+        yield from (one for one in in_headers(((name, value),)) if name != "cookie" or looks_random(one))
     elif _SECRET_ENDING.search(name):
         yield from [value] * (not _WORDS.fullmatch(value) and not re.search(r"\s", value))
     elif _TOKEN.search(name):

@@ -131,6 +131,7 @@ def test_a_value_that_only_has_a_credentials_name_stays(recording):
         "booking_token": "b7c1f0b9e4d2a6835",
         "password": ["This field is required.", "password_hash"],
         "secret": "refrigerator",
+        "cookie": "flavour=chocolate-chip",
         "authorization": "Approved by-the-manager",
     }
     playhead.tool(lambda: said)()
