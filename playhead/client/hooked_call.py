@@ -70,8 +70,14 @@ class HookedCall:
             return self._play_later() if self._recipe.get("awaited") else self._play()
         if self._hangs:
             return self._hang_async() if wraps_async and _sleeper() else self._hang()
-        with self._running():
+        token = self._enter()
+        try:
             value = function()
+        except BaseException as error:
+            self._raised(error)
+            raise
+        finally:
+            _within.reset(token)
         if isinstance(value, CoroutineType):
             return self._awaited(lambda: value, awaited=True)
         return self._returned(value)
@@ -83,8 +89,15 @@ class HookedCall:
         return await (self._hang_async() if self._hangs else self._awaited(function))
 
     async def _awaited(self, function: Callable[[], Awaitable[Any]], **marks: bool) -> Any:
-        with self._running(**marks):
+        token = self._enter()
+        try:
             value = await function()
+        except BaseException as error:
+            self._raised(error, **marks)
+            raise
+        finally:
+            with contextlib.suppress(ValueError):  # a coroutine that is collected ends in another context
+                _within.reset(token)
         return self._returned(value, **marks)
 
     @contextlib.contextmanager
@@ -147,24 +160,18 @@ class HookedCall:
         if begun:
             begun.close()
 
-    @contextlib.contextmanager
-    def _running(self, **marks: bool) -> Iterator[None]:
+    def _enter(self) -> contextvars.Token[str]:
+        """No @contextmanager, which assigns to a passing exception and so fails on a frozen one."""
         self._began = self._began or time.perf_counter()
-        token = _within.set(self._step)
-        try:
-            yield
-        except (Exception, SystemExit) as error:
-            with self._guarded():
+        return _within.set(self._step)
+
+    def _raised(self, error: BaseException, **marks: bool) -> None:
+        with self._guarded():
+            if isinstance(error, Exception | SystemExit):
                 duration, (said, recipe) = self._duration(), keep_exception(error)
                 self._report({"error": said, **duration, "restore": recipe | marks})
-            raise
-        except BaseException:  # it was cancelled
-            with self._guarded():
-                self._report(None)
-            raise
-        finally:
-            with contextlib.suppress(ValueError):  # a coroutine that is collected ends in another context
-                _within.reset(token)
+            elif self._begun:  # it was cancelled
+                self._begun.end(b"", "left=1")
 
     def _returned(self, value: Any, **marks: bool) -> Any:
         with self._guarded():
@@ -178,9 +185,9 @@ class HookedCall:
     def _duration(self) -> dict[str, float]:
         return {"duration_ms": round((time.perf_counter() - self._began) * 1000, 3)}
 
-    def _report(self, outcome: dict[str, Any] | None) -> None:
+    def _report(self, outcome: dict[str, Any]) -> None:
         if self._begun:
-            self._begun.end(*((_json(outcome), "") if outcome else (b"", "left=1")))
+            self._begun.end(_json(outcome))
 
     @property
     def _recipe(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import http.client
 import inspect
@@ -79,6 +80,20 @@ def test_an_exception_is_recorded_and_raised(recording, disguised):
     _, step = recording.only_call()
     assert (step.error.message, step.tool.guess) == ("ConnectionError: no rooms in Rome", False)
     assert "in book_later" in step.tool.result
+
+
+def test_an_exception_that_takes_no_attributes_passes_as_it_is(recording):
+    @dataclasses.dataclass(frozen=True)
+    class FullError(Exception):
+        city: str
+
+    @playhead.tool
+    def book_a_room():
+        raise FullError("Rome")
+
+    with pytest.raises(FullError):
+        book_a_room()
+    assert recording.only_call()[1].error.message == "FullError: Rome"
 
 
 def test_a_key_in_an_exceptions_url_is_scrubbed(recording):
