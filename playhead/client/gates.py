@@ -1,7 +1,8 @@
 """`playhead.check`."""
 
 import logging
-import os
+
+from playhead.client.address import proxy_url
 
 log = logging.getLogger("playhead")
 
@@ -16,7 +17,7 @@ def check(name: str, ok: object, evidence: object = "", *, run: str | None = Non
     name the run by its label, or the step by the x-playhead-step header of the reply that was checked.
     """
     passed = bool(ok)
-    if url := os.environ.get("PLAYHEAD_REPLAY") or os.environ.get("PLAYHEAD_URL", "").strip():
+    if url := proxy_url():
         try:
             _post(
                 url, run, {"name": str(name)[:_LONGEST_NAME], "ok": passed, "evidence": _text(evidence), "step": step}

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import inspect
-import os
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from playhead.client.address import proxy_url
 
 if TYPE_CHECKING:
     from playhead.client.hooked_call import HookedCall
@@ -78,7 +79,7 @@ class _Hook:
 
     def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "HookedCall | None":
         """None outside Playhead."""
-        if not os.environ.get("PLAYHEAD_URL", "").strip() and not os.environ.get("PLAYHEAD_REPLAY"):
+        if not proxy_url():
             return None
         from playhead.client.hooked_call import HookedCall
 

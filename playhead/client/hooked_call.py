@@ -16,6 +16,7 @@ from types import CoroutineType
 from typing import Any, NoReturn
 
 from playhead.client import link
+from playhead.client.address import in_replay, proxy_url
 from playhead.client.reporter import Begun, Reporter
 from playhead.client.values.exceptions import STAND_IN, keep_exception, restore_exception
 from playhead.client.values.keeping import keep
@@ -48,7 +49,7 @@ class HookedCall:
     def __init__(self, name: str, arguments: dict[str, Any], warned: set[str]) -> None:
         self._name = name
         self._warned = warned
-        self._reporter = _reporter(link.proxy_url(), link.in_replay())
+        self._reporter = _reporter(proxy_url(), in_replay())
         self._headers = {own_headers.WITHIN: _within.get()} if _within.get() else {}
         self._begun: Begun | None = None  # while the proxy waits for an outcome, or has one to give
         self._step = ""

@@ -3,19 +3,9 @@
 import contextlib
 import http.client
 import json
-import os
 import socket
 from collections.abc import Mapping
 from urllib.parse import urlsplit
-
-
-def proxy_url() -> str:
-    """A replay names its proxy a second time, since an agent may load a PLAYHEAD_URL of its own over the first."""
-    return os.environ.get("PLAYHEAD_REPLAY") or os.environ.get("PLAYHEAD_URL", "").strip()
-
-
-def in_replay() -> bool:
-    return bool(os.environ.get("PLAYHEAD_REPLAY"))
 
 
 class Link:

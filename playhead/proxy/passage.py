@@ -7,9 +7,20 @@ from playhead.journal.entries import INTERRUPTED
 from playhead.journal.scrub import Scrubber
 from playhead.proxy import asgi
 from playhead.proxy.source import Answer, Call, CutError, Source, UnreachableError
-from playhead.schemas.exchange import Fault
+from playhead.schemas.exchange import Exchange, Fault, header
 from playhead.wire.stream_usage import UsageHider
 from playhead.wire.tools import error_for
+
+_WORTH_A_THREAD = 2**20
+
+
+async def open_record(capture: Capture, exchange: Exchange) -> None:
+    """Other calls' tokens must not wait while a large request is decoded and scrubbed."""
+    request = exchange.request
+    if len(request.body) > _WORTH_A_THREAD or header(request.headers, "content-encoding") is not None:
+        await asyncio.to_thread(capture.open, exchange)
+    else:
+        capture.open(exchange)
 
 
 class Passage:

@@ -11,7 +11,7 @@ from playhead.journal.scrub import Scrubber
 from playhead.proxy import asgi, guard
 from playhead.proxy.checks import Checks
 from playhead.proxy.neighbour import RECORDED_HEADER, Neighbour
-from playhead.proxy.passage import Passage
+from playhead.proxy.passage import Passage, open_record
 from playhead.proxy.reported import ReportedCalls
 from playhead.proxy.scrubbers import Scrubbers
 from playhead.proxy.source import Call, Source
@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 
 # Set anew for the upstream's connection. `expect` was answered when the body was read.
 _NOT_FORWARDED = ("host", "content-length", "expect")
-_WORTH_A_THREAD = 2**20
 _OWN_ROUTES = f"a gate's result goes to POST /{OWN_ROUTES}/checks, and a tool's call to POST /{OWN_ROUTES}/tools."
 
 
@@ -157,9 +156,12 @@ class Relay:
         """Returns whether the client was sent anything."""
         upstream, api = self._config.upstreams[target.upstream], api_of(request)
         outgoing = replace(request, path=with_missing_version(target.upstream, upstream.url, request.path))
-        is_encoded = header(request.headers, "content-encoding") is not None
         wants_usage = upstream.stream_usage and api == "openai-chat" and not self._source.is_recording
-        asking = asking_for_usage(request.body) if wants_usage and not is_encoded else None
+        asking = (
+            asking_for_usage(request.body)
+            if wants_usage and header(request.headers, "content-encoding") is None
+            else None
+        )
         if asking:  # a chunk can be hidden only in a stream that is not compressed
             plain = (
                 *(pair for pair in request.headers if pair[0] != "accept-encoding"),
@@ -181,10 +183,7 @@ class Relay:
         scrubber = self._scrubbers.for_relayed()
         terminal = DIALECTS[api].terminal if api else mcp.terminal_of(request)
         capture = Capture(sink, scrubber, exchange.id, self._limit, terminal)
-        if is_encoded or len(request.body) > _WORTH_A_THREAD:  # other calls' tokens must not wait for this one
-            await asyncio.to_thread(capture.open, exchange)
-        else:
-            capture.open(exchange)
+        await open_record(capture, exchange)
         self._scrubbers.learn(scrubber)
         call = Call(target.upstream, upstream.url, outgoing)
         passage = Passage(capture, receive, send, exchange.usage_added)

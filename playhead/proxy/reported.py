@@ -4,7 +4,6 @@ The caller asks first. It gets a recorded outcome, or else leave to run the tool
 """
 
 import asyncio
-import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from playhead.journal.entries import INTERRUPTED, Sink
 from playhead.journal.scrub import Scrubber
 from playhead.journal.stdio import end_line, line_request
 from playhead.proxy import asgi
-from playhead.proxy.passage import Passage
+from playhead.proxy.passage import Passage, open_record
 from playhead.proxy.scrubbers import Scrubbers
 from playhead.proxy.source import Call, Source
 from playhead.proxy.targets import OWN_ROUTES
@@ -31,7 +30,6 @@ from playhead.wire.values import items, obj, text
 
 _JSON = (("content-type", "application/json"),)
 _PATIENCE_SECONDS = 3600
-_WORTH_A_THREAD = 2**20
 _GONE = Fault("abandoned", "the call was cancelled, or its process ended, before it had returned")
 _OVERDUE = Fault("abandoned", "no outcome was reported within an hour")
 
@@ -42,7 +40,7 @@ class _Running:
     scrubber: Scrubber
     is_hooked: bool
     is_endless: bool
-    release: Callable[[], None]  # ends whatever waits for it
+    release: Callable[[], None] = lambda: None  # ends whatever waits for it
 
 
 class ReportedCalls:
@@ -79,10 +77,7 @@ class ReportedCalls:
             rules=self._config.rules,
         )
         capture = Capture(self._sink, scrubber, exchange.id, self._config.proxy.max_body_bytes)
-        if len(body) > _WORTH_A_THREAD:
-            await asyncio.to_thread(capture.open, exchange)
-        else:
-            capture.open(exchange)
+        await open_record(capture, exchange)
         self._scrubbers.learn_of_tool(scrubber)
         if self._source.is_recording:
             passage = Passage(capture, connection.receive, connection.send, hide_usage=False)
@@ -91,21 +86,19 @@ class ReportedCalls:
                 await asgi.hang_up(connection.scope, connection.receive)
             return
         is_endless = bool(server) and mcp.LISTEN.encode() in body[:1000]
-        running = functools.partial(_Running, capture, scrubber, server is None, is_endless)
+        running = self._running[capture.id] = _Running(capture, scrubber, server is None, is_endless)
         if header(headers, own_headers.HOLD):
-            await self._hold(capture, running, connection)
+            await self._hold(running, connection)
         else:
             timer = asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, self._give_up, capture.id, _OVERDUE)
-            self._running[capture.id] = running(timer.cancel)
+            running.release = timer.cancel
             step = [(asgi.STEP_HEADER, capture.id.encode())]
             await asgi.respond(connection.send, 202, jsontext.dumps({"step": capture.id}), step)
 
-    async def _hold(
-        self, capture: Capture, running: Callable[[Callable[[], None]], _Running], connection: asgi.Connection
-    ) -> None:
+    async def _hold(self, running: _Running, connection: asgi.Connection) -> None:
         """The caller keeps this connection open while the tool runs, so that its death is seen at once."""
-        send, ended = connection.send, asyncio.Event()
-        self._running[capture.id] = running(ended.set)
+        capture, send, ended = running.capture, connection.send, asyncio.Event()
+        running.release = ended.set
         watcher = asyncio.ensure_future(connection.receive())
         watcher.add_done_callback(lambda _: self._give_up(capture.id, _GONE))
         try:

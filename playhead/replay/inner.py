@@ -5,15 +5,15 @@ A hooked call names the one that it is within. Nothing else can, so the rest is 
 
 import bisect
 from collections.abc import Iterator, Mapping
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
 
+from playhead.analysis.linking.endings import CLOSING
 from playhead.replay.take import Take
 from playhead.schemas import jsontext, own_headers
 from playhead.schemas.exchange import HOOK, STDIO, header
 from playhead.wire.values import obj
 
-_CLOSING = timedelta(milliseconds=250)  # a stream may close this long after its client has gone on
 _SHORTEST_TRACE, _LONGEST_TRACE = 3, 40
 _MOST_TRACES = 50
 
@@ -46,7 +46,7 @@ def _start(take: Take) -> datetime:
 
 def _may_be_inside(inner: Take, outer: Take, takes: Mapping[str, Take]) -> bool:
     """What follows from a step outside the tool only ran beside it."""
-    if inner.ended_at > outer.ended_at + _CLOSING or (_is(STDIO, outer) and (inner.rpc or _is(HOOK, inner))):
+    if inner.ended_at > outer.ended_at + CLOSING or (_is(STDIO, outer) and (inner.rpc or _is(HOOK, inner))):
         return False
     earlier = takes.get((inner.step and (inner.step.parent or inner.step.retry_of)) or "")
     return not earlier or _start(earlier) > _start(outer)

@@ -27,11 +27,10 @@ def ran(name):
         print(name, file=file)
 
 
-def on_agents_sdk():
-    from agents import Agent, OpenAIChatCompletionsModel, RunContextWrapper, Runner, function_tool, set_tracing_disabled
-    from openai import AsyncOpenAI
+def functions(context, failure):
+    """Each framework has its own type of context, and its own way for a tool to fail."""
 
-    async def get_weather(ctx: RunContextWrapper, city: str) -> Weather:
+    async def get_weather(ctx: context, city: str) -> Weather:
         """Get the weather.
 
         Args:
@@ -44,12 +43,19 @@ def on_agents_sdk():
         """Book a room."""
         ran("book_hotel")
         if nights > 2:
-            raise ConnectionError(f"no rooms for {nights} nights")
+            raise failure(f"no rooms for {nights} nights")
         return Booking(city, nights)
 
+    return get_weather, book_hotel
+
+
+def on_agents_sdk():
+    from agents import Agent, OpenAIChatCompletionsModel, RunContextWrapper, Runner, function_tool, set_tracing_disabled
+    from openai import AsyncOpenAI
+
     set_tracing_disabled(True)
-    plain = [function_tool(one) for one in (get_weather, book_hotel)]
-    tools = [function_tool(playhead.tool(one)) for one in (get_weather, book_hotel)]
+    bare = functions(RunContextWrapper, ConnectionError)
+    plain, tools = [function_tool(one) for one in bare], [function_tool(playhead.tool(one)) for one in bare]
     schemas = [[(one.name, one.description, one.params_json_schema) for one in both] for both in (plain, tools)]
     assert schemas[0] == schemas[1]
     agent = Agent(name="trip", tools=tools, model=OpenAIChatCompletionsModel("gpt-4o-mini", AsyncOpenAI()))
@@ -59,24 +65,9 @@ def on_agents_sdk():
 def on_pydantic_ai():
     from pydantic_ai import Agent, ModelRetry, RunContext, Tool
 
-    async def get_weather(ctx: RunContext, city: str) -> Weather:
-        """Get the weather.
-
-        Args:
-            city: Where to look.
-        """
-        ran("get_weather")
-        return Weather(city=city, degrees=len(city))
-
-    def book_hotel(city: str, nights: int = 1) -> Booking:
-        """Book a room."""
-        ran("book_hotel")
-        if nights > 2:
-            raise ModelRetry(f"no rooms for {nights} nights")
-        return Booking(city, nights)
-
-    tools = [Tool(playhead.tool(one)) for one in (get_weather, book_hotel)]
-    assert [one.tool_def for one in tools] == [Tool(one).tool_def for one in (get_weather, book_hotel)]
+    bare = functions(RunContext, ModelRetry)
+    tools = [Tool(playhead.tool(one)) for one in bare]
+    assert [one.tool_def for one in tools] == [Tool(one).tool_def for one in bare]
     return Agent("openai-chat:gpt-4o-mini", tools=tools).run_sync(TASK).output
 
 

@@ -19,7 +19,7 @@ from playhead.analysis.judging.overview import Overview
 from playhead.analysis.judging.tool_calls import Call, ToolCalls
 from playhead.analysis.judging.verdicts import Gates, failed_score
 from playhead.analysis.judging.waiting import Waiting
-from playhead.analysis.linking.linker import TOOL_PATIENCE
+from playhead.analysis.linking.endings import TOOL_PATIENCE
 from playhead.analysis.pairing import Pairing, Use
 from playhead.analysis.reading.tool_errors import last_words
 from playhead.schemas.events import Checked, Scored

@@ -4,13 +4,11 @@ from datetime import datetime, timedelta
 
 from playhead.analysis.digests import named
 from playhead.analysis.linking import likeness
-from playhead.analysis.linking.endings import Endings, value_key
+from playhead.analysis.linking.endings import CLOSING, TOOL_PATIENCE, Endings, value_key
 from playhead.schemas.exchange import STDIO, Exchange, header
 from playhead.schemas.readings import OnWire, tool_step_id
 from playhead.wire.mcp import SESSION_HEADER
 
-_PATIENCE = timedelta(minutes=10)
-_CLOSING = timedelta(milliseconds=250)
 _PROMPT = timedelta(seconds=5)  # an asker that has waited longer may have died, so it goes behind those that have not
 
 
@@ -19,7 +17,7 @@ def run_that_asked(endings: Endings, wire: OnWire, now: datetime) -> str | None:
     sent, found = {*wire.values, likeness.NO_VALUES}, []
     for value in sent:
         for ending in endings.under(value_key(value), None):
-            if endings.is_followed(ending) or not -_CLOSING <= (age := now - ending.at) <= _PATIENCE:
+            if endings.is_followed(ending) or not -CLOSING <= (age := now - ending.at) <= TOOL_PATIENCE:
                 continue
             for index, call in enumerate(ending.calls):
                 if call.values[:1] == (value,) and _may_be(call.name, value, wire):

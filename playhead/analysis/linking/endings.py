@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from msgspec import Struct
 
@@ -11,6 +11,8 @@ from playhead.schemas.readings import exchange_of
 from playhead.schemas.runs import Placement, Usage
 
 REMEMBERED_STEPS = 50_000
+TOOL_PATIENCE = timedelta(minutes=10)
+CLOSING = timedelta(milliseconds=250)  # a stream may close this long after its client has gone on
 _MOST_KEYS = 500_000
 _MOST_TWINS = 1000  # steps under one key; it bounds the work of breaking a tie
 

@@ -8,7 +8,7 @@ from datetime import timedelta
 
 from playhead.analysis.digests import hashed
 from playhead.analysis.linking import askers, clues, echoes
-from playhead.analysis.linking.endings import Ending, Endings, OpenCall, asked_key, grown_key
+from playhead.analysis.linking.endings import CLOSING, TOOL_PATIENCE, Ending, Endings, OpenCall, asked_key, grown_key
 from playhead.analysis.linking.history import Trace, Turn, echo_of, is_telling, reply_key
 from playhead.analysis.setups import Setup
 from playhead.schemas.exchange import Exchange
@@ -17,10 +17,8 @@ from playhead.schemas.readings import OnWire, tool_step_id
 from playhead.schemas.runs import Placement
 from playhead.wire.dialect import Prompt
 
-TOOL_PATIENCE = timedelta(minutes=10)
 _RETRY_WINDOW = timedelta(minutes=2)  # as long as the SDKs wait on a retry-after
 _CLOCK_SLACK = timedelta(milliseconds=50)
-_CLOSING = timedelta(milliseconds=250)  # a stream may close this long after its client has gone on
 _GROWTH_WINDOW = timedelta(hours=1)
 _HANDOFF_WINDOW = timedelta(seconds=30)
 _DELEGATES = re.compile(r"(?i)agent|delegat|spawn|worker|^task$")
@@ -114,7 +112,7 @@ class _Search:
     def _open(self, key: bytes, patience: timedelta = timedelta.max) -> list[Ending]:
         """Those that had ended when this request came, and that nothing follows yet. In one run, any age will do."""
         oldest = timedelta.max if self._run else patience
-        return [one for one in self._unfollowed(self._under(key)) if -_CLOSING <= self._now - one.at <= oldest]
+        return [one for one in self._unfollowed(self._under(key)) if -CLOSING <= self._now - one.at <= oldest]
 
     @functools.cached_property
     def _opening(self) -> tuple[bytes, ...]:
@@ -158,7 +156,7 @@ class _Search:
             is_proven = not proofs.isdisjoint((*ending.proofs, *(call.id for call in ending.calls)))
             return (
                 not is_proven,
-                ending.at > self._now + _CLOSING,
+                ending.at > self._now + CLOSING,
                 self._endings.is_followed(ending),
                 ending.setup != self._trace.setup,
             )

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from playhead.client.address import in_replay, proxy_url
+
 _CLOCK_SLACK_SECONDS = 60
 
 
@@ -61,8 +63,7 @@ def find_host() -> Host | None:
     """An ancestor beats PLAYHEAD_URL, which a client's config may set to a `serve` that a replay must not reach."""
     if (notes := dict(_notes())) and (host := _above(notes)):
         return host
-    replay, url = os.environ.get("PLAYHEAD_REPLAY"), os.environ.get("PLAYHEAD_URL", "").strip()
-    return Host(replay, True) if replay else Host(url, False) if url else None
+    return Host(proxy_url(), in_replay()) if proxy_url() else None
 
 
 def _notes() -> Iterator[tuple[str, tuple[Host, float]]]:
