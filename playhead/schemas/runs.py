@@ -19,6 +19,8 @@ Status = Literal["running", "clean", "recovered", "degraded", "incomplete", "fai
 Class = Literal["retryable", "strategy", "fatal", "advice"]
 BranchEnd = Literal["finished", "cancelled", "failed", "open"]
 
+TRIAL_TAG = "playhead.trial"  # on the runs of an experiment, whose failures are expected
+
 
 class Usage(Struct, frozen=True):
     """Input and output are totals: cached tokens are inside the one, reasoning tokens inside the other."""

@@ -58,6 +58,7 @@ class CallFigures(Struct, frozen=True, kw_only=True):
     success_rate: float | None  # of its calls, those with a whole answer
     median_ms: float | None
     p95_ms: float | None
+    p99_ms: float | None
     input_tokens: int | None
     output_tokens: int | None
     cost_usd: float | None

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
+from typing import Self
 
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
+from playhead.store.calls import MODEL
 from playhead.store.database import as_hex, microseconds
 
 # RunSummary.as_of, in SQL.
@@ -28,7 +30,17 @@ class Conditions:
 
     def __init__(self) -> None:
         self.parameters: dict[str, int | str | list[str]] = {}
+        self.start: datetime | None = None
         self._terms: list[str] = []
+
+    @classmethod
+    def of(cls, tags: Sequence[str], since: str = "") -> Self:
+        conditions = cls()
+        conditions._tagged(tags)
+        if since:
+            conditions.start = _moment(since)
+            conditions.add("toUnixTimestamp64Micro(ts) >= {since:Int64}", since=microseconds(conditions.start))
+        return conditions
 
     def __str__(self) -> str:
         return " AND ".join(self._terms) or "1"
@@ -37,7 +49,7 @@ class Conditions:
         self._terms.append(term)
         self.parameters |= parameters
 
-    def tagged(self, tags: Sequence[str]) -> None:
+    def _tagged(self, tags: Sequence[str]) -> None:
         for index, tag in enumerate(filter(None, tags)):
             key, equals, value = tag.partition("=")
             self.add(f"mapContains(tags, unhex({{key{index}:String}}))", **{f"key{index}": as_hex(key)})
@@ -45,9 +57,17 @@ class Conditions:
                 term = f"tags[unhex({{key{index}:String}})] = unhex({{value{index}:String}})"
                 self.add(term, **{f"value{index}": as_hex(value)})
 
-    def since(self, text: str) -> None:
+    def until(self, text: str) -> None:
         if text:
-            self.add("toUnixTimestamp64Micro(ts) >= {since:Int64}", since=microseconds(_moment(text)))
+            self.add("toUnixTimestamp64Micro(ts) < {until:Int64}", until=microseconds(_moment(text)))
+
+    def having_steps(self, **wanted: str) -> None:
+        """Of runs: those with a step that has this model, module and rule."""
+        given = {name: as_hex(value) for name, value in wanted.items() if value}
+        columns = {"model": f"toString(model), {MODEL}"}
+        terms = [f"has([{columns.get(name, name)}], unhex({{{name}:String}}))" for name in given]
+        if terms:
+            self.add(f"id IN (SELECT run FROM steps WHERE {' AND '.join(terms)})", **given)
 
 
 def _moment(text: str) -> datetime:
@@ -57,4 +77,4 @@ def _moment(text: str) -> datetime:
         moment = datetime.fromisoformat(re.sub(r"(?<=:\d\d) |(?<=\.\d{6}) ", "+", text))  # a URL's + reads as a space
         return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
     except (ValueError, OverflowError):
-        raise PlayheadError(f"'{text}' is not a time. Write since as 30m, 12h, 7d or 2026-12-24T18:00Z.") from None
+        raise PlayheadError(f"'{text}' is not a time. Write it as 30m, 12h, 7d or 2026-12-24T18:00Z.") from None

@@ -8,12 +8,13 @@ from typing import get_args
 from playhead.schemas import jsontext
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.exchange import now
-from playhead.schemas.runs import RunPage, RunSummary, Status
+from playhead.schemas.runs import TRIAL_TAG, RunPage, RunSummary, Status
 from playhead.store.batch import folded
 from playhead.store.conditions import CAUSE_NOW, STATUS_NOW, Conditions, check_length
 from playhead.store.database import Database, as_hex, microseconds
 
 MOST_RUNS = 1000
+_LONGEST_ID = 1000
 _SAYS = "SELECT run FROM %s WHERE position(words, unhex({q:String})) > 0"
 
 
@@ -29,6 +30,13 @@ class RunFilter:
     cursor: str = ""
     cause: str = ""
     attention: bool = False
+    model: str = ""
+    tool: str = ""
+    module: str = ""
+    route: str = ""
+    until: str = ""
+    replay_of: str = ""
+    real: bool = False  # neither replays nor trials
 
 
 def list_runs(database: Database, wanted: RunFilter) -> RunPage:
@@ -55,10 +63,16 @@ def finished_runs(database: Database, wanted: RunFilter, most: int | None) -> li
 def _conditions(wanted: RunFilter) -> Conditions:
     if not 1 <= wanted.limit <= MOST_RUNS:
         raise PlayheadError(f"limit must be from 1 to {MOST_RUNS}. Follow `next` for more.")
-    check_length(wanted.tags, wanted.q, wanted.cause)
-    conditions = Conditions()
-    conditions.tagged(wanted.tags)
-    conditions.since(wanted.since)
+    check_length(wanted.tags, wanted.q, wanted.cause, wanted.model, wanted.tool, wanted.module, wanted.route)
+    conditions = Conditions.of(wanted.tags, wanted.since)
+    conditions.until(wanted.until)
+    conditions.having_steps(model=wanted.model, module=wanted.module, rule=wanted.route)
+    if wanted.tool:
+        conditions.add("arrayExists(one -> one.1 = unhex({tool:String}), tools)", tool=as_hex(wanted.tool))
+    if wanted.replay_of:
+        conditions.add("replay_of = unhex({replay_of:String})", replay_of=as_hex(wanted.replay_of[:_LONGEST_ID]))
+    if wanted.real:
+        conditions.add(f"replay_of = '' AND NOT mapContains(tags, '{TRIAL_TAG}')")
     if wanted.status:
         if wanted.status not in get_args(Status):
             raise PlayheadError(f"'{wanted.status}' is not a status. Use one of {', '.join(get_args(Status))}.")

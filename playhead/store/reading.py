@@ -35,25 +35,26 @@ def in_groups(database: Database, sql: str, ids: Sequence[str], more: Parameters
         yield from database.query(sql, {"ids": list(ids[at : at + IDS_PER_QUERY]), **(more or {})})
 
 
-def _about_runs(database: Database, sql: str, runs: Sequence[str]) -> Iterator[Row]:
-    return in_groups(database, sql, [as_hex(run) for run in runs])
+def about_runs(database: Database, sql: str, runs: Sequence[str]) -> Iterator[Row]:
+    """The condition that picks the runs takes the place of `%s`."""
+    return in_groups(database, sql % _IN_RUNS, [as_hex(run) for run in runs])
 
 
 def readings_of(database: Database, runs: Sequence[str]) -> list[Reading]:
-    rows = _about_runs(database, f"SELECT step, facts FROM steps WHERE {_IN_RUNS} {_LATEST}, run", runs)
+    rows = about_runs(database, f"SELECT step, facts FROM steps WHERE %s {_LATEST}, run", runs)
     return [Reading(jsontext.decode(step, Step), jsontext.decode(facts or b"{}", Facts)) for step, facts in rows]
 
 
 def row_versions(database: Database, runs: Sequence[str]) -> dict[tuple[str, str], int]:
-    rows = _about_runs(database, f"SELECT run, id, max(version) FROM steps WHERE {_IN_RUNS} GROUP BY run, id", runs)
+    rows = about_runs(database, "SELECT run, id, max(version) FROM steps WHERE %s GROUP BY run, id", runs)
     return {(run.decode(), id.decode()): version for run, id, version in rows}
 
 
 def events_of(database: Database, runs: Sequence[str]) -> list[Event]:
-    sql = f"SELECT id, toUnixTimestamp64Micro(ts), run, kind, data FROM events WHERE {_IN_RUNS} ORDER BY ts, id"
+    sql = "SELECT id, toUnixTimestamp64Micro(ts), run, kind, data FROM events WHERE %s ORDER BY ts, id"
     return [
         Event(id.decode(), moment(ts), run.decode(), kind.decode(), jsontext.decode(data, dict[str, Any]))
-        for id, ts, run, kind, data in _about_runs(database, f"{sql} LIMIT 1 BY id, run", runs)
+        for id, ts, run, kind, data in about_runs(database, f"{sql} LIMIT 1 BY id, run", runs)
     ]
 
 
@@ -98,12 +99,18 @@ def get_step(database: Database, id: str) -> Step:
 
 def get_recording(database: Database, run: str, step: str | None = None, verify: bool = True) -> Recording:
     """A run's exchanges and events, or one step's exchange. `verify` checks each request against its digest."""
-    if not step:
-        return get_recordings(database, [run], verify)[run]
-    parameters, chosen = {"run": as_hex(run), "step": as_hex(step)}, f"FROM exchanges WHERE {_IN_RUN} AND {_IS_STEP}"
-    rows = database.query(f"SELECT {_EXCHANGE} {chosen} {_LATEST}", parameters)
+    return get_calls(database, run, [step], verify) if step else get_recordings(database, [run], verify)[run]
+
+
+def get_calls(database: Database, run: str, ids: Sequence[str], verify: bool) -> Recording:
+    """Some of a run's exchanges, and only the pieces that they need."""
+    more, ids = {"run": as_hex(run)}, [as_hex(id) for id in ids]
+    chosen = f"FROM exchanges WHERE {_IN_RUN} AND id IN (SELECT unhex(arrayJoin({{ids:Array(String)}})))"
+    rows = list(in_groups(database, f"SELECT {_EXCHANGE} {chosen} {_LATEST}", ids, more))
     needed = f"hash IN (SELECT arrayJoin(request_pieces) {chosen})"
-    found = database.query(f"SELECT hash, body FROM pieces WHERE {_IN_RUN} AND {needed} LIMIT 1 BY hash", parameters)
+    found = in_groups(
+        database, f"SELECT hash, body FROM pieces WHERE {_IN_RUN} AND {needed} LIMIT 1 BY hash", ids, more
+    )
     recording, pieces = Recording(run), {row[0]: row[1] for row in found}
     for row in rows:
         recording.add(*_call(row, pieces, verify))
@@ -113,8 +120,8 @@ def get_recording(database: Database, run: str, step: str | None = None, verify:
 def get_recordings(database: Database, runs: Sequence[str], verify: bool) -> dict[str, Recording]:
     recordings = {run: Recording(run) for run in runs}
     # Exchanges first: their pieces were written before them, so none is missing from the second answer.
-    rows = list(_about_runs(database, f"SELECT run, {_EXCHANGE} FROM exchanges WHERE {_IN_RUNS} {_LATEST}, run", runs))
-    found = _about_runs(database, f"SELECT hash, body FROM pieces WHERE {_IN_RUNS} LIMIT 1 BY hash", runs)
+    rows = list(about_runs(database, f"SELECT run, {_EXCHANGE} FROM exchanges WHERE %s {_LATEST}, run", runs))
+    found = about_runs(database, "SELECT hash, body FROM pieces WHERE %s LIMIT 1 BY hash", runs)
     pieces = {row[0]: row[1] for row in found}
     for run, *row in rows:
         recordings[run.decode()].add(*_call(row, pieces, verify))

@@ -1,0 +1,95 @@
+"""Groups failed runs by the signature of their cause, and finds what was new when each began."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+
+from msgspec.structs import replace
+
+from playhead.schemas import jsontext
+from playhead.schemas.runs import TRIAL_TAG, RunSummary
+from playhead.schemas.trends import Failure, Failures, Novelty, Window
+from playhead.store.calls import RUNS
+from playhead.store.conditions import CAUSE_NOW, Conditions, check_length
+from playhead.store.database import Database, Row, as_hex, microseconds, moment
+from playhead.store.listing import RunFilter, list_runs
+from playhead.store.policies import list_policies
+from playhead.store.reading import about_runs
+from playhead.store.versions import MOST_VERSIONS, list_versions
+from playhead.store.windows import slot_in, window_of
+
+_MOST_SLOTS, _MOST_FAILURES, _MOST_WAITING = 24, 100, 20
+# A prompt or a policy is new for its first day, or, where runs are few, for its first calls.
+_NEW_FOR, _FIRST_CALLS = timedelta(days=1), 50
+_REAL = f"(SELECT * FROM {RUNS} WHERE NOT mapContains(tags, '{TRIAL_TAG}'))"
+
+
+def get_failures(database: Database, tags: Sequence[str] = (), since: str = "") -> Failures:
+    check_length(tags)
+    tagged, recent = Conditions.of(tags), Conditions.of(tags, since)
+    window = window_of(database, _REAL, recent, _MOST_SLOTS)
+    [(runs,)] = database.query(f"SELECT count() FROM {_REAL} WHERE {recent}", recent.parameters)
+    is_recent = f"toUnixTimestamp64Micro(ts) >= {microseconds(recent.start) if recent.start else 0}"
+    rows = database.query(
+        f"SELECT countIf({is_recent}) AS recent, sumMapIf(map({slot_in(window)}, 1), {is_recent}), "
+        "toUnixTimestamp64Micro(min(ts)), toUnixTimestamp64Micro(max(ts)) AS last, argMin(id, (ts, id)), "
+        f"argMax(summary, (ts, id)) FROM {_REAL} WHERE {tagged} AND {CAUSE_NOW} != '' GROUP BY cause "
+        f"HAVING recent > 0 ORDER BY recent DESC, last DESC LIMIT {_MOST_FAILURES + 1}",
+        tagged.parameters,
+    )
+    failures = [_failure(window, row) for row in rows[:_MOST_FAILURES]]
+    # However long ago it began: it waits until someone has seen to it.
+    waiting = list_runs(database, RunFilter(tags=tags, limit=_MOST_WAITING, attention=True, real=True))
+    return Failures(
+        window, runs, waiting.runs, bool(waiting.next), _with_novelties(database, failures), len(rows) > len(failures)
+    )
+
+
+def _failure(window: Window, row: Row) -> Failure:
+    runs, by_slot, first, last, first_run, summary = row
+    latest, trend = jsontext.decode(summary, RunSummary), [by_slot.get(slot, 0) for slot in range(window.slots)]
+    assert latest.cause
+    seen = moment(first), moment(last)
+    return Failure(latest.cause.signature, latest.cause, runs, trend, *seen, first_run.decode(), latest.id, [])
+
+
+def _with_novelties(database: Database, failures: list[Failure]) -> list[Failure]:
+    if not failures:
+        return []
+    known, used = {one.id: one for one in _successors(database)}, defaultdict[str, list[Novelty]](list)
+    sql = "SELECT DISTINCT run, arrayJoin([setup, toString(policy)]) AS name FROM steps WHERE %s ORDER BY name"
+    for run, id in about_runs(database, sql, list({one.first_run for one in failures}) if known else []):
+        used[run.decode()] += filter(None, [known.get(id.decode())])
+    return [
+        replace(failure, new=[one for one in used[failure.first_run] if _was_new(database, one, failure)])
+        for failure in failures
+    ]
+
+
+def _successors(database: Database) -> Iterator[Novelty]:
+    """The first of its line took nothing's place, so it explains nothing."""
+    for version in list_versions(database, limit=MOST_VERSIONS):
+        if version.previous:
+            name = ", ".join(version.modules) or version.title
+            yield Novelty("version", version.id, name, version.first_seen, version.changes)
+    policies = list_policies(database)
+    if policies and not _has_calls_before(database, policies[-1].first_seen):
+        policies.pop()
+    yield from (Novelty("policy", one.id, one.id[:8], one.first_seen) for one in policies)
+
+
+def _has_calls_before(database: Database, time: datetime) -> bool:
+    sql = "SELECT 1 FROM steps WHERE kind = 'model' AND toUnixTimestamp64Micro(ts) < {time:Int64} LIMIT 1"
+    return bool(database.query(sql, {"time": microseconds(time)}))
+
+
+def _was_new(database: Database, novelty: Novelty, failure: Failure) -> bool:
+    if failure.first_seen - novelty.first_seen <= _NEW_FOR:
+        return True
+    column = "setup" if novelty.kind == "version" else "policy"
+    earlier = database.query(
+        f"SELECT DISTINCT id FROM steps WHERE {column} = unhex({{id:String}}) "
+        f"AND toUnixTimestamp64Micro(ts) < {{time:Int64}} LIMIT {_FIRST_CALLS}",
+        {"id": as_hex(novelty.id), "time": microseconds(failure.first_seen)},
+    )
+    return len(earlier) < _FIRST_CALLS
