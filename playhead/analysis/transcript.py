@@ -3,35 +3,45 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from playhead.analysis import versions
+from playhead.analysis.context_fill import Fill, FillMeter
 from playhead.analysis.error_path import PLAIN_ERRORS
+from playhead.analysis.headline import headline
+from playhead.analysis.images import media_in
 from playhead.analysis.judging.attention import is_a_halt
-from playhead.analysis.outline import outline
-from playhead.analysis.reading.tool_errors import failure_in
-from playhead.schemas import jsontext
+from playhead.analysis.lines import (
+    SHORTEST_CLIP,
+    Line,
+    arguments_of,
+    attachment,
+    cut,
+    cut_all,
+    lines_of,
+    outcome_of,
+    raw_lines,
+)
+from playhead.analysis.outline import Row, outline
+from playhead.analysis.reading.replies import said_in
+from playhead.analysis.rounds import Round, Rounds
 from playhead.schemas.exchange import Exchange
-from playhead.schemas.messages import Media, Message, Other, Part, Refusal, Text, Thinking, ToolCall, ToolResult
+from playhead.schemas.messages import Message, Text, Tool
 from playhead.schemas.pieces import Cut
 from playhead.schemas.process import Exited
 from playhead.schemas.recording import Recording, with_request_body
-from playhead.schemas.runs import Finding, Gate, Run, Step, ToolUse
+from playhead.schemas.runs import Finding, Gate, Run, Step
+from playhead.schemas.stats import VersionText
 from playhead.wire import mcp
 from playhead.wire.dialect import Prompt
 from playhead.wire.prompts import PromptReader
 
-_PAGE_CHARACTERS = 600_000  # shared between a run's steps, so that a long run stays light
-_SHORTEST_CLIP, _LONGEST_CLIP, _STEP_CLIP = 400, 20_000, 200_000
-_MOST_LINES = 200
-
-
-class Line(Struct, frozen=True):
-    kind: str  # system, user, assistant, thinking, refusal, call, result, error, told, attachment, other or omitted
-    text: str
-    name: str | None = None  # the tool's
-    clipped: int = 0  # characters left out
+_PAGE_CHARACTERS = 600_000  # shared between the steps, so that a long run stays light
+_LONGEST_CLIP, _STEP_CLIP, _STEP_CHARACTERS = 20_000, 200_000, 2_000_000
+_IMAGE_SIGNS = (b"image/", b"image_generation")  # few replies have one, so few are read again
 
 
 class Turn(Struct, frozen=True):
@@ -43,6 +53,9 @@ class Turn(Struct, frozen=True):
     heading: str | None = None
     findings: Sequence[Finding] = ()
     gates: Sequence[Gate] = ()
+    context: Fill | None = None
+    handoff: str = ""  # the diff of its prompt and tools
+    round: Round | None = None
 
 
 class Transcript(Struct, frozen=True):
@@ -50,12 +63,15 @@ class Transcript(Struct, frozen=True):
     turns: list[Turn]  # in the order of the run's tree
     numbers: dict[str, int]  # each step's `n` by its id
     stderr: str  # its end, for a run of a command
+    headline: str
 
 
-def transcript_of(run: Run, recording: Recording) -> Transcript:
-    clip = min(_LONGEST_CLIP, max(_SHORTEST_CLIP, _PAGE_CHARACTERS // (2 * len(run.steps) + 1)))
-    news = _News(run, recording, clip)
-    bare = {step.id: _tool_turn(step, step.tool) if step.tool else news.turn(step) for step in run.steps}
+def transcript_of(run: Run, recording: Recording, rows: Sequence[Row] | None = None) -> Transcript:
+    """`rows` are some of the run's outline. The recording then needs only the `calls_behind` them."""
+    rows = list(outline(run)) if rows is None else rows
+    clip = min(_LONGEST_CLIP, max(SHORTEST_CLIP, _PAGE_CHARACTERS // (2 * len(rows) + 1)))
+    news, rounds = _News(run, recording, clip), Rounds(run)
+    bare = {row.step.id: news.turn(row.step) for row in sorted(rows, key=lambda row: row.step.n)}
     findings: defaultdict[str | None, list[Finding]] = defaultdict(list)
     gates: defaultdict[str | None, list[Gate]] = defaultdict(list)
     for finding in run.findings:
@@ -63,60 +79,94 @@ def transcript_of(run: Run, recording: Recording) -> Transcript:
     for gate in run.gates:
         gates[gate.step].append(gate)
     turns = [
-        Turn(
-            replace(step, tool=step.tool and replace(step.tool, result=None)),
-            *(_clipped(bare[step.id].sent, clip), bare[step.id].tools, _clipped(bare[step.id].received, clip)),
+        replace(
+            bare[step.id],
+            step=replace(step, tool=step.tool and replace(step.tool, result=None)),
+            sent=cut_all(bare[step.id].sent, clip),
+            received=cut_all(bare[step.id].received, clip),
             depth=depth,
             heading=heading,
             findings=findings[step.id],
             gates=gates[step.id],
+            round=rounds.of(step),
         )
-        for step, depth, heading in outline(run)
+        for step, depth, heading in rows
     ]
     exited = Exited.among(recording.events)
-    return Transcript(replace(run, steps=()), turns, run.numbers, exited.stderr if exited else "")
+    return Transcript(replace(run, steps=()), turns, run.numbers, exited.stderr if exited else "", headline(run))
+
+
+def calls_behind(rows: Sequence[Row]) -> list[str]:
+    steps = [row.step for row in rows if not row.step.tool]
+    return sorted({id for step in steps for id in (step.id, step.retry_of or step.parent) if id})
+
+
+class _Setup(NamedTuple):
+    """What the next request is held against."""
+
+    system: Sequence[Message] = ()
+    tools: tuple[Tool, ...] = ()
+    last_text: str = ""
+
+    @classmethod
+    def of(cls, prompt: Prompt) -> "_Setup":
+        return cls(_system(prompt), prompt.tools, prompt.messages[-1].text if prompt.messages else "")
+
+    @property
+    def text(self) -> VersionText:
+        return VersionText("\n".join(message.text for message in self.system), self.tools)
 
 
 class _News:
-    """Give it the steps in their order."""
-
     def __init__(self, run: Run, recording: Recording, clip: int) -> None:
         self._recording = recording
         self._clip = clip
-        self._reader = PromptReader()
+        self._reader, self._meter = PromptReader(is_bounded=False), FillMeter()
+        self._steps = {step.id: step for step in run.steps}
         self._names = {call.id: call.name for step in run.steps for call in step.tool_calls}
         self._told = {(step.parent, step.tool.result) for step in run.steps if step.tool}  # in a tool step already
-        self._seen: defaultdict[str | None, set[str]] = defaultdict(set)  # by asker, the results on the wire
+        self._on_the_wire: defaultdict[str | None, list[str | None]] = defaultdict(list)  # results, by asker
         for step in run.steps:
             if step.tool and step.tool.exchanges:
-                self._seen[step.parent].add(_letters(step.tool.result))
-        self._listed: set[str | None] = set()
-        self._before: dict[str | None, tuple[list[Message], list[str], str]] = {}
+                self._on_the_wire[step.parent].append(step.tool.result)
+        self._first_lists = {step.version: step.id for step in reversed(run.steps) if step.rpc and not step.tool}
+        self._setups: dict[str, _Setup] = {}
 
     def turn(self, step: Step) -> Turn:
-        call = self._recording.call(step.id)
-        assert call
+        if step.tool or not (call := self._recording.call(step.id)):
+            return Turn(step, arguments_of(step), [], outcome_of(step))
         exchange, body = call
         if step.rpc and (brief := self._brief_turn(step, exchange, body)):
             return brief
-        prompt = self._reader.read(step.api, exchange.request, body) if step.api else Prompt()
-        system, tools = _system(prompt), [tool.name for tool in prompt.tools]
-        self._before[step.id] = system, tools, prompt.messages[-1].text if prompt.messages else ""
-        old_system, old_tools, old_text = self._before.get(step.retry_of or step.parent, ([], [], ""))
+        prompt = self._prompt(step)
+        old, setup = self._setup(step.retry_of or step.parent), _Setup.of(prompt)
+        self._setups[step.id] = setup
         new = [] if step.retry_of else _since_last_reply(prompt) if step.parent else _talk(prompt)
-        if old_text and len(new) == 1 and new[0].text != old_text and new[0].text.startswith(old_text):
-            new = [Message(new[0].role, (Text(new[0].text[len(old_text) :].strip()),))]  # it has grown in place
-        lines = _lines([*(message for message in system if message not in old_system), *new], self._names)
+        if old.last_text and len(new) == 1 and new[0].text != old.last_text and new[0].text.startswith(old.last_text):
+            new = [Message(new[0].role, (Text(new[0].text[len(old.last_text) :].strip()),))]  # it has grown in place
+        lines = lines_of([*(message for message in setup.system if message not in old.system), *new], self._names)
         sent = list(self._untold(step.parent, lines)) if step.parent else lines
         if not prompt.messages and not step.retry_of:
-            sent = _raw("request", body, self._clip)
-        received = _received(step, exchange.response.body if exchange.response else b"", self._clip)
-        said = [line for line in received if step.error or line.kind != "call"]
-        return Turn(step, sent, tools if tools != old_tools else [], said)
+            sent = raw_lines("request", body.join(), self._clip)
+        said = [line for line in _received(step, exchange, self._clip) if step.error or line.kind != "call"]
+        tools, old_tools = ([tool.name for tool in one.tools] for one in (setup, old))
+        handoff = versions.diff(old.text, setup.text)[: self._clip] if step.handoff else ""
+        return Turn(
+            step, sent, tools * (tools != old_tools), said, context=self._meter.measure(prompt), handoff=handoff
+        )
+
+    def _prompt(self, step: Step) -> Prompt:
+        call = self._recording.call(step.id)
+        return self._reader.read(step.api, call[0].request, call[1]) if call and step.api else Prompt()
+
+    def _setup(self, id: str | None) -> _Setup:
+        if not id or id not in self._steps:
+            return _Setup()
+        return self._setups.get(id) or _Setup.of(self._prompt(self._steps[id]))
 
     def _untold(self, parent: str, lines: list[Line]) -> Iterator[Line]:
         """What the model was told of a result is shown if it is not what the tool returned."""
-        seen = self._seen.get(parent)
+        seen = set(map(_letters, self._on_the_wire.get(parent, ())))
         for line in lines:
             if line.kind not in ("result", "error"):
                 yield line
@@ -128,8 +178,7 @@ class _News:
         rpc = mcp.rpc_of(with_request_body(exchange, body.join()).request)
         if not rpc or rpc.role is mcp.Role.WORK:
             return None
-        is_news = step.version and step.version not in self._listed
-        self._listed.add(step.version)
+        is_news = step.version and self._first_lists.get(step.version) == step.id
         listed = mcp.tools_in(exchange.response.body) if exchange.response and is_news else ()
         return Turn(step, [], [tool.name for tool in listed], [])
 
@@ -139,26 +188,22 @@ def _letters(text: str | None) -> str:
     return re.sub(r"[^\w-]+|none|null", "", (text or "").casefold())
 
 
-def _tool_turn(step: Step, use: ToolUse) -> Turn:
-    result = (
-        [] if use.result is None else [Line("error" if step.error and not step.cancelled else "result", use.result)]
-    )
-    return Turn(step, [] if use.arguments is None else [_call(None, use.arguments)], [], result)
-
-
 def whole_turn(step: Step, recording: Recording) -> Turn:
     """One step with all that the model was sent. The recording holds that step alone."""
     if step.tool:
-        turn = _tool_turn(step, step.tool)
+        turn = Turn(step, arguments_of(step), [], outcome_of(step))
     else:
         [(exchange, body)] = recording.calls()
         prompt = PromptReader().read(step.api, exchange.request, body) if step.api else Prompt()
         names = {call.id: call.name for message in prompt.messages for call in message.calls}
-        sent = _lines(prompt.messages, names) or _raw("request", body, _STEP_CLIP)
-        received = _received(step, exchange.response.body if exchange.response else b"", _STEP_CLIP)
-        turn = Turn(step, sent, [tool.name for tool in prompt.tools], received)
-    sent, received = ([_clip(line, _STEP_CLIP) for line in lines] for lines in (turn.sent, turn.received))
-    return Turn(step, sent, turn.tools, received)
+        sent = lines_of(prompt.messages, names) or raw_lines("request", body.join(), _STEP_CLIP)
+        tools, received = [tool.name for tool in prompt.tools], _received(step, exchange, _STEP_CLIP)
+        turn = Turn(step, sent, tools, received, context=FillMeter().measure(prompt))
+    clip = _STEP_CLIP
+    while clip > SHORTEST_CLIP and sum(min(clip, len(line.text)) for line in turn.sent) > _STEP_CHARACTERS:
+        clip //= 2
+    sent, received = [cut(line, clip) for line in turn.sent], [cut(line, _STEP_CLIP) for line in turn.received]
+    return replace(turn, sent=sent, received=received)
 
 
 def _system(prompt: Prompt) -> list[Message]:
@@ -178,56 +223,9 @@ def _since_last_reply(prompt: Prompt) -> list[Message]:
     return talk[start:]
 
 
-def _lines(messages: Sequence[Message], names: dict[str | None, str]) -> list[Line]:
-    return [line for message in messages for part in message.parts for line in _part_lines(message.role, part, names)]
-
-
-def _part_lines(role: str, part: Part, names: dict[str | None, str]) -> list[Line]:
-    match part:
-        case ToolCall():
-            return [_call(part.name, part.arguments)]
-        case ToolResult():
-            name = part.name or names.get(part.call_id)
-            return [Line("error" if failure_in(part) else "result", part.text, name), *map(_attachment, part.media)]
-        case Media():
-            return [_attachment(part)]
-        case Other():
-            return [Line("other", jsontext.dumps(part.value).decode(), part.kind)]
-    kind = "thinking" if isinstance(part, Thinking) else "refusal" if isinstance(part, Refusal) else role
-    return [Line(kind, part.text)] if part.text else []
-
-
-def _call(name: str | None, arguments: object) -> Line:
-    return Line("call", arguments if isinstance(arguments, str) else jsontext.dumps(arguments).decode(), name)
-
-
-def _attachment(media: Media) -> Line:
-    where = f"{len(media.data) * 3 // 4:,} bytes" if media.data else media.url or "no address"
-    return Line("attachment", f"{media.media_type}, {where}")
-
-
-def _received(step: Step, body: bytes, clip: int) -> list[Line]:
+def _received(step: Step, exchange: Exchange, clip: int) -> list[Line]:
+    body = exchange.response.body if exchange.response else b""
     if not step.api:
-        return _raw("response", Cut((body,), (), ()), clip)
-    said = (("thinking", step.reasoning), ("assistant", step.text), ("refusal", step.refusal))
-    lines = [Line(kind, text) for kind, text in said if text]
-    return [*lines, *(_call(call.name, call.arguments) for call in step.tool_calls)]
-
-
-def _raw(side: str, body: Cut, clip: int) -> list[Line]:
-    data = body.join()
-    text = data[:clip].decode("utf-8", "replace")
-    if "\0" in text or text.count("\ufffd") > 2:
-        return [Line("attachment", f"{side} of {len(data):,} bytes, not text")]
-    return [Line("other", text, side, max(0, len(data) - clip))] if data else []
-
-
-def _clip(line: Line, clip: int) -> Line:
-    return Line(line.kind, line.text[:clip], line.name, line.clipped + max(0, len(line.text) - clip))
-
-
-def _clipped(lines: list[Line], clip: int) -> list[Line]:
-    if (extra := len(lines) - _MOST_LINES) > 0:
-        half = _MOST_LINES // 2
-        lines = [*lines[:half], Line("omitted", f"{extra:,} more, on the step's own page"), *lines[-half:]]
-    return [_clip(line, max(_SHORTEST_CLIP, clip * 2 // max(2, len(lines)))) for line in lines]
+        return raw_lines("response", body, clip)
+    said = said_in(exchange) if any(sign in body for sign in _IMAGE_SIGNS) else None
+    return [*outcome_of(step), *map(attachment, media_in([said] if said else []))]

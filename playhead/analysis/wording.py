@@ -130,6 +130,15 @@ def step_facts(step: Step) -> list[str]:
     return source + (_tool_facts(step, step.tool) if step.tool else _call_facts(step))
 
 
+def brief_facts(step: Step) -> list[str]:
+    """Its time, tokens and cost, as far as they are known."""
+    if step.in_flight:
+        return ["in flight"]
+    used = tokens(step.usage)
+    facts = [duration(step.latency_ms), used, dollars(step.cost_usd)]
+    return [fact for fact in facts if fact != UNKNOWN]
+
+
 def _call_facts(step: Step) -> list[str]:
     # A gap holds the tools, the agent's own work and any wait, so it is no one tool's duration.
     facts = [f"after a gap of {duration(step.gap_ms)}"] if step.gap_ms is not None else []

@@ -1,5 +1,6 @@
 """Reads requests. A piece is parsed once, so the work per call follows what is new in it."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +23,9 @@ Items = Sequence[Message | Tool]
 
 
 class PromptReader:
-    def __init__(self) -> None:
+    def __init__(self, is_bounded: bool = True) -> None:
+        """One that is not bounded keeps all that it has read. It is for a recording that is in memory anyway."""
+        self._room = _CACHE_BYTES if is_bounded else math.inf
         self._cache: OrderedDict[tuple[ItemReader, bytes], tuple[Items, int]] = OrderedDict()
         self._cached_bytes = 0
 
@@ -70,10 +73,10 @@ class PromptReader:
             self._cache.move_to_end(key)
             return known[0]
         read, size = read_each(read_item, jsontext.loads_or_none(piece)), len(piece) + _ENTRY_OVERHEAD
-        if size < _CACHE_BYTES // 4:
+        if size < self._room / 4:
             self._cache[key] = read, size
             self._cached_bytes += size
-        while self._cached_bytes > _CACHE_BYTES:
+        while self._cached_bytes > self._room:
             self._cached_bytes -= self._cache.popitem(last=False)[1][1]
         return read
 

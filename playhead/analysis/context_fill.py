@@ -1,0 +1,55 @@
+"""What fills a request's context. It is measured in characters, since providers count tokens only in all."""
+
+from msgspec import Struct
+
+from playhead.analysis.images import media_in
+from playhead.schemas import jsontext
+from playhead.schemas.messages import Message, Other, Refusal, Text, Thinking, Tool, ToolCall, ToolResult
+from playhead.wire.dialect import Prompt
+
+
+class Fill(Struct, frozen=True):
+    system: int
+    tools: int
+    history: int  # all that the user and the model said
+    results: int
+    attachments: int  # how many; they have no characters
+    is_partial: bool  # the provider keeps earlier turns, which the request only names
+
+
+class FillMeter:
+    """It measures each message once, however many requests repeat it."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[Message | Tool, tuple[int, ...]]] = {}  # holding the item keeps its id unique
+
+    def measure(self, prompt: Prompt) -> Fill | None:
+        shown: list[Message | Tool] = [*prompt.messages, *(tool for tool in prompt.tools if not tool.deferred)]
+        if not shown:
+            return None
+        before, self._known = self._known, {}
+        for item in shown:
+            self._known[id(item)] = before.get(id(item)) or (item, _sizes(item))
+        system, tools, history, results, media = map(sum, zip(*(self._known[id(one)][1] for one in shown), strict=True))
+        return Fill(system, tools, history, results, media, bool(prompt.continues or prompt.conversation))
+
+
+def _sizes(item: Message | Tool) -> tuple[int, ...]:
+    if isinstance(item, Tool):
+        return 0, len(item.name) + len(item.description) + _length(item.parameters), 0, 0, 0
+    said = results = 0
+    for part in item.parts:
+        if isinstance(part, ToolResult):
+            results += len(part.text)
+        elif isinstance(part, ToolCall):
+            said += len(part.name) + _length(part.arguments)
+        elif isinstance(part, Text | Thinking | Refusal):
+            said += len(part.text)
+        elif isinstance(part, Other):
+            said += _length(part.value)
+    is_system = item.role == "system"
+    return said * is_system, 0, said * (not is_system), results, len(list(media_in([item])))
+
+
+def _length(value: object) -> int:
+    return 0 if value is None else len(value if isinstance(value, str) else jsontext.dumps(value).decode())
