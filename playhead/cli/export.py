@@ -1,7 +1,6 @@
 """`playhead export`."""
 
 import os
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
@@ -33,7 +32,7 @@ def export(
     from playhead.analysis.wording import counted
     from playhead.cli.stored import open_store
     from playhead.replay.recordings import check_playable
-    from playhead.replay.suites.adding import Suite
+    from playhead.replay.suites.adding import Suite, tape_name
     from playhead.schemas.files import check_writable
     from playhead.schemas.tape_writer import check_tape_path, write_tape
     from playhead.store.handshakes import get_playable
@@ -58,7 +57,7 @@ def export(
         check_playable(recording)
     if cases or redact:
         recording = _cleaned(recording, [*(redact or ()), *["keys"] * bool(cases)])
-    tape = output or (suite or Path()).parent / "tapes" / f"{_file_name(recording.run)}.jsonl"
+    tape = output or (suite or Path()).parent / "tapes" / f"{tape_name(recording.run)}.jsonl"
     tape.parent.mkdir(exist_ok=True)
     write_tape(recording, numbers, tape)
     unfinished = "; it is still running, so the tape may lack its end" if run.status == "running" else ""
@@ -67,12 +66,6 @@ def export(
         _add(cases, recording, tape, command or [])
     if as_json:
         out_json(run.summary())
-
-
-def _file_name(run: str) -> str:
-    from playhead.analysis.digests import label
-
-    return run if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,60}", run) else label(run)
 
 
 def _cleaned(recording: "Recording", asked: list[str]) -> "Recording":

@@ -1,7 +1,7 @@
 """Runs a comparison."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -17,7 +17,7 @@ from playhead.proxy.neighbour import Neighbour
 from playhead.replay.comparing.checker import judged
 from playhead.replay.comparing.progress import Progress
 from playhead.replay.comparing.report import Compared, Comparison, Trial, summed
-from playhead.replay.engine.budget import SPENT, Budget, input_tokens, price_of
+from playhead.replay.engine.budget import SPENT, Budget
 from playhead.replay.engine.engine import EngineReplay, live_config
 from playhead.replay.plan import RECORDED, Plan, Surroundings
 from playhead.replay.recordings import check_playable
@@ -28,9 +28,6 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.jsontext import canonical
 from playhead.schemas.recording import Recording
-from playhead.schemas.runs import Usage
-
-_USUAL_OUTPUT = 500  # tokens, where the recording does not say
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,7 +107,7 @@ class Comparer:
         return len(self._jobs)
 
     def estimate(self) -> Estimate:
-        calls = [call for job in self._jobs for call in self._calls_of(job)]
+        calls = [call for job in self._jobs for call in job.replay.likely_calls()]
         usages, unpriced = [usage for _, usage, _ in calls], {model: None for model, _, cost in calls if cost is None}
         return Estimate(
             runs=len(self._titles),
@@ -121,13 +118,6 @@ class Comparer:
             cost_usd=None if unpriced else sum(cost or 0.0 for _, _, cost in calls),
             unpriced=list(unpriced),
         )
-
-    def _calls_of(self, job: _Job) -> Iterator[tuple[str, Usage, float | None]]:
-        for turn in job.replay.asked_turns:
-            used, target = turn.step.usage, job.replay.target_of(turn)
-            made = _USUAL_OUTPUT if used.output_tokens is None else used.output_tokens
-            usage = Usage(used.input_tokens or input_tokens(turn, turn.cut.join()), made)
-            yield target.model, usage, price_of(self._config, turn, target, usage)
 
     def check_budget(self, estimate: Estimate) -> None:
         for model in estimate.unpriced * (self._terms.budget is not None):
@@ -179,7 +169,7 @@ class Comparer:
             await live.close()
 
     async def _trial(self, job: _Job, live: Live, journal: Sink, budget: Budget) -> Trial:
-        estimate = sum(cost or 0.0 for _, _, cost in self._calls_of(job)) if budget.ceiling else 0.0
+        estimate = sum(cost or 0.0 for _, _, cost in job.replay.likely_calls()) if budget.ceiling else 0.0
         async with budget.room_for(estimate) as may_start:
             if not may_start:
                 return Trial(verdict="inconclusive", reason=SPENT, unfinished=True)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -18,7 +18,7 @@ from playhead.proxy.own_copy import OwnCopy
 from playhead.proxy.source import Source
 from playhead.proxy.variables import Redirection
 from playhead.replay.cleaning import as_recorded_now
-from playhead.replay.engine.budget import Budget, Purse
+from playhead.replay.engine.budget import Budget, Purse, input_tokens, price_of
 from playhead.replay.engine.caller import Caller
 from playhead.replay.engine.driver import Driver
 from playhead.replay.engine.errors import InconclusiveError, PassingError
@@ -41,10 +41,12 @@ from playhead.schemas.exchange import new_id
 from playhead.schemas.messages import Message
 from playhead.schemas.process import Exited, Started
 from playhead.schemas.recording import Recording
+from playhead.schemas.runs import Usage
 from playhead.wire.translation.ask import Changes
 from playhead.wire.translation.kept import KeptHistories, NotKeptError
 from playhead.wire.values import Json
 
+_USUAL_OUTPUT = 500  # tokens, where the recording does not say
 _APART = (
     "the run has {}, and each was judged on its recorded input: "
     "a change in one did not reach the next. Give the agent's command to see that"
@@ -56,7 +58,7 @@ def live_config(surroundings: Surroundings) -> Config:
 
 
 class EngineReplay:
-    """Raises PlayheadError for what cannot start. `tags` are for the new run."""
+    """Raises PlayheadError for what cannot start. `tags` are for the new run, and `edit` changes live requests."""
 
     def __init__(
         self,
@@ -65,6 +67,7 @@ class EngineReplay:
         surroundings: Surroundings,
         config: Config,
         tags: Mapping[str, str] | None = None,
+        edit: Callable[[Turn, Json], Json] | None = None,
     ) -> None:
         self.warnings: list[str] = []
         self.config = config = with_recorded_rules(config, recording)
@@ -74,6 +77,7 @@ class EngineReplay:
         self.loops = loops_of(recording, self.recorded.steps, plan)
         self._plan = plan
         self._surroundings = surroundings
+        self._edit = edit
         self._tags = dict(tags or {})
         self._settings = with_usual_keys(config, surroundings.environment)
         self._named = target_named(plan.model, config)
@@ -90,6 +94,14 @@ class EngineReplay:
 
     def target_of(self, turn: Turn) -> Target:
         return self._named or recorded_target(turn.exchange, turn.step.requested_model, self.config)
+
+    def likely_calls(self, turns: list[Turn] | None = None) -> Iterator[tuple[str, Usage, float | None]]:
+        """The model, tokens and cost of each live call, at the recorded lengths."""
+        for turn in self.asked_turns if turns is None else turns:
+            used, target = turn.step.usage, self.target_of(turn)
+            made = _USUAL_OUTPUT if used.output_tokens is None else used.output_tokens
+            usage = Usage(used.input_tokens or input_tokens(turn, turn.cut.join()), made)
+            yield target.model, usage, price_of(self.config, turn, target, usage)
 
     def _check(self) -> None:
         MockBook(self._plan.mocks)
@@ -108,18 +120,23 @@ class EngineReplay:
             raise PlayheadError(f"--replace: no request that would be sent has '{old}'. Check its spelling and case.")
 
     def play(self, journal: Sink | None) -> Replayed:
-        async def play_and_close() -> Replayed:
-            live = Live(Neighbour.find(self._surroundings.home))
-            try:
-                return await self.play_on(live, journal)
-            finally:
-                await live.close()
+        return asyncio.run(self.play_as(new_id(), journal))
 
-        return asyncio.run(play_and_close())
+    async def play_as(self, run: str, journal: Sink | None) -> Replayed:
+        live = Live(Neighbour.find(self._surroundings.home))
+        try:
+            return await self.play_on(live, journal, run=run)
+        finally:
+            await live.close()
 
-    async def play_on(self, live: Source, journal: Sink | None, budget: Budget | None = None) -> Replayed:
+    async def play_on(
+        self, live: Source, journal: Sink | None, budget: Budget | None = None, run: str = ""
+    ) -> Replayed:
         secrets = [*in_environment(self._surroundings.environment), *self._settings.keys.values()]
-        scrubber, copy = Scrubber(secrets, Redactor.of(self.config.redact)), OwnCopy(Recording(new_id()), journal)
+        scrubber, copy = (
+            Scrubber(secrets, Redactor.of(self.config.redact)),
+            OwnCopy(Recording(run or new_id()), journal),
+        )
         hearing, mocks, rewriter = (
             Hearing(),
             MockBook(self._plan.mocks),
@@ -161,6 +178,7 @@ class EngineReplay:
         )
 
     async def _ask(self, caller: Caller, rewriter: Rewriter, turn: Turn, body: Json) -> tuple[str, Message]:
+        body = self._edit(turn, body) if self._edit else body
         return await caller.ask(turn, rewriter.with_words(turn.api, body), self.target_of(turn))
 
     def _report(self, recording: Recording, drivers: list[Driver], caller: Caller, problem: str | None) -> Report:

@@ -22,6 +22,7 @@ from playhead.schemas.runs import Run, Status, Step
 from playhead.wire.prompts import PromptReader
 
 What = Literal["prompt", "tools", "input", "calls", "deed", "text", "result", "error"]
+Twins = list[tuple[Step | None, Step | None]]
 
 
 class Parting(Struct, frozen=True):
@@ -60,7 +61,7 @@ class _Told:
     def __init__(self, run: Run, recording: Recording) -> None:
         self.run = run
         self._recording = recording
-        self._reader = PromptReader()
+        self._reader = PromptReader(is_bounded=False)
         self._children: dict[str | None, list[Step]] = {}
         for step in run.steps:
             self._children.setdefault(step.parent, []).append(step)
@@ -92,14 +93,24 @@ class _Told:
 def diff_of(
     a: tuple[Run, Recording], b: tuple[Run, Recording], ignores: Sequence[re.Pattern[str]], rules: Rules
 ) -> Diff:
+    return diff_and_twins(a, b, ignores, rules)[0]
+
+
+def diff_and_twins(
+    a: tuple[Run, Recording], b: tuple[Run, Recording], ignores: Sequence[re.Pattern[str]], rules: Rules
+) -> tuple[Diff, Twins]:
+    """The twins are the steps that were held against each other."""
     ours, theirs, yardstick = _Told(*a), _Told(*b), Yardstick(a[0].steps, ignores, rules)
     pairs = paired(conversations_of(ours.run.steps), conversations_of(theirs.run.steps))
     if theirs.run.replay_of:  # it lacks the conversations that a tool had, where the tape answered for that tool
         inside = {id for id, take in Takes(a[1], ()).by_id.items() if take.inside}
         pairs = [(one, other) for one, other in pairs if other or one[0].id not in inside]
     found: dict[object, tuple[int, Parting]] = {}
+    twins: Twins = []
     for one, other in (turn for pair in pairs for turn in _aligned(*pair)):
-        for parting in _partings(ours, theirs, one, other, yardstick):
+        tools = list(_tool_twins(ours.tools_of(one), theirs.tools_of(other), yardstick)) if one and other else []
+        twins += [(one, other), *tools]
+        for parting in (*_partings(ours, theirs, one, other, yardstick), *_of_results(tools, yardstick)):
             is_standing = parting.what in ("prompt", "tools")  # it would be the same in every turn
             key = (parting.what, parting.a_text, parting.b_text) if is_standing else len(found)
             found.setdefault(key, (parting.a or parting.b or 0, parting))
@@ -110,9 +121,8 @@ def diff_of(
             found[len(found)] = parting.a or parting.b or 0, parting
     partings = [parting for _, parting in sorted(found.values(), key=lambda one: one[0])]
     partings += _endings(ours.run, theirs.run)
-    return Diff(
-        not partings, next(iter(partings), None), partings, changed, ours.side(yardstick), theirs.side(yardstick)
-    )
+    sides = ours.side(yardstick), theirs.side(yardstick)
+    return Diff(not partings, next(iter(partings), None), partings, changed, *sides), twins
 
 
 def _aligned(ours: Conversation, theirs: Conversation) -> Iterator[tuple[Step | None, Step | None]]:
@@ -142,12 +152,19 @@ def _partings(
         yield Parting("calls", one.n, other.n, turn_text(one), turn_text(other))
     elif not yardstick.says_the_same(*(texts := (yardstick.answer_in(one), yardstick.answer_in(other)))):
         yield Parting("text", one.n, other.n, *texts)
-    others = theirs.tools_of(other)
-    for step in ours.tools_of(one):
-        if twin := next((each for each in others if _is_twin(step, each, yardstick)), None):
-            others.remove(twin)
-            if step.tool and not yardstick.says_the_same(*(texts := (_result(step), _result(twin)))):
-                yield Parting("result", step.n, twin.n, *texts, call_text(step.tool.name, step.tool.arguments))
+
+
+def _tool_twins(ours: list[Step], theirs: list[Step], yardstick: Yardstick) -> Iterator[tuple[Step, Step]]:
+    for step in ours:
+        if twin := next((each for each in theirs if _is_twin(step, each, yardstick)), None):
+            theirs.remove(twin)
+            yield step, twin
+
+
+def _of_results(twins: Sequence[tuple[Step, Step]], yardstick: Yardstick) -> Iterator[Parting]:
+    for step, twin in twins:
+        if step.tool and not yardstick.says_the_same(*(texts := (_result(step), _result(twin)))):
+            yield Parting("result", step.n, twin.n, *texts, call_text(step.tool.name, step.tool.arguments))
 
 
 def _of_deeds(pairs: Sequence[tuple[Deed | None, Deed | None]], told: set[str], *runs: Run) -> Iterator[Parting]:

@@ -1,6 +1,7 @@
 """Adds a run to a suite, as a tape that is fit to be committed."""
 
 import os
+import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import tomli_w
 
+from playhead.analysis.digests import label
 from playhead.replay.suites.file import SuiteFile, read_suite
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
@@ -32,18 +34,11 @@ class Suite:
 
     def add(self, run: Run, tape: Path, command: Sequence[str], is_given: bool) -> None:
         """A recorded command is the case's only if the suite has none, or if it was given now."""
-        names = dict.fromkeys(step.tool.name for step in run.steps if step.tool and step.tool.name)
-        case: dict[str, Any] = {"name": " ".join(run.title.split())[:60] or run.id}
-        case["tape"] = Path(os.path.relpath(tape.resolve(), self.path.parent.resolve())).as_posix()
-        if command and tuple(command) != self._file.command and (is_given or not self._file.command):
-            case["command"] = list(command)
-            if self.path.parent.resolve() != Path.cwd():  # its paths start here
-                case["cwd"] = Path(os.path.relpath(Path.cwd(), self.path.parent.resolve())).as_posix()
-        case |= {"calls": list(names)} if names else {}
-        if run.exit_code is None and run.status != "failed" and not run.cause:  # or a crash at the end would pass
-            case["exit_code"] = 0
-        lines = "".join(f"{key} = {_in_toml(value)}\n" for key, value in case.items())
-        text = f"{self._text.rstrip()}\n\n[[case]]\n{lines}".lstrip()
+        folder = self.path.parent.resolve()
+        is_its_own = tuple(command) != self._file.command and (is_given or not self._file.command)
+        cwd = _relative(Path.cwd(), folder) if folder != Path.cwd() else None  # the command's paths start there
+        case = case_text(run, _relative(tape.resolve(), folder), command if is_its_own else (), cwd)
+        text = f"{self._text.rstrip()}\n\n{case}".lstrip()
         try:
             tomllib.loads(text)
         except tomllib.TOMLDecodeError:
@@ -52,6 +47,25 @@ class Suite:
             ) from None
         with replacing(self.path) as file:
             file.write(text.encode())
+
+
+def tape_name(run: str) -> str:
+    return run if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,60}", run) else label(run)
+
+
+def case_text(run: Run, tape: str, command: Sequence[str], cwd: str | None = None) -> str:
+    names = dict.fromkeys(step.tool.name for step in run.steps if step.tool and step.tool.name)
+    case: dict[str, Any] = {"name": " ".join(run.title.split())[:60] or run.id, "tape": tape}
+    if command:
+        case |= {"command": list(command)} | ({"cwd": cwd} if cwd else {})
+    case |= {"calls": list(names)} if names else {}
+    if run.exit_code is None and run.status != "failed" and not run.cause:  # or a crash at the end would pass
+        case["exit_code"] = 0
+    return "[[case]]\n" + "".join(f"{key} = {_in_toml(value)}\n" for key, value in case.items())
+
+
+def _relative(path: Path, folder: Path) -> str:
+    return Path(os.path.relpath(path, folder)).as_posix()
 
 
 def _in_toml(value: str | int | list[str]) -> str:

@@ -1,15 +1,18 @@
-"""Changes a request's words: another system prompt, or one text in the place of another."""
+"""Changes a request's words: its system prompt, its tools' descriptions, or one text for another."""
 
+import itertools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from playhead.schemas.apis import Api
 from playhead.wire.translation.bodies import history_in, split_head, with_history
-from playhead.wire.values import Json
+from playhead.wire.values import Json, obj
 
 _NOT_WORDS = frozenset(
     {"model", "type", "role", "id", "call_id", "tool_call_id", "tool_use_id", "previous_response_id"}
     | {"data", "signature", "thoughtSignature", "thought_signature", "encrypted_content", "thinking"}
 )
+_HOLD_TOOLS = ("function", "custom", "tools", "functionDeclarations", "function_declarations")
 
 
 def with_system(api: Api, body: Json, system: str) -> Json:
@@ -34,3 +37,48 @@ def replaced(value: Any, old: str, new: str) -> Any:
     if isinstance(value, list):
         return [replaced(one, old, new) for one in value]
     return value.replace(old, new) if isinstance(value, str) and not value.startswith("data:") else value
+
+
+def with_descriptions(body: Json, descriptions: Mapping[str, str]) -> Json:
+    """`descriptions` are by the tool's name."""
+
+    def described(value: Any) -> Any:
+        if isinstance(value, list):
+            return [described(one) for one in value]
+        if not isinstance(value, dict):
+            return value
+        if isinstance(name := value.get("name"), str) and name in descriptions:
+            return value | {"description": descriptions[name]}
+        return {key: described(one) if key in _HOLD_TOOLS else one for key, one in value.items()}
+
+    return body | {key: described(body[key]) for key in ("tools", "functions") if key in body and descriptions}
+
+
+def times_said(api: Api, body: Json, text: str) -> int:
+    """How many of the user's texts are just that."""
+    found: list[str] = []
+
+    def note(said: str) -> str:
+        found.append(said)
+        return said
+
+    _with_user_texts(api, body, note)
+    return found.count(text)
+
+
+def with_message(api: Api, body: Json, old: str, new: str, nth: int) -> Json:
+    """Changes one of the user's texts, the nth of those that are just `old`."""
+    places = itertools.count(1)
+    return _with_user_texts(api, body, lambda said: new if said == old and next(places) == nth else said)
+
+
+def _with_user_texts(api: Api, body: Json, change: Callable[[str], str]) -> Json:
+    def changed(value: Any) -> Any:
+        if isinstance(value, list):
+            return [changed(one) for one in value]
+        if isinstance(value, dict) and value.get("type") != "tool_result":
+            return {key: changed(one) if key in ("content", "parts", "text") else one for key, one in value.items()}
+        return change(value) if isinstance(value, str) else value
+
+    history = (changed(one) if obj(one).get("role", "user") == "user" else one for one in history_in(api, body))
+    return with_history(api, body, list(history))

@@ -1,0 +1,166 @@
+"""Turns what a page asks for into a replay by the engine."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Annotated, ClassVar, Literal
+
+from msgspec import Meta, Struct, field
+
+from playhead.analysis.reading.ways import destination
+from playhead.replay.engine.engine import EngineReplay
+from playhead.replay.engine.loops import Turn
+from playhead.replay.from_here.offers import Offer
+from playhead.replay.from_here.opening import Opening, Texts
+from playhead.replay.live.models import target_named
+from playhead.replay.mocks.book import is_within
+from playhead.replay.mocks.file import Mock, Mocks
+from playhead.replay.plan import RECORDED, Plan, Surroundings
+from playhead.schemas.config import Config
+from playhead.schemas.errors import PlayheadError
+from playhead.schemas.recording import Recording
+from playhead.wire.translation import edits
+from playhead.wire.translation.ask import Changes
+from playhead.wire.translation.kept import NotKeptError
+from playhead.wire.values import Json
+
+FROM_STEP_TAG = "from_step"
+
+
+class NewResult(Struct, frozen=True, forbid_unknown_fields=True):
+    text: str
+    is_error: bool = False
+
+
+class Wish(Struct, frozen=True):
+    """All that a request can say of a replay. What it leaves out stays as it was recorded."""
+
+    KIND: ClassVar[str] = "replay"
+
+    model: Annotated[str, Meta(min_length=1, max_length=300)] = RECORDED
+    system: str | None = None
+    message: str | None = None
+    descriptions: dict[str, str] = field(default_factory=dict)  # by tool
+    results: dict[str, NewResult] = field(default_factory=dict)  # by step
+
+
+class Cost(Struct, frozen=True):
+    """If the model takes as many turns and tokens as were recorded."""
+
+    calls: int
+    input_tokens: int
+    output_tokens: int
+    cost_usd: float | None
+    unpriced: list[str]
+
+
+class Fork:
+    """Nothing has been sent yet. Raises PlayheadError."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        opening: Opening,
+        wish: Wish,
+        surroundings: Surroundings,
+        config: Config,
+        offers: Sequence[Offer],
+    ) -> None:
+        self._opening, self._wish, self._texts = opening, wish, opening.texts()
+        for problem in _problems(wish, self._texts, config):
+            raise PlayheadError(problem)
+        live_from: int | Literal["miss"] = "miss" if opening.goes_past_the_end else opening.turn.step.n
+        plan = Plan(model=wish.model, live_from=live_from, mocks=Mocks(tuple(self._mocks())))
+        tags = {FROM_STEP_TAG: str(opening.step.n)}
+        named = target_named(wish.model, config)
+        went = (destination(turn.exchange, turn.step.requested_model)[0] for turn in self._turns())
+        _check_ready({named.upstream} if named else set(went), offers)
+        self.replay = EngineReplay(recording, plan, surroundings, config, tags, self._edited)
+
+    def check(self) -> None:
+        if self._opening.goes_past_the_end and not self._wish.results:
+            raise PlayheadError(
+                "the run ends at this call, so the model has nothing new to answer. Write a result for it, "
+                f"or replay from step {self._opening.turn.step.n}."
+            )
+
+    def cost(self) -> Cost:
+        calls = list(self.replay.likely_calls(self._turns()))
+        unpriced = list({model: None for model, _, cost in calls if cost is None})
+        return Cost(
+            len(calls),
+            sum(usage.input_tokens or 0 for _, usage, _ in calls),
+            sum(usage.output_tokens or 0 for _, usage, _ in calls),
+            None if unpriced else sum(cost or 0.0 for _, _, cost in calls),
+            unpriced,
+        )
+
+    def _turns(self) -> list[Turn]:
+        first = self._opening.turn
+        if self._opening.goes_past_the_end:
+            return [first]
+        return [turn for loop in self._opening.loops for turn in loop.turns if turn.step.n >= first.step.n]
+
+    def _mocks(self) -> Iterator[Mock]:
+        """Each is for that one call, and not for an equal one before or after it."""
+        turns = (turn for loop in self._opening.loops for turn in loop.turns)
+        calls = [pair for turn in turns for pair in zip(turn.step.tool_calls, turn.tools, strict=False)]
+        for place, (call, step) in enumerate(calls):
+            if new := self._wish.results.get(step.id):
+                when = call.arguments if isinstance(call.arguments, dict) else {}
+                alike = (one for one, _ in calls[:place] if one.name == call.name)
+                nth = 1 + sum(not when or is_within(when, one.arguments) for one in alike)
+                result, error = (None, new.text) if new.is_error else (new.text, None)
+                yield Mock(tool=call.name, when=when, nth=nth, result=result, error=error)
+
+    def _edited(self, turn: Turn, body: Json) -> Json:
+        """A prompt is changed where it is the one that was shown, and so not in a sub-agent or after a handoff."""
+        wish, first = self._wish, self._opening.turn.step
+        if wish.system is not None and (turn.step.version, turn.step.module) == (first.version, first.module):
+            body = edits.with_system(turn.api, body, wish.system)
+        body = edits.with_descriptions(body, wish.descriptions)
+        if wish.message is not None and self._texts.message and turn.step.id in self._conversation:
+            body = edits.with_message(turn.api, body, self._texts.message, wish.message, self._place_of_the_message)
+        return body
+
+    @functools.cached_property
+    def _conversation(self) -> set[str | None]:
+        ids: set[str | None] = {self._opening.turn.step.id}
+        for step in self.replay.recorded.steps:
+            ids |= {step.id} if step.parent in ids or step.retry_of in ids else set()
+        return ids
+
+    @functools.cached_property
+    def _place_of_the_message(self) -> int:
+        turn = self._opening.turn
+        try:
+            return edits.times_said(turn.api, turn.body(Changes()), self._texts.message or "")
+        except NotKeptError:
+            return 0
+
+
+def _problems(wish: Wish, texts: Texts, config: Config) -> Iterator[str]:
+    upstream, _, model = wish.model.partition("/")
+    if wish.model != RECORDED and wish.model not in config.models and not (model and upstream in config.upstreams):
+        yield f"'{wish.model}' names no model. Give UPSTREAM/MODEL with a known upstream, or a name under [models]."
+    if wish.message is not None and texts.message is None:
+        yield "this step has no message of the user's that can be changed."
+    if wish.message is not None and not wish.message.strip():
+        yield "the user's message is empty, which providers refuse. Write one."
+    for name in wish.descriptions.keys() - texts.descriptions.keys():
+        yield f"the model is offered no tool '{name[:100]}' at this step."
+    for id in wish.results.keys() - {result.step for result in texts.results}:
+        yield f"step '{id[:100]}' is not a tool call whose result the model is given at this step."
+
+
+def _check_ready(upstreams: set[str], offers: Sequence[Offer]) -> None:
+    by_name = {offer.upstream: offer for offer in offers}
+    for name in sorted(upstreams):
+        if not (offer := by_name.get(name)):
+            raise PlayheadError(
+                f"'{name}' is not an upstream for models here. Pick another model, "
+                f"or give it a url and an api under [upstreams.{name}] in playhead.toml."
+            )
+        if not offer.is_ready:
+            raise PlayheadError(
+                f"the server has no key for {name}. Pick another model, or {offer.advice} and restart `playhead serve`."
+            )

@@ -1,0 +1,99 @@
+"""Where a replay from a step goes live, and the texts that can be changed there."""
+
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from playhead.analysis.wording import call_text
+from playhead.replay.engine.loops import Loop, Turn, loops_of
+from playhead.replay.plan import RECORDED, Plan
+from playhead.schemas.errors import NotFoundError, PlayheadError
+from playhead.schemas.messages import Text
+from playhead.schemas.recording import Recording
+from playhead.schemas.runs import Run, Step, steps_by_id
+from playhead.wire.prompts import PromptReader
+
+LONGEST_TEXT = 200_000
+
+
+class Result(Struct, frozen=True):
+    step: str
+    n: int
+    call: str
+    text: str | None  # None if it is too long to edit
+    is_error: bool
+
+
+class Texts(Struct, frozen=True):
+    """A text is None if it is too long to edit."""
+
+    system: str | None
+    message: str | None  # the user's latest; also None if there is none
+    descriptions: dict[str, str]  # by tool
+    results: list[Result]  # those that the model has just been given
+
+
+@dataclass(frozen=True)
+class Opening:
+    step: Step
+    loops: list[Loop]
+    turn: Turn  # the first to be asked anew, or if the recording ends at a call, the one that made it
+    asker: Turn | None  # whose calls' results can be changed
+
+    @property
+    def goes_past_the_end(self) -> bool:
+        return self.turn is self.asker
+
+    def texts(self) -> Texts:
+        prompt = PromptReader().read(self.turn.api, self.turn.exchange.request, self.turn.cut)
+        system = "\n\n".join(one.text for one in prompt.messages if one.role == "system")
+        parts = (part for one in reversed(prompt.messages) if one.role == "user" for part in reversed(one.parts))
+        message = next((part.text for part in parts if isinstance(part, Text) and part.text), None)
+        tools = (tool for tool in prompt.tools if tool.kind != "built_in" and len(tool.description) <= LONGEST_TEXT)
+        return Texts(_short(system), _short(message), {one.name: one.description for one in tools}, self._results())
+
+    def _results(self) -> list[Result]:
+        if not (asker := self.asker):
+            return []
+        loop = next(loop for loop in self.loops if any(turn is asker for turn in loop.turns))
+        told = loop.results_of(next(place for place, turn in enumerate(loop.turns) if turn is asker))
+        return [
+            Result(
+                step.id,
+                step.n,
+                call_text(call.name, call.arguments),
+                _short(result.text if result else ""),
+                bool(result and result.is_error),
+            )
+            for (call, result), step in zip(told, asker.tools, strict=False)
+        ]
+
+
+def _short(text: str | None) -> str | None:
+    return text if text is not None and len(text) <= LONGEST_TEXT else None
+
+
+def opening_at(run: Run, recording: Recording, id: str) -> Opening:
+    """Raises PlayheadError if no model could be asked from that step on."""
+    if not (step := steps_by_id(run.steps).get(id)):
+        raise NotFoundError(f"run {run.id} has no step '{id}'.")
+    loops = loops_of(recording, run.steps, Plan(model=RECORDED))
+    for loop in loops if step.tool else ():
+        for place, turn in enumerate(loop.turns):
+            if turn.step.id == step.parent:
+                return Opening(step, loops, loop.turns[min(place + 1, len(loop.turns) - 1)], turn)
+    later = [(turn, loop.turns[at - 1] if at else None) for loop in loops for at, turn in enumerate(loop.turns)]
+    # A call that failed is not among the turns, if it was tried again. Its last try stands for it.
+    wanted = _last_try(run, step)
+    if not (found := [pair for pair in later if pair[0].step.n >= wanted.n]):
+        raise PlayheadError(
+            f"no model was called at step {step.n} or after it, so there is nothing to ask again. Pick an earlier "
+            f"step, or replay the run with its agent: playhead replay {run.id} -- python agent.py"
+        )
+    return Opening(step, loops, *min(found, key=lambda pair: pair[0].step.n))
+
+
+def _last_try(run: Run, step: Step) -> Step:
+    for later in run.steps[step.n :]:
+        step = later if later.retry_of == step.id and step.error else step
+    return step
