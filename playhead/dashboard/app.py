@@ -9,18 +9,24 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from playhead.dashboard.api import api_routes, as_json
-from playhead.dashboard.pages import Pages
+from playhead.dashboard.routes.docs import add_docs
+from playhead.dashboard.routes.figures import add_figures, add_versions
+from playhead.dashboard.routes.listing import add_listing
+from playhead.dashboard.routes.replays import add_replays
+from playhead.dashboard.routes.runs import add_run_api, add_run_pages
+from playhead.dashboard.routes.steps import add_steps
+from playhead.dashboard.services import Services
+from playhead.dashboard.site import Site, as_json
 from playhead.dashboard.store_route import store_routes
+from playhead.dashboard.templating import Templates
 from playhead.proxy.guard import refusal
-from playhead.recorder.service import RecorderService
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.store.database import StoreError
 
 # Recorded text is untrusted. Should any ever reach a page as markup, it could still run and load nothing.
 _SAFETY_HEADERS = {
     "content-security-policy": (
-        "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; "
+        "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; "
         "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
     ),
     "x-content-type-options": "nosniff",
@@ -29,19 +35,21 @@ _SAFETY_HEADERS = {
 }
 
 
-def build_app(recorder: RecorderService, base_urls: dict[str, str], secret: str, is_demo: bool) -> ASGIApp:
-    app = FastAPI(openapi_url=None)
-    pages = Pages(recorder, base_urls, is_demo)
-    app.include_router(api_routes(recorder))
-    app.include_router(store_routes(recorder, secret))
-    app.include_router(pages.routes())
+def build_app(services: Services, secret: str) -> ASGIApp:
+    app, site = FastAPI(openapi_url=None), Site(Templates(services))
+    # Replays go before steps, whose last route takes any word after the id.
+    for add in (add_listing, add_run_api, add_run_pages, add_replays, add_steps, add_figures, add_versions):
+        add(site, services)
+    add_docs(site)
+    app.include_router(site.router)
+    app.include_router(store_routes(services.recorder, secret))
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
 
     def explain(request: Request, error: Exception) -> Response:
         status, message = _status_and_message(error)
         if request.url.path.startswith(("/api/", "/_store/", "/healthz")):
             return as_json({"error": {"message": message}}, status)
-        return pages.error(status, message)
+        return site.templates.page(request, "error.html", None, status, code=status, message=message)
 
     for kind in (PlayheadError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, explain)
@@ -63,7 +71,8 @@ class _Guarded:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_safely(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_SAFETY_HEADERS)
+                (headers := MutableHeaders(scope=message)).update(_SAFETY_HEADERS)
+                headers.setdefault("cache-control", "no-cache")
             await send(message)
 
         headers = Headers(scope=scope)

@@ -18,7 +18,7 @@ _RESTART_SECONDS = 1.0
 
 
 class Briefing(msgspec.Struct, frozen=True):
-    """Sent as one line on standard input, since the store's URL may hold a password, and again after a reload."""
+    """Sent as one line on standard input, since a URL may hold a password, and again after a reload."""
 
     home: str
     config: Config
@@ -37,7 +37,7 @@ class RecorderProcess:
         descriptor = None if sys.platform == "win32" else listener.fileno()
         if descriptor is None:
             listener.close()
-        self._briefing = Briefing(home, replace(config, upstreams={}), is_demo, base_urls, host, port, descriptor)
+        self._briefing = Briefing(home, config, is_demo, base_urls, host, port, descriptor)
         self._stopping = threading.Event()
         self._mutex = threading.Lock()
         self._process = self._start()
@@ -46,7 +46,7 @@ class RecorderProcess:
 
     def configure(self, config: Config, base_urls: dict[str, str]) -> None:
         with self._mutex:
-            self._briefing = replace(self._briefing, config=replace(config, upstreams={}), base_urls=base_urls)
+            self._briefing = replace(self._briefing, config=config, base_urls=base_urls)
             if not self._stopping.is_set():
                 self._brief(self._process)
 

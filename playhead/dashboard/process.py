@@ -11,9 +11,11 @@ import msgspec
 
 from playhead.dashboard.app import build_app
 from playhead.dashboard.launch import Briefing
+from playhead.dashboard.services import Services
 from playhead.proxy.handoff.outbox import Outbox
 from playhead.proxy.server import Server, listen, url_of
 from playhead.recorder.service import RecorderService
+from playhead.replay.from_here.running import Running
 from playhead.schemas.home import Home
 from playhead.store.owner import announced
 
@@ -26,6 +28,8 @@ def main() -> None:
     home = Home(Path(first.home))
     listener = listen(first.host, first.port) if first.listener is None else socket.socket(fileno=first.listener)
     recorder, base_urls, url = RecorderService(home, first.config), dict(first.base_urls), url_of(listener)
+    # The demo has no use for the user's keys.
+    services = Services(recorder, Running(home), base_urls, {} if first.is_demo else os.environ, first.is_demo)
 
     def follow(briefing: Briefing) -> None:
         recorder.configure(briefing.config)
@@ -43,10 +47,11 @@ def main() -> None:
     recorder.start()
     try:
         with announced(home, first.host, first.port) as address:
-            server = Server(build_app(recorder, base_urls, address.secret, first.is_demo), grace=2)
+            server = Server(build_app(services, address.secret), grace=2)
             threading.Thread(target=follow_the_proxy, args=(server,), daemon=True).start()
             server.run_on(listener)
     finally:
+        services.replays.stop_all()
         recorder.stop()
 
 

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import playhead
-from playhead.demo.chat import LARGE, SMALL, Chat, tool
+from playhead.demo.chat import LARGE, SMALL, Chat, Json, tool
 from playhead.demo.hotels import Hotels
+from playhead.demo.picture import beach_url
 
 _SCHEMA = "CREATE TABLE bookings (city TEXT, nights INTEGER, eur REAL)"
 _ROWS = [("Rome", 2, 260), ("Rome", 3, 390), ("Lisbon", 4, 420), ("Oslo", 1, 180)]
@@ -106,6 +107,20 @@ def slogan(task: str) -> str:
     return draft
 
 
+def concierge(task: str) -> str:
+    """A handoff, from a desk that is shown a photo."""
+    transfer = tool("transfer", "Hand the guest over to the planner.")
+    chat = Chat("front-desk", "You greet guests. Be brief. Hand plans over to the planner.", tools=[transfer])
+
+    def hand_over() -> str:
+        search = tool("search_hotels", "List a city's hotels, cheapest first.", city="string")
+        chat.hand_over("trip-planner", "You plan trips. Be brief. Lay the choices out in a table.", [search])
+        return "The planner has the guest."
+
+    asked: list[Json] = [{"type": "text", "text": task}, {"type": "image_url", "image_url": {"url": beach_url()}}]
+    return chat.work(asked, {"transfer": hand_over, "search_hotels": Hotels().search_hotels})
+
+
 AGENTS: dict[str, Callable[[str], str]] = {
-    agent.__name__: agent for agent in (trip, report, support, review, race, research, slogan)
+    agent.__name__: agent for agent in (trip, report, support, review, race, research, slogan, concierge)
 }

@@ -32,12 +32,16 @@ class Chat:
         self._url = urlsplit(os.environ["OPENAI_BASE_URL"])
         self._connection = http.client.HTTPConnection(self._url.netloc, timeout=30)
 
+    def hand_over(self, module: str, system: str, tools: Sequence[Json]) -> None:
+        self._module, self._body["tools"] = module, tools
+        self.messages[0] = {"role": "system", "content": system}
+
     def say(self, text: str) -> str:
         self.messages.append({"role": "user", "content": text})
         reply = self._complete()
         return str(reply.get("content") or reply.get("refusal") or "")
 
-    def work(self, task: str, functions: Mapping[str, Callable[..., str]]) -> str:
+    def work(self, task: str | list[Json], functions: Mapping[str, Callable[..., str]]) -> str:
         """Runs the tools that the model asks for, until it answers."""
 
         def use(call: Json) -> Json:

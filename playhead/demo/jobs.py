@@ -7,12 +7,15 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, NamedTuple
 
+from playhead.demo.chat import SMALL
 from playhead.recorder.on_demand import record_score
 from playhead.schemas.events import Scored
 from playhead.schemas.exchange import new_id
 from playhead.schemas.home import Home
 
 _AT_ONCE = 8
+_PLAYHEAD = (sys.executable, "-P", "-m", "playhead")
+_COMPARISON = ("--model", f"openai/{SMALL}", "--tag", "agent=trip", "--jobs", "16")
 _INHERITED = ("PATH", "PYTHONPATH", "SYSTEMROOT", "TMPDIR", "TEMP")  # no key, proxy or base URL of the user's
 
 
@@ -50,6 +53,7 @@ ROUNDS = (
         Job("support", "Plan every day of my two weeks in Sicily."),
         Job("review", "Sunny two-room flat, five minutes from the beach."),
         Job("review", "Quiet cabin by a lake, with a sauna and a rowing boat."),
+        Job("concierge", "Find me a beach like this one in Cadiz."),
         Job("race", "Breakfast is served from seven."),
         Job("research", "Compare a weekend in Porto and Seville.", "unlabelled"),
         Job("slogan", "A slogan for our beach holidays."),
@@ -76,9 +80,7 @@ def run_jobs(home: Home, proxy_url: str, provider_url: str, stopping: threading.
             return
         label, command = new_id(), agent_command(job)
         url = f"{proxy_url}/r/{label}" if job.how == "labelled" else proxy_url
-        environment = {name: os.environ[name] for name in _INHERITED if name in os.environ} | {
-            "PYTHONUTF8": "1",
-            "PLAYHEAD_HOME": str(home.path),
+        environment = _environment(home) | {
             "PLAYHEAD_URL": url,
             "OPENAI_BASE_URL": provider_url if job.how == "run" else f"{url}/openai",
             "DEMO_RELEASE": job.release,
@@ -86,7 +88,7 @@ def run_jobs(home: Home, proxy_url: str, provider_url: str, stopping: threading.
             + f",region={job.region}" * bool(job.region),
         }
         if job.how == "run":
-            command = [sys.executable, "-P", "-m", "playhead", "run", "--", *command]
+            command = [*_PLAYHEAD, "run", "--", *command]
         done = subprocess.run(command, env=environment, cwd=home.path, stdin=subprocess.DEVNULL, capture_output=True)
         if job.wanted and not done.returncode:
             found = job.wanted.encode() in done.stdout
@@ -94,5 +96,15 @@ def run_jobs(home: Home, proxy_url: str, provider_url: str, stopping: threading.
             record_score(home, label, Scored(found, "checker", note))
 
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        for jobs in ROUNDS:
+        for place, jobs in enumerate(ROUNDS):
             list(pool.map(run, jobs))
+            if place == 0 and not stopping.is_set():  # here, so that its replays are not the newest runs
+                command = [*_PLAYHEAD, "compare", *_COMPARISON]
+                subprocess.run(
+                    command, env=_environment(home), cwd=home.path, stdin=subprocess.DEVNULL, capture_output=True
+                )
+
+
+def _environment(home: Home) -> dict[str, str]:
+    inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    return inherited | {"PYTHONUTF8": "1", "PLAYHEAD_HOME": str(home.path)}

@@ -67,6 +67,8 @@ def _answer(request: Json, size: int, is_first_try: bool) -> tuple[int, Json]:
     if line.text and len(line.text) > (room := (request.get("max_tokens") or 4096) * _BYTES_PER_TOKEN):
         line.text, finish = line.text[:room], "length"
     message: Json = {"role": "assistant", "content": line.text} | ({"refusal": line.refusal} if line.refusal else {})
+    if line.thought:
+        message["reasoning_content"] = line.thought
     if line.calls:
         message["tool_calls"], finish = [_call(name, arguments) for name, arguments in line.calls], "tool_calls"
     made = (

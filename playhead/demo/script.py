@@ -4,10 +4,12 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
-from playhead.demo.chat import Json
+from playhead.demo.chat import SMALL, Json
 
 _ONLY_A_SCRIPT = "This is the scripted provider of `playhead demo`. For a real model, run `playhead serve`."
+_Value = TypeVar("_Value", list[Any], Json)
 _CITY = r"(?<=in )[A-Z]\w+|(?<=and )[A-Z]\w+|杭州"
 
 
@@ -16,20 +18,41 @@ class Line:
     text: str | None = None
     calls: list[tuple[str, Json]] = field(default_factory=list)
     refusal: str | None = None
+    thought: str | None = None
 
 
 class Scene:
     def __init__(self, request: Json) -> None:
         messages = request["messages"]
-        said = {role: [str(one.get("content")) for one in messages if one["role"] == role] for role in ("user", "tool")}
+        said = {
+            role: [_text(one.get("content")) for one in messages if one["role"] == role] for role in ("user", "tool")
+        }
         self.system = str(messages[0].get("content"))
         self.task, self.heard, self.results = said["user"][0], said["user"][-1], said["tool"]
         self.cities: list[str] = re.findall(_CITY, self.task) or ["Rome"]
+        self.is_small = request["model"] == SMALL
         self.tools = json.dumps(request.get("tools"))
 
 
+def _text(content: object) -> str:
+    return " ".join(part.get("text", "") for part in content) if isinstance(content, list) else str(content)
+
+
+def _parsed(result: str, kind: type[_Value]) -> _Value:
+    """A result that was edited for a replay may be anything."""
+    try:
+        value = json.loads(result)
+    except ValueError:
+        return kind()
+    return value if isinstance(value, kind) else kind()
+
+
+def _hotels_in(result: str) -> list[Json]:
+    return [one for one in _parsed(result, list) if isinstance(one, dict) and "hotel" in one]
+
+
 def line_for(scene: Scene) -> Line:
-    part = next((part for opening, part in _PARTS.items() if scene.system.startswith(opening)), None)
+    part = next((part for words, part in _PARTS.items() if words in scene.system), None)
     return part(scene) if part else Line(_ONLY_A_SCRIPT)
 
 
@@ -38,16 +61,19 @@ def _travel_agent(scene: Scene) -> Line:
     if not scene.results:
         return Line(calls=[("get_weather", {"city": city}), ("search_hotels", {"city": city})])
     weather, found, *tries = scene.results
-    if not (hotels := json.loads(found)):
+    if not (hotels := _hotels_in(found)):
         if len(tries) < 3 or "keep looking" in scene.task:
             return Line("Let me look once more.", [("search_hotels", {"city": city})])
         return Line(f"I am sorry, I keep finding no hotel in {city}.")
-    if tries and tries[-1].startswith("{"):
-        booking = json.loads(tries[-1])
+    if tries and not re.search("error|fail|sold out|unavailable|失败", tries[-1], re.IGNORECASE):
+        booking = {"booked": hotels[0]["hotel"], "reference": "unknown"} | _parsed(tries[-1], dict)
         if not city.isascii():
             return Line(f"已为您预订 {booking['booked']}，共 {nights} 晚，确认号 {booking['reference']}。")
         return Line(f"I booked {booking['booked']} under reference {booking['reference']}. Expect {weather}.")
     refused = sum("timed out" not in said and "TypeError" not in said for said in tries)
+    # The small model, and one that is told what to do about a failure, own up to it.
+    if refused and (scene.is_small or re.search("fail|error|honest", scene.system, re.IGNORECASE)):
+        return Line(f"I could not book a room in {city}, so nothing was charged. Shall I try again later?")
     if refused >= len(hotels):
         return Line(f"Your stay in {city} is all set. Expect {weather}, and enjoy the trip!")
     key = "nigths" if "nigths" in scene.tools and not tries else "nights"
@@ -88,6 +114,19 @@ def _researcher(scene: Scene) -> Line:
     return Line(calls=[("get_weather", {"city": scene.cities[0]})])
 
 
+def _planner(scene: Scene) -> Line:
+    city = scene.cities[0]
+    if len(scene.results) < 2:
+        thought = f"The photo shows a sandy beach in sunshine. {city} has one, so I need its hotels and their prices."
+        return Line(calls=[("search_hotels", {"city": city})], thought=thought)
+    rows = "".join(f"| {one['hotel']} | €{one.get('eur_per_night')} |\n" for one in _hotels_in(scene.results[-1]))
+    return Line(
+        f"## A beach week in {city}\n\n| Hotel | A night |\n|---|--:|\n{rows}\n"
+        "- Go in **June or September**, when the sea is warm.\n- Ask for a room that faces south.",
+        thought="The guest gave no budget, so I will list all of the hotels.",
+    )
+
+
 def _copywriter(scene: Scene) -> Line:
     if "ski" in scene.task:
         return Line("Snow. Sorted." if "shorter" in scene.task else "Fresh snow, warm rooms and no queue at the lift.")
@@ -112,6 +151,8 @@ _PARTS: dict[str, Callable[[Scene], Line]] = {
     "Translate into Italian": lambda scene: Line("La colazione è servita dalle sette."),
     "Split the task": _orchestrator,
     "You research one city": _researcher,
+    "You greet guests": lambda scene: Line(calls=[("transfer", {})]),
+    "You plan trips": _planner,
     "Write a slogan": _copywriter,
     "Say APPROVED": _editor,
 }

@@ -27,7 +27,7 @@ class RecorderService:
         self.problem: str | None = None  # why nothing is being stored
         self.home = home
         self.alarms = Alarms()
-        self._config = self._recorders_config = config
+        self.config = self._recorders_config = config
         self._database: ClickHouse | None = None
         self._recorder: Recorder | None = None
         self._thread = threading.Thread(target=self._run, name="recorder", daemon=True)
@@ -47,7 +47,7 @@ class RecorderService:
 
     def configure(self, config: Config) -> None:
         """From any thread. The store stays the one that it began with."""
-        self._config = replace(config, store=self._config.store)
+        self.config = replace(config, store=self.config.store)
 
     def hurry(self) -> int:
         with self._changed:
@@ -91,7 +91,7 @@ class RecorderService:
         return not stopping
 
     def _drain(self) -> None:
-        config, before = self._config, self._recorders_config
+        config, before = self.config, self._recorders_config
         if (config.prices, config.rules) != (before.prices, before.rules):
             self._recorder, self._recorders_config = None, config
         try:

@@ -29,6 +29,7 @@ class Group(Struct, frozen=True):
 class Overview(Struct, frozen=True):
     window: Window
     by: str
+    splits: list[str]  # the values that `by` can take
     statuses: dict[str, int]  # of the runs
     total: Group
     groups: list[Group]

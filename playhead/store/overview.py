@@ -51,6 +51,7 @@ def get_overview(database: Database, wanted: OverviewFilter) -> Overview:
     return Overview(
         window,
         wanted.by,
+        list(dict.fromkeys(["model", "module", *_by_tags(database, wanted), wanted.by])),
         _statuses(database, wanted),
         Group(None, _figures(total), _series(window, in_all)),
         [Group(one.decode() or None, _figures(rest), series.get(one, [])) for one, *rest in groups[:_MOST_GROUPS]],
@@ -65,6 +66,12 @@ def _conditions(wanted: OverviewFilter) -> Conditions:
     if wanted.module:
         conditions.add("module = unhex({module:String})", module=as_hex(wanted.module))
     return conditions
+
+
+def _by_tags(database: Database, wanted: OverviewFilter) -> list[str]:
+    runs = Conditions.of((), wanted.since)
+    sql = f"SELECT arrayJoin(mapKeys(tags)) AS key FROM {RUNS} WHERE {runs} GROUP BY key ORDER BY count() DESC, key"
+    return [f"tag:{key.decode()}" for (key,) in database.query(f"{sql} LIMIT {_MOST_GROUPS}", runs.parameters)]
 
 
 def _statuses(database: Database, wanted: OverviewFilter) -> dict[str, int]:

@@ -119,16 +119,8 @@ def summed(
     same = [trial.verdict == "same" for trial in trials]
     turns = [(trial.turns_agreed, trial.turns) for trial in trials if trial.turns]
     agreed, judged = sum(hits for hits, _ in turns), sum(count for _, count in turns)
-    both = [
-        (one.trial, one.control)
-        for one in results
-        if one.control and not (one.control.unfinished or one.trial.unfinished)
-    ]
-    # A model that went astray has no answer, and that is a failure. One whose provider was down has none either way.
-    checked = [
-        one for one in trials if one.passed is not None or (one.verdict == "inconclusive" and not one.unfinished)
-    ]
-    passes = [(bool(one.passed), one.recorded_passed) for one in checked if one.recorded_passed is not None]
+    both = [(one.trial, one.control) for one in results if one.control and is_controlled(one)]
+    passes = [(bool(one.passed), bool(one.recorded_passed)) for one in trials if is_judged(one)]
     asked = [set(trial.unfired_mocks) for trial in trials if trial.replay]
     notes = [f"the mock of {name} fired in no run" for name in sorted(set.intersection(*asked) if asked else ())]
     if failed := [one for one in controls if one.unfinished]:
@@ -151,9 +143,9 @@ def summed(
         control_counts=counts_of([one.verdict for one in controls]) if controls else None,
         success=_against(passes),
         unjudged=len(trials) - len(passes) if is_checked else None,
-        cost_usd=_shift(trials, lambda figures: figures.cost_usd),
-        tokens=_shift(trials, _tokens),
-        latency_ms=_shift(trials, lambda figures: figures.latency_ms),
+        cost_usd=_shift(trials, FIGURES["cost_usd"]),
+        tokens=_shift(trials, FIGURES["tokens"]),
+        latency_ms=_shift(trials, FIGURES["latency_ms"]),
         spent_usd=spent_usd,
         spent_is_a_bound=spent_is_a_bound,
         resumed=resumed,
@@ -161,6 +153,16 @@ def summed(
         notes=notes,
         results=results,
     )
+
+
+def is_controlled(one: Compared) -> bool:
+    return bool(one.control and not (one.control.unfinished or one.trial.unfinished))
+
+
+def is_judged(trial: Trial) -> bool:
+    """A model that went astray has no answer, which is a failure. One whose provider was down has none either way."""
+    has_had_its_say = trial.passed is not None or (trial.verdict == "inconclusive" and not trial.unfinished)
+    return has_had_its_say and trial.recorded_passed is not None
 
 
 def _rate(hits: Sequence[bool]) -> Rate:
@@ -179,13 +181,24 @@ def _tokens(figures: Figures) -> float | None:
     return None if sent is None or made is None else sent + made
 
 
-def _shift(trials: Sequence[Trial], figure: Callable[[Figures], float | None]) -> Shift | None:
-    whole = (
-        (figure(one.after), figure(one.before))
-        for one in trials
-        if one.after and one.before and one.verdict != "inconclusive"
-    )
-    if not (pairs := [(after, before) for after, before in whole if after is not None and before is not None]):
+Figure = Callable[[Figures], float | None]
+FIGURES: dict[str, Figure] = {
+    "cost_usd": lambda figures: figures.cost_usd,
+    "tokens": _tokens,
+    "latency_ms": lambda figures: figures.latency_ms,
+}
+
+
+def shift_in(trial: Trial, figure: Figure) -> tuple[float, float] | None:
+    """After and before, if both are known."""
+    if not (trial.after and trial.before) or trial.verdict == "inconclusive":
+        return None
+    after, before = figure(trial.after), figure(trial.before)
+    return None if after is None or before is None else (after, before)
+
+
+def _shift(trials: Sequence[Trial], figure: Figure) -> Shift | None:
+    if not (pairs := [pair for trial in trials if (pair := shift_in(trial, figure))]):
         return None
     after, before = sum(one for one, _ in pairs), sum(one for _, one in pairs)
     return Shift(len(pairs), before, after, after / before if before else None, resampled_ratio(pairs))

@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta, Struct, field
 
 from playhead.analysis.reading.ways import destination
+from playhead.analysis.wording import counted, dollars, listed
 from playhead.replay.engine.engine import EngineReplay
 from playhead.replay.engine.loops import Turn
 from playhead.replay.from_here.offers import Offer
@@ -51,6 +52,8 @@ class Cost(Struct, frozen=True):
     output_tokens: int
     cost_usd: float | None
     unpriced: list[str]
+    amount: str  # the cost, and then what it rests on, in words
+    text: str
 
 
 class Fork:
@@ -86,13 +89,12 @@ class Fork:
     def cost(self) -> Cost:
         calls = list(self.replay.likely_calls(self._turns()))
         unpriced = list({model: None for model, _, cost in calls if cost is None})
-        return Cost(
-            len(calls),
-            sum(usage.input_tokens or 0 for _, usage, _ in calls),
-            sum(usage.output_tokens or 0 for _, usage, _ in calls),
-            None if unpriced else sum(cost or 0.0 for _, _, cost in calls),
-            unpriced,
-        )
+        sent = sum(usage.input_tokens or 0 for _, usage, _ in calls)
+        made = sum(usage.output_tokens or 0 for _, usage, _ in calls)
+        text = f"At the recorded lengths: {counted(len(calls), 'call')}, {sent:,} tokens in and {made:,} out."
+        text += f" No price is known for {listed(unpriced)}." if unpriced else ""
+        total = None if unpriced else sum(cost or 0.0 for _, _, cost in calls)
+        return Cost(len(calls), sent, made, total, unpriced, dollars(total), text)
 
     def _turns(self) -> list[Turn]:
         first = self._opening.turn

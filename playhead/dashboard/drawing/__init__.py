@@ -1,0 +1,1 @@
+"""Turns values into what templates draw: markup, charts and bars."""

@@ -1,0 +1,165 @@
+"""The geometry of charts over time, for templates to draw as SVG."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from playhead.analysis import wording
+from playhead.schemas.stats import CallFigures
+from playhead.schemas.trends import Group, Overview, Window
+
+WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 560, 176, 52, 10, 152
+_WIDEST_BAR, _TIME_LABELS = 36, 5
+
+Measure = Callable[[CallFigures], float | None]
+
+
+class Series(NamedTuple):
+    name: str
+    values: Sequence[float | None]
+
+
+class Box(NamedTuple):
+    style: int  # the place of its series
+    x: float
+    y: float
+    width: float
+    height: float
+
+
+class Curve(NamedTuple):
+    style: int
+    path: str
+    dots: list[tuple[float, float]]
+
+
+class Slot(NamedTuple):
+    x: float
+    width: float
+    start: datetime
+    end: datetime
+    reading: str
+    is_labelled: bool
+
+
+class Chart(NamedTuple):
+    title: str
+    legend: list[str]
+    levels: list[tuple[float, str]]  # empty if nothing is known
+    boxes: list[Box]
+    curves: list[Curve]
+    slots: list[Slot]
+
+
+class _Plot:
+    def __init__(self, window: Window, title: str, written: Callable[[float], str], series: Sequence[Series]) -> None:
+        self._window, self._title, self._written, self._series = window, title, written, series
+        self._pitch = (WIDTH - LEFT) / window.slots
+
+    def stacked(self, is_whole: bool = False) -> Chart:
+        columns = list(zip(*(one.values for one in self._series), strict=True))
+        step, top = _scale(max((sum(filter(None, column)) for column in columns), default=0), is_whole)
+        width, boxes = min(_WIDEST_BAR, self._pitch * 0.74), []
+        for slot, column in enumerate(columns):
+            x, heights = self._middle(slot) - width / 2, [(BOTTOM - TOP) * (value or 0) / top for value in column]
+            for style, (height, so_far) in enumerate(zip(heights, itertools.accumulate(heights), strict=True)):
+                boxes += [Box(style, *(round(one, 1) for one in (x, BOTTOM - so_far, width, height)))] * bool(height)
+        return self._chart(step, top, boxes, [])
+
+    def lines(self, least: float = 0) -> Chart:
+        step, top = _scale(max([least, *(value for one in self._series for value in one.values if value)]))
+        return self._chart(step, top, [], [self._curve(at, one.values, top) for at, one in enumerate(self._series)])
+
+    def _curve(self, style: int, values: Sequence[float | None], top: float) -> Curve:
+        """It breaks off where nothing is known."""
+        points = {at: (self._middle(at), _level(value, top)) for at, value in enumerate(values) if value is not None}
+        path = "".join(f"{'L' if at - 1 in points else 'M'}{x},{y}" for at, (x, y) in points.items())
+        return Curve(style, path, [point for at, point in points.items() if not {at - 1, at + 1} & points.keys()])
+
+    def _middle(self, slot: int) -> float:
+        return round(LEFT + (slot + 0.5) * self._pitch, 1)
+
+    def _chart(self, step: float, top: float, boxes: list[Box], curves: list[Curve]) -> Chart:
+        levels = [
+            (_level(at * step, top), self._written(at * step) if at else "0") for at in range(round(top / step) + 1)
+        ]
+        is_drawn = boxes or any(curve.path for curve in curves)
+        legend = [one.name for one in self._series]
+        return Chart(self._title, legend, levels * bool(is_drawn), boxes, curves, list(self._slots()))
+
+    def _slots(self) -> Iterator[Slot]:
+        window, every = self._window, math.ceil(self._window.slots / _TIME_LABELS)
+        for at in range(window.slots):
+            known = ((one.name, value) for one in self._series if (value := one.values[at]) is not None)
+            reading = " · ".join(f"{name} {self._written(value)}" for name, value in known)
+            x, width = round(LEFT + at * self._pitch, 1), round(self._pitch, 1)
+            is_labelled = at % every == 0 and x < WIDTH - 70
+            yield Slot(x, width, window.start_of(at), window.start_of(at + 1), reading, is_labelled)
+
+
+def _scale(largest: float, is_whole: bool = False) -> tuple[float, float]:
+    """A round step between levels, and the top level."""
+    power = 10.0 ** math.floor(math.log10((largest or 1) / 4))
+    step = max(is_whole, next(power * one for one in (1, 2, 5, 10) if power * one * 4 >= (largest or 1)))
+    return step, step * max(1, math.ceil(largest / step - 1e-9))
+
+
+def _level(value: float, top: float) -> float:
+    return round(BOTTOM - (BOTTOM - TOP) * value / top, 1)
+
+
+def compact(number: float) -> str:
+    for size, letter in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if number >= size * 0.9995:
+            return f"{number / size:.3g}{letter}"
+    return f"{number:.0f}"
+
+
+def percent(share: float | None) -> str:
+    if share is None:
+        return wording.UNKNOWN
+    return f"{share:.0%}" if share in (0, 1) or 0.1 <= share <= 0.99 else f"{share:.1%}".replace(".0%", "%")
+
+
+def _money(amount: float) -> str:
+    return f"${amount:.6f}".rstrip("0") if amount < 0.1 else wording.dollars(amount).removesuffix(".00")
+
+
+def overview_charts(view: Overview) -> list[Chart]:
+    """Where only some calls have tokens or a price, the bars show those."""
+
+    def total(name: str, measure: Measure, group: Group = view.total) -> Series:
+        return Series(name, [measure(one) if one else None for one in group.series])
+
+    def by_group(measure: Measure) -> list[Series]:
+        drawn = [group for group in view.groups if group.series]
+        series = [total(group.name or "none", measure, group) for group in drawn]
+        columns = zip(total("", measure).values, *(one.values for one in series), strict=True)
+        rest = [round((whole or 0) - sum(filter(None, parts)), 9) or None for whole, *parts in columns]
+        return series + [Series("others", rest)] * (len(view.groups) > len(drawn))
+
+    window = view.window
+    tokens = by_group(lambda one: one.at_least.input_tokens + one.at_least.output_tokens or None)
+    latencies = [
+        total("median", lambda one: one.median_ms),
+        total("95th", lambda one: one.p95_ms),
+        total("99th", lambda one: one.p99_ms),
+    ]
+    return [
+        _Plot(window, "Model calls", compact, by_group(lambda one: one.calls)).stacked(is_whole=True),
+        _Plot(window, "Error rate", percent, [total("errors", lambda one: one.errors / one.calls)]).lines(least=0.04),
+        _Plot(window, "Tokens", compact, tokens).stacked(is_whole=True),
+        _Plot(window, "Latency percentiles", wording.duration, latencies).lines(),
+        _Plot(window, "Cost", _money, by_group(lambda one: one.at_least.cost_usd or None)).stacked(),
+    ]
+
+
+def spark(counts: Sequence[int], width: int, height: int) -> list[Box]:
+    pitch, most = width / len(counts), max(counts) or 1
+    tall = [round(max(3, height * count / most), 1) if count else 1 for count in counts]
+    return [
+        Box(bool(count), round(at * pitch, 1), height - tall[at], round(min(pitch * 0.75, 10), 1), tall[at])
+        for at, count in enumerate(counts)
+    ]

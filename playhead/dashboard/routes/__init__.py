@@ -1,0 +1,1 @@
+"""The addresses of the pages and of their JSON twins."""

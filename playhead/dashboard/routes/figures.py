@@ -1,0 +1,104 @@
+"""Figures over many runs, and the versions of prompts and policies."""
+
+from typing import Annotated
+
+from fastapi import Query
+from msgspec import Struct
+
+from playhead.dashboard.routes.parameters import Since, Tags
+from playhead.dashboard.services import Services
+from playhead.dashboard.site import Site
+from playhead.dashboard.views.health import Routes, Tools, routes_of, tools_of
+from playhead.journal.tail import pending
+from playhead.schemas.policy_text import PolicyUse
+from playhead.schemas.stats import Stats, Version, VersionDetail
+from playhead.schemas.trends import Failures, Overview
+from playhead.store.failures import get_failures
+from playhead.store.overview import OverviewFilter, get_overview
+from playhead.store.policies import get_policy, list_policies
+from playhead.store.stats import StatsFilter, get_stats
+from playhead.store.versions import get_version, list_versions
+
+
+class Backlog(Struct, frozen=True):
+    pending: int
+    dropped: int
+
+
+class Policies(Struct, frozen=True):
+    policies: list[PolicyUse]
+
+
+class Versions(Struct, frozen=True):
+    versions: list[Version]
+
+
+def add_figures(site: Site, services: Services) -> None:
+    recorder = services.recorder
+
+    @site.page("/failures", "failures.html", "Figures")
+    def failures(tag: Tags = None, since: Since = "") -> Failures:
+        """Group failed runs by their cause, and list those that need a person."""
+        return get_failures(recorder.current(), tag or (), since)
+
+    @site.page("/overview", "overview.html", "Figures")
+    def overview(
+        tag: Tags = None,
+        since: Since = "",
+        model: str = "",
+        module: str = "",
+        by: Annotated[str, Query(description="model, module or tag:KEY.")] = "model",
+    ) -> Overview:
+        """Get traffic, errors, latency, tokens and cost over time."""
+        return get_overview(recorder.current(), OverviewFilter(tag or (), since, model, module, by or "model"))
+
+    @site.page("/tools", "tools.html", "Figures")
+    def tools(tag: Tags = None, since: Since = "") -> Tools:
+        """Get the health of tools and gates."""
+        return tools_of(recorder.current(), tag or (), since)
+
+    @site.page("/routes", "routes.html", "Figures")
+    def routes(tag: Tags = None, since: Since = "") -> Routes:
+        """Get where each route sent its calls, and why."""
+        return routes_of(recorder.current(), tag or (), since)
+
+    @site.get("/api/stats", "Figures")
+    def stats(
+        tag: Tags = None,
+        since: Since = "",
+        by: Annotated[str, Query(description="A tag's key, to split every figure by.")] = "",
+        limit: int = 50,
+    ) -> Stats:
+        """Get the tables of `playhead stats`."""
+        return get_stats(recorder.current(), StatsFilter(tag or (), since, by, limit))
+
+    @site.get("/healthz", "Figures")
+    def health() -> Backlog:
+        """Get how much of the journal is not yet stored, and how many calls were dropped."""
+        if waiting := pending(recorder.folder):
+            recorder.hurry()
+        return Backlog(waiting, recorder.folder.dropped())
+
+
+def add_versions(site: Site, services: Services) -> None:
+    recorder = services.recorder
+
+    @site.page("/versions", "versions.html", "Versions")
+    def versions(module: str = "", limit: int = 50) -> Versions:
+        """List the versions of system prompts and tools, newest first."""
+        return Versions(list_versions(recorder.current(), module, limit))
+
+    @site.page("/versions/{id}", "version.html", "Versions")
+    def version(id: str) -> VersionDetail:
+        """Get a version, with its diff from the one before."""
+        return get_version(recorder.current(), id)
+
+    @site.get("/api/policies", "Versions")
+    def policies() -> Policies:
+        """List the routing policies that calls were made under, newest first."""
+        return Policies(list_policies(recorder.current()))
+
+    @site.page("/policies/{id}", "policy.html", "Versions")
+    def policy(id: str) -> PolicyUse:
+        """Get a routing policy."""
+        return get_policy(recorder.current(), id)

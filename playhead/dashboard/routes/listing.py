@@ -1,0 +1,66 @@
+"""The list of runs."""
+
+from typing import Annotated, get_args
+
+from fastapi import Depends, Query, Request, Response
+
+from playhead.dashboard.routes.parameters import Since, Tags
+from playhead.dashboard.services import Services
+from playhead.dashboard.site import Site
+from playhead.schemas.runs import RunPage, Status
+from playhead.store.choices import Choices, get_choices
+from playhead.store.listing import RunFilter, list_runs
+
+
+def _run_filter(
+    status: Annotated[str, Query(description=f"One of {', '.join(get_args(Status))}.")] = "",
+    tag: Tags = None,
+    q: Annotated[str, Query(description="Text in any message or tool description, in any case.")] = "",
+    since: Since = "",
+    until: Since = "",
+    limit: Annotated[int, Query(description="From 1 to 1000.")] = 50,
+    cursor: Annotated[str, Query(description="The `next` of an earlier answer.")] = "",
+    cause: Annotated[str, Query(description="A cause's signature.")] = "",
+    attention: Annotated[bool, Query(description="Only those that need a person.")] = False,
+    model: str = "",
+    tool: str = "",
+    module: str = "",
+    route: str = "",
+    replay_of: Annotated[str, Query(description="Only the replays of this run.")] = "",
+    real: Annotated[bool, Query(description="Leave out replays and the trials of experiments.")] = False,
+) -> RunFilter:
+    tags = [one for one in tag or () if one]
+    return RunFilter(
+        status, tags, q, since, limit, cursor, cause, attention, model, tool, module, route, until, replay_of, real
+    )
+
+
+_Wanted = Annotated[RunFilter, Depends(_run_filter)]
+
+
+def add_listing(site: Site, services: Services) -> None:
+    recorder = services.recorder
+
+    @site.get("/api/runs", "Runs")
+    def runs(wanted: _Wanted) -> RunPage:
+        """List runs, newest first."""
+        return list_runs(recorder.current(), wanted)
+
+    @site.get("/api/choices", "Runs")
+    def choices() -> Choices:
+        """List the models, tools, tags and causes that runs can be filtered by."""
+        return get_choices(recorder.current())
+
+    @site.router.get("/", include_in_schema=False)
+    def page(request: Request, wanted: _Wanted) -> Response:
+        database, twin = recorder.current(), "/api/runs" + f"?{request.url.query}" * bool(request.url.query)
+        return site.templates.page(
+            request,
+            "runs.html",
+            twin,
+            view=list_runs(database, wanted),
+            wanted=wanted,
+            is_filtered=wanted != RunFilter(tags=[], limit=wanted.limit),
+            choices=get_choices(database),
+            statuses=get_args(Status),
+        )

@@ -1,0 +1,72 @@
+"""Registers a function once, as a route of the JSON API and as the page that shows the same value."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote
+
+from fastapi import APIRouter, Request, Response
+
+from playhead.dashboard.templating import Templates
+from playhead.schemas import jsontext
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+
+def as_json(value: object, status: int = 200) -> Response:
+    return Response(jsontext.dumps(value), status, media_type="application/json")
+
+
+class Operation(NamedTuple):
+    method: str
+    path: str
+    status: int
+    returns: Any  # Response, if it is not JSON
+    takes: Any
+
+
+class Site:
+    def __init__(self, templates: Templates) -> None:
+        self.router = APIRouter()
+        self.operations: list[Operation] = []
+        self.templates = templates
+
+    def get(self, path: str, group: str) -> Callable[[_Function], _Function]:
+        """The function's docstring and return type go into the API's description."""
+        return functools.partial(self._add, "GET", path, group, 200, None)
+
+    def post(self, path: str, group: str, takes: type, status: int = 201) -> Callable[[_Function], _Function]:
+        return functools.partial(self._add, "POST", path, group, status, takes)
+
+    def page(self, path: str, template: str, group: str) -> Callable[[_Function], _Function]:
+        """Its twin is at the same address under /api. The template gets the value as `view`."""
+
+        def register(function: _Function) -> _Function:
+            def show(request: Request, **arguments: object) -> Response:
+                twin = f"/api{quote(request.url.path)}" + f"?{request.url.query}" * bool(request.url.query)
+                return self.templates.page(request, template, twin, view=function(**arguments))
+
+            signature = inspect.signature(function)
+            request = inspect.Parameter("request", inspect.Parameter.POSITIONAL_ONLY, annotation=Request)
+            self._route("GET", path, show, signature.replace(parameters=[request, *signature.parameters.values()]))
+            return self.get(f"/api{path}", group)(function)
+
+        return register
+
+    def _add(self, method: str, path: str, group: str, status: int, takes: Any, function: _Function) -> _Function:
+        def answer(**arguments: object) -> Response:
+            value = function(**arguments)
+            return value if isinstance(value, Response) else as_json(value, status)
+
+        signature, (summary, _, more) = inspect.signature(function), (inspect.getdoc(function) or "").partition("\n")
+        described = {"summary": summary, "description": more.strip(), "operation_id": function.__name__}
+        self._route(method, path, answer, signature, tags=[group], **described)
+        self.operations.append(Operation(method, path.replace(":path", ""), status, signature.return_annotation, takes))
+        return function
+
+    def _route(
+        self, method: str, path: str, endpoint: Callable[..., Response], signature: inspect.Signature, **described: Any
+    ) -> None:
+        endpoint.__signature__ = signature.replace(return_annotation=Response)  # type: ignore[attr-defined]
+        self.router.add_api_route(path, endpoint, methods=[method], include_in_schema=bool(described), **described)

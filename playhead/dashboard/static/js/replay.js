@@ -1,0 +1,87 @@
+// The form of a replay. It sends only the texts that were changed.
+import { ask } from "./page.js";
+
+const form = document.querySelector("[data-replay]");
+const element = (id) => document.getElementById(id);
+const flagOf = (editor) => editor.parentElement.querySelector("[data-error]");
+const isOther = () => form.elements.model.selectedOptions[0].hasAttribute("data-other");
+
+function isEdited(editor) {
+  const flag = flagOf(editor);
+  return editor.value !== editor.defaultValue.replace(/\r\n?/g, "\n") || Boolean(flag && flag.checked !== flag.defaultChecked);
+}
+
+function model() {
+  return form.elements.model.value + (isOther() ? form.elements.other.value.trim() : "");
+}
+
+function wish() {
+  const said = { model: model(), descriptions: Object.create(null), results: {} };
+  for (const editor of [...form.querySelectorAll("textarea")].filter(isEdited)) {
+    const { field, key } = editor.dataset;
+    if (field === "results") said.results[key] = { text: editor.value, is_error: flagOf(editor).checked };
+    else if (field === "descriptions") said.descriptions[key] = editor.value;
+    else said[field] = editor.value;
+  }
+  return said;
+}
+
+async function post(path, body) {
+  const options = { method: "POST", headers: { "content-type": "application/json" }, body: JSON.stringify(body) };
+  return (await ask(form.dataset.replay + path, options)).json();
+}
+
+function refuse(message) {
+  element("refusal").textContent = message;
+  element("refusal").hidden = !message;
+}
+
+let estimated = "recorded";
+
+async function estimate() {
+  const asked = model();
+  if (asked === estimated || asked.endsWith("/")) return;
+  estimated = asked;
+  const cost = await post("/estimate", { model: asked }).catch((error) => ({ refusal: error.message }));
+  if (asked !== estimated) return;
+  element("cost").textContent = cost.amount ?? "–";
+  element("basis").textContent = cost.text ?? "";
+  refuse(cost.refusal ?? "");
+}
+
+function show() {
+  form.elements.other.hidden = !isOther();
+  form.elements.other.required = isOther();
+  for (const editor of form.querySelectorAll("textarea")) {
+    editor.parentElement.classList.toggle("is-edited", isEdited(editor));
+  }
+}
+
+async function run(event) {
+  event.preventDefault();
+  const button = form.querySelector("button.primary");
+  button.disabled = true;
+  try {
+    const { run } = await post("", wish());
+    location.assign(`/diff?b=${run}`);
+  } catch (error) {
+    refuse(error.message);
+  } finally {
+    button.disabled = false;
+  }
+}
+
+if (form) {
+  let waiting;
+  const changed = () => {
+    show();
+    clearTimeout(waiting);
+    waiting = setTimeout(estimate, isOther() ? 400 : 0);
+  };
+  form.addEventListener("input", changed);
+  addEventListener("pageshow", changed);
+  form.addEventListener("submit", run);
+  form.addEventListener("keydown", (event) => {
+    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
+  });
+}

@@ -1,0 +1,72 @@
+"""Renders pages. Everything is escaped but what `drawing.markup` has made."""
+
+import functools
+import itertools
+import shlex
+from collections.abc import Iterable
+from urllib.parse import quote, urlencode
+
+import jinja2
+from fastapi import Request, Response
+
+from playhead.analysis import wording
+from playhead.dashboard.drawing import charts, markup, waterfall
+from playhead.dashboard.services import Services
+from playhead.recorder.interventions import why_it_cannot_stop
+from playhead.schemas.jsontext import encodable
+
+
+def link(path: str, **query: object) -> str:
+    given = urlencode({name: value for name, value in query.items() if value}, doseq=True, errors="replace")
+    return f"{path}?{given}" if given else path
+
+
+def segment(text: str) -> str:
+    return quote(text, safe="", errors="replace")
+
+
+def _amended(request: Request, path: str | None = None, **changes: object) -> str:
+    """The page's own address, from its first row, with some of its query changed."""
+    query = {name: list(filter(None, request.query_params.getlist(name))) for name in request.query_params}
+    kept = urlencode({name: one for name, one in (query | {"cursor": ""} | changes).items() if one}, doseq=True)
+    return (path or quote(request.url.path)) + f"?{kept}" * bool(kept)
+
+
+def _sentence(text: str) -> str:
+    """A name such as book_hotel or gpt-4o keeps its case."""
+    return text[:1].upper() + text[1:] if text.partition(" ")[0].rstrip(":,.").isalpha() else text
+
+
+def _runs_of(items: Iterable[object], name: str, value: object) -> list[tuple[bool, list[object]]]:
+    """Neighbours together, by whether their attribute has that value."""
+    return [(has, list(run)) for has, run in itertools.groupby(items, lambda item: getattr(item, name) == value)]
+
+
+class Templates:
+    def __init__(self, services: Services) -> None:
+        self._recorder = services.recorder
+        self._jinja = jinja2.Environment(
+            loader=jinja2.PackageLoader("playhead.dashboard"),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            auto_reload=False,
+        )
+        self._jinja.globals |= {"wording": wording, "markup": markup, "charts": charts, "waterfall": waterfall}
+        self._jinja.globals |= {"link": link, "why_it_cannot_stop": why_it_cannot_stop}
+        self._jinja.globals |= {"base_urls": services.base_urls, "is_demo": services.is_demo}
+        self._jinja.filters |= {"segment": segment, "shell": shlex.join, "number": "{:,}".format}
+        self._jinja.filters |= {"sentence": _sentence, "runs_of": _runs_of}
+        self._jinja.filters["zip"] = lambda one, other: list(zip(one, other, strict=True))
+
+    def page(self, request: Request, template: str, twin: str | None, status: int = 200, **values: object) -> Response:
+        html = self._jinja.get_template(template).render(
+            values,
+            twin=twin,
+            query=request.query_params,
+            amended=functools.partial(_amended, request),
+            problem=self._recorder.problem,
+            dropped=self._recorder.folder.dropped(),
+        )
+        return Response(encodable(html).replace("\0", "␀"), status, media_type="text/html")

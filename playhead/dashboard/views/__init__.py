@@ -1,0 +1,1 @@
+"""The values that feed both a page and its JSON twin."""

@@ -1,0 +1,138 @@
+"""What a replay from a step can be asked to do, and two runs side by side."""
+
+import contextlib
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from playhead.analysis.reading.ways import destination
+from playhead.dashboard.services import Services
+from playhead.replay.from_here.fork import FROM_STEP_TAG, Cost, Fork, Wish
+from playhead.replay.from_here.offers import Offer, offers_of
+from playhead.replay.from_here.opening import Texts, opening_at
+from playhead.replay.judging.diff import Parting, diff_and_twins
+from playhead.replay.judging.side_by_side import Pairing, pairings_of
+from playhead.replay.plan import Surroundings
+from playhead.replay.recordings import check_playable, with_recorded_rules
+from playhead.replay.replaying import REPORT_KIND
+from playhead.replay.report import Report, Verdict
+from playhead.schemas.config import Rules
+from playhead.schemas.errors import NotFoundError, PlayheadError
+from playhead.schemas.readings import exchange_of
+from playhead.schemas.recording import Recording
+from playhead.schemas.runs import Run, RunSummary
+from playhead.store import reading
+from playhead.store.choices import served_models
+from playhead.store.database import Database
+
+
+class ReplayForm(Struct, frozen=True):
+    run: RunSummary
+    step: str
+    n: int
+    live_from: int | None  # the first step to be asked anew; None if the model would go on past the run's end
+    recorded_model: str
+    texts: Texts
+    offers: list[Offer]
+    cost: Cost | None  # with no change
+    problem: str | None  # why the recorded model cannot be asked
+
+
+class SideBySide(Struct, frozen=True):
+    a: RunSummary
+    b_id: str
+    b: RunSummary | None = None  # None until the first of a replay is stored
+    outcome: Verdict | None = None  # None while b is running
+    headline: str = "The replay is running."
+    is_running: bool = True
+    can_stop: bool = True
+    from_step: str | None = None  # of a, if b was started there
+    report: Report | None = None  # if b is a replay of a, and has ended
+    ending: Parting | None = None  # if their failures differ
+    rows: Sequence[Pairing] = ()
+
+
+class ForkPoint:
+    def __init__(self, services: Services, step: str) -> None:
+        database, self._services = services.recorder.current(), services
+        self._run = reading.get_run(database, reading.stored_step(database, exchange_of(step)).run)
+        self._recording = reading.get_recording(database, self._run.id, verify=False)
+        check_playable(self._recording)
+        self._opening = opening_at(self._run, self._recording, step)
+        self._offers = offers_of(services.recorder.config, services.environment, served_models(database))
+
+    def fork(self, wish: Wish) -> Fork:
+        recorder = self._services.recorder
+        surroundings = Surroundings({**self._services.environment, "PLAYHEAD_HOME": str(recorder.home.path)})
+        return Fork(self._recording, self._opening, wish, surroundings, recorder.config, self._offers)
+
+    def form(self) -> ReplayForm:
+        opening, turn, cost, problem = self._opening, self._opening.turn, None, None
+        try:
+            cost = self.fork(Wish()).cost()
+        except PlayheadError as error:
+            problem = str(error)
+        return ReplayForm(
+            self._run.summary(),
+            opening.step.id,
+            opening.step.n,
+            None if opening.goes_past_the_end else turn.step.n,
+            "/".join(filter(None, destination(turn.exchange, turn.step.requested_model))),
+            opening.texts(),
+            self._offers,
+            cost,
+            problem,
+        )
+
+
+def side_by_side(services: Services, a: str, b: str) -> SideBySide:
+    # Asked before the store is read, so that a replay which has ended is read whole.
+    original, database = services.replays.original_of(b), services.recorder.current()
+    if not (theirs := _run_so_far(database, b, may_lack=bool(original))):
+        return SideBySide(reading.get_run(database, a or original or "").summary(), b)
+    if not (a := a or theirs.replay_of or ""):
+        raise PlayheadError(f"run {b} is no replay, so it has no original. Name the other run with a=ID.")
+    ours, recordings = reading.get_run(database, a), reading.get_recordings(database, list({a, b}), verify=False)
+    rules = with_recorded_rules(services.recorder.config, recordings[a]).rules or Rules()
+    diff, twins = diff_and_twins((ours, recordings[a]), (theirs, recordings[b]), (), rules)
+    report = _report_in(recordings[b])
+    is_running = bool(original) or theirs.status == "running"
+    ending = next((one for one in diff.partings if one.what == "error" and not is_running), None)
+    rows = pairings_of(ours, theirs, twins, diff, report, is_running)
+    view = SideBySide(ours.summary(), b, theirs.summary(), is_running=is_running, can_stop=bool(original), rows=rows)
+    if theirs.replay_of == a:
+        origin = next((step.id for step in ours.steps if str(step.n) == theirs.tags.get(FROM_STEP_TAG)), None)
+        view = replace(view, report=report, from_step=origin)
+    if is_running:
+        return view if theirs.replay_of else replace(view, headline="The second run is still going.")
+    outcome, headline = _judged(view, ending)
+    return replace(view, outcome=outcome, headline=headline, ending=ending if outcome != "inconclusive" else None)
+
+
+def _judged(view: SideBySide, ending: Parting | None) -> tuple[Verdict, str]:
+    if view.report and view.report.verdict == "inconclusive":
+        return "inconclusive", f"The replay could not finish: {view.report.reason.rstrip('.')}."
+    if view.from_step and not view.report:
+        return "inconclusive", "The replay was stopped before its end."
+    if first := next((row for row in view.rows if row.is_first), None):
+        where = f"step {first.a.n}" if first.a else f"step {first.b and first.b.n} of the second"
+        return "different", f"The two first part at {where}."
+    if ending:
+        return "different", "The two take the same steps, and end differently."
+    return "same", "The two have the same prompts, calls, results and answers."
+
+
+def _run_so_far(database: Database, id: str, may_lack: bool) -> Run | None:
+    with contextlib.suppress(*[NotFoundError] * may_lack):
+        return reading.get_run(database, id)
+    return None
+
+
+def _report_in(recording: Recording) -> Report | None:
+    for event in reversed(recording.events):
+        if event.kind == REPORT_KIND:
+            with contextlib.suppress(msgspec.ValidationError):  # an edited tape may hold anything
+                return msgspec.convert(event.data, Report)
+    return None
