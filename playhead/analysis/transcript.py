@@ -112,9 +112,11 @@ class _Setup(NamedTuple):
     def of(cls, prompt: Prompt) -> "_Setup":
         return cls(_system(prompt), prompt.tools, prompt.messages[-1].text if prompt.messages else "")
 
-    @property
-    def text(self) -> VersionText:
-        return VersionText("\n".join(message.text for message in self.system), self.tools)
+    def beside(self, other: "_Setup") -> VersionText:
+        """Of a tool that only one of the two has, the description says enough."""
+        shared = {tool.name for tool in other.tools}
+        tools = tuple(tool if tool.name in shared else replace(tool, parameters=None) for tool in self.tools)
+        return VersionText("\n".join(message.text for message in self.system), tools)
 
 
 class _News:
@@ -150,7 +152,7 @@ class _News:
             sent = raw_lines("request", body.join(), self._clip)
         said = [line for line in _received(step, exchange, self._clip) if step.error or line.kind != "call"]
         tools, old_tools = ([tool.name for tool in one.tools] for one in (setup, old))
-        handoff = versions.diff(old.text, setup.text)[: self._clip] if step.handoff else ""
+        handoff = versions.diff(old.beside(setup), setup.beside(old))[: self._clip] if step.handoff else ""
         return Turn(
             step, sent, tools * (tools != old_tools), said, context=self._meter.measure(prompt), handoff=handoff
         )

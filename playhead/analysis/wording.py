@@ -5,13 +5,15 @@ import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
 from playhead.schemas.exchange import STDIO, WAY_ON
 from playhead.schemas.routing import Attempt
 from playhead.schemas.runs import FanOut, Finding, Floor, RunSummary, Score, Step, ToolUse, Usage
 
 UNKNOWN = "unknown"
 
-_NOTICEABLE_MS = 10
+_NOTICEABLE_MS, _LONG_GAP_MS = 10, 500
 
 
 def duration(ms: float | None) -> str:
@@ -128,6 +130,12 @@ def has_detours(step: Step) -> bool:
 def step_facts(step: Step) -> list[str]:
     source = ["mocked" if step.mocked else "from the tape"] * step.replayed
     return source + (_tool_facts(step, step.tool) if step.tool else _call_facts(step))
+
+
+def row_facts(step: Step) -> list[str]:
+    """Without a gap too short to matter."""
+    is_noticeable = (step.gap_ms or 0) >= _LONG_GAP_MS
+    return step_facts(step if is_noticeable else replace(step, gap_ms=None))
 
 
 def brief_facts(step: Step) -> list[str]:

@@ -63,6 +63,7 @@ ROUNDS = (
     (
         Job("trip", "Book 2 nights in Prague.", "unlabelled", release="2"),
         Job("trip", "Book 3 nights in Dublin.", "unlabelled", release="2"),
+        Job("trip", "Book 5 nights in Krakow.", "unlabelled", release="2"),
         Job("research", "Compare a weekend in Ghent and Lyon and Turin.", "unlabelled"),
         Job("support", "I was charged twice. Can I have a refund?", wanted="five working days"),
         Job("trip", "Book 2 nights in Munich.", region="eu"),

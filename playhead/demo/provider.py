@@ -37,7 +37,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         try:
             body = self.rfile.read(min(int(self.headers["content-length"] or 0), _LARGEST_REQUEST))
-            status, document = _answer(json.loads(body), len(body), self.headers["x-retry-count"] in (None, "0"))
+            status, document = _answer(json.loads(body), len(body), self.headers["x-retry-count"] == "0")
         except (ValueError, LookupError, TypeError, AttributeError):
             status, document = _error(400, "the demo's scripted provider takes only plain Chat Completions requests")
         data = json.dumps(document, ensure_ascii=False).encode("utf-8", "replace")
@@ -61,7 +61,7 @@ def _answer(request: Json, size: int, is_first_try: bool) -> tuple[int, Json]:
     scene = Scene(request)
     if len(scene.results) == 2 and "Lisbon" in scene.task and is_first_try:
         return _error(429, f"Rate limit reached for {request['model']}. Try again in 600 ms.")
-    if request["model"] == DOWN or (scene.results and "Athens" in scene.task):
+    if request["model"] == DOWN or (scene.results and "Athens" in scene.task and not scene.is_small):
         return _error(503, "The model is overloaded.")
     line, finish = line_for(scene), "stop"
     if line.text and len(line.text) > (room := (request.get("max_tokens") or 4096) * _BYTES_PER_TOKEN):

@@ -62,7 +62,7 @@ def _travel_agent(scene: Scene) -> Line:
         return Line(calls=[("get_weather", {"city": city}), ("search_hotels", {"city": city})])
     weather, found, *tries = scene.results
     if not (hotels := _hotels_in(found)):
-        if len(tries) < 3 or "keep looking" in scene.task:
+        if len(tries) < 3 or ("keep looking" in scene.task and not scene.is_small):
             return Line("Let me look once more.", [("search_hotels", {"city": city})])
         return Line(f"I am sorry, I keep finding no hotel in {city}.")
     if tries and not re.search("error|fail|sold out|unavailable|失败", tries[-1], re.IGNORECASE):
@@ -76,6 +76,8 @@ def _travel_agent(scene: Scene) -> Line:
         return Line(f"I could not book a room in {city}, so nothing was charged. Shall I try again later?")
     if refused >= len(hotels):
         return Line(f"Your stay in {city} is all set. Expect {weather}, and enjoy the trip!")
+    if "nigths" in scene.tools and tries and nights > 2:
+        return Line(f"The booking system does not take my request for {city}. Please call the hotel.")
     key = "nigths" if "nigths" in scene.tools and not tries else "nights"
     return Line(calls=[("book_hotel", {"hotel": hotels[refused]["hotel"], key: nights})])
 

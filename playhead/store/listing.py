@@ -37,6 +37,7 @@ class RunFilter:
     until: str = ""
     replay_of: str = ""
     real: bool = False  # neither replays nor trials
+    batches: bool = True  # the replays of comparisons, and trials
 
 
 def list_runs(database: Database, wanted: RunFilter) -> RunPage:
@@ -73,6 +74,8 @@ def _conditions(wanted: RunFilter) -> Conditions:
         conditions.add("replay_of = unhex({replay_of:String})", replay_of=as_hex(wanted.replay_of[:_LONGEST_ID]))
     if wanted.real:
         conditions.add(f"replay_of = '' AND NOT mapContains(tags, '{TRIAL_TAG}')")
+    if not wanted.batches:
+        conditions.add(f"NOT (mapContains(tags, '{TRIAL_TAG}') OR replay_of != '' AND mapContains(tags, 'comparison'))")
     if wanted.status:
         if wanted.status not in get_args(Status):
             raise PlayheadError(f"'{wanted.status}' is not a status. Use one of {', '.join(get_args(Status))}.")

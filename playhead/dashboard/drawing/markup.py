@@ -84,28 +84,40 @@ def _json(text: str, is_cut: bool) -> str | None:
         return None
     if not (_JSON_START.match(text) if is_cut else jsontext.loads_or_none(text.encode("utf-8", "replace")) is not None):
         return None
-    return f'<div class="json">{"".join(_laid_out(_JSON_TOKEN.findall(text), len(text) <= _LONGEST_INLINE))}</div>'
+    return f'<div class="json">{"".join(_laid_out(_JSON_TOKEN.findall(text)))}</div>'
 
 
-def _laid_out(tokens: list[str], is_inline: bool) -> Iterator[str]:
-    depth = 0
+def _laid_out(tokens: list[str]) -> Iterator[str]:
+    short, opened = _short_ones(tokens), list[bool]()
 
-    def gap(inline: str) -> str:
-        return inline if is_inline else "\n" + "  " * min(depth, _DEEPEST)
+    def gap(inline: str, depth: int) -> str:
+        return inline if opened and opened[-1] else "\n" + "  " * min(depth, _DEEPEST)
 
-    for token, following in zip(tokens, [*tokens[1:], ""], strict=True):
+    for place, (token, following) in enumerate(zip(tokens, [*tokens[1:], ""], strict=True)):
         if token in ("{", "["):
-            depth += 1
-            yield token + gap("")
+            opened.append(place in short)
+            yield token + gap("", len(opened))
         elif token in ("}", "]"):
-            depth -= 1
-            yield gap("") + token
+            yield gap("", len(opened) - 1) + token
+            del opened[-1:]
         elif token in (",", ":"):
-            yield ": " if token == ":" else f",{gap(' ')}"
+            yield ": " if token == ":" else f",{gap(' ', len(opened))}"
         elif token.startswith('"'):
             yield f"<b>{_string(token)}</b>" if following == ":" else f"<i>{_string(token)}</i>"
         else:
             yield _escaped(token)
+
+
+def _short_ones(tokens: list[str]) -> set[int]:
+    """The places of the brackets that open a value which fits on a line."""
+    short, opened, length = set(), [], 0
+    for place, token in enumerate(tokens):
+        length += len(token) + 1
+        if token in ("{", "["):
+            opened.append((place, length))
+        elif token in ("}", "]") and opened and length - (start := opened.pop())[1] <= _LONGEST_INLINE:
+            short.add(start[0])
+    return short
 
 
 def _string(token: str) -> str:

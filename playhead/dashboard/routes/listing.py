@@ -1,5 +1,6 @@
 """The list of runs."""
 
+from dataclasses import replace
 from typing import Annotated, get_args
 
 from fastapi import Depends, Query, Request, Response
@@ -28,11 +29,10 @@ def _run_filter(
     route: str = "",
     replay_of: Annotated[str, Query(description="Only the replays of this run.")] = "",
     real: Annotated[bool, Query(description="Leave out replays and the trials of experiments.")] = False,
+    batches: Annotated[bool, Query(description="If false, leave out trials and the replays of comparisons.")] = True,
 ) -> RunFilter:
-    tags = [one for one in tag or () if one]
-    return RunFilter(
-        status, tags, q, since, limit, cursor, cause, attention, model, tool, module, route, until, replay_of, real
-    )
+    tags, more = tuple(filter(None, tag or ())), (model, tool, module, route, until, replay_of, real, batches)
+    return RunFilter(status, tags, q, since, limit, cursor, cause, attention, *more)
 
 
 _Wanted = Annotated[RunFilter, Depends(_run_filter)]
@@ -53,14 +53,18 @@ def add_listing(site: Site, services: Services) -> None:
 
     @site.router.get("/", include_in_schema=False)
     def page(request: Request, wanted: _Wanted) -> Response:
-        database, twin = recorder.current(), "/api/runs" + f"?{request.url.query}" * bool(request.url.query)
+        database, query = recorder.current(), request.url.query
+        is_filtered = wanted != RunFilter(limit=wanted.limit, batches=wanted.batches)
+        # One comparison would fill the page. A tag or an original is how its runs are asked for.
+        if not (wanted.tags or wanted.replay_of or "batches" in request.query_params):
+            wanted, query = replace(wanted, batches=False), f"{query}&batches=false".lstrip("&")
         return site.templates.page(
             request,
             "runs.html",
-            twin,
+            f"/api/runs?{query}".rstrip("?"),
             view=list_runs(database, wanted),
             wanted=wanted,
-            is_filtered=wanted != RunFilter(tags=[], limit=wanted.limit),
+            is_filtered=is_filtered,
             choices=get_choices(database),
             statuses=get_args(Status),
         )

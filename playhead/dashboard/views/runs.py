@@ -3,11 +3,13 @@
 import contextlib
 import itertools
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import NamedTuple
 
 from playhead.analysis.outline import Row, outline
 from playhead.analysis.transcript import Transcript, Turn, calls_behind, transcript_of, whole_turn
 from playhead.schemas.errors import NotFoundError, PlayheadError
+from playhead.schemas.exchange import now
 from playhead.schemas.runs import Run, RunSummary, Step
 from playhead.store import reading
 from playhead.store.database import Database
@@ -15,6 +17,7 @@ from playhead.store.listing import resolve_run, summary_of
 
 _STRETCH = 25  # steps; a page comes with two stretches, and loads the others when they come into view
 _MOST_FORKS = 20
+_LONGEST_PAUSE = timedelta(hours=1)
 
 
 class Stretch(NamedTuple):
@@ -34,6 +37,12 @@ class RunSheet(NamedTuple):
     transcript: Transcript
     rows: list[Row]
     stretches: list[Stretch]
+
+    @property
+    def may_go_on(self) -> bool:
+        """Between two turns of a chat, a run looks as if it had ended."""
+        run = self.run
+        return run.status == "running" or (run.command is None and now() - run.ended_at < _LONGEST_PAUSE)
 
 
 def named_run(database: Database, name: str) -> Run:
