@@ -20,7 +20,7 @@ with Workspace(Path.cwd()) as workspace, Upstream(says("Hi")) as provider:
     step = serve.api(f"steps/{serve.post('/up/chat/completions', question('From the wheel')).step}")
     assert step["text"] == "Hi", step
     assert "From the wheel" in serve.get(f"/runs/{step['run']}").text
-    assert serve.get("/static/style.css").status == 200
+    assert [serve.get(f"/static/{name}").status for name in ("css/base.css", "js/main.js")] == [200, 200]
     assert serve.stop() == 0
 
     workspace.cli("export", "last", "-o", "trip.jsonl")

@@ -118,7 +118,7 @@ def _judged(view: SideBySide, ending: Parting | None) -> tuple[Verdict, str]:
         return "inconclusive", "The replay was stopped before its end."
     if first := next((row for row in view.rows if row.is_first), None):
         where = f"step {first.a.n}" if first.a else f"step {first.b and first.b.n} of the second"
-        return "different", f"The two first part at {where}."
+        return "different", f"The first difference is at {where}."
     if ending:
         return "different", "The two take the same steps, and end differently."
     return "same", "The two have the same prompts, calls, results and answers."

@@ -1,24 +1,32 @@
 // A long text is cut short, with a button that shows the rest.
 import { on, whenDrawn } from "./page.js";
 
-const SLACK = 60; // pixels; a button is not worth less
-
+// Whether a text is long depends on the window's width, so it is judged again at each change of size.
 const sizes = new ResizeObserver((entries) => {
-  const overflows = entries.map(({ target }) => [target, target.scrollHeight - target.clientHeight]);
-  for (const [text, over] of overflows) {
-    if (over <= 0) continue;
-    sizes.unobserve(text);
-    requestAnimationFrame(() => (over < SLACK ? text.classList.add("open") : cut(text)));
-  }
+  const judged = entries.map(({ target }) => [target, target.scrollHeight > longestOf(target)]);
+  requestAnimationFrame(() => judged.forEach(([text, isLong]) => fold(text, isLong)));
 });
 
-function cut(text) {
-  text.classList.add("cut");
-  text.after(Object.assign(document.createElement("button"), { className: "unfold", textContent: "Show all" }));
+function longestOf(text) {
+  return parseFloat(getComputedStyle(text).getPropertyValue("--longest"));
 }
 
+function fold(text, isLong) {
+  if (!text.isConnected) sizes.unobserve(text);
+  if (isLong === text.classList.contains("cut")) return;
+  text.classList.toggle("cut", isLong);
+  text.classList.remove("open");
+  if (isLong) text.after(Object.assign(document.createElement("button"), { className: "unfold", textContent: "Show all" }));
+  else text.nextElementSibling?.remove();
+}
+
+const watched = new WeakSet();
+
 whenDrawn(() => {
-  for (const text of document.querySelectorAll(".text:not(.cut, .open)")) sizes.observe(text);
+  for (const text of document.querySelectorAll(".text")) {
+    if (!watched.has(text)) sizes.observe(text);
+    watched.add(text);
+  }
 });
 
 on("click", ".unfold", (button) => {

@@ -26,6 +26,34 @@ function wish() {
   return said;
 }
 
+// The tab keeps the last wish, so that the next try starts from it. A browser may refuse storage.
+function keep(said) {
+  try {
+    sessionStorage.setItem("wish", JSON.stringify({ ...said, path: form.dataset.replay }));
+  } catch {}
+}
+
+function restore() {
+  let said;
+  try {
+    said = JSON.parse(sessionStorage.getItem("wish"));
+  } catch {}
+  if (said?.path !== form.dataset.replay) return;
+  const { model: list, other } = form.elements;
+  const options = [...list.options];
+  const chosen = options.find(({ value }) => value === said.model) ?? options.find((one) => one.hasAttribute("data-other") && said.model.startsWith(one.value));
+  if (chosen) chosen.selected = true;
+  other.value = isOther() ? said.model.slice(list.value.length) : "";
+  for (const editor of form.querySelectorAll("textarea")) {
+    const { field, key } = editor.dataset;
+    const edit = !key ? said[field] : Object.hasOwn(said[field], key) ? said[field][key] : undefined;
+    if (edit === undefined) continue;
+    editor.value = edit.text ?? edit;
+    if (field === "results") flagOf(editor).checked = edit.is_error;
+    editor.closest("details")?.setAttribute("open", "");
+  }
+}
+
 async function post(path, body) {
   const options = { method: "POST", headers: { "content-type": "application/json" }, body: JSON.stringify(body) };
   return (await ask(form.dataset.replay + path, options)).json();
@@ -62,7 +90,9 @@ async function run(event) {
   const button = form.querySelector("button.primary");
   button.disabled = true;
   try {
-    const { run } = await post("", wish());
+    const said = wish();
+    const { run } = await post("", said);
+    keep(said);
     location.assign(`/diff?b=${run}`);
   } catch (error) {
     refuse(error.message);
@@ -78,6 +108,7 @@ if (form) {
     clearTimeout(waiting);
     waiting = setTimeout(estimate, isOther() ? 400 : 0);
   };
+  if (location.hash === "#again") restore();
   form.addEventListener("input", changed);
   addEventListener("pageshow", changed);
   form.addEventListener("submit", run);
