@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from playhead.proxy.variables import SDKS, VIA
+from playhead.replay.composed import is_composed, unlike
 from playhead.replay.differences import Difference, differences, shared_ends
 from playhead.replay.normal_form import NormalForm, normal_form
 from playhead.replay.take import Take
@@ -36,6 +37,7 @@ class Miss(Struct, frozen=True, kw_only=True):
 class Matcher:
     def __init__(self, recording: Recording, ignores: Sequence[re.Pattern[str]]) -> None:
         self._ignores = ignores
+        self._is_composed = is_composed(recording)
         self.tape = Takes(recording, ignores)
         self.takes = self.tape.all
         self._by_key: defaultdict[bytes, list[Take]] = defaultdict(list)
@@ -61,6 +63,9 @@ class Matcher:
             # The agent passes on a mark that it got from the tape, in a request that was recorded with the value.
             unused = (take for take in self.takes if not take.used and take.endpoint == form.endpoint)
             equal = next(([take] for take in unused if _serves(take, upstream) and self._stands_for(form, take)), equal)
+        if all(take.used for take in equal) and self._is_composed:
+            unused = (take for take in self.takes if not take.used and take.endpoint == form.endpoint)
+            equal = next(([take] for take in unused if not self._differences(take, upstream, request, form)), equal)
         if unused_takes := [take for take in equal if not take.used]:
             take = min(unused_takes, key=lambda take: (take.is_spared, take.exchange.upstream != upstream))
             take.used = True
@@ -111,7 +116,7 @@ class Matcher:
             return Miss(
                 kind="nothing_like_it", path="endpoint", recorded=", ".join(endpoints[:5]), received=form.endpoint
             )
-        compared = [(take, self._differences(take, upstream, form)) for take in _shortlist(alike, request)]
+        compared = [(take, self._differences(take, upstream, request, form)) for take in _shortlist(alike, request)]
         take, found = min(compared, key=lambda pair: (len(pair[1]), pair[0].used, _distance(pair[1])))
         if not found:  # a redacted recording that was played already
             return self._miss(upstream, request, form, [take])
@@ -126,7 +131,9 @@ class Matcher:
             ignore=suggest_ignore(found),
         )
 
-    def _differences(self, take: Take, upstream: str, form: NormalForm) -> list[Difference]:
+    def _differences(self, take: Take, upstream: str, request: Request, form: NormalForm) -> list[Difference]:
+        if self._is_composed and take.endpoint == form.endpoint and (api := api_of(request)):
+            return unlike(api, with_request_body(take.exchange, take.body.join()).request, request, self._ignores)
         content = self._form_of(take.exchange, take.body).content
         elsewhere = [] if _serves(take, upstream) else [Difference("upstream", take.exchange.upstream, upstream)]
         return [*elsewhere, *differences(take.endpoint, form.endpoint, "endpoint"), *differences(content, form.content)]

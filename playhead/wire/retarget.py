@@ -34,6 +34,7 @@ def path_for(api: Api, path: str, model: str, other_base: str | None) -> str:
     """`other_base` is the base URL of an upstream that the caller did not name, where its prefixes mean nothing."""
     place, mark, query = path.partition("?")
     name, google = quote(model.removeprefix("models/"), safe="/@"), _GOOGLE_MODEL.search(place)
+    name = name.replace("/", "%2F") if ".." in name.split("/") else name  # it must not lead out of its place
     ending = f"/models/{name}:{google[1]}" if google else ""
     if other_base is None:
         place = place[: google.start()] + ending if google else _DEPLOYMENT.sub(quote(model, safe=""), place)

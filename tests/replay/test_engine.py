@@ -191,3 +191,14 @@ def test_a_run_from_a_local_model_is_not_sent_to_the_provider_by_default(bench):
     config = config_of("", openai={"url": BUILT_IN_UPSTREAMS["openai"]})
     with pytest.raises(PlayheadError, match=r"recorded on 127.0.0.1:1.*--upstream openai=URL"):
         EngineReplay(trip(), Plan(model="recorded"), bench.surroundings, config)
+
+
+def test_a_call_that_the_agent_passed_over_does_not_stop_a_later_fork(bench):
+    talk = (story := Story()).talk(tools=["get_weather"])
+    talk.asks(*WEATHER)
+    del talk.messages[-1]["tool_calls"][1]
+    talk.gets("18C")
+    talk.says("18C")
+    bench.serve(in_turns(WEATHER))
+    report = bench.engine(story.recording(), live_from=4)
+    assert (report.verdict, sources(report)) == ("same", "ttl")

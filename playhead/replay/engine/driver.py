@@ -72,13 +72,16 @@ class Driver:
             if not said or self._ends_with(said):
                 return
             before, steps = self._at, len(self.caller.steps)
-            results = [await self._result_of(call) for call in said.calls]
+            # A call that the recorded agent passed over needs no result, as long as the history is that agent's.
+            wanted = [call for call in said.calls if not (is_taped and self._was_passed_over(call))]
+            results = [await self._result_of(call) for call in wanted]
             is_mocked = any(step.source == "mock" for step in self.caller.steps[steps:])
             if is_taped and not is_mocked:
                 self._at = before + 1
                 continue
             news = turns[self._at].news() if self._at > before else []
-            added = [said, Message("tool", tuple(results))]
+            kept = tuple(part for part in said.parts if not isinstance(part, ToolCall) or part in wanted)
+            added = [Message(said.role, kept), Message("tool", tuple(results))]
             added += (
                 [Message("user", more)] if (more := tuple(one for one in news if isinstance(one, Text | Media))) else []
             )
@@ -96,6 +99,12 @@ class Driver:
         is_the_last = not last.error and not any(self.yardstick.unshared(last.tool_calls, calls))
         is_early = any(not one.is_used and one.turn < len(self.loop.turns) - 1 for one in self._fitting(said.calls[0]))
         return is_the_last and not is_early and not self._is_open_ended()
+
+    def _was_passed_over(self, call: ToolCall) -> bool:
+        has_no_result = not any(one.result for one in self._fitting(call) if one.turn == self._at)
+        return (
+            has_no_result and self._at + 1 < len(self.loop.turns) and not self.mocks.covers(call.name, call.arguments)
+        )
 
     def _fitting(self, call: ToolCall) -> list[_Recorded]:
         named = (one for one in self._recorded if one.call.name == call.name)

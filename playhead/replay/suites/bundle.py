@@ -24,7 +24,7 @@ _NO_COMMAND = """
 # Put your agent here. {input} stands for the run's first message.
 command = ["python", "agent.py", "{input}"]
 """
-_EDITED = "# The tape has the replay's model, prompts and results, so the test passes once your agent has them too.\n"
+_EDITED = "# This is a replay's tape. If it has edited prompts or results, the test passes once your agent has them.\n"
 _FAILING = """\
 # This run has a failure, and a faithful replay of that passes. Fix the agent, and then fork:
 #   playhead replay {tape} --live-from miss --save {tape} -- CMD
