@@ -8,6 +8,7 @@ from hypothesis import settings
 from support.http import Upstream
 from support.processes import Workspace
 from support.provider import Stalling
+from support.site import site_in
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")
@@ -40,3 +41,15 @@ def stalling():
 def workspace(tmp_path):
     with Workspace(tmp_path) as workspace:
         yield workspace
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """One `serve` for a module's tests, with the scripted model behind it."""
+    with site_in(tmp_path_factory.mktemp("site")) as site:
+        yield site
+
+
+@pytest.fixture(scope="module")
+def served(site):
+    return site.serve

@@ -1,9 +1,12 @@
 import json
+import re
 
+import jsonschema_rs
 import pytest
 
 from support.http import fetch
 from support.provider import ANSWER, question
+from support.site import failed_booking, long_story
 
 CHAT = "/openai/chat/completions"
 MARKUP = '<script>alert(1)</script>"><img src=x>'
@@ -14,7 +17,8 @@ def test_recorded_text_stays_text_on_every_page(served):
     reply = served.post(CHAT, question(MARKUP, model=MARKUP), labels)
     run_page = "/runs/%3Cscript%3Ealert%281%29%3C%2Fscript%3E%22%3E%3Cimg%20src%3Dx%3E"
     assert f'href="{run_page}"' in served.get("/").text
-    for path in ("/", "/?q=%3Cscript%3E", run_page, f"/steps/{reply.step}", "/runs/%3Cscript%3E"):
+    paths = ["/", "/?q=%3Cscript%3E", run_page, f"/steps/{reply.step}", f"/steps/{reply.step}/replay", "/overview"]
+    for path in (*paths, "/overview?by=module", f"/diff?a={run_page[6:]}&b={run_page[6:]}", "/runs/%3Cscript%3E"):
         page = served.get(path)
         assert "&lt;script&gt;" in page.text
         assert "<script>" not in page.text
@@ -78,3 +82,29 @@ def test_the_api_refuses_in_json(served, path, headers, status):
 
 def test_the_store_answers_no_query_without_the_secret(served):
     assert fetch(served.dashboard_port, "POST", "/_store/query", b"SELECT 1").status == 401
+
+
+def test_a_page_of_300_turns_stays_light(site):
+    story, talk = long_story("heavy", 300, "<many words> " * 80)
+    talk.says()
+    site.tell(story)
+    page = site.get("/runs/heavy")
+    assert (len(page.body) < 400_000, page.text.count('<a id="bar-')) == (True, 601)
+    [source, *_] = re.findall(r'data-source="(.*?)"', page.text)
+    assert "place 25: " in site.get(source.replace("&amp;", "&")).text
+
+
+def test_the_api_answers_as_its_description_says(site):
+    run, spec = site.tell(failed_booking("described")), site.api("openapi.json")
+    step = run["steps"][2]
+    ids = {"runs": run["id"], "steps": step["id"], "versions": step["version"]}
+    checked = 0
+    for path, operations in spec["paths"].items():
+        content = operations.get("get", {}).get("responses", {}).get("200", {}).get("content", {})
+        if "application/json" in content and not path.startswith(("/api/policies/", "/api/comparisons/")):
+            address = path.replace("{id}", ids.get(path.removeprefix("/api/").partition("/")[0], ""))
+            answer = site.get(address + "?a=described&b=described" * (path == "/api/diff"))
+            schema = content["application/json"]["schema"] | {"components": spec["components"]}
+            assert (path, [error.message for error in jsonschema_rs.iter_errors(schema, answer.json)]) == (path, [])
+            checked += 1
+    assert checked >= 18

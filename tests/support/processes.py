@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from playhead.schemas.config import BUILT_IN_UPSTREAMS
-from support.http import JSON, PATIENCE, dead_port, fetch, wait_for
+from support.http import JSON, PATIENCE, begin, dead_port, fetch, wait_for
 
 KEY = "sk-dummy-7c1f0b9e4d2a6835"
 PLAYHEAD = [sys.executable, "-m", "playhead"]
@@ -35,6 +35,9 @@ class Serve:
 
     def post(self, path, body, headers=None):
         return fetch(self.port, "POST", path, body, JSON | (headers or {}))
+
+    def begin(self, path, body):
+        return contextlib.closing(begin(self.port, "POST", path, body, JSON))
 
     def get(self, path, headers=None):
         return fetch(self.dashboard_port, "GET", path, headers=headers)

@@ -25,6 +25,9 @@ on("submit", "[data-filters]", (form, event) => {
   location.assign(location.pathname + (query && `?${query}`));
 });
 
+// Coming back to a page must show its own filters, and not the choice that led away from it.
+addEventListener("pageshow", ({ persisted }) => persisted && document.querySelector("[data-filters]")?.reset());
+
 if (document.querySelector("#runs[data-live]")) onKey("/", () => document.querySelector("[type=search]")?.focus());
 
 on("click", "[data-row]", (row, event) => {

@@ -1,0 +1,95 @@
+"""The pages over many runs."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from support.browser import overflows, page_of
+from support.provider import question
+from support.site import failed_booking, site_in
+from support.stories import Story
+
+
+def test_the_empty_page_teaches_a_call_and_shows_it_when_it_comes(browser, tmp_path):
+    with site_in(tmp_path) as site, page_of(browser, site.serve) as page:
+        for path in ("/failures", "/overview", "/tools", "/routes", "/versions", "/comparisons", "/"):
+            page.goto(path)
+            expect(page.locator(".empty").first).to_be_visible()
+        page.get_by_role("button", name="Copy").last.click()
+        expect(page.locator("#toast")).to_have_text("Copied")
+        command = page.evaluate("navigator.clipboard.readText()")
+        assert site.workspace.spawn(["sh", "-c", command], {"OPENAI_API_KEY": "none"}).wait() == 0
+        expect(page.get_by_role("link", name="Hello")).to_be_visible()
+
+
+def test_filters_live_in_the_address_and_typing_outlasts_an_update(site, page):
+    site.tell(failed_booking("hangzhou", "帮我在杭州订酒店"))
+    page.goto("/")
+    page.keyboard.press("/")
+    page.keyboard.type("杭州")
+    site.serve.post("/openai/chat/completions", question("Just arrived"))
+    expect(page.get_by_role("link", name="Just arrived")).to_be_visible()
+    page.keyboard.press("Enter")
+    expect(page).to_have_url(re.compile(r"/\?q=%E6%9D%AD%E5%B7%9E$"))
+    expect(page.locator("a.title")).to_have_text(["帮我在杭州订酒店"])
+    page.get_by_label("Tool", exact=True).select_option("book_hotel")
+    expect(page).to_have_url(re.compile("q=.*&tool=book_hotel$"))
+    page.get_by_label("Status").select_option("clean")
+    expect(page.get_by_text("No run matches")).to_be_visible()
+    page.go_back()
+    expect(page.get_by_label("Status")).to_have_value("")
+    page.locator("#rows .why").click()
+    expect(page).to_have_url(re.compile("/runs/hangzhou$"))
+
+
+def test_a_run_that_needs_a_person_is_stopped_and_resolved_from_the_failures(site, page):
+    talk = (story := Story("stuck")).talk("Keep trying", tools=["pay"])
+    for _ in range(3):
+        talk.uses("pay", "Error: declined", city="Rome")
+    talk.says()
+    page.goto("/failures")
+    site.tell(story)
+    page.locator("#run-stuck").get_by_role("button", name="Stop the run").click()
+    expect(page.locator("#run-stuck .chip")).to_have_text("stopped")
+    assert site.serve.post("/r/stuck/openai/chat/completions", question()).status == 400
+    page.get_by_label("Note").fill("The card is fixed")
+    page.get_by_role("button", name="Resolve and let it go on").click()
+    expect(page.locator("#waiting")).to_have_count(0)
+    assert [one["note"] for one in site.api("runs/stuck")["resolutions"]] == ["The card is fixed"]
+    assert site.serve.post("/r/stuck/openai/chat/completions", question()).status == 200
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_every_page_fits_and_has_its_twin(browser, site, scheme):
+    run = site.tell(failed_booking(scheme, "W" * 400))
+    step = run["steps"][2]
+    paths = ["/", "/failures", "/overview", "/tools", "/routes", "/versions", "/comparisons", "/docs"]
+    paths += [f"/runs/{scheme}", f"/steps/{step['id']}", f"/steps/{step['id']}/replay", f"/versions/{step['version']}"]
+    with page_of(browser, site.serve, color_scheme=scheme) as page:
+        for path in [*paths, f"/diff?a={scheme}&b={scheme}"]:
+            assert (path, page.goto(path).status, overflows(page)) == (path, 200, False)
+            twin = site.get(page.get_by_role("link", name="JSON", exact=True).get_attribute("href"))
+            assert (path, twin.status, type(twin.json)) == (path, 200, dict)
+
+
+def test_the_theme_is_kept_and_times_are_the_viewer_s(browser, site):
+    story = failed_booking("zoned")
+    site.tell(story)
+    with page_of(browser, site.serve, timezone_id="Asia/Tokyo", color_scheme="light") as page:
+        page.goto("/runs/zoned")
+        expect(page.locator("#summary time")).to_have_text("24 Dec 2026, 21:00:01")
+        shade = "getComputedStyle(document.body).color"
+        light = page.evaluate(shade)
+        page.get_by_label("Switch between light and dark").click()
+        page.reload()
+        assert page.evaluate(shade) != light
+
+
+def test_a_chart_is_read_by_keyboard_and_leads_to_its_runs(site, page):
+    site.serve.post("/openai/chat/completions", question("Charted"), {"x-playhead-tags": "kind=charted"})
+    page.goto("/overview?tag=kind=charted")
+    page.get_by_role("group", name="Model calls over time").press("ArrowRight")
+    expect(page.locator("output").first).to_contain_text("gpt-4o-mini 1")
+    page.keyboard.press("Enter")
+    expect(page.locator("#rows a.title")).to_have_text(["Charted"])

@@ -1,0 +1,182 @@
+"""Replays that a page asks for, on a real `serve`."""
+
+import io
+import json
+import re
+import zipfile
+
+import pytest
+
+from support.http import JSON
+from support.processes import KEY, SDK_AGENT
+from support.provider import call, completion, failing, model
+from support.site import booker, failed_booking, site_in
+from support.stories import Story
+
+SETTINGS = """
+keyed = { url = "PROVIDER/v1", api = "openai-chat", api_key_env = "KEYED_KEY" }
+keyless = { url = "PROVIDER/v1", api = "openai-chat", api_key_env = "MISSING_KEY" }
+"""
+TOOL = {"name": "get_weather", "description": "Old words"}
+ASKS = {
+    "/openai/chat/completions": {
+        "model": "m",
+        "messages": [{"role": "system", "content": "Old rules"}, {"role": "user", "content": "Old task"}],
+        "tools": [{"type": "function", "function": TOOL}],
+    },
+    "/openai/responses": {
+        "model": "m",
+        "instructions": "Old rules",
+        "input": "Old task",
+        "tools": [{"type": "function"} | TOOL],
+    },
+    "/anthropic/v1/messages": {
+        "model": "m",
+        "system": [{"type": "text", "text": "Old rules"}],
+        "messages": [{"role": "user", "content": [{"type": "text", "text": "Old task"}]}],
+        "tools": [TOOL | {"input_schema": {"type": "object"}}],
+    },
+    "/gemini/v1beta/models/m:generateContent": {
+        "system_instruction": {"parts": [{"text": "Old rules"}]},
+        "contents": [{"role": "user", "parts": [{"text": "Old task"}]}],
+        "tools": [{"functionDeclarations": [TOOL]}],
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    with site_in(tmp_path_factory.mktemp("site"), SETTINGS, KEYED_KEY=KEY) as site:
+        yield site
+
+
+@pytest.fixture(scope="module")
+def steps(site):
+    return [step["id"] for step in site.tell(failed_booking("booking"))["steps"]]
+
+
+def states(diff):
+    return [(row["state"], row["b"] and row["b"]["source"]) for row in diff["rows"]]
+
+
+@pytest.mark.parametrize("path", ASKS)
+@pytest.mark.parametrize("target", ["recorded", "keyed/other"])
+def test_each_text_can_be_edited_in_each_api(site, path, target):
+    site.answers_with(model)
+    step = site.serve.post(path, ASKS[path]).step
+    texts = site.api(f"steps/{step}/replay")["texts"]
+    assert texts == {"system": "Old rules", "message": "Old task", "descriptions": {"get_weather": "Old words"}} | {
+        "results": []
+    }
+    site.replay(step, model=target, system="New rules", message="New task", descriptions={"get_weather": "New words"})
+    sent = site.provider.seen[1].text
+    assert ([sent.count(f"New {one}") for one in ("rules", "task", "words")], "Old" in sent) == ([1, 1, 1], False)
+
+
+def test_a_replay_with_no_change_is_the_same_and_pays_only_from_its_step(site, steps):
+    site.answers_with(booker)
+    diff = site.replay(steps[2])
+    assert (diff["outcome"], len(site.provider.seen)) == ("same", 2)
+    assert states(diff) == [("equal", source) for source in ("tape", "tape", "live", "tape", "live")]
+    assert "5 equal steps" in site.get(f"/diff?b={diff['b_id']}").text
+    assert site.api(f"runs/{diff['b_id']}")["replay_of"] == "booking"
+    assert [one["runs"] for one in site.api("failures")["failures"] if one["latest_run"] == "booking"] == [1]
+
+
+def test_an_estimate_sends_nothing_and_an_unknown_price_stays_unknown(site, steps):
+    site.answers_with(booker)
+    known, unknown = (site.ask(f"steps/{steps[2]}/replay/estimate", wish).json for wish in ({}, {"model": "keyed/x"}))
+    assert (known["calls"], known["input_tokens"], known["cost_usd"]) == (2, 200, pytest.approx(0.000042))
+    assert (unknown["cost_usd"], unknown["amount"], unknown["unpriced"]) == (None, "unknown", ["x"])
+    assert site.provider.seen == []
+
+
+def test_a_call_that_never_returned_can_be_given_a_result(site):
+    (story := Story("crashed")).talk(tools=["book_hotel"]).asks(("book_hotel", {"city": "Rome"}))
+    story.exits(1, "boom")
+    step = site.tell(story)["steps"][1]["id"]
+    assert "Write a result for it" in site.ask(f"steps/{step}/replay", {}).json["error"]["message"]
+    site.answers_with(lambda request: (200, JSON, completion(request.json["messages"][-1]["content"])))
+    diff = site.replay(step, results={step: {"text": "Room 7"}})
+    assert [source for _, source in states(diff)] == ["tape", "mock", "live"]
+    assert (diff["b"]["status"], diff["rows"][-1]["b"]["lines"][0]["text"]) == ("clean", "Room 7")
+
+
+@pytest.mark.parametrize(
+    ("answer", "reason"),
+    [(failing(401), "401"), (lambda request: (200, JSON, completion(calls=[call("refund")])), "no recorded result")],
+)
+def test_a_replay_that_cannot_finish_is_inconclusive(site, steps, answer, reason):
+    site.answers_with(answer)
+    diff = site.replay(steps[4])
+    assert (diff["outcome"], reason in diff["headline"]) == ("inconclusive", True)
+
+
+def test_the_server_s_key_is_used_and_never_shown(site, steps):
+    site.answers_with(booker)
+    form = site.api(f"steps/{steps[4]}/replay")
+    offers = {one["upstream"]: (one["is_ready"], one["advice"]) for one in form["offers"]}
+    assert (offers["keyed"], offers["keyless"]) == ((True, None), (False, "set MISSING_KEY"))
+    assert "set MISSING_KEY" in site.get(f"/steps/{steps[4]}/replay").text
+    diff = site.replay(steps[4], model="keyed/other")
+    assert site.provider.seen[0].headers["authorization"] == f"Bearer {KEY}"
+    assert (KEY in json.dumps([form, diff]), site.workspace.files_holding(KEY)) == (False, [])
+
+
+@pytest.mark.parametrize(
+    ("wish", "said"),
+    [
+        ({"command": ["touch", "ran"]}, "command"),
+        ({"mocks": [{"tool": "book_hotel", "python": "mocks.py:book"}]}, "mocks"),
+        ({"results": {"x": {"python": "mocks.py:book"}}}, "python"),
+        ({"upstream": "other=PROVIDER"}, "upstream"),
+        ({"model": "PROVIDER/v1"}, "names no model"),
+        ({"model": "keyless/m"}, "set MISSING_KEY"),
+        ({"descriptions": {"refund": "x"}}, "no tool 'refund'"),
+    ],
+)
+def test_a_page_can_name_no_command_function_or_url(site, steps, wish, said):
+    site.answers_with(booker)
+    reply = site.ask(f"steps/{steps[4]}/replay", json.dumps(wish).replace("PROVIDER", site.provider.url).encode())
+    assert (reply.status, said in reply.json["error"]["message"], site.provider.seen) == (400, True, [])
+
+
+def test_a_model_s_name_stays_inside_its_place_in_the_url(site, steps):
+    site.answers_with(model)
+    site.serve.post(path := "/gemini/v1beta/models/m:generateContent", ASKS[path])
+    site.answers_with(model)
+    site.replay(steps[4], model="gemini/../../../admin?x=#")
+    assert [".." in sent.path.split("/") or "?x" in sent.path for sent in site.provider.seen] == [False]
+
+
+def test_a_recording_s_own_url_is_never_called(site, upstream):
+    elsewhere = upstream(model)
+    for name in ("openai", "unknown"):
+        (story := Story(f"from-{name}")).http(
+            "/chat/completions", completion("Hi"), ASKS[next(iter(ASKS))], "POST", name, url=elsewhere.url
+        )
+        step = site.tell(story)["steps"][0]["id"]
+        if name == "openai":
+            site.replay(step)
+        else:
+            assert "not an upstream" in site.ask(f"steps/{step}/replay", {}).json["error"]["message"]
+    assert elsewhere.seen == []
+
+
+def test_another_site_cannot_start_a_replay(site, steps):
+    assert site.ask(f"steps/{steps[4]}/replay", {}, {"origin": "https://elsewhere.test"}).status == 403
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "api", ["openai-chat", "openai-chat stream", "openai-responses", "anthropic", "anthropic stream", "gemini"]
+)
+def test_a_saved_replay_is_a_test_that_the_real_agent_passes(site, api):
+    site.answers_with(model)
+    site.workspace.record(site.provider, *SDK_AGENT, *api.split())
+    first, result, _ = (step["id"] for step in site.api("runs/last")["steps"])
+    for step, wish, exits in ((first, {"model": "keyed/other"}, 0), (result, {"results": {result: {"text": "9C"}}}, 1)):
+        id = site.replay(step, **wish)["b_id"]
+        zipfile.ZipFile(io.BytesIO(site.get(f"/api/runs/{id}/test.zip").body)).extractall(site.workspace.folder)
+        said = site.workspace.cli("test", f"{id}.toml", exits=exits).stdout
+    assert re.search(r"result differs\s+- .*9C.*\s+\+ .*24C", said), said

@@ -1,0 +1,68 @@
+"""A `serve` for tests of the dashboard, which takes stories straight into its journal."""
+
+import contextlib
+import json
+
+from playhead.schemas.home import Home
+from support.http import JSON, Upstream, fetch, wait_for
+from support.journals import write
+from support.processes import Workspace
+from support.provider import call, completion, model
+from support.stories import Story, tool
+
+
+class Site:
+    def __init__(self, workspace, provider, serve):
+        self.workspace, self.provider, self.serve = workspace, provider, serve
+        self.api, self.get = serve.api, serve.get
+
+    def tell(self, story):
+        """Returns the story's run."""
+        write(Home(self.workspace.home), *story.exchanges, events=story.events)
+        return self.api(f"runs/{self.api(f'steps/{story.exchanges[0].id}')['run']}")
+
+    def ask(self, path, body, headers=None):
+        return fetch(self.serve.dashboard_port, "POST", f"/api/{path}", body, JSON | (headers or {}))
+
+    def replay(self, step, **wish):
+        """Returns the two side by side, once the replay has ended."""
+        started = self.ask(f"steps/{step}/replay", wish)
+        assert started.status == 202, started.text
+        return wait_for(lambda: not (diff := self.api(f"diff?b={started.json['run']}"))["is_running"] and diff)
+
+    def answers_with(self, answer):
+        self.provider.answer = answer
+        self.provider.seen.clear()
+
+
+@contextlib.contextmanager
+def site_in(folder, settings="", **env):
+    with Workspace(folder) as workspace, Upstream(model) as provider:
+        with (workspace.home / "playhead.toml").open("a") as file:
+            file.write(settings.replace("PROVIDER", provider.url))
+        urls = {"openai": f"{provider.url}/v1", "anthropic": provider.url, "gemini": provider.url}
+        yield Site(workspace, provider, workspace.serve(*(f"--upstream={k}={v}" for k, v in urls.items()), **env))
+
+
+def failed_booking(label, task="Book a room in Rome"):
+    """Steps 1 and 2 get the weather, step 3 asks for the booking, step 4 fails, and step 5 repeats its result."""
+    tools = [tool("get_weather", description="The weather."), tool("book_hotel", description="Book a room.")]
+    talk = (story := Story(label)).talk(task, "You book trips.", tools)
+    talk.uses("get_weather", "24C", city="Rome")
+    talk.uses("book_hotel", "Error: no rooms", city="Rome")
+    talk.says("Error: no rooms")
+    return story
+
+
+def booker(request):
+    """The model of `failed_booking`."""
+    messages = json.loads(request.body)["messages"]
+    names = ["get_weather", "book_hotel"][sum(message["role"] == "assistant" for message in messages) :]
+    return 200, JSON, completion(calls=[call(names[0])]) if names else completion(messages[-1]["content"])
+
+
+def long_story(label, turns, result="ok"):
+    talk = (story := Story(label)).talk("Look everywhere", "You search.", ["look"])
+    for turn in range(turns):
+        talk.uses("look", f"place {turn}: {result}", city=f"city {turn}")
+    return story, talk
