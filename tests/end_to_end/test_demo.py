@@ -1,6 +1,4 @@
-import json
 import os
-import re
 import signal
 import sys
 from collections import Counter
@@ -9,20 +7,9 @@ from subprocess import DEVNULL
 import pytest
 
 from support.http import wait_for
-from support.processes import Serve, living
+from support.processes import living
 
 pytestmark = pytest.mark.slow
-
-
-def start(workspace):
-    log = workspace.folder / "demo.log"
-    with log.open("wb") as output:
-        arguments = ["demo", "--port", 0, "--dashboard-port", 0]
-        unusable = {"OPENAI_BASE_URL": workspace.nowhere, "PLAYHEAD_STORE_URL": workspace.nowhere}
-        process = workspace.start(arguments, unusable, stdout=output, stderr=output)
-    wait_for(lambda: "Ctrl-C" in log.read_text() or process.poll() is not None)
-    assert process.poll() is None, log.read_text()
-    return Serve(process, log, 0, int(re.search(r"at http://127.0.0.1:(\d+)", log.read_text())[1]))
 
 
 def test_the_demo_fills_a_home_of_its_own_once(workspace):
@@ -31,12 +18,12 @@ def test_the_demo_fills_a_home_of_its_own_once(workspace):
     os.killpg(interrupted.pid, signal.SIGINT)
     wait_for(lambda: interrupted.poll() is not None and not living(interrupted.pid))
 
-    demo, home = start(workspace), str(workspace.home / "demo")
-    runs = demo.api("runs")["runs"]
-    assert Counter(run["status"] for run in runs) == {"clean": 13, "recovered": 7, "degraded": 7, "failed": 5}
+    demo, home = workspace.demo(), str(workspace.home / "demo")
+    runs, everything = demo.api("runs?real=true")["runs"], demo.api("runs?limit=100")["runs"]
+    assert Counter(run["status"] for run in runs) == {"clean": 14, "recovered": 6, "degraded": 9, "failed": 5}
     assert {run["cause"]["kind"] for run in runs if run["cause"]} == {
         *("tool_error", "provider_error", "unanswered_call", "loop", "repeated_side_effect"),
-        *("gate_failed", "refusal", "truncated", "failed_score", "limit"),
+        *("gate_failed", "refusal", "truncated", "failed_score", "limit", "bad_arguments"),
     }
     assert {run["tags"]["data"] for run in runs} == {"demo"}
     assert "Demo data" in demo.get("/").text
@@ -57,8 +44,8 @@ def test_the_demo_fills_a_home_of_its_own_once(workspace):
     assert "Grand Turin" in workspace.cli("run", "--", *live, PLAYHEAD_HOME=home).stdout
     assert (demo.stop(), living(demo.process.pid)) == (0, [])
 
-    again = start(workspace)
-    assert len(json.loads(again.get("/api/runs").body)["runs"]) == len(runs) + 2
+    again = workspace.demo()
+    assert len(again.api("runs?limit=100")["runs"]) == len(everything) + 2
 
 
 def test_the_demo_leaves_a_folder_that_is_not_its_own(workspace):

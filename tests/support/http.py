@@ -15,8 +15,8 @@ SSE = {"content-type": "text/event-stream"}
 PATIENCE = 60
 
 
-def wait_for(probe):
-    deadline = time.monotonic() + PATIENCE
+def wait_for(probe, patience=PATIENCE):
+    deadline = time.monotonic() + patience
     while not (result := probe()):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)

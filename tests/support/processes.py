@@ -113,6 +113,15 @@ class Workspace(contextlib.ExitStack):
         )
         return Serve(process, log, port, dashboard_port)
 
+    def demo(self):
+        log = self.folder / "demo.log"
+        with log.open("wb") as output:
+            unusable = {"OPENAI_BASE_URL": self.nowhere, "PLAYHEAD_STORE_URL": self.nowhere}
+            process = self.start(["demo", "--port", 0, "--dashboard-port", 0], unusable, stdout=output, stderr=output)
+        wait_for(lambda: "Ctrl-C" in log.read_text() or process.poll() is not None, 3 * PATIENCE)
+        assert process.poll() is None, log.read_text()
+        return Serve(process, log, 0, int(re.search(r"at http://127.0.0.1:(\d+)", log.read_text())[1]))
+
     def files_holding(self, secret):
         found = []
         for folder, _, names in os.walk(self.folder):

@@ -50,6 +50,7 @@ class SideBySide(Struct, frozen=True):
     can_stop: bool = True
     from_step: str | None = None  # of a, if b was started there
     report: Report | None = None  # if b is a replay of a, and has ended
+    open_call: str | None = None  # the step of b that a replay broke off at, for want of its result
     ending: Parting | None = None  # if their failures differ
     rows: Sequence[Pairing] = ()
 
@@ -108,7 +109,10 @@ def side_by_side(services: Services, a: str, b: str) -> SideBySide:
     if is_running:
         return view if theirs.replay_of else replace(view, headline="The second run is still going.")
     outcome, headline = _judged(view, ending)
-    return replace(view, outcome=outcome, headline=headline, ending=ending if outcome != "inconclusive" else None)
+    if outcome != "inconclusive":
+        return replace(view, outcome=outcome, headline=headline, ending=ending)
+    open_calls = (step.id for step in reversed(theirs.steps) if step.tool and step.tool.state == "unanswered")
+    return replace(view, outcome=outcome, headline=headline, open_call=next(open_calls, None) if report else None)
 
 
 def _judged(view: SideBySide, ending: Parting | None) -> tuple[Verdict, str]:
