@@ -12,9 +12,9 @@ from playhead.journal.entries import (
     with_attempt,
     with_reply,
 )
+from playhead.schemas.events import EventData
 from playhead.schemas.exchange import Exchange, now
 from playhead.schemas.pieces import Cut, cut
-from playhead.schemas.process import Exited, Started
 from playhead.schemas.recording import Recording, with_request_body
 
 
@@ -26,8 +26,8 @@ class OwnCopy:
         self._journal = journal
         self._open: dict[str, tuple[Exchange, Cut]] = {}
 
-    def note(self, data: Started | Exited) -> None:
-        self.append(Noted(data.as_event(self.recording.run, now())))
+    def note(self, data: EventData, id: str | None = None) -> None:
+        self.append(Noted(data.as_event(self.recording.run, now(), id)))
 
     def end_open_calls(self) -> None:
         """One is left if the proxy stopped while a large request was still being written down."""

@@ -89,8 +89,7 @@ def save(recording: Recording, path: Path, source: Recording | None, is_for_test
 
 def store_report(journal: Sink, report: Report, config: Config) -> None:
     event = Event(new_id(), now(), report.run, REPORT_KIND, msgspec.to_builtins(report))
-    redactor = Redactor.of(config.redact)
-    journal.append(Noted(Scrubber(redactor=redactor).event(event) if redactor else event))
+    journal.append(Noted(Scrubber(redactor=Redactor.of(config.redact)).event(event)))
 
 
 def _repeats(reports: list[Report]) -> Repeats:

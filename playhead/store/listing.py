@@ -15,7 +15,8 @@ from playhead.store.database import Database, as_hex, microseconds
 
 MOST_RUNS = 1000
 _LONGEST_ID = 1000
-_SAYS = "SELECT run FROM %s WHERE position(words, unhex({q:String})) > 0"
+_SAYS = "SELECT run FROM %s WHERE position(words, unhex({%s:String})) > 0"
+MOST_WORDS = 8
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class RunFilter:
     replay_of: str = ""
     real: bool = False  # neither replays nor trials
     batches: bool = True  # the replays of comparisons, and trials
+    words: str = ""  # each anywhere in the run
 
 
 def list_runs(database: Database, wanted: RunFilter) -> RunPage:
@@ -64,7 +66,9 @@ def finished_runs(database: Database, wanted: RunFilter, most: int | None) -> li
 def _conditions(wanted: RunFilter) -> Conditions:
     if not 1 <= wanted.limit <= MOST_RUNS:
         raise PlayheadError(f"limit must be from 1 to {MOST_RUNS}. Follow `next` for more.")
-    check_length(wanted.tags, wanted.q, wanted.cause, wanted.model, wanted.tool, wanted.module, wanted.route)
+    check_length(
+        wanted.tags, wanted.q, wanted.words, wanted.cause, wanted.model, wanted.tool, wanted.module, wanted.route
+    )
     conditions = Conditions.of(wanted.tags, wanted.since)
     conditions.until(wanted.until)
     conditions.having_steps(model=wanted.model, module=wanted.module, rule=wanted.route)
@@ -84,8 +88,11 @@ def _conditions(wanted: RunFilter) -> Conditions:
         conditions.add(f"{CAUSE_NOW} = unhex({{cause:String}})", cause=as_hex(wanted.cause))
     if wanted.attention:
         conditions.add("attention != ''")
-    if wanted.q:
-        conditions.add(f"id IN ({_SAYS % 'pieces'} UNION ALL {_SAYS % 'steps'})", q=as_hex(folded(wanted.q)))
+    if len(words := wanted.words.split()) > MOST_WORDS:
+        raise PlayheadError(f"words may have {MOST_WORDS} words. Use fewer, or q for a phrase.")
+    for place, text in enumerate(filter(None, [wanted.q, *words])):
+        says = " UNION ALL ".join(_SAYS % (table, f"q{place}") for table in ("pieces", "steps"))
+        conditions.add(f"id IN ({says})", **{f"q{place}": as_hex(folded(text))})
     if wanted.cursor:
         if not (found := re.fullmatch(r"([0-9]{1,18})-((?:[0-9a-f]{2}){1,800})", wanted.cursor)):
             raise PlayheadError("that cursor is not valid. Pass the `next` of an earlier answer unchanged.")

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 def test_a_newcomer_s_tour(browser, workspace):
     with page_of(browser, workspace.demo()) as page:
         page.goto("/")
-        page.get_by_role("link", name="Book 1 night in Athens.").click()
+        page.get_by_role("link", name="Book 4 nights in Reykjavik.").click()
         expect(page.locator("#verdict")).to_contain_text("The run failed at step")
         page.get_by_role("link", name="Replay from here").click()
         page.wait_for_url("**/replay")

@@ -43,6 +43,15 @@ def test_filters_live_in_the_address_and_typing_outlasts_an_update(site, page):
     expect(page).to_have_url(re.compile("/runs/hangzhou$"))
 
 
+def test_the_focus_stays_on_a_row_that_changes(site, page):
+    site.serve.post(path := "/r/focused/openai/chat/completions", question("In focus"))
+    page.goto("/")
+    page.get_by_role("link", name="In focus").focus()
+    site.serve.post(path, question("More"))
+    expect(page.locator("#run-focused td.number").first).to_have_text("2")
+    expect(page.get_by_role("link", name="In focus")).to_be_focused()
+
+
 def test_a_run_that_needs_a_person_is_stopped_and_resolved_from_the_failures(site, page):
     talk = (story := Story("stuck")).talk("Keep trying", tools=["pay"])
     for _ in range(3):

@@ -84,6 +84,14 @@ def test_the_store_answers_no_query_without_the_secret(served):
     assert fetch(served.dashboard_port, "POST", "/_store/query", b"SELECT 1").status == 401
 
 
+def test_a_search_falls_back_from_the_phrase_to_its_words(site):
+    site.tell(failed_booking("worded", "Reserve a suite in Trieste"))
+    assert site.api("runs?q=trieste+suite")["runs"] == []
+    page = site.get("/?q=trieste+suite").text
+    assert ('href="/runs/worded"' in page, "/api/runs?words=trieste+suite" in page) == (True, True)
+    assert "No run matches" in site.get("/?q=trieste+igloo").text
+
+
 def test_a_page_of_300_turns_stays_light(site):
     story, talk = long_story("heavy", 300, "<many words> " * 80)
     talk.says()

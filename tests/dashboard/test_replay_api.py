@@ -9,9 +9,9 @@ import pytest
 
 from support.http import JSON
 from support.processes import KEY, SDK_AGENT
-from support.provider import call, completion, failing, model
+from support.provider import call, completion, failing, model, one_by_one, says
 from support.site import booker, failed_booking, site_in
-from support.stories import Story
+from support.stories import Story, tool
 
 SETTINGS = """
 keyed = { url = "PROVIDER/v1", api = "openai-chat", api_key_env = "KEYED_KEY" }
@@ -95,11 +95,58 @@ def test_a_call_that_never_returned_can_be_given_a_result(site):
     (story := Story("crashed")).talk(tools=["book_hotel"]).asks(("book_hotel", {"city": "Rome"}))
     story.exits(1, "boom")
     step = site.tell(story)["steps"][1]["id"]
-    assert "Write a result for it" in site.ask(f"steps/{step}/replay", {}).json["error"]["message"]
+    site.answers_with(lambda request: (200, JSON, completion(calls=[call("book_hotel")])))
+    again = site.replay(step)
+    assert (again["outcome"], states(again)) == ("same", [("equal", "live"), ("equal", None)])
     site.answers_with(lambda request: (200, JSON, completion(request.json["messages"][-1]["content"])))
     diff = site.replay(step, results={step: {"text": "Room 7"}})
     assert [source for _, source in states(diff)] == ["tape", "mock", "live"]
     assert (diff["b"]["status"], diff["rows"][-1]["b"]["lines"][0]["text"]) == ("clean", "Room 7")
+
+
+@pytest.mark.parametrize("failure", ["gate", "crash", "score", "service"])
+def test_a_failure_that_no_agent_checked_again_is_not_called_gone(site, failure):
+    (story := Story(failure)).talk().says("Hi")
+    {
+        "gate": lambda: story.check("polite", False),
+        "crash": lambda: story.exits(1, "KeyError"),
+        "score": lambda: story.score(False),
+        "service": lambda: story.http("/save", {}, status=500),
+    }[failure]()
+    site.answers_with(says("Hi"))
+    diff = site.replay(site.tell(story)["steps"][0]["id"])
+    page = site.get(f"/diff?b={diff['b_id']}").text
+    assert (diff["is_unchecked"], "Gone" in page, "status clean" in page) == (True, False, False)
+
+
+def test_the_turns_of_a_chat_stay_beside_their_own(site):
+    talk = (story := Story("chat")).talk("France?")
+    for answer, more in (("Paris", "Italy?"), ("Rome", "Spain?"), ("Madrid", "")):
+        talk.says(answer)
+        talk.hears(more)
+    site.answers_with(one_by_one(*map(says, ["Berlin", "Rome", "Half an emoji \ud83d"])))
+    diff = site.replay(site.tell(story)["steps"][0]["id"])
+    rows = [(row["a"]["n"], row["b"]["n"], row["state"]) for row in diff["rows"]]
+    assert (diff["outcome"], rows) == ("different", [(1, 1, "different"), (2, 2, "equal"), (3, 3, "different")])
+
+
+def test_the_same_failed_tries_are_no_divergence(site):
+    talk = (story := Story("overloaded")).talk()
+    for _ in range(3):
+        talk.fails(503, "it is down")
+    site.answers_with(failing(503, {"retry-after": "0"}))
+    assert states(site.replay(site.tell(story)["steps"][0]["id"])) == [("equal", "live")] * 3
+
+
+def test_an_edited_prompt_holds_when_only_the_tools_change(site):
+    story = Story("more-tools")
+    (talk := story.talk(system="You book.", tools=["get_weather"])).uses("get_weather", city="Rome")
+    talk.tools = [*talk.tools, tool("book")]
+    talk.says()
+    story.talk("Another stage", "You check.").says()
+    site.answers_with(model)
+    site.replay(site.tell(story)["steps"][0]["id"], system="New")
+    assert [sent.json["messages"][0]["content"] for sent in site.provider.seen] == ["New", "New", "You check."]
 
 
 @pytest.mark.parametrize(

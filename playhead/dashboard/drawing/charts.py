@@ -134,13 +134,15 @@ def overview_charts(view: Overview) -> list[Chart]:
         return Series(name, [measure(one) if one else None for one in group.series])
 
     def by_group(measure: Measure) -> list[Series]:
-        drawn = [group for group in view.groups if group.series]
-        series = [total(group.name or "none", measure, group) for group in drawn]
+        series = each(measure)
         columns = zip(total("", measure).values, *(one.values for one in series), strict=True)
         rest = [round((whole or 0) - sum(filter(None, parts)), 9) or None for whole, *parts in columns]
-        return series + [Series("others", rest)] * (len(view.groups) > len(drawn))
+        return series + [Series("others", rest)] * (len(view.groups) > len(series))
 
-    window = view.window
+    def each(measure: Measure) -> list[Series]:
+        return [total(group.name or "none", measure, group) for group in view.groups if group.series]
+
+    window, by = view.window, view.by.removeprefix("tag:")
     tokens = by_group(lambda one: one.at_least.input_tokens + one.at_least.output_tokens or None)
     latencies = [
         total("median", lambda one: one.median_ms),
@@ -153,7 +155,10 @@ def overview_charts(view: Overview) -> list[Chart]:
         _Plot(window, "Tokens", compact, tokens).stacked(is_whole=True),
         _Plot(window, "Latency percentiles", wording.duration, latencies).lines(),
         _Plot(window, "Cost", _money, by_group(lambda one: one.at_least.cost_usd or None)).stacked(),
-    ]
+    ] + [
+        _Plot(window, f"Median latency by {by}", wording.duration, each(lambda one: one.median_ms)).lines(),
+        _Plot(window, f"Error rate by {by}", percent, each(lambda one: one.errors / one.calls)).lines(least=0.04),
+    ] * (len(view.groups) > 1)
 
 
 def spark(counts: Sequence[int], width: int, height: int) -> list[Box]:

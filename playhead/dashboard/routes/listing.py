@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from typing import Annotated, get_args
+from urllib.parse import urlencode
 
 from fastapi import Depends, Query, Request, Response
 
@@ -10,7 +11,7 @@ from playhead.dashboard.services import Services
 from playhead.dashboard.site import Site
 from playhead.schemas.runs import RunPage, Status
 from playhead.store.choices import Choices, get_choices
-from playhead.store.listing import RunFilter, list_runs
+from playhead.store.listing import MOST_WORDS, RunFilter, list_runs
 
 
 def _run_filter(
@@ -30,9 +31,10 @@ def _run_filter(
     replay_of: Annotated[str, Query(description="Only the replays of this run.")] = "",
     real: Annotated[bool, Query(description="Leave out replays and the trials of experiments.")] = False,
     batches: Annotated[bool, Query(description="If false, leave out trials and the replays of comparisons.")] = True,
+    words: Annotated[str, Query(description="Words that must each be somewhere in the run.")] = "",
 ) -> RunFilter:
     tags, more = tuple(filter(None, tag or ())), (model, tool, module, route, until, replay_of, real, batches)
-    return RunFilter(status, tags, q, since, limit, cursor, cause, attention, *more)
+    return RunFilter(status, tags, q, since, limit, cursor, cause, attention, *more, words)
 
 
 _Wanted = Annotated[RunFilter, Depends(_run_filter)]
@@ -53,16 +55,21 @@ def add_listing(site: Site, services: Services) -> None:
 
     @site.router.get("/", include_in_schema=False)
     def page(request: Request, wanted: _Wanted) -> Response:
-        database, query = recorder.current(), request.url.query
+        database, query = recorder.current(), request.query_params.multi_items()
         is_filtered = wanted != RunFilter(limit=wanted.limit, batches=wanted.batches)
         # One comparison would fill the page. A tag or an original is how its runs are asked for.
         if not (wanted.tags or wanted.replay_of or "batches" in request.query_params):
-            wanted, query = replace(wanted, batches=False), f"{query}&batches=false".lstrip("&")
+            wanted, query = replace(wanted, batches=False), [*query, ("batches", "false")]
+        view = list_runs(database, wanted)
+        if by_words := not view.runs and 1 < len(wanted.q.split()) <= MOST_WORDS:
+            view = list_runs(database, replace(wanted, q="", words=wanted.q))
+            query = [("words" if name == "q" else name, value) for name, value in query]
         return site.templates.page(
             request,
             "runs.html",
-            f"/api/runs?{query}".rstrip("?"),
-            view=list_runs(database, wanted),
+            f"/api/runs?{urlencode(query)}".rstrip("?"),
+            view=view,
+            by_words=by_words,
             wanted=wanted,
             is_filtered=is_filtered,
             choices=get_choices(database),

@@ -38,8 +38,7 @@ def add_replays(site: Site, services: Services) -> None:
         It calls a model with the server's key, and runs no tool. Follow it at /api/diff?b=RUN.
         """
         wish = read_posted(body or b"{}", Wish)
-        (fork := ForkPoint(services, id).fork(wish)).check()
-        return StartedReplay(services.replays.start(fork.replay))
+        return StartedReplay(services.replays.start(ForkPoint(services, id).fork(wish).replay))
 
     @site.page("/diff", "diff.html", "Replays")
     def diff(

@@ -12,7 +12,7 @@ from playhead.dashboard.services import Services
 from playhead.replay.from_here.fork import FROM_STEP_TAG, Cost, Fork, Wish
 from playhead.replay.from_here.offers import Offer, offers_of
 from playhead.replay.from_here.opening import Texts, opening_at
-from playhead.replay.judging.diff import Parting, diff_and_twins
+from playhead.replay.judging.diff import Parting, diff_and_twins, is_not_checked_again
 from playhead.replay.judging.side_by_side import Pairing, pairings_of
 from playhead.replay.plan import Surroundings
 from playhead.replay.recordings import check_playable, with_recorded_rules
@@ -32,7 +32,8 @@ class ReplayForm(Struct, frozen=True):
     run: RunSummary
     step: str
     n: int
-    live_from: int | None  # the first step to be asked anew; None if the model would go on past the run's end
+    live_from: int  # the first step to be asked anew
+    is_the_end: bool  # the run ends at this call; given a result, the model goes on from it instead
     recorded_model: str
     texts: Texts
     offers: list[Offer]
@@ -52,6 +53,7 @@ class SideBySide(Struct, frozen=True):
     report: Report | None = None  # if b is a replay of a, and has ended
     open_call: str | None = None  # the step of b that a replay broke off at, for want of its result
     ending: Parting | None = None  # if their failures differ
+    is_unchecked: bool = False  # b could not have had a's failure, so it does not show that to be gone
     rows: Sequence[Pairing] = ()
 
 
@@ -79,7 +81,8 @@ class ForkPoint:
             self._run.summary(),
             opening.step.id,
             opening.step.n,
-            None if opening.goes_past_the_end else turn.step.n,
+            turn.step.n,
+            opening.goes_past_the_end,
             "/".join(filter(None, destination(turn.exchange, turn.step.requested_model))),
             opening.texts(),
             self._offers,
@@ -108,6 +111,8 @@ def side_by_side(services: Services, a: str, b: str) -> SideBySide:
         view = replace(view, report=report, from_step=origin)
     if is_running:
         return view if theirs.replay_of else replace(view, headline="The second run is still going.")
+    if not theirs.cause and is_not_checked_again(ours, theirs):
+        view, ending = replace(view, is_unchecked=True), None
     outcome, headline = _judged(view, ending)
     if outcome != "inconclusive":
         return replace(view, outcome=outcome, headline=headline, ending=ending)
@@ -119,7 +124,7 @@ def _judged(view: SideBySide, ending: Parting | None) -> tuple[Verdict, str]:
     if view.report and view.report.verdict == "inconclusive":
         return "inconclusive", f"The replay could not finish: {view.report.reason.rstrip('.')}."
     if view.from_step and not view.report:
-        return "inconclusive", "The replay was stopped before its end."
+        return "inconclusive", "The replay was stopped before its end. If nobody stopped it, see the server's log."
     if first := next((row for row in view.rows if row.is_first), None):
         where = f"step {first.a.n}" if first.a else f"step {first.b and first.b.n} of the second"
         return "different", f"The first difference is at {where}."

@@ -26,6 +26,7 @@ from playhead.replay.engine.loops import Turn, loops_of
 from playhead.replay.judging.agreement import Yardstick
 from playhead.replay.judging.conversations import has_spoken
 from playhead.replay.judging.live import figures_of, with_agreement
+from playhead.replay.judging.stretches import Stretch
 from playhead.replay.live.hearing import Hearing
 from playhead.replay.live.models import Target, recorded_target, target_named, with_usual_keys
 from playhead.replay.live.rewriting import Rewriter
@@ -48,8 +49,8 @@ from playhead.wire.values import Json
 
 _USUAL_OUTPUT = 500  # tokens, where the recording does not say
 _APART = (
-    "the run has {}, and each was judged on its recorded input: "
-    "a change in one did not reach the next. Give the agent's command to see that"
+    "the run has {}, and each was judged on its recorded input: a change in one did not reach the next. "
+    "A user's next message starts another. Replay it with the agent's command to see a change carry on"
 )
 
 
@@ -150,7 +151,8 @@ class EngineReplay:
         problems, may_pass = [], False
         copy.note(Started([], scrubber.tags(self._tags), replay_of=self.recorded.id))
         try:
-            for one in drivers:
+            for place, one in enumerate(drivers):
+                copy.note(Stretch(place, [turn.step.id for turn in one.loop.turns], len(copy.recording)), new_id())
                 try:
                     await one.drive()
                 except InconclusiveError as error:

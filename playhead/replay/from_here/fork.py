@@ -11,7 +11,7 @@ from playhead.analysis.wording import counted, dollars, listed
 from playhead.replay.engine.engine import EngineReplay
 from playhead.replay.engine.loops import Turn
 from playhead.replay.from_here.offers import Offer
-from playhead.replay.from_here.opening import Opening, Texts
+from playhead.replay.from_here.opening import Opening, Texts, system_of
 from playhead.replay.live.models import target_named
 from playhead.replay.mocks.book import is_within
 from playhead.replay.mocks.file import Mock, Mocks
@@ -71,20 +71,13 @@ class Fork:
         self._opening, self._wish, self._texts = opening, wish, opening.texts()
         for problem in _problems(wish, self._texts, config):
             raise PlayheadError(problem)
-        live_from: int | Literal["miss"] = "miss" if opening.goes_past_the_end else opening.turn.step.n
+        live_from: int | Literal["miss"] = "miss" if opening.goes_past_the_end and wish.results else opening.turn.step.n
         plan = Plan(model=wish.model, live_from=live_from, mocks=Mocks(tuple(self._mocks())))
         tags = {FROM_STEP_TAG: str(opening.step.n)}
         named = target_named(wish.model, config)
         went = (destination(turn.exchange, turn.step.requested_model)[0] for turn in self._turns())
         _check_ready({named.upstream} if named else set(went), offers)
         self.replay = EngineReplay(recording, plan, surroundings, config, tags, self._edited)
-
-    def check(self) -> None:
-        if self._opening.goes_past_the_end and not self._wish.results:
-            raise PlayheadError(
-                "the run ends at this call, so the model has nothing new to answer. Write a result for it, "
-                f"or replay from step {self._opening.turn.step.n}."
-            )
 
     def cost(self) -> Cost:
         calls = list(self.replay.likely_calls(self._turns()))
@@ -116,13 +109,17 @@ class Fork:
 
     def _edited(self, turn: Turn, body: Json) -> Json:
         """A prompt is changed where it is the one that was shown, and so not in a sub-agent or after a handoff."""
-        wish, first = self._wish, self._opening.turn.step
-        if wish.system is not None and (turn.step.version, turn.step.module) == (first.version, first.module):
+        wish = self._wish
+        if wish.system is not None and self._has_the_shown_prompt(turn):
             body = edits.with_system(turn.api, body, wish.system)
         body = edits.with_descriptions(body, wish.descriptions)
         if wish.message is not None and self._texts.message and turn.step.id in self._conversation:
             body = edits.with_message(turn.api, body, self._texts.message, wish.message, self._place_of_the_message)
         return body
+
+    def _has_the_shown_prompt(self, turn: Turn) -> bool:
+        shown = system_of(self._opening.turn)
+        return system_of(turn) == shown and bool(shown or turn.step.id in self._conversation)
 
     @functools.cached_property
     def _conversation(self) -> set[str | None]:

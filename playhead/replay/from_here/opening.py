@@ -11,9 +11,11 @@ from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.messages import Text
 from playhead.schemas.recording import Recording
 from playhead.schemas.runs import Run, Step, steps_by_id
+from playhead.wire.dialect import Prompt
 from playhead.wire.prompts import PromptReader
 
 LONGEST_TEXT = 200_000
+_FLAG_ERRORS = ("anthropic", "gemini")
 
 
 class Result(Struct, frozen=True):
@@ -21,7 +23,7 @@ class Result(Struct, frozen=True):
     n: int
     call: str
     text: str | None  # None if it is too long to edit
-    is_error: bool
+    is_error: bool | None  # None if its API has no such flag
 
 
 class Texts(Struct, frozen=True):
@@ -45,8 +47,7 @@ class Opening:
         return self.turn is self.asker
 
     def texts(self) -> Texts:
-        prompt = PromptReader().read(self.turn.api, self.turn.exchange.request, self.turn.cut)
-        system = "\n\n".join(one.text for one in prompt.messages if one.role == "system")
+        prompt, system = _prompt_of(self.turn), system_of(self.turn)
         parts = (part for one in reversed(prompt.messages) if one.role == "user" for part in reversed(one.parts))
         message = next((part.text for part in parts if isinstance(part, Text) and part.text), None)
         tools = (tool for tool in prompt.tools if tool.kind != "built_in" and len(tool.description) <= LONGEST_TEXT)
@@ -63,10 +64,18 @@ class Opening:
                 step.n,
                 call_text(call.name, call.arguments),
                 _short(result.text if result else ""),
-                bool(result and result.is_error),
+                bool(result and result.is_error) if asker.api in _FLAG_ERRORS else None,
             )
             for (call, result), step in zip(told, asker.tools, strict=False)
         ]
+
+
+def system_of(turn: Turn) -> str:
+    return "\n\n".join(one.text for one in _prompt_of(turn).messages if one.role == "system")
+
+
+def _prompt_of(turn: Turn) -> Prompt:
+    return PromptReader().read(turn.api, turn.exchange.request, turn.cut)
 
 
 def _short(text: str | None) -> str | None:

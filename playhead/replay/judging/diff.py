@@ -10,9 +10,10 @@ from msgspec import Struct
 
 from playhead.analysis.wording import call_text
 from playhead.replay.judging.agreement import Yardstick, turn_text
-from playhead.replay.judging.conversations import Conversation, conversations_of, paired
+from playhead.replay.judging.conversations import Conversation, conversations_of, has_spoken, paired
 from playhead.replay.judging.deeds import Deed, deeds_of, matched
 from playhead.replay.judging.live import figures_of
+from playhead.replay.judging.stretches import pairs_by_stretch
 from playhead.replay.report import ChangedCall, Figures
 from playhead.replay.takes import Takes
 from playhead.schemas.config import Rules
@@ -23,6 +24,8 @@ from playhead.wire.prompts import PromptReader
 
 What = Literal["prompt", "tools", "input", "calls", "deed", "text", "result", "error"]
 Twins = list[tuple[Step | None, Step | None]]
+
+_OF_THE_AGENT = ("gate_failed", "crash", "limit", "history_dropped")
 
 
 class Parting(Struct, frozen=True):
@@ -101,10 +104,10 @@ def diff_and_twins(
 ) -> tuple[Diff, Twins]:
     """The twins are the steps that were held against each other."""
     ours, theirs, yardstick = _Told(*a), _Told(*b), Yardstick(a[0].steps, ignores, rules)
-    pairs = paired(conversations_of(ours.run.steps), conversations_of(theirs.run.steps))
+    pairs = pairs_by_stretch(ours.run, *b) or paired(*(conversations_of(one.run.steps) for one in (ours, theirs)))
     if theirs.run.replay_of:  # it lacks the conversations that a tool had, where the tape answered for that tool
         inside = {id for id, take in Takes(a[1], ()).by_id.items() if take.inside}
-        pairs = [(one, other) for one, other in pairs if other or one[0].id not in inside]
+        pairs = [(one, other) for one, other in pairs if other or (one and one[0].id not in inside)]
     found: dict[object, tuple[int, Parting]] = {}
     twins: Twins = []
     for one, other in (turn for pair in pairs for turn in _aligned(*pair)):
@@ -114,7 +117,8 @@ def diff_and_twins(
             is_standing = parting.what in ("prompt", "tools")  # it would be the same in every turn
             key = (parting.what, parting.a_text, parting.b_text) if is_standing else len(found)
             found.setdefault(key, (parting.a or parting.b or 0, parting))
-    changed = yardstick.measure(pairs).changed_calls
+    spoken = [(list(filter(has_spoken, one)), list(filter(has_spoken, other))) for one, other in pairs]
+    changed = yardstick.measure(spoken).changed_calls
     if not any(run.replay_of and not run.command for run, _ in (a, b)):  # with no agent, no tool is on the wire
         deeds = matched(deeds_of(a[1], ignores), deeds_of(b[1], ignores), yardstick)
         for parting in _of_deeds(deeds, {call.tool for call in changed}, ours.run, theirs.run):
@@ -190,10 +194,26 @@ def _result(step: Step) -> str:
 
 def _endings(ours: Run, theirs: Run) -> list[Parting]:
     causes = [run.cause if run.cause and run.cause.kind != "failed_score" else None for run in (ours, theirs)]
-    if len({cause and cause.signature for cause in causes}) == 1:
+    # Why a call got no answer depends on what became of the agent, which a replay may not have.
+    if (
+        len({one and (one.tool if one.tool and one.kind == "unanswered_call" else one.signature) for one in causes})
+        == 1
+    ):
         return []
     a, b = (
         run.numbers.get(cause.step or "") if cause else None for run, cause in zip((ours, theirs), causes, strict=True)
     )
     a_text, b_text = (cause.message if cause else "no failure" for cause in causes)
-    return [Parting("error", a, b, a_text, b_text)]
+    is_unknown = not causes[1] and is_not_checked_again(ours, theirs)
+    return [Parting("error", a, b, a_text, "not checked, since no agent ran" if is_unknown else b_text)]
+
+
+def is_not_checked_again(original: Run, replay: Run) -> bool:
+    """Whether the original's failure is one that the replay could not have had, whatever its model did."""
+    if not (cause := original.cause) or not replay.replay_of:
+        return False
+    if cause.kind == "failed_score":
+        return replay.passed is None
+    is_its_own_call = any(step.id == cause.step and not (step.api or step.parent) for step in original.steps)
+    has_crashed = cause.kind == "unanswered_call" and bool(original.exit_code)
+    return not replay.command and (cause.kind in _OF_THE_AGENT or has_crashed or is_its_own_call)

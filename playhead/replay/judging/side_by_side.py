@@ -53,7 +53,10 @@ def pairings_of(a: Run, b: Run, twins: Twins, diff: Diff, report: Report | None,
     rows = _rows(a, b, twins)
     # A tool call that only one side made differs along with the turn that asked for it.
     differing = {step.id for row in rows if by_place.get(_place(row)) for step in row if step}
-    states = [_state(row, differing, is_running) for row in rows]
+    held = {_place(row) for row in twins}
+    differing |= {step.id for row in rows if _place(row) not in held and _are_unlike(*row) for step in row if step}
+    retried = {step.retry_of for step in b.steps}
+    states = [_state(row, differing, retried, is_running) for row in rows]
     clip = min(_LONGEST_CLIP, max(SHORTEST_CLIP, _CHARACTERS // (4 * len(rows) + 1)))
     sources = _sources(a, b, None), _sources(b, a, report)
     first = next((place for place, state in enumerate(states) if state == "different"), None)
@@ -77,8 +80,8 @@ def _place(row: tuple[Step | None, Step | None]) -> tuple[int | None, int | None
 
 def _rows(a: Run, b: Run, twins: Twins) -> Twins:
     """In the order of the first run. A step of the second alone follows the step before it."""
-    partners = {one.id: other for one, other in twins if one and other}
-    places = {other.id: one.n for one, other in twins if one and other}
+    both = list(_with_earlier_tries(a, b, twins))
+    partners, places = {one.id: other for one, other in both}, {other.id: one.n for one, other in both}
     keyed: list[tuple[tuple[int, int], tuple[Step | None, Step | None]]] = [
         ((step.n, 0), (step, partners.get(step.id))) for step in a.steps
     ]
@@ -87,6 +90,14 @@ def _rows(a: Run, b: Run, twins: Twins) -> Twins:
         after = places.get(step.id, after)
         keyed += [((after, step.n), (None, step))] * (step.id not in places)
     return _closed_up([row for _, row in sorted(keyed, key=lambda pair: pair[0])])
+
+
+def _with_earlier_tries(a: Run, b: Run, twins: Twins) -> Iterator[tuple[Step, Step]]:
+    ours, theirs = ({step.id: step for step in run.steps} for run in (a, b))
+    for one, other in twins:
+        while one and other:
+            yield one, other
+            one, other = ours.get(one.retry_of or ""), theirs.get(other.retry_of or "")
 
 
 def _closed_up(rows: Twins) -> Twins:
@@ -102,7 +113,9 @@ def _closed_up(rows: Twins) -> Twins:
     return closed
 
 
-def _state(row: tuple[Step | None, Step | None], differing: set[str], is_running: bool) -> State:
+def _state(
+    row: tuple[Step | None, Step | None], differing: set[str], retried: set[str | None], is_running: bool
+) -> State:
     one, other = row
     if is_running and (not other or other.in_flight or (other.tool and other.tool.state == "unanswered")):
         return "waiting"
@@ -110,12 +123,16 @@ def _state(row: tuple[Step | None, Step | None], differing: set[str], is_running
         return "different"
     if one and other:
         return "equal" if _gist(one) == _gist(other) else "different"
-    step = one or other
-    return "different" if step and (step.parent in differing or (other and other.error)) else "alone"
+    step, has_failed = one or other, other and other.error and other.id not in retried
+    return "different" if step and (step.parent in differing or has_failed) else "alone"
+
+
+def _are_unlike(one: Step | None, other: Step | None) -> bool:
+    return len({(*arguments_of(step), *outcome_of(step)) for step in (one, other) if step}) > 1
 
 
 def _gist(step: Step) -> object:
-    """Enough to tell steps apart that the diff did not hold against each other."""
+    """What the diff does not look at."""
     return step.tool and (step.tool.name, step.tool.result is None), bool(step.error), step.rpc
 
 

@@ -29,6 +29,8 @@ function merged(old, fresh) {
   const isLoaded = fresh.dataset.source && old?.dataset.stamp === fresh.dataset.stamp;
   if (old && (isLoaded || served.get(old) === fresh.outerHTML || isInUse(old))) return old;
   remember(fresh);
+  const folds = fresh.querySelectorAll("details");
+  old?.querySelectorAll("details").forEach((fold, place) => fold.open && folds[place]?.setAttribute("open", ""));
   return fresh;
 }
 
@@ -44,14 +46,28 @@ function mergeChildren(parent, fresh) {
   }
 }
 
+/** Returns a function that gives the focus to whatever has taken the place of the element that has it now. */
+function noteFocus() {
+  const focused = document.activeElement;
+  const owner = focused.closest("[id]");
+  const alike = (within) => [within, ...within.querySelectorAll(focused.localName)];
+  const place = owner && alike(owner).indexOf(focused);
+  return () => {
+    const heir = owner && document.activeElement !== focused && document.getElementById(owner.id);
+    if (heir) alike(heir)[place]?.focus({ preventScroll: true });
+  };
+}
+
 async function refresh() {
   const response = await fetch(location.pathname + location.search);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  const focusAgain = noteFocus();
   for (const old of document.querySelectorAll("[data-live]")) {
     const fresh = page.getElementById(old.id);
     const standing = fresh ? merged(old, fresh) : old;
     if (standing !== old) old.replaceWith(standing);
   }
+  focusAgain();
   drawn();
 }
 

@@ -19,7 +19,7 @@ function wish() {
   const said = { model: model(), descriptions: Object.create(null), results: {} };
   for (const editor of [...form.querySelectorAll("textarea")].filter(isEdited)) {
     const { field, key } = editor.dataset;
-    if (field === "results") said.results[key] = { text: editor.value, is_error: flagOf(editor).checked };
+    if (field === "results") said.results[key] = { text: editor.value, is_error: flagOf(editor)?.checked ?? false };
     else if (field === "descriptions") said.descriptions[key] = editor.value;
     else said[field] = editor.value;
   }
@@ -49,7 +49,7 @@ function restore() {
     const edit = !key ? said[field] : Object.hasOwn(said[field], key) ? said[field][key] : undefined;
     if (edit === undefined) continue;
     editor.value = edit.text ?? edit;
-    if (field === "results") flagOf(editor).checked = edit.is_error;
+    if (flagOf(editor)) flagOf(editor).checked = edit.is_error;
     editor.closest("details")?.setAttribute("open", "");
   }
 }
