@@ -4,9 +4,10 @@ import re
 import jsonschema_rs
 import pytest
 
-from support.http import fetch
-from support.provider import ANSWER, question
+from support.http import JSON, fetch
+from support.provider import ANSWER, completion, question
 from support.site import failed_booking, long_story
+from support.stories import Story
 
 CHAT = "/openai/chat/completions"
 MARKUP = '<script>alert(1)</script>"><img src=x>'
@@ -116,3 +117,22 @@ def test_the_api_answers_as_its_description_says(site):
             assert (path, [error.message for error in jsonschema_rs.iter_errors(schema, answer.json)]) == (path, [])
             checked += 1
     assert checked >= 18
+
+
+def test_the_preview_of_thinking_has_no_markdown_marks(site):
+    story, reply = Story("thought"), completion("Go left.")
+    reply["choices"][0]["message"]["reasoning_content"] = "**Finding the way** Left is shorter."
+    story.talk("Which way?").send(reply)
+    site.tell(story)
+    assert "<summary>Finding the way Left is shorter.</summary>" in site.get("/runs/thought").text
+
+
+def test_a_comparison_folds_what_was_changed_to_fit_the_candidate(site, monkeypatch):
+    site.tell(failed_booking("translated"))
+    compare = ["compare", "translated", "--model=anthropic/claude", f"--upstream=anthropic={site.provider.url}"]
+    monkeypatch.setattr(site.provider, "answer", lambda _: (400, JSON, {"error": {"message": "no"}}))
+    site.workspace.cli(*compare, exits=3)
+    page = site.get(f"/comparisons/{site.api('comparisons')['comparisons'][0]['id']}").text
+    [(summary, folded)] = re.findall(r"<details><summary>(To fit .*?)</summary>(.*?)</details>", page, re.DOTALL)
+    assert summary.endswith(f"to the requests: {folded.count('<li>')} adapted")
+    assert "Adapted: openai-chat is translated to anthropic." in folded
