@@ -31,16 +31,23 @@ def test_filters_live_in_the_address_and_typing_outlasts_an_update(site, page):
     site.serve.post("/openai/chat/completions", question("Just arrived"))
     expect(page.get_by_role("link", name="Just arrived")).to_be_visible()
     page.keyboard.press("Enter")
-    expect(page).to_have_url(re.compile(r"/\?q=%E6%9D%AD%E5%B7%9E$"))
+    page.wait_for_url(re.compile(r"/\?q=%E6%9D%AD%E5%B7%9E$"))
     expect(page.locator("a.title")).to_have_text(["帮我在杭州订酒店"])
     page.get_by_label("Tool", exact=True).select_option("book_hotel")
-    expect(page).to_have_url(re.compile("q=.*&tool=book_hotel$"))
+    page.wait_for_url(re.compile("q=.*&tool=book_hotel$"))
     page.get_by_label("Status").select_option("clean")
+    page.wait_for_url(re.compile("status=clean"))
     expect(page.get_by_text("No run matches")).to_be_visible()
     page.go_back()
     expect(page.get_by_label("Status")).to_have_value("")
     page.locator("#rows .why").click()
     expect(page).to_have_url(re.compile("/runs/hangzhou$"))
+
+
+def test_a_page_is_not_drawn_before_its_controls_work(page):
+    page.goto("/")
+    scripts = "performance.getEntriesByType('resource').filter(one => one.name.endsWith('/main.js'))"
+    assert page.evaluate(f"{scripts}.map(one => one.renderBlockingStatus)") == ["blocking"]
 
 
 def test_the_focus_stays_on_a_row_that_changes(site, page):

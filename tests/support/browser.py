@@ -29,7 +29,10 @@ def chromium():
 
 @contextlib.contextmanager
 def page_of(browser, serve, **options):
-    """A test that provokes an error takes it out of `page.problems`."""
+    """A test that provokes an error takes it out of `page.problems`.
+
+    After a navigation, use `wait_for_url` before typing or choosing: `expect` can pass before the scripts have run.
+    """
     base = f"http://127.0.0.1:{serve.dashboard_port}"
     options = {"viewport": {"width": 1024, "height": 768}, "locale": "en-GB"} | options
     permissions = ["clipboard-read", "clipboard-write"]
