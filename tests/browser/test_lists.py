@@ -11,6 +11,7 @@ from support.site import failed_booking, site_in
 from support.stories import Story
 
 
+@pytest.mark.slow
 def test_the_empty_page_teaches_a_call_and_shows_it_when_it_comes(browser, tmp_path):
     with site_in(tmp_path) as site, page_of(browser, site.serve) as page:
         for path in ("/failures", "/overview", "/tools", "/routes", "/versions", "/comparisons", "/"):
@@ -76,6 +77,7 @@ def test_a_run_that_needs_a_person_is_stopped_and_resolved_from_the_failures(sit
     assert site.serve.post("/r/stuck/openai/chat/completions", question()).status == 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_every_page_fits_and_has_its_twin(browser, site, scheme):
     run = site.tell(failed_booking(scheme, "W" * 400))

@@ -2,6 +2,7 @@ import base64
 import re
 import subprocess
 
+import pytest
 from playwright.sync_api import expect
 
 from playhead.demo.picture import beach_url
@@ -24,6 +25,7 @@ def test_a_run_opens_at_its_cause_and_j_and_k_move(site, page):
     expect(page).to_have_url(re.compile("#step-3$"))
 
 
+@pytest.mark.slow
 def test_a_long_run_loads_only_the_steps_that_are_looked_at(site, page):
     story, talk = long_story("long", 150)
     talk.says("Found it")

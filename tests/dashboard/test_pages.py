@@ -93,6 +93,7 @@ def test_a_search_falls_back_from_the_phrase_to_its_words(site):
     assert "No run matches" in site.get("/?q=trieste+igloo").text
 
 
+@pytest.mark.slow
 def test_a_page_of_300_turns_stays_light(site):
     story, talk = long_story("heavy", 300, "<many words> " * 80)
     talk.says()

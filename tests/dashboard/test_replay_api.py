@@ -59,6 +59,7 @@ def states(diff):
     return [(row["state"], row["b"] and row["b"]["source"]) for row in diff["rows"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ASKS)
 @pytest.mark.parametrize("target", ["recorded", "keyed/other"])
 def test_each_text_can_be_edited_in_each_api(site, path, target):

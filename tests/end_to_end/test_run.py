@@ -32,11 +32,13 @@ def test_a_run_is_told_stored_priced_and_shown(workspace, upstream):
     assert workspace.cli("runs").stdout.splitlines()[1].split()[-2:] == ["$0.0040", "One"]
 
 
+@pytest.mark.slow
 def test_json_holds_no_control_that_a_terminal_would_obey(workspace, upstream):
     workspace.record(upstream(says("\x9b2J\u202e好")), *SMALL_AGENT, "One")
     assert '"text":"\\u009b2J\\u202e好"' in workspace.cli("show", "last", "--json").stdout
 
 
+@pytest.mark.slow
 def test_export_and_import_keep_ids_and_bytes(workspace, upstream):
     workspace.record(upstream(says("Hi")), *SMALL_AGENT, "One", "Two")
     run, tape = workspace.show(), (workspace.folder / "trip.jsonl").read_bytes()
@@ -50,6 +52,7 @@ def test_export_and_import_keep_ids_and_bytes(workspace, upstream):
     assert (workspace.folder / "again.jsonl").read_bytes() == tape
 
 
+@pytest.mark.slow
 def test_several_runs_and_readers_at_once(workspace, upstream):
     provider = upstream(says("Hi"))
 
@@ -79,6 +82,7 @@ def test_a_base_url_in_dotenv_is_where_the_key_goes(workspace, upstream):
     assert "1 model call" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_call_that_also_passes_serve_is_recorded_once(workspace, upstream):
     provider = upstream(says("Hi"))
     serve = workspace.serve("--upstream", f"openai={provider.url}")

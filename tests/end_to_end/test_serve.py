@@ -28,6 +28,7 @@ def held_stream(release):
     return answer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
 def test_a_stop_lets_streams_finish_drains_the_journal_and_ends_every_process(workspace, upstream, how):
     release = threading.Event()
@@ -44,6 +45,7 @@ def test_a_stop_lets_streams_finish_drains_the_journal_and_ends_every_process(wo
     assert workspace.show()["steps"][0]["text"] == "word"
 
 
+@pytest.mark.slow
 def test_a_killed_proxy_leaves_no_orphan_and_an_interrupted_step(workspace, upstream):
     release = threading.Event()
     serve = workspace.serve("--upstream", f"up={upstream(held_stream(release)).url}")
@@ -55,6 +57,7 @@ def test_a_killed_proxy_leaves_no_orphan_and_an_interrupted_step(workspace, upst
     assert workspace.show()["steps"][0]["error"]["kind"] == "interrupted"
 
 
+@pytest.mark.slow
 def test_a_killed_recorder_is_started_again_and_loses_nothing(workspace, upstream):
     serve = workspace.serve("--upstream", f"up={upstream(says('Hi')).url}")
     serve.api("runs")
@@ -94,6 +97,7 @@ def test_commands_work_through_a_running_serve_and_no_key_is_written(workspace, 
     assert [path.name for path in workspace.home.iterdir() if path.is_dir() and path.stat().st_mode & 0o077] == []
 
 
+@pytest.mark.slow
 def test_a_store_that_is_down_touches_no_traffic_and_catches_up(workspace, upstream):
     with ClickHouseServer(workspace.folder / "server") as store:
         store.up = False

@@ -23,6 +23,7 @@ def recorded(bench, api, stream):
     return run.recording, provider
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("source", AGENTS)
 def test_each_sdk_is_answered_by_each_api_with_its_agent_and_without(bench, source, stream):
