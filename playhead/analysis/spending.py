@@ -15,7 +15,7 @@ from playhead.wire.needs import asked_model, read_needs, tokens_in
 from playhead.wire.prompts import PromptReader
 
 
-def spent_by(exchange: Exchange, reader: PromptReader) -> tuple[int, float]:
+def spent_by(exchange: Exchange, reader: PromptReader, is_priced: bool) -> tuple[int, float | None]:
     """Tokens and dollars. Counts that the provider left out are estimated, or a limit would never be reached."""
     api, request = api_of(exchange.request), exchange.request
     if not (api and exchange.response and exchange.response.status < 300):
@@ -26,9 +26,8 @@ def spent_by(exchange: Exchange, reader: PromptReader) -> tuple[int, float]:
         usage = replace(usage, input_tokens=read_needs(reader, api, request).input_tokens)
     if api != "openai-embeddings" and (usage.output_tokens is None or not reply.complete):
         usage = replace(usage, output_tokens=max(usage.output_tokens or 0, tokens_in(reply.message)))
-    is_priced = exchange.limits and exchange.limits.run_cost_usd
     cost = cost_of(exchange, api, asked_model(request), replace(reply, usage=usage), {}) if is_priced else None
-    return (usage.input_tokens or 0) + (usage.output_tokens or 0), cost or 0.0
+    return (usage.input_tokens or 0) + (usage.output_tokens or 0), cost
 
 
 def limit_notes(exchange: Exchange, step: Step, reply: Reply) -> Iterator[Note]:

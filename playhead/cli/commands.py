@@ -10,6 +10,7 @@ from playhead.cli import (
     compare,
     demo,
     diff,
+    experiment,
     export,
     import_,
     mcp,
@@ -64,6 +65,7 @@ def build_app() -> typer.Typer:
     app.command("diff")(diff.diff)
     app.command("compare")(compare.compare)
     app.command("test")(suite.run_suite)
+    app.command("experiment")(experiment.experiment)
     app.command("mcp")(mcp.mcp)
     app.command("runs")(runs.runs)
     app.command("show")(show.show)

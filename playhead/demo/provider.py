@@ -74,7 +74,7 @@ def _answer(request: Json, size: int, is_first_try: bool) -> tuple[int, Json]:
     made = (
         len(f"{line.text or line.refusal or ''}{line.calls or ''}".encode("utf-8", "replace")) // _BYTES_PER_TOKEN + 1
     )
-    time.sleep((0.15 if request["model"] == SMALL else 0.45) + made * 0.003)
+    time.sleep(((0.15 if request["model"] == SMALL else 0.45) + made * 0.003) * line.pace)
     return 200, {
         "id": f"chatcmpl-{secrets.token_hex(8)}",
         "object": "chat.completion",

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from playhead.demo.ablation import model as price_desk
 from playhead.demo.chat import SMALL, Json
 
 _ONLY_A_SCRIPT = "This is the scripted provider of `playhead demo`. For a real model, run `playhead serve`."
@@ -19,6 +20,7 @@ class Line:
     calls: list[tuple[str, Json]] = field(default_factory=list)
     refusal: str | None = None
     thought: str | None = None
+    pace: float = 1.0  # how long it takes, against the usual
 
 
 class Scene:
@@ -31,6 +33,7 @@ class Scene:
         self.task, self.heard, self.results = said["user"][0], said["user"][-1], said["tool"]
         self.cities: list[str] = re.findall(_CITY, self.task) or ["Rome"]
         self.is_small = request["model"] == SMALL
+        self.seed = request.get("seed")
         self.tools = json.dumps(request.get("tools"))
 
 
@@ -52,6 +55,9 @@ def _hotels_in(result: str) -> list[Json]:
 
 
 def line_for(scene: Scene) -> Line:
+    for words, speak in price_desk.PARTS.items():
+        if scene.system.startswith(words):
+            return Line(speak(scene.task, scene.seed), pace=0.1)
     part = next((part for words, part in _PARTS.items() if words in scene.system), None)
     return part(scene) if part else Line(_ONLY_A_SCRIPT)
 

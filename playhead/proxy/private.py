@@ -19,8 +19,10 @@ from playhead.proxy.command import signals_held
 from playhead.proxy.own_copy import OwnCopy
 from playhead.proxy.relay import Relay
 from playhead.proxy.server import Server, listen, url_of
+from playhead.proxy.settings import Settings
 from playhead.proxy.source import Source
 from playhead.proxy.steering import Steering
+from playhead.proxy.switchboard import Switchboard
 from playhead.proxy.variables import pointed_at
 from playhead.schemas.config import Config
 from playhead.schemas.exchange import new_id
@@ -48,12 +50,20 @@ class PrivateProxy:
     """
 
     def __init__(
-        self, config: Config, source: Source, journal: Sink | None, scrubber: Scrubber, steering: Steering | None
+        self,
+        config: Config,
+        source: Source,
+        journal: Sink | None,
+        scrubber: Scrubber,
+        steering: Steering | None,
+        settings: Settings | None = None,
     ) -> None:
+        """`settings` are for many proxies that share a Steering, which then adopts nothing."""
         self._source = source
         self._scrubber = scrubber
         self._copy = OwnCopy(Recording(new_id()), journal)
-        self._relay = Relay(config, source, self._copy, self._copy.recording.run, scrubber, steering=steering)
+        self.run = self._copy.recording.run
+        self._relay = Relay(config, source, self._copy, self.run, scrubber, steering=steering, settings=settings)
 
     @contextlib.contextmanager
     def serving(
@@ -64,16 +74,14 @@ class PrivateProxy:
         listener: socket.socket | None = None,
     ) -> Iterator[dict[str, str]]:
         """Yields the environment with each variable in `paths` pointed at its path on the proxy."""
-        source, scrubber, server = self._source, self._scrubber, Server(self._relay, grace=1, drain=self._relay.drain)
+        source, server = self._source, Server(self._relay, grace=1, drain=self._relay.drain)
         listener = listener or listen("127.0.0.1", 0)
         with listener, announced(Host(url := url_of(listener), source.is_replay)) as is_announced:
             if not is_announced:
                 log.warning("neither /tmp nor ~/.cache is writable, so `playhead mcp` finds this only by PLAYHEAD_URL")
             thread = threading.Thread(target=server.run_on, args=(listener, source.close), daemon=True)
             with signals_held():
-                self._copy.note(
-                    replace(started, command=scrubber.command(started.command), tags=scrubber.tags(started.tags))
-                )
+                self._note_the_start(started)
                 thread.start()
             try:
                 yield pointed_at(url, paths, environment, source.is_replay)
@@ -81,6 +89,21 @@ class PrivateProxy:
                 server.should_exit = True
                 thread.join()
         self._copy.end_open_calls()
+
+    @contextlib.contextmanager
+    def serving_on(
+        self, board: Switchboard, started: Started, paths: Mapping[str, str], environment: Mapping[str, str]
+    ) -> Iterator[dict[str, str]]:
+        """As `serving`, beside other proxies of this process. Its source stays open."""
+        is_replay = self._source.is_replay
+        self._note_the_start(started)
+        with board.line(self._relay) as url, announced(Host(url, is_replay), self.run):
+            yield pointed_at(url, paths, environment, is_replay)
+        self._copy.end_open_calls()
+
+    def _note_the_start(self, started: Started) -> None:
+        scrubber = self._scrubber
+        self._copy.note(replace(started, command=scrubber.command(started.command), tags=scrubber.tags(started.tags)))
 
     def outcome(self, code: int, stderr: bytes) -> Outcome:
         """Notes the command's end."""

@@ -55,6 +55,7 @@ class Relay:
         scrubber: Scrubber | None = None,
         announced: Neighbour | None = None,
         steering: Steering | None = None,
+        settings: Settings | None = None,
     ) -> None:
         self._steering = steering
         self._sink = sink
@@ -65,11 +66,11 @@ class Relay:
         self._posted = PostedEvents(sink, self._scrubbers, steering)
         self.reported = ReportedCalls(config, source, sink, self._scrubbers)
         self.refused = 0
-        self.configure(config)
+        self.configure(config, settings)
 
-    def configure(self, config: Config) -> None:
+    def configure(self, config: Config, adopted: Settings | None = None) -> None:
         """From any thread. A call keeps the settings that it began with. Raises PlayheadError for unusable ones."""
-        self._settings = self._steering.adopt(config) if self._steering else Settings.plain(config)
+        self._settings = adopted or (self._steering.adopt(config) if self._steering else Settings.plain(config))
         self.reported.config = config
         self._scrubbers.redactor = Redactor.of(config.redact)
 

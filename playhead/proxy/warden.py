@@ -76,7 +76,8 @@ class Warden:
 
         def charge(exchange: Exchange) -> None:
             nonlocal charged
-            before, charged = charged, spent_by(exchange, self._reader)
+            tokens, cost = spent_by(exchange, self._reader, bool(exchange.limits and exchange.limits.run_cost_usd))
+            before, charged = charged, (tokens, cost or 0.0)
             tab.tokens += charged[0] - before[0]
             tab.cost += charged[1] - before[1]
 

@@ -23,11 +23,18 @@ from playhead.schemas.process import Started
 class Wiring:
     """With no takes, the command is being recorded for the first time."""
 
-    def __init__(self, plan: Plan, surroundings: Surroundings, takes: Sequence[Take], recorded: Started | None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        surroundings: Surroundings,
+        takes: Sequence[Take],
+        recorded: Started | None,
+        folder: Path = Path(),
+    ) -> None:
         self._plan = plan
         self._surroundings = surroundings
         self._takes = takes
-        self.dotenv = find_dotenv(plan.command, Path())
+        self.dotenv = find_dotenv(plan.command, folder)
         self.environment: Mapping[str, str] = {**self.dotenv.values, **surroundings.environment}
         services, fresh = services_of(takes), () if takes else plan.via
         self._followed = urls_in_dotenv(self.dotenv.values, surroundings.environment, fresh, surroundings.upstreams)

@@ -25,7 +25,7 @@ def read_lines(path: Path) -> Iterator[str]:
     """The lines of a UTF-8 or UTF-16 file, with or without a byte order mark, whatever ends them."""
     try:
         with path.open("rb") as raw:
-            encoding = _encoding(raw.peek(4)[:4])
+            encoding = unicode_encoding(raw.peek(4)[:4])
             with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as file:
                 for number, line in enumerate(file, 1):
                     if not line.isascii():
@@ -46,7 +46,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise PlayheadError(f"{path} is not valid TOML: {error}. Correct that line.{pasted}") from None
 
 
-def _encoding(start: bytes) -> str:
+def unicode_encoding(start: bytes) -> str:
     unmarked = "utf-16-le" if start[1:2] == b"\0" else "utf-16-be" if start[:1] == b"\0" else "utf-8-sig"
     return next((encoding for mark, encoding in _MARKS if start.startswith(mark)), unmarked)
 

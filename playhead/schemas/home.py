@@ -47,6 +47,10 @@ class Home:
         return self.path / "comparisons"
 
     @property
+    def experiments(self) -> Path:
+        return self.path / "experiments"
+
+    @property
     def orders(self) -> Path:
         """What people have stopped and resolved, for every proxy to read."""
         return self.path / "orders.jsonl"

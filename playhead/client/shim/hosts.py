@@ -39,10 +39,12 @@ def _is_private(folder: Path) -> bool:
 
 
 @contextlib.contextmanager
-def announced(host: Host) -> Iterator[bool]:
-    """Yields whether a note could be left."""
+def announced(host: Host, line: str = "") -> Iterator[bool]:
+    """Yields whether a note could be left. With a `line`, the host is one of several in its process, and is found by
+    the PLAYHEAD_URL that its command was started with.
+    """
     for folder in _folders():
-        note = folder / str(os.getpid())
+        note = folder / f"{os.getpid()}{line and '-'}{line}"
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not _is_private(folder):

@@ -1,0 +1,137 @@
+"""`playhead experiment`."""
+
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from playhead.cli import plans
+from playhead.cli.options import ConfigFile, Upstreams
+from playhead.cli.terminal import out, out_json, say
+from playhead.schemas.errors import PlayheadError
+
+if TYPE_CHECKING:
+    from playhead.replay.experiments.experiment import Experiment
+    from playhead.replay.experiments.progress import Done
+    from playhead.replay.experiments.runner import Runner
+    from playhead.schemas.runs import RunSummary
+
+_GRACE_SECONDS = 5
+_RECENT_RUNS = 200
+
+
+def experiment(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A TOML file with a command, tasks and variants.")],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what it would cost and could show.")] = False,
+    budget: Annotated[float | None, typer.Option(metavar="USD", help="Spend at most this much.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only N of the tasks, for now.")] = None,
+    jobs: Annotated[
+        int | None, typer.Option("--jobs", "-j", min=1, max=256, metavar="N", help="Trials at a time.")
+    ] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Start over, and do not resume.")] = False,
+    allow_tool: Annotated[plans.Many, typer.Option(metavar="NAME", help="Let this tool with side effects run.")] = None,
+    report: plans.ReportFile = None,
+    markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report there, as Markdown.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    config_file: ConfigFile = None,
+    upstream: Upstreams = None,
+) -> None:
+    """Run every task on every variant of an agent, and say which parts earn their cost.
+
+    Exits with 0 once every trial has run and been judged, and otherwise with 3.
+    """
+    from playhead.cli import experiment_text
+    from playhead.cli.progress import progress_bar
+    from playhead.replay.experiments.estimate import forecast_of
+    from playhead.replay.experiments.experiment import Experiment
+    from playhead.replay.experiments.markdown import markdown_of
+    from playhead.replay.experiments.progress import Progress, held
+    from playhead.replay.experiments.runner import Runner, Terms
+    from playhead.schemas.files import replacing
+    from playhead.store.owner import dashboard_of
+
+    if budget is not None and not 0 < budget < 1e9:
+        raise PlayheadError("--budget takes US dollars, above 0, such as --budget 2.50.")
+    nearby = (path for path in (Path("playhead.toml"), file.parent / "playhead.toml") if path.exists())
+    it = Experiment(file, plans.surroundings_of(config_file or next(nearby, None), upstream))
+    plans.check_outputs({"--report": report, "--markdown": markdown}, [file, it.folder / it.file.tasks])
+    terms = Terms(
+        jobs=1 if it.file.reset else jobs or it.file.jobs,
+        budget=budget or it.file.budget_usd,
+        limit=limit,
+        dashboard=(it.dashboard_url or dashboard_of(it.surroundings.home)).rstrip("/"),
+    )
+    refusal = it.unallowed_tools(allow_tool or ())
+    for warning in filter(None, (it.task_set.guess, dry_run and refusal)):
+        say(f"playhead: warning: {warning}")
+    if dry_run:
+        forecast = forecast_of(it, Progress(it, fresh), terms, _recent_runs(it))
+        out_json(forecast) if as_json else out(experiment_text.forecast_text(it, forecast, terms))
+        return plans.write_report(report, forecast)
+    if refusal:
+        raise PlayheadError(f"the experiment was not started: {refusal}")
+    with held(it):
+        runner = Runner(it, progress := Progress(it, fresh), terms)
+        say(experiment_text.opening_text(it, progress, terms))
+        caught = _stop_on_signals(runner)
+        with progress_bar("trials", runner.to_do) as advance:
+            found = runner.run(_teller(it, advance))
+    if found.trials or not runner.problem:
+        plans.write_report(report, found)
+        if markdown:
+            with replacing(markdown) as written:
+                written.write(markdown_of(found).encode("utf-8", "replace"))
+        out_json(found) if as_json else out(experiment_text.report_text(found))
+    if runner.problem:
+        raise PlayheadError(runner.problem)
+    raise typer.Exit(128 + caught[0] if caught and not found.complete else found.exit_status)
+
+
+def _stop_on_signals(runner: "Runner") -> list[int]:
+    """Returns a list that gets each signal. The trials under way are paid for, so a person can wait for them."""
+    caught: list[int] = []
+
+    def stop(number: int, _: object) -> None:
+        is_watched = number == signal.SIGINT and sys.stderr.isatty()
+        runner.stop(0 if caught else float("inf") if is_watched else _GRACE_SECONDS)
+        caught.append(number)
+        if len(caught) == 1:
+            say("playhead: letting the trials under way finish. Ctrl-C ends them now.")
+
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        if (number := getattr(signal, name, None)) and signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, stop)
+    return caught
+
+
+def _teller(it: "Experiment", advance: Callable[[], None]) -> Callable[["Done"], None]:
+    """The first mishap of each kind is told at once, since a missing key should not cost an hour."""
+    told: set[tuple[str, str]] = set()
+
+    def tell(done: "Done") -> None:
+        trial = done.trial
+        is_unjudged = it.measure and trial.passed is None
+        what = "got no verdict" if is_unjudged else "" if trial.ending == "finished" else trial.ending.replace("_", " ")
+        if what and (trial.variant, what) not in told:
+            told.add((trial.variant, what))
+            say(f"playhead: {trial.variant} {what} on task {trial.task}: {trial.note} (playhead show {trial.run[:8]})")
+        advance()
+
+    return tell
+
+
+def _recent_runs(it: "Experiment") -> "list[RunSummary]":
+    from playhead.cli.stored import open_store
+    from playhead.store.listing import RunFilter, list_runs
+
+    if not (it.surroundings.home.journal.exists() or it.config.store.url):
+        return []
+    try:
+        with open_store() as database:
+            return list_runs(database, RunFilter(limit=_RECENT_RUNS, real=True)).runs
+    except PlayheadError as error:
+        say(f"playhead: warning: recorded runs are left out of the estimate: {error}")
+        return []

@@ -1,0 +1,1 @@
+"""An agent with parts to switch off, its tasks, and the model that is scripted for it."""

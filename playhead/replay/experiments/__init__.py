@@ -1,0 +1,1 @@
+"""Experiments: every variant of an agent runs every task, and each is compared with the first."""

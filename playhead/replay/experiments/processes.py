@@ -1,0 +1,135 @@
+"""Runs an agent, a check or a reset: with no shell and no terminal, and so that it can be ended whole."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from playhead.analysis.reading.tool_errors import last_words
+
+_KEPT_STDOUT, _KEPT_STDERR = 2**24, 2**16
+_GRACE_SECONDS = 2.0
+
+
+class Ended(NamedTuple):
+    code: int  # as a shell reports it
+    stdout: bytes
+    stderr: bytes
+    seconds: float
+    is_overdue: bool = False
+
+    @property
+    def last_words(self) -> str:
+        return last_words(self.stderr.decode("utf-8", "replace"))
+
+
+class StoppedError(Exception):
+    """The experiment was stopped, so what this process did says nothing."""
+
+    def __init__(self, ended: Ended | None = None) -> None:
+        self.ended = ended
+
+
+class Processes:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._mutex = threading.Lock()
+        self._living: set[subprocess.Popen[bytes]] = set()
+        self._is_stopped = False
+
+    def run(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        seconds: float,
+        stdin: bytes = b"",
+        may_leave_some: bool = False,
+    ) -> Ended:
+        """Unless it `may_leave_some`, what it has started ends with it. Raises OSError if it cannot start."""
+        with tempfile.TemporaryFile() as given:
+            given.write(stdin)
+            given.seek(0)
+            began, process = self._start(command, environment, given)
+        stdout, stderr = _Tail(process.stdout, _KEPT_STDOUT), _Tail(process.stderr, _KEPT_STDERR)
+        alarm = threading.Timer(seconds, _end, [process])
+        alarm.start()
+        code, took = process.wait(), time.perf_counter() - began
+        alarm.cancel()
+        if not may_leave_some or took >= seconds:
+            _kill(process)
+        with self._mutex:
+            self._living.remove(process)
+        patience = 0.1 if may_leave_some else _GRACE_SECONDS
+        ended = Ended(
+            code if code >= 0 else 128 - code, stdout.end(patience), stderr.end(patience), took, took >= seconds
+        )
+        if self._is_stopped:
+            raise StoppedError(ended)
+        return ended
+
+    def _start(
+        self, command: Sequence[str], environment: Mapping[str, str], stdin: IO[bytes]
+    ) -> tuple[float, "subprocess.Popen[bytes]"]:
+        with self._mutex:
+            if self._is_stopped:
+                raise StoppedError
+            began, pipe = time.perf_counter(), subprocess.PIPE
+            process = subprocess.Popen(
+                command,
+                cwd=self._folder,
+                env=environment,
+                stdin=stdin,
+                stdout=pipe,
+                stderr=pipe,
+                start_new_session=True,
+            )
+            self._living.add(process)
+        return began, process
+
+    def stop(self) -> None:
+        with self._mutex:
+            self._is_stopped = True
+            for process in self._living:
+                threading.Thread(target=_end, args=(process,), daemon=True).start()
+
+
+class _Tail:
+    """The end of what comes through a pipe."""
+
+    def __init__(self, pipe: IO[bytes] | None, most: int) -> None:
+        self._kept = bytearray()
+        self._thread = threading.Thread(target=self._read, args=(pipe, most), daemon=True)
+        self._thread.start()
+
+    def _read(self, pipe: IO[bytes], most: int) -> None:
+        with pipe:
+            while data := os.read(pipe.fileno(), 2**16):
+                self._kept += data
+                del self._kept[:-most]
+
+    def end(self, seconds: float) -> bytes:
+        """A daemon that the command has started may hold the pipe for good."""
+        self._thread.join(seconds)
+        return bytes(self._kept)
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            os.killpg(process.pid, signal.SIGTERM)
+    try:
+        process.wait(_GRACE_SECONDS)
+    except subprocess.TimeoutExpired:
+        _kill(process)
+
+
+def _kill(process: "subprocess.Popen[bytes]") -> None:
+    with contextlib.suppress(OSError):
+        process.kill() if sys.platform == "win32" else os.killpg(process.pid, signal.SIGKILL)

@@ -1,0 +1,103 @@
+"""Counts what each call costs as it ends, and holds an experiment to its budget."""
+
+import functools
+import threading
+
+from msgspec.structs import replace
+
+from playhead.analysis.spending import spent_by
+from playhead.journal.entries import Attempted, Entry, Opened, Replied, Settled, Sink, with_attempt, with_reply
+from playhead.proxy.source import Answer, Call, Cue, Source, refused
+from playhead.replay.experiments.progress import Progress
+from playhead.schemas.errors import PlayheadError
+from playhead.schemas.exchange import Exchange, Fault
+from playhead.wire.apis import api_of
+from playhead.wire.needs import asked_model
+from playhead.wire.prompts import PromptReader
+
+_SPENT = Fault("limit", "the experiment's budget is spent, so this trial does not count.")
+
+
+class Purse:
+    """With no ceiling, it only counts."""
+
+    def __init__(self, ceiling: float | None, progress: Progress) -> None:
+        self.ceiling = ceiling
+        self.has_run_out = False
+        self.problem: str | None = None  # why the experiment cannot go on
+        self._progress = progress
+        self._mutex = threading.Lock()
+        self._in_flight: set[str] = set()
+        self._reader = PromptReader()
+
+    def has_room_for(self, amount: float) -> bool:
+        return self.ceiling is None or round(self._progress.spent + amount, 12) <= self.ceiling
+
+    def admits(self, call: str) -> bool:
+        """If each call in flight, and this one, may cost as much as the dearest so far."""
+        with self._mutex:
+            if self.ceiling and (self.problem or not self.has_room_for(self._reserve())):
+                self.has_run_out = True
+                return False
+            self._in_flight.add(call)
+            return True
+
+    def _reserve(self) -> float:
+        return (len(self._in_flight) + 1) * self._progress.dearest_call
+
+    def settle(self, exchange: Exchange) -> None:
+        with self._mutex:
+            cost = 0.0 if exchange.mocked else spent_by(exchange, self._reader, is_priced=True)[1]
+            if cost is None and self.ceiling:
+                model = (exchange.attempts[-1].model if exchange.attempts else None) or asked_model(exchange.request)
+                self.problem = unpriced(model or "")
+            try:
+                if cost != 0:
+                    self._progress.note_call(cost)
+            except PlayheadError as error:
+                self.problem = str(error)
+            self._in_flight.discard(exchange.id)
+
+
+def unpriced(model: str) -> str:
+    return f'the budget cannot hold, since no price is known for {model[:200]}. Add it under [prices."{model[:200]}"].'
+
+
+class Meter:
+    """One trial's way to the purse. It stands before the source, and before the journal."""
+
+    def __init__(self, purse: Purse, source: Source, journal: Sink, is_replay: bool) -> None:
+        self.is_replay = is_replay
+        self.has_refused = False
+        self._purse = purse
+        self._source = source
+        self._journal = journal
+        self._open: dict[str, Exchange] = {}
+
+    def cue(self, exchange: Exchange) -> Cue | None:
+        if not api_of(exchange.request):  # a tool's call goes its usual way, unless a mock may want it
+            return self._source.cue(exchange) if self.is_replay else None
+        if not self._purse.admits(exchange.id):
+            self.has_refused = True
+            return Cue(replace(exchange, refused=True), exchange.request, functools.partial(refused, _SPENT))
+        return self._source.cue(exchange)
+
+    async def answer(self, call: Call) -> Answer:
+        return await self._source.answer(call)
+
+    async def close(self) -> None:
+        """The source is its variant's, and outlives the trial."""
+
+    def append(self, entry: Entry) -> None:
+        self._journal.append(entry)
+        match entry:
+            case Opened(exchange) if api_of(exchange.request):
+                self._open[exchange.id] = exchange
+            case Attempted() if entry.id in self._open:
+                self._open[entry.id] = with_attempt(self._open[entry.id], entry)
+            case Replied() if entry.id in self._open:
+                self._open[entry.id] = with_reply(self._open[entry.id], entry)
+                if entry.final:
+                    self._purse.settle(self._open.pop(entry.id))
+            case Settled() if entry.id in self._open:
+                self._purse.settle(self._open.pop(entry.id))

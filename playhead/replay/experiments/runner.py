@@ -1,0 +1,169 @@
+"""Runs an experiment's trials in their order, some at a time, until they are done, the budget ends or it is stopped."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from playhead.journal.entries import Noted, Sink
+from playhead.journal.writer import JournalWriter
+from playhead.proxy.steering import Steering
+from playhead.proxy.switchboard import Switchboard
+from playhead.replay.experiments.experiment import Experiment, Slot
+from playhead.replay.experiments.processes import Processes
+from playhead.replay.experiments.progress import Done, Progress, Usual
+from playhead.replay.experiments.purse import Purse, unpriced
+from playhead.replay.experiments.report import ExperimentReport
+from playhead.replay.experiments.summary import report_of
+from playhead.replay.experiments.trials import Trials
+from playhead.schemas.errors import PlayheadError
+from playhead.schemas.exchange import now
+from playhead.schemas.runs import Usage
+
+_LOOK_SECONDS = 0.1
+_INTERIM_REPORTS, _INTERIM_SECONDS = 20, 3.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Terms:
+    """What may differ from one sitting of an experiment to the next."""
+
+    jobs: int
+    budget: float | None = None
+    limit: int | None = None  # tasks
+    dashboard: str = ""
+
+
+def rounds_left(experiment: Experiment, progress: Progress, limit: int | None) -> Iterator[list[Slot]]:
+    """A trial whose check gave no verdict is among them."""
+    chosen: set[str] = set()
+    for slots in experiment.rounds():
+        if limit is None or len(chosen) < limit:
+            chosen.add(slots[0].task.id)
+        left = [slot for slot in slots if not _is_settled(progress.done.get(slot.key), experiment)]
+        if left and slots[0].task.id in chosen:
+            yield left
+
+
+def _is_settled(done: Done | None, experiment: Experiment) -> bool:
+    return bool(done and (done.trial.passed is not None or not experiment.measure))
+
+
+class Runner:
+    def __init__(self, experiment: Experiment, progress: Progress, terms: Terms) -> None:
+        self._experiment, self._progress, self._terms = experiment, progress, terms
+        self._rounds = list(rounds_left(experiment, progress, terms.limit))
+        self.to_do = sum(map(len, self._rounds))
+        self.problem: str | None = None  # why it could not go on
+        self._resumed = len(progress.done)
+        self._purse = Purse(terms.budget, progress)
+        self._processes = Processes(experiment.folder)
+        self._running: dict[Future[Done | None], Slot] = {}
+        self._costs: defaultdict[str, tuple[float, int]] = defaultdict(lambda: (0.0, 0))  # by variant: sum and count
+        self._ends_at: float | None = None
+        self._reported = time.monotonic(), len(progress.done)
+        for done in progress.done.values():
+            self._count(done)
+        for arm in experiment.arms if terms.budget else ():
+            if arm.model and arm.price_of(Usage(1, 1)) is None:
+                raise PlayheadError(unpriced(arm.model))
+
+    def stop(self, seconds: float) -> None:
+        """From a signal's handler. No trial starts any more, and those under way have this long."""
+        self._ends_at = min(self._ends_at or float("inf"), time.monotonic() + seconds)
+
+    def run(self, each: Callable[[Done], None]) -> ExperimentReport:
+        experiment, progress, first = self._experiment, self._progress, self._experiment.arms[0]
+        home = experiment.surroundings.home
+        progress.begin()
+        with contextlib.ExitStack() as stack:
+            journal = stack.enter_context(JournalWriter(home))
+            steering = stack.enter_context(Steering(home, first.wiring.environment, "", experiment.file.tags))
+            steering.adopt(first.config)
+            board = stack.enter_context(Switchboard(self._close))
+            pool = stack.enter_context(ThreadPoolExecutor(self._terms.jobs))
+            stack.callback(self._processes.stop)
+            trials = Trials(experiment, progress, self._purse, self._processes, board, steering, journal)
+            self._store(journal, "its trials have only begun")
+            for slot in self._due(lambda: self._collect(journal, each)):
+                self._running[pool.submit(trials.run, slot)] = slot
+            while self._running:
+                self._collect(journal, each)
+            report = self._store(journal, self._why_unfinished())
+        if report.complete:
+            progress.finish({name: Usual(one.mean_seconds, one.mean_cost_usd) for name, one in report.variants.items()})
+        return report
+
+    async def _close(self) -> None:
+        for arm in self._experiment.arms:
+            await arm.live.close()
+
+    def _due(self, wait_a_little: Callable[[], None]) -> Iterator[Slot]:
+        """A round starts only if all of it is likely to fit the budget, since half of a pair is paid in vain."""
+        for slots in self._rounds:
+            while self._running and not self._fits(slots):
+                wait_a_little()
+            self._purse.has_run_out |= not self._fits(slots)
+            for slot in slots:
+                # Under a budget, the first trial runs alone, to show what one costs.
+                while len(self._running) >= (1 if self._terms.budget and not self._costs else self._terms.jobs):
+                    wait_a_little()
+                if self._ends_at or self.problem or self._purse.has_run_out:
+                    return
+                yield slot
+
+    def _fits(self, slots: list[Slot]) -> bool:
+        means = {name: total / count for name, (total, count) in self._costs.items()}
+        unpaid = (slot for slot in (*self._running.values(), *slots) if not self._needs_only_its_check(slot))
+        need = sum(means.get(slot.arm.name, max(means.values(), default=0.0)) for slot in unpaid)
+        return not need or self._purse.has_room_for(need)
+
+    def _needs_only_its_check(self, slot: Slot) -> bool:
+        return (done := self._progress.done.get(slot.key)) is not None and done.stdout is not None
+
+    def _count(self, done: Done) -> None:
+        total, count = self._costs[done.trial.variant]
+        self._costs[done.trial.variant] = total + (done.trial.cost_usd or 0.0), count + 1
+
+    def _collect(self, journal: Sink, each: Callable[[Done], None]) -> None:
+        for future in wait(self._running, _LOOK_SECONDS, FIRST_COMPLETED).done:
+            del self._running[future]
+            try:
+                if done := future.result():
+                    self._count(done)
+                    each(done)
+            except PlayheadError as error:
+                self.problem = self.problem or str(error)
+                self.stop(0)
+        self.problem = self.problem or self._purse.problem
+        if self._ends_at and time.monotonic() >= self._ends_at:
+            self._processes.stop()
+        since, count = self._reported
+        is_further = len(self._progress.done) - count >= self._experiment.trials / _INTERIM_REPORTS
+        if is_further and time.monotonic() - since >= _INTERIM_SECONDS and self._running:
+            self._store(journal, "it was still running")
+
+    def _why_unfinished(self) -> str:
+        if self.problem:
+            return f"it was stopped: {self.problem.rstrip('.')}"
+        if self._purse.has_run_out:
+            return "its budget is spent; the same command with a higher --budget goes on from here"
+        how = (
+            "it was interrupted"
+            if self._ends_at
+            else "--limit ended it"
+            if self._terms.limit
+            else "some were cut short"
+        )
+        return f"{how}; the same command{' without --limit' * bool(self._terms.limit)} goes on from here"
+
+    def _store(self, journal: Sink, why_unfinished: str) -> ExperimentReport:
+        """The dashboard shows the latest one."""
+        report = report_of(self._experiment, self._progress, self._resumed, why_unfinished, self._terms.dashboard)
+        journal.append(Noted(replace(report, results=[]).as_event(None, now(), report.id)))
+        self._reported = time.monotonic(), report.trials
+        return report

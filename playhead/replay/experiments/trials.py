@@ -1,0 +1,207 @@
+"""Runs one trial as an ordinary recorded run, and scores it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from playhead.analysis.runs import read_run
+from playhead.analysis.wording import clipped
+from playhead.journal.entries import Noted, Sink
+from playhead.journal.scrub import Scrubber
+from playhead.proxy.private import PrivateProxy
+from playhead.proxy.steering import Steering
+from playhead.proxy.switchboard import Switchboard
+from playhead.proxy.variables import keys_in
+from playhead.replay.comparing.checker import PATIENCE_SECONDS
+from playhead.replay.experiments import grading
+from playhead.replay.experiments.experiment import Experiment, Slot
+from playhead.replay.experiments.grading import Grade
+from playhead.replay.experiments.placeholders import filled
+from playhead.replay.experiments.processes import Ended, Processes, StoppedError
+from playhead.replay.experiments.progress import Done, Progress
+from playhead.replay.experiments.purse import Meter, Purse
+from playhead.replay.experiments.report import Ending, Trial
+from playhead.replay.experiments.traffic import spending_of, traffic_of
+from playhead.replay.stage import Stage
+from playhead.schemas.errors import PlayheadError
+from playhead.schemas.events import Scored
+from playhead.schemas.exchange import new_id, now
+from playhead.schemas.process import Started
+from playhead.schemas.runs import TRIAL_TAG, Run
+
+_TIMED_OUT, _NOT_STARTED = 124, 126  # exit codes, as `timeout` and shells have them
+_LONGEST_KEPT_ANSWER = 2**20
+
+
+@dataclass(frozen=True)
+class Trials:
+    """Its methods may run in many threads at once. They raise PlayheadError if the experiment cannot go on."""
+
+    experiment: Experiment
+    progress: Progress
+    purse: Purse
+    processes: Processes
+    board: Switchboard
+    steering: Steering
+    journal: Sink
+
+    def run(self, slot: Slot) -> Done | None:
+        """None if it was cut short through no fault of its agent."""
+        try:
+            if (earlier := self.progress.done.get(slot.key)) and earlier.stdout is not None:
+                return self._judged(slot, earlier, earlier.stdout, slot.arm.scrubber())
+            return self._from_the_start(slot)
+        except StoppedError:
+            return None
+
+    def _from_the_start(self, slot: Slot) -> Done | None:
+        arm, scrubber = slot.arm, slot.arm.scrubber()
+        stage = arm.stage(scrubber)
+        meter = Meter(self.purse, stage or arm.live, self.journal, is_replay=bool(arm.plan.mocks.mock))
+        proxy = PrivateProxy(arm.config, meter, meter, scrubber, self.steering, arm.settings)
+        environment = {**arm.environment, **_variables(slot, proxy.run)}
+        self._reset(slot, environment, scrubber)
+        ended = self._agent(slot, proxy, environment)
+        recording = proxy.outcome(ended.code, ended.stderr).recording
+        if meter.has_refused:
+            return None
+        run = read_run(recording, arm.config, now())
+        _check_mocks(run, slot)
+        ending: Ending = "timed_out" if ended.is_overdue else "crashed" if ended.code else "finished"
+        why = ended.last_words if ended.is_overdue else f"exit {ended.code}: {ended.last_words}".removesuffix(": ")
+        tokens, cost = spending_of(run)
+        trial = Trial(
+            task=slot.task.id,
+            tier=slot.task.tier,
+            variant=arm.name,
+            repeat=slot.repeat,
+            seed=slot.seed,
+            run=run.id,
+            ending=ending,
+            passed=None,
+            note=clipped(scrubber.text(why, is_error=True), 500) * (ending != "finished"),
+            seconds=round(ended.seconds, 4),
+            tokens=tokens,
+            cost_usd=cost,
+        )
+        done = Done(trial, traffic_of(run, recording, *_effects_of(stage, slot)))
+        if ending == "finished" and self.experiment.measure == "check" and self._may_keep(ended.stdout, scrubber):
+            self.progress.note_trial(done := replace(done, stdout=ended.stdout))
+        return self._judged(slot, done, ended.stdout, scrubber)
+
+    def _reset(self, slot: Slot, environment: Mapping[str, str], scrubber: Scrubber) -> None:
+        file = self.experiment.file
+        if file.reset:
+            ended = self._started(filled(file.reset, slot.task.text), environment, file.timeout_seconds, leaves=True)
+            if ended.code or ended.is_overdue:
+                how = f"took over {file.timeout_seconds:g} s" if ended.is_overdue else f"exited with {ended.code}"
+                said = f" ({scrubber.text(ended.last_words, is_error=True)})" * bool(ended.last_words)
+                raise PlayheadError(f"the reset {how}{said}, so no trial could start clean. Mend it, and run again.")
+
+    def _agent(self, slot: Slot, proxy: PrivateProxy, environment: Mapping[str, str]) -> Ended:
+        wiring, seconds = slot.arm.wiring, self.experiment.file.timeout_seconds
+        command = filled(slot.arm.plan.command, slot.task.text)
+        started = Started(
+            command, self._tags(slot), wiring.variables, keys_in(environment), keys_in(wiring.dotenv.values)
+        )
+        try:
+            with proxy.serving_on(self.board, started, wiring.paths, environment) as pointed:
+                ended = self._started(command, pointed, seconds)
+        except (StoppedError, PlayheadError) as error:
+            code = error.ended.code if isinstance(error, StoppedError) and error.ended else _NOT_STARTED
+            proxy.outcome(code, b"the experiment was stopped, so this trial does not count")
+            raise
+        if ended.is_overdue:
+            said = f"\nTimeoutError: the trial had not ended after {seconds:g} s".encode()
+            return ended._replace(code=_TIMED_OUT, stderr=ended.stderr + said)
+        return ended
+
+    def _started(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        seconds: float,
+        stdin: bytes = b"",
+        leaves: bool = False,
+    ) -> Ended:
+        try:
+            return self.processes.run(command, environment, seconds, stdin, leaves)
+        except OSError as error:
+            raise PlayheadError(
+                f"cannot run '{command[0]}': {error.strerror}. Check its first line and mode."
+            ) from None
+
+    def _tags(self, slot: Slot) -> dict[str, str]:
+        own = {"experiment": self.progress.id, "variant": slot.arm.name, "task": slot.task.id}
+        own |= {"tier": slot.task.tier} if slot.task.tier else {}
+        own |= {"repeat": str(slot.repeat)} if self.experiment.file.repeat > 1 else {}
+        return own | self.experiment.file.tags | own | {TRIAL_TAG: ""}
+
+    def _may_keep(self, stdout: bytes, scrubber: Scrubber) -> bool:
+        """After a reset, what the check looks at is gone. And no answer is written down with a secret in it."""
+        text = stdout[: _LONGEST_KEPT_ANSWER + 1].decode("utf-8", "replace")
+        return not self.experiment.file.reset and len(stdout) <= _LONGEST_KEPT_ANSWER and scrubber.text(text) == text
+
+    def _judged(self, slot: Slot, done: Done, stdout: bytes, scrubber: Scrubber) -> Done:
+        passed, note, is_near = self._grade(slot, done.trial, stdout)
+        trial = replace(done.trial, passed=passed, note=clipped(scrubber.text(note, is_error=True), 500))
+        if passed is not None:
+            score = Scored(passed, self.experiment.measure or "", trial.note)
+            self.journal.append(Noted(score.as_event(trial.run, now(), new_id())))
+        self.progress.note_trial(done := Done(trial, done.traffic, is_near, done.stdout if passed is None else None))
+        return done
+
+    def _grade(self, slot: Slot, trial: Trial, stdout: bytes) -> Grade:
+        file, measure = self.experiment.file, self.experiment.measure
+        if trial.ending != "finished" or not measure:
+            return Grade(False if measure else None, trial.note)
+        if measure == "expected":
+            return grading.by_expected(slot.task, stdout, file.match)
+        # Without the variant's own variables, which would give a judging model another upstream or prompt.
+        environment = {
+            **self.experiment.surroundings.environment,
+            **file.shared_variables,
+            **_variables(slot, trial.run),
+        }
+        return grading.by_check(
+            self._started(filled(file.check, slot.task.text), environment, PATIENCE_SECONDS, stdout)
+        )
+
+
+def _variables(slot: Slot, run: str) -> dict[str, str]:
+    return {
+        "PLAYHEAD_TASK": slot.task.as_json,
+        "PLAYHEAD_SEED": str(slot.seed),
+        "PLAYHEAD_VARIANT": slot.arm.name,
+        "PLAYHEAD_TRIAL": run,
+    }
+
+
+def _effects_of(stage: Stage | None, slot: Slot) -> tuple[str, list[str]]:
+    """What was edited in the trial's requests, and which of its variant's changes found nothing."""
+    if not (stage and stage.outlet):
+        return "", []
+    plan, rewriter = slot.arm.plan, stage.outlet.rewriter
+    found = [pair for pair in plan.replacements if pair[0] not in rewriter.unfound()]
+    is_edited = rewriter.has_edited and (plan.system is not None or found or plan.parameters)
+    unused = [f"the mock of {name}" for name in stage.mocks.unfired()]
+    unused += [f"the replacement of “{clipped(old, 60)}”" for old in rewriter.unfound()]
+    return repr((plan.system, found, plan.parameters)) if is_edited else "", unused
+
+
+def _check_mocks(run: Run, slot: Slot) -> None:
+    mocked = {mock.tool for mock in slot.arm.plan.mocks.mock}
+    for step in run.steps:
+        tool = step.tool
+        if (
+            tool
+            and tool.name in mocked
+            and tool.seen in ("history", "http")
+            and tool.state == "returned"
+            and not step.error
+        ):
+            raise PlayheadError(
+                f"{clipped(tool.name, 100)} cannot be mocked: in run {run.id} it really ran, inside the agent's "
+                f"process. Put the hook @playhead.tool on it, or take it out of {slot.arm.variant.mocks}."
+            )
