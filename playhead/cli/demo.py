@@ -20,7 +20,7 @@ def demo(host: Host = "127.0.0.1", port: Port = 7410, dashboard_port: DashboardP
 
     from playhead.cli.reloading import Reloader
     from playhead.cli.serving import serve_until_stopped
-    from playhead.demo.jobs import ROUNDS, run_jobs
+    from playhead.demo.jobs import EXPERIMENT, ROUNDS, run_experiment, run_jobs
     from playhead.demo.provider import scripted_provider
     from playhead.demo.settings import demo_home, empty, settings_text
     from playhead.schemas.config import Config
@@ -28,9 +28,11 @@ def demo(host: Host = "127.0.0.1", port: Port = 7410, dashboard_port: DashboardP
     from playhead.schemas.home import Home
 
     home, stopping = demo_home(Home.find(os.environ)), threading.Event()
-    filled = home.path / "demo-filled"
+    filled, measured = home.path / "demo-filled", home.path / "demo-measured"
+    measuring = threading.Lock()
     if not filled.exists():
         empty(home)
+        measured.unlink(missing_ok=True)
 
     def fill(at: "Addresses") -> None:
         if not filled.exists():
@@ -38,7 +40,10 @@ def demo(host: Host = "127.0.0.1", port: Port = 7410, dashboard_port: DashboardP
             run_jobs(home, at.proxy, provider_url, stopping)
         if not stopping.is_set():
             filled.touch()
-            out(_banner(at, str(home.path)))
+            out(_banner(at, str(home.path), shlex.join(EXPERIMENT), is_measuring=not measured.exists()))
+        with measuring:
+            if not (stopping.is_set() or measured.exists()) and run_experiment(home, stopping):
+                measured.touch()
 
     def ready(at: "Addresses") -> None:
         with replacing(home.config) as file:
@@ -49,11 +54,14 @@ def demo(host: Host = "127.0.0.1", port: Port = 7410, dashboard_port: DashboardP
         settings = settings_text(provider_url)
         fixed = Reloader((), lambda: msgspec.convert(tomllib.loads(settings), Config))
         serve_until_stopped(home, fixed, host, port, dashboard_port, ready, stopping, is_demo=True)
+        measuring.acquire()  # the experiment's last trials still need the provider
 
 
-def _banner(at: "Addresses", data: str) -> str:
+def _banner(at: "Addresses", data: str, experiment: str, is_measuring: bool) -> str:
+    state = "fills in over the next minutes" if is_measuring else "has its result"
     return f"""
 The demo is ready. See its runs at {at.dashboard}
+A simulated experiment {state} at {at.dashboard}/experiments
 
 Or in another terminal:
   export PLAYHEAD_HOME={shlex.quote(data)}
@@ -61,5 +69,6 @@ Or in another terminal:
   playhead stats
   playhead versions
   playhead runs --attention
+  playhead experiment {experiment} --dry-run
 
 Every upstream here is the scripted provider. For your own agent, stop this with Ctrl-C and run `playhead serve`."""

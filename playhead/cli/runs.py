@@ -1,5 +1,6 @@
 """`playhead runs`."""
 
+import dataclasses
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -24,17 +25,22 @@ def runs(
 ) -> None:
     """List runs, newest first."""
     from playhead.cli.stored import open_store
+    from playhead.schemas.runs import TRIAL_TAG
     from playhead.store.listing import RunFilter, list_runs
 
     with open_store() as database:
-        page = list_runs(database, RunFilter(status, tag or (), q, since, limit, cursor, cause, attention))
+        page = list_runs(database, wanted := RunFilter(status, tag or (), q, since, limit, cursor, cause, attention))
+        if hides := not (as_json or tag) and any(TRIAL_TAG in run.tags for run in page.runs):
+            page = list_runs(database, dataclasses.replace(wanted, batches=False))
+    if hides:
+        say("Trials and the replays of comparisons are left out. --tag experiment or --tag comparison lists them.")
     if as_json:
         out_json(page)
     elif page.runs:
         _print_table(page.runs)
         if page.next:
             say(f"There are older ones: add --cursor {page.next}")
-    elif status or tag or q or since or cursor or cause or attention:
+    elif hides or status or tag or q or since or cursor or cause or attention:
         say("No run matches.")
     else:
         say("No run has been recorded yet. Record one with `playhead run -- python agent.py`.")

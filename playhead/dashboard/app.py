@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from playhead.dashboard.routes.docs import add_docs
+from playhead.dashboard.routes.experiments import add_experiments
 from playhead.dashboard.routes.figures import add_figures, add_versions
 from playhead.dashboard.routes.listing import add_listing
 from playhead.dashboard.routes.replays import add_replays
@@ -40,6 +41,7 @@ def build_app(services: Services, secret: str) -> ASGIApp:
     # Replays go before steps, whose last route takes any word after the id.
     for add in (add_listing, add_run_api, add_run_pages, add_replays, add_steps, add_figures, add_versions):
         add(site, services)
+    add_experiments(site, services)
     add_docs(site)
     app.include_router(site.router)
     app.include_router(store_routes(services.recorder, secret))

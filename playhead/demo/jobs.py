@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from playhead.demo.chat import SMALL
@@ -12,6 +13,9 @@ from playhead.recorder.on_demand import record_score
 from playhead.schemas.events import Scored
 from playhead.schemas.exchange import new_id
 from playhead.schemas.home import Home
+
+# Its agent has no tool, but the demo's settings mark one.
+EXPERIMENT = (str(Path(__file__).with_name("ablation") / "experiment.toml"), "--allow-tool", "book_hotel")
 
 _AT_ONCE = 8
 _PLAYHEAD = (sys.executable, "-P", "-m", "playhead")
@@ -104,6 +108,18 @@ def run_jobs(home: Home, proxy_url: str, provider_url: str, stopping: threading.
                 subprocess.run(
                     command, env=_environment(home), cwd=home.path, stdin=subprocess.DEVNULL, capture_output=True
                 )
+
+
+def run_experiment(home: Home, stopping: threading.Event) -> bool:
+    """Returns whether it is complete. If not, the next start goes on from there."""
+    environment = _environment(home)
+    environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), environment.get("PATH", os.defpath)])
+    command, unseen = [*_PLAYHEAD, "experiment", *EXPERIMENT], subprocess.DEVNULL
+    with subprocess.Popen(command, env=environment, cwd=home.path, stdin=unseen, stdout=unseen, stderr=unseen) as it:
+        while it.poll() is None and not stopping.wait(0.2):
+            pass
+        it.terminate()
+    return it.returncode == 0
 
 
 def _environment(home: Home) -> dict[str, str]:

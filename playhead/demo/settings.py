@@ -34,7 +34,7 @@ def empty(home: Home) -> None:
         return
     locks = [try_lock(path) for path in (home.serve_lock, home.recorder_lock)]
     if all(locks):
-        for folder in (home.journal, home.store):
+        for folder in (home.journal, home.store, home.experiments):
             shutil.rmtree(folder, ignore_errors=True)
     for lock in filter(None, locks):
         lock.release()

@@ -103,7 +103,12 @@ class PrivateProxy:
 
     def _note_the_start(self, started: Started) -> None:
         scrubber = self._scrubber
-        self._copy.note(replace(started, command=scrubber.command(started.command), tags=scrubber.tags(started.tags)))
+        command, tags, trial = (
+            scrubber.command(started.command),
+            scrubber.tags(started.tags),
+            scrubber.tags(started.trial),
+        )
+        self._copy.note(replace(started, command=command, tags=tags, trial=trial))
 
     def outcome(self, code: int, stderr: bytes) -> Outcome:
         """Notes the command's end."""

@@ -29,7 +29,7 @@ from playhead.replay.player import Player
 from playhead.replay.recordings import check_selection, check_step, with_recorded_rules
 from playhead.replay.report import Replayed, Report
 from playhead.replay.stage import Stage
-from playhead.replay.variables import first_message, passable, placeholders
+from playhead.replay.variables import first_message, passable, placeholders, trial_variables
 from playhead.replay.wiring import Wiring
 from playhead.schemas.config import Rules
 from playhead.schemas.process import Started
@@ -84,10 +84,12 @@ class AgentReplay:
         stand_ins = placeholders(player.takes, Started.among(self._recording.events), given, wiring.dotenv.values)
         # The Agents SDK exports its traces straight to OpenAI, whatever the base URL.
         environment = {**given, **stand_ins, "OPENAI_AGENTS_DISABLE_TRACING": "1", "PLAYHEAD_TASK": self._task}
+        environment |= (trial := trial_variables(Started.among(self._recording.events)))
         started = Started(
             [argument.replace("{input}", self._task) for argument in plan.command],
             variables=wiring.variables,
             keys=keys_in(environment),
+            trial=trial,
             replay_of=self._recording.run if len(self._recording) else None,
         )
         with contextlib.ExitStack() as stack:

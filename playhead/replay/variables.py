@@ -8,7 +8,7 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.jsontext import encodable
 from playhead.schemas.pieces import Cut
-from playhead.schemas.process import Started
+from playhead.schemas.process import TRIAL_VARIABLES, Started
 from playhead.wire.apis import api_of
 from playhead.wire.prompts import PromptReader
 
@@ -41,6 +41,12 @@ def placeholders(
             names += [group[0] for group in groups]
     unset = (name for name in names if not any(map(environment.get, group_of.get(name, (name,)))))
     return dict.fromkeys(filter(KEY_VARIABLE.fullmatch, unset), PLACEHOLDER_KEY)
+
+
+def trial_variables(recorded: Started | None) -> dict[str, str]:
+    """What an experiment told its agent. No other variable is taken from a tape, since many can make a program run."""
+    given = recorded.trial if recorded else {}
+    return {name: passable(given[name], ()) for name in TRIAL_VARIABLES if name in given}
 
 
 def first_message(calls: Iterable[tuple[Exchange, Cut]]) -> str:

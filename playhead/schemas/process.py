@@ -6,6 +6,8 @@ from msgspec import field
 
 from playhead.schemas.events import EventData
 
+TRIAL_VARIABLES = ("PLAYHEAD_TASK", "PLAYHEAD_SEED", "PLAYHEAD_VARIANT", "PLAYHEAD_TRIAL")
+
 
 class Started(EventData, frozen=True):
     KIND: ClassVar[str] = "start"
@@ -16,6 +18,7 @@ class Started(EventData, frozen=True):
     keys: list[str] = field(default_factory=list)  # the names of the key variables that were set
     dotenv_keys: list[str] = field(default_factory=list)  # and of those in a .env file, which it may not have loaded
     replay_of: str | None = None
+    trial: dict[str, str] = field(default_factory=dict)  # those of TRIAL_VARIABLES, which a replay sets again
 
 
 class Exited(EventData, frozen=True):

@@ -20,6 +20,7 @@ Class = Literal["retryable", "strategy", "fatal", "advice"]
 BranchEnd = Literal["finished", "cancelled", "failed", "open"]
 
 TRIAL_TAG = "playhead.trial"  # on the runs of an experiment, whose failures are expected
+EXPERIMENT_TAG = "experiment"  # holds its id
 
 
 class Usage(Struct, frozen=True):
@@ -228,6 +229,11 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     @property
     def ended_at(self) -> datetime:
         return self.started_at + timedelta(milliseconds=self.duration_ms)
+
+    @property
+    def experiment(self) -> str | None:
+        """The id of the one that it is a trial of."""
+        return self.tags.get(EXPERIMENT_TAG) if TRIAL_TAG in self.tags else None
 
     def waits(self, now: datetime) -> bool:
         return self.quiet_at is not None and now < self.quiet_at

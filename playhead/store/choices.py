@@ -2,11 +2,12 @@
 
 from msgspec import Struct
 
+from playhead.schemas.runs import TRIAL_TAG
 from playhead.store.calls import MODEL
 from playhead.store.database import Database
 
 _MOST = 100
-_LATEST = "(SELECT * FROM runs FINAL ORDER BY ts DESC LIMIT 5000)"
+_LATEST = f"(SELECT * FROM runs FINAL WHERE NOT mapContains(tags, '{TRIAL_TAG}') ORDER BY ts DESC LIMIT 5000)"
 
 
 class Cause(Struct, frozen=True):
@@ -15,7 +16,7 @@ class Cause(Struct, frozen=True):
 
 
 class Choices(Struct, frozen=True):
-    """The most common among the latest runs."""
+    """The most common among the latest runs, leaving out trials."""
 
     models: list[str]
     tools: list[str]

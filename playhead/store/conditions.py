@@ -7,6 +7,7 @@ from typing import Self
 
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
+from playhead.schemas.runs import EXPERIMENT_TAG, TRIAL_TAG
 from playhead.store.calls import MODEL
 from playhead.store.database import as_hex, microseconds
 
@@ -41,6 +42,17 @@ class Conditions:
             conditions.start = _moment(since)
             conditions.add("toUnixTimestamp64Micro(ts) >= {since:Int64}", since=microseconds(conditions.start))
         return conditions
+
+    @classmethod
+    def of_real_use(cls, tags: Sequence[str], since: str = "") -> Self:
+        conditions = cls.of(tags, since)
+        conditions.without_trials(tags)
+        return conditions
+
+    def without_trials(self, tags: Sequence[str]) -> None:
+        """One experiment would swamp a week of real runs. Its tag is how its trials are asked for."""
+        if not any(tag.partition("=")[0] in (EXPERIMENT_TAG, TRIAL_TAG) for tag in tags):
+            self.add(f"NOT mapContains(tags, '{TRIAL_TAG}')")
 
     def __str__(self) -> str:
         return " AND ".join(self._terms) or "1"

@@ -37,7 +37,7 @@ class RunFilter:
     route: str = ""
     until: str = ""
     replay_of: str = ""
-    real: bool = False  # neither replays nor trials
+    real: bool = False  # no replays, and no trials unless a tag names their experiment
     batches: bool = True  # the replays of comparisons, and trials
     words: str = ""  # each anywhere in the run
 
@@ -56,6 +56,7 @@ def list_runs(database: Database, wanted: RunFilter) -> RunPage:
 def finished_runs(database: Database, wanted: RunFilter, most: int | None) -> list[str]:
     """The ids of those that have called a model, have ended and are no replays, newest first."""
     conditions = _conditions(wanted)
+    conditions.without_trials(wanted.tags)
     sql = f"SELECT id FROM runs FINAL WHERE {conditions} AND replay_of = '' AND {STATUS_NOW} != 'running'"
     sql += " AND JSONExtractUInt(summary, 'model_calls') > 0"
     limit = {"limit": min(most or 2**31, 2**31)}
@@ -77,7 +78,9 @@ def _conditions(wanted: RunFilter) -> Conditions:
     if wanted.replay_of:
         conditions.add("replay_of = unhex({replay_of:String})", replay_of=as_hex(wanted.replay_of[:_LONGEST_ID]))
     if wanted.real:
-        conditions.add(f"replay_of = '' AND NOT mapContains(tags, '{TRIAL_TAG}')")
+        conditions.add("replay_of = ''")
+    if wanted.real or wanted.attention:
+        conditions.without_trials(wanted.tags)
     if not wanted.batches:
         conditions.add(f"NOT (mapContains(tags, '{TRIAL_TAG}') OR replay_of != '' AND mapContains(tags, 'comparison'))")
     if wanted.status:

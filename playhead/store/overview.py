@@ -60,7 +60,7 @@ def get_overview(database: Database, wanted: OverviewFilter) -> Overview:
 
 
 def _conditions(wanted: OverviewFilter) -> Conditions:
-    conditions = Conditions.of(wanted.tags, wanted.since)
+    conditions = Conditions.of_real_use(wanted.tags, wanted.since)
     if wanted.model:
         conditions.add(f"{MODEL} = unhex({{model:String}})", model=as_hex(wanted.model))
     if wanted.module:
@@ -69,13 +69,13 @@ def _conditions(wanted: OverviewFilter) -> Conditions:
 
 
 def _by_tags(database: Database, wanted: OverviewFilter) -> list[str]:
-    runs = Conditions.of((), wanted.since)
+    runs = Conditions.of_real_use((), wanted.since)
     sql = f"SELECT arrayJoin(mapKeys(tags)) AS key FROM {RUNS} WHERE {runs} GROUP BY key ORDER BY count() DESC, key"
     return [f"tag:{key.decode()}" for (key,) in database.query(f"{sql} LIMIT {_MOST_GROUPS}", runs.parameters)]
 
 
 def _statuses(database: Database, wanted: OverviewFilter) -> dict[str, int]:
-    runs = Conditions.of(wanted.tags, wanted.since)
+    runs = Conditions.of_real_use(wanted.tags, wanted.since)
     runs.having_steps(model=wanted.model, module=wanted.module)
     sql = f"SELECT toString({STATUS_NOW}) AS name, count() FROM {RUNS} WHERE {runs} GROUP BY name ORDER BY name"
     return {name.decode(): count for name, count in database.query(sql, runs.parameters)}

@@ -22,11 +22,11 @@ _RULED_OUT = f"""(
 
 
 def chosen(database: Database, tags: Sequence[str], since: str) -> list[Reason]:
-    return _reasons(database, _CHOSEN, Conditions.of(tags, since))
+    return _reasons(database, _CHOSEN, Conditions.of_real_use(tags, since))
 
 
 def ruled_out(database: Database, tags: Sequence[str], since: str) -> list[Reason]:
-    return _reasons(database, _RULED_OUT, Conditions.of(tags, since))
+    return _reasons(database, _RULED_OUT, Conditions.of_real_use(tags, since))
 
 
 def _reasons(database: Database, source: str, conditions: Conditions) -> list[Reason]:

@@ -105,7 +105,7 @@ class _Asker:
         self.shortened: list[str] = []
         self._database = database
         self._limit = wanted.limit
-        self._conditions = Conditions.of(wanted.tags, wanted.since)
+        self._conditions = Conditions.of_real_use(wanted.tags, wanted.since)
         self._parts = wanted.parts
         self._conditions.parameters |= {"by": as_hex(wanted.by), "limit": wanted.limit + 1}
 

@@ -64,14 +64,16 @@ class Advisor:
     def _reason(self, verdict: Verdict, mean: float, interval: Interval, spending: str) -> str:
         (low, high), variant, baseline, least = interval, self.variant, self.baseline, points(self.min_gain)
         if verdict == "harmful":
-            return f"{variant} beats {baseline} by {points(mean)}{_span(low, high)}{_and(spending)}. Use {variant}."
+            return (
+                f"what sets {baseline} apart does harm, since {variant} beats it by {points(mean)}"
+                f"{_span(low, high)}{_and(spending)}. Use {variant}."
+            )
         if verdict == "remove":
-            under = f"which is under the {least} of min_gain"
-            return f"{variant} loses at most {points(-low)}, {under}{_and(spending)}. Use {variant}."
+            return f"{variant} loses at most {points(-low)} (min_gain is {least}){_and(spending)}. Use {variant}."
         if low > -self.min_gain:
             return f"{variant} is within {least} of {baseline}, but {spending}. Stay with {baseline}."
-        perhaps = f", so perhaps less than the {least} of min_gain" * (high > -self.min_gain)
-        return f"{variant} loses {points(-mean)}{_span(-high, -low)}{perhaps}{_and(spending)}. Stay with {baseline}."
+        perhaps = f" The loss may yet be under min_gain, {least}." * (high > -self.min_gain)
+        return f"{variant} loses {points(-mean)}{_span(-high, -low)}{_and(spending)}. Stay with {baseline}.{perhaps}"
 
 
 def points(fraction: float) -> str:
@@ -87,7 +89,7 @@ def _span(low: float, high: float) -> str:
 
 
 def _and(spending: str) -> str:
-    return f"; it {spending}" * bool(spending)
+    return f", and {spending}" * bool(spending)
 
 
 def _spending(figures: Figures) -> tuple[str, bool]:

@@ -48,7 +48,7 @@ def forecast_of(experiment: Experiment, progress: Progress, terms: Terms, record
     costs, seconds = [one.cost_usd for one in usual], [one.seconds for one in usual]
     tasks = min(len(experiment.tasks), terms.limit or len(experiment.tasks))
     reach, repeat = _reach(tasks, experiment.file.repeat), experiment.file.repeat
-    sizes = {tier: sum(task.tier == tier for task in experiment.tasks) for tier in experiment.task_set.tiers}
+    sizes = {tier: sum(task.tier == tier for task in experiment.tasks) for tier in experiment.tiers}
     return Forecast(
         trials=experiment.trials,
         to_do=len(slots),

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import re
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -45,7 +46,7 @@ class Experiment:
         self.file = file = read_experiment(path)
         used = [name for command in file.commands.values() for name in columns_in(command)]
         self.task_set = read_tasks(self.folder / file.tasks, used, file.encoding)
-        self.tasks = self.task_set.tasks
+        self.tasks, self.tiers = self.task_set.tasks, self.task_set.tiers
         self.measure: Measure | None = "check" if file.check else "expected" if self.task_set.has_expected else None
         self.trials = len(self.tasks) * len(file.variants) * file.repeat
         for problem in self._problems():
@@ -55,6 +56,10 @@ class Experiment:
         self.dashboard_url = surroundings.config().handoff.dashboard_url
         self.arms = [self._arm(name) for name in file.variants]
         self.config, self.policy = self.arms[0].config, self.arms[0].settings.policy
+        # Ids and tiers are written down, and a customer's address makes a handy id.
+        named = self.arms[0].scrubber().run_id
+        self.tasks = [replace(task, id=named(task.id), tier=task.tier and named(task.tier)) for task in self.tasks]
+        self.tiers = list(map(named, self.tiers))
 
     @property
     def name(self) -> str:

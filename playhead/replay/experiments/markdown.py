@@ -18,7 +18,9 @@ def markdown_of(report: ExperimentReport) -> str:
     parts.append(_figures(report, variants.items()))
     parts.append(
         "\n".join(
-            f"- **{_text(name)}**, {_text(one.advice)}" for name, one in variants.items() if name != report.baseline
+            "- **{}:** {}".format(*map(_text, one.advice.split(": ", 1)))
+            for name, one in variants.items()
+            if name != report.baseline
         )
     )
     if report.warnings:
@@ -43,7 +45,10 @@ def _figures(report: ExperimentReport, rows: Iterable[tuple[str, Figures]]) -> s
         against = f"**{cell.against}**" if cell.direction else cell.against
         return _text(cell.value) + f"<br>{against}" * bool(against)
 
-    lines = ([_text(name), *map(shown, tables.cells_of(one)), one.verdict.replace("_", " ")] for name, one in rows)
+    lines = (
+        [_text(name), *map(shown, tables.cells_of(one)), _text(tables.label_of(name, report.baseline, one.verdict))]
+        for name, one in rows
+    )
     return _table(["Variant", *tables.heads_of(report), "Advice"], lines)
 
 

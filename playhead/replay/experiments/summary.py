@@ -99,7 +99,7 @@ class _Summary:
     def variant(self, arm: Arm, sameness: Sameness | None) -> VariantReport:
         name, done, scrubber = arm.name, self._done[arm.name], arm.scrubber()
         advisor = Advisor(self._baseline, name, self._experiment.file.least_gain, bool(sameness))
-        tiers = {tier: self._figures(name, tier, advisor) for tier in self._experiment.task_set.tiers}
+        tiers = {tier: self._figures(name, tier, advisor) for tier in self._experiment.tiers}
         overall = self._figures(name, None, advisor)
         losing = [tier for tier, one in tiers.items() if one.interval and one.interval[1] < 0]
         if losing and overall.verdict in ("remove", "harmful"):
@@ -138,7 +138,7 @@ class _Summary:
                 pair for pair in pairs if pair.baseline.passed != pair.variant.passed == (after > before)
             )
             yield Flip(
-                task=self._scrubber.text(theirs.task),
+                task=theirs.task,
                 tier=theirs.tier,
                 title=clipped(self._scrubber.text(self._tasks[theirs.task].title), 200),
                 pairs=len(pairs),

@@ -1,11 +1,12 @@
 """A report's figures as words, for the terminal, Markdown and the page alike."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 from playhead.analysis.wording import UNKNOWN, counted, dollars, duration
 from playhead.replay.experiments.advice import in_points
-from playhead.replay.experiments.report import Change, ExperimentReport, Figures, Flip
+from playhead.replay.experiments.report import Change, ExperimentReport, Figures, Flip, Verdict
 
 HEADS = ("Success", "Time", "Tokens", "Cost per success")
 
@@ -39,6 +40,16 @@ def cells_of(figures: Figures) -> list[Cell]:
         _amount(figures.mean_tokens, "{:,.0f}".format, figures.delta_tokens),
         cost,
     ]
+
+
+def label_of(name: str, baseline: str, verdict: Verdict) -> str:
+    """Beside a variant's name, a bare "keep" would seem to be about that variant."""
+    found = re.fullmatch(r"(?i)(?:no|without)[-_ ](.+)|(.+)[-_ ]off", name)
+    if part := found and (found[1] or found[2]):
+        labels = {"keep": f"keep {part}", "remove": f"remove {part}", "harmful": f"{part} is harmful"}
+    else:
+        labels = {"keep": f"keep {baseline}", "remove": f"can replace {baseline}", "harmful": f"beats {baseline}"}
+    return labels.get(verdict, verdict.replace("_", " "))
 
 
 def signed(fraction: float) -> str:

@@ -27,8 +27,8 @@ from playhead.replay.stage import Stage
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Scored
 from playhead.schemas.exchange import new_id, now
-from playhead.schemas.process import Started
-from playhead.schemas.runs import TRIAL_TAG, Run
+from playhead.schemas.process import TRIAL_VARIABLES, Started
+from playhead.schemas.runs import EXPERIMENT_TAG, TRIAL_TAG, Run
 
 _TIMED_OUT, _NOT_STARTED = 124, 126  # exit codes, as `timeout` and shells have them
 _LONGEST_KEPT_ANSWER = 2**20
@@ -103,7 +103,12 @@ class Trials:
         wiring, seconds = slot.arm.wiring, self.experiment.file.timeout_seconds
         command = filled(slot.arm.plan.command, slot.task.text)
         started = Started(
-            command, self._tags(slot), wiring.variables, keys_in(environment), keys_in(wiring.dotenv.values)
+            command,
+            self._tags(slot),
+            wiring.variables,
+            keys_in(environment),
+            keys_in(wiring.dotenv.values),
+            trial=_variables(slot, proxy.run),
         )
         try:
             with proxy.serving_on(self.board, started, wiring.paths, environment) as pointed:
@@ -133,7 +138,7 @@ class Trials:
             ) from None
 
     def _tags(self, slot: Slot) -> dict[str, str]:
-        own = {"experiment": self.progress.id, "variant": slot.arm.name, "task": slot.task.id}
+        own = {EXPERIMENT_TAG: self.progress.id, "variant": slot.arm.name, "task": slot.task.id}
         own |= {"tier": slot.task.tier} if slot.task.tier else {}
         own |= {"repeat": str(slot.repeat)} if self.experiment.file.repeat > 1 else {}
         return own | self.experiment.file.tags | own | {TRIAL_TAG: ""}
@@ -170,12 +175,7 @@ class Trials:
 
 
 def _variables(slot: Slot, run: str) -> dict[str, str]:
-    return {
-        "PLAYHEAD_TASK": slot.task.as_json,
-        "PLAYHEAD_SEED": str(slot.seed),
-        "PLAYHEAD_VARIANT": slot.arm.name,
-        "PLAYHEAD_TRIAL": run,
-    }
+    return dict(zip(TRIAL_VARIABLES, (slot.task.as_json, str(slot.seed), slot.arm.name, run), strict=True))
 
 
 def _effects_of(stage: Stage | None, slot: Slot) -> tuple[str, list[str]]:
