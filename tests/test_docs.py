@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import re
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 import pytest
@@ -15,6 +16,9 @@ from playhead.cli.commands import build_app
 from playhead.replay import report
 from playhead.replay.comparing import report as comparing
 from playhead.replay.comparing.comparer import Estimate
+from playhead.replay.experiments import report as found
+from playhead.replay.experiments.estimate import Forecast
+from playhead.replay.experiments.file import ExperimentFile, Variant, read_experiment
 from playhead.replay.judging import diff
 from playhead.replay.matcher import Miss
 from playhead.replay.mocks.file import Mock, ProviderFault, load_mocks
@@ -90,6 +94,11 @@ def test_every_command_and_flag_is_documented():
             "compare",
             [Estimate, comparing.Comparison, comparing.Trial, comparing.Rate, comparing.Shift, comparing.Against],
         ),
+        ("experiments", [ExperimentFile, Variant, Forecast]),
+        (
+            "experiment-reports",
+            [found.ExperimentReport, found.VariantReport, found.Change, found.Flip, found.Caveat, found.Trial],
+        ),
         ("testing", [Case, CaseResult, SuiteReport]),
     ],
 )
@@ -114,6 +123,12 @@ def test_the_example_mocks_and_suite_load(tmp_path):
         (tmp_path / name).write_text(re.search(r"```toml\n(.*?)```", page(name), re.DOTALL)[1])
     assert [len(mock.outcomes()) for mock in load_mocks(tmp_path / "mocks").mock] == [1, 3]
     assert [case.name for case in load_cases(tmp_path / "testing")] == ["books the warmer city"]
+
+
+def test_the_example_experiment_loads_and_every_warning_is_explained(tmp_path):
+    (tmp_path / "file").write_text(re.search(r"```toml\n(.*?)```", page("experiments"), re.DOTALL)[1])
+    assert list(read_experiment(tmp_path / "file").variants) == ["full", "no-planner", "small"]
+    assert [kind for kind in get_args(found.CaveatKind) if f"`{kind}`" not in page("experiment-reports")] == []
 
 
 def test_the_python_api_is_documented():

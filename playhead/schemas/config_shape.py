@@ -66,7 +66,7 @@ def _check_table(table: dict[str, Any], kind: type[msgspec.Struct], path: Path, 
             raise PlayheadError(f'{path}: a name with a dot needs quotes, as in [{keys[0]}."{keys[1]}.{key}"].')
         raise PlayheadError(f"{path}: {dotted(*keys, key)} is not a setting. {nearest(key, fields)}")
     if missing := [name for name, field in fields.items() if field.required and name not in table]:
-        raise PlayheadError(f"{path}: {dotted(*keys)} lacks {' and '.join(missing)}. Add it.")
+        raise PlayheadError(f"{path}: {dotted(*keys) or 'the file'} lacks {' and '.join(missing)}. Add it.")
 
 
 def _check_value(value: Any, kind: Any, place: str) -> None:

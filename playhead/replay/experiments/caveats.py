@@ -23,6 +23,7 @@ def of_a_variant(
     yield from _of_tiers(name, found)
     if found.unjudged:
         said = _commonest(one.trial.note for one in done if one.trial.passed is None)
+        said += ". Mend it, and the same command judges those again"
         yield Caveat(
             "unjudged", f"{_some(found.unjudged, name, done)} got no verdict, and count for neither side: {said}", name
         )

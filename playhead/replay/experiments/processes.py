@@ -77,6 +77,7 @@ class Processes:
     def _start(
         self, command: Sequence[str], environment: Mapping[str, str], stdin: IO[bytes]
     ) -> tuple[float, "subprocess.Popen[bytes]"]:
+        command, environment = list(map(_passable, command)), {k: _passable(v) for k, v in environment.items()}
         with self._mutex:
             if self._is_stopped:
                 raise StoppedError
@@ -118,6 +119,15 @@ class _Tail:
         """A daemon that the command has started may hold the pipe for good."""
         self._thread.join(seconds)
         return bytes(self._kept)
+
+
+def _passable(text: str) -> str:
+    """What the locale cannot spell goes as UTF-8."""
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        return os.fsdecode(text.encode("utf-8", "replace"))
+    return text
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:

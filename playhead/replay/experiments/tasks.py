@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,6 +70,8 @@ class TaskSet:
 def read_tasks(path: Path, used: Collection[str] = (), encoding: str | None = None) -> TaskSet:
     """`used` are the columns that a command names."""
     text, guess = read_text(path, encoding)
+    if fenced := re.fullmatch(r"\s*```\w*(\n.*\n)```\s*", text, re.DOTALL):  # as copied from a chat
+        text = fenced[1]
     is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', text)
     rows = _json_rows(text, path) if is_json else read_sheet(text, path, {*_OWN_COLUMNS, *map(column_name, used)})
     tasks, tiers = _tasks(rows, path)
@@ -94,10 +97,14 @@ def _tasks(rows: Iterable[Row], path: Path) -> tuple[list[Task], list[str]]:
             raise PlayheadError(f"{path}, line {line} has a key twice, in different letter case. Keep one.")
         row |= {name: row[name].strip() for name in ("id", "tier", "expected") if isinstance(row.get(name), str)}
         task = Task("", None, row, line)
-        tier = tiers.setdefault(task.text("tier").casefold(), task.text("tier")) if task.text("tier") else None
+        tier = tiers.setdefault(_folded(task.text("tier")), task.text("tier")) if task.text("tier") else None
         row |= {"tier": tier} if tier and isinstance(row["tier"], str) else {}
         tasks.append(Task(task.text("id") or str(number), tier, row, line))
     return tasks, list(tiers.values())
+
+
+def _folded(tier: str) -> str:
+    return unicodedata.normalize("NFKC", tier).casefold().rstrip(".。")
 
 
 def _own(name: str) -> str | None:
@@ -132,7 +139,7 @@ def _problems(tasks: list[Task], used: list[str]) -> Iterator[str]:
 
 def _json_rows(text: str, path: Path) -> Iterator[Row]:
     """One object after another, however they are laid out, or a list of them."""
-    decoder, between, at, line = json.JSONDecoder(), re.compile(r"[\s,\[\]\ufeff]*"), 0, 1
+    decoder, between, at, line = json.JSONDecoder(), re.compile(r"(?:[\s,\[\]\ufeff]|(?:#|//).*)*+"), 0, 1
     while (start := _end_of(between, text, at)) < len(text):
         line += text.count("\n", at, start)
         try:
