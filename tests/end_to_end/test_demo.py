@@ -6,7 +6,7 @@ from subprocess import DEVNULL
 
 import pytest
 
-from support.http import wait_for
+from support.http import PATIENCE, wait_for
 from support.processes import living
 
 pytestmark = pytest.mark.slow
@@ -19,7 +19,16 @@ def test_the_demo_fills_a_home_of_its_own_once(workspace):
     wait_for(lambda: interrupted.poll() is not None and not living(interrupted.pid))
 
     demo, home = workspace.demo(), str(workspace.home / "demo")
-    runs, everything = demo.api("runs?real=true")["runs"], demo.api("runs?limit=100")["runs"]
+    wait_for((workspace.home / "demo" / "demo-measured").exists, 20 * PATIENCE)
+    [found] = demo.api("experiments")["experiments"]
+    assert (found["trials"], "simulation" in found["description"]) == (1200, True)
+    assert {name: one["verdict"] for name, one in found["variants"].items()} == {
+        "full": "baseline",
+        **dict.fromkeys(("no-planner", "no-memory", "no-router"), "keep"),
+        "no-reflection": "harmful",
+        "no-reranker": "remove",
+    }
+    runs, everything = demo.api("runs?real=true")["runs"], demo.api("runs?limit=100&batches=false")["runs"]
     assert Counter(run["status"] for run in runs) == {"clean": 14, "recovered": 6, "degraded": 9, "failed": 5}
     assert {run["cause"]["kind"] for run in runs if run["cause"]} == {
         *("tool_error", "provider_error", "unanswered_call", "loop", "repeated_side_effect"),
@@ -45,7 +54,8 @@ def test_the_demo_fills_a_home_of_its_own_once(workspace):
     assert (demo.stop(), living(demo.process.pid)) == (0, [])
 
     again = workspace.demo()
-    assert len(again.api("runs?limit=100")["runs"]) == len(everything) + 2
+    assert len(again.api("runs?limit=100&batches=false")["runs"]) == len(everything) + 2
+    assert "has its result" in again.log.read_text()
 
 
 def test_the_demo_leaves_a_folder_that_is_not_its_own(workspace):

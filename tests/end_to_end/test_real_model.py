@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -56,3 +57,20 @@ def test_one_call_is_the_same_through_each_api_and_different_on_a_weak_model(wor
             "tool_calls",
             ["removed"] * exits,
         )
+
+
+@pytest.mark.skipif(
+    not (URL and WEAK_URL), reason="set both PLAYHEAD_TEST_MODEL_URL and …_WEAK_MODEL_URL for an experiment"
+)
+def test_an_experiment_compares_two_real_models(workspace):
+    shutil.copytree(Path(__file__).parents[2] / "examples" / "experiment", workspace.folder, dirs_exist_ok=True)
+    file = workspace.folder / "quiz.toml"
+    file.write_text(
+        file.read_text().replace("openai/gpt-4.1-nano", "weak/m").replace('"python"', json.dumps(sys.executable))
+    )
+    live, options = MODEL | {"OPENAI_BASE_URL": URL, "OPENAI_API_KEY": "unused"}, ["--limit", 3, "-j", 1, "--json"]
+    done = workspace.cli("experiment", file, f"--upstream=weak={WEAK_URL}", *options, exits=3, **live)
+    full, lean, weak = json.loads(done.stdout)["variants"].values()
+    assert [(one["trials"], one["crashed"], one["same_requests"]) for one in (full, lean, weak)] == [(3, 0, False)] * 3
+    assert 0 < lean["mean_tokens"] < full["mean_tokens"]
+    assert weak["models"] != full["models"]

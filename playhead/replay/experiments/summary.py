@@ -51,7 +51,9 @@ def report_of(
         min_gain=file.least_gain,
         task_hash=experiment.task_set.hash,
         policy=experiment.policy.version if experiment.policy else None,
-        spent_usd=None if progress.unpriced_calls or not summary.has_calls else tidy(progress.spent),
+        spent_usd=None
+        if progress.unpriced_calls or not (summary.has_calls or progress.spent)
+        else tidy(progress.spent),
         warnings=[
             *[Caveat("unfinished", unfinished)] * bool(left),
             *(Caveat("changed", change) for change in progress.changes),

@@ -73,6 +73,8 @@ def _of_a_server(outcome: Outcome, name: str, takes: Sequence[Take]) -> Json:
         if wrapped.keys() == {"result"} and obj(value).keys() != {"result"}:
             value = {"result": outcome.result if obj(wrapped["result"]).get("type") == "string" else value}
         result["structuredContent"] = value if isinstance(value, dict) else {"result": value}
+    elif outcome.error is None and not takes:  # no tape shows the schema, so the mock's own type must
+        result["structuredContent"] = outcome.result if isinstance(outcome.result, dict) else {"result": outcome.result}
     return result
 
 

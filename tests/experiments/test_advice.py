@@ -1,0 +1,105 @@
+import pytest
+
+from playhead.replay.experiments.advice import Advisor
+from playhead.replay.experiments.figures import figures_of, pairs_of, with_differences
+from playhead.replay.experiments.report import Trial
+from playhead.replay.experiments.sameness import sameness_of
+from playhead.replay.experiments.tables import cells_of, label_of
+from playhead.replay.experiments.traffic import Traffic
+
+
+def trial(task, passed, cost, repeat=1):
+    fixed = {"tier": None, "variant": "", "seed": 0, "run": "", "ending": "finished", "note": "", "seconds": 1.0}
+    return Trial(task=str(task), repeat=repeat, passed=passed, tokens=100, cost_usd=cost, **fixed)
+
+
+def advised(ties=0, helped=0, hurt=0, unjudged=0, cost=1.0, min_gain=0.05, same_requests=False, repeat=1):
+    pairs = [(True, True)] * ties + [(False, True)] * helped + [(True, False)] * hurt + [(True, None)] * unjudged
+    ours, theirs = (
+        [trial(task, pair[side], price, n) for task, pair in enumerate(pairs) for n in range(repeat)]
+        for side, price in ((0, 1.0), (1, cost))
+    )
+    tasks = pairs_of(ours, theirs)
+    figures = with_differences(figures_of(theirs, True), tasks)
+    return Advisor("full", "no-x", min_gain, same_requests).advised(figures, tasks)
+
+
+@pytest.mark.parametrize(
+    ("case", "advice"),
+    [
+        ({"ties": 80, "hurt": 20}, "keep: no-x loses 20 points (95%: 11.3 to 27.9). Stay with full."),
+        (
+            {"ties": 100, "cost": 0.5},
+            "remove: no-x loses at most 3.6 points (min_gain is 5 points), and costs 50% less. Use no-x.",
+        ),
+        ({"ties": 100, "cost": 1.5}, "keep: no-x is within 5 points of full, but costs 50% more. Stay with full."),
+        (
+            {"ties": 80, "helped": 20},
+            "harmful: what sets full apart does harm, since no-x beats it by 20 points (95%: 11.3 to 27.9). Use no-x.",
+        ),
+        (
+            {"ties": 30},
+            "not established: no-x is anywhere from 11.6 points worse to 11.6 points better than full. "
+            "About 42 more tasks would settle it.",
+        ),
+    ],
+)
+def test_the_advice_follows_from_the_interval(case, advice):
+    assert advised(**case).advice == advice
+
+
+def test_a_sure_gain_under_min_gain_is_not_worth_keeping():
+    assert [advised(980, hurt=20, min_gain=gain).verdict for gain in (0.05, 0.02)] == ["remove", "keep"]
+
+
+def test_the_tasks_that_it_asks_for_settle_it():
+    more = advised(36, helped=1, hurt=3).more_tasks
+    times = (40 + more) / 40
+    assert advised(*(int(times + 1) * n for n in (36, 1, 3))).verdict == "keep"
+    assert advised(*(int(times - 0.5) * n for n in (36, 1, 3))).verdict == "not_established"
+
+
+def test_repeats_are_not_more_tasks():
+    assert advised(8, hurt=2, repeat=50).interval == pytest.approx(advised(8, hurt=2).interval)
+
+
+def test_a_check_that_breaks_on_one_side_cannot_make_it_look_as_good():
+    found = advised(100, unjudged=15)
+    assert (found.success_rate, found.successes, found.unjudged, found.verdict) == (1, 100, 15, "not_established")
+    assert advised(300, unjudged=1).verdict == "remove"
+
+
+def test_equal_requests_never_read_as_remove_but_an_effect_still_counts():
+    assert advised(100, same_requests=True).verdict == "not_established"
+    assert advised(80, hurt=20, same_requests=True).verdict == "keep"
+
+
+def test_cost_per_success_counts_the_failures_too():
+    found = advised(50, hurt=50, cost=0.75)
+    assert (found.cost_per_success, found.delta_cost_per_success.difference) == (1.5, 0.5)
+    assert [cell.value for cell in cells_of(advised(hurt=10))] == ["0% of 10", "1.0 s", "100", "no success"]
+    assert cells_of(advised(10, cost=None))[3].value == "unknown"
+
+
+def test_a_label_names_what_the_advice_is_about():
+    assert [label_of(name, "full", "keep") for name in ("no-planner", "memory_off", "small")] == [
+        *("keep planner", "keep memory", "keep full")
+    ]
+
+
+def traffic(calls, setups=("main",)):
+    return Traffic(calls=[tuple(call) for call in calls.split()], setups=list(setups))
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "sameness"),
+    [
+        (traffic("a1 b2"), traffic("a1 b3"), "equal"),
+        (traffic("a1 b2"), traffic("a2 c2"), "equal_until_chance"),
+        (traffic("a1 b2"), traffic("a1 c2"), None),
+        (traffic("a1 b2", ["main", "reflection"]), traffic("a2"), None),
+        (traffic(""), traffic(""), None),
+    ],
+)
+def test_a_model_that_answers_at_random_does_not_hide_a_dead_switch(ours, theirs, sameness):
+    assert sameness_of([(ours, theirs)]) == sameness

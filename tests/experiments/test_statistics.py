@@ -1,0 +1,121 @@
+"""The intervals against SciPy, and how often they miss."""
+
+import random
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from playhead.analysis.paired import Differences, likely_effect, smallest_effect, student
+from playhead.replay.experiments.figures import figures_of, pairs_of, with_differences
+from playhead.replay.experiments.report import Trial
+
+
+def binary(tasks, helped, hurt):
+    mean = (helped - hurt) / tasks
+    return Differences(tasks, mean, (helped + hurt) / tasks - mean**2)
+
+
+def outcomes(tasks):
+    """Every count of helped and hurt tasks, with its interval."""
+    counts = [(helped, hurt) for helped in range(tasks + 1) for hurt in range(tasks + 1 - helped)]
+    return *np.array(counts).T, *np.array([binary(tasks, *count).in_success() for count in counts]).T
+
+
+def chances(tasks, helped, hurt, helps, hurts):
+    return stats.multinomial.pmf(np.c_[helped, hurt, tasks - helped - hurt], tasks, [helps, hurts, 1 - helps - hurts])
+
+
+def test_the_quantile_is_scipys():
+    for freedom in (*range(1, 40), 100, 1000, 100_000):
+        assert student(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), abs=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_an_interval_is_students_with_two_more_tasks(seed):
+    draw = random.Random(seed)
+    values = [draw.choice([-1, -2 / 3, 0, 0, 0, 1 / 3, 1]) for _ in range(draw.randrange(30, 300))]
+    theirs = stats.ttest_1samp([*values, -1, 1], 0).confidence_interval()
+    assert Differences.of(values).in_success() == pytest.approx(theirs, abs=1e-6)
+    mean = np.mean(values)
+    theirs = stats.ttest_1samp([*values, mean - 5, mean + 5], 0).confidence_interval()
+    assert Differences.of(values).in_amount(5) == pytest.approx(theirs, abs=1e-6)
+
+
+@pytest.mark.parametrize("tasks", [1, 6, 30, 72, 1000])
+def test_ties_leave_as_much_open_as_an_exact_binomial_interval(tasks):
+    high = stats.binomtest(0, tasks).proportion_ci().high
+    low, ours = binary(tasks, 0, 0).in_success()
+    assert low == -ours
+    assert high - 1e-9 <= ours <= max(high * 1.1, tasks == 1)
+
+
+def test_with_no_effect_at_most_one_interval_in_twenty_leaves_out_zero():
+    page = (Path(__file__).parents[2] / "docs" / "experiment-reports.md").read_text("utf-8")
+    stated = {int(tasks): rates for tasks, *rates in re.findall(r"\| (\d+) \| (.+)% \| (.+)% \| (.+)% \|", page)}
+    for tasks in (3, 5, 8, 12, 20, 50, *stated):
+        helped, hurt, low, high = outcomes(tasks)
+        rates = {
+            share: chances(tasks, helped, hurt, share / 2, share / 2)[(low > 0) | (high < 0)].sum()
+            for share in (0.02, 0.1, 0.2, 0.3, 0.4, 0.5)
+        }
+        assert max(rates.values()) <= 0.05
+        if tasks in stated:
+            assert [f"{100 * rates[share]:.1f}" for share in (0.1, 0.3, 0.5)] == stated[tasks]
+    assert list(stated) == [30, 100, 200]
+
+
+@pytest.mark.parametrize("tasks", [30, 50])
+def test_a_real_effect_is_covered(tasks):
+    helped, hurt, low, high = outcomes(tasks)
+    for helps in np.arange(0.01, 0.7, 0.01):
+        for hurts in (0, 0.05, 0.25):
+            is_inside = (low <= helps - hurts) & (helps - hurts <= high)
+            assert chances(tasks, helped, hurt, helps, hurts)[is_inside].sum() >= 0.93
+
+
+def test_repeats_of_tasks_that_each_favour_one_side_give_no_false_results():
+    """The effect is zero over all tasks, and large on each, so an interval over trials would be far too sure."""
+    draw, tasks, repeat, ours, by_trial = np.random.default_rng(0), 100, 10, 0, 0
+    for _ in range(4000):
+        wins = draw.binomial(1, draw.beta(0.5, 0.5, (2, tasks, 1)), (2, tasks, repeat))
+        low, high = Differences.of((wins[1] - wins[0]).mean(axis=1).tolist()).in_success()
+        ours += not low <= 0 <= high
+        trials = (wins[1] - wins[0]).ravel()
+        by_trial += abs(trials.mean()) > 1.96 * trials.std() / len(trials) ** 0.5
+    assert 0.03 < ours / 4000 <= 0.05
+    assert by_trial / 4000 > 0.3
+
+
+@pytest.mark.slow
+def test_skewed_time_and_cost_give_no_false_results():
+    draw, missed = random.Random(0), np.zeros(2)
+
+    def trial(task, size, ease):
+        amount = size * draw.lognormvariate(0, 0.8)
+        fixed = {"tier": None, "variant": "", "repeat": 1, "seed": 0, "run": "", "ending": "finished", "note": ""}
+        return Trial(task=task, passed=draw.random() < ease, seconds=amount, tokens=1, cost_usd=amount, **fixed)
+
+    for _ in range(1500):
+        tasks = [(str(n), draw.lognormvariate(0, 1), draw.random()) for n in range(60)]
+        ours, theirs = ([trial(*task) for task in tasks] for _ in range(2))
+        found = with_differences(figures_of(theirs, True), pairs_of(ours, theirs))
+        missed += [
+            not low <= 0 <= high for low, high in (found.delta_seconds.interval, found.delta_cost_per_success.interval)
+        ]
+    assert ((missed / 1500 > 0.015) & (missed / 1500 <= 0.05)).all(), missed
+
+
+def test_the_smallest_effect_is_the_first_that_shows():
+    assert (smallest_effect(5), smallest_effect(6), smallest_effect(200)) == (None, 1, 0.03)
+    assert binary(200, 5, 0).in_success()[0] <= 0 < binary(200, 6, 0).in_success()[0]
+
+
+def test_the_likely_effect_shows_in_four_experiments_of_five():
+    effect = likely_effect(100, 1, 0.2)
+    helped, hurt, low, _ = outcomes(100)
+    by_chance = 0.1 * (1 - effect)
+    assert chances(100, helped, hurt, effect + by_chance, by_chance)[low > 0].sum() == pytest.approx(0.8, abs=0.03)
+    assert likely_effect(100, 5, 0.2) < effect

@@ -1,0 +1,172 @@
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from playhead.replay.experiments.grading import by_expected
+from playhead.replay.experiments.placeholders import code_among, filled
+from playhead.replay.experiments.tasks import Task, read_tasks
+from playhead.schemas.errors import PlayheadError
+
+ROWS = [
+    {"id": "1", "tier": "easy", "input": '北京, "天气"; 好吗\n第二行'},
+    {"id": "2", "tier": "hard", "input": "$(touch x) {id}"},
+]
+
+
+def sheet(rows=ROWS, separator=",", ending="\n", heads=None):
+    writer = csv.writer(text := io.StringIO(), delimiter=separator, lineterminator=ending)
+    writer.writerows([heads or rows[0], *(row.values() for row in rows)])
+    return text.getvalue()
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="tasks.csv", used=("input",), **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_tasks(tmp_path / name, used, **options)
+
+    return read
+
+
+SAVED = {
+    "semicolons": sheet(separator=";", ending="\r\n").encode("utf-8-sig"),
+    "unicode text": sheet(separator="\t", ending="\r\n").encode("utf-16"),
+    "no mark": sheet().encode("utf-16-be"),
+    "gbk": sheet(ending="\r\n").encode("gbk"),
+    "old mac": sheet(ending="\r"),
+    "title": f"Our tasks, by tier;;\n;;\n{sheet(separator=';')};;\n\n",
+    "title that is a column's name": f"Input\n{sheet()}",
+    "told": f"sep=|\n{sheet(separator='|')}",
+    "headers": sheet(heads=[" ID", "Tier\xa0", "INPUT"]),
+    "joined": sheet(ROWS[:1]) + sheet(ROWS[1:]),
+    "sorted": sheet(ROWS[::-1]),
+    "empty columns": sheet([{"": "", **row, " ": ""} for row in ROWS]),
+    "fenced": f"```csv\n{sheet()}```\n",
+    "json lines": "\r\n\r\n".join(json.dumps({key.title(): one for key, one in row.items()}) for row in ROWS),
+}
+
+
+@pytest.mark.parametrize("content", SAVED.values(), ids=SAVED)
+def test_a_file_reads_the_same_however_it_is_saved(read, content):
+    found = read(content)
+    assert [task.row for task in found.tasks] == ROWS
+    assert found.hash == read(sheet()).hash
+
+
+@given(
+    st.lists(st.text('ab ,;|\t"\n中é', max_size=8).map(lambda text: f"x{text}"), min_size=1, max_size=5),
+    st.sampled_from(",;\t"),
+    st.booleans(),
+)
+def test_any_text_comes_back_as_a_spreadsheet_wrote_it(tmp_path_factory, texts, separator, has_ids):
+    path = tmp_path_factory.getbasetemp() / "any.csv"
+    path.write_text(
+        sheet([({"id": n} if has_ids else {}) | {"input": text} for n, text in enumerate(texts)], separator)
+    )
+    assert [task.text("input") for task in read_tasks(path, ["input"]).tasks] == texts
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("你好", "gbk"), ("难", "gbk"), ("用Python写API", "gbk"), ("Müller", "cp1252"), ("informações é “já”", "cp1252")],
+)
+def test_a_code_page_is_told_from_little_text_and_shown(read, text, encoding):
+    found = read(("input\n" + "".join(f"{text} {n}\n" for n in range(30))).encode(encoding))
+    assert found.tasks[0].title == f"{text} 0"
+    assert f"“{text} 0”" in found.guess
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("東京の天気はどう", "cp932"), ("Какая погода", "cp1251"), ("台北的天氣", "big5")]
+)
+def test_another_code_page_must_be_named(read, text, encoding):
+    with pytest.raises(PlayheadError, match=r"line 2 is not UTF-8.*name its encoding"):
+        read(content := f"input\n{text}\n".encode(encoding))
+    assert read(content, encoding=encoding).tasks[0].title == text
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("id,input\n1,a, b\n", "line 2 has more cells than the header's 2"),
+        ('id,input\n1,a\n2,"b\n3,c\n', "line 3: a cell starts with a double quote"),
+        ("id,input\n1,a\n1,b\n", "line 3 has the id '1', as line 2 has"),
+        ("id,input\n1,a\n,b\n", "line 3 has no id"),
+        ("id,input\n1,a\nTotal,\n", "line 3 has nothing under input"),
+        ("input,Input\na,b\n", "two columns named 'input'"),
+        ("id,inptu\n1,a\n", "no column for {input}. Did you mean inptu?"),
+        ("input\n", "has no task"),
+        (b"PK\x03\x04", "is a workbook"),
+        ("input\n早上好，北京的天气怎么样\n".encode() + b"caf\xe9\n", "line 3 is not in the encoding of the rest"),
+        ('{"input": "a"}\n\n{"input": b}', "line 3 is not JSON"),
+        ('{"input": "a"}\n{"id": 2}', "line 1 has no id"),
+        ('{"input": "a"}\n"b"', "line 2 is no plain JSON object"),
+        ('{"input": ' + "[" * 100_000, "no plain JSON object"),
+        ('{"input": "a\\u0000"}', "has a NUL"),
+        ("input\n" + "é" * 200_000, "line 2 is over 100,000 bytes"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_what_is_ambiguous_is_refused_with_its_cause(read, content, cause):
+    with pytest.raises(PlayheadError) as refusal:
+        read(content)
+    assert cause in str(refusal.value)
+
+
+def test_tiers_merge_across_spellings_and_tasks_are_numbered(read):
+    found = read("tier,input\nHard,a\n\nhard ,b\n,c\n")
+    assert [(task.id, task.tier) for task in found.tasks] == [("1", "Hard"), ("2", "Hard"), ("3", "(no tier)")]
+
+
+def test_a_quote_is_text_in_tabs_that_no_spreadsheet_wrote(read):
+    assert read('id\tinput\n1\t"Hi", he said\n').tasks[0].title == '"Hi", he said'
+
+
+def test_a_placeholder_is_filled_once_and_other_braces_stay():
+    task = Task("1", None, {"input": "{id} $x", "id": 1, "Max Cost": [1]}, 2)
+    words = ["{Input}", "--n={id}/{max cost}", "{{input}}", '{"a": {}}', "${HOME}", "x{3}"]
+    assert filled(words, task.text) == ["{id} $x", "--n=1/[1]", "{input}", '{"a": {}}', "${HOME}", "x{3}"]
+
+
+@pytest.mark.parametrize(
+    ("command", "is_code"),
+    [
+        (["{input}"], True),
+        (["/bin/sh", "-c", "agent {input}"], True),
+        (["env", "A=1", "bash", "-euo", "pipefail", "-lc", "agent '{input}'"], True),
+        (["python3.12", "-u", "-c", "print('{input}')"], True),
+        (["node", "-e", "go({input})"], True),
+        (["ssh", "host", "agent", "{input}"], True),
+        (["CMD.EXE", "/c", "agent", "{input}"], True),
+        (["sh", "-c", 'agent "$1"', "sh", "{input}"], False),
+        (["bash", "agent.sh", "-c", "{input}"], False),
+        (["python", "-m", "agent", "-c", "{input}"], False),
+        (["python", "-c", "import sys; print(sys.argv)", "{input}"], False),
+    ],
+)
+def test_a_task_is_never_put_where_it_would_be_run(command, is_code):
+    assert bool(code_among(command)) == is_code
+
+
+@pytest.mark.parametrize(
+    ("expected", "said", "passes"),
+    [
+        ("Rome", " Rome\r\n", "exact last_line contains"),
+        ("Rome", "thinking\nRome\n", "last_line contains"),
+        ("Rome", "It is rome.", "contains"),
+        ("Rome", "Romeo", ""),
+        ("42", "142, 42.5, -42 or 1,42", ""),
+        ("42", "It is 42.", "contains"),
+        ("北京", "答案是北京市", "contains"),
+        ({"a": [1, True]}, '{ "a": [1.0, true] }', "exact last_line"),
+        (False, "", ""),
+    ],
+)
+def test_an_answer_is_held_against_what_is_expected(expected, said, passes):
+    task = Task("1", None, {"expected": expected}, 1)
+    matches = ("exact", "last_line", "contains")
+    assert [match for match in matches if by_expected(task, said.encode(), match).passed] == passes.split()
