@@ -1,7 +1,9 @@
 """`playhead experiment`."""
 
+import contextlib
+import os
 import signal
-import sys
+import stat
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -55,8 +57,7 @@ def experiment(
 
     if budget is not None and not 0 < budget < 1e9:
         raise PlayheadError("--budget takes US dollars, above 0, such as --budget 2.50.")
-    nearby = (path for path in (Path("playhead.toml"), file.parent / "playhead.toml") if path.exists())
-    it = Experiment(file, plans.surroundings_of(config_file or next(nearby, None), upstream))
+    it = Experiment(file, plans.surroundings_of(config_file or _settings_for(file), upstream))
     plans.check_outputs({"--report": report, "--markdown": markdown}, [file, it.folder / it.file.tasks])
     terms = Terms(
         jobs=1 if it.file.reset else jobs or it.file.jobs,
@@ -65,7 +66,7 @@ def experiment(
         dashboard=(it.dashboard_url or dashboard_of(it.surroundings.home)).rstrip("/"),
     )
     refusal = it.unallowed_tools(allow_tool or ())
-    for warning in filter(None, (it.task_set.guess, dry_run and refusal)):
+    for warning in filter(None, (*it.task_set.guesses, dry_run and refusal)):
         say(f"playhead: warning: {warning}")
     if dry_run:
         forecast = forecast_of(it, Progress(it, fresh), terms, _recent_runs(it))
@@ -84,27 +85,51 @@ def experiment(
         if markdown:
             with replacing(markdown) as written:
                 written.write(markdown_of(found).encode("utf-8", "replace"))
-        out_json(found) if as_json else out(experiment_text.report_text(found))
+        with contextlib.suppress(OSError):  # Ctrl-C also ends a `| tee`
+            out_json(found) if as_json else out(experiment_text.report_text(found))
     if runner.problem:
         raise PlayheadError(runner.problem)
     raise typer.Exit(128 + caught[0] if caught and not found.complete else found.exit_status)
 
 
+def _settings_for(file: Path) -> Path | None:
+    """Either one may mark a tool or hold a route, so neither is passed over in silence."""
+    from playhead.schemas.home import Home
+
+    nearby = (Path("playhead.toml"), file.parent / "playhead.toml")
+    found = {path.resolve() for path in nearby if path.exists()} - {Home.find(os.environ).config.resolve()}
+    if len(found) > 1:
+        raise PlayheadError(f"there is a playhead.toml here, and another beside {file}. Choose one with --config.")
+    return next(iter(found), None)
+
+
 def _stop_on_signals(runner: "Runner") -> list[int]:
     """Returns a list that gets each signal. The trials under way are paid for, so a person can wait for them."""
+    from playhead.proxy.stderr import in_foreground
+
     caught: list[int] = []
 
     def stop(number: int, _: object) -> None:
-        is_watched = number == signal.SIGINT and sys.stderr.isatty()
-        runner.stop(0 if caught else float("inf") if is_watched else _GRACE_SECONDS)
+        is_watched = number == signal.SIGINT and in_foreground()
+        runner.stop(0 if caught and number == signal.SIGINT else float("inf") if is_watched else _GRACE_SECONDS)
         caught.append(number)
-        if len(caught) == 1:
-            say("playhead: letting the trials under way finish. Ctrl-C ends them now.")
+        if signal.Signals(number).name == "SIGHUP":
+            _leave_the_terminal()
+        elif len(caught) == 1:
+            within = "" if is_watched else f" for up to {_GRACE_SECONDS} s"
+            say(f"playhead: waiting{within} for the trials under way. Ctrl-C ends them now.")
 
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         if (number := getattr(signal, name, None)) and signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, stop)
     return caught
+
+
+def _leave_the_terminal() -> None:
+    """Writing to one that was closed would end the process."""
+    for stream in (1, 2):
+        if stat.S_ISCHR(os.fstat(stream).st_mode):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 
 
 def _teller(it: "Experiment", advance: Callable[[], None]) -> Callable[["Done"], None]:

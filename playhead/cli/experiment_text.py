@@ -3,7 +3,8 @@
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 
 from playhead.analysis.wording import clipped, counted, dollars, duration
 from playhead.cli.tables import table
@@ -86,7 +87,7 @@ def report_text(report: ExperimentReport) -> str:
         parts.append("\n".join(["Advice", *_labelled(advice)]))
     ending = [
         ("kept", ", ".join(tables.versions_of(report))),
-        ("page", f"{report.url} (with `playhead serve` running)"),
+        ("page", f"{report.url} (needs `serve`)"),
     ]
     return "\n\n".join(
         [*parts, "\n".join(_labelled([*ending, ("trials", f"playhead runs --tag experiment={report.id}")]))]
@@ -99,13 +100,18 @@ def _table(report: ExperimentReport, title: str, rows: Iterable[tuple[str, Figur
     heads = [title, *map(str.upper, tables.heads_of(report))]
     wide = [[name, *(text for cell in row for text in (cell.value, cell.against))] for name, row in cells]
     wide.insert(0, [title, *(text for head in heads[1:] for text in (head, ""))])
-    if sum(max(map(len, column)) + 2 for column in zip(*wide, strict=True)) <= _width():
-        return table(wide)
-    lines = [heads]
-    for name, row in cells:
-        lines.append([name, *(f"{cell.value}{', ' * bool(cell.change)}{cell.change}" for cell in row)])
-        lines += [["", *(f"({cell.span})" * bool(cell.span) for cell in row)]] * any(cell.span for cell in row)
-    return table(lines)
+
+    def stacked(*parts: Callable[[tables.Cell], str]) -> list[list[str]]:
+        lines = ([name if part is parts[0] else "", *map(part, row)] for name, row in cells for part in parts)
+        return [heads, *filter(any, lines)]
+
+    value, change, span, both = map(attrgetter, ("value", "change", "span", "against"))
+    fitting = (
+        lines
+        for lines in (wide, stacked(value, both))
+        if sum(max(map(len, column)) + 2 for column in zip(*lines, strict=True)) <= _width()
+    )
+    return table(next(fitting, stacked(value, change, span)))
 
 
 def _flips(report: ExperimentReport) -> Iterator[str]:

@@ -13,7 +13,8 @@ def harmless(text: str) -> str:
 
 
 def _write(text: str, stream: TextIO) -> None:
-    print(harmless(text).encode(stream.encoding, "replace").decode(stream.encoding), file=stream, flush=True)
+    encoding = stream.encoding or "utf-8"  # a progress bar puts a stream with none in the place of stderr
+    print(harmless(text).encode(encoding, "replace").decode(encoding), file=stream, flush=True)
 
 
 def out(text: str = "") -> None:

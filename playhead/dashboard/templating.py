@@ -13,7 +13,7 @@ from playhead.analysis import wording
 from playhead.dashboard.drawing import charts, intervals, markup, waterfall
 from playhead.dashboard.services import Services
 from playhead.recorder.interventions import why_it_cannot_stop
-from playhead.replay.experiments import tables
+from playhead.replay.experiments import advice, tables
 from playhead.schemas.jsontext import encodable
 
 
@@ -55,7 +55,7 @@ class Templates:
             auto_reload=False,
         )
         self._jinja.globals |= {"wording": wording, "markup": markup, "charts": charts, "waterfall": waterfall}
-        self._jinja.globals |= {"intervals": intervals, "tables": tables}
+        self._jinja.globals |= {"intervals": intervals, "tables": tables, "signed": advice.signed}
         self._jinja.globals |= {"link": link, "why_it_cannot_stop": why_it_cannot_stop}
         self._jinja.globals |= {"base_urls": services.base_urls, "is_demo": services.is_demo}
         self._jinja.filters |= {"segment": segment, "shell": shlex.join, "number": "{:,}".format}

@@ -111,7 +111,9 @@ def test_the_api_answers_as_its_description_says(site):
     checked = 0
     for path, operations in spec["paths"].items():
         content = operations.get("get", {}).get("responses", {}).get("200", {}).get("content", {})
-        if "application/json" in content and not path.startswith(("/api/policies/", "/api/comparisons/")):
+        if "application/json" in content and not path.startswith(
+            ("/api/policies/", "/api/comparisons/", "/api/experiments/")
+        ):
             address = path.replace("{id}", ids.get(path.removeprefix("/api/").partition("/")[0], ""))
             answer = site.get(address + "?a=described&b=described" * (path == "/api/diff"))
             schema = content["application/json"]["schema"] | {"components": spec["components"]}

@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from playhead.replay.experiments.advice import Advisor
 from playhead.replay.experiments.figures import figures_of, pairs_of, with_differences
@@ -21,7 +22,7 @@ def advised(ties=0, helped=0, hurt=0, unjudged=0, cost=1.0, min_gain=0.05, same_
     )
     tasks = pairs_of(ours, theirs)
     figures = with_differences(figures_of(theirs, True), tasks)
-    return Advisor("full", "no-x", min_gain, same_requests).advised(figures, tasks)
+    return Advisor("full", "no-x", min_gain, "same_requests" if same_requests else None).advised(figures, tasks)
 
 
 @pytest.mark.parametrize(
@@ -39,8 +40,8 @@ def advised(ties=0, helped=0, hurt=0, unjudged=0, cost=1.0, min_gain=0.05, same_
         ),
         (
             {"ties": 30},
-            "not established: no-x is anywhere from 11.6 points worse to 11.6 points better than full. "
-            "About 42 more tasks would settle it.",
+            "not established: no-x is anywhere from -11.6 to +11.6 points against full. "
+            "About 42 more tasks would settle it, if they go like these.",
         ),
     ],
 )
@@ -74,6 +75,20 @@ def test_equal_requests_never_read_as_remove_but_an_effect_still_counts():
     assert advised(80, hurt=20, same_requests=True).verdict == "keep"
 
 
+def test_a_dearer_variant_must_gain_min_gain():
+    assert advised(1980, hurt=20, cost=1.04).verdict == "keep"
+    assert advised(1940, helped=60, cost=10).verdict == "keep"
+    assert advised(80, helped=20, cost=10).advice.endswith("and costs 900% more. Use no-x, if that is worth its cost.")
+
+
+@pytest.mark.parametrize(("error", "doubt"), [(None, "no_success"), ("401, a wrong key", "provider")])
+def test_pairs_that_all_fail_do_not_show_that_a_part_is_needless(error, doubt):
+    failed = [replace(trial(task, False, 1.0), provider_error=error) for task in range(200)]
+    tasks = pairs_of(failed, failed)
+    found = Advisor("full", "no-x", 0.05).advised(with_differences(figures_of(failed, True), tasks), tasks)
+    assert (found.verdict, found.doubt) == ("not_established", doubt)
+
+
 def test_cost_per_success_counts_the_failures_too():
     found = advised(50, hurt=50, cost=0.75)
     assert (found.cost_per_success, found.delta_cost_per_success.difference) == (1.5, 0.5)
@@ -87,8 +102,8 @@ def test_a_label_names_what_the_advice_is_about():
     ]
 
 
-def traffic(calls, setups=("main",)):
-    return Traffic(calls=[tuple(call) for call in calls.split()], setups=list(setups))
+def traffic(calls, setups=("main",), size=1000):
+    return Traffic(calls=[tuple(call) for call in calls.split()], setups=list(setups), size=size)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +111,8 @@ def traffic(calls, setups=("main",)):
     [
         (traffic("a1 b2"), traffic("a1 b3"), "equal"),
         (traffic("a1 b2"), traffic("a2 c2"), "equal_until_chance"),
-        (traffic("a1 b2"), traffic("a1 c2"), None),
+        (traffic("a1 b2"), traffic("a2 c2", size=100), None),
+        (traffic("a1 b2"), traffic("a1 c2"), "alike"),
         (traffic("a1 b2", ["main", "reflection"]), traffic("a2"), None),
         (traffic(""), traffic(""), None),
     ],

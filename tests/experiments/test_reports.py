@@ -2,6 +2,7 @@
 
 import re
 
+import jsonschema_rs
 import pytest
 from markdown_it import MarkdownIt
 from playwright.sync_api import expect
@@ -25,7 +26,7 @@ def ran(tmp_path_factory):
         rows = [
             hurt | {"input": HOSTILE, "expected": HOSTILE},
             *[hurt] * 7,
-            {"tier": "easy", "then": "ask('1'); ask('2')"},
+            {"tier": "easy\n\n# H", "then": "ask('1'); ask('2')"},
         ]
         lab.set_up(rows, 'description = "# A <u>trial</u>"', VARIANTS)
         lab.serve, lab.hook = workspace.serve(), hook
@@ -50,6 +51,7 @@ def test_markdown_keeps_text_as_text(ran):
     assert not {*re.findall(r"<(\w+)", html)} & {"img", "b", "i", "u", "h1"}
     assert "<td>&lt;b&gt;|x</td>" in html
     assert "@team" not in html
+    assert "\x1b" not in html
     assert {link.partition("?")[0].split("/")[3] for link in re.findall(r'href="(.*?)"', html)} == {
         "diff",
         "experiments",
@@ -78,6 +80,14 @@ def test_each_trial_is_a_run_with_tags_and_a_score_and_no_real_use(ran):
     assert (ran.serve.api("runs?attention=true")["runs"], ran.hook.seen) == ([], [])
     assert "--tag experiment" in ran.workspace.cli("runs").stderr
     assert ran.serve.api(f"experiments/{id}")["experiment"] == ran.report | {"results": []}
+
+
+def test_the_report_is_as_the_api_describes_it(ran):
+    spec, page = ran.serve.api("openapi.json"), ran.serve.api(f"experiments/{ran.report['id']}")
+    schema = spec["paths"]["/api/experiments/{id}"]["get"]["responses"]["200"]["content"]["application/json"]["schema"]
+    assert [
+        error.message for error in jsonschema_rs.iter_errors(schema | {"components": spec["components"]}, page)
+    ] == []
 
 
 def test_a_trial_replays_offline(ran):

@@ -1,5 +1,7 @@
 """Budgets, interruptions, and what may change between two sittings."""
 
+import contextlib
+import os
 import signal
 import subprocess
 import threading
@@ -12,8 +14,9 @@ from playhead.replay.experiments.progress import Progress, held
 from playhead.replay.experiments.runner import Terms
 from playhead.schemas.errors import PlayheadError
 from support.http import JSON, PATIENCE, wait_for
-from support.lab import ABLATION, PRICES, PYTHON, echo, kinds
-from support.provider import completion
+from support.lab import ABLATION, AGENT, PRICES, PYTHON, echo, kinds
+from support.processes import living
+from support.provider import completion, failing
 
 ROUTE = 'models.a = { upstream = "openai", name = "m" }\n[[routes]]\nname = "all"\ncandidates = ["a"]\n'
 
@@ -76,6 +79,47 @@ def test_a_new_model_version_is_flagged_and_a_complete_experiment_starts_anew(la
     assert (lab.run().resumed, len(lab.provider.seen)) == (0, 12)
 
 
+def test_an_outage_stops_the_experiment_and_its_trials_run_again(lab):
+    lab.provider.answer = lambda request: (echo if len(lab.provider.seen) <= 3 else failing(401))(request)
+    lab.set_up(8)
+    report = lab.run(jobs=1)
+    assert (report.trials, report.exit_status, report.variants["full"].crashed) == (12, 3, 5)
+    assert "the provider failed 10 trials in a row (401, it is down)" in report.warnings[0].message
+    lab.provider.answer = echo
+    report = lab.run()
+    assert ([one.success_rate for one in report.variants.values()], len(lab.provider.seen)) == ([1, 1], 13 + 21)
+
+
+def test_a_call_that_is_cut_off_counts_for_its_input(lab, stalling):
+    lab.write("playhead.toml", PRICES)
+    stalled = stalling()
+    lab.write("agent.py", f"import os\nopen('pid', 'w').write(str(os.getpid()))\n{AGENT}")
+
+    def kill_the_agent(request):
+        os.kill(int((lab.folder / "pid").read_text()), signal.SIGKILL)
+        return stalled(request)
+
+    lab.provider.answer = kill_the_agent
+    lab.set_up(5)
+    report = lab.run(budget=0.000001)
+    assert (len(lab.provider.seen), report.spent_usd > 0, report.complete) == (1, True, False)
+
+
+def test_a_killed_experiment_takes_its_agents_with_it(lab):
+    lab.set_up([{"then": "print(os.getpid(), file=open('pid', 'w'), flush=True); time.sleep(600)"}], "", "[variants.a]")
+    process = lab.workspace.start(["experiment", "x.toml"], lab.env, stderr=subprocess.DEVNULL)
+    agent = int(wait_for(lambda: (lab.folder / "pid").exists() and (lab.folder / "pid").read_text().strip()))
+    process.kill()
+    wait_for(lambda: not living(agent))
+
+
+def test_two_files_of_settings_are_not_chosen_between_in_silence(lab):
+    (lab.folder / "sub").mkdir()
+    for name in ("playhead.toml", "sub/playhead.toml"):
+        lab.write(name, PRICES)
+    assert "Choose one with --config" in lab.workspace.cli("experiment", "sub/x.toml", exits=2).stderr
+
+
 def test_one_process_at_a_time_runs_an_experiment(lab):
     lab.set_up(1)
     with held(lab.experiment()), pytest.raises(PlayheadError, match="another process is running"):
@@ -126,3 +170,17 @@ def test_an_interrupted_experiment_pays_again_only_for_a_trial_that_was_ended(la
     report = lab.cli().report
     assert (report["resumed"], report["variants"]["lean"]["success_rate"]) == (3 if how == "waits" else 2, 1)
     assert sorted(Counter(lab.asked()).values()) == [1, 1, 1, 1, 1 if how == "waits" else 2]
+
+
+@pytest.mark.slow
+def test_on_a_terminal_a_crash_is_told_above_the_bar(lab):
+    lab.set_up([{"then": "1 / 0"}, {}])
+    ours, theirs = os.openpty()
+    env, shown = lab.env | {"TERM": "xterm", "COLUMNS": "72"}, b""
+    process = lab.workspace.start(["experiment", "x.toml"], env, stdout=theirs, stderr=theirs)
+    os.close(theirs)
+    with contextlib.suppress(OSError), open(ours, "rb", 0) as terminal:  # its end is an error
+        while data := terminal.read(4096):
+            shown += data
+    assert process.wait(PATIENCE) == 0
+    assert [text for text in ("━", "full crashed on task 1", "50% of 2") if text not in shown.decode()] == []

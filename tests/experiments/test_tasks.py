@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from playhead.journal.scrub import Scrubber
 from playhead.replay.experiments.grading import by_expected
 from playhead.replay.experiments.placeholders import code_among, filled
 from playhead.replay.experiments.tasks import Task, read_tasks
@@ -58,7 +59,7 @@ def test_a_file_reads_the_same_however_it_is_saved(read, content):
 
 
 @given(
-    st.lists(st.text('ab ,;|\t"\n中é', max_size=8).map(lambda text: f"x{text}"), min_size=1, max_size=5),
+    st.lists(st.text('ab ,;|"\n中é', max_size=8).map(lambda text: f"x{text}"), min_size=1, max_size=5),
     st.sampled_from(",;\t"),
     st.booleans(),
 )
@@ -77,7 +78,7 @@ def test_any_text_comes_back_as_a_spreadsheet_wrote_it(tmp_path_factory, texts, 
 def test_a_code_page_is_told_from_little_text_and_shown(read, text, encoding):
     found = read(("input\n" + "".join(f"{text} {n}\n" for n in range(30))).encode(encoding))
     assert found.tasks[0].title == f"{text} 0"
-    assert f"“{text} 0”" in found.guess
+    assert f"“{text} 0”" in found.guesses[0]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,11 @@ def test_another_code_page_must_be_named(read, text, encoding):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("id,input\n1,a, b\n", "line 2 has more cells than the header's 2"),
+        ("id,input\n1,a, b\n", "line 2 has more cells than the header has names (id, input)"),
+        ("input,expected,notes\na,b,\nHello, who?,a bot,\n", "line 3 has more cells"),
+        ("input,expected,,\nHello, who?,a bot,,\n", "line 2 has more cells"),
+        ('id\tinput\n1\t"a\n2\tb\n3\t12"\n', "line 2: a cell starts with a double quote, and takes in the next lines"),
+        ('{"tasks": [{"input": "a"}]}', "a list under 'tasks'"),
         ('id,input\n1,a\n2,"b\n3,c\n', "line 3: a cell starts with a double quote"),
         ("id,input\n1,a\n1,b\n", "line 3 has the id '1', as line 2 has"),
         ("id,input\n1,a\n,b\n", "line 3 has no id"),
@@ -115,6 +120,40 @@ def test_what_is_ambiguous_is_refused_with_its_cause(read, content, cause):
     with pytest.raises(PlayheadError) as refusal:
         read(content)
     assert cause in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "rows", "guess"),
+    [
+        (
+            "q,a\nx,y\nz,input\n",
+            [{"q": "x", "a": "y"}, {"q": "z", "a": "input"}],
+            "line 1 is taken for the header: q, a",
+        ),
+        (
+            "Tasks\nid;q\n1;x\n",
+            [{"id": "1", "q": "x"}],
+            "line 2 is taken for the header, and what is above it for a title",
+        ),
+        (
+            "input,note\n    return x,\n#include <a>\n",
+            [{"input": "    return x", "note": ""}, {"input": "#include <a>", "note": ""}],
+            None,
+        ),
+        ("Tasks, v2\nid,input\n1,x\n", [{"id": "1", "input": "x"}], "line 2 is taken"),
+        (',id, input\n0,1, "a, b"\n', [{"id": "1", "input": "a, b"}], None),
+    ],
+)
+def test_no_row_is_lost_and_a_header_that_is_a_guess_is_shown(read, content, rows, guess):
+    found = read(content, used=())
+    assert [task.row for task in found.tasks] == rows
+    assert [guess in one for one in found.guesses] == [True] * bool(guess)
+
+
+def test_one_column_may_have_commas_if_its_name_is_known(read):
+    assert read("input\nGiven name, id, tier, write SQL\n").tasks[0].title == "Given name, id, tier, write SQL"
+    with pytest.raises(PlayheadError, match="line 2 has more cells"):
+        read("question\nHi, who are you\nYes, please\n", used=())
 
 
 def test_tiers_merge_across_spellings_and_tasks_are_numbered(read):
@@ -142,6 +181,12 @@ def test_a_placeholder_is_filled_once_and_other_braces_stay():
         (["node", "-e", "go({input})"], True),
         (["ssh", "host", "agent", "{input}"], True),
         (["CMD.EXE", "/c", "agent", "{input}"], True),
+        (["flock", "lock", "-c", "agent {input}"], True),
+        (["runuser", "-l", "app", "-c", "agent {input}"], True),
+        (["bash", "+x", "-O", "extglob", "-c", "-o", "pipefail", "agent {input}"], True),
+        (["node", "--eval=go({input})"], True),
+        (["perl", "-E", "say {input}"], True),
+        (["python", "agent.py", "watch", "--mode", "cmd", "{input}"], False),
         (["sh", "-c", 'agent "$1"', "sh", "{input}"], False),
         (["bash", "agent.sh", "-c", "{input}"], False),
         (["python", "-m", "agent", "-c", "{input}"], False),
@@ -169,4 +214,4 @@ def test_a_task_is_never_put_where_it_would_be_run(command, is_code):
 def test_an_answer_is_held_against_what_is_expected(expected, said, passes):
     task = Task("1", None, {"expected": expected}, 1)
     matches = ("exact", "last_line", "contains")
-    assert [match for match in matches if by_expected(task, said.encode(), match).passed] == passes.split()
+    assert [match for match in matches if by_expected(task, said.encode(), match, Scrubber()).passed] == passes.split()

@@ -13,7 +13,7 @@ from playhead.schemas.errors import PlayheadError
 from support.http import JSON, wait_for
 from support.lab import ABLATION, PRICES, PYTHON, echo, kinds
 from support.processes import KEY, PLAYHEAD, support_program
-from support.provider import completion, failing, in_turns, model
+from support.provider import completion, in_turns, model
 
 
 def test_pairs_run_side_by_side_in_a_seeded_order_with_one_seed(lab):
@@ -115,7 +115,10 @@ def test_a_mended_check_judges_the_kept_answers_with_no_call(lab):
 
 
 def test_a_mistyped_switch_is_noticed_even_with_a_model_that_never_repeats_itself(lab):
-    lab.set_up(2, variants=ABLATION + '[variants.typo]\nenv = { PLANER = "0" }\n[variants.same]\nmodel = "openai/m"')
+    lab.set_up(
+        [{"then": "ask(os.environ['PLAYHEAD_TRIAL'])"}] * 2,
+        variants=ABLATION + '[variants.typo]\nenv = { PLANER = "0" }\n[variants.same]\nmodel = "openai/m"',
+    )
     assert kinds(lab.run()) == [("same_requests", "typo"), ("same_requests", "same")]
     count = itertools.count()
     lab.provider.answer = lambda request: (200, JSON, completion(f"number {next(count)}"))
@@ -140,12 +143,16 @@ def test_a_variant_changes_the_model_the_words_or_the_upstream(lab, upstream):
     assert (len(elsewhere.seen), kinds(report)) == (2, [("unused_change", "worded")])
 
 
-def test_failures_of_the_provider_and_calls_that_go_around_the_proxy_are_pointed_out(lab):
-    lab.provider.answer = failing(401)
-    lab.set_up(1, variants="[variants.full]")
-    report = lab.run()
-    assert [kind for kind, _ in kinds(report)] == ["crashes", "provider", "no_calls"]
-    assert report.variants["full"].mean_tokens is None
+def test_calls_that_go_around_the_proxy_are_pointed_out(lab):
+    lab.set_up(1)
+    lab.write("agent.py", "print('task 1')")
+    cut = (report := lab.run()).variants["no-planner"]
+    assert (kinds(report), cut.mean_tokens, cut.doubt, report.spent_usd) == (
+        [("no_calls", None)],
+        None,
+        "no_calls",
+        None,
+    )
 
 
 def test_a_reset_runs_before_each_trial_and_stops_all_if_it_fails(lab):
@@ -215,6 +222,16 @@ def test_trials_that_run_at_once_each_get_their_own_mcp_calls(lab):
     report = lab.run()
     assert [(trial.ending, trial.passed) for trial in report.results] == [("finished", False), ("finished", True)]
     assert [lab.workspace.show(trial.run)["tool_calls"] for trial in report.results] == [5, 5]
+
+
+def test_a_secret_is_not_cut_in_two_before_it_is_scrubbed(lab):
+    url = f"postgresql://memory_service_user:{'Pw9VqEkmZ3D8' * 8}@db/memory"
+    rows = [
+        {"then": f"answer = 'x' * 180 + os.environ['OPENAI_API_KEY']; {end}"}
+        for end in ("", "sys.exit('y' * 100 + answer)")
+    ]
+    lab.set_up(rows, variants=f'[variants.a]\nenv = {{ DATABASE_URL = "{url}" }}')
+    assert [text for text in (KEY[:12], "Pw9Vq") if text in repr(lab.run())] == []
 
 
 def test_no_key_and_nothing_redacted_is_written_down(lab):

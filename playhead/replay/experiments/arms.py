@@ -8,7 +8,6 @@ from pathlib import Path
 
 from playhead.analysis.digests import label
 from playhead.analysis.reading.prices import estimated_cost
-from playhead.analysis.wording import clipped
 from playhead.journal.environment import in_environment
 from playhead.journal.redaction.redactor import Redactor
 from playhead.journal.scrub import Scrubber
@@ -74,13 +73,16 @@ class Arm:
         return estimated_cost(self.config.prices, url, now(), "openai-chat", target.model, usage)
 
     def changes(self) -> Iterator[str]:
+        """They may hold secrets."""
         variant = self.variant
-        yield from (f"{name}={clipped(self.environment[name], 60)}" for name in variant.env)
+        yield from (f"{name}={self.environment[name]}" for name in variant.env)
         yield from (f"{key} {value}" for key in ("model", "mocks", "system") if (value := getattr(variant, key)))
-        yield from (f"“{clipped(old, 30)}” → “{clipped(new, 30)}”" for old, new in variant.replace.items())
-        yield from (f"{name} {clipped(str(value), 60)}" for name, value in variant.set.items())
-        yield from [f"only {', '.join(variant.only)}"] * bool(variant.only)
-        yield from [clipped(shlex.join(variant.command), 100)] * bool(variant.command)
+        yield from (f"“{old}” → “{new}”" for old, new in variant.replace.items())
+        yield from (f"{name} {value}" for name, value in variant.set.items())
+        if variant.only:
+            yield f"only {', '.join(variant.only)}"
+        if variant.command:
+            yield shlex.join(self.scrubber().command(variant.command))
 
     @property
     def hash(self) -> str:

@@ -15,7 +15,12 @@ FEW_TASKS = 50
 def of_a_variant(
     name: str, baseline: str, found: VariantReport, done: Sequence[Done], sameness: Sameness | None
 ) -> Iterator[Caveat]:
-    if sameness:
+    if sameness == "alike" and found.verdict == "remove":
+        cause = "If a prompt has new text in each run, that would hide a mistyped switch"
+        yield Caveat(
+            "similar_requests", f"{name} differs from {baseline} in no module, prompt, tool or size. {cause}", name
+        )
+    elif sameness and sameness != "alike":
         until = ", until a model answered the same request in another way" * (sameness != "equal")
         is_felt = found.verdict in ("keep", "harmful")
         meaning = "its effect comes from outside the model calls" if is_felt else "its switch may be mistyped"
@@ -33,7 +38,7 @@ def of_a_variant(
         )
         said = _commonest(one.trial.note for one in failed)
         yield Caveat("crashes", f"of {counted(len(done), 'trial')} of {name}, {how}: {said}", name)
-    if errors := [one.traffic.provider_error for one in done if one.traffic.provider_error and not one.trial.passed]:
+    if errors := [one.trial.provider_error for one in done if one.trial.provider_error]:
         fault = "ended on a provider's error, which may be no fault of the variant"
         yield Caveat("provider", f"{_some(len(errors), name, done)} {fault}: {_commonest(errors)}", name)
     for unused in sorted(set.intersection(*({*one.traffic.unused} for one in done)) if done else ()):
@@ -78,9 +83,9 @@ def of_the_models(done: Mapping[str, Sequence[Done]]) -> Iterator[Caveat]:
 
 def of_the_traffic(done: Mapping[str, Sequence[Done]]) -> Iterator[Caveat]:
     trials = [one for some in done.values() for one in some]
-    if silent := [name for name, some in done.items() if some and not any(one.traffic.modules for one in some)]:
+    if silent := [name for name, some in done.items() if some and not any(one.traffic.attempts for one in some)]:
         cause = "If the agent sets base_url= itself, its calls go around Playhead, and around the budget"
-        yield Caveat("no_calls", f"no model answered a call of {listed(silent)} through Playhead. {cause}")
+        yield Caveat("no_calls", f"no model call of {listed(silent)} came through Playhead. {cause}")
     if near := sum(one.is_near for one in trials):
         advice = 'match = "last_line" or "contains" is more lenient'
         yield Caveat(

@@ -99,5 +99,6 @@ def _is_of(command: Sequence[str], arm: Arm) -> bool:
         if any(columns_in([word])):
             break
         fixed.append(word)
-    ours, theirs = ([word.rpartition("/")[2] for word in words[: len(fixed)]] for words in (fixed, command))
-    return ours[len(fixed) > 1 :] == theirs[len(fixed) > 1 :]
+    compared = slice(1 if len(fixed) > 1 else 0, len(fixed))
+    ours, theirs = ([word.rpartition("/")[2] for word in words[compared]] for words in (fixed, command))
+    return ours == theirs

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
+from urllib.parse import urlsplit
 
 from playhead.analysis.digests import label
 from playhead.analysis.wording import listed
@@ -129,8 +130,14 @@ class Experiment:
             "the shared env": label(scrubber.text(repr(file.env))),
             "the limits or the prices": label(repr(self.config.limits), repr(self.config.prices)),
         }
-        for word in (word for command in file.commands.values() for word in command):
+        hosts = (urlsplit(one.url).hostname for arm in self.arms for one in arm.config.upstreams.values())
+        terms["an upstream's host"] = label(*hosts)
+        mocks = (one.python for arm in self.arms for mock in arm.plan.mocks.mock for one in mock.outcomes())
+        words = [word for command in file.commands.values() for word in command]
+        for word in (*words, *(name.rpartition(":")[0] for name in mocks if name)):
             with contextlib.suppress(OSError, ValueError):
                 if (path := self.folder / word).is_file() and path.stat().st_size <= _LARGEST_SCRIPT and path.suffix:
-                    terms[f"the file {word}"] = hashlib.sha256(path.read_bytes()).hexdigest()[:12]
+                    terms[f"the file {path.name if Path(word).is_absolute() else word}"] = hashlib.sha256(
+                        path.read_bytes()
+                    ).hexdigest()[:12]
         return terms

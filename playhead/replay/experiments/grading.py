@@ -5,11 +5,14 @@ import unicodedata
 from typing import NamedTuple
 
 from playhead.analysis.wording import clipped
+from playhead.journal.scrub import Scrubber
 from playhead.replay.comparing.checker import PATIENCE_SECONDS, verdict_of
 from playhead.replay.experiments.file import Match
 from playhead.replay.experiments.processes import Ended
 from playhead.replay.experiments.tasks import Task
 from playhead.schemas import jsontext
+
+_LONGEST_SCRUBBED = 100_000
 
 
 class Grade(NamedTuple):
@@ -18,16 +21,18 @@ class Grade(NamedTuple):
     is_near: bool = False  # it failed, but `contains` would have passed it
 
 
-def by_check(check: Ended) -> Grade:
+def by_check(check: Ended, scrubber: Scrubber) -> Grade:
     if check.is_overdue:
         return Grade(None, f"the check had not ended after {PATIENCE_SECONDS} s")
     passed = verdict_of(check.code, check.stderr.decode("utf-8", "replace"))
+    said = check.last_words(scrubber)
     if passed is None:
-        return Grade(None, f"the check exited with {check.code}{': ' * bool(check.last_words)}{check.last_words}")
-    return Grade(passed, check.stdout.decode("utf-8", "replace").strip().rpartition("\n")[2] or check.last_words)
+        return Grade(None, f"the check exited with {check.code}: {said}".removesuffix(": "))
+    last_line = check.stdout.decode("utf-8", "replace").strip().rpartition("\n")[2]
+    return Grade(passed, _quoted(last_line, scrubber) or said)
 
 
-def by_expected(task: Task, stdout: bytes, match: Match) -> Grade:
+def by_expected(task: Task, stdout: bytes, match: Match, scrubber: Scrubber) -> Grade:
     answer, expected = _plain(stdout.decode("utf-8-sig", "replace")), _plain(task.text("expected"))
     is_inside = _is_inside(expected, answer)
     if match == "last_line":
@@ -38,8 +43,13 @@ def by_expected(task: Task, stdout: bytes, match: Match) -> Grade:
         passed = answer == expected
     else:
         passed = jsontext.canonical(jsontext.loads_or_none(answer)) == jsontext.canonical(task.value("expected"))
-    note = "" if passed else f"expected “{clipped(expected, 200)}”, and got “{clipped(answer, 200)}”"
+    note = "" if passed else f"expected “{_quoted(expected, scrubber)}”, and got “{_quoted(answer, scrubber)}”"
     return Grade(passed, note, is_inside and not passed)
+
+
+def _quoted(text: str, scrubber: Scrubber) -> str:
+    """Scrubbed before it is shortened, so that no key is cut in two."""
+    return clipped(scrubber.text(text[:_LONGEST_SCRUBBED], is_error=True), 200)
 
 
 def _plain(text: str) -> str:

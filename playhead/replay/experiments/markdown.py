@@ -16,13 +16,7 @@ def markdown_of(report: ExperimentReport) -> str:
     parts = [f"## Experiment: {_text(report.name)}", _text(report.description)]
     parts.append(f"{', '.join(tables.facts_of(report))}. {_text(tables.reading_of(report))}")
     parts.append(_figures(report, variants.items()))
-    parts.append(
-        "\n".join(
-            "- **{}:** {}".format(*map(_text, one.advice.split(": ", 1)))
-            for name, one in variants.items()
-            if name != report.baseline
-        )
-    )
+    parts.append("\n".join(_advice(report)))
     if report.warnings:
         parts.append("\n".join(["> [!WARNING]", *(f"> - {_text(one.message)}" for one in report.warnings)]))
     for tier in variants[report.baseline].tiers:
@@ -38,6 +32,13 @@ def markdown_of(report: ExperimentReport) -> str:
             parts.append(_folded(title, "\n".join(_flips(one, _LONGEST_LISTS // len(variants) // 2))))
     parts.append(f"[The experiment's page]({report.url}) · {_text(', '.join(tables.versions_of(report)))}")
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _advice(report: ExperimentReport) -> Iterator[str]:
+    for name, one in report.variants.items():
+        if name != report.baseline:
+            label, reason = tables.label_of(name, report.baseline, one.verdict), one.advice.partition(": ")[2]
+            yield f"- **{_text(label)}:** {_text(reason)}"
 
 
 def _figures(report: ExperimentReport, rows: Iterable[tuple[str, Figures]]) -> str:
@@ -68,12 +69,16 @@ def _flips(variant: VariantReport, room: int) -> Iterator[str]:
 
 
 def _folded(title: str, body: str) -> str:
-    return f"<details><summary>{_unlinked(html.escape(title))}</summary>\n\n{body}\n\n</details>"
+    return f"<details><summary>{_unlinked(html.escape(_one_line(title)))}</summary>\n\n{body}\n\n</details>"
 
 
 def _text(text: str) -> str:
-    line = re.sub(r"[\\`*_\[\]<>|&~$!]|^[#+=-]", r"\\\g<0>", " ".join(text.split()))
+    line = re.sub(r"[\\`*_\[\]<>|&~$!]|^[#+=-]", r"\\\g<0>", _one_line(text))
     return _unlinked(line)
+
+
+def _one_line(text: str) -> str:
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", "\ufffd", " ".join(text.split()))
 
 
 def _unlinked(text: str) -> str:

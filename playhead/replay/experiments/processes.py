@@ -10,9 +10,10 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, Self
 
 from playhead.analysis.reading.tool_errors import last_words
+from playhead.journal.scrub import Scrubber
 
 _KEPT_STDOUT, _KEPT_STDERR = 2**24, 2**16
 _GRACE_SECONDS = 2.0
@@ -25,9 +26,8 @@ class Ended(NamedTuple):
     seconds: float
     is_overdue: bool = False
 
-    @property
-    def last_words(self) -> str:
-        return last_words(self.stderr.decode("utf-8", "replace"))
+    def last_words(self, scrubber: Scrubber) -> str:
+        return last_words(scrubber.text(self.stderr.decode("utf-8", "replace"), is_error=True))
 
 
 class StoppedError(Exception):
@@ -43,6 +43,27 @@ class Processes:
         self._mutex = threading.Lock()
         self._living: set[subprocess.Popen[bytes]] = set()
         self._is_stopped = False
+        self._reaper: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> Self:
+        if sys.platform != "win32":
+            command, unseen = (
+                [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py"))],
+                subprocess.DEVNULL,
+            )
+            self._reaper = subprocess.Popen(
+                command, 0, stdin=subprocess.PIPE, stdout=unseen, stderr=unseen, start_new_session=True
+            )
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._reaper:
+            self._reaper.communicate()
+
+    def _tell_the_reaper(self, group: int) -> None:
+        if self._reaper and self._reaper.stdin:
+            with contextlib.suppress(OSError):
+                self._reaper.stdin.write(b"%d\n" % group)
 
     def run(
         self,
@@ -66,6 +87,7 @@ class Processes:
             _kill(process)
         with self._mutex:
             self._living.remove(process)
+            self._tell_the_reaper(-process.pid)
         patience = 0.1 if may_leave_some else _GRACE_SECONDS
         ended = Ended(
             code if code >= 0 else 128 - code, stdout.end(patience), stderr.end(patience), took, took >= seconds
@@ -92,6 +114,7 @@ class Processes:
                 start_new_session=True,
             )
             self._living.add(process)
+            self._tell_the_reaper(process.pid)
         return began, process
 
     def stop(self) -> None:

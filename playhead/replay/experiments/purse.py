@@ -10,7 +10,7 @@ from playhead.journal.entries import Attempted, Entry, Opened, Replied, Settled,
 from playhead.proxy.source import Answer, Call, Cue, Source, refused
 from playhead.replay.experiments.progress import Progress
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.exchange import Exchange, Fault
+from playhead.schemas.exchange import LEFT, Exchange, Fault, Response
 from playhead.wire.apis import api_of
 from playhead.wire.needs import asked_model
 from playhead.wire.prompts import PromptReader
@@ -47,6 +47,8 @@ class Purse:
 
     def settle(self, exchange: Exchange) -> None:
         with self._mutex:
+            if not exchange.response and exchange.fault and exchange.fault.kind in LEFT:  # its input is billed anyway
+                exchange = replace(exchange, response=Response(200))
             cost = 0.0 if exchange.mocked else spent_by(exchange, self._reader, is_priced=True)[1]
             if cost is None and self.ceiling:
                 model = (exchange.attempts[-1].model if exchange.attempts else None) or asked_model(exchange.request)

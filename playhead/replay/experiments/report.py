@@ -9,10 +9,12 @@ from playhead.schemas.events import EventData
 
 Ending = Literal["finished", "crashed", "timed_out"]
 Verdict = Literal["baseline", "keep", "remove", "harmful", "not_established", "not_measured"]
+Doubt = Literal["unjudged", "provider", "no_success", "same_requests", "no_calls"]
 CaveatKind = Literal[
     "unfinished",
     "changed",
     "same_requests",
+    "similar_requests",
     "tier_loses",
     "tier_wins",
     "unjudged",
@@ -38,6 +40,7 @@ class Trial(Struct, frozen=True, kw_only=True):
     ending: Ending
     passed: bool | None  # None if success is not measured, or the check broke
     note: str
+    provider_error: str | None = None  # what its last model call failed with, unless it passed
     seconds: float
     tokens: int | None
     cost_usd: float | None
@@ -74,6 +77,7 @@ class Figures(Struct, frozen=True, kw_only=True):
     delta_cost_per_success: Change | None = None
     verdict: Verdict = "baseline"
     advice: str = "the baseline"
+    doubt: Doubt | None = None  # why the interval does not decide the advice
     more_tasks: int | None = None
 
 

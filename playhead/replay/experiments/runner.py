@@ -25,6 +25,7 @@ from playhead.schemas.exchange import now
 from playhead.schemas.runs import Usage
 
 _LOOK_SECONDS = 0.1
+_LONGEST_OUTAGE = 10  # trials
 _INTERIM_REPORTS, _INTERIM_SECONDS = 20, 3.0
 
 
@@ -39,7 +40,7 @@ class Terms:
 
 
 def rounds_left(experiment: Experiment, progress: Progress, limit: int | None) -> Iterator[list[Slot]]:
-    """A trial whose check gave no verdict is among them."""
+    """Among them are the trials that got no verdict, and those that their provider failed."""
     chosen: set[str] = set()
     for slots in experiment.rounds():
         if limit is None or len(chosen) < limit:
@@ -50,13 +51,19 @@ def rounds_left(experiment: Experiment, progress: Progress, limit: int | None) -
 
 
 def _is_settled(done: Done | None, experiment: Experiment) -> bool:
-    return bool(done and (done.trial.passed is not None or not experiment.measure))
+    return bool(done and not done.trial.provider_error and (done.trial.passed is not None or not experiment.measure))
 
 
 class Runner:
     def __init__(self, experiment: Experiment, progress: Progress, terms: Terms) -> None:
         self._experiment, self._progress, self._terms = experiment, progress, terms
-        self._rounds = list(rounds_left(experiment, progress, terms.limit))
+        # What a provider failed goes last: it may refuse the same tasks again, and that would look like an outage.
+        self._rounds = sorted(
+            rounds_left(experiment, progress, terms.limit),
+            key=lambda slots: all(
+                slot.key in progress.done and progress.done[slot.key].trial.provider_error for slot in slots
+            ),
+        )
         self.to_do = sum(map(len, self._rounds))
         self.problem: str | None = None  # why it could not go on
         self._resumed = len(progress.done)
@@ -65,6 +72,7 @@ class Runner:
         self._running: dict[Future[Done | None], Slot] = {}
         self._costs: defaultdict[str, tuple[float, int]] = defaultdict(lambda: (0.0, 0))  # by variant: sum and count
         self._ends_at: float | None = None
+        self._outage: list[str] = []  # the errors of the latest trials, while the provider fails them all
         self._reported = time.monotonic(), len(progress.done)
         for done in progress.done.values():
             self._count(done)
@@ -85,6 +93,7 @@ class Runner:
             steering = stack.enter_context(Steering(home, first.wiring.environment, "", experiment.file.tags))
             steering.adopt(first.config)
             board = stack.enter_context(Switchboard(self._close))
+            stack.enter_context(self._processes)
             pool = stack.enter_context(ThreadPoolExecutor(self._terms.jobs))
             stack.callback(self._processes.stop)
             trials = Trials(experiment, progress, self._purse, self._processes, board, steering, journal)
@@ -112,9 +121,13 @@ class Runner:
                 # Under a budget, the first trial runs alone, to show what one costs.
                 while len(self._running) >= (1 if self._terms.budget and not self._costs else self._terms.jobs):
                     wait_a_little()
-                if self._ends_at or self.problem or self._purse.has_run_out:
+                if self._ends_at or self.problem or self._purse.has_run_out or self._is_down:
                     return
                 yield slot
+
+    @property
+    def _is_down(self) -> bool:
+        return len(self._outage) >= max(_LONGEST_OUTAGE, 2 * len(self._experiment.arms))
 
     def _fits(self, slots: list[Slot]) -> bool:
         means = {name: total / count for name, (total, count) in self._costs.items()}
@@ -135,6 +148,8 @@ class Runner:
             try:
                 if done := future.result():
                     self._count(done)
+                    error = done.trial.provider_error
+                    self._outage = [*self._outage, error] if error else self._outage if self._is_down else []
                     each(done)
             except PlayheadError as error:
                 self.problem = self.problem or str(error)
@@ -152,14 +167,12 @@ class Runner:
             return f"it was stopped: {self.problem.rstrip('.')}"
         if self._purse.has_run_out:
             return "its budget is spent; the same command with a higher --budget goes on from here"
-        how = (
-            "it was interrupted"
-            if self._ends_at
-            else "--limit ended it"
-            if self._terms.limit
-            else "some were cut short"
-        )
-        return f"{how}; the same command{' without --limit' * bool(self._terms.limit)} goes on from here"
+        if self._is_down:
+            failed = f"the provider failed {len(self._outage)} trials in a row ({self._outage[-1]})"
+            return f"{failed}; once it answers, the same command goes on from here"
+        if self._terms.limit and not self._ends_at:
+            return "--limit ended it; the same command without that goes on from here"
+        return "it was interrupted; the same command goes on from here"
 
     def _store(self, journal: Sink, why_unfinished: str) -> ExperimentReport:
         """The dashboard shows the latest one."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
 from urllib.parse import urlencode
 
 from msgspec.structs import asdict, replace
@@ -39,7 +40,7 @@ def report_of(
         name=experiment.name,
         description=file.description,
         url=f"{dashboard}/experiments/{progress.id}",
-        complete=not left and not any(one.unjudged for one in variants.values()),
+        complete=not left and not any(one.unjudged or one.doubt == "provider" for one in variants.values()),
         baseline=baseline,
         measured_by=experiment.measure,
         tasks=len(experiment.tasks),
@@ -100,23 +101,35 @@ class _Summary:
 
     def variant(self, arm: Arm, sameness: Sameness | None) -> VariantReport:
         name, done, scrubber = arm.name, self._done[arm.name], arm.scrubber()
-        advisor = Advisor(self._baseline, name, self._experiment.file.least_gain, bool(sameness))
+        is_same, is_unseen = (
+            sameness in ("equal", "equal_until_chance"),
+            not (self._calls(name) or self._calls(self._baseline)),
+        )
+        switch: Literal["same_requests", "no_calls"] | None = (
+            "same_requests" if is_same else "no_calls" if is_unseen else None
+        )
+        advisor = Advisor(self._baseline, name, self._experiment.file.least_gain, switch)
         tiers = {tier: self._figures(name, tier, advisor) for tier in self._experiment.tiers}
         overall = self._figures(name, None, advisor)
         losing = [tier for tier, one in tiers.items() if one.interval and one.interval[1] < 0]
         if losing and overall.verdict in ("remove", "harmful"):
             overall = replace(overall, advice=f"{overall.advice} But not on the tier {listed(losing)}, where it loses.")
+        if sameness == "alike" and overall.verdict == "remove":
+            overall = replace(overall, advice=f"{overall.advice} But first make sure that its switch works.")
         flips = list(self._flips(pairs_of(self._trials(self._baseline), self._trials(name))))
         return VariantReport(
             **asdict(overall),
-            changes=scrubber.command(list(arm.changes())),
+            changes=[clipped(change, 100) for change in scrubber.command(list(arm.changes()))],
             tiers=tiers,
             calls_per_module=_calls_per_module(done),
             models=sorted({model for one in done for _, model in one.traffic.models}),
-            same_requests=bool(sameness),
+            same_requests=is_same,
             helped=[flip for flip in flips if flip.successes > flip.baseline_successes],
             hurt=[flip for flip in flips if flip.successes < flip.baseline_successes],
         )
+
+    def _calls(self, name: str) -> int:
+        return sum(one.traffic.attempts for one in self._done[name])
 
     def _trials(self, name: str, tier: str | None = None) -> list[Trial]:
         """If Playhead saw no call at all, they probably went around it."""
@@ -136,8 +149,9 @@ class _Summary:
             before, after = (sum(bool(pair[side].passed) for pair in pairs) for side in (0, 1))
             if before == after:
                 continue
+            is_helped = after > before
             ours, theirs = next(
-                pair for pair in pairs if pair.baseline.passed != pair.variant.passed == (after > before)
+                one for one in pairs if (one.variant.passed, one.baseline.passed) == (is_helped, not is_helped)
             )
             yield Flip(
                 task=theirs.task,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from playhead.analysis.wording import UNKNOWN, counted, dollars, duration
-from playhead.replay.experiments.advice import in_points
+from playhead.replay.experiments.advice import in_points, signed
 from playhead.replay.experiments.report import Change, ExperimentReport, Figures, Flip, Verdict
 
 HEADS = ("Success", "Time", "Tokens", "Cost per success")
@@ -50,11 +50,6 @@ def label_of(name: str, baseline: str, verdict: Verdict) -> str:
     else:
         labels = {"keep": f"keep {baseline}", "remove": f"can replace {baseline}", "harmful": f"beats {baseline}"}
     return labels.get(verdict, verdict.replace("_", " "))
-
-
-def signed(fraction: float) -> str:
-    """In points."""
-    return "0" if (number := in_points(fraction)) == "0" else "+-"[fraction < 0] + number
 
 
 def _success(figures: Figures) -> Cell:

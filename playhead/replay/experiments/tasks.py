@@ -1,5 +1,6 @@
 """An experiment's tasks, from CSV, TSV or JSON Lines."""
 
+import itertools
 import json
 import re
 import unicodedata
@@ -12,14 +13,13 @@ from playhead.analysis.digests import label
 from playhead.analysis.paired import MOST_TASKS
 from playhead.analysis.wording import clipped
 from playhead.replay.experiments.encodings import read_text
-from playhead.replay.experiments.sheets import Row, column_name, read_sheet
+from playhead.replay.experiments.sheets import OWN_COLUMNS, Row, Sheet, column_name, read_sheet
 from playhead.schemas import jsontext
 from playhead.schemas.config_shape import nearest
 from playhead.schemas.errors import PlayheadError
 
 NO_TIER = "(no tier)"
 
-_OWN_COLUMNS = ("id", "tier", "expected", "input")
 _LONGEST_ROW = 100_000  # bytes; the system refuses to start a program with a much longer variable
 _LONGEST_NAME = 200
 _MOST_TIERS = 50
@@ -47,7 +47,7 @@ class Task:
 
     @property
     def title(self) -> str:
-        others = (self.text(name) for name in self.row if name not in _OWN_COLUMNS)
+        others = (self.text(name) for name in self.row if name not in OWN_COLUMNS)
         return self.text("input") or next(filter(None, others), "")
 
 
@@ -55,7 +55,7 @@ class Task:
 class TaskSet:
     tasks: list[Task]  # by id, so that sorting the file changes nothing
     tiers: list[str]  # as they first appear
-    guess: str | None
+    guesses: list[str]  # for the user to check
 
     @property
     def hash(self) -> str:
@@ -73,7 +73,15 @@ def read_tasks(path: Path, used: Collection[str] = (), encoding: str | None = No
     if fenced := re.fullmatch(r"\s*```\w*(\n.*\n)```\s*", text, re.DOTALL):  # as copied from a chat
         text = fenced[1]
     is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', text)
-    rows = _json_rows(text, path) if is_json else read_sheet(text, path, {*_OWN_COLUMNS, *map(column_name, used)})
+    rows, layout = (
+        Sheet(list(itertools.islice(_json_rows(text, path), MOST_TASKS + 1)))
+        if is_json
+        else read_sheet(text, path, used)
+    )
+    if len(rows) == 1 and (lists := [name for name, one in rows[0].cells.items() if _is_a_list_of_tasks(name, one)]):
+        raise PlayheadError(
+            f"{path} is one object, with a list under '{lists[0][:60]}'. Make that list the whole file."
+        )
     tasks, tiers = _tasks(rows, path)
     if not tasks:
         raise PlayheadError(f"{path} has no task. It needs a line of column names, and a line for each task.")
@@ -83,7 +91,11 @@ def read_tasks(path: Path, used: Collection[str] = (), encoding: str | None = No
         raise PlayheadError(f"{path} has {len(tiers)} tiers, and may have {_MOST_TIERS}. Rename that column.")
     if tiers and any(task.tier is None for task in tasks):
         tasks, tiers = [Task(one.id, one.tier or NO_TIER, one.row, one.line) for one in tasks], [*tiers, NO_TIER]
-    return TaskSet(sorted(tasks, key=lambda task: (len(task.id), task.id)), tiers, guess)
+    return TaskSet(sorted(tasks, key=lambda task: (len(task.id), task.id)), tiers, list(filter(None, (guess, layout))))
+
+
+def _is_a_list_of_tasks(name: str, value: object) -> bool:
+    return name.lower() in ("tasks", "data", "items", "rows", "cases", "examples") and isinstance(value, list)
 
 
 def _tasks(rows: Iterable[Row], path: Path) -> tuple[list[Task], list[str]]:
@@ -108,7 +120,7 @@ def _folded(tier: str) -> str:
 
 
 def _own(name: str) -> str | None:
-    return own if (own := column_name(name)) in _OWN_COLUMNS else None
+    return own if (own := column_name(name)) in OWN_COLUMNS else None
 
 
 def _problems(tasks: list[Task], used: list[str]) -> Iterator[str]:

@@ -19,10 +19,13 @@ from playhead.wire.prompts import PromptReader
 
 UNLABELLED = "(no system prompt)"
 
-# What a provider or a client makes up anew for each call or run.
+# What a provider, a client or an agent makes up anew for each call or run.
 _MADE_UP = re.compile(
-    r'"(?:id|\w+_id|user|conversation|signature|thought_?[sS]ignature|encrypted_content|prompt_cache_key)"\s*:\s*"[^"]*"'
+    r'"(?:id|\w{1,30}_id|user|conversation|signature|thought_?[sS]ignature|encrypted_content|prompt_cache_key)"'
+    r': ?"[^"]*"'
+    r"|(?<![0-9a-f])[0-9a-f]{16,64}(?![0-9a-f])|/tmp/[\w.-]+|\btmp\w{8}\b"
 )
+_TOO_LONG = re.compile(r"(?i)context.{0,20}(?:length|window|size)|(?:prompt|input) is too long|input token count")
 
 
 class Traffic(Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -31,7 +34,8 @@ class Traffic(Struct, frozen=True, omit_defaults=True, kw_only=True):
     setups: list[str] = field(default_factory=list)  # hashes of each module's prompt, tools and model
     calls: list[tuple[str, str]] = field(default_factory=list)  # hashes of each answered request, and of its reply
     cut_calls: int = 0  # whose tokens are not known, since they did not end
-    provider_error: str | None = None  # what its last model call failed with
+    size: int = 0  # of those requests, in bytes
+    attempts: int = 0  # model calls, answered or not
     unused: list[str] = field(default_factory=list)  # the variant's mocks and replacements that found nothing
 
 
@@ -40,6 +44,7 @@ def traffic_of(run: Run, recording: Recording, edits: str, unused: list[str]) ->
     steps = [step for step in run.steps if step.kind == "model"]
     reader, steady, titles = PromptReader(is_bounded=False), functools.cache(_steady), dict[str | None, str]()
     modules, models, setups, calls = Counter[str](), set[tuple[str, str]](), set[str](), list[tuple[str, str]]()
+    size = 0
     for step in steps:
         if not (step.api and (call := recording.call(step.id))) or (step.error and not step.mocked):
             continue
@@ -50,21 +55,29 @@ def traffic_of(run: Run, recording: Recording, edits: str, unused: list[str]) ->
         models |= {(asked, step.model)} if step.model and not step.mocked else set()
         way = label(exchange.sent_to or exchange.url, exchange.request.path, asked, edits)
         setups.add(label(step.module, step.version, way))
+        size += sum(map(len, (*body.gaps, *body.pieces)))
         request = label(way, *map(steady, (*body.gaps, *body.pieces)))
         calls.append(
             (request, label(step.text, jsontext.canonical([[one.name, one.arguments] for one in step.tool_calls])))
         )
-    last = steps[-1] if steps else None
-    is_down = last and last.error and not last.mocked and last.error.kind not in ("abandoned", "limit", "stopped")
     return Traffic(
         modules=dict(modules),
         models=sorted(models),
         setups=sorted(setups),
         calls=sorted(calls),
         cut_calls=sum(map(_is_cut, steps)),
-        provider_error=error_text(last.status, last.error.message) if last and last.error and is_down else None,
+        size=size,
+        attempts=len(steps),
         unused=unused,
     )
+
+
+def provider_error_of(run: Run) -> str | None:
+    """Of its last model call. A context that is too long is the agent's own doing."""
+    last = next((step for step in reversed(run.steps) if step.kind == "model"), None)
+    if not (last and last.error) or last.mocked or last.error.kind in ("abandoned", "limit", "stopped"):
+        return None
+    return None if _TOO_LONG.search(last.error.message) else error_text(last.status, last.error.message)
 
 
 def spending_of(run: Run) -> tuple[int | None, float | None]:
@@ -101,4 +114,4 @@ def _title(reader: PromptReader, step: Step, exchange: Exchange, body: Cut) -> s
 
 
 def _steady(part: bytes) -> str:
-    return label(without_the_clock(_MADE_UP.sub("", part.decode("utf-8", "replace"))))
+    return label(_MADE_UP.sub("", without_the_clock(part.decode("utf-8", "replace"))))

@@ -22,7 +22,7 @@ from playhead.replay.experiments.processes import Ended, Processes, StoppedError
 from playhead.replay.experiments.progress import Done, Progress
 from playhead.replay.experiments.purse import Meter, Purse
 from playhead.replay.experiments.report import Ending, Trial
-from playhead.replay.experiments.traffic import spending_of, traffic_of
+from playhead.replay.experiments.traffic import provider_error_of, spending_of, traffic_of
 from playhead.replay.stage import Stage
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Scored
@@ -69,7 +69,8 @@ class Trials:
         run = read_run(recording, arm.config, now())
         _check_mocks(run, slot)
         ending: Ending = "timed_out" if ended.is_overdue else "crashed" if ended.code else "finished"
-        why = ended.last_words if ended.is_overdue else f"exit {ended.code}: {ended.last_words}".removesuffix(": ")
+        said = ended.last_words(scrubber)
+        notes = {"finished": "", "timed_out": said, "crashed": f"exit {ended.code}: {said}".removesuffix(": ")}
         tokens, cost = spending_of(run)
         trial = Trial(
             task=slot.task.id,
@@ -80,13 +81,15 @@ class Trials:
             run=run.id,
             ending=ending,
             passed=None,
-            note=clipped(scrubber.text(why, is_error=True), 500) * (ending != "finished"),
+            note=notes[ending],
+            provider_error=provider_error_of(run),
             seconds=round(ended.seconds, 4),
             tokens=tokens,
             cost_usd=cost,
         )
-        done = Done(trial, traffic_of(run, recording, *_effects_of(stage, slot)))
-        if ending == "finished" and self.experiment.measure == "check" and self._may_keep(ended.stdout, scrubber):
+        done = Done(trial, traffic_of(run, recording, *_effects_of(stage, slot, scrubber)))
+        is_answered = ending == "finished" and not trial.provider_error
+        if is_answered and self.experiment.measure == "check" and self._may_keep(ended.stdout, scrubber):
             self.progress.note_trial(done := replace(done, stdout=ended.stdout))
         return self._judged(slot, done, ended.stdout, scrubber)
 
@@ -96,7 +99,7 @@ class Trials:
             ended = self._started(filled(file.reset, slot.task.text), environment, file.timeout_seconds, leaves=True)
             if ended.code or ended.is_overdue:
                 how = f"took over {file.timeout_seconds:g} s" if ended.is_overdue else f"exited with {ended.code}"
-                said = f" ({scrubber.text(ended.last_words, is_error=True)})" * bool(ended.last_words)
+                said = f" ({words})" if (words := ended.last_words(scrubber)) else ""
                 raise PlayheadError(f"the reset {how}{said}, so no trial could start clean. Mend it, and run again.")
 
     def _agent(self, slot: Slot, proxy: PrivateProxy, environment: Mapping[str, str]) -> Ended:
@@ -141,7 +144,7 @@ class Trials:
         own = {EXPERIMENT_TAG: self.progress.id, "variant": slot.arm.name, "task": slot.task.id}
         own |= {"tier": slot.task.tier} if slot.task.tier else {}
         own |= {"repeat": str(slot.repeat)} if self.experiment.file.repeat > 1 else {}
-        return own | self.experiment.file.tags | own | {TRIAL_TAG: ""}
+        return self.experiment.file.tags | own | {TRIAL_TAG: ""}
 
     def _may_keep(self, stdout: bytes, scrubber: Scrubber) -> bool:
         """After a reset, what the check looks at is gone. And no answer is written down with a secret in it."""
@@ -149,44 +152,45 @@ class Trials:
         return not self.experiment.file.reset and len(stdout) <= _LONGEST_KEPT_ANSWER and scrubber.text(text) == text
 
     def _judged(self, slot: Slot, done: Done, stdout: bytes, scrubber: Scrubber) -> Done:
-        passed, note, is_near = self._grade(slot, done.trial, stdout)
-        trial = replace(done.trial, passed=passed, note=clipped(scrubber.text(note, is_error=True), 500))
+        passed, note, is_near = self._grade(slot, done.trial, stdout, scrubber)
+        trial = replace(
+            done.trial, passed=passed, note=note, provider_error=None if passed else done.trial.provider_error
+        )
         if passed is not None:
             score = Scored(passed, self.experiment.measure or "", trial.note)
             self.journal.append(Noted(score.as_event(trial.run, now(), new_id())))
         self.progress.note_trial(done := Done(trial, done.traffic, is_near, done.stdout if passed is None else None))
         return done
 
-    def _grade(self, slot: Slot, trial: Trial, stdout: bytes) -> Grade:
+    def _grade(self, slot: Slot, trial: Trial, stdout: bytes, scrubber: Scrubber) -> Grade:
         file, measure = self.experiment.file, self.experiment.measure
         if trial.ending != "finished" or not measure:
             return Grade(False if measure else None, trial.note)
         if measure == "expected":
-            return grading.by_expected(slot.task, stdout, file.match)
+            return grading.by_expected(slot.task, stdout, file.match, scrubber)
         # Without the variant's own variables, which would give a judging model another upstream or prompt.
         environment = {
             **self.experiment.surroundings.environment,
             **file.shared_variables,
             **_variables(slot, trial.run),
         }
-        return grading.by_check(
-            self._started(filled(file.check, slot.task.text), environment, PATIENCE_SECONDS, stdout)
-        )
+        ended = self._started(filled(file.check, slot.task.text), environment, PATIENCE_SECONDS, stdout)
+        return grading.by_check(ended, scrubber)
 
 
 def _variables(slot: Slot, run: str) -> dict[str, str]:
     return dict(zip(TRIAL_VARIABLES, (slot.task.as_json, str(slot.seed), slot.arm.name, run), strict=True))
 
 
-def _effects_of(stage: Stage | None, slot: Slot) -> tuple[str, list[str]]:
+def _effects_of(stage: Stage | None, slot: Slot, scrubber: Scrubber) -> tuple[str, list[str]]:
     """What was edited in the trial's requests, and which of its variant's changes found nothing."""
     if not (stage and stage.outlet):
         return "", []
     plan, rewriter = slot.arm.plan, stage.outlet.rewriter
     found = [pair for pair in plan.replacements if pair[0] not in rewriter.unfound()]
     is_edited = rewriter.has_edited and (plan.system is not None or found or plan.parameters)
-    unused = [f"the mock of {name}" for name in stage.mocks.unfired()]
-    unused += [f"the replacement of “{clipped(old, 60)}”" for old in rewriter.unfound()]
+    unused = [f"the mock of {scrubber.text(name)}" for name in stage.mocks.unfired()]
+    unused += [f"the replacement of “{clipped(scrubber.text(old), 60)}”" for old in rewriter.unfound()]
     return repr((plan.system, found, plan.parameters)) if is_edited else "", unused
 
 
