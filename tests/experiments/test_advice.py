@@ -36,7 +36,7 @@ def advised(ties=0, helped=0, hurt=0, unjudged=0, cost=1.0, min_gain=0.05, same_
         ({"ties": 100, "cost": 1.5}, "keep: no-x is within 5 points of full, but costs 50% more. Stay with full."),
         (
             {"ties": 80, "helped": 20},
-            "harmful: what sets full apart does harm, since no-x beats it by 20 points (95%: 11.3 to 27.9). Use no-x.",
+            "harmful: no-x beats full by 20 points (95%: 11.3 to 27.9), so what sets full apart does harm. Use no-x.",
         ),
         (
             {"ties": 30},
@@ -78,7 +78,9 @@ def test_equal_requests_never_read_as_remove_but_an_effect_still_counts():
 def test_a_dearer_variant_must_gain_min_gain():
     assert advised(1980, hurt=20, cost=1.04).verdict == "keep"
     assert advised(1940, helped=60, cost=10).verdict == "keep"
-    assert advised(80, helped=20, cost=10).advice.endswith("and costs 900% more. Use no-x, if that is worth its cost.")
+    assert advised(80, helped=20, cost=10).advice.endswith(
+        "900% more, so what sets full apart does harm. Use no-x, if that is worth its cost."
+    )
 
 
 @pytest.mark.parametrize(("error", "doubt"), [(None, "no_success"), ("401, a wrong key", "provider")])

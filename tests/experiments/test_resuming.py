@@ -179,7 +179,7 @@ def test_on_a_terminal_a_crash_is_told_above_the_bar(lab):
     env, shown = lab.env | {"TERM": "xterm", "COLUMNS": "72"}, b""
     process = lab.workspace.start(["experiment", "x.toml"], env, stdout=theirs, stderr=theirs)
     os.close(theirs)
-    with contextlib.suppress(OSError), open(ours, "rb", 0) as terminal:  # its end is an error
+    with contextlib.suppress(OSError), os.fdopen(ours, "rb", 0) as terminal:  # its end is an error
         while data := terminal.read(4096):
             shown += data
     assert process.wait(PATIENCE) == 0

@@ -89,9 +89,9 @@ class Advisor:
     def _reason(self, verdict: Verdict, mean: float, interval: Interval, spending: str, is_dearer: bool) -> str:
         (low, high), variant, baseline, least = interval, self.variant, self.baseline, points(self.min_gain)
         if verdict == "harmful":
-            beats = f"{variant} beats it by {points(mean)}{_span(low, high)}{_and(spending)}"
+            beats = f"{variant} beats {baseline} by {points(mean)}{_span(low, high)}{_and(spending)}"
             proviso = ", if that is worth its cost" if is_dearer else ""
-            return f"what sets {baseline} apart does harm, since {beats}. Use {variant}{proviso}."
+            return f"{beats}, so what sets {baseline} apart does harm. Use {variant}{proviso}."
         if verdict == "remove":
             return f"{variant} loses at most {points(-low)} (min_gain is {least}){_and(spending)}. Use {variant}."
         if low > -self.min_gain:

@@ -73,7 +73,7 @@ class Runner:
         self._costs: defaultdict[str, tuple[float, int]] = defaultdict(lambda: (0.0, 0))  # by variant: sum and count
         self._ends_at: float | None = None
         self._outage: list[str] = []  # the errors of the latest trials, while the provider fails them all
-        self._reported = time.monotonic(), len(progress.done)
+        self._next_report = 0.0, 0.0  # not before this time, and this many trials
         for done in progress.done.values():
             self._count(done)
         for arm in experiment.arms if terms.budget else ():
@@ -157,9 +157,8 @@ class Runner:
         self.problem = self.problem or self._purse.problem
         if self._ends_at and time.monotonic() >= self._ends_at:
             self._processes.stop()
-        since, count = self._reported
-        is_further = len(self._progress.done) - count >= self._experiment.trials / _INTERIM_REPORTS
-        if is_further and time.monotonic() - since >= _INTERIM_SECONDS and self._running:
+        moment, trials = self._next_report
+        if self._running and time.monotonic() >= moment and len(self._progress.done) >= trials:
             self._store(journal, "it was still running")
 
     def _why_unfinished(self) -> str:
@@ -175,8 +174,10 @@ class Runner:
         return "it was interrupted; the same command goes on from here"
 
     def _store(self, journal: Sink, why_unfinished: str) -> ExperimentReport:
-        """The dashboard shows the latest one."""
+        """The dashboard shows the latest one. No trial starts meanwhile, so a large one is made less often."""
+        began = time.monotonic()
         report = report_of(self._experiment, self._progress, self._resumed, why_unfinished, self._terms.dashboard)
         journal.append(Noted(replace(report, results=[]).as_event(None, now(), report.id)))
-        self._reported = time.monotonic(), report.trials
+        pause = max(_INTERIM_SECONDS, _INTERIM_REPORTS * (time.monotonic() - began))
+        self._next_report = began + pause, report.trials + report.planned / _INTERIM_REPORTS
         return report
