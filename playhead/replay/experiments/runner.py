@@ -114,7 +114,7 @@ class Runner:
     def _due(self, wait_a_little: Callable[[], None]) -> Iterator[Slot]:
         """A round starts only if all of it is likely to fit the budget, since half of a pair is paid in vain."""
         for slots in self._rounds:
-            while self._running and not self._fits(slots):
+            while self._running and (self._is_blind or not self._fits(slots)):
                 wait_a_little()
             self._purse.has_run_out |= not self._fits(slots)
             for slot in slots:
@@ -124,6 +124,11 @@ class Runner:
                 if self._ends_at or self.problem or self._purse.has_run_out or self._is_down:
                     return
                 yield slot
+
+    @property
+    def _is_blind(self) -> bool:
+        """Whether there is a budget, and a variant whose cost is not known yet."""
+        return bool(self._terms.budget) and len(self._costs) < len(self._experiment.arms)
 
     @property
     def _is_down(self) -> bool:

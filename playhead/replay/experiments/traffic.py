@@ -11,7 +11,7 @@ from playhead.analysis.digests import label
 from playhead.analysis.signatures import without_the_clock
 from playhead.analysis.wording import clipped, error_text
 from playhead.schemas import jsontext
-from playhead.schemas.exchange import Exchange
+from playhead.schemas.exchange import HALTS, LEFT, Exchange
 from playhead.schemas.pieces import Cut
 from playhead.schemas.recording import Recording
 from playhead.schemas.runs import Run, Step
@@ -75,7 +75,7 @@ def traffic_of(run: Run, recording: Recording, edits: str, unused: list[str]) ->
 def provider_error_of(run: Run) -> str | None:
     """Of its last model call. A context that is too long is the agent's own doing."""
     last = next((step for step in reversed(run.steps) if step.kind == "model"), None)
-    if not (last and last.error) or last.mocked or last.error.kind in ("abandoned", "limit", "stopped"):
+    if not (last and last.error) or last.mocked or last.error.kind in (*LEFT, *HALTS):
         return None
     return None if _TOO_LONG.search(last.error.message) else error_text(last.status, last.error.message)
 
