@@ -120,7 +120,7 @@ def _stop_on_signals(runner: "Runner") -> list[int]:
             say(f"playhead: waiting{within} for the trials under way. Ctrl-C ends them now.")
 
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-        if (number := getattr(signal, name, None)) and signal.getsignal(number) != signal.SIG_IGN:
+        if (number := getattr(signal, name, None)) and (name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN):
             signal.signal(number, stop)
     return caught
 
