@@ -14,6 +14,7 @@ from typing import IO, NamedTuple, Self
 
 from playhead.analysis.reading.tool_errors import last_words
 from playhead.journal.scrub import Scrubber
+from playhead.schemas.errors import PlayheadError
 
 _KEPT_STDOUT, _KEPT_STDERR = 2**24, 2**16
 _GRACE_SECONDS = 2.0
@@ -73,11 +74,15 @@ class Processes:
         stdin: bytes = b"",
         may_leave_some: bool = False,
     ) -> Ended:
-        """Unless it `may_leave_some`, what it has started ends with it. Raises OSError if it cannot start."""
+        """Unless it `may_leave_some`, what it has started ends with it. Raises PlayheadError if it cannot start."""
         with tempfile.TemporaryFile() as given:
             given.write(stdin)
             given.seek(0)
-            began, process = self._start(command, environment, given)
+            try:
+                began, process = self._start(command, environment, given)
+            except OSError as error:
+                advice = "Check its first line and mode."
+                raise PlayheadError(f"cannot run '{command[0]}': {error.strerror}. {advice}") from None
         stdout, stderr = _Tail(process.stdout, _KEPT_STDOUT), _Tail(process.stderr, _KEPT_STDERR)
         alarm = threading.Timer(seconds, _end, [process])
         alarm.start()

@@ -1,7 +1,6 @@
 """What an unfinished experiment has done and spent, so that the same command goes on where it was interrupted."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +14,7 @@ from playhead.journal.folder import try_lock
 from playhead.replay.experiments.experiment import Experiment, Key
 from playhead.replay.experiments.report import Trial
 from playhead.replay.experiments.traffic import Traffic
+from playhead.replay.progress_file import append_line, lines_in
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import new_id
@@ -59,7 +59,7 @@ class Progress:
         self.done: dict[Key, Done] = {}
         self.changes: list[str] = []
         self._fixed, self._watched = experiment.fixed_terms(), experiment.watched_terms()
-        lines = [] if is_fresh else list(_lines_in(self._path))
+        lines = [] if is_fresh else list(lines_in(self._path, _Line))
         if not any(line.done for line in lines):  # there is nothing to mix up, but what was spent is spent
             lines = [line for line in lines if line.spent and any(one.fixed == self._fixed for one in lines[:1])]
         for line in lines:
@@ -106,11 +106,7 @@ class Progress:
     def _append(self, line: _Line) -> None:
         with self._mutex:
             self._take(line)
-            try:
-                with open(self._path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                    file.write(b"\n" + jsontext.dumps(line))
-            except OSError as error:
-                raise PlayheadError(f"cannot write to {self._path}: {error.strerror}. Free some space.") from None
+            append_line(self._path, line)
 
 
 @contextlib.contextmanager
@@ -140,10 +136,3 @@ def last_time(experiment: Experiment) -> dict[str, Usual]:
 
 def _path_of(experiment: Experiment, suffix: str) -> Path:
     return experiment.surroundings.home.experiments / f"{label(str(experiment.path.resolve()))}{suffix}"
-
-
-def _lines_in(path: Path) -> Iterator[_Line]:
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
-        for line in file:
-            with contextlib.suppress(ValueError, msgspec.ValidationError):  # one may have been cut short
-                yield jsontext.decode(line, _Line)

@@ -1,6 +1,6 @@
 """Runs one trial as an ordinary recorded run, and scores it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -96,7 +96,9 @@ class Trials:
     def _reset(self, slot: Slot, environment: Mapping[str, str], scrubber: Scrubber) -> None:
         file = self.experiment.file
         if file.reset:
-            ended = self._started(filled(file.reset, slot.task.text), environment, file.timeout_seconds, leaves=True)
+            ended = self.processes.run(
+                filled(file.reset, slot.task.text), environment, file.timeout_seconds, may_leave_some=True
+            )
             if ended.code or ended.is_overdue:
                 how = f"took over {file.timeout_seconds:g} s" if ended.is_overdue else f"exited with {ended.code}"
                 said = f" ({words})" if (words := ended.last_words(scrubber)) else ""
@@ -115,7 +117,7 @@ class Trials:
         )
         try:
             with proxy.serving_on(self.board, started, wiring.paths, environment) as pointed:
-                ended = self._started(command, pointed, seconds)
+                ended = self.processes.run(command, pointed, seconds)
         except (StoppedError, PlayheadError) as error:
             code = error.ended.code if isinstance(error, StoppedError) and error.ended else _NOT_STARTED
             proxy.outcome(code, b"the experiment was stopped, so this trial does not count")
@@ -124,21 +126,6 @@ class Trials:
             said = f"\nTimeoutError: the trial had not ended after {seconds:g} s".encode()
             return ended._replace(code=_TIMED_OUT, stderr=ended.stderr + said)
         return ended
-
-    def _started(
-        self,
-        command: Sequence[str],
-        environment: Mapping[str, str],
-        seconds: float,
-        stdin: bytes = b"",
-        leaves: bool = False,
-    ) -> Ended:
-        try:
-            return self.processes.run(command, environment, seconds, stdin, leaves)
-        except OSError as error:
-            raise PlayheadError(
-                f"cannot run '{command[0]}': {error.strerror}. Check its first line and mode."
-            ) from None
 
     def _tags(self, slot: Slot) -> dict[str, str]:
         own = {EXPERIMENT_TAG: self.progress.id, "variant": slot.arm.name, "task": slot.task.id}
@@ -174,7 +161,7 @@ class Trials:
             **file.shared_variables,
             **_variables(slot, trial.run),
         }
-        ended = self._started(filled(file.check, slot.task.text), environment, PATIENCE_SECONDS, stdout)
+        ended = self.processes.run(filled(file.check, slot.task.text), environment, PATIENCE_SECONDS, stdout)
         return grading.by_check(ended, scrubber)
 
 
