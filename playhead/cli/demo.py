@@ -4,14 +4,20 @@ import os
 import shlex
 from typing import TYPE_CHECKING
 
-from playhead.cli.options import DashboardPort, Host, Port
+from playhead.cli.options import AllowHost, DashboardPort, Host, NoAuth, Port
 from playhead.cli.terminal import out
 
 if TYPE_CHECKING:
     from playhead.cli.serving import Addresses
 
 
-def demo(host: Host = "127.0.0.1", port: Port = 7410, dashboard_port: DashboardPort = 7411) -> None:
+def demo(
+    host: Host = "127.0.0.1",
+    port: Port = 7410,
+    dashboard_port: DashboardPort = 7411,
+    no_auth: NoAuth = False,
+    allow_host: AllowHost = None,
+) -> None:
     """Start Playhead with runs to look at. It needs no key, and has a home of its own."""
     import threading
     import tomllib
@@ -19,14 +25,16 @@ def demo(host: Host = "127.0.0.1", port: Port = 7410, dashboard_port: DashboardP
     import msgspec
 
     from playhead.cli.reloading import Reloader
-    from playhead.cli.serving import serve_until_stopped
+    from playhead.cli.serving import Listening, serve_until_stopped
     from playhead.demo.jobs import EXPERIMENT, ROUNDS, run_experiment, run_jobs
     from playhead.demo.provider import scripted_provider
     from playhead.demo.settings import demo_home, empty, settings_text
+    from playhead.proxy.guard import Access
     from playhead.schemas.config import Config
     from playhead.schemas.files import replacing
     from playhead.schemas.home import Home
 
+    listening = Listening(host, port, dashboard_port, Access.of(os.environ, host, no_auth, allow_host or ()))
     home, stopping = demo_home(Home.find(os.environ)), threading.Event()
     filled, measured = home.path / "demo-filled", home.path / "demo-measured"
     measuring = threading.Lock()
@@ -53,7 +61,7 @@ def demo(host: Host = "127.0.0.1", port: Port = 7410, dashboard_port: DashboardP
     with scripted_provider() as provider_url:
         settings = settings_text(provider_url)
         fixed = Reloader((), lambda: msgspec.convert(tomllib.loads(settings), Config))
-        serve_until_stopped(home, fixed, host, port, dashboard_port, ready, stopping, is_demo=True)
+        serve_until_stopped(home, fixed, listening, ready, stopping, is_demo=True)
         measuring.acquire()  # the experiment's last trials still need the provider
 
 

@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
-from playhead.cli.options import ConfigFile, DashboardPort, Host, Port, Upstreams
+from playhead.cli.options import AllowHost, ConfigFile, DashboardPort, Host, NoAuth, Port, Upstreams
 from playhead.cli.terminal import out
 
 if TYPE_CHECKING:
@@ -16,16 +16,20 @@ def serve(
     dashboard_port: DashboardPort = 7411,
     config_file: ConfigFile = None,
     upstream: Upstreams = None,
+    no_auth: NoAuth = False,
+    allow_host: AllowHost = None,
 ) -> None:
     """Start the proxy, the recorder and the dashboard."""
     from playhead.cli.reloading import Reloader
-    from playhead.cli.serving import serve_until_stopped
+    from playhead.cli.serving import Listening, serve_until_stopped
+    from playhead.proxy.guard import Access
     from playhead.schemas.config_file import config_files, load_config, parse_upstream_flags
     from playhead.schemas.home import Home
 
     home, moved = Home.find(os.environ), parse_upstream_flags(upstream or [])
     settings = Reloader(config_files(home, config_file), lambda: load_config(home, os.environ, config_file, moved))
-    serve_until_stopped(home, settings, host, port, dashboard_port, lambda at: out(_banner(at, str(home.path))))
+    listening = Listening(host, port, dashboard_port, Access.of(os.environ, host, no_auth, allow_host or ()))
+    serve_until_stopped(home, settings, listening, lambda at: out(_banner(at, str(home.path))))
 
 
 def _banner(at: "Addresses", data: str) -> str:
@@ -41,6 +45,7 @@ def _banner(at: "Addresses", data: str) -> str:
             "Other base URLs:",
             *(f"  {url}" for url in others),
             "",
+            *at.notes,
             f"Data is in {data}. Ctrl-C stops it.",
         ]
     )

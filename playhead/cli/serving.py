@@ -1,47 +1,60 @@
 """What `serve` and `demo` run. This process is the proxy; it starts a second one for the recorder and the dashboard."""
 
+import logging
 import os
 import signal
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from playhead.cli.reloading import Reloader
 from playhead.cli.terminal import say
-from playhead.dashboard.launch import RecorderProcess
+from playhead.dashboard.launch import Briefing, Pulse, RecorderProcess
 from playhead.journal.folder import try_lock
 from playhead.journal.writer import JournalWriter
+from playhead.proxy.guard import MAKE_A_TOKEN, Access, is_loopback
 from playhead.proxy.live import Live
 from playhead.proxy.neighbour import announced
 from playhead.proxy.relay import Relay
-from playhead.proxy.server import Server, listen, url_of
+from playhead.proxy.server import Server, is_everywhere, listen, make_room, url_of
 from playhead.proxy.steering import Steering
 from playhead.schemas.config import Config
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.home import Home
 from playhead.store.engines import check_available
 
-_GRACE_SECONDS = 20
+log = logging.getLogger(__name__)
+
+_SHORTEST_SAFE_TOKEN = 16
+
+
+class Listening(NamedTuple):
+    host: str
+    port: int
+    dashboard_port: int
+    access: Access
 
 
 class Addresses(NamedTuple):
     proxy: str
     dashboard: str
     base_urls: dict[str, str]
+    notes: list[str]  # on who may call
 
 
 def serve_until_stopped(
     home: Home,
     settings: Reloader,
-    host: str,
-    port: int,
-    dashboard_port: int,
+    listening: Listening,
     ready: Callable[[Addresses], None],
     stopping: threading.Event | None = None,
     is_demo: bool = False,
 ) -> None:
     """`ready` is called once both ports are open, and must not wait on either. `stopping` is set at a stop signal."""
     check_available(home, config := settings.config)
+    host, port, dashboard_port, access = listening
     if port == dashboard_port != 0:
         raise PlayheadError(f"the proxy and the dashboard cannot both have port {port}. Change --dashboard-port.")
     proxy, dashboard = listen(host, port), listen(host, dashboard_port, "--dashboard-port")
@@ -50,19 +63,27 @@ def serve_until_stopped(
     def base_urls(config: Config) -> dict[str, str]:
         return {name: f"{url}/{name}" for name in config.upstreams}
 
-    addresses = Addresses(url, url_of(dashboard), base_urls(config))
+    addresses = Addresses(url, url_of(dashboard), base_urls(config), _notes(listening, is_everywhere(proxy)))
     home.create()
     if not (only_one := try_lock(home.serve_lock)):
         raise PlayheadError(f"another `playhead serve` is using {home.path}. Stop it, or set another PLAYHEAD_HOME.")
     with Steering(home, os.environ, addresses.dashboard) as steering:  # to the last: the recorder leaves it notices
         with JournalWriter(home) as journal, announced(home, proxy.getsockname()[1]) as neighbour:
             live = Live()
-            relay = Relay(config, live, journal, announced=neighbour, steering=steering)
-            server = Server(relay, _GRACE_SECONDS, relay.drain)
-            recorder = RecorderProcess(str(home.path), config, addresses.base_urls, dashboard, is_demo)
+            relay = Relay(_within_means(config), live, journal, announced=neighbour, steering=steering, access=access)
+            server = Server(relay, config.proxy.grace_seconds, relay.drain)
+
+            def pulse() -> Pulse:
+                return Pulse(relay.relayed, len(server.server_state.connections), dict(relay.refused))
+
+            briefing = Briefing(
+                home=str(home.path), config=config, is_demo=is_demo, base_urls=addresses.base_urls, access=access
+            )
+            recorder = RecorderProcess(briefing, dashboard, pulse)
 
             def adopt(new: Config) -> None:
-                relay.configure(new)
+                relay.configure(_within_means(new))
+                server.grace = new.proxy.grace_seconds
                 recorder.configure(new, base_urls(new))
 
             _stop_at_signals(server, recorder, stopping or threading.Event())
@@ -72,6 +93,26 @@ def serve_until_stopped(
         dashboard.close()
         recorder.stop()
     only_one.release()
+
+
+def _within_means(config: Config) -> Config:
+    """Past the system's limit on open files, a client would get no answer at all."""
+    if (room := make_room(wanted := config.proxy.max_connections)) < wanted:
+        log.warning("warning: the limit on open files allows %d connections, not %d. Raise `ulimit -n`.", room, wanted)
+    return replace(config, proxy=replace(config.proxy, max_connections=room))
+
+
+def _notes(listening: Listening, everywhere: bool) -> list[str]:
+    token, notes = listening.access.token, []
+    if everywhere:
+        notes.append("It listens on all addresses. From elsewhere, put this machine's name in those URLs.")
+    if token:
+        notes.append("Calls need PLAYHEAD_TOKEN in the header x-playhead-token, and the dashboard asks for it.")
+    if not is_loopback(listening.host) and not token:
+        notes.append("Warning: anyone who can reach these ports can read every prompt, and spend this server's keys.")
+    elif not is_loopback(listening.host) and len(token or "") < _SHORTEST_SAFE_TOKEN:
+        notes.append(f"Warning: so short a token can be guessed. Make another: {MAKE_A_TOKEN}")
+    return notes
 
 
 def _stop_at_signals(server: Server, recorder: RecorderProcess, stopping: threading.Event) -> None:

@@ -3,9 +3,12 @@
 import contextlib
 import http.client
 import json
+import os
 import socket
 from collections.abc import Mapping
 from urllib.parse import urlsplit
+
+from playhead.schemas import own_headers
 
 
 class Link:
@@ -23,7 +26,8 @@ class Link:
         self._connection.connect()
 
     def post(self, route: str, body: bytes, headers: Mapping[str, str] | None = None) -> http.client.HTTPResponse:
-        sent = {name: value.encode() for name, value in {"content-type": "application/json", **(headers or {})}.items()}
+        given = {"content-type": "application/json", own_headers.TOKEN: os.environ.get("PLAYHEAD_TOKEN", "").strip()}
+        sent = {name: value.encode() for name, value in {**given, **(headers or {})}.items() if value}
         with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # a refusal may come before the body is sent
             self._connection.request("POST", self._root + route, body, sent)
         return self._connection.getresponse()

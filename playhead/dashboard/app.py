@@ -1,18 +1,19 @@
-"""Builds the dashboard's app: its routes, its guard and its error replies."""
+"""Builds the dashboard's app: its routes, its gate and its error replies."""
 
 from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.staticfiles import StaticFiles
-from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp
 
+from playhead.dashboard.gate import FOR_PROGRAMS, Gate
 from playhead.dashboard.routes.docs import add_docs
 from playhead.dashboard.routes.experiments import add_experiments
 from playhead.dashboard.routes.figures import add_figures, add_versions
 from playhead.dashboard.routes.listing import add_listing
+from playhead.dashboard.routes.login import add_login
 from playhead.dashboard.routes.replays import add_replays
 from playhead.dashboard.routes.runs import add_run_api, add_run_pages
 from playhead.dashboard.routes.steps import add_steps
@@ -20,20 +21,8 @@ from playhead.dashboard.services import Services
 from playhead.dashboard.site import Site, as_json
 from playhead.dashboard.store_route import store_routes
 from playhead.dashboard.templating import Templates
-from playhead.proxy.guard import refusal
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.store.database import StoreError
-
-# Recorded text is untrusted. Should any ever reach a page as markup, it could still run and load nothing.
-_SAFETY_HEADERS = {
-    "content-security-policy": (
-        "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; "
-        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
-    ),
-    "x-content-type-options": "nosniff",
-    "cross-origin-resource-policy": "same-origin",
-    "referrer-policy": "same-origin",
-}
 
 
 def build_app(services: Services, secret: str) -> ASGIApp:
@@ -41,7 +30,8 @@ def build_app(services: Services, secret: str) -> ASGIApp:
     # Replays go before steps, whose last route takes any word after the id.
     for add in (add_listing, add_run_api, add_run_pages, add_replays, add_steps, add_figures, add_versions):
         add(site, services)
-    add_experiments(site, services)
+    for add in (add_experiments, add_login):
+        add(site, services)
     add_docs(site)
     app.include_router(site.router)
     app.include_router(store_routes(services.recorder, secret))
@@ -49,13 +39,13 @@ def build_app(services: Services, secret: str) -> ASGIApp:
 
     def explain(request: Request, error: Exception) -> Response:
         status, message = _status_and_message(error)
-        if request.url.path.startswith(("/api/", "/_store/", "/healthz")):
+        if request.url.path.startswith(FOR_PROGRAMS):
             return as_json({"error": {"message": message}}, status)
         return site.templates.page(request, "error.html", None, status, code=status, message=message)
 
     for kind in (PlayheadError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, explain)
-    return _Guarded(app)
+    return Gate(app, services.access, site.templates)
 
 
 def _status_and_message(error: Exception) -> tuple[int, str]:
@@ -64,19 +54,3 @@ def _status_and_message(error: Exception) -> tuple[int, str]:
     if isinstance(error, RequestValidationError):
         return 400, "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors())
     return 404 if isinstance(error, NotFoundError) else 503 if isinstance(error, StoreError) else 400, str(error)
-
-
-class _Guarded:
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_safely(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                (headers := MutableHeaders(scope=message)).update(_SAFETY_HEADERS)
-                headers.setdefault("cache-control", "no-cache")
-            await send(message)
-
-        headers = Headers(scope=scope)
-        why = refusal(headers.get("host"), headers.get("origin"))
-        await (as_json({"error": {"message": why}}, 403) if why else self._app)(scope, receive, send_safely)

@@ -10,10 +10,10 @@ from pathlib import Path
 import msgspec
 
 from playhead.dashboard.app import build_app
-from playhead.dashboard.launch import Briefing
-from playhead.dashboard.services import Services
+from playhead.dashboard.launch import Briefing, Pulse
+from playhead.dashboard.services import ProxyNews, Services
 from playhead.proxy.handoff.outbox import Outbox
-from playhead.proxy.server import Server, listen, url_of
+from playhead.proxy.server import Server, address_of, is_everywhere, listen, url_of
 from playhead.recorder.service import RecorderService
 from playhead.replay.from_here.running import Running
 from playhead.schemas.home import Home
@@ -23,18 +23,21 @@ from playhead.store.owner import announced
 def main() -> None:
     logging.basicConfig(format="playhead: %(message)s")
     briefings = _briefings()
-    if not (first := next(briefings, None)):
+    if not isinstance(first := next(briefings, None), Briefing):
         return
     home = Home(Path(first.home))
-    listener = listen(first.host, first.port) if first.listener is None else socket.socket(fileno=first.listener)
-    recorder, base_urls, url = RecorderService(home, first.config), dict(first.base_urls), url_of(listener)
-    # The demo has no use for the user's keys.
-    services = Services(recorder, Running(home), base_urls, {} if first.is_demo else os.environ, first.is_demo)
+    listener = listen(*first.address) if first.listener is None else socket.socket(fileno=first.listener)
+    environment = {} if first.is_demo else os.environ  # the demo has no use for the user's keys, or their collector
+    recorder, proxy, url = RecorderService(home, first.config), ProxyNews(is_everywhere(listener)), url_of(listener)
+    services = Services(recorder, Running(home), proxy, first.access, environment, first.is_demo)
 
-    def follow(briefing: Briefing) -> None:
+    def follow(briefing: Briefing | Pulse) -> None:
+        if isinstance(briefing, Pulse):
+            proxy.pulse = briefing
+            return
         recorder.configure(briefing.config)
         recorder.alarms.outbox = Outbox.of(home, briefing.config.handoff, os.environ, url)
-        base_urls.update(briefing.base_urls)
+        proxy.base_urls = briefing.base_urls
 
     def follow_the_proxy(server: Server) -> None:
         try:
@@ -46,7 +49,7 @@ def main() -> None:
     follow(first)
     recorder.start()
     try:
-        with announced(home, first.host, first.port) as address:
+        with announced(home, *address_of(listener)) as address:
             server = Server(build_app(services, address.secret), grace=2)
             threading.Thread(target=follow_the_proxy, args=(server,), daemon=True).start()
             server.run_on(listener)
@@ -55,9 +58,9 @@ def main() -> None:
         recorder.stop()
 
 
-def _briefings() -> Iterator[Briefing]:
+def _briefings() -> Iterator[Briefing | Pulse]:
     """Until the proxy closes its end. Not through sys.stdin, whose lock a waiting thread would hold at exit."""
-    rest = b""
+    rest, decode = b"", msgspec.json.Decoder(Briefing | Pulse).decode
     while more := os.read(0, 2**16):
         *lines, rest = (rest + more).split(b"\n")
-        yield from (msgspec.json.decode(line, type=Briefing) for line in lines)
+        yield from map(decode, lines)

@@ -1,16 +1,39 @@
 """What the routes work with."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
 
+from fastapi import Request
+
+from playhead.dashboard.launch import Pulse
+from playhead.proxy.guard import Access
 from playhead.recorder.service import RecorderService
 from playhead.replay.from_here.running import Running
+
+
+@dataclass
+class ProxyNews:
+    """The latest that the proxy has told."""
+
+    is_everywhere: bool
+    base_urls: Mapping[str, str] = field(default_factory=dict)  # by upstream
+    pulse: Pulse = field(default_factory=Pulse)
+
+    def base_urls_for(self, request: Request) -> Mapping[str, str]:
+        """A proxy that listens on all addresses is where the dashboard was found."""
+        if not (self.is_everywhere and (name := request.url.hostname)):
+            return self.base_urls
+        host = f"[{name}]" if ":" in name else name
+        urls = ((upstream, urlsplit(url)) for upstream, url in self.base_urls.items())
+        return {upstream: f"http://{host}:{url.port}{url.path}" for upstream, url in urls}
 
 
 @dataclass(frozen=True)
 class Services:
     recorder: RecorderService
     replays: Running
-    base_urls: Mapping[str, str]  # the proxy's, by upstream; it follows a reload
+    proxy: ProxyNews
+    access: Access
     environment: Mapping[str, str]  # where a replay's keys come from
     is_demo: bool

@@ -45,7 +45,7 @@ def _runs_of(items: Iterable[object], name: str, value: object) -> list[tuple[bo
 
 class Templates:
     def __init__(self, services: Services) -> None:
-        self._recorder = services.recorder
+        self._services = services
         self._jinja = jinja2.Environment(
             loader=jinja2.PackageLoader("playhead.dashboard"),
             autoescape=True,
@@ -57,10 +57,15 @@ class Templates:
         self._jinja.globals |= {"wording": wording, "markup": markup, "charts": charts, "waterfall": waterfall}
         self._jinja.globals |= {"intervals": intervals, "tables": tables, "signed": advice.signed}
         self._jinja.globals |= {"link": link, "why_it_cannot_stop": why_it_cannot_stop}
-        self._jinja.globals |= {"base_urls": services.base_urls, "is_demo": services.is_demo}
+        self._jinja.globals |= {"has_token": bool(services.access.token), "is_demo": services.is_demo}
         self._jinja.filters |= {"segment": segment, "shell": shlex.join, "number": "{:,}".format}
         self._jinja.filters |= {"sentence": _sentence, "runs_of": _runs_of}
         self._jinja.filters["zip"] = lambda one, other: list(zip(one, other, strict=True))
+
+    def login(self, status: int, destination: str, problem: str | None = None) -> Response:
+        """It tells nothing of the server's state."""
+        html = self._jinja.get_template("login.html").render(destination=destination, problem=problem)
+        return Response(encodable(html), status, {"www-authenticate": "Bearer"}, "text/html")
 
     def page(self, request: Request, template: str, twin: str | None, status: int = 200, **values: object) -> Response:
         html = self._jinja.get_template(template).render(
@@ -68,7 +73,8 @@ class Templates:
             twin=twin,
             query=request.query_params,
             amended=functools.partial(_amended, request),
-            problem=self._recorder.problem,
-            dropped=self._recorder.folder.dropped(),
+            base_urls=self._services.proxy.base_urls_for(request),
+            problem=self._services.recorder.problem,
+            dropped=self._services.recorder.folder.dropped(),
         )
         return Response(encodable(html).replace("\0", "␀"), status, media_type="text/html")

@@ -67,6 +67,7 @@ class Chat:
         path, body = f"{self._url.path}/chat/completions", json.dumps(self._body).encode()
         headers = {"content-type": "application/json", "x-playhead-module": self._module}
         headers["x-playhead-tags"] = os.environ.get("DEMO_TAGS", "")
+        headers["x-playhead-token"] = os.environ.get("PLAYHEAD_TOKEN", "")
         for attempt in range(_RETRIES + 1):
             self._connection.request("POST", path, body, headers | {"x-retry-count": str(attempt)})
             response = self._connection.getresponse()

@@ -87,6 +87,7 @@ def run_jobs(home: Home, proxy_url: str, provider_url: str, stopping: threading.
         url = f"{proxy_url}/r/{label}" if job.how == "labelled" else proxy_url
         environment = _environment(home) | {
             "PLAYHEAD_URL": url,
+            "PLAYHEAD_TOKEN": os.environ.get("PLAYHEAD_TOKEN", "").strip(),
             "OPENAI_BASE_URL": provider_url if job.how == "run" else f"{url}/openai",
             "DEMO_RELEASE": job.release,
             "DEMO_TAGS": f"data=demo,agent={job.agent},release={job.release}"

@@ -10,10 +10,11 @@ import aiohttp
 import certifi
 from yarl import URL
 
-from playhead.proxy.guard import is_loopback
+from playhead.proxy.guard import is_loopback, token_in
 from playhead.proxy.neighbour import Neighbour
 from playhead.proxy.source import Call, CutError, RawHeaders, UnreachableError
 from playhead.proxy.targets import upstream_url
+from playhead.schemas import own_headers
 from playhead.schemas.exchange import Exchange, header
 
 _CONNECT_SECONDS = 30
@@ -50,6 +51,7 @@ class Live:
         self._session: aiohttp.ClientSession | None = None
         self._proxies = urllib.request.getproxies_environment()
         self._proxy_of: dict[str, str | None] = {}
+        self._team_server, self._token = os.environ.get("PLAYHEAD_URL", "").strip(), token_in(os.environ)
 
     def cue(self, exchange: Exchange) -> None:
         return None
@@ -60,6 +62,8 @@ class Live:
             raise UnreachableError("the environment names a SOCKS proxy, and HTTPS_PROXY must be an http:// one")
         try:
             ours = self._neighbour.headers_for(call.url) if self._neighbour else []
+            if self._token and self._team_server and urlsplit(call.url)[:2] == urlsplit(self._team_server)[:2]:
+                ours.append((own_headers.TOKEN, self._token))
             response = await (self._session or self._open()).request(
                 request.method,
                 URL(upstream_url(call.url, request.path), encoded=True),

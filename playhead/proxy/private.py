@@ -115,4 +115,4 @@ class PrivateProxy:
         said = _TERMINAL_CODES.sub("", stderr.decode("utf-8", "replace"))
         # Scrubbed before it is shortened, so that no key is cut in two.
         self._copy.note(Exited(code, self._scrubber.text(said, is_error=True)[-_KEPT_STDERR:]))
-        return Outcome(self._copy.recording, code, self._relay.refused, self._relay.reported.complaints)
+        return Outcome(self._copy.recording, code, self._relay.refused.total(), self._relay.reported.complaints)

@@ -1,23 +1,27 @@
-"""The proxy's ASGI app. It admits a call; `dispatch` sends it on, and `passage` carries the reply back."""
+"""The proxy's ASGI app. `admission` takes a call, `dispatch` sends it on, and `passage` carries the reply back."""
 
+import asyncio
+import contextlib
 import dataclasses
-import logging
+from collections import Counter
 
 from msgspec.structs import replace
 
 from playhead.journal.entries import Entry, Sink
 from playhead.journal.redaction.redactor import Redactor
 from playhead.journal.scrub import Scrubber
-from playhead.proxy import asgi, guard
+from playhead.proxy import asgi
+from playhead.proxy.admission import HEALTH, Admission, RefusedError, too_large
 from playhead.proxy.dispatch import Dispatcher
-from playhead.proxy.neighbour import RECORDED_HEADER, Neighbour
+from playhead.proxy.guard import Access
+from playhead.proxy.neighbour import Neighbour
 from playhead.proxy.posted import PostedEvents
 from playhead.proxy.reported import ReportedCalls
 from playhead.proxy.scrubbers import Scrubbers
 from playhead.proxy.settings import Settings
 from playhead.proxy.source import NO_RETRY, Source
 from playhead.proxy.steering import Steering
-from playhead.proxy.targets import OWN_ROUTES, BadTargetError, Target, parse_target
+from playhead.proxy.targets import OWN_ROUTES, Target
 from playhead.schemas.attention import HandedOff
 from playhead.schemas.config import Config
 from playhead.schemas.errors import PlayheadError
@@ -26,16 +30,9 @@ from playhead.schemas.exchange import Request
 from playhead.wire.apis import api_of
 from playhead.wire.errors import error_body
 
-log = logging.getLogger(__name__)
-
 # Set anew for the upstream's connection. `expect` was answered when the body was read.
 _NOT_FORWARDED = ("host", "content-length", "expect")
 _OWN_ROUTES = f"POST /{OWN_ROUTES}/checks takes a gate's result, …/tools a tool's call, and …/handoffs a handoff."
-
-
-class _RefusedError(Exception):
-    def __init__(self, status: int, code: str, message: str) -> None:
-        self.status, self.code, self.message = status, code, message
 
 
 class _Nowhere:
@@ -56,16 +53,18 @@ class Relay:
         announced: Neighbour | None = None,
         steering: Steering | None = None,
         settings: Settings | None = None,
+        access: Access | None = None,
     ) -> None:
         self._steering = steering
         self._sink = sink
         self._run = run
-        self._scrubbers = Scrubbers(scrubber)
-        self._recorded_mark = announced and (RECORDED_HEADER.encode(), announced.secret.encode())
+        self._scrubbers = Scrubbers(scrubber, access.token if access else None)
+        self._admission = Admission(access or Access(), announced)
         self._dispatcher = Dispatcher(source, self._scrubbers, steering)
         self._posted = PostedEvents(sink, self._scrubbers, steering)
         self.reported = ReportedCalls(config, source, sink, self._scrubbers)
-        self.refused = 0
+        self.relayed = 0
+        self.refused: Counter[str] = Counter()  # by the error's code
         self.configure(config, settings)
 
     def configure(self, config: Config, adopted: Settings | None = None) -> None:
@@ -81,25 +80,27 @@ class Relay:
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         settings, connection = self._settings, asgi.Connection(scope, receive, send)
+        if scope["path"] == HEALTH:
+            await asgi.respond(send, 200, b"{}")
+            return
         try:
-            target = self._admit(scope, settings.config)
+            target = self._in_its_run(self._admission.admit(scope, settings.config))
             if target.upstream == OWN_ROUTES:
                 await self._take_own(target, connection, settings.config)
                 return
             body = await _read(receive, settings.config)
-        except _RefusedError as refusal:
-            self.refused += 1
-            asked = Request(scope["method"], scope["path"], asgi.decoded(scope["headers"]))
-            error = error_body(api_of(asked), refusal.status, refusal.code, refusal.message)
-            await asgi.respond(send, refusal.status, error, [NO_RETRY])
+        except RefusedError as refusal:
+            self.refused[refusal.code] += 1
+            await _refuse(refusal, connection)
             return
         if body is None:
             return
         headers = asgi.decoded(asgi.end_to_end(scope["headers"]))
         sent = tuple([pair for pair in headers if pair[0] not in _NOT_FORWARDED and not _is_ours(pair[0])])
         sink = self._sink
-        if self._recorded_mark in scope["headers"]:  # a private proxy has routed it, with labels that are gone here
+        if self._admission.is_recorded(scope):  # a private proxy has routed it, with labels that are gone here
             sink, settings = _Nowhere(), dataclasses.replace(settings, policy=None, limits=None)
+        self.relayed += 1
         request = Request(scope["method"], target.path, sent, body)
         if not await self._dispatcher.relay(settings, target, request, sink, connection):
             await asgi.hang_up(scope, receive)
@@ -121,30 +122,11 @@ class Relay:
                         server = path.strip("/").partition("/")[2] or None
                         await self.reported.begin(server, target.labels, body, connection)
                 case _:
-                    raise _RefusedError(404, "unknown_route", _OWN_ROUTES)
+                    raise RefusedError(404, "unknown_route", _OWN_ROUTES)
         except PlayheadError as error:
-            raise _RefusedError(400, "bad_request", str(error)) from None
+            raise RefusedError(400, "bad_request", str(error)) from None
 
-    def _admit(self, scope: asgi.Scope, config: Config) -> Target:
-        headers = dict(scope["headers"])
-        host, origin = (headers[name].decode("latin-1") if name in headers else None for name in (b"host", b"origin"))
-        if origin is None and headers.get(b"sec-fetch-site") == b"cross-site":  # as for an <img>, which has no Origin
-            origin = "null"
-        if why := guard.refusal(host, origin):
-            raise _RefusedError(403, "forbidden", why)
-        if b"websocket" in headers.get(b"upgrade", b"").lower():
-            raise _RefusedError(426, "websocket_not_supported", "WebSockets are not relayed. Use HTTP.")
-        ours = asgi.decoded([pair for pair in headers.items() if pair[0].startswith(b"x-playhead-")])
-        try:
-            target = parse_target(asgi.text_of(scope["raw_path"]), asgi.text_of(scope["query_string"]), ours)
-        except BadTargetError as error:
-            raise _RefusedError(400, "bad_request", str(error)) from None
-        if target.upstream not in config.upstreams and target.upstream != OWN_ROUTES:
-            urls = ", ".join(f"http://{host}/{name}" for name in config.upstreams)
-            advice = f"The base URLs are {urls}. Add another with --upstream NAME=URL."
-            raise _RefusedError(404, "unknown_upstream", f"no upstream is named '{target.upstream[:40]}'. {advice}")
-        if int(headers.get(b"content-length", 0)) > config.proxy.max_body_bytes and target.upstream != OWN_ROUTES:
-            raise _too_large(config)
+    def _in_its_run(self, target: Target) -> Target:
         if self._run is None:
             return target
         labels = target.labels
@@ -152,20 +134,22 @@ class Relay:
         return replace(target, labels=replace(labels, run=self._run, tags=tags))
 
 
+async def _refuse(refusal: RefusedError, connection: asgi.Connection) -> None:
+    scope, receive, send = connection
+    asked = Request(scope["method"], scope["path"], asgi.decoded(scope["headers"]))
+    error = error_body(api_of(asked), refusal.status, refusal.code, refusal.message)
+    if refusal.status != 503:
+        return await asgi.respond(send, refusal.status, error, [NO_RETRY])
+    with contextlib.suppress(TimeoutError):  # a close with bytes unread would take the reply with it
+        await asyncio.wait_for(asgi.read_start(receive, 0), 1)
+    return await asgi.respond(send, 503, error, [(b"retry-after", b"1"), (b"connection", b"close")])
+
+
 async def _read(receive: asgi.Receive, config: Config) -> bytes | None:
     try:
         return await asgi.read_body(receive, config.proxy.max_body_bytes)
     except asgi.TooLargeError:
-        raise _too_large(config) from None
-
-
-def _too_large(config: Config) -> _RefusedError:
-    message = (
-        f"the request is over the limit of {config.proxy.max_body_mb} MB. "
-        "Raise max_body_mb under [proxy] in playhead.toml."
-    )
-    log.warning("refused a call: %s", message)
-    return _RefusedError(413, "request_too_large", message)
+        raise too_large(config) from None
 
 
 def _is_ours(name: str) -> bool:

@@ -10,9 +10,10 @@ _MOST_OF_TOOLS = 16  # each costs every relayed call a search
 
 
 class Scrubbers:
-    """With `shared`, that one serves all calls."""
+    """With `shared`, that one serves all calls. `token` is the proxy's own."""
 
-    def __init__(self, shared: Scrubber | None) -> None:
+    def __init__(self, shared: Scrubber | None, token: str | None = None) -> None:
+        self._own = [token] if token else []
         self.redactor: Redactor | None = None  # for those that are made here
         self._shared = shared
         self._secrets: LRUCache[str, None] = LRUCache(_MOST_SECRETS)
@@ -20,7 +21,7 @@ class Scrubbers:
 
     def for_relayed(self) -> Scrubber:
         """What a tool has said goes on to the model."""
-        return self._shared or Scrubber(self._of_tools, self.redactor)
+        return self._shared or Scrubber([*self._own, *self._of_tools], self.redactor)
 
     def learn_of_tool(self, scrubber: Scrubber) -> None:
         if not self._shared:
@@ -33,4 +34,4 @@ class Scrubbers:
 
     def for_reported(self) -> Scrubber:
         """What an agent reports may quote the error of a relayed call, key and all."""
-        return self._shared or Scrubber(self._secrets, self.redactor)
+        return self._shared or Scrubber([*self._own, *self._secrets], self.redactor)

@@ -1,34 +1,28 @@
-"""Listens on loopback, and runs an ASGI app there on uvicorn."""
+"""Listens on a port, and runs an ASGI app there on uvicorn."""
 
 import asyncio
 import contextlib
 import errno
 import logging
-import re
 import socket
+import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from typing import cast
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from playhead.proxy.asgi import HANG_UP, App, Scope
-from playhead.proxy.guard import is_loopback
+from playhead.proxy.asgi import App
+from playhead.proxy.protocol import Protocol
 from playhead.schemas.errors import PlayheadError
 
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 120  # longer than any SDK keeps a connection, so that it is never closed under a new request
-_H2C_OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
+_EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_SPARE_FILES = 64
 _EXPECTED = ("ASGI callable returned without", "Unsupported upgrade request", "No supported WebSocket", "Cancel %s")
 
 
 def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
-    if not is_loopback(host):
-        raise PlayheadError(
-            f"--host {host} is not loopback. Playhead has no access control and holds every prompt, so it listens only "
-            "on this machine. Use 127.0.0.1, and an SSH tunnel to reach it from elsewhere."
-        )
     address = host.strip("[]")
     try:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -43,23 +37,36 @@ def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
     return listener
 
 
-def url_of(listener: socket.socket) -> str:
+def address_of(listener: socket.socket) -> tuple[str, int]:
+    """Where this machine reaches it."""
     host, port = listener.getsockname()[:2]
+    return _EVERYWHERE.get(host, host), port
+
+
+def is_everywhere(listener: socket.socket) -> bool:
+    return listener.getsockname()[0] in _EVERYWHERE
+
+
+def make_room(connections: int) -> int:
+    """Raises the limit on open files, and returns how many connections fit. Each needs another to its upstream."""
+    if sys.platform == "win32":
+        return connections
+    import resource
+
+    (soft, hard), needed = resource.getrlimit(resource.RLIMIT_NOFILE), 3 * connections + _SPARE_FILES
+    if soft != resource.RLIM_INFINITY and soft < needed:
+        for limit in (needed, hard, 10_240):  # macOS may take no more than the last, whatever its hard limit
+            with contextlib.suppress(ValueError, OSError):
+                if soft < limit <= needed:
+                    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+                    soft = limit
+        return max(1, min(connections, (soft - _SPARE_FILES) * 2 // 5))  # a fifth is for those that are refused
+    return connections
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = address_of(listener)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-class _Protocol(HttpToolsProtocol):
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        cast(Scope, self.scope)[HANG_UP] = self.transport.close
-
-    def data_received(self, data: bytes) -> None:
-        # Java's HTTP client offers HTTP/2 like this by default, and the parser would then skip the request's body.
-        if self.cycle is None or self.cycle.response_complete:
-            head_end = data.find(b"\r\n\r\n")
-            if offer := _H2C_OFFER.search(data, 0, head_end + 2 if head_end >= 0 else len(data)):
-                data = data[: offer.start()] + data[offer.end() :]
-        super().data_received(data)
 
 
 class Server(uvicorn.Server):
@@ -68,12 +75,12 @@ class Server(uvicorn.Server):
     def __init__(self, app: App, grace: int, drain: Callable[[], Awaitable[None]] | None = None) -> None:
         """`drain` gets the first of those seconds, while connections are still accepted."""
         self._drain = drain
-        self._grace = grace
+        self.grace = grace
         logging.getLogger("uvicorn.error").addFilter(_is_news)
         config = uvicorn.Config(
             app,
             interface="asgi3",
-            http=_Protocol,
+            http=Protocol,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -104,7 +111,7 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self._drain:
-            draining, deadline = asyncio.ensure_future(self._drain()), time.monotonic() + self._grace
+            draining, deadline = asyncio.ensure_future(self._drain()), time.monotonic() + self.grace
             while not (draining.done() or self.force_exit) and time.monotonic() < deadline:
                 await asyncio.wait([draining], timeout=0.1)
             draining.cancel()

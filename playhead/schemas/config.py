@@ -69,6 +69,8 @@ class Upstream(Struct, frozen=True):
 
 class ProxySettings(Struct, frozen=True):
     max_body_mb: Annotated[int, Meta(ge=1, le=LARGEST_BODY_MB)] = 128
+    max_connections: Annotated[int, Meta(ge=1, le=10**6)] = 4096
+    grace_seconds: Annotated[int, Meta(ge=1, le=86_400)] = 20
 
     @property
     def max_body_bytes(self) -> int:

@@ -1,6 +1,7 @@
 """The names of the headers that pass between Playhead's own parts. A hook imports this, so it imports nothing."""
 
 STEP = "x-playhead-step"
+TOKEN = "x-playhead-token"
 MISS = "x-playhead-miss"
 WITHIN = "x-playhead-within"  # on a hooked call: the step of the hooked function that made it
 EXIT = "x-playhead-exit"  # on a reply over stdio: the server ended with this code before it had answered

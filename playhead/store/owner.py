@@ -12,7 +12,8 @@ from playhead.schemas.files import posted
 from playhead.schemas.home import Home
 from playhead.store.database import Parameters, Row, StoreError
 
-ROUTE = "/_store/query"
+ROUTES = "/_store/"
+ROUTE = f"{ROUTES}query"
 SECRET_HEADER = "x-playhead-secret"
 
 

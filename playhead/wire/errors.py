@@ -17,10 +17,12 @@ _TOO_LONG = re.compile(
 )
 _RATE_LIMITS = ("429", "rate_limit", "ratelimit", "resource_exhausted")
 _GEMINI_STATUSES = {
+    401: "UNAUTHENTICATED",
     403: "PERMISSION_DENIED",
     404: "NOT_FOUND",
     429: "RESOURCE_EXHAUSTED",
     502: "UNAVAILABLE",
+    503: "UNAVAILABLE",
     504: "DEADLINE_EXCEEDED",
 }
 

@@ -51,11 +51,11 @@ class Proxy:
 def listening():
     """Starts a relay in this process, with a journal in memory."""
 
-    def start(config, grace=1, steering=None):
+    def start(config, grace=1, steering=None, access=None):
         entries, live, listener = Entries(), Live(), listen("127.0.0.1", 0)
         if steering:
             stack.enter_context(steering)
-        server = Server(relay := Relay(config, live, entries, steering=steering), grace, relay.drain)
+        server = Server(relay := Relay(config, live, entries, steering=steering, access=access), grace, relay.drain)
         port = listener.getsockname()[1]
         thread = threading.Thread(target=server.run_on, args=(listener, live.close))
         thread.start()

@@ -45,8 +45,6 @@ def test_a_client_that_sends_too_much_still_gets_its_413(upstream, proxy, chunke
     assert relay.post(CHAT, iter([bytes(2**20)] * 20) if chunked else bytes(20 * 2**20)).status == 413
 
 
-def test_only_a_free_loopback_port_is_listened_on():
-    with pytest.raises(PlayheadError, match="not loopback"):
-        listen("0.0.0.0", 0)
+def test_only_a_free_port_is_listened_on():
     with listen("127.0.0.1", 0) as taken, pytest.raises(PlayheadError, match=r"in use.*--port"):
         listen(*taken.getsockname())

@@ -41,7 +41,8 @@ def add_steps(site: Site, services: Services) -> None:
         """Get a curl command that sends a step's request through the proxy again."""
         [exchange] = _call_of(recorder.current(), id).exchanges()
         body_url = f"{request.base_url}api/steps/{segment(id)}/request"
-        command = curl_of(exchange, body_url, services.base_urls, recorder.config)
+        base_urls, has_token = services.proxy.base_urls_for(request), bool(services.access.token)
+        command = curl_of(exchange, body_url, base_urls, recorder.config, has_token)
         return Response(command.encode("utf-8", "replace") + b"\n", media_type="text/plain")
 
     @site.get("/api/steps/{id}/images/{key}", "Steps")

@@ -17,7 +17,7 @@ _LONGEST_INLINE = 100_000  # a command's argument may have 128 KB
 _UNSAFE_TO_PASTE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffd]")
 
 
-def curl_of(exchange: Exchange, body_url: str, base_urls: Mapping[str, str], config: Config) -> str:
+def curl_of(exchange: Exchange, body_url: str, base_urls: Mapping[str, str], config: Config, has_token: bool) -> str:
     """A body that is long, or is not plain text, is fetched from `body_url`."""
     request, base = exchange.request, base_urls.get(exchange.upstream)
     if request.method in (HOOK, STDIO):
@@ -28,9 +28,11 @@ def curl_of(exchange: Exchange, body_url: str, base_urls: Mapping[str, str], con
     words = [f"curl -sS --globoff -X {shlex.quote(_UNSAFE_TO_PASTE.sub('', request.method))} {shlex.quote(url)}"]
     kept = (f"{name}: {value}" for name, value in request.headers if name in _KEPT and value.isprintable())
     words += [f"-H {shlex.quote(line)}" for line in kept] + _key(exchange, config)
+    words += ['-H "x-playhead-token: $PLAYHEAD_TOKEN"'] * has_token
     text = request.body[: _LONGEST_INLINE + 1].decode("utf-8", "replace")
     if len(request.body) > _LONGEST_INLINE or _UNSAFE_TO_PASTE.search(text):
-        return f"curl -sSf {shlex.quote(body_url)} | " + " \\\n  ".join([*words, "--data-binary @-"])
+        bearer = '-H "authorization: Bearer $PLAYHEAD_TOKEN" ' * has_token
+        return f"curl -sSf {bearer}{shlex.quote(body_url)} | " + " \\\n  ".join([*words, "--data-binary @-"])
     return " \\\n  ".join(words + [f"--data-raw {shlex.quote(text)}"] * bool(text))
 
 
