@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from playhead.journal.entries import Entry, Opened, Replied
-from playhead.journal.folder import JournalFolder
 from playhead.journal.writer import JournalWriter
 from playhead.recorder.recorder import Recorder
 from playhead.schemas.config import Config
@@ -40,7 +39,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         home = Home(Path(folder))
         with JournalWriter(home) as journal, contextlib.closing(open_clickhouse(home, Config())) as database:
-            recorder = Recorder(JournalFolder(home.journal), database, Config())
+            recorder = Recorder(home, database, Config())
 
             def cost_of_batch(run: str, number: int) -> float:
                 for n in range(number * TURNS_PER_BATCH, (number + 1) * TURNS_PER_BATCH):

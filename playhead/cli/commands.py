@@ -8,8 +8,10 @@ import typer
 
 from playhead.cli import (
     compare,
+    delete,
     demo,
     diff,
+    doctor,
     experiment,
     export,
     import_,
@@ -23,6 +25,7 @@ from playhead.cli import (
     score,
     serve,
     show,
+    sql,
     stats,
     stop,
     suite,
@@ -79,6 +82,9 @@ def build_app() -> typer.Typer:
     app.command("reindex")(reindex.reindex)
     app.command("export")(export.export)
     app.command("import")(import_.import_)
+    app.command("delete")(delete.delete)
+    app.command("sql")(sql.sql)
+    app.command("doctor")(doctor.doctor)
     return app
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
-from playhead.cli.options import AsJson, Command, RunName
+from playhead.cli.options import AsJson, Command
 from playhead.cli.terminal import out_json, say
 from playhead.schemas.errors import PlayheadError
 
@@ -18,16 +18,37 @@ _MOST_LISTED = 20
 
 
 def export(
-    name: RunName,
+    name: Annotated[str, typer.Argument(metavar="RUN", help="A run's id, a prefix of just one, or `last`.")] = "",
     command: Command = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="TAPE", help="The tape to write.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="TAPE", help="The file to write.")] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Write every run to one zip file, as a backup.")] = False,
     suite: Annotated[Path | None, typer.Option(metavar="FILE", help="Add it to this suite, as a case.")] = None,
     redact: Annotated[
         list[str] | None, typer.Option(metavar="NAME|REGEX", help="Also remove this: email, card, keys, or a pattern.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write a run to a tape, or add it to a suite."""
+    """Write a run to a tape, add it to a suite, or back up all runs."""
+    if everything:
+        from playhead.cli.backup import export_all
+
+        if name or suite or redact or not output:
+            raise PlayheadError("--all takes only the file to write, as in: playhead export --all -o backup.zip")
+        runs = export_all(output)
+        return out_json({"runs": runs}) if as_json else None
+    if not name:
+        raise PlayheadError("name a run, as in `playhead export last -o run.jsonl`, or give --all.")
+    return _export_one(name, command, output, suite, redact, as_json)
+
+
+def _export_one(
+    name: str,
+    command: list[str] | None,
+    output: Path | None,
+    suite: Path | None,
+    redact: list[str] | None,
+    as_json: bool,
+) -> None:
     from playhead.analysis.runs import numbers_of
     from playhead.analysis.wording import counted
     from playhead.cli.stored import open_store

@@ -18,27 +18,25 @@ def reindex(
     """Derive steps and findings again from what is stored, with today's settings."""
     from playhead.analysis.wording import counted
     from playhead.journal.entries import Reread
-    from playhead.recorder.on_demand import Intake, hand_over
+    from playhead.recorder.on_demand import hand_over, visit
     from playhead.recorder.reindex import in_portions, verdicts
     from playhead.schemas.config_file import load_config
     from playhead.schemas.home import Home
-    from playhead.store.connection import connect
     from playhead.store.listing import resolve_run
 
     home = Home.find(os.environ)
     config = load_config(home, os.environ, config_file)
-    with connect(home, config) as connection:
-        intake, database = Intake(home, config, connection), connection.database
-        intake.catch_up()
+    with visit(home, config) as store:
+        database = store.database
         portions = list(in_portions(database, {resolve_run(database, name) for name in names} if names else None))
-        before, set_aside = verdicts(database), intake.set_aside()
+        before, set_aside = verdicts(database), store.folder.set_aside()
         done, total = 0, sum(map(len, portions))
         for portion in portions:
             hand_over(home, Reread(portion, config.prices, config.rules))
-            intake.catch_up(patient=True)
+            store.catch_up(patient=True)
             if (done := done + len(portion)) < total and sys.stderr.isatty():
                 say(f"{done:,} of {total:,} runs")
         changed = sum(before.get(id, verdict) != verdict for id, verdict in verdicts(database).items())
-    if intake.set_aside() > set_aside:
+    if store.folder.set_aside() > set_aside:
         raise PlayheadError("some runs met a fault of Playhead's, and are as they were. Name runs to find which.")
     say(f"read {counted(total, 'run')} again; the status or cause changed in {changed:,}")

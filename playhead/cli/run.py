@@ -71,7 +71,7 @@ def run(
     started = Started(command, _tags(tag or []), redirection.unusual, keys_in(os.environ), keys_in(dotenv.values))
     guessed = {redirection.names[variable] for variable in followed if variable not in (via or [])}
     with Steering(home, {**dotenv.values, **os.environ}, dashboard_of(home), started.tags) as steering:
-        with JournalWriter(home) as journal:
+        with JournalWriter(home, config.journal.max_bytes) as journal:
             live = KeyChecked(Live(Neighbour.find(home)), dotenv, guessed - moved.keys())
             proxy = PrivateProxy(config, live, journal, scrubber, steering)
             with proxy.serving(started, redirection.paths, os.environ) as environment:

@@ -1,6 +1,5 @@
 """`playhead score`."""
 
-import os
 from typing import Annotated
 
 import typer
@@ -22,10 +21,9 @@ def score(
     """Record a verdict on a run. A later one with the same name takes its place."""
     import msgspec
 
-    from playhead.cli.stored import open_store
+    from playhead.cli.stored import home_and_config, open_store
     from playhead.recorder.on_demand import record_score
     from playhead.schemas.events import Scored
-    from playhead.schemas.home import Home
     from playhead.store.listing import resolve_run
     from playhead.store.reading import get_run
 
@@ -37,7 +35,8 @@ def score(
         raise PlayheadError(f"the score cannot be used. {str(error).replace('`$.', '`--')}.") from None
     with open_store() as database:
         id = resolve_run(database, run_name)
-    record_score(Home.find(os.environ), id, said)
+    home, config = home_and_config()
+    record_score(home, id, said, config.redact)
     with open_store() as database:
         run = get_run(database, id)
     say(f"run {run.id} is scored as {'passed' if passed else 'failed'}; its status is {run.status}")

@@ -68,13 +68,14 @@ def serve_until_stopped(
     if not (only_one := try_lock(home.serve_lock)):
         raise PlayheadError(f"another `playhead serve` is using {home.path}. Stop it, or set another PLAYHEAD_HOME.")
     with Steering(home, os.environ, addresses.dashboard) as steering:  # to the last: the recorder leaves it notices
-        with JournalWriter(home) as journal, announced(home, proxy.getsockname()[1]) as neighbour:
+        journal = JournalWriter(home, config.journal.max_bytes, is_vital=True)
+        with journal, announced(home, proxy.getsockname()[1]) as neighbour:
             live = Live()
             relay = Relay(_within_means(config), live, journal, announced=neighbour, steering=steering, access=access)
             server = Server(relay, config.proxy.grace_seconds, relay.drain)
 
             def pulse() -> Pulse:
-                return Pulse(relay.relayed, len(server.server_state.connections), dict(relay.refused))
+                return Pulse(relay.relayed, len(server.server_state.connections), dict(relay.refused), journal.unfiled)
 
             briefing = Briefing(
                 home=str(home.path), config=config, is_demo=is_demo, base_urls=addresses.base_urls, access=access
@@ -83,6 +84,7 @@ def serve_until_stopped(
 
             def adopt(new: Config) -> None:
                 relay.configure(_within_means(new))
+                journal.set_cap(new.journal.max_bytes)
                 server.grace = new.proxy.grace_seconds
                 recorder.configure(new, base_urls(new))
 

@@ -1,6 +1,5 @@
 """`playhead stop` and `playhead resolve`."""
 
-import os
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -19,14 +18,15 @@ def stop(
     as_json: AsJson = False,
 ) -> None:
     """Cancel a labelled run's calls in flight, and refuse its next ones."""
+    from playhead.cli.stored import home_and_config
     from playhead.proxy.warden import way_on
     from playhead.recorder.interventions import stop_run, why_it_cannot_stop
-    from playhead.schemas.home import Home
 
     run = _found(name)
     if run and (why := why_it_cannot_stop(run)):
         raise PlayheadError(why)
-    stop_run(Home.find(os.environ), id := run.id if run else name, note)
+    home, config = home_and_config()
+    stop_run(home, id := run.id if run else name, note, config.redact)
     say(f"run {id} is stopped: its calls are cancelled and refused. {way_on(id)}")
     if as_json:
         out_json(run and _found(id))
@@ -39,13 +39,14 @@ def resolve(
     as_json: AsJson = False,
 ) -> None:
     """Note that a person has seen to a run, and perhaps let it go on."""
+    from playhead.cli.stored import home_and_config
     from playhead.recorder import interventions
-    from playhead.schemas.home import Home
 
     if not note.strip():
         raise PlayheadError('give a note, as in: playhead resolve last --note "refunded by hand"')
     run = _found(name)
-    interventions.resolve(Home.find(os.environ), id := run.id if run else name, note, resume)
+    home, config = home_and_config()
+    interventions.resolve(home, id := run.id if run else name, note, resume, config.redact)
     stays = ", and stays stopped; --resume lets it go on" if run and run.stopped else ""
     say(f"run {id} is resolved{', and may go on' if resume else stays}")
     if as_json:

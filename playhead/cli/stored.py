@@ -1,14 +1,19 @@
-"""Opens the store for a command that reads it."""
+"""Opens the store for a command."""
 
 import os
 from contextlib import AbstractContextManager
 
 from playhead.recorder.on_demand import current_store
+from playhead.schemas.config import Config
 from playhead.schemas.config_file import load_config
 from playhead.schemas.home import Home
 from playhead.store.database import Database
 
 
-def open_store() -> AbstractContextManager[Database]:
+def home_and_config() -> tuple[Home, Config]:
     home = Home.find(os.environ)
-    return current_store(home, load_config(home, os.environ))
+    return home, load_config(home, os.environ)
+
+
+def open_store() -> AbstractContextManager[Database]:
+    return current_store(*home_and_config())

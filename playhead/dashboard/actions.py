@@ -31,7 +31,7 @@ def stop(services: Services, name: str, note: str) -> RunSummary:
     run = _named(services, name)
     if why := interventions.why_it_cannot_stop(run):
         raise PlayheadError(why)
-    interventions.stop_run(services.recorder.home, run.id, note)
+    interventions.stop_run(services.recorder.home, run.id, note, services.recorder.config.redact)
     deadline = time.monotonic() + _CANCEL_SECONDS
     while (run := _named(services, run.id)).status == "running" and time.monotonic() < deadline:
         time.sleep(0.1)
@@ -39,12 +39,14 @@ def stop(services: Services, name: str, note: str) -> RunSummary:
 
 
 def resolve(services: Services, name: str, note: str, resume: bool) -> RunSummary:
-    interventions.resolve(services.recorder.home, id := _named(services, name).id, note, resume)
+    interventions.resolve(
+        services.recorder.home, id := _named(services, name).id, note, resume, services.recorder.config.redact
+    )
     return _named(services, id)
 
 
 def score(services: Services, name: str, said: Scored) -> RunSummary:
-    record_score(services.recorder.home, id := _named(services, name).id, said)
+    record_score(services.recorder.home, id := _named(services, name).id, said, services.recorder.config.redact)
     return _named(services, id)
 
 

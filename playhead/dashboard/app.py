@@ -14,6 +14,7 @@ from playhead.dashboard.routes.experiments import add_experiments
 from playhead.dashboard.routes.figures import add_figures, add_versions
 from playhead.dashboard.routes.listing import add_listing
 from playhead.dashboard.routes.login import add_login
+from playhead.dashboard.routes.operations import add_operations
 from playhead.dashboard.routes.replays import add_replays
 from playhead.dashboard.routes.runs import add_run_api, add_run_pages
 from playhead.dashboard.routes.steps import add_steps
@@ -30,7 +31,7 @@ def build_app(services: Services, secret: str) -> ASGIApp:
     # Replays go before steps, whose last route takes any word after the id.
     for add in (add_listing, add_run_api, add_run_pages, add_replays, add_steps, add_figures, add_versions):
         add(site, services)
-    for add in (add_experiments, add_login):
+    for add in (add_experiments, add_operations, add_login):
         add(site, services)
     add_docs(site)
     app.include_router(site.router)

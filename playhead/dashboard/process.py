@@ -28,7 +28,11 @@ def main() -> None:
     home = Home(Path(first.home))
     listener = listen(*first.address) if first.listener is None else socket.socket(fileno=first.listener)
     environment = {} if first.is_demo else os.environ  # the demo has no use for the user's keys, or their collector
-    recorder, proxy, url = RecorderService(home, first.config), ProxyNews(is_everywhere(listener)), url_of(listener)
+    recorder, proxy, url = (
+        RecorderService(home, first.config, environment),
+        ProxyNews(is_everywhere(listener)),
+        url_of(listener),
+    )
     services = Services(recorder, Running(home), proxy, first.access, environment, first.is_demo)
 
     def follow(briefing: Briefing | Pulse) -> None:

@@ -7,9 +7,11 @@ from urllib.parse import urlsplit
 from fastapi import Request
 
 from playhead.dashboard.launch import Pulse
+from playhead.journal.folder import Drops
 from playhead.proxy.guard import Access
 from playhead.recorder.service import RecorderService
 from playhead.replay.from_here.running import Running
+from playhead.schemas.exchange import now
 
 
 @dataclass
@@ -37,3 +39,7 @@ class Services:
     access: Access
     environment: Mapping[str, str]  # where a replay's keys come from
     is_demo: bool
+
+    def drops(self) -> Drops:
+        filed, unfiled = self.recorder.folder.drops(), self.proxy.pulse.unfiled_drops
+        return Drops(filed.count + unfiled, now(), "the disk is full") if unfiled else filed

@@ -1,5 +1,6 @@
 """Registers a function once, as a route of the JSON API and as the page that shows the same value."""
 
+import asyncio
 import functools
 import inspect
 from collections.abc import Callable
@@ -32,12 +33,15 @@ class Site:
         self.operations: list[Operation] = []
         self.templates = templates
 
-    def get(self, path: str, group: str) -> Callable[[_Function], _Function]:
-        """The function's docstring and return type go into the API's description."""
-        return functools.partial(self._add, "GET", path, group, 200, None)
+    def get(self, path: str, group: str, is_vital: bool = False) -> Callable[[_Function], _Function]:
+        """The function's docstring and return type go into the API's description.
+
+        One that `is_vital` has threads of its own, since pages that wait for the store may hold all the others.
+        """
+        return functools.partial(self._add, "GET", path, group, 200, None, is_vital)
 
     def post(self, path: str, group: str, takes: type, status: int = 201) -> Callable[[_Function], _Function]:
-        return functools.partial(self._add, "POST", path, group, status, takes)
+        return functools.partial(self._add, "POST", path, group, status, takes, False)
 
     def page(self, path: str, template: str, group: str) -> Callable[[_Function], _Function]:
         """Its twin is at the same address under /api. The template gets the value as `view`."""
@@ -54,19 +58,24 @@ class Site:
 
         return register
 
-    def _add(self, method: str, path: str, group: str, status: int, takes: Any, function: _Function) -> _Function:
+    def _add(
+        self, method: str, path: str, group: str, status: int, takes: Any, is_vital: bool, function: _Function
+    ) -> _Function:
         def answer(**arguments: object) -> Response:
             value = function(**arguments)
             return value if isinstance(value, Response) else as_json(value, status)
 
+        async def answer_apart(**arguments: object) -> Response:
+            return await asyncio.to_thread(answer, **arguments)
+
         signature, (summary, _, more) = inspect.signature(function), (inspect.getdoc(function) or "").partition("\n")
         described = {"summary": summary, "description": more.strip(), "operation_id": function.__name__}
-        self._route(method, path, answer, signature, tags=[group], **described)
+        self._route(method, path, answer_apart if is_vital else answer, signature, tags=[group], **described)
         self.operations.append(Operation(method, path.replace(":path", ""), status, signature.return_annotation, takes))
         return function
 
     def _route(
-        self, method: str, path: str, endpoint: Callable[..., Response], signature: inspect.Signature, **described: Any
+        self, method: str, path: str, endpoint: Callable[..., object], signature: inspect.Signature, **described: Any
     ) -> None:
         endpoint.__signature__ = signature.replace(return_annotation=Response)  # type: ignore[attr-defined]
         self.router.add_api_route(path, endpoint, methods=[method], include_in_schema=bool(described), **described)

@@ -1,9 +1,11 @@
 """Renders pages. Everything is escaped but what `drawing.markup` has made."""
 
+import contextlib
 import functools
 import itertools
 import shlex
 from collections.abc import Iterable
+from datetime import timedelta
 from urllib.parse import quote, urlencode
 
 import jinja2
@@ -14,7 +16,12 @@ from playhead.dashboard.drawing import charts, intervals, markup, waterfall
 from playhead.dashboard.services import Services
 from playhead.recorder.interventions import why_it_cannot_stop
 from playhead.replay.experiments import advice, tables
+from playhead.schemas.errors import PlayheadError
+from playhead.schemas.exchange import now
 from playhead.schemas.jsontext import encodable
+
+_DROPS_SHOWN = timedelta(days=1)
+_LAG_SHOWN_SECONDS = 15
 
 
 def link(path: str, **query: object) -> str:
@@ -62,6 +69,12 @@ class Templates:
         self._jinja.filters |= {"sentence": _sentence, "runs_of": _runs_of}
         self._jinja.filters["zip"] = lambda one, other: list(zip(one, other, strict=True))
 
+    def _lag(self) -> str | None:
+        with contextlib.suppress(PlayheadError):  # the recorder has met that too, and says so
+            if (seconds := self._services.recorder.lag()) > _LAG_SHOWN_SECONDS:
+                return wording.duration(round(seconds) * 1000)
+        return None
+
     def login(self, status: int, destination: str, problem: str | None = None) -> Response:
         """It tells nothing of the server's state."""
         html = self._jinja.get_template("login.html").render(destination=destination, problem=problem)
@@ -75,6 +88,7 @@ class Templates:
             amended=functools.partial(_amended, request),
             base_urls=self._services.proxy.base_urls_for(request),
             problem=self._services.recorder.problem,
-            dropped=self._services.recorder.folder.dropped(),
+            lag=self._lag(),
+            drops=drops if (drops := self._services.drops()).last and now() - drops.last < _DROPS_SHOWN else None,
         )
         return Response(encodable(html).replace("\0", "␀"), status, media_type="text/html")

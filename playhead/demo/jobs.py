@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from playhead.demo.chat import SMALL
 from playhead.recorder.on_demand import record_score
+from playhead.schemas.config import RedactSettings
 from playhead.schemas.events import Scored
 from playhead.schemas.exchange import new_id
 from playhead.schemas.home import Home
@@ -99,7 +100,7 @@ def run_jobs(home: Home, proxy_url: str, provider_url: str, stopping: threading.
         if job.wanted and not done.returncode:
             found = job.wanted.encode() in done.stdout
             note = f"the answer {'mentions' if found else 'does not mention'} “{job.wanted}”"
-            record_score(home, label, Scored(found, "checker", note))
+            record_score(home, label, Scored(found, "checker", note), RedactSettings())
 
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         for place, jobs in enumerate(ROUNDS):

@@ -49,8 +49,9 @@ class Settled(Struct, frozen=True, tag="settled"):
     id: str
 
 
-class Noted(Struct, frozen=True, tag="noted"):
+class Noted(Struct, frozen=True, tag="noted", omit_defaults=True):
     event: Event
+    is_imported: bool = False
 
 
 class Imported(Struct, frozen=True, tag="imported"):

@@ -1,8 +1,10 @@
 """The journal's folder: who writes in it, which files they have, and how far the recorder has got."""
 
 import contextlib
+import os
 import shutil
 import threading
+from datetime import UTC, datetime
 from pathlib import Path
 
 import filelock
@@ -21,10 +23,26 @@ class Progress(Struct):
     calls: set[str] = field(default_factory=set)
     processes: set[str] = field(default_factory=set)  # the runs whose command has not exited
 
+    @property
+    def has_loose_ends(self) -> bool:
+        return bool(self.calls or self.processes)
+
 
 class Acknowledged(Struct):
     writers: dict[str, Progress] = field(default_factory=dict)
     placed: dict[str, Placement] = field(default_factory=dict)  # choices for steps that may be partly stored
+
+
+class Drops(Struct, frozen=True):
+    """The calls that were relayed and not recorded."""
+
+    count: int = 0
+    last: datetime | None = None
+    why: str = ""  # of the last
+
+    def packed(self) -> bytes:
+        """Always of one length, so that writing it again needs no room."""
+        return b"%20d %-100.100b" % (self.count, self.why.encode("ascii", "replace"))
 
 
 def try_lock(path: Path) -> filelock.BaseFileLock | None:
@@ -80,11 +98,27 @@ class JournalFolder:
         with self._probing:
             shutil.rmtree(self.folder_of(writer), ignore_errors=True)
             self.lock_of(writer).unlink(missing_ok=True)
-        if not _number_in(self.drops_of(writer)):
+        if not _drops_in(self.drops_of(writer)).count:
             self.drops_of(writer).unlink(missing_ok=True)
 
-    def dropped(self) -> int:
-        return sum(map(_number_in, self.path.glob("*.dropped")))
+    def size(self) -> int:
+        """The bytes of all writers' files."""
+        size = 0
+        for writer in self.writers():
+            with contextlib.suppress(OSError), os.scandir(self.folder_of(writer)) as files:
+                for file in files:
+                    with contextlib.suppress(FileNotFoundError):
+                        size += file.stat().st_size
+        return size
+
+    def drops(self) -> Drops:
+        each = [one for one in map(_drops_in, self.path.glob("*.dropped")) if one.count]
+        latest = max(each, key=lambda one: one.last or 0, default=Drops())
+        return Drops(sum(one.count for one in each), latest.last, latest.why)
+
+    def set_aside(self) -> int:
+        """How many entries could not be stored."""
+        return sum(1 for _ in self.damaged.glob("*"))
 
     def acknowledged(self) -> Acknowledged:
         """Without it all files are read again, which changes nothing in the store."""
@@ -98,8 +132,9 @@ class JournalFolder:
             file.write(msgspec.json.encode(state))
 
 
-def _number_in(path: Path) -> int:
+def _drops_in(path: Path) -> Drops:
     try:
-        return int(path.read_bytes())
+        text = path.read_text("ascii")
+        return Drops(int(text[:20]), datetime.fromtimestamp(path.stat().st_mtime, UTC), text[20:].strip())
     except (FileNotFoundError, ValueError):
-        return 0
+        return Drops()

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import heapq
 import logging
-from collections import Counter
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +18,7 @@ from playhead.schemas.runs import Placement
 log = logging.getLogger(__name__)
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     time: int
     writer: str
     number: int
@@ -31,6 +30,7 @@ class Tail:
         self._folder = folder
         self.stored = folder.acknowledged()
         self.progress = copy.deepcopy(self.stored.writers)  # as it will stand once what was read is stored
+        self.time = 0  # when the entry that was handed out last was written, in microseconds
         self._gone: set[str] = set()
         self._latest: tuple[Path, frames.Frame] | None = None
 
@@ -41,9 +41,9 @@ class Tail:
         """
         writers = self._folder.writers()
         self._gone = self.progress.keys() - set(writers)
-        sources = [_unread(self._folder, name, self.progress.setdefault(name, Progress())) for name in writers]
-        for _, writer, number, frame in heapq.merge(*sources, key=lambda found: found.time):
-            progress = self.progress[writer]
+        sources = [unread(self._folder, name, self.progress.setdefault(name, Progress())) for name in writers]
+        for time, writer, number, frame in heapq.merge(*sources, key=lambda found: found.time):
+            progress, self.time = self.progress[writer], time
             if frame is None:
                 self._gone.add(writer)
                 self._latest = None
@@ -96,32 +96,20 @@ class Tail:
         log.warning("set aside %d bytes of the journal that cannot be stored, in %s", frame.end - frame.start, kept)
 
 
-def pending(folder: JournalFolder, before: int | None = None) -> int:
-    """How many entries are not yet stored, of those written `before` a time. A call in flight is not one."""
-    stored, count = folder.acknowledged().writers, 0
-    for writer in folder.writers():
-        progress = stored.get(writer, Progress())
-        unread = [found.frame for found in _unread(folder, writer, progress) if before is None or found.time <= before]
-        kinds = Counter(frame and frame.kind for frame in unread)
-        cut_off = kinds[frames.OPENING] + len(progress.calls) + len(progress.processes) if None in kinds else 0
-        count += max(kinds[frames.ENTRY], cut_off)
-    return count
-
-
-def _unread(folder: JournalFolder, writer: str, progress: Progress) -> Iterator[_Found]:
+def unread(folder: JournalFolder, writer: str, progress: Progress) -> Iterator[Found]:
     alive = folder.is_alive(writer)  # asked first: what a dead writer's files hold now is all they ever will
     first, offset, time = progress.file, progress.offset, 0
     numbers = [number for number in folder.files(writer) if number >= first]
     for number in numbers:
         finished = not alive or number != numbers[-1]
-        for frame in _frames(folder.file_of(writer, number), offset if number == first else 0, finished):
+        for frame in frames_in(folder.file_of(writer, number), offset if number == first else 0, finished):
             time = frame.time or time
-            yield _Found(time, writer, number, frame)
+            yield Found(time, writer, number, frame)
     if not alive:
-        yield _Found(time, writer, 0, None)
+        yield Found(time, writer, 0, None)
 
 
-def _frames(path: Path, offset: int, finished: bool) -> list[frames.Frame]:
+def frames_in(path: Path, offset: int, finished: bool) -> list[frames.Frame]:
     """As a list, so that no file stays open while thousands of writers are merged."""
     with contextlib.suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
         if frames.is_newer(file):

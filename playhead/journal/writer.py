@@ -1,6 +1,7 @@
 """Appends one process's entries to files of its own."""
 
 import contextlib
+import errno
 import io
 import logging
 import os
@@ -9,10 +10,14 @@ import time
 from pathlib import Path
 from typing import Self
 
+import filelock
+
 from playhead.journal import frames
-from playhead.journal.entries import UNRECORDED, Attempted, Entry, Opened, Replied, Settled
-from playhead.journal.folder import JournalFolder, try_lock
+from playhead.journal.entries import UNRECORDED, Attempted, Entry, Noted, Opened, Replied, Settled
+from playhead.journal.folder import Drops, JournalFolder, try_lock
+from playhead.journal.gauge import Gauge
 from playhead.schemas.errors import PlayheadError
+from playhead.schemas.events import Checked
 from playhead.schemas.exchange import new_id
 from playhead.schemas.home import Home
 
@@ -20,31 +25,41 @@ log = logging.getLogger(__name__)
 
 SEAL_BYTES = 16 * 2**20
 SEAL_SECONDS = 5.0
+_REMIND_SECONDS = 60
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class JournalWriter:
-    """Writes are unbuffered, so what `append` took survives `kill -9`. They are not synced to the disk."""
+    """Writes are unbuffered, so what `append` took survives `kill -9`. They are not synced to the disk.
 
-    def __init__(self, home: Home) -> None:
+    At the `cap`, in bytes, no new call is recorded. One that `is_vital` starts even on a full disk.
+    """
+
+    def __init__(self, home: Home, cap: int | None = None, is_vital: bool = False) -> None:
         home.create()
         self.dropped = 0
+        self.unfiled = 0  # of those, the ones that no other process can learn of
         self._folder = JournalFolder(home.journal)
+        self._gauge = Gauge(self._folder, cap) if cap else None
         self._id = new_id()
         self._mutex = threading.Lock()
+        self._lock: filelock.BaseFileLock | None = None
+        self._drops: io.FileIO | None = None
+        self._why = ""
         self._file: io.FileIO | None = None
         self._number = self._size = 0
         self._timer: threading.Timer | None = None
         self._unrecorded: set[str] = set()  # calls in flight that are already counted as dropped
         self._owed: list[Entry] = []  # the ends of dropped calls, which would otherwise stay in flight
+        self._has_joined = False
+        self._quiet_until = 0.0
         try:
-            self._lock = try_lock(self._folder.lock_of(self._id))
-            self._drops = _create(self._folder.drops_of(self._id))
-            self._write_drops()  # now, while the disk has room for it
-            self._folder.folder_of(self._id).mkdir(mode=0o700)
+            self._join()
         except OSError as error:
-            raise PlayheadError(
-                f"cannot write to {home.journal}: {error.strerror}. Free some space, or set PLAYHEAD_HOME."
-            ) from None
+            if not (is_vital and error.errno in _NO_ROOM):
+                raise PlayheadError(
+                    f"cannot write to {home.journal}: {error.strerror}. Free some space, or set PLAYHEAD_HOME."
+                ) from None
 
     def __enter__(self) -> Self:
         return self
@@ -52,9 +67,16 @@ class JournalWriter:
     def __exit__(self, *error: object) -> None:
         with self._mutex:
             self._seal()
-            self._drops.close()
+            if self._drops:
+                self._drops.close()
+        if self._gauge:
+            self._gauge.close()
         if self._lock:
             self._lock.release()
+
+    def set_cap(self, cap: int) -> None:
+        if self._gauge:
+            self._gauge.cap = cap
 
     def append(self, entry: Entry) -> None:
         frame = frames.pack(entry, time.time_ns() // 1000)
@@ -63,23 +85,38 @@ class JournalWriter:
                 while self._owed:
                     self._write(frames.pack(self._owed[-1], time.time_ns() // 1000))
                     self._owed.pop()
-                if _call_of(entry) not in self._unrecorded:
+                if self._gauge and self._gauge.size >= self._gauge.cap and _starts_something(entry):
+                    self._drop(entry, f"the journal is at its cap of {self._gauge.cap // 2**20:,} MB")
+                elif _call_of(entry) not in self._unrecorded:
                     self._write(frame)
             except OSError as error:
-                self._drop(entry, error)
+                self._take_back()
+                self._drop(entry, f"the journal could not be written: {str(error.strerror).lower()}")
             if isinstance(entry, Settled) or (isinstance(entry, Replied) and entry.final):
                 self._unrecorded.discard(entry.id)
+
+    def _join(self) -> None:
+        self._lock = self._lock or try_lock(self._folder.lock_of(self._id))
+        self._drops = self._drops or _create(self._folder.drops_of(self._id))
+        self._write_drops()  # now, while the disk has room for it
+        self._folder.folder_of(self._id).mkdir(mode=0o700)
+        self._has_joined = True
 
     def _write(self, frame: bytearray) -> None:
         file = self._file or self._begin()
         _write_all(file, frame)
         self._size += len(frame)
-        if self._size >= SEAL_BYTES:
+        if self._gauge:
+            self._gauge.add(len(frame))
+        if self._size >= SEAL_BYTES or (self._gauge and self._size >= self._gauge.cap // 8):  # or none could be removed
             self._seal()
 
     def _begin(self) -> io.FileIO:
+        self._size = 0
+        if not self._has_joined:
+            self._join()
         self._number += 1
-        self._file, self._size = _create(self._folder.file_of(self._id, self._number)), 0
+        self._file = _create(self._folder.file_of(self._id, self._number))
         _write_all(self._file, frames.FILE_START)
         self._size = len(frames.FILE_START)
         self._timer = threading.Timer(SEAL_SECONDS, self._seal_when_old, [self._file])
@@ -100,13 +137,16 @@ class JournalWriter:
             with contextlib.suppress(OSError), file:  # a later file, or a free lock, seals it too
                 _write_all(file, frames.pack(None, time.time_ns() // 1000))
 
-    def _drop(self, entry: Entry, error: OSError) -> None:
+    def _take_back(self) -> None:
+        """Leaves no part of a frame behind."""
         with contextlib.suppress(OSError):
             if self._file and self._size:
                 self._file.seek(self._file.truncate(self._size))
-            else:
+            elif self._file:
                 self._seal()
                 self._folder.file_of(self._id, self._number).unlink(missing_ok=True)
+
+    def _drop(self, entry: Entry, why: str) -> None:
         if (call := _call_of(entry)) in self._unrecorded:
             return
         if isinstance(entry, Settled):
@@ -120,15 +160,23 @@ class JournalWriter:
             )
         if call:
             self._unrecorded.add(call)
-        self.dropped += 1
-        if self.dropped == 1:
-            log.error("cannot write to %s: %s. Calls are relayed, but not recorded.", self._folder.path, error.strerror)
+        self.dropped, self.unfiled, self._why = self.dropped + 1, self.unfiled + 1, why
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _REMIND_SECONDS
+            log.error("%s. Calls are relayed, but not recorded in %s: %d so far.", why, self._folder.path, self.dropped)
         with contextlib.suppress(OSError, ValueError):
             self._write_drops()
 
     def _write_drops(self) -> None:
-        self._drops.seek(0)
-        self._drops.write(b"%20d" % self.dropped)
+        if self._drops:
+            self._drops.seek(0)
+            self._drops.write(Drops(self.dropped, why=self._why).packed())
+            self.unfiled = 0
+
+
+def _starts_something(entry: Entry) -> bool:
+    """What has begun may end, so that no call or command is recorded by half."""
+    return isinstance(entry, Opened) or (isinstance(entry, Noted) and entry.event.kind == Checked.KIND)
 
 
 def _call_of(entry: Entry) -> str | None:

@@ -49,6 +49,11 @@ class OrderBook:
     def resolved_before(self, run: str, moment: datetime) -> datetime | None:
         return max((time for time in self._resolved.get(run, ()) if time < moment), default=None)
 
+    def is_news(self, run: str, moment: datetime) -> bool:
+        """Whether an order of that time comes after all that the run has."""
+        stop = self._stops.get(run)
+        return all(time < moment for time in (*self._resolved.get(run, ()), *([stop.time] if stop else ())))
+
     def refresh(self) -> None:
         """It costs one `stat` unless there is news."""
         try:

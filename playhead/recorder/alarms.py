@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 from playhead.proxy.handoff.outbox import Outbox
+from playhead.recorder.observers import Stored
 from playhead.schemas.runs import Attention, RunSummary
 
 _QUIET_SECONDS = 5.0  # an SDK's next retry, or an agent's next turn, may still get over the error
@@ -14,6 +15,10 @@ class Alarms:
         self.outbox: Outbox | None = None
         self._clock = clock
         self._due: dict[str, tuple[float, Attention]] = {}
+
+    def observe(self, stored: Stored) -> None:
+        for run in stored.runs.values():
+            self.see(run)
 
     def see(self, run: RunSummary) -> None:
         """The `playhead run` of a command has its own settings, and tells its own webhook."""

@@ -1,13 +1,10 @@
 """What a person does to a run. The order reaches the proxies at once, and its event reaches the store in time."""
 
-import os
-
 from playhead.journal.entries import Noted
-from playhead.journal.environment import in_environment
-from playhead.journal.scrub import Scrubber
 from playhead.proxy.orders import Order, give
-from playhead.recorder.on_demand import hand_over
+from playhead.recorder.on_demand import hand_over, scrubber_of_notes
 from playhead.schemas.attention import Resolved, Stopped
+from playhead.schemas.config import RedactSettings
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import LONGEST_NOTE
 from playhead.schemas.exchange import new_id, now
@@ -29,21 +26,21 @@ def why_it_cannot_stop(run: RunSummary) -> str | None:
     return None
 
 
-def stop_run(home: Home, run: str, note: str) -> None:
-    said = Stopped(_kept(note))
+def stop_run(home: Home, run: str, note: str, redact: RedactSettings) -> None:
+    said = Stopped(_kept(note, redact))
     _enact(home, Order(run, "stop", now(), said.note), said)
 
 
-def resolve(home: Home, run: str, note: str, resume: bool) -> None:
-    if not (said := Resolved(_kept(note), resume)).note:
+def resolve(home: Home, run: str, note: str, resume: bool, redact: RedactSettings) -> None:
+    if not (said := Resolved(_kept(note, redact), resume)).note:
         raise PlayheadError("a resolution needs a note. Say what was found, or done.")
     _enact(home, Order(run, "resume" if resume else "resolve", now()), said)
 
 
-def _kept(note: str) -> str:
+def _kept(note: str, redact: RedactSettings) -> str:
     if len(note) > LONGEST_NOTE:
         raise PlayheadError(f"a note may have {LONGEST_NOTE:,} characters. Shorten it.")
-    return encodable(Scrubber(in_environment(os.environ)).text(note).strip())[:LONGEST_NOTE]
+    return encodable(scrubber_of_notes(redact).text(note).strip())[:LONGEST_NOTE]
 
 
 def _enact(home: Home, order: Order, said: Stopped | Resolved) -> None:

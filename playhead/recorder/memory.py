@@ -56,8 +56,9 @@ class Tallies:
         for run, known in (tallies | dict.fromkeys(missing)).items():
             tally = Tally(run) if known is None else known
             tally.add((stored[run][0] | new[run][0]).values(), stored[run][1] + new[run][1])
-            self._tallies[run] = tally
-            runs.append(StoredRun(tally.summary(), tally.tools.counts))
+            if len(tally):  # or it has just been deleted
+                self._tallies[run] = tally
+                runs.append(StoredRun(tally.summary(), tally.tools.counts))
         return runs
 
     def forget(self, runs: Iterable[str]) -> None:

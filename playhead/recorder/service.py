@@ -2,12 +2,19 @@
 
 import logging
 import threading
+import time
+from collections.abc import Mapping
 
+import filelock
 from msgspec.structs import replace
 
+from playhead.journal.backlog import Backlog, oldest_unstored
 from playhead.journal.folder import JournalFolder, try_lock
 from playhead.recorder.alarms import Alarms
+from playhead.recorder.deletion import delete_runs, expire
+from playhead.recorder.metrics import Traffic
 from playhead.recorder.recorder import Recorder
+from playhead.recorder.telemetry.exporter import Telemetry
 from playhead.schemas.config import Config
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.home import Home
@@ -18,22 +25,40 @@ log = logging.getLogger(__name__)
 
 _BATCH_SECONDS = 1.0  # an insert costs much the same for one row as for a thousand
 _RETRY_SECONDS = 2.0
+_EXPIRY_SECONDS = 60.0
 _CATCH_UP_SECONDS, _START_SECONDS = 3.0, 30.0
+_SILENCE_SECONDS = 10.0  # after these, a server that has not answered counts as down
 
 
 class RecorderService:
-    def __init__(self, home: Home, config: Config) -> None:
+    def __init__(self, home: Home, config: Config, environment: Mapping[str, str]) -> None:
         self.folder = JournalFolder(home.journal)
-        self.problem: str | None = None  # why nothing is being stored
+        self.backlog = Backlog(self.folder)
         self.home = home
         self.alarms = Alarms()
+        self.traffic = Traffic()
         self.config = self._recorders_config = config
-        self._database: ClickHouse | None = None
+        self._telemetry = Telemetry(environment)
+        self._failure: str | None = None
+        self._opening: ClickHouse | None = None
+        self._database: ClickHouse | None = None  # once it is migrated
         self._recorder: Recorder | None = None
         self._thread = threading.Thread(target=self._run, name="recorder", daemon=True)
         self._changed = threading.Condition()
+        self._writing = threading.Lock()
         self._asked = self._answered = 0
-        self._stopping = False
+        self._expires_at = 0.0
+        self._stopping = self._was_down = False
+
+    @property
+    def problem(self) -> str | None:
+        """Why nothing is being stored."""
+        return self._failure or self._silence()
+
+    def lag(self) -> float:
+        """For how many seconds the oldest entry of the journal has waited."""
+        oldest = oldest_unstored(self.folder)
+        return 0.0 if oldest is None else max(0.0, time.time() - oldest / 10**6)
 
     def start(self) -> None:
         self._thread.start()
@@ -43,7 +68,11 @@ class RecorderService:
         with self._changed:
             self._stopping = True
             self._changed.notify_all()
-        self._thread.join()
+        while self._thread.is_alive() and not self._silence():
+            self._thread.join(0.1)
+        if self.problem and self.backlog.pending():
+            log.warning("%s What it lacks stays in the journal, for the next start.", self.problem)
+        self._telemetry.close()
 
     def configure(self, config: Config) -> None:
         """From any thread. The store stays the one that it began with."""
@@ -57,16 +86,29 @@ class RecorderService:
 
     def current(self) -> ClickHouse:
         """The store, with the journal taken in: a client may ask for a step the moment that it has its reply."""
-        ticket = self.hurry()
+        ticket, deadline = self.hurry(), time.monotonic() + (_CATCH_UP_SECONDS if self._database else _START_SECONDS)
         with self._changed:
-            seconds = _CATCH_UP_SECONDS if self._database else _START_SECONDS
-            self._changed.wait_for(lambda: self._answered >= ticket or self.problem, seconds)
-        if not self._database:
+            while not (self._answered >= ticket or self.problem) and time.monotonic() < deadline:
+                self._changed.wait(0.2)
+        if not self._database or self._silence():
             raise StoreError(self.problem or "the store is still starting. Try again in a moment.")
         return self._database
 
+    def delete(self, runs: list[str]) -> bool:
+        """Between two batches. Returns whether they are known to be off the store's disk."""
+        database = self.current()
+        with self._writing:
+            self._recorder = None
+            return delete_runs(self.home, database, runs)
+
+    def _silence(self) -> str | None:
+        store = self._opening
+        if store and store.is_shared and store.has_kept_waiting(self._thread) > _SILENCE_SECONDS:
+            return f"{store.name} does not answer."
+        return None
+
     def _run(self) -> None:
-        while not (lock := try_lock(self.home.recorder_lock)):  # a command has it, briefly
+        while not (lock := self._lock()):  # a command has it, briefly
             with self._changed:
                 if self._changed.wait_for(lambda: self._stopping, 0.05):
                     return
@@ -78,33 +120,59 @@ class RecorderService:
                 self._database.close()
             lock.release()
 
+    def _lock(self) -> filelock.BaseFileLock | None:
+        try:
+            return try_lock(self.home.recorder_lock)
+        except OSError as error:
+            self._failure = f"cannot write to {self.home.path}: {error.strerror}."
+            return None
+
     def _turn(self) -> bool:
         asked, stopping = self._asked, self._stopping
         self._drain()
         self.alarms.ring(even_early=stopping)
+        self._telemetry.end_quiet_runs()
+        self._answer(asked)
         with self._changed:
-            self._answered = asked
-            self._changed.notify_all()
-            if self.problem and not stopping:
+            if self._failure and not stopping:
                 return not self._changed.wait_for(lambda: self._stopping, _RETRY_SECONDS)
             self._changed.wait_for(lambda: self._stopping or self._asked > asked, _BATCH_SECONDS)
         return not stopping
 
+    def _answer(self, ticket: int) -> None:
+        with self._changed:
+            self._answered = max(self._answered, ticket)
+            self._changed.notify_all()
+
     def _drain(self) -> None:
-        config, before = self.config, self._recorders_config
-        if (config.prices, config.rules) != (before.prices, before.rules):
-            self._recorder, self._recorders_config = None, config
         try:
-            self._database = self._database or open_clickhouse(self.home, config)
-            self._recorder = self._recorder or Recorder(self.folder, self._database, config, self.alarms.see)
-            while self._recorder.take_batch():
-                pass
+            while self._take_batch():
+                self._failure = None
         except Exception as error:
-            if not self.problem:
+            if not self._failure:
                 unexpected = not isinstance(error, PlayheadError | OSError)
                 log.error("%s\nCalls are still relayed, and wait in the journal.", error, exc_info=unexpected)
-            self._recorder, self.problem = None, str(error) or repr(error)
+            self._recorder, self._failure, self._was_down = None, str(error) or repr(error), True
         else:
-            if self.problem:
+            if self._was_down:
                 log.warning("the store is back, and has caught up with the journal")
-            self.problem = None
+            self._failure, self._was_down = None, False
+
+    def _take_batch(self) -> bool:
+        config, before = self.config, self._recorders_config
+        with self._writing:
+            if (config.prices, config.rules) != (before.prices, before.rules):
+                self._recorder, self._recorders_config = None, config
+            self._database = database = self._database or open_clickhouse(self.home, config, self._watch)
+            if time.monotonic() >= self._expires_at and not self._stopping:
+                self._expires_at = time.monotonic() + _EXPIRY_SECONDS
+                self._recorder = None if expire(self.home, database, config.store.keep_days) else self._recorder
+            observers = self.alarms.observe, self.traffic.observe, self._telemetry.observe
+            # A page does not wait for other instances.
+            self._recorder = self._recorder or Recorder(
+                self.home, database, config, observers, lambda: self._answer(self._asked)
+            )
+            return self._recorder.take_batch()
+
+    def _watch(self, database: ClickHouse) -> None:
+        self._opening = database

@@ -77,8 +77,22 @@ class ProxySettings(Struct, frozen=True):
         return self.max_body_mb * 2**20
 
 
+class JournalSettings(Struct, frozen=True):
+    max_mb: Threshold = 10_240
+
+    @property
+    def max_bytes(self) -> int:
+        return self.max_mb * 2**20
+
+
 class StoreSettings(Struct, frozen=True):
     url: str | None = None
+    password: str | None = None
+    ca_file: str | None = None
+    cert_file: str | None = None
+    key_file: str | None = None
+    cluster: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.{}-]+\Z")] | None = None
+    keep_days: Annotated[int, Meta(ge=1, le=15_000)] | None = None
 
 
 class RedactSettings(Struct, frozen=True):
@@ -126,6 +140,7 @@ class Rules(Struct, frozen=True, omit_defaults=True):
 class Config(Struct, frozen=True):
     store: StoreSettings = StoreSettings()
     proxy: ProxySettings = ProxySettings()
+    journal: JournalSettings = JournalSettings()
     upstreams: dict[str, Upstream] = field(default_factory=dict)
     prices: dict[str, Price] = field(default_factory=dict)
     findings: FindingSettings = FindingSettings()

@@ -1,5 +1,6 @@
 """Reads playhead.toml: the home's file, then the project's on top, then flags."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from playhead.schemas.config import BUILT_IN_UPSTREAMS, Config, is_http_url, upstream_name_problem
+from playhead.schemas.config import BUILT_IN_UPSTREAMS, Config, StoreSettings, is_http_url, upstream_name_problem
 from playhead.schemas.config_shape import check_shape, dotted
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.files import read_toml
@@ -17,6 +18,11 @@ from playhead.schemas.policy_checks import policy_problems
 
 Table = dict[str, Any]
 _URL_ADVICE = "is not a URL. Write it like http://127.0.0.1:8080/v1."
+_STORE_ADVICE = (
+    "is not a URL of a store. Write it like http://user@clickhouse:8123/playhead, with no query, "
+    "and the password in PLAYHEAD_STORE_PASSWORD."
+)
+_OF_A_SERVER = ("cluster", "ca_file", "cert_file", "key_file")
 
 
 def load_config(
@@ -38,11 +44,28 @@ def load_config(
         if urlsplit(elsewhere)[:2] != urlsplit(table["upstreams"][name]["url"])[:2]:
             table["upstreams"][name].pop("api_key_env", None)
     table = _merged(table, moved)
-    if url := environment.get("PLAYHEAD_STORE_URL"):
-        if not is_http_url(url):
-            raise PlayheadError("PLAYHEAD_STORE_URL is not a URL. Write it like http://clickhouse:8123/playhead.")
-        table = _merged(table, {"store": {"url": url}})
-    return msgspec.convert(table, Config)
+    config = msgspec.convert(_merged(table, {"store": _store_in(environment)}), Config)
+    if not config.store.url and (idle := [key for key in _OF_A_SERVER if getattr(config.store, key)]):
+        raise PlayheadError(f"store.{idle[0]} is for a ClickHouse server. Set store.url too, or drop it.")
+    return config
+
+
+def _store_in(environment: Mapping[str, str]) -> Table:
+    table: Table = {}
+    for key in StoreSettings.__struct_fields__:
+        if text := environment.get(variable := f"PLAYHEAD_STORE_{key.upper()}"):
+            try:
+                table[key] = getattr(msgspec.convert({key: text}, StoreSettings, strict=False), key)
+            except msgspec.ValidationError as error:
+                raise PlayheadError(f"{variable} has a wrong value. {str(error).partition(' - at')[0]}.") from None
+    if "url" in table and not _is_a_stores(table["url"]):
+        raise PlayheadError(f"PLAYHEAD_STORE_URL {_STORE_ADVICE}")
+    return table
+
+
+def _is_a_stores(url: str) -> bool:
+    """A password's '?', '#' or '/' would move the rest of it into the host or the path, which errors quote."""
+    return is_http_url(url) and not re.search(r"[?#]", url) and "@" not in urlsplit(url).path
 
 
 def config_files(home: Home, file: Path | None) -> tuple[Path, Path]:
@@ -92,8 +115,8 @@ def _with_file(base: Table, path: Path, store_belongs_in: Path | None = None) ->
     for name, tool in config.tools.items():
         if problem := pattern_problem(tool.error_pattern or ""):
             raise PlayheadError(f"{path}: {dotted('tools', name)}.error_pattern {problem}. Correct it.")
-    if config.store.url is not None and not is_http_url(config.store.url):
-        raise PlayheadError(f"{path}: store.url {_URL_ADVICE}")
+    if config.store.url is not None and not _is_a_stores(config.store.url):
+        raise PlayheadError(f"{path}: store.url {_STORE_ADVICE}")
     return merged
 
 

@@ -6,6 +6,7 @@ import io
 import os
 import re
 import secrets
+import threading
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -96,10 +97,27 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def posted(path: Path, content: bytes) -> Iterator[None]:
-    """A file that only this user can read, for as long as the block lasts."""
-    with replacing(path, 0o600) as file:
-        file.write(content)
+    """A file that only this user can read, for as long as the block lasts. On a full disk it comes later."""
+    ended = threading.Event()
+
+    def post() -> bool:
+        with contextlib.suppress(PlayheadError):
+            with replacing(path, 0o600) as file:
+                file.write(content)
+            return True
+        return False
+
+    def keep_trying() -> None:
+        while not (ended.wait(1) or post()):
+            pass
+
+    retrying = None if post() else threading.Thread(target=keep_trying, daemon=True)
+    if retrying:
+        retrying.start()
     try:
         yield
     finally:
+        ended.set()
+        if retrying:
+            retrying.join()
         path.unlink(missing_ok=True)

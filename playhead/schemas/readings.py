@@ -58,6 +58,9 @@ class Facts(Struct, frozen=True, omit_defaults=True, kw_only=True):
     heard: str = ""  # and of its last message, less what is volatile
     quotes_the_last: bool = False  # that message repeats the run's latest reply
     goes_on: bool = False  # it asks the model to go on with its last reply, and not for something else
+    new: tuple[
+        tuple[str, str], ...
+    ] = ()  # for SQL: the role and the start of the hash of each piece that its parent lacks
     results: tuple[Result, ...] = ()
     skipped: tuple[int, ...] = ()  # the parent's calls that this request leaves without a result
     answers: tuple[int, ...] = ()  # the reply's calls that are its answer, so that nothing waits for them

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 from playhead.schemas import jsontext
 from playhead.schemas.config import LARGEST_BODY_MB, Price, Rules
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.exchange import Exchange, run_id_problem
+from playhead.schemas.exchange import Event, Exchange, run_id_problem
 from playhead.schemas.files import read_lines
 from playhead.schemas.patterns import pattern_problem
 from playhead.schemas.recording import Recording, with_request_body
@@ -24,7 +25,11 @@ _MAKE = "Make a tape with `playhead run --save` or `playhead export`."
 
 
 def read_tape(path: Path) -> Recording:
-    lines = ((number, line) for number, line in enumerate(read_lines(path), 1) if line.strip())
+    return tape_in(read_lines(path), str(path))
+
+
+def tape_in(text: Iterable[str], path: str) -> Recording:
+    lines = ((number, line) for number, line in enumerate(text, 1) if line.strip())
     number, first = next(lines, (0, ""))
     if not first:
         raise PlayheadError(f"{path} is empty. {_MAKE}")
@@ -96,10 +101,7 @@ class _Reader:
                     if problem := pattern_problem(tool.error_pattern or ""):
                         raise ValueError(f"the error_pattern of {name} {problem}")
             case Fact():
-                _check_identity(line.event.id, line.event.time)
-                if not jsontext.is_shallow(line.event.data, _DEEPEST_EVENT):
-                    raise ValueError(f"an event's data is nested more than {_DEEPEST_EVENT} deep")
-                _check_storable(line.event)
+                check_event(line.event)
                 self.recording.events.append(replace(line.event, run=self.recording.run))
             case Call():
                 self._take_call(line)
@@ -132,6 +134,13 @@ class _Reader:
         if sum(map(len, parts)) > LARGEST_BODY_MB * 2**20:
             raise ValueError(f"its request would be over {LARGEST_BODY_MB} MB")
         return b"".join(parts)
+
+
+def check_event(event: Event) -> None:
+    _check_identity(event.id, event.time)
+    if not jsontext.is_shallow(event.data, _DEEPEST_EVENT):
+        raise ValueError(f"an event's data is nested more than {_DEEPEST_EVENT} deep")
+    _check_storable(event)
 
 
 def _check_identity(id: str, time: datetime) -> None:

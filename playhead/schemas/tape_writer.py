@@ -40,8 +40,11 @@ def check_tape_path(path: Path) -> None:
 def write_tape(recording: Recording, numbers: Mapping[str, int], path: Path) -> None:
     """`numbers` has each step's `n`, in which tool steps count too."""
     with replacing(path) as file:
-        for line in _lines(recording, numbers):
-            file.write(_on_one_line(jsontext.dumps(line)) + b"\n")
+        file.writelines(spelled_tape(recording, numbers))
+
+
+def spelled_tape(recording: Recording, numbers: Mapping[str, int]) -> Iterator[bytes]:
+    return (_on_one_line(jsontext.dumps(line)) + b"\n" for line in _lines(recording, numbers))
 
 
 def _on_one_line(line: bytes) -> bytes:

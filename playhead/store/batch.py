@@ -1,6 +1,6 @@
 """Rows on their way into the store, and the order in which they go."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, date
 
 import msgspec
@@ -109,14 +109,20 @@ class Batch:
         """Replaces a step's row of this version, without making it one of the latest, which the linker remembers."""
         self._read_again.append(_step_row(reading, ending, version + 1))
 
-    def write(self, database: ClickHouse, runs: Iterable[StoredRun], version: int) -> None:
-        """Each table goes before those that name its rows, so that a crash in between leaves nothing dangling."""
+    def write(
+        self, database: ClickHouse, runs: Iterable[StoredRun], version: int, announce: Callable[[], None] = lambda: None
+    ) -> None:
+        """Each table goes before those that name its rows, so that a crash in between leaves nothing dangling.
+
+        `announce` comes before the summaries, so that no other recorder's can be older and have the higher version.
+        """
         database.insert("pieces", _PIECES, self._pieces)
         database.insert("exchanges", _EXCHANGES, [_exchange_row(stored, version) for stored in self.steps.values()])
         database.insert("versions", _VERSIONS, list(self._versions.values()))
         steps = [_step_row(stored.reading, stored.ending, version) for stored in self.steps.values()]
         database.insert("steps", _STEPS, steps + self._read_again)
         database.insert("events", _EVENTS, [_event_row(event) for event in self.events])
+        announce()
         database.insert("runs", _RUNS, [_run_row(run, version) for run in runs])
 
 

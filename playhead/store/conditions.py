@@ -69,9 +69,9 @@ class Conditions:
                 term = f"tags[unhex({{key{index}:String}})] = unhex({{value{index}:String}})"
                 self.add(term, **{f"value{index}": as_hex(value)})
 
-    def until(self, text: str) -> None:
+    def until(self, text: str, plus: str = "") -> None:
         if text:
-            self.add("toUnixTimestamp64Micro(ts) < {until:Int64}", until=microseconds(_moment(text)))
+            self.add(f"toUnixTimestamp64Micro(ts) {plus} < {{until:Int64}}", until=microseconds(_moment(text)))
 
     def having_steps(self, **wanted: str) -> None:
         """Of runs: those with a step that has this model, module and rule."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from playhead.journal.folder import try_lock
 from playhead.schemas.config import Config
 from playhead.schemas.home import Home
-from playhead.store.database import ClickHouse, Database, StoreError
+from playhead.store.database import ClickHouse, StoreError
 from playhead.store.engines import open_clickhouse
 from playhead.store.owner import ThroughOwner
 
@@ -20,7 +20,7 @@ _MENTION_AFTER, _GIVE_UP_AFTER = 5, 300
 
 @dataclass(frozen=True)
 class Connection:
-    database: Database
+    database: ClickHouse | ThroughOwner
     writable: ClickHouse | None = None  # set when this process is, for now, the home's recorder
 
 

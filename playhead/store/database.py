@@ -3,11 +3,14 @@
 import contextlib
 import queue
 import re
+import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, Protocol
 
 from playhead.schemas.errors import PlayheadError
+from playhead.store.topology import Topology
 
 if TYPE_CHECKING:
     from clickhouse_connect.driver import Client
@@ -16,6 +19,27 @@ Parameters = Mapping[str, int | str | list[str]]
 Row = Sequence[Any]
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_SECONDS, _USERS_SECONDS, _PATIENT_SECONDS = 60, 300, 3600
+_READ_ONLY: dict[str, int | str] = {
+    "max_result_bytes": 2**28,
+    "result_overflow_mode": "throw",
+    "max_memory_usage": 2**31,  # the embedded engine shares its memory with the recorder
+    "output_format_json_validate_utf8": 1,
+    "output_format_json_quote_64bit_integers": 0,
+    "date_time_output_format": "iso",
+    "http_write_exception_in_output_format": 0,
+}
+_ADVICE = (
+    (r"\((?:AUTHENTICATION_FAILED|REQUIRED_PASSWORD)\)", "it refused the user or the password. Check store.url."),
+    (r"^Error .*CERTIFICATE_VERIFY_FAILED", "its TLS certificate is not trusted. Name its authority in store.ca_file."),
+    (r"^Error .*WRONG_VERSION_NUMBER", "it does not speak TLS on that port. Check the scheme of store.url."),
+    (
+        r"^Error .*(?:Connection refused|NameResolutionError)",
+        "it cannot be reached. Check that it is up, and store.url.",
+    ),
+    (r"^Error .*timed out", "it does not answer."),
+    (r"Port \d+ is for clickhouse-client", "that port speaks the native protocol. Use the HTTP one, such as 8123."),
+)
 
 
 class StoreError(PlayheadError):
@@ -26,14 +50,17 @@ class Database(Protocol):
     def query(self, sql: str, parameters: Parameters | None = None) -> Sequence[Row]:
         """Strings come back as bytes, since a body need not be UTF-8. Select times as numbers."""
 
+    def read_only(self, sql: str) -> bytes:
+        """For a user's query, once `user_sql` has checked it: JSON lists of the names, the types, and then each row."""
+
 
 def as_hex(text: str) -> str:
     """Users' text is bound as hex, for `unhex` to undo: no character in it then means anything to the binding."""
     return text.encode("utf-8", "surrogatepass").hex()
 
 
-def microseconds(time: datetime) -> int:
-    return (time - _EPOCH) // timedelta(microseconds=1)
+def microseconds(when: datetime) -> int:
+    return (when - _EPOCH) // timedelta(microseconds=1)
 
 
 def moment(since_epoch: int) -> datetime:
@@ -41,20 +68,38 @@ def moment(since_epoch: int) -> datetime:
 
 
 class ClickHouse:
-    """A client serves one thread at a time, so idle ones are kept in a pool."""
+    """A client serves one thread at a time, so idle ones are kept in a pool.
 
-    def __init__(self, new_client: Callable[[], "Client"], name: str) -> None:
+    `new_client` is told how many seconds a statement may take. With a `topology` it is a server.
+    """
+
+    def __init__(
+        self,
+        new_client: Callable[[int], "Client"],
+        name: str,
+        topology: Topology | None = None,
+        on_close: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.name = name
+        self.is_shared = topology is not None
+        self.topology = topology or Topology()
         self._new_client = new_client
-        self._name = name
+        self._on_close = on_close
         self._idle: queue.SimpleQueue[Client] = queue.SimpleQueue()
+        self._since: dict[int | None, float] = {}  # by thread, when its statement began
 
     def query(self, sql: str, parameters: Parameters | None = None) -> Sequence[Row]:
         with self._client() as client:
             formats = {"String": "bytes", "FixedString": "bytes"}
             return client.query(sql, dict(parameters or {}), query_formats=formats).result_rows
 
-    def execute(self, sql: str) -> None:
-        with self._client() as client:
+    def read_only(self, sql: str) -> bytes:
+        with self._own_client(_USERS_SECONDS + _SECONDS) as client:
+            limits = _READ_ONLY | {"max_execution_time": _USERS_SECONDS, "readonly": 1}
+            return client.raw_query(sql, settings=allowed(client, limits), fmt="JSONCompactEachRowWithNamesAndTypes")
+
+    def execute(self, sql: str, patient: bool = False) -> None:
+        with self._own_client(_PATIENT_SECONDS) if patient else self._client() as client:
             client.command(sql)
 
     def insert(self, table: str, columns: Mapping[str, str], rows: Sequence[Row]) -> None:
@@ -63,24 +108,53 @@ class ClickHouse:
             with self._client() as client:
                 client.insert(table, rows, list(columns), column_type_names=list(columns.values()))
 
+    def has_kept_waiting(self, thread: threading.Thread) -> float:
+        """For how many seconds."""
+        since = self._since.get(thread.ident)
+        return 0 if since is None else time.monotonic() - since
+
     def close(self) -> None:
         while not self._idle.empty():
             self._idle.get().close()
+        self._on_close()
 
     @contextlib.contextmanager
     def _client(self) -> Iterator["Client"]:
-        from clickhouse_connect.driver.exceptions import ClickHouseError
-
-        client = None
+        client, self._since[threading.get_ident()] = None, time.monotonic()
         try:
-            try:
-                client = self._idle.get_nowait()
-            except queue.Empty:
-                client = self._new_client()
-            yield client
-        except (ClickHouseError, OSError) as error:
-            said = re.sub(r"://[^/@\s]*@", "://", " ".join(str(error).split()))[:500]
-            raise StoreError(f"{self._name} failed: {said}") from None
+            with self._explained():
+                try:
+                    client = self._idle.get_nowait()
+                except queue.Empty:
+                    client = self._new_client(_SECONDS)
+                yield client
         finally:
+            del self._since[threading.get_ident()]
             if client:
                 self._idle.put(client)
+
+    @contextlib.contextmanager
+    def _own_client(self, seconds: int) -> Iterator["Client"]:
+        with self._explained(), contextlib.closing(self._new_client(seconds)) as client:
+            yield client
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        from clickhouse_connect.driver.exceptions import ClickHouseError, StreamFailureError
+        from urllib3.exceptions import HTTPError
+
+        try:
+            yield
+        except (ClickHouseError, StreamFailureError, HTTPError, OSError) as error:
+            raise StoreError(f"{self.name} failed: {_reason(error)}") from None
+
+
+def allowed(client: "Client", settings: Mapping[str, int | str]) -> dict[str, int | str]:
+    """Those that this version knows, and that this user may change."""
+    known = client.server_settings
+    return {name: value for name, value in settings.items() if name in known and not known[name].readonly}
+
+
+def _reason(error: Exception) -> str:
+    said = re.sub(r"://[^/@\s]*@", "://", " ".join(str(error).split()))
+    return next((advice for sign, advice in _ADVICE if re.search(sign, said)), None) or said[:700]

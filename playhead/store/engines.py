@@ -1,22 +1,28 @@
 """Opens ClickHouse: the embedded engine in the home, or a server."""
 
+import contextlib
 import importlib.util
 import logging
+import os
 import shutil
 import tempfile
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
-from playhead.schemas.config import Config
+from playhead.schemas.config import Config, StoreSettings
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.home import Home
-from playhead.store.database import ClickHouse
+from playhead.store.database import ClickHouse, allowed
 from playhead.store.migrate import migrate
+from playhead.store.topology import Topology
 
 if TYPE_CHECKING:
     from clickhouse_connect.driver import Client
 
 # Left alone, the engine may take 90% of the machine's memory, and keeps merged-away parts for eight minutes.
+# It syncs what it writes, since the journal's copy and a merge's sources are removed at once.
 _ENGINE_SETTINGS = """<clickhouse>
     <max_server_memory_usage_to_ram_ratio>0.5</max_server_memory_usage_to_ram_ratio>
     <mark_cache_size>67108864</mark_cache_size>
@@ -25,14 +31,33 @@ _ENGINE_SETTINGS = """<clickhouse>
         <cleanup_delay_period>1</cleanup_delay_period>
         <max_cleanup_delay_period>5</max_cleanup_delay_period>
         <cleanup_delay_period_random_add>0</cleanup_delay_period_random_add>
+        <fsync_after_insert>1</fsync_after_insert>
+        <fsync_part_directory>1</fsync_part_directory>
+        <min_rows_to_fsync_after_merge>1</min_rows_to_fsync_after_merge>
     </merge_tree>
 </clickhouse>
 """
-_SESSION_SETTINGS = {"max_partitions_per_insert_block": 0}  # one batch may import tapes of any number of days
+_Settings = dict[str, int | str]
+# One batch may import tapes of any number of days.
+_SESSION_SETTINGS: _Settings = {"max_partitions_per_insert_block": 0}
+_ON_A_SERVER: _Settings = {
+    "max_partition_size_to_drop": 0,
+    "async_insert": 0,  # the recorder makes its own batches
+    "insert_deduplicate": 0,  # or a run that was deleted could not be imported again
+    "deduplicate_insert": "disable",  # the newer name
+}
+# The journal lets go of a row once its insert returns, and the recorder reads what it has just written.
+_ON_A_CLUSTER: _Settings = {
+    "distributed_foreground_insert": 1,
+    "distributed_product_mode": "global",
+    "load_balancing": "in_order",
+    "prefer_localhost_replica": 0,
+}
 
 
 def check_available(home: Home, config: Config) -> None:
     if config.store.url:
+        _tls(config.store, urlsplit(config.store.url).scheme)
         return
     if not importlib.util.find_spec("chdb"):
         raise PlayheadError(
@@ -43,11 +68,17 @@ def check_available(home: Home, config: Config) -> None:
         raise PlayheadError(f"embedded ClickHouse cannot open a path with '?' in it: {home.path}. Set PLAYHEAD_HOME.")
 
 
-def open_clickhouse(home: Home, config: Config) -> ClickHouse:
-    """Migrated and ready. The embedded engine admits one process, so for it the caller holds the recorder's lock."""
+def open_clickhouse(
+    home: Home, config: Config, watch: Callable[[ClickHouse], None] = lambda database: None
+) -> ClickHouse:
+    """Migrated and ready. The embedded engine admits one process, so for it the caller holds the recorder's lock.
+
+    `watch` is shown it before the first statement, which a server may never answer.
+    """
     check_available(home, config)
-    database = _server(config.store.url) if config.store.url else _embedded(home)
+    database = _server(config.store, config.store.url) if config.store.url else _embedded(home)
     try:
+        watch(database)
         migrate(database)
     except BaseException:
         database.close()
@@ -63,13 +94,15 @@ def _embedded(home: Home) -> ClickHouse:
     try:
         home.store.mkdir(mode=0o700, exist_ok=True)
         shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir()
-        settings.write_text(_ENGINE_SETTINGS)
+        scratch.mkdir(mode=0o700)
+        settings.touch(0o600)
+        if settings.read_text() != _ENGINE_SETTINGS:  # on a full disk, the store can then still be read
+            settings.write_text(_ENGINE_SETTINGS)
     except OSError as error:
         raise PlayheadError(f"cannot write to {home.store}: {error.strerror}. Free some space.") from None
     tempfile.tempdir = str(scratch)
 
-    def new_client() -> "Client":
+    def new_client(seconds: int) -> "Client":
         return clickhouse_connect.get_client(
             interface="chdb",
             path=str(home.store / "engine"),
@@ -77,30 +110,60 @@ def _embedded(home: Home) -> ClickHouse:
             chdb_options={"config-file": str(settings)},
         )
 
-    return ClickHouse(new_client, f"the store in {home.store}")
+    mask = os.umask(0o077)  # the engine has no setting for the mode of its files
+    return ClickHouse(new_client, f"the store in {home.store}", on_close=lambda: os.umask(mask))
 
 
-def _server(url: str) -> ClickHouse:
+def _server(store: StoreSettings, url: str) -> ClickHouse:
     import clickhouse_connect
+    from clickhouse_connect.driver.exceptions import DatabaseError
 
     for chatty in ("clickhouse_connect", "urllib3"):  # they log each failed try, which the recorder reports once
         logging.getLogger(chatty).setLevel(logging.CRITICAL)
     parts = urlsplit(url)
+    name = unquote(parts.path.strip("/")) or None
+    topology, tls = Topology(store.cluster, name or "default"), _tls(store, parts.scheme)
 
-    def new_client() -> "Client":
-        return clickhouse_connect.get_client(
+    def connect(seconds: int, database: str | None) -> "Client":
+        client = clickhouse_connect.get_client(
             interface=parts.scheme,
             host=parts.hostname,
             port=parts.port or (8443 if parts.scheme == "https" else 8123),
             username=unquote(parts.username or "default"),
-            password=unquote(parts.password or ""),
-            database=unquote(parts.path.strip("/")) or None,
-            settings=_SESSION_SETTINGS,
+            password=store.password or unquote(parts.password or ""),
+            database=database,
             compress=False,
             autogenerate_session_id=False,
             connect_timeout=3,
-            send_receive_timeout=60,
+            send_receive_timeout=seconds,
             query_retries=0,
+            **tls,
         )
+        wanted = _SESSION_SETTINGS | _ON_A_SERVER | (_ON_A_CLUSTER if store.cluster else {})
+        for setting, value in allowed(client, wanted).items():
+            client.set_client_setting(setting, value)
+        return client
 
-    return ClickHouse(new_client, f"the store at {parts.netloc.rpartition('@')[2]}")
+    def new_client(seconds: int) -> "Client":
+        try:
+            return connect(seconds, name)
+        except DatabaseError as error:
+            if not name or "UNKNOWN_DATABASE" not in str(error):
+                raise
+        with contextlib.closing(connect(seconds, None)) as client:
+            quoted = name.replace("\\", "\\\\").replace("`", "\\`")
+            client.command(f"CREATE DATABASE IF NOT EXISTS `{quoted}`{topology.everywhere}")
+        return connect(seconds, name)
+
+    return ClickHouse(new_client, f"the store at {parts.netloc.rpartition('@')[2]}", topology)
+
+
+def _tls(store: StoreSettings, scheme: str) -> dict[str, Any]:
+    files = {"ca_cert": store.ca_file, "client_cert": store.cert_file, "client_cert_key": store.key_file}
+    given = {name: str(Path(path).expanduser()) for name, path in files.items() if path}
+    if given and scheme != "https":
+        raise PlayheadError("the store has a certificate's file, and its url is not https://. Correct one of them.")
+    if unreadable := [path for path in given.values() if not (Path(path).is_file() and os.access(path, os.R_OK))]:
+        raise PlayheadError(f"cannot read {unreadable[0]}, which the store's TLS needs. Check the path.")
+    has_password = store.password or urlsplit(store.url or "").password
+    return given | ({"tls_mode": "strict"} if store.cert_file and has_password else {})

@@ -1,7 +1,8 @@
 """Lists runs, and finds one by the name that a person types."""
 
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
@@ -62,6 +63,27 @@ def finished_runs(database: Database, wanted: RunFilter, most: int | None) -> li
     limit = {"limit": min(most or 2**31, 2**31)}
     rows = database.query(f"{sql} ORDER BY ts DESC, id DESC LIMIT {{limit:UInt32}}", conditions.parameters | limit)
     return [id.decode() for (id,) in rows]
+
+
+def runs_like(database: Database, tags: Sequence[str], ended_before: str) -> list[str]:
+    """All with these tags, replays and trials among them, that had ended by that time."""
+    check_length(tags)
+    conditions = Conditions.of(tags)
+    conditions.until(ended_before, "+ toInt64(JSONExtractFloat(summary, 'duration_ms') * 1000)")
+    rows = database.query(f"SELECT id FROM runs FINAL WHERE {conditions} ORDER BY ts DESC", conditions.parameters)
+    return [id.decode() for (id,) in rows]
+
+
+def replays_of(database: Database, runs: Collection[str]) -> list[str]:
+    """And the replays of those, but for any that are among `runs` themselves."""
+    by_original = defaultdict[str, list[str]](list)
+    for id, original in database.query("SELECT id, replay_of FROM runs FINAL WHERE replay_of != ''"):
+        by_original[original.decode()].append(id.decode())
+    found, todo = [], list(runs)
+    while todo:
+        found += (replays := by_original.pop(todo.pop(), []))
+        todo += replays
+    return sorted(set(found).difference(runs))
 
 
 def _conditions(wanted: RunFilter) -> Conditions:

@@ -1,15 +1,21 @@
 """Brings a store up to date with the numbered SQL files in schemas/migrations."""
 
+import random
 import re
+import time
 from importlib import resources
 
 from playhead.schemas.errors import PlayheadError
-from playhead.store.database import ClickHouse
+from playhead.store.database import ClickHouse, StoreError
 
 _LEDGER = """
     CREATE TABLE IF NOT EXISTS migrations (number UInt32, applied_at DateTime('UTC') DEFAULT now())
     ENGINE = ReplacingMergeTree ORDER BY number
 """
+_TRIES = 10
+_A_RACE = re.compile(
+    r"_ALREADY_EXISTS|CANNOT_ASSIGN_ALTER|UNFINISHED|DEADLOCK_AVOIDED|UNKNOWN_TABLE|TABLE_IS_READ_ONLY|METADATA_MISMATCH"
+)
 
 
 def try_a_write(database: ClickHouse) -> None:
@@ -17,19 +23,51 @@ def try_a_write(database: ClickHouse) -> None:
     database.insert("migrations", {"number": "UInt32"}, [(1,)])
 
 
+def scripts() -> dict[int, list[str]]:
+    """The statements of each migration."""
+    files = (
+        file for file in (resources.files("playhead.schemas") / "migrations").iterdir() if file.name.endswith(".sql")
+    )
+    texts = {int(file.name.partition("_")[0]): re.sub(r"(?m)^\s*--.*$", "", file.read_text("utf-8")) for file in files}
+    return {number: list(filter(str.strip, re.split(r"(?m);$", text))) for number, text in sorted(texts.items())}
+
+
 def migrate(database: ClickHouse) -> None:
-    """A file is noted only after all of it ran, so each of its statements must be safe to run again."""
-    folder = resources.files("playhead.schemas") / "migrations"
-    files = {int(file.name.partition("_")[0]): file for file in folder.iterdir() if file.name.endswith(".sql")}
-    database.execute(_LEDGER)
-    applied = {number for (number,) in database.query("SELECT number FROM migrations")}
-    if max(applied, default=0) > max(files):
+    """ClickHouse has no lock to take. So each statement is safe to run again, also by several instances at once."""
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            return _apply(database)
+        except StoreError as error:
+            if not (tries_left and _A_RACE.search(str(error))):
+                raise
+        time.sleep(random.uniform(0.1, 1))
+    return None
+
+
+def _apply(database: ClickHouse) -> None:
+    """A file is noted only after all of it ran."""
+    known, applied = scripts(), _applied(database)
+    if max(applied, default=0) > max(known):
         raise PlayheadError(
-            f"the store is at migration {max(applied)}, from a newer Playhead; this one knows {max(files)}. "
+            f"the store is at migration {max(applied)}, from a newer Playhead; this one knows {max(known)}. "
             "Upgrade Playhead. Nothing was changed."
         )
-    for number in sorted(files.keys() - applied):
-        script = re.sub(r"(?m)^--.*$", "", files[number].read_text("utf-8"))
-        for statement in filter(str.strip, re.split(r"(?m);$", script)):
-            database.execute(statement)
+    for number in sorted(known.keys() - applied):
+        for statement in [*[_LEDGER] * (not applied), *known[number]]:
+            for spread in database.topology.statements(statement):
+                database.execute(spread, patient=database.is_shared)
         database.insert("migrations", {"number": "UInt32"}, [(number,)])
+        applied.add(number)
+
+
+def _applied(database: ClickHouse) -> set[int]:
+    found = database.query(
+        "SELECT engine FROM system.tables WHERE database = currentDatabase() AND name = 'migrations'"
+    )
+    if found and (found[0][0] == b"Distributed") != bool(database.topology.cluster):
+        made, way = ("without", "Unset it") if database.topology.cluster else ("with", "Set it")
+        raise PlayheadError(
+            f"{database.name} was made {made} store.cluster. {way}, or move the runs to a new database with "
+            "`playhead export --all` and `playhead import`. Nothing was changed."
+        )
+    return {number for (number,) in database.query("SELECT number FROM migrations")} if found else set()

@@ -13,7 +13,6 @@ from playhead.schemas.home import Home
 from playhead.store.database import Parameters, Row, StoreError
 
 ROUTES = "/_store/"
-ROUTE = f"{ROUTES}query"
 SECRET_HEADER = "x-playhead-secret"
 
 
@@ -54,23 +53,35 @@ class ThroughOwner:
         """None unless a `serve` of this home answers."""
         try:
             owner = cls(msgspec.json.decode(home.owner_file.read_bytes(), type=Address))
-            status, _ = owner._ask(Question("SELECT 1", {}), seconds=30)
+            status, _ = owner._ask("query", Question("SELECT 1", {}), seconds=30)
         except (OSError, http.client.HTTPException, msgspec.DecodeError):
             return None
         return owner if status in (200, 503) else None
 
     def query(self, sql: str, parameters: Parameters | None = None) -> Sequence[Row]:
+        return msgspec.msgpack.decode(self._answer("query", Question(sql, dict(parameters or {}))), type=list[Row])
+
+    def read_only(self, sql: str) -> bytes:
+        return self._answer("read-only", Question(sql, {}))
+
+    def delete(self, runs: list[str]) -> bool:
+        """Returns whether they are off the disk."""
+        return msgspec.msgpack.decode(self._answer("delete", runs), type=bool)
+
+    def _answer(self, route: str, question: object) -> bytes:
         try:
-            status, body = self._ask(Question(sql, dict(parameters or {})), seconds=600)
+            status, body = self._ask(route, question, seconds=3600)
         except (OSError, http.client.HTTPException):
             raise StoreError("`playhead serve` stopped while it was asked. Run the command again.") from None
         if status != 200:
-            raise StoreError(f"`playhead serve` answered {status}: {body[:600].decode('utf-8', 'replace')}")
-        return msgspec.msgpack.decode(body, type=list[Row])
+            said = body[:1000].decode("utf-8", "replace")
+            raise StoreError(said if status == 503 else f"`playhead serve` answered {status}: {said}")
+        return body
 
-    def _ask(self, question: Question, seconds: int) -> tuple[int, bytes]:
+    def _ask(self, route: str, question: object, seconds: int) -> tuple[int, bytes]:
         connection = http.client.HTTPConnection(self._address.host, self._address.port, timeout=seconds)
         with contextlib.closing(connection):
-            connection.request("POST", ROUTE, msgspec.msgpack.encode(question), {SECRET_HEADER: self._address.secret})
+            headers = {SECRET_HEADER: self._address.secret}
+            connection.request("POST", ROUTES + route, msgspec.msgpack.encode(question), headers)
             response = connection.getresponse()
             return response.status, response.read()

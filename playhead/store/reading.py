@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -29,6 +30,10 @@ _EXCHANGE = "exchange, request_gaps, request_pieces, request_digest, response"
 _NO_STEP = "there is no step '%s'. A step's id is in its reply's x-playhead-step header."
 
 
+class DamagedError(StoreError):
+    """The store answers, and what it has is not what was written."""
+
+
 def in_groups(database: Database, sql: str, ids: Sequence[str], more: Parameters | None = None) -> Iterator[Row]:
     """Binds so many of the ids at a time to `ids`."""
     for at in range(0, len(ids), IDS_PER_QUERY):
@@ -40,8 +45,11 @@ def about_runs(database: Database, sql: str, runs: Sequence[str]) -> Iterator[Ro
     return in_groups(database, sql % _IN_RUNS, [as_hex(run) for run in runs])
 
 
-def readings_of(database: Database, runs: Sequence[str]) -> list[Reading]:
-    rows = about_runs(database, f"SELECT step, facts FROM steps WHERE %s {_LATEST}, run", runs)
+def readings_of(database: Database, runs: Sequence[str], last: int | None = None) -> list[Reading]:
+    """With `last`, only so many of each run: those that were written last."""
+    sql = f"SELECT step, facts, run, version, ts FROM steps WHERE %s {_LATEST}, run"
+    latest = f" ORDER BY version DESC, ts DESC LIMIT {last} BY run" if last else ""
+    rows = about_runs(database, f"SELECT step, facts FROM ({sql}){latest}", runs)
     return [Reading(jsontext.decode(step, Step), jsontext.decode(facts or b"{}", Facts)) for step, facts in rows]
 
 
@@ -55,6 +63,18 @@ def events_of(database: Database, runs: Sequence[str]) -> list[Event]:
     return [
         Event(id.decode(), moment(ts), run.decode(), kind.decode(), jsontext.decode(data, dict[str, Any]))
         for id, ts, run, kind, data in about_runs(database, f"{sql} LIMIT 1 BY id, run", runs)
+    ]
+
+
+def events_of_no_run(database: Database) -> list[Event]:
+    """A report that was written several times has its latest. A policy has one for each day, as the store has."""
+    rows = database.query(
+        "SELECT id, toUnixTimestamp64Micro(ts), kind, data FROM events WHERE run = '' "
+        "ORDER BY ts DESC LIMIT 1 BY id, kind, if(kind = 'policy', toString(toDate(ts)), '')"
+    )
+    return [
+        Event(id.decode(), moment(ts), None, kind.decode(), jsontext.decode(data, dict[str, Any]))
+        for id, ts, kind, data in reversed(rows)
     ]
 
 
@@ -135,7 +155,7 @@ def _call(row: Row, pieces: dict[bytes, bytes], verify: bool) -> tuple[Exchange,
     exchange = jsontext.decode(bare, Exchange)
     body = Cut(tuple(gaps), tuple(pieces.get(hash, b"") for hash in hashes), tuple(hashes))
     if verify and digest(body.join()) != whole:
-        raise StoreError(f"the stored request of step {exchange.id} is damaged. Restore the store from a backup.")
+        raise DamagedError(f"the stored request of step {exchange.id} is damaged. Restore the store from a backup.")
     return replace(exchange, response=exchange.response and replace(exchange.response, body=reply)), body
 
 
@@ -149,7 +169,23 @@ def latest_version(database: Database) -> int:
 def latest_endings(database: Database, most: int) -> Iterator[Ending]:
     """Oldest first, each step's latest state last."""
     sql = "SELECT ending FROM steps WHERE ending != '' ORDER BY version DESC, ts DESC LIMIT {most:UInt32}"
-    decode = msgspec.msgpack.Decoder(Ending).decode
-    for (ending,) in reversed(database.query(sql, {"most": most})):
-        with contextlib.suppress(msgspec.ValidationError):  # of another shape, until `playhead reindex` renews it
-            yield decode(ending)
+    return filter(None, (_ending(ending) for (ending,) in reversed(database.query(sql, {"most": most}))))
+
+
+def endings_of(database: Database, steps: Sequence[tuple[str, str]]) -> list[tuple[datetime, Ending]]:
+    """Of those that have ended, each with its start, oldest first. A step is given as its run and its id."""
+    found: list[Row] = []
+    for at in range(0, len(steps), IDS_PER_QUERY):
+        runs, ids = (list(map(as_hex, set(column))) for column in zip(*steps[at : at + IDS_PER_QUERY], strict=True))
+        found += database.query(
+            f"SELECT toUnixTimestamp64Micro(ts), ending FROM steps WHERE {_IN_RUNS} AND ending != '' "
+            f"AND id IN (SELECT unhex(arrayJoin({{steps:Array(String)}}))) {_LATEST}",
+            {"ids": runs, "steps": ids},
+        )
+    return [(moment(time), ending) for time, packed in sorted(map(tuple, found)) if (ending := _ending(packed))]
+
+
+def _ending(packed: bytes) -> Ending | None:
+    with contextlib.suppress(msgspec.ValidationError):  # of another shape, until `playhead reindex` renews it
+        return msgspec.msgpack.decode(packed, type=Ending)
+    return None

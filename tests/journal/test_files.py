@@ -5,12 +5,13 @@ import pytest
 from playhead.journal import frames, writer
 from playhead.journal.entries import Opened, Replied, Settled
 from playhead.journal.folder import JournalFolder
-from playhead.journal.tail import Tail, pending
+from playhead.journal.tail import Tail
 from playhead.journal.writer import JournalWriter
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.home import Home
 from support.builders import exchange
 from support.http import wait_for
+from support.journals import pending
 
 
 @pytest.fixture
@@ -125,4 +126,4 @@ def test_a_full_disk_drops_calls_counts_them_and_damages_nothing(home, folder, m
                 journal.append(Opened(call))
                 journal.append(Replied(call.id, 1.0))
         journal.append(Settled("b"))
-    assert (take(folder), folder.dropped(), folder.damaged.exists()) == ("ab", 2, False)
+    assert (take(folder), folder.drops().count, folder.damaged.exists()) == ("ab", 2, False)

@@ -4,12 +4,11 @@ import tempfile
 import pytest
 
 from playhead.journal.folder import JournalFolder
-from playhead.journal.tail import pending
 from playhead.recorder.recorder import Recorder
 from playhead.schemas.config import Config
 from playhead.schemas.home import Home
 from playhead.store.engines import open_clickhouse
-from support.journals import TABLES
+from support.journals import TABLES, pending
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +36,7 @@ def drain(home, database):
     """Each call is a recorder that has just started."""
 
     def drain():
-        taking = Recorder(JournalFolder(home.journal), database, Config())
+        taking = Recorder(home, database, Config())
         while taking.take_batch():
             pass
         assert pending(JournalFolder(home.journal)) == 0

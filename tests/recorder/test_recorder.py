@@ -10,15 +10,15 @@ from playhead.journal import writer
 from playhead.journal.entries import UNRECORDED, Noted, Replied, Settled
 from playhead.journal.folder import JournalFolder
 from playhead.journal.writer import JournalWriter
-from playhead.recorder import recorder
-from playhead.recorder.on_demand import import_recording
+from playhead.recorder import intake, recorder
+from playhead.recorder.on_demand import import_recordings
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Labels, Response
 from playhead.schemas.process import Started
 from playhead.store import batch, reading
 from playhead.store.database import StoreError
 from playhead.store.listing import RunFilter, list_runs, resolve_run
-from playhead.store.migrate import migrate
+from playhead.store.migrate import migrate, scripts
 from support.builders import START, exchange, recording_of
 from support.journals import TABLES, append, write
 from support.provider import call, chunk, completion, question, sse
@@ -89,7 +89,7 @@ def test_a_crash_between_two_inserts_changes_nothing(home, database, drain, monk
     assert database.query("SELECT count() FROM steps FINAL") == [(4,)]
 
 
-@pytest.mark.parametrize(("module", "function"), [(recorder, "cut"), (batch, "_step_row")])
+@pytest.mark.parametrize(("module", "function"), [(intake, "cut"), (batch, "_step_row")])
 def test_an_entry_that_meets_a_fault_of_ours_blocks_no_other(home, database, drain, monkeypatch, module, function):
     def failing(value, *more):
         if "poison" in repr(value):
@@ -190,11 +190,11 @@ def test_a_dead_writers_call_and_process_are_ended_for_it(home, database, drain)
 
 def test_an_import_changes_nothing_that_is_stored_but_completes_what_was_cut(home, database, drain):
     whole = exchange(question(), completion("Hi"))
-    import_recording(home, recording_of(replace(whole, response=None)))
+    import_recordings(home, [recording_of(replace(whole, response=None))])
     drain()
     assert reading.get_step(database, whole.id).error.kind == "interrupted"
     for reply in (whole.response, Response(500), None):
-        import_recording(home, recording_of(replace(whole, response=reply)))
+        import_recordings(home, [recording_of(replace(whole, response=reply))])
         drain()
         assert [(step.text, step.retry_of) for step in reading.get_run(database, "trip").steps] == [("Hi", None)]
 
@@ -252,7 +252,9 @@ def test_a_lost_piece_is_an_error_and_never_a_wrong_body(home, database, drain):
 
 def test_migrating_twice_is_harmless_and_a_newer_store_is_refused(database):
     migrate(database)
-    assert database.query("SELECT DISTINCT number FROM migrations ORDER BY number") == [(1,), (2,), (3,)]
+    assert database.query("SELECT DISTINCT number FROM migrations ORDER BY number") == [
+        (number,) for number in scripts()
+    ]
     database.execute("INSERT INTO migrations (number) VALUES (9999)")
     with pytest.raises(PlayheadError, match="newer Playhead"):
         migrate(database)

@@ -6,10 +6,9 @@ import pytest
 from msgspec.structs import replace
 
 from playhead.journal.entries import Opened, Replied, Reread, Settled
-from playhead.journal.folder import JournalFolder
 from playhead.journal.writer import JournalWriter
 from playhead.recorder import memory
-from playhead.recorder.on_demand import hand_over, import_recording
+from playhead.recorder.on_demand import hand_over, import_recordings
 from playhead.recorder.recorder import Recorder
 from playhead.schemas.config import Config, Price, Rules, ToolSettings
 from playhead.schemas.errors import PlayheadError
@@ -58,7 +57,7 @@ def test_a_lively_run_is_not_read_back_from_the_store(home, database, monkeypatc
     monkeypatch.setattr(memory, "_MOST_HELD", held)
     asked, readings_of = [], reading.readings_of
     monkeypatch.setattr(reading, "readings_of", lambda db, runs: asked.extend(runs) or readings_of(db, runs))
-    story, recorder = eventful("trip"), Recorder(JournalFolder(home.journal), database, Config())
+    story, recorder = eventful("trip"), Recorder(home, database, Config())
     for one in story.exchanges:
         others = [exchange(question(), completion("Hi"), labels=Labels(f"{one.id} {n}")) for n in range(12)]
         for calls in ([one], others):
@@ -70,7 +69,7 @@ def test_a_lively_run_is_not_read_back_from_the_store(home, database, monkeypatc
 
 def test_a_stream_that_breaks_after_its_terminal_event_changes_its_run(home, database):
     opened, body = exchange(question(stream=True)), b"".join(sse(chunk("stop", content="Hi"), "[DONE]"))
-    recorder, statuses = Recorder(JournalFolder(home.journal), database, Config()), []
+    recorder, statuses = Recorder(home, database, Config()), []
     late = Replied(opened.id, 9.0, Response(200), len(body), fault=Fault("stream_cut", "reset"), final=False)
     with JournalWriter(home) as journal:
         for entry in (
@@ -239,6 +238,6 @@ def test_a_tapes_events_count_in_their_place_though_they_come_last(home, databas
     story.check("parses", False)
     talk.uses("book", "Error: full")
     talk.says()
-    import_recording(home, recording_of(*story.exchanges, events=story.events))
+    import_recordings(home, [recording_of(*story.exchanges, events=story.events)])
     drain()
     assert list_runs(database, RunFilter()).runs[0].cause.kind == "gate_failed"

@@ -2,10 +2,15 @@
 
 from msgspec.structs import replace
 
+from playhead.journal.backlog import Backlog
 from playhead.journal.entries import Noted, Opened, Replied
 from playhead.journal.writer import JournalWriter
 
 TABLES = ["pieces", "exchanges", "versions", "steps", "events", "runs"]
+
+
+def pending(folder):
+    return Backlog(folder).pending()
 
 
 def append(journal, *calls):

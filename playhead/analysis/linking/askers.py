@@ -14,19 +14,22 @@ _PROMPT = timedelta(seconds=5)  # an asker that has waited longer may have died,
 
 def run_that_asked(endings: Endings, wire: OnWire, now: datetime) -> str | None:
     """Several users may wait for the same call, and each gets one."""
+    return endings.serve(step) if (step := asker_of(endings, wire, now)) else None
+
+
+def asker_of(endings: Endings, wire: OnWire, now: datetime) -> str | None:
+    """The tool step that this is likeliest to be."""
     sent, found = {*wire.values, likeness.NO_VALUES}, []
     for value in sent:
         for ending in endings.under(value_key(value), None):
-            if endings.is_followed(ending) or not -CLOSING <= (age := now - ending.at) <= TOOL_PATIENCE:
+            if endings.is_followed(ending, now) or not -CLOSING <= (age := now - ending.at) <= TOOL_PATIENCE:
                 continue
             for index, call in enumerate(ending.calls):
                 if call.values[:1] == (value,) and _may_be(call.name, value, wire):
                     step = tool_step_id(ending.step, index)
                     lacking, is_served = len(set(call.values) - sent), endings.is_served(ending, step)
                     found.append((lacking, is_served, age > _PROMPT, age if age > _PROMPT else -age, step))
-    if not found:
-        return None
-    return endings.serve(min(found)[-1])
+    return min(found)[-1] if found else None
 
 
 def _may_be(name: str, value: str, wire: OnWire) -> bool:

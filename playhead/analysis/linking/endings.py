@@ -89,7 +89,7 @@ class Endings:
         self._by_key: dict[bytes, list[Ending]] = {}
         self._latest: dict[str, Ending] = {}  # by run
         self._traced: dict[bytes, Ending] = {}
-        self._followed: set[str] = set()  # continued or retried
+        self._followed: dict[str, datetime | None] = {}  # continued or retried, and if elsewhere, by when
         self._claimed: dict[str, set[str]] = {}  # by step, its tool steps that have a sub-agent
         self._served: dict[str, set[str]] = {}  # and those that were seen on the wire
 
@@ -109,8 +109,9 @@ class Endings:
     def run_of_trace(self, trace_id: bytes) -> str | None:
         return ending.placement.run if (ending := self._traced.get(trace_id)) else None
 
-    def is_followed(self, ending: Ending) -> bool:
-        return ending.step in self._followed
+    def is_followed(self, ending: Ending, now: datetime) -> bool:
+        """Another recorder may tell of a step that lies ahead of the one that is being placed."""
+        return ending.step in self._followed and (self._followed[ending.step] or now) <= now
 
     def descends(self, ending: Ending, ancestor: Ending) -> bool:
         step: Ending | None = ending
@@ -130,16 +131,19 @@ class Endings:
         self._served.setdefault(asker := exchange_of(tool_step), set()).add(tool_step)
         return self._by_step[asker].placement.run
 
-    def note(self, placement: Placement) -> None:
-        self._followed.update(step for step in (placement.parent, placement.retry_of) if step and step in self._by_step)
+    def note(self, placement: Placement, at: datetime | None = None) -> None:
+        for step in (placement.parent, placement.retry_of):
+            if step and step in self._by_step and not (at and step in self._followed):
+                self._followed[step] = at
         if placement.spawned_by and (asker := exchange_of(placement.spawned_by)) in self._by_step:
             self._claimed.setdefault(asker, set()).add(placement.spawned_by)
 
-    def remember(self, ending: Ending) -> None:
+    def remember(self, ending: Ending, began: datetime | None = None) -> None:
+        """`began` is given for a step that another recorder has stored."""
         if earlier := self._by_step.get(ending.step):
             self._unindex(earlier)
         self._by_step[ending.step] = ending
-        self.note(ending.placement)
+        self.note(ending.placement, began)
         if ending.marks:
             self._latest[ending.placement.run] = ending
         if ending.trace_id:
@@ -155,7 +159,7 @@ class Endings:
         while len(self._by_step) > REMEMBERED_STEPS or len(self._by_key) > _MOST_KEYS:
             step, oldest = self._by_step.popitem(last=False)
             self._unindex(oldest)
-            self._followed.discard(step)
+            self._followed.pop(step, None)
             self._claimed.pop(step, None)
             self._served.pop(step, None)
 

@@ -5,17 +5,20 @@ import hashlib
 import re
 from collections.abc import Iterable
 from datetime import timedelta
+from typing import Literal
 
 from playhead.analysis.digests import hashed
 from playhead.analysis.linking import askers, clues, echoes
 from playhead.analysis.linking.endings import CLOSING, TOOL_PATIENCE, Ending, Endings, OpenCall, asked_key, grown_key
 from playhead.analysis.linking.history import Trace, Turn, echo_of, is_telling, reply_key
 from playhead.analysis.setups import Setup
-from playhead.schemas.exchange import Exchange
+from playhead.schemas.exchange import Exchange, header
 from playhead.schemas.messages import squeezed
 from playhead.schemas.readings import OnWire, tool_step_id
 from playhead.schemas.runs import Placement
 from playhead.wire.dialect import Prompt
+
+Lack = Literal["turn", "origin"]  # it follows a step that is not known, or it may follow one
 
 _RETRY_WINDOW = timedelta(minutes=2)  # as long as the SDKs wait on a retry-after
 _CLOCK_SLACK = timedelta(milliseconds=50)
@@ -64,6 +67,29 @@ def place_call(
     return own if is_mcp or (wire and wire.seen == "hook") else None
 
 
+def lack_of(endings: Endings, exchange: Exchange, prompt: Prompt, trace: Trace, setup: Setup) -> Lack | None:
+    """For a store that several recorders share, where the step before this one may still be on its way."""
+    search = _Search(endings, exchange, prompt, trace, setup, _by_headers(endings, exchange, None)[0])
+    found = search.placement()
+    if endings.get(exchange.id) or (found and found.retry_of):
+        return None
+    if (header(exchange.request.headers, "x-stainless-retry-count") or "0") != "0" or search.has_a_gap:
+        return "turn"
+    if parent := endings.get(found.parent if found else None):
+        is_doubtful = trace.conversation or search.has_grown or endings.is_followed(parent, exchange.started_at)
+        return "origin" if is_doubtful else None
+    if prompt.continues or trace.turns[bool(trace.prefill) :]:
+        return "turn"
+    return None if found or not prompt.messages else "origin"
+
+
+def lack_of_call(endings: Endings, exchange: Exchange, wire: OnWire | None) -> Lack | None:
+    is_placed = (
+        not wire or _by_headers(endings, exchange, None)[0] or askers.asker_of(endings, wire, exchange.started_at)
+    )
+    return None if is_placed else "origin"
+
+
 def _by_headers(endings: Endings, exchange: Exchange, run: str | None) -> tuple[str | None, Placement]:
     """Its run, if that is settled, and its placement if it follows from no step."""
     headers = exchange.request.headers
@@ -91,6 +117,7 @@ class _Search:
         self._trace = trace
         self._setup = setup
         self._run = run
+        self.has_a_gap = self.has_grown = False
 
     def placement(self) -> Placement | None:
         failed = self._retried(self._trace.attempt)
@@ -107,7 +134,7 @@ class _Search:
         return self._endings.under(key, self._run)
 
     def _unfollowed(self, endings: Iterable[Ending]) -> list[Ending]:
-        return [ending for ending in endings if not self._endings.is_followed(ending)]
+        return [ending for ending in endings if not self._endings.is_followed(ending, self._now)]
 
     def _open(self, key: bytes, patience: timedelta = timedelta.max) -> list[Ending]:
         """Those that had ended when this request came, and that nothing follows yet. In one run, any age will do."""
@@ -138,10 +165,11 @@ class _Search:
             if candidates := self._under(key):
                 return candidates[-1], "state"
         if grown := self._grown():
+            self.has_grown = True
             return grown, "history"
         latest, earlier = next(iter(self._trace.turns), None), self._trace.turns[1:]
         found = (self._at(latest) or self._reworded(latest)) if latest else None
-        is_taken = not found or self._endings.is_followed(found[0])
+        is_taken = not found or self._endings.is_followed(found[0], self._now)
         if is_taken and (caller := self._handed_off(found[0].placement.run if found else None)):
             return caller, "handoff"
         if found:
@@ -149,6 +177,7 @@ class _Search:
         further_back = next(filter(None, map(self._at, earlier)), None) or self._named_in_prose()
         if latest and (cut_off := self._same_reply(latest, further_back and further_back[0].placement.run)):
             return cut_off, "reply"
+        self.has_a_gap = bool(further_back and latest)
         return further_back
 
     def _best(self, candidates: list[Ending], proofs: set[bytes]) -> Ending | None:
@@ -157,7 +186,7 @@ class _Search:
             return (
                 not is_proven,
                 ending.at > self._now + CLOSING,
-                self._endings.is_followed(ending),
+                self._endings.is_followed(ending, self._now),
                 ending.setup != self._trace.setup,
             )
 

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from cachetools import LRUCache
 from msgspec import Struct
@@ -25,7 +25,7 @@ from playhead.schemas.apis import Api
 from playhead.schemas.config import Rules
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Exchange
-from playhead.schemas.messages import findable_text, squeezed
+from playhead.schemas.messages import Message, findable_text, squeezed
 from playhead.schemas.pieces import Cut
 from playhead.schemas.readings import LOOP_COUNT, Facts, Note
 from playhead.schemas.recording import with_request_body
@@ -107,6 +107,16 @@ class RequestReader:
             self._prompts[exchange.id] = replace(prompt, by_piece={}), size
         return opening, prompt
 
+    def lack_of(self, exchange: Exchange, body: Cut) -> linker.Lack | None:
+        """What a step that is not known here might change in its placement. Asking changes nothing."""
+        with losing_only_findings(exchange.id):
+            if not (api := api_of(exchange.request)):
+                return linker.lack_of_call(self._endings, exchange, _asked(exchange, body, self._rules).wire)
+            prompt = self._reader.read(api, exchange.request, body)
+            trace = trace_of(exchange.request, prompt, body)
+            return linker.lack_of(self._endings, exchange, prompt, trace, self._setups.of(prompt))
+        return None
+
     def prompt_of(self, run: str, step: str) -> Prompt | None:
         """An earlier request. It is asked for only once digests have shown that something in it changed."""
         if kept := self._prompts.get(step):
@@ -180,6 +190,7 @@ class RequestReader:
             )
         return replace(
             facts,
+            new=_pieces_of(news.messages, prompt),
             results=results,
             skipped=skipped,
             spoken_to=any(message.results for message in news.messages) and bool(prompt.messages[-1].text.strip()),
@@ -191,6 +202,12 @@ class RequestReader:
         before = self.prompt_of(earlier.placement.run, earlier.step)
         note = before and dropped_note(before.messages, prompt.messages, news, earlier.api in (api, None))
         return (note,) if note else ()
+
+
+def _pieces_of(messages: Sequence[Message], prompt: Prompt) -> tuple[tuple[str, str], ...]:
+    """A piece that holds several messages, such as results and then a user's words, has the role of its first."""
+    pieces = {id(items[0]): hash for hash, items in prompt.by_piece.items() if items}
+    return tuple((one.role, pieces[id(one)][:8].hex()) for one in messages if id(one) in pieces)
 
 
 def _asked(exchange: Exchange, body: Cut, rules: Rules) -> Asked:

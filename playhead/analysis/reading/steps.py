@@ -51,14 +51,14 @@ class StepReader:
         self.endings = Endings()
         self._prices = config.prices
         self._shape_only = shape_only
-        self._requests = RequestReader(self.endings, config.rules, recall)
+        self.requests = RequestReader(self.endings, config.rules, recall)
         self._calls = CallChecker()
 
     def open(
         self, exchange: Exchange, body: Cut, run: str | None = None, placement: Placement | None = None
     ) -> tuple[Opening, Prompt]:
         """`run` or the whole `placement` is given when it was chosen earlier."""
-        return self._requests.open(exchange, body, run, placement)
+        return self.requests.open(exchange, body, run, placement)
 
     def read(self, opening: Opening, exchange: Exchange) -> tuple[Reading, Ending | None]:
         """The step as far as the exchange has got. Once it has ended, later requests can link to it."""
@@ -147,7 +147,7 @@ class StepReader:
         guess = not cache.was_cached(parent.usage)  # some servers report a cache that they do not have
         if guess and opening.intact and parent.exact_setup == opening.setup.exact:
             return
-        before, now = (self._requests.prompt_of(step.run, id) for id in (parent.step, step.id))
+        before, now = (self.requests.prompt_of(step.run, id) for id in (parent.step, step.id))
         cheaper = self._cost(opening, exchange, replace(reply, usage=cache.had_it_held(step.usage, lost)))
         wasted = None if cheaper is None or step.cost_usd is None else round(step.cost_usd - cheaper, 12)
         if before and now and (note := cache.break_note(before, now, lost, max(wasted or 0, 0) or None, guess)):

@@ -89,7 +89,7 @@ class _InJournal:
         self._name = name
         self._session = new_id()
         self._scrubber = Scrubber(secrets_of(command), Redactor.of(self._config.redact))
-        self._journal = JournalWriter(home)
+        self._journal = JournalWriter(home, self._config.journal.max_bytes)
 
     def begin(self, line: bytes) -> Ending:
         from playhead.journal.capture import Capture

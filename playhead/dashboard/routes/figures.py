@@ -9,7 +9,6 @@ from playhead.dashboard.routes.parameters import Since, Tags
 from playhead.dashboard.services import Services
 from playhead.dashboard.site import Site
 from playhead.dashboard.views.health import Routes, Tools, routes_of, tools_of
-from playhead.journal.tail import pending
 from playhead.schemas.policy_text import PolicyUse
 from playhead.schemas.stats import Stats, Version, VersionDetail
 from playhead.schemas.trends import Failures, Overview
@@ -18,11 +17,6 @@ from playhead.store.overview import OverviewFilter, get_overview
 from playhead.store.policies import get_policy, list_policies
 from playhead.store.stats import StatsFilter, get_stats
 from playhead.store.versions import get_version, list_versions
-
-
-class Backlog(Struct, frozen=True):
-    pending: int
-    dropped: int
 
 
 class Policies(Struct, frozen=True):
@@ -71,13 +65,6 @@ def add_figures(site: Site, services: Services) -> None:
     ) -> Stats:
         """Get the tables of `playhead stats`."""
         return get_stats(recorder.current(), StatsFilter(tag or (), since, by, limit))
-
-    @site.get("/healthz", "Figures")
-    def health() -> Backlog:
-        """Get how much of the journal is not yet stored, and how many calls were dropped."""
-        if waiting := pending(recorder.folder):
-            recorder.hurry()
-        return Backlog(waiting, recorder.folder.dropped())
 
 
 def add_versions(site: Site, services: Services) -> None:

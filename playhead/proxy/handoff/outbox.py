@@ -78,6 +78,7 @@ class Outbox:
         self.folder.parent.mkdir(mode=0o700, exist_ok=True)
         self.folder.mkdir(mode=0o700, exist_ok=True)
         try:
+            draft.touch(0o600)
             draft.write_bytes(msgspec.json.encode(notice))
             if not path.exists():
                 draft.replace(path)

@@ -61,6 +61,7 @@ function noteFocus() {
 async function refresh() {
   const response = await fetch(location.pathname + location.search);
   if (response.status === 401) return location.reload(); // the login has run out
+  if (response.ok && document.querySelector("[data-polls=until-ok]")) return location.reload();
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   const focusAgain = noteFocus();
   for (const old of document.querySelectorAll("[data-live]")) {

@@ -1,0 +1,1 @@
+"""What `playhead doctor` looks at."""

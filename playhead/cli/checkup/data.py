@@ -1,0 +1,72 @@
+"""The home, the journal and the store."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from datetime import timedelta
+
+from playhead.analysis.wording import counted
+from playhead.cli.checkup.check import Check
+from playhead.cli.tables import local_time
+from playhead.journal.backlog import Backlog
+from playhead.journal.folder import JournalFolder
+from playhead.schemas.config import Config
+from playhead.schemas.errors import PlayheadError
+from playhead.schemas.exchange import now
+from playhead.schemas.home import Home
+from playhead.store.connection import connect
+from playhead.store.database import ClickHouse
+from playhead.store.migrate import try_a_write
+
+_LITTLE_ROOM = 2**30
+
+
+def _size(size: float) -> str:
+    return f"{size / 2**30:,.1f} GB" if size >= 2**30 else f"{size / 2**20:,.1f} MB"
+
+
+def check_home(home: Home, config: Config) -> Iterator[Check]:
+    home.create()
+    if not os.access(home.journal, os.W_OK):
+        raise PlayheadError(f"{home.journal} is not writable. Change its owner, or set another PLAYHEAD_HOME.")
+    if (free := shutil.disk_usage(home.path).free) < _LITTLE_ROOM:
+        yield Check("home", "warning", f"{home.path} has only {_size(free)} free. On a full disk, calls are dropped.")
+    else:
+        yield Check("home", "ok", f"{home.path}, with {_size(free)} free")
+    has_a_secret = home.config.is_file() and (config.store.password or "@" in (config.store.url or ""))
+    has_a_secret = has_a_secret and b"[store" in home.config.read_bytes()
+    if sys.platform != "win32" and home.path.stat().st_mode & 0o011:
+        for path in (home.journal, home.store, *[home.config] * bool(has_a_secret)):
+            if path.exists() and path.stat().st_mode & 0o044:
+                yield Check("home", "warning", f"other users can read {path}. Run `chmod go-rwx` on it.")
+
+
+def check_journal(home: Home, config: Config) -> Iterator[Check]:
+    folder = JournalFolder(home.journal)
+    size, cap, drops = folder.size(), config.journal.max_bytes, folder.drops()
+    said = f"{_size(size)} of {_size(cap)}, with {Backlog(folder).pending():,} entries to store"
+    if size >= cap // 2:
+        yield Check("journal", "problem" if size >= cap else "warning", f"{said}. At its cap, calls are dropped.")
+    else:
+        yield Check("journal", "ok", said)
+    if drops.last:
+        said = (
+            f"{counted(drops.count, 'call')} could not be recorded, the last at {local_time(drops.last)}: {drops.why}"
+        )
+        yield Check("journal", "warning" if now() - drops.last < timedelta(days=7) else "ok", said)
+    if damaged := folder.set_aside():
+        yield Check("journal", "warning", f"{damaged:,} damaged entries were set aside in {folder.damaged}")
+
+
+def check_store(home: Home, config: Config) -> Iterator[Check]:
+    with connect(home, config) as connection:
+        database, settings = connection.database, config.store
+        [(version, runs)] = database.query("SELECT version(), (SELECT count() FROM runs FINAL)")
+        if isinstance(database, ClickHouse):
+            try_a_write(database)
+        place = database.name if isinstance(database, ClickHouse) and settings.url else "embedded"
+    kept = f"for {counted(settings.keep_days, 'day')}" if settings.keep_days else "until deleted"
+    yield Check("store", "ok", f"{place}: ClickHouse {version.decode()}, {counted(runs, 'run')}, kept {kept}")
+    if settings.cluster:
+        yield Check("store", "warning", "store.cluster is experimental: it has not been run on a real cluster")

@@ -1,0 +1,94 @@
+"""`playhead doctor`."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from playhead.cli.options import ConfigFile, DashboardPort, Host, Port, Upstreams
+from playhead.cli.terminal import out, out_json
+from playhead.schemas.errors import PlayheadError
+
+if TYPE_CHECKING:
+    from playhead.cli.checkup.check import Check
+    from playhead.schemas.config import Config
+
+
+def doctor(
+    host: Host = "127.0.0.1",
+    port: Port = 7410,
+    dashboard_port: DashboardPort = 7411,
+    config_file: ConfigFile = None,
+    upstream: Upstreams = None,
+    offline: Annotated[bool, typer.Option("--offline", help="Contact no upstream and no collector.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the checks as JSON.")] = False,
+) -> None:
+    """Check the settings, ports, store, upstreams, and the variables that would bypass the proxy."""
+    from playhead.analysis.wording import counted
+    from playhead.cli.checkup import data, network, variables
+    from playhead.cli.checkup.check import Check
+    from playhead.proxy.dotenv_file import find_dotenv
+    from playhead.schemas.config_file import config_files, load_config, parse_upstream_flags
+    from playhead.schemas.home import Home
+    from playhead.store.owner import dashboard_of
+
+    home, moved = Home.find(os.environ), parse_upstream_flags(upstream or [])
+    checks: list[Check] = []
+    configs: list[Config] = []
+
+    def look(topic: str, found: Iterable[Check]) -> None:
+        for check in _or_its_error(topic, found):
+            checks.append(check)
+            if not as_json:
+                out(f"{check.state:<8} {check.topic:<10} {check.message}")
+
+    def settings() -> Iterator[Check]:
+        configs.append(load_config(home, os.environ, config_file, moved))
+        yield from _check_settings(configs[0], config_files(home, config_file), os.environ)
+
+    look("settings", settings())
+    if serving := network.serving_port(home, host):
+        look(
+            "ports", [Check("ports", "ok", f"`serve` is on port {serving}, with its dashboard at {dashboard_of(home)}")]
+        )
+    else:
+        look("ports", network.check_ports(os.environ, host, port, dashboard_port))
+    for config in configs:  # with wrong settings, these would look at the wrong things
+        look("home", data.check_home(home, config))
+        look("journal", data.check_journal(home, config))
+        look("store", data.check_store(home, config))
+        look("upstreams", () if offline else network.check_upstreams(config, os.environ))
+    look("telemetry", network.check_collector(os.environ, offline))
+    look("variables", variables.check_variables(os.environ, find_dotenv([], Path()), serving or port))
+    problems, warnings = (sum(check.state == state for check in checks) for state in ("problem", "warning"))
+    out_json({"checks": checks}) if as_json else out(
+        f"\n{counted(problems, 'problem')}, {counted(warnings, 'warning')}"
+    )
+    raise typer.Exit(int(problems > 0))
+
+
+def _or_its_error(topic: str, checks: "Iterable[Check]") -> "Iterator[Check]":
+    from playhead.cli.checkup.check import Check
+
+    try:
+        yield from checks
+    except (PlayheadError, OSError) as error:
+        yield Check(topic, "problem", str(error))
+
+
+def _check_settings(config: "Config", files: Iterable[Path], environment: Mapping[str, str]) -> "Iterator[Check]":
+    from playhead.cli.checkup.check import Check
+    from playhead.proxy.settings import Settings
+    from playhead.schemas.policy_checks import idle_routes
+
+    keyless = Settings.live(config, environment).keyless
+    read = [str(file) for file in dict.fromkeys(file.resolve() for file in files) if file.exists()]
+    yield Check(
+        "settings", "ok", f"read {' and '.join(read)}" if read else "there is no playhead.toml, and none is needed"
+    )
+    yield from (Check("settings", "warning", warning) for warning in idle_routes(config))
+    for variable in (*(config.upstreams[name].api_key_env for name in keyless), config.handoff.webhook_env):
+        if variable and not environment.get(variable, "").strip():
+            yield Check("settings", "warning", f"they name the variable {variable}, which is not set")

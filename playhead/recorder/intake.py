@@ -1,0 +1,262 @@
+"""Turns entries of the journal into rows, from what is known of the calls and runs before them."""
+
+import contextlib
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from playhead.analysis.linking.endings import REMEMBERED_STEPS
+from playhead.analysis.linking.linker import Lack
+from playhead.analysis.reading.requests import Opening
+from playhead.analysis.reading.steps import StepReader, setup_in
+from playhead.journal.entries import (
+    Attempted,
+    Entry,
+    Imported,
+    Noted,
+    Opened,
+    Replied,
+    Reread,
+    Settled,
+    interruption,
+    with_attempt,
+    with_reply,
+)
+from playhead.journal.folder import Progress
+from playhead.journal.tail import Tail
+from playhead.recorder.memory import Tallies, Written
+from playhead.recorder.observers import Ended, Stored
+from playhead.recorder.peers import Peers
+from playhead.recorder.reindex import read_again
+from playhead.schemas.attention import HandedOff, Resolved, Stopped
+from playhead.schemas.config import Config
+from playhead.schemas.errors import NotFoundError
+from playhead.schemas.events import Checked
+from playhead.schemas.exchange import Event, Exchange
+from playhead.schemas.messages import findable_text
+from playhead.schemas.pieces import Cut, cut
+from playhead.schemas.process import Exited, Started
+from playhead.schemas.readings import Reading, exchange_of
+from playhead.schemas.recording import with_request_body
+from playhead.schemas.runs import Placement, Step
+from playhead.store import reading
+from playhead.store.batch import Batch, Layout, StoredStep, day_of
+from playhead.store.database import ClickHouse
+from playhead.store.news import Item
+
+_LONGEST_KEPT_RPC = 2**16
+
+
+@dataclass
+class _OpenCall:
+    exchange: Exchange  # without its request's body
+    layout: Layout
+    opening: Opening
+    rpc: bytes  # that body, if it is a short one of MCP
+    reading: Reading | None = None
+
+
+class Intake:
+    """It is of no use after an error."""
+
+    def __init__(self, tail: Tail, database: ClickHouse, config: Config, peers: Peers) -> None:
+        self.reread: Reread | None = None  # it ends a batch
+        self.opened: str | None = None  # the call that the latest entry began
+        self._database = database
+        self._tail = tail
+        self._peers = peers
+        self._reader = StepReader(config, self._recall)
+        self._runs = Tallies(database)
+        self._written = Written()
+        self._importing: tuple[str, dict[str, Step]] | None = None  # a run, and its steps so far
+        self._calls: dict[str, _OpenCall] = {}
+        self._gone: set[str] = set()  # calls in flight whose run was deleted
+        self._batch = Batch()
+        self._lively: set[str | None] = set()  # the runs of this batch that no import brought
+        self._orders: list[Item] = []
+        self._stored = Stored(database, self._reader.requests.prompt_of)
+        self._has_resumed = False
+
+    def hear(self) -> bool:
+        """Takes in what other recorders have stored. Returns whether there was any."""
+        heard = self._peers.listen()
+        if heard.steps and self._has_resumed:
+            for began, ending in reading.endings_of(self._database, heard.steps):
+                self._reader.endings.remember(ending, began)
+        self._runs.forget(heard.runs)
+        self._batch.touched |= heard.contested
+        return bool(heard.runs)
+
+    def lack_of(self, progress: Progress, entry: Entry | None) -> Lack | None:
+        """Whether its place may depend on a step that another recorder has yet to store."""
+        self._resume()
+        if isinstance(entry, Noted):
+            event = entry.event
+            return "turn" if not event.run and _step_of(event) and not self._with_its_run(event).run else None
+        if not isinstance(entry, Opened) or entry.exchange.id in self._tail.stored.placed:
+            return None
+        if entry.exchange.labels.run in progress.processes:  # all of it passes through one private proxy
+            return None
+        return self._reader.requests.lack_of(entry.exchange, cut(entry.exchange.request.body))
+
+    def take(self, progress: Progress, entry: Entry | None) -> None:
+        self._resume()
+        self.opened = entry.exchange.id if isinstance(entry, Opened) else None
+        self._take(progress, entry)
+
+    def write(self, through: int) -> None:
+        """All that was taken. `through` is the time before which no reply is left, for other recorders."""
+        batch, self._batch = self._batch, Batch()
+        if not (batch.steps or batch.events or batch.touched):
+            return
+        self._tail.remember({id: stored.step.placement for id, stored in batch.steps.items()})
+        runs = self._runs.updated([stored.reading for stored in batch.steps.values()], batch.events, batch.touched)
+        version, orders, self._orders = self._peers.next_version(), self._orders, []
+        batch.write(self._database, runs, version, lambda: self._peers.tell(version, through, batch, orders))
+        self._stored.steps.update(batch.steps)
+        self._stored.runs.update({run.summary.id: run.summary for run in runs if run.summary.id in self._lively})
+        self._lively.clear()
+
+    def finish(self, through: int) -> Stored:
+        """Ends a batch, and returns what it has stored."""
+        if reread := self.reread:
+            again, runs = read_again(self._database, reread, self._calls.keys())
+            self._runs.forget(reread.runs)
+            version, told = self._peers.next_version(), [Item("changed", run) for run in reread.runs]
+            again.write(self._database, runs, version, lambda: self._peers.tell(version, through, Batch(), told))
+            self.reread = None
+        stored, self._stored = self._stored, Stored(self._database, self._reader.requests.prompt_of)
+        return stored
+
+    def _recall(self, run: str, step: str) -> tuple[Exchange, Cut] | None:
+        return reading.get_recording(self._database, run, step, verify=False).call(step)
+
+    def _resume(self) -> None:
+        """Put off until there is something to store, so that a command that only reads does not pay for it."""
+        if self._has_resumed:
+            return
+        self._has_resumed = True
+        self._peers.pass_version(reading.latest_version(self._database))
+        for ending in reading.latest_endings(self._database, REMEMBERED_STEPS):
+            self._reader.endings.remember(ending)
+        for progress in self._tail.stored.writers.values():
+            for id in progress.calls:
+                with contextlib.suppress(NotFoundError):
+                    step = reading.stored_step(self._database, id)
+                    for exchange in reading.get_recording(self._database, step.run, id, verify=False).exchanges():
+                        call = self._calls[id] = self._open(exchange, placement=step.placement)
+                        call.reading = self._reader.read(call.opening, call.exchange)[0]
+            self._gone |= progress.calls - self._calls.keys()
+
+    def _take(self, progress: Progress, entry: Entry | None) -> None:
+        match entry:
+            case Opened(exchange):
+                progress.calls.add(exchange.id)
+                self._store(self._calls.setdefault(exchange.id, self._open(exchange)))
+            case Attempted():
+                if call := self._calls.get(entry.id):
+                    call.exchange = with_attempt(call.exchange, entry)
+                    self._store(call)
+            case Replied():
+                if call := self._calls.get(entry.id):
+                    call.exchange = with_reply(call.exchange, entry)
+                    self._store(call)
+                elif entry.id not in self._gone:  # its request was damaged, or set aside
+                    self._tail.set_aside_latest()
+                if entry.final:
+                    self._take(progress, Settled(entry.id))
+            case Settled():
+                progress.calls.discard(entry.id)
+                self._gone.discard(entry.id)
+                if (call := self._calls.pop(entry.id, None)) and call.reading:
+                    self._stored.calls.append(Ended(with_request_body(call.exchange, call.rpc), call.reading))
+            case Noted(event):
+                self._batch.events.append(placed := self._with_its_run(event))
+                if not entry.is_imported:
+                    self._lively.add(placed.run)
+                    self._stored.events.append(placed)
+                    if placed.run and placed.kind in (Stopped.KIND, Resolved.KIND):
+                        self._orders.append(Item("order", placed.run, [placed.id]))
+                if event.run and event.kind == Started.KIND:
+                    progress.processes.add(event.run)
+                elif event.run and event.kind == Exited.KIND:
+                    progress.processes.discard(event.run)
+            case Imported():
+                self._import(entry)
+            case Reread():
+                self.reread = entry
+            case None:
+                self._end_what_was_left(progress)
+
+    def _with_its_run(self, event: Event) -> Event:
+        """A gate or a handoff in an agent that uses no label names a step."""
+        if event.run or not (id := _step_of(event)):
+            return event
+        if call := self._calls.get(id):
+            return replace(event, run=call.opening.placement.run)
+        if ending := self._reader.endings.get(id):
+            return replace(event, run=ending.placement.run)
+        with contextlib.suppress(NotFoundError):
+            return replace(event, run=reading.stored_step(self._database, id).run)
+        return event
+
+    def _open(self, exchange: Exchange, run: str | None = None, placement: Placement | None = None) -> _OpenCall:
+        body = cut(exchange.request.body)
+        opening, prompt = self._reader.open(exchange, body, run, placement or self._tail.stored.placed.get(exchange.id))
+        run, day = opening.placement.run, day_of(exchange)
+        written = self._written.pieces(run, day)
+        for hash, piece in zip(body.hashes, body.pieces, strict=True):
+            if hash not in written:
+                written.add(hash)
+                words = "\n".join(map(findable_text, prompt.by_piece.get(hash, ())))
+                self._batch.add_piece(run, day, hash, piece, words)
+        whole = exchange.request.body
+        rpc = whole if opening.asked and opening.asked.rpc and len(whole) <= _LONGEST_KEPT_RPC else b""
+        return _OpenCall(with_request_body(exchange, b""), Layout.of(whole, body), opening, rpc)
+
+    def _store(self, call: _OpenCall) -> None:
+        stored = StoredStep(call.exchange, call.layout, *self._reader.read(call.opening, call.exchange))
+        self._batch.steps[call.exchange.id], call.reading = stored, stored.reading
+        if (version := stored.step.version) and self._written.is_new_version(version, day := day_of(call.exchange)):
+            self._batch.add_version(day, version, setup_in(call.opening, call.exchange))
+        if self._importing and self._importing[0] == stored.step.run:
+            self._importing[1][call.exchange.id] = stored.step
+        else:
+            self._lively.add(stored.step.run)
+
+    def _import(self, entry: Imported) -> None:
+        exchange = entry.exchange
+        if not self._importing or self._importing[0] != entry.run:
+            self._importing = (
+                entry.run,
+                {one.step.id: one.step for one in reading.readings_of(self._database, [entry.run])},
+            )
+        stored = self._batch.steps.get(exchange.id)
+        known = stored.step if stored else self._importing[1].get(exchange.id)
+        # What is stored stays, unless the tape has the reply that the store never got.
+        if known and (known.status or not exchange.response):
+            self._batch.touched.add(entry.run)  # a crash may have come between the step and its run's summary
+            return
+        if exchange.in_flight:
+            exchange = with_reply(exchange, interruption(exchange.id))
+        self._store(self._open(exchange, entry.run, known.placement if known else None))
+
+    def _end_what_was_left(self, progress: Progress) -> None:
+        for id in sorted(progress.calls):
+            call = self._calls.get(id)
+            self._take(progress, interruption(id) if call and call.exchange.in_flight else Settled(id))
+        # An imported tape may be of a command that is still running here.
+        elsewhere = [other.processes for other in self._tail.progress.values() if other is not progress]
+        for run in sorted(progress.processes.difference(*elsewhere)):
+            readings = [stored.reading for stored in self._batch.steps.values() if stored.step.run == run]
+            events = [event for event in self._batch.events if event.run == run]
+            for stored in self._runs.updated(readings, events, {run}):
+                if stored.summary.status == "running":
+                    self._batch.events.append(Exited(None).as_event(run, stored.summary.ended_at))
+        progress.processes.clear()
+        self._importing = None
+
+
+def _step_of(event: Event) -> str:
+    said = Checked.of(event) or HandedOff.of(event)
+    return exchange_of(said.step or "") if said else ""

@@ -1,0 +1,31 @@
+"""What the recorder shows to alarms, metrics and telemetry, once a batch is stored and will not be read again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from playhead.schemas.exchange import Event, Exchange
+from playhead.schemas.readings import Reading
+from playhead.schemas.runs import RunSummary
+from playhead.store.database import Database
+from playhead.wire.dialect import Prompt
+
+
+class Ended(NamedTuple):
+    exchange: Exchange  # its request has a body only if that is a short one of MCP
+    reading: Reading
+
+
+@dataclass
+class Stored:
+    """Of live traffic. An import is not news."""
+
+    database: Database
+    prompt_of: Callable[[str, str], Prompt | None]  # by run and step
+    runs: dict[str, RunSummary] = field(default_factory=dict)
+    calls: list[Ended] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    steps: set[str] = field(default_factory=set)  # all that were written, an import's too
+
+
+Observer = Callable[[Stored], None]

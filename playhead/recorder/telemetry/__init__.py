@@ -1,0 +1,1 @@
+"""Stored steps as OpenTelemetry spans."""

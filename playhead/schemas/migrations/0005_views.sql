@@ -1,0 +1,123 @@
+-- The public side of the store, which docs/sql.md describes. A column may be added, and none renamed.
+
+CREATE VIEW IF NOT EXISTS runs_view AS
+SELECT
+    r.id AS id,
+    r.ts AS started_at,
+    JSONExtractFloat(r.summary, 'duration_ms') AS duration_ms,
+    JSONExtractString(r.summary, 'title') AS title,
+    if(ifNull(r.quiet_at > now64(6), 0), 'running', CAST(r.status, 'String')) AS status,
+    r.tags AS tags,
+    nullIf(r.replay_of, '') AS replay_of,
+    JSONExtract(r.summary, 'exit_code', 'Nullable(Int64)') AS exit_code,
+    JSONExtract(r.summary, 'passed', 'Nullable(Bool)') AS passed,
+    if(
+        r.cause = '' OR status = 'running' AND r.status = 'incomplete'
+            AND JSONExtractString(r.summary, 'cause', 'kind') = 'unanswered_call',
+        NULL, r.cause
+    ) AS cause,
+    if(cause IS NULL, NULL, JSONExtractString(r.summary, 'cause', 'kind')) AS cause_kind,
+    if(cause IS NULL, NULL, JSONExtractString(r.summary, 'cause', 'message')) AS cause_message,
+    JSONExtractUInt(r.summary, 'step_count') AS step_count,
+    JSONExtractUInt(r.summary, 'model_calls') AS model_calls,
+    JSONExtractUInt(r.summary, 'tool_calls') AS tool_calls,
+    JSONExtract(r.summary, 'models', 'Array(String)') AS models,
+    JSONExtract(r.summary, 'usage', 'input_tokens', 'Nullable(UInt64)') AS input_tokens,
+    JSONExtract(r.summary, 'usage', 'output_tokens', 'Nullable(UInt64)') AS output_tokens,
+    JSONExtract(r.summary, 'cost_usd', 'Nullable(Float64)') AS cost_usd
+FROM runs AS r FINAL;
+
+CREATE VIEW IF NOT EXISTS steps_view AS
+SELECT
+    s.id AS id,
+    s.run AS run,
+    s.ts AS started_at,
+    CAST(s.kind, 'String') AS kind,
+    JSONExtract(s.step, 'parent', 'Nullable(String)') AS parent,
+    JSONExtract(s.step, 'retry_of', 'Nullable(String)') AS retry_of,
+    nullIf(CAST(s.module, 'String'), '') AS module,
+    s.tags AS tags,
+    nullIf(CAST(s.upstream, 'String'), '') AS upstream,
+    nullIf(CAST(s.api, 'String'), '') AS api,
+    nullIf(CAST(s.model, 'String'), '') AS model,
+    nullIf(CAST(s.requested_model, 'String'), '') AS requested_model,
+    nullIf(s.setup, '') AS version,
+    nullIf(CAST(s.rule, 'String'), '') AS route,
+    JSONExtract(s.step, 'tool', 'name', 'Nullable(String)') AS tool,
+    s.status AS status,
+    nullIf(CAST(s.error, 'String'), '') AS error,
+    JSONExtract(s.step, 'error', 'message', 'Nullable(String)') AS error_message,
+    JSONExtractBool(s.step, 'replayed') = 1 AS replayed,
+    s.latency_ms AS latency_ms,
+    s.first_token_ms AS first_token_ms,
+    s.input_tokens AS input_tokens,
+    s.output_tokens AS output_tokens,
+    JSONExtract(s.step, 'usage', 'cached_tokens', 'Nullable(UInt64)') AS cached_tokens,
+    JSONExtract(s.step, 'usage', 'cache_write_tokens', 'Nullable(UInt64)') AS cache_write_tokens,
+    JSONExtract(s.step, 'usage', 'reasoning_tokens', 'Nullable(UInt64)') AS reasoning_tokens,
+    s.cost_usd AS cost_usd,
+    JSONExtract(s.step, 'finish_reason', 'Nullable(String)') AS finish_reason,
+    JSONExtractString(s.step, 'text') AS text
+FROM steps AS s FINAL;
+
+-- A step's facts name the pieces that were new in its request. Their text is wherever one of the APIs has it.
+CREATE VIEW IF NOT EXISTS messages_view AS
+SELECT n.run AS run, n.id AS step, n.ts AS started_at, toUInt32(n.position) AS position, n.one.1 AS role, p.text AS text
+FROM (
+    SELECT
+        run,
+        lower(hex(substring(hash, 1, 8))) AS piece,
+        multiIf(
+            NOT startsWith(body, '{'), body,
+            JSONHas(body, 'content'), JSONExtractRaw(body, 'content'),
+            JSONHas(body, 'parts'), JSONExtractRaw(body, 'parts'),
+            JSONHas(body, 'output'), JSONExtractRaw(body, 'output'),
+            JSONExtractRaw(body, 'text')
+        ) AS content,
+        arrayMap(
+            part -> multiIf(
+                JSONHas(part, 'text'), JSONExtractString(part, 'text'),
+                JSONHas(part, 'functionResponse'), JSONExtractRaw(part, 'functionResponse', 'response'),
+                JSONType(part, 'content') = 'String', JSONExtractString(part, 'content'),
+                arrayStringConcat(arrayMap(x -> JSONExtractString(x, 'text'), JSONExtractArrayRaw(part, 'content')))
+            ),
+            JSONExtractArrayRaw(content)
+        ) AS parts,
+        if(startsWith(content, '"'), JSONExtractString(content), arrayStringConcat(arrayFilter(x -> x != '', parts), '\n')) AS text
+    FROM pieces
+) AS p
+INNER JOIN (
+    SELECT run, id, ts, one, position
+    FROM (SELECT run, id, ts, JSONExtract(facts, 'new', 'Array(Tuple(String, String))') AS new FROM steps FINAL)
+    ARRAY JOIN new AS one, arrayEnumerate(new) AS position
+) AS n ON p.run = n.run AND p.piece = n.one.2
+LIMIT 1 BY run, step, position
+UNION ALL
+SELECT
+    s.run AS run, s.id AS step, s.ts AS started_at, toUInt32(JSONLength(s.facts, 'new') + 1) AS position,
+    'assistant' AS role, JSONExtractString(s.step, 'text') AS text
+FROM steps AS s FINAL
+WHERE s.kind = 'model' AND text != '';
+
+CREATE VIEW IF NOT EXISTS tool_calls_view AS
+SELECT
+    c.run AS run,
+    c.id AS step,
+    c.ts AS started_at,
+    toUInt32(c.position) AS position,
+    JSONExtractString(c.one, 'name') AS name,
+    JSONExtractRaw(c.one, 'arguments') AS arguments,
+    JSONExtract(ifNull(r.result, ''), 'text', 'Nullable(String)') AS result,
+    JSONExtract(ifNull(r.result, ''), 'error', 'Nullable(String)') AS error
+FROM (
+    SELECT run, id, ts, one, position
+    FROM (SELECT run, id, ts, JSONExtractArrayRaw(step, 'tool_calls') AS calls FROM steps FINAL WHERE error = '')
+    ARRAY JOIN calls AS one, arrayEnumerate(calls) AS position
+) AS c
+LEFT JOIN (
+    SELECT run, JSONExtractString(step, 'parent') AS asker, toUInt32(JSONExtractUInt(one, 'call') + 1) AS position,
+        argMin(one, ts) AS result
+    FROM (SELECT run, ts, step, arrayJoin(JSONExtractArrayRaw(facts, 'results')) AS one FROM steps FINAL)
+    WHERE JSONHas(one, 'call')
+    GROUP BY run, asker, position
+) AS r ON c.run = r.run AND c.id = r.asker AND c.position = r.position;

@@ -1,0 +1,69 @@
+"""The table through which the recorders that share a server tell each other what they have done."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from playhead.schemas.exchange import new_id
+from playhead.store.database import ClickHouse
+
+# A run has new steps or events; a person's order is among them; it was deleted; or only the writer's position is new.
+Kind = Literal["changed", "order", "deleted", "mark"]
+
+_COLUMNS = {"writer": "String", "version": "UInt64", "through": "Int64"} | {
+    "kind": "LowCardinality(String)",
+    "run": "String",
+    "ids": "Array(String)",
+}
+_RECENT = "at > now64(6) - toIntervalSecond({seconds:UInt32})"
+_AGE = "dateDiff('millisecond', at, now64(6)) / 1000"
+
+
+class Item(NamedTuple):
+    kind: Kind
+    run: str = ""
+    ids: Sequence[str] = ()  # of its steps, or of an order's event
+
+
+class Voice(NamedTuple):
+    """A writer's latest word."""
+
+    version: int
+    through: int
+    age: float  # in seconds, when it was heard
+
+
+def tell(database: ClickHouse, writer: str, version: int, through: int, items: Iterable[Item]) -> None:
+    database.insert("news", _COLUMNS, [(writer, version, through, *item) for item in items])
+
+
+def tell_of_deletion(database: ClickHouse, runs: Iterable[str]) -> None:
+    """What a recorder remembers of them is now false, such as that their pieces are stored."""
+    if database.is_shared:
+        tell(database, new_id(), 1, 2**62, [Item("deleted", run) for run in runs])
+
+
+def voices(database: ClickHouse, seconds: int) -> dict[str, Voice]:
+    sql = (
+        f"SELECT writer, max(version), argMax(through, version), min({_AGE}) FROM news WHERE {_RECENT} GROUP BY writer"
+    )
+    return {writer.decode(): Voice(*rest) for writer, *rest in database.query(sql, {"seconds": seconds})}
+
+
+def orders(database: ClickHouse) -> list[Item]:
+    """All that the table still has."""
+    rows = database.query("SELECT run, ids FROM news WHERE kind = 'order'")
+    return [Item("order", run.decode(), [id.decode() for id in ids]) for run, ids in rows]
+
+
+def since(database: ClickHouse, heard: Mapping[str, int], seconds: int) -> list[tuple[str, Voice, Item]]:
+    """What each writer has told after the version that was last heard of it, oldest first."""
+    known = "toUInt64OrZero(arrayElement({versions:Array(String)}, indexOf({writers:Array(String)}, writer)))"
+    rows = database.query(
+        f"SELECT writer, version, through, {_AGE}, CAST(kind, 'String'), run, ids FROM news "
+        f"WHERE {_RECENT} AND version > {known} ORDER BY version",
+        {"seconds": seconds, "writers": list(heard), "versions": list(map(str, heard.values()))},
+    )
+    return [
+        (writer.decode(), Voice(version, through, age), Item(kind.decode(), run.decode(), [id.decode() for id in ids]))
+        for writer, version, through, age, kind, run, ids in rows
+    ]
