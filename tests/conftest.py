@@ -5,6 +5,7 @@ import re
 import pytest
 from hypothesis import settings
 
+from support.clickhouse_server import store_url
 from support.http import Upstream
 from support.processes import Workspace
 from support.provider import Stalling
@@ -53,3 +54,9 @@ def site(tmp_path_factory):
 @pytest.fixture(scope="module")
 def served(site):
     return site.serve
+
+
+@pytest.fixture
+def server_url(tmp_path):
+    with store_url(tmp_path) as url:
+        yield url

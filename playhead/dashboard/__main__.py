@@ -4,6 +4,7 @@ It lives as long as its standard input is open. So it ends after the proxy, whos
 outlives it, however the proxy ends.
 """
 
+import os
 import signal
 
 # Ctrl-C and a supervisor's stop reach the whole process group. This comes before the imports, which take a second.
@@ -14,3 +15,4 @@ for _name in ("SIGINT", "SIGTERM", "SIGHUP"):
 from playhead.dashboard.process import main  # noqa: E402
 
 main()
+os._exit(0)  # all is closed, and a page's thread may still be waiting for a store that does not answer

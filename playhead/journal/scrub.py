@@ -129,7 +129,8 @@ class Scrubber:
 
     def run_id(self, run: str) -> str:
         """With a hash, or all runs whose labels match would be one. An id that Playhead made says nothing of anyone."""
-        left = run if re.fullmatch("[0-9a-f]{16}", run) else self.text(run)
+        name = run[:-13] if REDACTED[:5] in run and re.search("-[0-9a-f]{12}$", run) else run  # it has been here before
+        left = run if re.fullmatch("[0-9a-f]{16}", run) or self.text(name) == name else self.text(run)
         return f"{left[:150]}-{label(run)}" if self.redactor and left != run else left
 
     def event(self, event: Event) -> Event:

@@ -127,9 +127,10 @@ class Relay:
             raise RefusedError(400, "bad_request", str(error)) from None
 
     def _in_its_run(self, target: Target) -> Target:
-        if self._run is None:
-            return target
         labels = target.labels
+        if self._run is None:  # events, limits, orders and notices must all know the run by the id that is stored
+            run = labels.run and self._scrubbers.run_id(labels.run)
+            return target if run == labels.run else replace(target, labels=replace(labels, run=run))
         tags = labels.tags | ({"run": labels.run} if labels.run else {})
         return replace(target, labels=replace(labels, run=self._run, tags=tags))
 

@@ -35,3 +35,6 @@ class Scrubbers:
     def for_reported(self) -> Scrubber:
         """What an agent reports may quote the error of a relayed call, key and all."""
         return self._shared or Scrubber([*self._own, *self._secrets], self.redactor)
+
+    def run_id(self, label: str) -> str:
+        return self.for_relayed().run_id(label) if self.redactor else label

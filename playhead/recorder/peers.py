@@ -1,5 +1,6 @@
 """One recorder's dealings with the others on its server. The embedded engine has none."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,8 +20,8 @@ from playhead.store.database import ClickHouse
 from playhead.store.news import Item
 
 PATIENCE_SECONDS = 5.0  # one that has been silent for so long has nothing left to store
-_MARK_SECONDS = 1.0
-_COMPANY_SECONDS = 600
+_MARK_SECONDS, _PRESENCE_SECONDS = 1.0, 60.0
+_COMPANY_SECONDS = 180
 _CONTEST_SECONDS = 300  # for so long, a summary may have been made without what another was just writing
 _INSERT_SECONDS = 70  # a row may be this much older than its arrival, since a statement has a minute
 _LONGEST_ABSENCE = 3600
@@ -54,7 +55,7 @@ class Peers:
         self._orders = OrderBook(home.orders)
         self._began = time.monotonic()
         self._listened_at: float | None = None
-        self._spoke_at = self._through = 0.0
+        self._spoke_at, self._through = -math.inf, 0
 
     @property
     def listened_for(self) -> float:
@@ -91,6 +92,10 @@ class Peers:
     def keep_in_touch(self, through: int) -> None:
         """While it waits, so that the others do not take it to have finished."""
         if through != self._through or time.monotonic() - self._spoke_at > _MARK_SECONDS:
+            self.tell(self.next_version(), through, Batch())
+
+    def show_presence(self, through: int) -> None:
+        if time.monotonic() - self._spoke_at > _PRESENCE_SECONDS:
             self.tell(self.next_version(), through, Batch())
 
     def listen(self) -> Heard:

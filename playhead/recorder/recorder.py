@@ -29,7 +29,10 @@ _LISTEN_SECONDS, _RECONSIDER_SECONDS = 0.05, 0.5
 
 
 class Recorder:
-    """`on_wait` is called when a batch is stored but for the calls that wait for another recorder's."""
+    """`on_wait` is called when a batch is stored but for the calls that wait for another recorder's.
+
+    One that `is_lasting` has a proxy beside it, and so lets the others know that it is there.
+    """
 
     def __init__(
         self,
@@ -38,12 +41,14 @@ class Recorder:
         config: Config,
         observers: Sequence[Observer] = (),
         on_wait: Callable[[], None] = lambda: None,
+        is_lasting: bool = False,
     ) -> None:
         self._home = home
         self._database = database
         self._config = config
         self._observers = observers
         self._on_wait = on_wait
+        self._is_lasting = is_lasting
         self._most = _BATCH_ENTRIES
         self._taken = 0  # entries in the latest batch
         self.start_over()
@@ -98,6 +103,8 @@ class Recorder:
                     break
         intake.write(room.through(through))
         self._wait_for_peers(room, through)
+        if self._is_lasting:
+            self._peers.show_presence(through)
         stored = intake.finish(through)
         tail.acknowledge(stored.steps)
         return more, stored

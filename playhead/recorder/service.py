@@ -170,7 +170,7 @@ class RecorderService:
             observers = self.alarms.observe, self.traffic.observe, self._telemetry.observe
             # A page does not wait for other instances.
             self._recorder = self._recorder or Recorder(
-                self.home, database, config, observers, lambda: self._answer(self._asked)
+                self.home, database, config, observers, lambda: self._answer(self._asked), is_lasting=True
             )
             return self._recorder.take_batch()
 

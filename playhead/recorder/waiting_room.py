@@ -77,8 +77,10 @@ class WaitingRoom:
 
     def _is_worth_waiting(self, lack: Lack, at: int) -> bool:
         age = abs(time.time() - at / 10**6)  # the clock may have stepped back
+        if lack != "turn" and not self._peers.are_about:
+            return False
         if lack == "origin":
-            return age < _ORIGIN_SECONDS and self._peers.are_about
+            return age < _ORIGIN_SECONDS
         if min(age, self._peers.listened_for) < PATIENCE_SECONDS:  # one that has said nothing yet may still
             return True
         return self._peers.are_behind(at) and time.monotonic() - self._moved_at < _STALL_SECONDS

@@ -76,6 +76,7 @@ def sweep(database: ClickHouse) -> bool:
     while not database.is_shared and time.monotonic() < deadline:
         if not database.query(sql)[0][0]:
             return True
+        database.execute("SYSTEM START CLEANUP")  # it would otherwise come round only within seconds
         time.sleep(0.1)
     return False
 

@@ -27,6 +27,9 @@ _NAMES = """
     SELECT 'function', lower(name), toString(origin) = 'System' FROM system.functions
     UNION ALL SELECT 'table', lower(name), 1 FROM system.table_functions
     UNION ALL SELECT 'database', lower(name), 1 FROM system.databases"""
+_AFTERTHOUGHT = re.compile(
+    r"[.:,]? (?:[Ii]n scope |In query |while executing|Expected one of|Maybe you meant|\(version |\([A-Z_]{6,}\))"
+)
 _SCOPE = f"`playhead sql` reads only the store: {', '.join(VIEWS)}."
 
 
@@ -87,8 +90,8 @@ def _plainer(error: StoreError) -> PlayheadError:
     """ClickHouse's own words, without the query as it was wrapped."""
     if not (said := re.search(r"DB::Exception: (?!Code)(.*)", str(error))):
         return error
-    text = re.split(r"[.:,]? (?:[Ii]n scope |In query |while executing|\(version |\([A-Z_]{6,}\))", said[1])[0]
-    hint = re.search(r"Maybe you meant:? \[[^\]]*\]", said[1])
-    more = f" {hint[0]}." if hint and hint[0] not in text else ""
-    more += " Add a LIMIT, or select less." * ("exceeded" in text)
-    return PlayheadError(f"the query failed: {text.rstrip('.')}.{more} `DESCRIBE runs` lists a view's columns.")
+    text = _AFTERTHOUGHT.split(said[1])[0].rstrip(". ")
+    if hint := re.search(r"Maybe you meant:? \[([^\]]*)\]", said[1]):
+        text += f". Did you mean {hint[1]}"
+    way = "Add a LIMIT, or select less." if "exceeded" in text else "SHOW TABLES and DESCRIBE list what there is."
+    return PlayheadError(f"the query failed: {text}{'?' if hint else '.'} {way}")

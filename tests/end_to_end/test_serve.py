@@ -1,3 +1,4 @@
+import http.client
 import json
 import os
 import signal
@@ -6,7 +7,6 @@ import threading
 
 import pytest
 
-from support.clickhouse_server import ClickHouseServer
 from support.http import JSON, PATIENCE, SSE, begin, wait_for
 from support.processes import KEY, SMALL_AGENT, living
 from support.provider import chunk, question, says, sse
@@ -45,30 +45,6 @@ def test_a_stop_lets_streams_finish_drains_the_journal_and_ends_every_process(wo
     assert workspace.show()["steps"][0]["text"] == "word"
 
 
-@pytest.mark.slow
-def test_a_killed_proxy_leaves_no_orphan_and_an_interrupted_step(workspace, upstream):
-    release = threading.Event()
-    serve = workspace.serve("--upstream", f"up={upstream(held_stream(release)).url}")
-    response = begin(serve.port, "POST", CHAT, question(stream=True), JSON).getresponse()
-    assert serve.api(f"steps/{response.headers['x-playhead-step']}")["in_flight"]
-    serve.process.kill()
-    wait_for(lambda: not living(serve.process.pid))
-    release.set()
-    assert workspace.show()["steps"][0]["error"]["kind"] == "interrupted"
-
-
-@pytest.mark.slow
-def test_a_killed_recorder_is_started_again_and_loses_nothing(workspace, upstream):
-    serve = workspace.serve("--upstream", f"up={upstream(says('Hi')).url}")
-    serve.api("runs")
-    sent = [serve.post(f"/r/mine{CHAT}", question("before")).step]
-    [recorder] = set(living(serve.process.pid)) - {serve.process.pid}
-    os.kill(recorder, signal.SIGKILL)
-    wait_for(lambda: recorder not in living(serve.process.pid))
-    sent.append(serve.post(f"/r/mine{CHAT}", question("after")).step)
-    assert [step["id"] for step in serve.api("runs/mine")["steps"]] == sent
-
-
 def test_serve_refuses_to_start_with_the_reason(workspace):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -94,27 +70,25 @@ def test_commands_work_through_a_running_serve_and_no_key_is_written(workspace, 
     workspace.cli("export", "mine", "-o", "mine.jsonl")
     serve.stop()
     assert workspace.files_holding(KEY) == []
-    assert [path.name for path in workspace.home.iterdir() if path.is_dir() and path.stat().st_mode & 0o077] == []
+    assert [path.name for path in workspace.home.rglob("*") if path.stat().st_mode & 0o077] == ["playhead.toml"]
+
+
+def test_beyond_loopback_it_needs_a_token_or_the_flag(workspace):
+    assert "PLAYHEAD_TOKEN" in workspace.cli("serve", "--host", "0.0.0.0", exits=2).stderr
+    serve = workspace.serve("--host", "0.0.0.0", PLAYHEAD_TOKEN="short")
+    assert "can be guessed" in serve.log.read_text()
+    page = serve.get("/", {"host": "playhead.example.com:7411", "authorization": "Bearer short"})
+    assert f"OPENAI_BASE_URL=http://playhead.example.com:{serve.port}/openai" in page.text
+    assert json.loads(workspace.cli("runs", "--json").stdout)["runs"] == []
 
 
 @pytest.mark.slow
-def test_a_store_that_is_down_touches_no_traffic_and_catches_up(workspace, upstream):
-    with ClickHouseServer(workspace.folder / "server") as store:
-        store.up = False
-        serve = workspace.serve("--upstream", f"up={upstream(says('Hi')).url}", PLAYHEAD_STORE_URL=store.url)
-        sent = [serve.post(f"/r/mine{CHAT}", question(str(n))).step for n in range(5)]
-        assert serve.get("/healthz").json == {"pending": 5, "dropped": 0}
-        page = serve.get("/")
-        assert (page.status, "wait in the journal" in page.text) == (503, True)
-        store.up = True
-        assert [step["id"] for step in serve.api("runs/mine")["steps"]] == sent
-
-        store.up = False
-        sent.append(serve.post(f"/r/mine{CHAT}", question("订\\酒店")).step)
-        assert serve.stop() == 0
-        store.up = True
-        found = workspace.cli("runs", "-q", "订\\酒", "--json", PLAYHEAD_STORE_URL=store.url).stdout
-        assert [run["step_count"] for run in json.loads(found)["runs"]] == [6]
-        workspace.cli("reindex", PLAYHEAD_STORE_URL=store.url)
-        figures = json.loads(workspace.cli("stats", "--json", PLAYHEAD_STORE_URL=store.url).stdout)
-        assert [model["calls"] for model in figures["models"]] == [6]
+def test_a_stream_that_outlasts_the_grace_period_is_cut_and_stored_as_interrupted(workspace, upstream, stalling):
+    workspace.configure("[proxy]\ngrace_seconds = 1\n")
+    serve = workspace.serve("--upstream", f"up={upstream(stalling(chunk(content='word'))).url}")
+    response = begin(serve.port, "POST", CHAT, question(stream=True), JSON).getresponse()
+    assert serve.stop(signal.SIGTERM) == 0
+    with pytest.raises(http.client.IncompleteRead):
+        response.read()
+    [step] = workspace.show()["steps"]
+    assert (step["text"], step["error"]["kind"]) == ("word", "interrupted")

@@ -21,7 +21,7 @@ def engine(tmp_path_factory):
 
 @pytest.fixture
 def database(engine):
-    for table in TABLES:
+    for table in [*TABLES, "news"]:
         engine.execute(f"TRUNCATE TABLE {table}")
     return engine
 

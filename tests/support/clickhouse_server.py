@@ -1,40 +1,92 @@
 """Just enough of ClickHouse's HTTP interface, over the embedded engine, to exercise the client's HTTP path."""
 
+import base64
+import contextlib
+import os
 import re
+import secrets
 import threading
-from urllib.parse import parse_qsl, urlsplit
+import urllib.request
+from urllib.parse import parse_qsl, unquote, urlsplit
 
-from support.http import Upstream
+from support.http import PATIENCE, Upstream
+
+_OF_HTTP = re.compile(
+    r"param_|query$|query_id|database|wait_end|client_protocol|send_progress|http_headers|enable_http"
+)
+_AT_ONCE = 8
 
 
 class ClickHouseServer(Upstream):
-    def __init__(self, folder):
+    """With `up` false it answers 503, and while `answers` is clear it says nothing."""
+
+    def __init__(self, folder, tls=None, login=None):
         import chdb
 
         folder.mkdir()
-        self.up = True
-        self._folder = folder
+        self.up, self.answers = True, threading.Event()
+        self.answers.set()
+        self._folder, self._login = folder, login
+        self._connect = lambda: contextlib.closing(chdb.connect(str(folder / "engine")))
         self._engine = chdb.connect(str(folder / "engine"))
-        self._one_at_a_time = threading.Lock()
-        super().__init__(self._answer)
+        self._at_work = threading.Semaphore(_AT_ONCE)
+        super().__init__(self._answer, tls)
 
     def __exit__(self, *error):
+        self.up = False
+        self.answers.set()
         super().__exit__(*error)
+        for _ in range(_AT_ONCE):
+            self._at_work.acquire()
         self._engine.close()
 
     def _answer(self, request):
-        if not self.up:
-            return 503, {}, b"down"
-        options = dict(parse_qsl(urlsplit(request.path).query, keep_blank_values=True))
-        parameters = {name[6:]: value for name, value in options.items() if name.startswith("param_")}
-        sql = (options.get("query", "") + "\n").encode() + request.body
-        with self._one_at_a_time:
-            if insert := re.match(rb"\s*(INSERT .*?) FORMAT Native\n", sql, re.DOTALL):
-                (self._folder / "rows").write_bytes(sql[insert.end() :])
-                sql = insert[1] + f" FROM INFILE '{self._folder / 'rows'}' FORMAT Native".encode()
-            named = re.search(rb"FORMAT (\w+)\s*$", sql)
+        self.seen.clear()
+        self.answers.wait(3 * PATIENCE)
+        given = base64.b64decode((request.headers["authorization"] or "")[6:]).decode()
+        if self._login not in (None, given):
+            return 403, {}, b"Code: 516. DB::Exception: Authentication failed. (AUTHENTICATION_FAILED)"
+        with self._at_work:
             try:
-                result = self._engine.query(sql.decode(), named[1].decode() if named else "TSV", params=parameters)
+                return (200, {}, self._run(request)) if self.up else (503, {}, b"down")
             except RuntimeError as error:
                 return 500, {}, str(error).encode()
-        return 200, {}, result.bytes() or b""
+
+    def _run(self, request):
+        options = dict(parse_qsl(urlsplit(request.path).query, keep_blank_values=True))
+        parameters = {name[6:]: value for name, value in options.items() if name.startswith("param_")}
+        sql, rows = (options.get("query", "") + "\n").encode() + request.body, self._folder / secrets.token_hex(8)
+        if insert := re.match(rb"\s*(INSERT .*?) FORMAT Native\n", sql, re.DOTALL):
+            rows.write_bytes(sql[insert.end() :])
+            sql = insert[1] + f" FROM INFILE '{rows}' FORMAT Native".encode()
+        named = re.search(rb"FORMAT (\w+)\s*$", sql)
+        try:
+            with self._connect() as session:
+                session.query(f"USE `{options.get('database', 'default')}`")
+                if settings := [f"{name} = '{value}'" for name, value in options.items() if not _OF_HTTP.match(name)]:
+                    session.query(f"SET {', '.join(settings)}")
+                return (
+                    session.query(sql.decode(), named[1].decode() if named else "TSV", params=parameters).bytes() or b""
+                )
+        finally:
+            rows.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def store_url(folder):
+    """Of a database that does not exist yet: on the server that PLAYHEAD_TEST_STORE_URL names, or on a stand-in."""
+    name = f"playhead_test_{secrets.token_hex(4)}"
+    if not (real := os.environ.get("PLAYHEAD_TEST_STORE_URL")):
+        with ClickHouseServer(folder / "server") as server:
+            yield f"{server.url}/{name}"
+        return
+    parts = urlsplit(real)
+    try:
+        yield f"{parts.scheme}://{parts.netloc}/{name}"
+    finally:
+        login = {
+            "x-clickhouse-user": unquote(parts.username or "default"),
+            "x-clickhouse-key": unquote(parts.password or ""),
+        }
+        url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+        urllib.request.urlopen(urllib.request.Request(url, f"DROP DATABASE IF EXISTS {name}".encode(), login)).close()

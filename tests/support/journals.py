@@ -25,3 +25,9 @@ def write(home, *calls, events=()):
         append(journal, *calls)
         for event in events:
             journal.append(Noted(event))
+
+
+def everything_in(database):
+    """All rows of all tables as one text, the hidden ones too. On disk they are compressed."""
+    sql = "SELECT formatRow('TSVRaw', *) FROM {} SETTINGS apply_deleted_mask = 0"
+    return b"".join(row for table in [*TABLES, "news"] for (row,) in database.query(sql.format(table)))

@@ -51,6 +51,16 @@ class Serve:
         assert reply.status == 200, reply.text
         return reply.json
 
+    def metrics(self):
+        """Each sample's value, by its name and its labels as they are written."""
+        lines = (line.rpartition(" ") for line in self.get("/metrics").text.splitlines() if not line.startswith("#"))
+        return {name: float(value) for name, _, value in lines}
+
+    def recorder(self):
+        """The id of the child process."""
+        [child] = wait_for(lambda: set(living(self.process.pid)) - {self.process.pid})
+        return child
+
     def stop(self, how=signal.SIGINT):
         """Signals the whole group, as a terminal does."""
         os.killpg(self.process.pid, how)
@@ -68,6 +78,7 @@ def living(group):
 class Workspace(contextlib.ExitStack):
     def __init__(self, folder):
         super().__init__()
+        folder.mkdir(exist_ok=True)
         self.folder = folder
         self.home = folder / "home"
         self.home.mkdir()
@@ -75,6 +86,13 @@ class Workspace(contextlib.ExitStack):
         overrides = "".join(f'{name} = {{ url = "{self.nowhere}" }}\n' for name in BUILT_IN_UPSTREAMS)
         (self.home / "playhead.toml").write_text(f"[upstreams]\n{overrides}")
         self.env = {"PATH": os.environ["PATH"], "HOME": str(folder), "PLAYHEAD_HOME": str(self.home), "PYTHONUTF8": "1"}
+
+    def configure(self, settings):
+        with (self.home / "playhead.toml").open("a") as file:
+            file.write(settings)
+
+    def sql(self, query, **env):
+        return [tuple(row.values()) for row in json.loads(self.cli("sql", query, "--json", **env).stdout)["rows"]]
 
     def cli(self, *arguments, exits=0, **env):
         process = self.start(arguments, env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8")

@@ -38,8 +38,7 @@ class Site:
 @contextlib.contextmanager
 def site_in(folder, settings="", **env):
     with Workspace(folder) as workspace, Upstream(model) as provider:
-        with (workspace.home / "playhead.toml").open("a") as file:
-            file.write(settings.replace("PROVIDER", provider.url))
+        workspace.configure(settings.replace("PROVIDER", provider.url))
         urls = {"openai": f"{provider.url}/v1", "anthropic": provider.url, "gemini": provider.url}
         yield Site(workspace, provider, workspace.serve(*(f"--upstream={k}={v}" for k, v in urls.items()), **env))
 

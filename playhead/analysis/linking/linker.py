@@ -18,7 +18,8 @@ from playhead.schemas.readings import OnWire, tool_step_id
 from playhead.schemas.runs import Placement
 from playhead.wire.dialect import Prompt
 
-Lack = Literal["turn", "origin"]  # it follows a step that is not known, or it may follow one
+# It follows a step that is not known; its parent here is only the likeliest; or it is new, and may be a sub-agent's.
+Lack = Literal["turn", "doubt", "origin"]
 
 _RETRY_WINDOW = timedelta(minutes=2)  # as long as the SDKs wait on a retry-after
 _CLOCK_SLACK = timedelta(milliseconds=50)
@@ -75,9 +76,13 @@ def lack_of(endings: Endings, exchange: Exchange, prompt: Prompt, trace: Trace, 
         return None
     if (header(exchange.request.headers, "x-stainless-retry-count") or "0") != "0" or search.has_a_gap:
         return "turn"
-    if parent := endings.get(found.parent if found else None):
-        is_doubtful = trace.conversation or search.has_grown or endings.is_followed(parent, exchange.started_at)
-        return "origin" if is_doubtful else None
+    if found and (parent := endings.get(found.parent)):
+        proofs = clues.proofs_in(echo_of(prompt, trace.turns[0])) if trace.turns else set()
+        if not proofs.isdisjoint(parent.proofs):
+            return None
+        is_weak = found.linked_by in ("reply", "handoff") or search.has_grown or trace.conversation
+        is_anothers = (proofs and parent.proofs) or endings.is_followed(parent, exchange.started_at)
+        return "doubt" if is_weak or is_anothers else None
     if prompt.continues or trace.turns[bool(trace.prefill) :]:
         return "turn"
     return None if found or not prompt.messages else "origin"

@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Self
+from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 from playhead.journal.redaction.presets import PRESETS, Rule
 from playhead.journal.redaction.strings import Value, values_in
@@ -28,6 +29,7 @@ _OPAQUE = re.compile(
     rb'|(?:thought_?)?[sS]ignature|encrypted_content|data|b64_json|jsonrpc)"'
 )
 _PROSE = re.compile(rb"[\s@,;]|\\[nrt]")
+_ESCAPE, _URL_PART = re.compile(rb"%[0-9A-Fa-f]{2}"), re.compile(rb"[\w%.~+@-]+")
 _INLINE = re.compile(rb'"data:[\w/.+\\-]+;base64,')
 
 
@@ -66,7 +68,14 @@ class Redactor:
     def _in_text(self, text: bytes, depth: int) -> list[Edit]:
         """A text that is JSON itself, as a call's arguments are, must stay JSON."""
         is_quoted = depth < _DEEPEST_QUOTING and _JSON_START.match(text)
-        return self._with_plain(text, list(self._in_document(text, True, False, depth + 1)) if is_quoted else [])
+        inner = self._in_document(text, True, False, depth + 1) if is_quoted else self._in_urls(text)
+        return self._with_plain(text, list(inner))
+
+    def _in_urls(self, text: bytes) -> Iterator[Edit]:
+        """An error often quotes its URL, in which an address reads ann%40example.com."""
+        for part in _URL_PART.finditer(text) if _ESCAPE.search(text) else ():
+            if _ESCAPE.search(part[0]) and (edits := self._with_plain(plain := unquote_to_bytes(part[0]), [])):
+                yield Edit(*part.span(), quote_from_bytes(_applied(plain, edits), "[]:+").encode())
 
     def _with_plain(self, text: bytes, edits: list[Edit]) -> list[Edit]:
         """`edits` have dealt with their stretches. A match that holds a mark takes that in."""

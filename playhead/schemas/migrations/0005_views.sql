@@ -47,7 +47,7 @@ SELECT
     s.status AS status,
     nullIf(CAST(s.error, 'String'), '') AS error,
     JSONExtract(s.step, 'error', 'message', 'Nullable(String)') AS error_message,
-    JSONExtractBool(s.step, 'replayed') = 1 AS replayed,
+    toBool(JSONExtractBool(s.step, 'replayed')) AS replayed,
     s.latency_ms AS latency_ms,
     s.first_token_ms AS first_token_ms,
     s.input_tokens AS input_tokens,

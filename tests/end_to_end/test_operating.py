@@ -1,0 +1,143 @@
+"""`delete`, `keep_days`, backups, `sql` and `doctor`, from a terminal."""
+
+import json
+import os
+import pty
+import socket
+import zipfile
+from datetime import timedelta
+
+import pytest
+from msgspec.structs import replace
+
+from playhead.journal.entries import Noted
+from playhead.recorder.on_demand import hand_over
+from playhead.schemas.config import BUILT_IN_UPSTREAMS
+from playhead.schemas.exchange import Event, Labels, now
+from playhead.schemas.home import Home
+from playhead.schemas.process import Started
+from support.builders import exchange
+from support.http import PATIENCE
+from support.journals import write
+from support.processes import KEY, Workspace
+from support.provider import completion, question, says
+
+pytestmark = pytest.mark.slow
+CHAT = "/up/chat/completions"
+
+
+def store(workspace, run, text="Hello", days_ago=0, events=(), **tags):
+    call = exchange(question(text), completion("Hi"), labels=Labels(run, tags=tags))
+    write(Home(workspace.home), replace(call, started_at=now() - timedelta(days=days_ago)), events=events)
+
+
+def runs_in(workspace):
+    return [id for (id,) in workspace.sql("SELECT id FROM runs ORDER BY id")]
+
+
+def test_a_run_that_is_deleted_under_serve_is_in_no_file_and_can_be_imported_again(workspace, upstream):
+    serve, secret = workspace.serve("--upstream", f"up={upstream(says('Hi')).url}"), os.urandom(400).hex()
+    serve.post(f"/r/other{CHAT}", question())
+    step = serve.post(f"/r/mine{CHAT}", body := json.dumps(question(secret)).encode()).step
+    workspace.cli("export", "mine", "-o", tape := workspace.folder.with_suffix(".jsonl"))
+    assert "--yes" in workspace.cli("delete", "mine", exits=2).stderr
+    assert workspace.cli("delete", "mine", "--yes").stderr == "deleted run mine\n"
+    assert (serve.get("/api/runs/mine").status, serve.get(f"/api/steps/{step}").status) == (404, 404)
+    assert (workspace.files_holding(secret[:20]), runs_in(workspace)) == ([], ["other"])
+    workspace.cli("import", tape)
+    assert serve.get(f"/api/steps/{step}/request").body == body
+
+
+def test_runs_are_deleted_by_tag_or_age_and_never_by_an_empty_filter(workspace):
+    store(workspace, "ann", user="1")
+    store(workspace, "old", days_ago=40)
+    store(workspace, "bob", user="2")
+    store(workspace, "copy", events=[Started([], replay_of="ann").as_event("copy", now())])
+    for wrong in (
+        [],
+        ["--tag", ""],
+        ["--older-than", ""],
+        ["bob", "--tag", "user"],
+        ["--older-than", "30"],
+        ["nobody"],
+    ):
+        workspace.cli("delete", *wrong, "--yes", exits=2)
+    assert "No run matches" in workspace.cli("delete", "--tag", "user=3").stderr
+    assert "1 replay with copies" in workspace.cli("delete", "--tag", "user=1", exits=2).stderr
+    said = workspace.cli("delete", "--tag", "user=1", "--replays", "--yes", "--json").stdout
+    assert json.loads(said) == {"deleted": ["ann", "copy"], "replays_kept": []}
+    for answer, code in [(b"\n", 2), (b"y\n", 0)]:
+        keyboard, terminal = pty.openpty()
+        os.write(keyboard, answer)
+        assert workspace.start(["delete", "--older-than", "30d"], stdin=terminal).wait(PATIENCE) == code
+        os.close(keyboard)
+        os.close(terminal)
+    assert runs_in(workspace) == ["bob"]
+
+
+def test_keep_days_holds_for_a_command_and_for_serve(workspace):
+    for run, days_ago in [("old", 40), ("middle", 10), ("new", 0)]:
+        store(workspace, run, days_ago=days_ago)
+    assert runs_in(workspace) == ["middle", "new", "old"]
+    workspace.configure("[store]\nkeep_days = 30\n")
+    assert runs_in(workspace) == ["middle", "new"]
+    assert [run["id"] for run in workspace.serve(PLAYHEAD_STORE_KEEP_DAYS="7").api("runs")["runs"]] == ["new"]
+    assert "KEEP_DAYS has a wrong value" in workspace.cli("runs", exits=2, PLAYHEAD_STORE_KEEP_DAYS="0").stderr
+
+
+def test_a_backup_has_the_reports_and_a_damaged_tape_costs_only_its_run(workspace, tmp_path):
+    for run in ("../one", "two", "three"):
+        store(workspace, run)
+    hand_over(Home(workspace.home), Noted(Event("e1", now(), None, "later-kind", {"a": 1})))
+    (tmp_path / "notes.txt").write_text("mine")
+    assert "not a backup" in workspace.cli("export", "--all", "-o", "notes.txt", exits=2).stderr
+    workspace.cli("export", "--all", "-o", whole := tmp_path / "all.zip")
+    assert whole.stat().st_mode & 0o077 == 0
+    (tmp_path / "cut.zip").write_bytes(whole.read_bytes()[:-100])
+    with zipfile.ZipFile(whole) as old, zipfile.ZipFile(tmp_path / "again.zip", "w") as new:
+        for name in old.namelist():
+            data = old.read(name).replace(b"\n", b"\r\n")
+            new.writestr(f"all/{name}", data[:-50] if "two" in name else data)
+            new.writestr(f"__MACOSX/all/{name}", b"")
+    with Workspace(tmp_path / "other") as other:
+        assert "cut short" in other.cli("import", tmp_path / "cut.zip", exits=2).stderr
+        assert "two.jsonl" in other.cli("import", tmp_path / "again.zip", exits=2).stderr
+        assert runs_in(other) == ["../one", "three"]
+        other.cli("import", whole)
+        assert other.show("two") == workspace.show("two")
+        assert other.sql("SELECT DISTINCT id, data FROM events") == [("e1", '{"a":1}')]
+
+
+def test_sql_prints_a_table_and_writes_csv_for_a_spreadsheet(workspace):
+    store(workspace, "mine", '=HYPERLINK("x") 整理 \x1b[2J')
+    query = "SELECT title, -1 AS n, exit_code FROM runs"
+    assert "\x1b" not in workspace.cli("sql", query).stdout
+    expected = 'title,n,exit_code\r\n"\'=HYPERLINK(""x"") 整理 \x1b[2J",-1,\r\n'
+    assert workspace.cli("sql", query, "--csv").stdout == expected.replace("\r", "")
+    workspace.serve()
+    workspace.cli("sql", query, "-o", "runs.csv")
+    assert (workspace.folder / "runs.csv").read_bytes() == expected.encode("utf-8-sig")
+
+
+def test_the_doctor_names_each_fault_and_sends_no_key(workspace, upstream):
+    def checks(*options, exits, **env):
+        said = workspace.cli(
+            "doctor", "--json", "--port", 0, "--dashboard-port", 0, *options, exits=exits, **env
+        ).stdout
+        assert KEY not in said
+        return [(one["state"], one["message"]) for one in json.loads(said)["checks"] if one["state"] != "ok"]
+
+    server = upstream(lambda request: (404, {}, b""))
+    sound = [f"--upstream={name}={server.url}/v1?key={KEY}" for name in BUILT_IN_UPSTREAMS]
+    assert checks(*sound, exits=0) == []
+    assert {(one.method, one.path, one.headers["authorization"]) for one in server.seen} == {("GET", "/", None)}
+    env = {"OPENAI_API_KEY": KEY, "ANTHROPIC_API_URL": f"{server.url}?key={KEY}", "HTTP_PROXY": workspace.nowhere}
+    env |= {"PLAYHEAD_STORE_URL": workspace.nowhere, "OTEL_EXPORTER_OTLP_ENDPOINT": workspace.nowhere}
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        found = checks(*sound[1:], "--port", taken.getsockname()[1], exits=1, **env)
+    expected = ["is in use", "the store at", "openai at", "the collector at"]
+    expected += ["OPENAI_BASE_URL is not set", "ANTHROPIC_API_URL leads to", "NO_PROXY"]
+    assert [state for state, _ in found] == ["problem"] * 4 + ["warning"] * 3
+    assert [words for words, (_, message) in zip(expected, found, strict=True) if words not in message] == []
+    workspace.configure("[proxy]\nmax_conections = 1\n")
+    assert "max_connections?" in checks("--offline", exits=1)[0][1]
