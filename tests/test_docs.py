@@ -56,6 +56,7 @@ def test_every_command_and_flag_is_documented():
                 config.Price,
                 config.ProxySettings,
                 config.StoreSettings,
+                config.JournalSettings,
                 config.RedactSettings,
                 config.ToolSettings,
                 config.FindingSettings,

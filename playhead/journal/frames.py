@@ -55,28 +55,41 @@ def walk(file: BinaryIO, at: int, size: int, finished: bool) -> Iterator[Frame]:
     Bytes that are no frame come as one of kind DAMAGE. So does an incomplete last frame, if nobody can still finish it.
     """
     at = max(at, len(FILE_START))
+    frame = _header_at(file, at)
     while at < size:
-        frame = _header_at(file, at)
-        if frame and frame.end <= size:
+        is_torn = frame and frame.end > size
+        after = _header_at(file, frame.end) if frame and not is_torn else None
+        # A frame that has lost bytes seems to end inside the next one, which must not go with it.
+        if frame and not is_torn and (after or frame.end == size or _payload(file, frame) is not None):
             yield frame
-            at = frame.end
+            at, frame = frame.end, after
             continue
-        resume = None if frame else _next_header(file, at + 1, size)
+        # What a crash has torn is not searched: a caller's body could spell a frame.
+        resume = None if is_torn and not _is_sealed(file, size) else _next_header(file, at + 1, size)
         if resume is None and not finished:
             return
         yield Frame(DAMAGE, 0, at, resume or size)
-        at = resume or size
+        at, frame = resume or size, _header_at(file, resume or size)
 
 
 def unpack(file: BinaryIO, frame: Frame) -> Entry | None:
     """None if the payload is damaged."""
-    file.seek(frame.start + _HEADER_SIZE)
-    payload = file.read(frame.end - frame.start - _HEADER_SIZE)
     try:
-        entry: Entry | None = _decoder.decode(payload) if zlib.crc32(payload) == frame.checksum else None
-    except (msgspec.DecodeError, RecursionError):
+        entry: Entry | None = _decoder.decode(payload) if (payload := _payload(file, frame)) else None
+    except (ValueError, RecursionError):
         return None
     return entry
+
+
+def _payload(file: BinaryIO, frame: Frame) -> bytes | None:
+    file.seek(frame.start + _HEADER_SIZE)
+    payload = file.read(frame.end - frame.start - _HEADER_SIZE)
+    return payload if zlib.crc32(payload) == frame.checksum else None
+
+
+def _is_sealed(file: BinaryIO, size: int) -> bool:
+    last = _header_at(file, size - _HEADER_SIZE)
+    return last is not None and last.kind == SEAL
 
 
 def _header_at(file: BinaryIO, at: int) -> Frame | None:

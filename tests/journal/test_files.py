@@ -86,6 +86,20 @@ def test_a_damaged_byte_costs_only_its_own_entry(home, folder):
     assert [path.stat().st_size for path in folder.damaged.iterdir()] == [size] * size
 
 
+@pytest.mark.parametrize("lost", [1, 30, 90])
+def test_an_entry_that_has_lost_bytes_does_not_take_the_next_with_it(home, folder, lost):
+    path = written(home, ["a", "b" * 100, "c"])
+    path.write_bytes(path.read_bytes().replace(b"b" * 100, b"b" * (100 - lost)))
+    assert take(folder) == "ac"
+
+
+def test_a_frame_inside_a_torn_entrys_body_is_no_entry(home, folder):
+    with JournalWriter(home) as journal:
+        journal.append(Opened(exchange(bytes(frames.pack(Settled("forged"), 0)) + bytes(200))))
+    logs(home)[0].write_bytes(logs(home)[0].read_bytes()[:-100])
+    assert take(folder) == ""
+
+
 def test_a_torn_entry_is_waited_for_while_its_writer_lives(home, folder):
     with JournalWriter(home) as journal:
         journal.append(Settled("a"))

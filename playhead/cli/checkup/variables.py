@@ -15,6 +15,7 @@ _DETOURS = {
     "CLAUDE_CODE_USE_VERTEX": "Claude Code then ignores ANTHROPIC_BASE_URL",
     "CLAUDE_CODE_USE_FOUNDRY": "Claude Code then ignores ANTHROPIC_BASE_URL",
     "GOOGLE_GENAI_USE_VERTEXAI": "google-genai then ignores GOOGLE_GEMINI_BASE_URL",
+    "GOOGLE_GENAI_USE_ENTERPRISE": "google-genai then ignores GOOGLE_GEMINI_BASE_URL",
 }
 
 

@@ -1,0 +1,151 @@
+"""Seeded mutations of streams, tapes and journal files. PLAYHEAD_TEST_FUZZ multiplies their number."""
+
+import json
+import logging
+import os
+import random
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from playhead.analysis.runs import read_run
+from playhead.analysis.transcript import transcript_of
+from playhead.journal import frames
+from playhead.journal.backlog import Backlog
+from playhead.journal.capture import Capture
+from playhead.journal.entries import Imported, Noted
+from playhead.journal.folder import JournalFolder
+from playhead.journal.scrub import Scrubber
+from playhead.journal.tail import Tail
+from playhead.schemas import jsontext
+from playhead.schemas.config import Config
+from playhead.schemas.errors import PlayheadError
+from playhead.schemas.exchange import now
+from playhead.schemas.tape_reader import read_tape
+from playhead.store.database import microseconds
+from playhead.wire.apis import DIALECTS, api_of
+from support.builders import Entries, exchange, recording_of, save_tape
+from support.http import Seen
+from support.provider import model, question
+
+ROUNDS = int(os.environ.get("PLAYHEAD_TEST_FUZZ", 1))
+FIXTURES = Path(__file__).parents[1] / "formats" / "1"
+PATHS = ["/chat/completions", "/responses", "/v1/messages", "/models/m:streamGenerateContent"]
+VALUE = re.compile(rb'"(?:[^"\\]|\\.)*"(?!\s*:)|-?\d[\d.]*|null|true|false|\[[^\[\]]*\]|\{[^{}]*\}')
+ODD_VALUES = [
+    b"null",
+    b"true",
+    b"-1",
+    b"1.5",
+    b"1e999",
+    b"9" * 30,
+    b"9" * 5000,
+    b'""',
+    b'"\\ud83d"',
+    b'"\\u0000"',
+    b"[]",
+    b"{}",
+]
+ODD_VALUES += [
+    b"[null]",
+    b"[[]]",
+    b"[{}]",
+    b'{"a":1}',
+    b'"9999-12-31T23:59:59Z"',
+    b"[" * 600 + b"]" * 600,
+    b"NaN",
+    b"4294967296",
+]
+ODD_BYTES = [b"\n", b"\r", b"\n\n", b"\0", b"\xff", b"data:", b"data: [DONE]\n\n", b"\xf5PHJ", b'"', b"\xef\xbb\xbf"]
+
+
+def mutated(data, chance, keeps_json=0.7, moves_lines=0.3):
+    for _ in range(chance.choice([1, 1, 2, 4])):
+        start = chance.randrange(len(data) + 1)
+        end, lines = start + chance.choice([0, 1, 8, 200]), data.splitlines(keepends=True)
+        if chance.random() < keeps_json and (value := VALUE.search(data, start)):
+            data = data[: value.start()] + chance.choice(ODD_VALUES) + data[value.end() :]
+        elif lines and chance.random() < moves_lines:
+            lines.insert(chance.randrange(len(lines)), chance.choice(lines))
+            del lines[chance.randrange(len(lines))]
+            data = b"".join(lines)
+        else:
+            data = (
+                data[:start] + chance.choice([*ODD_BYTES, b"", chance.randbytes(4), data[start:end] * 2]) + data[end:]
+            )
+    return data
+
+
+def use(recording):
+    """What a page and a command do with a run."""
+    run = read_run(recording, Config(), now())
+    jsontext.dumps([run, transcript_of(run, recording)])
+    return run
+
+
+@pytest.fixture(autouse=True)
+def no_fault_is_swallowed(caplog):
+    yield
+    assert [record.exc_text for record in caplog.get_records("call") if record.levelno >= logging.ERROR] == []
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_any_stream_cut_anywhere_is_kept_whole_and_read(path):
+    bodies = [question(stream=True, stream_options={}, tools=tools) for tools in ([], [{}])]
+    streams = [b"".join(model(Seen(None, json.dumps(body).encode(), path=path))[2]) for body in bodies]
+    streams = [re.sub(rb"_[0-9a-f]{12,}", b"_1", stream) for stream in streams]
+    for seed in range(150 * ROUNDS):
+        chance, entries, opened = random.Random(seed), Entries(), exchange(bodies[0], path=path)
+        stream = mutated(chance.choice(streams), chance)
+        capture = Capture(entries, Scrubber(), opened.id, 2**20, DIALECTS[api_of(opened.request)].terminal)
+        capture.open(opened)
+        capture.start(200, ())
+        cuts = sorted(chance.randrange(len(stream) + 1) for _ in range(5))
+        for start, end in zip([0, *cuts], [*cuts, None], strict=True):
+            capture.feed(stream[start:end])
+        capture.close()
+        [kept] = entries.exchanges()
+        assert (seed, kept.response.body) == (seed, stream)
+        usage = use(recording_of(kept)).usage
+        assert all(0 <= (count or 0) < 2**63 for count in (usage.input_tokens, usage.output_tokens)), seed
+
+
+def test_a_tape_is_refused_with_its_line_or_can_be_shown_stored_and_written_again(tmp_path):
+    whole, path, taken = (FIXTURES / "tape.jsonl").read_bytes(), tmp_path / "tape.jsonl", 0
+    for seed in range(300 * ROUNDS):
+        path.write_bytes(mutated(whole, random.Random(seed), keeps_json=0.9))
+        try:
+            recording = read_tape(path)
+        except PlayheadError as error:
+            assert "line" in str(error), seed  # noqa: PT017
+            continue
+        taken += 1
+        assert all(microseconds(step.ended_at) > 0 for step in use(recording).steps), seed
+        for entry in [*(Imported("a", one) for one in recording.exchanges()), *map(Noted, recording.events)]:
+            frames.pack(entry, 0)
+        save_tape(recording, path)
+        assert list(read_tape(path).exchanges()) == list(recording.exchanges()), seed
+    assert taken > 15
+
+
+def test_damage_to_a_journal_file_costs_only_the_entries_that_it_touches(tmp_path):
+    def entries_in(data):
+        shutil.rmtree(tmp_path)
+        folder.folder_of("w").mkdir(parents=True)
+        folder.file_of("w", 1).write_bytes(data)
+        Backlog(folder).pending()
+        return [entry for _, entry, _ in Tail(folder).read() if entry]
+
+    whole, folder = (FIXTURES / "journal.log").read_bytes(), JournalFolder(tmp_path)
+    with (FIXTURES / "journal.log").open("rb") as file:
+        spans = [one for one in frames.walk(file, 0, len(whole), True) if one.kind != frames.SEAL]
+    packed = list(zip((whole[one.start : one.end] for one in spans), entries_in(whole), strict=True))
+    for seed in range(200 * ROUNDS):
+        start, seal = len(frames.FILE_START), spans[-1].end
+        data = (
+            whole[:start] + mutated(whole[start:seal], random.Random(seed), keeps_json=0, moves_lines=0) + whole[seal:]
+        )
+        found = entries_in(data)
+        assert [entry for frame, entry in packed if (frame in data) != (entry in found)] == [], seed

@@ -1,0 +1,64 @@
+"""What each released format's files hold must open whole. The folders beside this file are never made anew."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from playhead.schemas.tape_reader import read_tape
+
+FIRST = Path(__file__).with_name("1")
+RUN = "9ee8bd9f7ee3acfd"
+RESTORE = """
+import chdb, pathlib, sys
+dump, engine = pathlib.Path(sys.argv[1]), chdb.connect(sys.argv[2])
+engine.query((dump / "schema.sql").read_text("utf-8"))
+for rows in dump.glob("*.native"):
+    engine.query(f"INSERT INTO {rows.stem} FROM INFILE '{rows}' FORMAT Native")
+engine.close()
+"""
+
+
+def from_the_tape(workspace):
+    workspace.cli("import", FIRST / "tape.jsonl")
+
+
+def from_the_journal(workspace):
+    (folder := workspace.home / "journal" / "writer-0123456789abcdef").mkdir(parents=True)
+    shutil.copy(FIRST / "journal.log", folder / "00000001.log")
+
+
+def from_the_store(workspace):
+    (engine := workspace.home / "store" / "engine").mkdir(parents=True)
+    subprocess.run([sys.executable, "-c", RESTORE, FIRST / "store", engine], check=True, env=workspace.env)
+
+
+@pytest.mark.parametrize("restore", [from_the_tape, from_the_journal, from_the_store])
+def test_format_1_opens_whole(workspace, restore):
+    restore(workspace)
+    run = workspace.show(RUN)
+    assert [(step["kind"], step["tool"]["result"] if step["tool"] else step["text"]) for step in run["steps"]] == [
+        ("model", ""),
+        ("tool", '{"sky":"晴","degrees":24}'),
+        ("model", "Rome is 24°C."),
+        ("model", "Rome is 24°C."),
+        ("tool", "no rooms"),
+        ("http", ""),
+    ]
+    assert (run["status"], run["exit_code"], run["cause"]["tool"], run["cost_usd"]) == (
+        "failed",
+        1,
+        "book_hotel",
+        0.00036,
+    )
+    assert [(one["target"], one["status"]) for one in run["steps"][0]["attempts"]] == [("first", 503), ("second", 200)]
+    assert (run["gates"][0]["evidence"], run["attention"]["message"]) == ("too short", "no room")
+    workspace.cli("export", RUN, "-o", "again.jsonl")
+    old, new = read_tape(FIRST / "tape.jsonl"), read_tape(workspace.folder / "again.jsonl")
+    assert (list(new.exchanges()), new.events) == (list(old.exchanges()), old.events)
+    assert [step.request.body for step in new.exchanges()][-1] == b"\xff\x00"
+    [listed] = json.loads(workspace.cli("runs", "-q", "晴", "--json").stdout)["runs"]
+    assert listed == {name: run[name] for name in listed}
