@@ -15,7 +15,7 @@ from playhead.recorder.deletion import first_kept
 from playhead.recorder.on_demand import hand_over, import_recordings, visit
 from playhead.recorder.reindex import in_portions
 from playhead.replay.cleaning import as_recorded_now
-from playhead.schemas.backup import Backup, check_backup_path, writing_backup
+from playhead.schemas.backup import Backup, runs_at, writing_backup
 from playhead.schemas.config import Config
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.recording import Recording
@@ -28,10 +28,15 @@ _PORTION_RUNS = 200
 
 def export_all(path: Path) -> int:
     """Returns the number of runs. One that is damaged costs only itself."""
-    check_backup_path(path)
+    earlier = runs_at(path)
     damaged: list[str] = []
     with open_store() as database, writing_backup(path) as backup:
         portions = list(in_portions(database, None))
+        if earlier and not portions:
+            raise PlayheadError(
+                f"the store has no runs, and {path} has {earlier:,}, so that is kept. "
+                "Check PLAYHEAD_HOME and PLAYHEAD_STORE_URL, or name another file."
+            )
         with progress_bar("runs", sum(map(len, portions))) as advance:
             for portion in reversed(portions):
                 for recording in _whole(database, portion[::-1], damaged):

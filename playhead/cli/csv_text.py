@@ -9,7 +9,8 @@ from playhead.schemas import jsontext
 
 _FORMULA = re.compile(r"[\t\r\n]|[\s\x00-\x1f\u200b\ufeff]*[=+\-@＝＋－＠]")
 # Where the list separator is a semicolon or a tab, a spreadsheet takes those, and a line's end, to start a cell.
-_INNER_FORMULA = re.compile(r'([;\t\r\n])(?=[ "]{0,20}(?:=|[+\-@][^\s]{0,100}[(|!]))')
+# A list's dash is left alone if nothing in its line could make a call.
+_INNER_FORMULA = re.compile(r'([;\t\r\n])(?=[ "]{0,99}[=+\-@＝＋－＠])(?![ ]*- [^(|!&;\t\r\n]*+(?:[\r\n]|\Z))')
 
 
 def csv_lines(rows: Iterable[Sequence[object]]) -> Iterator[str]:

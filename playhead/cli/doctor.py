@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.options import ConfigFile, DashboardPort, Host, Port, Upstreams
+from playhead.cli.options import ConfigFile, DashboardPort, Host, NoAuth, Port, Upstreams
 from playhead.cli.terminal import out, out_json
 from playhead.schemas.errors import PlayheadError
 
@@ -22,6 +22,7 @@ def doctor(
     dashboard_port: DashboardPort = 7411,
     config_file: ConfigFile = None,
     upstream: Upstreams = None,
+    no_auth: NoAuth = False,
     offline: Annotated[bool, typer.Option("--offline", help="Contact no upstream and no collector.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the checks as JSON.")] = False,
 ) -> None:
@@ -54,10 +55,10 @@ def doctor(
             "ports", [Check("ports", "ok", f"`serve` is on port {serving}, with its dashboard at {dashboard_of(home)}")]
         )
     else:
-        look("ports", network.check_ports(os.environ, host, port, dashboard_port))
+        look("ports", network.check_ports(os.environ, host, port, dashboard_port, no_auth))
     for config in configs:  # with wrong settings, these would look at the wrong things
         look("home", data.check_home(home, config))
-        look("journal", data.check_journal(home, config))
+        look("journal", data.check_journal(home, config, bool(serving)))
         look("store", data.check_store(home, config))
         look("upstreams", () if offline else network.check_upstreams(config, os.environ))
     look("telemetry", network.check_collector(os.environ, offline))

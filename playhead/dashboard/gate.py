@@ -49,7 +49,8 @@ class Gate:
         if why := self._access.host_problem(headers.get("host")):
             return _error(403, why)
         writes, is_own = request.method not in ("GET", "HEAD"), self._is_own(headers)
-        if is_own is False and (writes or "origin" in headers):  # a link from elsewhere may be followed
+        is_a_link = not writes and "origin" not in headers and headers.get("sec-fetch-mode", "navigate") == "navigate"
+        if is_own is False and not is_a_link:
             return _error(403, FOREIGN)
         if not token or path in ("/healthz", "/login") or path.startswith(("/static/", ROUTES)):
             return None

@@ -196,7 +196,11 @@ class Scrubber:
         return self.text(value) if isinstance(value, str) else value
 
     def _headers(self, headers: Headers) -> Headers:
-        return tuple((name, self._header_value(name, value)) for name, value in headers)
+        return tuple((self._header_name(name), self._header_value(name, value)) for name, value in headers)
+
+    def _header_name(self, name: str) -> str:
+        is_kept = not self.redactor or name in _OF_THE_PROTOCOL or self.text(name) == name
+        return name if is_kept else "x-redacted"
 
     def _header_value(self, name: str, value: str) -> str:
         if names_a_secret(name):

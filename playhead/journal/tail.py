@@ -31,6 +31,7 @@ class Tail:
         self.stored = folder.acknowledged()
         self.progress = copy.deepcopy(self.stored.writers)  # as it will stand once what was read is stored
         self.time = 0  # when the entry that was handed out last was written, in microseconds
+        self._is_saved = True
         self._gone: set[str] = set()
         self._latest: tuple[Path, frames.Frame] | None = None
 
@@ -70,14 +71,14 @@ class Tail:
         """Notes where steps will go before any of them is stored, so that a second reading chooses the same."""
         if placed.keys() - self.stored.placed.keys():
             self.stored.placed |= placed
-            self._folder.acknowledge(self.stored)
+            self._save()
 
     def acknowledge(self, done: set[str]) -> None:
         """All that was read is in the store, the steps in `done` among it. Files that hold nothing else are removed."""
         placed = {step: placement for step, placement in self.stored.placed.items() if step not in done}
-        if self.progress != self.stored.writers or placed != self.stored.placed:
+        if self.progress != self.stored.writers or placed != self.stored.placed or not self._is_saved:
             self.stored = Acknowledged(copy.deepcopy(self.progress), placed)
-            self._folder.acknowledge(self.stored)
+            self._save()
         for writer, progress in self.progress.items():
             for number in self._folder.files(writer):
                 if number < progress.file:
@@ -86,6 +87,16 @@ class Tail:
             self._folder.remove(writer)
             del self.progress[writer]
         self._gone = set()
+        if not self._is_saved:
+            self._folder.acknowledge(self.stored)
+            self._is_saved = True
+
+    def _save(self) -> None:
+        """If the journal has filled the disk, only going on can make room. A crash would then read more again."""
+        self._is_saved = False
+        with contextlib.suppress(PlayheadError):
+            self._folder.acknowledge(self.stored)
+            self._is_saved = True
 
     def _set_aside(self, path: Path, frame: frames.Frame) -> None:
         self._folder.damaged.mkdir(mode=0o700, exist_ok=True)

@@ -5,6 +5,7 @@ import logging
 from playhead.proxy import asgi
 from playhead.proxy.guard import FOREIGN, Access, is_loopback, place_of
 from playhead.proxy.neighbour import RECORDED_HEADER, Neighbour
+from playhead.proxy.protocol import HEAD_LIMIT, LONGEST_HEAD
 from playhead.proxy.targets import OWN_ROUTES, BadTargetError, Target, parse_target
 from playhead.schemas import own_headers
 from playhead.schemas.config import Config
@@ -46,6 +47,8 @@ class Admission:
         if scope.get(asgi.CROWD, 0) > (most := config.proxy.max_connections):
             advice = "Try again, or raise max_connections under [proxy] in playhead.toml."
             raise RefusedError(503, "too_many_connections", f"the proxy has its {most:,} connections open. {advice}")
+        if len(scope["raw_path"]) + sum([len(name) + len(value) for name, value in scope["headers"]]) > LONGEST_HEAD:
+            raise RefusedError(431, "headers_too_large", HEAD_LIMIT)
         if b"websocket" in headers.get(b"upgrade", b"").lower():
             raise RefusedError(426, "websocket_not_supported", "WebSockets are not relayed. Use HTTP.")
         ours = asgi.decoded([pair for pair in headers.items() if pair[0].startswith(b"x-playhead-")])

@@ -1,4 +1,4 @@
-"""uvicorn's HTTP/1.1, with limits on what a connection may hold before it has asked for anything."""
+"""uvicorn's HTTP/1.1, with limits on what a connection may hold before its request is whole."""
 
 import asyncio
 import re
@@ -10,21 +10,22 @@ from playhead.proxy.asgi import CROWD, HANG_UP, Scope
 from playhead.wire.errors import error_body
 
 LONGEST_HEAD = 2**18
-_HEAD_SECONDS = 60
+_STALL_SECONDS = 60
 _LINGER_SECONDS = 2
 _H2C_OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
-_TOO_LONG = error_body(None, 431, "headers_too_large", f"a URL and its headers may have {LONGEST_HEAD // 1024} KB.")
+HEAD_LIMIT = f"a URL and its headers may have {LONGEST_HEAD // 1024} KB."
+_TOO_LONG = error_body(None, 431, "headers_too_large", HEAD_LIMIT)
 
 
 class Protocol(HttpToolsProtocol):
     _head: int | None = None  # the bytes so far, while a request's head is incomplete
     _timer: asyncio.TimerHandle | None = None
-    _is_refused = False
+    _is_refused = _is_in_body = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._place = len(self.connections)
-        self._close_in(_HEAD_SECONDS)
+        self._close_in(_STALL_SECONDS)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._close_in(None)
@@ -37,9 +38,13 @@ class Protocol(HttpToolsProtocol):
         scope[HANG_UP], scope[CROWD] = self.transport.close, self._place
 
     def on_headers_complete(self) -> None:
-        self._head = None
-        self._close_in(None)
+        self._head, self._is_in_body = None, True
         super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._is_in_body = False
+        self._close_in(None)
+        super().on_message_complete()
 
     def data_received(self, data: bytes) -> None:
         if self._is_refused:
@@ -50,12 +55,14 @@ class Protocol(HttpToolsProtocol):
             if offer := _H2C_OFFER.search(data, 0, head_end + 2 if head_end >= 0 else len(data)):
                 data = data[: offer.start()] + data[offer.end() :]
         super().data_received(data)
-        if self._head is not None:
+        if self._is_in_body:
+            self._close_in(_STALL_SECONDS)
+        elif self._head is not None:
             self._head += len(data)
             if self._head > LONGEST_HEAD:
                 self._refuse()
             elif not self._timer:
-                self._close_in(_HEAD_SECONDS)
+                self._close_in(_STALL_SECONDS)
 
     def _refuse(self) -> None:
         """A close with bytes unread would reset the connection, and take the reply with it."""

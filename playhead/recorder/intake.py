@@ -26,7 +26,7 @@ from playhead.journal.folder import Progress
 from playhead.journal.tail import Tail
 from playhead.recorder.memory import Tallies, Written
 from playhead.recorder.observers import Ended, Stored
-from playhead.recorder.peers import Peers
+from playhead.recorder.peers import Peers, Position
 from playhead.recorder.reindex import read_again
 from playhead.schemas.attention import HandedOff, Resolved, Stopped
 from playhead.schemas.config import Config
@@ -92,7 +92,7 @@ class Intake:
         self._resume()
         if isinstance(entry, Noted):
             event = entry.event
-            return "turn" if not event.run and _step_of(event) and not self._with_its_run(event).run else None
+            return Lack("turn") if not event.run and _step_of(event) and not self._with_its_run(event).run else None
         if not isinstance(entry, Opened) or entry.exchange.id in self._tail.stored.placed:
             return None
         if entry.exchange.labels.run in progress.processes:  # all of it passes through one private proxy
@@ -104,26 +104,26 @@ class Intake:
         self.opened = entry.exchange.id if isinstance(entry, Opened) else None
         self._take(progress, entry)
 
-    def write(self, through: int) -> None:
-        """All that was taken. `through` is the time before which no reply is left, for other recorders."""
+    def write(self, position: Position) -> None:
+        """All that was taken."""
         batch, self._batch = self._batch, Batch()
         if not (batch.steps or batch.events or batch.touched):
             return
         self._tail.remember({id: stored.step.placement for id, stored in batch.steps.items()})
         runs = self._runs.updated([stored.reading for stored in batch.steps.values()], batch.events, batch.touched)
         version, orders, self._orders = self._peers.next_version(), self._orders, []
-        batch.write(self._database, runs, version, lambda: self._peers.tell(version, through, batch, orders))
+        batch.write(self._database, runs, version, lambda: self._peers.tell(version, position, batch, orders))
         self._stored.steps.update(batch.steps)
         self._stored.runs.update({run.summary.id: run.summary for run in runs if run.summary.id in self._lively})
         self._lively.clear()
 
-    def finish(self, through: int) -> Stored:
+    def finish(self, position: Position) -> Stored:
         """Ends a batch, and returns what it has stored."""
         if reread := self.reread:
             again, runs = read_again(self._database, reread, self._calls.keys())
             self._runs.forget(reread.runs)
             version, told = self._peers.next_version(), [Item("changed", run) for run in reread.runs]
-            again.write(self._database, runs, version, lambda: self._peers.tell(version, through, Batch(), told))
+            again.write(self._database, runs, version, lambda: self._peers.tell(version, position, Batch(), told))
             self.reread = None
         stored, self._stored = self._stored, Stored(self._database, self._reader.requests.prompt_of)
         return stored
@@ -152,7 +152,8 @@ class Intake:
         match entry:
             case Opened(exchange):
                 progress.calls.add(exchange.id)
-                self._store(self._calls.setdefault(exchange.id, self._open(exchange)))
+                self._store(begun := self._calls.setdefault(exchange.id, self._open(exchange)))
+                self._stored.starts.add((begun.opening.placement.run, exchange.started_at))
             case Attempted():
                 if call := self._calls.get(entry.id):
                     call.exchange = with_attempt(call.exchange, entry)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import NamedTuple
 
 from playhead.schemas.exchange import Event, Exchange
@@ -25,6 +26,7 @@ class Stored:
     runs: dict[str, RunSummary] = field(default_factory=dict)
     calls: list[Ended] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
+    starts: set[tuple[str, datetime]] = field(default_factory=set)  # of the calls that began, by run
     steps: set[str] = field(default_factory=set)  # all that were written, an import's too
 
 

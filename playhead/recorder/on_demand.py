@@ -46,6 +46,7 @@ def visit(home: Home, config: Config) -> Iterator["Visit"]:
         if connection.writable:
             expire(home, connection.writable, config.store.keep_days)
         (store := Visit(home, config, connection, telemetry)).catch_up()
+        telemetry.end_runs(even_early=True)
         yield store
 
 

@@ -1,26 +1,34 @@
 """One recorder's dealings with the others on its server. The embedded engine has none."""
 
+import logging
 import math
+import platform
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cachetools import TTLCache
 
+from playhead.analysis.digests import named
 from playhead.proxy.orders import Order, OrderBook, give
 from playhead.recorder.traces import erase_traces
 from playhead.schemas.attention import Resolved, Stopped
+from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import new_id
+from playhead.schemas.files import replacing
 from playhead.schemas.home import Home
 from playhead.store import news, reading
 from playhead.store.batch import Batch
 from playhead.store.database import ClickHouse
-from playhead.store.news import Item
+from playhead.store.news import DONE, Item
 
-PATIENCE_SECONDS = 5.0  # one that has been silent for so long has nothing left to store
-_MARK_SECONDS, _PRESENCE_SECONDS = 1.0, 60.0
+log = logging.getLogger(__name__)
+
+ANY = "any"  # in the place of a cue
+_PATIENCE_SECONDS = 60.0  # one that is waited for, and says nothing for so long, has died or lost the store
+_MARK_SECONDS, _PRESENCE_SECONDS = 5.0, 60.0
 _COMPANY_SECONDS = 180
 _CONTEST_SECONDS = 300  # for so long, a summary may have been made without what another was just writing
 _INSERT_SECONDS = 70  # a row may be this much older than its arrival, since a statement has a minute
@@ -38,37 +46,47 @@ class Heard:
     contested: set[str] = field(default_factory=set)  # those whose summary this recorder has written too
 
 
+class Position(NamedTuple):
+    """A recorder has stored every reply from before `through`, but for those that it holds."""
+
+    through: int = 0
+    held: Mapping[str, int] | None = None  # None unless it is waiting
+
+
 class _Peer(NamedTuple):
     version: int
-    through: int
+    position: Position
     spoke_at: float
 
 
 class Peers:
-    def __init__(self, home: Home, database: ClickHouse) -> None:
+    """One that `is_lasting` has a proxy beside it, so the others wait for it. It keeps its name across restarts."""
+
+    def __init__(self, home: Home, database: ClickHouse, is_lasting: bool) -> None:
         self._home = home
         self._database = database
-        self._id = new_id()
+        self._is_lasting = is_lasting
+        self._id = _name_of(home) if is_lasting and database.is_shared else new_id()
         self._version = 0
         self._peers: dict[str, _Peer] = {}
         self._written: TTLCache[str, None] = TTLCache(100_000, _CONTEST_SECONDS)
         self._orders = OrderBook(home.orders)
-        self._began = time.monotonic()
         self._listened_at: float | None = None
-        self._spoke_at, self._through = -math.inf, 0
-
-    @property
-    def listened_for(self) -> float:
-        return time.monotonic() - self._began
+        self._spoke_at, self._told, self._asked_for = -math.inf, Position(), 0
 
     @property
     def are_about(self) -> bool:
-        return bool(self._peers)
+        return any(peer.position.through != DONE for peer in self._peers.values())
 
-    def are_behind(self, at: int) -> bool:
-        """Whether one that is at work may still have a reply from before this time."""
-        lately = time.monotonic() - PATIENCE_SECONDS
-        return any(peer.through < at and peer.spoke_at > lately for peer in self._peers.values())
+    def may_have(self, cue: str | None, before: int, waiting_since: float) -> bool:
+        """Whether one has yet to read up to that time, or holds an earlier reply to a request with that cue."""
+        for writer, (version, position, spoke_at) in list(self._peers.items()):
+            if position.through < before or (position.held or {}).get(cue or "", before) < before:
+                if time.monotonic() - max(spoke_at, waiting_since) < _PATIENCE_SECONDS:
+                    return True
+                log.warning("another instance on this store has gone silent, so calls no longer wait for it")
+                self._peers[writer] = _Peer(version, Position(DONE), spoke_at)
+        return False
 
     def next_version(self) -> int:
         """Above all that it has heard of, even if its clock is behind or has stepped back."""
@@ -78,7 +96,7 @@ class Peers:
     def pass_version(self, version: int) -> None:
         self._version = max(self._version, version)
 
-    def tell(self, version: int, through: int, batch: Batch, more: Sequence[Item] = ()) -> None:
+    def tell(self, version: int, position: Position, batch: Batch, more: Sequence[Item] = ()) -> None:
         if not self._database.is_shared:
             return
         changed = defaultdict[str, list[str]](list, {event.run: [] for event in batch.events if event.run})
@@ -86,17 +104,21 @@ class Peers:
             changed[stored.step.run] += [id] * bool(stored.ending)
         self._written.update(dict.fromkeys([*changed, *batch.touched]))
         items = [*(Item("changed", run, ids) for run, ids in changed.items()), *more]
+        if position.held is not None:
+            items.append(Item("waiting", "", [f"{cue} {at}" for cue, at in position.held.items()]))
+        through = position.through if self._is_lasting or position.held is not None else DONE
         news.tell(self._database, self._id, version, through, items or [Item("mark")])
-        self._spoke_at, self._through = time.monotonic(), through
+        self._spoke_at, self._told = time.monotonic(), position
 
-    def keep_in_touch(self, through: int) -> None:
-        """While it waits, so that the others do not take it to have finished."""
-        if through != self._through or time.monotonic() - self._spoke_at > _MARK_SECONDS:
-            self.tell(self.next_version(), through, Batch())
-
-    def show_presence(self, through: int) -> None:
-        if time.monotonic() - self._spoke_at > _PRESENCE_SECONDS:
-            self.tell(self.next_version(), through, Batch())
+    def keep_in_touch(self, position: Position) -> None:
+        """Speaks while it waits, when another waits for it, and now and then so that it is not forgotten."""
+        silent, told = time.monotonic() - self._spoke_at, self._told
+        if position.held is not None:
+            is_due = position.held != told.held or silent > _MARK_SECONDS
+        else:
+            is_due = told.held is not None or (self._is_lasting and silent > _PRESENCE_SECONDS)
+        if is_due or (self._is_lasting and told.through < min(self._asked_for, position.through)):
+            self.tell(self.next_version(), position, Batch())
 
     def listen(self) -> Heard:
         """Raises OutdatedError."""
@@ -105,15 +127,13 @@ class Peers:
             return heard
         before, self._listened_at = self._listened_at, time.time()
         if before is None:  # all that they have stored so far is read from the store
-            for writer, voice in news.voices(self._database, _COMPANY_SECONDS).items():
-                self._note(writer, voice)
-            self._follow(news.orders(self._database))
+            self._meet()
             return heard
         if (absence := abs(self._listened_at - before)) > _LONGEST_ABSENCE:
             raise OutdatedError
         known = {writer: peer.version for writer, peer in self._peers.items()} | {self._id: self._version}
         for writer, voice, item in news.since(self._database, known, int(absence) + _INSERT_SECONDS):
-            self._note(writer, voice)
+            self._note(writer, voice, item)
             if item.kind == "changed":
                 heard.runs.add(item.run)
                 heard.steps += [(item.run, id) for id in item.ids]
@@ -129,8 +149,27 @@ class Peers:
         heard.contested = {run for run in heard.runs if run in self._written}
         return heard
 
-    def _note(self, writer: str, voice: news.Voice) -> None:
-        self._peers[writer] = _Peer(voice.version, voice.through, time.monotonic() - voice.age)
+    def _meet(self) -> None:
+        """Those that were about when this one last was, since an outage has silenced them all."""
+        voices = news.voices(self._database)
+        own = voices.pop(self._id, None)
+        for writer, voice in voices.items():
+            if voice.age < _COMPANY_SECONDS + (own.age if own else 0):
+                position = Position(0 if voice.is_waiting else voice.through)  # what it holds is told again soon
+                self._peers[writer] = _Peer(voice.version, position, time.monotonic())
+                self._asked_for = max(self._asked_for, voice.through * voice.is_waiting)
+        self.pass_version(max((voice.version for voice in (*voices.values(), own) if voice), default=0))
+        self._follow(news.orders(self._database))
+
+    def _note(self, writer: str, voice: news.Voice, item: Item) -> None:
+        if item.kind == "waiting":
+            position = Position(voice.through, {cue: int(at) for cue, at in map(str.split, item.ids)})
+            self._asked_for = max(self._asked_for, voice.through)
+        elif writer not in self._peers or self._peers[writer].version != voice.version:
+            position = Position(voice.through)
+        else:
+            return
+        self._peers[writer] = _Peer(voice.version, position, time.monotonic())
         self.pass_version(voice.version)
 
     def _follow(self, items: list[Item]) -> None:
@@ -143,3 +182,14 @@ class Peers:
                     give(self._home.orders, Order(event.run, "stop", event.time, stopped.note))
                 elif resolved := Resolved.of(event):
                     give(self._home.orders, Order(event.run, "resume" if resolved.resume else "resolve", event.time))
+
+
+def _name_of(home: Home) -> str:
+    """With its host and its path, since a home may have been copied."""
+    try:
+        if not home.instance_file.exists():
+            with replacing(home.instance_file, 0o600) as file:
+                file.write(new_id().encode())
+        return named(home.instance_file.read_text("latin-1"), platform.node(), str(home.path)).hex()
+    except (PlayheadError, OSError):
+        return new_id()

@@ -13,13 +13,15 @@ from playhead.journal.folder import JournalFolder
 from playhead.journal.tail import Tail
 from playhead.recorder.intake import Intake
 from playhead.recorder.observers import Observer, Stored
-from playhead.recorder.peers import OutdatedError, Peers
+from playhead.recorder.peers import OutdatedError, Peers, Position
 from playhead.recorder.waiting_room import WaitingRoom
 from playhead.schemas.config import Config
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.home import Home
+from playhead.store.batch import Batch
 from playhead.store.database import ClickHouse
 from playhead.store.migrate import try_a_write
+from playhead.store.news import DONE
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +33,7 @@ _LISTEN_SECONDS, _RECONSIDER_SECONDS = 0.05, 0.5
 class Recorder:
     """`on_wait` is called when a batch is stored but for the calls that wait for another recorder's.
 
-    One that `is_lasting` has a proxy beside it, and so lets the others know that it is there.
+    One that `is_lasting` has a proxy beside it.
     """
 
     def __init__(
@@ -50,12 +52,13 @@ class Recorder:
         self._on_wait = on_wait
         self._is_lasting = is_lasting
         self._most = _BATCH_ENTRIES
-        self._taken = 0  # entries in the latest batch
+        self._taken = self._size = 0  # the entries and bytes of the latest batch
         self.start_over()
 
     def start_over(self) -> None:
         """Forgets all that is not in the store or the journal."""
-        self._tail, self._peers = Tail(JournalFolder(self._home.journal)), Peers(self._home, self._database)
+        self._tail, self._through = Tail(JournalFolder(self._home.journal)), 0
+        self._peers = Peers(self._home, self._database, self._is_lasting)
         self._intake = Intake(self._tail, self._database, self._config, self._peers)
 
     def take_batch(self) -> bool:
@@ -87,38 +90,54 @@ class Recorder:
                 log.exception("could not report a batch, which is stored all the same")
         return more
 
+    def leave(self) -> None:
+        """With its journal drained and its proxy stopped. No other instance need wait for it."""
+        self._peers.tell(self._peers.next_version(), Position(DONE), Batch())
+
     def _take_batch(self) -> tuple[bool, Stored]:
-        self._taken, size, more = 0, 0, False
-        intake, tail, room = self._intake, self._tail, WaitingRoom(self._intake, self._peers)
-        intake.hear()
-        through = time.time_ns() // 1000
-        with contextlib.closing(tail.read()) as entries:
-            for progress, entry, length in entries:
-                self._taken += 1
-                if not (self._database.is_shared and room.keeps(progress, entry, tail.time)):
-                    intake.take(progress, entry)
-                size += length
-                if more := size >= _BATCH_BYTES or self._taken >= self._most or isinstance(entry, Reread):
-                    through = tail.time
-                    break
-        intake.write(room.through(through))
-        self._wait_for_peers(room, through)
-        if self._is_lasting:
-            self._peers.show_presence(through)
-        stored = intake.finish(through)
-        tail.acknowledge(stored.steps)
+        self._taken = self._size = 0
+        room = WaitingRoom(self._intake, self._peers)
+        self._intake.hear()
+        more = self._read(room)
+        self._intake.write(self._position(room))
+        more = self._wait_for_peers(room, more)
+        stored = self._intake.finish(self._position(room))
+        self._peers.keep_in_touch(self._position(room))
+        self._tail.acknowledge(stored.steps)
         return more, stored
 
-    def _wait_for_peers(self, room: WaitingRoom, through: int) -> None:
-        considered = time.monotonic()
+    def _read(self, room: WaitingRoom) -> bool:
+        """Returns whether the batch is full."""
+        tail, began = self._tail, time.time_ns() // 1000
+        with contextlib.closing(tail.read()) as entries:
+            for progress, entry, length in entries:
+                self._taken, self._size = self._taken + 1, self._size + length
+                if not (self._database.is_shared and room.keeps(progress, entry, tail.time)):
+                    self._intake.take(progress, entry)
+                if self._size >= _BATCH_BYTES or self._taken >= self._most or isinstance(entry, Reread):
+                    self._through = max(self._through, tail.time)
+                    return True
+        self._through = max(began, tail.time)  # or two that wait could each hold a call from past the other's end
+        return False
+
+    def _wait_for_peers(self, room: WaitingRoom, is_full: bool) -> bool:
+        """It reads on until another call has to wait, since the batch might otherwise never end."""
+        considered, reads_on = time.monotonic(), not is_full
         while room:
             self._on_wait()
-            self._peers.keep_in_touch(room.through(through))
+            self._peers.keep_in_touch(self._position(room))
             time.sleep(_LISTEN_SECONDS)
             if self._intake.hear() or time.monotonic() - considered > _RECONSIDER_SECONDS:
                 room.reconsider()
-                self._intake.write(room.through(through))
+                if reads_on and (waiting := len(room)):
+                    is_full = self._read(room)
+                    reads_on = not is_full and len(room) == waiting
+                self._intake.write(self._position(room))
                 considered = time.monotonic()
+        return is_full
+
+    def _position(self, room: WaitingRoom) -> Position:
+        return Position(self._through, dict(room.held) if room else None)
 
     def _skip(self) -> None:
         try_a_write(self._database)  # if every write fails, the entry is not to blame and must wait

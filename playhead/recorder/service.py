@@ -1,6 +1,8 @@
 """The recorder as `serve` runs it: a thread that keeps the store current, and outlasts its outages."""
 
+import contextlib
 import logging
+import re
 import threading
 import time
 from collections.abc import Mapping
@@ -47,7 +49,8 @@ class RecorderService:
         self._changed = threading.Condition()
         self._writing = threading.Lock()
         self._asked = self._answered = 0
-        self._expires_at = 0.0
+        self._expires_at = self._waited_at = 0.0
+        self._expiring: threading.Thread | None = None
         self._stopping = self._was_down = False
 
     @property
@@ -68,10 +71,12 @@ class RecorderService:
         with self._changed:
             self._stopping = True
             self._changed.notify_all()
-        while self._thread.is_alive() and not self._silence():
+        patience = time.monotonic() + _SILENCE_SECONDS
+        while self._thread.is_alive() and not self._silence() and self._waited_at < patience:
             self._thread.join(0.1)
-        if self.problem and self.backlog.pending():
-            log.warning("%s What it lacks stays in the journal, for the next start.", self.problem)
+        if self.problem or self._thread.is_alive():
+            why = self.problem or "another instance on this store does not answer."
+            log.warning("%s What is not stored stays in the journal, for the next start.", why)
         self._telemetry.close()
 
     def configure(self, config: Config) -> None:
@@ -115,7 +120,11 @@ class RecorderService:
         try:
             while self._turn():
                 pass
+            with contextlib.suppress(StoreError):
+                if self._recorder:
+                    self._recorder.leave()
         finally:
+            self._telemetry.end_runs(even_early=not self._failure)
             if self._database:
                 self._database.close()
             lock.release()
@@ -131,7 +140,7 @@ class RecorderService:
         asked, stopping = self._asked, self._stopping
         self._drain()
         self.alarms.ring(even_early=stopping)
-        self._telemetry.end_quiet_runs()
+        self._telemetry.end_runs(even_early=False)
         self._answer(asked)
         with self._changed:
             if self._failure and not stopping:
@@ -153,6 +162,9 @@ class RecorderService:
                 unexpected = not isinstance(error, PlayheadError | OSError)
                 log.error("%s\nCalls are still relayed, and wait in the journal.", error, exc_info=unexpected)
             self._recorder, self._failure, self._was_down = None, str(error) or repr(error), True
+            if self._database and re.search(r"UNKNOWN_(?:DATABASE|TABLE)", self._failure):  # it is made again
+                self._database.close()
+                self._database = None
         else:
             if self._was_down:
                 log.warning("the store is back, and has caught up with the journal")
@@ -166,13 +178,25 @@ class RecorderService:
             self._database = database = self._database or open_clickhouse(self.home, config, self._watch)
             if time.monotonic() >= self._expires_at and not self._stopping:
                 self._expires_at = time.monotonic() + _EXPIRY_SECONDS
-                self._recorder = None if expire(self.home, database, config.store.keep_days) else self._recorder
+                self._expire(database, config.store.keep_days)
             observers = self.alarms.observe, self.traffic.observe, self._telemetry.observe
-            # A page does not wait for other instances.
             self._recorder = self._recorder or Recorder(
-                self.home, database, config, observers, lambda: self._answer(self._asked), is_lasting=True
+                self.home, database, config, observers, self._note_a_wait, is_lasting=True
             )
             return self._recorder.take_batch()
+
+    def _expire(self, database: ClickHouse, keep_days: int | None) -> None:
+        """A server may take minutes. Its recorders all hear of it afterwards, this one too."""
+        if not database.is_shared:
+            self._recorder = None if expire(self.home, database, keep_days) else self._recorder
+        elif keep_days and not (self._expiring and self._expiring.is_alive()):
+            self._expiring = threading.Thread(target=expire, args=(self.home, database, keep_days), daemon=True)
+            self._expiring.start()
+
+    def _note_a_wait(self) -> None:
+        """A page does not wait for other instances."""
+        self._waited_at = time.monotonic()
+        self._answer(self._asked)
 
     def _watch(self, database: ClickHouse) -> None:
         self._opening = database

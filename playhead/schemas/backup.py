@@ -58,10 +58,16 @@ def is_a_backup(path: Path) -> bool:
     return False
 
 
-def check_backup_path(path: Path) -> None:
+def runs_at(path: Path) -> int:
+    """Those of the backup that a new one would replace. No other file may be, and many kinds are zip files."""
     check_writable(path)
-    if path.is_file() and path.stat().st_size and not is_a_backup(path):
-        raise PlayheadError(f"{path} exists and is not a backup. Name another file, such as backup.zip.")
+    if not (path.is_file() and path.stat().st_size):
+        return 0
+    try:
+        with Backup(path) as backup:
+            return len(backup.tapes)
+    except PlayheadError:
+        raise PlayheadError(f"{path} exists and is not a backup. Name another file, such as backup.zip.") from None
 
 
 @contextlib.contextmanager

@@ -75,6 +75,11 @@ class Home:
         return self.path / "proxy.json"
 
     @property
+    def instance_file(self) -> Path:
+        """What the other instances on a shared store know this one by."""
+        return self.path / "instance"
+
+    @property
     def serve_lock(self) -> Path:
         return self.path / "serve.lock"
 

@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 _decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder().encode
+_EXACT = b'{"(exact)":'
 
 
 def loads(data: bytes | str, errors: str = "replace") -> Any:
@@ -41,6 +42,17 @@ def dumps(value: Any) -> bytes:
         return plain.encode("utf-8", "backslashreplace")  # a surrogate's backslash form is its JSON escape
 
 
+def dumps_for_sql(value: msgspec.Struct) -> bytes:
+    """ClickHouse reads no field of an object that has a lone surrogate. So one that has is written without it, behind
+    a field that holds the exact text for `decode`.
+    """
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:
+        plain = json.dumps(msgspec.to_builtins(value), separators=(",", ":"), ensure_ascii=False)
+        return _EXACT + _encode(dumps(value).decode()) + b"," + encodable(plain).encode()[1:]
+
+
 def canonical(value: Any) -> str:
     """The same text for the same value, whatever the order of its keys, and for 2.0 as for 2."""
     text = json.dumps(value, sort_keys=True)
@@ -52,6 +64,8 @@ def _plainest(number: str) -> int | float:
 
 
 def decode(data: bytes, kind: type[T]) -> T:
+    if data.startswith(_EXACT):
+        data = _decode(data)["(exact)"].encode()
     try:
         return msgspec.json.decode(data, type=kind)
     except msgspec.DecodeError:

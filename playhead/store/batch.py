@@ -151,10 +151,10 @@ def _step_row(reading: Reading, ending: Ending | None, version: int) -> Row:
         *(step.kind, step.upstream or "", jsontext.encodable(step.model or ""), step.module or ""),
         *(step.status, step.error.kind if step.error else "", step.latency_ms, step.first_token_ms),
         *(step.usage.input_tokens, step.usage.output_tokens, step.cost_usd),
-        jsontext.dumps(step),
+        jsontext.dumps_for_sql(step),
         folded(findable_text(Message("assistant", said))),
         msgspec.msgpack.encode(ending) if ending else b"",
-        jsontext.dumps(reading.facts),
+        jsontext.dumps_for_sql(reading.facts),
         *(step.api or "", jsontext.encodable(step.requested_model or ""), step.version or "", step.tags),
         *_way(step),
     )
@@ -180,7 +180,7 @@ def _run_row(stored: StoredRun, version: int) -> Row:
     run = stored.summary
     return (
         *(run.id, version, microseconds(run.started_at), run.status, run.quiet_at and microseconds(run.quiet_at)),
-        *(run.replay_of or "", run.tags, jsontext.dumps(run), run.cause.signature if run.cause else ""),
+        *(run.replay_of or "", run.tags, jsontext.dumps_for_sql(run), run.cause.signature if run.cause else ""),
         [(jsontext.encodable(name), *astuple(counts)) for name, counts in stored.tools.items()],
         run.attention.kind if run.attention else "",
     )

@@ -10,7 +10,7 @@ from playhead.journal.folder import try_lock
 from playhead.schemas.config import Config
 from playhead.schemas.home import Home
 from playhead.store.database import ClickHouse, StoreError
-from playhead.store.engines import open_clickhouse
+from playhead.store.engines import open_clickhouse, unmigrated
 from playhead.store.owner import ThroughOwner
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class Connection:
 
 
 @contextlib.contextmanager
-def connect(home: Home, config: Config) -> Iterator[Connection]:
+def connect(home: Home, config: Config, as_it_is: bool = False) -> Iterator[Connection]:
     """A server, the `serve` that owns the engine, or else the engine itself, queuing for its lock."""
     home.create()
     began, mentioned = time.monotonic(), False
@@ -41,7 +41,7 @@ def connect(home: Home, config: Config) -> Iterator[Connection]:
             mentioned = True
         time.sleep(0.05)
     try:
-        with contextlib.closing(open_clickhouse(home, config)) as database:
+        with contextlib.closing((unmigrated if as_it_is else open_clickhouse)(home, config)) as database:
             yield Connection(database, database if lock else None)
     finally:
         if lock:

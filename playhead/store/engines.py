@@ -49,6 +49,7 @@ _ON_A_SERVER: _Settings = {
 # The journal lets go of a row once its insert returns, and the recorder reads what it has just written.
 _ON_A_CLUSTER: _Settings = {
     "distributed_foreground_insert": 1,
+    "insert_quorum": "auto",
     "distributed_product_mode": "global",
     "load_balancing": "in_order",
     "prefer_localhost_replica": 0,
@@ -86,6 +87,12 @@ def open_clickhouse(
     return database
 
 
+def unmigrated(home: Home, config: Config) -> ClickHouse:
+    """For a look, which makes neither a database nor a table."""
+    check_available(home, config)
+    return _server(config.store, config.store.url, may_create=False) if config.store.url else _embedded(home)
+
+
 def _embedded(home: Home) -> ClickHouse:
     import clickhouse_connect
 
@@ -114,7 +121,7 @@ def _embedded(home: Home) -> ClickHouse:
     return ClickHouse(new_client, f"the store in {home.store}", on_close=lambda: os.umask(mask))
 
 
-def _server(store: StoreSettings, url: str) -> ClickHouse:
+def _server(store: StoreSettings, url: str, may_create: bool = True) -> ClickHouse:
     import clickhouse_connect
     from clickhouse_connect.driver.exceptions import DatabaseError
 
@@ -148,7 +155,7 @@ def _server(store: StoreSettings, url: str) -> ClickHouse:
         try:
             return connect(seconds, name)
         except DatabaseError as error:
-            if not name or "UNKNOWN_DATABASE" not in str(error):
+            if not (name and may_create) or "UNKNOWN_DATABASE" not in str(error):
                 raise
         with contextlib.closing(connect(seconds, None)) as client:
             quoted = name.replace("\\", "\\\\").replace("`", "\\`")

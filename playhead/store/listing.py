@@ -13,6 +13,7 @@ from playhead.schemas.runs import TRIAL_TAG, RunPage, RunSummary, Status
 from playhead.store.batch import folded
 from playhead.store.conditions import CAUSE_NOW, STATUS_NOW, Conditions, check_length
 from playhead.store.database import Database, as_hex, microseconds
+from playhead.store.reading import in_groups
 
 MOST_RUNS = 1000
 _LONGEST_ID = 1000
@@ -66,9 +67,12 @@ def finished_runs(database: Database, wanted: RunFilter, most: int | None) -> li
 
 
 def runs_like(database: Database, tags: Sequence[str], ended_before: str) -> list[str]:
-    """All with these tags, replays and trials among them, that had ended by that time."""
+    """All that had ended by that time, and have these tags or a step with them. Replays and trials count too."""
     check_length(tags)
-    conditions = Conditions.of(tags)
+    tagged, conditions = Conditions.of(tags), Conditions()
+    if tags:
+        conditions.add(f"({tagged} OR id IN (SELECT run FROM steps WHERE {tagged}))")
+        conditions.parameters |= tagged.parameters
     conditions.until(ended_before, "+ toInt64(JSONExtractFloat(summary, 'duration_ms') * 1000)")
     rows = database.query(f"SELECT id FROM runs FINAL WHERE {conditions} ORDER BY ts DESC", conditions.parameters)
     return [id.decode() for (id,) in rows]
@@ -132,6 +136,12 @@ def summary_of(database: Database, id: str) -> RunSummary:
     ):
         return jsontext.decode(summary, RunSummary).as_of(now())
     raise NotFoundError(f"there is no run '{id}'. `playhead runs` lists them.")
+
+
+def summaries_of(database: Database, ids: Sequence[str]) -> list[RunSummary]:
+    sql = "SELECT summary FROM runs FINAL WHERE id IN (SELECT unhex(arrayJoin({ids:Array(String)})))"
+    rows = in_groups(database, sql, [as_hex(id) for id in ids])
+    return [jsontext.decode(summary, RunSummary).as_of(now()) for (summary,) in rows]
 
 
 def resolve_run(database: Database, name: str, replays: bool = True) -> str:

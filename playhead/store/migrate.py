@@ -46,21 +46,17 @@ def migrate(database: ClickHouse) -> None:
 
 def _apply(database: ClickHouse) -> None:
     """A file is noted only after all of it ran."""
-    known, applied = scripts(), _applied(database)
-    if max(applied, default=0) > max(known):
-        raise PlayheadError(
-            f"the store is at migration {max(applied)}, from a newer Playhead; this one knows {max(known)}. "
-            "Upgrade Playhead. Nothing was changed."
-        )
+    known, applied = scripts(), applied_to(database)
     for number in sorted(known.keys() - applied):
         for statement in [*[_LEDGER] * (not applied), *known[number]]:
             for spread in database.topology.statements(statement):
-                database.execute(spread, patient=database.is_shared)
+                database.execute(spread)
         database.insert("migrations", {"number": "UInt32"}, [(number,)])
         applied.add(number)
 
 
-def _applied(database: ClickHouse) -> set[int]:
+def applied_to(database: ClickHouse) -> set[int]:
+    """Raises for a store that this Playhead, with these settings, must not touch."""
     found = database.query(
         "SELECT engine FROM system.tables WHERE database = currentDatabase() AND name = 'migrations'"
     )
@@ -70,4 +66,10 @@ def _applied(database: ClickHouse) -> set[int]:
             f"{database.name} was made {made} store.cluster. {way}, or move the runs to a new database with "
             "`playhead export --all` and `playhead import`. Nothing was changed."
         )
-    return {number for (number,) in database.query("SELECT number FROM migrations")} if found else set()
+    applied = {number for (number,) in database.query("SELECT number FROM migrations")} if found else set()
+    if max(applied, default=0) > max(scripts()):
+        raise PlayheadError(
+            f"the store is at migration {max(applied)}, from a newer Playhead; this one knows {max(scripts())}. "
+            "Upgrade Playhead. Nothing was changed."
+        )
+    return applied

@@ -6,8 +6,10 @@ from typing import Literal, NamedTuple
 from playhead.schemas.exchange import new_id
 from playhead.store.database import ClickHouse
 
-# A run has new steps or events; a person's order is among them; it was deleted; or only the writer's position is new.
-Kind = Literal["changed", "order", "deleted", "mark"]
+# A run has new steps or events; a person's order is among them; it was deleted; the writer waits for others,
+# and holds back the replies that it names; or only its position is new.
+Kind = Literal["changed", "order", "deleted", "waiting", "mark"]
+DONE = 2**62  # as `through`: the writer has nothing left that a call could follow
 
 _COLUMNS = {"writer": "String", "version": "UInt64", "through": "Int64"} | {
     "kind": "LowCardinality(String)",
@@ -30,6 +32,7 @@ class Voice(NamedTuple):
     version: int
     through: int
     age: float  # in seconds, when it was heard
+    is_waiting: bool = False
 
 
 def tell(database: ClickHouse, writer: str, version: int, through: int, items: Iterable[Item]) -> None:
@@ -39,14 +42,15 @@ def tell(database: ClickHouse, writer: str, version: int, through: int, items: I
 def tell_of_deletion(database: ClickHouse, runs: Iterable[str]) -> None:
     """What a recorder remembers of them is now false, such as that their pieces are stored."""
     if database.is_shared:
-        tell(database, new_id(), 1, 2**62, [Item("deleted", run) for run in runs])
+        tell(database, new_id(), 1, DONE, [Item("deleted", run) for run in runs])
 
 
-def voices(database: ClickHouse, seconds: int) -> dict[str, Voice]:
-    sql = (
-        f"SELECT writer, max(version), argMax(through, version), min({_AGE}) FROM news WHERE {_RECENT} GROUP BY writer"
+def voices(database: ClickHouse) -> dict[str, Voice]:
+    rows = database.query(
+        f"SELECT writer, max(version), argMax(through, version), min({_AGE}), "
+        "maxIf(version, kind = 'waiting') = max(version) FROM news GROUP BY writer"
     )
-    return {writer.decode(): Voice(*rest) for writer, *rest in database.query(sql, {"seconds": seconds})}
+    return {writer.decode(): Voice(*rest) for writer, *rest in rows}
 
 
 def orders(database: ClickHouse) -> list[Item]:

@@ -20,7 +20,8 @@ from playhead.schemas.recording import Recording
 from playhead.schemas.runs import Run, Step, steps_by_id
 from playhead.store.database import Database, Parameters, Row, StoreError, as_hex, moment
 
-IDS_PER_QUERY = 200  # a server takes parameters in the URL, which has a limit
+IDS_PER_QUERY = 200
+_LONGEST_PARAMETER = 100_000  # a server takes 128 KB
 
 _IN_RUNS = "run IN (SELECT unhex(arrayJoin({ids:Array(String)})))"
 _IN_RUN = "run = unhex({run:String})"
@@ -36,8 +37,9 @@ class DamagedError(StoreError):
 
 def in_groups(database: Database, sql: str, ids: Sequence[str], more: Parameters | None = None) -> Iterator[Row]:
     """Binds so many of the ids at a time to `ids`."""
-    for at in range(0, len(ids), IDS_PER_QUERY):
-        yield from database.query(sql, {"ids": list(ids[at : at + IDS_PER_QUERY]), **(more or {})})
+    most = min(IDS_PER_QUERY, _LONGEST_PARAMETER // (max(map(len, ids), default=0) + 4)) or 1
+    for at in range(0, len(ids), most):
+        yield from database.query(sql, {"ids": list(ids[at : at + most]), **(more or {})})
 
 
 def about_runs(database: Database, sql: str, runs: Sequence[str]) -> Iterator[Row]:
@@ -64,6 +66,13 @@ def events_of(database: Database, runs: Sequence[str]) -> list[Event]:
         Event(id.decode(), moment(ts), run.decode(), kind.decode(), jsontext.decode(data, dict[str, Any]))
         for id, ts, run, kind, data in about_runs(database, f"{sql} LIMIT 1 BY id, run", runs)
     ]
+
+
+def traceparents_of(database: Database, runs: Sequence[str]) -> dict[str, str]:
+    """For each run that has any, the first."""
+    header = """extract(exchange, '"traceparent","([0-9a-f-]+)"')"""
+    sql = f"SELECT run, argMin({header} AS found, ts) FROM exchanges WHERE %s AND found != '' GROUP BY run"
+    return {run.decode(): found.decode() for run, found in about_runs(database, sql, runs)}
 
 
 def events_of_no_run(database: Database) -> list[Event]:
@@ -177,10 +186,12 @@ def endings_of(database: Database, steps: Sequence[tuple[str, str]]) -> list[tup
     found: list[Row] = []
     for at in range(0, len(steps), IDS_PER_QUERY):
         runs, ids = (list(map(as_hex, set(column))) for column in zip(*steps[at : at + IDS_PER_QUERY], strict=True))
-        found += database.query(
+        found += in_groups(
+            database,
             f"SELECT toUnixTimestamp64Micro(ts), ending FROM steps WHERE {_IN_RUNS} AND ending != '' "
             f"AND id IN (SELECT unhex(arrayJoin({{steps:Array(String)}}))) {_LATEST}",
-            {"ids": runs, "steps": ids},
+            runs,
+            {"steps": ids},
         )
     return [(moment(time), ending) for time, packed in sorted(map(tuple, found)) if (ending := _ending(packed))]
 

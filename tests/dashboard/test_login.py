@@ -88,6 +88,8 @@ def test_only_the_dashboards_own_pages_can_act_with_a_login(site, headers, statu
 
 def test_a_link_from_another_site_can_be_followed(site):
     assert site.get("/runs/mine", cookie_of(site) | {"sec-fetch-site": "cross-site"}).status == 200
+    as_an_image = {"sec-fetch-site": "same-site", "sec-fetch-mode": "no-cors"}
+    assert site.get("/runs/mine", cookie_of(site) | as_an_image).status == 403
 
 
 def test_a_session_ends_with_its_time_or_its_token():

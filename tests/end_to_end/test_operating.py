@@ -49,6 +49,7 @@ def test_a_run_that_is_deleted_under_serve_is_in_no_file_and_can_be_imported_aga
 
 
 def test_runs_are_deleted_by_tag_or_age_and_never_by_an_empty_filter(workspace):
+    workspace.configure('[redact]\npresets = ["email"]\n')
     store(workspace, "ann", user="1")
     store(workspace, "old", days_ago=40)
     store(workspace, "bob", user="2")
@@ -60,6 +61,8 @@ def test_runs_are_deleted_by_tag_or_age_and_never_by_an_empty_filter(workspace):
         ["bob", "--tag", "user"],
         ["--older-than", "30"],
         ["nobody"],
+        ["bo"],
+        ["--tag", "user=ann@example.com"],
     ):
         workspace.cli("delete", *wrong, "--yes", exits=2)
     assert "No run matches" in workspace.cli("delete", "--tag", "user=3").stderr
@@ -89,8 +92,9 @@ def test_a_backup_has_the_reports_and_a_damaged_tape_costs_only_its_run(workspac
     for run in ("../one", "two", "three"):
         store(workspace, run)
     hand_over(Home(workspace.home), Noted(Event("e1", now(), None, "later-kind", {"a": 1})))
-    (tmp_path / "notes.txt").write_text("mine")
-    assert "not a backup" in workspace.cli("export", "--all", "-o", "notes.txt", exits=2).stderr
+    with zipfile.ZipFile(tmp_path / "budget.xlsx", "w") as sheet:
+        sheet.writestr("sheet.xml", "mine")
+    assert "not a backup" in workspace.cli("export", "--all", "-o", "budget.xlsx", exits=2).stderr
     workspace.cli("export", "--all", "-o", whole := tmp_path / "all.zip")
     assert whole.stat().st_mode & 0o077 == 0
     (tmp_path / "cut.zip").write_bytes(whole.read_bytes()[:-100])
@@ -100,6 +104,7 @@ def test_a_backup_has_the_reports_and_a_damaged_tape_costs_only_its_run(workspac
             new.writestr(f"all/{name}", data[:-50] if "two" in name else data)
             new.writestr(f"__MACOSX/all/{name}", b"")
     with Workspace(tmp_path / "other") as other:
+        assert "has no runs" in other.cli("export", "--all", "-o", whole, exits=2).stderr
         assert "cut short" in other.cli("import", tmp_path / "cut.zip", exits=2).stderr
         assert "two.jsonl" in other.cli("import", tmp_path / "again.zip", exits=2).stderr
         assert runs_in(other) == ["../one", "three"]

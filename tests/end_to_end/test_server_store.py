@@ -20,8 +20,9 @@ from support.clickhouse_server import ClickHouseServer
 from support.http import wait_for
 from support.journals import write
 from support.processes import KEY, Workspace
-from support.provider import in_turns, question, says
+from support.provider import failing, in_turns, one_by_one, question, says
 from support.site import failed_booking
+from support.spans import spans_at
 
 pytestmark = pytest.mark.slow
 
@@ -77,6 +78,34 @@ def test_instances_that_start_at_once_migrate_once(tmp_path, server_url):
     together = threading.Barrier(6)
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(start, range(6))) == [([(number,) for number in scripts()], [])] * 6
+
+
+def test_the_doctor_makes_nothing_and_serve_makes_a_lost_database_again(workspace, upstream, server_url):
+    workspace.env["PLAYHEAD_STORE_URL"] = server_url
+    for _ in range(2):
+        said = workspace.cli("doctor", "--offline", "--port", 0, "--dashboard-port", 0).stdout
+        assert "no such database" in said
+    serve = workspace.serve("--upstream", f"up={upstream(says('Hi')).url}")
+    serve.api("runs")
+    with opened(workspace.folder, server_url) as database:
+        database.execute(f"DROP DATABASE {server_url.rpartition('/')[2]}")
+    assert serve.api(f"steps/{serve.post('/up/chat/completions', question()).step}")["text"] == "Hi"
+
+
+def test_a_runs_span_is_sent_once_and_tells_of_all_instances(tmp_path, upstream, server_url):
+    provider, collector = upstream(one_by_one(says("Hi"), failing(500))), upstream(lambda request: (200, {}, b""))
+    env = {"PLAYHEAD_STORE_URL": server_url, "OTEL_EXPORTER_OTLP_ENDPOINT": collector.url}
+    with Workspace(tmp_path / "a") as one, Workspace(tmp_path / "b") as other:
+        pair = [each.serve("--upstream", f"up={provider.url}", **env) for each in (one, other)]
+        for run, first in [("plain", {}), ("traced", {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01"})]:
+            for serve, headers in zip(pair, [first, {}], strict=True):
+                serve.post(f"/r/{run}/up/chat/completions", question(f"{run} {serve.port}"), headers)
+                serve.settle()
+        assert [serve.stop() for serve in pair] == [0, 0]
+    spans = spans_at(collector)
+    [root] = [span for span in spans if not span["parent"]]
+    assert (root["playhead.run"], root["playhead.status"]) == ("plain", "failed")
+    assert [span["parent"] for span in spans if span is not root] == [root["id"]] * 2 + ["b" * 16] * 2
 
 
 def test_a_newer_store_is_refused_and_calls_wait_for_an_upgrade(workspace, upstream, server_url):

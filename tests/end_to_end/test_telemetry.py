@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import pytest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
 from playhead.recorder.telemetry.exporter import CONTENT, endpoint_in
@@ -12,6 +11,7 @@ from support.http import JSON, Upstream, wait_for
 from support.processes import SDK_AGENT
 from support.provider import call, completion, failing, model, one_by_one, question, says
 from support.site import site_in
+from support.spans import spans_at
 
 CHAT = "/openai/chat/completions"
 TRACE, CALLER = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
@@ -26,33 +26,6 @@ when = { model = "routed" }
 candidates = ["first", "second"]
 retries = 0
 """
-
-
-def spans_at(collector):
-    found = []
-    for request in list(collector.seen):
-        for batch in ExportTraceServiceRequest.FromString(request.body).resource_spans:
-            found += [(span, attributes_of(batch.resource)) for scope in batch.scope_spans for span in scope.spans]
-    return [
-        resource
-        | attributes_of(span)
-        | {
-            "name": span.name,
-            "trace": span.trace_id.hex(),
-            "id": span.span_id.hex(),
-            "parent": span.parent_span_id.hex(),
-        }
-        | {"start": span.start_time_unix_nano, "end": span.end_time_unix_nano, "failed": span.status.code == 2}
-        for span, resource in sorted(found, key=lambda one: one[0].start_time_unix_nano)
-    ]
-
-
-def attributes_of(holder):
-    def plain(value):
-        inner = getattr(value, kind := value.WhichOneof("value"))
-        return list(map(plain, inner.values)) if kind == "array_value" else inner
-
-    return {one.key: plain(one.value) for one in holder.attributes}
 
 
 @pytest.fixture(scope="module")

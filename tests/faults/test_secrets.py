@@ -77,7 +77,12 @@ def plant(serve):
     ours = {"x-playhead-token": KEYS["token"], "x-playhead-run": f"for {MAIL}", "x-playhead-module": ACCOUNT}
     ours |= {"x-playhead-tags": f"who={MAIL},{ACCOUNT}=1", "x-playhead-reason": PRIVATE}
     keyed = {"authorization": f"Bearer {KEYS['bearer']}", "x-api-key": KEYS["x_api_key"], "api-key": KEYS["azure"]}
-    keyed |= {"x-goog-api-key": KEYS["google"], "cookie": f"a={KEYS['cookie']}", "x-who": MAIL}
+    keyed |= {
+        "x-goog-api-key": KEYS["google"],
+        "cookie": f"a={KEYS['cookie']}",
+        "x-who": MAIL,
+        f"x-{MAIL.replace('@', '%40')}": "1",
+    }
     said = " ".join([PRIVATE, *(KEYS[place] for place in PLACES.split()[:6]), KEYS["token"]])
     tools = [{"type": "function", "function": {"name": "mail", "description": PRIVATE}}]
     history = [
@@ -101,7 +106,10 @@ def plant(serve):
         post(f"/up/chat/completions{query}", gzip.compress(escaped), keyed | {"content-encoding": "gzip"}),
         post("/basic/chat/completions", question("fail")),
         post("/up/chat/completions", question("fail"), {"authorization": f"Basic {basic}"}),
-        post("/up/responses", {"model": "m", "input": PRIVATE, "tools": [server]}),
+        post(
+            "/up/responses",
+            {"model": "m", "input": PRIVATE, "prompt": {"variables": {"id": ACCOUNT}}, "tools": [server]},
+        ),
         post("/up/v1/messages", question(PRIVATE, system=PRIVATE)),
         post("/up/models/m:generateContent", {"contents": [{"parts": [{"text": PRIVATE}]}]}),
         post(

@@ -100,11 +100,12 @@ def test_past_max_connections_a_new_one_is_told_to_retry_and_the_others_go_on(pr
 def test_an_endless_head_is_refused_and_a_silent_connection_is_closed(proxy, upstream, monkeypatch):
     relay = proxy(upstream(says("Hi")).url)
     assert relay.post(CHAT, question(), {"x-long": "a" * 30_000}).status == 200
+    assert relay.post(CHAT, question(), {"x-long": "a" * 270_000}).status == 431
     with socket.create_connection(("127.0.0.1", relay.port), PATIENCE) as line:
         line.sendall(b"POST /up/x HTTP/1.1\r\nx-long: " + b"a" * 2**20)
         assert line.recv(100).startswith(b"HTTP/1.1 431")
-    monkeypatch.setattr(protocol, "_HEAD_SECONDS", 0.05)
-    for start in (b"", b"POST /up/x HT"):
+    monkeypatch.setattr(protocol, "_STALL_SECONDS", 0.05)
+    for start in (b"", b"POST /up/x HT", b"POST /up/x HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\nhalf"):
         with socket.create_connection(("127.0.0.1", relay.port), PATIENCE) as line:
             line.sendall(start)
             assert line.recv(100) == b""

@@ -100,11 +100,12 @@ def test_runs_are_chosen_by_tag_and_by_when_they_ended(home, database, drain):
         home,
         said("old", "a", 40, user="1"),
         said("long", "b", 40, user="2"),
-        said("long", "c", 1),
+        said("long", "c", 1, user="3"),
         said("new", "d", user="1"),
     )
     drain()
     chosen = [runs_like(database, *wanted) for wanted in [(["user=1"], ""), ([], "30d"), (["user=2"], "30d")]]
+    assert runs_like(database, ["user=3"], "") == runs_like(database, ["user=2"], "") == ["long"]
     assert chosen == [["new", "old"], ["old"], []]
 
 

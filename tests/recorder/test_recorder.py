@@ -150,6 +150,20 @@ def test_a_reply_that_met_a_full_disk_is_marked_and_its_run_ends(home, database,
         assert [reading.get_step(database, one.id).error for one in (streamed, plain)] == [UNRECORDED] * 2
 
 
+def test_a_journal_that_has_filled_its_disk_is_stored_and_so_makes_room(home, database, drain, monkeypatch):
+    def with_no_room(folder, state):
+        if len(list(home.journal.glob("*/*.log"))) >= files:
+            raise PlayheadError("No space left on device")
+        acknowledge(folder, state)
+
+    monkeypatch.setattr(writer, "SEAL_BYTES", 1)
+    write(home, *conversation(3))
+    acknowledge, files = JournalFolder.acknowledge, len(list(home.journal.glob("*/*.log")))
+    monkeypatch.setattr(JournalFolder, "acknowledge", with_no_room)
+    drain()
+    assert [run.model_calls for run in list_runs(database, RunFilter()).runs] == [3]
+
+
 def test_a_reply_whose_start_was_damaged_is_not_stored_as_whole(home, database, drain):
     with JournalWriter(home) as journal:
         append(journal, opened := exchange(question(stream=True)))

@@ -9,11 +9,13 @@ from playhead.cli.csv_text import csv_lines
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Labels
 from playhead.store import reading
+from playhead.store.listing import summary_of
 from playhead.store.user_sql import VIEWS, run_query
 from support.builders import exchange
 from support.journals import everything_in, write
 from support.provider import completion, question
 from support.site import failed_booking
+from support.stories import Story
 
 
 @pytest.fixture
@@ -76,6 +78,23 @@ def test_messages_read_alike_in_every_api(home, drain, ask, path, body):
     write(home, exchange({"model": "m"} | body, path=path))
     drain()
     assert ask("SELECT role, text FROM messages ORDER BY position") == [("system", "Be 简短"), ("user", "Hi\nthere")]
+
+
+def test_half_a_character_hides_nothing_and_a_first_request_has_all_its_history(home, database, drain, ask):
+    odd, mended = "cut \ud83d, whole 😀, spelled \\ud83d", "cut \ufffd, whole 😀, spelled \\ud83d"
+    talk = (story := Story("odd")).talk(odd, "Be brief.", ["look"])
+    talk.messages += [{"role": "assistant", "content": "An example"}, {"role": "user", "content": "Now"}]
+    talk.uses("look", odd, city="Rome")
+    talk.says(odd)
+    write(home, *story.exchanges, exchange({"input": ["a", "b"]}, path="/embeddings", labels=Labels("vectors")))
+    drain()
+    assert ask("SELECT title, step_count, duration_ms FROM runs WHERE id = 'odd'") == [
+        (mended, 3, story.run().duration_ms)
+    ]
+    assert ask("SELECT name, result FROM tool_calls") == [("look", mended)]
+    said = [text for (text,) in ask("SELECT text FROM messages ORDER BY run, started_at, position")]
+    assert said == ["Be brief.", mended, "An example", "Now", mended, mended, "a\nb"]
+    assert (reading.get_run(database, "odd").steps[-1].text, summary_of(database, "odd").title) == (odd, odd)
 
 
 @pytest.mark.parametrize(
@@ -168,6 +187,8 @@ def test_every_view_and_column_is_documented_and_its_examples_run(ask):
         ('a,"=1', '"a,""=1"'),
         ("a;=1;@SUM(A1)", "a;'=1;'@SUM(A1)"),
         ("a\n=1\n- a list", '"a\n\'=1\n- a list"'),
+        ("x;+ SUM(1);-A1&B1;＝1", "x;'+ SUM(1);'-A1&B1;'＝1"),
+        ("x\n- HYPERLINK(A1)", '"x\n\'- HYPERLINK(A1)"'),
         (-1.5, "-1.5"),
         (True, "true"),
         (["a"], '"[""a""]"'),

@@ -54,8 +54,12 @@ class ClickHouseServer(Upstream):
 
     def _run(self, request):
         options = dict(parse_qsl(urlsplit(request.path).query, keep_blank_values=True))
+        body = request.body
+        if boundary := request.headers.get_boundary():  # the client sends long parameters as a form
+            fields = re.findall(rb'name="(\w+)".*?\r\n\r\n(.*?)\r\n--' + boundary.encode(), body, re.DOTALL)
+            options, body = options | {name.decode(): value.decode() for name, value in fields}, b""
         parameters = {name[6:]: value for name, value in options.items() if name.startswith("param_")}
-        sql, rows = (options.get("query", "") + "\n").encode() + request.body, self._folder / secrets.token_hex(8)
+        sql, rows = (options.get("query", "") + "\n").encode() + body, self._folder / secrets.token_hex(8)
         if insert := re.match(rb"\s*(INSERT .*?) FORMAT Native\n", sql, re.DOTALL):
             rows.write_bytes(sql[insert.end() :])
             sql = insert[1] + f" FROM INFILE '{rows}' FORMAT Native".encode()

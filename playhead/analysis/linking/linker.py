@@ -5,7 +5,7 @@ import hashlib
 import re
 from collections.abc import Iterable
 from datetime import timedelta
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from playhead.analysis.digests import hashed
 from playhead.analysis.linking import askers, clues, echoes
@@ -18,15 +18,20 @@ from playhead.schemas.readings import OnWire, tool_step_id
 from playhead.schemas.runs import Placement
 from playhead.wire.dialect import Prompt
 
-# It follows a step that is not known; its parent here is only the likeliest; or it is new, and may be a sub-agent's.
-Lack = Literal["turn", "doubt", "origin"]
-
 _RETRY_WINDOW = timedelta(minutes=2)  # as long as the SDKs wait on a retry-after
 _CLOCK_SLACK = timedelta(milliseconds=50)
 _GROWTH_WINDOW = timedelta(hours=1)
 _HANDOFF_WINDOW = timedelta(seconds=30)
 _DELEGATES = re.compile(r"(?i)agent|delegat|spawn|worker|^task$")
 _MOST_GROWN = 64  # every conversation of one message has the same stem, and each try hashes the text
+
+
+class Lack(NamedTuple):
+    """It follows a `turn` that is not known; or its parent is in `doubt`; or it is new, but may have an `origin`."""
+
+    kind: Literal["turn", "doubt", "origin"]
+    after: bytes | None = None  # the cue of the request that it follows; None if it could be any
+    cue: bytes | None = None  # its own: the last thing said in it
 
 
 def opening_of(prompt: Prompt, setup: Setup) -> tuple[bytes, ...]:
@@ -74,25 +79,29 @@ def lack_of(endings: Endings, exchange: Exchange, prompt: Prompt, trace: Trace, 
     found = search.placement()
     if endings.get(exchange.id) or (found and found.retry_of):
         return None
-    if (header(exchange.request.headers, "x-stainless-retry-count") or "0") != "0" or search.has_a_gap:
-        return "turn"
+    if (header(exchange.request.headers, "x-stainless-retry-count") or "0") != "0":
+        return Lack("turn", trace.cue, trace.cue)
+    replies = trace.turns[bool(trace.prefill) :]
+    cues = None if trace.states or search.has_grown or not replies else replies[0].cue, trace.cue
+    if search.has_a_gap:
+        return Lack("turn", *cues)
     if found and (parent := endings.get(found.parent)):
         proofs = clues.proofs_in(echo_of(prompt, trace.turns[0])) if trace.turns else set()
         if not proofs.isdisjoint(parent.proofs):
             return None
         is_weak = found.linked_by in ("reply", "handoff") or search.has_grown or trace.conversation
         is_anothers = (proofs and parent.proofs) or endings.is_followed(parent, exchange.started_at)
-        return "doubt" if is_weak or is_anothers else None
-    if prompt.continues or trace.turns[bool(trace.prefill) :]:
-        return "turn"
-    return None if found or not prompt.messages else "origin"
+        return Lack("doubt", *cues) if is_weak or is_anothers else None
+    if prompt.continues or replies:
+        return Lack("turn", *cues)
+    return None if found or not prompt.messages else Lack("origin", *cues)
 
 
 def lack_of_call(endings: Endings, exchange: Exchange, wire: OnWire | None) -> Lack | None:
     is_placed = (
         not wire or _by_headers(endings, exchange, None)[0] or askers.asker_of(endings, wire, exchange.started_at)
     )
-    return None if is_placed else "origin"
+    return None if is_placed else Lack("origin")
 
 
 def _by_headers(endings: Endings, exchange: Exchange, run: str | None) -> tuple[str | None, Placement]:

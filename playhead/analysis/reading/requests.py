@@ -190,7 +190,7 @@ class RequestReader:
             )
         return replace(
             facts,
-            new=_pieces_of(news.messages, prompt),
+            new=_pieces_of(news.messages if placement.parent else prompt.messages, prompt),
             results=results,
             skipped=skipped,
             spoken_to=any(message.results for message in news.messages) and bool(prompt.messages[-1].text.strip()),

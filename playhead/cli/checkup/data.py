@@ -9,15 +9,15 @@ from datetime import timedelta
 from playhead.analysis.wording import counted
 from playhead.cli.checkup.check import Check
 from playhead.cli.tables import local_time
-from playhead.journal.backlog import Backlog
+from playhead.journal.backlog import Backlog, oldest_unstored
 from playhead.journal.folder import JournalFolder
 from playhead.schemas.config import Config
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.home import Home
 from playhead.store.connection import connect
-from playhead.store.database import ClickHouse
-from playhead.store.migrate import try_a_write
+from playhead.store.database import ClickHouse, StoreError, moment
+from playhead.store.migrate import applied_to, scripts, try_a_write
 
 _LITTLE_ROOM = 2**30
 
@@ -42,7 +42,7 @@ def check_home(home: Home, config: Config) -> Iterator[Check]:
                 yield Check("home", "warning", f"other users can read {path}. Run `chmod go-rwx` on it.")
 
 
-def check_journal(home: Home, config: Config) -> Iterator[Check]:
+def check_journal(home: Home, config: Config, is_served: bool) -> Iterator[Check]:
     folder = JournalFolder(home.journal)
     size, cap, drops = folder.size(), config.journal.max_bytes, folder.drops()
     said = f"{_size(size)} of {_size(cap)}, with {Backlog(folder).pending():,} entries to store"
@@ -50,6 +50,9 @@ def check_journal(home: Home, config: Config) -> Iterator[Check]:
         yield Check("journal", "problem" if size >= cap else "warning", f"{said}. At its cap, calls are dropped.")
     else:
         yield Check("journal", "ok", said)
+    if is_served and (oldest := oldest_unstored(folder)) and now() - moment(oldest) > timedelta(minutes=1):
+        said = f"`serve` has stored nothing since {local_time(moment(oldest))}. Its pages and its log say why."
+        yield Check("journal", "problem", said)
     if drops.last:
         said = (
             f"{counted(drops.count, 'call')} could not be recorded, the last at {local_time(drops.last)}: {drops.why}"
@@ -60,13 +63,25 @@ def check_journal(home: Home, config: Config) -> Iterator[Check]:
 
 
 def check_store(home: Home, config: Config) -> Iterator[Check]:
-    with connect(home, config) as connection:
-        database, settings = connection.database, config.store
-        [(version, runs)] = database.query("SELECT version(), (SELECT count() FROM runs FINAL)")
-        if isinstance(database, ClickHouse):
-            try_a_write(database)
-        place = database.name if isinstance(database, ClickHouse) and settings.url else "embedded"
-    kept = f"for {counted(settings.keep_days, 'day')}" if settings.keep_days else "until deleted"
-    yield Check("store", "ok", f"{place}: ClickHouse {version.decode()}, {counted(runs, 'run')}, kept {kept}")
+    """It migrates nothing, so that a newer Playhead can look before the instances are upgraded."""
+    settings = config.store
+    try:
+        with connect(home, config, as_it_is=True) as connection:
+            database = connection.database
+            applied = applied_to(database) if isinstance(database, ClickHouse) else set(scripts())
+            [(version,)] = database.query("SELECT version()")
+            [(runs,)] = database.query("SELECT count() FROM runs FINAL") if applied else [(0,)]
+            if applied and isinstance(database, ClickHouse):
+                try_a_write(database)
+    except StoreError as error:
+        if "UNKNOWN_DATABASE" not in str(error):
+            raise
+        yield Check("store", "warning", "the server answers, and has no such database. `serve` will make it.")
+        return
+    place = database.name if isinstance(database, ClickHouse) and settings.url else "embedded"
+    kept = f"keep_days is {settings.keep_days}" if settings.keep_days else "nothing expires"
+    yield Check("store", "ok", f"{place}: ClickHouse {version.decode()}, {counted(runs, 'run')}; {kept}")
+    if applied and (missing := scripts().keys() - applied):
+        yield Check("store", "warning", f"the next command or `serve` applies {counted(len(missing), 'migration')}")
     if settings.cluster:
         yield Check("store", "warning", "store.cluster is experimental: it has not been run on a real cluster")

@@ -33,18 +33,21 @@ def serving_port(home: Home, host: str) -> int | None:
     return None
 
 
-def check_ports(environment: Mapping[str, str], host: str, port: int, dashboard_port: int) -> Iterator[Check]:
+def check_ports(
+    environment: Mapping[str, str], host: str, port: int, dashboard_port: int, no_auth: bool
+) -> Iterator[Check]:
     try:
-        Access.of(environment, host, False, ())
+        Access.of(environment, host, no_auth, ())
     except PlayheadError as error:
         yield Check("ports", "problem", " ".join(str(error).split()))
         return
-    for flag, number in (("--port", port), ("--dashboard-port", dashboard_port)):
-        try:
-            listen(host, number, flag).close()
-            yield Check("ports", "ok", f"{number} is free")
-        except PlayheadError as error:
-            yield Check("ports", "problem", str(error))
+    with contextlib.ExitStack() as taken:
+        for flag, number in (("--port", port), ("--dashboard-port", dashboard_port)):
+            try:
+                taken.enter_context(listen(host, number, flag))
+                yield Check("ports", "ok", f"{number} is free")
+            except PlayheadError as error:
+                yield Check("ports", "problem", str(error))
 
 
 def check_upstreams(config: Config, environment: Mapping[str, str]) -> Iterator[Check]:

@@ -42,7 +42,10 @@ def _of_sdk(
 ) -> Iterator[Check]:
     (own, *langchains), keys = SDKS[name]
     way = f"Set it to http://127.0.0.1:{port}/{name}, or use `playhead run`."
-    if is_pointed := is_ours(url := environment.get(own, "")):
+    is_pointed = is_ours(url := environment.get(own, ""))
+    if is_pointed and urlsplit(url.strip()).path.strip("/") in ("", "v1"):
+        yield _warning(f"{own} leads to the proxy, but names no upstream. End it with /{name}.")
+    elif is_pointed:
         yield Check("variables", "ok", f"{own} leads to the proxy")
     elif url:
         yield _warning(f"{own} leads to {_place(url)}, and not to the proxy. {way}")

@@ -9,7 +9,15 @@ from typing import NamedTuple
 _TOKEN = re.compile(rb'"(?:[^"\\\n]++|\\.)*+(?:(")(\s*:)?)?|-?\d[\d.eE+-]*+|[{}\[\]]|\n(?=[\r\n])')
 _FIELD = re.compile(rb'"[\w$]*"')
 _INDEXES = (b'"index"', b'"output_index"', b'"content_index"', b'"summary_index"')
-_USERS_OWN = (b'"arguments"', b'"args"', b'"input"', b'"structuredContent"', b'"functionResponse"', b'"metadata"')
+_USERS_OWN = (
+    b'"arguments"',
+    b'"args"',
+    b'"input"',
+    b'"structuredContent"',
+    b'"functionResponse"',
+    b'"metadata"',
+    b'"variables"',
+)
 
 
 @dataclass(slots=True)

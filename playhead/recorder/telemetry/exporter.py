@@ -1,10 +1,12 @@
 """Reads the OTEL_* variables. The SDK is imported only once there is something to send."""
 
+import contextlib
 import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from playhead.recorder.observers import Stored
+from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
     from playhead.recorder.telemetry.traces import Traces
@@ -52,13 +54,14 @@ class Telemetry:
         if self._traces:
             self._traces.observe(stored)
 
-    def end_quiet_runs(self) -> None:
-        if self._traces:
-            self._traces.end_runs(even_early=False)
+    def end_runs(self, even_early: bool) -> None:
+        """While the store is open. If that is down, they wait."""
+        with contextlib.suppress(PlayheadError):
+            if self._traces:
+                self._traces.end_runs(even_early)
 
     def close(self) -> None:
         if self._traces:
-            self._traces.end_runs(even_early=True)
             self._traces.sender.close()
 
     def _start(self) -> "Traces | None":

@@ -5,7 +5,6 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from datetime import datetime, timedelta
-from typing import NamedTuple
 
 from cachetools import LRUCache
 from opentelemetry.trace import SpanContext
@@ -15,32 +14,33 @@ from playhead.recorder.observers import Ended, Stored
 from playhead.recorder.telemetry import content, conventions
 from playhead.recorder.telemetry.sender import Sender, Span, caller_in
 from playhead.schemas.exchange import HOOK, Exchange, now
+from playhead.schemas.process import Exited
 from playhead.schemas.readings import Reading, late_step_id, tool_step_id
 from playhead.schemas.runs import RunSummary, Step, steps_by_id
-from playhead.store.reading import readings_of
+from playhead.store.database import Database
+from playhead.store.listing import summaries_of
+from playhead.store.reading import readings_of, traceparents_of
 from playhead.wire import mcp
 from playhead.wire.values import obj, text
 
-_QUIET_SECONDS = 30
+_QUIET_SECONDS, _LOOK_SECONDS = 30, 10
 _MOST_RUNS = 20_000
 _LOOKED_BACK = 64  # steps, for the one that asked for a tool
-
-
-class _Open(NamedTuple):
-    run: RunSummary
-    due: float
 
 
 class Traces:
     def __init__(self, sender: Sender, has_content: bool) -> None:
         self.sender = sender
         self._has_content = has_content
-        self._open: dict[str, _Open] = {}  # the runs whose span this recorder is to send
-        self._callers: LRUCache[str, SpanContext] = LRUCache(_MOST_RUNS)  # by run, the latest traceparent
+        self._open: dict[str, float] = {}  # the runs whose span this recorder is to send, and when to look
+        self._callers: LRUCache[str, SpanContext | None] = LRUCache(_MOST_RUNS)  # by run, the latest traceparent
+        self._rooted: LRUCache[str, bool] = LRUCache(_MOST_RUNS)  # those with a span under their own
+        self._database: Database | None = None
 
     def observe(self, stored: Stored) -> None:
         calls = [call for call in stored.calls if not (call.reading.step.replayed or call.reading.facts.background)]
-        tools = _tool_steps(stored, calls)
+        self._database, tools = stored.database, _tool_steps(stored, calls)
+        self._recall_callers(stored, calls)
         for call in sorted(calls, key=lambda call: call.exchange.started_at):
             step, rpc = call.reading.step, mcp.rpc_of(call.exchange.request) if call.exchange.request.body else None
             parent = self._parent_of(step.run, call.exchange, rpc)
@@ -51,29 +51,46 @@ class Traces:
                 self._send_model_call(step, call.exchange, stored, parent)
             else:
                 self.sender.send(self._wire_span(tools.get(step.id, step), call.exchange, rpc), parent)
-        self._note_runs(stored, calls)
+        self._note_runs(stored)
 
     def end_runs(self, even_early: bool) -> None:
-        for id, (run, due) in list(self._open.items()):
-            is_quiet = due <= time.monotonic() and run.as_of(now()).status != "running"
-            if even_early or is_quiet or len(self._open) > _MOST_RUNS:
-                del self._open[id]
-                if id not in self._callers:
-                    self._send_run(run.as_of(now()))
+        """By the store's summary, since another instance may have had the run's later calls."""
+        is_pressed = even_early or len(self._open) > _MOST_RUNS
+        if not self._database or not (
+            due := [id for id, at in self._open.items() if is_pressed or at <= time.monotonic()]
+        ):
+            return
+        runs = summaries_of(self._database, due)
+        for id in due:
+            del self._open[id]
+        for run in runs:
+            is_quiet = run.status != "running" and now() - run.ended_at >= timedelta(seconds=_QUIET_SECONDS)
+            if not (is_pressed or is_quiet or run.exit_code is not None):
+                self._open[run.id] = time.monotonic() + _LOOK_SECONDS
+            elif self._rooted.pop(run.id, False) or not self._callers.get(run.id):
+                self._send_run(run)
 
-    def _note_runs(self, stored: Stored, calls: list[Ended]) -> None:
-        """A run's span is for the one recorder that has seen its start."""
-        starts = {(call.reading.step.run, call.exchange.started_at) for call in calls}
-        starts |= {(event.run or "", event.time) for event in stored.events}
+    def _note_runs(self, stored: Stored) -> None:
+        """A run's span is for one recorder: that which sees its command end, or with no command, its first call."""
+        ended = {event.run for event in stored.events if event.kind == Exited.KIND}
         for id, run in stored.runs.items():
-            if id in self._open or (id, run.started_at) in starts:
-                self._open[id] = _Open(run, time.monotonic() + _QUIET_SECONDS * (run.exit_code is None))
+            if id in ended or (run.command is None and (id, run.started_at) in stored.starts):
+                self._open[id] = time.monotonic() + _QUIET_SECONDS * (id not in ended)
+
+    def _recall_callers(self, stored: Stored, calls: list[Ended]) -> None:
+        """Another instance, or an earlier process, may have seen the call that had the header."""
+        if unknown := list({*stored.runs, *(call.reading.step.run for call in calls)} - self._callers.keys()):
+            found = traceparents_of(stored.database, unknown)
+            self._callers.update({run: caller_in({"traceparent": found.get(run, "")}) for run in unknown})
 
     def _parent_of(self, run: str, exchange: Exchange, rpc: mcp.Rpc | None) -> SpanContext:
         meta = {name: text(value) for name, value in obj(rpc.params.get("_meta") if rpc else None).items()}
         if caller := caller_in(meta) or caller_in(dict(exchange.request.headers)):
             self._callers[run] = caller
-        return self._callers.get(run) or self.sender.root_of(run)
+        if caller := self._callers.get(run):
+            return caller
+        self._rooted[run] = True
+        return self.sender.root_of(run)
 
     def _send_run(self, run: RunSummary) -> None:
         said = run.cause.message if run.cause and self._has_content else ""

@@ -67,15 +67,27 @@ FROM (
     SELECT
         run,
         lower(hex(substring(hash, 1, 8))) AS piece,
+        -- ClickHouse reads nothing of JSON with a lone surrogate. Backslashes and whole pairs are set apart first.
+        if(isValidJSON(body), body, replaceAll(
+            replaceRegexpAll(
+                replaceRegexpAll(
+                    replaceAll(toValidUTF8(body), '\\\\', '\\u005c'),
+                    '(?i)\\\\u(d[89ab]..)\\\\u(d[c-f]..)', '\\\\P\\1\\\\P\\2'
+                ),
+                '(?i)\\\\ud[89a-f]..', '\\\\ufffd'
+            ),
+            '\\P', '\\u'
+        )) AS json,
         multiIf(
-            NOT startsWith(body, '{'), body,
-            JSONHas(body, 'content'), JSONExtractRaw(body, 'content'),
-            JSONHas(body, 'parts'), JSONExtractRaw(body, 'parts'),
-            JSONHas(body, 'output'), JSONExtractRaw(body, 'output'),
-            JSONExtractRaw(body, 'text')
+            NOT startsWith(json, '{'), json,
+            JSONHas(json, 'content'), JSONExtractRaw(json, 'content'),
+            JSONHas(json, 'parts'), JSONExtractRaw(json, 'parts'),
+            JSONHas(json, 'output'), JSONExtractRaw(json, 'output'),
+            JSONExtractRaw(json, 'text')
         ) AS content,
         arrayMap(
             part -> multiIf(
+                startsWith(part, '"'), JSONExtractString(part),
                 JSONHas(part, 'text'), JSONExtractString(part, 'text'),
                 JSONHas(part, 'functionResponse'), JSONExtractRaw(part, 'functionResponse', 'response'),
                 JSONType(part, 'content') = 'String', JSONExtractString(part, 'content'),
