@@ -11,7 +11,7 @@ import pytest
 from playhead.schemas.tape_reader import read_tape
 
 FIRST = Path(__file__).with_name("1")
-RUN = "9ee8bd9f7ee3acfd"
+RUN = "4d033284b47cbc96"
 RESTORE = """
 import chdb, pathlib, sys
 dump, engine = pathlib.Path(sys.argv[1]), chdb.connect(sys.argv[2])

@@ -42,7 +42,7 @@ CREATE TABLE default.news
     `at` DateTime64(6, 'UTC') DEFAULT now64(6) COMMENT 'by the server, whose clock all share',
     `writer` String,
     `version` UInt64 COMMENT 'it grows with each insert of its writer',
-    `through` Int64 COMMENT 'the writer has stored every reply from before this microsecond',
+    `through` Int64 COMMENT 'the writer has read its journal up to this microsecond',
     `kind` LowCardinality(String),
     `run` String CODEC(ZSTD(1)),
     `ids` Array(String) CODEC(ZSTD(1))
@@ -162,8 +162,9 @@ FROM
     SELECT
         run,
         lower(hex(substring(hash, 1, 8))) AS piece,
-        multiIf(NOT startsWith(body, '{'), body, JSONHas(body, 'content'), JSONExtractRaw(body, 'content'), JSONHas(body, 'parts'), JSONExtractRaw(body, 'parts'), JSONHas(body, 'output'), JSONExtractRaw(body, 'output'), JSONExtractRaw(body, 'text')) AS content,
-        arrayMap(part -> multiIf(JSONHas(part, 'text'), JSONExtractString(part, 'text'), JSONHas(part, 'functionResponse'), JSONExtractRaw(part, 'functionResponse', 'response'), JSONType(part, 'content') = 'String', JSONExtractString(part, 'content'), arrayStringConcat(arrayMap(x -> JSONExtractString(x, 'text'), JSONExtractArrayRaw(part, 'content')))), JSONExtractArrayRaw(content)) AS parts,
+        if(isValidJSON(body), body, replaceAll(replaceRegexpAll(replaceRegexpAll(replaceAll(toValidUTF8(body), '\\\\', '\\u005c'), '(?i)\\\\u(d[89ab]..)\\\\u(d[c-f]..)', '\\\\P\\1\\\\P\\2'), '(?i)\\\\ud[89a-f]..', '\\\\ufffd'), '\\P', '\\u')) AS json,
+        multiIf(NOT startsWith(json, '{'), json, JSONHas(json, 'content'), JSONExtractRaw(json, 'content'), JSONHas(json, 'parts'), JSONExtractRaw(json, 'parts'), JSONHas(json, 'output'), JSONExtractRaw(json, 'output'), JSONExtractRaw(json, 'text')) AS content,
+        arrayMap(part -> multiIf(startsWith(part, '"'), JSONExtractString(part), JSONHas(part, 'text'), JSONExtractString(part, 'text'), JSONHas(part, 'functionResponse'), JSONExtractRaw(part, 'functionResponse', 'response'), JSONType(part, 'content') = 'String', JSONExtractString(part, 'content'), arrayStringConcat(arrayMap(x -> JSONExtractString(x, 'text'), JSONExtractArrayRaw(part, 'content')))), JSONExtractArrayRaw(content)) AS parts,
         if(startsWith(content, '"'), JSONExtractString(content), arrayStringConcat(arrayFilter(x -> (x != ''), parts), '\n')) AS text
     FROM default.pieces
 ) AS p
