@@ -30,6 +30,7 @@ from playhead.recorder.peers import Peers, Position
 from playhead.recorder.reindex import read_again
 from playhead.schemas.attention import HandedOff, Resolved, Stopped
 from playhead.schemas.config import Config
+from playhead.schemas.cutter import Cutter
 from playhead.schemas.errors import NotFoundError
 from playhead.schemas.events import Checked
 from playhead.schemas.exchange import Event, Exchange
@@ -68,6 +69,7 @@ class Intake:
         self._reader = StepReader(config, self._recall)
         self._runs = Tallies(database)
         self._written = Written()
+        self._cutter = Cutter()
         self._importing: tuple[str, dict[str, Step]] | None = None  # a run, and its steps so far
         self._calls: dict[str, _OpenCall] = {}
         self._gone: set[str] = set()  # calls in flight whose run was deleted
@@ -202,18 +204,18 @@ class Intake:
         return event
 
     def _open(self, exchange: Exchange, run: str | None = None, placement: Placement | None = None) -> _OpenCall:
-        body = cut(exchange.request.body)
+        body, digest = self._cutter.cut(exchange.request.body)
         opening, prompt = self._reader.open(exchange, body, run, placement or self._tail.stored.placed.get(exchange.id))
         run, day = opening.placement.run, day_of(exchange)
         written = self._written.pieces(run, day)
-        for hash, piece in zip(body.hashes, body.pieces, strict=True):
-            if hash not in written:
-                written.add(hash)
-                words = "\n".join(map(findable_text, prompt.by_piece.get(hash, ())))
-                self._batch.add_piece(run, day, hash, piece, words)
+        pieces = dict(zip(body.hashes, body.pieces, strict=True))
+        for hash in pieces.keys() - written:
+            words = "\n".join(map(findable_text, prompt.by_piece.get(hash, ())))
+            self._batch.add_piece(run, day, hash, pieces[hash], words)
+            written.add(hash)
         whole = exchange.request.body
         rpc = whole if opening.asked and opening.asked.rpc and len(whole) <= _LONGEST_KEPT_RPC else b""
-        return _OpenCall(with_request_body(exchange, b""), Layout.of(whole, body), opening, rpc)
+        return _OpenCall(with_request_body(exchange, b""), Layout(body.gaps, body.hashes, digest), opening, rpc)
 
     def _store(self, call: _OpenCall) -> None:
         stored = StoredStep(call.exchange, call.layout, *self._reader.read(call.opening, call.exchange))

@@ -17,7 +17,8 @@ _PROMPT_FIELDS = frozenset(
     | {"system", "instructions", "systemInstruction", "system_instruction"}
 )
 _LONG_VALUE = 256
-_MOST_PIECES = 100_000
+MOST_PIECES = 100_000
+DIGEST_BYTES = 16
 
 _BEFORE_VALUE = re.compile(rb'\s*[{,]\s*"(?:[^"\\]++|\\.)*+"\s*:\s*')
 _BEFORE_ELEMENT = re.compile(rb"\s*[\[,]\s*")
@@ -40,7 +41,7 @@ class Cut(msgspec.Struct, frozen=True):
 
 
 def digest(data: bytes) -> bytes:
-    return hashlib.sha256(data).digest()[:16]
+    return hashlib.sha256(data).digest()[:DIGEST_BYTES]
 
 
 def interleave(gaps: Sequence[bytes], pieces: Sequence[bytes]) -> bytes:
@@ -51,7 +52,8 @@ def interleave(gaps: Sequence[bytes], pieces: Sequence[bytes]) -> bytes:
 
 def cut(body: bytes) -> Cut:
     gaps, pieces, at = [], [], 0
-    for start, end in _spans(body):
+    spans = spans_in(body) if body else []
+    for start, end in [(0, len(body))] if spans is None else spans:
         gaps.append(body[at:start])
         pieces.append(body[start:end])
         at = end
@@ -64,9 +66,9 @@ def field_spans(body: bytes) -> dict[str, tuple[int, int]] | None:
     return _walked(body, lambda body: {name: (at, at + len(value)) for name, at, value in _values(body)})
 
 
-def _spans(body: bytes) -> list[tuple[int, int]]:
-    spans = _walked(body, lambda body: list(_value_spans(body))) if body else []
-    return [(0, len(body))] if spans is None else spans
+def spans_in(body: bytes) -> list[tuple[int, int]] | None:
+    """Where each piece is. None if the body is no object, or repeats a key."""
+    return _walked(body, lambda body: list(_value_spans(body)))
 
 
 def _walked(body: bytes, walk: Callable[[bytes], _Found]) -> _Found | None:
@@ -98,7 +100,7 @@ def _value_spans(body: bytes) -> Iterator[tuple[int, int]]:
         if name not in _PROMPT_FIELDS:
             if len(value) >= _LONG_VALUE:
                 yield start, at
-        elif _lists_objects(body, start) and len(elements := _elements(value)) <= _MOST_PIECES:
+        elif _lists_objects(body, start) and len(elements := _elements(value)) <= MOST_PIECES:
             end = start
             for element in elements:
                 start = _after(_BEFORE_ELEMENT, body, end)

@@ -12,7 +12,6 @@ from playhead.analysis.setups import Setup
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Event, Exchange
 from playhead.schemas.messages import Message, Part, Text, ToolCall, findable_text
-from playhead.schemas.pieces import Cut, digest
 from playhead.schemas.readings import Reading
 from playhead.schemas.runs import RunSummary, Step
 from playhead.schemas.stats import VersionText
@@ -58,10 +57,6 @@ class Layout(msgspec.Struct, frozen=True):
     gaps: tuple[bytes, ...]
     hashes: tuple[bytes, ...]
     digest: bytes
-
-    @classmethod
-    def of(cls, whole: bytes, body: Cut) -> "Layout":
-        return cls(body.gaps, body.hashes, digest(whole))
 
 
 class StoredStep(msgspec.Struct, frozen=True):
