@@ -1,5 +1,12 @@
+import contextlib
+import random
+from datetime import UTC, datetime
+
+import genai_prices
+import genai_prices.data
 import pytest
 
+from playhead.analysis.reading.price_list import Counts, Offer, listed_cost
 from playhead.schemas.config import Price
 from support.builders import exchange, steps_of
 from support.provider import chunk, completion, question, sse
@@ -62,3 +69,24 @@ def test_a_stream_without_usage_is_unknown_with_a_hint():
 def test_a_missing_count_is_not_blamed_on_the_price_list():
     [step] = steps_of(exchange(question(), completion("Hi") | {"usage": {"prompt_tokens": 5}}))
     assert (step.cost_usd, step.hints) == (None, ())
+
+
+def test_rates_that_are_multiplied_out_give_what_the_price_list_gives():
+    chance, minute, priced = random.Random(1), datetime(2026, 10, 1, 12, 30, tzinfo=UTC), 0
+    for provider in genai_prices.data.providers:
+        for model in provider.models:
+            try:
+                genai_prices.calc_price(genai_prices.Usage(), model.id, provider_api_url=provider.api_pattern)
+                seller = {"provider_api_url": provider.api_pattern}
+            except LookupError:
+                seller = {}
+            offer = Offer(seller.get("provider_api_url", "http://127.0.0.1"), "openai-chat", (model.id,), None, minute)
+            for sent in (1, 5000, 128_000, 200_000, 200_001, 272_001, 900_000):
+                read = chance.randrange(sent + 1)
+                counts = Counts(sent, chance.randrange(9000), read, chance.randrange(sent - read + 1))
+                usage = genai_prices.Usage(**counts._asdict())
+                with contextlib.suppress(LookupError):
+                    listed = genai_prices.calc_price(usage, model.id, genai_request_timestamp=minute, **seller)
+                    assert listed_cost(offer, counts, {}) == float(listed.total_price), (model.id, counts)
+                    priced += 1
+    assert priced > 1000

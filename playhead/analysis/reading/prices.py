@@ -1,17 +1,15 @@
 """What a call cost: by the user's [prices], else the provider's own bill, else the public price list."""
 
 import fnmatch
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from datetime import datetime
-from typing import Any
 
+from playhead.analysis.reading.price_list import Counts, Offer, listed_cost
 from playhead.schemas.apis import Api
 from playhead.schemas.config import Price
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.runs import Usage
 from playhead.wire.dialect import Reply
-
-_MAKERS: dict[Api, str] = {"anthropic": "anthropic", "gemini": "google"}
 
 
 def has_both_counts(api: Api, usage: Usage) -> bool:
@@ -67,41 +65,6 @@ def _at(price: Price, usage: Usage) -> float:
 
 
 def _listed(url: str, time: datetime, api: Api, names: list[str], reply: Reply) -> float | None:
-    import genai_prices  # a quarter of a second, which a replay never needs
-
-    read, written = _cache_counts(reply.usage)
-    counts = {
-        "input_tokens": reply.usage.input_tokens,
-        "output_tokens": reply.usage.output_tokens,
-        "cache_read_tokens": read,
-        "cache_write_tokens": written,
-    }
-    extras = {unit: number for unit, number in reply.billing.units.items() if number}
-    context = {"service_tier": reply.billing.tier} if reply.billing.tier else None
-    for name, seller in _listings(url, api, names):
-        for units in (counts | extras, counts) if extras else (counts,):
-            try:
-                usage = genai_prices.Usage(**units)
-                listed = genai_prices.calc_price(
-                    usage, name, genai_request_timestamp=time, price_context=context, **seller
-                )
-            except LookupError:
-                break
-            except ValueError:  # the finer counts contradict the totals
-                continue
-            return float(listed.total_price)
-    return None
-
-
-def _listings(url: str, api: Api, names: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The host's own price for the model first, then the price of the model's maker."""
-    sellers: list[dict[str, Any]] = [
-        {"provider_api_url": url},
-        {},
-        {"provider_id": _MAKERS.get(api, "openai")},
-    ]
-    for seller in sellers:
-        for name in names:
-            yield name.removeprefix("models/"), seller
-            if "/" in name and not seller:  # a gateway's "maker/model"
-                yield name.rpartition("/")[2], seller
+    offer = Offer(url, api, tuple(names), reply.billing.tier, time.replace(second=0, microsecond=0))
+    counts = Counts(reply.usage.input_tokens or 0, reply.usage.output_tokens or 0, *_cache_counts(reply.usage))
+    return listed_cost(offer, counts, {unit: number for unit, number in reply.billing.units.items() if number})
