@@ -8,7 +8,7 @@ def hashed(*parts: bytes) -> bytes:
 
 
 def named(*names: str | None) -> bytes:
-    return hashed(*((name or "").encode("utf-8", "surrogatepass") for name in names))
+    return hashed("\0".join([name or "" for name in names]).encode("utf-8", "surrogatepass"))
 
 
 def label(*names: str | None) -> str:

@@ -16,6 +16,7 @@ _CLOCK = re.compile(
       | (?<!\d)\d\d?:\d\d(?::\d\d(?:\.\d{{1,9}})?)?(?:\ ?[AP]M\b|Z\b|[+-]\d\d:\d\d)?""",
     re.VERBOSE,
 )
+_SIGN_OF_THE_CLOCK = re.compile(r"[\d:-](?:\d\d\d|(?<=\d:)\d\d|(?<=-)[0-9a-fA-F]{4}-)")  # ten times faster to miss
 _NUMBER = r"\d+(?:[.,]\d+)*"
 _IDS = re.compile(rf"(?a)\b(?=[a-zA-Z_-]{{0,40}}\d)[\w-]{{8,}}|{_NUMBER} ?(?:ms|s|sec|seconds?|m|min|minutes?)\b")
 _VALUES = re.compile(
@@ -31,7 +32,7 @@ _MOST_VALUES = 12
 
 def without_the_clock(text: str) -> str:
     """Dates, times and UUIDs, which a prompt may have anew on every call."""
-    return _CLOCK.sub("…", text)
+    return _CLOCK.sub("…", text) if _SIGN_OF_THE_CLOCK.search(text) else text
 
 
 def steady(error: str) -> str:

@@ -4,6 +4,7 @@ It lives as long as its standard input is open. So it ends after the proxy, whos
 outlives it, however the proxy ends.
 """
 
+import gc
 import os
 import signal
 
@@ -14,5 +15,8 @@ for _name in ("SIGINT", "SIGTERM", "SIGHUP"):
 
 from playhead.dashboard.process import main  # noqa: E402
 
+# What the recorder remembers lives long and has few cycles. At the default pace, looking for them takes a tenth of its time.
+gc.freeze()
+gc.set_threshold(50_000)
 main()
 os._exit(0)  # all is closed, and a page's thread may still be waiting for a store that does not answer

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import heapq
+import itertools
 import logging
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -43,24 +44,32 @@ class Tail:
         writers = self._folder.writers()
         self._gone = self.progress.keys() - set(writers)
         sources = [unread(self._folder, name, self.progress.setdefault(name, Progress())) for name in writers]
-        for time, writer, number, frame in heapq.merge(*sources, key=lambda found: found.time):
-            progress, self.time = self.progress[writer], time
-            if frame is None:
-                self._gone.add(writer)
-                self._latest = None
-                yield progress, None, 0
-            elif frame.kind == frames.SEAL:
-                progress.file, progress.offset = number + 1, 0
-            else:
-                path = self._folder.file_of(writer, number)
-                with path.open("rb") as file:
+        merged = heapq.merge(*sources, key=lambda found: found.time)
+        for (writer, number), in_one_file in itertools.groupby(merged, lambda found: (found.writer, found.number)):
+            yield from self._entries(writer, number, in_one_file)
+
+    def _entries(
+        self, writer: str, number: int, found: Iterator[Found]
+    ) -> Iterator[tuple[Progress, Entry | None, int]]:
+        progress, path, file = self.progress[writer], self._folder.file_of(writer, number), None
+        with contextlib.ExitStack() as opened:
+            for time, _, _, frame in found:
+                self.time = time
+                if frame is None:
+                    self._gone.add(writer)
+                    self._latest = None
+                    yield progress, None, 0
+                elif frame.kind == frames.SEAL:
+                    progress.file, progress.offset = number + 1, 0
+                else:
+                    file = file or opened.enter_context(path.open("rb", buffering=0))
                     entry = frames.unpack(file, frame) if frame.kind != frames.DAMAGE else None
-                if not entry:
-                    self._set_aside(path, frame)
-                progress.file, progress.offset = number, frame.end
-                if entry:
-                    self._latest = path, frame
-                    yield progress, entry, frame.end - frame.start
+                    if not entry:
+                        self._set_aside(path, frame)
+                    progress.file, progress.offset = number, frame.end
+                    if entry:
+                        self._latest = path, frame
+                        yield progress, entry, frame.end - frame.start
 
     def set_aside_latest(self) -> None:
         """Keeps the bytes of the entry that was handed out last, which the store will not get."""

@@ -1,9 +1,11 @@
 """Reads requests. A piece is parsed once, so the work per call follows what is new in it."""
 
+import functools
+import itertools
 import math
-from collections import OrderedDict
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
@@ -15,24 +17,26 @@ from playhead.wire.dialect import ItemReader, Prompt
 from playhead.wire.options import OPTIONS, forces_a_tool, has_hidden_tools, most_output, needs_a_tool
 from playhead.wire.values import obj, word
 
-_CACHE_BYTES = 32 * 2**20
+_CACHE_BYTES = 48 * 2**20
 _ENTRY_OVERHEAD = 500
-_MARK = "\0"
+_MOST_KEPT_MARKS = 250
 
 Items = Sequence[Message | Tool]
+_Cache = defaultdict[ItemReader, dict[bytes, Items]]
 
 
 class PromptReader:
     def __init__(self, is_bounded: bool = True) -> None:
         """One that is not bounded keeps all that it has read. It is for a recording that is in memory anyway."""
-        self._room = _CACHE_BYTES if is_bounded else math.inf
-        self._cache: OrderedDict[tuple[ItemReader, bytes], tuple[Items, int]] = OrderedDict()
-        self._cached_bytes = 0
+        self._room = _CACHE_BYTES // 2 if is_bounded else math.inf
+        # Two generations, and no order of use: a history is then looked up with no loop in Python.
+        self._young: _Cache = defaultdict(dict)
+        self._old: _Cache = defaultdict(dict)
+        self._young_bytes = 0
 
     def read(self, api: Api, request: Request, body: Cut) -> Prompt:
         # The outline is the body with each piece replaced by a mark that holds its number.
-        marks = [b'"\\u0000%d"' % index for index in range(len(body.pieces))]
-        numbers = {f"{_MARK}{index}": index for index in range(len(marks))}
+        marks, numbers = _marks(len(body.pieces))
 
         def resolved(value: Any) -> Any:
             is_mark = isinstance(value, str) and value in numbers
@@ -42,17 +46,18 @@ class PromptReader:
         found: list[Message | Tool] = []
         by_piece: dict[bytes, Items] = {}
         for name, read_item in DIALECTS[api].fields.items():
-            field = outline.get(name)
-            for value in field if isinstance(field, list) else [field]:
-                if isinstance(value, str) and (index := numbers.get(value)) is not None:
-                    read = by_piece[body.hashes[index]] = self._piece(read_item, body.hashes[index], body.pieces[index])
-                else:
-                    read = read_each(read_item, value)
-                found += read
+            values = field if isinstance(field := outline.get(name), list) else [field]
+            if values and isinstance(values[0], str) and (first := numbers.get(values[0])) is not None:
+                hashes = body.hashes[first : first + len(values)]  # a list is cut at all its elements, or at none
+                read = self._pieces(read_item, hashes, body.pieces[first : first + len(values)])
+                by_piece.update(zip(hashes, read, strict=True))
+                found += itertools.chain.from_iterable(read)
+            else:
+                found += (item for value in values for item in read_each(read_item, value))
         conversation = resolved(outline.get("conversation"))
         thread = obj(resolved(outline.get("thread")))
-        messages = tuple(item for item in found if isinstance(item, Message))
-        tools = tuple(item for item in found if isinstance(item, Tool))
+        messages = tuple([item for item in found if isinstance(item, Message)])
+        tools = tuple([item for item in found if isinstance(item, Tool)])
         options = {name: resolved(outline[name]) for name in outline.keys() & OPTIONS}
         return Prompt(
             model=word(resolved(outline.get("model"))) or model_in_path(request),
@@ -67,18 +72,37 @@ class PromptReader:
             by_piece=by_piece,
         )
 
-    def _piece(self, read_item: ItemReader, digest: bytes, piece: bytes) -> Items:
-        key = read_item, digest
-        if known := self._cache.get(key):
-            self._cache.move_to_end(key)
-            return known[0]
-        read, size = read_each(read_item, jsontext.loads_or_none(piece)), len(piece) + _ENTRY_OVERHEAD
-        if size < self._room / 4:
-            self._cache[key] = read, size
-            self._cached_bytes += size
-        while self._cached_bytes > self._room:
-            self._cached_bytes -= self._cache.popitem(last=False)[1][1]
+    def _pieces(self, read_item: ItemReader, hashes: Sequence[bytes], pieces: Sequence[bytes]) -> list[Items]:
+        read = list(map(self._young[read_item].get, hashes))
+        at = -1
+        for _ in range(read.count(None)):
+            at = read.index(None, at + 1)
+            read[at] = self._piece(read_item, hashes[at], pieces[at])
+        return cast(list[Items], read)
+
+    def _piece(self, read_item: ItemReader, hash: bytes, piece: bytes) -> Items:
+        if (read := self._young[read_item].get(hash)) is not None:
+            return read
+        if (read := self._old[read_item].pop(hash, None)) is None:
+            read = read_each(read_item, jsontext.loads_or_none(piece))
+        if (size := len(piece) + _ENTRY_OVERHEAD) < self._room / 2:
+            if self._young_bytes + size > self._room:
+                self._old, self._young, self._young_bytes = self._young, defaultdict(dict), 0
+            self._young[read_item][hash] = read
+            self._young_bytes += size
         return read
+
+
+def _marks(count: int) -> tuple[list[bytes], dict[str, int]]:
+    """So many marks in JSON, and the number of each as it reads."""
+    return (_kept_marks if count <= _MOST_KEPT_MARKS else _made_marks)(count)
+
+
+def _made_marks(count: int) -> tuple[list[bytes], dict[str, int]]:
+    return [b'"\\u0000%d"' % index for index in range(count)], {f"\0{index}": index for index in range(count)}
+
+
+_kept_marks = functools.cache(_made_marks)
 
 
 def read_each(read_item: ItemReader, value: Any) -> Items:

@@ -4,9 +4,12 @@ Raw hashes of messages would not do: clients rewrite a reply before they echo it
 message's gist, one assistant turn at a time, and a request continues the step whose history plus reply it starts with.
 """
 
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from cachetools import LRUCache
 from msgspec import Struct
 
 from playhead.analysis.digests import hashed, named
@@ -16,6 +19,8 @@ from playhead.schemas.pieces import Cut
 from playhead.wire.dialect import Prompt, Reply
 
 _TELLING_REPLY = 80  # bytes; two conversations are unlikely to share a reply this long
+_KEPT_BYTES, _WALK_OVERHEAD = 32 * 2**20, 2000  # counted as whole requests
+_MOST_NEW = 32  # messages
 
 
 class Turn(NamedTuple):
@@ -46,15 +51,54 @@ def _with_turn(history: bytes, turn: Sequence[Gist]) -> bytes:
     return hashed(history, b"assistant", words, *(action for gist in turn for action in gist.actions))
 
 
-def trace_of(request: Request, prompt: Prompt, body: Cut) -> Trace:
-    kept = (("reply", prompt.continues), ("conversation", prompt.conversation))
-    states = tuple(named(kind, id) for kind, id in kept if id)
-    history = opening = stem = hashed(*states)
+class _Walk(NamedTuple):
+    """How far the hashing of a history has got."""
+
+    states: tuple[bytes, ...]
+    messages: tuple[Message, ...]  # all that it has passed
+    history: bytes
+    stem: bytes
+    cue: bytes = b""
+    system: tuple[bytes, ...] = ()
+    turns: tuple[Turn, ...] = ()  # latest first
+    size: int = 0  # of its request
+
+
+class Tracer:
+    """It goes on from where an earlier request's history ended, so the work follows what is new."""
+
+    def __init__(self) -> None:
+        self._walks: LRUCache[tuple[int, Gist], _Walk] = LRUCache(_KEPT_BYTES, lambda walk: walk.size + _WALK_OVERHEAD)
+
+    def trace_of(self, request: Request, prompt: Prompt, body: Cut) -> Trace:
+        kept = (("reply", prompt.continues), ("conversation", prompt.conversation))
+        states, messages = tuple(named(kind, id) for kind, id in kept if id), prompt.messages
+        opening, size = hashed(*states), sum(map(len, body.pieces))
+        walk, turn = _walked(self._resumed(states, messages) or _Walk(states, (), opening, opening), messages, size)
+        if messages and not turn and size <= _KEPT_BYTES // 4:
+            self._walks[len(messages), messages[-1].gist] = walk
+        return _trace(request, prompt, body, walk, turn)
+
+    def _resumed(self, states: tuple[bytes, ...], messages: tuple[Message, ...]) -> _Walk | None:
+        for count in range(len(messages), max(0, len(messages) - _MOST_NEW), -1):
+            walk = self._walks.get(key := (count, messages[count - 1].gist))
+            if walk and walk.states == states and _are_the_same(walk.messages, messages[:count]):
+                return self._walks.pop(key)
+        return None
+
+
+def _are_the_same(earlier: tuple[Message, ...], later: tuple[Message, ...]) -> bool:
+    """Not by ==, to which 1 is True. Most are the very same objects."""
+    pairs = itertools.compress(zip(earlier, later, strict=True), map(operator.is_not, earlier, later))
+    return all(one.role == other.role and one.gist == other.gist for one, other in pairs)
+
+
+def _walked(walk: _Walk, messages: tuple[Message, ...], size: int) -> tuple[_Walk, list[Gist]]:
+    """With the assistant's turn that the history ends in, if any. That is the first of the walk's turns."""
+    history, stem, cue, system, start = walk.history, walk.stem, walk.cue, list(walk.system), 0
     turns: list[Turn] = []
-    system: list[bytes] = []
     turn: list[Gist] = []
-    start, cue = 0, b""
-    for index, message in enumerate(prompt.messages):
+    for index, message in enumerate(messages[len(walk.messages) :], len(walk.messages)):
         gist = message.gist
         if message.role == "system":
             system.append(gist.words)
@@ -69,21 +113,26 @@ def trace_of(request: Request, prompt: Prompt, body: Cut) -> Trace:
             for cue in (*gist.actions, gist.words) if gist.words else gist.actions:
                 history = hashed(history, cue)
     if turn:
-        turns.append(Turn(start, len(prompt.messages), history, _with_turn(history, turn), cue))
-    whole = turns[-1].after if turn else history
-    call_ids = sorted(call.id or "" for said in echo_of(prompt, turns[-1]) for call in said.calls) if turns else ()
-    unread = (*body.gaps, *body.hashes, named(request.method, request.path)) if whole == opening else ()
+        turns.append(Turn(start, len(messages), history, _with_turn(history, turn), cue))
+    return _Walk(walk.states, messages, history, stem, cue, tuple(system), (*reversed(turns), *walk.turns), size), turn
+
+
+def _trace(request: Request, prompt: Prompt, body: Cut, walk: _Walk, turn: list[Gist]) -> Trace:
+    turns, system = walk.turns, walk.system
+    whole = turns[0].after if turn else walk.history
+    call_ids = sorted(call.id or "" for said in echo_of(prompt, turns[0]) for call in said.calls) if turns else ()
+    unread = (*body.gaps, *body.hashes, named(request.method, request.path)) if whole == hashed(*walk.states) else ()
     return Trace(
-        states=states,
-        turns=tuple(reversed(turns)),
-        setup=hashed(named(request.path, prompt.model, *(tool.name for tool in prompt.tools)), *system),
+        states=walk.states,
+        turns=turns,
+        setup=hashed(named(request.path, prompt.model, *[tool.name for tool in prompt.tools]), *system),
         attempt=hashed(b"attempt", whole, named(*call_ids), *system, *unread),
-        stem=stem,
-        settled=history,
-        cue=cue,
+        stem=walk.stem,
+        settled=walk.history,
+        cue=walk.cue,
         prefill=tuple(turn),
         conversation=prompt.conversation,
-        size=sum(map(len, body.pieces)),
+        size=walk.size,
     )
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from playhead.analysis.digests import label
 from playhead.analysis.linking import clues, echoes, linker
 from playhead.analysis.linking.endings import Ending, Endings, LastMessage
-from playhead.analysis.linking.history import Trace, trace_of
+from playhead.analysis.linking.history import Trace, Tracer
 from playhead.analysis.reading import prose
 from playhead.analysis.reading.calls import may_know_more_tools
 from playhead.analysis.reading.dropped import dropped_note
@@ -87,6 +87,7 @@ class RequestReader:
         self._recall = recall
         self._reader = PromptReader()
         self._setups = Setups()
+        self._tracer = Tracer()
         self._prompts: LRUCache[str, tuple[Prompt, int]] = LRUCache(_KEPT_PROMPT_BYTES, lambda entry: entry[1])
 
     def open(
@@ -113,7 +114,7 @@ class RequestReader:
             if not (api := api_of(exchange.request)):
                 return linker.lack_of_call(self._endings, exchange, _asked(exchange, body, self._rules).wire)
             prompt = self._reader.read(api, exchange.request, body)
-            trace = trace_of(exchange.request, prompt, body)
+            trace = self._tracer.trace_of(exchange.request, prompt, body)
             return linker.lack_of(self._endings, exchange, prompt, trace, self._setups.of(prompt))
         return None
 
@@ -128,7 +129,7 @@ class RequestReader:
     def _open(
         self, exchange: Exchange, body: Cut, api: Api | None, prompt: Prompt, run: str | None, given: Placement | None
     ) -> Opening:
-        trace, setup = trace_of(exchange.request, prompt, body), self._setups.of(prompt)
+        trace, setup = self._tracer.trace_of(exchange.request, prompt, body), self._setups.of(prompt)
         rules = exchange.rules.over(self._rules) if exchange.rules else self._rules
         asked = None if api else _asked(exchange, body, rules)
         if asked and not given:
@@ -206,7 +207,12 @@ class RequestReader:
 
 def _pieces_of(messages: Sequence[Message], prompt: Prompt) -> tuple[tuple[str, str], ...]:
     """A piece that holds several messages, such as results and then a user's words, has the role of its first."""
-    pieces = {id(items[0]): hash for hash, items in prompt.by_piece.items() if items}
+    wanted, pieces = set(map(id, messages)), dict[int, bytes]()
+    for hash, items in reversed(prompt.by_piece.items()):
+        if len(pieces) == len(wanted):
+            break
+        if items and id(items[0]) in wanted:
+            pieces[id(items[0])] = hash
     return tuple((one.role, pieces[id(one)][:8].hex()) for one in messages if id(one) in pieces)
 
 
