@@ -15,7 +15,7 @@ for _name in ("SIGINT", "SIGTERM", "SIGHUP"):
 
 from playhead.dashboard.process import main  # noqa: E402
 
-# What the recorder remembers lives long and has few cycles. At the default pace, looking for them takes a tenth of its time.
+# What the recorder remembers lives long and has few cycles, so looking for them at the default pace is wasted.
 gc.freeze()
 gc.set_threshold(50_000)
 main()

@@ -34,7 +34,7 @@ from playhead.schemas.cutter import Cutter
 from playhead.schemas.errors import NotFoundError
 from playhead.schemas.events import Checked
 from playhead.schemas.exchange import Event, Exchange
-from playhead.schemas.messages import findable_text
+from playhead.schemas.messages import findable_texts
 from playhead.schemas.pieces import Cut, cut
 from playhead.schemas.process import Exited, Started
 from playhead.schemas.readings import Reading, exchange_of
@@ -73,11 +73,16 @@ class Intake:
         self._importing: tuple[str, dict[str, Step]] | None = None  # a run, and its steps so far
         self._calls: dict[str, _OpenCall] = {}
         self._gone: set[str] = set()  # calls in flight whose run was deleted
-        self._batch = Batch()
+        self._batch = Batch(self._written.terms)
         self._lively: set[str | None] = set()  # the runs of this batch that no import brought
         self._orders: list[Item] = []
         self._stored = Stored(database, self._reader.requests.prompt_of)
         self._has_resumed = False
+
+    @property
+    def new_bytes(self) -> int:
+        """Of the requests that are taken and not yet written, without what they repeat."""
+        return self._batch.size
 
     def hear(self) -> bool:
         """Takes in what other recorders have stored. Returns whether there was any."""
@@ -108,7 +113,7 @@ class Intake:
 
     def write(self, position: Position) -> None:
         """All that was taken."""
-        batch, self._batch = self._batch, Batch()
+        batch, self._batch = self._batch, Batch(self._written.terms)
         if not (batch.steps or batch.events or batch.touched):
             return
         self._tail.remember({id: stored.step.placement for id, stored in batch.steps.items()})
@@ -210,8 +215,8 @@ class Intake:
         written = self._written.pieces(run, day)
         pieces = dict(zip(body.hashes, body.pieces, strict=True))
         for hash in pieces.keys() - written:
-            words = "\n".join(map(findable_text, prompt.by_piece.get(hash, ())))
-            self._batch.add_piece(run, day, hash, pieces[hash], words)
+            texts = [text for item in prompt.by_piece.get(hash, ()) for text in findable_texts(item)]
+            self._batch.add_piece(run, day, hash, pieces[hash], texts)
             written.add(hash)
         whole = exchange.request.body
         rpc = whole if opening.asked and opening.asked.rpc and len(whole) <= _LONGEST_KEPT_RPC else b""

@@ -12,6 +12,7 @@ from playhead.schemas.readings import Reading
 from playhead.store import reading
 from playhead.store.batch import StoredRun
 from playhead.store.database import Database
+from playhead.store.findable import Vocabulary
 
 _MOST_HELD = 150_000  # steps, findings and events
 _RUN_OVERHEAD = 15  # an empty tally weighs about as much as so many steps
@@ -23,6 +24,7 @@ class Written:
     """Forgetting something only means that it is written again, and the table drops the copy."""
 
     def __init__(self) -> None:
+        self.terms = Vocabulary()
         self._pieces: LRUCache[tuple[str, date], set[bytes]] = LRUCache(_MOST_RUN_DAYS)
         self._versions: LRUCache[tuple[str, date], bool] = LRUCache(_MOST_VERSIONS)
 

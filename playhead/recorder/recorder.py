@@ -8,7 +8,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
-from playhead.journal.entries import Reread
+from playhead.journal.entries import Opened, Reread
 from playhead.journal.folder import JournalFolder
 from playhead.journal.tail import Tail
 from playhead.recorder.intake import Intake
@@ -25,7 +25,8 @@ from playhead.store.news import DONE
 
 log = logging.getLogger(__name__)
 
-_BATCH_BYTES = 16 * 2**20  # a batch takes many times its size in memory on its way in
+_BATCH_BYTES = 16 * 2**20  # of what is new; a batch takes many times its size in memory on its way in
+_MOST_READ = 128 * 2**20  # a page waits for a whole batch
 _BATCH_ENTRIES = 5000
 _LISTEN_SECONDS, _RECONSIDER_SECONDS = 0.05, 0.5
 
@@ -52,7 +53,8 @@ class Recorder:
         self._on_wait = on_wait
         self._is_lasting = is_lasting
         self._most = _BATCH_ENTRIES
-        self._taken = self._size = 0  # the entries and bytes of the latest batch
+        self._taken = 0  # the entries of the latest batch
+        self._read_bytes = self._held_bytes = 0  # their size, and that of those which are held whole
         self.start_over()
 
     def start_over(self) -> None:
@@ -95,7 +97,7 @@ class Recorder:
         self._peers.tell(self._peers.next_version(), Position(DONE), Batch())
 
     def _take_batch(self) -> tuple[bool, Stored]:
-        self._taken = self._size = 0
+        self._taken = self._read_bytes = self._held_bytes = 0
         room = WaitingRoom(self._intake, self._peers)
         self._intake.hear()
         more = self._read(room)
@@ -111,14 +113,19 @@ class Recorder:
         tail, began = self._tail, time.time_ns() // 1000
         with contextlib.closing(tail.read()) as entries:
             for progress, entry, length in entries:
-                self._taken, self._size = self._taken + 1, self._size + length
-                if not (self._database.is_shared and room.keeps(progress, entry, tail.time)):
+                self._taken, self._read_bytes = self._taken + 1, self._read_bytes + length
+                if not (waits := self._database.is_shared and room.keeps(progress, entry, tail.time)):
                     self._intake.take(progress, entry)
-                if self._size >= _BATCH_BYTES or self._taken >= self._most or isinstance(entry, Reread):
+                self._held_bytes += length if waits or not isinstance(entry, Opened) else 0
+                if self._is_full() or isinstance(entry, Reread):
                     self._through = max(self._through, tail.time)
                     return True
         self._through = max(began, tail.time)  # or two that wait could each hold a call from past the other's end
         return False
+
+    def _is_full(self) -> bool:
+        size = self._held_bytes + self._intake.new_bytes
+        return size >= _BATCH_BYTES or self._read_bytes >= _MOST_READ or self._taken >= self._most
 
     def _wait_for_peers(self, room: WaitingRoom, is_full: bool) -> bool:
         """It reads on until another call has to wait, since the batch might otherwise never end."""

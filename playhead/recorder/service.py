@@ -25,7 +25,9 @@ from playhead.store.engines import open_clickhouse
 
 log = logging.getLogger(__name__)
 
-_BATCH_SECONDS = 1.0  # an insert costs much the same for one row as for a thousand
+# An insert costs much the same for one row as for a thousand, and whoever reads hurries the batch. Only the other
+# instances on a server cannot.
+_BATCH_SECONDS, _SHARED_BATCH_SECONDS = 3.0, 1.0
 _RETRY_SECONDS = 2.0
 _EXPIRY_SECONDS = 60.0
 _CATCH_UP_SECONDS, _START_SECONDS = 3.0, 30.0
@@ -145,7 +147,8 @@ class RecorderService:
         with self._changed:
             if self._failure and not stopping:
                 return not self._changed.wait_for(lambda: self._stopping, _RETRY_SECONDS)
-            self._changed.wait_for(lambda: self._stopping or self._asked > asked, _BATCH_SECONDS)
+            pause = _SHARED_BATCH_SECONDS if self.config.store.url else _BATCH_SECONDS
+            self._changed.wait_for(lambda: self._stopping or self._asked > asked, pause)
         return not stopping
 
     def _answer(self, ticket: int) -> None:

@@ -57,7 +57,7 @@ class Cutter:
             if middle and not middle.gaps[-1]:
                 return self._joined(body, known, middle, end)
         middle = _cut_between(start.short, body[len(start.text) :], b"")
-        return middle and self._joined(body, known, middle, None)
+        return self._joined(body, known, middle, None) if middle else None
 
     def _joined(self, body: bytes, known: _Known, middle: Cut, end: _Stretch | None) -> tuple[Cut, bytes] | None:
         whole = _followed(known.start.cut, _followed(middle, end.cut) if end else middle)

@@ -129,13 +129,17 @@ def squeezed(text: str) -> bytes:
 
 
 def findable_text(item: Message | Tool) -> str:
+    return "\n".join(findable_texts(item))
+
+
+def findable_texts(item: Message | Tool) -> list[str]:
     """What a search should find in a message or a tool."""
     if isinstance(item, Tool):
-        return f"{item.name}\n{item.description}"
+        return [item.name, item.description]
     lines = []
     for part in item.parts:
         if isinstance(part, ToolCall):
             lines += [part.name, json.dumps(part.arguments, ensure_ascii=False)]
         elif isinstance(part, Text | Thinking | Refusal | ToolResult):
             lines.append(part.text)
-    return "\n".join(lines)
+    return lines

@@ -1,5 +1,6 @@
 """Rows on their way into the store, and the order in which they go."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, date
 
@@ -16,11 +17,15 @@ from playhead.schemas.readings import Reading
 from playhead.schemas.runs import RunSummary, Step
 from playhead.schemas.stats import VersionText
 from playhead.store.database import ClickHouse, Row, microseconds
+from playhead.store.findable import Vocabulary, folded, placed
 
 _TIME = "DateTime64(6, 'UTC')"
 _NAME = "LowCardinality(String)"
 _KEY = {"run": "String", "ts": _TIME, "id": "String"}
-_PIECES = {"run": "String", "day": "Date", "hash": "FixedString(16)", "body": "String", "words": "String"}
+_PIECES = {"run": "String", "day": "Date", "hash": "FixedString(16)", "body": "String", "words": "String"} | {
+    "quoted": "Array(Tuple(UInt32, UInt32))"
+}
+_TERMS = {"run": "String", "day": "Date", "terms": "String"}
 _EXCHANGES = _KEY | {
     "version": "UInt64",
     "exchange": "String",
@@ -75,26 +80,27 @@ class StoredRun(msgspec.Struct, frozen=True):
     tools: Mapping[str, ToolCounts]
 
 
-def day_of(exchange: Exchange) -> date:
-    return exchange.started_at.astimezone(UTC).date()
-
-
-def folded(text: str) -> str:
-    """Text as it is stored for search, and as it is searched for."""
-    return jsontext.encodable(text).casefold()
+def day_of(call: Exchange | Step) -> date:
+    return call.started_at.astimezone(UTC).date()
 
 
 class Batch:
-    def __init__(self) -> None:
+    def __init__(self, vocabulary: Vocabulary | None = None) -> None:
+        self.size = 0  # the bytes of its pieces
         self.steps: dict[str, StoredStep] = {}  # a later state of a step replaces an earlier one
         self.events: list[Event] = []
         self.touched: set[str] = set()  # other runs whose summary is to be written again
         self._pieces: list[Row] = []
         self._versions: dict[tuple[date, str], Row] = {}
-        self._read_again: list[Row] = []
+        self._read_again: list[tuple[Reading, Ending | None, int]] = []
+        self._vocabulary = vocabulary or Vocabulary()
+        self._words: defaultdict[tuple[str, date], list[bytes]] = defaultdict(list)  # by run and day
 
-    def add_piece(self, run: str, day: date, hash: bytes, piece: bytes, words: str) -> None:
-        self._pieces.append((run, day, hash, piece, folded(words)))
+    def add_piece(self, run: str, day: date, hash: bytes, piece: bytes, texts: Iterable[str]) -> None:
+        beside, quoted, words = placed(piece, texts)
+        self._pieces.append((run, day, hash, piece, beside, quoted))
+        self._words[run, day].append(words)
+        self.size += len(piece)
 
     def add_version(self, day: date, id: str, setup: Setup) -> None:
         if (day, id) not in self._versions:
@@ -102,7 +108,7 @@ class Batch:
 
     def read_again(self, reading: Reading, ending: Ending | None, version: int) -> None:
         """Replaces a step's row of this version, without making it one of the latest, which the linker remembers."""
-        self._read_again.append(_step_row(reading, ending, version + 1))
+        self._read_again.append((reading, ending, version + 1))
 
     def write(
         self, database: ClickHouse, runs: Iterable[StoredRun], version: int, announce: Callable[[], None] = lambda: None
@@ -111,14 +117,24 @@ class Batch:
 
         `announce` comes before the summaries, so that no other recorder's can be older and have the higher version.
         """
+        steps = self._step_rows(version)
+        terms = ((*key, self._vocabulary.new_in(*key, b" ".join(words))) for key, words in self._words.items())
+        database.insert("terms", _TERMS, [row for row in terms if row[-1]])
         database.insert("pieces", _PIECES, self._pieces)
         database.insert("exchanges", _EXCHANGES, [_exchange_row(stored, version) for stored in self.steps.values()])
         database.insert("versions", _VERSIONS, list(self._versions.values()))
-        steps = [_step_row(stored.reading, stored.ending, version) for stored in self.steps.values()]
-        database.insert("steps", _STEPS, steps + self._read_again)
+        database.insert("steps", _STEPS, steps)
         database.insert("events", _EVENTS, [_event_row(event) for event in self.events])
         announce()
         database.insert("runs", _RUNS, [_run_row(run, version) for run in runs])
+
+    def _step_rows(self, version: int) -> list[Row]:
+        rows, taken = [], [(stored.reading, stored.ending, version) for stored in self.steps.values()]
+        for reading, ending, its_version in (*taken, *self._read_again):
+            step, words = reading.step, _words_of(reading.step)
+            self._words[step.run, day_of(step)].append(words)
+            rows.append(_step_row(reading, ending, its_version, words))
+        return rows
 
 
 def _key(step: Step) -> Row:
@@ -132,14 +148,18 @@ def _exchange_row(stored: StoredStep, version: int) -> Row:
     return (*_key(stored.step), version, bare, layout.gaps, layout.hashes, layout.digest, reply)
 
 
-def _step_row(reading: Reading, ending: Ending | None, version: int) -> Row:
-    step = reading.step
+def _words_of(step: Step) -> bytes:
     texts = (step.text, step.reasoning, step.refusal, step.error and step.error.message, step.tool and step.tool.result)
     said: tuple[Part, ...] = (
         *(Text(text) for text in texts if text),
         *(ToolCall(call.id, call.name, call.arguments) for call in step.tool_calls),
         *([ToolCall(None, step.tool.name, step.tool.arguments)] if step.tool else []),
     )
+    return folded(findable_text(Message("assistant", said)))
+
+
+def _step_row(reading: Reading, ending: Ending | None, version: int, words: bytes) -> Row:
+    step = reading.step
     return (
         *_key(step),
         version,
@@ -147,7 +167,7 @@ def _step_row(reading: Reading, ending: Ending | None, version: int) -> Row:
         *(step.status, step.error.kind if step.error else "", step.latency_ms, step.first_token_ms),
         *(step.usage.input_tokens, step.usage.output_tokens, step.cost_usd),
         jsontext.dumps_for_sql(step),
-        folded(findable_text(Message("assistant", said))),
+        words,
         msgspec.msgpack.encode(ending) if ending else b"",
         jsontext.dumps_for_sql(reading.facts),
         *(step.api or "", jsontext.encodable(step.requested_model or ""), step.version or "", step.tags),

@@ -12,7 +12,9 @@ from playhead.store.batch import Batch
 from playhead.store.database import ClickHouse, as_hex, microseconds, moment
 from playhead.store.topology import literal
 
-_DAYS = {"exchanges": "toDate(ts)", "steps": "toDate(ts)", "events": "toDate(ts)", "pieces": "day", "versions": "day"}
+_DAYS = dict.fromkeys(("exchanges", "steps", "events"), "toDate(ts)") | dict.fromkeys(
+    ("pieces", "terms", "versions"), "day"
+)
 _LONGEST_LIST = 100_000  # a statement may have 256 KB
 _NAMING_A_RUN = ("run", "baseline_run", "replay")
 _MENTION = rf'"(?:{"|".join(_NAMING_A_RUN)})":("(?:[^"\\]|\\.)*")'
@@ -29,7 +31,7 @@ def erase_runs(database: ClickHouse, runs: Collection[str]) -> None:
             sql = f"SELECT setup FROM steps WHERE setup IN {versions} GROUP BY setup HAVING min(run IN {listed})"
             for only_theirs in _lists(id.decode() for (id,) in database.query(sql)):
                 erase(database, "versions", f"id IN {only_theirs}")
-        for table in ("exchanges", "pieces", "steps", "events"):
+        for table in ("exchanges", "pieces", "terms", "steps", "events"):
             erase(database, table, f"run IN {listed}")
         erase(database, "runs", f"id IN {listed}")
 

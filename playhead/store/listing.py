@@ -10,14 +10,13 @@ from playhead.schemas import jsontext
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.runs import TRIAL_TAG, RunPage, RunSummary, Status
-from playhead.store.batch import folded
 from playhead.store.conditions import CAUSE_NOW, STATUS_NOW, Conditions, check_length
 from playhead.store.database import Database, as_hex, microseconds
 from playhead.store.reading import in_groups
+from playhead.store.search import runs_saying
 
 MOST_RUNS = 1000
 _LONGEST_ID = 1000
-_SAYS = "SELECT run FROM %s WHERE position(words, unhex({%s:String})) > 0"
 MOST_WORDS = 8
 
 
@@ -45,13 +44,10 @@ class RunFilter:
 
 
 def list_runs(database: Database, wanted: RunFilter) -> RunPage:
-    conditions = _conditions(wanted)
-    rows = database.query(
-        f"SELECT summary FROM runs FINAL WHERE {conditions} ORDER BY ts DESC, id DESC LIMIT {{limit:UInt32}}",
-        conditions.parameters | {"limit": wanted.limit + 1},
-    )
-    runs = [jsontext.decode(summary, RunSummary).as_of(now()) for (summary,) in rows[: wanted.limit]]
-    more = len(rows) > wanted.limit
+    ids = _newest(database, wanted, _conditions(wanted), wanted.limit + 1)
+    found = {run.id: run for run in summaries_of(database, ids[: wanted.limit])}
+    runs = [found[id] for id in ids if id in found]
+    more = runs and len(ids) > wanted.limit
     return RunPage(runs, f"{microseconds(runs[-1].started_at)}-{as_hex(runs[-1].id)}" if more else None)
 
 
@@ -59,11 +55,15 @@ def finished_runs(database: Database, wanted: RunFilter, most: int | None) -> li
     """The ids of those that have called a model, have ended and are no replays, newest first."""
     conditions = _conditions(wanted)
     conditions.without_trials(wanted.tags)
-    sql = f"SELECT id FROM runs FINAL WHERE {conditions} AND replay_of = '' AND {STATUS_NOW} != 'running'"
-    sql += " AND JSONExtractUInt(summary, 'model_calls') > 0"
-    limit = {"limit": min(most or 2**31, 2**31)}
-    rows = database.query(f"{sql} ORDER BY ts DESC, id DESC LIMIT {{limit:UInt32}}", conditions.parameters | limit)
-    return [id.decode() for (id,) in rows]
+    conditions.add(f"replay_of = '' AND {STATUS_NOW} != 'running' AND JSONExtractUInt(summary, 'model_calls') > 0")
+    return _newest(database, wanted, conditions, min(most or 2**31, 2**31))
+
+
+def _newest(database: Database, wanted: RunFilter, conditions: Conditions, most: int) -> list[str]:
+    if texts := list(filter(None, [wanted.q, *wanted.words.split()])):
+        return runs_saying(database, texts, conditions, most)
+    sql = f"SELECT id FROM runs FINAL WHERE {conditions} ORDER BY ts DESC, id DESC LIMIT {most}"
+    return [id.decode() for (id,) in database.query(sql, conditions.parameters)]
 
 
 def runs_like(database: Database, tags: Sequence[str], ended_before: str) -> list[str]:
@@ -117,11 +117,8 @@ def _conditions(wanted: RunFilter) -> Conditions:
         conditions.add(f"{CAUSE_NOW} = unhex({{cause:String}})", cause=as_hex(wanted.cause))
     if wanted.attention:
         conditions.add("attention != ''")
-    if len(words := wanted.words.split()) > MOST_WORDS:
+    if len(wanted.words.split()) > MOST_WORDS:
         raise PlayheadError(f"words may have {MOST_WORDS} words. Use fewer, or q for a phrase.")
-    for place, text in enumerate(filter(None, [wanted.q, *words])):
-        says = " UNION ALL ".join(_SAYS % (table, f"q{place}") for table in ("pieces", "steps"))
-        conditions.add(f"id IN ({says})", **{f"q{place}": as_hex(folded(text))})
     if wanted.cursor:
         if not (found := re.fullmatch(r"([0-9]{1,18})-((?:[0-9a-f]{2}){1,800})", wanted.cursor)):
             raise PlayheadError("that cursor is not valid. Pass the `next` of an earlier answer unchanged.")

@@ -27,7 +27,7 @@ class Topology:
         return f"{table}_local{self.everywhere}" if self.cluster else table
 
     def statements(self, sql: str) -> list[str]:
-        if not self.cluster:
+        if not self.cluster or sql.lstrip().startswith("INSERT"):
             return [sql]
         if created := _CREATE.fullmatch(sql):
             return self._tables(*created.groups())

@@ -10,8 +10,9 @@ from playhead.journal import writer
 from playhead.journal.entries import UNRECORDED, Noted, Replied, Settled
 from playhead.journal.folder import JournalFolder
 from playhead.journal.writer import JournalWriter
-from playhead.recorder import intake, recorder
+from playhead.recorder import recorder
 from playhead.recorder.on_demand import import_recordings
+from playhead.schemas import cutter
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Labels, Response
 from playhead.schemas.process import Started
@@ -89,7 +90,7 @@ def test_a_crash_between_two_inserts_changes_nothing(home, database, drain, monk
     assert database.query("SELECT count() FROM steps FINAL") == [(4,)]
 
 
-@pytest.mark.parametrize(("module", "function"), [(intake, "cut"), (batch, "_step_row")])
+@pytest.mark.parametrize(("module", "function"), [(cutter, "cut"), (batch, "_step_row")])
 def test_an_entry_that_meets_a_fault_of_ours_blocks_no_other(home, database, drain, monkeypatch, module, function):
     def failing(value, *more):
         if "poison" in repr(value):

@@ -6,7 +6,7 @@ from playhead.journal.backlog import Backlog
 from playhead.journal.entries import Noted, Opened, Replied
 from playhead.journal.writer import JournalWriter
 
-TABLES = ["pieces", "exchanges", "versions", "steps", "events", "runs"]
+TABLES = ["terms", "pieces", "exchanges", "versions", "steps", "events", "runs"]
 
 
 def pending(folder):

@@ -1,4 +1,5 @@
 -- Every table replaces by key, so a batch that is written twice changes nothing.
+-- Granules are small, so that reading one run reads few others.
 -- Times are UTC. A step's day is the day on which its request arrived.
 
 -- The messages and tools of request bodies: each once per run and day, so that a day can expire whole.
@@ -10,7 +11,8 @@ CREATE TABLE IF NOT EXISTS pieces (
     words String CODEC(ZSTD(3)) COMMENT 'the decoded text, case-folded, for search'
 ) ENGINE = ReplacingMergeTree
 PARTITION BY day
-ORDER BY (run, hash);
+ORDER BY (run, hash)
+SETTINGS index_granularity_bytes = 524288;
 
 -- The truth about each call. Its request is request_gaps[1] + piece 1 + request_gaps[2] + ... + the last gap.
 CREATE TABLE IF NOT EXISTS exchanges (
