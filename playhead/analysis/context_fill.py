@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from playhead.analysis.images import media_in
 from playhead.schemas import jsontext
 from playhead.schemas.messages import Message, Other, Refusal, Text, Thinking, Tool, ToolCall, ToolResult
+from playhead.wire.attachments import media_in
 from playhead.wire.dialect import Prompt
 
 

@@ -4,9 +4,10 @@ import base64
 import binascii
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from playhead.schemas.messages import Media, Message, ToolResult
+from playhead.schemas.messages import Media, Message
+from playhead.wire.attachments import media_in
 
 _STARTS = {
     "image/png": re.compile(rb"\x89PNG\r\n\x1a\n"),
@@ -29,11 +30,6 @@ def find_image(messages: Iterable[Message], key: str) -> tuple[str, bytes] | Non
         if image_key(media) == key and (kind := _type_of(data := _decoded(media.data or ""))):
             return kind, data
     return None
-
-
-def media_in(messages: Iterable[Message]) -> Iterator[Media]:
-    for part in (part for message in messages for part in message.parts):
-        yield from part.media if isinstance(part, ToolResult) else [part] if isinstance(part, Media) else ()
 
 
 def _decoded(text: str) -> bytes:

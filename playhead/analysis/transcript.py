@@ -12,7 +12,6 @@ from playhead.analysis import versions
 from playhead.analysis.context_fill import Fill, FillMeter
 from playhead.analysis.error_path import PLAIN_ERRORS
 from playhead.analysis.headline import headline
-from playhead.analysis.images import media_in
 from playhead.analysis.judging.attention import is_a_halt
 from playhead.analysis.lines import (
     SHORTEST_CLIP,
@@ -36,6 +35,7 @@ from playhead.schemas.recording import Recording, with_request_body
 from playhead.schemas.runs import Finding, Gate, Run, Step
 from playhead.schemas.stats import VersionText
 from playhead.wire import mcp
+from playhead.wire.attachments import media_in
 from playhead.wire.dialect import Prompt
 from playhead.wire.prompts import PromptReader
 

@@ -1,1 +1,1 @@
-"""Bytes to neutral messages. Pure: it knows no socket, file or clock."""
+"""Bytes to neutral messages and back. Pure: it knows no socket, file or clock."""

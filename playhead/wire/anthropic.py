@@ -6,11 +6,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from playhead.schemas.messages import Media, Message, Part, Role, Text, Thinking, Tool, ToolCall, ToolResult
+from playhead.schemas.messages import Media, Message, Part, Role, Text, Thinking, Tool, ToolCall
 from playhead.schemas.runs import Usage
+from playhead.wire.attachments import result_of
 from playhead.wire.dialect import Billing, Dialect, Reply
 from playhead.wire.errors import error_in
-from playhead.wire.values import Json, arguments, as_text, count, obj, objects, other, shallow, text, total, word
+from playhead.wire.values import Json, arguments, count, obj, objects, other, shallow, text, total, word
 
 ATTRIBUTION = "x-anthropic-billing-header:"  # Claude Code's, with a hash that changes on every request
 
@@ -18,7 +19,7 @@ _ROLES: dict[str, Role] = {"assistant": "assistant", "system": "system"}
 _DELTA_FIELDS = ("text", "thinking", "signature", "partial_json", "content")
 
 
-def read_system(value: Any) -> list[Message]:
+def _read_system(value: Any) -> list[Message]:
     parts = [Text(after_attribution(part.text)) if isinstance(part, Text) else part for part in _read_content(value)]
     said = tuple(part for part in parts if part != Text(""))
     return [Message("system", said)] if said else []
@@ -28,19 +29,18 @@ def after_attribution(system: str) -> str:
     return system.partition("\n")[2] if system.startswith(ATTRIBUTION) else system
 
 
-def read_message(value: Any) -> list[Message]:
+def _read_message(value: Any) -> list[Message]:
     message = obj(value)
     role = _ROLES.get(text(message.get("role")), "user")
     return [Message(role, _read_content(message.get("content")))] if message else []
 
 
-def read_tool(value: Any) -> list[Tool]:
+def _read_tool(value: Any) -> list[Tool]:
     tool = obj(value)
     name = text(tool.get("name")) or text(tool.get("type"))
-    read = Tool(name, text(tool.get("description")), shallow(tool.get("input_schema")))
-    is_built_in = tool.get("type") not in (None, "custom")
-    read = replace(read, kind="built_in" if is_built_in else "function", deferred=tool.get("defer_loading") is True)
-    return [read] if name else []
+    description, parameters = text(tool.get("description")), shallow(tool.get("input_schema"))
+    is_built_in, deferred = tool.get("type") not in (None, "custom"), tool.get("defer_loading") is True
+    return [Tool(name, description, parameters, "built_in" if is_built_in else "function", deferred)] if name else []
 
 
 def _read_content(content: Any) -> tuple[Part, ...]:
@@ -60,13 +60,7 @@ def _read_block(value: Any) -> Part:
             return ToolCall(word(block.get("id")), text(block.get("name")), arguments(block.get("input")))
         case "tool_result":
             parts = _read_content(shallow(block.get("content")))
-            words = (part.text if isinstance(part, Text) else as_text(getattr(part, "value", None)) for part in parts)
-            return ToolResult(
-                word(block.get("tool_use_id")),
-                "".join(words),
-                is_error=block.get("is_error") is True,
-                media=tuple(part for part in parts if isinstance(part, Media)),
-            )
+            return result_of(block.get("tool_use_id"), parts, is_error=block.get("is_error") is True)
         case "image" | "document":
             source = obj(block.get("source"))
             if source.get("type") == "text":
@@ -76,7 +70,7 @@ def _read_block(value: Any) -> Part:
     return other(value)
 
 
-def read_reply(document: Json) -> Reply:
+def _read_reply(document: Json) -> Reply:
     usage = obj(document.get("usage"))
     read, written = count(usage.get("cache_read_input_tokens")), count(usage.get("cache_creation_input_tokens"))
     return Reply(
@@ -102,7 +96,7 @@ def read_reply(document: Json) -> Reply:
     )
 
 
-def read_stream(events: list[Json]) -> Reply:
+def _read_stream(events: list[Json]) -> Reply:
     message: Json = {}
     usage: Json = {}
     blocks: dict[int | None, Json] = {}
@@ -136,19 +130,19 @@ def read_stream(events: list[Json]) -> Reply:
     if not message.get("stop_reason") and not complete:
         usage.pop("output_tokens", None)  # the opening's count is a placeholder, not what was generated
     content = [*objects(message.get("content")), *blocks.values()]
-    return replace(read_reply(message | {"content": content, "usage": usage}), error=error, complete=complete)
+    return replace(_read_reply(message | {"content": content, "usage": usage}), error=error, complete=complete)
 
 
-def has_token(event: Json) -> bool:
+def _has_token(event: Json) -> bool:
     delta, block = obj(event.get("delta")), obj(event.get("content_block"))
     return any(delta.get(name) for name in _DELTA_FIELDS) or bool(block.get("name") or block.get("text"))
 
 
 DIALECT = Dialect(
-    fields={"system": read_system, "messages": read_message, "tools": read_tool},
+    fields={"system": _read_system, "messages": _read_message, "tools": _read_tool},
     answer_field="content",
-    read_reply=read_reply,
-    read_stream=read_stream,
-    has_token=has_token,
+    read_reply=_read_reply,
+    read_stream=_read_stream,
+    has_token=_has_token,
     terminal=re.compile(rb'"message_stop"'),
 )

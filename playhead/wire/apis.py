@@ -16,14 +16,13 @@ DIALECTS: dict[Api, Dialect] = {
     "gemini": gemini.DIALECT,
 }
 
-_ENDINGS: tuple[tuple[str, Api], ...] = (
-    ("/chat/completions", "openai-chat"),
-    ("/responses", "openai-responses"),
-    ("/embeddings", "openai-embeddings"),
-    ("/v1/messages", "anthropic"),
-    (":generateContent", "gemini"),
-    (":streamGenerateContent", "gemini"),
-)
+ENDINGS: dict[Api, tuple[str, ...]] = {
+    "openai-chat": ("/chat/completions",),
+    "openai-responses": ("/responses",),
+    "openai-embeddings": ("/embeddings",),
+    "anthropic": ("/v1/messages",),
+    "gemini": (":generateContent", ":streamGenerateContent"),
+}
 _GENERATING = ("/completions", "/responses/compact", "/images/generations", "/images/edits")
 _BESIDE_THE_APIS = (
     *_GENERATING,
@@ -41,8 +40,8 @@ def api_of(request: Request) -> Api | None:
     if request.method != "POST":
         return None
     route = _route(request)
-    for ending, api in _ENDINGS:
-        if route.endswith(ending):
+    for api, endings in ENDINGS.items():
+        if route.endswith(endings):
             return api
     # Many other services have a /messages, so without /v1 it takes a second sign.
     if route == "/messages" or (route.endswith("/messages") and header(request.headers, "anthropic-version")):
@@ -57,6 +56,7 @@ def carries_a_prompt(request: Request) -> bool:
 
 
 def generates(request: Request) -> bool:
+    """For a call of no API that is read here: whether a model writes or draws for it."""
     return request.method == "POST" and _route(request).endswith(_GENERATING)
 
 

@@ -33,16 +33,20 @@ def error_in(document: Json) -> Fault | None:
     if not (found := document.get("error") or (document if is_error else None)):
         return None
     error = obj(found)
-    codes = " ".join(as_text(error.get(name)) for name in ("type", "code", "status")).lower()
+    codes = codes_of(error)
     kind = "rate_limited" if any(sign in codes for sign in _RATE_LIMITS) else "provider_error"
     message = text(error.get("message")) or as_text(found)
-    if cause := text(
-        obj(error.get("metadata")).get("raw")
-    ):  # OpenRouter's own message only says that a provider failed
+    # OpenRouter's own message only says that a provider failed.
+    if cause := text(obj(error.get("metadata")).get("raw")):
         message = f"{message}: {cause}"
     if NO_CREDIT in codes:  # its status and its words are those of a passing rate limit
         message = f"{NO_CREDIT}: {message}"
     return Fault(kind, message[:_LONGEST_MESSAGE])
+
+
+def codes_of(error: Json) -> str:
+    """The names that an error is classed by, in lower case. Each provider puts its own in another field."""
+    return " ".join(as_text(error.get(name)) for name in ("type", "code", "status")).lower()
 
 
 def error_of_status(status: int, body: bytes) -> Fault:

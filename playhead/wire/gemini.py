@@ -21,7 +21,7 @@ _ROLES: dict[str, Role] = {"model": "assistant", "system": "system"}
 
 
 def camel(value: Any) -> Json:
-    """Only the outer keys: those further in belong to the user's arguments and results."""
+    """An object with its keys in camelCase, and without nulls. Only the outer keys: those further in are the user's."""
     return {
         re.sub(r"_([a-z])", lambda found: found[1].upper(), key) if "_" in key else key: item
         for key, item in obj(value).items()
@@ -29,15 +29,23 @@ def camel(value: Any) -> Json:
     }
 
 
-def read_system(value: Any) -> list[Message]:
+def generation_config(request: Json) -> Json:
+    return camel(camel(request).get("generationConfig"))
+
+
+def calling_config(request: Json) -> Json:
+    return camel(camel(camel(request).get("toolConfig")).get("functionCallingConfig"))
+
+
+def _read_system(value: Any) -> list[Message]:
     return [Message("system", _read_parts(value))] if value else []
 
 
-def read_content(value: Any) -> list[Message]:
+def _read_content(value: Any) -> list[Message]:
     return [Message(_ROLES.get(text(obj(value).get("role")), "user"), _read_parts(value))] if value else []
 
 
-def read_tool(value: Any) -> list[Tool]:
+def _read_tool(value: Any) -> list[Tool]:
     tool = camel(value)
     declared = [
         Tool(
@@ -98,7 +106,7 @@ def _tokens_of(modality: str, details: Any) -> int | None:
     return count(*(detail.get("tokenCount") for detail in objects(details) if detail.get("modality") == modality))
 
 
-def read_reply(document: Json) -> Reply:
+def _read_reply(document: Json) -> Reply:
     usage = obj(document.get("usageMetadata"))
     sent, thoughts = count(usage.get("promptTokenCount")), count(usage.get("thoughtsTokenCount"))
     made = total(count(usage.get("candidatesTokenCount")), thoughts)
@@ -125,7 +133,7 @@ def read_reply(document: Json) -> Reply:
     )
 
 
-def read_stream(chunks: list[Json]) -> Reply:
+def _read_stream(chunks: list[Json]) -> Reply:
     head: Json = {}
     usage: Json = {}
     parts: list[Part] = []
@@ -135,7 +143,7 @@ def read_stream(chunks: list[Json]) -> Reply:
         usage |= obj(chunk.get("usageMetadata"))
         parts += _read_parts(obj(_first_candidate(chunk).get("content")))
         reason = _finish_reason(chunk) or reason
-    reply = read_reply(head | {"usageMetadata": usage, "candidates": [{"finishReason": reason}]})
+    reply = _read_reply(head | {"usageMetadata": usage, "candidates": [{"finishReason": reason}]})
     return replace(reply, message=Message("assistant", _joined(parts)), complete=reason is not None)
 
 
@@ -153,20 +161,20 @@ def _joined(parts: list[Part]) -> tuple[Part, ...]:
     return tuple(joined)
 
 
-def has_token(chunk: Json) -> bool:
+def _has_token(chunk: Json) -> bool:
     return any(part != Text("") for part in _read_parts(obj(_first_candidate(chunk).get("content"))))
 
 
 DIALECT = Dialect(
     fields={
-        "systemInstruction": read_system,
-        "system_instruction": read_system,
-        "contents": read_content,
-        "tools": read_tool,
+        "systemInstruction": _read_system,
+        "system_instruction": _read_system,
+        "contents": _read_content,
+        "tools": _read_tool,
     },
     answer_field="usageMetadata",
-    read_reply=read_reply,
-    read_stream=read_stream,
-    has_token=has_token,
+    read_reply=_read_reply,
+    read_stream=_read_stream,
+    has_token=_has_token,
     terminal=re.compile(rb'"finishReason" ?: ?(?:"(?!FIN)[A-Z_]{3}|[1-9])'),
 )

@@ -20,6 +20,7 @@ CALL, LIST, INITIALIZE, DISCOVER = "tools/call", "tools/list", "initialize", "se
 LISTEN = "subscriptions/listen"
 ANSWER, BATCH, STREAM, CLOSE = "(answer)", "(batch)", "(stream)", "(close)"  # what has no method of its own
 SETUP = (INITIALIZE, DISCOVER, LIST, "prompts/list", "resources/list", "resources/templates/list")
+_PROTOCOL_VERSION = "io.modelcontextprotocol/protocolVersion"
 SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
 NO_SUCH_METHOD = -32601
 INITIALIZED = {"jsonrpc": "2.0", "method": "notifications/initialized"}
@@ -53,7 +54,12 @@ class Rpc(Struct, frozen=True):
     @property
     def is_stateless(self) -> bool:
         """From revision 2026-07-28 on, each request says which revision it is of."""
-        return "io.modelcontextprotocol/protocolVersion" in obj(self.params.get("_meta"))
+        return _PROTOCOL_VERSION in obj(self.params.get("_meta"))
+
+    @property
+    def version(self) -> str:
+        """The revision that a handshake or a stateless request names. Empty for any other."""
+        return text(obj(self.params.get("_meta")).get(_PROTOCOL_VERSION) or self.params.get("protocolVersion"))
 
 
 def is_request(message: Json) -> bool:

@@ -9,15 +9,16 @@ from msgspec import Struct
 from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Request
-from playhead.schemas.messages import Media, Message, Other, Tool, ToolResult, findable_text
+from playhead.schemas.messages import Message, Other, Tool, findable_text
 from playhead.schemas.pieces import cut, field_spans
 from playhead.schemas.policy import Ability
 from playhead.wire.apis import model_in_path, streams_by_path
-from playhead.wire.gemini import camel
+from playhead.wire.attachments import is_uploaded, media_in
+from playhead.wire.gemini import generation_config
 from playhead.wire.prompts import PromptReader
 from playhead.wire.values import Json, count, obj, text, word
 
-BYTES_PER_TOKEN = 4
+_BYTES_PER_TOKEN = 4
 
 _TOKENS_PER_MESSAGE, _TOKENS_PER_ATTACHMENT = 4, 500
 _OPTIONS = (
@@ -46,7 +47,7 @@ def asked_model(request: Request) -> str | None:
 
 def read_needs(reader: PromptReader, api: Api, request: Request) -> Needs:
     prompt, options = reader.read(api, request, cut(request.body)), _fields(request.body, _OPTIONS)
-    attached = [part for message in prompt.messages for part in _attachments(message)]
+    attached = media_in(prompt.messages)
     abilities: list[tuple[Ability, object]] = [
         ("tools", prompt.tools or any(message.calls or message.results for message in prompt.messages)),
         ("images", any(part.media_type.startswith("image") for part in attached)),
@@ -59,7 +60,7 @@ def read_needs(reader: PromptReader, api: Api, request: Request) -> Needs:
         "prompt": obj(options.get("prompt")).get("id"),
         "container": options.get("container"),
         "item_reference": next(_references(prompt.messages), None),
-        "file": next((part.url for part in attached if _is_uploaded(part.url or "")), None),
+        "file": next((part.url for part in attached if is_uploaded(part)), None),
     }
     tokens = [*map(tokens_in, prompt.messages), *map(_tool_tokens, prompt.tools)]
     return Needs(
@@ -82,18 +83,13 @@ def state_ids_in(reply: bytes) -> list[str]:
 def tokens_in(message: Message) -> int:
     """By UTF-8 bytes, which follow tokens across scripts far better than characters do."""
     size = len(findable_text(message).encode("utf-8", "surrogatepass")) if message.size is None else message.size
-    return size // BYTES_PER_TOKEN + _TOKENS_PER_MESSAGE + _TOKENS_PER_ATTACHMENT * len(_attachments(message))
+    return size // _BYTES_PER_TOKEN + _TOKENS_PER_MESSAGE + _TOKENS_PER_ATTACHMENT * len(media_in([message]))
 
 
 def _tool_tokens(tool: Tool) -> int:
-    return (
-        0 if tool.deferred else len(jsontext.dumps([tool.name, tool.description, tool.parameters])) // BYTES_PER_TOKEN
-    )
-
-
-def _attachments(message: Message) -> list[Media]:
-    groups = (part.media if isinstance(part, ToolResult) else (part,) for part in message.parts)
-    return [part for group in groups for part in group if isinstance(part, Media)]
+    if tool.deferred:
+        return 0
+    return len(jsontext.dumps([tool.name, tool.description, tool.parameters])) // _BYTES_PER_TOKEN
 
 
 def _references(messages: Iterable[Message]) -> Iterator[Any]:
@@ -101,14 +97,10 @@ def _references(messages: Iterable[Message]) -> Iterator[Any]:
     return (obj(part.value).get("id") for part in others if part.kind == "item_reference")
 
 
-def _is_uploaded(address: str) -> bool:
-    return address.startswith(("file-", "file_", "https://generativelanguage.googleapis.com/"))
-
-
 def _wants_json(options: Json) -> bool:
     holders = (obj(options.get(name)).get("format") for name in ("text", "output_config"))
     formats = (options.get("response_format"), options.get("output_format"), *holders)
-    mime_type = camel(camel(options).get("generationConfig")).get("responseMimeType")
+    mime_type = generation_config(options).get("responseMimeType")
     return mime_type == "application/json" or any(text(obj(one).get("type")).startswith("json") for one in formats)
 
 

@@ -16,7 +16,7 @@ from playhead.wire.values import Json, arguments, as_text, count, obj, objects, 
 _OUTPUT_FIELDS = ("content", "reasoning_content", "reasoning", "refusal", "tool_calls", "function_call", "audio")
 
 
-def read_message(value: Any) -> list[Message]:
+def _read_message(value: Any) -> list[Message]:
     message = obj(value)
     if message.get("role") in ("tool", "function"):
         return [read_result(message.get("tool_call_id"), message.get("content"), message.get("name"))]
@@ -66,7 +66,7 @@ def _reported_usage(document: Json) -> Json:
     return next((usage for place in places if (usage := obj(place.get("usage")))), {})
 
 
-def read_reply(document: Json) -> Reply:
+def _read_reply(document: Json) -> Reply:
     choice, usage = _first_choice(document), _reported_usage(document)
     message = obj(choice.get("message"))
     sent, made = obj(usage.get("prompt_tokens_details")), obj(usage.get("completion_tokens_details"))
@@ -159,7 +159,7 @@ class _Calls:
         return None if may_open and draft.is_whole() else draft
 
 
-def read_stream(chunks: list[Json]) -> Reply:
+def _read_stream(chunks: list[Json]) -> Reply:
     head: Json = {}
     ending: Json = {}
     parts: list[Part] = []
@@ -189,19 +189,19 @@ def read_stream(chunks: list[Json]) -> Reply:
         "assistant",
         (*said, *rest, *(draft.finish() for draft in calls.drafts if draft.name or "".join(draft.fragments).strip())),
     )
-    return replace(read_reply(head | {"choices": [ending]}), message=message, complete="finish_reason" in ending)
+    return replace(_read_reply(head | {"choices": [ending]}), message=message, complete="finish_reason" in ending)
 
 
-def has_token(chunk: Json) -> bool:
+def _has_token(chunk: Json) -> bool:
     deltas = (obj(choice.get("delta")) for choice in objects(chunk.get("choices")))
     return any(delta.get(name) for delta in deltas for name in _OUTPUT_FIELDS)
 
 
 DIALECT = Dialect(
-    fields={"messages": read_message, "tools": read_tool, "functions": read_tool},
+    fields={"messages": _read_message, "tools": read_tool, "functions": read_tool},
     answer_field="choices",
-    read_reply=read_reply,
-    read_stream=read_stream,
-    has_token=has_token,
+    read_reply=_read_reply,
+    read_stream=_read_stream,
+    has_token=_has_token,
     terminal=re.compile(rb"\[DONE\](?:(?<=[\r\n]data: \[DONE\])|(?<=[\r\n]data:\[DONE\]))"),
 )

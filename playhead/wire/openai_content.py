@@ -2,8 +2,9 @@
 
 from typing import Any, Literal
 
-from playhead.schemas.messages import Media, Message, Part, Refusal, Role, Text, Thinking, Tool, ToolResult
-from playhead.wire.values import as_text, media, obj, objects, other, shallow, text, word
+from playhead.schemas.messages import Media, Message, Part, Refusal, Role, Text, Thinking, Tool
+from playhead.wire.attachments import media_at, result_of
+from playhead.wire.values import obj, objects, other, shallow, text, word
 
 _ROLES: dict[str, Role] = {"system": "system", "developer": "system", "assistant": "assistant"}
 _TOOL_KINDS: dict[str, Literal["function", "text", "built_in"]] = {"function": "function", "custom": "text"}
@@ -27,29 +28,26 @@ def _read_block(value: Any) -> Part:
         case "refusal":
             return Refusal(text(block.get("refusal")))
         case "thinking":  # Mistral's, whose text is a list of blocks
-            return Thinking(Message("assistant", tuple(_flat(block.get("thinking")))).text)
+            return Thinking(_joined_text(block.get("thinking")))
         case "image_url" | "input_image":
             image = block.get("image_url")
-            return media("image", obj(image).get("url") or image or block.get("file_id"))
+            return media_at("image", obj(image).get("url") or image or block.get("file_id"))
         case "input_audio":
             audio = obj(block.get("input_audio"))
             return Media(f"audio/{text(audio.get('format'))}", data=word(audio.get("data")))
         case "file" | "input_file":
             file = obj(block.get("file")) or block
-            return media("file", file.get("file_data") or file.get("file_url") or file.get("file_id"))
+            return media_at("file", file.get("file_data") or file.get("file_url") or file.get("file_id"))
     return Text(value) if isinstance(value, str) else other(value)
 
 
-def _flat(content: Any) -> list[Text]:
+def _joined_text(content: Any) -> str:
     blocks = content if isinstance(content, list) else [content]
-    return [Text(text(block) or text(obj(block).get("text"))) for block in blocks]
+    return "".join(text(block) or text(obj(block).get("text")) for block in blocks)
 
 
 def read_result(call_id: Any, content: Any, name: Any = None) -> Message:
-    parts = read_content(content)
-    words = [part.text if isinstance(part, Text) else as_text(getattr(part, "value", None)) for part in parts]
-    attached = tuple(part for part in parts if isinstance(part, Media))
-    return Message("tool", (ToolResult(word(call_id), "".join(words), word(name), media=attached),))
+    return Message("tool", (result_of(call_id, read_content(content), name),))
 
 
 def read_tool(value: Any) -> list[Tool]:

@@ -9,22 +9,22 @@ from playhead.wire.errors import error_in
 from playhead.wire.values import Json, count, obj, word
 
 
-def read_input(value: Any) -> list[Message]:
+def _read_input(value: Any) -> list[Message]:
     """Input given as token numbers has no text to show."""
     return [Message("user", (Text(value),))] if isinstance(value, str) else []
 
 
-def read_reply(document: Json) -> Reply:
+def _read_reply(document: Json) -> Reply:
     usage = obj(document.get("usage"))
     tokens = count(usage.get("prompt_tokens"), usage.get("total_tokens"))
     return Reply(model=word(document.get("model")), usage=Usage(input_tokens=tokens), error=error_in(document))
 
 
 DIALECT = Dialect(
-    fields={"input": read_input},
+    fields={"input": _read_input},
     answer_field="data",
-    read_reply=read_reply,
-    read_stream=lambda events: read_reply(events[-1] if events else {}),
+    read_reply=_read_reply,
+    read_stream=lambda events: _read_reply(events[-1] if events else {}),
     has_token=lambda event: False,
     terminal=None,
 )

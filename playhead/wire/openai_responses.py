@@ -17,7 +17,7 @@ _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "res
 _CLIENT_CALLS = ("computer_call", "local_shell_call", "shell_call", "apply_patch_call")
 
 
-def read_instructions(value: Any) -> list[Message]:
+def _read_instructions(value: Any) -> list[Message]:
     return [Message("system", (Text(value),))] if text(value) else []
 
 
@@ -47,7 +47,7 @@ def read_item(value: Any) -> list[Message]:
     return [Message("assistant", (part,))]
 
 
-def read_reply(document: Json) -> Reply:
+def _read_reply(document: Json) -> Reply:
     usage, output = obj(document.get("usage")), objects(document.get("output"))
     sent = obj(usage.get("input_tokens_details"))
     messages = [message for item in output for message in read_item(item)]
@@ -74,7 +74,7 @@ def read_reply(document: Json) -> Reply:
     )
 
 
-def read_stream(events: list[Json]) -> Reply:
+def _read_stream(events: list[Json]) -> Reply:
     """The terminal event repeats the whole response. The others matter when it is missing, or has no output."""
     response: Json = {}
     error, complete = None, False
@@ -84,7 +84,7 @@ def read_stream(events: list[Json]) -> Reply:
         error = error or error_in(event)
     if not (complete and response.get("output")):
         response = response | {"output": _items_so_far(events)}
-    reply = read_reply(response)
+    reply = _read_reply(response)
     return replace(reply, error=reply.error or error, complete=complete)
 
 
@@ -109,17 +109,17 @@ def _items_so_far(events: list[Json]) -> list[Json]:
     return [item for _, item in sorted((opened | done).items())]
 
 
-def has_token(event: Json) -> bool:
+def _has_token(event: Json) -> bool:
     kind = text(event.get("type"))
     is_call = kind == "response.output_item.added" and obj(event.get("item")).get("type") == "function_call"
     return is_call or (kind.endswith(".delta") and bool(event.get("delta"))) or kind == "response.completed"
 
 
 DIALECT = Dialect(
-    fields={"instructions": read_instructions, "input": read_item, "tools": read_tool},
+    fields={"instructions": _read_instructions, "input": read_item, "tools": read_tool},
     answer_field="output",
-    read_reply=read_reply,
-    read_stream=read_stream,
-    has_token=has_token,
+    read_reply=_read_reply,
+    read_stream=_read_stream,
+    has_token=_has_token,
     terminal=re.compile(rb'"response\.(?:completed|incomplete|failed|cancelled|done)"'),
 )

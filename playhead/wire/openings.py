@@ -9,9 +9,9 @@ from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Fault
 from playhead.wire.apis import DIALECTS
-from playhead.wire.errors import NO_CREDIT, error_in, is_overflow
+from playhead.wire.errors import NO_CREDIT, codes_of, error_in, is_overflow
 from playhead.wire.replies import error_place, events_in, is_stream, read_reply
-from playhead.wire.values import Json, as_text, count, obj
+from playhead.wire.values import Json, as_text, obj
 
 # By the words of an error's type and code, the status with which its provider would have sent it.
 _STATUSES = (
@@ -67,12 +67,11 @@ def _early(api: Api, place: Json) -> EarlyError:
     assert fault
     error = obj(said) or {"message": fault.message}
     numbers = (as_text(error.get(name)) for name in ("code", "status", "status_code"))
-    status = next((count(int(one)) for one in numbers if re.fullmatch(r"[45][0-9][0-9]", one)), None)
-    words = " ".join(as_text(error.get(name)) for name in ("type", "code", "status")).lower()
+    status = next((int(one) for one in numbers if re.fullmatch(r"[45][0-9][0-9]", one)), None)
+    words = codes_of(error)
     status = status or next((known for signs, known in _STATUSES if re.search(signs, words)), None)
     status = status or (400 if is_overflow(fault) else 502)
-    if api == "anthropic":
-        status = _ANTHROPIC_OVERLOADED if "overloaded" in words else status
-    return EarlyError(
-        fault, status, jsontext.dumps(({"type": "error"} if api == "anthropic" else {}) | {"error": error})
-    )
+    if api != "anthropic":
+        return EarlyError(fault, status, jsontext.dumps({"error": error}))
+    status = _ANTHROPIC_OVERLOADED if "overloaded" in words else status
+    return EarlyError(fault, status, jsontext.dumps({"type": "error", "error": error}))

@@ -1,6 +1,6 @@
 """The few options of a request that decide how its reply is to be judged, in each API's spelling."""
 
-from playhead.wire.gemini import camel
+from playhead.wire.gemini import calling_config, generation_config
 from playhead.wire.values import Json, count, items, obj
 
 LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
@@ -12,8 +12,7 @@ OPTIONS = frozenset(
 
 
 def most_output(options: Json) -> int | None:
-    generation = camel(camel(options).get("generationConfig"))
-    return count(*map(options.get, LIMITS), generation.get("maxOutputTokens"))
+    return count(*map(options.get, LIMITS), generation_config(options).get("maxOutputTokens"))
 
 
 def forces_a_tool(options: Json, offered: int) -> bool:
@@ -21,13 +20,13 @@ def forces_a_tool(options: Json, offered: int) -> bool:
     choice = options.get("tool_choice") or options.get("function_call")
     if obj(choice).get("name") or obj(obj(choice).get("function")).get("name"):
         return True
-    calling = camel(camel(camel(options).get("toolConfig")).get("functionCallingConfig"))
-    return needs_a_tool(options) and (len(items(calling.get("allowedFunctionNames"))) or offered) == 1
+    allowed = items(calling_config(options).get("allowedFunctionNames"))
+    return needs_a_tool(options) and (len(allowed) or offered) == 1
 
 
 def needs_a_tool(options: Json) -> bool:
     choice = options.get("tool_choice")
-    mode = camel(camel(camel(options).get("toolConfig")).get("functionCallingConfig")).get("mode")
+    mode = calling_config(options).get("mode")
     return (obj(choice).get("type") or choice) in ("required", "any") or mode in ("ANY", "any", 2)
 
 

@@ -7,14 +7,10 @@ from urllib.parse import quote, urlsplit
 from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
 from playhead.schemas.pieces import field_spans
+from playhead.wire.apis import ENDINGS
 from playhead.wire.options import LIMITS
 from playhead.wire.values import count
 
-_ENDINGS: dict[Api, str] = {
-    "openai-chat": "/chat/completions",
-    "openai-responses": "/responses",
-    "openai-embeddings": "/embeddings",
-}
 _ON_VERTEX = re.compile(r"(?::|%3A)(?:streamR|r)awPredict/?(?:\?|$)", re.IGNORECASE)
 _GOOGLE_MODEL = re.compile(r"/(?:models|tunedModels|endpoints)/.+(?::|%3[Aa])(\w+)/?$")
 _DEPLOYMENT = re.compile(r"(?<=/deployments/)[^/]+(?=/)")
@@ -45,7 +41,7 @@ def path_for(api: Api, path: str, model: str, other_base: str | None) -> str:
         is_complete = re.search(r"/v\d\w*$|/publishers/google$", base)
         place = ending if is_complete else ("/v1beta" if "/projects/" in place else version or "/v1beta") + ending
     else:
-        place = "/v1/messages" if api == "anthropic" else version * (not base) + _ENDINGS[api]
+        place = ("" if base or api == "anthropic" else version) + ENDINGS[api][0]
     kept = "&".join(pair for pair in query.split("&") if pair and not pair.startswith("api-version="))
     return place + "?" * bool(kept) + kept
 
@@ -65,9 +61,8 @@ def body_for(body: bytes, model: str, output_limit: int | None, must_name: bool)
 
     edits: dict[str, Callable[[bytes], bytes]] = {"model": renamed}
     if output_limit is not None:
-        edits |= dict.fromkeys(LIMITS, lowered) | dict.fromkeys(
-            ("generationConfig", "generation_config"), lowered_within
-        )
+        edits |= dict.fromkeys(LIMITS, lowered)
+        edits |= dict.fromkeys(("generationConfig", "generation_config"), lowered_within)
     body = _edited(body, edits)
     if must_name and "model" not in (spans := field_spans(body) or {}):
         return body.replace(b"{", b'{"model":%b%b' % (jsontext.dumps(model), b"," * bool(spans)), 1)

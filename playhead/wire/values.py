@@ -3,7 +3,7 @@
 from typing import Any
 
 from playhead.schemas import jsontext
-from playhead.schemas.messages import Media, Other
+from playhead.schemas.messages import Other
 
 Json = dict[str, Any]
 
@@ -69,12 +69,3 @@ def arguments(value: Any) -> Any:
 
 def other(block: Any) -> Other:
     return Other(text(obj(block).get("type")) or next(iter(obj(block)), "unknown"), shallow(block))
-
-
-def media(media_type: str, address: Any) -> Media:
-    """An attachment given by a URL, which may be a data URL."""
-    url = text(address)
-    if url.startswith("data:"):
-        head, _, data = url.partition(",")
-        return Media(head[5:].partition(";")[0] or media_type, data=data)
-    return Media(media_type, url=url or None)

@@ -10,9 +10,9 @@ from playhead.schemas.messages import Media, Message, Text, Thinking, ToolCall
 from playhead.schemas.runs import Usage
 from playhead.wire.dialect import Reply
 from playhead.wire.replies import read_reply
-from playhead.wire.translation import edits, fitting
+from playhead.wire.translation import edits, fitting, refusals
 from playhead.wire.translation.ask import Ask, Changes
-from playhead.wire.translation.asked import read_ask
+from playhead.wire.translation.ask_reader import read_ask
 from playhead.wire.translation.json_schemas import for_gemini, from_gemini
 from playhead.wire.translation.kept import KeptHistories, NotKeptError
 from playhead.wire.translation.signatures import GEMINI_PLACEHOLDER, marks_of, without_foreign
@@ -229,7 +229,7 @@ def test_a_request_is_fitted_to_what_its_model_takes():
     ],
 )
 def test_only_a_field_that_an_error_refuses_is_given_up(message, field):
-    assert fitting.refused_in({"max_tokens": 9, "temperature": 0, "stop": ["x"]}, message) == field
+    assert refusals.refused_in({"max_tokens": 9, "temperature": 0, "stop": ["x"]}, message) == field
 
 
 def test_kept_history_is_rebuilt_or_refused():
@@ -301,4 +301,4 @@ def test_what_only_one_provider_refuses_is_adapted_for_it():
     ],
 )
 def test_a_limit_that_an_error_names_is_taken(message, limit):
-    assert fitting.limit_named_in({"max_tokens": 64000}, message) == limit
+    assert refusals.limit_named_in({"max_tokens": 64000}, message) == limit

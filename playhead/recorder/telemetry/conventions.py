@@ -7,7 +7,6 @@ from playhead.schemas.exchange import STDIO, Exchange, Fault, header
 from playhead.schemas.routing import Attempt, AttemptError
 from playhead.schemas.runs import RunSummary, Step
 from playhead.wire.mcp import SESSION_HEADER, Rpc
-from playhead.wire.values import obj, text
 
 Attributes = dict[str, str | int | float | tuple[str, ...] | None]  # an empty one is left out
 
@@ -28,7 +27,6 @@ _PROVIDERS = (
 )
 _OPERATIONS = {"gemini": "generate_content", "openai-embeddings": "embeddings"}
 _OPENAI_TYPES = {"openai-chat": "chat_completions", "openai-responses": "responses"}
-_META_VERSION = "io.modelcontextprotocol/protocolVersion"
 
 
 def of_run(run: RunSummary) -> Attributes:
@@ -101,10 +99,9 @@ def of_tool(step: Step) -> Attributes:
 
 def of_mcp(method: str, exchange: Exchange, rpc: Rpc | None) -> Attributes:
     request, is_piped = exchange.request, exchange.request.method == STDIO
-    version = rpc and (obj(rpc.params.get("_meta")).get(_META_VERSION) or rpc.params.get("protocolVersion"))
     return _server(exchange) | {
         "mcp.method.name": method,
-        "mcp.protocol.version": header(request.headers, "mcp-protocol-version") or text(version),
+        "mcp.protocol.version": header(request.headers, "mcp-protocol-version") or (rpc.version if rpc else None),
         "mcp.session.id": header(request.headers, SESSION_HEADER),
         "jsonrpc.request.id": str(rpc.ids[0]) if rpc and rpc.ids else None,
         "network.transport": "pipe" if is_piped else "tcp",

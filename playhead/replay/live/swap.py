@@ -23,7 +23,7 @@ from playhead.schemas.exchange import Exchange, Request, header
 from playhead.schemas.routing import Attempt, Candidate
 from playhead.wire.errors import error_body, error_of_status
 from playhead.wire.replies import read_reply
-from playhead.wire.translation import fitting
+from playhead.wire.translation import fitting, refusals
 from playhead.wire.translation.signatures import marks_of, without_foreign
 from playhead.wire.translation.translator import Translated, Translator
 from playhead.wire.translation.writers import Framing, content_type, framing_of, write_reply
@@ -102,9 +102,9 @@ class Swap:
         while True:
             sent = dict(body)
             for known in refused:
-                fitting.without_refused(sent, known, self._changes)
+                refusals.without_refused(sent, known, self._changes)
             if limit := self._limits.get(target) or target.max_output:
-                fitting.within_limit(api, sent, limit, self._changes)
+                refusals.within_limit(api, sent, limit, self._changes)
             plain = jsontext.dumps(sent)
             answer = await self._live.answer(
                 for_candidate(settings, named, api, replace(request, body=plain), plain, candidate)
@@ -113,8 +113,8 @@ class Swap:
             if answer.status not in (400, 422) or len(refused) >= _MOST_REFUSALS:
                 return answer
             said = await _whole(answer)
-            name = fitting.refused_in(sent, message := error_of_status(answer.status, said).message)
-            if target not in self._limits and (limit := fitting.limit_named_in(sent, message)):
+            name = refusals.refused_in(sent, message := error_of_status(answer.status, said).message)
+            if target not in self._limits and (limit := refusals.limit_named_in(sent, message)):
                 self._limits[target] = limit
                 continue
             if name is None or name in refused or self._rewriter.insists_on(name):

@@ -1,4 +1,4 @@
-"""A whole request in neutral terms, and the list of what could not be carried over as it was."""
+"""What translation passes around: a request and a reply in neutral terms, and what was changed on the way."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -53,7 +53,6 @@ class Ask(Struct, frozen=True, kw_only=True):
     format: JsonFormat | None = None
     parameters: dict[str, Any] = field(default_factory=dict)  # under the names of `parameters.py`
     streams: bool = False
-    wants_usage: bool = True
     wants_thinking: bool = True
 
 

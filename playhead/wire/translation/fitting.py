@@ -1,4 +1,4 @@
-"""Fits a request to what its model is known to take, and to what that model says that it does not take."""
+"""Fits a request to what its model is known to take. What only its errors tell is in `refusals`."""
 
 import hashlib
 import re
@@ -11,27 +11,19 @@ from playhead.wire.translation.ask import Changes
 from playhead.wire.translation.bodies import history_in, with_history
 from playhead.wire.translation.history import asking_for_json
 from playhead.wire.translation.json_schemas import from_gemini
-from playhead.wire.translation.parameters import set_parameter, take
+from playhead.wire.translation.parameters import SAMPLING, set_parameter, take
+from playhead.wire.translation.refusals import rename_limit
 from playhead.wire.values import Json, count, items, obj, objects, text
 
 ANTHROPIC_VERSION = "2023-06-01"  # the one that takes a temperature
 
 _WITHOUT_SAMPLING = "2026-10-21"
-_SAMPLING = ("temperature", "top_p", "top_k")
 _USUAL_LIMIT, _LOWEST_LIMIT = 8192, 16
 _MOST_STOPS = 4
-_REASONS = re.compile(r"o\d|gpt-(?:[5-9]|\d\d(?!-turbo))")
+_REASONING_MODEL = re.compile(r"o\d|gpt-(?:[5-9]|\d\d(?!-turbo))")
+_ID_FORMS = {"anthropic": r"[A-Za-z0-9_-]+", "openai-chat": ".{1,40}"}
 _ID_FIELDS = ("call_id", "tool_call_id", "tool_use_id")
 _CALLS = ("function", "custom", "tool_use")
-_LIMITS = ("max_tokens", "max_completion_tokens")
-_OPTIONAL = (
-    *(*_SAMPLING, "seed", "stop", "presence_penalty", "frequency_penalty", "logprobs", "parallel_tool_calls"),
-    *("reasoning_effort", "reasoning.effort", "reasoning.summary", "text.verbosity", "verbosity", "stream_options"),
-    *("store", "include", "metadata", "service_tier", "prompt_cache_key", "output_config.effort"),
-)
-_REFUSAL = re.compile(
-    r"(?i)unsupported|not (?:be )?(?:support|permitted|allowed)|unrecognized|unknown|deprecated|cannot both"
-)
 
 
 def fitted(api: Api, body: Json, model: str, version: str, changes: Changes) -> Json:
@@ -42,17 +34,17 @@ def fitted(api: Api, body: Json, model: str, version: str, changes: Changes) -> 
     if api == "openai-responses" and 0 < (most_output(body) or 0) < _LOWEST_LIMIT:
         changes.adapted(f"max_output_tokens is raised to {_LOWEST_LIMIT}, the least that this API takes")
         body["max_output_tokens"] = _LOWEST_LIMIT
-    if api == "openai-chat" and _REASONS.match(name) and "max_tokens" in body:
-        _rename_limit(body, "max_tokens", changes)
+    if api == "openai-chat" and _REASONING_MODEL.match(name) and "max_tokens" in body:
+        rename_limit(body, "max_tokens", changes)
     if api == "openai-chat" and name.startswith("gpt-") and len(items(body.get("stop"))) > _MOST_STOPS:
         changes.dropped(f"the stop sequences after the first {_MOST_STOPS}, which is all that OpenAI takes")
         body["stop"] = body["stop"][:_MOST_STOPS]
     if api == "gemini" and re.match(r"gemini-[12]\.", name):
-        _part_json_from_tools(body, changes)
+        _move_json_to_the_prompt(body, changes)
     return body
 
 
-def _part_json_from_tools(body: Json, changes: Changes) -> None:
+def _move_json_to_the_prompt(body: Json, changes: Changes) -> None:
     has_functions = any("functionDeclarations" in tool for tool in objects(body.get("tools")))
     if has_functions and obj(body.get("generationConfig")).get("responseMimeType") == "application/json":
         changes.adapted("JSON is asked for in the system prompt, since Gemini 2 has no JSON mode beside tools")
@@ -61,53 +53,8 @@ def _part_json_from_tools(body: Json, changes: Changes) -> None:
         body["systemInstruction"] = {"parts": [*items(obj(body.get("systemInstruction")).get("parts")), asking]}
 
 
-def limit_named_in(body: Json, message: str) -> int | None:
-    """The most output that a model allows, if its error says that the request's limit is over that."""
-    is_of_the_limit = re.search(r"(?i)max_?(?:completion_|output_?)?tokens", message) and "context" not in message
-    numbers = [int(number) for number in re.findall(r"(?<![\w.-])\d{4,7}(?![\w-])", message)] if is_of_the_limit else []
-    return max(
-        (number - ("exclusive" in message) for number in numbers if number < (most_output(body) or 0)), default=None
-    )
-
-
 def refused_by_version(version: str) -> tuple[str, ...]:
-    return _SAMPLING * (version >= _WITHOUT_SAMPLING)
-
-
-def within_limit(api: Api, body: Json, limit: int, changes: Changes) -> None:
-    if (most_output(body) or 0) > limit:
-        changes.adapted(f"the limit on output is lowered to {limit:,} tokens, the most that the model allows")
-        set_parameter(api, body, "max_tokens", limit, changes)
-
-
-def refused_in(body: Json, message: str) -> str | None:
-    """The field that an error blames, if the request can do without it."""
-    if not _REFUSAL.search(message):
-        return None
-    held = (name for name in (*_LIMITS, *_OPTIONAL) if take(dict(body), name) is not None)
-    named = {name: found.start() for name in held if (found := re.search(_as_a_field(name), message))}
-    return min(named, key=named.__getitem__, default=None)
-
-
-def _as_a_field(name: str) -> str:
-    """`stop` and `store` are also plain words, so those count only in quotes or before a colon."""
-    escaped = re.escape(name)
-    is_a_word = name in ("stop", "store", "include", "metadata", "seed")
-    return rf"['\"`]{escaped}['\"`]|^{escaped}:|: {escaped}$" if is_a_word else rf"(?<![\w.]){escaped}(?!\w)"
-
-
-def without_refused(body: Json, name: str, changes: Changes) -> None:
-    if name in _LIMITS:
-        if name in body:
-            _rename_limit(body, name, changes)
-    elif take(body, name) is not None:
-        changes.dropped(f"{name}, which the model refused")
-
-
-def _rename_limit(body: Json, old: str, changes: Changes) -> None:
-    new = _LIMITS[old == _LIMITS[0]]
-    changes.adapted(f"{old} is sent as {new}")
-    body[new] = body.pop(old)
+    return SAMPLING * (version >= _WITHOUT_SAMPLING)
 
 
 def _fit_anthropic(body: Json, version: str, changes: Changes) -> None:
@@ -117,9 +64,8 @@ def _fit_anthropic(body: Json, version: str, changes: Changes) -> None:
     for name in refused_by_version(version):
         if body.pop(name, None) is not None:
             changes.dropped(f"{name}, which Anthropic's API no longer takes in version {version[:20]}")
-    if (stops := [one for one in items(body.get("stop_sequences")) if text(one).strip()]) != items(
-        body.get("stop_sequences")
-    ):
+    given = items(body.get("stop_sequences"))
+    if (stops := [one for one in given if text(one).strip()]) != given:
         changes.dropped("a stop sequence that is only whitespace, which Anthropic refuses")
         set_parameter("anthropic", body, "stop", stops or None, changes)
     if count(body.get("temperature")) and body["temperature"] > 1:
@@ -129,11 +75,7 @@ def _fit_anthropic(body: Json, version: str, changes: Changes) -> None:
 
 def _with_fitting_ids(api: Api, body: Json, model: str, changes: Changes) -> Json:
     is_mistral = api == "openai-chat" and re.match(r"(?:open-)?(?:mi|ma|code|dev|pix|mini|magi)[sx]?tral", model)
-    takes = (
-        "[A-Za-z0-9]{9}"
-        if is_mistral
-        else {"anthropic": r"[A-Za-z0-9_-]+", "openai-chat": ".{1,40}"}.get(api, ".{1,64}")
-    )
+    takes = "[A-Za-z0-9]{9}" if is_mistral else _ID_FORMS.get(api, ".{1,64}")
 
     def fit(id: Any) -> Any:
         if not isinstance(id, str) or re.fullmatch(takes, id):

@@ -11,19 +11,20 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from playhead.schemas.messages import Media, Message, Other, Part, Refusal, Text, Thinking, ToolCall, ToolResult
+from playhead.wire.attachments import is_uploaded
 from playhead.wire.translation.ask import Changes
-from playhead.wire.values import Json, as_text
+from playhead.wire.values import Json, as_text, obj
 
 FOREIGN_THINKING = "the thinking of another model in the history"
 
-Waiting = list[tuple[str | None, ToolCall]]  # each unanswered call, with the id that it came with
-
-_FILES = "https://generativelanguage.googleapis.com/"
+FOREIGN_SIGNATURES = "the thought signatures of another model in the history"
+SYSTEM_AS_USER = "the system prompt is sent as the user's message, since there is no other"
+_Waiting = list[tuple[str | None, ToolCall]]  # each unanswered call, with the id that it came with
 
 
 def in_shape(messages: Sequence[Message], changes: Changes) -> list[Message]:
     shaped: list[Message] = []
-    waiting: Waiting = []
+    waiting: _Waiting = []
     ids: set[str] = set()
     for message in _joined(messages):
         parts = [kept for part in message.parts for kept in _portable(part, changes)]
@@ -64,6 +65,13 @@ def asking_for_json(system: str, schema: Json | None = None) -> str:
     return f"{system}\n\nGive your final answer as one JSON object, and nothing else.{shape}".lstrip()
 
 
+def arguments_object(call: ToolCall, changes: Changes) -> Json:
+    """For an API that takes no text in their place."""
+    if not isinstance(call.arguments, dict):
+        changes.adapted("a call's arguments that are no JSON object are sent as an empty one")
+    return obj(call.arguments)
+
+
 def address_of(media: Media) -> str:
     return media.url or f"data:{media.media_type};base64,{media.data}"
 
@@ -74,7 +82,7 @@ def _joined(messages: Sequence[Message]) -> Iterator[Message]:
         yield from [Message(role, tuple(part for one in same for part in one.parts))] if role == "assistant" else same
 
 
-def _paired(result: ToolResult, waiting: Waiting, changes: Changes) -> Part:
+def _paired(result: ToolResult, waiting: _Waiting, changes: Changes) -> Part:
     by_id = (one for one in waiting if one[0] and one[0] == result.call_id)
     by_name = (one for one in waiting if one[1].name == result.name or not (one[0] or result.name))
     if not (found := next(by_id, None) or next(by_name, None)):
@@ -97,7 +105,7 @@ def _portable(part: Part, changes: Changes) -> list[Part]:
             said = "\n".join(filter(None, [part.text, *(one.text for one in parts if isinstance(one, Text))]))
             return [replace(part, text=said, media=tuple(one for one in parts if isinstance(one, Media)))]
         case ToolCall() if part.signature:
-            changes.dropped("the thought signatures of another model in the history")
+            changes.dropped(FOREIGN_SIGNATURES)
             return [replace(part, signature=None)]
         case Text(said) | Refusal(said):
             return [Text(said)] if said else []
@@ -108,7 +116,7 @@ def _portable(part: Part, changes: Changes) -> list[Part]:
 
 def _attached(media: Media, changes: Changes) -> list[Part]:
     if not media.data:
-        if (media.url or "").startswith(("http://", "https://")) and not (media.url or "").startswith(_FILES):
+        if (media.url or "").startswith(("http://", "https://")) and not is_uploaded(media):
             return [media]
         changes.dropped("an attachment that only its own provider holds")
         return []

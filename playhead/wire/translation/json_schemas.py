@@ -65,9 +65,8 @@ def for_anthropic(schema: Any, changes: Changes) -> Any:
         made["anyOf"] = made.pop("oneOf")
     if isinstance(made.get("additionalProperties"), dict):
         changes.dropped("the free keys of an object in the answer's schema, which Anthropic cannot be asked for")
-    for key in (
-        key for key in (*_NOT_IN_ANTHROPIC, *["minItems"] * (made.get("minItems") not in (0, 1))) if key in made
-    ):
+    refused = _NOT_IN_ANTHROPIC if made.get("minItems") in (0, 1) else (*_NOT_IN_ANTHROPIC, "minItems")
+    for key in [key for key in refused if key in made]:
         del made[key]
         changes.dropped(f"{key} in the answer's schema, which Anthropic does not take")
     if (made.get("type") == "object" or "properties" in made) and made.get("additionalProperties") is not False:

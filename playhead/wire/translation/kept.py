@@ -63,7 +63,7 @@ class KeptHistories:
             self._items |= {text(item.get("id")): item for item in objects(document.get("output"))}
 
     def as_it_stands(self, api: Api, request: Cut) -> "KeptHistories":
-        """What this request needs of it, kept from later turns of the same conversation."""
+        """A copy with only what this request needs, which later turns of its conversation do not change."""
         view = KeptHistories()
         view._items = self._items
         if self._turns and (pointer := pointer_in(api, obj(jsontext.loads_or_none(request.join())))) in self._turns:
@@ -71,7 +71,7 @@ class KeptHistories:
         return view
 
     def rebuilt(self, api: Api, body: Json, changes: Changes) -> Json:
-        """A request that needs no state of the provider's. Raises NotKeptError."""
+        """The request with its whole history, so that it needs no state of the provider's. Raises NotKeptError."""
         if api == "gemini" and (body.get("cachedContent") or body.get("cached_content")):
             raise NotKeptError("its cachedContent is held by Gemini, and is not in the recording")
         if api not in ("openai-responses", "anthropic"):

@@ -7,7 +7,9 @@ from playhead.wire.gemini import camel
 from playhead.wire.translation.ask import Changes
 from playhead.wire.values import Json, obj
 
+SAMPLING = ("temperature", "top_p", "top_k")
 _APIS: tuple[Api, ...] = ("openai-chat", "openai-responses", "anthropic", "gemini")
+# For each of _APIS in turn: the dotted path, or None if it has no such parameter.
 _PLACES: dict[str, tuple[str | None, ...]] = {
     "temperature": ("temperature", "temperature", "temperature", "generationConfig.temperature"),
     "top_p": ("top_p", "top_p", "top_p", "generationConfig.topP"),

@@ -7,7 +7,7 @@ from playhead.schemas.messages import Message, Thinking, ToolCall
 from playhead.wire.gemini import camel
 from playhead.wire.translation.ask import Changes
 from playhead.wire.translation.bodies import history_in, messages_of, with_history
-from playhead.wire.translation.history import FOREIGN_THINKING
+from playhead.wire.translation.history import FOREIGN_SIGNATURES, FOREIGN_THINKING
 from playhead.wire.values import Json, obj, objects
 
 GEMINI_PLACEHOLDER = "skip_thought_signature_validator"
@@ -32,10 +32,10 @@ def without_foreign(api: Api, body: Json, model: str, own: set[str], changes: Ch
             kept.append(item)
         elif api == "openai-chat":
             kept.append(_of_chat(item, model, changes))
+        elif api == "openai-responses":
+            kept += _of_responses(item, changes)
         else:
-            kept += {"openai-responses": _of_responses, "anthropic": _of_anthropic, "gemini": _of_gemini}[api](
-                item, changes
-            )
+            kept += _of_anthropic(item, changes) if api == "anthropic" else _of_gemini(item, changes)
     return body if kept == history else with_history(api, body, kept)
 
 
@@ -50,7 +50,7 @@ def _of_chat(message: Json, model: str, changes: Changes) -> Json:
         changes.adapted(_PLACED)
         unsigned[0]["extra_content"] = {"google": {"thought_signature": GEMINI_PLACEHOLDER}}
     elif unsigned != calls:
-        changes.dropped("the thought signatures of another model in the history")
+        changes.dropped(FOREIGN_SIGNATURES)
     return kept | {"tool_calls": unsigned}
 
 

@@ -4,11 +4,17 @@ from collections.abc import Iterator, Sequence
 
 from playhead.schemas.messages import Media, Message, Other, Part, Refusal, Text, Thinking, ToolCall, ToolResult
 from playhead.wire.translation.ask import Answer, Ask, Changes, Writer, present
-from playhead.wire.translation.history import asking_for_json, by_speaker, split_system
+from playhead.wire.translation.history import (
+    SYSTEM_AS_USER,
+    arguments_object,
+    asking_for_json,
+    by_speaker,
+    split_system,
+)
 from playhead.wire.translation.json_schemas import as_object, for_anthropic
-from playhead.wire.values import Json, as_text, obj
+from playhead.wire.values import Json, as_text
 
-UNSIGNED = "playhead"  # the signature of what another provider's model thought
+_UNSIGNED = "playhead"  # the signature of what another provider's model thought
 
 _ENDINGS = {"stop": "end_turn", "calls": "tool_use", "length": "max_tokens", "filter": "refusal"}
 _DELTAS = {"text": "text_delta", "thinking": "thinking_delta", "signature": "signature_delta"}
@@ -28,11 +34,9 @@ def _block(part: Part, changes: Changes) -> Json | None:
         case Text(said) | Refusal(said) if said.strip():
             return {"type": "text", "text": said}
         case Thinking():
-            return {"type": "thinking", "thinking": part.text, "signature": part.signature or UNSIGNED}
+            return {"type": "thinking", "thinking": part.text, "signature": part.signature or _UNSIGNED}
         case ToolCall():
-            if not isinstance(part.arguments, dict):
-                changes.adapted("a call's arguments that are no JSON object are sent as an empty one")
-            return {"type": "tool_use", "id": part.id, "name": part.name, "input": obj(part.arguments)}
+            return {"type": "tool_use", "id": part.id, "name": part.name, "input": arguments_object(part, changes)}
         case ToolResult():
             content = _blocks([Text(part.text), *part.media], changes) if part.media else part.text
             return present(
@@ -69,7 +73,7 @@ def _request(ask: Ask, changes: Changes) -> Json:
     if items and items[-1]["role"] == "assistant" and "text" in (last := items[-1]["content"][-1]):
         last["text"] = last["text"].rstrip()  # it refuses to go on from a space
     if system and not items:
-        changes.adapted("the system prompt is sent as the user's message, since there is no other")
+        changes.adapted(SYSTEM_AS_USER)
         system, items = "", [{"role": "user", "content": system}]
     tools = [
         present(name=tool.name, description=tool.description or None, input_schema=as_object(tool.parameters, changes))

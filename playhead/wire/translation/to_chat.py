@@ -28,7 +28,8 @@ def _items(messages: Sequence[Message], changes: Changes) -> list[Json]:
 
 
 def _content(parts: Sequence[Part], changes: Changes) -> str | list[Json]:
-    if texts := [part.text for part in parts if isinstance(part, Text)] * all(isinstance(one, Text) for one in parts):
+    texts = [part.text for part in parts if isinstance(part, Text)]
+    if len(texts) == len(parts):
         return "\n\n".join(texts)  # many servers take no list
     return [block for part in parts if (block := _block(part, changes))] or ""
 

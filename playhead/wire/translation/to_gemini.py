@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from playhead.schemas import jsontext
 from playhead.schemas.messages import Media, Message, Other, Part, Refusal, Text, Thinking, Tool, ToolCall, ToolResult
 from playhead.wire.translation.ask import Answer, Ask, Changes, Writer, present
-from playhead.wire.translation.history import by_speaker, split_system
+from playhead.wire.translation.history import SYSTEM_AS_USER, arguments_object, by_speaker, split_system
 from playhead.wire.translation.json_schemas import as_object, for_gemini
 from playhead.wire.values import Json, obj, shallow
 
@@ -31,9 +31,7 @@ def _part(part: Part, changes: Changes) -> Json | None:
         case Thinking():
             return present(text=part.text, thought=bool(part.text) or None, thoughtSignature=part.signature)
         case ToolCall():
-            if not isinstance(part.arguments, dict):
-                changes.adapted("a call's arguments that are no JSON object are sent as an empty one")
-            call = present(id=part.id, name=part.name, args=obj(part.arguments))
+            call = present(id=part.id, name=part.name, args=arguments_object(part, changes))
             return present(functionCall=call, thoughtSignature=part.signature)
         case ToolResult():
             return {"functionResponse": present(id=part.call_id, name=part.name, response=_response(part))}
@@ -67,7 +65,7 @@ def _request(ask: Ask, changes: Changes) -> Json:
         changes.dropped("strict on tools, which Gemini does not have")
     contents = _items(messages, changes)
     if system and not contents:
-        changes.adapted("the system prompt is sent as the user's message, since there is no other")
+        changes.adapted(SYSTEM_AS_USER)
         system, contents = "", [{"role": "user", "parts": [{"text": system}]}]
     mode = "ANY" if ask.forced else _MODES.get(ask.choice or "")
     calling = present(mode=mode, allowedFunctionNames=ask.forced and [ask.forced])

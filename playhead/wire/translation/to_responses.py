@@ -22,7 +22,7 @@ def _items(messages: Sequence[Message], changes: Changes) -> list[Json]:
 
 
 def _item(part: Part, changes: Changes) -> Json | None:
-    """None has an id, since a provider would look that up among the items that it has stored."""
+    """No item gets an id, since a provider would look that up among the items that it has stored."""
     match part:
         case Text(said) | Refusal(said):
             return {"type": "message", "role": "assistant", "content": said}

@@ -12,7 +12,7 @@ from playhead.schemas.apis import Api
 from playhead.schemas.messages import Message, Part, Refusal, Text, Thinking, Tool, ToolCall, ToolResult
 from playhead.wire.dialect import Reply
 from playhead.wire.translation.ask import Answer, Ask, Changes, Ending
-from playhead.wire.translation.asked import read_ask
+from playhead.wire.translation.ask_reader import read_ask
 from playhead.wire.translation.history import asking_for_json, in_shape
 from playhead.wire.translation.parameters import set_parameter
 from playhead.wire.translation.writers import WRITERS
@@ -28,7 +28,7 @@ class Translated(Struct, frozen=True):
 
 
 class Translator:
-    """It remembers what the model thought. The caller's API cannot carry that signed, and the model needs it back."""
+    """It keeps the model's signed thinking between calls: the model needs it back, and the caller's API drops it."""
 
     def __init__(self) -> None:
         self._said: dict[tuple[str | None, tuple[bytes, ...]], Message] = {}

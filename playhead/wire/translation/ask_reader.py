@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from playhead.schemas.apis import Api
 from playhead.schemas.messages import Message, Tool
 from playhead.wire.apis import DIALECTS
-from playhead.wire.gemini import camel
+from playhead.wire.gemini import calling_config, camel
 from playhead.wire.prompts import read_each
 from playhead.wire.translation.ask import Ask, Changes, Choice, JsonFormat
 from playhead.wire.translation.json_schemas import from_gemini
@@ -40,13 +40,17 @@ def read_ask(api: Api, body: Json, changes: Changes) -> Ask:
         streams=rest.pop("stream", None) is True,
     )
     ask = _READERS[api](ask, rest)
+    _note_the_rest(rest, changes)
+    return ask
+
+
+def _note_the_rest(rest: Json, changes: Changes) -> None:
     for name, value in rest.items():
         inner = value if name in _GROUPS and isinstance(value, dict) else None
         for place, left in ((f"{name}.{key}", one) for key, one in inner.items()) if inner else [(name, value)]:
             is_idle = (place, left) in _MEANS_NOTHING or (f"{place}.type", obj(left).get("type")) in _MEANS_NOTHING
             if left not in (None, [], {}) and not is_idle:
                 changes.dropped(f"the field {place[:100]}")
-    return ask
 
 
 def _openai(ask: Ask, rest: Json, format: Json) -> Ask:
@@ -66,8 +70,8 @@ def _openai(ask: Ask, rest: Json, format: Json) -> Ask:
 
 
 def _chat(ask: Ask, rest: Json) -> Ask:
-    ask = _openai(ask, rest, obj(rest.pop("response_format", None)))
-    return replace(ask, wants_usage=obj(rest.pop("stream_options", None)).get("include_usage") is True)
+    rest.pop("stream_options", None)  # every stream is written with its usage, which the proxy hides if unasked
+    return _openai(ask, rest, obj(rest.pop("response_format", None)))
 
 
 def _responses(ask: Ask, rest: Json) -> Ask:
@@ -89,7 +93,8 @@ def _anthropic(ask: Ask, rest: Json) -> Ask:
 
 
 def _gemini(ask: Ask, rest: Json) -> Ask:
-    calling = camel(camel(rest.pop("toolConfig", None)).get("functionCallingConfig"))
+    calling = calling_config(rest)
+    rest.pop("toolConfig", None)
     choice, allowed = _CHOICES.get(text(calling.get("mode")).lower()), items(calling.get("allowedFunctionNames"))
     schema = take(rest, "generationConfig.responseSchema") or take(rest, "generationConfig.responseJsonSchema")
     is_json = take(rest, "generationConfig.responseMimeType") == "application/json"
