@@ -4,9 +4,7 @@ from typing import Annotated, ClassVar
 
 from msgspec import Meta
 
-from playhead.schemas.events import LONGEST_NOTE, EventData
-
-Note = Annotated[str, Meta(max_length=LONGEST_NOTE)]
+from playhead.schemas.events import LONGEST_NOTE, EventData, NoteText
 
 
 class HandedOff(EventData, frozen=True):
@@ -19,12 +17,16 @@ class HandedOff(EventData, frozen=True):
 
 
 class Stopped(EventData, frozen=True):
+    """A person has ordered the run's calls to be refused."""
+
     KIND: ClassVar[str] = "stop"
 
-    note: Note = ""
+    note: NoteText = ""
 
 
 class Resolved(EventData, frozen=True):
+    """A person has seen to the run."""
+
     KIND: ClassVar[str] = "resolution"
 
     note: Annotated[str, Meta(min_length=1, max_length=LONGEST_NOTE)]

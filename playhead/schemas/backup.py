@@ -20,13 +20,13 @@ from playhead.schemas.recording import Recording
 from playhead.schemas.tape_reader import check_event, tape_in
 from playhead.schemas.tape_writer import spelled_tape
 
-FORMAT = 1
+_FORMAT = 1
 _HEAD, _EVENTS = "playhead-backup.json", "events.jsonl"
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, KeyError, RuntimeError)
 _MEND = "Copy it again from where it was made, or use an earlier backup."
 
 
-class Head(Struct, frozen=True):
+class _Head(Struct, frozen=True):
     format: int
     runs: int
 
@@ -43,7 +43,7 @@ class BackupWriter:
 
     def finish(self, events: Iterable[Event]) -> None:
         self._add(_EVENTS, (jsontext.dumps(event) + b"\n" for event in events))
-        self._add(_HEAD, [jsontext.dumps(Head(FORMAT, self.runs))])
+        self._add(_HEAD, [jsontext.dumps(_Head(_FORMAT, self.runs))])
 
     def _add(self, name: str, lines: Iterable[bytes]) -> None:
         with self._archive.open(name, "w", force_zip64=True) as member:
@@ -59,7 +59,7 @@ def is_a_backup(path: Path) -> bool:
 
 
 def runs_at(path: Path) -> int:
-    """Those of the backup that a new one would replace. No other file may be, and many kinds are zip files."""
+    """How many runs the backup has that a new one would replace. Any other file there is refused, a zip file too."""
     check_writable(path)
     if not (path.is_file() and path.stat().st_size):
         return 0
@@ -81,7 +81,7 @@ def writing_backup(path: Path) -> Iterator[BackupWriter]:
 
 
 class Backup(contextlib.ExitStack):
-    """One that was unpacked and zipped again may have a folder around it, and the system's own files."""
+    """Reads one. If it was unpacked and zipped again, it may have a folder around it, and the system's own files."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -93,8 +93,8 @@ class Backup(contextlib.ExitStack):
                 raise PlayheadError(f"{path} is a zip file, and no backup. Unpack it, and import the tape in it.")
             self._root = heads[0].removesuffix(_HEAD)
             with self._archive.open(heads[0]) as member:
-                head = msgspec.json.decode(member.read(10_000), type=Head)
-        if head.format > FORMAT:
+                head = msgspec.json.decode(member.read(10_000), type=_Head)
+        if head.format > _FORMAT:
             raise PlayheadError(f"{path} has format {head.format}, from a newer Playhead. Upgrade this one.")
         self.promised = head.runs
         self.tapes = sorted(name for name in names if re.fullmatch(rf"{re.escape(self._root)}runs/[^.].*\.jsonl", name))

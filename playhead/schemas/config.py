@@ -26,7 +26,7 @@ _SPOKEN_AT: dict[str, tuple[Api, ...]] = {
 }
 
 Dollars = Annotated[float, Meta(ge=0, le=1e9)]
-Demotable = Literal[
+_Demotable = Literal[
     "history_dropped",
     "loop",
     "repeated_error",
@@ -39,7 +39,7 @@ Demotable = Literal[
     "gate_failed",
 ]
 Preset = Literal["email", "card", "keys"]
-Threshold = Annotated[int, Meta(ge=1, le=10**9)]
+_Threshold = Annotated[int, Meta(ge=1, le=10**9)]
 
 
 class Price(Struct, frozen=True, omit_defaults=True):
@@ -57,7 +57,7 @@ class Upstream(Struct, frozen=True):
     api: Api | tuple[Api, ...] | None = None
     api_key_env: Word | None = None
     api_key_header: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]+\Z")] | None = None
-    max_concurrent: Threshold | None = None
+    max_concurrent: _Threshold | None = None
     max_queue: Annotated[int, Meta(ge=0, le=10**6)] = 100
     queue_seconds: Seconds = 60
 
@@ -78,7 +78,7 @@ class ProxySettings(Struct, frozen=True):
 
 
 class JournalSettings(Struct, frozen=True):
-    max_mb: Threshold = 10_240
+    max_mb: _Threshold = 10_240
 
     @property
     def max_bytes(self) -> int:
@@ -108,10 +108,10 @@ class ToolSettings(Struct, frozen=True, omit_defaults=True):
 
 class FindingSettings(Struct, frozen=True, omit_defaults=True):
     loop_count: Annotated[int, Meta(ge=2, le=50)] | None = None
-    system_tokens: Threshold | None = None
-    tool_count: Threshold | None = None
-    tool_tokens: Threshold | None = None
-    advice: tuple[Demotable, ...] | None = None
+    system_tokens: _Threshold | None = None
+    tool_count: _Threshold | None = None
+    tool_tokens: _Threshold | None = None
+    advice: tuple[_Demotable, ...] | None = None
 
 
 _Settings = TypeVar("_Settings", ToolSettings, FindingSettings)

@@ -16,7 +16,7 @@ from playhead.schemas.home import Home
 from playhead.schemas.patterns import pattern_problem
 from playhead.schemas.policy_checks import policy_problems
 
-Table = dict[str, Any]
+_Table = dict[str, Any]
 _URL_ADVICE = "is not a URL. Write it like http://127.0.0.1:8080/v1."
 _STORE_ADVICE = (
     "is not a URL of a store. Write it like http://user@clickhouse:8123/playhead, with no query, "
@@ -32,7 +32,7 @@ def load_config(
     upstreams: Mapping[str, str] | None = None,
     inherited: Mapping[str, str] | None = None,
 ) -> Config:
-    """`upstreams` are URLs by name from flags, and `inherited` from variables. Flags beat those, and both the files."""
+    """`upstreams` and `inherited` are URLs by name, from flags and from variables. Flags win, and files come last."""
     own, project = config_files(home, file)
     inherited = {name: url for name, url in (inherited or {}).items() if name not in (upstreams or {})}
     moved = {"upstreams": {name: {"url": url} for name, url in {**inherited, **(upstreams or {})}.items()}}
@@ -50,20 +50,20 @@ def load_config(
     return config
 
 
-def _store_in(environment: Mapping[str, str]) -> Table:
-    table: Table = {}
+def _store_in(environment: Mapping[str, str]) -> _Table:
+    table: _Table = {}
     for key in StoreSettings.__struct_fields__:
         if text := environment.get(variable := f"PLAYHEAD_STORE_{key.upper()}"):
             try:
                 table[key] = getattr(msgspec.convert({key: text}, StoreSettings, strict=False), key)
             except msgspec.ValidationError as error:
                 raise PlayheadError(f"{variable} has a wrong value. {str(error).partition(' - at')[0]}.") from None
-    if "url" in table and not _is_a_stores(table["url"]):
+    if "url" in table and not _is_store_url(table["url"]):
         raise PlayheadError(f"PLAYHEAD_STORE_URL {_STORE_ADVICE}")
     return table
 
 
-def _is_a_stores(url: str) -> bool:
+def _is_store_url(url: str) -> bool:
     """A password's '?', '#' or '/' would move the rest of it into the host or the path, which errors quote."""
     return is_http_url(url) and not re.search(r"[?#]", url) and "@" not in urlsplit(url).path
 
@@ -83,7 +83,7 @@ def parse_upstream_flags(flags: Sequence[str]) -> dict[str, str]:
     return upstreams
 
 
-def _with_file(base: Table, path: Path, store_belongs_in: Path | None = None) -> Table:
+def _with_file(base: _Table, path: Path, store_belongs_in: Path | None = None) -> _Table:
     table = read_toml(path)
     if store_belongs_in and "store" in table:
         raise PlayheadError(
@@ -92,32 +92,43 @@ def _with_file(base: Table, path: Path, store_belongs_in: Path | None = None) ->
         )
     merged = _merged(base, table)
     check_shape(merged, Config, path)
-    names = [route["name"] for route in table.get("routes", ())]
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise PlayheadError(f"{path}: two routes are named '{twice}'. Rename one.")
-    if names or "routes" not in table:  # a project does not lift the home's data boundary by accident
-        kept = [route for route in base.get("routes", ()) if route["name"] not in names]
-        bounds = [route for route in kept if route.get("require")]
-        merged["routes"] = (
-            [*bounds, *table.get("routes", ()), *(one for one in kept if one not in bounds)] if names else kept
-        )
-    if "redact" in base:  # nor does it lift the home's redaction
+    merged["routes"] = _routes(base.get("routes", []), table.get("routes"), path)
+    if "redact" in base:  # a project adds to the home's redaction, and never lifts it
         lists = {name: [*base["redact"].get(name, ()), *merged["redact"].get(name, ())] for name in merged["redact"]}
         merged["redact"] = {name: list(dict.fromkeys(values)) for name, values in lists.items()}
-    config = msgspec.convert(merged, Config)
+    _check_values(msgspec.convert(merged, Config), path)
+    return merged
+
+
+def _routes(base: list[_Table], top: list[_Table] | None, path: Path) -> list[_Table]:
+    """The home's routes with `require` stay ahead, so that a project does not lift a data boundary by accident.
+
+    A route of the same name replaces the home's, and `routes = []` drops them all.
+    """
+    if not top:
+        return base if top is None else []
+    names = [route["name"] for route in top]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise PlayheadError(f"{path}: two routes are named '{twice}'. Rename one.")
+    kept = [route for route in base if route["name"] not in names]
+    bounds = [route for route in kept if route.get("require")]
+    return [*bounds, *top, *(route for route in kept if route not in bounds)]
+
+
+def _check_values(config: Config, path: Path) -> None:
+    """Raises for what is wrong in spite of having the right type."""
     for number, pattern in enumerate(config.redact.patterns, 1):
         if problem := pattern_problem(pattern):
             raise PlayheadError(f"{path}: redact.patterns[{number}] {problem}. Correct it.")
-    for wrong in policy_problems(config):
+    if wrong := next(policy_problems(config), None):
         raise PlayheadError(f"{path}: {wrong}")
     for name, upstream in config.upstreams.items():
         _check_upstream(name, upstream.url, f"{path}: upstreams.{name}")
     for name, tool in config.tools.items():
         if problem := pattern_problem(tool.error_pattern or ""):
             raise PlayheadError(f"{path}: {dotted('tools', name)}.error_pattern {problem}. Correct it.")
-    if config.store.url is not None and not _is_a_stores(config.store.url):
+    if config.store.url is not None and not _is_store_url(config.store.url):
         raise PlayheadError(f"{path}: store.url {_STORE_ADVICE}")
-    return merged
 
 
 def _check_upstream(name: str, url: str, place: str) -> None:
@@ -127,7 +138,7 @@ def _check_upstream(name: str, url: str, place: str) -> None:
         raise PlayheadError(f"{place}: the url {_URL_ADVICE}")
 
 
-def _merged(base: Table, top: Table) -> Table:
+def _merged(base: _Table, top: _Table) -> _Table:
     """The top's keys come first, since the first price pattern that matches wins."""
     both = top | {key: value for key, value in base.items() if key not in top}
     for key, value in top.items():

@@ -12,7 +12,7 @@ from msgspec import inspect
 
 from playhead.schemas.errors import PlayheadError
 
-Keys = tuple[str | int, ...]
+_Keys = tuple[str | int, ...]
 
 
 def dotted(*keys: str | int) -> str:
@@ -32,7 +32,7 @@ def nearest(name: str, known: Collection[str], what: str = "keys here") -> str:
     return f"The {what} are {', '.join(known)}." if known else f"There are no {what}."
 
 
-def check_shape(value: Any, kind: Any, path: Path, keys: Keys = ()) -> None:
+def check_shape(value: Any, kind: Any, path: Path, keys: _Keys = ()) -> None:
     origin, inner = typing.get_origin(kind), typing.get_args(kind)
     if origin is tuple and _is_table(inner[0]):
         if not isinstance(value, list):
@@ -55,7 +55,7 @@ def _is_table(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, msgspec.Struct)
 
 
-def _check_table(table: dict[str, Any], kind: type[msgspec.Struct], path: Path, keys: Keys) -> None:
+def _check_table(table: dict[str, Any], kind: type[msgspec.Struct], path: Path, keys: _Keys) -> None:
     fields = {field.name: field for field in msgspec.structs.fields(kind)}
     for key, item in table.items():
         if key in fields:

@@ -17,6 +17,7 @@ LONGEST_NOTE = 10_000
 LARGEST_POST = 2**20
 
 Name = Annotated[str, Meta(min_length=1, max_length=LONGEST_NAME)]
+NoteText = Annotated[str, Meta(max_length=LONGEST_NOTE)]
 
 
 class EventData(Struct, frozen=True, omit_defaults=True):
@@ -60,7 +61,7 @@ class Scored(EventData, frozen=True):
 
     ok: bool
     name: Name = "default"
-    note: Annotated[str, Meta(max_length=LONGEST_NOTE)] = ""
+    note: NoteText = ""
     value: Annotated[float, Meta(ge=-1e15, le=1e15)] | None = None
 
 
@@ -68,7 +69,7 @@ _Data = TypeVar("_Data", bound=Struct)
 
 
 def read_posted(body: bytes, kind: type[_Data]) -> _Data:
-    """Unlike a stored event, it may have no unknown field: that would be a typing error, and lost."""
+    """Unlike a stored event, it may have no unknown field: that is a typo, whose value would be lost."""
     fields, noun = kind.__struct_fields__, getattr(kind, "KIND", "body")
     advice = f"Send a JSON object with {', '.join(fields)}."
     if not isinstance(given := jsontext.loads_or_none(body), dict):

@@ -1,4 +1,4 @@
-"""What an MCP server said of itself before a run began."""
+"""The event that keeps an MCP handshake which was made before a run began."""
 
 from typing import ClassVar, Self
 

@@ -1,22 +1,21 @@
 """The settings that steer live traffic: models, routes, limits and the handoff to a person."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct, field
 
 from playhead.schemas.apis import Api
 
 FINGERPRINT_LENGTH = 16
-PLACEHOLDERS = ("id", "run", "kind", "cause", "link", "time", "text")
 
 Ability = Literal["tools", "images", "json"]
 AttentionKind = Literal["limit", "repeated_error", "handoff"]
 Count = Annotated[int, Meta(ge=1, le=10**12)]
 Seconds = Annotated[float, Meta(gt=0, le=10**8)]
-Pause = Annotated[float, Meta(ge=0, le=86_400)]
+_Pause = Annotated[float, Meta(ge=0, le=86_400)]
 Word = Annotated[str, Meta(min_length=1, max_length=200)]
-OneOrMore = Word | Annotated[tuple[Word, ...], Meta(min_length=1)]
+_OneOrMore = Word | Annotated[tuple[Word, ...], Meta(min_length=1)]
 
 
 def each(value: str | Sequence[str] | None) -> tuple[str, ...]:
@@ -29,35 +28,40 @@ class Model(Struct, frozen=True, omit_defaults=True):
     context: Count | None = None
     max_output: Count | None = None
     can: tuple[Ability, ...] | None = None
-    tags: dict[str, OneOrMore] = field(default_factory=dict)
+    tags: dict[str, _OneOrMore] = field(default_factory=dict)
 
 
 class When(Struct, frozen=True, omit_defaults=True):
-    model: OneOrMore | None = None
-    upstream: OneOrMore | None = None
-    module: OneOrMore | None = None
+    model: _OneOrMore | None = None
+    upstream: _OneOrMore | None = None
+    module: _OneOrMore | None = None
     api: Api | None = None
-    key: OneOrMore | None = None
-    tags: dict[str, OneOrMore] = field(default_factory=dict)
+    key: _OneOrMore | None = None
+    tags: dict[str, _OneOrMore] = field(default_factory=dict)
 
 
 class Route(Struct, frozen=True, omit_defaults=True, kw_only=True):
     name: Word
     when: When = When()
-    require: dict[str, OneOrMore] = field(default_factory=dict)
+    require: dict[str, _OneOrMore] = field(default_factory=dict)
     candidates: Annotated[tuple[Word, ...], Meta(min_length=1, max_length=50)]
     pick: Literal["first", "cheapest", "fastest", "weighted"] = "first"
     weights: dict[str, Annotated[float, Meta(ge=0, le=1e9)]] = field(default_factory=dict)
     sticky: Word | None = None
     retries: Annotated[int, Meta(ge=0, le=20)] = 2
-    backoff_seconds: Pause = 0.5
+    backoff_seconds: _Pause = 0.5
     timeout_seconds: Seconds | None = None
     deadline_seconds: Seconds = 1800
-    rest_seconds: Pause = 30
+    rest_seconds: _Pause = 30
+
+
+def unmet_tags(model: Model, route: Route) -> list[str]:
+    """Those of the route's `require` for which the model has none of the wanted values."""
+    return [tag for tag, wanted in route.require.items() if set(each(wanted)).isdisjoint(each(model.tags.get(tag)))]
 
 
 def meets(model: Model, route: Route) -> bool:
-    return all(set(each(wanted)) & set(each(model.tags.get(tag))) for tag, wanted in route.require.items())
+    return not unmet_tags(model, route)
 
 
 class Limits(Struct, frozen=True, omit_defaults=True):
@@ -75,5 +79,5 @@ class HandoffSettings(Struct, frozen=True):
     webhook: str | None = None
     webhook_env: Word | None = None
     body: str | dict[str, Any] | None = None
-    on: tuple[AttentionKind, ...] = ("limit", "repeated_error", "handoff")
+    on: tuple[AttentionKind, ...] = get_args(AttentionKind)
     dashboard_url: str | None = None

@@ -25,7 +25,7 @@ def policy_problems(config: Config) -> Iterator[str]:
 
 
 def unknown_upstreams(config: Config) -> Iterator[str]:
-    """Apart from the rest, since a flag may add an upstream that a command which starts no proxy never hears of."""
+    """Checked only where a proxy starts: other commands do not get the --upstream flags that may add the missing."""
     advice = "Add it under [upstreams], or with --upstream NAME=URL."
     used = {name for route in config.routes for name in route.candidates}
     for name, model in config.models.items():
@@ -48,6 +48,7 @@ def idle_routes(config: Config) -> Iterator[str]:
 
 
 def _covers(wide: When, narrow: When) -> bool:
+    """Whether `wide` takes every call that `narrow` would."""
     pairs = [(getattr(wide, name), getattr(narrow, name)) for name in ("model", "upstream", "module", "api", "key")]
     pairs += ((wanted, narrow.tags.get(name)) for name, wanted in wide.tags.items())
     may_be_embeddings = narrow.api == "openai-embeddings" or "embed" in "".join(each(narrow.model))

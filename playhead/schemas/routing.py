@@ -1,17 +1,17 @@
-"""What is recorded of a call's way: the decision, and each attempt."""
+"""What is recorded of a call's routing: the decision, and each attempt."""
 
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
-Milliseconds = Annotated[float, Meta(ge=0, le=1e12)]
+_Milliseconds = Annotated[float, Meta(ge=0, le=1e12)]
 
 
 class Standing(Struct, frozen=True, omit_defaults=True):
     """A target's health at one moment."""
 
     resting: str | None = None  # why, and for how long
-    latency_ms: Milliseconds | None = None
+    latency_ms: _Milliseconds | None = None
     unanswered: bool = False  # it was tried lately, and has given no answer to measure
 
 
@@ -39,7 +39,7 @@ class Decision(Struct, frozen=True, omit_defaults=True, kw_only=True):
     rule: str | None = None
     reason: str
     candidates: tuple[Candidate, ...] = ()
-    key: str | None = None  # the fingerprint of the caller's
+    key: str | None = None  # the fingerprint of the caller's API key
     health: Health = Health()
 
     @property
@@ -59,8 +59,8 @@ class Attempt(Struct, frozen=True, kw_only=True):
     model: str | None
     status: Annotated[int, Meta(ge=100, le=999)] | None = None
     error: AttemptError | None = None
-    wait_ms: Milliseconds = 0  # before it, in backoff and in the queue
-    latency_ms: Milliseconds | None = None
+    wait_ms: _Milliseconds = 0  # before it, in backoff and in the queue
+    latency_ms: _Milliseconds | None = None
 
 
 class StepRoute(Struct, frozen=True, kw_only=True):

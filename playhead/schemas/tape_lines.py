@@ -107,5 +107,5 @@ Line = Head | Piece | Prices | RulesLine | Call | Fact
 
 
 def parse_line(value: Any) -> Line:
-    line: Line = msgspec.convert(value, Line)
+    line: Line = msgspec.convert(value, Line)  # mypy infers no type from a union
     return line

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from playhead.schemas.config_shape import nearest
-from playhead.schemas.policy import PLACEHOLDERS
 
 Template = str | dict[str, Any]
 
+_NAMES = ("id", "run", "kind", "cause", "link", "time", "text")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 
@@ -19,9 +19,9 @@ def filled(template: Template, values: Mapping[str, str]) -> Any:
 
 def template_problem(template: Template) -> str | None:
     try:
-        json.dumps(filled(template, dict.fromkeys(PLACEHOLDERS, "")), allow_nan=False)
+        json.dumps(filled(template, dict.fromkeys(_NAMES, "")), allow_nan=False)
     except KeyError as error:
-        return f"has {{{error.args[0]}}}, which is no placeholder. {nearest(error.args[0], PLACEHOLDERS, 'names')}"
+        return f"has {{{error.args[0]}}}, which is no placeholder. {nearest(error.args[0], _NAMES, 'names')}"
     except (ValueError, TypeError, RecursionError) as error:
         return f'is not JSON ({error}). Write it like body = {{ text = "{{text}}" }}.'
     return None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from playhead.analysis.routing.matching import Asked
 from playhead.schemas.config import Upstream
-from playhead.schemas.policy import Model, Route, each
+from playhead.schemas.policy import Model, Route, each, unmet_tags
 from playhead.schemas.routing import Health
 from playhead.wire.needs import Needs
 from playhead.wire.retarget import is_vertex_form
@@ -25,10 +25,9 @@ class Objection(NamedTuple):
 def objections(
     route: Route, model: Model, upstream: Upstream, asked: Asked, needs: Needs, health: Health
 ) -> Iterator[Objection]:
-    for tag, wanted in route.require.items():
-        if set(each(wanted)).isdisjoint(has := each(model.tags.get(tag))):
-            found = f"has {', '.join(has)}" if has else "has no such tag"
-            yield Objection(tag, f"the route requires {' or '.join(each(wanted))}, and it {found}")
+    for tag in unmet_tags(model, route):
+        found = f"has {', '.join(has)}" if (has := each(model.tags.get(tag))) else "has no such tag"
+        yield Objection(tag, f"the route requires {' or '.join(each(route.require[tag]))}, and it {found}")
     if not asked.is_readable:
         yield Objection("body", "the request is not a JSON object, so its model cannot be changed")
     is_elsewhere = model.upstream != asked.upstream
