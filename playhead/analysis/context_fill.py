@@ -1,4 +1,6 @@
-"""What fills a request's context. It is measured in characters, since providers count tokens only in all."""
+"""What fills a request's context. It is measured in characters, since providers give only the total of tokens."""
+
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -17,11 +19,19 @@ class Fill(Struct, frozen=True):
     is_partial: bool  # the provider keeps earlier turns, which the request only names
 
 
+class _Sizes(NamedTuple):
+    system: int = 0
+    tools: int = 0
+    history: int = 0
+    results: int = 0
+    attachments: int = 0
+
+
 class FillMeter:
     """It measures each message once, however many requests repeat it."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[Message | Tool, tuple[int, ...]]] = {}  # holding the item keeps its id unique
+        self._known: dict[int, tuple[Message | Tool, _Sizes]] = {}  # holding the item keeps its id unique
 
     def measure(self, prompt: Prompt) -> Fill | None:
         shown: list[Message | Tool] = [*prompt.messages, *(tool for tool in prompt.tools if not tool.deferred)]
@@ -30,13 +40,13 @@ class FillMeter:
         before, self._known = self._known, {}
         for item in shown:
             self._known[id(item)] = before.get(id(item)) or (item, _sizes(item))
-        system, tools, history, results, media = map(sum, zip(*(self._known[id(one)][1] for one in shown), strict=True))
-        return Fill(system, tools, history, results, media, bool(prompt.continues or prompt.conversation))
+        sums = _Sizes(*map(sum, zip(*(self._known[id(one)][1] for one in shown), strict=True)))
+        return Fill(**sums._asdict(), is_partial=bool(prompt.continues or prompt.conversation))
 
 
-def _sizes(item: Message | Tool) -> tuple[int, ...]:
+def _sizes(item: Message | Tool) -> _Sizes:
     if isinstance(item, Tool):
-        return 0, len(item.name) + len(item.description) + _length(item.parameters), 0, 0, 0
+        return _Sizes(tools=len(item.name) + len(item.description) + _length(item.parameters))
     said = results = 0
     for part in item.parts:
         if isinstance(part, ToolResult):
@@ -47,8 +57,8 @@ def _sizes(item: Message | Tool) -> tuple[int, ...]:
             said += len(part.text)
         elif isinstance(part, Other):
             said += _length(part.value)
-    is_system = item.role == "system"
-    return said * is_system, 0, said * (not is_system), results, len(list(media_in([item])))
+    system, history = (said, 0) if item.role == "system" else (0, said)
+    return _Sizes(system=system, history=history, results=results, attachments=len(media_in([item])))
 
 
 def _length(value: object) -> int:

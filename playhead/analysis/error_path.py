@@ -10,11 +10,11 @@ from playhead.schemas.exchange import HALTS
 from playhead.schemas.readings import exchange_of
 from playhead.schemas.runs import Finding, PathLink, Run, Step
 
-_OF_A_CALL = ("provider_error", "rate_limited", "stream_cut")
-PLAIN_ERRORS = (*_OF_A_CALL, "tool_error", "gate_failed")  # a step shows its own
+_CALL_ERRORS = ("provider_error", "rate_limited", "stream_cut")
+PLAIN_ERRORS = (*_CALL_ERRORS, "tool_error", "gate_failed")  # a step shows these itself, so they are not listed again
 
 _MOST_TRIES = 4
-_ABOUT_A_CALL = ("tool_error", "bad_arguments", "unknown_tool")
+_TOOL_ERRORS = ("tool_error", "bad_arguments", "unknown_tool")
 
 
 def error_path(run: Run) -> tuple[PathLink, ...]:
@@ -56,7 +56,7 @@ def _shortened(tries: list[PathLink]) -> list[PathLink]:
 
 def _fallbacks(run: Run, step: Step, cause: Finding) -> Iterator[PathLink]:
     """The attempts of the same call that failed after the cause."""
-    own = [one for one in run.findings if one.step == step.id and one.kind in _OF_A_CALL]
+    own = [one for one in run.findings if one.step == step.id and one.kind in _CALL_ERRORS]
     for earlier, one in itertools.pairwise(own[own.index(cause) :] if cause in own else ()):
         yield PathLink("retry" if one.target in (None, earlier.target) else "fallback", step.id, one.message)
 
@@ -85,7 +85,7 @@ def _gate_tries(run: Run, cause: Finding) -> Iterator[PathLink]:
 
 def _tool_tries(run: Run, first: Step, cause: Finding) -> Iterator[PathLink]:
     """Later calls of the same tool, and the other tool that the model turned to right after a failure."""
-    said = {one.step: one for one in reversed(run.findings) if one.kind in _ABOUT_A_CALL}
+    said = {one.step: one for one in reversed(run.findings) if one.kind in _TOOL_ERRORS}
     by_id, failed_turns = {step.id: step for step in run.steps}, {first.parent}
     for step in run.steps[first.n :]:
         is_beside = first.parent and step.parent == first.parent and not step.retry_of
@@ -102,7 +102,7 @@ def _tool_tries(run: Run, first: Step, cause: Finding) -> Iterator[PathLink]:
         if step.tool.name == cause.tool:
             failed_turns.add(step.parent)
             yield PathLink("retry", step.id, outcome)
-        elif cause.kind in _ABOUT_A_CALL and asker and asker.parent and asker.parent in failed_turns:
+        elif cause.kind in _TOOL_ERRORS and asker and asker.parent and asker.parent in failed_turns:
             failed_turns.discard(asker.parent)
             yield PathLink("fallback", step.id, f"the model turned to another tool: {outcome}")
 
@@ -161,19 +161,15 @@ def _ending(run: Run) -> PathLink | None:
 
 
 def _about_the_open_call(run: Run) -> str:
-    is_open = run.cause and run.cause.kind == "unanswered_call"
-    if not (
-        call := next((step.tool for step in run.steps if is_open and run.cause and step.id == run.cause.step), None)
-    ):
+    open_step = run.cause.step if run.cause and run.cause.kind == "unanswered_call" else None
+    if not (call := next((step.tool for step in run.steps if step.id == open_step), None)):
         return ""
     earlier = [step.tool for step in run.steps if step.tool and step.tool.name == call.name and step.tool.result]
     if repeats := sum(use.arguments == call.arguments for use in earlier):
         return f", after that same call had returned {counted(repeats, 'time')}"
-    return (
-        ""
-        if earlier
-        else f". If that call was its answer, set answer = true under [tools.{call.name}] in playhead.toml"
-    )
+    if earlier:
+        return ""
+    return f". If that call was its answer, set answer = true under [tools.{call.name}] in playhead.toml"
 
 
 def _answer(step: Step) -> str:

@@ -1,6 +1,7 @@
 """Pairs the tool calls that a run's models asked for with those that were seen on the wire, so that each is one step.
 
-Give it a run's steps as they begin and end, in that order.
+"On the wire" is through the proxy itself: by MCP, a hook or plain HTTP. Give `Pairing` a run's steps as they begin and
+end, in that order.
 """
 
 from collections import OrderedDict, deque
@@ -33,6 +34,8 @@ class Use:
 
 @dataclass(eq=False, slots=True)
 class _Wanted:
+    """A call that a reply asked for, and that the wire has not shown yet."""
+
     asker: str
     call: int
     words: str
@@ -41,6 +44,8 @@ class _Wanted:
 
 
 class _Unasked(NamedTuple):
+    """A call on the wire that no reply is known to have asked for."""
+
     use: Use
     wire: OnWire
     began: datetime

@@ -60,9 +60,8 @@ def without_values(error: str, values: Iterable[str]) -> str:
 
 def pattern_of(error: str, values: Iterable[str] = ()) -> str:
     """Without anything that another run of the same failure would spell differently."""
-    if error.startswith("{") and isinstance(
-        document := jsontext.loads_or_none(error), dict
-    ):  # or all would go, as quoted
+    # JSON is unpacked first, or all of it would be taken for quoted values and removed.
+    if error.startswith("{") and isinstance(document := jsontext.loads_or_none(error), dict):
         error = " ".join(_leaves(document))
     error = steady(_VALUES.sub("…", without_values(error, values)))
     error = _STATUS_OR_NUMBER.sub(lambda found: found[1] or "…", error)

@@ -31,7 +31,7 @@ def spent_by(exchange: Exchange, reader: PromptReader, is_priced: bool) -> tuple
 
 
 def limit_notes(exchange: Exchange, step: Step, reply: Reply) -> Iterator[Note]:
-    """Of a call that was answered."""
+    """Advice for an answered call that its run's limits cannot count exactly."""
     limits, api = exchange.limits, step.api
     if not (limits and limits.counts_usage and api):
         return

@@ -72,13 +72,13 @@ def _whole(reading: Reading, long: LongResults) -> Reading:
 
 
 def _uses(readings: Sequence[Reading]) -> list[Use]:
-    pairing, uses = Pairing(), {}
+    pairing, uses = Pairing(), dict[Use, None]()
     for is_end, reading in in_order(readings, ()) if any(one.facts.wire for one in readings) else ():
         assert isinstance(reading, Reading)
         if is_end:
             pairing.end(reading)
         elif use := pairing.begin(reading):
-            uses[use] = use
+            uses[use] = None
         else:
             pairing.told(reading)
     return list(uses)

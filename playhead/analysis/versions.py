@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from playhead.analysis.setups import spelling
 from playhead.analysis.signatures import without_the_clock
+from playhead.analysis.word_diff import common_start
 from playhead.analysis.wording import clipped, listed
 from playhead.schemas.messages import Tool
 from playhead.schemas.stats import Version, VersionText
@@ -50,6 +51,7 @@ def _is_alike(one: set[str], other: set[str]) -> bool:
 
 
 def _shares_a_half(one: VersionText, other: VersionText) -> bool:
+    """Whether they have the same prompt, or the same tools."""
     return bool((one.system and one.system == other.system) or (one.tools and one.tools == other.tools))
 
 
@@ -88,8 +90,7 @@ def _tool_lines(tool: Tool) -> list[str]:
 def _hunks(name: str, old: list[str], new: list[str]) -> Iterator[str]:
     if old == new:
         return
-    same = next((at for at, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)))
-    start = max(0, same - 1)
+    start = max(0, common_start(old, new) - 1)
     lines = difflib.unified_diff(old[start : start + _MOST_LINES], new[start : start + _MOST_LINES], n=1, lineterm="")
     for line in list(lines)[2:]:
         yield f"@@ {name}" if line.startswith("@@") else f"{line[0]} {line[1:]}"

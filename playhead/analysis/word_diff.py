@@ -26,8 +26,8 @@ def word_diff(old: str, new: str) -> list[Span]:
 
 
 def _stretches(old: list[str], new: list[str]) -> Iterator[tuple[Literal["same", "removed", "added"], list[str]]]:
-    head = _in_common(old, new)
-    tail = _in_common(old[head:][::-1], new[head:][::-1])
+    head = common_start(old, new)
+    tail = common_start(old[head:][::-1], new[head:][::-1])
     before, after = old[head : len(old) - tail], new[head : len(new) - tail]
     yield "same", old[:head]
     if max(len(before), len(after)) > _MOST_WORDS or not _overlap(before, after):
@@ -39,7 +39,8 @@ def _stretches(old: list[str], new: list[str]) -> Iterator[tuple[Literal["same",
     yield "same", old[len(old) - tail :]
 
 
-def _in_common(old: list[str], new: list[str]) -> int:
+def common_start(old: list[str], new: list[str]) -> int:
+    """How many items the two begin with alike."""
     return next((at for at, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)))
 
 

@@ -1,4 +1,4 @@
-"""Figures as the terminal and the pages both show them. Unknown is never shown as zero."""
+"""Figures, steps and runs in the words that the terminal and the pages share. Unknown is never shown as zero."""
 
 import itertools
 import json
@@ -118,7 +118,7 @@ def attempt_text(attempt: Attempt) -> str:
 
 
 def has_a_way(step: Step) -> bool:
-    """Whether there is more to say of its route than that it had none."""
+    """Whether there is more to say of how it was routed than that no route took it."""
     route = step.route
     return bool(route and (route.rule or route.agent_reason or has_detours(step)))
 

@@ -10,7 +10,8 @@ from playhead.analysis import wording
 from playhead.analysis.error_path import beside_the_path
 from playhead.analysis.lines import Line
 from playhead.analysis.reading.tool_errors import last_words
-from playhead.analysis.transcript import Transcript, Turn
+from playhead.analysis.transcript import Transcript
+from playhead.analysis.turns import Turn
 from playhead.schemas.runs import Run, Step
 
 _MOST_FINDINGS = 5

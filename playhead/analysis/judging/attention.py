@@ -16,7 +16,7 @@ HALT: Key = (Same.HALT,)
 
 
 def is_a_halt(finding: Finding) -> bool:
-    """An agent's own limit on its steps is a finding of the same kind."""
+    """Whether the proxy refused the call. An agent's own limit on its steps has the same kind, and another class."""
     return finding.kind == "limit" and finding.class_ == "fatal"
 
 

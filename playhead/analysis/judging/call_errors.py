@@ -53,8 +53,8 @@ class CallErrors:
         step, keys = reading.step, [tries.key, *_same_thing(reading)]
         keys += [(Same.TOOL, caller)] if caller else []
         keys += _shortened(reading) if is_overflow(step.error) else []
-        *earlier, (last, times) = _failures(step)
-        for finding, _ in (*earlier, (last, times)):
+        *earlier, (last, times) = failures = _failures(step)
+        for finding, _ in failures:
             self._ledger.enter(finding, step.ended_at, keys, unless if finding is last else ())
         before = tries.repeats if tries.signature == last.signature else 0
         tries = Tries(tries.first, last.signature, before + times + sum(number for _, number in earlier))
@@ -90,7 +90,7 @@ class CallErrors:
                 self._ledger.enter(_noted(step, note), step.ended_at)
 
     def _is_news(self, step: Step, note: Note) -> bool:
-        """Of the advice that would hold for call after call."""
+        """Advice that would hold for call after call is given once."""
         if note.kind not in self._advised or note.class_ != "advice":
             return False
         known = len(given := self._advised[note.kind])
@@ -110,7 +110,10 @@ def _shortened(reading: Reading) -> list[Key]:
 
 
 def _failures(step: Step, but_its_end: bool = False) -> list[tuple[Finding, int]]:
-    """A finding for each stretch of attempts that failed alike at one target, and their number."""
+    """A finding for each stretch of attempts that failed alike at one target, and their number.
+
+    `but_its_end` leaves out the failure that the call as a whole ended with.
+    """
     routed = step.attempts if step.route and step.route.rule else ()
     failed = [(one.target, _finding(step, one.upstream, one.status, one.error)) for one in routed if one.error]
     is_its_end = step.error and routed and routed[-1].error and routed[-1].error.kind == step.error.kind

@@ -41,6 +41,7 @@ class Overview:
         return bool(self.started and self.started.replay_of)
 
     def note(self, event: Event, is_its_own: bool) -> None:
+        """An event from outside, such as a score, does not make the run longer."""
         if is_its_own or not self._span:
             self._cover(event.time)
         self.started, self.exited = Started.of(event) or self.started, Exited.of(event) or self.exited
@@ -68,7 +69,7 @@ class Overview:
         self._span = (min(self._span[0], moment), max(self._span[1], moment)) if self._span else (moment, moment)
 
     def summary(self, tool_calls: int) -> RunSummary:
-        """Of a run in which nothing went wrong."""
+        """As if nothing went wrong. The tally adds how it went."""
         started, first = self.started, self._first
         begin, end = self._span or (_NEVER, _NEVER)
         is_alone = self._steps == self._model_calls == 1 and not (started or tool_calls or (first and first.linked_by))

@@ -1,6 +1,7 @@
 """Judges a run as its steps and events arrive. Neither adding one nor asking for the summary looks at those before.
 
-The recorder keeps a tally for each lively run, and a run's page makes a new one. Both get the same result.
+The recorder keeps a tally for each run that is still at work, and a run's page makes a new one. Both get the same
+result. The tally orders the work; the other modules here each watch for one thing, and enter it in the ledger.
 """
 
 import re
@@ -11,14 +12,15 @@ from datetime import datetime, timedelta
 from msgspec.structs import replace
 
 from playhead.analysis.judging.attention import HALT, Attendance
+from playhead.analysis.judging.call import Call
 from playhead.analysis.judging.call_errors import CallErrors, Tries
 from playhead.analysis.judging.fan_outs import FanOuts, Lane
+from playhead.analysis.judging.gates import Gates, failed_score
 from playhead.analysis.judging.ledger import Key, Ledger, Same
 from playhead.analysis.judging.loops import Trail, Turns
 from playhead.analysis.judging.order import in_order
 from playhead.analysis.judging.overview import Overview
-from playhead.analysis.judging.tool_calls import Call, ToolCalls
-from playhead.analysis.judging.verdicts import Gates, failed_score
+from playhead.analysis.judging.tool_calls import ToolCalls
 from playhead.analysis.judging.waiting import Waiting
 from playhead.analysis.linking.endings import TOOL_PATIENCE
 from playhead.analysis.pairing import Pairing, Use
@@ -31,13 +33,15 @@ from playhead.schemas.readings import LOOP_COUNT, Reading, exchange_of, tool_ste
 from playhead.schemas.runs import Finding, Gate, RunSummary, Score, Status, Step, Stop
 
 _DYING = timedelta(seconds=3)  # a call left this close to a crash is its effect
-_GAVE_UP = re.compile(r"(?i)time[d -]{0,2}out")  # unless the crash is the effect of the call
+_GAVE_UP = re.compile(r"(?i)time[d -]{0,2}out")  # in a crash's last words: there the call caused the crash
 _FROM_OUTSIDE = (Scored.KIND, Stopped.KIND, Resolved.KIND)  # they may come days later, and make no run longer
 _DISORDER = timedelta(milliseconds=100)  # calls that arrive together may reach the journal in either order
 
 
 @dataclass(slots=True)
 class _Node:
+    """What is remembered of a step."""
+
     root: str  # the first step of its conversation
     tries: Tries
     caller: str | None  # the tool that started that conversation
@@ -116,6 +120,7 @@ class Tally:
             self.attendance.resolved(resolution, event.time)
 
     def _meant(self, step: str | None) -> str | None:
+        """The step that an event is about. It may name an exchange of a tool step, or nothing."""
         named = self._nodes.get(step or "")
         return self._nearest if not named else named.use.step if named.use else step
 
@@ -142,7 +147,7 @@ class Tally:
         is_mid_task = earlier and (retried or earlier.calls or facts.results or facts.complaint)
         trail = earlier.trail if earlier and is_mid_task else node.trail
         for use in self._pairing.told(reading):
-            self.tools.is_told(use)
+            self.tools.expect(use)
         node.trail = self.tools.tell(reading, parent.calls if parent else [], trail, node.root)
         has_answered = parent and any(call.may_answer or not call.waits for call in parent.calls)
         if parent and has_answered and facts.spoken_to and facts.heard != parent.heard:  # a new task, and no reminder
@@ -160,7 +165,7 @@ class Tally:
         self._overview.end(reading.step)
         if (fault := reading.step.error) and fault.kind in HALTS:
             self.attendance.halted(reading.step, fault)
-        elif reading.step.kind == "model" and reading.facts.labelled:  # any other passed without being asked
+        elif reading.step.kind == "model" and reading.facts.labelled:  # no limit or stop can reach any other
             self.attendance.admitted(reading.step)
         if not node.use:
             self._end_call(reading, node)
@@ -189,12 +194,11 @@ class Tally:
             self._errors.outlived(step, [node.tries.key])
         elif step.error.kind != "abandoned" or reading.facts.timed_out:
             node.tries = self._errors.failed(reading, node.tries, node.caller, [])
-        elif not (lane and lane.is_cancelled(step)):  # it may yet turn out that it was, or that the process died
+        elif not (lane and lane.is_cancelled(step)):  # it may yet prove cancelled, or its process dead
             unless: list[Key] = [(Same.PROCESS,), *([(Same.FAN_OUT, branch.siblings)] if branch else [])]
             node.tries = self._errors.failed(reading, node.tries, node.caller, unless)
-        if lane and (
-            won := self.fan_outs.end(lane, step, any(call.waits for call in node.calls), reading.facts.timed_out)
-        ):
+        waits = any(call.waits for call in node.calls)
+        if lane and (won := self.fan_outs.end(lane, step, waits, reading.facts.timed_out)):
             self._ledger.withdraw((Same.FAN_OUT, won), recovered_too=False)
 
     def findings(self, quiet: bool) -> list[Finding]:

@@ -1,18 +1,19 @@
 """Follows each tool call of a run from the reply that asks for it to its result, on the wire or in a request."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 from datetime import datetime
 
 from msgspec import Struct
 
 from playhead.analysis.digests import label
-from playhead.analysis.judging.ledger import Key, Ledger, Same
+from playhead.analysis.judging.call import Call, unanswered
+from playhead.analysis.judging.ledger import Ledger, Same
 from playhead.analysis.judging.loops import Sighting, Trail, Watched, watch_call
 from playhead.analysis.judging.order import INSTANT
+from playhead.analysis.judging.side_effects import SideEffects
 from playhead.analysis.pairing import Use
 from playhead.analysis.reading import prose
-from playhead.analysis.reading.tool_errors import class_of, may_have_acted
+from playhead.analysis.reading.tool_errors import class_of
 from playhead.analysis.reading.wire_calls import http_failure
 from playhead.analysis.signatures import pattern_of, signature, steady, values_in, without_values
 from playhead.analysis.wording import call_text, clipped
@@ -29,25 +30,6 @@ class ToolCounts(Struct):
     recovered: int = 0
 
 
-@dataclass(eq=False, slots=True)
-class Call:
-    step: str
-    name: str
-    digest: str
-    shown: str
-    values: tuple[str, ...]
-    asked_at: datetime  # when the request that led to it began
-    waits: bool = True
-    may_answer: bool = False
-    malformed: bool = False
-    coercible: bool = False
-    amends: tuple[Key, ...] = ()  # for a tool that was not offered, the successes that make up for it
-    acts: bool = False  # it is known to have side effects
-    on_wire: bool = False
-    returned: bool = False
-    error: str | None = None
-
-
 def _call(step: str, name: str, arguments: object, asked_at: datetime) -> Call:
     digest = label(name, jsontext.canonical(arguments))
     return Call(step, name, digest, call_text(name, arguments), values_in(arguments), asked_at)
@@ -58,7 +40,7 @@ class ToolCalls:
         self.counts: defaultdict[str, ToolCounts] = defaultdict(ToolCounts)
         self.total = 0
         self._ledger = ledger
-        self._effects: dict[str, Call] = {}
+        self._effects = SideEffects(ledger)
         self._real: set[str] = set()  # the tools that are known not to be a way to answer
         self._of_use: dict[str, Call] = {}  # those that the wire has shown, by their step
         self._told_as: dict[str, str] = {}
@@ -84,7 +66,7 @@ class ToolCalls:
         if not calls and prose.answers_in_code(step.text):
             self._succeed(_call(step.id, prose.CODE_TOOL, None, step.started_at))
         for call in (calls[index] for index in facts.side_effects if not calls[index].malformed):
-            self._acts(call)
+            self._effects.add(call)
         return calls
 
     def tell(self, reading: Reading, asked: list[Call], trail: Trail, root: str) -> Trail:
@@ -133,7 +115,8 @@ class ToolCalls:
             self._of_use[use], call.on_wire = call, True
         return call
 
-    def is_told(self, use: Use) -> None:
+    def expect(self, use: Use) -> None:
+        """A request is about to tell of this call, which the wire has shown, so it must not be counted again."""
         self._told_as[use.told_as or ""] = use.step
 
     def see(self, use: Use, reading: Reading, asked: list[Call]) -> Call:
@@ -141,7 +124,7 @@ class ToolCalls:
         step, wire, tool = reading.step, reading.facts.wire, reading.step.tool
         call = self._of_use[use.step] = self._of_use.get(use.step) or self._call_of(use, step, asked)
         if wire and wire.side_effects and not call.acts:
-            self._acts(call)
+            self._effects.add(call)
         if tool and tool.state == "returned":
             result = Result(text=tool.result, error=step.error.message if step.error else None, guess=tool.guess)
         elif said := http_failure(step):
@@ -167,7 +150,7 @@ class ToolCalls:
                 call = Call(use.step, first.name, first.digest, first.shown, first.values, step.started_at)
                 self._count(call)
                 if first.acts:
-                    self._acts(call)
+                    self._effects.add(call)
         else:
             tool = step.tool or ToolUse(name="")
             self._count(call := _call(use.step, tool.name, tool.arguments, step.started_at))
@@ -245,35 +228,3 @@ class ToolCalls:
             for finding in self._ledger.succeed(key, call.step, call.asked_at):
                 if finding.kind == "tool_error":
                     self.counts[finding.tool or ""].recovered += 1
-
-    def _acts(self, call: Call) -> None:
-        call.acts = True
-        earlier, self._effects[call.digest] = self._effects.get(call.digest), call
-        if not earlier or not (earlier.returned or earlier.on_wire or earlier.asked_at == call.asked_at):
-            return  # a reply that the agent threw away ran nothing
-        is_harmless = bool(earlier.error) and not may_have_acted(earlier.error or "")
-        after = "; the first call had failed" if is_harmless else ", and may have acted twice"
-        finding = Finding(
-            kind="repeated_side_effect",
-            class_="strategy",
-            step=call.step,
-            tool=call.name,
-            recovered=is_harmless,
-            guess=bool(earlier.error),
-            message=f"{call.shown} has side effects, but was called again with the same arguments{after}",
-            evidence=f"the first call ended with: {earlier.error}" if earlier.error else call.shown,
-            signature=signature("repeated_side_effect", call.name, ""),
-        )
-        self._ledger.enter(finding, call.asked_at)
-
-
-def unanswered(call: Call, message: str, evidence: str, pattern: str = "") -> Finding:
-    return Finding(
-        kind="unanswered_call",
-        class_="strategy",
-        step=call.step,
-        tool=call.name,
-        message=message,
-        evidence=evidence or call.shown,
-        signature=signature("unanswered_call", call.name, pattern),
-    )

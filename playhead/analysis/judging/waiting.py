@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from playhead.analysis.judging.tool_calls import Call, unanswered
+from playhead.analysis.judging.call import Call, unanswered
 from playhead.analysis.reading.tool_errors import last_words
 from playhead.analysis.signatures import pattern_of, signature
 from playhead.analysis.wording import clipped, counted
@@ -30,7 +30,7 @@ class Waiting:
     def __init__(self) -> None:
         self._turns: OrderedDict[str, _Turn] = OrderedDict()  # by the step that asked, oldest first
         self._blocking: OrderedDict[str, _Turn] = OrderedDict()  # those that the run has not gone on without
-        self._passable: set[str] = set()
+        self._passable: set[str] = set()  # those of them that a new conversation would go on without
         self._askers: dict[Hashable, str] = {}  # by their question
         self._latest = ""  # the model call that began last
         self._answers: list[Call] = []  # those of the latest reply

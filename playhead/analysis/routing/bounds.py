@@ -1,4 +1,4 @@
-"""Holds a route's `require` for the calls that carry a prompt, but that no route can send elsewhere."""
+"""Holds a route's `require` for calls that carry a prompt but cannot be routed, such as one that counts tokens."""
 
 from playhead.analysis.routing.matching import Asked, fits
 from playhead.analysis.routing.policy import Policy

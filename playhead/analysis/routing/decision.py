@@ -9,7 +9,7 @@ from playhead.schemas.policy import Route
 from playhead.schemas.routing import Candidate, Decision, Health
 from playhead.wire.needs import Needs
 
-Objections = dict[str, list[Objection]]
+_Objections = dict[str, list[Objection]]
 
 
 def unmatched(policy: Policy, asked: Asked) -> Decision:
@@ -18,7 +18,7 @@ def unmatched(policy: Policy, asked: Asked) -> Decision:
 
 
 def decide(policy: Policy, route: Route, asked: Asked, needs: Needs, health: Health) -> Decision:
-    against: Objections = {}
+    against: _Objections = {}
     for name in route.candidates:
         model = policy.models[name]
         against[name] = list(objections(route, model, policy.upstreams[model.upstream], asked, needs, health))
@@ -43,11 +43,12 @@ def refusal_text(decision: Decision) -> str:
     return f"the route '{decision.rule}' has no candidate for this call. {each} Change the request, or add a candidate."
 
 
-def _left(against: Objections) -> list[str]:
+def _left(against: _Objections) -> list[str]:
     return [name for name, found in against.items() if not found]
 
 
-def _keep_to_the_holder(against: Objections, policy: Policy, asked: Asked, needs: Needs, health: Health) -> None:
+def _keep_to_the_holder(against: _Objections, policy: Policy, asked: Asked, needs: Needs, health: Health) -> None:
+    """A request that names something which one upstream keeps can go nowhere else."""
     if not needs.state or not (left := _left(against)):
         return
     homes = {name: policy.models[name].upstream for name in against}
@@ -84,7 +85,7 @@ def _candidate(
     )
 
 
-def _reason(route: Route, against: Objections, ranking: Ranking) -> str:
+def _reason(route: Route, against: _Objections, ranking: Ranking) -> str:
     out = [f"'{name}' ({', '.join(one.key for one in found)})" for name, found in against.items() if found]
     if not ranking.order:
         return f"the route '{route.name}' ruled out every candidate: {listed(out)}"

@@ -59,7 +59,7 @@ def route_for(routes: Iterable[Route], asked: Asked) -> Route | None:
 
 
 def _is_for(when: When, api: Api | None) -> bool:
-    """A route that names no model is meant for those that chat."""
+    """A route takes embeddings only if it names an API or a model: a chat model could not answer them."""
     return bool(when.api or "".join(each(when.model)).strip("*")) if api == "openai-embeddings" else bool(api)
 
 

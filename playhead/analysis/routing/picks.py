@@ -18,7 +18,7 @@ _USUAL_OUTPUT = 500  # tokens
 
 class Ranking(NamedTuple):
     order: list[str]
-    basis: str  # why the first is first
+    basis: str  # why the first is first, in words that go before "of 3 candidates"
     figures: dict[str, str]  # what was known of each
 
 
@@ -41,9 +41,8 @@ def _by_cost(policy: Policy, names: list[str], asked: Asked, needs: Needs) -> Ra
     for name in names:
         model = policy.models[name]
         url = policy.upstreams[model.upstream].url
-        if (
-            cost := estimated_cost(policy.prices, url, asked.time, asked.api or "openai-chat", model.name, usage)
-        ) is not None:
+        cost = estimated_cost(policy.prices, url, asked.time, asked.api or "openai-chat", model.name, usage)
+        if cost is not None:
             costs[name] = cost
     figures = {name: f"about {dollars(costs[name])} for this call" if name in costs else "no price" for name in names}
     basis = "the cheapest" if costs else "for want of any price, the first"

@@ -6,7 +6,7 @@ from fastapi import Request, Response
 
 from playhead.analysis.images import find_image
 from playhead.analysis.reading.replies import said_in
-from playhead.analysis.transcript import Turn
+from playhead.analysis.turns import Turn
 from playhead.dashboard.services import Services
 from playhead.dashboard.site import Site
 from playhead.dashboard.templating import segment

@@ -7,7 +7,8 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from playhead.analysis.outline import Row, outline
-from playhead.analysis.transcript import Transcript, Turn, calls_behind, transcript_of, whole_turn
+from playhead.analysis.transcript import Transcript, calls_behind, transcript_of
+from playhead.analysis.turns import Turn, whole_turn
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.runs import Run, RunSummary, Step
