@@ -14,7 +14,7 @@ from playhead.schemas.exchange import now
 
 log = logging.getLogger(__name__)
 
-PATIENCE = timedelta(hours=24)
+_PATIENCE = timedelta(hours=24)
 
 _LOOK_SECONDS = 0.25
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 300.0
@@ -70,7 +70,7 @@ class Courier:
 
     def _settle(self, outbox: Outbox, notice: Notice, failure: str | None) -> None:
         _, waited = self._retries.pop(notice.id, (0.0, 0.0))
-        if failure and now() - notice.time < PATIENCE:
+        if failure and now() - notice.time < _PATIENCE:
             if not waited:
                 log.warning("the webhook was not told of run %s (%s). It will be tried again.", notice.run, failure)
             wait = min(waited * 2 or _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)

@@ -40,7 +40,7 @@ class Notice(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Outbox:
-    """One webhook's. Its URL is a secret, so only its hash is written down."""
+    """The notices for one webhook. Its URL is a secret, so only its hash is written down."""
 
     folder: Path
     url: str = field(repr=False)
@@ -100,18 +100,19 @@ class Outbox:
     def done(self, notice: Notice) -> None:
         path = self.folder / f"{notice.id}.json"
         with contextlib.suppress(FileNotFoundError):
-            path.replace(self._mark_of(path, create=True))
+            self._marks.mkdir(mode=0o700, exist_ok=True)
+            path.replace(self._marks / path.name)
 
     def forget_old(self) -> None:
         with contextlib.suppress(OSError):
-            for mark in (self.folder / "done").iterdir():
+            for mark in self._marks.iterdir():
                 if mark.stat().st_mtime < time.time() - _REMEMBERED_SECONDS:
                     mark.unlink()
 
     def _is_done(self, path: Path) -> bool:
-        return self._mark_of(path).exists()
+        return (self._marks / path.name).exists()
 
-    def _mark_of(self, path: Path, create: bool = False) -> Path:
-        if create:
-            (self.folder / "done").mkdir(mode=0o700, exist_ok=True)
-        return self.folder / "done" / path.name
+    @property
+    def _marks(self) -> Path:
+        """Notices are moved here once they are sent, so that none is made again."""
+        return self.folder / "done"

@@ -29,7 +29,7 @@ _SPENT = Fault("timeout", "the route's attempts were spent while the client's ea
 
 @dataclass(kw_only=True)
 class Attempts:
-    """Those of one call."""
+    """The attempts of one call."""
 
     api: Api
     streams: bool

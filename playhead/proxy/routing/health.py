@@ -10,23 +10,23 @@ from dataclasses import dataclass, field
 from playhead.analysis.wording import duration
 from playhead.schemas.routing import Standing
 
-FAILURES_TO_REST = 3
+_FAILURES_TO_REST = 3
 
 _RECENT_CALLS, _RECENT_SECONDS = 9, 300
 _LONGEST_ASKED_REST = 300.0
 
-Latencies = deque[tuple[float, float]]  # when, and milliseconds
+_Latencies = deque[tuple[float, float]]  # when, and milliseconds
 
 
 @dataclass
 class Record:
-    """One model's on one upstream. A stream's latency is that of its first content, so the two kinds are apart."""
+    """Of one model on one upstream. Streams are kept apart, since their latency is that of their first content."""
 
     clock: Callable[[], float] = time.monotonic
     _failures: int = 0
     _rests_until: float = -math.inf
     _why: str = ""
-    _latencies: dict[bool, Latencies] = field(default_factory=dict)
+    _latencies: dict[bool, _Latencies] = field(default_factory=dict)
     _tried_at: dict[bool, float] = field(default_factory=dict)
 
     def standing(self, streams: bool) -> Standing:
@@ -50,7 +50,7 @@ class Record:
     def failed(self, what: str, rest_seconds: float) -> None:
         """The count outlasts a rest, so a target that is still down rests again after one failure."""
         self._failures += 1
-        if self._failures >= FAILURES_TO_REST:
+        if self._failures >= _FAILURES_TO_REST:
             self._rest(rest_seconds, f"it failed {self._failures} times in a row, last with {what}")
 
     def asked_to_wait(self, seconds: float) -> None:

@@ -55,7 +55,7 @@ class Failure(Struct, frozen=True):
 
 
 class Start:
-    """It goes on reading along once the answer is the client's, for the deadline and for the target's health."""
+    """Watches a reply's bytes. It goes on once the client has them, for the deadline and for the target's health."""
 
     def __init__(self, answer: Held, api: Api) -> None:
         self._answer = answer
@@ -79,7 +79,7 @@ class Start:
         return events is not None and holds_an_error(bytes(self._plain[events.start() :]))
 
     async def error(self) -> Failure:
-        """Of a reply whose status is one. That stands even if its body stalls or breaks."""
+        """For a reply with an error's status, which counts even if the body stalls or breaks."""
         with contextlib.suppress(CutError, TimeoutError):
             async with asyncio.timeout(_ERROR_BODY_SECONDS):
                 while self._has_more():

@@ -1,13 +1,14 @@
 """Gathers what a decision needs, and has it carried out."""
 
 import asyncio
+import functools
 import hashlib
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import date
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from cachetools import LRUCache, TTLCache
 from msgspec.structs import replace
@@ -54,6 +55,20 @@ class Plan:
     plain: bytes  # the body without its content-encoding
 
 
+class _Read(NamedTuple):
+    asked: Asked
+    route: Route | None
+    needs: Needs
+    plain: bytes
+
+
+class _PerThread(threading.local):
+    """A reader's cache has no lock."""
+
+    def __init__(self) -> None:
+        self.reader = PromptReader()
+
+
 class Router:
     """`tags` are those of every call, as `run` has them."""
 
@@ -62,11 +77,11 @@ class Router:
         self._read_back = read_back
         self._slots = slots
         self._tags = tags
-        self._reader = PromptReader()
-        self._threads = threading.local()
+        self._per_thread = _PerThread()
         self._records: defaultdict[tuple[str, str], Record] = defaultdict(Record)
         self._by_key: LRUCache[tuple[str, str, str], Record] = LRUCache(_MOST_KEYS)
-        self._left: TTLCache[bytes, Budget] = TTLCache(_MOST_LEFT, _LEFT_SECONDS)  # by clients that timed out
+        # What is left of the budget of a call whose client timed out. Its SDK's retry goes on with that.
+        self._left: TTLCache[bytes, Budget] = TTLCache(_MOST_LEFT, _LEFT_SECONDS)
         self._noted: tuple[str, date] | None = None
 
     async def plan(
@@ -76,21 +91,17 @@ class Router:
         policy, sent = settings.policy, exchange.request
         assert policy
 
-        def read(reader: PromptReader) -> tuple[Asked, Route | None, Needs, bytes]:
+        def read() -> _Read:
             request = decoded_request(sent, settings.config.proxy.max_body_bytes)
             asked = asked_in(replace(exchange, request=request), api, self._tags, _fingerprint(policy, sent))
             route = route_for(policy.routes, asked)
-            needs = read_needs(reader, api, request) if api and route and asked.is_readable else Needs()
-            return asked, route, needs, request.body
-
-        def read_aside() -> tuple[Asked, Route | None, Needs, bytes]:
-            self._threads.reader = (
-                getattr(self._threads, "reader", None) or PromptReader()
-            )  # its cache is for one thread
-            return read(self._threads.reader)
+            needs = (
+                read_needs(self._per_thread.reader, api, request) if api and route and asked.is_readable else Needs()
+            )
+            return _Read(asked, route, needs, request.body)
 
         is_large = is_worth_a_thread(sent) or len(sent.body) > _WORTH_A_THREAD
-        asked, route, needs, plain = await asyncio.to_thread(read_aside) if is_large else read(self._reader)
+        asked, route, needs, plain = await _aside(read, is_large)
         if not (api and route):
             decision, bound = unmatched(policy, asked), crossed_bound(policy, asked)
             return (replace(decision, reason=bound), Fault("no_candidate", bound)) if bound else (decision, None)
@@ -109,7 +120,8 @@ class Router:
         sent, api = call.request, plan.api
 
         async def address(candidate: Candidate) -> Call:
-            return await _aside(sent, lambda: for_candidate(settings, call.upstream, api, sent, plan.plain, candidate))
+            work = functools.partial(for_candidate, settings, call.upstream, api, sent, plan.plain, candidate)
+            return await _aside(work, is_worth_a_thread(sent))
 
         is_retry = self._left and (header(sent.headers, "x-stainless-retry-count") or "0") != "0"
         budget = self._left.pop(_digest(plan, call), None) if is_retry else None
@@ -154,8 +166,8 @@ class Router:
         return Health(targets, settings.keyless, *(holder or ()))
 
 
-async def _aside(request: Request, work: Callable[[], _Result]) -> _Result:
-    return await asyncio.to_thread(work) if is_worth_a_thread(request) else work()
+async def _aside(work: Callable[[], _Result], is_large: bool) -> _Result:
+    return await asyncio.to_thread(work) if is_large else work()
 
 
 def _fingerprint(policy: Policy, request: Request) -> str | None:

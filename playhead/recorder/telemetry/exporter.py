@@ -1,4 +1,4 @@
-"""Reads the OTEL_* variables. The SDK is imported only once there is something to send."""
+"""Starts the export if the OTEL_* variables ask for it. The SDK is imported only once there is something to send."""
 
 import contextlib
 import logging
@@ -55,7 +55,7 @@ class Telemetry:
             self._traces.observe(stored)
 
     def end_runs(self, even_early: bool) -> None:
-        """While the store is open. If that is down, they wait."""
+        """Call it while the store is open. If the store is down, the runs wait for the next call."""
         with contextlib.suppress(PlayheadError):
             if self._traces:
                 self._traces.end_runs(even_early)

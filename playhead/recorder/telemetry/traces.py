@@ -34,7 +34,7 @@ class Traces:
         self._has_content = has_content
         self._open: dict[str, float] = {}  # the runs whose span this recorder is to send, and when to look
         self._callers: LRUCache[str, SpanContext | None] = LRUCache(_MOST_RUNS)  # by run, the latest traceparent
-        self._rooted: LRUCache[str, bool] = LRUCache(_MOST_RUNS)  # those with a span under their own
+        self._rooted: LRUCache[str, bool] = LRUCache(_MOST_RUNS)  # the runs whose root span has a child
         self._database: Database | None = None
 
     def observe(self, stored: Stored) -> None:
@@ -56,9 +56,8 @@ class Traces:
     def end_runs(self, even_early: bool) -> None:
         """By the store's summary, since another instance may have had the run's later calls."""
         is_pressed = even_early or len(self._open) > _MOST_RUNS
-        if not self._database or not (
-            due := [id for id, at in self._open.items() if is_pressed or at <= time.monotonic()]
-        ):
+        due = [id for id, at in self._open.items() if is_pressed or at <= time.monotonic()]
+        if not (self._database and due):
             return
         runs = summaries_of(self._database, due)
         for id in due:
@@ -71,7 +70,7 @@ class Traces:
                 self._send_run(run)
 
     def _note_runs(self, stored: Stored) -> None:
-        """A run's span is for one recorder: that which sees its command end, or with no command, its first call."""
+        """One recorder sends a run's span: the one that sees its command end, or with no command, its first call."""
         ended = {event.run for event in stored.events if event.kind == Exited.KIND}
         for id, run in stored.runs.items():
             if id in ended or (run.command is None and (id, run.started_at) in stored.starts):
@@ -135,10 +134,8 @@ class Traces:
         """Of one exchange, though a tool's call may take several."""
         tool, attributes = step.tool, self._of_tool(step) if step.tool else {}
         if step.rpc:
-            name, attributes = (
-                f"{step.rpc} {tool.name if tool else ''}",
-                attributes | conventions.of_mcp(step.rpc, exchange, rpc),
-            )
+            name = f"{step.rpc} {tool.name if tool else ''}"
+            attributes |= conventions.of_mcp(step.rpc, exchange, rpc)
         else:
             name = f"execute_tool {tool.name}" if tool else step.method or "HTTP"
             attributes |= {} if step.method == HOOK else conventions.of_http(step, exchange)
