@@ -3,13 +3,14 @@
 import time
 
 from playhead.dashboard.services import Services
+from playhead.dashboard.views.runs import run_id
 from playhead.recorder import interventions
 from playhead.recorder.on_demand import record_score
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Scored, read_posted
 from playhead.schemas.runs import RunSummary
-from playhead.store.listing import resolve_run, summary_of
+from playhead.store.listing import summary_of
 
 _CANCEL_SECONDS = 1.0  # for the proxies to end its calls in flight
 
@@ -39,17 +40,17 @@ def stop(services: Services, name: str, note: str) -> RunSummary:
 
 
 def resolve(services: Services, name: str, note: str, resume: bool) -> RunSummary:
-    interventions.resolve(
-        services.recorder.home, id := _named(services, name).id, note, resume, services.recorder.config.redact
-    )
+    id = _named(services, name).id
+    interventions.resolve(services.recorder.home, id, note, resume, services.recorder.config.redact)
     return _named(services, id)
 
 
 def score(services: Services, name: str, said: Scored) -> RunSummary:
-    record_score(services.recorder.home, id := _named(services, name).id, said, services.recorder.config.redact)
+    id = _named(services, name).id
+    record_score(services.recorder.home, id, said, services.recorder.config.redact)
     return _named(services, id)
 
 
 def _named(services: Services, name: str) -> RunSummary:
     database = services.recorder.current()
-    return summary_of(database, resolve_run(database, name) if name == "last" else name)
+    return summary_of(database, run_id(database, name))

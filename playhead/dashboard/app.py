@@ -1,4 +1,4 @@
-"""Builds the dashboard's app: its routes, its gate and its error replies."""
+"""Builds the dashboard's app: its routes, its guard and its error replies."""
 
 from pathlib import Path
 
@@ -8,7 +8,8 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from playhead.dashboard.gate import FOR_PROGRAMS, Gate
+from playhead.dashboard.guard import FOR_PROGRAMS, Guard
+from playhead.dashboard.routes.comparisons import add_comparisons
 from playhead.dashboard.routes.docs import add_docs
 from playhead.dashboard.routes.experiments import add_experiments
 from playhead.dashboard.routes.figures import add_figures, add_versions
@@ -19,7 +20,7 @@ from playhead.dashboard.routes.replays import add_replays
 from playhead.dashboard.routes.runs import add_run_api, add_run_pages
 from playhead.dashboard.routes.steps import add_steps
 from playhead.dashboard.services import Services
-from playhead.dashboard.site import Site, as_json
+from playhead.dashboard.site import Site, as_error
 from playhead.dashboard.store_route import store_routes
 from playhead.dashboard.templating import Templates
 from playhead.schemas.errors import NotFoundError, PlayheadError
@@ -31,7 +32,7 @@ def build_app(services: Services, secret: str) -> ASGIApp:
     # Replays go before steps, whose last route takes any word after the id.
     for add in (add_listing, add_run_api, add_run_pages, add_replays, add_steps, add_figures, add_versions):
         add(site, services)
-    for add in (add_experiments, add_operations, add_login):
+    for add in (add_comparisons, add_experiments, add_operations, add_login):
         add(site, services)
     add_docs(site)
     app.include_router(site.router)
@@ -41,12 +42,12 @@ def build_app(services: Services, secret: str) -> ASGIApp:
     def explain(request: Request, error: Exception) -> Response:
         status, message = _status_and_message(error)
         if request.url.path.startswith(FOR_PROGRAMS):
-            return as_json({"error": {"message": message}}, status)
+            return as_error(status, message)
         return site.templates.page(request, "error.html", None, status, code=status, message=message)
 
     for kind in (PlayheadError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, explain)
-    return Gate(app, services.access, site.templates)
+    return Guard(app, services.access, site.templates)
 
 
 def _status_and_message(error: Exception) -> tuple[int, str]:

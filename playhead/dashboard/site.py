@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 from fastapi import APIRouter, Request, Response
+from msgspec import Struct
 
 from playhead.dashboard.templating import Templates
 from playhead.schemas import jsontext
@@ -17,6 +18,18 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 
 def as_json(value: object, status: int = 200) -> Response:
     return Response(jsontext.dumps(value), status, media_type="application/json")
+
+
+class Problem(Struct, frozen=True):
+    message: str
+
+
+class Error(Struct, frozen=True):
+    error: Problem
+
+
+def as_error(status: int, message: str) -> Response:
+    return as_json(Error(Problem(message)), status)
 
 
 class Operation(NamedTuple):

@@ -24,7 +24,7 @@ _DROPS_SHOWN = timedelta(days=1)
 _LAG_SHOWN_SECONDS = 15
 
 
-def link(path: str, **query: object) -> str:
+def _link(path: str, /, **query: object) -> str:
     given = urlencode({name: value for name, value in query.items() if value}, doseq=True, errors="replace")
     return f"{path}?{given}" if given else path
 
@@ -36,8 +36,7 @@ def segment(text: str) -> str:
 def _amended(request: Request, path: str | None = None, **changes: object) -> str:
     """The page's own address, from its first row, with some of its query changed."""
     query = {name: list(filter(None, request.query_params.getlist(name))) for name in request.query_params}
-    kept = urlencode({name: one for name, one in (query | {"cursor": ""} | changes).items() if one}, doseq=True)
-    return (path or quote(request.url.path)) + f"?{kept}" * bool(kept)
+    return _link(path or quote(request.url.path), **(query | {"cursor": ""} | changes))
 
 
 def _sentence(text: str) -> str:
@@ -45,7 +44,7 @@ def _sentence(text: str) -> str:
     return text[:1].upper() + text[1:] if text.partition(" ")[0].rstrip(":,.").isalpha() else text
 
 
-def _runs_of(items: Iterable[object], name: str, value: object) -> list[tuple[bool, list[object]]]:
+def _stretches_of(items: Iterable[object], name: str, value: object) -> list[tuple[bool, list[object]]]:
     """Neighbours together, by whether their attribute has that value."""
     return [(has, list(run)) for has, run in itertools.groupby(items, lambda item: getattr(item, name) == value)]
 
@@ -63,10 +62,10 @@ class Templates:
         )
         self._jinja.globals |= {"wording": wording, "markup": markup, "charts": charts, "waterfall": waterfall}
         self._jinja.globals |= {"intervals": intervals, "tables": tables, "signed": advice.signed}
-        self._jinja.globals |= {"link": link, "why_it_cannot_stop": why_it_cannot_stop}
+        self._jinja.globals |= {"link": _link, "why_it_cannot_stop": why_it_cannot_stop}
         self._jinja.globals |= {"has_token": bool(services.access.token), "is_demo": services.is_demo}
         self._jinja.filters |= {"segment": segment, "shell": shlex.join, "number": "{:,}".format}
-        self._jinja.filters |= {"sentence": _sentence, "runs_of": _runs_of}
+        self._jinja.filters |= {"sentence": _sentence, "stretches_of": _stretches_of}
         self._jinja.filters["zip"] = lambda one, other: list(zip(one, other, strict=True))
 
     def _lag(self) -> str | None:

@@ -13,10 +13,10 @@ from playhead.schemas.trends import Group, Overview, Window
 WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 560, 176, 52, 10, 152
 _WIDEST_BAR, _TIME_LABELS = 36, 5
 
-Measure = Callable[[CallFigures], float | None]
+_Measure = Callable[[CallFigures], float | None]
 
 
-class Series(NamedTuple):
+class _Series(NamedTuple):
     name: str
     values: Sequence[float | None]
 
@@ -54,7 +54,7 @@ class Chart(NamedTuple):
 
 
 class _Plot:
-    def __init__(self, window: Window, title: str, written: Callable[[float], str], series: Sequence[Series]) -> None:
+    def __init__(self, window: Window, title: str, written: Callable[[float], str], series: Sequence[_Series]) -> None:
         self._window, self._title, self._written, self._series = window, title, written, series
         self._pitch = (WIDTH - LEFT) / window.slots
 
@@ -130,16 +130,16 @@ def _money(amount: float) -> str:
 def overview_charts(view: Overview) -> list[Chart]:
     """Where only some calls have tokens or a price, the bars show those."""
 
-    def total(name: str, measure: Measure, group: Group = view.total) -> Series:
-        return Series(name, [measure(one) if one else None for one in group.series])
+    def total(name: str, measure: _Measure, group: Group = view.total) -> _Series:
+        return _Series(name, [measure(one) if one else None for one in group.series])
 
-    def by_group(measure: Measure) -> list[Series]:
+    def by_group(measure: _Measure) -> list[_Series]:
         series = each(measure)
         columns = zip(total("", measure).values, *(one.values for one in series), strict=True)
         rest = [round((whole or 0) - sum(filter(None, parts)), 9) or None for whole, *parts in columns]
-        return series + [Series("others", rest)] * (len(view.groups) > len(series))
+        return series + [_Series("others", rest)] * (len(view.groups) > len(series))
 
-    def each(measure: Measure) -> list[Series]:
+    def each(measure: _Measure) -> list[_Series]:
         return [total(group.name or "none", measure, group) for group in view.groups if group.series]
 
     window, by = view.window, view.by.removeprefix("tag:")

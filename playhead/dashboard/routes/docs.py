@@ -7,20 +7,11 @@ from typing import Any
 import msgspec
 from fastapi import Request, Response
 from fastapi.openapi.utils import get_openapi
-from msgspec import Struct
 
-from playhead.dashboard.site import Site, as_json
+from playhead.dashboard.site import Error, Site, as_json
 
 _SPEC = "/api/openapi.json"
 _ABOUT = "Unknown figures are null, and never 0. Times are UTC."
-
-
-class Problem(Struct, frozen=True):
-    message: str
-
-
-class Error(Struct, frozen=True):
-    error: Problem
 
 
 def add_docs(site: Site) -> None:

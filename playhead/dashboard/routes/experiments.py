@@ -1,4 +1,4 @@
-"""Experiments."""
+"""What `playhead experiment` has found."""
 
 from fastapi import Response
 

@@ -2,13 +2,12 @@
 
 import logging
 import re
-from urllib.parse import parse_qsl
 
 from fastapi import Request, Response
 from fastapi.responses import RedirectResponse
 
 from playhead.dashboard import sessions
-from playhead.dashboard.routes.parameters import Posted
+from playhead.dashboard.routes.parameters import Form
 from playhead.dashboard.services import Services
 from playhead.dashboard.site import Site
 from playhead.schemas.exchange import now
@@ -26,8 +25,7 @@ def add_login(site: Site, services: Services) -> None:
         return site.templates.login(200, "/") if access.token else RedirectResponse("/", 303)
 
     @site.router.post("/login", include_in_schema=False)
-    async def log_in(request: Request, body: Posted) -> Response:
-        form = dict(parse_qsl(body.decode("utf-8", "replace")))
+    async def log_in(request: Request, form: Form) -> Response:
         destination = form["next"] if _OWN_PAGE.fullmatch(form.get("next", "")) else "/"
         if not access.takes(form.get("token", "").encode()):
             log.warning("a login from %s had a wrong token", request.client.host if request.client else "somewhere")

@@ -1,6 +1,7 @@
 """The parameters that several routes take."""
 
 from typing import Annotated
+from urllib.parse import parse_qsl
 
 from fastapi import Depends, HTTPException, Path, Query, Request
 
@@ -20,3 +21,10 @@ async def _small_body(request: Request) -> bytes:
 
 
 Posted = Annotated[bytes, Depends(_small_body)]
+
+
+async def _form(body: Posted) -> dict[str, str]:
+    return dict(parse_qsl(body.decode("utf-8", "replace")))
+
+
+Form = Annotated[dict[str, str], Depends(_form)]

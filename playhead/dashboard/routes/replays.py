@@ -1,4 +1,4 @@
-"""Replays from a step, two runs side by side, and comparisons."""
+"""Replays from a step, and two runs side by side."""
 
 from typing import Annotated
 
@@ -8,9 +8,8 @@ from msgspec import Struct
 from playhead.dashboard.routes.parameters import Posted
 from playhead.dashboard.services import Services
 from playhead.dashboard.site import Site
-from playhead.dashboard.views.comparisons import ComparisonPage, Comparisons, comparison_page, comparisons_in
-from playhead.dashboard.views.replays import ForkPoint, ReplayForm, SideBySide, side_by_side
-from playhead.replay.comparing.selections import SELECTIONS
+from playhead.dashboard.views.forks import ForkPoint, ReplayForm
+from playhead.dashboard.views.replays import SideBySide, side_by_side
 from playhead.replay.from_here.fork import Cost, Wish
 from playhead.schemas.events import read_posted
 
@@ -47,15 +46,3 @@ def add_replays(site: Site, services: Services) -> None:
     ) -> SideBySide:
         """Get two runs side by side."""
         return side_by_side(services, a, b)
-
-    @site.page("/comparisons", "comparisons.html", "Replays")
-    def comparisons() -> Comparisons:
-        """List what `playhead compare` has found, newest first."""
-        return comparisons_in(services.recorder.current())
-
-    @site.page("/comparisons/{id}", "comparison.html", "Replays")
-    def comparison(
-        id: str, only: Annotated[str, Query(description=f"One of {', '.join(SELECTIONS)}.")] = "", start: int = 0
-    ) -> ComparisonPage:
-        """Get a comparison, with the runs behind one of its numbers."""
-        return comparison_page(services.recorder.current(), id, only, start)

@@ -1,7 +1,6 @@
 """One run, and what a person can do to it."""
 
 from typing import Annotated
-from urllib.parse import parse_qsl
 
 from fastapi import Query, Request, Response
 from fastapi.responses import RedirectResponse
@@ -9,7 +8,7 @@ from fastapi.responses import RedirectResponse
 from playhead.analysis.error_path import beside_the_path
 from playhead.analysis.transcript import Transcript
 from playhead.dashboard import actions
-from playhead.dashboard.routes.parameters import Posted, RunName
+from playhead.dashboard.routes.parameters import Form, Posted, RunName
 from playhead.dashboard.services import Services
 from playhead.dashboard.site import Site
 from playhead.dashboard.templating import segment
@@ -88,8 +87,7 @@ def add_run_pages(site: Site, services: Services) -> None:
         )
 
     @site.router.post("/runs/{id:path}", include_in_schema=False)
-    def act(id: str, body: Posted) -> Response:
-        form = dict(parse_qsl(body.decode("utf-8", "replace")))
+    def act(id: str, form: Form) -> Response:
         run = segment(actions.press(services, id, form.get("action", ""), form.get("note", "")).id)
         places = {"failures": "/failures", "diff": f"/diff?b={run}"}
         return RedirectResponse(places.get(form.get("back", ""), f"/runs/{run}"), 303)

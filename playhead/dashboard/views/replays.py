@@ -1,4 +1,4 @@
-"""What a replay from a step can be asked to do, and two runs side by side."""
+"""Two runs side by side."""
 
 import contextlib
 from collections.abc import Sequence
@@ -7,38 +7,19 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from playhead.analysis.reading.ways import destination
 from playhead.dashboard.services import Services
-from playhead.replay.from_here.fork import FROM_STEP_TAG, Cost, Fork, Wish
-from playhead.replay.from_here.offers import Offer, offers_of
-from playhead.replay.from_here.opening import Texts, opening_at
+from playhead.replay.from_here.fork import FROM_STEP_TAG
 from playhead.replay.judging.diff import Parting, diff_and_twins, is_not_checked_again
 from playhead.replay.judging.side_by_side import Pairing, pairings_of
-from playhead.replay.plan import Surroundings
-from playhead.replay.recordings import check_playable, with_recorded_rules
+from playhead.replay.recordings import with_recorded_rules
 from playhead.replay.replaying import REPORT_KIND
 from playhead.replay.report import Report, Verdict
 from playhead.schemas.config import Rules
 from playhead.schemas.errors import NotFoundError, PlayheadError
-from playhead.schemas.readings import exchange_of
 from playhead.schemas.recording import Recording
 from playhead.schemas.runs import Run, RunSummary
 from playhead.store import reading
-from playhead.store.choices import served_models
 from playhead.store.database import Database
-
-
-class ReplayForm(Struct, frozen=True):
-    run: RunSummary
-    step: str
-    n: int
-    live_from: int  # the first step to be asked anew
-    is_the_end: bool  # the run ends at this call; given a result, the model goes on from it instead
-    recorded_model: str
-    texts: Texts
-    offers: list[Offer]
-    cost: Cost | None  # with no change
-    problem: str | None  # why the recorded model cannot be asked
 
 
 class SideBySide(Struct, frozen=True):
@@ -55,40 +36,6 @@ class SideBySide(Struct, frozen=True):
     ending: Parting | None = None  # if their failures differ
     is_unchecked: bool = False  # b could not have had a's failure, so it does not show that to be gone
     rows: Sequence[Pairing] = ()
-
-
-class ForkPoint:
-    def __init__(self, services: Services, step: str) -> None:
-        database, self._services = services.recorder.current(), services
-        self._run = reading.get_run(database, reading.stored_step(database, exchange_of(step)).run)
-        self._recording = reading.get_recording(database, self._run.id, verify=False)
-        check_playable(self._recording)
-        self._opening = opening_at(self._run, self._recording, step)
-        self._offers = offers_of(services.recorder.config, services.environment, served_models(database))
-
-    def fork(self, wish: Wish) -> Fork:
-        recorder = self._services.recorder
-        surroundings = Surroundings({**self._services.environment, "PLAYHEAD_HOME": str(recorder.home.path)})
-        return Fork(self._recording, self._opening, wish, surroundings, recorder.config, self._offers)
-
-    def form(self) -> ReplayForm:
-        opening, turn, cost, problem = self._opening, self._opening.turn, None, None
-        try:
-            cost = self.fork(Wish()).cost()
-        except PlayheadError as error:
-            problem = str(error)
-        return ReplayForm(
-            self._run.summary(),
-            opening.step.id,
-            opening.step.n,
-            turn.step.n,
-            opening.goes_past_the_end,
-            "/".join(filter(None, destination(turn.exchange, turn.step.requested_model))),
-            opening.texts(),
-            self._offers,
-            cost,
-            problem,
-        )
 
 
 def side_by_side(services: Services, a: str, b: str) -> SideBySide:

@@ -46,9 +46,13 @@ class RunSheet(NamedTuple):
         return run.status == "running" or (run.command is None and now() - run.ended_at < _LONGEST_PAUSE)
 
 
+def run_id(database: Database, name: str) -> str:
+    """`name` is a whole id or `last`. A prefix would let one run's address lead to another once the first is gone."""
+    return resolve_run(database, name) if name == "last" else name
+
+
 def named_run(database: Database, name: str) -> Run:
-    """By its whole id or `last`. A prefix would let one run's address lead to another once the first is gone."""
-    return reading.get_run(database, resolve_run(database, name) if name == "last" else name)
+    return reading.get_run(database, run_id(database, name))
 
 
 def run_transcript(database: Database, name: str, start: int = 0, count: int | None = None) -> Transcript:

@@ -7,7 +7,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from playhead.dashboard import sessions
-from playhead.dashboard.site import as_json
+from playhead.dashboard.site import as_error
 from playhead.dashboard.templating import Templates
 from playhead.proxy.guard import FOREIGN, Access, name_in, place_of
 from playhead.schemas.exchange import now
@@ -28,7 +28,7 @@ _SAFETY_HEADERS = {
 _NO_TOKEN = "this needs a login, or the header `authorization: Bearer TOKEN` with the value of PLAYHEAD_TOKEN."
 
 
-class Gate:
+class Guard:
     def __init__(self, app: ASGIApp, access: Access, templates: Templates) -> None:
         self._app = app
         self._access = access
@@ -76,6 +76,6 @@ class Gate:
 
 
 def _error(status: int, message: str) -> Response:
-    response = as_json({"error": {"message": message}}, status)
+    response = as_error(status, message)
     response.headers.update({"www-authenticate": "Bearer"} if status == 401 else {})
     return response
