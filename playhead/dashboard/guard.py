@@ -7,13 +7,13 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from playhead.dashboard import sessions
-from playhead.dashboard.site import as_error
+from playhead.dashboard.site import PRIVATE, as_error
 from playhead.dashboard.templating import Templates
 from playhead.proxy.guard import FOREIGN, Access, name_in, place_of
 from playhead.schemas.exchange import now
 from playhead.store.owner import ROUTES
 
-FOR_PROGRAMS = ("/api/", ROUTES, "/healthz", "/metrics")
+FOR_PROGRAMS = ("/api/", PRIVATE, ROUTES, "/healthz", "/metrics")
 
 # Recorded text is untrusted. Should any ever reach a page as markup, it could still run and load nothing.
 _SAFETY_HEADERS = {

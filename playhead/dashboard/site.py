@@ -13,6 +13,7 @@ from msgspec import Struct
 from playhead.dashboard.templating import Templates
 from playhead.schemas import jsontext
 
+PRIVATE = "/_pages/"  # what the pages load for themselves. It is no part of the API, and may change in any release.
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
@@ -55,6 +56,10 @@ class Site:
 
     def post(self, path: str, group: str, takes: type, status: int = 201) -> Callable[[_Function], _Function]:
         return functools.partial(self._add, "POST", path, group, status, takes, False)
+
+    def private(self, method: str, path: str) -> Callable[[_Function], _Function]:
+        """A route under PRIVATE, which the API's description leaves out. The function returns a Response."""
+        return self.router.api_route(PRIVATE + path, methods=[method], include_in_schema=False)
 
     def page(self, path: str, template: str, group: str) -> Callable[[_Function], _Function]:
         """Its twin is at the same address under /api. The template gets the value as `view`."""

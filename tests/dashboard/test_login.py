@@ -103,7 +103,7 @@ def test_a_session_ends_with_its_time_or_its_token():
 def test_commands_gates_and_a_private_proxy_get_past_the_token(site):
     workspace, url = site.workspace, f"http://127.0.0.1:{site.serve.port}"
     assert workspace.show("mine")["title"] == "Private"
-    assert 'x-playhead-token: $PLAYHEAD_TOKEN"' in site.get(f"/api/steps/{site.step}/curl", BEARER).text
+    assert 'x-playhead-token: $PLAYHEAD_TOKEN"' in site.get(f"/_pages/steps/{site.step}/curl", BEARER).text
     gate = [sys.executable, "-c", "import playhead; playhead.check('polite', True, run='mine')"]
     assert workspace.spawn(gate, {"PLAYHEAD_URL": url, "PLAYHEAD_TOKEN": TOKEN}).wait() == 0
     assert [one["name"] for one in workspace.show("mine")["gates"]] == ["polite"]

@@ -1,3 +1,4 @@
+import base64
 import json
 import re
 
@@ -72,6 +73,7 @@ def test_a_raw_body_is_never_served_as_html(served):
         ("/api/runs/none", {}, 404),
         ("/api/steps/none/request", {}, 404),
         ("/api/none", {}, 404),
+        ("/_pages/steps/none/curl", {}, 404),
         ("/api/runs?limit=many", {}, 400),
         ("/api/runs?status=ok", {}, 400),
     ],
@@ -120,6 +122,28 @@ def test_the_api_answers_as_its_description_says(site):
             assert (path, [error.message for error in jsonschema_rs.iter_errors(schema, answer.json)]) == (path, [])
             checked += 1
     assert checked >= 18
+
+
+def test_the_promised_routes_are_all_there(site):
+    paths = site.api("openapi.json")["paths"]
+    stable = {f"{method.upper()} {path}" for path in paths for method, one in paths[path].items() if one["x-stable"]}
+    assert stable == {
+        *("GET /healthz", "GET /metrics", "GET /api/stats", "GET /api/experiments/{id}/report.md"),
+        *("GET /api/runs", "GET /api/runs/{id}", "GET /api/runs/{id}/test.zip"),
+        *("POST /api/runs/{id}/scores", "POST /api/runs/{id}/stop", "POST /api/runs/{id}/resolve"),
+        *("GET /api/steps/{id}", "GET /api/steps/{id}/{side}", "POST /api/steps/{id}/replay"),
+        *("GET /api/versions", "GET /api/versions/{id}", "GET /api/policies", "GET /api/policies/{id}"),
+    }
+    assert [path for path in paths if path.startswith("/_")] == []
+
+
+def test_an_image_is_served_where_its_page_says(site):
+    png = b"\x89PNG\r\n\x1a\n" + bytes(24)
+    block = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{base64.b64encode(png).decode()}"}}
+    site.serve.post(f"/r/pictured{CHAT}", question([block]))
+    [source] = re.findall(r'<img loading="lazy" src="(.*?)"', site.get("/runs/pictured").text)
+    image = site.get(source)
+    assert (image.body, image.headers.get_content_type()) == (png, "image/png")
 
 
 def test_the_preview_of_thinking_has_no_markdown_marks(site):

@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from support.http import JSON
+from support.http import JSON, fetch
 from support.processes import KEY, SDK_AGENT
 from support.provider import call, completion, failing, model, one_by_one, says
 from support.site import booker, failed_booking, site_in
@@ -86,7 +86,8 @@ def test_a_replay_with_no_change_is_the_same_and_pays_only_from_its_step(site, s
 
 def test_an_estimate_sends_nothing_and_an_unknown_price_stays_unknown(site, steps):
     site.answers_with(booker)
-    known, unknown = (site.ask(f"steps/{steps[2]}/replay/estimate", wish).json for wish in ({}, {"model": "keyed/x"}))
+    port, path = site.serve.dashboard_port, f"/_pages/steps/{steps[2]}/estimate"
+    known, unknown = (fetch(port, "POST", path, wish, JSON).json for wish in ({}, {"model": "keyed/x"}))
     assert (known["calls"], known["input_tokens"], known["cost_usd"]) == (2, 200, pytest.approx(0.000042))
     assert (unknown["cost_usd"], unknown["amount"], unknown["unpriced"]) == (None, "unknown", ["x"])
     assert site.provider.seen == []

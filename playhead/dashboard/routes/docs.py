@@ -12,6 +12,12 @@ from playhead.dashboard.site import Error, Site, as_json
 
 _SPEC = "/api/openapi.json"
 _ABOUT = "Unknown figures are null, and never 0. Times are UTC."
+# These return what a page draws, so their parameters and fields follow that page. All others are kept working.
+_FOLLOW_A_PAGE = frozenset(
+    {"/api/choices", "/api/runs/{id}/transcript", "/api/steps/{id}/transcript", "/api/steps/{id}/replay", "/api/diff"}
+    | {"/api/failures", "/api/overview", "/api/tools", "/api/routes"}
+    | {"/api/comparisons", "/api/comparisons/{id}", "/api/experiments", "/api/experiments/{id}"}
+)
 
 
 def add_docs(site: Site) -> None:
@@ -40,6 +46,7 @@ def _described(site: Site) -> dict[str, Any]:
             str(one.status): {"description": "The answer.", "content": content.get(one.returns, {"*/*": {}})},
             "default": {"description": "What is wrong, and what to do.", "content": content[Error]},
         }
+        operation["x-stable"] = not (one.method == "GET" and one.path in _FOLLOW_A_PAGE)
         if one.takes:
             operation["requestBody"] = {"required": True, "content": content[one.takes]}
     return spec | {"components": {"schemas": schemas}}

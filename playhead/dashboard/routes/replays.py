@@ -2,15 +2,15 @@
 
 from typing import Annotated
 
-from fastapi import Query
+from fastapi import Query, Response
 from msgspec import Struct
 
 from playhead.dashboard.routes.parameters import Posted
 from playhead.dashboard.services import Services
-from playhead.dashboard.site import Site
+from playhead.dashboard.site import Site, as_json
 from playhead.dashboard.views.forks import ForkPoint, ReplayForm
 from playhead.dashboard.views.replays import SideBySide, side_by_side
-from playhead.replay.from_here.fork import Cost, Wish
+from playhead.replay.from_here.fork import Wish
 from playhead.schemas.events import read_posted
 
 
@@ -24,11 +24,11 @@ def add_replays(site: Site, services: Services) -> None:
         """Get what a replay from a step can change, and the models that it can use."""
         return ForkPoint(services, id).form()
 
-    @site.post("/api/steps/{id}/replay/estimate", "Replays", Wish, 200)
-    def estimate(id: str, body: Posted) -> Cost:
-        """Estimate the cost of a replay from a step. Nothing is sent."""
+    @site.private("POST", "steps/{id}/estimate")
+    def estimate(id: str, body: Posted) -> Response:
+        """The likely cost of a replay from a step. Nothing is sent."""
         wish = read_posted(body or b"{}", Wish)
-        return ForkPoint(services, id).fork(wish).cost()
+        return as_json(ForkPoint(services, id).fork(wish).cost())
 
     @site.post("/api/steps/{id}/replay", "Replays", Wish, 202)
     def replay(id: str, body: Posted) -> StartedReplay:

@@ -21,6 +21,7 @@ from playhead.store.handshakes import get_playable
 from playhead.store.listing import RunFilter, list_runs
 
 _MOST_REPLAYS = 5
+_LONGEST_STRETCH = 100
 
 
 def add_run_api(site: Site, services: Services) -> None:
@@ -70,11 +71,8 @@ def add_run_pages(site: Site, services: Services) -> None:
     recorder = services.recorder
 
     @site.router.get("/runs/{id:path}", include_in_schema=False)
-    def page(request: Request, id: str, start: int | None = None, count: int = 25) -> Response:
+    def page(request: Request, id: str) -> Response:
         database, twin = recorder.current(), f"/api/runs/{segment(id)}/transcript"
-        if start is not None:
-            view = run_transcript(database, id, start, min(count, 100))
-            return site.templates.page(request, "stretch.html", f"{twin}?start={start}&count={count}", view=view)
         sheet = run_sheet(database, id)
         return site.templates.page(
             request,
@@ -85,6 +83,12 @@ def add_run_pages(site: Site, services: Services) -> None:
             others=beside_the_path(sheet.run),
             replays=list_runs(database, RunFilter(replay_of=sheet.run.id, limit=_MOST_REPLAYS)),
         )
+
+    @site.private("GET", "runs/{id:path}")
+    def stretch(request: Request, id: str, start: int, count: int) -> Response:
+        """Some turns of a long run, which its page loads when they come into view."""
+        view = run_transcript(recorder.current(), id, start, min(count, _LONGEST_STRETCH))
+        return site.templates.page(request, "stretch.html", None, view=view)
 
     @site.router.post("/runs/{id:path}", include_in_schema=False)
     def act(id: str, form: Form) -> Response:

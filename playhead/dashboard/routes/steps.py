@@ -36,18 +36,18 @@ def add_steps(site: Site, services: Services) -> None:
         """Get a step with all that the model was sent."""
         return step_turn(recorder.current(), id)
 
-    @site.get("/api/steps/{id}/curl", "Steps")
+    @site.private("GET", "steps/{id}/curl")
     def curl(request: Request, id: str) -> Response:
-        """Get a curl command that sends a step's request through the proxy again."""
+        """A curl command that sends a step's request through the proxy again."""
         [exchange] = _call_of(recorder.current(), id).exchanges()
         body_url = f"{request.base_url}api/steps/{segment(id)}/request"
         base_urls, has_token = services.proxy.base_urls_for(request), bool(services.access.token)
         command = curl_of(exchange, body_url, base_urls, recorder.config, has_token)
         return Response(command.encode("utf-8", "replace") + b"\n", media_type="text/plain")
 
-    @site.get("/api/steps/{id}/images/{key}", "Steps")
+    @site.private("GET", "steps/{id}/images/{key}")
     def image(id: str, key: str) -> Response:
-        """Get an image that a line of a transcript names. Its type is read from its bytes."""
+        """An image that a line of a transcript names. Its type is read from its bytes."""
         [(exchange, body)] = _call_of(recorder.current(), id).calls()
         sent = PromptReader().read(api, exchange.request, body).messages if (api := api_of(exchange.request)) else ()
         if not (found := find_image(filter(None, [said_in(exchange), *reversed(sent)]), key)):

@@ -54,9 +54,9 @@ function restore() {
   }
 }
 
-async function post(path, body) {
+async function post(url, body) {
   const options = { method: "POST", headers: { "content-type": "application/json" }, body: JSON.stringify(body) };
-  return (await ask(form.dataset.replay + path, options)).json();
+  return (await ask(url, options)).json();
 }
 
 function refuse(message) {
@@ -70,7 +70,7 @@ async function estimate() {
   const asked = model();
   if (asked === estimated || asked.endsWith("/")) return;
   estimated = asked;
-  const cost = await post("/estimate", { model: asked }).catch((error) => ({ refusal: error.message }));
+  const cost = await post(form.dataset.estimate, { model: asked }).catch((error) => ({ refusal: error.message }));
   if (asked !== estimated) return;
   element("cost").textContent = cost.amount ?? "–";
   element("basis").textContent = cost.text ?? "";
@@ -91,7 +91,7 @@ async function run(event) {
   button.disabled = true;
   try {
     const said = wish();
-    const { run } = await post("", said);
+    const { run } = await post(form.dataset.replay, said);
     keep(said);
     location.assign(`/diff?b=${run}`);
   } catch (error) {
