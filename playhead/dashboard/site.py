@@ -36,6 +36,7 @@ def as_error(status: int, message: str) -> Response:
 class Operation(NamedTuple):
     method: str
     path: str
+    group: str
     status: int
     returns: Any  # Response, if it is not JSON
     takes: Any
@@ -89,7 +90,8 @@ class Site:
         signature, (summary, _, more) = inspect.signature(function), (inspect.getdoc(function) or "").partition("\n")
         described = {"summary": summary, "description": more.strip(), "operation_id": function.__name__}
         self._route(method, path, answer_apart if is_vital else answer, signature, tags=[group], **described)
-        self.operations.append(Operation(method, path.replace(":path", ""), status, signature.return_annotation, takes))
+        returns = signature.return_annotation
+        self.operations.append(Operation(method, path.replace(":path", ""), group, status, returns, takes))
         return function
 
     def _route(

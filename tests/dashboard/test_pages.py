@@ -137,6 +137,12 @@ def test_the_promised_routes_are_all_there(site):
     assert [path for path in paths if path.startswith("/_")] == []
 
 
+def test_the_page_of_the_api_shows_every_route(site):
+    shown = re.findall(r'">(GET|POST)</span><code>(.*?)</code>', site.get("/docs").text)
+    paths = site.api("openapi.json")["paths"]
+    assert sorted(shown) == sorted((method.upper(), path) for path in paths for method in paths[path])
+
+
 def test_an_image_is_served_where_its_page_says(site):
     png = b"\x89PNG\r\n\x1a\n" + bytes(24)
     block = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{base64.b64encode(png).decode()}"}}

@@ -49,4 +49,5 @@ def _described(site: Site) -> dict[str, Any]:
         operation["x-stable"] = not (one.method == "GET" and one.path in _FOLLOW_A_PAGE)
         if one.takes:
             operation["requestBody"] = {"required": True, "content": content[one.takes]}
-    return spec | {"components": {"schemas": schemas}}
+    groups = dict.fromkeys(one.group for one in site.operations)
+    return spec | {"tags": [{"name": name} for name in groups], "components": {"schemas": schemas}}
