@@ -65,14 +65,16 @@ def call_text(name: str, arguments: object) -> str:
     return f"{name}({clipped(', '.join(itertools.islice(pairs, 12)), 120)})"
 
 
+def percent(part: float) -> str:
+    """Of a fraction. Only none is shown as 0%, and only all as 100%."""
+    if part in (0, 1) or 0.1 <= part <= 0.99:
+        return f"{part:.0%}"
+    return "<0.1%" if 0 < part < 0.001 else ">99.9%" if 0.999 < part < 1 else f"{part:.1%}"
+
+
 def share(part: int, whole: int) -> str:
     """With its denominator."""
-    if not whole:
-        return "-"
-    percent = 100 * part / whole
-    return f"{part:,}/{whole:,} " + (
-        f"{percent:.0f}%" if part in (0, whole) or 10 <= percent <= 99 else f"{percent:.1f}%"
-    )
+    return f"{part:,}/{whole:,} {percent(part / whole)}" if whole else "-"
 
 
 def tokens(usage: Usage) -> str:

@@ -118,13 +118,14 @@ def compact(number: float) -> str:
 
 
 def percent(share: float | None) -> str:
-    if share is None:
-        return wording.UNKNOWN
-    return f"{share:.0%}" if share in (0, 1) or 0.1 <= share <= 0.99 else f"{share:.1%}".replace(".0%", "%")
+    return wording.UNKNOWN if share is None else wording.percent(share).replace(".0%", "%")
 
 
 def _money(amount: float) -> str:
-    return f"${amount:.6f}".rstrip("0") if amount < 0.1 else wording.dollars(amount).removesuffix(".00")
+    """With no zeros at its end. A call for embeddings may cost less than a millionth of a dollar."""
+    if amount >= 0.1:
+        return wording.dollars(amount).removesuffix(".00")
+    return f"${amount:.{6 if amount >= 0.00001 else 9}f}".rstrip("0")
 
 
 def overview_charts(view: Overview) -> list[Chart]:
