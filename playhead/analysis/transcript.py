@@ -9,10 +9,7 @@ from msgspec.structs import replace
 from playhead.analysis.error_path import PLAIN_ERRORS
 from playhead.analysis.headline import headline
 from playhead.analysis.judging.attention import is_a_halt
-from playhead.analysis.lines import (
-    SHORTEST_CLIP,
-    cut_all,
-)
+from playhead.analysis.lines import SHORTEST_CLIP, cut_all
 from playhead.analysis.outline import Row, outline
 from playhead.analysis.rounds import Rounds
 from playhead.analysis.turns import News, Turn
