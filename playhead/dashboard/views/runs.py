@@ -7,7 +7,8 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from playhead.analysis.outline import Row, outline
-from playhead.analysis.transcript import Transcript, Turn, calls_behind, transcript_of, whole_turn
+from playhead.analysis.transcript import Transcript, calls_behind, transcript_of
+from playhead.analysis.turns import Turn, whole_turn
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.runs import Run, RunSummary, Step
@@ -45,9 +46,13 @@ class RunSheet(NamedTuple):
         return run.status == "running" or (run.command is None and now() - run.ended_at < _LONGEST_PAUSE)
 
 
+def run_id(database: Database, name: str) -> str:
+    """`name` is a whole id or `last`. A prefix would let one run's address lead to another once the first is gone."""
+    return resolve_run(database, name) if name == "last" else name
+
+
 def named_run(database: Database, name: str) -> Run:
-    """By its whole id or `last`. A prefix would let one run's address lead to another once the first is gone."""
-    return reading.get_run(database, resolve_run(database, name) if name == "last" else name)
+    return reading.get_run(database, run_id(database, name))
 
 
 def run_transcript(database: Database, name: str, start: int = 0, count: int | None = None) -> Transcript:
