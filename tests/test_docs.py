@@ -20,7 +20,7 @@ from playhead.replay.experiments import report as found
 from playhead.replay.experiments.estimate import Forecast
 from playhead.replay.experiments.file import ExperimentFile, Variant, read_experiment
 from playhead.replay.judging import diff
-from playhead.replay.matcher import Miss
+from playhead.replay.matching.misses import Miss
 from playhead.replay.mocks.file import Mock, ProviderFault, load_mocks
 from playhead.replay.report import Report
 from playhead.replay.suites.file import Case, load_cases

@@ -36,7 +36,7 @@ def diff(
     """Align two runs, and show where they part."""
     from playhead.cli.sources import read_sources
     from playhead.replay.judging.diff import diff_of
-    from playhead.replay.normal_form import compile_ignores
+    from playhead.replay.matching.normal_form import compile_ignores
     from playhead.replay.plan import Surroundings
     from playhead.replay.recordings import paid_run, with_recorded_rules
     from playhead.schemas.config import Rules

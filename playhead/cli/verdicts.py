@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from playhead.analysis import wording
 from playhead.cli.terminal import say
-from playhead.replay.differences import Difference
-from playhead.replay.explain import changed_lines, explain_miss
+from playhead.replay.matching.differences import Difference
+from playhead.replay.matching.misses import changed_lines, explain_miss
 from playhead.replay.report import ChangedCall, Figures, Origin, Report
 from playhead.schemas.runs import Usage
 from playhead.wire.translation.ask import Change

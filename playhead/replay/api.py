@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from playhead.replay.agent.variables import first_message
 from playhead.replay.apart import Job, replay_apart
 from playhead.replay.judging.agreement import Yardstick
 from playhead.replay.mocks.file import mocks_from
 from playhead.replay.plan import Plan
 from playhead.replay.recordings import paid_run
-from playhead.replay.variables import first_message
 from playhead.replay.views import Replay, RunView, fields_of
 from playhead.schemas import tape_reader
 from playhead.schemas.config import Config, Rules

@@ -13,7 +13,7 @@ from playhead.journal.entries import Noted, Sink
 from playhead.journal.redaction.redactor import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.journal.writer import JournalWriter
-from playhead.replay.agent import AgentReplay
+from playhead.replay.agent.agent import AgentReplay
 from playhead.replay.cleaning import Cleaned, cleaned, marked
 from playhead.replay.plan import Plan, Surroundings
 from playhead.replay.recordings import check_playable, has_missed

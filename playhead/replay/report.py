@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from msgspec import Struct, field
 
-from playhead.replay.matcher import Miss
+from playhead.replay.matching.misses import Miss
 from playhead.schemas.recording import Recording
 from playhead.schemas.runs import Step
 from playhead.wire.translation.ask import Change

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from playhead.proxy.command import check_command
-from playhead.replay.agent import AgentReplay
+from playhead.replay.agent.agent import AgentReplay
 from playhead.replay.apart import Answer, Finished, Job
 from playhead.replay.plan import Surroundings
 from playhead.replay.recordings import paid_run

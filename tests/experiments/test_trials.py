@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from playhead.replay.comparing.checker import verdict_of
+from playhead.replay.checker import verdict_of
 from playhead.schemas.errors import PlayheadError
 from support.http import JSON, wait_for
 from support.lab import ABLATION, PRICES, PYTHON, echo, kinds

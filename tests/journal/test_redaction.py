@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from playhead.journal.redaction.redactor import Redactor
 from playhead.journal.scrub import Scrubber
-from playhead.replay.matcher import Matcher
+from playhead.replay.matching.matcher import Matcher
 from playhead.schemas.config import RedactSettings
 from playhead.schemas.exchange import REDACTED, Labels, Request
 from playhead.wire.replies import read_reply

@@ -4,7 +4,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from playhead.replay.agent import AgentReplay
+from playhead.replay.agent.agent import AgentReplay
 from playhead.replay.mocks.file import load_mocks
 from playhead.replay.plan import Plan, Surroundings
 from playhead.replay.replaying import prepared

@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from playhead.replay.exposure import Exposure
-from playhead.replay.takes import Takes
+from playhead.replay.agent.exposure import Exposure
+from playhead.replay.matching.takes import Takes
 from playhead.schemas.config import Rules, ToolSettings
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Fault

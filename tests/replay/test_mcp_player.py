@@ -6,10 +6,10 @@ import json
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.source import Call
 from playhead.replay.live.hearing import Hearing
-from playhead.replay.matcher import Matcher
+from playhead.replay.matching.matcher import Matcher
 from playhead.replay.plan import Plan
-from playhead.replay.player import Player
-from playhead.replay.stage import Stage
+from playhead.replay.playing.player import Player
+from playhead.replay.playing.stage import Stage
 from playhead.schemas.config import Config
 from playhead.schemas.exchange import REDACTED, Exchange, Fault, Request
 from support.builders import START, recording_of

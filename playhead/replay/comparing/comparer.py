@@ -14,7 +14,8 @@ from playhead.journal.entries import Noted, Sink
 from playhead.journal.writer import JournalWriter
 from playhead.proxy.live import Live
 from playhead.proxy.neighbour import Neighbour
-from playhead.replay.comparing.checker import judged
+from playhead.replay.agent.variables import first_message, passable
+from playhead.replay.checker import judged
 from playhead.replay.comparing.progress import Progress
 from playhead.replay.comparing.report import Compared, Comparison, Trial, summed
 from playhead.replay.engine.budget import SPENT, Budget
@@ -23,7 +24,6 @@ from playhead.replay.plan import RECORDED, Plan, Surroundings
 from playhead.replay.recordings import check_playable
 from playhead.replay.replaying import store_report
 from playhead.replay.report import Report
-from playhead.replay.variables import first_message, passable
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.jsontext import canonical

@@ -26,7 +26,7 @@ from playhead.replay.live.models import Target, key_variables
 from playhead.replay.live.swap import Swap
 from playhead.replay.mocks.book import MockBook
 from playhead.replay.mocks.replies import fault_reply
-from playhead.replay.played import at_once
+from playhead.replay.playing.played import at_once
 from playhead.replay.report import PlayedStep
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Exchange, Request, new_id, now

@@ -31,8 +31,8 @@ from playhead.replay.live.hearing import Hearing
 from playhead.replay.live.models import Target, recorded_target, target_named, with_usual_keys
 from playhead.replay.live.rewriting import Rewriter
 from playhead.replay.live.swap import Swap
+from playhead.replay.matching.normal_form import compile_ignores
 from playhead.replay.mocks.book import MockBook
-from playhead.replay.normal_form import compile_ignores
 from playhead.replay.plan import Plan, Surroundings
 from playhead.replay.recordings import check_selection, check_step, ended_run, paid_run, with_recorded_rules
 from playhead.replay.report import Replayed, Report

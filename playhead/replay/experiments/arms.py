@@ -13,17 +13,17 @@ from playhead.journal.redaction.redactor import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.command import check_command
 from playhead.proxy.settings import Settings
+from playhead.replay.agent.wiring import Wiring
 from playhead.replay.experiments.file import ExperimentFile
 from playhead.replay.live.hearing import Hearing
 from playhead.replay.live.models import with_usual_keys
 from playhead.replay.live.outlet import Outlet
-from playhead.replay.matcher import Matcher
+from playhead.replay.matching.matcher import Matcher
 from playhead.replay.mocks.book import MockBook
 from playhead.replay.mocks.file import mocks_from
 from playhead.replay.plan import RECORDED, Plan, Surroundings
-from playhead.replay.player import Player
-from playhead.replay.stage import Stage
-from playhead.replay.wiring import Wiring
+from playhead.replay.playing.player import Player
+from playhead.replay.playing.stage import Stage
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.files import read_lines

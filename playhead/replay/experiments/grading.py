@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from playhead.analysis.wording import clipped
 from playhead.journal.scrub import Scrubber
-from playhead.replay.comparing.checker import PATIENCE_SECONDS, verdict_of
+from playhead.replay.checker import PATIENCE_SECONDS, verdict_of
 from playhead.replay.experiments.file import Match
 from playhead.replay.experiments.processes import Ended
 from playhead.replay.experiments.tasks import Task

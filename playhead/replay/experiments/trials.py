@@ -13,7 +13,7 @@ from playhead.proxy.private import PrivateProxy
 from playhead.proxy.steering import Steering
 from playhead.proxy.switchboard import Switchboard
 from playhead.proxy.variables import keys_in
-from playhead.replay.comparing.checker import PATIENCE_SECONDS
+from playhead.replay.checker import PATIENCE_SECONDS
 from playhead.replay.experiments import grading
 from playhead.replay.experiments.experiment import Experiment, Slot
 from playhead.replay.experiments.grading import Grade
@@ -23,7 +23,7 @@ from playhead.replay.experiments.progress import Done, Progress
 from playhead.replay.experiments.purse import Meter, Purse
 from playhead.replay.experiments.report import Ending, Trial
 from playhead.replay.experiments.traffic import provider_error_of, spending_of, traffic_of
-from playhead.replay.stage import Stage
+from playhead.replay.playing.stage import Stage
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Scored
 from playhead.schemas.exchange import new_id, now

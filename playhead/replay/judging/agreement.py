@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from playhead.analysis.reading.steps import ANSWER_TOOLS
 from playhead.analysis.wording import call_text, clipped
-from playhead.replay.differences import differences
 from playhead.replay.judging.conversations import Pair, has_spoken
-from playhead.replay.normal_form import blanked
+from playhead.replay.matching.differences import differences
+from playhead.replay.matching.normal_form import blanked
 from playhead.replay.report import Basis, ChangedCall, Divergence
 from playhead.schemas import jsontext
 from playhead.schemas.config import Rules

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from playhead.analysis.wording import call_text
 from playhead.replay.judging.agreement import Yardstick
-from playhead.replay.normal_form import normal_form
-from playhead.replay.takes import Takes
+from playhead.replay.matching.normal_form import normal_form
+from playhead.replay.matching.takes import Takes
 from playhead.schemas.exchange import REDACTED
 from playhead.schemas.recording import Recording, with_request_body
 from playhead.schemas.runs import Step

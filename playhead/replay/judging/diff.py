@@ -14,8 +14,8 @@ from playhead.replay.judging.conversations import Conversation, conversations_of
 from playhead.replay.judging.deeds import Deed, deeds_of, matched
 from playhead.replay.judging.live import figures_of
 from playhead.replay.judging.stretches import pairs_by_stretch
+from playhead.replay.matching.takes import Takes
 from playhead.replay.report import ChangedCall, Figures
-from playhead.replay.takes import Takes
 from playhead.schemas.config import Rules
 from playhead.schemas.jsontext import canonical
 from playhead.schemas.recording import Recording

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from playhead.analysis.reading.replies import said_in
 from playhead.analysis.reading.steps import ANSWER_TOOLS
 from playhead.proxy.private import Outcome
-from playhead.replay.explain import headline
-from playhead.replay.matcher import Miss
-from playhead.replay.player import Player
+from playhead.replay.matching.misses import Miss, headline
+from playhead.replay.matching.take import Take
+from playhead.replay.playing.player import Player
 from playhead.replay.report import PlayedStep, Report
-from playhead.replay.take import Take
 from playhead.schemas.exchange import HOOK, REDACTED, Exchange
 from playhead.schemas.jsontext import loads_or_none
 from playhead.schemas.process import Exited

@@ -16,7 +16,7 @@ from playhead.proxy.source import Answer, Call, Cue, CutError, Source
 from playhead.replay.live.hearing import Hearing
 from playhead.replay.live.models import Target, api_for
 from playhead.replay.live.rewriting import Rewriter
-from playhead.replay.played import Played
+from playhead.replay.playing.played import Played
 from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Exchange, Request, header

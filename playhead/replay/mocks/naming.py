@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote_plus
 
-from playhead.replay.take import Take
+from playhead.replay.matching.take import Take
 from playhead.schemas.exchange import Request
 from playhead.schemas.messages import ToolCall
 from playhead.wire import mcp

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from playhead.replay.matching.take import Take
 from playhead.replay.mocks.file import Outcome, ProviderFault
-from playhead.replay.played import Played, made_up
-from playhead.replay.take import Take
+from playhead.replay.playing.played import Played, made_up
 from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
 from playhead.schemas.exchange import HOOK, STDIO, Request, new_id

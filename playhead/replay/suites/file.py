@@ -11,8 +11,8 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from playhead.replay.functions import load_function, located
+from playhead.replay.matching.normal_form import compile_ignores
 from playhead.replay.mocks.file import mocks_from
-from playhead.replay.normal_form import compile_ignores
 from playhead.replay.suites.text_schemas import schema_from, validator_of
 from playhead.schemas.config import Dollars
 from playhead.schemas.config_shape import check_shape

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from xml.etree import ElementTree
 
-from playhead.replay.explain import IN_A_SUITE, explain_miss
+from playhead.replay.matching.misses import IN_A_SUITE, explain_miss
 from playhead.replay.suites.runner import CaseResult, SuiteReport
 
 _NOT_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")

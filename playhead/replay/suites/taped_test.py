@@ -10,8 +10,8 @@ from typing import Any
 
 from playhead.analysis.digests import label
 from playhead.journal.writer import JournalWriter
-from playhead.replay.agent import AgentReplay, Playing
-from playhead.replay.explain import IN_A_MARK, explain_miss
+from playhead.replay.agent.agent import AgentReplay, Playing
+from playhead.replay.matching.misses import IN_A_MARK, explain_miss
 from playhead.replay.mocks.file import Mocks, mocks_from
 from playhead.replay.plan import Plan, Surroundings
 from playhead.replay.recordings import check_playable

@@ -1,11 +1,22 @@
-"""A miss in words, for the terminal and for the error that the agent's SDK raises."""
+"""A miss: a request that the tape cannot answer. Its words go to the terminal, and into the SDK's error."""
 
 import difflib
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from playhead.replay.matcher import Miss
+from msgspec import Struct
 
 _MOST_LINES = 12
+
+
+class Miss(Struct, frozen=True, kw_only=True):
+    kind: Literal["differs", "already_used", "nothing_like_it"]
+    step: int | None = None  # the `n` of the nearest recording
+    tool: str | None = None
+    path: str
+    recorded: str
+    received: str
+    other_paths: tuple[str, ...] = ()  # where else the two differ
+    ignore: str | None = None  # an --ignore that would make them match
 
 
 class Ways(NamedTuple):

@@ -10,11 +10,11 @@ from playhead.proxy.dotenv_file import KeyChecked, find_dotenv
 from playhead.proxy.neighbour import Neighbour
 from playhead.proxy.source import Source
 from playhead.proxy.variables import SDKS, VIA, Redirection, upstream_in, urls_in_dotenv
+from playhead.replay.agent.services import flagged_paths, found_paths, recorded_paths, services_of
+from playhead.replay.agent.variables import NOWHERE
 from playhead.replay.live.models import Target, check_reachable, recorded_target, target_named
+from playhead.replay.matching.take import Take
 from playhead.replay.plan import RECORDED, Plan, Surroundings
-from playhead.replay.services import flagged_paths, found_paths, recorded_paths, services_of
-from playhead.replay.take import Take
-from playhead.replay.variables import NOWHERE
 from playhead.schemas.config import Config, Upstream, is_http_url
 from playhead.schemas.policy import HandoffSettings
 from playhead.schemas.process import Started

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from playhead.replay.matcher import Miss
-from playhead.replay.take import Take
+from playhead.replay.matching.misses import Miss
+from playhead.replay.matching.take import Take
 
 
 class Playhead:

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from playhead.replay.differences import Difference
-from playhead.replay.normal_form import BLANK, blanked
+from playhead.replay.matching.differences import Difference
+from playhead.replay.matching.normal_form import BLANK, blanked
 
 _CLOCK = r"\d\d?:\d\d(?::\d\d(?:\.\d+)?)?"
 _MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"

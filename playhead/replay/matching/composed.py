@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from playhead.replay.differences import Difference, differences
-from playhead.replay.normal_form import blanked, normal_form
+from playhead.replay.matching.differences import Difference, differences
+from playhead.replay.matching.normal_form import blanked, normal_form
 from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Request
 from playhead.schemas.messages import Media, Message, ToolCall, ToolResult

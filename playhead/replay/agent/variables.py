@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from playhead.proxy.variables import KEY_VARIABLE, SDKS
-from playhead.replay.take import Take
+from playhead.replay.matching.take import Take
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.jsontext import encodable

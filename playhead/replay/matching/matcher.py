@@ -4,16 +4,16 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from playhead.proxy.variables import SDKS, VIA
-from playhead.replay.composed import is_composed, unlike
-from playhead.replay.differences import Difference, differences, shared_ends
-from playhead.replay.normal_form import NormalForm, normal_form
-from playhead.replay.take import Take
-from playhead.replay.takes import Takes
-from playhead.replay.volatile import suggest_ignore
+from playhead.replay.matching.composed import is_composed, unlike
+from playhead.replay.matching.differences import Difference, differences, shared_ends
+from playhead.replay.matching.misses import Miss
+from playhead.replay.matching.normal_form import NormalForm, normal_form
+from playhead.replay.matching.take import Take
+from playhead.replay.matching.takes import Takes
+from playhead.replay.matching.volatile import suggest_ignore
 from playhead.schemas.exchange import REDACTED, Exchange, Request, header
 from playhead.schemas.pieces import Cut, cut
 from playhead.schemas.recording import Recording, with_request_body
@@ -21,17 +21,6 @@ from playhead.wire import mcp
 from playhead.wire.apis import api_of
 
 _SHORTLIST = 16
-
-
-class Miss(Struct, frozen=True, kw_only=True):
-    kind: str  # differs, already_used or nothing_like_it
-    step: int | None = None  # the `n` of the nearest recording
-    tool: str | None = None
-    path: str
-    recorded: str
-    received: str
-    other_paths: tuple[str, ...] = ()  # where else the two differ
-    ignore: str | None = None  # an --ignore that would make them match
 
 
 class Matcher:

@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import Any
 
 from playhead.analysis.linking.endings import CLOSING
-from playhead.replay.take import Take
+from playhead.replay.matching.take import Take
 from playhead.schemas import jsontext, own_headers
 from playhead.schemas.exchange import HOOK, STDIO, header
 from playhead.wire.values import obj

@@ -4,11 +4,11 @@ import re
 
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.source import Answering, Call, CutError
-from playhead.replay.explain import explain_miss
-from playhead.replay.matcher import Matcher, Miss
-from playhead.replay.mcp_player import McpPlayer, stand_in
-from playhead.replay.played import BROKE_OFF, Played, made_up, silence
-from playhead.replay.take import Take
+from playhead.replay.matching.matcher import Matcher
+from playhead.replay.matching.misses import Miss, explain_miss
+from playhead.replay.matching.take import Take
+from playhead.replay.playing.mcp_player import McpPlayer, stand_in
+from playhead.replay.playing.played import BROKE_OFF, Played, made_up, silence
 from playhead.schemas import own_headers
 from playhead.schemas.exchange import Request, Response, header
 from playhead.wire import mcp

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 
 from playhead.analysis.runs import shape_of
-from playhead.replay.inner import mark_the_inner
-from playhead.replay.normal_form import normal_form
-from playhead.replay.take import Take
+from playhead.replay.matching.inner import mark_the_inner
+from playhead.replay.matching.normal_form import normal_form
+from playhead.replay.matching.take import Take
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.handshakes import Handshake
 from playhead.schemas.pieces import Cut, cut

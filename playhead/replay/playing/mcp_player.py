@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from datetime import datetime, timedelta
 
-from playhead.replay.mcp_frames import Addresses, Frame, frames_of
-from playhead.replay.played import Played, made_up
-from playhead.replay.take import Take
+from playhead.replay.matching.take import Take
+from playhead.replay.playing.mcp_frames import Addresses, Frame, frames_of
+from playhead.replay.playing.played import Played, made_up
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import STDIO
 from playhead.wire import mcp

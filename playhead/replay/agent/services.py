@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from playhead.proxy.guard import is_loopback
 from playhead.proxy.variables import SDKS, ending_of, upstream_in
-from playhead.replay.take import Take
+from playhead.replay.matching.take import Take
 from playhead.schemas.config import BUILT_IN_UPSTREAMS, is_http_url, upstream_name_problem
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import HOOK, STDIO

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 from playhead.analysis.linking.likeness import name_fit, place_fit, words_of
 from playhead.analysis.wording import clipped, listed
 from playhead.proxy.targets import OWN_ROUTES
-from playhead.replay.take import Take
-from playhead.replay.takes import Takes
+from playhead.replay.matching.take import Take
+from playhead.replay.matching.takes import Takes
 from playhead.schemas.config import Rules
 from playhead.schemas.config_shape import nearest
 from playhead.schemas.errors import PlayheadError

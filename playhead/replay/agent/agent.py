@@ -15,22 +15,22 @@ from playhead.proxy.command import run_command
 from playhead.proxy.private import Outcome, PrivateProxy
 from playhead.proxy.steering import Steering
 from playhead.proxy.variables import keys_in
-from playhead.replay.exposure import Exposure
+from playhead.replay.agent.exposure import Exposure
+from playhead.replay.agent.variables import first_message, passable, placeholders, trial_variables
+from playhead.replay.agent.wiring import Wiring
 from playhead.replay.judging.fork import ForkJudge
 from playhead.replay.judging.offline import has_model_calls, judge, upset
 from playhead.replay.live.hearing import Hearing
 from playhead.replay.live.models import with_usual_keys
 from playhead.replay.live.outlet import Outlet
-from playhead.replay.matcher import Matcher
+from playhead.replay.matching.matcher import Matcher
+from playhead.replay.matching.normal_form import compile_ignores
 from playhead.replay.mocks.book import MockBook
-from playhead.replay.normal_form import compile_ignores
 from playhead.replay.plan import Plan, Surroundings
-from playhead.replay.player import Player
+from playhead.replay.playing.player import Player
+from playhead.replay.playing.stage import Stage
 from playhead.replay.recordings import check_selection, check_step, with_recorded_rules
 from playhead.replay.report import Replayed, Report
-from playhead.replay.stage import Stage
-from playhead.replay.variables import first_message, passable, placeholders, trial_variables
-from playhead.replay.wiring import Wiring
 from playhead.schemas.config import Rules
 from playhead.schemas.process import Started
 from playhead.schemas.recording import Recording

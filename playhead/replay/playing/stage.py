@@ -8,17 +8,17 @@ from playhead.proxy.source import Answer, Call, Cue
 from playhead.replay.live.hearing import Hearing
 from playhead.replay.live.mcp_sessions import session_of
 from playhead.replay.live.outlet import Outlet
-from playhead.replay.matcher import Miss
+from playhead.replay.matching.misses import Miss
+from playhead.replay.matching.take import Take
 from playhead.replay.mocks.book import MockBook
 from playhead.replay.mocks.file import Outcome
 from playhead.replay.mocks.naming import Named, ToolNames
 from playhead.replay.mocks.replies import fault_reply, tool_reply
 from playhead.replay.plan import Plan
-from playhead.replay.played import Played, at_once
-from playhead.replay.player import Player
-from playhead.replay.playhead import Playhead
+from playhead.replay.playing.played import Played, at_once
+from playhead.replay.playing.player import Player
+from playhead.replay.playing.playhead import Playhead
 from playhead.replay.report import Origin, PlayedStep
-from playhead.replay.take import Take
 from playhead.schemas.apis import Api
 from playhead.schemas.config import Config
 from playhead.schemas.exchange import Exchange, Request, header
