@@ -54,7 +54,8 @@ def play(
     """Of several, the first of the worst, with how they all went."""
     reports: list[Report] = []
     chosen = None
-    with JournalWriter(surroundings.home) if is_recorded else contextlib.nullcontext() as journal:
+    cap = replay.config.journal.max_bytes
+    with JournalWriter(surroundings.home, cap) if is_recorded else contextlib.nullcontext() as journal:
         while len(reports) < times and not (reports and reports[-1].exit_code in _INTERRUPTED):
             replayed = replay.play(journal)
             if journal:

@@ -4,10 +4,15 @@ import sys
 import pytest
 
 from playhead.analysis.intervals import clustered_share, paired_difference, resampled_ratio, wilson
+from playhead.journal.entries import Noted
+from playhead.journal.writer import JournalWriter
 from playhead.replay.comparing.comparer import Comparer, Terms
+from playhead.replay.replaying import play, prepared
 from playhead.replay.report import Counts
 from playhead.schemas.errors import PlayheadError
+from playhead.schemas.exchange import Event, new_id, now
 from support.http import JSON
+from support.lab import Lab
 from support.provider import completion, failing, in_turns, says
 from support.stories import BOOK, WEATHER, Story, trip
 
@@ -130,3 +135,16 @@ def test_redaction_makes_no_difference_and_reaches_no_file(bench, workspace):
     bench.configure('redact.presets = ["email"]')
     bench.serve(says("Hello, ada@example.com"))
     assert (comparer(bench, [story.recording()]).run(list).counts.same, workspace.files_holding("ada@")) == (1, [])
+
+
+def test_a_full_journal_takes_no_call_of_a_replay_a_comparison_or_an_experiment(bench, workspace, upstream, caplog):
+    bench.configure("journal.max_mb = 1")
+    bench.serve(agreeing)
+    with JournalWriter(bench.surroundings.home) as journal:
+        journal.append(Noted(Event(new_id(), now(), None, "filler", {"text": "x" * 2**20})))
+    replay = prepared(questions(1)[0], bench.plan(model="up/other"), bench.surroundings)
+    assert play(replay, bench.surroundings, is_recorded=True).report.verdict == "same"
+    assert comparer(bench, questions(1)).run(list).counts == Counts(1, 0, 0)
+    (lab := Lab(workspace, upstream)).set_up(1)
+    assert lab.run().complete
+    assert (workspace.files_holding("chat.completion"), caplog.text.count("at its cap of 1 MB")) == ([], 3)

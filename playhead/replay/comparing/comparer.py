@@ -130,7 +130,7 @@ class Comparer:
         progress = self._progress
         progress.begin()
         budget = Budget(self._terms.budget, self._config, progress)
-        with JournalWriter(self._surroundings.home) as journal:
+        with JournalWriter(self._surroundings.home, self._config.journal.max_bytes) as journal:
             asyncio.run(self._run_all(journal, budget, each))
             results = [
                 Compared(run, title, self._trials[run, False], self._trials.get((run, True)))

@@ -89,7 +89,7 @@ class Runner:
         home = experiment.surroundings.home
         progress.begin()
         with contextlib.ExitStack() as stack:
-            journal = stack.enter_context(JournalWriter(home))
+            journal = stack.enter_context(JournalWriter(home, experiment.config.journal.max_bytes))
             steering = stack.enter_context(Steering(home, first.wiring.environment, "", experiment.file.tags))
             steering.adopt(first.config)
             board = stack.enter_context(Switchboard(self._close))

@@ -27,7 +27,7 @@ class _Job:
         self.thread = threading.Thread(target=self._work, args=(ended,), daemon=True)
 
     async def _play(self, replay: EngineReplay, home: Home) -> None:
-        with JournalWriter(home) as journal:
+        with JournalWriter(home, replay.config.journal.max_bytes) as journal:
             store_report(journal, (await replay.play_as(self.run, journal)).report, replay.config)
 
     def _work(self, ended: Callable[[str], None]) -> None:

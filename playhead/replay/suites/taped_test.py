@@ -94,7 +94,8 @@ class TapedTest:
 
     def begin(self, listener: socket.socket) -> None:
         with contextlib.ExitStack() as stack:
-            journal = stack.enter_context(JournalWriter(self._surroundings.home)) if self._records else None
+            home, cap = self._surroundings.home, self._replay.config.journal.max_bytes
+            journal = stack.enter_context(JournalWriter(home, cap)) if self._records else None
             self._playing: Playing = stack.enter_context(self._replay.playing(journal, listener))
             stack.enter_context(_in_force(self._playing.environment))
             stack.callback(self._end_as_failed)
