@@ -11,6 +11,7 @@ from playhead.replay.apart import Answer, Finished, Job
 from playhead.replay.plan import Surroundings
 from playhead.replay.recordings import paid_run
 from playhead.replay.replaying import play, prepared, save
+from playhead.replay.report import Replayed
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.recording import Recording
@@ -24,8 +25,17 @@ def _do(job: Job) -> Finished:
     source = read_tape(Path(job.tape)) if job.tape else Recording("")
     replay = (prepared if job.tape else AgentReplay)(source, job.plan, surroundings)
     replayed = play(replay, surroundings, is_recorded=bool(job.plan.playhead))
-    notes = save(replayed.recording, Path(job.save), source, job.is_for_tests) if job.save else []
+    notes = _save(job, replayed, source)
     return Finished(replayed.report, paid_run(replayed.recording, replay.config), [*replay.warnings, *notes])
+
+
+def _save(job: Job, replayed: Replayed, source: Recording) -> list[str]:
+    """A replay takes the place of its own tape only if it passed."""
+    if not job.save:
+        return []
+    if replayed.report.exit_status and job.tape and Path(job.save).resolve() == Path(job.tape).resolve():
+        return [f"{job.save} is kept as it was, since this replay did not pass"]
+    return save(replayed.recording, Path(job.save), source, job.is_for_tests)
 
 
 def main() -> None:

@@ -293,3 +293,14 @@ def test_a_refusal_that_the_recording_had_too_is_no_outage(bench):
     with bench.agent(story.recording(), live_from=1) as run:
         fetch(run.port, "POST", f"/openai{CHAT}", question(), JSON)
     assert run.report.cause == "reproduced"
+
+
+def test_a_fork_remembers_the_keys_that_only_a_dotenv_file_had(bench):
+    (story := Story()).talk("Hello").says()
+    bench.serve(says("Hi"), "openai")
+    (dotenv := bench.folder / ".env").write_text("SEARCH_API_KEY=dummy-4f9a1c7e2b6d")
+    with bench.agent(story.recording(), live_from=1) as fork:
+        fetch(fork.port, "POST", f"/openai{CHAT}", question(), JSON)
+    dotenv.unlink()
+    with bench.agent(fork.recording) as again:
+        assert again.env.get("SEARCH_API_KEY") == "playhead-offline-replay"

@@ -18,6 +18,7 @@ from playhead.proxy.variables import keys_in
 from playhead.replay.agent.exposure import Exposure
 from playhead.replay.agent.variables import first_message, passable, placeholders, trial_variables
 from playhead.replay.agent.wiring import Wiring
+from playhead.replay.judging.agreement import Yardstick
 from playhead.replay.judging.fork import ForkJudge
 from playhead.replay.judging.offline import has_model_calls, judge, upset
 from playhead.replay.live.hearing import Hearing
@@ -65,6 +66,7 @@ class AgentReplay:
         unsure = exposure.check_mocks(MockBook(plan.mocks).tools, rules if plan.playhead else Rules(), plan.allow_tools)
         exposure.check_known(plan.live_tools)
         exposure.check(rules, plan.allow_tools)
+        self._yardstick = Yardstick(tape.steps, self._ignores, rules, tape.forced_tools())
         self.warnings = exposure.warnings() + unsure + (exposure.live_warnings(rules) if plan.playhead else [])
 
     def play(self, journal: Sink | None) -> Replayed:
@@ -89,6 +91,7 @@ class AgentReplay:
             [argument.replace("{input}", self._task) for argument in plan.command],
             variables=wiring.variables,
             keys=keys_in(environment),
+            dotenv_keys=keys_in(wiring.dotenv.values),
             trial=trial,
             replay_of=self._recording.run if len(self._recording) else None,
         )
@@ -108,7 +111,7 @@ class AgentReplay:
     def judge(self, playing: Playing, outcome: Outcome) -> Report:
         stage, run = playing.stage, outcome.recording.run if playing.is_recorded else None
         is_in_touch = any(step.kind == "model" for step in stage.steps)
-        report = judge(self._recording, stage.player, outcome, run, is_in_touch)
+        report = judge(self._recording, stage.player, self._yardstick, outcome, run, is_in_touch)
         report = replace(
             report,
             steps=report.steps if all(step.source == "tape" for step in stage.steps) else stage.steps,

@@ -25,13 +25,18 @@ class Agreement(NamedTuple):
 
 
 class Yardstick:
-    """`steps` are the recorded run's. What was redacted from it, or is ignored, equals anything."""
+    """`steps` are the recorded run's. What was redacted from it, or is ignored, equals anything.
 
-    def __init__(self, steps: Sequence[Step], ignores: Sequence[re.Pattern[str]], rules: Rules) -> None:
+    `answers` are tools whose calls are the model's answer, where the steps were not read fully enough to say so.
+    """
+
+    def __init__(
+        self, steps: Sequence[Step], ignores: Sequence[re.Pattern[str]], rules: Rules, answers: Iterable[str] = ()
+    ) -> None:
         self._ignores = ignores
         self._rules = rules
         tools = [step.tool for step in steps if step.tool]
-        self._answers = {tool.name for tool in tools if tool.state == "answer"}
+        self._answers = {*answers, *(tool.name for tool in tools if tool.state == "answer")}
         self._answers -= {tool.name for tool in tools if tool.state == "returned"}
         calls = [call for step in steps if has_spoken(step) for call in step.tool_calls]
         self.basis: Basis = "tool_calls" if calls else "text"

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from playhead.analysis.reading.replies import said_in
-from playhead.analysis.reading.steps import ANSWER_TOOLS
 from playhead.proxy.private import Outcome
+from playhead.replay.judging.agreement import Yardstick
 from playhead.replay.matching.misses import Miss, headline
 from playhead.replay.matching.take import Take
 from playhead.replay.playing.player import Player
@@ -15,12 +14,14 @@ from playhead.schemas.process import Exited
 from playhead.schemas.recording import Recording
 from playhead.wire.apis import api_of
 from playhead.wire.mcp import Role
-from playhead.wire.values import as_text, obj
+from playhead.wire.values import obj
 
 _LOST_CONTEXT = "; if a hooked function calls others in a thread, start that through contextvars.copy_context().run"
 
 
-def judge(recording: Recording, player: Player, outcome: Outcome, run: str | None, is_in_touch: bool) -> Report:
+def judge(
+    recording: Recording, player: Player, yardstick: Yardstick, outcome: Outcome, run: str | None, is_in_touch: bool
+) -> Report:
     """`is_in_touch` is whether a model call came. What is past the recorded end, as a test's teardown, is not owed."""
     takes, played, misses = player.takes, player.played, player.misses
     exited = Exited.among(recording.events)
@@ -40,7 +41,7 @@ def judge(recording: Recording, player: Player, outcome: Outcome, run: str | Non
     ending = "" if recorded_code is None else f", and the command exited with {outcome.exit_code} as recorded"
     if recorded_code is None and outcome.exit_code:
         ending = f"; the command exited with {outcome.exit_code}, and the recording has no exit code to compare"
-    text = _final_answer(played)
+    text, recorded_text = (yardstick.final_answer(one.step for one in side if one.step) for side in (played, takes))
     return Report(
         verdict="different" if problem else "same",
         reason=problem or f"{len(takes)} of {len(takes)} recorded calls were asked for again{ending}",
@@ -49,8 +50,8 @@ def judge(recording: Recording, player: Player, outcome: Outcome, run: str | Non
         exit_code=outcome.exit_code,
         recorded_exit_code=recorded_code,
         text=text,
-        recorded_text=_final_answer(takes),
-        answer_changed=text != _final_answer(takes),
+        recorded_text=recorded_text,
+        answer_changed=text != recorded_text,
         recorded=len(takes),
         unused=len(unused),
         unused_steps=unused,
@@ -107,12 +108,3 @@ def _problem(total: int, unused: list[int], outcome: Outcome, recorded_code: int
     if recorded_code is not None and outcome.exit_code != recorded_code:
         return f"the command exited with {outcome.exit_code}, but with {recorded_code} in the recording"
     return None
-
-
-def _final_answer(takes: Sequence[Take]) -> str:
-    for take in sorted(takes, key=lambda take: take.n, reverse=True):
-        message = said_in(take.exchange)
-        if message is not None:
-            answers = [call.arguments for call in message.calls if call.name.startswith(ANSWER_TOOLS)]
-            return as_text(answers[-1]) if answers else message.text
-    return ""

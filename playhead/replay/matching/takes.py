@@ -14,6 +14,7 @@ from playhead.schemas.process import Exited
 from playhead.schemas.recording import Recording, with_request_body
 from playhead.schemas.runs import Step, steps_by_id
 from playhead.wire import mcp
+from playhead.wire.prompts import PromptReader
 
 
 class Takes:
@@ -36,6 +37,17 @@ class Takes:
             take.is_unfinished = (
                 take.exchange.in_flight or kind == "interrupted" or (kind == "abandoned" and bool(is_the_end))
             )
+
+    def forced_tools(self) -> set[str]:
+        """Those that a request made the model call, and that got no result. Such a call is the model's answer."""
+        reader, forced = PromptReader(), set[str]()
+        for step in self.steps:
+            if not (step.tool and step.tool.state != "returned" and (asker := self.by_id.get(step.parent or ""))):
+                continue
+            api = asker.step and asker.step.api
+            if api and reader.read(api, asker.exchange.request, asker.body).forces_a_tool:
+                forced.add(step.tool.name)
+        return forced
 
 
 def _handshakes(recording: Recording) -> Iterator[tuple[Exchange, Cut]]:
