@@ -6,10 +6,9 @@ Only the names in `__all__` are public in Python. The command line and the JSON 
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from playhead.client.gates import check
-    from playhead.client.handoff import handoff
+    from playhead.client.errors import ReplayError
+    from playhead.client.events import check, handoff
     from playhead.client.hook import tool
-    from playhead.client.hooked_call import ReplayError
     from playhead.client.labels import labels
     from playhead.replay.api import Tape, read_tape
     from playhead.replay.views import Replay, Step, ToolCall
@@ -32,22 +31,28 @@ __all__ = [
 _HOMES = {
     "PlayheadError": "schemas.errors",
     "Replay": "replay.views",
-    "ReplayError": "client.hooked_call",
+    "ReplayError": "client.errors",
     "Step": "replay.views",
     "Tape": "replay.api",
     "ToolCall": "replay.views",
-    "check": "client.gates",
-    "handoff": "client.handoff",
+    "check": "client.events",
+    "handoff": "client.events",
     "labels": "client.labels",
     "read_tape": "replay.api",
     "tool": "client.hook",
 }
 
 
-def __getattr__(name: str) -> object:
-    """Each is imported at its first use, so that `import playhead` costs an agent nothing."""
-    if name not in _HOMES:
-        raise AttributeError(f"module 'playhead' has no attribute '{name}'")
-    from importlib import import_module
+def __dir__() -> list[str]:
+    return [*__all__, *(name for name in globals() if name.startswith("__"))]
 
-    return getattr(import_module(f"playhead.{_HOMES[name]}"), name)
+
+if not TYPE_CHECKING:  # a type checker that saw this would take any misspelt name for one that exists
+
+    def __getattr__(name: str) -> object:
+        """Each is imported at its first use, so that `import playhead` costs an agent nothing."""
+        if name not in _HOMES:
+            raise AttributeError(f"module 'playhead' has no attribute '{name}'")
+        from importlib import import_module
+
+        return getattr(import_module(f"playhead.{_HOMES[name]}"), name)

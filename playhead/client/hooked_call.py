@@ -1,6 +1,7 @@
-"""One call of a hooked function, in its dealings with the proxy.
+"""One call of a hooked function: it asks the proxy first, and then plays what that has, or runs and reports.
 
-An async function blocks for those too. An `await` of ours would be a place to be cancelled that the agent did not have.
+Even an async function blocks while it talks to the proxy. An `await` there would be a place to be cancelled that the
+agent did not have without Playhead.
 """
 
 import contextlib
@@ -17,10 +18,11 @@ from typing import Any, NoReturn
 
 from playhead.client import link
 from playhead.client.address import in_replay, proxy_url
+from playhead.client.errors import ReplayError
+from playhead.client.recorded import RecordedOutcome
 from playhead.client.reporter import Begun, Reporter
-from playhead.client.values.exceptions import STAND_IN, keep_exception, restore_exception
+from playhead.client.values.exceptions import keep_exception
 from playhead.client.values.keeping import keep
-from playhead.client.values.restoring import UnrestorableError, restore
 from playhead.journal.environment import in_environment
 from playhead.schemas import own_headers
 
@@ -30,12 +32,6 @@ _NEVER_RETURNED = "it never returned when it was recorded, or its result was ove
 _OR_IGNORE = "If it does not matter to the result, name it in ignore=."
 _LOOK_SECONDS = 0.05
 _within: contextvars.ContextVar[str] = contextvars.ContextVar("playhead_within", default="")
-
-
-class ReplayError(RuntimeError):
-    """A replay has nothing to give for a hooked call, and the function was not run."""
-
-    __module__ = "playhead"
 
 
 @functools.lru_cache(16)
@@ -53,7 +49,7 @@ class HookedCall:
         self._headers = {own_headers.WITHIN: _within.get()} if _within.get() else {}
         self._begun: Begun | None = None  # while the proxy waits for an outcome, or has one to give
         self._step = ""
-        self._recorded: dict[str, Any] | None = None
+        self._recorded: RecordedOutcome | None = None
         self._began = self._delay = 0.0
         self._body = b""
         with self._guarded():
@@ -67,11 +63,11 @@ class HookedCall:
     def run(self, function: Callable[[], Any], wraps_async: bool) -> Any:
         """An async function under a plain decorator looks plain, and returns what is to be awaited."""
         self._ask()
-        if self._recorded is not None and self._recipe.get("awaited"):
+        if self._recorded and self._recorded.was_awaited:
             return self._play_later()
         if self._delay:
             time.sleep(self._delay)
-        if self._recorded is not None:
+        if self._recorded:
             return self._play()
         if self._hangs:
             return self._hang_async() if wraps_async and _sleeper() else self._hang()
@@ -84,17 +80,19 @@ class HookedCall:
         finally:
             _within.reset(token)
         if isinstance(value, CoroutineType):
-            return self._awaited(lambda: value, awaited=True)
+            return self._awaited(lambda: value, looks_plain=True)
         return self._returned(value)
 
     async def run_async(self, function: Callable[[], Awaitable[Any]]) -> Any:
         self._ask()
         await self._wait()
-        if self._recorded is not None:
+        if self._recorded:
             return self._play()
         return await (self._hang_async() if self._hangs else self._awaited(function))
 
-    async def _awaited(self, function: Callable[[], Awaitable[Any]], **marks: bool) -> Any:
+    async def _awaited(self, function: Callable[[], Awaitable[Any]], looks_plain: bool = False) -> Any:
+        """If the function `looks_plain`, a replay must know to hand back something that can be awaited."""
+        marks = {"awaited": True} if looks_plain else {}
         token = self._enter()
         try:
             value = await function()
@@ -137,7 +135,7 @@ class HookedCall:
                 raise link.refusal(response)
             self._delay = float(response.getheader(own_headers.DELAY) or 0) / 1000
             if response.status == 200 and response.length is not None:
-                self._recorded = dict(json.loads(response.read()))
+                self._recorded = RecordedOutcome(self._name, response.read())
                 self._close()
 
     @property
@@ -178,7 +176,7 @@ class HookedCall:
                 duration, (said, recipe) = self._duration(), keep_exception(error)
                 self._report({"error": said, **duration, "restore": recipe | marks})
             elif self._begun:  # it was cancelled
-                self._begun.end(b"", "left=1")
+                self._begun.end(b"", is_left=True)
 
     def _returned(self, value: Any, **marks: bool) -> Any:
         with self._guarded():
@@ -196,11 +194,6 @@ class HookedCall:
         if self._begun:
             self._begun.end(_json(outcome))
 
-    @property
-    def _recipe(self) -> dict[str, Any]:
-        recipe = (self._recorded or {}).get("restore")
-        return recipe if isinstance(recipe, dict) else {}
-
     async def _wait(self) -> None:
         """As long as a mock has asked."""
         try:
@@ -215,20 +208,8 @@ class HookedCall:
         return self._play()
 
     def _play(self) -> Any:
-        assert self._recorded is not None
-        try:
-            if not self._recorded.get("error"):
-                return restore(self._recorded["result"], self._recipe.get("value"))
-            error = restore_exception(self._recorded["error"], self._recipe, self._refuse)
-        except UnrestorableError as problem:
-            if b"[playhead:redacted]" in _json(self._recorded.get("result")) and "does not fit" in str(problem):
-                self._refuse("a part of its result was taken for a credential and replaced. Give that part as a str")
-            self._refuse(f"{problem}. Mend that, and record the tape again")
-        except (AttributeError, KeyError, TypeError, ValueError):
-            self._refuse("its outcome on the tape is damaged. Record the tape again")
-        if (own := self._recipe.get("classes", [""])[0]) and own.rpartition(":")[2] not in _lineage(error):
-            log.warning("playhead: the class %s is not loaded, so '%s' raises a stand-in of that name", own, self._name)
-        raise error
+        assert self._recorded
+        return self._recorded.play(self._refuse)
 
     def _refuse(self, why: str) -> NoReturn:
         """The proxy is told, so that an agent which swallows the error does not pass."""
@@ -247,11 +228,6 @@ def _sleeper() -> Callable[[float], Awaitable[None]] | None:
         sys.modules["trio"].lowlevel.current_task()
         return sys.modules["trio"].sleep  # type: ignore[no-any-return]
     return None
-
-
-def _lineage(error: BaseException) -> list[str]:
-    """The names of its classes, other than a stand-in's."""
-    return [cls.__qualname__ for cls in type(error).__mro__ if STAND_IN not in vars(cls)]
 
 
 def _json(value: object) -> bytes:

@@ -8,6 +8,7 @@ _LONGEST_RUN, _LONGEST_REASON = 200, 1000
 
 def labels(
     run: object | None = None,
+    *,
     module: str | None = None,
     tags: Mapping[str, object] | None = None,
     reason: str | None = None,

@@ -21,14 +21,14 @@ class Reporter:
     """`secrets` gives the credentials that this process knows. The proxy scrubs, since results go on to the model."""
 
     def __init__(self, url: str, is_replay: bool, secrets: Callable[[], Iterable[str]]) -> None:
-        self.url = url
+        self._url = url
         self.is_replay = is_replay
         self._secrets = secrets
         self._holds = threading.Semaphore(_MOST_HELD)
         self._paused_until = 0.0
 
     def begin(self, route: str, body: bytes, headers: Mapping[str, str]) -> "Begun":
-        connection = link.Link(self.url, None if self.is_replay else _SECONDS)
+        connection = link.Link(self._url, None if self.is_replay else _SECONDS)
         begun = Begun(self, connection, self._holds if self._holds.acquire(blocking=False) else None)
         sent = {**headers, **self._secrets_in(body)} | ({own_headers.HOLD: "1"} if begun.is_held else {})
         try:
@@ -41,7 +41,7 @@ class Reporter:
 
     def tell(self, route: str, body: bytes) -> None:
         with self._unless_stalled():
-            link.tell(self.url, _SECONDS, route, body, self._secrets_in(body))
+            link.tell(self._url, _SECONDS, route, body, self._secrets_in(body))
 
     @contextlib.contextmanager
     def _unless_stalled(self) -> Iterator[None]:
@@ -66,7 +66,7 @@ class Reporter:
 
 
 class Begun:
-    """While its connection is held open, the proxy sees at once if this process dies."""
+    """A call that the proxy was told of. While its connection is held, the proxy sees at once if this process dies."""
 
     response: http.client.HTTPResponse
 
@@ -82,9 +82,11 @@ class Begun:
         if response.status == 202 and not self.is_held and not self._reporter.is_replay:
             self._connection.close()
 
-    def end(self, body: bytes, query: str = "") -> None:
+    def end(self, body: bytes, is_left: bool = False, exit_code: int | None = None) -> None:
+        """It `is_left` if its caller gave up on it. `exit_code` is that of a server which ended before it answered."""
+        query = "?left=1" if is_left else "" if exit_code is None else f"?exit={exit_code}"
         with contextlib.closing(self):
-            self._reporter.tell(f"tools/{self.step}{'?' * bool(query)}{query}", body)
+            self._reporter.tell(f"tools/{self.step}{query}", body)
 
     def has_news(self, seconds: float | None) -> bool:
         """Whether, within that time, more of the reply has come or it has broken off."""

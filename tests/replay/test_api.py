@@ -33,3 +33,8 @@ def test_offline_the_text_is_that_of_any_call_that_is_an_answer(bench, options, 
     with bench.agent(story.recording()) as run:
         fetch(run.port, "POST", f"/openai{CHAT}", story.exchanges[0].request.body, JSON)
     assert (run.report.verdict, run.report.text, run.report.recorded_text) == ("same", *['{"city":"Rome"}'] * 2)
+
+
+def test_the_package_lists_its_public_names_and_no_others():
+    assert [name for name in dir(playhead) if not name.startswith("_")] == playhead.__all__
+    assert [getattr(playhead, name).__name__ for name in playhead.__all__] == playhead.__all__

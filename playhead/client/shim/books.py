@@ -17,14 +17,18 @@ _SECONDS = 5.0
 
 
 class Ending(Protocol):
-    def __call__(self, lines: bytes, is_left: bool = False, exit_code: int | None = None) -> None: ...
+    """Ends an exchange, with the lines that the server said in it."""
+
+    def __call__(self, lines: bytes, /, is_left: bool = False, exit_code: int | None = None) -> None: ...
 
 
 class Book(Protocol):
+    """Begins an exchange for a line of the client's, or with no line for what the server says unasked."""
+
     def begin(self, line: bytes) -> Ending: ...
 
 
-def secrets_of(command: Sequence[str]) -> list[str]:
+def _secrets_of(command: Sequence[str]) -> list[str]:
     """A client's config gives a server keys that the agent's own environment lacks."""
     pairs = list(zip(["", *command], command, strict=False))
     in_flags = (word[start:end] for before, word in pairs for start, end in credentials.spans_in_argument(before, word))
@@ -33,18 +37,14 @@ def secrets_of(command: Sequence[str]) -> list[str]:
 
 
 def reporter_of(command: Sequence[str], url: str, is_replay: bool) -> Reporter:
-    return Reporter(url, is_replay, secrets_of(command).copy)
+    return Reporter(url, is_replay, _secrets_of(command).copy)
 
 
 def ending_of(begun: Begun) -> Ending:
     if begun.response.status != 202:
         with contextlib.closing(begun):
             raise link.refusal(begun.response)
-
-    def end(lines: bytes, is_left: bool = False, exit_code: int | None = None) -> None:
-        begun.end(lines, "left=1" if is_left else "" if exit_code is None else f"exit={exit_code}")
-
-    return end
+    return begun.end
 
 
 def open_book(name: str, command: Sequence[str], url: str | None) -> Book:
@@ -88,7 +88,7 @@ class _InJournal:
             self._config = Config()
         self._name = name
         self._session = new_id()
-        self._scrubber = Scrubber(secrets_of(command), Redactor.of(self._config.redact))
+        self._scrubber = Scrubber(_secrets_of(command), Redactor.of(self._config.redact))
         self._journal = JournalWriter(home, self._config.journal.max_bytes)
 
     def begin(self, line: bytes) -> Ending:

@@ -6,6 +6,7 @@ import subprocess
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
+from playhead.client.exit_codes import as_in_a_shell
 from playhead.client.reporter import Begun
 from playhead.client.shim.books import Ending, ending_of
 from playhead.client.shim.conversation import Conversation
@@ -75,8 +76,7 @@ class Forked:
             with self._mutex:
                 self._noted(lambda: self._conversation.received(line))  # noqa: B023 - it is called at once
             self._write(line)
-        code = self._server.wait()
-        code = code if code >= 0 else 128 - code
+        code = as_in_a_shell(self._server.wait())
         with self._mutex:
             self._noted(lambda: self._conversation.close(code, self._client_left))
         if not self._client_left:

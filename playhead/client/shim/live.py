@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import IO, TYPE_CHECKING
 
+from playhead.client.exit_codes import as_in_a_shell
 from playhead.client.shim.pipes import lines_of, warn, write_all
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ def relay(name: str, command: Sequence[str], url: str | None) -> int:
     replies.start()
     code = server.wait()
     replies.finish()
-    recording.note(lambda talk: talk.close(code if code >= 0 else 128 - code, recording.client_left))
+    recording.note(lambda talk: talk.close(as_in_a_shell(code), recording.client_left))
     return code
 
 
@@ -141,4 +142,4 @@ def end_as(code: int) -> None:
         with contextlib.suppress(OSError):
             signal.signal(-code, signal.SIG_DFL)
         os.kill(os.getpid(), -code)
-    os._exit(code if code >= 0 else 128 - code)
+    os._exit(as_in_a_shell(code))

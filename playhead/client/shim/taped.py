@@ -16,6 +16,7 @@ from playhead.schemas import own_headers
 from playhead.schemas.exchange import STDIO, Request, new_id
 from playhead.wire import mcp
 
+_NOT_FOUND = 127  # a shell's exit code for a program that is not there
 _BROKEN = (OSError, ValueError, http.client.HTTPException)
 
 
@@ -65,7 +66,7 @@ class Taped:
         try:
             self._forked = self._forked or Forked(self._command, self._opening, self._begin, self._write)
         except OSError as error:
-            begun.end(b"", "exit=127")
+            begun.end(b"", exit_code=_NOT_FOUND)
             self._fail(rpc, f"cannot run '{self._command[0]}' for a live call: {error.strerror}")
         else:
             self._forked.send(line, begun)

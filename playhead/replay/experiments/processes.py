@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, NamedTuple, Self
 
 from playhead.analysis.reading.tool_errors import last_words
+from playhead.client.exit_codes import as_in_a_shell
 from playhead.journal.scrub import Scrubber
 from playhead.schemas.errors import PlayheadError
 
@@ -94,9 +95,7 @@ class Processes:
             self._living.remove(process)
             self._tell_the_reaper(-process.pid)
         patience = 0.1 if may_leave_some else _GRACE_SECONDS
-        ended = Ended(
-            code if code >= 0 else 128 - code, stdout.end(patience), stderr.end(patience), took, took >= seconds
-        )
+        ended = Ended(as_in_a_shell(code), stdout.end(patience), stderr.end(patience), took, took >= seconds)
         if self._is_stopped:
             raise StoppedError(ended)
         return ended
