@@ -12,6 +12,8 @@ from playhead.demo.picture import beach_url
 
 _SCHEMA = "CREATE TABLE bookings (city TEXT, nights INTEGER, eur REAL)"
 _ROWS = [("Rome", 2, 260), ("Rome", 3, 390), ("Lisbon", 4, 420), ("Oslo", 1, 180)]
+_WEATHER = tool("get_weather", "Get tomorrow's weather in a city.", city="string")
+_SEARCH = tool("search_hotels", "List a city's hotels, cheapest first.", city="string")
 _DESKS = {
     "billing": "You answer billing questions. Refunds take five working days.",
     "travel": "You answer questions about trips. Changes are free up to 48 hours before check-in.",
@@ -23,8 +25,8 @@ def trip(task: str) -> str:
     # The second release has a typing error in a tool's description.
     nights = "nigths" if os.environ.get("DEMO_RELEASE") == "2" else "nights"
     tools = [
-        tool("get_weather", "Get tomorrow's weather in a city.", city="string"),
-        tool("search_hotels", "List a city's hotels, cheapest first.", city="string"),
+        _WEATHER,
+        _SEARCH,
         tool(
             "book_hotel", f"Book a room and charge the card. Give hotel and {nights}.", hotel="string", nights="integer"
         ),
@@ -86,8 +88,7 @@ def research(task: str) -> str:
     """An orchestrator and its workers."""
 
     def delegate(question: str) -> str:
-        weather = tool("get_weather", "Get tomorrow's weather in a city.", city="string")
-        worker = Chat("researcher", "You research one city.", SMALL, [weather])
+        worker = Chat("researcher", "You research one city.", SMALL, [_WEATHER])
         return worker.work(question, {"get_weather": Hotels().get_weather})
 
     tools = [tool("delegate", "Have a researcher answer one question.", question="string")]
@@ -113,8 +114,7 @@ def concierge(task: str) -> str:
     chat = Chat("front-desk", "You greet guests. Be brief. Hand plans over to the planner.", tools=[transfer])
 
     def hand_over() -> str:
-        search = tool("search_hotels", "List a city's hotels, cheapest first.", city="string")
-        chat.hand_over("trip-planner", "You plan trips. Be brief. Lay the choices out in a table.", [search])
+        chat.hand_over("trip-planner", "You plan trips. Be brief. Lay the choices out in a table.", [_SEARCH])
         return "The planner has the guest."
 
     asked: list[Json] = [{"type": "text", "text": task}, {"type": "image_url", "image_url": {"url": beach_url()}}]

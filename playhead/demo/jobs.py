@@ -15,7 +15,7 @@ from playhead.schemas.events import Scored
 from playhead.schemas.exchange import new_id
 from playhead.schemas.home import Home
 
-# Its agent has no tool, but the demo's settings mark one.
+# Its agent has no tool. But the demo's settings give book_hotel side effects, and then no experiment starts unasked.
 EXPERIMENT = (str(Path(__file__).with_name("ablation") / "experiment.toml"), "--allow-tool", "book_hotel")
 
 _AT_ONCE = 8
@@ -27,7 +27,7 @@ _INHERITED = ("PATH", "PYTHONPATH", "SYSTEMROOT", "TMPDIR", "TEMP")  # no key, p
 class Job(NamedTuple):
     agent: str
     task: str
-    how: Literal["unlabelled", "labelled", "run"] = "labelled"
+    how: Literal["unlabelled", "labelled", "run"] = "labelled"  # through `serve` with or without an id, or under `run`
     release: str = "1"
     wanted: str | None = None  # what a checker looks for in the answer
     region: str | None = None
@@ -76,15 +76,11 @@ ROUNDS = (
 )
 
 
-def agent_command(job: Job) -> list[str]:
-    return [sys.executable, "-P", "-m", "playhead.demo", job.agent, job.task]
-
-
 def run_jobs(home: Home, proxy_url: str, provider_url: str, stopping: threading.Event) -> None:
     def run(job: Job) -> None:
         if stopping.is_set():
             return
-        label, command = new_id(), agent_command(job)
+        label, command = new_id(), [sys.executable, "-P", "-m", "playhead.demo", job.agent, job.task]
         url = f"{proxy_url}/r/{label}" if job.how == "labelled" else proxy_url
         environment = _environment(home) | {
             "PLAYHEAD_URL": url,
@@ -96,7 +92,7 @@ def run_jobs(home: Home, proxy_url: str, provider_url: str, stopping: threading.
         }
         if job.how == "run":
             command = [*_PLAYHEAD, "run", "--", *command]
-        done = subprocess.run(command, env=environment, cwd=home.path, stdin=subprocess.DEVNULL, capture_output=True)
+        done = _run_unseen(command, environment, home)
         if job.wanted and not done.returncode:
             found = job.wanted.encode() in done.stdout
             note = f"the answer {'mentions' if found else 'does not mention'} “{job.wanted}”"
@@ -106,10 +102,7 @@ def run_jobs(home: Home, proxy_url: str, provider_url: str, stopping: threading.
         for place, jobs in enumerate(ROUNDS):
             list(pool.map(run, jobs))
             if place == 0 and not stopping.is_set():  # here, so that its replays are not the newest runs
-                command = [*_PLAYHEAD, "compare", *_COMPARISON]
-                subprocess.run(
-                    command, env=_environment(home), cwd=home.path, stdin=subprocess.DEVNULL, capture_output=True
-                )
+                _run_unseen([*_PLAYHEAD, "compare", *_COMPARISON], _environment(home), home)
 
 
 def run_experiment(home: Home, stopping: threading.Event) -> bool:
@@ -122,6 +115,10 @@ def run_experiment(home: Home, stopping: threading.Event) -> bool:
             pass
         it.terminate()
     return it.returncode == 0
+
+
+def _run_unseen(command: list[str], environment: dict[str, str], home: Home) -> "subprocess.CompletedProcess[bytes]":
+    return subprocess.run(command, env=environment, cwd=home.path, stdin=subprocess.DEVNULL, capture_output=True)
 
 
 def _environment(home: Home) -> dict[str, str]:

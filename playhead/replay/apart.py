@@ -25,14 +25,14 @@ _GRACE_SECONDS, _LOOK_SECONDS = 3.0, 0.05
 
 
 class Job(Struct, frozen=True, kw_only=True):
-    """Its paths are whole."""
+    """Its paths are absolute, since the worker has a folder of its own."""
 
     tape: str | None  # with none, the command is recorded afresh
     plan: Plan
     config_file: str | None = None
     upstreams: dict[str, str] = field(default_factory=dict)
     save: str | None = None
-    is_for_tests: bool = False
+    is_for_tests: bool = False  # so the saved tape is cleaned of keys
 
 
 class Finished(Struct, frozen=True):

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from playhead.replay.agent.variables import first_message
 from playhead.replay.apart import Job, replay_apart
 from playhead.replay.judging.agreement import Yardstick
 from playhead.replay.mocks.file import mocks_from
 from playhead.replay.plan import Plan
-from playhead.replay.recordings import paid_run
-from playhead.replay.views import Replay, RunView, fields_of
+from playhead.replay.recordings import first_message, paid_run
+from playhead.replay.views import Replay, RunView, fields_of, view_of
 from playhead.schemas import tape_reader
 from playhead.schemas.config import Config, Rules
 from playhead.schemas.config_file import parse_upstream_flags
@@ -20,7 +19,7 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.policy import each
 from playhead.schemas.tape_writer import check_tape_path
 
-File = str | os.PathLike[str]
+_File = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +32,7 @@ class Tape(RunView):
 
     def replay(
         self,
-        command: Sequence[File] = (),
+        command: Sequence[_File] = (),
         *,
         model: str | None = None,
         live_from: int | Literal["miss"] | None = None,
@@ -42,15 +41,15 @@ class Tape(RunView):
         system: str | None = None,
         replace: Mapping[str, str] | None = None,
         parameters: Mapping[str, Any] | None = None,
-        mocks: File | Mapping[str, Any] | None = None,
+        mocks: _File | Mapping[str, Any] | None = None,
         ignore: Sequence[str] = (),
         allow_tools: Sequence[str] = (),
         live_tools: Sequence[str] = (),
         via: Sequence[str] = (),
-        save: File | None = None,
-        config: File | None = None,
+        save: _File | None = None,
+        config: _File | None = None,
         upstreams: Mapping[str, str] | None = None,
-        cwd: File = ".",
+        cwd: _File = ".",
         env: Mapping[str, str] | None = None,
         timeout: float = 3600,
     ) -> Replay:
@@ -80,21 +79,18 @@ class Tape(RunView):
         )
         plan.check()
         moved = parse_upstream_flags([f"{name}={url}" for name, url in (upstreams or {}).items()])
-        job = Job(tape=str(self.path), plan=plan, config_file=_whole(config), upstreams=moved, save=_whole(save))
-        return Replay._of(
-            replay_apart(
-                job, Path(cwd), {**os.environ, **{name: str(value) for name, value in (env or {}).items()}}, timeout
-            )
-        )
+        job = Job(tape=str(self.path), plan=plan, config_file=_absolute(config), upstreams=moved, save=_absolute(save))
+        environment = {**os.environ, **{name: str(value) for name, value in (env or {}).items()}}
+        return view_of(replay_apart(job, Path(cwd), environment, timeout))
 
 
-def read_tape(path: File) -> Tape:
+def read_tape(path: _File) -> Tape:
     """Raises PlayheadError for a file that is no tape, or a damaged one."""
     recording = tape_reader.read_tape(Path(path))
     run = paid_run(recording, Config())
-    text, task = Yardstick(run.steps, (), Rules()).final_answer(run.steps), first_message(recording.calls())
+    text, task = Yardstick(run.steps, (), Rules()).final_answer(run.steps), first_message(recording)
     return Tape(**fields_of(run, text), path=Path(path).absolute(), id=run.id, task=task)
 
 
-def _whole(path: File | None) -> str | None:
+def _absolute(path: _File | None) -> str | None:
     return None if path is None else str(Path(path).absolute())

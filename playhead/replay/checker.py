@@ -1,4 +1,4 @@
-"""A user's command that judges an answer."""
+"""Runs the command with which a user judges an answer, and tells a failed answer from a check that broke."""
 
 import logging
 import re

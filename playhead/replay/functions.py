@@ -15,7 +15,7 @@ from playhead.schemas.errors import PlayheadError
 
 
 def located(name: str, beside: Path) -> str:
-    """With the whole path of its file. `beside` is the file that names it."""
+    """With the absolute path of its file. `beside` is the file that names it."""
     file, _, function = name.rpartition(":")
     if not (file.endswith(".py") and function.isidentifier()):
         raise PlayheadError(f"{beside}: python takes FILE.py:FUNCTION, such as mocks.py:book, and has '{name[:100]}'.")

@@ -85,6 +85,8 @@ class Plan(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 @dataclass(frozen=True)
 class Surroundings:
+    """Where settings, URLs and keys come from, which is never a tape."""
+
     environment: Mapping[str, str]
     config_file: Path | None = None
     upstreams: Mapping[str, str] = field(default_factory=dict)  # URLs by name, from flags

@@ -16,6 +16,8 @@ from playhead.schemas.exchange import header
 from playhead.schemas.process import Started
 from playhead.schemas.recording import Recording
 from playhead.schemas.runs import Run, Step
+from playhead.wire.apis import api_of
+from playhead.wire.prompts import PromptReader
 
 _LONG_AFTER = datetime.max.replace(year=9000, tzinfo=UTC)
 
@@ -73,3 +75,16 @@ def check_selection(plan: Plan, steps: Sequence[Step]) -> None:
         if steps and not any(fnmatchcase(name, pattern) for name in names):
             near = nearest(pattern, names, "models and modules")
             raise PlayheadError(f"--only {pattern}: the recording has no such model or module. {near}")
+
+
+def first_message(recording: Recording) -> str:
+    """The user's, which is the run's task."""
+    reader = PromptReader()
+    for call, body in recording.calls():
+        if (
+            (api := api_of(call.request))
+            and api != "openai-embeddings"
+            and (task := reader.read(api, call.request, body).task)
+        ):
+            return task
+    return ""

@@ -110,10 +110,11 @@ def counts_of(verdicts: list[Verdict]) -> Counts:
 
 
 def worst(statuses: list[int]) -> int:
+    """Of some exit statuses: different goes before inconclusive, and that before same."""
     return 1 if 1 in statuses else max(statuses, default=0)
 
 
 class Replayed(NamedTuple):
     report: Report
     recording: Recording  # the replay's own
-    may_pass: bool = False  # it was inconclusive for a reason that need not last
+    is_unfinished: bool = False  # a provider or the budget ended it, so another try may get further

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import msgspec
 
@@ -39,6 +39,8 @@ class Step:
 
 @dataclass(frozen=True, kw_only=True)
 class RunView:
+    """What a Tape and a Replay share. Its fields are public through those two, and its own name is not."""
+
     text: str
     status: str
     exit_code: int | None
@@ -60,22 +62,23 @@ class Replay(RunView):
     stderr: str = field(repr=False)
     report: Mapping[str, Any] = field(repr=False)
 
-    @classmethod
-    def _of(cls, finished: Finished) -> Self:
-        report = finished.report
-        return cls(
-            **fields_of(finished.run, report.text),
-            passed=not (report.exit_status or report.unfired_mocks),
-            verdict=report.verdict,
-            reason=report.reason,
-            cause=report.cause,
-            stdout=finished.stdout,
-            stderr=finished.stderr,
-            report=msgspec.to_builtins(report),
-        )
+
+def view_of(finished: Finished) -> Replay:
+    report = finished.report
+    return Replay(
+        **fields_of(finished.run, report.text),
+        passed=not (report.exit_status or report.unfired_mocks),
+        verdict=report.verdict,
+        reason=report.reason,
+        cause=report.cause,
+        stdout=finished.stdout,
+        stderr=finished.stderr,
+        report=msgspec.to_builtins(report),
+    )
 
 
 def fields_of(run: runs.Run, text: str) -> dict[str, Any]:
+    """Those of a RunView, as keyword arguments."""
     steps, retried = tuple(map(_step, run.steps)), {step.retry_of for step in run.steps}
     sent, made = run.usage.input_tokens, run.usage.output_tokens
     return {

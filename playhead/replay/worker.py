@@ -38,7 +38,7 @@ def _save(job: Job, replayed: Replayed, source: Recording) -> list[str]:
     return save(replayed.recording, Path(job.save), source, job.is_for_tests)
 
 
-def main() -> None:
+def _main() -> None:
     logging.basicConfig(format="playhead: %(message)s")
     asked, answered = map(Path, sys.argv[1:])
     try:
@@ -49,4 +49,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    _main()

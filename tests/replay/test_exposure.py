@@ -20,7 +20,7 @@ def takes_of(story):
 
 def is_stopped_by(story, name):
     try:
-        Exposure(takes_of(story), ()).check(Rules(tools={name: ToolSettings(side_effects=True)}), ())
+        Exposure(takes_of(story), ()).check_side_effects(Rules(tools={name: ToolSettings(side_effects=True)}), ())
     except PlayheadError:
         return True
     return False

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 Recipe = dict[str, Any]
 
 
-class Scalar(NamedTuple):
+class _Scalar(NamedTuple):
     type: type
     write: Callable[[Any], Any]
     read: Callable[[Any], Any]
@@ -25,18 +25,18 @@ def _base64(data: bytes) -> str:
 COLLECTIONS: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 SCALARS = {
     # A datetime is a date too, so it comes first.
-    "datetime": Scalar(datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
-    "date": Scalar(datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
-    "time": Scalar(datetime.time, datetime.time.isoformat, datetime.time.fromisoformat),
-    "timedelta": Scalar(datetime.timedelta, datetime.timedelta.total_seconds, lambda s: datetime.timedelta(seconds=s)),
-    "decimal": Scalar(decimal.Decimal, str, decimal.Decimal),
-    "uuid": Scalar(uuid.UUID, str, uuid.UUID),
-    "path": Scalar(pathlib.Path, str, pathlib.Path),
-    "posix_path": Scalar(pathlib.PurePosixPath, str, pathlib.PurePosixPath),
-    "windows_path": Scalar(pathlib.PureWindowsPath, str, pathlib.PureWindowsPath),
-    "bytearray": Scalar(bytearray, _base64, lambda text: bytearray(base64.b64decode(text))),
-    "bytes": Scalar(bytes, _base64, base64.b64decode),
-    "float": Scalar(float, float.__repr__, float),  # only those that JSON lacks, such as nan
+    "datetime": _Scalar(datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    "date": _Scalar(datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
+    "time": _Scalar(datetime.time, datetime.time.isoformat, datetime.time.fromisoformat),
+    "timedelta": _Scalar(datetime.timedelta, datetime.timedelta.total_seconds, lambda s: datetime.timedelta(seconds=s)),
+    "decimal": _Scalar(decimal.Decimal, str, decimal.Decimal),
+    "uuid": _Scalar(uuid.UUID, str, uuid.UUID),
+    "path": _Scalar(pathlib.Path, str, pathlib.Path),
+    "posix_path": _Scalar(pathlib.PurePosixPath, str, pathlib.PurePosixPath),
+    "windows_path": _Scalar(pathlib.PureWindowsPath, str, pathlib.PureWindowsPath),
+    "bytearray": _Scalar(bytearray, _base64, lambda text: bytearray(base64.b64decode(text))),
+    "bytes": _Scalar(bytes, _base64, base64.b64decode),
+    "float": _Scalar(float, float.__repr__, float),  # only those that JSON lacks, such as nan
 }
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from playhead.journal.entries import Sink
-from playhead.journal.environment import in_environment
 from playhead.journal.redaction.redactor import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.command import run_command
@@ -16,7 +15,7 @@ from playhead.proxy.private import Outcome, PrivateProxy
 from playhead.proxy.steering import Steering
 from playhead.proxy.variables import keys_in
 from playhead.replay.agent.exposure import Exposure
-from playhead.replay.agent.variables import first_message, passable, placeholders, trial_variables
+from playhead.replay.agent.variables import placeholders, trial_variables
 from playhead.replay.agent.wiring import Wiring
 from playhead.replay.judging.agreement import Yardstick
 from playhead.replay.judging.fork import ForkJudge
@@ -30,7 +29,8 @@ from playhead.replay.mocks.book import MockBook
 from playhead.replay.plan import Plan, Surroundings
 from playhead.replay.playing.player import Player
 from playhead.replay.playing.stage import Stage
-from playhead.replay.recordings import check_selection, check_step, with_recorded_rules
+from playhead.replay.programs import passable
+from playhead.replay.recordings import check_selection, check_step, first_message, with_recorded_rules
 from playhead.replay.report import Replayed, Report
 from playhead.schemas.config import Rules
 from playhead.schemas.process import Started
@@ -39,6 +39,8 @@ from playhead.schemas.recording import Recording
 
 @dataclass(frozen=True)
 class Playing:
+    """A replay whose proxy is up, and what to start against it."""
+
     proxy: PrivateProxy
     stage: Stage
     command: list[str]
@@ -51,21 +53,22 @@ class AgentReplay:
 
     def __init__(self, recording: Recording, plan: Plan, surroundings: Surroundings) -> None:
         self._recording = recording
+        self._started = Started.among(recording.events)  # None for a run that came through `serve`
         self._plan = plan
         self._surroundings = surroundings
         self._ignores = compile_ignores(plan.ignore)
         self._matcher = Matcher(recording, self._ignores)
         tape = self._matcher.tape
-        self._wiring = Wiring(plan, surroundings, tape.all, Started.among(recording.events))
+        self._wiring = Wiring(plan, surroundings, tape.all, self._started)
         self.config = with_recorded_rules(self._wiring.config(), recording)
         self._targets = self._wiring.targets(self.config) if plan.playhead else {}
-        self._task = passable(first_message(recording.calls()), plan.command)
+        self._task = passable(first_message(recording), plan.command)
         check_step(plan.live_from, len(tape.steps))
         check_selection(plan, tape.steps)
         exposure, rules = Exposure(tape, self._wiring.unled), self.config.rules or Rules()
         unsure = exposure.check_mocks(MockBook(plan.mocks).tools, rules if plan.playhead else Rules(), plan.allow_tools)
-        exposure.check_known(plan.live_tools)
-        exposure.check(rules, plan.allow_tools)
+        exposure.check_live_tools(plan.live_tools)
+        exposure.check_side_effects(rules, plan.allow_tools)
         self._yardstick = Yardstick(tape.steps, self._ignores, rules, tape.forced_tools())
         self.warnings = exposure.warnings() + unsure + (exposure.live_warnings(rules) if plan.playhead else [])
 
@@ -80,13 +83,12 @@ class AgentReplay:
     def playing(self, journal: Sink | None, listener: socket.socket | None = None) -> Iterator[Playing]:
         plan, config, wiring, given = self._plan, self.config, self._wiring, self._surroundings.environment
         self._matcher.rewind()
-        secrets = [*in_environment(given), *in_environment(wiring.dotenv.values)]
-        scrubber, hearing, outlet = Scrubber(secrets, Redactor.of(config.redact)), Hearing(), None
+        scrubber, hearing, outlet = Scrubber(wiring.secrets, Redactor.of(config.redact)), Hearing(), None
         player = Player(self._matcher, scrubber, keep_ids=journal is None)
-        stand_ins = placeholders(player.takes, Started.among(self._recording.events), given, wiring.dotenv.values)
+        stand_ins = placeholders(player.takes, self._started, given, wiring.dotenv.values)
         # The Agents SDK exports its traces straight to OpenAI, whatever the base URL.
         environment = {**given, **stand_ins, "OPENAI_AGENTS_DISABLE_TRACING": "1", "PLAYHEAD_TASK": self._task}
-        environment |= (trial := trial_variables(Started.among(self._recording.events)))
+        environment |= (trial := trial_variables(self._started))
         started = Started(
             [argument.replace("{input}", self._task) for argument in plan.command],
             variables=wiring.variables,
@@ -101,7 +103,7 @@ class AgentReplay:
                 settings = with_usual_keys(config, wiring.environment)
                 scrubber.learn(settings.keys.values())
                 outlet = Outlet(plan, settings, wiring.live(), hearing, self._targets)
-                tags = (Started.among(self._recording.events) or started).tags  # a route's boundary holds in a fork
+                tags = (self._started or started).tags  # a route's boundary holds in a fork
                 steering = stack.enter_context(Steering(self._surroundings.home, wiring.environment, "", tags))
             stage = Stage(plan, config, player, hearing, outlet)
             proxy = PrivateProxy(config, stage, journal, scrubber, steering)

@@ -1,4 +1,7 @@
-"""What a replay cannot keep from really running, worked out before it starts. In doubt, a tool counts as running."""
+"""Which tools a replay would really run again, since no hook or recorded server stands before them.
+
+It is worked out before the command starts. In doubt, a tool counts as running.
+"""
 
 import enum
 import re
@@ -55,7 +58,7 @@ class Exposure:
         acting = [name for name, tool in rules.tools.items() if tool.side_effects]
         return [f"once live, a call of {listed(acting)} that no tape or mock answers really runs"] if acting else []
 
-    def check_known(self, names: Collection[str]) -> None:
+    def check_live_tools(self, names: Collection[str]) -> None:
         known = self._on_the_wire()
         for name in (name for name in names if name not in known):
             near = nearest(name, known, "such tools")
@@ -91,7 +94,7 @@ class Exposure:
             else []
         )
 
-    def check(self, rules: Rules, allowed: Collection[str]) -> None:
+    def check_side_effects(self, rules: Rules, allowed: Collection[str]) -> None:
         if acting := list(dict.fromkeys(tool.name for tool in self._tools if _acts(tool, rules, allowed))):
             flags = " ".join(f"--allow-tool {clipped(name, 100)}" for name in acting)
             raise PlayheadError(
@@ -125,11 +128,10 @@ class Exposure:
 def _is_surely(asked: str, taped: str, upstream: str) -> bool:
     """`mcp__trip__hotel` and `trip_hotel` are the server's `hotel`. `book_hotel` may be a function that calls that."""
     words, own = words_of(asked), words_of(taped)
-    if not (fit := name_fit(words, own)) or fit == 3:
-        return fit == 3
-    is_set_off = (
-        re.search(rf"(?:__|[{'/' if upstream == OWN_ROUTES else '/.:-'}]){re.escape(taped)}$", asked) is not None
-    )
+    if words == own or not name_fit(words, own):
+        return words == own
+    separators = "/" if upstream == OWN_ROUTES else "/.:-"
+    is_set_off = re.search(rf"(?:__|[{separators}]){re.escape(taped)}$", asked) is not None
     return is_set_off or bool(place_fit(words.removesuffix(own), words_of(f"mcp {upstream}")))
 
 
@@ -138,7 +140,7 @@ def _acts(tool: _Exposed, rules: Rules, allowed: Collection[str]) -> bool:
     if tool.name in allowed or rules.tool(tool.name).side_effects is False:
         return False
     marked = (key for key, settings in rules.tools.items() if settings.side_effects and key not in allowed)
-    return any(key != tool.taped_as and name_fit(words_of(tool.name), words_of(key)) > 1 for key in marked)
+    return any(key != tool.taped_as and words_of(tool.name).endswith(words_of(key)) for key in marked)
 
 
 def _redirect(take: Take) -> str | None:

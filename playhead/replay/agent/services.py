@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from playhead.proxy.guard import is_loopback
 from playhead.proxy.variables import SDKS, ending_of, upstream_in
 from playhead.replay.matching.take import Take
+from playhead.replay.programs import is_a_variable
 from playhead.schemas.config import BUILT_IN_UPSTREAMS, is_http_url, upstream_name_problem
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import HOOK, STDIO
@@ -24,7 +25,7 @@ def recorded_paths(variables: Mapping[str, str]) -> dict[str, str]:
     return {
         variable: path
         for variable, path in variables.items()
-        if _is_a_variable(variable) and not upstream_name_problem(upstream_in(path)) and path.isprintable()
+        if is_a_variable(variable) and not upstream_name_problem(upstream_in(path)) and path.isprintable()
     }
 
 
@@ -49,7 +50,7 @@ def flagged_paths(flags: Sequence[str], services: Mapping[str, str], known: Mapp
     paths = {}
     for variable, _, path in (flag.partition("=") for flag in flags):
         path = path or known.get(variable) or (next(iter(services)) if len(services) == 1 else "")
-        if not _is_a_variable(variable) or upstream_in(path) not in services:
+        if not is_a_variable(variable) or upstream_in(path) not in services:
             names = (
                 f"The tape has {', '.join(services)}." if services else "The tape has no such service: leave it out."
             )
@@ -60,7 +61,3 @@ def flagged_paths(flags: Sequence[str], services: Mapping[str, str], known: Mapp
 
 def _place(url: str) -> str:
     return url.partition("?")[0].rstrip("/")
-
-
-def _is_a_variable(name: str) -> bool:
-    return bool(name) and not {"=", "\0"} & set(name)

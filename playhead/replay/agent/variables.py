@@ -1,16 +1,12 @@
-"""The variables that a replayed command gets: where its calls go, placeholders for its keys, and its task."""
+"""The variables that a replayed command takes from its tape: placeholders for its keys, and an experiment's own."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from playhead.proxy.variables import KEY_VARIABLE, SDKS
 from playhead.replay.matching.take import Take
-from playhead.schemas.errors import PlayheadError
-from playhead.schemas.exchange import Exchange
-from playhead.schemas.jsontext import encodable
-from playhead.schemas.pieces import Cut
+from playhead.replay.programs import passable
 from playhead.schemas.process import TRIAL_VARIABLES, Started
 from playhead.wire.apis import api_of
-from playhead.wire.prompts import PromptReader
 
 PLACEHOLDER_KEY = "playhead-offline-replay"
 NOWHERE = "http://tape.invalid"  # the address of an upstream that only the tape knows
@@ -21,7 +17,6 @@ _KEY_GROUPS["openai"] += [
     ("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN"),
     *((f"{name}_API_KEY",) for name in ("DEEPSEEK", "DASHSCOPE", "OPENROUTER")),
 ]
-_LONGEST_TASK = 100_000  # bytes; the system refuses to start a program with a much longer variable
 
 
 def placeholders(
@@ -46,26 +41,4 @@ def placeholders(
 def trial_variables(recorded: Started | None) -> dict[str, str]:
     """What an experiment told its agent. No other variable is taken from a tape, since many can make a program run."""
     given = recorded.trial if recorded else {}
-    return {name: passable(given[name], ()) for name in TRIAL_VARIABLES if name in given}
-
-
-def first_message(calls: Iterable[tuple[Exchange, Cut]]) -> str:
-    reader = PromptReader()
-    for call, body in calls:
-        if (
-            (api := api_of(call.request))
-            and api != "openai-embeddings"
-            and (task := reader.read(api, call.request, body).task)
-        ):
-            return task
-    return ""
-
-
-def passable(task: str, command: Sequence[str]) -> str:
-    """The task as a variable can hold it, or nothing if it is too long for one."""
-    task = encodable(task).replace("\0", "")
-    if len(task.encode()) <= _LONGEST_TASK:
-        return task
-    if any("{input}" in argument for argument in command):
-        raise PlayheadError("the run's first message is too long to pass as {input}. Have the agent read a file.")
-    return ""
+    return {name: passable(given[name]) for name in TRIAL_VARIABLES if name in given}

@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from playhead.analysis.reading.ways import destination
+from playhead.journal.environment import in_environment
 from playhead.proxy.dotenv_file import KeyChecked, find_dotenv
 from playhead.proxy.neighbour import Neighbour
 from playhead.proxy.source import Source
@@ -21,7 +22,11 @@ from playhead.schemas.process import Started
 
 
 class Wiring:
-    """With no takes, the command is being recorded for the first time."""
+    """With no takes, the command is being recorded for the first time.
+
+    `paths` has the path on the proxy for each variable that is pointed there, and `variables` those of them that a tape
+    must remember. `unled` are the tape's services to which no variable leads.
+    """
 
     def __init__(
         self,
@@ -36,6 +41,7 @@ class Wiring:
         self._takes = takes
         self.dotenv = find_dotenv(plan.command, folder)
         self.environment: Mapping[str, str] = {**self.dotenv.values, **surroundings.environment}
+        self.secrets = [*in_environment(surroundings.environment), *in_environment(self.dotenv.values)]
         services, fresh = services_of(takes), () if takes else plan.via
         self._followed = urls_in_dotenv(self.dotenv.values, surroundings.environment, fresh, surroundings.upstreams)
         self._redirection = Redirection.of(

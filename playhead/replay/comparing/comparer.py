@@ -1,12 +1,11 @@
-"""Runs a comparison."""
+"""Runs a comparison: each recording on the new model and, as a control, on its own again."""
 
 import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import msgspec
-from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from playhead.analysis.digests import label
 from playhead.analysis.wording import counted
@@ -14,14 +13,15 @@ from playhead.journal.entries import Noted, Sink
 from playhead.journal.writer import JournalWriter
 from playhead.proxy.live import Live
 from playhead.proxy.neighbour import Neighbour
-from playhead.replay.agent.variables import first_message, passable
 from playhead.replay.checker import judged
 from playhead.replay.comparing.progress import Progress
 from playhead.replay.comparing.report import Compared, Comparison, Trial, summed
 from playhead.replay.engine.budget import SPENT, Budget
+from playhead.replay.engine.costs import LikelyCost, cost_of_all
 from playhead.replay.engine.engine import EngineReplay, live_config
 from playhead.replay.plan import RECORDED, Plan, Surroundings
-from playhead.replay.recordings import check_playable
+from playhead.replay.programs import passable
+from playhead.replay.recordings import check_playable, first_message
 from playhead.replay.replaying import store_report
 from playhead.replay.report import Report
 from playhead.schemas.errors import PlayheadError
@@ -40,16 +40,11 @@ class Terms:
     selection: Sequence[object] = ()  # how the runs were chosen, if not one by one
 
 
-class Estimate(Struct, frozen=True, kw_only=True):
+class Estimate(LikelyCost, frozen=True, kw_only=True):
     """If each model takes as many turns and tokens as the recorded one did."""
 
     runs: int
     resumed: int
-    calls: int
-    input_tokens: int
-    output_tokens: int
-    cost_usd: float | None
-    unpriced: list[str]
 
 
 @dataclass(frozen=True)
@@ -75,19 +70,18 @@ class Comparer:
         self._jobs: list[_Job] = []
         self._resumed = 0
         control = Plan(model=RECORDED, only=plan.only, mode=plan.mode, mocks=plan.mocks, ignore=plan.ignore)
+        plans = {False: plan, True: control} if terms.control else {False: plan}  # by whether it is the control's
         for recording in recordings:
-            for is_control, own in [(False, plan), (True, control)][: 1 + terms.control]:
+            for is_control, own in plans.items():
                 self._prepare(recording, is_control, own)
-        for is_control in (False, True)[: 1 + terms.control]:
+        for is_control in plans:
             refused = [trial for (_, kind), trial in self._trials.items() if kind == is_control and not trial.replay]
             if len(refused) == len(self._titles):
                 raise PlayheadError("--control: " * is_control + refused[0].reason)
 
     def _prepare(self, recording: Recording, is_control: bool, plan: Plan) -> None:
-        key, tags = (
-            (recording.run, is_control),
-            {"comparison": self._progress.id, "arm": "control" if is_control else "candidate"},
-        )
+        key = recording.run, is_control
+        tags = {"comparison": self._progress.id, "arm": "control" if is_control else "candidate"}
         self._titles.setdefault(recording.run, "")
         try:
             check_playable(recording)
@@ -100,27 +94,19 @@ class Comparer:
             self._trials[key] = done
             self._resumed += not is_control
         else:
-            self._jobs.append(_Job(*key, replay, passable(first_message(recording.calls()), ())))
+            self._jobs.append(_Job(*key, replay, passable(first_message(recording))))
 
     @property
     def to_do(self) -> int:
         return len(self._jobs)
 
     def estimate(self) -> Estimate:
-        calls = [call for job in self._jobs for call in job.replay.likely_calls()]
-        usages, unpriced = [usage for _, usage, _ in calls], {model: None for model, _, cost in calls if cost is None}
-        return Estimate(
-            runs=len(self._titles),
-            resumed=self._resumed,
-            calls=len(usages),
-            input_tokens=sum(usage.input_tokens or 0 for usage in usages),
-            output_tokens=sum(usage.output_tokens or 0 for usage in usages),
-            cost_usd=None if unpriced else sum(cost or 0.0 for _, _, cost in calls),
-            unpriced=list(unpriced),
-        )
+        cost = cost_of_all([call for job in self._jobs for call in job.replay.likely_calls()])
+        return Estimate(**asdict(cost), runs=len(self._titles), resumed=self._resumed)
 
     def check_budget(self, estimate: Estimate) -> None:
-        for model in estimate.unpriced * (self._terms.budget is not None):
+        if self._terms.budget is not None and estimate.unpriced:
+            model = estimate.unpriced[0]
             raise PlayheadError(
                 f'--budget cannot hold, since no price is known for {model}. Add it under [prices."{model}"].'
             )
@@ -169,17 +155,17 @@ class Comparer:
             await live.close()
 
     async def _trial(self, job: _Job, live: Live, journal: Sink, budget: Budget) -> Trial:
-        estimate = sum(cost or 0.0 for _, _, cost in job.replay.likely_calls()) if budget.ceiling else 0.0
+        estimate = sum(call.cost_usd or 0.0 for call in job.replay.likely_calls()) if budget.ceiling else 0.0
         async with budget.room_for(estimate) as may_start:
             if not may_start:
                 return Trial(verdict="inconclusive", reason=SPENT, unfinished=True)
-            report, _, may_pass = await job.replay.play_on(live, journal, budget)
+            report, _, is_unfinished = await job.replay.play_on(live, journal, budget)
         store_report(journal, report, self._config)
-        trial = _trial_of(report, self._plan.mode == "loop" and len(job.replay.loops) > 1, may_pass)
+        trial = _trial_of(report, job.replay.is_a_chain, is_unfinished)
         if self._terms.check and not job.is_control:
             passed = None if report.verdict == "inconclusive" else await self._judged(job, report.text)
             trial = replace(trial, passed=passed, recorded_passed=await self._judged(job, report.recorded_text))
-        if not may_pass:
+        if not is_unfinished:
             self._progress.note_trial(job.run, job.is_control, trial)
         return trial
 

@@ -181,15 +181,15 @@ def _tokens(figures: Figures) -> float | None:
     return None if sent is None or made is None else sent + made
 
 
-Figure = Callable[[Figures], float | None]
-FIGURES: dict[str, Figure] = {
+_Figure = Callable[[Figures], float | None]
+FIGURES: dict[str, _Figure] = {
     "cost_usd": lambda figures: figures.cost_usd,
     "tokens": _tokens,
     "latency_ms": lambda figures: figures.latency_ms,
 }
 
 
-def shift_in(trial: Trial, figure: Figure) -> tuple[float, float] | None:
+def shift_in(trial: Trial, figure: _Figure) -> tuple[float, float] | None:
     """After and before, if both are known."""
     if not (trial.after and trial.before) or trial.verdict == "inconclusive":
         return None
@@ -197,7 +197,7 @@ def shift_in(trial: Trial, figure: Figure) -> tuple[float, float] | None:
     return None if after is None or before is None else (after, before)
 
 
-def _shift(trials: Sequence[Trial], figure: Figure) -> Shift | None:
+def _shift(trials: Sequence[Trial], figure: _Figure) -> Shift | None:
     if not (pairs := [pair for trial in trials if (pair := shift_in(trial, figure))]):
         return None
     after, before = sum(one for one, _ in pairs), sum(one for _, one in pairs)

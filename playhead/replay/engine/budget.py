@@ -1,43 +1,16 @@
-"""A ceiling on what the engine spends. Each call sets aside the most that it can cost before it is sent."""
+"""A ceiling on what many replays by the engine spend together."""
 
 import asyncio
 import contextlib
 import math
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
-from playhead.analysis.reading.prices import cost_of, estimated_cost, has_both_counts
-from playhead.replay.engine.errors import PassingError
-from playhead.replay.engine.loops import Turn
-from playhead.replay.live.models import Target
-from playhead.replay.plan import Plan
-from playhead.schemas import jsontext
+from playhead.replay.engine.costs import ROOM_FOR_ERROR
+from playhead.replay.engine.errors import TemporaryError
 from playhead.schemas.config import Config
-from playhead.schemas.exchange import Exchange, Request, now
-from playhead.schemas.runs import Usage
-from playhead.wire.dialect import Reply
-from playhead.wire.needs import read_needs
-from playhead.wire.options import LIMITS, most_output
-from playhead.wire.prompts import PromptReader
-from playhead.wire.translation.ask import Changes
-from playhead.wire.translation.parameters import in_camel_case, set_parameter
-from playhead.wire.values import Json, count, obj
 
 SPENT = "the budget is spent"
-
-_ROOM_FOR_ERROR = 1.5  # another model counts the same text in other tokens
-_LIMITS, _CHOICES = (*LIMITS, "maxOutputTokens"), ("n", "best_of", "candidateCount")
-_USUAL_OUTPUT, _LEAST_OUTPUT = 4096, 64
-
-
-def price_of(config: Config, turn: Turn, target: Target, usage: Usage) -> float | None:
-    url = config.upstreams[target.upstream].url
-    return estimated_cost(config.prices, url, now(), turn.api, target.model, usage)
-
-
-def input_tokens(turn: Turn, body: bytes) -> int:
-    return read_needs(PromptReader(), turn.api, Request("POST", turn.exchange.request.path, (), body)).input_tokens
 
 
 class Spending(Protocol):
@@ -66,7 +39,7 @@ class Budget:
     @contextlib.asynccontextmanager
     async def room_for(self, estimate: float) -> AsyncIterator[bool]:
         """Whether a run may start. Runs that shared the last of the budget would all be cut short, and paid in vain."""
-        while self._planned and (sum(self._planned) + estimate) * _ROOM_FOR_ERROR > self._left:
+        while self._planned and (sum(self._planned) + estimate) * ROOM_FOR_ERROR > self._left:
             await self._change()
         self.has_run_out |= estimate > self._left
         self._planned.append(estimate)
@@ -77,12 +50,12 @@ class Budget:
             self._changed.set()
 
     async def set_aside(self, least: float, most: float) -> float:
-        """Waits for calls in flight rather than take less. Raises PassingError if even the least is too much."""
+        """Waits for calls in flight rather than take less. Raises TemporaryError if even the least is too much."""
         while self._left < most and self._in_flight:
             await self._change()
         if self._left < least:
             self.has_run_out = True
-            raise PassingError(SPENT)
+            raise TemporaryError(SPENT)
         self._in_flight += 1
         self._spending.note_spending(amount := min(self._left, most), 1)
         return amount
@@ -97,68 +70,3 @@ class Budget:
     async def _change(self) -> None:
         self._changed.clear()
         await self._changed.wait()
-
-
-@dataclass
-class Ticket:
-    turn: Turn
-    body: Json  # as it may be sent
-    is_capped: bool = False
-    cost: float | None = None
-
-    def settle(self, exchange: Exchange, reply: Reply) -> None:
-        if exchange.mocked or (exchange.response and exchange.response.status >= 400 and reply.error):
-            self.cost = 0.0
-        elif has_both_counts(self.turn.api, reply.usage):
-            self.cost = cost_of(exchange, self.turn.api, None, reply, {})
-        if self.is_capped and reply.is_truncated:
-            raise PassingError(f"the reply at step {self.turn.step.n} was cut off at the limit that the budget set")
-
-
-@dataclass(frozen=True)
-class Purse:
-    """One replay's way to a budget."""
-
-    budget: Budget | None
-    plan: Plan
-    changes: Changes
-
-    @contextlib.asynccontextmanager
-    async def ticket(self, turn: Turn, body: Json, target: Target) -> AsyncIterator[Ticket]:
-        ticket, budget = Ticket(turn, body), self.budget
-        if budget is None:
-            yield ticket
-            return
-        held = await (budget.set_aside(0, 0) if budget.ceiling is None else self._within(budget, ticket, target))
-        try:
-            yield ticket
-        finally:
-            budget.settle(held, ticket.cost)
-
-    async def _within(self, budget: Budget, ticket: Ticket, target: Target) -> float:
-        turn, recorded = ticket.turn, ticket.turn.step.usage
-        estimate = input_tokens(turn, jsontext.dumps(ticket.body))
-        unseen = max(0, (recorded.input_tokens or 0) - input_tokens(turn, turn.cut.join()))  # what a provider adds
-        sent, fixed = int((estimate + unseen) * _ROOM_FOR_ERROR), _largest(self.plan.parameters, _LIMITS)
-        options = ticket.body | obj(in_camel_case(ticket.body).get("generationConfig"))
-        answers = _largest(self.plan.parameters, _CHOICES) or _largest(options, _CHOICES) or 1
-        asked = fixed or most_output(ticket.body)
-        most = asked or min(max(_USUAL_OUTPUT, 4 * (recorded.output_tokens or 0)), target.max_output or 2**30)
-        least = most if fixed else min(most, 2 * (recorded.output_tokens or 0) + _LEAST_OUTPUT)
-        lowest, highest = (
-            price_of(budget.config, turn, target, Usage(sent, one * answers)) or 0.0 for one in (least, most)
-        )
-        held = await budget.set_aside(lowest, highest)
-        limit = most if held >= highest else least + int((most - least) * (held - lowest) / (highest - lowest))
-        if limit != asked:
-            self.changes.adapted("a limit on output is set or lowered, so that no call can overrun the budget")
-            ticket.body, ticket.is_capped = (
-                in_camel_case(ticket.body) if turn.api == "gemini" else dict(ticket.body),
-                True,
-            )
-            set_parameter(turn.api, ticket.body, "max_tokens", limit, self.changes)
-        return held
-
-
-def _largest(options: dict[str, Any], names: tuple[str, ...]) -> int:
-    return max((count(value) or 0 for path, value in options.items() if path.rpartition(".")[2] in names), default=0)

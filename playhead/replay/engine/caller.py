@@ -1,4 +1,4 @@
-"""Makes the engine's calls, and records them as the proxy would. They need no socket to get to it."""
+"""Makes the engine's calls. They are recorded by the proxy's own code, in this process and through no socket."""
 
 import asyncio
 import contextlib
@@ -18,11 +18,11 @@ from playhead.proxy.passage import Passage, open_record
 from playhead.proxy.routing.budget import asked_wait
 from playhead.proxy.settings import Settings
 from playhead.proxy.source import Call, Cue, cued
-from playhead.replay.engine.budget import Purse
-from playhead.replay.engine.errors import PassingError
+from playhead.replay.engine.errors import TemporaryError
 from playhead.replay.engine.loops import Turn
+from playhead.replay.engine.metering import Meter
 from playhead.replay.live.hearing import Hearing
-from playhead.replay.live.models import Target, key_variables
+from playhead.replay.live.models import Target, key_variable
 from playhead.replay.live.swap import Swap
 from playhead.replay.mocks.book import MockBook
 from playhead.replay.mocks.replies import fault_reply
@@ -52,7 +52,7 @@ class Caller:
         mocks: MockBook,
         copy: OwnCopy,
         scrubber: Scrubber,
-        purse: Purse,
+        meter: Meter,
     ) -> None:
         self.steps: list[PlayedStep] = []
         self._settings = settings
@@ -61,7 +61,7 @@ class Caller:
         self._mocks = mocks
         self._copy = copy
         self._scrubber = scrubber
-        self._purse = purse
+        self._meter = meter
 
     def play(self, turn: Turn) -> str:
         """Puts a recorded turn into the new run, and returns its id there."""
@@ -75,10 +75,10 @@ class Caller:
         return exchange.id
 
     async def ask(self, turn: Turn, body: Json, target: Target) -> tuple[str, Message]:
-        """The step's id, and what the model said, unscrubbed. Raises PassingError once the retries are spent."""
+        """The step's id, and what the model said, unscrubbed. Raises TemporaryError once the retries are spent."""
         backoffs = list(_BACKOFFS)
         while True:
-            async with self._purse.ticket(turn, body, target) as ticket:
+            async with self._meter.ticket(turn, body, target) as ticket:
                 exchange, said = await self._try(turn, _request(turn, ticket.body), target)
                 ticket.settle(exchange, reply := reply_to(turn.api, exchange))
             if not (error := error_of(exchange, reply)):
@@ -87,16 +87,14 @@ class Caller:
             status = response.status if response else 200
             if not backoffs or not (status == 200 or is_retryable(status)) or NO_CREDIT in error.message:
                 why = error_text(status, error.message) + self._hint(target, status)
-                raise PassingError(f"{target.label} failed at step {turn.step.n}: {why}")
+                raise TemporaryError(f"{target.label} failed at step {turn.step.n}: {why}")
             backoff, asked = backoffs.pop(0), asked_wait(response.headers, response.body) if response else None
             await asyncio.sleep(backoff if asked is None else min(asked, _LONGEST_WAIT))
 
     def _hint(self, target: Target, status: int | None) -> str:
         if status not in (401, 403) or target.upstream in self._settings.keys:
             return ""
-        variable = self._settings.config.upstreams[target.upstream].api_key_env or next(
-            iter(key_variables(target.upstream)), None
-        )
+        variable = key_variable(target.upstream, self._settings.config)
         return f"; it was sent no key, so set {variable or f'api_key_env under [upstreams.{target.upstream}]'}"
 
     def _exchange(self, turn: Turn, request: Request) -> Exchange:
@@ -107,10 +105,8 @@ class Caller:
         )
 
     def _cue(self, turn: Turn, request: Request, target: Target) -> Cue:
-        exchange, fault = (
-            self._exchange(turn, request),
-            self._mocks.for_model(turn.step.requested_model, turn.step.module),
-        )
+        exchange = self._exchange(turn, request)
+        fault = self._mocks.for_model(turn.step.requested_model, turn.step.module)
         if fault and (fault.status or fault.cut):
             reply = fault_reply(fault, turn.api, request, target.model)
             cue = Cue(replace(exchange, replayed=True, mocked=True), request, at_once(reply))

@@ -1,4 +1,4 @@
-"""Drives one stretch of a recording: it asks the model, and gives each call its own recorded or mocked result."""
+"""Drives one loop of a recording: it asks the model, and gives each call its own recorded or mocked result."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -82,9 +82,8 @@ class Driver:
             news = turns[self._at].news() if self._at > before else []
             kept = tuple(part for part in said.parts if not isinstance(part, ToolCall) or part in wanted)
             added = [Message(said.role, kept), Message("tool", tuple(results))]
-            added += (
-                [Message("user", more)] if (more := tuple(one for one in news if isinstance(one, Text | Media))) else []
-            )
+            if more := tuple(one for one in news if isinstance(one, Text | Media)):
+                added.append(Message("user", more))
             self._history = [*split_head(history_in(turn.api, body))[1], *items_of(turn.api, body, added)]
 
     def _is_open_ended(self) -> bool:

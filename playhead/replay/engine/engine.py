@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
@@ -18,11 +18,13 @@ from playhead.proxy.own_copy import OwnCopy
 from playhead.proxy.source import Source
 from playhead.proxy.variables import Redirection
 from playhead.replay.cleaning import as_recorded_now
-from playhead.replay.engine.budget import Budget, Purse, input_tokens, price_of
+from playhead.replay.engine.budget import Budget
 from playhead.replay.engine.caller import Caller
+from playhead.replay.engine.costs import LikelyCall, likely_call
 from playhead.replay.engine.driver import Driver
-from playhead.replay.engine.errors import InconclusiveError, PassingError
+from playhead.replay.engine.errors import InconclusiveError, TemporaryError
 from playhead.replay.engine.loops import Turn, loops_of
+from playhead.replay.engine.metering import Meter
 from playhead.replay.judging.agreement import Yardstick
 from playhead.replay.judging.conversations import has_spoken
 from playhead.replay.judging.live import figures_of, with_agreement
@@ -42,12 +44,10 @@ from playhead.schemas.exchange import new_id
 from playhead.schemas.messages import Message
 from playhead.schemas.process import Exited, Started
 from playhead.schemas.recording import Recording
-from playhead.schemas.runs import Usage
 from playhead.wire.translation.ask import Changes
 from playhead.wire.translation.kept import KeptHistories, NotKeptError
 from playhead.wire.values import Json
 
-_USUAL_OUTPUT = 500  # tokens, where the recording does not say
 _APART = (
     "the run has {}, and each was judged on its recorded input: a change in one did not reach the next. "
     "A user's next message starts another. Replay it with the agent's command to see a change carry on"
@@ -74,8 +74,9 @@ class EngineReplay:
         self.config = config = with_recorded_rules(config, recording)
         self.recorded = paid_run(recording, config)
         redacted = as_recorded_now(recording, config.redact)
+        # As the replay's own record will have it, or what [redact] removes from that would count as a difference.
         self.judged = self.recorded if redacted is recording else paid_run(redacted, config)
-        self.loops = loops_of(recording, self.recorded.steps, plan)
+        self._loops = loops_of(recording, self.recorded.steps, plan)
         self._plan = plan
         self._surroundings = surroundings
         self._edit = edit
@@ -88,31 +89,33 @@ class EngineReplay:
         self._check()
 
     @property
-    def asked_turns(self) -> list[Turn]:
+    def is_a_chain(self) -> bool:
+        """Whether it has conversations that followed from one another, and are now judged apart."""
+        return self._plan.mode == "loop" and len(self._loops) > 1
+
+    def likely_calls(self, turns: list[Turn] | None = None) -> list[LikelyCall]:
+        """Each live call, at the recorded lengths."""
+        turns = self._asked_turns if turns is None else turns
+        return [likely_call(self.config, turn, self._target_of(turn)) for turn in turns]
+
+    @property
+    def _asked_turns(self) -> list[Turn]:
         """Those that will be asked anew, if the model does as it did."""
         first = self._plan.playhead if isinstance(self._plan.playhead, int) else 1
-        return [turn for loop in self.loops if loop.is_selected for turn in loop.turns if turn.step.n >= first]
+        return [turn for loop in self._loops if loop.is_selected for turn in loop.turns if turn.step.n >= first]
 
-    def target_of(self, turn: Turn) -> Target:
+    def _target_of(self, turn: Turn) -> Target:
         return self._named or recorded_target(turn.exchange, turn.step.requested_model, self.config)
 
-    def likely_calls(self, turns: list[Turn] | None = None) -> Iterator[tuple[str, Usage, float | None]]:
-        """The model, tokens and cost of each live call, at the recorded lengths."""
-        for turn in self.asked_turns if turns is None else turns:
-            used, target = turn.step.usage, self.target_of(turn)
-            made = _USUAL_OUTPUT if used.output_tokens is None else used.output_tokens
-            usage = Usage(used.input_tokens or input_tokens(turn, turn.cut.join()), made)
-            yield target.model, usage, price_of(self.config, turn, target, usage)
-
     def _check(self) -> None:
-        MockBook(self._plan.mocks)
-        if not (turns := self.asked_turns):
+        self._plan.mocks.check()
+        if not (turns := self._asked_turns):
             raise PlayheadError(
                 f"run {self.recorded.id} has no model call to ask again, or none from that step on. Give its command."
             )
         rewriter = Rewriter(self._plan, KeptHistories())
         for turn in turns:
-            self.target_of(turn)
+            self._target_of(turn)
             if not turn.has_a_safe_path:
                 raise PlayheadError(f"step {turn.step.n} has a path that is not sent live. Record the run again.")
             with contextlib.suppress(NotKeptError):
@@ -134,21 +137,16 @@ class EngineReplay:
         self, live: Source, journal: Sink | None, budget: Budget | None = None, run: str = ""
     ) -> Replayed:
         secrets = [*in_environment(self._surroundings.environment), *self._settings.keys.values()]
-        scrubber, copy = (
-            Scrubber(secrets, Redactor.of(self.config.redact)),
-            OwnCopy(Recording(run or new_id()), journal),
-        )
-        hearing, mocks, rewriter = (
-            Hearing(),
-            MockBook(self._plan.mocks),
-            Rewriter(self._plan, KeptHistories(), edits_words=False),
-        )
-        swap, purse = Swap(self._settings, live, hearing, rewriter), Purse(budget, self._plan, rewriter.changes)
-        caller = Caller(self._settings, swap, hearing, mocks, copy, scrubber, purse)
+        scrubber = Scrubber(secrets, Redactor.of(self.config.redact))
+        copy = OwnCopy(Recording(run or new_id()), journal)
+        hearing, mocks = Hearing(), MockBook(self._plan.mocks)
+        rewriter = Rewriter(self._plan, KeptHistories(), edits_words=False)
+        swap, meter = Swap(self._settings, live, hearing, rewriter), Meter(budget, self._plan, rewriter.changes)
+        caller = Caller(self._settings, swap, hearing, mocks, copy, scrubber, meter)
         driver = functools.partial(Driver, plan=self._plan, yardstick=self._yardstick, mocks=mocks, caller=caller)
         ask = functools.partial(self._ask, caller, rewriter)
-        drivers = [driver(loop=loop, body_of=lambda turn: turn.body(rewriter.changes), ask=ask) for loop in self.loops]
-        problems, may_pass = [], False
+        drivers = [driver(loop=loop, body_of=lambda turn: turn.body(rewriter.changes), ask=ask) for loop in self._loops]
+        problems, is_unfinished = [], False
         copy.note(Started([], scrubber.tags(self._tags), replay_of=self.recorded.id))
         try:
             for place, one in enumerate(drivers):
@@ -157,16 +155,14 @@ class EngineReplay:
                     await one.drive()
                 except InconclusiveError as error:
                     problems.append(scrubber.text(str(error)))
-                    may_pass |= isinstance(error, PassingError)
+                    is_unfinished |= isinstance(error, TemporaryError)
                 except NotKeptError as error:
                     problems.append(f"step {one.loop.turns[0].step.n} cannot be sent to a model: {error}")
         finally:
             copy.end_open_calls()
             copy.note(Exited(0))
         report = await asyncio.to_thread(self._report, copy.recording, drivers, caller, next(iter(problems), None))
-        notes = [_APART.format(counted(len(drivers), "separate conversation"))] * (
-            len(drivers) > 1 and self._plan.mode == "loop"
-        )
+        notes = [_APART.format(counted(len(drivers), "separate conversation"))] if self.is_a_chain else []
         return Replayed(
             replace(
                 report,
@@ -176,12 +172,12 @@ class EngineReplay:
                 notes=[*notes, *mocks.notes.values()],
             ),
             copy.recording,
-            may_pass,
+            is_unfinished,
         )
 
     async def _ask(self, caller: Caller, rewriter: Rewriter, turn: Turn, body: Json) -> tuple[str, Message]:
         body = self._edit(turn, body) if self._edit else body
-        return await caller.ask(turn, rewriter.with_words(turn.api, body), self.target_of(turn))
+        return await caller.ask(turn, rewriter.with_words(turn.api, body), self._target_of(turn))
 
     def _report(self, recording: Recording, drivers: list[Driver], caller: Caller, problem: str | None) -> Report:
         replayed = ended_run(recording, self.config)
@@ -204,7 +200,7 @@ class EngineReplay:
             text=self._yardstick.final_answer(pairs[last][1]),
             recorded_text=self._yardstick.final_answer(pairs[last][0]),
             answer_changed=False,
-            recorded=sum(len(loop.turns) for loop in self.loops),
+            recorded=sum(len(loop.turns) for loop in self._loops),
             steps=caller.steps,
             before=figures_of(step for step in self.recorded.steps if step.n not in played),
             after=figures_of(step for step in replayed.steps if not step.replayed),

@@ -5,5 +5,5 @@ class InconclusiveError(Exception):
     """Its text says why."""
 
 
-class PassingError(InconclusiveError):
+class TemporaryError(InconclusiveError):
     """It says nothing of the model's choices, so another try may get further."""

@@ -1,8 +1,8 @@
-"""Cuts a recording into the stretches that the engine can drive.
+"""Cuts a recording into loops: the stretches of turns that the engine can drive.
 
 Only a tool's result can be given to another model in good faith. Whatever else an agent puts into a history, such as a
 user's next message or an earlier stage's answer, followed from what the recorded model had said. So it starts a new
-stretch, which is judged on its recorded input.
+loop, which is judged on its recorded input.
 """
 
 import re

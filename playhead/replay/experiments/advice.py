@@ -1,4 +1,7 @@
-"""What to do about a variant. The advice is about what the baseline has, and the variant goes without."""
+"""What to do about a variant.
+
+A variant usually switches a part off. So a verdict such as `keep` or `remove` is about that part, not the variant.
+"""
 
 import math
 from collections.abc import Sequence
@@ -25,7 +28,7 @@ _DOUBTS: dict[Doubt, str] = {
     "no_calls": "no model call came through Playhead, so nothing shows that the switch of {variant} works.",
 }
 
-Tasks = Sequence[Sequence[Pair]]
+_Tasks = Sequence[Sequence[Pair]]
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Advisor:
     min_gain: float
     switch: Literal["same_requests", "no_calls"] | None = None  # why it may have done nothing
 
-    def advised(self, figures: Figures, tasks: Tasks) -> Figures:
+    def advised(self, figures: Figures, tasks: _Tasks) -> Figures:
         spending, is_dearer = _spending(figures)
         if figures.successes is None:
             also = f" {self.variant} {spending}." if spending else ""
@@ -67,7 +70,7 @@ class Advisor:
             return "remove"
         return "keep" if high < 0 else "not_established"
 
-    def _doubt(self, tasks: Tasks, interval: Interval, is_dearer: bool) -> Doubt | None:
+    def _doubt(self, tasks: _Tasks, interval: Interval, is_dearer: bool) -> Doubt | None:
         """Pairs that fail for a reason outside the agent tie, and ties make an interval narrow."""
 
         def verdict_on(differences: Differences | None) -> Verdict | None:

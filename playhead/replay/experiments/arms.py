@@ -1,4 +1,4 @@
-"""A variant made ready to run: its variables, its settings, and what answers its calls."""
+"""An arm is a variant made ready to run: its variables, its settings, and what answers its calls."""
 
 import shlex
 import shutil
@@ -8,7 +8,6 @@ from pathlib import Path
 
 from playhead.analysis.digests import label
 from playhead.analysis.reading.prices import estimated_cost
-from playhead.journal.environment import in_environment
 from playhead.journal.redaction.redactor import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.command import check_command
@@ -19,7 +18,6 @@ from playhead.replay.live.hearing import Hearing
 from playhead.replay.live.models import with_usual_keys
 from playhead.replay.live.outlet import Outlet
 from playhead.replay.matching.matcher import Matcher
-from playhead.replay.mocks.book import MockBook
 from playhead.replay.mocks.file import mocks_from
 from playhead.replay.plan import RECORDED, Plan, Surroundings
 from playhead.replay.playing.player import Player
@@ -45,12 +43,11 @@ class Arm:
         self.live = self.wiring.live()
         self._keyed = with_usual_keys(self.config, self.wiring.environment)
         self._targets = self.wiring.targets(self.config)
-        self._secrets = [*in_environment(self.environment), *in_environment(self.wiring.dotenv.values)]
         self._redactor = Redactor.of(self.config.redact)
-        MockBook(self.plan.mocks)
+        self.plan.mocks.check()
 
     def scrubber(self) -> Scrubber:
-        return Scrubber([*self._secrets, *self._keyed.keys.values()], self._redactor)
+        return Scrubber([*self.wiring.secrets, *self._keyed.keys.values()], self._redactor)
 
     def stage(self, scrubber: Scrubber) -> Stage | None:
         """For one trial: a replay of nothing, live from its first call. None where calls go out as they are."""
@@ -88,7 +85,7 @@ class Arm:
     def hash(self) -> str:
         """Of what it does. A key may be renewed."""
         changed = {name: self.environment[name] for name in sorted(self.variant.env)}
-        shown = {name: value for name, value in changed.items() if value not in self._secrets}
+        shown = {name: value for name, value in changed.items() if value not in self.wiring.secrets}
         return label(repr(self.plan), repr(shown), repr(self._targets))
 
 

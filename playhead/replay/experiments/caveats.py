@@ -9,7 +9,7 @@ from playhead.replay.experiments.progress import Done
 from playhead.replay.experiments.report import Caveat, Figures, VariantReport
 from playhead.replay.experiments.sameness import Sameness
 
-FEW_TASKS = 50
+_FEW_TASKS = 50
 
 
 def of_a_variant(
@@ -108,14 +108,18 @@ def of_the_traffic(done: Mapping[str, Sequence[Done]]) -> Iterator[Caveat]:
 
 
 def of_the_sizes(baseline: VariantReport) -> Iterator[Caveat]:
-    if 0 < baseline.tasks < FEW_TASKS:
+    if 0 < baseline.tasks < _FEW_TASKS:
         yield Caveat(
-            "few_tasks", f"with {counted(baseline.tasks, 'task')}, fewer than {FEW_TASKS}, only a large effect can show"
+            "few_tasks",
+            f"with {counted(baseline.tasks, 'task')}, fewer than {_FEW_TASKS}, only a large effect can show",
         )
     for tier, figures in baseline.tiers.items():
-        if figures.tasks < FEW_TASKS:
+        if figures.tasks < _FEW_TASKS:
             yield Caveat(
-                "few_tasks", f"the tier {tier} has {counted(figures.tasks, 'task')}, fewer than {FEW_TASKS}", None, tier
+                "few_tasks",
+                f"the tier {tier} has {counted(figures.tasks, 'task')}, fewer than {_FEW_TASKS}",
+                None,
+                tier,
             )
 
 

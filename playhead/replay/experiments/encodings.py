@@ -9,7 +9,7 @@ from playhead.analysis.wording import clipped
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.files import unicode_encoding
 
-LARGEST_FILE_MB = 64
+_LARGEST_FILE_MB = 64
 
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _WAYS_OUT = 'Save it as "CSV UTF-8", or name its encoding in the experiment, as in encoding = "cp932".'
@@ -23,11 +23,11 @@ class Decoded(NamedTuple):
 def read_text(path: Path, encoding: str | None) -> Decoded:
     try:
         with path.open("rb") as file:
-            data = file.read(LARGEST_FILE_MB * 2**20 + 1)
+            data = file.read(_LARGEST_FILE_MB * 2**20 + 1)
     except OSError as error:
         raise PlayheadError(f"cannot read {path}: {error.strerror}. Paths start at the experiment's folder.") from None
-    if len(data) > LARGEST_FILE_MB * 2**20:
-        raise PlayheadError(f"{path} is over the limit of {LARGEST_FILE_MB} MB. Use fewer tasks, or paths as tasks.")
+    if len(data) > _LARGEST_FILE_MB * 2**20:
+        raise PlayheadError(f"{path} is over the limit of {_LARGEST_FILE_MB} MB. Use fewer tasks, or paths as tasks.")
     if data.startswith(_WORKBOOKS):
         raise PlayheadError(f'{path} is a workbook. Save its sheet as "CSV UTF-8", and name that file.')
     text, guess = Decoded(_as_named(data, encoding, path)) if encoding else _as_found(data, path)

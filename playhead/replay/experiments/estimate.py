@@ -43,7 +43,8 @@ def forecast_of(experiment: Experiment, progress: Progress, terms: Terms, record
     """`recorded` are recent runs, among which those of the same agent may be."""
     slots = [slot for some in rounds_left(experiment, progress, terms.limit) for slot in some]
     unpaid = [slot for slot in slots if (done := progress.done.get(slot.key)) is None or done.stdout is None]
-    found = {arm.name: _usual(arm, progress, last_time(experiment), recorded) for arm in experiment.arms}
+    earlier = last_time(experiment)
+    found = {arm.name: _usual(arm, progress, earlier, recorded) for arm in experiment.arms}
     usual = [found[slot.arm.name][0] for slot in unpaid]
     costs, seconds = [one.cost_usd for one in usual], [one.seconds for one in usual]
     tasks = min(len(experiment.tasks), terms.limit or len(experiment.tasks))

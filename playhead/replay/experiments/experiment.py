@@ -18,9 +18,9 @@ from playhead.replay.experiments.tasks import Task, read_tasks
 from playhead.replay.plan import Surroundings
 from playhead.schemas.errors import PlayheadError
 
-MOST_TRIALS = 200_000
+_MOST_TRIALS = 200_000
 
-Measure = Literal["check", "expected"]
+_Measure = Literal["check", "expected"]
 Key = tuple[str, str, int]  # a trial's task, variant and repeat
 
 _LARGEST_SCRIPT = 2**22
@@ -48,7 +48,7 @@ class Experiment:
         used = [name for command in file.commands.values() for name in columns_in(command)]
         self.task_set = read_tasks(self.folder / file.tasks, used, file.encoding)
         self.tasks, self.tiers = self.task_set.tasks, self.task_set.tiers
-        self.measure: Measure | None = "check" if file.check else "expected" if self.task_set.has_expected else None
+        self.measure: _Measure | None = "check" if file.check else "expected" if self.task_set.has_expected else None
         self.trials = len(self.tasks) * len(file.variants) * file.repeat
         for problem in self._problems():
             raise PlayheadError(problem)
@@ -67,8 +67,8 @@ class Experiment:
         return self.folder.resolve().name if self.path.stem == "experiment" else self.path.stem
 
     def _problems(self) -> Iterator[str]:
-        if self.trials > MOST_TRIALS:
-            yield f"{self.path} asks for {self.trials:,} trials, and the limit is {MOST_TRIALS:,}. Lower repeat."
+        if self.trials > _MOST_TRIALS:
+            yield f"{self.path} asks for {self.trials:,} trials, and the limit is {_MOST_TRIALS:,}. Lower repeat."
         for task in self.tasks if self.measure == "expected" else ():
             if not task.text("expected"):
                 yield (
@@ -85,9 +85,8 @@ class Experiment:
 
     def unallowed_tools(self, allowed: Collection[str]) -> str | None:
         """Why it must not start. No tape shows whether a mock can stand before a tool, so a mock is not enough."""
-        if not (
-            acting := [name for name, one in self.config.tools.items() if one.side_effects and name not in allowed]
-        ):
+        acting = [name for name, one in self.config.tools.items() if one.side_effects and name not in allowed]
+        if not acting:
             return None
         flags = " ".join(f"--allow-tool {name}" for name in acting)
         return (
@@ -102,9 +101,8 @@ class Experiment:
         """
         seed = str(self.file.seed)
         for repeat in range(1, self.file.repeat + 1):
-            for drawn, task in sorted(
-                ((label(seed, str(repeat), one.id), one) for one in self.tasks), key=lambda x: x[0]
-            ):
+            draws = [(label(seed, str(repeat), task.id), task) for task in self.tasks]
+            for drawn, task in sorted(draws, key=lambda draw: draw[0]):
                 arms = sorted(self.arms, key=lambda arm: label(drawn, arm.name))
                 yield [Slot(task, arm, repeat, int(drawn, 16) % 2**31) for arm in arms]
 
@@ -132,12 +130,11 @@ class Experiment:
         }
         hosts = (urlsplit(one.url).hostname for arm in self.arms for one in arm.config.upstreams.values())
         terms["an upstream's host"] = label(*hosts)
-        mocks = (one.python for arm in self.arms for mock in arm.plan.mocks.mock for one in mock.outcomes())
+        mocks = (name.rpartition(":")[0] for arm in self.arms for name in arm.plan.mocks.functions)
         words = [word for command in file.commands.values() for word in command]
-        for word in (*words, *(name.rpartition(":")[0] for name in mocks if name)):
+        for word in (*words, *mocks):
             with contextlib.suppress(OSError, ValueError):
                 if (path := self.folder / word).is_file() and path.stat().st_size <= _LARGEST_SCRIPT and path.suffix:
-                    terms[f"the file {path.name if Path(word).is_absolute() else word}"] = hashlib.sha256(
-                        path.read_bytes()
-                    ).hexdigest()[:12]
+                    name = path.name if Path(word).is_absolute() else word
+                    terms[f"the file {name}"] = hashlib.sha256(path.read_bytes()).hexdigest()[:12]
         return terms

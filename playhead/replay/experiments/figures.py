@@ -13,7 +13,7 @@ from playhead.replay.experiments.report import Change, Figures, Trial
 _LEAST_KNOWN = 0.9  # of the trials; with fewer, those that are known may be the cheap ones
 _LEAST_SUCCESSES = 5  # tasks; below that, a ratio's interval means nothing
 
-Figure = Callable[[Trial], float | None]
+_Figure = Callable[[Trial], float | None]
 
 
 class Pair(NamedTuple):
@@ -79,7 +79,7 @@ def _as(trial: Trial, passed: bool) -> Trial:
     return trial if trial.passed is not None else replace(trial, passed=passed)
 
 
-def _mean(trials: Sequence[Trial], figure: Figure) -> float | None:
+def _mean(trials: Sequence[Trial], figure: _Figure) -> float | None:
     tasks = defaultdict[str, list[float]](list)
     for trial in trials:
         if (value := figure(trial)) is not None:
@@ -88,7 +88,7 @@ def _mean(trials: Sequence[Trial], figure: Figure) -> float | None:
     return tidy(fmean(map(fmean, tasks.values()))) if is_known else None
 
 
-def _task_means(tasks: Sequence[Sequence[Pair]], figure: Figure) -> list[tuple[float, float]]:
+def _task_means(tasks: Sequence[Sequence[Pair]], figure: _Figure) -> list[tuple[float, float]]:
     """The baseline's and the variant's, over the pairs of which both are known."""
     means = []
     for task in tasks:
@@ -98,7 +98,7 @@ def _task_means(tasks: Sequence[Sequence[Pair]], figure: Figure) -> list[tuple[f
     return means
 
 
-def _change(tasks: Sequence[Sequence[Pair]], figure: Figure) -> Change | None:
+def _change(tasks: Sequence[Sequence[Pair]], figure: _Figure) -> Change | None:
     means = _task_means(tasks, figure)
     if not means or len(means) < _LEAST_KNOWN**2 * len(tasks):
         return None

@@ -8,23 +8,24 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from playhead.replay.experiments.placeholders import code_among
+from playhead.replay.programs import is_a_variable
 from playhead.schemas.config_shape import check_shape, dotted
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.files import read_toml
 from playhead.schemas.policy import Seconds, Word
 
-MOST_VARIANTS = 50
-MOST_JOBS = 256
+_MOST_VARIANTS = 50
+_MOST_JOBS = 256
 
-Text = Annotated[str, Meta(min_length=1)]
+_Text = Annotated[str, Meta(min_length=1)]
 Match = Literal["exact", "last_line", "contains"]
 
 
 class Variant(Struct, frozen=True, kw_only=True):
     env: dict[str, str | int | float | bool] = field(default_factory=dict)
     model: Word | None = None
-    mocks: Text | None = None
-    system: Text | None = None
+    mocks: _Text | None = None
+    system: _Text | None = None
     replace: dict[str, str] = field(default_factory=dict)
     set: dict[str, Any] = field(default_factory=dict)
     only: tuple[Word, ...] = ()
@@ -33,17 +34,17 @@ class Variant(Struct, frozen=True, kw_only=True):
 
 class ExperimentFile(Struct, frozen=True, kw_only=True):
     command: tuple[str, ...]
-    tasks: Text
+    tasks: _Text
     encoding: Word | None = None
     check: tuple[str, ...] = ()
     match: Match = "exact"
     reset: tuple[str, ...] = ()
     env: dict[str, str | int | float | bool] = field(default_factory=dict)
-    via: tuple[Text, ...] = ()
+    via: tuple[_Text, ...] = ()
     tags: dict[str, str] = field(default_factory=dict)
     repeat: Annotated[int, Meta(ge=1, le=1000)] = 1
     seed: int = 0
-    jobs: Annotated[int, Meta(ge=1, le=MOST_JOBS)] = 4
+    jobs: Annotated[int, Meta(ge=1, le=_MOST_JOBS)] = 4
     timeout_seconds: Seconds = 600
     budget_usd: Annotated[float, Meta(gt=0, le=1e9)] | None = None
     min_gain: Annotated[float, Meta(gt=0, lt=100)] = 5
@@ -87,8 +88,8 @@ def _problems(file: ExperimentFile) -> Iterator[str]:
         yield 'command is empty. Name the agent, as in ["python", "agent.py", "{input}"].'
     if not file.variants:
         yield "there is no variant. Add [variants.NAME] for the baseline, and one more for each change."
-    if len(file.variants) > MOST_VARIANTS:
-        yield f"an experiment may have {MOST_VARIANTS} variants. Split it."
+    if len(file.variants) > _MOST_VARIANTS:
+        yield f"an experiment may have {_MOST_VARIANTS} variants. Split it."
     for key, command in file.commands.items():
         if "\0" in "".join(command):
             yield f"{key} has a NUL, which no program can be given. Correct it."
@@ -100,7 +101,7 @@ def _problems(file: ExperimentFile) -> Iterator[str]:
     for name, variant in file.variants.items():
         if not (0 < len(name) <= 100 and name.isprintable()):
             yield "a variant's name is 1 to 100 printable characters. Rename it."
-        if any(not key or "=" in key or "\0" in key + value for key, value in file.variables_of(variant).items()):
+        if not all(is_a_variable(key, value) for key, value in file.variables_of(variant).items()):
             yield f"{dotted('variants', name)} has a variable that no program can be given. Correct it."
         if "" in variant.replace:
             yield f"{dotted('variants', name, 'replace')} has an empty key. Give the text to be replaced."

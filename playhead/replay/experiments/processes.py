@@ -49,12 +49,10 @@ class Processes:
 
     def __enter__(self) -> Self:
         if sys.platform != "win32":
-            command, unseen = (
-                [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py"))],
-                subprocess.DEVNULL,
-            )
+            command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py"))]
+            unseen = subprocess.DEVNULL
             self._reaper = subprocess.Popen(
-                command, 0, stdin=subprocess.PIPE, stdout=unseen, stderr=unseen, start_new_session=True
+                command, bufsize=0, stdin=subprocess.PIPE, stdout=unseen, stderr=unseen, start_new_session=True
             )
         return self
 
@@ -103,7 +101,8 @@ class Processes:
     def _start(
         self, command: Sequence[str], environment: Mapping[str, str], stdin: IO[bytes]
     ) -> tuple[float, "subprocess.Popen[bytes]"]:
-        command, environment = list(map(_passable, command)), {k: _passable(v) for k, v in environment.items()}
+        command = list(map(_for_the_system, command))
+        environment = {name: _for_the_system(value) for name, value in environment.items()}
         with self._mutex:
             if self._is_stopped:
                 raise StoppedError
@@ -148,7 +147,7 @@ class _Tail:
         return bytes(self._kept)
 
 
-def _passable(text: str) -> str:
+def _for_the_system(text: str) -> str:
     """What the locale cannot spell goes as UTF-8."""
     try:
         os.fsencode(text)

@@ -9,7 +9,7 @@ import signal
 import sys
 
 
-def main() -> None:
+def _main() -> None:
     groups: set[int] = set()
     for group in map(int, sys.stdin):
         groups = groups | {group} if group > 0 else groups - {-group}
@@ -19,4 +19,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    _main()

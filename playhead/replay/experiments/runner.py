@@ -13,10 +13,10 @@ from playhead.journal.entries import Noted, Sink
 from playhead.journal.writer import JournalWriter
 from playhead.proxy.steering import Steering
 from playhead.proxy.switchboard import Switchboard
+from playhead.replay.experiments.budget import Budget, unpriced
 from playhead.replay.experiments.experiment import Experiment, Slot
 from playhead.replay.experiments.processes import Processes
 from playhead.replay.experiments.progress import Done, Progress, Usual
-from playhead.replay.experiments.purse import Purse, unpriced
 from playhead.replay.experiments.report import ExperimentReport
 from playhead.replay.experiments.summary import report_of
 from playhead.replay.experiments.trials import Trials
@@ -67,7 +67,7 @@ class Runner:
         self.to_do = sum(map(len, self._rounds))
         self.problem: str | None = None  # why it could not go on
         self._resumed = len(progress.done)
-        self._purse = Purse(terms.budget, progress)
+        self._budget = Budget(terms.budget, progress)
         self._processes = Processes(experiment.folder)
         self._running: dict[Future[Done | None], Slot] = {}
         self._costs: defaultdict[str, tuple[float, int]] = defaultdict(lambda: (0.0, 0))  # by variant: sum and count
@@ -96,7 +96,7 @@ class Runner:
             stack.enter_context(self._processes)
             pool = stack.enter_context(ThreadPoolExecutor(self._terms.jobs))
             stack.callback(self._processes.stop)
-            trials = Trials(experiment, progress, self._purse, self._processes, board, steering, journal)
+            trials = Trials(experiment, progress, self._budget, self._processes, board, steering, journal)
             self._store(journal, "its trials have only begun")
             for slot in self._due(lambda: self._collect(journal, each)):
                 self._running[pool.submit(trials.run, slot)] = slot
@@ -116,12 +116,12 @@ class Runner:
         for slots in self._rounds:
             while self._running and (self._is_blind or not self._fits(slots)):
                 wait_a_little()
-            self._purse.has_run_out |= not self._fits(slots)
+            self._budget.has_run_out |= not self._fits(slots)
             for slot in slots:
                 # Under a budget, the first trial runs alone, to show what one costs.
                 while len(self._running) >= (1 if self._terms.budget and not self._costs else self._terms.jobs):
                     wait_a_little()
-                if self._ends_at or self.problem or self._purse.has_run_out or self._is_down:
+                if self._ends_at or self.problem or self._budget.has_run_out or self._is_down:
                     return
                 yield slot
 
@@ -138,7 +138,7 @@ class Runner:
         means = {name: total / count for name, (total, count) in self._costs.items()}
         unpaid = (slot for slot in (*self._running.values(), *slots) if not self._needs_only_its_check(slot))
         need = sum(means.get(slot.arm.name, max(means.values(), default=0.0)) for slot in unpaid)
-        return not need or self._purse.has_room_for(need)
+        return not need or self._budget.has_room_for(need)
 
     def _needs_only_its_check(self, slot: Slot) -> bool:
         return (done := self._progress.done.get(slot.key)) is not None and done.stdout is not None
@@ -159,7 +159,7 @@ class Runner:
             except PlayheadError as error:
                 self.problem = self.problem or str(error)
                 self.stop(0)
-        self.problem = self.problem or self._purse.problem
+        self.problem = self.problem or self._budget.problem
         if self._ends_at and time.monotonic() >= self._ends_at:
             self._processes.stop()
         moment, trials = self._next_report
@@ -169,7 +169,7 @@ class Runner:
     def _why_unfinished(self) -> str:
         if self.problem:
             return f"it was stopped: {self.problem.rstrip('.')}"
-        if self._purse.has_run_out:
+        if self._budget.has_run_out:
             return "its budget is spent; the same command with a higher --budget goes on from here"
         if self._is_down:
             failed = f"the provider failed {len(self._outage)} trials in a row ({self._outage[-1]})"

@@ -1,4 +1,4 @@
-"""A table as a spreadsheet saves it: with any separator, and with what people put around it."""
+"""Reads a CSV file as spreadsheets save it: with any separator, and with titles or blank lines around the table."""
 
 import csv
 import io

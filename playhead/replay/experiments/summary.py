@@ -101,10 +101,8 @@ class _Summary:
 
     def variant(self, arm: Arm, sameness: Sameness | None) -> VariantReport:
         name, done, scrubber = arm.name, self._done[arm.name], arm.scrubber()
-        is_same, is_unseen = (
-            sameness in ("equal", "equal_until_chance"),
-            not (self._calls(name) or self._calls(self._baseline)),
-        )
+        is_same = sameness in ("equal", "equal_until_chance")
+        is_unseen = not (self._calls(name) or self._calls(self._baseline))
         switch: Literal["same_requests", "no_calls"] | None = (
             "same_requests" if is_same else "no_calls" if is_unseen else None
         )

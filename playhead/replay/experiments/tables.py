@@ -8,7 +8,7 @@ from playhead.analysis.wording import UNKNOWN, counted, dollars, duration
 from playhead.replay.experiments.advice import in_points, signed
 from playhead.replay.experiments.report import Change, ExperimentReport, Figures, Flip, Verdict
 
-HEADS = ("Success", "Time", "Tokens", "Cost per success")
+_HEADS = ("Success", "Time", "Tokens", "Cost per success")
 
 
 class Cell(NamedTuple):
@@ -23,7 +23,7 @@ class Cell(NamedTuple):
 
 
 def heads_of(report: ExperimentReport) -> tuple[str, ...]:
-    return HEADS if report.measured_by else (*HEADS[:3], "Cost per trial")
+    return _HEADS if report.measured_by else (*_HEADS[:3], "Cost per trial")
 
 
 def cells_of(figures: Figures) -> list[Cell]:

@@ -14,13 +14,13 @@ from playhead.analysis.paired import MOST_TASKS
 from playhead.analysis.wording import clipped
 from playhead.replay.experiments.encodings import read_text
 from playhead.replay.experiments.sheets import OWN_COLUMNS, Row, Sheet, column_name, read_sheet
+from playhead.replay.programs import LONGEST_VARIABLE
 from playhead.schemas import jsontext
 from playhead.schemas.config_shape import nearest
 from playhead.schemas.errors import PlayheadError
 
-NO_TIER = "(no tier)"
+_NO_TIER = "(no tier)"
 
-_LONGEST_ROW = 100_000  # bytes; the system refuses to start a program with a much longer variable
 _LONGEST_NAME = 200
 _MOST_TIERS = 50
 _DEEPEST = 100
@@ -90,7 +90,7 @@ def read_tasks(path: Path, used: Collection[str] = (), encoding: str | None = No
     if len(tiers) > _MOST_TIERS:
         raise PlayheadError(f"{path} has {len(tiers)} tiers, and may have {_MOST_TIERS}. Rename that column.")
     if tiers and any(task.tier is None for task in tasks):
-        tasks, tiers = [Task(one.id, one.tier or NO_TIER, one.row, one.line) for one in tasks], [*tiers, NO_TIER]
+        tasks, tiers = [Task(one.id, one.tier or _NO_TIER, one.row, one.line) for one in tasks], [*tiers, _NO_TIER]
     return TaskSet(sorted(tasks, key=lambda task: (len(task.id), task.id)), tiers, list(filter(None, (guess, layout))))
 
 
@@ -143,8 +143,11 @@ def _problems(tasks: list[Task], used: list[str]) -> Iterator[str]:
         lines[task.id] = task.line
         if max(len(task.id), len(task.tier or "")) > _LONGEST_NAME:
             yield f"{place} has an id or a tier of over {_LONGEST_NAME} characters. Shorten it."
-        if len(task.as_json.encode()) > _LONGEST_ROW:
-            yield f"{place} is over {_LONGEST_ROW:,} bytes, too long to hand to a program. Have the agent read a file."
+        if len(task.as_json.encode()) > LONGEST_VARIABLE:
+            yield (
+                f"{place} is over {LONGEST_VARIABLE:,} bytes, too long to hand to a program. "
+                "Have the agent read a file."
+            )
         if any("\0" in task.text(name) for name in used):
             yield f"{place} has a NUL, which no argument can hold. Have the agent read PLAYHEAD_TASK."
 

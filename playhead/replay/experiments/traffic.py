@@ -3,13 +3,13 @@
 import functools
 import re
 from collections import Counter
-from collections.abc import Iterable
 
 from msgspec import Struct, field
 
 from playhead.analysis.digests import label
 from playhead.analysis.signatures import without_the_clock
 from playhead.analysis.wording import clipped, error_text
+from playhead.replay.experiments.figures import tidy
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import HALTS, LEFT, Exchange
 from playhead.schemas.pieces import Cut
@@ -17,7 +17,7 @@ from playhead.schemas.recording import Recording
 from playhead.schemas.runs import Run, Step
 from playhead.wire.prompts import PromptReader
 
-UNLABELLED = "(no system prompt)"
+_UNLABELLED = "(no system prompt)"
 
 # What a provider, a client or an agent makes up anew for each call or run.
 _MADE_UP = re.compile(
@@ -85,13 +85,9 @@ def spending_of(run: Run) -> tuple[int | None, float | None]:
     paid = [step for step in run.steps if step.kind == "model" and not step.mocked and (step.status or 0) < 300]
     whole = [step for step in paid if not _is_cut(step)]
     is_counted = all(step.usage.input_tokens is not None for step in whole)
-    tokens = _total((step.usage.input_tokens or 0) + (step.usage.output_tokens or 0) for step in paid)
-    cost = _total(step.cost_usd or 0.0 for step in paid)
-    return int(tokens) if is_counted else None, cost if all(step.cost_usd is not None for step in whole) else None
-
-
-def _total(amounts: Iterable[float]) -> float:
-    return round(sum(amounts), 12)
+    tokens = sum((step.usage.input_tokens or 0) + (step.usage.output_tokens or 0) for step in paid)
+    cost = tidy(sum(step.cost_usd or 0.0 for step in paid))
+    return tokens if is_counted else None, cost if all(step.cost_usd is not None for step in whole) else None
 
 
 def _is_cut(step: Step) -> bool:
@@ -109,7 +105,7 @@ def _title(reader: PromptReader, step: Step, exchange: Exchange, body: Cut) -> s
     return (
         f"“{clipped(without_the_clock(first[0].text[:200]), 40)}”"
         if first and first[0].role == "system"
-        else UNLABELLED
+        else _UNLABELLED
     )
 
 

@@ -15,12 +15,12 @@ from playhead.proxy.switchboard import Switchboard
 from playhead.proxy.variables import keys_in
 from playhead.replay.checker import PATIENCE_SECONDS
 from playhead.replay.experiments import grading
+from playhead.replay.experiments.budget import Budget, Meter
 from playhead.replay.experiments.experiment import Experiment, Slot
 from playhead.replay.experiments.grading import Grade
 from playhead.replay.experiments.placeholders import filled
 from playhead.replay.experiments.processes import Ended, Processes, StoppedError
 from playhead.replay.experiments.progress import Done, Progress
-from playhead.replay.experiments.purse import Meter, Purse
 from playhead.replay.experiments.report import Ending, Trial
 from playhead.replay.experiments.traffic import provider_error_of, spending_of, traffic_of
 from playhead.replay.playing.stage import Stage
@@ -40,7 +40,7 @@ class Trials:
 
     experiment: Experiment
     progress: Progress
-    purse: Purse
+    budget: Budget
     processes: Processes
     board: Switchboard
     steering: Steering
@@ -58,7 +58,7 @@ class Trials:
     def _from_the_start(self, slot: Slot) -> Done | None:
         arm, scrubber = slot.arm, slot.arm.scrubber()
         stage = arm.stage(scrubber)
-        meter = Meter(self.purse, stage or arm.live, self.journal, is_replay=bool(arm.plan.mocks.mock))
+        meter = Meter(self.budget, stage or arm.live, self.journal, is_replay=bool(arm.plan.mocks.mock))
         proxy = PrivateProxy(arm.config, meter, meter, scrubber, self.steering, arm.settings)
         environment = {**arm.environment, **_variables(slot, proxy.run)}
         self._reset(slot, environment, scrubber)

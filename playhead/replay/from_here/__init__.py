@@ -1,1 +1,1 @@
-"""A replay from one step, as a page asks for it: with no command, no function and no URL of its own."""
+"""The dashboard's "replay from here". Its requests come over HTTP, so they can name no command, function or URL."""

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import asdict
 
 from playhead.analysis.reading.ways import destination
 from playhead.analysis.wording import counted, dollars, listed
+from playhead.replay.engine.costs import LikelyCost, cost_of_all
 from playhead.replay.engine.engine import EngineReplay
 from playhead.replay.engine.loops import Turn
 from playhead.replay.from_here.offers import Offer
@@ -44,16 +46,11 @@ class Wish(Struct, frozen=True):
     results: dict[str, NewResult] = field(default_factory=dict)  # by step
 
 
-class Cost(Struct, frozen=True):
+class Cost(LikelyCost, frozen=True):
     """If the model takes as many turns and tokens as were recorded."""
 
-    calls: int
-    input_tokens: int
-    output_tokens: int
-    cost_usd: float | None
-    unpriced: list[str]
-    amount: str  # the cost, and then what it rests on, in words
-    text: str
+    amount: str  # the cost in words
+    text: str  # what it rests on
 
 
 class Fork:
@@ -80,14 +77,11 @@ class Fork:
         self.replay = EngineReplay(recording, plan, surroundings, config, tags, self._edited)
 
     def cost(self) -> Cost:
-        calls = list(self.replay.likely_calls(self._turns()))
-        unpriced = list({model: None for model, _, cost in calls if cost is None})
-        sent = sum(usage.input_tokens or 0 for _, usage, _ in calls)
-        made = sum(usage.output_tokens or 0 for _, usage, _ in calls)
-        text = f"At the recorded lengths: {counted(len(calls), 'call')}, {sent:,} tokens in and {made:,} out."
-        text += f" No price is known for {listed(unpriced)}." if unpriced else ""
-        total = None if unpriced else sum(cost or 0.0 for _, _, cost in calls)
-        return Cost(len(calls), sent, made, total, unpriced, dollars(total), text)
+        cost = cost_of_all(self.replay.likely_calls(self._turns()))
+        tokens = f"{cost.input_tokens:,} tokens in and {cost.output_tokens:,} out"
+        text = f"At the recorded lengths: {counted(cost.calls, 'call')}, {tokens}."
+        text += f" No price is known for {listed(cost.unpriced)}." if cost.unpriced else ""
+        return Cost(**asdict(cost), amount=dollars(cost.cost_usd), text=text)
 
     def _turns(self) -> list[Turn]:
         first = self._opening.turn

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from playhead.replay.live.models import key_variables, with_usual_keys
+from playhead.replay.live.models import key_variable, with_usual_keys
 from playhead.schemas.config import BUILT_IN_UPSTREAMS, Config
 
 
@@ -30,6 +30,6 @@ def _offers(config: Config, keys: Mapping[str, str], served: Mapping[str, Sequen
             continue
         # A server that the user has set up, and named no key for, may need none.
         is_open = not (upstream.api_key_env or is_a_provider)
-        variable = upstream.api_key_env or next(iter(key_variables(name)), None)
+        variable = key_variable(name, config)
         advice = f"set {variable}" if variable else f"name a variable with api_key_env under [upstreams.{name}]"
         yield Offer(name, name in keys or is_open, name in keys, models, None if name in keys else advice)

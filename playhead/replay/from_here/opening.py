@@ -14,7 +14,7 @@ from playhead.schemas.runs import Run, Step, steps_by_id
 from playhead.wire.dialect import Prompt
 from playhead.wire.prompts import PromptReader
 
-LONGEST_TEXT = 200_000
+_LONGEST_TEXT = 200_000
 _FLAG_ERRORS = ("anthropic", "gemini")
 
 
@@ -50,7 +50,7 @@ class Opening:
         prompt, system = _prompt_of(self.turn), system_of(self.turn)
         parts = (part for one in reversed(prompt.messages) if one.role == "user" for part in reversed(one.parts))
         message = next((part.text for part in parts if isinstance(part, Text) and part.text), None)
-        tools = (tool for tool in prompt.tools if tool.kind != "built_in" and len(tool.description) <= LONGEST_TEXT)
+        tools = (tool for tool in prompt.tools if tool.kind != "built_in" and len(tool.description) <= _LONGEST_TEXT)
         return Texts(_short(system), _short(message), {one.name: one.description for one in tools}, self._results())
 
     def _results(self) -> list[Result]:
@@ -79,7 +79,7 @@ def _prompt_of(turn: Turn) -> Prompt:
 
 
 def _short(text: str | None) -> str | None:
-    return text if text is not None and len(text) <= LONGEST_TEXT else None
+    return text if text is not None and len(text) <= _LONGEST_TEXT else None
 
 
 def opening_at(run: Run, recording: Recording, id: str) -> Opening:

@@ -82,7 +82,7 @@ class Yardstick:
         is_words = self.is_answer(recorded.name) and not self._only_answers
         return is_words or self.is_same(recorded.arguments, received.arguments)
 
-    def agrees(self, recorded: Step | None, received: Step | None) -> bool:
+    def _agrees(self, recorded: Step | None, received: Step | None) -> bool:
         """A turn that never came does not. One past the recording's end does, if it only says something."""
         if not received or any(self.unshared(*(step.tool_calls if step else () for step in (recorded, received)))):
             return False
@@ -92,7 +92,7 @@ class Yardstick:
 
     def measure(self, pairs: Sequence[Pair]) -> Agreement:
         turns = [turn for pair in pairs for turn in itertools.zip_longest(*pair)]
-        differing = [turn for turn in turns if not self.agrees(*turn)]
+        differing = [turn for turn in turns if not self._agrees(*turn)]
         judged = sum(not (received and received.replayed) for _, received in turns)
         changed = []
         for pair in pairs:

@@ -26,15 +26,18 @@ def conversations_of(steps: Iterable[Step]) -> list[Conversation]:
     return found
 
 
-def _calls(conversation: Conversation) -> str:
-    return canonical([sorted(canonical([one.name, one.arguments]) for one in step.tool_calls) for step in conversation])
+def calls_of(conversation: Conversation) -> tuple[tuple[str, ...], ...]:
+    """Each turn's tool calls, in a form that is equal whatever their order within the turn."""
+    turns = (sorted(canonical([call.name, call.arguments]) for call in step.tool_calls) for step in conversation)
+    return tuple(map(tuple, turns))
 
 
+# What two conversations may have in common, from the most telling down to nothing.
 _LIKENESSES: tuple[Callable[[Conversation], Hashable], ...] = (
-    lambda one: (one[0].task, one[0].version, _calls(one), one[-1].text),
-    lambda one: (one[0].task, one[0].version, _calls(one)),
+    lambda one: (one[0].task, one[0].version, calls_of(one), one[-1].text),
+    lambda one: (one[0].task, one[0].version, calls_of(one)),
     lambda one: (one[0].task, one[0].version),
-    lambda one: (one[0].version, _calls(one)),
+    lambda one: (one[0].version, calls_of(one)),
     lambda one: (one[0].task, one[0].module),
     lambda one: one[0].version,
     lambda one: (one[0].module, bool(one[0].spawned_by)),

@@ -1,4 +1,7 @@
-"""What a run's tools really did. A model may ask for the same, and the agent do something else with it."""
+"""A deed is a call that a tool really made, as opposed to one that a model asked for.
+
+Both are compared, since a model may ask for the same as before and the agent do something else with it.
+"""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +12,7 @@ from playhead.replay.judging.agreement import Yardstick
 from playhead.replay.matching.normal_form import normal_form
 from playhead.replay.matching.takes import Takes
 from playhead.schemas.exchange import REDACTED
-from playhead.schemas.recording import Recording, with_request_body
+from playhead.schemas.recording import Recording
 from playhead.schemas.runs import Step
 from playhead.wire import mcp
 from playhead.wire.apis import carries_a_prompt
@@ -33,7 +36,7 @@ def deeds_of(recording: Recording, ignores: Sequence[re.Pattern[str]]) -> list[D
     """Without those that a tool made while it ran, since the tape may answer for that tool."""
     deeds = []
     for take in Takes(recording, ignores).all:
-        request = with_request_body(take.exchange, take.body.join()).request
+        request = take.request
         call, step = call_in(request, take.rpc), take.step
         if not step or step.api or take.inside or not take.is_work or carries_a_prompt(request):
             continue

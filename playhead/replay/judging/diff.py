@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from playhead.analysis.wording import call_text
 from playhead.replay.judging.agreement import Yardstick, turn_text
-from playhead.replay.judging.conversations import Conversation, conversations_of, has_spoken, paired
+from playhead.replay.judging.conversations import Conversation, calls_of, conversations_of, has_spoken, paired
 from playhead.replay.judging.deeds import Deed, deeds_of, matched
 from playhead.replay.judging.live import figures_of
 from playhead.replay.judging.stretches import pairs_by_stretch
@@ -29,7 +29,7 @@ _OF_THE_AGENT = ("gate_failed", "crash", "limit", "history_dropped")
 
 
 class Parting(Struct, frozen=True):
-    """`a` and `b` are the steps' numbers, None on the side that has no such step."""
+    """One difference. `a` and `b` are the steps' numbers, None on the side that has no such step."""
 
     what: What
     a: int | None
@@ -58,7 +58,7 @@ class Diff(Struct, frozen=True):
     b: Side
 
 
-class _Told:
+class _ReadRun:
     """A run with the words of its requests."""
 
     def __init__(self, run: Run, recording: Recording) -> None:
@@ -103,7 +103,7 @@ def diff_and_twins(
     a: tuple[Run, Recording], b: tuple[Run, Recording], ignores: Sequence[re.Pattern[str]], rules: Rules
 ) -> tuple[Diff, Twins]:
     """The twins are the steps that were held against each other."""
-    ours, theirs, yardstick = _Told(*a), _Told(*b), Yardstick(a[0].steps, ignores, rules)
+    ours, theirs, yardstick = _ReadRun(*a), _ReadRun(*b), Yardstick(a[0].steps, ignores, rules)
     pairs = pairs_by_stretch(ours.run, *b) or paired(*(conversations_of(one.run.steps) for one in (ours, theirs)))
     if theirs.run.replay_of:  # it lacks the conversations that a tool had, where the tape answered for that tool
         inside = {id for id, take in Takes(a[1], ()).by_id.items() if take.inside}
@@ -131,18 +131,13 @@ def diff_and_twins(
 
 def _aligned(ours: Conversation, theirs: Conversation) -> Iterator[tuple[Step | None, Step | None]]:
     """By their calls, so that one more turn does not shift all that follow."""
-    keys, other_keys = (
-        [canonical(sorted(canonical([one.name, one.arguments]) for one in step.tool_calls)) for step in side]
-        for side in (ours, theirs)
-    )
-    for _, start, end, other_start, other_end in difflib.SequenceMatcher(
-        None, keys, other_keys, autojunk=len(ours) > 1000
-    ).get_opcodes():
+    aligner = difflib.SequenceMatcher(None, calls_of(ours), calls_of(theirs), autojunk=len(ours) > 1000)
+    for _, start, end, other_start, other_end in aligner.get_opcodes():
         yield from itertools.zip_longest(ours[start:end], theirs[other_start:other_end])
 
 
 def _partings(
-    ours: _Told, theirs: _Told, one: Step | None, other: Step | None, yardstick: Yardstick
+    ours: _ReadRun, theirs: _ReadRun, one: Step | None, other: Step | None, yardstick: Yardstick
 ) -> Iterator[Parting]:
     if not (one and other):
         yield Parting("calls", one.n if one else None, other.n if other else None, turn_text(one), turn_text(other))
@@ -195,10 +190,8 @@ def _result(step: Step) -> str:
 def _endings(ours: Run, theirs: Run) -> list[Parting]:
     causes = [run.cause if run.cause and run.cause.kind != "failed_score" else None for run in (ours, theirs)]
     # Why a call got no answer depends on what became of the agent, which a replay may not have.
-    if (
-        len({one and (one.tool if one.tool and one.kind == "unanswered_call" else one.signature) for one in causes})
-        == 1
-    ):
+    gists = {one and (one.tool if one.tool and one.kind == "unanswered_call" else one.signature) for one in causes}
+    if len(gists) == 1:
         return []
     a, b = (
         run.numbers.get(cause.step or "") if cause else None for run, cause in zip((ours, theirs), causes, strict=True)

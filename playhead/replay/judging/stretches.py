@@ -1,4 +1,7 @@
-"""Which recorded turns each part of an engine's replay stands for. No likeness could tell, once the answers differ."""
+"""Which recorded turns each stretch of an engine's replay stands for.
+
+The engine notes that as it goes. Once the answers differ, it could not be told afterwards.
+"""
 
 import itertools
 from typing import ClassVar

@@ -1,4 +1,8 @@
-"""Listens to the models' replies as they pass, unscrubbed, for what later calls need of them."""
+"""Listens to the models' replies as they pass, before they are scrubbed.
+
+Later calls need them: to rebuild a history that a provider would have kept, to tell the new model's signatures from the
+recorded one's, and to know which tool an HTTP request belongs to.
+"""
 
 import functools
 from collections import deque

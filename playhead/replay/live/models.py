@@ -91,6 +91,11 @@ def key_variables(name: str) -> tuple[str, ...]:
     return SDKS[name].keys if name in SDKS else (f"{name.upper()}_API_KEY",) * (name in BUILT_IN_UPSTREAMS)
 
 
+def key_variable(name: str, config: Config) -> str | None:
+    """The one that a user should set to give this upstream a key."""
+    return config.upstreams[name].api_key_env or next(iter(key_variables(name)), None)
+
+
 def with_usual_keys(config: Config, environment: Mapping[str, str]) -> Settings:
     settings = Settings.live(config, environment)
     unnamed = (name for name, upstream in config.upstreams.items() if not upstream.api_key_env)

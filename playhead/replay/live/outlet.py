@@ -24,6 +24,7 @@ from playhead.wire.translation.kept import pointer_in
 from playhead.wire.values import obj
 
 _LEFT_OUT = ("accept-encoding", "content-encoding", "content-md5", "content-digest", "digest")
+_UNREADABLE = Fault("no_candidate", "the request is not a JSON object, so it cannot be sent to another model.")
 
 
 class Outlet:
@@ -94,9 +95,6 @@ class Outlet:
             if key or PLACEHOLDER_KEY not in in_headers(((name, value),))
         )
         return replace(request, headers=tuple(headers), path=request.path.replace(PLACEHOLDER_KEY, key))
-
-
-_UNREADABLE = Fault("no_candidate", "the request is not a JSON object, so it cannot be sent to another model.")
 
 
 def _declined(exchange: Exchange, fault: Fault) -> Cue:

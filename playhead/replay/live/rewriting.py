@@ -14,7 +14,7 @@ from playhead.wire.values import Json
 
 
 class Rewriter:
-    """Unless it `edits_words`, its caller has done that."""
+    """The engine rebuilds and edits a request before it is recorded, and so turns `edits_words` off."""
 
     def __init__(self, plan: Plan, kept: KeptHistories, edits_words: bool = True) -> None:
         self.changes = Changes()

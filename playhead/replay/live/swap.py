@@ -34,8 +34,8 @@ _PATHS: dict[Api, str] = {
     "openai-responses": "/responses",
     "anthropic": "/v1/messages",
 }
-_OF_A_KEY = ("authorization", "x-api-key", "x-goog-api-key", "api-key")
-_OF_AN_ERROR = (b"retry-after", b"retry-after-ms", b"x-should-retry")
+_KEY_HEADERS = ("authorization", "x-api-key", "x-goog-api-key", "api-key")
+_RETRY_HEADERS = (b"retry-after", b"retry-after-ms", b"x-should-retry")
 _MOST_REFUSALS = 6
 
 
@@ -139,7 +139,7 @@ class Swap:
             error = error_body(api, status, fault.kind, f"{target.label} said: {fault.message}")
             return Whole(
                 status,
-                [*json_headers(error), *(one for one in answer.headers if one[0].lower() in _OF_AN_ERROR)],
+                [*json_headers(error), *(one for one in answer.headers if one[0].lower() in _RETRY_HEADERS)],
                 error,
             )
         if not reply.complete:
@@ -153,7 +153,7 @@ class Swap:
 def _fresh_request(request: Request, api: Api, framing: Framing) -> Request:
     """Of the caller's headers only its key means anything to another API."""
     method = "generateContent" if framing == "json" else "streamGenerateContent?alt=sse"
-    headers = [("content-type", "application/json"), *(pair for pair in request.headers if pair[0] in _OF_A_KEY)]
+    headers = [("content-type", "application/json"), *(pair for pair in request.headers if pair[0] in _KEY_HEADERS)]
     headers += [("anthropic-version", fitting.ANTHROPIC_VERSION)] * (api == "anthropic")
     return Request("POST", _PATHS.get(api, f"/v1beta/models/model:{method}"), tuple(headers))
 

@@ -10,7 +10,7 @@ from msgspec import UNSET, Struct
 
 from playhead.schemas.exchange import REDACTED
 
-ABSENT = "(absent)"
+_ABSENT = "(absent)"
 
 _CONTEXT, _LONGEST = 120, 600
 
@@ -52,7 +52,7 @@ def _shared_start(one: str, other: str) -> int:
 
 
 def _shown(value: Any) -> str:
-    return ABSENT if value is UNSET else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return _ABSENT if value is UNSET else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def differences(recorded: Any, received: Any, path: str = "") -> Iterator[Difference]:

@@ -1,6 +1,6 @@
-"""Tells which calls of a recording a tool made while it ran. They are not made again if the tape answers for it.
+"""Tells which calls of a recording a tool made while it ran. A replay that answers for the tool never sees those.
 
-A hooked call names the one that it is within. Nothing else can, so the rest is told by time and content.
+A hooked call names the hooked call that it was made within. No other call can, so the rest is told by time and content.
 """
 
 import bisect

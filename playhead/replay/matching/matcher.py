@@ -14,9 +14,9 @@ from playhead.replay.matching.normal_form import NormalForm, normal_form
 from playhead.replay.matching.take import Take
 from playhead.replay.matching.takes import Takes
 from playhead.replay.matching.volatile import suggest_ignore
-from playhead.schemas.exchange import REDACTED, Exchange, Request, header
-from playhead.schemas.pieces import Cut, cut
-from playhead.schemas.recording import Recording, with_request_body
+from playhead.schemas.exchange import REDACTED, Request, header
+from playhead.schemas.pieces import cut
+from playhead.schemas.recording import Recording
 from playhead.wire import mcp
 from playhead.wire.apis import api_of
 
@@ -79,16 +79,16 @@ class Matcher:
     def _equal(self, upstream: str, form: NormalForm) -> list[Take]:
         return [take for take in self._by_key.get(form.key(), []) if _serves(take, upstream)]
 
-    def _form_of(self, exchange: Exchange, body: Cut) -> NormalForm:
-        return normal_form(with_request_body(exchange, body.join()).request, self._ignores)
+    def _content_of(self, take: Take) -> object:
+        return normal_form(take.request, self._ignores).content
 
     def _fits(self, take: Take, form: NormalForm) -> bool:
         if any(differences(take.endpoint, form.endpoint)):
             return False
-        return not any(differences(self._form_of(take.exchange, take.body).content, form.content))
+        return not any(differences(self._content_of(take), form.content))
 
     def _stands_for(self, form: NormalForm, take: Take) -> bool:
-        return not any(differences(form.content, self._form_of(take.exchange, take.body).content))
+        return not any(differences(form.content, self._content_of(take)))
 
     def _miss(self, upstream: str, request: Request, form: NormalForm, equal: list[Take]) -> Miss:
         if equal:
@@ -122,8 +122,8 @@ class Matcher:
 
     def _differences(self, take: Take, upstream: str, request: Request, form: NormalForm) -> list[Difference]:
         if self._is_composed and take.endpoint == form.endpoint and (api := api_of(request)):
-            return unlike(api, with_request_body(take.exchange, take.body.join()).request, request, self._ignores)
-        content = self._form_of(take.exchange, take.body).content
+            return unlike(api, take.request, request, self._ignores)
+        content = self._content_of(take)
         elsewhere = [] if _serves(take, upstream) else [Difference("upstream", take.exchange.upstream, upstream)]
         return [*elsewhere, *differences(take.endpoint, form.endpoint, "endpoint"), *differences(content, form.content)]
 

@@ -26,7 +26,7 @@ class Ways(NamedTuple):
     on: str
 
 
-BY_FLAGS = Ways("--ignore '%s'", "to go on live, add --live-from miss")
+_BY_FLAGS = Ways("--ignore '%s'", "to go on live, add --live-from miss")
 IN_A_SUITE = Ways("ignore = ['%s']", "to record it again, add --update")
 IN_A_MARK = Ways("ignore=[r'%s']", "to record it again, add --playhead-record")
 
@@ -40,7 +40,7 @@ def headline(miss: Miss) -> str:
     return f"{step} is not on the tape as it was sent: {miss.path} differs"
 
 
-def explain_miss(miss: Miss, ways: Ways = BY_FLAGS) -> str:
+def explain_miss(miss: Miss, ways: Ways = _BY_FLAGS) -> str:
     lines = [headline(miss)]
     if miss.kind == "differs":
         lines += [f"  {line}" for line in changed_lines(miss.recorded, miss.received)]

@@ -1,9 +1,11 @@
-"""One recorded call, and its part in a replay."""
+"""A take is one recorded call, as a replay uses it: with the key that it is matched by, and whether it was played."""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from playhead.schemas.exchange import Exchange
+from msgspec.structs import replace
+
+from playhead.schemas.exchange import Exchange, Request
 from playhead.schemas.pieces import Cut
 from playhead.schemas.runs import Step
 from playhead.wire import mcp
@@ -26,6 +28,11 @@ class Take:
     @property
     def n(self) -> int:
         return self.step.n if self.step else 0
+
+    @property
+    def request(self) -> Request:
+        """With its body, which is joined anew each time so that a long tape stays small."""
+        return replace(self.exchange.request, body=self.body.join())
 
     @property
     def is_work(self) -> bool:

@@ -27,10 +27,8 @@ class Takes:
         ]
         self.by_id = {take.exchange.id: take for take in self.all}
         mark_the_inner(self.by_id)
-        exited, last = (
-            Exited.among(recording.events),
-            max((take.exchange.started_at for take in self.all), default=None),
-        )
+        exited = Exited.among(recording.events)
+        last = max((take.exchange.started_at for take in self.all), default=None)
         for take in self.all:  # a call that its agent gave up on, and went on from, has had its outcome
             kind = take.step.error.kind if take.step and take.step.error else None
             is_the_end = last and take.ended_at >= last and not (exited and exited.code == 0)

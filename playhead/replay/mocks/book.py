@@ -34,8 +34,7 @@ class MockBook:
         self._mocks = mocks
         self._seen: Counter[int] = Counter()  # by the id of a mock or a fault
         self._fired: Counter[int] = Counter()
-        names = (one.python for mock in mocks.mock for one in mock.outcomes())
-        self._functions = {name: load_function(name) for name in names if name}
+        self._functions = {name: load_function(name) for name in mocks.functions}
 
     @property
     def tools(self) -> list[str]:

@@ -12,14 +12,14 @@ from msgspec.structs import replace
 from playhead.analysis.wording import call_text
 from playhead.client.values.classes import name_of
 from playhead.client.values.keeping import keep
-from playhead.replay.functions import located
+from playhead.replay.functions import load_function, located
 from playhead.schemas.config_shape import check_shape
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.files import read_toml
 from playhead.schemas.policy import Count, Word
 
-Delay = Annotated[float, Meta(ge=0, le=3_600_000)]
-Nth = Count | Annotated[tuple[Count, ...], Meta(min_length=1)]
+_Delay = Annotated[float, Meta(ge=0, le=3_600_000)]
+_Nth = Count | Annotated[tuple[Count, ...], Meta(min_length=1)]
 
 
 class Outcome(Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -29,7 +29,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True, kw_only=True):
     error: str | None = None
     raises: Word | None = None  # the exception that a hooked function raises for an error
     python: str | None = None
-    delay_ms: Delay = 0
+    delay_ms: _Delay = 0
 
     @property
     def answers(self) -> bool:
@@ -39,7 +39,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True, kw_only=True):
 class Mock(Outcome, frozen=True, kw_only=True):
     tool: Word
     when: dict[str, Any] = field(default_factory=dict)
-    nth: Nth | None = None
+    nth: _Nth | None = None
     sequence: tuple[Any, ...] = ()  # of results, and of tables that are outcomes
 
     def outcomes(self) -> list[Outcome]:
@@ -56,8 +56,8 @@ class ProviderFault(Struct, frozen=True, omit_defaults=True, kw_only=True):
     message: str = "a fault that the mocks file asked for"
     model: Word | None = None
     module: Word | None = None
-    nth: Nth | None = None
-    delay_ms: Delay = 0
+    nth: _Nth | None = None
+    delay_ms: _Delay = 0
 
     def __str__(self) -> str:
         what = f"the fault {self.status}" if self.status else "the cut reply" if self.cut else "the delay"
@@ -68,12 +68,26 @@ class Mocks(Struct, frozen=True, omit_defaults=True):
     mock: tuple[Mock, ...] = ()
     fault: tuple[ProviderFault, ...] = ()
 
+    @property
+    def functions(self) -> list[str]:
+        """Each as FILE.py:NAME."""
+        return [outcome.python for mock in self.mock for outcome in mock.outcomes() if outcome.python]
 
-def numbers_in(nth: Nth | None) -> tuple[int, ...]:
+    def check(self) -> None:
+        """Raises PlayheadError if a function cannot be loaded."""
+        for name in self.functions:
+            load_function(name)
+
+    def for_recording(self) -> "Mocks":
+        """Without the faults. One that got onto the tape would come twice in each replay."""
+        return Mocks(self.mock)
+
+
+def numbers_in(nth: _Nth | None) -> tuple[int, ...]:
     return (nth,) if isinstance(nth, int) else nth or ()
 
 
-def _nth_text(nth: Nth | None) -> str:
+def _nth_text(nth: _Nth | None) -> str:
     return f", call {', '.join(map(str, numbers_in(nth)))}" if nth else ""
 
 

@@ -1,4 +1,4 @@
-"""The part of an MCP server that is more than answering: it asks the client questions, and it speaks unasked."""
+"""What a taped MCP server does beyond answering: it asks the client questions, and it speaks unasked."""
 
 import asyncio
 import bisect

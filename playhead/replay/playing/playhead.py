@@ -1,4 +1,4 @@
-"""Where a fork goes live."""
+"""The playhead: the point in a replay where answers stop coming from the tape, and go live."""
 
 from collections.abc import Sequence
 from typing import Literal

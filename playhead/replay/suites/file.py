@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from playhead.replay.functions import load_function, located
 from playhead.replay.matching.normal_form import compile_ignores
 from playhead.replay.mocks.file import mocks_from
+from playhead.replay.programs import is_a_variable
 from playhead.replay.suites.text_schemas import schema_from, validator_of
 from playhead.schemas.config import Dollars
 from playhead.schemas.config_shape import check_shape
@@ -20,8 +21,8 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.files import read_toml
 from playhead.schemas.policy import Seconds, Word, each
 
-Amount = Annotated[int, Meta(ge=0)]
-Text = Annotated[str, Meta(min_length=1)]
+_Amount = Annotated[int, Meta(ge=0)]
+_Text = Annotated[str, Meta(min_length=1)]
 
 
 class WantedCall(Struct, frozen=True, forbid_unknown_fields=True):
@@ -29,42 +30,43 @@ class WantedCall(Struct, frozen=True, forbid_unknown_fields=True):
     arguments: dict[str, Any] = field(default_factory=dict)  # among the call's
 
 
-class Shared(Struct, frozen=True, kw_only=True):
+class _Shared(Struct, frozen=True, kw_only=True):
     """What a suite may set for all of its cases."""
 
     command: tuple[str, ...] = ()
-    cwd: Text | None = None
+    cwd: _Text | None = None
     env: dict[str, str] = field(default_factory=dict)
-    ignore: tuple[Text, ...] = ()
+    ignore: tuple[_Text, ...] = ()
     allow_tools: tuple[Word, ...] = ()
-    via: tuple[Text, ...] = ()
+    via: tuple[_Text, ...] = ()
     timeout_seconds: Seconds | None = None
 
 
-class Case(Shared, frozen=True, kw_only=True):
-    tape: Text
+class Case(_Shared, frozen=True, kw_only=True):
+    tape: _Text
     name: Word | None = None
-    mocks: Text | None = None
+    mocks: _Text | None = None
     must_match: bool = True
     calls: tuple[Word | WantedCall, ...] = ()
     calls_in_order: tuple[Word | WantedCall, ...] = ()
     never_calls: tuple[Word | WantedCall, ...] = ()
-    text_contains: Text | tuple[Text, ...] = ()
-    text_matches: Text | tuple[Text, ...] = ()
-    text_schema: Text | dict[str, Any] | None = None
-    max_steps: Amount | None = None
-    max_tokens: Amount | None = None
+    text_contains: _Text | tuple[_Text, ...] = ()
+    text_matches: _Text | tuple[_Text, ...] = ()
+    text_schema: _Text | dict[str, Any] | None = None
+    max_steps: _Amount | None = None
+    max_tokens: _Amount | None = None
     max_cost_usd: Dollars | None = None
     exit_code: int | None = None
-    python: Text | None = None
+    python: _Text | None = None
 
     @property
     def has_checks(self) -> bool:
+        """The checks are the fields from `calls` on."""
         names = self.__struct_fields__
         return any(getattr(self, name) not in (None, ()) for name in names[names.index("calls") :])
 
 
-class SuiteFile(Shared, frozen=True, kw_only=True):
+class SuiteFile(_Shared, frozen=True, kw_only=True):
     case: tuple[Case, ...] = ()
 
 
@@ -74,7 +76,7 @@ def read_suite(path: Path) -> SuiteFile:
 
 
 def load_cases(path: Path) -> list[Case]:
-    """Each with a name of its own, the suite's settings, its schema read and the whole path of its function."""
+    """Each with a name of its own, the suite's settings, its schema read and the absolute path of its function."""
     suite, cases, seen = read_suite(path), [], Counter[str]()
     if not suite.case:
         raise PlayheadError(
@@ -117,7 +119,5 @@ def _problems(case: Case, folder: Path) -> Iterator[str]:
         yield f"has a text_schema that cannot be used: {str(error).splitlines()[0]}. Correct it."
     if not (case.must_match or case.has_checks):
         yield "has must_match = false and no check, so it could never fail. Add a check."
-    if any(not name or "=" in name or "\0" in name + value for name, value in case.env.items()) or "\0" in "".join(
-        case.command
-    ):
+    if not all(is_a_variable(name, value) for name, value in case.env.items()) or "\0" in "".join(case.command):
         yield "has a variable or a word that no program can be given. Correct it."

@@ -17,12 +17,12 @@ from playhead.journal.environment import in_environment
 from playhead.journal.redaction.redactor import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.replay.apart import Finished, Job, OverdueError, replay_apart
-from playhead.replay.mocks.file import Mocks, mocks_from
+from playhead.replay.mocks.file import mocks_from
 from playhead.replay.plan import Plan, Surroundings
 from playhead.replay.report import Report, worst
 from playhead.replay.suites.checks import Flaw, flaws_of
 from playhead.replay.suites.file import Case
-from playhead.replay.views import Replay
+from playhead.replay.views import view_of
 from playhead.schemas.config import RedactSettings
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.files import replacing
@@ -136,7 +136,7 @@ class Runner:
         if (again := self._test(case) if shared else None) and again.result == "passed":
             return replace(again, result="updated")
         plan, tape = self._plan(case), self._tape(case)
-        plan = replace(plan, live_from=1, mocks=Mocks(plan.mocks.mock))  # a fault on the tape would come twice
+        plan = replace(plan, live_from=1, mocks=plan.mocks.for_recording())
         with tempfile.TemporaryDirectory(prefix="playhead-") as folder:
             draft = Path(folder, "tape.jsonl")
             result = self._result(case, plan, draft, lambda done: _flaws_as_a_tape([case, *shared], done, draft))
@@ -194,11 +194,11 @@ def _flaws(case: Case, done: Finished) -> list[Flaw]:
     flaws = [Flaw(report.reason)] * (report.verdict == "different" and (case.must_match or report.basis == "requests"))
     flaws += [Flaw(f"a new failure: {report.cause_message}")] * (report.cause == "new" and case.exit_code is None)
     flaws += (Flaw(f"the mock of {name} never fired") for name in report.unfired_mocks)
-    return [*flaws, *flaws_of(case, Replay._of(done))]
+    return [*flaws, *flaws_of(case, view_of(done))]
 
 
 def _flaws_as_a_tape(cases: Sequence[Case], done: Finished, draft: Path) -> list[Flaw]:
-    report, replay = done.report, Replay._of(done)
+    report, replay = done.report, view_of(done)
     if report.verdict == "inconclusive":
         return [Flaw(report.reason, is_certain=False)]
     if not draft.exists():

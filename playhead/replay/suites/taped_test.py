@@ -12,7 +12,7 @@ from playhead.analysis.digests import label
 from playhead.journal.writer import JournalWriter
 from playhead.replay.agent.agent import AgentReplay, Playing
 from playhead.replay.matching.misses import IN_A_MARK, explain_miss
-from playhead.replay.mocks.file import Mocks, mocks_from
+from playhead.replay.mocks.file import mocks_from
 from playhead.replay.plan import Plan, Surroundings
 from playhead.replay.recordings import check_playable
 from playhead.replay.replaying import save
@@ -77,7 +77,7 @@ class TapedTest:
         plan = Plan(
             command=("pytest", test),
             live_from=1 if records else None,
-            mocks=Mocks(given.mock) if records else given,  # a fault on the tape would come twice
+            mocks=given.for_recording() if records else given,
             ignore=each(ignore),
             via=each(via),
             allow_tools=each(allow_tools),
@@ -131,10 +131,10 @@ class TapedTest:
 
 
 def _file_name(test: str) -> str:
-    """Two tests never share one, even on a disk that ignores case."""
+    """A name that had to be changed, as any with parameters is, gets a hash: two tests must not share a tape."""
     name = test.partition("::")[2].replace("::", ".")
     plain = re.sub(r"[^\w.-]+", "-", name).strip("-")[:100]
-    return plain if plain == name and "[" not in name else f"{plain}-{label(name)[:8]}"
+    return plain if plain == name else f"{plain}-{label(name)[:8]}"
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from playhead.wire.prompts import PromptReader
 _SPENT = Fault("limit", "the experiment's budget is spent, so this trial does not count.")
 
 
-class Purse:
+class Budget:
     """With no ceiling, it only counts."""
 
     def __init__(self, ceiling: float | None, progress: Progress) -> None:
@@ -66,12 +66,12 @@ def unpriced(model: str) -> str:
 
 
 class Meter:
-    """One trial's way to the purse. It stands before the source, and before the journal."""
+    """Holds one trial to the budget. As its proxy's source it admits each call, and as its journal it counts each."""
 
-    def __init__(self, purse: Purse, source: Source, journal: Sink, is_replay: bool) -> None:
+    def __init__(self, budget: Budget, source: Source, journal: Sink, is_replay: bool) -> None:
         self.is_replay = is_replay
         self.has_refused = False
-        self._purse = purse
+        self._budget = budget
         self._source = source
         self._journal = journal
         self._open: dict[str, Exchange] = {}
@@ -79,7 +79,7 @@ class Meter:
     def cue(self, exchange: Exchange) -> Cue | None:
         if not api_of(exchange.request):  # a tool's call goes its usual way, unless a mock may want it
             return self._source.cue(exchange) if self.is_replay else None
-        if not self._purse.admits(exchange.id):
+        if not self._budget.admits(exchange.id):
             self.has_refused = True
             return Cue(replace(exchange, refused=True), exchange.request, functools.partial(refused, _SPENT))
         return self._source.cue(exchange)
@@ -100,6 +100,6 @@ class Meter:
             case Replied() if entry.id in self._open:
                 self._open[entry.id] = with_reply(self._open[entry.id], entry)
                 if entry.final:
-                    self._purse.settle(self._open.pop(entry.id))
+                    self._budget.settle(self._open.pop(entry.id))
             case Settled() if entry.id in self._open:
-                self._purse.settle(self._open.pop(entry.id))
+                self._budget.settle(self._open.pop(entry.id))
