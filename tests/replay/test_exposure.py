@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from playhead.replay.exposure import Exposure
-from playhead.replay.takes import Takes
+from playhead.replay.agent.exposure import Exposure
+from playhead.replay.matching.takes import Takes
 from playhead.schemas.config import Rules, ToolSettings
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Fault
@@ -20,7 +20,7 @@ def takes_of(story):
 
 def is_stopped_by(story, name):
     try:
-        Exposure(takes_of(story), ()).check(Rules(tools={name: ToolSettings(side_effects=True)}), ())
+        Exposure(takes_of(story), ()).check_side_effects(Rules(tools={name: ToolSettings(side_effects=True)}), ())
     except PlayheadError:
         return True
     return False

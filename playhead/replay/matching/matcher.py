@@ -4,34 +4,23 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from playhead.proxy.variables import SDKS, VIA
-from playhead.replay.composed import is_composed, unlike
-from playhead.replay.differences import Difference, differences, shared_ends
-from playhead.replay.normal_form import NormalForm, normal_form
-from playhead.replay.take import Take
-from playhead.replay.takes import Takes
-from playhead.replay.volatile import suggest_ignore
-from playhead.schemas.exchange import REDACTED, Exchange, Request, header
-from playhead.schemas.pieces import Cut, cut
-from playhead.schemas.recording import Recording, with_request_body
+from playhead.replay.matching.composed import is_composed, unlike
+from playhead.replay.matching.differences import Difference, differences, shared_ends
+from playhead.replay.matching.misses import Miss
+from playhead.replay.matching.normal_form import NormalForm, normal_form
+from playhead.replay.matching.take import Take
+from playhead.replay.matching.takes import Takes
+from playhead.replay.matching.volatile import suggest_ignore
+from playhead.schemas.exchange import REDACTED, Request, header
+from playhead.schemas.pieces import cut
+from playhead.schemas.recording import Recording
 from playhead.wire import mcp
 from playhead.wire.apis import api_of
 
 _SHORTLIST = 16
-
-
-class Miss(Struct, frozen=True, kw_only=True):
-    kind: str  # differs, already_used or nothing_like_it
-    step: int | None = None  # the `n` of the nearest recording
-    tool: str | None = None
-    path: str
-    recorded: str
-    received: str
-    other_paths: tuple[str, ...] = ()  # where else the two differ
-    ignore: str | None = None  # an --ignore that would make them match
 
 
 class Matcher:
@@ -90,16 +79,16 @@ class Matcher:
     def _equal(self, upstream: str, form: NormalForm) -> list[Take]:
         return [take for take in self._by_key.get(form.key(), []) if _serves(take, upstream)]
 
-    def _form_of(self, exchange: Exchange, body: Cut) -> NormalForm:
-        return normal_form(with_request_body(exchange, body.join()).request, self._ignores)
+    def _content_of(self, take: Take) -> object:
+        return normal_form(take.request, self._ignores).content
 
     def _fits(self, take: Take, form: NormalForm) -> bool:
         if any(differences(take.endpoint, form.endpoint)):
             return False
-        return not any(differences(self._form_of(take.exchange, take.body).content, form.content))
+        return not any(differences(self._content_of(take), form.content))
 
     def _stands_for(self, form: NormalForm, take: Take) -> bool:
-        return not any(differences(form.content, self._form_of(take.exchange, take.body).content))
+        return not any(differences(form.content, self._content_of(take)))
 
     def _miss(self, upstream: str, request: Request, form: NormalForm, equal: list[Take]) -> Miss:
         if equal:
@@ -133,8 +122,8 @@ class Matcher:
 
     def _differences(self, take: Take, upstream: str, request: Request, form: NormalForm) -> list[Difference]:
         if self._is_composed and take.endpoint == form.endpoint and (api := api_of(request)):
-            return unlike(api, with_request_body(take.exchange, take.body.join()).request, request, self._ignores)
-        content = self._form_of(take.exchange, take.body).content
+            return unlike(api, take.request, request, self._ignores)
+        content = self._content_of(take)
         elsewhere = [] if _serves(take, upstream) else [Difference("upstream", take.exchange.upstream, upstream)]
         return [*elsewhere, *differences(take.endpoint, form.endpoint, "endpoint"), *differences(content, form.content)]
 

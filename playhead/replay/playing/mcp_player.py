@@ -1,4 +1,4 @@
-"""The part of an MCP server that is more than answering: it asks the client questions, and it speaks unasked."""
+"""What a taped MCP server does beyond answering: it asks the client questions, and it speaks unasked."""
 
 import asyncio
 import bisect
@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from datetime import datetime, timedelta
 
-from playhead.replay.mcp_frames import Addresses, Frame, frames_of
-from playhead.replay.played import Played, made_up
-from playhead.replay.take import Take
+from playhead.replay.matching.take import Take
+from playhead.replay.playing.mcp_frames import Addresses, Frame, frames_of
+from playhead.replay.playing.played import Played, made_up
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import STDIO
 from playhead.wire import mcp

@@ -1,10 +1,10 @@
-"""Where a fork goes live."""
+"""The playhead: the point in a replay where answers stop coming from the tape, and go live."""
 
 from collections.abc import Sequence
 from typing import Literal
 
-from playhead.replay.matcher import Miss
-from playhead.replay.take import Take
+from playhead.replay.matching.misses import Miss
+from playhead.replay.matching.take import Take
 
 
 class Playhead:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 
 from playhead.analysis.runs import shape_of
-from playhead.replay.inner import mark_the_inner
-from playhead.replay.normal_form import normal_form
-from playhead.replay.take import Take
+from playhead.replay.matching.inner import mark_the_inner
+from playhead.replay.matching.normal_form import normal_form
+from playhead.replay.matching.take import Take
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.handshakes import Handshake
 from playhead.schemas.pieces import Cut, cut
@@ -14,6 +14,7 @@ from playhead.schemas.process import Exited
 from playhead.schemas.recording import Recording, with_request_body
 from playhead.schemas.runs import Step, steps_by_id
 from playhead.wire import mcp
+from playhead.wire.prompts import PromptReader
 
 
 class Takes:
@@ -26,16 +27,25 @@ class Takes:
         ]
         self.by_id = {take.exchange.id: take for take in self.all}
         mark_the_inner(self.by_id)
-        exited, last = (
-            Exited.among(recording.events),
-            max((take.exchange.started_at for take in self.all), default=None),
-        )
+        exited = Exited.among(recording.events)
+        last = max((take.exchange.started_at for take in self.all), default=None)
         for take in self.all:  # a call that its agent gave up on, and went on from, has had its outcome
             kind = take.step.error.kind if take.step and take.step.error else None
             is_the_end = last and take.ended_at >= last and not (exited and exited.code == 0)
             take.is_unfinished = (
                 take.exchange.in_flight or kind == "interrupted" or (kind == "abandoned" and bool(is_the_end))
             )
+
+    def forced_tools(self) -> set[str]:
+        """Those that a request made the model call, and that got no result. Such a call is the model's answer."""
+        reader, forced = PromptReader(), set[str]()
+        for step in self.steps:
+            if not (step.tool and step.tool.state != "returned" and (asker := self.by_id.get(step.parent or ""))):
+                continue
+            api = asker.step and asker.step.api
+            if api and reader.read(api, asker.exchange.request, asker.body).forces_a_tool:
+                forced.add(step.tool.name)
+        return forced
 
 
 def _handshakes(recording: Recording) -> Iterator[tuple[Exchange, Cut]]:

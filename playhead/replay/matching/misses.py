@@ -1,11 +1,22 @@
-"""A miss in words, for the terminal and for the error that the agent's SDK raises."""
+"""A miss: a request that the tape cannot answer. Its words go to the terminal, and into the SDK's error."""
 
 import difflib
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from playhead.replay.matcher import Miss
+from msgspec import Struct
 
 _MOST_LINES = 12
+
+
+class Miss(Struct, frozen=True, kw_only=True):
+    kind: Literal["differs", "already_used", "nothing_like_it"]
+    step: int | None = None  # the `n` of the nearest recording
+    tool: str | None = None
+    path: str
+    recorded: str
+    received: str
+    other_paths: tuple[str, ...] = ()  # where else the two differ
+    ignore: str | None = None  # an --ignore that would make them match
 
 
 class Ways(NamedTuple):
@@ -15,7 +26,7 @@ class Ways(NamedTuple):
     on: str
 
 
-BY_FLAGS = Ways("--ignore '%s'", "to go on live, add --live-from miss")
+_BY_FLAGS = Ways("--ignore '%s'", "to go on live, add --live-from miss")
 IN_A_SUITE = Ways("ignore = ['%s']", "to record it again, add --update")
 IN_A_MARK = Ways("ignore=[r'%s']", "to record it again, add --playhead-record")
 
@@ -29,7 +40,7 @@ def headline(miss: Miss) -> str:
     return f"{step} is not on the tape as it was sent: {miss.path} differs"
 
 
-def explain_miss(miss: Miss, ways: Ways = BY_FLAGS) -> str:
+def explain_miss(miss: Miss, ways: Ways = _BY_FLAGS) -> str:
     lines = [headline(miss)]
     if miss.kind == "differs":
         lines += [f"  {line}" for line in changed_lines(miss.recorded, miss.received)]

@@ -1,6 +1,6 @@
-"""Tells which calls of a recording a tool made while it ran. They are not made again if the tape answers for it.
+"""Tells which calls of a recording a tool made while it ran. A replay that answers for the tool never sees those.
 
-A hooked call names the one that it is within. Nothing else can, so the rest is told by time and content.
+A hooked call names the hooked call that it was made within. No other call can, so the rest is told by time and content.
 """
 
 import bisect
@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import Any
 
 from playhead.analysis.linking.endings import CLOSING
-from playhead.replay.take import Take
+from playhead.replay.matching.take import Take
 from playhead.schemas import jsontext, own_headers
 from playhead.schemas.exchange import HOOK, STDIO, header
 from playhead.wire.values import obj
