@@ -11,9 +11,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from playhead.client.shim.hosts import Host, announced
-from playhead.journal.entries import (
-    Sink,
-)
+from playhead.journal.entries import Sink
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.command import signals_held
 from playhead.proxy.own_copy import OwnCopy
@@ -86,7 +84,7 @@ class PrivateProxy:
             try:
                 yield pointed_at(url, paths, environment, source.is_replay)
             finally:
-                server.should_exit = True
+                server.stop()
                 thread.join()
         self._copy.end_open_calls()
 
@@ -102,13 +100,9 @@ class PrivateProxy:
         self._copy.end_open_calls()
 
     def _note_the_start(self, started: Started) -> None:
-        scrubber = self._scrubber
-        command, tags, trial = (
-            scrubber.command(started.command),
-            scrubber.tags(started.tags),
-            scrubber.tags(started.trial),
-        )
-        self._copy.note(replace(started, command=command, tags=tags, trial=trial))
+        command = self._scrubber.command(started.command)
+        tags, inherited, trial = map(self._scrubber.tags, (started.tags, started.inherited_tags, started.trial))
+        self._copy.note(replace(started, command=command, tags=tags, inherited_tags=inherited, trial=trial))
 
     def outcome(self, code: int, stderr: bytes) -> Outcome:
         """Notes the command's end."""

@@ -19,6 +19,11 @@ class Started(EventData, frozen=True):
     dotenv_keys: list[str] = field(default_factory=list)  # and of those in a .env file, which it may not have loaded
     replay_of: str | None = None
     trial: dict[str, str] = field(default_factory=dict)  # those of TRIAL_VARIABLES, which a replay sets again
+    inherited_tags: dict[str, str] = field(default_factory=dict)  # of the run that it replays; they only choose routes
+
+    @property
+    def route_tags(self) -> dict[str, str]:
+        return self.inherited_tags | self.tags
 
 
 class Exited(EventData, frozen=True):

@@ -165,3 +165,17 @@ def test_a_call_through_run_and_serve_is_routed_once(workspace, upstream):
     through = {"OPENAI_BASE_URL": f"http://127.0.0.1:{serve.port}/openai", "OPENAI_API_KEY": KEY}
     workspace.cli("run", "--tag", "region=eu", "--", *EXAMPLE_AGENT, **through)
     assert {request.json["model"] for request in provider.seen} == {"m-eu"}
+
+
+def test_a_runs_tags_choose_the_route_in_a_fork_of_its_fork_too(workspace, upstream):
+    provider = upstream(model)
+    (workspace.folder / "playhead.toml").write_text("""
+        models = { eu = { upstream = "openai", name = "m-eu" }, us = { upstream = "openai", name = "m-us" } }
+        routes = [{ name = "eu", when.tags.region = "eu", candidates = ["eu"] }, { name = "all", candidates = ["us"] }]
+    """)
+    workspace.record(provider, *EXAMPLE_AGENT, options=["--tag", "region=eu"])
+    live = {"OPENAI_BASE_URL": f"{provider.url}/v1", "OPENAI_API_KEY": KEY}
+    for source, fork in (("trip.jsonl", "fork.jsonl"), ("fork.jsonl", "again.jsonl")):
+        workspace.cli("replay", source, "--live-from", 1, "--save", fork, "--", *EXAMPLE_AGENT, **live)
+    assert [request.json["model"] for request in provider.seen] == ["m-eu"] * 6
+    assert workspace.show()["tags"] == {}

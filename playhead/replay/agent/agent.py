@@ -95,6 +95,7 @@ class AgentReplay:
             keys=keys_in(environment),
             dotenv_keys=keys_in(wiring.dotenv.values),
             trial=trial,
+            inherited_tags=self._started.route_tags if self._started else {},
             replay_of=self._recording.run if len(self._recording) else None,
         )
         with contextlib.ExitStack() as stack:
@@ -103,7 +104,7 @@ class AgentReplay:
                 settings = with_usual_keys(config, wiring.environment)
                 scrubber.learn(settings.keys.values())
                 outlet = Outlet(plan, settings, wiring.live(), hearing, self._targets)
-                tags = (self._started or started).tags  # a route's boundary holds in a fork
+                tags = started.route_tags  # a route's boundary holds in a fork
                 steering = stack.enter_context(Steering(self._surroundings.home, wiring.environment, "", tags))
             stage = Stage(plan, config, player, hearing, outlet)
             proxy = PrivateProxy(config, stage, journal, scrubber, steering)

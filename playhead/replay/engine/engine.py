@@ -81,6 +81,7 @@ class EngineReplay:
         self._surroundings = surroundings
         self._edit = edit
         self._tags = dict(tags or {})
+        self._inherited_tags = started.route_tags if (started := Started.among(recording.events)) else {}
         self._settings = with_usual_keys(config, surroundings.environment)
         self._named = target_named(plan.model, config)
         self._yardstick = Yardstick(self.recorded.steps, compile_ignores(plan.ignore), config.rules or Rules())
@@ -147,7 +148,8 @@ class EngineReplay:
         ask = functools.partial(self._ask, caller, rewriter)
         drivers = [driver(loop=loop, body_of=lambda turn: turn.body(rewriter.changes), ask=ask) for loop in self._loops]
         problems, is_unfinished = [], False
-        copy.note(Started([], scrubber.tags(self._tags), replay_of=self.recorded.id))
+        tags, inherited = map(scrubber.tags, (self._tags, self._inherited_tags))
+        copy.note(Started([], tags, replay_of=self.recorded.id, inherited_tags=inherited))
         try:
             for place, one in enumerate(drivers):
                 copy.note(Stretch(place, [turn.step.id for turn in one.loop.turns], len(copy.recording)), new_id())
