@@ -123,7 +123,7 @@ def _stop_at_signals(server: Server, recorder: RecorderProcess, stopping: thread
             server.force_exit = True
             recorder.kill()
         elif not server.should_exit:
-            server.should_exit = True
+            server.stop()
             stopping.set()
             say("playhead: finishing calls in flight and storing the journal; Ctrl-C again stops at once")
 

@@ -48,7 +48,7 @@ def main() -> None:
             for briefing in briefings:
                 follow(briefing)
         finally:
-            server.should_exit = True
+            server.stop()
 
     follow(first)
     recorder.start()

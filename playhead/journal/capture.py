@@ -2,6 +2,7 @@
 
 import re
 import time
+from array import array
 
 from msgspec.structs import replace
 
@@ -39,7 +40,7 @@ class Capture:
         self._body = bytearray()
         self._decoder: Decoder | None = None
         self._undecoded = bytearray()
-        self._arrivals: list[tuple[int, float]] = []
+        self._sizes, self._times = array("Q"), array("d")  # of the body at each chunk, and when that came
         self._marker_at: int | None = None  # of a terminal marker whose line has not ended yet
         self._terminal_events = 0
         self._taken = 0  # bytes of the body already in the journal
@@ -78,8 +79,9 @@ class Capture:
         if size > self._limit:
             del self._body[self._limit :]
             self._head = self._head and replace(self._head, clipped=True)
-        if len(self._arrivals) < _MOST_ARRIVALS:
-            self._arrivals.append((size, time.perf_counter()))
+        if len(self._sizes) < _MOST_ARRIVALS:
+            self._sizes.append(size)
+            self._times.append(time.perf_counter())
         if last or not self._terminal:
             return
         if self._marker_at is None:
@@ -136,14 +138,15 @@ class Capture:
             latency_ms=self._ms(time.perf_counter()) if latency_ms is None else latency_ms,
             response=response,
             offset=self._written,
-            arrivals=tuple([(size, self._ms(at)) for size, at in self._arrivals]),
+            arrivals=tuple(zip(self._sizes, map(self._ms, self._times), strict=True)),
             fault=fault and replace(fault, message=self._scrubber.text(fault.message, True)),
             redacted=response is not None and response.body != new,
             final=final,
         )
-        self._taken, self._arrivals = end, []
+        self._taken = end
+        del self._sizes[:], self._times[:]
         self._written += len(response.body) if response else 0
         self._sink.append(entry)
 
     def _ms(self, at: float) -> float:
-        return round((at - self._began) * 1000, 3)
+        return int((at - self._began) * 10**6) / 1000

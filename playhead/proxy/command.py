@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 
+from playhead.client.exit_codes import as_in_a_shell
 from playhead.proxy.stderr import Stderr, in_foreground
 from playhead.schemas.errors import PlayheadError
 
@@ -79,7 +80,7 @@ def run_command(command: Sequence[str], environment: Mapping[str, str]) -> tuple
     code = process.wait()
     if code == -signal.SIGINT and signal.SIGINT in typed:
         atexit.register(_end_by_interrupt)
-    return code if code >= 0 else 128 - code, stderr.finish()
+    return as_in_a_shell(code), stderr.finish()
 
 
 def _end_by_interrupt() -> None:

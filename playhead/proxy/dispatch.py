@@ -40,10 +40,10 @@ class Dispatcher:
         for task in self._endless:
             task.cancel()
 
-    async def relay(
+    async def open(
         self, settings: Settings, target: Target, request: Request, sink: Sink, connection: asgi.Connection
-    ) -> bool:
-        """Returns whether the client was sent anything."""
+    ) -> Passage:
+        """Give it to `carry` at once. They are apart so that nothing but the passage holds on to the request."""
         name, api, run = target.upstream, api_of(request), target.labels.run
         upstream, is_endless = settings.config.upstreams[name], not api and mcp.is_listening(request)
         steering = None if is_endless else self._steering  # an MCP client's stream would hold its slot for good
@@ -87,19 +87,20 @@ class Dispatcher:
         elif steering and upstream.max_concurrent:
             answering = functools.partial(self._in_turn, steering.slots, upstream, capture)
         answering = cued(cue, answering) if cue else answering
-        passage = Passage(capture, connection.receive, connection.send)
+        passage = Passage(capture, answering, call, connection.receive, connection.send)
         if is_endless and (task := asyncio.current_task()):
             self._endless.add(task)
             task.add_done_callback(self._endless.discard)
-        if not (steering and run):
-            await passage.carry(answering, call)
-            return passage.began
-        steering.warden.watch(passage, run, exchange.limits)
+        if steering and run:
+            steering.warden.watch(passage, run, exchange.limits)
+        return passage
+
+    async def carry(self, passage: Passage) -> None:
         try:
-            await passage.carry(answering, call)
+            await passage.carry()
         finally:
-            steering.warden.release(passage)
-        return passage.began
+            if self._steering:
+                self._steering.warden.release(passage)
 
     async def _in_turn(self, slots: Slots, upstream: Upstream, capture: Capture, call: Call) -> Answer:
         attempt, since = Attempt(target=call.upstream, upstream=call.upstream, model=None), time.perf_counter()

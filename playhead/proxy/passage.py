@@ -4,6 +4,8 @@ import asyncio
 import functools
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from playhead.journal.capture import Capture
 from playhead.journal.entries import INTERRUPTED
 from playhead.proxy import asgi
@@ -54,8 +56,12 @@ def _record(capture: Capture, chunk: bytes, last: bool) -> None:
 
 
 class Passage:
-    def __init__(self, capture: Capture, receive: asgi.Receive, send: asgi.Send) -> None:
+    def __init__(
+        self, capture: Capture, answering: Answering, call: Call, receive: asgi.Receive, send: asgi.Send
+    ) -> None:
         self._capture = capture
+        self._answering: Answering | None = answering
+        self._call = call
         self._receive = receive
         self._send = send
         self._task: asyncio.Task[None] | None = None
@@ -75,7 +81,7 @@ class Passage:
             self._halt = fault
             self._task.cancel()
 
-    async def carry(self, answering: Answering, call: Call) -> None:
+    async def carry(self) -> None:
         """A reply that breaks is left unfinished, which makes the server drop the connection as the upstream did."""
         task = self._task = asyncio.current_task()
         assert task
@@ -88,20 +94,20 @@ class Passage:
         watcher.add_done_callback(stop)
         fault = INTERRUPTED
         try:
-            answer = await answering(call)
+            answer = await self._ask()
             try:
-                await self._pass_on(answer, call.request.method)
+                await self._pass_on(answer, self._call.request.method)
             finally:
                 answer.close()
         except UnreachableError as error:
-            await self._decline(call.request, DeclinedError(502, unreachable(call, error), ()))
+            await self._decline(DeclinedError(502, unreachable(self._call, error), ()))
         except DeclinedError as error:
-            await self._decline(call.request, error)
+            await self._decline(error)
         except CutError as error:
             fault = Fault("stream_cut", str(error))
         except asyncio.CancelledError:
             if self._halt:
-                await self._tell_of(call.request, fault := self._halt)
+                await self._tell_of(fault := self._halt)
             elif self._client_left:
                 fault = Fault("abandoned", "the client left before the reply had ended")
         finally:
@@ -109,6 +115,15 @@ class Passage:
             watcher.remove_done_callback(stop)
             watcher.cancel()
             self._capture.close(None if self._capture.answered else fault)
+
+    async def _ask(self) -> Answer:
+        """Lets go of a prompt once it is answered, since a stream may go on for minutes beside a thousand others."""
+        answering, self._answering = self._answering, None
+        assert answering
+        answer = await answering(self._call)
+        if api_of(request := self._call.request):
+            self._call = replace(self._call, request=replace(request, body=b""))
+        return answer
 
     async def _pass_on(self, answer: Answer, method: str) -> None:
         capture, send = self._capture, self._send
@@ -139,9 +154,10 @@ class Passage:
                 self._tail = (self._tail + chunk[-3:])[-3:]
             await send({"type": "http.response.body", "body": chunk, "more_body": not last})
 
-    async def _tell_of(self, request: Request, halt: Fault) -> None:
+    async def _tell_of(self, halt: Fault) -> None:
+        request = self._call.request
         if not self.began:
-            await self._decline(request, DeclinedError(400, halt))
+            await self._decline(DeclinedError(400, halt))
         elif self._tail is not None and (api := api_of(request)):
             is_between_events = not self._tail or self._tail.endswith((b"\n\n", b"\n\r\n"))
             event = error_event(api, error_for(request, 400, _CODES[halt.kind], halt.message))
@@ -150,9 +166,9 @@ class Passage:
             self._capture.close(halt)
             await self._send({"type": "http.response.body", "body": event, "more_body": True})
 
-    async def _decline(self, request: Request, error: DeclinedError) -> None:
+    async def _decline(self, error: DeclinedError) -> None:
         fault, self._task = error.fault, None
-        body = error_for(request, error.status, _CODES.get(fault.kind, fault.kind), fault.message)
+        body = error_for(self._call.request, error.status, _CODES.get(fault.kind, fault.kind), fault.message)
         self._capture.start(error.status, asgi.decoded([*asgi.json_headers(body), *error.headers]))
         self._capture.feed(body, last=True)
         self._capture.close(fault)

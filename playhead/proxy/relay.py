@@ -15,6 +15,7 @@ from playhead.proxy.admission import HEALTH, Admission, RefusedError, too_large
 from playhead.proxy.dispatch import Dispatcher
 from playhead.proxy.guard import Access
 from playhead.proxy.neighbour import Neighbour
+from playhead.proxy.passage import Passage
 from playhead.proxy.posted import PostedEvents
 from playhead.proxy.reported import ReportedCalls
 from playhead.proxy.scrubbers import Scrubbers
@@ -79,22 +80,28 @@ class Relay:
         await self.reported.drain()
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
-        settings, connection = self._settings, asgi.Connection(scope, receive, send)
         if scope["path"] == HEALTH:
             await asgi.respond(send, 200, b"{}")
-            return
+        elif passage := await self._take(asgi.Connection(scope, receive, send)):
+            await self._dispatcher.carry(passage)
+            if not passage.began:
+                await asgi.hang_up(scope, receive)
+
+    async def _take(self, connection: asgi.Connection) -> Passage | None:
+        """None unless it is a call to be relayed."""
+        settings, scope = self._settings, connection.scope
         try:
             target = self._in_its_run(self._admission.admit(scope, settings.config))
             if target.upstream == OWN_ROUTES:
                 await self._take_own(target, connection, settings.config)
-                return
-            body = await _read(receive, settings.config)
+                return None
+            body = await _read(connection.receive, settings.config)
         except RefusedError as refusal:
             self.refused[refusal.code] += 1
             await _refuse(refusal, connection)
-            return
+            return None
         if body is None:
-            return
+            return None
         headers = asgi.decoded(asgi.end_to_end(scope["headers"]))
         sent = tuple([pair for pair in headers if pair[0] not in _NOT_FORWARDED and not _is_ours(pair[0])])
         sink = self._sink
@@ -102,8 +109,7 @@ class Relay:
             sink, settings = _Nowhere(), dataclasses.replace(settings, policy=None, limits=None)
         self.relayed += 1
         request = Request(scope["method"], target.path, sent, body)
-        if not await self._dispatcher.relay(settings, target, request, sink, connection):
-            await asgi.hang_up(scope, receive)
+        return await self._dispatcher.open(settings, target, request, sink, connection)
 
     async def _take_own(self, target: Target, connection: asgi.Connection, config: Config) -> None:
         (path, _, query), (scope, receive, send) = target.path.partition("?"), connection

@@ -84,11 +84,11 @@ class ReportedCalls:
         await open_record(capture, exchange)
         self._scrubbers.learn_of_tool(scrubber)
         if cue.answer:
-            passage = Passage(capture, connection.receive, connection.send)
-            await passage.carry(
-                cued(cue._replace(tap=functools.partial(_with_headers, delay)), cue.answer),
-                Call(exchange.upstream, "", request),
+            answering = cued(cue._replace(tap=functools.partial(_with_headers, delay)), cue.answer)
+            passage = Passage(
+                capture, answering, Call(exchange.upstream, "", request), connection.receive, connection.send
             )
+            await passage.carry()
             if not passage.began:
                 await asgi.hang_up(connection.scope, connection.receive)
             return

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import logging
 import socket
 import sys
@@ -70,12 +71,13 @@ def url_of(listener: socket.socket) -> str:
 
 
 class Server(uvicorn.Server):
-    """Leaves signals to its owner, who stops it by setting `should_exit`. Calls get `grace` seconds to finish."""
+    """Leaves signals to its owner, who calls `stop`. Calls get `grace` seconds to finish."""
 
     def __init__(self, app: App, grace: int, drain: Callable[[], Awaitable[None]] | None = None) -> None:
         """`drain` gets the first of those seconds, while connections are still accepted."""
         self._drain = drain
         self.grace = grace
+        self._wake: Callable[[], object] = lambda: None
         logging.getLogger("uvicorn.error").addFilter(_is_news)
         config = uvicorn.Config(
             app,
@@ -109,6 +111,19 @@ class Server(uvicorn.Server):
         with asyncio.Runner(loop_factory=self.config.get_loop_factory()) as runner:
             runner.run(serve())
 
+    def stop(self) -> None:
+        """From any thread, or from a signal's handler."""
+        self.should_exit = True
+        with contextlib.suppress(RuntimeError):  # its loop has ended
+            self._wake()
+
+    async def main_loop(self) -> None:
+        """uvicorn's looks ten times a second, which is most of an idle process's work and delays every stop."""
+        stopping = asyncio.Event()
+        self._wake = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, stopping.set)
+        if not self.should_exit:
+            await stopping.wait()
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self._drain:
             draining, deadline = asyncio.ensure_future(self._drain()), time.monotonic() + self.grace
@@ -116,7 +131,11 @@ class Server(uvicorn.Server):
                 await asyncio.wait([draining], timeout=0.1)
             draining.cancel()
             self.config.timeout_graceful_shutdown = max(1, round(deadline - time.monotonic()))
-        await super().shutdown(sockets)
+        if self.server_state.connections or self.server_state.tasks:
+            await super().shutdown(sockets)
+        else:  # there is nothing to sleep for, as uvicorn would
+            for listening in (*self.servers, *(sockets or ())):
+                listening.close()
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

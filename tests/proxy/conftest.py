@@ -60,7 +60,7 @@ def listening():
         thread = threading.Thread(target=server.run_on, args=(listener, live.close))
         thread.start()
         stack.callback(thread.join)
-        stack.callback(setattr, server, "should_exit", True)
+        stack.callback(server.stop)
         return Proxy(port, entries, server, thread, relay, steering)
 
     with contextlib.ExitStack() as stack:

@@ -181,7 +181,7 @@ def test_a_proxy_that_is_stopping_takes_a_running_tools_outcome_and_cuts_mcp_str
 
     @playhead.tool
     def slow():
-        relay.server.should_exit = True
+        relay.server.stop()
         with pytest.raises(http.client.IncompleteRead):
             listening.read()
         return "booked"

@@ -3,6 +3,7 @@ import gzip
 import http.client
 import json
 import threading
+import tracemalloc
 import zlib
 
 import brotli
@@ -135,6 +136,28 @@ def test_the_reply_is_recorded_before_its_terminal_event_and_leaving_then_is_no_
     exchange, step = relay.only_call()
     release.set()
     assert (exchange.fault, step.error) == (None, None)
+
+
+def test_a_prompt_is_not_held_while_its_reply_streams(upstream, proxy):
+    release, size = threading.Event(), 8 * 2**20
+
+    def slow():
+        yield WORD
+        release.wait(PATIENCE)
+
+    relay = proxy(upstream(lambda request: (200, SSE, slow())).url)
+    tracemalloc.start()
+    try:
+        connection = relay.begin(CHAT, question("x" * size, stream=True))
+        with connection.getresponse() as response:
+            response.read(len(WORD))
+            relay.entries.clear()
+            held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/playhead/proxy/*")])
+    finally:
+        tracemalloc.stop()
+        release.set()
+    connection.close()
+    assert 0 < sum(trace.size for trace in held.traces) < size
 
 
 def test_a_reset_reaches_the_client_as_a_broken_stream_after_all_that_came(upstream, proxy):

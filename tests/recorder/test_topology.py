@@ -15,9 +15,11 @@ def parsed(database, statement):
 
 def test_every_table_is_replicated_and_distributed_by_its_run(database):
     made = [parsed(database, one) for script in scripts().values() for sql in script for one in CLUSTER.statements(sql)]
-    assert [one for one in made if " ON CLUSTER main " not in one] == []
+    assert [one for one in made if " ON CLUSTER main " not in one and not one.startswith("INSERT")] == []
     by_table = {one.split()[5]: one for one in made if one.startswith("CREATE TABLE")}
-    for table, key in [("pieces", "run"), ("exchanges", "run"), ("steps", "run"), ("events", "run"), ("runs", "id")]:
+    for table, key in (
+        dict.fromkeys(["pieces", "terms", "exchanges", "steps", "events"], "run") | {"runs": "id"}
+    ).items():
         assert (
             f"ReplacingMergeTree('/clickhouse/tables/{{shard}}/{{database}}/{table}', '{{replica}}'"
             in by_table[f"{table}_local"]

@@ -131,7 +131,7 @@ class Caller:
             said.extend(message.get("body", b""))
 
         call = Call(target.upstream, self._settings.config.upstreams[target.upstream].url, request)
-        carrying = asyncio.ensure_future(Passage(capture, give_up, take).carry(cued(cue, cue.answer), call))
+        carrying = asyncio.ensure_future(Passage(capture, cued(cue, cue.answer), call, give_up, take).carry())
         try:
             await asyncio.shield(carrying)  # a passage takes a cancellation for its own, and would swallow ours
         finally:
