@@ -1,72 +1,38 @@
-"""Disk used by agent loops with streamed replies, against their raw bytes: .venv/bin/python benchmarks/disk.py"""
+"""The room that agent loops with streamed replies take, against the bytes of their requests and replies."""
 
-import argparse
 import contextlib
-import json
-import random
-import re
-import string
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from playhead.recorder.on_demand import current_store, import_recording
+from benchmarks import conversations
+from benchmarks.calling import call_in_turn
+from benchmarks.figures import Figure
+from benchmarks.lab import Lab
 from playhead.schemas.config import Config
-from playhead.schemas.exchange import Exchange, Request, Response, new_id, now
 from playhead.schemas.home import Home
-from playhead.schemas.recording import Recording
 from playhead.store.engines import open_clickhouse
+from playhead.store.erasing import sweep
 
-RUNS, TURNS, RESULT_CHARACTERS, REPLY_CHARACTERS = 20, 40, 3400, 800
-
-
-def passages() -> Iterator[str]:
-    """Text that does not repeat: the standard library's source."""
-    text = "".join(path.read_text("utf-8") for path in sorted(Path(argparse.__file__).parent.glob("*.py")))
-    size = RESULT_CHARACTERS + REPLY_CHARACTERS
-    return (text[at : at + size] for at in range(0, len(text), size))
+_RUNS = 40
+_REPLIES = {"a tool call in 25 events": 0, "a text and a call in 200 events": 175}  # the tokens of the text
 
 
-def stream(said: str, chance: random.Random) -> bytes:
-    """One event per word, each with the random padding that OpenAI adds."""
-    head = {"id": f"chatcmpl-{new_id()}", "object": "chat.completion.chunk", "model": "gpt-4o-mini"}
-    events = []
-    for word in re.findall(r"\s*(?:\w+|\S)", said):
-        padding = "".join(chance.choices(string.ascii_letters + string.digits, k=chance.randrange(16)))
-        choices = [{"index": 0, "delta": {"content": word}, "logprobs": None, "finish_reason": None}]
-        events.append(json.dumps(head | {"choices": choices, "obfuscation": padding}, separators=(",", ":")))
-    return "".join(f"data: {event}\n\n" for event in [*events, "[DONE]"]).encode()
+def measure(lab: Lab) -> Iterator[Figure]:
+    for name, tokens in _REPLIES.items():
+        serve, raw = lab.serve(f"disk-{tokens}"), 0
+        for run in range(_RUNS):
+            raw += sum(called.size for called in call_in_turn(serve, conversations.requests(run, tokens, stream=True)))
+        serve.stop()
+        work = f"disk for agent loops, each reply {name}"
+        yield _share(f"{work}: straight after a stop", serve.home, raw, 15)
+        with contextlib.closing(open_clickhouse(Home(serve.home), Config())) as database:
+            for (table,) in database.query("SELECT DISTINCT table FROM system.parts"):
+                database.execute(f"OPTIMIZE TABLE {table.decode()} FINAL")
+            sweep(database)
+        yield _share("the same: once merged", serve.home, raw, 50)
 
 
-def main() -> None:
-    texts, chance, raw = passages(), random.Random(0), {"requests": 0, "replies": 0}
-    with tempfile.TemporaryDirectory() as folder:
-        home = Home(Path(folder))
-        for _ in range(RUNS):
-            recording, messages = Recording(new_id()), []
-            for _, text in zip(range(TURNS), texts, strict=False):
-                messages.append({"role": "user", "content": text[:RESULT_CHARACTERS]})
-                request = Request("POST", "/chat/completions", (), json.dumps({"messages": messages}).encode())
-                response = Response(200, (), stream(text[RESULT_CHARACTERS:], chance))
-                recording.add(Exchange(new_id(), now(), "openai", "", request, response=response, latency_ms=1.0))
-                messages.append({"role": "assistant", "content": text[RESULT_CHARACTERS:]})
-                raw["requests"] += len(request.body)
-                raw["replies"] += len(response.body)
-            import_recording(home, recording)
-        with current_store(home, Config()):
-            pass
-        with contextlib.closing(open_clickhouse(home, Config())) as database:
-            for table in ("pieces", "exchanges", "steps", "runs"):
-                database.execute(f"OPTIMIZE TABLE {table} FINAL")
-            rows = database.query("SELECT table, sum(bytes_on_disk) FROM system.parts WHERE active GROUP BY table")
-    sizes = {table.decode(): size for table, size in rows}
-    for name, size, before in (
-        ("requests (pieces)", sizes["pieces"], raw["requests"]),
-        ("replies (exchanges)", sizes["exchanges"], raw["replies"]),
-        ("all tables", sum(sizes.values()), sum(raw.values())),
-    ):
-        print(f"{name:<20} {before / 1e6:4.0f} MB raw, {size / 1e6:.1f} MB on disk, 1/{before / size:.0f}")
-
-
-if __name__ == "__main__":
-    main()
+def _share(work: str, home: Path, raw: int, least: int) -> Figure:
+    size = sum(path.stat().st_size for path in home.rglob("*") if path.is_file())
+    measured = f"1/{raw // size} ({size / 1e6:.1f} MB of {raw / 1e6:.0f})"
+    return Figure(work, measured, f"at most 1/{least}", raw / size >= least)

@@ -5,6 +5,7 @@ from msgspec import Struct
 from playhead.schemas.runs import TRIAL_TAG
 from playhead.store.calls import MODEL
 from playhead.store.database import Database
+from playhead.store.listing import summaries_of
 
 _MOST = 100
 _LATEST = f"(SELECT * FROM runs FINAL WHERE NOT mapContains(tags, '{TRIAL_TAG}') ORDER BY ts DESC LIMIT 5000)"
@@ -25,20 +26,24 @@ class Choices(Struct, frozen=True):
 
 
 def get_choices(database: Database) -> Choices:
-    def common(value: str, source: str = _LATEST) -> list[str]:
-        sql = f"SELECT {value} AS name FROM {source} WHERE name != '' GROUP BY name ORDER BY count() DESC LIMIT {_MOST}"
-        return sorted(name.decode() for (name,) in database.query(sql))
+    tags = "arrayMap((key, value) -> if(value = '', key, concat(key, '=', value)), mapKeys(tags), mapValues(tags))"
+    [(day, tools, tagged)] = database.query(
+        f"SELECT toString(toDate(min(ts))), topKArray({_MOST})(tools.1), topKArray({_MOST})({tags}) FROM {_LATEST}"
+    )
+    [(models,)] = database.query(
+        f"SELECT topKIf({_MOST})(toString({MODEL}) AS name, name != '') FROM steps "
+        f"WHERE toDate(ts) >= {{day:Date}} AND run IN (SELECT id FROM {_LATEST})",
+        {"day": day.decode()},
+    )
+    by_cause = f"SELECT argMax(id, ts) FROM {_LATEST} WHERE cause != '' GROUP BY cause ORDER BY count() DESC, cause"
+    ids = [id.decode() for (id,) in database.query(f"{by_cause} LIMIT {_MOST}")]
+    causes = {run.id: run.cause for run in summaries_of(database, ids)}
+    listed = [Cause(cause.signature, cause.message) for id in ids if (cause := causes.get(id))]
+    return Choices(_names(models), _names(tools), _names(tagged), listed)
 
-    causes = database.query(
-        f"SELECT cause, JSONExtractString(argMax(summary, ts), 'cause', 'message') FROM {_LATEST} WHERE cause != '' "
-        f"GROUP BY cause ORDER BY count() DESC, cause LIMIT {_MOST}"
-    )
-    return Choices(
-        common(f"toString({MODEL})", f"(SELECT * FROM steps WHERE run IN (SELECT id FROM {_LATEST}))"),
-        common("arrayJoin(tools).1"),
-        common("arrayJoin(arrayMap((k, v) -> if(v = '', k, concat(k, '=', v)), mapKeys(tags), mapValues(tags)))"),
-        [Cause(signature.decode(), message.decode(errors="replace")) for signature, message in causes],
-    )
+
+def _names(found: list[bytes]) -> list[str]:
+    return sorted(name.decode() for name in found if name)
 
 
 def served_models(database: Database) -> dict[str, list[str]]:

@@ -15,7 +15,8 @@ from playhead.store.database import as_hex, microseconds
 _WAITS = "ifNull(quiet_at > now64(6), 0)"
 STATUS_NOW = f"if({_WAITS}, 'running', status)"
 _FOR_WANT_OF_A_RESULT = "status = 'incomplete' AND JSONExtractString(summary, 'cause', 'kind') = 'unanswered_call'"
-CAUSE_NOW = f"if({_WAITS} AND {_FOR_WANT_OF_A_RESULT}, '', cause)"
+# In a subquery, so that only the summaries of runs that wait are read.
+CAUSE_NOW = f"if((id, version) IN (SELECT id, version FROM runs WHERE {_WAITS} AND {_FOR_WANT_OF_A_RESULT}), '', cause)"
 
 _LONGEST_TEXT = 2000
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}

@@ -6,13 +6,12 @@ from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from playhead.schemas import jsontext
-from playhead.schemas.runs import TRIAL_TAG, RunSummary
+from playhead.schemas.runs import TRIAL_TAG, Finding
 from playhead.schemas.trends import Failure, Failures, Novelty, Window
 from playhead.store.calls import RUNS
 from playhead.store.conditions import CAUSE_NOW, Conditions, check_length
 from playhead.store.database import Database, Row, as_hex, microseconds, moment
-from playhead.store.listing import RunFilter, list_runs
+from playhead.store.listing import RunFilter, list_runs, summaries_of
 from playhead.store.policies import list_policies
 from playhead.store.reading import about_runs
 from playhead.store.versions import MOST_VERSIONS, list_versions
@@ -33,24 +32,24 @@ def get_failures(database: Database, tags: Sequence[str] = (), since: str = "") 
     rows = database.query(
         f"SELECT countIf({is_recent}) AS recent, sumMapIf(map({slot_in(window)}, 1), {is_recent}), "
         "toUnixTimestamp64Micro(min(ts)), toUnixTimestamp64Micro(max(ts)) AS last, argMin(id, (ts, id)), "
-        f"argMax(summary, (ts, id)) FROM {_REAL} WHERE {tagged} AND {CAUSE_NOW} != '' GROUP BY cause "
+        f"argMax(id, (ts, id)) FROM {_REAL} WHERE {tagged} AND {CAUSE_NOW} != '' GROUP BY cause "
         f"HAVING recent > 0 ORDER BY recent DESC, last DESC LIMIT {_MOST_FAILURES + 1}",
         tagged.parameters,
     )
-    failures = [_failure(window, row) for row in rows[:_MOST_FAILURES]]
+    latest = {run.id: run for run in summaries_of(database, [row[-1].decode() for row in rows])}
+    runs_of = ((row, latest.get(row[-1].decode())) for row in rows[:_MOST_FAILURES])
+    failures = [_failure(window, row, run.id, run.cause) for row, run in runs_of if run and run.cause]
     # However long ago it began: it waits until someone has seen to it.
     waiting = list_runs(database, RunFilter(tags=tags, limit=_MOST_WAITING, attention=True, real=True))
     return Failures(
-        window, runs, waiting.runs, bool(waiting.next), _with_novelties(database, failures), len(rows) > len(failures)
+        window, runs, waiting.runs, bool(waiting.next), _with_novelties(database, failures), len(rows) > _MOST_FAILURES
     )
 
 
-def _failure(window: Window, row: Row) -> Failure:
-    runs, by_slot, first, last, first_run, summary = row
-    latest, trend = jsontext.decode(summary, RunSummary), [by_slot.get(slot, 0) for slot in range(window.slots)]
-    assert latest.cause
-    seen = moment(first), moment(last)
-    return Failure(latest.cause.signature, latest.cause, runs, trend, *seen, first_run.decode(), latest.id, [])
+def _failure(window: Window, row: Row, latest: str, cause: Finding) -> Failure:
+    runs, by_slot, first, last, first_run, _ = row
+    trend = [by_slot.get(slot, 0) for slot in range(window.slots)]
+    return Failure(cause.signature, cause, runs, trend, moment(first), moment(last), first_run.decode(), latest, [])
 
 
 def _with_novelties(database: Database, failures: list[Failure]) -> list[Failure]:
@@ -68,7 +67,7 @@ def _with_novelties(database: Database, failures: list[Failure]) -> list[Failure
 
 def _successors(database: Database) -> Iterator[Novelty]:
     """The first of its line took nothing's place, so it explains nothing."""
-    for version in list_versions(database, limit=MOST_VERSIONS):
+    for version in list_versions(database, limit=MOST_VERSIONS, with_calls=False):
         if version.previous:
             name = ", ".join(version.modules) or version.title
             yield Novelty("version", version.id, name, version.first_seen, version.changes)

@@ -14,7 +14,7 @@ Span = tuple[int, int]  # a start, counted from 1 as in SQL, and a length
 SHORTEST_TERM = 3  # bytes
 _SHORTEST_QUOTED, _MOST_QUOTED = 100, 8
 _MOST_REMEMBERED, _RUN_OVERHEAD = 200_000, 10  # terms
-_SEPARATORS = bytes(byte for byte in range(128) if chr(byte) not in string.ascii_letters + string.digits)
+_SEPARATORS = bytes(byte for byte in range(128) if chr(byte) not in string.ascii_letters + string.digits + "_-")
 _TO_SPACES = bytes.maketrans(_SEPARATORS, b" " * len(_SEPARATORS))
 
 

@@ -35,9 +35,11 @@ class DamagedError(StoreError):
     """The store answers, and what it has is not what was written."""
 
 
-def in_groups(database: Database, sql: str, ids: Sequence[str], more: Parameters | None = None) -> Iterator[Row]:
+def in_groups(
+    database: Database, sql: str, ids: Sequence[str], more: Parameters | None = None, at_once: int = IDS_PER_QUERY
+) -> Iterator[Row]:
     """Binds so many of the ids at a time to `ids`."""
-    most = min(IDS_PER_QUERY, _LONGEST_PARAMETER // (max(map(len, ids), default=0) + 4)) or 1
+    most = min(at_once, _LONGEST_PARAMETER // (max(map(len, ids), default=0) + 4)) or 1
     for at in range(0, len(ids), most):
         yield from database.query(sql, {"ids": list(ids[at : at + most]), **(more or {})})
 

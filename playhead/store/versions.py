@@ -17,15 +17,15 @@ _LOOKED_BACK = 200  # for the one before
 _NO_TEXT = VersionText("", ())
 
 
-def list_versions(database: Database, module: str = "", limit: int = 50) -> list[Version]:
-    """Newest first."""
+def list_versions(database: Database, module: str = "", limit: int = 50, with_calls: bool = True) -> list[Version]:
+    """Newest first. Without their count of calls and their first step, it takes a fraction of the time."""
     if not 1 <= limit <= MOST_VERSIONS:
         raise PlayheadError(f"limit must be from 1 to {MOST_VERSIONS}. Use module to see other versions.")
     check_length((), module)
     having = Conditions()
     if module:
         having.add("has(modules, unhex({module:String}))", module=as_hex(module))
-    found = _used(database, having, limit + _LOOKED_BACK)
+    found = _used(database, having, limit + _LOOKED_BACK, with_calls)
     texts = texts_of(database, [version.id for version in found])
     lineage = versions.Lineage(texts)
     return [_placed(version, found[at + 1 :], lineage, texts) for at, version in enumerate(found[:limit])]
@@ -53,11 +53,12 @@ def texts_of(database: Database, ids: Sequence[str]) -> dict[str, VersionText]:
     return {id: found.get(id, _NO_TEXT) for id in ids}
 
 
-def _used(database: Database, having: Conditions, most: int) -> list[Version]:
+def _used(database: Database, having: Conditions, most: int, with_calls: bool = True) -> list[Version]:
+    counted = "argMin(id, ts), count() FROM steps FINAL" if with_calls else "'', 0 FROM steps"
     rows = database.query(
         "SELECT setup, arraySort(groupUniqArrayIf(20)(toString(module), module != '')) AS modules, "
-        "toUnixTimestamp64Micro(min(ts)) AS first, toUnixTimestamp64Micro(max(ts)), argMin(id, ts), count() "
-        f"FROM steps FINAL WHERE setup != '' GROUP BY setup HAVING {having} "
+        f"toUnixTimestamp64Micro(min(ts)) AS first, toUnixTimestamp64Micro(max(ts)), {counted} "
+        f"WHERE setup != '' GROUP BY setup HAVING {having} "
         "ORDER BY first DESC, setup DESC LIMIT {most:UInt32}",
         having.parameters | {"most": most},
     )

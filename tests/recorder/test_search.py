@@ -27,6 +27,7 @@ def found(database, **wanted):
 @pytest.mark.parametrize("newest", [3, 100])
 def test_any_part_of_a_message_or_a_reply_is_found_in_any_case(home, database, drain, monkeypatch, newest):
     monkeypatch.setattr(search, "_NEWEST", newest)
+    monkeypatch.setattr(search, "_RECENT", 3 * newest)
     chance, said = random.Random(4), {}
 
     def text():

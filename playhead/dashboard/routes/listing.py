@@ -33,8 +33,25 @@ def _run_filter(
     batches: Annotated[bool, Query(description="If false, leave out trials and the replays of comparisons.")] = True,
     words: Annotated[str, Query(description="Words that must each be somewhere in the run.")] = "",
 ) -> RunFilter:
-    tags, more = tuple(filter(None, tag or ())), (model, tool, module, route, until, replay_of, real, batches)
-    return RunFilter(status, tags, q, since, limit, cursor, cause, attention, *more, words)
+    return RunFilter(
+        status=status,
+        tags=tuple(filter(None, tag or ())),
+        q=q,
+        since=since,
+        until=until,
+        limit=limit,
+        cursor=cursor,
+        cause=cause,
+        attention=attention,
+        model=model,
+        tool=tool,
+        module=module,
+        route=route,
+        replay_of=replay_of,
+        real=real,
+        batches=batches,
+        words=words,
+    )
 
 
 _Wanted = Annotated[RunFilter, Depends(_run_filter)]

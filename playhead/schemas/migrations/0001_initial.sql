@@ -79,4 +79,4 @@ CREATE TABLE IF NOT EXISTS runs (
     summary String CODEC(ZSTD(3)) COMMENT 'JSON, as the API returns it'
 ) ENGINE = ReplacingMergeTree(version)
 ORDER BY id
-SETTINGS index_granularity = 1024;
+SETTINGS index_granularity = 256;

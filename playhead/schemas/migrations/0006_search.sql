@@ -16,3 +16,8 @@ ALTER TABLE pieces
     ADD COLUMN IF NOT EXISTS quoted Array(Tuple(UInt32, UInt32))
         COMMENT 'the start and length of each JSON string of body that is searched in place, and so is not in words'
         CODEC(ZSTD(1));
+
+-- By its key alone, a run could be in one granule of every day.
+ALTER TABLE pieces ADD INDEX IF NOT EXISTS by_run run TYPE bloom_filter(0.001) GRANULARITY 1;
+ALTER TABLE exchanges ADD INDEX IF NOT EXISTS by_run run TYPE bloom_filter(0.001) GRANULARITY 1;
+ALTER TABLE steps ADD INDEX IF NOT EXISTS by_run run TYPE bloom_filter(0.001) GRANULARITY 1;
