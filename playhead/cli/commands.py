@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -31,8 +32,36 @@ from playhead.cli import (
     suite,
     versions,
 )
+from playhead.cli.groups import with_groups
 from playhead.cli.terminal import say
 from playhead.schemas.errors import PlayheadError
+
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": demo.demo,
+    "serve": serve.serve,
+    "run": run.run,
+    "replay": replay.replay,
+    "diff": diff.diff,
+    "compare": compare.compare,
+    "test": suite.run_suite,
+    "experiment": experiment.experiment,
+    "mcp": mcp.mcp,
+    "runs": runs.runs,
+    "show": show.show,
+    "score": score.score,
+    "stop": stop.stop,
+    "resolve": stop.resolve,
+    "route": route.route,
+    "policies": policies.policies,
+    "stats": stats.stats,
+    "versions": versions.versions,
+    "reindex": reindex.reindex,
+    "export": export.export,
+    "import": import_.import_,
+    "delete": delete.delete,
+    "sql": sql.sql,
+    "doctor": doctor.doctor,
+}
 
 
 def _print_version(asked: bool) -> None:
@@ -61,30 +90,9 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    app.command("demo")(demo.demo)
-    app.command("serve")(serve.serve)
-    app.command("run", context_settings={"allow_interspersed_args": False})(run.run)
-    app.command("replay")(replay.replay)
-    app.command("diff")(diff.diff)
-    app.command("compare")(compare.compare)
-    app.command("test")(suite.run_suite)
-    app.command("experiment")(experiment.experiment)
-    app.command("mcp")(mcp.mcp)
-    app.command("runs")(runs.runs)
-    app.command("show")(show.show)
-    app.command("score")(score.score)
-    app.command("stop")(stop.stop)
-    app.command("resolve")(stop.resolve)
-    app.command("route")(route.route)
-    app.command("policies")(policies.policies)
-    app.command("stats")(stats.stats)
-    app.command("versions")(versions.versions)
-    app.command("reindex")(reindex.reindex)
-    app.command("export")(export.export)
-    app.command("import")(import_.import_)
-    app.command("delete")(delete.delete)
-    app.command("sql")(sql.sql)
-    app.command("doctor")(doctor.doctor)
+    for name, command in _COMMANDS.items():
+        # Whatever follows the first word of run's command is the command's, with or without `--`.
+        app.command(name, context_settings={"allow_interspersed_args": name != "run"})(with_groups(command))
     return app
 
 

@@ -8,84 +8,69 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli import plans
-from playhead.cli.options import ConfigFile, Since, Tags, Upstreams
+from playhead.cli.options import MODEL, Budget, Fresh, Jobs, Many, ReportFile, SettingsFlags, Since, Status, Tags
+from playhead.cli.plans import PlanFlags
 from playhead.cli.terminal import out, say
 from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
     from playhead.schemas.recording import Recording
 
+_JOBS = 4
+
 
 def compare(
-    model: Annotated[str, typer.Option(metavar="M", help=f"The candidate: {plans.MODEL}")],
-    sources: Annotated[
-        plans.Many, typer.Argument(metavar="[SOURCE]...", help="Tapes or runs. Default: stored runs.")
-    ] = None,
+    models: Annotated[list[str], typer.Option("--model", metavar="M", help=f"The candidate: {MODEL}")],
+    sources: Annotated[Many, typer.Argument(metavar="SOURCE", help="Tapes or runs. Default: stored runs.")] = None,
     tag: Tags = None,
-    status: Annotated[str, typer.Option(metavar="S", help="Only runs with this status.")] = "",
+    status: Status = "",
     since: Since = "",
     last: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the newest N.")] = None,
     control: Annotated[bool, typer.Option("--control", help="Also ask the recorded model again.")] = False,
     check: Annotated[
         str | None, typer.Option(metavar="CMD", help="Judges each answer, on its stdin: exit 0 or 1.")
     ] = None,
-    budget: Annotated[float | None, typer.Option(metavar="USD", help="Spend at most this much.")] = None,
+    budget: Budget = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Estimate the cost, and send nothing.")] = False,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Start over, and do not resume.")] = False,
-    jobs: Annotated[int, typer.Option("--jobs", "-j", min=1, max=256, metavar="N", help="Runs at a time.")] = 4,
-    only: plans.Only = None,
-    mode: plans.Mode = "loop",
-    system: plans.System = None,
-    replace: plans.Replace = None,
-    set_: plans.Set = None,
-    mock: plans.Mock = None,
-    mocks: plans.MocksFile = None,
-    ignore: plans.Ignore = None,
-    report: plans.ReportFile = None,
-    config_file: ConfigFile = None,
-    upstream: Upstreams = None,
+    fresh: Fresh = False,
+    jobs: Jobs = None,
+    report: ReportFile = None,
+    *,
+    changes: PlanFlags,
+    settings: SettingsFlags,
 ) -> None:
-    """Replay many runs on a candidate model, and say how far it agrees with them.
+    """Replay many runs on another model, and count agreement.
 
     Exits with 0 if all are the same, with 1 if any is different, and otherwise with 3.
     """
     from playhead.cli import comparisons
+    from playhead.cli.outputs import check_outputs, write_report
     from playhead.cli.progress import progress_bar
     from playhead.cli.sources import read_sources
     from playhead.replay.comparing.comparer import Comparer, Terms
 
-    plan = plans.plan_of(
-        model=model,
-        only=only,
-        mode=mode,
-        system=system,
-        replace=replace,
-        set_=set_,
-        mock=mock,
-        mocks=mocks,
-        ignore=ignore,
-    )
-    if budget is not None and not 0 < budget < 1e9:
-        raise PlayheadError("--budget takes US dollars, above 0, such as --budget 2.50.")
+    model, *others = dict.fromkeys(models)
+    if others:
+        raise PlayheadError("compare takes one --model, and holds it against the recorded one. Run it once for each.")
+    plan = changes.plan(model=model)
     if sources and (tag or status or since or last):
         raise PlayheadError("name the runs, or choose them with --tag, --status, --since and --last, but not both.")
     terms = Terms(
         control=control,
         check=_words(check),
         budget=budget,
-        jobs=jobs,
+        jobs=jobs or _JOBS,
         fresh=fresh,
         selection=() if sources else (tag, status, since, last),
     )
-    plans.check_outputs({"--report": report}, [*map(Path, sources or ()), system, mocks])
-    surroundings = plans.surroundings_of(config_file, upstream)
+    check_outputs({"--report": report}, [*map(Path, sources or ()), *changes.files])
+    surroundings = settings.surroundings()
     recordings = read_sources(sources) if sources else _chosen(tag or [], status, since, last)
     comparer = Comparer(list({one.run: one for one in recordings}.values()), plan, terms, surroundings)
     comparer.check_budget(estimate := comparer.estimate())
     (out if dry_run else say)(comparisons.estimate_text(estimate, model, budget))
     if dry_run:
-        return plans.write_report(report, estimate)
+        return write_report(report, estimate)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         with progress_bar("replays", comparer.to_do) as advance:
@@ -94,7 +79,7 @@ def compare(
         say("playhead: interrupted. The same command goes on from here.")
         raise typer.Exit(130) from None
     out(comparisons.comparison_text(comparison))
-    plans.write_report(report, comparison)
+    write_report(report, comparison)
     raise typer.Exit(comparison.exit_status)
 
 

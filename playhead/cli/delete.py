@@ -17,7 +17,7 @@ _MOST_SHOWN, _SHORTEST_PREFIX = 10, 4
 
 
 def delete(
-    names: Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help="Ids, or `last`.")] = None,
+    names: Annotated[list[str] | None, typer.Argument(metavar="RUN", help="Ids, or `last`.")] = None,
     tag: Tags = None,
     older_than: Annotated[
         str | None, typer.Option(metavar="WHEN", help="Only runs that had ended by then, such as 30d or 2026-12-24.")

@@ -4,37 +4,30 @@ import os
 import shlex
 from typing import TYPE_CHECKING
 
-from playhead.cli.options import AllowHost, DashboardPort, Host, NoAuth, Port
+from playhead.cli.options import ListenFlags
 from playhead.cli.terminal import out
 
 if TYPE_CHECKING:
     from playhead.cli.serving import Addresses
 
 
-def demo(
-    host: Host = "127.0.0.1",
-    port: Port = 7410,
-    dashboard_port: DashboardPort = 7411,
-    no_auth: NoAuth = False,
-    allow_host: AllowHost = None,
-) -> None:
+def demo(listen: ListenFlags) -> None:
     """Start Playhead with runs to look at. It needs no key, and has a home of its own."""
     import threading
     import tomllib
 
     import msgspec
 
+    from playhead.cli.outputs import write_file
     from playhead.cli.reloading import Reloader
     from playhead.cli.serving import Listening, serve_until_stopped
     from playhead.demo.jobs import EXPERIMENT, ROUNDS, run_experiment, run_jobs
     from playhead.demo.provider import scripted_provider
     from playhead.demo.settings import demo_home, empty, settings_text
-    from playhead.proxy.guard import Access
     from playhead.schemas.config import Config
-    from playhead.schemas.files import replacing
     from playhead.schemas.home import Home
 
-    listening = Listening(host, port, dashboard_port, Access.of(os.environ, host, no_auth, allow_host or ()))
+    listening = Listening.of(listen)
     home, stopping = demo_home(Home.find(os.environ)), threading.Event()
     filled, measured = home.path / "demo-filled", home.path / "demo-measured"
     measuring = threading.Lock()
@@ -54,8 +47,7 @@ def demo(
                 measured.touch()
 
     def ready(at: "Addresses") -> None:
-        with replacing(home.config) as file:
-            file.write(settings.encode())
+        write_file(home.config, settings.encode())
         threading.Thread(target=fill, args=(at,), daemon=True).start()
 
     with scripted_provider() as provider_url:

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.options import AsJson
-from playhead.cli.plans import Ignore
+from playhead.cli.options import SOURCE, AsJson, Ignore
 from playhead.cli.terminal import out, out_json
 
 if TYPE_CHECKING:
@@ -27,7 +26,7 @@ _WHAT = {
 
 
 def diff(
-    a: Annotated[str, typer.Argument(metavar="A", help="A tape, or a run's id, its prefix or `last`.")],
+    a: Annotated[str, typer.Argument(metavar="A", help=SOURCE)],
     b: Annotated[str, typer.Argument(metavar="B", help="Another.")],
     ignore: Ignore = None,
     exit_code: Annotated[bool, typer.Option("--exit-code", help="Exit with 1 if they differ.")] = False,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.options import ConfigFile, DashboardPort, Host, NoAuth, Port, Upstreams
+from playhead.cli.options import AsJson, ListenFlags, SettingsFlags
 from playhead.cli.terminal import out, out_json
 from playhead.schemas.errors import PlayheadError
 
@@ -17,25 +17,25 @@ if TYPE_CHECKING:
 
 
 def doctor(
-    host: Host = "127.0.0.1",
-    port: Port = 7410,
-    dashboard_port: DashboardPort = 7411,
-    config_file: ConfigFile = None,
-    upstream: Upstreams = None,
-    no_auth: NoAuth = False,
+    listen: ListenFlags,
+    settings: SettingsFlags,
     offline: Annotated[bool, typer.Option("--offline", help="Contact no upstream and no collector.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the checks as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Check the settings, ports, store, upstreams, and the variables that would bypass the proxy."""
+    """Check the setup, and say what is wrong with it.
+
+    It looks at the settings, ports, store and upstreams, and at the variables that would bypass the proxy.
+    """
     from playhead.analysis.wording import counted
     from playhead.cli.checkup import data, network, variables
     from playhead.cli.checkup.check import Check
     from playhead.proxy.dotenv_file import find_dotenv
-    from playhead.schemas.config_file import config_files, load_config, parse_upstream_flags
+    from playhead.schemas.config_file import config_files
     from playhead.schemas.home import Home
     from playhead.store.owner import dashboard_of
 
-    home, moved = Home.find(os.environ), parse_upstream_flags(upstream or [])
+    settings.moved()  # a wrong flag is bad usage, and no finding
+    home = Home.find(os.environ)
     checks: list[Check] = []
     configs: list[Config] = []
 
@@ -45,28 +45,29 @@ def doctor(
             if not as_json:
                 out(f"{check.state:<8} {check.topic:<10} {check.message}")
 
-    def settings() -> Iterator[Check]:
-        configs.append(load_config(home, os.environ, config_file, moved))
-        yield from _check_settings(configs[0], config_files(home, config_file), os.environ)
+    def read_settings() -> Iterator[Check]:
+        configs.append(settings.load(home))
+        yield from _check_settings(configs[0], config_files(home, settings.config_file), os.environ)
 
-    look("settings", settings())
-    if serving := network.serving_port(home, host):
+    look("settings", read_settings())
+    if serving := network.serving_port(home, listen.host):
         look(
             "ports", [Check("ports", "ok", f"`serve` is on port {serving}, with its dashboard at {dashboard_of(home)}")]
         )
     else:
-        look("ports", network.check_ports(os.environ, host, port, dashboard_port, no_auth))
+        look("ports", network.check_ports(listen))
     for config in configs:  # with wrong settings, these would look at the wrong things
         look("home", data.check_home(home, config))
         look("journal", data.check_journal(home, config, bool(serving)))
         look("store", data.check_store(home, config))
         look("upstreams", () if offline else network.check_upstreams(config, os.environ))
     look("telemetry", network.check_collector(os.environ, offline))
-    look("variables", variables.check_variables(os.environ, find_dotenv([], Path()), serving or port))
+    look("variables", variables.check_variables(os.environ, find_dotenv([], Path()), serving or listen.port))
     problems, warnings = (sum(check.state == state for check in checks) for state in ("problem", "warning"))
-    out_json({"checks": checks}) if as_json else out(
-        f"\n{counted(problems, 'problem')}, {counted(warnings, 'warning')}"
-    )
+    if as_json:
+        out_json({"checks": checks})
+    else:
+        out(f"\n{counted(problems, 'problem')}, {counted(warnings, 'warning')}")
     raise typer.Exit(int(problems > 0))
 
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli import plans
-from playhead.cli.options import ConfigFile, Upstreams
+from playhead.cli.options import AllowTool, AsJson, Budget, Fresh, Jobs, ReportFile, SettingsFlags
+from playhead.cli.signals import at_stop_signals
 from playhead.cli.terminal import out, out_json, say
 from playhead.schemas.errors import PlayheadError
 
@@ -28,37 +28,35 @@ _RECENT_RUNS = 200
 def experiment(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A TOML file with a command, tasks and variants.")],
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what it would cost and could show.")] = False,
-    budget: Annotated[float | None, typer.Option(metavar="USD", help="Spend at most this much.")] = None,
+    budget: Budget = None,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only N of the tasks, for now.")] = None,
-    jobs: Annotated[
-        int | None, typer.Option("--jobs", "-j", min=1, max=256, metavar="N", help="Trials at a time.")
-    ] = None,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Start over, and do not resume.")] = False,
-    allow_tool: Annotated[plans.Many, typer.Option(metavar="NAME", help="Let this tool with side effects run.")] = None,
-    report: plans.ReportFile = None,
+    jobs: Jobs = None,
+    fresh: Fresh = False,
+    allow_tool: AllowTool = None,
+    report: ReportFile = None,
     markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report there, as Markdown.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
-    config_file: ConfigFile = None,
-    upstream: Upstreams = None,
+    as_json: AsJson = False,
+    *,
+    settings: SettingsFlags,
 ) -> None:
-    """Run every task on every variant of an agent, and say which parts earn their cost.
+    """Measure which parts of an agent earn their cost.
+
+    It runs every task on every variant of the agent.
 
     Exits with 0 once every trial has run and been judged, and otherwise with 3.
     """
     from playhead.cli import experiment_text
+    from playhead.cli.outputs import check_outputs, write_file, write_report
     from playhead.cli.progress import progress_bar
     from playhead.replay.experiments.estimate import forecast_of
     from playhead.replay.experiments.experiment import Experiment
     from playhead.replay.experiments.markdown import markdown_of
     from playhead.replay.experiments.progress import Progress, held
     from playhead.replay.experiments.runner import Runner, Terms
-    from playhead.schemas.files import replacing
     from playhead.store.owner import dashboard_of
 
-    if budget is not None and not 0 < budget < 1e9:
-        raise PlayheadError("--budget takes US dollars, above 0, such as --budget 2.50.")
-    it = Experiment(file, plans.surroundings_of(config_file or _settings_for(file), upstream))
-    plans.check_outputs({"--report": report, "--markdown": markdown}, [file, it.folder / it.file.tasks])
+    it = Experiment(file, settings.surroundings(settings.config_file or _settings_for(file)))
+    check_outputs({"--report": report, "--markdown": markdown}, [file, it.folder / it.file.tasks])
     terms = Terms(
         jobs=1 if it.file.reset else jobs or it.file.jobs,
         budget=budget or it.file.budget_usd,
@@ -71,7 +69,7 @@ def experiment(
     if dry_run:
         forecast = forecast_of(it, Progress(it, fresh), terms, _recent_runs(it))
         out_json(forecast) if as_json else out(experiment_text.forecast_text(it, forecast, terms))
-        return plans.write_report(report, forecast)
+        return write_report(report, forecast)
     if refusal:
         raise PlayheadError(f"the experiment was not started: {refusal}")
     with held(it):
@@ -81,10 +79,9 @@ def experiment(
         with progress_bar("trials", runner.to_do) as advance:
             found = runner.run(_teller(it, advance))
     if found.trials or not runner.problem:
-        plans.write_report(report, found)
+        write_report(report, found)
         if markdown:
-            with replacing(markdown) as written:
-                written.write(markdown_of(found).encode("utf-8", "replace"))
+            write_file(markdown, markdown_of(found).encode("utf-8", "replace"))
         with contextlib.suppress(OSError):  # Ctrl-C also ends a `| tee`
             out_json(found) if as_json else out(experiment_text.report_text(found))
     if runner.problem:
@@ -119,9 +116,7 @@ def _stop_on_signals(runner: "Runner") -> list[int]:
             within = "" if is_watched else f" for up to {_GRACE_SECONDS} s"
             say(f"playhead: waiting{within} for the trials under way. Ctrl-C ends them now.")
 
-    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-        if (number := getattr(signal, name, None)) and (name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN):
-            signal.signal(number, stop)
+    at_stop_signals(stop)
     return caught
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
-from playhead.cli.options import AsJson, Command
+from playhead.cli.options import RUN, AsJson, Command, Many
 from playhead.cli.terminal import out_json, say
 from playhead.schemas.errors import PlayheadError
 
@@ -18,17 +18,17 @@ _MOST_LISTED = 20
 
 
 def export(
-    name: Annotated[str, typer.Argument(metavar="RUN", help="A run's id, a prefix of just one, or `last`.")] = "",
+    name: Annotated[str, typer.Argument(metavar="RUN", help=RUN)] = "",
     command: Command = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="TAPE", help="The file to write.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Write every run to one zip file, as a backup.")] = False,
     suite: Annotated[Path | None, typer.Option(metavar="FILE", help="Add it to this suite, as a case.")] = None,
     redact: Annotated[
-        list[str] | None, typer.Option(metavar="NAME|REGEX", help="Also remove this: email, card, keys, or a pattern.")
+        Many, typer.Option(metavar="NAME|REGEX", help="Also remove this: email, card, keys, or a pattern.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write a run to a tape, add it to a suite, or back up all runs."""
+    """Write a run to a tape or a suite, or back up all runs."""
     if everything:
         from playhead.cli.backup import export_all
 
@@ -43,10 +43,10 @@ def export(
 
 def _export_one(
     name: str,
-    command: list[str] | None,
+    command: Many,
     output: Path | None,
     suite: Path | None,
-    redact: list[str] | None,
+    redact: Many,
     as_json: bool,
 ) -> None:
     from playhead.analysis.runs import numbers_of

@@ -17,7 +17,7 @@ def import_(
     tape: Annotated[Path, typer.Argument(metavar="FILE", help="A tape, or what `export --all` wrote.")],
     as_json: AsJson = False,
 ) -> None:
-    """Add the runs of a tape or a backup to the store, with their ids and bytes."""
+    """Add the runs of a tape or a backup to the store. Their ids and bytes are kept."""
     from playhead.analysis.wording import counted
     from playhead.cli.backup import import_all, is_too_old
     from playhead.cli.stored import home_and_config, open_store

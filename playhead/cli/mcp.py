@@ -12,7 +12,7 @@ def mcp(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The server's name in runs and on tapes.")],
     command: Command = None,
 ) -> None:
-    """Stand in for an MCP server over stdio: record it, or in a replay answer for it."""
+    """Stand in for an MCP server over stdio. It records the server, or in a replay answers for it."""
     from playhead.cli.standing_in import stand_in
 
     if not command:

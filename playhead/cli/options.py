@@ -1,23 +1,85 @@
 """Options that several commands take."""
 
+import os
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from playhead.schemas.errors import PlayheadError
+
+if TYPE_CHECKING:
+    from playhead.proxy.guard import Access
+    from playhead.replay.plan import Surroundings
+    from playhead.schemas.config import Config
+    from playhead.schemas.home import Home
+
+RUN = "A run's id, a prefix of just one, or `last`."
+SOURCE = "A tape, or a run's id, its prefix or `last`."
+MODEL = "UPSTREAM/MODEL, a name under [models], or `recorded`."
+
+
+def _checked_budget(budget: float | None) -> float | None:
+    if budget is not None and not 0 < budget < 1e9:
+        raise PlayheadError("--budget takes US dollars, above 0, such as --budget 2.50.")
+    return budget
+
+
+Many = list[str] | None
+Command = Annotated[Many, typer.Argument(metavar="-- CMD", help="The command, with its arguments.")]
+RunName = Annotated[str, typer.Argument(metavar="RUN", help=RUN)]
+Source = Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE)]
 ConfigFile = Annotated[
     Path | None, typer.Option("--config", metavar="FILE", help="Settings to use in place of ./playhead.toml.")
 ]
-Upstreams = Annotated[
-    list[str] | None, typer.Option("--upstream", metavar="NAME=URL", help="Add an upstream, or move a built-in one.")
-]
-Command = Annotated[list[str] | None, typer.Argument(metavar="-- CMD", help="The command, with its arguments.")]
-RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, a prefix of just one, or `last`.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print what the JSON API would.")]
-Tags = Annotated[list[str] | None, typer.Option("--tag", metavar="K=V", help="Only runs with this tag.")]
-Since = Annotated[str, typer.Option(metavar="WHEN", help="Such as 30m, 7d or 2026-12-24T18:00Z.")]
-Host = Annotated[str, typer.Option(metavar="H", help="The address to listen on. Beyond loopback it needs a token.")]
-NoAuth = Annotated[bool, typer.Option("--no-auth", help="Let in anyone who can reach --host, with no token.")]
-AllowHost = Annotated[list[str] | None, typer.Option(metavar="NAME", help="A name that a reverse proxy gives it.")]
-Port = Annotated[int, typer.Option(min=0, max=65535, metavar="P", help="The proxy's port.")]
-DashboardPort = Annotated[int, typer.Option(min=0, max=65535, metavar="P", help="The dashboard's port.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+ReportFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report there, as JSON.")]
+Tags = Annotated[Many, typer.Option("--tag", metavar="K=V", help="Only runs with this tag.")]
+Status = Annotated[str, typer.Option(metavar="S", help="Only runs with this status, such as failed or degraded.")]
+Since = Annotated[str, typer.Option(metavar="WHEN", help="Only since then, such as 30m, 7d or 2026-12-24T18:00Z.")]
+Limit = Annotated[int, typer.Option(metavar="N", help="At most this many rows.")]
+Ignore = Annotated[Many, typer.Option(metavar="REGEX", help="Blank this text on both sides before comparing.")]
+AllowTool = Annotated[Many, typer.Option(metavar="NAME", help="Let this tool run in spite of its side effects.")]
+Budget = Annotated[float | None, typer.Option(metavar="USD", callback=_checked_budget, help="Spend at most this much.")]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Start over, and do not resume.")]
+Jobs = Annotated[int | None, typer.Option("--jobs", "-j", min=1, max=256, metavar="N", help="So many at a time.")]
+
+
+@dataclass(frozen=True)
+class SettingsFlags:
+    config_file: ConfigFile = None
+    upstream: Annotated[Many, typer.Option(metavar="NAME=URL", help="Add an upstream, or move a built-in one.")] = None
+
+    def moved(self) -> dict[str, str]:
+        from playhead.schemas.config_file import parse_upstream_flags
+
+        return parse_upstream_flags(self.upstream or [])
+
+    def load(self, home: "Home") -> "Config":
+        from playhead.schemas.config_file import load_config
+
+        return load_config(home, os.environ, self.config_file, self.moved())
+
+    def surroundings(self, default_file: Path | None = None) -> "Surroundings":
+        from playhead.replay.plan import Surroundings
+
+        return Surroundings(os.environ, self.config_file or default_file, self.moved())
+
+
+@dataclass(frozen=True)
+class ListenFlags:
+    host: Annotated[
+        str, typer.Option(metavar="H", help="The address to listen on. Beyond loopback it needs a token.")
+    ] = "127.0.0.1"
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="P", help="The proxy's port.")] = 7410
+    dashboard_port: Annotated[int, typer.Option(min=0, max=65535, metavar="P", help="The dashboard's port.")] = 7411
+    no_auth: Annotated[bool, typer.Option("--no-auth", help="Let in anyone who reaches --host, with no token.")] = (
+        False
+    )
+    allow_host: Annotated[Many, typer.Option(metavar="NAME", help="A name that a reverse proxy gives it.")] = None
+
+    def access(self) -> "Access":
+        from playhead.proxy.guard import Access
+
+        return Access.of(os.environ, self.host, self.no_auth, self.allow_host or ())

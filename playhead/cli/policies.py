@@ -10,10 +10,10 @@ from playhead.schemas.errors import NotFoundError
 
 
 def policies(
-    name: Annotated[str, typer.Argument(metavar="[VERSION]", help="Print this one's text.")] = "",
+    name: Annotated[str, typer.Argument(metavar="VERSION", help="Print this one's text.")] = "",
     as_json: AsJson = False,
 ) -> None:
-    """List the routing policies that calls were made under, newest first."""
+    """List the routing policies that calls were made under."""
     from playhead.cli.stored import open_store
     from playhead.cli.tables import local_time, table
     from playhead.store.policies import get_policy, list_policies

@@ -1,7 +1,6 @@
 """`playhead reindex`."""
 
 import os
-import sys
 from typing import Annotated
 
 import typer
@@ -12,11 +11,12 @@ from playhead.schemas.errors import PlayheadError
 
 
 def reindex(
-    names: Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help="All runs if none is named.")] = None,
+    names: Annotated[list[str] | None, typer.Argument(metavar="RUN", help="All runs if none is named.")] = None,
     config_file: ConfigFile = None,
 ) -> None:
-    """Derive steps and findings again from what is stored, with today's settings."""
+    """Judge stored runs again, with today's settings."""
     from playhead.analysis.wording import counted
+    from playhead.cli.progress import progress_bar
     from playhead.journal.entries import Reread
     from playhead.recorder.on_demand import hand_over, visit
     from playhead.recorder.reindex import in_portions, verdicts
@@ -30,12 +30,12 @@ def reindex(
         database = store.database
         portions = list(in_portions(database, {resolve_run(database, name) for name in names} if names else None))
         before, set_aside = verdicts(database), store.folder.set_aside()
-        done, total = 0, sum(map(len, portions))
-        for portion in portions:
-            hand_over(home, Reread(portion, config.prices, config.rules))
-            store.catch_up(patient=True)
-            if (done := done + len(portion)) < total and sys.stderr.isatty():
-                say(f"{done:,} of {total:,} runs")
+        with progress_bar("runs", total := sum(map(len, portions))) as advance:
+            for portion in portions:
+                hand_over(home, Reread(portion, config.prices, config.rules))
+                store.catch_up(patient=True)
+                for _ in portion:
+                    advance()
         changed = sum(before.get(id, verdict) != verdict for id, verdict in verdicts(database).items())
     if store.folder.set_aside() > set_aside:
         raise PlayheadError("some runs met a fault of Playhead's, and are as they were. Name runs to find which.")

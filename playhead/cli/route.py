@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.options import AsJson, ConfigFile, Since, Tags, Upstreams
+from playhead.cli.options import AsJson, Many, SettingsFlags, Since, Tags
 from playhead.cli.terminal import out, out_json, say
 from playhead.schemas.errors import PlayheadError
 
@@ -21,23 +21,22 @@ _MOST_GROUPS, _MOST_RUNS, _MOST_STEPS = 50, 5, 12
 
 
 def route(
-    names: Annotated[list[str] | None, typer.Argument(metavar="RUN…", help="Runs in the store, or tapes.")] = None,
-    config_file: ConfigFile = None,
-    upstream: Upstreams = None,
+    names: Annotated[Many, typer.Argument(metavar="SOURCE", help="Tapes or runs.")] = None,
     tag: Tags = None,
     since: Since = "",
     as_json: AsJson = False,
+    *,
+    settings: SettingsFlags,
 ) -> None:
-    """Show which recorded calls a policy would send elsewhere, and why. Nothing is sent."""
+    """Try a routing policy on recorded calls. Nothing is sent."""
     from playhead.analysis.routing.rehearsal import rehearse
-    from playhead.schemas.config_file import load_config, parse_upstream_flags
     from playhead.schemas.home import Home
 
     if not (names or tag or since):
         raise PlayheadError(
             "name runs or tapes, or give --since or --tag, as in: playhead route last --config new.toml"
         )
-    config = load_config(Home.find(os.environ), os.environ, config_file, parse_upstream_flags(upstream or []))
+    config = settings.load(Home.find(os.environ))
     found = rehearse(_with_every_upstream(config), _recordings(names or [], tag or [], since))
     if as_json:
         out_json(found)
@@ -60,12 +59,13 @@ def _with_every_upstream(config: "Config") -> "Config":
 
 
 def _recordings(names: list[str], tags: list[str], since: str) -> Iterator["Recording"]:
+    from playhead.cli.sources import is_a_tape
     from playhead.cli.stored import open_store
     from playhead.schemas.tape_reader import read_tape
     from playhead.store.listing import MOST_RUNS, RunFilter, list_runs, resolve_run
     from playhead.store.reading import get_recording
 
-    tapes = [name for name in names if name.endswith(".jsonl") or _is_a_file(name)]
+    tapes = [name for name in names if is_a_tape(name)]
     yield from (read_tape(Path(tape)) for tape in dict.fromkeys(tapes))
     if not (tags or since or len(tapes) < len(names)):
         return
@@ -77,13 +77,6 @@ def _recordings(names: list[str], tags: list[str], since: str) -> Iterator["Reco
             if page.next:
                 say(f"playhead: warning: only the newest {MOST_RUNS:,} of the runs that match are used")
         yield from (get_recording(database, run, verify=False) for run in dict.fromkeys(runs))
-
-
-def _is_a_file(name: str) -> bool:
-    try:
-        return Path(name).is_file()
-    except OSError:  # a label may be too long for a path
-        return False
 
 
 def _lines(found: "Rehearsal") -> Iterator[str]:

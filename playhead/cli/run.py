@@ -2,13 +2,16 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.options import Command, ConfigFile, Upstreams
+from playhead.cli.options import Command, Many, SettingsFlags
 from playhead.cli.terminal import say
 from playhead.schemas.errors import PlayheadError
+
+if TYPE_CHECKING:
+    from playhead.schemas.recording import Recording
 
 _NO_TRAFFIC = """playhead: warning: the command made no call through Playhead. The likely causes:
   - its code sets base_url= itself, which beats OPENAI_BASE_URL, ANTHROPIC_BASE_URL and GOOGLE_GEMINI_BASE_URL
@@ -27,11 +30,11 @@ def run(
     command: Command = None,
     save: Annotated[Path | None, typer.Option(metavar="TAPE", help="Also write the run to this tape.")] = None,
     via: Annotated[
-        list[str] | None, typer.Option(metavar="VAR", help="Also record the service whose URL this variable holds.")
+        Many, typer.Option(metavar="VAR", help="Also record the service whose URL this variable holds.")
     ] = None,
-    tag: Annotated[list[str] | None, typer.Option(metavar="K=V", help="Tag the run.")] = None,
-    config_file: ConfigFile = None,
-    upstream: Upstreams = None,
+    tag: Annotated[Many, typer.Option(metavar="K=V", help="Tag the run.")] = None,
+    *,
+    settings: SettingsFlags,
 ) -> None:
     """Record one process as one run, and exit as it did."""
     from playhead.analysis.runs import read_run
@@ -47,22 +50,22 @@ def run(
     from playhead.proxy.private import PrivateProxy
     from playhead.proxy.steering import Steering
     from playhead.proxy.variables import Redirection, keys_in, urls_in_dotenv
-    from playhead.schemas.config_file import load_config, parse_upstream_flags
+    from playhead.schemas.config_file import load_config
     from playhead.schemas.exchange import now
     from playhead.schemas.home import Home
     from playhead.schemas.process import Started
-    from playhead.schemas.tape_writer import check_tape_path, write_tape
+    from playhead.schemas.tape_writer import check_tape_path
     from playhead.store.owner import dashboard_of
 
     command = command or []
     check_command(command, "playhead run -- python agent.py")
     if save:
         check_tape_path(save)
-    home, moved = Home.find(os.environ), parse_upstream_flags(upstream or [])
+    home, moved = Home.find(os.environ), settings.moved()
     dotenv = find_dotenv(command, Path())
     followed = urls_in_dotenv(dotenv.values, os.environ, via or [], moved)
     redirection = Redirection.of({**os.environ, **followed}, via or [])
-    config = load_config(home, os.environ, config_file, moved, redirection.urls)
+    config = load_config(home, os.environ, settings.config_file, moved, redirection.urls)
     scrubber = Scrubber([*in_environment(os.environ), *in_environment(dotenv.values)], Redactor.of(config.redact))
     for variable, url in followed.items():
         say(f"playhead: {variable} is {scrubber.url(url)}, from {dotenv.path}")
@@ -86,18 +89,25 @@ def run(
     say(run_summary(told))
     if steering.outbox and any(notice.run == told.id for notice in steering.outbox.waiting()):
         say(_UNTOLD)
-    if save and not len(recording) and save.exists():
-        say(f"  kept   {save} as it was, since this run has no calls")
-    elif save:
-        replaced = save.is_file()
-        try:
-            write_tape(recording, told.numbers, save)
-        except PlayheadError as error:
-            raise PlayheadError(f"{error} The run is kept: playhead export {recording.run} -o TAPE") from None
-        say(f"  saved  {save}{', in place of the earlier tape' * replaced}")
+    if save:
+        _save(recording, told.numbers, save)
     if len(recording):
         say(next_steps(recording.run, save, scrubber.command(command)))
     raise typer.Exit(outcome.exit_code)
+
+
+def _save(recording: "Recording", numbers: dict[str, int], tape: Path) -> None:
+    from playhead.schemas.tape_writer import write_tape
+
+    if not len(recording) and tape.exists():
+        say(f"  kept   {tape} as it was, since this run has no calls")
+        return
+    replaced = tape.is_file()
+    try:
+        write_tape(recording, numbers, tape)
+    except PlayheadError as error:
+        raise PlayheadError(f"{error} The run is kept: playhead export {recording.run} -o TAPE") from None
+    say(f"  saved  {tape}{', in place of the earlier tape' * replaced}")
 
 
 def _tags(flags: list[str]) -> dict[str, str]:

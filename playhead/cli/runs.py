@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.options import AsJson, Since, Tags
+from playhead.cli.options import AsJson, Limit, Since, Status, Tags
 from playhead.cli.terminal import out, out_json, say
 
 if TYPE_CHECKING:
@@ -13,13 +13,13 @@ if TYPE_CHECKING:
 
 
 def runs(
-    status: Annotated[str, typer.Option(metavar="S", help="Only runs with this status.")] = "",
+    status: Status = "",
     tag: Tags = None,
     cause: Annotated[str, typer.Option(metavar="SIGNATURE", help="Only runs with this cause, from `stats`.")] = "",
     attention: Annotated[bool, typer.Option("--attention", help="Only runs that need a person.")] = False,
     q: Annotated[str, typer.Option("--search", "-q", metavar="TEXT", help="Only runs in which this was said.")] = "",
     since: Since = "",
-    limit: Annotated[int, typer.Option(metavar="N", help="At most this many.")] = 50,
+    limit: Limit = 50,
     cursor: Annotated[str, typer.Option(metavar="NEXT", help="Go on from an earlier page.")] = "",
     as_json: AsJson = False,
 ) -> None:

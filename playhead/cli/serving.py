@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from playhead.cli.options import ListenFlags
 from playhead.cli.reloading import Reloader
+from playhead.cli.signals import at_stop_signals
 from playhead.cli.terminal import say
 from playhead.dashboard.launch import Briefing, Pulse, RecorderProcess
 from playhead.journal.folder import try_lock
@@ -35,6 +37,10 @@ class Listening(NamedTuple):
     port: int
     dashboard_port: int
     access: Access
+
+    @classmethod
+    def of(cls, flags: ListenFlags) -> "Listening":
+        return cls(flags.host, flags.port, flags.dashboard_port, flags.access())
 
 
 class Addresses(NamedTuple):
@@ -127,6 +133,4 @@ def _stop_at_signals(server: Server, recorder: RecorderProcess, stopping: thread
             stopping.set()
             say("playhead: finishing calls in flight and storing the journal; Ctrl-C again stops at once")
 
-    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-        if hasattr(signal, name) and (name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN):
-            signal.signal(signal.Signals[name], stop)
+    at_stop_signals(stop)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from playhead.cli.options import AsJson
 from playhead.cli.terminal import harmless, out, out_json, say
 from playhead.schemas.errors import PlayheadError
 
@@ -19,7 +20,7 @@ _MOST_SHOWN, _WIDEST_CELL = 1000, 60
 def sql(
     query: Annotated[str, typer.Argument(metavar="QUERY", help="One SELECT, or - to read it from standard input.")],
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV that is safe to open in a spreadsheet.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the columns and the rows as JSON.")] = False,
+    as_json: AsJson = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write that CSV here.")] = None,
 ) -> None:
     """Query the views runs, steps, messages and tool_calls. It changes nothing."""

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.options import AsJson, Since, Tags
+from playhead.cli.options import AsJson, Limit, Since, Tags
 from playhead.cli.terminal import out, out_json, say
 
 if TYPE_CHECKING:
@@ -19,10 +19,10 @@ def stats(
     by: Annotated[str, typer.Option(metavar="KEY", help="Split every figure by this tag.")] = "",
     tag: Tags = None,
     since: Since = "",
-    limit: Annotated[int, typer.Option(metavar="N", help="At most so many rows in each table.")] = 50,
+    limit: Limit = 50,
     as_json: AsJson = False,
 ) -> None:
-    """Print figures for causes, tools, gates, models, modules and routes."""
+    """Print figures by cause, tool, gate, model, module and route."""
     from playhead.cli.stored import open_store
     from playhead.cli.tables import table
     from playhead.store.stats import StatsFilter, get_stats

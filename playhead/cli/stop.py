@@ -17,7 +17,7 @@ def stop(
     note: Annotated[str, typer.Option(metavar="TEXT", help="Why. The agent is told in its error.")] = "",
     as_json: AsJson = False,
 ) -> None:
-    """Cancel a labelled run's calls in flight, and refuse its next ones."""
+    """Stop a labelled run. Its calls in flight are cancelled, and its next ones refused."""
     from playhead.cli.stored import home_and_config
     from playhead.proxy.warden import way_on
     from playhead.recorder.interventions import stop_run, why_it_cannot_stop
@@ -38,7 +38,7 @@ def resolve(
     resume: Annotated[bool, typer.Option("--resume", help="Let a stopped run go on, with its limits anew.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Note that a person has seen to a run, and perhaps let it go on."""
+    """Note that a person has seen to a run."""
     from playhead.cli.stored import home_and_config
     from playhead.recorder import interventions
 

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli import plans
-from playhead.cli.options import ConfigFile, Upstreams
+from playhead.cli.options import MODEL, Jobs, ReportFile, SettingsFlags
 from playhead.cli.terminal import out, say
 from playhead.schemas.errors import PlayheadError
 
@@ -22,36 +21,34 @@ _STDERR_LINES = 3
 def run_suite(
     suite: Annotated[Path, typer.Argument(metavar="SUITE", help="A TOML file of tapes and their checks.")],
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the results there, as JUnit XML.")] = None,
-    model: Annotated[str | None, typer.Option(metavar="M", help=f"Run the checks live on: {plans.MODEL}")] = None,
+    model: Annotated[str | None, typer.Option(metavar="M", help=f"Run the checks live on: {MODEL}")] = None,
     update: Annotated[bool, typer.Option("--update", help="Record the failing cases again, with live calls.")] = False,
     keyword: Annotated[
         str, typer.Option("-k", metavar="TEXT", help="Only the cases whose name or tape has this.")
     ] = "",
-    jobs: Annotated[
-        int | None, typer.Option("--jobs", "-j", min=1, max=256, metavar="N", help="Cases at a time.")
-    ] = None,
-    report: plans.ReportFile = None,
-    config_file: ConfigFile = None,
-    upstream: Upstreams = None,
+    jobs: Jobs = None,
+    report: ReportFile = None,
+    *,
+    settings: SettingsFlags,
 ) -> None:
     """Replay a suite of tapes offline, and check each.
 
     Exits with 0 if all pass, with 1 if any fails, and otherwise with 3.
     """
     from playhead.analysis.wording import counted
+    from playhead.cli.outputs import check_outputs, write_file, write_report
     from playhead.replay.suites.file import load_cases
     from playhead.replay.suites.junit import junit_of
     from playhead.replay.suites.runner import Runner
-    from playhead.schemas.files import replacing
 
     if model and update:
         raise PlayheadError("--update records what your agent's own model does, so it takes no --model. Leave one out.")
     known = load_cases(suite)
     if not (cases := [case for case in known if keyword.lower() in f"{case.name} {case.tape}".lower()]):
         raise PlayheadError(f"no case of {suite} has '{keyword}' in its name or tape. Check -k.")
-    plans.check_outputs({"--junit": junit, "--report": report}, [suite, *(suite.parent / case.tape for case in known)])
+    check_outputs({"--junit": junit, "--report": report}, [suite, *(suite.parent / case.tape for case in known)])
     here = Path("playhead.toml")
-    surroundings = plans.surroundings_of(config_file or (here if here.exists() else None), upstream)
+    surroundings = settings.surroundings(here if here.exists() else None)
     runner = Runner(
         path=suite, surroundings=surroundings, redact=surroundings.config().redact, model=model, updates=update
     )
@@ -64,10 +61,9 @@ def run_suite(
         f"{count} {'not run' if ending == 'error' else ending}" for ending, count in results.counts.items() if count
     )
     out(f"\n{counted(len(cases), 'case')}: {', '.join(endings)}")
-    plans.write_report(report, results)
+    write_report(report, results)
     if junit:
-        with replacing(junit) as file:
-            file.write(junit_of(results))
+        write_file(junit, junit_of(results))
     raise typer.Exit(results.exit_status)
 
 

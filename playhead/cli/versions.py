@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.options import AsJson
+from playhead.cli.options import AsJson, Limit
 from playhead.cli.terminal import out, out_json, say
 
 if TYPE_CHECKING:
@@ -12,12 +12,12 @@ if TYPE_CHECKING:
 
 
 def versions(
-    name: Annotated[str, typer.Argument(metavar="[VERSION]", help="Show this one's diff to the one before.")] = "",
+    name: Annotated[str, typer.Argument(metavar="VERSION", help="Show this one's diff to the one before.")] = "",
     module: Annotated[str, typer.Option("--module", metavar="NAME", help="Only this module's.")] = "",
-    limit: Annotated[int, typer.Option(metavar="N", help="At most this many.")] = 50,
+    limit: Limit = 50,
     as_json: AsJson = False,
 ) -> None:
-    """List the versions of system prompts and tools, newest first."""
+    """List the versions of system prompts and tools."""
     from playhead.cli.stored import open_store
     from playhead.store.versions import get_version, list_versions
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from urllib.parse import urlsplit
 
 from playhead.cli.checkup.check import Check
+from playhead.cli.options import ListenFlags
 from playhead.proxy.admission import HEALTH
-from playhead.proxy.guard import Access
 from playhead.proxy.live import Live
 from playhead.proxy.neighbour import Neighbour
 from playhead.proxy.server import listen
@@ -33,18 +33,16 @@ def serving_port(home: Home, host: str) -> int | None:
     return None
 
 
-def check_ports(
-    environment: Mapping[str, str], host: str, port: int, dashboard_port: int, no_auth: bool
-) -> Iterator[Check]:
+def check_ports(flags: ListenFlags) -> Iterator[Check]:
     try:
-        Access.of(environment, host, no_auth, ())
+        flags.access()
     except PlayheadError as error:
         yield Check("ports", "problem", " ".join(str(error).split()))
         return
     with contextlib.ExitStack() as taken:
-        for flag, number in (("--port", port), ("--dashboard-port", dashboard_port)):
+        for flag, number in (("--port", flags.port), ("--dashboard-port", flags.dashboard_port)):
             try:
-                taken.enter_context(listen(host, number, flag))
+                taken.enter_context(listen(flags.host, number, flag))
                 yield Check("ports", "ok", f"{number} is free")
             except PlayheadError as error:
                 yield Check("ports", "problem", str(error))
