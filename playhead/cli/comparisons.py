@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from playhead.analysis.intervals import Interval
 from playhead.analysis.wording import call_text, clipped, counted, dollars, duration, listed
-from playhead.cli.verdicts import Line, change_lines
+from playhead.cli.verdicts import Line, change_lines, hint_lines
 from playhead.replay.comparing.comparer import Estimate
 from playhead.replay.comparing.report import Against, Comparison, Rate, Shift
 
@@ -76,6 +76,7 @@ def _lines(comparison: Comparison) -> Iterator[Line]:
     yield "spent", "at most " * comparison.spent_is_a_bound + dollars(comparison.spent_usd)
     yield from change_lines(comparison.changes)
     yield from (("note", note) for note in (*comparison.notes, *[_NOT_SUCCESS] * (not comparison.success)))
+    yield from hint_lines(one.trial.reason for one in comparison.results)
     yield "replays", f"playhead runs --tag comparison={comparison.id}"
 
 

@@ -1,6 +1,7 @@
 """`playhead export`."""
 
 import os
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
@@ -107,7 +108,7 @@ def _cleaned(recording: "Recording", asked: list[str]) -> "Recording":
     if len(removed) > _MOST_LISTED:
         say(f"removed {len(removed) - _MOST_LISTED} more")
     if not removed:
-        say("found nothing to remove")
+        say("found no key or other secret to remove")
     for preset in (one for one in known if one not in presets):
         if left := cleaned(recording, RedactSettings(presets=(preset,)), {})[1]:
             say(f"left {left[0].what} ({left[0].hint}) in it, {len(left)} in all; --redact {preset} removes those")
@@ -127,7 +128,8 @@ def _add(suite: "Suite", recording: "Recording", tape: Path, command: list[str])
     if not (command or run.command or suite.has_a_command):
         say('The suite needs your agent at its top, as in: command = ["python", "agent.py", "{input}"]')
     if run.cause:
+        path, agent = shlex.quote(str(tape)), shlex.join(command or run.command or ["CMD"])
         say(
-            "This run has a failure, and a faithful replay of that passes. Fix the agent, and then fork:\n"
-            f"  playhead replay {tape} --live-from miss --save {tape} -- CMD"
+            "This run failed, and a test that repeats the failure would pass. Fix the agent, then record the fix:\n"
+            f"  playhead replay {path} --live-from miss --save {path} -- {agent}"
         )

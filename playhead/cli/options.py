@@ -74,9 +74,7 @@ class ListenFlags:
     ] = "127.0.0.1"
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="P", help="The proxy's port.")] = 7410
     dashboard_port: Annotated[int, typer.Option(min=0, max=65535, metavar="P", help="The dashboard's port.")] = 7411
-    no_auth: Annotated[bool, typer.Option("--no-auth", help="Let in anyone who reaches --host, with no token.")] = (
-        False
-    )
+    no_auth: Annotated[bool, typer.Option("--no-auth", help="Let in anyone who reaches --host, with no token.")] = False
     allow_host: Annotated[Many, typer.Option(metavar="NAME", help="A name that a reverse proxy gives it.")] = None
 
     def access(self) -> "Access":

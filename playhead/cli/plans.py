@@ -15,9 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class PlanFlags:
-    only: Annotated[Many, typer.Option(metavar="MODEL|MODULE", help="Change only the calls that this names.")] = (
-        None
-    )
+    only: Annotated[Many, typer.Option(metavar="MODEL|MODULE", help="Change only the calls that this names.")] = None
     mode: Annotated[str, typer.Option(metavar="loop|steps", help="`steps` sends each recorded context alone.")] = "loop"
     system: Annotated[Path | None, typer.Option(metavar="FILE", help="Use this system prompt.")] = None
     replace: Annotated[Many, typer.Option(metavar="OLD=NEW", help="Replace this text in live requests.")] = None

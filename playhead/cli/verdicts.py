@@ -18,6 +18,7 @@ _MOST_MISSES, _MOST_CALLS = 3, 8
 _SPARED = "seemed to come from within a tool that the tape answered for, and went unchecked"
 _UNCOMPARED = "had an argument that is not JSON, of which only the type was compared"
 _REDACTED = "had a secret replaced: in a request it matched anything, and in a reply the agent got the mark"
+_NO_RESULT = "--mock TOOL=TEXT answers a call that was never recorded; --mode steps needs no answer to judge it"
 
 
 def labelled(lines: Iterable[Line]) -> list[str]:
@@ -75,9 +76,15 @@ def _lines(report: Report, source: str) -> Iterator[Line]:
                 f"step{'s' * (len(steps) > 1)} {', '.join(map(str, steps[:10]))}{', …' * (len(steps) > 10)} {caveat}",
             )
     yield from (("note", note) for note in report.notes)
+    yield from hint_lines([report.reason])
     if report.run:
         yield "run", f"this replay of run {report.replay_of} is recorded as run {report.run}"
         yield "next", f"playhead diff {shlex.quote(report.replay_of if source == 'last' else source)} {report.run[:8]}"
+
+
+def hint_lines(reasons: Iterable[str]) -> Iterator[Line]:
+    if any(reason.endswith("no recorded result and no mock") for reason in reasons):
+        yield "hint", _NO_RESULT
 
 
 def call_lines(calls: Sequence[ChangedCall]) -> Iterator[Line]:

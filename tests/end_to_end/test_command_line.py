@@ -1,0 +1,63 @@
+"""What the commands say to someone who is new to them."""
+
+import json
+import shlex
+
+from support.processes import support_program
+from support.provider import in_turns, model
+
+AGENT = support_program("trip_agent")
+
+
+def test_the_list_of_commands_cuts_no_summary_short(workspace):
+    listed = workspace.cli("--help").stdout.partition("Commands:")[2]
+    assert "doctor" in listed
+    assert "..." not in listed
+
+
+def test_a_tape_is_shown_as_its_run_is_and_needs_no_store(workspace, upstream):
+    workspace.record(upstream(model), *AGENT)
+    elsewhere = workspace.folder / "elsewhere"
+    assert (
+        workspace.cli("show", "trip.jsonl", PLAYHEAD_HOME=str(elsewhere)).stdout == workspace.cli("show", "last").stdout
+    )
+    assert not elsewhere.exists()
+    assert json.loads(workspace.cli("show", "trip.jsonl", "--json").stdout)["status"] == "clean"
+
+
+def test_compare_refuses_a_second_model_rather_than_drop_the_first(workspace):
+    refused = workspace.cli("compare", "--model", "openai/a", "--model", "openai/b", exits=2)
+    assert "one --model" in refused.stderr
+
+
+def test_a_call_with_no_recorded_result_names_the_ways_on(workspace, upstream):
+    workspace.record(upstream(model), *AGENT)
+    other = upstream(in_turns([("get_weather", {"city": "Oslo"})]))
+    flags = ("trip.jsonl", "--model", "openai/other", f"--upstream=openai={other.url}/v1")
+    assert "--mode steps" in workspace.cli("replay", *flags, exits=3).stderr
+    assert "--mode steps" in workspace.cli("compare", *flags, exits=3).stdout
+    workspace.cli("compare", *flags, "--mode", "steps", exits=1)
+
+
+def test_the_export_of_a_failure_prints_a_command_that_can_be_pasted(workspace, upstream):
+    command = ["sh", "-c", f"{shlex.join(AGENT)}; exit 1"]
+    workspace.record(upstream(model), *command, exits=1)
+    said = workspace.cli("export", "last", "--suite", "suite.toml", "-o", "a tape.jsonl").stderr
+    words = shlex.split(said.splitlines()[-1])
+    assert words == [
+        "playhead",
+        "replay",
+        "a tape.jsonl",
+        "--live-from",
+        "miss",
+        "--save",
+        "a tape.jsonl",
+        "--",
+        *command,
+    ]
+
+
+def test_doctor_takes_the_flags_of_serve(workspace):
+    flags = ("doctor", "--offline", "--port", 0, "--dashboard-port", 0, "--allow-host")
+    workspace.cli(*flags, "playhead.example.com")
+    assert "--allow-host takes one name" in workspace.cli(*flags, "*", exits=1).stdout
