@@ -51,9 +51,8 @@ def doctor(
 
     look("settings", read_settings())
     if serving := network.serving_port(home, listen.host):
-        look(
-            "ports", [Check("ports", "ok", f"`serve` is on port {serving}, with its dashboard at {dashboard_of(home)}")]
-        )
+        pages = f", with its dashboard at {dashboard_of(home)}" if home.owner_file.exists() else ""
+        look("ports", [Check("ports", "ok", f"`serve` is on port {serving}{pages}")])
     else:
         look("ports", network.check_ports(listen))
     for config in configs:  # with wrong settings, these would look at the wrong things

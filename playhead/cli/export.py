@@ -65,9 +65,11 @@ def _export_one(
         raise PlayheadError(
             "name the tape with -o run.jsonl, or a suite with --suite FILE, which may be given a command."
         )
-    for path, check in ((output, check_tape_path), (suite, check_writable)):
-        if path:
-            check(path)
+    if suite:
+        check_writable(suite)
+    tapes = (suite or Path()).parent / "tapes"  # a suite's is made when it is first needed, also if -o names it
+    if output and not (suite and output.parent.resolve() == tapes.resolve() and not tapes.exists()):
+        check_tape_path(output)
     if output and suite and output.resolve() == suite.resolve():
         raise PlayheadError("-o names the suite itself. Name another file for the tape, or leave it out.")
     cases = Suite(suite) if suite else None
@@ -79,7 +81,7 @@ def _export_one(
         check_playable(recording)
     if cases or redact:
         recording = _cleaned(recording, [*(redact or ()), *["keys"] * bool(cases)])
-    tape = output or (suite or Path()).parent / "tapes" / f"{tape_name(recording.run)}.jsonl"
+    tape = output or tapes / f"{tape_name(recording.run)}.jsonl"
     tape.parent.mkdir(exist_ok=True)
     write_tape(recording, numbers, tape)
     unfinished = "; it is still running, so the tape may lack its end" if run.status == "running" else ""

@@ -1,8 +1,14 @@
 """What the commands say to someone who is new to them."""
 
 import json
+import os
 import shlex
+from datetime import timedelta
 
+from playhead.cli.checkup import data
+from playhead.schemas.config import Config
+from playhead.schemas.exchange import now
+from playhead.schemas.home import Home
 from support.processes import support_program
 from support.provider import in_turns, model
 
@@ -42,16 +48,16 @@ def test_a_call_with_no_recorded_result_names_the_ways_on(workspace, upstream):
 def test_the_export_of_a_failure_prints_a_command_that_can_be_pasted(workspace, upstream):
     command = ["sh", "-c", f"{shlex.join(AGENT)}; exit 1"]
     workspace.record(upstream(model), *command, exits=1)
-    said = workspace.cli("export", "last", "--suite", "suite.toml", "-o", "a tape.jsonl").stderr
+    said = workspace.cli("export", "last", "--suite", "suite.toml", "-o", "tapes/a b.jsonl").stderr
     words = shlex.split(said.splitlines()[-1])
     assert words == [
         "playhead",
         "replay",
-        "a tape.jsonl",
+        "tapes/a b.jsonl",
         "--live-from",
         "miss",
         "--save",
-        "a tape.jsonl",
+        "tapes/a b.jsonl",
         "--",
         *command,
     ]
@@ -61,3 +67,13 @@ def test_doctor_takes_the_flags_of_serve(workspace):
     flags = ("doctor", "--offline", "--port", 0, "--dashboard-port", 0, "--allow-host")
     workspace.cli(*flags, "playhead.example.com")
     assert "--allow-host takes one name" in workspace.cli(*flags, "*", exits=1).stdout
+
+
+def test_doctor_gives_a_new_serve_time_for_the_entries_of_earlier_commands(workspace, upstream, monkeypatch):
+    workspace.record(upstream(model), *AGENT)
+    home, later = Home(workspace.home), now() + timedelta(hours=1)
+    monkeypatch.setattr(data, "now", lambda: later)
+    home.proxy_file.touch()
+    assert [check.state for check in data.check_journal(home, Config(), is_served=True)] == ["ok", "problem"]
+    os.utime(home.proxy_file, (later.timestamp(),) * 2)
+    assert [check.state for check in data.check_journal(home, Config(), is_served=True)] == ["ok"]

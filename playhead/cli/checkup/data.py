@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 from playhead.analysis.wording import counted
 from playhead.cli.checkup.check import Check
@@ -50,7 +50,7 @@ def check_journal(home: Home, config: Config, is_served: bool) -> Iterator[Check
         yield Check("journal", "problem" if size >= cap else "warning", f"{said}. At its cap, calls are dropped.")
     else:
         yield Check("journal", "ok", said)
-    if is_served and (oldest := oldest_unstored(folder)) and now() - moment(oldest) > timedelta(minutes=1):
+    if is_served and (oldest := oldest_unstored(folder)) and _has_had_time(home, moment(oldest)):
         said = f"`serve` has stored nothing since {local_time(moment(oldest))}. Its pages and its log say why."
         yield Check("journal", "problem", said)
     if drops.last:
@@ -60,6 +60,15 @@ def check_journal(home: Home, config: Config, is_served: bool) -> Iterator[Check
         yield Check("journal", "warning" if now() - drops.last < timedelta(days=7) else "ok", said)
     if damaged := folder.set_aside():
         yield Check("journal", "warning", f"{damaged:,} damaged entries were set aside in {folder.damaged}")
+
+
+def _has_had_time(home: Home, written: datetime) -> bool:
+    """A `serve` that has just started finds the entries of earlier commands, which may be of any age."""
+    try:
+        started = datetime.fromtimestamp(home.proxy_file.stat().st_mtime, UTC)
+    except OSError:  # it has stopped meanwhile
+        return False
+    return now() - max(written, started) > timedelta(minutes=1)
 
 
 def check_store(home: Home, config: Config) -> Iterator[Check]:
