@@ -1,9 +1,9 @@
-"""What the product has, the docs name."""
+"""What the product has, the docs name. tests/end_to_end/test_manual.py runs their examples."""
 
 import dataclasses
 import inspect
+import json
 import re
-from pathlib import Path
 from typing import get_args
 
 import msgspec
@@ -13,6 +13,7 @@ import typer
 import playhead
 from playhead.analysis.routing.rehearsal import Place, Rehearsal, RehearsedCall
 from playhead.cli.commands import build_app
+from playhead.proxy.variables import SDKS
 from playhead.replay import report
 from playhead.replay.comparing import report as comparing
 from playhead.replay.comparing.comparer import Estimate
@@ -29,40 +30,80 @@ from playhead.schemas import config, policy, routing, runs, stats
 from playhead.schemas.config_file import load_config
 from playhead.schemas.home import Home
 from playhead.schemas.policy_text import PolicyUse
+from support.manual import FENCED, PAGES, ROOT, blocks_of
 
-ROOT = Path(__file__).parents[1]
+SOURCE = [path for path in (ROOT / "playhead").rglob("*") if path.suffix in (".py", ".sql", ".html", ".js")]
+COMMANDS = typer.main.get_command(build_app()).commands
+BLOCKS = [(path.stem, block) for path in PAGES for block in blocks_of(path)]
 
 
 def page(name):
     return (ROOT / "docs" / f"{name}.md").read_text("utf-8")
 
 
-def test_every_command_and_flag_is_documented():
-    sections = dict(re.findall(r"## playhead (\w+)\n(.*?)(?=\n## |\Z)", page("commands"), re.DOTALL))
-    commands = typer.main.get_command(build_app()).commands
-    assert sections.keys() == commands.keys()
-    for name, command in commands.items():
-        flags = [flag for parameter in command.params for flag in parameter.opts if flag.startswith("-")]
-        assert [flag for flag in flags if flag not in sections[name]] == []
+def section(name, heading):
+    return re.search(rf"^## {heading}\n(.*?)(?=^## |\Z)", page(name), re.DOTALL | re.MULTILINE)[1]
+
+
+def flags_in(text):
+    return set(re.findall(r"(?<![\w-])(--[a-z][a-z-]*|-[a-z](?=[ `]))", text))
+
+
+def flags_of(command):
+    return {flag for parameter in command.params for flag in parameter.opts if flag.startswith("-")}
+
+
+def test_every_command_is_documented():
+    assert set(re.findall(r"^## playhead (\S+)$", page("commands"), re.MULTILINE)) == COMMANDS.keys()
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_commands_section_has_its_flags_and_no_others(name):
+    assert flags_in(section("commands", f"playhead {name}")) == flags_of(COMMANDS[name])
+
+
+def test_every_flag_that_a_guide_names_exists():
+    known = {flag for command in COMMANDS.values() for flag in flags_of(command)}
+    known |= {"--api-key", "--build-arg", "-c", "-m"}  # of other programs
+    for path in PAGES:
+        if path.stem not in ("development", "performance"):  # these are about other programs
+            spans = re.findall(r"`([^`]+)`", FENCED.sub("", path.read_text("utf-8")))
+            assert (path.name, flags_in("`".join([*spans, ""])) - known) == (path.name, set())
+
+
+def keys_of(kind):
+    """Those of a table, or of each table in a list or a dict."""
+    while not isinstance(kind, msgspec.inspect.StructType):
+        kind = getattr(kind, "value_type", None) or kind.item_type
+    return {field.encode_name for field in kind.fields}
+
+
+def test_every_setting_is_documented_under_its_table():
+    documented, table = {}, None
+    for first, keys in re.findall(r"^\|(?: `\[+(\w+)[^|]*)? ?\| (`[^|]+)\|", page("configuration"), re.MULTILINE):
+        table = first or table
+        documented.setdefault(table, set()).update(re.findall(r"`(\w+)`", keys))
+    tables = msgspec.inspect.type_info(config.Config).fields
+    assert documented == {table.encode_name: keys_of(table.type) for table in tables}
+
+
+def test_every_variable_is_documented():
+    source = "".join(path.read_text("utf-8") for path in SOURCE)
+    own = set(re.findall(r"\bPLAYHEAD_[A-Z_]*[A-Z]\b", source))
+    own |= {f"PLAYHEAD_STORE_{key.upper()}" for key in config.StoreSettings.__struct_fields__}
+    assert set(re.findall(r"`(PLAYHEAD_\w+)`", section("configuration", "Environment"))) == own
+    clients = section("connecting", "Each client")
+    assert [name for sdk in SDKS.values() for name in sdk.urls if f"`{name}`" not in clients] == []
+
+
+def test_every_built_in_upstream_is_documented():
+    rows = re.findall(r"^\| `(\w+)` \| `(\S+)` \|$", section("connecting", "Other providers"), re.MULTILINE)
+    assert dict(rows) == config.BUILT_IN_UPSTREAMS
 
 
 @pytest.mark.parametrize(
     ("name", "kinds"),
     [
-        (
-            "configuration",
-            [
-                config.Upstream,
-                config.Price,
-                config.ProxySettings,
-                config.StoreSettings,
-                config.JournalSettings,
-                config.RedactSettings,
-                config.ToolSettings,
-                config.FindingSettings,
-                *(policy.Model, policy.Route, policy.Limits, policy.HandoffSettings),
-            ],
-        ),
         (
             "api",
             [
@@ -80,66 +121,97 @@ def test_every_command_and_flag_is_documented():
             ],
         ),
         (
-            "stats",
+            "api",
             [stats.Stats, stats.CauseStats, stats.ToolStats, stats.GateStats, stats.CallStats, stats.VersionDetail],
         ),
-        ("stats", [stats.RouteStats, stats.TargetStats]),
-        ("routing", [policy.When, Rehearsal, RehearsedCall, Place]),
+        ("api", [stats.RouteStats, stats.TargetStats]),
+        ("routing", [policy.When]),
+        ("reports", [Rehearsal, RehearsedCall, Place, Forecast, CaseResult, SuiteReport]),
         (
-            "replay",
+            "reports",
             [Report, Miss, report.PlayedStep, report.Divergence, report.ChangedCall, report.Figures, report.Repeats],
         ),
-        ("live-replay", [diff.Diff, diff.Parting, diff.Side]),
-        ("mocks", [Mock, ProviderFault]),
+        ("reports", [diff.Diff, diff.Parting, diff.Side]),
+        ("replay", [Mock, ProviderFault]),
         (
-            "compare",
+            "reports",
             [Estimate, comparing.Comparison, comparing.Trial, comparing.Rate, comparing.Shift, comparing.Against],
         ),
-        ("experiments", [ExperimentFile, Variant, Forecast]),
+        ("experiments", [ExperimentFile, Variant]),
         (
-            "experiment-reports",
+            "reports",
             [found.ExperimentReport, found.VariantReport, found.Change, found.Flip, found.Caveat, found.Trial],
         ),
-        ("testing", [Case, CaseResult, SuiteReport]),
+        ("regressions", [Case]),
     ],
 )
-def test_every_setting_and_field_is_documented(name, kinds):
+def test_every_field_is_documented(name, kinds):
     fields = [field.encode_name for kind in kinds for field in msgspec.structs.fields(kind)]
     assert [field for field in fields if f"`{field}`" not in page(name)] == []
 
 
-@pytest.mark.parametrize(
-    ("name", "table"),
-    [("configuration", "prices"), ("routing", "routes"), ("limits", "limits"), ("recording", "redact")],
-)
-def test_the_example_configuration_loads(tmp_path, monkeypatch, name, table):
-    monkeypatch.chdir(tmp_path)
-    home = Home(tmp_path)
-    home.config.write_text(re.search(r"```toml\n(.*?)```", page(name), re.DOTALL)[1])
-    assert getattr(load_config(home, {}), table) != getattr(config.Config(), table)
-
-
-def test_the_example_mocks_and_suite_load(tmp_path):
-    for name in ("mocks", "testing"):
-        (tmp_path / name).write_text(re.search(r"```toml\n(.*?)```", page(name), re.DOTALL)[1])
-    assert [len(mock.outcomes()) for mock in load_mocks(tmp_path / "mocks").mock] == [1, 3]
-    assert [case.name for case in load_cases(tmp_path / "testing")] == ["books the warmer city"]
-
-
-def test_the_example_experiment_loads_and_every_warning_is_explained(tmp_path):
-    (tmp_path / "file").write_text(re.search(r"```toml\n(.*?)```", page("experiments"), re.DOTALL)[1])
-    assert list(read_experiment(tmp_path / "file").variants) == ["full", "no-planner", "small"]
-    assert [kind for kind in get_args(found.CaveatKind) if f"`{kind}`" not in page("experiment-reports")] == []
+def test_every_warning_of_an_experiment_is_explained():
+    assert [kind for kind in get_args(found.CaveatKind) if f"`{kind}`" not in page("experiments")] == []
 
 
 def test_the_python_api_is_documented():
     kinds = (playhead.Tape, playhead.Replay, playhead.Step, playhead.ToolCall)
     names = [field.name for kind in kinds for field in dataclasses.fields(kind)]
     names += list(inspect.signature(playhead.Tape.replay).parameters)[2:]
-    assert [name for name in names if f"`{name}`" not in page("testing")] == []
+    assert [name for name in names if f"`{name}`" not in page("regressions")] == []
+    manual = "".join(path.read_text("utf-8") for path in PAGES)
+    assert [name for name in playhead.__all__ if not re.search(rf"playhead\.{name}\b", manual)] == []
+
+
+@pytest.mark.parametrize("block", [pytest.param(one, id=name) for name, one in BLOCKS if one.language == "toml"])
+def test_an_example_file_loads(tmp_path, monkeypatch, block):
+    assert block.file, "start the block with a comment that names its file"
+    monkeypatch.chdir(tmp_path)
+    home = Home(tmp_path / "home")
+    home.create()
+    (path := tmp_path / block.file.replace("$PLAYHEAD_HOME", "home")).write_text(block.text, "utf-8")
+    match path.name:
+        case "playhead.toml":
+            with_it = load_config(home, {})
+            path.unlink()
+            assert with_it != load_config(home, {})
+        case "mocks.toml":
+            assert [len(mock.outcomes()) for mock in load_mocks(path).mock] == [1, 3]
+        case "suite.toml":
+            assert load_cases(path)
+        case _:
+            assert list(read_experiment(path).variants) == ["full", "no-planner", "small"]
+
+
+def test_no_command_hides_in_a_block_that_is_not_run():
+    for name, block in BLOCKS:
+        assert block.language in ("sh", "python", "toml", "csv", "json", "sql", "text"), name
+        if block.language == "text":
+            assert not re.search(r"^(\$ |playhead [a-z])", block.text, re.MULTILINE), name
+        elif block.language == "json":
+            json.loads(block.text)
+
+
+def anchors_of(path):
+    headings = re.findall(r"^#+ (.+)$", FENCED.sub("", path.read_text("utf-8")), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def test_every_link_leads_somewhere():
-    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        links = re.findall(r"\]\((?!http)([^)#]+)", path.read_text("utf-8"))
-        assert [link for link in links if not (path.parent / link).exists()] == []
+    lost = []
+    for path in PAGES:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text("utf-8")):
+            target = path.parent / file if file else path
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                lost.append(f"{path.name}: {file}#{anchor}")
+    assert lost == []
+
+
+def test_every_page_that_the_source_names_exists():
+    named = {name for path in SOURCE for name in re.findall(r"docs/[\w-]+\.md", path.read_text("utf-8"))}
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme, *pages = PAGES
+    assert [path.name for path in pages if f"](docs/{path.name})" not in readme.read_text("utf-8")] == []

@@ -138,7 +138,7 @@ def test_metrics_count_traffic_errors_and_tokens(site):
     assert metrics['playhead_errors_total{{error="rate_limited",kind="model",{},{}}}'.format(*by)] == 1
     assert metrics['playhead_tokens_total{{{},type="input",{}}}'.format(*by)] == 200
     assert [metrics[f"playhead_{name}"] for name in ("store_up", "dropped_calls_total")] == [1, 0]
-    page = (Path(__file__).parents[2] / "docs" / "telemetry.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "monitoring.md").read_text("utf-8")
     names = [family.name for family in text_string_to_metric_families(site.get("/metrics").text)]
     assert [name for name in names if not name.startswith("playhead_") or f"`{name[9:]}" not in page] == []
 

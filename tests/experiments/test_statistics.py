@@ -53,7 +53,7 @@ def test_ties_leave_as_much_open_as_an_exact_binomial_interval(tasks):
 
 
 def test_with_no_effect_at_most_one_interval_in_twenty_leaves_out_zero():
-    page = (Path(__file__).parents[2] / "docs" / "experiment-reports.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "experiments.md").read_text("utf-8")
     stated = {int(tasks): rates for tasks, *rates in re.findall(r"\| (\d+) \| (.+)% \| (.+)% \| (.+)% \|", page)}
     for tasks in (3, 5, 8, 12, 20, 50, *stated):
         helped, hurt, low, high = outcomes(tasks)
