@@ -8,10 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 from fastapi import APIRouter, Request, Response
+from msgspec import Struct
 
 from playhead.dashboard.templating import Templates
 from playhead.schemas import jsontext
 
+PRIVATE = "/_pages/"  # what the pages load for themselves. It is no part of the API, and may change in any release.
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
@@ -19,9 +21,22 @@ def as_json(value: object, status: int = 200) -> Response:
     return Response(jsontext.dumps(value), status, media_type="application/json")
 
 
+class Problem(Struct, frozen=True):
+    message: str
+
+
+class Error(Struct, frozen=True):
+    error: Problem
+
+
+def as_error(status: int, message: str) -> Response:
+    return as_json(Error(Problem(message)), status)
+
+
 class Operation(NamedTuple):
     method: str
     path: str
+    group: str
     status: int
     returns: Any  # Response, if it is not JSON
     takes: Any
@@ -42,6 +57,10 @@ class Site:
 
     def post(self, path: str, group: str, takes: type, status: int = 201) -> Callable[[_Function], _Function]:
         return functools.partial(self._add, "POST", path, group, status, takes, False)
+
+    def private(self, method: str, path: str) -> Callable[[_Function], _Function]:
+        """A route under PRIVATE, which the API's description leaves out. The function returns a Response."""
+        return self.router.api_route(PRIVATE + path, methods=[method], include_in_schema=False)
 
     def page(self, path: str, template: str, group: str) -> Callable[[_Function], _Function]:
         """Its twin is at the same address under /api. The template gets the value as `view`."""
@@ -71,7 +90,8 @@ class Site:
         signature, (summary, _, more) = inspect.signature(function), (inspect.getdoc(function) or "").partition("\n")
         described = {"summary": summary, "description": more.strip(), "operation_id": function.__name__}
         self._route(method, path, answer_apart if is_vital else answer, signature, tags=[group], **described)
-        self.operations.append(Operation(method, path.replace(":path", ""), status, signature.return_annotation, takes))
+        returns = signature.return_annotation
+        self.operations.append(Operation(method, path.replace(":path", ""), group, status, returns, takes))
         return function
 
     def _route(

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, NamedTuple, Self
 
 from playhead.analysis.reading.tool_errors import last_words
+from playhead.client.exit_codes import as_in_a_shell
 from playhead.journal.scrub import Scrubber
 from playhead.schemas.errors import PlayheadError
 
@@ -48,12 +49,10 @@ class Processes:
 
     def __enter__(self) -> Self:
         if sys.platform != "win32":
-            command, unseen = (
-                [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py"))],
-                subprocess.DEVNULL,
-            )
+            command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py"))]
+            unseen = subprocess.DEVNULL
             self._reaper = subprocess.Popen(
-                command, 0, stdin=subprocess.PIPE, stdout=unseen, stderr=unseen, start_new_session=True
+                command, bufsize=0, stdin=subprocess.PIPE, stdout=unseen, stderr=unseen, start_new_session=True
             )
         return self
 
@@ -94,9 +93,7 @@ class Processes:
             self._living.remove(process)
             self._tell_the_reaper(-process.pid)
         patience = 0.1 if may_leave_some else _GRACE_SECONDS
-        ended = Ended(
-            code if code >= 0 else 128 - code, stdout.end(patience), stderr.end(patience), took, took >= seconds
-        )
+        ended = Ended(as_in_a_shell(code), stdout.end(patience), stderr.end(patience), took, took >= seconds)
         if self._is_stopped:
             raise StoppedError(ended)
         return ended
@@ -104,7 +101,8 @@ class Processes:
     def _start(
         self, command: Sequence[str], environment: Mapping[str, str], stdin: IO[bytes]
     ) -> tuple[float, "subprocess.Popen[bytes]"]:
-        command, environment = list(map(_passable, command)), {k: _passable(v) for k, v in environment.items()}
+        command = list(map(_for_the_system, command))
+        environment = {name: _for_the_system(value) for name, value in environment.items()}
         with self._mutex:
             if self._is_stopped:
                 raise StoppedError
@@ -149,7 +147,7 @@ class _Tail:
         return bytes(self._kept)
 
 
-def _passable(text: str) -> str:
+def _for_the_system(text: str) -> str:
     """What the locale cannot spell goes as UTF-8."""
     try:
         os.fsencode(text)

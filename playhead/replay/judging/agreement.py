@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from playhead.analysis.reading.steps import ANSWER_TOOLS
 from playhead.analysis.wording import call_text, clipped
-from playhead.replay.differences import differences
 from playhead.replay.judging.conversations import Pair, has_spoken
-from playhead.replay.normal_form import blanked
+from playhead.replay.matching.differences import differences
+from playhead.replay.matching.normal_form import blanked
 from playhead.replay.report import Basis, ChangedCall, Divergence
 from playhead.schemas import jsontext
 from playhead.schemas.config import Rules
@@ -25,13 +25,18 @@ class Agreement(NamedTuple):
 
 
 class Yardstick:
-    """`steps` are the recorded run's. What was redacted from it, or is ignored, equals anything."""
+    """`steps` are the recorded run's. What was redacted from it, or is ignored, equals anything.
 
-    def __init__(self, steps: Sequence[Step], ignores: Sequence[re.Pattern[str]], rules: Rules) -> None:
+    `answers` are tools whose calls are the model's answer, where the steps were not read fully enough to say so.
+    """
+
+    def __init__(
+        self, steps: Sequence[Step], ignores: Sequence[re.Pattern[str]], rules: Rules, answers: Iterable[str] = ()
+    ) -> None:
         self._ignores = ignores
         self._rules = rules
         tools = [step.tool for step in steps if step.tool]
-        self._answers = {tool.name for tool in tools if tool.state == "answer"}
+        self._answers = {*answers, *(tool.name for tool in tools if tool.state == "answer")}
         self._answers -= {tool.name for tool in tools if tool.state == "returned"}
         calls = [call for step in steps if has_spoken(step) for call in step.tool_calls]
         self.basis: Basis = "tool_calls" if calls else "text"
@@ -77,7 +82,7 @@ class Yardstick:
         is_words = self.is_answer(recorded.name) and not self._only_answers
         return is_words or self.is_same(recorded.arguments, received.arguments)
 
-    def agrees(self, recorded: Step | None, received: Step | None) -> bool:
+    def _agrees(self, recorded: Step | None, received: Step | None) -> bool:
         """A turn that never came does not. One past the recording's end does, if it only says something."""
         if not received or any(self.unshared(*(step.tool_calls if step else () for step in (recorded, received)))):
             return False
@@ -87,7 +92,7 @@ class Yardstick:
 
     def measure(self, pairs: Sequence[Pair]) -> Agreement:
         turns = [turn for pair in pairs for turn in itertools.zip_longest(*pair)]
-        differing = [turn for turn in turns if not self.agrees(*turn)]
+        differing = [turn for turn in turns if not self._agrees(*turn)]
         judged = sum(not (received and received.replayed) for _, received in turns)
         changed = []
         for pair in pairs:

@@ -10,9 +10,9 @@ from typing import Any
 
 from playhead.analysis.digests import label
 from playhead.journal.writer import JournalWriter
-from playhead.replay.agent import AgentReplay, Playing
-from playhead.replay.explain import IN_A_MARK, explain_miss
-from playhead.replay.mocks.file import Mocks, mocks_from
+from playhead.replay.agent.agent import AgentReplay, Playing
+from playhead.replay.matching.misses import IN_A_MARK, explain_miss
+from playhead.replay.mocks.file import mocks_from
 from playhead.replay.plan import Plan, Surroundings
 from playhead.replay.recordings import check_playable
 from playhead.replay.replaying import save
@@ -77,7 +77,7 @@ class TapedTest:
         plan = Plan(
             command=("pytest", test),
             live_from=1 if records else None,
-            mocks=Mocks(given.mock) if records else given,  # a fault on the tape would come twice
+            mocks=given.for_recording() if records else given,
             ignore=each(ignore),
             via=each(via),
             allow_tools=each(allow_tools),
@@ -94,7 +94,8 @@ class TapedTest:
 
     def begin(self, listener: socket.socket) -> None:
         with contextlib.ExitStack() as stack:
-            journal = stack.enter_context(JournalWriter(self._surroundings.home)) if self._records else None
+            home, cap = self._surroundings.home, self._replay.config.journal.max_bytes
+            journal = stack.enter_context(JournalWriter(home, cap)) if self._records else None
             self._playing: Playing = stack.enter_context(self._replay.playing(journal, listener))
             stack.enter_context(_in_force(self._playing.environment))
             stack.callback(self._end_as_failed)
@@ -130,10 +131,10 @@ class TapedTest:
 
 
 def _file_name(test: str) -> str:
-    """Two tests never share one, even on a disk that ignores case."""
+    """A name that had to be changed, as any with parameters is, gets a hash: two tests must not share a tape."""
     name = test.partition("::")[2].replace("::", ".")
     plain = re.sub(r"[^\w.-]+", "-", name).strip("-")[:100]
-    return plain if plain == name and "[" not in name else f"{plain}-{label(name)[:8]}"
+    return plain if plain == name else f"{plain}-{label(name)[:8]}"
 
 
 @contextlib.contextmanager

@@ -1,0 +1,131 @@
+"""Replays a recording under the user's own agent."""
+
+import contextlib
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from playhead.journal.entries import Sink
+from playhead.journal.redaction.redactor import Redactor
+from playhead.journal.scrub import Scrubber
+from playhead.proxy.command import run_command
+from playhead.proxy.private import Outcome, PrivateProxy
+from playhead.proxy.steering import Steering
+from playhead.proxy.variables import keys_in
+from playhead.replay.agent.exposure import Exposure
+from playhead.replay.agent.variables import placeholders, trial_variables
+from playhead.replay.agent.wiring import Wiring
+from playhead.replay.judging.agreement import Yardstick
+from playhead.replay.judging.fork import ForkJudge
+from playhead.replay.judging.offline import has_model_calls, judge, upset
+from playhead.replay.live.hearing import Hearing
+from playhead.replay.live.models import with_usual_keys
+from playhead.replay.live.outlet import Outlet
+from playhead.replay.matching.matcher import Matcher
+from playhead.replay.matching.normal_form import compile_ignores
+from playhead.replay.mocks.book import MockBook
+from playhead.replay.plan import Plan, Surroundings
+from playhead.replay.playing.player import Player
+from playhead.replay.playing.stage import Stage
+from playhead.replay.programs import passable
+from playhead.replay.recordings import check_selection, check_step, first_message, with_recorded_rules
+from playhead.replay.report import Replayed, Report
+from playhead.schemas.config import Rules
+from playhead.schemas.process import Started
+from playhead.schemas.recording import Recording
+
+
+@dataclass(frozen=True)
+class Playing:
+    """A replay whose proxy is up, and what to start against it."""
+
+    proxy: PrivateProxy
+    stage: Stage
+    command: list[str]
+    environment: dict[str, str]
+    is_recorded: bool
+
+
+class AgentReplay:
+    """Raises PlayheadError for what cannot or must not start. With an empty recording, it records afresh."""
+
+    def __init__(self, recording: Recording, plan: Plan, surroundings: Surroundings) -> None:
+        self._recording = recording
+        self._started = Started.among(recording.events)  # None for a run that came through `serve`
+        self._plan = plan
+        self._surroundings = surroundings
+        self._ignores = compile_ignores(plan.ignore)
+        self._matcher = Matcher(recording, self._ignores)
+        tape = self._matcher.tape
+        self._wiring = Wiring(plan, surroundings, tape.all, self._started)
+        self.config = with_recorded_rules(self._wiring.config(), recording)
+        self._targets = self._wiring.targets(self.config) if plan.playhead else {}
+        self._task = passable(first_message(recording), plan.command)
+        check_step(plan.live_from, len(tape.steps))
+        check_selection(plan, tape.steps)
+        exposure, rules = Exposure(tape, self._wiring.unled), self.config.rules or Rules()
+        unsure = exposure.check_mocks(MockBook(plan.mocks).tools, rules if plan.playhead else Rules(), plan.allow_tools)
+        exposure.check_live_tools(plan.live_tools)
+        exposure.check_side_effects(rules, plan.allow_tools)
+        self._yardstick = Yardstick(tape.steps, self._ignores, rules, tape.forced_tools())
+        self.warnings = exposure.warnings() + unsure + (exposure.live_warnings(rules) if plan.playhead else [])
+
+    def play(self, journal: Sink | None) -> Replayed:
+        """With a journal, the replay is recorded as a run of its own."""
+        with self.playing(journal) as playing:
+            code, stderr = run_command(playing.command, playing.environment)
+        outcome = playing.proxy.outcome(code, stderr)
+        return Replayed(self.judge(playing, outcome), outcome.recording)
+
+    @contextlib.contextmanager
+    def playing(self, journal: Sink | None, listener: socket.socket | None = None) -> Iterator[Playing]:
+        plan, config, wiring, given = self._plan, self.config, self._wiring, self._surroundings.environment
+        self._matcher.rewind()
+        scrubber, hearing, outlet = Scrubber(wiring.secrets, Redactor.of(config.redact)), Hearing(), None
+        player = Player(self._matcher, scrubber, keep_ids=journal is None)
+        stand_ins = placeholders(player.takes, self._started, given, wiring.dotenv.values)
+        # The Agents SDK exports its traces straight to OpenAI, whatever the base URL.
+        environment = {**given, **stand_ins, "OPENAI_AGENTS_DISABLE_TRACING": "1", "PLAYHEAD_TASK": self._task}
+        environment |= (trial := trial_variables(self._started))
+        started = Started(
+            [argument.replace("{input}", self._task) for argument in plan.command],
+            variables=wiring.variables,
+            keys=keys_in(environment),
+            dotenv_keys=keys_in(wiring.dotenv.values),
+            trial=trial,
+            inherited_tags=self._started.route_tags if self._started else {},
+            replay_of=self._recording.run if len(self._recording) else None,
+        )
+        with contextlib.ExitStack() as stack:
+            steering = None
+            if plan.playhead:
+                settings = with_usual_keys(config, wiring.environment)
+                scrubber.learn(settings.keys.values())
+                outlet = Outlet(plan, settings, wiring.live(), hearing, self._targets)
+                tags = started.route_tags  # a route's boundary holds in a fork
+                steering = stack.enter_context(Steering(self._surroundings.home, wiring.environment, "", tags))
+            stage = Stage(plan, config, player, hearing, outlet)
+            proxy = PrivateProxy(config, stage, journal, scrubber, steering)
+            pointed = stack.enter_context(proxy.serving(started, wiring.paths, environment, listener))
+            yield Playing(proxy, stage, started.command, pointed, journal is not None)
+
+    def judge(self, playing: Playing, outcome: Outcome) -> Report:
+        stage, run = playing.stage, outcome.recording.run if playing.is_recorded else None
+        is_in_touch = any(step.kind == "model" for step in stage.steps)
+        report = judge(self._recording, stage.player, self._yardstick, outcome, run, is_in_touch)
+        report = replace(
+            report,
+            steps=report.steps if all(step.source == "tape" for step in stage.steps) else stage.steps,
+            unfired_mocks=stage.mocks.unfired(),
+            notes=[*stage.notes, *stage.mocks.notes.values()],
+        )
+        if not stage.outlet:
+            return report
+        report = replace(report, model=self._plan.model, changes=list(stage.outlet.rewriter.changes))
+        is_around = not is_in_touch and has_model_calls(stage.player.takes)
+        if upset(report.misses, outcome) or is_around or not stage.steps:
+            return report
+        fork = ForkJudge(self._recording, self._plan, self.config, self._ignores)
+        return fork.judge(report, outcome.recording, stage.outlet.rewriter)

@@ -1,0 +1,152 @@
+"""Which tools a replay would really run again, since no hook or recorded server stands before them.
+
+It is worked out before the command starts. In doubt, a tool counts as running.
+"""
+
+import enum
+import re
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from playhead.analysis.linking.likeness import name_fit, place_fit, words_of
+from playhead.analysis.wording import clipped, listed
+from playhead.proxy.targets import OWN_ROUTES
+from playhead.replay.matching.take import Take
+from playhead.replay.matching.takes import Takes
+from playhead.schemas.config import Rules
+from playhead.schemas.config_shape import nearest
+from playhead.schemas.errors import PlayheadError
+from playhead.schemas.exchange import header
+from playhead.schemas.runs import Step, ToolUse
+from playhead.wire import mcp
+
+_UNLED = "no variable leads to %s, so the command may reach the real service. Add --via VAR=NAME."
+_REDIRECTS = "the tape redirects to %s, and a client that follows that leaves the replay"
+
+
+class _Why(enum.Enum):
+    UNTAPED = "the tape cannot answer for these tools, so they really run again: %s"
+    INNER = "these tools really run again, unless they were called from within a tool that the tape answers for: %s"
+    HTTP = "these tools' own code runs again, and their recorded HTTP calls are answered from the tape: %s"
+    RENAMED = "these tools were recorded under a shorter name, and really run again if that is only a helper's: %s"
+
+
+class _Exposed(NamedTuple):
+    name: str
+    why: _Why
+    taped_as: str | None = None
+
+
+class Exposure:
+    """`unled` are the upstreams to which no variable leads."""
+
+    def __init__(self, takes: Takes, unled: Collection[str]) -> None:
+        self._takes = takes
+        self._unled = unled
+        self._redirected = {take: place for take in takes.all if (place := _redirect(take))}
+        self._answered = set(self._answered_tools())
+        found = (self._exposed(step, step.tool) for step in takes.steps if step.tool)
+        self._tools = list(dict.fromkeys(filter(None, found)))
+
+    def warnings(self) -> list[str]:
+        said = [(why.value, [tool.name for tool in self._tools if tool.why is why]) for why in _Why]
+        said += [(_UNLED, list(self._unled)), (_REDIRECTS, list(self._redirected.values()))]
+        return [text % ", ".join(clipped(name, 100) for name in dict.fromkeys(names)) for text, names in said if names]
+
+    def live_warnings(self, rules: Rules) -> list[str]:
+        acting = [name for name, tool in rules.tools.items() if tool.side_effects]
+        return [f"once live, a call of {listed(acting)} that no tape or mock answers really runs"] if acting else []
+
+    def check_live_tools(self, names: Collection[str]) -> None:
+        known = self._on_the_wire()
+        for name in (name for name in names if name not in known):
+            near = nearest(name, known, "such tools")
+            raise PlayheadError(f"--live-tool {name}: the tape answers for no tool of that name. {near}")
+
+    def _on_the_wire(self) -> list[str]:
+        carried = (step.tool.name for step in self._takes.steps if step.tool and step.tool.exchanges)
+        return sorted({*carried, *(name for name, _ in self._answered)})
+
+    def check_mocks(self, mocked: Collection[str], rules: Rules, allowed: Collection[str]) -> list[str]:
+        """Returns warnings. Of a tool that was never called, the tape cannot show whether it has a hook."""
+        carried = self._on_the_wire()
+        for tool in self._tools:
+            if tool.name in mocked and tool.name not in carried and tool.why is _Why.UNTAPED:
+                raise PlayheadError(
+                    f"{clipped(tool.name, 100)} cannot be mocked: it runs inside the agent's process, where Playhead "
+                    "does not see it. Put the hook @playhead.tool on it and record again, "
+                    "or leave out the command and add --model."
+                )
+        unsure = [
+            name
+            for name in dict.fromkeys(mocked)
+            if not any(_is_surely(name, *one) for one in self._answered) and name not in carried
+        ]
+        for name in (name for name in unsure if rules.tool(name).side_effects and name not in allowed):
+            raise PlayheadError(
+                f"the replay was not started: {name} has side effects, and the tape does not show that its mock can "
+                f"stand before it. If it has @playhead.tool, add --allow-tool {name}."
+            )
+        return (
+            [f"the tape shows no hook or MCP server for {listed(unsure)}, and only with one does a mock hold"]
+            if unsure
+            else []
+        )
+
+    def check_side_effects(self, rules: Rules, allowed: Collection[str]) -> None:
+        if acting := list(dict.fromkeys(tool.name for tool in self._tools if _acts(tool, rules, allowed))):
+            flags = " ".join(f"--allow-tool {clipped(name, 100)}" for name in acting)
+            raise PlayheadError(
+                f"the replay was not started: {listed(acting)} would really run again, and side_effects is set for "
+                f"that. Record the run again with @playhead.tool or `playhead mcp` on it, or add {flags}."
+            )
+
+    def _exposed(self, step: Step, tool: ToolUse) -> _Exposed | None:
+        asker, carriers = self._takes.by_id.get(step.parent or ""), [self._takes.by_id[id] for id in tool.exchanges]
+        running = _Exposed(tool.name, _Why.INNER if asker and asker.inside else _Why.UNTAPED)
+        if not carriers:  # a framework turns bad arguments down before they reach the hook or the server
+            may_have_stopped = step.error or tool.state != "returned"
+            return None if may_have_stopped and any(_is_surely(tool.name, *one) for one in self._answered) else running
+        if any(take in self._redirected or take.exchange.upstream in self._unled for take in carriers):
+            return running
+        if (taped_as := carriers[0].tool) is None:
+            return _Exposed(tool.name, _Why.HTTP)
+        is_itself = _is_surely(tool.name, taped_as, carriers[0].exchange.upstream)
+        return None if is_itself else _Exposed(tool.name, _Why.RENAMED, taped_as)
+
+    def _answered_tools(self) -> Iterator[tuple[str, str]]:
+        """Each name that a hook or a recorded server stands before, with its upstream."""
+        for take in (take for take in self._takes.all if take.exchange.upstream not in self._unled):
+            upstream, response = take.exchange.upstream, take.exchange.response
+            if take.tool is not None:
+                yield take.tool, upstream
+            elif response and take.rpc and take.rpc.method == mcp.LIST:
+                yield from ((tool.name, upstream) for tool in mcp.tools_in(response.body))
+
+
+def _is_surely(asked: str, taped: str, upstream: str) -> bool:
+    """`mcp__trip__hotel` and `trip_hotel` are the server's `hotel`. `book_hotel` may be a function that calls that."""
+    words, own = words_of(asked), words_of(taped)
+    if words == own or not name_fit(words, own):
+        return words == own
+    separators = "/" if upstream == OWN_ROUTES else "/.:-"
+    is_set_off = re.search(rf"(?:__|[{separators}]){re.escape(taped)}$", asked) is not None
+    return is_set_off or bool(place_fit(words.removesuffix(own), words_of(f"mcp {upstream}")))
+
+
+def _acts(tool: _Exposed, rules: Rules, allowed: Collection[str]) -> bool:
+    """A setting also holds under a framework's prefix, unless the whole name has one of its own."""
+    if tool.name in allowed or rules.tool(tool.name).side_effects is False:
+        return False
+    marked = (key for key, settings in rules.tools.items() if settings.side_effects and key not in allowed)
+    return any(key != tool.taped_as and words_of(tool.name).endswith(words_of(key)) for key in marked)
+
+
+def _redirect(take: Take) -> str | None:
+    response = take.exchange.response
+    try:
+        is_one = response and response.status // 100 == 3
+        return urlsplit(header(response.headers, "location") or "").netloc if response and is_one else None
+    except ValueError:
+        return None

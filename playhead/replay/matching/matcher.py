@@ -1,0 +1,162 @@
+"""Finds the recorded call that a request repeats: by its content, never by the order of arrival."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from playhead.proxy.variables import SDKS, VIA
+from playhead.replay.matching.composed import is_composed, unlike
+from playhead.replay.matching.differences import Difference, differences, shared_ends
+from playhead.replay.matching.misses import Miss
+from playhead.replay.matching.normal_form import NormalForm, normal_form
+from playhead.replay.matching.take import Take
+from playhead.replay.matching.takes import Takes
+from playhead.replay.matching.volatile import suggest_ignore
+from playhead.schemas.exchange import REDACTED, Request, header
+from playhead.schemas.pieces import cut
+from playhead.schemas.recording import Recording
+from playhead.wire import mcp
+from playhead.wire.apis import api_of
+
+_SHORTLIST = 16
+
+
+class Matcher:
+    def __init__(self, recording: Recording, ignores: Sequence[re.Pattern[str]]) -> None:
+        self._ignores = ignores
+        self._is_composed = is_composed(recording)
+        self.tape = Takes(recording, ignores)
+        self.takes = self.tape.all
+        self._by_key: defaultdict[bytes, list[Take]] = defaultdict(list)
+        self._redacted: list[Take] = []
+        for take in filter(_can_be_played, self.takes):
+            self._by_key[take.key].append(take)
+            if take.exchange.redacted or REDACTED in take.endpoint:
+                self._redacted.append(take)
+
+    def match(self, upstream: str, request: Request, unscrubbed: Request | None = None) -> Take | Miss:
+        """Equal requests get their recordings in turn. Among them, those of the same upstream come first.
+
+        A miss quotes only `request`. `unscrubbed` may match too: a secret here may have been none when recorded.
+        """
+        form = normal_form(request, self._ignores)
+        equal = self._equal(upstream, form)
+        if unscrubbed and unscrubbed.body != request.body and all(take.used for take in equal):
+            equal = self._equal(upstream, normal_form(unscrubbed, self._ignores)) or equal
+        if all(take.used for take in equal):
+            unused = (take for take in self._redacted if not take.used and _serves(take, upstream))
+            equal = next(([take] for take in unused if self._fits(take, form)), equal)
+        if all(take.used for take in equal) and REDACTED.encode() in (unscrubbed or request).body:
+            # The agent passes on a mark that it got from the tape, in a request that was recorded with the value.
+            unused = (take for take in self.takes if not take.used and take.endpoint == form.endpoint)
+            equal = next(([take] for take in unused if _serves(take, upstream) and self._stands_for(form, take)), equal)
+        if all(take.used for take in equal) and self._is_composed:
+            unused = (take for take in self.takes if not take.used and take.endpoint == form.endpoint)
+            equal = next(([take] for take in unused if not self._differences(take, upstream, request, form)), equal)
+        if unused_takes := [take for take in equal if not take.used]:
+            take = min(unused_takes, key=lambda take: (take.is_spared, take.exchange.upstream != upstream))
+            take.used = True
+            return take
+        if equal and equal[-1].rpc and equal[-1].rpc.role is mcp.Role.SETUP:
+            return equal[-1]
+        return replace(self._miss(upstream, request, form, equal), tool=form.tool)
+
+    def rewind(self) -> None:
+        for take in self.takes:
+            take.used = take.ran = False
+
+    def is_repeated(self, take: Take) -> bool:
+        """Whether the same request is still to come."""
+        return any(not other.used for other in self._by_key[take.key])
+
+    def is_retried_by_sdk(self, take: Take) -> bool:
+        following = next((other for other in self._by_key[take.key] if not other.used), None)
+        count = following and header(following.exchange.request.headers, "x-stainless-retry-count")
+        return count not in (None, "0")
+
+    def _equal(self, upstream: str, form: NormalForm) -> list[Take]:
+        return [take for take in self._by_key.get(form.key(), []) if _serves(take, upstream)]
+
+    def _content_of(self, take: Take) -> object:
+        return normal_form(take.request, self._ignores).content
+
+    def _fits(self, take: Take, form: NormalForm) -> bool:
+        if any(differences(take.endpoint, form.endpoint)):
+            return False
+        return not any(differences(self._content_of(take), form.content))
+
+    def _stands_for(self, form: NormalForm, take: Take) -> bool:
+        return not any(differences(form.content, self._content_of(take)))
+
+    def _miss(self, upstream: str, request: Request, form: NormalForm, equal: list[Take]) -> Miss:
+        if equal:
+            times = len(equal)
+            recorded = "asked once" if times == 1 else f"asked {times} times"
+            return Miss(kind="already_used", step=equal[-1].n, path="", recorded=recorded, received="asked again")
+        kind = form.endpoint.split()[0]
+        alike = [take for take in self.takes if take.endpoint == form.endpoint and _can_be_played(take)]
+        others = [take for take in self.takes if take.endpoint != form.endpoint and take.endpoint.split()[0] == kind]
+        if not (alike := alike or others):
+            work = [take for take in self.takes if take.is_work]
+            work.sort(key=lambda take: take.endpoint.startswith("tool:") != bool(form.tool))
+            endpoints = list(dict.fromkeys(take.endpoint for take in work))
+            return Miss(
+                kind="nothing_like_it", path="endpoint", recorded=", ".join(endpoints[:5]), received=form.endpoint
+            )
+        compared = [(take, self._differences(take, upstream, request, form)) for take in _shortlist(alike, request)]
+        take, found = min(compared, key=lambda pair: (len(pair[1]), pair[0].used, _distance(pair[1])))
+        if not found:  # a redacted recording that was played already
+            return self._miss(upstream, request, form, [take])
+        recorded, received = found[0].excerpts()
+        return Miss(
+            kind="differs",
+            step=take.n,
+            path=found[0].path,
+            recorded=recorded,
+            received=received,
+            other_paths=tuple(difference.path for difference in found[1:21]),
+            ignore=suggest_ignore(found),
+        )
+
+    def _differences(self, take: Take, upstream: str, request: Request, form: NormalForm) -> list[Difference]:
+        if self._is_composed and take.endpoint == form.endpoint and (api := api_of(request)):
+            return unlike(api, take.request, request, self._ignores)
+        content = self._content_of(take)
+        elsewhere = [] if _serves(take, upstream) else [Difference("upstream", take.exchange.upstream, upstream)]
+        return [*elsewhere, *differences(take.endpoint, form.endpoint, "endpoint"), *differences(content, form.content)]
+
+
+def _can_be_played(take: Take) -> bool:
+    """A stream or a probe that got no reply was left when the client had no more need of it."""
+    rpc = take.rpc
+    return not rpc or bool(take.exchange.response) or not (rpc.role is mcp.Role.LISTEN or rpc.method == mcp.DISCOVER)
+
+
+def _serves(take: Take, upstream: str) -> bool:
+    """A model is the same behind any upstream, and an SDK is pointed at its default one. Other services are not."""
+    recorded = take.exchange.upstream
+    return (
+        recorded == upstream
+        or bool(api_of(take.exchange.request))
+        or (upstream in SDKS and not recorded.startswith(VIA) and not take.rpc)
+    )
+
+
+def _shortlist(takes: list[Take], request: Request) -> list[Take]:
+    """The next few that are due, and the few that share most pieces: on a long tape, all would be slow."""
+    pieces = Counter(cut(request.body).hashes)
+
+    def unshared(take: Take) -> int:
+        theirs = Counter(take.body.hashes)
+        return (pieces - theirs).total() + (theirs - pieces).total()
+
+    due = [take for take in takes if not take.used][:_SHORTLIST]
+    return list(dict.fromkeys([*due, *sorted(takes, key=unshared)[:_SHORTLIST]]))
+
+
+def _distance(found: list[Difference]) -> int:
+    """Roughly, how many characters differ."""
+    sides = (difference.excerpts() for difference in found[:50])
+    return sum(max(len(one), len(other)) - sum(shared_ends(one, other)) for one, other in sides)
