@@ -1,12 +1,13 @@
 """`playhead export`."""
 
 import os
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
-from playhead.cli.options import AsJson, Command
+from playhead.cli.options import RUN, AsJson, Command, Many
 from playhead.cli.terminal import out_json, say
 from playhead.schemas.errors import PlayheadError
 
@@ -18,17 +19,17 @@ _MOST_LISTED = 20
 
 
 def export(
-    name: Annotated[str, typer.Argument(metavar="RUN", help="A run's id, a prefix of just one, or `last`.")] = "",
+    name: Annotated[str, typer.Argument(metavar="RUN", help=RUN)] = "",
     command: Command = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="TAPE", help="The file to write.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Write every run to one zip file, as a backup.")] = False,
     suite: Annotated[Path | None, typer.Option(metavar="FILE", help="Add it to this suite, as a case.")] = None,
     redact: Annotated[
-        list[str] | None, typer.Option(metavar="NAME|REGEX", help="Also remove this: email, card, keys, or a pattern.")
+        Many, typer.Option(metavar="NAME|REGEX", help="Also remove this: email, card, keys, or a pattern.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write a run to a tape, add it to a suite, or back up all runs."""
+    """Write a run to a tape or a suite, or back up all runs."""
     if everything:
         from playhead.cli.backup import export_all
 
@@ -43,10 +44,10 @@ def export(
 
 def _export_one(
     name: str,
-    command: list[str] | None,
+    command: Many,
     output: Path | None,
     suite: Path | None,
-    redact: list[str] | None,
+    redact: Many,
     as_json: bool,
 ) -> None:
     from playhead.analysis.runs import numbers_of
@@ -64,9 +65,11 @@ def _export_one(
         raise PlayheadError(
             "name the tape with -o run.jsonl, or a suite with --suite FILE, which may be given a command."
         )
-    for path, check in ((output, check_tape_path), (suite, check_writable)):
-        if path:
-            check(path)
+    if suite:
+        check_writable(suite)
+    tapes = (suite or Path()).parent / "tapes"  # a suite's is made when it is first needed, also if -o names it
+    if output and not (suite and output.parent.resolve() == tapes.resolve() and not tapes.exists()):
+        check_tape_path(output)
     if output and suite and output.resolve() == suite.resolve():
         raise PlayheadError("-o names the suite itself. Name another file for the tape, or leave it out.")
     cases = Suite(suite) if suite else None
@@ -78,7 +81,7 @@ def _export_one(
         check_playable(recording)
     if cases or redact:
         recording = _cleaned(recording, [*(redact or ()), *["keys"] * bool(cases)])
-    tape = output or (suite or Path()).parent / "tapes" / f"{tape_name(recording.run)}.jsonl"
+    tape = output or tapes / f"{tape_name(recording.run)}.jsonl"
     tape.parent.mkdir(exist_ok=True)
     write_tape(recording, numbers, tape)
     unfinished = "; it is still running, so the tape may lack its end" if run.status == "running" else ""
@@ -107,7 +110,7 @@ def _cleaned(recording: "Recording", asked: list[str]) -> "Recording":
     if len(removed) > _MOST_LISTED:
         say(f"removed {len(removed) - _MOST_LISTED} more")
     if not removed:
-        say("found nothing to remove")
+        say("found no key or other secret to remove")
     for preset in (one for one in known if one not in presets):
         if left := cleaned(recording, RedactSettings(presets=(preset,)), {})[1]:
             say(f"left {left[0].what} ({left[0].hint}) in it, {len(left)} in all; --redact {preset} removes those")
@@ -127,7 +130,8 @@ def _add(suite: "Suite", recording: "Recording", tape: Path, command: list[str])
     if not (command or run.command or suite.has_a_command):
         say('The suite needs your agent at its top, as in: command = ["python", "agent.py", "{input}"]')
     if run.cause:
+        path, agent = shlex.quote(str(tape)), shlex.join(command or run.command or ["CMD"])
         say(
-            "This run has a failure, and a faithful replay of that passes. Fix the agent, and then fork:\n"
-            f"  playhead replay {tape} --live-from miss --save {tape} -- CMD"
+            "This run failed, and a test that repeats the failure would pass. Fix the agent, then record the fix:\n"
+            f"  playhead replay {path} --live-from miss --save {path} -- {agent}"
         )
