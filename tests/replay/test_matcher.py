@@ -44,6 +44,17 @@ def test_equal_requests_get_their_recordings_in_turn_and_then_run_out():
     assert "asked 2 times" in explain_miss(third)
 
 
+def test_an_agent_that_goes_on_where_the_tape_ends_is_told_so():
+    matcher, first = matcher_of(question("Go")), question("Go")["messages"]
+    longer = question(messages=[*first, {"role": "assistant", "content": "Hi"}, {"role": "user", "content": "More"}])
+    assert not ask(matcher, longer).past_the_end
+    assert ask(matcher, question("Go")) == 1
+    told = explain_miss(ask(matcher, longer)).splitlines()
+    assert told[0] == "the tape ends with the call of step 1, and the agent went on: messages[1] is new"
+    assert ("(absent)" in str(told), "--ignore" in told[-1], "--live-from miss" in told[-1]) == (False, False, True)
+    assert not ask(matcher, question("Go", seed=1)).past_the_end
+
+
 def test_a_miss_shows_the_nearest_recording_and_the_lines_that_differ():
     prompt = "You book trips.\n" + "Be careful.\n" * 200 + "Prefer %s.\nNever guess."
     miss = ask(matcher_of(question("Something else"), question(prompt % "trains")), question(prompt % "planes"))

@@ -20,6 +20,11 @@ class Difference(Struct, frozen=True):
     recorded: Any  # UNSET where one side has nothing
     received: Any
 
+    @property
+    def is_appended(self) -> bool:
+        """Whether it is a message that comes after all those of the recorded history."""
+        return self.recorded is UNSET and bool(re.fullmatch(r"(?:messages|input|contents)\[\d+\]", self.path))
+
     def excerpts(self) -> tuple[str, str]:
         """Both sides as text. Long ones are cut down to the place where they part."""
         one, other = _shown(self.recorded), _shown(self.received)

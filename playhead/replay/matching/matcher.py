@@ -118,6 +118,7 @@ class Matcher:
             received=received,
             other_paths=tuple(difference.path for difference in found[1:21]),
             ignore=suggest_ignore(found),
+            past_the_end=take is alike[-1] and take.used and all(one.is_appended for one in found),
         )
 
     def _differences(self, take: Take, upstream: str, request: Request, form: NormalForm) -> list[Difference]:

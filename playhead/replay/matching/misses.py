@@ -17,6 +17,7 @@ class Miss(Struct, frozen=True, kw_only=True):
     received: str
     other_paths: tuple[str, ...] = ()  # where else the two differ
     ignore: str | None = None  # an --ignore that would make them match
+    past_the_end: bool = False  # it only adds to the history of the tape's last call
 
 
 class Ways(NamedTuple):
@@ -37,18 +38,22 @@ def headline(miss: Miss) -> str:
         return f"{step} was played already: the tape has this request {miss.recorded}, and it came again"
     if miss.kind == "nothing_like_it":
         return f"the tape has nothing like this call to {miss.received}; it has calls to {miss.recorded}"
+    if miss.past_the_end:
+        return f"the tape ends with the call of {step}, and the agent went on: {miss.path} is new"
     return f"{step} is not on the tape as it was sent: {miss.path} differs"
 
 
 def explain_miss(miss: Miss, ways: Ways = _BY_FLAGS) -> str:
     lines = [headline(miss)]
     if miss.kind == "differs":
-        lines += [f"  {line}" for line in changed_lines(miss.recorded, miss.received)]
+        changed = changed_lines(miss.recorded, miss.received)
+        lines += [f"  {line}" for line in changed if line.startswith("+") or not miss.past_the_end]
     if miss.other_paths:
-        lines.append(f"  also different: {', '.join(miss.other_paths[:3])}{', …' * (len(miss.other_paths) > 3)}")
+        others = ", ".join(miss.other_paths[:3]) + ", …" * (len(miss.other_paths) > 3)
+        lines.append(f"  also {'new' if miss.past_the_end else 'different'}: {others}")
     if miss.ignore:
         advice = f"If this is expected, add {ways.ignore % miss.ignore}; {ways.on}."
-    elif miss.kind == "differs":
+    elif miss.kind == "differs" and not miss.past_the_end:
         advice = f"If this text varies, blank it with {ways.ignore % 'REGEX'}; {ways.on}."
     else:
         advice = f"If the change is intended, record the tape again; {ways.on}."
