@@ -58,6 +58,7 @@ class Replay(RunView):
     verdict: Literal["same", "different", "inconclusive"]
     reason: str
     cause: Literal["reproduced", "gone", "new"] | None
+    warnings: tuple[str, ...]
     stdout: str = field(repr=False)
     stderr: str = field(repr=False)
     report: Mapping[str, Any] = field(repr=False)
@@ -71,6 +72,7 @@ def view_of(finished: Finished) -> Replay:
         verdict=report.verdict,
         reason=report.reason,
         cause=report.cause,
+        warnings=tuple(finished.warnings),
         stdout=finished.stdout,
         stderr=finished.stderr,
         report=msgspec.to_builtins(report),

@@ -45,6 +45,7 @@ class _Tapes:
             usage = f". The mark is {_MARKER.partition(':')[0]}" * isinstance(error, TypeError)
             raise pytest.fail.Exception(f"playhead: {error}{usage}", pytrace=False) from None
         self._test = test
+        item.add_report_section("setup", "playhead", "\n".join(test.warnings))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, Any, Any]:

@@ -91,6 +91,7 @@ class TapedTest:
             check_playable(recording)
         self._surroundings = Surroundings(dict(os.environ))
         self._replay = AgentReplay(recording, plan, self._surroundings)
+        self.warnings = self._replay.warnings
 
     def begin(self, listener: socket.socket) -> None:
         with contextlib.ExitStack() as stack:
