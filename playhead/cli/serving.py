@@ -1,5 +1,6 @@
 """What `serve` and `demo` run. This process is the proxy; it starts a second one for the recorder and the dashboard."""
 
+import gc
 import logging
 import os
 import signal
@@ -96,6 +97,8 @@ def serve_until_stopped(
 
             _stop_at_signals(server, recorder, stopping or threading.Event())
             ready(addresses)
+            gc.freeze()
+            gc.set_threshold(2000)  # from here on garbage may hold a request, and a long pause would delay tokens
             with settings.watching(adopt):
                 server.run_on(proxy, live.close)
         dashboard.close()
