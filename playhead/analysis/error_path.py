@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from playhead.analysis.judging.attention import is_a_halt
 from playhead.analysis.reading.tool_errors import last_words
 from playhead.analysis.wording import call_text, clipped, counted, error_text
+from playhead.schemas.apis import converses
 from playhead.schemas.exchange import HALTS
 from playhead.schemas.readings import exchange_of
 from playhead.schemas.runs import Finding, PathLink, Run, Step
@@ -146,7 +147,7 @@ def _ending(run: Run) -> PathLink | None:
         return PathLink(
             "end", None, f"the command exited with {run.exit_code}" + f": {clipped(said, 200)}" * bool(said)
         )
-    calls = [step for step in run.steps if step.kind == "model" and step.api != "openai-embeddings"]
+    calls = [step for step in run.steps if converses(step.api)]
     scored = " and was scored as failed" if run.passed is False else ""
     if run.status == "incomplete":
         return PathLink("end", None, f"the run stopped with no answer in words{_about_the_open_call(run)}")

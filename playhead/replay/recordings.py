@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from playhead.analysis.runs import read_run
 from playhead.replay.plan import Plan
 from playhead.schemas import own_headers
+from playhead.schemas.apis import converses
 from playhead.schemas.config import Config, Rules
 from playhead.schemas.config_shape import nearest
 from playhead.schemas.errors import PlayheadError
@@ -69,7 +70,7 @@ def check_step(n: int | str | None, last: int) -> None:
 
 
 def check_selection(plan: Plan, steps: Sequence[Step]) -> None:
-    models = (step for step in steps if step.api not in (None, "openai-embeddings"))
+    models = (step for step in steps if converses(step.api))
     names = dict.fromkeys(name for step in models for name in (step.requested_model, step.model, step.module) if name)
     for pattern in plan.only:
         if steps and not any(fnmatchcase(name, pattern) for name in names):

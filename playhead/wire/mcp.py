@@ -12,7 +12,7 @@ from msgspec import Struct, field
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import STDIO, Request, header
 from playhead.schemas.messages import Tool
-from playhead.wire.sse import read_events
+from playhead.wire.sse import is_sse, read_events
 from playhead.wire.values import Json, as_text, items, obj, objects, shallow, text
 
 SESSION_HEADER = "mcp-session-id"
@@ -28,7 +28,6 @@ INITIALIZED = {"jsonrpc": "2.0", "method": "notifications/initialized"}
 _HEADERS = (SESSION_HEADER, "mcp-protocol-version", "mcp-method")
 _METHODS = ("tools/", "resources/", "prompts/", "completion/", "logging/", "subscriptions/", "notifications/")
 _CHATTER = ("ping", "logging/setLevel", "resources/subscribe", "resources/unsubscribe")
-_SSE = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:data:|event:|id:|retry:|:)")
 _RESPONSE = re.compile(rb'"(?:result|error)"\s*:')
 _LONGEST_METHOD = 200
 
@@ -125,10 +124,6 @@ def _role(message: Json) -> Role:
     if not is_request(message) or method in _CHATTER:
         return Role.CHATTER
     return Role.SETUP if method in SETUP else Role.LISTEN if method == LISTEN else Role.WORK
-
-
-def is_sse(body: bytes) -> bool:
-    return bool(_SSE.match(body))
 
 
 def messages_in(body: bytes) -> list[Json]:

@@ -12,17 +12,16 @@ from playhead.schemas.exchange import Fault
 from playhead.wire.apis import DIALECTS
 from playhead.wire.dialect import Reply
 from playhead.wire.errors import error_in, excerpt
-from playhead.wire.sse import read_events
+from playhead.wire.sse import is_sse, read_events
 from playhead.wire.values import Json, obj, objects
 
-_OPENING = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:(\[)|(data:|event:|id:|retry:|:))?")
+_ARRAY = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[")
 _BETWEEN_ELEMENTS = re.compile(r"[\s,]*")
 _MALFORMED: Json = {"playhead": "malformed"}
 
 
 def is_stream(body: bytes) -> bool:
-    opening = _OPENING.match(body)
-    return bool(opening and opening.lastindex)
+    return is_sse(body) or bool(_ARRAY.match(body))
 
 
 def read_reply(api: Api, body: bytes) -> Reply:
@@ -70,8 +69,7 @@ def first_token_offset(api: Api, body: bytes) -> int | None:
 
 def events_in(body: bytes) -> Iterator[tuple[Json | None, int]]:
     """Each event's JSON with the offset of its end. None stands for `[DONE]`."""
-    opening = _OPENING.match(body)
-    if opening and opening[1]:
+    if opening := _ARRAY.match(body):
         yield from _elements(body, opening.end())
         return
     for event in read_events(body):

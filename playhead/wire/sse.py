@@ -7,6 +7,7 @@ from msgspec import Struct
 
 _BLANK_LINE = re.compile(rb"(?:\r\n|\n|\r(?!\n)){2}")
 _BOM = b"\xef\xbb\xbf"
+_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:data:|event:|id:|retry:|:)")
 
 
 class SseEvent(Struct, frozen=True):
@@ -33,6 +34,10 @@ class Splitter:
 
     def rest(self) -> bytes:
         return bytes(self._held)
+
+
+def is_sse(body: bytes) -> bool:
+    return bool(_START.match(body))
 
 
 def read_events(body: bytes) -> Iterator[SseEvent]:

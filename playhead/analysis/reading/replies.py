@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from playhead.analysis.wording import clipped
-from playhead.schemas.apis import Api
+from playhead.schemas.apis import Api, converses
 from playhead.schemas.exchange import OWN_REPLIES, Exchange, Fault, header
 from playhead.schemas.jsontext import loads_or_none
 from playhead.schemas.messages import Message, Refusal
@@ -32,7 +32,7 @@ def reply_to(api: Api | None, exchange: Exchange) -> Reply:
 def said_in(exchange: Exchange) -> Message | None:
     """What the model said, if this is a call that a model answered."""
     api = api_of(exchange.request)
-    reply = reply_to(api, exchange) if api and api != "openai-embeddings" else None
+    reply = reply_to(api, exchange) if converses(api) else None
     return reply.message if reply and reply.message.parts else None
 
 

@@ -22,6 +22,7 @@ from playhead.analysis.reading.wire_calls import listed_setup, with_asked
 from playhead.analysis.setups import Setup
 from playhead.analysis.spending import limit_notes
 from playhead.analysis.wording import clipped
+from playhead.schemas.apis import converses
 from playhead.schemas.config import Config
 from playhead.schemas.exchange import Exchange, Fault
 from playhead.schemas.jsontext import encodable
@@ -174,7 +175,7 @@ def _is_answer(name: str, opening: Opening) -> bool:
 
 
 def _has_spoken(step: Step) -> bool:
-    return not step.error and step.api not in (None, "openai-embeddings")
+    return not step.error and converses(step.api)
 
 
 def _bare_step(opening: Opening, exchange: Exchange) -> Step:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from playhead.replay.judging.conversations import has_spoken
 from playhead.replay.plan import Plan
 from playhead.schemas import jsontext
-from playhead.schemas.apis import Api
+from playhead.schemas.apis import Api, converses
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import Message, Part, ToolResult
 from playhead.schemas.pieces import Cut
@@ -89,7 +89,7 @@ def loops_of(recording: Recording, steps: tuple[Step, ...], plan: Plan) -> list[
     by_end: dict[str | None, Loop] = {}
     for step in steps:
         is_last_try = plan.mode == "loop" and step.id not in retried and not step.cancelled
-        if not step.api or step.api == "openai-embeddings" or not (has_spoken(step) or is_last_try):
+        if not converses(step.api) or not (has_spoken(step) or is_last_try):
             continue
         if not (call := recording.call(step.id)) or call[0].request.encoded:
             continue

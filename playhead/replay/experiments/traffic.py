@@ -11,6 +11,7 @@ from playhead.analysis.signatures import without_the_clock
 from playhead.analysis.wording import clipped, error_text
 from playhead.replay.experiments.figures import tidy
 from playhead.schemas import jsontext
+from playhead.schemas.apis import converses
 from playhead.schemas.exchange import HALTS, LEFT, Exchange
 from playhead.schemas.pieces import Cut
 from playhead.schemas.recording import Recording
@@ -99,7 +100,7 @@ def _asked_model(step: Step, exchange: Exchange) -> str:
 
 
 def _title(reader: PromptReader, step: Step, exchange: Exchange, body: Cut) -> str:
-    if not step.api or step.api == "openai-embeddings":
+    if not converses(step.api):
         return "(embeddings)"
     first = reader.read(step.api, exchange.request, body).messages[:1]
     return (

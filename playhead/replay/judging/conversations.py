@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
+from playhead.schemas.apis import converses
 from playhead.schemas.jsontext import canonical
 from playhead.schemas.runs import Step
 
@@ -11,7 +12,7 @@ Pair = tuple[Conversation, Conversation]  # either may be empty
 
 
 def has_spoken(step: Step) -> bool:
-    return step.api not in (None, "openai-embeddings") and not step.error and not step.in_flight
+    return converses(step.api) and not step.error and not step.in_flight
 
 
 def conversations_of(steps: Iterable[Step]) -> list[Conversation]:

@@ -9,6 +9,7 @@ from playhead.analysis.wording import counted
 from playhead.replay.judging.agreement import Yardstick
 from playhead.replay.judging.conversations import Pair
 from playhead.replay.report import Divergence, Figures, Report, Verdict
+from playhead.schemas.apis import converses
 from playhead.schemas.runs import Step
 
 
@@ -41,7 +42,7 @@ def _parting(divergence: Divergence) -> str:
 
 
 def figures_of(steps: Iterable[Step]) -> Figures:
-    calls = [step for step in steps if step.api not in (None, "openai-embeddings") and not step.error]
+    calls = [step for step in steps if converses(step.api) and not step.error]
 
     def total(values: Iterable[Any]) -> Any:
         return None if None in (known := list(values)) else sum(known)

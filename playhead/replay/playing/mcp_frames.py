@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from playhead.schemas import jsontext
 from playhead.wire import mcp
-from playhead.wire.sse import Splitter
+from playhead.wire.sse import Splitter, is_sse
 from playhead.wire.values import Json, obj
 
 _IDLE_QUESTIONS = ("ping", "roots/list")  # the answers matter only to a server that runs
@@ -23,7 +23,7 @@ class Frame(NamedTuple):
         if not messages:
             return Frame(b"", [])
         document = jsontext.dumps(messages if len(messages) > 1 or self.raw.lstrip()[:1] == b"[" else messages[0])
-        if not mcp.is_sse(self.raw):
+        if not is_sse(self.raw):
             return Frame(document + b"\n" * self.raw.endswith(b"\n"), messages)
         fields = [line for line in self.raw.splitlines() if line and not line.startswith(b"data")]
         return Frame(b"\n".join([*fields, b"data: " + document]) + b"\n\n", messages)
@@ -34,7 +34,7 @@ def frames_of(body: bytes, is_stdio: bool) -> list[Frame]:
         parts = [line + b"\n" for line in body.removesuffix(b"\n").split(b"\n")]
     else:
         splitter = Splitter()
-        parts = [*splitter.feed(body), splitter.rest()] if mcp.is_sse(body) else [body]
+        parts = [*splitter.feed(body), splitter.rest()] if is_sse(body) else [body]
     return [Frame(part, mcp.messages_in(part)) for part in parts if part.strip()]
 
 

@@ -19,7 +19,7 @@ from playhead.replay.playing.played import Played, at_once
 from playhead.replay.playing.player import Player
 from playhead.replay.playing.playhead import Playhead
 from playhead.replay.report import Origin, PlayedStep
-from playhead.schemas.apis import Api
+from playhead.schemas.apis import Api, converses
 from playhead.schemas.config import Config
 from playhead.schemas.exchange import Exchange, Request, header
 from playhead.wire import mcp
@@ -58,7 +58,7 @@ class Stage:
     def cue(self, exchange: Exchange) -> Cue:
         self._hearing.catch_up()
         request = decoded_request(exchange.request, self._config.proxy.max_body_bytes)
-        if (api := api_of(request)) and api != "openai-embeddings":
+        if converses(api := api_of(request)):
             return self._for_model(exchange, request, api)
         return self._for_other(exchange, request, None if api else mcp.rpc_of(request))
 
