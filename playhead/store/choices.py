@@ -1,5 +1,7 @@
 """The values that the filters of a list can take."""
 
+from collections import Counter
+
 from msgspec import Struct
 
 from playhead.schemas.runs import TRIAL_TAG
@@ -7,8 +9,10 @@ from playhead.store.calls import MODEL
 from playhead.store.database import Database
 from playhead.store.listing import summaries_of
 
-_MOST = 100
-_LATEST = f"(SELECT * FROM runs FINAL WHERE NOT mapContains(tags, '{TRIAL_TAG}') ORDER BY ts DESC LIMIT 5000)"
+_MOST, _LATEST = 100, 5000
+_REAL = f"runs FINAL WHERE NOT mapContains(tags, '{TRIAL_TAG}')"
+_TRIALS = f"SELECT id FROM runs WHERE mapContains(tags, '{TRIAL_TAG}')"
+_TAGS = "arrayMap((key, value) -> if(value = '', key, concat(key, '=', value)), mapKeys(tags), mapValues(tags))"
 
 
 class Cause(Struct, frozen=True):
@@ -26,17 +30,20 @@ class Choices(Struct, frozen=True):
 
 
 def get_choices(database: Database) -> Choices:
-    tags = "arrayMap((key, value) -> if(value = '', key, concat(key, '=', value)), mapKeys(tags), mapValues(tags))"
-    [(day, tools, tagged)] = database.query(
-        f"SELECT toString(toDate(min(ts))), topKArray({_MOST})(tools.1), topKArray({_MOST})({tags}) FROM {_LATEST}"
+    [(first,)] = database.query(
+        f"SELECT toUnixTimestamp64Micro(min(ts)) FROM (SELECT ts FROM {_REAL} ORDER BY ts DESC LIMIT {_LATEST})"
+    )
+    is_late = f"ts >= fromUnixTimestamp64Micro({first}, 'UTC')"
+    [(tools, tagged, by_cause)] = database.query(
+        f"SELECT topKArray({_MOST})(tools.1), topKArray({_MOST})({_TAGS}), "
+        f"groupArrayIf((cause, toUnixTimestamp64Micro(ts), id), cause != '') FROM {_REAL} AND {is_late}"
     )
     [(models,)] = database.query(
         f"SELECT topKIf({_MOST})(toString({MODEL}) AS name, name != '') FROM steps "
-        f"WHERE toDate(ts) >= {{day:Date}} AND run IN (SELECT id FROM {_LATEST})",
-        {"day": day.decode()},
+        f"WHERE {is_late} AND run NOT IN ({_TRIALS})"
     )
-    by_cause = f"SELECT argMax(id, ts) FROM {_LATEST} WHERE cause != '' GROUP BY cause ORDER BY count() DESC, cause"
-    ids = [id.decode() for (id,) in database.query(f"{by_cause} LIMIT {_MOST}")]
+    latest = {cause: id.decode() for cause, _, id in sorted(by_cause)}
+    ids = [latest[cause] for cause, _ in Counter(cause for cause, _, _ in sorted(by_cause)).most_common(_MOST)]
     causes = {run.id: run.cause for run in summaries_of(database, ids)}
     listed = [Cause(cause.signature, cause.message) for id in ids if (cause := causes.get(id))]
     return Choices(_names(models), _names(tools), _names(tagged), listed)
