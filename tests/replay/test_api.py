@@ -38,3 +38,10 @@ def test_offline_the_text_is_that_of_any_call_that_is_an_answer(bench, options, 
 def test_the_package_lists_its_public_names_and_no_others():
     assert [name for name in dir(playhead) if not name.startswith("_")] == playhead.__all__
     assert [getattr(playhead, name).__name__ for name in playhead.__all__] == playhead.__all__
+
+
+def test_a_replay_names_the_tools_that_really_ran(workspace):
+    (story := Story()).talk("Hello", tools=["book_hotel"]).asks(("book_hotel", {"city": "Rome"}))
+    save_tape(story.recording(), path := workspace.folder / "hello.jsonl")
+    replay = playhead.read_tape(path).replay([*SMALL_AGENT, "Hello"], env=workspace.env, cwd=workspace.folder)
+    assert replay.warnings == ("the tape cannot answer for these tools, so they really run again: book_hotel",)

@@ -34,9 +34,8 @@ def replay(tmp_path):
     tape = playhead.read_tape(tmp_path / "trip.jsonl")
     assert (tape.task, tape.text, tape.tokens, len(tape.steps)) == ("Book a trip", "booked", 330, 6)
     shared = {name: getattr(tape, name) for name in ("text", "status", "steps", "calls", "tokens", "cost_usd")}
-    return Replay(
-        **shared, exit_code=0, passed=True, verdict="same", reason="", cause=None, stdout="", stderr="", report={}
-    )
+    printed = {"stdout": "", "stderr": "", "warnings": ()}
+    return Replay(**shared, **printed, exit_code=0, passed=True, verdict="same", reason="", cause=None, report={})
 
 
 @pytest.mark.parametrize(
