@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
 
-.PHONY: demo serve test test-slow lint
+.PHONY: demo serve test test-slow lint benchmark
 
 demo serve: .venv/.installed
 	@exec $(BIN)/playhead $@ $(ARGS)
@@ -20,6 +20,9 @@ lint: .venv/.installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
+
+benchmark: .venv/.installed-test
+	@$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Playhead needs Python 3.11 or newer. Name one, as in: make serve PYTHON=python3.12")'
