@@ -1,6 +1,7 @@
 """Prints the table of docs/performance.md. Names as arguments choose parts of it."""
 
 import importlib
+import multiprocessing
 import os
 import platform
 import re
@@ -23,15 +24,23 @@ def hardware() -> str:
     return f"{os.cpu_count()} threads of {named[1] if named else platform.processor()}, {memory}, {system}"
 
 
+def take(name: str) -> None:
+    """Each part has a process of its own, since embedded ClickHouse leaves threads and settings behind."""
+    make_room(2000)  # open files, for a thousand streams on both sides
+    with Lab() as lab:
+        for figure in importlib.import_module(f"benchmarks.{name}").measure(lab):
+            print(figure, flush=True)
+
+
 def main(names: list[str]) -> None:
     if unknown := set(names) - set(PARTS):
         sys.exit(f"there is no benchmark '{min(unknown)}'. Choose among {', '.join(PARTS)}, or name none for all.")
-    make_room(2000)  # open files, for a thousand streams on both sides
     print(f"{hardware()}\n\n| work | measured | target |\n|---|---|---|", flush=True)
     for name in names or PARTS:
-        with Lab() as lab:
-            for figure in importlib.import_module(f"benchmarks.{name}").measure(lab):
-                print(figure, flush=True)
+        (part := multiprocessing.get_context("fork").Process(target=take, args=[name])).start()
+        part.join()
+        if part.exitcode:
+            sys.exit(f"the benchmark '{name}' broke off.")
 
 
 main(sys.argv[1:])
