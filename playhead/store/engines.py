@@ -107,7 +107,6 @@ def _embedded(home: Home) -> ClickHouse:
             settings.write_text(_ENGINE_SETTINGS)
     except OSError as error:
         raise PlayheadError(f"cannot write to {home.store}: {error.strerror}. Free some space.") from None
-    tempfile.tempdir = str(scratch)
 
     def new_client(seconds: int) -> "Client":
         return clickhouse_connect.get_client(
@@ -117,8 +116,14 @@ def _embedded(home: Home) -> ClickHouse:
             chdb_options={"config-file": str(settings)},
         )
 
+    def restore() -> None:
+        """The next process to open the store empties the scratch folder."""
+        tempfile.tempdir = temporary
+        os.umask(mask)
+
+    temporary, tempfile.tempdir = tempfile.tempdir, str(scratch)
     mask = os.umask(0o077)  # the engine has no setting for the mode of its files
-    return ClickHouse(new_client, f"the store in {home.store}", on_close=lambda: os.umask(mask))
+    return ClickHouse(new_client, f"the store in {home.store}", on_close=restore)
 
 
 def _server(store: StoreSettings, url: str, may_create: bool = True) -> ClickHouse:

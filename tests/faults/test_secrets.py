@@ -6,7 +6,6 @@ import gzip
 import json
 import re
 import sys
-import tempfile
 import zipfile
 from urllib.parse import quote
 
@@ -187,7 +186,6 @@ def test_no_key_and_no_match_is_in_any_file_table_log_span_or_page(workspace, up
     written["spans"] = b"".join(request.body for request in collector.seen)
     written["webhook"] = wait_for(lambda: b"".join(one.body for one in up.seen if one.path.startswith("/hook/")))
     written |= files_in(workspace)
-    monkeypatch.setattr(tempfile, "tempdir", tempfile.tempdir)
     with contextlib.closing(open_clickhouse(Home(workspace.home), Config())) as database:
         written["tables"] = everything_in(database)
     assert [

@@ -1,5 +1,4 @@
 import contextlib
-import tempfile
 
 import pytest
 
@@ -13,10 +12,9 @@ from support.journals import TABLES, pending
 
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
-    home, scratch = Home(tmp_path_factory.mktemp("a home, with #odd %41 字")), tempfile.tempdir
+    home = Home(tmp_path_factory.mktemp("a home, with #odd %41 字"))
     with contextlib.closing(open_clickhouse(home, Config())) as database:
         yield database
-    tempfile.tempdir = scratch
 
 
 @pytest.fixture
