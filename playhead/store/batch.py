@@ -41,7 +41,7 @@ _STEPS = (
     | {"latency_ms": "Nullable(Float64)", "first_token_ms": "Nullable(Float64)"}
     | {"input_tokens": "Nullable(UInt64)", "output_tokens": "Nullable(UInt64)", "cost_usd": "Nullable(Float64)"}
     | {"step": "String", "words": "String", "ending": "String", "facts": "String"}
-    | {"api": _NAME, "requested_model": _NAME, "setup": "String", "tags": "Map(String, String)"}
+    | {"api": _NAME, "requested_model": _NAME, "setup": _NAME, "tags": "Map(String, String)"}
     | {"policy": _NAME, "rule": _NAME, "attempts": "Array(Tuple(String, String, String, Nullable(Float64)))"}
 )
 _EVENTS = _KEY | {"kind": _NAME, "data": "String"}

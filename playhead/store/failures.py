@@ -26,8 +26,7 @@ _REAL = f"(SELECT * FROM {RUNS} WHERE NOT mapContains(tags, '{TRIAL_TAG}'))"
 def get_failures(database: Database, tags: Sequence[str] = (), since: str = "") -> Failures:
     check_length(tags)
     tagged, recent = Conditions.of(tags), Conditions.of(tags, since)
-    window = window_of(database, _REAL, recent, _MOST_SLOTS)
-    [(runs,)] = database.query(f"SELECT count() FROM {_REAL} WHERE {recent}", recent.parameters)
+    window, runs = window_of(database, _REAL, recent, _MOST_SLOTS)
     is_recent = f"toUnixTimestamp64Micro(ts) >= {microseconds(recent.start) if recent.start else 0}"
     rows = database.query(
         f"SELECT countIf({is_recent}) AS recent, sumMapIf(map({slot_in(window)}, 1), {is_recent}), "

@@ -33,7 +33,7 @@ def get_overview(database: Database, wanted: OverviewFilter) -> Overview:
     check_length(wanted.tags, wanted.model, wanted.module, wanted.by)
     calls = _conditions(wanted)
     calls.parameters["key"] = as_hex(key)
-    window, source = window_of(database, CALLS, calls, _MOST_SLOTS), f"FROM {CALLS} WHERE {calls}"
+    (window, _), source = window_of(database, CALLS, calls, _MOST_SLOTS), f"FROM {CALLS} WHERE {calls}"
     name, slot = f"toString({_NAMES[kind]})", slot_in(window)
     [total] = database.query(f"SELECT {FIGURES} {source}", calls.parameters)
     in_all = database.query(f"SELECT {slot} AS slot, {FIGURES} {source} GROUP BY slot", calls.parameters)

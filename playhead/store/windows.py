@@ -16,14 +16,14 @@ _LENGTHS = (
 )
 
 
-def window_of(database: Database, source: str, conditions: Conditions, most_slots: int) -> Window:
-    """From `since` until now, or with no `since`, from the first of the rows to the last."""
+def window_of(database: Database, source: str, conditions: Conditions, most_slots: int) -> tuple[Window, int]:
+    """From `since` until now, or with no `since`, from the first of the rows to the last; and their count."""
     sql = f"SELECT count(), toUnixTimestamp64Micro(min(ts)), toUnixTimestamp64Micro(max(ts)) FROM {source}"
     [(rows, first, last)] = database.query(f"{sql} WHERE {conditions}", conditions.parameters)
     start, end = (moment(first), moment(last)) if rows else (now(), now())
     if conditions.start:
         start, end = max(conditions.start, moment(0)), max(end, now())
-    return _cut(min(start, end), end, most_slots)
+    return _cut(min(start, end), end, most_slots), rows
 
 
 def _cut(start: datetime, end: datetime, most_slots: int) -> Window:

@@ -4,7 +4,7 @@ ALTER TABLE steps
     ADD COLUMN IF NOT EXISTS facts String COMMENT 'JSON: what its run is judged from, with the start of each tool result' CODEC(ZSTD(3)),
     ADD COLUMN IF NOT EXISTS api LowCardinality(String),
     ADD COLUMN IF NOT EXISTS requested_model LowCardinality(String),
-    ADD COLUMN IF NOT EXISTS setup String COMMENT 'the id of its version' CODEC(ZSTD(1)),
+    ADD COLUMN IF NOT EXISTS setup LowCardinality(String) COMMENT 'the id of its version' CODEC(ZSTD(1)),
     ADD COLUMN IF NOT EXISTS tags Map(String, String) CODEC(ZSTD(3));
 
 ALTER TABLE runs
