@@ -62,14 +62,20 @@ def pages_of(serve: Serve) -> Iterator[Figure]:
         yield at_most(f"5 million steps: {name}", seconds(path), 0.3, " s")
     searches = {
         "a common word": "return",
-        "a phrase that one run in 40 has": " ".join(conversations.passage(7, 3)[1000:1200].split()[1:5]),
+        "a phrase that one run in 40 has": _longest_line(conversations.passage(7, 3)[:1000]),
         "an id that one run has": "ZX-48213",
         "a phrase that none has, with a rare word": "return to zanzibar",
     }
     for name, text in searches.items():
         yield at_most(f"5 million steps: search for {name}", seconds(f"/?q={quote(text)}"), 1, " s")
-    worst = seconds_for(lambda: fetch(f"{serve.dashboard}/api/runs?q={quote('return import return')}"))
-    yield at_most("5 million steps: search for a phrase that none has, of words that all have", worst, 1, " s", 0)
+    slow, work = quote("return import return"), "5 million steps: search for a phrase that none has, of common words"
+    yield at_most(f"{work}: the page, which stops early and says so", seconds(f"/?q={slow}"), 1, " s")
+    whole = seconds_for(lambda: fetch(f"{serve.dashboard}/api/runs?q={slow}"))
+    yield at_most("the same through all runs", whole, 1, " s", 0)
+
+
+def _longest_line(text: str) -> str:
+    return max((line.strip() for line in text.splitlines()), key=len)
 
 
 def _requests(run: int) -> list[bytes]:

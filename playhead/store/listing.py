@@ -1,9 +1,11 @@
 """Lists runs, and finds one by the name that a person types."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import get_args
 
 from playhead.schemas import jsontext
@@ -13,7 +15,7 @@ from playhead.schemas.runs import TRIAL_TAG, RunPage, RunSummary, Status
 from playhead.store.conditions import CAUSE_NOW, STATUS_NOW, Conditions, check_length
 from playhead.store.database import Database, as_hex, microseconds
 from playhead.store.reading import in_groups
-from playhead.store.search import runs_saying
+from playhead.store.search import Found, runs_saying
 
 MOST_RUNS = 1000
 _LONGEST_ID = 1000
@@ -44,11 +46,16 @@ class RunFilter:
 
 
 def list_runs(database: Database, wanted: RunFilter) -> RunPage:
-    ids = _newest(database, wanted, _conditions(wanted), wanted.limit + 1)
+    return list_runs_within(database, wanted, math.inf)[0]
+
+
+def list_runs_within(database: Database, wanted: RunFilter, seconds: float) -> tuple[RunPage, datetime | None]:
+    """A slow search may give up, and then comes with the time back to which it has looked."""
+    ids, back_to = _newest(database, wanted, _conditions(wanted), wanted.limit + 1, seconds)
     found = {run.id: run for run in summaries_of(database, ids[: wanted.limit])}
     runs = [found[id] for id in ids if id in found]
     more = runs and len(ids) > wanted.limit
-    return RunPage(runs, f"{microseconds(runs[-1].started_at)}-{as_hex(runs[-1].id)}" if more else None)
+    return RunPage(runs, f"{microseconds(runs[-1].started_at)}-{as_hex(runs[-1].id)}" if more else None), back_to
 
 
 def finished_runs(database: Database, wanted: RunFilter, most: int | None) -> list[str]:
@@ -56,14 +63,14 @@ def finished_runs(database: Database, wanted: RunFilter, most: int | None) -> li
     conditions = _conditions(wanted)
     conditions.without_trials(wanted.tags)
     conditions.add(f"replay_of = '' AND {STATUS_NOW} != 'running' AND JSONExtractUInt(summary, 'model_calls') > 0")
-    return _newest(database, wanted, conditions, min(most or 2**31, 2**31))
+    return _newest(database, wanted, conditions, min(most or 2**31, 2**31), math.inf).ids
 
 
-def _newest(database: Database, wanted: RunFilter, conditions: Conditions, most: int) -> list[str]:
+def _newest(database: Database, wanted: RunFilter, conditions: Conditions, most: int, patience: float) -> Found:
     if texts := list(filter(None, [wanted.q, *wanted.words.split()])):
-        return runs_saying(database, texts, conditions, most)
+        return runs_saying(database, texts, conditions, most, patience)
     sql = f"SELECT id FROM runs FINAL WHERE {conditions} ORDER BY ts DESC, id DESC LIMIT {most}"
-    return [id.decode() for (id,) in database.query(sql, conditions.parameters)]
+    return Found([id.decode() for (id,) in database.query(sql, conditions.parameters)])
 
 
 def runs_like(database: Database, tags: Sequence[str], ended_before: str) -> list[str]:

@@ -1,87 +1,116 @@
 """Finds the runs that say some texts. `findable` writes what it reads.
 
-Reading every message would take many seconds in a large store. So runs are read newest first, only until there are
-enough, and beyond the newest few only those whose terms allow a match.
+Reading every message would take a minute in a large store. So runs are read newest first, only until there are enough,
+and only those whose terms allow a match. That leaves one slow case: a rare phrase of common words.
 """
 
-import itertools
+import math
+import time
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from typing import NamedTuple
 
 from playhead.store.conditions import Conditions
-from playhead.store.database import Database, as_hex
+from playhead.store.database import Database, as_hex, moment
 from playhead.store.findable import SHORTEST_TERM, folded, terms_in
 from playhead.store.reading import in_groups
 
-_NEWEST, _RECENT, _ALL = 100, 5000, 2**31  # runs; among the newest, terms would only cost time
-_MOST_AT_ONCE = 2500
-_MOST_TERMS, _SAMPLED_ROWS = 8, 1000
-_TEXT = "unhex({text:String})"
-_IN_WORDS = f"position(words, {_TEXT}) > 0"
-_IN_PLACE = f"arrayExists(at -> position(lower(JSONExtractString(substring(body, at.1, at.2))), {_TEXT}) > 0, quoted)"
-_SAYS = {
-    "pieces": f"day >= {{day:Date}} AND ({_IN_WORDS} OR {_IN_PLACE})",
-    "steps": f"toDate(ts) >= {{day:Date}} AND {_IN_WORDS}",
-}
+_STRETCHES = (100, 5000, 25_000)  # so many of the newest runs are tried in turn, and then all
+_FEWEST_AT_ONCE, _MOST_AT_ONCE = 60, 2500
+_MOST_IN_VAIN = 100  # runs that were read and did not match; below it, a search is not the slow case
+_MOST_TERMS, _SAMPLED_ROWS = 8, 500
+_EVER = -(2**62)
+_START = "toUnixTimestamp64Micro(ts)"
+_IN_PLACE = "arrayMap(at -> lower(JSONExtractString(substring(body, at.1, at.2))), quoted)"
+_TEXTS = {"pieces": ("day", f"arrayPushBack({_IN_PLACE}, words)"), "steps": ("toDate(ts)", "[words]")}
+
+
+class Found(NamedTuple):
+    ids: list[str]  # newest first
+    back_to: datetime | None = None  # if the search gave up, the start of the oldest run that it covered
 
 
 class _Run(NamedTuple):
     id: str
-    day: str  # on which it began
+    start: int
 
 
-def runs_saying(database: Database, texts: Sequence[str], among: Conditions, most: int) -> list[str]:
-    """The ids of those that say each of the texts, in any case, newest first."""
-    return list(itertools.islice(_matches(database, [folded(text) for text in texts], among), most))
+def runs_saying(
+    database: Database, texts: Sequence[str], among: Conditions, most: int, patience: float = math.inf
+) -> Found:
+    """Those that say each of the texts, in any case. The slow case gives up after `patience` seconds."""
+    words, deadline = [folded(text) for text in texts], time.monotonic() + patience
+    found, read = list[str](), 0
+    for runs, are_the_last in _candidates(database, words, among, may_grow=patience == math.inf):
+        found += _saying(database, words, runs)
+        read += len(runs)
+        if len(found) >= most or are_the_last:
+            break
+        if read - len(found) >= _MOST_IN_VAIN and time.monotonic() > deadline:
+            return Found(found, moment(runs[-1].start))
+    return Found(found[:most])
 
 
-def _matches(database: Database, words: list[bytes], among: Conditions) -> Iterator[str]:
-    read, having = set[_Run](), "1"
-    for most in (_NEWEST, _RECENT, _ALL):
-        newest = f"(SELECT id, ts FROM runs FINAL WHERE {among} ORDER BY ts DESC, id DESC LIMIT {most})"
-        [(count, day)] = database.query(f"SELECT count(), toString(toDate(min(ts))) FROM {newest}", among.parameters)
-        sql = f"SELECT id, toString(toDate(ts)) FROM {newest} WHERE {having} ORDER BY ts DESC, id DESC"
-        rows = database.query(sql, among.parameters | {"day": day.decode()})
-        runs = [run for id, day in rows if (run := _Run(id.decode(), day.decode())) not in read]
-        yield from _checked(database, words, runs)
-        if count < most:
-            return
-        read.update(runs)
-        having = _having_terms(database, words) if most == _NEWEST else having
+def _candidates(
+    database: Database, words: list[bytes], among: Conditions, may_grow: bool
+) -> Iterator[tuple[list[_Run], bool]]:
+    """In groups, newest first, each with whether it is known to be the last."""
+    terms, later, at_once = _rarest_terms(database, words), -_EVER, _FEWEST_AT_ONCE
+    for first in (*_borders(database, among), _EVER):
+        in_stretch = f"{_START} >= {first} AND {_START} < {later}"
+        having = f"SELECT id FROM runs WHERE {in_stretch}"
+        for has in terms:
+            having = f"SELECT run FROM terms WHERE day >= {{day:Date}} AND run IN ({having}) AND {has}"
+        sql = f"SELECT id, {_START} FROM runs FINAL WHERE {among} AND {in_stretch} AND id IN ({having})"
+        rows = database.query(f"{sql} ORDER BY ts DESC, id DESC", among.parameters | {"day": _day_of(first)})
+        runs, later = [_Run(id.decode(), start) for id, start in rows], first
+        while runs:
+            group, runs = runs[:at_once], runs[at_once:]
+            yield group, not runs and first == _EVER
+            at_once = min(3 * at_once, _MOST_AT_ONCE) if may_grow else at_once
 
 
-def _having_terms(database: Database, words: list[bytes]) -> str:
-    """The rarest term goes first, since the index on letters helps only with a rare one."""
+def _borders(database: Database, among: Conditions) -> list[int]:
+    """The start of the oldest run in each stretch that has runs behind it."""
+    newest = f"SELECT {_START} AS start FROM runs FINAL WHERE {among} ORDER BY ts DESC LIMIT {_STRETCHES[-1] + 1}"
+    [(count, starts)] = database.query(
+        f"WITH arrayReverseSort(groupArray(start)) AS sorted "
+        f"SELECT count(), arrayMap(rank -> sorted[rank], {list(_STRETCHES)}) FROM ({newest})",
+        among.parameters,
+    )
+    return [start for rank, start in zip(_STRETCHES, starts, strict=True) if rank < count]
+
+
+def _rarest_terms(database: Database, words: list[bytes]) -> list[str]:
+    """As conditions. The rarest goes first, since the index on letters helps only with a rare one."""
     terms = sorted({term for text in words for term in terms_in(text) if len(term) >= SHORTEST_TERM}, key=len)
     has = [f"terms LIKE x'{_anywhere(term).hex()}'" for term in reversed(terms[-_MOST_TERMS:])]
     if len(has) > 1:
         counts = ", ".join(f"countIf({one})" for one in has)
         [row] = database.query(f"SELECT {counts} FROM (SELECT terms FROM terms LIMIT {_SAMPLED_ROWS})")
         has = [has[place] for place in sorted(range(len(has)), key=row.__getitem__)]
-    runs = ""
-    for one in has[:2]:
-        runs = f"SELECT run FROM terms WHERE day >= {{day:Date}} AND {one}" + f" AND run IN ({runs})" * bool(runs)
-    return f"id IN ({runs})" if runs else "1"
+    return has[:2]
 
 
 def _anywhere(term: bytes) -> bytes:
     return b"%" + term.replace(b"_", rb"\_") + b"%"
 
 
-def _checked(database: Database, words: list[bytes], runs: list[_Run]) -> Iterator[str]:
-    at_once = _NEWEST
-    while runs:
-        found, runs = runs[:at_once], runs[at_once:]
-        for text in words:
-            found = _saying(database, text, found) if found else []
-        yield from (run.id for run in found)
-        at_once = min(3 * at_once, _MOST_AT_ONCE)
+def _day_of(start: int) -> str:
+    return moment(max(start, 0)).date().isoformat()
 
 
-def _saying(database: Database, text: bytes, runs: list[_Run]) -> list[_Run]:
-    found, more = set[str](), {"day": runs[-1].day, "text": text.hex()}
-    for table, says in _SAYS.items():
-        sql = f"SELECT DISTINCT run FROM {table} PREWHERE run IN (SELECT unhex(arrayJoin({{ids:Array(String)}})))"
-        ids = [as_hex(run.id) for run in runs if run.id not in found]
-        found |= {id.decode() for (id,) in in_groups(database, f"{sql} WHERE {says}", ids, more, _MOST_AT_ONCE)}
-    return [run for run in runs if run.id in found]
+def _saying(database: Database, words: list[bytes], runs: list[_Run]) -> list[str]:
+    """A run's bits tell which of the words it says."""
+    said, every = dict.fromkeys((run.id for run in runs), 0), 2 ** len(words) - 1
+    has = (f"arrayExists(text -> position(text, x'{word.hex()}') > 0, texts)" for word in words)
+    bits = " + ".join(f"{2**place} * {one}" for place, one in enumerate(has))
+    for table, (day, texts) in _TEXTS.items():
+        sql = (
+            f"WITH {texts} AS texts SELECT run, groupBitOr({bits}) FROM {table} "
+            f"PREWHERE run IN (SELECT unhex(arrayJoin({{ids:Array(String)}}))) WHERE {day} >= {{day:Date}} GROUP BY run"
+        )
+        ids = [as_hex(id) for id, so_far in said.items() if so_far != every]
+        for id, more in in_groups(database, sql, ids, {"day": _day_of(runs[-1].start)}, _MOST_AT_ONCE):
+            said[id.decode()] |= more
+    return [id for id, so_far in said.items() if so_far == every]

@@ -1,14 +1,24 @@
 """Search finds what a plain look through every message would."""
 
+import html
 import json
 import random
+import re
+from types import SimpleNamespace
 
 import pytest
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
 
+from playhead.dashboard.routes import listing
+from playhead.dashboard.services import ProxyNews, Services
+from playhead.dashboard.site import Site
+from playhead.dashboard.templating import Templates
+from playhead.journal.folder import JournalFolder
 from playhead.schemas.exchange import Labels
 from playhead.store import migrate, search
 from playhead.store.findable import folded, placed
-from playhead.store.listing import RunFilter, list_runs
+from playhead.store.listing import RunFilter, list_runs, list_runs_within
 from support.builders import exchange
 from support.journals import write
 from support.provider import completion, question
@@ -26,8 +36,8 @@ def found(database, **wanted):
 
 @pytest.mark.parametrize("newest", [3, 100])
 def test_any_part_of_a_message_or_a_reply_is_found_in_any_case(home, database, drain, monkeypatch, newest):
-    monkeypatch.setattr(search, "_NEWEST", newest)
-    monkeypatch.setattr(search, "_RECENT", 3 * newest)
+    monkeypatch.setattr(search, "_STRETCHES", (newest, 3 * newest))
+    monkeypatch.setattr(search, "_FEWEST_AT_ONCE", newest - 1)
     chance, said = random.Random(4), {}
 
     def text():
@@ -59,8 +69,7 @@ def test_a_long_text_is_stored_again_only_if_clickhouse_could_not_fold_it(text, 
     assert (beside, spans) == ((b"tool", [(13, len(json.dumps(text)))]) if is_in_place else (whole, []))
 
 
-def test_runs_stored_before_there_were_terms_are_found(home, database, drain, monkeypatch):
-    monkeypatch.setattr(search, "_NEWEST", 1)
+def test_runs_stored_before_there_were_terms_are_found(home, database, drain):
     write(
         home, *(exchange(question(f"Travel to {city}"), completion(f"{city}!!"), labels=Labels(city)) for city in "AB")
     )
@@ -71,3 +80,34 @@ def test_runs_stored_before_there_were_terms_are_found(home, database, drain, mo
     migrate.migrate(database)
     assert found(database, q="travel to") == ["B", "A"]
     assert found(database, q="zanzibar") == []
+
+
+@pytest.fixture
+def common_words(home, drain):
+    tasks = ["book the hotel in Oslo", *["the hotel has no book"] * 200, "book the hotel"]
+    write(home, *(exchange(question(task), completion("Yes"), labels=Labels(f"r{n}")) for n, task in enumerate(tasks)))
+    drain()
+
+
+def test_a_search_for_a_rare_phrase_of_common_words_says_where_it_gave_up(database, common_words):
+    page, back_to = list_runs_within(database, RunFilter(q="book the hotel"), 0)
+    assert [run.id for run in page.runs] == ["r201"]
+    assert back_to == list_runs(database, RunFilter(limit=160)).runs[159].started_at
+    assert found(database, q="book the hotel") == ["r201", "r0"]
+    page, back_to = list_runs_within(database, RunFilter(q="hotel in oslo"), 0)
+    assert ([run.id for run in page.runs], back_to) == (["r0"], None)
+
+
+def test_the_page_of_a_search_that_gave_up_links_to_the_whole_one(home, database, common_words, monkeypatch):
+    monkeypatch.setattr(listing, "_PATIENCE", 0)
+    folder = JournalFolder(home.journal)
+    recorder = SimpleNamespace(current=lambda: database, lag=lambda: 0, problem=None, folder=folder)
+    services = Services(recorder, None, ProxyNews(False), SimpleNamespace(token=""), {}, False)
+    listing.add_listing(site := Site(Templates(services)), services)
+    (app := FastAPI()).include_router(site.router)
+    with TestClient(app) as client:
+        first = client.get("/?q=book+the+hotel").text
+        whole = client.get(html.unescape(re.search(r'href="([^"]*)">Search all runs', first)[1])).text
+    assert [re.findall(r'id="run-(\w+)"', page) for page in (first, whole)] == [["r201"], ["r201", "r0"]]
+    assert ["data-polls" in page for page in (first, whole)] == [True, False]
+    assert "Search all runs" not in whole

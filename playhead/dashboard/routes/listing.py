@@ -1,5 +1,6 @@
 """The list of runs."""
 
+import math
 from dataclasses import replace
 from typing import Annotated, get_args
 from urllib.parse import urlencode
@@ -11,7 +12,7 @@ from playhead.dashboard.services import Services
 from playhead.dashboard.site import Site
 from playhead.schemas.runs import RunPage, Status
 from playhead.store.choices import Choices, get_choices
-from playhead.store.listing import MOST_WORDS, RunFilter, list_runs
+from playhead.store.listing import MOST_WORDS, RunFilter, list_runs, list_runs_within
 
 
 def _run_filter(
@@ -54,6 +55,7 @@ def _run_filter(
     )
 
 
+_PATIENCE = 0.3  # seconds for a search, since the page repeats it to stay live
 _Wanted = Annotated[RunFilter, Depends(_run_filter)]
 
 
@@ -71,15 +73,18 @@ def add_listing(site: Site, services: Services) -> None:
         return get_choices(recorder.current())
 
     @site.router.get("/", include_in_schema=False)
-    def page(request: Request, wanted: _Wanted) -> Response:
+    def page(request: Request, wanted: _Wanted, thorough: bool = False) -> Response:
         database, query = recorder.current(), request.query_params.multi_items()
+        query = [pair for pair in query if pair[0] != "thorough"]
         is_filtered = wanted != RunFilter(limit=wanted.limit, batches=wanted.batches)
         # One comparison would fill the page. A tag or an original is how its runs are asked for.
         if not (wanted.tags or wanted.replay_of or "batches" in request.query_params):
             wanted, query = replace(wanted, batches=False), [*query, ("batches", "false")]
-        view = list_runs(database, wanted)
+        patience = math.inf if thorough else _PATIENCE
+        view, back_to = list_runs_within(database, wanted, patience)
         if by_words := not view.runs and 1 < len(wanted.q.split()) <= MOST_WORDS:
-            view = list_runs(database, replace(wanted, q="", words=wanted.q))
+            view, words_back_to = list_runs_within(database, replace(wanted, q="", words=wanted.q), patience)
+            back_to = max(filter(None, [back_to, words_back_to]), default=None)
             query = [("words" if name == "q" else name, value) for name, value in query]
         return site.templates.page(
             request,
@@ -87,6 +92,8 @@ def add_listing(site: Site, services: Services) -> None:
             f"/api/runs?{urlencode(query)}".rstrip("?"),
             view=view,
             by_words=by_words,
+            back_to=back_to,
+            is_live=not (wanted.cursor or thorough),
             wanted=wanted,
             is_filtered=is_filtered,
             choices=get_choices(database),
