@@ -41,7 +41,7 @@ SELECT
     nullIf(CAST(s.api, 'String'), '') AS api,
     nullIf(CAST(s.model, 'String'), '') AS model,
     nullIf(CAST(s.requested_model, 'String'), '') AS requested_model,
-    nullIf(s.setup, '') AS version,
+    nullIf(CAST(s.setup, 'String'), '') AS version,
     nullIf(CAST(s.rule, 'String'), '') AS route,
     JSONExtract(s.step, 'tool', 'name', 'Nullable(String)') AS tool,
     s.status AS status,
