@@ -21,7 +21,8 @@ CREATE TABLE default.exchanges
     `request_gaps` Array(String) CODEC(ZSTD(3)),
     `request_pieces` Array(FixedString(16)) CODEC(ZSTD(3)),
     `request_digest` FixedString(16),
-    `response` String CODEC(ZSTD(3))
+    `response` String CODEC(ZSTD(3)),
+    INDEX by_run run TYPE bloom_filter(0.001) GRANULARITY 1
 )
 ENGINE = ReplacingMergeTree(version)
 PARTITION BY toDate(ts)
@@ -59,12 +60,16 @@ CREATE TABLE default.pieces
     `day` Date CODEC(ZSTD(1)),
     `hash` FixedString(16),
     `body` String CODEC(ZSTD(3)),
-    `words` String COMMENT 'the decoded text, case-folded, for search' CODEC(ZSTD(3))
+    `words` String COMMENT 'the decoded text, case-folded, for search' CODEC(ZSTD(3)),
+    `quoted` Array(Tuple(
+        UInt32,
+        UInt32)) COMMENT 'the start and length of each JSON string of body that is searched in place, and so is not in words' CODEC(ZSTD(1)),
+    INDEX by_run run TYPE bloom_filter(0.001) GRANULARITY 1
 )
 ENGINE = ReplacingMergeTree
 PARTITION BY day
 ORDER BY (run, hash)
-SETTINGS index_granularity = 8192, auto_statistics_types = '', default_compression_codec = 'LZ4';
+SETTINGS index_granularity_bytes = 524288, index_granularity = 8192, auto_statistics_types = '', default_compression_codec = 'LZ4';
 
 CREATE TABLE default.runs
 (
@@ -88,7 +93,7 @@ CREATE TABLE default.runs
 )
 ENGINE = ReplacingMergeTree(version)
 ORDER BY id
-SETTINGS index_granularity = 1024, auto_statistics_types = '', default_compression_codec = 'LZ4';
+SETTINGS index_granularity = 256, auto_statistics_types = '', default_compression_codec = 'LZ4';
 
 CREATE TABLE default.steps
 (
@@ -113,7 +118,7 @@ CREATE TABLE default.steps
     `facts` String COMMENT 'JSON: what its run is judged from, with the start of each tool result' CODEC(ZSTD(3)),
     `api` LowCardinality(String),
     `requested_model` LowCardinality(String),
-    `setup` String COMMENT 'the id of its version' CODEC(ZSTD(1)),
+    `setup` LowCardinality(String) COMMENT 'the id of its version' CODEC(ZSTD(1)),
     `tags` Map(String, String) CODEC(ZSTD(3)),
     `policy` LowCardinality(String) COMMENT 'its version; empty if there were no routes',
     `rule` LowCardinality(String) COMMENT 'empty unless a route took the call',
@@ -123,12 +128,25 @@ CREATE TABLE default.steps
         String,
         Nullable(Float64))) COMMENT 'of a routed call: target, model, error, latency_ms' CODEC(ZSTD(1)),
     INDEX by_id id TYPE bloom_filter(0.001) GRANULARITY 1,
-    INDEX by_version version TYPE minmax GRANULARITY 1
+    INDEX by_version version TYPE minmax GRANULARITY 1,
+    INDEX by_run run TYPE bloom_filter(0.001) GRANULARITY 1
 )
 ENGINE = ReplacingMergeTree(version)
 PARTITION BY toDate(ts)
 ORDER BY (run, ts, id)
 SETTINGS index_granularity = 2048, auto_statistics_types = '', default_compression_codec = 'LZ4';
+
+CREATE TABLE default.terms
+(
+    `run` String CODEC(ZSTD(1)),
+    `day` Date CODEC(ZSTD(1)),
+    `terms` String COMMENT 'case-folded' CODEC(ZSTD(1)),
+    INDEX by_letters terms TYPE ngrambf_v1(4, 16384, 1, 0) GRANULARITY 1
+)
+ENGINE = ReplacingMergeTree
+PARTITION BY day
+ORDER BY (run, cityHash64(terms))
+SETTINGS index_granularity_bytes = 262144, index_granularity = 8192, auto_statistics_types = '', default_compression_codec = 'LZ4';
 
 CREATE TABLE default.versions
 (
@@ -296,7 +314,7 @@ AS SELECT
     nullIf(CAST(s.api, 'String'), '') AS api,
     nullIf(CAST(s.model, 'String'), '') AS model,
     nullIf(CAST(s.requested_model, 'String'), '') AS requested_model,
-    nullIf(s.setup, '') AS version,
+    nullIf(CAST(s.setup, 'String'), '') AS version,
     nullIf(CAST(s.rule, 'String'), '') AS route,
     JSONExtract(s.step, 'tool', 'name', 'Nullable(String)') AS tool,
     s.status AS status,
