@@ -34,7 +34,6 @@ from playhead.schemas.cutter import Cutter
 from playhead.schemas.errors import NotFoundError
 from playhead.schemas.events import Checked
 from playhead.schemas.exchange import Event, Exchange
-from playhead.schemas.messages import findable_texts
 from playhead.schemas.pieces import Cut, cut
 from playhead.schemas.process import Exited, Started
 from playhead.schemas.readings import Reading, exchange_of
@@ -43,6 +42,7 @@ from playhead.schemas.runs import Placement, Step
 from playhead.store import reading
 from playhead.store.batch import Batch, Layout, StoredStep, day_of
 from playhead.store.database import ClickHouse
+from playhead.store.findable import texts_of
 from playhead.store.news import Item
 
 _LONGEST_KEPT_RPC = 2**16
@@ -215,7 +215,7 @@ class Intake:
         written = self._written.pieces(run, day)
         pieces = dict(zip(body.hashes, body.pieces, strict=True))
         for hash in pieces.keys() - written:
-            texts = [text for item in prompt.by_piece.get(hash, ()) for text in findable_texts(item)]
+            texts = [text for item in prompt.by_piece.get(hash, ()) for text in texts_of(item)]
             self._batch.add_piece(run, day, hash, pieces[hash], texts)
             written.add(hash)
         whole = exchange.request.body

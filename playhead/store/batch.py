@@ -12,12 +12,12 @@ from playhead.analysis.linking.endings import Ending
 from playhead.analysis.setups import Setup
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Event, Exchange
-from playhead.schemas.messages import Message, Part, Text, ToolCall, findable_text
+from playhead.schemas.messages import Message, Part, Text, ToolCall
 from playhead.schemas.readings import Reading
 from playhead.schemas.runs import RunSummary, Step
 from playhead.schemas.stats import VersionText
 from playhead.store.database import ClickHouse, Row, microseconds
-from playhead.store.findable import Vocabulary, folded, placed
+from playhead.store.findable import Vocabulary, folded, placed, texts_of
 
 _TIME = "DateTime64(6, 'UTC')"
 _NAME = "LowCardinality(String)"
@@ -155,7 +155,7 @@ def _words_of(step: Step) -> bytes:
         *(ToolCall(call.id, call.name, call.arguments) for call in step.tool_calls),
         *([ToolCall(None, step.tool.name, step.tool.arguments)] if step.tool else []),
     )
-    return folded(findable_text(Message("assistant", said)))
+    return folded("\n".join(texts_of(Message("assistant", said))))
 
 
 def _step_row(reading: Reading, ending: Ending | None, version: int, words: bytes) -> Row:

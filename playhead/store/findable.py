@@ -2,25 +2,43 @@
 
 import json
 import string
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Iterable, Iterator
 from datetime import date
 
 from cachetools import LRUCache
 
 from playhead.schemas import jsontext
+from playhead.schemas.messages import Message, Tool, findable_texts
 
 Span = tuple[int, int]  # a start, counted from 1 as in SQL, and a length
 
-SHORTEST_TERM = 3  # bytes
 _SHORTEST_QUOTED, _MOST_QUOTED = 100, 8
 _MOST_REMEMBERED, _RUN_OVERHEAD = 200_000, 10  # terms
+_DOTTED_I = "İ".casefold()  # an i with a second dot, which nobody types
 _SEPARATORS = bytes(byte for byte in range(128) if chr(byte) not in string.ascii_letters + string.digits + "_-")
 _TO_SPACES = bytes.maketrans(_SEPARATORS, b" " * len(_SEPARATORS))
 
 
 def folded(text: str) -> bytes:
     """Text as it is stored for search, and as it is searched for."""
-    return jsontext.encodable(text).casefold().encode()
+    lowered = jsontext.encodable(text).casefold()
+    return (lowered if lowered.isascii() else unicodedata.normalize("NFC", lowered.replace(_DOTTED_I, "i"))).encode()
+
+
+def texts_of(item: Message | Tool) -> list[str]:
+    """A call's arguments are found as JSON spells them, and as they are meant."""
+    calls = item.calls if isinstance(item, Message) else ()
+    return findable_texts(item) + [line for call in calls for line in _escaped_lines(call.arguments)]
+
+
+def _escaped_lines(arguments: object) -> Iterator[str]:
+    waiting = [arguments]
+    while waiting:
+        if isinstance(value := waiting.pop(), str):
+            yield from (line for line in value.split("\n") if '"' in line or "\\" in line)
+        elif isinstance(value, dict | list):
+            waiting += value.values() if isinstance(value, dict) else value
 
 
 def terms_in(words: bytes) -> set[bytes]:
@@ -63,4 +81,4 @@ class Vocabulary:
         written |= new
         if len(written) < _MOST_REMEMBERED // 4:
             self._written[run, day] = written
-        return b" ".join(sorted([term for term in new if len(term) >= SHORTEST_TERM]))
+        return b" ".join(sorted(new))

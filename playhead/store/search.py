@@ -1,7 +1,7 @@
 """Finds the runs that say some texts. `findable` writes what it reads.
 
 Reading every message would take a minute in a large store. So runs are read newest first, only until there are enough,
-and only those whose terms allow a match. That leaves one slow case: a rare phrase of common words.
+and only those whose terms allow a match. The slow case is a rare text whose terms are common, or which has none.
 """
 
 import math
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from playhead.store.conditions import Conditions
 from playhead.store.database import Database, as_hex, moment
-from playhead.store.findable import SHORTEST_TERM, folded, terms_in
+from playhead.store.findable import folded, terms_in
 from playhead.store.reading import in_groups
 
 _STRETCHES = (100, 5000, 25_000)  # so many of the newest runs are tried in turn, and then all
@@ -83,7 +83,7 @@ def _borders(database: Database, among: Conditions) -> list[int]:
 
 def _rarest_terms(database: Database, words: list[bytes]) -> list[str]:
     """As conditions. The rarest goes first, since the index on letters helps only with a rare one."""
-    terms = sorted({term for text in words for term in terms_in(text) if len(term) >= SHORTEST_TERM}, key=len)
+    terms = sorted({term for text in words for term in terms_in(text)}, key=len)
     has = [f"terms LIKE x'{_anywhere(term).hex()}'" for term in reversed(terms[-_MOST_TERMS:])]
     if len(has) > 1:
         counts = ", ".join(f"countIf({one})" for one in has)

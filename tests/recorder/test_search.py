@@ -21,7 +21,7 @@ from playhead.store.findable import folded, placed
 from playhead.store.listing import RunFilter, list_runs, list_runs_within
 from support.builders import exchange
 from support.journals import write
-from support.provider import completion, question
+from support.provider import call, completion, question
 
 WORDS = ["Rome", "ROOMS", "no", "a", "ZX-48213", "x_y", "\n", '"', "\\", "%", "晴天", "Straße", "É", "é", "😀", "<b>"]
 PADDING = " lorem ipsum" * 10
@@ -84,7 +84,7 @@ def test_runs_stored_before_there_were_terms_are_found(home, database, drain):
 
 @pytest.fixture
 def common_words(home, drain):
-    tasks = ["book the hotel in Oslo", *["the hotel has no book"] * 200, "book the hotel"]
+    tasks = ["book the hotel in Oslo, with a book", *["the hotel has no book"] * 200, "book the hotel again"]
     write(home, *(exchange(question(task), completion("Yes"), labels=Labels(f"r{n}")) for n, task in enumerate(tasks)))
     drain()
 
@@ -98,7 +98,9 @@ def test_a_search_for_a_rare_phrase_of_common_words_says_where_it_gave_up(databa
     assert ([run.id for run in page.runs], back_to) == (["r0"], None)
 
 
-def test_the_page_of_a_search_that_gave_up_links_to_the_whole_one(home, database, common_words, monkeypatch):
+@pytest.fixture
+def client(home, database, monkeypatch):
+    """Of the runs page, with no patience."""
     monkeypatch.setattr(listing, "_PATIENCE", 0)
     folder = JournalFolder(home.journal)
     recorder = SimpleNamespace(current=lambda: database, lag=lambda: 0, problem=None, folder=folder)
@@ -106,8 +108,50 @@ def test_the_page_of_a_search_that_gave_up_links_to_the_whole_one(home, database
     listing.add_listing(site := Site(Templates(services)), services)
     (app := FastAPI()).include_router(site.router)
     with TestClient(app) as client:
-        first = client.get("/?q=book+the+hotel").text
-        whole = client.get(html.unescape(re.search(r'href="([^"]*)">Search all runs', first)[1])).text
-    assert [re.findall(r'id="run-(\w+)"', page) for page in (first, whole)] == [["r201"], ["r201", "r0"]]
+        yield client
+
+
+def runs_on(page):
+    return re.findall(r'id="run-(\w+)"', page)
+
+
+def follow(client, page, link):
+    return (found := re.search(f'href="([^"]*)">{link}', page)) and client.get(html.unescape(found[1])).text
+
+
+def test_the_page_of_a_search_that_gave_up_links_to_the_whole_one(client, common_words):
+    whole = follow(client, first := client.get("/?q=book+the+hotel").text, "Search all runs")
+    assert [runs_on(first), runs_on(whole)] == [["r201"], ["r201", "r0"]]
     assert ["data-polls" in page for page in (first, whole)] == [True, False]
     assert "Search all runs" not in whole
+
+
+def test_a_page_that_fell_back_on_words_keeps_to_them(client, common_words):
+    """Only the oldest run has the phrase, and the first page gives up before it."""
+    page, listed = client.get("/?q=a+book").text, []
+    while page:
+        listed += runs_on(page)
+        page = follow(client, page, "Older runs")
+    assert listed == [f"r{n}" for n in reversed(range(202))]
+    assert runs_on(client.get("/?q=hotel+book&words=oslo").text) == ["r0"]
+
+
+def test_a_short_word_that_no_run_has_reads_no_run(database, common_words):
+    page, back_to = list_runs_within(database, RunFilter(q="zq"), 0)
+    assert (page.runs, back_to) == ([], None)
+
+
+def test_text_is_found_as_people_type_it(home, database, drain):
+    asked = call("save", {"files": [{"path": "C:\\Users\\bob", "text": 'first\nsay "hi there"'}]})
+    history = [{"role": "assistant", "tool_calls": [asked]}]
+    write(
+        home,
+        exchange(question("Go"), completion(None, [asked]), labels=Labels("reply")),
+        exchange(question(messages=history), completion("Yes"), labels=Labels("history")),
+        exchange(question("Cafe\u0301 in İzmir" + PADDING), completion("Crème"), labels=Labels("marks")),
+    )
+    drain()
+    for text in ("C:\\Users\\bob", "C:\\\\Users", 'say "hi there"'):
+        assert found(database, q=text) == ["history", "reply"]
+    for text in ("café in izmir", "İZMİR", "cre\u0300me"):
+        assert found(database, q=text) == ["marks"]

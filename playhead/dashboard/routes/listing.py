@@ -59,6 +59,12 @@ _PATIENCE = 0.3  # seconds for a search, since the page repeats it to stay live
 _Wanted = Annotated[RunFilter, Depends(_run_filter)]
 
 
+def _as_words(wanted: RunFilter) -> str:
+    """What to search for if no run has the phrase. The first page chooses, and its links keep to that."""
+    words = [*wanted.q.split(), *wanted.words.split()]
+    return " ".join(words) if len(wanted.q.split()) > 1 and len(words) <= MOST_WORDS and not wanted.cursor else ""
+
+
 def add_listing(site: Site, services: Services) -> None:
     recorder = services.recorder
 
@@ -82,10 +88,10 @@ def add_listing(site: Site, services: Services) -> None:
             wanted, query = replace(wanted, batches=False), [*query, ("batches", "false")]
         patience = math.inf if thorough else _PATIENCE
         view, back_to = list_runs_within(database, wanted, patience)
-        if by_words := not view.runs and 1 < len(wanted.q.split()) <= MOST_WORDS:
-            view, words_back_to = list_runs_within(database, replace(wanted, q="", words=wanted.q), patience)
+        if by_words := "" if view.runs else _as_words(wanted):
+            view, words_back_to = list_runs_within(database, replace(wanted, q="", words=by_words), patience)
             back_to = max(filter(None, [back_to, words_back_to]), default=None)
-            query = [("words" if name == "q" else name, value) for name, value in query]
+            query = [*(pair for pair in query if pair[0] not in ("q", "words")), ("words", by_words)]
         return site.templates.page(
             request,
             "runs.html",
