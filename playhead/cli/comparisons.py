@@ -99,7 +99,7 @@ def _gap(against: Against) -> str:
 
 def _shift(shift: Shift | None, written: Callable[[float], str]) -> str:
     if not shift:
-        return "unknown"
+        return "unknown: no conclusive run has it on both sides"
     span = f" ({_span((shift.interval[0] - 1, shift.interval[1] - 1), '+.0%')})" if shift.interval else ""
     change = "" if shift.ratio is None else f", {shift.ratio - 1:+.0%}{span}"
     return f"{written(shift.before)} → {written(shift.after)}{change}, over {counted(shift.runs, 'run')}"

@@ -25,11 +25,18 @@ class Ways(NamedTuple):
 
     ignore: str
     on: str
+    anew: str
 
 
-_BY_FLAGS = Ways("--ignore '%s'", "to go on live, add --live-from miss")
-IN_A_SUITE = Ways("ignore = ['%s']", "to record it again, add --update")
-IN_A_MARK = Ways("ignore=[r'%s']", "to record it again, add --playhead-record")
+_BY_FLAGS = Ways(
+    "--ignore '%s'",
+    "to go on live, add --live-from miss",
+    "record the tape again, or add --live-from miss to go on live",
+)
+IN_A_SUITE = Ways("ignore = ['%s']", "to record it again, add --update", "add --update to record it again")
+IN_A_MARK = Ways(
+    "ignore=[r'%s']", "to record it again, add --playhead-record", "add --playhead-record to record it again"
+)
 
 
 def headline(miss: Miss) -> str:
@@ -56,7 +63,7 @@ def explain_miss(miss: Miss, ways: Ways = _BY_FLAGS) -> str:
     elif miss.kind == "differs" and not miss.past_the_end:
         advice = f"If this text varies, blank it with {ways.ignore % 'REGEX'}; {ways.on}."
     else:
-        advice = f"If the change is intended, record the tape again; {ways.on}."
+        advice = f"If the change is intended, {ways.anew}."
     outcome = "The tool was not run" if miss.tool else "Nothing was sent upstream"
     return "\n".join([*lines, f"{outcome}. {advice}"])
 
