@@ -13,7 +13,7 @@ from typing import Any
 MODEL = "gpt-4o-mini"
 TURNS, RESULT_CHARACTERS = 50, 3400  # so requests average 100 KB
 _SYSTEM_CHARACTERS, _TOOLS = 6000, 15
-_ROOM_FOR_A_TURN = 4400
+_ROOM_FOR_A_TURN, _DOCUMENT_CHARACTERS = 4400, 96_000
 _NOT_LIBRARY = {"test", "tests", "idle_test", "site-packages", "encodings", "pydoc_data"}
 _TASK = re.compile(rb"Task (\d+): say (\d+) tokens")
 
@@ -47,9 +47,7 @@ def said(run: int, turn: int, tokens: int) -> Json:
     return {"role": "assistant", "content": text or None, "tool_calls": calls}
 
 
-def requests(
-    run: int, tokens: int = 0, stream: bool = False, turns: int = TURNS, characters: int = RESULT_CHARACTERS
-) -> Iterator[bytes]:
+def requests(run: int, tokens: int = 0, stream: bool = False, turns: int = TURNS) -> Iterator[bytes]:
     """An agent loop. Each request repeats the history, and adds the model's turn and the tool's result."""
     fields = {"path": {"type": "string", "description": "The file."}, "line": {"type": "integer"}}
     schema = {"type": "object", "properties": fields, "required": ["path"]}
@@ -64,8 +62,16 @@ def requests(
     options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
     for turn in range(turns):
         yield json.dumps({"messages": messages, "model": MODEL, **options, "tools": tools}).encode()
-        message, result = said(run, turn, tokens), passage(run, turn)[:characters]
+        message, result = said(run, turn, tokens), passage(run, turn)[:RESULT_CHARACTERS]
         messages += [message, {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": result}]
+
+
+def documents(run: int) -> Iterator[bytes]:
+    """Requests of 100 KB that share no message. Each is a run of its own."""
+    for place in range(run * TURNS, (run + 1) * TURNS):
+        start = place * 97_003 % (len(library()) - _DOCUMENT_CHARACTERS)
+        content = f"{task(place, 0)}\n{library()[start : start + _DOCUMENT_CHARACTERS]}"
+        yield json.dumps({"messages": [{"role": "user", "content": content}], "model": MODEL}).encode()
 
 
 def task(run: int, tokens: int) -> str:

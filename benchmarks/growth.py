@@ -44,13 +44,11 @@ def measure(lab: Lab) -> Iterator[Figure]:
         def ratio(pairs: Iterable[tuple[Iterable[_Call], Iterable[_Call]]]) -> float:
             return statistics.median(cost_of(long) / cost_of(short) for long, short in pairs)
 
-        resent = ratio(
-            (_resending(run, 500), itertools.chain(*(_resending(100 + 10 * run + n, 50) for n in range(10))))
-            for run in range(5)
-        )
-        yield at_most(
-            "CPU for a call in a run of 1,000 steps, against 100, with requests of one size", resent, 1.5, "×"
-        )
+        runs = itertools.count()
+        for turns, sizes in ((50, "100 KB against 18"), (500, "1 MB against 100 KB")):
+            resent = ratio((_resending(runs, 500, turns), _resending(runs, 500, turns // 10)) for _ in range(5))
+            work = f"the recorder's CPU for a call in a run of {2 * turns:,} steps, against {turns // 5}"
+            yield at_most(f"{work}; requests average {sizes}", resent, 1.5, "×")
         long = _continuing("long")
         for _ in range(_EARLIER_BATCHES):
             cost_of(itertools.islice(long, _BATCH))
@@ -62,11 +60,10 @@ def measure(lab: Lab) -> Iterator[Figure]:
         )
 
 
-def _resending(run: int, turns: int) -> Iterator[_Call]:
-    """The longer run has shorter results, so that its requests also average 100 KB."""
-    characters = conversations.RESULT_CHARACTERS if turns == conversations.TURNS else 80
-    for request in conversations.requests(run, turns=turns, characters=characters):
-        yield "/chat/completions", request, conversations.answer_to(request)
+def _resending(runs: Iterator[int], calls: int, turns: int) -> Iterator[_Call]:
+    for run in itertools.islice(runs, calls // turns):
+        for request in conversations.requests(run, turns=turns):
+            yield "/chat/completions", request, conversations.answer_to(request)
 
 
 def _continuing(run: str) -> Iterator[_Call]:

@@ -23,7 +23,7 @@ def measure(lab: Lab) -> Iterator[Figure]:
     share = len(sizes) // _LOOKS
     for name, own in zip(("the proxy", "the recorder"), zip(*sizes, strict=True), strict=True):
         looks = [min(own[end - share // 2 : end]) for end in range(share, len(own) + 1, share)]
-        measured = f"{', '.join(f'{size / 1e6:.0f}' for size in looks)} MB"
+        measured = f"{', '.join(f'{size / 1e6:.0f}' for size in looks)} MB, with a peak of {max(own) / 1e6:.0f}"
         yield Figure(
             f"memory of {name}, at each 20,000 of 100,000 calls", measured, "flat", looks[-1] <= _FLAT * looks[0]
         )

@@ -1,7 +1,7 @@
 """What a call costs in CPU and in waiting. The relays take turns, so that the machine's mood counts alike for all."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from benchmarks import conversations, peers
@@ -36,17 +36,21 @@ def measure(lab: Lab) -> Iterator[Figure]:
     yield at_most(f"{work}: CPU of all processes until stored", cpu, 5, "× bare", 1, against(ours.cpu_ms, bare_cpu))
     yield at_most(f"{work}: median latency", wait, 1.5, "× bare", 2, against(ours.wait_ms, base.wait_ms))
     yield from (_of_a_peer(other, base) for other in others)
+    all_new = _ratios(*in_turns([serve, bare], range(_RUNS // 4 + 1), conversations.documents))
     serve.stop()
     base, theirs = in_turns([bare, litellm := peers.litellm(lab)], range(_RUNS // 4 + 1))
     yield _of_a_peer(theirs, base)
     less = theirs.cpu_ms / base.cpu_ms / cpu
     yield Figure("the same: Playhead's CPU against LiteLLM's", f"{less:.0f}× less", "at least 12× less", less >= 12)
     litellm.stop()
+    yield Figure("calls with 100 KB that is all new, as with a document", all_new)
 
 
-def in_turns(relays: list[Relay], runs: range) -> list[Side]:
+def in_turns(
+    relays: list[Relay], runs: range, requests_of: Callable[[int], Iterator[bytes]] = conversations.requests
+) -> list[Side]:
     """The first run only warms them up."""
-    first, *loops = (list(conversations.requests(run)) for run in runs)
+    first, *loops = (list(requests_of(run)) for run in runs)
     for relay in relays:
         call_in_turn(relay, first)
         relay.settle()
@@ -60,5 +64,8 @@ def in_turns(relays: list[Relay], runs: range) -> list[Side]:
 
 
 def _of_a_peer(peer: Side, base: Side) -> Figure:
-    ratios = f"CPU {peer.cpu_ms / base.cpu_ms:.1f}× bare, latency {peer.wait_ms / base.wait_ms:.1f}× bare"
-    return Figure(f"the same through {peer.relay.name}, which stores nothing", ratios)
+    return Figure(f"the same through {peer.relay.name}, which stores nothing", _ratios(peer, base))
+
+
+def _ratios(side: Side, base: Side) -> str:
+    return f"CPU {side.cpu_ms / base.cpu_ms:.1f}× bare, latency {side.wait_ms / base.wait_ms:.1f}× bare"

@@ -39,7 +39,7 @@ def measure(lab: Lab) -> Iterator[Figure]:
     agent = [sys.executable, "-m", "benchmarks.agent", "requests"]
     run(*PLAYHEAD, "run", "--save", "tape.jsonl", "--", *agent)
     added = _median(lambda: run(*PLAYHEAD, "replay", "tape.jsonl", "--", *agent) - run(*agent))
-    yield at_most("offline replay of 50 such calls, on top of the agent's own time", added, 1, " s")
+    yield at_most("offline replay of an agent loop of 50 calls, on top of the agent's own time", added, 1, " s")
     yield at_most("`playhead --help`", _median(lambda: run(*PLAYHEAD, "--help")), 0.3, " s")
     yield at_most("`playhead mcp`, until its server's first reply", _median(first_reply), 0.3, " s")
     yield _idle(lab)
