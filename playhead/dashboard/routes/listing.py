@@ -91,7 +91,7 @@ def add_listing(site: Site, services: Services) -> None:
         if by_words := "" if view.runs else _as_words(wanted):
             view, words_back_to = list_runs_within(database, replace(wanted, q="", words=by_words), patience)
             back_to = max(filter(None, [back_to, words_back_to]), default=None)
-            query = [*(pair for pair in query if pair[0] not in ("q", "words")), ("words", by_words)]
+            query = [("words", by_words), *(pair for pair in query if pair[0] not in ("q", "words"))]
         return site.templates.page(
             request,
             "runs.html",
