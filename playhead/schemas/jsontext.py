@@ -5,6 +5,7 @@ library is the fallback in both directions.
 """
 
 import json
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import msgspec
@@ -75,6 +76,16 @@ def decode(data: bytes, kind: type[T]) -> T:
 def encodable(text: str) -> str:
     """The text with each lone surrogate replaced, so that it can be printed or sent as UTF-8."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    """At any depth and in their order, without the keys."""
+    waiting = [value]
+    while waiting:
+        if isinstance(item := waiting.pop(), str):
+            yield item
+        elif isinstance(item, dict | list):
+            waiting += reversed(item.values() if isinstance(item, dict) else item)
 
 
 def is_shallow(value: Any, most: int) -> bool:

@@ -42,8 +42,9 @@ def get_choices(database: Database) -> Choices:
         f"SELECT topKIf({_MOST})(toString({MODEL}) AS name, name != '') FROM steps "
         f"WHERE {is_late} AND run NOT IN ({_TRIALS})"
     )
-    latest = {cause: id.decode() for cause, _, id in sorted(by_cause)}
-    ids = [latest[cause] for cause, _ in Counter(cause for cause, _, _ in sorted(by_cause)).most_common(_MOST)]
+    by_cause = sorted(by_cause)
+    latest = {cause: id.decode() for cause, _, id in by_cause}
+    ids = [latest[cause] for cause, _ in Counter(cause for cause, _, _ in by_cause).most_common(_MOST)]
     causes = {run.id: run.cause for run in summaries_of(database, ids)}
     listed = [Cause(cause.signature, cause.message) for id in ids if (cause := causes.get(id))]
     return Choices(_names(models), _names(tools), _names(tagged), listed)

@@ -3,7 +3,7 @@
 import json
 import string
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from datetime import date
 
 from cachetools import LRUCache
@@ -29,16 +29,8 @@ def folded(text: str) -> bytes:
 def texts_of(item: Message | Tool) -> list[str]:
     """A call's arguments are found as JSON spells them, and as they are meant."""
     calls = item.calls if isinstance(item, Message) else ()
-    return findable_texts(item) + [line for call in calls for line in _escaped_lines(call.arguments)]
-
-
-def _escaped_lines(arguments: object) -> Iterator[str]:
-    waiting = [arguments]
-    while waiting:
-        if isinstance(value := waiting.pop(), str):
-            yield from (line for line in value.split("\n") if '"' in line or "\\" in line)
-        elif isinstance(value, dict | list):
-            waiting += value.values() if isinstance(value, dict) else value
+    lines = (line for call in calls for text in jsontext.strings_in(call.arguments) for line in text.split("\n"))
+    return findable_texts(item) + [line for line in lines if '"' in line or "\\" in line]
 
 
 def terms_in(words: bytes) -> set[bytes]:

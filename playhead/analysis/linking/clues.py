@@ -3,11 +3,10 @@
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 from playhead.analysis.digests import hashed, named
 from playhead.schemas.exchange import Headers, header
-from playhead.schemas.jsontext import canonical, is_shallow, loads_or_none
+from playhead.schemas.jsontext import canonical, is_shallow, loads_or_none, strings_in
 from playhead.schemas.messages import Message, Text, Thinking, ToolCall, ToolResult, squeezed
 
 _SESSION_HEADERS = ("x-claude-code-session-id", "session-id", "session_id")
@@ -81,17 +80,9 @@ def marks_of(reply: Message) -> tuple[bytes, ...]:
 
 def argument_keys(call: ToolCall) -> tuple[bytes, ...]:
     whole = [canonical(call.arguments)] if isinstance(call.arguments, dict) and len(call.arguments) > 1 else []
-    given = itertools.chain(whole, _texts(call.arguments))
+    given = itertools.chain(whole, strings_in(call.arguments))
     texts = (words for text in given if len(words := squeezed(text)) >= _SHORTEST_ARGUMENT)
     return tuple(dict.fromkeys(hashed(b"argument", words) for words in itertools.islice(texts, _MOST_ARGUMENTS)))
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
 
 
 def handoff_key(messages: Sequence[Message]) -> bytes:
