@@ -91,6 +91,8 @@ class Live:
             max_line_size=_LONGEST_HEADER,
             max_field_size=_LONGEST_HEADER,
         )
+        # aiohttp would send a GET, PUT or DELETE again when its connection drops. It has no public switch for that.
+        self._session._retry_connection = False
         return self._session
 
     def _proxy(self, url: str) -> str | None:

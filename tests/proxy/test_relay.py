@@ -278,3 +278,16 @@ def test_redaction_changes_the_record_and_not_the_traffic(proxy, upstream):
     assert (reply.body, b"ada@example.com" in provider.seen[0].body) == (b"".join(events), True)
     step = relay.only_call()[1]
     assert (step.text, step.redacted, "ada@" in repr(relay.entries)) == ("[playhead:redacted]", True, False)
+
+
+@pytest.mark.parametrize("method", ["GET", "PUT", "DELETE"])
+def test_a_call_is_not_sent_again_when_its_connection_drops(proxy, upstream, method):
+    def drop_the_second(request):
+        if request.path == "/second":
+            raise ConnectionResetError
+        return 200, JSON, {}
+
+    server = upstream(drop_the_second)
+    port = proxy(server.url).port
+    assert [fetch(port, method, path).status for path in ("/up/first", "/up/second")] == [200, 502]
+    assert [request.path for request in server.seen] == ["/first", "/second"]
