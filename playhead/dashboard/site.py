@@ -8,7 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
 from msgspec import Struct
+from starlette.routing import Match
+from starlette.types import Scope
 
 from playhead.dashboard.templating import Templates
 from playhead.schemas import jsontext
@@ -42,9 +45,18 @@ class Operation(NamedTuple):
     takes: Any
 
 
+class _RawPathRoute(APIRoute):
+    """A route for which an encoded slash is a part of an id, so that `x%2Ftest.zip` is not the test.zip of run x."""
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        if not self.path_regex.match(scope["raw_path"].decode("latin-1")):
+            return Match.NONE, {}
+        return super().matches(scope)
+
+
 class Site:
     def __init__(self, templates: Templates) -> None:
-        self.router = APIRouter()
+        self.router = APIRouter(route_class=_RawPathRoute)
         self.operations: list[Operation] = []
         self.templates = templates
 
