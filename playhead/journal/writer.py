@@ -16,6 +16,7 @@ from playhead.journal import frames
 from playhead.journal.entries import UNRECORDED, Attempted, Entry, Noted, Opened, Replied, Settled
 from playhead.journal.folder import Drops, JournalFolder, try_lock
 from playhead.journal.gauge import Gauge
+from playhead.journal.reserve import DiskReserve
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Checked
 from playhead.schemas.exchange import new_id
@@ -32,7 +33,8 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 class JournalWriter:
     """Writes are unbuffered, so what `append` took survives `kill -9`. They are not synced to the disk.
 
-    At the `cap`, in bytes, no new call is recorded. One that `is_vital` starts even on a full disk.
+    At the `cap`, in bytes, no new call is recorded, nor on a disk that is almost full. A writer with no cap takes
+    what a person has asked for, and may use the last of the disk. One that `is_vital` starts even on a full disk.
     """
 
     def __init__(self, home: Home, cap: int | None = None, is_vital: bool = False) -> None:
@@ -41,6 +43,8 @@ class JournalWriter:
         self.unfiled = 0  # of those, the ones that no other process can learn of
         self._folder = JournalFolder(home.journal)
         self._gauge = Gauge(self._folder, cap) if cap else None
+        self._reserve = DiskReserve(home)
+        self._is_disk_low = False
         self._id = new_id()
         self._mutex = threading.Lock()
         self._lock: filelock.BaseFileLock | None = None
@@ -87,6 +91,8 @@ class JournalWriter:
                     self._owed.pop()
                 if self._gauge and self._gauge.size >= self._gauge.cap and _starts_something(entry):
                     self._drop(entry, f"the journal is at its cap of {self._gauge.cap // 2**20:,} MB")
+                elif self._gauge and _starts_something(entry) and self._must_leave_room():
+                    self._drop(entry, "the disk is almost full")
                 elif _call_of(entry) not in self._unrecorded:
                     self._write(frame)
             except OSError as error:
@@ -94,6 +100,13 @@ class JournalWriter:
                 self._drop(entry, f"the journal could not be written: {str(error.strerror).lower()}")
             if isinstance(entry, Settled) or (isinstance(entry, Replied) and entry.final):
                 self._unrecorded.discard(entry.id)
+
+    def _must_leave_room(self) -> bool:
+        """The last of the disk is for the recorder, `delete` and `stop`. It is measured once for each file."""
+        if self._is_disk_low or not self._file:
+            self._reserve.maintain()
+            self._is_disk_low = self._reserve.is_disk_low()
+        return self._is_disk_low
 
     def _join(self) -> None:
         self._lock = self._lock or try_lock(self._folder.lock_of(self._id))
@@ -108,8 +121,12 @@ class JournalWriter:
         self._size += len(frame)
         if self._gauge:
             self._gauge.add(len(frame))
-        if self._size >= SEAL_BYTES or (self._gauge and self._size >= self._gauge.cap // 8):  # or none could be removed
+        largest = min(SEAL_BYTES, self._reserve.largest_write)
+        if self._gauge:
+            largest = min(largest, self._gauge.cap // 8)  # or no file could be removed before the cap is reached
+        if self._size >= largest:
             self._seal()
+            self._is_disk_low = True  # until it is measured: the next file may begin with a reply
 
     def _begin(self) -> io.FileIO:
         self._size = 0

@@ -4,6 +4,7 @@ import logging
 import time
 from datetime import UTC, datetime, timedelta
 
+from playhead.journal.reserve import DiskReserve
 from playhead.recorder.memory import Tallies
 from playhead.recorder.traces import erase_set_aside, erase_traces, expire_set_aside
 from playhead.schemas.errors import PlayheadError
@@ -22,10 +23,11 @@ def delete_runs(home: Home, database: ClickHouse, runs: list[str]) -> bool:
         steps = reading.about_runs(database, "SELECT id FROM steps WHERE %s", runs)
         erase_set_aside(home, runs, {id.decode() for (id,) in steps})
     erase_traces(home, set(runs))
-    news.tell_of_deletion(database, runs)
-    erasing.erase_runs(database, runs)
-    news.tell_of_deletion(database, runs)  # again, for one that has read them back meanwhile
-    return erasing.sweep(database)
+    with DiskReserve(home).released():
+        news.tell_of_deletion(database, runs)
+        erasing.erase_runs(database, runs)
+        news.tell_of_deletion(database, runs)  # again, for one that has read them back meanwhile
+        return erasing.sweep(database)
 
 
 def first_kept(keep_days: int) -> datetime:

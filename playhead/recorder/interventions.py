@@ -1,6 +1,7 @@
 """What a person does to a run. The order reaches the proxies at once, and its event reaches the store in time."""
 
 from playhead.journal.entries import Noted
+from playhead.journal.reserve import DiskReserve
 from playhead.proxy.orders import Order, give
 from playhead.recorder.on_demand import hand_over, scrubber_of_notes
 from playhead.schemas.attention import Resolved, Stopped
@@ -45,5 +46,6 @@ def _kept(note: str, redact: RedactSettings) -> str:
 
 def _enact(home: Home, order: Order, said: Stopped | Resolved) -> None:
     home.create()
-    give(home.orders, order)
-    hand_over(home, Noted(said.as_event(order.run, order.time, new_id())))
+    with DiskReserve(home).released():
+        give(home.orders, order)
+        hand_over(home, Noted(said.as_event(order.run, order.time, new_id())))

@@ -13,6 +13,7 @@ from playhead.journal.entries import Entry, Imported, Noted
 from playhead.journal.environment import in_environment
 from playhead.journal.folder import JournalFolder
 from playhead.journal.redaction.redactor import Redactor
+from playhead.journal.reserve import DiskReserve
 from playhead.journal.scrub import Scrubber
 from playhead.journal.writer import SEAL_SECONDS, JournalWriter
 from playhead.recorder.deletion import delete_runs, expire
@@ -31,6 +32,11 @@ from playhead.store.owner import ThroughOwner
 log = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS, _LONG_PATIENCE_SECONDS = 15, 600
+_FULL_DISK_PATIENCE_SECONDS = 3
+_STILL_FULL = (
+    "the disk is still too full to store the rest of the journal. If that has calls of these runs, they will come "
+    "back: free more space, and then delete the runs again."
+)
 
 
 @contextlib.contextmanager
@@ -57,42 +63,72 @@ class Visit:
         self.database = connection.database
         self.folder = JournalFolder(home.journal)
         self._home = home
+        self._reserve = DiskReserve(home)
         self._recorder = connection.writable and Recorder(home, connection.writable, config, [telemetry.observe])
 
-    def catch_up(self, patient: bool = False) -> None:
-        """With all that was written before this call. Unless `patient`, it gives up on a recorder that stands still."""
-        asked_at, before, deadline = time.time_ns() // 1000, None, 0.0
+    def catch_up(self, patient: bool = False) -> bool:
+        """Stores all that was written before this call, and returns whether that could be done.
 
-        def left() -> int | None:
-            oldest = oldest_unstored(self.folder)
-            return oldest if oldest is not None and oldest <= asked_at else None
+        It gives up on a full disk and, unless `patient`, on a recorder that stands still.
+        """
+        asked_at = time.time_ns() // 1000
+        is_complete = self._take_in(self._recorder, asked_at) if self._recorder else self._wait(asked_at, patient)
+        if not (is_complete or patient):
+            log.warning("part of the journal is not in the store yet, so this may be incomplete")
+        return is_complete
 
-        if self._recorder:
-            while self._recorder.take_batch() and left() is not None:
+    def _oldest_before(self, moment: int) -> int | None:
+        oldest = oldest_unstored(self.folder)
+        return oldest if oldest is not None and oldest <= moment else None
+
+    def _take_in(self, recorder: Recorder, until: int) -> bool:
+        try:
+            while recorder.take_batch() and self._oldest_before(until) is not None:
                 pass
-            return
-        while (oldest := left()) is not None:
-            if oldest != before:
-                before, deadline = oldest, time.monotonic() + (_LONG_PATIENCE_SECONDS if patient else _PATIENCE_SECONDS)
-            elif time.monotonic() > deadline and patient:
+        except (PlayheadError, OSError):
+            if not self._reserve.is_disk_low():
+                raise
+            recorder.start_over()
+            return False
+        return True
+
+    def _wait(self, until: int, patient: bool) -> bool:
+        last_seen, moved_at = None, time.monotonic()
+        while (oldest := self._oldest_before(until)) is not None:
+            if oldest != last_seen:
+                last_seen, moved_at = oldest, time.monotonic()
+            stalled_for = time.monotonic() - moved_at
+            if stalled_for > _FULL_DISK_PATIENCE_SECONDS and self._reserve.is_disk_low():
+                return False
+            if stalled_for > _PATIENCE_SECONDS and not patient:
+                return False
+            if stalled_for > _LONG_PATIENCE_SECONDS:
                 raise PlayheadError("the recorder is not taking in the journal. See what `playhead serve` reports.")
-            elif time.monotonic() > deadline:
-                log.warning("part of the journal is not in the store yet, so this may be incomplete")
-                return
             if isinstance(self.database, ThroughOwner):
                 self.database.query("SELECT 1")  # it hurries the `serve`, and raises if that has stopped
             time.sleep(0.05)
+        return True
+
+    def _delete_stored(self, runs: list[str]) -> bool:
+        if isinstance(self.database, ThroughOwner):
+            return self.database.delete(runs)
+        is_swept = delete_runs(self._home, self.database, runs)
+        if self._recorder:
+            self._recorder.start_over()
+        return is_swept
 
     def delete(self, runs: list[str]) -> bool:
         """Returns whether they are known to be off the disk, the journal's included."""
-        self.catch_up(patient=True)
-        folder, database = self.folder, self.database
+        is_caught_up = self.catch_up(patient=True)
+        if not is_caught_up:
+            self._delete_stored(runs)  # this may make the room that the journal is waiting for
+            is_caught_up = self.catch_up(patient=True)
+        folder = self.folder
         files = [folder.file_of(writer, number) for writer in folder.writers() for number in folder.files(writer)]
-        is_swept = (
-            database.delete(runs) if isinstance(database, ThroughOwner) else delete_runs(self._home, database, runs)
-        )
-        if self._recorder:
-            self._recorder.start_over()
+        is_swept = self._delete_stored(runs)
+        if not is_caught_up:
+            log.warning(_STILL_FULL)
+            return is_swept
         deadline = time.monotonic() + SEAL_SECONDS + _PATIENCE_SECONDS
         while (is_left := any(file.exists() for file in files)) and time.monotonic() < deadline:
             time.sleep(0.1)  # a file goes only once its writer has sealed it

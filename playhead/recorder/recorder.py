@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 from playhead.journal.entries import Opened, Reread
 from playhead.journal.folder import JournalFolder
+from playhead.journal.reserve import DiskReserve
 from playhead.journal.tail import Tail
 from playhead.recorder.intake import Intake
 from playhead.recorder.observers import Observer, Stored
@@ -53,6 +54,7 @@ class Recorder:
         self._on_wait = on_wait
         self._is_lasting = is_lasting
         self._most = _BATCH_ENTRIES
+        self._most_bytes = min(_BATCH_BYTES, DiskReserve(home).largest_write)
         self._taken = 0  # the entries of the latest batch
         self._read_bytes = self._held_bytes = 0  # their size, and that of those which are held whole
         self.start_over()
@@ -125,7 +127,7 @@ class Recorder:
 
     def _is_full(self) -> bool:
         size = self._held_bytes + self._intake.new_bytes
-        return size >= _BATCH_BYTES or self._read_bytes >= _MOST_READ or self._taken >= self._most
+        return size >= self._most_bytes or self._read_bytes >= _MOST_READ or self._taken >= self._most
 
     def _wait_for_peers(self, room: WaitingRoom, is_full: bool) -> bool:
         """It reads on until another call has to wait, since the batch might otherwise never end."""

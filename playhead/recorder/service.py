@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from playhead.journal.backlog import Backlog, oldest_unstored
 from playhead.journal.folder import JournalFolder, try_lock
+from playhead.journal.reserve import DiskReserve
 from playhead.recorder.alarms import Alarms
 from playhead.recorder.deletion import delete_runs, expire
 from playhead.recorder.metrics import Traffic
@@ -39,6 +40,7 @@ class RecorderService:
         self.folder = JournalFolder(home.journal)
         self.backlog = Backlog(self.folder)
         self.home = home
+        self.reserve = DiskReserve(home)
         self.alarms = Alarms()
         self.traffic = Traffic()
         self.config = self._recorders_config = config
@@ -140,6 +142,7 @@ class RecorderService:
 
     def _turn(self) -> bool:
         asked, stopping = self._asked, self._stopping
+        self.reserve.maintain()
         self._drain()
         self.alarms.ring(even_early=stopping)
         self._telemetry.end_runs(even_early=False)

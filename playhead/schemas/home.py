@@ -56,6 +56,11 @@ class Home:
         return self.path / "orders.jsonl"
 
     @property
+    def reserve(self) -> Path:
+        """Disk space that is set aside for `delete` and `stop`."""
+        return self.path / "reserve"
+
+    @property
     def outbox(self) -> Path:
         return self.path / "outbox"
 

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import logging
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -11,8 +12,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
+from playhead.journal.reserve import DiskReserve
+from playhead.proxy.guard import is_loopback
 from playhead.schemas.config import Config, StoreSettings
 from playhead.schemas.errors import PlayheadError
+from playhead.schemas.files import replacing
 from playhead.schemas.home import Home
 from playhead.store.database import ClickHouse, allowed
 from playhead.store.migrate import migrate
@@ -21,8 +25,12 @@ from playhead.store.topology import Topology
 if TYPE_CHECKING:
     from clickhouse_connect.driver import Client
 
+log = logging.getLogger(__name__)
+
+_WHOLE_MUTATION = re.compile(rb"\ncommands: .*\n")
 # Left alone, the engine may take 90% of the machine's memory, and keeps merged-away parts for eight minutes.
 # It syncs what it writes, since the journal's copy and a merge's sources are removed at once.
+# A deletion writes a part anew, so no part may outgrow the disk reserve.
 _ENGINE_SETTINGS = """<clickhouse>
     <max_server_memory_usage_to_ram_ratio>0.5</max_server_memory_usage_to_ram_ratio>
     <mark_cache_size>67108864</mark_cache_size>
@@ -34,6 +42,7 @@ _ENGINE_SETTINGS = """<clickhouse>
         <fsync_after_insert>1</fsync_after_insert>
         <fsync_part_directory>1</fsync_part_directory>
         <min_rows_to_fsync_after_merge>1</min_rows_to_fsync_after_merge>
+        <max_bytes_to_merge_at_max_space_in_pool>{largest_part}</max_bytes_to_merge_at_max_space_in_pool>
     </merge_tree>
 </clickhouse>
 """
@@ -102,9 +111,8 @@ def _embedded(home: Home) -> ClickHouse:
         home.store.mkdir(mode=0o700, exist_ok=True)
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(mode=0o700)
-        settings.touch(0o600)
-        if settings.read_text() != _ENGINE_SETTINGS:  # on a full disk, the store can then still be read
-            settings.write_text(_ENGINE_SETTINGS)
+        _write_settings(settings, _ENGINE_SETTINGS.format(largest_part=DiskReserve(home).full_size // 2))
+        _remove_unwritten_mutations(home.store / "engine")
     except OSError as error:
         raise PlayheadError(f"cannot write to {home.store}: {error.strerror}. Free some space.") from None
 
@@ -126,15 +134,39 @@ def _embedded(home: Home) -> ClickHouse:
     return ClickHouse(new_client, f"the store in {home.store}", on_close=restore)
 
 
+def _write_settings(path: Path, text: str) -> None:
+    """On a full disk the earlier settings stay, so that the store can still be read."""
+    try:
+        if not path.exists() or path.read_text() != text:
+            with replacing(path, 0o600) as file:
+                file.write(text.encode())
+    except PlayheadError:
+        if not path.exists():
+            raise
+
+
+def _remove_unwritten_mutations(engine: Path) -> None:
+    """A full disk can leave a deletion's file empty or cut short. The engine would then refuse to load its table."""
+    for path in engine.glob("store/*/*/mutation_*.txt"):
+        if not _WHOLE_MUTATION.search(path.read_bytes()):
+            path.unlink()
+            log.warning("repaired the store after a `playhead delete` on a full disk. Delete those runs again.")
+
+
 def _server(store: StoreSettings, url: str, may_create: bool = True) -> ClickHouse:
     import clickhouse_connect
     from clickhouse_connect.driver.exceptions import DatabaseError
+    from clickhouse_connect.driver.httputil import get_pool_manager
 
     for chatty in ("clickhouse_connect", "urllib3"):  # they log each failed try, which the recorder reports once
         logging.getLogger(chatty).setLevel(logging.CRITICAL)
     parts = urlsplit(url)
     name = unquote(parts.path.strip("/")) or None
     topology, tls = Topology(store.cluster, name or "default"), _tls(store, parts.scheme)
+    # Left to itself, the client would send a call to loopback through HTTP_PROXY, with the password.
+    pool = None
+    if is_loopback(parts.netloc):
+        pool = get_pool_manager(**{name: path for name, path in tls.items() if name != "tls_mode"})
 
     def connect(seconds: int, database: str | None) -> "Client":
         client = clickhouse_connect.get_client(
@@ -149,6 +181,7 @@ def _server(store: StoreSettings, url: str, may_create: bool = True) -> ClickHou
             connect_timeout=3,
             send_receive_timeout=seconds,
             query_retries=0,
+            pool_mgr=pool,
             **tls,
         )
         wanted = _SESSION_SETTINGS | _ON_A_SERVER | (_ON_A_CLUSTER if store.cluster else {})

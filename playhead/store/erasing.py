@@ -7,6 +7,7 @@ from datetime import date, timedelta
 from typing import Any
 
 from playhead.schemas import jsontext
+from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Event
 from playhead.store.batch import Batch
 from playhead.store.database import ClickHouse, as_hex, microseconds, moment
@@ -15,11 +16,13 @@ from playhead.store.topology import literal
 _DAYS = dict.fromkeys(("exchanges", "steps", "events"), "toDate(ts)") | dict.fromkeys(
     ("pieces", "terms", "versions"), "day"
 )
-_LONGEST_LIST = 100_000  # a statement may have 256 KB
+_LONGEST_LIST = 100_000  # a statement may have 256 KB, and may hold a list twice
 _NAMING_A_RUN = ("run", "baseline_run", "replay")
 _MENTION = rf'"(?:{"|".join(_NAMING_A_RUN)})":("(?:[^"\\]|\\.)*")'
 _REPORTS = "FROM events WHERE run = '' AND kind IN ('comparison', 'experiment')"
 _SWEEP_SECONDS = 60
+_COPY_MARGIN = 1.2
+_SPARE_BYTES = 2**21
 
 
 def erase_runs(database: ClickHouse, runs: Collection[str]) -> None:
@@ -37,9 +40,44 @@ def erase_runs(database: ClickHouse, runs: Collection[str]) -> None:
 
 
 def erase(database: ClickHouse, table: str, condition: str) -> None:
-    if database.query(f"SELECT 1 FROM {table} WHERE {condition} LIMIT 1"):
+    if not database.query(f"SELECT 1 FROM {table} WHERE {condition} LIMIT 1"):
+        return
+    if database.is_shared:
         rows = database.topology.rows_of(table)
         database.execute(f"ALTER TABLE {rows} DELETE WHERE {condition} SETTINGS mutations_sync = 2", patient=True)
+    else:
+        _erase_by_partition(database, table, condition)
+
+
+def _erase_by_partition(database: ClickHouse, table: str, condition: str) -> None:
+    """Needs as little free space as can be, since the embedded engine's disk may be full."""
+    sql = f"SELECT _partition_id, min({condition}) AS whole FROM {table} GROUP BY 1 HAVING max({condition})"
+    for id, goes_whole in database.query(f"{sql} ORDER BY whole DESC"):
+        partition = f"PARTITION ID '{id.decode()}'"
+        if goes_whole:
+            database.execute(f"ALTER TABLE {table} DROP {partition}", patient=True)
+            continue
+        _check_room(database, table, id.decode())
+        rewrite = f"ALTER TABLE {table} DELETE IN {partition} WHERE {condition} SETTINGS mutations_sync = 2"
+        database.execute(rewrite, patient=True)
+
+
+def _check_room(database: ClickHouse, table: str, partition: str) -> None:
+    """Without room for a copy of the partition's largest part, the engine would wait for ever."""
+    parts = f"FROM system.parts WHERE database = currentDatabase() AND table = '{table}' AND active"
+    [(largest,)] = database.query(f"SELECT max(bytes_on_disk) {parts} AND partition_id = '{partition}'")
+    needed = int(largest * _COPY_MARGIN) + _SPARE_BYTES
+    if _free_bytes(database) < needed:
+        sweep(database)
+    if (free := _free_bytes(database)) < needed:
+        raise PlayheadError(
+            f"the disk has {free / 2**20:.1f} MB free, and the deletion needs {needed / 2**20:.1f} MB to write a file "
+            "of the store anew. Free that much, and delete the runs again."
+        )
+
+
+def _free_bytes(database: ClickHouse) -> int:
+    return int(database.query("SELECT min(free_space) FROM system.disks")[0][0])
 
 
 def days_before(database: ClickHouse, first_kept: date) -> list[tuple[str, str]]:

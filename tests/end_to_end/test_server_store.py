@@ -158,3 +158,9 @@ def test_a_server_with_a_password_and_certificates_on_both_sides(tmp_path):
         with Workspace(tmp_path / "user") as user:
             user.configure(f'[store]\nurl = "{url}"\nca_file = "{ca_file}"\ncert_file = "{cert_file}"\n')
             assert json.loads(user.cli("runs", "--json", PLAYHEAD_STORE_PASSWORD="p@ss/w#rd").stdout)["runs"] == []
+
+
+def test_a_store_on_loopback_is_not_reached_through_the_http_proxy(workspace, upstream, server_url):
+    company_proxy = upstream(lambda request: (502, {}, b""))
+    workspace.cli("runs", PLAYHEAD_STORE_URL=server_url, HTTP_PROXY=company_proxy.url)
+    assert company_proxy.seen == []
