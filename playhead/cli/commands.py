@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Annotated
 
@@ -97,9 +98,15 @@ def build_app() -> typer.Typer:
 
 
 def run_command_line() -> None:
+    """Whatever ends a command early exits with 2, since 1 and 3 are verdicts."""
     logging.basicConfig(format="playhead: %(message)s")
     try:
         build_app()(prog_name="playhead")
     except PlayheadError as error:
         say(f"playhead: {error}")
-        sys.exit(2)
+    except MemoryError:
+        say("playhead: the input does not fit in memory. Use a smaller file, or give the process more memory.")
+    except Exception:
+        traceback.print_exc()
+        say("playhead: this is a fault in Playhead. Please report it, with the lines above.")
+    sys.exit(2)

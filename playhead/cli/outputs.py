@@ -5,6 +5,7 @@ from pathlib import Path
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.files import check_writable, replacing
+from playhead.schemas.tape_writer import starts_like_a_tape
 
 
 def check_outputs(outputs: dict[str, Path | None], inputs: list[Path | None]) -> None:
@@ -13,9 +14,9 @@ def check_outputs(outputs: dict[str, Path | None], inputs: list[Path | None]) ->
     for flag, path in outputs.items():
         if path:
             check_writable(path)
-            if path.resolve() in taken:
+            if path.resolve() in taken or starts_like_a_tape(path):
                 raise PlayheadError(
-                    f"{flag} {path} would replace the tape or another file of this command. Name another."
+                    f"{flag} {path} would replace a tape, or another file of this command. Name another."
                 )
             taken.add(path.resolve())
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from playhead.schemas.config import Config
 from playhead.schemas.errors import PlayheadError
+from playhead.schemas.files import LARGEST_TEXT_FILE
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +71,9 @@ class Reloader:
 
 def _content(file: Path) -> bytes | None:
     try:
-        return file.read_bytes() if file.is_file() else None
+        if not file.is_file():
+            return None
+        with file.open("rb") as opened:
+            return opened.read(LARGEST_TEXT_FILE + 1)
     except OSError:
         return None

@@ -65,8 +65,8 @@ def replay(
         out(result.report.text)
     say(verdicts.replay_text(result.report, source))
     write_report(report, result.report)
-    if save and result.report.exit_status and save.resolve() == Path(source).resolve():
-        say(f"  kept    {save} as it was, since this replay did not pass. Save it under another name.")
+    if save and (reason := replaying.reason_to_keep(save, result, Path(source))):
+        say(f"  kept    {save} as it was, since {reason}. Save it under another name.")
     elif save:
         notes = replaying.save(result.recording, save, recording)
         for line in verdicts.labelled(

@@ -54,7 +54,7 @@ def run(
     from playhead.schemas.exchange import now
     from playhead.schemas.home import Home
     from playhead.schemas.process import Started
-    from playhead.schemas.tape_writer import check_tape_path
+    from playhead.schemas.tape_writer import check_tape_path, starts_like_a_tape
     from playhead.store.owner import dashboard_of
 
     command = command or []
@@ -78,8 +78,8 @@ def run(
             live = KeyChecked(Live(Neighbour.find(home)), dotenv, guessed - moved.keys())
             proxy = PrivateProxy(config, live, journal, scrubber, steering)
             with proxy.serving(started, redirection.paths, os.environ) as environment:
-                code, stderr = run_command(command, environment)
-            outcome = proxy.outcome(code, stderr)
+                ended = run_command(command, environment)
+            outcome = proxy.outcome(ended.code, ended.stderr)
         recording = outcome.recording
         told = read_run(recording, config, now())
         if attention := told.attention:
@@ -89,6 +89,10 @@ def run(
     say(run_summary(told))
     if steering.outbox and any(notice.run == told.id for notice in steering.outbox.waiting()):
         say(_UNTOLD)
+    if save and ended.was_interrupted and starts_like_a_tape(save):
+        say(f"  kept   {save} as it was, since this run was interrupted")
+        say(f"         to save this run too: playhead export {recording.run} -o TAPE")
+        save = None
     if save:
         _save(recording, told.numbers, save)
     if len(recording):

@@ -8,13 +8,16 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from playhead.client.exit_codes import as_in_a_shell
+from playhead.proxy.reaper import Reaper
 from playhead.proxy.stderr import Stderr, in_foreground
 from playhead.schemas.errors import PlayheadError
 
 _FROM_KEYBOARD = ("SIGINT", "SIGQUIT")
-_PASSED_ON = (*_FROM_KEYBOARD, "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGWINCH")
+_ENDING = (*_FROM_KEYBOARD, "SIGTERM", "SIGHUP")
+_PASSED_ON = (*_ENDING, "SIGUSR1", "SIGUSR2", "SIGWINCH")
 _SIGNALS = {signal.Signals[name] for name in _PASSED_ON if hasattr(signal, name)}
 
 
@@ -39,19 +42,32 @@ def signals_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def run_command(command: Sequence[str], environment: Mapping[str, str]) -> tuple[int, bytes]:
-    """Its exit code as a shell reports it, and the end of its stderr.
+class CommandResult(NamedTuple):
+    code: int  # as a shell reports it
+    stderr: bytes  # its end
+    was_interrupted: bool  # a signal asked it to end, whatever code it then chose
+
+
+def run_command(command: Sequence[str], environment: Mapping[str, str]) -> CommandResult:
+    """Runs the command to its end.
 
     Signals stay caught afterwards, so that a second Ctrl-C cannot cost the recording. If Ctrl-C ended the command, it
     also ends this process once its work is done: a shell stops its loop for that, and not for an exit code.
     """
+    with Reaper() as reaper:
+        return _run(command, environment, reaper)
+
+
+def _run(command: Sequence[str], environment: Mapping[str, str], reaper: Reaper) -> CommandResult:
     stderr = Stderr()
+    received: set[str] = set()
     process: subprocess.Popen[bytes] | None = None
     early: list[int] = []
     typed: set[int] = set()
 
     def pass_on(number: int, from_terminal: bool) -> None:
         name = signal.Signals(number).name
+        received.add(name)
         if name == "SIGWINCH":
             stderr.copy_size()
         if process is None:
@@ -68,6 +84,7 @@ def run_command(command: Sequence[str], environment: Mapping[str, str]) -> tuple
         process = subprocess.Popen(command, env=environment, stderr=stderr.inlet)
     except OSError as error:
         raise PlayheadError(f"cannot run '{command[0]}': {error.strerror}. Check its first line and mode.") from None
+    reaper.watch(process.pid)
     with signals_held():
         stderr.start()
         for waiting in early:
@@ -78,9 +95,11 @@ def run_command(command: Sequence[str], environment: Mapping[str, str]) -> tuple
             if sent and sent.si_signo != signal.SIGCHLD:
                 pass_on(sent.si_signo, from_terminal=sent.si_code > 0)
     code = process.wait()
+    reaper.forget(process.pid)
     if code == -signal.SIGINT and signal.SIGINT in typed:
         atexit.register(_end_by_interrupt)
-    return as_in_a_shell(code), stderr.finish()
+    was_interrupted = code < 0 or not received.isdisjoint(_ENDING)
+    return CommandResult(as_in_a_shell(code), stderr.finish(), was_interrupted)
 
 
 def _end_by_interrupt() -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 from msgspec import Struct, field
 
 from playhead.analysis.reading.tool_errors import last_words
+from playhead.proxy.reaper import Reaper
 from playhead.replay.plan import Plan
 from playhead.replay.report import Report
 from playhead.schemas import jsontext
@@ -60,7 +61,7 @@ def replay_apart(
     job: Job, folder: Path, environment: Mapping[str, str], seconds: float, stop: threading.Event | None = None
 ) -> Finished:
     """Raises PlayheadError if it was refused, and OverdueError after `seconds` or once `stop` is set."""
-    with tempfile.TemporaryDirectory(prefix="playhead-") as name:
+    with tempfile.TemporaryDirectory(prefix="playhead-") as name, Reaper() as reaper:
         asked, answered, out, err = (Path(name, file) for file in ("job", "answer", "out", "err"))
         asked.write_bytes(jsontext.dumps(job))
         # -P, since the agent's folder may have a file with the name of a library.
@@ -78,10 +79,12 @@ def replay_apart(
                 )
             except OSError as error:
                 raise PlayheadError(f"cannot start a replay in {folder}: {error.strerror}. Check the folder.") from None
+        reaper.watch(worker.pid)
         try:
             has_ended = _wait(worker, seconds, stop)
         finally:
             _end(worker)
+            reaper.forget(worker.pid)
         if not has_ended:
             raise OverdueError(seconds, _end_of(err))
         if not answered.exists():

@@ -22,7 +22,7 @@ from playhead.schemas.config import Config, RedactSettings
 from playhead.schemas.exchange import Event, new_id, now
 from playhead.schemas.jsontext import canonical
 from playhead.schemas.recording import Recording
-from playhead.schemas.tape_writer import write_tape
+from playhead.schemas.tape_writer import starts_like_a_tape, write_tape
 
 if TYPE_CHECKING:
     from playhead.replay.engine.engine import EngineReplay
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 REPORT_KIND = "replay"
 _MOST_TOLD = 20
 _PATTERNS_GONE = "the source was exported with --redact patterns, which this tape may lack. Put them under [redact]."
-_INTERRUPTED = (130, 143)
 
 
 def prepared(recording: Recording, plan: Plan, surroundings: Surroundings) -> "AgentReplay | EngineReplay":
@@ -56,7 +55,7 @@ def play(
     chosen = None
     cap = replay.config.journal.max_bytes
     with JournalWriter(surroundings.home, cap) if is_recorded else contextlib.nullcontext() as journal:
-        while len(reports) < times and not (reports and reports[-1].exit_code in _INTERRUPTED):
+        for _ in range(times):
             replayed = replay.play(journal)
             if journal:
                 store_report(journal, replayed.report, replay.config)
@@ -66,12 +65,23 @@ def play(
             status = replayed.report.exit_status
             if not chosen or worst([chosen.report.exit_status, status]) != chosen.report.exit_status:
                 chosen = replayed
+            if replayed.was_interrupted:
+                break
     assert chosen
     return chosen._replace(report=replace(chosen.report, repeats=_repeats(reports))) if times > 1 else chosen
 
 
 def makes_a_tape(recording: Recording) -> bool:
     return bool(len(recording)) and not has_missed(recording)
+
+
+def reason_to_keep(path: Path, replayed: Replayed, source: Path | None) -> str | None:
+    """Why the replay must not take the place of the tape at `path`, if it must not."""
+    if replayed.was_interrupted and starts_like_a_tape(path):
+        return "this replay was interrupted"
+    if replayed.report.exit_status and source and path.resolve() == source.resolve():
+        return "this replay did not pass"
+    return None
 
 
 def save(recording: Recording, path: Path, source: Recording | None, is_for_tests: bool = False) -> list[str]:

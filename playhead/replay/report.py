@@ -118,3 +118,4 @@ class Replayed(NamedTuple):
     report: Report
     recording: Recording  # the replay's own
     is_unfinished: bool = False  # a provider or the budget ended it, so another try may get further
+    was_interrupted: bool = False  # by a signal

@@ -10,7 +10,7 @@ from playhead.replay.agent.agent import AgentReplay
 from playhead.replay.apart import Answer, Finished, Job
 from playhead.replay.plan import Surroundings
 from playhead.replay.recordings import paid_run
-from playhead.replay.replaying import play, prepared, save
+from playhead.replay.replaying import play, prepared, reason_to_keep, save
 from playhead.replay.report import Replayed
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
@@ -30,11 +30,10 @@ def _do(job: Job) -> Finished:
 
 
 def _save(job: Job, replayed: Replayed, source: Recording) -> list[str]:
-    """A replay takes the place of its own tape only if it passed."""
     if not job.save:
         return []
-    if replayed.report.exit_status and job.tape and Path(job.save).resolve() == Path(job.tape).resolve():
-        return [f"{job.save} is kept as it was, since this replay did not pass"]
+    if reason := reason_to_keep(Path(job.save), replayed, Path(job.tape) if job.tape else None):
+        return [f"{job.save} is kept as it was, since {reason}"]
     return save(replayed.recording, Path(job.save), source, job.is_for_tests)
 
 

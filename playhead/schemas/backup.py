@@ -15,9 +15,9 @@ from msgspec import Struct
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Event
-from playhead.schemas.files import check_writable, replacing
+from playhead.schemas.files import bounded_lines, check_writable, replacing, too_large
 from playhead.schemas.recording import Recording
-from playhead.schemas.tape_reader import check_event, tape_in
+from playhead.schemas.tape_reader import check_event, largest_tape, tape_in
 from playhead.schemas.tape_writer import spelled_tape
 
 _FORMAT = 1
@@ -110,8 +110,13 @@ class Backup(contextlib.ExitStack):
                 check_event(event)
         return events
 
-    def _lines(self, name: str) -> io.TextIOWrapper:
-        return io.TextIOWrapper(self._archive.open(name), "utf-8-sig")
+    @contextlib.contextmanager
+    def _lines(self, name: str) -> Iterator[Iterator[str]]:
+        place, limit = f"{name} in {self._path}", largest_tape()
+        if self._archive.getinfo(name).file_size > limit:
+            raise too_large(place, limit)
+        with io.TextIOWrapper(self._archive.open(name), "utf-8-sig") as file:
+            yield bounded_lines(file, place, limit)
 
     @contextlib.contextmanager
     def _reading(self, place: str) -> Iterator[None]:

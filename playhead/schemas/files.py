@@ -10,10 +10,21 @@ import threading
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TextIO
 
 from playhead.schemas.errors import PlayheadError
+from playhead.schemas.jsontext import is_shallow
 
+LARGEST_TEXT_FILE = 16 * 2**20
+
+_READ_SIZE = 2**20
+_MOST_LINES = 2_000_000
+_DEEPEST_TOML = 100
+# tomllib needs time and memory by the square of a dotted key's parts, so a long one is refused before it is parsed.
+_DEEP_KEY = re.compile(
+    rf"""(?:^|[{{,])[ \t\[]{{0,100}}+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){{{_DEEPEST_TOML}}}""",
+    re.MULTILINE,
+)
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -22,13 +33,15 @@ _MARKS = (
 )
 
 
-def read_lines(path: Path) -> Iterator[str]:
+def read_lines(path: Path, limit: int = LARGEST_TEXT_FILE) -> Iterator[str]:
     """The lines of a UTF-8 or UTF-16 file, with or without a byte order mark, whatever ends them."""
     try:
         with path.open("rb") as raw:
+            if os.fstat(raw.fileno()).st_size > limit:
+                raise too_large(str(path), limit)
             encoding = unicode_encoding(raw.peek(4)[:4])
             with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as file:
-                for number, line in enumerate(file, 1):
+                for number, line in enumerate(bounded_lines(file, str(path), limit), 1):
                     if not line.isascii():
                         _check_text(line, f"{path}, line {number}")
                     yield line
@@ -38,13 +51,49 @@ def read_lines(path: Path) -> Iterator[str]:
         raise PlayheadError(f"{path} is not valid UTF-16. Save it as UTF-8.") from None
 
 
+def bounded_lines(file: TextIO, name: str, limit: int) -> Iterator[str]:
+    """The lines of a stream that may never end. Raises PlayheadError once it has given `limit` characters."""
+    size = lines = 0
+    parts: list[str] = []
+    while part := file.readline(_READ_SIZE):
+        size += len(part)
+        if size > limit:
+            raise too_large(name, limit)
+        if "\0" in part:
+            raise PlayheadError(f"{name} is not text: line {lines + 1} has a NUL. Check the path, or restore the file.")
+        parts.append(part)
+        if not part.endswith("\n"):
+            continue
+        lines += 1
+        if lines > _MOST_LINES:
+            raise PlayheadError(f"{name} has more than {_MOST_LINES:,} lines, which is the limit. Check the path.")
+        yield "".join(parts)
+        parts.clear()
+    if parts:
+        yield "".join(parts)
+
+
+def too_large(name: str, limit: int) -> PlayheadError:
+    return PlayheadError(f"{name} is over the limit of {limit // 2**20:,} MB. Check the path, or use a smaller file.")
+
+
 def read_toml(path: Path) -> dict[str, Any]:
     text = "".join(read_lines(path))
+    too_deep = PlayheadError(f"{path} is nested more than {_DEEPEST_TOML} levels deep. Flatten it.")
+    if _DEEP_KEY.search(text):
+        raise too_deep
     try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        pasted = " The file has no-break spaces or curly quotes: retype them." * bool(re.search("[\xa0“”‘’]", text))
-        raise PlayheadError(f"{path} is not valid TOML: {error}. Correct that line.{pasted}") from None
+        table = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        advice = "Correct that line."
+        if re.search("[\xa0“”‘’]", text):
+            advice += " The file has no-break spaces or curly quotes: retype them."
+        raise PlayheadError(f"{path} is not valid TOML: {error}. {advice}") from None
+    if not is_shallow(table, _DEEPEST_TOML):
+        raise too_deep
+    return table
 
 
 def unicode_encoding(start: bytes) -> str:

@@ -19,13 +19,21 @@ from playhead.schemas.patterns import pattern_problem
 from playhead.schemas.recording import Recording, with_request_body
 from playhead.schemas.tape_lines import FORMAT, Call, Fact, Head, Piece, Pieces, Prices, RulesLine, parse_line
 
+_LARGEST_TAPE = 2**31
 _DEEPEST_EVENT = 100
 _MEND = "Restore the tape from version control, export the run again, or record it again."
 _MAKE = "Make a tape with `playhead run --save` or `playhead export`."
 
 
 def read_tape(path: Path) -> Recording:
-    return tape_in(read_lines(path), str(path))
+    return tape_in(read_lines(path, largest_tape()), str(path))
+
+
+def largest_tape() -> int:
+    """The limit on a tape's size. Reading one takes several times its size in memory."""
+    import psutil
+
+    return min(_LARGEST_TAPE, psutil.virtual_memory().total // 8)
 
 
 def tape_in(text: Iterable[str], path: str) -> Recording:

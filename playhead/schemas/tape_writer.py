@@ -1,6 +1,6 @@
 """Writes a recording as a tape."""
 
-import contextlib
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -10,12 +10,11 @@ from msgspec.structs import replace
 from playhead.schemas import jsontext
 from playhead.schemas.config import Price, Rules
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.files import check_writable, replacing
+from playhead.schemas.files import check_writable, replacing, unicode_encoding
 from playhead.schemas.pieces import Cut, digest
 from playhead.schemas.recording import Recording
 from playhead.schemas.tape_lines import (
     FORMAT,
-    TAPE_SUFFIXES,
     Call,
     Fact,
     Head,
@@ -27,18 +26,31 @@ from playhead.schemas.tape_lines import (
     Spelled,
 )
 
+_TAPE_START = re.compile(r'\s*(?:<{7}.*\s*)?\{[^{}]*"type"\s*:\s*"playhead-tape"')  # a merge conflict may come first
+
+
+def starts_like_a_tape(path: Path) -> bool:
+    """Whether the file is a tape, if perhaps a damaged one."""
+    if not path.is_file():
+        return False
+    try:
+        with path.open("rb") as file:
+            start = file.read(1000)
+    except OSError:
+        return False
+    return bool(_TAPE_START.match(start.decode(unicode_encoding(start), "replace")))
+
 
 def check_tape_path(path: Path) -> None:
-    """A slip such as `--save agent.py` must not cost the file."""
+    """Raises PlayheadError unless a tape can be written there without the loss of another kind of file."""
     check_writable(path)
-    if path.is_file() and path.suffix not in TAPE_SUFFIXES:
-        with contextlib.suppress(OSError), path.open("rb") as file:
-            if (start := file.read(100)) and b"playhead-tape" not in start:
-                raise PlayheadError(f"{path} exists and is not a tape. Name another file, such as run.jsonl.")
+    if path.is_file() and path.stat().st_size and not starts_like_a_tape(path):
+        raise PlayheadError(f"{path} exists and is not a tape. Name another file, or remove that one.")
 
 
 def write_tape(recording: Recording, numbers: Mapping[str, int], path: Path) -> None:
     """`numbers` has each step's `n`, in which tool steps count too."""
+    check_tape_path(path)
     with replacing(path) as file:
         file.writelines(spelled_tape(recording, numbers))
 

@@ -75,9 +75,9 @@ class AgentReplay:
     def play(self, journal: Sink | None) -> Replayed:
         """With a journal, the replay is recorded as a run of its own."""
         with self.playing(journal) as playing:
-            code, stderr = run_command(playing.command, playing.environment)
-        outcome = playing.proxy.outcome(code, stderr)
-        return Replayed(self.judge(playing, outcome), outcome.recording)
+            ended = run_command(playing.command, playing.environment)
+        outcome = playing.proxy.outcome(ended.code, ended.stderr)
+        return Replayed(self.judge(playing, outcome), outcome.recording, was_interrupted=ended.was_interrupted)
 
     @contextlib.contextmanager
     def playing(self, journal: Sink | None, listener: socket.socket | None = None) -> Iterator[Playing]:

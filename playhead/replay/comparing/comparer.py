@@ -159,7 +159,8 @@ class Comparer:
         async with budget.room_for(estimate) as may_start:
             if not may_start:
                 return Trial(verdict="inconclusive", reason=SPENT, unfinished=True)
-            report, _, is_unfinished = await job.replay.play_on(live, journal, budget)
+            replayed = await job.replay.play_on(live, journal, budget)
+        report, is_unfinished = replayed.report, replayed.is_unfinished
         store_report(journal, report, self._config)
         trial = _trial_of(report, job.replay.is_a_chain, is_unfinished)
         if self._terms.check and not job.is_control:

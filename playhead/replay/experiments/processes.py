@@ -15,6 +15,7 @@ from typing import IO, NamedTuple, Self
 from playhead.analysis.reading.tool_errors import last_words
 from playhead.client.exit_codes import as_in_a_shell
 from playhead.journal.scrub import Scrubber
+from playhead.proxy.reaper import Reaper
 from playhead.schemas.errors import PlayheadError
 
 _KEPT_STDOUT, _KEPT_STDERR = 2**24, 2**16
@@ -45,25 +46,14 @@ class Processes:
         self._mutex = threading.Lock()
         self._living: set[subprocess.Popen[bytes]] = set()
         self._is_stopped = False
-        self._reaper: subprocess.Popen[bytes] | None = None
+        self._reaper = Reaper()
 
     def __enter__(self) -> Self:
-        if sys.platform != "win32":
-            command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py"))]
-            unseen = subprocess.DEVNULL
-            self._reaper = subprocess.Popen(
-                command, bufsize=0, stdin=subprocess.PIPE, stdout=unseen, stderr=unseen, start_new_session=True
-            )
+        self._reaper.__enter__()
         return self
 
     def __exit__(self, *error: object) -> None:
-        if self._reaper:
-            self._reaper.communicate()
-
-    def _tell_the_reaper(self, group: int) -> None:
-        if self._reaper and self._reaper.stdin:
-            with contextlib.suppress(OSError):
-                self._reaper.stdin.write(b"%d\n" % group)
+        self._reaper.__exit__()
 
     def run(
         self,
@@ -91,7 +81,7 @@ class Processes:
             _kill(process)
         with self._mutex:
             self._living.remove(process)
-            self._tell_the_reaper(-process.pid)
+            self._reaper.forget(process.pid)
         patience = 0.1 if may_leave_some else _GRACE_SECONDS
         ended = Ended(as_in_a_shell(code), stdout.end(patience), stderr.end(patience), took, took >= seconds)
         if self._is_stopped:
@@ -117,7 +107,7 @@ class Processes:
                 start_new_session=True,
             )
             self._living.add(process)
-            self._tell_the_reaper(process.pid)
+            self._reaper.watch(process.pid)
         return began, process
 
     def stop(self) -> None:

@@ -10,6 +10,8 @@ from playhead.schemas.files import read_lines
 if TYPE_CHECKING:
     import jsonschema_rs
 
+_DEEPEST = 100
+
 
 def schema_from(given: str | dict[str, Any] | None, folder: Path) -> dict[str, Any] | None:
     """A table as it is, and a name as that file's content."""
@@ -17,6 +19,8 @@ def schema_from(given: str | dict[str, Any] | None, folder: Path) -> dict[str, A
         return given
     if not isinstance(schema := jsontext.loads_or_none("".join(read_lines(folder / given))), dict):
         raise PlayheadError(f"{folder / given} is not a JSON object. Save the schema there as JSON.")
+    if not jsontext.is_shallow(schema, _DEEPEST):
+        raise PlayheadError(f"{folder / given} is nested more than {_DEEPEST} levels deep. Flatten it with $defs.")
     return schema
 
 
