@@ -52,7 +52,8 @@ def _export_one(
 ) -> None:
     from playhead.analysis.runs import numbers_of
     from playhead.analysis.wording import counted
-    from playhead.cli.stored import open_store
+    from playhead.cli.stored import home_and_config, open_store
+    from playhead.replay.cleaning import as_recorded_now
     from playhead.replay.recordings import check_playable
     from playhead.replay.suites.adding import Suite, tape_name
     from playhead.schemas.files import check_writable
@@ -79,8 +80,12 @@ def _export_one(
     numbers = numbers_of(recording)
     if cases:
         check_playable(recording)
-    if cases or redact:
-        recording = _cleaned(recording, [*(redact or ()), *["keys"] * bool(cases)])
+    if cases:
+        recording = _cleaned(recording, [*(redact or ()), "keys"])
+    elif redact:
+        recording = _cleaned(recording, redact)
+    else:  # the run may have been stored under other settings
+        recording = as_recorded_now(recording, home_and_config()[1].redact)
     tape = output or tapes / f"{tape_name(recording.run)}.jsonl"
     tape.parent.mkdir(exist_ok=True)
     write_tape(recording, numbers, tape)
@@ -103,8 +108,9 @@ def _cleaned(recording: "Recording", asked: list[str]) -> "Recording":
     for pattern in patterns:
         if problem := pattern_problem(pattern or ".*"):
             raise PlayheadError(f"--redact '{pattern}' {problem}. Correct it.")
-    presets: Any = tuple(one for one in known if one in (*asked, *settings.presets))
-    recording, removed = cleaned(recording, RedactSettings((*settings.patterns, *patterns), presets), os.environ)
+    presets: Any = tuple(one for one in known if one in (*asked, *settings.presets_in_force))
+    wanted = RedactSettings((*settings.patterns, *patterns), presets, keys=False)
+    recording, removed = cleaned(recording, wanted, os.environ)
     for one in removed[:_MOST_LISTED]:
         say(str(one))
     if len(removed) > _MOST_LISTED:
@@ -112,7 +118,7 @@ def _cleaned(recording: "Recording", asked: list[str]) -> "Recording":
     if not removed:
         say("found no key or other secret to remove")
     for preset in (one for one in known if one not in presets):
-        if left := cleaned(recording, RedactSettings(presets=(preset,)), {})[1]:
+        if left := cleaned(recording, RedactSettings(presets=(preset,), keys=False), {})[1]:
             say(f"left {left[0].what} ({left[0].hint}) in it, {len(left)} in all; --redact {preset} removes those")
     return marked(recording, Cleaned(presets, len(patterns)))
 

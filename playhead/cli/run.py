@@ -44,7 +44,8 @@ def run(
     from playhead.journal.scrub import Scrubber
     from playhead.journal.writer import JournalWriter
     from playhead.proxy.command import check_command, run_command
-    from playhead.proxy.dotenv_file import KeyChecked, find_dotenv
+    from playhead.proxy.dotenv_file import find_dotenv
+    from playhead.proxy.dotenv_router import DotenvRouter
     from playhead.proxy.live import Live
     from playhead.proxy.neighbour import Neighbour
     from playhead.proxy.private import PrivateProxy
@@ -66,7 +67,8 @@ def run(
     followed = urls_in_dotenv(dotenv.values, os.environ, via or [], moved)
     redirection = Redirection.of({**os.environ, **followed}, via or [])
     config = load_config(home, os.environ, settings.config_file, moved, redirection.urls)
-    scrubber = Scrubber([*in_environment(os.environ), *in_environment(dotenv.values)], Redactor.of(config.redact))
+    secrets = [secret for values in (os.environ, *dotenv.all_values) for secret in in_environment(values)]
+    scrubber = Scrubber(secrets, Redactor.of(config.redact))
     for variable, url in followed.items():
         say(f"playhead: {variable} is {scrubber.url(url)}, from {dotenv.path}")
     for name in moved.keys() - redirection.names.values():
@@ -75,7 +77,7 @@ def run(
     guessed = {redirection.names[variable] for variable in followed if variable not in (via or [])}
     with Steering(home, {**dotenv.values, **os.environ}, dashboard_of(home), started.tags) as steering:
         with JournalWriter(home, config.journal.max_bytes) as journal:
-            live = KeyChecked(Live(Neighbour.find(home)), dotenv, guessed - moved.keys())
+            live = DotenvRouter(Live(Neighbour.find(home)), dotenv, os.environ, guessed, moved)
             proxy = PrivateProxy(config, live, journal, scrubber, steering)
             with proxy.serving(started, redirection.paths, os.environ) as environment:
                 ended = run_command(command, environment)

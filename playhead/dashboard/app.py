@@ -23,6 +23,7 @@ from playhead.dashboard.services import Services
 from playhead.dashboard.site import Site, as_error
 from playhead.dashboard.store_route import store_routes
 from playhead.dashboard.templating import Templates
+from playhead.proxy.token_checker import TokenChecker
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.store.database import StoreError
 
@@ -32,8 +33,10 @@ def build_app(services: Services, secret: str) -> ASGIApp:
     # Replays go before steps, whose last route takes any word after the id.
     for add in (add_listing, add_run_api, add_run_pages, add_replays, add_steps, add_figures, add_versions):
         add(site, services)
-    for add in (add_comparisons, add_experiments, add_operations, add_login):
+    for add in (add_comparisons, add_experiments, add_operations):
         add(site, services)
+    tokens = TokenChecker(services.access)
+    add_login(site, services.access, tokens)
     add_docs(site)
     app.include_router(site.router)
     app.include_router(store_routes(services.recorder, secret))
@@ -47,7 +50,7 @@ def build_app(services: Services, secret: str) -> ASGIApp:
 
     for kind in (PlayheadError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, explain)
-    return Guard(app, services.access, site.templates)
+    return Guard(app, services.access, tokens, site.templates)
 
 
 def _status_and_message(error: Exception) -> tuple[int, str]:

@@ -1,6 +1,4 @@
-"""Stands before every route of the dashboard: the Host, the Origin, and then the token or a login."""
-
-from urllib.parse import quote
+"""Stands before every route of the dashboard: the Host, the Origin, and then the token, a login or the OS user."""
 
 from fastapi import Request, Response
 from starlette.datastructures import Headers, MutableHeaders
@@ -9,7 +7,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from playhead.dashboard import sessions
 from playhead.dashboard.site import PRIVATE, as_error
 from playhead.dashboard.templating import Templates
-from playhead.proxy.guard import FOREIGN, Access, name_in, place_of
+from playhead.proxy.asgi import PEER
+from playhead.proxy.guard import FOREIGN, SHARE_IT, Access, name_in, place_of
+from playhead.proxy.token_checker import TOO_MANY_GUESSES, TokenChecker, TooManyGuessesError
 from playhead.schemas.exchange import now
 from playhead.store.owner import ROUTES
 
@@ -25,13 +25,15 @@ _SAFETY_HEADERS = {
     "cross-origin-resource-policy": "same-origin",
     "referrer-policy": "same-origin",
 }
+_ANOTHER_USER = f"this Playhead shows its runs only to the user who started it. {SHARE_IT}"
 _NO_TOKEN = "this needs a login, or the header `authorization: Bearer TOKEN` with the value of PLAYHEAD_TOKEN."
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, access: Access, templates: Templates) -> None:
+    def __init__(self, app: ASGIApp, access: Access, tokens: TokenChecker, templates: Templates) -> None:
         self._app = app
         self._access = access
+        self._tokens = tokens
         self._templates = templates
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -42,27 +44,41 @@ class Guard:
                 headers.setdefault("cache-control", "no-store" if is_private else "no-cache")
             await send(message)
 
-        await (self._refusal(Request(scope)) or self._app)(scope, receive, send_safely)
+        refusal = await self._refusal(Request(scope))
+        await (refusal or self._app)(scope, receive, send_safely)
 
-    def _refusal(self, request: Request) -> Response | None:
-        headers, path, token = request.headers, request.scope["path"], self._access.token
+    async def _refusal(self, request: Request) -> Response | None:
+        headers, path = request.headers, request.scope["path"]
         if why := self._access.host_problem(headers.get("host")):
             return _error(403, why)
         writes, is_own = request.method not in ("GET", "HEAD"), self._is_own(headers)
         is_a_link = not writes and "origin" not in headers and headers.get("sec-fetch-mode", "navigate") == "navigate"
         if is_own is False and not is_a_link:
             return _error(403, FOREIGN)
-        if not token or path in ("/healthz", "/login") or path.startswith(("/static/", ROUTES)):
+        if path in ("/healthz", "/login") or path.startswith(("/static/", ROUTES)):
             return None
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and self._access.takes(given.encode("latin-1")):
+        if token := self._access.token:
+            return await self._refusal_without_token(request, token, may_use_cookie=bool(is_own) or not writes)
+        if self._access.is_open or path == "/metrics":  # Prometheus runs as a user of its own, and gets no prompt
             return None
+        return None if await request.scope[PEER].is_owner() else _error(403, _ANOTHER_USER)
+
+    async def _refusal_without_token(self, request: Request, token: str, may_use_cookie: bool) -> Response | None:
+        """None if the request has the token, or a login."""
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        try:
+            if scheme.lower() == "bearer" and await self._tokens.accepts(given.encode("latin-1"), request.scope):
+                return None
+        except TooManyGuessesError:
+            return _error(429, TOO_MANY_GUESSES)
         if sessions.is_valid(request.cookies.get(sessions.COOKIE, ""), token, now()):
-            return _error(403, FOREIGN) if writes and not is_own else None  # a browser sends a cookie unasked
-        if path.startswith(FOR_PROGRAMS):
+            return None if may_use_cookie else _error(403, FOREIGN)  # a browser sends a cookie unasked
+        if request.scope["path"].startswith(FOR_PROGRAMS):
             return _error(401, _NO_TOKEN)
-        query = request.scope["query_string"].decode("latin-1")
-        return self._templates.login(401, quote(path, errors="replace") + f"?{query}" * bool(query))
+        destination = request.scope["raw_path"].decode("latin-1")
+        if query := request.scope["query_string"].decode("latin-1"):
+            destination += f"?{query}"
+        return self._templates.login(401, destination)
 
     def _is_own(self, headers: Headers) -> bool | None:
         """Whether one of the dashboard's pages sent it. None if nothing says who did, as with a program."""

@@ -14,6 +14,7 @@ from playhead.wire.encoding import Decoder, UndecodableError, decoded_request
 
 _JSON_START = re.compile(rb"\s*[\[{]")
 _LONGEST_MARKER = 32
+_SLOW_TO_REDACT = 2**20
 _MOST_TERMINAL_EVENTS = 4  # some servers mark every event, and the recorder reads the reply anew for each
 _MOST_ARRIVALS = 2000  # they serve only to time the first token
 
@@ -47,7 +48,14 @@ class Capture:
         self._written = 0  # their length there, which scrubbing may have changed
         self._is_data = False
         self.is_closed = False
-        self.redacts = scrubber.redactor is not None  # then writing takes long enough to want a thread
+        self._redacts = scrubber.redactor is not None
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether writing takes long enough to want a thread."""
+        if not (redactor := self._scrubber.redactor):
+            return False
+        return redactor.is_slow or len(self._body) > _SLOW_TO_REDACT
 
     @property
     def answered(self) -> bool:
@@ -56,7 +64,7 @@ class Capture:
 
     def open(self, exchange: Exchange) -> None:
         request = decoded_request(exchange.request, self._limit)
-        self._is_data = self.redacts and is_data(request)
+        self._is_data = is_data(request)
         self._sink.append(Opened(self._scrubber.exchange(replace(exchange, request=request))))
 
     def attempt(self, index: int, attempt: Attempt, url: str, usage_added: bool) -> None:
@@ -129,7 +137,7 @@ class Capture:
                 self._terminal = None
 
     def _write(self, end: int, fault: Fault | None, final: bool, latency_ms: float | None = None) -> None:
-        if self.redacts:  # a match may lie across events
+        if self._redacts:  # a match may lie across events
             self._taken = self._written = 0
         new = bytes(memoryview(self._body)[self._taken : end])
         response = self._head and self._scrubber.response(replace(self._head, body=new), self._is_data)

@@ -1,10 +1,12 @@
-"""Finds credentials by the place that they stand in, and never by their look."""
+"""Finds credentials by the place that they stand in. The preset `keys` finds others by their look."""
 
 import base64
 import binascii
 import functools
+import hashlib
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import parse_qsl, unquote, unquote_plus, urlsplit
 
@@ -15,6 +17,7 @@ from playhead.wire.apis import api_of
 from playhead.wire.values import obj, objects
 
 SHORTEST_CERTAIN = 12  # a shorter value may be an ordinary word
+KEY_HEADERS = ("x-api-key", "x-goog-api-key", "api-key", "authorization")
 
 # A header's name arrives in lower case, so the parts of X-AuthToken are one word.
 _SECRET_WORD = re.compile(
@@ -32,6 +35,21 @@ _SECRET_ENDING = re.compile(rf"(?:{_SECRET_FIELD.pattern}|(?:secret|private)[_-]
 _TOKEN = re.compile(r"(?:^_*|(?:session|bearer|bot|(?<![a-z])id)[_-]?)token$|^authorization$")  # not booking_token
 _WORDS = re.compile(r"[A-Z]?[a-z_]+|[A-Z_]+")
 _LONGEST_SECRET = 10_000
+_CERTAIN_WORD = re.compile(
+    r"api|access|auth|secret|private|client|session|refresh|security|subscription|passw|credential|cookie|sig|jwt",
+    re.IGNORECASE,
+)
+_TOKEN_IN_PATH = re.compile(
+    r"/bot(\d+(?::|%3[Aa])[\w-]{20,})"  # Telegram
+    r"|/(?:services|workflows|triggers)/T[A-Z0-9]+(?:/[A-Z0-9]+){1,2}/([A-Za-z0-9]{20,})"  # Slack
+    r"|/webhooks/\d{10,}/([\w-]{40,})"  # Discord
+)
+_SECRET_SEGMENT = re.compile(r"(?<!/)/(?:[\w-]*hook\w*|(?:api[_-]?)?key|token|secret|mcp/s)/", re.IGNORECASE)
+_SHORTEST_IN_PATH = 16
+_ISSUED = re.compile(
+    rb'"(?:access|refresh|id)_?[Tt]oken"\s*:\s*"((?:[^"\\\s]|\\/|\\u003d){1,10000})"'
+    rb"|(?:^|&)(?:access|refresh|id)_token=([^&\s]{1,10000})"
+)
 
 _NAMED_IN_TEXT = re.compile(r"(?<![\w-])(?:(--?[\w-]++)\s+(?!-)|([\w-]++)=|([\w-]++):\s*)")
 _VALUE_IN_TEXT = re.compile(r"""["']?(?:(?:Bearer|Basic|Token) +)?([^\s"'&;]+)""")
@@ -65,7 +83,47 @@ def _in_basic(encoded: str) -> Iterator[str]:
     yield password or user
 
 
+def key_in(request: Request) -> str | None:
+    """The key with which a call is made."""
+    given = [(name, value) for name in KEY_HEADERS if (value := header(request.headers, name))]
+    return next(in_headers(tuple(given)), None) or next(in_url(request.path), None)
+
+
+def checksum(values: Iterable[str]) -> str:
+    """Enough to tell two values apart, and at 20 bits too little to find one from."""
+    return hashlib.sha256(json.dumps(["playhead", *values]).encode()).hexdigest()[:5]
+
+
+def doubtful_in_url(url: str) -> list[str]:
+    """Those of `in_url` that may as well say what is asked for, as in ?key=alice or /webhooks/ID."""
+    place, _, query = url.partition("?")
+    named = sorted((name, value) for name, value in parse_qsl(query) if _is_doubtful(name))
+    return [*_after_a_secret_word(place), *(value for _, value in named)]
+
+
+def _is_doubtful(parameter: str) -> bool:
+    return names_a_secret(parameter) and not _CERTAIN_WORD.search(parameter)
+
+
+def _after_a_secret_word(place: str) -> list[str]:
+    """The random segments of a path that follow one such as /hooks/ or /key/."""
+    if not (word := _SECRET_SEGMENT.search(place)):
+        return []
+    segments = _TOKEN_IN_PATH.sub("", place[word.start() :]).split("/")
+    return [unquote(one) for one in segments if len(one) >= _SHORTEST_IN_PATH and looks_random(one)]
+
+
+def issued_in(reply: bytes) -> Iterator[re.Match[bytes]]:
+    """The tokens that a service issues, as JSON or as a form. Each is the last group of its match."""
+    if b"oken" in reply:
+        yield from _ISSUED.finditer(reply)
+
+
 def in_url(url: str) -> Iterator[str]:
+    place = url.partition("?")[0]
+    for found in _TOKEN_IN_PATH.finditer(place):
+        yield unquote(found[found.lastindex or 0])
+    yield from _after_a_secret_word(place)
     for pair in url.partition("?")[2].split("&"):
         name, _, value = pair.partition("=")
         if value and names_a_secret(unquote(name)):

@@ -1,12 +1,11 @@
 """Keeps credentials out of everything that is written down.
 
-Only values that were seen in a credential's place are replaced. Text that merely looks like a key stays, since it may
-be part of a signature that the provider will check.
+A value that was seen in a credential's place is replaced wherever it recurs. The redactor replaces what looks like one.
 """
 
 import re
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote, unquote, unquote_plus
 
@@ -16,9 +15,20 @@ from playhead.analysis.digests import label
 from playhead.journal import credentials
 from playhead.journal.credentials import SHORTEST_CERTAIN, names_a_secret
 from playhead.journal.fragments import replace_across_deltas
+from playhead.journal.redaction.presets import has_the_form_of_a_key
 from playhead.journal.redaction.redactor import Redactor
 from playhead.schemas.config import without_userinfo
-from playhead.schemas.exchange import REDACTED, Event, Exchange, Headers, Labels, Request, Response, header
+from playhead.schemas.exchange import (
+    PLACEHOLDER_KEY,
+    REDACTED,
+    Event,
+    Exchange,
+    Headers,
+    Labels,
+    Request,
+    Response,
+    header,
+)
 from playhead.schemas.jsontext import encodable
 from playhead.schemas.own_headers import WITHIN
 from playhead.schemas.routing import Attempt, AttemptError
@@ -43,8 +53,11 @@ class Scrubber:
 
     def __init__(self, secrets: Iterable[str] = (), redactor: Redactor | None = None) -> None:
         self.redactor = redactor
+        self._is_strict = redactor is not None and redactor.is_slow  # its patterns may match the shortest of texts
         self._mutex = threading.Lock()
-        self._given = {secret: _spellings_of(secret) for secret in secrets if _is_distinct(secret)}
+        self.on_issued: Callable[[str], object] = lambda token: None  # is told of each token that a reply issues
+        self._known = set(secrets)  # sure to be credentials, however short
+        self._given = {secret: _spellings_of(secret) for secret in self._known if _is_distinct(secret)}
         self._learned: dict[str, set[bytes]] = {}
         self._spellings = self._all_spellings()
         self._model_knows = False  # a request's body held a credential, so a reply may say it back
@@ -74,9 +87,7 @@ class Scrubber:
         request = self.request(exchange.request)
         changed = request.body != exchange.request.body
         self._model_knows |= changed
-        response = exchange.response and self.response(
-            exchange.response, bool(self.redactor) and is_data(exchange.request)
-        )
+        response = exchange.response and self.response(exchange.response, is_data(exchange.request))
         changed |= bool(response and exchange.response and response.body != exchange.response.body)
         return replace(
             exchange,
@@ -105,14 +116,39 @@ class Scrubber:
             body = self._unquoted(body.decode("latin-1"), "&=").encode("latin-1")
         elif self.redactor and not request.encoded:
             body = self.redactor.body(body, is_data(request))
-        return replace(request, path=path, headers=self._headers(request.headers), body=body)
+        return replace(self._with_checksums(request), path=path, headers=self._headers(request.headers), body=body)
+
+    def _with_checksums(self, request: Request) -> Request:
+        """Keeps enough of what is removed to tell whether two calls had the same."""
+        if api_of(request):
+            key = credentials.key_in(request)
+            return replace(request, key_checksum=credentials.checksum([key])) if key and key != REDACTED else request
+        values = [value for value in credentials.doubtful_in_url(request.path) if not self._is_surely_a_key(value)]
+        return replace(request, url_checksum=credentials.checksum(values)) if values else request
+
+    def _is_surely_a_key(self, value: str) -> bool:
+        if value in self._known or value == PLACEHOLDER_KEY or REDACTED in value:
+            return True
+        return has_the_form_of_a_key(encodable(value).encode())
 
     def response(self, response: Response, is_data: bool = False) -> Response:
         self.learn(credentials.in_headers(response.headers))
-        body = self.body(response.body, is_error=True) if response.status >= 400 else self._answer(response.body)
+        body = self._without_issued_tokens(response.body) if is_data else response.body
+        body = self.body(body, is_error=True) if response.status >= 400 else self._answer(body)
         if self.redactor and not response.encoded:
             body = self.redactor.body(body, is_data)
         return replace(response, headers=self._headers(response.headers), body=body)
+
+    def _without_issued_tokens(self, reply: bytes) -> bytes:
+        parts, at = [], 0
+        for found in credentials.issued_in(reply):
+            start, end = found.span(found.lastindex or 0)
+            parts += [reply[at:start], _MARK]
+            at = end
+            token = reply[start:end].decode("utf-8", "replace").replace("\\/", "/").replace("\\u003d", "=")
+            self.learn([token])
+            self.on_issued(token)
+        return b"".join([*parts, reply[at:]])
 
     def body(self, data: bytes, is_error: bool = False) -> bytes:
         for spelling in self._spellings:
@@ -199,7 +235,7 @@ class Scrubber:
         return tuple((self._header_name(name), self._header_value(name, value)) for name, value in headers)
 
     def _header_name(self, name: str) -> str:
-        is_kept = not self.redactor or name in _OF_THE_PROTOCOL or self.text(name) == name
+        is_kept = not self._is_strict or name in _OF_THE_PROTOCOL or self.text(name) == name
         return name if is_kept else "x-redacted"
 
     def _header_value(self, name: str, value: str) -> str:
@@ -207,7 +243,7 @@ class Scrubber:
             return REDACTED
         if name in ("location", "referer"):
             return self.url(value)
-        is_plain = len(value) < SHORTEST_CERTAIN and not self.redactor
+        is_plain = len(value) < SHORTEST_CERTAIN and not self._is_strict
         return value if is_plain or name in _OF_THE_PROTOCOL else self.text(value)
 
     def _all_spellings(self) -> list[bytes]:

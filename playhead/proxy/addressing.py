@@ -15,16 +15,10 @@ from playhead.schemas.routing import Candidate
 from playhead.wire.retarget import body_for, path_for
 from playhead.wire.stream_usage import asking_for_usage
 
-_KEY_HEADERS = ("x-api-key", "x-goog-api-key", "api-key", "authorization")
 _KEY_HEADER_OF = {"anthropic": "x-api-key", "gemini": "x-goog-api-key"}
 _OF_AN_ACCOUNT = ("openai-organization", "openai-project", "x-goog-user-project", "chatgpt-account-id")
 _OF_THE_BODY = ("content-encoding", "content-md5", "content-digest", "digest")
 _SHORTEST_SOUGHT = 6
-
-
-def key_in(request: Request) -> str | None:
-    given = [(name, value) for name in _KEY_HEADERS if (value := header(request.headers, name))]
-    return next(credentials.in_headers(tuple(given)), None) or next(credentials.in_url(request.path), None)
 
 
 def as_named(settings: Settings, name: str, api: Api | None, request: Request) -> Call:
@@ -32,8 +26,8 @@ def as_named(settings: Settings, name: str, api: Api | None, request: Request) -
     upstream = settings.config.upstreams[name]
     request = replace(request, path=with_missing_version(name, upstream.url, request.path))
     if key := settings.keys.get(name):
-        used = next((one for one in _KEY_HEADERS if header(request.headers, one)), None)
-        headers = _with_key(_without(request.headers, *_KEY_HEADERS), upstream, api, key, used)
+        used = next((one for one in credentials.KEY_HEADERS if header(request.headers, one)), None)
+        headers = _with_key(_without(request.headers, *credentials.KEY_HEADERS), upstream, api, key, used)
         request = replace(request, path=without_secrets(request.path), headers=headers)
     return _finished(name, upstream, api, request)
 

@@ -15,6 +15,7 @@ App = Callable[[Scope, Receive, Send], Awaitable[None]]
 STEP_HEADER = own_headers.STEP.encode()
 HANG_UP = "playhead.hang_up"  # in a scope: closes its connection
 CROWD = "playhead.crowd"  # and the fewest connections that were open, itself included, since it was made
+PEER = "playhead.peer"  # and its Peer
 
 _HOP_BY_HOP = frozenset(
     {b"connection", b"keep-alive", b"proxy-connection", b"proxy-authenticate", b"proxy-authorization"}

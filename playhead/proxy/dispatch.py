@@ -7,6 +7,7 @@ import time
 
 from msgspec.structs import replace
 
+from playhead.analysis.routing.bounds import sends_data_to_a_provider
 from playhead.journal.capture import Capture
 from playhead.journal.entries import Sink
 from playhead.proxy import asgi
@@ -26,7 +27,7 @@ from playhead.schemas.config import Upstream
 from playhead.schemas.exchange import Exchange, Fault, Request, new_id, now
 from playhead.schemas.routing import Attempt, AttemptError
 from playhead.wire import mcp
-from playhead.wire.apis import DIALECTS, api_of, carries_a_prompt, generates
+from playhead.wire.apis import DIALECTS, api_of, generates
 
 
 class Dispatcher:
@@ -133,7 +134,7 @@ async def _steered(
         if halt := steering.warden.admit(run, limits):
             return replace(exchange, refused=True), sink, halt, None
         readers += [steering.warden.meter(run)] if limits and limits.counts_usage else []
-    if settings.policy and (api or carries_a_prompt(exchange.request)):
+    if settings.policy and (api or sends_data_to_a_provider(settings.config, exchange)):
         decision, planned = await steering.router.plan(settings, api, replace(exchange, request=request))
         steering.router.note_policy(settings.policy, exchange, sink)
         exchange = replace(exchange, decision=decision)

@@ -1,45 +1,66 @@
-"""The .env file that a command may load.
-
-Loaders leave a variable alone if it is set, and a private proxy sets the base URLs. Unless the file's own URL is
-followed, its key and the prompts would go to the built-in provider.
-"""
+"""Finds and reads the dotenv files that a command may load."""
 
 import contextlib
 import io
+import itertools
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from dotenv.main import DotEnv
 
-from playhead.journal import credentials
-from playhead.proxy.answers import Whole
-from playhead.proxy.asgi import json_headers
-from playhead.proxy.guard import is_loopback
-from playhead.proxy.source import Answer, Call, Source
-from playhead.schemas.exchange import Exchange
-from playhead.wire.apis import api_of
-from playhead.wire.errors import error_body
-
 _LARGEST_FILE = 2**20
+_FILE_NAME = re.compile(r"\.env(?:[._-].+)?|.+\.env|\.flaskenv|\.dev\.vars")
+_EXAMPLE = re.compile(r"example|sample|template|\.dist$|\.(?:bak|old|orig|swp)$|~$")
 
 
 @dataclass(frozen=True)
 class Dotenv:
+    """The file `.env`, which every loader reads."""
+
     path: Path | None = None
     values: Mapping[str, str] = field(default_factory=dict)
+    others: Mapping[Path, Mapping[str, str]] = field(default_factory=dict)  # such as .env.local, which only some read
+
+    @property
+    def all_values(self) -> list[Mapping[str, str]]:
+        return [self.values, *self.others.values()]
 
 
 def find_dotenv(command: Sequence[str], folder: Path) -> Dotenv:
-    """The nearest one above the command's script, where python-dotenv looks, or else above the current folder."""
-    for start in (next(_scripts(command, folder), folder / "script").parent, folder):
-        with contextlib.suppress(OSError):
-            for place in (start.resolve(), *start.resolve().parents):
-                if (path := place / ".env").is_file():
-                    return Dotenv(path, _read(path))
-    return Dotenv()
+    """The nearest `.env` above the command's script, where python-dotenv looks, or else above the current folder.
+
+    The other files are those beside it, beside the script and in the current folder, and those that the command names.
+    """
+    starts = [next(_scripts(command, folder), folder / "script").parent.resolve(), folder.resolve()]
+    above = (place / ".env" for start in starts for place in (start, *start.parents))
+    main = next(filter(_is_readable, above), None)
+    folders = [*starts, main.parent] if main else starts
+    candidates = [*_named_by(command, folder), *(path for one in dict.fromkeys(folders) for path in _files_in(one))]
+    others = {path: _read(path) for path in dict.fromkeys(candidates) if path != main and _is_readable(path)}
+    return Dotenv(main, _read(main) if main else {}, others)
+
+
+def _is_readable(path: Path) -> bool:
+    return os.path.isfile(path) and os.access(path, os.R_OK)  # noqa: PTH113 - this one never raises
+
+
+def _files_in(folder: Path) -> list[Path]:
+    with contextlib.suppress(OSError):
+        names = sorted(os.listdir(folder))  # noqa: PTH208
+        return [folder / name for name in names if _FILE_NAME.fullmatch(name) and not _EXAMPLE.search(name)]
+    return []
+
+
+def _named_by(command: Sequence[str], folder: Path) -> Iterator[Path]:
+    """As in `node --env-file=config/keys`, or `dotenv -f config/.env.staging run`."""
+    for before, argument in itertools.pairwise(["", *command]):
+        flag, _, name = argument.partition("=") if argument.startswith("--") else (before, "", argument)
+        if flag.startswith("--env-file") or _FILE_NAME.fullmatch(name.rpartition("/")[2]):
+            yield folder.resolve() / name
 
 
 def _scripts(command: Sequence[str], folder: Path) -> Iterator[Path]:
@@ -58,35 +79,3 @@ def _read(path: Path) -> dict[str, str]:
         text = io.StringIO(file.read(_LARGEST_FILE))
     values = DotEnv(None, stream=text, override=False).dict()  # as load_dotenv() does: in ${X}, an exported X wins
     return {name: value for name, value in values.items() if value}
-
-
-class KeyChecked:
-    """Lets a call go to a URL from the file only with a key from the file.
-
-    With another key, the command may never have loaded the file, and a guess could send that key to the wrong host.
-    """
-
-    is_replay = False
-
-    def __init__(self, source: Source, dotenv: Dotenv, upstreams: Collection[str]) -> None:
-        self._source = source
-        self._dotenv = dotenv
-        self._upstreams = upstreams
-
-    def cue(self, exchange: Exchange) -> None:
-        return None
-
-    async def answer(self, call: Call) -> Answer:
-        if call.upstream in self._upstreams and not is_loopback(urlsplit(call.url).netloc):
-            keys = {*credentials.in_headers(call.request.headers), *credentials.in_url(call.request.path)}
-            if keys and keys.isdisjoint(self._dotenv.values.values()):
-                message = (
-                    f"nothing was sent: {self._dotenv.path} has a base URL for this call, but its key is not from "
-                    f"there. Say where the call goes: export the base URL, or add --upstream {call.upstream}=URL."
-                )
-                body = error_body(api_of(call.request), 400, "unknown_destination", message)
-                return Whole(400, json_headers(body), body)
-        return await self._source.answer(call)
-
-    async def close(self) -> None:
-        await self._source.close()

@@ -14,6 +14,7 @@ from playhead.schemas.errors import PlayheadError
 
 MAKE_A_TOKEN = "export PLAYHEAD_TOKEN=$(openssl rand -hex 24)"
 FOREIGN = "this request comes from another site's page. Playhead answers only programs and its own pages."
+SHARE_IT = f"To share it, start it with a token: {MAKE_A_TOKEN}"
 
 
 @functools.lru_cache(256)
@@ -54,7 +55,7 @@ def token_in(environment: Mapping[str, str]) -> str | None:
 
 
 class Access(Struct, frozen=True):
-    """By default, anyone on this machine and nobody else."""
+    """By default, this machine's user who started it, and nobody else."""
 
     token: str | None = None
     is_open: bool = False  # to anyone who can reach the port
@@ -75,6 +76,11 @@ class Access(Struct, frozen=True):
             if not name_in(name) or re.search(r"[/*\s,]", name):
                 raise PlayheadError(f"--allow-host takes one name, such as playhead.example.com, and got '{name}'.")
         return cls(token, no_auth, tuple(map(name_in, hosts)))
+
+    @property
+    def is_for_owner(self) -> bool:
+        """Whether callers are told apart by their OS user."""
+        return not (self.token or self.is_open)
 
     def takes(self, token: bytes) -> bool:
         return not self.token or hmac.compare_digest(token.strip(), self.token.encode())

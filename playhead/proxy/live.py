@@ -61,13 +61,11 @@ class Live:
         if proxy and proxy.lower().startswith("socks"):
             raise UnreachableError("the environment names a SOCKS proxy, and HTTPS_PROXY must be an http:// one")
         try:
-            ours = self._neighbour.headers_for(call.url) if self._neighbour else []
-            if self._token and self._team_server and urlsplit(call.url)[:2] == urlsplit(self._team_server)[:2]:
-                ours.append((own_headers.TOKEN, self._token))
+            theirs = [pair for pair in request.headers if not pair[0].startswith(own_headers.PREFIX)]
             response = await (self._session or self._open()).request(
                 request.method,
                 URL(upstream_url(call.url, request.path), encoded=True),
-                headers=[*request.headers, *_credentials_in_url(call), *ours],
+                headers=[*theirs, *_credentials_in_url(call), *self._for_another_playhead(call)],
                 data=request.body or None,
                 allow_redirects=False,
                 proxy=proxy,
@@ -75,6 +73,16 @@ class Live:
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise UnreachableError(_reason(error)) from None
         return LiveAnswer(response, call.usage_added)
+
+    def _for_another_playhead(self, call: Call) -> list[tuple[str, str]]:
+        """The headers for a call whose upstream is this home's `serve`, or the team's."""
+        headers = self._neighbour.headers_for(call.url) if self._neighbour else []
+        is_team_server = bool(self._team_server) and urlsplit(call.url)[:2] == urlsplit(self._team_server)[:2]
+        if header(call.request.headers, own_headers.GUEST):
+            return [*headers, (own_headers.GUEST, "1")] if headers or is_team_server else []
+        if self._token and is_team_server:
+            headers.append((own_headers.TOKEN, self._token))
+        return headers
 
     async def close(self) -> None:
         if self._session:

@@ -33,7 +33,7 @@ def is_worth_a_thread(request: Request) -> bool:
 
 
 async def open_record(capture: Capture, exchange: Exchange) -> None:
-    if capture.redacts or is_worth_a_thread(exchange.request):
+    if capture.is_slow or is_worth_a_thread(exchange.request):
         await asyncio.to_thread(capture.open, exchange)
     else:
         capture.open(exchange)
@@ -144,7 +144,7 @@ class Passage:
         last = False
         while not last:
             chunk, last = await answer.read()
-            if capture.redacts:
+            if capture.is_slow:
                 await aside(functools.partial(_record, capture, chunk, last))
             else:
                 _record(capture, chunk, last)

@@ -6,12 +6,14 @@ from typing import cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from playhead.proxy.asgi import CROWD, HANG_UP, Scope
+from playhead.proxy.asgi import CROWD, HANG_UP, PEER, Scope
+from playhead.proxy.peer import Address, Peer
 from playhead.wire.errors import error_body
 
 LONGEST_HEAD = 2**18
 _STALL_SECONDS = 60
 _LINGER_SECONDS = 2
+_NOWHERE = ("0.0.0.0", 0)  # the address of a client that has gone already
 _H2C_OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
 HEAD_LIMIT = f"a URL and its headers may have {LONGEST_HEAD // 1024} KB."
 _TOO_LONG = error_body(None, 431, "headers_too_large", HEAD_LIMIT)
@@ -25,6 +27,7 @@ class Protocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._place = len(self.connections)
+        self._peer = Peer(self.client or _NOWHERE, cast(Address, self.server or _NOWHERE))
         self._close_in(_STALL_SECONDS)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -36,6 +39,7 @@ class Protocol(HttpToolsProtocol):
         self._head, scope = 0, cast(Scope, self.scope)
         self._place = min(self._place, len(self.connections))  # those that came within a limit stay within it
         scope[HANG_UP], scope[CROWD] = self.transport.close, self._place
+        scope[PEER] = self._peer
 
     def on_headers_complete(self) -> None:
         self._head, self._is_in_body = None, True

@@ -11,7 +11,7 @@ from playhead.journal.entries import Entry, Sink
 from playhead.journal.redaction.redactor import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.proxy import asgi
-from playhead.proxy.admission import HEALTH, Admission, RefusedError, too_large
+from playhead.proxy.admission import HEALTH, Admission, RefusedError, check_guest, too_large
 from playhead.proxy.dispatch import Dispatcher
 from playhead.proxy.guard import Access
 from playhead.proxy.neighbour import Neighbour
@@ -23,11 +23,12 @@ from playhead.proxy.settings import Settings
 from playhead.proxy.source import NO_RETRY, Source
 from playhead.proxy.steering import Steering
 from playhead.proxy.targets import OWN_ROUTES, Target
+from playhead.schemas import own_headers
 from playhead.schemas.attention import HandedOff
 from playhead.schemas.config import Config
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Checked
-from playhead.schemas.exchange import Request
+from playhead.schemas.exchange import Headers, Request
 from playhead.wire.apis import api_of
 from playhead.wire.errors import error_body
 
@@ -59,6 +60,7 @@ class Relay:
         self._steering = steering
         self._sink = sink
         self._run = run
+        self._is_replay = source.is_replay
         self._scrubbers = Scrubbers(scrubber, access.token if access else None)
         self._admission = Admission(access or Access(), announced)
         self._dispatcher = Dispatcher(source, self._scrubbers, steering)
@@ -91,24 +93,27 @@ class Relay:
         """None unless it is a call to be relayed."""
         settings, scope = self._settings, connection.scope
         try:
-            target = self._in_its_run(self._admission.admit(scope, settings.config))
+            target = self._in_its_run(await self._admission.admit(scope, settings.config))
+            is_guest = await self._admission.is_guest(scope)
+            if is_guest and self._is_replay:
+                raise RefusedError(403, "forbidden", "this replay belongs to another user. Run the agent as that user.")
             if target.upstream == OWN_ROUTES:
                 await self._take_own(target, connection, settings.config)
                 return None
-            body = await _read(connection.receive, settings.config)
+            if (body := await _read(connection.receive, settings.config)) is None:
+                return None
+            request = Request(scope["method"], target.path, _recorded_headers(scope, is_guest), body)
+            if is_guest:
+                check_guest(settings, target.upstream, request)
+                settings = settings.for_guest()
         except RefusedError as refusal:
             self.refused[refusal.code] += 1
             await _refuse(refusal, connection)
             return None
-        if body is None:
-            return None
-        headers = asgi.decoded(asgi.end_to_end(scope["headers"]))
-        sent = tuple([pair for pair in headers if pair[0] not in _NOT_FORWARDED and not _is_ours(pair[0])])
         sink = self._sink
         if self._admission.is_recorded(scope):  # a private proxy has routed it, with labels that are gone here
             sink, settings = _Nowhere(), dataclasses.replace(settings, policy=None, limits=None)
         self.relayed += 1
-        request = Request(scope["method"], target.path, sent, body)
         return await self._dispatcher.open(settings, target, request, sink, connection)
 
     async def _take_own(self, target: Target, connection: asgi.Connection, config: Config) -> None:
@@ -159,5 +164,11 @@ async def _read(receive: asgi.Receive, config: Config) -> bytes | None:
         raise too_large(config) from None
 
 
-def _is_ours(name: str) -> bool:
-    return name.startswith("x-playhead-")
+def _recorded_headers(scope: asgi.Scope, is_guest: bool) -> Headers:
+    """Those that go on to the upstream, and the two of Playhead's own that belong to the record."""
+    kept = [(own_headers.GUEST, "1")] if is_guest else []
+    for name, value in asgi.decoded(asgi.end_to_end(scope["headers"])):
+        is_dropped = name in _NOT_FORWARDED or name.startswith(own_headers.PREFIX)
+        if not is_dropped or name == own_headers.WITHIN:
+            kept.append((name, value))
+    return tuple(kept)

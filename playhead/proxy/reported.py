@@ -152,7 +152,7 @@ class ReportedCalls:
         )
         del self._running[step]
         try:
-            await aside(write) if running.capture.redacts else write()
+            await aside(write) if running.capture.is_slow else write()
         finally:
             self._scrubbers.learn_of_tool(running.scrubber)
             running.release()

@@ -1,12 +1,13 @@
 """The settings as one call sees them. A reload makes new ones, so no call sees half of each."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Self
 
 from playhead.analysis.reading.prices import estimated_cost
 from playhead.analysis.routing.policy import Policy
+from playhead.journal import credentials
 from playhead.schemas.config import Config, Rules
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.policy import Limits
@@ -22,6 +23,14 @@ class Settings:
     limits: Limits | None = None
     keys: Mapping[str, str] = field(default_factory=dict, repr=False)  # by upstream
     keyless: tuple[str, ...] = ()  # the upstreams whose api_key_env is not set
+
+    @property
+    def with_credentials_in_url(self) -> list[str]:
+        return [name for name, upstream in self.config.upstreams.items() if any(credentials.in_url(upstream.url))]
+
+    def for_guest(self) -> Self:
+        """For another OS user's call, which a route may not send anywhere on a configured key."""
+        return replace(self, keys={}, keyless=(*self.keyless, *self.keys, *self.with_credentials_in_url))
 
     @classmethod
     def plain(cls, config: Config) -> Self:

@@ -51,7 +51,7 @@ Answering = Callable[[Call], Awaitable[Answer]]
 
 
 class Cue(NamedTuple):
-    """What a replay does with one call."""
+    """What a source does with one call, other than send it on as it is."""
 
     exchange: Exchange  # as it is to be recorded
     request: Request  # as it is to go on
@@ -64,7 +64,7 @@ class Source(Protocol):
     is_replay: bool
 
     def cue(self, exchange: Exchange) -> Cue | None:
-        """None unless this is a replay."""
+        """None for a call that goes on as it is."""
 
     async def answer(self, call: Call) -> Answer:
         """Raises UnreachableError, or CutError to leave the client with no reply at all."""

@@ -61,7 +61,7 @@ def cleaned(
 
 def as_recorded_now(recording: Recording, settings: RedactSettings) -> Recording:
     """As a replay's own record has things, so that the two can be held against each other."""
-    return cleaned(recording, settings, {})[0] if settings != RedactSettings() else recording
+    return cleaned(recording, settings, {})[0] if Redactor.of(settings) else recording
 
 
 def marked(recording: Recording, mark: Cleaned) -> Recording:

@@ -98,6 +98,13 @@ class StoreSettings(Struct, frozen=True):
 class RedactSettings(Struct, frozen=True):
     patterns: tuple[Annotated[str, Meta(min_length=1)], ...] = ()
     presets: tuple[Preset, ...] = ()
+    keys: bool = True  # whether the preset `keys` holds without being listed
+
+    @property
+    def presets_in_force(self) -> tuple[Preset, ...]:
+        if self.keys and "keys" not in self.presets:
+            return (*self.presets, "keys")
+        return self.presets
 
 
 class ToolSettings(Struct, frozen=True, omit_defaults=True):

@@ -92,10 +92,13 @@ def _with_file(base: _Table, path: Path, store_belongs_in: Path | None = None) -
         )
     merged = _merged(base, table)
     check_shape(merged, Config, path)
+    if store_belongs_in and table.get("redact", {}).get("keys") is False:
+        raise PlayheadError(f"{path}: a project cannot turn redact.keys off. Move that setting to {store_belongs_in}.")
     merged["routes"] = _routes(base.get("routes", []), table.get("routes"), path)
     if "redact" in base:  # a project adds to the home's redaction, and never lifts it
-        lists = {name: [*base["redact"].get(name, ()), *merged["redact"].get(name, ())] for name in merged["redact"]}
-        merged["redact"] = {name: list(dict.fromkeys(values)) for name, values in lists.items()}
+        for name in ("patterns", "presets"):
+            both = [*base["redact"].get(name, ()), *merged["redact"].get(name, ())]
+            merged["redact"][name] = list(dict.fromkeys(both))
     _check_values(msgspec.convert(merged, Config), path)
     return merged
 

@@ -14,6 +14,7 @@ Headers = tuple[tuple[str, str], ...]
 Moment = Annotated[datetime, Meta(tz=True)]
 
 REDACTED = "[playhead:redacted]"
+PLACEHOLDER_KEY = "playhead-offline-replay"  # what a replayed command gets in the place of a provider's key
 LONGEST_ID = 200
 STDIO, HOOK = "STDIO", "HOOK"  # in the place of a method: a line to an MCP server, and a call of a hooked function
 LEFT = ("abandoned", "interrupted")  # the faults that say nothing of the upstream
@@ -59,6 +60,8 @@ class Request(Struct, frozen=True, omit_defaults=True):
     headers: Headers = ()  # names in lower case
     body: bytes = b""
     encoded: bool = False  # the body still has its content-encoding, because it could not be decoded
+    key_checksum: str = ""  # of a model call's key, to tell one caller from another
+    url_checksum: str = ""  # of what was removed from the URL and may have been no credential, such as ?key=alice
 
 
 class Response(Struct, frozen=True, omit_defaults=True):

@@ -1,9 +1,12 @@
 """The names of the headers that pass between Playhead's own parts. A hook imports this, so it imports nothing."""
 
+PREFIX = "x-playhead-"
+
 STEP = "x-playhead-step"
 TOKEN = "x-playhead-token"
+GUEST = "x-playhead-guest"  # on a call that another OS user has made, and that may use no configured key
 MISS = "x-playhead-miss"
-WITHIN = "x-playhead-within"  # on a hooked call: the step of the hooked function that made it
+WITHIN = "x-playhead-within"  # on a call: the step of the hooked function that made it
 EXIT = "x-playhead-exit"  # on a reply over stdio: the server ended with this code before it had answered
 DELAY = "x-playhead-delay-ms"  # on the reply to a hooked call: a mock asks the hook to wait first
 LIVE = "x-playhead-live"  # on leave to run a tool. A recorded reply may have the status 202 too.

@@ -29,6 +29,10 @@ _BESIDE_THE_APIS = (
     *("/messages/count_tokens", "/responses/input_tokens", ":countTokens", ":embedContent", ":batchEmbedContents"),
     *("/moderations", "/rerank", "/audio/speech", "/audio/transcriptions", "/audio/translations"),
 )
+_PROVIDERS_PATH = re.compile(
+    r"(?:^|/v1(?:beta)?|/openai)/(?:files|uploads|batches|messages/batches|conversations|threads|assistants"
+    r"|vector_stores|videos|images|containers|evals|fine_tuning|realtime|cachedContents)(?:/|$)"
+)
 _MODEL_IN_PATH = re.compile(r"/(?:models|tunedModels|endpoints)/(.+):\w+$|/deployments/([^/]+)/")
 
 
@@ -53,6 +57,11 @@ def api_of(request: Request) -> Api | None:
 def carries_a_prompt(request: Request) -> bool:
     """For a call of no API that is read here: whether a model's provider is sent the user's text all the same."""
     return request.method == "POST" and _route(request).endswith(_BESIDE_THE_APIS)
+
+
+def is_a_providers_path(request: Request) -> bool:
+    """Whether the path is one at which providers keep a user's files, batches, conversations and the like."""
+    return _PROVIDERS_PATH.search(_route(request)) is not None
 
 
 def generates(request: Request) -> bool:

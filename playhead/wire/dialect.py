@@ -26,6 +26,7 @@ class Prompt(Struct, frozen=True):
     tools: tuple[Tool, ...] = ()
     continues: str | None = None  # the id of a reply whose history the provider keeps
     conversation: str | None = None
+    user: str | None = None  # the end user, where the request names one
     most_output: int | None = None  # tokens
     needs_a_tool: bool = False  # the model may not reply in words alone
     forces_a_tool: bool = False  # the model has no choice but to call one particular tool

@@ -1,18 +1,23 @@
 """The few options of a request that decide how its reply is to be judged, in each API's spelling."""
 
 from playhead.wire.gemini import calling_config, generation_config
-from playhead.wire.values import Json, count, items, obj
+from playhead.wire.values import Json, count, items, obj, word
 
 LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _STORED_SETUPS = ("prompt", "cachedContent", "cached_content", "mcp_servers")
 OPTIONS = frozenset(
-    {*LIMITS, *_STORED_SETUPS, "tool_choice", "function_call"}
+    {*LIMITS, *_STORED_SETUPS, "tool_choice", "function_call", "user", "safety_identifier", "metadata"}
     | {"generationConfig", "generation_config", "toolConfig", "tool_config"}
 )
 
 
 def most_output(options: Json) -> int | None:
     return count(*map(options.get, LIMITS), generation_config(options).get("maxOutputTokens"))
+
+
+def end_user(options: Json) -> str | None:
+    names = (options.get("user"), options.get("safety_identifier"), obj(options.get("metadata")).get("user_id"))
+    return next(filter(None, map(word, names)), None)
 
 
 def forces_a_tool(options: Json, offered: int) -> bool:

@@ -14,7 +14,7 @@ from playhead.schemas.messages import Message, Tool
 from playhead.schemas.pieces import Cut, interleave
 from playhead.wire.apis import DIALECTS, model_in_path
 from playhead.wire.dialect import ItemReader, Prompt
-from playhead.wire.options import OPTIONS, forces_a_tool, has_hidden_tools, most_output, needs_a_tool
+from playhead.wire.options import OPTIONS, end_user, forces_a_tool, has_hidden_tools, most_output, needs_a_tool
 from playhead.wire.values import obj, word
 
 _CACHE_BYTES = 48 * 2**20
@@ -65,6 +65,7 @@ class PromptReader:
             tools=tools,
             continues=word(resolved(outline.get("previous_response_id"))) or word(thread.get("previous_message_id")),
             conversation=word(conversation) or word(obj(conversation).get("id")),
+            user=end_user(options),
             most_output=most_output(options),
             needs_a_tool=needs_a_tool(options),
             forces_a_tool=forces_a_tool(options, len(tools)),

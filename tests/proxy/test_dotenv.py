@@ -2,7 +2,8 @@ import asyncio
 
 import pytest
 
-from playhead.proxy.dotenv_file import Dotenv, KeyChecked, find_dotenv
+from playhead.proxy.dotenv_file import Dotenv, find_dotenv
+from playhead.proxy.dotenv_router import DotenvRouter
 from playhead.proxy.source import Call
 from playhead.proxy.variables import urls_in_dotenv
 from playhead.schemas.exchange import Request
@@ -41,7 +42,7 @@ def test_a_key_is_never_sent_to_a_guessed_host(upstream, url, key, sent):
             self.append(call)
 
     source, request = Source(), Request("POST", "/chat/completions", (("authorization", f"Bearer {key}"),))
-    checked = KeyChecked(source, Dotenv(values={"DEEPSEEK_API_KEY": "from-file"}), {"openai"})
+    checked = DotenvRouter(source, Dotenv(values={"DEEPSEEK_API_KEY": "from-file"}), {}, {"openai"}, ())
     answer = asyncio.run(checked.answer(Call(upstream, url, request)))
     assert bool(source) == sent
     assert sent or b"--upstream openai=URL" in asyncio.run(answer.read())[0]

@@ -33,6 +33,14 @@ class LastMessage(Struct, frozen=True, array_like=True, gc=False):
     digest: bytes
 
 
+class Caller(Struct, frozen=True, array_like=True, gc=False):
+    """Who made a call, as far as the call says."""
+
+    upstream: str = ""
+    key: str = ""  # its checksum
+    user: bytes = b""  # a digest
+
+
 class Ending(Struct, frozen=True, array_like=True, gc=False, eq=False):
     """It is stored with the step, so that links outlive a process. New fields go last, with a default."""
 
@@ -55,6 +63,7 @@ class Ending(Struct, frozen=True, array_like=True, gc=False, eq=False):
     api: str | None = None
     usage: Usage = Usage()
     size: int = 0  # of a request that failed
+    caller: Caller = Caller()
 
     def all_keys(self) -> Iterator[bytes]:
         yield from {*self.keys, *self.proofs, *(key for call in self.calls for key in call.arguments)}

@@ -7,9 +7,18 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import Literal, NamedTuple
 
-from playhead.analysis.digests import hashed
+from playhead.analysis.digests import hashed, named
 from playhead.analysis.linking import askers, clues, echoes
-from playhead.analysis.linking.endings import CLOSING, TOOL_PATIENCE, Ending, Endings, OpenCall, asked_key, grown_key
+from playhead.analysis.linking.endings import (
+    CLOSING,
+    TOOL_PATIENCE,
+    Caller,
+    Ending,
+    Endings,
+    OpenCall,
+    asked_key,
+    grown_key,
+)
 from playhead.analysis.linking.history import Trace, Turn, echo_of, is_telling, reply_key
 from playhead.analysis.setups import Setup
 from playhead.schemas.exchange import Exchange, header
@@ -41,6 +50,11 @@ def opening_of(prompt: Prompt, setup: Setup) -> tuple[bytes, ...]:
 def shorter_key(trace: Trace, setup: Setup) -> bytes:
     """The same for a request that was too long and for its retry with less history."""
     return hashed(b"shorter", setup.system_digest, setup.tools_digest, trace.cue)
+
+
+def caller_of(exchange: Exchange, prompt: Prompt) -> Caller:
+    user = prompt.user or exchange.labels.tags.get("user")
+    return Caller(exchange.upstream, exchange.request.key_checksum, named("user", user) if user else b"")
 
 
 def prior_of(prompt: Prompt, trace: Trace, back: int = 0) -> bytes:
@@ -131,6 +145,7 @@ class _Search:
         self._trace = trace
         self._setup = setup
         self._run = run
+        self._caller = caller_of(exchange, prompt)
         self.has_a_gap = self.has_grown = False
 
     def placement(self) -> Placement | None:
@@ -160,9 +175,17 @@ class _Search:
         return opening_of(self._prompt, self._setup)
 
     def _retried(self, key: bytes) -> Ending | None:
-        failures = self._unfollowed(self._under(key))
+        failures = filter(self._has_the_same_caller, self._unfollowed(self._under(key)))
         recent = (ending for ending in failures if -_CLOCK_SLACK <= self._now - ending.at <= _RETRY_WINDOW)
         return min(recent, key=lambda ending: ending.setup != self._trace.setup, default=None)
+
+    def _has_the_same_caller(self, ending: Ending) -> bool:
+        ours, theirs = self._caller, ending.caller
+        if ours.user != theirs.user:
+            return False
+        # An agent that falls back to another provider has another key for it.
+        is_a_fallback = self._run is not None and ours.upstream != theirs.upstream
+        return ours.key == theirs.key or is_a_fallback
 
     def _shortened(self, parent: Ending | None) -> Ending | None:
         """A call that was too long, of which this is a shorter form. `parent` is what the history alone points to."""
@@ -292,6 +315,9 @@ class _Search:
     def _may_start(self, caller: Ending, call: OpenCall) -> bool:
         """A model often passes its user's words on to a search. Another user who says them is not its sub-agent."""
         if caller.opening == self._opening:
+            return False
+        users = {caller.caller.user, self._caller.user} - {b""}
+        if len(users) > 1 and not self._run:
             return False
         if self._run or not self._prompt.tools or caller.tools != self._setup.tools_digest:
             return True

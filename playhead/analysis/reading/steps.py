@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from playhead.analysis.linking import clues, likeness
 from playhead.analysis.linking.endings import Ending, Endings, OpenCall
 from playhead.analysis.linking.history import keys_after
-from playhead.analysis.linking.linker import shorter_key
+from playhead.analysis.linking.linker import caller_of, shorter_key
 from playhead.analysis.reading import cache
 from playhead.analysis.reading.calls import CallChecker
 from playhead.analysis.reading.prices import cost_of, has_both_counts
@@ -221,7 +221,8 @@ def _ending(step: Step, opening: Opening, exchange: Exchange, reply: Reply) -> E
     trace, calls = opening.trace, reply.message.calls
     keys = (trace.attempt, *[shorter_key(trace, opening.setup)] * is_overflow(step.error)) if step.error else ()
     trace_id = clues.trace_id_of(exchange.request.headers)
-    bare = Ending(step.id, opening.placement, step.ended_at, keys, trace.setup, trace_id=trace_id)
+    caller = caller_of(exchange, opening.options)
+    bare = Ending(step.id, opening.placement, step.ended_at, keys, trace.setup, trace_id=trace_id, caller=caller)
     if not _has_spoken(step):
         return replace(bare, prior=opening.prior, size=trace.size) if step.error else bare
     handoff = opening.handoff if clues.hands_off(call.name for call in calls) else None

@@ -45,7 +45,13 @@ def objections(
         budget = f"the budget for thinking is {needs.least_output - 1:,} tokens"
         yield Objection("max_output", f"{budget}, and it writes at most {model.max_output:,}")
     if is_elsewhere and model.upstream in health.keyless:
-        yield Objection("api_key_env", f"{upstream.api_key_env} is not set, and the caller's key is not for it")
+        yield Objection("api_key_env", f"{_missing_key(upstream)}, and the caller's key is not for it")
+
+
+def _missing_key(upstream: Upstream) -> str:
+    if upstream.api_key_env:
+        return f"{upstream.api_key_env} is not set for this caller"
+    return "the key in its URL is only for the proxy's owner"
 
 
 def lowered_limit(model: Model, asked: Asked, needs: Needs) -> int | None:

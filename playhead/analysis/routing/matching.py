@@ -34,6 +34,8 @@ def asked_in(exchange: Exchange, api: Api | None, tags: Mapping[str, str], key: 
     """`tags` are those that `run` was given, which go before a call's own."""
     request, labels = exchange.request, exchange.labels
     is_readable = not request.encoded and is_editable(request.body)
+    if not api and request.path.partition("?")[0].rstrip("/").endswith("/batches"):
+        is_readable = False  # its models are named further in, or in a file
     return Asked(
         time=exchange.started_at,
         api=api,

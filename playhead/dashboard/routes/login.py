@@ -8,8 +8,9 @@ from fastapi.responses import RedirectResponse
 
 from playhead.dashboard import sessions
 from playhead.dashboard.routes.parameters import Form
-from playhead.dashboard.services import Services
 from playhead.dashboard.site import Site
+from playhead.proxy.guard import Access
+from playhead.proxy.token_checker import TokenChecker, TooManyGuessesError
 from playhead.schemas.exchange import now
 
 log = logging.getLogger(__name__)
@@ -17,9 +18,7 @@ log = logging.getLogger(__name__)
 _OWN_PAGE = re.compile(r"/(?![/\\]|log(?:in|out)\b)[!-~]*")
 
 
-def add_login(site: Site, services: Services) -> None:
-    access = services.access
-
+def add_login(site: Site, access: Access, tokens: TokenChecker) -> None:
     @site.router.get("/login", include_in_schema=False)
     async def page() -> Response:
         return site.templates.login(200, "/") if access.token else RedirectResponse("/", 303)
@@ -27,7 +26,11 @@ def add_login(site: Site, services: Services) -> None:
     @site.router.post("/login", include_in_schema=False)
     async def log_in(request: Request, form: Form) -> Response:
         destination = form["next"] if _OWN_PAGE.fullmatch(form.get("next", "")) else "/"
-        if not access.takes(form.get("token", "").encode()):
+        try:
+            is_right = await tokens.accepts(form.get("token", "").encode(), request.scope)
+        except TooManyGuessesError:
+            return site.templates.login(429, destination, "Too many wrong tokens. Wait a few seconds, and try again.")
+        if not is_right:
             log.warning("a login from %s had a wrong token", request.client.host if request.client else "somewhere")
             return site.templates.login(401, destination, "That is not this server's token.")
         response = RedirectResponse(destination, 303)

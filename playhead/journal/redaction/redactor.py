@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Self
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
+from playhead.journal.redaction.prefilter import prefilter_for
 from playhead.journal.redaction.presets import PRESETS, Rule
 from playhead.journal.redaction.strings import Value, values_in
 from playhead.schemas.config import RedactSettings
@@ -28,6 +29,7 @@ _OPAQUE = re.compile(
     rb'"(?:(?:call_|tool_call_|tool_use_|item_|file_|previous_response_|previous_message_)?id|responseId|type|role|model'
     rb'|(?:thought_?)?[sS]ignature|encrypted_content|data|b64_json|jsonrpc)"'
 )
+_CREDENTIAL_FIELD = re.compile(rb'(?:token|key|secret)"$', re.IGNORECASE)
 _PROSE = re.compile(rb"[\s@,;]|\\[nrt]")
 _ESCAPE, _URL_PART = re.compile(rb"%[0-9A-Fa-f]{2}"), re.compile(rb"[\w%.~+@-]+")
 _INLINE = re.compile(rb'"data:[\w/.+\\-]+;base64,')
@@ -45,11 +47,13 @@ class Redactor:
     def __init__(self, rules: Sequence[Rule], found: Callable[[str, bytes], object] | None = None) -> None:
         self._rules = [(rule, compiled(rule.pattern)) for rule in rules]
         self._found = found
+        self._prefilter = prefilter_for(tuple(rules))
+        self.is_slow = self._prefilter is None  # it has to parse every body
 
     @classmethod
     def of(cls, settings: RedactSettings, found: Callable[[str, bytes], object] | None = None) -> Self | None:
         own = (Rule(f"a match of {pattern}", pattern) for pattern in settings.patterns)
-        rules = [*(PRESETS[name] for name in settings.presets), *own]
+        rules = [*(rule for name in settings.presets_in_force for rule in PRESETS[name]), *own]
         return cls(rules, found) if rules else None
 
     def text(self, text: bytes) -> bytes:
@@ -60,6 +64,10 @@ class Redactor:
         streams = is_stream(body)
         if not (streams or _JSON_START.match(body)):
             return self.text(body)
+        if self._prefilter:
+            may_match = self._prefilter.may_match_in_stream if streams else self._prefilter.may_match
+            if not may_match(body):
+                return body
         edits = list(self._in_document(body, is_data, streams, 0))
         if is_data or (streams and not body.rstrip().endswith((b"}", b"]"))):  # it may have text outside any string
             edits = self._with_plain(body, edits)
@@ -67,6 +75,8 @@ class Redactor:
 
     def _in_text(self, text: bytes, depth: int) -> list[Edit]:
         """A text that is JSON itself, as a call's arguments are, must stay JSON."""
+        if self._prefilter and not self._prefilter.may_match(text):
+            return []
         is_quoted = depth < _DEEPEST_QUOTING and _JSON_START.match(text)
         inner = self._in_document(text, True, False, depth + 1) if is_quoted else self._in_urls(text)
         return self._with_plain(text, list(inner))
@@ -83,7 +93,7 @@ class Redactor:
         edits, matches = _merged(edits), []
         for rule, pattern in self._rules:
             for match in pattern.finditer(text) if pattern.search(text) else ():
-                start, end = match.span()
+                start, end = match.span(match.lastindex if rule.replaces_a_group else 0)
                 mark = _last_overlap(marks, start, end)
                 is_marked = _last_overlap(edits, start, end) or (mark and mark.start <= start and end <= mark.end)
                 if not is_marked and rule.holds(text[start:end]):
@@ -100,6 +110,8 @@ class Redactor:
                     yield Edit(value.start, value.start + len(value.raw), b'"%b"' % _MARK)
             elif streams and value.key in _FRAGMENTS and not value.is_data:
                 fragments.append(value)
+            elif value.is_data and (edit := self._by_its_name(value)):
+                yield edit
             elif not _is_opaque(value) and (edits := self._in_text(text := value.decoded(), depth)):
                 yield _respelled(value, _applied(text, edits))
         lanes: defaultdict[tuple[bytes, ...], list[Value]] = defaultdict(list)
@@ -110,6 +122,15 @@ class Redactor:
             lanes[*lane, b"%d" % seen[event, lane]].append(value)
         for values in lanes.values():
             yield from self._across(values)
+
+    def _by_its_name(self, value: Value) -> Edit | None:
+        """Replaces a string that only the name of its field shows to be a key."""
+        if not value.is_closed or not _CREDENTIAL_FIELD.search(value.key):
+            return None
+        named = value.key + b":" + value.raw
+        if Edit(len(value.key) + 2, len(named) - 1) in self._with_plain(named, []):
+            return _respelled(value, _MARK)
+        return None
 
     def _across(self, fragments: list[Value]) -> Iterator[Edit]:
         """The fragment in which a match starts gets the mark, and the others lose their share of it."""

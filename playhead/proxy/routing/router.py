@@ -18,8 +18,9 @@ from playhead.analysis.routing.decision import decide, refusal_text, unmatched
 from playhead.analysis.routing.matching import Asked, asked_in, fingerprint, fingerprints_in, route_for
 from playhead.analysis.routing.policy import Policy
 from playhead.journal.capture import Capture
+from playhead.journal.credentials import key_in
 from playhead.journal.entries import Noted, Sink
-from playhead.proxy.addressing import for_candidate, key_in
+from playhead.proxy.addressing import for_candidate
 from playhead.proxy.passage import is_worth_a_thread
 from playhead.proxy.read_back import ReadBack
 from playhead.proxy.routing.attempts import Attempts

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from urllib.parse import urlsplit
 
+from playhead.journal.scrub import Scrubber
 from playhead.proxy.guard import is_loopback
 from playhead.proxy.variables import SDKS, ending_of, upstream_in
 from playhead.replay.matching.take import Take
@@ -38,7 +39,7 @@ def found_paths(services: Mapping[str, str], environment: Mapping[str, str]) -> 
             continue
         parts = urlsplit(url)
         on_proxy = re.sub(r"^/r/[^/]+", "", parts.path)[1:] + "?" * bool(parts.query) + parts.query
-        real = (name for name, known in services.items() if _place(known) == _place(url))
+        real = (name for name, known in services.items() if _place(known) == _place(Scrubber().url(url)))
         if name := next(real, None):
             paths[variable] = name + ending_of(url)
         elif is_loopback(parts.netloc) and upstream_in(on_proxy) in services:

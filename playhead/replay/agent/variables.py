@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from playhead.proxy.variables import KEY_VARIABLE, SDKS
 from playhead.replay.matching.take import Take
 from playhead.replay.programs import passable
+from playhead.schemas.exchange import PLACEHOLDER_KEY
 from playhead.schemas.process import TRIAL_VARIABLES, Started
 from playhead.wire.apis import api_of
 
-PLACEHOLDER_KEY = "playhead-offline-replay"
 NOWHERE = "http://tape.invalid"  # the address of an upstream that only the tape knows
 
 # By SDK, the keys that it is used with. A group is left alone if any of it is set: SDKs complain about a second key.

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from playhead.analysis.reading.ways import destination
 from playhead.journal.environment import in_environment
-from playhead.proxy.dotenv_file import KeyChecked, find_dotenv
+from playhead.proxy.dotenv_file import find_dotenv
+from playhead.proxy.dotenv_router import DotenvRouter
 from playhead.proxy.neighbour import Neighbour
 from playhead.proxy.source import Source
 from playhead.proxy.variables import SDKS, VIA, Redirection, upstream_in, urls_in_dotenv
@@ -41,7 +42,8 @@ class Wiring:
         self._takes = takes
         self.dotenv = find_dotenv(plan.command, folder)
         self.environment: Mapping[str, str] = {**self.dotenv.values, **surroundings.environment}
-        self.secrets = [*in_environment(surroundings.environment), *in_environment(self.dotenv.values)]
+        sources = (surroundings.environment, *self.dotenv.all_values)
+        self.secrets = [secret for values in sources for secret in in_environment(values)]
         services, fresh = services_of(takes), () if takes else plan.via
         self._followed = urls_in_dotenv(self.dotenv.values, surroundings.environment, fresh, surroundings.upstreams)
         self._redirection = Redirection.of(
@@ -73,7 +75,8 @@ class Wiring:
 
         guessed = {self._redirection.names[variable] for variable in self._followed if variable not in self._plan.via}
         neighbour = Neighbour.find(self._surroundings.home)
-        return KeyChecked(Live(neighbour), self.dotenv, guessed - self._surroundings.upstreams.keys())
+        given = self._surroundings
+        return DotenvRouter(Live(neighbour), self.dotenv, given.environment, guessed, given.upstreams)
 
     def targets(self, config: Config) -> dict[str | None, Target]:
         """By the model that a request names, and under None for any. Raises if a live call has nowhere to go."""

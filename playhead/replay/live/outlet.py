@@ -9,7 +9,7 @@ from playhead.journal.credentials import in_headers
 from playhead.proxy.settings import Settings
 from playhead.proxy.source import Answer, Call, Cue, DeclinedError, Source, refused
 from playhead.proxy.targets import with_missing_version
-from playhead.replay.agent.variables import NOWHERE, PLACEHOLDER_KEY
+from playhead.replay.agent.variables import NOWHERE
 from playhead.replay.live.hearing import Hearing
 from playhead.replay.live.mcp_sessions import McpSessions, session_of
 from playhead.replay.live.models import Target
@@ -18,7 +18,7 @@ from playhead.replay.live.swap import Swap
 from playhead.replay.plan import RECORDED, Plan
 from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
-from playhead.schemas.exchange import HOOK, STDIO, Exchange, Fault, Request
+from playhead.schemas.exchange import HOOK, PLACEHOLDER_KEY, STDIO, Exchange, Fault, Request
 from playhead.wire import mcp
 from playhead.wire.translation.kept import pointer_in
 from playhead.wire.values import obj

@@ -8,7 +8,8 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from playhead.proxy.addressing import for_candidate, key_in
+from playhead.journal.credentials import key_in
+from playhead.proxy.addressing import for_candidate
 from playhead.proxy.answers import Whole
 from playhead.proxy.asgi import json_headers
 from playhead.proxy.settings import Settings

@@ -37,8 +37,8 @@ def bundle_of(
     """Its file name and its bytes. The tape loses its keys, as one that is exported to a suite does."""
     check_playable(recording)
     numbers, name = numbers_of(recording), tape_name(recording.run)
-    redact = replace(redact, presets=(*(one for one in redact.presets if one != "keys"), "keys"))
-    recording = marked(cleaned(recording, redact, environment)[0], Cleaned(redact.presets))
+    redact = replace(redact, keys=True)
+    recording = marked(cleaned(recording, redact, environment)[0], Cleaned(redact.presets_in_force))
     run, tape = ended_run(recording, Config()), f"tapes/{name}.jsonl"
     suite = _HEAD.format(name=name) + _EDITED * bool(run.replay_of) + _FAILING.format(tape=tape) * bool(run.cause)
     packed = io.BytesIO()

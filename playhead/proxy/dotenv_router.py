@@ -1,0 +1,120 @@
+"""Sends a call to the base URL that a dotenv file pairs with the call's key.
+
+Loaders leave a variable alone if it is set, and a private proxy sets the base URLs. So the command takes its key from
+the file, and not its URL. Left at that, the key and the prompts would go to the default provider.
+"""
+
+import logging
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from playhead.journal import credentials
+from playhead.journal.scrub import Scrubber
+from playhead.proxy.answers import Whole
+from playhead.proxy.asgi import json_headers
+from playhead.proxy.dotenv_file import Dotenv
+from playhead.proxy.guard import is_loopback
+from playhead.proxy.source import Answer, Call, Cue, Source
+from playhead.proxy.variables import SDKS
+from playhead.schemas.config import BUILT_IN_UPSTREAMS, is_http_url
+from playhead.schemas.exchange import Exchange, Request
+from playhead.wire.apis import api_of
+from playhead.wire.errors import error_body
+
+log = logging.getLogger(__name__)
+
+
+class _UnknownDestinationError(Exception):
+    pass
+
+
+class DotenvRouter:
+    """`followed` are the upstreams whose URL was taken from `.env`, and `moved` those that a flag has named."""
+
+    is_replay = False
+
+    def __init__(
+        self,
+        source: Source,
+        dotenv: Dotenv,
+        environment: Mapping[str, str],
+        followed: Collection[str],
+        moved: Collection[str],
+    ) -> None:
+        self._source = source
+        self._dotenv = dotenv
+        self._exported = set(environment.values())
+        self._followed = set(followed) - set(moved)
+        with_a_url = {name for name, sdk in SDKS.items() if any(map(environment.get, sdk.urls))}
+        self._unset = SDKS.keys() - with_a_url - set(moved)
+        self._announced: set[str] = set()
+
+    def cue(self, exchange: Exchange) -> Cue | None:
+        """Puts the URL that the call will go to on the record."""
+        try:
+            url = self._destination(exchange.upstream, exchange.url, exchange.request)
+        except _UnknownDestinationError:
+            return None
+        return None if url == exchange.url else Cue(replace(exchange, url=url), exchange.request)
+
+    async def answer(self, call: Call) -> Answer:
+        try:
+            url = self._destination(call.upstream, call.url, call.request)
+        except _UnknownDestinationError as error:
+            advice = f"Say where the call goes: export the base URL, or add --upstream {call.upstream}=URL."
+            body = error_body(api_of(call.request), 400, "unknown_destination", f"nothing was sent: {error}. {advice}")
+            return Whole(400, json_headers(body), body)
+        return await self._source.answer(replace(call, url=url))
+
+    async def close(self) -> None:
+        await self._source.close()
+
+    def _destination(self, upstream: str, usual_url: str, request: Request) -> str:
+        if upstream not in self._followed and not (self._dotenv.others and upstream in self._unset):
+            return usual_url
+        keys = {*credentials.in_headers(request.headers), *credentials.in_url(request.path)}
+        paired = self._paired_urls(upstream, usual_url, keys) if upstream in self._unset else {}
+        is_in_main_file = not keys.isdisjoint(self._dotenv.values.values())
+        if not paired:
+            # With another key, the command may never have loaded .env, and a guess could send that key astray.
+            is_a_guess = upstream in self._followed and keys and not is_in_main_file
+            if is_a_guess and not is_loopback(urlsplit(usual_url).netloc):
+                raise _UnknownDestinationError(
+                    f"{self._dotenv.path} has a base URL for this call, but its key is not from there"
+                )
+            return usual_url
+        url, path = next(iter(paired.items()))
+        is_also_elsewhere = is_in_main_file or not keys.isdisjoint(self._exported)
+        if len(paired) > 1 or (url != usual_url and is_also_elsewhere):
+            raise _UnknownDestinationError(
+                f"{path} has a base URL for this call, but the command may not load that file"
+            )
+        if url != usual_url and url not in self._announced:
+            self._announced.add(url)
+            log.warning("calls with the key from %s go to its base URL, %s", path, Scrubber().url(url))
+        return url
+
+    def _paired_urls(self, upstream: str, usual_url: str, keys: set[str]) -> dict[str, Path]:
+        """The URLs that the files other than `.env` give to these keys, each with its file."""
+        paired = {}
+        for path, values in self._dotenv.others.items():
+            url = self._url_in(values, upstream, usual_url)
+            is_a_layer = path.suffix == ".local"  # loaders lay such a file over the one without that ending
+            if not keys.isdisjoint(values.values()):
+                below = self._dotenv.others.get(path.with_suffix(""), {}) if is_a_layer else {}
+                url = url or self._url_in(below, upstream, usual_url)
+                if url or is_a_layer:
+                    paired[url or usual_url] = path
+            elif url and path.name == ".env.local" and values.keys().isdisjoint(SDKS[upstream].keys):
+                paired[url] = path  # its URL is for whichever key the command has
+        return paired
+
+    def _url_in(self, values: Mapping[str, str], upstream: str, usual_url: str) -> str | None:
+        url = next((values[name] for name in SDKS[upstream].urls if is_http_url(values.get(name, ""))), None)
+        if url is None:
+            return None
+        is_the_default = url.rstrip("/") == BUILT_IN_UPSTREAMS[upstream] and upstream not in self._followed
+        return usual_url if is_the_default or url.rstrip("/") == usual_url.rstrip("/") else url
