@@ -6,7 +6,7 @@ Only the names in `__all__` are public in Python. The command line and the JSON 
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from playhead.client.errors import ReplayError
+    from playhead.client.errors import ReplayError, RunStoppedError
     from playhead.client.events import check, handoff
     from playhead.client.hook import tool
     from playhead.client.labels import labels
@@ -18,6 +18,7 @@ __all__ = [
     "PlayheadError",
     "Replay",
     "ReplayError",
+    "RunStoppedError",
     "Step",
     "Tape",
     "ToolCall",
@@ -32,6 +33,7 @@ _HOMES = {
     "PlayheadError": "schemas.errors",
     "Replay": "replay.views",
     "ReplayError": "client.errors",
+    "RunStoppedError": "client.errors",
     "Step": "replay.views",
     "Tape": "replay.api",
     "ToolCall": "replay.views",

@@ -1,11 +1,13 @@
 """What a call counts for under its run's limits. The proxy adds it up, and a step's findings say where it is unsure."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from playhead.analysis.reading.prices import cost_of, has_both_counts
+from playhead.analysis.reading.prices import cost_of, estimated_cost, has_both_counts
 from playhead.analysis.reading.replies import reply_to
+from playhead.schemas.config import Config
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.readings import Note
 from playhead.schemas.runs import Step, Usage
@@ -14,12 +16,43 @@ from playhead.wire.dialect import Reply
 from playhead.wire.needs import asked_model, read_needs, tokens_in
 from playhead.wire.prompts import PromptReader
 
+_USUAL_OUTPUT_LIMIT = 4096  # tokens, for a request that sets none
 
-def spent_by(exchange: Exchange, reader: PromptReader, is_priced: bool) -> tuple[int, float | None]:
-    """Tokens and dollars. Counts that the provider left out are estimated, or a limit would never be reached."""
+
+class Spend(NamedTuple):
+    tokens: int
+    cost: float | None  # None if no price is known
+
+    def at_least(self, other: "Spend | None") -> "Spend":
+        if other is None:
+            return self
+        costs = [cost for cost in (self.cost, other.cost) if cost is not None]
+        return Spend(max(self.tokens, other.tokens), max(costs, default=None))
+
+
+def likely_spend(exchange: Exchange, reader: PromptReader, config: Config) -> Spend:
+    """What a call that is about to be sent uses if its answer is as long as it may be."""
+    if not (api := api_of(exchange.request)):
+        return Spend(0, 0.0)
+    needs = read_needs(reader, api, exchange.request)
+    output_tokens = 0 if api == "openai-embeddings" else needs.most_output or _USUAL_OUTPUT_LIMIT
+    spend = Spend(needs.input_tokens + output_tokens, None)
+    if not config.limits.run_cost_usd:
+        return spend
+    targets = [(exchange.url, asked_model(exchange.request) or "")]
+    if exchange.decision and exchange.decision.order:
+        targets = [(config.upstreams[one.upstream].url, one.model) for one in exchange.decision.order]
+    for url, model in targets:
+        usage = Usage(needs.input_tokens, output_tokens)
+        spend = spend.at_least(Spend(0, estimated_cost(config.prices, url, exchange.started_at, api, model, usage)))
+    return spend
+
+
+def spent_by(exchange: Exchange, reader: PromptReader, is_priced: bool) -> Spend:
+    """What a call has used. Counts that the provider left out are estimated, or a limit would never be reached."""
     api, request = api_of(exchange.request), exchange.request
     if not (api and exchange.response and exchange.response.status < 300):
-        return 0, 0.0
+        return Spend(0, 0.0)
     reply = reply_to(api, exchange)
     usage = reply.usage
     if usage.input_tokens is None:
@@ -27,7 +60,7 @@ def spent_by(exchange: Exchange, reader: PromptReader, is_priced: bool) -> tuple
     if api != "openai-embeddings" and (usage.output_tokens is None or not reply.complete):
         usage = replace(usage, output_tokens=max(usage.output_tokens or 0, tokens_in(reply.message)))
     cost = cost_of(exchange, api, asked_model(request), replace(reply, usage=usage), {}) if is_priced else None
-    return (usage.input_tokens or 0) + (usage.output_tokens or 0), cost
+    return Spend((usage.input_tokens or 0) + (usage.output_tokens or 0), cost)
 
 
 def limit_notes(exchange: Exchange, step: Step, reply: Reply) -> Iterator[Note]:

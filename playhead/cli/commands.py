@@ -101,7 +101,10 @@ def run_command_line() -> None:
     """Whatever ends a command early exits with 2, since 1 and 3 are verdicts."""
     logging.basicConfig(format="playhead: %(message)s")
     try:
-        build_app()(prog_name="playhead")
+        arguments = sys.argv[1:]
+        if arguments[:1] == ["replay"]:
+            arguments = replay.with_optional_host(arguments)
+        build_app()(arguments, prog_name="playhead")
     except PlayheadError as error:
         say(f"playhead: {error}")
     except MemoryError:

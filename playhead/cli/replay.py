@@ -1,5 +1,6 @@
 """`playhead replay`."""
 
+import itertools
 from pathlib import Path
 from typing import Annotated
 
@@ -23,6 +24,12 @@ def replay(
     live_tool: Annotated[
         Many, typer.Option(metavar="NAME", help="Once live, run this tool even where the tape could answer.")
     ] = None,
+    allow_network: Annotated[
+        Many, typer.Option(metavar="[HOST]", help="Let an offline replay reach this host or, with none, any.")
+    ] = None,
+    allow_unverified: Annotated[
+        bool, typer.Option("--allow-unverified", help="Accept as the same what cannot be verified.")
+    ] = False,
     via: Annotated[Many, typer.Option(metavar="VAR=NAME", help="Point this variable at a service on the tape.")] = None,
     report: ReportFile = None,
     *,
@@ -49,6 +56,8 @@ def replay(
         via=tuple(via or ()),
         allow_tools=tuple(allow_tool or ()),
         live_tools=tuple(live_tool or ()),
+        allow_network=tuple(allow_network or ()),
+        allow_unverified=allow_unverified,
     )
     if command:
         check_command(command, "")
@@ -74,3 +83,16 @@ def replay(
         ):
             say(line)
     raise typer.Exit(result.report.exit_status)
+
+
+def with_optional_host(arguments: list[str]) -> list[str]:
+    """Gives a bare --allow-network its value, since Typer has no option whose value may be left out."""
+    from playhead.schemas.tape_lines import TAPE_SUFFIXES
+
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    filled = list(arguments)
+    for place, (word, following) in enumerate(itertools.pairwise([*arguments[:end], "--"])):
+        is_a_host = not (following.startswith("-") or following.endswith(TAPE_SUFFIXES) or following == "last")
+        if word == "--allow-network" and not is_a_host:
+            filled[place] = "--allow-network=*"
+    return filled

@@ -1,5 +1,6 @@
 """What `serve` and `demo` run. This process is the proxy; it starts a second one for the recorder and the dashboard."""
 
+import functools
 import gc
 import logging
 import os
@@ -27,6 +28,7 @@ from playhead.schemas.config import Config
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.home import Home
 from playhead.store.engines import check_available
+from playhead.store.owner import ThroughOwner
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +76,8 @@ def serve_until_stopped(
     home.create()
     if not (only_one := try_lock(home.serve_lock)):
         raise PlayheadError(f"another `playhead serve` is using {home.path}. Stop it, or set another PLAYHEAD_HOME.")
-    with Steering(home, os.environ, addresses.dashboard) as steering:  # to the last: the recorder leaves it notices
+    steering = Steering(home, os.environ, addresses.dashboard, look_up=functools.partial(_runs_of, home))
+    with steering:  # to the last: the recorder leaves it notices
         journal = JournalWriter(home, config.journal.max_bytes, is_vital=True)
         with journal, announced(home, proxy.getsockname()[1]) as neighbour:
             live = Live()
@@ -104,6 +107,11 @@ def serve_until_stopped(
         dashboard.close()
         recorder.stop()
     only_one.release()
+
+
+def _runs_of(home: Home, steps: list[str]) -> dict[str, str]:
+    recorder = ThroughOwner.find(home)
+    return recorder.runs_of(steps) if recorder else {}
 
 
 def _within_means(config: Config) -> Config:

@@ -17,9 +17,9 @@ def stop(
     note: Annotated[str, typer.Option(metavar="TEXT", help="Why. The agent is told in its error.")] = "",
     as_json: AsJson = False,
 ) -> None:
-    """Stop a labelled run. Its calls in flight are cancelled, and its next ones refused."""
+    """Stop a run. Its calls in flight are cancelled, and its next ones refused."""
     from playhead.cli.stored import home_and_config
-    from playhead.proxy.warden import way_on
+    from playhead.proxy.limits.limiter import how_to_resume
     from playhead.recorder.interventions import stop_run, why_it_cannot_stop
 
     run = _found(name)
@@ -27,7 +27,7 @@ def stop(
         raise PlayheadError(why)
     home, config = home_and_config()
     stop_run(home, id := run.id if run else name, note, config.redact)
-    say(f"run {id} is stopped: its calls are cancelled and refused. {way_on(id)}")
+    say(f"run {id} is stopped: its calls are cancelled and refused. {how_to_resume(id)}")
     if as_json:
         out_json(run and _found(id))
 

@@ -15,8 +15,7 @@ from playhead.wire.translation.ask import Change
 Line = tuple[str, str]
 
 _MOST_MISSES, _MOST_CALLS = 3, 8
-_SPARED = "seemed to come from within a tool that the tape answered for, and went unchecked"
-_UNCOMPARED = "had an argument that is not JSON, of which only the type was compared"
+_SPARED = "ran inside a tool that the tape answered for"
 _REDACTED = "had a secret replaced: in a request it matched anything, and in a reply the agent got the mark"
 _NO_RESULT = "--mock TOOL=TEXT answers a call that was never recorded; --mode steps needs no answer to judge it"
 
@@ -67,8 +66,7 @@ def _lines(report: Report, source: str) -> Iterator[Line]:
     yield from (("unused", f"the mock of {name} never fired") for name in report.unfired_mocks)
     for steps, caveat in (
         (report.redacted_steps, _REDACTED),
-        (report.spared_steps, _SPARED),
-        (report.uncompared_steps, _UNCOMPARED),
+        ([n for n in report.spared_steps if n not in report.unverified_steps], _SPARED),
     ):
         if steps:
             yield (

@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import inspect
+import time
+import types
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from playhead.client.address import proxy_url
+from playhead.client.address import in_replay, proxy_url
 
 if TYPE_CHECKING:
     from playhead.client.hooked_call import HookedCall
@@ -18,6 +20,8 @@ _CONTEXTS = frozenset({"RunContext", "RunContextWrapper", "ToolContext", "ToolRu
 _FRAMEWORKS = ("agents", "pydantic_ai", "langchain", "langgraph", "google", "llama_index", "mcp", "fastmcp", "strands")
 _LONGEST_NAME = 200
 
+HOOKED_NAMES: set[str] = set()  # for a replay in this very process, as under pytest, which starts after the imports
+
 
 @overload
 def tool(function: _Function, /, *, name: str | None = None, ignore: Collection[str] = ()) -> _Function: ...
@@ -28,13 +32,13 @@ def tool(function: _Function | None = None, /, *, name: str | None = None, ignor
 
     It does nothing unless PLAYHEAD_URL is set, as `playhead run` sets it. Put it below a framework's own decorator.
     `name` is what the model calls the tool, if that is not the function's name. The parameters in `ignore` are
-    neither recorded nor compared.
+    neither recorded nor compared, nor are attributes such as "self.cache".
     """
     if function is None:
         return functools.partial(tool, name=name, ignore=ignore)
     if isinstance(function, staticmethod | classmethod):
         return type(function)(tool(function.__func__, name=name, ignore=ignore))
-    hook = _Hook(function, name, [ignore] if isinstance(ignore, str) else ignore)
+    hook = Hook(function, name, [ignore] if isinstance(ignore, str) else ignore)
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError(f"playhead.tool cannot record the generator {hook.name}. Hook a function that returns a list.")
     if inspect.iscoroutinefunction(function):
@@ -56,7 +60,7 @@ def tool(function: _Function | None = None, /, *, name: str | None = None, ignor
     return hooked
 
 
-class _Hook:
+class Hook:
     def __init__(self, function: Any, name: str | None, ignore: Collection[str]) -> None:
         inner = function.func if isinstance(function, functools.partial) else function
         if not callable(function) or isinstance(function, type) or not hasattr(inner, "__name__"):
@@ -65,17 +69,27 @@ class _Hook:
                 "below any framework's decorator, and give a name as name=."
             )
         self.name: str = (name or inner.__name__)[:_LONGEST_NAME]
-        self._ignore = ignore
-        self._warned: set[str] = set()
+        self.ignored = tuple(ignore)
+        self.warned: set[str] = set()  # what was said of this function already: each warning is logged once
+        self.made_at = time.monotonic()
+        self._bound_to = _bound_to(function)
         self._signature: inspect.Signature | None = None
         with contextlib.suppress(ValueError):
             self._signature = inspect.signature(function)
         parameters = self._signature.parameters if self._signature else {}
         takes_any = not self._signature or any(one.kind is one.VAR_KEYWORD for one in parameters.values())
-        if not takes_any and (unknown := [one for one in ignore if one not in parameters]):
+        first = next(iter(parameters), "")
+        self._instance_parameter = first if first in ("self", "cls") else ""
+        known = {*parameters, *self._bound_to}
+        if not takes_any and (unknown := [one for one in ignore if one.partition(".")[0] not in known]):
             raise TypeError(
                 f"{self.name} has no parameter '{unknown[0]}' for playhead.tool to ignore. Correct ignore=."
             )
+        if in_replay():
+            from playhead.client.hooked_call import announce
+
+            announce(self.name)
+        HOOKED_NAMES.add(self.name)
 
     def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "HookedCall | None":
         """None outside Playhead."""
@@ -83,9 +97,13 @@ class _Hook:
             return None
         from playhead.client.hooked_call import HookedCall
 
-        given = self._named(args, kwargs).items()
-        arguments = {name: value for name, value in given if name not in self._ignore and not _is_context(value)}
-        return HookedCall(self.name, arguments, self._warned)
+        arguments, instance = self._named(args, kwargs), dict(self._bound_to)
+        if self._instance_parameter in arguments:
+            instance[self._instance_parameter] = arguments.pop(self._instance_parameter)
+        return HookedCall(self, self._compared(arguments), self._compared(instance))
+
+    def _compared(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in values.items() if name not in self.ignored and not _is_context(value)}
 
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """With the defaults, so that a call is the same however it is written."""
@@ -97,12 +115,21 @@ class _Hook:
             return {str(place): value for place, value in enumerate(args)} | kwargs
         bound.apply_defaults()
         named: dict[str, Any] = {}
-        for place, (name, value) in enumerate(bound.arguments.items()):
+        for name, value in bound.arguments.items():
             if self._signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
                 named |= value
-            elif place or name not in ("self", "cls"):
+            else:
                 named[name] = value
         return named
+
+
+def _bound_to(function: Any) -> dict[str, Any]:
+    """The object of a bound method, or the leading arguments of a partial, which no signature shows."""
+    if isinstance(function, functools.partial):
+        if not function.args:
+            return _bound_to(function.func)
+        return {"self": types.SimpleNamespace(args=function.args, **_bound_to(function.func))}
+    return {"self": function.__self__} if inspect.ismethod(function) else {}
 
 
 def _is_context(value: object) -> bool:

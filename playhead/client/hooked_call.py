@@ -1,8 +1,4 @@
-"""One call of a hooked function: it asks the proxy first, and then plays what that has, or runs and reports.
-
-Even an async function blocks while it talks to the proxy. An `await` there would be a place to be cancelled that the
-agent did not have without Playhead.
-"""
+"""One call of a hooked function: it asks the proxy first, and then plays what that has, or runs and reports."""
 
 import contextlib
 import contextvars
@@ -10,15 +6,17 @@ import functools
 import json
 import logging
 import os
-import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from types import CoroutineType
 from typing import Any, NoReturn
 
-from playhead.client import link
+from playhead.client import inner_calls, link
 from playhead.client.address import in_replay, proxy_url
-from playhead.client.errors import ReplayError
+from playhead.client.call_body import CallBody, as_json
+from playhead.client.errors import ReplayError, RunStoppedError
+from playhead.client.event_loops import in_background, loop_library, thread_and_task, wait_for
+from playhead.client.hook import Hook
 from playhead.client.recorded import RecordedOutcome
 from playhead.client.reporter import Begun, Reporter
 from playhead.client.values.exceptions import keep_exception
@@ -29,9 +27,7 @@ from playhead.schemas import own_headers
 log = logging.getLogger("playhead")
 
 _NEVER_RETURNED = "it never returned when it was recorded, or its result was over the size limit"
-_OR_IGNORE = "If it does not matter to the result, name it in ignore=."
 _LOOK_SECONDS = 0.05
-_within: contextvars.ContextVar[str] = contextvars.ContextVar("playhead_within", default="")
 
 
 @functools.lru_cache(16)
@@ -39,26 +35,33 @@ def _reporter(url: str, is_replay: bool) -> Reporter:
     return Reporter(url, is_replay, lambda: list(in_environment(os.environ.copy())))
 
 
-class HookedCall:
-    """`warned` is what was said of this function already: each warning is logged once."""
+def announce(name: str) -> None:
+    """Tells a replay that a function still has its hook."""
+    with contextlib.suppress(Exception):
+        _reporter(proxy_url(), in_replay()).tell("hooks", as_json({"name": name}))
 
-    def __init__(self, name: str, arguments: dict[str, Any], warned: set[str]) -> None:
-        self._name = name
-        self._warned = warned
+
+class HookedCall:
+    def __init__(self, hook: Hook, arguments: dict[str, Any], instance: dict[str, Any]) -> None:
+        self._name = hook.name
+        self._warned = hook.warned
         self._reporter = _reporter(proxy_url(), in_replay())
-        self._headers = {own_headers.WITHIN: _within.get()} if _within.get() else {}
+        self._headers = {
+            own_headers.WITHIN: inner_calls.current_step(),
+            own_headers.THREAD: thread_and_task(),
+            own_headers.HOOK_AGE: str(round((time.monotonic() - hook.made_at) * 1000)),
+        }
         self._begun: Begun | None = None  # while the proxy waits for an outcome, or has one to give
         self._step = ""
         self._recorded: RecordedOutcome | None = None
         self._began = self._delay = 0.0
-        self._body = b""
+        self._body: CallBody | None = None
         with self._guarded():
-            kept = {parameter: keep(value) for parameter, value in arguments.items()}
-            call: dict[str, Any] = {"name": name, "arguments": {key: one.plain for key, one in kept.items()}}
-            if lost := {parameter: one.lost for parameter, one in kept.items() if one.lost}:
-                parameter, what = next(iter(lost.items()))
-                self._warn("cannot be told apart by all its arguments", f"'{parameter}' holds {what}. {_OR_IGNORE}")
-            self._body = _json(call | ({"uncompared": list(lost)} if lost else {}))
+            inner_calls.install()
+            self._body = CallBody(hook.name, arguments, instance, hook.ignored)
+            for parameter in self._body.uncompared:
+                why = f"'{parameter}' has no plain data, or too much. If it does not matter, name it in ignore=."
+                self._warn("cannot be told apart by all its arguments", why)
 
     def run(self, function: Callable[[], Any], wraps_async: bool) -> Any:
         """An async function under a plain decorator looks plain, and returns what is to be awaited."""
@@ -70,21 +73,26 @@ class HookedCall:
         if self._recorded:
             return self._play()
         if self._hangs:
-            return self._hang_async() if wraps_async and _sleeper() else self._hang()
+            return self._hang_async() if wraps_async and loop_library() else self._hang()
         token = self._enter()
         try:
             value = function()
         except BaseException as error:
-            self._raised(error)
+            self._report(self._outcome_of_error(error))
             raise
         finally:
-            _within.reset(token)
+            inner_calls.running_step.reset(token)
         if isinstance(value, CoroutineType):
             return self._awaited(lambda: value, looks_plain=True)
-        return self._returned(value)
+        self._report(self._outcome_of_value(value))
+        return value
 
     async def run_async(self, function: Callable[[], Awaitable[Any]]) -> Any:
-        self._ask()
+        try:
+            await wait_for(in_background(self._ask))
+        except BaseException:
+            in_background(self._close)  # it comes after the question, which may still be on its way
+            raise
         await self._wait()
         if self._recorded:
             return self._play()
@@ -97,12 +105,15 @@ class HookedCall:
         try:
             value = await function()
         except BaseException as error:
-            self._raised(error, **marks)
+            reported = in_background(functools.partial(self._report, self._outcome_of_error(error, **marks)))
+            if isinstance(error, Exception):  # a task that is cancelled must not wait
+                await wait_for(reported)
             raise
         finally:
             with contextlib.suppress(ValueError):  # a coroutine that is collected ends in another context
-                _within.reset(token)
-        return self._returned(value, **marks)
+                inner_calls.running_step.reset(token)
+        await wait_for(in_background(functools.partial(self._report, self._outcome_of_value(value, **marks))))
+        return value
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -111,7 +122,7 @@ class HookedCall:
             yield
         except Exception as error:
             self._close()
-            if isinstance(error, ReplayError):
+            if isinstance(error, ReplayError | RunStoppedError):
                 raise
             if self._reporter.is_replay:
                 message = f"playhead: {self._name} was not run, and the replay gave no answer: {error}"
@@ -127,10 +138,12 @@ class HookedCall:
         with self._guarded():
             if not self._body:
                 return
-            self._begun = begun = self._reporter.begin("tools", self._body, self._headers)
+            self._begun = begun = self._reporter.begin("tools", self._body.json, self._headers)
             self._step, response = begun.step, begun.response
             if response.getheader(own_headers.MISS):
                 raise ReplayError(json.loads(response.read())["error"]["message"])
+            if response.getheader(own_headers.STOPPED):
+                raise RunStoppedError(json.loads(response.read())["error"]["message"])
             if response.status not in (200, 202) or not begun.step:
                 raise link.refusal(response)
             self._delay = float(response.getheader(own_headers.DELAY) or 0) / 1000
@@ -153,52 +166,63 @@ class HookedCall:
 
     async def _hang_async(self) -> NoReturn:
         try:
-            while (sleep := _sleeper()) and self._begun and not self._begun.has_news(0):
-                await sleep(_LOOK_SECONDS)
+            while (library := loop_library()) and self._begun and not self._begun.has_news(0):
+                await library.sleep(_LOOK_SECONDS)
         except BaseException:
             self._close()
             raise
         self._hang()
 
     def _close(self) -> None:
+        self._release_objects()
         begun, self._begun = self._begun, None
         if begun:
             begun.close()
 
-    def _enter(self) -> contextvars.Token[str]:
+    def _release_objects(self) -> None:
+        if self._body:
+            with contextlib.suppress(Exception):  # another thread may be changing one of them
+                self._body.close()
+
+    def _enter(self) -> contextvars.Token[str | None]:
         """No @contextmanager, which assigns to a passing exception and so fails on a frozen one."""
         self._began = self._began or time.perf_counter()
-        return _within.set(self._step)
+        return inner_calls.running_step.set(self._step)
 
-    def _raised(self, error: BaseException, **marks: bool) -> None:
-        with self._guarded():
-            if isinstance(error, Exception | SystemExit):
-                duration, (said, recipe) = self._duration(), keep_exception(error)
-                self._report({"error": said, **duration, "restore": recipe | marks})
-            elif self._begun:  # it was cancelled
-                self._begun.end(b"", is_left=True)
+    def _outcome_of_error(self, error: BaseException, **marks: bool) -> bytes | None:
+        """None if the call was cancelled."""
+        duration = self._duration()
+        self._release_objects()
+        if isinstance(error, Exception | SystemExit):
+            with self._guarded():
+                said, recipe = keep_exception(error)
+                return as_json({"error": said, **duration, "restore": recipe | marks})
+        return None
 
-    def _returned(self, value: Any, **marks: bool) -> Any:
+    def _outcome_of_value(self, value: Any, **marks: bool) -> bytes | None:
+        duration = self._duration()
+        self._release_objects()
         with self._guarded():
-            duration, kept = self._duration(), keep(value)
+            kept = keep(value)
             if kept.lost:
                 self._warn("is recorded, but cannot be replayed", f"its result held {kept.lost}")
             recipe = ({"value": kept.recipe} if kept.recipe else {}) | marks
-            self._report({"result": kept.plain, **duration} | ({"restore": recipe} if recipe else {}))
-        return value
+            return as_json({"result": kept.plain, **duration} | ({"restore": recipe} if recipe else {}))
+        return None
 
     def _duration(self) -> dict[str, float]:
         return {"duration_ms": round((time.perf_counter() - self._began) * 1000, 3)}
 
-    def _report(self, outcome: dict[str, Any]) -> None:
-        if self._begun:
-            self._begun.end(_json(outcome))
+    def _report(self, outcome: bytes | None) -> None:
+        with self._guarded():
+            if self._begun:
+                self._begun.end(outcome or b"", is_left=outcome is None)
 
     async def _wait(self) -> None:
         """As long as a mock has asked."""
         try:
-            if self._delay and (sleep := _sleeper()):
-                await sleep(self._delay)
+            if self._delay and (library := loop_library()):
+                await library.sleep(self._delay)
         except BaseException:
             self._close()
             raise
@@ -215,20 +239,5 @@ class HookedCall:
         """The proxy is told, so that an agent which swallows the error does not pass."""
         message = f"{self._name} cannot be replayed: {why}"
         with contextlib.suppress(Exception):
-            self._reporter.tell(f"tools/{self._step}", _json({"unusable": message}))
+            self._reporter.tell(f"tools/{self._step}", as_json({"unusable": message}))
         raise ReplayError(f"playhead: {message}") from None
-
-
-def _sleeper() -> Callable[[float], Awaitable[None]] | None:
-    """The `sleep` of the event loop that runs in this thread, if one does."""
-    with contextlib.suppress(KeyError, RuntimeError):
-        sys.modules["asyncio"].get_running_loop()
-        return sys.modules["asyncio"].sleep  # type: ignore[no-any-return]
-    with contextlib.suppress(KeyError, RuntimeError):
-        sys.modules["trio"].lowlevel.current_task()
-        return sys.modules["trio"].sleep  # type: ignore[no-any-return]
-    return None
-
-
-def _json(value: object) -> bytes:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "backslashreplace")

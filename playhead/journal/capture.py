@@ -102,7 +102,7 @@ class Capture:
             self._marker_at = found.end()
         self._write_terminal_event(max(self._marker_at, before))
 
-    def close(self, fault: Fault | None = None, latency_ms: float | None = None) -> None:
+    def close(self, fault: Fault | None = None, latency_ms: float | None = None, refused: bool = False) -> None:
         """Only the first call counts. `latency_ms` is given by a caller that timed the call itself."""
         if self.is_closed:
             return
@@ -110,7 +110,7 @@ class Capture:
         if self.answered and not fault and self._taken == len(self._body):
             self._sink.append(Settled(self.id))
         else:
-            self._write(len(self._body), fault, final=True, latency_ms=latency_ms)
+            self._write(len(self._body), fault, final=True, latency_ms=latency_ms, refused=refused)
 
     def _decode(self, decoder: Decoder, chunk: bytes) -> bytes:
         self._undecoded += chunk
@@ -136,7 +136,9 @@ class Capture:
             if self._terminal_events == _MOST_TERMINAL_EVENTS:
                 self._terminal = None
 
-    def _write(self, end: int, fault: Fault | None, final: bool, latency_ms: float | None = None) -> None:
+    def _write(
+        self, end: int, fault: Fault | None, final: bool, latency_ms: float | None = None, refused: bool = False
+    ) -> None:
         if self._redacts:  # a match may lie across events
             self._taken = self._written = 0
         new = bytes(memoryview(self._body)[self._taken : end])
@@ -150,6 +152,7 @@ class Capture:
             fault=fault and replace(fault, message=self._scrubber.text(fault.message, True)),
             redacted=response is not None and response.body != new,
             final=final,
+            refused=refused,
         )
         self._taken = end
         del self._sizes[:], self._times[:]

@@ -41,6 +41,7 @@ class Replied(Struct, frozen=True, tag="replied"):
     fault: Fault | None = None
     redacted: bool = False
     final: bool = True
+    refused: bool = False  # for its run's sake, before anything was sent
 
 
 class Settled(Struct, frozen=True, tag="settled"):
@@ -93,6 +94,8 @@ def with_reply(exchange: Exchange, entry: Replied) -> Exchange:
         if len(earlier) < entry.offset:
             return replace(exchange, response=None, fault=UNRECORDED, latency_ms=entry.latency_ms)
         response = replace(response, body=earlier[: entry.offset] + response.body)
+    if entry.refused:
+        exchange = replace(exchange, refused=True, decision=None, usage_added=False)
     first_token_ms = exchange.first_token_ms
     if first_token_ms is None and response and response.status < 300 and not response.encoded:
         api = api_of(exchange.request)

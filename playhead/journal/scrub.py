@@ -30,7 +30,7 @@ from playhead.schemas.exchange import (
     header,
 )
 from playhead.schemas.jsontext import encodable
-from playhead.schemas.own_headers import WITHIN
+from playhead.schemas.own_headers import HOOK_AGE, THREAD, WITHIN
 from playhead.schemas.routing import Attempt, AttemptError
 from playhead.wire.apis import api_of
 from playhead.wire.mcp import rpc_of
@@ -45,7 +45,7 @@ _LONGEST_SEARCHED = 100_000
 _LONGEST_ERROR_BODY, _LONGEST_REASON = 4000, 1000
 _MARK = REDACTED.encode()
 _IDS, _DEEPEST = ("id", "step", "run", "replay_of"), 200
-_OF_THE_PROTOCOL = ("content-length", "content-encoding", "anthropic-version", WITHIN)
+_OF_THE_PROTOCOL = ("content-length", "content-encoding", "anthropic-version", WITHIN, THREAD, HOOK_AGE)
 
 
 class Scrubber:

@@ -13,6 +13,7 @@ from playhead.journal.entries import Sink
 from playhead.proxy import asgi
 from playhead.proxy.addressing import as_named
 from playhead.proxy.answers import Held
+from playhead.proxy.limits.limiter import LimitedCall, RunLimiter
 from playhead.proxy.passage import Passage, open_record
 from playhead.proxy.read_back import Reader
 from playhead.proxy.routing.router import Plan
@@ -23,7 +24,7 @@ from playhead.proxy.source import Answer, Answering, Call, DeclinedError, Source
 from playhead.proxy.steering import Steering
 from playhead.proxy.targets import Target
 from playhead.schemas.apis import Api
-from playhead.schemas.config import Upstream
+from playhead.schemas.config import Config, Upstream
 from playhead.schemas.exchange import Exchange, Fault, Request, new_id, now
 from playhead.schemas.routing import Attempt, AttemptError
 from playhead.wire import mcp
@@ -45,7 +46,7 @@ class Dispatcher:
         self, settings: Settings, target: Target, request: Request, sink: Sink, connection: asgi.Connection
     ) -> Passage:
         """Give it to `carry` at once. They are apart so that nothing but the passage holds on to the request."""
-        name, api, run = target.upstream, api_of(request), target.labels.run
+        name, api = target.upstream, api_of(request)
         upstream, is_endless = settings.config.upstreams[name], not api and mcp.is_listening(request)
         steering = None if is_endless else self._steering  # an MCP client's stream would hold its slot for good
         exchange = Exchange(
@@ -57,7 +58,7 @@ class Dispatcher:
             labels=target.labels,
             prices=settings.config.prices,
             rules=settings.rules,
-            limits=settings.limits if run and (api or generates(request)) else None,
+            limits=settings.limits if (api or generates(request)) else None,
         )
         scrubber, began = self._scrubbers.for_relayed(), time.perf_counter()
         scrubber.learn(settings.keys.values())
@@ -68,8 +69,11 @@ class Dispatcher:
                 None if exchange.replayed else steering,
                 dataclasses.replace(settings, policy=None) if cue.answer else settings,
             )
-        if steering and (run or settings.policy):
-            exchange, sink, halt, plan = await _steered(steering, settings, api, exchange, request, sink)
+        limited = None
+        if steering and not settings.is_recorded_elsewhere:
+            exchange, halt, plan = await _routed(steering, settings, api, exchange, request, sink)
+            limited = steering.limiter.track(exchange, has_limits=exchange.limits is not None)
+            sink = _read_back(steering, sink, plan, limited)
         if halt or plan or exchange.replayed or exchange.swapped:
             call = Call(name, upstream.url, request)
         elif (call := as_named(settings, name, api, request)).usage_added:
@@ -87,13 +91,15 @@ class Dispatcher:
             answering = functools.partial(steering.router.answer, settings, plan, self._source, capture)
         elif steering and upstream.max_concurrent:
             answering = functools.partial(self._in_turn, steering.slots, upstream, capture)
+        if steering and limited:
+            answering = functools.partial(_once_admitted, steering.limiter, limited, settings.config, answering)
         answering = cued(cue, answering) if cue else answering
         passage = Passage(capture, answering, call, connection.receive, connection.send)
         if is_endless and (task := asyncio.current_task()):
             self._endless.add(task)
             task.add_done_callback(self._endless.discard)
-        if steering and run:
-            steering.warden.watch(passage, run, exchange.limits)
+        if steering and limited:
+            steering.limiter.watch(passage, limited)
         return passage
 
     async def carry(self, passage: Passage) -> None:
@@ -101,7 +107,7 @@ class Dispatcher:
             await passage.carry()
         finally:
             if self._steering:
-                self._steering.warden.release(passage)
+                self._steering.limiter.release(passage)
 
     async def _in_turn(self, slots: Slots, upstream: Upstream, capture: Capture, call: Call) -> Answer:
         attempt, since = Attempt(target=call.upstream, upstream=call.upstream, model=None), time.perf_counter()
@@ -122,24 +128,32 @@ class Dispatcher:
             raise
 
 
-async def _steered(
+async def _routed(
     steering: Steering, settings: Settings, api: Api | None, exchange: Exchange, request: Request, sink: Sink
-) -> tuple[Exchange, Sink, Fault | None, Plan | None]:
-    """The exchange with what was decided, the sink for its entries, and why it is refused or where it goes."""
-    run, limits, plan = exchange.labels.run, exchange.limits, None
+) -> tuple[Exchange, Fault | None, Plan | None]:
+    """The exchange with what was decided, and why it is refused or where it goes."""
+    if not settings.policy or not (api or sends_data_to_a_provider(settings.config, exchange)):
+        return exchange, None, None
+    decision, planned = await steering.router.plan(settings, api, replace(exchange, request=request))
+    steering.router.note_policy(settings.policy, exchange, sink)
+    exchange = replace(exchange, decision=decision)
+    if isinstance(planned, Fault):
+        return exchange, planned, None
+    return exchange, None, planned
+
+
+def _read_back(steering: Steering, sink: Sink, plan: Plan | None, limited: LimitedCall | None) -> Sink:
+    """The sink for a call's entries, which also shows them to whatever needs its reply."""
     readers: list[Reader] = []
-    if run:
-        if limits and limits.counts_usage:
-            await steering.read_back.caught_up()
-        if halt := steering.warden.admit(run, limits):
-            return replace(exchange, refused=True), sink, halt, None
-        readers += [steering.warden.meter(run)] if limits and limits.counts_usage else []
-    if settings.policy and (api or sends_data_to_a_provider(settings.config, exchange)):
-        decision, planned = await steering.router.plan(settings, api, replace(exchange, request=request))
-        steering.router.note_policy(settings.policy, exchange, sink)
-        exchange = replace(exchange, decision=decision)
-        if isinstance(planned, Fault):
-            return exchange, sink, planned, None
-        plan = planned
-        readers += [steering.router.holders.learn] if plan and plan.needs.leaves_state else []
-    return exchange, steering.read_back.around(sink, readers), None, plan
+    if plan and plan.needs.leaves_state:
+        readers.append(steering.router.holders.learn)
+    if limited and limited.needs_its_reply:
+        readers.append(functools.partial(steering.limiter.read_reply, limited))
+    return steering.read_back.around(sink, readers, limited.opened if limited else None)
+
+
+async def _once_admitted(
+    limiter: RunLimiter, limited: LimitedCall, config: Config, answering: Answering, call: Call
+) -> Answer:
+    await limiter.admit(limited, config)
+    return await answering(call)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 from datetime import datetime
 from pathlib import Path
 from typing import Literal
@@ -16,7 +17,8 @@ from playhead.schemas.exchange import Moment
 
 class Order(Struct, frozen=True, omit_defaults=True):
     run: str
-    kind: Literal["stop", "resolve", "resume"]  # to resume is to resolve too
+    # To resume is to resolve too. `watch` is the recorder's: a stopped run has made a call with no label.
+    kind: Literal["stop", "resolve", "resume", "watch"]
     time: Moment
     note: str = ""
 
@@ -33,6 +35,7 @@ class OrderBook:
     """What the file held at the last `refresh`."""
 
     def __init__(self, path: Path) -> None:
+        self.alerted_at = float("-inf")  # when it last read of a stop, by the monotonic clock
         self._path = path
         self._mutex = threading.Lock()
         self._file = self._size = self._offset = 0
@@ -47,12 +50,12 @@ class OrderBook:
         return self._resumed.get(run)
 
     def resolved_before(self, run: str, moment: datetime) -> datetime | None:
-        return max((time for time in self._resolved.get(run, ()) if time < moment), default=None)
+        return max((at for at in self._resolved.get(run, ()) if at < moment), default=None)
 
     def is_news(self, run: str, moment: datetime) -> bool:
         """Whether an order of that time comes after all that the run has."""
         stop = self._stops.get(run)
-        return all(time < moment for time in (*self._resolved.get(run, ()), *([stop.time] if stop else ())))
+        return all(at < moment for at in (*self._resolved.get(run, ()), *([stop.time] if stop else ())))
 
     def refresh(self) -> None:
         """It costs one `stat` unless there is news."""
@@ -84,6 +87,8 @@ class OrderBook:
     def _take(self, order: Order) -> None:
         if order.kind == "stop":
             self._stops[order.run] = order
+        if order.kind in ("stop", "watch"):
+            self.alerted_at = time.monotonic()
             return
         self._resolved.setdefault(order.run, []).append(order.time)
         if order.kind == "resume":

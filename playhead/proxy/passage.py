@@ -10,7 +10,7 @@ from playhead.journal.capture import Capture
 from playhead.journal.entries import INTERRUPTED
 from playhead.proxy import asgi
 from playhead.proxy.answers import unreachable
-from playhead.proxy.source import Answer, Answering, Call, CutError, DeclinedError, UnreachableError
+from playhead.proxy.source import Answer, Answering, Call, CutError, DeclinedError, HaltedError, UnreachableError
 from playhead.schemas.exchange import Exchange, Fault, Request, header
 from playhead.wire.apis import api_of
 from playhead.wire.errors import error_event
@@ -171,7 +171,7 @@ class Passage:
         body = error_for(self._call.request, error.status, _CODES.get(fault.kind, fault.kind), fault.message)
         self._capture.start(error.status, asgi.decoded([*asgi.json_headers(body), *error.headers]))
         self._capture.feed(body, last=True)
-        self._capture.close(fault)
+        self._capture.close(fault, refused=isinstance(error, HaltedError))
         self.began = True
         step = (asgi.STEP_HEADER, self._capture.id.encode())
         await asgi.respond(self._send, error.status, body, [*error.headers, step])

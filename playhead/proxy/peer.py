@@ -6,8 +6,11 @@ import os
 import socket
 import struct
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
+
+from playhead.client.shim.hosts import Host, running_replays
+from playhead.proxy.guard import is_loopback
 
 if TYPE_CHECKING:
     import psutil
@@ -30,14 +33,43 @@ class Peer:
         self._client = client
         self._server = server
         self._is_owner: bool | None = None
+        self._has_sought_replay = False
+        self._replay_url: str | None = None
 
     async def is_owner(self) -> bool:
         """Whether it runs as this process's user, or as root. False if that cannot be told."""
         if self._is_owner is None:
-            self._is_owner = await self._look_up()
+            self._is_owner = self._ask_linux()
+        if self._is_owner is None:
+            self._is_owner = await asyncio.to_thread(self._is_among_own_processes)
         return self._is_owner
 
-    def is_among(self, processes: Iterable["psutil.Process"]) -> bool:
+    def look_up_owner(self) -> bool:
+        """As `is_owner`, for a thread that may wait."""
+        answer = self._ask_linux()
+        return self._is_among_own_processes() if answer is None else answer
+
+    async def replay_url(self) -> str | None:
+        """The address of the replay whose command the client is, or is a part of."""
+        if not self._has_sought_replay:
+            replays = running_replays() if is_loopback(self._client[0]) else {}
+            self._replay_url = await asyncio.to_thread(self._find_replay, replays) if replays else None
+            self._has_sought_replay = True
+        return self._replay_url
+
+    def _find_replay(self, replays: Mapping[int, Host]) -> str | None:
+        import psutil
+
+        for pid, host in replays.items():
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                # Under pytest, the replay's own process is the agent. A fork's makes the fork's live calls.
+                itself = [process] if host.is_offline else []
+                if self._is_among([*itself, *process.children(recursive=True)]):
+                    return host.url
+        return None
+
+    def _is_among(self, processes: Iterable["psutil.Process"]) -> bool:
         """It takes a millisecond or more for each process."""
         import psutil
 
@@ -53,18 +85,18 @@ class Peer:
             return False
         return (local[0].removeprefix("::ffff:"), local[1]) == self._client and remote[1] == self._server[1]
 
-    async def _look_up(self) -> bool:
+    def _ask_linux(self) -> bool | None:
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
                 return _user_of_socket(self._client, self._server) in (os.geteuid(), 0)
-        return await asyncio.to_thread(self._is_among_own_processes)
+        return None
 
     def _is_among_own_processes(self) -> bool:
         import psutil
 
         user = psutil.Process().username()
         own = [process for process in psutil.process_iter(["username"]) if process.info["username"] == user]
-        return self.is_among(reversed(own))  # the newest first, since a client is mostly young
+        return self._is_among(reversed(own))  # the newest first, since a client is mostly young
 
 
 def _user_of_socket(local: Address, remote: Address) -> int | None:

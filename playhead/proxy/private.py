@@ -58,10 +58,16 @@ class PrivateProxy:
     ) -> None:
         """`settings` are for many proxies that share a Steering, which then adopts nothing."""
         self._source = source
+        self._is_offline = source.is_replay and steering is None
         self._scrubber = scrubber
         self._copy = OwnCopy(Recording(new_id()), journal)
         self.run = self._copy.recording.run
         self._relay = Relay(config, source, self._copy, self.run, scrubber, steering=steering, settings=settings)
+
+    @property
+    def hooks(self) -> set[str]:
+        """The names of the hooks that have announced themselves."""
+        return self._relay.reported.hooks
 
     @contextlib.contextmanager
     def serving(
@@ -74,7 +80,8 @@ class PrivateProxy:
         """Yields the environment with each variable in `paths` pointed at its path on the proxy."""
         source, server = self._source, Server(self._relay, grace=1, drain=self._relay.drain)
         listener = listener or listen("127.0.0.1", 0)
-        with listener, announced(Host(url := url_of(listener), source.is_replay)) as is_announced:
+        url = url_of(listener)
+        with listener, announced(Host(url, source.is_replay, self._is_offline)) as is_announced:
             if not is_announced:
                 log.warning("neither /tmp nor ~/.cache is writable, so `playhead mcp` finds this only by PLAYHEAD_URL")
             thread = threading.Thread(target=server.run_on, args=(listener, source.close), daemon=True)

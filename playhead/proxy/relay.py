@@ -16,6 +16,7 @@ from playhead.proxy.dispatch import Dispatcher
 from playhead.proxy.guard import Access
 from playhead.proxy.neighbour import Neighbour
 from playhead.proxy.passage import Passage
+from playhead.proxy.peer import Peer
 from playhead.proxy.posted import PostedEvents
 from playhead.proxy.reported import ReportedCalls
 from playhead.proxy.scrubbers import Scrubbers
@@ -27,8 +28,9 @@ from playhead.schemas import own_headers
 from playhead.schemas.attention import HandedOff
 from playhead.schemas.config import Config
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.events import Checked
+from playhead.schemas.events import Checked, read_posted
 from playhead.schemas.exchange import Headers, Request
+from playhead.schemas.hooks import HookedCall
 from playhead.wire.apis import api_of
 from playhead.wire.errors import error_body
 
@@ -65,7 +67,7 @@ class Relay:
         self._admission = Admission(access or Access(), announced)
         self._dispatcher = Dispatcher(source, self._scrubbers, steering)
         self._posted = PostedEvents(sink, self._scrubbers, steering)
-        self.reported = ReportedCalls(config, source, sink, self._scrubbers)
+        self.reported = ReportedCalls(config, source, sink, self._scrubbers, steering)
         self.relayed = 0
         self.refused: Counter[str] = Counter()  # by the error's code
         self.configure(config, settings)
@@ -97,7 +99,9 @@ class Relay:
             is_guest = await self._admission.is_guest(scope)
             if is_guest and self._is_replay:
                 raise RefusedError(403, "forbidden", "this replay belongs to another user. Run the agent as that user.")
-            if target.upstream == OWN_ROUTES:
+            if replay := await self._replay_of(scope):
+                settings = Settings.passing_to(settings.config, target.upstream, f"{replay}/{target.upstream}")
+            elif target.upstream == OWN_ROUTES:
                 await self._take_own(target, connection, settings.config)
                 return None
             if (body := await _read(connection.receive, settings.config)) is None:
@@ -110,11 +114,18 @@ class Relay:
             self.refused[refusal.code] += 1
             await _refuse(refusal, connection)
             return None
-        sink = self._sink
         if self._admission.is_recorded(scope):  # a private proxy has routed it, with labels that are gone here
-            sink, settings = _Nowhere(), dataclasses.replace(settings, policy=None, limits=None)
+            settings = dataclasses.replace(settings, policy=None, limits=None, is_recorded_elsewhere=True)
+        sink = _Nowhere() if settings.is_recorded_elsewhere else self._sink
         self.relayed += 1
         return await self._dispatcher.open(settings, target, request, sink, connection)
+
+    async def _replay_of(self, scope: asgi.Scope) -> str | None:
+        """A replayed agent may have the URL of `serve` in its code. Its calls then belong to the replay."""
+        if self._run is not None or self._admission.is_recorded(scope):
+            return None
+        peer: Peer = scope[asgi.PEER]
+        return await peer.replay_url()
 
     async def _take_own(self, target: Target, connection: asgi.Connection, config: Config) -> None:
         (path, _, query), (scope, receive, send) = target.path.partition("?"), connection
@@ -124,6 +135,10 @@ class Relay:
                     await self._posted.take(Checked, target.labels.run, receive, send)
                 case ["POST", "handoffs"]:
                     await self._posted.take(HandedOff, target.labels.run, receive, send)
+                case ["POST", "hooks"] if self._is_replay:
+                    if (body := await _read(receive, config)) is not None:
+                        self.reported.hooks.add(read_posted(body, HookedCall).name)
+                        await asgi.acknowledge(send)
                 case ["POST", "tools", step]:
                     if (body := await asgi.read_start(receive, config.proxy.max_body_bytes)) is not None:
                         await self.reported.end(step, query, body, connection)

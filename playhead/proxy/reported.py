@@ -18,7 +18,8 @@ from playhead.journal.stdio import end_line, line_request
 from playhead.proxy import asgi
 from playhead.proxy.passage import Passage, aside, open_record
 from playhead.proxy.scrubbers import Scrubbers
-from playhead.proxy.source import Answer, Call, Cue, RawHeaders, Source, cued
+from playhead.proxy.source import Answer, Call, Cue, HaltedError, RawHeaders, Source, cued
+from playhead.proxy.steering import Steering
 from playhead.proxy.targets import OWN_ROUTES
 from playhead.schemas import jsontext, own_headers
 from playhead.schemas.config import Config, upstream_name_problem
@@ -26,10 +27,12 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import read_posted
 from playhead.schemas.exchange import HOOK, Exchange, Fault, Labels, Request, header, new_id, now
 from playhead.schemas.hooks import HookedCall, HookedOutcome, Unusable
+from playhead.schemas.policy import Limits
 from playhead.wire import mcp
 from playhead.wire.values import items, obj, text
 
 _JSON = (("content-type", "application/json"),)
+_RECORDED = (own_headers.WITHIN, own_headers.THREAD, own_headers.HOOK_AGE)
 _PATIENCE_SECONDS = 3600
 _GONE = Fault("abandoned", "the call was cancelled, or its process ended, before it had returned")
 _OVERDUE = Fault("abandoned", "no outcome was reported within an hour")
@@ -47,9 +50,13 @@ class _Running:
 class ReportedCalls:
     """Its methods raise PlayheadError for what cannot be used."""
 
-    def __init__(self, config: Config, source: Source, sink: Sink, scrubbers: Scrubbers) -> None:
+    def __init__(
+        self, config: Config, source: Source, sink: Sink, scrubbers: Scrubbers, steering: Steering | None
+    ) -> None:
         self.complaints: list[str] = []  # of hooks that could not use what a tape had
+        self.hooks: set[str] = set()  # the names of those that a replayed command has announced
         self.config = config
+        self._steering = steering
         self._source = source
         self._sink = sink
         self._scrubbers = scrubbers
@@ -60,7 +67,9 @@ class ReportedCalls:
         headers, scrubber = asgi.decoded(connection.scope["headers"]), self._scrubbers.for_reported()
         if server is None:
             read_posted(body, HookedCall)
-            request = Request(HOOK, "", (*_JSON, *(pair for pair in headers if pair[0] == own_headers.WITHIN)), body)
+            request = Request(
+                HOOK, "", (*_JSON, *(pair for pair in dict(headers).items() if pair[0] in _RECORDED)), body
+            )
         elif problem := upstream_name_problem(server):
             raise PlayheadError(f"the MCP server's name cannot be used: {problem}.")
         else:
@@ -83,6 +92,8 @@ class ReportedCalls:
         capture = Capture(self._sink, scrubber, exchange.id, self.config.proxy.max_body_bytes)
         await open_record(capture, exchange)
         self._scrubbers.learn_of_tool(scrubber)
+        if not cue.answer:
+            cue = await self._refused_if_stopped(cue)
         if cue.answer:
             answering = cued(cue._replace(tap=functools.partial(_with_headers, delay)), cue.answer)
             passage = Passage(
@@ -102,6 +113,18 @@ class ReportedCalls:
             timer = asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, self._give_up, capture.id, _OVERDUE)
             running.release = timer.cancel
             await asgi.respond(connection.send, 202, jsontext.dumps({"step": capture.id}), headed)
+
+    async def _refused_if_stopped(self, cue: Cue) -> Cue:
+        """A stopped run's tools do not run. Its MCP client may still shake hands, or cancel a call."""
+        rpc = mcp.rpc_of(cue.request)
+        if not self._steering or (rpc and rpc.role is not mcp.Role.WORK):
+            return cue
+        limits = None if self.config.limits == Limits() else self.config.limits
+        try:
+            await self._steering.limiter.admit_tool(cue.exchange, limits)
+        except HaltedError as error:
+            return cue._replace(answer=functools.partial(_raise, error))
+        return cue
 
     async def _hold(self, running: _Running, connection: asgi.Connection, headers: RawHeaders) -> None:
         """The caller keeps this connection open while the tool runs, so that its death is seen at once."""
@@ -171,6 +194,10 @@ class ReportedCalls:
         running.capture.start(200, _JSON)
         running.capture.feed(body, last=True)
         return functools.partial(running.capture.close, latency_ms=duration)
+
+
+async def _raise(error: HaltedError, call: Call) -> Answer:
+    raise error
 
 
 def _with_headers(headers: RawHeaders, answer: Answer) -> Answer:

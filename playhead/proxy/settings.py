@@ -8,7 +8,7 @@ from typing import Self
 from playhead.analysis.reading.prices import estimated_cost
 from playhead.analysis.routing.policy import Policy
 from playhead.journal import credentials
-from playhead.schemas.config import Config, Rules
+from playhead.schemas.config import Config, Rules, Upstream
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.policy import Limits
 from playhead.schemas.policy_checks import unknown_upstreams
@@ -23,6 +23,7 @@ class Settings:
     limits: Limits | None = None
     keys: Mapping[str, str] = field(default_factory=dict, repr=False)  # by upstream
     keyless: tuple[str, ...] = ()  # the upstreams whose api_key_env is not set
+    is_recorded_elsewhere: bool = False  # a private proxy routes, limits and records the call
 
     @property
     def with_credentials_in_url(self) -> list[str]:
@@ -36,6 +37,11 @@ class Settings:
     def plain(cls, config: Config) -> Self:
         """Those of a proxy that steers nothing, as in a replay."""
         return cls(config, config.rules)
+
+    @classmethod
+    def passing_to(cls, config: Config, name: str, url: str) -> Self:
+        """Those for a call that is only passed on to a private proxy."""
+        return cls(Config(proxy=config.proxy, upstreams={name: Upstream(url)}), None, is_recorded_elsewhere=True)
 
     @classmethod
     def live(cls, config: Config, environment: Mapping[str, str]) -> Self:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
+from playhead.schemas import own_headers
 from playhead.schemas.exchange import Exchange, Fault, Request
 
 RawHeaders = Sequence[tuple[bytes, bytes]]
@@ -26,6 +27,13 @@ class DeclinedError(Exception):
 
     def __init__(self, status: int, fault: Fault, headers: RawHeaders = (NO_RETRY,)) -> None:
         self.status, self.fault, self.headers = status, fault, headers
+
+
+class HaltedError(DeclinedError):
+    """The call is refused for its run's sake, before anything is sent."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(400, fault, (NO_RETRY, (own_headers.STOPPED.encode(), b"1")))
 
 
 class Call(Struct, frozen=True):

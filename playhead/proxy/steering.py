@@ -3,36 +3,48 @@
 import logging
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from playhead.proxy.handoff.courier import Courier
 from playhead.proxy.handoff.outbox import Outbox
+from playhead.proxy.limits.limiter import RunLimiter
 from playhead.proxy.orders import OrderBook
 from playhead.proxy.read_back import ReadBack
 from playhead.proxy.routing.holders import Holders
 from playhead.proxy.routing.router import Router
 from playhead.proxy.settings import Settings
 from playhead.proxy.slots import Slots
-from playhead.proxy.warden import Warden
 from playhead.schemas.config import Config
 from playhead.schemas.exchange import now
 from playhead.schemas.home import Home
 from playhead.schemas.policy import AttentionKind
 from playhead.schemas.policy_checks import idle_routes
 
+if TYPE_CHECKING:
+    from playhead.proxy.limits.conversations import RunLookup
+
 log = logging.getLogger(__name__)
 
 
 class Steering:
-    """`dashboard` is the address for a notice's link. `tags` are those of every call."""
+    """`dashboard` is the address for a notice's link. `tags` are those of every call.
+
+    Only `serve` gives `look_up`, to ask its recorder for the runs of steps. Its counts are then kept on disk too.
+    """
 
     def __init__(
-        self, home: Home, environment: Mapping[str, str], dashboard: str, tags: Mapping[str, str] | None = None
+        self,
+        home: Home,
+        environment: Mapping[str, str],
+        dashboard: str,
+        tags: Mapping[str, str] | None = None,
+        look_up: "RunLookup | None" = None,
     ) -> None:
         self.slots = Slots()
         self.read_back = ReadBack()
         self.router = Router(Holders(home.holders), self.read_back, self.slots, tags or {})
-        self.warden = Warden(OrderBook(home.orders), lambda run, cause: self.call_a_person(run, "limit", cause, now()))
+        usage_file = home.usage if look_up else None
+        self.limiter = RunLimiter(OrderBook(home.orders), self.read_back, self._tell_of_limit, usage_file, look_up)
         self.outbox: Outbox | None = None
         self._home = home
         self._environment = environment
@@ -43,6 +55,7 @@ class Steering:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self.limiter.close()
         self._courier.stop()
 
     def adopt(self, config: Config) -> Settings:
@@ -59,6 +72,9 @@ class Steering:
         if config.handoff.webhook_env and not self.outbox:
             log.warning("%s is not set, so no webhook is told when a run needs a person", config.handoff.webhook_env)
         return settings
+
+    def _tell_of_limit(self, run: str, cause: str) -> None:
+        self.call_a_person(run, "limit", cause, now())
 
     def call_a_person(self, run: str, kind: AttentionKind, cause: str, since: datetime) -> None:
         if outbox := self.outbox:

@@ -1,12 +1,16 @@
-"""Tells the webhook of what only the recorder can see: a repeated error, and a handoff in a run with no label."""
+"""Tells the webhook and the proxy of what only the recorder can see, since it takes a whole run or a linked one."""
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from playhead.proxy.handoff.outbox import Outbox
+from playhead.proxy.orders import Order, OrderBook, give
 from playhead.recorder.observers import Stored
+from playhead.schemas.exchange import now
 from playhead.schemas.runs import Attention, RunSummary
 
+_REMIND_SECONDS = 60
 _QUIET_SECONDS = 5.0  # an SDK's next retry, or an agent's next turn, may still get over the error
 
 
@@ -32,3 +36,20 @@ class Alarms:
                 del self._due[run]
                 if outbox := self.outbox:
                     outbox.drop(run, attention.kind, attention.message, attention.since)
+
+
+class StopReminder:
+    """Tells the proxy when a stopped run's call has got through for lack of a label, so that it links calls again."""
+
+    def __init__(self, orders: Path) -> None:
+        self._path = orders
+        self._orders = OrderBook(orders)
+        self._quiet_until = 0.0
+
+    def observe(self, stored: Stored) -> None:
+        self._orders.refresh()
+        for exchange, reading in stored.calls:
+            got_through = not (exchange.labels.run or exchange.refused)
+            if got_through and self._orders.stop_of(reading.step.run) and time.monotonic() >= self._quiet_until:
+                self._quiet_until = time.monotonic() + _REMIND_SECONDS
+                give(self._path, Order(reading.step.run, "watch", now()))

@@ -19,11 +19,6 @@ def why_it_cannot_stop(run: RunSummary) -> str | None:
         return f"run {run.id} is a replay. End its command instead."
     if run.command is not None and run.status != "running":
         return f"the command of run {run.id} has ended, so there is nothing to stop."
-    if run.step_count and not run.labelled:
-        return (
-            f"run {run.id} has no label, so a proxy cannot tell its calls from others. End its agent, and next time "
-            "send the header x-playhead-run, or start it with `playhead run`."
-        )
     return None
 
 

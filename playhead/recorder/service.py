@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from playhead.journal.backlog import Backlog, oldest_unstored
 from playhead.journal.folder import JournalFolder, try_lock
 from playhead.journal.reserve import DiskReserve
-from playhead.recorder.alarms import Alarms
+from playhead.recorder.alarms import Alarms, StopReminder
 from playhead.recorder.deletion import delete_runs, expire
 from playhead.recorder.metrics import Traffic
 from playhead.recorder.recorder import Recorder
@@ -42,6 +42,7 @@ class RecorderService:
         self.home = home
         self.reserve = DiskReserve(home)
         self.alarms = Alarms()
+        self._stops = StopReminder(home.orders)
         self.traffic = Traffic()
         self.config = self._recorders_config = config
         self._telemetry = Telemetry(environment)
@@ -185,7 +186,7 @@ class RecorderService:
             if time.monotonic() >= self._expires_at and not self._stopping:
                 self._expires_at = time.monotonic() + _EXPIRY_SECONDS
                 self._expire(database, config.store.keep_days)
-            observers = self.alarms.observe, self.traffic.observe, self._telemetry.observe
+            observers = self.alarms.observe, self._stops.observe, self.traffic.observe, self._telemetry.observe
             self._recorder = self._recorder or Recorder(
                 self.home, database, config, observers, self._note_a_wait, is_lasting=True
             )

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from playhead.replay.apart import Job, replay_apart
 from playhead.replay.judging.agreement import Yardstick
 from playhead.replay.mocks.file import mocks_from
-from playhead.replay.plan import Plan
+from playhead.replay.plan import Plan, allowed_hosts
 from playhead.replay.recordings import first_message, paid_run
 from playhead.replay.views import Replay, RunView, fields_of, view_of
 from playhead.schemas import tape_reader
@@ -45,6 +45,8 @@ class Tape(RunView):
         ignore: Sequence[str] = (),
         allow_tools: Sequence[str] = (),
         live_tools: Sequence[str] = (),
+        allow_network: bool | Sequence[str] = False,
+        allow_unverified: bool = False,
         via: Sequence[str] = (),
         save: _File | None = None,
         config: _File | None = None,
@@ -75,6 +77,8 @@ class Tape(RunView):
             ignore=each(ignore),
             allow_tools=each(allow_tools),
             live_tools=each(live_tools),
+            allow_network=allowed_hosts(allow_network),
+            allow_unverified=allow_unverified,
             via=each(via),
         )
         plan.check()

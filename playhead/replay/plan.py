@@ -1,6 +1,7 @@
 """What a replay is asked to do, and what it has to do it with."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,13 +11,16 @@ import msgspec
 from msgspec import Struct
 
 from playhead.replay.mocks.file import Mocks
-from playhead.schemas.config import Config
+from playhead.schemas.config import Config, is_http_url
 from playhead.schemas.config_file import load_config
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.home import Home
+from playhead.schemas.policy import each
 
 RECORDED = "recorded"  # in the place of a model
+ANY_HOST = "*"
 
+_HOST = re.compile(r"(?:[\w.*-]+|\[[0-9a-fA-F:.]+\])(?::[0-9]{1,5})?")
 _NO_PARAMETERS = ("model", "stream", "messages", "input", "contents")
 
 Mode = Literal["loop", "steps"]
@@ -36,6 +40,8 @@ class Plan(Struct, frozen=True, kw_only=True, omit_defaults=True):
     via: tuple[str, ...] = ()
     allow_tools: tuple[str, ...] = ()
     live_tools: tuple[str, ...] = ()
+    allow_network: tuple[str, ...] = ()  # hosts, or ANY_HOST
+    allow_unverified: bool = False
 
     @property
     def playhead(self) -> int | Literal["miss"] | None:
@@ -79,8 +85,22 @@ class Plan(Struct, frozen=True, kw_only=True, omit_defaults=True):
             yield "--mode steps sends each recorded context as it was, so it takes no command, mocked tool or miss."
         if self.live_tools and not (self.command and self.playhead):
             yield "--live-tool runs a tool of your agent once the replay is live. Give a command, and --live-from."
+        for host in self.allow_network:
+            if not _is_a_host(host):
+                yield f"--allow-network takes a host, such as *.example.com or db:5432, and got '{host[:100]}'."
         if self.via and not self.command:
             yield "--via points a command's variable at a service. Give a command, or leave it out."
+
+
+def _is_a_host(pattern: str) -> bool:
+    return bool(_HOST.fullmatch(pattern)) and is_http_url(f"http://{pattern}")
+
+
+def allowed_hosts(given: bool | str | Sequence[str]) -> tuple[str, ...]:
+    """From `allow_network` as a suite or Python gives it: true for any host, one host, or several."""
+    if isinstance(given, bool):
+        return (ANY_HOST,) if given else ()
+    return each(given)
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,8 @@ class Report(Struct, frozen=True, kw_only=True):
     spared_steps: list[int] = field(default_factory=list)  # not asked for, since the tool that made them did not run
     redacted_steps: list[int] = field(default_factory=list)  # played, but not wholly compared or as they were said
     uncompared_steps: list[int] = field(default_factory=list)  # with an argument of which only the type was compared
+    unverified_steps: list[int] = field(default_factory=list)  # may have changed unseen
+    blocked_hosts: list[str] = field(default_factory=list)  # which the command tried to reach
     misses: list[Miss] = field(default_factory=list)
     steps: list[PlayedStep]
     turns: int = 0  # those that were judged once live

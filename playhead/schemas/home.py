@@ -56,6 +56,11 @@ class Home:
         return self.path / "orders.jsonl"
 
     @property
+    def usage(self) -> Path:
+        """What each run has used of its limits, for the next `serve`."""
+        return self.path / "usage.sqlite"
+
+    @property
     def reserve(self) -> Path:
         """Disk space that is set aside for `delete` and `stop`."""
         return self.path / "reserve"

@@ -13,6 +13,8 @@ class HookedCall(Struct, frozen=True):
     name: Name
     arguments: Any = None
     uncompared: tuple[str, ...] = ()  # the arguments of which the hook could send only the type
+    objects: Any = None  # the plain data of `self`, and of the arguments that are objects
+    ignored: tuple[str, ...] = ()  # the parameters and attributes that the hook has left out
 
 
 class HookedError(Struct, frozen=True):

@@ -207,7 +207,7 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     started_at: datetime
     duration_ms: float
     tags: dict[str, str] = field(default_factory=dict)
-    labelled: bool = False  # a proxy can tell its calls, and so limit or stop them
+    labelled: bool = False  # a label or `playhead run` named it
     command: list[str] | None = None
     replay_of: str | None = None
     exit_code: int | None = None

@@ -61,6 +61,11 @@ class ThroughOwner:
     def query(self, sql: str, parameters: Parameters | None = None) -> Sequence[Row]:
         return msgspec.msgpack.decode(self._answer("query", Question(sql, dict(parameters or {}))), type=list[Row])
 
+    def runs_of(self, steps: list[str]) -> dict[str, str]:
+        """By step, the runs of those that are stored. They must be of the last day."""
+        sql = "SELECT id, run FROM steps WHERE ts > now() - INTERVAL 1 DAY AND id IN {steps:Array(String)}"
+        return {id.decode(): run.decode() for id, run in self.query(sql, {"steps": steps})}
+
     def read_only(self, sql: str) -> bytes:
         return self._answer("read-only", Question(sql, {}))
 

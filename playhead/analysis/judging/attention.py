@@ -64,6 +64,8 @@ class Attendance:
 
     def admitted(self, step: Step) -> None:
         """Of a model call that has ended. One that was in flight before the halt says nothing of it."""
+        if self.stop:  # a call with no label has got through before its proxy knew its run
+            return
         if self._halt and step.started_at >= self._halt[1]:
             self._halt = None
         if not step.error:

@@ -165,7 +165,7 @@ class Tally:
         self._overview.end(reading.step)
         if (fault := reading.step.error) and fault.kind in HALTS:
             self.attendance.halted(reading.step, fault)
-        elif reading.step.kind == "model" and reading.facts.labelled:  # no limit or stop can reach any other
+        elif reading.step.kind == "model":
             self.attendance.admitted(reading.step)
         if not node.use:
             self._end_call(reading, node)

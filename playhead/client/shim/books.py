@@ -7,9 +7,10 @@ from typing import Protocol
 
 from playhead.client import link
 from playhead.client.reporter import Begun, Reporter
-from playhead.client.shim.pipes import warn
+from playhead.client.shim.pipes import LineRefusedError, warn
 from playhead.journal import credentials
 from playhead.journal.environment import in_environment
+from playhead.schemas import own_headers
 from playhead.schemas.exchange import new_id
 from playhead.wire.mcp import SESSION_HEADER
 
@@ -41,10 +42,12 @@ def reporter_of(command: Sequence[str], url: str, is_replay: bool) -> Reporter:
 
 
 def ending_of(begun: Begun) -> Ending:
-    if begun.response.status != 202:
-        with contextlib.closing(begun):
-            raise link.refusal(begun.response)
-    return begun.end
+    if begun.response.status == 202:
+        return begun.end
+    with contextlib.closing(begun):
+        if begun.response.getheader(own_headers.STOPPED):
+            raise LineRefusedError(begun.response.read())
+        raise link.refusal(begun.response)
 
 
 def open_book(name: str, command: Sequence[str], url: str | None) -> Book:

@@ -1,4 +1,4 @@
-"""How the shim finds the `run` or `replay` that it is under.
+"""How the shim finds the `run` or `replay` that it is under, and `serve` the replay that a call comes from.
 
 MCP clients start a server with little more than HOME and PATH. So a private proxy leaves a note under its process's
 id, at a place that no variable decides, and the shim looks for the notes of its ancestors.
@@ -20,6 +20,13 @@ _CLOCK_SLACK_SECONDS = 60
 class Host(NamedTuple):
     url: str
     is_replay: bool
+    is_offline: bool = False
+
+    @property
+    def mode(self) -> str:
+        if self.is_offline:
+            return "offline"
+        return "replay" if self.is_replay else "run"
 
 
 def _folders() -> list[Path]:
@@ -49,7 +56,7 @@ def announced(host: Host, line: str = "") -> Iterator[bool]:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not _is_private(folder):
                 continue
-            note.write_text(f"{'replay' if host.is_replay else 'run'} {host.url}")
+            note.write_text(f"{host.mode} {host.url}")
         except OSError:
             continue
         try:
@@ -68,12 +75,25 @@ def find_host() -> Host | None:
     return Host(proxy_url(), in_replay()) if proxy_url() else None
 
 
+def running_replays() -> dict[int, Host]:
+    """By process id."""
+    import psutil
+
+    replays = {}
+    for name, (host, written) in _notes():
+        if host.is_replay and name.isdecimal():
+            with contextlib.suppress(psutil.Error):
+                if written >= psutil.Process(int(name)).create_time() - _CLOCK_SLACK_SECONDS:
+                    replays[int(name)] = host
+    return replays
+
+
 def _notes() -> Iterator[tuple[str, tuple[Host, float]]]:
     """By process id, each host and when it wrote."""
     for note in (note for folder in _folders() if _is_private(folder) for note in folder.iterdir()):
         with contextlib.suppress(OSError, ValueError):
             mode, _, url = note.read_text().partition(" ")
-            yield note.name, (Host(url, mode == "replay"), note.stat().st_mtime)
+            yield note.name, (Host(url, mode != "run", mode == "offline"), note.stat().st_mtime)
 
 
 def _above(notes: dict[str, tuple[Host, float]]) -> Host | None:

@@ -1,4 +1,7 @@
-"""Runs the real server, and passes every line on as it is. Whatever befalls the recording, the lines still pass."""
+"""Runs the real server, and passes every line on as it is.
+
+Whatever befalls the recording, the lines still pass. Only a stopped run's calls are held back.
+"""
 
 import contextlib
 import functools
@@ -11,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import IO, TYPE_CHECKING
 
 from playhead.client.exit_codes import as_in_a_shell
-from playhead.client.shim.pipes import lines_of, warn, write_all
+from playhead.client.shim.pipes import LineRefusedError, lines_of, warn, write_all
 
 if TYPE_CHECKING:
     from playhead.client.shim.conversation import Conversation
@@ -28,6 +31,7 @@ class _Recording:
         self._name = name
         self._conversation: Conversation | None = None
         self._mutex = threading.Lock()
+        self._stdout = threading.Lock()
         self._has_warned = False
 
     def start(self, command: Sequence[str], url: str | None) -> None:
@@ -44,8 +48,14 @@ class _Recording:
             try:
                 if self._conversation:
                     what(self._conversation)
+            except LineRefusedError:
+                raise
             except Exception as error:
                 self._warn(error)
+
+    def write_to_client(self, line: bytes) -> None:
+        with self._stdout:
+            write_all(1, line)
 
     def _warn(self, error: Exception) -> None:
         if not self._has_warned:
@@ -103,9 +113,13 @@ def _tie() -> Callable[[], object] | None:
 def _pass_requests(server: IO[bytes], recording: _Recording) -> None:
     with contextlib.suppress(OSError), server:
         for line in lines_of(0):
-            if line.strip():
-                recording.note(lambda talk: talk.sent(line))  # noqa: B023 - it is called at once
-            write_all(server.fileno(), line)
+            try:
+                if line.strip():
+                    recording.note(lambda talk: talk.sent(line))  # noqa: B023 - it is called at once
+            except LineRefusedError as refusal:
+                recording.write_to_client(refusal.reply + b"\n")
+            else:
+                write_all(server.fileno(), line)
         recording.client_left = True
 
 
@@ -123,7 +137,7 @@ class _Replies(threading.Thread):
                 self._is_busy = True
                 if line.strip():
                     self._recording.note(lambda talk: talk.received(line))  # noqa: B023 - it is called at once
-                write_all(1, line)
+                self._recording.write_to_client(line)
                 self._is_busy, self._bytes = False, self._bytes + len(line)
         self._is_busy = False
 

@@ -9,6 +9,13 @@ from collections.abc import Iterator
 _BUFFER = 2**16
 
 
+class LineRefusedError(Exception):
+    """The client's line must not reach the server. `reply` is what the client gets for it."""
+
+    def __init__(self, reply: bytes) -> None:
+        self.reply = reply
+
+
 class _Patient(io.RawIOBase):
     """It waits even if whoever shares the descriptor has made it non-blocking."""
 

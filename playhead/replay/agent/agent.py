@@ -1,6 +1,7 @@
 """Replays a recording under the user's own agent."""
 
 import contextlib
+import dataclasses
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,12 +13,14 @@ from playhead.journal.redaction.redactor import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.command import run_command
 from playhead.proxy.private import Outcome, PrivateProxy
+from playhead.proxy.server import listen
 from playhead.proxy.steering import Steering
 from playhead.proxy.variables import keys_in
 from playhead.replay.agent.exposure import Exposure
-from playhead.replay.agent.variables import placeholders, trial_variables
+from playhead.replay.agent.variables import hidden_keys, placeholders, trial_variables
 from playhead.replay.agent.wiring import Wiring
 from playhead.replay.judging.agreement import Yardstick
+from playhead.replay.judging.doubts import with_blocked_hosts, with_doubts
 from playhead.replay.judging.fork import ForkJudge
 from playhead.replay.judging.offline import has_model_calls, judge, upset
 from playhead.replay.live.hearing import Hearing
@@ -26,7 +29,9 @@ from playhead.replay.live.outlet import Outlet
 from playhead.replay.matching.matcher import Matcher
 from playhead.replay.matching.normal_form import compile_ignores
 from playhead.replay.mocks.book import MockBook
-from playhead.replay.plan import Plan, Surroundings
+from playhead.replay.offline.gateway import Gateway
+from playhead.replay.offline.network import OfflineNetwork, offline_network
+from playhead.replay.plan import ANY_HOST, Plan, Surroundings
 from playhead.replay.playing.player import Player
 from playhead.replay.playing.stage import Stage
 from playhead.replay.programs import passable
@@ -46,6 +51,7 @@ class Playing:
     command: list[str]
     environment: dict[str, str]
     is_recorded: bool
+    network: OfflineNetwork | None  # None if the command may reach any host
 
 
 class AgentReplay:
@@ -59,16 +65,18 @@ class AgentReplay:
         self._ignores = compile_ignores(plan.ignore)
         self._matcher = Matcher(recording, self._ignores)
         tape = self._matcher.tape
-        self._wiring = Wiring(plan, surroundings, tape.all, self._started)
-        self.config = with_recorded_rules(self._wiring.config(), recording)
-        self._targets = self._wiring.targets(self.config) if plan.playhead else {}
+        self.wiring = Wiring(plan, surroundings, tape.all, self._started)
+        self.config = with_recorded_rules(self.wiring.config(), recording)
+        self._targets = self.wiring.targets(self.config) if plan.playhead else {}
         self._task = passable(first_message(recording), plan.command)
         check_step(plan.live_from, len(tape.steps))
         check_selection(plan, tape.steps)
-        exposure, rules = Exposure(tape, self._wiring.unled), self.config.rules or Rules()
+        exposure, rules = Exposure(tape, self.wiring.unled), self.config.rules or Rules()
         unsure = exposure.check_mocks(MockBook(plan.mocks).tools, rules if plan.playhead else Rules(), plan.allow_tools)
         exposure.check_live_tools(plan.live_tools)
         exposure.check_side_effects(rules, plan.allow_tools)
+        if plan.playhead:
+            exposure.check_cut_off_tools(rules, {*plan.allow_tools, *plan.live_tools, *MockBook(plan.mocks).tools})
         self._yardstick = Yardstick(tape.steps, self._ignores, rules, tape.forced_tools())
         self.warnings = exposure.warnings() + unsure + (exposure.live_warnings(rules) if plan.playhead else [])
 
@@ -80,12 +88,17 @@ class AgentReplay:
         return Replayed(self.judge(playing, outcome), outcome.recording, was_interrupted=ended.was_interrupted)
 
     @contextlib.contextmanager
-    def playing(self, journal: Sink | None, listener: socket.socket | None = None) -> Iterator[Playing]:
-        plan, config, wiring, given = self._plan, self.config, self._wiring, self._surroundings.environment
+    def playing(
+        self, journal: Sink | None, listener: socket.socket | None = None, gateway: Gateway | None = None
+    ) -> Iterator[Playing]:
+        """`listener` and `gateway` are for a caller whose clients outlive one replay."""
+        plan, config, wiring, given = self._plan, self.config, self.wiring, self._surroundings.environment
         self._matcher.rewind()
         scrubber, hearing, outlet = Scrubber(wiring.secrets, Redactor.of(config.redact)), Hearing(), None
         player = Player(self._matcher, scrubber, keep_ids=journal is None)
         stand_ins = placeholders(player.takes, self._started, given, wiring.dotenv.values)
+        if not plan.playhead:
+            stand_ins |= hidden_keys(wiring.provider_keys(), given, wiring.dotenv)
         # The Agents SDK exports its traces straight to OpenAI, whatever the base URL.
         environment = {**given, **stand_ins, "OPENAI_AGENTS_DISABLE_TRACING": "1", "PLAYHEAD_TASK": self._task}
         environment |= (trial := trial_variables(self._started))
@@ -99,7 +112,13 @@ class AgentReplay:
             replay_of=self._recording.run if len(self._recording) else None,
         )
         with contextlib.ExitStack() as stack:
-            steering = None
+            steering, network = None, None
+            listener = listener or stack.enter_context(listen("127.0.0.1", 0))
+            if not plan.playhead and ANY_HOST not in plan.allow_network:
+                gateway = gateway or stack.enter_context(Gateway(given))
+                closed_ports = wiring.real_ports() - {listener.getsockname()[1]}
+                network = stack.enter_context(offline_network(gateway, plan.allow_network, closed_ports))
+                environment |= network.variables(given)
             if plan.playhead:
                 settings = with_usual_keys(config, wiring.environment)
                 scrubber.learn(settings.keys.values())
@@ -108,10 +127,17 @@ class AgentReplay:
                 steering = stack.enter_context(Steering(self._surroundings.home, wiring.environment, "", tags))
             stage = Stage(plan, config, player, hearing, outlet)
             proxy = PrivateProxy(config, stage, journal, scrubber, steering)
+            stage.lost_hooks.hooks = proxy.hooks
             pointed = stack.enter_context(proxy.serving(started, wiring.paths, environment, listener))
-            yield Playing(proxy, stage, started.command, pointed, journal is not None)
+            yield Playing(proxy, stage, started.command, pointed, journal is not None, network)
 
     def judge(self, playing: Playing, outcome: Outcome) -> Report:
+        outcome = dataclasses.replace(outcome, complaints=[*playing.stage.complaints, *outcome.complaints])
+        report = self._compare(playing, outcome)
+        report = with_doubts(report, playing.stage.player, self.config.rules or Rules(), self._plan.allow_unverified)
+        return with_blocked_hosts(report, playing.network.blocked_hosts() if playing.network else [])
+
+    def _compare(self, playing: Playing, outcome: Outcome) -> Report:
         stage, run = playing.stage, outcome.recording.run if playing.is_recorded else None
         is_in_touch = any(step.kind == "model" for step in stage.steps)
         report = judge(self._recording, stage.player, self._yardstick, outcome, run, is_in_touch)

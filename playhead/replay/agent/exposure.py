@@ -14,6 +14,7 @@ from playhead.analysis.wording import clipped, listed
 from playhead.proxy.targets import OWN_ROUTES
 from playhead.replay.matching.take import Take
 from playhead.replay.matching.takes import Takes
+from playhead.replay.side_effects import has_side_effects
 from playhead.schemas.config import Rules
 from playhead.schemas.config_shape import nearest
 from playhead.schemas.errors import PlayheadError
@@ -21,8 +22,8 @@ from playhead.schemas.exchange import header
 from playhead.schemas.runs import Step, ToolUse
 from playhead.wire import mcp
 
-_UNLED = "no variable leads to %s, so the command may reach the real service. Add --via VAR=NAME."
-_REDIRECTS = "the tape redirects to %s, and a client that follows that leaves the replay"
+_UNLED = "no variable leads to %s, so the tape cannot answer for that service. Add --via VAR=NAME."
+_REDIRECTS = "the tape redirects to %s, and a client that follows that leaves the tape"
 
 
 class _Why(enum.Enum):
@@ -44,7 +45,7 @@ class Exposure:
     def __init__(self, takes: Takes, unled: Collection[str]) -> None:
         self._takes = takes
         self._unled = unled
-        self._redirected = {take: place for take in takes.all if (place := _redirect(take))}
+        self._redirected = {take: place for take in takes.all if (place := redirect_of(take))}
         self._answered = set(self._answered_tools())
         found = (self._exposed(step, step.tool) for step in takes.steps if step.tool)
         self._tools = list(dict.fromkeys(filter(None, found)))
@@ -55,7 +56,8 @@ class Exposure:
         return [text % ", ".join(clipped(name, 100) for name in dict.fromkeys(names)) for text, names in said if names]
 
     def live_warnings(self, rules: Rules) -> list[str]:
-        acting = [name for name, tool in rules.tools.items() if tool.side_effects]
+        known = dict.fromkeys([*rules.tools, *self._takes.offered_tools()])
+        acting = [name for name in known if has_side_effects(name, rules)]
         return [f"once live, a call of {listed(acting)} that no tape or mock answers really runs"] if acting else []
 
     def check_live_tools(self, names: Collection[str]) -> None:
@@ -83,7 +85,7 @@ class Exposure:
             for name in dict.fromkeys(mocked)
             if not any(_is_surely(name, *one) for one in self._answered) and name not in carried
         ]
-        for name in (name for name in unsure if rules.tool(name).side_effects and name not in allowed):
+        for name in (name for name in unsure if has_side_effects(name, rules) and name not in allowed):
             raise PlayheadError(
                 f"the replay was not started: {name} has side effects, and the tape does not show that its mock can "
                 f"stand before it. If it has @playhead.tool, add --allow-tool {name}."
@@ -98,9 +100,19 @@ class Exposure:
         if acting := list(dict.fromkeys(tool.name for tool in self._tools if _acts(tool, rules, allowed))):
             flags = " ".join(f"--allow-tool {clipped(name, 100)}" for name in acting)
             raise PlayheadError(
-                f"the replay was not started: {listed(acting)} would really run again, and side_effects is set for "
-                f"that. Record the run again with @playhead.tool or `playhead mcp` on it, or add {flags}."
+                f"the replay was not started: {listed(acting)} would really run again, with side effects. "
+                f"Record the run again with @playhead.tool or `playhead mcp` on it, or add {flags}."
             )
+
+    def check_cut_off_tools(self, rules: Rules, allowed: Collection[str]) -> None:
+        """A fork runs a call that never ended again, though it may have had its effect."""
+        for take in self._takes.all:
+            acting = sorted(name for name in take.names if has_side_effects(name, rules))
+            if take.is_unfinished and acting and take.names.isdisjoint(allowed):
+                raise PlayheadError(
+                    f"the replay was not started: {acting[0]} was cut off in step {take.n}, and may have had its "
+                    f"effect. Add --allow-tool {acting[0]} to run it again, or --mock {acting[0]}=TEXT to skip it."
+                )
 
     def _exposed(self, step: Step, tool: ToolUse) -> _Exposed | None:
         asker, carriers = self._takes.by_id.get(step.parent or ""), [self._takes.by_id[id] for id in tool.exchanges]
@@ -139,11 +151,13 @@ def _acts(tool: _Exposed, rules: Rules, allowed: Collection[str]) -> bool:
     """A setting also holds under a framework's prefix, unless the whole name has one of its own."""
     if tool.name in allowed or rules.tool(tool.name).side_effects is False:
         return False
+    if tool.why is not _Why.HTTP and has_side_effects(tool.name, Rules()):
+        return True
     marked = (key for key, settings in rules.tools.items() if settings.side_effects and key not in allowed)
     return any(key != tool.taped_as and words_of(tool.name).endswith(words_of(key)) for key in marked)
 
 
-def _redirect(take: Take) -> str | None:
+def redirect_of(take: Take) -> str | None:
     response = take.exchange.response
     try:
         is_one = response and response.status // 100 == 3

@@ -12,14 +12,19 @@ from playhead.proxy.dotenv_router import DotenvRouter
 from playhead.proxy.neighbour import Neighbour
 from playhead.proxy.source import Source
 from playhead.proxy.variables import SDKS, VIA, Redirection, upstream_in, urls_in_dotenv
+from playhead.replay.agent.exposure import redirect_of
 from playhead.replay.agent.services import flagged_paths, found_paths, recorded_paths, services_of
-from playhead.replay.agent.variables import NOWHERE
+from playhead.replay.agent.variables import NOWHERE, PROVIDER_KEYS
 from playhead.replay.live.models import Target, check_reachable, recorded_target, target_named
 from playhead.replay.matching.take import Take
+from playhead.replay.offline.gateway import proxies_in
+from playhead.replay.offline.network import loopback_ports
 from playhead.replay.plan import RECORDED, Plan, Surroundings
-from playhead.schemas.config import Config, Upstream, is_http_url
+from playhead.schemas.config import BUILT_IN_UPSTREAMS, Config, Upstream, is_http_url
 from playhead.schemas.policy import HandoffSettings
 from playhead.schemas.process import Started
+
+_USUAL_SERVE = "http://127.0.0.1:7410"
 
 
 class Wiring:
@@ -69,6 +74,34 @@ class Wiring:
             held = ((upstream_in(path), self.environment.get(name, "")) for name, path in self.variables.items())
             upstreams |= {name: Upstream(url) for name, url in held if is_http_url(url)} | config.upstreams
         return replace(config, upstreams=upstreams, handoff=HandoffSettings())
+
+    def real_urls(self) -> dict[str, str]:
+        """By name, the URLs that the upstreams have outside the replay."""
+        config = self._surroundings.config()
+        urls = {name: upstream.url for name, upstream in config.upstreams.items()}
+        for variable, path in self.paths.items():
+            if is_http_url(url := self.environment.get(variable, "")):
+                urls[upstream_in(path)] = url
+        return urls
+
+    def real_ports(self) -> set[int]:
+        """The ports of loopback that an offline replay closes, since a provider or a recorded service is there."""
+        urls = [_USUAL_SERVE, *proxies_in(self._surroundings.environment).values()]
+        urls += [url for name, url in self.real_urls().items() if name in BUILT_IN_UPSTREAMS]
+        for values in (self._surroundings.environment, *self.dotenv.all_values):
+            urls += [values[variable] for variable in self.paths if variable in values]
+        for take in self._takes:
+            urls += [take.exchange.url, take.exchange.sent_to or "", f"//{redirect_of(take) or ''}"]
+        serve = Neighbour.find(self._surroundings.home)  # it passes a replay's calls on to the replay
+        return loopback_ports(set(urls)) - {serve.port if serve else None}
+
+    def provider_keys(self) -> set[str]:
+        """The variables that may hold the key of a model's provider."""
+        configured = {upstream.api_key_env for upstream in self._surroundings.config().upstreams.values()}
+        on_the_tape = {
+            f"{take.exchange.upstream.upper()}_API_KEY" for take in self._takes if take.step and take.step.api
+        }
+        return {name for name in (*PROVIDER_KEYS, *configured, *on_the_tape) if name}
 
     def live(self) -> Source:
         from playhead.proxy.live import Live  # an offline replay has no HTTP client at all

@@ -23,6 +23,7 @@ from playhead.wire.apis import api_of, carries_a_prompt
 from playhead.wire.errors import is_retryable
 
 _NOT_THE_AGENTS = (401, 402, 403, 404)
+_NOT_LIVE = "the tape could answer every call, and nothing went live"
 _UNTRIED = "no call that the change is for went live, so it was not tried. Add --live-from 1."
 
 
@@ -50,11 +51,11 @@ class ForkJudge:
             report = report if problem else self._by_deeds(report, recorded, source, recording)
         elif problem:
             report = replace(report, verdict="inconclusive", reason=problem)
+        elif self.plan.model not in (None, RECORDED) and report.verdict == "same":
+            reason = f"{_NOT_LIVE}, so {self.plan.model} was never asked. Add --live-from 1."
+            report = replace(report, verdict="inconclusive", reason=reason)
         else:
-            unasked = f", so {self.plan.model} was never asked" * bool(self.plan.model)
-            report = replace(
-                report, notes=[*report.notes, f"the tape could answer every call, and nothing went live{unasked}"]
-            )
+            report = replace(report, notes=[*report.notes, _NOT_LIVE])
         others = (call for call, _ in recording.calls() if not call.replayed and not api_of(call.request))
         if self.plan.model and (other := next((call for call in others if carries_a_prompt(call.request)), None)):
             note = f"{other.request.path[:100]} is not swapped, so its text went to '{other.upstream}'"

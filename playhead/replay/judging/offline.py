@@ -9,14 +9,10 @@ from playhead.replay.matching.take import Take
 from playhead.replay.playing.player import Player
 from playhead.replay.report import PlayedStep, Report
 from playhead.schemas.exchange import HOOK, REDACTED, Exchange
-from playhead.schemas.jsontext import loads_or_none
 from playhead.schemas.process import Exited
 from playhead.schemas.recording import Recording
 from playhead.wire.apis import api_of
 from playhead.wire.mcp import Role
-from playhead.wire.values import obj
-
-_LOST_CONTEXT = "; if a hooked function calls others in a thread, start that through contextvars.copy_context().run"
 
 
 def judge(
@@ -36,8 +32,6 @@ def judge(
     unused = [take.n for take in takes if not take.used]
     is_around = (has_model_calls(takes) or len(unused) == len(takes)) and not is_in_touch
     problem = upset(misses, outcome) or _problem(len(takes), unused, outcome, recorded_code, is_around)
-    if problem and not misses and _may_have_lost_context(takes):
-        problem += _LOST_CONTEXT
     ending = "" if recorded_code is None else f", and the command exited with {outcome.exit_code} as recorded"
     if recorded_code is None and outcome.exit_code:
         ending = f"; the command exited with {outcome.exit_code}, and the recording has no exit code to compare"
@@ -57,21 +51,10 @@ def judge(
         unused_steps=unused,
         spared_steps=[take.n for take in spared],
         redacted_steps=sorted(take.n for take in played if _is_redacted(take.exchange)),
-        uncompared_steps=sorted(take.n for take in played if _has_uncompared(take)),
+        uncompared_steps=sorted(take.n for take in played if take.doubt and take.exchange.request.method == HOOK),
         misses=misses,
         steps=[PlayedStep.of(take.step) for take in played if take.step],
     )
-
-
-def _may_have_lost_context(takes: Sequence[Take]) -> bool:
-    hooked = [take for take in takes if take.exchange.request.method == HOOK]
-    unused = next((take for take in hooked if not take.used and take.step and not take.step.parent), None)
-    began = unused and unused.exchange.started_at
-    return any(began and take.used and take.exchange.started_at < began < take.ended_at for take in hooked)
-
-
-def _has_uncompared(take: Take) -> bool:
-    return take.exchange.request.method == HOOK and bool(obj(loads_or_none(take.body.join())).get("uncompared"))
 
 
 def _is_redacted(exchange: Exchange) -> bool:
@@ -99,8 +82,7 @@ def _problem(total: int, unused: list[int], outcome: Outcome, recorded_code: int
         failed = f"exited with {outcome.exit_code} before its first call, or " if outcome.exit_code else ""
         return (
             f"the replay saw no {'model ' * (len(unused) < total)}call of the {total} recorded: "
-            f"the command {failed}may have gone around the proxy, with a hard-coded base_url, "
-            "and reached a real provider"
+            f"the command {failed}may have gone around the proxy, with a hard-coded base_url"
         )
     if unused:
         steps = ", ".join(map(str, unused[:10])) + ", …" * (len(unused) > 10)

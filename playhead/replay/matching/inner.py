@@ -1,6 +1,6 @@
 """Tells which calls of a recording a tool made while it ran. A replay that answers for the tool never sees those.
 
-A hooked call names the hooked call that it was made within. No other call can, so the rest is told by time and content.
+A call from inside a hooked function names that function's step. For any other, time and content give only a guess.
 """
 
 import bisect
@@ -31,9 +31,12 @@ def mark_the_inner(takes: Mapping[str, Take]) -> None:
         for inner in during:
             if calls_models or not (inner.step and (inner.step.api or inner.step.parent)):
                 inner.inside = outer
-        within = takes.get(header(outer.exchange.request.headers, own_headers.WITHIN) or "")
-        if within and _start(within) < _start(outer):
-            outer.inside = within
+    for take in takes.values():
+        within = takes.get(header(take.exchange.request.headers, own_headers.WITHIN) or "")
+        if within and _start(within) < _start(take):
+            take.inside = within
+            # A thread or a task that the function has left running may be serving others by now.
+            take.is_surely_inside = within.exchange.latency_ms is None or _start(take) <= within.ended_at + CLOSING
 
 
 def _is(method: str, take: Take) -> bool:

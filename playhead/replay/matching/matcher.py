@@ -6,21 +6,26 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from playhead.journal.credentials import doubtful_in_url
+from playhead.journal.environment import looks_random
 from playhead.proxy.variables import SDKS, VIA
 from playhead.replay.matching.composed import is_composed, unlike
 from playhead.replay.matching.differences import Difference, differences, shared_ends
+from playhead.replay.matching.hooked import HookedRequest
 from playhead.replay.matching.misses import Miss
 from playhead.replay.matching.normal_form import NormalForm, normal_form
 from playhead.replay.matching.take import Take
 from playhead.replay.matching.takes import Takes
 from playhead.replay.matching.volatile import suggest_ignore
-from playhead.schemas.exchange import REDACTED, Request, header
+from playhead.schemas import own_headers
+from playhead.schemas.exchange import HOOK, REDACTED, Request, header
 from playhead.schemas.pieces import cut
 from playhead.schemas.recording import Recording
 from playhead.wire import mcp
 from playhead.wire.apis import api_of
 
 _SHORTLIST = 16
+_OTHER = "the same, with another value in the place of the one that was removed"
 
 
 class Matcher:
@@ -52,20 +57,40 @@ class Matcher:
             # The agent passes on a mark that it got from the tape, in a request that was recorded with the value.
             unused = (take for take in self.takes if not take.used and take.endpoint == form.endpoint)
             equal = next(([take] for take in unused if _serves(take, upstream) and self._stands_for(form, take)), equal)
-        if all(take.used for take in equal) and self._is_composed:
+        if all(take.used for take in equal) and (self._is_composed or request.method == HOOK):
             unused = (take for take in self.takes if not take.used and take.endpoint == form.endpoint)
             equal = next(([take] for take in unused if not self._differences(take, upstream, request, form)), equal)
         if unused_takes := [take for take in equal if not take.used]:
-            take = min(unused_takes, key=lambda take: (take.is_spared, take.exchange.upstream != upstream))
-            take.used = True
-            return take
+            return self._use(unused_takes, upstream, request, unscrubbed or request, form)
         if equal and equal[-1].rpc and equal[-1].rpc.role is mcp.Role.SETUP:
             return equal[-1]
         return replace(self._miss(upstream, request, form, equal), tool=form.tool)
 
+    def _use(self, takes: list[Take], upstream: str, request: Request, sent: Request, form: NormalForm) -> Take | Miss:
+        """Picks one of the unused recordings that are equal as far as their text shows. `sent` is not scrubbed."""
+        is_ignored = any(ignore.search(sent.path) for ignore in self._ignores)
+
+        def has_another_url(take: Take) -> bool:
+            checksums = take.exchange.request.url_checksum, request.url_checksum
+            return all(checksums) and checksums[0] != checksums[1] and not is_ignored
+
+        take = min(takes, key=lambda take: (has_another_url(take), take.is_spared, take.exchange.upstream != upstream))
+        if has_another_url(take):
+            if not all(map(looks_random, doubtful_in_url(sent.path))):
+                return Miss(
+                    kind="differs", step=take.n, path="url", recorded=take.exchange.request.path, received=_OTHER
+                )
+            take.doubt = "its URL has another key or id than the one that was removed from the tape"
+        elif request.method == HOOK:
+            take.doubt = HookedRequest.of(request, form.content).doubt_about(take)
+        take.used = True
+        take.replayed_thread = header(request.headers, own_headers.THREAD)
+        return take
+
     def rewind(self) -> None:
         for take in self.takes:
             take.used = take.ran = False
+            take.doubt = take.replayed_thread = None
 
     def is_repeated(self, take: Take) -> bool:
         """Whether the same request is still to come."""
@@ -125,6 +150,8 @@ class Matcher:
         if self._is_composed and take.endpoint == form.endpoint and (api := api_of(request)):
             return unlike(api, take.request, request, self._ignores)
         content = self._content_of(take)
+        if request.method == HOOK and take.endpoint == form.endpoint:
+            return HookedRequest.of(request, form.content).differences_from(take, content)
         elsewhere = [] if _serves(take, upstream) else [Difference("upstream", take.exchange.upstream, upstream)]
         return [*elsewhere, *differences(take.endpoint, form.endpoint, "endpoint"), *differences(content, form.content)]
 

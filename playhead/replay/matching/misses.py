@@ -1,6 +1,7 @@
 """A miss: a request that the tape cannot answer. Its words go to the terminal, and into the SDK's error."""
 
 import difflib
+import re
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -58,7 +59,10 @@ def explain_miss(miss: Miss, ways: Ways = _BY_FLAGS) -> str:
     if miss.other_paths:
         others = ", ".join(miss.other_paths[:3]) + ", …" * (len(miss.other_paths) > 3)
         lines.append(f"  also {'new' if miss.past_the_end else 'different'}: {others}")
-    if miss.ignore:
+    if miss.tool and miss.path.startswith("objects."):
+        attribute = re.sub(r"\[\d+\]", "", miss.path.removeprefix("objects."))
+        advice = f'If this does not matter to the tool, add ignore=["{attribute}"] to its @playhead.tool; {ways.on}.'
+    elif miss.ignore:
         advice = f"If this is expected, add {ways.ignore % miss.ignore}; {ways.on}."
     elif miss.kind == "differs" and not miss.past_the_end:
         advice = f"If this text varies, blank it with {ways.ignore % 'REGEX'}; {ways.on}."

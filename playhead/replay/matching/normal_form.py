@@ -62,7 +62,7 @@ def normal_form(request: Request, ignores: Sequence[re.Pattern[str]] = ()) -> No
     content = _content(request)
     endpoint = _endpoint(request, content)
     if request.method == HOOK and (call := call_in(request, None)):
-        given = {"arguments": content.get("arguments") or {}} if isinstance(content, dict) else content
+        given = _compared_of_hook(content) if isinstance(content, dict) else content
         return NormalForm(f"tool:{call.name} (hooked)", blanked(given, ignores), call.name)
     if api_of(request) or not (rpc := mcp.rpc_of(request)):
         return NormalForm(blanked(endpoint, ignores), blanked(content, ignores))
@@ -72,6 +72,13 @@ def normal_form(request: Request, ignores: Sequence[re.Pattern[str]] = ()) -> No
     if not jsontext.is_shallow(meant, _DEEPEST):
         return NormalForm(endpoint, content)
     return NormalForm(endpoint, blanked(meant[0] if len(meant) == 1 else meant, ignores), call.name if call else None)
+
+
+def _compared_of_hook(call: Json) -> Json:
+    compared = {"arguments": call.get("arguments") or {}}
+    if call.get("objects"):
+        compared["objects"] = call["objects"]
+    return compared
 
 
 def _meaning(message: Json) -> Any:

@@ -21,9 +21,12 @@ class Take:
     rpc: mcp.Rpc | None
     tool: str | None  # its name on the wire, if this is a hooked call or a tools/call
     inside: "Take | None" = None  # the tool's call that made this one, and is answered without running
+    is_surely_inside: bool = False  # the call said so itself; otherwise `inside` is a guess
     is_unfinished: bool = False  # it was in flight when its run was interrupted
     used: bool = False
     ran: bool = False  # it was asked for, and then done live
+    doubt: str | None = None  # what could not be compared when it was asked for
+    replayed_thread: str | None = None  # from which it was asked for
 
     @property
     def n(self) -> int:
@@ -46,6 +49,21 @@ class Take:
         while outer and (outer.ran or not outer.used):
             outer = outer.inside
         return outer is not None
+
+    @property
+    def is_surely_spared(self) -> bool:
+        take = self
+        while take.inside and take.is_surely_inside:
+            take = take.inside
+            if take.used and not take.ran:
+                return True
+        return False
+
+    @property
+    def names(self) -> set[str]:
+        """Those of its tool, on the wire and as the model has it."""
+        step_name = self.step.tool.name if self.step and self.step.tool else None
+        return {name for name in (self.tool, step_name) if name}
 
     @property
     def has_succeeded(self) -> bool:

@@ -36,6 +36,16 @@ class Takes:
                 take.exchange.in_flight or kind == "interrupted" or (kind == "abandoned" and bool(is_the_end))
             )
 
+    def offered_tools(self) -> list[str]:
+        """The names of those that a model was offered."""
+        reader, names = PromptReader(), dict[str, None]()
+        one_of_each_version = {take.step.version: take for take in self.all if take.step and take.step.api}
+        for take in one_of_each_version.values():
+            if take.step and take.step.api:
+                tools = reader.read(take.step.api, take.exchange.request, take.body).tools
+                names |= dict.fromkeys(tool.name for tool in tools)
+        return list(names)
+
     def forced_tools(self) -> set[str]:
         """Those that a request made the model call, and that got no result. Such a call is the model's answer."""
         reader, forced = PromptReader(), set[str]()

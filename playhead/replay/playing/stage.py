@@ -4,7 +4,7 @@ import functools
 
 from msgspec.structs import replace
 
-from playhead.proxy.source import Answer, Call, Cue
+from playhead.proxy.source import Answer, Answering, Call, Cue
 from playhead.replay.live.hearing import Hearing
 from playhead.replay.live.mcp_sessions import session_of
 from playhead.replay.live.outlet import Outlet
@@ -15,17 +15,20 @@ from playhead.replay.mocks.file import Outcome
 from playhead.replay.mocks.naming import Named, ToolNames
 from playhead.replay.mocks.replies import fault_reply, tool_reply
 from playhead.replay.plan import Plan
-from playhead.replay.playing.played import Played, at_once
+from playhead.replay.playing.lost_hooks import LostHooks
+from playhead.replay.playing.played import Played, at_once, made_up
 from playhead.replay.playing.player import Player
 from playhead.replay.playing.playhead import Playhead
 from playhead.replay.report import Origin, PlayedStep
+from playhead.schemas import own_headers
 from playhead.schemas.apis import Api, converses
-from playhead.schemas.config import Config
+from playhead.schemas.config import Config, Rules
 from playhead.schemas.exchange import Exchange, Request, header
 from playhead.wire import mcp
 from playhead.wire.apis import api_of
 from playhead.wire.encoding import decoded_request
 from playhead.wire.needs import asked_model
+from playhead.wire.tools import error_for
 
 
 class Stage:
@@ -37,6 +40,8 @@ class Stage:
         self.steps: list[PlayedStep] = []
         self.notes: list[str] = []
         self.mocks = MockBook(plan.mocks)
+        self.lost_hooks = LostHooks(player.takes, config.rules or Rules(), plan.allow_tools)
+        self.complaints: list[str] = []  # the reasons for which a reply was held back
         self.player = player
         self.outlet = outlet
         self._plan = plan
@@ -57,6 +62,7 @@ class Stage:
 
     def cue(self, exchange: Exchange) -> Cue:
         self._hearing.catch_up()
+        self.lost_hooks.servers.add(exchange.upstream)
         request = decoded_request(exchange.request, self._config.proxy.max_body_bytes)
         if converses(api := api_of(request)):
             return self._for_model(exchange, request, api)
@@ -164,7 +170,15 @@ class Stage:
             self.outlet.sessions.was_opened(session, request.body)
         prices = recorded.prices | exchange.prices
         exchange = replace(exchange, replayed=True, url=recorded.url, prices=prices, usage_added=recorded.usage_added)
-        return Cue(exchange, request, self.player.playing(take, request.method, rpc))
+        playing = self.player.playing(take, request.method, rpc)
+        return Cue(exchange, request, functools.partial(self._unless_a_hook_is_lost, take, playing))
+
+    async def _unless_a_hook_is_lost(self, take: Take, playing: Answering, call: Call) -> Answer:
+        if not (problem := await self.lost_hooks.problem_before(take)):
+            return await playing(call)
+        self.complaints.append(problem)
+        body = error_for(call.request, 400, "replay_miss", problem)
+        return made_up(400, body, ("x-should-retry", "false"), (own_headers.MISS, "lost_hook"))
 
     def _missed(self, exchange: Exchange, request: Request, miss: Miss) -> Cue:
         return Cue(replace(exchange, replayed=True), request, at_once(self.player.refusal(request, miss)))

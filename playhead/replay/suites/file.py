@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from playhead.replay.functions import load_function, located
 from playhead.replay.matching.normal_form import compile_ignores
 from playhead.replay.mocks.file import mocks_from
+from playhead.replay.plan import allowed_hosts
 from playhead.replay.programs import is_a_variable
 from playhead.replay.suites.text_schemas import schema_from, validator_of
 from playhead.schemas.config import Dollars
@@ -38,6 +39,8 @@ class _Shared(Struct, frozen=True, kw_only=True):
     env: dict[str, str] = field(default_factory=dict)
     ignore: tuple[_Text, ...] = ()
     allow_tools: tuple[Word, ...] = ()
+    allow_network: bool | _Text | tuple[_Text, ...] = ()
+    allow_unverified: bool | None = None
     via: tuple[_Text, ...] = ()
     timeout_seconds: Seconds | None = None
 
@@ -92,6 +95,8 @@ def load_cases(path: Path) -> list[Case]:
             env=suite.env | case.env,
             ignore=(*suite.ignore, *case.ignore),
             allow_tools=(*suite.allow_tools, *case.allow_tools),
+            allow_network=_allowed_hosts(suite, case),
+            allow_unverified=suite.allow_unverified if case.allow_unverified is None else case.allow_unverified,
             via=(*suite.via, *case.via),
             timeout_seconds=case.timeout_seconds or suite.timeout_seconds,
             text_schema=schema_from(case.text_schema, path.parent),
@@ -101,6 +106,12 @@ def load_cases(path: Path) -> list[Case]:
             raise PlayheadError(f"{path}: case[{number}] {problem}")
         cases.append(case)
     return cases
+
+
+def _allowed_hosts(suite: SuiteFile, case: Case) -> tuple[str, ...]:
+    if case.allow_network is False:
+        return ()
+    return (*allowed_hosts(suite.allow_network), *allowed_hosts(case.allow_network))
 
 
 def _problems(case: Case, folder: Path) -> Iterator[str]:

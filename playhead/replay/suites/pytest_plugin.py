@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from playhead.replay.suites.taped_test import Port, TapedTest
+    from playhead.replay.suites.taped_test import Session, TapedTest
 
-_MARKER = "playhead(tape=None, *, ignore=(), mocks=None, via=(), allow_tools=()): answer the test's calls from a tape"
+_MARKER = (
+    "playhead(tape=None, *, ignore=(), mocks=None, via=(), allow_tools=(), allow_network=False, "
+    "allow_unverified=False): answer the test's calls from a tape"
+)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -22,7 +25,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 class _Tapes:
     def __init__(self) -> None:
-        self._port: Port | None = None
+        self._session: Session | None = None
         self._test: TapedTest | None = None
 
     @pytest.hookimpl(tryfirst=True)
@@ -30,17 +33,17 @@ class _Tapes:
         """Ahead of every fixture, since one may make the client."""
         if not (mark := item.get_closest_marker("playhead")):
             return
-        from playhead.replay.suites.taped_test import Port, TapedTest
+        from playhead.replay.suites.taped_test import Session, TapedTest
         from playhead.schemas.errors import PlayheadError
 
-        if not self._port:
-            self._port = Port()
-            item.config.add_cleanup(self._port.close)
+        if not self._session:
+            self._session = Session()
+            item.config.add_cleanup(self._session.close)
         try:
             test = TapedTest(
                 item.path, item.nodeid, item.config.getoption("playhead_record"), *mark.args, **mark.kwargs
             )
-            test.begin(self._port.listen())
+            test.begin(self._session)
         except (PlayheadError, TypeError) as error:
             usage = f". The mark is {_MARKER.partition(':')[0]}" * isinstance(error, TypeError)
             raise pytest.fail.Exception(f"playhead: {error}{usage}", pytrace=False) from None

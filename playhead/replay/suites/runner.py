@@ -18,7 +18,7 @@ from playhead.journal.redaction.redactor import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.replay.apart import Finished, Job, OverdueError, replay_apart
 from playhead.replay.mocks.file import mocks_from
-from playhead.replay.plan import Plan, Surroundings
+from playhead.replay.plan import Plan, Surroundings, allowed_hosts
 from playhead.replay.report import Report, worst
 from playhead.replay.suites.checks import Flaw, flaws_of
 from playhead.replay.suites.file import Case
@@ -124,6 +124,8 @@ class Runner:
             ignore=case.ignore,
             via=via,
             allow_tools=case.allow_tools,
+            allow_network=allowed_hosts(case.allow_network),
+            allow_unverified=bool(case.allow_unverified),
         )
 
     def _test(self, case: Case) -> CaseResult:

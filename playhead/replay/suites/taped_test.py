@@ -9,13 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from playhead.analysis.digests import label
+from playhead.client.hook import HOOKED_NAMES
 from playhead.journal.writer import JournalWriter
 from playhead.replay.agent.agent import AgentReplay, Playing
 from playhead.replay.matching.misses import IN_A_MARK, explain_miss
 from playhead.replay.mocks.file import mocks_from
-from playhead.replay.plan import Plan, Surroundings
+from playhead.replay.offline.gateway import Gateway
+from playhead.replay.offline.preload.playhead_network_guard import enforce
+from playhead.replay.plan import Plan, Surroundings, allowed_hosts
 from playhead.replay.recordings import check_playable
 from playhead.replay.replaying import save
+from playhead.replay.suites.early_clients import EarlyClients
+from playhead.schemas.config import BUILT_IN_UPSTREAMS
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.policy import each
 from playhead.schemas.recording import Recording
@@ -24,24 +29,27 @@ from playhead.schemas.tape_writer import check_tape_path
 
 _RECORD = "record the tape again with --playhead-record"
 _NO_CALL = (
-    "the test made no call through Playhead, and may have reached a real provider. Make the client inside the test or "
-    "a fixture, with no base_url: one that is made at import has its address already."
+    "the test made no call through Playhead. Leave the client's base_url to its variable, or make that URL an upstream "
+    "in playhead.toml."
 )
 
 
-class Port:
-    """The same for all tests, since a client may outlive the first. Between them it is held, and refuses calls."""
+class Session(contextlib.ExitStack):
+    """What all tests share, since a client may outlive the first.
+
+    Between tests, the proxy's port is held and refuses calls, and the gateway lets everything through.
+    """
 
     def __init__(self) -> None:
-        self._holder = self._bound(0)
+        super().__init__()
+        self.gateway = self.enter_context(Gateway(os.environ))
+        self.early_clients = EarlyClients()
+        self._holder = self.enter_context(self._bound(0))
 
     def listen(self) -> socket.socket:
         listener = self._bound(self._holder.getsockname()[1])
         listener.listen()
         return listener
-
-    def close(self) -> None:
-        self._holder.close()
 
     def _bound(self, port: int) -> socket.socket:
         made = socket.socket()
@@ -67,6 +75,8 @@ class TapedTest:
         mocks: str | os.PathLike[str] | Mapping[str, Any] | None = None,
         via: Sequence[str] = (),
         allow_tools: Sequence[str] = (),
+        allow_network: bool | Sequence[str] = False,
+        allow_unverified: bool = False,
     ) -> None:
         self._path = file.parent / (tape or Path("tapes", file.stem, f"{_file_name(test)}.jsonl"))
         self.has_failed = False
@@ -81,7 +91,10 @@ class TapedTest:
             ignore=each(ignore),
             via=each(via),
             allow_tools=each(allow_tools),
+            allow_network=allowed_hosts(allow_network),
+            allow_unverified=allow_unverified,
         )
+        plan.check()
         if not (records or self._path.is_file()):
             raise PlayheadError(f"there is no tape {self._path}. Record it with: pytest --playhead-record")
         if records and self._path.exists():
@@ -93,31 +106,57 @@ class TapedTest:
         self._replay = AgentReplay(recording, plan, self._surroundings)
         self.warnings = self._replay.warnings
 
-    def begin(self, listener: socket.socket) -> None:
+    def begin(self, session: Session) -> None:
         with contextlib.ExitStack() as stack:
             home, cap = self._surroundings.home, self._replay.config.journal.max_bytes
             journal = stack.enter_context(JournalWriter(home, cap)) if self._records else None
-            self._playing: Playing = stack.enter_context(self._replay.playing(journal, listener))
+            self._playing: Playing = stack.enter_context(
+                self._replay.playing(journal, session.listen(), session.gateway)
+            )
+            self._playing.proxy.hooks.update(HOOKED_NAMES)
+            session.early_clients.reroute(self._routes())
+            stack.callback(session.early_clients.reroute, {})
+            if network := self._playing.network:
+                enforce(network.policy)
+                stack.callback(enforce, None)
             stack.enter_context(_in_force(self._playing.environment))
             stack.callback(self._end_as_failed)
             self._stack, self._has_ended = stack.pop_all(), False
+
+    def _routes(self) -> dict[str, str]:
+        """For each base URL that a client may have had before the test, its place on the test's proxy."""
+        proxy = self._playing.environment["PLAYHEAD_URL"]
+        names = {} if self._records else {url: name for name, url in BUILT_IN_UPSTREAMS.items()}
+        names |= {url: name for name, url in reversed(self._replay.wiring.real_urls().items())}
+        return {url: f"{proxy}/{name}" for url, name in names.items() if not proxy.startswith(url.rstrip("/"))}
 
     def _end_as_failed(self) -> None:
         if not self._has_ended:
             self._playing.proxy.outcome(1, b"")
 
     def first_miss(self) -> str | None:
+        """What the replay has refused first, in words: a connection, or else a call."""
+        network = self._playing.network
+        if network and (hosts := network.blocked_hosts()):
+            return (
+                f"the test tried to reach {hosts[0]}, which is blocked offline. Record the tool or the client that "
+                f'does so, or add allow_network="{hosts[0]}" to the mark.'
+            )
+        if complaints := self._playing.stage.complaints:
+            return complaints[0]
         return next((explain_miss(miss, IN_A_MARK) for miss in self._playing.stage.player.misses), None)
 
     def judge(self) -> str | None:
         """Once the test's body has passed: what is wrong all the same."""
         self._has_ended, outcome = True, self._playing.proxy.outcome(0, b"")
         if not self._playing.stage.steps and not len(outcome.recording):
-            return _NO_CALL
+            return self.first_miss() or _NO_CALL
         report = self._replay.judge(self._playing, outcome)
         if self._records:
             self._recorded = outcome.recording
             return f"{report.reason}. No tape was written." if report.verdict == "inconclusive" else None
+        if report.verdict == "inconclusive":
+            return self.first_miss() or f"{report.reason}."
         if report.verdict != "same":
             return self.first_miss() or f"{report.reason}. If that is intended, {_RECORD}."
         return next((f"the mock of {name} never fired" for name in report.unfired_mocks), None)

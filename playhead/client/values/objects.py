@@ -1,0 +1,176 @@
+"""The plain data of an object that a hooked function is given, so that a replay can tell Order(10) from Order(9000).
+
+It is only compared, and never made into an object again.
+"""
+
+import collections
+import contextlib
+import copyreg
+import dataclasses
+import enum
+import hashlib
+import inspect
+import json
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from playhead.client.address import proxy_url
+from playhead.client.values.keeping import keep
+from playhead.client.values.kinds import SCALARS, is_model
+from playhead.journal.environment import looks_random
+
+TOO_LARGE = "<too large to compare>"
+
+_MOST_VALUES = 10_000  # in one attribute
+_LONGEST_BYTES = 64
+_SCALAR_TYPES = (int, enum.Enum, *(scalar.type for scalar in SCALARS.values()))
+_FRAMEWORK = re.compile(
+    r"(?:agents|pydantic_ai|langchain\w*|langgraph|google\.adk|llama_index|mcp|fastmcp|strands|crewai|smolagents"
+    r"|autogen\w*|semantic_kernel)(?:\.|$)"
+)
+_RESOURCE_MODULE = re.compile(r"_?(?:thread|asyncio|queue|logging|random|concurrent|multiprocessing|unittest|ssl)")
+_RESOURCE_NAME = re.compile(r"(?:Client|Connection|Session|Engine|Pool|Logger|Tracer|sessionmaker)$")
+_RESOURCE_METHODS = ("close", "aclose", "__enter__", "__aenter__")
+_SECRET_NAME = re.compile(
+    r"(?:api|access|secret|private)[_-]?key|secret|passw|authorization|credential|cookie"
+    r"|(?:access|refresh|auth|bearer|session|bot|api)[_-]?token$",
+    re.IGNORECASE,
+)
+_MAYBE_SECRET_NAME = re.compile(r"(?:^_*|[_-])(?:key|token)$", re.IGNORECASE)
+
+
+class _TooLargeError(Exception):
+    pass
+
+
+def belongs_to_a_framework(value: object) -> bool:
+    """Whether it is a framework's own object, or the dict that LangChain calls a RunnableConfig."""
+    if isinstance(value, dict) and "callbacks" in value and "configurable" in value:
+        return True
+    return bool(_FRAMEWORK.match(type(value).__module__)) and _is_from_a_library(type(value))
+
+
+def is_a_resource(value: object) -> bool:
+    """Whether it is a library's client, connection, lock or the like, which has no data to compare."""
+    cls = type(value)
+    if not _is_from_a_library(cls) or isinstance(value, _SCALAR_TYPES):
+        return False
+    has_a_method = any(hasattr(cls, name) for name in _RESOURCE_METHODS)
+    return has_a_method or bool(_RESOURCE_MODULE.match(cls.__module__) or _RESOURCE_NAME.search(cls.__name__))
+
+
+def _is_from_a_library(cls: type) -> bool:
+    if cls.__module__.partition(".")[0] in sys.stdlib_module_names:
+        return True
+    return "-packages" in (getattr(sys.modules.get(cls.__module__), "__file__", None) or "")
+
+
+def data_of_instance(instance: object) -> dict[str, Any]:
+    """For `self` or `cls`, whatever its class is."""
+    if isinstance(instance, type):
+        return {"__class__": instance.__qualname__}
+    data: dict[str, Any] = {"__class__": type(instance).__qualname__}
+    for name, value in _attributes(instance).items():
+        if not _is_secret(name, value):
+            data[name] = data_of(value, owner=instance)
+    return data
+
+
+def data_of(value: object, owner: object = None) -> Any:
+    try:
+        return _Walk(owner).data_of(value)
+    except (_TooLargeError, RecursionError):
+        return TOO_LARGE
+
+
+def has_own_attributes(value: object) -> bool:
+    """Whether its attributes are its data, as with the classes of an agent's own code."""
+    cls = type(value)
+    if isinstance(value, Mapping | list | tuple | set | frozenset) or inspect.isroutine(value):
+        return False
+    return dataclasses.is_dataclass(cls) or is_model(cls) or not _is_from_a_library(cls)
+
+
+class _Walk:
+    def __init__(self, owner: object) -> None:
+        self._values_left = _MOST_VALUES
+        self._above = set() if owner is None else {id(owner)}
+
+    def data_of(self, value: Any) -> Any:
+        self._values_left -= 1
+        if self._values_left < 0:
+            raise _TooLargeError
+        if isinstance(value, str):  # a base URL has another port in every run
+            return str.replace(value, proxy_url(), "$PLAYHEAD_URL")
+        if isinstance(value, bytes | bytearray) and len(value) > _LONGEST_BYTES:
+            return f"sha256:{hashlib.sha256(value).hexdigest()}"
+        if value is None or isinstance(value, _SCALAR_TYPES):
+            return keep(value).plain
+        if isinstance(value, type) or inspect.isroutine(value) or inspect.ismodule(value):
+            return f"<{getattr(value, '__qualname__', None) or getattr(value, '__name__', 'function')}>"
+        if id(value) in self._above or is_a_resource(value):
+            return _type_name(value)
+        self._above.add(id(value))
+        data = self._contents(value)
+        self._above.remove(id(value))
+        return data
+
+    def _contents(self, value: Any) -> Any:
+        if isinstance(value, dict | collections.UserDict):
+            return self._fields(value)
+        if isinstance(value, set | frozenset):
+            return sorted(map(self.data_of, value), key=json.dumps)
+        if isinstance(value, list | tuple | collections.deque):
+            return [self.data_of(item) for item in value]
+        if belongs_to_a_framework(value):
+            kept = keep(value)
+            return _type_name(value) if kept.lost else kept.plain
+        if has_own_attributes(value):
+            return self._fields(_attributes(value))
+        return self._pickled_state(value)
+
+    def _fields(self, fields: Mapping[Any, Any]) -> dict[str, Any]:
+        data = {}
+        for key, value in list(fields.items()):
+            name = key if isinstance(key, str) else json.dumps(self.data_of(key))
+            if not _is_secret(name, value):
+                data[name] = self.data_of(value)
+        return data
+
+    def _pickled_state(self, value: Any) -> Any:
+        """A library's object, such as an array or a fraction, says what its data is when it is asked for a copy."""
+        try:
+            reduce = copyreg.dispatch_table.get(type(value))
+            reduced = reduce(value) if reduce else value.__reduce_ex__(2)
+            _, arguments, state = (*reduced, None)[:3]
+        except Exception:
+            return _type_name(value)
+        if isinstance(state, dict) and arguments in ((), (type(value),)):
+            return self._fields(state)
+        return self.data_of([arguments, state])
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    found = dict(getattr(value, "__dict__", {}))
+    for cls in type(value).__mro__:
+        for name, slot in vars(cls).items():
+            if inspect.ismemberdescriptor(slot) and not name.startswith("__"):
+                with contextlib.suppress(AttributeError):
+                    found[name] = slot.__get__(value)
+    if is_model(type(value)):
+        for more in ("__pydantic_extra__", "__pydantic_private__"):
+            found |= getattr(value, more, None) or {}
+    return found
+
+
+def _is_secret(name: str, value: object) -> bool:
+    """A credential is neither recorded nor compared, since a replay has another or none."""
+    if _SECRET_NAME.search(name):
+        return True
+    return isinstance(value, str) and bool(_MAYBE_SECRET_NAME.search(name)) and looks_random(value)
+
+
+def _type_name(value: object) -> str:
+    return f"<{type(value).__qualname__}>"

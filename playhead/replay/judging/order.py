@@ -1,0 +1,71 @@
+"""Finds two tools with side effects that ran one after the other, and were asked for the other way round."""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from playhead.replay.matching.take import Take
+from playhead.replay.side_effects import has_side_effects
+from playhead.schemas import own_headers
+from playhead.schemas.config import Rules
+from playhead.schemas.exchange import header
+
+_MOST_COMPARED = 20  # for each call; a swap shows among its nearest neighbours
+
+
+class Swap(NamedTuple):
+    first: Take  # in the recording
+    second: Take
+    is_certain: bool  # or they may have been parallel, and only happened not to overlap
+
+    def __str__(self) -> str:
+        first, second = (f"{min(take.names)} (step {take.n})" for take in (self.first, self.second))
+        return f"{second} now comes before {first}, and both have side effects"
+
+
+def swaps_in(played: Sequence[Take], recorded: Sequence[Take], rules: Rules) -> Iterator[Swap]:
+    """`played` is in the order of the replay."""
+    overlapping = _overlapping([take for take in recorded if take.is_work and not take.inside])
+    earlier: list[Take] = []  # by their start in the recording
+    for take in played:
+        if not (take.is_work and any(has_side_effects(name, rules) for name in take.names)):
+            continue
+        after_it = bisect.bisect_left(earlier, take.ended_at, key=_start)
+        for other in earlier[after_it : after_it + _MOST_COMPARED]:
+            if swap := _swap(take, other, is_parallel=take in overlapping or other in overlapping):
+                yield swap
+        bisect.insort(earlier, take, key=_start)
+
+
+def _swap(first: Take, second: Take, is_parallel: bool) -> Swap | None:
+    threads = {header(take.exchange.request.headers, own_headers.THREAD) for take in (first, second)}
+    replayed_threads = {first.replayed_thread, second.replayed_thread}
+    has_threads = None not in threads | replayed_threads
+    if has_threads and len(threads) == len(replayed_threads) == 1:
+        return Swap(first, second, is_certain=True)
+    askers = {take.step.parent if take.step else None for take in (first, second)}
+    are_of_two_agents = len(askers) == 2 and None not in askers
+    if is_parallel or are_of_two_agents:
+        return None
+    if not has_threads:
+        return Swap(first, second, is_certain=True)
+    are_of_one_turn = None not in askers  # which a framework runs side by side
+    return None if are_of_one_turn else Swap(first, second, is_certain=False)
+
+
+def _overlapping(takes: Sequence[Take]) -> set[Take]:
+    """The calls during which another was in flight. A tool may begin before the stream that asks for it has closed."""
+    found: set[Take] = set()
+    longest: Take | None = None  # of those so far, the one that ends last
+    for take in sorted(takes, key=_start):
+        is_its_asker = longest and take.step and take.step.parent == longest.exchange.id
+        if longest and _start(take) < longest.ended_at and not is_its_asker:
+            found |= {take, longest}
+        if not longest or is_its_asker or take.ended_at > longest.ended_at:
+            longest = take
+    return found
+
+
+def _start(take: Take) -> datetime:
+    return take.exchange.started_at

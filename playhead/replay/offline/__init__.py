@@ -1,0 +1,1 @@
+"""Keeps the command of an offline replay off the network."""
