@@ -64,7 +64,7 @@ def test_a_commands_section_has_its_flags_and_no_others(name):
 
 def test_every_flag_that_a_guide_names_exists():
     known = {flag for command in COMMANDS.values() for flag in flags_of(command)}
-    known |= {"--api-key", "--build-arg", "-c", "-m"}  # of other programs
+    known |= {"--api-key", "--build-arg", "--env-file", "--require", "-c", "-m"}  # of other programs
     for path in PAGES:
         if path.stem not in ("development", "performance"):  # these are about other programs
             spans = re.findall(r"`([^`]+)`", FENCED.sub("", path.read_text("utf-8")))

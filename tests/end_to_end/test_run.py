@@ -65,11 +65,11 @@ def test_several_runs_and_readers_at_once(workspace, upstream):
 
 
 def test_no_traffic_is_warned_of_and_spares_an_earlier_tape(workspace, upstream):
-    (workspace.folder / "trip.jsonl").write_text("earlier")
+    (workspace.folder / "trip.jsonl").write_text(earlier := '{"type": "playhead-tape"}')
     said = workspace.record(upstream(says("Hi")), "true").stderr
     assert "made no call" in said
     assert "base_url=" in said
-    assert (workspace.folder / "trip.jsonl").read_text() == "earlier"
+    assert (workspace.folder / "trip.jsonl").read_text() == earlier
 
 
 def test_a_base_url_in_dotenv_is_where_the_key_goes(workspace, upstream):

@@ -69,3 +69,34 @@ def test_an_exported_variable_wins_inside_the_files_values(tmp_path, monkeypatch
     monkeypatch.setenv("GATEWAY", "http://production")
     (tmp_path / ".env").write_text("GATEWAY=http://development\nOPENAI_BASE_URL=${GATEWAY}/v1")
     assert find_dotenv([], tmp_path).values["OPENAI_BASE_URL"] == "http://production/v1"
+
+
+OWN, USUAL = "https://own.test/v1", "https://usual.test/v1"
+PAIR = f"OPENAI_BASE_URL={OWN}\nOPENAI_API_KEY=the-key"
+
+
+@pytest.mark.parametrize(
+    ("files", "exported", "destination"),
+    [
+        *(({name: PAIR}, {}, OWN) for name in (".env.local", ".env.production", "staging.env", "config/keys")),
+        ({".env.production": f"OPENAI_BASE_URL={OWN}", ".env.production.local": "KEY=the-key"}, {}, OWN),
+        ({".env.local": PAIR.replace("the-key", "another"), ".env": "OPENAI_API_KEY=the-key"}, {}, USUAL),
+        ({".env.example": PAIR}, {}, USUAL),
+        ({".env.local": PAIR}, {"OPENAI_BASE_URL": USUAL}, USUAL),
+        ({".env.local": PAIR}, {"OPENAI_API_KEY": "the-key"}, None),
+        ({".env.local": PAIR, ".env.test": PAIR.replace("own", "third")}, {}, None),
+        ({".env.local": f"OPENAI_BASE_URL={OWN}", ".env": "OPENAI_API_KEY=the-key"}, {}, None),
+    ],
+)
+def test_a_key_goes_to_the_url_that_its_file_has_or_nowhere(tmp_path, files, exported, destination):
+    class Source(list):
+        async def answer(self, call):
+            self.append(call.url)
+
+    (tmp_path / "config").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    dotenv, source = find_dotenv(["node", "--env-file=config/keys", "agent.js"], tmp_path), Source()
+    request = Request("POST", "/chat/completions", (("authorization", "Bearer the-key"),))
+    asyncio.run(DotenvRouter(source, dotenv, exported, (), ()).answer(Call("openai", USUAL, request)))
+    assert source == ([destination] if destination else [])

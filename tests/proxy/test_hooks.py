@@ -68,7 +68,7 @@ def test_a_call_is_recorded_by_its_parameters_names(recording, caplog):
     assert (step.tool.name, step.tool.result) == ("reserve", '["Rome",1]')
     assert step.tool.arguments == given | {"db": f"<{type(sys.stdout).__name__}>"}
     assert json.loads(exchange.request.body)["uncompared"] == ["db"]
-    assert "'db' holds a value of type" in caplog.text
+    assert "'db' has no plain data" in caplog.text
     assert step.latency_ms == json.loads(exchange.response.body)["duration_ms"]
 
 
@@ -328,3 +328,40 @@ def test_an_mcp_server_that_is_down_gives_an_error_that_its_client_can_pair(prox
     assert (reply.status, reply.json["id"], reply.json["error"]["code"]) == (502, "a", -32603)
     wait_for(relay.only_call)
     assert "could not be reached" in steps_of(*relay.entries.exchanges())[0].error.message
+
+
+def test_an_async_hook_lets_its_loop_go_on_while_the_proxy_is_slow(upstream, monkeypatch):
+    turns = threading.Semaphore(0)
+
+    def when_the_loop_has_turned(request):
+        while turns.acquire(blocking=False):
+            pass
+        answered.append(turns.acquire(timeout=3))
+        return (202, {"x-playhead-step": "1"}, {}) if request.path.endswith("/tools") else (204, {}, b"")
+
+    async def look_up():
+        return "sunny"
+
+    async def main():
+        task = asyncio.create_task(playhead.tool(look_up)())
+        while not task.done():
+            await asyncio.sleep(0.001)
+            turns.release()
+        return task.result()
+
+    answered = []
+    monkeypatch.setenv("PLAYHEAD_URL", upstream(when_the_loop_has_turned).url)
+    assert (asyncio.run(main()), answered) == ("sunny", [True, True])
+
+
+def test_async_hooks_start_in_the_order_in_which_they_were_called(recording):
+    @playhead.tool
+    async def note(n):
+        started.append(n)
+
+    async def main():
+        await asyncio.gather(*map(note, range(20)))
+
+    started = []
+    asyncio.run(main())
+    assert started == list(range(20))

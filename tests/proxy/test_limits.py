@@ -1,14 +1,19 @@
+import asyncio
 import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
+import playhead
 from playhead.proxy.orders import Order, OrderBook, give
+from playhead.proxy.steering import Steering
 from playhead.schemas.exchange import now
-from support.builders import CHAT
+from support.builders import CHAT, config_of
 from support.http import wait_for
 from support.processes import KEY
-from support.provider import chunk, model, question
+from support.provider import chunk, failing, model, one_by_one, question, says
 
 JOB = f"/r/job/a{CHAT}"
 PRICED = '[prices]\n"*" = { input = 10_000, output = 0 }\n'  # a dollar a call
@@ -143,3 +148,83 @@ def test_a_full_queue_sends_a_routed_call_to_the_next_candidate(steered, upstrea
 def test_legacy_completions_count_as_steps(steered, upstream):
     proxy = steered("limits = { run_steps = 2, run_tokens = 9 }", a=upstream(lambda request: (200, {}, b"{}")))
     assert [proxy.post("/r/old/a/completions", {"prompt": "x"}).status for _ in range(3)] == [200, 200, 400]
+
+
+def in_parallel(proxy, times, **more):
+    def post(n):
+        return proxy.post(JOB, question(f"Part {n:02} " + "word " * 78, **more)).status
+
+    with ThreadPoolExecutor(times) as pool:
+        return sorted(pool.map(post, range(times)))
+
+
+def slowly(request):
+    time.sleep(0.05)
+    return model(request)
+
+
+@pytest.mark.parametrize("limit", ["run_cost_usd = 3.0", "run_tokens = 330"])
+def test_parallel_calls_do_not_overshoot_a_limit(steered, upstream, limit):
+    proxy = steered(f"{PRICED}[limits]\n{limit}", a=(a := upstream(slowly)))
+    assert (in_parallel(proxy, 20, max_tokens=10), len(a.seen)) == ([200] * 3 + [400] * 17, 3)
+
+
+def test_an_estimate_that_is_too_high_makes_calls_wait_and_refuses_none(steered, upstream):
+    proxy = steered("[limits]\nrun_tokens = 5000", a=upstream(slowly))
+    assert in_parallel(proxy, 6, max_tokens=64_000) == [200] * 6
+
+
+def test_counts_outlive_the_proxy_until_the_run_is_resumed(listening, upstream, home):
+    config = config_of(f"{PRICED}[limits]\nrun_cost_usd = 3.0", a={"url": upstream(model).url})
+
+    def with_a_new_proxy(times):
+        steering = Steering(home, {}, "", look_up=lambda steps: {})
+        found = statuses(listening(config, steering=steering), times)
+        steering.limiter.close()
+        return found
+
+    assert (with_a_new_proxy(2), with_a_new_proxy(2)) == ([200, 200], [200, 400])
+    give(home.orders, Order("job", "resume", now()))
+    assert (with_a_new_proxy(2), with_a_new_proxy(2)) == ([200, 200], [200, 400])
+
+
+def chat_on(proxy, body):
+    reply = proxy.post(f"/a{CHAT}", body)
+    if reply.status == 200:
+        body["messages"] += [reply.json["choices"][0]["message"], {"role": "user", "content": "Go on"}]
+    return reply.status
+
+
+def test_a_conversation_with_no_label_meets_its_limit_and_others_do_not(steered, upstream):
+    proxy = steered("[limits]\nrun_steps = 3", a=upstream(says("And so on")))
+    runaway, other = question("Tell me all"), question("Tell me a little")
+    assert [chat_on(proxy, runaway) for _ in range(5)] == [200, 200, 200, 400, 400]
+    assert [chat_on(proxy, other) for _ in range(2)] == [200, 200]
+
+
+def test_one_opening_that_keeps_failing_does_not_lock_out_whoever_says_the_same(steered, upstream):
+    proxy = steered("[limits]\nrun_steps = 2", a=upstream(one_by_one(failing(503), failing(503), model)))
+    assert [proxy.post(f"/a{CHAT}", question()).status for _ in range(4)] == [503, 503, 400, 200]
+
+
+@pytest.mark.parametrize("halt", ["stop", "limit"])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_halted_runs_hooked_tool_does_not_run(steered, upstream, home, monkeypatch, halt, is_async):
+    proxy, paid = steered("[limits]\nrun_steps = 1", a=upstream(model)), []
+    monkeypatch.setenv("PLAYHEAD_URL", f"http://127.0.0.1:{proxy.port}/r/job")
+
+    async def pay_later():
+        paid.append(1)
+
+    def pay():
+        return asyncio.run(playhead.tool(pay_later)()) if is_async else playhead.tool(lambda: paid.append(1))()
+
+    assert statuses(proxy, 1) == [200]
+    pay()  # the last call that is allowed still gets its tools
+    if halt == "stop":
+        give(home.orders, Order("job", "stop", now()))
+    else:
+        assert statuses(proxy, 1) == [400]
+    with pytest.raises(playhead.RunStoppedError, match="playhead resolve --resume"):
+        pay()
+    assert (paid, proxy.run().cause.kind) == ([1], "limit")

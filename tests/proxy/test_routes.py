@@ -163,3 +163,13 @@ def test_a_prompt_that_no_route_can_move_stays_inside_the_boundary(steered, upst
         200,
         200,
     )
+
+
+@pytest.mark.parametrize("path", ["/files", "/messages/batches", "/conversations/c_1/items", "/a/new/route"])
+@pytest.mark.parametrize("when", ['tags = { region = "eu" }', 'tags = { region = "eu" }, model = "auto"'])
+def test_any_body_for_a_provider_stays_inside_the_boundary(steered, upstream, path, when):
+    inside, outside, tool = (upstream(says("Hi")) for _ in range(3))
+    proxy = steered(TWO.replace('model = "auto"', when) + 'require = { region = "eu" }', a=inside, b=outside, tool=tool)
+    body, tagged = {"text": "a patient's record"}, {"x-playhead-tags": "region=eu"}
+    assert [proxy.post(f"/{name}{path}", body, tagged).status for name in ("a", "b")] == [200, 400]
+    assert (proxy.post("/tool/search", body, tagged).status, outside.seen) == (200, [])

@@ -105,3 +105,24 @@ def test_a_redirect_away_from_the_tape_is_warned_of():
     story.exchanges[-1] = replace(moved, response=replace(moved.response, headers=(("location", "http://h.test/b"),)))
     running, redirect = Exposure(takes_of(story), ()).warnings()
     assert (running.endswith("really run again: book"), "redirects to h.test" in redirect) == (True, True)
+
+
+@pytest.mark.parametrize("name", ["Bash", "Edit", "exec_command", "apply_patch", "run_shell_command"])
+def test_a_coding_agents_tools_have_side_effects_unless_the_user_says_otherwise(name):
+    story = Story()
+    story.talk(tools=[name, "Read"]).uses("Read")
+    story.talk(tools=[name, "Read"]).uses(name)
+    exposure = Exposure(takes_of(story), ())
+    with pytest.raises(PlayheadError, match=f"add --allow-tool {name}\\.$"):
+        exposure.check_side_effects(Rules(), ())
+    exposure.check_side_effects(Rules(), [name])
+    exposure.check_side_effects(Rules(tools={name: ToolSettings(side_effects=False)}), ())
+
+
+def test_a_side_effect_that_was_cut_off_is_not_repeated_unasked():
+    story = Story()
+    story.hooked("pay", {}, fault=Fault("interrupted", "Playhead stopped"))
+    exposure, rules = Exposure(takes_of(story), ()), Rules(tools={"pay": ToolSettings(side_effects=True)})
+    with pytest.raises(PlayheadError, match="pay was cut off in step 1"):
+        exposure.check_cut_off_tools(rules, ())
+    exposure.check_cut_off_tools(rules, ["pay"])

@@ -39,6 +39,7 @@ class Caller(Struct, frozen=True, array_like=True, gc=False):
     upstream: str = ""
     key: str = ""  # its checksum
     user: bytes = b""  # a digest
+    has_a_label: bool = False
 
 
 class Ending(Struct, frozen=True, array_like=True, gc=False, eq=False):
@@ -64,6 +65,7 @@ class Ending(Struct, frozen=True, array_like=True, gc=False, eq=False):
     usage: Usage = Usage()
     size: int = 0  # of a request that failed
     caller: Caller = Caller()
+    was_refused: bool = False  # at a limit or a stop
 
     def all_keys(self) -> Iterator[bytes]:
         yield from {*self.keys, *self.proofs, *(key for call in self.calls for key in call.arguments)}

@@ -54,7 +54,8 @@ def shorter_key(trace: Trace, setup: Setup) -> bytes:
 
 def caller_of(exchange: Exchange, prompt: Prompt) -> Caller:
     user = prompt.user or exchange.labels.tags.get("user")
-    return Caller(exchange.upstream, exchange.request.key_checksum, named("user", user) if user else b"")
+    digest = named("user", user) if user else b""
+    return Caller(exchange.upstream, exchange.request.key_checksum, digest, exchange.labels.run is not None)
 
 
 def prior_of(prompt: Prompt, trace: Trace, back: int = 0) -> bytes:
@@ -182,6 +183,10 @@ class _Search:
     def _has_the_same_caller(self, ending: Ending) -> bool:
         ours, theirs = self._caller, ending.caller
         if ours.user != theirs.user:
+            return False
+        # Anyone may open with the same words, and must not be drawn into a labelled run or into one that is refused.
+        is_a_refused_opening = ending.was_refused and not ending.placement.parent
+        if not self._run and (theirs.has_a_label or is_a_refused_opening):
             return False
         # An agent that falls back to another provider has another key for it.
         is_a_fallback = self._run is not None and ours.upstream != theirs.upstream

@@ -224,7 +224,7 @@ def _ending(step: Step, opening: Opening, exchange: Exchange, reply: Reply) -> E
     caller = caller_of(exchange, opening.options)
     bare = Ending(step.id, opening.placement, step.ended_at, keys, trace.setup, trace_id=trace_id, caller=caller)
     if not _has_spoken(step):
-        return replace(bare, prior=opening.prior, size=trace.size) if step.error else bare
+        return replace(bare, prior=opening.prior, size=trace.size, was_refused=exchange.refused) if step.error else bare
     handoff = opening.handoff if clues.hands_off(call.name for call in calls) else None
     unique = (clues.id_key(call.id) for call in calls if call.id and clues.is_unique(call.id.replace(call.name, "")))
     return replace(

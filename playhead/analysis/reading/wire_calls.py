@@ -81,6 +81,8 @@ def _with_outcome(reading: Reading, exchange: Exchange, rules: Rules) -> Reading
     step, facts = reading.step, reading.facts
     assert step.tool
     assert facts.wire
+    if exchange.refused:  # the reply is Playhead's, and the tool never ran
+        return reading
     response, use = exchange.response, step.tool
     outcome = outcome_in(use.seen, response.body) if response else None
     if not outcome and response and response.clipped:

@@ -58,7 +58,7 @@ class Prefilter:
             return True
         for rule, pattern in self._rules:
             for match in pattern.finditer(text, first.start()):
-                if rule.holds(match[match.lastindex or 0]):
+                if rule.holds(match[match.lastindex or 0].replace(b"\\", b"")):
                     return True
         return False
 

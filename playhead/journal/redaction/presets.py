@@ -28,13 +28,13 @@ _FIELD_NAMES = (
 )
 _VARIABLE_NAMES = r"(?:API_?KEY|ACCESS_KEY|SECRET_KEY|PRIVATE_KEY|SECRET|_TOKEN|PASSWORD|PASSWD)"
 _NAMED_KEYS = (
-    rf"{_FIELD_NAMES}{_QUOTE} *[:=] *{_QUOTE}([\w.~+/=%-]{{12,}})",  # as in the reply that issues a token
-    r"Bearer ([\w.~+/=-]{16,})",
+    rf"{_FIELD_NAMES}{_QUOTE} *[:=] *{_QUOTE}((?:[\w.~+=%-]|{_SLASH}){{12,}})",  # as in the reply that issues a token
+    rf"Bearer ((?:[\w.~+=-]|{_SLASH}){{16,}})",
     rf"{_SLASH}(?:services|workflows|triggers){_SLASH}T[A-Z0-9]+(?:{_SLASH}[A-Z0-9]+)+{_SLASH}([A-Za-z0-9]{{20,}})",
     rf"{_SLASH}webhooks{_SLASH}\d{{10,}}{_SLASH}([\w-]{{40,}})",  # Discord, after Slack
 )
 _PASSWORDS = (
-    rf"""{_VARIABLE_NAMES}={_QUOTE}([^\s"'\\$<{{(\[][^\s"'\\(\[&]{{7,}})""",  # a line of a .env file
+    rf"""{_VARIABLE_NAMES}={_QUOTE}([^\s"'\\$<{{(\[](?:[^\s"'\\(\[&]|{_SLASH}){{7,}})""",  # a line of a .env file
     rf""":{_SLASH}{_SLASH}[\w.%-]*:([^\s"'\\/@$<{{\[]{{8,}})@""",  # the password in a URL
 )
 _CARD = r"\b(?:[2-6]\d{3}(?:[ -]?\d{4}){3}|3[47]\d\d[ -]?\d{6}[ -]?\d{5}|3[068]\d{12}|[46]\d{18})\b"

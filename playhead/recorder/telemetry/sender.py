@@ -4,10 +4,12 @@ import importlib.metadata
 import logging
 import threading
 import time
+import urllib.request
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
+import requests
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -19,6 +21,7 @@ from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.trace import SpanContext, SpanKind, StatusCode, TraceFlags
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from playhead.proxy.guard import is_loopback
 from playhead.recorder.telemetry.conventions import Attributes
 from playhead.schemas.jsontext import encodable
 from playhead.schemas.pieces import digest
@@ -64,6 +67,17 @@ class _Exporter(OTLPSpanExporter):
         return result
 
 
+def _session_for(environment: Mapping[str, str]) -> requests.Session | None:
+    """For a collector on loopback, one that ignores HTTP_PROXY, to which the spans and their headers would go."""
+    endpoints = (environment.get(f"OTEL_EXPORTER_OTLP_{name}") for name in ("TRACES_ENDPOINT", "ENDPOINT"))
+    endpoint = next(filter(None, endpoints), "http://localhost")
+    if not (urllib.request.getproxies() and is_loopback(endpoint.partition("://")[2].partition("/")[0])):
+        return None
+    session = requests.Session()
+    session.trust_env = False
+    return session
+
+
 class Sender:
     def __init__(self, environment: Mapping[str, str], has_content: bool) -> None:
         for chatty in ("opentelemetry", "urllib3"):  # they log each try, and may quote a header that holds a key
@@ -75,7 +89,7 @@ class Sender:
         sizes |= {"max_export_batch_size": _BATCH_WITH_CONTENT} if has_content else {}
         unset = {name: size for name, size in sizes.items() if not environment.get(f"OTEL_BSP_{name.upper()}")}
         self._provider = TracerProvider(resource=resource, id_generator=self._ids, shutdown_on_exit=False)
-        self._provider.add_span_processor(BatchSpanProcessor(_Exporter(), **unset))  # type: ignore[arg-type]
+        self._provider.add_span_processor(BatchSpanProcessor(_Exporter(session=_session_for(environment)), **unset))  # type: ignore[arg-type]
         self._tracer = self._provider.get_tracer("playhead", importlib.metadata.version("playhead"))
 
     def root_of(self, run: str) -> SpanContext:

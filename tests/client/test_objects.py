@@ -1,0 +1,68 @@
+import collections
+import fractions
+import logging
+import re
+import threading
+import types
+
+import numpy
+import openai
+import pydantic
+import pytest
+
+from playhead.client.call_body import CallBody
+from playhead.schemas.jsontext import loads
+
+
+class Box:
+    def __init__(self, **fields):
+        vars(self).update(fields)
+
+
+class Model(pydantic.BaseModel, arbitrary_types_allowed=True):
+    box: Box
+
+
+@pytest.fixture(autouse=True)
+def under_playhead(monkeypatch):
+    monkeypatch.setenv("PLAYHEAD_URL", "http://127.0.0.1:1")
+
+
+def sent(value):
+    return loads(CallBody("tool", {"x": value}, {}, ()).json)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: Box(items=[Box(price=n)]),
+        lambda n: [Box(price=n)],
+        lambda n: Model(box=Box(price=n)),
+        lambda n: Box(by_pair={(1, n): "x"}, tags={n, 7}),
+        lambda n: types.SimpleNamespace(price=n),
+        lambda n: collections.deque([n]),
+        lambda n: fractions.Fraction(n, 3),
+        lambda n: re.compile(str(n)),
+        lambda n: numpy.full(100, n),
+        lambda n: Box(key=f"row {n}"),
+    ],
+)
+def test_two_objects_are_told_apart_by_their_data(make):
+    assert sent(make(1)) == sent(make(1)) != sent(make(2))
+    assert "uncompared" not in sent(make(1))
+
+
+def test_clients_credentials_and_cycles_inside_an_object_are_left_out():
+    with openai.OpenAI(api_key="dummy", base_url="http://127.0.0.1:1") as client:
+        box = Box(client=client, log=logging.getLogger(), lock=threading.Lock(), password="x", key="7c1f0b9e4d2a6835")
+        box.itself, box.url = box, "http://127.0.0.1:1/weather"
+        names = {"client": "<OpenAI>", "log": "<RootLogger>", "lock": "<lock>", "itself": "<Box>"}
+        assert sent(box)["objects"]["x"] == {"__class__": "Box", "url": "$PLAYHEAD_URL/weather"} | names
+
+
+def test_an_attribute_that_is_too_large_is_named():
+    assert sent(Box(rows=[Box(n=n) for n in range(10_000)], name="x"))["uncompared"] == ["x.rows"]
+
+
+def test_a_frameworks_config_needs_no_ignore():
+    assert sent({"callbacks": Box(run=object()), "configurable": {}}).keys() == {"name", "arguments"}

@@ -1,0 +1,103 @@
+"""What is removed with no setting at all."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from playhead.journal.redaction.redactor import Redactor
+from playhead.journal.scrub import Scrubber
+from playhead.schemas.config import RedactSettings
+from playhead.schemas.config_file import load_config
+from playhead.schemas.errors import PlayheadError
+from playhead.schemas.exchange import REDACTED, Request, Response
+from playhead.schemas.home import Home
+from support.provider import chunk, question, sse
+
+KEYS = Redactor.of(RedactSettings())
+SECRET = "Zq7Lm2Xv9Rt4Kp8Wn3Bc6Hd1Jf5Gs0Ya"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "OPENAI_API_KEY=<sk-proj-#>",
+        "first line\n<ghp_#>",
+        "AWS_SECRET_ACCESS_KEY=<wJalrXUtnFEMI/K7MDENG/bPxRfiCYzzzzzzzKEY>",
+        'export DB_PASSWORD="<S3cr3t!pass>"',
+        "DATABASE_URL=postgres://app:<hunter2hunter2>@db/app",
+        "https://hooks.slack.com/services/T0A1B2C3D/B4E5F6G7H/<#>",
+        "https://api.telegram.org/bot<7312345678:AA#>/sendMessage",
+        '{"access_token": "<#>", "expires_in": 3600}',
+        "curl -H 'Authorization: Bearer <#>'",
+        "api_key = settings.openai_api_key",
+        "OPENAI_API_KEY=your-key-here PASSWORD=${DB_PASSWORD} postgres://postgres:postgres@db",
+        '{"next_page_token": "#", "id": "#"} pk_orders_2024_by_region_and_day',
+    ],
+)
+@pytest.mark.parametrize("escapes_slashes", [False, True])
+def test_what_is_in_angle_brackets_is_removed_from_a_prompt(text, escapes_slashes):
+    before, _, rest = text.replace("#", SECRET).partition("<")
+    secret, _, after = rest.partition(">")
+    body = json.dumps(question(before + secret + after)).replace("/", "\\/" if escapes_slashes else "/")
+    assert json.loads(KEYS.body(body.encode(), False)) == question(before + (secret and REDACTED) + after)
+
+
+def test_a_token_in_a_tools_structured_result_is_removed():
+    body = json.dumps({"contents": [{"parts": [{"functionResponse": {"response": {"refresh_token": SECRET}}}]}]})
+    assert KEYS.body(body.encode(), False).decode() == body.replace(SECRET, REDACTED)
+
+
+@given(st.integers(0, 20_000), st.integers(0, 100))
+def test_a_key_is_found_wherever_a_history_that_was_clean_before_has_it(place, overlap):
+    clean = ("Lorem ipsum. " * 2000)[:25_000]
+    place = min(place, 8192 - overlap) if place % 2 else place
+    assert KEYS.text(clean.encode()) == clean.encode()
+    changed = f"{clean[:place]} sk-{SECRET} {clean[place + 37 :]}"
+    assert KEYS.text(changed.encode()).decode() == changed.replace(f"sk-{SECRET}", REDACTED)
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+def test_a_key_that_is_streamed_in_fragments_is_removed(calls):
+    def fragment(index, text):
+        return chunk(tool_calls=[{"index": index, "function": {"arguments": text}}])
+
+    events = [fragment(index, letter) for letter in f"sk-{SECRET}" for index in range(calls)]
+    assert KEYS.body(b"".join(sse(*events)), False).count(REDACTED.encode()) == calls
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/bot<7312345678:AA#>/sendMessage",
+        "/services/T0A1B2C3D/B4E5F6G7H/<#>",
+        "/api/webhooks/123456789012345678/<##>",
+        "/open-apis/bot/v2/hook/<0b9e4d2a-6835-4c6f-b3e5-7c1f0b9e4d2a>",
+        "/trigger/paid/with/key/<#>",
+        "/orders/#",
+    ],
+)
+def test_a_token_in_a_path_is_removed(path):
+    before, _, rest = path.replace("#", SECRET).partition("<")
+    secret, _, after = rest.partition(">")
+    assert Scrubber().request(Request("POST", before + secret + after)).path == before + (secret and REDACTED) + after
+
+
+@pytest.mark.parametrize("reply", ['{"access_token": "short", "refreshToken": "#"}', "access_token=short&id_token=#"])
+def test_issued_tokens_are_removed_from_the_reply_and_from_what_follows(reply):
+    scrubber = Scrubber()
+    recorded = scrubber.response(Response(200, (), reply.replace("#", SECRET).encode()), is_data=True)
+    assert recorded.body.decode() == reply.replace("#", REDACTED).replace("short", REDACTED)
+    assert scrubber.text(f"I have {SECRET}") == f"I have {REDACTED}"
+
+
+def test_only_the_home_can_turn_the_preset_off(tmp_path):
+    home, project = Home(tmp_path), tmp_path / "project.toml"
+    project.write_text('[redact]\npresets = ["email"]')
+    assert load_config(home, {}, project).redact.presets_in_force == ("email", "keys")
+    home.config.write_text("[redact]\nkeys = false")
+    assert load_config(home, {}, project).redact.presets_in_force == ("email",)
+    project.write_text("[redact]\nkeys = false")
+    with pytest.raises(PlayheadError, match="a project cannot turn"):
+        load_config(home, {}, project)
