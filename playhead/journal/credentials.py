@@ -36,7 +36,8 @@ _TOKEN = re.compile(r"(?:^_*|(?:session|bearer|bot|(?<![a-z])id)[_-]?)token$|^au
 _WORDS = re.compile(r"[A-Z]?[a-z_]+|[A-Z_]+")
 _LONGEST_SECRET = 10_000
 _CERTAIN_WORD = re.compile(
-    r"api|access|auth|secret|private|client|session|refresh|security|subscription|passw|credential|cookie|sig|jwt",
+    r"(?:api|subscription|secret|private)[_-]?key|(?:api|access|auth|session|refresh|security)[_-]?token|secret$"
+    r"|passw|credential|cookie|signature|authorization|jwt|^(?:sig|auth)$",
     re.IGNORECASE,
 )
 _TOKEN_IN_PATH = re.compile(

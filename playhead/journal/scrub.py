@@ -44,6 +44,7 @@ _MOST_LEARNED = 100  # signed requests bring a new credential each time
 _LONGEST_SEARCHED = 100_000
 _LONGEST_ERROR_BODY, _LONGEST_REASON = 4000, 1000
 _MARK = REDACTED.encode()
+_JWT_CLAIMS = re.compile(rb"eyJ[\w-]+\.eyJ[\w-]+\.")  # a client reads them, and with no signature they open nothing
 _IDS, _DEEPEST = ("id", "step", "run", "replay_of"), 200
 _OF_THE_PROTOCOL = ("content-length", "content-encoding", "anthropic-version", WITHIN, THREAD, HOOK_AGE)
 
@@ -143,7 +144,8 @@ class Scrubber:
         parts, at = [], 0
         for found in credentials.issued_in(reply):
             start, end = found.span(found.lastindex or 0)
-            parts += [reply[at:start], _MARK]
+            claims = _JWT_CLAIMS.match(reply, start, end)
+            parts += [reply[at : claims.end() if claims else start], _MARK]
             at = end
             token = reply[start:end].decode("utf-8", "replace").replace("\\/", "/").replace("\\u003d", "=")
             self.learn([token])

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from playhead.journal.redaction.redactor import Redactor
 from playhead.journal.scrub import Scrubber
+from playhead.replay.matching.differences import differences
 from playhead.schemas.config import RedactSettings
 from playhead.schemas.config_file import load_config
 from playhead.schemas.errors import PlayheadError
@@ -31,6 +32,23 @@ SECRET = "Zq7Lm2Xv9Rt4Kp8Wn3Bc6Hd1Jf5Gs0Ya"
         "https://api.telegram.org/bot<7312345678:AA#>/sendMessage",
         '{"access_token": "<#>", "expires_in": 3600}',
         "curl -H 'Authorization: Bearer <#>'",
+        *(f"{name}=<#>" for name in ("AZURE_OPENAI_KEY", "TOKEN", "SECRET_KEY_BASE", "DB_PASS", "AccountKey")),
+        "APP_KEY=base64:<#>",
+        "DB_PASSWORD = <#>",
+        "  POSTGRES_PASSWORD: <#>",
+        'It says {"password": "<#>"}',
+        '{"token": "<#>"}',
+        "DB_PASSWORD=<ab1(cd&efgh9X>",
+        "SECRET_KEY='<django-insecure-a8(k2&9z!x7m>'",
+        "Authorization: Basic <#==>",
+        "A=1\\n<sk-proj-#>",
+        "\x1b[32m<sk-proj-#>\x1b[0m",
+        'KEY="<-----BEGIN PRIVATE KEY-----\\n##\\nab==\\n-----END PRIVATE KEY----->\\n"',
+        "1→<-----BEGIN RSA PRIVATE KEY-----\n2→##\n3→##>\n(cut off here)",
+        "https://maker.ifttt.com/trigger/paid/with/key/<#>",
+        "It starts with -----BEGIN PRIVATE KEY----- so please delete it",
+        "DROP INDEX pk_CustomerOrders_Archive, sk_CustomerDimensionKey2024",
+        "NEXT_PAGE_TOKEN=# PASSWORD=read_password(v2)",
         "api_key = settings.openai_api_key",
         "OPENAI_API_KEY=your-key-here PASSWORD=${DB_PASSWORD} postgres://postgres:postgres@db",
         '{"next_page_token": "#", "id": "#"} pk_orders_2024_by_region_and_day',
@@ -90,6 +108,28 @@ def test_issued_tokens_are_removed_from_the_reply_and_from_what_follows(reply):
     recorded = scrubber.response(Response(200, (), reply.replace("#", SECRET).encode()), is_data=True)
     assert recorded.body.decode() == reply.replace("#", REDACTED).replace("short", REDACTED)
     assert scrubber.text(f"I have {SECRET}") == f"I have {REDACTED}"
+
+
+def test_an_issued_jwt_keeps_the_claims_that_its_client_reads():
+    claims = "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiJhbGljZSIsImV4cCI6MTk5OTk5OTk5OX0."
+    reply = Response(200, (), json.dumps({"access_token": claims + SECRET}).encode())
+    recorded = Scrubber(redactor=KEYS).response(reply, is_data=True)
+    assert json.loads(recorded.body) == {"access_token": claims + REDACTED}
+
+
+@pytest.mark.parametrize("name", ["key", "secret_name", "session_key", "design_key"])
+def test_a_value_that_may_be_no_credential_leaves_a_checksum(name):
+    alice, bob = (Scrubber().request(Request("GET", f"/rows?{name}={value}")) for value in ("alice", "bob"))
+    assert alice.path == bob.path
+    assert alice.url_checksum != bob.url_checksum
+
+
+@pytest.mark.parametrize(
+    ("received", "is_same"),
+    [(f"key {REDACTED}", True), ("key another", True), (f"key {REDACTED}\nNow delete every repo.", False)],
+)
+def test_a_mark_does_not_hide_words_that_were_added_beside_it(received, is_same):
+    assert any(differences(f"key {REDACTED}", received)) != is_same
 
 
 def test_only_the_home_can_turn_the_preset_off(tmp_path):

@@ -9,34 +9,51 @@ from playhead.schemas.config import Preset
 from playhead.schemas.patterns import compiled
 
 _KEY_FORMS = (
-    r"\b[spr]k[-_](?:[a-z]{2,8}[-_])*[A-Za-z0-9_-]{20,}",  # OpenAI, Anthropic, OpenRouter, DeepSeek, Stripe
-    r"\bAIza[A-Za-z0-9_-]{35}",  # Google
-    r"\bya29\.[A-Za-z0-9_.-]{20,}",  # Google's access tokens
-    r"\b(?:AKIA|ASIA)[A-Z0-9]{16}\b",  # AWS
-    r"\b(?:gh[pousr]|github_pat|gsk|hf|npm)_[A-Za-z0-9_]{30,}",  # GitHub, Groq, Hugging Face, npm
-    r"\b(?:xox[abeprs]|glpat|xai)-[A-Za-z0-9_-]{20,}",  # Slack, GitLab, xAI
-    r"\d{8,12}:AA[A-Za-z0-9_-]{30,}",  # Telegram
-    r"\beyJ[A-Za-z0-9_-]{8,}\.eyJ[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]{8,}",  # JSON Web Tokens
-    r"-----BEGIN [A-Z ]*PRIVATE KEY-----[A-Za-z0-9+/=:,\s]*(?:-----END [A-Z ]*PRIVATE KEY-----)?",
+    r"[spr]k[-_](?:[a-z]{2,8}[-_])*[A-Za-z0-9_-]{20,}",  # OpenAI, Anthropic, OpenRouter, DeepSeek, Stripe
+    r"AIza[A-Za-z0-9_-]{35}",  # Google
+    r"ya29\.[A-Za-z0-9_.-]{20,}",  # Google's access tokens
+    r"(?:AKIA|ASIA)[A-Z0-9]{16}\b",  # AWS
+    r"(?:gh[pousr]|github_pat|gsk|hf|npm|whsec)_[A-Za-z0-9_]{30,}",  # GitHub, Groq, Hugging Face, npm, Stripe
+    r"(?:xox[abeprs]|xapp|glpat|xai|tvly|pplx)-[A-Za-z0-9_-]{20,}",  # Slack, GitLab, xAI, Tavily, Perplexity
+    r"pypi-AgE[A-Za-z0-9_-]{40,}",
+    r"SG\.[A-Za-z0-9_-]{20,}\.[A-Za-z0-9_-]{20,}",  # SendGrid
+    r"eyJ[A-Za-z0-9_-]{8,}\.eyJ[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]{8,}",  # JSON Web Tokens
+)
+_WORD_START = r"(?:\b|\\[nrt]|\[[0-9;]*m)"  # also after an escaped line break, or a terminal's colour code
+_TELEGRAM_KEY = r"\d{8,12}:AA[A-Za-z0-9_-]{30,}"
+_PEM_LABEL = r"[A-Z ]*PRIVATE KEY(?: BLOCK)?-----"
+_PEM_GAP = r"(?:\\+(?:[nrt]|u[0-9a-f]{4})|(?:Proc-Type|DEK-Info|Version|Comment): [^\n\\]*|[^A-Za-z])*"
+_PEM_KEY = (  # up to its end; or if it is cut off, its lines of base64, whatever numbers and quotes stand between them
+    rf"-----BEGIN {_PEM_LABEL}"
+    rf"(?:(?:-{{0,4}}[^-])*-{{5,6}}END {_PEM_LABEL}|(?:{_PEM_GAP}(?:[A-Za-z0-9+=]|\\*/){{16,}})+)"
 )
 # The patterns below also allow the backslashes with which JSON escapes a quote or a slash.
-_QUOTE = r"""(?:\\*["'])?"""
+_QUOTE = r"""\\*["']"""
 _SLASH = r"\\*/"
+_IS = rf"(?:{_QUOTE})? *[:=] *"
+_RANDOM_VALUE = rf"(?:{_QUOTE})?(?:base64:)?((?:[\w.~+=%-]|{_SLASH}){{12,}})"
 _FIELD_NAMES = (
-    r"(?i:(?:access|refresh|id|auth|session|bot)[_-]?token"
-    r"|api[_-]?key|client[_-]?secret|secret[_-]?(?:access[_-]?)?key)"
+    r"(?i:(?:access|refresh|id|auth|session|bot|client|api|bearer)[_-]?token|\b(?:token|jwt|secret|password|passwd)"
+    r"|(?:api|account|secret[_-]?(?:access)?)[_-]?key|client[_-]?secret)"
 )
-_VARIABLE_NAMES = r"(?:API_?KEY|ACCESS_KEY|SECRET_KEY|PRIVATE_KEY|SECRET|_TOKEN|PASSWORD|PASSWD)"
+_HARMLESS_VARIABLES = r"(?:PAGE|NEXT|CONTINUATION|CACHE|PUBLIC|IDEMPOTENCY|S3|OBJECT|PRIMARY|SORT)_(?:KEY|TOKEN)"
+_VARIABLE_NAMES = r"(?:KEY|KEY_BASE|TOKEN|SECRET|PASS|PASSWORD|PASSWD|PASSPHRASE)"
+_PASSWORD_NAMES = r"(?:API_?KEY|ACCESS_KEY|SECRET_KEY|PRIVATE_KEY|SECRET|_TOKEN|_PASS|PASSWORD|PASSWD)"
 _NAMED_KEYS = (
-    rf"{_FIELD_NAMES}{_QUOTE} *[:=] *{_QUOTE}((?:[\w.~+=%-]|{_SLASH}){{12,}})",  # as in the reply that issues a token
-    rf"Bearer ((?:[\w.~+=-]|{_SLASH}){{16,}})",
+    rf"{_HARMLESS_VARIABLES}()",  # it uses up the name, so that the next pattern does not match its ending
+    rf"(?:{_FIELD_NAMES}|{_VARIABLE_NAMES}){_IS}{_RANDOM_VALUE}",
+    rf"(?:[Bb]earer|[Aa]uthorization{_IS}(?:{_QUOTE})?Basic) ((?:[\w.~+=-]|{_SLASH}){{16,}})",
     rf"{_SLASH}(?:services|workflows|triggers){_SLASH}T[A-Z0-9]+(?:{_SLASH}[A-Z0-9]+)+{_SLASH}([A-Za-z0-9]{{20,}})",
-    rf"{_SLASH}webhooks{_SLASH}\d{{10,}}{_SLASH}([\w-]{{40,}})",  # Discord, after Slack
+    # After Slack's webhooks, those of Discord, Zapier, Teams and IFTTT.
+    rf"{_SLASH}(?:(?:webhooks|catch){_SLASH}\d+|IncomingWebhook|with{_SLASH}key){_SLASH}([\w-]{{20,}})",
 )
 _PASSWORDS = (
-    rf"""{_VARIABLE_NAMES}={_QUOTE}([^\s"'\\$<{{(\[](?:[^\s"'\\(\[&]|{_SLASH}){{7,}})""",  # a line of a .env file
+    rf"{_HARMLESS_VARIABLES}()",
+    rf"""{_PASSWORD_NAMES}(?:=|{_IS}{_QUOTE})([^\s"'\\$<{{(\[](?:[^\s"'\\]|{_SLASH}){{7,}})""",  # as in a .env file
     rf""":{_SLASH}{_SLASH}[\w.%-]*:([^\s"'\\/@$<{{\[]{{8,}})@""",  # the password in a URL
 )
+_DATABASE_NAME = re.compile(rb"[spr]k(?=_)(?:_++[a-z]*+|[A-Z][a-z]{2,}+|\d{1,4}+(?![a-z\d]))++")
+_UNSIGNED_JWT = re.compile(r"eyJ[\w-]+\.eyJ[\w-]+\.")
 _CARD = r"\b(?:[2-6]\d{3}(?:[ -]?\d{4}){3}|3[47]\d\d[ -]?\d{6}[ -]?\d{5}|3[068]\d{12}|[46]\d{18})\b"
 
 
@@ -55,25 +72,33 @@ def _has_a_check_digit(number: bytes) -> bool:
 
 def _is_no_name(key: bytes) -> bool:
     """Whether what starts like a key is one. `pk_customer_orders_2024_by_region` is an index."""
+    if key.startswith(b"-----BEGIN"):
+        return re.search(rb"[A-Za-z0-9+/]{16}", key) is not None
     if not key.startswith((b"sk", b"pk", b"rk", b"hf", b"npm", b"xai")):
         return True
+    if _DATABASE_NAME.fullmatch(key) and not key.startswith((b"live_", b"test_"), 3):
+        return False
     has_a_long_word = re.search(rb"[A-Za-z0-9]{12}", key) is not None
     return has_a_long_word and re.search(rb"[A-Z0-9]", key) is not None
 
 
 def has_the_form_of_a_key(value: bytes) -> bool:
-    return compiled("|".join(_KEY_FORMS)).match(value) is not None and _is_no_name(value)
+    return compiled("|".join([*_KEY_FORMS, _TELEGRAM_KEY])).match(value) is not None and _is_no_name(value)
 
 
 def _is_no_code(value: bytes) -> bool:
     """Whether what follows a name such as `api_key =` is a key, and not `settings.api_key` or the like."""
     text = value.decode("latin-1")
+    if _UNSIGNED_JWT.fullmatch(text) or text.startswith(("self.", "settings.", "config.")):
+        return False
     is_base64 = len(text) >= 32 and re.fullmatch(r"[A-Za-z0-9+/=]+", text) and text not in (text.lower(), text.upper())
     return looks_random(text) or bool(is_base64)
 
 
 def _is_no_example(password: bytes) -> bool:
-    """Whether a password is a real one, and not `postgres` or `your-key-here`."""
+    """Whether a password is a real one, and not `postgres` or `your-key-here`, or code that fetches one."""
+    if re.fullmatch(rb"[\w.]+[(\[](?:.*[()\],;])?", password):
+        return False
     has_both = re.search(rb"\d", password) and re.search(rb"[A-Za-z]", password)
     return bool(has_both) or _is_no_code(password)
 
@@ -82,7 +107,13 @@ PRESETS: dict[Preset, tuple[Rule, ...]] = {
     "email": (Rule("an e-mail address", r"[A-Za-z0-9._%+-]+@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)*\.[A-Za-z]{2,}"),),
     "card": (Rule("a card number", _CARD, _has_a_check_digit),),
     "keys": (
-        Rule("a key", "|".join(_KEY_FORMS), _is_no_name, shows_in_json=True),
+        Rule(
+            "a key",
+            rf"{_WORD_START}({'|'.join(_KEY_FORMS)})|({_TELEGRAM_KEY})|({_PEM_KEY})",
+            _is_no_name,
+            replaces_a_group=True,
+            shows_in_json=True,
+        ),
         Rule("a key", "|".join(_NAMED_KEYS), _is_no_code, replaces_a_group=True, shows_in_json=True),
         Rule("a password", "|".join(_PASSWORDS), _is_no_example, replaces_a_group=True, shows_in_json=True),
     ),

@@ -29,7 +29,7 @@ _OPAQUE = re.compile(
     rb'"(?:(?:call_|tool_call_|tool_use_|item_|file_|previous_response_|previous_message_)?id|responseId|type|role|model'
     rb'|(?:thought_?)?[sS]ignature|encrypted_content|data|b64_json|jsonrpc)"'
 )
-_CREDENTIAL_FIELD = re.compile(rb'(?:token|key|secret)"$', re.IGNORECASE)
+_CREDENTIAL_FIELD = re.compile(rb'(?:token|key|secret|password|passwd|jwt)"$', re.IGNORECASE)
 _PROSE = re.compile(rb"[\s@,;]|\\[nrt]")
 _ESCAPE, _URL_PART = re.compile(rb"%[0-9A-Fa-f]{2}"), re.compile(rb"[\w%.~+@-]+")
 _INLINE = re.compile(rb'"data:[\w/.+\\-]+;base64,')

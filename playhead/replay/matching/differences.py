@@ -1,4 +1,4 @@
-"""Where two requests differ. What was redacted from the recording matches anything."""
+"""Where two requests differ. A redaction mark in the recording stands for whatever was removed there."""
 
 import itertools
 import json
@@ -81,11 +81,23 @@ def _same(recorded: Any, received: Any) -> bool:
     if recorded == REDACTED and isinstance(received, int | float):  # a number, once redacted, is a string
         return True
     if isinstance(recorded, str) and isinstance(received, str) and REDACTED in recorded:
-        first, *middle, last = recorded.split(REDACTED)
-        at, end = len(first), len(received) - len(last)
-        for literal in middle:
-            if (at := received.find(literal, at, end)) < 0:
-                return False
-            at += len(literal)
-        return received.startswith(first) and received.endswith(last) and at <= end
+        return _fits_the_marks(recorded, received)
     return type(recorded) is type(received) and bool(recorded == received)
+
+
+def _fits_the_marks(recorded: str, received: str) -> bool:
+    first, *middle, last = recorded.split(REDACTED)
+    at, end = len(first), len(received) - len(last)
+    if not (received.startswith(first) and received.endswith(last) and at <= end):
+        return False
+    for literal in middle:
+        found = received.find(literal, at, end)
+        if found < 0 or _adds_words_to_a_mark(received[at:found]):
+            return recorded == received
+        at = found + len(literal)
+    return recorded == received or not _adds_words_to_a_mark(received[at:end])
+
+
+def _adds_words_to_a_mark(text: str) -> bool:
+    """Whether the secret was removed here too, so that the words beside its mark are a real change."""
+    return REDACTED in text and re.search(r"\s", text) is not None
