@@ -187,6 +187,8 @@ class HookedCall:
     def _enter(self) -> contextvars.Token[str | None]:
         """No @contextmanager, which assigns to a passing exception and so fails on a frozen one."""
         self._began = self._began or time.perf_counter()
+        if self._body:
+            self._body.enter()
         return inner_calls.running_step.set(self._step)
 
     def _outcome_of_error(self, error: BaseException, **marks: bool) -> bytes | None:

@@ -8,11 +8,14 @@ _CODING_TOOLS = frozenset(
     | {"run_shell_command", "execute_bash", "execute_command", "run_terminal_cmd", "terminal", "execute_ipython_cell"}
     | {"edit", "multiedit", "write", "notebookedit", "apply_patch", "patch", "replace", "write_file", "edit_file"}
     | {"write_to_file", "replace_in_file", "apply_diff", "search_replace", "delete_file", "file_editor"}
-    | {"str_replace_editor", "str_replace_based_edit_tool"}
+    | {"str_replace_editor", "str_replace_based_edit_tool", "str_replace", "create_file", "move_file"}
+    | {"run_command", "run_shell", "run_in_terminal", "insert_edit_into_file", "replace_string_in_file"}
 )
 
 
 def has_side_effects(name: str, rules: Rules) -> bool:
     """By the tool's setting. With none, a coding agent's shell and edit tools have them."""
     setting = rules.tool(name).side_effects
-    return name.lower() in _CODING_TOOLS if setting is None else setting
+    if setting is not None:
+        return setting
+    return name.lower().rpartition("__")[2] in _CODING_TOOLS  # an MCP tool is named as in mcp__files__write_file

@@ -7,14 +7,14 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, field
 
 from playhead.schemas.config import Price, Rules
+from playhead.schemas.marks import PLACEHOLDER_KEY as PLACEHOLDER_KEY
+from playhead.schemas.marks import REDACTED as REDACTED
 from playhead.schemas.policy import Limits
 from playhead.schemas.routing import Attempt, Decision
 
 Headers = tuple[tuple[str, str], ...]
 Moment = Annotated[datetime, Meta(tz=True)]
 
-REDACTED = "[playhead:redacted]"
-PLACEHOLDER_KEY = "playhead-offline-replay"  # what a replayed command gets in the place of a provider's key
 LONGEST_ID = 200
 STDIO, HOOK = "STDIO", "HOOK"  # in the place of a method: a line to an MCP server, and a call of a hooked function
 LEFT = ("abandoned", "interrupted")  # the faults that say nothing of the upstream

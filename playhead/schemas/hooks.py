@@ -14,6 +14,7 @@ class HookedCall(Struct, frozen=True):
     arguments: Any = None
     uncompared: tuple[str, ...] = ()  # the arguments of which the hook could send only the type
     objects: Any = None  # the plain data of `self`, and of the arguments that are objects
+    unstable: Any = None  # the attributes that have changed while hooked functions ran, each with a digest
     ignored: tuple[str, ...] = ()  # the parameters and attributes that the hook has left out
 
 

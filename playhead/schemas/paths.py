@@ -1,7 +1,16 @@
-"""Dotted paths into JSON, such as `self.cache`. A hook imports this, so it needs only the standard library."""
+"""Dotted paths into JSON, such as `self.cache`, and digests of its values.
 
+A hook imports this, so it needs only the standard library.
+"""
+
+import hashlib
+import json
 from collections.abc import Iterable
 from typing import Any
+
+
+def digest_of(value: Any) -> str:
+    return "sha256:" + hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def without_paths(document: Any, paths: Iterable[str]) -> Any:

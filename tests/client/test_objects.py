@@ -1,5 +1,6 @@
 import collections
 import fractions
+import io
 import logging
 import re
 import threading
@@ -45,6 +46,11 @@ def sent(value):
         lambda n: re.compile(str(n)),
         lambda n: numpy.full(100, n),
         lambda n: Box(key=f"row {n}"),
+        lambda n: Box(secretary=str(n)),
+        lambda n: Box(body=io.BytesIO(b"%d" % n)),
+        lambda n: Box(action=type(f"Action{n}", (), {})()),
+        lambda n: Box(documents="word " * 100_000 + str(n)),
+        lambda n: type("Account", (), {"owner": str(n)})(),
     ],
 )
 def test_two_objects_are_told_apart_by_their_data(make):
@@ -58,6 +64,15 @@ def test_clients_credentials_and_cycles_inside_an_object_are_left_out():
         box.itself, box.url = box, "http://127.0.0.1:1/weather"
         names = {"client": "<OpenAI>", "log": "<RootLogger>", "lock": "<lock>", "itself": "<Box>"}
         assert sent(box)["objects"]["x"] == {"__class__": "Box", "url": "$PLAYHEAD_URL/weather"} | names
+
+
+def test_the_items_of_a_methods_own_dict_are_compared():
+    account = type("Account", (dict,), {})(owner="Alice")
+    assert loads(CallBody("pay", {}, {"self": account}, ()).json)["objects"]["self"]["__items__"] == {"owner": "Alice"}
+
+
+def test_a_long_attribute_is_sent_as_a_digest():
+    assert sent(Box(documents="word " * 100_000))["objects"]["x"]["documents"].startswith("sha256:")
 
 
 def test_an_attribute_that_is_too_large_is_named():

@@ -205,3 +205,50 @@ def test_the_order_of_side_effects_counts(workspace, recorded, marked, exits):
 def test_a_model_that_was_never_asked_is_not_the_same(workspace, recorded):
     report = recorded("")("--model", "openai/other", "--live-from", "miss", exits=3)
     assert "openai/other was never asked" in report["reason"]
+
+
+def test_what_hooks_do_to_their_objects_is_no_change(recorded):
+    replay = recorded("""
+        @dataclasses.dataclass(slots=True)
+        class Tools:
+            cache: dict
+            steps: int = 0
+            openai_key: str = os.environ["OPENAI_API_KEY"]
+
+            @playhead.tool
+            def look(self, city):
+                self.steps += 1
+                self.cache[city] = "sun"
+
+        cache = {}
+        for tools in (Tools(cache), Tools(cache)):
+            for city in ("Rome", "Oslo"):
+                tools.steps += 1
+                tools.look(city)
+    """)
+    assert replay(exits=0)["unverified_steps"] == []
+
+
+def test_an_object_that_changes_during_another_call_is_not_taken_for_the_same(recorded):
+    replay = recorded("""
+        class Account:
+            @playhead.tool
+            async def watch(self):
+                await asyncio.sleep(1)
+
+            @playhead.tool
+            async def pay(self):
+                pass
+
+        async def main():
+            account = Account()
+            watching = asyncio.create_task(account.watch())
+            await asyncio.sleep(0.5)
+            account.owner = "Bob" if CHANGED else "Alice"
+            await account.pay()
+            await watching
+
+        asyncio.run(main())
+    """)
+    replay(exits=0)
+    assert "'self.owner' differs" in replay(exits=3, CHANGE="1")["reason"]

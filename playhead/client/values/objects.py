@@ -10,6 +10,7 @@ import dataclasses
 import enum
 import hashlib
 import inspect
+import io
 import json
 import re
 import sys
@@ -20,6 +21,7 @@ from playhead.client.address import proxy_url
 from playhead.client.values.keeping import keep
 from playhead.client.values.kinds import SCALARS, is_model
 from playhead.journal.environment import looks_random
+from playhead.schemas.marks import PLACEHOLDER_KEY, REDACTED
 
 TOO_LARGE = "<too large to compare>"
 
@@ -34,8 +36,8 @@ _RESOURCE_MODULE = re.compile(r"_?(?:thread|asyncio|queue|logging|random|concurr
 _RESOURCE_NAME = re.compile(r"(?:Client|Connection|Session|Engine|Pool|Logger|Tracer|sessionmaker)$")
 _RESOURCE_METHODS = ("close", "aclose", "__enter__", "__aenter__")
 _SECRET_NAME = re.compile(
-    r"(?:api|access|secret|private)[_-]?key|secret|passw|authorization|credential|cookie"
-    r"|(?:access|refresh|auth|bearer|session|bot|api)[_-]?token$",
+    r"(?:(?:api|access|secret|private)[_-]?key|secret|passw(?:or)?d|authorization|credential|cookie"
+    r"|(?:access|refresh|auth|bearer|session|bot|api)[_-]?token|(?<![a-z])(?:pwd|auth))s?$",
     re.IGNORECASE,
 )
 _MAYBE_SECRET_NAME = re.compile(r"(?:^_*|[_-])(?:key|token)$", re.IGNORECASE)
@@ -72,9 +74,11 @@ def data_of_instance(instance: object) -> dict[str, Any]:
     if isinstance(instance, type):
         return {"__class__": instance.__qualname__}
     data: dict[str, Any] = {"__class__": type(instance).__qualname__}
-    for name, value in _attributes(instance).items():
+    for name, value in attributes_of(instance).items():
         if not _is_secret(name, value):
             data[name] = data_of(value, owner=instance)
+    if isinstance(instance, dict | list | tuple | set | frozenset):
+        data["__items__"] = data_of(instance)
     return data
 
 
@@ -96,6 +100,7 @@ def has_own_attributes(value: object) -> bool:
 class _Walk:
     def __init__(self, owner: object) -> None:
         self._values_left = _MOST_VALUES
+        self._proxy_url = proxy_url()
         self._above = set() if owner is None else {id(owner)}
 
     def data_of(self, value: Any) -> Any:
@@ -103,13 +108,15 @@ class _Walk:
         if self._values_left < 0:
             raise _TooLargeError
         if isinstance(value, str):  # a base URL has another port in every run
-            return str.replace(value, proxy_url(), "$PLAYHEAD_URL")
+            return str.replace(value, self._proxy_url, "$PLAYHEAD_URL")
         if isinstance(value, bytes | bytearray) and len(value) > _LONGEST_BYTES:
             return f"sha256:{hashlib.sha256(value).hexdigest()}"
         if value is None or isinstance(value, _SCALAR_TYPES):
             return keep(value).plain
         if isinstance(value, type) or inspect.isroutine(value) or inspect.ismodule(value):
             return f"<{getattr(value, '__qualname__', None) or getattr(value, '__name__', 'function')}>"
+        if isinstance(value, io.BytesIO | io.StringIO) and not value.closed:
+            return self.data_of(value.getvalue())
         if id(value) in self._above or is_a_resource(value):
             return _type_name(value)
         self._above.add(id(value))
@@ -128,7 +135,7 @@ class _Walk:
             kept = keep(value)
             return _type_name(value) if kept.lost else kept.plain
         if has_own_attributes(value):
-            return self._fields(_attributes(value))
+            return {"__class__": type(value).__qualname__} | self._fields(attributes_of(value))
         return self._pickled_state(value)
 
     def _fields(self, fields: Mapping[Any, Any]) -> dict[str, Any]:
@@ -152,13 +159,20 @@ class _Walk:
         return self.data_of([arguments, state])
 
 
-def _attributes(value: object) -> dict[str, Any]:
-    found = dict(getattr(value, "__dict__", {}))
-    for cls in type(value).__mro__:
-        for name, slot in vars(cls).items():
-            if inspect.ismemberdescriptor(slot) and not name.startswith("__"):
+def attributes_of(value: object) -> dict[str, Any]:
+    """Its own attributes, and the strings that it gets from the agent's own classes."""
+    found = {}
+    for cls in reversed(type(value).__mro__):
+        is_the_agents = not _is_from_a_library(cls)
+        for name, member in vars(cls).items():
+            if name.startswith("__"):
+                continue
+            if inspect.ismemberdescriptor(member):
                 with contextlib.suppress(AttributeError):
-                    found[name] = slot.__get__(value)
+                    found[name] = member.__get__(value)
+            elif is_the_agents and isinstance(member, str):
+                found[name] = member
+    found |= getattr(value, "__dict__", {})
     if is_model(type(value)):
         for more in ("__pydantic_extra__", "__pydantic_private__"):
             found |= getattr(value, more, None) or {}
@@ -168,8 +182,10 @@ def _attributes(value: object) -> dict[str, Any]:
 def _is_secret(name: str, value: object) -> bool:
     """A credential is neither recorded nor compared, since a replay has another or none."""
     if _SECRET_NAME.search(name):
-        return True
-    return isinstance(value, str) and bool(_MAYBE_SECRET_NAME.search(name)) and looks_random(value)
+        return not isinstance(value, int | float)
+    if not (isinstance(value, str) and _MAYBE_SECRET_NAME.search(name)):
+        return False
+    return looks_random(value) or value == PLACEHOLDER_KEY or REDACTED in value
 
 
 def _type_name(value: object) -> str:

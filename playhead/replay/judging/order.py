@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Iterator, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from playhead.replay.matching.take import Take
@@ -11,6 +11,7 @@ from playhead.schemas import own_headers
 from playhead.schemas.config import Rules
 from playhead.schemas.exchange import header
 
+_STARTED_TOGETHER = timedelta(seconds=0.2)
 _MOST_COMPARED = 20  # for each call; a swap shows among its nearest neighbours
 
 
@@ -50,8 +51,10 @@ def _swap(first: Take, second: Take, is_parallel: bool) -> Swap | None:
         return None
     if not has_threads:
         return Swap(first, second, is_certain=True)
-    are_of_one_turn = None not in askers  # which a framework runs side by side
-    return None if are_of_one_turn else Swap(first, second, is_certain=False)
+    are_of_one_turn = None not in askers
+    if are_of_one_turn and _start(second) - _start(first) < _STARTED_TOGETHER:  # a framework ran them side by side
+        return None
+    return Swap(first, second, is_certain=False)
 
 
 def _overlapping(takes: Sequence[Take]) -> set[Take]:

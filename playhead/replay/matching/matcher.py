@@ -82,7 +82,7 @@ class Matcher:
                 )
             take.doubt = "its URL has another key or id than the one that was removed from the tape"
         elif request.method == HOOK:
-            take.doubt = HookedRequest.of(request, form.content).doubt_about(take)
+            take.doubt = HookedRequest.of(request, form.content).doubt_about(take, self._content_of(take))
         take.used = True
         take.replayed_thread = header(request.headers, own_headers.THREAD)
         return take
