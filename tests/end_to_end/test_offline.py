@@ -23,6 +23,8 @@ CLIENTS = {
     "urllib": "import urllib.request; urllib.request.urlopen(URL)",
     "httpx": "import httpx2; httpx2.get(URL, trust_env=False)",
     "asyncio": "import asyncio; asyncio.run(asyncio.open_connection(HOST, PORT))",
+    "a child with no variables": "import subprocess, sys; "
+    "subprocess.run([sys.executable, '-c', f'import socket; socket.socket().connect({HOST, PORT})'], env={})",
     "uvloop": "import asyncio, uvloop; uvloop.run(asyncio.open_connection(HOST, PORT))",
 }
 PROGRAMS = {
@@ -30,6 +32,14 @@ PROGRAMS = {
     "curl": ["curl", "--silent"],
     "curl through a tunnel": ["curl", "--silent", "--proxytunnel"],
     "node fetch": ["node", "-e", "fetch(process.argv[1])"],
+    **{
+        f"node, in a child from {start}": [
+            "node",
+            "-e",
+            f"child_process.{start}(process.execPath, ['-e', `fetch('${{process.argv[1]}}')`], {{env: {{}}}})",
+        ]
+        for start in ("spawn", "spawnSync")
+    },
     "node http": ["node", "-e", "require('http').get(process.argv[1], (reply) => reply.resume())"],
 }
 
@@ -80,6 +90,11 @@ def test_other_programs_are_blocked_unless_their_host_is_allowed(replay, outside
     )
     replay(command, "--allow-network", outside.place, exits=0)
     assert [request.path for request in outside.seen] == ["/"]
+
+
+def test_python_is_blocked_even_if_its_path_is_replaced(replay, outside):
+    command = ["env", "PYTHONPATH=.", *python(CLIENTS["httpx"], outside)]
+    assert (replay(command, exits=3)["blocked_hosts"], outside.seen) == ([outside.place], [])
 
 
 def test_a_name_is_blocked_before_it_is_looked_up(replay, outside):
@@ -237,3 +252,18 @@ def test_pytest_answers_clients_from_import_and_blocks_only_marked_tests(workspa
     assert "1 failed, 3 passed" in said
     assert f'add allow_network="{outside.place}" to the mark' in said
     assert (len(provider.seen), len(outside.seen)) == (4, 5)
+
+
+def test_pytest_blocks_a_connection_that_was_open_before_the_test(workspace, replay, outside):
+    (workspace.folder / "test_bank.py").write_text(
+        "import contextlib, socket, subprocess, pytest\n"
+        f"BANK = socket.create_connection({outside.server_address})\n"
+        "@pytest.mark.playhead('trip.jsonl')\n"
+        "def test_pay():\n"
+        f"    subprocess.run({[*SMALL_AGENT, 'Hello']}, check=True)\n"
+        "    with contextlib.suppress(OSError):\n"
+        "        BANK.sendall(b'GET /pay HTTP/1.0\\r\\n\\r\\n')\n"
+    )
+    process = workspace.spawn([sys.executable, "-m", "pytest"], {}, stdout=subprocess.PIPE, text=True)
+    assert f"tried to reach {outside.place}" in process.communicate(timeout=PATIENCE)[0]
+    assert (process.returncode, outside.seen) == (1, [])

@@ -1,17 +1,14 @@
 """Sets up the guards for one offline replay, and collects what they have blocked."""
 
 import contextlib
-import json
-import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from playhead.replay.offline.gateway import Gateway
-from playhead.replay.offline.preload.playhead_network_guard import NetworkPolicy, is_loopback
+from playhead.replay.offline.preload.playhead_network_guard import NetworkPolicy, is_loopback, with_preloads
 
-_PRELOAD = Path(__file__).with_name("preload")
 _DIRECT = "localhost,127.0.0.1,::1"
 _LONGEST_LOG = 2**20
 
@@ -34,14 +31,13 @@ class OfflineNetwork:
         proxies = {f"{scheme}_proxy": gateway.url_for(scheme) for scheme in ("http", "https", "all")}
         proxies["no_proxy"] = _DIRECT
         java = [f"-D{scheme}.proxyHost=127.0.0.1 -D{scheme}.proxyPort={gateway.port}" for scheme in ("http", "https")]
-        node = f"--require {json.dumps(str(_PRELOAD / 'playhead_network_guard.cjs'), ensure_ascii=False)}"
+        options = {name: environment[name] for name in ("PYTHONPATH", "NODE_OPTIONS") if name in environment}
         return {
             **proxies,
             **{name.upper(): value for name, value in proxies.items()},
+            **with_preloads(options),
             "PLAYHEAD_OFFLINE": self.policy.as_json(),
-            "PYTHONPATH": _joined(os.pathsep, str(_PRELOAD), environment.get("PYTHONPATH")),
-            "NODE_OPTIONS": _joined(" ", node, environment.get("NODE_OPTIONS")),
-            "JAVA_TOOL_OPTIONS": _joined(" ", environment.get("JAVA_TOOL_OPTIONS"), *java),
+            "JAVA_TOOL_OPTIONS": " ".join([environment.get("JAVA_TOOL_OPTIONS", ""), *java]).strip(),
         }
 
 
@@ -69,7 +65,3 @@ def loopback_ports(urls: Iterable[str]) -> set[int]:
             if parts.hostname and is_loopback(parts.hostname):
                 ports.add(parts.port or (443 if parts.scheme == "https" else 80))
     return ports
-
-
-def _joined(separator: str, *parts: str | None) -> str:
-    return separator.join(part for part in parts if part)

@@ -15,7 +15,7 @@ from playhead.replay.agent.agent import AgentReplay, Playing
 from playhead.replay.matching.misses import IN_A_MARK, explain_miss
 from playhead.replay.mocks.file import mocks_from
 from playhead.replay.offline.gateway import Gateway
-from playhead.replay.offline.preload.playhead_network_guard import enforce
+from playhead.replay.offline.preload.playhead_network_guard import check_open_connections, enforce
 from playhead.replay.plan import Plan, Surroundings, allowed_hosts
 from playhead.replay.recordings import check_playable
 from playhead.replay.replaying import save
@@ -117,6 +117,7 @@ class TapedTest:
             session.early_clients.reroute(self._routes())
             stack.callback(session.early_clients.reroute, {})
             if network := self._playing.network:
+                check_open_connections()
                 enforce(network.policy)
                 stack.callback(enforce, None)
             stack.enter_context(_in_force(self._playing.environment))

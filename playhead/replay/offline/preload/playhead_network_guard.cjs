@@ -2,9 +2,11 @@
 // It follows the policy of playhead_network_guard.py. Every HTTP client of Node's, fetch too, ends in Socket.connect.
 "use strict";
 
+const childProcess = require("node:child_process");
 const dgram = require("node:dgram");
 const fs = require("node:fs");
 const net = require("node:net");
+const path = require("node:path");
 
 const policy = JSON.parse(process.env.PLAYHEAD_OFFLINE || "null");
 
@@ -67,7 +69,36 @@ function guardDatagrams() {
   };
 }
 
+const INHERITED = /^(PLAYHEAD_(OFFLINE|PRELOAD)|JAVA_TOOL_OPTIONS|(HTTPS?|ALL|NO)_PROXY)$/i;
+
+function withGuards(env) {
+  const inherited = Object.entries(process.env).filter(([name]) => INHERITED.test(name));
+  const result = { ...Object.fromEntries(inherited), ...env };
+  const prepend = (name, preload, separator) => {
+    if (!String(result[name]).includes(preload)) result[name] = [preload, result[name]].filter(Boolean).join(separator);
+  };
+  prepend("PYTHONPATH", __dirname, path.delimiter);
+  prepend("NODE_OPTIONS", `--require ${JSON.stringify(__filename)}`, " ");
+  return result;
+}
+
+// A child that is given an environment of its own, as an MCP server is, gets the guards too.
+function guardChildren() {
+  const guarded = (argument) => (argument?.env ? { ...argument, env: withGuards(argument.env) } : argument);
+  for (const name of ["spawnSync", "execSync", "execFileSync"]) {
+    const run = childProcess[name];
+    childProcess[name] = (...args) => run(...args.map(guarded));
+  }
+  const spawn = childProcess.ChildProcess.prototype.spawn; // every way to start a child without waiting ends here
+  childProcess.ChildProcess.prototype.spawn = function (options) {
+    const env = Object.fromEntries((options.envPairs ?? []).map((pair) => pair.split(/=(.*)/s, 2)));
+    const envPairs = Object.entries(withGuards(env)).map(([name, value]) => `${name}=${value}`);
+    return spawn.call(this, { ...options, envPairs });
+  };
+}
+
 if (policy) {
+  guardChildren();
   guardSockets();
   guardDatagrams();
 }

@@ -12,14 +12,18 @@ import functools
 import importlib
 import ipaddress
 import json
+import os
 import socket
+import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 _SENDING = ("socket.connect", "socket.sendto", "socket.sendmsg")
 _LOOKING_UP = ("socket.getaddrinfo", "socket.gethostbyname")
+_INHERITED = ("PLAYHEAD_OFFLINE", "JAVA_TOOL_OPTIONS", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
+_HERE = os.path.dirname(__file__)  # noqa: PTH120 - pathlib would slow every start
 _exempt = threading.local()
 
 
@@ -78,6 +82,18 @@ class NetworkPolicy:
         return ConnectionRefusedError(errno.ECONNREFUSED, f"playhead: this offline replay blocks {place}")
 
 
+def with_preloads(environment: Mapping[str, str]) -> dict[str, str]:
+    """The environment, with what makes Python and Node.js load their guards."""
+    node_guard = json.dumps(_HERE + os.sep + "playhead_network_guard.cjs", ensure_ascii=False)
+    preloads = {"PYTHONPATH": (_HERE, os.pathsep), "NODE_OPTIONS": (f"--require {node_guard}", " ")}
+    result = {**environment, "PLAYHEAD_PRELOAD": _HERE}
+    for name, (preload, separator) in preloads.items():
+        value = os.fsdecode(result.get(name, ""))
+        if preload not in value:
+            result[name] = separator.join(filter(None, [preload, value]))
+    return result
+
+
 class _Guard:
     def __init__(self) -> None:
         self.policy: NetworkPolicy | None = None
@@ -86,6 +102,7 @@ class _Guard:
         sys.addaudithook(self._audit)
         self._wrap_lookups()
         self._wrap_connects()
+        self._wrap_subprocess()
         if "uvloop" in sys.modules:
             self._wrap_uvloop()
 
@@ -152,6 +169,47 @@ class _Guard:
         for name in ("connect", "connect_ex"):
             setattr(socket.socket, name, checked(getattr(socket.socket, name)))
 
+    def _wrap_subprocess(self) -> None:
+        """A child that is given an environment of its own, as an MCP server is, gets the guards too."""
+        start = subprocess.Popen.__init__
+
+        @functools.wraps(start)
+        def start_guarded(process: Any, *args: Any, **kwargs: Any) -> None:
+            if self._in_force() and kwargs.get("env") is not None:
+                inherited = {name: value for name, value in os.environ.items() if name.upper() in _INHERITED}
+                kwargs["env"] = with_preloads({**inherited, **kwargs["env"]})
+            start(process, *args, **kwargs)
+
+        subprocess.Popen.__init__ = start_guarded  # type: ignore[method-assign, assignment]
+
+    def wrap_sends(self) -> None:
+        """A connection that was opened before the policy came into force has not been checked."""
+
+        def checked(send: Any) -> Any:
+            @functools.wraps(send)
+            def send_checked(sock: socket.socket, *args: Any, **kwargs: Any) -> Any:
+                self._check_peer(sock)
+                return send(sock, *args, **kwargs)
+
+            return send_checked
+
+        ssl_socket = importlib.import_module("ssl").SSLSocket
+        for cls, name in ((socket.socket, "send"), (socket.socket, "sendall"), (ssl_socket, "send")):
+            setattr(cls, name, checked(getattr(cls, name)))
+
+    def _check_peer(self, sock: socket.socket) -> None:
+        if not (policy := self._in_force()):
+            return
+        try:
+            peer = sock.getpeername()
+        except OSError:
+            return
+        if isinstance(peer, tuple) and not is_loopback(str(peer[0])) and peer[0] not in self._names:
+            for host, _ in policy.allowed:  # one of these names may have led to it
+                with contextlib.suppress(OSError, UnicodeError):
+                    socket.getaddrinfo(host, None)
+        self._check_address(sock, peer)
+
     def _wrap_uvloop(self) -> None:
         """It connects through libuv, which raises no audit event."""
         self._has_seen_uvloop = True
@@ -184,6 +242,12 @@ def _guard() -> _Guard:
 def enforce(policy: NetworkPolicy | None) -> None:
     """None lifts the policy."""
     _guard().policy = policy
+
+
+@functools.lru_cache(None)
+def check_open_connections() -> None:
+    """For a process that has run for a while before its first policy, as under pytest."""
+    _guard().wrap_sends()
 
 
 @contextlib.contextmanager
