@@ -81,7 +81,7 @@ def _run(command: Sequence[str], environment: Mapping[str, str], reaper: Reaper)
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup, which the command inherits
             signal.signal(number, lambda number, _: pass_on(number, in_foreground()))
     try:
-        process = subprocess.Popen(command, env=environment, stderr=stderr.inlet)
+        process = subprocess.Popen(command, env={**environment, **reaper.variables}, stderr=stderr.inlet)
     except OSError as error:
         raise PlayheadError(f"cannot run '{command[0]}': {error.strerror}. Check its first line and mode.") from None
     reaper.watch(process.pid)
@@ -95,6 +95,8 @@ def _run(command: Sequence[str], environment: Mapping[str, str], reaper: Reaper)
             if sent and sent.si_signo != signal.SIGCHLD:
                 pass_on(sent.si_signo, from_terminal=sent.si_code > 0)
     code = process.wait()
+    if not received.isdisjoint(("SIGTERM", "SIGHUP")) or (code < 0 and not received.isdisjoint(_FROM_KEYBOARD)):
+        reaper.end_survivors()
     reaper.forget(process.pid)
     if code == -signal.SIGINT and signal.SIGINT in typed:
         atexit.register(_end_by_interrupt)

@@ -2,20 +2,33 @@
 
 SIGKILL cannot be caught, so this takes a second process. It runs this file, and reads a process id from each line of
 its input: above zero when a command starts, and below zero when it has ended. The input ends when Playhead does.
+
+A process whose parent has gone is nobody's descendant any more. It is found by a variable that it has inherited.
 """
 
 import contextlib
 import os
+import secrets
 import signal
 import subprocess
 import sys
-from typing import Self
+from typing import TYPE_CHECKING, Self
+
+if TYPE_CHECKING:
+    import psutil
+
+_VARIABLE = "PLAYHEAD_COMMAND_ID"
+_GRACE_SECONDS = 3
 
 
 class Reaper:
+    def __init__(self) -> None:
+        self._id = secrets.token_hex(8)
+        self.variables = {_VARIABLE: self._id}  # for the command's environment
+
     def __enter__(self) -> Self:
         self._process = subprocess.Popen(
-            [sys.executable, "-P", __file__],
+            [sys.executable, "-P", __file__, self._id],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -33,22 +46,44 @@ class Reaper:
     def forget(self, pid: int) -> None:
         self._send(-pid)
 
+    def end_survivors(self) -> None:
+        """Ends what a command has left running. A shell that is told to end does not tell its children."""
+        import psutil
+
+        survivors = _processes_of(self._id)
+        for process in survivors:
+            with contextlib.suppress(psutil.Error):
+                process.terminate()
+        psutil.wait_procs(survivors, _GRACE_SECONDS)
+        _kill(_processes_of(self._id))
+
     def _send(self, number: int) -> None:
         assert self._process.stdin
         with contextlib.suppress(OSError):
             self._process.stdin.write(b"%d\n" % number)
 
 
-def _kill_with_descendants(pid: int) -> None:
+def _processes_of(command_id: str) -> list["psutil.Process"]:
     import psutil
 
-    processes = []
-    with contextlib.suppress(psutil.Error):
-        command = psutil.Process(pid)
-        processes = [command, *command.children(recursive=True)]
+    processes = psutil.process_iter(["environ"])
+    return [process for process in processes if (process.info["environ"] or {}).get(_VARIABLE) == command_id]
+
+
+def _kill(processes: list["psutil.Process"]) -> None:
+    import psutil
+
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()
+
+
+def _kill_with_descendants(pid: int) -> None:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        command = psutil.Process(pid)
+        _kill([command, *command.children(recursive=True)])
     if sys.platform != "win32":
         with contextlib.suppress(OSError):  # only some commands have a process group of their own
             os.killpg(pid, signal.SIGKILL)
@@ -63,6 +98,8 @@ def _main() -> None:
             running.discard(-number)
     for pid in running:
         _kill_with_descendants(pid)
+    if running:
+        _kill(_processes_of(sys.argv[1]))
 
 
 if __name__ == "__main__":

@@ -75,15 +75,17 @@ def test_an_interrupted_run_leaves_the_earlier_tape(workspace, upstream, tape, c
     assert tape.read_bytes() == whole
 
 
-@pytest.mark.parametrize("command", ["run", "replay", "test"])
-def test_a_command_and_its_children_end_when_playhead_is_killed(workspace, tape, command):
-    agent = ["sh", "-c", "sleep 600 & echo $! > pid.tmp; mv pid.tmp pid; wait"]
+@pytest.mark.parametrize(
+    ("command", "ending"), [("run", "kill"), ("run", "terminate"), ("replay", "kill"), ("test", "kill")]
+)
+def test_a_command_and_its_orphans_end_when_playhead_is_killed(workspace, tape, command, ending):
+    agent = ["sh", "-c", "(sleep 600 & echo $! > pid.tmp); mv pid.tmp pid; sleep 600"]
     (workspace.folder / "suite.toml").write_text(f"command = {agent}\n[[case]]\ntape = 'trip.jsonl'\n")
     arguments = {"run": ["--", *agent], "replay": [tape, "--", *agent], "test": ["suite.toml"]}
     process = workspace.start([command, *arguments[command]])
     wait_for((workspace.folder / "pid").exists)
     grandchild = psutil.Process(int((workspace.folder / "pid").read_text()))
-    process.kill()
+    getattr(process, ending)()
 
     def has_ended():
         try:
