@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 import re
+import stat
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 from dotenv.main import DotEnv
 
 _LARGEST_FILE = 2**20
+_SETTINGS_FOLDERS = ("config", "env")
 _FILE_NAME = re.compile(r"\.env(?:[._-].+)?|.+\.env|\.flaskenv|\.dev\.vars")
 _EXAMPLE = re.compile(r"example|sample|template|\.dist$|\.(?:bak|old|orig|swp)$|~$")
 
@@ -33,15 +35,28 @@ class Dotenv:
 def find_dotenv(command: Sequence[str], folder: Path) -> Dotenv:
     """The nearest `.env` above the command's script, where python-dotenv looks, or else above the current folder.
 
-    The other files are those beside it, beside the script and in the current folder, and those that the command names.
+    The other files are those that the command names, and those beside `.env`, the script, the current folder or above.
     """
     starts = [next(_scripts(command, folder), folder / "script").parent.resolve(), folder.resolve()]
     above = (place / ".env" for start in starts for place in (start, *start.parents))
     main = next(filter(_is_readable, above), None)
-    folders = [*starts, main.parent] if main else starts
+    near = [*starts, main.parent] if main else starts
+    folders = [*near, *(place / name for place in near for name in _SETTINGS_FOLDERS)]
+    folders += [place for start in starts for place in _own_folders_above(start)]
     candidates = [*_named_by(command, folder), *(path for one in dict.fromkeys(folders) for path in _files_in(one))]
     others = {path: _read(path) for path in dict.fromkeys(candidates) if path != main and _is_readable(path)}
     return Dotenv(main, _read(main) if main else {}, others)
+
+
+def _own_folders_above(folder: Path) -> Iterator[Path]:
+    """As far as the root of its repository. In a shared folder such as /tmp, anyone could name a base URL."""
+    with contextlib.suppress(OSError):
+        owner = folder.stat().st_uid
+        for below, place in itertools.pairwise([folder, *folder.parents]):
+            status = place.stat()
+            if (below / ".git").exists() or status.st_uid != owner or status.st_mode & stat.S_IWOTH:
+                return
+            yield place
 
 
 def _is_readable(path: Path) -> bool:

@@ -77,6 +77,8 @@ class DotenvRouter:
             return usual_url
         keys = {*credentials.in_headers(request.headers), *credentials.in_url(request.path)}
         paired = self._paired_urls(upstream, usual_url, keys) if upstream in self._unset else {}
+        if upstream in self._unset and set(paired) <= {usual_url}:
+            self._refuse_if_a_neighbour_has_a_url(upstream, usual_url, keys)
         is_in_main_file = not keys.isdisjoint(self._dotenv.values.values())
         if not paired:
             # With another key, the command may never have loaded .env, and a guess could send that key astray.
@@ -96,6 +98,20 @@ class DotenvRouter:
             self._announced.add(url)
             log.warning("calls with the key from %s go to its base URL, %s", path, Scrubber().url(url))
         return url
+
+    def _refuse_if_a_neighbour_has_a_url(self, upstream: str, usual_url: str, keys: set[str]) -> None:
+        """A file with a base URL and no key may be loaded together with the one beside it that has the key."""
+        files = dict(self._dotenv.others)
+        if self._dotenv.path:
+            files[self._dotenv.path] = self._dotenv.values
+        with_the_key = {path: values for path, values in files.items() if not keys.isdisjoint(values.values())}
+        if any(self._url_in(values, upstream, usual_url) for values in with_the_key.values()):
+            return
+        folders = {path.parent for path in with_the_key}
+        for path, values in self._dotenv.others.items():
+            has_another_url = self._url_in(values, upstream, usual_url) not in (None, usual_url)
+            if has_another_url and path.parent in folders and values.keys().isdisjoint(SDKS[upstream].keys):
+                raise _UnknownDestinationError(f"{path} has a base URL that may be meant for this call's key")
 
     def _paired_urls(self, upstream: str, usual_url: str, keys: set[str]) -> dict[str, Path]:
         """The URLs that the files other than `.env` give to these keys, each with its file."""

@@ -81,6 +81,9 @@ PAIR = f"OPENAI_BASE_URL={OWN}\nOPENAI_API_KEY=the-key"
         *(({name: PAIR}, {}, OWN) for name in (".env.local", ".env.production", "staging.env", "config/keys")),
         ({".env.production": f"OPENAI_BASE_URL={OWN}", ".env.production.local": "KEY=the-key"}, {}, OWN),
         ({".env.local": PAIR.replace("the-key", "another"), ".env": "OPENAI_API_KEY=the-key"}, {}, USUAL),
+        ({"config/.env": PAIR}, {}, OWN),
+        ({".env.production": f"OPENAI_BASE_URL={OWN}", ".env.local": "OPENAI_API_KEY=the-key"}, {}, None),
+        ({".env.development.local": f"OPENAI_BASE_URL={OWN}", ".env": "OPENAI_API_KEY=the-key"}, {}, None),
         ({".env.example": PAIR}, {}, USUAL),
         ({".env.local": PAIR}, {"OPENAI_BASE_URL": USUAL}, USUAL),
         ({".env.local": PAIR}, {"OPENAI_API_KEY": "the-key"}, None),
@@ -100,3 +103,11 @@ def test_a_key_goes_to_the_url_that_its_file_has_or_nowhere(tmp_path, files, exp
     request = Request("POST", "/chat/completions", (("authorization", "Bearer the-key"),))
     asyncio.run(DotenvRouter(source, dotenv, exported, (), ()).answer(Call("openai", USUAL, request)))
     assert source == ([destination] if destination else [])
+
+
+@pytest.mark.parametrize(("mode", "is_read"), [(0o755, True), (0o777, False)])
+def test_a_folder_above_is_read_unless_others_can_write_to_it(tmp_path, mode, is_read):
+    (tmp_path / "app").mkdir()
+    (tmp_path / ".env.local").write_text(PAIR)
+    tmp_path.chmod(mode)
+    assert (tmp_path / ".env.local" in find_dotenv([], tmp_path / "app").others) == is_read
