@@ -1,5 +1,8 @@
 import asyncio
 import contextlib
+import json
+import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +14,7 @@ from playhead.proxy.orders import Order, OrderBook, give
 from playhead.proxy.steering import Steering
 from playhead.schemas.exchange import now
 from support.builders import CHAT, config_of
-from support.http import wait_for
+from support.http import PATIENCE, wait_for
 from support.processes import KEY
 from support.provider import chunk, failing, model, one_by_one, question, says
 
@@ -167,6 +170,19 @@ def slowly(request):
 def test_parallel_calls_do_not_overshoot_a_limit(steered, upstream, limit):
     proxy = steered(f"{PRICED}[limits]\n{limit}", a=(a := upstream(slowly)))
     assert (in_parallel(proxy, 20, max_tokens=10), len(a.seen)) == ([200] * 3 + [400] * 17, 3)
+
+
+def test_a_call_that_its_client_gave_up_on_counts(steered, upstream):
+    answered = threading.Event()
+    a = upstream(lambda request: answered.wait(PATIENCE) and model(request))
+    proxy = steered("[limits]\nrun_tokens = 1000", a=a)
+    body = json.dumps(question() | {"max_tokens": 1000}).encode()
+    with socket.create_connection(("127.0.0.1", proxy.port)) as client:
+        client.sendall(b"POST /r/job/a%b HTTP/1.1\r\nhost: localhost\r\n" % CHAT.encode())
+        client.sendall(b"content-length: %d\r\n\r\n%b" % (len(body), body))
+        wait_for(lambda: a.seen)
+    assert statuses(proxy, 1) == [400]
+    answered.set()
 
 
 def test_an_estimate_that_is_too_high_makes_calls_wait_and_refuses_none(steered, upstream):

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from playhead.proxy.limits.conversations import ConversationLinker, RunLookup
 
 _NOTHING = Spend(0, 0.0)
+_BILLED_FAULTS = ("abandoned", "timeout")  # the provider has the request, and may answer it although nobody waits
 _PATROL_SECONDS = 0.1
 _WAIT_SECONDS = 0.01
 _WATCH_SECONDS = 600  # for so long after the last sign of a stopped run, calls with no label are linked
@@ -134,7 +135,9 @@ class RunLimiter:
         spent = spent_by(exchange, self._reader, is_priced=bool(call.limits.run_cost_usd))
         with self._mutex:
             usage = self._usage(call.run)
-            usage.reserved.pop(call, None)
+            reserved = usage.reserved.pop(call, None)
+            if reserved and not spent.tokens and exchange.fault and exchange.fault.kind in _BILLED_FAULTS:
+                spent = usage.largest_call or reserved
             usage.tokens += spent.tokens - call.charged.tokens
             usage.cost += (spent.cost or 0.0) - (call.charged.cost or 0.0)
             if spent.tokens:
