@@ -13,7 +13,7 @@ import psutil
 from benchmarks.lab import Lab
 from playhead.proxy.server import make_room
 
-PARTS = ("relaying", "streams", "disk", "growth", "memory", "large_store", "large_runs", "starting")
+PARTS = ("relaying", "redaction", "streams", "disk", "growth", "memory", "large_store", "large_runs", "starting")
 
 
 def hardware() -> str:

@@ -123,8 +123,10 @@ class Lab(contextlib.ExitStack):
         (home / "playhead.toml").write_text(f"[upstreams]\n{upstreams}")
         return home
 
-    def serve(self, name: str = "home") -> Serve:
+    def serve(self, name: str = "home", settings: str = "") -> Serve:
         home, port, pages = self.home(name), free_port(), free_port()
+        with (home / "playhead.toml").open("a") as file:
+            file.write(settings)
         command = [*PLAYHEAD, "serve", f"--port={port}", f"--dashboard-port={pages}"]
         started = self.start("Playhead", command, port, {"PLAYHEAD_HOME": str(home)})
         serve = Serve(started.name, started.process, port, home, f"http://127.0.0.1:{pages}")
