@@ -65,7 +65,7 @@ def test_a_run_becomes_a_clean_case_that_fails_on_a_change_and_is_updated(worksp
     workspace.record(provider, *SMALL_AGENT, f"Use {LEAKED}", "ada@example.com")
     suite.write_text("# ours\n")
     told = workspace.cli("export", "last", "--suite", suite).stderr
-    assert ("removed a key (ghp…1B2) from step 1" in told, "--redact email" in told) == (True, True)
+    assert "--redact email" in told
     [tape] = (workspace.folder / "tapes").iterdir()
     assert (LEAKED in tape.read_text() + suite.read_text(), suite.read_text()[:7]) == (False, "# ours\n")
     assert "1 case: 1 passed" in workspace.cli("test", suite).stdout

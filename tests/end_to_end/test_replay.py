@@ -161,15 +161,15 @@ def test_only_the_keys_that_the_recorded_command_had_get_a_placeholder(workspace
     done = workspace.record(upstream(says("Hi")), *command, ANTHROPIC_API_KEY="", GROQ_API_KEY=KEY)
     assert replay(workspace, *command)[0].stdout == done.stdout == " groq\nHi\n"
     (workspace.folder / ".env").write_text(f"GROQ_API_KEY={KEY}")
-    assert replay(workspace, *command)[0].stdout == " \nHi\n"
+    assert replay(workspace, *command)[0].stdout == " groq\nHi\n"
 
 
-def test_a_key_of_unknown_origin_gets_a_placeholder_and_one_in_an_unloaded_dotenv_does_not(workspace, upstream):
+def test_a_key_of_unknown_origin_and_one_in_a_dotenv_file_get_placeholders(workspace, upstream):
     (workspace.folder / ".env").write_text(f"ANTHROPIC_API_KEY={KEY}")
-    command = ["sh", "-c", 'echo "${ANTHROPIC_API_KEY:+anthropic}"; "$@"', "sh", *SMALL_AGENT, "a"]
+    command = ["sh", "-c", 'echo "$OPENAI_API_KEY $ANTHROPIC_API_KEY"; "$@"', "sh", *SMALL_AGENT, "a"]
     sourced = ["env", f"OPENAI_API_KEY={KEY}", *command]
-    done = workspace.record(upstream(says("Hi")), *sourced, OPENAI_API_KEY="", ANTHROPIC_API_KEY="")
-    assert replay(workspace, *command)[0].stdout == done.stdout == "\nHi\n"
+    workspace.record(upstream(says("Hi")), *sourced, OPENAI_API_KEY="", ANTHROPIC_API_KEY="")
+    assert replay(workspace, *command)[0].stdout == "playhead-offline-replay playhead-offline-replay\nHi\n"
 
 
 def test_a_secret_of_the_replaying_machine_causes_no_miss_and_a_redacted_step_is_named(workspace, upstream):
@@ -213,7 +213,7 @@ def test_a_damaged_tape_or_a_wrong_option_starts_nothing(workspace):
     save_tape(recording_of(exchange(question(), completion("Hi"))), tape)
     for options, said in [
         (["--ignore", "("], "not a regular expression"),
-        (["--report", "trip.jsonl"], "replace the tape"),
+        (["--report", "trip.jsonl"], "would replace a tape"),
     ]:
         assert said in workspace.cli("replay", tape, *options, "--", "touch", "ran", exits=2).stderr
     tape.write_bytes(tape.read_bytes()[:-20])

@@ -116,7 +116,7 @@ def test_a_person_is_told_and_acts_by_command_api_or_form(workspace, upstream):
     assert (act("/runs/job-12", b"action=resume&note=looks+%C3%B6k", {}).status, call()) == (303, 200)
     assert act(f"/api/runs/{runs[0]}/resolve", {"note": "an outage"}).json["attention"] is None
     assert [run["id"] for run in serve.api("runs?attention=true")["runs"]] == [runs[1]]
-    assert "has no label" in act(f"/api/runs/{runs[1]}/stop", b"").text
+    assert act(f"/api/runs/{runs[1]}/stop", b"").json["id"] == runs[1]
 
     assert "whole label" in workspace.cli("stop", "job-1", exits=2).stderr
     workspace.cli("stop", "job-12", "--note", "enough")

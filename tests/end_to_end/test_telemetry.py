@@ -1,12 +1,15 @@
 """Spans as a collector gets them from a real `serve`, and /metrics."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from playhead.recorder.telemetry.exporter import CONTENT, endpoint_in
+from playhead.recorder.telemetry.sender import Sender, Span
+from playhead.schemas.exchange import now
 from support.http import JSON, Upstream, wait_for
 from support.processes import SDK_AGENT
 from support.provider import call, completion, failing, model, one_by_one, question, says
@@ -39,6 +42,22 @@ def site(tmp_path_factory, collector):
     env = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url, "OTEL_BSP_SCHEDULE_DELAY": "50", "OTEL_SERVICE_NAME": "agents"}
     with site_in(tmp_path_factory.mktemp("site"), ROUTED, **env) as site:
         yield site
+
+
+def spans_sent_with(monkeypatch, **variables):
+    with Upstream(lambda request: (200, {}, b"")) as collector:
+        for name, value in {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url, **variables}.items():
+            monkeypatch.setenv(name, value)
+        sender = Sender(os.environ, has_content=False)
+        span = Span(key="a", name="a", is_remote=False, start=now(), end=now(), attributes={})
+        sender.send(span, sender.root_of("run"))
+        sender.close()
+        return len(wait_for(lambda: spans_at(collector)))
+
+
+def test_spans_for_a_collector_on_loopback_go_around_the_http_proxy(monkeypatch, upstream):
+    proxy = upstream(lambda request: (200, {}, b""))
+    assert (spans_sent_with(monkeypatch, http_proxy=proxy.url, no_proxy=""), proxy.seen) == (1, [])
 
 
 def spans_of(site, collector, run, count):

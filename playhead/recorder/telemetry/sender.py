@@ -23,6 +23,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from playhead.proxy.guard import is_loopback
 from playhead.recorder.telemetry.conventions import Attributes
+from playhead.recorder.telemetry.exporter import endpoint_in
 from playhead.schemas.jsontext import encodable
 from playhead.schemas.pieces import digest
 from playhead.store.database import microseconds
@@ -69,8 +70,7 @@ class _Exporter(OTLPSpanExporter):
 
 def _session_for(environment: Mapping[str, str]) -> requests.Session | None:
     """For a collector on loopback, one that ignores HTTP_PROXY, to which the spans and their headers would go."""
-    endpoints = (environment.get(f"OTEL_EXPORTER_OTLP_{name}") for name in ("TRACES_ENDPOINT", "ENDPOINT"))
-    endpoint = next(filter(None, endpoints), "http://localhost")
+    endpoint = endpoint_in(environment) or ""
     if not (urllib.request.getproxies() and is_loopback(endpoint.partition("://")[2].partition("/")[0])):
         return None
     session = requests.Session()
