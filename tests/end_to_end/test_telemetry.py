@@ -55,6 +55,11 @@ def spans_sent_with(monkeypatch, **variables):
         return len(wait_for(lambda: spans_at(collector)))
 
 
+@pytest.mark.parametrize("sizes", [{"QUEUE": "100"}, {"EXPORT_BATCH": "99999"}, {"QUEUE": "8", "EXPORT_BATCH": "9"}])
+def test_spans_are_sent_whatever_sizes_are_set(monkeypatch, sizes):
+    assert spans_sent_with(monkeypatch, **{f"OTEL_BSP_MAX_{name}_SIZE": size for name, size in sizes.items()}) == 1
+
+
 def test_spans_for_a_collector_on_loopback_go_around_the_http_proxy(monkeypatch, upstream):
     proxy = upstream(lambda request: (200, {}, b""))
     assert (spans_sent_with(monkeypatch, http_proxy=proxy.url, no_proxy=""), proxy.seen) == (1, [])

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 3.0
 _QUEUE, _QUEUE_WITH_CONTENT = 16_384, 2048  # the recorder may bring thousands of steps at once
-_BATCH_WITH_CONTENT = 32  # a collector takes a few megabytes at a time
+_BATCH, _BATCH_WITH_CONTENT = 512, 32  # a collector takes a few megabytes at a time
 _REMIND_SECONDS = 600
 
 
@@ -78,6 +78,20 @@ def _session_for(environment: Mapping[str, str]) -> requests.Session | None:
     return session
 
 
+def _sizes(environment: Mapping[str, str], has_content: bool) -> dict[str, int]:
+    """Of the queue and of a batch. The SDK refuses a batch that is larger than the queue, so that is cut down."""
+    queue, batch = (_number_in(environment, f"OTEL_BSP_MAX_{name}_SIZE") for name in ("QUEUE", "EXPORT_BATCH"))
+    usual_queue, usual_batch = (_QUEUE_WITH_CONTENT, _BATCH_WITH_CONTENT) if has_content else (_QUEUE, _BATCH)
+    queue = queue or max(usual_queue, batch)
+    return {"max_queue_size": queue, "max_export_batch_size": min(batch or usual_batch, queue)}
+
+
+def _number_in(environment: Mapping[str, str], name: str) -> int:
+    """0 if it is unset, or no number."""
+    value = environment.get(name, "").strip()
+    return int(value) if value.isdecimal() else 0
+
+
 class Sender:
     def __init__(self, environment: Mapping[str, str], has_content: bool) -> None:
         for chatty in ("opentelemetry", "urllib3"):  # they log each try, and may quote a header that holds a key
@@ -85,11 +99,9 @@ class Sender:
         resource, self._ids = Resource.create(), _Ids()
         if str(resource.attributes["service.name"]).startswith("unknown_service"):
             resource = resource.merge(Resource({"service.name": "playhead"}))
-        sizes = {"max_queue_size": _QUEUE_WITH_CONTENT if has_content else _QUEUE}
-        sizes |= {"max_export_batch_size": _BATCH_WITH_CONTENT} if has_content else {}
-        unset = {name: size for name, size in sizes.items() if not environment.get(f"OTEL_BSP_{name.upper()}")}
+        sizes = _sizes(environment, has_content)
         self._provider = TracerProvider(resource=resource, id_generator=self._ids, shutdown_on_exit=False)
-        self._provider.add_span_processor(BatchSpanProcessor(_Exporter(session=_session_for(environment)), **unset))  # type: ignore[arg-type]
+        self._provider.add_span_processor(BatchSpanProcessor(_Exporter(session=_session_for(environment)), **sizes))  # type: ignore[arg-type]
         self._tracer = self._provider.get_tracer("playhead", importlib.metadata.version("playhead"))
 
     def root_of(self, run: str) -> SpanContext:
