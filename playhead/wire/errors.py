@@ -5,7 +5,7 @@ from typing import Any
 
 from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
-from playhead.schemas.exchange import Fault
+from playhead.schemas.exchange import Fault, Headers, header
 from playhead.wire.values import Json, as_text, items, obj, text
 
 NO_CREDIT = "insufficient_quota"
@@ -57,8 +57,8 @@ def error_of_status(status: int, body: bytes) -> Fault:
     return Fault("rate_limited" if status == 429 else "provider_error", message[:_LONGEST_MESSAGE])
 
 
-def is_retryable(status: int) -> bool:
-    return status in (408, 409, 429) or status >= 500
+def is_retryable(status: int, headers: Headers = ()) -> bool:
+    return status in (408, 409, 429) or status >= 500 or header(headers, "x-should-retry") == "true"
 
 
 def is_overflow(error: Fault | None) -> bool:

@@ -101,6 +101,12 @@ def test_a_compressed_request_is_routed_too(steered, upstream):
     assert (a.seen[0].json, a.seen[0].headers["content-encoding"]) == (question(model="m-a"), None)
 
 
+def test_an_error_that_the_provider_says_to_retry_is_retried(steered, upstream):
+    a = upstream(lambda request: (400, {"x-should-retry": "true"}, {"error": {"message": "not yet"}}))
+    reply = steered(TWO, a=a, b=upstream(model)).post(f"/a{CHAT}", question(model="auto"), AUTH)
+    assert (reply.status, bool(a.seen)) == (200, True)
+
+
 def test_a_call_that_no_route_takes_says_so_and_is_not_retried(steered, upstream):
     a = upstream(failing(503))
     proxy = steered(TWO, a=a, b=a)

@@ -52,7 +52,7 @@ class Attempts:
             if not isinstance(outcome, Failure):
                 return outcome
             failure, index = outcome, index + 1
-            if not is_retryable(failure.status):
+            if not is_retryable(failure.status, failure.headers):
                 break
             self._count(candidate, failure)
         return failure.as_answer()

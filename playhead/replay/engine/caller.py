@@ -85,7 +85,8 @@ class Caller:
                 return exchange.id, read_reply(turn.api, said).message
             response = exchange.response
             status = response.status if response else 200
-            if not backoffs or not (status == 200 or is_retryable(status)) or NO_CREDIT in error.message:
+            may_pass = status == 200 or is_retryable(status, response.headers if response else ())
+            if not backoffs or not may_pass or NO_CREDIT in error.message:
                 why = error_text(status, error.message) + self._hint(target, status)
                 raise TemporaryError(f"{target.label} failed at step {turn.step.n}: {why}")
             backoff, asked = backoffs.pop(0), asked_wait(response.headers, response.body) if response else None
