@@ -12,7 +12,7 @@ demo serve: .venv/.installed
 test: .venv/.installed-test
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-test-slow: .venv/.installed-test
+test-slow: .venv/.installed-test .venv/oldest-clickhouse/.installed
 	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/.installed-lint
@@ -35,4 +35,9 @@ $(BIN)/pip:
 
 .venv/.installed-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[$*]'
+	@touch $@
+
+# This release of chdb has ClickHouse 25.8, the oldest that Playhead supports.
+.venv/oldest-clickhouse/.installed: | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) chdb==4.0.2
 	@touch $@

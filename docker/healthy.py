@@ -10,5 +10,5 @@ for port, path in ((7410, "/_playhead/healthz"), (7411, "/healthz")):
         status = connection.getresponse().status
     except (OSError, http.client.HTTPException) as error:
         sys.exit(f"port {port}: {error}")
-    if status != 200:
+    if status not in (200, 503):
         sys.exit(f"port {port} answered {status}")

@@ -23,6 +23,7 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.home import Home
 from playhead.store.database import ClickHouse, StoreError
 from playhead.store.engines import open_clickhouse
+from playhead.store.migrate import try_a_write
 
 log = logging.getLogger(__name__)
 
@@ -56,12 +57,19 @@ class RecorderService:
         self._asked = self._answered = 0
         self._expires_at = self._waited_at = 0.0
         self._expiring: threading.Thread | None = None
-        self._stopping = self._was_down = False
+        self._stopping = self._was_down = self._has_written = False
 
     @property
     def problem(self) -> str | None:
         """Why nothing is being stored."""
         return self._failure or self._silence()
+
+    def is_storing(self) -> bool:
+        """Just after the start, this waits for the first attempt to open the store and write to it."""
+        if not (self._has_written or self.problem):
+            with contextlib.suppress(StoreError):
+                self.current()
+        return self._has_written and not self.problem
 
     def lag(self) -> float:
         """For how many seconds the oldest entry of the journal has waited."""
@@ -186,6 +194,9 @@ class RecorderService:
             if time.monotonic() >= self._expires_at and not self._stopping:
                 self._expires_at = time.monotonic() + _EXPIRY_SECONDS
                 self._expire(database, config.store.keep_days)
+            if not self._has_written:  # or a store that takes no rows would look well until the first call
+                try_a_write(database)
+                self._has_written = True
             observers = self.alarms.observe, self._stops.observe, self.traffic.observe, self._telemetry.observe
             self._recorder = self._recorder or Recorder(
                 self.home, database, config, observers, self._note_a_wait, is_lasting=True

@@ -102,6 +102,10 @@ class ClickHouse:
         with self._own_client(_PATIENT_SECONDS) if patient else self._client() as client:
             client.command(sql)
 
+    def is_granted(self, rights: str) -> bool:
+        with self._client() as client:
+            return bool(client.command(f"CHECK GRANT {rights}"))
+
     def insert(self, table: str, columns: Mapping[str, str], rows: Sequence[Row]) -> None:
         """`columns` gives each one's type, which saves asking the server for it."""
         if rows:

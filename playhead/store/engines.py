@@ -20,7 +20,7 @@ from playhead.schemas.files import replacing
 from playhead.schemas.home import Home
 from playhead.store.database import ClickHouse, allowed
 from playhead.store.migrate import migrate
-from playhead.store.topology import Topology
+from playhead.store.topology import Topology, identifier
 
 if TYPE_CHECKING:
     from clickhouse_connect.driver import Client
@@ -100,6 +100,11 @@ def unmigrated(home: Home, config: Config) -> ClickHouse:
     """For a look, which makes neither a database nor a table."""
     check_available(home, config)
     return _server(config.store, config.store.url, may_create=False) if config.store.url else _embedded(home)
+
+
+def server_without_its_database(config: Config) -> ClickHouse:
+    """For a look at a server on which the database has yet to be made."""
+    return _server(config.store, urlsplit(config.store.url or "")._replace(path="").geturl(), may_create=False)
 
 
 def _embedded(home: Home) -> ClickHouse:
@@ -196,8 +201,7 @@ def _server(store: StoreSettings, url: str, may_create: bool = True) -> ClickHou
             if not (name and may_create) or "UNKNOWN_DATABASE" not in str(error):
                 raise
         with contextlib.closing(connect(seconds, None)) as client:
-            quoted = name.replace("\\", "\\\\").replace("`", "\\`")
-            client.command(f"CREATE DATABASE IF NOT EXISTS `{quoted}`{topology.everywhere}")
+            client.command(f"CREATE DATABASE IF NOT EXISTS {identifier(name)}{topology.everywhere}")
         return connect(seconds, name)
 
     return ClickHouse(new_client, f"the store at {parts.netloc.rpartition('@')[2]}", topology)

@@ -7,11 +7,14 @@ from importlib import resources
 
 from playhead.schemas.errors import PlayheadError
 from playhead.store.database import ClickHouse, StoreError
+from playhead.store.topology import identifier
 
 _LEDGER = """
     CREATE TABLE IF NOT EXISTS migrations (number UInt32, applied_at DateTime('UTC') DEFAULT now())
     ENGINE = ReplacingMergeTree ORDER BY number
 """
+OLDEST_VERSION = (25, 8)
+
 _TRIES = 10
 _A_RACE = re.compile(
     r"_ALREADY_EXISTS|CANNOT_ASSIGN_ALTER|UNFINISHED|DEADLOCK_AVOIDED|UNKNOWN_TABLE|TABLE_IS_READ_ONLY|METADATA_MISMATCH"
@@ -21,6 +24,28 @@ _A_RACE = re.compile(
 def try_a_write(database: ClickHouse) -> None:
     """Raises if the store takes no row at all. It changes nothing: the first migration is noted already."""
     database.insert("migrations", {"number": "UInt32"}, [(1,)])
+
+
+def check_version(database: ClickHouse) -> None:
+    """Raises for a ClickHouse that is too old."""
+    version = database.query("SELECT version()")[0][0].decode()
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_VERSION:
+        raise StoreError(
+            f"{database.name} is ClickHouse {version}, and Playhead needs {OLDEST_VERSION[0]}.{OLDEST_VERSION[1]} or "
+            "later. Upgrade ClickHouse, or unset the store's URL to use the embedded engine."
+        )
+
+
+def check_rights(database: ClickHouse, name: str, creates_it: bool) -> None:
+    """Raises if the server would refuse to migrate the database of this name. It changes nothing."""
+    rights = "SELECT, INSERT, ALTER, CREATE TABLE, CREATE VIEW" + (", CREATE DATABASE" if creates_it else "")
+    [(is_read_only,)] = database.query("SELECT getSetting('readonly')")
+    if is_read_only:
+        raise StoreError(
+            f"{database.name} cannot be migrated: its user is read-only. Give Playhead one that may write."
+        )
+    if not database.is_granted(f"{rights} ON {identifier(name)}.*"):
+        raise StoreError(f"{database.name} cannot be migrated. Grant its user {rights} on the database {name}.")
 
 
 def scripts() -> dict[int, list[str]]:
@@ -34,6 +59,7 @@ def scripts() -> dict[int, list[str]]:
 
 def migrate(database: ClickHouse) -> None:
     """ClickHouse has no lock to take. So each statement is safe to run again, also by several instances at once."""
+    check_version(database)
     for tries_left in reversed(range(_TRIES)):
         try:
             return _apply(database)

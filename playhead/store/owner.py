@@ -73,6 +73,14 @@ class ThroughOwner:
         """Returns whether they are off the disk."""
         return msgspec.msgpack.decode(self._answer("delete", runs), type=bool)
 
+    def is_storing(self) -> bool:
+        """Whether its store takes what it writes."""
+        connection = http.client.HTTPConnection(self._address.host, self._address.port, timeout=60)
+        with contextlib.closing(connection), contextlib.suppress(OSError, http.client.HTTPException):
+            connection.request("GET", "/healthz")
+            return connection.getresponse().status != 503
+        return False
+
     def _answer(self, route: str, question: object) -> bytes:
         try:
             status, body = self._ask(route, question, seconds=3600)

@@ -53,3 +53,7 @@ class Topology:
 def literal(text: str) -> str:
     """For a statement that takes no parameters. No character means anything in hex."""
     return f"x'{text.encode('utf-8', 'surrogatepass').hex()}'"
+
+
+def identifier(name: str) -> str:
+    return "`" + name.replace("\\", "\\\\").replace("`", "\\`") + "`"

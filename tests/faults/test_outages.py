@@ -36,7 +36,8 @@ def test_a_store_that_is_down_touches_no_traffic_and_catches_up(workspace, store
     store.up = False
     serve = start(PLAYHEAD_STORE_URL=store.url)
     sent = [serve.post(f"/r/mine{CHAT}", question(str(n))).step for n in range(5)]
-    assert serve.get("/healthz").json == {"pending": 5, "dropped": 0}
+    health = serve.get("/healthz")
+    assert (health.status, health.json) == (503, {"pending": 5, "dropped": 0})
     page = serve.get("/")
     assert (page.status, "wait in the journal" in page.text) == (503, True)
     store.up = True

@@ -5,8 +5,10 @@ import contextlib
 import os
 import re
 import secrets
+import sys
 import threading
 import urllib.request
+from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from support.http import PATIENCE, Upstream
@@ -94,3 +96,9 @@ def store_url(folder):
         }
         url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
         urllib.request.urlopen(urllib.request.Request(url, f"DROP DATABASE IF EXISTS {name}".encode(), login)).close()
+
+
+if __name__ == "__main__":  # so that it can run on another release of the engine
+    with ClickHouseServer(Path(sys.argv[1])) as running:
+        print(running.url, flush=True)
+        threading.Event().wait()

@@ -1,10 +1,12 @@
 """The home, the journal and the store."""
 
+import contextlib
 import os
 import shutil
 import sys
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
+from urllib.parse import unquote, urlsplit
 
 from playhead.analysis.wording import counted
 from playhead.cli.checkup.check import Check
@@ -17,7 +19,9 @@ from playhead.schemas.exchange import now
 from playhead.schemas.home import Home
 from playhead.store.connection import connect
 from playhead.store.database import ClickHouse, StoreError, moment
-from playhead.store.migrate import applied_to, scripts, try_a_write
+from playhead.store.engines import server_without_its_database
+from playhead.store.migrate import applied_to, check_rights, check_version, migrate, scripts, try_a_write
+from playhead.store.owner import ThroughOwner
 
 _LITTLE_ROOM = 2**30
 
@@ -71,13 +75,25 @@ def _has_had_time(home: Home, written: datetime) -> bool:
     return now() - max(written, started) > timedelta(minutes=1)
 
 
+def _checked_migrations(database: ClickHouse) -> set[int]:
+    """Those that are applied. Raises if the rest could not be."""
+    check_version(database)
+    applied = applied_to(database)
+    if not database.is_shared or applied == scripts().keys():
+        return applied
+    check_rights(database, database.query("SELECT currentDatabase()")[0][0].decode(), creates_it=False)
+    if not applied:  # no instance can be using it, and only the attempt shows whether it works
+        migrate(database)
+    return applied_to(database)
+
+
 def check_store(home: Home, config: Config) -> Iterator[Check]:
-    """It migrates nothing, so that a newer Playhead can look before the instances are upgraded."""
+    """It migrates no store that is in use, so that a newer Playhead can look before the instances are upgraded."""
     settings = config.store
     try:
         with connect(home, config, as_it_is=True) as connection:
             database = connection.database
-            applied = applied_to(database) if isinstance(database, ClickHouse) else set(scripts())
+            applied = _checked_migrations(database) if isinstance(database, ClickHouse) else set(scripts())
             [(version,)] = database.query("SELECT version()")
             [(runs,)] = database.query("SELECT count() FROM runs FINAL") if applied else [(0,)]
             if applied and isinstance(database, ClickHouse):
@@ -85,9 +101,15 @@ def check_store(home: Home, config: Config) -> Iterator[Check]:
     except StoreError as error:
         if "UNKNOWN_DATABASE" not in str(error):
             raise
+        with contextlib.closing(server_without_its_database(config)) as server:
+            check_version(server)
+            check_rights(server, unquote(urlsplit(settings.url or "").path.strip("/")), creates_it=True)
         yield Check("store", "warning", "the server answers, and has no such database. `serve` will make it.")
         return
     place = database.name if isinstance(database, ClickHouse) and settings.url else "embedded"
+    if (owner := ThroughOwner.find(home)) and not owner.is_storing():
+        yield Check("store", "problem", "`serve` cannot write to the store. Its pages and its log say why.")
+        return
     kept = f"keep_days is {settings.keep_days}" if settings.keep_days else "nothing expires"
     yield Check("store", "ok", f"{place}: ClickHouse {version.decode()}, {counted(runs, 'run')}; {kept}")
     if applied and (missing := scripts().keys() - applied):

@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from playhead.dashboard.services import Services
-from playhead.dashboard.site import Site
+from playhead.dashboard.site import Site, as_json
 
 
 class Backlog(Struct, frozen=True):
@@ -49,10 +49,15 @@ def add_operations(site: Site, services: Services) -> None:
 
     @site.get("/healthz", "Operations", is_vital=True)
     def health() -> Backlog:
-        """Get how much of the journal is not yet stored, and how many calls were dropped."""
+        """Get how much of the journal is not yet stored, and how many calls were dropped.
+
+        The status is 503 while the store cannot be reached, migrated or written to.
+        """
+        is_storing = recorder.is_storing()
         if waiting := recorder.backlog.pending():
             recorder.hurry()
-        return Backlog(waiting, services.drops().count)
+        backlog = Backlog(waiting, services.drops().count)
+        return backlog if is_storing else as_json(backlog, 503)  # type: ignore[return-value]
 
     @site.get("/metrics", "Operations", is_vital=True)
     def metrics() -> Response:

@@ -8,7 +8,7 @@ CREATE TABLE IF NOT EXISTS pieces (
     day Date CODEC(ZSTD(1)),
     hash FixedString(16),
     body String CODEC(ZSTD(3)),
-    words String CODEC(ZSTD(3)) COMMENT 'the decoded text, case-folded, for search'
+    words String COMMENT 'the decoded text, case-folded, for search' CODEC(ZSTD(3))
 ) ENGINE = ReplacingMergeTree
 PARTITION BY day
 ORDER BY (run, hash)
@@ -20,7 +20,7 @@ CREATE TABLE IF NOT EXISTS exchanges (
     ts DateTime64(6, 'UTC') CODEC(Delta, ZSTD(1)),
     id String CODEC(ZSTD(1)),
     version UInt64 CODEC(Delta, ZSTD(1)),
-    exchange String CODEC(ZSTD(3)) COMMENT 'JSON, without the bodies',
+    exchange String COMMENT 'JSON, without the bodies' CODEC(ZSTD(3)),
     request_gaps Array(String) CODEC(ZSTD(3)),
     request_pieces Array(FixedString(16)) CODEC(ZSTD(3)),
     request_digest FixedString(16),
@@ -31,11 +31,11 @@ ORDER BY (run, ts, id)
 SETTINGS index_granularity = 1024, min_compress_block_size = 1048576, max_compress_block_size = 4194304;
 
 CREATE TABLE IF NOT EXISTS events (
-    run String CODEC(ZSTD(3)) COMMENT 'empty for an event of no run',
+    run String COMMENT 'empty for an event of no run' CODEC(ZSTD(3)),
     ts DateTime64(6, 'UTC'),
     id String,
     kind LowCardinality(String),
-    data String CODEC(ZSTD(3)) COMMENT 'JSON'
+    data String COMMENT 'JSON' CODEC(ZSTD(3))
 ) ENGINE = ReplacingMergeTree
 PARTITION BY toDate(ts)
 ORDER BY (run, ts, id);
@@ -57,9 +57,9 @@ CREATE TABLE IF NOT EXISTS steps (
     input_tokens Nullable(UInt64),
     output_tokens Nullable(UInt64),
     cost_usd Nullable(Float64),
-    step String CODEC(ZSTD(3)) COMMENT 'JSON, as the API returns it but for n',
-    words String CODEC(ZSTD(3)) COMMENT 'the text of the reply, case-folded, for search',
-    ending String CODEC(ZSTD(1)) COMMENT 'what the linker keeps; empty while the call is in flight',
+    step String COMMENT 'JSON, as the API returns it but for n' CODEC(ZSTD(3)),
+    words String COMMENT 'the text of the reply, case-folded, for search' CODEC(ZSTD(3)),
+    ending String COMMENT 'what the linker keeps; empty while the call is in flight' CODEC(ZSTD(1)),
     INDEX by_id id TYPE bloom_filter(0.001) GRANULARITY 1,
     INDEX by_version version TYPE minmax GRANULARITY 1
 ) ENGINE = ReplacingMergeTree(version)
@@ -74,9 +74,9 @@ CREATE TABLE IF NOT EXISTS runs (
     ts DateTime64(6, 'UTC') CODEC(ZSTD(1)),
     status LowCardinality(String),
     quiet_at Nullable(DateTime64(6, 'UTC')) COMMENT 'from then on, a running run counts as incomplete',
-    replay_of String CODEC(ZSTD(1)) COMMENT 'empty unless the run is a replay',
+    replay_of String COMMENT 'empty unless the run is a replay' CODEC(ZSTD(1)),
     tags Map(String, String) CODEC(ZSTD(3)),
-    summary String CODEC(ZSTD(3)) COMMENT 'JSON, as the API returns it'
+    summary String COMMENT 'JSON, as the API returns it' CODEC(ZSTD(3))
 ) ENGINE = ReplacingMergeTree(version)
 ORDER BY id
 SETTINGS index_granularity = 256;

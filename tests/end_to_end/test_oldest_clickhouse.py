@@ -1,0 +1,101 @@
+"""The migrations and the main queries on the oldest ClickHouse that is supported, which `make test-slow` installs."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from playhead.schemas.home import Home
+from playhead.store.migrate import OLDEST_VERSION
+from support.clickhouse_server import ClickHouseServer
+from support.http import wait_for
+from support.journals import write
+from support.provider import question, says
+from support.site import failed_booking
+
+pytestmark = pytest.mark.slow
+
+ENGINE = Path(sys.prefix) / "oldest-clickhouse"
+DOCTOR = ("doctor", "--offline", "--port", 0, "--dashboard-port", 0)
+ROUTE = '[models]\none = { upstream = "openai", name = "m" }\n[[routes]]\nname = "all"\ncandidates = ["one"]\n'
+
+
+@pytest.fixture
+def oldest(workspace, tmp_path):
+    if not ENGINE.is_dir():
+        pytest.skip("`make test-slow` installs the oldest engine")
+    env = {"PYTHONPATH": f"{ENGINE}:{Path(__file__).parents[1]}"}
+    command = [sys.executable, "-m", "support.clickhouse_server", tmp_path / "server"]
+    server = workspace.spawn(command, env, stdout=subprocess.PIPE, text=True)
+    workspace.env["PLAYHEAD_STORE_URL"] = f"{server.stdout.readline().strip()}/playhead"
+
+
+def test_all_pages_and_commands_work_on_it(oldest, workspace, upstream):
+    workspace.configure(ROUTE)
+    for label in ("one", "two"):
+        story = failed_booking(label, f"Book a room in Zürich {'and so on ' * 20}")
+        story.check("has a room", False)
+        story.score(False, note="the wrong city")
+        write(Home(workspace.home), *story.exchanges, events=story.events)
+    serve = workspace.serve("--upstream", f"openai={upstream(says('Hi')).url}")
+    step = serve.post("/r/three/openai/chat/completions", question()).step
+    assert serve.api(f"steps/{step}")["text"] == "Hi"
+    assert "ClickHouse {}.{}.".format(*OLDEST_VERSION) in workspace.cli(*DOCTOR).stdout
+
+    run = serve.api("runs/one")
+    assert (run["status"], run["step_count"], run["usage"]["input_tokens"]) == ("failed", 5, 300)
+    for query in ("q=zürich", "q=wrong city", "status=failed", "tool=book_hotel", f"cause={run['cause']['signature']}"):
+        found = serve.api("runs?" + query.replace(" ", "+").replace("ü", "%C3%BC"))["runs"]
+        assert (query, sorted(one["id"] for one in found)) == (query, ["one", "two"])
+    stats = serve.api("stats?by=team")
+    assert (sum(row["calls"] for row in stats["models"]), [row["calls"] for row in stats["routes"]]) == (7, [1])
+    routes = [path for path, methods in serve.api("openapi.json")["paths"].items() if "get" in methods]
+    lists = [f"{path}?since=9999w" for path in routes if "{" not in path and "diff" not in path]
+    pages = ["/", "/overview", "/failures", "/tools", "/routes", "/versions", "/experiments", "/runs/one"]
+    version = run["steps"][0]["version"]
+    for path in [*lists, *pages, f"/steps/{step}", f"/versions/{version}", "/api/diff?a=one&b=two"]:
+        assert (path, serve.get(path).status) == (path, 200)
+
+    views = {"runs": 3, "steps": 7, "tool_calls": 4, "messages": 12}
+    assert {view: int(workspace.sql(f"SELECT count() FROM {view}")[0][0]) for view in views} == views
+    workspace.cli("reindex")
+    workspace.cli("export", "one", "-o", "one.jsonl")
+    workspace.cli("delete", "one", "--yes")
+    assert [one["id"] for one in json.loads(workspace.cli("runs", "--json").stdout)["runs"]] == ["three", "two"]
+
+
+class Limited(ClickHouseServer):
+    """It rewrites some statements, to stand in for a server that is old or that refuses them."""
+
+    def __init__(self, folder):
+        self.rewrites = {}
+        super().__init__(folder)
+
+    def _run(self, request):
+        for old, new in self.rewrites.items():
+            request.body = request.body.replace(old, new)
+        return super()._run(request)
+
+
+@pytest.mark.parametrize(
+    ("is_set_up", "rewrites", "said"),
+    [
+        (False, {b"version()": b"'25.3.2.39'"}, "is ClickHouse 25.3.2.39, and Playhead needs 25.8 or later"),
+        (False, {b"CREATE TABLE IF NOT EXISTS steps": b"CREATE NOTHING"}, "Syntax error"),
+        (True, {b"INSERT INTO": b"INSERT NOTHING"}, "Syntax error"),
+    ],
+)
+def test_health_and_the_doctor_tell_of_a_store_that_takes_nothing(workspace, tmp_path, is_set_up, rewrites, said):
+    with Limited(tmp_path / "server") as server:
+        workspace.env["PLAYHEAD_STORE_URL"] = f"{server.url}/playhead"
+        if is_set_up:
+            workspace.cli("runs")
+        server.rewrites = rewrites
+        serve = workspace.serve()
+        assert serve.get("/healthz").status == 503
+        assert said in workspace.cli(*DOCTOR, exits=1).stdout
+        server.rewrites = {}
+        assert wait_for(lambda: serve.get("/healthz").status == 200)
+        serve.stop()
