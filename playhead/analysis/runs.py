@@ -10,7 +10,7 @@ from playhead.analysis.judging.tally import Tally
 from playhead.analysis.reading.steps import StepReader
 from playhead.analysis.tool_steps import LongResults, all_steps
 from playhead.schemas.config import Config
-from playhead.schemas.exchange import Event
+from playhead.schemas.exchange import Event, Exchange
 from playhead.schemas.readings import Reading
 from playhead.schemas.recording import Recording
 from playhead.schemas.runs import Run, Step, numbers_by_id
@@ -32,9 +32,26 @@ def numbers_of(recording: Recording) -> dict[str, int]:
     return numbers_by_id(shape_of(recording))
 
 
+def completed_calls(recording: Recording) -> dict[str, Exchange]:
+    """By their ids, the calls whose results were fetched later, each as if it had got its own."""
+    calls = list(recording.calls())
+    if all(call.request.method == "POST" for call, _ in calls):  # the usual case, which then costs no reading
+        return {}
+    reader = StepReader(Config(), lambda run, step: recording.call(step), shape_only=True)
+    completed: dict[str, Exchange] = {}
+    for call, body in calls:
+        reader.read(reader.open(call, body, recording.run)[0], call)
+        completed |= {earlier.exchange.id: earlier.exchange for earlier in reader.completed}
+    return completed
+
+
 def _readings(recording: Recording, config: Config, shape_only: bool = False) -> list[Reading]:
     reader = StepReader(config, lambda run, step: recording.call(step), shape_only)
-    return [reader.read(reader.open(call, body, recording.run)[0], call)[0] for call, body in recording.calls()]
+    readings = {}
+    for call, body in recording.calls():
+        readings[call.id], _ = reader.read(reader.open(call, body, recording.run)[0], call)
+        readings |= {earlier.exchange.id: earlier.reading for earlier in reader.completed}
+    return list(readings.values())
 
 
 def assemble_run(

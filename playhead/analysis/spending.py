@@ -7,12 +7,15 @@ from msgspec.structs import replace
 
 from playhead.analysis.reading.prices import cost_of, estimated_cost, has_both_counts
 from playhead.analysis.reading.replies import reply_to
+from playhead.schemas.apis import Api
 from playhead.schemas.config import Config
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.readings import Note
 from playhead.schemas.runs import Step, Usage
 from playhead.wire.apis import api_of
+from playhead.wire.billed_calls import billed_model, read_billed_reply
 from playhead.wire.dialect import Reply
+from playhead.wire.finish_reasons import Finish
 from playhead.wire.needs import asked_model, read_needs, tokens_in
 from playhead.wire.prompts import PromptReader
 
@@ -51,16 +54,31 @@ def likely_spend(exchange: Exchange, reader: PromptReader, config: Config) -> Sp
 def spent_by(exchange: Exchange, reader: PromptReader, is_priced: bool) -> Spend:
     """What a call has used. Counts that the provider left out are estimated, or a limit would never be reached."""
     api, request = api_of(exchange.request), exchange.request
-    if not (api and exchange.response and exchange.response.status < 300):
+    if not (exchange.response and exchange.response.status < 300):
         return Spend(0, 0.0)
+    if api:
+        model, reply = asked_model(request), _with_estimates(api, exchange, reader)
+    elif model := billed_model(request):
+        reply = read_billed_reply(exchange.response.body)
+    else:
+        return Spend(0, 0.0)
+    cost = cost_of(exchange, api, model, reply, {}) if is_priced else None
+    return Spend((reply.usage.input_tokens or 0) + (reply.usage.output_tokens or 0), cost.known_usd if cost else None)
+
+
+def _with_estimates(api: Api, exchange: Exchange, reader: PromptReader) -> Reply:
     reply = reply_to(api, exchange)
     usage = reply.usage
     if usage.input_tokens is None:
-        usage = replace(usage, input_tokens=read_needs(reader, api, request).input_tokens)
-    if api != "openai-embeddings" and (usage.output_tokens is None or not reply.complete):
+        usage = replace(usage, input_tokens=read_needs(reader, api, exchange.request).input_tokens)
+    if reply.in_background and reply.finish is Finish.PENDING:
+        most_output = read_needs(reader, api, exchange.request).most_output
+        usage = replace(usage, output_tokens=most_output or _USUAL_OUTPUT_LIMIT)
+    elif api != "openai-embeddings" and (usage.output_tokens is None or not reply.complete):
         usage = replace(usage, output_tokens=max(usage.output_tokens or 0, tokens_in(reply.message)))
-    cost = cost_of(exchange, api, asked_model(request), replace(reply, usage=usage), {}) if is_priced else None
-    return Spend((usage.input_tokens or 0) + (usage.output_tokens or 0), cost)
+    if usage == reply.usage:
+        return reply
+    return replace(reply, usage=usage, billing=replace(reply.billing, extras=()))
 
 
 def limit_notes(exchange: Exchange, step: Step, reply: Reply) -> Iterator[Note]:
@@ -72,7 +90,7 @@ def limit_notes(exchange: Exchange, step: Step, reply: Reply) -> Iterator[Note]:
         message = f"{step.model} reported no usage, so this run's limit counts an estimate"
         advice = f"For a Chat stream, set stream_usage = true under [upstreams.{step.upstream}]."
         yield Note("limit", "advice", message, advice, f"no usage {step.model}")
-    counted = replace(reply, usage=Usage(1, 1)) if limits.run_cost_usd else None
+    counted = Reply(model=reply.model, usage=Usage(1, 1)) if limits.run_cost_usd else None
     if counted and cost_of(exchange, api, step.requested_model, counted, {}) is None:
         message = f"run_cost_usd cannot count the calls to {step.model}, since no price is known for it"
         advice = f'Add its price under [prices."{step.model}"], or set run_tokens as well.'

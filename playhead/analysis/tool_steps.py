@@ -65,7 +65,8 @@ def _ms(span: timedelta) -> float:
 
 def _whole(reading: Reading, long: LongResults) -> Reading:
     step = reading.step
-    results = (replace(one, text=whole_text(one, step.api, long.pieces)) for one in reading.facts.results)
+    api = "openai-responses" if reading.facts.is_compaction else step.api
+    results = (replace(one, text=whole_text(one, api, long.pieces)) for one in reading.facts.results)
     if step.tool and step.id in long.replies and (outcome := outcome_in(step.tool.seen, long.replies[step.id])):
         step = replace(step, tool=replace(step.tool, result=outcome.text))
     return Reading(step, replace(reading.facts, results=tuple(results)))

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from playhead.schemas.exchange import STDIO, WAY_ON
 from playhead.schemas.routing import Attempt
 from playhead.schemas.runs import FanOut, Finding, Floor, RunSummary, Score, Step, ToolUse, Usage
+from playhead.wire.finish_reasons import Finish, finish_of
 
 UNKNOWN = "unknown"
 
@@ -96,6 +97,10 @@ def run_cost(run: RunSummary) -> str:
     return total_cost(run.cost_usd, run.at_least)
 
 
+def step_cost(step: Step) -> str:
+    return total_cost(step.cost_usd, Floor(cost_usd=step.cost_at_least_usd or 0.0))
+
+
 def total_cost(cost: float | None, floor: Floor) -> str:
     return f"at least {dollars(floor.cost_usd)}" if cost is None and floor.cost_usd else dollars(cost)
 
@@ -145,7 +150,7 @@ def brief_facts(step: Step) -> list[str]:
     if step.in_flight:
         return ["in flight"]
     used = tokens(step.usage)
-    facts = [duration(step.latency_ms), used, dollars(step.cost_usd)]
+    facts = [duration(step.latency_ms), used, step_cost(step)]
     return [fact for fact in facts if fact != UNKNOWN]
 
 
@@ -160,7 +165,7 @@ def _call_facts(step: Step) -> list[str]:
         facts.append(f"first token {duration(step.first_token_ms)}")
     if step.method == STDIO:
         return facts
-    if step.kind != "model" or (step.status or 0) >= 300:
+    if not step.is_billed:
         return [*facts, *([f"status {step.status}"] if step.status else [])]
     details = (
         (step.usage.cached_tokens, "cached"),
@@ -168,7 +173,7 @@ def _call_facts(step: Step) -> list[str]:
         (step.usage.reasoning_tokens, "reasoning"),
     )
     inside = ", ".join(f"{number:,} {what}" for number, what in details if number)
-    return facts + _spending(tokens(step.usage) + (f" ({inside})" if inside else ""), dollars(step.cost_usd))
+    return facts + _spending(tokens(step.usage) + (f" ({inside})" if inside else ""), step_cost(step))
 
 
 def _tool_facts(step: Step, use: ToolUse) -> list[str]:
@@ -222,6 +227,8 @@ def score_text(score: Score) -> str:
 def step_name(step: Step) -> str:
     if step.tool:
         return clipped(step.tool.name, 100) or "a tool"
+    if step.kind == "http" and step.model:
+        return f"{step.model}, {clipped((step.path or '').partition('?')[0], 60)}"
     return step.model or step.api or (f"{step.upstream} {step.rpc}" if step.rpc else address(step))
 
 
@@ -231,4 +238,4 @@ def address(step: Step) -> str:
 
 def odd_ending(step: Step) -> bool:
     """Whether the finish reason is worth showing, as one that cut the reply short is."""
-    return (step.finish_reason or "stop").lower() not in ("stop", "end_turn", "completed", "tool_calls", "tool_use")
+    return finish_of(step.finish_reason) is not Finish.WHOLE

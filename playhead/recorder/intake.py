@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from playhead.analysis.linking.endings import REMEMBERED_STEPS
 from playhead.analysis.linking.linker import Lack
 from playhead.analysis.reading.requests import Opening
-from playhead.analysis.reading.steps import StepReader, setup_in
+from playhead.analysis.reading.steps import CompletedCall, StepReader, setup_in
 from playhead.journal.entries import (
     Attempted,
     Entry,
@@ -117,7 +117,7 @@ class Intake:
         if not (batch.steps or batch.events or batch.touched):
             return
         self._tail.remember({id: stored.step.placement for id, stored in batch.steps.items()})
-        runs = self._runs.updated([stored.reading for stored in batch.steps.values()], batch.events, batch.touched)
+        runs = self._runs.updated(batch.readings, batch.events, batch.touched)
         version, orders, self._orders = self._peers.next_version(), self._orders, []
         batch.write(self._database, runs, version, lambda: self._peers.tell(version, position, batch, orders))
         self._stored.steps.update(batch.steps)
@@ -176,7 +176,8 @@ class Intake:
             case Settled():
                 progress.calls.discard(entry.id)
                 self._gone.discard(entry.id)
-                if (call := self._calls.pop(entry.id, None)) and call.reading:
+                call = self._calls.pop(entry.id, None)
+                if call and call.reading and not call.reading.facts.is_pending:
                     self._stored.calls.append(Ended(with_request_body(call.exchange, call.rpc), call.reading))
             case Noted(event):
                 self._batch.events.append(placed := self._with_its_run(event))
@@ -225,12 +226,26 @@ class Intake:
     def _store(self, call: _OpenCall) -> None:
         stored = StoredStep(call.exchange, call.layout, *self._reader.read(call.opening, call.exchange))
         self._batch.steps[call.exchange.id], call.reading = stored, stored.reading
-        if (version := stored.step.version) and self._written.is_new_version(version, day := day_of(call.exchange)):
-            self._batch.add_version(day, version, setup_in(call.opening, call.exchange))
+        self._batch.add_long_result(stored.reading, call.exchange)
+        self._add_version(stored.step, call.opening, call.exchange)
+        for earlier in self._reader.completed:
+            self._complete(earlier, is_imported=bool(self._importing and self._importing[0] == stored.step.run))
         if self._importing and self._importing[0] == stored.step.run:
             self._importing[1][call.exchange.id] = stored.step
         else:
             self._lively.add(stored.step.run)
+
+    def _complete(self, call: CompletedCall, is_imported: bool) -> None:
+        self._batch.complete(call.reading, call.ending)
+        self._add_version(call.reading.step, call.opening, call.exchange)
+        if still_open := self._calls.get(call.exchange.id):
+            still_open.reading = call.reading
+        elif not (call.reading.facts.is_pending or is_imported):
+            self._stored.calls.append(Ended(call.exchange, call.reading))
+
+    def _add_version(self, step: Step, opening: Opening, exchange: Exchange) -> None:
+        if step.version and self._written.is_new_version(step.version, day := day_of(exchange)):
+            self._batch.add_version(day, step.version, setup_in(opening, exchange))
 
     def _import(self, entry: Imported) -> None:
         exchange = entry.exchange
@@ -256,7 +271,7 @@ class Intake:
         # An imported tape may be of a command that is still running here.
         elsewhere = [other.processes for other in self._tail.progress.values() if other is not progress]
         for run in sorted(progress.processes.difference(*elsewhere)):
-            readings = [stored.reading for stored in self._batch.steps.values() if stored.step.run == run]
+            readings = [one for one in self._batch.readings if one.step.run == run]
             events = [event for event in self._batch.events if event.run == run]
             for stored in self._runs.updated(readings, events, {run}):
                 if stored.summary.status == "running":

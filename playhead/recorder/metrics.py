@@ -33,7 +33,7 @@ class Traffic:
             for attempt in step.attempts if step.route and step.route.rule else ():
                 if attempt.error:
                     self._attempts.labels(*self._bounded(attempt.upstream, attempt.model), attempt.error.kind).inc()
-            if step.kind == "model":
+            if step.kind == "model" or step.is_billed:
                 self._count_model_call(step, by)
 
     def _count_model_call(self, step: Step, by: tuple[str, str]) -> None:

@@ -102,6 +102,8 @@ class Peers:
         changed = defaultdict[str, list[str]](list, {event.run: [] for event in batch.events if event.run})
         for id, stored in batch.steps.items():
             changed[stored.step.run] += [id] * bool(stored.ending)
+        for id, (_, ending) in batch.completed.items():
+            changed[ending.placement.run].append(id)
         self._written.update(dict.fromkeys([*changed, *batch.touched]))
         items = [*(Item("changed", run, ids) for run, ids in changed.items()), *more]
         if position.held is not None:

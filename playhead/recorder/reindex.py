@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from msgspec.structs import replace
 
 from playhead.analysis.judging.tally import Tally
+from playhead.analysis.linking.endings import Ending
 from playhead.analysis.reading.steps import StepReader, setup_in
 from playhead.journal.entries import Reread
 from playhead.schemas.config import Config, Rules
@@ -12,6 +13,7 @@ from playhead.schemas.readings import Reading
 from playhead.store import reading
 from playhead.store.batch import Batch, StoredRun, day_of
 from playhead.store.database import Database
+from playhead.store.findable import decoded_texts_of, texts_of
 
 _STEPS_AT_ONCE = 1000  # live calls wait in the journal meanwhile
 
@@ -44,24 +46,43 @@ def read_again(database: Database, order: Reread, in_flight: Collection[str]) ->
     reader = StepReader(Config(prices=order.prices), lambda run, step: recordings[run].call(step))
     batch, runs = Batch(), []
     for run, recording in recordings.items():
-        readings: list[Reading] = []
+        read: dict[str, tuple[Reading, Ending | None]] = {}
+        searchable: set[bytes] = set()
+        for event in recording.events:
+            batch.add_words_of(event)
         for exchange, body in recording.calls():
             if not (old := stored.get((run, exchange.id))):
                 continue  # a crash came between the two tables, and the journal still has it
             rules = (order.rules or Rules()).over(exchange.rules or Rules())
             exchange = replace(exchange, rules=rules)
-            opening, _ = reader.open(exchange, body, run, old.step.placement)
-            new, ending = reader.read(opening, exchange)
-            if exchange.id in in_flight:
-                new = old
+            opening, prompt = reader.open(exchange, body, run, old.step.placement)
+            read[exchange.id] = reader.read(opening, exchange)
+            for hash in prompt.by_piece.keys() - searchable:
+                searchable.add(hash)
+                texts = decoded_texts_of if opening.api else texts_of  # a model call's plain texts are stored
+                batch.add_words(run, day_of(exchange), (text for item in prompt.by_piece[hash] for text in texts(item)))
+            batch.add_long_result(read[exchange.id][0], exchange)
+            if version := read[exchange.id][0].step.version:
+                batch.add_version(day_of(exchange), version, setup_in(opening, exchange))
+            read |= {call.exchange.id: (call.reading, call.ending) for call in reader.completed}
+        readings: list[Reading] = []
+        for id, (new, ending) in read.items():
+            if id in in_flight:
+                readings.append(stored[run, id])
             else:
-                if old.step.cost_usd is not None:  # prices change, and what a call cost does not
-                    new = replace(new, step=replace(new.step, cost_usd=old.step.cost_usd, hints=old.step.hints))
-                batch.read_again(new, ending, versions[run, exchange.id])
-            if new.step.version:
-                batch.add_version(day_of(exchange), new.step.version, setup_in(opening, exchange))
-            readings.append(new)
+                readings.append(_with_its_old_cost(new, stored[run, id]))
+                batch.read_again(readings[-1], ending, versions[run, id])
         tally = Tally(run)
         tally.add(readings, recording.events)
-        runs += [StoredRun(tally.summary(), tally.tools.counts)] * bool(readings or recording.events)
+        if readings or recording.events:
+            runs.append(StoredRun(tally.summary(), tally.tools.counts))
     return batch, runs
+
+
+def _with_its_old_cost(new: Reading, old: Reading) -> Reading:
+    """Prices change, and what a call cost does not. It is priced again only if its reply was misread before."""
+    was_misread = (old.step.usage, old.facts.has_special_rates) != (new.step.usage, new.facts.has_special_rates)
+    if old.step.cost_usd is None or was_misread:
+        return new
+    step = replace(new.step, cost_usd=old.step.cost_usd, cost_at_least_usd=None, hints=old.step.hints)
+    return replace(new, step=step)

@@ -33,6 +33,7 @@ _Demotable = Literal[
     "repeated_side_effect",
     "truncated",
     "refusal",
+    "failed_reply",
     "tool_error",
     "bad_arguments",
     "unknown_tool",

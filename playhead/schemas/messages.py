@@ -11,6 +11,8 @@ from playhead.schemas.jsontext import canonical
 
 Role = Literal["system", "user", "assistant", "tool"]
 
+_COMPACTIONS = ("compaction", "compaction_summary")
+
 
 class Text(Struct, frozen=True, tag="text"):
     text: str
@@ -38,6 +40,7 @@ class ToolCall(Struct, frozen=True, tag="tool_call"):
     name: str
     arguments: Any  # the text as sent, when it is not JSON
     signature: str | None = None
+    namespace: str | None = None
 
 
 class ToolResult(Struct, frozen=True, tag="tool_result"):
@@ -82,6 +85,11 @@ class Message(Struct, frozen=True, dict=True):
         return [part for part in self.parts if isinstance(part, ToolResult)]
 
     @property
+    def compactions(self) -> list[Other]:
+        """The blocks in which a provider has summed up all that came before them."""
+        return [part for part in self.parts if isinstance(part, Other) and part.kind in _COMPACTIONS]
+
+    @property
     def actions(self) -> list[ToolCall | ToolResult | Media]:
         """What counts beside its words. Clients do not echo the images that a model made."""
         return [
@@ -122,6 +130,7 @@ class Tool(Struct, frozen=True):
     parameters: Any = None
     kind: Literal["function", "text", "built_in"] = "function"  # text: its input is not JSON
     deferred: bool = False  # the model is shown it only after a search
+    namespace: str | None = None  # tools in two namespaces may have the same name
 
 
 def squeezed(text: str) -> bytes:

@@ -75,6 +75,9 @@ class Facts(Struct, frozen=True, omit_defaults=True, kw_only=True):
     advice: tuple[str, ...] = ()  # the kinds that are to change no status
     notes: tuple[Note, ...] = ()
     wire: OnWire | None = None
+    is_pending: bool = False  # its result is to come on a later request
+    is_compaction: bool = False  # it is plain HTTP, and has a history as a Responses call does
+    has_special_rates: bool = False  # its cost follows from more than its usage
     background: bool = False  # an MCP client's stream or chatter, for which a run does not wait
 
 

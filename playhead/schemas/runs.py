@@ -101,9 +101,15 @@ class Step(Struct, frozen=True, kw_only=True):
     tool: ToolUse | None = None
     usage: Usage = Usage()
     cost_usd: float | None = None
+    cost_at_least_usd: float | None = None  # the part that is known, of a cost that is not
     route: StepRoute | None = None
     attempts: tuple[Attempt, ...] = ()
     hints: tuple[str, ...] = ()
+
+    @property
+    def is_billed(self) -> bool:
+        """A call that the provider refused used no tokens. One that was cut or left may have."""
+        return (self.kind == "model" or self.model is not None) and (self.status or 0) < 300
 
     @property
     def placement(self) -> Placement:

@@ -13,11 +13,13 @@ from playhead.analysis.setups import Setup
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Event, Exchange
 from playhead.schemas.messages import Message, Part, Text, ToolCall
+from playhead.schemas.pieces import digest
 from playhead.schemas.readings import Reading
 from playhead.schemas.runs import RunSummary, Step
 from playhead.schemas.stats import VersionText
 from playhead.store.database import ClickHouse, Row, microseconds
-from playhead.store.findable import Vocabulary, folded, placed, texts_of
+from playhead.store.findable import Vocabulary, folded, placed, texts_in_event, texts_of
+from playhead.wire.tools import outcome_in
 
 _TIME = "DateTime64(6, 'UTC')"
 _NAME = "LowCardinality(String)"
@@ -88,6 +90,7 @@ class Batch:
     def __init__(self, vocabulary: Vocabulary | None = None) -> None:
         self.size = 0  # the bytes of its pieces
         self.steps: dict[str, StoredStep] = {}  # a later state of a step replaces an earlier one
+        self.completed: dict[str, tuple[Reading, Ending]] = {}  # steps of earlier batches, whose results have come
         self.events: list[Event] = []
         self.touched: set[str] = set()  # other runs whose summary is to be written again
         self._pieces: list[Row] = []
@@ -102,9 +105,39 @@ class Batch:
         self._words[run, day].append(words)
         self.size += len(piece)
 
+    def add_words(self, run: str, day: date, texts: Iterable[str]) -> None:
+        """Makes texts findable that no request has. They get a piece with no body, which nothing else names."""
+        if words := folded("\n".join(texts)).strip():
+            self._pieces.append((run, day, digest(b"words\0" + words), b"", words, []))
+            self._words[run, day].append(words)
+            self.size += len(words)
+
+    def add_long_result(self, reading: Reading, exchange: Exchange) -> None:
+        """A step has only the start of a tool's long result."""
+        step, wire = reading.step, reading.facts.wire
+        if step.tool and wire and wire.is_clipped and exchange.response:
+            outcome = outcome_in(step.tool.seen, exchange.response.body)
+            said = Message("tool", (Text(outcome.text if outcome else ""),))
+            self.add_words(step.run, day_of(step), texts_of(said))
+
+    def add_words_of(self, event: Event) -> None:
+        if event.run:
+            self.add_words(event.run, event.time.astimezone(UTC).date(), texts_in_event(event))
+
     def add_version(self, day: date, id: str, setup: Setup) -> None:
         if (day, id) not in self._versions:
             self._versions[day, id] = day, id, jsontext.dumps(VersionText(setup.system, setup.tools))
+
+    def complete(self, reading: Reading, ending: Ending) -> None:
+        """Replaces a step whose result has come on a later call. Its exchange stays as it was."""
+        if stored := self.steps.get(reading.step.id):
+            self.steps[reading.step.id] = replace(stored, reading=reading, ending=ending)
+        else:
+            self.completed[reading.step.id] = reading, ending
+
+    @property
+    def readings(self) -> list[Reading]:
+        return [*(reading for reading, _ in self.completed.values()), *(one.reading for one in self.steps.values())]
 
     def read_again(self, reading: Reading, ending: Ending | None, version: int) -> None:
         """Replaces a step's row of this version, without making it one of the latest, which the linker remembers."""
@@ -118,6 +151,8 @@ class Batch:
         `announce` comes before the summaries, so that no other recorder's can be older and have the higher version.
         """
         steps = self._step_rows(version)
+        for event in self.events:
+            self.add_words_of(event)
         terms = ((*key, self._vocabulary.new_in(*key, b" ".join(words))) for key, words in self._words.items())
         database.insert("terms", _TERMS, [row for row in terms if row[-1]])
         database.insert("pieces", _PIECES, self._pieces)
@@ -130,6 +165,7 @@ class Batch:
 
     def _step_rows(self, version: int) -> list[Row]:
         rows, taken = [], [(stored.reading, stored.ending, version) for stored in self.steps.values()]
+        taken += [(*pair, version) for id, pair in self.completed.items() if id not in self.steps]
         for reading, ending, its_version in (*taken, *self._read_again):
             step, words = reading.step, _words_of(reading.step)
             self._words[step.run, day_of(step)].append(words)

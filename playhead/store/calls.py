@@ -13,13 +13,14 @@ from playhead.store.database import Row
 
 RUNS = "(SELECT * FROM runs FINAL WHERE replay_of = '')"
 RUN_TAGS = "(SELECT id AS run, tags AS run_tags, replay_of FROM runs FINAL)"
+# Plain HTTP has a model if it is billed, as a call for an image is.
 # A call's own tag goes before its run's. One that was refused for its run's sake says nothing of a model.
 CALLS = f"""(
     SELECT s.* EXCEPT tags, mapUpdate(r.run_tags, s.tags) AS tags
     FROM (
         SELECT run, ts, id, tags, api, model, requested_model, module, setup, status, error,
             latency_ms, input_tokens, output_tokens, cost_usd, rule, attempts, step
-        FROM steps FINAL WHERE kind = 'model' AND (status IS NOT NULL OR error != '')
+        FROM steps FINAL WHERE (kind = 'model' OR model != '') AND (status IS NOT NULL OR error != '')
             AND NOT (error IN ('limit', 'stopped') AND ifNull(status, 0) = 400 AND empty(attempts))
     ) AS s JOIN {RUN_TAGS} AS r USING run WHERE r.replay_of = ''
 )"""

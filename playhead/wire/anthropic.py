@@ -9,14 +9,16 @@ from msgspec.structs import replace
 from playhead.schemas.messages import Media, Message, Part, Role, Text, Thinking, Tool, ToolCall
 from playhead.schemas.runs import Usage
 from playhead.wire.attachments import result_of
-from playhead.wire.dialect import Billing, Dialect, Reply
+from playhead.wire.billing import Billing, ExtraUsage, sum_of, terms_of, units_of, updated_usage
+from playhead.wire.dialect import Dialect, Reply
 from playhead.wire.errors import error_in
 from playhead.wire.values import Json, arguments, count, obj, objects, other, shallow, text, total, word
 
 ATTRIBUTION = "x-anthropic-billing-header:"  # Claude Code's, with a hash that changes on every request
 
 _ROLES: dict[str, Role] = {"assistant": "assistant", "system": "system"}
-_DELTA_FIELDS = ("text", "thinking", "signature", "partial_json", "content")
+_DELTA_FIELDS = ("text", "thinking", "signature", "partial_json", "content", "encrypted_content")
+_MOST_ITERATIONS = 1000
 
 
 def _read_system(value: Any) -> list[Message]:
@@ -60,7 +62,8 @@ def _read_block(value: Any) -> Part:
             return ToolCall(word(block.get("id")), text(block.get("name")), arguments(block.get("input")))
         case "tool_result":
             parts = _read_content(shallow(block.get("content")))
-            return result_of(block.get("tool_use_id"), parts, is_error=block.get("is_error") is True)
+            has_failed = block.get("is_error") is True or block.get("status") == "failed"
+            return result_of(block.get("tool_use_id"), parts, is_error=has_failed)
         case "image" | "document":
             source = obj(block.get("source"))
             if source.get("type") == "text":
@@ -71,28 +74,70 @@ def _read_block(value: Any) -> Part:
 
 
 def _read_reply(document: Json) -> Reply:
-    usage = obj(document.get("usage"))
-    read, written = count(usage.get("cache_read_input_tokens")), count(usage.get("cache_creation_input_tokens"))
+    usage, billing = _read_spending(obj(document.get("usage")))
     return Reply(
         id=word(document.get("id")),
         model=word(document.get("model")),
         message=Message("assistant", _read_content(document.get("content"))),
         finish_reason=word(document.get("stop_reason")),
-        usage=Usage(
-            input_tokens=total(count(usage.get("input_tokens")), read, written),
-            output_tokens=count(usage.get("output_tokens")),
-            cached_tokens=read,
-            cache_write_tokens=written,
-            reasoning_tokens=count(obj(usage.get("output_tokens_details")).get("thinking_tokens")),
-        ),
-        billing=Billing(
-            {
-                "cache_write_1h_tokens": count(obj(usage.get("cache_creation")).get("ephemeral_1h_input_tokens")),
-                "web_searches": count(obj(usage.get("server_tool_use")).get("web_search_requests")),
-            },
-            word(usage.get("service_tier")),
-        ),
+        usage=usage,
+        billing=billing,
         error=error_in(document),
+    )
+
+
+def _read_spending(usage: Json) -> tuple[Usage, Billing]:
+    own = _read_usage(usage)
+    iterations = _iterations_beside(usage)
+    # A model that declines before its first token is billed only for some reasons.
+    declined = [one for one in iterations if one.get("type") == "message" and not one.get("output_tokens")]
+    extras = tuple(
+        ExtraUsage(word(one.get("model")), _read_usage(one), _read_units(one))
+        for one in iterations
+        if one not in declined
+    )
+    billing = Billing(
+        units=_read_units(usage),
+        terms=terms_of(
+            speed=word(usage.get("speed")),
+            inference_geo=word(usage.get("inference_geo")),
+            processing="batch" if usage.get("service_tier") == "batch" else None,
+        ),
+        extras=extras,
+        unpriced=("an attempt that was declined, which may be billed",) if declined else (),
+    )
+    has_both_counts = own.input_tokens is not None and own.output_tokens is not None
+    return sum_of([own, *(extra.usage for extra in extras)]) if has_both_counts else own, billing
+
+
+def _iterations_beside(usage: Json) -> list[Json]:
+    """Those that the outer counts leave out: compactions, advisors, and the attempts before a fallback."""
+    iterations = objects(usage.get("iterations"))[:_MOST_ITERATIONS]
+    fallback = next((one for one in iterations if one.get("type") == "fallback_message"), None)
+
+    def is_the_replys(iteration: Json) -> bool:
+        if iteration.get("type") not in ("message", "fallback_message"):
+            return False
+        return not fallback or iteration.get("model") == fallback.get("model")
+
+    return [one for one in iterations if not is_the_replys(one)]
+
+
+def _read_usage(usage: Json) -> Usage:
+    read, written = count(usage.get("cache_read_input_tokens")), count(usage.get("cache_creation_input_tokens"))
+    return Usage(
+        input_tokens=total(count(usage.get("input_tokens")), read, written),
+        output_tokens=count(usage.get("output_tokens")),
+        cached_tokens=read,
+        cache_write_tokens=written,
+        reasoning_tokens=count(obj(usage.get("output_tokens_details")).get("thinking_tokens")),
+    )
+
+
+def _read_units(usage: Json) -> dict[str, int]:
+    return units_of(
+        cache_write_1h_tokens=count(obj(usage.get("cache_creation")).get("ephemeral_1h_input_tokens")),
+        web_searches=count(obj(usage.get("server_tool_use")).get("web_search_requests")),
     )
 
 
@@ -116,7 +161,7 @@ def _read_stream(events: list[Json]) -> Reply:
                         deltas[index, name].append(fragment)
             case "message_delta":
                 message |= {name: value for name, value in delta.items() if value is not None}
-                usage |= {name: value for name, value in obj(event.get("usage")).items() if value is not None}
+                usage = updated_usage(usage, obj(event.get("usage")))
             case "message_stop":
                 complete = True
             case _:

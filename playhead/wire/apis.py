@@ -36,14 +36,14 @@ _PROVIDERS_PATH = re.compile(
 _MODEL_IN_PATH = re.compile(r"/(?:models|tunedModels|endpoints)/(.+):\w+$|/deployments/([^/]+)/")
 
 
-def _route(request: Request) -> str:
+def route_of(request: Request) -> str:
     return unquote(request.path.partition("?")[0]).rstrip("/")
 
 
 def api_of(request: Request) -> Api | None:
     if request.method != "POST":
         return None
-    route = _route(request)
+    route = route_of(request)
     for api, endings in ENDINGS.items():
         if route.endswith(endings):
             return api
@@ -56,24 +56,24 @@ def api_of(request: Request) -> Api | None:
 
 def carries_a_prompt(request: Request) -> bool:
     """For a call of no API that is read here: whether a model's provider is sent the user's text all the same."""
-    return request.method == "POST" and _route(request).endswith(_BESIDE_THE_APIS)
+    return request.method == "POST" and route_of(request).endswith(_BESIDE_THE_APIS)
 
 
 def is_a_providers_path(request: Request) -> bool:
     """Whether the path is one at which providers keep a user's files, batches, conversations and the like."""
-    return _PROVIDERS_PATH.search(_route(request)) is not None
+    return _PROVIDERS_PATH.search(route_of(request)) is not None
 
 
 def generates(request: Request) -> bool:
     """For a call of no API that is read here: whether a model writes or draws for it."""
-    return request.method == "POST" and _route(request).endswith(_GENERATING)
+    return request.method == "POST" and route_of(request).endswith(_GENERATING)
 
 
 def model_in_path(request: Request) -> str | None:
     """Gemini, Vertex and Azure name the model there."""
-    found = _MODEL_IN_PATH.search(_route(request))
+    found = _MODEL_IN_PATH.search(route_of(request))
     return (found[1] or found[2]) if found else None
 
 
 def streams_by_path(request: Request) -> bool:
-    return _route(request).endswith((":streamGenerateContent", ":streamRawPredict"))
+    return route_of(request).endswith((":streamGenerateContent", ":streamRawPredict"))

@@ -10,12 +10,11 @@ from msgspec import Struct, field
 from playhead.schemas.exchange import Fault
 from playhead.schemas.messages import Message, Tool
 from playhead.schemas.runs import Usage
+from playhead.wire.billing import Billing
+from playhead.wire.finish_reasons import Finish, finish_of
 from playhead.wire.values import Json
 
 ItemReader = Callable[[Any], Sequence[Message | Tool]]
-
-_LIMITS = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded")
-_FILTERS = ("refusal", "content_filter", "sensitive", "safety", "recitation", "blocklist", "prohibited_content", "spii")
 
 
 class Prompt(Struct, frozen=True):
@@ -40,14 +39,6 @@ class Prompt(Struct, frozen=True):
         return next((text for text in texts if text.strip()), None)
 
 
-class Billing(Struct, frozen=True):
-    """What changes a call's price beyond the counts in its usage."""
-
-    units: dict[str, int | None] = field(default_factory=dict)  # under the price list's names
-    tier: str | None = None
-    charged_usd: float | None = None
-
-
 class Reply(Struct, frozen=True):
     id: str | None = None
     model: str | None = None
@@ -59,6 +50,7 @@ class Reply(Struct, frozen=True):
     conversation: str | None = None
     error: Fault | None = None
     streamed: bool = False
+    in_background: bool = False  # the client may fetch it again by its id
     complete: bool = True  # false for a stream that lacks its terminal event
 
     @property
@@ -66,12 +58,8 @@ class Reply(Struct, frozen=True):
         return self.unfinished_because or self.finish_reason or ""
 
     @property
-    def is_truncated(self) -> bool:
-        return self.ending.lower() in _LIMITS
-
-    @property
-    def is_filtered(self) -> bool:
-        return self.ending.lower().removeprefix("image_") in _FILTERS
+    def finish(self) -> Finish:
+        return finish_of(self.ending)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,9 +8,11 @@ from msgspec.structs import replace
 
 from playhead.schemas.messages import Media, Message, Part, Role, Text, Thinking, Tool, ToolCall, ToolResult
 from playhead.schemas.runs import Usage
-from playhead.wire.dialect import Billing, Dialect, Reply
+from playhead.wire.billing import Billing, terms_of, units_of, updated_usage
+from playhead.wire.dialect import Dialect, Reply
 from playhead.wire.errors import error_in
-from playhead.wire.values import Json, arguments, as_text, count, obj, objects, other, shallow, text, total, word
+from playhead.wire.gemini_calls import with_whole_calls
+from playhead.wire.values import Json, arguments, as_text, count, items, obj, objects, other, shallow, text, total, word
 
 # Clients that ask for `enum-encoding=int` get the reason as a number.
 _FINISH_REASONS = (
@@ -18,6 +20,8 @@ _FINISH_REASONS = (
     *("BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MALFORMED_FUNCTION_CALL"),
 )
 _ROLES: dict[str, Role] = {"model": "assistant", "system": "system"}
+_VERTEX_TIERS = {"ON_DEMAND_FLEX": "flex", "ON_DEMAND_PRIORITY": "priority", "ON_DEMAND_OFFPEAK": "offpeak"}
+_MODALITIES = {"audio": ("AUDIO",), "image": ("IMAGE", "DOCUMENT"), "video": ("VIDEO",)}
 
 
 def camel(value: Any) -> Json:
@@ -61,8 +65,12 @@ def _read_tool(value: Any) -> list[Tool]:
 def _read_parts(content: Any) -> tuple[Part, ...]:
     if isinstance(content, str):
         return (Text(content),)
+    return tuple(map(_read_part, with_whole_calls(_parts_in(content))))
+
+
+def _parts_in(content: Any) -> list[Json]:
     parts = obj(content).get("parts")
-    return tuple(map(_read_part, [parts] if isinstance(parts, dict) else objects(parts)))
+    return [parts] if isinstance(parts, dict) else objects(parts)
 
 
 def _read_part(value: Json) -> Part:
@@ -102,8 +110,22 @@ def _finish_reason(document: Json) -> str | None:
     return word(reason) or word(as_text(obj(document.get("promptFeedback")).get("blockReason")))
 
 
-def _tokens_of(modality: str, details: Any) -> int | None:
-    return count(*(detail.get("tokenCount") for detail in objects(details) if detail.get("modality") == modality))
+def _tokens_of(modality: str, *details: Any) -> int | None:
+    found = (one for listed in details for one in objects(listed) if one.get("modality") in _MODALITIES[modality])
+    return total(*(count(one.get("tokenCount")) for one in found))
+
+
+def _read_billing(document: Json) -> Billing:
+    usage = obj(document.get("usageMetadata"))
+    queries = items(obj(_first_candidate(document).get("groundingMetadata")).get("webSearchQueries"))
+    counts: dict[str, int | None] = {"web_searches": len(set(filter(None, map(text, queries))))}
+    for modality in _MODALITIES:
+        sent = usage.get("promptTokensDetails"), usage.get("toolUsePromptTokensDetails")
+        counts[f"input_{modality}_tokens"] = _tokens_of(modality, *sent)
+        counts[f"cache_{modality}_read_tokens"] = _tokens_of(modality, usage.get("cacheTokensDetails"))
+        counts[f"output_{modality}_tokens"] = _tokens_of(modality, usage.get("candidatesTokensDetails"))
+    tier = _VERTEX_TIERS.get(text(usage.get("trafficType"))) or text(usage.get("serviceTier"))
+    return Billing(units_of(**counts), terms_of(service_tier=tier.lower().removeprefix("service_tier_")))
 
 
 def _read_reply(document: Json) -> Reply:
@@ -122,13 +144,7 @@ def _read_reply(document: Json) -> Reply:
             cached_tokens=count(usage.get("cachedContentTokenCount")),
             reasoning_tokens=thoughts,
         ),
-        billing=Billing(
-            {
-                "input_audio_tokens": _tokens_of("AUDIO", usage.get("promptTokensDetails")),
-                "output_audio_tokens": _tokens_of("AUDIO", usage.get("candidatesTokensDetails")),
-                "output_image_tokens": _tokens_of("IMAGE", usage.get("candidatesTokensDetails")),
-            }
-        ),
+        billing=_read_billing(document),
         error=error_in(document),
     )
 
@@ -136,18 +152,22 @@ def _read_reply(document: Json) -> Reply:
 def _read_stream(chunks: list[Json]) -> Reply:
     head: Json = {}
     usage: Json = {}
-    parts: list[Part] = []
-    reason = None
+    parts: list[Json] = []
+    grounding, reason = None, None
     for chunk in chunks:
+        candidate = _first_candidate(chunk)
         head |= {name: chunk[name] for name in ("responseId", "modelVersion", "error") if chunk.get(name)}
-        usage |= obj(chunk.get("usageMetadata"))
-        parts += _read_parts(obj(_first_candidate(chunk).get("content")))
+        usage = updated_usage(usage, obj(chunk.get("usageMetadata")))
+        parts += _parts_in(candidate.get("content"))
+        if obj(candidate.get("groundingMetadata")).get("webSearchQueries"):
+            grounding = candidate["groundingMetadata"]
         reason = _finish_reason(chunk) or reason
-    reply = _read_reply(head | {"usageMetadata": usage, "candidates": [{"finishReason": reason}]})
-    return replace(reply, message=Message("assistant", _joined(parts)), complete=reason is not None)
+    whole = {"content": {"parts": parts}, "finishReason": reason, "groundingMetadata": grounding}
+    reply = _read_reply(head | {"usageMetadata": usage, "candidates": [whole]})
+    return replace(reply, message=Message("assistant", _joined(reply.message.parts)), complete=reason is not None)
 
 
-def _joined(parts: list[Part]) -> tuple[Part, ...]:
+def _joined(parts: tuple[Part, ...]) -> tuple[Part, ...]:
     joined: list[Part] = []
     for kind, group in itertools.groupby(parts, type):
         same = list(group)

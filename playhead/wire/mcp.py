@@ -18,6 +18,7 @@ from playhead.wire.values import Json, as_text, items, obj, objects, shallow, te
 SESSION_HEADER = "mcp-session-id"
 CALL, LIST, INITIALIZE, DISCOVER = "tools/call", "tools/list", "initialize", "server/discover"
 LISTEN = "subscriptions/listen"
+TASK_RESULT = "tasks/result"
 ANSWER, BATCH, STREAM, CLOSE = "(answer)", "(batch)", "(stream)", "(close)"  # what has no method of its own
 SETUP = (INITIALIZE, DISCOVER, LIST, "prompts/list", "resources/list", "resources/templates/list")
 _PROTOCOL_VERSION = "io.modelcontextprotocol/protocolVersion"
@@ -26,7 +27,7 @@ NO_SUCH_METHOD = -32601
 INITIALIZED = {"jsonrpc": "2.0", "method": "notifications/initialized"}
 
 _HEADERS = (SESSION_HEADER, "mcp-protocol-version", "mcp-method")
-_METHODS = ("tools/", "resources/", "prompts/", "completion/", "logging/", "subscriptions/", "notifications/")
+_METHODS = ("tools/", "tasks/", "resources/", "prompts/", "completion/", "logging/", "subscriptions/", "notifications/")
 _CHATTER = ("ping", "logging/setLevel", "resources/subscribe", "resources/unsubscribe")
 _RESPONSE = re.compile(rb'"(?:result|error)"\s*:')
 _LONGEST_METHOD = 200
@@ -86,7 +87,13 @@ def subscription_of(message: Json) -> Json:
 
 def terminal_of(request: Request) -> re.Pattern[bytes] | None:
     """What marks the event at which a client stops reading. Nothing is parsed, since this is on the relay's path."""
-    return _RESPONSE if _may_be_rpc(request) and not is_listening(request) else None
+    waits_for_a_result = _may_be_rpc(request) and not is_listening(request)
+    return _RESPONSE if waits_for_a_result or resumed_after(request) else None
+
+
+def resumed_after(request: Request) -> str | None:
+    """The id of the last event that the client has of a stream which it now opens again."""
+    return header(request.headers, "last-event-id") if request.method == "GET" and is_listening(request) else None
 
 
 def _may_be_rpc(request: Request) -> bool:
@@ -140,6 +147,24 @@ def messages_in(body: bytes) -> list[Json]:
 
 def response_in(body: bytes) -> Json | None:
     return next(filter(is_response, reversed(messages_in(body))), None)
+
+
+def task_in(response: Json) -> Json:
+    """The task with which a server has answered a call, in either revision's form. Empty if it is a real result."""
+    result = obj(response.get("result"))
+    task = result if result.get("resultType") == "task" else obj(result.get("task"))
+    return task if task.get("taskId") else {}
+
+
+def response_of_task(task: Json) -> Json | None:
+    """What its call would have been answered with. None while that is not known."""
+    status = task.get("status")
+    if status == "completed" and isinstance(task.get("result"), dict):
+        return response_to(0, result=shallow(task["result"]))
+    if status not in ("failed", "cancelled"):
+        return None
+    said = text(task.get("statusMessage")) or "no reason was given"
+    return response_to(0, error=shallow(task.get("error")) or {"message": f"the task ended as {status}: {said}"})
 
 
 def error_text(response: Json) -> str | None:

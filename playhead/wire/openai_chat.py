@@ -7,10 +7,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from playhead.schemas.messages import Media, Message, Part, Refusal, Text, Thinking, ToolCall
-from playhead.schemas.runs import Usage
-from playhead.wire.dialect import Billing, Dialect, Reply
+from playhead.wire.billing import updated_usage
+from playhead.wire.dialect import Dialect, Reply
 from playhead.wire.errors import error_in
 from playhead.wire.openai_content import read_content, read_result, read_tool, role_of
+from playhead.wire.openai_usage import read_billing, read_usage
 from playhead.wire.values import Json, arguments, as_text, count, obj, objects, text, word
 
 _OUTPUT_FIELDS = ("content", "reasoning_content", "reasoning", "refusal", "tool_calls", "function_call", "audio")
@@ -69,32 +70,14 @@ def _reported_usage(document: Json) -> Json:
 def _read_reply(document: Json) -> Reply:
     choice, usage = _first_choice(document), _reported_usage(document)
     message = obj(choice.get("message"))
-    sent, made = obj(usage.get("prompt_tokens_details")), obj(usage.get("completion_tokens_details"))
-    cached = (usage.get(name) for name in ("prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens"))
-    charged = usage.get("cost") if usage.get("is_byok") is False else None  # OpenRouter's own bill
     failure = choice if choice.get("finish_reason") != "error" else {"error": "the reply ended in an error"} | choice
     return Reply(
         id=word(document.get("id")),
         model=word(document.get("model")),
         message=Message("assistant", (*_said(message), *_calls(message))),
         finish_reason=word(choice.get("finish_reason")),
-        usage=Usage(
-            input_tokens=count(usage.get("prompt_tokens")),
-            output_tokens=count(usage.get("completion_tokens")),
-            cached_tokens=count(sent.get("cached_tokens"), *cached),
-            cache_write_tokens=count(sent.get("cache_write_tokens"), usage.get("cache_creation_input_tokens")),
-            reasoning_tokens=count(
-                *(place.get(name) for place in (made, usage) for name in ("reasoning_tokens", "thinking_tokens"))
-            ),
-        ),
-        billing=Billing(
-            {
-                "input_audio_tokens": count(sent.get("audio_tokens")),
-                "output_audio_tokens": count(made.get("audio_tokens")),
-            },
-            word(document.get("service_tier")),
-            float(charged) if charged is not None and count(charged) is not None else None,
-        ),
+        usage=read_usage(usage, word(document.get("model"))),
+        billing=read_billing(usage, document.get("service_tier")),
         error=error_in(document) or error_in(failure),
     )
 
@@ -170,7 +153,7 @@ def _read_stream(chunks: list[Json]) -> Reply:
         if has_failing_code and "choices" not in chunk and chunk.get("message"):  # an error with no envelope
             head["error"] = chunk
         if usage := _reported_usage(chunk):
-            head["usage"] = obj(head.get("usage")) | {name: n for name, n in usage.items() if n is not None}
+            head["usage"] = updated_usage(obj(head.get("usage")), usage)
         choice = _first_choice(chunk)
         ending |= {name: choice[name] for name in ("finish_reason", "error") if choice.get(name)}
         delta = obj(choice.get("delta"))

@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
 from playhead.schemas.messages import Media, Message, Part, Refusal, Role, Text, Thinking, Tool
 from playhead.wire.attachments import media_at, result_of
 from playhead.wire.values import obj, objects, other, shallow, text, word
@@ -46,14 +48,15 @@ def _joined_text(content: Any) -> str:
     return "".join(text(block) or text(obj(block).get("text")) for block in blocks)
 
 
-def read_result(call_id: Any, content: Any, name: Any = None) -> Message:
-    return Message("tool", (result_of(call_id, read_content(content), name),))
+def read_result(call_id: Any, content: Any, name: Any = None, is_error: bool = False) -> Message:
+    return Message("tool", (result_of(call_id, read_content(content), name, is_error),))
 
 
 def read_tool(value: Any) -> list[Tool]:
     tool = obj(value)
     if tool.get("type") == "namespace":
-        return [read for member in objects(shallow(tool.get("tools"))) for read in read_tool(member)]
+        members = (read for member in objects(shallow(tool.get("tools"))) for read in read_tool(member))
+        return [replace(member, namespace=word(tool.get("name"))) for member in members]
     inner = obj(tool.get("function")) or obj(tool.get("custom")) or tool
     name, kind = text(inner.get("name")) or text(tool.get("type")), text(tool.get("type")) or "function"
     description, parameters = text(inner.get("description")), shallow(inner.get("parameters"))

@@ -6,15 +6,19 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from playhead.schemas.messages import Message, Text, Thinking, ToolCall
+from playhead.schemas.messages import Message, Part, Text, Thinking, ToolCall
 from playhead.schemas.runs import Usage
-from playhead.wire.dialect import Billing, Dialect, Reply
+from playhead.wire.billing import Billing, ExtraUsage, sum_of, units_of
+from playhead.wire.dialect import Dialect, Reply
 from playhead.wire.errors import error_in
 from playhead.wire.openai_content import read_content, read_result, read_tool, role_of
+from playhead.wire.openai_usage import read_billing, read_units, read_usage
 from playhead.wire.values import Json, arguments, count, obj, objects, other, text, word
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled", "response.done")
 _CLIENT_CALLS = ("computer_call", "local_shell_call", "shell_call", "apply_patch_call")
+_CLIENT_OUTPUTS = tuple(f"{call}_output" for call in ("function_call", "custom_tool_call", *_CLIENT_CALLS))
+_USUAL_IMAGE_MODEL = "gpt-image-1"
 
 
 def _read_instructions(value: Any) -> list[Message]:
@@ -27,15 +31,19 @@ def read_item(value: Any) -> list[Message]:
     item = obj(value)
     kind = text(item.get("type")) or "message"
     call_id, by_client = word(item.get("call_id")), item.get("execution") == "client"
+    namespace = word(item.get("namespace"))
     part: ToolCall | Thinking
     if kind == "message":
         return [Message(role_of(item.get("role")), tuple(read_content(item.get("content"))))] if item else []
-    if kind.endswith("_call_output") or (kind.endswith("_output") and by_client):
-        return [read_result(call_id, item.get("output", item.get("tools")))]
+    if _is_of_a_hosted_shell(item):
+        return [Message("assistant", (other(item),))]
+    if kind in _CLIENT_OUTPUTS or (kind.endswith("_output") and by_client):
+        output = item.get("output", item.get("tools"))
+        return [read_result(call_id, output, is_error=item.get("status") == "failed")]
     if kind == "function_call":
-        part = ToolCall(call_id, text(item.get("name")), arguments(item.get("arguments")))
+        part = ToolCall(call_id, text(item.get("name")), arguments(item.get("arguments")), namespace=namespace)
     elif kind == "custom_tool_call":
-        part = ToolCall(call_id, text(item.get("name")), text(item.get("input")))
+        part = ToolCall(call_id, text(item.get("name")), text(item.get("input")), namespace=namespace)
     elif kind in _CLIENT_CALLS or (kind.endswith("_call") and by_client):
         given = next((item[name] for name in ("action", "actions", "operation", "arguments") if item.get(name)), None)
         part = ToolCall(call_id, kind.removesuffix("_call"), arguments(given))
@@ -47,31 +55,77 @@ def read_item(value: Any) -> list[Message]:
     return [Message("assistant", (part,))]
 
 
+def _is_of_a_hosted_shell(item: Json) -> bool:
+    """Whether the provider ran it. The output of a shell that the client ran has no id."""
+    if item.get("type") == "shell_call":
+        return text(obj(item.get("environment")).get("type")).startswith("container")
+    return item.get("type") == "shell_call_output" and bool(item.get("id") and item.get("status"))
+
+
+def _read_output(output: list[Json]) -> Message:
+    """A call whose output is in the same reply was run by the provider."""
+    answered = {text(item.get("call_id")) for item in output if text(item.get("type")).endswith("_output")} - {""}
+    parts: list[Part] = []
+    for item in output:
+        if text(item.get("call_id")) in answered:
+            parts.append(other(item))
+        else:
+            parts += (part for message in read_item(item) for part in message.parts)
+    return Message("assistant", tuple(parts))
+
+
 def _read_reply(document: Json) -> Reply:
-    usage, output = obj(document.get("usage")), objects(document.get("output"))
-    sent = obj(usage.get("input_tokens_details"))
-    messages = [message for item in output for message in read_item(item)]
-    failure = {"error": "the response failed"} if document.get("status") == "failed" else {}
+    usage, billing = _read_spending(document)
+    status = word(document.get("status"))
+    failure = {"error": "the response failed"} if status == "failed" else {}
     return Reply(
         id=word(document.get("id")),
         model=word(document.get("model")),
-        message=Message("assistant", tuple(part for message in messages for part in message.parts)),
-        finish_reason=word(document.get("status")),
+        message=_read_output(objects(document.get("output"))),
+        finish_reason=status,
         unfinished_because=word(obj(document.get("incomplete_details")).get("reason")),
-        usage=Usage(
-            input_tokens=count(usage.get("input_tokens")),
-            output_tokens=count(usage.get("output_tokens")),
-            cached_tokens=count(sent.get("cached_tokens")),
-            cache_write_tokens=count(sent.get("cache_write_tokens")),
-            reasoning_tokens=count(obj(usage.get("output_tokens_details")).get("reasoning_tokens")),
-        ),
-        billing=Billing(
-            {"web_searches": sum(item.get("type") == "web_search_call" for item in output)},
-            word(document.get("service_tier")),
-        ),
+        usage=usage,
+        billing=billing,
         conversation=word(obj(document.get("conversation")).get("id")),
         error=error_in(document) or error_in(failure),
+        in_background=document.get("background") is True or status == "queued",
     )
+
+
+def _read_spending(document: Json) -> tuple[Usage, Billing]:
+    """The hosted tools are billed beside the model."""
+    reported, output = obj(document.get("usage")), objects(document.get("output"))
+    usage, billing = read_usage(reported), read_billing(reported, document.get("service_tier"))
+    kinds = [item.get("type") for item in output]
+    units = billing.units | units_of(storage_searches=kinds.count("file_search_call"))
+    if "web_search_call" in kinds:
+        units["web_searches"] = _web_searches(document)
+    unpriced = list(billing.unpriced)
+    if "code_interpreter_call" in kinds or any(map(_is_of_a_hosted_shell, output)):
+        unpriced.append("the hosted container")
+    extras: tuple[ExtraUsage, ...] = ()
+    if (images := _image_usage(document)) and usage.input_tokens is not None and usage.output_tokens is not None:
+        extras, usage = (images,), sum_of([usage, images.usage])
+    elif "image_generation_call" in kinds:
+        unpriced.append("the generated images")
+    return usage, replace(billing, units=units, extras=extras, unpriced=tuple(unpriced))
+
+
+def _web_searches(document: Json) -> int:
+    """Opening a page, or finding something in it, is no search."""
+    reported = count(obj(obj(document.get("tool_usage")).get("web_search")).get("num_requests"))
+    if reported is not None:
+        return reported
+    calls = (item for item in objects(document.get("output")) if item.get("type") == "web_search_call")
+    return sum(obj(call.get("action")).get("type", "search") == "search" for call in calls)
+
+
+def _image_usage(document: Json) -> ExtraUsage | None:
+    reported = obj(obj(document.get("tool_usage")).get("image_gen"))
+    if not count(reported.get("output_tokens")):
+        return None
+    tool = next((tool for tool in objects(document.get("tools")) if tool.get("type") == "image_generation"), {})
+    return ExtraUsage(word(tool.get("model")) or _USUAL_IMAGE_MODEL, read_usage(reported), read_units(reported))
 
 
 def _read_stream(events: list[Json]) -> Reply:

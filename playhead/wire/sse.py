@@ -7,6 +7,7 @@ from msgspec import Struct
 
 _BLANK_LINE = re.compile(rb"(?:\r\n|\n|\r(?!\n)){2}")
 _BOM = b"\xef\xbb\xbf"
+_ID = re.compile(rb"(?:^|[\r\n])id:([^\r\n]+)")
 _START = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:data:|event:|id:|retry:|:)")
 
 
@@ -47,6 +48,10 @@ def read_events(body: bytes) -> Iterator[SseEvent]:
         if event := parse_event(body[at:end], end):
             yield event
         at = resume
+
+
+def event_ids(body: bytes) -> list[str]:
+    return [id.strip().decode("utf-8", "replace") for id in _ID.findall(body)] if is_sse(body) else []
 
 
 def _boundaries(body: bytes) -> Iterator[tuple[int, int]]:

@@ -42,7 +42,10 @@ def outcome_in(seen: str, body: bytes) -> Outcome | None:
     """None if the reply stops short of one."""
     if seen == "hook":
         return _of_a_hook(obj(loads_or_none(body)))
-    if not (response := mcp.response_in(body)):
+    response = mcp.response_in(body)
+    if response and (task := mcp.task_in(response)):
+        response = mcp.response_of_task(task)
+    if not response:
         return None
     if error := mcp.error_text(response):
         return Outcome(error, is_error=True)

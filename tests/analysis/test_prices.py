@@ -80,7 +80,7 @@ def test_rates_that_are_multiplied_out_give_what_the_price_list_gives():
                 seller = {"provider_api_url": provider.api_pattern}
             except LookupError:
                 seller = {}
-            offer = Offer(seller.get("provider_api_url", "http://127.0.0.1"), "openai-chat", (model.id,), None, minute)
+            offer = Offer(seller.get("provider_api_url", "http://127.0.0.1"), "openai-chat", (model.id,), (), minute)
             for sent in (1, 5000, 128_000, 200_000, 200_001, 272_001, 900_000):
                 read = chance.randrange(sent + 1)
                 counts = Counts(sent, chance.randrange(9000), read, chance.randrange(sent - read + 1))

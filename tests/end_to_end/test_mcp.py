@@ -1,5 +1,6 @@
 """The real mcp SDK as client and server, on both transports and both revisions."""
 
+import itertools
 import json
 import shutil
 import subprocess
@@ -23,11 +24,10 @@ brochure: ééééééééééééééééééééééééééééééééééé
 asked: Pay now?
 pay: paid 90, error False, []
 """
-PAGES = {"stdio": 1_500_000, "sse": 100_000}  # 3 MB on one line; the SDK takes no event over 1 MB
+PAGES = {"stdio": 1_500_000, "sse": 100_000, "polled": 100_000}  # 3 MB on one line; the SDK takes no event over 1 MB
 
 
-@pytest.mark.parametrize("mode", REVISIONS)
-@pytest.mark.parametrize("transport", ["stdio", "sse"])
+@pytest.mark.parametrize(("transport", "mode"), [*itertools.product(["stdio", "sse"], REVISIONS), ("polled", "legacy")])
 def test_a_session_is_relayed_recorded_and_replayed_without_its_server(workspace, transport, mode):
     effects, command, via, env = workspace.folder / "effects.txt", [*CLIENT, mode], [], {}
     pages = str(PAGES[transport])

@@ -9,6 +9,7 @@ from playhead.schemas.errors import PlayheadError
 from support.builders import config_of, exchange, recording_of
 from support.http import JSON
 from support.provider import completion, failing, in_turns, one_by_one, question, says
+from support.replies import RESPONSES, response
 from support.stories import BOOK, WEATHER, Story, tool, trip
 
 PARIS = [("book_hotel", {"city": "Paris"})]
@@ -202,3 +203,13 @@ def test_a_call_that_the_agent_passed_over_does_not_stop_a_later_fork(bench):
     bench.serve(in_turns(WEATHER))
     report = bench.engine(story.recording(), live_from=4)
     assert (report.verdict, sources(report)) == ("same", "ttl")
+
+
+def test_a_background_response_is_asked_for_at_once(bench):
+    story, done = Story(), response("Nine.", background=True)
+    body = {"model": "gpt-5", "input": "How many?", "background": True}
+    story.send(body, done | {"status": "queued", "output": [], "usage": None}, path=RESPONSES)
+    story.http(f"{RESPONSES}/{done['id']}", done, upstream="openai")
+    up = bench.serve(lambda request: (200, JSON, response("Nine.")))
+    report = bench.engine(story.recording())
+    assert (report.verdict, report.recorded_text, "background" in up.seen[0].json) == ("same", "Nine.", False)

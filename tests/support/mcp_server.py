@@ -1,6 +1,6 @@
 """A server on the real mcp SDK. Each tool notes in the file EFFECTS that it really ran.
 
-Its arguments are EFFECTS and then `stdio`, or `sse` or `json` for the way in which it answers over HTTP.
+Its arguments are EFFECTS and then `stdio`, or `sse`, `json` or `polled` for the way in which it answers over HTTP.
 """
 
 import os
@@ -13,6 +13,7 @@ import anyio
 import uvicorn
 from mcp.server.mcpserver import Context, Elicit, MCPServer, Resolve
 from mcp.server.mcpserver.exceptions import ToolError
+from mcp.server.streamable_http import EventMessage, EventStore
 from pydantic import BaseModel
 
 EFFECTS, TRANSPORT = Path(sys.argv[1]), sys.argv[2]
@@ -44,8 +45,11 @@ def book_hotel(city: str, nights: int = 1) -> str:
 
 
 @server.tool()
-def brochure(pages: int) -> str:
+async def brochure(pages: int, context: Context) -> str:
     ran("brochure")
+    if TRANSPORT == "polled":  # the result then comes on a GET
+        await context.close_sse_stream()
+        await anyio.sleep(0.2)
     return "é" * pages
 
 
@@ -63,11 +67,28 @@ def pay(amount: int, answer: Annotated[Consent, Resolve(consent)]) -> str:
     return f"paid {amount}" if answer.agreed else "not paid"
 
 
+class Events(EventStore):
+    def __init__(self):
+        self._events = []
+
+    async def store_event(self, stream_id, message):
+        self._events.append((stream_id, message))
+        return str(len(self._events))
+
+    async def replay_events_after(self, last_event_id, send_callback):
+        stream = self._events[int(last_event_id) - 1][0]
+        for number, (its_stream, message) in enumerate(self._events, 1):
+            if number > int(last_event_id) and its_stream == stream and message:
+                await send_callback(EventMessage(message, str(number)))
+        return stream
+
+
 if TRANSPORT == "stdio":
     ran("started")
     server.run()
 else:
     listener = socket.create_server(("127.0.0.1", 0))
     print(listener.getsockname()[1], flush=True)
-    app = server.streamable_http_app(json_response=TRANSPORT == "json")
+    resumable = {"event_store": Events(), "retry_interval": 50} if TRANSPORT == "polled" else {}
+    app = server.streamable_http_app(json_response=TRANSPORT == "json", **resumable)
     uvicorn.Server(uvicorn.Config(app, log_level="error")).run([listener])

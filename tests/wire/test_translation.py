@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from playhead.schemas.messages import Media, Message, Text, Thinking, ToolCall
 from playhead.schemas.runs import Usage
 from playhead.wire.dialect import Reply
+from playhead.wire.finish_reasons import Finish
 from playhead.wire.replies import read_reply
 from playhead.wire.translation import edits, fitting, refusals
 from playhead.wire.translation.ask import Ask, Changes
@@ -16,6 +17,7 @@ from playhead.wire.translation.ask_reader import read_ask
 from playhead.wire.translation.json_schemas import for_gemini, from_gemini
 from playhead.wire.translation.kept import KeptHistories, NotKeptError
 from playhead.wire.translation.signatures import GEMINI_PLACEHOLDER, marks_of, without_foreign
+from playhead.wire.translation.system_prompt import with_system
 from playhead.wire.translation.translator import Translator
 from playhead.wire.translation.writers import WRITERS, write_reply
 from support.provider import call
@@ -147,7 +149,7 @@ def test_a_reply_is_read_by_each_sdk_and_by_playhead(api, framing):
 def test_unknown_usage_stays_unknown_and_a_cut_off_reply_cut_off(api):
     reply = replace(REPLY, usage=Usage(), finish_reason="length")
     read = read_reply(api, write_reply(api, Translator().answer(reply, Ask(), "id", 1, Changes()), "sse"))
-    assert (read.usage.input_tokens, read.usage.output_tokens, read.is_truncated) == (None, None, True)
+    assert (read.usage.input_tokens, read.usage.output_tokens, read.finish) == (None, None, Finish.TRUNCATED)
 
 
 @pytest.mark.parametrize("target", ["anthropic", "gemini"])
@@ -259,7 +261,7 @@ def test_kept_history_is_rebuilt_or_refused():
 
 @pytest.mark.parametrize("api", WRITERS)
 def test_edits_change_the_words_and_no_attachment(api):
-    body = edits.replaced(edits.replaced(edits.with_system(api, ASKED[api], "Be kind."), "Here", "There"), "iVBO", "x")
+    body = edits.replaced(edits.replaced(with_system(api, ASKED[api], "Be kind."), "Here", "There"), "iVBO", "x")
     system, user, *_ = read_ask(api, body, Changes()).messages
     assert (system.text, user.text, user.parts[1].data[:4]) == ("Be kind.", "There?", "iVBO")
 

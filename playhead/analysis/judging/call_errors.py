@@ -22,7 +22,7 @@ _KINDS = {
     "abandoned": "stream_cut",
     "interrupted": "stream_cut",
 }
-_SPOILS_THE_REPLY = ("truncated", "refusal", "bad_arguments")
+_SPOILS_THE_REPLY = ("truncated", "refusal", "failed_reply", "bad_arguments")
 _MOST_ADVICE = 6  # of one kind: a prompt that differs on every call is not reported on every call
 
 

@@ -75,6 +75,7 @@ class Tally:
         self._last: Step | None = None  # the latest to begin, of the model calls if there are any
         self._latest: datetime | None = None  # when the latest step began
         self._nearest: str | None = None  # the step that a gate is about unless it names one
+        self._pending_since: datetime | None = None  # of the latest background response that nobody has fetched
         self._loop_count = LOOP_COUNT
 
     def __len__(self) -> int:
@@ -138,6 +139,9 @@ class Tally:
             return
         if step.kind == "model" or not self._last or self._last.kind != "model":
             self._last = step
+        if facts.is_compaction and parent:  # it may be the only request that has the results of the turn before
+            self._waiting.asked(reading, is_a_branch=True)
+            self.tools.tell(reading, parent.calls, parent.trail, node.root)
         if step.kind != "model":
             return
         self._nearest, self._loop_count = step.id, facts.loop_count
@@ -163,6 +167,8 @@ class Tally:
         if reading.facts.background:
             return
         self._overview.end(reading.step)
+        if reading.facts.is_pending and reading.step.kind == "model":
+            self._pending_since = reading.step.ended_at
         if (fault := reading.step.error) and fault.kind in HALTS:
             self.attendance.halted(reading.step, fault)
         elif reading.step.kind == "model":
@@ -247,7 +253,7 @@ class Tally:
             return "running"
         if (exited and exited.code) or self._failed_last() or passed is False or self._ledger.first_open(HALT):
             return "failed"
-        if self._waiting or (exited and exited.code is None):
+        if self._waiting or self._pending_since or (exited and exited.code is None):
             return "incomplete"
         return "degraded" if self._ledger.first_open() else "recovered" if self._ledger.errors else "clean"
 
@@ -255,7 +261,8 @@ class Tally:
         """As it will stand once the run is quiet. `as_of` gives it for a moment before that."""
         passed = all(score.ok for score in self.scores.values()) if self.scores else None
         status = self._status(passed)
-        since = None if self._overview.exited or status in ("running", "failed") else self._waiting.since
+        is_settled = self._overview.exited or status in ("running", "failed")
+        since = None if is_settled else self._waiting.since or self._pending_since
         quiet_at = since and since + TOOL_PATIENCE
         return replace(
             self._overview.summary(self.tools.total),

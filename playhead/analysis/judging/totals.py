@@ -16,8 +16,7 @@ class Totals:
         self._cost = 0.0
 
     def add(self, step: Step) -> None:
-        """A call that the provider refused used no tokens. One that was cut or left may have."""
-        if step.kind != "model" or (step.status or 0) >= 300:
+        if not step.is_billed:
             return
         self._calls += 1
         self.models |= {step.model: None} if step.model else {}
@@ -27,7 +26,7 @@ class Totals:
         known = {name: number for name, number in counts.items() if number is not None}
         self._tokens.update(known)
         self._known.update([*known, *["cost"] * (step.cost_usd is not None)])
-        self._cost += step.cost_usd or 0
+        self._cost += step.cost_usd or step.cost_at_least_usd or 0
 
     @property
     def floor(self) -> Floor:

@@ -8,6 +8,7 @@ from playhead.analysis.digests import hashed, named
 from playhead.schemas.exchange import Headers, header
 from playhead.schemas.jsontext import canonical, is_shallow, loads_or_none, strings_in
 from playhead.schemas.messages import Message, Text, Thinking, ToolCall, ToolResult, squeezed
+from playhead.wire import values
 
 _SESSION_HEADERS = ("x-claude-code-session-id", "session-id", "session_id")
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-")
@@ -52,14 +53,20 @@ def signature_keys(message: Message) -> list[bytes]:
     return [named("signature", re.sub(r"[\W_]", "", one[:200])) for one in signatures if one and len(one) > 64][:1]
 
 
+def compaction_keys(message: Message) -> list[bytes]:
+    blocks = (values.obj(block.value) for block in message.compactions)
+    summaries = (values.text(block.get("content") or block.get("encrypted_content")) for block in blocks)
+    return [named("compaction", summary) for summary in summaries if summary]
+
+
 def proofs_in(messages: Iterable[Message], in_prose: bool = False) -> set[bytes]:
-    """The keys of the call ids and signatures in these messages."""
+    """The keys of the call ids, signatures and compactions in these messages."""
     found = set()
     for message in messages:
         ids = [call.id for call in message.calls] + [result.call_id for result in message.results]
         if in_prose:
             ids += [word for word in set(_WORD.findall(_ends_of(_prose(message)))) if is_unique(word)]
-        found |= {*map(id_key, filter(None, ids)), *signature_keys(message)}
+        found |= {*map(id_key, filter(None, ids)), *signature_keys(message), *compaction_keys(message)}
     return found
 
 

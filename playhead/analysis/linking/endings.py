@@ -66,9 +66,12 @@ class Ending(Struct, frozen=True, array_like=True, gc=False, eq=False):
     size: int = 0  # of a request that failed
     caller: Caller = Caller()
     was_refused: bool = False  # at a limit or a stop
+    handles: tuple[bytes, ...] = ()  # the keys by which a later request may ask for its result
+    is_pending: bool = False  # that result has yet to come
+    is_compaction: bool = False  # it only summed up its history, so the next turn follows its parent
 
     def all_keys(self) -> Iterator[bytes]:
-        yield from {*self.keys, *self.proofs, *(key for call in self.calls for key in call.arguments)}
+        yield from {*self.keys, *self.proofs, *self.handles, *(key for call in self.calls for key in call.arguments)}
         yield from {value_key(value) for call in self.calls for value in call.values[:1]}
         if self.settled:
             yield asked_key(self.settled)

@@ -26,6 +26,7 @@ from playhead.schemas.messages import squeezed
 from playhead.schemas.readings import OnWire, tool_step_id
 from playhead.schemas.runs import Placement
 from playhead.wire.dialect import Prompt
+from playhead.wire.late_results import Handle
 
 _RETRY_WINDOW = timedelta(minutes=2)  # as long as the SDKs wait on a retry-after
 _CLOCK_SLACK = timedelta(milliseconds=50)
@@ -75,12 +76,14 @@ def place(
 
 
 def place_call(
-    endings: Endings, exchange: Exchange, wire: OnWire | None, is_mcp: bool, run: str | None = None
+    endings: Endings, exchange: Exchange, wire: OnWire | None, is_mcp: bool, handle: Handle | None, run: str | None
 ) -> Placement | None:
     """The run of what may be a tool's traffic, within which its parent is found later. None leaves it to `place`."""
     run, own = _by_headers(endings, exchange, run)
     if known := _known(endings, exchange, run):
         return known
+    if handle and (first := endings.under(named(*handle), run)):
+        return Placement(first[-1].placement.run, linked_by="state")
     if not run and wire and (asking := askers.run_that_asked(endings, wire, exchange.started_at)):
         return Placement(asking, linked_by="call")
     if is_mcp and not run:
@@ -156,6 +159,8 @@ class _Search:
         if failed:
             earlier = failed.placement
             return Placement(earlier.run, earlier.parent, failed.step, "retry", earlier.spawned_by)
+        if found and found[0].is_compaction:
+            return Placement(found[0].placement.run, found[0].placement.parent, linked_by="compaction")
         if found:
             return Placement(found[0].placement.run, found[0].step, linked_by=found[1])
         return self._spawned()
@@ -258,8 +263,10 @@ class _Search:
         by_history = self._best(self._under(turn.after), proofs)
         if by_history and (not proofs or not proofs.isdisjoint(by_history.proofs)):
             return by_history, "history"
-        by_id = self._proven_by(proofs)
-        return (by_id, "call_id") if by_id else (by_history, "history") if by_history else None
+        compactions = {key for message in echo_of(self._prompt, turn) for key in clues.compaction_keys(message)}
+        if by_id := self._proven_by(proofs):
+            return by_id, "call_id" if compactions.isdisjoint(by_id.proofs) else "compaction"
+        return (by_history, "history") if by_history else None
 
     def _proven_by(self, proofs: set[bytes]) -> Ending | None:
         """An id that two replies had proves nothing."""

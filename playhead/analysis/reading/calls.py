@@ -26,12 +26,11 @@ class CallChecker:
         self._schemas = Schemas()
 
     def notes(self, reply: Reply, offered: Sequence[Tool], may_be_more: bool) -> Iterator[Note]:
-        if reply.finish_reason == "MALFORMED_FUNCTION_CALL":
-            yield Note("bad_arguments", "strategy", "the provider could not parse the model's tool call", "")
         tools = {tool.name: tool for tool in offered}
+        by_namespace = {(tool.namespace, tool.name): tool for tool in offered}
         built_in = [tool.name for tool in offered if tool.kind == "built_in"]
         for index, call in enumerate(reply.message.calls):
-            if tool := tools.get(call.name):
+            if tool := by_namespace.get((call.namespace, call.name)) or tools.get(call.name):
                 yield from self._check(index, call, tool)
             elif not may_be_more and not (call.name and any(name.startswith(call.name) for name in built_in)):
                 yield _unknown(index, call, list(tools))

@@ -38,6 +38,9 @@ def dropped_note(before: Sequence[Message], now: Sequence[Message], news: int, s
 
     Losing a user's words with nothing in their place is an error. Trimming and summing up is a choice, so it is advice.
     """
+    if summed_up := next((message.compactions for message in reversed(now) if message.compactions), None):
+        start = next((at for at, message in enumerate(before) if message.compactions == summed_up), len(before))
+        before = before[start:]  # the provider's summary stands for the rest
     old, new = list(_items(before)), list(_items(now))
     if _ends_in_a_reminder(old, new):
         old.pop()

@@ -16,17 +16,20 @@ from playhead.schemas.apis import Api
 if TYPE_CHECKING:
     from genai_prices.types import PriceCalculation
 
-_MAKERS: dict[Api, str] = {"anthropic": "anthropic", "gemini": "google"}
+_MAKERS: dict[Api | None, str] = {"anthropic": "anthropic", "gemini": "google"}
 _MOST_OFFERS = 256
+
+# The units that are paid for one by one, beside the tokens, with the name of their price for a thousand.
+FEES = {"web_searches": "web_searches_kcount", "storage_searches": "storage_searches_kcount"}
 
 
 class Offer(NamedTuple):
     """All that chooses a call's rates, but for its size."""
 
     url: str
-    api: Api
+    api: Api | None
     names: tuple[str, ...]  # of the model, the surest first
-    service: str | None  # its service tier
+    terms: tuple[tuple[str, str], ...]  # such as its service tier
     minute: datetime
 
 
@@ -38,23 +41,48 @@ class Counts(NamedTuple):
 
 
 def listed_cost(offer: Offer, counts: Counts, extras: Mapping[str, int]) -> float | None:
-    """`extras` are finer counts, under the list's names."""
-    if (starts := _tier_starts(offer)) is None:
+    """Of the tokens. `extras` are finer counts of them, under the list's names. None if the model is not listed."""
+    if (prices := _prices(offer)) is None:
         return None
+    if "output_reasoning_mtok" not in prices:
+        extras = {unit: number for unit, number in extras.items() if unit != "output_reasoning_tokens"}
     if extras or not counts.input_tokens:
-        listed = _calculated(offer, counts, extras)
+        listed = _calculated(offer, counts, _with_cached_shares(counts, extras))
         return float(listed.total_price) if listed else None
+    starts = (tier.start for price in prices.values() for tier in getattr(price, "tiers", ()))
     least = 1 + max((start for start in starts if start < counts.input_tokens), default=0)
     base, rates = _rates(offer, least)
     return float(base + sum(map(operator.mul, rates, counts)))
 
 
+def listed_fee(offer: Offer, unit: str) -> float | None:
+    """The price of one of the FEES."""
+    price = (_prices(offer) or {}).get(FEES[unit])
+    return float(price / 1000) if isinstance(price, Decimal) else None
+
+
+def unlisted_terms(offer: Offer) -> list[tuple[str, str]]:
+    """Those for which the list has no rates of their own, so that it would give the usual ones."""
+    usual = _prices(offer._replace(terms=()))
+    return [term for term in offer.terms if _prices(offer._replace(terms=(term,))) == usual]
+
+
+def _with_cached_shares(counts: Counts, extras: Mapping[str, int]) -> dict[str, int]:
+    """The list needs to know how much of each medium was cached. With no count, that is the least possible."""
+    shares = {}
+    for modality in ("audio", "image", "video"):
+        if tokens := extras.get(f"input_{modality}_tokens"):
+            shares[f"cache_{modality}_read_tokens"] = max(0, counts.cache_read_tokens - (counts.input_tokens - tokens))
+            shares[f"cache_{modality}_write_tokens"] = 0
+    return shares | dict(extras)
+
+
 @functools.lru_cache(_MOST_OFFERS)
-def _tier_starts(offer: Offer) -> tuple[int, ...] | None:
-    """The input tokens above which other rates hold. None if the model is not listed."""
+def _prices(offer: Offer) -> dict[str, Any] | None:
+    """Under the list's names. None if the model is not listed."""
     if not (listed := _calculated(offer, Counts(1), {})):
         return None
-    return tuple(tier.start for price in vars(listed.model_price).values() for tier in getattr(price, "tiers", ()))
+    return {name: price for name, price in vars(listed.model_price).items() if price is not None}
 
 
 @functools.lru_cache(_MOST_OFFERS)
@@ -70,7 +98,7 @@ def _rates(offer: Offer, least: int) -> tuple[Decimal, list[Decimal]]:
 def _calculated(offer: Offer, counts: Counts, extras: Mapping[str, int]) -> "PriceCalculation | None":
     import genai_prices  # a quarter of a second, which a replay never needs
 
-    context, plain = {"service_tier": offer.service} if offer.service else None, counts._asdict()
+    context, plain = dict(offer.terms) or None, counts._asdict()
     for name, seller in _listings(offer):
         for units in ({**plain, **extras}, plain) if extras else (plain,):
             try:

@@ -1,4 +1,4 @@
-"""How a reply ended: in an error, cut short at its limit, or as a refusal."""
+"""How a reply ended: in an error, cut short at its limit, as a refusal, or for a reason that is no success."""
 
 from collections.abc import Iterator
 
@@ -11,6 +11,7 @@ from playhead.schemas.readings import Note
 from playhead.wire.apis import api_of
 from playhead.wire.dialect import Reply
 from playhead.wire.errors import error_of_status
+from playhead.wire.finish_reasons import KNOWN_REASONS, Finish
 from playhead.wire.replies import read_reply
 
 _PATIENCE_HEADERS = ("x-stainless-read-timeout", "x-stainless-timeout")  # in seconds
@@ -62,13 +63,22 @@ def refusal_in(reply: Reply) -> str:
 def ending_notes(reply: Reply, most_output: int | None) -> Iterator[Note]:
     reason = reply.ending
     said, used = reply.message.text, reply.usage.output_tokens
-    if reply.is_truncated and not (most_output is not None and most_output <= _PROBE):
+    if reply.finish is Finish.TRUNCATED:
+        if most_output is not None and most_output <= _PROBE:
+            return
         limit = f" after {used:,} tokens" if used else ""
         where = "" if said or reply.message.calls else ", before any of the answer"
         evidence = f"finish reason {reason}" + (f"; it ends with: …{said[-200:]}" if said else "")
         yield Note("truncated", "strategy", f"the reply was cut off at its limit{limit}{where}", evidence)
     elif refused := refusal_in(reply):
         yield Note("refusal", "fatal", f"the model refused: {clipped(refused, 200)}", clipped(refused, 1000))
-    elif reply.is_filtered:
+    elif reply.finish is Finish.FILTERED:
         evidence = f"finish reason {reason}" + (f"; it said: {clipped(said, 500)}" if said else "")
         yield Note("refusal", "fatal", f"the provider refused or blocked the reply ({reason})", evidence, reason)
+    elif reason == "MALFORMED_FUNCTION_CALL":
+        yield Note("bad_arguments", "strategy", "the provider could not parse the model's tool call", "")
+    elif reply.finish is Finish.FAILED or (reply.finish is Finish.PENDING and not reply.in_background):
+        is_known = reason.lower() in KNOWN_REASONS
+        meaning = "so it is not a whole answer" if is_known else "which is not known to mean a whole answer"
+        message = f"the reply ended as {clipped(reason, 100)}, {meaning}"
+        yield Note("failed_reply", "strategy", message, clipped(said, 500), reason[:100], guess=not is_known)

@@ -23,7 +23,7 @@ from playhead.analysis.setups import Setup, Setups
 from playhead.analysis.signatures import without_counters
 from playhead.schemas.apis import Api
 from playhead.schemas.config import Rules
-from playhead.schemas.errors import PlayheadError
+from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import Message, findable_text, squeezed
 from playhead.schemas.pieces import Cut
@@ -31,6 +31,7 @@ from playhead.schemas.readings import LOOP_COUNT, Facts, Note
 from playhead.schemas.recording import with_request_body
 from playhead.schemas.runs import Placement
 from playhead.wire.apis import api_of
+from playhead.wire.billed_calls import is_compaction
 from playhead.wire.dialect import Prompt
 from playhead.wire.prompts import PromptReader
 
@@ -95,7 +96,8 @@ class RequestReader:
     ) -> tuple[Opening, Prompt]:
         api = api_of(exchange.request)
         try:
-            prompt = self._reader.read(api, exchange.request, body) if api else Prompt()
+            dialect = "openai-responses" if is_compaction(exchange.request) else api
+            prompt = self._reader.read(dialect, exchange.request, body) if dialect else Prompt()
             opening = self._open(exchange, body, api, prompt, run, placement)
         except _PASSING:
             raise
@@ -126,14 +128,24 @@ class RequestReader:
         api = found and api_of(found[0].request)
         return self._reader.read(api, found[0].request, found[1]) if found and api else None
 
+    def reopen(self, ending: Ending) -> tuple[Opening, Exchange] | None:
+        """A stored call, read again in the place that it has."""
+        with contextlib.suppress(NotFoundError):
+            if found := self._recall(ending.placement.run, ending.step):
+                return self.open(*found, None, ending.placement)[0], found[0]
+        return None
+
     def _open(
         self, exchange: Exchange, body: Cut, api: Api | None, prompt: Prompt, run: str | None, given: Placement | None
     ) -> Opening:
-        trace, setup = self._tracer.trace_of(exchange.request, prompt, body), self._setups.of(prompt)
+        trace, setup = (
+            self._tracer.trace_of(exchange.request, prompt, body),
+            self._setups.of(prompt if api else Prompt()),
+        )
         rules = exchange.rules.over(self._rules) if exchange.rules else self._rules
         asked = None if api else _asked(exchange, body, rules)
         if asked and not given:
-            given = linker.place_call(self._endings, exchange, asked.wire, asked.rpc is not None, run)
+            given = linker.place_call(self._endings, exchange, asked.wire, asked.rpc is not None, asked.handle, run)
         placement = given or linker.place(self._endings, exchange, prompt, trace, setup, run)
         parent = self._endings.get(placement.parent)
         news = echoes.news_in(prompt, trace, parent)
@@ -183,7 +195,7 @@ class RequestReader:
         if placement.retry_of or not prompt.messages:
             return facts
         results, skipped = results_in(prompt, news, parent.calls if parent else (), opening.rules)
-        is_rewritten = opening.goes_on and not news.intact and placement.linked_by != "handoff"
+        is_rewritten = opening.goes_on and not news.intact and placement.linked_by not in ("handoff", "compaction")
         notes = self._lost(parent, api, prompt, len(news.echo + news.messages)) if is_rewritten and parent else ()
         if parent and prose.is_out_of_steps(prompt.messages[-1].text):
             notes += (

@@ -2,47 +2,48 @@
 
 import logging
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from cachetools import LRUCache
 from msgspec.structs import replace
 
-from playhead.analysis.linking import clues, likeness
-from playhead.analysis.linking.endings import Ending, Endings, OpenCall
-from playhead.analysis.linking.history import keys_after
-from playhead.analysis.linking.linker import caller_of, shorter_key
+from playhead.analysis.digests import named
+from playhead.analysis.linking.endings import Ending, Endings
 from playhead.analysis.reading import cache
 from playhead.analysis.reading.calls import CallChecker
-from playhead.analysis.reading.prices import cost_of, has_both_counts
 from playhead.analysis.reading.replies import ending_notes, error_of, has_timed_out, refusal_in, reply_to
 from playhead.analysis.reading.requests import Opening, Recall, RequestReader, losing_only_findings
-from playhead.analysis.reading.results import call_digest
+from playhead.analysis.reading.step_costs import has_special_rates, with_spending
+from playhead.analysis.reading.step_endings import ending_of, has_spoken, is_answer, with_handles
 from playhead.analysis.reading.ways import destination, with_way
 from playhead.analysis.reading.weight import weight_notes
 from playhead.analysis.reading.wire_calls import listed_setup, with_asked
 from playhead.analysis.setups import Setup
 from playhead.analysis.spending import limit_notes
 from playhead.analysis.wording import clipped
-from playhead.schemas.apis import converses
 from playhead.schemas.config import Config
 from playhead.schemas.exchange import Exchange, Fault
-from playhead.schemas.jsontext import encodable
 from playhead.schemas.messages import Thinking
 from playhead.schemas.pieces import Cut
 from playhead.schemas.readings import Facts, Note, Reading
 from playhead.schemas.runs import Placement, RequestedCall, Step
+from playhead.wire.billed_calls import read_billed_reply
 from playhead.wire.dialect import Prompt, Reply
-from playhead.wire.errors import is_overflow
+from playhead.wire.late_results import completed, failure_in, result_in
 
 log = logging.getLogger(__name__)
 
 _LONGEST_NAME = 300
-ANSWER_TOOLS = ("final_answer", "final_result")
-_NO_USAGE = (
-    "This stream reported no usage. Ask for it with stream_options={'include_usage': True} (LangChain: "
-    "stream_usage=True; Agents SDK: ModelSettings(include_usage=True)), or set stream_usage = true under "
-    "[upstreams.%s] in playhead.toml."
-)
-_NO_PRICE = 'No price is known for %s. Add it under [prices."%s"] in playhead.toml, and run `playhead reindex`.'
+_MOST_DEFERRED = 200  # calls with a late result; any others are read from the store again
+
+
+class CompletedCall(NamedTuple):
+    """An earlier call, read again because a later one has brought its result, or more of it."""
+
+    opening: Opening
+    exchange: Exchange
+    reading: Reading
+    ending: Ending
 
 
 class StepReader:
@@ -54,6 +55,9 @@ class StepReader:
         self._shape_only = shape_only
         self.requests = RequestReader(self.endings, config.rules, recall)
         self._calls = CallChecker()
+        self.completed: list[CompletedCall] = []
+        self._pending: LRUCache[str, tuple[Opening, Exchange]] = LRUCache(_MOST_DEFERRED)
+        self._merged: LRUCache[str, Exchange] = LRUCache(_MOST_DEFERRED)  # each with what has come of its result
 
     def open(
         self, exchange: Exchange, body: Cut, run: str | None = None, placement: Placement | None = None
@@ -62,60 +66,95 @@ class StepReader:
         return self.requests.open(exchange, body, run, placement)
 
     def read(self, opening: Opening, exchange: Exchange) -> tuple[Reading, Ending | None]:
-        """The step as far as the exchange has got. Once it has ended, later requests can link to it."""
-        step, facts = _bare_step(opening, exchange), opening.facts
+        """The step as far as the exchange has got. Once it has ended, later requests can link to it.
+
+        Afterwards, `completed` has the earlier calls whose results it has brought.
+        """
+        self.completed = []
         if exchange.in_flight:
-            return _finished(Reading(step, facts), opening, exchange), None
+            return _finished(Reading(_bare_step(opening, exchange), opening.facts), opening, exchange), None
+        if merged := self._merged.get(exchange.id):  # its result came before its own connection had closed
+            return self._read_ended(opening, merged, is_late=True)
+        reading, ending = self._read_ended(opening, exchange, is_late=False)
+        with losing_only_findings(exchange.id):
+            reading = self._pass_on_result(opening, exchange, reading)
+        return reading, ending
+
+    def _read_ended(self, opening: Opening, exchange: Exchange, is_late: bool) -> tuple[Reading, Ending]:
+        step, facts = _bare_step(opening, exchange), opening.facts
         try:
-            reply = reply_to(opening.api, exchange)
+            reply = _reply_of(opening, exchange)
             step = self._with_reply(step, opening, exchange, reply)
-            ending = _ending(step, opening, exchange, reply)
+            ending = with_handles(ending_of(step, opening, exchange, reply), opening, exchange, reply)
         except Exception as error:
             log.exception("could not read the reply of step %s; its bytes are kept", exchange.id)
             step = replace(step, error=Fault("unreadable", f"Playhead could not read this reply: {error!r}"[:500]))
-            ending = _ending(step, opening, exchange, reply := Reply())
-        if _has_spoken(step) and not self._shape_only:
+            ending = ending_of(step, opening, exchange, reply := Reply())
+        if has_spoken(step) and not self._shape_only:
             with losing_only_findings(step.id):
                 facts = self._facts(step, opening, exchange, reply)
         if exchange.limits and not step.error and not self._shape_only:
             with losing_only_findings(step.id):
                 facts = replace(facts, notes=(*facts.notes, *limit_notes(exchange, step, reply)))
-        facts = replace(facts, timed_out=has_timed_out(exchange), labelled=bool(exchange.labels.run))
+        facts = replace(
+            facts,
+            timed_out=has_timed_out(exchange),
+            labelled=bool(exchange.labels.run),
+            is_pending=ending.is_pending,
+            has_special_rates=has_special_rates(reply),
+        )
         self.endings.remember(ending)
-        return _finished(Reading(step, facts), opening, exchange), ending
+        if ending.is_pending:
+            self._pending[exchange.id] = opening, exchange
+        return _finished(Reading(step, facts), opening, exchange, is_late), ending
 
-    def _cost(self, opening: Opening, exchange: Exchange, reply: Reply) -> float | None:
-        if not opening.api or self._shape_only:
+    def _pass_on_result(self, opening: Opening, exchange: Exchange, reading: Reading) -> Reading:
+        """If this exchange has the result of an earlier call, reads that call again with it."""
+        handle = opening.asked.handle if opening.asked else None
+        result = handle and result_in(exchange, handle, reading.step.rpc)
+        if not (handle and result):
+            return reading
+        earlier = self.endings.under(named(*handle), opening.placement.run)
+        if not earlier:  # there is no other step to show a failure on
+            return Reading(replace(reading.step, error=reading.step.error or failure_in(result, handle)), reading.facts)
+        if first := self._pending_call(earlier[-1]):
+            its_opening, merged = first[0], completed(first[1], exchange, handle, result)
+            self._merged[merged.id] = merged
+            its_reading, its_ending = self._read_ended(its_opening, merged, is_late=True)
+            its_ending = replace(its_ending, handles=tuple(dict.fromkeys([named(*handle), *its_ending.handles])))
+            self.endings.remember(its_ending)  # the client may ask again
+            its_reading = self._pass_on_result(its_opening, merged, its_reading)
+            self.completed.append(CompletedCall(its_opening, merged, its_reading, its_ending))
+        return Reading(replace(reading.step, error=None), reading.facts)
+
+    def _pending_call(self, ending: Ending) -> tuple[Opening, Exchange] | None:
+        if not ending.is_pending:
             return None
-        return 0.0 if exchange.replayed else cost_of(exchange, opening.api, opening.options.model, reply, self._prices)
+        return self._pending.pop(ending.step) if ending.step in self._pending else self.requests.reopen(ending)
 
     def _with_reply(self, step: Step, opening: Opening, exchange: Exchange, reply: Reply) -> Step:
         step = replace(step, error=error_of(exchange, reply))
+        if not (opening.api or step.model):
+            return step
+        step = replace(step, model=(reply.model or step.model or "")[:_LONGEST_NAME] or None, usage=reply.usage)
+        if not self._shape_only:
+            step = with_spending(step, exchange, reply, self._prices)
         if not opening.api:
             return step
-        parts, model = reply.message.parts, (reply.model or step.model or "")[:_LONGEST_NAME] or None
-        cost, hints = self._cost(opening, exchange, reply), []
-        if reply.usage.input_tokens is None:
-            if reply.streamed and opening.api == "openai-chat" and not step.error:
-                hints.append(_NO_USAGE % step.upstream)
-        elif cost is None and model and not step.error and has_both_counts(opening.api, reply.usage):
-            hints.append(_NO_PRICE % (model, model))
+        thoughts = (part.text for part in reply.message.parts if isinstance(part, Thinking) and part.text)
         return replace(
             step,
-            model=model,
             streamed=reply.streamed,
             text=reply.message.text,
-            reasoning="\n\n".join(part.text for part in parts if isinstance(part, Thinking) and part.text),
+            reasoning="\n\n".join(thoughts),
             refusal=refusal_in(reply) or None,
             finish_reason=reply.finish_reason,
             tool_calls=tuple(RequestedCall(call.id, call.name, call.arguments) for call in reply.message.calls),
-            usage=reply.usage,
-            cost_usd=cost,
-            hints=tuple(hints),
         )
 
     def _facts(self, step: Step, opening: Opening, exchange: Exchange, reply: Reply) -> Facts:
         options, rules = opening.options, opening.rules
+        prompt_tokens = None if reply.billing.extras else step.usage.input_tokens
         # A conversation that never listed a tool gets them from somewhere else, such as a gateway.
         may_be_more = options.hidden_tools or not (options.tools or "tools" in step.handoff)
         notes = (
@@ -123,12 +162,12 @@ class StepReader:
             *ending_notes(reply, options.most_output),
             *self._calls.notes(reply, options.tools, may_be_more),
             *self._cache_notes(step, opening, exchange, reply),
-            *weight_notes(opening.setup, opening.size, step.usage.input_tokens, rules.findings),
+            *weight_notes(opening.setup, opening.size, prompt_tokens, rules.findings),
         )
         answers, side_effects = [], []
         for index, call in enumerate(step.tool_calls):
             settings = rules.tool(call.name)
-            answers += [index] * _is_answer(call.name, opening)
+            answers += [index] * is_answer(call.name, opening)
             side_effects += [index] * bool(settings.side_effects)
         return replace(
             opening.facts,
@@ -137,19 +176,22 @@ class StepReader:
             side_effects=tuple(side_effects),
             may_answer=options.needs_a_tool
             and not side_effects
-            and not any(_is_answer(tool.name, opening) for tool in options.tools),
+            and not any(is_answer(tool.name, opening) for tool in options.tools),
             title="" if step.module or step.tool_calls else clipped(opening.setup.system, 40),
         )
 
     def _cache_notes(self, step: Step, opening: Opening, exchange: Exchange, reply: Reply) -> Iterator[Note]:
         parent = opening.parent
-        if not parent or parent.api != step.api or not (lost := cache.lost_tokens(parent.usage, step.usage, step.api)):
+        if not parent or parent.api != step.api or reply.billing.extras:
+            return
+        if not (lost := cache.lost_tokens(parent.usage, step.usage, step.api)):
             return
         guess = not cache.was_cached(parent.usage)  # some servers report a cache that they do not have
         if guess and opening.intact and parent.exact_setup == opening.setup.exact:
             return
         before, now = (self.requests.prompt_of(step.run, id) for id in (parent.step, step.id))
-        cheaper = self._cost(opening, exchange, replace(reply, usage=cache.had_it_held(step.usage, lost)))
+        with_the_cache = replace(reply, usage=cache.had_it_held(step.usage, lost))
+        cheaper = with_spending(step, exchange, with_the_cache, self._prices).cost_usd
         wasted = None if cheaper is None or step.cost_usd is None else round(step.cost_usd - cheaper, 12)
         if before and now and (note := cache.break_note(before, now, lost, max(wasted or 0, 0) or None, guess)):
             yield note
@@ -160,29 +202,30 @@ def setup_in(opening: Opening, exchange: Exchange) -> Setup:
     return (opening.asked and listed_setup(opening.asked, exchange)) or opening.setup
 
 
-def _finished(reading: Reading, opening: Opening, exchange: Exchange) -> Reading:
+def _reply_of(opening: Opening, exchange: Exchange) -> Reply:
+    reply, response = reply_to(opening.api, exchange), exchange.response
+    is_billed = opening.asked and opening.asked.billed_model
+    if is_billed and response and not (reply.error or response.encoded or response.clipped):
+        return replace(read_billed_reply(response.body), complete=reply.complete)
+    return reply
+
+
+def _finished(reading: Reading, opening: Opening, exchange: Exchange, is_late: bool = False) -> Reading:
     if opening.api:
         return Reading(with_way(reading.step, exchange), reading.facts)
     if opening.asked:
         with losing_only_findings(exchange.id):
-            return with_asked(reading, opening.asked, exchange, opening.rules)
+            return with_asked(reading, opening.asked, exchange, opening.rules, is_late)
     return reading
-
-
-def _is_answer(name: str, opening: Opening) -> bool:
-    said = opening.rules.tool(name).answer
-    return opening.options.forces_a_tool or name.startswith(ANSWER_TOOLS) if said is None else said
-
-
-def _has_spoken(step: Step) -> bool:
-    return not step.error and converses(step.api)
 
 
 def _bare_step(opening: Opening, exchange: Exchange) -> Step:
     placement, parent, setup, model = opening.placement, opening.parent, opening.setup, opening.options.model
+    if opening.asked:
+        model = opening.asked.billed_model
     upstream, sent = destination(exchange, model)
     changed: list[Literal["prompt", "tools"]] = []
-    if parent and parent.system and opening.goes_on and not placement.retry_of:
+    if opening.api and parent and parent.system and opening.goes_on and not placement.retry_of:
         # Where the provider keeps the history, it may keep the setup too.
         is_kept = opening.trace.states and opening.options.hidden_tools
         changed += ["prompt"] * (parent.system != setup.system_digest and not (is_kept and not setup.system))
@@ -214,43 +257,4 @@ def _bare_step(opening: Opening, exchange: Exchange) -> Step:
         version=setup.version,
         handoff=tuple(changed),
         task=opening.task,
-    )
-
-
-def _ending(step: Step, opening: Opening, exchange: Exchange, reply: Reply) -> Ending:
-    trace, calls = opening.trace, reply.message.calls
-    keys = (trace.attempt, *[shorter_key(trace, opening.setup)] * is_overflow(step.error)) if step.error else ()
-    trace_id = clues.trace_id_of(exchange.request.headers)
-    caller = caller_of(exchange, opening.options)
-    bare = Ending(step.id, opening.placement, step.ended_at, keys, trace.setup, trace_id=trace_id, caller=caller)
-    if not _has_spoken(step):
-        return replace(bare, prior=opening.prior, size=trace.size, was_refused=exchange.refused) if step.error else bare
-    handoff = opening.handoff if clues.hands_off(call.name for call in calls) else None
-    unique = (clues.id_key(call.id) for call in calls if call.id and clues.is_unique(call.id.replace(call.name, "")))
-    return replace(
-        bare,
-        keys=(*keys_after(trace, reply), *filter(None, [handoff])),
-        proofs=(*unique, *clues.signature_keys(reply.message)),
-        calls=tuple(
-            OpenCall(
-                clues.id_key(call.id) if call.id else b"",
-                encodable(call.name[:_LONGEST_NAME]),
-                call_digest(call),
-                ()
-                if _is_answer(call.name, opening) and not opening.options.forces_a_tool
-                else clues.argument_keys(call),
-                likeness.asked_values(call.arguments),
-            )
-            for call in calls
-        ),
-        settled=trace.settled,
-        marks=clues.marks_of(reply.message),
-        last=opening.last,
-        prior=opening.prior,
-        opening=opening.first,
-        system=opening.setup.system_digest,
-        tools=opening.setup.tools_digest,
-        exact_setup=opening.setup.exact,
-        api=step.api,
-        usage=step.usage,
     )

@@ -14,11 +14,14 @@ from playhead.schemas.messages import ToolResult
 from playhead.schemas.readings import OnWire, Reading
 from playhead.schemas.runs import Step, ToolUse
 from playhead.wire import mcp
+from playhead.wire.billed_calls import billed_model, is_compaction
+from playhead.wire.late_results import Handle, handle_in_request
 from playhead.wire.tools import Outcome, WireCall, call_in, outcome_in
 from playhead.wire.values import obj, text
 
 _KEPT_WITH_THE_STEP = 2000  # characters; the rest of a result is read from its exchange
 _NO_RESULT = Fault("stream_cut", "the reply ended without a result")
+_NOT_DELIVERED = Fault("interrupted", "the result was to come on a later request, and none has brought it")
 
 
 class Asked(Struct, frozen=True):
@@ -28,6 +31,9 @@ class Asked(Struct, frozen=True):
     wire: OnWire | None = None
     call: WireCall | None = None
     rpc: mcp.Rpc | None = None  # without its messages
+    billed_model: str | None = None  # if a provider bills the call
+    is_compaction: bool = False
+    handle: Handle | None = None  # of the earlier call whose result it asks for
 
 
 def read_asked(upstream: str, request: Request, rules: Rules) -> Asked:
@@ -42,26 +48,29 @@ def read_asked(upstream: str, request: Request, rules: Rules) -> Asked:
             side_effects=bool(rules.tool(call.name).side_effects),
         )
         return Asked(label(upstream, call.name, canonical(call.arguments)), wire, call, kept)
+    handle = handle_in_request(upstream, request, rpc)
     if rpc:
-        about = (text(rpc.params.get(key)) for key in ("cursor", "uri", "name"))
+        about = (text(rpc.params.get(key)) for key in ("cursor", "uri", "name", "taskId"))
         place = STDIO if request.method == STDIO else request.path.partition("?")[0]
-        return Asked(label(upstream, place, rpc.method, str(rpc.is_stateless), *about), rpc=kept)
-    if upstream in BUILT_IN_UPSTREAMS:
-        return Asked()
+        return Asked(label(upstream, place, rpc.method, str(rpc.is_stateless), *about), rpc=kept, handle=handle)
+    asked = Asked(billed_model=billed_model(request), is_compaction=is_compaction(request), handle=handle)
+    if upstream in BUILT_IN_UPSTREAMS or asked.is_compaction:
+        return asked
     words = likeness.words_of(f"{upstream} {request.path.partition('?')[0][:200]}")
-    return Asked(wire=OnWire(seen="http", words=words, values=likeness.values_of_request(request)))
+    return replace(asked, wire=OnWire(seen="http", words=words, values=likeness.values_of_request(request)))
 
 
-def with_asked(reading: Reading, asked: Asked, exchange: Exchange, rules: Rules) -> Reading:
-    """`reading` is of the exchange as plain HTTP."""
+def with_asked(reading: Reading, asked: Asked, exchange: Exchange, rules: Rules, is_late: bool) -> Reading:
+    """`reading` is of the exchange as plain HTTP. A result that `is_late` is not in its own stored reply."""
     step, rpc, call = reading.step, asked.rpc, asked.call
     is_background = rpc is not None and rpc.role in (mcp.Role.LISTEN, mcp.Role.CHATTER)
-    facts = replace(reading.facts, asked=asked.digest or reading.facts.asked, wire=asked.wire, background=is_background)
+    facts = replace(reading.facts, asked=asked.digest or reading.facts.asked, wire=asked.wire)
+    facts = replace(facts, background=is_background, is_compaction=asked.is_compaction)
     step = replace(step, rpc=rpc and rpc.method)
     if call:
         use = ToolUse(name=call.name, arguments=call.arguments, seen=call.seen, state="unanswered")
         reading = Reading(replace(step, kind="tool", tool=use), facts)
-        return reading if exchange.in_flight else _with_outcome(reading, exchange, rules)
+        return reading if exchange.in_flight else _with_outcome(reading, exchange, rules, is_late)
     if rpc and not exchange.in_flight:
         step = replace(step, error=_protocol_error(rpc, exchange, step.error))
         if (listed := listed_setup(asked, exchange)) and listed.version:
@@ -77,7 +86,7 @@ def listed_setup(asked: Asked, exchange: Exchange) -> Setup | None:
     return setup_of("", mcp.tools_in(exchange.response.body))
 
 
-def _with_outcome(reading: Reading, exchange: Exchange, rules: Rules) -> Reading:
+def _with_outcome(reading: Reading, exchange: Exchange, rules: Rules, is_late: bool) -> Reading:
     step, facts = reading.step, reading.facts
     assert step.tool
     assert facts.wire
@@ -90,16 +99,19 @@ def _with_outcome(reading: Reading, exchange: Exchange, rules: Rules) -> Reading
     if not outcome:
         if step.error and step.error.kind in (*LEFT, *HALTS):
             return reading
+        if facts.is_pending:
+            return Reading(replace(step, error=_NOT_DELIVERED), facts)
         outcome = Outcome(http_failure(step) or _NO_RESULT.message, is_error=True)
     if outcome.pauses:
         return Reading(replace(step, error=None), replace(facts, wire=replace(facts.wire, pauses=True)))
     error, guess = failure_in(ToolResult(None, outcome.text), rules.tool(use.name).error_pattern) or (None, False)
     if outcome.is_error:  # what follows a blank line in a hook's error is its traceback
         error, guess = error_line(outcome.text.partition("\n\n")[0] if use.seen == "hook" else outcome.text), False
-    use = replace(use, result=outcome.text[:_KEPT_WITH_THE_STEP], state="returned", guess=guess)
+    kept = outcome.text if is_late else outcome.text[:_KEPT_WITH_THE_STEP]
+    use = replace(use, result=kept, state="returned", guess=guess)
     return Reading(
         replace(step, tool=use, error=Fault("tool_error", error) if error else None),
-        replace(facts, wire=replace(facts.wire, is_clipped=len(outcome.text) > _KEPT_WITH_THE_STEP)),
+        replace(facts, wire=replace(facts.wire, is_clipped=len(outcome.text) > len(kept))),
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
-from playhead.analysis.reading.prices import cost_of, estimated_cost, has_both_counts
+from playhead.analysis.reading.prices import estimated_cost, has_both_counts, whole_cost_of
 from playhead.analysis.reading.replies import reply_to
 from playhead.analysis.routing.bounds import crossed_bound
 from playhead.analysis.routing.decision import decide, unmatched
@@ -139,7 +139,7 @@ class _Stage:
     def _priced(self, before: Place, after: Place, api: Api, exchange: Exchange, asked: Asked) -> tuple[Place, Place]:
         """The new cost is that of the same tokens, none of them cached."""
         reply, upstream = reply_to(api, exchange), self._config.upstreams.get(after.upstream or "")
-        before = replace(before, cost_usd=cost_of(exchange, api, asked.model, reply, self._config.prices))
+        before = replace(before, cost_usd=whole_cost_of(exchange, api, asked.model, reply, self._config.prices))
         if not (after.model and has_both_counts(api, reply.usage)):
             return before, after
         url, usage = upstream.url if upstream else exchange.url, replace(reply.usage, cached_tokens=None)

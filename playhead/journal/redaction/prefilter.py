@@ -15,7 +15,8 @@ _ESCAPED_LETTER = r"\\u00(?:3[0-9]|[46][1-9a-fA-F]|[57][0-9aA]|2[dD]|5[fF])"  # 
 _BLOCK, _OVERLAP, _SAMPLE = 8192, 512, 48  # the overlap is longer than any pattern needs to match
 _REMEMBERED_BLOCKS = 1024
 _DELTA = re.compile(
-    rb'"(content|text|delta|arguments|partial_json|thinking|reasoning(?:_content)?|refusal|token|transcript|summary)"'
+    rb'"(content|text|delta|arguments|partial_json|thinking|reasoning(?:_content)?|refusal|token|transcript|summary'
+    rb'|stringValue)"'
     rb'\s*:\s*"((?:[^"\\]++|\\.)++)"'
 )
 _INDEX = re.compile(rb'index"\s*:\s*(\d+)')

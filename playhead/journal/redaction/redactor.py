@@ -22,7 +22,7 @@ _DEEPEST_QUOTING = 3
 _FRAGMENTS = frozenset(
     b'"%b"' % name
     for name in b"content text delta arguments partial_json thinking reasoning reasoning_content refusal token"
-    b" transcript summary".split()
+    b" transcript summary stringValue".split()
 )
 # What a provider checks, or a client pairs by. A pattern that happens to fit it would break every replay.
 _OPAQUE = re.compile(

@@ -38,6 +38,7 @@ from playhead.replay.mocks.book import MockBook
 from playhead.replay.plan import Plan, Surroundings
 from playhead.replay.recordings import check_selection, check_step, ended_run, paid_run, with_recorded_rules
 from playhead.replay.report import Replayed, Report
+from playhead.schemas.apis import converses
 from playhead.schemas.config import Config, Rules
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import new_id
@@ -204,7 +205,7 @@ class EngineReplay:
             answer_changed=False,
             recorded=sum(len(loop.turns) for loop in self._loops),
             steps=caller.steps,
-            before=figures_of(step for step in self.recorded.steps if step.n not in played),
+            before=figures_of(step for step in self.recorded.steps if converses(step.api) and step.n not in played),
             after=figures_of(step for step in replayed.steps if not step.replayed),
         )
         if not problem and not any(step.source == "live" for step in caller.steps):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from playhead.analysis.runs import completed_calls
 from playhead.replay.judging.conversations import has_spoken
 from playhead.replay.plan import Plan
 from playhead.schemas import jsontext
@@ -46,7 +47,10 @@ class Turn:
 
     def body(self, changes: Changes) -> Json:
         """With its whole history. Raises NotKeptError."""
-        return self.kept.rebuilt(self.api, obj(jsontext.loads_or_none(self.cut.join())), changes)
+        body = obj(jsontext.loads_or_none(self.cut.join()))
+        if body.pop("background", None):
+            changes.adapted("a background response is asked for at once, since no agent is there to fetch it")
+        return self.kept.rebuilt(self.api, body, changes)
 
     def news(self) -> list[Part]:
         """What its request has after the model's last turn."""
@@ -87,12 +91,14 @@ def loops_of(recording: Recording, steps: tuple[Step, ...], plan: Plan) -> list[
             tools[step.parent].append(step)
     kept, loops = KeptHistories(), list[Loop]()
     by_end: dict[str | None, Loop] = {}
+    completed = completed_calls(recording)
     for step in steps:
         is_last_try = plan.mode == "loop" and step.id not in retried and not step.cancelled
         if not converses(step.api) or not (has_spoken(step) or is_last_try):
             continue
         if not (call := recording.call(step.id)) or call[0].request.encoded:
             continue
+        call = completed.get(step.id, call[0]), call[1]
         is_selected, loop = plan.selects(step.requested_model, step.model, step.module), by_end.pop(step.parent, None)
         if not loop or loop.is_selected != is_selected or loop.turns[-1].api != step.api or plan.mode == "steps":
             loops.append(loop := Loop(is_selected))

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
-from playhead.analysis.reading.prices import cost_of, has_both_counts
+from playhead.analysis.reading.prices import has_both_counts, whole_cost_of
 from playhead.replay.engine.budget import Budget
 from playhead.replay.engine.costs import ROOM_FOR_ERROR, input_tokens, price_of
 from playhead.replay.engine.errors import TemporaryError
@@ -16,6 +16,7 @@ from playhead.schemas import jsontext
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.runs import Usage
 from playhead.wire.dialect import Reply
+from playhead.wire.finish_reasons import Finish
 from playhead.wire.options import LIMITS, most_output
 from playhead.wire.translation.ask import Changes
 from playhead.wire.translation.parameters import in_camel_case, set_parameter
@@ -38,8 +39,8 @@ class Ticket:
         if exchange.mocked or (exchange.response and exchange.response.status >= 400 and reply.error):
             self.cost = 0.0
         elif has_both_counts(self.turn.api, reply.usage):
-            self.cost = cost_of(exchange, self.turn.api, None, reply, {})
-        if self.is_capped and reply.is_truncated:
+            self.cost = whole_cost_of(exchange, self.turn.api, None, reply, {})
+        if self.is_capped and reply.finish is Finish.TRUNCATED:
             raise TemporaryError(f"the reply at step {self.turn.step.n} was cut off at the limit that the budget set")
 
 

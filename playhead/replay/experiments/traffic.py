@@ -83,7 +83,7 @@ def provider_error_of(run: Run) -> str | None:
 
 def spending_of(run: Run) -> tuple[int | None, float | None]:
     """Tokens and dollars. A call that was cut adds what is known of it; leaving out its trial would hide a dear one."""
-    paid = [step for step in run.steps if step.kind == "model" and not step.mocked and (step.status or 0) < 300]
+    paid = [step for step in run.steps if step.is_billed and not step.mocked]
     whole = [step for step in paid if not _is_cut(step)]
     is_counted = all(step.usage.input_tokens is not None for step in whole)
     tokens = sum((step.usage.input_tokens or 0) + (step.usage.output_tokens or 0) for step in paid)

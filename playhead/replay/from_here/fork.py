@@ -24,6 +24,7 @@ from playhead.schemas.recording import Recording
 from playhead.wire.translation import edits
 from playhead.wire.translation.ask import Changes
 from playhead.wire.translation.kept import NotKeptError
+from playhead.wire.translation.system_prompt import with_system
 from playhead.wire.values import Json
 
 FROM_STEP_TAG = "from_step"
@@ -105,7 +106,7 @@ class Fork:
         """A prompt is changed where it is the one that was shown, and so not in a sub-agent or after a handoff."""
         wish = self._wish
         if wish.system is not None and self._has_the_shown_prompt(turn):
-            body = edits.with_system(turn.api, body, wish.system)
+            body = with_system(turn.api, body, wish.system, covers_later_messages=True)
         body = edits.with_descriptions(body, wish.descriptions)
         if wish.message is not None and self._texts.message and turn.step.id in self._conversation:
             body = edits.with_message(turn.api, body, self._texts.message, wish.message, self._place_of_the_message)

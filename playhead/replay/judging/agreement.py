@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from playhead.analysis.reading.steps import ANSWER_TOOLS
+from playhead.analysis.reading.step_endings import ANSWER_TOOLS
 from playhead.analysis.wording import call_text, clipped
 from playhead.replay.judging.conversations import Pair, has_spoken
 from playhead.replay.matching.differences import differences

@@ -42,15 +42,18 @@ def _parting(divergence: Divergence) -> str:
 
 
 def figures_of(steps: Iterable[Step]) -> Figures:
-    calls = [step for step in steps if converses(step.api) and not step.error]
+    """The calls and their time are those of the conversations. Tokens and cost count all that is billed."""
+    answered = [step for step in steps if not step.error]
+    calls = [step for step in answered if converses(step.api)]
+    billed = [step for step in answered if step.is_billed]
 
     def total(values: Iterable[Any]) -> Any:
         return None if None in (known := list(values)) else sum(known)
 
     return Figures(
         len(calls),
-        total(step.usage.input_tokens for step in calls),
-        total(step.usage.output_tokens for step in calls),
-        total(step.cost_usd for step in calls),
+        total(step.usage.input_tokens for step in billed),
+        total(step.usage.output_tokens for step in billed if step.api != "openai-embeddings"),
+        total(step.cost_usd for step in billed),
         total(step.latency_ms for step in calls),
     )

@@ -10,6 +10,7 @@ from playhead.wire.translation import edits, fitting
 from playhead.wire.translation.ask import Changes
 from playhead.wire.translation.kept import KeptHistories, NotKeptError
 from playhead.wire.translation.parameters import in_camel_case, set_parameter
+from playhead.wire.translation.system_prompt import with_system
 from playhead.wire.values import Json
 
 
@@ -43,7 +44,7 @@ class Rewriter:
     def with_words(self, api: Api, body: Json) -> Json:
         self.has_edited = True
         if self._plan.system is not None:
-            body = edits.with_system(api, body, self._plan.system)
+            body = with_system(api, body, self._plan.system)
         for old, new in self._plan.replacements:
             before, body = body, edits.replaced(body, old, new)
             if body != before:

@@ -159,6 +159,8 @@ class Matcher:
 def _can_be_played(take: Take) -> bool:
     """A stream or a probe that got no reply was left when the client had no more need of it."""
     rpc = take.rpc
+    if mcp.resumed_after(take.exchange.request):  # it is found through the call that it goes on with
+        return False
     return not rpc or bool(take.exchange.response) or not (rpc.role is mcp.Role.LISTEN or rpc.method == mcp.DISCOVER)
 
 

@@ -11,8 +11,9 @@ from playhead.replay.matching.take import Take
 from playhead.replay.playing.mcp_frames import Addresses, Frame, frames_of
 from playhead.replay.playing.played import Played, made_up
 from playhead.schemas import jsontext
-from playhead.schemas.exchange import STDIO
+from playhead.schemas.exchange import STDIO, Request
 from playhead.wire import mcp
+from playhead.wire.late_results import Handle, handle_in_request, handles_in_mcp_reply
 
 _NOT_AS_RECORDED = "playhead: the client's answer to the server's question is not on the tape, so the result is unknown"
 
@@ -35,9 +36,16 @@ class McpPlayer:
         self._unasked: defaultdict[Take | None, list[Frame]] = defaultdict(list)  # over stdio, by their cue
         self._answered: set[tuple[str, str]] = set()  # the questions whose answer is on the tape
         self._waiting: defaultdict[tuple[str, str], list[asyncio.Future[bool]]] = defaultdict(list)
+        self._resumptions: dict[Handle, Take] = {}  # by the event after which they went on
+        self._interrupted: dict[Handle, tuple[Take, Addresses, mcp.Rpc]] = {}  # the streams played without a result
+        self._resumed: dict[Take, tuple[Addresses, mcp.Rpc]] = {}  # each with the call that it goes on with
         for take in takes:
             exchange, rpc = take.exchange, take.rpc
-            if rpc and rpc.method == mcp.ANSWER and take.is_work:
+            if mcp.resumed_after(exchange.request):
+                handle = handle_in_request(exchange.upstream, exchange.request, rpc)
+                if handle and exchange.response and exchange.response.status == 200:
+                    self._resumptions[handle] = take
+            elif rpc and rpc.method == mcp.ANSWER and take.is_work:
                 self._answered.add(_question(exchange.upstream, rpc.messages[0].get("id")))
             elif rpc and take.is_work:
                 self._cues[exchange.upstream].append(take)
@@ -59,15 +67,33 @@ class McpPlayer:
             if future := next(waiting, None):
                 future.set_result(is_as_recorded)
 
+    def resumption(self, upstream: str, request: Request) -> Take | None:
+        """The recorded rest of a stream that was played without its result, if this request asks for that."""
+        handle = handle_in_request(upstream, request, None)
+        if handle not in self._interrupted:
+            return None
+        take, addresses, asked = self._interrupted.pop(handle)
+        self._resumed[take] = addresses, asked
+        take.used = True
+        return take
+
+    def _expect_a_resumption(self, take: Take, addresses: Addresses, asked: mcp.Rpc) -> None:
+        handles = handles_in_mcp_reply(take.exchange, asked)
+        rests = (self._resumptions.get(handle) for handle in reversed(handles))
+        if rest := next((one for one in rests if one and not one.used), None):
+            self._interrupted |= dict.fromkeys(handles, (rest, addresses, asked))
+
     def body_of(self, take: Take, asked: mcp.Rpc) -> bytes | AsyncIterator[bytes]:
         exchange = take.exchange
         assert take.rpc
         assert exchange.response
         self._reached[take].set()
-        addresses, body = Addresses(take.rpc, asked), exchange.response.body
+        addresses, asked = self._resumed.pop(take, (Addresses(take.rpc, asked), asked))
+        body = exchange.response.body
         frames = frames_of(body, exchange.request.method == STDIO)
-        if take.rpc.role is mcp.Role.LISTEN and exchange.response.status == 200:
+        if asked.role is mcp.Role.LISTEN and exchange.response.status == 200:
             return self._stream(take, frames, addresses)
+        self._expect_a_resumption(take, addresses, asked)
         readdressed = [addresses.applied(frame) for frame in (*frames, *self._unasked.pop(take, ()))]
         if any(mcp.is_request(message) for frame in readdressed for message in frame.messages):
             return self._dialogue(exchange.upstream, readdressed, asked)

@@ -35,6 +35,8 @@ class Player:
         return self._matcher.match(upstream, self._scrubber.request(request), unscrubbed=request)
 
     def find_for_mcp(self, upstream: str, request: Request, rpc: mcp.Rpc) -> Take | Miss | Played:
+        if mcp.resumed_after(request):
+            return self._mcp.resumption(upstream, request) or made_up(405)
         found = None if rpc.role is mcp.Role.CHATTER else self.find(upstream, request)
         self._mcp.hear(upstream, rpc, is_as_recorded=isinstance(found, Take))
         answer = found if isinstance(found, Take) else stand_in(rpc) or found

@@ -99,10 +99,15 @@ class Stage:
     def _for_other(self, exchange: Exchange, request: Request, rpc: mcp.Rpc | None) -> Cue:
         upstream = exchange.upstream
         is_idle = rpc and (rpc.role is mcp.Role.CHATTER or (rpc.method == mcp.STREAM and request.method != "GET"))
-        if is_idle and self.outlet and session_of(upstream, request) in self.outlet.sessions.live:
+        is_live = self.outlet and session_of(upstream, request) in self.outlet.sessions.live
+        if is_idle and self.outlet and is_live:
             return self.outlet.for_other(exchange, rpc)
         found = self.player.find_for_mcp(upstream, request, rpc) if rpc else self.player.find(upstream, request)
+        if isinstance(found, Take) and mcp.resumed_after(request):
+            return self._from_tape(exchange, request, found, rpc)
         if isinstance(found, Played):
+            if self.outlet and is_live and mcp.resumed_after(request):
+                return self.outlet.for_other(exchange, rpc)
             return Cue(replace(exchange, replayed=True), request, at_once(found))
         named = self._named(upstream, request, rpc, found)
         outcome = self.mocks.for_tool(named.names, named.arguments) if named else None

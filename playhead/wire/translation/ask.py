@@ -1,17 +1,17 @@
 """What translation passes around: a request and a reply in neutral terms, and what was changed on the way."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from playhead.schemas.messages import Message, Tool
+from playhead.schemas.messages import Message, Refusal, Tool
 from playhead.wire.dialect import Reply
 from playhead.wire.values import Json
 
 Choice = Literal["auto", "none", "required"]
-Ending = Literal["stop", "calls", "length", "filter"]
+Ending = Literal["stop", "calls", "length", "filter", "failed"]
 
 
 class Change(Struct, frozen=True):
@@ -63,6 +63,14 @@ class Answer(Struct, frozen=True):
     ending: Ending
     created: int = 0
     text_tools: frozenset[str] = frozenset()
+
+    def reason_in(self, reasons: Mapping[str, str]) -> str:
+        """Its finish reason in an API's words. If that API has none for a failure, it keeps its own."""
+        return reasons.get(self.ending) or self.reply.ending
+
+    @property
+    def refuses(self) -> bool:
+        return any(isinstance(part, Refusal) for part in self.reply.message.parts)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,6 +31,7 @@ def read_ask(api: Api, body: Json, changes: Changes) -> Ask:
     rest = in_camel_case(body) if api == "gemini" else dict(body)
     rest.pop("model", None)
     declared = [obj(tool.get("function")) or tool for tool in objects(rest.get("tools"))]
+    declared += [member for tool in declared for member in objects(tool.get("tools"))]  # those of a namespace
     found = [item for name, read in DIALECTS[api].fields.items() for item in read_each(read, rest.pop(name, None))]
     ask = Ask(
         messages=tuple(item for item in found if isinstance(item, Message)),

@@ -1,11 +1,11 @@
-"""Changes a request's words: its system prompt, its tools' descriptions, or one text for another."""
+"""Changes a request's words: its tools' descriptions, a user's message, or one text for another."""
 
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from playhead.schemas.apis import Api
-from playhead.wire.translation.bodies import history_in, split_head, with_history
+from playhead.wire.translation.bodies import history_in, with_history
 from playhead.wire.values import Json, obj
 
 _NOT_WORDS = frozenset(
@@ -13,18 +13,6 @@ _NOT_WORDS = frozenset(
     | {"data", "signature", "thoughtSignature", "thought_signature", "encrypted_content", "thinking"}
 )
 _HOLD_TOOLS = ("function", "custom", "tools", "functionDeclarations", "function_declarations")
-
-
-def with_system(api: Api, body: Json, system: str) -> Json:
-    if api == "anthropic":
-        return body | {"system": system}
-    if api == "gemini":
-        rest = {name: value for name, value in body.items() if name != "system_instruction"}
-        return rest | {"systemInstruction": {"parts": [{"text": system}]}}
-    head, history = split_head(history_in(api, body))
-    if api == "openai-responses":
-        return with_history(api, body, history) | {"instructions": system}
-    return with_history(api, body, [{"role": head[0]["role"] if head else "system", "content": system}, *history])
 
 
 def replaced(value: Any, old: str, new: str) -> Any:

@@ -13,12 +13,13 @@ from msgspec.structs import replace
 from playhead.schemas.messages import Media, Message, Other, Part, Refusal, Text, Thinking, ToolCall, ToolResult
 from playhead.wire.attachments import is_uploaded
 from playhead.wire.translation.ask import Changes
-from playhead.wire.values import Json, as_text, obj
+from playhead.wire.values import Json, as_text, obj, text
 
 FOREIGN_THINKING = "the thinking of another model in the history"
 
 FOREIGN_SIGNATURES = "the thought signatures of another model in the history"
 SYSTEM_AS_USER = "the system prompt is sent as the user's message, since there is no other"
+_SUMMARY = "A summary of our conversation so far:\n\n"
 _Waiting = list[tuple[str | None, ToolCall]]  # each unanswered call, with the id that it came with
 
 
@@ -26,7 +27,7 @@ def in_shape(messages: Sequence[Message], changes: Changes) -> list[Message]:
     shaped: list[Message] = []
     waiting: _Waiting = []
     ids: set[str] = set()
-    for message in _joined(messages):
+    for message in _joined(_from_the_summary(messages, changes)):
         parts = [kept for part in message.parts for kept in _portable(part, changes)]
         if message.role == "assistant":
             parts = [part for part in parts if not isinstance(part, Media)]
@@ -43,6 +44,19 @@ def in_shape(messages: Sequence[Message], changes: Changes) -> list[Message]:
         if rest := tuple(part for part in parts if not isinstance(part, ToolResult)):
             shaped.append(Message("user" if message.role == "tool" else message.role, rest))
     return shaped
+
+
+def _from_the_summary(messages: Sequence[Message], changes: Changes) -> Sequence[Message]:
+    """A provider shows its model only the latest compaction, and what follows it. Another API gets that as text."""
+    for place in reversed(range(len(messages))):
+        message = messages[place]
+        for block in reversed(message.compactions):
+            if summary := text(obj(block.value).get("content")):
+                changes.adapted("a compaction's summary is sent as the user's message, in place of what it sums up")
+                system = [one for one in messages[:place] if one.role == "system"]
+                rest = Message(message.role, message.parts[message.parts.index(block) + 1 :])
+                return [*system, Message("user", (Text(_SUMMARY + summary),)), rest, *messages[place + 1 :]]
+    return messages
 
 
 def split_system(messages: Sequence[Message]) -> tuple[str, Sequence[Message]]:
@@ -96,6 +110,8 @@ def _portable(part: Part, changes: Changes) -> list[Part]:
     match part:
         case Thinking():
             changes.dropped(FOREIGN_THINKING)
+        case Other() if obj(part.value).get("encrypted_content") and Message("user", (part,)).compactions:
+            changes.dropped("all that a compaction sums up, since only its own provider can read the summary")
         case Other():
             changes.dropped(f"a block of the kind {part.kind[:100]}, which only its own API knows")
         case Media():

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from playhead.wire.gemini import camel
-from playhead.wire.translation.ask import Changes
+from playhead.wire.translation.ask import Changes, present
 from playhead.wire.values import Json, items, obj, objects, text
 
 _IN_GEMINI = frozenset(
@@ -16,6 +16,9 @@ _NOT_IN_ANTHROPIC = (
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
     *("minLength", "maxLength", "maxItems", "uniqueItems"),
 )
+_ANTHROPIC_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "uri", "ipv4", "ipv6", "uuid")
+_COMPOSING = ("anyOf", "oneOf", "allOf", "$ref")
+_DEEPEST = 20
 _SAYS_NOTHING = ("$schema", "$defs", "definitions", "$id")
 _MOST_INLINED = 500  # definitions that each name the next twice would otherwise double at every level
 
@@ -35,12 +38,65 @@ def _mapped(schema: Json, change: Callable[[Any], Any]) -> Json:
 
 def as_object(schema: Any, changes: Changes) -> Json:
     """A tool's parameters, as the strictest API wants them: one object, with no choice between several."""
-    made = {"type": "object", "properties": {}} | obj(schema)
-    for key in made.keys() & {"anyOf", "oneOf", "allOf"}:
-        changes.adapted(f"{key} at the top of a tool's schema is merged into one object")
-        for option in objects(made.pop(key)):
-            made["properties"] = obj(option.get("properties")) | obj(made["properties"])
-    return made
+    root = obj(schema)
+    for key in _COMPOSING:
+        if key in root:
+            changes.adapted(f"{key} at the top of a tool's schema is merged into one object")
+    return {"type": "object", "properties": {}} | _Merger(root).merged(root)
+
+
+def _definition(root: Json, reference: str) -> Json:
+    found = root
+    for key in reference.split("/")[1:]:
+        found = obj(found.get(key.replace("~1", "/").replace("~0", "~")))
+    return found
+
+
+class _Merger:
+    """Makes one object of those that a schema combines or refers to."""
+
+    def __init__(self, root: Json) -> None:
+        self._root = root
+        self._followed = 0
+
+    def merged(self, schema: Json, within: tuple[str, ...] = ()) -> Json:
+        own = {key: value for key, value in schema.items() if key not in _COMPOSING}
+        if len(own) == len(schema):
+            return own
+        parts = [self.merged(part, within) for part in objects(schema.get("allOf"))]
+        reference = text(schema.get("$ref"))
+        self._followed += 1
+        if reference and reference not in within and self._followed < _MOST_INLINED and len(within) < _DEEPEST:
+            parts.append(self.merged(_definition(self._root, reference), (*within, reference)))
+        for key in ("anyOf", "oneOf"):
+            if options := objects(schema.get(key)):
+                parts.append(_any_of([self.merged(option, within) for option in options]))
+        return _all_of([*parts, own])
+
+
+def _all_of(parts: list[Json]) -> Json:
+    properties: Json = {}
+    for part in parts:
+        for name, schema in obj(part.get("properties")).items():
+            properties[name] = obj(properties.get(name)) | obj(schema)
+    required = dict.fromkeys(text(name) for part in parts for name in items(part.get("required")))
+    merged = {key: value for part in parts for key, value in part.items()}
+    merged.pop("required", None)
+    return merged | present(properties=properties or None, required=list(required) or None)
+
+
+def _any_of(options: list[Json]) -> Json:
+    """It allows all that any option does, and requires only what each of them requires."""
+    forms: dict[str, list[Any]] = {}
+    for option in options:
+        for name, schema in obj(option.get("properties")).items():
+            if schema not in forms.setdefault(name, []):
+                forms[name].append(schema)
+    first, *others = (items(option.get("required")) for option in options)
+    return {
+        "properties": {name: each[0] if len(each) == 1 else {"anyOf": each} for name, each in forms.items()},
+        "required": [name for name in first if all(name in other for other in others)],
+    }
 
 
 def from_gemini(schema: Any) -> Any:
@@ -56,10 +112,19 @@ def from_gemini(schema: Any) -> Any:
     return made
 
 
-def for_anthropic(schema: Any, changes: Changes) -> Any:
+def for_anthropic(schema: Json, changes: Changes) -> Any:
+    return _for_anthropic(schema, _Merger(schema), changes)
+
+
+def _for_anthropic(schema: Any, merger: _Merger, changes: Changes) -> Any:
     if not isinstance(schema, dict):
         return schema
-    made = _mapped(schema, lambda inner: for_anthropic(inner, changes))
+    if len(objects(schema.get("allOf"))) > 1:  # once each is closed, no value would fit them all
+        changes.adapted("allOf in the answer's schema is merged into one object, for Anthropic")
+        schema = merger.merged(schema)
+    made = _mapped(schema, lambda inner: _for_anthropic(inner, merger, changes))
+    if "format" in made and made["format"] not in _ANTHROPIC_FORMATS:
+        changes.dropped(f"the format {text(made.pop('format'))[:100]} in a schema, which Anthropic does not take")
     if "oneOf" in made:
         changes.adapted("oneOf in the answer's schema became anyOf, for Anthropic")
         made["anyOf"] = made.pop("oneOf")
@@ -91,6 +156,11 @@ class _ForGemini:
             return self.written(self._named(reference, within) | schema, (*within, reference))
         if len(parts := objects(schema.get("allOf"))) == 1:
             return self.written(parts[0] | {key: one for key, one in schema.items() if key != "allOf"}, within)
+        if parts:
+            self._changes.adapted("allOf in a schema is merged into one object, since Gemini does not take it")
+            self._inlined += 1
+            if self._inlined < _MOST_INLINED and len(within) < _DEEPEST:
+                return self.written(_Merger(self._root).merged(schema, within), (*within, "allOf"))
         self._respell(schema)
         if len(options := objects(schema.get("anyOf"))) == 1:
             return self.written(options[0] | {key: one for key, one in schema.items() if key != "anyOf"}, within)
@@ -106,14 +176,11 @@ class _ForGemini:
 
     def _named(self, reference: str, within: tuple[str, ...]) -> Json:
         self._inlined += 1
-        if reference in within or self._inlined > _MOST_INLINED or len(within) > 20:
+        if reference in within or self._inlined > _MOST_INLINED or len(within) > _DEEPEST:
             self._changes.adapted("a recursive schema ends in a plain object, since Gemini takes no $ref")
             return {"type": "object"}
         self._changes.adapted("$ref in a schema is written out, since Gemini does not take it")
-        found = self._root
-        for key in reference.split("/")[1:]:
-            found = obj(found.get(key.replace("~1", "/").replace("~0", "~")))
-        return found
+        return _definition(self._root, reference)
 
     def _respell(self, schema: Json) -> None:
         if parts := objects(schema.pop("prefixItems", None)) or objects(schema.get("items")):

@@ -105,7 +105,7 @@ def _reply(answer: Answer) -> Json:
         "role": "assistant",
         "model": reply.model,
         "content": _blocks(reply.message.parts, Changes()),
-        "stop_reason": _ENDINGS[answer.ending],
+        "stop_reason": "refusal" if answer.refuses else answer.reason_in(_ENDINGS),
         "stop_sequence": None,
         "usage": present(
             input_tokens=usage.input_tokens and max(0, usage.input_tokens - cached),

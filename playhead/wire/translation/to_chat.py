@@ -113,7 +113,7 @@ def _head(answer: Answer, kind: str) -> Json:
 
 def _reply(answer: Answer) -> Json:
     message = _said(answer.reply.message, answer.text_tools)
-    choice = {"index": 0, "message": message, "finish_reason": _ENDINGS[answer.ending]}
+    choice = {"index": 0, "message": message, "finish_reason": answer.reason_in(_ENDINGS)}
     return _head(answer, "chat.completion") | present(choices=[choice], usage=_usage(answer))
 
 
@@ -123,7 +123,7 @@ def _events(answer: Answer) -> Iterator[Json]:
     deltas += ({name: said[name]} for name in ("reasoning_content", "content", "refusal") if said.get(name))
     deltas += ({"tool_calls": [{"index": index, **call}]} for index, call in enumerate(said.get("tool_calls", ())))
     for delta in (*deltas, {}):
-        finish = None if delta else _ENDINGS[answer.ending]
+        finish = None if delta else answer.reason_in(_ENDINGS)
         yield head | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
     if usage := _usage(answer):
         yield head | {"choices": [], "usage": usage}

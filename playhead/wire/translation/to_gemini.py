@@ -10,7 +10,7 @@ from playhead.wire.translation.history import SYSTEM_AS_USER, arguments_object, 
 from playhead.wire.translation.json_schemas import as_object, for_gemini
 from playhead.wire.values import Json, obj, shallow
 
-_ENDINGS = {"stop": "STOP", "calls": "STOP", "length": "MAX_TOKENS", "filter": "SAFETY"}
+_ENDINGS = {"stop": "STOP", "calls": "STOP", "length": "MAX_TOKENS", "filter": "SAFETY", "failed": "OTHER"}
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 
 
@@ -88,6 +88,7 @@ def _declared(tool: Tool, changes: Changes) -> Json:
 def _reply(answer: Answer) -> Json:
     reply, usage = answer.reply, answer.reply.usage
     content = {"role": "model", "parts": _parts(reply.message.parts, Changes())}
+    reason = "SAFETY" if answer.refuses else answer.reason_in(_ENDINGS)
     is_known = usage.input_tokens is not None and usage.output_tokens is not None
     counts = present(
         promptTokenCount=usage.input_tokens,
@@ -97,7 +98,7 @@ def _reply(answer: Answer) -> Json:
         totalTokenCount=(usage.input_tokens or 0) + (usage.output_tokens or 0),
     )
     return present(
-        candidates=[{"content": content, "finishReason": _ENDINGS[answer.ending], "index": 0}],
+        candidates=[{"content": content, "finishReason": reason, "index": 0}],
         usageMetadata=counts if is_known else None,
         modelVersion=reply.model,
         responseId=reply.id,

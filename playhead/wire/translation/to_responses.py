@@ -40,7 +40,8 @@ def _item(part: Part, changes: Changes) -> Json | None:
 
 def _call(call: ToolCall, is_text: bool = False) -> Json:
     kind, field = ("custom_tool_call", "input") if is_text else ("function_call", "arguments")
-    return {"type": kind, "call_id": call.id, "name": call.name, field: as_text(call.arguments)}
+    written = {"type": kind, "call_id": call.id, "name": call.name, field: as_text(call.arguments)}
+    return written | present(namespace=call.namespace)
 
 
 def _content(parts: Sequence[Part], changes: Changes) -> str | list[Json]:
@@ -120,7 +121,7 @@ def _usage(answer: Answer) -> Json | None:
 
 
 def _reply(answer: Answer) -> Json:
-    why = _UNFINISHED.get(answer.ending)
+    why = None if answer.ending in ("stop", "calls") else answer.reason_in(_UNFINISHED)
     return {
         "id": f"resp_{answer.reply.id}",
         "object": "response",

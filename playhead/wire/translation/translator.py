@@ -11,9 +11,11 @@ from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
 from playhead.schemas.messages import Message, Part, Refusal, Text, Thinking, Tool, ToolCall, ToolResult
 from playhead.wire.dialect import Reply
+from playhead.wire.finish_reasons import Finish
 from playhead.wire.translation.ask import Answer, Ask, Changes, Ending
 from playhead.wire.translation.ask_reader import read_ask
 from playhead.wire.translation.history import asking_for_json, in_shape
+from playhead.wire.translation.namespaces import Namespaces
 from playhead.wire.translation.parameters import set_parameter
 from playhead.wire.translation.writers import WRITERS
 from playhead.wire.values import Json, as_text, obj
@@ -35,7 +37,8 @@ class Translator:
         self._thoughts: set[str] = set()
 
     def request(self, source: Api, target: Api, body: Json, streams: bool, changes: Changes) -> Translated:
-        ask = read_ask(source, body, changes)
+        given = read_ask(source, body, changes)
+        ask = Namespaces(given.tools).flattened(given)
         if b'"cache_control"' in jsontext.dumps(body):
             changes.dropped("the cache_control marks")
         text_tools = _text_tools(ask)
@@ -67,9 +70,11 @@ class Translator:
         written = WRITERS[target].request(sent, changes)
         for name, value in ask.parameters.items():
             set_parameter(target, written, name, value, changes)
-        return Translated(written, ask)
+        return Translated(written, given)
 
     def answer(self, reply: Reply, ask: Ask, id: str, created: int, changes: Changes) -> Answer:
+        namespaces, callers_text_tools = Namespaces(ask.tools), _text_tools(ask)
+        ask = namespaces.flattened(ask)
         names, text_tools = {_name(tool.name): tool.name for tool in ask.tools}, _text_tools(ask)
         parts: list[Part] = []
         for place, part in enumerate(reply.message.parts):
@@ -86,8 +91,10 @@ class Translator:
         self._thoughts.update(part.text for part in parts if isinstance(part, Thinking))
         if calls := said.calls:
             self._said[calls[0].id, said.gist.actions] = self._said[None, said.gist.actions] = said
-        shown = tuple(unsigned for part in parts for unsigned in _unsigned(part, ask.wants_thinking))
-        return Answer(replace(reply, id=id, message=Message("assistant", shown)), _ending(reply), created, text_tools)
+        shown = tuple(namespaces.restored(one) for part in parts for one in _unsigned(part, ask.wants_thinking))
+        return Answer(
+            replace(reply, id=id, message=Message("assistant", shown)), _ending(reply), created, callers_text_tools
+        )
 
     def _is_own(self, part: Part) -> bool:
         return isinstance(part, Thinking) and part.text in self._thoughts
@@ -123,6 +130,8 @@ def _offered(tools: tuple[Tool, ...], changes: Changes) -> Iterator[Tool]:
             continue
         if tool.kind == "text":
             changes.adapted(f"the tool {tool.name[:100]} takes its text as the argument `input`")
+        if tool.namespace:
+            changes.adapted(f"the tools of the namespace {tool.namespace[:100]} are offered one by one")
         if tool.deferred:
             changes.adapted("deferred tools are offered from the start")
         if (name := _name(tool.name)) != tool.name:
@@ -145,6 +154,11 @@ def _unsigned(part: Part, wants_thinking: bool) -> list[Part]:
 
 
 def _ending(reply: Reply) -> Ending:
-    if reply.is_truncated:
-        return "length"
-    return "filter" if reply.is_filtered else "calls" if reply.message.calls else "stop"
+    match reply.finish:
+        case Finish.WHOLE:
+            return "calls" if reply.message.calls else "stop"
+        case Finish.TRUNCATED:
+            return "length"
+        case Finish.FILTERED:
+            return "filter"
+    return "failed"

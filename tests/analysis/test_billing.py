@@ -1,0 +1,154 @@
+"""A cost has all that the provider bills, or else it is unknown."""
+
+import pytest
+
+from playhead.replay.judging.live import figures_of
+from playhead.schemas.config import Price
+from support.builders import CHAT
+from support.provider import chunk, completion, question, sse
+from support.replies import GEMINI, MESSAGES, RESPONSES, candidate, message, response, streamed_message
+from support.stories import Story
+
+ANY = {"*": Price(2, 10, cached=0.2, cache_write=2.5)}
+GPT_5, OPUS, FLASH = 0.00225, 0.0075, 0.0008  # for 1,000 tokens in and 100 out
+
+
+def run_of(path, reply, prices=None, body=None):
+    story = Story(prices=prices or {})
+    story.send(body or question(), b"".join(sse(*reply)) if isinstance(reply, tuple) else reply, path=path)
+    return story.run()
+
+
+def figures(run):
+    return run.usage.input_tokens, run.usage.output_tokens, run.cost_usd and round(run.cost_usd, 8)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize(
+    ("model", "usage", "expected"),
+    [
+        ("grok-4", {"total_tokens": 1330, "completion_tokens_details": {"reasoning_tokens": 900}}, (400, 930, 0.0101)),
+        ("o3", {"total_tokens": 430, "completion_tokens_details": {"reasoning_tokens": 20}}, (400, 30, 0.0011)),
+        ("gemini-2.5-pro", {"total_tokens": 1330}, (400, 930, 0.0101)),
+        ("qwen-plus", {"prompt_tokens_details": {"cache_creation_input_tokens": 400}}, (400, 30, 0.0013)),
+    ],
+)
+def test_the_counts_of_servers_that_imitate_openai(model, usage, expected, streams):
+    usage = {"prompt_tokens": 400, "completion_tokens": 30} | usage
+    reply = completion("Hi", model=model) | {"usage": usage}
+    if streams:
+        closing = {"model": model, "choices": [{"finish_reason": "stop"}], "usage": {"prompt_tokens": 0}}
+        reply = (chunk(content="Hi") | {"usage": usage}, closing)
+    assert figures(run_of(CHAT, reply, ANY)) == expected
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize(
+    ("usage", "expected"),
+    [
+        ({"input_tokens": 0, "output_tokens": 100}, None),
+        ({"speed": "fast"}, (1000, 100, 2 * OPUS)),
+        ({"iterations": [{"type": "compaction", "input_tokens": 2000, "output_tokens": 200}]}, (3000, 300, 0.0225)),
+        (
+            {"iterations": [{"type": "advisor_message", "model": "claude-haiku-4-5", "input_tokens": 1000}]},
+            (2000, 100, 0.0085),
+        ),
+        ({"iterations": [{"type": "message", "input_tokens": 500, "output_tokens": 50}] * 2}, (1000, 100, OPUS)),
+    ],
+)
+def test_anthropics_counts(usage, expected, streams):
+    reply = streamed_message(message("Hi"), usage) if streams else message("Hi", **usage)
+    if expected is None:  # a closing 0 does not replace the opening's count
+        expected = (1000, 100, OPUS) if streams else (0, 100, 0.0025)
+    assert figures(run_of(MESSAGES, reply)) == expected
+
+
+def web(action):
+    return {"type": "web_search_call", "action": {"type": action}}
+
+
+def audio(tokens):
+    return [{"modality": "AUDIO", "tokenCount": tokens}]
+
+
+IMAGES = {"image_gen": {"input_tokens": 0, "output_tokens": 1000}}
+
+
+@pytest.mark.parametrize(
+    ("path", "reply", "cost"),
+    [
+        (RESPONSES, response(web("search"), web("open_page"), web("find_in_page"), "Hi"), GPT_5 + 0.01),
+        (RESPONSES, response(web("search"), "Hi", tool_usage={"web_search": {"num_requests": 2}}), GPT_5 + 0.02),
+        (RESPONSES, response({"type": "file_search_call"}, "Hi"), GPT_5 + 0.0025),
+        (RESPONSES, response({"type": "image_generation_call"}, tool_usage=IMAGES), GPT_5 + 0.04),
+        (RESPONSES, response("Hi", usage={"input_tokens": 1, "output_tokens": 1, "cost_in_usd_ticks": 5e7}), 0.005),
+        (GEMINI, candidate({"text": "Hi"}, more={"groundingMetadata": {"webSearchQueries": ["a", ""]}}), FLASH + 0.014),
+        (GEMINI, candidate({"text": "Hi"}, promptTokensDetails=audio(800), cachedContentTokenCount=200), 0.00111),
+        (
+            GEMINI,
+            candidate(
+                {"text": "Hi"},
+                promptTokensDetails=audio(800),
+                cachedContentTokenCount=600,
+                cacheTokensDetails=audio(600),
+            ),
+            0.00066,
+        ),
+    ],
+)
+def test_tools_and_media_are_priced(path, reply, cost):
+    assert run_of(path, reply).cost_usd == pytest.approx(cost)
+
+
+@pytest.mark.parametrize("usage", [{"serviceTier": "flex"}, {"trafficType": "ON_DEMAND_FLEX"}])
+def test_geminis_flex_tier_costs_half(usage):
+    usual, flex = (
+        run_of(GEMINI, candidate({"text": "Hi"}, model="gemini-3.8-flash-lite-tts", **one)) for one in ({}, usage)
+    )
+    assert flex.cost_usd == pytest.approx(usual.cost_usd / 2)
+
+
+DECLINED = [{"type": "message", "model": "other", "input_tokens": 9}, {"type": "fallback_message", "model": "this"}]
+
+
+@pytest.mark.parametrize(
+    ("path", "reply", "floor", "named"),
+    [
+        (RESPONSES, response({"type": "code_interpreter_call"}, "Hi"), GPT_5, "container"),
+        (RESPONSES, response({"type": "image_generation_call"}), GPT_5, "images"),
+        (RESPONSES, response("Hi", service_tier="turbo"), GPT_5, "turbo"),
+        (GEMINI, candidate({"text": "Hi"}, trafficType="ON_DEMAND_OFFPEAK"), 0, "offpeak"),
+        (MESSAGES, message("Hi", iterations=DECLINED), OPUS, "declined"),
+    ],
+)
+def test_what_has_no_price_makes_the_cost_a_lower_bound(path, reply, floor, named):
+    run = run_of(path, reply)
+    assert (run.cost_usd, run.at_least.cost_usd, named in run.hints[0]) == (None, pytest.approx(floor), True)
+
+
+USED = {"usage": {"input_tokens": 500, "output_tokens": 50}}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "reply", "expected"),
+    [
+        ("/responses/compact", {"model": "gpt-5"}, USED, (1500, 150, 0.0045)),
+        (
+            "/images/edits",
+            b'--x\r\nContent-Disposition: form-data; name="model"\r\n\r\ngpt-image-1\r\n',
+            USED,
+            (1500, 150, 0.0045),
+        ),
+        ("/images/generations", {"prompt": "A heron"}, {"data": []}, (None, None, None)),
+        ("/audio/speech", {"model": "tts-1"}, b"ID3", (None, None, None)),
+        ("/model/nova/converse", {}, {"usage": {"inputTokens": 5}}, (None, None, None)),
+        ("/v1/messages/count_tokens", {"model": "claude-opus-5"}, {"input_tokens": 5}, (1000, 100, 0.003)),
+        ("/batches", {"parcels": 3}, USED, (1000, 100, 0.003)),
+    ],
+)
+def test_a_billed_call_of_another_api_is_in_the_total_or_makes_it_unknown(path, body, reply, expected):
+    story = Story(prices=ANY)
+    story.send({"input": "Hi"}, response("Hi"), path=RESPONSES)
+    story.send(body, reply, path=path)
+    run = story.run()
+    assert (figures(run), run.steps[1].kind, figures_of(run.steps).input_tokens) == (expected, "http", expected[0])
