@@ -67,7 +67,7 @@ def finished_runs(database: Database, wanted: RunFilter, most: int | None) -> li
 
 
 def _newest(database: Database, wanted: RunFilter, conditions: Conditions, most: int, patience: float) -> Found:
-    if texts := list(filter(None, [wanted.q, *wanted.words.split()])):
+    if texts := list(filter(None, [wanted.q.strip(), *wanted.words.split()])):
         return runs_saying(database, texts, conditions, most, patience)
     sql = f"SELECT id FROM runs FINAL WHERE {conditions} ORDER BY ts DESC, id DESC LIMIT {most}"
     return Found([id.decode() for (id,) in database.query(sql, conditions.parameters)])

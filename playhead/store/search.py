@@ -19,6 +19,7 @@ _STRETCHES = (100, 5000, 25_000)  # so many of the newest runs are tried in turn
 _FEWEST_AT_ONCE, _MOST_AT_ONCE = 60, 2500
 _MOST_IN_VAIN = 100  # runs that were read and did not match; below it, a search is not the slow case
 _MOST_TERMS, _SAMPLED_ROWS = 8, 500
+_SHORTEST_ID = 4
 _EVER = -(2**62)
 _START = "toUnixTimestamp64Micro(ts)"
 _IN_PLACE = "arrayMap(at -> lower(JSONExtractString(substring(body, at.1, at.2))), quoted)"
@@ -38,7 +39,28 @@ class _Run(NamedTuple):
 def runs_saying(
     database: Database, texts: Sequence[str], among: Conditions, most: int, patience: float = math.inf
 ) -> Found:
-    """Those that say each of the texts, in any case. The slow case gives up after `patience` seconds."""
+    """Those that say each of the texts, in any case, or have the one text in their id.
+
+    The slow case gives up after `patience` seconds.
+    """
+    found = _runs_with_words(database, texts, among, most, patience)
+    if len(texts) > 1 or not (named := _runs_named(database, texts[0], among, most)):
+        return found
+    sql = f"SELECT {_START}, id FROM runs FINAL WHERE id IN (SELECT unhex(arrayJoin({{ids:Array(String)}})))"
+    rows = in_groups(database, sql, [as_hex(id) for id in {*found.ids, *named}])
+    return Found([id.decode() for _, id in sorted(map(tuple, rows), reverse=True)][:most], found.back_to)
+
+
+def _runs_named(database: Database, text: str, among: Conditions, most: int) -> list[str]:
+    """A label is found by any part of it. A random id is found by its start, or a short word would find many."""
+    place = "positionCaseInsensitiveUTF8(id, unhex({name:String}))"
+    by_its_start = f"{place} = 1" if len(text) >= _SHORTEST_ID else "0"
+    named = f"SELECT id FROM runs WHERE {place} > 0 AND ({by_its_start} OR NOT match(id, '^[0-9a-f]{{16}}$'))"
+    sql = f"SELECT id FROM runs FINAL WHERE {among} AND id IN ({named}) ORDER BY ts DESC, id DESC LIMIT {most}"
+    return [id.decode() for (id,) in database.query(sql, among.parameters | {"name": as_hex(text)})]
+
+
+def _runs_with_words(database: Database, texts: Sequence[str], among: Conditions, most: int, patience: float) -> Found:
     words, deadline = [folded(text) for text in texts], time.monotonic() + patience
     found, read = list[str](), 0
     for runs, are_the_last in _candidates(database, words, among, may_grow=patience == math.inf):

@@ -14,14 +14,18 @@ from playhead.dashboard.routes import listing
 from playhead.dashboard.services import ProxyNews, Services
 from playhead.dashboard.site import Site
 from playhead.dashboard.templating import Templates
+from playhead.journal.entries import Reread
 from playhead.journal.folder import JournalFolder
+from playhead.recorder.on_demand import hand_over
 from playhead.schemas.exchange import Labels
-from playhead.store import migrate, search
+from playhead.store import findable, migrate, search
+from playhead.store.batch import Batch
 from playhead.store.findable import folded, placed
 from playhead.store.listing import RunFilter, list_runs, list_runs_within
 from support.builders import exchange
 from support.journals import write
 from support.provider import call, completion, question
+from support.stories import Story
 
 WORDS = ["Rome", "ROOMS", "no", "a", "ZX-48213", "x_y", "\n", '"', "\\", "%", "晴天", "Straße", "É", "é", "😀", "<b>"]
 PADDING = " lorem ipsum" * 10
@@ -155,3 +159,35 @@ def test_text_is_found_as_people_type_it(home, database, drain):
         assert found(database, q=text) == ["history", "reply"]
     for text in ("café in izmir", "İZMİR", "cre\u0300me"):
         assert found(database, q=text) == ["marks"]
+
+
+def story_with_all_kinds_of_text():
+    story = Story("Night-Job-77")
+    result = json.dumps({"city": "Zürich", "note": 'the "Grand" 西湖', "inner": json.dumps({"name": "Noël"})})
+    talk = story.talk(tools=["look"])
+    talk.uses("look", result)
+    talk.says()
+    story.hooked("dump", {}, "rows " * 1000 + "zebrafinch")
+    story.score(False, note="the wrong canton")
+    story.exits(1, "RuntimeError: ledger locked")
+    return story
+
+
+SHOWN = ["zürich", "西湖", 'the "Grand"', "Noël", " Zürich ", "zebrafinch", "job-77", "wrong canton", "ledger locked"]
+
+
+@pytest.mark.parametrize("was_stored_without_them", [False, True])
+def test_all_that_a_page_shows_is_found(home, database, drain, monkeypatch, was_stored_without_them):
+    story = story_with_all_kinds_of_text()
+    write(home, *story.exchanges, exchange(question("Another"), completion("Hi")), events=story.events)
+    if was_stored_without_them:
+        with monkeypatch.context() as patch:
+            patch.setattr(findable, "decoded_texts_of", lambda item: [])
+            patch.setattr(Batch, "add_words", lambda *given: None)
+            drain()
+        assert found(database, q="zürich") == found(database, q="ledger locked") == []
+        hand_over(home, Reread([story.label], {}, None))
+    drain()
+    assert {text: found(database, q=text) for text in SHOWN} == {text: [story.label] for text in SHOWN}
+    [other] = found(database, q="another")
+    assert (found(database, q=other[:6]), found(database, q=other[3:])) == ([other], [])
