@@ -64,13 +64,13 @@ class Setups:
         key = (*map(id, system), *map(id, prompt.tools))
         if known := self._known.get(key):
             return known[0]
-        setup = setup_of("\n\n".join(map(_paragraphs, system)), prompt.tools)
+        setup = setup_of("\n\n".join(map(paragraphs_of, system)), prompt.tools)
         if (size := setup.size + _ENTRY_OVERHEAD) <= _CACHE_BYTES:
             self._known[key] = setup, system, size
         return setup
 
 
-def _paragraphs(message: Message) -> str:
+def paragraphs_of(message: Message) -> str:
     return "\n\n".join(filter(None, (Message("system", (part,)).text for part in message.parts)))
 
 

@@ -105,6 +105,8 @@ OLD = ("You book tirps for our clients.\n", "Always be kind and brief.", "Never 
     [
         {"tirps": "trips"},
         {"kind": "firm"},
+        {"brief.": "brief. Be quick.", "clients.": "clients.-US"},
+        {"brief.": "brief.!"},
         {"a price": "any date"},
         {"tirps": "trips", "brief.": "short.", "Never": "Do not"},
     ],
@@ -137,3 +139,13 @@ def test_a_later_system_message_is_sent_once_and_in_its_place(api, field, new):
         }
 
     assert with_system(api, body("You book tirps for our clients."), new) == body("You book trips for our clients.")
+
+
+@pytest.mark.parametrize("first", ["Answer in English only.", "Answer in English\n\nBe kind.", "Be a pirate."])
+def test_what_is_added_to_the_first_system_message_stays_in_it(first):
+    def body(text):
+        later = {"role": "system", "content": "The user is on the gold plan."}
+        return {"messages": [{"role": "system", "content": text}, user("Hi"), later]}
+
+    new = f"{first}\n\nThe user is on the gold plan."
+    assert with_system("openai-chat", body("Answer in English"), new) == body(first)

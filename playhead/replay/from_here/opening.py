@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
+from playhead.analysis.setups import paragraphs_of
 from playhead.analysis.wording import call_text
 from playhead.replay.engine.loops import Loop, Turn, loops_of
 from playhead.replay.plan import RECORDED, Plan
@@ -71,7 +72,7 @@ class Opening:
 
 
 def system_of(turn: Turn) -> str:
-    return "\n\n".join(one.text for one in _prompt_of(turn).messages if one.role == "system")
+    return "\n\n".join(paragraphs_of(one) for one in _prompt_of(turn).messages if one.role == "system")
 
 
 def _prompt_of(turn: Turn) -> Prompt:

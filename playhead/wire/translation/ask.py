@@ -49,6 +49,7 @@ class Ask(Struct, frozen=True, kw_only=True):
     strict_tools: frozenset[str] = frozenset()
     choice: Choice | None = None
     forced: str | None = None  # the tool that must be called
+    forced_namespace: str | None = None
     parallel: bool | None = None
     format: JsonFormat | None = None
     parameters: dict[str, Any] = field(default_factory=dict)  # under the names of `parameters.py`

@@ -65,6 +65,7 @@ def _openai(ask: Ask, rest: Json, format: Json) -> Ask:
         ask,
         choice=_CHOICES.get(text(choice) or text(obj(choice).get("mode"))),
         forced=forced,
+        forced_namespace=word(obj(choice).get("namespace")),
         parallel=rest.pop("parallel_tool_calls", None),
         format=wanted if text(format.get("type")).startswith("json") else None,
     )

@@ -26,6 +26,7 @@ class Namespaces:
             return ask
         return replace(
             ask,
+            forced=ask.forced and self._flat_name(Tool(ask.forced, namespace=ask.forced_namespace)),
             tools=tuple(replace(tool, name=self._flat_name(tool)) for tool in ask.tools),
             messages=tuple(Message(one.role, tuple(map(self._flat_call, one.parts))) for one in ask.messages),
         )

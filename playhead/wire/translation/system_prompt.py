@@ -1,6 +1,5 @@
 """Changes a request's system prompt. Its blocks and messages keep their places, and their marks for the cache."""
 
-import bisect
 import functools
 import itertools
 import re
@@ -19,24 +18,31 @@ _FIELDS: dict[Api, tuple[str, ...]] = {
     "openai-responses": ("instructions",),
 }
 _WORD = re.compile(r"\w+|[^\w\s]")
-_AN_EDIT, _A_SMALL_EDIT = 0.5, 0.8  # how alike the old words and the new are
+_LIKENESS_OF_AN_EDIT, _LIKENESS_OF_A_SMALL_EDIT = 0.5, 0.8  # the share of words that two texts have in common
 
 
 def with_system(api: Api, body: Json, system: str, covers_later_messages: bool = False) -> Json:
     """`system` stands for the system text at the request's start.
 
-    It stands for the later system messages too if the caller says so, or if it is plainly an edit of them all.
+    It stands for the later system messages too if the caller says so, or if it ends with them.
     """
     every = _texts(api, body)
     leading = _texts(api, with_history(api, body, split_head(history_in(api, body))[0]))
-    if every != leading and not covers_later_messages:
-        likeness = _alignment(every, system).ratio()
-        covers_later_messages = likeness > max(_A_SMALL_EDIT, _alignment(leading, system).ratio())
-    old = every if covers_later_messages else leading
+    old = every if covers_later_messages or _has_the_later_texts(system, leading, every) else leading
     if not old:
         return _with_a_new_one(api, body, system)
     new = iter(_divided(system, old))
     return _with_texts(api, body, lambda text: next(new, text))
+
+
+def _has_the_later_texts(system: str, leading: tuple[str, ...], every: tuple[str, ...]) -> bool:
+    """Whether a new prompt ends with the later system messages, word for word or with a small edit."""
+    if every == leading:
+        return False
+    later = _WORD.findall(" ".join(every[len(leading) :]))
+    if _WORD.findall(system)[-len(later) :] == later and _WORD.findall(" ".join(leading))[-len(later) :] != later:
+        return True
+    return _alignment(every, system).ratio() > max(_LIKENESS_OF_A_SMALL_EDIT, _alignment(leading, system).ratio())
 
 
 def _with_a_new_one(api: Api, body: Json, system: str) -> Json:
@@ -103,28 +109,48 @@ def _divided(new: str, old: tuple[str, ...]) -> list[str]:
     if len(old) == 1:
         return [new]
     start, end, rest = 0, len(old), new.strip()
-    while end - start > 1 and rest.startswith(old[start].strip()):
-        rest = rest.removeprefix(old[start].strip()).lstrip()
-        start += 1
-    while end - start > 1 and rest.endswith(old[end - 1].strip()):
-        rest = rest.removesuffix(old[end - 1].strip()).rstrip()
-        end -= 1
+    while end - start > 1 and (before := _before_paragraph(rest, old[end - 1].strip())) is not None:
+        rest, end = before, end - 1
+    while end - start > 1 and (after := _after_paragraph(rest, old[start].strip())) is not None:
+        rest, start = after, start + 1
     edited = old[start:end]
     parts = (_spaced_like(text, part) for text, part in zip(edited, _cut_like(edited, rest), strict=True))
     return [*old[:start], *parts, *old[end:]]
 
 
+def _before_paragraph(text: str, paragraph: str) -> str | None:
+    """The rest of a text that ends in this paragraph. None if it does not, or if words were added to the paragraph."""
+    rest = text.removesuffix(paragraph).rstrip(" ")
+    return rest.rstrip() if text.endswith(paragraph) and rest[-1:] in ("", "\n") else None
+
+
+def _after_paragraph(text: str, paragraph: str) -> str | None:
+    """Likewise, for a text that starts with it."""
+    rest = text.removeprefix(paragraph).lstrip(" \r")
+    return rest.lstrip() if text.startswith(paragraph) and rest[:1] in ("", "\n") else None
+
+
 def _cut_like(old: tuple[str, ...], new: str) -> list[str]:
     """Cuts the new text where the old ones ended. One that is wholly rewritten takes the place of the first."""
     alignment = _alignment(old, new) if len(old) > 1 else None
-    if not alignment or alignment.ratio() < _AN_EDIT:
-        return [new, *[""] * (len(old) - 1)]
-    offsets = [*(word.start() for word in _WORD.finditer(new)), len(new)]
-    steps = alignment.get_opcodes()
+    if not alignment or alignment.ratio() < _LIKENESS_OF_AN_EDIT:
+        paragraphs = new.split("\n\n")
+        has_one_for_each = len(paragraphs) == len(old) == len("\n\n".join(old).split("\n\n"))
+        return paragraphs if has_one_for_each else [new, *[""] * (len(old) - 1)]
+    words = list(_WORD.finditer(new))
+    kept = {at + n: words[to + n] for at, to, size in alignment.get_matching_blocks() for n in range(size)}
     cuts = [0]
     for boundary in itertools.accumulate(len(_WORD.findall(text)) for text in old[:-1]):  # counted in words
-        _, old_start, _, new_start, new_end = steps[bisect.bisect_right(steps, boundary, key=lambda step: step[1]) - 1]
-        cuts.append(offsets[min(new_start + boundary - old_start, new_end)])
+        left = max((word.end() for place, word in kept.items() if place < boundary), default=0)
+        right = min((word.start() for place, word in kept.items() if place >= boundary), default=len(new))
+        breaks = [at for mark in ("\n\n", "\n") if (at := new.rfind(mark, left, right)) >= 0]
+        if breaks:
+            cut = breaks[0]
+        elif boundary in kept:  # the next text starts as it did, so what is new belongs to this one
+            cut = right
+        else:
+            cut = left
+        cuts.append(max(cut, cuts[-1]))
     return [new[start:end] for start, end in itertools.pairwise([*cuts, len(new)])]
 
 
