@@ -13,7 +13,7 @@ from playhead.schemas.exchange import Exchange
 from playhead.schemas.readings import Note
 from playhead.schemas.runs import Step, Usage
 from playhead.wire.apis import api_of
-from playhead.wire.billed_calls import billed_model, read_billed_reply
+from playhead.wire.billed_calls import billed_call, read_billed_reply
 from playhead.wire.dialect import Reply
 from playhead.wire.finish_reasons import Finish
 from playhead.wire.needs import asked_model, read_needs, tokens_in
@@ -58,8 +58,8 @@ def spent_by(exchange: Exchange, reader: PromptReader, is_priced: bool) -> Spend
         return Spend(0, 0.0)
     if api:
         model, reply = asked_model(request), _with_estimates(api, exchange, reader)
-    elif model := billed_model(request):
-        reply = read_billed_reply(exchange.response.body)
+    elif billed := billed_call(exchange.upstream, request):
+        model, reply = billed.model, read_billed_reply(request, exchange.response.body)
     else:
         return Spend(0, 0.0)
     cost = cost_of(exchange, api, model, reply, {}) if is_priced else None

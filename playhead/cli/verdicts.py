@@ -16,7 +16,7 @@ Line = tuple[str, str]
 
 _MOST_MISSES, _MOST_CALLS = 3, 8
 _SPARED = "ran inside a tool that the tape answered for"
-_REDACTED = "had a secret replaced: in a request it matched anything, and in a reply the agent got the mark"
+_REDACTED = "had a secret replaced: in a request it matched any value, and in a reply the agent got the mark"
 _NO_RESULT = "--mock TOOL=TEXT answers a call that was never recorded; --mode steps needs no answer to judge it"
 
 

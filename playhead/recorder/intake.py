@@ -240,7 +240,7 @@ class Intake:
         self._add_version(call.reading.step, call.opening, call.exchange)
         if still_open := self._calls.get(call.exchange.id):
             still_open.reading = call.reading
-        elif not (call.reading.facts.is_pending or is_imported):
+        elif call.was_pending and not (call.reading.facts.is_pending or is_imported):
             self._stored.calls.append(Ended(call.exchange, call.reading))
 
     def _add_version(self, step: Step, opening: Opening, exchange: Exchange) -> None:

@@ -81,8 +81,8 @@ def read_again(database: Database, order: Reread, in_flight: Collection[str]) ->
 
 def _with_its_old_cost(new: Reading, old: Reading) -> Reading:
     """Prices change, and what a call cost does not. It is priced again only if its reply was misread before."""
-    was_misread = (old.step.usage, old.facts.has_special_rates) != (new.step.usage, new.facts.has_special_rates)
+    was_misread = old.step.usage != new.step.usage or (new.facts.has_special_rates and not old.facts.has_special_rates)
     if old.step.cost_usd is None or was_misread:
         return new
     step = replace(new.step, cost_usd=old.step.cost_usd, cost_at_least_usd=None, hints=old.step.hints)
-    return replace(new, step=step)
+    return Reading(step, replace(new.facts, has_special_rates=old.facts.has_special_rates))

@@ -50,6 +50,7 @@ class Price(Struct, frozen=True, omit_defaults=True):
     output: Dollars
     cached: Dollars | None = None
     cache_write: Dollars | None = None
+    search: Dollars | None = None  # for each one, and not for a million
 
 
 class Upstream(Struct, frozen=True):

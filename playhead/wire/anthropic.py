@@ -88,7 +88,7 @@ def _read_reply(document: Json) -> Reply:
 
 def _read_spending(usage: Json) -> tuple[Usage, Billing]:
     own = _read_usage(usage)
-    iterations = _iterations_beside(usage)
+    iterations = _extra_iterations(usage)
     # A model that declines before its first token is billed only for some reasons.
     declined = [one for one in iterations if one.get("type") == "message" and not one.get("output_tokens")]
     extras = tuple(
@@ -110,17 +110,17 @@ def _read_spending(usage: Json) -> tuple[Usage, Billing]:
     return sum_of([own, *(extra.usage for extra in extras)]) if has_both_counts else own, billing
 
 
-def _iterations_beside(usage: Json) -> list[Json]:
-    """Those that the outer counts leave out: compactions, advisors, and the attempts before a fallback."""
+def _extra_iterations(usage: Json) -> list[Json]:
+    """The iterations that the outer counts leave out: compactions, advisors, and the attempts before a fallback."""
     iterations = objects(usage.get("iterations"))[:_MOST_ITERATIONS]
     fallback = next((one for one in iterations if one.get("type") == "fallback_message"), None)
 
-    def is_the_replys(iteration: Json) -> bool:
+    def is_counted_already(iteration: Json) -> bool:
         if iteration.get("type") not in ("message", "fallback_message"):
             return False
         return not fallback or iteration.get("model") == fallback.get("model")
 
-    return [one for one in iterations if not is_the_replys(one)]
+    return [one for one in iterations if not is_counted_already(one)]
 
 
 def _read_usage(usage: Json) -> Usage:
@@ -161,7 +161,7 @@ def _read_stream(events: list[Json]) -> Reply:
                         deltas[index, name].append(fragment)
             case "message_delta":
                 message |= {name: value for name, value in delta.items() if value is not None}
-                usage = updated_usage(usage, obj(event.get("usage")))
+                usage = _closing_usage(usage, obj(event.get("usage")))
             case "message_stop":
                 complete = True
             case _:
@@ -176,6 +176,16 @@ def _read_stream(events: list[Json]) -> Reply:
         usage.pop("output_tokens", None)  # the opening's count is a placeholder, not what was generated
     content = [*objects(message.get("content")), *blocks.values()]
     return replace(_read_reply(message | {"content": content, "usage": usage}), error=error, complete=complete)
+
+
+def _closing_usage(opening: Json, closing: Json) -> Json:
+    """A closing 0 is no count, unless the event has moved the input's tokens to the cache."""
+    usage = updated_usage(opening, closing)
+    before, now = _read_usage(opening), _read_usage(closing)
+    was_uncached = not (before.cached_tokens or before.cache_write_tokens)
+    if closing.get("input_tokens") == 0 and was_uncached and (now.input_tokens or 0) >= (before.input_tokens or 0):
+        usage["input_tokens"] = 0
+    return usage
 
 
 def _has_token(event: Json) -> bool:

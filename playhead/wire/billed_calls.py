@@ -1,27 +1,32 @@
 """The calls that a provider bills and that belong to no API which is read here, such as those for images."""
 
 import re
+from typing import NamedTuple
 
-from playhead.schemas.exchange import Request
+from msgspec.structs import replace
+
+from playhead.schemas.config import BUILT_IN_UPSTREAMS
+from playhead.schemas.exchange import Request, header
 from playhead.schemas.jsontext import loads_or_none
 from playhead.wire.apis import model_in_path, route_of
 from playhead.wire.dialect import Reply
 from playhead.wire.openai_responses import DIALECT as RESPONSES
-from playhead.wire.openai_usage import read_billing, read_usage
+from playhead.wire.openai_usage import image_units, read_billing, read_usage
 from playhead.wire.replies import events_in, is_stream
 from playhead.wire.values import obj, word
 
 UNNAMED_MODEL = "(no model named)"
 
-_SURELY_BILLED = re.compile(
+_ALWAYS_BILLED = re.compile(
     r"(?:/responses/compact|/images/(?:generations|edits|variations)|/audio/(?:speech|transcriptions|translations)"
-    r"|/messages/batches|/threads(?:/[^/]+)?/runs|/model/(?P<model>.+)/(?:converse|invoke)[a-z-]*"
+    r"|/model/(?P<model>[^.]+\..+|.+(?=/converse))/(?:converse|invoke)[a-z-]*"
     r"|:(?:embedContent|batchEmbedContents|batchGenerateContent|generateImages))$"
 )
-_BILLED_WITH_A_MODEL = re.compile(  # any service may have these paths
-    r"(?:/(?:completions|rerank|embed|chat|generate|ocr|videos|batches|interactions|cachedContents)"
-    r"|:(?:predict|predictLongRunning))$"
+_BILLED_BY_A_PROVIDER = re.compile(  # any other service may have these paths too
+    r"(?:/(?:completions|rerank|embed|chat|generate|ocr|videos|remix|batches|interactions|cachedContents)"
+    r"|/(?:runs|submit_tool_outputs|fine_tuning/jobs)|:(?:predict|predictLongRunning))$"
 )
+_PROVIDERS_SDK = re.compile(r"(?:Async)?(?:(?:Azure)?OpenAI|Anthropic\w*)/|google-genai")
 _MODEL_IN_A_FORM = re.compile(rb'name="model"\r\n(?:[^\r\n]+\r\n)*\r\n([^\r\n]{1,300})')
 
 
@@ -29,17 +34,22 @@ def is_compaction(request: Request) -> bool:
     return request.method == "POST" and route_of(request).endswith("/responses/compact")
 
 
-def billed_model(request: Request) -> str | None:
-    """The model that a billed call asks for. None for a call that is not billed."""
+class BilledCall(NamedTuple):
+    model: str
+    is_sure: bool  # or it is billed only if its reply has a usage
+
+
+def billed_call(upstream: str, request: Request) -> BilledCall | None:
+    """None for a call that is not billed."""
     if request.method != "POST":
         return None
     route = route_of(request)
-    if sure := _SURELY_BILLED.search(route):
-        return sure["model"] or _model_of(request) or UNNAMED_MODEL
-    if not _BILLED_WITH_A_MODEL.search(route):
+    if found := _ALWAYS_BILLED.search(route):
+        return BilledCall(found["model"] or _model_of(request) or UNNAMED_MODEL, is_sure=True)
+    if not _BILLED_BY_A_PROVIDER.search(route):
         return None
-    is_a_batch = b'"input_file_id"' in request.body
-    return UNNAMED_MODEL if is_a_batch else _model_of(request)
+    is_from_an_sdk = _PROVIDERS_SDK.match(header(request.headers, "user-agent") or "") is not None
+    return BilledCall(_model_of(request) or UNNAMED_MODEL, is_sure=upstream in BUILT_IN_UPSTREAMS or is_from_an_sdk)
 
 
 def _model_of(request: Request) -> str | None:
@@ -49,15 +59,18 @@ def _model_of(request: Request) -> str | None:
     return in_a_form[1].decode("utf-8", "replace") if in_a_form else None
 
 
-def read_billed_reply(body: bytes) -> Reply:
+def read_billed_reply(request: Request, body: bytes) -> Reply:
     """Its usage, if that has OpenAI's form. A compaction has a message too."""
     documents = [obj(event) for event, _ in events_in(body)] if is_stream(body) else [obj(loads_or_none(body))]
     document = next((one for one in reversed(documents) if one.get("usage")), documents[-1] if documents else {})
     reported = obj(document.get("usage"))
+    billing = read_billing(reported, document.get("service_tier"))
+    if "/images/" in request.path:
+        billing = replace(billing, units=image_units(reported))
     return Reply(
         id=word(document.get("id")),
         model=word(document.get("model")),
         message=RESPONSES.read_reply({"output": document.get("output")}).message,
         usage=read_usage(reported),
-        billing=read_billing(reported, document.get("service_tier")),
+        billing=billing,
     )

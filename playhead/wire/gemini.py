@@ -117,15 +117,21 @@ def _tokens_of(modality: str, *details: Any) -> int | None:
 
 def _read_billing(document: Json) -> Billing:
     usage = obj(document.get("usageMetadata"))
-    queries = items(obj(_first_candidate(document).get("groundingMetadata")).get("webSearchQueries"))
-    counts: dict[str, int | None] = {"web_searches": len(set(filter(None, map(text, queries))))}
+    grounding = obj(_first_candidate(document).get("groundingMetadata"))
+    searches = len(set(filter(None, map(text, items(grounding.get("webSearchQueries"))))))
+    if re.search(r"gemini-[12]\.", text(document.get("modelVersion"))):  # these pay once for a grounded prompt
+        searches = min(searches, 1)
+    has_maps = any("maps" in chunk for chunk in objects(grounding.get("groundingChunks")))
+    unpriced = ("grounding on images or maps",) if has_maps or grounding.get("imageSearchQueries") else ()
+    counts: dict[str, int | None] = {"web_searches": searches}
     for modality in _MODALITIES:
         sent = usage.get("promptTokensDetails"), usage.get("toolUsePromptTokensDetails")
         counts[f"input_{modality}_tokens"] = _tokens_of(modality, *sent)
         counts[f"cache_{modality}_read_tokens"] = _tokens_of(modality, usage.get("cacheTokensDetails"))
         counts[f"output_{modality}_tokens"] = _tokens_of(modality, usage.get("candidatesTokensDetails"))
     tier = _VERTEX_TIERS.get(text(usage.get("trafficType"))) or text(usage.get("serviceTier"))
-    return Billing(units_of(**counts), terms_of(service_tier=tier.lower().removeprefix("service_tier_")))
+    terms = terms_of(service_tier=tier.lower().removeprefix("service_tier_"))
+    return Billing(units_of(**counts), terms, unpriced=unpriced)
 
 
 def _read_reply(document: Json) -> Reply:
@@ -153,14 +159,14 @@ def _read_stream(chunks: list[Json]) -> Reply:
     head: Json = {}
     usage: Json = {}
     parts: list[Json] = []
-    grounding, reason = None, None
+    grounding: Json = {}
+    reason = None
     for chunk in chunks:
         candidate = _first_candidate(chunk)
         head |= {name: chunk[name] for name in ("responseId", "modelVersion", "error") if chunk.get(name)}
         usage = updated_usage(usage, obj(chunk.get("usageMetadata")))
         parts += _parts_in(candidate.get("content"))
-        if obj(candidate.get("groundingMetadata")).get("webSearchQueries"):
-            grounding = candidate["groundingMetadata"]
+        grounding = updated_usage(grounding, obj(candidate.get("groundingMetadata")))
         reason = _finish_reason(chunk) or reason
     whole = {"content": {"parts": parts}, "finishReason": reason, "groundingMetadata": grounding}
     reply = _read_reply(head | {"usageMetadata": usage, "candidates": [whole]})

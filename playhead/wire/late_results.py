@@ -42,7 +42,7 @@ def handle_in_request(upstream: str, request: Request, rpc: mcp.Rpc | None) -> H
 
 
 def handles_in_mcp_reply(exchange: Exchange, rpc: mcp.Rpc) -> list[Handle]:
-    """Empty unless the result is still to come."""
+    """Those of a stream that ended before its result, or that of a task."""
     reply = exchange.response
     if not reply or reply.status != 200 or reply.clipped or rpc.role not in (mcp.Role.WORK, mcp.Role.SETUP):
         return []
@@ -50,9 +50,7 @@ def handles_in_mcp_reply(exchange: Exchange, rpc: mcp.Rpc) -> list[Handle]:
         events = event_ids(reply.body)[-_LATEST_EVENTS:]
         return [_stream_handle(exchange.upstream, exchange.request, event) for event in events]
     task = mcp.task_in(response) if rpc.method == mcp.CALL else {}
-    if task and not mcp.response_of_task(task):
-        return [Handle("task", text(task.get("taskId")), exchange.upstream)]
-    return []
+    return [Handle("task", text(task.get("taskId")), exchange.upstream)] if task else []
 
 
 def _stream_handle(upstream: str, request: Request, event: str) -> Handle:

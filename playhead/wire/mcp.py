@@ -159,8 +159,9 @@ def task_in(response: Json) -> Json:
 def response_of_task(task: Json) -> Json | None:
     """What its call would have been answered with. None while that is not known."""
     status = task.get("status")
-    if status == "completed" and isinstance(task.get("result"), dict):
-        return response_to(0, result=shallow(task["result"]))
+    if status == "completed":
+        unfetched = {"content": [{"type": "text", "text": "(the task completed, and its result was not fetched)"}]}
+        return response_to(0, result=shallow(task.get("result")) or unfetched)
     if status not in ("failed", "cancelled"):
         return None
     said = text(task.get("statusMessage")) or "no reason was given"

@@ -14,6 +14,7 @@ from playhead.wire.openai_content import read_content, read_result, read_tool, r
 from playhead.wire.openai_usage import read_billing, read_usage
 from playhead.wire.values import Json, arguments, as_text, count, obj, objects, text, word
 
+_SEARCH_MODEL = re.compile(r"gpt-.*-search-(?:preview|api)")  # each call to one is billed for a search
 _OUTPUT_FIELDS = ("content", "reasoning_content", "reasoning", "refusal", "tool_calls", "function_call", "audio")
 
 
@@ -70,6 +71,9 @@ def _reported_usage(document: Json) -> Json:
 def _read_reply(document: Json) -> Reply:
     choice, usage = _first_choice(document), _reported_usage(document)
     message = obj(choice.get("message"))
+    billing = read_billing(usage, document.get("service_tier"))
+    if _SEARCH_MODEL.search(text(document.get("model"))):
+        billing = replace(billing, units=billing.units | {"web_searches": 1})
     failure = choice if choice.get("finish_reason") != "error" else {"error": "the reply ended in an error"} | choice
     return Reply(
         id=word(document.get("id")),
@@ -77,7 +81,7 @@ def _read_reply(document: Json) -> Reply:
         message=Message("assistant", (*_said(message), *_calls(message))),
         finish_reason=word(choice.get("finish_reason")),
         usage=read_usage(usage, word(document.get("model"))),
-        billing=read_billing(usage, document.get("service_tier")),
+        billing=billing,
         error=error_in(document) or error_in(failure),
     )
 
@@ -155,7 +159,9 @@ def _read_stream(chunks: list[Json]) -> Reply:
         if usage := _reported_usage(chunk):
             head["usage"] = updated_usage(obj(head.get("usage")), usage)
         choice = _first_choice(chunk)
-        ending |= {name: choice[name] for name in ("finish_reason", "error") if choice.get(name)}
+        ending |= {
+            name: choice[name] for name in ("finish_reason", "error") if choice.get(name) and choice[name] != "null"
+        }
         delta = obj(choice.get("delta"))
         parts += _said(delta)
         for fragment in objects(delta.get("tool_calls")):

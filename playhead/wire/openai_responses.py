@@ -6,13 +6,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from playhead.schemas.messages import Message, Part, Text, Thinking, ToolCall
+from playhead.schemas.messages import Message, Other, Part, Text, Thinking, ToolCall
 from playhead.schemas.runs import Usage
 from playhead.wire.billing import Billing, ExtraUsage, sum_of, units_of
 from playhead.wire.dialect import Dialect, Reply
 from playhead.wire.errors import error_in
 from playhead.wire.openai_content import read_content, read_result, read_tool, role_of
-from playhead.wire.openai_usage import read_billing, read_units, read_usage
+from playhead.wire.openai_usage import image_units, read_billing, read_usage
 from playhead.wire.values import Json, arguments, count, obj, objects, other, text, word
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled", "response.done")
@@ -35,7 +35,7 @@ def read_item(value: Any) -> list[Message]:
     part: ToolCall | Thinking
     if kind == "message":
         return [Message(role_of(item.get("role")), tuple(read_content(item.get("content"))))] if item else []
-    if _is_of_a_hosted_shell(item):
+    if _is_a_hosted_shell_call(item):
         return [Message("assistant", (other(item),))]
     if kind in _CLIENT_OUTPUTS or (kind.endswith("_output") and by_client):
         output = item.get("output", item.get("tools"))
@@ -55,11 +55,21 @@ def read_item(value: Any) -> list[Message]:
     return [Message("assistant", (part,))]
 
 
-def _is_of_a_hosted_shell(item: Json) -> bool:
-    """Whether the provider ran it. The output of a shell that the client ran has no id."""
-    if item.get("type") == "shell_call":
-        return text(obj(item.get("environment")).get("type")).startswith("container")
-    return item.get("type") == "shell_call_output" and bool(item.get("id") and item.get("status"))
+def _is_a_hosted_shell_call(item: Json) -> bool:
+    return item.get("type") == "shell_call" and text(obj(item.get("environment")).get("type")).startswith("container")
+
+
+def without_hosted_results(messages: tuple[Message, ...]) -> tuple[Message, ...]:
+    """A history repeats the output of a shell that the provider ran. That is part of the model's turn."""
+    blocks = (part for message in messages for part in message.parts if isinstance(part, Other))
+    hosted = {text(obj(block.value).get("call_id")) for block in blocks if block.kind == "shell_call"}
+
+    def as_read(message: Message) -> Message:
+        if message.role == "tool" and message.results[0].call_id in hosted:
+            return Message("assistant", (Other("shell_call_output", message.results[0].text),))
+        return message
+
+    return tuple(map(as_read, messages)) if hosted else messages
 
 
 def _read_output(output: list[Json]) -> Message:
@@ -101,7 +111,7 @@ def _read_spending(document: Json) -> tuple[Usage, Billing]:
     if "web_search_call" in kinds:
         units["web_searches"] = _web_searches(document)
     unpriced = list(billing.unpriced)
-    if "code_interpreter_call" in kinds or any(map(_is_of_a_hosted_shell, output)):
+    if "code_interpreter_call" in kinds or any(map(_is_a_hosted_shell_call, output)):
         unpriced.append("the hosted container")
     extras: tuple[ExtraUsage, ...] = ()
     if (images := _image_usage(document)) and usage.input_tokens is not None and usage.output_tokens is not None:
@@ -125,7 +135,7 @@ def _image_usage(document: Json) -> ExtraUsage | None:
     if not count(reported.get("output_tokens")):
         return None
     tool = next((tool for tool in objects(document.get("tools")) if tool.get("type") == "image_generation"), {})
-    return ExtraUsage(word(tool.get("model")) or _USUAL_IMAGE_MODEL, read_usage(reported), read_units(reported))
+    return ExtraUsage(word(tool.get("model")) or _USUAL_IMAGE_MODEL, read_usage(reported), image_units(reported))
 
 
 def _read_stream(events: list[Json]) -> Reply:

@@ -29,7 +29,7 @@ def read_usage(usage: Json, model: str | None = None) -> Usage:
     )
 
 
-def read_units(usage: Json) -> dict[str, int]:
+def _read_units(usage: Json) -> dict[str, int]:
     sent, made = _details(usage)
     cached = obj(sent.get("cached_tokens_details"))
     return units_of(
@@ -42,13 +42,18 @@ def read_units(usage: Json) -> dict[str, int]:
     )
 
 
+def image_units(usage: Json) -> dict[str, int]:
+    """For a model that makes images. All its output is an image, unless the usage says otherwise."""
+    return units_of(output_image_tokens=count(usage.get("output_tokens"))) | _read_units(usage)
+
+
 def read_billing(usage: Json, service_tier: object) -> Billing:
     tier = text(service_tier)
     is_usual = tier in ("on_demand", "scale")  # Groq's usual tier, and capacity that is paid for in advance
     terms = {} if is_usual else terms_of(service_tier=word(tier))
     has_a_long_cache = count(obj(_details(usage)[0].get("cache_write_tokens_details")).get("ttl_12h_tokens"))
     unpriced = ("the extra price of a 12-hour cache",) if has_a_long_cache else ()
-    return Billing(read_units(usage), terms, unpriced=unpriced, charged_usd=_charged(usage))
+    return Billing(_read_units(usage), terms, unpriced=unpriced, charged_usd=_charged(usage))
 
 
 def _details(usage: Json) -> tuple[Json, Json]:

@@ -14,6 +14,7 @@ from playhead.schemas.messages import Message, Tool
 from playhead.schemas.pieces import Cut, interleave
 from playhead.wire.apis import DIALECTS, model_in_path
 from playhead.wire.dialect import ItemReader, Prompt
+from playhead.wire.openai_responses import without_hosted_results
 from playhead.wire.options import OPTIONS, end_user, forces_a_tool, has_hidden_tools, most_output, needs_a_tool
 from playhead.wire.values import obj, word
 
@@ -58,6 +59,8 @@ class PromptReader:
         thread = obj(resolved(outline.get("thread")))
         messages = tuple([item for item in found if isinstance(item, Message)])
         tools = tuple([item for item in found if isinstance(item, Tool)])
+        if api == "openai-responses" and any(tool.name == "shell" for tool in tools):
+            messages = without_hosted_results(messages)
         options = {name: resolved(outline[name]) for name in outline.keys() & OPTIONS}
         return Prompt(
             model=word(resolved(outline.get("model"))) or model_in_path(request),

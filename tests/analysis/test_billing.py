@@ -47,6 +47,7 @@ def test_the_counts_of_servers_that_imitate_openai(model, usage, expected, strea
     ("usage", "expected"),
     [
         ({"input_tokens": 0, "output_tokens": 100}, None),
+        ({"input_tokens": 0, "cache_read_input_tokens": 1000}, (1000, 100, 0.003)),
         ({"speed": "fast"}, (1000, 100, 2 * OPUS)),
         ({"iterations": [{"type": "compaction", "input_tokens": 2000, "output_tokens": 200}]}, (3000, 300, 0.0225)),
         (
@@ -79,6 +80,12 @@ IMAGES = {"image_gen": {"input_tokens": 0, "output_tokens": 1000}}
     [
         (RESPONSES, response(web("search"), web("open_page"), web("find_in_page"), "Hi"), GPT_5 + 0.01),
         (RESPONSES, response(web("search"), "Hi", tool_usage={"web_search": {"num_requests": 2}}), GPT_5 + 0.02),
+        ("/images/generations", {"model": "gpt-image-1.5", "usage": {"input_tokens": 0, "output_tokens": 1000}}, 0.032),
+        (
+            GEMINI,
+            candidate(model="gemini-2.5-pro", more={"groundingMetadata": {"webSearchQueries": ["a", "b"]}}),
+            0.036125,
+        ),
         (RESPONSES, response({"type": "file_search_call"}, "Hi"), GPT_5 + 0.0025),
         (RESPONSES, response({"type": "image_generation_call"}, tool_usage=IMAGES), GPT_5 + 0.04),
         (RESPONSES, response("Hi", usage={"input_tokens": 1, "output_tokens": 1, "cost_in_usd_ticks": 5e7}), 0.005),
@@ -143,7 +150,7 @@ USED = {"usage": {"input_tokens": 500, "output_tokens": 50}}
         ("/audio/speech", {"model": "tts-1"}, b"ID3", (None, None, None)),
         ("/model/nova/converse", {}, {"usage": {"inputTokens": 5}}, (None, None, None)),
         ("/v1/messages/count_tokens", {"model": "claude-opus-5"}, {"input_tokens": 5}, (1000, 100, 0.003)),
-        ("/batches", {"parcels": 3}, USED, (1000, 100, 0.003)),
+        ("/videos", {"prompt": "A heron"}, {"id": "video_1"}, (None, None, None)),
     ],
 )
 def test_a_billed_call_of_another_api_is_in_the_total_or_makes_it_unknown(path, body, reply, expected):
@@ -152,3 +159,16 @@ def test_a_billed_call_of_another_api_is_in_the_total_or_makes_it_unknown(path, 
     story.send(body, reply, path=path)
     run = story.run()
     assert (figures(run), run.steps[1].kind, figures_of(run.steps).input_tokens) == (expected, "http", expected[0])
+
+
+@pytest.mark.parametrize(("reply", "input_tokens"), [({"price": 3}, 1000), (USED, 1500)])
+@pytest.mark.parametrize("path", ["/threads/t1/runs", "/quotes/generate", "/v1/models/mnist:predict"])
+def test_a_call_to_another_service_is_billed_only_if_it_reports_a_usage(path, reply, input_tokens):
+    (story := Story(prices=ANY)).send({"input": "Hi"}, response("Hi"), path=RESPONSES)
+    story.http(path, reply, {"model": "Corolla"}, "POST")
+    assert story.run().usage.input_tokens == input_tokens
+
+
+def test_a_configured_price_may_name_the_fee_for_a_search():
+    run = run_of(RESPONSES, response(web("search"), "Hi", model="mine"), {"mine": Price(2, 10, search=0.02)})
+    assert run.cost_usd == pytest.approx(0.023)

@@ -74,8 +74,9 @@ def test_a_shell_that_the_provider_ran_needs_no_answer_and_its_echo_is_none():
         shell | {"type": "shell_call_output", "id": "sho_1", "output": [{"stderr": "Error: no such file"}]},
         "There is none.",
     )
-    (story := Story(None)).send({"input": [user("Look")]}, first, path=RESPONSES)
-    story.send({"input": [user("Look"), *first["output"], user("Thanks")]}, response("Bye"), path=RESPONSES)
+    tools = {"tools": [{"type": "shell"}]}
+    (story := Story(None)).send(tools | {"input": [user("Look")]}, first, path=RESPONSES)
+    story.send(tools | {"input": [user("Look"), *first["output"], user("Thanks")]}, response("Bye"), path=RESPONSES)
     run = story.run()
     assert (run.status, [step.linked_by for step in run.steps]) == ("clean", [None, "history"])
 
@@ -112,3 +113,11 @@ def test_a_call_for_a_compaction_joins_its_run_and_tells_the_results_in_it(by_id
     story.send(history, response("It was declined."), path=RESPONSES)
     run = story.run()
     assert (story.found(), run.steps[-1].parent, run.usage.input_tokens) == ([("tool_error", False)], first, 3000)
+
+
+def test_a_shell_that_the_client_ran_is_answered_by_its_output():
+    asked, tools = response({"type": "shell_call", "call_id": "c1"}), {"tools": [{"type": "shell"}]}
+    told = {"type": "shell_call_output", "call_id": "c1", "id": "sho_1", "status": "completed", "output": "a.txt"}
+    (story := Story()).send(tools | {"input": [user("Look")]}, asked, path=RESPONSES)
+    story.send(tools | {"input": [user("Look"), *asked["output"], told]}, response("One file."), path=RESPONSES)
+    assert (story.found(), story.run().steps[1].tool.result) == ([], "a.txt")

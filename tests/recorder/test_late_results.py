@@ -5,6 +5,7 @@ import pytest
 from playhead.analysis.runs import read_run
 from playhead.journal.entries import Reread
 from playhead.recorder.on_demand import hand_over
+from playhead.replay.judging.deeds import deeds_of
 from playhead.schemas.config import Config
 from playhead.schemas.exchange import now
 from playhead.store.listing import RunFilter, list_runs
@@ -88,6 +89,17 @@ def test_a_tasks_outcome_is_that_of_its_tool_call(stored, created, later, error)
         : bool(error)
     ]
     assert error or run.steps[0].tool.result == "booked " * 1000
+
+
+def test_a_tasks_result_says_more_than_its_status(stored):
+    (story := Story(None)).rpc("tools/call", {"name": "book"}, result={"task": TASK})
+    story.rpc("tasks/get", {"taskId": "t1"}, result=TASK | {"status": "failed"})
+    story.rpc("tasks/result", {"taskId": "t1"}, error={"message": "the hotel is full"})
+    assert [one.evidence for one in stored(story).findings] == ["the hotel is full"]
+
+
+def test_a_fork_does_not_compare_the_requests_for_a_result():
+    assert deeds_of(in_background(response("Nine.")).recording(), []) == []
 
 
 @pytest.mark.parametrize("is_delivered", [True, False])

@@ -48,6 +48,7 @@ def book_hotel(city: str, nights: int = 1) -> str:
 async def brochure(pages: int, context: Context) -> str:
     ran("brochure")
     if TRANSPORT == "polled":  # the result then comes on a GET
+        await anyio.sleep(0.5)  # the SDK gives no sign that it has sent the event to resume after
         await context.close_sse_stream()
         await anyio.sleep(0.2)
     return "é" * pages

@@ -41,7 +41,7 @@ class Counts(NamedTuple):
 
 
 def listed_cost(offer: Offer, counts: Counts, extras: Mapping[str, int]) -> float | None:
-    """Of the tokens. `extras` are finer counts of them, under the list's names. None if the model is not listed."""
+    """The cost of the tokens, or None for a model that is not listed. `extras` are finer counts of them."""
     if (prices := _prices(offer)) is None:
         return None
     if "output_reasoning_mtok" not in prices:
@@ -62,7 +62,7 @@ def listed_fee(offer: Offer, unit: str) -> float | None:
 
 
 def unlisted_terms(offer: Offer) -> list[tuple[str, str]]:
-    """Those for which the list has no rates of their own, so that it would give the usual ones."""
+    """The terms for which the list has no special rates, so that it would give the usual ones."""
     usual = _prices(offer._replace(terms=()))
     return [term for term in offer.terms if _prices(offer._replace(terms=(term,))) == usual]
 

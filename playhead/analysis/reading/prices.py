@@ -100,7 +100,7 @@ def _cost_of_part(
         return None
     for unit in FEES:
         if number := units.get(unit):
-            fee = listed_fee(offer, unit)
+            fee = price.search if price and price.search is not None else listed_fee(offer, unit)
             cost = cost.plus(Cost(unknown=(unit.replace("_", " "),)) if fee is None else Cost(fee * number))
     return cost
 

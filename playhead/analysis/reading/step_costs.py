@@ -11,6 +11,7 @@ from playhead.schemas.exchange import Exchange
 from playhead.schemas.runs import Step
 from playhead.wire.billing import Billing
 from playhead.wire.dialect import Reply
+from playhead.wire.finish_reasons import Finish
 
 _NO_USAGE = (
     "This stream reported no usage. Ask for it with stream_options={'include_usage': True} (LangChain: "
@@ -35,8 +36,13 @@ def with_spending(step: Step, exchange: Exchange, reply: Reply, prices: Mapping[
     )
 
 
-def has_special_rates(reply: Reply) -> bool:
-    return reply.billing != Billing()
+def has_special_rates(step: Step, exchange: Exchange, reply: Reply, prices: Mapping[str, Price]) -> bool:
+    """Whether its cost depends on more than its usage, such as a tier or the number of searches."""
+    if reply.billing == Billing():
+        return False
+    cost = cost_of(exchange, step.api, step.requested_model, reply, prices)
+    plain = cost_of(exchange, step.api, step.requested_model, replace(reply, billing=Billing()), prices)
+    return cost is not None and (cost != plain or "web_searches" in reply.billing.units)
 
 
 def _hint(step: Step, reply: Reply, cost: Cost | None) -> str | None:
@@ -48,7 +54,7 @@ def _hint(step: Step, reply: Reply, cost: Cost | None) -> str | None:
         return _NO_PRICE % (step.model, step.model) if step.model else None
     if not step.api:
         return _UNREAD_USAGE % (step.path or "").partition("?")[0][:100]
-    if reply.in_background:
+    if reply.in_background and reply.finish is Finish.PENDING:
         return _NOT_FETCHED
     if reply.usage.input_tokens is None and reply.streamed and step.api == "openai-chat":
         return _NO_USAGE % step.upstream

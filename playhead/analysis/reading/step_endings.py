@@ -17,6 +17,7 @@ from playhead.wire.dialect import Reply
 from playhead.wire.errors import is_overflow
 from playhead.wire.finish_reasons import Finish
 from playhead.wire.late_results import Handle, handles_in_mcp_reply
+from playhead.wire.tools import outcome_in
 
 ANSWER_TOOLS = ("final_answer", "final_result")
 
@@ -71,7 +72,8 @@ def with_handles(ending: Ending, opening: Opening, exchange: Exchange, reply: Re
         is_pending = reply.finish is Finish.PENDING
         return replace(ending, handles=(named(*Handle("response", reply.id)),), is_pending=is_pending)
     if opening.asked and opening.asked.rpc and (handles := handles_in_mcp_reply(exchange, opening.asked.rpc)):
-        return replace(ending, handles=tuple(named(*handle) for handle in handles), is_pending=True)
+        has_a_result = exchange.response and outcome_in("mcp", exchange.response.body)
+        return replace(ending, handles=tuple(named(*handle) for handle in handles), is_pending=not has_a_result)
     return ending
 
 

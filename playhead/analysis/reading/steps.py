@@ -27,6 +27,7 @@ from playhead.schemas.messages import Thinking
 from playhead.schemas.pieces import Cut
 from playhead.schemas.readings import Facts, Note, Reading
 from playhead.schemas.runs import Placement, RequestedCall, Step
+from playhead.wire import mcp
 from playhead.wire.billed_calls import read_billed_reply
 from playhead.wire.dialect import Prompt, Reply
 from playhead.wire.late_results import completed, failure_in, result_in
@@ -44,6 +45,7 @@ class CompletedCall(NamedTuple):
     exchange: Exchange
     reading: Reading
     ending: Ending
+    was_pending: bool
 
 
 class StepReader:
@@ -56,7 +58,7 @@ class StepReader:
         self.requests = RequestReader(self.endings, config.rules, recall)
         self._calls = CallChecker()
         self.completed: list[CompletedCall] = []
-        self._pending: LRUCache[str, tuple[Opening, Exchange]] = LRUCache(_MOST_DEFERRED)
+        self._with_handles: LRUCache[str, tuple[Opening, Exchange]] = LRUCache(_MOST_DEFERRED)
         self._merged: LRUCache[str, Exchange] = LRUCache(_MOST_DEFERRED)  # each with what has come of its result
 
     def open(
@@ -101,11 +103,11 @@ class StepReader:
             timed_out=has_timed_out(exchange),
             labelled=bool(exchange.labels.run),
             is_pending=ending.is_pending,
-            has_special_rates=has_special_rates(reply),
+            has_special_rates=not self._shape_only and has_special_rates(step, exchange, reply, self._prices),
         )
         self.endings.remember(ending)
-        if ending.is_pending:
-            self._pending[exchange.id] = opening, exchange
+        if ending.handles:
+            self._with_handles[exchange.id] = opening, exchange
         return _finished(Reading(step, facts), opening, exchange, is_late), ending
 
     def _pass_on_result(self, opening: Opening, exchange: Exchange, reading: Reading) -> Reading:
@@ -117,23 +119,26 @@ class StepReader:
         earlier = self.endings.under(named(*handle), opening.placement.run)
         if not earlier:  # there is no other step to show a failure on
             return Reading(replace(reading.step, error=reading.step.error or failure_in(result, handle)), reading.facts)
-        if first := self._pending_call(earlier[-1]):
+        # A task's status may have come first, and its result says more.
+        if (earlier[-1].is_pending or reading.step.rpc == mcp.TASK_RESULT) and (first := self._call_of(earlier[-1])):
+            was_pending = earlier[-1].is_pending
             its_opening, merged = first[0], completed(first[1], exchange, handle, result)
             self._merged[merged.id] = merged
             its_reading, its_ending = self._read_ended(its_opening, merged, is_late=True)
             its_ending = replace(its_ending, handles=tuple(dict.fromkeys([named(*handle), *its_ending.handles])))
             self.endings.remember(its_ending)  # the client may ask again
             its_reading = self._pass_on_result(its_opening, merged, its_reading)
-            self.completed.append(CompletedCall(its_opening, merged, its_reading, its_ending))
+            self.completed.append(CompletedCall(its_opening, merged, its_reading, its_ending, was_pending))
         return Reading(replace(reading.step, error=None), reading.facts)
 
-    def _pending_call(self, ending: Ending) -> tuple[Opening, Exchange] | None:
-        if not ending.is_pending:
-            return None
-        return self._pending.pop(ending.step) if ending.step in self._pending else self.requests.reopen(ending)
+    def _call_of(self, ending: Ending) -> tuple[Opening, Exchange] | None:
+        return self._with_handles.get(ending.step) or self.requests.reopen(ending)
 
     def _with_reply(self, step: Step, opening: Opening, exchange: Exchange, reply: Reply) -> Step:
         step = replace(step, error=error_of(exchange, reply))
+        billed = opening.asked.billed if opening.asked else None
+        if billed and reply.usage.input_tokens is not None:
+            step = replace(step, model=billed.model, requested_model=billed.model[:_LONGEST_NAME])
         if not (opening.api or step.model):
             return step
         step = replace(step, model=(reply.model or step.model or "")[:_LONGEST_NAME] or None, usage=reply.usage)
@@ -204,9 +209,9 @@ def setup_in(opening: Opening, exchange: Exchange) -> Setup:
 
 def _reply_of(opening: Opening, exchange: Exchange) -> Reply:
     reply, response = reply_to(opening.api, exchange), exchange.response
-    is_billed = opening.asked and opening.asked.billed_model
+    is_billed = opening.asked and opening.asked.billed
     if is_billed and response and not (reply.error or response.encoded or response.clipped):
-        return replace(read_billed_reply(response.body), complete=reply.complete)
+        return replace(read_billed_reply(exchange.request, response.body), complete=reply.complete)
     return reply
 
 
@@ -222,7 +227,8 @@ def _finished(reading: Reading, opening: Opening, exchange: Exchange, is_late: b
 def _bare_step(opening: Opening, exchange: Exchange) -> Step:
     placement, parent, setup, model = opening.placement, opening.parent, opening.setup, opening.options.model
     if opening.asked:
-        model = opening.asked.billed_model
+        billed = opening.asked.billed
+        model = billed.model if billed and billed.is_sure else None
     upstream, sent = destination(exchange, model)
     changed: list[Literal["prompt", "tools"]] = []
     if opening.api and parent and parent.system and opening.goes_on and not placement.retry_of:

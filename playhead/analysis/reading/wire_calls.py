@@ -14,7 +14,7 @@ from playhead.schemas.messages import ToolResult
 from playhead.schemas.readings import OnWire, Reading
 from playhead.schemas.runs import Step, ToolUse
 from playhead.wire import mcp
-from playhead.wire.billed_calls import billed_model, is_compaction
+from playhead.wire.billed_calls import BilledCall, billed_call, is_compaction
 from playhead.wire.late_results import Handle, handle_in_request
 from playhead.wire.tools import Outcome, WireCall, call_in, outcome_in
 from playhead.wire.values import obj, text
@@ -31,7 +31,7 @@ class Asked(Struct, frozen=True):
     wire: OnWire | None = None
     call: WireCall | None = None
     rpc: mcp.Rpc | None = None  # without its messages
-    billed_model: str | None = None  # if a provider bills the call
+    billed: BilledCall | None = None
     is_compaction: bool = False
     handle: Handle | None = None  # of the earlier call whose result it asks for
 
@@ -53,7 +53,7 @@ def read_asked(upstream: str, request: Request, rules: Rules) -> Asked:
         about = (text(rpc.params.get(key)) for key in ("cursor", "uri", "name", "taskId"))
         place = STDIO if request.method == STDIO else request.path.partition("?")[0]
         return Asked(label(upstream, place, rpc.method, str(rpc.is_stateless), *about), rpc=kept, handle=handle)
-    asked = Asked(billed_model=billed_model(request), is_compaction=is_compaction(request), handle=handle)
+    asked = Asked(billed=billed_call(upstream, request), is_compaction=is_compaction(request), handle=handle)
     if upstream in BUILT_IN_UPSTREAMS or asked.is_compaction:
         return asked
     words = likeness.words_of(f"{upstream} {request.path.partition('?')[0][:200]}")

@@ -76,7 +76,7 @@ def _has_had_time(home: Home, written: datetime) -> bool:
 
 
 def _checked_migrations(database: ClickHouse) -> set[int]:
-    """Those that are applied. Raises if the rest could not be."""
+    """Returns the migrations that are applied. Raises if the rest could not be."""
     check_version(database)
     applied = applied_to(database)
     if not database.is_shared or applied == scripts().keys():

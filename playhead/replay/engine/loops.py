@@ -49,7 +49,7 @@ class Turn:
         """With its whole history. Raises NotKeptError."""
         body = obj(jsontext.loads_or_none(self.cut.join()))
         if body.pop("background", None):
-            changes.adapted("a background response is asked for at once, since no agent is there to fetch it")
+            changes.adapted("the request is sent without `background`, since there is no agent to fetch the result")
         return self.kept.rebuilt(self.api, body, changes)
 
     def news(self) -> list[Part]:

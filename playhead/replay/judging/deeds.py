@@ -16,6 +16,7 @@ from playhead.schemas.recording import Recording
 from playhead.schemas.runs import Step
 from playhead.wire import mcp
 from playhead.wire.apis import carries_a_prompt
+from playhead.wire.late_results import handle_in_request
 from playhead.wire.tools import call_in
 from playhead.wire.values import as_text
 
@@ -41,6 +42,8 @@ def deeds_of(recording: Recording, ignores: Sequence[re.Pattern[str]]) -> list[D
         if not step or step.api or take.inside or not take.is_work or carries_a_prompt(request):
             continue
         if (call and call.resumes) or (take.rpc and take.rpc.method == mcp.ANSWER):
+            continue
+        if handle_in_request(take.exchange.upstream, request, take.rpc):  # it only asks how an earlier call went
             continue
         form = normal_form(request, ignores)
         arguments = (
