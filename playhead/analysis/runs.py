@@ -1,13 +1,13 @@
 """Puts a whole run together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from msgspec.structs import asdict, replace
 
 from playhead.analysis.error_path import error_path
 from playhead.analysis.judging.tally import Tally
-from playhead.analysis.reading.steps import StepReader
+from playhead.analysis.reading.steps import CompletedCall, StepReader
 from playhead.analysis.tool_steps import LongResults, all_steps
 from playhead.schemas.config import Config
 from playhead.schemas.exchange import Event, Exchange
@@ -34,24 +34,32 @@ def numbers_of(recording: Recording) -> dict[str, int]:
 
 def completed_calls(recording: Recording) -> dict[str, Exchange]:
     """By their ids, the calls whose results were fetched later, each as if it had got its own."""
-    calls = list(recording.calls())
-    if all(call.request.method == "POST" for call, _ in calls):  # the usual case, which then costs no reading
+    if all(call.request.method == "POST" for call, _ in recording.calls()):  # the usual case, which needs no reading
         return {}
-    reader = StepReader(Config(), lambda run, step: recording.call(step), shape_only=True)
-    completed: dict[str, Exchange] = {}
-    for call, body in calls:
-        reader.read(reader.open(call, body, recording.run)[0], call)
-        completed |= {earlier.exchange.id: earlier.exchange for earlier in reader.completed}
-    return completed
+    return {
+        earlier.exchange.id: earlier.exchange
+        for _, completed in _read_calls(recording, Config(), shape_only=True)
+        for earlier in completed
+    }
 
 
 def _readings(recording: Recording, config: Config, shape_only: bool = False) -> list[Reading]:
-    reader = StepReader(config, lambda run, step: recording.call(step), shape_only)
     readings = {}
-    for call, body in recording.calls():
-        readings[call.id], _ = reader.read(reader.open(call, body, recording.run)[0], call)
-        readings |= {earlier.exchange.id: earlier.reading for earlier in reader.completed}
+    for reading, completed in _read_calls(recording, config, shape_only):
+        readings[reading.step.id] = reading
+        readings |= {earlier.exchange.id: earlier.reading for earlier in completed}
     return list(readings.values())
+
+
+def _read_calls(
+    recording: Recording, config: Config, shape_only: bool
+) -> Iterator[tuple[Reading, list[CompletedCall]]]:
+    """Each call's reading, with the earlier calls whose results it has brought."""
+    reader = StepReader(config, lambda run, step: recording.call(step), shape_only)
+    for call, body in recording.calls():
+        opening, _ = reader.open(call, body, recording.run)
+        reading, _ = reader.read(opening, call)
+        yield reading, reader.completed
 
 
 def assemble_run(

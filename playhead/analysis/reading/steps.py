@@ -30,7 +30,7 @@ from playhead.schemas.runs import Placement, RequestedCall, Step
 from playhead.wire import mcp
 from playhead.wire.billed_calls import read_billed_reply
 from playhead.wire.dialect import Prompt, Reply
-from playhead.wire.late_results import completed, failure_in, result_in
+from playhead.wire.late_results import Handle, completed, failure_in, result_in
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class StepReader:
         self.requests = RequestReader(self.endings, config.rules, recall)
         self._calls = CallChecker()
         self.completed: list[CompletedCall] = []
-        self._with_handles: LRUCache[str, tuple[Opening, Exchange]] = LRUCache(_MOST_DEFERRED)
+        self._deferred: LRUCache[str, tuple[Opening, Exchange]] = LRUCache(_MOST_DEFERRED)
         self._merged: LRUCache[str, Exchange] = LRUCache(_MOST_DEFERRED)  # each with what has come of its result
 
     def open(
@@ -107,32 +107,38 @@ class StepReader:
         )
         self.endings.remember(ending)
         if ending.handles:
-            self._with_handles[exchange.id] = opening, exchange
+            self._deferred[exchange.id] = opening, exchange
         return _finished(Reading(step, facts), opening, exchange, is_late), ending
 
     def _pass_on_result(self, opening: Opening, exchange: Exchange, reading: Reading) -> Reading:
         """If this exchange has the result of an earlier call, reads that call again with it."""
         handle = opening.asked.handle if opening.asked else None
-        result = handle and result_in(exchange, handle, reading.step.rpc)
-        if not (handle and result):
+        if not handle:
+            return reading
+        result = result_in(exchange, handle, reading.step.rpc)
+        if not result:
             return reading
         earlier = self.endings.under(named(*handle), opening.placement.run)
         if not earlier:  # there is no other step to show a failure on
             return Reading(replace(reading.step, error=reading.step.error or failure_in(result, handle)), reading.facts)
-        # A task's status may have come first, and its result says more.
-        if (earlier[-1].is_pending or reading.step.rpc == mcp.TASK_RESULT) and (first := self._call_of(earlier[-1])):
-            was_pending = earlier[-1].is_pending
-            its_opening, merged = first[0], completed(first[1], exchange, handle, result)
-            self._merged[merged.id] = merged
-            its_reading, its_ending = self._read_ended(its_opening, merged, is_late=True)
-            its_ending = replace(its_ending, handles=tuple(dict.fromkeys([named(*handle), *its_ending.handles])))
-            self.endings.remember(its_ending)  # the client may ask again
-            its_reading = self._pass_on_result(its_opening, merged, its_reading)
-            self.completed.append(CompletedCall(its_opening, merged, its_reading, its_ending, was_pending))
+        # An MCP task's status may have come first, and its result says more.
+        if earlier[-1].is_pending or reading.step.rpc == mcp.TASK_RESULT:
+            self._complete(earlier[-1], exchange, handle, result)
         return Reading(replace(reading.step, error=None), reading.facts)
 
-    def _call_of(self, ending: Ending) -> tuple[Opening, Exchange] | None:
-        return self._with_handles.get(ending.step) or self.requests.reopen(ending)
+    def _complete(self, earlier: Ending, fetch: Exchange, handle: Handle, result: bytes) -> None:
+        """Reads the earlier call again, with the result that `fetch` has brought."""
+        found = self._deferred.get(earlier.step) or self.requests.reopen(earlier)
+        if not found:
+            return
+        opening, call = found
+        merged = completed(call, fetch, handle, result)
+        self._merged[merged.id] = merged
+        reading, ending = self._read_ended(opening, merged, is_late=True)
+        ending = replace(ending, handles=tuple(dict.fromkeys([named(*handle), *ending.handles])))
+        self.endings.remember(ending)  # the client may ask again
+        reading = self._pass_on_result(opening, merged, reading)
+        self.completed.append(CompletedCall(opening, merged, reading, ending, earlier.is_pending))
 
     def _with_reply(self, step: Step, opening: Opening, exchange: Exchange, reply: Reply) -> Step:
         step = replace(step, error=error_of(exchange, reply))
