@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from benchmarks import conversations
 from benchmarks.figures import Figure, at_most
 from benchmarks.lab import Lab
-from playhead.journal.entries import Opened, Replied
+from playhead.journal.entries import RequestEntry, ResponseEntry
 from playhead.journal.writer import JournalWriter
 from playhead.recorder.recorder import Recorder
 from playhead.schemas.config import Config
@@ -33,9 +33,9 @@ def measure(lab: Lab) -> Iterator[Figure]:
         def cost_of(calls: Iterable[_Call]) -> float:
             for path, request, reply in calls:
                 journal.append(
-                    Opened(call := Exchange(new_id(), now(), "openai", "", Request("POST", path, (), request)))
+                    RequestEntry(call := Exchange(new_id(), now(), "openai", "", Request("POST", path, (), request)))
                 )
-                journal.append(Replied(call.id, 0.001, Response(200, (), json.dumps(reply).encode())))
+                journal.append(ResponseEntry(call.id, 0.001, Response(200, (), json.dumps(reply).encode())))
             began = time.process_time()
             while recorder.take_batch():
                 pass

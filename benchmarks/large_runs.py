@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from benchmarks.figures import Figure
 from benchmarks.lab import Lab, fetch, seconds_for
-from playhead.journal.entries import Opened, Replied
+from playhead.journal.entries import RequestEntry, ResponseEntry
 from playhead.journal.writer import JournalWriter
 from playhead.schemas.exchange import Exchange, Labels, Request, Response, new_id, now
 from playhead.schemas.home import Home
@@ -33,7 +33,7 @@ def measure(lab: Lab) -> Iterator[Figure]:
         yield Figure(f"the page of a run with {name}", f"{seconds:.2f} s ({seconds / small:.1f}× one of 5 steps)")
 
 
-def _loop(run: str, turns: int, task: object) -> Iterator[Opened | Replied]:
+def _loop(run: str, turns: int, task: object) -> Iterator[RequestEntry | ResponseEntry]:
     """Each request repeats the history, and each result has 1 KB."""
     messages: list[object] = [{"role": "user", "content": task}]
     for n in range(turns):
@@ -41,7 +41,7 @@ def _loop(run: str, turns: int, task: object) -> Iterator[Opened | Replied]:
         said = {"role": "assistant"} | ({"content": "Done"} if n == turns - 1 else {"tool_calls": [call]})
         body = json.dumps({"model": "gpt-4o-mini", "messages": messages}).encode()
         request = Request("POST", "/chat/completions", (), body)
-        yield Opened(exchange := Exchange(new_id(), now(), "openai", "", request, labels=Labels(run)))
+        yield RequestEntry(exchange := Exchange(new_id(), now(), "openai", "", request, labels=Labels(run)))
         reply = {"choices": [{"message": said, "finish_reason": "stop"}]}
-        yield Replied(exchange.id, 0.001, Response(200, (), json.dumps(reply).encode()))
+        yield ResponseEntry(exchange.id, 0.001, Response(200, (), json.dumps(reply).encode()))
         messages += [said, {"role": "tool", "tool_call_id": call["id"], "content": _NOISE[n * 1000 :][:1000]}]

@@ -11,7 +11,7 @@ import pytest
 import typer
 
 import playhead
-from playhead.analysis.routing.rehearsal import Place, Rehearsal, RehearsedCall
+from playhead.analysis.routing.rehearsal import Destination, PreviewedCall, RoutePreview
 from playhead.cli.commands import build_app
 from playhead.proxy.variables import SDKS
 from playhead.replay import report
@@ -23,7 +23,7 @@ from playhead.replay.experiments.file import ExperimentFile, Variant, read_exper
 from playhead.replay.judging import diff
 from playhead.replay.matching.misses import Miss
 from playhead.replay.mocks.file import Mock, ProviderFault, load_mocks
-from playhead.replay.report import Report
+from playhead.replay.report import ReplayReport
 from playhead.replay.suites.file import Case, load_cases
 from playhead.replay.suites.runner import CaseResult, SuiteReport
 from playhead.schemas import config, policy, routing, runs, stats
@@ -126,21 +126,43 @@ def test_every_built_in_upstream_is_documented():
         ),
         ("api", [stats.RouteStats, stats.TargetStats]),
         ("routing", [policy.When]),
-        ("reports", [Rehearsal, RehearsedCall, Place, Forecast, CaseResult, SuiteReport]),
+        ("reports", [RoutePreview, PreviewedCall, Destination, Forecast, CaseResult, SuiteReport]),
         (
             "reports",
-            [Report, Miss, report.PlayedStep, report.Divergence, report.ChangedCall, report.Figures, report.Repeats],
+            [
+                ReplayReport,
+                Miss,
+                report.PlayedStep,
+                report.Divergence,
+                report.ChangedCall,
+                report.RunFigures,
+                report.Repeats,
+            ],
         ),
-        ("reports", [diff.Diff, diff.Parting, diff.Side]),
+        ("reports", [diff.Diff, diff.RunDifference, diff.Side]),
         ("replay", [Mock, ProviderFault]),
         (
             "reports",
-            [Estimate, comparing.Comparison, comparing.Trial, comparing.Rate, comparing.Shift, comparing.Against],
+            [
+                Estimate,
+                comparing.Comparison,
+                comparing.ComparisonTrial,
+                comparing.Rate,
+                comparing.MetricRatio,
+                comparing.RateDifference,
+            ],
         ),
         ("experiments", [ExperimentFile, Variant]),
         (
             "reports",
-            [found.ExperimentReport, found.VariantReport, found.Change, found.Flip, found.Caveat, found.Trial],
+            [
+                found.ExperimentReport,
+                found.VariantReport,
+                found.MetricDelta,
+                found.ChangedTask,
+                found.Caveat,
+                found.Trial,
+            ],
         ),
         ("regressions", [Case]),
     ],

@@ -5,12 +5,21 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from playhead.schemas import jsontext
-from playhead.schemas.messages import Message, Other, Refusal, Text, Thinking, Tool, ToolCall, ToolResult
+from playhead.schemas.messages import (
+    Message,
+    OtherPart,
+    RefusalPart,
+    TextPart,
+    ThinkingPart,
+    Tool,
+    ToolCallPart,
+    ToolResultPart,
+)
 from playhead.wire.attachments import media_in
 from playhead.wire.dialect import Prompt
 
 
-class Fill(Struct, frozen=True):
+class ContextUsage(Struct, frozen=True):
     system: int
     tools: int
     history: int  # all that the user and the model said
@@ -27,13 +36,13 @@ class _Sizes(NamedTuple):
     attachments: int = 0
 
 
-class FillMeter:
+class ContextMeter:
     """It measures each message once, however many requests repeat it."""
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[Message | Tool, _Sizes]] = {}  # holding the item keeps its id unique
 
-    def measure(self, prompt: Prompt) -> Fill | None:
+    def measure(self, prompt: Prompt) -> ContextUsage | None:
         shown: list[Message | Tool] = [*prompt.messages, *(tool for tool in prompt.tools if not tool.deferred)]
         if not shown:
             return None
@@ -41,7 +50,7 @@ class FillMeter:
         for item in shown:
             self._known[id(item)] = before.get(id(item)) or (item, _sizes(item))
         sums = _Sizes(*map(sum, zip(*(self._known[id(one)][1] for one in shown), strict=True)))
-        return Fill(**sums._asdict(), is_partial=bool(prompt.continues or prompt.conversation))
+        return ContextUsage(**sums._asdict(), is_partial=bool(prompt.continues or prompt.conversation))
 
 
 def _sizes(item: Message | Tool) -> _Sizes:
@@ -49,13 +58,13 @@ def _sizes(item: Message | Tool) -> _Sizes:
         return _Sizes(tools=len(item.name) + len(item.description) + _length(item.parameters))
     said = results = 0
     for part in item.parts:
-        if isinstance(part, ToolResult):
+        if isinstance(part, ToolResultPart):
             results += len(part.text)
-        elif isinstance(part, ToolCall):
+        elif isinstance(part, ToolCallPart):
             said += len(part.name) + _length(part.arguments)
-        elif isinstance(part, Text | Thinking | Refusal):
+        elif isinstance(part, TextPart | ThinkingPart | RefusalPart):
             said += len(part.text)
-        elif isinstance(part, Other):
+        elif isinstance(part, OtherPart):
             said += _length(part.value)
     system, history = (said, 0) if item.role == "system" else (0, said)
     return _Sizes(system=system, history=history, results=results, attachments=len(media_in([item])))

@@ -6,7 +6,7 @@ import hashlib
 import re
 from collections.abc import Iterable
 
-from playhead.schemas.messages import Media, Message
+from playhead.schemas.messages import MediaPart, Message
 from playhead.wire.attachments import media_in
 
 _STARTS = {
@@ -17,7 +17,7 @@ _STARTS = {
 }
 
 
-def image_key(media: Media) -> str | None:
+def image_key(media: MediaPart) -> str | None:
     """None for all else, such as an SVG, which can hold a script, or a URL, which is never fetched."""
     if not (media.data and _type_of(_decoded(media.data[:24]))):
         return None

@@ -8,14 +8,23 @@ from msgspec.structs import replace
 from playhead.analysis.images import image_key
 from playhead.analysis.reading.tool_errors import failure_in
 from playhead.schemas import jsontext
-from playhead.schemas.messages import Media, Message, Other, Part, Refusal, Thinking, ToolCall, ToolResult
+from playhead.schemas.messages import (
+    MediaPart,
+    Message,
+    OtherPart,
+    Part,
+    RefusalPart,
+    ThinkingPart,
+    ToolCallPart,
+    ToolResultPart,
+)
 from playhead.schemas.runs import Step
 
 SHORTEST_CLIP = 400
 _MOST_LINES = 200
 
 
-class Line(Struct, frozen=True):
+class TranscriptLine(Struct, frozen=True):
     kind: str  # system, user, assistant, thinking, refusal, call, result, error, told, attachment, other or omitted
     text: str
     name: str | None = None  # the tool's
@@ -23,63 +32,66 @@ class Line(Struct, frozen=True):
     image: str | None = None  # the key of an attachment that can be shown
 
 
-def lines_of(messages: Sequence[Message], names: dict[str | None, str]) -> list[Line]:
+def lines_of(messages: Sequence[Message], names: dict[str | None, str]) -> list[TranscriptLine]:
     """`names` are those of tool calls, by their ids."""
     return [line for message in messages for part in message.parts for line in _part_lines(message.role, part, names)]
 
 
-def _part_lines(role: str, part: Part, names: dict[str | None, str]) -> list[Line]:
+def _part_lines(role: str, part: Part, names: dict[str | None, str]) -> list[TranscriptLine]:
     match part:
-        case ToolCall():
+        case ToolCallPart():
             return [_call(part.name, part.arguments)]
-        case ToolResult():
+        case ToolResultPart():
             name = part.name or names.get(part.call_id)
-            return [Line("error" if failure_in(part) else "result", part.text, name), *map(attachment, part.media)]
-        case Media():
+            return [
+                TranscriptLine("error" if failure_in(part) else "result", part.text, name),
+                *map(attachment, part.media),
+            ]
+        case MediaPart():
             return [attachment(part)]
-        case Other():
-            return [Line("other", jsontext.dumps(part.value).decode(), part.kind)]
-    kind = "thinking" if isinstance(part, Thinking) else "refusal" if isinstance(part, Refusal) else role
-    return [Line(kind, part.text)] if part.text else []
+        case OtherPart():
+            return [TranscriptLine("other", jsontext.dumps(part.value).decode(), part.kind)]
+    kind = "thinking" if isinstance(part, ThinkingPart) else "refusal" if isinstance(part, RefusalPart) else role
+    return [TranscriptLine(kind, part.text)] if part.text else []
 
 
-def _call(name: str | None, arguments: object) -> Line:
-    return Line("call", arguments if isinstance(arguments, str) else jsontext.dumps(arguments).decode(), name)
+def _call(name: str | None, arguments: object) -> TranscriptLine:
+    return TranscriptLine("call", arguments if isinstance(arguments, str) else jsontext.dumps(arguments).decode(), name)
 
 
-def attachment(media: Media) -> Line:
+def attachment(media: MediaPart) -> TranscriptLine:
     where = f"{len(media.data) * 3 // 4:,} bytes" if media.data else media.url or "no address"
-    return Line("attachment", f"{media.media_type}, {where}", image=image_key(media))
+    return TranscriptLine("attachment", f"{media.media_type}, {where}", image=image_key(media))
 
 
-def arguments_of(step: Step) -> list[Line]:
+def arguments_of(step: Step) -> list[TranscriptLine]:
     return [_call(None, step.tool.arguments)] if step.tool and step.tool.arguments is not None else []
 
 
-def outcome_of(step: Step) -> list[Line]:
+def outcome_of(step: Step) -> list[TranscriptLine]:
     """What a model said, or a tool returned."""
     if step.tool:
         kind = "error" if step.error and not step.cancelled else "result"
-        return [] if step.tool.result is None else [Line(kind, step.tool.result)]
+        return [] if step.tool.result is None else [TranscriptLine(kind, step.tool.result)]
     said = (("thinking", step.reasoning), ("assistant", step.text), ("refusal", step.refusal))
-    lines = [Line(kind, text) for kind, text in said if text]
+    lines = [TranscriptLine(kind, text) for kind, text in said if text]
     return [*lines, *(_call(call.name, call.arguments) for call in step.tool_calls)]
 
 
-def raw_lines(side: str, data: bytes, clip: int) -> list[Line]:
+def raw_lines(side: str, data: bytes, clip: int) -> list[TranscriptLine]:
     text = data[:clip].decode("utf-8", "replace")
     if "\0" in text or text.count("\ufffd") > 2:
-        return [Line("attachment", f"{side} of {len(data):,} bytes, not text")]
-    return [Line("other", text, side, max(0, len(data) - clip))] if data else []
+        return [TranscriptLine("attachment", f"{side} of {len(data):,} bytes, not text")]
+    return [TranscriptLine("other", text, side, max(0, len(data) - clip))] if data else []
 
 
-def cut(line: Line, clip: int) -> Line:
+def cut(line: TranscriptLine, clip: int) -> TranscriptLine:
     return replace(line, text=line.text[:clip], clipped=line.clipped + max(0, len(line.text) - clip))
 
 
-def cut_all(lines: list[Line], clip: int) -> list[Line]:
+def cut_all(lines: list[TranscriptLine], clip: int) -> list[TranscriptLine]:
     """They share twice the length between them."""
     if (extra := len(lines) - _MOST_LINES) > 0:
         half = _MOST_LINES // 2
-        lines = [*lines[:half], Line("omitted", f"{extra:,} more, on the step's own page"), *lines[-half:]]
+        lines = [*lines[:half], TranscriptLine("omitted", f"{extra:,} more, on the step's own page"), *lines[-half:]]
     return [cut(line, max(SHORTEST_CLIP, clip * 2 // max(2, len(lines)))) for line in lines]

@@ -10,13 +10,13 @@ from playhead.schemas.runs import Run, Step
 _TOP = ""
 
 
-class Row(NamedTuple):
+class OutlineRow(NamedTuple):
     step: Step
     depth: int
     heading: str | None  # of the fan-out that begins here
 
 
-def outline(run: Run) -> Iterator[Row]:
+def outline(run: Run) -> Iterator[OutlineRow]:
     steps = {step.id: step for step in run.steps}
     group_of = {branch.step: fan.branches[0].step for fan in run.fan_outs for branch in fan.branches}
     headings = {
@@ -48,7 +48,7 @@ def outline(run: Run) -> Iterator[Row]:
         if (item := next(items, None)) is None:
             stack.pop()
         elif isinstance(item, Step):
-            yield Row(item, depth, headings.get(item.id))
+            yield OutlineRow(item, depth, headings.get(item.id))
         elif item in places:
             stack.append((iter(places[item]), depth + (not item.startswith("branch"))))
 

@@ -1,6 +1,7 @@
 """Pairs the tool calls that a run's models asked for with those that were seen on the wire, so that each is one step.
 
-"On the wire" is through the proxy itself: by MCP, a hook or plain HTTP. Give `Pairing` a run's steps as they begin and
+"On the wire" is through the proxy itself: by MCP, a hook or plain HTTP. Give `ToolCallMatcher` a run's steps as
+they begin and
 end, in that order.
 """
 
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from playhead.analysis.digests import label
 from playhead.analysis.linking import likeness
 from playhead.schemas.jsontext import canonical
-from playhead.schemas.readings import OnWire, Reading, late_step_id, tool_step_id
+from playhead.schemas.readings import Reading, WireFacts, late_step_id, tool_step_id
 from playhead.schemas.runs import Step
 
 _MOST_OPEN = 1000  # it bounds the search; a call that is only a router's decision stays open for ever
@@ -21,7 +22,7 @@ _MOST_UNASKED = 64
 
 
 @dataclass(eq=False, slots=True)
-class Use:
+class ToolAttempt:
     """One try of a tool on the wire. It has several exchanges if the server asked for more input on the way."""
 
     step: str  # its tool step's id
@@ -46,25 +47,25 @@ class _Wanted:
 class _Unasked(NamedTuple):
     """A call on the wire that no reply is known to have asked for."""
 
-    use: Use
-    wire: OnWire
+    use: ToolAttempt
+    wire: WireFacts
     began: datetime
 
 
-class Pairing:
+class ToolCallMatcher:
     def __init__(self) -> None:
         self._wanted: OrderedDict[str, _Wanted] = OrderedDict()  # by tool step
         self._open: dict[str, int] = {}  # the steps that no request has continued, and how many calls each has
-        self._running: dict[str, tuple[Use, Reading]] = {}  # by exchange
-        self._paused: dict[str, list[Use]] = {}  # by the digest of their call
-        self._failed: dict[str, Use] = {}
+        self._running: dict[str, tuple[ToolAttempt, Reading]] = {}  # by exchange
+        self._paused: dict[str, list[ToolAttempt]] = {}  # by the digest of their call
+        self._failed: dict[str, ToolAttempt] = {}
         self._began: dict[str, datetime] = {}  # of each model call
         self._streams: dict[str, datetime] = {}  # the model calls in flight
-        self._early: dict[Use, Reading] = {}  # asked for by nobody yet, though one of those still may
+        self._early: dict[ToolAttempt, Reading] = {}  # asked for by nobody yet, though one of those still may
         self._unasked: deque[_Unasked] = deque(maxlen=_MOST_UNASKED)
-        self._ended: list[tuple[Use, Reading]] = []
+        self._ended: list[tuple[ToolAttempt, Reading]] = []
 
-    def begin(self, reading: Reading) -> Use | None:
+    def begin(self, reading: Reading) -> ToolAttempt | None:
         """None for what is no tool's call."""
         step, wire = reading.step, reading.facts.wire
         if step.kind == "model":
@@ -77,7 +78,7 @@ class Pairing:
         self._running[step.id] = use, reading
         return use
 
-    def told(self, reading: Reading) -> list[Use]:
+    def told(self, reading: Reading) -> list[ToolAttempt]:
         """The calls in a request's prose, as with ReAct, that the wire has shown already."""
         found, parent = [], reading.step.parent
         for place, result in enumerate(reading.facts.results if parent in self._began else ()):
@@ -106,29 +107,29 @@ class Pairing:
             elif step.error:
                 self._failed[reading.facts.asked] = use
 
-    def settled(self) -> list[tuple[Use, Reading]]:
+    def settled(self) -> list[tuple[ToolAttempt, Reading]]:
         """The exchanges that have ended since this was last called, and of which it is known who asked."""
         ended, self._ended = self._ended, [pair for pair in self._ended if pair[0] in self._early]
         return [pair for pair in ended if pair[0] not in self._early]
 
-    def _use(self, reading: Reading, wire: OnWire) -> Use | None:
+    def _use(self, reading: Reading, wire: WireFacts) -> ToolAttempt | None:
         step, digest = reading.step, reading.facts.asked
         if wire.resumes and (paused := self._paused.get(digest)):
             return paused.pop(0)
         wanted, failed = self._best(reading, wire), self._failed.pop(digest, None)
         is_retry = failed and failed.asker in self._open
         if failed and is_retry and not (wanted and wire.seen != "http" and wanted.digest == _digest_of(step)):
-            return Use(step.id, failed.asker, failed.call, failed.step)
+            return ToolAttempt(step.id, failed.asker, failed.call, failed.step)
         if wanted:
-            return self._claim(Use(step.id), wanted)
+            return self._claim(ToolAttempt(step.id), wanted)
         if wire.seen == "http":
             return None
-        self._unasked.append(_Unasked(use := Use(step.id), wire, step.started_at))
+        self._unasked.append(_Unasked(use := ToolAttempt(step.id), wire, step.started_at))
         if self._streams and len(self._early) < _MOST_OPEN:  # some agents start a tool before the stream has ended
             self._early[use] = reading
         return use
 
-    def _claim(self, use: Use, wanted: _Wanted) -> Use:
+    def _claim(self, use: ToolAttempt, wanted: _Wanted) -> ToolAttempt:
         use.step, use.asker, use.call = tool_step_id(wanted.asker, wanted.call), wanted.asker, wanted.call
         del self._wanted[use.step]
         return use
@@ -148,12 +149,12 @@ class Pairing:
                 self._claim(use, wanted)
                 del self._early[use]
 
-    def _best(self, reading: Reading, wire: OnWire) -> _Wanted | None:
+    def _best(self, reading: Reading, wire: WireFacts) -> _Wanted | None:
         if wire.seen == "http":
             return self._by_values(wire)
         return max(self._by_name(reading.step, wire), key=lambda pair: pair[0], default=(None, None))[1]
 
-    def _by_name(self, step: Step, wire: OnWire) -> Iterator[tuple[tuple[float, ...], _Wanted]]:
+    def _by_name(self, step: Step, wire: WireFacts) -> Iterator[tuple[tuple[float, ...], _Wanted]]:
         """Each with how well it fits. A hooked function may call another, with arguments of its own making."""
         sent, digest = {*wire.values, likeness.NO_VALUES}, _digest_of(step)
         is_nested = any(one.step.id != step.id and one.step.tool for one in self._hooks())
@@ -166,7 +167,7 @@ class Pairing:
     def _hooks(self) -> Iterator[Reading]:
         return (one for _, one in self._running.values() if one.facts.wire and one.facts.wire.seen == "hook")
 
-    def _by_values(self, wire: OnWire) -> _Wanted | None:
+    def _by_values(self, wire: WireFacts) -> _Wanted | None:
         """The call whose longest value the request has, if there is one tool of which that can be said."""
         sent, found = set(wire.values), []
         inside = {value for one in self._hooks() if one.facts.wire for value in one.facts.wire.values}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from playhead.analysis.word_diff import Span, is_a_revision, word_diff
+from playhead.analysis.word_diff import DiffSpan, is_a_revision, word_diff
 from playhead.schemas.runs import Run, Step
 
 
@@ -13,7 +13,7 @@ class Round(Struct, frozen=True):
     number: int  # from 2
     after: str  # the step of the round before
     what: str  # "arguments" or "answer"
-    changes: list[Span]  # empty if they are the same
+    changes: list[DiffSpan]  # empty if they are the same
 
 
 class _Link(NamedTuple):

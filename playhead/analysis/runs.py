@@ -6,7 +6,7 @@ from datetime import datetime
 from msgspec.structs import asdict, replace
 
 from playhead.analysis.error_path import error_path
-from playhead.analysis.judging.tally import Tally
+from playhead.analysis.judging.tally import RunAnalyzer
 from playhead.analysis.reading.steps import CompletedCall, StepReader
 from playhead.analysis.tool_steps import LongResults, all_steps
 from playhead.schemas.config import Config
@@ -65,7 +65,7 @@ def _read_calls(
 def assemble_run(
     id: str, readings: Sequence[Reading], events: Sequence[Event], long: LongResults, now: datetime
 ) -> Run:
-    tally = Tally(id)
+    tally = RunAnalyzer(id)
     tally.add(readings, events)
     summary = tally.summary()
     findings = tuple(tally.findings(quiet=not summary.waits(now)))

@@ -16,7 +16,7 @@ _CACHE_BYTES = 8 * 2**20
 _ENTRY_OVERHEAD = 2000
 
 
-class Setup(Struct, frozen=True):
+class PromptVersion(Struct, frozen=True):
     system: str
     tools: tuple[Tool, ...]
     system_digest: bytes  # a date in the prompt does not make a new version each day
@@ -36,9 +36,9 @@ def spelling(tool: Tool) -> str:
     return json.dumps(described, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
 
 
-def setup_of(system: str, tools: tuple[Tool, ...]) -> Setup:
+def setup_of(system: str, tools: tuple[Tool, ...]) -> PromptVersion:
     spelled = [spelling(tool) for tool in tools]
-    return Setup(
+    return PromptVersion(
         system=system,
         tools=tools,
         system_digest=named(without_the_clock(system)),
@@ -50,16 +50,16 @@ def setup_of(system: str, tools: tuple[Tool, ...]) -> Setup:
     )
 
 
-class Setups:
+class VersionCache:
     """The prompt reader hands out the same objects for the same pieces, so each setup is worked out once."""
 
     def __init__(self) -> None:
         # An entry holds its messages and tools, which keeps their ids from being given to other objects.
-        self._known: LRUCache[tuple[int, ...], tuple[Setup, Sequence[Message], int]] = LRUCache(
+        self._known: LRUCache[tuple[int, ...], tuple[PromptVersion, Sequence[Message], int]] = LRUCache(
             _CACHE_BYTES, lambda entry: entry[2]
         )
 
-    def of(self, prompt: Prompt) -> Setup:
+    def of(self, prompt: Prompt) -> PromptVersion:
         system = list(itertools.takewhile(lambda message: message.role == "system", prompt.messages))
         key = (*map(id, system), *map(id, prompt.tools))
         if known := self._known.get(key):

@@ -10,11 +10,11 @@ from playhead.analysis.reading.replies import reply_to
 from playhead.schemas.apis import Api
 from playhead.schemas.config import Config
 from playhead.schemas.exchange import Exchange
-from playhead.schemas.readings import Note
+from playhead.schemas.readings import StepFinding
 from playhead.schemas.runs import Step, Usage
 from playhead.wire.apis import api_of
 from playhead.wire.billed_calls import billed_call, read_billed_reply
-from playhead.wire.dialect import Reply
+from playhead.wire.dialect import ModelResponse
 from playhead.wire.finish_reasons import Finish
 from playhead.wire.needs import asked_model, read_needs, tokens_in
 from playhead.wire.prompts import PromptReader
@@ -66,7 +66,7 @@ def spent_by(exchange: Exchange, reader: PromptReader, is_priced: bool) -> Spend
     return Spend((reply.usage.input_tokens or 0) + (reply.usage.output_tokens or 0), cost.known_usd if cost else None)
 
 
-def _with_estimates(api: Api, exchange: Exchange, reader: PromptReader) -> Reply:
+def _with_estimates(api: Api, exchange: Exchange, reader: PromptReader) -> ModelResponse:
     reply = reply_to(api, exchange)
     usage = reply.usage
     if usage.input_tokens is None:
@@ -81,7 +81,7 @@ def _with_estimates(api: Api, exchange: Exchange, reader: PromptReader) -> Reply
     return replace(reply, usage=usage, billing=replace(reply.billing, extras=()))
 
 
-def limit_notes(exchange: Exchange, step: Step, reply: Reply) -> Iterator[Note]:
+def limit_notes(exchange: Exchange, step: Step, reply: ModelResponse) -> Iterator[StepFinding]:
     """Advice for an answered call that its run's limits cannot count exactly."""
     limits, api = exchange.limits, step.api
     if not (limits and limits.counts_usage and api):
@@ -89,9 +89,9 @@ def limit_notes(exchange: Exchange, step: Step, reply: Reply) -> Iterator[Note]:
     if not has_both_counts(api, step.usage):
         message = f"{step.model} reported no usage, so this run's limit counts an estimate"
         advice = f"For a Chat stream, set stream_usage = true under [upstreams.{step.upstream}]."
-        yield Note("limit", "advice", message, advice, f"no usage {step.model}")
-    counted = Reply(model=reply.model, usage=Usage(1, 1)) if limits.run_cost_usd else None
+        yield StepFinding("limit", "advice", message, advice, f"no usage {step.model}")
+    counted = ModelResponse(model=reply.model, usage=Usage(1, 1)) if limits.run_cost_usd else None
     if counted and cost_of(exchange, api, step.requested_model, counted, {}) is None:
         message = f"run_cost_usd cannot count the calls to {step.model}, since no price is known for it"
         advice = f'Add its price under [prices."{step.model}"], or set run_tokens as well.'
-        yield Note("limit", "advice", message, advice, f"no price {step.model}")
+        yield StepFinding("limit", "advice", message, advice, f"no price {step.model}")

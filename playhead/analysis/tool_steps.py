@@ -8,11 +8,11 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from playhead.analysis.judging.order import ends_of, in_order
-from playhead.analysis.pairing import Pairing, Use
+from playhead.analysis.pairing import ToolAttempt, ToolCallMatcher
 from playhead.analysis.reading.results import whole_text
 from playhead.analysis.reading.wire_calls import http_failure
 from playhead.schemas.exchange import LEFT, Fault
-from playhead.schemas.readings import Reading, Result, late_step_id, tool_step_id
+from playhead.schemas.readings import Reading, ResultFact, late_step_id, tool_step_id
 from playhead.schemas.runs import Step, ToolUse
 from playhead.wire.tools import outcome_in
 
@@ -28,7 +28,7 @@ def all_steps(readings: Sequence[Reading], long: LongResults) -> tuple[Step, ...
     """A tool step counts from the end of the reply that asked for it, so a number never changes as the run goes on."""
     readings = sorted((_whole(one, long) for one in readings), key=lambda one: (one.step.started_at, one.step.id))
     ends, by_id = ends_of([one.step for one in readings]), {one.step.id: one.step for one in readings}
-    results: dict[tuple[str | None, int | None], Result] = {}
+    results: dict[tuple[str | None, int | None], ResultFact] = {}
     for reading in readings:
         for result in reading.facts.results:
             results.setdefault((reading.step.parent, result.call), result)
@@ -72,8 +72,8 @@ def _whole(reading: Reading, long: LongResults) -> Reading:
     return Reading(step, replace(reading.facts, results=tuple(results)))
 
 
-def _uses(readings: Sequence[Reading]) -> list[Use]:
-    pairing, uses = Pairing(), dict[Use, None]()
+def _uses(readings: Sequence[Reading]) -> list[ToolAttempt]:
+    pairing, uses = ToolCallMatcher(), dict[ToolAttempt, None]()
     for is_end, reading in in_order(readings, ()) if any(one.facts.wire for one in readings) else ():
         assert isinstance(reading, Reading)
         if is_end:
@@ -85,7 +85,7 @@ def _uses(readings: Sequence[Reading]) -> list[Use]:
     return list(uses)
 
 
-def _wire_step(use: Use, rounds: list[Step]) -> Step:
+def _wire_step(use: ToolAttempt, rounds: list[Step]) -> Step:
     first, last = rounds[0], rounds[-1]
     tool, error = last.tool or ToolUse(name="", seen="http", state="unanswered"), last.error
     if not last.tool and (said := http_failure(last)):
@@ -128,7 +128,7 @@ def _late_steps(reading: Reading) -> Iterator[Step]:
             yield step if teller.parent else replace(step, spawned_by=teller.spawned_by)
 
 
-def _step(id: str, near: Step, parent: str | None, at: datetime, use: ToolUse, result: Result | None) -> Step:
+def _step(id: str, near: Step, parent: str | None, at: datetime, use: ToolUse, result: ResultFact | None) -> Step:
     return Step(
         id=id,
         run=near.run,

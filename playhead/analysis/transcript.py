@@ -10,9 +10,9 @@ from playhead.analysis.error_path import PLAIN_ERRORS
 from playhead.analysis.headline import headline
 from playhead.analysis.judging.attention import is_a_halt
 from playhead.analysis.lines import SHORTEST_CLIP, cut_all
-from playhead.analysis.outline import Row, outline
+from playhead.analysis.outline import OutlineRow, outline
 from playhead.analysis.rounds import Rounds
-from playhead.analysis.turns import News, Turn
+from playhead.analysis.turns import Turn, TurnBuilder
 from playhead.schemas.process import Exited
 from playhead.schemas.recording import Recording
 from playhead.schemas.runs import Finding, Gate, Run
@@ -29,11 +29,11 @@ class Transcript(Struct, frozen=True):
     headline: str
 
 
-def transcript_of(run: Run, recording: Recording, rows: Sequence[Row] | None = None) -> Transcript:
+def transcript_of(run: Run, recording: Recording, rows: Sequence[OutlineRow] | None = None) -> Transcript:
     """`rows` are some of the run's outline. The recording then needs only the `calls_behind` them."""
     rows = list(outline(run)) if rows is None else rows
     clip = min(_LONGEST_CLIP, max(SHORTEST_CLIP, _PAGE_CHARACTERS // (2 * len(rows) + 1)))
-    news, rounds = News(run, recording, clip), Rounds(run)
+    news, rounds = TurnBuilder(run, recording, clip), Rounds(run)
     bare = {row.step.id: news.turn(row.step) for row in sorted(rows, key=lambda row: row.step.n)}
     findings: defaultdict[str | None, list[Finding]] = defaultdict(list)
     gates: defaultdict[str | None, list[Gate]] = defaultdict(list)
@@ -59,6 +59,6 @@ def transcript_of(run: Run, recording: Recording, rows: Sequence[Row] | None = N
     return Transcript(replace(run, steps=()), turns, run.numbers, exited.stderr if exited else "", headline(run))
 
 
-def calls_behind(rows: Sequence[Row]) -> list[str]:
+def calls_behind(rows: Sequence[OutlineRow]) -> list[str]:
     steps = [row.step for row in rows if not row.step.tool]
     return sorted({id for step in steps for id in (step.id, step.retry_of or step.parent) if id})

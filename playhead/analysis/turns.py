@@ -9,10 +9,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from playhead.analysis import versions
-from playhead.analysis.context_fill import Fill, FillMeter
+from playhead.analysis.context_fill import ContextMeter, ContextUsage
 from playhead.analysis.lines import (
     SHORTEST_CLIP,
-    Line,
+    TranscriptLine,
     arguments_of,
     attachment,
     cut,
@@ -23,8 +23,8 @@ from playhead.analysis.lines import (
 from playhead.analysis.reading.replies import said_in
 from playhead.analysis.rounds import Round
 from playhead.schemas.exchange import Exchange
-from playhead.schemas.messages import Message, Text, Tool
-from playhead.schemas.pieces import Cut
+from playhead.schemas.messages import Message, TextPart, Tool
+from playhead.schemas.pieces import SplitBody
 from playhead.schemas.recording import Recording, with_request_body
 from playhead.schemas.runs import Finding, Gate, Run, Step
 from playhead.schemas.stats import VersionText
@@ -39,14 +39,14 @@ _IMAGE_SIGNS = (b"image/", b"image_generation")  # few replies have one, so few 
 
 class Turn(Struct, frozen=True):
     step: Step
-    sent: list[Line]
+    sent: list[TranscriptLine]
     tools: list[str]  # empty when they are those of the step before
-    received: list[Line]
+    received: list[TranscriptLine]
     depth: int = 0
     heading: str | None = None
     findings: Sequence[Finding] = ()
     gates: Sequence[Gate] = ()
-    context: Fill | None = None
+    context: ContextUsage | None = None
     handoff: str = ""  # the diff of its prompt and tools
     round: Round | None = None
 
@@ -69,13 +69,13 @@ class _Setup(NamedTuple):
         return VersionText("\n".join(message.text for message in self.system), tools)
 
 
-class News:
+class TurnBuilder:
     """Give it a run's steps in their order. It leaves out of each what an earlier one has shown."""
 
     def __init__(self, run: Run, recording: Recording, clip: int) -> None:
         self._recording = recording
         self._clip = clip
-        self._reader, self._meter = PromptReader(is_bounded=False), FillMeter()
+        self._reader, self._meter = PromptReader(is_bounded=False), ContextMeter()
         self._steps = {step.id: step for step in run.steps}
         self._names = {call.id: call.name for step in run.steps for call in step.tool_calls}
         self._told = {(step.parent, step.tool.result) for step in run.steps if step.tool}  # in a tool step already
@@ -97,7 +97,9 @@ class News:
         self._setups[step.id] = setup
         new = [] if step.retry_of else _since_last_reply(prompt) if step.parent else _talk(prompt)
         if old.last_text and len(new) == 1 and new[0].text != old.last_text and new[0].text.startswith(old.last_text):
-            new = [Message(new[0].role, (Text(new[0].text[len(old.last_text) :].strip()),))]  # it has grown in place
+            new = [
+                Message(new[0].role, (TextPart(new[0].text[len(old.last_text) :].strip()),))
+            ]  # it has grown in place
         lines = lines_of([*(message for message in setup.system if message not in old.system), *new], self._names)
         sent = list(self._untold(step.parent, lines)) if step.parent else lines
         if not prompt.messages and not step.retry_of:
@@ -118,7 +120,7 @@ class News:
             return _Setup()
         return self._setups.get(id) or _Setup.of(self._prompt(self._steps[id]))
 
-    def _untold(self, parent: str, lines: list[Line]) -> Iterator[Line]:
+    def _untold(self, parent: str, lines: list[TranscriptLine]) -> Iterator[TranscriptLine]:
         """What the model was told of a result is shown if it is not what the tool returned."""
         seen = set(map(_letters, self._on_the_wire.get(parent, ())))
         for line in lines:
@@ -127,10 +129,10 @@ class News:
             elif (parent, line.text) not in self._told and not (seen and _letters(line.text) in seen):
                 yield replace(line, kind="told") if seen else line
 
-    def _brief_turn(self, step: Step, exchange: Exchange, body: Cut) -> Turn | None:
+    def _brief_turn(self, step: Step, exchange: Exchange, body: SplitBody) -> Turn | None:
         """MCP's handshakes and lists are in every run, and tell little. Their bodies are a click away."""
         rpc = mcp.rpc_of(with_request_body(exchange, body.join()).request)
-        if not rpc or rpc.role is mcp.Role.WORK:
+        if not rpc or rpc.role is mcp.RpcKind.WORK:
             return None
         is_news = step.version and self._first_lists.get(step.version) == step.id
         listed = mcp.tools_in(exchange.response.body) if exchange.response and is_news else ()
@@ -152,7 +154,7 @@ def whole_turn(step: Step, recording: Recording) -> Turn:
         names = {call.id: call.name for message in prompt.messages for call in message.calls}
         sent = lines_of(prompt.messages, names) or raw_lines("request", body.join(), _STEP_CLIP)
         tools, received = [tool.name for tool in prompt.tools], _received(step, exchange, _STEP_CLIP)
-        turn = Turn(step, sent, tools, received, context=FillMeter().measure(prompt))
+        turn = Turn(step, sent, tools, received, context=ContextMeter().measure(prompt))
     clip = _STEP_CLIP
     while clip > SHORTEST_CLIP and sum(min(clip, len(line.text)) for line in turn.sent) > _STEP_CHARACTERS:
         clip //= 2
@@ -177,7 +179,7 @@ def _since_last_reply(prompt: Prompt) -> list[Message]:
     return talk[start:]
 
 
-def _received(step: Step, exchange: Exchange, clip: int) -> list[Line]:
+def _received(step: Step, exchange: Exchange, clip: int) -> list[TranscriptLine]:
     body = exchange.response.body if exchange.response else b""
     if not step.api:
         return raw_lines("response", body, clip)

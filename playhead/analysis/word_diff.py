@@ -11,18 +11,20 @@ _LONGEST, _CONTEXT = 4000, 80
 _ALIKE = 0.5
 
 
-class Span(NamedTuple):
+class DiffSpan(NamedTuple):
     change: Literal["same", "removed", "added"]
     text: str
 
 
-def word_diff(old: str, new: str) -> list[Span]:
+def word_diff(old: str, new: str) -> list[DiffSpan]:
     """Long stretches are shortened, and end in an ellipsis."""
     blocks = range(0, min(len(old), len(new)), _LONGEST)
     parting = next((at for at in blocks if old[at : at + _LONGEST] != new[at : at + _LONGEST]), max(blocks, default=0))
     start = max(0, parting - _LONGEST)
     before, after = (_WORDS.findall(text[start : start + 10 * _LONGEST]) for text in (old, new))
-    return [Span(change, _shortened(change, "".join(words))) for change, words in _stretches(before, after) if words]
+    return [
+        DiffSpan(change, _shortened(change, "".join(words))) for change, words in _stretches(before, after) if words
+    ]
 
 
 def _stretches(old: list[str], new: list[str]) -> Iterator[tuple[Literal["same", "removed", "added"], list[str]]]:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from playhead.schemas.exchange import STDIO, WAY_ON
 from playhead.schemas.routing import Attempt
-from playhead.schemas.runs import FanOut, Finding, Floor, RunSummary, Score, Step, ToolUse, Usage
+from playhead.schemas.runs import FanOut, Finding, KnownTotals, RunSummary, Score, Step, ToolUse, Usage
 from playhead.wire.finish_reasons import Finish, finish_of
 
 UNKNOWN = "unknown"
@@ -87,7 +87,7 @@ def run_tokens(run: RunSummary) -> str:
     return total_tokens(run.usage, run.at_least)
 
 
-def total_tokens(usage: Usage, floor: Floor) -> str:
+def total_tokens(usage: Usage, floor: KnownTotals) -> str:
     if None in (usage.input_tokens, usage.output_tokens) and (floor.input_tokens or floor.output_tokens):
         return f"at least {tokens(Usage(floor.input_tokens or None, floor.output_tokens or None))}"
     return tokens(usage)
@@ -98,10 +98,10 @@ def run_cost(run: RunSummary) -> str:
 
 
 def step_cost(step: Step) -> str:
-    return total_cost(step.cost_usd, Floor(cost_usd=step.cost_at_least_usd or 0.0))
+    return total_cost(step.cost_usd, KnownTotals(cost_usd=step.cost_at_least_usd or 0.0))
 
 
-def total_cost(cost: float | None, floor: Floor) -> str:
+def total_cost(cost: float | None, floor: KnownTotals) -> str:
     return f"at least {dollars(floor.cost_usd)}" if cost is None and floor.cost_usd else dollars(cost)
 
 

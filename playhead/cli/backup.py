@@ -8,7 +8,7 @@ from playhead.analysis.wording import counted
 from playhead.cli.progress import progress_bar
 from playhead.cli.stored import home_and_config, open_store
 from playhead.cli.terminal import say
-from playhead.journal.entries import Noted
+from playhead.journal.entries import EventEntry
 from playhead.journal.redaction.redactor import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.recorder.deletion import first_kept
@@ -82,7 +82,7 @@ def import_all(path: Path) -> int:
                 stored, portion, size = stored + len(portion), [], 0
             advance()
         scrubber = Scrubber(redactor=Redactor.of(config.redact))
-        hand_over(home, *(Noted(scrubber.event(event), is_imported=True) for event in backup.events()))
+        hand_over(home, *(EventEntry(scrubber.event(event), is_imported=True) for event in backup.events()))
         store.catch_up(patient=True)
         if store.folder.set_aside() > set_aside:
             problems.append(PlayheadError(f"some steps could not be stored, and are in {store.folder.damaged}."))

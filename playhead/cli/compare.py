@@ -8,7 +8,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.options import MODEL, Budget, Fresh, Jobs, Many, ReportFile, SettingsFlags, Since, Status, Tags
+from playhead.cli.options import (
+    MODEL,
+    BudgetOption,
+    FreshOption,
+    JobsOption,
+    Many,
+    ReportFileOption,
+    SettingsFlags,
+    SinceOption,
+    StatusOption,
+    TagsOption,
+)
 from playhead.cli.plans import PlanFlags
 from playhead.cli.terminal import out, say
 from playhead.schemas.errors import PlayheadError
@@ -22,19 +33,19 @@ _JOBS = 4
 def compare(
     models: Annotated[list[str], typer.Option("--model", metavar="M", help=f"The candidate: {MODEL}")],
     sources: Annotated[Many, typer.Argument(metavar="SOURCE", help="Tapes or runs. Default: stored runs.")] = None,
-    tag: Tags = None,
-    status: Status = "",
-    since: Since = "",
+    tag: TagsOption = None,
+    status: StatusOption = "",
+    since: SinceOption = "",
     last: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the newest N.")] = None,
     control: Annotated[bool, typer.Option("--control", help="Also ask the recorded model again.")] = False,
     check: Annotated[
         str | None, typer.Option(metavar="CMD", help="Judges each answer, on its stdin: exit 0 or 1.")
     ] = None,
-    budget: Budget = None,
+    budget: BudgetOption = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Estimate the cost, and send nothing.")] = False,
-    fresh: Fresh = False,
-    jobs: Jobs = None,
-    report: ReportFile = None,
+    fresh: FreshOption = False,
+    jobs: JobsOption = None,
+    report: ReportFileOption = None,
     *,
     changes: PlanFlags,
     settings: SettingsFlags,
@@ -47,7 +58,7 @@ def compare(
     from playhead.cli.outputs import check_outputs, write_report
     from playhead.cli.progress import progress_bar
     from playhead.cli.sources import read_sources
-    from playhead.replay.comparing.comparer import Comparer, Terms
+    from playhead.replay.comparing.comparer import CompareOptions, CompareRunner
 
     model, *others = dict.fromkeys(models)
     if others:
@@ -55,7 +66,7 @@ def compare(
     plan = changes.plan(model=model)
     if sources and (tag or status or since or last):
         raise PlayheadError("name the runs, or choose them with --tag, --status, --since and --last, but not both.")
-    terms = Terms(
+    terms = CompareOptions(
         control=control,
         check=_words(check),
         budget=budget,
@@ -66,7 +77,7 @@ def compare(
     check_outputs({"--report": report}, [*map(Path, sources or ()), *changes.files])
     surroundings = settings.surroundings()
     recordings = read_sources(sources) if sources else _chosen(tag or [], status, since, last)
-    comparer = Comparer(list({one.run: one for one in recordings}.values()), plan, terms, surroundings)
+    comparer = CompareRunner(list({one.run: one for one in recordings}.values()), plan, terms, surroundings)
     comparer.check_budget(estimate := comparer.estimate())
     (out if dry_run else say)(comparisons.estimate_text(estimate, model, budget))
     if dry_run:

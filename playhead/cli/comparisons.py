@@ -6,7 +6,7 @@ from playhead.analysis.intervals import Interval
 from playhead.analysis.wording import call_text, clipped, counted, dollars, duration, listed
 from playhead.cli.verdicts import Line, change_lines, hint_lines
 from playhead.replay.comparing.comparer import Estimate
-from playhead.replay.comparing.report import Against, Comparison, Rate, Shift
+from playhead.replay.comparing.report import Comparison, MetricRatio, Rate, RateDifference
 
 _MOST_LISTED = 10
 _NOT_SUCCESS = "agreement is not success, since the recorded model may be wrong too; --check CMD judges each answer"
@@ -89,7 +89,7 @@ def _rate(rate: Rate, noun: str) -> str:
     return f"{rate.hits} of {counted(rate.of, noun)}{share}"
 
 
-def _gap(against: Against) -> str:
+def _gap(against: RateDifference) -> str:
     low, high = against.interval
     chance = ", which may be chance" * (low <= 0 <= high)
     return (
@@ -97,7 +97,7 @@ def _gap(against: Against) -> str:
     )
 
 
-def _shift(shift: Shift | None, written: Callable[[float], str]) -> str:
+def _shift(shift: MetricRatio | None, written: Callable[[float], str]) -> str:
     if not shift:
         return "unknown: no conclusive run has it on both sides"
     span = f" ({_span((shift.interval[0] - 1, shift.interval[1] - 1), '+.0%')})" if shift.interval else ""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.options import AsJson, Tags
+from playhead.cli.options import AsJsonOption, TagsOption
 from playhead.cli.terminal import out_json, say
 from playhead.schemas.errors import PlayheadError
 
@@ -18,13 +18,13 @@ _MOST_SHOWN, _SHORTEST_PREFIX = 10, 4
 
 def delete(
     names: Annotated[list[str] | None, typer.Argument(metavar="RUN", help="Ids, or `last`.")] = None,
-    tag: Tags = None,
+    tag: TagsOption = None,
     older_than: Annotated[
         str | None, typer.Option(metavar="WHEN", help="Only runs that had ended by then, such as 30d or 2026-12-24.")
     ] = None,
     replays: Annotated[bool, typer.Option("--replays", help="Their replays too, which hold copies.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
-    as_json: AsJson = False,
+    as_json: AsJsonOption = False,
 ) -> None:
     """Remove runs from the store and from its disk, for good."""
     from playhead.analysis.wording import counted

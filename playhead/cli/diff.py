@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.options import SOURCE, AsJson, Ignore
+from playhead.cli.options import SOURCE, AsJsonOption, IgnoreOption
 from playhead.cli.terminal import out, out_json
 
 if TYPE_CHECKING:
-    from playhead.replay.judging.diff import Diff, Parting
+    from playhead.replay.judging.diff import Diff, RunDifference
 
 _MOST_PARTINGS = 20
 _WHAT = {
@@ -28,20 +28,20 @@ _WHAT = {
 def diff(
     a: Annotated[str, typer.Argument(metavar="A", help=SOURCE)],
     b: Annotated[str, typer.Argument(metavar="B", help="Another.")],
-    ignore: Ignore = None,
+    ignore: IgnoreOption = None,
     exit_code: Annotated[bool, typer.Option("--exit-code", help="Exit with 1 if they differ.")] = False,
-    as_json: AsJson = False,
+    as_json: AsJsonOption = False,
 ) -> None:
     """Align two runs, and show where they part."""
     from playhead.cli.sources import read_sources
     from playhead.replay.judging.diff import diff_of
     from playhead.replay.matching.normal_form import compile_ignores
-    from playhead.replay.plan import Surroundings
+    from playhead.replay.plan import ReplayContext
     from playhead.replay.recordings import paid_run, with_recorded_rules
     from playhead.schemas.config import Rules
 
     ignores, (ours, theirs) = compile_ignores(ignore or ()), read_sources([a, b], replays=True)
-    config = with_recorded_rules(Surroundings(os.environ).config(), ours)
+    config = with_recorded_rules(ReplayContext(os.environ).config(), ours)
     found = diff_of(
         (paid_run(ours, config), ours), (paid_run(theirs, config), theirs), ignores, config.rules or Rules()
     )
@@ -71,7 +71,7 @@ def _lines(found: "Diff") -> Iterator[str]:
     yield f"\n{_totals(found)}"
 
 
-def _place(parting: "Parting") -> str:
+def _place(parting: "RunDifference") -> str:
     steps = [f"step {n} of {side}" for side, n in (("A", parting.a), ("B", parting.b)) if n]
     place = f"step {parting.a}" if parting.a and parting.a == parting.b else " and ".join(steps) or "the end"
     return f"{place}: {_WHAT[parting.what]} {parting.subject}".rstrip()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.options import AsJson, ListenFlags, SettingsFlags
+from playhead.cli.options import AsJsonOption, ListenFlags, SettingsFlags
 from playhead.cli.terminal import out, out_json
 from playhead.schemas.errors import PlayheadError
 
@@ -20,7 +20,7 @@ def doctor(
     listen: ListenFlags,
     settings: SettingsFlags,
     offline: Annotated[bool, typer.Option("--offline", help="Contact no upstream and no collector.")] = False,
-    as_json: AsJson = False,
+    as_json: AsJsonOption = False,
 ) -> None:
     """Check the setup, and say what is wrong with it.
 

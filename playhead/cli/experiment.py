@@ -10,15 +10,23 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.options import AllowTool, AsJson, Budget, Fresh, Jobs, ReportFile, SettingsFlags
+from playhead.cli.options import (
+    AllowToolOption,
+    AsJsonOption,
+    BudgetOption,
+    FreshOption,
+    JobsOption,
+    ReportFileOption,
+    SettingsFlags,
+)
 from playhead.cli.signals import at_stop_signals
 from playhead.cli.terminal import out, out_json, say
 from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
     from playhead.replay.experiments.experiment import Experiment
-    from playhead.replay.experiments.progress import Done
-    from playhead.replay.experiments.runner import Runner
+    from playhead.replay.experiments.progress import TrialRecord
+    from playhead.replay.experiments.runner import ExperimentRunner
     from playhead.schemas.runs import RunSummary
 
 _GRACE_SECONDS = 5
@@ -28,14 +36,14 @@ _RECENT_RUNS = 200
 def experiment(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A TOML file with a command, tasks and variants.")],
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what it would cost and could show.")] = False,
-    budget: Budget = None,
+    budget: BudgetOption = None,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only N of the tasks, for now.")] = None,
-    jobs: Jobs = None,
-    fresh: Fresh = False,
-    allow_tool: AllowTool = None,
-    report: ReportFile = None,
+    jobs: JobsOption = None,
+    fresh: FreshOption = False,
+    allow_tool: AllowToolOption = None,
+    report: ReportFileOption = None,
     markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report there, as Markdown.")] = None,
-    as_json: AsJson = False,
+    as_json: AsJsonOption = False,
     *,
     settings: SettingsFlags,
 ) -> None:
@@ -51,13 +59,13 @@ def experiment(
     from playhead.replay.experiments.estimate import forecast_of
     from playhead.replay.experiments.experiment import Experiment
     from playhead.replay.experiments.markdown import markdown_of
-    from playhead.replay.experiments.progress import Progress, held
-    from playhead.replay.experiments.runner import Runner, Terms
+    from playhead.replay.experiments.progress import ExperimentProgress, held
+    from playhead.replay.experiments.runner import ExperimentOptions, ExperimentRunner
     from playhead.store.owner import dashboard_of
 
     it = Experiment(file, settings.surroundings(settings.config_file or _settings_for(file)))
     check_outputs({"--report": report, "--markdown": markdown}, [file, it.folder / it.file.tasks])
-    terms = Terms(
+    terms = ExperimentOptions(
         jobs=1 if it.file.reset else jobs or it.file.jobs,
         budget=budget or it.file.budget_usd,
         limit=limit,
@@ -67,13 +75,13 @@ def experiment(
     for warning in filter(None, (*it.task_set.guesses, dry_run and refusal)):
         say(f"playhead: warning: {warning}")
     if dry_run:
-        forecast = forecast_of(it, Progress(it, fresh), terms, _recent_runs(it))
+        forecast = forecast_of(it, ExperimentProgress(it, fresh), terms, _recent_runs(it))
         out_json(forecast) if as_json else out(experiment_text.forecast_text(it, forecast, terms))
         return write_report(report, forecast)
     if refusal:
         raise PlayheadError(f"the experiment was not started: {refusal}")
     with held(it):
-        runner = Runner(it, progress := Progress(it, fresh), terms)
+        runner = ExperimentRunner(it, progress := ExperimentProgress(it, fresh), terms)
         say(experiment_text.opening_text(it, progress, terms))
         caught = _stop_on_signals(runner)
         with progress_bar("trials", runner.to_do) as advance:
@@ -100,7 +108,7 @@ def _settings_for(file: Path) -> Path | None:
     return next(iter(found), None)
 
 
-def _stop_on_signals(runner: "Runner") -> list[int]:
+def _stop_on_signals(runner: "ExperimentRunner") -> list[int]:
     """Returns a list that gets each signal. The trials under way are paid for, so a person can wait for them."""
     from playhead.proxy.stderr import in_foreground
 
@@ -127,11 +135,11 @@ def _leave_the_terminal() -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 
 
-def _teller(it: "Experiment", advance: Callable[[], None]) -> Callable[["Done"], None]:
+def _teller(it: "Experiment", advance: Callable[[], None]) -> Callable[["TrialRecord"], None]:
     """The first mishap of each kind is told at once, since a missing key should not cost an hour."""
     told: set[tuple[str, str]] = set()
 
-    def tell(done: "Done") -> None:
+    def tell(done: "TrialRecord") -> None:
         trial = done.trial
         is_unjudged = it.measure and trial.passed is None
         what = "got no verdict" if is_unjudged else "" if trial.ending == "finished" else trial.ending.replace("_", " ")

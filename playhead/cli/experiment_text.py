@@ -12,14 +12,14 @@ from playhead.replay.experiments import tables
 from playhead.replay.experiments.advice import points
 from playhead.replay.experiments.estimate import NOISE, Forecast
 from playhead.replay.experiments.experiment import Experiment
-from playhead.replay.experiments.progress import Progress
-from playhead.replay.experiments.report import ExperimentReport, Figures
-from playhead.replay.experiments.runner import Terms
+from playhead.replay.experiments.progress import ExperimentProgress
+from playhead.replay.experiments.report import ExperimentReport, VariantMetrics
+from playhead.replay.experiments.runner import ExperimentOptions
 
 _MOST_FLIPS = 3
 
 
-def opening_text(experiment: Experiment, progress: Progress, terms: Terms) -> str:
+def opening_text(experiment: Experiment, progress: ExperimentProgress, terms: ExperimentOptions) -> str:
     budget = f", with a budget of {dollars(terms.budget)}" * bool(terms.budget)
     lines = [f"{_size(experiment)}, {terms.jobs} at a time{budget}"]
     if progress.done:
@@ -32,7 +32,7 @@ def _size(experiment: Experiment) -> str:
     return f"{experiment.name}: {size} = {counted(experiment.trials, 'trial')}"
 
 
-def forecast_text(experiment: Experiment, forecast: Forecast, terms: Terms) -> str:
+def forecast_text(experiment: Experiment, forecast: Forecast, terms: ExperimentOptions) -> str:
     left = f", of which {forecast.to_do:,} would run now" * (forecast.to_do < forecast.trials)
     lines = [("cost", _cost(forecast, terms))]
     if forecast.seconds is not None:
@@ -44,7 +44,7 @@ def forecast_text(experiment: Experiment, forecast: Forecast, terms: Terms) -> s
     return "\n".join([_size(experiment) + left, *_labelled(lines), "Nothing was run."])
 
 
-def _cost(forecast: Forecast, terms: Terms) -> str:
+def _cost(forecast: Forecast, terms: ExperimentOptions) -> str:
     if forecast.cost_usd is not None:
         is_over = terms.budget and forecast.cost_usd > terms.budget
         return f"about {dollars(forecast.cost_usd)}, going by {forecast.basis}" + ", which is over the budget" * bool(
@@ -94,7 +94,7 @@ def report_text(report: ExperimentReport) -> str:
     )
 
 
-def _table(report: ExperimentReport, title: str, rows: Iterable[tuple[str, Figures]]) -> str:
+def _table(report: ExperimentReport, title: str, rows: Iterable[tuple[str, VariantMetrics]]) -> str:
     """On a narrow terminal, the differences go under their figures."""
     cells = [(name, tables.cells_of(figures)) for name, figures in rows]
     heads = [title, *map(str.upper, tables.heads_of(report))]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
-from playhead.cli.options import RUN, AsJson, Command, Many
+from playhead.cli.options import RUN, AsJsonOption, CommandArgument, Many
 from playhead.cli.terminal import out_json, say
 from playhead.schemas.errors import PlayheadError
 
@@ -20,14 +20,14 @@ _MOST_LISTED = 20
 
 def export(
     name: Annotated[str, typer.Argument(metavar="RUN", help=RUN)] = "",
-    command: Command = None,
+    command: CommandArgument = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Write every run to one zip file, as a backup.")] = False,
     suite: Annotated[Path | None, typer.Option(metavar="FILE", help="Add it to this suite, as a case.")] = None,
     redact: Annotated[
         Many, typer.Option(metavar="NAME|REGEX", help="Also remove this: email, card, keys, or a pattern.")
     ] = None,
-    as_json: AsJson = False,
+    as_json: AsJsonOption = False,
 ) -> None:
     """Write a run to a tape or a suite, or back up all runs."""
     if everything:
@@ -99,11 +99,11 @@ def _export_one(
 
 def _cleaned(recording: "Recording", asked: list[str]) -> "Recording":
     from playhead.replay.cleaning import Cleaned, cleaned, marked
-    from playhead.replay.plan import Surroundings
+    from playhead.replay.plan import ReplayContext
     from playhead.schemas.config import Preset, RedactSettings
     from playhead.schemas.patterns import pattern_problem
 
-    settings, known = Surroundings(os.environ).config().redact, get_args(Preset)
+    settings, known = ReplayContext(os.environ).config().redact, get_args(Preset)
     patterns = [one for one in asked if one not in known]
     for pattern in patterns:
         if problem := pattern_problem(pattern or ".*"):

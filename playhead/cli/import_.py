@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.options import AsJson
+from playhead.cli.options import AsJsonOption
 from playhead.cli.terminal import out_json, say
 
 if TYPE_CHECKING:
     from playhead.schemas.exchange import Exchange
-    from playhead.schemas.pieces import Cut
+    from playhead.schemas.pieces import SplitBody
 
 
 def import_(
     tape: Annotated[Path, typer.Argument(metavar="FILE", help="A tape, or what `export --all` wrote.")],
-    as_json: AsJson = False,
+    as_json: AsJsonOption = False,
 ) -> None:
     """Add the runs of a tape or a backup to the store. Their ids and bytes are kept."""
     from playhead.analysis.wording import counted
@@ -47,5 +47,5 @@ def import_(
         out_json(run.summary())
 
 
-def _bodies(exchange: "Exchange", request: "Cut") -> object:
+def _bodies(exchange: "Exchange", request: "SplitBody") -> object:
     return request.gaps, request.hashes, exchange.response and exchange.response.body

@@ -4,13 +4,13 @@ from typing import Annotated
 
 import typer
 
-from playhead.cli.options import Command
+from playhead.cli.options import CommandArgument
 from playhead.schemas.errors import PlayheadError
 
 
 def mcp(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The server's name in runs and on tapes.")],
-    command: Command = None,
+    command: CommandArgument = None,
 ) -> None:
     """Stand in for an MCP server over stdio. It records the server, or in a replay answers for it."""
     from playhead.cli.standing_in import stand_in

@@ -11,7 +11,7 @@ from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
     from playhead.proxy.guard import Access
-    from playhead.replay.plan import Surroundings
+    from playhead.replay.plan import ReplayContext
     from playhead.schemas.config import Config
     from playhead.schemas.home import Home
 
@@ -27,28 +27,32 @@ def _checked_budget(budget: float | None) -> float | None:
 
 
 Many = list[str] | None
-Command = Annotated[Many, typer.Argument(metavar="-- CMD", help="The command, with its arguments.")]
-RunName = Annotated[str, typer.Argument(metavar="RUN", help=RUN)]
-Source = Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE)]
-ConfigFile = Annotated[
+CommandArgument = Annotated[Many, typer.Argument(metavar="-- CMD", help="The command, with its arguments.")]
+RunNameArgument = Annotated[str, typer.Argument(metavar="RUN", help=RUN)]
+SourceArgument = Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE)]
+ConfigFileOption = Annotated[
     Path | None, typer.Option("--config", metavar="FILE", help="Settings to use in place of ./playhead.toml.")
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-ReportFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report there, as JSON.")]
-Tags = Annotated[Many, typer.Option("--tag", metavar="K=V", help="Only runs with this tag.")]
-Status = Annotated[str, typer.Option(metavar="S", help="Only runs with this status, such as failed or degraded.")]
-Since = Annotated[str, typer.Option(metavar="WHEN", help="Only since then, such as 30m, 7d or 2026-12-24T18:00Z.")]
-Limit = Annotated[int, typer.Option(metavar="N", help="At most this many rows.")]
-Ignore = Annotated[Many, typer.Option(metavar="REGEX", help="Blank this text on both sides before comparing.")]
-AllowTool = Annotated[Many, typer.Option(metavar="NAME", help="Let this tool run in spite of its side effects.")]
-Budget = Annotated[float | None, typer.Option(metavar="USD", callback=_checked_budget, help="Spend at most this much.")]
-Fresh = Annotated[bool, typer.Option("--fresh", help="Start over, and do not resume.")]
-Jobs = Annotated[int | None, typer.Option("--jobs", "-j", min=1, max=256, metavar="N", help="So many at a time.")]
+AsJsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+ReportFileOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report there, as JSON.")]
+TagsOption = Annotated[Many, typer.Option("--tag", metavar="K=V", help="Only runs with this tag.")]
+StatusOption = Annotated[str, typer.Option(metavar="S", help="Only runs with this status, such as failed or degraded.")]
+SinceOption = Annotated[
+    str, typer.Option(metavar="WHEN", help="Only since then, such as 30m, 7d or 2026-12-24T18:00Z.")
+]
+LimitOption = Annotated[int, typer.Option(metavar="N", help="At most this many rows.")]
+IgnoreOption = Annotated[Many, typer.Option(metavar="REGEX", help="Blank this text on both sides before comparing.")]
+AllowToolOption = Annotated[Many, typer.Option(metavar="NAME", help="Let this tool run in spite of its side effects.")]
+BudgetOption = Annotated[
+    float | None, typer.Option(metavar="USD", callback=_checked_budget, help="Spend at most this much.")
+]
+FreshOption = Annotated[bool, typer.Option("--fresh", help="Start over, and do not resume.")]
+JobsOption = Annotated[int | None, typer.Option("--jobs", "-j", min=1, max=256, metavar="N", help="So many at a time.")]
 
 
 @dataclass(frozen=True)
 class SettingsFlags:
-    config_file: ConfigFile = None
+    config_file: ConfigFileOption = None
     upstream: Annotated[Many, typer.Option(metavar="NAME=URL", help="Add an upstream, or move a built-in one.")] = None
 
     def moved(self) -> dict[str, str]:
@@ -61,10 +65,10 @@ class SettingsFlags:
 
         return load_config(home, os.environ, self.config_file, self.moved())
 
-    def surroundings(self, default_file: Path | None = None) -> "Surroundings":
-        from playhead.replay.plan import Surroundings
+    def surroundings(self, default_file: Path | None = None) -> "ReplayContext":
+        from playhead.replay.plan import ReplayContext
 
-        return Surroundings(os.environ, self.config_file or default_file, self.moved())
+        return ReplayContext(os.environ, self.config_file or default_file, self.moved())
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from playhead.cli.options import Ignore, Many
+from playhead.cli.options import IgnoreOption, Many
 from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
-    from playhead.replay.plan import Plan
+    from playhead.replay.plan import ReplayOptions
 
 
 @dataclass(frozen=True)
@@ -22,19 +22,19 @@ class PlanFlags:
     set_: Annotated[Many, typer.Option("--set", metavar="NAME=VALUE", help="Set a parameter, as temperature=0.")] = None
     mock: Annotated[Many, typer.Option(metavar="TOOL=TEXT", help="Answer this tool's calls with this text.")] = None
     mocks: Annotated[Path | None, typer.Option(metavar="FILE", help="Mocked tools and faults, as TOML.")] = None
-    ignore: Ignore = None
+    ignore: IgnoreOption = None
 
     @property
     def files(self) -> list[Path | None]:
         return [self.system, self.mocks]
 
-    def plan(self, **more: Any) -> "Plan":
+    def plan(self, **more: Any) -> "ReplayOptions":
         from playhead.replay.mocks.file import load_mocks
-        from playhead.replay.plan import Plan
+        from playhead.replay.plan import ReplayOptions
         from playhead.schemas.files import read_lines
 
         more["mode"] = self.mode  # any text, until `check` has seen it
-        plan = Plan(
+        plan = ReplayOptions(
             only=tuple(self.only or ()),
             system="".join(read_lines(self.system)).rstrip() if self.system else None,
             replacements=tuple(map(_replacement, self.replace or ())),

@@ -4,14 +4,14 @@ from typing import Annotated
 
 import typer
 
-from playhead.cli.options import AsJson
+from playhead.cli.options import AsJsonOption
 from playhead.cli.terminal import out, out_json, say
 from playhead.schemas.errors import NotFoundError
 
 
 def policies(
     name: Annotated[str, typer.Argument(metavar="VERSION", help="Print this one's text.")] = "",
-    as_json: AsJson = False,
+    as_json: AsJsonOption = False,
 ) -> None:
     """List the routing policies that calls were made under."""
     from playhead.cli.stored import open_store

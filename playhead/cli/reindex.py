@@ -5,19 +5,19 @@ from typing import Annotated
 
 import typer
 
-from playhead.cli.options import ConfigFile
+from playhead.cli.options import ConfigFileOption
 from playhead.cli.terminal import say
 from playhead.schemas.errors import PlayheadError
 
 
 def reindex(
     names: Annotated[list[str] | None, typer.Argument(metavar="RUN", help="All runs if none is named.")] = None,
-    config_file: ConfigFile = None,
+    config_file: ConfigFileOption = None,
 ) -> None:
     """Judge stored runs again, with today's settings."""
     from playhead.analysis.wording import counted
     from playhead.cli.progress import progress_bar
-    from playhead.journal.entries import Reread
+    from playhead.journal.entries import ReindexEntry
     from playhead.recorder.on_demand import hand_over, visit
     from playhead.recorder.reindex import in_portions, verdicts
     from playhead.schemas.config_file import load_config
@@ -32,7 +32,7 @@ def reindex(
         before, set_aside = verdicts(database), store.folder.set_aside()
         with progress_bar("runs", total := sum(map(len, portions))) as advance:
             for portion in portions:
-                hand_over(home, Reread(portion, config.prices, config.rules))
+                hand_over(home, ReindexEntry(portion, config.prices, config.rules))
                 store.catch_up(patient=True)
                 for _ in portion:
                     advance()

@@ -6,21 +6,29 @@ from typing import Annotated
 
 import typer
 
-from playhead.cli.options import MODEL, AllowTool, Command, Many, ReportFile, SettingsFlags, Source
+from playhead.cli.options import (
+    MODEL,
+    AllowToolOption,
+    CommandArgument,
+    Many,
+    ReportFileOption,
+    SettingsFlags,
+    SourceArgument,
+)
 from playhead.cli.plans import PlanFlags
 from playhead.cli.terminal import out, say
 
 
 def replay(
-    source: Source,
-    command: Command = None,
+    source: SourceArgument,
+    command: CommandArgument = None,
     model: Annotated[str | None, typer.Option(metavar="M", help=f"Send live calls there: {MODEL}")] = None,
     live_from: Annotated[
         str | None, typer.Option(metavar="N|miss", help="Go live at this step, or at the first miss.")
     ] = None,
     repeat: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="Do it so many times.")] = 1,
     save: Annotated[Path | None, typer.Option(metavar="TAPE", help="Write the replay to this tape.")] = None,
-    allow_tool: AllowTool = None,
+    allow_tool: AllowToolOption = None,
     live_tool: Annotated[
         Many, typer.Option(metavar="NAME", help="Once live, run this tool even where the tape could answer.")
     ] = None,
@@ -31,7 +39,7 @@ def replay(
         bool, typer.Option("--allow-unverified", help="Accept as the same what cannot be verified.")
     ] = False,
     via: Annotated[Many, typer.Option(metavar="VAR=NAME", help="Point this variable at a service on the tape.")] = None,
-    report: ReportFile = None,
+    report: ReportFileOption = None,
     *,
     changes: PlanFlags,
     settings: SettingsFlags,

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.options import AsJson, Many, SettingsFlags, Since, Tags
+from playhead.cli.options import AsJsonOption, Many, SettingsFlags, SinceOption, TagsOption
 from playhead.cli.terminal import out, out_json, say
 from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
-    from playhead.analysis.routing.rehearsal import Place, Rehearsal, RehearsedCall
+    from playhead.analysis.routing.rehearsal import Destination, PreviewedCall, RoutePreview
     from playhead.schemas.config import Config
     from playhead.schemas.recording import Recording
 
@@ -22,9 +22,9 @@ _MOST_GROUPS, _MOST_RUNS, _MOST_STEPS = 50, 5, 12
 
 def route(
     names: Annotated[Many, typer.Argument(metavar="SOURCE", help="Tapes or runs.")] = None,
-    tag: Tags = None,
-    since: Since = "",
-    as_json: AsJson = False,
+    tag: TagsOption = None,
+    since: SinceOption = "",
+    as_json: AsJsonOption = False,
     *,
     settings: SettingsFlags,
 ) -> None:
@@ -79,12 +79,12 @@ def _recordings(names: list[str], tags: list[str], since: str) -> Iterator["Reco
         yield from (get_recording(database, run, verify=False) for run in dict.fromkeys(runs))
 
 
-def _lines(found: "Rehearsal") -> Iterator[str]:
+def _lines(found: "RoutePreview") -> Iterator[str]:
     from playhead.analysis.wording import counted
 
     policy = f"the policy {found.policy}" if found.policy else "no routes"
     yield f"With {policy}, {found.changed:,} of {counted(found.total, 'model call')} would go elsewhere."
-    groups: dict[tuple[str, str, str], list[RehearsedCall]] = {}
+    groups: dict[tuple[str, str, str], list[PreviewedCall]] = {}
     for call in found.calls:
         if call.changed:
             groups.setdefault((_place(call.before), _place(call.after), call.reason), []).append(call)
@@ -99,7 +99,7 @@ def _lines(found: "Rehearsal") -> Iterator[str]:
     yield from (f"\n{note}" for note in found.notes)
 
 
-def _place(place: "Place") -> str:
+def _place(place: "Destination") -> str:
     if not place.upstream:
         return "refused"
     where = f"{place.model or 'its model'} on {place.upstream}"
@@ -107,7 +107,7 @@ def _place(place: "Place") -> str:
     return f"{place.target} ({where})" if place.target else where
 
 
-def _steps(calls: "list[RehearsedCall]") -> Iterator[str]:
+def _steps(calls: "list[PreviewedCall]") -> Iterator[str]:
     from playhead.analysis.wording import counted
 
     runs = [(run, [str(call.n) for call in own]) for run, own in itertools.groupby(calls, lambda call: call.run)]
@@ -118,7 +118,7 @@ def _steps(calls: "list[RehearsedCall]") -> Iterator[str]:
         yield f"  and    {counted(len(runs) - _MOST_RUNS, 'more run')}"
 
 
-def _costs(calls: "list[RehearsedCall]") -> Iterator[str]:
+def _costs(calls: "list[PreviewedCall]") -> Iterator[str]:
     from playhead.analysis.wording import dollars
 
     pairs = [(old, new) for one in calls if None not in (old := one.before.cost_usd, new := one.after.cost_usd)]

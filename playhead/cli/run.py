@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.options import Command, Many, SettingsFlags
+from playhead.cli.options import CommandArgument, Many, SettingsFlags
 from playhead.cli.terminal import say
 from playhead.schemas.errors import PlayheadError
 
@@ -27,7 +27,7 @@ _UNREACHED = (
 
 
 def run(
-    command: Command = None,
+    command: CommandArgument = None,
     save: Annotated[Path | None, typer.Option(metavar="TAPE", help="Also write the run to this tape.")] = None,
     via: Annotated[
         Many, typer.Option(metavar="VAR", help="Also record the service whose URL this variable holds.")
@@ -46,10 +46,10 @@ def run(
     from playhead.proxy.command import check_command, run_command
     from playhead.proxy.dotenv_file import find_dotenv
     from playhead.proxy.dotenv_router import DotenvRouter
-    from playhead.proxy.live import Live
-    from playhead.proxy.neighbour import Neighbour
-    from playhead.proxy.private import PrivateProxy
-    from playhead.proxy.steering import Steering
+    from playhead.proxy.live import UpstreamTransport
+    from playhead.proxy.neighbour import LocalServer
+    from playhead.proxy.private import ProxySession
+    from playhead.proxy.steering import TransportStack
     from playhead.proxy.variables import Redirection, keys_in, urls_in_dotenv
     from playhead.schemas.config_file import load_config
     from playhead.schemas.exchange import now
@@ -75,10 +75,10 @@ def run(
         say(_UNREACHED.format(name=name, others=", ".join(dict.fromkeys(redirection.names.values()))))
     started = Started(command, _tags(tag or []), redirection.unusual, keys_in(os.environ), keys_in(dotenv.values))
     guessed = {redirection.names[variable] for variable in followed if variable not in (via or [])}
-    with Steering(home, {**dotenv.values, **os.environ}, dashboard_of(home), started.tags) as steering:
+    with TransportStack(home, {**dotenv.values, **os.environ}, dashboard_of(home), started.tags) as steering:
         with JournalWriter(home, config.journal.max_bytes) as journal:
-            live = DotenvRouter(Live(Neighbour.find(home)), dotenv, os.environ, guessed, moved)
-            proxy = PrivateProxy(config, live, journal, scrubber, steering)
+            live = DotenvRouter(UpstreamTransport(LocalServer.find(home)), dotenv, os.environ, guessed, moved)
+            proxy = ProxySession(config, live, journal, scrubber, steering)
             with proxy.serving(started, redirection.paths, os.environ) as environment:
                 ended = run_command(command, environment)
             outcome = proxy.outcome(ended.code, ended.stderr)

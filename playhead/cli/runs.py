@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.options import AsJson, Limit, Since, Status, Tags
+from playhead.cli.options import AsJsonOption, LimitOption, SinceOption, StatusOption, TagsOption
 from playhead.cli.terminal import out, out_json, say
 
 if TYPE_CHECKING:
@@ -13,15 +13,15 @@ if TYPE_CHECKING:
 
 
 def runs(
-    status: Status = "",
-    tag: Tags = None,
+    status: StatusOption = "",
+    tag: TagsOption = None,
     cause: Annotated[str, typer.Option(metavar="SIGNATURE", help="Only runs with this cause, from `stats`.")] = "",
     attention: Annotated[bool, typer.Option("--attention", help="Only runs that need a person.")] = False,
     q: Annotated[str, typer.Option("--search", "-q", metavar="TEXT", help="Only runs in which this was said.")] = "",
-    since: Since = "",
-    limit: Limit = 50,
+    since: SinceOption = "",
+    limit: LimitOption = 50,
     cursor: Annotated[str, typer.Option(metavar="NEXT", help="Go on from an earlier page.")] = "",
-    as_json: AsJson = False,
+    as_json: AsJsonOption = False,
 ) -> None:
     """List runs, newest first."""
     from playhead.cli.stored import open_store

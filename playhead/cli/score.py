@@ -4,19 +4,19 @@ from typing import Annotated
 
 import typer
 
-from playhead.cli.options import AsJson, RunName
+from playhead.cli.options import AsJsonOption, RunNameArgument
 from playhead.cli.terminal import out_json, say
 from playhead.schemas.errors import PlayheadError
 
 
 def score(
-    run_name: RunName,
+    run_name: RunNameArgument,
     passed: Annotated[bool, typer.Option("--pass", help="The run did what it should.")] = False,
     failed: Annotated[bool, typer.Option("--fail", help="It did not, whatever its calls look like.")] = False,
     note: Annotated[str, typer.Option(metavar="TEXT", help="Why.")] = "",
     name: Annotated[str, typer.Option("--name", metavar="NAME", help="What was judged, or by whom.")] = "default",
     value: Annotated[float | None, typer.Option(metavar="NUMBER", help="A grade to keep with the verdict.")] = None,
-    as_json: AsJson = False,
+    as_json: AsJsonOption = False,
 ) -> None:
     """Record a verdict on a run. A later one with the same name takes its place."""
     import msgspec

@@ -15,20 +15,20 @@ from playhead.cli.options import ListenFlags
 from playhead.cli.reloading import Reloader
 from playhead.cli.signals import at_stop_signals
 from playhead.cli.terminal import say
-from playhead.dashboard.launch import Briefing, Pulse, RecorderProcess
+from playhead.dashboard.launch import ProxyStatus, RecorderProcess, StartupMessage
 from playhead.journal.folder import try_lock
 from playhead.journal.writer import JournalWriter
 from playhead.proxy.guard import MAKE_A_TOKEN, Access, is_loopback
-from playhead.proxy.live import Live
+from playhead.proxy.live import UpstreamTransport
 from playhead.proxy.neighbour import announced
-from playhead.proxy.relay import Relay
+from playhead.proxy.relay import ProxyApp
 from playhead.proxy.server import Server, is_everywhere, listen, make_room, url_of
-from playhead.proxy.steering import Steering
+from playhead.proxy.steering import TransportStack
 from playhead.schemas.config import Config
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.home import Home
 from playhead.store.engines import check_available
-from playhead.store.owner import ThroughOwner
+from playhead.store.owner import RemoteDatabase
 
 log = logging.getLogger(__name__)
 
@@ -76,18 +76,22 @@ def serve_until_stopped(
     home.create()
     if not (only_one := try_lock(home.serve_lock)):
         raise PlayheadError(f"another `playhead serve` is using {home.path}. Stop it, or set another PLAYHEAD_HOME.")
-    steering = Steering(home, os.environ, addresses.dashboard, look_up=functools.partial(_runs_of, home))
+    steering = TransportStack(home, os.environ, addresses.dashboard, look_up=functools.partial(_runs_of, home))
     with steering:  # to the last: the recorder leaves it notices
         journal = JournalWriter(home, config.journal.max_bytes, is_vital=True)
         with journal, announced(home, proxy.getsockname()[1]) as neighbour:
-            live = Live()
-            relay = Relay(_within_means(config), live, journal, announced=neighbour, steering=steering, access=access)
+            live = UpstreamTransport()
+            relay = ProxyApp(
+                _within_means(config), live, journal, announced=neighbour, steering=steering, access=access
+            )
             server = Server(relay, config.proxy.grace_seconds, relay.drain)
 
-            def pulse() -> Pulse:
-                return Pulse(relay.relayed, len(server.server_state.connections), dict(relay.refused), journal.unfiled)
+            def pulse() -> ProxyStatus:
+                return ProxyStatus(
+                    relay.relayed, len(server.server_state.connections), dict(relay.refused), journal.unfiled
+                )
 
-            briefing = Briefing(
+            briefing = StartupMessage(
                 home=str(home.path), config=config, is_demo=is_demo, base_urls=addresses.base_urls, access=access
             )
             recorder = RecorderProcess(briefing, dashboard, pulse)
@@ -110,7 +114,7 @@ def serve_until_stopped(
 
 
 def _runs_of(home: Home, steps: list[str]) -> dict[str, str]:
-    recorder = ThroughOwner.find(home)
+    recorder = RemoteDatabase.find(home)
     return recorder.runs_of(steps) if recorder else {}
 
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from playhead.cli.options import AsJson, Source
+from playhead.cli.options import AsJsonOption, SourceArgument
 from playhead.cli.terminal import out, out_json
 
 if TYPE_CHECKING:
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from playhead.schemas.runs import Run
 
 
-def show(source: Source, as_json: AsJson = False) -> None:
+def show(source: SourceArgument, as_json: AsJsonOption = False) -> None:
     """Print the findings and transcript of a run or a tape."""
     from playhead.analysis.transcript import transcript_of
     from playhead.cli.sources import is_a_tape
@@ -27,12 +27,12 @@ def show(source: Source, as_json: AsJson = False) -> None:
 
 
 def _taped(tape: Path) -> "tuple[Run, Recording]":
-    from playhead.replay.plan import Surroundings
+    from playhead.replay.plan import ReplayContext
     from playhead.replay.recordings import ended_run, with_recorded_rules
     from playhead.schemas.tape_reader import read_tape
 
     recording = read_tape(tape)
-    return ended_run(recording, with_recorded_rules(Surroundings(os.environ).config(), recording)), recording
+    return ended_run(recording, with_recorded_rules(ReplayContext(os.environ).config(), recording)), recording
 
 
 def _stored(name: str, with_bodies: bool) -> "tuple[Run, Recording | None]":

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.options import AsJson
+from playhead.cli.options import AsJsonOption
 from playhead.cli.terminal import harmless, out, out_json, say
 from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
-    from playhead.store.user_sql import Result
+    from playhead.store.user_sql import QueryResult
 
 _MOST_SHOWN, _WIDEST_CELL = 1000, 60
 
@@ -20,7 +20,7 @@ _MOST_SHOWN, _WIDEST_CELL = 1000, 60
 def sql(
     query: Annotated[str, typer.Argument(metavar="QUERY", help="One SELECT, or - to read it from standard input.")],
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV that is safe to open in a spreadsheet.")] = False,
-    as_json: AsJson = False,
+    as_json: AsJsonOption = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write that CSV here.")] = None,
 ) -> None:
     """Query the views runs, steps, messages and tool_calls. It changes nothing."""
@@ -60,7 +60,7 @@ def _typed() -> str:
         raise PlayheadError("the query is not UTF-8. Save it as that.") from None
 
 
-def _print_table(result: "Result") -> None:
+def _print_table(result: "QueryResult") -> None:
     from playhead.analysis.wording import clipped
     from playhead.cli.tables import table
     from playhead.schemas import jsontext

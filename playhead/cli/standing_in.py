@@ -16,10 +16,10 @@ def stand_in(name: str, command: Sequence[str]) -> None:
         sys.exit(2)
     host = find_host()
     if host and host.is_replay:
-        from playhead.client.shim.taped import Taped
+        from playhead.client.shim.taped import TapeServer
 
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-        Taped(name, command, host.url).serve()
+        TapeServer(name, command, host.url).serve()
         os._exit(0)
     from playhead.client.shim.live import end_as, relay
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.options import AsJson, Limit, Since, Tags
+from playhead.cli.options import AsJsonOption, LimitOption, SinceOption, TagsOption
 from playhead.cli.terminal import out, out_json, say
 
 if TYPE_CHECKING:
@@ -17,10 +17,10 @@ _CALL_COLUMNS = ("CALLS", "ERRORS", "LEFT", "MEDIAN", "P95", "TOKENS", "COST")
 
 def stats(
     by: Annotated[str, typer.Option(metavar="KEY", help="Split every figure by this tag.")] = "",
-    tag: Tags = None,
-    since: Since = "",
-    limit: Limit = 50,
-    as_json: AsJson = False,
+    tag: TagsOption = None,
+    since: SinceOption = "",
+    limit: LimitOption = 50,
+    as_json: AsJsonOption = False,
 ) -> None:
     """Print figures by cause, tool, gate, model, module and route."""
     from playhead.cli.stored import open_store

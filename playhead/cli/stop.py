@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.options import AsJson, RunName
+from playhead.cli.options import AsJsonOption, RunNameArgument
 from playhead.cli.terminal import out_json, say
 from playhead.schemas.errors import PlayheadError
 
@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 
 
 def stop(
-    name: RunName,
+    name: RunNameArgument,
     note: Annotated[str, typer.Option(metavar="TEXT", help="Why. The agent is told in its error.")] = "",
-    as_json: AsJson = False,
+    as_json: AsJsonOption = False,
 ) -> None:
     """Stop a run. Its calls in flight are cancelled, and its next ones refused."""
     from playhead.cli.stored import home_and_config
@@ -33,10 +33,10 @@ def stop(
 
 
 def resolve(
-    name: RunName,
+    name: RunNameArgument,
     note: Annotated[str, typer.Option(metavar="TEXT", help="What was found, or done.")] = "",
     resume: Annotated[bool, typer.Option("--resume", help="Let a stopped run go on, with its limits anew.")] = False,
-    as_json: AsJson = False,
+    as_json: AsJsonOption = False,
 ) -> None:
     """Note that a person has seen to a run."""
     from playhead.cli.stored import home_and_config

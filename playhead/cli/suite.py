@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.options import MODEL, Jobs, ReportFile, SettingsFlags
+from playhead.cli.options import MODEL, JobsOption, ReportFileOption, SettingsFlags
 from playhead.cli.terminal import out, say
 from playhead.schemas.errors import PlayheadError
 
@@ -26,8 +26,8 @@ def run_suite(
     keyword: Annotated[
         str, typer.Option("-k", metavar="TEXT", help="Only the cases whose name or tape has this.")
     ] = "",
-    jobs: Jobs = None,
-    report: ReportFile = None,
+    jobs: JobsOption = None,
+    report: ReportFileOption = None,
     *,
     settings: SettingsFlags,
 ) -> None:
@@ -39,7 +39,7 @@ def run_suite(
     from playhead.cli.outputs import check_outputs, write_file, write_report
     from playhead.replay.suites.file import load_cases
     from playhead.replay.suites.junit import junit_of
-    from playhead.replay.suites.runner import Runner
+    from playhead.replay.suites.runner import SuiteRunner
 
     if model and update:
         raise PlayheadError("--update records what your agent's own model does, so it takes no --model. Leave one out.")
@@ -49,7 +49,7 @@ def run_suite(
     check_outputs({"--junit": junit, "--report": report}, [suite, *(suite.parent / case.tape for case in known)])
     here = Path("playhead.toml")
     surroundings = settings.surroundings(here if here.exists() else None)
-    runner = Runner(
+    runner = SuiteRunner(
         path=suite, surroundings=surroundings, redact=surroundings.config().redact, model=model, updates=update
     )
     runner.check(cases)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from playhead.analysis import wording
 from playhead.analysis.error_path import beside_the_path
-from playhead.analysis.lines import Line
+from playhead.analysis.lines import TranscriptLine
 from playhead.analysis.reading.tool_errors import last_words
 from playhead.analysis.transcript import Transcript
 from playhead.analysis.turns import Turn
@@ -72,31 +72,40 @@ def _turn_lines(turn: Turn, numbers: dict[str, int]) -> Iterator[str]:
     module = [step.module] if step.module and not (step.tool or step.rpc) else []
     facts = ", ".join([*module, *wording.step_links(step, numbers), *wording.step_facts(step)])
     yield f"{step.n}. {'tool ' * bool(step.tool)}{wording.step_name(step)}{': ' * bool(facts)}{facts}"
-    lines = [*[Line("tools", ", ".join(turn.tools))] * bool(turn.tools), *turn.sent, *_way(step), *turn.received]
+    lines = [
+        *[TranscriptLine("tools", ", ".join(turn.tools))] * bool(turn.tools),
+        *turn.sent,
+        *_way(step),
+        *turn.received,
+    ]
     if step.error and not step.tool and not step.cancelled:
-        lines.append(Line("error", step.error.message))
+        lines.append(TranscriptLine("error", step.error.message))
     elif wording.odd_ending(step):
-        lines.append(Line("ended", step.finish_reason or ""))
+        lines.append(TranscriptLine("ended", step.finish_reason or ""))
     for gate in turn.gates:
         lines.append(
-            Line("gate", ("passed" if gate.ok else "failed") + f": {gate.evidence}" * bool(gate.evidence), gate.name)
+            TranscriptLine(
+                "gate", ("passed" if gate.ok else "failed") + f": {gate.evidence}" * bool(gate.evidence), gate.name
+            )
         )
     for finding in turn.findings:
         evidence = f"\n{finding.evidence}" if finding.kind in ("history_dropped", "cache_break", "loop") else ""
-        lines.append(Line("advice" if finding.class_ == "advice" else "finding", finding.message + evidence))
+        lines.append(TranscriptLine("advice" if finding.class_ == "advice" else "finding", finding.message + evidence))
     yield from map(_labelled, lines)
 
 
-def _way(step: Step) -> Iterator[Line]:
+def _way(step: Step) -> Iterator[TranscriptLine]:
     if not (step.route and wording.has_a_way(step)):
         return
-    yield Line("route", step.route.reason)
-    yield from (Line("ruled out", one.reason, f"{one.target}:") for one in step.route.candidates if not one.eligible)
+    yield TranscriptLine("route", step.route.reason)
+    yield from (
+        TranscriptLine("ruled out", one.reason, f"{one.target}:") for one in step.route.candidates if not one.eligible
+    )
     if wording.has_detours(step):
-        yield from (Line("attempt", wording.attempt_text(one), one.target) for one in step.attempts)
+        yield from (TranscriptLine("attempt", wording.attempt_text(one), one.target) for one in step.attempts)
 
 
-def _labelled(line: Line) -> str:
+def _labelled(line: TranscriptLine) -> str:
     left_out = line.clipped + max(0, len(line.text) - _LONGEST_LINE)
     text = line.text[:_LONGEST_LINE].strip() + (f"… ({left_out:,} more characters)" if left_out else "")
     said = f"{wording.clipped(line.name, 100)} {text}" if line.name else text

@@ -8,9 +8,9 @@ from playhead.analysis import wording
 from playhead.cli.terminal import say
 from playhead.replay.matching.differences import Difference
 from playhead.replay.matching.misses import changed_lines, explain_miss
-from playhead.replay.report import ChangedCall, Figures, Origin, Report
+from playhead.replay.report import ChangedCall, Origin, ReplayReport, RunFigures
 from playhead.schemas.runs import Usage
-from playhead.wire.translation.ask import Change
+from playhead.wire.translation.ask import RequestChange
 
 Line = tuple[str, str]
 
@@ -24,11 +24,11 @@ def labelled(lines: Iterable[Line]) -> list[str]:
     return [f"  {label:<7} {text}" for label, text in lines]
 
 
-def say_briefly(report: Report) -> None:
+def say_briefly(report: ReplayReport) -> None:
     say(f"  {report.verdict}: {wording.clipped(report.reason, 200)}")
 
 
-def replay_text(report: Report, source: str) -> str:
+def replay_text(report: ReplayReport, source: str) -> str:
     misses = [f"\n{explain_miss(miss)}\n" for miss in list(dict.fromkeys(report.misses))[:_MOST_MISSES]]
     fates = {
         "gone": "the failure is gone",
@@ -40,7 +40,7 @@ def replay_text(report: Report, source: str) -> str:
     return "\n".join([*misses, head, *labelled(_lines(report, source))])
 
 
-def _lines(report: Report, source: str) -> Iterator[Line]:
+def _lines(report: ReplayReport, source: str) -> Iterator[Line]:
     if report.cause:
         yield "was" if report.cause == "gone" else "cause", report.cause_message or ""
     if repeats := report.repeats:
@@ -97,11 +97,11 @@ def text_lines(label: str, before: str, after: str) -> Iterator[Line]:
     yield from ((label * (not place), line) for place, line in enumerate(changed_lines(*excerpts)))
 
 
-def change_lines(changes: Iterable[Change]) -> Iterator[Line]:
+def change_lines(changes: Iterable[RequestChange]) -> Iterator[Line]:
     return ((change.kind, change.what) for change in changes)
 
 
-def figures_text(figures: Figures) -> str:
+def figures_text(figures: RunFigures) -> str:
     tokens, cost = wording.tokens(Usage(figures.input_tokens, figures.output_tokens)), wording.dollars(figures.cost_usd)
     calls = wording.counted(figures.calls, "model call")
     return f"{calls}, {wording.duration(figures.latency_ms)}, tokens {tokens}, cost {cost}"

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.options import AsJson, Limit
+from playhead.cli.options import AsJsonOption, LimitOption
 from playhead.cli.terminal import out, out_json, say
 
 if TYPE_CHECKING:
@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 def versions(
     name: Annotated[str, typer.Argument(metavar="VERSION", help="Show this one's diff to the one before.")] = "",
     module: Annotated[str, typer.Option("--module", metavar="NAME", help="Only this module's.")] = "",
-    limit: Limit = 50,
-    as_json: AsJson = False,
+    limit: LimitOption = 50,
+    as_json: AsJsonOption = False,
 ) -> None:
     """List the versions of system prompts and tools."""
     from playhead.cli.stored import open_store

@@ -18,7 +18,7 @@ from playhead.client.errors import ReplayError, RunStoppedError
 from playhead.client.event_loops import in_background, loop_library, thread_and_task, wait_for
 from playhead.client.hook import Hook
 from playhead.client.recorded import RecordedOutcome
-from playhead.client.reporter import Begun, Reporter
+from playhead.client.reporter import OpenToolCall, Reporter
 from playhead.client.values.exceptions import keep_exception
 from playhead.client.values.keeping import keep
 from playhead.journal.environment import in_environment
@@ -51,7 +51,7 @@ class HookedCall:
             own_headers.THREAD: thread_and_task(),
             own_headers.HOOK_AGE: str(round((time.monotonic() - hook.made_at) * 1000)),
         }
-        self._begun: Begun | None = None  # while the proxy waits for an outcome, or has one to give
+        self._begun: OpenToolCall | None = None  # while the proxy waits for an outcome, or has one to give
         self._step = ""
         self._recorded: RecordedOutcome | None = None
         self._began = self._delay = 0.0

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from playhead.schemas import own_headers
 
 
-class Link:
+class ProxyConnection:
     """`seconds` bounds each wait for the proxy."""
 
     def __init__(self, url: str, seconds: float | None) -> None:
@@ -50,6 +50,6 @@ def refusal(response: http.client.HTTPResponse) -> ValueError:
 
 
 def tell(url: str, seconds: float, route: str, body: bytes, headers: Mapping[str, str] | None = None) -> None:
-    with contextlib.closing(Link(url, seconds)) as link:
+    with contextlib.closing(ProxyConnection(url, seconds)) as link:
         if (response := link.post(route, body, headers)).status != 204:
             raise refusal(response)

@@ -27,9 +27,9 @@ class Reporter:
         self._holds = threading.Semaphore(_MOST_HELD)
         self._paused_until = 0.0
 
-    def begin(self, route: str, body: bytes, headers: Mapping[str, str]) -> "Begun":
-        connection = link.Link(self._url, None if self.is_replay else _SECONDS)
-        begun = Begun(self, connection, self._holds if self._holds.acquire(blocking=False) else None)
+    def begin(self, route: str, body: bytes, headers: Mapping[str, str]) -> "OpenToolCall":
+        connection = link.ProxyConnection(self._url, None if self.is_replay else _SECONDS)
+        begun = OpenToolCall(self, connection, self._holds if self._holds.acquire(blocking=False) else None)
         sent = {**headers, **self._secrets_in(body)} | ({own_headers.HOLD: "1"} if begun.is_held else {})
         try:
             with self._unless_stalled():
@@ -65,12 +65,12 @@ class Reporter:
         return {own_headers.SECRETS: listed} if found else {}
 
 
-class Begun:
+class OpenToolCall:
     """A call that the proxy was told of. While its connection is held, the proxy sees at once if this process dies."""
 
     response: http.client.HTTPResponse
 
-    def __init__(self, reporter: Reporter, connection: link.Link, hold: threading.Semaphore | None) -> None:
+    def __init__(self, reporter: Reporter, connection: link.ProxyConnection, hold: threading.Semaphore | None) -> None:
         self.step = ""
         self.is_held = hold is not None
         self._reporter = reporter

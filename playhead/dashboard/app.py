@@ -20,7 +20,7 @@ from playhead.dashboard.routes.replays import add_replays
 from playhead.dashboard.routes.runs import add_run_api, add_run_pages
 from playhead.dashboard.routes.steps import add_steps
 from playhead.dashboard.services import Services
-from playhead.dashboard.site import Site, as_error
+from playhead.dashboard.site import RouteRegistry, as_error
 from playhead.dashboard.store_route import store_routes
 from playhead.dashboard.templating import Templates
 from playhead.proxy.token_checker import TokenChecker
@@ -29,7 +29,7 @@ from playhead.store.database import StoreError
 
 
 def build_app(services: Services, secret: str) -> ASGIApp:
-    app, site = FastAPI(openapi_url=None), Site(Templates(services))
+    app, site = FastAPI(openapi_url=None), RouteRegistry(Templates(services))
     # Replays go before steps, whose last route takes any word after the id.
     for add in (add_listing, add_run_api, add_run_pages, add_replays, add_steps, add_figures, add_versions):
         add(site, services)

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _RESTART_SECONDS = _PULSE_SECONDS = 1.0
 
 
-class Briefing(msgspec.Struct, frozen=True, tag=True, kw_only=True):
+class StartupMessage(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     """Sent as one line on standard input, since a URL may hold a password, and again after a reload."""
 
     home: str
@@ -31,7 +31,7 @@ class Briefing(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     listener: int | None = None  # the inherited socket, where the system passes one on
 
 
-class Pulse(msgspec.Struct, frozen=True, tag=True):
+class ProxyStatus(msgspec.Struct, frozen=True, tag=True):
     """What only the proxy knows. It takes the same way, which needs neither the disk nor the store."""
 
     relayed: int = 0
@@ -41,7 +41,7 @@ class Pulse(msgspec.Struct, frozen=True, tag=True):
 
 
 class RecorderProcess:
-    def __init__(self, briefing: Briefing, listener: socket.socket, pulse: Callable[[], Pulse]) -> None:
+    def __init__(self, briefing: StartupMessage, listener: socket.socket, pulse: Callable[[], ProxyStatus]) -> None:
         address, descriptor = listener.getsockname()[:2], None if sys.platform == "win32" else listener.fileno()
         if descriptor is None:
             listener.close()
@@ -101,7 +101,7 @@ class RecorderProcess:
 
     def _attend(self) -> int:
         """Until the process ends."""
-        ended, told, process = threading.Event(), Pulse(), self._process
+        ended, told, process = threading.Event(), ProxyStatus(), self._process
 
         def wait() -> None:
             process.wait()
@@ -115,7 +115,7 @@ class RecorderProcess:
         return process.returncode
 
 
-def _tell(process: "subprocess.Popen[bytes]", news: Briefing | Pulse) -> None:
+def _tell(process: "subprocess.Popen[bytes]", news: StartupMessage | ProxyStatus) -> None:
     assert process.stdin
     with contextlib.suppress(BrokenPipeError, ValueError):
         process.stdin.write(msgspec.json.encode(news) + b"\n")

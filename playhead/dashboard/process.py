@@ -10,12 +10,12 @@ from pathlib import Path
 import msgspec
 
 from playhead.dashboard.app import build_app
-from playhead.dashboard.launch import Briefing, Pulse
-from playhead.dashboard.services import ProxyNews, Services
-from playhead.proxy.handoff.outbox import Outbox
+from playhead.dashboard.launch import ProxyStatus, StartupMessage
+from playhead.dashboard.services import LatestStatus, Services
+from playhead.proxy.handoff.outbox import WebhookQueue
 from playhead.proxy.server import Server, address_of, is_everywhere, listen, url_of
 from playhead.recorder.service import RecorderService
-from playhead.replay.from_here.running import Running
+from playhead.replay.from_here.running import ForkJobs
 from playhead.schemas.home import Home
 from playhead.store.owner import announced
 
@@ -23,24 +23,24 @@ from playhead.store.owner import announced
 def main() -> None:
     logging.basicConfig(format="playhead: %(message)s")
     briefings = _briefings()
-    if not isinstance(first := next(briefings, None), Briefing):
+    if not isinstance(first := next(briefings, None), StartupMessage):
         return
     home = Home(Path(first.home))
     listener = listen(*first.address) if first.listener is None else socket.socket(fileno=first.listener)
     environment = {} if first.is_demo else os.environ  # the demo has no use for the user's keys, or their collector
     recorder, proxy, url = (
         RecorderService(home, first.config, environment),
-        ProxyNews(is_everywhere(listener)),
+        LatestStatus(is_everywhere(listener)),
         url_of(listener),
     )
-    services = Services(recorder, Running(home), proxy, first.access, environment, first.is_demo)
+    services = Services(recorder, ForkJobs(home), proxy, first.access, environment, first.is_demo)
 
-    def follow(briefing: Briefing | Pulse) -> None:
-        if isinstance(briefing, Pulse):
+    def follow(briefing: StartupMessage | ProxyStatus) -> None:
+        if isinstance(briefing, ProxyStatus):
             proxy.pulse = briefing
             return
         recorder.configure(briefing.config)
-        recorder.alarms.outbox = Outbox.of(home, briefing.config.handoff, os.environ, url)
+        recorder.alarms.outbox = WebhookQueue.of(home, briefing.config.handoff, os.environ, url)
         proxy.base_urls = briefing.base_urls
 
     def follow_the_proxy(server: Server) -> None:
@@ -62,9 +62,9 @@ def main() -> None:
         recorder.stop()
 
 
-def _briefings() -> Iterator[Briefing | Pulse]:
+def _briefings() -> Iterator[StartupMessage | ProxyStatus]:
     """Until the proxy closes its end. Not through sys.stdin, whose lock a waiting thread would hold at exit."""
-    rest, decode = b"", msgspec.json.Decoder(Briefing | Pulse).decode
+    rest, decode = b"", msgspec.json.Decoder(StartupMessage | ProxyStatus).decode
     while more := os.read(0, 2**16):
         *lines, rest = (rest + more).split(b"\n")
         yield from map(decode, lines)

@@ -6,21 +6,21 @@ from urllib.parse import urlsplit
 
 from fastapi import Request
 
-from playhead.dashboard.launch import Pulse
+from playhead.dashboard.launch import ProxyStatus
 from playhead.journal.folder import Drops
 from playhead.proxy.guard import Access
 from playhead.recorder.service import RecorderService
-from playhead.replay.from_here.running import Running
+from playhead.replay.from_here.running import ForkJobs
 from playhead.schemas.exchange import now
 
 
 @dataclass
-class ProxyNews:
+class LatestStatus:
     """The latest that the proxy has told."""
 
     is_everywhere: bool
     base_urls: Mapping[str, str] = field(default_factory=dict)  # by upstream
-    pulse: Pulse = field(default_factory=Pulse)
+    pulse: ProxyStatus = field(default_factory=ProxyStatus)
 
     def base_urls_for(self, request: Request) -> Mapping[str, str]:
         """A proxy that listens on all addresses is where the dashboard was found."""
@@ -34,8 +34,8 @@ class ProxyNews:
 @dataclass(frozen=True)
 class Services:
     recorder: RecorderService
-    replays: Running
-    proxy: ProxyNews
+    replays: ForkJobs
+    proxy: LatestStatus
     access: Access
     environment: Mapping[str, str]  # where a replay's keys come from
     is_demo: bool

@@ -54,7 +54,7 @@ class _RawPathRoute(APIRoute):
         return super().matches(scope)
 
 
-class Site:
+class RouteRegistry:
     def __init__(self, templates: Templates) -> None:
         self.router = APIRouter(route_class=_RawPathRoute)
         self.operations: list[Operation] = []

@@ -9,11 +9,11 @@ from starlette.concurrency import run_in_threadpool
 
 from playhead.recorder.service import RecorderService
 from playhead.schemas.errors import PlayheadError
-from playhead.store.owner import ROUTES, SECRET_HEADER, Question
+from playhead.store.owner import ROUTES, SECRET_HEADER, QueryRequest
 
 
 def store_routes(recorder: RecorderService, secret: str) -> APIRouter:
-    router, read = APIRouter(), msgspec.msgpack.Decoder(Question).decode
+    router, read = APIRouter(), msgspec.msgpack.Decoder(QueryRequest).decode
 
     def query(body: bytes) -> bytes:
         question = read(body)

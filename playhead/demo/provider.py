@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from playhead.demo.chat import DOWN, SMALL, Json
-from playhead.demo.script import Scene, line_for
+from playhead.demo.script import ScriptContext, line_for
 
 _BYTES_PER_TOKEN = 4
 _LARGEST_REQUEST = 2**24
@@ -58,7 +58,7 @@ def _error(status: int, message: str) -> tuple[int, Json]:
 def _answer(request: Json, size: int, is_first_try: bool) -> tuple[int, Json]:
     if request.get("stream"):
         raise ValueError("it does not stream")
-    scene = Scene(request)
+    scene = ScriptContext(request)
     if len(scene.results) == 2 and "Lisbon" in scene.task and is_first_try:
         return _error(429, f"Rate limit reached for {request['model']}. Try again in 600 ms.")
     if request["model"] == DOWN or (scene.results and "Athens" in scene.task and not scene.is_small):

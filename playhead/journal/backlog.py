@@ -3,7 +3,7 @@
 from collections import Counter
 
 from playhead.journal import frames
-from playhead.journal.folder import JournalFolder, Progress
+from playhead.journal.folder import JournalFolder, WriterPosition
 from playhead.journal.tail import frames_in, unread
 
 
@@ -19,7 +19,7 @@ class Backlog:
         folder, counted, count = self._folder, {}, 0
         stored = folder.acknowledged().writers
         for writer in folder.writers():
-            progress, alive, kinds = stored.get(writer, Progress()), folder.is_alive(writer), Counter[bytes]()
+            progress, alive, kinds = stored.get(writer, WriterPosition()), folder.is_alive(writer), Counter[bytes]()
             numbers = [number for number in folder.files(writer) if number >= progress.file]
             for number in numbers:
                 offset, finished = progress.offset * (number == progress.file), not alive or number != numbers[-1]
@@ -38,7 +38,7 @@ def oldest_unstored(folder: JournalFolder) -> int | None:
     """The time of the first entry that the store lacks, in microseconds. The end of a writer that has died counts."""
     stored, times = folder.acknowledged().writers, []
     for writer in folder.writers():
-        progress = stored.get(writer, Progress())
+        progress = stored.get(writer, WriterPosition())
         for found in unread(folder, writer, progress):
             if found.frame.kind in (frames.OPENING, frames.ENTRY) if found.frame else progress.has_loose_ends:
                 times.append(found.time or _last_written(folder, writer))

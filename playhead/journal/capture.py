@@ -6,7 +6,7 @@ from array import array
 
 from msgspec.structs import replace
 
-from playhead.journal.entries import Attempted, Opened, Replied, Settled, Sink
+from playhead.journal.entries import AttemptEntry, EndEntry, RequestEntry, ResponseEntry, Sink
 from playhead.journal.scrub import Scrubber, is_data
 from playhead.schemas.exchange import Exchange, Fault, Headers, Response, header
 from playhead.schemas.routing import Attempt
@@ -65,11 +65,11 @@ class Capture:
     def open(self, exchange: Exchange) -> None:
         request = decoded_request(exchange.request, self._limit)
         self._is_data = is_data(request)
-        self._sink.append(Opened(self._scrubber.exchange(replace(exchange, request=request))))
+        self._sink.append(RequestEntry(self._scrubber.exchange(replace(exchange, request=request))))
 
     def attempt(self, index: int, attempt: Attempt, url: str, usage_added: bool) -> None:
         url = self._scrubber.url(url)
-        self._sink.append(Attempted(self.id, index, self._scrubber.attempt(attempt), url, usage_added))
+        self._sink.append(AttemptEntry(self.id, index, self._scrubber.attempt(attempt), url, usage_added))
 
     def start(self, status: int, headers: Headers) -> None:
         self._head = Response(status, headers)
@@ -108,7 +108,7 @@ class Capture:
             return
         self.is_closed = True
         if self.answered and not fault and self._taken == len(self._body):
-            self._sink.append(Settled(self.id))
+            self._sink.append(EndEntry(self.id))
         else:
             self._write(len(self._body), fault, final=True, latency_ms=latency_ms, refused=refused)
 
@@ -143,7 +143,7 @@ class Capture:
             self._taken = self._written = 0
         new = bytes(memoryview(self._body)[self._taken : end])
         response = self._head and self._scrubber.response(replace(self._head, body=new), self._is_data)
-        entry = Replied(
+        entry = ResponseEntry(
             id=self.id,
             latency_ms=self._ms(time.perf_counter()) if latency_ms is None else latency_ms,
             response=response,

@@ -1,4 +1,5 @@
-"""What a journal holds. A call is an `Opened`, any `Attempted`, and one or more `Replied`, the last final."""
+"""What a journal holds. A call is an `RequestEntry`, any `AttemptEntry`, and one or more `ResponseEntry`, the
+last final."""
 
 from typing import Protocol
 
@@ -16,11 +17,11 @@ INTERRUPTED = Fault("interrupted", "Playhead stopped before the reply had ended"
 UNRECORDED = Fault("interrupted", "the reply was relayed, but a full or damaged disk kept it from Playhead's record")
 
 
-class Opened(Struct, frozen=True, tag="opened"):
+class RequestEntry(Struct, frozen=True, tag="opened"):
     exchange: Exchange
 
 
-class Attempted(Struct, frozen=True, tag="attempted"):
+class AttemptEntry(Struct, frozen=True, tag="attempted"):
     """Written when an attempt begins, and again if it fails."""
 
     id: str
@@ -30,7 +31,7 @@ class Attempted(Struct, frozen=True, tag="attempted"):
     usage_added: bool = False
 
 
-class Replied(Struct, frozen=True, tag="replied"):
+class ResponseEntry(Struct, frozen=True, tag="replied"):
     """The reply so far. A stream is written at its terminal event, and then again only for what followed that."""
 
     id: str
@@ -44,23 +45,23 @@ class Replied(Struct, frozen=True, tag="replied"):
     refused: bool = False  # for its run's sake, before anything was sent
 
 
-class Settled(Struct, frozen=True, tag="settled"):
-    """The last `Replied` of this call was all there is."""
+class EndEntry(Struct, frozen=True, tag="settled"):
+    """The last `ResponseEntry` of this call was all there is."""
 
     id: str
 
 
-class Noted(Struct, frozen=True, tag="noted", omit_defaults=True):
+class EventEntry(Struct, frozen=True, tag="noted", omit_defaults=True):
     event: Event
     is_imported: bool = False
 
 
-class Imported(Struct, frozen=True, tag="imported"):
+class ImportEntry(Struct, frozen=True, tag="imported"):
     run: str
     exchange: Exchange
 
 
-class Reread(Struct, frozen=True, tag="reread"):
+class ReindexEntry(Struct, frozen=True, tag="reread"):
     """Asks the recorder to derive these runs again, with these settings."""
 
     runs: list[str]
@@ -68,7 +69,7 @@ class Reread(Struct, frozen=True, tag="reread"):
     rules: Rules | None
 
 
-Entry = Opened | Attempted | Replied | Settled | Noted | Imported | Reread
+Entry = RequestEntry | AttemptEntry | ResponseEntry | EndEntry | EventEntry | ImportEntry | ReindexEntry
 
 
 class Sink(Protocol):
@@ -76,17 +77,17 @@ class Sink(Protocol):
         """Never raises: a call that cannot be recorded is still relayed."""
 
 
-def interruption(id: str) -> Replied:
+def interruption(id: str) -> ResponseEntry:
     """The end of a call whose proxy never wrote one."""
-    return Replied(id, None, fault=INTERRUPTED)
+    return ResponseEntry(id, None, fault=INTERRUPTED)
 
 
-def with_attempt(exchange: Exchange, entry: Attempted) -> Exchange:
+def with_attempt(exchange: Exchange, entry: AttemptEntry) -> Exchange:
     attempts = (*exchange.attempts[: entry.index], entry.attempt)
     return replace(exchange, attempts=attempts, sent_to=entry.url, usage_added=entry.usage_added)
 
 
-def with_reply(exchange: Exchange, entry: Replied) -> Exchange:
+def with_reply(exchange: Exchange, entry: ResponseEntry) -> Exchange:
     """The exchange as it stands after this entry. Applying an entry twice changes nothing."""
     response = entry.response
     if response and entry.offset:

@@ -15,7 +15,7 @@ from playhead.schemas.files import replacing
 from playhead.schemas.runs import Placement
 
 
-class Progress(Struct):
+class WriterPosition(Struct):
     """How much of one writer's files is in the store, and what that writer has begun and not ended."""
 
     file: int = 0
@@ -28,8 +28,8 @@ class Progress(Struct):
         return bool(self.calls or self.processes)
 
 
-class Acknowledged(Struct):
-    writers: dict[str, Progress] = field(default_factory=dict)
+class Checkpoint(Struct):
+    writers: dict[str, WriterPosition] = field(default_factory=dict)
     placed: dict[str, Placement] = field(default_factory=dict)  # choices for steps that may be partly stored
 
 
@@ -120,14 +120,14 @@ class JournalFolder:
         """How many entries could not be stored."""
         return sum(1 for _ in self.damaged.glob("*"))
 
-    def acknowledged(self) -> Acknowledged:
+    def acknowledged(self) -> Checkpoint:
         """Without it all files are read again, which changes nothing in the store."""
         try:
-            return msgspec.json.decode((self.path / "acknowledged.json").read_bytes(), type=Acknowledged)
+            return msgspec.json.decode((self.path / "acknowledged.json").read_bytes(), type=Checkpoint)
         except (FileNotFoundError, msgspec.DecodeError):
-            return Acknowledged()
+            return Checkpoint()
 
-    def acknowledge(self, state: Acknowledged) -> None:
+    def acknowledge(self, state: Checkpoint) -> None:
         with replacing(self.path / "acknowledged.json", 0o600) as file:
             file.write(msgspec.json.encode(state))
 

@@ -7,7 +7,7 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 
-from playhead.journal.entries import Entry, Opened
+from playhead.journal.entries import Entry, RequestEntry
 
 FORMAT = 1
 FILE_START = b"playhead-journal %04d\n" % FORMAT
@@ -36,7 +36,7 @@ def pack(entry: Entry | None, time: int) -> bytearray:
     frame = bytearray(_HEADER_SIZE)
     if entry is not None:
         _encoder.encode_into(entry, frame, _HEADER_SIZE)
-    kind = SEAL if entry is None else OPENING if isinstance(entry, Opened) else ENTRY
+    kind = SEAL if entry is None else OPENING if isinstance(entry, RequestEntry) else ENTRY
     checksum = zlib.crc32(memoryview(frame)[_HEADER_SIZE:])
     fields = _FIELDS.pack(_MAGIC, kind, time, len(frame) - _HEADER_SIZE, checksum)
     frame[:_HEADER_SIZE] = fields + zlib.crc32(fields).to_bytes(4, "little")

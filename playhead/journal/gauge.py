@@ -9,7 +9,7 @@ _LOOK_SECONDS = 0.1
 _LOOKS_ON_THE_WAY = 16  # from empty to full, since other processes write too
 
 
-class Gauge:
+class SizeMonitor:
     def __init__(self, folder: JournalFolder, cap: int) -> None:
         self.cap = cap
         self._folder = folder

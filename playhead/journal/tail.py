@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from playhead.journal import frames
 from playhead.journal.entries import Entry
-from playhead.journal.folder import Acknowledged, JournalFolder, Progress
+from playhead.journal.folder import Checkpoint, JournalFolder, WriterPosition
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.files import replacing
 from playhead.schemas.runs import Placement
@@ -19,14 +19,14 @@ from playhead.schemas.runs import Placement
 log = logging.getLogger(__name__)
 
 
-class Found(NamedTuple):
+class LocatedFrame(NamedTuple):
     time: int
     writer: str
     number: int
     frame: frames.Frame | None  # None after the last frame of a writer that has died
 
 
-class Tail:
+class JournalReader:
     def __init__(self, folder: JournalFolder) -> None:
         self._folder = folder
         self.stored = folder.acknowledged()
@@ -36,21 +36,21 @@ class Tail:
         self._gone: set[str] = set()
         self._latest: tuple[Path, frames.Frame] | None = None
 
-    def read(self) -> Generator[tuple[Progress, Entry | None, int], None, None]:
+    def read(self) -> Generator[tuple[WriterPosition, Entry | None, int], None, None]:
         """Each new entry with its writer's progress and its size. None says that the writer has died.
 
         Progress moves as entries are handed out, so the caller may stop after any of them.
         """
         writers = self._folder.writers()
         self._gone = self.progress.keys() - set(writers)
-        sources = [unread(self._folder, name, self.progress.setdefault(name, Progress())) for name in writers]
+        sources = [unread(self._folder, name, self.progress.setdefault(name, WriterPosition())) for name in writers]
         merged = heapq.merge(*sources, key=lambda found: found.time)
         for (writer, number), in_one_file in itertools.groupby(merged, lambda found: (found.writer, found.number)):
             yield from self._entries(writer, number, in_one_file)
 
     def _entries(
-        self, writer: str, number: int, found: Iterator[Found]
-    ) -> Iterator[tuple[Progress, Entry | None, int]]:
+        self, writer: str, number: int, found: Iterator[LocatedFrame]
+    ) -> Iterator[tuple[WriterPosition, Entry | None, int]]:
         progress, path, file = self.progress[writer], self._folder.file_of(writer, number), None
         with contextlib.ExitStack() as opened:
             for time, _, _, frame in found:
@@ -86,7 +86,7 @@ class Tail:
         """All that was read is in the store, the steps in `done` among it. Files that hold nothing else are removed."""
         placed = {step: placement for step, placement in self.stored.placed.items() if step not in done}
         if self.progress != self.stored.writers or placed != self.stored.placed or not self._is_saved:
-            self.stored = Acknowledged(copy.deepcopy(self.progress), placed)
+            self.stored = Checkpoint(copy.deepcopy(self.progress), placed)
             self._save()
         for writer, progress in self.progress.items():
             for number in self._folder.files(writer):
@@ -116,7 +116,7 @@ class Tail:
         log.warning("set aside %d bytes of the journal that cannot be stored, in %s", frame.end - frame.start, kept)
 
 
-def unread(folder: JournalFolder, writer: str, progress: Progress) -> Iterator[Found]:
+def unread(folder: JournalFolder, writer: str, progress: WriterPosition) -> Iterator[LocatedFrame]:
     alive = folder.is_alive(writer)  # asked first: what a dead writer's files hold now is all they ever will
     first, offset, time = progress.file, progress.offset, 0
     numbers = [number for number in folder.files(writer) if number >= first]
@@ -124,9 +124,9 @@ def unread(folder: JournalFolder, writer: str, progress: Progress) -> Iterator[F
         finished = not alive or number != numbers[-1]
         for frame in frames_in(folder.file_of(writer, number), offset if number == first else 0, finished):
             time = frame.time or time
-            yield Found(time, writer, number, frame)
+            yield LocatedFrame(time, writer, number, frame)
     if not alive:
-        yield Found(time, writer, 0, None)
+        yield LocatedFrame(time, writer, 0, None)
 
 
 def frames_in(path: Path, offset: int, finished: bool) -> list[frames.Frame]:

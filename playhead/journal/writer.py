@@ -13,9 +13,9 @@ from typing import Self
 import filelock
 
 from playhead.journal import frames
-from playhead.journal.entries import UNRECORDED, Attempted, Entry, Noted, Opened, Replied, Settled
+from playhead.journal.entries import UNRECORDED, AttemptEntry, EndEntry, Entry, EventEntry, RequestEntry, ResponseEntry
 from playhead.journal.folder import Drops, JournalFolder, try_lock
-from playhead.journal.gauge import Gauge
+from playhead.journal.gauge import SizeMonitor
 from playhead.journal.reserve import DiskReserve
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Checked
@@ -42,7 +42,7 @@ class JournalWriter:
         self.dropped = 0
         self.unfiled = 0  # of those, the ones that no other process can learn of
         self._folder = JournalFolder(home.journal)
-        self._gauge = Gauge(self._folder, cap) if cap else None
+        self._gauge = SizeMonitor(self._folder, cap) if cap else None
         self._reserve = DiskReserve(home)
         self._is_disk_low = False
         self._id = new_id()
@@ -98,7 +98,7 @@ class JournalWriter:
             except OSError as error:
                 self._take_back()
                 self._drop(entry, f"the journal could not be written: {str(error.strerror).lower()}")
-            if isinstance(entry, Settled) or (isinstance(entry, Replied) and entry.final):
+            if isinstance(entry, EndEntry) or (isinstance(entry, ResponseEntry) and entry.final):
                 self._unrecorded.discard(entry.id)
 
     def _must_leave_room(self) -> bool:
@@ -166,14 +166,14 @@ class JournalWriter:
     def _drop(self, entry: Entry, why: str) -> None:
         if (call := _call_of(entry)) in self._unrecorded:
             return
-        if isinstance(entry, Settled):
+        if isinstance(entry, EndEntry):
             self._owed.append(entry)
             return
-        if isinstance(entry, Attempted):
-            self._owed.append(Replied(entry.id, None, fault=UNRECORDED))
-        if isinstance(entry, Replied):  # past its terminal event, the answer itself is recorded
+        if isinstance(entry, AttemptEntry):
+            self._owed.append(ResponseEntry(entry.id, None, fault=UNRECORDED))
+        if isinstance(entry, ResponseEntry):  # past its terminal event, the answer itself is recorded
             self._owed.append(
-                Settled(entry.id) if entry.offset else Replied(entry.id, entry.latency_ms, fault=UNRECORDED)
+                EndEntry(entry.id) if entry.offset else ResponseEntry(entry.id, entry.latency_ms, fault=UNRECORDED)
             )
         if call:
             self._unrecorded.add(call)
@@ -193,13 +193,13 @@ class JournalWriter:
 
 def _starts_something(entry: Entry) -> bool:
     """What has begun may end, so that no call or command is recorded by half."""
-    return isinstance(entry, Opened) or (isinstance(entry, Noted) and entry.event.kind == Checked.KIND)
+    return isinstance(entry, RequestEntry) or (isinstance(entry, EventEntry) and entry.event.kind == Checked.KIND)
 
 
 def _call_of(entry: Entry) -> str | None:
-    if isinstance(entry, Opened):
+    if isinstance(entry, RequestEntry):
         return entry.exchange.id
-    return entry.id if isinstance(entry, Attempted | Replied | Settled) else None
+    return entry.id if isinstance(entry, AttemptEntry | ResponseEntry | EndEntry) else None
 
 
 def _create(path: Path) -> io.FileIO:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from playhead.journal import credentials
 from playhead.proxy.settings import Settings
-from playhead.proxy.source import Call
+from playhead.proxy.source import UpstreamRequest
 from playhead.proxy.targets import with_missing_version
 from playhead.schemas.apis import Api
 from playhead.schemas.config import Upstream
@@ -21,7 +21,7 @@ _OF_THE_BODY = ("content-encoding", "content-md5", "content-digest", "digest")
 _SHORTEST_SOUGHT = 6
 
 
-def as_named(settings: Settings, name: str, api: Api | None, request: Request) -> Call:
+def as_named(settings: Settings, name: str, api: Api | None, request: Request) -> UpstreamRequest:
     """For the upstream that the caller named, with only what its own settings ask for."""
     upstream = settings.config.upstreams[name]
     request = replace(request, path=with_missing_version(name, upstream.url, request.path))
@@ -32,7 +32,9 @@ def as_named(settings: Settings, name: str, api: Api | None, request: Request) -
     return _finished(name, upstream, api, request)
 
 
-def for_candidate(settings: Settings, named: str, api: Api, sent: Request, plain: bytes, candidate: Candidate) -> Call:
+def for_candidate(
+    settings: Settings, named: str, api: Api, sent: Request, plain: bytes, candidate: Candidate
+) -> UpstreamRequest:
     """`plain` is the body without its content-encoding."""
     upstream, is_elsewhere = settings.config.upstreams[candidate.upstream], candidate.upstream != named
     body = body_for(plain, candidate.model, candidate.output_limit, must_name=is_elsewhere and api != "gemini")
@@ -59,13 +61,13 @@ def _holds(name: str, value: str, secrets: list[str]) -> bool:
     return not name.startswith(("content-", "accept", "anthropic-version")) and any(one in value for one in secrets)
 
 
-def _finished(name: str, upstream: Upstream, api: Api | None, request: Request) -> Call:
+def _finished(name: str, upstream: Upstream, api: Api | None, request: Request) -> UpstreamRequest:
     may_ask = upstream.stream_usage and api == "openai-chat" and header(request.headers, "content-encoding") is None
     if not (may_ask and (asking := asking_for_usage(request.body))):
-        return Call(name, upstream.url, request)
+        return UpstreamRequest(name, upstream.url, request)
     # A chunk can be hidden only in a stream that is not compressed.
     headers = (*_without(request.headers, "accept-encoding"), ("accept-encoding", "identity"))
-    return Call(name, upstream.url, replace(request, headers=headers, body=asking), usage_added=True)
+    return UpstreamRequest(name, upstream.url, replace(request, headers=headers, body=asking), usage_added=True)
 
 
 def _with_key(headers: Headers, upstream: Upstream, api: Api | None, key: str, used: str | None = None) -> Headers:

@@ -5,10 +5,10 @@ import logging
 from playhead.journal import credentials
 from playhead.proxy import asgi
 from playhead.proxy.guard import FOREIGN, SHARE_IT, Access, is_loopback, place_of
-from playhead.proxy.neighbour import RECORDED_HEADER, Neighbour
+from playhead.proxy.neighbour import RECORDED_HEADER, LocalServer
 from playhead.proxy.protocol import HEAD_LIMIT, LONGEST_HEAD
 from playhead.proxy.settings import Settings
-from playhead.proxy.targets import OWN_ROUTES, BadTargetError, Target, parse_target
+from playhead.proxy.targets import OWN_ROUTES, BadTargetError, RequestTarget, parse_target
 from playhead.proxy.token_checker import TOO_MANY_GUESSES, TokenChecker, TooManyGuessesError
 from playhead.schemas import own_headers
 from playhead.schemas.config import Config
@@ -29,7 +29,7 @@ class RefusedError(Exception):
 
 
 class Admission:
-    def __init__(self, access: Access, announced: Neighbour | None) -> None:
+    def __init__(self, access: Access, announced: LocalServer | None) -> None:
         self._access = access
         self._tokens = TokenChecker(access)
         self._mark = announced and (RECORDED_HEADER.encode(), announced.secret.encode())
@@ -54,7 +54,7 @@ class Admission:
         advice = "Send the value of PLAYHEAD_TOKEN in it, as with the SDK's default_headers."
         raise RefusedError(401, "unauthorized", f"the header {own_headers.TOKEN} {what}. {advice}")
 
-    async def admit(self, scope: asgi.Scope, config: Config) -> Target:
+    async def admit(self, scope: asgi.Scope, config: Config) -> RequestTarget:
         headers = dict(scope["headers"])
         host, origin = (headers[name].decode("latin-1") if name in headers else None for name in (b"host", b"origin"))
         if why := self._access.host_problem(host):

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Callable
 
 from playhead.journal.scrub import Scrubber
-from playhead.proxy.source import Answer, Call, CutError, RawHeaders, UnreachableError
+from playhead.proxy.source import RawHeaders, ResponseStream, TruncatedError, UnreachableError, UpstreamRequest
 from playhead.schemas.exchange import Fault
 
 
-class Whole:
+class BufferedResponse:
     usage_added = False
     step: str | None = None
 
@@ -24,10 +24,10 @@ class Whole:
         pass
 
 
-class Held:
+class ManagedResponse:
     """`on_close` is called once, with this answer."""
 
-    def __init__(self, answer: Answer, on_close: Callable[["Held"], None]) -> None:
+    def __init__(self, answer: ResponseStream, on_close: Callable[["ManagedResponse"], None]) -> None:
         self.status = answer.status
         self.headers = answer.headers
         self.usage_added = answer.usage_added
@@ -51,8 +51,8 @@ class Held:
                     await self.read_ahead()
             except TimeoutError:
                 self.was_cut = True
-                raise CutError("the upstream gave no content before the route's deadline_seconds") from None
-            except CutError:
+                raise TruncatedError("the upstream gave no content before the route's deadline_seconds") from None
+            except TruncatedError:
                 self.was_cut = True
                 raise
         chunk, self.ahead = bytes(self.ahead), bytearray()
@@ -64,7 +64,7 @@ class Held:
             self._on_close.pop()(self)
 
 
-def unreachable(call: Call, error: UnreachableError) -> Fault:
+def unreachable(call: UpstreamRequest, error: UnreachableError) -> Fault:
     message = (
         f"the upstream '{call.upstream}' at {Scrubber().url(call.url)} could not be reached: {error}. "
         f"Check that it is up, or give its address with --upstream {call.upstream}=URL."

@@ -23,7 +23,7 @@ _HOP_BY_HOP = frozenset(
 )
 
 
-class Connection(NamedTuple):
+class AsgiConnection(NamedTuple):
     scope: Scope
     receive: Receive
     send: Send

@@ -12,17 +12,17 @@ from playhead.journal.capture import Capture
 from playhead.journal.entries import Sink
 from playhead.proxy import asgi
 from playhead.proxy.addressing import as_named
-from playhead.proxy.answers import Held
+from playhead.proxy.answers import ManagedResponse
 from playhead.proxy.limits.limiter import LimitedCall, RunLimiter
-from playhead.proxy.passage import Passage, open_record
+from playhead.proxy.passage import ResponseForwarder, open_record
 from playhead.proxy.read_back import Reader
-from playhead.proxy.routing.router import Plan
+from playhead.proxy.routing.router import RoutePlan
 from playhead.proxy.scrubbers import Scrubbers
 from playhead.proxy.settings import Settings
-from playhead.proxy.slots import Slots
-from playhead.proxy.source import Answer, Answering, Call, DeclinedError, Source, cued, refused
-from playhead.proxy.steering import Steering
-from playhead.proxy.targets import Target
+from playhead.proxy.slots import ConcurrencyLimiter
+from playhead.proxy.source import Answering, DeclinedError, ResponseStream, Transport, UpstreamRequest, cued, refused
+from playhead.proxy.steering import TransportStack
+from playhead.proxy.targets import RequestTarget
 from playhead.schemas.apis import Api
 from playhead.schemas.config import Config, Upstream
 from playhead.schemas.exchange import Exchange, Fault, Request, new_id, now
@@ -32,7 +32,7 @@ from playhead.wire.apis import DIALECTS, api_of, generates
 
 
 class Dispatcher:
-    def __init__(self, source: Source, scrubbers: Scrubbers, steering: Steering | None) -> None:
+    def __init__(self, source: Transport, scrubbers: Scrubbers, steering: TransportStack | None) -> None:
         self._source = source
         self._scrubbers = scrubbers
         self._steering = steering
@@ -43,8 +43,8 @@ class Dispatcher:
             task.cancel()
 
     async def open(
-        self, settings: Settings, target: Target, request: Request, sink: Sink, connection: asgi.Connection
-    ) -> Passage:
+        self, settings: Settings, target: RequestTarget, request: Request, sink: Sink, connection: asgi.AsgiConnection
+    ) -> ResponseForwarder:
         """Give it to `carry` at once. They are apart so that nothing but the passage holds on to the request."""
         name, api = target.upstream, api_of(request)
         upstream, is_endless = settings.config.upstreams[name], not api and mcp.is_listening(request)
@@ -75,7 +75,7 @@ class Dispatcher:
             limited = steering.limiter.track(exchange, has_limits=exchange.limits is not None)
             sink = _read_back(steering, sink, plan, limited)
         if halt or plan or exchange.replayed or exchange.swapped:
-            call = Call(name, upstream.url, request)
+            call = UpstreamRequest(name, upstream.url, request)
         elif (call := as_named(settings, name, api, request)).usage_added:
             exchange = replace(exchange, usage_added=True)
         terminal = DIALECTS[api].terminal if api else mcp.terminal_of(request)
@@ -94,7 +94,7 @@ class Dispatcher:
         if steering and limited:
             answering = functools.partial(_once_admitted, steering.limiter, limited, settings.config, answering)
         answering = cued(cue, answering) if cue else answering
-        passage = Passage(capture, answering, call, connection.receive, connection.send)
+        passage = ResponseForwarder(capture, answering, call, connection.receive, connection.send)
         if is_endless and (task := asyncio.current_task()):
             self._endless.add(task)
             task.add_done_callback(self._endless.discard)
@@ -102,14 +102,16 @@ class Dispatcher:
             steering.limiter.watch(passage, limited)
         return passage
 
-    async def carry(self, passage: Passage) -> None:
+    async def carry(self, passage: ResponseForwarder) -> None:
         try:
             await passage.carry()
         finally:
             if self._steering:
                 self._steering.limiter.release(passage)
 
-    async def _in_turn(self, slots: Slots, upstream: Upstream, capture: Capture, call: Call) -> Answer:
+    async def _in_turn(
+        self, slots: ConcurrencyLimiter, upstream: Upstream, capture: Capture, call: UpstreamRequest
+    ) -> ResponseStream:
         attempt, since = Attempt(target=call.upstream, upstream=call.upstream, model=None), time.perf_counter()
         is_queued = slots.is_full(call.upstream)
         try:
@@ -122,15 +124,15 @@ class Dispatcher:
                 waited = round((time.perf_counter() - since) * 1000, 3)
                 capture.attempt(0, replace(attempt, wait_ms=waited), call.url, call.usage_added)
         try:
-            return Held(await self._source.answer(call), lambda _: release())
+            return ManagedResponse(await self._source.answer(call), lambda _: release())
         except BaseException:
             release()
             raise
 
 
 async def _routed(
-    steering: Steering, settings: Settings, api: Api | None, exchange: Exchange, request: Request, sink: Sink
-) -> tuple[Exchange, Fault | None, Plan | None]:
+    steering: TransportStack, settings: Settings, api: Api | None, exchange: Exchange, request: Request, sink: Sink
+) -> tuple[Exchange, Fault | None, RoutePlan | None]:
     """The exchange with what was decided, and why it is refused or where it goes."""
     if not settings.policy or not (api or sends_data_to_a_provider(settings.config, exchange)):
         return exchange, None, None
@@ -142,7 +144,7 @@ async def _routed(
     return exchange, None, planned
 
 
-def _read_back(steering: Steering, sink: Sink, plan: Plan | None, limited: LimitedCall | None) -> Sink:
+def _read_back(steering: TransportStack, sink: Sink, plan: RoutePlan | None, limited: LimitedCall | None) -> Sink:
     """The sink for a call's entries, which also shows them to whatever needs its reply."""
     readers: list[Reader] = []
     if plan and plan.needs.leaves_state:
@@ -153,7 +155,7 @@ def _read_back(steering: Steering, sink: Sink, plan: Plan | None, limited: Limit
 
 
 async def _once_admitted(
-    limiter: RunLimiter, limited: LimitedCall, config: Config, answering: Answering, call: Call
-) -> Answer:
+    limiter: RunLimiter, limited: LimitedCall, config: Config, answering: Answering, call: UpstreamRequest
+) -> ResponseStream:
     await limiter.admit(limited, config)
     return await answering(call)

@@ -13,11 +13,11 @@ from msgspec.structs import replace
 
 from playhead.journal import credentials
 from playhead.journal.scrub import Scrubber
-from playhead.proxy.answers import Whole
+from playhead.proxy.answers import BufferedResponse
 from playhead.proxy.asgi import json_headers
 from playhead.proxy.dotenv_file import Dotenv
 from playhead.proxy.guard import is_loopback
-from playhead.proxy.source import Answer, Call, Cue, Source
+from playhead.proxy.source import PreparedCall, ResponseStream, Transport, UpstreamRequest
 from playhead.proxy.variables import SDKS
 from playhead.schemas.config import BUILT_IN_UPSTREAMS, is_http_url
 from playhead.schemas.exchange import Exchange, Request
@@ -38,7 +38,7 @@ class DotenvRouter:
 
     def __init__(
         self,
-        source: Source,
+        source: Transport,
         dotenv: Dotenv,
         environment: Mapping[str, str],
         followed: Collection[str],
@@ -52,21 +52,21 @@ class DotenvRouter:
         self._unset = SDKS.keys() - with_a_url - set(moved)
         self._announced: set[str] = set()
 
-    def cue(self, exchange: Exchange) -> Cue | None:
+    def cue(self, exchange: Exchange) -> PreparedCall | None:
         """Puts the URL that the call will go to on the record."""
         try:
             url = self._destination(exchange.upstream, exchange.url, exchange.request)
         except _UnknownDestinationError:
             return None
-        return None if url == exchange.url else Cue(replace(exchange, url=url), exchange.request)
+        return None if url == exchange.url else PreparedCall(replace(exchange, url=url), exchange.request)
 
-    async def answer(self, call: Call) -> Answer:
+    async def answer(self, call: UpstreamRequest) -> ResponseStream:
         try:
             url = self._destination(call.upstream, call.url, call.request)
         except _UnknownDestinationError as error:
             advice = f"Say where the call goes: export the base URL, or add --upstream {call.upstream}=URL."
             body = error_body(api_of(call.request), 400, "unknown_destination", f"nothing was sent: {error}. {advice}")
-            return Whole(400, json_headers(body), body)
+            return BufferedResponse(400, json_headers(body), body)
         return await self._source.answer(replace(call, url=url))
 
     async def close(self) -> None:

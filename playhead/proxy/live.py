@@ -11,8 +11,8 @@ import certifi
 from yarl import URL
 
 from playhead.proxy.guard import is_loopback, token_in
-from playhead.proxy.neighbour import Neighbour
-from playhead.proxy.source import Call, CutError, RawHeaders, UnreachableError
+from playhead.proxy.neighbour import LocalServer
+from playhead.proxy.source import RawHeaders, TruncatedError, UnreachableError, UpstreamRequest
 from playhead.proxy.targets import upstream_url
 from playhead.schemas import own_headers
 from playhead.schemas.exchange import Exchange, header
@@ -21,7 +21,7 @@ _CONNECT_SECONDS = 30
 _LONGEST_HEADER = 2**16
 
 
-class LiveAnswer:
+class UpstreamResponse:
     def __init__(self, response: aiohttp.ClientResponse, usage_added: bool) -> None:
         self._response = response
         self.status = response.status
@@ -37,16 +37,16 @@ class LiveAnswer:
             # aiohttp raises at once, ahead of the bytes that came before the break. The client is owed those.
             if arrived := content._read_nowait(-1):
                 return arrived, False
-            raise CutError(f"the upstream broke off in mid-reply ({type(error).__name__})") from None
+            raise TruncatedError(f"the upstream broke off in mid-reply ({type(error).__name__})") from None
 
     def close(self) -> None:
         self._response.release()  # keeps the connection only if the reply was read to its end
 
 
-class Live:
+class UpstreamTransport:
     is_replay = False
 
-    def __init__(self, neighbour: Neighbour | None = None) -> None:
+    def __init__(self, neighbour: LocalServer | None = None) -> None:
         self._neighbour = neighbour
         self._session: aiohttp.ClientSession | None = None
         self._proxies = urllib.request.getproxies_environment()
@@ -56,7 +56,7 @@ class Live:
     def cue(self, exchange: Exchange) -> None:
         return None
 
-    async def answer(self, call: Call) -> LiveAnswer:
+    async def answer(self, call: UpstreamRequest) -> UpstreamResponse:
         request, proxy = call.request, self._proxy(call.url)
         if proxy and proxy.lower().startswith("socks"):
             raise UnreachableError("the environment names a SOCKS proxy, and HTTPS_PROXY must be an http:// one")
@@ -72,9 +72,9 @@ class Live:
             )
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise UnreachableError(_reason(error)) from None
-        return LiveAnswer(response, call.usage_added)
+        return UpstreamResponse(response, call.usage_added)
 
-    def _for_another_playhead(self, call: Call) -> list[tuple[str, str]]:
+    def _for_another_playhead(self, call: UpstreamRequest) -> list[tuple[str, str]]:
         """The headers for a call whose upstream is this home's `serve`, or the team's."""
         headers = self._neighbour.headers_for(call.url) if self._neighbour else []
         is_team_server = bool(self._team_server) and urlsplit(call.url)[:2] == urlsplit(self._team_server)[:2]
@@ -123,7 +123,7 @@ def _trusted_authorities() -> ssl.SSLContext:
     return context
 
 
-def _credentials_in_url(call: Call) -> list[tuple[str, str]]:
+def _credentials_in_url(call: UpstreamRequest) -> list[tuple[str, str]]:
     if "@" not in call.url or header(call.request.headers, "authorization"):
         return []
     parts = urlsplit(call.url)

@@ -18,7 +18,7 @@ from playhead.schemas.home import Home
 RECORDED_HEADER = "x-playhead-recorded"
 
 
-class Neighbour(msgspec.Struct, frozen=True):
+class LocalServer(msgspec.Struct, frozen=True):
     """A running `serve`. It relays, and does not record, a call that has its secret in RECORDED_HEADER."""
 
     port: int
@@ -37,7 +37,7 @@ class Neighbour(msgspec.Struct, frozen=True):
 
 
 @contextlib.contextmanager
-def announced(home: Home, port: int) -> Iterator[Neighbour]:
-    neighbour = Neighbour(port, secrets.token_urlsafe(16))
+def announced(home: Home, port: int) -> Iterator[LocalServer]:
+    neighbour = LocalServer(port, secrets.token_urlsafe(16))
     with posted(home.proxy_file, msgspec.json.encode(neighbour)):
         yield neighbour

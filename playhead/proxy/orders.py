@@ -15,7 +15,7 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Moment
 
 
-class Order(Struct, frozen=True, omit_defaults=True):
+class RunCommand(Struct, frozen=True, omit_defaults=True):
     run: str
     # To resume is to resolve too. `watch` is the recorder's: a stopped run has made a call with no label.
     kind: Literal["stop", "resolve", "resume", "watch"]
@@ -23,7 +23,7 @@ class Order(Struct, frozen=True, omit_defaults=True):
     note: str = ""
 
 
-def give(path: Path, order: Order) -> None:
+def give(path: Path, order: RunCommand) -> None:
     try:
         with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(b"\n%b\n" % msgspec.json.encode(order))  # on a line of its own, even after one that was cut
@@ -31,7 +31,7 @@ def give(path: Path, order: Order) -> None:
         raise PlayheadError(f"cannot write to {path}: {error.strerror}. Free some space, and try again.") from None
 
 
-class OrderBook:
+class RunCommandLog:
     """What the file held at the last `refresh`."""
 
     def __init__(self, path: Path) -> None:
@@ -39,11 +39,11 @@ class OrderBook:
         self._path = path
         self._mutex = threading.Lock()
         self._file = self._size = self._offset = 0
-        self._stops: dict[str, Order] = {}
+        self._stops: dict[str, RunCommand] = {}
         self._resumed: dict[str, datetime] = {}
         self._resolved: dict[str, list[datetime]] = {}
 
-    def stop_of(self, run: str) -> Order | None:
+    def stop_of(self, run: str) -> RunCommand | None:
         return self._stops.get(run)
 
     def resumed_at(self, run: str) -> datetime | None:
@@ -82,9 +82,9 @@ class OrderBook:
                     return
                 self._offset += len(line)
                 with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
-                    self._take(msgspec.json.decode(line, type=Order))
+                    self._take(msgspec.json.decode(line, type=RunCommand))
 
-    def _take(self, order: Order) -> None:
+    def _take(self, order: RunCommand) -> None:
         if order.kind == "stop":
             self._stops[order.run] = order
         if order.kind in ("stop", "watch"):

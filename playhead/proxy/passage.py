@@ -10,7 +10,15 @@ from playhead.journal.capture import Capture
 from playhead.journal.entries import INTERRUPTED
 from playhead.proxy import asgi
 from playhead.proxy.answers import unreachable
-from playhead.proxy.source import Answer, Answering, Call, CutError, DeclinedError, HaltedError, UnreachableError
+from playhead.proxy.source import (
+    Answering,
+    DeclinedError,
+    HaltedError,
+    ResponseStream,
+    TruncatedError,
+    UnreachableError,
+    UpstreamRequest,
+)
 from playhead.schemas.exchange import Exchange, Fault, Request, header
 from playhead.wire.apis import api_of
 from playhead.wire.errors import error_event
@@ -55,9 +63,9 @@ def _record(capture: Capture, chunk: bytes, last: bool) -> None:
         capture.close()
 
 
-class Passage:
+class ResponseForwarder:
     def __init__(
-        self, capture: Capture, answering: Answering, call: Call, receive: asgi.Receive, send: asgi.Send
+        self, capture: Capture, answering: Answering, call: UpstreamRequest, receive: asgi.Receive, send: asgi.Send
     ) -> None:
         self._capture = capture
         self._answering: Answering | None = answering
@@ -103,7 +111,7 @@ class Passage:
             await self._decline(DeclinedError(502, unreachable(self._call, error), ()))
         except DeclinedError as error:
             await self._decline(error)
-        except CutError as error:
+        except TruncatedError as error:
             fault = Fault("stream_cut", str(error))
         except asyncio.CancelledError:
             if self._halt:
@@ -116,7 +124,7 @@ class Passage:
             watcher.cancel()
             self._capture.close(None if self._capture.answered else fault)
 
-    async def _ask(self) -> Answer:
+    async def _ask(self) -> ResponseStream:
         """Lets go of a prompt once it is answered, since a stream may go on for minutes beside a thousand others."""
         answering, self._answering = self._answering, None
         assert answering
@@ -125,7 +133,7 @@ class Passage:
             self._call = replace(self._call, request=replace(request, body=b""))
         return answer
 
-    async def _pass_on(self, answer: Answer, method: str) -> None:
+    async def _pass_on(self, answer: ResponseStream, method: str) -> None:
         capture, send = self._capture, self._send
         headers = [pair for pair in asgi.end_to_end(answer.headers) if pair[0] != asgi.STEP_HEADER]
         step = (asgi.STEP_HEADER, (answer.step or capture.id).encode())

@@ -1,9 +1,9 @@
 """The proxy's own routes that take an event from an agent in any language: a gate's result, or a handoff."""
 
-from playhead.journal.entries import Noted, Sink
+from playhead.journal.entries import EventEntry, Sink
 from playhead.proxy import asgi
 from playhead.proxy.scrubbers import Scrubbers
-from playhead.proxy.steering import Steering
+from playhead.proxy.steering import TransportStack
 from playhead.schemas.attention import HandedOff
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import LARGEST_POST, LONGEST_NAME, LONGEST_NOTE, Checked, read_posted
@@ -14,7 +14,7 @@ _NO_RUN = "a handoff needs its run. Send the header x-playhead-run, or as `step`
 
 
 class PostedEvents:
-    def __init__(self, sink: Sink, scrubbers: Scrubbers, steering: Steering | None) -> None:
+    def __init__(self, sink: Sink, scrubbers: Scrubbers, steering: TransportStack | None) -> None:
         self._sink = sink
         self._scrubbers = scrubbers
         self._steering = steering
@@ -32,7 +32,7 @@ class PostedEvents:
             return await _refuse(send, 400, "bad_request", str(error))
         if isinstance(said, HandedOff) and not (run or said.step):
             return await _refuse(send, 400, "bad_request", _NO_RUN)
-        self._sink.append(Noted(event := said.as_event(run, now(), new_id())))
+        self._sink.append(EventEntry(event := said.as_event(run, now(), new_id())))
         if isinstance(said, HandedOff) and run and self._steering:
             self._steering.call_a_person(run, "handoff", said.reason, event.time)
         return await asgi.acknowledge(send)

@@ -14,13 +14,13 @@ from playhead.client.shim.hosts import Host, announced
 from playhead.journal.entries import Sink
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.command import signals_held
-from playhead.proxy.own_copy import OwnCopy
-from playhead.proxy.relay import Relay
+from playhead.proxy.own_copy import RunBuffer
+from playhead.proxy.relay import ProxyApp
 from playhead.proxy.server import Server, listen, url_of
 from playhead.proxy.settings import Settings
-from playhead.proxy.source import Source
-from playhead.proxy.steering import Steering
-from playhead.proxy.switchboard import Switchboard
+from playhead.proxy.source import Transport
+from playhead.proxy.steering import TransportStack
+from playhead.proxy.switchboard import SharedListener
 from playhead.proxy.variables import pointed_at
 from playhead.schemas.config import Config
 from playhead.schemas.exchange import new_id
@@ -34,14 +34,14 @@ _TERMINAL_CODES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SessionResult:
     recording: Recording
     exit_code: int
     refused: int  # calls that never reached the source, such as those to an unknown upstream
     complaints: list[str]  # of hooks that could not use what a tape had
 
 
-class PrivateProxy:
+class ProxySession:
     """It records one new run.
 
     One scrubber serves all calls: a process may repeat a credential in another provider's prompt, or in a traceback.
@@ -50,19 +50,19 @@ class PrivateProxy:
     def __init__(
         self,
         config: Config,
-        source: Source,
+        source: Transport,
         journal: Sink | None,
         scrubber: Scrubber,
-        steering: Steering | None,
+        steering: TransportStack | None,
         settings: Settings | None = None,
     ) -> None:
         """`settings` are for many proxies that share a Steering, which then adopts nothing."""
         self._source = source
         self._is_offline = source.is_replay and steering is None
         self._scrubber = scrubber
-        self._copy = OwnCopy(Recording(new_id()), journal)
+        self._copy = RunBuffer(Recording(new_id()), journal)
         self.run = self._copy.recording.run
-        self._relay = Relay(config, source, self._copy, self.run, scrubber, steering=steering, settings=settings)
+        self._relay = ProxyApp(config, source, self._copy, self.run, scrubber, steering=steering, settings=settings)
 
     @property
     def hooks(self) -> set[str]:
@@ -97,7 +97,7 @@ class PrivateProxy:
 
     @contextlib.contextmanager
     def serving_on(
-        self, board: Switchboard, started: Started, paths: Mapping[str, str], environment: Mapping[str, str]
+        self, board: SharedListener, started: Started, paths: Mapping[str, str], environment: Mapping[str, str]
     ) -> Iterator[dict[str, str]]:
         """As `serving`, beside other proxies of this process. Its source stays open."""
         is_replay = self._source.is_replay
@@ -111,9 +111,9 @@ class PrivateProxy:
         tags, inherited, trial = map(self._scrubber.tags, (started.tags, started.inherited_tags, started.trial))
         self._copy.note(replace(started, command=command, tags=tags, inherited_tags=inherited, trial=trial))
 
-    def outcome(self, code: int, stderr: bytes) -> Outcome:
+    def outcome(self, code: int, stderr: bytes) -> SessionResult:
         """Notes the command's end."""
         said = _TERMINAL_CODES.sub("", stderr.decode("utf-8", "replace"))
         # Scrubbed before it is shortened, so that no key is cut in two.
         self._copy.note(Exited(code, self._scrubber.text(said, is_error=True)[-_KEPT_STDERR:]))
-        return Outcome(self._copy.recording, code, self._relay.refused.total(), self._relay.reported.complaints)
+        return SessionResult(self._copy.recording, code, self._relay.refused.total(), self._relay.reported.complaints)

@@ -19,7 +19,7 @@ HEAD_LIMIT = f"a URL and its headers may have {LONGEST_HEAD // 1024} KB."
 _TOO_LONG = error_body(None, 431, "headers_too_large", HEAD_LIMIT)
 
 
-class Protocol(HttpToolsProtocol):
+class HttpProtocol(HttpToolsProtocol):
     _head: int | None = None  # the bytes so far, while a request's head is incomplete
     _timer: asyncio.TimerHandle | None = None
     _is_refused = _is_in_body = False

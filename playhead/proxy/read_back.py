@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from playhead.journal.entries import Attempted, Entry, Opened, Replied, Sink, with_attempt, with_reply
+from playhead.journal.entries import AttemptEntry, Entry, RequestEntry, ResponseEntry, Sink, with_attempt, with_reply
 from playhead.schemas.exchange import Exchange
 
 log = logging.getLogger(__name__)
@@ -15,7 +15,7 @@ _Result = TypeVar("_Result")
 Reader = Callable[[Exchange], None]  # called whenever more of the reply is written, first at its terminal event
 
 
-class ReadBack:
+class ResponseReader:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "read-back")
         self._latest: Future[None] | None = None
@@ -57,16 +57,16 @@ class _Tap:
 
     def append(self, entry: Entry) -> None:
         self._sink.append(entry)
-        if isinstance(entry, Opened):
+        if isinstance(entry, RequestEntry):
             self._exchange = entry.exchange if self._readers else None
             if self._on_open:
                 self._on_open(entry.exchange)
-        elif isinstance(entry, Attempted) and self._exchange:
+        elif isinstance(entry, AttemptEntry) and self._exchange:
             self._exchange = with_attempt(self._exchange, entry)
-        elif isinstance(entry, Replied) and self._exchange:
+        elif isinstance(entry, ResponseEntry) and self._exchange:
             self._submit(lambda: self._read(entry))
 
-    def _read(self, entry: Replied) -> None:
+    def _read(self, entry: ResponseEntry) -> None:
         assert self._exchange
         try:
             self._exchange = with_reply(self._exchange, entry)

@@ -14,23 +14,23 @@ from playhead.proxy import asgi
 from playhead.proxy.admission import HEALTH, Admission, RefusedError, check_guest, too_large
 from playhead.proxy.dispatch import Dispatcher
 from playhead.proxy.guard import Access
-from playhead.proxy.neighbour import Neighbour
-from playhead.proxy.passage import Passage
+from playhead.proxy.neighbour import LocalServer
+from playhead.proxy.passage import ResponseForwarder
 from playhead.proxy.peer import Peer
 from playhead.proxy.posted import PostedEvents
 from playhead.proxy.reported import ReportedCalls
 from playhead.proxy.scrubbers import Scrubbers
 from playhead.proxy.settings import Settings
-from playhead.proxy.source import NO_RETRY, Source
-from playhead.proxy.steering import Steering
-from playhead.proxy.targets import OWN_ROUTES, Target
+from playhead.proxy.source import NO_RETRY, Transport
+from playhead.proxy.steering import TransportStack
+from playhead.proxy.targets import OWN_ROUTES, RequestTarget
 from playhead.schemas import own_headers
 from playhead.schemas.attention import HandedOff
 from playhead.schemas.config import Config
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Checked, read_posted
 from playhead.schemas.exchange import Headers, Request
-from playhead.schemas.hooks import HookedCall
+from playhead.schemas.hooks import HookRequest
 from playhead.wire.apis import api_of
 from playhead.wire.errors import error_body
 
@@ -44,18 +44,18 @@ class _Nowhere:
         pass
 
 
-class Relay:
+class ProxyApp:
     """`run` puts every call into one run. Each call has a Scrubber of its own, unless one is given for all."""
 
     def __init__(
         self,
         config: Config,
-        source: Source,
+        source: Transport,
         sink: Sink,
         run: str | None = None,
         scrubber: Scrubber | None = None,
-        announced: Neighbour | None = None,
-        steering: Steering | None = None,
+        announced: LocalServer | None = None,
+        steering: TransportStack | None = None,
         settings: Settings | None = None,
         access: Access | None = None,
     ) -> None:
@@ -86,12 +86,12 @@ class Relay:
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         if scope["path"] == HEALTH:
             await asgi.respond(send, 200, b"{}")
-        elif passage := await self._take(asgi.Connection(scope, receive, send)):
+        elif passage := await self._take(asgi.AsgiConnection(scope, receive, send)):
             await self._dispatcher.carry(passage)
             if not passage.began:
                 await asgi.hang_up(scope, receive)
 
-    async def _take(self, connection: asgi.Connection) -> Passage | None:
+    async def _take(self, connection: asgi.AsgiConnection) -> ResponseForwarder | None:
         """None unless it is a call to be relayed."""
         settings, scope = self._settings, connection.scope
         try:
@@ -127,7 +127,7 @@ class Relay:
         peer: Peer = scope[asgi.PEER]
         return await peer.replay_url()
 
-    async def _take_own(self, target: Target, connection: asgi.Connection, config: Config) -> None:
+    async def _take_own(self, target: RequestTarget, connection: asgi.AsgiConnection, config: Config) -> None:
         (path, _, query), (scope, receive, send) = target.path.partition("?"), connection
         try:
             match [scope["method"], *path.strip("/").split("/")]:
@@ -137,7 +137,7 @@ class Relay:
                     await self._posted.take(HandedOff, target.labels.run, receive, send)
                 case ["POST", "hooks"] if self._is_replay:
                     if (body := await _read(receive, config)) is not None:
-                        self.reported.hooks.add(read_posted(body, HookedCall).name)
+                        self.reported.hooks.add(read_posted(body, HookRequest).name)
                         await asgi.acknowledge(send)
                 case ["POST", "tools", step]:
                     if (body := await asgi.read_start(receive, config.proxy.max_body_bytes)) is not None:
@@ -152,7 +152,7 @@ class Relay:
         except PlayheadError as error:
             raise RefusedError(400, "bad_request", str(error)) from None
 
-    def _in_its_run(self, target: Target) -> Target:
+    def _in_its_run(self, target: RequestTarget) -> RequestTarget:
         labels = target.labels
         if self._run is None:  # events, limits, orders and notices must all know the run by the id that is stored
             run = labels.run and self._scrubbers.run_id(labels.run)
@@ -161,7 +161,7 @@ class Relay:
         return replace(target, labels=replace(labels, run=self._run, tags=tags))
 
 
-async def _refuse(refusal: RefusedError, connection: asgi.Connection) -> None:
+async def _refuse(refusal: RefusedError, connection: asgi.AsgiConnection) -> None:
     scope, receive, send = connection
     asked = Request(scope["method"], scope["path"], asgi.decoded(scope["headers"]))
     error = error_body(api_of(asked), refusal.status, refusal.code, refusal.message)

@@ -16,17 +16,25 @@ from playhead.journal.entries import INTERRUPTED, Sink
 from playhead.journal.scrub import Scrubber
 from playhead.journal.stdio import end_line, line_request
 from playhead.proxy import asgi
-from playhead.proxy.passage import Passage, aside, open_record
+from playhead.proxy.passage import ResponseForwarder, aside, open_record
 from playhead.proxy.scrubbers import Scrubbers
-from playhead.proxy.source import Answer, Call, Cue, HaltedError, RawHeaders, Source, cued
-from playhead.proxy.steering import Steering
+from playhead.proxy.source import (
+    HaltedError,
+    PreparedCall,
+    RawHeaders,
+    ResponseStream,
+    Transport,
+    UpstreamRequest,
+    cued,
+)
+from playhead.proxy.steering import TransportStack
 from playhead.proxy.targets import OWN_ROUTES
 from playhead.schemas import jsontext, own_headers
 from playhead.schemas.config import Config, upstream_name_problem
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import read_posted
 from playhead.schemas.exchange import HOOK, Exchange, Fault, Labels, Request, header, new_id, now
-from playhead.schemas.hooks import HookedCall, HookedOutcome, Unusable
+from playhead.schemas.hooks import HookedOutcome, HookRequest, RestoreFailure
 from playhead.schemas.policy import Limits
 from playhead.wire import mcp
 from playhead.wire.values import items, obj, text
@@ -51,7 +59,7 @@ class ReportedCalls:
     """Its methods raise PlayheadError for what cannot be used."""
 
     def __init__(
-        self, config: Config, source: Source, sink: Sink, scrubbers: Scrubbers, steering: Steering | None
+        self, config: Config, source: Transport, sink: Sink, scrubbers: Scrubbers, steering: TransportStack | None
     ) -> None:
         self.complaints: list[str] = []  # of hooks that could not use what a tape had
         self.hooks: set[str] = set()  # the names of those that a replayed command has announced
@@ -62,11 +70,11 @@ class ReportedCalls:
         self._scrubbers = scrubbers
         self._running: dict[str, _Running] = {}
 
-    async def begin(self, server: str | None, labels: Labels, body: bytes, connection: asgi.Connection) -> None:
+    async def begin(self, server: str | None, labels: Labels, body: bytes, connection: asgi.AsgiConnection) -> None:
         """`server` names an MCP server over stdio. Without it, this is a hook's call."""
         headers, scrubber = asgi.decoded(connection.scope["headers"]), self._scrubbers.for_reported()
         if server is None:
-            read_posted(body, HookedCall)
+            read_posted(body, HookRequest)
             request = Request(
                 HOOK, "", (*_JSON, *(pair for pair in dict(headers).items() if pair[0] in _RECORDED)), body
             )
@@ -85,7 +93,7 @@ class ReportedCalls:
             prices=self.config.prices,
             rules=self.config.rules,
         )
-        cue = self._source.cue(exchange) or Cue(exchange, request)
+        cue = self._source.cue(exchange) or PreparedCall(exchange, request)
         exchange, delay = cue.exchange, []
         if cue.delay_ms and server is None:  # the hook waits itself, in a way that its agent's timeout can cut short
             cue, delay = cue._replace(delay_ms=0), [(own_headers.DELAY.encode(), b"%d" % cue.delay_ms)]
@@ -96,8 +104,8 @@ class ReportedCalls:
             cue = await self._refused_if_stopped(cue)
         if cue.answer:
             answering = cued(cue._replace(tap=functools.partial(_with_headers, delay)), cue.answer)
-            passage = Passage(
-                capture, answering, Call(exchange.upstream, "", request), connection.receive, connection.send
+            passage = ResponseForwarder(
+                capture, answering, UpstreamRequest(exchange.upstream, "", request), connection.receive, connection.send
             )
             await passage.carry()
             if not passage.began:
@@ -114,10 +122,10 @@ class ReportedCalls:
             running.release = timer.cancel
             await asgi.respond(connection.send, 202, jsontext.dumps({"step": capture.id}), headed)
 
-    async def _refused_if_stopped(self, cue: Cue) -> Cue:
+    async def _refused_if_stopped(self, cue: PreparedCall) -> PreparedCall:
         """A stopped run's tools do not run. Its MCP client may still shake hands, or cancel a call."""
         rpc = mcp.rpc_of(cue.request)
-        if not self._steering or (rpc and rpc.role is not mcp.Role.WORK):
+        if not self._steering or (rpc and rpc.role is not mcp.RpcKind.WORK):
             return cue
         limits = None if self.config.limits == Limits() else self.config.limits
         try:
@@ -126,7 +134,7 @@ class ReportedCalls:
             return cue._replace(answer=functools.partial(_raise, error))
         return cue
 
-    async def _hold(self, running: _Running, connection: asgi.Connection, headers: RawHeaders) -> None:
+    async def _hold(self, running: _Running, connection: asgi.AsgiConnection, headers: RawHeaders) -> None:
         """The caller keeps this connection open while the tool runs, so that its death is seen at once."""
         capture, send, ended = running.capture, connection.send, asyncio.Event()
         running.release = ended.set
@@ -156,10 +164,10 @@ class ReportedCalls:
             running.capture.close(fault)
             running.release()
 
-    async def end(self, step: str, query: str, body: bytes, connection: asgi.Connection) -> None:
+    async def end(self, step: str, query: str, body: bytes, connection: asgi.AsgiConnection) -> None:
         """`body` may be longer than the limit, and is then kept in part."""
         if self._source.is_replay and step not in self._running:
-            said = read_posted(body, Unusable).unusable[:1000]
+            said = read_posted(body, RestoreFailure).unusable[:1000]
             return self.complaints.append(self._scrubbers.for_reported().text(said))
         if not (running := self._running.get(step)):
             raise PlayheadError(f"step '{step[:40]}' waits for no outcome: it has one, or began before the proxy did.")
@@ -196,15 +204,15 @@ class ReportedCalls:
         return functools.partial(running.capture.close, latency_ms=duration)
 
 
-async def _raise(error: HaltedError, call: Call) -> Answer:
+async def _raise(error: HaltedError, call: UpstreamRequest) -> ResponseStream:
     raise error
 
 
-def _with_headers(headers: RawHeaders, answer: Answer) -> Answer:
+def _with_headers(headers: RawHeaders, answer: ResponseStream) -> ResponseStream:
     answer.headers = [*headers, *answer.headers]
     return answer
 
 
-def _secrets_in(connection: asgi.Connection) -> list[str]:
+def _secrets_in(connection: asgi.AsgiConnection) -> list[str]:
     listed = header(asgi.decoded(connection.scope["headers"]), own_headers.SECRETS)
     return [text(secret) for secret in items(jsontext.loads_or_none(listed or ""))]

@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable, Iterator
 import uvicorn
 
 from playhead.proxy.asgi import App
-from playhead.proxy.protocol import Protocol
+from playhead.proxy.protocol import HttpProtocol
 from playhead.schemas.errors import PlayheadError
 
 _BACKLOG = 4096
@@ -82,7 +82,7 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             app,
             interface="asgi3",
-            http=Protocol,
+            http=HttpProtocol,
             ws="none",
             lifespan="off",
             log_config=None,

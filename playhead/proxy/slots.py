@@ -15,7 +15,7 @@ Release = Callable[[], None]
 
 
 @dataclass
-class _Line:
+class _WaitQueue:
     cap: int | None = None
     busy: int = 0
     waiting: deque[asyncio.Future[None]] = field(default_factory=deque)
@@ -35,9 +35,9 @@ class _Line:
         self.let_in()
 
 
-class Slots:
+class ConcurrencyLimiter:
     def __init__(self) -> None:
-        self._lines: defaultdict[str, _Line] = defaultdict(_Line)
+        self._lines: defaultdict[str, _WaitQueue] = defaultdict(_WaitQueue)
         self.caps: Mapping[str, int | None] = {}  # the latest, even for a call that began under other settings
 
     def is_full(self, name: str) -> bool:

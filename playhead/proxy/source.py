@@ -18,7 +18,7 @@ class UnreachableError(Exception):
     """There is no reply at all."""
 
 
-class CutError(Exception):
+class TruncatedError(Exception):
     """The reply broke off."""
 
 
@@ -36,14 +36,14 @@ class HaltedError(DeclinedError):
         super().__init__(400, fault, (NO_RETRY, (own_headers.STOPPED.encode(), b"1")))
 
 
-class Call(Struct, frozen=True):
+class UpstreamRequest(Struct, frozen=True):
     upstream: str
     url: str
     request: Request  # as it is to be sent: with its credentials, and its body still encoded
     usage_added: bool = False  # it asks for a usage chunk that the client did not
 
 
-class Answer(Protocol):
+class ResponseStream(Protocol):
     status: int
     headers: RawHeaders
     usage_added: bool  # its stream has a usage chunk that the client must not see
@@ -55,35 +55,35 @@ class Answer(Protocol):
     def close(self) -> None: ...
 
 
-Answering = Callable[[Call], Awaitable[Answer]]
+Answering = Callable[[UpstreamRequest], Awaitable[ResponseStream]]
 
 
-class Cue(NamedTuple):
+class PreparedCall(NamedTuple):
     """What a source does with one call, other than send it on as it is."""
 
     exchange: Exchange  # as it is to be recorded
     request: Request  # as it is to go on
     answer: Answering | None = None  # without one, it goes the way of any live call
-    tap: Callable[[Answer], Answer] | None = None
+    tap: Callable[[ResponseStream], ResponseStream] | None = None
     delay_ms: float = 0
 
 
-class Source(Protocol):
+class Transport(Protocol):
     is_replay: bool
 
-    def cue(self, exchange: Exchange) -> Cue | None:
+    def cue(self, exchange: Exchange) -> PreparedCall | None:
         """None for a call that goes on as it is."""
 
-    async def answer(self, call: Call) -> Answer:
+    async def answer(self, call: UpstreamRequest) -> ResponseStream:
         """Raises UnreachableError, or CutError to leave the client with no reply at all."""
 
     async def close(self) -> None: ...
 
 
-def cued(cue: Cue, answering: Answering) -> Answering:
+def cued(cue: PreparedCall, answering: Answering) -> Answering:
     """With the cue's delay and its tap."""
 
-    async def answer(call: Call) -> Answer:
+    async def answer(call: UpstreamRequest) -> ResponseStream:
         if cue.delay_ms:
             await asyncio.sleep(cue.delay_ms / 1000)
         given = await answering(call)
@@ -92,5 +92,5 @@ def cued(cue: Cue, answering: Answering) -> Answering:
     return answer
 
 
-async def refused(fault: Fault, call: Call) -> Answer:
+async def refused(fault: Fault, call: UpstreamRequest) -> ResponseStream:
     raise DeclinedError(400, fault)

@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Self
 
-from playhead.proxy.handoff.courier import Courier
-from playhead.proxy.handoff.outbox import Outbox
+from playhead.proxy.handoff.courier import WebhookSender
+from playhead.proxy.handoff.outbox import WebhookQueue
 from playhead.proxy.limits.limiter import RunLimiter
-from playhead.proxy.orders import OrderBook
-from playhead.proxy.read_back import ReadBack
-from playhead.proxy.routing.holders import Holders
+from playhead.proxy.orders import RunCommandLog
+from playhead.proxy.read_back import ResponseReader
+from playhead.proxy.routing.holders import OwnerIndex
 from playhead.proxy.routing.router import Router
 from playhead.proxy.settings import Settings
-from playhead.proxy.slots import Slots
+from playhead.proxy.slots import ConcurrencyLimiter
 from playhead.schemas.config import Config
 from playhead.schemas.exchange import now
 from playhead.schemas.home import Home
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class Steering:
+class TransportStack:
     """`dashboard` is the address for a notice's link. `tags` are those of every call.
 
     Only `serve` gives `look_up`, to ask its recorder for the runs of steps. Its counts are then kept on disk too.
@@ -40,16 +40,16 @@ class Steering:
         tags: Mapping[str, str] | None = None,
         look_up: "RunLookup | None" = None,
     ) -> None:
-        self.slots = Slots()
-        self.read_back = ReadBack()
-        self.router = Router(Holders(home.holders), self.read_back, self.slots, tags or {})
+        self.slots = ConcurrencyLimiter()
+        self.read_back = ResponseReader()
+        self.router = Router(OwnerIndex(home.holders), self.read_back, self.slots, tags or {})
         usage_file = home.usage if look_up else None
-        self.limiter = RunLimiter(OrderBook(home.orders), self.read_back, self._tell_of_limit, usage_file, look_up)
-        self.outbox: Outbox | None = None
+        self.limiter = RunLimiter(RunCommandLog(home.orders), self.read_back, self._tell_of_limit, usage_file, look_up)
+        self.outbox: WebhookQueue | None = None
         self._home = home
         self._environment = environment
         self._dashboard = dashboard
-        self._courier = Courier()
+        self._courier = WebhookSender()
 
     def __enter__(self) -> Self:
         return self
@@ -61,7 +61,7 @@ class Steering:
     def adopt(self, config: Config) -> Settings:
         """Raises PlayheadError, having changed nothing, if the settings cannot be used."""
         settings = Settings.live(config, self._environment)
-        self.outbox = Outbox.of(self._home, config.handoff, self._environment, self._dashboard)
+        self.outbox = WebhookQueue.of(self._home, config.handoff, self._environment, self._dashboard)
         self._courier.serve(self.outbox)
         self.slots.caps = {name: upstream.max_concurrent for name, upstream in config.upstreams.items()}
         for warning in idle_routes(config):

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from playhead.proxy import asgi
 from playhead.proxy.command import signals_held
-from playhead.proxy.relay import Relay
+from playhead.proxy.relay import ProxyApp
 from playhead.proxy.server import Server, listen, url_of
 from playhead.proxy.source import NO_RETRY
 from playhead.schemas.exchange import new_id
@@ -23,16 +23,16 @@ _NO_LINE = "no trial is running at this address. Use the whole base URL, and onl
 
 
 @dataclass
-class _Line:
-    relay: Relay
+class _MountedApp:
+    relay: ProxyApp
     calls: set[asyncio.Task[Any]] = field(default_factory=set)
     loop: asyncio.AbstractEventLoop | None = None  # known from its first call
 
 
-class Switchboard:
+class SharedListener:
     def __init__(self, close: Callable[[], Awaitable[None]]) -> None:
         """`close` runs on the loop, once it has stopped serving."""
-        self._lines: dict[bytes, _Line] = {}
+        self._lines: dict[bytes, _MountedApp] = {}
         self._listener = listen("127.0.0.1", 0)
         self._url = url_of(self._listener)
         self._server = Server(self, _GRACE_SECONDS)
@@ -49,9 +49,9 @@ class Switchboard:
         self._listener.close()
 
     @contextlib.contextmanager
-    def line(self, relay: Relay) -> Iterator[str]:
+    def line(self, relay: ProxyApp) -> Iterator[str]:
         """Yields its URL. Afterwards, each of its calls has ended."""
-        name, line = new_id().encode(), _Line(relay)
+        name, line = new_id().encode(), _MountedApp(relay)
         self._lines[name] = line
         try:
             yield f"{self._url}/{name.decode()}"
@@ -71,7 +71,7 @@ class Switchboard:
         return await line.relay(scope, receive, send)
 
 
-async def _hang_up(line: _Line) -> None:
+async def _hang_up(line: _MountedApp) -> None:
     if line.calls:
         await asyncio.wait(line.calls, timeout=_GRACE_SECONDS)
     for call in (left := list(line.calls)):

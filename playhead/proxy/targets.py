@@ -18,13 +18,13 @@ class BadTargetError(Exception):
     """The path or a label cannot be used. Its text tells the caller why."""
 
 
-class Target(Struct, frozen=True):
+class RequestTarget(Struct, frozen=True):
     upstream: str
     path: str  # with the query
     labels: Labels
 
 
-def parse_target(path: str, query: str, own_headers: Headers) -> Target:
+def parse_target(path: str, query: str, own_headers: Headers) -> RequestTarget:
     """`own_headers` are the x-playhead-* ones."""
     labelled = dict(own_headers)
     spelled = unquote if labelled.get("x-playhead-encoding") == "percent" else str
@@ -40,7 +40,7 @@ def parse_target(path: str, query: str, own_headers: Headers) -> Target:
     tags = {spelled(key): spelled(value) for key, value in parse_tags(labelled.get("x-playhead-tags", "")).items()}
     module, reason = (spelled(labelled.get(f"x-playhead-{name}", "")) or None for name in ("module", "reason"))
     labels = Labels(run, module, tags, reason)
-    return Target(upstream, slash + rest + (f"?{query}" if query else ""), labels)
+    return RequestTarget(upstream, slash + rest + (f"?{query}" if query else ""), labels)
 
 
 def parse_tags(text: str) -> dict[str, str]:

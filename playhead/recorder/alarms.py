@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from playhead.proxy.handoff.outbox import Outbox
-from playhead.proxy.orders import Order, OrderBook, give
-from playhead.recorder.observers import Stored
+from playhead.proxy.handoff.outbox import WebhookQueue
+from playhead.proxy.orders import RunCommand, RunCommandLog, give
+from playhead.recorder.observers import StoredBatch
 from playhead.schemas.exchange import now
 from playhead.schemas.runs import Attention, RunSummary
 
@@ -14,13 +14,13 @@ _REMIND_SECONDS = 60
 _QUIET_SECONDS = 5.0  # an SDK's next retry, or an agent's next turn, may still get over the error
 
 
-class Alarms:
+class AlertObserver:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.outbox: Outbox | None = None
+        self.outbox: WebhookQueue | None = None
         self._clock = clock
         self._due: dict[str, tuple[float, Attention]] = {}
 
-    def observe(self, stored: Stored) -> None:
+    def observe(self, stored: StoredBatch) -> None:
         for run in stored.runs.values():
             self.see(run)
 
@@ -43,13 +43,13 @@ class StopReminder:
 
     def __init__(self, orders: Path) -> None:
         self._path = orders
-        self._orders = OrderBook(orders)
+        self._orders = RunCommandLog(orders)
         self._quiet_until = 0.0
 
-    def observe(self, stored: Stored) -> None:
+    def observe(self, stored: StoredBatch) -> None:
         self._orders.refresh()
         for exchange, reading in stored.calls:
             got_through = not (exchange.labels.run or exchange.refused)
             if got_through and self._orders.stop_of(reading.step.run) and time.monotonic() >= self._quiet_until:
                 self._quiet_until = time.monotonic() + _REMIND_SECONDS
-                give(self._path, Order(reading.step.run, "watch", now()))
+                give(self._path, RunCommand(reading.step.run, "watch", now()))

@@ -5,7 +5,7 @@ import time
 from datetime import UTC, datetime, timedelta
 
 from playhead.journal.reserve import DiskReserve
-from playhead.recorder.memory import Tallies
+from playhead.recorder.memory import AnalyzerCache
 from playhead.recorder.traces import erase_set_aside, erase_traces, expire_set_aside
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
@@ -60,7 +60,7 @@ def _expire(home: Home, database: ClickHouse, start: datetime) -> bool:
     erase_traces(home, set(runs) - going_on)
     version = max(reading.latest_version(database) + 1, time.time_ns() // 1000)
     for run in going_on:  # its title and its figures were of steps that are gone
-        Batch().write(database, Tallies(database).updated((), (), {run}), version)
+        Batch().write(database, AnalyzerCache(database).updated((), (), {run}), version)
     erasing.erase(database, "runs", is_old)
     news.tell_of_deletion(database, [""])
     erasing.sweep(database)

@@ -6,35 +6,35 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from playhead.analysis.linking.endings import REMEMBERED_STEPS
-from playhead.analysis.linking.linker import Lack
-from playhead.analysis.reading.requests import Opening
+from playhead.analysis.linking.linker import MissingParent
+from playhead.analysis.reading.requests import PendingRequest
 from playhead.analysis.reading.steps import CompletedCall, StepReader, setup_in
 from playhead.journal.entries import (
-    Attempted,
+    AttemptEntry,
+    EndEntry,
     Entry,
-    Imported,
-    Noted,
-    Opened,
-    Replied,
-    Reread,
-    Settled,
+    EventEntry,
+    ImportEntry,
+    ReindexEntry,
+    RequestEntry,
+    ResponseEntry,
     interruption,
     with_attempt,
     with_reply,
 )
-from playhead.journal.folder import Progress
-from playhead.journal.tail import Tail
-from playhead.recorder.memory import Tallies, Written
-from playhead.recorder.observers import Ended, Stored
+from playhead.journal.folder import WriterPosition
+from playhead.journal.tail import JournalReader
+from playhead.recorder.memory import AnalyzerCache, WriteCache
+from playhead.recorder.observers import FinishedCall, StoredBatch
 from playhead.recorder.peers import Peers, Position
 from playhead.recorder.reindex import read_again
 from playhead.schemas.attention import HandedOff, Resolved, Stopped
 from playhead.schemas.config import Config
-from playhead.schemas.cutter import Cutter
+from playhead.schemas.cutter import BodySplitter
 from playhead.schemas.errors import NotFoundError
 from playhead.schemas.events import Checked
 from playhead.schemas.exchange import Event, Exchange
-from playhead.schemas.pieces import Cut, cut
+from playhead.schemas.pieces import SplitBody, cut
 from playhead.schemas.process import Exited, Started
 from playhead.schemas.readings import Reading, exchange_of
 from playhead.schemas.recording import with_request_body
@@ -43,7 +43,7 @@ from playhead.store import reading
 from playhead.store.batch import Batch, Layout, StoredStep, day_of
 from playhead.store.database import ClickHouse
 from playhead.store.findable import texts_of
-from playhead.store.news import Item
+from playhead.store.news import PeerEvent
 
 _LONGEST_KEPT_RPC = 2**16
 
@@ -52,31 +52,31 @@ _LONGEST_KEPT_RPC = 2**16
 class _OpenCall:
     exchange: Exchange  # without its request's body
     layout: Layout
-    opening: Opening
+    opening: PendingRequest
     rpc: bytes  # that body, if it is a short one of MCP
     reading: Reading | None = None
 
 
-class Intake:
+class BatchBuilder:
     """It is of no use after an error."""
 
-    def __init__(self, tail: Tail, database: ClickHouse, config: Config, peers: Peers) -> None:
-        self.reread: Reread | None = None  # it ends a batch
+    def __init__(self, tail: JournalReader, database: ClickHouse, config: Config, peers: Peers) -> None:
+        self.reread: ReindexEntry | None = None  # it ends a batch
         self.opened: str | None = None  # the call that the latest entry began
         self._database = database
         self._tail = tail
         self._peers = peers
         self._reader = StepReader(config, self._recall)
-        self._runs = Tallies(database)
-        self._written = Written()
-        self._cutter = Cutter()
+        self._runs = AnalyzerCache(database)
+        self._written = WriteCache()
+        self._cutter = BodySplitter()
         self._importing: tuple[str, dict[str, Step]] | None = None  # a run, and its steps so far
         self._calls: dict[str, _OpenCall] = {}
         self._gone: set[str] = set()  # calls in flight whose run was deleted
         self._batch = Batch(self._written.terms)
         self._lively: set[str | None] = set()  # the runs of this batch that no import brought
-        self._orders: list[Item] = []
-        self._stored = Stored(database, self._reader.requests.prompt_of)
+        self._orders: list[PeerEvent] = []
+        self._stored = StoredBatch(database, self._reader.requests.prompt_of)
         self._has_resumed = False
 
     @property
@@ -94,21 +94,25 @@ class Intake:
         self._batch.touched |= heard.contested
         return bool(heard.runs)
 
-    def lack_of(self, progress: Progress, entry: Entry | None) -> Lack | None:
+    def lack_of(self, progress: WriterPosition, entry: Entry | None) -> MissingParent | None:
         """Whether its place may depend on a step that another recorder has yet to store."""
         self._resume()
-        if isinstance(entry, Noted):
+        if isinstance(entry, EventEntry):
             event = entry.event
-            return Lack("turn") if not event.run and _step_of(event) and not self._with_its_run(event).run else None
-        if not isinstance(entry, Opened) or entry.exchange.id in self._tail.stored.placed:
+            return (
+                MissingParent("turn")
+                if not event.run and _step_of(event) and not self._with_its_run(event).run
+                else None
+            )
+        if not isinstance(entry, RequestEntry) or entry.exchange.id in self._tail.stored.placed:
             return None
         if entry.exchange.labels.run in progress.processes:  # all of it passes through one private proxy
             return None
         return self._reader.requests.lack_of(entry.exchange, cut(entry.exchange.request.body))
 
-    def take(self, progress: Progress, entry: Entry | None) -> None:
+    def take(self, progress: WriterPosition, entry: Entry | None) -> None:
         self._resume()
-        self.opened = entry.exchange.id if isinstance(entry, Opened) else None
+        self.opened = entry.exchange.id if isinstance(entry, RequestEntry) else None
         self._take(progress, entry)
 
     def write(self, position: Position) -> None:
@@ -124,18 +128,18 @@ class Intake:
         self._stored.runs.update({run.summary.id: run.summary for run in runs if run.summary.id in self._lively})
         self._lively.clear()
 
-    def finish(self, position: Position) -> Stored:
+    def finish(self, position: Position) -> StoredBatch:
         """Ends a batch, and returns what it has stored."""
         if reread := self.reread:
             again, runs = read_again(self._database, reread, self._calls.keys())
             self._runs.forget(reread.runs)
-            version, told = self._peers.next_version(), [Item("changed", run) for run in reread.runs]
+            version, told = self._peers.next_version(), [PeerEvent("changed", run) for run in reread.runs]
             again.write(self._database, runs, version, lambda: self._peers.tell(version, position, Batch(), told))
             self.reread = None
-        stored, self._stored = self._stored, Stored(self._database, self._reader.requests.prompt_of)
+        stored, self._stored = self._stored, StoredBatch(self._database, self._reader.requests.prompt_of)
         return stored
 
-    def _recall(self, run: str, step: str) -> tuple[Exchange, Cut] | None:
+    def _recall(self, run: str, step: str) -> tuple[Exchange, SplitBody] | None:
         return reading.get_recording(self._database, run, step, verify=False).call(step)
 
     def _resume(self) -> None:
@@ -155,44 +159,44 @@ class Intake:
                         call.reading = self._reader.read(call.opening, call.exchange)[0]
             self._gone |= progress.calls - self._calls.keys()
 
-    def _take(self, progress: Progress, entry: Entry | None) -> None:
+    def _take(self, progress: WriterPosition, entry: Entry | None) -> None:
         match entry:
-            case Opened(exchange):
+            case RequestEntry(exchange):
                 progress.calls.add(exchange.id)
                 self._store(begun := self._calls.setdefault(exchange.id, self._open(exchange)))
                 self._stored.starts.add((begun.opening.placement.run, exchange.started_at))
-            case Attempted():
+            case AttemptEntry():
                 if call := self._calls.get(entry.id):
                     call.exchange = with_attempt(call.exchange, entry)
                     self._store(call)
-            case Replied():
+            case ResponseEntry():
                 if call := self._calls.get(entry.id):
                     call.exchange = with_reply(call.exchange, entry)
                     self._store(call)
                 elif entry.id not in self._gone:  # its request was damaged, or set aside
                     self._tail.set_aside_latest()
                 if entry.final:
-                    self._take(progress, Settled(entry.id))
-            case Settled():
+                    self._take(progress, EndEntry(entry.id))
+            case EndEntry():
                 progress.calls.discard(entry.id)
                 self._gone.discard(entry.id)
                 call = self._calls.pop(entry.id, None)
                 if call and call.reading and not call.reading.facts.is_pending:
-                    self._stored.calls.append(Ended(with_request_body(call.exchange, call.rpc), call.reading))
-            case Noted(event):
+                    self._stored.calls.append(FinishedCall(with_request_body(call.exchange, call.rpc), call.reading))
+            case EventEntry(event):
                 self._batch.events.append(placed := self._with_its_run(event))
                 if not entry.is_imported:
                     self._lively.add(placed.run)
                     self._stored.events.append(placed)
                     if placed.run and placed.kind in (Stopped.KIND, Resolved.KIND):
-                        self._orders.append(Item("order", placed.run, [placed.id]))
+                        self._orders.append(PeerEvent("order", placed.run, [placed.id]))
                 if event.run and event.kind == Started.KIND:
                     progress.processes.add(event.run)
                 elif event.run and event.kind == Exited.KIND:
                     progress.processes.discard(event.run)
-            case Imported():
+            case ImportEntry():
                 self._import(entry)
-            case Reread():
+            case ReindexEntry():
                 self.reread = entry
             case None:
                 self._end_what_was_left(progress)
@@ -241,13 +245,13 @@ class Intake:
         if still_open := self._calls.get(call.exchange.id):
             still_open.reading = call.reading
         elif call.was_pending and not (call.reading.facts.is_pending or is_imported):
-            self._stored.calls.append(Ended(call.exchange, call.reading))
+            self._stored.calls.append(FinishedCall(call.exchange, call.reading))
 
-    def _add_version(self, step: Step, opening: Opening, exchange: Exchange) -> None:
+    def _add_version(self, step: Step, opening: PendingRequest, exchange: Exchange) -> None:
         if step.version and self._written.is_new_version(step.version, day := day_of(exchange)):
             self._batch.add_version(day, step.version, setup_in(opening, exchange))
 
-    def _import(self, entry: Imported) -> None:
+    def _import(self, entry: ImportEntry) -> None:
         exchange = entry.exchange
         if not self._importing or self._importing[0] != entry.run:
             self._importing = (
@@ -264,10 +268,10 @@ class Intake:
             exchange = with_reply(exchange, interruption(exchange.id))
         self._store(self._open(exchange, entry.run, known.placement if known else None))
 
-    def _end_what_was_left(self, progress: Progress) -> None:
+    def _end_what_was_left(self, progress: WriterPosition) -> None:
         for id in sorted(progress.calls):
             call = self._calls.get(id)
-            self._take(progress, interruption(id) if call and call.exchange.in_flight else Settled(id))
+            self._take(progress, interruption(id) if call and call.exchange.in_flight else EndEntry(id))
         # An imported tape may be of a command that is still running here.
         elsewhere = [other.processes for other in self._tail.progress.values() if other is not progress]
         for run in sorted(progress.processes.difference(*elsewhere)):

@@ -1,8 +1,8 @@
 """What a person does to a run. The order reaches the proxies at once, and its event reaches the store in time."""
 
-from playhead.journal.entries import Noted
+from playhead.journal.entries import EventEntry
 from playhead.journal.reserve import DiskReserve
-from playhead.proxy.orders import Order, give
+from playhead.proxy.orders import RunCommand, give
 from playhead.recorder.on_demand import hand_over, scrubber_of_notes
 from playhead.schemas.attention import Resolved, Stopped
 from playhead.schemas.config import RedactSettings
@@ -24,13 +24,13 @@ def why_it_cannot_stop(run: RunSummary) -> str | None:
 
 def stop_run(home: Home, run: str, note: str, redact: RedactSettings) -> None:
     said = Stopped(_kept(note, redact))
-    _enact(home, Order(run, "stop", now(), said.note), said)
+    _enact(home, RunCommand(run, "stop", now(), said.note), said)
 
 
 def resolve(home: Home, run: str, note: str, resume: bool, redact: RedactSettings) -> None:
     if not (said := Resolved(_kept(note, redact), resume)).note:
         raise PlayheadError("a resolution needs a note. Say what was found, or done.")
-    _enact(home, Order(run, "resume" if resume else "resolve", now()), said)
+    _enact(home, RunCommand(run, "resume" if resume else "resolve", now()), said)
 
 
 def _kept(note: str, redact: RedactSettings) -> str:
@@ -39,8 +39,8 @@ def _kept(note: str, redact: RedactSettings) -> str:
     return encodable(scrubber_of_notes(redact).text(note).strip())[:LONGEST_NOTE]
 
 
-def _enact(home: Home, order: Order, said: Stopped | Resolved) -> None:
+def _enact(home: Home, order: RunCommand, said: Stopped | Resolved) -> None:
     home.create()
     with DiskReserve(home).released():
         give(home.orders, order)
-        hand_over(home, Noted(said.as_event(order.run, order.time, new_id())))
+        hand_over(home, EventEntry(said.as_event(order.run, order.time, new_id())))

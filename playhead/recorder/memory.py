@@ -6,13 +6,13 @@ from datetime import date
 
 from cachetools import LRUCache
 
-from playhead.analysis.judging.tally import Tally
+from playhead.analysis.judging.tally import RunAnalyzer
 from playhead.schemas.exchange import Event
 from playhead.schemas.readings import Reading
 from playhead.store import reading
 from playhead.store.batch import StoredRun
 from playhead.store.database import Database
-from playhead.store.findable import Vocabulary
+from playhead.store.findable import TermCache
 
 _MOST_HELD = 150_000  # steps, findings and events
 _RUN_OVERHEAD = 15  # an empty tally weighs about as much as so many steps
@@ -20,11 +20,11 @@ _MOST_RUN_DAYS = 2000
 _MOST_VERSIONS = 5000
 
 
-class Written:
+class WriteCache:
     """Forgetting something only means that it is written again, and the table drops the copy."""
 
     def __init__(self) -> None:
-        self.terms = Vocabulary()
+        self.terms = TermCache()
         self._pieces: LRUCache[tuple[str, date], set[bytes]] = LRUCache(_MOST_RUN_DAYS)
         self._versions: LRUCache[tuple[str, date], bool] = LRUCache(_MOST_VERSIONS)
 
@@ -37,12 +37,12 @@ class Written:
         return not known
 
 
-class Tallies:
+class AnalyzerCache:
     """Those of the runs that changed lately. One that was forgotten is made again from the store, once."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._tallies: LRUCache[str, Tally] = LRUCache(_MOST_HELD, _weight)
+        self._tallies: LRUCache[str, RunAnalyzer] = LRUCache(_MOST_HELD, _weight)
 
     def updated(self, readings: Sequence[Reading], events: Sequence[Event], also: Collection[str]) -> list[StoredRun]:
         """The runs of these steps and events, and those in `also`. Give all of a run's that are not stored yet."""
@@ -56,7 +56,7 @@ class Tallies:
         stored = _by_run(reading.readings_of(self._database, missing), reading.events_of(self._database, missing))
         runs = []
         for run, known in (tallies | dict.fromkeys(missing)).items():
-            tally = Tally(run) if known is None else known
+            tally = RunAnalyzer(run) if known is None else known
             tally.add((stored[run][0] | new[run][0]).values(), stored[run][1] + new[run][1])
             if len(tally):  # or it has just been deleted
                 self._tallies[run] = tally
@@ -68,7 +68,7 @@ class Tallies:
             self._tallies.pop(run, None)
 
 
-def _weight(tally: Tally) -> int:
+def _weight(tally: RunAnalyzer) -> int:
     """Capped, so that a very long run is kept all the same."""
     return min(len(tally) + _RUN_OVERHEAD, _MOST_HELD // 10)
 

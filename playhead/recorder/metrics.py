@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from playhead.recorder.observers import Stored
+from playhead.recorder.observers import StoredBatch
 from playhead.schemas.jsontext import encodable
 from playhead.schemas.runs import Step
 
@@ -11,7 +11,7 @@ _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 600)
 _BY = ("upstream", "model")
 
 
-class Traffic:
+class MetricsObserver:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         self._names: set[tuple[str, str]] = set()
@@ -24,7 +24,7 @@ class Traffic:
         self._latency = self._histogram("call_seconds", "From the request to the end of a model's answer.")
         self._first = self._histogram("first_token_seconds", "From the request to a streamed answer's first token.")
 
-    def observe(self, stored: Stored) -> None:
+    def observe(self, stored: StoredBatch) -> None:
         for step in (call.reading.step for call in stored.calls if not call.reading.step.replayed):
             by = self._bounded(step.upstream, step.model)
             self._calls.labels(*by, step.kind, step.status or "none").inc()

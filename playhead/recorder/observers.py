@@ -12,22 +12,22 @@ from playhead.store.database import Database
 from playhead.wire.dialect import Prompt
 
 
-class Ended(NamedTuple):
+class FinishedCall(NamedTuple):
     exchange: Exchange  # its request has a body only if that is a short one of MCP
     reading: Reading
 
 
 @dataclass
-class Stored:
+class StoredBatch:
     """Of live traffic. An import is not news."""
 
     database: Database
     prompt_of: Callable[[str, str], Prompt | None]  # by run and step
     runs: dict[str, RunSummary] = field(default_factory=dict)
-    calls: list[Ended] = field(default_factory=list)
+    calls: list[FinishedCall] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     starts: set[tuple[str, datetime]] = field(default_factory=set)  # of the calls that began, by run
     steps: set[str] = field(default_factory=set)  # all that were written, an import's too
 
 
-Observer = Callable[[Stored], None]
+Observer = Callable[[StoredBatch], None]

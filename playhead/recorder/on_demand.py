@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from playhead.journal.backlog import oldest_unstored
-from playhead.journal.entries import Entry, Imported, Noted
+from playhead.journal.entries import Entry, EventEntry, ImportEntry
 from playhead.journal.environment import in_environment
 from playhead.journal.folder import JournalFolder
 from playhead.journal.redaction.redactor import Redactor
@@ -27,7 +27,7 @@ from playhead.schemas.home import Home
 from playhead.schemas.recording import Recording
 from playhead.store.connection import Connection, connect
 from playhead.store.database import Database
-from playhead.store.owner import ThroughOwner
+from playhead.store.owner import RemoteDatabase
 
 log = logging.getLogger(__name__)
 
@@ -47,16 +47,16 @@ def current_store(home: Home, config: Config) -> Iterator[Database]:
 
 
 @contextlib.contextmanager
-def visit(home: Home, config: Config) -> Iterator["Visit"]:
+def visit(home: Home, config: Config) -> Iterator["JournalSync"]:
     with contextlib.closing(Telemetry(os.environ)) as telemetry, connect(home, config) as connection:
         if connection.writable:
             expire(home, connection.writable, config.store.keep_days)
-        (store := Visit(home, config, connection, telemetry)).catch_up()
+        (store := JournalSync(home, config, connection, telemetry)).catch_up()
         telemetry.end_runs(even_early=True)
         yield store
 
 
-class Visit:
+class JournalSync:
     """Takes the journal in, or waits for the process that does."""
 
     def __init__(self, home: Home, config: Config, connection: Connection, telemetry: Telemetry) -> None:
@@ -104,13 +104,13 @@ class Visit:
                 return False
             if stalled_for > _LONG_PATIENCE_SECONDS:
                 raise PlayheadError("the recorder is not taking in the journal. See what `playhead serve` reports.")
-            if isinstance(self.database, ThroughOwner):
+            if isinstance(self.database, RemoteDatabase):
                 self.database.query("SELECT 1")  # it hurries the `serve`, and raises if that has stopped
             time.sleep(0.05)
         return True
 
     def _delete_stored(self, runs: list[str]) -> bool:
-        if isinstance(self.database, ThroughOwner):
+        if isinstance(self.database, RemoteDatabase):
             return self.database.delete(runs)
         is_swept = delete_runs(self._home, self.database, runs)
         if self._recorder:
@@ -143,9 +143,9 @@ def import_recordings(home: Home, recordings: Iterable[Recording]) -> None:
         for recording in recordings:
             scrubber = Scrubber()
             for exchange in recording.exchanges():
-                journal.append(Imported(recording.run, scrubber.exchange(exchange)))
+                journal.append(ImportEntry(recording.run, scrubber.exchange(exchange)))
             for event in sorted(recording.events, key=lambda event: event.time):
-                journal.append(Noted(event, is_imported=True))
+                journal.append(EventEntry(event, is_imported=True))
     if journal.dropped:
         raise PlayheadError(f"part of the tape could not be written to {home.journal}. Free space, and import again.")
 
@@ -158,7 +158,7 @@ def scrubber_of_notes(redact: RedactSettings) -> Scrubber:
 def record_score(home: Home, run: str, score: Scored, redact: RedactSettings) -> None:
     scrubber = scrubber_of_notes(redact)
     score = replace(score, name=scrubber.text(score.name)[:LONGEST_NAME], note=scrubber.text(score.note)[:LONGEST_NOTE])
-    hand_over(home, Noted(score.as_event(run, now(), new_id())))
+    hand_over(home, EventEntry(score.as_event(run, now(), new_id())))
 
 
 def hand_over(home: Home, *entries: Entry) -> None:

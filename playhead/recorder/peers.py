@@ -12,7 +12,7 @@ from typing import NamedTuple
 from cachetools import TTLCache
 
 from playhead.analysis.digests import named
-from playhead.proxy.orders import Order, OrderBook, give
+from playhead.proxy.orders import RunCommand, RunCommandLog, give
 from playhead.recorder.traces import erase_traces
 from playhead.schemas.attention import Resolved, Stopped
 from playhead.schemas.errors import PlayheadError
@@ -22,7 +22,7 @@ from playhead.schemas.home import Home
 from playhead.store import news, reading
 from playhead.store.batch import Batch
 from playhead.store.database import ClickHouse
-from playhead.store.news import DONE, Item
+from playhead.store.news import DONE, PeerEvent
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class OutdatedError(Exception):
 
 
 @dataclass
-class Heard:
+class PeerUpdates:
     steps: list[tuple[str, str]] = field(default_factory=list)  # each with its run first
     runs: set[str] = field(default_factory=set)
     contested: set[str] = field(default_factory=set)  # those whose summary this recorder has written too
@@ -70,7 +70,7 @@ class Peers:
         self._version = 0
         self._peers: dict[str, _Peer] = {}
         self._written: TTLCache[str, None] = TTLCache(100_000, _CONTEST_SECONDS)
-        self._orders = OrderBook(home.orders)
+        self._orders = RunCommandLog(home.orders)
         self._listened_at: float | None = None
         self._spoke_at, self._told, self._asked_for = -math.inf, Position(), 0
 
@@ -96,7 +96,7 @@ class Peers:
     def pass_version(self, version: int) -> None:
         self._version = max(self._version, version)
 
-    def tell(self, version: int, position: Position, batch: Batch, more: Sequence[Item] = ()) -> None:
+    def tell(self, version: int, position: Position, batch: Batch, more: Sequence[PeerEvent] = ()) -> None:
         if not self._database.is_shared:
             return
         changed = defaultdict[str, list[str]](list, {event.run: [] for event in batch.events if event.run})
@@ -105,11 +105,11 @@ class Peers:
         for id, (_, ending) in batch.completed.items():
             changed[ending.placement.run].append(id)
         self._written.update(dict.fromkeys([*changed, *batch.touched]))
-        items = [*(Item("changed", run, ids) for run, ids in changed.items()), *more]
+        items = [*(PeerEvent("changed", run, ids) for run, ids in changed.items()), *more]
         if position.held is not None:
-            items.append(Item("waiting", "", [f"{cue} {at}" for cue, at in position.held.items()]))
+            items.append(PeerEvent("waiting", "", [f"{cue} {at}" for cue, at in position.held.items()]))
         through = position.through if self._is_lasting or position.held is not None else DONE
-        news.tell(self._database, self._id, version, through, items or [Item("mark")])
+        news.tell(self._database, self._id, version, through, items or [PeerEvent("mark")])
         self._spoke_at, self._told = time.monotonic(), position
 
     def keep_in_touch(self, position: Position) -> None:
@@ -122,9 +122,9 @@ class Peers:
         if is_due or (self._is_lasting and told.through < min(self._asked_for, position.through)):
             self.tell(self.next_version(), position, Batch())
 
-    def listen(self) -> Heard:
+    def listen(self) -> PeerUpdates:
         """Raises OutdatedError."""
-        heard, deleted = Heard(), []
+        heard, deleted = PeerUpdates(), []
         if not self._database.is_shared:
             return heard
         before, self._listened_at = self._listened_at, time.time()
@@ -163,7 +163,7 @@ class Peers:
         self.pass_version(max((voice.version for voice in (*voices.values(), own) if voice), default=0))
         self._follow(news.orders(self._database))
 
-    def _note(self, writer: str, voice: news.Voice, item: Item) -> None:
+    def _note(self, writer: str, voice: news.PeerStatus, item: PeerEvent) -> None:
         if item.kind == "waiting":
             position = Position(voice.through, {cue: int(at) for cue, at in map(str.split, item.ids)})
             self._asked_for = max(self._asked_for, voice.through)
@@ -174,16 +174,18 @@ class Peers:
         self._peers[writer] = _Peer(voice.version, position, time.monotonic())
         self.pass_version(voice.version)
 
-    def _follow(self, items: list[Item]) -> None:
+    def _follow(self, items: list[PeerEvent]) -> None:
         """A run that was stopped through one instance is stopped at this one's proxy too."""
         ids = {id for item in items for id in item.ids}
         for event in reading.events_of(self._database, list({item.run for item in items})):
             self._orders.refresh()
             if event.run and event.id in ids and self._orders.is_news(event.run, event.time):
                 if stopped := Stopped.of(event):
-                    give(self._home.orders, Order(event.run, "stop", event.time, stopped.note))
+                    give(self._home.orders, RunCommand(event.run, "stop", event.time, stopped.note))
                 elif resolved := Resolved.of(event):
-                    give(self._home.orders, Order(event.run, "resume" if resolved.resume else "resolve", event.time))
+                    give(
+                        self._home.orders, RunCommand(event.run, "resume" if resolved.resume else "resolve", event.time)
+                    )
 
 
 def _name_of(home: Home) -> str:

@@ -8,14 +8,14 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
-from playhead.journal.entries import Opened, Reread
+from playhead.journal.entries import ReindexEntry, RequestEntry
 from playhead.journal.folder import JournalFolder
 from playhead.journal.reserve import DiskReserve
-from playhead.journal.tail import Tail
-from playhead.recorder.intake import Intake
-from playhead.recorder.observers import Observer, Stored
+from playhead.journal.tail import JournalReader
+from playhead.recorder.intake import BatchBuilder
+from playhead.recorder.observers import Observer, StoredBatch
 from playhead.recorder.peers import OutdatedError, Peers, Position
-from playhead.recorder.waiting_room import WaitingRoom
+from playhead.recorder.waiting_room import DeferredCalls
 from playhead.schemas.config import Config
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.home import Home
@@ -61,9 +61,9 @@ class Recorder:
 
     def start_over(self) -> None:
         """Forgets all that is not in the store or the journal."""
-        self._tail, self._through = Tail(JournalFolder(self._home.journal)), 0
+        self._tail, self._through = JournalReader(JournalFolder(self._home.journal)), 0
         self._peers = Peers(self._home, self._database, self._is_lasting)
-        self._intake = Intake(self._tail, self._database, self._config, self._peers)
+        self._intake = BatchBuilder(self._tail, self._database, self._config, self._peers)
 
     def take_batch(self) -> bool:
         """Stores what the journal holds, up to a batch. Returns whether more may be waiting.
@@ -98,9 +98,9 @@ class Recorder:
         """With its journal drained and its proxy stopped. No other instance need wait for it."""
         self._peers.tell(self._peers.next_version(), Position(DONE), Batch())
 
-    def _take_batch(self) -> tuple[bool, Stored]:
+    def _take_batch(self) -> tuple[bool, StoredBatch]:
         self._taken = self._read_bytes = self._held_bytes = 0
-        room = WaitingRoom(self._intake, self._peers)
+        room = DeferredCalls(self._intake, self._peers)
         self._intake.hear()
         more = self._read(room)
         self._intake.write(self._position(room))
@@ -110,7 +110,7 @@ class Recorder:
         self._tail.acknowledge(stored.steps)
         return more, stored
 
-    def _read(self, room: WaitingRoom) -> bool:
+    def _read(self, room: DeferredCalls) -> bool:
         """Returns whether the batch is full."""
         tail, began = self._tail, time.time_ns() // 1000
         with contextlib.closing(tail.read()) as entries:
@@ -118,8 +118,8 @@ class Recorder:
                 self._taken, self._read_bytes = self._taken + 1, self._read_bytes + length
                 if not (waits := self._database.is_shared and room.keeps(progress, entry, tail.time)):
                     self._intake.take(progress, entry)
-                self._held_bytes += length if waits or not isinstance(entry, Opened) else 0
-                if self._is_full() or isinstance(entry, Reread):
+                self._held_bytes += length if waits or not isinstance(entry, RequestEntry) else 0
+                if self._is_full() or isinstance(entry, ReindexEntry):
                     self._through = max(self._through, tail.time)
                     return True
         self._through = max(began, tail.time)  # or two that wait could each hold a call from past the other's end
@@ -129,7 +129,7 @@ class Recorder:
         size = self._held_bytes + self._intake.new_bytes
         return size >= self._most_bytes or self._read_bytes >= _MOST_READ or self._taken >= self._most
 
-    def _wait_for_peers(self, room: WaitingRoom, is_full: bool) -> bool:
+    def _wait_for_peers(self, room: DeferredCalls, is_full: bool) -> bool:
         """It reads on until another call has to wait, since the batch might otherwise never end."""
         considered, reads_on = time.monotonic(), not is_full
         while room:
@@ -145,7 +145,7 @@ class Recorder:
                 considered = time.monotonic()
         return is_full
 
-    def _position(self, room: WaitingRoom) -> Position:
+    def _position(self, room: DeferredCalls) -> Position:
         return Position(self._through, dict(room.held) if room else None)
 
     def _skip(self) -> None:

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
-from playhead.analysis.judging.tally import Tally
-from playhead.analysis.linking.endings import Ending
+from playhead.analysis.judging.tally import RunAnalyzer
+from playhead.analysis.linking.endings import LinkRecord
 from playhead.analysis.reading.steps import StepReader, setup_in
-from playhead.journal.entries import Reread
+from playhead.journal.entries import ReindexEntry
 from playhead.schemas.config import Config, Rules
 from playhead.schemas.readings import Reading
 from playhead.store import reading
@@ -39,14 +39,14 @@ def verdicts(database: Database) -> dict[bytes, bytes]:
     return {row[0]: row[1] for row in database.query("SELECT id, concat(toString(status), cause) FROM runs FINAL")}
 
 
-def read_again(database: Database, order: Reread, in_flight: Collection[str]) -> tuple[Batch, list[StoredRun]]:
+def read_again(database: Database, order: ReindexEntry, in_flight: Collection[str]) -> tuple[Batch, list[StoredRun]]:
     recordings = reading.get_recordings(database, order.runs, verify=False)
     stored = {(one.step.run, one.step.id): one for one in reading.readings_of(database, order.runs)}
     versions = reading.row_versions(database, order.runs)
     reader = StepReader(Config(prices=order.prices), lambda run, step: recordings[run].call(step))
     batch, runs = Batch(), []
     for run, recording in recordings.items():
-        read: dict[str, tuple[Reading, Ending | None]] = {}
+        read: dict[str, tuple[Reading, LinkRecord | None]] = {}
         searchable: set[bytes] = set()
         for event in recording.events:
             batch.add_words_of(event)
@@ -72,7 +72,7 @@ def read_again(database: Database, order: Reread, in_flight: Collection[str]) ->
             else:
                 readings.append(_with_its_old_cost(new, stored[run, id]))
                 batch.read_again(readings[-1], ending, versions[run, id])
-        tally = Tally(run)
+        tally = RunAnalyzer(run)
         tally.add(readings, recording.events)
         if readings or recording.events:
             runs.append(StoredRun(tally.summary(), tally.tools.counts))

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from playhead.journal.backlog import Backlog, oldest_unstored
 from playhead.journal.folder import JournalFolder, try_lock
 from playhead.journal.reserve import DiskReserve
-from playhead.recorder.alarms import Alarms, StopReminder
+from playhead.recorder.alarms import AlertObserver, StopReminder
 from playhead.recorder.deletion import delete_runs, expire
-from playhead.recorder.metrics import Traffic
+from playhead.recorder.metrics import MetricsObserver
 from playhead.recorder.recorder import Recorder
 from playhead.recorder.telemetry.exporter import Telemetry
 from playhead.schemas.config import Config
@@ -42,9 +42,9 @@ class RecorderService:
         self.backlog = Backlog(self.folder)
         self.home = home
         self.reserve = DiskReserve(home)
-        self.alarms = Alarms()
+        self.alarms = AlertObserver()
         self._stops = StopReminder(home.orders)
-        self.traffic = Traffic()
+        self.traffic = MetricsObserver()
         self.config = self._recorders_config = config
         self._telemetry = Telemetry(environment)
         self._failure: str | None = None

@@ -15,8 +15,8 @@ from msgspec import Struct, field
 
 from playhead.analysis.reading.tool_errors import last_words
 from playhead.proxy.reaper import Reaper
-from playhead.replay.plan import Plan
-from playhead.replay.report import Report
+from playhead.replay.plan import ReplayOptions
+from playhead.replay.report import ReplayReport
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.runs import Run
@@ -25,27 +25,27 @@ _KEPT_OUTPUT = 2**24
 _GRACE_SECONDS, _LOOK_SECONDS = 3.0, 0.05
 
 
-class Job(Struct, frozen=True, kw_only=True):
+class WorkerRequest(Struct, frozen=True, kw_only=True):
     """Its paths are absolute, since the worker has a folder of its own."""
 
     tape: str | None  # with none, the command is recorded afresh
-    plan: Plan
+    plan: ReplayOptions
     config_file: str | None = None
     upstreams: dict[str, str] = field(default_factory=dict)
     save: str | None = None
     is_for_tests: bool = False  # so the saved tape is cleaned of keys
 
 
-class Finished(Struct, frozen=True):
-    report: Report
+class WorkerResult(Struct, frozen=True):
+    report: ReplayReport
     run: Run  # with the cost that its calls once had
     warnings: list[str]
     stdout: str = ""
     stderr: str = ""
 
 
-class Answer(Struct, frozen=True):
-    finished: Finished | None = None
+class WorkerReply(Struct, frozen=True):
+    finished: WorkerResult | None = None
     refusal: str | None = None
 
 
@@ -58,8 +58,12 @@ class OverdueError(PlayheadError):
 
 
 def replay_apart(
-    job: Job, folder: Path, environment: Mapping[str, str], seconds: float, stop: threading.Event | None = None
-) -> Finished:
+    job: WorkerRequest,
+    folder: Path,
+    environment: Mapping[str, str],
+    seconds: float,
+    stop: threading.Event | None = None,
+) -> WorkerResult:
     """Raises PlayheadError if it was refused, and OverdueError after `seconds` or once `stop` is set."""
     with tempfile.TemporaryDirectory(prefix="playhead-") as name, Reaper() as reaper:
         asked, answered, out, err = (Path(name, file) for file in ("job", "answer", "out", "err"))
@@ -89,10 +93,10 @@ def replay_apart(
             raise OverdueError(seconds, _end_of(err))
         if not answered.exists():
             raise PlayheadError(f"the replay's process exited with {worker.returncode}: {last_words(_end_of(err))}")
-        answer = jsontext.decode(answered.read_bytes(), Answer)
+        answer = jsontext.decode(answered.read_bytes(), WorkerReply)
         if not (done := answer.finished):
             raise PlayheadError(answer.refusal)
-        return Finished(done.report, done.run, done.warnings, _end_of(out), _end_of(err))
+        return WorkerResult(done.report, done.run, done.warnings, _end_of(out), _end_of(err))
 
 
 def _wait(worker: "subprocess.Popen[bytes]", seconds: float, stop: threading.Event | None) -> bool:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from playhead.replay.apart import Job, replay_apart
-from playhead.replay.judging.agreement import Yardstick
+from playhead.replay.apart import WorkerRequest, replay_apart
+from playhead.replay.judging.agreement import RunComparator
 from playhead.replay.mocks.file import mocks_from
-from playhead.replay.plan import Plan, allowed_hosts
+from playhead.replay.plan import ReplayOptions, allowed_hosts
 from playhead.replay.recordings import first_message, paid_run
 from playhead.replay.views import Replay, RunView, fields_of, view_of
 from playhead.schemas import tape_reader
@@ -64,7 +64,7 @@ class Tape(RunView):
             raise PlayheadError('the command is a list of words, such as ["python", "agent.py"].')
         if save:
             check_tape_path(Path(save))
-        plan = Plan(
+        plan = ReplayOptions(
             command=tuple(str(word) for word in command),
             model=model,
             live_from=live_from,
@@ -83,7 +83,9 @@ class Tape(RunView):
         )
         plan.check()
         moved = parse_upstream_flags([f"{name}={url}" for name, url in (upstreams or {}).items()])
-        job = Job(tape=str(self.path), plan=plan, config_file=_absolute(config), upstreams=moved, save=_absolute(save))
+        job = WorkerRequest(
+            tape=str(self.path), plan=plan, config_file=_absolute(config), upstreams=moved, save=_absolute(save)
+        )
         environment = {**os.environ, **{name: str(value) for name, value in (env or {}).items()}}
         return view_of(replay_apart(job, Path(cwd), environment, timeout))
 
@@ -92,7 +94,7 @@ def read_tape(path: _File) -> Tape:
     """Raises PlayheadError for a file that is no tape, or a damaged one."""
     recording = tape_reader.read_tape(Path(path))
     run = paid_run(recording, Config())
-    text, task = Yardstick(run.steps, (), Rules()).final_answer(run.steps), first_message(recording)
+    text, task = RunComparator(run.steps, (), Rules()).final_answer(run.steps), first_message(recording)
     return Tape(**fields_of(run, text), path=Path(path).absolute(), id=run.id, task=task)
 
 

@@ -26,7 +26,7 @@ _NO_PARAMETERS = ("model", "stream", "messages", "input", "contents")
 Mode = Literal["loop", "steps"]
 
 
-class Plan(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class ReplayOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     command: tuple[str, ...] = ()
     model: str | None = None
     only: tuple[str, ...] = ()
@@ -104,7 +104,7 @@ def allowed_hosts(given: bool | str | Sequence[str]) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class ReplayContext:
     """Where settings, URLs and keys come from, which is never a tape."""
 
     environment: Mapping[str, str]

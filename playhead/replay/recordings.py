@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from msgspec.structs import replace
 
 from playhead.analysis.runs import read_run
-from playhead.replay.plan import Plan
+from playhead.replay.plan import ReplayOptions
 from playhead.schemas import own_headers
 from playhead.schemas.apis import converses
 from playhead.schemas.config import Config, Rules
@@ -69,7 +69,7 @@ def check_step(n: int | str | None, last: int) -> None:
         raise PlayheadError(f"--live-from {n}: the recording's last step is {last}. `playhead show` numbers them.")
 
 
-def check_selection(plan: Plan, steps: Sequence[Step]) -> None:
+def check_selection(plan: ReplayOptions, steps: Sequence[Step]) -> None:
     models = (step for step in steps if converses(step.api))
     names = dict.fromkeys(name for step in models for name in (step.requested_model, step.model, step.module) if name)
     for pattern in plan.only:

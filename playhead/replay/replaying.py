@@ -9,15 +9,15 @@ import msgspec
 from msgspec.structs import replace
 
 from playhead.analysis.runs import numbers_of
-from playhead.journal.entries import Noted, Sink
+from playhead.journal.entries import EventEntry, Sink
 from playhead.journal.redaction.redactor import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.journal.writer import JournalWriter
 from playhead.replay.agent.agent import AgentReplay
 from playhead.replay.cleaning import Cleaned, cleaned, marked
-from playhead.replay.plan import Plan, Surroundings
+from playhead.replay.plan import ReplayContext, ReplayOptions
 from playhead.replay.recordings import check_playable, has_missed
-from playhead.replay.report import Repeats, Replayed, Report, counts_of, worst
+from playhead.replay.report import Repeats, ReplayReport, ReplayResult, counts_of, worst
 from playhead.schemas.config import Config, RedactSettings
 from playhead.schemas.exchange import Event, new_id, now
 from playhead.schemas.jsontext import canonical
@@ -32,7 +32,7 @@ _MOST_TOLD = 20
 _PATTERNS_GONE = "the source was exported with --redact patterns, which this tape may lack. Put them under [redact]."
 
 
-def prepared(recording: Recording, plan: Plan, surroundings: Surroundings) -> "AgentReplay | EngineReplay":
+def prepared(recording: Recording, plan: ReplayOptions, surroundings: ReplayContext) -> "AgentReplay | EngineReplay":
     """Nothing has been run or sent yet. Raises PlayheadError."""
     plan.check()
     check_playable(recording)
@@ -45,13 +45,13 @@ def prepared(recording: Recording, plan: Plan, surroundings: Surroundings) -> "A
 
 def play(
     replay: "AgentReplay | EngineReplay",
-    surroundings: Surroundings,
+    surroundings: ReplayContext,
     is_recorded: bool,
     times: int = 1,
-    each: Callable[[Report], None] | None = None,
-) -> Replayed:
+    each: Callable[[ReplayReport], None] | None = None,
+) -> ReplayResult:
     """Of several, the first of the worst, with how they all went."""
-    reports: list[Report] = []
+    reports: list[ReplayReport] = []
     chosen = None
     cap = replay.config.journal.max_bytes
     with JournalWriter(surroundings.home, cap) if is_recorded else contextlib.nullcontext() as journal:
@@ -75,7 +75,7 @@ def makes_a_tape(recording: Recording) -> bool:
     return bool(len(recording)) and not has_missed(recording)
 
 
-def reason_to_keep(path: Path, replayed: Replayed, source: Path | None) -> str | None:
+def reason_to_keep(path: Path, replayed: ReplayResult, source: Path | None) -> str | None:
     """Why the replay must not take the place of the tape at `path`, if it must not."""
     if replayed.was_interrupted and starts_like_a_tape(path):
         return "this replay was interrupted"
@@ -98,12 +98,12 @@ def save(recording: Recording, path: Path, source: Recording | None, is_for_test
     return notes
 
 
-def store_report(journal: Sink, report: Report, config: Config) -> None:
+def store_report(journal: Sink, report: ReplayReport, config: Config) -> None:
     event = Event(new_id(), now(), report.run, REPORT_KIND, msgspec.to_builtins(report))
-    journal.append(Noted(Scrubber(redactor=Redactor.of(config.redact)).event(event)))
+    journal.append(EventEntry(Scrubber(redactor=Redactor.of(config.redact)).event(event)))
 
 
-def _repeats(reports: list[Report]) -> Repeats:
+def _repeats(reports: list[ReplayReport]) -> Repeats:
     calls = {
         canonical(msgspec.to_builtins([one.changed_calls, one.basis == "tool_calls" and one.turns - one.turns_agreed]))
         for one in reports

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from playhead.replay.matching.misses import Miss
 from playhead.schemas.recording import Recording
 from playhead.schemas.runs import Step
-from playhead.wire.translation.ask import Change
+from playhead.wire.translation.ask import RequestChange
 
 Verdict = Literal["same", "different", "inconclusive"]
 Basis = Literal["requests", "tool_calls", "text"]
@@ -44,7 +44,7 @@ class ChangedCall(Struct, frozen=True):
     side_effects: bool
 
 
-class Figures(Struct, frozen=True):
+class RunFigures(Struct, frozen=True):
     """Of some model calls."""
 
     calls: int = 0
@@ -54,20 +54,20 @@ class Figures(Struct, frozen=True):
     latency_ms: float | None = 0.0
 
 
-class Counts(Struct, frozen=True):
+class CallCounts(Struct, frozen=True):
     same: int = 0
     different: int = 0
     inconclusive: int = 0
 
 
 class Repeats(Struct, frozen=True):
-    counts: Counts
+    counts: CallCounts
     distinct_calls: int
     distinct_answers: int
     runs: list[str | None]
 
 
-class Report(Struct, frozen=True, kw_only=True):
+class ReplayReport(Struct, frozen=True, kw_only=True):
     verdict: Verdict
     basis: Basis = "requests"
     reason: str
@@ -95,9 +95,9 @@ class Report(Struct, frozen=True, kw_only=True):
     turns_agreed: int = 0
     divergence: Divergence | None = None
     changed_calls: list[ChangedCall] = field(default_factory=list)
-    before: Figures | None = None  # the recorded calls that were asked anew
-    after: Figures | None = None  # and the live ones
-    changes: list[Change] = field(default_factory=list)
+    before: RunFigures | None = None  # the recorded calls that were asked anew
+    after: RunFigures | None = None  # and the live ones
+    changes: list[RequestChange] = field(default_factory=list)
     unfired_mocks: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     repeats: Repeats | None = None
@@ -107,8 +107,8 @@ class Report(Struct, frozen=True, kw_only=True):
         return {"gone": 0, "new": 1}.get(self.cause or "", EXITS[self.verdict])
 
 
-def counts_of(verdicts: list[Verdict]) -> Counts:
-    return Counts(*map(verdicts.count, EXITS))
+def counts_of(verdicts: list[Verdict]) -> CallCounts:
+    return CallCounts(*map(verdicts.count, EXITS))
 
 
 def worst(statuses: list[int]) -> int:
@@ -116,8 +116,8 @@ def worst(statuses: list[int]) -> int:
     return 1 if 1 in statuses else max(statuses, default=0)
 
 
-class Replayed(NamedTuple):
-    report: Report
+class ReplayResult(NamedTuple):
+    report: ReplayReport
     recording: Recording  # the replay's own
     is_unfinished: bool = False  # a provider or the budget ended it, so another try may get further
     was_interrupted: bool = False  # by a signal

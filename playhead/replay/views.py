@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from playhead.replay.apart import Finished
+from playhead.replay.apart import WorkerResult
 from playhead.schemas import runs
 
 
@@ -64,7 +64,7 @@ class Replay(RunView):
     report: Mapping[str, Any] = field(repr=False)
 
 
-def view_of(finished: Finished) -> Replay:
+def view_of(finished: WorkerResult) -> Replay:
     report = finished.report
     return Replay(
         **fields_of(finished.run, report.text),

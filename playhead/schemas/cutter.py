@@ -8,7 +8,7 @@ import hashlib
 import re
 from typing import NamedTuple
 
-from playhead.schemas.pieces import DIGEST_BYTES, MOST_PIECES, Cut, cut, digest, interleave, spans_in
+from playhead.schemas.pieces import DIGEST_BYTES, MOST_PIECES, SplitBody, cut, digest, interleave, spans_in
 
 _MOST_BYTES, _MOST_KNOWN = 16 * 2**20, 256
 _SHORTEST_KEPT = 4096
@@ -16,26 +16,26 @@ _UNSETTLED = 3  # clients move their cache marks along the last few messages
 _OPENS_THE_HISTORY = re.compile(rb'"(?:messages|input|contents)"\s*:\s*\[\s*\Z')
 
 
-class _Stretch(NamedTuple):
+class _ByteRange(NamedTuple):
     """The start of a body up to the end of a message, or all that follows its last message."""
 
     text: memoryview
     short: bytes  # without any but the first element of each list, which leaves a parser in the same state
-    cut: Cut
+    cut: SplitBody
 
 
-class _Known(NamedTuple):
-    start: _Stretch
-    end: _Stretch
+class _KnownBody(NamedTuple):
+    start: _ByteRange
+    end: _ByteRange
     hashed: "hashlib._Hash"  # the start
 
 
-class Cutter:
+class BodySplitter:
     def __init__(self) -> None:
-        self._known: list[_Known] = []  # oldest first
+        self._known: list[_KnownBody] = []  # oldest first
         self._size = 0
 
-    def cut(self, body: bytes) -> tuple[Cut, bytes]:
+    def cut(self, body: bytes) -> tuple[SplitBody, bytes]:
         """With the digest of the whole."""
         matching = [at for at, known in enumerate(self._known) if body.startswith(known.start.text)]
         if matching:
@@ -46,11 +46,11 @@ class Cutter:
         opens = [at for at, gap in enumerate(whole.gaps[:-1]) if _OPENS_THE_HISTORY.search(gap[-100:])]
         if opens and len(body) >= _SHORTEST_KEPT:
             head = _part(whole, 0, opens[0] + 1, b"")
-            start = _Stretch(memoryview(body)[: _length(head)], _shortened(head), head)
+            start = _ByteRange(memoryview(body)[: _length(head)], _shortened(head), head)
             return whole, self._remember(body, whole, start, hashlib.sha256(start.text), None)
         return whole, digest(body)
 
-    def _go_on(self, body: bytes, known: _Known) -> tuple[Cut, bytes] | None:
+    def _go_on(self, body: bytes, known: _KnownBody) -> tuple[SplitBody, bytes] | None:
         start, end = known.start, known.end
         if len(body) >= len(start.text) + len(end.text) and body.endswith(end.text):
             middle = _cut_between(start.short, body[len(start.text) : len(body) - len(end.text)], end.short)
@@ -59,14 +59,16 @@ class Cutter:
         middle = _cut_between(start.short, body[len(start.text) :], b"")
         return self._joined(body, known, middle, None) if middle else None
 
-    def _joined(self, body: bytes, known: _Known, middle: Cut, end: _Stretch | None) -> tuple[Cut, bytes] | None:
+    def _joined(
+        self, body: bytes, known: _KnownBody, middle: SplitBody, end: _ByteRange | None
+    ) -> tuple[SplitBody, bytes] | None:
         whole = _followed(known.start.cut, _followed(middle, end.cut) if end else middle)
         if len(whole.pieces) > MOST_PIECES:
             return None
         return whole, self._remember(body, whole, known.start, known.hashed, end)
 
     def _remember(
-        self, body: bytes, whole: Cut, start: _Stretch, hashed: "hashlib._Hash", end: _Stretch | None
+        self, body: bytes, whole: SplitBody, start: _ByteRange, hashed: "hashlib._Hash", end: _ByteRange | None
     ) -> bytes:
         """Moves the start on along the history, and returns the body's digest."""
         view, begun = memoryview(body), len(start.cut.pieces)
@@ -76,22 +78,24 @@ class Cutter:
         hashed.update(view[len(start.text) : length])
         if not end or len(end.cut.pieces) != len(whole.pieces) - last:
             rest = _part(whole, last, len(whole.pieces), whole.gaps[-1])
-            end = _Stretch(memoryview(rest.join()), _shortened(rest), rest)
+            end = _ByteRange(memoryview(rest.join()), _shortened(rest), rest)
         if len(body) <= _MOST_BYTES // 4:
-            self._known.append(_Known(_Stretch(view[:length], start.short, _part(whole, 0, settled, b"")), end, hashed))
+            self._known.append(
+                _KnownBody(_ByteRange(view[:length], start.short, _part(whole, 0, settled, b"")), end, hashed)
+            )
             self._size += len(body)
         while self._size > _MOST_BYTES or len(self._known) > _MOST_KNOWN:
             self._forget(0)
         (hashed := hashed.copy()).update(view[length:])
         return hashed.digest()[:DIGEST_BYTES]
 
-    def _forget(self, at: int) -> _Known:
+    def _forget(self, at: int) -> _KnownBody:
         known = self._known.pop(at)
         self._size -= len(memoryview(known.start.text.obj))
         return known
 
 
-def _cut_between(before: bytes, middle: bytes, after: bytes) -> Cut | None:
+def _cut_between(before: bytes, middle: bytes, after: bytes) -> SplitBody | None:
     """None unless the three make a JSON object, of which no piece reaches out of the middle."""
     if (spans := spans_in(before + middle + after)) is None:
         return None
@@ -103,19 +107,19 @@ def _cut_between(before: bytes, middle: bytes, after: bytes) -> Cut | None:
             gaps.append(middle[at:start])
             pieces.append(middle[start:end])
             at = end
-    return Cut((*gaps, middle[at:]), tuple(pieces), tuple(map(digest, pieces)))
+    return SplitBody((*gaps, middle[at:]), tuple(pieces), tuple(map(digest, pieces)))
 
 
-def _part(whole: Cut, first: int, end: int, last_gap: bytes) -> Cut:
-    return Cut((*whole.gaps[first:end], last_gap), whole.pieces[first:end], whole.hashes[first:end])
+def _part(whole: SplitBody, first: int, end: int, last_gap: bytes) -> SplitBody:
+    return SplitBody((*whole.gaps[first:end], last_gap), whole.pieces[first:end], whole.hashes[first:end])
 
 
-def _followed(first: Cut, second: Cut) -> Cut:
+def _followed(first: SplitBody, second: SplitBody) -> SplitBody:
     """The first ends with a piece."""
-    return Cut(first.gaps[:-1] + second.gaps, first.pieces + second.pieces, first.hashes + second.hashes)
+    return SplitBody(first.gaps[:-1] + second.gaps, first.pieces + second.pieces, first.hashes + second.hashes)
 
 
-def _length(part: Cut) -> int:
+def _length(part: SplitBody) -> int:
     return sum(map(len, part.gaps)) + sum(map(len, part.pieces))
 
 
@@ -123,6 +127,6 @@ def _is_between_elements(gap: bytes) -> bool:
     return gap.strip() == b","
 
 
-def _shortened(part: Cut) -> bytes:
+def _shortened(part: SplitBody) -> bytes:
     firsts = [gap for gap in part.gaps[:-1] if not _is_between_elements(gap)]
     return interleave([*firsts, part.gaps[-1]], [b"{}"] * len(firsts))

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from playhead.schemas.events import Name
 
 
-class HookedCall(Struct, frozen=True):
+class HookRequest(Struct, frozen=True):
     KIND: ClassVar[str] = "tool call"
 
     name: Name
@@ -33,7 +33,7 @@ class HookedOutcome(Struct, frozen=True):
     restore: Any = None  # what the hook needs to make the value again; it is the hook's own business
 
 
-class Unusable(Struct, frozen=True):
+class RestoreFailure(Struct, frozen=True):
     """In a replay: the hook could not make the value or the exception of what the tape has."""
 
     KIND: ClassVar[str] = "complaint"

@@ -29,7 +29,7 @@ _elements = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _Found = TypeVar("_Found")
 
 
-class Cut(msgspec.Struct, frozen=True):
+class SplitBody(msgspec.Struct, frozen=True):
     """A body as gaps[0] + pieces[0] + gaps[1] + ... + gaps[-1]. Each piece is a JSON value, or the whole body."""
 
     gaps: tuple[bytes, ...]
@@ -50,7 +50,7 @@ def interleave(gaps: Sequence[bytes], pieces: Sequence[bytes]) -> bytes:
     return b"".join(parts)
 
 
-def cut(body: bytes) -> Cut:
+def cut(body: bytes) -> SplitBody:
     gaps, pieces, at = [], [], 0
     spans = spans_in(body) if body else []
     for start, end in [(0, len(body))] if spans is None else spans:
@@ -58,7 +58,7 @@ def cut(body: bytes) -> Cut:
         pieces.append(body[start:end])
         at = end
     gaps.append(body[at:])
-    return Cut(tuple(gaps), tuple(pieces), tuple(map(digest, pieces)))
+    return SplitBody(tuple(gaps), tuple(pieces), tuple(map(digest, pieces)))
 
 
 def field_spans(body: bytes) -> dict[str, tuple[int, int]] | None:

@@ -12,7 +12,7 @@ from playhead.schemas.runs import Class, Step
 LOOP_COUNT = 3
 
 
-class Note(Struct, frozen=True, omit_defaults=True):
+class StepFinding(Struct, frozen=True, omit_defaults=True):
     """A finding that one exchange shows by itself. Whether the run got over it is settled later."""
 
     kind: str
@@ -27,7 +27,7 @@ class Note(Struct, frozen=True, omit_defaults=True):
     cost_usd: float | None = None
 
 
-class Result(Struct, frozen=True, omit_defaults=True, kw_only=True):
+class ResultFact(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """How a tool call ended, as a later request tells the model."""
 
     call: int | None = None  # its place in the parent's reply; None for a call that no reply showed
@@ -41,7 +41,7 @@ class Result(Struct, frozen=True, omit_defaults=True, kw_only=True):
     guess: bool = False
 
 
-class OnWire(Struct, frozen=True, omit_defaults=True, kw_only=True):
+class WireFacts(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """Of an exchange that is a tool's call, or as plain HTTP may be one."""
 
     seen: Literal["mcp", "http", "hook"]
@@ -53,7 +53,7 @@ class OnWire(Struct, frozen=True, omit_defaults=True, kw_only=True):
     is_clipped: bool = False  # its step has only the start of the result
 
 
-class Facts(Struct, frozen=True, omit_defaults=True, kw_only=True):
+class StepFacts(Struct, frozen=True, omit_defaults=True, kw_only=True):
     asked: str = ""  # a digest of the history
     heard: str = ""  # and of its last message, less what is volatile
     quotes_the_last: bool = False  # that message repeats the run's latest reply
@@ -61,7 +61,7 @@ class Facts(Struct, frozen=True, omit_defaults=True, kw_only=True):
     new: tuple[
         tuple[str, str], ...
     ] = ()  # for SQL: the role and the start of the hash of each piece that its parent lacks
-    results: tuple[Result, ...] = ()
+    results: tuple[ResultFact, ...] = ()
     skipped: tuple[int, ...] = ()  # the parent's calls that this request leaves without a result
     answers: tuple[int, ...] = ()  # the reply's calls that are its answer, so that nothing waits for them
     side_effects: tuple[int, ...] = ()  # and those to a tool that has any
@@ -73,8 +73,8 @@ class Facts(Struct, frozen=True, omit_defaults=True, kw_only=True):
     title: str = ""  # the start of its system prompt, if it has no module
     loop_count: int = LOOP_COUNT
     advice: tuple[str, ...] = ()  # the kinds that are to change no status
-    notes: tuple[Note, ...] = ()
-    wire: OnWire | None = None
+    notes: tuple[StepFinding, ...] = ()
+    wire: WireFacts | None = None
     is_pending: bool = False  # its result is to come on a later request
     is_compaction: bool = False  # it is plain HTTP, and has a history as a Responses call does
     has_special_rates: bool = False  # its cost follows from more than its usage
@@ -83,7 +83,7 @@ class Facts(Struct, frozen=True, omit_defaults=True, kw_only=True):
 
 class Reading(Struct, frozen=True):
     step: Step
-    facts: Facts = Facts()
+    facts: StepFacts = StepFacts()
 
 
 def tool_step_id(asker: str, call: int) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from playhead.schemas.exchange import Event, Exchange
-from playhead.schemas.pieces import Cut, cut
+from playhead.schemas.pieces import SplitBody, cut
 
 
 def with_request_body(exchange: Exchange, body: bytes) -> Exchange:
@@ -18,7 +18,7 @@ class Recording:
     def __init__(self, run: str) -> None:
         self.run = run
         self.events: list[Event] = []
-        self._calls: dict[str, tuple[Exchange, Cut]] = {}
+        self._calls: dict[str, tuple[Exchange, SplitBody]] = {}
         self._pieces: dict[bytes, tuple[bytes, bytes]] = {}
 
     def __len__(self) -> int:
@@ -27,20 +27,20 @@ class Recording:
     def __contains__(self, step: str) -> bool:
         return step in self._calls
 
-    def add(self, exchange: Exchange, body: Cut | None = None) -> None:
+    def add(self, exchange: Exchange, body: SplitBody | None = None) -> None:
         """Adds an exchange, or replaces the one with its id. Give `body` when the request is already cut."""
         body = body or cut(exchange.request.body)
         shared = [self._pieces.setdefault(pair[0], pair) for pair in zip(body.hashes, body.pieces, strict=True)]
-        body = Cut(body.gaps, tuple(piece for _, piece in shared), tuple(key for key, _ in shared))
+        body = SplitBody(body.gaps, tuple(piece for _, piece in shared), tuple(key for key, _ in shared))
         self._calls[exchange.id] = with_request_body(exchange, b""), body
 
     def pieces(self) -> dict[bytes, bytes]:
         return dict(self._pieces.values())
 
-    def call(self, step: str) -> tuple[Exchange, Cut] | None:
+    def call(self, step: str) -> tuple[Exchange, SplitBody] | None:
         return self._calls.get(step)
 
-    def calls(self) -> list[tuple[Exchange, Cut]]:
+    def calls(self) -> list[tuple[Exchange, SplitBody]]:
         """Oldest first: each exchange without its request body, and that body's pieces."""
         return sorted(self._calls.values(), key=lambda call: (call[0].started_at, call[0].id))
 

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct, field
 _Milliseconds = Annotated[float, Meta(ge=0, le=1e12)]
 
 
-class Standing(Struct, frozen=True, omit_defaults=True):
+class TargetHealth(Struct, frozen=True, omit_defaults=True):
     """A target's health at one moment."""
 
     resting: str | None = None  # why, and for how long
@@ -18,7 +18,7 @@ class Standing(Struct, frozen=True, omit_defaults=True):
 class Health(Struct, frozen=True, omit_defaults=True):
     """All that a decision takes from the proxy and its past."""
 
-    targets: dict[str, Standing] = field(default_factory=dict)
+    targets: dict[str, TargetHealth] = field(default_factory=dict)
     keyless: tuple[str, ...] = ()  # the upstreams whose api_key_env is not set
     holder: str | None = None  # the upstream that made the state which the request names
     maker: str | None = None  # and the target

@@ -198,7 +198,7 @@ class Stop(Struct, frozen=True):
     time: datetime
 
 
-class Floor(Struct, frozen=True):
+class KnownTotals(Struct, frozen=True):
     """The sums over the calls whose figures are known, for when a run's totals are not."""
 
     input_tokens: int = 0
@@ -228,7 +228,7 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     models: tuple[str, ...] = ()
     usage: Usage = Usage()
     cost_usd: float | None = None
-    at_least: Floor = Floor()
+    at_least: KnownTotals = KnownTotals()
     quiet_at: datetime | None = None  # when it stops waiting for its open tool calls
     hints: tuple[str, ...] = ()
 

@@ -8,7 +8,7 @@ from datetime import datetime
 from msgspec import Struct
 
 from playhead.schemas.messages import Tool
-from playhead.schemas.runs import Finding, Floor
+from playhead.schemas.runs import Finding, KnownTotals
 
 MALFORMED_LIMIT = 0.05
 
@@ -62,7 +62,7 @@ class CallFigures(Struct, frozen=True, kw_only=True):
     input_tokens: int | None
     output_tokens: int | None
     cost_usd: float | None
-    at_least: Floor
+    at_least: KnownTotals
 
 
 class CallStats(CallFigures, frozen=True, kw_only=True):

@@ -23,7 +23,7 @@ _SPACINGS: dict[str, dict[str, Any]] = {
 _DEEPEST_VALUE = 100  # JSON tools refuse deeper documents, so such a body is kept as text
 
 
-class Spelled(Struct, omit_defaults=True, kw_only=True):
+class EncodedBytes(Struct, omit_defaults=True, kw_only=True):
     """Exact bytes, in the most readable of three forms."""
 
     json: Any | UnsetType = UNSET
@@ -62,14 +62,14 @@ class Spelled(Struct, omit_defaults=True, kw_only=True):
         return (text + "\n" * ("newline" in flags)).encode()
 
 
-class Head(Struct, tag="playhead-tape"):
+class HeaderLine(Struct, tag="playhead-tape"):
     format: int
     run: str
     exchanges: int  # the two counts reveal a tape that lost whole lines
     events: int
 
 
-class Piece(Spelled, tag="piece", omit_defaults=True, kw_only=True):
+class PieceLine(EncodedBytes, tag="piece", omit_defaults=True, kw_only=True):
     id: str
 
 
@@ -80,7 +80,7 @@ class Pieces(Struct, omit_defaults=True):
     between: str = ""
 
 
-class Prices(Struct, tag="prices"):
+class PricesLine(Struct, tag="prices"):
     """The [prices] that hold for the exchanges after this line."""
 
     prices: dict[str, Price]
@@ -92,18 +92,18 @@ class RulesLine(Struct, tag="rules"):
     rules: Rules | None
 
 
-class Call(Struct, tag="exchange", omit_defaults=True):
+class ExchangeLine(Struct, tag="exchange", omit_defaults=True):
     n: int
     exchange: dict[str, Any]  # an Exchange without its bodies, prices and rules
     request: list[Pieces | str]
-    response: Spelled | None = None
+    response: EncodedBytes | None = None
 
 
-class Fact(Struct, tag="event"):
+class EventLine(Struct, tag="event"):
     event: Event
 
 
-Line = Head | Piece | Prices | RulesLine | Call | Fact
+Line = HeaderLine | PieceLine | PricesLine | RulesLine | ExchangeLine | EventLine
 
 
 def parse_line(value: Any) -> Line:

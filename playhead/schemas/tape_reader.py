@@ -17,7 +17,17 @@ from playhead.schemas.exchange import Event, Exchange, run_id_problem
 from playhead.schemas.files import read_lines
 from playhead.schemas.patterns import pattern_problem
 from playhead.schemas.recording import Recording, with_request_body
-from playhead.schemas.tape_lines import FORMAT, Call, Fact, Head, Piece, Pieces, Prices, RulesLine, parse_line
+from playhead.schemas.tape_lines import (
+    FORMAT,
+    EventLine,
+    ExchangeLine,
+    HeaderLine,
+    PieceLine,
+    Pieces,
+    PricesLine,
+    RulesLine,
+    parse_line,
+)
 
 _LARGEST_TAPE = 2**31
 _DEEPEST_EVENT = 100
@@ -43,7 +53,7 @@ def tape_in(text: Iterable[str], path: str) -> Recording:
         raise PlayheadError(f"{path} is empty. {_MAKE}")
     try:
         head = _head(first, f"{path}, line {number}")
-        reader = _Reader(head.run)
+        reader = _TapeReader(head.run)
         for number, line in lines:  # noqa: B007 - the error names it
             reader.take(_parse(line))
     except (ValueError, RecursionError) as error:
@@ -66,7 +76,7 @@ def _parse(line: str) -> Any:
         raise ValueError(f"it is not JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1})") from None
 
 
-def _head(line: str, place: str) -> Head:
+def _head(line: str, place: str) -> HeaderLine:
     if "git-lfs" in line[:60]:
         raise PlayheadError(f"{place}: this is a Git LFS pointer, not the tape. Run `git lfs pull`.")
     value = _parse(line) if "playhead-tape" in line or line.startswith("<<<<<<<") else None
@@ -80,13 +90,13 @@ def _head(line: str, place: str) -> Head:
             f"{place}: the tape has format {value['format']}, from a newer Playhead; this one reads format {FORMAT}. "
             "Upgrade Playhead."
         )
-    head = msgspec.convert(value, Head)
+    head = msgspec.convert(value, HeaderLine)
     if problem := run_id_problem(head.run):
         raise ValueError(problem)
     return head
 
 
-class _Reader:
+class _TapeReader:
     def __init__(self, run: str) -> None:
         self.recording = Recording(run)
         self._pieces: dict[str, bytes] = {}
@@ -95,11 +105,11 @@ class _Reader:
 
     def take(self, value: Any) -> None:
         match line := parse_line(value):
-            case Head():
+            case HeaderLine():
                 raise ValueError("a second tape starts here, and a tape holds one run")
-            case Piece():
+            case PieceLine():
                 self._pieces[line.id] = line.to_bytes()
-            case Prices():
+            case PricesLine():
                 self._prices = line.prices
                 _check_storable(line.prices)
             case RulesLine():
@@ -108,13 +118,13 @@ class _Reader:
                 for name, tool in (line.rules or Rules()).tools.items():
                     if problem := pattern_problem(tool.error_pattern or ""):
                         raise ValueError(f"the error_pattern of {name} {problem}")
-            case Fact():
+            case EventLine():
                 check_event(line.event)
                 self.recording.events.append(replace(line.event, run=self.recording.run))
-            case Call():
+            case ExchangeLine():
                 self._take_call(line)
 
-    def _take_call(self, line: Call) -> None:
+    def _take_call(self, line: ExchangeLine) -> None:
         exchange = msgspec.convert(line.exchange, Exchange)
         _check_identity(exchange.id, exchange.started_at)
         _check_storable(exchange)

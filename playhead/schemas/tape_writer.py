@@ -11,19 +11,19 @@ from playhead.schemas import jsontext
 from playhead.schemas.config import Price, Rules
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.files import check_writable, replacing, unicode_encoding
-from playhead.schemas.pieces import Cut, digest
+from playhead.schemas.pieces import SplitBody, digest
 from playhead.schemas.recording import Recording
 from playhead.schemas.tape_lines import (
     FORMAT,
-    Call,
-    Fact,
-    Head,
+    EncodedBytes,
+    EventLine,
+    ExchangeLine,
+    HeaderLine,
     Line,
-    Piece,
+    PieceLine,
     Pieces,
-    Prices,
+    PricesLine,
     RulesLine,
-    Spelled,
 )
 
 _TAPE_START = re.compile(r'\s*(?:<{7}.*\s*)?\{[^{}]*"type"\s*:\s*"playhead-tape"')  # a merge conflict may come first
@@ -67,7 +67,7 @@ def _on_one_line(line: bytes) -> bytes:
 
 
 def _lines(recording: Recording, numbers: Mapping[str, int]) -> Iterator[Line]:
-    yield Head(FORMAT, recording.run, len(recording), len(recording.events))
+    yield HeaderLine(FORMAT, recording.run, len(recording), len(recording.events))
     names: dict[bytes, str] = {}
     taken: set[str] = set()
     prices: dict[str, Price] = {}
@@ -75,7 +75,7 @@ def _lines(recording: Recording, numbers: Mapping[str, int]) -> Iterator[Line]:
     for exchange, body in recording.calls():
         if list(exchange.prices.items()) != list(prices.items()):
             prices = exchange.prices
-            yield Prices(prices)
+            yield PricesLine(prices)
         if exchange.rules != rules:
             rules = exchange.rules
             yield RulesLine(rules)
@@ -85,30 +85,30 @@ def _lines(recording: Recording, numbers: Mapping[str, int]) -> Iterator[Line]:
                 # Named by content, so that recording again changes only the lines of what changed.
                 names[key] = key.hex() if key.hex()[:8] in taken else key.hex()[:8]
                 taken.add(names[key])
-                yield Piece.of(piece, id=names[key])
+                yield PieceLine.of(piece, id=names[key])
         response = exchange.response
         bare = replace(exchange, prices={}, rules=None, response=response and replace(response, body=b""))
         fields = msgspec.to_builtins(bare)
         fields["request"].pop("body", None)
         fields.get("response", {}).pop("body", None)
-        yield Call(
-            numbers[exchange.id], fields, _stretches(body, names), Spelled.of(response.body) if response else None
+        yield ExchangeLine(
+            numbers[exchange.id], fields, _stretches(body, names), EncodedBytes.of(response.body) if response else None
         )
     for event in sorted(recording.events, key=lambda event: (event.time, event.id)):
-        yield Fact(event)
+        yield EventLine(event)
 
 
-def _with_text_gaps(body: Cut) -> Cut:
+def _with_text_gaps(body: SplitBody) -> SplitBody:
     """Only a piece can hold bytes that are not UTF-8, so a body with such a gap becomes one piece."""
     try:
         b" ".join(body.gaps).decode()
     except UnicodeDecodeError:
         whole = body.join()
-        return Cut((b"", b""), (whole,), (digest(whole),))
+        return SplitBody((b"", b""), (whole,), (digest(whole),))
     return body
 
 
-def _stretches(body: Cut, names: Mapping[bytes, str]) -> list[Pieces | str]:
+def _stretches(body: SplitBody, names: Mapping[bytes, str]) -> list[Pieces | str]:
     stretches: list[Pieces | str] = []
     for raw_gap, key in zip(body.gaps, body.hashes, strict=False):
         gap, last = raw_gap.decode(), stretches[-1] if stretches else None

@@ -36,7 +36,7 @@ class Overview(Struct, frozen=True):
     shortened: bool
 
 
-class Novelty(Struct, frozen=True):
+class RecentChange(Struct, frozen=True):
     """What had just come into use when a failure was first seen. That is a lead, and no proof."""
 
     kind: Literal["version", "policy"]
@@ -55,7 +55,7 @@ class Failure(Struct, frozen=True):
     last_seen: datetime
     first_run: str
     latest_run: str
-    new: list[Novelty]
+    new: list[RecentChange]
 
 
 class Failures(Struct, frozen=True):

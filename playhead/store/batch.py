@@ -8,17 +8,17 @@ import msgspec
 from msgspec.structs import astuple, replace
 
 from playhead.analysis.judging.tool_calls import ToolCounts
-from playhead.analysis.linking.endings import Ending
-from playhead.analysis.setups import Setup
+from playhead.analysis.linking.endings import LinkRecord
+from playhead.analysis.setups import PromptVersion
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Event, Exchange
-from playhead.schemas.messages import Message, Part, Text, ToolCall
+from playhead.schemas.messages import Message, Part, TextPart, ToolCallPart
 from playhead.schemas.pieces import digest
 from playhead.schemas.readings import Reading
 from playhead.schemas.runs import RunSummary, Step
 from playhead.schemas.stats import VersionText
 from playhead.store.database import ClickHouse, Row, microseconds
-from playhead.store.findable import Vocabulary, folded, placed, texts_in_event, texts_of
+from playhead.store.findable import TermCache, folded, placed, texts_in_event, texts_of
 from playhead.wire.tools import outcome_in
 
 _TIME = "DateTime64(6, 'UTC')"
@@ -70,7 +70,7 @@ class StoredStep(msgspec.Struct, frozen=True):
     exchange: Exchange  # without its request's body
     layout: Layout
     reading: Reading
-    ending: Ending | None
+    ending: LinkRecord | None
 
     @property
     def step(self) -> Step:
@@ -87,16 +87,16 @@ def day_of(call: Exchange | Step) -> date:
 
 
 class Batch:
-    def __init__(self, vocabulary: Vocabulary | None = None) -> None:
+    def __init__(self, vocabulary: TermCache | None = None) -> None:
         self.size = 0  # the bytes of its pieces
         self.steps: dict[str, StoredStep] = {}  # a later state of a step replaces an earlier one
-        self.completed: dict[str, tuple[Reading, Ending]] = {}  # steps of earlier batches, whose results have come
+        self.completed: dict[str, tuple[Reading, LinkRecord]] = {}  # steps of earlier batches, whose results have come
         self.events: list[Event] = []
         self.touched: set[str] = set()  # other runs whose summary is to be written again
         self._pieces: list[Row] = []
         self._versions: dict[tuple[date, str], Row] = {}
-        self._read_again: list[tuple[Reading, Ending | None, int]] = []
-        self._vocabulary = vocabulary or Vocabulary()
+        self._read_again: list[tuple[Reading, LinkRecord | None, int]] = []
+        self._vocabulary = vocabulary or TermCache()
         self._words: defaultdict[tuple[str, date], list[bytes]] = defaultdict(list)  # by run and day
 
     def add_piece(self, run: str, day: date, hash: bytes, piece: bytes, texts: Iterable[str]) -> None:
@@ -117,18 +117,18 @@ class Batch:
         step, wire = reading.step, reading.facts.wire
         if step.tool and wire and wire.is_clipped and exchange.response:
             outcome = outcome_in(step.tool.seen, exchange.response.body)
-            said = Message("tool", (Text(outcome.text if outcome else ""),))
+            said = Message("tool", (TextPart(outcome.text if outcome else ""),))
             self.add_words(step.run, day_of(step), texts_of(said))
 
     def add_words_of(self, event: Event) -> None:
         if event.run:
             self.add_words(event.run, event.time.astimezone(UTC).date(), texts_in_event(event))
 
-    def add_version(self, day: date, id: str, setup: Setup) -> None:
+    def add_version(self, day: date, id: str, setup: PromptVersion) -> None:
         if (day, id) not in self._versions:
             self._versions[day, id] = day, id, jsontext.dumps(VersionText(setup.system, setup.tools))
 
-    def complete(self, reading: Reading, ending: Ending) -> None:
+    def complete(self, reading: Reading, ending: LinkRecord) -> None:
         """Replaces a step whose result has come on a later call. Its exchange stays as it was."""
         if stored := self.steps.get(reading.step.id):
             self.steps[reading.step.id] = replace(stored, reading=reading, ending=ending)
@@ -139,7 +139,7 @@ class Batch:
     def readings(self) -> list[Reading]:
         return [*(reading for reading, _ in self.completed.values()), *(one.reading for one in self.steps.values())]
 
-    def read_again(self, reading: Reading, ending: Ending | None, version: int) -> None:
+    def read_again(self, reading: Reading, ending: LinkRecord | None, version: int) -> None:
         """Replaces a step's row of this version, without making it one of the latest, which the linker remembers."""
         self._read_again.append((reading, ending, version + 1))
 
@@ -187,14 +187,14 @@ def _exchange_row(stored: StoredStep, version: int) -> Row:
 def _words_of(step: Step) -> bytes:
     texts = (step.text, step.reasoning, step.refusal, step.error and step.error.message, step.tool and step.tool.result)
     said: tuple[Part, ...] = (
-        *(Text(text) for text in texts if text),
-        *(ToolCall(call.id, call.name, call.arguments) for call in step.tool_calls),
-        *([ToolCall(None, step.tool.name, step.tool.arguments)] if step.tool else []),
+        *(TextPart(text) for text in texts if text),
+        *(ToolCallPart(call.id, call.name, call.arguments) for call in step.tool_calls),
+        *([ToolCallPart(None, step.tool.name, step.tool.arguments)] if step.tool else []),
     )
     return folded("\n".join(texts_of(Message("assistant", said))))
 
 
-def _step_row(reading: Reading, ending: Ending | None, version: int, words: bytes) -> Row:
+def _step_row(reading: Reading, ending: LinkRecord | None, version: int, words: bytes) -> Row:
     step = reading.step
     return (
         *_key(step),

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from playhead.schemas.runs import Floor
+from playhead.schemas.runs import KnownTotals
 from playhead.schemas.stats import CallFigures
 from playhead.store.database import Row
 
@@ -48,7 +48,7 @@ def rate(part: int, whole: int) -> float | None:
 def figures_in(tag: str | None, row: Row) -> dict[str, Any]:
     """The fields of CallFigures, from the columns of FIGURES."""
     calls, errors, left, median, tail, billed, inputs, sent, outputs, made, costs, cost = row
-    floor, answered = Floor(sent, made, round(cost, 12)), calls - errors - left
+    floor, answered = KnownTotals(sent, made, round(cost, 12)), calls - errors - left
     is_timed = answered and median is not None
     figures = CallFigures(
         tag=tag,

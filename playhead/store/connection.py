@@ -11,7 +11,7 @@ from playhead.schemas.config import Config
 from playhead.schemas.home import Home
 from playhead.store.database import ClickHouse, StoreError
 from playhead.store.engines import open_clickhouse, unmigrated
-from playhead.store.owner import ThroughOwner
+from playhead.store.owner import RemoteDatabase
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ _MENTION_AFTER, _GIVE_UP_AFTER = 5, 300
 
 @dataclass(frozen=True)
 class Connection:
-    database: ClickHouse | ThroughOwner
+    database: ClickHouse | RemoteDatabase
     writable: ClickHouse | None = None  # set when this process is, for now, the home's recorder
 
 
@@ -30,7 +30,7 @@ def connect(home: Home, config: Config, as_it_is: bool = False) -> Iterator[Conn
     home.create()
     began, mentioned = time.monotonic(), False
     while not (lock := try_lock(home.recorder_lock)) and not config.store.url:
-        if owner := ThroughOwner.find(home):
+        if owner := RemoteDatabase.find(home):
             yield Connection(owner)
             return
         waited = time.monotonic() - began

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from msgspec.structs import replace
 
 from playhead.schemas.runs import TRIAL_TAG, Finding
-from playhead.schemas.trends import Failure, Failures, Novelty, Window
+from playhead.schemas.trends import Failure, Failures, RecentChange, Window
 from playhead.store.calls import RUNS
 from playhead.store.conditions import CAUSE_NOW, Conditions, check_length
 from playhead.store.database import Database, Row, as_hex, microseconds, moment
@@ -54,7 +54,7 @@ def _failure(window: Window, row: Row, latest: str, cause: Finding) -> Failure:
 def _with_novelties(database: Database, failures: list[Failure]) -> list[Failure]:
     if not failures:
         return []
-    known, used = {one.id: one for one in _successors(database)}, defaultdict[str, list[Novelty]](list)
+    known, used = {one.id: one for one in _successors(database)}, defaultdict[str, list[RecentChange]](list)
     sql = "SELECT DISTINCT run, arrayJoin([setup, toString(policy)]) AS name FROM steps WHERE %s ORDER BY name"
     for run, id in about_runs(database, sql, list({one.first_run for one in failures}) if known else []):
         used[run.decode()] += filter(None, [known.get(id.decode())])
@@ -64,16 +64,16 @@ def _with_novelties(database: Database, failures: list[Failure]) -> list[Failure
     ]
 
 
-def _successors(database: Database) -> Iterator[Novelty]:
+def _successors(database: Database) -> Iterator[RecentChange]:
     """The first of its line took nothing's place, so it explains nothing."""
     for version in list_versions(database, limit=MOST_VERSIONS, with_calls=False):
         if version.previous:
             name = ", ".join(version.modules) or version.title
-            yield Novelty("version", version.id, name, version.first_seen, version.changes)
+            yield RecentChange("version", version.id, name, version.first_seen, version.changes)
     policies = list_policies(database)
     if policies and not _has_calls_before(database, policies[-1].first_seen):
         policies.pop()
-    yield from (Novelty("policy", one.id, one.id[:8], one.first_seen) for one in policies)
+    yield from (RecentChange("policy", one.id, one.id[:8], one.first_seen) for one in policies)
 
 
 def _has_calls_before(database: Database, time: datetime) -> bool:
@@ -81,7 +81,7 @@ def _has_calls_before(database: Database, time: datetime) -> bool:
     return bool(database.query(sql, {"time": microseconds(time)}))
 
 
-def _was_new(database: Database, novelty: Novelty, failure: Failure) -> bool:
+def _was_new(database: Database, novelty: RecentChange, failure: Failure) -> bool:
     if failure.first_seen - novelty.first_seen <= _NEW_FOR:
         return True
     column = "setup" if novelty.kind == "version" else "policy"

@@ -14,7 +14,7 @@ from playhead.schemas import jsontext
 from playhead.schemas.attention import HandedOff, Resolved, Stopped
 from playhead.schemas.events import Checked, Scored
 from playhead.schemas.exchange import Event
-from playhead.schemas.messages import Message, Other, Tool, findable_texts
+from playhead.schemas.messages import Message, OtherPart, Tool, findable_texts
 from playhead.schemas.process import Exited, Started
 
 Span = tuple[int, int]  # a start, counted from 1 as in SQL, and a length
@@ -46,7 +46,7 @@ def decoded_texts_of(item: Message | Tool) -> list[str]:
     """What a page shows of a message, and its plain texts lack: JSON's escapes undone, and blocks of other kinds."""
     if isinstance(item, Tool):
         return []
-    blocks = (part.value for part in item.parts if isinstance(part, Other))
+    blocks = (part.value for part in item.parts if isinstance(part, OtherPart))
     others = [text for block in blocks for text in jsontext.strings_in(block) if not _OPAQUE.fullmatch(text)]
     return others + [line for text in findable_texts(item) for line in _unescaped_lines(text, _DEEPEST_QUOTING)]
 
@@ -95,7 +95,7 @@ def _span_of(text: str, words: bytes, piece: bytes) -> Span | None:
     return (at + 1, len(spelled)) if at >= 0 else None
 
 
-class Vocabulary:
+class TermCache:
     """The terms that were written lately. One that is forgotten is only written again."""
 
     def __init__(self) -> None:

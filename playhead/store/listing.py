@@ -15,7 +15,7 @@ from playhead.schemas.runs import TRIAL_TAG, RunPage, RunSummary, Status
 from playhead.store.conditions import CAUSE_NOW, STATUS_NOW, Conditions, check_length
 from playhead.store.database import Database, as_hex, microseconds
 from playhead.store.reading import in_groups
-from playhead.store.search import Found, runs_saying
+from playhead.store.search import SearchResult, runs_saying
 
 MOST_RUNS = 1000
 _LONGEST_ID = 1000
@@ -66,11 +66,11 @@ def finished_runs(database: Database, wanted: RunFilter, most: int | None) -> li
     return _newest(database, wanted, conditions, min(most or 2**31, 2**31), math.inf).ids
 
 
-def _newest(database: Database, wanted: RunFilter, conditions: Conditions, most: int, patience: float) -> Found:
+def _newest(database: Database, wanted: RunFilter, conditions: Conditions, most: int, patience: float) -> SearchResult:
     if texts := list(filter(None, [wanted.q.strip(), *wanted.words.split()])):
         return runs_saying(database, texts, conditions, most, patience)
     sql = f"SELECT id FROM runs FINAL WHERE {conditions} ORDER BY ts DESC, id DESC LIMIT {most}"
-    return Found([id.decode() for (id,) in database.query(sql, conditions.parameters)])
+    return SearchResult([id.decode() for (id,) in database.query(sql, conditions.parameters)])
 
 
 def runs_like(database: Database, tags: Sequence[str], ended_before: str) -> list[str]:

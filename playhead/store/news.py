@@ -20,13 +20,13 @@ _RECENT = "at > now64(6) - toIntervalSecond({seconds:UInt32})"
 _AGE = "dateDiff('millisecond', at, now64(6)) / 1000"
 
 
-class Item(NamedTuple):
+class PeerEvent(NamedTuple):
     kind: Kind
     run: str = ""
     ids: Sequence[str] = ()  # of its steps, or of an order's event
 
 
-class Voice(NamedTuple):
+class PeerStatus(NamedTuple):
     """A writer's latest word."""
 
     version: int
@@ -35,31 +35,31 @@ class Voice(NamedTuple):
     is_waiting: bool = False
 
 
-def tell(database: ClickHouse, writer: str, version: int, through: int, items: Iterable[Item]) -> None:
+def tell(database: ClickHouse, writer: str, version: int, through: int, items: Iterable[PeerEvent]) -> None:
     database.insert("news", _COLUMNS, [(writer, version, through, *item) for item in items])
 
 
 def tell_of_deletion(database: ClickHouse, runs: Iterable[str]) -> None:
     """What a recorder remembers of them is now false, such as that their pieces are stored."""
     if database.is_shared:
-        tell(database, new_id(), 1, DONE, [Item("deleted", run) for run in runs])
+        tell(database, new_id(), 1, DONE, [PeerEvent("deleted", run) for run in runs])
 
 
-def voices(database: ClickHouse) -> dict[str, Voice]:
+def voices(database: ClickHouse) -> dict[str, PeerStatus]:
     rows = database.query(
         f"SELECT writer, max(version), argMax(through, version), min({_AGE}), "
         "maxIf(version, kind = 'waiting') = max(version) FROM news GROUP BY writer"
     )
-    return {writer.decode(): Voice(*rest) for writer, *rest in rows}
+    return {writer.decode(): PeerStatus(*rest) for writer, *rest in rows}
 
 
-def orders(database: ClickHouse) -> list[Item]:
+def orders(database: ClickHouse) -> list[PeerEvent]:
     """All that the table still has."""
     rows = database.query("SELECT run, ids FROM news WHERE kind = 'order'")
-    return [Item("order", run.decode(), [id.decode() for id in ids]) for run, ids in rows]
+    return [PeerEvent("order", run.decode(), [id.decode() for id in ids]) for run, ids in rows]
 
 
-def since(database: ClickHouse, heard: Mapping[str, int], seconds: int) -> list[tuple[str, Voice, Item]]:
+def since(database: ClickHouse, heard: Mapping[str, int], seconds: int) -> list[tuple[str, PeerStatus, PeerEvent]]:
     """What each writer has told after the version that was last heard of it, oldest first."""
     known = "toUInt64OrZero(arrayElement({versions:Array(String)}, indexOf({writers:Array(String)}, writer)))"
     rows = database.query(
@@ -68,6 +68,10 @@ def since(database: ClickHouse, heard: Mapping[str, int], seconds: int) -> list[
         {"seconds": seconds, "writers": list(heard), "versions": list(map(str, heard.values()))},
     )
     return [
-        (writer.decode(), Voice(version, through, age), Item(kind.decode(), run.decode(), [id.decode() for id in ids]))
+        (
+            writer.decode(),
+            PeerStatus(version, through, age),
+            PeerEvent(kind.decode(), run.decode(), [id.decode() for id in ids]),
+        )
         for writer, version, through, age, kind, run, ids in rows
     ]

@@ -22,7 +22,7 @@ class Address(msgspec.Struct, frozen=True):
     secret: str
 
 
-class Question(msgspec.Struct, frozen=True):
+class QueryRequest(msgspec.Struct, frozen=True):
     sql: str
     parameters: dict[str, int | str | list[str]]
 
@@ -44,7 +44,7 @@ def dashboard_of(home: Home) -> str:
     return f"http://{f'[{address.host}]' if ':' in address.host else address.host}:{address.port}"
 
 
-class ThroughOwner:
+class RemoteDatabase:
     def __init__(self, address: Address) -> None:
         self._address = address
 
@@ -53,13 +53,13 @@ class ThroughOwner:
         """None unless a `serve` of this home answers."""
         try:
             owner = cls(msgspec.json.decode(home.owner_file.read_bytes(), type=Address))
-            status, _ = owner._ask("query", Question("SELECT 1", {}), seconds=30)
+            status, _ = owner._ask("query", QueryRequest("SELECT 1", {}), seconds=30)
         except (OSError, http.client.HTTPException, msgspec.DecodeError):
             return None
         return owner if status in (200, 503) else None
 
     def query(self, sql: str, parameters: Parameters | None = None) -> Sequence[Row]:
-        return msgspec.msgpack.decode(self._answer("query", Question(sql, dict(parameters or {}))), type=list[Row])
+        return msgspec.msgpack.decode(self._answer("query", QueryRequest(sql, dict(parameters or {}))), type=list[Row])
 
     def runs_of(self, steps: list[str]) -> dict[str, str]:
         """By step, the runs of those that are stored. They must be of the last day."""
@@ -67,7 +67,7 @@ class ThroughOwner:
         return {id.decode(): run.decode() for id, run in self.query(sql, {"steps": steps})}
 
     def read_only(self, sql: str) -> bytes:
-        return self._answer("read-only", Question(sql, {}))
+        return self._answer("read-only", QueryRequest(sql, {}))
 
     def delete(self, runs: list[str]) -> bool:
         """Returns whether they are off the disk."""

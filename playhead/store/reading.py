@@ -8,14 +8,14 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from playhead.analysis.linking.endings import Ending
+from playhead.analysis.linking.endings import LinkRecord
 from playhead.analysis.runs import assemble_run
 from playhead.analysis.tool_steps import LongResults
 from playhead.schemas import jsontext
 from playhead.schemas.errors import NotFoundError
 from playhead.schemas.exchange import Event, Exchange, now
-from playhead.schemas.pieces import Cut, digest
-from playhead.schemas.readings import Facts, Reading, exchange_of
+from playhead.schemas.pieces import SplitBody, digest
+from playhead.schemas.readings import Reading, StepFacts, exchange_of
 from playhead.schemas.recording import Recording
 from playhead.schemas.runs import Run, Step, steps_by_id
 from playhead.store.database import Database, Parameters, Row, StoreError, as_hex, moment
@@ -54,7 +54,7 @@ def readings_of(database: Database, runs: Sequence[str], last: int | None = None
     sql = f"SELECT step, facts, run, version, ts FROM steps WHERE %s {_LATEST}, run"
     latest = f" ORDER BY version DESC, ts DESC LIMIT {last} BY run" if last else ""
     rows = about_runs(database, f"SELECT step, facts FROM ({sql}){latest}", runs)
-    return [Reading(jsontext.decode(step, Step), jsontext.decode(facts or b"{}", Facts)) for step, facts in rows]
+    return [Reading(jsontext.decode(step, Step), jsontext.decode(facts or b"{}", StepFacts)) for step, facts in rows]
 
 
 def row_versions(database: Database, runs: Sequence[str]) -> dict[tuple[str, str], int]:
@@ -161,10 +161,10 @@ def get_recordings(database: Database, runs: Sequence[str], verify: bool) -> dic
     return recordings
 
 
-def _call(row: Row, pieces: dict[bytes, bytes], verify: bool) -> tuple[Exchange, Cut]:
+def _call(row: Row, pieces: dict[bytes, bytes], verify: bool) -> tuple[Exchange, SplitBody]:
     bare, gaps, hashes, whole, reply = row
     exchange = jsontext.decode(bare, Exchange)
-    body = Cut(tuple(gaps), tuple(pieces.get(hash, b"") for hash in hashes), tuple(hashes))
+    body = SplitBody(tuple(gaps), tuple(pieces.get(hash, b"") for hash in hashes), tuple(hashes))
     if verify and digest(body.join()) != whole:
         raise DamagedError(f"the stored request of step {exchange.id} is damaged. Restore the store from a backup.")
     return replace(exchange, response=exchange.response and replace(exchange.response, body=reply)), body
@@ -177,13 +177,13 @@ def latest_version(database: Database) -> int:
     return int(version)
 
 
-def latest_endings(database: Database, most: int) -> Iterator[Ending]:
+def latest_endings(database: Database, most: int) -> Iterator[LinkRecord]:
     """Oldest first, each step's latest state last."""
     sql = "SELECT ending FROM steps WHERE ending != '' ORDER BY version DESC, ts DESC LIMIT {most:UInt32}"
     return filter(None, (_ending(ending) for (ending,) in reversed(database.query(sql, {"most": most}))))
 
 
-def endings_of(database: Database, steps: Sequence[tuple[str, str]]) -> list[tuple[datetime, Ending]]:
+def endings_of(database: Database, steps: Sequence[tuple[str, str]]) -> list[tuple[datetime, LinkRecord]]:
     """Of those that have ended, each with its start, oldest first. A step is given as its run and its id."""
     found: list[Row] = []
     for at in range(0, len(steps), IDS_PER_QUERY):
@@ -198,7 +198,7 @@ def endings_of(database: Database, steps: Sequence[tuple[str, str]]) -> list[tup
     return [(moment(time), ending) for time, packed in sorted(map(tuple, found)) if (ending := _ending(packed))]
 
 
-def _ending(packed: bytes) -> Ending | None:
+def _ending(packed: bytes) -> LinkRecord | None:
     with contextlib.suppress(msgspec.ValidationError):  # of another shape, until `playhead reindex` renews it
-        return msgspec.msgpack.decode(packed, type=Ending)
+        return msgspec.msgpack.decode(packed, type=LinkRecord)
     return None

@@ -26,7 +26,7 @@ _IN_PLACE = "arrayMap(at -> lower(JSONExtractString(substring(body, at.1, at.2))
 _TEXTS = {"pieces": ("day", f"arrayPushBack({_IN_PLACE}, words)"), "steps": ("toDate(ts)", "[words]")}
 
 
-class Found(NamedTuple):
+class SearchResult(NamedTuple):
     ids: list[str]  # newest first
     back_to: datetime | None = None  # if the search gave up, the start of the oldest run that it covered
 
@@ -38,7 +38,7 @@ class _Run(NamedTuple):
 
 def runs_saying(
     database: Database, texts: Sequence[str], among: Conditions, most: int, patience: float = math.inf
-) -> Found:
+) -> SearchResult:
     """Those that say each of the texts, in any case, or have the one text in their id.
 
     The slow case gives up after `patience` seconds.
@@ -48,7 +48,7 @@ def runs_saying(
         return found
     sql = f"SELECT {_START}, id FROM runs FINAL WHERE id IN (SELECT unhex(arrayJoin({{ids:Array(String)}})))"
     rows = in_groups(database, sql, [as_hex(id) for id in {*found.ids, *named}])
-    return Found([id.decode() for _, id in sorted(map(tuple, rows), reverse=True)][:most], found.back_to)
+    return SearchResult([id.decode() for _, id in sorted(map(tuple, rows), reverse=True)][:most], found.back_to)
 
 
 def _runs_named(database: Database, text: str, among: Conditions, most: int) -> list[str]:
@@ -60,7 +60,9 @@ def _runs_named(database: Database, text: str, among: Conditions, most: int) -> 
     return [id.decode() for (id,) in database.query(sql, among.parameters | {"name": as_hex(text)})]
 
 
-def _runs_with_words(database: Database, texts: Sequence[str], among: Conditions, most: int, patience: float) -> Found:
+def _runs_with_words(
+    database: Database, texts: Sequence[str], among: Conditions, most: int, patience: float
+) -> SearchResult:
     words, deadline = [folded(text) for text in texts], time.monotonic() + patience
     found, read = list[str](), 0
     for runs, are_the_last in _candidates(database, words, among, may_grow=patience == math.inf):
@@ -69,8 +71,8 @@ def _runs_with_words(database: Database, texts: Sequence[str], among: Conditions
         if len(found) >= most or are_the_last:
             break
         if read - len(found) >= _MOST_IN_VAIN and time.monotonic() > deadline:
-            return Found(found, moment(runs[-1].start))
-    return Found(found[:most])
+            return SearchResult(found, moment(runs[-1].start))
+    return SearchResult(found[:most])
 
 
 def _candidates(

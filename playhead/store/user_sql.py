@@ -33,13 +33,13 @@ _AFTERTHOUGHT = re.compile(
 _SCOPE = f"`playhead sql` reads only the store: {', '.join(VIEWS)}."
 
 
-class Result(NamedTuple):
+class QueryResult(NamedTuple):
     names: list[str]
     types: list[str]
     rows: Iterator[list[Any]]
 
 
-def run_query(database: Database, query: str) -> Result:
+def run_query(database: Database, query: str) -> QueryResult:
     if len(query.encode("utf-8", "surrogatepass")) > LONGEST_QUERY:
         raise PlayheadError(f"a query may have {LONGEST_QUERY:,} bytes. Shorten it.")
     try:
@@ -48,7 +48,7 @@ def run_query(database: Database, query: str) -> Result:
     except StoreError as error:
         raise _plainer(error) from None
     names, types = map(jsontext.loads, lines[:2])
-    return Result(names, types, map(jsontext.loads, filter(None, itertools.islice(lines, 2, None))))
+    return QueryResult(names, types, map(jsontext.loads, filter(None, itertools.islice(lines, 2, None))))
 
 
 def _statement(database: Database, query: str) -> str:

@@ -6,11 +6,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from playhead.schemas.messages import Media, Message, Part, Role, Text, Thinking, Tool, ToolCall
+from playhead.schemas.messages import MediaPart, Message, Part, Role, TextPart, ThinkingPart, Tool, ToolCallPart
 from playhead.schemas.runs import Usage
 from playhead.wire.attachments import result_of
 from playhead.wire.billing import Billing, ExtraUsage, sum_of, terms_of, units_of, updated_usage
-from playhead.wire.dialect import Dialect, Reply
+from playhead.wire.dialect import Dialect, ModelResponse
 from playhead.wire.errors import error_in
 from playhead.wire.values import Json, arguments, count, obj, objects, other, shallow, text, total, word
 
@@ -22,8 +22,10 @@ _MOST_ITERATIONS = 1000
 
 
 def _read_system(value: Any) -> list[Message]:
-    parts = [Text(after_attribution(part.text)) if isinstance(part, Text) else part for part in _read_content(value)]
-    said = tuple(part for part in parts if part != Text(""))
+    parts = [
+        TextPart(after_attribution(part.text)) if isinstance(part, TextPart) else part for part in _read_content(value)
+    ]
+    said = tuple(part for part in parts if part != TextPart(""))
     return [Message("system", said)] if said else []
 
 
@@ -47,7 +49,7 @@ def _read_tool(value: Any) -> list[Tool]:
 
 def _read_content(content: Any) -> tuple[Part, ...]:
     if content is None or isinstance(content, str):
-        return (Text(content),) if content else ()
+        return (TextPart(content),) if content else ()
     return tuple(map(_read_block, content if isinstance(content, list) else [content]))
 
 
@@ -55,11 +57,11 @@ def _read_block(value: Any) -> Part:
     block = obj(value)
     match kind := block.get("type"):
         case "text":
-            return Text(text(block.get("text")))
+            return TextPart(text(block.get("text")))
         case "thinking" | "redacted_thinking":
-            return Thinking(text(block.get("thinking")), word(block.get("signature")) or word(block.get("data")))
+            return ThinkingPart(text(block.get("thinking")), word(block.get("signature")) or word(block.get("data")))
         case "tool_use":
-            return ToolCall(word(block.get("id")), text(block.get("name")), arguments(block.get("input")))
+            return ToolCallPart(word(block.get("id")), text(block.get("name")), arguments(block.get("input")))
         case "tool_result":
             parts = _read_content(shallow(block.get("content")))
             has_failed = block.get("is_error") is True or block.get("status") == "failed"
@@ -67,15 +69,15 @@ def _read_block(value: Any) -> Part:
         case "image" | "document":
             source = obj(block.get("source"))
             if source.get("type") == "text":
-                return Text(text(source.get("data")))
+                return TextPart(text(source.get("data")))
             address = word(source.get("url")) or word(source.get("file_id"))
-            return Media(text(source.get("media_type")) or kind, address, word(source.get("data")))
+            return MediaPart(text(source.get("media_type")) or kind, address, word(source.get("data")))
     return other(value)
 
 
-def _read_reply(document: Json) -> Reply:
+def _read_reply(document: Json) -> ModelResponse:
     usage, billing = _read_spending(obj(document.get("usage")))
-    return Reply(
+    return ModelResponse(
         id=word(document.get("id")),
         model=word(document.get("model")),
         message=Message("assistant", _read_content(document.get("content"))),
@@ -141,7 +143,7 @@ def _read_units(usage: Json) -> dict[str, int]:
     )
 
 
-def _read_stream(events: list[Json]) -> Reply:
+def _read_stream(events: list[Json]) -> ModelResponse:
     message: Json = {}
     usage: Json = {}
     blocks: dict[int | None, Json] = {}

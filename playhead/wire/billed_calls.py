@@ -9,7 +9,7 @@ from playhead.schemas.config import BUILT_IN_UPSTREAMS
 from playhead.schemas.exchange import Request, header
 from playhead.schemas.jsontext import loads_or_none
 from playhead.wire.apis import model_in_path, route_of
-from playhead.wire.dialect import Reply
+from playhead.wire.dialect import ModelResponse
 from playhead.wire.openai_responses import DIALECT as RESPONSES
 from playhead.wire.openai_usage import image_units, read_billing, read_usage
 from playhead.wire.replies import events_in, is_stream
@@ -59,7 +59,7 @@ def _model_of(request: Request) -> str | None:
     return in_a_form[1].decode("utf-8", "replace") if in_a_form else None
 
 
-def read_billed_reply(request: Request, body: bytes) -> Reply:
+def read_billed_reply(request: Request, body: bytes) -> ModelResponse:
     """Its usage, if that has OpenAI's form. A compaction has a message too."""
     documents = [obj(event) for event, _ in events_in(body)] if is_stream(body) else [obj(loads_or_none(body))]
     document = next((one for one in reversed(documents) if one.get("usage")), documents[-1] if documents else {})
@@ -67,7 +67,7 @@ def read_billed_reply(request: Request, body: bytes) -> Reply:
     billing = read_billing(reported, document.get("service_tier"))
     if "/images/" in request.path:
         billing = replace(billing, units=image_units(reported))
-    return Reply(
+    return ModelResponse(
         id=word(document.get("id")),
         model=word(document.get("model")),
         message=RESPONSES.read_reply({"output": document.get("output")}).message,

@@ -39,7 +39,7 @@ class Prompt(Struct, frozen=True):
         return next((text for text in texts if text.strip()), None)
 
 
-class Reply(Struct, frozen=True):
+class ModelResponse(Struct, frozen=True):
     id: str | None = None
     model: str | None = None
     message: Message = Message("assistant", ())
@@ -66,7 +66,7 @@ class Reply(Struct, frozen=True):
 class Dialect:
     fields: Mapping[str, ItemReader]  # a reader for each value, or list element, of the request's prompt fields
     answer_field: str  # a reply that lacks it is not a reply of this API
-    read_reply: Callable[[Json], Reply]
-    read_stream: Callable[[list[Json]], Reply]
+    read_reply: Callable[[Json], ModelResponse]
+    read_stream: Callable[[list[Json]], ModelResponse]
     has_token: Callable[[Json], bool]  # whether a stream's event carries output
     terminal: re.Pattern[bytes] | None  # marks the event after which a client may stop reading

@@ -6,10 +6,20 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from playhead.schemas.messages import Media, Message, Part, Role, Text, Thinking, Tool, ToolCall, ToolResult
+from playhead.schemas.messages import (
+    MediaPart,
+    Message,
+    Part,
+    Role,
+    TextPart,
+    ThinkingPart,
+    Tool,
+    ToolCallPart,
+    ToolResultPart,
+)
 from playhead.schemas.runs import Usage
 from playhead.wire.billing import Billing, terms_of, units_of, updated_usage
-from playhead.wire.dialect import Dialect, Reply
+from playhead.wire.dialect import Dialect, ModelResponse
 from playhead.wire.errors import error_in
 from playhead.wire.gemini_calls import with_whole_calls
 from playhead.wire.values import Json, arguments, as_text, count, items, obj, objects, other, shallow, text, total, word
@@ -64,7 +74,7 @@ def _read_tool(value: Any) -> list[Tool]:
 
 def _read_parts(content: Any) -> tuple[Part, ...]:
     if isinstance(content, str):
-        return (Text(content),)
+        return (TextPart(content),)
     return tuple(map(_read_part, with_whole_calls(_parts_in(content))))
 
 
@@ -77,25 +87,25 @@ def _read_part(value: Json) -> Part:
     part = camel(value)
     signature = word(part.get("thoughtSignature"))
     if call := obj(part.get("functionCall")):
-        return ToolCall(word(call.get("id")), text(call.get("name")), arguments(call.get("args")), signature)
+        return ToolCallPart(word(call.get("id")), text(call.get("name")), arguments(call.get("args")), signature)
     if result := obj(part.get("functionResponse")):
         response = result.get("response")
         attached = tuple(media for inner in objects(result.get("parts")) if (media := _read_media(camel(inner))))
         failed = bool(obj(response).get("error"))
-        return ToolResult(word(result.get("id")), as_text(response), word(result.get("name")), failed, attached)
+        return ToolResultPart(word(result.get("id")), as_text(response), word(result.get("name")), failed, attached)
     if media := _read_media(part):
         return media
     if "text" not in part:
         return other(part)
     if part.get("thought") or (signature and not part["text"]):
-        return Thinking(text(part["text"]), signature)
-    return Text(text(part["text"]))
+        return ThinkingPart(text(part["text"]), signature)
+    return TextPart(text(part["text"]))
 
 
-def _read_media(part: Json) -> Media | None:
+def _read_media(part: Json) -> MediaPart | None:
     if not (file := camel(part.get("inlineData") or part.get("fileData"))):
         return None
-    return Media(text(file.get("mimeType")) or "file", word(file.get("fileUri")), word(file.get("data")))
+    return MediaPart(text(file.get("mimeType")) or "file", word(file.get("fileUri")), word(file.get("data")))
 
 
 def _first_candidate(document: Json) -> Json:
@@ -134,12 +144,12 @@ def _read_billing(document: Json) -> Billing:
     return Billing(units_of(**counts), terms, unpriced=unpriced)
 
 
-def _read_reply(document: Json) -> Reply:
+def _read_reply(document: Json) -> ModelResponse:
     usage = obj(document.get("usageMetadata"))
     sent, thoughts = count(usage.get("promptTokenCount")), count(usage.get("thoughtsTokenCount"))
     made = total(count(usage.get("candidatesTokenCount")), thoughts)
     reason = _finish_reason(document)
-    return Reply(
+    return ModelResponse(
         id=word(document.get("responseId")),
         model=word(document.get("modelVersion")),
         message=Message("assistant", _read_parts(obj(_first_candidate(document).get("content")))),
@@ -155,7 +165,7 @@ def _read_reply(document: Json) -> Reply:
     )
 
 
-def _read_stream(chunks: list[Json]) -> Reply:
+def _read_stream(chunks: list[Json]) -> ModelResponse:
     head: Json = {}
     usage: Json = {}
     parts: list[Json] = []
@@ -178,17 +188,17 @@ def _joined(parts: tuple[Part, ...]) -> tuple[Part, ...]:
     for kind, group in itertools.groupby(parts, type):
         same = list(group)
         words = "".join(getattr(part, "text", "") for part in same)
-        if kind is Text:
-            joined.append(Text(words))
-        elif kind is Thinking:
-            joined.append(Thinking(words, next(filter(None, (getattr(p, "signature", None) for p in same)), None)))
+        if kind is TextPart:
+            joined.append(TextPart(words))
+        elif kind is ThinkingPart:
+            joined.append(ThinkingPart(words, next(filter(None, (getattr(p, "signature", None) for p in same)), None)))
         else:
             joined += same
     return tuple(joined)
 
 
 def _has_token(chunk: Json) -> bool:
-    return any(part != Text("") for part in _read_parts(obj(_first_candidate(chunk).get("content"))))
+    return any(part != TextPart("") for part in _read_parts(obj(_first_candidate(chunk).get("content"))))
 
 
 DIALECT = Dialect(

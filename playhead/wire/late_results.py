@@ -44,7 +44,7 @@ def handle_in_request(upstream: str, request: Request, rpc: mcp.Rpc | None) -> H
 def handles_in_mcp_reply(exchange: Exchange, rpc: mcp.Rpc) -> list[Handle]:
     """Those of a stream that ended before its result, or that of a task."""
     reply = exchange.response
-    if not reply or reply.status != 200 or reply.clipped or rpc.role not in (mcp.Role.WORK, mcp.Role.SETUP):
+    if not reply or reply.status != 200 or reply.clipped or rpc.role not in (mcp.RpcKind.WORK, mcp.RpcKind.SETUP):
         return []
     if not (response := mcp.response_in(reply.body)):
         events = event_ids(reply.body)[-_LATEST_EVENTS:]

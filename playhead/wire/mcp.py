@@ -33,7 +33,7 @@ _RESPONSE = re.compile(rb'"(?:result|error)"\s*:')
 _LONGEST_METHOD = 200
 
 
-class Role(enum.Enum):
+class RpcKind(enum.Enum):
     WORK = enum.auto()  # a call of a tool, a read of a resource, or an answer to the server's question
     SETUP = enum.auto()  # a handshake or a list, which clients cache and repeat as they please
     CHATTER = enum.auto()  # its reply tells the client nothing
@@ -42,7 +42,7 @@ class Role(enum.Enum):
 
 class Rpc(Struct, frozen=True):
     method: str
-    role: Role
+    role: RpcKind
     messages: tuple[Json, ...] = ()
     params: Json = field(default_factory=dict)
 
@@ -111,26 +111,26 @@ def rpc_of(request: Request) -> Rpc | None:
     """None unless this is MCP. Other services speak JSON-RPC too, with methods of their own."""
     is_certain = request.method == STDIO or any(name in _HEADERS for name, _ in request.headers)
     if is_certain and request.method in ("GET", "DELETE", STDIO) and not request.body:
-        return Rpc(CLOSE, Role.CHATTER) if request.method == "DELETE" else Rpc(STREAM, Role.LISTEN)
+        return Rpc(CLOSE, RpcKind.CHATTER) if request.method == "DELETE" else Rpc(STREAM, RpcKind.LISTEN)
     messages = tuple(messages_in(request.body)) if request.method == STDIO or _may_be_rpc(request) else ()
     if not messages:
-        return Rpc("(not JSON-RPC)", Role.CHATTER) if request.method == STDIO else None
+        return Rpc("(not JSON-RPC)", RpcKind.CHATTER) if request.method == STDIO else None
     method = text(messages[0].get("method"))[:_LONGEST_METHOD]
     if not (is_certain or method.startswith(_METHODS) or method in (*SETUP, *_CHATTER)):
         return None
     roles = set(map(_role, messages))
     if len(messages) > 1:
-        return Rpc(BATCH, Role.CHATTER if roles == {Role.CHATTER} else Role.WORK, messages)
+        return Rpc(BATCH, RpcKind.CHATTER if roles == {RpcKind.CHATTER} else RpcKind.WORK, messages)
     return Rpc(jsontext.encodable(method) or ANSWER, roles.pop(), messages, obj(messages[0].get("params")))
 
 
-def _role(message: Json) -> Role:
+def _role(message: Json) -> RpcKind:
     if is_response(message):  # to a ping, to roots/list or as a refusal, it says nothing of the agent's work
-        return Role.WORK if obj(message.get("result")).keys() - {"roots", "_meta"} else Role.CHATTER
+        return RpcKind.WORK if obj(message.get("result")).keys() - {"roots", "_meta"} else RpcKind.CHATTER
     method = text(message.get("method"))
     if not is_request(message) or method in _CHATTER:
-        return Role.CHATTER
-    return Role.SETUP if method in SETUP else Role.LISTEN if method == LISTEN else Role.WORK
+        return RpcKind.CHATTER
+    return RpcKind.SETUP if method in SETUP else RpcKind.LISTEN if method == LISTEN else RpcKind.WORK
 
 
 def messages_in(body: bytes) -> list[Json]:

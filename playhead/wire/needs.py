@@ -9,7 +9,7 @@ from msgspec import Struct
 from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Request
-from playhead.schemas.messages import Message, Other, Tool, findable_text
+from playhead.schemas.messages import Message, OtherPart, Tool, findable_text
 from playhead.schemas.pieces import cut, field_spans
 from playhead.schemas.policy import Ability
 from playhead.wire.apis import model_in_path, streams_by_path
@@ -29,7 +29,7 @@ _ID = re.compile(rb'"id"\s*:\s*"([^"\\]{1,2000})"')
 _MOST_IDS = 50
 
 
-class Needs(Struct, frozen=True, kw_only=True):
+class Requirements(Struct, frozen=True, kw_only=True):
     abilities: tuple[Ability, ...] = ()
     input_tokens: int = 0  # an estimate, without what the provider keeps
     most_output: int | None = None
@@ -45,7 +45,7 @@ def asked_model(request: Request) -> str | None:
     return word(_fields(request.body, ("model",)).get("model")) or model_in_path(request)
 
 
-def read_needs(reader: PromptReader, api: Api, request: Request) -> Needs:
+def read_needs(reader: PromptReader, api: Api, request: Request) -> Requirements:
     prompt, options = reader.read(api, request, cut(request.body)), _fields(request.body, _OPTIONS)
     attached = media_in(prompt.messages)
     abilities: list[tuple[Ability, object]] = [
@@ -63,7 +63,7 @@ def read_needs(reader: PromptReader, api: Api, request: Request) -> Needs:
         "file": next((part.url for part in attached if is_uploaded(part)), None),
     }
     tokens = [*map(tokens_in, prompt.messages), *map(_tool_tokens, prompt.tools)]
-    return Needs(
+    return Requirements(
         abilities=tuple(ability for ability, is_needed in abilities if is_needed),
         input_tokens=max(tokens, default=0) if api == "openai-embeddings" else sum(tokens),
         most_output=prompt.most_output,
@@ -93,7 +93,7 @@ def _tool_tokens(tool: Tool) -> int:
 
 
 def _references(messages: Iterable[Message]) -> Iterator[Any]:
-    others = (part for message in messages for part in message.parts if isinstance(part, Other))
+    others = (part for message in messages for part in message.parts if isinstance(part, OtherPart))
     return (obj(part.value).get("id") for part in others if part.kind == "item_reference")
 
 

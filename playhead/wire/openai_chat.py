@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from playhead.schemas.messages import Media, Message, Part, Refusal, Text, Thinking, ToolCall
+from playhead.schemas.messages import MediaPart, Message, Part, RefusalPart, TextPart, ThinkingPart, ToolCallPart
 from playhead.wire.billing import updated_usage
-from playhead.wire.dialect import Dialect, Reply
+from playhead.wire.dialect import Dialect, ModelResponse
 from playhead.wire.errors import error_in
 from playhead.wire.openai_content import read_content, read_result, read_tool, role_of
 from playhead.wire.openai_usage import read_billing, read_usage
@@ -30,27 +30,27 @@ def _said(message: Json) -> list[Part]:
     details = objects(message.get("reasoning_details"))
     thought = text(message.get("reasoning_content")) or text(message.get("reasoning"))
     if thought := thought or "".join(text(detail.get("text")) or text(detail.get("summary")) for detail in details):
-        parts.append(Thinking(thought))
+        parts.append(ThinkingPart(thought))
     parts += read_content(message.get("content"))
     if refusal := text(message.get("refusal")):
-        parts.append(Refusal(refusal))
+        parts.append(RefusalPart(refusal))
     if sound := word(obj(message.get("audio")).get("data")):
-        parts.append(Media("audio", data=sound))
+        parts.append(MediaPart("audio", data=sound))
     return parts
 
 
-def _calls(message: Json) -> list[ToolCall]:
+def _calls(message: Json) -> list[ToolCallPart]:
     calls = []
     for call in objects(message.get("tool_calls")):
         function, custom = obj(call.get("function")), obj(call.get("custom"))
         if custom.get("name") and not function.get("name"):
-            calls.append(ToolCall(word(call.get("id")), text(custom["name"]), text(custom.get("input"))))
+            calls.append(ToolCallPart(word(call.get("id")), text(custom["name"]), text(custom.get("input"))))
         else:
             given = arguments(function.get("arguments"))
-            calls.append(ToolCall(word(call.get("id")), text(function.get("name")), given, _signature(call)))
+            calls.append(ToolCallPart(word(call.get("id")), text(function.get("name")), given, _signature(call)))
     legacy = obj(message.get("function_call"))
     if name := text(legacy.get("name")):
-        calls.append(ToolCall(None, name, arguments(legacy.get("arguments"))))
+        calls.append(ToolCallPart(None, name, arguments(legacy.get("arguments"))))
     return calls
 
 
@@ -68,14 +68,14 @@ def _reported_usage(document: Json) -> Json:
     return next((usage for place in places if (usage := obj(place.get("usage")))), {})
 
 
-def _read_reply(document: Json) -> Reply:
+def _read_reply(document: Json) -> ModelResponse:
     choice, usage = _first_choice(document), _reported_usage(document)
     message = obj(choice.get("message"))
     billing = read_billing(usage, document.get("service_tier"))
     if _SEARCH_MODEL.search(text(document.get("model"))):
         billing = replace(billing, units=billing.units | {"web_searches": 1})
     failure = choice if choice.get("finish_reason") != "error" else {"error": "the reply ended in an error"} | choice
-    return Reply(
+    return ModelResponse(
         id=word(document.get("id")),
         model=word(document.get("model")),
         message=Message("assistant", (*_said(message), *_calls(message))),
@@ -101,9 +101,9 @@ class _Draft:
         closes = bool(self.fragments) and self.fragments[-1].rstrip().endswith("}")
         return closes and isinstance(arguments("".join(self.fragments)), dict)
 
-    def finish(self) -> ToolCall:
+    def finish(self) -> ToolCallPart:
         given = "".join(self.fragments)
-        return ToolCall(self.id, self.name, given if self.is_custom else arguments(given), self.signature)
+        return ToolCallPart(self.id, self.name, given if self.is_custom else arguments(given), self.signature)
 
 
 class _Calls:
@@ -146,7 +146,7 @@ class _Calls:
         return None if may_open and draft.is_whole() else draft
 
 
-def _read_stream(chunks: list[Json]) -> Reply:
+def _read_stream(chunks: list[Json]) -> ModelResponse:
     head: Json = {}
     ending: Json = {}
     parts: list[Part] = []
@@ -170,10 +170,10 @@ def _read_stream(chunks: list[Json]) -> Reply:
             calls.add({"function": legacy})
     said = [
         kind(joined)
-        for kind in (Thinking, Text, Refusal)
+        for kind in (ThinkingPart, TextPart, RefusalPart)
         if (joined := "".join(part.text for part in parts if isinstance(part, kind)))
     ]
-    rest = [part for part in parts if not isinstance(part, Thinking | Text | Refusal)]
+    rest = [part for part in parts if not isinstance(part, ThinkingPart | TextPart | RefusalPart)]
     message = Message(
         "assistant",
         (*said, *rest, *(draft.finish() for draft in calls.drafts if draft.name or "".join(draft.fragments).strip())),

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from playhead.schemas.messages import Media, Message, Part, Refusal, Role, Text, Thinking, Tool
+from playhead.schemas.messages import MediaPart, Message, Part, RefusalPart, Role, TextPart, ThinkingPart, Tool
 from playhead.wire.attachments import media_at, result_of
 from playhead.wire.values import obj, objects, other, shallow, text, word
 
@@ -18,7 +18,7 @@ def role_of(value: Any) -> Role:
 
 def read_content(content: Any) -> list[Part]:
     if content is None or isinstance(content, str):
-        return [Text(content)] if content else []
+        return [TextPart(content)] if content else []
     return [_read_block(block) for block in (content if isinstance(content, list) else [content])]
 
 
@@ -26,21 +26,21 @@ def _read_block(value: Any) -> Part:
     block = obj(value)
     match block.get("type"):
         case "text" | "input_text" | "output_text":
-            return Text(text(block.get("text")))
+            return TextPart(text(block.get("text")))
         case "refusal":
-            return Refusal(text(block.get("refusal")))
+            return RefusalPart(text(block.get("refusal")))
         case "thinking":  # Mistral's, whose text is a list of blocks
-            return Thinking(_joined_text(block.get("thinking")))
+            return ThinkingPart(_joined_text(block.get("thinking")))
         case "image_url" | "input_image":
             image = block.get("image_url")
             return media_at("image", obj(image).get("url") or image or block.get("file_id"))
         case "input_audio":
             audio = obj(block.get("input_audio"))
-            return Media(f"audio/{text(audio.get('format'))}", data=word(audio.get("data")))
+            return MediaPart(f"audio/{text(audio.get('format'))}", data=word(audio.get("data")))
         case "file" | "input_file":
             file = obj(block.get("file")) or block
             return media_at("file", file.get("file_data") or file.get("file_url") or file.get("file_id"))
-    return Text(value) if isinstance(value, str) else other(value)
+    return TextPart(value) if isinstance(value, str) else other(value)
 
 
 def _joined_text(content: Any) -> str:

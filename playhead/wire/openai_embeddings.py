@@ -2,22 +2,22 @@
 
 from typing import Any
 
-from playhead.schemas.messages import Message, Text
+from playhead.schemas.messages import Message, TextPart
 from playhead.schemas.runs import Usage
-from playhead.wire.dialect import Dialect, Reply
+from playhead.wire.dialect import Dialect, ModelResponse
 from playhead.wire.errors import error_in
 from playhead.wire.values import Json, count, obj, word
 
 
 def _read_input(value: Any) -> list[Message]:
     """Input given as token numbers has no text to show."""
-    return [Message("user", (Text(value),))] if isinstance(value, str) else []
+    return [Message("user", (TextPart(value),))] if isinstance(value, str) else []
 
 
-def _read_reply(document: Json) -> Reply:
+def _read_reply(document: Json) -> ModelResponse:
     usage = obj(document.get("usage"))
     tokens = count(usage.get("prompt_tokens"), usage.get("total_tokens"))
-    return Reply(model=word(document.get("model")), usage=Usage(input_tokens=tokens), error=error_in(document))
+    return ModelResponse(model=word(document.get("model")), usage=Usage(input_tokens=tokens), error=error_in(document))
 
 
 DIALECT = Dialect(

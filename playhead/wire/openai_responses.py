@@ -6,10 +6,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from playhead.schemas.messages import Message, Other, Part, Text, Thinking, ToolCall
+from playhead.schemas.messages import Message, OtherPart, Part, TextPart, ThinkingPart, ToolCallPart
 from playhead.schemas.runs import Usage
 from playhead.wire.billing import Billing, ExtraUsage, sum_of, units_of
-from playhead.wire.dialect import Dialect, Reply
+from playhead.wire.dialect import Dialect, ModelResponse
 from playhead.wire.errors import error_in
 from playhead.wire.openai_content import read_content, read_result, read_tool, role_of
 from playhead.wire.openai_usage import image_units, read_billing, read_usage
@@ -22,17 +22,17 @@ _USUAL_IMAGE_MODEL = "gpt-image-1"
 
 
 def _read_instructions(value: Any) -> list[Message]:
-    return [Message("system", (Text(value),))] if text(value) else []
+    return [Message("system", (TextPart(value),))] if text(value) else []
 
 
 def read_item(value: Any) -> list[Message]:
     if isinstance(value, str):
-        return [Message("user", (Text(value),))]
+        return [Message("user", (TextPart(value),))]
     item = obj(value)
     kind = text(item.get("type")) or "message"
     call_id, by_client = word(item.get("call_id")), item.get("execution") == "client"
     namespace = word(item.get("namespace"))
-    part: ToolCall | Thinking
+    part: ToolCallPart | ThinkingPart
     if kind == "message":
         return [Message(role_of(item.get("role")), tuple(read_content(item.get("content"))))] if item else []
     if _is_a_hosted_shell_call(item):
@@ -41,15 +41,17 @@ def read_item(value: Any) -> list[Message]:
         output = item.get("output", item.get("tools"))
         return [read_result(call_id, output, is_error=item.get("status") == "failed")]
     if kind == "function_call":
-        part = ToolCall(call_id, text(item.get("name")), arguments(item.get("arguments")), namespace=namespace)
+        part = ToolCallPart(call_id, text(item.get("name")), arguments(item.get("arguments")), namespace=namespace)
     elif kind == "custom_tool_call":
-        part = ToolCall(call_id, text(item.get("name")), text(item.get("input")), namespace=namespace)
+        part = ToolCallPart(call_id, text(item.get("name")), text(item.get("input")), namespace=namespace)
     elif kind in _CLIENT_CALLS or (kind.endswith("_call") and by_client):
         given = next((item[name] for name in ("action", "actions", "operation", "arguments") if item.get(name)), None)
-        part = ToolCall(call_id, kind.removesuffix("_call"), arguments(given))
+        part = ToolCallPart(call_id, kind.removesuffix("_call"), arguments(given))
     elif kind == "reasoning":
         blocks = objects(item.get("content")) or objects(item.get("summary"))
-        part = Thinking("\n\n".join(text(block.get("text")) for block in blocks), word(item.get("encrypted_content")))
+        part = ThinkingPart(
+            "\n\n".join(text(block.get("text")) for block in blocks), word(item.get("encrypted_content"))
+        )
     else:
         return [Message(role_of(item.get("role", "assistant")), (other(item),))]
     return [Message("assistant", (part,))]
@@ -61,12 +63,12 @@ def _is_a_hosted_shell_call(item: Json) -> bool:
 
 def without_hosted_results(messages: tuple[Message, ...]) -> tuple[Message, ...]:
     """A history repeats the output of a shell that the provider ran. That is part of the model's turn."""
-    blocks = (part for message in messages for part in message.parts if isinstance(part, Other))
+    blocks = (part for message in messages for part in message.parts if isinstance(part, OtherPart))
     hosted = {text(obj(block.value).get("call_id")) for block in blocks if block.kind == "shell_call"}
 
     def as_read(message: Message) -> Message:
         if message.role == "tool" and message.results[0].call_id in hosted:
-            return Message("assistant", (Other("shell_call_output", message.results[0].text),))
+            return Message("assistant", (OtherPart("shell_call_output", message.results[0].text),))
         return message
 
     return tuple(map(as_read, messages)) if hosted else messages
@@ -84,11 +86,11 @@ def _read_output(output: list[Json]) -> Message:
     return Message("assistant", tuple(parts))
 
 
-def _read_reply(document: Json) -> Reply:
+def _read_reply(document: Json) -> ModelResponse:
     usage, billing = _read_spending(document)
     status = word(document.get("status"))
     failure = {"error": "the response failed"} if status == "failed" else {}
-    return Reply(
+    return ModelResponse(
         id=word(document.get("id")),
         model=word(document.get("model")),
         message=_read_output(objects(document.get("output"))),
@@ -138,7 +140,7 @@ def _image_usage(document: Json) -> ExtraUsage | None:
     return ExtraUsage(word(tool.get("model")) or _USUAL_IMAGE_MODEL, read_usage(reported), image_units(reported))
 
 
-def _read_stream(events: list[Json]) -> Reply:
+def _read_stream(events: list[Json]) -> ModelResponse:
     """The terminal event repeats the whole response. The others matter when it is missing, or has no output."""
     response: Json = {}
     error, complete = None, False

@@ -28,7 +28,7 @@ _STATUSES = (
 _ANTHROPIC_OVERLOADED = 529
 
 
-class Opening(enum.Enum):
+class StreamState(enum.Enum):
     UNDECIDED = enum.auto()
     CONTENT = enum.auto()
     CUT = enum.auto()
@@ -42,24 +42,24 @@ class EarlyError(Struct, frozen=True):
     body: bytes
 
 
-def judge_opening(api: Api, body: bytes, is_whole: bool) -> Opening | EarlyError:
+def judge_opening(api: Api, body: bytes, is_whole: bool) -> StreamState | EarlyError:
     if not is_stream(body):
         if not is_whole:
-            return Opening.UNDECIDED
+            return StreamState.UNDECIDED
         document = obj(jsontext.loads_or_none(body))
         place = error_place(document)
-        return _early(api, place) if place and not read_reply(api, body).message.parts else Opening.CONTENT
+        return _early(api, place) if place and not read_reply(api, body).message.parts else StreamState.CONTENT
     if not is_whole and not body.lstrip().startswith(b"["):  # half a line of an error would read as another error
         body = body[: max(body.rfind(b"\n"), body.rfind(b"\r")) + 1]
     dialect = DIALECTS[api]
     for event, _ in events_in(body):
         if event is None or dialect.has_token(event):
-            return Opening.CONTENT
+            return StreamState.CONTENT
         if place := error_place(event):
             return _early(api, place)
     if is_whole:
-        return Opening.CONTENT if read_reply(api, body).complete else Opening.CUT
-    return Opening.CONTENT if dialect.terminal and dialect.terminal.search(body) else Opening.UNDECIDED
+        return StreamState.CONTENT if read_reply(api, body).complete else StreamState.CUT
+    return StreamState.CONTENT if dialect.terminal and dialect.terminal.search(body) else StreamState.UNDECIDED
 
 
 def _early(api: Api, place: Json) -> EarlyError:

@@ -11,7 +11,7 @@ from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Request
 from playhead.schemas.messages import Message, Tool
-from playhead.schemas.pieces import Cut, interleave
+from playhead.schemas.pieces import SplitBody, interleave
 from playhead.wire.apis import DIALECTS, model_in_path
 from playhead.wire.dialect import ItemReader, Prompt
 from playhead.wire.openai_responses import without_hosted_results
@@ -35,7 +35,7 @@ class PromptReader:
         self._old: _Cache = defaultdict(dict)
         self._young_bytes = 0
 
-    def read(self, api: Api, request: Request, body: Cut) -> Prompt:
+    def read(self, api: Api, request: Request, body: SplitBody) -> Prompt:
         # The outline is the body with each piece replaced by a mark that holds its number.
         marks, numbers = _marks(len(body.pieces))
 

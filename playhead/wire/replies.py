@@ -10,7 +10,7 @@ from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Fault
 from playhead.wire.apis import DIALECTS
-from playhead.wire.dialect import Reply
+from playhead.wire.dialect import ModelResponse
 from playhead.wire.errors import error_in, excerpt
 from playhead.wire.sse import is_sse, read_events
 from playhead.wire.values import Json, obj, objects
@@ -24,7 +24,7 @@ def is_stream(body: bytes) -> bool:
     return is_sse(body) or bool(_ARRAY.match(body))
 
 
-def read_reply(api: Api, body: bytes) -> Reply:
+def read_reply(api: Api, body: bytes) -> ModelResponse:
     dialect = DIALECTS[api]
     if is_stream(body):
         events = [event for event, _ in events_in(body)]
@@ -36,7 +36,9 @@ def read_reply(api: Api, body: bytes) -> Reply:
     elif isinstance(document := jsontext.loads_or_none(body), dict):
         reply, documents = dialect.read_reply(document), [document]
     else:
-        return Reply(error=Fault("unreadable", f"the reply is not a JSON object: {excerpt(body)[:200] or '(empty)'}"))
+        return ModelResponse(
+            error=Fault("unreadable", f"the reply is not a JSON object: {excerpt(body)[:200] or '(empty)'}")
+        )
     is_explained = reply.error or reply.message.parts or reply.finish_reason or not reply.complete
     if is_explained or any(document.get(dialect.answer_field) for document in documents):
         return reply

@@ -21,7 +21,7 @@ class WireCall(Struct, frozen=True):
     resumes: bool = False  # it brings what the server asked for in the round before
 
 
-class Outcome(Struct, frozen=True):
+class ToolOutcome(Struct, frozen=True):
     text: str
     is_error: bool = False
     pauses: bool = False  # the server needs an answer first, and the client will call again with it
@@ -38,7 +38,7 @@ def call_in(request: Request, rpc: mcp.Rpc | None) -> WireCall | None:
     return WireCall("mcp" if rpc else "hook", name, arguments(fields.get("arguments")), resumes)
 
 
-def outcome_in(seen: str, body: bytes) -> Outcome | None:
+def outcome_in(seen: str, body: bytes) -> ToolOutcome | None:
     """None if the reply stops short of one."""
     if seen == "hook":
         return _of_a_hook(obj(loads_or_none(body)))
@@ -48,16 +48,20 @@ def outcome_in(seen: str, body: bytes) -> Outcome | None:
     if not response:
         return None
     if error := mcp.error_text(response):
-        return Outcome(error, is_error=True)
+        return ToolOutcome(error, is_error=True)
     result = obj(response.get("result"))
-    return Outcome(mcp.result_text(result), result.get("isError") is True, result.get("resultType") == "input_required")
+    return ToolOutcome(
+        mcp.result_text(result), result.get("isError") is True, result.get("resultType") == "input_required"
+    )
 
 
-def _of_a_hook(fields: Json) -> Outcome | None:
+def _of_a_hook(fields: Json) -> ToolOutcome | None:
     if error := obj(fields.get("error")):
         line = ": ".join(filter(None, (text(error.get("type")), text(error.get("message")))))
-        return Outcome(f"{line}\n\n{text(error.get('traceback'))}".rstrip(), is_error=True)
-    return Outcome("null" if fields["result"] is None else as_text(fields["result"])) if "result" in fields else None
+        return ToolOutcome(f"{line}\n\n{text(error.get('traceback'))}".rstrip(), is_error=True)
+    return (
+        ToolOutcome("null" if fields["result"] is None else as_text(fields["result"])) if "result" in fields else None
+    )
 
 
 def error_for(request: Request, status: int, code: str, message: str) -> bytes:

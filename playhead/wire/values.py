@@ -3,7 +3,7 @@
 from typing import Any
 
 from playhead.schemas import jsontext
-from playhead.schemas.messages import Other
+from playhead.schemas.messages import OtherPart
 
 Json = dict[str, Any]
 
@@ -67,5 +67,5 @@ def arguments(value: Any) -> Any:
     return parsed if jsontext.is_shallow(parsed, _DEEPEST_VALUE) else value
 
 
-def other(block: Any) -> Other:
-    return Other(text(obj(block).get("type")) or next(iter(obj(block)), "unknown"), shallow(block))
+def other(block: Any) -> OtherPart:
+    return OtherPart(text(obj(block).get("type")) or next(iter(obj(block)), "unknown"), shallow(block))

@@ -1,6 +1,6 @@
 import pytest
 
-from playhead.recorder.alarms import Alarms
+from playhead.recorder.alarms import AlertObserver
 from playhead.schemas.attention import HandedOff, Resolved, Stopped
 from playhead.schemas.exchange import WAY_ON, Fault
 from playhead.schemas.process import Started
@@ -102,7 +102,7 @@ class Dropped(list):
 
 def test_a_repeated_error_is_told_once_the_run_is_quiet():
     clock = [0]
-    alarms = Alarms(lambda: clock[0])
+    alarms = AlertObserver(lambda: clock[0])
     alarms.outbox = told = Dropped()
     story, talk = stuck()
     talk.says()

@@ -7,7 +7,7 @@ from playhead.analysis.routing.decision import decide
 from playhead.analysis.routing.matching import asked_in, fingerprint, route_for
 from playhead.analysis.routing.policy import Policy
 from playhead.schemas.exchange import Labels
-from playhead.schemas.routing import Health, Standing
+from playhead.schemas.routing import Health, TargetHealth
 from playhead.wire.apis import api_of
 from playhead.wire.needs import read_needs
 from playhead.wire.prompts import PromptReader
@@ -124,7 +124,7 @@ def test_the_cheapest_goes_first_and_one_with_no_price_last():
 
 @pytest.mark.parametrize(("latencies", "first"), [({"one": 90, "two": 40}, "two"), ({"one": 1}, "two"), ({}, "one")])
 def test_the_fastest_goes_first_once_all_are_measured(latencies, first):
-    health = Health({name: Standing(latency_ms=ms) for name, ms in latencies.items()})
+    health = Health({name: TargetHealth(latency_ms=ms) for name, ms in latencies.items()})
     assert order(decided(policy_of('pick = "fastest"'), health=health))[0] == first
 
 
@@ -142,7 +142,7 @@ def test_a_weighted_draw_follows_its_weights_and_sticks():
 
 
 def test_a_resting_target_is_passed_over_unless_all_are():
-    resting = Standing("it failed 3 times in a row")
+    resting = TargetHealth("it failed 3 times in a row")
     assert order(decided(policy_of(), health=Health({"one": resting}))) == ["two"]
     assert order(decided(policy_of(), health=Health({"one": resting, "two": resting}))) == ["one", "two"]
 

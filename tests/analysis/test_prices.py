@@ -6,7 +6,7 @@ import genai_prices
 import genai_prices.data
 import pytest
 
-from playhead.analysis.reading.price_list import Counts, Offer, listed_cost
+from playhead.analysis.reading.price_list import PriceKey, TokenCounts, listed_cost
 from playhead.schemas.config import Price
 from support.builders import exchange, steps_of
 from support.provider import chunk, completion, question, sse
@@ -80,10 +80,10 @@ def test_rates_that_are_multiplied_out_give_what_the_price_list_gives():
                 seller = {"provider_api_url": provider.api_pattern}
             except LookupError:
                 seller = {}
-            offer = Offer(seller.get("provider_api_url", "http://127.0.0.1"), "openai-chat", (model.id,), (), minute)
+            offer = PriceKey(seller.get("provider_api_url", "http://127.0.0.1"), "openai-chat", (model.id,), (), minute)
             for sent in (1, 5000, 128_000, 200_000, 200_001, 272_001, 900_000):
                 read = chance.randrange(sent + 1)
-                counts = Counts(sent, chance.randrange(9000), read, chance.randrange(sent - read + 1))
+                counts = TokenCounts(sent, chance.randrange(9000), read, chance.randrange(sent - read + 1))
                 usage = genai_prices.Usage(**counts._asdict())
                 with contextlib.suppress(LookupError):
                     listed = genai_prices.calc_price(usage, model.id, genai_request_timestamp=minute, **seller)

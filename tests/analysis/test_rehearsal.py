@@ -1,4 +1,4 @@
-from playhead.analysis.routing.rehearsal import Place, rehearse
+from playhead.analysis.routing.rehearsal import Destination, rehearse
 from playhead.schemas.exchange import Labels
 from support.builders import config_of, exchange, recording_of
 from support.provider import completion, question
@@ -23,14 +23,14 @@ def test_it_says_which_calls_would_move_and_what_they_would_cost():
     found = rehearsed('candidates = ["small", "same"]', *calls)
     short, long = found.calls
     assert (found.total, found.changed, short.n, short.changed, long.changed) == (2, 1, 1, True, False)
-    assert short.before == Place(upstream="openai", model="gpt-4o-mini", cost_usd=0.001)
-    assert short.after == Place("r", "small", "local", "tiny", cost_usd=0.0001)
+    assert short.before == Destination(upstream="openai", model="gpt-4o-mini", cost_usd=0.001)
+    assert short.after == Destination("r", "small", "local", "tiny", cost_usd=0.0001)
     assert "ruled out 'small' (context)" in long.reason
 
 
 def test_a_call_that_would_be_refused_has_no_upstream():
     [call] = rehearsed('candidates = ["small"]', exchange(question("long " * 500), completion("Hi"))).calls
-    assert (call.changed, call.after) == (True, Place("r"))
+    assert (call.changed, call.after) == (True, Destination("r"))
 
 
 def test_a_model_that_was_down_would_have_been_again():

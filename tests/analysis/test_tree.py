@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from playhead.analysis.judging.tally import Tally
+from playhead.analysis.judging.tally import RunAnalyzer
 from playhead.analysis.outline import outline
 from playhead.schemas.config import ToolSettings
 from support.stories import Story
@@ -150,7 +150,7 @@ def test_the_work_for_a_step_does_not_grow_with_its_run():
         talk.uses("book", "Error: full", n=n)
         talk.fails()
         talk.asks(("pay", {})) if n % 2 else talk.says(f"Answer {n}")
-    tally, lines = Tally("trip"), []
+    tally, lines = RunAnalyzer("trip"), []
 
     def count(frame, event, argument):
         lines[-1] += 1

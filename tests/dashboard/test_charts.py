@@ -6,7 +6,7 @@ import pytest
 
 from playhead.analysis import wording
 from playhead.dashboard.drawing import charts
-from playhead.schemas.runs import Floor
+from playhead.schemas.runs import KnownTotals
 from playhead.schemas.stats import CallFigures
 from playhead.schemas.trends import Group, Overview, Window
 
@@ -32,7 +32,7 @@ def test_a_rare_error_is_not_rounded_away(part, on_a_page, in_a_terminal):
     ("cost", "shown"), [(0.0000002, "$0.0000002"), (0.000021, "$0.000021"), (0.05, "$0.05"), (3, "$3")]
 )
 def test_a_small_cost_is_not_charted_as_nothing(cost, shown):
-    known = {"calls": 1, "errors": 0, "abandoned": 0, "cost_usd": cost, "at_least": Floor(10, 0, cost)}
+    known = {"calls": 1, "errors": 0, "abandoned": 0, "cost_usd": cost, "at_least": KnownTotals(10, 0, cost)}
     figures = CallFigures(**dict.fromkeys(CallFigures.__struct_fields__) | known)
     group, window = Group("embed", figures, [figures]), Window(datetime(2026, 12, 24, tzinfo=UTC), 60, 1)
     drawn = charts.overview_charts(Overview(window, "model", [], {}, group, [group], False))

@@ -6,7 +6,7 @@ from playhead.replay.experiments.figures import figures_of, pairs_of, with_diffe
 from playhead.replay.experiments.report import Trial
 from playhead.replay.experiments.sameness import sameness_of
 from playhead.replay.experiments.tables import cells_of, label_of
-from playhead.replay.experiments.traffic import Traffic
+from playhead.replay.experiments.traffic import TrialUsage
 
 
 def trial(task, passed, cost, repeat=1):
@@ -105,7 +105,7 @@ def test_a_label_names_what_the_advice_is_about():
 
 
 def traffic(calls, setups=("main",), size=1000):
-    return Traffic(calls=[tuple(call) for call in calls.split()], setups=list(setups), size=size)
+    return TrialUsage(calls=[tuple(call) for call in calls.split()], setups=list(setups), size=size)
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from collections import Counter
 import pytest
 
 from playhead.replay.experiments.estimate import forecast_of
-from playhead.replay.experiments.progress import Progress, held
-from playhead.replay.experiments.runner import Terms
+from playhead.replay.experiments.progress import ExperimentProgress, held
+from playhead.replay.experiments.runner import ExperimentOptions
 from playhead.schemas.errors import PlayheadError
 from support.http import JSON, PATIENCE, wait_for
 from support.lab import ABLATION, AGENT, PRICES, PYTHON, echo, kinds
@@ -128,7 +128,9 @@ def test_one_process_at_a_time_runs_an_experiment(lab):
 
 def test_the_forecast_goes_by_what_has_run(lab):
     def forecast():
-        found = forecast_of(experiment := lab.experiment(), Progress(experiment, False), Terms(jobs=1), [])
+        found = forecast_of(
+            experiment := lab.experiment(), ExperimentProgress(experiment, False), ExperimentOptions(jobs=1), []
+        )
         return found.to_do, found.cost_usd, found.basis
 
     lab.write("playhead.toml", PRICES)

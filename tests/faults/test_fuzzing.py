@@ -15,10 +15,10 @@ from playhead.analysis.transcript import transcript_of
 from playhead.journal import frames
 from playhead.journal.backlog import Backlog
 from playhead.journal.capture import Capture
-from playhead.journal.entries import Imported, Noted
+from playhead.journal.entries import EventEntry, ImportEntry
 from playhead.journal.folder import JournalFolder
 from playhead.journal.scrub import Scrubber
-from playhead.journal.tail import Tail
+from playhead.journal.tail import JournalReader
 from playhead.schemas import jsontext
 from playhead.schemas.config import Config
 from playhead.schemas.errors import PlayheadError
@@ -123,7 +123,7 @@ def test_a_tape_is_refused_with_its_line_or_can_be_shown_stored_and_written_agai
             continue
         taken += 1
         assert all(microseconds(step.ended_at) > 0 for step in use(recording).steps), seed
-        for entry in [*(Imported("a", one) for one in recording.exchanges()), *map(Noted, recording.events)]:
+        for entry in [*(ImportEntry("a", one) for one in recording.exchanges()), *map(EventEntry, recording.events)]:
             frames.pack(entry, 0)
         save_tape(recording, path)
         assert list(read_tape(path).exchanges()) == list(recording.exchanges()), seed
@@ -136,7 +136,7 @@ def test_damage_to_a_journal_file_costs_only_the_entries_that_it_touches(tmp_pat
         folder.folder_of("w").mkdir(parents=True)
         folder.file_of("w", 1).write_bytes(data)
         Backlog(folder).pending()
-        return [entry for _, entry, _ in Tail(folder).read() if entry]
+        return [entry for _, entry, _ in JournalReader(folder).read() if entry]
 
     whole, folder = (FIXTURES / "journal.log").read_bytes(), JournalFolder(tmp_path)
     with (FIXTURES / "journal.log").open("rb") as file:

@@ -3,9 +3,9 @@ import errno
 import pytest
 
 from playhead.journal import frames, writer
-from playhead.journal.entries import Opened, Replied, Settled
+from playhead.journal.entries import EndEntry, RequestEntry, ResponseEntry
 from playhead.journal.folder import JournalFolder
-from playhead.journal.tail import Tail
+from playhead.journal.tail import JournalReader
 from playhead.journal.writer import JournalWriter
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.home import Home
@@ -25,8 +25,8 @@ def folder(home):
 
 
 def take(folder):
-    tail = Tail(folder)
-    ids = [entry.id for _, entry, _ in tail.read() if isinstance(entry, Settled)]
+    tail = JournalReader(folder)
+    ids = [entry.id for _, entry, _ in tail.read() if isinstance(entry, EndEntry)]
     tail.acknowledge(set())
     return "".join(ids)
 
@@ -38,23 +38,23 @@ def logs(home):
 def written(home, ids):
     with JournalWriter(home) as journal:
         for id in ids:
-            journal.append(Settled(id))
+            journal.append(EndEntry(id))
     return logs(home)[0]
 
 
 def test_writers_are_merged_by_time_and_leave_nothing_behind(home, folder):
     with JournalWriter(home) as one, JournalWriter(home) as other:
         for journal, id in zip([one, other, other, one], "abcd", strict=True):
-            journal.append(Settled(id))
+            journal.append(EndEntry(id))
         assert (pending(folder), take(folder), pending(folder), take(folder)) == (4, "abcd", 0, "")
-        one.append(Settled("e"))
+        one.append(EndEntry("e"))
     assert take(folder) == "e"
     assert [path.name for path in home.journal.iterdir()] == ["acknowledged.json"]
 
 
 def test_what_was_not_acknowledged_is_read_again(home, folder):
     written(home, "ab")
-    assert len(list(Tail(folder).read())) == 3
+    assert len(list(JournalReader(folder).read())) == 3
     assert take(folder) == "ab"
 
 
@@ -63,20 +63,20 @@ def test_a_living_writers_files_are_sealed_and_removed(home, folder, monkeypatch
     monkeypatch.setattr(writer, setting, value)
     with JournalWriter(home) as journal:
         for id in "ab":
-            journal.append(Settled(id))
+            journal.append(EndEntry(id))
             assert take(folder) == id
             wait_for(lambda: not take(folder) and not logs(home))
 
 
 def test_a_call_in_flight_is_pending_only_once_its_writer_is_gone(home, folder):
     with JournalWriter(home) as journal:
-        journal.append(Opened(exchange(b"")))
+        journal.append(RequestEntry(exchange(b"")))
         assert pending(folder) == 0
     assert pending(folder) == 1
 
 
 def test_a_damaged_byte_costs_only_its_own_entry(home, folder):
-    size = len(frames.pack(Settled("a"), 0))
+    size = len(frames.pack(EndEntry("a"), 0))
     for at in range(size):
         path = written(home, "abc")
         damaged = bytearray(path.read_bytes())
@@ -95,15 +95,15 @@ def test_an_entry_that_has_lost_bytes_does_not_take_the_next_with_it(home, folde
 
 def test_a_frame_inside_a_torn_entrys_body_is_no_entry(home, folder):
     with JournalWriter(home) as journal:
-        journal.append(Opened(exchange(bytes(frames.pack(Settled("forged"), 0)) + bytes(200))))
+        journal.append(RequestEntry(exchange(bytes(frames.pack(EndEntry("forged"), 0)) + bytes(200))))
     logs(home)[0].write_bytes(logs(home)[0].read_bytes()[:-100])
     assert take(folder) == ""
 
 
 def test_a_torn_entry_is_waited_for_while_its_writer_lives(home, folder):
     with JournalWriter(home) as journal:
-        journal.append(Settled("a"))
-        frame = frames.pack(Settled("b"), 0)
+        journal.append(EndEntry("a"))
+        frame = frames.pack(EndEntry("b"), 0)
         with logs(home)[0].open("ab", buffering=0) as file:
             file.write(frame[:-2])
             assert take(folder) == "a"
@@ -133,11 +133,11 @@ def test_a_full_disk_drops_calls_counts_them_and_damages_nothing(home, folder, m
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with JournalWriter(home) as journal:
-        journal.append(Settled("a"))
+        journal.append(EndEntry("a"))
         with monkeypatch.context() as patch:
             patch.setattr(writer, "_write_all", full)
             for call in (exchange(b""), exchange(b"")):
-                journal.append(Opened(call))
-                journal.append(Replied(call.id, 1.0))
-        journal.append(Settled("b"))
+                journal.append(RequestEntry(call))
+                journal.append(ResponseEntry(call.id, 1.0))
+        journal.append(EndEntry("b"))
     assert (take(folder), folder.drops().count, folder.damaged.exists()) == ("ab", 2, False)

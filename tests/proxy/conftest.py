@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import pytest
 
 from playhead.analysis.runs import read_run
-from playhead.journal.entries import Noted
-from playhead.proxy.live import Live
-from playhead.proxy.relay import Relay
+from playhead.journal.entries import EventEntry
+from playhead.proxy.live import UpstreamTransport
+from playhead.proxy.relay import ProxyApp
 from playhead.proxy.server import Server, listen
-from playhead.proxy.steering import Steering
+from playhead.proxy.steering import TransportStack
 from playhead.schemas.config import Config, Upstream
 from playhead.schemas.exchange import now
 from playhead.schemas.home import Home
@@ -23,8 +23,8 @@ class Proxy:
     entries: Entries
     server: Server
     thread: threading.Thread
-    relay: Relay
-    steering: Steering | None
+    relay: ProxyApp
+    steering: TransportStack | None
 
     def post(self, path, body, headers=None):
         return fetch(self.port, "POST", path, body, JSON | (headers or {}))
@@ -38,7 +38,7 @@ class Proxy:
 
     def run(self):
         """All of its calls as one."""
-        events = [entry.event for entry in list(self.entries) if isinstance(entry, Noted) and entry.event.run]
+        events = [entry.event for entry in list(self.entries) if isinstance(entry, EventEntry) and entry.event.run]
         return read_run(recording_of(*self.entries.exchanges(), events=events), Config(), now())
 
     def only_call(self):
@@ -52,10 +52,10 @@ def listening():
     """Starts a relay in this process, with a journal in memory."""
 
     def start(config, grace=1, steering=None, access=None):
-        entries, live, listener = Entries(), Live(), listen("127.0.0.1", 0)
+        entries, live, listener = Entries(), UpstreamTransport(), listen("127.0.0.1", 0)
         if steering:
             stack.enter_context(steering)
-        server = Server(relay := Relay(config, live, entries, steering=steering, access=access), grace, relay.drain)
+        server = Server(relay := ProxyApp(config, live, entries, steering=steering, access=access), grace, relay.drain)
         port = listener.getsockname()[1]
         thread = threading.Thread(target=server.run_on, args=(listener, live.close))
         thread.start()
@@ -89,6 +89,6 @@ def steered(listening, home):
     def start(settings, env=None, **upstreams):
         pairs = {name: one if isinstance(one, tuple) else (one, {}) for name, one in upstreams.items()}
         config = config_of(settings, **{name: {"url": server.url} | more for name, (server, more) in pairs.items()})
-        return listening(config, steering=Steering(home, env or {}, "http://dashboard"))
+        return listening(config, steering=TransportStack(home, env or {}, "http://dashboard"))
 
     return start

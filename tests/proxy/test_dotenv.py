@@ -4,7 +4,7 @@ import pytest
 
 from playhead.proxy.dotenv_file import Dotenv, find_dotenv
 from playhead.proxy.dotenv_router import DotenvRouter
-from playhead.proxy.source import Call
+from playhead.proxy.source import UpstreamRequest
 from playhead.proxy.variables import urls_in_dotenv
 from playhead.schemas.exchange import Request
 
@@ -43,7 +43,7 @@ def test_a_key_is_never_sent_to_a_guessed_host(upstream, url, key, sent):
 
     source, request = Source(), Request("POST", "/chat/completions", (("authorization", f"Bearer {key}"),))
     checked = DotenvRouter(source, Dotenv(values={"DEEPSEEK_API_KEY": "from-file"}), {}, {"openai"}, ())
-    answer = asyncio.run(checked.answer(Call(upstream, url, request)))
+    answer = asyncio.run(checked.answer(UpstreamRequest(upstream, url, request)))
     assert bool(source) == sent
     assert sent or b"--upstream openai=URL" in asyncio.run(answer.read())[0]
 
@@ -101,7 +101,7 @@ def test_a_key_goes_to_the_url_that_its_file_has_or_nowhere(tmp_path, files, exp
         (tmp_path / name).write_text(text)
     dotenv, source = find_dotenv(["node", "--env-file=config/keys", "agent.js"], tmp_path), Source()
     request = Request("POST", "/chat/completions", (("authorization", "Bearer the-key"),))
-    asyncio.run(DotenvRouter(source, dotenv, exported, (), ()).answer(Call("openai", USUAL, request)))
+    asyncio.run(DotenvRouter(source, dotenv, exported, (), ()).answer(UpstreamRequest("openai", USUAL, request)))
     assert source == ([destination] if destination else [])
 
 

@@ -7,8 +7,8 @@ import anthropic
 import openai
 import pytest
 
-from playhead.proxy.routing.budget import Budget, asked_wait
-from playhead.proxy.routing.health import Record
+from playhead.proxy.routing.budget import RetrySchedule, asked_wait
+from playhead.proxy.routing.health import HealthRecord
 from playhead.schemas.policy import Route
 from support.builders import CHAT
 from support.http import JSON, SSE, dead_port, wait_for
@@ -165,7 +165,7 @@ def test_a_target_that_keeps_failing_rests(steered, upstream, answer, tried, why
 
 def test_a_rest_ends_and_one_more_failure_renews_it():
     clock = [0]
-    record = Record(lambda: clock[0])
+    record = HealthRecord(lambda: clock[0])
     for _ in range(3):
         assert not record.standing(False).resting
         record.failed("503", 30)
@@ -183,7 +183,7 @@ def test_a_rest_ends_and_one_more_failure_renews_it():
 
 
 def test_backoff_doubles_with_jitter_up_to_a_cap():
-    budget, waits = Budget(Route(name="r", candidates=("a",), retries=6), ["a"], lambda: 0), []
+    budget, waits = RetrySchedule(Route(name="r", candidates=("a",), retries=6), ["a"], lambda: 0), []
     for _ in range(6):
         budget.failed()
         waits.append(budget.wait)

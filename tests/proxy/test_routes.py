@@ -6,7 +6,7 @@ import json
 import pytest
 
 from playhead.analysis.routing.matching import fingerprint
-from playhead.journal.entries import Noted
+from playhead.journal.entries import EventEntry
 from support.builders import CHAT
 from support.processes import KEY
 from support.provider import failing, model, question, says
@@ -141,7 +141,7 @@ def test_an_agents_own_reason_is_shown_and_not_forwarded(steered, upstream):
 def test_the_policys_text_is_noted_once(steered, upstream):
     proxy = steered(TWO, a=(a := upstream(model)), b=a)
     steps = [proxy.step(proxy.post(f"/a{CHAT}", question(model="auto"))) for _ in range(3)]
-    [noted] = [entry.event for entry in proxy.entries if isinstance(entry, Noted)]
+    [noted] = [entry.event for entry in proxy.entries if isinstance(entry, EventEntry)]
     assert ({step.route.policy for step in steps}, 'name = "m-b"' in noted.data["text"]) == ({noted.id}, True)
 
 

@@ -6,7 +6,7 @@ import pytest
 import playhead
 from playhead.proxy.handoff.outbox import Notice
 from playhead.proxy.handoff.webhook import body_of
-from playhead.proxy.orders import Order, give
+from playhead.proxy.orders import RunCommand, give
 from playhead.schemas.exchange import now
 from support.builders import CHAT
 from support.http import JSON, wait_for
@@ -45,7 +45,7 @@ def test_it_is_told_once_until_the_run_is_resolved(steered, upstream, home, monk
         told.json.items()
         >= {"run": "job", "kind": "limit", "cause": cause, "link": "http://dashboard/runs/job"}.items()
     )
-    give(home.orders, Order("job", "resolve", now()))
+    give(home.orders, RunCommand("job", "resolve", now()))
     playhead.handoff(ValueError("no budget"), run="job")
     delivered(proxy)
     assert [one.json["cause"] for one in people.seen] == [cause, "ValueError: no budget"]

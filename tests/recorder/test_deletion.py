@@ -6,9 +6,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from playhead.journal.entries import Noted, Replied
+from playhead.journal.entries import EventEntry, ResponseEntry
 from playhead.journal.writer import JournalWriter
-from playhead.proxy.orders import Order, OrderBook, give
+from playhead.proxy.orders import RunCommand, RunCommandLog, give
 from playhead.recorder.deletion import delete_runs, expire
 from playhead.recorder.on_demand import hand_over
 from playhead.replay.progress_file import append_line, lines_in
@@ -67,7 +67,7 @@ def test_the_reply_to_a_call_in_flight_goes_with_its_run(home, database, drain):
         append(journal, opened := replace(said("mine", "Forget me"), response=None))
         drain()
         delete_runs(home, database, ["mine"])
-        journal.append(Replied(opened.id, 1.0, Response(200, (), b"Forget this too")))
+        journal.append(ResponseEntry(opened.id, 1.0, Response(200, (), b"Forget this too")))
     drain()
     assert (everything_in(database), list(home.journal.glob("damaged/*"))) == (b"", [])
 
@@ -77,12 +77,12 @@ def test_reports_and_the_homes_other_files_lose_what_they_quote(home, database, 
     write(home, gone := said(ODD, "Forget me"), said("kept", "Keep me"))
     for ago in (2, 1):
         hand_over(
-            home, Noted(Event("c1", now() - timedelta(days=ago), None, "comparison", {"runs": 2, "results": rows}))
+            home, EventEntry(Event("c1", now() - timedelta(days=ago), None, "comparison", {"runs": 2, "results": rows}))
         )
     drain()
     for row in rows:
         append_line(home.comparisons / "one.jsonl", row)
-    give(home.orders, Order(ODD, "stop", now(), 'Forget "this"'))
+    give(home.orders, RunCommand(ODD, "stop", now(), 'Forget "this"'))
     (home.journal / "damaged").mkdir()
     for name, entry in [("a", f"id {gone.id} Forget this"), ("b", "another")]:
         (home.journal / "damaged" / name).write_text(entry)
@@ -91,7 +91,7 @@ def test_reports_and_the_homes_other_files_lose_what_they_quote(home, database, 
     assert list(lines_in(home.comparisons / "one.jsonl", dict)) == rows[1:]
     files = [path for path in home.path.rglob("*") if path.is_file()]
     assert b"Forget" not in everything_in(database) + b"".join(path.read_bytes() for path in files)
-    (book := OrderBook(home.orders)).refresh()
+    (book := RunCommandLog(home.orders)).refresh()
     assert (book.stop_of(ODD).note, [path.name for path in home.journal.glob("damaged/*")]) == ("", ["b"])
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from playhead.analysis.runs import read_run
-from playhead.journal.entries import Reread
+from playhead.journal.entries import ReindexEntry
 from playhead.recorder.on_demand import hand_over
 from playhead.replay.judging.deeds import deeds_of
 from playhead.schemas.config import Config
@@ -31,7 +31,7 @@ def stored(request, home, database, drain):
         [listed] = list_runs(database, RunFilter()).runs
         run = get_run(database, listed.id)
         assert (listed.status, listed.usage, listed.step_count) == (run.status, run.usage, len(run.steps))
-        hand_over(home, Reread([run.id], {}, None))
+        hand_over(home, ReindexEntry([run.id], {}, None))
         drain()
         assert (
             outline(run) == outline(get_run(database, run.id)) == outline(read_run(story.recording(), Config(), now()))

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from playhead.journal import writer
-from playhead.journal.entries import UNRECORDED, Noted, Replied, Settled
+from playhead.journal.entries import UNRECORDED, EndEntry, EventEntry, ResponseEntry
 from playhead.journal.folder import JournalFolder
 from playhead.journal.writer import JournalWriter
 from playhead.recorder import recorder
@@ -144,9 +144,9 @@ def test_a_reply_that_met_a_full_disk_is_marked_and_its_run_ends(home, database,
         append(journal, streamed, plain)
         with monkeypatch.context() as patch:
             patch.setattr(writer, "_write_all", full)
-            journal.append(Replied(streamed.id, 5.0, Response(200, (), b"data: [DONE]\n"), final=False))
-            journal.append(Replied(plain.id, 5.0, Response(200, (), b"{}")))
-        journal.append(Replied(streamed.id, 6.0, Response(200, (), b"\n"), offset=13))
+            journal.append(ResponseEntry(streamed.id, 5.0, Response(200, (), b"data: [DONE]\n"), final=False))
+            journal.append(ResponseEntry(plain.id, 5.0, Response(200, (), b"{}")))
+        journal.append(ResponseEntry(streamed.id, 6.0, Response(200, (), b"\n"), offset=13))
         drain()
         assert [reading.get_step(database, one.id).error for one in (streamed, plain)] == [UNRECORDED] * 2
 
@@ -168,7 +168,7 @@ def test_a_journal_that_has_filled_its_disk_is_stored_and_so_makes_room(home, da
 def test_a_reply_whose_start_was_damaged_is_not_stored_as_whole(home, database, drain):
     with JournalWriter(home) as journal:
         append(journal, opened := exchange(question(stream=True)))
-        journal.append(Replied(opened.id, 6.0, Response(200, (), b"\n"), offset=13))
+        journal.append(ResponseEntry(opened.id, 6.0, Response(200, (), b"\n"), offset=13))
     drain()
     assert reading.get_step(database, opened.id).error == UNRECORDED
 
@@ -181,10 +181,10 @@ def test_an_open_stream_holds_no_file_and_ends_under_another_recorder(home, data
         drain()
         assert (reading.get_step(database, opened.id).in_flight, list(home.journal.glob("*/*.log"))) == (True, [])
         assert len(ids(database, status="running")) == 1
-        journal.append(Replied(opened.id, 5.0, Response(200, (), body[:-1]), final=False))
+        journal.append(ResponseEntry(opened.id, 5.0, Response(200, (), body[:-1]), final=False))
         drain()
-        journal.append(Replied(opened.id, 6.0, Response(200, (), b"\n"), offset=len(body) - 1, final=False))
-        journal.append(Settled(opened.id))
+        journal.append(ResponseEntry(opened.id, 6.0, Response(200, (), b"\n"), offset=len(body) - 1, final=False))
+        journal.append(EndEntry(opened.id))
     drain()
     [run] = ids(database, status="clean")
     [stored] = reading.get_recording(database, run).exchanges()
@@ -193,9 +193,9 @@ def test_an_open_stream_holds_no_file_and_ends_under_another_recorder(home, data
 
 def test_a_dead_writers_call_and_process_are_ended_for_it(home, database, drain):
     with JournalWriter(home) as journal:
-        journal.append(Noted(Started(["agent"]).as_event("mine", START)))
+        journal.append(EventEntry(Started(["agent"]).as_event("mine", START)))
         append(journal, exchange(question(), labels=Labels("mine")))
-        journal.append(Noted(Started(["agent"]).as_event("idle", START)))
+        journal.append(EventEntry(Started(["agent"]).as_event("idle", START)))
         drain()
         assert len(ids(database, status="running")) == 2
     drain()

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 from msgspec.structs import replace
 
-from playhead.journal.entries import Opened, Replied, Reread, Settled
+from playhead.journal.entries import EndEntry, ReindexEntry, RequestEntry, ResponseEntry
 from playhead.journal.writer import JournalWriter
 from playhead.recorder import memory
 from playhead.recorder.on_demand import hand_over, import_recordings
@@ -70,13 +70,13 @@ def test_a_lively_run_is_not_read_back_from_the_store(home, database, monkeypatc
 def test_a_stream_that_breaks_after_its_terminal_event_changes_its_run(home, database):
     opened, body = exchange(question(stream=True)), b"".join(sse(chunk("stop", content="Hi"), "[DONE]"))
     recorder, statuses = Recorder(home, database, Config()), []
-    late = Replied(opened.id, 9.0, Response(200), len(body), fault=Fault("stream_cut", "reset"), final=False)
+    late = ResponseEntry(opened.id, 9.0, Response(200), len(body), fault=Fault("stream_cut", "reset"), final=False)
     with JournalWriter(home) as journal:
         for entry in (
-            Opened(opened),
-            Replied(opened.id, 5.0, Response(200, (), body), final=False),
+            RequestEntry(opened),
+            ResponseEntry(opened.id, 5.0, Response(200, (), body), final=False),
             late,
-            Settled(opened.id),
+            EndEntry(opened.id),
         ):
             journal.append(entry)
             recorder.take_batch()
@@ -95,7 +95,7 @@ def test_reindex_fills_what_an_older_store_lacks_and_moves_no_step(home, databas
     )
     database.execute("TRUNCATE TABLE versions")
     assert reading.get_run(database, ids[0]) != before[0]
-    hand_over(home, Reread(ids, {}, None))
+    hand_over(home, ReindexEntry(ids, {}, None))
     drain()
     assert [reading.get_run(database, id) for id in ids] == before
     assert [version.title for version in list_versions(database)] == ["You research.", "You book."]
@@ -109,7 +109,7 @@ def test_reindex_prices_what_was_unknown_and_leaves_a_call_in_flight_alone(home,
     with JournalWriter(home) as journal:
         append(journal, *story.exchanges, late := exchange(question(), labels=Labels("trip")))
         drain()
-        journal.append(Reread(["trip"], {"local": Price(1, 1)}, Rules(tools={"a": ToolSettings(True)})))
+        journal.append(ReindexEntry(["trip"], {"local": Price(1, 1)}, Rules(tools={"a": ToolSettings(True)})))
         drain()
         assert [(step.cost_usd, step.in_flight) for step in reading.get_run(database, "trip").steps] == [
             (0.00011, False),

@@ -11,10 +11,10 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 from playhead.dashboard.routes import listing
-from playhead.dashboard.services import ProxyNews, Services
-from playhead.dashboard.site import Site
+from playhead.dashboard.services import LatestStatus, Services
+from playhead.dashboard.site import RouteRegistry
 from playhead.dashboard.templating import Templates
-from playhead.journal.entries import Reread
+from playhead.journal.entries import ReindexEntry
 from playhead.journal.folder import JournalFolder
 from playhead.recorder.on_demand import hand_over
 from playhead.schemas.exchange import Labels
@@ -108,8 +108,8 @@ def client(home, database, monkeypatch):
     monkeypatch.setattr(listing, "_PATIENCE", 0)
     folder = JournalFolder(home.journal)
     recorder = SimpleNamespace(current=lambda: database, lag=lambda: 0, problem=None, folder=folder)
-    services = Services(recorder, None, ProxyNews(False), SimpleNamespace(token=""), {}, False)
-    listing.add_listing(site := Site(Templates(services)), services)
+    services = Services(recorder, None, LatestStatus(False), SimpleNamespace(token=""), {}, False)
+    listing.add_listing(site := RouteRegistry(Templates(services)), services)
     (app := FastAPI()).include_router(site.router)
     with TestClient(app) as client:
         yield client
@@ -186,7 +186,7 @@ def test_all_that_a_page_shows_is_found(home, database, drain, monkeypatch, was_
             patch.setattr(Batch, "add_words", lambda *given: None)
             drain()
         assert found(database, q="zürich") == found(database, q="ledger locked") == []
-        hand_over(home, Reread([story.label], {}, None))
+        hand_over(home, ReindexEntry([story.label], {}, None))
     drain()
     assert {text: found(database, q=text) for text in SHOWN} == {text: [story.label] for text in SHOWN}
     [other] = found(database, q="another")

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from playhead.proxy.orders import OrderBook
+from playhead.proxy.orders import RunCommandLog
 from playhead.recorder import interventions, peers, waiting_room
 from playhead.recorder.deletion import delete_runs
 from playhead.recorder.on_demand import import_recordings
@@ -181,7 +181,7 @@ def test_a_turn_waits_for_a_parent_that_the_other_holds_and_an_example_in_a_prom
 ):
     story, examples = trip(turns=3), [{"role": "user", "content": "2+2"}, {"role": "assistant", "content": "4"}]
     primed = exchange(question(messages=[*examples, {"role": "user", "content": "3+3"}]), completion("6"))
-    is_worth_waiting, is_held = waiting_room.WaitingRoom._is_worth_waiting, threading.Event()
+    is_worth_waiting, is_held = waiting_room.DeferredCalls._is_worth_waiting, threading.Event()
     is_held.set()
     monkeypatch.setattr(peers, "_MARK_SECONDS", 0.1)
 
@@ -189,7 +189,7 @@ def test_a_turn_waits_for_a_parent_that_the_other_holds_and_an_example_in_a_prom
         return is_held.is_set() if room._peers is pair[0].recorder._peers else is_worth_waiting(room, lack, at)
 
     monkeypatch.setattr(waiting_room, "_TURN_SECONDS", 0)
-    monkeypatch.setattr(waiting_room.WaitingRoom, "_is_worth_waiting", with_the_first_holding_on)
+    monkeypatch.setattr(waiting_room.DeferredCalls, "_is_worth_waiting", with_the_first_holding_on)
     write(pair[0].home, story.exchanges[1])
     write(pair[1].home, story.exchanges[2], primed)
     with ThreadPoolExecutor() as pool, contextlib.ExitStack() as stack:
@@ -232,7 +232,7 @@ def test_a_run_that_one_has_deleted_can_be_imported_at_the_other(pair, database)
 def test_a_stop_reaches_the_other_instance_and_one_that_starts_later(pair, database, tmp_path):
     def is_stopped(instance):
         instance.drain()
-        (book := OrderBook(instance.home.orders)).refresh()
+        (book := RunCommandLog(instance.home.orders)).refresh()
         return book.stop_of("trip") is not None
 
     pair[1].store(trip("trip").exchanges[0])

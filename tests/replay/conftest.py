@@ -6,7 +6,7 @@ import pytest
 
 from playhead.replay.agent.agent import AgentReplay
 from playhead.replay.mocks.file import load_mocks
-from playhead.replay.plan import Plan, Surroundings
+from playhead.replay.plan import ReplayContext, ReplayOptions
 from playhead.replay.replaying import prepared
 from playhead.schemas.recording import Recording
 
@@ -30,12 +30,12 @@ class Bench:
 
     @property
     def surroundings(self):
-        return Surroundings(self.env, None, self.urls)
+        return ReplayContext(self.env, None, self.urls)
 
     def plan(self, mocks=None, **plan):
         if mocks:
             (self.folder / "mocks.toml").write_text(mocks)
-        return Plan(mocks=load_mocks(mocks and self.folder / "mocks.toml"), **plan)
+        return ReplayOptions(mocks=load_mocks(mocks and self.folder / "mocks.toml"), **plan)
 
     def engine(self, recording, model="up/other", **plan):
         return prepared(recording, self.plan(model=model, **plan), self.surroundings).play(None).report

@@ -4,11 +4,11 @@ import sys
 import pytest
 
 from playhead.analysis.intervals import clustered_share, paired_difference, resampled_ratio, wilson
-from playhead.journal.entries import Noted
+from playhead.journal.entries import EventEntry
 from playhead.journal.writer import JournalWriter
-from playhead.replay.comparing.comparer import Comparer, Terms
+from playhead.replay.comparing.comparer import CompareOptions, CompareRunner
 from playhead.replay.replaying import play, prepared
-from playhead.replay.report import Counts
+from playhead.replay.report import CallCounts
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Event, new_id, now
 from support.http import JSON
@@ -20,7 +20,7 @@ PRICES = "prices = { other = { input = 1000, output = 1000 }, gpt-4o-mini = { in
 
 
 def comparer(bench, recordings, **terms):
-    return Comparer(recordings, bench.plan(model="up/other"), Terms(**terms), bench.surroundings)
+    return CompareRunner(recordings, bench.plan(model="up/other"), CompareOptions(**terms), bench.surroundings)
 
 
 def questions(count):
@@ -44,7 +44,7 @@ def test_every_run_is_counted_beside_the_control_and_the_check(bench):
     found = comparer(
         bench, [trip("a"), trip("b"), trip("c"), no_model.recording()], control=True, check=check, jobs=1
     ).run(list)
-    assert (found.counts, found.control_counts, found.exit_status) == (Counts(1, 1, 2), Counts(3, 0, 1), 1)
+    assert (found.counts, found.control_counts, found.exit_status) == (CallCounts(1, 1, 2), CallCounts(3, 0, 1), 1)
     assert (found.agreement.rate, found.control.difference, found.unjudged) == (0.25, -2 / 3, 1)
     assert (found.success.candidate.hits, found.success.other.hits) == (1, 3)
     assert [(one.run, one.call.change) for one in found.side_effects] == [("b", "removed")]
@@ -76,9 +76,9 @@ def test_the_budget_holds_even_against_the_longest_replies_and_a_higher_one_does
     up = bench.serve(longest)
     first = comparer(bench, questions(8), budget=10, jobs=8).run(list)
     paid = sum(100 + request.json["max_tokens"] for request in up.seen) / 1000
-    assert (8 < paid <= 10, first.spent_usd, first.counts) == (True, pytest.approx(paid), Counts(3, 0, 5))
+    assert (8 < paid <= 10, first.spent_usd, first.counts) == (True, pytest.approx(paid), CallCounts(3, 0, 5))
     rest = comparer(bench, questions(8), budget=100).run(list)
-    assert (rest.id, rest.resumed, rest.counts, len(up.seen)) == (first.id, 3, Counts(8, 0, 0), 8)
+    assert (rest.id, rest.resumed, rest.counts, len(up.seen)) == (first.id, 3, CallCounts(8, 0, 0), 8)
     assert comparer(bench, questions(8)).to_do == 8
 
 
@@ -91,7 +91,7 @@ def test_an_interruption_costs_no_finished_run(bench):
     with pytest.raises(KeyboardInterrupt):
         comparer(bench, questions(5), jobs=1).run(interrupt)
     assert comparer(bench, questions(5), fresh=True).to_do == 5
-    assert (comparer(bench, questions(5)).run(list).counts, len(up.seen)) == (Counts(5, 0, 0), 5)
+    assert (comparer(bench, questions(5)).run(list).counts, len(up.seen)) == (CallCounts(5, 0, 0), 5)
 
 
 def test_intervals_have_their_known_values_and_a_width_when_all_agree():
@@ -120,13 +120,13 @@ def test_a_short_budget_finishes_some_runs_and_counts_each_choice(bench):
     up = bench.serve(in_turns(WEATHER, BOOK))
     found = comparer(bench, [trip(name) for name in "abcd"], budget=0.9).run(list)
     assert (found.counts, found.turn_agreement.hits, found.turn_agreement.of, len(up.seen)) == (
-        Counts(2, 0, 2),
+        CallCounts(2, 0, 2),
         6,
         6,
         6,
     )
     plan = bench.plan(model="up/other", parameters={"n": 4})
-    Comparer(questions(1), plan, Terms(budget=1), bench.surroundings).run(list)
+    CompareRunner(questions(1), plan, CompareOptions(budget=1), bench.surroundings).run(list)
     assert 100 + 4 * up.seen[-1].json["max_tokens"] <= 1000
 
 
@@ -141,10 +141,10 @@ def test_a_full_journal_takes_no_call_of_a_replay_a_comparison_or_an_experiment(
     bench.configure("journal.max_mb = 1")
     bench.serve(agreeing)
     with JournalWriter(bench.surroundings.home) as journal:
-        journal.append(Noted(Event(new_id(), now(), None, "filler", {"text": "x" * 2**20})))
+        journal.append(EventEntry(Event(new_id(), now(), None, "filler", {"text": "x" * 2**20})))
     replay = prepared(questions(1)[0], bench.plan(model="up/other"), bench.surroundings)
     assert play(replay, bench.surroundings, is_recorded=True).report.verdict == "same"
-    assert comparer(bench, questions(1)).run(list).counts == Counts(1, 0, 0)
+    assert comparer(bench, questions(1)).run(list).counts == CallCounts(1, 0, 0)
     (lab := Lab(workspace, upstream)).set_up(1)
     assert lab.run().complete
     assert (workspace.files_holding("chat.completion"), caplog.text.count("at its cap of 1 MB")) == ([], 3)

@@ -3,7 +3,7 @@
 import pytest
 
 from playhead.replay.engine.engine import EngineReplay
-from playhead.replay.plan import Plan
+from playhead.replay.plan import ReplayOptions
 from playhead.schemas.config import BUILT_IN_UPSTREAMS
 from playhead.schemas.errors import PlayheadError
 from support.builders import config_of, exchange, recording_of
@@ -191,7 +191,7 @@ def test_a_tape_cannot_choose_where_a_call_goes(bench, path):
 def test_a_run_from_a_local_model_is_not_sent_to_the_provider_by_default(bench):
     config = config_of("", openai={"url": BUILT_IN_UPSTREAMS["openai"]})
     with pytest.raises(PlayheadError, match=r"recorded on 127.0.0.1:1.*--upstream openai=URL"):
-        EngineReplay(trip(), Plan(model="recorded"), bench.surroundings, config)
+        EngineReplay(trip(), ReplayOptions(model="recorded"), bench.surroundings, config)
 
 
 def test_a_call_that_the_agent_passed_over_does_not_stop_a_later_fork(bench):

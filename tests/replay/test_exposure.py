@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from playhead.replay.agent.exposure import Exposure
-from playhead.replay.matching.takes import Takes
+from playhead.replay.agent.exposure import UnrecordedTools
+from playhead.replay.matching.takes import RecordedCalls
 from playhead.schemas.config import Rules, ToolSettings
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Fault
@@ -15,12 +15,14 @@ ROME = {"city": "Rome"}
 
 
 def takes_of(story):
-    return Takes(recording_of(*story.exchanges), [])
+    return RecordedCalls(recording_of(*story.exchanges), [])
 
 
 def is_stopped_by(story, name):
     try:
-        Exposure(takes_of(story), ()).check_side_effects(Rules(tools={name: ToolSettings(side_effects=True)}), ())
+        UnrecordedTools(takes_of(story), ()).check_side_effects(
+            Rules(tools={name: ToolSettings(side_effects=True)}), ()
+        )
     except PlayheadError:
         return True
     return False
@@ -39,7 +41,7 @@ def test_what_only_ran_beside_a_hooked_tool_is_not_inside_it():
     story.talk("Find hotels in Rome", tools=["search", "book"]).asks(("search", {"q": "hotels"}), ("book", {}))
     story.hooked("search", {"q": "hotels"}, "found")
     assert [take.inside is not None for take in takes_of(story).all] == [False] * 6 + [True, True]
-    [warning] = Exposure(takes_of(story), ()).warnings()
+    [warning] = UnrecordedTools(takes_of(story), ()).warnings()
     assert (warning.endswith("answers for: book"), is_stopped_by(story, "book")) == (True, True)
 
 
@@ -103,7 +105,7 @@ def test_a_redirect_away_from_the_tape_is_warned_of():
     story.http("/book", b"", ROME, "POST", status=307)
     moved = story.exchanges[-1]
     story.exchanges[-1] = replace(moved, response=replace(moved.response, headers=(("location", "http://h.test/b"),)))
-    running, redirect = Exposure(takes_of(story), ()).warnings()
+    running, redirect = UnrecordedTools(takes_of(story), ()).warnings()
     assert (running.endswith("really run again: book"), "redirects to h.test" in redirect) == (True, True)
 
 
@@ -112,7 +114,7 @@ def test_a_coding_agents_tools_have_side_effects_unless_the_user_says_otherwise(
     story = Story()
     story.talk(tools=[name, "Read"]).uses("Read")
     story.talk(tools=[name, "Read"]).uses(name)
-    exposure = Exposure(takes_of(story), ())
+    exposure = UnrecordedTools(takes_of(story), ())
     with pytest.raises(PlayheadError, match=f"add --allow-tool {name}\\.$"):
         exposure.check_side_effects(Rules(), ())
     exposure.check_side_effects(Rules(), [name])
@@ -122,7 +124,7 @@ def test_a_coding_agents_tools_have_side_effects_unless_the_user_says_otherwise(
 def test_a_side_effect_that_was_cut_off_is_not_repeated_unasked():
     story = Story()
     story.hooked("pay", {}, fault=Fault("interrupted", "Playhead stopped"))
-    exposure, rules = Exposure(takes_of(story), ()), Rules(tools={"pay": ToolSettings(side_effects=True)})
+    exposure, rules = UnrecordedTools(takes_of(story), ()), Rules(tools={"pay": ToolSettings(side_effects=True)})
     with pytest.raises(PlayheadError, match="pay was cut off in step 1"):
         exposure.check_cut_off_tools(rules, ())
     exposure.check_cut_off_tools(rules, ["pay"])

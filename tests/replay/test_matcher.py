@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from playhead.replay.matching.matcher import Matcher
 from playhead.replay.matching.misses import explain_miss
 from playhead.replay.matching.normal_form import compile_ignores
-from playhead.replay.matching.take import Take
+from playhead.replay.matching.take import RecordedCall
 from playhead.schemas.exchange import REDACTED, Request
 from support.builders import CHAT, exchange, recording_of
 from support.http import as_bytes
@@ -20,7 +20,7 @@ def matcher_of(*requests, ignores=(), **more):
 
 def ask(matcher, body, path=CHAT, headers=()):
     found = matcher.match("openai", Request("POST", path, headers, as_bytes(body)))
-    return found.n if isinstance(found, Take) else found
+    return found.n if isinstance(found, RecordedCall) else found
 
 
 def test_order_spacing_and_spelling_do_not_count():
@@ -168,4 +168,4 @@ def test_a_path_that_says_what_was_asked_counts(recorded, received):
 def test_another_service_does_not_get_this_ones_reply(recorded, received, matches):
     call = replace(exchange({}, {}, path="/item"), upstream=recorded)
     found = Matcher(recording_of(call), []).match(received, call.request)
-    assert isinstance(found, Take) if matches else (found.path, found.recorded) == ("upstream", recorded)
+    assert isinstance(found, RecordedCall) if matches else (found.path, found.recorded) == ("upstream", recorded)

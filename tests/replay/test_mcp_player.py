@@ -4,12 +4,12 @@ import asyncio
 import json
 
 from playhead.journal.scrub import Scrubber
-from playhead.proxy.source import Call
-from playhead.replay.live.hearing import Hearing
+from playhead.proxy.source import UpstreamRequest
+from playhead.replay.live.hearing import ReplyObserver
 from playhead.replay.matching.matcher import Matcher
-from playhead.replay.plan import Plan
+from playhead.replay.plan import ReplayOptions
 from playhead.replay.playing.player import Player
-from playhead.replay.playing.stage import Stage
+from playhead.replay.playing.stage import ReplayTransport
 from playhead.schemas.config import Config
 from playhead.schemas.exchange import REDACTED, Exchange, Fault, Request
 from support.builders import START, recording_of
@@ -21,7 +21,7 @@ ROME = {"city": "Rome"}
 
 def stage_of(story):
     player = Player(Matcher(recording_of(*story.exchanges), []), Scrubber(), keep_ids=True)
-    return Stage(Plan(), Config(), player, Hearing(), None)
+    return ReplayTransport(ReplayOptions(), Config(), player, ReplyObserver(), None)
 
 
 async def answer_of(stage, call):
@@ -30,7 +30,7 @@ async def answer_of(stage, call):
 
 async def ask(stage, method, id=1, upstream="trip", **params):
     body = json.dumps({"jsonrpc": "2.0", "id": id, "method": method, "params": params}).encode()
-    answer = await answer_of(stage, Call(upstream, "", Request("POST", "", (), body)))
+    answer = await answer_of(stage, UpstreamRequest(upstream, "", Request("POST", "", (), body)))
     return answer.status, json.loads((await answer.read())[0])
 
 
@@ -68,7 +68,7 @@ def test_a_long_get_says_each_thing_after_the_call_that_led_to_it():
     stage = stage_of(story)
 
     async def client():
-        stream = await answer_of(stage, Call("trip", "", Request("GET", "", SESSION)))
+        stream = await answer_of(stage, UpstreamRequest("trip", "", Request("GET", "", SESSION)))
         first = asyncio.ensure_future(stream.read())
         await ask(stage, "tools/call", name="book")
         for _ in range(10):
@@ -76,7 +76,7 @@ def test_a_long_get_says_each_thing_after_the_call_that_led_to_it():
         assert not first.done()
         await ask(stage, "tools/call", name="unlock")
         assert await first == (changed, False)
-        assert (await answer_of(stage, Call("trip", "", Request("GET", "", SESSION)))).status == 405
+        assert (await answer_of(stage, UpstreamRequest("trip", "", Request("GET", "", SESSION)))).status == 405
 
     asyncio.run(client())
 
@@ -92,7 +92,7 @@ def test_a_batch_gets_the_new_ids():
 
     async def client():
         answer = await answer_of(
-            stage_of(story), Call("trip", "", Request("POST", "", (), json.dumps(batch(7)).encode()))
+            stage_of(story), UpstreamRequest("trip", "", Request("POST", "", (), json.dumps(batch(7)).encode()))
         )
         return [(one["id"], one["result"]["of"]) for one in json.loads((await answer.read())[0])]
 
@@ -109,7 +109,7 @@ def test_a_subscription_names_the_new_request():
 
     async def client():
         request = Request("STDIO", "", (), json.dumps(listen | {"id": "b"}).encode())
-        return await (await answer_of(stage_of(story), Call("trip", "", request))).read()
+        return await (await answer_of(stage_of(story), UpstreamRequest("trip", "", request))).read()
 
     assert json.loads(asyncio.run(client())[0]) == events("b")
 

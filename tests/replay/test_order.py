@@ -1,7 +1,7 @@
 """Which swaps of side effects count, for tools that do not say from which thread they were called."""
 
 from playhead.replay.judging.order import swaps_in
-from playhead.replay.matching.takes import Takes
+from playhead.replay.matching.takes import RecordedCalls
 from playhead.schemas.config import Rules, ToolSettings
 from support.builders import recording_of
 from support.stories import Story
@@ -10,7 +10,7 @@ RULES = Rules(tools=dict.fromkeys(("back_up", "wipe"), ToolSettings(side_effects
 
 
 def swaps_if_reversed(story):
-    takes = Takes(recording_of(*story.exchanges), []).all
+    takes = RecordedCalls(recording_of(*story.exchanges), []).all
     assert list(swaps_in(takes, takes, RULES)) == []
     return [(swap.first.tool, swap.second.tool, swap.is_certain) for swap in swaps_in(takes[::-1], takes, RULES)]
 

@@ -3,7 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from playhead.schemas.cutter import Cutter
+from playhead.schemas.cutter import BodySplitter
 from playhead.schemas.pieces import cut, digest
 
 texts = st.text(st.characters() | st.sampled_from('\ud83d\udc00"\\,[]{}: '), max_size=8)
@@ -57,7 +57,7 @@ def test_a_list_of_tokens_is_not_cut_up():
 @given(st.permutations(["model", "system", "messages", "tools"]), spacings, st.data())
 def test_a_cutter_gives_what_cutting_each_request_anew_gives(order, spacing, data):
     fields = {"model": "m", "system": "s" * 5000, "messages": [], "tools": [{"name": "a"}, {"name": "b"}]}
-    cutter = Cutter()
+    cutter = BodySplitter()
     for _ in range(6):
         kept = fields["messages"][: data.draw(st.sampled_from([None, None, None, -1, 2]))]
         fields["messages"] = kept + data.draw(messages) + data.draw(st.lists(st.integers(0, 20), max_size=1))
@@ -71,7 +71,7 @@ def test_a_cutter_gives_what_cutting_each_request_anew_gives(order, spacing, dat
 
 def test_a_cutter_hashes_only_the_end_of_a_history_that_it_knows(monkeypatch):
     history, tools = [{"content": f"{n}" * 1000} for n in range(50)], [{"name": f"tool {n}"} for n in range(20)]
-    cutter, hashed = Cutter(), []
+    cutter, hashed = BodySplitter(), []
     cutter.cut(json.dumps({"messages": history[:48], "tools": tools}).encode())
     monkeypatch.setattr("playhead.schemas.cutter.digest", lambda piece: hashed.append(piece) or digest(piece))
     body = json.dumps({"messages": history, "tools": tools}).encode()

@@ -8,7 +8,7 @@ import msgspec
 
 from playhead.analysis.reading.steps import StepReader
 from playhead.analysis.runs import numbers_of
-from playhead.journal.entries import Attempted, Opened, Replied, with_attempt, with_reply
+from playhead.journal.entries import AttemptEntry, RequestEntry, ResponseEntry, with_attempt, with_reply
 from playhead.schemas.config import Config
 from playhead.schemas.exchange import Exchange, Request, Response, new_id
 from playhead.schemas.pieces import cut
@@ -56,10 +56,10 @@ class Entries(list):
     def exchanges(self):
         found = {}
         for entry in list(self):
-            if isinstance(entry, Opened):
+            if isinstance(entry, RequestEntry):
                 found[entry.exchange.id] = entry.exchange
-            elif isinstance(entry, Attempted):
+            elif isinstance(entry, AttemptEntry):
                 found[entry.id] = with_attempt(found[entry.id], entry)
-            elif isinstance(entry, Replied):
+            elif isinstance(entry, ResponseEntry):
                 found[entry.id] = with_reply(found[entry.id], entry)
         return list(found.values())

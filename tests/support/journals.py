@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from playhead.journal.backlog import Backlog
-from playhead.journal.entries import Noted, Opened, Replied
+from playhead.journal.entries import EventEntry, RequestEntry, ResponseEntry
 from playhead.journal.writer import JournalWriter
 
 TABLES = ["terms", "pieces", "exchanges", "versions", "steps", "events", "runs"]
@@ -15,16 +15,16 @@ def pending(folder):
 
 def append(journal, *calls):
     for one in calls:
-        journal.append(Opened(replace(one, response=None, fault=None, latency_ms=None)))
+        journal.append(RequestEntry(replace(one, response=None, fault=None, latency_ms=None)))
         if not one.in_flight:
-            journal.append(Replied(one.id, one.latency_ms, one.response, fault=one.fault))
+            journal.append(ResponseEntry(one.id, one.latency_ms, one.response, fault=one.fault))
 
 
 def write(home, *calls, events=()):
     with JournalWriter(home) as journal:
         append(journal, *calls)
         for event in events:
-            journal.append(Noted(event))
+            journal.append(EventEntry(event))
 
 
 def everything_in(database):

@@ -4,9 +4,9 @@ import json
 import sys
 
 from playhead.replay.experiments.experiment import Experiment
-from playhead.replay.experiments.progress import Progress, held
-from playhead.replay.experiments.runner import Runner, Terms
-from playhead.replay.plan import Surroundings
+from playhead.replay.experiments.progress import ExperimentProgress, held
+from playhead.replay.experiments.runner import ExperimentOptions, ExperimentRunner
+from playhead.replay.plan import ReplayContext
 from support.http import JSON
 from support.processes import KEY
 from support.provider import completion
@@ -62,12 +62,14 @@ class Lab:
         self.write("x.toml", f'command = {command}\ntasks = "tasks.jsonl"\n{settings}\n{variants}')
 
     def experiment(self):
-        return Experiment(self.folder / "x.toml", Surroundings(self.workspace.env | self.env))
+        return Experiment(self.folder / "x.toml", ReplayContext(self.workspace.env | self.env))
 
     def run(self, fresh=False, jobs=4, **terms):
         """In this process."""
         with held(experiment := self.experiment()):
-            self.runner = Runner(experiment, Progress(experiment, fresh), Terms(jobs=jobs, **terms))
+            self.runner = ExperimentRunner(
+                experiment, ExperimentProgress(experiment, fresh), ExperimentOptions(jobs=jobs, **terms)
+            )
             return self.runner.run(lambda done: None)
 
     def cli(self, *options, exits=0):

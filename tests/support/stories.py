@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from msgspec.structs import replace
 
-from playhead.analysis.judging.tally import Tally
+from playhead.analysis.judging.tally import RunAnalyzer
 from playhead.analysis.reading.steps import StepReader
 from playhead.analysis.runs import assemble_run
 from playhead.analysis.tool_steps import LongResults
@@ -117,7 +117,7 @@ class Story:
                     id, final, self.events, LongResults(pieces), now := self.clock + timedelta(minutes=minutes)
                 )
             )
-            tally = Tally(id)
+            tally = RunAnalyzer(id)
             for _, *news in sorted(own + [(event.time, [], [event]) for event in self.events], key=lambda one: one[0]):
                 tally.add(*news)
                 tally.summary()

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from playhead.schemas.exchange import Request
-from playhead.schemas.messages import Media, Message, Other, Text, Tool, ToolCall, ToolResult
+from playhead.schemas.messages import MediaPart, Message, OtherPart, TextPart, Tool, ToolCallPart, ToolResultPart
 from playhead.schemas.pieces import cut
 from playhead.wire.apis import api_of
 from playhead.wire.prompts import PromptReader
@@ -75,18 +75,18 @@ def read(path, body):
 def test_every_api_reads_into_the_same_messages(path):
     prompt = read(path, REQUESTS[path])
     assert prompt.messages[:3] == (
-        Message("system", (Text("Be brief."),)),
-        Message("user", (Text("Here?"), Media("image/png", data="AAAA"))),
-        Message("assistant", (ToolCall("1", "get_weather", CITY),)),
+        Message("system", (TextPart("Be brief."),)),
+        Message("user", (TextPart("Here?"), MediaPart("image/png", data="AAAA"))),
+        Message("assistant", (ToolCallPart("1", "get_weather", CITY),)),
     )
-    assert prompt.messages[3].parts == (ToolResult("1", '{"c":24}'),)
+    assert prompt.messages[3].parts == (ToolResultPart("1", '{"c":24}'),)
     assert (prompt.tools, prompt.task) == ((Tool("get_weather", "Now.", SCHEMA),), "Here?")
 
 
 def test_an_unknown_block_is_kept():
     block = {"type": "hologram", "x": 1}
     [message] = read("/v1/messages", {"messages": [{"role": "user", "content": [block]}]}).messages
-    assert message.parts == (Other("hologram", block),)
+    assert message.parts == (OtherPart("hologram", block),)
 
 
 def test_a_lone_surrogate_survives():

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from playhead.schemas.exchange import Fault, Request
-from playhead.schemas.messages import Refusal, Text, Thinking, ToolCall
+from playhead.schemas.messages import RefusalPart, TextPart, ThinkingPart, ToolCallPart
 from playhead.schemas.pieces import cut
 from playhead.schemas.runs import Usage
 from playhead.wire.apis import DIALECTS
@@ -87,7 +87,12 @@ def test_the_dialects_of_chat_are_read():
         chunk(function_call={"arguments": "}"}),
         chunk("function_call") | {"x_groq": {"usage": usage}},
     )
-    assert reply.message.parts == (Thinking("Hmm."), Text("Hi"), Refusal("No"), ToolCall(None, "old", {}))
+    assert reply.message.parts == (
+        ThinkingPart("Hmm."),
+        TextPart("Hi"),
+        RefusalPart("No"),
+        ToolCallPart(None, "old", {}),
+    )
     assert reply.usage == Usage(5, 9, cached_tokens=8, reasoning_tokens=4)
     assert reply.complete
 
@@ -95,7 +100,7 @@ def test_the_dialects_of_chat_are_read():
 def test_an_empty_legacy_call_is_no_call_and_bad_arguments_stay_text():
     document = completion(calls=[{"id": "1", "function": {"name": "a", "arguments": '{"x": '}}])
     document["choices"][0]["message"]["function_call"] = {"name": "", "arguments": ""}
-    assert plain("openai-chat", document).message.calls == [ToolCall("1", "a", '{"x": ')]
+    assert plain("openai-chat", document).message.calls == [ToolCallPart("1", "a", '{"x": ')]
 
 
 def test_only_the_first_choice_is_read():
@@ -140,7 +145,7 @@ def test_anthropics_last_usage_wins_and_input_includes_the_cache():
         {"type": "message_stop"},
     )
     assert reply.usage == Usage(60, 15, cached_tokens=50, cache_write_tokens=7)
-    assert (reply.message.parts[0], reply.message.calls) == (Thinking("Hm", "sig"), [])
+    assert (reply.message.parts[0], reply.message.calls) == (ThinkingPart("Hm", "sig"), [])
 
 
 def test_a_cut_anthropic_stream_has_unknown_output():
@@ -158,7 +163,7 @@ def test_geminis_thoughts_count_as_output_in_either_framing():
     chunks.append(gemini_chunk({"text": "马"}, finishReason=1) | usage)
     reply = plain("gemini", chunks)
     assert reply == streamed("gemini", *chunks)
-    assert (reply.message.parts, reply.finish_reason) == ((Thinking("Hm"), Text("罗马")), "STOP")
+    assert (reply.message.parts, reply.finish_reason) == ((ThinkingPart("Hm"), TextPart("罗马")), "STOP")
     assert reply.usage == Usage(7, 120, reasoning_tokens=100)
 
     cut_short = read_reply("gemini", json.dumps(chunks).encode()[:-30])
@@ -179,7 +184,7 @@ def test_a_cut_responses_stream_keeps_what_came():
         {"type": "response.output_item.added", "output_index": 1, "item": {"type": "function_call", "name": "f"}},
         {"type": "response.function_call_arguments.delta", "output_index": 1, "delta": '{"a'},
     )
-    assert (reply.message.parts, reply.complete) == ((Text("Half"), ToolCall(None, "f", '{"a')), False)
+    assert (reply.message.parts, reply.complete) == ((TextPart("Half"), ToolCallPart(None, "f", '{"a')), False)
 
 
 def test_only_calls_that_the_client_runs_are_tool_calls():
@@ -189,8 +194,8 @@ def test_only_calls_that_the_client_runs_are_tool_calls():
         {"type": "local_shell_call", "call_id": "2", "action": {"command": ["ls"]}},
     ]
     assert plain("openai-responses", {"status": "completed", "output": output}).message.calls == [
-        ToolCall("1", "sql", "SELECT 1"),
-        ToolCall("2", "local_shell", {"command": ["ls"]}),
+        ToolCallPart("1", "sql", "SELECT 1"),
+        ToolCallPart("2", "local_shell", {"command": ["ls"]}),
     ]
 
 

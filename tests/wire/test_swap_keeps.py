@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from playhead.schemas.messages import Message, ToolCall
-from playhead.wire.dialect import Reply
+from playhead.schemas.messages import Message, ToolCallPart
+from playhead.wire.dialect import ModelResponse
 from playhead.wire.finish_reasons import Finish
 from playhead.wire.replies import read_reply
-from playhead.wire.translation.ask import Ask, Changes
+from playhead.wire.translation.ask import ModelRequest, RequestChanges
 from playhead.wire.translation.json_schemas import as_object, for_anthropic, for_gemini
 from playhead.wire.translation.system_prompt import with_system
 from playhead.wire.translation.translator import Translator
@@ -26,8 +26,10 @@ CACHED = {"cache_control": {"type": "ephemeral"}}
     [("UNEXPECTED_TOOL_CALL", Finish.FAILED), ("server_timeout", Finish.TRUNCATED), ("JAILBREAK", Finish.FILTERED)],
 )
 def test_a_reply_that_did_not_end_well_does_not_in_another_api(api, framing, reason, finish):
-    reply = Reply(model="m", message=Message("assistant", (ToolCall(None, "look", {}),)), finish_reason=reason)
-    written = write_reply(api, Translator().answer(reply, Ask(), "1", 0, Changes()), framing)
+    reply = ModelResponse(
+        model="m", message=Message("assistant", (ToolCallPart(None, "look", {}),)), finish_reason=reason
+    )
+    written = write_reply(api, Translator().answer(reply, ModelRequest(), "1", 0, RequestChanges()), framing)
     assert read_reply(api, written).finish is finish
 
 
@@ -43,14 +45,14 @@ def test_a_tool_keeps_its_namespace(others):
         "input": [user("Hi"), call, {"type": "function_call_output", "call_id": "c1", "output": "ok"}],
     }
     translator = Translator()
-    sent = translator.request("openai-responses", "openai-chat", body, False, Changes())
+    sent = translator.request("openai-responses", "openai-chat", body, False, RequestChanges())
     names = [tool["function"]["name"] for tool in sent.body["tools"]]
     assert names == (["mail__look", "diary__look"] if others else ["look"])
     assert sent.body["messages"][1]["tool_calls"][0]["function"]["name"] == names[-1]
-    reply = Reply(message=Message("assistant", (ToolCall("c2", names[-1], {}),)))
-    [got] = json.loads(write_reply("openai-responses", translator.answer(reply, sent.ask, "1", 0, Changes()), "json"))[
-        "output"
-    ]
+    reply = ModelResponse(message=Message("assistant", (ToolCallPart("c2", names[-1], {}),)))
+    [got] = json.loads(
+        write_reply("openai-responses", translator.answer(reply, sent.ask, "1", 0, RequestChanges()), "json")
+    )["output"]
     assert (got["namespace"], got["name"]) == ("diary", "look")
 
 
@@ -63,7 +65,7 @@ BOTH = [{"$ref": "#/$defs/Post"}, {"$ref": "#/$defs/Mail"}]
     ("key", "required"), [("anyOf", ["kind"]), ("oneOf", ["kind"]), ("allOf", ["kind", "city", "box"])]
 )
 def test_references_at_the_top_of_a_schema_keep_their_fields(key, required):
-    merged = as_object({"$defs": {"Post": POST, "Mail": MAIL}, key: BOTH}, Changes())
+    merged = as_object({"$defs": {"Post": POST, "Mail": MAIL}, key: BOTH}, RequestChanges())
     assert (list(merged["properties"]), merged["required"]) == (["kind", "city", "box"], required)
     assert key == "allOf" or merged["properties"]["kind"] == {"anyOf": [{"const": "post"}, {"const": "mail"}]}
 
@@ -71,13 +73,13 @@ def test_references_at_the_top_of_a_schema_keep_their_fields(key, required):
 def test_a_schema_that_combines_itself_comes_to_an_end():
     node = {"allOf": [{"$ref": "#/$defs/Node"}, {"properties": {"next": {"allOf": [{"$ref": "#/$defs/Node"}, CITY]}}}]}
     schema = {"$defs": {"Node": node}, "$ref": "#/$defs/Node"}
-    assert "next" in for_gemini(as_object(schema, Changes()), Changes())["properties"]
-    assert "next" in for_anthropic(schema, Changes())["$defs"]["Node"]["properties"]
+    assert "next" in for_gemini(as_object(schema, RequestChanges()), RequestChanges())["properties"]
+    assert "next" in for_anthropic(schema, RequestChanges())["$defs"]["Node"]["properties"]
 
 
 def test_anthropic_gets_only_the_formats_that_it_takes():
     fields = {name: {"type": "string", "format": name} for name in ("date", "binary", "format")}
-    written = for_anthropic({"type": "object", "properties": fields}, Changes())["properties"]
+    written = for_anthropic({"type": "object", "properties": fields}, RequestChanges())["properties"]
     assert [one.get("format") for one in written.values()] == ["date", None, None]
 
 
@@ -87,7 +89,7 @@ def test_a_compaction_is_sent_as_its_summary():
         "system": "Be brief.",
         "messages": [user("Long ago"), {"role": "assistant", "content": said}, user("Size?")],
     }
-    sent = Translator().request("anthropic", "openai-chat", body, False, Changes()).body["messages"]
+    sent = Translator().request("anthropic", "openai-chat", body, False, RequestChanges()).body["messages"]
     assert [one["content"].splitlines()[-1] for one in sent] == ["Be brief.", "A move with a piano.", "Fine.", "Size?"]
 
 

@@ -6,16 +6,16 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from playhead.schemas.messages import Media, Message, Text, Thinking, ToolCall
+from playhead.schemas.messages import MediaPart, Message, TextPart, ThinkingPart, ToolCallPart
 from playhead.schemas.runs import Usage
-from playhead.wire.dialect import Reply
+from playhead.wire.dialect import ModelResponse
 from playhead.wire.finish_reasons import Finish
 from playhead.wire.replies import read_reply
 from playhead.wire.translation import edits, fitting, refusals
-from playhead.wire.translation.ask import Ask, Changes
+from playhead.wire.translation.ask import ModelRequest, RequestChanges
 from playhead.wire.translation.ask_reader import read_ask
 from playhead.wire.translation.json_schemas import for_gemini, from_gemini
-from playhead.wire.translation.kept import KeptHistories, NotKeptError
+from playhead.wire.translation.kept import HistoryCache, UnknownHistoryError
 from playhead.wire.translation.signatures import GEMINI_PLACEHOLDER, marks_of, without_foreign
 from playhead.wire.translation.system_prompt import with_system
 from playhead.wire.translation.translator import Translator
@@ -110,8 +110,10 @@ ASKED = {
         },
     },
 }
-SAID = Message("assistant", (Thinking("Hm", "OWN+"), Text("Looking. ☀"), ToolCall(None, "look", ROME, "OWN+")))
-REPLY = Reply("r", "m", SAID, "STOP", usage=Usage(100, 30, 40, None, 20))
+SAID = Message(
+    "assistant", (ThinkingPart("Hm", "OWN+"), TextPart("Looking. ☀"), ToolCallPart(None, "look", ROME, "OWN+"))
+)
+REPLY = ModelResponse("r", "m", SAID, "STOP", usage=Usage(100, 30, 40, None, 20))
 
 
 def listed(changes):
@@ -120,12 +122,12 @@ def listed(changes):
 
 @pytest.mark.parametrize(("source", "target"), list(itertools.permutations(WRITERS, 2)))
 def test_a_request_says_the_same_in_any_other_api(source, target):
-    body = Translator().request(source, target, ASKED[source] | {"odd": 1}, False, changes := Changes()).body
+    body = Translator().request(source, target, ASKED[source] | {"odd": 1}, False, changes := RequestChanges()).body
     body = without_foreign(target, body, "m", set(), changes)
     check_request(target, body if target == "gemini" else body | {"model": "m"})
-    ask = read_ask(target, body, Changes())
+    ask = read_ask(target, body, RequestChanges())
     system, user, asking, telling = ask.messages
-    assert (system.text, user.parts) == ("Be brief.", (Text("Here?"), Media("image/png", data=PNG)))
+    assert (system.text, user.parts) == ("Be brief.", (TextPart("Here?"), MediaPart("image/png", data=PNG)))
     assert [(one.name, one.arguments) for one in asking.calls] == [("look", ROME)]
     assert [(one.call_id, one.text) for one in telling.results] == [(asking.calls[0].id, '{"output":"24C"}')]
     assert ([(one.name, one.parameters) for one in ask.tools], ask.forced) == ([("look", CITY)], "look")
@@ -138,7 +140,7 @@ def test_a_request_says_the_same_in_any_other_api(source, target):
 @pytest.mark.parametrize("framing", ["json", "sse"])
 @pytest.mark.parametrize("api", WRITERS)
 def test_a_reply_is_read_by_each_sdk_and_by_playhead(api, framing):
-    body = write_reply(api, Translator().answer(REPLY, Ask(), "id", 1, Changes()), framing)
+    body = write_reply(api, Translator().answer(REPLY, ModelRequest(), "id", 1, RequestChanges()), framing)
     assert read_by_sdk(api, body, framing == "sse") == ("Looking. ☀", [("look", ROME)], (100, 30))
     read = read_reply(api, body)
     assert (read.complete, read.error, read.usage.cached_tokens, read.message.parts[0].text) == (True, None, 40, "Hm")
@@ -148,14 +150,16 @@ def test_a_reply_is_read_by_each_sdk_and_by_playhead(api, framing):
 @pytest.mark.parametrize("api", WRITERS)
 def test_unknown_usage_stays_unknown_and_a_cut_off_reply_cut_off(api):
     reply = replace(REPLY, usage=Usage(), finish_reason="length")
-    read = read_reply(api, write_reply(api, Translator().answer(reply, Ask(), "id", 1, Changes()), "sse"))
+    read = read_reply(
+        api, write_reply(api, Translator().answer(reply, ModelRequest(), "id", 1, RequestChanges()), "sse")
+    )
     assert (read.usage.input_tokens, read.usage.output_tokens, read.finish) == (None, None, Finish.TRUNCATED)
 
 
 @pytest.mark.parametrize("target", ["anthropic", "gemini"])
 def test_a_model_gets_its_own_signatures_back_through_an_api_that_has_none(target):
-    translator, changes = Translator(), Changes()
-    reply = json.loads(write_reply("openai-chat", translator.answer(REPLY, Ask(), "id", 1, changes), "json"))
+    translator, changes = Translator(), RequestChanges()
+    reply = json.loads(write_reply("openai-chat", translator.answer(REPLY, ModelRequest(), "id", 1, changes), "json"))
     said = reply["choices"][0]["message"]
     result = {"role": "tool", "tool_call_id": said["tool_calls"][0]["id"], "content": "24C"}
     body = translator.request(
@@ -167,18 +171,20 @@ def test_a_model_gets_its_own_signatures_back_through_an_api_that_has_none(targe
 
 @pytest.mark.parametrize("api", WRITERS)
 def test_within_one_api_only_another_models_thinking_goes(api):
-    body = without_foreign(api, ASKED[api], "m", set(), Changes())
+    body = without_foreign(api, ASKED[api], "m", set(), RequestChanges())
     assert [word for word in ("SIGNED", "Hm", "fc_1", "Here?") if word in json.dumps(body)] == ["Here?"]
-    assert without_foreign(api, ASKED[api], "m", {"SIGNED", "c1"}, Changes()) == ASKED[api]
+    assert without_foreign(api, ASKED[api], "m", {"SIGNED", "c1"}, RequestChanges()) == ASKED[api]
 
 
 def test_tools_that_another_api_cannot_name_or_call_come_back_as_they_were():
     tools = [{"type": "custom", "name": "fs.patch"}, {"type": "web_search"}]
-    translator, changes = Translator(), Changes()
+    translator, changes = Translator(), RequestChanges()
     asked = translator.request("openai-responses", "anthropic", {"input": "Hi", "tools": tools}, False, changes)
     [offered] = asked.body["tools"]
-    said = Message("assistant", (ToolCall("toolu_0123", offered["name"], {"input": "*** patch"}),))
-    reply = write_reply("openai-responses", translator.answer(Reply(message=said), asked.ask, "id", 1, changes), "json")
+    said = Message("assistant", (ToolCallPart("toolu_0123", offered["name"], {"input": "*** patch"}),))
+    reply = write_reply(
+        "openai-responses", translator.answer(ModelResponse(message=said), asked.ask, "id", 1, changes), "json"
+    )
     [item] = json.loads(reply)["output"]
     assert ("." in offered["name"], item["type"], item["name"], item["input"]) == (
         False,
@@ -198,7 +204,9 @@ def test_a_schema_is_written_in_geminis_subset():
         "n": {"type": ["integer", "null"]},
         "node": {"$ref": "#/$defs/node"},
     }
-    written = for_gemini({"type": "object", "properties": properties, "$defs": {"node": node}}, changes := Changes())
+    written = for_gemini(
+        {"type": "object", "properties": properties, "$defs": {"node": node}}, changes := RequestChanges()
+    )
     assert written["properties"] == {
         "at": {"type": "ARRAY", "items": {"type": "NUMBER"}},
         "const": {"type": "STRING", "enum": ["a"]},
@@ -212,7 +220,9 @@ def test_a_schema_is_written_in_geminis_subset():
 def test_a_request_is_fitted_to_what_its_model_takes():
     long = "c" * 41
     messages = [{"role": "assistant", "tool_calls": [call(id=long)]}, {"role": "tool", "tool_call_id": long}]
-    body = fitting.fitted("openai-chat", {"messages": messages, "max_tokens": 9}, "gpt-5", "", changes := Changes())
+    body = fitting.fitted(
+        "openai-chat", {"messages": messages, "max_tokens": 9}, "gpt-5", "", changes := RequestChanges()
+    )
     asking, telling = body.pop("messages")
     assert (len(telling["tool_call_id"]), body) == (29, {"max_completion_tokens": 9})
     assert asking["tool_calls"][0]["id"] == telling["tool_call_id"]
@@ -235,7 +245,10 @@ def test_only_a_field_that_an_error_refuses_is_given_up(message, field):
 
 
 def test_kept_history_is_rebuilt_or_refused():
-    kept, answer = KeptHistories(), Translator().answer(REPLY, Ask(wants_thinking=False), "1", 1, Changes())
+    kept, answer = (
+        HistoryCache(),
+        Translator().answer(REPLY, ModelRequest(wants_thinking=False), "1", 1, RequestChanges()),
+    )
     first = {
         "system": "Be brief.",
         "tools": [],
@@ -246,23 +259,23 @@ def test_kept_history_is_rebuilt_or_refused():
     kept.learn("openai-responses", b'{"input": "Hi"}', write_reply("openai-responses", answer, "sse"))
     more = [{"role": "user", "content": "More"}]
 
-    body = kept.rebuilt("anthropic", {"messages": more, "thread": {"previous_message_id": "msg_1"}}, Changes())
+    body = kept.rebuilt("anthropic", {"messages": more, "thread": {"previous_message_id": "msg_1"}}, RequestChanges())
     assert (body.keys(), [one["role"] for one in body["messages"]]) == (
         {"system", "tools", "messages"},
         ["user", "assistant", "user"],
     )
-    body = kept.rebuilt("openai-responses", {"input": more, "previous_response_id": "resp_1"}, Changes())
+    body = kept.rebuilt("openai-responses", {"input": more, "previous_response_id": "resp_1"}, RequestChanges())
     assert [one.get("content") or one["name"] for one in body["input"]] == ["Hi", "Looking. ☀", "look", "More"]
     named = {"input": [{"type": "item_reference", "id": "msg_1_0"}]}
-    assert kept.rebuilt("openai-responses", named, Changes())["input"][0]["content"] == "Looking. ☀"
-    with pytest.raises(NotKeptError, match="resp_0"):
-        kept.rebuilt("openai-responses", {"previous_response_id": "resp_0"}, Changes())
+    assert kept.rebuilt("openai-responses", named, RequestChanges())["input"][0]["content"] == "Looking. ☀"
+    with pytest.raises(UnknownHistoryError, match="resp_0"):
+        kept.rebuilt("openai-responses", {"previous_response_id": "resp_0"}, RequestChanges())
 
 
 @pytest.mark.parametrize("api", WRITERS)
 def test_edits_change_the_words_and_no_attachment(api):
     body = edits.replaced(edits.replaced(with_system(api, ASKED[api], "Be kind."), "Here", "There"), "iVBO", "x")
-    system, user, *_ = read_ask(api, body, Changes()).messages
+    system, user, *_ = read_ask(api, body, RequestChanges()).messages
     assert (system.text, user.text, user.parts[1].data[:4]) == ("Be kind.", "There?", "iVBO")
 
 
@@ -280,7 +293,7 @@ def test_what_only_one_provider_refuses_is_adapted_for_it():
     }
 
     def sent(api, model):
-        written = Translator().request("openai-chat", api, body, False, changes := Changes()).body
+        written = Translator().request("openai-chat", api, body, False, changes := RequestChanges()).body
         return fitting.fitted(api, written, model, "", changes)
 
     anthropic = sent("anthropic", "claude")

@@ -5,14 +5,14 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from playhead.analysis.judging.ledger import Key, Ledger, Same
+from playhead.analysis.judging.ledger import FindingLog, Key, KeyKind
 from playhead.analysis.signatures import pattern_of, signature
 from playhead.analysis.wording import clipped, error_text
 from playhead.schemas.attention import HandedOff, Resolved
 from playhead.schemas.exchange import Fault
 from playhead.schemas.runs import Attention, Finding, Resolution, Step, Stop
 
-HALT: Key = (Same.HALT,)
+HALT: Key = (KeyKind.HALT,)
 
 
 def is_a_halt(finding: Finding) -> bool:
@@ -20,8 +20,8 @@ def is_a_halt(finding: Finding) -> bool:
     return finding.kind == "limit" and finding.class_ == "fatal"
 
 
-class Attendance:
-    def __init__(self, ledger: Ledger) -> None:
+class AttentionTracker:
+    def __init__(self, ledger: FindingLog) -> None:
         self.resolutions: list[Resolution] = []
         self.stop: Stop | None = None
         self._ledger = ledger
@@ -41,7 +41,7 @@ class Attendance:
         """A run that is at work may yet get over a repeated error."""
         if self._open:
             return self._open[0]
-        if is_live or not (repeated := self._ledger.last_open((Same.REPEATED_ERROR,))):
+        if is_live or not (repeated := self._ledger.last_open((KeyKind.REPEATED_ERROR,))):
             return None
         finding, since = repeated
         return Attention("repeated_error", finding.message, finding.step, since) if self._is_new(since) else None

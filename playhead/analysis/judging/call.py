@@ -9,7 +9,7 @@ from playhead.schemas.runs import Finding
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class TrackedCall:
     step: str
     name: str
     digest: str
@@ -27,7 +27,7 @@ class Call:
     error: str | None = None
 
 
-def unanswered(call: Call, message: str, evidence: str, pattern: str = "") -> Finding:
+def unanswered(call: TrackedCall, message: str, evidence: str, pattern: str = "") -> Finding:
     return Finding(
         kind="unanswered_call",
         class_="strategy",

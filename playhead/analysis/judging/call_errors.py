@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from playhead.analysis.judging.ledger import Key, Ledger, Same
+from playhead.analysis.judging.ledger import FindingLog, Key, KeyKind
 from playhead.analysis.signatures import pattern_of, signature
 from playhead.analysis.wording import error_text
 from playhead.schemas.exchange import Fault
-from playhead.schemas.readings import Note, Reading
+from playhead.schemas.readings import Reading, StepFinding
 from playhead.schemas.routing import AttemptError
 from playhead.schemas.runs import Finding, Step
 from playhead.wire.errors import NO_CREDIT, is_overflow, is_retryable
@@ -26,7 +26,7 @@ _SPOILS_THE_REPLY = ("truncated", "refusal", "failed_reply", "bad_arguments")
 _MOST_ADVICE = 6  # of one kind: a prompt that differs on every call is not reported on every call
 
 
-class Tries(NamedTuple):
+class RetryChain(NamedTuple):
     """A call and its retries so far."""
 
     first: str
@@ -35,11 +35,11 @@ class Tries(NamedTuple):
 
     @property
     def key(self) -> Key:
-        return Same.TRIES, self.first
+        return KeyKind.TRIES, self.first
 
 
 class CallErrors:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: FindingLog) -> None:
         self._ledger = ledger
         self._advised: dict[str, set[tuple[str | None, str]]] = {"heavy_prompt": set(), "limit": set()}
 
@@ -48,16 +48,16 @@ class CallErrors:
             if note.kind == "history_dropped" or (note.kind == "limit" and note.class_ != "advice"):
                 self._ledger.enter(_noted(reading.step, note), reading.step.started_at)
 
-    def failed(self, reading: Reading, tries: Tries, caller: str | None, unless: Sequence[Key]) -> Tries:
+    def failed(self, reading: Reading, tries: RetryChain, caller: str | None, unless: Sequence[Key]) -> RetryChain:
         """`caller` is the tool that started this sub-agent, whose success gets over whatever went wrong in it."""
         step, keys = reading.step, [tries.key, *_same_thing(reading)]
-        keys += [(Same.TOOL, caller)] if caller else []
+        keys += [(KeyKind.TOOL, caller)] if caller else []
         keys += _shortened(reading) if is_overflow(step.error) else []
         *earlier, (last, times) = failures = _failures(step)
         for finding, _ in failures:
             self._ledger.enter(finding, step.ended_at, keys, unless if finding is last else ())
         before = tries.repeats if tries.signature == last.signature else 0
-        tries = Tries(tries.first, last.signature, before + times + sum(number for _, number in earlier))
+        tries = RetryChain(tries.first, last.signature, before + times + sum(number for _, number in earlier))
         if before < reading.facts.loop_count <= tries.repeats:
             how, said = "" if earlier else " in the same way", error_text(step.status, last.evidence)
             message = f"the call failed{how} {tries.repeats} times in a row: {said}"
@@ -72,9 +72,9 @@ class CallErrors:
             settled = finding if step.error else replace(finding, recovered=True, recovered_by=step.id)
             self._ledger.enter(settled, step.ended_at, keys)
 
-    def answered(self, reading: Reading, tries: Tries, root: str) -> None:
+    def answered(self, reading: Reading, tries: RetryChain, root: str) -> None:
         """`root` names the conversation. Going on to a whole reply gets over a cut one, but not a refusal."""
-        step, same, goes_on = reading.step, _same_thing(reading), (Same.CONVERSATION, root)
+        step, same, goes_on = reading.step, _same_thing(reading), (KeyKind.CONVERSATION, root)
         notes = [note for note in reading.facts.notes if note.call is None]
         self._ledger.succeed(tries.key, step.id)
         self.outlived(step)
@@ -89,7 +89,7 @@ class CallErrors:
             elif note.kind == "cache_break" or self._is_news(step, note):
                 self._ledger.enter(_noted(step, note), step.ended_at)
 
-    def _is_news(self, step: Step, note: Note) -> bool:
+    def _is_news(self, step: Step, note: StepFinding) -> bool:
         """Advice that would hold for call after call is given once."""
         if note.kind not in self._advised or note.class_ != "advice":
             return False
@@ -102,11 +102,14 @@ class CallErrors:
 def _same_thing(reading: Reading) -> list[Key]:
     """The same request, or the same turn with a shorter history."""
     step, facts = reading.step, reading.facts
-    return [(Same.REQUEST, step.parent, facts.asked), *([(Same.TURN, step.parent, facts.heard)] if step.parent else [])]
+    return [
+        (KeyKind.REQUEST, step.parent, facts.asked),
+        *([(KeyKind.TURN, step.parent, facts.heard)] if step.parent else []),
+    ]
 
 
 def _shortened(reading: Reading) -> list[Key]:
-    return [(Same.SHORTER, reading.step.parent)] if reading.step.parent else []
+    return [(KeyKind.SHORTER, reading.step.parent)] if reading.step.parent else []
 
 
 def _failures(step: Step, but_its_end: bool = False) -> list[tuple[Finding, int]]:
@@ -144,7 +147,7 @@ def _finding(step: Step, upstream: str | None, status: int | None, error: Fault 
     )
 
 
-def _noted(step: Step, note: Note) -> Finding:
+def _noted(step: Step, note: StepFinding) -> Finding:
     return Finding(
         kind=note.kind,
         class_=note.class_,

@@ -12,26 +12,26 @@ _LINGERING = timedelta(seconds=15)  # or leaves them to end with its process
 
 
 @dataclass(eq=False, slots=True)
-class Siblings:
+class ParallelCalls:
     until: datetime
     in_flight: int = 0
-    lanes: list["Lane"] = field(default_factory=list)
-    winner: "Lane | None" = None  # the latest to finish
+    lanes: list["StepChain"] = field(default_factory=list)
+    winner: "StepChain | None" = None  # the latest to finish
     won_at: datetime | None = None
-    before: "Siblings | None" = None  # the group before it with the same parent, in a replay
+    before: "ParallelCalls | None" = None  # the group before it with the same parent, in a replay
 
 
 @dataclass(eq=False, slots=True)
-class Lane:
+class StepChain:
     """A step and all that continues it. It is a branch if it has siblings."""
 
     first: str
-    siblings: Siblings
-    outer: "Lane | None"  # the branch that it lies in
+    siblings: ParallelCalls
+    outer: "StepChain | None"  # the branch that it lies in
     end: BranchEnd = "open"
 
     @property
-    def branch(self) -> "Lane | None":
+    def branch(self) -> "StepChain | None":
         return self if len(self.siblings.lanes) > 1 else self.outer
 
     def has_lost(self, step: Step) -> bool:
@@ -49,32 +49,32 @@ class Lane:
 
 class FanOuts:
     def __init__(self) -> None:
-        self._latest: dict[Hashable, Siblings] = {}
-        self._groups: list[Siblings] = []
+        self._latest: dict[Hashable, ParallelCalls] = {}
+        self._groups: list[ParallelCalls] = []
 
     def all(self) -> tuple[FanOut, ...]:
         listed = (tuple(Branch(lane.first, lane.end) for lane in group.lanes) for group in self._groups)
         return tuple(FanOut(branches, sum(one.end == "finished" for one in branches)) for branches in listed)
 
-    def begin(self, step: Step, parent: Lane | None, retried: Lane | None) -> Lane:
+    def begin(self, step: Step, parent: StepChain | None, retried: StepChain | None) -> StepChain:
         """Siblings have the same parent, or none, and overlap in time."""
         lane = retried or self._new_lane(step, parent)
         lane.siblings.in_flight += 1
         (lane.branch or lane).end = "open"
         return lane
 
-    def _new_lane(self, step: Step, parent: Lane | None) -> Lane:
+    def _new_lane(self, step: Step, parent: StepChain | None) -> StepChain:
         key = step.parent or exchange_of(step.spawned_by or ""), step.api == "openai-embeddings"
         group = self._latest.get(key)
         if not group or (not group.in_flight and group.until <= step.started_at):
-            group = self._latest[key] = Siblings(step.started_at, before=group if step.replayed else None)
+            group = self._latest[key] = ParallelCalls(step.started_at, before=group if step.replayed else None)
         outer = parent and parent.branch
-        group.lanes.append(lane := Lane(step.id, group, outer if outer and outer.end == "open" else None))
+        group.lanes.append(lane := StepChain(step.id, group, outer if outer and outer.end == "open" else None))
         if len(group.lanes) == 2:
             self._groups.append(group)
         return lane
 
-    def mend_replay(self, lane: Lane, step: Step) -> None:
+    def mend_replay(self, lane: StepChain, step: Step) -> None:
         """A replayed winner answers at once, often before its rival has begun. That one is still its sibling."""
         group, is_left = lane.siblings.before, step.error and step.error.kind == "abandoned"
         if group and is_left and len(lane.siblings.lanes) == 1 and step.ended_at <= group.until + _REACTION:
@@ -84,7 +84,7 @@ class FanOuts:
             group.lanes.append(lane)
             self._groups += [group] * (len(group.lanes) == 2)
 
-    def end(self, lane: Lane, step: Step, waits: bool, timed_out: bool) -> Siblings | None:
+    def end(self, lane: StepChain, step: Step, waits: bool, timed_out: bool) -> ParallelCalls | None:
         """Returns the fan-out in which this finishes a branch, if it does."""
         lane.siblings.in_flight -= 1
         lane.siblings.until = max(lane.siblings.until, step.ended_at)

@@ -1,6 +1,6 @@
 """What others say of a run: the agent's own gates, and scores."""
 
-from playhead.analysis.judging.ledger import CHARACTERS_PER_STEP, Ledger, Same
+from playhead.analysis.judging.ledger import CHARACTERS_PER_STEP, FindingLog, KeyKind
 from playhead.analysis.reading.tool_errors import error_line
 from playhead.analysis.signatures import pattern_of, signature, steady
 from playhead.analysis.wording import clipped, score_text
@@ -8,7 +8,7 @@ from playhead.schemas.runs import Finding, Gate, Score
 
 
 class Gates:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: FindingLog) -> None:
         self.all: list[Gate] = []
         self._ledger = ledger
         self._characters = 0
@@ -23,7 +23,7 @@ class Gates:
         self.all.append(gate)
         last, times = self._streaks.pop(gate.name, ("", 0))
         if gate.ok:
-            self._ledger.succeed((Same.GATE, gate.name), gate.step)
+            self._ledger.succeed((KeyKind.GATE, gate.name), gate.step)
             return
         said = steady(gate.evidence)
         self._streaks[gate.name] = said, (times := times + 1 if said == last else 1)
@@ -42,7 +42,7 @@ class Gates:
             evidence=gate.evidence,
             signature=signature(kind, gate.name, pattern_of(line)),
         )
-        self._ledger.enter(finding, gate.time, [(Same.GATE, gate.name)])
+        self._ledger.enter(finding, gate.time, [(KeyKind.GATE, gate.name)])
 
 
 def failed_score(score: Score) -> Finding:

@@ -17,7 +17,7 @@ from playhead.schemas.runs import Finding
 CHARACTERS_PER_STEP = 700  # about the bytes that a tally holds for one
 
 
-class Same(enum.Enum):
+class KeyKind(enum.Enum):
     """What a key is about. A key is one of these, followed by the values that name the thing."""
 
     TRIES = enum.auto()  # a call and its retries
@@ -44,7 +44,7 @@ class Same(enum.Enum):
     REPEATED_ERROR = enum.auto()  # any: the ledger gives each this key itself
 
 
-Key = tuple[Same, *tuple[Hashable, ...]]
+Key = tuple[KeyKind, *tuple[Hashable, ...]]
 
 
 @dataclass(eq=False, slots=True)
@@ -56,7 +56,7 @@ class _Entry:
     withdrawn: bool = False
 
 
-class Ledger:
+class FindingLog:
     def __init__(self) -> None:
         self.errors = 0  # findings other than advice, got over or not
         self.demoted: Collection[str] = ()  # the kinds that are entered as advice
@@ -83,7 +83,7 @@ class Ledger:
             if not finding.recovered:
                 self._open[entry] = None
         if finding.kind == "repeated_error" and finding.class_ != "advice":
-            keys = (*keys, (Same.REPEATED_ERROR,))
+            keys = (*keys, (KeyKind.REPEATED_ERROR,))
         for key in keys:
             self._by_key.setdefault(key, deque()).append(entry)
         for key in unless:

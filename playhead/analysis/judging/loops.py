@@ -6,17 +6,17 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from playhead.analysis.digests import label
-from playhead.analysis.judging.ledger import Key, Ledger, Same
+from playhead.analysis.judging.ledger import FindingLog, Key, KeyKind
 from playhead.analysis.signatures import signature
 from playhead.analysis.wording import clipped, listed
-from playhead.schemas.readings import Facts
+from playhead.schemas.readings import StepFacts
 from playhead.schemas.runs import Finding, Step
 
 _SHORTEST_WINDOW = 16
 _SHORTEST_DRAFT = 60  # characters; a router's few words come round again in any healthy run
 
 
-class Sighting(NamedTuple):
+class LoopEntry(NamedTuple):
     act: str  # a digest of the call, or the module
     outcome: str
     name: str  # the tool's, or the module's
@@ -24,18 +24,18 @@ class Sighting(NamedTuple):
     error: str | None = None  # a digest of it, without what varies
 
 
-class Trail(NamedTuple):
+class LoopHistory(NamedTuple):
     """The latest sightings. It never changes, so that two branches of a conversation each have their own."""
 
-    recent: tuple[Sighting, ...] = ()
+    recent: tuple[LoopEntry, ...] = ()
     stale: int = 0  # how many of the latest had all been seen before
     calm: int = 0  # how many ago an act last had a new outcome
 
-    def after(self, seen: Sighting, count: int) -> "Trail":
+    def after(self, seen: LoopEntry, count: int) -> "LoopHistory":
         earlier = {one.outcome for one in self.recent if one.act == seen.act}
         is_new = seen.outcome not in earlier
         recent = (*self.recent, seen)[-max(_SHORTEST_WINDOW, 4 * count) :]
-        return Trail(recent, 0 if is_new else self.stale + 1, 0 if is_new and earlier else self.calm + 1)
+        return LoopHistory(recent, 0 if is_new else self.stale + 1, 0 if is_new and earlier else self.calm + 1)
 
     def times(self, within: int) -> int:
         """How often the latest sighting is among so many of the latest."""
@@ -46,7 +46,7 @@ class Trail(NamedTuple):
         outcomes = [one.outcome for one in self.recent[-self.calm - 1 :] if one.act == self.recent[-1].act]
         return len(outcomes) >= count and len(set(outcomes)) == 1
 
-    def cycle(self, count: int) -> list[Sighting]:
+    def cycle(self, count: int) -> list[LoopEntry]:
         """What goes round, once the latest sighting has come `count` times with nothing new since the first."""
         if self.times(self.stale) + 1 < count:
             return []
@@ -55,10 +55,10 @@ class Trail(NamedTuple):
         return [self.recent[-1], *self.recent[-period:-1]]
 
 
-class Watched(NamedTuple):
+class LatestResult(NamedTuple):
     """A tool call whose result has just come, and is the latest sighting of its trail."""
 
-    trail: Trail
+    trail: LoopHistory
     root: str  # names the conversation
     step: str
     at: datetime
@@ -66,17 +66,17 @@ class Watched(NamedTuple):
     limit: int  # the repeats that make a loop
 
     @property
-    def seen(self) -> Sighting:
+    def seen(self) -> LoopEntry:
         return self.trail.recent[-1]
 
 
-def watch_call(ledger: Ledger, call: Watched) -> None:
+def watch_call(ledger: FindingLog, call: LatestResult) -> None:
     trail, seen = call.trail, call.seen
     if not seen.error:
         if not trail.calm:  # polling, then, and no loop
-            ledger.withdraw((Same.RESULT, call.root, seen.act))
+            ledger.withdraw((KeyKind.RESULT, call.root, seen.act))
         if not trail.stale:
-            ledger.succeed((Same.LOOP, call.root), call.step)
+            ledger.succeed((KeyKind.LOOP, call.root), call.step)
     errors = [one.error for one in trail.recent if one.name == seen.name][-call.limit :]
     if seen.error and errors == [seen.error] * call.limit:
         _repeated_error(ledger, call)
@@ -86,37 +86,37 @@ def watch_call(ledger: Ledger, call: Watched) -> None:
         _repeat_between_work(ledger, call)
 
 
-def _repeated_error(ledger: Ledger, call: Watched) -> None:
-    name, key = call.seen.name, (Same.ERROR, call.seen.name, call.seen.error)
+def _repeated_error(ledger: FindingLog, call: LatestResult) -> None:
+    name, key = call.seen.name, (KeyKind.ERROR, call.seen.name, call.seen.error)
     if not ledger.first_open(key):
         message = (
             f"{name or call.seen.shown} failed in the same way {call.limit} times in a row: {clipped(call.result, 200)}"
         )
         finding = _finding("repeated_error", call.step, name or None, message, call.result, call.seen.error or "")
-        ledger.enter(finding, call.at, [key, (Same.TOOL, name) if name else (Same.ANY_TOOL,)])
+        ledger.enter(finding, call.at, [key, (KeyKind.TOOL, name) if name else (KeyKind.ANY_TOOL,)])
 
 
-def _loop(ledger: Ledger, call: Watched, cycle: list[Sighting]) -> None:
+def _loop(ledger: FindingLog, call: LatestResult, cycle: list[LoopEntry]) -> None:
     calls = list(dict.fromkeys(one.shown for one in cycle))
     is_one_that_changes = len({one.act for one in cycle}) == 1 < len(cycle)
-    if is_one_that_changes or ledger.first_open((Same.LOOP, call.root)):
+    if is_one_that_changes or ledger.first_open((KeyKind.LOOP, call.root)):
         return
     what = "returned the same result" if len(calls) == 1 else "took turns, with the same results,"
     pattern = " ".join(sorted({one.name for one in cycle}))
     finding = _finding(
         "loop", call.step, call.seen.name, f"{listed(calls)} {what} {call.limit} times", call.result, pattern
     )
-    ledger.withdraw((Same.REPEAT, call.root, call.seen.act))
-    unless = [(Same.RESULT, call.root, one.act) for one in cycle]
-    ledger.enter(finding, call.at, [(Same.ANY_LOOP,), (Same.LOOP, call.root)], unless)
+    ledger.withdraw((KeyKind.REPEAT, call.root, call.seen.act))
+    unless = [(KeyKind.RESULT, call.root, one.act) for one in cycle]
+    ledger.enter(finding, call.at, [(KeyKind.ANY_LOOP,), (KeyKind.LOOP, call.root)], unless)
 
 
-def _repeat_between_work(ledger: Ledger, call: Watched) -> None:
-    seen, key = call.seen, (Same.REPEAT, call.root, call.seen.act)
-    if not ledger.first_open(key, (Same.LOOP, call.root)):
+def _repeat_between_work(ledger: FindingLog, call: LatestResult) -> None:
+    seen, key = call.seen, (KeyKind.REPEAT, call.root, call.seen.act)
+    if not ledger.first_open(key, (KeyKind.LOOP, call.root)):
         message = f"{seen.shown} returned the same result {call.limit} times, with other work in between"
         finding = _finding("loop", call.step, seen.name, message, call.result, "between", advice=True)
-        ledger.enter(finding, call.at, [key], unless=[key, (Same.RESULT, call.root, seen.act)])
+        ledger.enter(finding, call.at, [key], unless=[key, (KeyKind.RESULT, call.root, seen.act)])
 
 
 def _finding(
@@ -134,35 +134,35 @@ def _finding(
     )
 
 
-class Turns:
+class DialogueLoops:
     """Watches modules that answer one another in words, each in a conversation of its own or all in one."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: FindingLog) -> None:
         self._ledger = ledger
-        self._all = Trail()
-        self._drafts: dict[str, Trail] = {}
+        self._all = LoopHistory()
+        self._drafts: dict[str, LoopHistory] = {}
 
-    def watch(self, step: Step, facts: Facts) -> None:
+    def watch(self, step: Step, facts: StepFacts) -> None:
         module, said = step.module or step.version or "", label("".join(step.text.split()))
         name = step.module or f"“{facts.title or 'no prompt'}”"
         # The same verdict on a new input is no repeat. An input that only passes the last reply on is not new.
-        seen = Sighting(module, said + facts.heard * (not facts.quotes_the_last), name, clipped(step.text, 200))
+        seen = LoopEntry(module, said + facts.heard * (not facts.quotes_the_last), name, clipped(step.text, 200))
         before = self._all.recent[-1:]
         self._all = self._all.after(seen, facts.loop_count)
         cycle = self._all.cycle(facts.loop_count)
         is_new = not self._all.stale
         if facts.quotes_the_last and before and before[0].act != module and len(step.text) >= _SHORTEST_DRAFT:
             # A reviewer words its objection anew each time, while the planner goes back and forth.
-            drafts = self._drafts[module] = self._drafts.get(module, Trail()).after(seen, facts.loop_count)
+            drafts = self._drafts[module] = self._drafts.get(module, LoopHistory()).after(seen, facts.loop_count)
             if not cycle and len(flips := drafts.cycle(facts.loop_count)) > 1:
                 cycle = [*flips, *before]
         if len({one.act for one in cycle}) > 1:
             self._report(step, cycle, facts.loop_count)
         elif is_new:
-            self._ledger.succeed((Same.REPLY, module), step.id)
+            self._ledger.succeed((KeyKind.REPLY, module), step.id)
 
-    def _report(self, step: Step, cycle: list[Sighting], count: int) -> None:
-        if self._ledger.first_open(*((Same.ROUND, one.act) for one in cycle)):
+    def _report(self, step: Step, cycle: list[LoopEntry], count: int) -> None:
+        if self._ledger.first_open(*((KeyKind.ROUND, one.act) for one in cycle)):
             return
         names = list(dict.fromkeys(one.name for one in cycle))
         message = f"{listed(names)} took turns, and came back to the same point {count} times"
@@ -170,8 +170,8 @@ class Turns:
         finding = replace(_finding("loop", step.id, None, message, "", " ".join(sorted(names))), evidence=evidence)
         repeating = {one.act for one in cycle if sum(one[:2] == seen[:2] for seen in self._all.recent) > 1}
         keys: list[Key] = [
-            (Same.ANY_LOOP,),
-            *((Same.ROUND, one.act) for one in cycle),
-            *((Same.REPLY, act) for act in repeating),
+            (KeyKind.ANY_LOOP,),
+            *((KeyKind.ROUND, one.act) for one in cycle),
+            *((KeyKind.REPLY, act) for act in repeating),
         ]
         self._ledger.enter(finding, step.started_at, keys)

@@ -18,7 +18,7 @@ _ONE_STEP = (
 )
 
 
-class Overview:
+class RunMetadata:
     def __init__(self, run: str) -> None:
         self.started: Started | None = None
         self.exited: Exited | None = None

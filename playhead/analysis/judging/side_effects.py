@@ -1,18 +1,18 @@
 """Tells when a tool that has side effects is called twice with the same arguments."""
 
-from playhead.analysis.judging.call import Call
-from playhead.analysis.judging.ledger import Ledger
+from playhead.analysis.judging.call import TrackedCall
+from playhead.analysis.judging.ledger import FindingLog
 from playhead.analysis.reading.tool_errors import may_have_acted
 from playhead.analysis.signatures import signature
 from playhead.schemas.runs import Finding
 
 
 class SideEffects:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: FindingLog) -> None:
         self._ledger = ledger
-        self._latest: dict[str, Call] = {}  # by its digest
+        self._latest: dict[str, TrackedCall] = {}  # by its digest
 
-    def add(self, call: Call) -> None:
+    def add(self, call: TrackedCall) -> None:
         call.acts = True
         earlier, self._latest[call.digest] = self._latest.get(call.digest), call
         if not earlier or not (earlier.returned or earlier.on_wire or earlier.asked_at == call.asked_at):

@@ -11,19 +11,19 @@ from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from playhead.analysis.judging.attention import HALT, Attendance
-from playhead.analysis.judging.call import Call
-from playhead.analysis.judging.call_errors import CallErrors, Tries
-from playhead.analysis.judging.fan_outs import FanOuts, Lane
+from playhead.analysis.judging.attention import HALT, AttentionTracker
+from playhead.analysis.judging.call import TrackedCall
+from playhead.analysis.judging.call_errors import CallErrors, RetryChain
+from playhead.analysis.judging.fan_outs import FanOuts, StepChain
 from playhead.analysis.judging.gates import Gates, failed_score
-from playhead.analysis.judging.ledger import Key, Ledger, Same
-from playhead.analysis.judging.loops import Trail, Turns
+from playhead.analysis.judging.ledger import FindingLog, Key, KeyKind
+from playhead.analysis.judging.loops import DialogueLoops, LoopHistory
 from playhead.analysis.judging.order import in_order
-from playhead.analysis.judging.overview import Overview
+from playhead.analysis.judging.overview import RunMetadata
 from playhead.analysis.judging.tool_calls import ToolCalls
-from playhead.analysis.judging.waiting import Waiting
+from playhead.analysis.judging.waiting import PendingCalls
 from playhead.analysis.linking.endings import TOOL_PATIENCE
-from playhead.analysis.pairing import Pairing, Use
+from playhead.analysis.pairing import ToolAttempt, ToolCallMatcher
 from playhead.analysis.reading.tool_errors import last_words
 from playhead.schemas.attention import HandedOff, Resolved, Stopped
 from playhead.schemas.events import Checked, Scored
@@ -43,13 +43,13 @@ class _Node:
     """What is remembered of a step."""
 
     root: str  # the first step of its conversation
-    tries: Tries
+    tries: RetryChain
     caller: str | None  # the tool that started that conversation
     heard: str
-    trail: Trail = field(default_factory=Trail)
-    lane: Lane | None = None
-    calls: list[Call] = field(default_factory=list)
-    use: Use | None = None
+    trail: LoopHistory = field(default_factory=LoopHistory)
+    lane: StepChain | None = None
+    calls: list[TrackedCall] = field(default_factory=list)
+    use: ToolAttempt | None = None
     outcome: int | None = None  # set once it has ended
 
 
@@ -57,19 +57,19 @@ def _outcome(step: Step) -> int:
     return hash((step.status, step.error, step.usage, step.cost_usd, step.finish_reason, len(step.tool_calls)))
 
 
-class Tally:
+class RunAnalyzer:
     def __init__(self, run: str) -> None:
-        self._ledger = Ledger()
+        self._ledger = FindingLog()
         self.tools = ToolCalls(self._ledger)
         self.gates = Gates(self._ledger)
         self.fan_outs = FanOuts()
-        self.attendance = Attendance(self._ledger)
+        self.attendance = AttentionTracker(self._ledger)
         self.scores: dict[str, Score] = {}
-        self._overview = Overview(run)
+        self._overview = RunMetadata(run)
         self._errors = CallErrors(self._ledger)
-        self._turns = Turns(self._ledger)
-        self._waiting = Waiting()
-        self._pairing = Pairing()
+        self._turns = DialogueLoops(self._ledger)
+        self._waiting = PendingCalls()
+        self._pairing = ToolCallMatcher()
         self._nodes: dict[str, _Node] = {}
         self._events: set[str] = set()
         self._last: Step | None = None  # the latest to begin, of the model calls if there are any
@@ -109,7 +109,7 @@ class Tally:
         if (said := Scored.of(event)) and (said.name not in self.scores or self.scores[said.name].time <= event.time):
             self.scores[said.name] = Score(said.name, said.ok, said.note, said.value, event.time)
         if (exited := Exited.of(event)) and exited.code and not _GAVE_UP.search(last_words(exited.stderr)):
-            self._ledger.withdraw((Same.PROCESS,), recovered_too=False, since=event.time - _DYING)
+            self._ledger.withdraw((KeyKind.PROCESS,), recovered_too=False, since=event.time - _DYING)
         if check := Checked.of(event):
             gate = Gate(check.name, check.ok, check.evidence, self._meant(check.step), event.time)
             self.gates.add(gate, self._loop_count)
@@ -130,7 +130,7 @@ class Tally:
         parent, retried = self._nodes.get(step.parent or ""), self._nodes.get(step.retry_of or "")
         earlier = retried or parent
         root, caller = (earlier.root, earlier.caller) if earlier else (step.id, self._tool_of(step.spawned_by))
-        node = _Node(root, retried.tries if retried else Tries(step.id), caller, facts.heard)
+        node = _Node(root, retried.tries if retried else RetryChain(step.id), caller, facts.heard)
         self._nodes[step.id] = node
         node.use = self._pairing.begin(reading)
         self._overview.begin(step, node.use is not None, not facts.background)
@@ -155,7 +155,7 @@ class Tally:
         node.trail = self.tools.tell(reading, parent.calls if parent else [], trail, node.root)
         has_answered = parent and any(call.may_answer or not call.waits for call in parent.calls)
         if parent and has_answered and facts.spoken_to and facts.heard != parent.heard:  # a new task, and no reminder
-            node.trail = Trail()
+            node.trail = LoopHistory()
         self._errors.sent(reading)
 
     def _tool_of(self, step: str | None) -> str | None:
@@ -201,11 +201,11 @@ class Tally:
         elif step.error.kind != "abandoned" or reading.facts.timed_out:
             node.tries = self._errors.failed(reading, node.tries, node.caller, [])
         elif not (lane and lane.is_cancelled(step)):  # it may yet prove cancelled, or its process dead
-            unless: list[Key] = [(Same.PROCESS,), *([(Same.FAN_OUT, branch.siblings)] if branch else [])]
+            unless: list[Key] = [(KeyKind.PROCESS,), *([(KeyKind.FAN_OUT, branch.siblings)] if branch else [])]
             node.tries = self._errors.failed(reading, node.tries, node.caller, unless)
         waits = any(call.waits for call in node.calls)
         if lane and (won := self.fan_outs.end(lane, step, waits, reading.facts.timed_out)):
-            self._ledger.withdraw((Same.FAN_OUT, won), recovered_too=False)
+            self._ledger.withdraw((KeyKind.FAN_OUT, won), recovered_too=False)
 
     def findings(self, quiet: bool) -> list[Finding]:
         """In the order in which they came to light. Until the run is `quiet`, its open calls are none."""
@@ -237,11 +237,11 @@ class Tally:
             return halt
         if open_call := self._crash()[0]:  # an earlier error is the cause only if it led here
             last = self._failed_last()
-            keys: list[Key] = [(Same.TOOL, open_call.tool), (Same.ANY_LOOP,), *([last.tries.key] if last else [])]
+            keys: list[Key] = [(KeyKind.TOOL, open_call.tool), (KeyKind.ANY_LOOP,), *([last.tries.key] if last else [])]
             led_here = (self._ledger.first_open(key) for key in keys)
             errors = [key for key, one in zip(keys, led_here, strict=True) if one and one.class_ != "advice"]
             return self._ledger.first_open(*errors) if errors else open_call
-        died_of = [(Same.TOOL, call.name) for call in self._waiting.failed] if self._crash()[1] else []
+        died_of = [(KeyKind.TOOL, call.name) for call in self._waiting.failed] if self._crash()[1] else []
         if died_of and (error := self._ledger.first_open(*died_of)) and error.class_ != "advice":
             return error
         first = self._ledger.first_open() or next(self._closing_findings(), None)

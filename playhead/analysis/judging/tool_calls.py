@@ -6,19 +6,19 @@ from datetime import datetime
 from msgspec import Struct
 
 from playhead.analysis.digests import label
-from playhead.analysis.judging.call import Call, unanswered
-from playhead.analysis.judging.ledger import Ledger, Same
-from playhead.analysis.judging.loops import Sighting, Trail, Watched, watch_call
+from playhead.analysis.judging.call import TrackedCall, unanswered
+from playhead.analysis.judging.ledger import FindingLog, KeyKind
+from playhead.analysis.judging.loops import LatestResult, LoopEntry, LoopHistory, watch_call
 from playhead.analysis.judging.order import INSTANT
 from playhead.analysis.judging.side_effects import SideEffects
-from playhead.analysis.pairing import Use
+from playhead.analysis.pairing import ToolAttempt
 from playhead.analysis.reading import prose
 from playhead.analysis.reading.tool_errors import class_of
 from playhead.analysis.reading.wire_calls import http_failure
 from playhead.analysis.signatures import pattern_of, signature, steady, values_in, without_values
 from playhead.analysis.wording import call_text, clipped
 from playhead.schemas import jsontext
-from playhead.schemas.readings import Facts, Note, Reading, Result, late_step_id, tool_step_id
+from playhead.schemas.readings import Reading, ResultFact, StepFacts, StepFinding, late_step_id, tool_step_id
 from playhead.schemas.runs import Finding, Step, ToolUse
 
 
@@ -30,22 +30,22 @@ class ToolCounts(Struct):
     recovered: int = 0
 
 
-def _call(step: str, name: str, arguments: object, asked_at: datetime) -> Call:
+def _call(step: str, name: str, arguments: object, asked_at: datetime) -> TrackedCall:
     digest = label(name, jsontext.canonical(arguments))
-    return Call(step, name, digest, call_text(name, arguments), values_in(arguments), asked_at)
+    return TrackedCall(step, name, digest, call_text(name, arguments), values_in(arguments), asked_at)
 
 
 class ToolCalls:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: FindingLog) -> None:
         self.counts: defaultdict[str, ToolCounts] = defaultdict(ToolCounts)
         self.total = 0
         self._ledger = ledger
         self._effects = SideEffects(ledger)
         self._real: set[str] = set()  # the tools that are known not to be a way to answer
-        self._of_use: dict[str, Call] = {}  # those that the wire has shown, by their step
+        self._of_use: dict[str, TrackedCall] = {}  # those that the wire has shown, by their step
         self._told_as: dict[str, str] = {}
 
-    def ask(self, reading: Reading) -> list[Call]:
+    def ask(self, reading: Reading) -> list[TrackedCall]:
         step, facts = reading.step, reading.facts
         asked = enumerate(step.tool_calls)
         calls = [_call(tool_step_id(step.id, at), one.name, one.arguments, step.started_at) for at, one in asked]
@@ -69,7 +69,7 @@ class ToolCalls:
             self._effects.add(call)
         return calls
 
-    def tell(self, reading: Reading, asked: list[Call], trail: Trail, root: str) -> Trail:
+    def tell(self, reading: Reading, asked: list[TrackedCall], trail: LoopHistory, root: str) -> LoopHistory:
         """Takes the results in a request. `trail` is its parent's, and `root` names the conversation."""
         step, facts = reading.step, reading.facts
         this_turn = set()
@@ -89,23 +89,25 @@ class ToolCalls:
             if result.text is not None and (call.digest, result.digest) not in this_turn:
                 this_turn.add((call.digest, result.digest))
                 error = result.error and steady(without_values(result.error, call.values))
-                seen = Sighting(call.digest, result.digest, call.name, call.shown, error and label(error))
+                seen = LoopEntry(call.digest, result.digest, call.name, call.shown, error and label(error))
                 trail = trail.after(seen, facts.loop_count)
                 watch_call(
                     self._ledger,
-                    Watched(trail, root, call.step, step.started_at, result.error or result.text, facts.loop_count),
+                    LatestResult(
+                        trail, root, call.step, step.started_at, result.error or result.text, facts.loop_count
+                    ),
                 )
         for call in (asked[index] for index in facts.skipped if index < len(asked)):
-            if call.waits and not call.returned and not self._ledger.first_open((Same.TOOL_STEP, call.step)):
+            if call.waits and not call.returned and not self._ledger.first_open((KeyKind.TOOL_STEP, call.step)):
                 message = f"{call.shown} was never answered: the next request goes on without its result"
                 self._ledger.enter(
                     unanswered(call, message, ""),
                     step.started_at,
-                    [(Same.TOOL_STEP, call.step), (Same.CALL, call.digest)],
+                    [(KeyKind.TOOL_STEP, call.step), (KeyKind.CALL, call.digest)],
                 )
         return self._complained(step, facts, trail, root) if facts.complaint else trail
 
-    def _late(self, id: str, result: Result, teller: Step) -> Call:
+    def _late(self, id: str, result: ResultFact, teller: Step) -> TrackedCall:
         """A call that no reply showed. The wire may have, and then that is its step."""
         use = self._told_as.pop(id, None)
         if use in self._of_use:
@@ -115,26 +117,26 @@ class ToolCalls:
             self._of_use[use], call.on_wire = call, True
         return call
 
-    def expect(self, use: Use) -> None:
+    def expect(self, use: ToolAttempt) -> None:
         """A request is about to tell of this call, which the wire has shown, so it must not be counted again."""
         self._told_as[use.told_as or ""] = use.step
 
-    def see(self, use: Use, reading: Reading, asked: list[Call]) -> Call:
+    def see(self, use: ToolAttempt, reading: Reading, asked: list[TrackedCall]) -> TrackedCall:
         """Takes an exchange that has ended. `asked` are the calls of the reply that asked for it, if one did."""
         step, wire, tool = reading.step, reading.facts.wire, reading.step.tool
         call = self._of_use[use.step] = self._of_use.get(use.step) or self._call_of(use, step, asked)
         if wire and wire.side_effects and not call.acts:
             self._effects.add(call)
         if tool and tool.state == "returned":
-            result = Result(text=tool.result, error=step.error.message if step.error else None, guess=tool.guess)
+            result = ResultFact(text=tool.result, error=step.error.message if step.error else None, guess=tool.guess)
         elif said := http_failure(step):
-            result = Result(text=said, error=said)
+            result = ResultFact(text=said, error=said)
         elif not step.error and not tool and use.retry_of:
-            result = Result(text="")
+            result = ResultFact(text="")
         else:
             if step.error and not asked:
                 finding = unanswered(call, f"{call.shown} never returned", step.error.message)
-                self._ledger.enter(finding, step.ended_at, [(Same.TOOL, call.name)])
+                self._ledger.enter(finding, step.ended_at, [(KeyKind.TOOL, call.name)])
             return call
         self._real.add(call.name)
         if not call.returned:
@@ -143,11 +145,11 @@ class ToolCalls:
             self._failed(call, result, step.ended_at)
         return call
 
-    def _call_of(self, use: Use, step: Step, asked: list[Call]) -> Call:
+    def _call_of(self, use: ToolAttempt, step: Step, asked: list[TrackedCall]) -> TrackedCall:
         if use.call is not None and use.call < len(asked):
             call = first = asked[use.call]
             if use.retry_of:
-                call = Call(use.step, first.name, first.digest, first.shown, first.values, step.started_at)
+                call = TrackedCall(use.step, first.name, first.digest, first.shown, first.values, step.started_at)
                 self._count(call)
                 if first.acts:
                     self._effects.add(call)
@@ -157,7 +159,7 @@ class ToolCalls:
         call.on_wire = True
         return call
 
-    def _complained(self, step: Step, facts: Facts, trail: Trail, root: str) -> Trail:
+    def _complained(self, step: Step, facts: StepFacts, trail: LoopHistory, root: str) -> LoopHistory:
         said = facts.complaint or ""
         finding = Finding(
             kind="bad_arguments",
@@ -167,19 +169,19 @@ class ToolCalls:
             evidence=said,
             signature=signature("bad_arguments", None, pattern_of(said[:60])),
         )
-        self._ledger.enter(finding, step.started_at, [(Same.ANY_TOOL,)])
+        self._ledger.enter(finding, step.started_at, [(KeyKind.ANY_TOOL,)])
         trail = trail.after(
-            Sighting("", finding.signature, "", "parsing the reply", finding.signature), facts.loop_count
+            LoopEntry("", finding.signature, "", "parsing the reply", finding.signature), facts.loop_count
         )
-        watch_call(self._ledger, Watched(trail, root, step.id, step.started_at, said, facts.loop_count))
+        watch_call(self._ledger, LatestResult(trail, root, step.id, step.started_at, said, facts.loop_count))
         return trail
 
-    def _count(self, call: Call) -> None:
+    def _count(self, call: TrackedCall) -> None:
         self.total += 1
         self.counts[call.name].calls += 1
         self.counts[call.name].malformed += call.malformed
 
-    def _malformed(self, call: Call, note: Note) -> None:
+    def _malformed(self, call: TrackedCall, note: StepFinding) -> None:
         call.malformed, call.coercible = True, note.coercible
         finding = Finding(
             kind=note.kind,
@@ -190,22 +192,24 @@ class ToolCalls:
             evidence=note.evidence,
             signature=signature(note.kind, call.name, note.pattern),
         )
-        amends = [(Same.TOOL, note.meant) if note.meant else (Same.ANY_TOOL,)] if note.kind == "unknown_tool" else []
+        amends = (
+            [(KeyKind.TOOL, note.meant) if note.meant else (KeyKind.ANY_TOOL,)] if note.kind == "unknown_tool" else []
+        )
         call.amends = tuple(amends)
         self._ledger.enter(
-            finding, call.asked_at + INSTANT, [(Same.TOOL, call.name), (Same.MENDED, call.step), *amends]
+            finding, call.asked_at + INSTANT, [(KeyKind.TOOL, call.name), (KeyKind.MENDED, call.step), *amends]
         )
 
-    def _returned(self, call: Call, result: Result, at: datetime) -> None:
+    def _returned(self, call: TrackedCall, result: ResultFact, at: datetime) -> None:
         call.returned = True
         self.counts[call.name].returned += 1
-        self._ledger.succeed((Same.CALL, call.digest), call.step)
+        self._ledger.succeed((KeyKind.CALL, call.digest), call.step)
         if result.error:
             self._failed(call, result, at)
         elif result.text is not None and (call.coercible or not call.malformed):
             self._succeed(call)
 
-    def _failed(self, call: Call, result: Result, at: datetime) -> None:
+    def _failed(self, call: TrackedCall, result: ResultFact, at: datetime) -> None:
         assert result.error
         call.error = result.error
         self.counts[call.name].failed += 1
@@ -220,11 +224,11 @@ class ToolCalls:
             evidence=(result.text or result.error).strip()[:1000],
             signature=signature("tool_error", call.name, pattern_of(result.error, call.values)),
         )
-        self._ledger.enter(finding, at, [(Same.TOOL, call.name), *call.amends] if call.name else [])
+        self._ledger.enter(finding, at, [(KeyKind.TOOL, call.name), *call.amends] if call.name else [])
 
-    def _succeed(self, call: Call) -> None:
-        self._ledger.succeed((Same.MENDED, call.step), call.step)
-        for key in ((Same.TOOL, call.name), (Same.ANY_TOOL,)):
+    def _succeed(self, call: TrackedCall) -> None:
+        self._ledger.succeed((KeyKind.MENDED, call.step), call.step)
+        for key in ((KeyKind.TOOL, call.name), (KeyKind.ANY_TOOL,)):
             for finding in self._ledger.succeed(key, call.step, call.asked_at):
                 if finding.kind == "tool_error":
                     self.counts[finding.tool or ""].recovered += 1

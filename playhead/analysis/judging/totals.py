@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from playhead.schemas.runs import Floor, Step, Usage
+from playhead.schemas.runs import KnownTotals, Step, Usage
 
 _DETAILS = ("cached_tokens", "cache_write_tokens", "reasoning_tokens")
 
@@ -29,8 +29,8 @@ class Totals:
         self._cost += step.cost_usd or step.cost_at_least_usd or 0
 
     @property
-    def floor(self) -> Floor:
-        return Floor(self._tokens["input_tokens"], self._tokens["output_tokens"], round(self._cost, 12))
+    def floor(self) -> KnownTotals:
+        return KnownTotals(self._tokens["input_tokens"], self._tokens["output_tokens"], round(self._cost, 12))
 
     @property
     def usage(self) -> Usage:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from playhead.analysis.judging.call import Call, unanswered
+from playhead.analysis.judging.call import TrackedCall, unanswered
 from playhead.analysis.reading.tool_errors import last_words
 from playhead.analysis.signatures import pattern_of, signature
 from playhead.analysis.wording import clipped, counted
@@ -19,21 +19,21 @@ from playhead.schemas.runs import Finding
 _OUT_OF_TURNS = re.compile(r"MaxTurnsExceeded|GraphRecursionError|UsageLimitExceeded")  # no tool is to blame
 
 
-class _Turn(NamedTuple):
-    calls: list[Call]
+class _PendingTurn(NamedTuple):
+    calls: list[TrackedCall]
     since: datetime
     question: Hashable
-    failed: list[Call]
+    failed: list[TrackedCall]
 
 
-class Waiting:
+class PendingCalls:
     def __init__(self) -> None:
-        self._turns: OrderedDict[str, _Turn] = OrderedDict()  # by the step that asked, oldest first
-        self._blocking: OrderedDict[str, _Turn] = OrderedDict()  # those that the run has not gone on without
+        self._turns: OrderedDict[str, _PendingTurn] = OrderedDict()  # by the step that asked, oldest first
+        self._blocking: OrderedDict[str, _PendingTurn] = OrderedDict()  # those that the run has not gone on without
         self._passable: set[str] = set()  # those of them that a new conversation would go on without
         self._askers: dict[Hashable, str] = {}  # by their question
         self._latest = ""  # the model call that began last
-        self._answers: list[Call] = []  # those of the latest reply
+        self._answers: list[TrackedCall] = []  # those of the latest reply
 
     def __bool__(self) -> bool:
         return bool(self._blocking)
@@ -42,11 +42,11 @@ class Waiting:
     def since(self) -> datetime | None:
         return next(reversed(self._turns.values())).since if self._turns else None
 
-    def add(self, reading: Reading, calls: list[Call], is_a_branch: bool) -> None:
+    def add(self, reading: Reading, calls: list[TrackedCall], is_a_branch: bool) -> None:
         step, question = reading.step, (reading.step.parent, reading.facts.asked)
         self._answers = [call for call in calls if not call.waits]
         if waiting := [call for call in calls if call.waits]:
-            self._turns[step.id] = _Turn(waiting, step.ended_at, question, [])
+            self._turns[step.id] = _PendingTurn(waiting, step.ended_at, question, [])
             self._askers[question] = step.id
             if not waiting[0].may_answer:
                 self._blocking[step.id] = self._turns[step.id]
@@ -65,7 +65,7 @@ class Waiting:
                 del self._blocking[passed]
             self._passable = set()
 
-    def heard(self, first: str, call: Call) -> None:
+    def heard(self, first: str, call: TrackedCall) -> None:
         """The wire has shown how the tool step `first`, or a retry of it, ended.
 
         The run still waits a while for its next turn, but is not stuck.
@@ -78,7 +78,7 @@ class Waiting:
                 self._passable.discard(asker)
 
     @property
-    def failed(self) -> list[Call]:
+    def failed(self) -> list[TrackedCall]:
         """The calls of the latest open turn that the wire has shown to fail."""
         return next(reversed(self._turns.values())).failed if self._turns else []
 
@@ -127,13 +127,13 @@ class Waiting:
         return replace(open_call, class_="fatal", guess=not is_sure), crash
 
 
-def _finding(calls: list[Call], fate: str) -> Finding:
+def _finding(calls: list[TrackedCall], fate: str) -> Finding:
     others = f", with {counted(len(calls) - 1, 'other call')}," if len(calls) > 1 else ""
     evidence = "\n".join(call.shown for call in calls[:10])
     return unanswered(calls[0], f"{calls[0].shown}{others} {fate}", evidence)
 
 
-def _blamed(waiting: list[Call], answers: list[Call], stderr: str) -> tuple[Call | None, bool]:
+def _blamed(waiting: list[TrackedCall], answers: list[TrackedCall], stderr: str) -> tuple[TrackedCall | None, bool]:
     """The call whose function is in the traceback or whose name is in the error, and whether there is just one."""
     frames = set(re.findall(r"(?:, in |\bat (?:async )?(?:\w+\.)*)(\w+)", stderr))
     words = set(re.findall(r"[\w-]+", stderr))

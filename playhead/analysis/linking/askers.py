@@ -4,20 +4,20 @@ from datetime import datetime, timedelta
 
 from playhead.analysis.digests import named
 from playhead.analysis.linking import likeness
-from playhead.analysis.linking.endings import CLOSING, TOOL_PATIENCE, Endings, value_key
+from playhead.analysis.linking.endings import CLOSING, TOOL_PATIENCE, LinkIndex, value_key
 from playhead.schemas.exchange import STDIO, Exchange, header
-from playhead.schemas.readings import OnWire, tool_step_id
+from playhead.schemas.readings import WireFacts, tool_step_id
 from playhead.wire.mcp import SESSION_HEADER
 
 _PROMPT = timedelta(seconds=5)  # an asker that has waited longer may have died, so it goes behind those that have not
 
 
-def run_that_asked(endings: Endings, wire: OnWire, now: datetime) -> str | None:
+def run_that_asked(endings: LinkIndex, wire: WireFacts, now: datetime) -> str | None:
     """Several users may wait for the same call, and each gets one."""
     return endings.serve(step) if (step := asker_of(endings, wire, now)) else None
 
 
-def asker_of(endings: Endings, wire: OnWire, now: datetime) -> str | None:
+def asker_of(endings: LinkIndex, wire: WireFacts, now: datetime) -> str | None:
     """The tool step that this is likeliest to be."""
     sent, found = {*wire.values, likeness.NO_VALUES}, []
     for value in sent:
@@ -32,7 +32,7 @@ def asker_of(endings: Endings, wire: OnWire, now: datetime) -> str | None:
     return min(found)[-1] if found else None
 
 
-def _may_be(name: str, value: str, wire: OnWire) -> bool:
+def _may_be(name: str, value: str, wire: WireFacts) -> bool:
     if wire.seen == "http":
         return value != likeness.NO_VALUES
     return bool(likeness.name_fit(likeness.words_of(name), wire.words))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from playhead.analysis.digests import hashed, named
 from playhead.schemas.exchange import Headers, header
 from playhead.schemas.jsontext import canonical, is_shallow, loads_or_none, strings_in
-from playhead.schemas.messages import Message, Text, Thinking, ToolCall, ToolResult, squeezed
+from playhead.schemas.messages import Message, TextPart, ThinkingPart, ToolCallPart, ToolResultPart, squeezed
 from playhead.wire import values
 
 _SESSION_HEADERS = ("x-claude-code-session-id", "session-id", "session_id")
@@ -49,7 +49,7 @@ def _is_random(run: str) -> bool:
 
 def signature_keys(message: Message) -> list[bytes]:
     """They stand in for the ids that Gemini's calls lack. Its clients spell base64 in another alphabet."""
-    signatures = (part.signature for part in message.parts if isinstance(part, ToolCall | Thinking))
+    signatures = (part.signature for part in message.parts if isinstance(part, ToolCallPart | ThinkingPart))
     return [named("signature", re.sub(r"[\W_]", "", one[:200])) for one in signatures if one and len(one) > 64][:1]
 
 
@@ -71,7 +71,7 @@ def proofs_in(messages: Iterable[Message], in_prose: bool = False) -> set[bytes]
 
 
 def _prose(message: Message) -> str:
-    return "\n".join(part.text for part in message.parts if isinstance(part, Text | ToolResult))
+    return "\n".join(part.text for part in message.parts if isinstance(part, TextPart | ToolResultPart))
 
 
 def _ends_of(text: str) -> str:
@@ -85,7 +85,7 @@ def marks_of(reply: Message) -> tuple[bytes, ...]:
     return tuple(dict.fromkeys([words[:_MARK], words[-_MARK:]])) if words else ()
 
 
-def argument_keys(call: ToolCall) -> tuple[bytes, ...]:
+def argument_keys(call: ToolCallPart) -> tuple[bytes, ...]:
     whole = [canonical(call.arguments)] if isinstance(call.arguments, dict) and len(call.arguments) > 1 else []
     given = itertools.chain(whole, strings_in(call.arguments))
     texts = (words for text in given if len(words := squeezed(text)) >= _SHORTEST_ARGUMENT)
@@ -106,7 +106,7 @@ def opening_keys(messages: Iterable[Message]) -> Iterator[bytes]:
 
     Frameworks wrap the argument in a template, so each paragraph and line is tried too, and what follows its label.
     """
-    texts = [part.text for message in messages for part in message.parts if isinstance(part, Text)]
+    texts = [part.text for message in messages for part in message.parts if isinstance(part, TextPart)]
     yield from (hashed(b"argument", squeezed(text)) for text in texts[:_MOST_PASSAGES])
     documents = (loads_or_none(text) for text in texts[:1] if text.startswith("{"))
     yield from (hashed(b"argument", squeezed(canonical(one))) for one in documents if is_shallow(one, _DEEPEST))

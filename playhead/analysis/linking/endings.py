@@ -42,7 +42,7 @@ class Caller(Struct, frozen=True, array_like=True, gc=False):
     has_a_label: bool = False
 
 
-class Ending(Struct, frozen=True, array_like=True, gc=False, eq=False):
+class LinkRecord(Struct, frozen=True, array_like=True, gc=False, eq=False):
     """It is stored with the step, so that links outlive a process. New fields go last, with a default."""
 
     step: str
@@ -95,49 +95,49 @@ def _in_run(key: bytes, run: str) -> bytes:
     return key + run.encode("utf-8", "surrogatepass")
 
 
-class Endings:
+class LinkIndex:
     """The latest ones, up to a bound."""
 
     def __init__(self) -> None:
-        self._by_step: OrderedDict[str, Ending] = OrderedDict()
-        self._by_key: dict[bytes, list[Ending]] = {}
-        self._latest: dict[str, Ending] = {}  # by run
-        self._traced: dict[bytes, Ending] = {}
+        self._by_step: OrderedDict[str, LinkRecord] = OrderedDict()
+        self._by_key: dict[bytes, list[LinkRecord]] = {}
+        self._latest: dict[str, LinkRecord] = {}  # by run
+        self._traced: dict[bytes, LinkRecord] = {}
         self._followed: dict[str, datetime | None] = {}  # continued or retried, and if elsewhere, by when
         self._claimed: dict[str, set[str]] = {}  # by step, its tool steps that have a sub-agent
         self._served: dict[str, set[str]] = {}  # and those that were seen on the wire
 
-    def get(self, step: str | None) -> Ending | None:
+    def get(self, step: str | None) -> LinkRecord | None:
         return self._by_step.get(step or "")
 
-    def under(self, key: bytes, run: str | None) -> list[Ending]:
+    def under(self, key: bytes, run: str | None) -> list[LinkRecord]:
         """Oldest first. With `run`, only those in it."""
         found = self._by_key.get(key, [])
         if run is None:
             return found
         return [*self._by_key.get(_in_run(key, run), ()), *(one for one in found if one.placement.run == run)]
 
-    def latest_reply(self, run: str) -> Ending | None:
+    def latest_reply(self, run: str) -> LinkRecord | None:
         return self._latest.get(run)
 
     def run_of_trace(self, trace_id: bytes) -> str | None:
         return ending.placement.run if (ending := self._traced.get(trace_id)) else None
 
-    def is_followed(self, ending: Ending, now: datetime) -> bool:
+    def is_followed(self, ending: LinkRecord, now: datetime) -> bool:
         """Another recorder may tell of a step that lies ahead of the one that is being placed."""
         return ending.step in self._followed and (self._followed[ending.step] or now) <= now
 
-    def descends(self, ending: Ending, ancestor: Ending) -> bool:
-        step: Ending | None = ending
+    def descends(self, ending: LinkRecord, ancestor: LinkRecord) -> bool:
+        step: LinkRecord | None = ending
         for _ in range(len(self._by_step)):
             if not step or (step := self.get(step.placement.parent)) is ancestor:
                 break
         return step is ancestor
 
-    def is_claimed(self, ending: Ending, tool_step: str) -> bool:
+    def is_claimed(self, ending: LinkRecord, tool_step: str) -> bool:
         return tool_step in self._claimed.get(ending.step, ())
 
-    def is_served(self, ending: Ending, tool_step: str) -> bool:
+    def is_served(self, ending: LinkRecord, tool_step: str) -> bool:
         return tool_step in self._served.get(ending.step, ())
 
     def serve(self, tool_step: str) -> str:
@@ -152,7 +152,7 @@ class Endings:
         if placement.spawned_by and (asker := exchange_of(placement.spawned_by)) in self._by_step:
             self._claimed.setdefault(asker, set()).add(placement.spawned_by)
 
-    def remember(self, ending: Ending, began: datetime | None = None) -> None:
+    def remember(self, ending: LinkRecord, began: datetime | None = None) -> None:
         """`began` is given for a step that another recorder has stored."""
         if earlier := self._by_step.get(ending.step):
             self._unindex(earlier)
@@ -177,7 +177,7 @@ class Endings:
             self._claimed.pop(step, None)
             self._served.pop(step, None)
 
-    def _unindex(self, ending: Ending) -> None:
+    def _unindex(self, ending: LinkRecord) -> None:
         for key in ending.all_keys():
             if ending not in self._by_key.get(key, ()):
                 key = _in_run(key, ending.placement.run)

@@ -14,16 +14,16 @@ from msgspec import Struct
 
 from playhead.analysis.digests import hashed, named
 from playhead.schemas.exchange import Request
-from playhead.schemas.messages import Gist, Message
-from playhead.schemas.pieces import Cut
-from playhead.wire.dialect import Prompt, Reply
+from playhead.schemas.messages import Message, MessageDigest
+from playhead.schemas.pieces import SplitBody
+from playhead.wire.dialect import ModelResponse, Prompt
 
 _TELLING_REPLY = 80  # bytes; two conversations are unlikely to share a reply this long
 _KEPT_BYTES, _WALK_OVERHEAD = 32 * 2**20, 2000  # counted as whole requests
 _MOST_NEW = 32  # messages
 
 
-class Turn(NamedTuple):
+class HistoryTurn(NamedTuple):
     """Assistant messages in a row: what one reply became in the history."""
 
     start: int
@@ -33,25 +33,25 @@ class Turn(NamedTuple):
     cue: bytes  # the last thing said before it
 
 
-class Trace(Struct, frozen=True):
+class HistoryDigest(Struct, frozen=True):
     states: tuple[bytes, ...]  # the server-side state that it names
-    turns: tuple[Turn, ...]  # latest first
+    turns: tuple[HistoryTurn, ...]  # latest first
     setup: bytes  # path, model, system prompt and tools
     attempt: bytes  # the same for a call and its retry
     stem: bytes  # the history before its last message
     settled: bytes  # the history without `prefill`
     cue: bytes  # the last thing in that
-    prefill: tuple[Gist, ...]  # an assistant turn that the reply goes on with
+    prefill: tuple[MessageDigest, ...]  # an assistant turn that the reply goes on with
     conversation: str | None
     size: int  # of the body
 
 
-def _with_turn(history: bytes, turn: Sequence[Gist]) -> bytes:
+def _with_turn(history: bytes, turn: Sequence[MessageDigest]) -> bytes:
     words = b"".join(gist.words for gist in turn)
     return hashed(history, b"assistant", words, *(action for gist in turn for action in gist.actions))
 
 
-class _Walk(NamedTuple):
+class _HashState(NamedTuple):
     """How far the hashing of a history has got."""
 
     states: tuple[bytes, ...]
@@ -60,26 +60,30 @@ class _Walk(NamedTuple):
     stem: bytes
     cue: bytes = b""
     system: tuple[bytes, ...] = ()
-    turns: tuple[Turn, ...] = ()  # latest first
+    turns: tuple[HistoryTurn, ...] = ()  # latest first
     size: int = 0  # of its request
 
 
-class Tracer:
+class HistoryHasher:
     """It goes on from where an earlier request's history ended, so the work follows what is new."""
 
     def __init__(self) -> None:
-        self._walks: LRUCache[tuple[int, Gist], _Walk] = LRUCache(_KEPT_BYTES, lambda walk: walk.size + _WALK_OVERHEAD)
+        self._walks: LRUCache[tuple[int, MessageDigest], _HashState] = LRUCache(
+            _KEPT_BYTES, lambda walk: walk.size + _WALK_OVERHEAD
+        )
 
-    def trace_of(self, request: Request, prompt: Prompt, body: Cut) -> Trace:
+    def trace_of(self, request: Request, prompt: Prompt, body: SplitBody) -> HistoryDigest:
         kept = (("reply", prompt.continues), ("conversation", prompt.conversation))
         states, messages = tuple(named(kind, id) for kind, id in kept if id), prompt.messages
         opening, size = hashed(*states), sum(map(len, body.pieces))
-        walk, turn = _walked(self._resumed(states, messages) or _Walk(states, (), opening, opening), messages, size)
+        walk, turn = _walked(
+            self._resumed(states, messages) or _HashState(states, (), opening, opening), messages, size
+        )
         if messages and not turn and size <= _KEPT_BYTES // 4:
             self._walks[len(messages), messages[-1].gist] = walk
         return _trace(request, prompt, body, walk, turn)
 
-    def _resumed(self, states: tuple[bytes, ...], messages: tuple[Message, ...]) -> _Walk | None:
+    def _resumed(self, states: tuple[bytes, ...], messages: tuple[Message, ...]) -> _HashState | None:
         for count in range(len(messages), max(0, len(messages) - _MOST_NEW), -1):
             walk = self._walks.get(key := (count, messages[count - 1].gist))
             if walk and walk.states == states and _are_the_same(walk.messages, messages[:count]):
@@ -93,11 +97,11 @@ def _are_the_same(earlier: tuple[Message, ...], later: tuple[Message, ...]) -> b
     return all(one.role == other.role and one.gist == other.gist for one, other in pairs)
 
 
-def _walked(walk: _Walk, messages: tuple[Message, ...], size: int) -> tuple[_Walk, list[Gist]]:
+def _walked(walk: _HashState, messages: tuple[Message, ...], size: int) -> tuple[_HashState, list[MessageDigest]]:
     """With the assistant's turn that the history ends in, if any. That is the first of the walk's turns."""
     history, stem, cue, system, start = walk.history, walk.stem, walk.cue, list(walk.system), 0
-    turns: list[Turn] = []
-    turn: list[Gist] = []
+    turns: list[HistoryTurn] = []
+    turn: list[MessageDigest] = []
     for index, message in enumerate(messages[len(walk.messages) :], len(walk.messages)):
         gist = message.gist
         if message.role == "system":
@@ -107,22 +111,26 @@ def _walked(walk: _Walk, messages: tuple[Message, ...], size: int) -> tuple[_Wal
             turn.append(gist)
         else:
             if turn:
-                turns.append(Turn(start, index, history, _with_turn(history, turn), cue))
+                turns.append(HistoryTurn(start, index, history, _with_turn(history, turn), cue))
                 history, turn = turns[-1].after, []
             stem = history
             for cue in (*gist.actions, gist.words) if gist.words else gist.actions:
                 history = hashed(history, cue)
     if turn:
-        turns.append(Turn(start, len(messages), history, _with_turn(history, turn), cue))
-    return _Walk(walk.states, messages, history, stem, cue, tuple(system), (*reversed(turns), *walk.turns), size), turn
+        turns.append(HistoryTurn(start, len(messages), history, _with_turn(history, turn), cue))
+    return _HashState(
+        walk.states, messages, history, stem, cue, tuple(system), (*reversed(turns), *walk.turns), size
+    ), turn
 
 
-def _trace(request: Request, prompt: Prompt, body: Cut, walk: _Walk, turn: list[Gist]) -> Trace:
+def _trace(
+    request: Request, prompt: Prompt, body: SplitBody, walk: _HashState, turn: list[MessageDigest]
+) -> HistoryDigest:
     turns, system = walk.turns, walk.system
     whole = turns[0].after if turn else walk.history
     call_ids = sorted(call.id or "" for said in echo_of(prompt, turns[0]) for call in said.calls) if turns else ()
     unread = (*body.gaps, *body.hashes, named(request.method, request.path)) if whole == hashed(*walk.states) else ()
-    return Trace(
+    return HistoryDigest(
         states=walk.states,
         turns=turns,
         setup=hashed(named(request.path, prompt.model, *[tool.name for tool in prompt.tools]), *system),
@@ -136,21 +144,21 @@ def _trace(request: Request, prompt: Prompt, body: Cut, walk: _Walk, turn: list[
     )
 
 
-def echo_of(prompt: Prompt, turn: Turn) -> list[Message]:
+def echo_of(prompt: Prompt, turn: HistoryTurn) -> list[Message]:
     return [message for message in prompt.messages[turn.start : turn.end] if message.role == "assistant"]
 
 
-def is_telling(turn: Sequence[Gist]) -> bool:
+def is_telling(turn: Sequence[MessageDigest]) -> bool:
     return sum(len(gist.words) for gist in turn) >= _TELLING_REPLY
 
 
-def reply_key(cue: bytes, turn: Sequence[Gist]) -> bytes:
+def reply_key(cue: bytes, turn: Sequence[MessageDigest]) -> bytes:
     """Names a reply whatever became of the history before it. A few words count only with what they answered."""
     stands_alone = is_telling(turn) or any(gist.actions for gist in turn)
     return _with_turn(b"reply" if stands_alone else b"reply" + cue, turn)
 
 
-def keys_after(trace: Trace, reply: Reply) -> tuple[bytes, ...]:
+def keys_after(trace: HistoryDigest, reply: ModelResponse) -> tuple[bytes, ...]:
     """The digests by which a later request may name this step as the one it continues."""
     kept = (("reply", reply.id), ("conversation", reply.conversation or trace.conversation))
     turn = [*trace.prefill, reply.message.gist]

@@ -13,17 +13,17 @@ from playhead.analysis.linking.endings import (
     CLOSING,
     TOOL_PATIENCE,
     Caller,
-    Ending,
-    Endings,
+    LinkIndex,
+    LinkRecord,
     OpenCall,
     asked_key,
     grown_key,
 )
-from playhead.analysis.linking.history import Trace, Turn, echo_of, is_telling, reply_key
-from playhead.analysis.setups import Setup
+from playhead.analysis.linking.history import HistoryDigest, HistoryTurn, echo_of, is_telling, reply_key
+from playhead.analysis.setups import PromptVersion
 from playhead.schemas.exchange import Exchange, header
 from playhead.schemas.messages import squeezed
-from playhead.schemas.readings import OnWire, tool_step_id
+from playhead.schemas.readings import WireFacts, tool_step_id
 from playhead.schemas.runs import Placement
 from playhead.wire.dialect import Prompt
 from playhead.wire.late_results import Handle
@@ -36,7 +36,7 @@ _DELEGATES = re.compile(r"(?i)agent|delegat|spawn|worker|^task$")
 _MOST_GROWN = 64  # every conversation of one message has the same stem, and each try hashes the text
 
 
-class Lack(NamedTuple):
+class MissingParent(NamedTuple):
     """It follows a `turn` that is not known; or its parent is in `doubt`; or it is new, but may have an `origin`."""
 
     kind: Literal["turn", "doubt", "origin"]
@@ -44,11 +44,11 @@ class Lack(NamedTuple):
     cue: bytes | None = None  # its own: the last thing said in it
 
 
-def opening_of(prompt: Prompt, setup: Setup) -> tuple[bytes, ...]:
+def opening_of(prompt: Prompt, setup: PromptVersion) -> tuple[bytes, ...]:
     return hashed(setup.system_digest, setup.tools_digest), hashed(squeezed(prompt.task or ""))
 
 
-def shorter_key(trace: Trace, setup: Setup) -> bytes:
+def shorter_key(trace: HistoryDigest, setup: PromptVersion) -> bytes:
     """The same for a request that was too long and for its retry with less history."""
     return hashed(b"shorter", setup.system_digest, setup.tools_digest, trace.cue)
 
@@ -59,7 +59,7 @@ def caller_of(exchange: Exchange, prompt: Prompt) -> Caller:
     return Caller(exchange.upstream, exchange.request.key_checksum, digest, exchange.labels.run is not None)
 
 
-def prior_of(prompt: Prompt, trace: Trace, back: int = 0) -> bytes:
+def prior_of(prompt: Prompt, trace: HistoryDigest, back: int = 0) -> bytes:
     """The reply key of the request's last assistant turn, or of one further back."""
     if len(trace.turns) <= back:
         return b""
@@ -67,7 +67,12 @@ def prior_of(prompt: Prompt, trace: Trace, back: int = 0) -> bytes:
 
 
 def place(
-    endings: Endings, exchange: Exchange, prompt: Prompt, trace: Trace, setup: Setup, run: str | None = None
+    endings: LinkIndex,
+    exchange: Exchange,
+    prompt: Prompt,
+    trace: HistoryDigest,
+    setup: PromptVersion,
+    run: str | None = None,
 ) -> Placement:
     """`run` is given when it is already known, as on a tape."""
     run, own = _by_headers(endings, exchange, run)
@@ -76,7 +81,7 @@ def place(
 
 
 def place_call(
-    endings: Endings, exchange: Exchange, wire: OnWire | None, is_mcp: bool, handle: Handle | None, run: str | None
+    endings: LinkIndex, exchange: Exchange, wire: WireFacts | None, is_mcp: bool, handle: Handle | None, run: str | None
 ) -> Placement | None:
     """The run of what may be a tool's traffic, within which its parent is found later. None leaves it to `place`."""
     run, own = _by_headers(endings, exchange, run)
@@ -91,38 +96,40 @@ def place_call(
     return own if is_mcp or (wire and wire.seen == "hook") else None
 
 
-def lack_of(endings: Endings, exchange: Exchange, prompt: Prompt, trace: Trace, setup: Setup) -> Lack | None:
+def lack_of(
+    endings: LinkIndex, exchange: Exchange, prompt: Prompt, trace: HistoryDigest, setup: PromptVersion
+) -> MissingParent | None:
     """For a store that several recorders share, where the step before this one may still be on its way."""
     search = _Search(endings, exchange, prompt, trace, setup, _by_headers(endings, exchange, None)[0])
     found = search.placement()
     if endings.get(exchange.id) or (found and found.retry_of):
         return None
     if (header(exchange.request.headers, "x-stainless-retry-count") or "0") != "0":
-        return Lack("turn", trace.cue, trace.cue)
+        return MissingParent("turn", trace.cue, trace.cue)
     replies = trace.turns[bool(trace.prefill) :]
     cues = None if trace.states or search.has_grown or not replies else replies[0].cue, trace.cue
     if search.has_a_gap:
-        return Lack("turn", *cues)
+        return MissingParent("turn", *cues)
     if found and (parent := endings.get(found.parent)):
         proofs = clues.proofs_in(echo_of(prompt, trace.turns[0])) if trace.turns else set()
         if not proofs.isdisjoint(parent.proofs):
             return None
         is_weak = found.linked_by in ("reply", "handoff") or search.has_grown or trace.conversation
         is_anothers = (proofs and parent.proofs) or endings.is_followed(parent, exchange.started_at)
-        return Lack("doubt", *cues) if is_weak or is_anothers else None
+        return MissingParent("doubt", *cues) if is_weak or is_anothers else None
     if prompt.continues or replies:
-        return Lack("turn", *cues)
-    return None if found or not prompt.messages else Lack("origin", *cues)
+        return MissingParent("turn", *cues)
+    return None if found or not prompt.messages else MissingParent("origin", *cues)
 
 
-def lack_of_call(endings: Endings, exchange: Exchange, wire: OnWire | None) -> Lack | None:
+def lack_of_call(endings: LinkIndex, exchange: Exchange, wire: WireFacts | None) -> MissingParent | None:
     is_placed = (
         not wire or _by_headers(endings, exchange, None)[0] or askers.asker_of(endings, wire, exchange.started_at)
     )
-    return None if is_placed else Lack("origin")
+    return None if is_placed else MissingParent("origin")
 
 
-def _by_headers(endings: Endings, exchange: Exchange, run: str | None) -> tuple[str | None, Placement]:
+def _by_headers(endings: LinkIndex, exchange: Exchange, run: str | None) -> tuple[str | None, Placement]:
     """Its run, if that is settled, and its placement if it follows from no step."""
     headers = exchange.request.headers
     session, trace_id = clues.session_of(headers), clues.trace_id_of(headers)
@@ -133,7 +140,7 @@ def _by_headers(endings: Endings, exchange: Exchange, run: str | None) -> tuple[
     return run, Placement(run or own, linked_by=rule)
 
 
-def _known(endings: Endings, exchange: Exchange, run: str | None) -> Placement | None:
+def _known(endings: LinkIndex, exchange: Exchange, run: str | None) -> Placement | None:
     """If it is read again, as after the journal's position was lost."""
     known = endings.get(exchange.id)
     return known.placement if known and run in (None, known.placement.run) else None
@@ -141,7 +148,13 @@ def _known(endings: Endings, exchange: Exchange, run: str | None) -> Placement |
 
 class _Search:
     def __init__(
-        self, endings: Endings, exchange: Exchange, prompt: Prompt, trace: Trace, setup: Setup, run: str | None
+        self,
+        endings: LinkIndex,
+        exchange: Exchange,
+        prompt: Prompt,
+        trace: HistoryDigest,
+        setup: PromptVersion,
+        run: str | None,
     ) -> None:
         self._endings = endings
         self._now = exchange.started_at
@@ -165,13 +178,13 @@ class _Search:
             return Placement(found[0].placement.run, found[0].step, linked_by=found[1])
         return self._spawned()
 
-    def _under(self, key: bytes) -> list[Ending]:
+    def _under(self, key: bytes) -> list[LinkRecord]:
         return self._endings.under(key, self._run)
 
-    def _unfollowed(self, endings: Iterable[Ending]) -> list[Ending]:
+    def _unfollowed(self, endings: Iterable[LinkRecord]) -> list[LinkRecord]:
         return [ending for ending in endings if not self._endings.is_followed(ending, self._now)]
 
-    def _open(self, key: bytes, patience: timedelta = timedelta.max) -> list[Ending]:
+    def _open(self, key: bytes, patience: timedelta = timedelta.max) -> list[LinkRecord]:
         """Those that had ended when this request came, and that nothing follows yet. In one run, any age will do."""
         oldest = timedelta.max if self._run else patience
         return [one for one in self._unfollowed(self._under(key)) if -CLOSING <= self._now - one.at <= oldest]
@@ -180,12 +193,12 @@ class _Search:
     def _opening(self) -> tuple[bytes, ...]:
         return opening_of(self._prompt, self._setup)
 
-    def _retried(self, key: bytes) -> Ending | None:
+    def _retried(self, key: bytes) -> LinkRecord | None:
         failures = filter(self._has_the_same_caller, self._unfollowed(self._under(key)))
         recent = (ending for ending in failures if -_CLOCK_SLACK <= self._now - ending.at <= _RETRY_WINDOW)
         return min(recent, key=lambda ending: ending.setup != self._trace.setup, default=None)
 
-    def _has_the_same_caller(self, ending: Ending) -> bool:
+    def _has_the_same_caller(self, ending: LinkRecord) -> bool:
         ours, theirs = self._caller, ending.caller
         if ours.user != theirs.user:
             return False
@@ -197,7 +210,7 @@ class _Search:
         is_a_fallback = self._run is not None and ours.upstream != theirs.upstream
         return ours.key == theirs.key or is_a_fallback
 
-    def _shortened(self, parent: Ending | None) -> Ending | None:
+    def _shortened(self, parent: LinkRecord | None) -> LinkRecord | None:
         """A call that was too long, of which this is a shorter form. `parent` is what the history alone points to."""
         failed = self._retried(shorter_key(self._trace, self._setup))
         if not failed or self._trace.size >= failed.size:
@@ -207,7 +220,7 @@ class _Search:
         shares_a_turn = failed.prior and failed.prior == prior_of(self._prompt, self._trace)
         return failed if shares_a_turn or (self._run and failed.placement.parent and not self._trace.turns) else None
 
-    def _continued(self) -> tuple[Ending, str] | None:
+    def _continued(self) -> tuple[LinkRecord, str] | None:
         for key in self._trace.states:
             if candidates := self._under(key):
                 return candidates[-1], "state"
@@ -227,8 +240,8 @@ class _Search:
         self.has_a_gap = bool(further_back and latest)
         return further_back
 
-    def _best(self, candidates: list[Ending], proofs: set[bytes]) -> Ending | None:
-        def distance(ending: Ending) -> tuple[bool, ...]:
+    def _best(self, candidates: list[LinkRecord], proofs: set[bytes]) -> LinkRecord | None:
+        def distance(ending: LinkRecord) -> tuple[bool, ...]:
             is_proven = not proofs.isdisjoint((*ending.proofs, *(call.id for call in ending.calls)))
             return (
                 not is_proven,
@@ -239,7 +252,7 @@ class _Search:
 
         return min(candidates, key=distance, default=None)  # of equals, the oldest
 
-    def _grown(self) -> Ending | None:
+    def _grown(self) -> LinkRecord | None:
         if not echoes.may_have_grown(self._prompt):
             return None
         system = self._setup.system_digest
@@ -249,7 +262,7 @@ class _Search:
         longest = max((ending.last.length for ending in grown if ending.last), default=0)
         return self._best([ending for ending in grown if ending.last and ending.last.length == longest], set())
 
-    def _handed_off(self, likely_run: str | None) -> Ending | None:
+    def _handed_off(self, likely_run: str | None) -> LinkRecord | None:
         messages, setup = self._prompt.messages, (self._setup.system_digest, self._setup.tools_digest)
         if not messages or any(message.calls or message.results for message in messages):
             return None
@@ -257,7 +270,7 @@ class _Search:
         others = (one for one in callers if (one.system, one.tools) != setup and one.opening != self._opening)
         return min(others, key=lambda one: one.placement.run != likely_run, default=None)
 
-    def _at(self, turn: Turn) -> tuple[Ending, str] | None:
+    def _at(self, turn: HistoryTurn) -> tuple[LinkRecord, str] | None:
         """The step that gave this turn: by the history up to it, or else by its calls' ids."""
         proofs = clues.proofs_in(echo_of(self._prompt, turn))
         by_history = self._best(self._under(turn.after), proofs)
@@ -268,12 +281,12 @@ class _Search:
             return by_id, "call_id" if compactions.isdisjoint(by_id.proofs) else "compaction"
         return (by_history, "history") if by_history else None
 
-    def _proven_by(self, proofs: set[bytes]) -> Ending | None:
+    def _proven_by(self, proofs: set[bytes]) -> LinkRecord | None:
         """An id that two replies had proves nothing."""
         issuers = (found[0] for proof in proofs if len(found := self._under(proof)) == 1)
         return max(issuers, key=lambda ending: (ending.at, ending.step), default=None)
 
-    def _reworded(self, turn: Turn) -> tuple[Ending, str] | None:
+    def _reworded(self, turn: HistoryTurn) -> tuple[LinkRecord, str] | None:
         """The history is a step's, and the turn after it is not quite that step's reply."""
         if not (asked := self._under(asked_key(turn.before))):
             return None
@@ -284,13 +297,13 @@ class _Search:
         found = self._best(alike + [ending for ending in asked if not proofs.isdisjoint(ending.proofs)], proofs)
         return (found, "history") if found else None
 
-    def _named_in_prose(self) -> tuple[Ending, str] | None:
+    def _named_in_prose(self) -> tuple[LinkRecord, str] | None:
         for message in reversed(self._prompt.messages):
             if found := self._proven_by(clues.proofs_in([message], in_prose=True)):
                 return found, "call_id"
         return None
 
-    def _same_reply(self, turn: Turn, likely_run: str | None) -> Ending | None:
+    def _same_reply(self, turn: HistoryTurn, likely_run: str | None) -> LinkRecord | None:
         """The history was cut or rewritten, and its last turn is a step's reply. That takes one more sign."""
         prompt, trace = self._prompt, self._trace
         candidates = self._open(prior_of(prompt, trace))
@@ -324,7 +337,7 @@ class _Search:
                 return Placement(run, linked_by="argument", spawned_by=step)
         return None
 
-    def _may_start(self, caller: Ending, call: OpenCall) -> bool:
+    def _may_start(self, caller: LinkRecord, call: OpenCall) -> bool:
         """A model often passes its user's words on to a search. Another user who says them is not its sub-agent."""
         if caller.opening == self._opening:
             return False

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from playhead.analysis.setups import spelling
 from playhead.analysis.wording import clipped, dollars
 from playhead.schemas.messages import Message, findable_text
-from playhead.schemas.readings import Note
+from playhead.schemas.readings import StepFinding
 from playhead.schemas.runs import Usage
 from playhead.wire.dialect import Prompt
 
@@ -36,14 +36,14 @@ def had_it_held(usage: Usage, lost: int) -> Usage:
     return replace(usage, cached_tokens=(usage.cached_tokens or 0) + lost, cache_write_tokens=written)
 
 
-def break_note(before: Prompt, now: Prompt, lost: int, wasted: float | None, guess: bool) -> Note | None:
+def break_note(before: Prompt, now: Prompt, lost: int, wasted: float | None, guess: bool) -> StepFinding | None:
     """None if nothing changed: a cache that merely expired is not the agent's doing."""
     if not (change := _first_change(before, now)):
         return None
     kind, place, old, new = change
     price = f", which cost {dollars(wasted)} more" if wasted else ""
     message = f"{place} changed, so {lost:,} tokens missed the prompt cache{price}"
-    return Note("cache_break", "advice", message, _difference(old, new), kind, guess=guess, cost_usd=wasted)
+    return StepFinding("cache_break", "advice", message, _difference(old, new), kind, guess=guess, cost_usd=wasted)
 
 
 def _first_change(before: Prompt, now: Prompt) -> tuple[str, str, str, str] | None:

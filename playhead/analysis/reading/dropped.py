@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from playhead.analysis.signatures import without_counters
 from playhead.analysis.wording import call_text, clipped, counted
-from playhead.schemas.messages import Media, Message, ToolCall, ToolResult, squeezed
-from playhead.schemas.readings import Note
+from playhead.schemas.messages import MediaPart, Message, ToolCallPart, ToolResultPart, squeezed
+from playhead.schemas.readings import StepFinding
 from playhead.schemas.runs import Class
 
 _MOST_LISTED = 10
@@ -16,7 +16,7 @@ _MOST_LISTED = 10
 class _Item(NamedTuple):
     digest: bytes
     message: Message
-    action: ToolCall | ToolResult | Media | None  # None for the message's words
+    action: ToolCallPart | ToolResultPart | MediaPart | None  # None for the message's words
 
     @property
     def is_the_users(self) -> bool:
@@ -24,16 +24,16 @@ class _Item(NamedTuple):
 
     def __str__(self) -> str:
         match self.action:
-            case ToolCall():
+            case ToolCallPart():
                 return f"call: {call_text(self.action.name, self.action.arguments)}"
-            case ToolResult():
+            case ToolResultPart():
                 return f"result: {clipped(self.action.text, 200)}"
-            case Media():
+            case MediaPart():
                 return f"attachment: {self.action.media_type}"
         return f"{self.message.role}: {clipped(self.message.text, 200)}"
 
 
-def dropped_note(before: Sequence[Message], now: Sequence[Message], news: int, same_api: bool) -> Note | None:
+def dropped_note(before: Sequence[Message], now: Sequence[Message], news: int, same_api: bool) -> StepFinding | None:
     """`news` counts the messages at the end of `now` that are new in their own right.
 
     Losing a user's words with nothing in their place is an error. Trimming and summing up is a choice, so it is advice.
@@ -62,7 +62,7 @@ def dropped_note(before: Sequence[Message], now: Sequence[Message], news: int, s
     evidence = [f"- {item}" for item in lost[:_MOST_LISTED]] + [f"+ {item}" for item in put_in[:_MOST_LISTED]]
     class_: Class = "strategy" if users and not is_summed_up else "advice"
     said = f"{message}{', among them' * (len(lost) > 1)} ({clipped(str(first), 100)})"
-    return Note("history_dropped", class_, said, "\n".join(evidence), f"{verb} {str(first).partition(':')[0]}")
+    return StepFinding("history_dropped", class_, said, "\n".join(evidence), f"{verb} {str(first).partition(':')[0]}")
 
 
 def _ends_in_a_reminder(old: list[_Item], new: list[_Item]) -> bool:
@@ -74,7 +74,7 @@ def _ends_in_a_reminder(old: list[_Item], new: list[_Item]) -> bool:
         and new[-1].is_the_users
         and without_counters(new[-1].message.text) == without_counters(old[-1].message.text)
     )
-    return bool(moved) or isinstance(old[-2].action, ToolResult)
+    return bool(moved) or isinstance(old[-2].action, ToolResultPart)
 
 
 def _items(messages: Sequence[Message]) -> Iterator[_Item]:

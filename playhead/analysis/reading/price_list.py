@@ -23,7 +23,7 @@ _MOST_OFFERS = 256
 FEES = {"web_searches": "web_searches_kcount", "storage_searches": "storage_searches_kcount"}
 
 
-class Offer(NamedTuple):
+class PriceKey(NamedTuple):
     """All that chooses a call's rates, but for its size."""
 
     url: str
@@ -33,14 +33,14 @@ class Offer(NamedTuple):
     minute: datetime
 
 
-class Counts(NamedTuple):
+class TokenCounts(NamedTuple):
     input_tokens: int
     output_tokens: int = 0
     cache_read_tokens: int = 0  # these two are within the input
     cache_write_tokens: int = 0
 
 
-def listed_cost(offer: Offer, counts: Counts, extras: Mapping[str, int]) -> float | None:
+def listed_cost(offer: PriceKey, counts: TokenCounts, extras: Mapping[str, int]) -> float | None:
     """The cost of the tokens, or None for a model that is not listed. `extras` are finer counts of them."""
     if (prices := _prices(offer)) is None:
         return None
@@ -55,19 +55,19 @@ def listed_cost(offer: Offer, counts: Counts, extras: Mapping[str, int]) -> floa
     return float(base + sum(map(operator.mul, rates, counts)))
 
 
-def listed_fee(offer: Offer, unit: str) -> float | None:
+def listed_fee(offer: PriceKey, unit: str) -> float | None:
     """The price of one of the FEES."""
     price = (_prices(offer) or {}).get(FEES[unit])
     return float(price / 1000) if isinstance(price, Decimal) else None
 
 
-def unlisted_terms(offer: Offer) -> list[tuple[str, str]]:
+def unlisted_terms(offer: PriceKey) -> list[tuple[str, str]]:
     """The terms for which the list has no special rates, so that it would give the usual ones."""
     usual = _prices(offer._replace(terms=()))
     return [term for term in offer.terms if _prices(offer._replace(terms=(term,))) == usual]
 
 
-def _with_cached_shares(counts: Counts, extras: Mapping[str, int]) -> dict[str, int]:
+def _with_cached_shares(counts: TokenCounts, extras: Mapping[str, int]) -> dict[str, int]:
     """The list needs to know how much of each medium was cached. With no count, that is the least possible."""
     shares = {}
     for modality in ("audio", "image", "video"):
@@ -78,24 +78,24 @@ def _with_cached_shares(counts: Counts, extras: Mapping[str, int]) -> dict[str, 
 
 
 @functools.lru_cache(_MOST_OFFERS)
-def _prices(offer: Offer) -> dict[str, Any] | None:
+def _prices(offer: PriceKey) -> dict[str, Any] | None:
     """Under the list's names. None if the model is not listed."""
-    if not (listed := _calculated(offer, Counts(1), {})):
+    if not (listed := _calculated(offer, TokenCounts(1), {})):
         return None
     return {name: price for name, price in vars(listed.model_price).items() if price is not None}
 
 
 @functools.lru_cache(_MOST_OFFERS)
-def _rates(offer: Offer, least: int) -> tuple[Decimal, list[Decimal]]:
+def _rates(offer: PriceKey, least: int) -> tuple[Decimal, list[Decimal]]:
     """A fee for each call, and the price of one more of each count, for the tier whose input begins at `least`."""
-    start = Counts(least)
+    start = TokenCounts(least)
     tries = [start, *(start._replace(**{name: count + 1}) for name, count in start._asdict().items())]
     total, *totals = (listed.total_price for counts in tries if (listed := _calculated(offer, counts, {})))
     rates = [more - total for more in totals]
     return total - rates[0] * least, rates
 
 
-def _calculated(offer: Offer, counts: Counts, extras: Mapping[str, int]) -> "PriceCalculation | None":
+def _calculated(offer: PriceKey, counts: TokenCounts, extras: Mapping[str, int]) -> "PriceCalculation | None":
     import genai_prices  # a quarter of a second, which a replay never needs
 
     context, plain = dict(offer.terms) or None, counts._asdict()
@@ -113,7 +113,7 @@ def _calculated(offer: Offer, counts: Counts, extras: Mapping[str, int]) -> "Pri
     return None
 
 
-def _listings(offer: Offer) -> Iterator[tuple[str, dict[str, Any]]]:
+def _listings(offer: PriceKey) -> Iterator[tuple[str, dict[str, Any]]]:
     """The host's own price for the model first, then the price of the model's maker."""
     sellers: list[dict[str, Any]] = [
         {"provider_api_url": offer.url},

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from playhead.analysis.reading.price_list import FEES, Counts, Offer, listed_cost, listed_fee, unlisted_terms
+from playhead.analysis.reading.price_list import FEES, PriceKey, TokenCounts, listed_cost, listed_fee, unlisted_terms
 from playhead.schemas.apis import Api
 from playhead.schemas.config import Price
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.runs import Usage
-from playhead.wire.dialect import Reply
+from playhead.wire.dialect import ModelResponse
 
 _DISCOUNTS = ("flex", "batch", "offpeak")
 
@@ -32,7 +32,7 @@ def has_both_counts(api: Api | None, usage: Usage) -> bool:
 
 
 def cost_of(
-    exchange: Exchange, api: Api | None, asked: str | None, reply: Reply, more: Mapping[str, Price]
+    exchange: Exchange, api: Api | None, asked: str | None, reply: ModelResponse, more: Mapping[str, Price]
 ) -> Cost | None:
     """None if the reply has no usage, or its model has no price.
 
@@ -46,7 +46,7 @@ def cost_of(
     if billing.charged_usd is not None and not any(_configured(table, names) for table in tables):
         return Cost(billing.charged_usd)
     terms = tuple(billing.terms.items())
-    offer = Offer(exchange.sent_to or exchange.url, api, names, terms, _minute_of(exchange.started_at))
+    offer = PriceKey(exchange.sent_to or exchange.url, api, names, terms, _minute_of(exchange.started_at))
     cost = _cost_of_part(tables, offer, _own_usage(reply), billing.units)
     if cost is None:
         return None
@@ -58,7 +58,7 @@ def cost_of(
 
 
 def whole_cost_of(
-    exchange: Exchange, api: Api, asked: str | None, reply: Reply, more: Mapping[str, Price]
+    exchange: Exchange, api: Api, asked: str | None, reply: ModelResponse, more: Mapping[str, Price]
 ) -> float | None:
     """None if any part of it is unknown."""
     cost = cost_of(exchange, api, asked, reply, more)
@@ -69,7 +69,7 @@ def estimated_cost(
     table: Mapping[str, Price], url: str, time: datetime, api: Api, model: str, usage: Usage
 ) -> float | None:
     """Of a call that has not been made."""
-    cost = _cost_of_part([table], Offer(url, api, (model,), (), _minute_of(time)), usage, {})
+    cost = _cost_of_part([table], PriceKey(url, api, (model,), (), _minute_of(time)), usage, {})
     return cost.usd if cost else None
 
 
@@ -77,7 +77,7 @@ def _minute_of(time: datetime) -> datetime:
     return time.replace(second=0, microsecond=0)
 
 
-def _own_usage(reply: Reply) -> Usage:
+def _own_usage(reply: ModelResponse) -> Usage:
     """Without the tokens that are billed apart."""
     if not reply.billing.extras:
         return reply.usage
@@ -89,7 +89,7 @@ def _own_usage(reply: Reply) -> Usage:
 
 
 def _cost_of_part(
-    tables: Sequence[Mapping[str, Price]], offer: Offer, usage: Usage, units: Mapping[str, int]
+    tables: Sequence[Mapping[str, Price]], offer: PriceKey, usage: Usage, units: Mapping[str, int]
 ) -> Cost | None:
     """Of the tokens of one model, and of the fees beside them."""
     price = next(filter(None, (_configured(table, offer.names) for table in tables)), None)
@@ -128,8 +128,8 @@ def _at(price: Price, usage: Usage) -> float:
     return dollars / 1e6
 
 
-def _listed(offer: Offer, usage: Usage, units: Mapping[str, int]) -> Cost | None:
-    counts = Counts(usage.input_tokens or 0, usage.output_tokens or 0, *_cache_counts(usage))
+def _listed(offer: PriceKey, usage: Usage, units: Mapping[str, int]) -> Cost | None:
+    counts = TokenCounts(usage.input_tokens or 0, usage.output_tokens or 0, *_cache_counts(usage))
     finer = {unit: number for unit, number in units.items() if unit not in FEES}
     if usage.reasoning_tokens:
         finer["output_reasoning_tokens"] = usage.reasoning_tokens

@@ -6,10 +6,10 @@ from playhead.analysis.wording import clipped
 from playhead.schemas.apis import Api, converses
 from playhead.schemas.exchange import OWN_REPLIES, Exchange, Fault, header
 from playhead.schemas.jsontext import loads_or_none
-from playhead.schemas.messages import Message, Refusal
-from playhead.schemas.readings import Note
+from playhead.schemas.messages import Message, RefusalPart
+from playhead.schemas.readings import StepFinding
 from playhead.wire.apis import api_of
-from playhead.wire.dialect import Reply
+from playhead.wire.dialect import ModelResponse
 from playhead.wire.errors import error_of_status
 from playhead.wire.finish_reasons import KNOWN_REASONS, Finish
 from playhead.wire.replies import read_reply
@@ -18,16 +18,16 @@ _PATIENCE_HEADERS = ("x-stainless-read-timeout", "x-stainless-timeout")  # in se
 _PROBE = 2  # a limit this low asks for a label or a sign of life, and is meant to be reached
 
 
-def reply_to(api: Api | None, exchange: Exchange) -> Reply:
+def reply_to(api: Api | None, exchange: Exchange) -> ModelResponse:
     response = exchange.response
     if response is None:
-        return Reply(complete=False)
+        return ModelResponse(complete=False)
     if response.status >= (300 if api else 400):
-        return Reply(error=error_of_status(response.status, b"" if response.encoded else response.body))
+        return ModelResponse(error=error_of_status(response.status, b"" if response.encoded else response.body))
     if api and (response.encoded or response.clipped):
         why = "is over the size limit" if response.clipped else "could not be decompressed within the size limit"
-        return Reply(error=Fault("unreadable", f"the reply {why}, so it was relayed but not read"))
-    return read_reply(api, response.body) if api else Reply(complete=exchange.fault is None)
+        return ModelResponse(error=Fault("unreadable", f"the reply {why}, so it was relayed but not read"))
+    return read_reply(api, response.body) if api else ModelResponse(complete=exchange.fault is None)
 
 
 def said_in(exchange: Exchange) -> Message | None:
@@ -37,7 +37,7 @@ def said_in(exchange: Exchange) -> Message | None:
     return reply.message if reply and reply.message.parts else None
 
 
-def error_of(exchange: Exchange, reply: Reply) -> Fault | None:
+def error_of(exchange: Exchange, reply: ModelResponse) -> Fault | None:
     fault = exchange.fault
     if fault and fault.kind == "abandoned" and reply.complete and not reply.error:
         return None  # the client left with the whole answer
@@ -56,11 +56,11 @@ def has_timed_out(exchange: Exchange) -> bool:
     return any(isinstance(limit, int | float) and 0 < limit * 900 <= (exchange.latency_ms or 0) for limit in said)
 
 
-def refusal_in(reply: Reply) -> str:
-    return "".join(part.text for part in reply.message.parts if isinstance(part, Refusal))
+def refusal_in(reply: ModelResponse) -> str:
+    return "".join(part.text for part in reply.message.parts if isinstance(part, RefusalPart))
 
 
-def ending_notes(reply: Reply, most_output: int | None) -> Iterator[Note]:
+def ending_notes(reply: ModelResponse, most_output: int | None) -> Iterator[StepFinding]:
     reason = reply.ending
     said, used = reply.message.text, reply.usage.output_tokens
     if reply.finish is Finish.TRUNCATED:
@@ -69,16 +69,16 @@ def ending_notes(reply: Reply, most_output: int | None) -> Iterator[Note]:
         limit = f" after {used:,} tokens" if used else ""
         where = "" if said or reply.message.calls else ", before any of the answer"
         evidence = f"finish reason {reason}" + (f"; it ends with: …{said[-200:]}" if said else "")
-        yield Note("truncated", "strategy", f"the reply was cut off at its limit{limit}{where}", evidence)
+        yield StepFinding("truncated", "strategy", f"the reply was cut off at its limit{limit}{where}", evidence)
     elif refused := refusal_in(reply):
-        yield Note("refusal", "fatal", f"the model refused: {clipped(refused, 200)}", clipped(refused, 1000))
+        yield StepFinding("refusal", "fatal", f"the model refused: {clipped(refused, 200)}", clipped(refused, 1000))
     elif reply.finish is Finish.FILTERED:
         evidence = f"finish reason {reason}" + (f"; it said: {clipped(said, 500)}" if said else "")
-        yield Note("refusal", "fatal", f"the provider refused or blocked the reply ({reason})", evidence, reason)
+        yield StepFinding("refusal", "fatal", f"the provider refused or blocked the reply ({reason})", evidence, reason)
     elif reason == "MALFORMED_FUNCTION_CALL":
-        yield Note("bad_arguments", "strategy", "the provider could not parse the model's tool call", "")
+        yield StepFinding("bad_arguments", "strategy", "the provider could not parse the model's tool call", "")
     elif reply.finish is Finish.FAILED or (reply.finish is Finish.PENDING and not reply.in_background):
         is_known = reason.lower() in KNOWN_REASONS
         meaning = "so it is not a whole answer" if is_known else "which is not known to mean a whole answer"
         message = f"the reply ended as {clipped(reason, 100)}, {meaning}"
-        yield Note("failed_reply", "strategy", message, clipped(said, 500), reason[:100], guess=not is_known)
+        yield StepFinding("failed_reply", "strategy", message, clipped(said, 500), reason[:100], guess=not is_known)

@@ -11,23 +11,23 @@ from msgspec.structs import replace
 
 from playhead.analysis.digests import label
 from playhead.analysis.linking import clues, echoes, linker
-from playhead.analysis.linking.endings import Ending, Endings, LastMessage
-from playhead.analysis.linking.history import Trace, Tracer
+from playhead.analysis.linking.endings import LastMessage, LinkIndex, LinkRecord
+from playhead.analysis.linking.history import HistoryDigest, HistoryHasher
 from playhead.analysis.reading import prose
 from playhead.analysis.reading.calls import may_know_more_tools
 from playhead.analysis.reading.dropped import dropped_note
 from playhead.analysis.reading.results import complaint_in, results_in
 from playhead.analysis.reading.weight import text_bytes
-from playhead.analysis.reading.wire_calls import Asked, read_asked
-from playhead.analysis.setups import Setup, Setups
+from playhead.analysis.reading.wire_calls import PendingWireCall, read_asked
+from playhead.analysis.setups import PromptVersion, VersionCache
 from playhead.analysis.signatures import without_counters
 from playhead.schemas.apis import Api
 from playhead.schemas.config import Rules
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import Message, findable_text, squeezed
-from playhead.schemas.pieces import Cut
-from playhead.schemas.readings import LOOP_COUNT, Facts, Note
+from playhead.schemas.pieces import SplitBody
+from playhead.schemas.readings import LOOP_COUNT, StepFacts, StepFinding
 from playhead.schemas.recording import with_request_body
 from playhead.schemas.runs import Placement
 from playhead.wire.apis import api_of
@@ -37,7 +37,7 @@ from playhead.wire.prompts import PromptReader
 
 log = logging.getLogger(__name__)
 
-Recall = Callable[[str, str], tuple[Exchange, Cut] | None]  # a step's request, by its run and id
+Recall = Callable[[str, str], tuple[Exchange, SplitBody] | None]  # a step's request, by its run and id
 
 _LONGEST_TASK = 500
 _KEPT_PROMPT_BYTES = 48 * 2**20  # counted as whole bodies, though prompts share most of their messages
@@ -59,18 +59,18 @@ def losing_only_findings(step: str) -> Iterator[None]:
         log.exception("could not look for findings in step %s; `playhead reindex` will try again", step)
 
 
-class Opening(Struct, frozen=True, kw_only=True):
+class PendingRequest(Struct, frozen=True, kw_only=True):
     """What is kept of a request until its reply comes."""
 
     api: Api | None
     placement: Placement
-    parent: Ending | None
+    parent: LinkRecord | None
     rules: Rules
     options: Prompt  # without its messages
-    setup: Setup
-    trace: Trace  # without its turns
+    setup: PromptVersion
+    trace: HistoryDigest  # without its turns
     task: str | None
-    facts: Facts = Facts()
+    facts: StepFacts = StepFacts()
     goes_on: bool  # with its parent's conversation
     intact: bool  # it starts with its parent's history
     size: int | None
@@ -78,22 +78,22 @@ class Opening(Struct, frozen=True, kw_only=True):
     prior: bytes
     handoff: bytes | None
     first: tuple[bytes, ...]  # how its conversation began
-    asked: Asked | None = None  # unless it is a model's
+    asked: PendingWireCall | None = None  # unless it is a model's
 
 
 class RequestReader:
-    def __init__(self, endings: Endings, rules: Rules | None, recall: Recall) -> None:
+    def __init__(self, endings: LinkIndex, rules: Rules | None, recall: Recall) -> None:
         self._endings = endings
         self._rules = rules or Rules()
         self._recall = recall
         self._reader = PromptReader()
-        self._setups = Setups()
-        self._tracer = Tracer()
+        self._setups = VersionCache()
+        self._tracer = HistoryHasher()
         self._prompts: LRUCache[str, tuple[Prompt, int]] = LRUCache(_KEPT_PROMPT_BYTES, lambda entry: entry[1])
 
     def open(
-        self, exchange: Exchange, body: Cut, run: str | None, placement: Placement | None
-    ) -> tuple[Opening, Prompt]:
+        self, exchange: Exchange, body: SplitBody, run: str | None, placement: Placement | None
+    ) -> tuple[PendingRequest, Prompt]:
         api = api_of(exchange.request)
         try:
             dialect = "openai-responses" if is_compaction(exchange.request) else api
@@ -110,7 +110,7 @@ class RequestReader:
             self._prompts[exchange.id] = replace(prompt, by_piece={}), size
         return opening, prompt
 
-    def lack_of(self, exchange: Exchange, body: Cut) -> linker.Lack | None:
+    def lack_of(self, exchange: Exchange, body: SplitBody) -> linker.MissingParent | None:
         """What a step that is not known here might change in its placement. Asking changes nothing."""
         with losing_only_findings(exchange.id):
             if not (api := api_of(exchange.request)):
@@ -128,7 +128,7 @@ class RequestReader:
         api = found and api_of(found[0].request)
         return self._reader.read(api, found[0].request, found[1]) if found and api else None
 
-    def reopen(self, ending: Ending) -> tuple[Opening, Exchange] | None:
+    def reopen(self, ending: LinkRecord) -> tuple[PendingRequest, Exchange] | None:
         """A stored call, read again in the place that it has."""
         with contextlib.suppress(NotFoundError):
             if found := self._recall(ending.placement.run, ending.step):
@@ -136,8 +136,14 @@ class RequestReader:
         return None
 
     def _open(
-        self, exchange: Exchange, body: Cut, api: Api | None, prompt: Prompt, run: str | None, given: Placement | None
-    ) -> Opening:
+        self,
+        exchange: Exchange,
+        body: SplitBody,
+        api: Api | None,
+        prompt: Prompt,
+        run: str | None,
+        given: Placement | None,
+    ) -> PendingRequest:
         trace, setup = (
             self._tracer.trace_of(exchange.request, prompt, body),
             self._setups.of(prompt if api else Prompt()),
@@ -154,7 +160,7 @@ class RequestReader:
         is_quoting = (
             placement.linked_by == "call_id" and not any(one.results for one in news.messages) and not news.echo
         )
-        opening = Opening(
+        opening = PendingRequest(
             api=api,
             placement=placement,
             parent=parent,
@@ -176,11 +182,11 @@ class RequestReader:
             return replace(opening, facts=self._facts(api, prompt, opening, news))
         return opening
 
-    def _facts(self, api: Api | None, prompt: Prompt, opening: Opening, news: echoes.News) -> Facts:
+    def _facts(self, api: Api | None, prompt: Prompt, opening: PendingRequest, news: echoes.NewContent) -> StepFacts:
         placement, parent, settings = opening.placement, opening.parent, opening.rules.findings
         heard = findable_text(prompt.messages[-1]) if prompt.messages else ""
         latest = self._endings.latest_reply(placement.run)
-        facts = Facts(
+        facts = StepFacts(
             asked=opening.trace.attempt.hex()[:12],
             heard=label(without_counters(heard[:200]), without_counters(heard[-200:]), heard[200:-200]),
             quotes_the_last=latest is not None and echoes.quotes(squeezed(heard), latest),
@@ -199,7 +205,9 @@ class RequestReader:
         notes = self._lost(parent, api, prompt, len(news.echo + news.messages)) if is_rewritten and parent else ()
         if parent and prose.is_out_of_steps(prompt.messages[-1].text):
             notes += (
-                Note("limit", "strategy", "the agent ran out of steps, and asked the model for a last answer", ""),
+                StepFinding(
+                    "limit", "strategy", "the agent ran out of steps, and asked the model for a last answer", ""
+                ),
             )
         return replace(
             facts,
@@ -211,7 +219,7 @@ class RequestReader:
             notes=notes,
         )
 
-    def _lost(self, earlier: Ending, api: Api | None, prompt: Prompt, news: int) -> tuple[Note, ...]:
+    def _lost(self, earlier: LinkRecord, api: Api | None, prompt: Prompt, news: int) -> tuple[StepFinding, ...]:
         before = self.prompt_of(earlier.placement.run, earlier.step)
         note = before and dropped_note(before.messages, prompt.messages, news, earlier.api in (api, None))
         return (note,) if note else ()
@@ -228,7 +236,7 @@ def _pieces_of(messages: Sequence[Message], prompt: Prompt) -> tuple[tuple[str, 
     return tuple((one.role, pieces[id(one)][:8].hex()) for one in messages if id(one) in pieces)
 
 
-def _asked(exchange: Exchange, body: Cut, rules: Rules) -> Asked:
+def _asked(exchange: Exchange, body: SplitBody, rules: Rules) -> PendingWireCall:
     with losing_only_findings(exchange.id):
         return read_asked(exchange.upstream, with_request_body(exchange, body.join()).request, rules)
-    return Asked()
+    return PendingWireCall()

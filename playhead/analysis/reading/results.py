@@ -7,15 +7,15 @@ from msgspec.structs import replace
 
 from playhead.analysis.digests import label
 from playhead.analysis.linking.clues import id_key
-from playhead.analysis.linking.echoes import News
+from playhead.analysis.linking.echoes import NewContent
 from playhead.analysis.linking.endings import OpenCall
 from playhead.analysis.reading import prose
 from playhead.analysis.reading.tool_errors import error_line, failure_in
 from playhead.schemas.apis import Api
 from playhead.schemas.config import Rules
 from playhead.schemas.jsontext import loads_or_none
-from playhead.schemas.messages import Message, ToolCall, ToolResult
-from playhead.schemas.readings import Result
+from playhead.schemas.messages import Message, ToolCallPart, ToolResultPart
+from playhead.schemas.readings import ResultFact
 from playhead.wire.apis import DIALECTS
 from playhead.wire.dialect import Prompt
 from playhead.wire.prompts import read_each
@@ -24,17 +24,17 @@ _KEPT_WITH_THE_STEP = 200  # characters; the rest of a result is in its piece, a
 _KEPT_OF_AN_ERROR = 1000
 
 
-def call_digest(call: ToolCall) -> bytes:
+def call_digest(call: ToolCallPart) -> bytes:
     return Message("assistant", (call,)).gist.actions[0][:6]
 
 
-def result_digest(result: ToolResult) -> str:
+def result_digest(result: ToolResultPart) -> str:
     return label(result.text, *(media.data or media.url for media in result.media))
 
 
 def results_in(
-    prompt: Prompt, news: News, asked: Sequence[OpenCall], rules: Rules
-) -> tuple[tuple[Result, ...], tuple[int, ...]]:
+    prompt: Prompt, news: NewContent, asked: Sequence[OpenCall], rules: Rules
+) -> tuple[tuple[ResultFact, ...], tuple[int, ...]]:
     """The new results, and the places of the asked calls that were passed over."""
     echoed = [call for message in (*news.echo, *news.messages) for call in message.calls]
     told = [result for message in news.messages for result in message.results]
@@ -57,13 +57,13 @@ def results_in(
     return tuple(results), tuple(open_calls.left) if expects_results else ()
 
 
-def complaint_in(news: News) -> str | None:
+def complaint_in(news: NewContent) -> str | None:
     """An error in prose that is about no call: the agent could not make one of the reply."""
     report = prose.report_in("\n".join(message.text for message in news.messages if message.role == "user"))
     return error_line(report.error) if report and report.error and news.intact else None
 
 
-def whole_text(result: Result, api: Api | None, pieces: Mapping[bytes, bytes]) -> str | None:
+def whole_text(result: ResultFact, api: Api | None, pieces: Mapping[bytes, bytes]) -> str | None:
     """Only the start, if its piece is not among these."""
     piece = pieces.get(bytes.fromhex(result.piece)) if result.piece and api else None
     for read_item in DIALECTS[api].fields.values() if piece and api else ():
@@ -74,15 +74,15 @@ def whole_text(result: Result, api: Api | None, pieces: Mapping[bytes, bytes]) -
     return result.text
 
 
-def _read(result: ToolResult, name: str, index: int | None, call: ToolCall | None, rules: Rules) -> Result:
+def _read(result: ToolResultPart, name: str, index: int | None, call: ToolCallPart | None, rules: Rules) -> ResultFact:
     error, guess = failure_in(result, rules.tool(name).error_pattern) or (None, False)
-    read = Result(call=index, text=result.text, digest=result_digest(result), error=error, guess=guess)
+    read = ResultFact(call=index, text=result.text, digest=result_digest(result), error=error, guess=guess)
     if index is not None:
         return read
     return replace(read, call_id=result.call_id, name=name, arguments=call.arguments if call else None)
 
 
-def _pieces_of(prompt: Prompt, results: Sequence[ToolResult]) -> dict[int, bytes]:
+def _pieces_of(prompt: Prompt, results: Sequence[ToolResultPart]) -> dict[int, bytes]:
     """For each long result, the hash of the piece that it stands in."""
     wanted = {id(result) for result in results if len(result.text) > _KEPT_WITH_THE_STEP}
     found: dict[int, bytes] = {}
@@ -94,9 +94,9 @@ def _pieces_of(prompt: Prompt, results: Sequence[ToolResult]) -> dict[int, bytes
     return found
 
 
-def _calls_of(results: Sequence[ToolResult], echoed: Sequence[ToolCall]) -> list[ToolCall | None]:
+def _calls_of(results: Sequence[ToolResultPart], echoed: Sequence[ToolCallPart]) -> list[ToolCallPart | None]:
     """The call that each result answers, as the request itself has it."""
-    waiting: defaultdict[Hashable, deque[ToolCall]] = defaultdict(deque)
+    waiting: defaultdict[Hashable, deque[ToolCallPart]] = defaultdict(deque)
     for call in echoed:
         waiting[call.id or (call.name,)].append(call)
     queues = (waiting[result.call_id] or waiting[result.name,] for result in results)
@@ -115,7 +115,7 @@ class _OpenCalls:
             for sign in (call.id, call.digest, call.name, None):
                 self._by_sign[sign].append(index)
 
-    def take(self, result: ToolResult, call: ToolCall | None) -> int | None:
+    def take(self, result: ToolResultPart, call: ToolCallPart | None) -> int | None:
         signs: list[Hashable] = [id_key(result.call_id)] if result.call_id else []
         signs += [call_digest(call), call.name] if call else [result.name]  # with no name either, by its place
         for queue in (self._by_sign[sign] for sign in signs):
@@ -126,11 +126,11 @@ class _OpenCalls:
         return None
 
 
-def _in_prose(news: News, asked: Sequence[OpenCall], rules: Rules) -> tuple[Result, ...]:
+def _in_prose(news: NewContent, asked: Sequence[OpenCall], rules: Rules) -> tuple[ResultFact, ...]:
     echo = "\n".join(message.text for message in news.echo)
     told = "\n".join(message.text for message in news.messages if message.role == "user")
     if not asked and (action := prose.last_action(f"{echo}\n{told}")) and (news.echo or news.intact):
-        return (_read(ToolResult(None, action[1]), action[0].name, None, action[0], rules),)
+        return (_read(ToolResultPart(None, action[1]), action[0].name, None, action[0], rules),)
     if not (report := prose.report_in(told)):
         return ()
     listed = [] if asked else prose.listed_calls(echo)
@@ -143,7 +143,7 @@ def _in_prose(news: News, asked: Sequence[OpenCall], rules: Rules) -> tuple[Resu
         index, call = (place, None) if asked else (None, listed[place])
         failed = report.error is not None and place in blamed
         said = report.error if failed else report.observation  # one text for all the calls, which cannot be split
-        result = _read(ToolResult(call.id if call else None, said or "", is_error=failed), name, index, call, rules)
+        result = _read(ToolResultPart(call.id if call else None, said or "", is_error=failed), name, index, call, rules)
         if not failed and (said is None or len(names) > 1):
             result = replace(result, text=said, error=None, guess=False)
         results.append(replace(result, guess=True) if failed and len(blamed) > 1 else result)

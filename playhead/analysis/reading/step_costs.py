@@ -10,7 +10,7 @@ from playhead.schemas.config import Price
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.runs import Step
 from playhead.wire.billing import Billing
-from playhead.wire.dialect import Reply
+from playhead.wire.dialect import ModelResponse
 from playhead.wire.finish_reasons import Finish
 
 _NO_USAGE = (
@@ -24,7 +24,7 @@ _UNREAD_USAGE = "The provider bills %s, and Playhead cannot read its usage. The 
 _NOT_FETCHED = "A background response has no tokens or cost until this run fetches its result through Playhead."
 
 
-def with_spending(step: Step, exchange: Exchange, reply: Reply, prices: Mapping[str, Price]) -> Step:
+def with_spending(step: Step, exchange: Exchange, reply: ModelResponse, prices: Mapping[str, Price]) -> Step:
     """`prices` are tried after those that were recorded with the exchange."""
     cost = Cost() if exchange.replayed else cost_of(exchange, step.api, step.requested_model, reply, prices)
     hint = None if step.error else _hint(step, reply, cost)
@@ -36,7 +36,7 @@ def with_spending(step: Step, exchange: Exchange, reply: Reply, prices: Mapping[
     )
 
 
-def has_special_rates(step: Step, exchange: Exchange, reply: Reply, prices: Mapping[str, Price]) -> bool:
+def has_special_rates(step: Step, exchange: Exchange, reply: ModelResponse, prices: Mapping[str, Price]) -> bool:
     """Whether its cost depends on more than its usage, such as a tier or the number of searches."""
     if reply.billing == Billing():
         return False
@@ -45,7 +45,7 @@ def has_special_rates(step: Step, exchange: Exchange, reply: Reply, prices: Mapp
     return cost is not None and (cost != plain or "web_searches" in reply.billing.units)
 
 
-def _hint(step: Step, reply: Reply, cost: Cost | None) -> str | None:
+def _hint(step: Step, reply: ModelResponse, cost: Cost | None) -> str | None:
     if cost and cost.unknown:
         return _PART_UNKNOWN % (step.model, listed(list(dict.fromkeys(cost.unknown))))
     if cost:

@@ -4,16 +4,16 @@ from msgspec.structs import replace
 
 from playhead.analysis.digests import named
 from playhead.analysis.linking import clues, likeness
-from playhead.analysis.linking.endings import Ending, OpenCall
+from playhead.analysis.linking.endings import LinkRecord, OpenCall
 from playhead.analysis.linking.history import keys_after
 from playhead.analysis.linking.linker import caller_of, shorter_key
-from playhead.analysis.reading.requests import Opening
+from playhead.analysis.reading.requests import PendingRequest
 from playhead.analysis.reading.results import call_digest
 from playhead.schemas.apis import converses
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.jsontext import encodable
 from playhead.schemas.runs import Step, Usage
-from playhead.wire.dialect import Reply
+from playhead.wire.dialect import ModelResponse
 from playhead.wire.errors import is_overflow
 from playhead.wire.finish_reasons import Finish
 from playhead.wire.late_results import Handle, handles_in_mcp_reply
@@ -24,12 +24,12 @@ ANSWER_TOOLS = ("final_answer", "final_result")
 _LONGEST_NAME = 300
 
 
-def ending_of(step: Step, opening: Opening, exchange: Exchange, reply: Reply) -> Ending:
+def ending_of(step: Step, opening: PendingRequest, exchange: Exchange, reply: ModelResponse) -> LinkRecord:
     trace, calls = opening.trace, reply.message.calls
     keys = (trace.attempt, *[shorter_key(trace, opening.setup)] * is_overflow(step.error)) if step.error else ()
     trace_id = clues.trace_id_of(exchange.request.headers)
     caller = caller_of(exchange, opening.options)
-    bare = Ending(step.id, opening.placement, step.ended_at, keys, trace.setup, trace_id=trace_id, caller=caller)
+    bare = LinkRecord(step.id, opening.placement, step.ended_at, keys, trace.setup, trace_id=trace_id, caller=caller)
     compactions = clues.compaction_keys(reply.message)
     if opening.asked and opening.asked.is_compaction and not step.error:
         return replace(bare, keys=(named("reply", reply.id),), proofs=tuple(compactions), is_compaction=True)
@@ -66,7 +66,7 @@ def ending_of(step: Step, opening: Opening, exchange: Exchange, reply: Reply) ->
     )
 
 
-def with_handles(ending: Ending, opening: Opening, exchange: Exchange, reply: Reply) -> Ending:
+def with_handles(ending: LinkRecord, opening: PendingRequest, exchange: Exchange, reply: ModelResponse) -> LinkRecord:
     """With what a later request may name to get this call's result."""
     if reply.in_background and reply.id:
         is_pending = reply.finish is Finish.PENDING
@@ -77,7 +77,7 @@ def with_handles(ending: Ending, opening: Opening, exchange: Exchange, reply: Re
     return ending
 
 
-def is_answer(name: str, opening: Opening) -> bool:
+def is_answer(name: str, opening: PendingRequest) -> bool:
     said = opening.rules.tool(name).answer
     return opening.options.forces_a_tool or name.startswith(ANSWER_TOOLS) if said is None else said
 

@@ -8,28 +8,28 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from playhead.analysis.digests import named
-from playhead.analysis.linking.endings import Ending, Endings
+from playhead.analysis.linking.endings import LinkIndex, LinkRecord
 from playhead.analysis.reading import cache
 from playhead.analysis.reading.calls import CallChecker
 from playhead.analysis.reading.replies import ending_notes, error_of, has_timed_out, refusal_in, reply_to
-from playhead.analysis.reading.requests import Opening, Recall, RequestReader, losing_only_findings
+from playhead.analysis.reading.requests import PendingRequest, Recall, RequestReader, losing_only_findings
 from playhead.analysis.reading.step_costs import has_special_rates, with_spending
 from playhead.analysis.reading.step_endings import ending_of, has_spoken, is_answer, with_handles
 from playhead.analysis.reading.ways import destination, with_way
 from playhead.analysis.reading.weight import weight_notes
 from playhead.analysis.reading.wire_calls import listed_setup, with_asked
-from playhead.analysis.setups import Setup
+from playhead.analysis.setups import PromptVersion
 from playhead.analysis.spending import limit_notes
 from playhead.analysis.wording import clipped
 from playhead.schemas.config import Config
 from playhead.schemas.exchange import Exchange, Fault
-from playhead.schemas.messages import Thinking
-from playhead.schemas.pieces import Cut
-from playhead.schemas.readings import Facts, Note, Reading
+from playhead.schemas.messages import ThinkingPart
+from playhead.schemas.pieces import SplitBody
+from playhead.schemas.readings import Reading, StepFacts, StepFinding
 from playhead.schemas.runs import Placement, RequestedCall, Step
 from playhead.wire import mcp
 from playhead.wire.billed_calls import read_billed_reply
-from playhead.wire.dialect import Prompt, Reply
+from playhead.wire.dialect import ModelResponse, Prompt
 from playhead.wire.late_results import Handle, completed, failure_in, result_in
 
 log = logging.getLogger(__name__)
@@ -41,10 +41,10 @@ _MOST_DEFERRED = 200  # calls with a late result; any others are read from the s
 class CompletedCall(NamedTuple):
     """An earlier call, read again because a later one has brought its result, or more of it."""
 
-    opening: Opening
+    opening: PendingRequest
     exchange: Exchange
     reading: Reading
-    ending: Ending
+    ending: LinkRecord
     was_pending: bool
 
 
@@ -52,22 +52,22 @@ class StepReader:
     """What was recorded with an exchange goes before `config`. `shape_only` skips prices and a reply's findings."""
 
     def __init__(self, config: Config, recall: Recall = lambda run, step: None, shape_only: bool = False) -> None:
-        self.endings = Endings()
+        self.endings = LinkIndex()
         self._prices = config.prices
         self._shape_only = shape_only
         self.requests = RequestReader(self.endings, config.rules, recall)
         self._calls = CallChecker()
         self.completed: list[CompletedCall] = []
-        self._deferred: LRUCache[str, tuple[Opening, Exchange]] = LRUCache(_MOST_DEFERRED)
+        self._deferred: LRUCache[str, tuple[PendingRequest, Exchange]] = LRUCache(_MOST_DEFERRED)
         self._merged: LRUCache[str, Exchange] = LRUCache(_MOST_DEFERRED)  # each with what has come of its result
 
     def open(
-        self, exchange: Exchange, body: Cut, run: str | None = None, placement: Placement | None = None
-    ) -> tuple[Opening, Prompt]:
+        self, exchange: Exchange, body: SplitBody, run: str | None = None, placement: Placement | None = None
+    ) -> tuple[PendingRequest, Prompt]:
         """`run` or the whole `placement` is given when it was chosen earlier."""
         return self.requests.open(exchange, body, run, placement)
 
-    def read(self, opening: Opening, exchange: Exchange) -> tuple[Reading, Ending | None]:
+    def read(self, opening: PendingRequest, exchange: Exchange) -> tuple[Reading, LinkRecord | None]:
         """The step as far as the exchange has got. Once it has ended, later requests can link to it.
 
         Afterwards, `completed` has the earlier calls whose results it has brought.
@@ -82,7 +82,7 @@ class StepReader:
             reading = self._pass_on_result(opening, exchange, reading)
         return reading, ending
 
-    def _read_ended(self, opening: Opening, exchange: Exchange, is_late: bool) -> tuple[Reading, Ending]:
+    def _read_ended(self, opening: PendingRequest, exchange: Exchange, is_late: bool) -> tuple[Reading, LinkRecord]:
         step, facts = _bare_step(opening, exchange), opening.facts
         try:
             reply = _reply_of(opening, exchange)
@@ -91,7 +91,7 @@ class StepReader:
         except Exception as error:
             log.exception("could not read the reply of step %s; its bytes are kept", exchange.id)
             step = replace(step, error=Fault("unreadable", f"Playhead could not read this reply: {error!r}"[:500]))
-            ending = ending_of(step, opening, exchange, reply := Reply())
+            ending = ending_of(step, opening, exchange, reply := ModelResponse())
         if has_spoken(step) and not self._shape_only:
             with losing_only_findings(step.id):
                 facts = self._facts(step, opening, exchange, reply)
@@ -110,7 +110,7 @@ class StepReader:
             self._deferred[exchange.id] = opening, exchange
         return _finished(Reading(step, facts), opening, exchange, is_late), ending
 
-    def _pass_on_result(self, opening: Opening, exchange: Exchange, reading: Reading) -> Reading:
+    def _pass_on_result(self, opening: PendingRequest, exchange: Exchange, reading: Reading) -> Reading:
         """If this exchange has the result of an earlier call, reads that call again with it."""
         handle = opening.asked.handle if opening.asked else None
         if not handle:
@@ -126,7 +126,7 @@ class StepReader:
             self._complete(earlier[-1], exchange, handle, result)
         return Reading(replace(reading.step, error=None), reading.facts)
 
-    def _complete(self, earlier: Ending, fetch: Exchange, handle: Handle, result: bytes) -> None:
+    def _complete(self, earlier: LinkRecord, fetch: Exchange, handle: Handle, result: bytes) -> None:
         """Reads the earlier call again, with the result that `fetch` has brought."""
         found = self._deferred.get(earlier.step) or self.requests.reopen(earlier)
         if not found:
@@ -140,7 +140,7 @@ class StepReader:
         reading = self._pass_on_result(opening, merged, reading)
         self.completed.append(CompletedCall(opening, merged, reading, ending, earlier.is_pending))
 
-    def _with_reply(self, step: Step, opening: Opening, exchange: Exchange, reply: Reply) -> Step:
+    def _with_reply(self, step: Step, opening: PendingRequest, exchange: Exchange, reply: ModelResponse) -> Step:
         step = replace(step, error=error_of(exchange, reply))
         billed = opening.asked.billed if opening.asked else None
         if billed and reply.usage.input_tokens is not None:
@@ -152,7 +152,7 @@ class StepReader:
             step = with_spending(step, exchange, reply, self._prices)
         if not opening.api:
             return step
-        thoughts = (part.text for part in reply.message.parts if isinstance(part, Thinking) and part.text)
+        thoughts = (part.text for part in reply.message.parts if isinstance(part, ThinkingPart) and part.text)
         return replace(
             step,
             streamed=reply.streamed,
@@ -163,7 +163,7 @@ class StepReader:
             tool_calls=tuple(RequestedCall(call.id, call.name, call.arguments) for call in reply.message.calls),
         )
 
-    def _facts(self, step: Step, opening: Opening, exchange: Exchange, reply: Reply) -> Facts:
+    def _facts(self, step: Step, opening: PendingRequest, exchange: Exchange, reply: ModelResponse) -> StepFacts:
         options, rules = opening.options, opening.rules
         prompt_tokens = None if reply.billing.extras else step.usage.input_tokens
         # A conversation that never listed a tool gets them from somewhere else, such as a gateway.
@@ -191,7 +191,9 @@ class StepReader:
             title="" if step.module or step.tool_calls else clipped(opening.setup.system, 40),
         )
 
-    def _cache_notes(self, step: Step, opening: Opening, exchange: Exchange, reply: Reply) -> Iterator[Note]:
+    def _cache_notes(
+        self, step: Step, opening: PendingRequest, exchange: Exchange, reply: ModelResponse
+    ) -> Iterator[StepFinding]:
         parent = opening.parent
         if not parent or parent.api != step.api or reply.billing.extras:
             return
@@ -208,12 +210,12 @@ class StepReader:
             yield note
 
 
-def setup_in(opening: Opening, exchange: Exchange) -> Setup:
+def setup_in(opening: PendingRequest, exchange: Exchange) -> PromptVersion:
     """What a step's version stands for: its request's prompt and tools, or the tools that an MCP server listed."""
     return (opening.asked and listed_setup(opening.asked, exchange)) or opening.setup
 
 
-def _reply_of(opening: Opening, exchange: Exchange) -> Reply:
+def _reply_of(opening: PendingRequest, exchange: Exchange) -> ModelResponse:
     reply, response = reply_to(opening.api, exchange), exchange.response
     is_billed = opening.asked and opening.asked.billed
     if is_billed and response and not (reply.error or response.encoded or response.clipped):
@@ -221,7 +223,7 @@ def _reply_of(opening: Opening, exchange: Exchange) -> Reply:
     return reply
 
 
-def _finished(reading: Reading, opening: Opening, exchange: Exchange, is_late: bool = False) -> Reading:
+def _finished(reading: Reading, opening: PendingRequest, exchange: Exchange, is_late: bool = False) -> Reading:
     if opening.api:
         return Reading(with_way(reading.step, exchange), reading.facts)
     if opening.asked:
@@ -230,7 +232,7 @@ def _finished(reading: Reading, opening: Opening, exchange: Exchange, is_late: b
     return reading
 
 
-def _bare_step(opening: Opening, exchange: Exchange) -> Step:
+def _bare_step(opening: PendingRequest, exchange: Exchange) -> Step:
     placement, parent, setup, model = opening.placement, opening.parent, opening.setup, opening.options.model
     if opening.asked:
         billed = opening.asked.billed

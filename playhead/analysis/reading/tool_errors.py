@@ -9,7 +9,7 @@ from typing import Any
 
 from playhead.analysis.reading.prose import python_literal
 from playhead.schemas import jsontext
-from playhead.schemas.messages import ToolResult
+from playhead.schemas.messages import ToolResultPart
 from playhead.schemas.patterns import matches
 from playhead.schemas.runs import Class
 from playhead.wire.values import obj, word
@@ -59,7 +59,7 @@ _NONE_OF_IT = re.compile(  # as in "Failed: 0, Passed: 12"
 _MESSAGE_KEYS = ("msg", "message", "errmsg", "detail")
 
 
-def failure_in(result: ToolResult, pattern: str | None = None) -> tuple[str, bool] | None:
+def failure_in(result: ToolResultPart, pattern: str | None = None) -> tuple[str, bool] | None:
     """If the tool failed: the line that says how, and whether it is a guess. A tool's own pattern ends all guessing."""
     text = result.text
     if result.is_error or _FRAMEWORKS.match(text) or text.endswith(_RETRY_PROMPT):

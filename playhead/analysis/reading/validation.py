@@ -23,7 +23,7 @@ _SCHEMA_MAPS = ("properties", "$defs", "definitions")
 _SCHEMA_PLACES = ("items", *_UNIONS, "allOf", "prefixItems", "additionalProperties")
 
 
-class Problem(NamedTuple):
+class ArgumentProblem(NamedTuple):
     said: str
     rule: str  # the place in the schema
     coercible: bool = False
@@ -39,7 +39,7 @@ class Schemas:
     def __init__(self) -> None:
         self._compiled: LRUCache[int, _Compiled] = LRUCache(_MOST_TOOLS)
 
-    def problems(self, tool: Tool, arguments: dict[str, Any]) -> list[Problem]:
+    def problems(self, tool: Tool, arguments: dict[str, Any]) -> list[ArgumentProblem]:
         if id(tool) not in self._compiled:
             schema = _plain(tool.parameters)
             simpler = _without_open_unions(schema)
@@ -53,18 +53,18 @@ class Schemas:
                 return []
             # Explaining a union lists every error of every alternative, which for a tree of them exhausts any memory.
             errors = itertools.islice((simpler or whole).iter_errors(arguments), _MOST_PROBLEMS)
-            return [*map(_problem, errors)] or [Problem("a value fits none of its alternatives", "anyOf")]
+            return [*map(_problem, errors)] or [ArgumentProblem("a value fits none of its alternatives", "anyOf")]
         except (ValueError, OverflowError):  # half a character, or a number past all bounds
             return []
 
 
-def _problem(error: "ValidationError") -> Problem:
+def _problem(error: "ValidationError") -> ArgumentProblem:
     place = ".".join(map(str, error.instance_path))
     rule = "/".join(map(str, error.schema_path)) + getattr(error.kind, "property", "")
     meant = jsontext.loads_or_none(error.instance) if isinstance(error.instance, str) else None
     fits = not set(_JSON_TYPES.get(type(meant), ())).isdisjoint(getattr(error.kind, "types", ()))
     coercible = fits or (error.kind.name == "anyOf" and isinstance(meant, int | float))
-    return Problem(f"{place}: {error.message}" if place else error.message, rule, coercible)
+    return ArgumentProblem(f"{place}: {error.message}" if place else error.message, rule, coercible)
 
 
 def _compile(schema: Any) -> "Validator | None":

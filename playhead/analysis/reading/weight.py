@@ -6,9 +6,9 @@ tokens across scripts far better than characters do.
 
 from collections.abc import Iterator
 
-from playhead.analysis.setups import Setup
+from playhead.analysis.setups import PromptVersion
 from playhead.schemas.config import FindingSettings
-from playhead.schemas.readings import Note
+from playhead.schemas.readings import StepFinding
 from playhead.wire.dialect import Prompt
 
 _SYSTEM_TOKENS, _TOOL_COUNT, _TOOL_TOKENS = 800, 15, 2000
@@ -17,7 +17,7 @@ _MOST_PER_BYTE = 1 / 2  # more than this is the provider's own preamble
 _LEAST_PER_BYTE = 1 / 5
 
 
-def text_bytes(prompt: Prompt, setup: Setup) -> int | None:
+def text_bytes(prompt: Prompt, setup: PromptVersion) -> int | None:
     """None if the input holds more than the request's text: images, kept history or the provider's own tools."""
     sizes = [message.size for message in prompt.messages]
     is_hidden = prompt.continues or prompt.conversation or prompt.hidden_tools
@@ -26,11 +26,13 @@ def text_bytes(prompt: Prompt, setup: Setup) -> int | None:
     return sum(filter(None, sizes)) + _BYTES_PER_MESSAGE * len(sizes) + setup.tool_bytes
 
 
-def weight_notes(setup: Setup, size: int | None, input_tokens: int | None, limits: FindingSettings) -> Iterator[Note]:
+def weight_notes(
+    setup: PromptVersion, size: int | None, input_tokens: int | None, limits: FindingSettings
+) -> Iterator[StepFinding]:
     shown = [tool.name for tool in setup.tools if not tool.deferred]
     if len(shown) > (most := limits.tool_count or _TOOL_COUNT):
         message = f"{len(shown)} tools are offered at once, more than {most}"
-        yield Note("heavy_prompt", "advice", message, ", ".join(shown)[:1000], "tool count")
+        yield StepFinding("heavy_prompt", "advice", message, ", ".join(shown)[:1000], "tool count")
     if size and input_tokens:
         per_byte, guess = min(input_tokens / size, _MOST_PER_BYTE), False
         basis = f"of the request's {size:,}, for which the provider counted {input_tokens:,} tokens"
@@ -43,4 +45,4 @@ def weight_notes(setup: Setup, size: int | None, input_tokens: int | None, limit
     for what, part, most in parts:
         if (tokens := min(round(part * per_byte), input_tokens or part)) > most:
             message = f"{what} about {tokens:,} tokens, more than {most:,}"
-            yield Note("heavy_prompt", "advice", message, f"{part:,} bytes, {basis}", what, guess=guess)
+            yield StepFinding("heavy_prompt", "advice", message, f"{part:,} bytes, {basis}", what, guess=guess)

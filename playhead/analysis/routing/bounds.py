@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from playhead.analysis.routing.matching import Asked, fits
+from playhead.analysis.routing.matching import RouteQuery, fits
 from playhead.analysis.routing.policy import Policy
 from playhead.schemas.config import BUILT_IN_UPSTREAMS, Config
 from playhead.schemas.exchange import Exchange
@@ -22,7 +22,7 @@ def sends_data_to_a_provider(config: Config, exchange: Exchange) -> bool:
     return is_a_provider or is_a_providers_path(request)
 
 
-def _route_over(policy: Policy, asked: Asked) -> Route | None:
+def _route_over(policy: Policy, asked: RouteQuery) -> Route | None:
     """The first route that fits the call, or that has a `require` and may be meant for it."""
     for route in policy.routes:
         if fits(route.when, asked):
@@ -32,7 +32,7 @@ def _route_over(policy: Policy, asked: Asked) -> Route | None:
     return None
 
 
-def _fits_its_sender(when: When, asked: Asked) -> bool:
+def _fits_its_sender(when: When, asked: RouteQuery) -> bool:
     """An upload has no API and names no model, so it is held by what the route says of its tags, key or module."""
     if not (when.tags or when.key or when.module):
         return False
@@ -43,7 +43,7 @@ def _fits_its_sender(when: When, asked: Asked) -> bool:
     return fits(when, asked)
 
 
-def crossed_bound(policy: Policy, asked: Asked) -> str | None:
+def crossed_bound(policy: Policy, asked: RouteQuery) -> str | None:
     """Why this call must not go to the upstream that it names, if it must not."""
     route = _route_over(policy, asked)
     if not route or not route.require:

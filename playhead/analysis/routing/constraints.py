@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from playhead.analysis.routing.matching import Asked
+from playhead.analysis.routing.matching import RouteQuery
 from playhead.schemas.config import Upstream
 from playhead.schemas.policy import Model, Route, each, unmet_tags
 from playhead.schemas.routing import Health
-from playhead.wire.needs import Needs
+from playhead.wire.needs import Requirements
 from playhead.wire.retarget import is_vertex_form
 
 _LEAST_ROOM = 256  # tokens for the answer
 _PADDING = 1.25  # the estimate can be low, and some servers refuse a limit that overruns their context
 
 
-class Objection(NamedTuple):
+class Exclusion(NamedTuple):
     key: str  # the setting or field that it rests on
     detail: str
 
@@ -23,29 +23,29 @@ class Objection(NamedTuple):
 
 
 def objections(
-    route: Route, model: Model, upstream: Upstream, asked: Asked, needs: Needs, health: Health
-) -> Iterator[Objection]:
+    route: Route, model: Model, upstream: Upstream, asked: RouteQuery, needs: Requirements, health: Health
+) -> Iterator[Exclusion]:
     for tag in unmet_tags(model, route):
         found = f"has {', '.join(has)}" if (has := each(model.tags.get(tag))) else "has no such tag"
-        yield Objection(tag, f"the route requires {' or '.join(each(route.require[tag]))}, and it {found}")
+        yield Exclusion(tag, f"the route requires {' or '.join(each(route.require[tag]))}, and it {found}")
     if not asked.is_readable:
-        yield Objection("body", "the request is not a JSON object, so its model cannot be changed")
+        yield Exclusion("body", "the request is not a JSON object, so its model cannot be changed")
     is_elsewhere = model.upstream != asked.upstream
     if upstream.speaks and asked.api not in upstream.speaks:
-        yield Objection("api", f"the call is {asked.api}, and '{model.upstream}' speaks {', '.join(upstream.speaks)}")
+        yield Exclusion("api", f"the call is {asked.api}, and '{model.upstream}' speaks {', '.join(upstream.speaks)}")
     elif is_vertex_form(asked.path) and is_elsewhere:
-        yield Objection("api", f"the call has the form of Vertex AI, which only '{asked.upstream}' is known to take")
+        yield Exclusion("api", f"the call has the form of Vertex AI, which only '{asked.upstream}' is known to take")
     for ability in needs.abilities:
         if model.can is not None and ability not in model.can:
-            yield Objection(ability, f"the request needs {ability}, which its `can` does not list")
+            yield Exclusion(ability, f"the request needs {ability}, which its `can` does not list")
     if model.context and needs.input_tokens + _least_room(model.context, asked, needs) > model.context:
         size = f"the request has about {needs.input_tokens:,} tokens"
-        yield Objection("context", f"{size}, which leaves too little of its {model.context:,} for an answer")
+        yield Exclusion("context", f"{size}, which leaves too little of its {model.context:,} for an answer")
     if model.max_output and needs.least_output > model.max_output:
         budget = f"the budget for thinking is {needs.least_output - 1:,} tokens"
-        yield Objection("max_output", f"{budget}, and it writes at most {model.max_output:,}")
+        yield Exclusion("max_output", f"{budget}, and it writes at most {model.max_output:,}")
     if is_elsewhere and model.upstream in health.keyless:
-        yield Objection("api_key_env", f"{_missing_key(upstream)}, and the caller's key is not for it")
+        yield Exclusion("api_key_env", f"{_missing_key(upstream)}, and the caller's key is not for it")
 
 
 def _missing_key(upstream: Upstream) -> str:
@@ -54,7 +54,7 @@ def _missing_key(upstream: Upstream) -> str:
     return "the key in its URL is only for the proxy's owner"
 
 
-def lowered_limit(model: Model, asked: Asked, needs: Needs) -> int | None:
+def lowered_limit(model: Model, asked: RouteQuery, needs: Requirements) -> int | None:
     """The limit on output that this model can meet, if that is less than the request's."""
     most = [model.max_output] if model.max_output else []
     if model.context:
@@ -63,7 +63,7 @@ def lowered_limit(model: Model, asked: Asked, needs: Needs) -> int | None:
     return min(most) if most and needs.most_output and needs.most_output > min(most) else None
 
 
-def _least_room(context: int, asked: Asked, needs: Needs) -> int:
+def _least_room(context: int, asked: RouteQuery, needs: Requirements) -> int:
     if asked.api == "openai-embeddings":
         return 0
     return max(1, needs.least_output, min(needs.most_output or _LEAST_ROOM, _LEAST_ROOM, context // 8))

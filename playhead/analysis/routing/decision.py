@@ -1,23 +1,23 @@
 """Decides where a call goes, and says why."""
 
-from playhead.analysis.routing.constraints import Objection, lowered_limit, objections
-from playhead.analysis.routing.matching import Asked
+from playhead.analysis.routing.constraints import Exclusion, lowered_limit, objections
+from playhead.analysis.routing.matching import RouteQuery
 from playhead.analysis.routing.picks import Ranking, ranked
 from playhead.analysis.routing.policy import Policy
 from playhead.analysis.wording import listed
 from playhead.schemas.policy import Route
 from playhead.schemas.routing import Candidate, Decision, Health
-from playhead.wire.needs import Needs
+from playhead.wire.needs import Requirements
 
-_Objections = dict[str, list[Objection]]
+_Objections = dict[str, list[Exclusion]]
 
 
-def unmatched(policy: Policy, asked: Asked) -> Decision:
+def unmatched(policy: Policy, asked: RouteQuery) -> Decision:
     reason = f"no route matched, so the call went to '{asked.upstream}' as it was"
     return Decision(policy=policy.version, reason=reason, key=asked.key)
 
 
-def decide(policy: Policy, route: Route, asked: Asked, needs: Needs, health: Health) -> Decision:
+def decide(policy: Policy, route: Route, asked: RouteQuery, needs: Requirements, health: Health) -> Decision:
     against: _Objections = {}
     for name in route.candidates:
         model = policy.models[name]
@@ -25,7 +25,7 @@ def decide(policy: Policy, route: Route, asked: Asked, needs: Needs, health: Hea
     _keep_to_the_holder(against, policy, asked, needs, health)
     resting = {name: why for name in _left(against) if name in health.targets and (why := health.targets[name].resting)}
     if len(resting) < len(_left(against)):  # to try one that rests is better than to try none
-        against |= {name: [Objection("resting", why)] for name, why in resting.items()}
+        against |= {name: [Exclusion("resting", why)] for name, why in resting.items()}
     ranking = ranked(policy, route, _left(against), asked, needs, health)
     candidates = tuple(
         _candidate(policy, name, found, ranking, asked, needs, resting.get(name)) for name, found in against.items()
@@ -47,7 +47,9 @@ def _left(against: _Objections) -> list[str]:
     return [name for name, found in against.items() if not found]
 
 
-def _keep_to_the_holder(against: _Objections, policy: Policy, asked: Asked, needs: Needs, health: Health) -> None:
+def _keep_to_the_holder(
+    against: _Objections, policy: Policy, asked: RouteQuery, needs: Requirements, health: Health
+) -> None:
     """A request that names something which one upstream keeps can go nowhere else."""
     if not needs.state or not (left := _left(against)):
         return
@@ -56,11 +58,17 @@ def _keep_to_the_holder(against: _Objections, policy: Policy, asked: Asked, need
     detail = f"what it names is {'kept' if health.holder else 'taken to be kept'} by the upstream '{holder}'"
     for name in left:
         if homes[name] != holder:
-            against[name].append(Objection(needs.state[0], detail))
+            against[name].append(Exclusion(needs.state[0], detail))
 
 
 def _candidate(
-    policy: Policy, name: str, found: list[Objection], ranking: Ranking, asked: Asked, needs: Needs, rest: str | None
+    policy: Policy,
+    name: str,
+    found: list[Exclusion],
+    ranking: Ranking,
+    asked: RouteQuery,
+    needs: Requirements,
+    rest: str | None,
 ) -> Candidate:
     model = policy.models[name]
     notes, rank, limit = list(map(str, found)), None, None

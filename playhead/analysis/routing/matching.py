@@ -17,7 +17,7 @@ from playhead.wire.retarget import is_editable
 _LONGEST_MATCHED = 1000
 
 
-class Asked(Struct, frozen=True, kw_only=True):
+class RouteQuery(Struct, frozen=True, kw_only=True):
     """A call to a model, as far as it is known without reading a message."""
 
     time: datetime
@@ -30,13 +30,13 @@ class Asked(Struct, frozen=True, kw_only=True):
     is_readable: bool = True  # its body is a JSON object
 
 
-def asked_in(exchange: Exchange, api: Api | None, tags: Mapping[str, str], key: str | None) -> Asked:
+def asked_in(exchange: Exchange, api: Api | None, tags: Mapping[str, str], key: str | None) -> RouteQuery:
     """`tags` are those that `run` was given, which go before a call's own."""
     request, labels = exchange.request, exchange.labels
     is_readable = not request.encoded and is_editable(request.body)
     if not api and request.path.partition("?")[0].rstrip("/").endswith("/batches"):
         is_readable = False  # its models are named further in, or in a file
-    return Asked(
+    return RouteQuery(
         time=exchange.started_at,
         api=api,
         upstream=exchange.upstream,
@@ -56,7 +56,7 @@ def fingerprints_in(when: When) -> list[str]:
     return [one[:FINGERPRINT_LENGTH].lower() for one in each(when.key)]
 
 
-def route_for(routes: Iterable[Route], asked: Asked) -> Route | None:
+def route_for(routes: Iterable[Route], asked: RouteQuery) -> Route | None:
     return next((route for route in routes if _is_for(route.when, asked.api) and fits(route.when, asked)), None)
 
 
@@ -65,7 +65,7 @@ def _is_for(when: When, api: Api | None) -> bool:
     return bool(when.api or "".join(each(when.model)).strip("*")) if api == "openai-embeddings" else bool(api)
 
 
-def fits(when: When, asked: Asked) -> bool:
+def fits(when: When, asked: RouteQuery) -> bool:
     models = [pattern.lower() for pattern in each(when.model)]
     # What a body that cannot be read asks for is unknown, so it must not slip past a route by its model.
     return (

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from playhead.analysis.digests import named
 from playhead.analysis.reading.prices import estimated_cost
-from playhead.analysis.routing.matching import Asked
+from playhead.analysis.routing.matching import RouteQuery
 from playhead.analysis.routing.policy import Policy
 from playhead.analysis.wording import dollars, duration
 from playhead.schemas.policy import Route
-from playhead.schemas.routing import Health, Standing
+from playhead.schemas.routing import Health, TargetHealth
 from playhead.schemas.runs import Usage
-from playhead.wire.needs import Needs
+from playhead.wire.needs import Requirements
 
 _USUAL_OUTPUT = 500  # tokens
 
@@ -22,7 +22,9 @@ class Ranking(NamedTuple):
     figures: dict[str, str]  # what was known of each
 
 
-def ranked(policy: Policy, route: Route, names: list[str], asked: Asked, needs: Needs, health: Health) -> Ranking:
+def ranked(
+    policy: Policy, route: Route, names: list[str], asked: RouteQuery, needs: Requirements, health: Health
+) -> Ranking:
     """Ties keep the configured order."""
     match route.pick:
         case "first":
@@ -35,7 +37,7 @@ def ranked(policy: Policy, route: Route, names: list[str], asked: Asked, needs: 
             return _by_lot(route, names, asked, needs, health)
 
 
-def _by_cost(policy: Policy, names: list[str], asked: Asked, needs: Needs) -> Ranking:
+def _by_cost(policy: Policy, names: list[str], asked: RouteQuery, needs: Requirements) -> Ranking:
     output = 0 if asked.api == "openai-embeddings" else min(needs.most_output or _USUAL_OUTPUT, _USUAL_OUTPUT)
     usage, costs = Usage(max(needs.input_tokens, 1), output), {}
     for name in names:
@@ -51,15 +53,15 @@ def _by_cost(policy: Policy, names: list[str], asked: Asked, needs: Needs) -> Ra
 
 def _by_latency(names: list[str], health: Health) -> Ranking:
     """One that was not tried goes first, or it never would be measured. One that was tried in vain goes last."""
-    known = {name: ms for name in names if (ms := health.targets.get(name, Standing()).latency_ms) is not None}
+    known = {name: ms for name in names if (ms := health.targets.get(name, TargetHealth()).latency_ms) is not None}
     figures = {name: f"lately {duration(known[name])}" if name in known else "no recent latency" for name in names}
-    silent = {name: math.inf for name in names if health.targets.get(name, Standing()).unanswered}
+    silent = {name: math.inf for name in names if health.targets.get(name, TargetHealth()).unanswered}
     figures |= dict.fromkeys(silent, "tried lately, with no answer")
     basis = "the fastest" if len(known | silent) == len(names) else "to measure it, the first with no recent latency"
     return Ranking(sorted(names, key=lambda name: (silent | known).get(name, -1)), basis, figures)
 
 
-def _by_lot(route: Route, names: list[str], asked: Asked, needs: Needs, health: Health) -> Ranking:
+def _by_lot(route: Route, names: list[str], asked: RouteQuery, needs: Requirements, health: Health) -> Ranking:
     """Rendezvous hashing: when one candidate leaves or gains weight, only the calls that must move do."""
     weights = {name: route.weights.get(name, 1) for name in names}
     figures = {name: f"weight {weight:g}" for name, weight in weights.items()}

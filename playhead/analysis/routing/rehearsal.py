@@ -9,7 +9,7 @@ from playhead.analysis.reading.prices import estimated_cost, has_both_counts, wh
 from playhead.analysis.reading.replies import reply_to
 from playhead.analysis.routing.bounds import crossed_bound
 from playhead.analysis.routing.decision import decide, unmatched
-from playhead.analysis.routing.matching import Asked, asked_in, route_for
+from playhead.analysis.routing.matching import RouteQuery, asked_in, route_for
 from playhead.analysis.routing.policy import Policy
 from playhead.analysis.runs import numbers_of
 from playhead.schemas.apis import Api
@@ -20,7 +20,7 @@ from playhead.schemas.recording import Recording
 from playhead.schemas.routing import Candidate, Decision, Health
 from playhead.wire.apis import api_of
 from playhead.wire.errors import is_retryable
-from playhead.wire.needs import Needs, read_needs, state_ids_in
+from playhead.wire.needs import Requirements, read_needs, state_ids_in
 from playhead.wire.prompts import PromptReader
 
 _NO_KEY = (
@@ -29,7 +29,7 @@ _NO_KEY = (
 _NO_LATENCY = "A route picks the fastest, and some calls have no record of its candidates' latency. Those are guesses."
 
 
-class Place(Struct, frozen=True):
+class Destination(Struct, frozen=True):
     """With no upstream, the call is refused."""
 
     rule: str | None = None
@@ -44,29 +44,29 @@ class Place(Struct, frozen=True):
         return self.upstream, self.model, self.output_limit
 
 
-class RehearsedCall(Struct, frozen=True, kw_only=True):
+class PreviewedCall(Struct, frozen=True, kw_only=True):
     run: str
     step: str
     n: int
     changed: bool
-    before: Place
-    after: Place
+    before: Destination
+    after: Destination
     reason: str
     candidates: tuple[Candidate, ...]
 
 
-class Rehearsal(Struct, frozen=True, kw_only=True):
+class RoutePreview(Struct, frozen=True, kw_only=True):
     policy: str | None
     total: int
     changed: int
-    calls: list[RehearsedCall]
+    calls: list[PreviewedCall]
     notes: list[str]
 
 
-def rehearse(config: Config, recordings: Iterable[Recording]) -> Rehearsal:
+def rehearse(config: Config, recordings: Iterable[Recording]) -> RoutePreview:
     stage = _Stage(config)
     calls = [call for recording in recordings for call in stage.calls_of(recording)]
-    return Rehearsal(
+    return RoutePreview(
         policy=stage.policy.version if config.routes else None,
         total=len(calls),
         changed=sum(call.changed for call in calls),
@@ -81,9 +81,9 @@ class _Stage:
         self.notes: dict[str, None] = {}
         self._config = config
         self._reader = PromptReader()
-        self._holders: dict[str, Place] = {}  # by the ids in the run's replies
+        self._holders: dict[str, Destination] = {}  # by the ids in the run's replies
 
-    def calls_of(self, recording: Recording) -> Iterator[RehearsedCall]:
+    def calls_of(self, recording: Recording) -> Iterator[PreviewedCall]:
         """Those that a route could have taken: not one that was refused for its run's sake, or played from a tape."""
         started, numbers = Started.among(recording.events), numbers_of(recording)
         self._holders.clear()
@@ -93,14 +93,14 @@ class _Stage:
             asked = asked_in(
                 exchange, api, started.tags if started else {}, exchange.decision.key if exchange.decision else None
             )
-            needs = read_needs(self._reader, api, exchange.request) if asked.is_readable else Needs()
+            needs = read_needs(self._reader, api, exchange.request) if asked.is_readable else Requirements()
             decision = self._decide(asked, needs, exchange.decision)
             before, (after, reason) = _recorded(exchange, asked), _rehearsed(decision, asked, _failed(exchange, asked))
             if needs.leaves_state and exchange.response:
                 self._holders |= dict.fromkeys(state_ids_in(exchange.response.body), after)
             if is_changed := before.address != after.address:
                 before, after = self._priced(before, after, api, exchange, asked)
-            yield RehearsedCall(
+            yield PreviewedCall(
                 run=recording.run,
                 step=exchange.id,
                 n=numbers[exchange.id],
@@ -111,7 +111,7 @@ class _Stage:
                 candidates=decision.candidates,
             )
 
-    def _decide(self, asked: Asked, needs: Needs, recorded: Decision | None) -> Decision:
+    def _decide(self, asked: RouteQuery, needs: Requirements, recorded: Decision | None) -> Decision:
         routes = self.policy.routes
         route = route_for(routes, asked)
         for_any_key = route_for([replace(one, when=replace(one.when, key=None)) for one in routes], asked)
@@ -125,7 +125,7 @@ class _Stage:
             self.notes[_NO_LATENCY] = None
         return decide(self.policy, route, asked, needs, health)
 
-    def _health(self, needs: Needs, recorded: Decision | None) -> Health:
+    def _health(self, needs: Requirements, recorded: Decision | None) -> Health:
         """As it was then. A target is the same one under a new name."""
         health, known = (recorded.health, recorded.candidates) if recorded else (Health(), ())
         then = {(one.upstream, one.model): health.targets[one.target] for one in known if one.target in health.targets}
@@ -136,7 +136,9 @@ class _Stage:
         holder = self._holders.get(needs.state[1]) if needs.state else None
         return replace(health, holder=holder.upstream, maker=holder.target) if holder else health
 
-    def _priced(self, before: Place, after: Place, api: Api, exchange: Exchange, asked: Asked) -> tuple[Place, Place]:
+    def _priced(
+        self, before: Destination, after: Destination, api: Api, exchange: Exchange, asked: RouteQuery
+    ) -> tuple[Destination, Destination]:
         """The new cost is that of the same tokens, none of them cached."""
         reply, upstream = reply_to(api, exchange), self._config.upstreams.get(after.upstream or "")
         before = replace(before, cost_usd=whole_cost_of(exchange, api, asked.model, reply, self._config.prices))
@@ -148,30 +150,30 @@ class _Stage:
         )
 
 
-def _place(rule: str | None, candidate: Candidate) -> Place:
-    return Place(rule, candidate.target, candidate.upstream, candidate.model, candidate.output_limit)
+def _place(rule: str | None, candidate: Candidate) -> Destination:
+    return Destination(rule, candidate.target, candidate.upstream, candidate.model, candidate.output_limit)
 
 
-def _recorded(exchange: Exchange, asked: Asked) -> Place:
+def _recorded(exchange: Exchange, asked: RouteQuery) -> Destination:
     if not (decision := exchange.decision) or not decision.rule:
-        return Place(upstream=asked.upstream, model=asked.model)
+        return Destination(upstream=asked.upstream, model=asked.model)
     last = exchange.attempts[-1].target if exchange.attempts else None
     found = next((one for one in decision.order if last in (None, one.target)), None)
-    return _place(decision.rule, found) if found else Place(decision.rule)
+    return _place(decision.rule, found) if found else Destination(decision.rule)
 
 
-def _failed(exchange: Exchange, asked: Asked) -> set[tuple[str, str | None]]:
+def _failed(exchange: Exchange, asked: RouteQuery) -> set[tuple[str, str | None]]:
     """The models that were down for this call, and so would have been again."""
     places = [(one.upstream, one.model or asked.model) for one in exchange.attempts] or [(asked.upstream, asked.model)]
     is_down = exchange.response and is_retryable(exchange.response.status)
     return set(places) if is_down else set(places) - {places[-1]}
 
 
-def _rehearsed(decision: Decision, asked: Asked, failed: set[tuple[str, str | None]]) -> tuple[Place, str]:
+def _rehearsed(decision: Decision, asked: RouteQuery, failed: set[tuple[str, str | None]]) -> tuple[Destination, str]:
     if decision.rule is None:
-        return Place(upstream=asked.upstream, model=asked.model), "no route matches, so the call goes as it is"
+        return Destination(upstream=asked.upstream, model=asked.model), "no route matches, so the call goes as it is"
     if not (order := decision.order):
-        return Place(decision.rule or None), decision.reason
+        return Destination(decision.rule or None), decision.reason
     last = next((one for one in order if (one.upstream, one.model) not in failed), order[-1])
     fallback = f"; '{order[0].target}' failed in the recording, so it falls back to '{last.target}'"
     return _place(decision.rule, last), decision.reason + fallback * (last is not order[0])

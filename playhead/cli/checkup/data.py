@@ -21,7 +21,7 @@ from playhead.store.connection import connect
 from playhead.store.database import ClickHouse, StoreError, moment
 from playhead.store.engines import server_without_its_database
 from playhead.store.migrate import applied_to, check_rights, check_version, migrate, scripts, try_a_write
-from playhead.store.owner import ThroughOwner
+from playhead.store.owner import RemoteDatabase
 
 _LITTLE_ROOM = 2**30
 
@@ -107,7 +107,7 @@ def check_store(home: Home, config: Config) -> Iterator[Check]:
         yield Check("store", "warning", "the server answers, and has no such database. `serve` will make it.")
         return
     place = database.name if isinstance(database, ClickHouse) and settings.url else "embedded"
-    if (owner := ThroughOwner.find(home)) and not owner.is_storing():
+    if (owner := RemoteDatabase.find(home)) and not owner.is_storing():
         yield Check("store", "problem", "`serve` cannot write to the store. Its pages and its log say why.")
         return
     kept = f"keep_days is {settings.keep_days}" if settings.keep_days else "nothing expires"

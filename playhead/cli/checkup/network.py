@@ -9,10 +9,10 @@ from urllib.parse import urlsplit
 from playhead.cli.checkup.check import Check
 from playhead.cli.options import ListenFlags
 from playhead.proxy.admission import HEALTH
-from playhead.proxy.live import Live
-from playhead.proxy.neighbour import Neighbour
+from playhead.proxy.live import UpstreamTransport
+from playhead.proxy.neighbour import LocalServer
 from playhead.proxy.server import listen
-from playhead.proxy.source import Call, UnreachableError
+from playhead.proxy.source import UnreachableError, UpstreamRequest
 from playhead.recorder.telemetry.exporter import endpoint_in, protocol_problem, wants_content
 from playhead.schemas.config import BUILT_IN_UPSTREAMS, Config, is_http_url
 from playhead.schemas.errors import PlayheadError
@@ -25,7 +25,7 @@ _SECONDS = 5
 
 def serving_port(home: Home, host: str) -> int | None:
     """That of this home's `serve`, if it answers."""
-    if neighbour := Neighbour.find(home):
+    if neighbour := LocalServer.find(home):
         connection = http.client.HTTPConnection(urlsplit(dashboard_of(home)).hostname or host, neighbour.port, _SECONDS)
         with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(connection):
             connection.request("GET", HEALTH)
@@ -81,9 +81,9 @@ def origin_of(url: str) -> str:
 def _reach(origins: list[str]) -> list[str | None]:
     """For each, why it cannot be reached the way that the proxy would. Any status will do."""
 
-    async def one(live: Live, origin: str) -> str | None:
+    async def one(live: UpstreamTransport, origin: str) -> str | None:
         try:
-            (await asyncio.wait_for(live.answer(Call("", origin, Request("GET", "/"))), _SECONDS)).close()
+            (await asyncio.wait_for(live.answer(UpstreamRequest("", origin, Request("GET", "/"))), _SECONDS)).close()
         except TimeoutError:
             return f"no answer within {_SECONDS} s"
         except UnreachableError as error:
@@ -91,7 +91,7 @@ def _reach(origins: list[str]) -> list[str | None]:
         return None
 
     async def each() -> list[str | None]:
-        live = Live()
+        live = UpstreamTransport()
         try:
             return await asyncio.gather(*(one(live, origin) for origin in origins))
         finally:

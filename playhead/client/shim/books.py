@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from playhead.client import link
-from playhead.client.reporter import Begun, Reporter
+from playhead.client.reporter import OpenToolCall, Reporter
 from playhead.client.shim.pipes import LineRefusedError, warn
 from playhead.journal import credentials
 from playhead.journal.environment import in_environment
@@ -17,16 +17,16 @@ from playhead.wire.mcp import SESSION_HEADER
 _SECONDS = 5.0
 
 
-class Ending(Protocol):
+class ExchangeCloser(Protocol):
     """Ends an exchange, with the lines that the server said in it."""
 
     def __call__(self, lines: bytes, /, is_left: bool = False, exit_code: int | None = None) -> None: ...
 
 
-class Book(Protocol):
+class ExchangeLog(Protocol):
     """Begins an exchange for a line of the client's, or with no line for what the server says unasked."""
 
-    def begin(self, line: bytes) -> Ending: ...
+    def begin(self, line: bytes) -> ExchangeCloser: ...
 
 
 def _secrets_of(command: Sequence[str]) -> list[str]:
@@ -41,7 +41,7 @@ def reporter_of(command: Sequence[str], url: str, is_replay: bool) -> Reporter:
     return Reporter(url, is_replay, _secrets_of(command).copy)
 
 
-def ending_of(begun: Begun) -> Ending:
+def ending_of(begun: OpenToolCall) -> ExchangeCloser:
     if begun.response.status == 202:
         return begun.end
     with contextlib.closing(begun):
@@ -50,10 +50,10 @@ def ending_of(begun: Begun) -> Ending:
         raise link.refusal(begun.response)
 
 
-def open_book(name: str, command: Sequence[str], url: str | None) -> Book:
+def open_book(name: str, command: Sequence[str], url: str | None) -> ExchangeLog:
     if url:
         try:
-            with contextlib.closing(link.Link(url, _SECONDS)) as probe:
+            with contextlib.closing(link.ProxyConnection(url, _SECONDS)) as probe:
                 probe.connect()
             return _WithProxy(name, command, url)
         except (OSError, ValueError) as error:
@@ -67,7 +67,7 @@ class _WithProxy:
         self._reporter = reporter_of(command, url, is_replay=False)
         self._headers = {SESSION_HEADER: new_id()}
 
-    def begin(self, line: bytes) -> Ending:
+    def begin(self, line: bytes) -> ExchangeCloser:
         return ending_of(self._reporter.begin(self._route, line, self._headers))
 
 
@@ -94,7 +94,7 @@ class _InJournal:
         self._scrubber = Scrubber(_secrets_of(command), Redactor.of(self._config.redact))
         self._journal = JournalWriter(home, self._config.journal.max_bytes)
 
-    def begin(self, line: bytes) -> Ending:
+    def begin(self, line: bytes) -> ExchangeCloser:
         from playhead.journal.capture import Capture
         from playhead.journal.stdio import end_line, line_request
         from playhead.schemas.exchange import Exchange, now

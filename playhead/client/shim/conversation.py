@@ -3,24 +3,24 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from playhead.client.shim.books import Book, Ending
+from playhead.client.shim.books import ExchangeCloser, ExchangeLog
 from playhead.wire import mcp
 from playhead.wire.values import Json
 
 
 @dataclass(eq=False)
 class _Open:
-    end: Ending
+    end: ExchangeCloser
     ids: list[Any]  # of its requests that have no response yet
     tokens: list[Any]
     is_listening: bool
     lines: list[bytes] = field(default_factory=list)
 
 
-class Conversation:
+class RpcMatcher:
     """Give it each line before that is passed on, so that a reply is written down before the client has it."""
 
-    def __init__(self, book: Book) -> None:
+    def __init__(self, book: ExchangeLog) -> None:
         self._book = book
         self._open: list[_Open] = []
 

@@ -7,9 +7,9 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 
 from playhead.client.exit_codes import as_in_a_shell
-from playhead.client.reporter import Begun
-from playhead.client.shim.books import Ending, ending_of
-from playhead.client.shim.conversation import Conversation
+from playhead.client.reporter import OpenToolCall
+from playhead.client.shim.books import ExchangeCloser, ending_of
+from playhead.client.shim.conversation import RpcMatcher
 from playhead.client.shim.live import start_server
 from playhead.client.shim.pipes import lines_of, warn, write_all
 from playhead.schemas import jsontext
@@ -18,21 +18,21 @@ from playhead.wire import mcp
 _PATIENCE_SECONDS = 2.0
 
 
-class Forked:
+class LiveServer:
     """`opening` is the client's own `initialize`, if the tape answered one. Raises OSError if it cannot start."""
 
     def __init__(
         self,
         command: Sequence[str],
         opening: bytes | None,
-        begin: Callable[[bytes], Begun],
+        begin: Callable[[bytes], OpenToolCall],
         write: Callable[[bytes], None],
     ) -> None:
         self._begin = begin
         self._write = write
         self._mutex = threading.Lock()
-        self._conversation = Conversation(self)
-        self._admitted: Begun | None = None
+        self._conversation = RpcMatcher(self)
+        self._admitted: OpenToolCall | None = None
         self._client_left = False
         self._server = start_server(command)
         assert self._server.stdout
@@ -45,12 +45,12 @@ class Forked:
         self._replies = threading.Thread(target=self._pass_replies, args=(lines,), daemon=True)
         self._replies.start()
 
-    def begin(self, line: bytes) -> Ending:
+    def begin(self, line: bytes) -> ExchangeCloser:
         """As the conversation's book. A client's line has been begun already, to learn that it is live."""
         begun, self._admitted = self._admitted or self._begin(line), None
         return ending_of(begun)
 
-    def send(self, line: bytes, begun: Begun) -> None:
+    def send(self, line: bytes, begun: OpenToolCall) -> None:
         with self._mutex:
             self._admitted = begun
             self._noted(lambda: self._conversation.sent(line))

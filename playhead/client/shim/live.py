@@ -17,7 +17,7 @@ from playhead.client.exit_codes import as_in_a_shell
 from playhead.client.shim.pipes import LineRefusedError, lines_of, warn, write_all
 
 if TYPE_CHECKING:
-    from playhead.client.shim.conversation import Conversation
+    from playhead.client.shim.conversation import RpcMatcher
 
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _ENDING = (signal.SIGINT, signal.SIGTERM)
@@ -29,7 +29,7 @@ class _Recording:
     def __init__(self, name: str) -> None:
         self.client_left = False
         self._name = name
-        self._conversation: Conversation | None = None
+        self._conversation: RpcMatcher | None = None
         self._mutex = threading.Lock()
         self._stdout = threading.Lock()
         self._has_warned = False
@@ -37,13 +37,13 @@ class _Recording:
     def start(self, command: Sequence[str], url: str | None) -> None:
         try:
             from playhead.client.shim.books import open_book
-            from playhead.client.shim.conversation import Conversation
+            from playhead.client.shim.conversation import RpcMatcher
 
-            self._conversation = Conversation(open_book(self._name, command, url))
+            self._conversation = RpcMatcher(open_book(self._name, command, url))
         except Exception as error:
             self._warn(error)
 
-    def note(self, what: "Callable[[Conversation], None]") -> None:
+    def note(self, what: "Callable[[RpcMatcher], None]") -> None:
         with self._mutex:
             try:
                 if self._conversation:

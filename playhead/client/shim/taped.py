@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from playhead.client import link
-from playhead.client.reporter import Begun
+from playhead.client.reporter import OpenToolCall
 from playhead.client.shim.books import reporter_of
-from playhead.client.shim.forked import Forked
+from playhead.client.shim.forked import LiveServer
 from playhead.client.shim.pipes import lines_of, warn, write_all
 from playhead.schemas import own_headers
 from playhead.schemas.exchange import STDIO, Request, new_id
@@ -20,17 +20,17 @@ _NOT_FOUND = 127  # a shell's exit code for a program that is not there
 _BROKEN = (OSError, ValueError, http.client.HTTPException)
 
 
-class Taped:
+class TapeServer:
     def __init__(self, name: str, command: Sequence[str], url: str) -> None:
         self._command = command
-        self._forked: Forked | None = None
+        self._forked: LiveServer | None = None
         self._opening: bytes | None = None
         self._route = f"mcp/{name}"
         self._reporter = reporter_of(command, url, is_replay=True)
         self._headers = {mcp.SESSION_HEADER: new_id()}
         self._stdout = threading.Lock()
-        self._open: dict[threading.Thread, tuple[list[Any], Begun]] = {}
-        self._cancelled: set[Begun] = set()
+        self._open: dict[threading.Thread, tuple[list[Any], OpenToolCall]] = {}
+        self._cancelled: set[OpenToolCall] = set()
 
     def serve(self) -> None:
         """Until the client closes stdin. Lines reach the proxy in their order, and replies come as they are ready."""
@@ -59,12 +59,12 @@ class Taped:
         if self._forked:
             self._forked.finish()
 
-    def _begin(self, line: bytes) -> Begun:
+    def _begin(self, line: bytes) -> OpenToolCall:
         return self._reporter.begin(self._route, line, self._headers)
 
-    def _pass_to_the_server(self, rpc: mcp.Rpc, line: bytes, begun: Begun) -> None:
+    def _pass_to_the_server(self, rpc: mcp.Rpc, line: bytes, begun: OpenToolCall) -> None:
         try:
-            self._forked = self._forked or Forked(self._command, self._opening, self._begin, self._write)
+            self._forked = self._forked or LiveServer(self._command, self._opening, self._begin, self._write)
         except OSError as error:
             begun.end(b"", exit_code=_NOT_FOUND)
             self._fail(rpc, f"cannot run '{self._command[0]}' for a live call: {error.strerror}")
@@ -79,7 +79,7 @@ class Taped:
             if not thread.is_alive():
                 del self._open[thread]
 
-    def _pass_on(self, rpc: mcp.Rpc, begun: Begun) -> None:
+    def _pass_on(self, rpc: mcp.Rpc, begun: OpenToolCall) -> None:
         response = begun.response
         with contextlib.closing(begun):
             if response.status >= 300 and not response.getheader(own_headers.MISS):

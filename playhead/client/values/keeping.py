@@ -16,7 +16,7 @@ _MOST_RINGS = 100  # in a graph, the paths that lead back are past counting
 _RING = f"a value that holds itself, or is nested over {_DEEPEST} deep"
 
 
-class Kept(NamedTuple):
+class EncodedValue(NamedTuple):
     plain: Any
     recipe: Recipe | None = None
     lost: str | None = None  # in words, the first part that cannot be made again
@@ -26,31 +26,33 @@ class _TangledError(Exception):
     pass
 
 
-def keep(value: Any) -> Kept:
+def keep(value: Any) -> EncodedValue:
     try:
-        return _Keeper().keep(value)
+        return _Encoder().keep(value)
     except (_TangledError, RecursionError):
         return _lost(value, _RING)
 
 
-class _Keeper:
+class _Encoder:
     def __init__(self) -> None:
         self._above: set[int] = set()
         self._rings = 0
 
-    def keep(self, value: Any) -> Kept:
+    def keep(self, value: Any) -> EncodedValue:
         if isinstance(value, enum.Enum):
             inner = self.keep(value.value)
-            return Kept(inner.plain, _of_class("enum", value) | {"value": inner.recipe}, inner.lost)
+            return EncodedValue(inner.plain, _of_class("enum", value) | {"value": inner.recipe}, inner.lost)
         if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
-            return Kept(value)
+            return EncodedValue(value)
         for name, scalar in SCALARS.items():
             if isinstance(value, scalar.type):
                 local = {
                     "zone": getattr(getattr(value, "tzinfo", None), "key", None),
                     "fold": getattr(value, "fold", 0),
                 }
-                return Kept(scalar.write(value), {"type": name} | {key: said for key, said in local.items() if said})
+                return EncodedValue(
+                    scalar.write(value), {"type": name} | {key: said for key, said in local.items() if said}
+                )
         if id(value) in self._above or len(self._above) > _DEEPEST:
             self._rings += 1
             if self._rings > _MOST_RINGS:
@@ -61,7 +63,7 @@ class _Keeper:
         self._above.remove(id(value))
         return kept
 
-    def _container(self, value: Any) -> Kept:
+    def _container(self, value: Any) -> EncodedValue:
         if is_model(type(value)):
             return self._model(value)
         if dataclasses.is_dataclass(type(value)):
@@ -86,13 +88,13 @@ class _Keeper:
         kept = {name: one for name, value in attributes.items() if not (one := self.keep(value)).lost}
         return {"beside": {name: [one.plain, one.recipe] for name, one in kept.items()}} if kept else {}
 
-    def _fields(self, fields: dict[str, Any], recipe: Recipe | None) -> Kept:
+    def _fields(self, fields: dict[str, Any], recipe: Recipe | None) -> EncodedValue:
         kept = {name: self.keep(value) for name, value in fields.items()}
         if parts := {name: part.recipe for name, part in kept.items() if part.recipe}:
             recipe = (recipe or {"type": "dict"}) | {"parts": parts}
-        return Kept({name: one.plain for name, one in kept.items()}, recipe, _first_lost(kept.values()))
+        return EncodedValue({name: one.plain for name, one in kept.items()}, recipe, _first_lost(kept.values()))
 
-    def _items(self, members: Iterable[Any], recipe: Recipe | None) -> Kept:
+    def _items(self, members: Iterable[Any], recipe: Recipe | None) -> EncodedValue:
         kept = [self.keep(value) for value in members]
         if isinstance(members, set | frozenset):  # whose own order differs from one process to the next
             kept.sort(key=lambda one: json.dumps(one.plain))
@@ -100,9 +102,9 @@ class _Keeper:
             parts = {str(place): one.recipe for place, one in enumerate(kept) if one.recipe != kept[0].recipe}
             inner = {"each": kept[0].recipe, "parts": parts}  # `parts` are the exceptions to `each`
             recipe = (recipe or {"type": "list"}) | {key: said for key, said in inner.items() if said}
-        return Kept([one.plain for one in kept], recipe, _first_lost(kept))
+        return EncodedValue([one.plain for one in kept], recipe, _first_lost(kept))
 
-    def _model(self, model: Any) -> Kept:
+    def _model(self, model: Any) -> EncodedValue:
         """Field by field, so that no validator runs twice. With a type that only pydantic knows, by its own JSON."""
         fields = {name: getattr(model, name) for name in type(model).model_fields if hasattr(model, name)}
         marks: Recipe = {"set": sorted(model.model_fields_set)} | self._beside(model.__pydantic_private__ or {})
@@ -113,16 +115,16 @@ class _Keeper:
             with contextlib.suppress(Exception):
                 text = model.model_dump_json(by_alias=True, round_trip=True)
                 if vars(type(model).model_validate_json(text)) == vars(model):
-                    return Kept(json.loads(text), _of_class("model_json", model) | marks)
+                    return EncodedValue(json.loads(text), _of_class("model_json", model) | marks)
         return kept
 
 
-def _lost(value: object, what: str) -> Kept:
+def _lost(value: object, what: str) -> EncodedValue:
     """Not its repr, which may hold an address or a key."""
-    return Kept(f"<{type(value).__qualname__}>", {"type": "lost", "what": what}, what)
+    return EncodedValue(f"<{type(value).__qualname__}>", {"type": "lost", "what": what}, what)
 
 
-def _first_lost(parts: Iterable[Kept]) -> str | None:
+def _first_lost(parts: Iterable[EncodedValue]) -> str | None:
     return next((part.lost for part in parts if part.lost), None)
 
 

@@ -84,7 +84,7 @@ def data_of_instance(instance: object) -> dict[str, Any]:
 
 def data_of(value: object, owner: object = None) -> Any:
     try:
-        return _Walk(owner).data_of(value)
+        return _ObjectReader(owner).data_of(value)
     except (_TooLargeError, RecursionError):
         return TOO_LARGE
 
@@ -97,7 +97,7 @@ def has_own_attributes(value: object) -> bool:
     return dataclasses.is_dataclass(cls) or is_model(cls) or not _is_from_a_library(cls)
 
 
-class _Walk:
+class _ObjectReader:
     def __init__(self, owner: object) -> None:
         self._values_left = _MOST_VALUES
         self._proxy_url = proxy_url()

@@ -22,7 +22,7 @@ class ObjectData(NamedTuple):
 
 
 @dataclass
-class _State:
+class _TrackedState:
     reported: dict[str, Any]  # its data as it would be if no hooked body had run
     last_seen: dict[str, Any]  # and as it really was at the last time that no body had it
     unstable: set[str] = field(default_factory=set)
@@ -31,7 +31,7 @@ class _State:
 
 class ObjectTracker:
     def __init__(self) -> None:
-        self._states: dict[int, _State] = {}
+        self._states: dict[int, _TrackedState] = {}
         self._held: dict[int, object] = {}  # so that no other object gets the id
         self._originals: dict[int, Any] = {}  # the data of attributes' values before bodies changed them
         self._mutex = threading.RLock()
@@ -71,9 +71,9 @@ class ObjectTracker:
                     self._forget_with(attribute)
                     self._originals[id(attribute)] = state.reported[name]
 
-    def _track(self, value: object, data: dict[str, Any]) -> _State:
+    def _track(self, value: object, data: dict[str, Any]) -> _TrackedState:
         """A new object may share a cache or the like with one that bodies have had already."""
-        state = _State(dict(data), data)
+        state = _TrackedState(dict(data), data)
         for name, attribute in attributes_of(value).items():
             if name in data and id(attribute) in self._originals:
                 state.reported[name] = self._originals[id(attribute)]

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from markupsafe import Markup
 
-from playhead.analysis.lines import Line
+from playhead.analysis.lines import TranscriptLine
 from playhead.schemas import jsontext
 
 _PROSE = ("system", "user", "assistant", "thinking")
@@ -29,7 +29,7 @@ def _parser() -> MarkdownIt:
 _MARKDOWN = _parser()
 
 
-def shown(line: Line, is_plain: bool = False) -> Markup:
+def shown(line: TranscriptLine, is_plain: bool = False) -> Markup:
     rich = None if is_plain else _json(line.text, bool(line.clipped)) or (line.kind in _PROSE and _markdown(line.text))
     # A text made of tiny items would grow many times over.
     if not rich or len(rich) > 3 * len(line.text) + 2000:
@@ -38,7 +38,7 @@ def shown(line: Line, is_plain: bool = False) -> Markup:
 
 
 def value(data: object) -> Markup:
-    return shown(Line("other", jsontext.dumps(data).decode()))
+    return shown(TranscriptLine("other", jsontext.dumps(data).decode()))
 
 
 def _escaped(text: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from playhead.analysis.context_fill import Fill
+from playhead.analysis.context_fill import ContextUsage
 from playhead.schemas.runs import RunSummary, Step
 
 _NARROWEST = 1.5
@@ -28,7 +28,7 @@ def bar_of(step: Step, run: RunSummary) -> Bar:
     return Bar(round(x, 1), round(min(width, 100 - x), 1))
 
 
-def shares_of(fill: Fill) -> Iterator[Share]:
+def shares_of(fill: ContextUsage) -> Iterator[Share]:
     sizes = {"system": fill.system, "tools": fill.tools, "history": fill.history, "results": fill.results}
     whole, x = sum(sizes.values()), 0.0
     for name, size in sizes.items():

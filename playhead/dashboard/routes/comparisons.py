@@ -5,12 +5,12 @@ from typing import Annotated
 from fastapi import Query
 
 from playhead.dashboard.services import Services
-from playhead.dashboard.site import Site
+from playhead.dashboard.site import RouteRegistry
 from playhead.dashboard.views.comparisons import ComparisonPage, Comparisons, comparison_page, comparisons_in
 from playhead.replay.comparing.selections import SELECTIONS
 
 
-def add_comparisons(site: Site, services: Services) -> None:
+def add_comparisons(site: RouteRegistry, services: Services) -> None:
     @site.page("/comparisons", "comparisons.html", "Replays")
     def comparisons() -> Comparisons:
         """List what `playhead compare` has found, newest first."""

@@ -8,7 +8,7 @@ import msgspec
 from fastapi import Request, Response
 from fastapi.openapi.utils import get_openapi
 
-from playhead.dashboard.site import Error, Site, as_json
+from playhead.dashboard.site import Error, RouteRegistry, as_json
 
 _SPEC = "/api/openapi.json"
 _ABOUT = "Unknown figures are null, and never 0. Times are UTC."
@@ -20,7 +20,7 @@ _FOLLOW_A_PAGE = frozenset(
 )
 
 
-def add_docs(site: Site) -> None:
+def add_docs(site: RouteRegistry) -> None:
     description = functools.cache(lambda: _described(site))
 
     @site.router.get(_SPEC, include_in_schema=False)
@@ -32,7 +32,7 @@ def add_docs(site: Site) -> None:
         return site.templates.page(request, "docs.html", _SPEC, view=description())
 
 
-def _described(site: Site) -> dict[str, Any]:
+def _described(site: RouteRegistry) -> dict[str, Any]:
     """FastAPI knows the parameters, and msgspec the bodies."""
     version = importlib.metadata.version("playhead")
     spec = get_openapi(title="Playhead", version=version, description=_ABOUT, routes=site.router.routes)

@@ -3,13 +3,13 @@
 from fastapi import Response
 
 from playhead.dashboard.services import Services
-from playhead.dashboard.site import Site
+from playhead.dashboard.site import RouteRegistry
 from playhead.dashboard.views.experiments import ExperimentPage, Experiments, experiment_page, experiments_in
 from playhead.replay.experiments.markdown import markdown_of
 from playhead.schemas.jsontext import encodable
 
 
-def add_experiments(site: Site, services: Services) -> None:
+def add_experiments(site: RouteRegistry, services: Services) -> None:
     @site.page("/experiments", "experiments.html", "Experiments")
     def experiments() -> Experiments:
         """List what `playhead experiment` has found, newest first."""

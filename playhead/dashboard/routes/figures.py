@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from playhead.dashboard.routes.parameters import Since, Tags
 from playhead.dashboard.services import Services
-from playhead.dashboard.site import Site
+from playhead.dashboard.site import RouteRegistry
 from playhead.dashboard.views.health import Routes, Tools, routes_of, tools_of
 from playhead.schemas.policy_text import PolicyUse
 from playhead.schemas.stats import Stats, Version, VersionDetail
@@ -27,7 +27,7 @@ class Versions(Struct, frozen=True):
     versions: list[Version]
 
 
-def add_figures(site: Site, services: Services) -> None:
+def add_figures(site: RouteRegistry, services: Services) -> None:
     recorder = services.recorder
 
     @site.page("/failures", "failures.html", "Figures")
@@ -67,7 +67,7 @@ def add_figures(site: Site, services: Services) -> None:
         return get_stats(recorder.current(), StatsFilter(tag or (), since, by, limit))
 
 
-def add_versions(site: Site, services: Services) -> None:
+def add_versions(site: RouteRegistry, services: Services) -> None:
     recorder = services.recorder
 
     @site.page("/versions", "versions.html", "Versions")

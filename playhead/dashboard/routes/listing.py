@@ -9,7 +9,7 @@ from fastapi import Depends, Query, Request, Response
 
 from playhead.dashboard.routes.parameters import Since, Tags
 from playhead.dashboard.services import Services
-from playhead.dashboard.site import Site
+from playhead.dashboard.site import RouteRegistry
 from playhead.schemas.runs import RunPage, Status
 from playhead.store.choices import Choices, get_choices
 from playhead.store.listing import MOST_WORDS, RunFilter, list_runs, list_runs_within
@@ -65,7 +65,7 @@ def _as_words(wanted: RunFilter) -> str:
     return " ".join(words) if len(wanted.q.split()) > 1 and len(words) <= MOST_WORDS and not wanted.cursor else ""
 
 
-def add_listing(site: Site, services: Services) -> None:
+def add_listing(site: RouteRegistry, services: Services) -> None:
     recorder = services.recorder
 
     @site.get("/api/runs", "Runs")

@@ -8,7 +8,7 @@ from fastapi.responses import RedirectResponse
 
 from playhead.dashboard import sessions
 from playhead.dashboard.routes.parameters import Form
-from playhead.dashboard.site import Site
+from playhead.dashboard.site import RouteRegistry
 from playhead.proxy.guard import Access
 from playhead.proxy.token_checker import TokenChecker, TooManyGuessesError
 from playhead.schemas.exchange import now
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 _OWN_PAGE = re.compile(r"/(?![/\\]|log(?:in|out)\b)[!-~]*")
 
 
-def add_login(site: Site, access: Access, tokens: TokenChecker) -> None:
+def add_login(site: RouteRegistry, access: Access, tokens: TokenChecker) -> None:
     @site.router.get("/login", include_in_schema=False)
     async def page() -> Response:
         return site.templates.login(200, "/") if access.token else RedirectResponse("/", 303)

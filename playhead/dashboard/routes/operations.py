@@ -9,10 +9,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from playhead.dashboard.services import Services
-from playhead.dashboard.site import Site, as_json
+from playhead.dashboard.site import RouteRegistry, as_json
 
 
-class Backlog(Struct, frozen=True):
+class BacklogView(Struct, frozen=True):
     pending: int
     dropped: int
 
@@ -42,13 +42,13 @@ class _State(Collector):
         yield refused
 
 
-def add_operations(site: Site, services: Services) -> None:
+def add_operations(site: RouteRegistry, services: Services) -> None:
     recorder = services.recorder
     disable_created_metrics()  # type: ignore[no-untyped-call]
     recorder.traffic.registry.register(_State(services))
 
     @site.get("/healthz", "Operations", is_vital=True)
-    def health() -> Backlog:
+    def health() -> BacklogView:
         """Get how much of the journal is not yet stored, and how many calls were dropped.
 
         The status is 503 while the store cannot be reached, migrated or written to.
@@ -56,7 +56,7 @@ def add_operations(site: Site, services: Services) -> None:
         is_storing = recorder.is_storing()
         if waiting := recorder.backlog.pending():
             recorder.hurry()
-        backlog = Backlog(waiting, services.drops().count)
+        backlog = BacklogView(waiting, services.drops().count)
         return backlog if is_storing else as_json(backlog, 503)  # type: ignore[return-value]
 
     @site.get("/metrics", "Operations", is_vital=True)

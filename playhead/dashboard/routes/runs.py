@@ -10,7 +10,7 @@ from playhead.analysis.transcript import Transcript
 from playhead.dashboard import actions
 from playhead.dashboard.routes.parameters import Form, Posted, RunName
 from playhead.dashboard.services import Services
-from playhead.dashboard.site import Site
+from playhead.dashboard.site import RouteRegistry
 from playhead.dashboard.templating import segment
 from playhead.dashboard.views.runs import command_behind, named_run, run_sheet, run_transcript
 from playhead.replay.suites.bundle import bundle_of
@@ -24,7 +24,7 @@ _MOST_REPLAYS = 5
 _LONGEST_STRETCH = 100
 
 
-def add_run_api(site: Site, services: Services) -> None:
+def add_run_api(site: RouteRegistry, services: Services) -> None:
     recorder = services.recorder
 
     @site.get("/api/runs/{id:path}/transcript", "Runs")
@@ -67,7 +67,7 @@ def add_run_api(site: Site, services: Services) -> None:
         return named_run(recorder.current(), id)
 
 
-def add_run_pages(site: Site, services: Services) -> None:
+def add_run_pages(site: RouteRegistry, services: Services) -> None:
     recorder = services.recorder
 
     @site.router.get("/runs/{id:path}", include_in_schema=False)

@@ -8,7 +8,7 @@ from playhead.analysis.images import find_image
 from playhead.analysis.reading.replies import said_in
 from playhead.analysis.turns import Turn
 from playhead.dashboard.services import Services
-from playhead.dashboard.site import Site
+from playhead.dashboard.site import RouteRegistry
 from playhead.dashboard.templating import segment
 from playhead.dashboard.views.curl import curl_of
 from playhead.dashboard.views.runs import step_turn
@@ -23,7 +23,7 @@ from playhead.wire.apis import api_of
 from playhead.wire.prompts import PromptReader
 
 
-def add_steps(site: Site, services: Services) -> None:
+def add_steps(site: RouteRegistry, services: Services) -> None:
     recorder = services.recorder
 
     @site.get("/api/steps/{id}", "Steps")

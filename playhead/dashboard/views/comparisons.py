@@ -5,9 +5,9 @@ from datetime import datetime
 from msgspec import Struct
 from msgspec.structs import replace
 
-from playhead.replay.comparing.report import Comparison, Rate, Shift
+from playhead.replay.comparing.report import Comparison, MetricRatio, Rate
 from playhead.replay.comparing.selections import SELECTIONS
-from playhead.replay.report import Counts
+from playhead.replay.report import CallCounts
 from playhead.schemas.errors import PlayheadError
 from playhead.store.database import Database
 from playhead.store.reports import get_report, list_reports
@@ -19,10 +19,10 @@ class ComparisonSummary(Struct, frozen=True):
     id: str
     model: str
     runs: int
-    counts: Counts
+    counts: CallCounts
     agreement: Rate
-    cost_usd: Shift | None
-    latency_ms: Shift | None
+    cost_usd: MetricRatio | None
+    latency_ms: MetricRatio | None
     time: datetime | None = None
 
 

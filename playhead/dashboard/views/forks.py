@@ -4,10 +4,10 @@ from msgspec import Struct
 
 from playhead.analysis.reading.ways import destination
 from playhead.dashboard.services import Services
-from playhead.replay.from_here.fork import Cost, Fork, Wish
-from playhead.replay.from_here.offers import Offer, offers_of
+from playhead.replay.from_here.fork import Fork, ForkCost, ForkRequest
+from playhead.replay.from_here.offers import UpstreamOption, offers_of
 from playhead.replay.from_here.opening import Texts, opening_at
-from playhead.replay.plan import Surroundings
+from playhead.replay.plan import ReplayContext
 from playhead.replay.recordings import check_playable
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.readings import exchange_of
@@ -24,8 +24,8 @@ class ReplayForm(Struct, frozen=True):
     is_the_end: bool  # the run ends at this call; given a result, the model goes on from it instead
     recorded_model: str
     texts: Texts
-    offers: list[Offer]
-    cost: Cost | None  # with no change
+    offers: list[UpstreamOption]
+    cost: ForkCost | None  # with no change
     problem: str | None  # why the recorded model cannot be asked
 
 
@@ -38,15 +38,15 @@ class ForkPoint:
         self._opening = opening_at(self._run, self._recording, step)
         self._offers = offers_of(services.recorder.config, services.environment, served_models(database))
 
-    def fork(self, wish: Wish) -> Fork:
+    def fork(self, wish: ForkRequest) -> Fork:
         recorder = self._services.recorder
-        surroundings = Surroundings({**self._services.environment, "PLAYHEAD_HOME": str(recorder.home.path)})
+        surroundings = ReplayContext({**self._services.environment, "PLAYHEAD_HOME": str(recorder.home.path)})
         return Fork(self._recording, self._opening, wish, surroundings, recorder.config, self._offers)
 
     def form(self) -> ReplayForm:
         opening, turn, cost, problem = self._opening, self._opening.turn, None, None
         try:
-            cost = self.fork(Wish()).cost()
+            cost = self.fork(ForkRequest()).cost()
         except PlayheadError as error:
             problem = str(error)
         return ReplayForm(

@@ -26,7 +26,7 @@ class Tools(Struct, frozen=True):
     shortened: bool
 
 
-class Route(Struct, frozen=True):
+class RouteView(Struct, frozen=True):
     figures: RouteStats
     targets: list[TargetStats]
     chosen: list[Reason]
@@ -34,7 +34,7 @@ class Route(Struct, frozen=True):
 
 
 class Routes(Struct, frozen=True):
-    routes: list[Route]
+    routes: list[RouteView]
     policies: list[PolicyUse]
 
 
@@ -53,7 +53,7 @@ def routes_of(database: Database, tags: Sequence[str], since: str) -> Routes:
         ask(database, tags, since) if stats.routes else [] for ask in (reasons.chosen, reasons.ruled_out)
     )
     routes = [
-        Route(
+        RouteView(
             figures,
             [one for one in stats.targets if one.route == figures.route],
             [one for one in chosen if one.route == figures.route],

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from playhead.dashboard.services import Services
 from playhead.replay.from_here.fork import FROM_STEP_TAG
-from playhead.replay.judging.diff import Parting, diff_and_twins, is_not_checked_again
-from playhead.replay.judging.side_by_side import Pairing, pairings_of
+from playhead.replay.judging.diff import RunDifference, diff_and_twins, is_not_checked_again
+from playhead.replay.judging.side_by_side import DiffRow, pairings_of
 from playhead.replay.recordings import with_recorded_rules
 from playhead.replay.replaying import REPORT_KIND
-from playhead.replay.report import Report, Verdict
+from playhead.replay.report import ReplayReport, Verdict
 from playhead.schemas.config import Rules
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.recording import Recording
@@ -31,11 +31,11 @@ class SideBySide(Struct, frozen=True):
     is_running: bool = True
     can_stop: bool = True
     from_step: str | None = None  # of a, if b was started there
-    report: Report | None = None  # if b is a replay of a, and has ended
+    report: ReplayReport | None = None  # if b is a replay of a, and has ended
     open_call: str | None = None  # the step of b that a replay broke off at, for want of its result
-    ending: Parting | None = None  # if their failures differ
+    ending: RunDifference | None = None  # if their failures differ
     is_unchecked: bool = False  # b could not have had a's failure, so it does not show that to be gone
-    rows: Sequence[Pairing] = ()
+    rows: Sequence[DiffRow] = ()
 
 
 def side_by_side(services: Services, a: str, b: str) -> SideBySide:
@@ -67,7 +67,7 @@ def side_by_side(services: Services, a: str, b: str) -> SideBySide:
     return replace(view, outcome=outcome, headline=headline, open_call=next(open_calls, None) if report else None)
 
 
-def _judged(view: SideBySide, ending: Parting | None) -> tuple[Verdict, str]:
+def _judged(view: SideBySide, ending: RunDifference | None) -> tuple[Verdict, str]:
     if view.report and view.report.verdict == "inconclusive":
         return "inconclusive", f"The replay could not finish: {view.report.reason.rstrip('.')}."
     if view.from_step and not view.report:
@@ -86,9 +86,9 @@ def _run_so_far(database: Database, id: str, may_lack: bool) -> Run | None:
     return None
 
 
-def _report_in(recording: Recording) -> Report | None:
+def _report_in(recording: Recording) -> ReplayReport | None:
     for event in reversed(recording.events):
         if event.kind == REPORT_KIND:
             with contextlib.suppress(msgspec.ValidationError):  # an edited tape may hold anything
-                return msgspec.convert(event.data, Report)
+                return msgspec.convert(event.data, ReplayReport)
     return None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
-from playhead.analysis.outline import Row, outline
+from playhead.analysis.outline import OutlineRow, outline
 from playhead.analysis.transcript import Transcript, calls_behind, transcript_of
 from playhead.analysis.turns import Turn, whole_turn
 from playhead.schemas.errors import NotFoundError, PlayheadError
@@ -21,9 +21,9 @@ _MOST_FORKS = 20
 _LONGEST_PAUSE = timedelta(hours=1)
 
 
-class Stretch(NamedTuple):
+class TranscriptPage(NamedTuple):
     start: int
-    rows: Sequence[Row]
+    rows: Sequence[OutlineRow]
     turns: Sequence[Turn]  # empty if the page is to load them
     is_earlier: bool  # than the cause
 
@@ -33,11 +33,11 @@ class Stretch(NamedTuple):
         return format(hash(tuple((row.step.n, _is_open(row.step)) for row in self.rows)) % 2**32, "x")
 
 
-class RunSheet(NamedTuple):
+class RunDetail(NamedTuple):
     run: Run
     transcript: Transcript
-    rows: list[Row]
-    stretches: list[Stretch]
+    rows: list[OutlineRow]
+    stretches: list[TranscriptPage]
 
     @property
     def may_go_on(self) -> bool:
@@ -62,20 +62,22 @@ def run_transcript(database: Database, name: str, start: int = 0, count: int | N
     return _transcript(database, run, list(outline(run))[start:][:count])
 
 
-def run_sheet(database: Database, name: str) -> RunSheet:
+def run_sheet(database: Database, name: str) -> RunDetail:
     run = named_run(database, name)
     rows = list(outline(run))
     cause = next((at for at, row in enumerate(rows) if run.cause and row.step.id == run.cause.step), 0)
     first = max(0, min(cause // _STRETCH, (len(rows) - 1) // _STRETCH - 1)) * _STRETCH
     transcript = _transcript(database, run, rows[first : first + 2 * _STRETCH])
     stretches = [
-        Stretch(start, rows[start:end], transcript.turns[start - first : end - first] * (start >= first), end <= cause)
+        TranscriptPage(
+            start, rows[start:end], transcript.turns[start - first : end - first] * (start >= first), end <= cause
+        )
         for start, end in itertools.pairwise(sorted({*range(0, len(rows), _STRETCH), cause, len(rows)}))
     ]
-    return RunSheet(run, transcript, rows, stretches)
+    return RunDetail(run, transcript, rows, stretches)
 
 
-def _transcript(database: Database, run: Run, rows: Sequence[Row]) -> Transcript:
+def _transcript(database: Database, run: Run, rows: Sequence[OutlineRow]) -> Transcript:
     recording = reading.get_calls(database, run.id, calls_behind(rows), verify=False)
     recording.events += reading.events_of(database, [run.id])
     return transcript_of(run, recording, rows)

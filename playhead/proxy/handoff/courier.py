@@ -7,9 +7,9 @@ import time
 from datetime import timedelta
 
 from playhead.journal.folder import try_lock
-from playhead.proxy.handoff.outbox import Notice, Outbox
+from playhead.proxy.handoff.outbox import Notice, WebhookQueue
 from playhead.proxy.handoff.webhook import post
-from playhead.proxy.source import Source
+from playhead.proxy.source import Transport
 from playhead.schemas.exchange import now
 
 log = logging.getLogger(__name__)
@@ -21,14 +21,14 @@ _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 300.0
 _LAST_ROUND_SECONDS = 3.0
 
 
-class Courier:
+class WebhookSender:
     def __init__(self) -> None:
-        self._outbox: Outbox | None = None
+        self._outbox: WebhookQueue | None = None
         self._thread = threading.Thread(target=lambda: asyncio.run(self._run()), name="courier", daemon=True)
         self._stopping = threading.Event()
         self._retries: dict[str, tuple[float, float]] = {}  # by notice: when, and after what wait
 
-    def serve(self, outbox: Outbox | None) -> None:
+    def serve(self, outbox: WebhookQueue | None) -> None:
         self._outbox = outbox
         if outbox and not self._thread.ident:
             outbox.forget_old()
@@ -41,9 +41,9 @@ class Courier:
             self._thread.join(_LAST_ROUND_SECONDS)
 
     async def _run(self) -> None:
-        from playhead.proxy.live import Live  # an offline replay imports this module, and no HTTP client
+        from playhead.proxy.live import UpstreamTransport  # an offline replay imports this module, and no HTTP client
 
-        live, is_last = Live(), False
+        live, is_last = UpstreamTransport(), False
         while not is_last:
             is_last = self._stopping.wait(_LOOK_SECONDS)  # nothing else runs on this loop
             if is_last:
@@ -56,7 +56,7 @@ class Courier:
                 self._stopping.wait(_LONGEST_RETRY_SECONDS)
         await live.close()
 
-    async def _round(self, live: Source, outbox: Outbox) -> None:
+    async def _round(self, live: Transport, outbox: WebhookQueue) -> None:
         if not any(map(self._is_due, outbox.waiting())) or not (lock := try_lock(outbox.folder / "lock")):
             return
         try:
@@ -68,7 +68,7 @@ class Courier:
     def _is_due(self, notice: Notice) -> bool:
         return notice.id not in self._retries or self._retries[notice.id][0] <= time.monotonic()
 
-    def _settle(self, outbox: Outbox, notice: Notice, failure: str | None) -> None:
+    def _settle(self, outbox: WebhookQueue, notice: Notice, failure: str | None) -> None:
         _, waited = self._retries.pop(notice.id, (0.0, 0.0))
         if failure and now() - notice.time < _PATIENCE:
             if not waited:

@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from playhead.analysis.digests import label, named
 from playhead.analysis.wording import clipped
-from playhead.proxy.orders import OrderBook
+from playhead.proxy.orders import RunCommandLog
 from playhead.schemas.config import is_http_url
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Moment, new_id
@@ -39,14 +39,14 @@ class Notice(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Outbox:
+class WebhookQueue:
     """The notices for one webhook. Its URL is a secret, so only its hash is written down."""
 
     folder: Path
     url: str = field(repr=False)
     settings: HandoffSettings = field(repr=False)
     dashboard: str
-    orders: OrderBook
+    orders: RunCommandLog
 
     @classmethod
     def of(cls, home: Home, settings: HandoffSettings, environment: Mapping[str, str], dashboard: str) -> Self | None:
@@ -55,7 +55,9 @@ class Outbox:
             return None
         if not is_http_url(url):
             raise PlayheadError(f"{settings.webhook_env} is not a URL. Export the webhook's with its https://.")
-        return cls(home.outbox / label(url), url, settings, settings.dashboard_url or dashboard, OrderBook(home.orders))
+        return cls(
+            home.outbox / label(url), url, settings, settings.dashboard_url or dashboard, RunCommandLog(home.orders)
+        )
 
     def drop(self, run: str, kind: AttentionKind, cause: str, since: datetime) -> None:
         """A run has one notice until a person has resolved it. Never raises."""

@@ -3,8 +3,8 @@
 import asyncio
 import re
 
-from playhead.proxy.handoff.outbox import Notice, Outbox
-from playhead.proxy.source import Call, CutError, Source, UnreachableError
+from playhead.proxy.handoff.outbox import Notice, WebhookQueue
+from playhead.proxy.source import Transport, TruncatedError, UnreachableError, UpstreamRequest
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Request
 from playhead.schemas.webhook_body import Template, filled
@@ -30,13 +30,13 @@ def _as_text(said: str) -> str:
     return _EVERYONE.sub("@ ", said.translate(_MARKUP))
 
 
-async def post(source: Source, outbox: Outbox, notice: Notice) -> str | None:
+async def post(source: Transport, outbox: WebhookQueue, notice: Notice) -> str | None:
     """Returns why it failed, in words that hold nothing of the URL."""
     request = Request("POST", "", _HEADERS, body_of(notice, outbox.settings.body))
     status, body = 0, b""
     try:
         async with asyncio.timeout(_SECONDS):
-            answer = await source.answer(Call("webhook", outbox.url, request))
+            answer = await source.answer(UpstreamRequest("webhook", outbox.url, request))
             status, is_last = answer.status, False
             try:
                 while not is_last and len(body) < _MOST_READ:
@@ -46,7 +46,7 @@ async def post(source: Source, outbox: Outbox, notice: Notice) -> str | None:
                 answer.close()
     except UnreachableError as error:
         return str(error)
-    except (TimeoutError, CutError):
+    except (TimeoutError, TruncatedError):
         if not status:
             return f"no reply within {_SECONDS} s"
     if not 200 <= status < 300:

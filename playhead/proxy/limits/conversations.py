@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 
-from playhead.analysis.reading.requests import Opening
+from playhead.analysis.reading.requests import PendingRequest
 from playhead.analysis.reading.steps import StepReader
 from playhead.schemas.config import Config
 from playhead.schemas.errors import PlayheadError
@@ -35,7 +35,7 @@ class ConversationLinker:
         if look_up:
             threading.Thread(target=self._confirm_runs, args=(look_up,), name="run lookup", daemon=True).start()
 
-    def place(self, exchange: Exchange) -> Opening:
+    def place(self, exchange: Exchange) -> PendingRequest:
         opening, _ = self._reader.open(exchange, cut(exchange.request.body))
         placement = opening.placement
         follows_a_step = placement.parent or placement.retry_of or placement.spawned_by
@@ -43,7 +43,7 @@ class ConversationLinker:
             self._unconfirmed.put((exchange.id, placement.run, time.monotonic() + _LOOKUP_PATIENCE_SECONDS))
         return opening
 
-    def remember(self, opening: Opening, exchange: Exchange) -> None:
+    def remember(self, opening: PendingRequest, exchange: Exchange) -> None:
         """Takes a reply, which later calls may then follow."""
         self._reader.read(opening, exchange)
 

@@ -14,9 +14,9 @@ from cachetools import LRUCache
 from playhead.analysis.spending import Spend, likely_spend, spent_by
 from playhead.analysis.wording import clipped
 from playhead.proxy.limits.usage import MOST_RUNS, RunUsage, UsageFile
-from playhead.proxy.orders import OrderBook
-from playhead.proxy.passage import Passage
-from playhead.proxy.read_back import ReadBack
+from playhead.proxy.orders import RunCommandLog
+from playhead.proxy.passage import ResponseForwarder
+from playhead.proxy.read_back import ResponseReader
 from playhead.proxy.source import HaltedError
 from playhead.schemas.config import Config
 from playhead.schemas.exchange import WAY_ON, Exchange, Fault
@@ -24,7 +24,7 @@ from playhead.schemas.policy import Limits
 from playhead.wire.prompts import PromptReader
 
 if TYPE_CHECKING:
-    from playhead.analysis.reading.requests import Opening
+    from playhead.analysis.reading.requests import PendingRequest
     from playhead.proxy.limits.conversations import ConversationLinker, RunLookup
 
 _NOTHING = Spend(0, 0.0)
@@ -41,7 +41,7 @@ class LimitedCall:
     run: str | None  # for a call with no label, None until it is linked
     limits: Limits | None
     exchange: Exchange | None = None  # as it was recorded, until it is admitted
-    opening: "Opening | None" = None
+    opening: "PendingRequest | None" = None
     charged: Spend = _NOTHING
     is_admitted: bool = False
 
@@ -62,8 +62,8 @@ class RunLimiter:
 
     def __init__(
         self,
-        orders: OrderBook,
-        read_back: ReadBack,
+        orders: RunCommandLog,
+        read_back: ResponseReader,
         at_limit: Callable[[str, str], None],
         file: Path | None = None,
         look_up: "RunLookup | None" = None,
@@ -79,7 +79,7 @@ class RunLimiter:
         self._reader = PromptReader()  # for the read-back thread alone, as is the linker
         self._linker: ConversationLinker | None = None
         self._refused_at = float("-inf")
-        self._in_flight: dict[Passage, LimitedCall] = {}
+        self._in_flight: dict[ResponseForwarder, LimitedCall] = {}
         self._is_patrolling = False
 
     def close(self) -> None:
@@ -145,12 +145,12 @@ class RunLimiter:
             call.charged = spent
             self._save(call.run)
 
-    def watch(self, passage: Passage, call: LimitedCall) -> None:
+    def watch(self, passage: ResponseForwarder, call: LimitedCall) -> None:
         """Until `release`, a stop or `run_seconds` cancels the call."""
         self._in_flight[passage] = call
         self._patrol_soon()
 
-    def release(self, passage: Passage) -> None:
+    def release(self, passage: ResponseForwarder) -> None:
         call = self._in_flight.pop(passage, None)
         if call and call.limits and call.limits.counts_usage:
             self._read_back.submit(

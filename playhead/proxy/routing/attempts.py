@@ -9,13 +9,20 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from playhead.journal.capture import Capture
-from playhead.proxy.answers import Held, unreachable
-from playhead.proxy.routing.budget import Budget
-from playhead.proxy.routing.health import Record
-from playhead.proxy.routing.opening import Failure, Start
+from playhead.proxy.answers import ManagedResponse, unreachable
+from playhead.proxy.routing.budget import RetrySchedule
+from playhead.proxy.routing.health import HealthRecord
+from playhead.proxy.routing.opening import AttemptFailure, ResponseProbe
 from playhead.proxy.settings import Settings
-from playhead.proxy.slots import Release, Slots
-from playhead.proxy.source import Answer, Call, CutError, DeclinedError, Source, UnreachableError
+from playhead.proxy.slots import ConcurrencyLimiter, Release
+from playhead.proxy.source import (
+    DeclinedError,
+    ResponseStream,
+    Transport,
+    TruncatedError,
+    UnreachableError,
+    UpstreamRequest,
+)
 from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Fault
 from playhead.schemas.routing import Attempt, AttemptError, Candidate
@@ -33,23 +40,23 @@ class Attempts:
 
     api: Api
     streams: bool
-    budget: Budget
+    budget: RetrySchedule
     settings: Settings
-    source: Source
-    slots: Slots
+    source: Transport
+    slots: ConcurrencyLimiter
     capture: Capture
-    address: Callable[[Candidate], Awaitable[Call]]
-    record_of: Callable[[Candidate], Record]
-    own_record_of: Callable[[Candidate], Record]  # for the key that it is called with
+    address: Callable[[Candidate], Awaitable[UpstreamRequest]]
+    record_of: Callable[[Candidate], HealthRecord]
+    own_record_of: Callable[[Candidate], HealthRecord]  # for the key that it is called with
 
-    async def answer(self) -> Answer:
-        failure, index = Failure(504, _SPENT), 0
+    async def answer(self) -> ResponseStream:
+        failure, index = AttemptFailure(504, _SPENT), 0
         while candidate := self.budget.candidate:
             since = time.perf_counter()
             if wait := self.budget.wait:
                 await asyncio.sleep(wait)
             outcome = await self._attempt(index, candidate, await self.address(candidate), since)
-            if not isinstance(outcome, Failure):
+            if not isinstance(outcome, AttemptFailure):
                 return outcome
             failure, index = outcome, index + 1
             if not is_retryable(failure.status, failure.headers):
@@ -57,7 +64,7 @@ class Attempts:
             self._count(candidate, failure)
         return failure.as_answer()
 
-    def _count(self, candidate: Candidate, failure: Failure) -> None:
+    def _count(self, candidate: Candidate, failure: AttemptFailure) -> None:
         # One caller's rate limit or empty account says nothing of how the target will treat the next.
         record = (self.own_record_of if failure.status == 429 else self.record_of)(candidate)
         rest, asked = self.budget.route.rest_seconds, failure.asked_wait
@@ -68,7 +75,9 @@ class Attempts:
         if failure.fault.kind != "queue_full":
             record.failed(failure.fault.kind if failure.body is None else str(failure.status), rest)
 
-    async def _attempt(self, index: int, candidate: Candidate, call: Call, since: float) -> Answer | Failure:
+    async def _attempt(
+        self, index: int, candidate: Candidate, call: UpstreamRequest, since: float
+    ) -> ResponseStream | AttemptFailure:
         attempt = Attempt(target=candidate.target, upstream=candidate.upstream, model=candidate.model)
         upstream = self.settings.config.upstreams[call.upstream]
         try:
@@ -76,7 +85,7 @@ class Attempts:
         except DeclinedError as error:
             attempt = replace(attempt, wait_ms=_ms_since(since), error=AttemptError("queue_full", error.fault.message))
             self.capture.attempt(index, attempt, call.url, call.usage_added)
-            return Failure(error.status, error.fault)
+            return AttemptFailure(error.status, error.fault)
         attempt, began = replace(attempt, wait_ms=_ms_since(since)), time.perf_counter()
         self.capture.attempt(index, attempt, call.url, call.usage_added)
         self.record_of(candidate).tried(self.streams)
@@ -100,39 +109,41 @@ class Attempts:
 class _Sending:
     """One attempt, from its slot to the end of its reply."""
 
-    def __init__(self, attempts: Attempts, record: Record, release: Release) -> None:
+    def __init__(self, attempts: Attempts, record: HealthRecord, release: Release) -> None:
         self.status: int | None = None
         self._attempts = attempts
         self._record = record
         self._release = release
         self._began = time.perf_counter()
-        self._answer: Held | None = None
-        self._start: Start | None = None
+        self._answer: ManagedResponse | None = None
+        self._start: ResponseProbe | None = None
         self._content_ms: float | None = None
         self._is_handed_over = False
 
-    async def send(self, call: Call) -> Failure | None:
+    async def send(self, call: UpstreamRequest) -> AttemptFailure | None:
         budget = self._attempts.budget
         seconds = min(budget.route.timeout_seconds or _TIMEOUT_SECONDS, budget.seconds_left)
         try:
             async with asyncio.timeout(seconds):
-                answer = self._answer = Held(await self._attempts.source.answer(call), self._closed)
+                answer = self._answer = ManagedResponse(await self._attempts.source.answer(call), self._closed)
                 self.status = answer.status
-                start = self._start = Start(answer, self._attempts.api)
+                start = self._start = ResponseProbe(answer, self._attempts.api)
                 if answer.status == 200:
                     answer.patience = lambda: budget.seconds_left if start.is_undecided else None
                     return await self._hold(start)
         except UnreachableError as error:
-            return Failure(502, unreachable(call, error))
-        except CutError as error:
-            return Failure(502, Fault("unreachable", f"'{call.upstream}' gave no content: {error}. Try again."))
+            return AttemptFailure(502, unreachable(call, error))
+        except TruncatedError as error:
+            return AttemptFailure(502, Fault("unreachable", f"'{call.upstream}' gave no content: {error}. Try again."))
         except TimeoutError:
             setting = "deadline_seconds" if budget.seconds_left < 0.01 else "timeout_seconds"
             advice = f"If it needs longer, raise {setting} on the route '{budget.route.name}'."
-            return Failure(504, Fault("timeout", f"'{call.upstream}' gave no content in {seconds:.3g} s. {advice}"))
+            return AttemptFailure(
+                504, Fault("timeout", f"'{call.upstream}' gave no content in {seconds:.3g} s. {advice}")
+            )
         return await start.error() if answer.status >= 400 else None
 
-    async def _hold(self, start: Start) -> Failure | None:
+    async def _hold(self, start: ResponseProbe) -> AttemptFailure | None:
         """A stream is held briefly, unless the route says how long its first content may take."""
         budget, streams = self._attempts.budget, self._attempts.streams
         if len(budget.order) == 1 and not budget.route.retries and not budget.route.timeout_seconds and streams:
@@ -144,7 +155,7 @@ class _Sending:
                 return failure
         return None
 
-    def handed_over(self) -> Answer:
+    def handed_over(self) -> ResponseStream:
         assert self._answer
         self._is_handed_over = True
         return self._answer
@@ -155,7 +166,7 @@ class _Sending:
         else:
             self._release()
 
-    def _closed(self, answer: Held) -> None:
+    def _closed(self, answer: ManagedResponse) -> None:
         self._release()
         if not self._is_handed_over:
             return

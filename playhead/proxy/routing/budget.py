@@ -33,7 +33,7 @@ def asked_wait(headers: Headers, body: bytes) -> float | None:
 
 
 @dataclass
-class Budget:
+class RetrySchedule:
     route: Route
     order: Sequence[Candidate]
     clock: Callable[[], float] = time.monotonic

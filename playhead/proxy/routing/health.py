@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from playhead.analysis.wording import duration
-from playhead.schemas.routing import Standing
+from playhead.schemas.routing import TargetHealth
 
 _FAILURES_TO_REST = 3
 
@@ -19,7 +19,7 @@ _Latencies = deque[tuple[float, float]]  # when, and milliseconds
 
 
 @dataclass
-class Record:
+class HealthRecord:
     """Of one model on one upstream. Streams are kept apart, since their latency is that of their first content."""
 
     clock: Callable[[], float] = time.monotonic
@@ -29,13 +29,13 @@ class Record:
     _latencies: dict[bool, _Latencies] = field(default_factory=dict)
     _tried_at: dict[bool, float] = field(default_factory=dict)
 
-    def standing(self, streams: bool) -> Standing:
+    def standing(self, streams: bool) -> TargetHealth:
         now = self.clock()
         recent = [ms for at, ms in self._latencies.get(streams, ()) if now - at <= _RECENT_SECONDS]
         left = self._rests_until - now
         resting = f"{self._why}, so it rests for another {duration(left * 1000)}" if left > 0 else None
         was_tried = not recent and now - self._tried_at.get(streams, -math.inf) <= _RECENT_SECONDS
-        return Standing(resting, round(statistics.median(recent), 1) if recent else None, was_tried)
+        return TargetHealth(resting, round(statistics.median(recent), 1) if recent else None, was_tried)
 
     def tried(self, streams: bool) -> None:
         self._tried_at[streams] = self.clock()

@@ -22,18 +22,18 @@ _MOST_IN_MEMORY = 50_000
 _LARGEST_FILE = 8 * 2**20  # some 200,000 ids, and as many again in the one before it
 
 
-class Holder(NamedTuple):
+class ResponseOwner(NamedTuple):
     upstream: str
     target: str
 
 
-class Holders:
+class OwnerIndex:
     def __init__(self, path: Path) -> None:
         self._files = path, path.with_suffix(".old")
-        self._known: LRUCache[bytes, Holder] = LRUCache(_MOST_IN_MEMORY)
+        self._known: LRUCache[bytes, ResponseOwner] = LRUCache(_MOST_IN_MEMORY)
         self._mutex = threading.Lock()
 
-    async def find(self, id: str) -> Holder | None:
+    async def find(self, id: str) -> ResponseOwner | None:
         with self._mutex:
             known = self._known.get(key := _key(id))
         return known or await asyncio.to_thread(self._search, key)
@@ -41,7 +41,7 @@ class Holders:
     def learn(self, exchange: Exchange) -> None:
         if not (exchange.attempts and exchange.response and exchange.response.status == 200):
             return
-        holder = Holder(exchange.attempts[-1].upstream, exchange.attempts[-1].target)
+        holder = ResponseOwner(exchange.attempts[-1].upstream, exchange.attempts[-1].target)
         keys = [_key(id) for id in state_ids_in(exchange.response.body)]
         with self._mutex:
             self._known.update(dict.fromkeys(keys, holder))
@@ -56,13 +56,13 @@ class Holders:
         if is_full:
             current.replace(older)
 
-    def _search(self, key: bytes) -> Holder | None:
+    def _search(self, key: bytes) -> ResponseOwner | None:
         for path in self._files:
             with contextlib.suppress(OSError):
                 _, found, rest = path.read_bytes().rpartition(key)
                 match loads_or_none(rest.partition(b"\n")[0]) if found else None:
                     case [str(upstream), str(target)]:
-                        return Holder(upstream, target)
+                        return ResponseOwner(upstream, target)
         return None
 
 

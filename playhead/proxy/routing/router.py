@@ -15,27 +15,27 @@ from msgspec.structs import replace
 
 from playhead.analysis.routing.bounds import crossed_bound
 from playhead.analysis.routing.decision import decide, refusal_text, unmatched
-from playhead.analysis.routing.matching import Asked, asked_in, fingerprint, fingerprints_in, route_for
+from playhead.analysis.routing.matching import RouteQuery, asked_in, fingerprint, fingerprints_in, route_for
 from playhead.analysis.routing.policy import Policy
 from playhead.journal.capture import Capture
 from playhead.journal.credentials import key_in
-from playhead.journal.entries import Noted, Sink
+from playhead.journal.entries import EventEntry, Sink
 from playhead.proxy.addressing import for_candidate
 from playhead.proxy.passage import is_worth_a_thread
-from playhead.proxy.read_back import ReadBack
+from playhead.proxy.read_back import ResponseReader
 from playhead.proxy.routing.attempts import Attempts
-from playhead.proxy.routing.budget import Budget
-from playhead.proxy.routing.health import Record
-from playhead.proxy.routing.holders import Holders
+from playhead.proxy.routing.budget import RetrySchedule
+from playhead.proxy.routing.health import HealthRecord
+from playhead.proxy.routing.holders import OwnerIndex
 from playhead.proxy.settings import Settings
-from playhead.proxy.slots import Slots
-from playhead.proxy.source import Answer, Call, DeclinedError, Source
+from playhead.proxy.slots import ConcurrencyLimiter
+from playhead.proxy.source import DeclinedError, ResponseStream, Transport, UpstreamRequest
 from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Exchange, Fault, Request, header
 from playhead.schemas.policy import Route
-from playhead.schemas.routing import Candidate, Decision, Health, Standing
+from playhead.schemas.routing import Candidate, Decision, Health, TargetHealth
 from playhead.wire.encoding import decoded_request
-from playhead.wire.needs import Needs, read_needs
+from playhead.wire.needs import Requirements, read_needs
 from playhead.wire.prompts import PromptReader
 
 _SHORTEST_FINGERPRINTED = 20  # a shorter key could be guessed from its hash
@@ -47,19 +47,19 @@ _Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
-class Plan:
+class RoutePlan:
     api: Api
     route: Route
     decision: Decision
-    asked: Asked
-    needs: Needs
+    asked: RouteQuery
+    needs: Requirements
     plain: bytes  # the body without its content-encoding
 
 
 class _Read(NamedTuple):
-    asked: Asked
+    asked: RouteQuery
     route: Route | None
-    needs: Needs
+    needs: Requirements
     plain: bytes
 
 
@@ -73,21 +73,23 @@ class _PerThread(threading.local):
 class Router:
     """`tags` are those of every call, as `run` has them."""
 
-    def __init__(self, holders: Holders, read_back: ReadBack, slots: Slots, tags: Mapping[str, str]) -> None:
+    def __init__(
+        self, holders: OwnerIndex, read_back: ResponseReader, slots: ConcurrencyLimiter, tags: Mapping[str, str]
+    ) -> None:
         self.holders = holders
         self._read_back = read_back
         self._slots = slots
         self._tags = tags
         self._per_thread = _PerThread()
-        self._records: defaultdict[tuple[str, str], Record] = defaultdict(Record)
-        self._by_key: LRUCache[tuple[str, str, str], Record] = LRUCache(_MOST_KEYS)
+        self._records: defaultdict[tuple[str, str], HealthRecord] = defaultdict(HealthRecord)
+        self._by_key: LRUCache[tuple[str, str, str], HealthRecord] = LRUCache(_MOST_KEYS)
         # What is left of the budget of a call whose client timed out. Its SDK's retry goes on with that.
-        self._left: TTLCache[bytes, Budget] = TTLCache(_MOST_LEFT, _LEFT_SECONDS)
+        self._left: TTLCache[bytes, RetrySchedule] = TTLCache(_MOST_LEFT, _LEFT_SECONDS)
         self._noted: tuple[str, date] | None = None
 
     async def plan(
         self, settings: Settings, api: Api | None, exchange: Exchange
-    ) -> tuple[Decision, Plan | Fault | None]:
+    ) -> tuple[Decision, RoutePlan | Fault | None]:
         """With a fault, the call is refused. With neither that nor a plan, it goes as it is."""
         policy, sent = settings.policy, exchange.request
         assert policy
@@ -97,7 +99,9 @@ class Router:
             asked = asked_in(replace(exchange, request=request), api, self._tags, _fingerprint(policy, sent))
             route = route_for(policy.routes, asked)
             needs = (
-                read_needs(self._per_thread.reader, api, request) if api and route and asked.is_readable else Needs()
+                read_needs(self._per_thread.reader, api, request)
+                if api and route and asked.is_readable
+                else Requirements()
             )
             return _Read(asked, route, needs, request.body)
 
@@ -107,20 +111,22 @@ class Router:
             decision, bound = unmatched(policy, asked), crossed_bound(policy, asked)
             return (replace(decision, reason=bound), Fault("no_candidate", bound)) if bound else (decision, None)
         decision = decide(policy, route, asked, needs, await self._health(settings, route, needs, asked, sent))
-        return decision, Plan(api, route, decision, asked, needs, plain)
+        return decision, RoutePlan(api, route, decision, asked, needs, plain)
 
     def note_policy(self, policy: Policy, exchange: Exchange, sink: Sink) -> None:
         if self._noted != (used := (policy.version, exchange.started_at.date())):
             self._noted = used
-            sink.append(Noted(policy.written.for_day_of(exchange.started_at)))
+            sink.append(EventEntry(policy.written.for_day_of(exchange.started_at)))
 
-    async def answer(self, settings: Settings, plan: Plan, source: Source, capture: Capture, call: Call) -> Answer:
+    async def answer(
+        self, settings: Settings, plan: RoutePlan, source: Transport, capture: Capture, call: UpstreamRequest
+    ) -> ResponseStream:
         """`call` is as the caller sent it."""
         if not plan.decision.order:
             raise DeclinedError(400, Fault("no_candidate", refusal_text(plan.decision)))
         sent, api = call.request, plan.api
 
-        async def address(candidate: Candidate) -> Call:
+        async def address(candidate: Candidate) -> UpstreamRequest:
             work = functools.partial(for_candidate, settings, call.upstream, api, sent, plan.plain, candidate)
             return await _aside(work, is_worth_a_thread(sent))
 
@@ -129,7 +135,7 @@ class Router:
         attempts = Attempts(
             api=api,
             streams=plan.needs.streams,
-            budget=budget or Budget(plan.route, plan.decision.order),
+            budget=budget or RetrySchedule(plan.route, plan.decision.order),
             settings=settings,
             source=source,
             slots=self._slots,
@@ -148,11 +154,17 @@ class Router:
             answer.headers = [pair for pair in answer.headers if pair[0].lower() != b"location"]
         return answer
 
-    def _own_record(self, settings: Settings, upstream: str, model: str, asked: Asked, sent: Request) -> Record:
+    def _own_record(
+        self, settings: Settings, upstream: str, model: str, asked: RouteQuery, sent: Request
+    ) -> HealthRecord:
         is_the_callers = upstream == asked.upstream and upstream not in settings.keys
-        return self._by_key.setdefault((upstream, model, fingerprint(key_in(sent) or "") * is_the_callers), Record())
+        return self._by_key.setdefault(
+            (upstream, model, fingerprint(key_in(sent) or "") * is_the_callers), HealthRecord()
+        )
 
-    async def _health(self, settings: Settings, route: Route, needs: Needs, asked: Asked, sent: Request) -> Health:
+    async def _health(
+        self, settings: Settings, route: Route, needs: Requirements, asked: RouteQuery, sent: Request
+    ) -> Health:
         holder = None
         if needs.state:
             await self._read_back.caught_up()
@@ -162,7 +174,7 @@ class Router:
             standing = self._records[model.upstream, model.name].standing(needs.streams)
             own = self._own_record(settings, model.upstream, model.name, asked, sent).standing(needs.streams)
             standing = replace(standing, resting=standing.resting or own.resting)
-            if (standing := standing if route.pick == "fastest" else Standing(standing.resting)) != Standing():
+            if (standing := standing if route.pick == "fastest" else TargetHealth(standing.resting)) != TargetHealth():
                 targets[name] = standing
         return Health(targets, settings.keyless, *(holder or ()))
 
@@ -179,7 +191,7 @@ def _fingerprint(policy: Policy, request: Request) -> str | None:
     return found if len(key) >= _SHORTEST_FINGERPRINTED or is_named else None
 
 
-def _digest(plan: Plan, call: Call) -> bytes:
+def _digest(plan: RoutePlan, call: UpstreamRequest) -> bytes:
     whose = repr((plan.decision.policy, plan.route.name, call.upstream, call.request.path, key_in(call.request)))
     digest = hashlib.sha256(repr((whose, plan.asked.labels)).encode())
     digest.update(call.request.body)

@@ -5,7 +5,16 @@ from typing import Any
 
 from playhead.recorder.telemetry.conventions import Attributes
 from playhead.schemas import jsontext
-from playhead.schemas.messages import Media, Message, Part, Refusal, Text, Thinking, ToolCall, ToolResult
+from playhead.schemas.messages import (
+    MediaPart,
+    Message,
+    Part,
+    RefusalPart,
+    TextPart,
+    ThinkingPart,
+    ToolCallPart,
+    ToolResultPart,
+)
 from playhead.schemas.runs import Step
 from playhead.wire.dialect import Prompt
 
@@ -16,9 +25,9 @@ _LONGEST_HISTORY = 64_000  # every call resends it, so the oldest messages are l
 def of_model_call(step: Step, prompt: Prompt | None) -> Attributes:
     messages = prompt.messages if prompt else ()
     system = [_part(part) for message in messages if message.role == "system" for part in message.parts]
-    said: list[Part] = [Thinking(step.reasoning)] * bool(step.reasoning)
-    said += [Text(text) for text in (step.text, step.refusal) if text]
-    said += [ToolCall(call.id, call.name, call.arguments) for call in step.tool_calls]
+    said: list[Part] = [ThinkingPart(step.reasoning)] * bool(step.reasoning)
+    said += [TextPart(text) for text in (step.text, step.refusal) if text]
+    said += [ToolCallPart(call.id, call.name, call.arguments) for call in step.tool_calls]
     answer = _message(Message("assistant", tuple(said))) | {"finish_reason": step.finish_reason or "error"}
     history = list(_latest([message for message in messages if message.role != "system"]))
     return {
@@ -53,15 +62,15 @@ def _message(message: Message) -> dict[str, Any]:
 
 def _part(part: Part) -> dict[str, Any]:
     match part:
-        case Text() | Refusal():
+        case TextPart() | RefusalPart():
             return {"type": "text", "content": _cut(part.text)}
-        case Thinking():
+        case ThinkingPart():
             return {"type": "reasoning", "content": _cut(part.text)}
-        case ToolCall():
+        case ToolCallPart():
             return {"type": "tool_call", "id": part.id, "name": part.name, "arguments": _small(part.arguments)}
-        case ToolResult():
+        case ToolResultPart():
             return {"type": "tool_call_response", "id": part.call_id, "response": _cut(part.text)}
-        case Media():
+        case MediaPart():
             return {"type": "media", "mime_type": part.media_type}
     return {"type": part.kind}
 

@@ -5,11 +5,11 @@ import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from playhead.recorder.observers import Stored
+from playhead.recorder.observers import StoredBatch
 from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
-    from playhead.recorder.telemetry.traces import Traces
+    from playhead.recorder.telemetry.traces import SpanBuilder
 
 log = logging.getLogger(__name__)
 
@@ -46,9 +46,9 @@ class Telemetry:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._environment = environment
         self._is_wanted = endpoint_in(environment) is not None
-        self._traces: Traces | None = None
+        self._traces: SpanBuilder | None = None
 
-    def observe(self, stored: Stored) -> None:
+    def observe(self, stored: StoredBatch) -> None:
         if self._is_wanted:
             self._is_wanted, self._traces = False, self._start()
         if self._traces:
@@ -64,14 +64,14 @@ class Telemetry:
         if self._traces:
             self._traces.sender.close()
 
-    def _start(self) -> "Traces | None":
+    def _start(self) -> "SpanBuilder | None":
         if not (problem := protocol_problem(self._environment)):
             try:
                 from playhead.recorder.telemetry.sender import Sender
-                from playhead.recorder.telemetry.traces import Traces
+                from playhead.recorder.telemetry.traces import SpanBuilder
 
                 has_content = wants_content(self._environment)
-                return Traces(Sender(self._environment, has_content), has_content)
+                return SpanBuilder(Sender(self._environment, has_content), has_content)
             except (ValueError, OSError, RuntimeError) as error:
                 problem = f"an OTEL_* variable cannot be used: {error}"
         log.error("no spans are exported: %s", problem)

@@ -10,7 +10,7 @@ from cachetools import LRUCache
 from opentelemetry.trace import SpanContext
 
 from playhead.analysis.tool_steps import LongResults, all_steps
-from playhead.recorder.observers import Ended, Stored
+from playhead.recorder.observers import FinishedCall, StoredBatch
 from playhead.recorder.telemetry import content, conventions
 from playhead.recorder.telemetry.sender import Sender, Span, caller_in
 from playhead.schemas.exchange import HOOK, Exchange, now
@@ -28,7 +28,7 @@ _MOST_RUNS = 20_000
 _LOOKED_BACK = 64  # steps, for the one that asked for a tool
 
 
-class Traces:
+class SpanBuilder:
     def __init__(self, sender: Sender, has_content: bool) -> None:
         self.sender = sender
         self._has_content = has_content
@@ -37,7 +37,7 @@ class Traces:
         self._rooted: LRUCache[str, bool] = LRUCache(_MOST_RUNS)  # the runs whose root span has a child
         self._database: Database | None = None
 
-    def observe(self, stored: Stored) -> None:
+    def observe(self, stored: StoredBatch) -> None:
         calls = [call for call in stored.calls if not (call.reading.step.replayed or call.reading.facts.background)]
         self._database, tools = stored.database, _tool_steps(stored, calls)
         self._recall_callers(stored, calls)
@@ -69,14 +69,14 @@ class Traces:
             elif self._rooted.pop(run.id, False) or not self._callers.get(run.id):
                 self._send_run(run)
 
-    def _note_runs(self, stored: Stored) -> None:
+    def _note_runs(self, stored: StoredBatch) -> None:
         """One recorder sends a run's span: the one that sees its command end, or with no command, its first call."""
         ended = {event.run for event in stored.events if event.kind == Exited.KIND}
         for id, run in stored.runs.items():
             if id in ended or (run.command is None and (id, run.started_at) in stored.starts):
                 self._open[id] = time.monotonic() + _QUIET_SECONDS * (id not in ended)
 
-    def _recall_callers(self, stored: Stored, calls: list[Ended]) -> None:
+    def _recall_callers(self, stored: StoredBatch, calls: list[FinishedCall]) -> None:
         """Another instance, or an earlier process, may have seen the call that had the header."""
         if unknown := list({*stored.runs, *(call.reading.step.run for call in calls)} - self._callers.keys()):
             found = traceparents_of(stored.database, unknown)
@@ -104,7 +104,7 @@ class Traces:
         )
         self.sender.send(span, self.sender.root_of(run.id))
 
-    def _send_model_call(self, step: Step, exchange: Exchange, stored: Stored, parent: SpanContext) -> None:
+    def _send_model_call(self, step: Step, exchange: Exchange, stored: StoredBatch, parent: SpanContext) -> None:
         prompt = stored.prompt_of(step.run, step.id) if self._has_content else None
         attributes = conventions.of_model_call(step, exchange)
         attributes |= content.of_model_call(step, prompt) if self._has_content else {}
@@ -164,7 +164,7 @@ def _told_by(reading: Reading) -> Iterator[str]:
         yield late_step_id(step.id, place) if result.call is None else tool_step_id(step.parent or "", result.call)
 
 
-def _tool_steps(stored: Stored, calls: list[Ended]) -> dict[str, Step]:
+def _tool_steps(stored: StoredBatch, calls: list[FinishedCall]) -> dict[str, Step]:
     """By id and by exchange. The store has the steps before these, whichever instance or process saw them."""
     runs = {call.reading.step.run for call in calls if call.reading.facts.results or call.reading.facts.wire}
     counts, by_run = Counter(call.reading.step.run for call in calls), defaultdict[str, list[Reading]](list)

@@ -12,42 +12,42 @@ from playhead.journal.entries import Sink
 from playhead.journal.redaction.redactor import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.command import run_command
-from playhead.proxy.private import Outcome, PrivateProxy
+from playhead.proxy.private import ProxySession, SessionResult
 from playhead.proxy.server import listen
-from playhead.proxy.steering import Steering
+from playhead.proxy.steering import TransportStack
 from playhead.proxy.variables import keys_in
-from playhead.replay.agent.exposure import Exposure
+from playhead.replay.agent.exposure import UnrecordedTools
 from playhead.replay.agent.variables import hidden_keys, placeholders, trial_variables
-from playhead.replay.agent.wiring import Wiring
-from playhead.replay.judging.agreement import Yardstick
+from playhead.replay.agent.wiring import UpstreamBindings
+from playhead.replay.judging.agreement import RunComparator
 from playhead.replay.judging.doubts import with_blocked_hosts, with_doubts
 from playhead.replay.judging.fork import ForkJudge
 from playhead.replay.judging.offline import has_model_calls, judge, upset
-from playhead.replay.live.hearing import Hearing
+from playhead.replay.live.hearing import ReplyObserver
 from playhead.replay.live.models import with_usual_keys
-from playhead.replay.live.outlet import Outlet
+from playhead.replay.live.outlet import LiveFallback
 from playhead.replay.matching.matcher import Matcher
 from playhead.replay.matching.normal_form import compile_ignores
-from playhead.replay.mocks.book import MockBook
+from playhead.replay.mocks.book import MockRegistry
 from playhead.replay.offline.gateway import Gateway
 from playhead.replay.offline.network import OfflineNetwork, offline_network
-from playhead.replay.plan import ANY_HOST, Plan, Surroundings
+from playhead.replay.plan import ANY_HOST, ReplayContext, ReplayOptions
 from playhead.replay.playing.player import Player
-from playhead.replay.playing.stage import Stage
+from playhead.replay.playing.stage import ReplayTransport
 from playhead.replay.programs import passable
 from playhead.replay.recordings import check_selection, check_step, first_message, with_recorded_rules
-from playhead.replay.report import Replayed, Report
+from playhead.replay.report import ReplayReport, ReplayResult
 from playhead.schemas.config import Rules
 from playhead.schemas.process import Started
 from playhead.schemas.recording import Recording
 
 
 @dataclass(frozen=True)
-class Playing:
+class ActiveReplay:
     """A replay whose proxy is up, and what to start against it."""
 
-    proxy: PrivateProxy
-    stage: Stage
+    proxy: ProxySession
+    stage: ReplayTransport
     command: list[str]
     environment: dict[str, str]
     is_recorded: bool
@@ -57,7 +57,7 @@ class Playing:
 class AgentReplay:
     """Raises PlayheadError for what cannot or must not start. With an empty recording, it records afresh."""
 
-    def __init__(self, recording: Recording, plan: Plan, surroundings: Surroundings) -> None:
+    def __init__(self, recording: Recording, plan: ReplayOptions, surroundings: ReplayContext) -> None:
         self._recording = recording
         self._started = Started.among(recording.events)  # None for a run that came through `serve`
         self._plan = plan
@@ -65,36 +65,38 @@ class AgentReplay:
         self._ignores = compile_ignores(plan.ignore)
         self._matcher = Matcher(recording, self._ignores)
         tape = self._matcher.tape
-        self.wiring = Wiring(plan, surroundings, tape.all, self._started)
+        self.wiring = UpstreamBindings(plan, surroundings, tape.all, self._started)
         self.config = with_recorded_rules(self.wiring.config(), recording)
         self._targets = self.wiring.targets(self.config) if plan.playhead else {}
         self._task = passable(first_message(recording), plan.command)
         check_step(plan.live_from, len(tape.steps))
         check_selection(plan, tape.steps)
-        exposure, rules = Exposure(tape, self.wiring.unled), self.config.rules or Rules()
-        unsure = exposure.check_mocks(MockBook(plan.mocks).tools, rules if plan.playhead else Rules(), plan.allow_tools)
+        exposure, rules = UnrecordedTools(tape, self.wiring.unled), self.config.rules or Rules()
+        unsure = exposure.check_mocks(
+            MockRegistry(plan.mocks).tools, rules if plan.playhead else Rules(), plan.allow_tools
+        )
         exposure.check_live_tools(plan.live_tools)
         exposure.check_side_effects(rules, plan.allow_tools)
         if plan.playhead:
-            exposure.check_cut_off_tools(rules, {*plan.allow_tools, *plan.live_tools, *MockBook(plan.mocks).tools})
-        self._yardstick = Yardstick(tape.steps, self._ignores, rules, tape.forced_tools())
+            exposure.check_cut_off_tools(rules, {*plan.allow_tools, *plan.live_tools, *MockRegistry(plan.mocks).tools})
+        self._yardstick = RunComparator(tape.steps, self._ignores, rules, tape.forced_tools())
         self.warnings = exposure.warnings() + unsure + (exposure.live_warnings(rules) if plan.playhead else [])
 
-    def play(self, journal: Sink | None) -> Replayed:
+    def play(self, journal: Sink | None) -> ReplayResult:
         """With a journal, the replay is recorded as a run of its own."""
         with self.playing(journal) as playing:
             ended = run_command(playing.command, playing.environment)
         outcome = playing.proxy.outcome(ended.code, ended.stderr)
-        return Replayed(self.judge(playing, outcome), outcome.recording, was_interrupted=ended.was_interrupted)
+        return ReplayResult(self.judge(playing, outcome), outcome.recording, was_interrupted=ended.was_interrupted)
 
     @contextlib.contextmanager
     def playing(
         self, journal: Sink | None, listener: socket.socket | None = None, gateway: Gateway | None = None
-    ) -> Iterator[Playing]:
+    ) -> Iterator[ActiveReplay]:
         """`listener` and `gateway` are for a caller whose clients outlive one replay."""
         plan, config, wiring, given = self._plan, self.config, self.wiring, self._surroundings.environment
         self._matcher.rewind()
-        scrubber, hearing, outlet = Scrubber(wiring.secrets, Redactor.of(config.redact)), Hearing(), None
+        scrubber, hearing, outlet = Scrubber(wiring.secrets, Redactor.of(config.redact)), ReplyObserver(), None
         player = Player(self._matcher, scrubber, keep_ids=journal is None)
         stand_ins = placeholders(player.takes, self._started, given, wiring.dotenv.values)
         if not plan.playhead:
@@ -122,22 +124,22 @@ class AgentReplay:
             if plan.playhead:
                 settings = with_usual_keys(config, wiring.environment)
                 scrubber.learn(settings.keys.values())
-                outlet = Outlet(plan, settings, wiring.live(), hearing, self._targets)
+                outlet = LiveFallback(plan, settings, wiring.live(), hearing, self._targets)
                 tags = started.route_tags  # a route's boundary holds in a fork
-                steering = stack.enter_context(Steering(self._surroundings.home, wiring.environment, "", tags))
-            stage = Stage(plan, config, player, hearing, outlet)
-            proxy = PrivateProxy(config, stage, journal, scrubber, steering)
+                steering = stack.enter_context(TransportStack(self._surroundings.home, wiring.environment, "", tags))
+            stage = ReplayTransport(plan, config, player, hearing, outlet)
+            proxy = ProxySession(config, stage, journal, scrubber, steering)
             stage.lost_hooks.hooks = proxy.hooks
             pointed = stack.enter_context(proxy.serving(started, wiring.paths, environment, listener))
-            yield Playing(proxy, stage, started.command, pointed, journal is not None, network)
+            yield ActiveReplay(proxy, stage, started.command, pointed, journal is not None, network)
 
-    def judge(self, playing: Playing, outcome: Outcome) -> Report:
+    def judge(self, playing: ActiveReplay, outcome: SessionResult) -> ReplayReport:
         outcome = dataclasses.replace(outcome, complaints=[*playing.stage.complaints, *outcome.complaints])
         report = self._compare(playing, outcome)
         report = with_doubts(report, playing.stage.player, self.config.rules or Rules(), self._plan.allow_unverified)
         return with_blocked_hosts(report, playing.network.blocked_hosts() if playing.network else [])
 
-    def _compare(self, playing: Playing, outcome: Outcome) -> Report:
+    def _compare(self, playing: ActiveReplay, outcome: SessionResult) -> ReplayReport:
         stage, run = playing.stage, outcome.recording.run if playing.is_recorded else None
         is_in_touch = any(step.kind == "model" for step in stage.steps)
         report = judge(self._recording, stage.player, self._yardstick, outcome, run, is_in_touch)

@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 from playhead.analysis.linking.likeness import name_fit, place_fit, words_of
 from playhead.analysis.wording import clipped, listed
 from playhead.proxy.targets import OWN_ROUTES
-from playhead.replay.matching.take import Take
-from playhead.replay.matching.takes import Takes
+from playhead.replay.matching.take import RecordedCall
+from playhead.replay.matching.takes import RecordedCalls
 from playhead.replay.side_effects import has_side_effects
 from playhead.schemas.config import Rules
 from playhead.schemas.config_shape import nearest
@@ -39,10 +39,10 @@ class _Exposed(NamedTuple):
     taped_as: str | None = None
 
 
-class Exposure:
+class UnrecordedTools:
     """`unled` are the upstreams to which no variable leads."""
 
-    def __init__(self, takes: Takes, unled: Collection[str]) -> None:
+    def __init__(self, takes: RecordedCalls, unled: Collection[str]) -> None:
         self._takes = takes
         self._unled = unled
         self._redirected = {take: place for take in takes.all if (place := redirect_of(take))}
@@ -157,7 +157,7 @@ def _acts(tool: _Exposed, rules: Rules, allowed: Collection[str]) -> bool:
     return any(key != tool.taped_as and words_of(tool.name).endswith(words_of(key)) for key in marked)
 
 
-def redirect_of(take: Take) -> str | None:
+def redirect_of(take: RecordedCall) -> str | None:
     response = take.exchange.response
     try:
         is_one = response and response.status // 100 == 3

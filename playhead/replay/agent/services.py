@@ -7,14 +7,14 @@ from urllib.parse import urlsplit
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.guard import is_loopback
 from playhead.proxy.variables import SDKS, ending_of, upstream_in
-from playhead.replay.matching.take import Take
+from playhead.replay.matching.take import RecordedCall
 from playhead.replay.programs import is_a_variable
 from playhead.schemas.config import BUILT_IN_UPSTREAMS, is_http_url, upstream_name_problem
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import HOOK, STDIO
 
 
-def services_of(takes: Iterable[Take]) -> dict[str, str]:
+def services_of(takes: Iterable[RecordedCall]) -> dict[str, str]:
     """By name, the URLs of the upstreams that are no model's."""
     calls = (take.exchange for take in takes if not (take.step and take.step.api))
     reached = (call for call in calls if call.request.method not in (HOOK, STDIO))

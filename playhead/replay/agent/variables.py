@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from playhead.journal.credentials import SHORTEST_CERTAIN
 from playhead.proxy.dotenv_file import Dotenv
 from playhead.proxy.variables import KEY_VARIABLE, SDKS
-from playhead.replay.matching.take import Take
+from playhead.replay.matching.take import RecordedCall
 from playhead.replay.programs import passable
 from playhead.schemas.exchange import PLACEHOLDER_KEY
 from playhead.schemas.process import TRIAL_VARIABLES, Started
@@ -51,7 +51,7 @@ def hidden_keys(names: Collection[str], environment: Mapping[str, str], dotenv: 
 
 
 def placeholders(
-    takes: Sequence[Take], recorded: Started | None, environment: Mapping[str, str], dotenv: Mapping[str, str]
+    takes: Sequence[RecordedCall], recorded: Started | None, environment: Mapping[str, str], dotenv: Mapping[str, str]
 ) -> dict[str, str]:
     """For the unset keys that the recorded command had, and few others: an agent may choose its provider by them."""
     group_of = {name: group for groups in _KEY_GROUPS.values() for group in groups for name in group}

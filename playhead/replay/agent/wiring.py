@@ -9,17 +9,17 @@ from playhead.analysis.reading.ways import destination
 from playhead.journal.environment import in_environment
 from playhead.proxy.dotenv_file import find_dotenv
 from playhead.proxy.dotenv_router import DotenvRouter
-from playhead.proxy.neighbour import Neighbour
-from playhead.proxy.source import Source
+from playhead.proxy.neighbour import LocalServer
+from playhead.proxy.source import Transport
 from playhead.proxy.variables import SDKS, VIA, Redirection, upstream_in, urls_in_dotenv
 from playhead.replay.agent.exposure import redirect_of
 from playhead.replay.agent.services import flagged_paths, found_paths, recorded_paths, services_of
 from playhead.replay.agent.variables import NOWHERE, PROVIDER_KEYS
-from playhead.replay.live.models import Target, check_reachable, recorded_target, target_named
-from playhead.replay.matching.take import Take
+from playhead.replay.live.models import SwapTarget, check_reachable, recorded_target, target_named
+from playhead.replay.matching.take import RecordedCall
 from playhead.replay.offline.gateway import proxies_in
 from playhead.replay.offline.network import loopback_ports
-from playhead.replay.plan import RECORDED, Plan, Surroundings
+from playhead.replay.plan import RECORDED, ReplayContext, ReplayOptions
 from playhead.schemas.config import BUILT_IN_UPSTREAMS, Config, Upstream, is_http_url
 from playhead.schemas.policy import HandoffSettings
 from playhead.schemas.process import Started
@@ -27,7 +27,7 @@ from playhead.schemas.process import Started
 _USUAL_SERVE = "http://127.0.0.1:7410"
 
 
-class Wiring:
+class UpstreamBindings:
     """With no takes, the command is being recorded for the first time.
 
     `paths` has the path on the proxy for each variable that is pointed there, and `variables` those of them that a tape
@@ -36,9 +36,9 @@ class Wiring:
 
     def __init__(
         self,
-        plan: Plan,
-        surroundings: Surroundings,
-        takes: Sequence[Take],
+        plan: ReplayOptions,
+        surroundings: ReplayContext,
+        takes: Sequence[RecordedCall],
         recorded: Started | None,
         folder: Path = Path(),
     ) -> None:
@@ -92,7 +92,7 @@ class Wiring:
             urls += [values[variable] for variable in self.paths if variable in values]
         for take in self._takes:
             urls += [take.exchange.url, take.exchange.sent_to or "", f"//{redirect_of(take) or ''}"]
-        serve = Neighbour.find(self._surroundings.home)  # it passes a replay's calls on to the replay
+        serve = LocalServer.find(self._surroundings.home)  # it passes a replay's calls on to the replay
         return loopback_ports(set(urls)) - {serve.port if serve else None}
 
     def provider_keys(self) -> set[str]:
@@ -103,17 +103,17 @@ class Wiring:
         }
         return {name for name in (*PROVIDER_KEYS, *configured, *on_the_tape) if name}
 
-    def live(self) -> Source:
-        from playhead.proxy.live import Live  # an offline replay has no HTTP client at all
+    def live(self) -> Transport:
+        from playhead.proxy.live import UpstreamTransport  # an offline replay has no HTTP client at all
 
         guessed = {self._redirection.names[variable] for variable in self._followed if variable not in self._plan.via}
-        neighbour = Neighbour.find(self._surroundings.home)
+        neighbour = LocalServer.find(self._surroundings.home)
         given = self._surroundings
-        return DotenvRouter(Live(neighbour), self.dotenv, given.environment, guessed, given.upstreams)
+        return DotenvRouter(UpstreamTransport(neighbour), self.dotenv, given.environment, guessed, given.upstreams)
 
-    def targets(self, config: Config) -> dict[str | None, Target]:
+    def targets(self, config: Config) -> dict[str | None, SwapTarget]:
         """By the model that a request names, and under None for any. Raises if a live call has nowhere to go."""
-        plan, targets = self._plan, dict[str | None, Target]()
+        plan, targets = self._plan, dict[str | None, SwapTarget]()
         config = replace(config, upstreams={name: one for name, one in config.upstreams.items() if one.url != NOWHERE})
         if named := target_named(plan.model, config):
             targets[None] = named

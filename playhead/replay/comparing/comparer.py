@@ -9,21 +9,21 @@ from msgspec.structs import asdict, replace
 
 from playhead.analysis.digests import label
 from playhead.analysis.wording import counted
-from playhead.journal.entries import Noted, Sink
+from playhead.journal.entries import EventEntry, Sink
 from playhead.journal.writer import JournalWriter
-from playhead.proxy.live import Live
-from playhead.proxy.neighbour import Neighbour
+from playhead.proxy.live import UpstreamTransport
+from playhead.proxy.neighbour import LocalServer
 from playhead.replay.checker import judged
-from playhead.replay.comparing.progress import Progress
-from playhead.replay.comparing.report import Compared, Comparison, Trial, summed
-from playhead.replay.engine.budget import SPENT, Budget
+from playhead.replay.comparing.progress import CompareProgress
+from playhead.replay.comparing.report import Compared, Comparison, ComparisonTrial, summed
+from playhead.replay.engine.budget import SPENT, CostBudget
 from playhead.replay.engine.costs import LikelyCost, cost_of_all
 from playhead.replay.engine.engine import EngineReplay, live_config
-from playhead.replay.plan import RECORDED, Plan, Surroundings
+from playhead.replay.plan import RECORDED, ReplayContext, ReplayOptions
 from playhead.replay.programs import passable
 from playhead.replay.recordings import check_playable, first_message
 from playhead.replay.replaying import store_report
-from playhead.replay.report import Report
+from playhead.replay.report import ReplayReport
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.jsontext import canonical
@@ -31,7 +31,7 @@ from playhead.schemas.recording import Recording
 
 
 @dataclass(frozen=True, kw_only=True)
-class Terms:
+class CompareOptions:
     control: bool = False
     check: Sequence[str] = ()
     budget: float | None = None
@@ -48,28 +48,32 @@ class Estimate(LikelyCost, frozen=True, kw_only=True):
 
 
 @dataclass(frozen=True)
-class _Job:
+class _CompareJob:
     run: str
     is_control: bool
     replay: EngineReplay
     task: str
 
 
-class Comparer:
+class CompareRunner:
     """Raises PlayheadError if no run can be compared."""
 
-    def __init__(self, recordings: Sequence[Recording], plan: Plan, terms: Terms, surroundings: Surroundings) -> None:
+    def __init__(
+        self, recordings: Sequence[Recording], plan: ReplayOptions, terms: CompareOptions, surroundings: ReplayContext
+    ) -> None:
         plan.check()
         self._plan, self._terms, self._surroundings = plan, terms, surroundings
         self._config = config = live_config(surroundings)
         chosen = list(terms.selection) or sorted(recording.run for recording in recordings)
         asked = msgspec.to_builtins([plan, chosen, list(terms.check), config.upstreams, config.models])
-        self._progress = Progress(surroundings.home.comparisons / f"{label(canonical(asked))}.jsonl", terms.fresh)
+        self._progress = CompareProgress(
+            surroundings.home.comparisons / f"{label(canonical(asked))}.jsonl", terms.fresh
+        )
         self._titles: dict[str, str] = {}
-        self._trials: dict[tuple[str, bool], Trial] = {}
-        self._jobs: list[_Job] = []
+        self._trials: dict[tuple[str, bool], ComparisonTrial] = {}
+        self._jobs: list[_CompareJob] = []
         self._resumed = 0
-        control = Plan(model=RECORDED, only=plan.only, mode=plan.mode, mocks=plan.mocks, ignore=plan.ignore)
+        control = ReplayOptions(model=RECORDED, only=plan.only, mode=plan.mode, mocks=plan.mocks, ignore=plan.ignore)
         plans = {False: plan, True: control} if terms.control else {False: plan}  # by whether it is the control's
         for recording in recordings:
             for is_control, own in plans.items():
@@ -79,7 +83,7 @@ class Comparer:
             if len(refused) == len(self._titles):
                 raise PlayheadError("--control: " * is_control + refused[0].reason)
 
-    def _prepare(self, recording: Recording, is_control: bool, plan: Plan) -> None:
+    def _prepare(self, recording: Recording, is_control: bool, plan: ReplayOptions) -> None:
         key = recording.run, is_control
         tags = {"comparison": self._progress.id, "arm": "control" if is_control else "candidate"}
         self._titles.setdefault(recording.run, "")
@@ -87,14 +91,14 @@ class Comparer:
             check_playable(recording)
             replay = EngineReplay(recording, plan, self._surroundings, self._config, tags)
         except PlayheadError as error:
-            self._trials[key] = Trial(verdict="inconclusive", reason=str(error), unfinished=True)
+            self._trials[key] = ComparisonTrial(verdict="inconclusive", reason=str(error), unfinished=True)
             return
         self._titles[recording.run] = replay.judged.title[:200]
         if done := self._progress.done.get(key):
             self._trials[key] = done
             self._resumed += not is_control
         else:
-            self._jobs.append(_Job(*key, replay, passable(first_message(recording))))
+            self._jobs.append(_CompareJob(*key, replay, passable(first_message(recording))))
 
     @property
     def to_do(self) -> int:
@@ -115,7 +119,7 @@ class Comparer:
         """`each` is called when a replay has ended."""
         progress = self._progress
         progress.begin()
-        budget = Budget(self._terms.budget, self._config, progress)
+        budget = CostBudget(self._terms.budget, self._config, progress)
         with JournalWriter(self._surroundings.home, self._config.journal.max_bytes) as journal:
             asyncio.run(self._run_all(journal, budget, each))
             results = [
@@ -136,13 +140,13 @@ class Comparer:
                 higher = " with a higher --budget" * budget.has_run_out
                 note = f"{counted(left, 'replay')} could not finish; the same command{higher} does only those"
                 comparison = replace(comparison, notes=[note, *comparison.notes])
-            journal.append(Noted(comparison.as_event(None, now(), comparison.id)))
+            journal.append(EventEntry(comparison.as_event(None, now(), comparison.id)))
         if not left:
             progress.remove()
         return comparison
 
-    async def _run_all(self, journal: Sink, budget: Budget, each: Callable[[], None]) -> None:
-        live, jobs = Live(Neighbour.find(self._surroundings.home)), iter(self._jobs)
+    async def _run_all(self, journal: Sink, budget: CostBudget, each: Callable[[], None]) -> None:
+        live, jobs = UpstreamTransport(LocalServer.find(self._surroundings.home)), iter(self._jobs)
 
         async def work() -> None:
             for job in jobs:
@@ -154,11 +158,13 @@ class Comparer:
         finally:
             await live.close()
 
-    async def _trial(self, job: _Job, live: Live, journal: Sink, budget: Budget) -> Trial:
+    async def _trial(
+        self, job: _CompareJob, live: UpstreamTransport, journal: Sink, budget: CostBudget
+    ) -> ComparisonTrial:
         estimate = sum(call.cost_usd or 0.0 for call in job.replay.likely_calls()) if budget.ceiling else 0.0
         async with budget.room_for(estimate) as may_start:
             if not may_start:
-                return Trial(verdict="inconclusive", reason=SPENT, unfinished=True)
+                return ComparisonTrial(verdict="inconclusive", reason=SPENT, unfinished=True)
             replayed = await job.replay.play_on(live, journal, budget)
         report, is_unfinished = replayed.report, replayed.is_unfinished
         store_report(journal, report, self._config)
@@ -170,11 +176,15 @@ class Comparer:
             self._progress.note_trial(job.run, job.is_control, trial)
         return trial
 
-    async def _judged(self, job: _Job, answer: str) -> bool | None:
+    async def _judged(self, job: _CompareJob, answer: str) -> bool | None:
         environment = {**self._surroundings.environment, "PLAYHEAD_TASK": job.task, "PLAYHEAD_REPLAY_OF": job.run}
         return await asyncio.to_thread(judged, self._terms.check, answer, environment)
 
 
-def _trial_of(report: Report, is_a_chain: bool, unfinished: bool) -> Trial:
-    shared = {name: getattr(report, name) for name in Trial.__struct_fields__ if name in Report.__struct_fields__}
-    return Trial(**shared, replay=report.run, is_a_chain=is_a_chain, unfinished=unfinished)
+def _trial_of(report: ReplayReport, is_a_chain: bool, unfinished: bool) -> ComparisonTrial:
+    shared = {
+        name: getattr(report, name)
+        for name in ComparisonTrial.__struct_fields__
+        if name in ReplayReport.__struct_fields__
+    }
+    return ComparisonTrial(**shared, replay=report.run, is_a_chain=is_a_chain, unfinished=unfinished)

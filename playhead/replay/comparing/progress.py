@@ -4,24 +4,24 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from playhead.replay.comparing.report import Trial
+from playhead.replay.comparing.report import ComparisonTrial
 from playhead.replay.progress_file import append_line, lines_in
 from playhead.schemas.exchange import new_id
 
 
-class _Line(Struct, omit_defaults=True):
+class _CompareProgressLine(Struct, omit_defaults=True):
     id: str = ""
     spent: float = 0.0
     unknown: int = 0
     run: str = ""
     is_control: bool = False
-    trial: Trial | None = None
+    trial: ComparisonTrial | None = None
 
 
-class Progress:
+class CompareProgress:
     def __init__(self, path: Path, is_fresh: bool) -> None:
         self._path = path
-        lines = [] if is_fresh else list(lines_in(path, _Line))
+        lines = [] if is_fresh else list(lines_in(path, _CompareProgressLine))
         self.id = next((line.id for line in lines if line.id), None) or new_id()
         self.spent = sum(line.spent for line in lines)
         self.unknown = sum(line.unknown for line in lines)  # calls
@@ -30,14 +30,14 @@ class Progress:
     def begin(self) -> None:
         if not (self.done or self.spent or self.unknown):
             self.remove()
-        append_line(self._path, _Line(id=self.id))
+        append_line(self._path, _CompareProgressLine(id=self.id))
 
     def note_spending(self, amount: float, unknown: int) -> None:
         self.spent, self.unknown = self.spent + amount, self.unknown + unknown
-        append_line(self._path, _Line(spent=amount, unknown=unknown))
+        append_line(self._path, _CompareProgressLine(spent=amount, unknown=unknown))
 
-    def note_trial(self, run: str, is_control: bool, trial: Trial) -> None:
-        append_line(self._path, _Line(run=run, is_control=is_control, trial=trial))
+    def note_trial(self, run: str, is_control: bool, trial: ComparisonTrial) -> None:
+        append_line(self._path, _CompareProgressLine(run=run, is_control=is_control, trial=trial))
 
     def remove(self) -> None:
         self._path.unlink(missing_ok=True)

@@ -7,12 +7,12 @@ from msgspec import Struct, field
 
 from playhead.analysis.intervals import Interval, clustered_share, paired_difference, resampled_ratio, wilson
 from playhead.replay.plan import Mode
-from playhead.replay.report import EXITS, ChangedCall, Counts, Figures, Verdict, counts_of, worst
+from playhead.replay.report import EXITS, CallCounts, ChangedCall, RunFigures, Verdict, counts_of, worst
 from playhead.schemas.events import EventData
-from playhead.wire.translation.ask import Change
+from playhead.wire.translation.ask import RequestChange
 
 
-class Trial(Struct, frozen=True, kw_only=True):
+class ComparisonTrial(Struct, frozen=True, kw_only=True):
     """One run on one model."""
 
     verdict: Verdict
@@ -22,9 +22,9 @@ class Trial(Struct, frozen=True, kw_only=True):
     turns: int = 0
     turns_agreed: int = 0
     changed_calls: list[ChangedCall] = field(default_factory=list)
-    before: Figures | None = None
-    after: Figures | None = None
-    changes: list[Change] = field(default_factory=list)
+    before: RunFigures | None = None
+    after: RunFigures | None = None
+    changes: list[RequestChange] = field(default_factory=list)
     unfired_mocks: list[str] = field(default_factory=list)
     is_a_chain: bool = False
     unfinished: bool = False  # it could not start, or a provider or the budget ended it
@@ -35,8 +35,8 @@ class Trial(Struct, frozen=True, kw_only=True):
 class Compared(Struct, frozen=True):
     run: str
     title: str
-    trial: Trial
-    control: Trial | None = None
+    trial: ComparisonTrial
+    control: ComparisonTrial | None = None
 
 
 class Rate(Struct, frozen=True):
@@ -46,7 +46,7 @@ class Rate(Struct, frozen=True):
     interval: Interval
 
 
-class Shift(Struct, frozen=True):
+class MetricRatio(Struct, frozen=True):
     """Over the runs that were conclusive, and of which both figures are known."""
 
     runs: int
@@ -56,7 +56,7 @@ class Shift(Struct, frozen=True):
     interval: Interval | None
 
 
-class Against(Struct, frozen=True):
+class RateDifference(Struct, frozen=True):
     """The candidate's rate beside another, on the runs that both had their say on."""
 
     candidate: Rate
@@ -78,21 +78,21 @@ class Comparison(EventData, frozen=True, kw_only=True, omit_defaults=False):
     mode: Mode
     side_effects: list[SideEffect]
     runs: int
-    counts: Counts
+    counts: CallCounts
     answer_changed: int  # of the runs that are the same
     agreement: Rate
     turn_agreement: Rate
-    control: Against | None
-    control_counts: Counts | None
-    success: Against | None
+    control: RateDifference | None
+    control_counts: CallCounts | None
+    success: RateDifference | None
     unjudged: int | None  # runs that `success` leaves out
-    cost_usd: Shift | None
-    tokens: Shift | None
-    latency_ms: Shift | None
+    cost_usd: MetricRatio | None
+    tokens: MetricRatio | None
+    latency_ms: MetricRatio | None
     spent_usd: float | None
     spent_is_a_bound: bool
     resumed: int
-    changes: list[Change]
+    changes: list[RequestChange]
     notes: list[str]
     results: list[Compared]
 
@@ -159,7 +159,7 @@ def is_controlled(one: Compared) -> bool:
     return bool(one.control and not (one.control.unfinished or one.trial.unfinished))
 
 
-def is_judged(trial: Trial) -> bool:
+def is_judged(trial: ComparisonTrial) -> bool:
     """A model that went astray has no answer, which is a failure. One whose provider was down has none either way."""
     has_had_its_say = trial.passed is not None or (trial.verdict == "inconclusive" and not trial.unfinished)
     return has_had_its_say and trial.recorded_passed is not None
@@ -169,19 +169,19 @@ def _rate(hits: Sequence[bool]) -> Rate:
     return Rate(sum(hits), len(hits), share := sum(hits) / len(hits), wilson(share, len(hits)))
 
 
-def _against(pairs: Sequence[tuple[bool, bool]]) -> Against | None:
+def _against(pairs: Sequence[tuple[bool, bool]]) -> RateDifference | None:
     if not pairs:
         return None
     candidate, other = _rate([one for one, _ in pairs]), _rate([one for _, one in pairs])
-    return Against(candidate, other, (candidate.hits - other.hits) / len(pairs), paired_difference(pairs))
+    return RateDifference(candidate, other, (candidate.hits - other.hits) / len(pairs), paired_difference(pairs))
 
 
-def _tokens(figures: Figures) -> float | None:
+def _tokens(figures: RunFigures) -> float | None:
     sent, made = figures.input_tokens, figures.output_tokens
     return None if sent is None or made is None else sent + made
 
 
-_Figure = Callable[[Figures], float | None]
+_Figure = Callable[[RunFigures], float | None]
 FIGURES: dict[str, _Figure] = {
     "cost_usd": lambda figures: figures.cost_usd,
     "tokens": _tokens,
@@ -189,7 +189,7 @@ FIGURES: dict[str, _Figure] = {
 }
 
 
-def shift_in(trial: Trial, figure: _Figure) -> tuple[float, float] | None:
+def shift_in(trial: ComparisonTrial, figure: _Figure) -> tuple[float, float] | None:
     """After and before, if both are known."""
     if not (trial.after and trial.before) or trial.verdict == "inconclusive":
         return None
@@ -197,8 +197,8 @@ def shift_in(trial: Trial, figure: _Figure) -> tuple[float, float] | None:
     return None if after is None or before is None else (after, before)
 
 
-def _shift(trials: Sequence[Trial], figure: _Figure) -> Shift | None:
+def _shift(trials: Sequence[ComparisonTrial], figure: _Figure) -> MetricRatio | None:
     if not (pairs := [pair for trial in trials if (pair := shift_in(trial, figure))]):
         return None
     after, before = sum(one for one, _ in pairs), sum(one for _, one in pairs)
-    return Shift(len(pairs), before, after, after / before if before else None, resampled_ratio(pairs))
+    return MetricRatio(len(pairs), before, after, after / before if before else None, resampled_ratio(pairs))

@@ -20,7 +20,7 @@ class Spending(Protocol):
         """`unknown` is the change in the number of calls whose cost is not known."""
 
 
-class Budget:
+class CostBudget:
     """With no ceiling, it only counts."""
 
     def __init__(self, ceiling: float | None, config: Config, spending: Spending) -> None:

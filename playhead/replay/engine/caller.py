@@ -10,21 +10,21 @@ from msgspec.structs import replace
 from playhead.analysis.reading.replies import error_of, reply_to
 from playhead.analysis.wording import error_text
 from playhead.journal.capture import Capture
-from playhead.journal.entries import Opened, Replied
+from playhead.journal.entries import RequestEntry, ResponseEntry
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.addressing import without_secrets
-from playhead.proxy.own_copy import OwnCopy
-from playhead.proxy.passage import Passage, open_record
+from playhead.proxy.own_copy import RunBuffer
+from playhead.proxy.passage import ResponseForwarder, open_record
 from playhead.proxy.routing.budget import asked_wait
 from playhead.proxy.settings import Settings
-from playhead.proxy.source import Call, Cue, cued
+from playhead.proxy.source import PreparedCall, UpstreamRequest, cued
 from playhead.replay.engine.errors import TemporaryError
-from playhead.replay.engine.loops import Turn
-from playhead.replay.engine.metering import Meter
-from playhead.replay.live.hearing import Hearing
-from playhead.replay.live.models import Target, key_variable
-from playhead.replay.live.swap import Swap
-from playhead.replay.mocks.book import MockBook
+from playhead.replay.engine.loops import RecordedTurn
+from playhead.replay.engine.metering import BudgetGuard
+from playhead.replay.live.hearing import ReplyObserver
+from playhead.replay.live.models import SwapTarget, key_variable
+from playhead.replay.live.swap import ModelSwap
+from playhead.replay.mocks.book import MockRegistry
 from playhead.replay.mocks.replies import fault_reply
 from playhead.replay.playing.played import at_once
 from playhead.replay.report import PlayedStep
@@ -43,16 +43,16 @@ _BACKOFFS = (0.5, 1.0)  # as the SDKs have them
 _LONGEST_WAIT, _TIMEOUT_SECONDS = 60.0, 600.0
 
 
-class Caller:
+class EngineClient:
     def __init__(
         self,
         settings: Settings,
-        swap: Swap,
-        hearing: Hearing,
-        mocks: MockBook,
-        copy: OwnCopy,
+        swap: ModelSwap,
+        hearing: ReplyObserver,
+        mocks: MockRegistry,
+        copy: RunBuffer,
         scrubber: Scrubber,
-        meter: Meter,
+        meter: BudgetGuard,
     ) -> None:
         self.steps: list[PlayedStep] = []
         self._settings = settings
@@ -63,18 +63,18 @@ class Caller:
         self._scrubber = scrubber
         self._meter = meter
 
-    def play(self, turn: Turn) -> str:
+    def play(self, turn: RecordedTurn) -> str:
         """Puts a recorded turn into the new run, and returns its id there."""
         recorded = self._scrubber.exchange(with_request_body(turn.exchange, turn.cut.join()))
         exchange = replace(self._exchange(turn, recorded.request), url=recorded.url, replayed=True)
         self._copy.append(
-            Opened(replace(exchange, prices=recorded.prices | exchange.prices, redacted=recorded.redacted))
+            RequestEntry(replace(exchange, prices=recorded.prices | exchange.prices, redacted=recorded.redacted))
         )
-        self._copy.append(Replied(exchange.id, 0.0, recorded.response, fault=recorded.fault))
+        self._copy.append(ResponseEntry(exchange.id, 0.0, recorded.response, fault=recorded.fault))
         self.steps.append(PlayedStep(turn.step.n, "model"))
         return exchange.id
 
-    async def ask(self, turn: Turn, body: Json, target: Target) -> tuple[str, Message]:
+    async def ask(self, turn: RecordedTurn, body: Json, target: SwapTarget) -> tuple[str, Message]:
         """The step's id, and what the model said, unscrubbed. Raises TemporaryError once the retries are spent."""
         backoffs = list(_BACKOFFS)
         while True:
@@ -92,32 +92,32 @@ class Caller:
             backoff, asked = backoffs.pop(0), asked_wait(response.headers, response.body) if response else None
             await asyncio.sleep(backoff if asked is None else min(asked, _LONGEST_WAIT))
 
-    def _hint(self, target: Target, status: int | None) -> str:
+    def _hint(self, target: SwapTarget, status: int | None) -> str:
         if status not in (401, 403) or target.upstream in self._settings.keys:
             return ""
         variable = key_variable(target.upstream, self._settings.config)
         return f"; it was sent no key, so set {variable or f'api_key_env under [upstreams.{target.upstream}]'}"
 
-    def _exchange(self, turn: Turn, request: Request) -> Exchange:
+    def _exchange(self, turn: RecordedTurn, request: Request) -> Exchange:
         config, recorded = self._settings.config, turn.exchange
         labels = replace(recorded.labels, run=self._copy.recording.run, tags={}, reason=None)
         return Exchange(
             new_id(), now(), recorded.upstream, recorded.url, request, labels, prices=config.prices, rules=config.rules
         )
 
-    def _cue(self, turn: Turn, request: Request, target: Target) -> Cue:
+    def _cue(self, turn: RecordedTurn, request: Request, target: SwapTarget) -> PreparedCall:
         exchange = self._exchange(turn, request)
         fault = self._mocks.for_model(turn.step.requested_model, turn.step.module)
         if fault and (fault.status or fault.cut):
             reply = fault_reply(fault, turn.api, request, target.model)
-            cue = Cue(replace(exchange, replayed=True, mocked=True), request, at_once(reply))
+            cue = PreparedCall(replace(exchange, replayed=True, mocked=True), request, at_once(reply))
         else:
             self._hearing.catch_up()
             cue = self._swap.cue(exchange, request, turn.api, target)
         self.steps.append(PlayedStep(None, "model", "mock" if cue.exchange.mocked else "live"))
         return cue._replace(delay_ms=fault.delay_ms if fault else 0)
 
-    async def _try(self, turn: Turn, request: Request, target: Target) -> tuple[Exchange, bytes]:
+    async def _try(self, turn: RecordedTurn, request: Request, target: SwapTarget) -> tuple[Exchange, bytes]:
         cue, said = self._cue(turn, request, target), bytearray()
         assert cue.answer
         limit, id = self._settings.config.proxy.max_body_bytes, cue.exchange.id
@@ -131,8 +131,8 @@ class Caller:
         async def take(message: MutableMapping[str, Any]) -> None:
             said.extend(message.get("body", b""))
 
-        call = Call(target.upstream, self._settings.config.upstreams[target.upstream].url, request)
-        carrying = asyncio.ensure_future(Passage(capture, cued(cue, cue.answer), call, give_up, take).carry())
+        call = UpstreamRequest(target.upstream, self._settings.config.upstreams[target.upstream].url, request)
+        carrying = asyncio.ensure_future(ResponseForwarder(capture, cued(cue, cue.answer), call, give_up, take).carry())
         try:
             await asyncio.shield(carrying)  # a passage takes a cancellation for its own, and would swallow ours
         finally:
@@ -144,7 +144,7 @@ class Caller:
         return recorded[0], bytes(said)
 
 
-def _request(turn: Turn, body: Json) -> Request:
+def _request(turn: RecordedTurn, body: Json) -> Request:
     """Of the recorded headers, only those that change how the body is read."""
     recorded, headers = turn.exchange.request, {"content-type": "application/json"}
     if turn.api == "anthropic":

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from playhead.analysis.reading.prices import estimated_cost
-from playhead.replay.engine.loops import Turn
-from playhead.replay.live.models import Target
+from playhead.replay.engine.loops import RecordedTurn
+from playhead.replay.live.models import SwapTarget
 from playhead.schemas.config import Config
 from playhead.schemas.exchange import Request, now
 from playhead.schemas.runs import Usage
@@ -34,7 +34,7 @@ class LikelyCost(Struct, frozen=True):
     unpriced: list[str]
 
 
-def likely_call(config: Config, turn: Turn, target: Target) -> LikelyCall:
+def likely_call(config: Config, turn: RecordedTurn, target: SwapTarget) -> LikelyCall:
     used = turn.step.usage
     made = _USUAL_OUTPUT if used.output_tokens is None else used.output_tokens
     usage = Usage(used.input_tokens or input_tokens(turn, turn.cut.join()), made)
@@ -52,10 +52,10 @@ def cost_of_all(calls: list[LikelyCall]) -> LikelyCost:
     )
 
 
-def price_of(config: Config, turn: Turn, target: Target, usage: Usage) -> float | None:
+def price_of(config: Config, turn: RecordedTurn, target: SwapTarget, usage: Usage) -> float | None:
     url = config.upstreams[target.upstream].url
     return estimated_cost(config.prices, url, now(), turn.api, target.model, usage)
 
 
-def input_tokens(turn: Turn, body: bytes) -> int:
+def input_tokens(turn: RecordedTurn, body: bytes) -> int:
     return read_needs(PromptReader(), turn.api, Request("POST", turn.exchange.request.path, (), body)).input_tokens

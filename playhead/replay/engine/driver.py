@@ -9,15 +9,15 @@ from msgspec.structs import replace
 
 from playhead.analysis.reading.replies import said_in
 from playhead.analysis.wording import call_text
-from playhead.replay.engine.caller import Caller
+from playhead.replay.engine.caller import EngineClient
 from playhead.replay.engine.errors import InconclusiveError
-from playhead.replay.engine.loops import Loop, Turn
-from playhead.replay.judging.agreement import Yardstick
-from playhead.replay.mocks.book import MockBook
+from playhead.replay.engine.loops import RecordedConversation, RecordedTurn
+from playhead.replay.judging.agreement import RunComparator
+from playhead.replay.mocks.book import MockRegistry
 from playhead.replay.mocks.replies import text_of
-from playhead.replay.plan import Plan
+from playhead.replay.plan import ReplayOptions
 from playhead.replay.report import PlayedStep
-from playhead.schemas.messages import Media, Message, Text, ToolCall, ToolResult
+from playhead.schemas.messages import MediaPart, Message, TextPart, ToolCallPart, ToolResultPart
 from playhead.schemas.runs import RequestedCall
 from playhead.wire.translation.bodies import history_in, items_of, split_head, with_history
 from playhead.wire.values import Json
@@ -28,7 +28,7 @@ class _Recorded:
     turn: int
     n: int
     call: RequestedCall
-    result: ToolResult | None
+    result: ToolResultPart | None
     is_used: bool = False
 
 
@@ -36,13 +36,13 @@ class _Recorded:
 class Driver:
     """`body_of` gives a turn's whole request, and `ask` the id and the message of a live reply to one."""
 
-    loop: Loop
-    plan: Plan
-    yardstick: Yardstick
-    mocks: MockBook
-    caller: Caller
-    body_of: Callable[[Turn], Json]
-    ask: Callable[[Turn, Json], Awaitable[tuple[str, Message]]]
+    loop: RecordedConversation
+    plan: ReplayOptions
+    yardstick: RunComparator
+    mocks: MockRegistry
+    caller: EngineClient
+    body_of: Callable[[RecordedTurn], Json]
+    ask: Callable[[RecordedTurn, Json], Awaitable[tuple[str, Message]]]
 
     def __post_init__(self) -> None:
         self.made: list[str] = []  # the ids of its turns in the new run
@@ -80,9 +80,9 @@ class Driver:
                 self._at = before + 1
                 continue
             news = turns[self._at].news() if self._at > before else []
-            kept = tuple(part for part in said.parts if not isinstance(part, ToolCall) or part in wanted)
+            kept = tuple(part for part in said.parts if not isinstance(part, ToolCallPart) or part in wanted)
             added = [Message(said.role, kept), Message("tool", tuple(results))]
-            if more := tuple(one for one in news if isinstance(one, Text | Media)):
+            if more := tuple(one for one in news if isinstance(one, TextPart | MediaPart)):
                 added.append(Message("user", more))
             self._history = [*split_head(history_in(turn.api, body))[1], *items_of(turn.api, body, added)]
 
@@ -99,17 +99,17 @@ class Driver:
         is_early = any(not one.is_used and one.turn < len(self.loop.turns) - 1 for one in self._fitting(said.calls[0]))
         return is_the_last and not is_early and not self._is_open_ended()
 
-    def _was_passed_over(self, call: ToolCall) -> bool:
+    def _was_passed_over(self, call: ToolCallPart) -> bool:
         has_no_result = not any(one.result for one in self._fitting(call) if one.turn == self._at)
         return (
             has_no_result and self._at + 1 < len(self.loop.turns) and not self.mocks.covers(call.name, call.arguments)
         )
 
-    def _fitting(self, call: ToolCall) -> list[_Recorded]:
+    def _fitting(self, call: ToolCallPart) -> list[_Recorded]:
         named = (one for one in self._recorded if one.call.name == call.name)
         return [one for one in named if self.yardstick.is_same(one.call.arguments, call.arguments)]
 
-    async def _result_of(self, call: ToolCall) -> ToolResult:
+    async def _result_of(self, call: ToolCallPart) -> ToolResultPart:
         """By name and arguments. Equal calls get their results in turn, and then the last one again."""
         fitting, outcome = self._fitting(call), self.mocks.for_tool([call.name], call.arguments)
         found = next((one for one in fitting if not one.is_used), fitting[-1] if fitting else None)
@@ -124,7 +124,7 @@ class Driver:
         if outcome and outcome.answers:
             outcome = await self.mocks.settled(outcome, call.arguments)
             self.caller.steps.append(PlayedStep(found.n if found else None, "tool", "mock", call.name))
-            return ToolResult(call.id, text_of(outcome), call.name, outcome.error is not None)
+            return ToolResultPart(call.id, text_of(outcome), call.name, outcome.error is not None)
         if not (found and found.result):
             called = call_text(call.name, call.arguments)
             raise InconclusiveError(f"the model called {called}, for which there is no recorded result and no mock")

@@ -12,32 +12,32 @@ from playhead.journal.entries import Sink
 from playhead.journal.environment import in_environment
 from playhead.journal.redaction.redactor import Redactor
 from playhead.journal.scrub import Scrubber
-from playhead.proxy.live import Live
-from playhead.proxy.neighbour import Neighbour
-from playhead.proxy.own_copy import OwnCopy
-from playhead.proxy.source import Source
+from playhead.proxy.live import UpstreamTransport
+from playhead.proxy.neighbour import LocalServer
+from playhead.proxy.own_copy import RunBuffer
+from playhead.proxy.source import Transport
 from playhead.proxy.variables import Redirection
 from playhead.replay.cleaning import as_recorded_now
-from playhead.replay.engine.budget import Budget
-from playhead.replay.engine.caller import Caller
+from playhead.replay.engine.budget import CostBudget
+from playhead.replay.engine.caller import EngineClient
 from playhead.replay.engine.costs import LikelyCall, likely_call
 from playhead.replay.engine.driver import Driver
 from playhead.replay.engine.errors import InconclusiveError, TemporaryError
-from playhead.replay.engine.loops import Turn, loops_of
-from playhead.replay.engine.metering import Meter
-from playhead.replay.judging.agreement import Yardstick
+from playhead.replay.engine.loops import RecordedTurn, loops_of
+from playhead.replay.engine.metering import BudgetGuard
+from playhead.replay.judging.agreement import RunComparator
 from playhead.replay.judging.conversations import has_spoken
 from playhead.replay.judging.live import figures_of, with_agreement
-from playhead.replay.judging.stretches import Stretch
-from playhead.replay.live.hearing import Hearing
-from playhead.replay.live.models import Target, recorded_target, target_named, with_usual_keys
+from playhead.replay.judging.stretches import TurnRange
+from playhead.replay.live.hearing import ReplyObserver
+from playhead.replay.live.models import SwapTarget, recorded_target, target_named, with_usual_keys
 from playhead.replay.live.rewriting import Rewriter
-from playhead.replay.live.swap import Swap
+from playhead.replay.live.swap import ModelSwap
 from playhead.replay.matching.normal_form import compile_ignores
-from playhead.replay.mocks.book import MockBook
-from playhead.replay.plan import Plan, Surroundings
+from playhead.replay.mocks.book import MockRegistry
+from playhead.replay.plan import ReplayContext, ReplayOptions
 from playhead.replay.recordings import check_selection, check_step, ended_run, paid_run, with_recorded_rules
-from playhead.replay.report import Replayed, Report
+from playhead.replay.report import ReplayReport, ReplayResult
 from playhead.schemas.apis import converses
 from playhead.schemas.config import Config, Rules
 from playhead.schemas.errors import PlayheadError
@@ -45,8 +45,8 @@ from playhead.schemas.exchange import new_id
 from playhead.schemas.messages import Message
 from playhead.schemas.process import Exited, Started
 from playhead.schemas.recording import Recording
-from playhead.wire.translation.ask import Changes
-from playhead.wire.translation.kept import KeptHistories, NotKeptError
+from playhead.wire.translation.ask import RequestChanges
+from playhead.wire.translation.kept import HistoryCache, UnknownHistoryError
 from playhead.wire.values import Json
 
 _APART = (
@@ -55,7 +55,7 @@ _APART = (
 )
 
 
-def live_config(surroundings: Surroundings) -> Config:
+def live_config(surroundings: ReplayContext) -> Config:
     return surroundings.config(Redirection.of(surroundings.environment).urls)
 
 
@@ -65,11 +65,11 @@ class EngineReplay:
     def __init__(
         self,
         recording: Recording,
-        plan: Plan,
-        surroundings: Surroundings,
+        plan: ReplayOptions,
+        surroundings: ReplayContext,
         config: Config,
         tags: Mapping[str, str] | None = None,
-        edit: Callable[[Turn, Json], Json] | None = None,
+        edit: Callable[[RecordedTurn, Json], Json] | None = None,
     ) -> None:
         self.warnings: list[str] = []
         self.config = config = with_recorded_rules(config, recording)
@@ -85,7 +85,7 @@ class EngineReplay:
         self._inherited_tags = started.route_tags if (started := Started.among(recording.events)) else {}
         self._settings = with_usual_keys(config, surroundings.environment)
         self._named = target_named(plan.model, config)
-        self._yardstick = Yardstick(self.recorded.steps, compile_ignores(plan.ignore), config.rules or Rules())
+        self._yardstick = RunComparator(self.recorded.steps, compile_ignores(plan.ignore), config.rules or Rules())
         check_step(plan.live_from, len(self.recorded.steps))
         check_selection(plan, self.recorded.steps)
         self._check()
@@ -95,18 +95,18 @@ class EngineReplay:
         """Whether it has conversations that followed from one another, and are now judged apart."""
         return self._plan.mode == "loop" and len(self._loops) > 1
 
-    def likely_calls(self, turns: list[Turn] | None = None) -> list[LikelyCall]:
+    def likely_calls(self, turns: list[RecordedTurn] | None = None) -> list[LikelyCall]:
         """Each live call, at the recorded lengths."""
         turns = self._asked_turns if turns is None else turns
         return [likely_call(self.config, turn, self._target_of(turn)) for turn in turns]
 
     @property
-    def _asked_turns(self) -> list[Turn]:
+    def _asked_turns(self) -> list[RecordedTurn]:
         """Those that will be asked anew, if the model does as it did."""
         first = self._plan.playhead if isinstance(self._plan.playhead, int) else 1
         return [turn for loop in self._loops if loop.is_selected for turn in loop.turns if turn.step.n >= first]
 
-    def _target_of(self, turn: Turn) -> Target:
+    def _target_of(self, turn: RecordedTurn) -> SwapTarget:
         return self._named or recorded_target(turn.exchange, turn.step.requested_model, self.config)
 
     def _check(self) -> None:
@@ -115,36 +115,39 @@ class EngineReplay:
             raise PlayheadError(
                 f"run {self.recorded.id} has no model call to ask again, or none from that step on. Give its command."
             )
-        rewriter = Rewriter(self._plan, KeptHistories())
+        rewriter = Rewriter(self._plan, HistoryCache())
         for turn in turns:
             self._target_of(turn)
             if not turn.has_a_safe_path:
                 raise PlayheadError(f"step {turn.step.n} has a path that is not sent live. Record the run again.")
-            with contextlib.suppress(NotKeptError):
-                rewriter.with_words(turn.api, turn.body(Changes()) if rewriter.unfound() else {})
+            with contextlib.suppress(UnknownHistoryError):
+                rewriter.with_words(turn.api, turn.body(RequestChanges()) if rewriter.unfound() else {})
         for old in rewriter.unfound():
             raise PlayheadError(f"--replace: no request that would be sent has '{old}'. Check its spelling and case.")
 
-    def play(self, journal: Sink | None) -> Replayed:
+    def play(self, journal: Sink | None) -> ReplayResult:
         return asyncio.run(self.play_as(new_id(), journal))
 
-    async def play_as(self, run: str, journal: Sink | None) -> Replayed:
-        live = Live(Neighbour.find(self._surroundings.home))
+    async def play_as(self, run: str, journal: Sink | None) -> ReplayResult:
+        live = UpstreamTransport(LocalServer.find(self._surroundings.home))
         try:
             return await self.play_on(live, journal, run=run)
         finally:
             await live.close()
 
     async def play_on(
-        self, live: Source, journal: Sink | None, budget: Budget | None = None, run: str = ""
-    ) -> Replayed:
+        self, live: Transport, journal: Sink | None, budget: CostBudget | None = None, run: str = ""
+    ) -> ReplayResult:
         secrets = [*in_environment(self._surroundings.environment), *self._settings.keys.values()]
         scrubber = Scrubber(secrets, Redactor.of(self.config.redact))
-        copy = OwnCopy(Recording(run or new_id()), journal)
-        hearing, mocks = Hearing(), MockBook(self._plan.mocks)
-        rewriter = Rewriter(self._plan, KeptHistories(), edits_words=False)
-        swap, meter = Swap(self._settings, live, hearing, rewriter), Meter(budget, self._plan, rewriter.changes)
-        caller = Caller(self._settings, swap, hearing, mocks, copy, scrubber, meter)
+        copy = RunBuffer(Recording(run or new_id()), journal)
+        hearing, mocks = ReplyObserver(), MockRegistry(self._plan.mocks)
+        rewriter = Rewriter(self._plan, HistoryCache(), edits_words=False)
+        swap, meter = (
+            ModelSwap(self._settings, live, hearing, rewriter),
+            BudgetGuard(budget, self._plan, rewriter.changes),
+        )
+        caller = EngineClient(self._settings, swap, hearing, mocks, copy, scrubber, meter)
         driver = functools.partial(Driver, plan=self._plan, yardstick=self._yardstick, mocks=mocks, caller=caller)
         ask = functools.partial(self._ask, caller, rewriter)
         drivers = [driver(loop=loop, body_of=lambda turn: turn.body(rewriter.changes), ask=ask) for loop in self._loops]
@@ -153,20 +156,20 @@ class EngineReplay:
         copy.note(Started([], tags, replay_of=self.recorded.id, inherited_tags=inherited))
         try:
             for place, one in enumerate(drivers):
-                copy.note(Stretch(place, [turn.step.id for turn in one.loop.turns], len(copy.recording)), new_id())
+                copy.note(TurnRange(place, [turn.step.id for turn in one.loop.turns], len(copy.recording)), new_id())
                 try:
                     await one.drive()
                 except InconclusiveError as error:
                     problems.append(scrubber.text(str(error)))
                     is_unfinished |= isinstance(error, TemporaryError)
-                except NotKeptError as error:
+                except UnknownHistoryError as error:
                     problems.append(f"step {one.loop.turns[0].step.n} cannot be sent to a model: {error}")
         finally:
             copy.end_open_calls()
             copy.note(Exited(0))
         report = await asyncio.to_thread(self._report, copy.recording, drivers, caller, next(iter(problems), None))
         notes = [_APART.format(counted(len(drivers), "separate conversation"))] if self.is_a_chain else []
-        return Replayed(
+        return ReplayResult(
             replace(
                 report,
                 run=copy.recording.run if journal else None,
@@ -178,11 +181,15 @@ class EngineReplay:
             is_unfinished,
         )
 
-    async def _ask(self, caller: Caller, rewriter: Rewriter, turn: Turn, body: Json) -> tuple[str, Message]:
+    async def _ask(
+        self, caller: EngineClient, rewriter: Rewriter, turn: RecordedTurn, body: Json
+    ) -> tuple[str, Message]:
         body = self._edit(turn, body) if self._edit else body
         return await caller.ask(turn, rewriter.with_words(turn.api, body), self._target_of(turn))
 
-    def _report(self, recording: Recording, drivers: list[Driver], caller: Caller, problem: str | None) -> Report:
+    def _report(
+        self, recording: Recording, drivers: list[Driver], caller: EngineClient, problem: str | None
+    ) -> ReplayReport:
         replayed = ended_run(recording, self.config)
         by_id = {step.id: step for step in (*self.judged.steps, *replayed.steps)}
         pairs = [
@@ -194,7 +201,7 @@ class EngineReplay:
         ]
         last = max(range(len(drivers)), key=lambda place: drivers[place].loop.turns[-1].step.ended_at)
         played = {step.n for step in caller.steps if step.kind == "model" and step.source == "tape"}
-        report = Report(
+        report = ReplayReport(
             verdict="same",
             reason="",
             run=None,

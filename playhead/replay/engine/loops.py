@@ -13,18 +13,18 @@ from msgspec.structs import replace
 
 from playhead.analysis.runs import completed_calls
 from playhead.replay.judging.conversations import has_spoken
-from playhead.replay.plan import Plan
+from playhead.replay.plan import ReplayOptions
 from playhead.schemas import jsontext
 from playhead.schemas.apis import Api, converses
 from playhead.schemas.exchange import Exchange
-from playhead.schemas.messages import Message, Part, ToolResult
-from playhead.schemas.pieces import Cut
+from playhead.schemas.messages import Message, Part, ToolResultPart
+from playhead.schemas.pieces import SplitBody
 from playhead.schemas.recording import Recording
 from playhead.schemas.runs import RequestedCall, Step
 from playhead.wire.apis import DIALECTS
 from playhead.wire.prompts import read_each
-from playhead.wire.translation.ask import Changes
-from playhead.wire.translation.kept import KeptHistories
+from playhead.wire.translation.ask import RequestChanges
+from playhead.wire.translation.kept import HistoryCache
 from playhead.wire.translation.writers import WRITERS
 from playhead.wire.values import Json, obj
 
@@ -32,20 +32,20 @@ _SAFE_PATH = re.compile(r"(?:/(?!\.\.?(?:/|$))[\w.:@~+-]*)+(?:\?[\w.=&$%+:\[\]-]
 
 
 @dataclass(frozen=True)
-class Turn:
+class RecordedTurn:
     step: Step
     exchange: Exchange  # without its request's body
-    cut: Cut
+    cut: SplitBody
     api: Api
     tools: tuple[Step, ...]  # one for each call that it made
-    kept: KeptHistories
+    kept: HistoryCache
 
     @property
     def has_a_safe_path(self) -> bool:
         """A tape may come from anyone, and its path is added to a live URL."""
         return bool(_SAFE_PATH.fullmatch(self.exchange.request.path))
 
-    def body(self, changes: Changes) -> Json:
+    def body(self, changes: RequestChanges) -> Json:
         """With its whole history. Raises NotKeptError."""
         body = obj(jsontext.loads_or_none(self.cut.join()))
         if body.pop("background", None):
@@ -63,34 +63,34 @@ class Turn:
 
 
 @dataclass
-class Loop:
+class RecordedConversation:
     is_selected: bool
-    turns: list[Turn] = field(default_factory=list)
+    turns: list[RecordedTurn] = field(default_factory=list)
 
-    def results_of(self, index: int) -> list[tuple[RequestedCall, ToolResult | None]]:
+    def results_of(self, index: int) -> list[tuple[RequestedCall, ToolResultPart | None]]:
         """Each call of a turn, with its result as the model was told it, or else as the tool gave it."""
         turn, following = self.turns[index], self.turns[index + 1 : index + 2]
-        told = [part for one in following for part in one.news() if isinstance(part, ToolResult)]
-        found: list[tuple[RequestedCall, ToolResult | None]] = []
+        told = [part for one in following for part in one.news() if isinstance(part, ToolResultPart)]
+        found: list[tuple[RequestedCall, ToolResultPart | None]] = []
         for call, step in zip(turn.step.tool_calls, turn.tools, strict=False):
             by_id = (one for one in told if call.id and one.call_id == call.id)
             result = next(by_id, None) or next((one for one in told if one.name == call.name), None)
             if result:
                 told.remove(result)
             elif step.tool and step.tool.state == "returned" and step.tool.result is not None:
-                result = ToolResult(None, step.tool.result, is_error=bool(step.error and not step.tool.guess))
+                result = ToolResultPart(None, step.tool.result, is_error=bool(step.error and not step.tool.guess))
             found.append((call, result and replace(result, call_id=None, name=None)))
         return found
 
 
-def loops_of(recording: Recording, steps: tuple[Step, ...], plan: Plan) -> list[Loop]:
+def loops_of(recording: Recording, steps: tuple[Step, ...], plan: ReplayOptions) -> list[RecordedConversation]:
     """A call that failed is left out, unless it was the last try: another model may be able to answer it."""
     retried, tools = {step.retry_of for step in steps}, defaultdict[str | None, list[Step]](list)
     for step in steps:
         if step.tool and not step.retry_of:
             tools[step.parent].append(step)
-    kept, loops = KeptHistories(), list[Loop]()
-    by_end: dict[str | None, Loop] = {}
+    kept, loops = HistoryCache(), list[RecordedConversation]()
+    by_end: dict[str | None, RecordedConversation] = {}
     completed = completed_calls(recording)
     for step in steps:
         is_last_try = plan.mode == "loop" and step.id not in retried and not step.cancelled
@@ -101,8 +101,10 @@ def loops_of(recording: Recording, steps: tuple[Step, ...], plan: Plan) -> list[
         call = completed.get(step.id, call[0]), call[1]
         is_selected, loop = plan.selects(step.requested_model, step.model, step.module), by_end.pop(step.parent, None)
         if not loop or loop.is_selected != is_selected or loop.turns[-1].api != step.api or plan.mode == "steps":
-            loops.append(loop := Loop(is_selected))
-        loop.turns.append(Turn(step, *call, step.api, tuple(tools[step.id]), kept.as_it_stands(step.api, call[1])))
+            loops.append(loop := RecordedConversation(is_selected))
+        loop.turns.append(
+            RecordedTurn(step, *call, step.api, tuple(tools[step.id]), kept.as_it_stands(step.api, call[1]))
+        )
         if call[0].response:
             kept.learn(step.api, call[1].join(), call[0].response.body)
         if step.tool_calls and not step.error:

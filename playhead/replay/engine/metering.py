@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from playhead.analysis.reading.prices import has_both_counts, whole_cost_of
-from playhead.replay.engine.budget import Budget
+from playhead.replay.engine.budget import CostBudget
 from playhead.replay.engine.costs import ROOM_FOR_ERROR, input_tokens, price_of
 from playhead.replay.engine.errors import TemporaryError
-from playhead.replay.engine.loops import Turn
-from playhead.replay.live.models import Target
-from playhead.replay.plan import Plan
+from playhead.replay.engine.loops import RecordedTurn
+from playhead.replay.live.models import SwapTarget
+from playhead.replay.plan import ReplayOptions
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.runs import Usage
-from playhead.wire.dialect import Reply
+from playhead.wire.dialect import ModelResponse
 from playhead.wire.finish_reasons import Finish
 from playhead.wire.options import LIMITS, most_output
-from playhead.wire.translation.ask import Changes
+from playhead.wire.translation.ask import RequestChanges
 from playhead.wire.translation.parameters import in_camel_case, set_parameter
 from playhead.wire.values import Json, count, obj
 
@@ -27,15 +27,15 @@ _USUAL_OUTPUT, _LEAST_OUTPUT = 4096, 64
 
 
 @dataclass
-class Ticket:
+class Reservation:
     """Leave to send one call."""
 
-    turn: Turn
+    turn: RecordedTurn
     body: Json  # as it may be sent
     is_capped: bool = False
     cost: float | None = None
 
-    def settle(self, exchange: Exchange, reply: Reply) -> None:
+    def settle(self, exchange: Exchange, reply: ModelResponse) -> None:
         if exchange.mocked or (exchange.response and exchange.response.status >= 400 and reply.error):
             self.cost = 0.0
         elif has_both_counts(self.turn.api, reply.usage):
@@ -45,16 +45,16 @@ class Ticket:
 
 
 @dataclass(frozen=True)
-class Meter:
+class BudgetGuard:
     """With no budget, every call may go as it is."""
 
-    budget: Budget | None
-    plan: Plan
-    changes: Changes
+    budget: CostBudget | None
+    plan: ReplayOptions
+    changes: RequestChanges
 
     @contextlib.asynccontextmanager
-    async def ticket(self, turn: Turn, body: Json, target: Target) -> AsyncIterator[Ticket]:
-        ticket, budget = Ticket(turn, body), self.budget
+    async def ticket(self, turn: RecordedTurn, body: Json, target: SwapTarget) -> AsyncIterator[Reservation]:
+        ticket, budget = Reservation(turn, body), self.budget
         if budget is None:
             yield ticket
             return
@@ -64,7 +64,7 @@ class Meter:
         finally:
             budget.settle(held, ticket.cost)
 
-    async def _within(self, budget: Budget, ticket: Ticket, target: Target) -> float:
+    async def _within(self, budget: CostBudget, ticket: Reservation, target: SwapTarget) -> float:
         """Returns what it has set aside, and caps the ticket's output to fit that."""
         turn, recorded = ticket.turn, ticket.turn.step.usage
         estimate = input_tokens(turn, jsontext.dumps(ticket.body))

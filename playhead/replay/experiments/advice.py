@@ -14,7 +14,7 @@ from playhead.analysis.intervals import Interval
 from playhead.analysis.paired import MOST_TASKS, Differences
 from playhead.analysis.wording import counted
 from playhead.replay.experiments.figures import Pair, success_differences
-from playhead.replay.experiments.report import Change, Doubt, Figures, Verdict
+from playhead.replay.experiments.report import Doubt, MetricDelta, VariantMetrics, Verdict
 
 _NOTICEABLE = 0.01  # of the baseline's cost
 _DOUBTS: dict[Doubt, str] = {
@@ -38,7 +38,7 @@ class Advisor:
     min_gain: float
     switch: Literal["same_requests", "no_calls"] | None = None  # why it may have done nothing
 
-    def advised(self, figures: Figures, tasks: _Tasks) -> Figures:
+    def advised(self, figures: VariantMetrics, tasks: _Tasks) -> VariantMetrics:
         spending, is_dearer = _spending(figures)
         if figures.successes is None:
             also = f" {self.variant} {spending}." if spending else ""
@@ -103,7 +103,7 @@ class Advisor:
         return f"{variant} loses {points(-mean)}{_span(-high, -low)}{_and(spending)}. Stay with {baseline}.{perhaps}"
 
 
-def _with(figures: Figures, verdict: Verdict, words: str) -> Figures:
+def _with(figures: VariantMetrics, verdict: Verdict, words: str) -> VariantMetrics:
     return replace(figures, verdict=verdict, advice=f"{verdict.replace('_', ' ')}: {words}")
 
 
@@ -128,10 +128,10 @@ def _and(spending: str) -> str:
     return f", and {spending}" if spending else ""
 
 
-def _spending(figures: Figures) -> tuple[str, bool]:
+def _spending(figures: VariantMetrics) -> tuple[str, bool]:
     """What it surely saves or adds, in words, and whether it is clearly dearer. Tokens stand in for an unknown cost."""
     is_priced = bool(figures.delta_cost_usd and figures.delta_cost_usd.baseline)
-    change: Change | None = figures.delta_cost_usd if is_priced else figures.delta_tokens
+    change: MetricDelta | None = figures.delta_cost_usd if is_priced else figures.delta_tokens
     if not (change and change.interval and change.baseline) or change.interval[0] <= 0 <= change.interval[1]:
         return "", False
     share, is_more = abs(change.difference / change.baseline), change.difference > 0

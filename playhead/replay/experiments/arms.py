@@ -12,16 +12,16 @@ from playhead.journal.redaction.redactor import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.command import check_command
 from playhead.proxy.settings import Settings
-from playhead.replay.agent.wiring import Wiring
+from playhead.replay.agent.wiring import UpstreamBindings
 from playhead.replay.experiments.file import ExperimentFile
-from playhead.replay.live.hearing import Hearing
+from playhead.replay.live.hearing import ReplyObserver
 from playhead.replay.live.models import with_usual_keys
-from playhead.replay.live.outlet import Outlet
+from playhead.replay.live.outlet import LiveFallback
 from playhead.replay.matching.matcher import Matcher
 from playhead.replay.mocks.file import mocks_from
-from playhead.replay.plan import RECORDED, Plan, Surroundings
+from playhead.replay.plan import RECORDED, ReplayContext, ReplayOptions
 from playhead.replay.playing.player import Player
-from playhead.replay.playing.stage import Stage
+from playhead.replay.playing.stage import ReplayTransport
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.files import read_lines
@@ -29,15 +29,15 @@ from playhead.schemas.recording import Recording
 from playhead.schemas.runs import Usage
 
 
-class Arm:
+class PreparedVariant:
     """Raises PlayheadError for a variant that cannot run."""
 
-    def __init__(self, name: str, file: ExperimentFile, folder: Path, surroundings: Surroundings) -> None:
+    def __init__(self, name: str, file: ExperimentFile, folder: Path, surroundings: ReplayContext) -> None:
         self.name, self.variant = name, file.variants[name]
         self.plan = _plan_of(file, name, folder)
         self.environment = {**surroundings.environment, **file.variables_of(self.variant)}
         check_program(self.plan.command, folder, self.environment.get("PATH"))
-        self.wiring = Wiring(self.plan, replace(surroundings, environment=self.environment), (), None, folder)
+        self.wiring = UpstreamBindings(self.plan, replace(surroundings, environment=self.environment), (), None, folder)
         self.config = self.wiring.config()
         self.settings = Settings.live(self.config, self.wiring.environment)
         self.live = self.wiring.live()
@@ -49,13 +49,13 @@ class Arm:
     def scrubber(self) -> Scrubber:
         return Scrubber([*self.wiring.secrets, *self._keyed.keys.values()], self._redactor)
 
-    def stage(self, scrubber: Scrubber) -> Stage | None:
+    def stage(self, scrubber: Scrubber) -> ReplayTransport | None:
         """For one trial: a replay of nothing, live from its first call. None where calls go out as they are."""
         if not (self.plan.model or self.plan.edits or self.variant.mocks):
             return None
-        hearing, player = Hearing(), Player(Matcher(Recording(""), ()), scrubber, keep_ids=False)
-        outlet = Outlet(self.plan, self._keyed, self.live, hearing, self._targets)
-        return Stage(self.plan, self.config, player, hearing, outlet)
+        hearing, player = ReplyObserver(), Player(Matcher(Recording(""), ()), scrubber, keep_ids=False)
+        outlet = LiveFallback(self.plan, self._keyed, self.live, hearing, self._targets)
+        return ReplayTransport(self.plan, self.config, player, hearing, outlet)
 
     @property
     def model(self) -> str | None:
@@ -95,11 +95,11 @@ def check_program(command: tuple[str, ...], folder: Path, path: str | None = Non
         check_command([found or program], "")
 
 
-def _plan_of(file: ExperimentFile, name: str, folder: Path) -> Plan:
+def _plan_of(file: ExperimentFile, name: str, folder: Path) -> ReplayOptions:
     variant = file.variants[name]
     if variant.model == RECORDED:
         raise PlayheadError("a trial has no recorded model. Leave model out, to keep the one that the agent asks for.")
-    plan = Plan(
+    plan = ReplayOptions(
         command=variant.command or file.command,
         live_from=1,
         model=variant.model,

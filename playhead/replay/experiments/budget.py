@@ -6,9 +6,18 @@ import threading
 from msgspec.structs import replace
 
 from playhead.analysis.spending import spent_by
-from playhead.journal.entries import Attempted, Entry, Opened, Replied, Settled, Sink, with_attempt, with_reply
-from playhead.proxy.source import Answer, Call, Cue, Source, refused
-from playhead.replay.experiments.progress import Progress
+from playhead.journal.entries import (
+    AttemptEntry,
+    EndEntry,
+    Entry,
+    RequestEntry,
+    ResponseEntry,
+    Sink,
+    with_attempt,
+    with_reply,
+)
+from playhead.proxy.source import PreparedCall, ResponseStream, Transport, UpstreamRequest, refused
+from playhead.replay.experiments.progress import ExperimentProgress
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import LEFT, Exchange, Fault, Response
 from playhead.wire.apis import api_of
@@ -18,10 +27,10 @@ from playhead.wire.prompts import PromptReader
 _SPENT = Fault("limit", "the experiment's budget is spent, so this trial does not count.")
 
 
-class Budget:
+class ExperimentBudget:
     """With no ceiling, it only counts."""
 
-    def __init__(self, ceiling: float | None, progress: Progress) -> None:
+    def __init__(self, ceiling: float | None, progress: ExperimentProgress) -> None:
         self.ceiling = ceiling
         self.has_run_out = False
         self.problem: str | None = None  # why the experiment cannot go on
@@ -65,10 +74,10 @@ def unpriced(model: str) -> str:
     return f'the budget cannot hold, since no price is known for {model[:200]}. Add it under [prices."{model[:200]}"].'
 
 
-class Meter:
+class BudgetTransport:
     """Holds one trial to the budget. As its proxy's source it admits each call, and as its journal it counts each."""
 
-    def __init__(self, budget: Budget, source: Source, journal: Sink, is_replay: bool) -> None:
+    def __init__(self, budget: ExperimentBudget, source: Transport, journal: Sink, is_replay: bool) -> None:
         self.is_replay = is_replay
         self.has_refused = False
         self._budget = budget
@@ -76,15 +85,15 @@ class Meter:
         self._journal = journal
         self._open: dict[str, Exchange] = {}
 
-    def cue(self, exchange: Exchange) -> Cue | None:
+    def cue(self, exchange: Exchange) -> PreparedCall | None:
         if not api_of(exchange.request):  # a tool's call goes its usual way, unless a mock may want it
             return self._source.cue(exchange) if self.is_replay else None
         if not self._budget.admits(exchange.id):
             self.has_refused = True
-            return Cue(replace(exchange, refused=True), exchange.request, functools.partial(refused, _SPENT))
+            return PreparedCall(replace(exchange, refused=True), exchange.request, functools.partial(refused, _SPENT))
         return self._source.cue(exchange)
 
-    async def answer(self, call: Call) -> Answer:
+    async def answer(self, call: UpstreamRequest) -> ResponseStream:
         return await self._source.answer(call)
 
     async def close(self) -> None:
@@ -93,13 +102,13 @@ class Meter:
     def append(self, entry: Entry) -> None:
         self._journal.append(entry)
         match entry:
-            case Opened(exchange) if api_of(exchange.request):
+            case RequestEntry(exchange) if api_of(exchange.request):
                 self._open[exchange.id] = exchange
-            case Attempted() if entry.id in self._open:
+            case AttemptEntry() if entry.id in self._open:
                 self._open[entry.id] = with_attempt(self._open[entry.id], entry)
-            case Replied() if entry.id in self._open:
+            case ResponseEntry() if entry.id in self._open:
                 self._open[entry.id] = with_reply(self._open[entry.id], entry)
                 if entry.final:
                     self._budget.settle(self._open.pop(entry.id))
-            case Settled() if entry.id in self._open:
+            case EndEntry() if entry.id in self._open:
                 self._budget.settle(self._open.pop(entry.id))

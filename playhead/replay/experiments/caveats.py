@@ -5,15 +5,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from playhead.analysis.wording import clipped, counted, listed
 from playhead.replay.experiments.advice import points
-from playhead.replay.experiments.progress import Done
-from playhead.replay.experiments.report import Caveat, Figures, VariantReport
+from playhead.replay.experiments.progress import TrialRecord
+from playhead.replay.experiments.report import Caveat, VariantMetrics, VariantReport
 from playhead.replay.experiments.sameness import Sameness
 
 _FEW_TASKS = 50
 
 
 def of_a_variant(
-    name: str, baseline: str, found: VariantReport, done: Sequence[Done], sameness: Sameness | None
+    name: str, baseline: str, found: VariantReport, done: Sequence[TrialRecord], sameness: Sameness | None
 ) -> Iterator[Caveat]:
     if sameness == "alike" and found.verdict == "remove":
         cause = "If a prompt has new text in each run, that would hide a mistyped switch"
@@ -63,12 +63,12 @@ def _of_tiers(name: str, found: VariantReport) -> Iterator[Caveat]:
             yield Caveat("tier_wins", f"{name} {lead} overall, but wins {size} on the tier {tier}", name, tier)
 
 
-def _is_established(figures: Figures) -> bool:
+def _is_established(figures: VariantMetrics) -> bool:
     """Whether its difference in success is more than chance."""
     return bool(figures.interval and not figures.interval[0] <= 0 <= figures.interval[1])
 
 
-def of_the_models(done: Mapping[str, Sequence[Done]]) -> Iterator[Caveat]:
+def of_the_models(done: Mapping[str, Sequence[TrialRecord]]) -> Iterator[Caveat]:
     said: dict[str, None] = {}
     for trials in done.values():
         served = defaultdict[str, Counter[str]](Counter)
@@ -81,7 +81,7 @@ def of_the_models(done: Mapping[str, Sequence[Done]]) -> Iterator[Caveat]:
     yield from (Caveat("changed", message) for message in said)
 
 
-def of_the_traffic(done: Mapping[str, Sequence[Done]]) -> Iterator[Caveat]:
+def of_the_traffic(done: Mapping[str, Sequence[TrialRecord]]) -> Iterator[Caveat]:
     trials = [one for some in done.values() for one in some]
     if silent := [name for name, some in done.items() if some and not any(one.traffic.attempts for one in some)]:
         cause = "If the agent sets base_url= itself, its calls go around Playhead, and around the budget"
@@ -123,7 +123,7 @@ def of_the_sizes(baseline: VariantReport) -> Iterator[Caveat]:
             )
 
 
-def _some(count: int, name: str, done: Sequence[Done]) -> str:
+def _some(count: int, name: str, done: Sequence[TrialRecord]) -> str:
     return f"{count:,} of {counted(len(done), 'trial')} of {name}"
 
 

@@ -7,18 +7,18 @@ from msgspec import Struct
 
 from playhead.analysis.paired import Differences, likely_effect, smallest_effect
 from playhead.analysis.wording import counted
-from playhead.replay.experiments.arms import Arm
+from playhead.replay.experiments.arms import PreparedVariant
 from playhead.replay.experiments.experiment import Experiment
 from playhead.replay.experiments.figures import figures_of, tidy
 from playhead.replay.experiments.placeholders import columns_in
-from playhead.replay.experiments.progress import Progress, Usual, last_time
-from playhead.replay.experiments.runner import Terms, rounds_left
+from playhead.replay.experiments.progress import ExperimentProgress, TrialAverage, last_time
+from playhead.replay.experiments.runner import ExperimentOptions, rounds_left
 from playhead.schemas.runs import RunSummary, Usage
 
 NOISE = 0.2  # the share of pairs that `likely_effect` takes to disagree by chance
 
 
-class Reach(Struct, frozen=True):
+class DetectableEffect(Struct, frozen=True):
     """The differences in success that this many tasks can show. None if they can show none."""
 
     tasks: int
@@ -36,10 +36,12 @@ class Forecast(Struct, frozen=True, kw_only=True):
     smallest_effect: float | None
     likely_effect: float | None
     tasks_to_remove: int | None  # the fewest with which the advice can be `remove`
-    tiers: dict[str, Reach]
+    tiers: dict[str, DetectableEffect]
 
 
-def forecast_of(experiment: Experiment, progress: Progress, terms: Terms, recorded: Sequence[RunSummary]) -> Forecast:
+def forecast_of(
+    experiment: Experiment, progress: ExperimentProgress, terms: ExperimentOptions, recorded: Sequence[RunSummary]
+) -> Forecast:
     """`recorded` are recent runs, among which those of the same agent may be."""
     slots = [slot for some in rounds_left(experiment, progress, terms.limit) for slot in some]
     unpaid = [slot for slot in slots if (done := progress.done.get(slot.key)) is None or done.stdout is None]
@@ -64,21 +66,21 @@ def forecast_of(experiment: Experiment, progress: Progress, terms: Terms, record
     )
 
 
-def _reach(tasks: int, repeat: int) -> Reach:
-    return Reach(tasks, smallest_effect(tasks), likely_effect(tasks, repeat, NOISE))
+def _reach(tasks: int, repeat: int) -> DetectableEffect:
+    return DetectableEffect(tasks, smallest_effect(tasks), likely_effect(tasks, repeat, NOISE))
 
 
 def _usual(
-    arm: Arm, progress: Progress, earlier: dict[str, Usual], recorded: Sequence[RunSummary]
-) -> tuple[Usual, str | None]:
+    arm: PreparedVariant, progress: ExperimentProgress, earlier: dict[str, TrialAverage], recorded: Sequence[RunSummary]
+) -> tuple[TrialAverage, str | None]:
     if trials := [one.trial for one in progress.done.values() if one.trial.variant == arm.name]:
         figures = figures_of(trials, is_measured=False)
-        return Usual(figures.mean_seconds, figures.mean_cost_usd), "the trials so far"
+        return TrialAverage(figures.mean_seconds, figures.mean_cost_usd), "the trials so far"
     if arm.name in earlier:
         return earlier[arm.name], "the last time that this file ran"
     runs = [run for run in recorded if run.model_calls and run.exit_code == 0 and _is_of(run.command or [], arm)]
     if not runs:
-        unknown = Usual(None, None), None
+        unknown = TrialAverage(None, None), None
         return (
             (next(iter(earlier.values())), "the last time that this file ran") if earlier and not arm.model else unknown
         )
@@ -89,11 +91,11 @@ def _usual(
     known = [
         cost for cost, run in zip(costs, runs, strict=True) if cost is not None and run.usage.input_tokens is not None
     ]
-    usual = Usual(fmean(run.duration_ms for run in runs) / 1000, fmean(known) if known else None)
+    usual = TrialAverage(fmean(run.duration_ms for run in runs) / 1000, fmean(known) if known else None)
     return usual, f"{counted(len(runs), 'recorded run')} of this agent"
 
 
-def _is_of(command: Sequence[str], arm: Arm) -> bool:
+def _is_of(command: Sequence[str], arm: PreparedVariant) -> bool:
     """By its first words up to a placeholder, without their folders. Of several, the first may be any interpreter."""
     fixed = []
     for word in arm.plan.command:

@@ -11,11 +11,11 @@ from urllib.parse import urlsplit
 
 from playhead.analysis.digests import label
 from playhead.analysis.wording import listed
-from playhead.replay.experiments.arms import Arm, check_program
+from playhead.replay.experiments.arms import PreparedVariant, check_program
 from playhead.replay.experiments.file import read_experiment
 from playhead.replay.experiments.placeholders import columns_in
 from playhead.replay.experiments.tasks import Task, read_tasks
-from playhead.replay.plan import Surroundings
+from playhead.replay.plan import ReplayContext
 from playhead.schemas.errors import PlayheadError
 
 _MOST_TRIALS = 200_000
@@ -26,11 +26,11 @@ Key = tuple[str, str, int]  # a trial's task, variant and repeat
 _LARGEST_SCRIPT = 2**22
 
 
-class Slot(NamedTuple):
+class PlannedTrial(NamedTuple):
     """A trial that is to be run."""
 
     task: Task
-    arm: Arm
+    arm: PreparedVariant
     repeat: int
     seed: int
 
@@ -42,7 +42,7 @@ class Slot(NamedTuple):
 class Experiment:
     """Raises PlayheadError. It has run and written nothing."""
 
-    def __init__(self, path: Path, surroundings: Surroundings) -> None:
+    def __init__(self, path: Path, surroundings: ReplayContext) -> None:
         self.path, self.folder, self.surroundings = path, path.parent, surroundings
         self.file = file = read_experiment(path)
         used = [name for command in file.commands.values() for name in columns_in(command)]
@@ -76,9 +76,9 @@ class Experiment:
                     "have. Fill it in, remove the line, or judge the answers with a check."
                 )
 
-    def _arm(self, name: str) -> Arm:
+    def _arm(self, name: str) -> PreparedVariant:
         try:
-            return Arm(name, self.file, self.folder, self.surroundings)
+            return PreparedVariant(name, self.file, self.folder, self.surroundings)
         except PlayheadError as error:
             said = re.sub(r"--(model|set|system|replace|only|via)\b", r"\1", str(error))  # as a replay's flags
             raise PlayheadError(f"{self.path}, variant '{name}': {said}") from None
@@ -94,7 +94,7 @@ class Experiment:
             f"trials. Point it at a sandbox, or mock it in every variant; then add {flags}."
         )
 
-    def rounds(self) -> Iterator[list[Slot]]:
+    def rounds(self) -> Iterator[list[PlannedTrial]]:
         """Each is one task on every variant, side by side in time, so that a slow hour or an early end hits all alike.
 
         The order comes from hashes, and so is the same on any Python.
@@ -104,7 +104,7 @@ class Experiment:
             draws = [(label(seed, str(repeat), task.id), task) for task in self.tasks]
             for drawn, task in sorted(draws, key=lambda draw: draw[0]):
                 arms = sorted(self.arms, key=lambda arm: label(drawn, arm.name))
-                yield [Slot(task, arm, repeat, int(drawn, 16) % 2**31) for arm in arms]
+                yield [PlannedTrial(task, arm, repeat, int(drawn, 16) % 2**31) for arm in arms]
 
     def fixed_terms(self) -> dict[str, str]:
         """What must stay as it is until the last trial, by its name for a person."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from playhead.analysis.paired import Differences
-from playhead.replay.experiments.report import Change, Figures, Trial
+from playhead.replay.experiments.report import MetricDelta, Trial, VariantMetrics
 
 _LEAST_KNOWN = 0.9  # of the trials; with fewer, those that are known may be the cheap ones
 _LEAST_SUCCESSES = 5  # tasks; below that, a ratio's interval means nothing
@@ -30,10 +30,10 @@ def pairs_of(baseline: Iterable[Trial], variant: Iterable[Trial]) -> list[list[P
     return list(tasks.values())
 
 
-def figures_of(trials: Sequence[Trial], is_measured: bool) -> Figures:
+def figures_of(trials: Sequence[Trial], is_measured: bool) -> VariantMetrics:
     judged = [trial for trial in trials if trial.passed is not None]
     success, cost = _mean(judged, lambda one: one.passed), _mean(judged, lambda one: one.cost_usd)
-    return Figures(
+    return VariantMetrics(
         tasks=len({trial.task for trial in trials}),
         trials=len(trials),
         successes=sum(bool(trial.passed) for trial in trials) if is_measured else None,
@@ -48,7 +48,7 @@ def figures_of(trials: Sequence[Trial], is_measured: bool) -> Figures:
     )
 
 
-def with_differences(figures: Figures, tasks: Sequence[Sequence[Pair]]) -> Figures:
+def with_differences(figures: VariantMetrics, tasks: Sequence[Sequence[Pair]]) -> VariantMetrics:
     success = success_differences(tasks)
     return replace(
         figures,
@@ -98,16 +98,16 @@ def _task_means(tasks: Sequence[Sequence[Pair]], figure: _Figure) -> list[tuple[
     return means
 
 
-def _change(tasks: Sequence[Sequence[Pair]], figure: _Figure) -> Change | None:
+def _change(tasks: Sequence[Sequence[Pair]], figure: _Figure) -> MetricDelta | None:
     means = _task_means(tasks, figure)
     if not means or len(means) < _LEAST_KNOWN**2 * len(tasks):
         return None
     before, after = fmean(one for one, _ in means), fmean(other for _, other in means)
     differences = Differences.of([other - one for one, other in means])
-    return Change(tidy(differences.mean), differences.in_amount(max(before, after)), tidy(before))
+    return MetricDelta(tidy(differences.mean), differences.in_amount(max(before, after)), tidy(before))
 
 
-def _change_per_success(tasks: Sequence[Sequence[Pair]]) -> Change | None:
+def _change_per_success(tasks: Sequence[Sequence[Pair]]) -> MetricDelta | None:
     """A ratio of two means. Its interval comes from how far each task moves it, which is the delta method."""
     judged = [pairs for task in tasks if (pairs := [pair for pair in task if None not in (one.passed for one in pair)])]
     priced = [[pair for pair in task if None not in (one.cost_usd for one in pair)] for task in judged]
@@ -123,4 +123,4 @@ def _change_per_success(tasks: Sequence[Sequence[Pair]]) -> Change | None:
         fewest = min(fewest, sum(bool(one[side]) for one in successes))
     differences = Differences.of([ratios[1] - ratios[0] + other - one for one, other in zip(*pulls, strict=True)])
     interval = differences.in_amount(max(ratios)) if fewest >= _LEAST_SUCCESSES else None
-    return Change(tidy(differences.mean), interval, tidy(ratios[0]))
+    return MetricDelta(tidy(differences.mean), interval, tidy(ratios[0]))

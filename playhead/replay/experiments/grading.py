@@ -8,31 +8,31 @@ from playhead.analysis.wording import clipped
 from playhead.journal.scrub import Scrubber
 from playhead.replay.checker import PATIENCE_SECONDS, verdict_of
 from playhead.replay.experiments.file import Match
-from playhead.replay.experiments.processes import Ended
+from playhead.replay.experiments.processes import ProcessResult
 from playhead.replay.experiments.tasks import Task
 from playhead.schemas import jsontext
 
 _LONGEST_SCRUBBED = 100_000
 
 
-class Grade(NamedTuple):
+class ScoreResult(NamedTuple):
     passed: bool | None
     note: str = ""
     is_near: bool = False  # it failed, but `contains` would have passed it
 
 
-def by_check(check: Ended, scrubber: Scrubber) -> Grade:
+def by_check(check: ProcessResult, scrubber: Scrubber) -> ScoreResult:
     if check.is_overdue:
-        return Grade(None, f"the check had not ended after {PATIENCE_SECONDS} s")
+        return ScoreResult(None, f"the check had not ended after {PATIENCE_SECONDS} s")
     passed = verdict_of(check.code, check.stderr.decode("utf-8", "replace"))
     said = check.last_words(scrubber)
     if passed is None:
-        return Grade(None, f"the check exited with {check.code}: {said}".removesuffix(": "))
+        return ScoreResult(None, f"the check exited with {check.code}: {said}".removesuffix(": "))
     last_line = check.stdout.decode("utf-8", "replace").strip().rpartition("\n")[2]
-    return Grade(passed, _quoted(last_line, scrubber) or said)
+    return ScoreResult(passed, _quoted(last_line, scrubber) or said)
 
 
-def by_expected(task: Task, stdout: bytes, match: Match, scrubber: Scrubber) -> Grade:
+def by_expected(task: Task, stdout: bytes, match: Match, scrubber: Scrubber) -> ScoreResult:
     answer, expected = _plain(stdout.decode("utf-8-sig", "replace")), _plain(task.text("expected"))
     is_inside = _is_inside(expected, answer)
     if match == "last_line":
@@ -44,7 +44,7 @@ def by_expected(task: Task, stdout: bytes, match: Match, scrubber: Scrubber) -> 
     else:
         passed = jsontext.canonical(jsontext.loads_or_none(answer)) == jsontext.canonical(task.value("expected"))
     note = "" if passed else f"expected “{_quoted(expected, scrubber)}”, and got “{_quoted(answer, scrubber)}”"
-    return Grade(passed, note, is_inside and not passed)
+    return ScoreResult(passed, note, is_inside and not passed)
 
 
 def _quoted(text: str, scrubber: Scrubber) -> str:

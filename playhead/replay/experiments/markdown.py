@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from playhead.analysis.wording import clipped, counted
 from playhead.replay.experiments import tables
-from playhead.replay.experiments.report import ExperimentReport, Figures, VariantReport
+from playhead.replay.experiments.report import ExperimentReport, VariantMetrics, VariantReport
 
 _LONGEST_LISTS = 40_000  # characters in all; GitHub takes a comment of 65,536
 
@@ -41,7 +41,7 @@ def _advice(report: ExperimentReport) -> Iterator[str]:
             yield f"- **{_text(label)}:** {_text(reason)}"
 
 
-def _figures(report: ExperimentReport, rows: Iterable[tuple[str, Figures]]) -> str:
+def _figures(report: ExperimentReport, rows: Iterable[tuple[str, VariantMetrics]]) -> str:
     def shown(cell: tables.Cell) -> str:
         against = f"**{cell.against}**" if cell.direction else cell.against
         return _text(cell.value) + f"<br>{against}" * bool(against)

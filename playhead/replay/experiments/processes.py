@@ -22,7 +22,7 @@ _KEPT_STDOUT, _KEPT_STDERR = 2**24, 2**16
 _GRACE_SECONDS = 2.0
 
 
-class Ended(NamedTuple):
+class ProcessResult(NamedTuple):
     code: int  # as a shell reports it
     stdout: bytes
     stderr: bytes
@@ -36,7 +36,7 @@ class Ended(NamedTuple):
 class StoppedError(Exception):
     """The experiment was stopped, so what this process did says nothing."""
 
-    def __init__(self, ended: Ended | None = None) -> None:
+    def __init__(self, ended: ProcessResult | None = None) -> None:
         self.ended = ended
 
 
@@ -62,7 +62,7 @@ class Processes:
         seconds: float,
         stdin: bytes = b"",
         may_leave_some: bool = False,
-    ) -> Ended:
+    ) -> ProcessResult:
         """Unless it `may_leave_some`, what it has started ends with it. Raises PlayheadError if it cannot start."""
         with tempfile.TemporaryFile() as given:
             given.write(stdin)
@@ -72,7 +72,7 @@ class Processes:
             except OSError as error:
                 advice = "Check its first line and mode."
                 raise PlayheadError(f"cannot run '{command[0]}': {error.strerror}. {advice}") from None
-        stdout, stderr = _Tail(process.stdout, _KEPT_STDOUT), _Tail(process.stderr, _KEPT_STDERR)
+        stdout, stderr = _OutputTail(process.stdout, _KEPT_STDOUT), _OutputTail(process.stderr, _KEPT_STDERR)
         alarm = threading.Timer(seconds, _end, [process])
         alarm.start()
         code, took = process.wait(), time.perf_counter() - began
@@ -83,7 +83,7 @@ class Processes:
             self._living.remove(process)
             self._reaper.forget(process.pid)
         patience = 0.1 if may_leave_some else _GRACE_SECONDS
-        ended = Ended(as_in_a_shell(code), stdout.end(patience), stderr.end(patience), took, took >= seconds)
+        ended = ProcessResult(as_in_a_shell(code), stdout.end(patience), stderr.end(patience), took, took >= seconds)
         if self._is_stopped:
             raise StoppedError(ended)
         return ended
@@ -117,7 +117,7 @@ class Processes:
                 threading.Thread(target=_end, args=(process,), daemon=True).start()
 
 
-class _Tail:
+class _OutputTail:
     """The end of what comes through a pipe."""
 
     def __init__(self, pipe: IO[bytes] | None, most: int) -> None:

@@ -13,7 +13,7 @@ from playhead.analysis.wording import counted, listed
 from playhead.journal.folder import try_lock
 from playhead.replay.experiments.experiment import Experiment, Key
 from playhead.replay.experiments.report import Trial
-from playhead.replay.experiments.traffic import Traffic
+from playhead.replay.experiments.traffic import TrialUsage
 from playhead.replay.progress_file import append_line, lines_in
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
@@ -21,9 +21,9 @@ from playhead.schemas.exchange import new_id
 from playhead.schemas.files import replacing
 
 
-class Done(Struct, frozen=True, omit_defaults=True):
+class TrialRecord(Struct, frozen=True, omit_defaults=True):
     trial: Trial
-    traffic: Traffic
+    traffic: TrialUsage
     is_near: bool = False
     stdout: bytes | None = None  # until the check has judged it
 
@@ -32,23 +32,23 @@ class Done(Struct, frozen=True, omit_defaults=True):
         return self.trial.task, self.trial.variant, self.trial.repeat
 
 
-class Usual(Struct, frozen=True):
+class TrialAverage(Struct, frozen=True):
     """A trial of one variant, on average."""
 
     seconds: float | None
     cost_usd: float | None
 
 
-class _Line(Struct, omit_defaults=True):
+class _ExperimentProgressLine(Struct, omit_defaults=True):
     id: str = ""
     fixed: dict[str, str] | None = None
     watched: dict[str, str] | None = None
     change: str = ""
     spent: float | None = 0.0
-    done: Done | None = None
+    done: TrialRecord | None = None
 
 
-class Progress:
+class ExperimentProgress:
     """Raises PlayheadError if the experiment is no longer the one that was begun."""
 
     def __init__(self, experiment: Experiment, is_fresh: bool) -> None:
@@ -56,10 +56,10 @@ class Progress:
         self._path = _path_of(experiment, ".jsonl")
         self._mutex = threading.Lock()
         self.id, self.spent, self.dearest_call, self.unpriced_calls = new_id(), 0.0, 0.0, 0
-        self.done: dict[Key, Done] = {}
+        self.done: dict[Key, TrialRecord] = {}
         self.changes: list[str] = []
         self._fixed, self._watched = experiment.fixed_terms(), experiment.watched_terms()
-        lines = [] if is_fresh else list(lines_in(self._path, _Line))
+        lines = [] if is_fresh else list(lines_in(self._path, _ExperimentProgressLine))
         if not any(line.done for line in lines):  # there is nothing to mix up, but what was spent is spent
             lines = [line for line in lines if line.spent and any(one.fixed == self._fixed for one in lines[:1])]
         for line in lines:
@@ -79,23 +79,23 @@ class Progress:
     def begin(self) -> None:
         if self._is_new:
             self._path.unlink(missing_ok=True)
-        self._append(_Line(id=self.id, fixed=self._fixed, watched=self._watched))
+        self._append(_ExperimentProgressLine(id=self.id, fixed=self._fixed, watched=self._watched))
         for change in self.new_changes:
-            self._append(_Line(change=change))
+            self._append(_ExperimentProgressLine(change=change))
 
     def note_call(self, cost: float | None) -> None:
-        self._append(_Line(spent=cost))
+        self._append(_ExperimentProgressLine(spent=cost))
 
-    def note_trial(self, done: Done) -> None:
-        self._append(_Line(done=done))
+    def note_trial(self, done: TrialRecord) -> None:
+        self._append(_ExperimentProgressLine(done=done))
 
-    def finish(self, usual: dict[str, Usual]) -> None:
+    def finish(self, usual: dict[str, TrialAverage]) -> None:
         """The same command then measures anew, since the agent may have changed in ways that no hash shows."""
         with replacing(_path_of(self._experiment, ".json"), 0o600) as file:
             file.write(jsontext.dumps(usual))
         self._path.unlink(missing_ok=True)
 
-    def _take(self, line: _Line) -> None:
+    def _take(self, line: _ExperimentProgressLine) -> None:
         self.id = line.id or self.id
         self.spent, self.dearest_call = self.spent + (line.spent or 0), max(self.dearest_call, line.spent or 0)
         self.unpriced_calls += line.spent is None
@@ -103,7 +103,7 @@ class Progress:
         if line.done:
             self.done[line.done.key] = line.done
 
-    def _append(self, line: _Line) -> None:
+    def _append(self, line: _ExperimentProgressLine) -> None:
         with self._mutex:
             self._take(line)
             append_line(self._path, line)
@@ -127,10 +127,10 @@ def held(experiment: Experiment) -> Iterator[None]:
         lock.release()
 
 
-def last_time(experiment: Experiment) -> dict[str, Usual]:
+def last_time(experiment: Experiment) -> dict[str, TrialAverage]:
     """By variant, from when this file last ran to its end."""
     with contextlib.suppress(OSError, ValueError, msgspec.ValidationError):
-        return jsontext.decode(_path_of(experiment, ".json").read_bytes(), dict[str, Usual])
+        return jsontext.decode(_path_of(experiment, ".json").read_bytes(), dict[str, TrialAverage])
     return {}
 
 

@@ -46,7 +46,7 @@ class Trial(Struct, frozen=True, kw_only=True):
     cost_usd: float | None
 
 
-class Change(Struct, frozen=True):
+class MetricDelta(Struct, frozen=True):
     """The variant's figure less the baseline's, on the tasks of which both are known."""
 
     difference: float
@@ -54,7 +54,7 @@ class Change(Struct, frozen=True):
     baseline: float
 
 
-class Figures(Struct, frozen=True, kw_only=True):
+class VariantMetrics(Struct, frozen=True, kw_only=True):
     """Of one variant, on all tasks or on one tier."""
 
     tasks: int
@@ -71,17 +71,17 @@ class Figures(Struct, frozen=True, kw_only=True):
     paired_tasks: int = 0
     delta_success: float | None = None
     interval: Interval | None = None
-    delta_seconds: Change | None = None
-    delta_tokens: Change | None = None
-    delta_cost_usd: Change | None = None
-    delta_cost_per_success: Change | None = None
+    delta_seconds: MetricDelta | None = None
+    delta_tokens: MetricDelta | None = None
+    delta_cost_usd: MetricDelta | None = None
+    delta_cost_per_success: MetricDelta | None = None
     verdict: Verdict = "baseline"
     advice: str = "the baseline"
     doubt: Doubt | None = None  # why the interval does not decide the advice
     more_tasks: int | None = None
 
 
-class Flip(Struct, frozen=True, kw_only=True):
+class ChangedTask(Struct, frozen=True, kw_only=True):
     """A task on which a variant and the baseline differ, with a pair of runs that shows it."""
 
     task: str
@@ -95,14 +95,14 @@ class Flip(Struct, frozen=True, kw_only=True):
     url: str
 
 
-class VariantReport(Figures, frozen=True, kw_only=True):
+class VariantReport(VariantMetrics, frozen=True, kw_only=True):
     changes: list[str]
-    tiers: dict[str, Figures]
+    tiers: dict[str, VariantMetrics]
     calls_per_module: dict[str, float]  # in a trial, on average
     models: list[str]
     same_requests: bool
-    helped: list[Flip]
-    hurt: list[Flip]
+    helped: list[ChangedTask]
+    hurt: list[ChangedTask]
 
 
 class Caveat(Struct, frozen=True):

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from playhead.journal.entries import Noted, Sink
+from playhead.journal.entries import EventEntry, Sink
 from playhead.journal.writer import JournalWriter
-from playhead.proxy.steering import Steering
-from playhead.proxy.switchboard import Switchboard
-from playhead.replay.experiments.budget import Budget, unpriced
-from playhead.replay.experiments.experiment import Experiment, Slot
+from playhead.proxy.steering import TransportStack
+from playhead.proxy.switchboard import SharedListener
+from playhead.replay.experiments.budget import ExperimentBudget, unpriced
+from playhead.replay.experiments.experiment import Experiment, PlannedTrial
 from playhead.replay.experiments.processes import Processes
-from playhead.replay.experiments.progress import Done, Progress, Usual
+from playhead.replay.experiments.progress import ExperimentProgress, TrialAverage, TrialRecord
 from playhead.replay.experiments.report import ExperimentReport
 from playhead.replay.experiments.summary import report_of
-from playhead.replay.experiments.trials import Trials
+from playhead.replay.experiments.trials import TrialRunner
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.runs import Usage
@@ -30,7 +30,7 @@ _INTERIM_REPORTS, _INTERIM_SECONDS = 20, 3.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Terms:
+class ExperimentOptions:
     """What may differ from one sitting of an experiment to the next."""
 
     jobs: int
@@ -39,7 +39,9 @@ class Terms:
     dashboard: str = ""
 
 
-def rounds_left(experiment: Experiment, progress: Progress, limit: int | None) -> Iterator[list[Slot]]:
+def rounds_left(
+    experiment: Experiment, progress: ExperimentProgress, limit: int | None
+) -> Iterator[list[PlannedTrial]]:
     """Among them are the trials that got no verdict, and those that their provider failed."""
     chosen: set[str] = set()
     for slots in experiment.rounds():
@@ -50,12 +52,12 @@ def rounds_left(experiment: Experiment, progress: Progress, limit: int | None) -
             yield left
 
 
-def _is_settled(done: Done | None, experiment: Experiment) -> bool:
+def _is_settled(done: TrialRecord | None, experiment: Experiment) -> bool:
     return bool(done and not done.trial.provider_error and (done.trial.passed is not None or not experiment.measure))
 
 
-class Runner:
-    def __init__(self, experiment: Experiment, progress: Progress, terms: Terms) -> None:
+class ExperimentRunner:
+    def __init__(self, experiment: Experiment, progress: ExperimentProgress, terms: ExperimentOptions) -> None:
         self._experiment, self._progress, self._terms = experiment, progress, terms
         # What a provider failed goes last: it may refuse the same tasks again, and that would look like an outage.
         self._rounds = sorted(
@@ -67,9 +69,9 @@ class Runner:
         self.to_do = sum(map(len, self._rounds))
         self.problem: str | None = None  # why it could not go on
         self._resumed = len(progress.done)
-        self._budget = Budget(terms.budget, progress)
+        self._budget = ExperimentBudget(terms.budget, progress)
         self._processes = Processes(experiment.folder)
-        self._running: dict[Future[Done | None], Slot] = {}
+        self._running: dict[Future[TrialRecord | None], PlannedTrial] = {}
         self._costs: defaultdict[str, tuple[float, int]] = defaultdict(lambda: (0.0, 0))  # by variant: sum and count
         self._ends_at: float | None = None
         self._outage: list[str] = []  # the errors of the latest trials, while the provider fails them all
@@ -84,19 +86,19 @@ class Runner:
         """From a signal's handler. No trial starts any more, and those under way have this long."""
         self._ends_at = min(self._ends_at or float("inf"), time.monotonic() + seconds)
 
-    def run(self, each: Callable[[Done], None]) -> ExperimentReport:
+    def run(self, each: Callable[[TrialRecord], None]) -> ExperimentReport:
         experiment, progress, first = self._experiment, self._progress, self._experiment.arms[0]
         home = experiment.surroundings.home
         progress.begin()
         with contextlib.ExitStack() as stack:
             journal = stack.enter_context(JournalWriter(home, experiment.config.journal.max_bytes))
-            steering = stack.enter_context(Steering(home, first.wiring.environment, "", experiment.file.tags))
+            steering = stack.enter_context(TransportStack(home, first.wiring.environment, "", experiment.file.tags))
             steering.adopt(first.config)
-            board = stack.enter_context(Switchboard(self._close))
+            board = stack.enter_context(SharedListener(self._close))
             stack.enter_context(self._processes)
             pool = stack.enter_context(ThreadPoolExecutor(self._terms.jobs))
             stack.callback(self._processes.stop)
-            trials = Trials(experiment, progress, self._budget, self._processes, board, steering, journal)
+            trials = TrialRunner(experiment, progress, self._budget, self._processes, board, steering, journal)
             self._store(journal, "its trials have only begun")
             for slot in self._due(lambda: self._collect(journal, each)):
                 self._running[pool.submit(trials.run, slot)] = slot
@@ -104,14 +106,16 @@ class Runner:
                 self._collect(journal, each)
             report = self._store(journal, self._why_unfinished())
         if report.complete:
-            progress.finish({name: Usual(one.mean_seconds, one.mean_cost_usd) for name, one in report.variants.items()})
+            progress.finish(
+                {name: TrialAverage(one.mean_seconds, one.mean_cost_usd) for name, one in report.variants.items()}
+            )
         return report
 
     async def _close(self) -> None:
         for arm in self._experiment.arms:
             await arm.live.close()
 
-    def _due(self, wait_a_little: Callable[[], None]) -> Iterator[Slot]:
+    def _due(self, wait_a_little: Callable[[], None]) -> Iterator[PlannedTrial]:
         """A round starts only if all of it is likely to fit the budget, since half of a pair is paid in vain."""
         for slots in self._rounds:
             while self._running and (self._is_blind or not self._fits(slots)):
@@ -134,20 +138,20 @@ class Runner:
     def _is_down(self) -> bool:
         return len(self._outage) >= max(_LONGEST_OUTAGE, 2 * len(self._experiment.arms))
 
-    def _fits(self, slots: list[Slot]) -> bool:
+    def _fits(self, slots: list[PlannedTrial]) -> bool:
         means = {name: total / count for name, (total, count) in self._costs.items()}
         unpaid = (slot for slot in (*self._running.values(), *slots) if not self._needs_only_its_check(slot))
         need = sum(means.get(slot.arm.name, max(means.values(), default=0.0)) for slot in unpaid)
         return not need or self._budget.has_room_for(need)
 
-    def _needs_only_its_check(self, slot: Slot) -> bool:
+    def _needs_only_its_check(self, slot: PlannedTrial) -> bool:
         return (done := self._progress.done.get(slot.key)) is not None and done.stdout is not None
 
-    def _count(self, done: Done) -> None:
+    def _count(self, done: TrialRecord) -> None:
         total, count = self._costs[done.trial.variant]
         self._costs[done.trial.variant] = total + (done.trial.cost_usd or 0.0), count + 1
 
-    def _collect(self, journal: Sink, each: Callable[[Done], None]) -> None:
+    def _collect(self, journal: Sink, each: Callable[[TrialRecord], None]) -> None:
         for future in wait(self._running, _LOOK_SECONDS, FIRST_COMPLETED).done:
             del self._running[future]
             try:
@@ -182,7 +186,7 @@ class Runner:
         """The dashboard shows the latest one. No trial starts meanwhile, so a large one is made less often."""
         began = time.monotonic()
         report = report_of(self._experiment, self._progress, self._resumed, why_unfinished, self._terms.dashboard)
-        journal.append(Noted(replace(report, results=[]).as_event(None, now(), report.id)))
+        journal.append(EventEntry(replace(report, results=[]).as_event(None, now(), report.id)))
         pause = max(_INTERIM_SECONDS, _INTERIM_REPORTS * (time.monotonic() - began))
         self._next_report = began + pause, report.trials + report.planned / _INTERIM_REPORTS
         return report

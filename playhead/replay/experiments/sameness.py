@@ -5,14 +5,14 @@ from statistics import fmean
 from typing import Literal
 
 from playhead.analysis.paired import Differences
-from playhead.replay.experiments.traffic import Traffic
+from playhead.replay.experiments.traffic import TrialUsage
 
 Sameness = Literal["equal", "equal_until_chance", "alike"]
 
 _NOTICEABLE = 0.01  # of the requests' size
 
 
-def sameness_of(pairs: Sequence[tuple[Traffic, Traffic]]) -> Sameness | None:
+def sameness_of(pairs: Sequence[tuple[TrialUsage, TrialUsage]]) -> Sameness | None:
     """None if the variant shows in its requests.
 
     A model that answers one request in two ways makes all later requests differ, with no switch at all, and so does a
@@ -31,10 +31,10 @@ def sameness_of(pairs: Sequence[tuple[Traffic, Traffic]]) -> Sameness | None:
     return "equal_until_chance" if all(_parted_by_chance(*pair) for pair in unequal) else "alike"
 
 
-def _requests(traffic: Traffic) -> list[str]:
+def _requests(traffic: TrialUsage) -> list[str]:
     return [request for request, _ in traffic.calls]
 
 
-def _parted_by_chance(one: Traffic, other: Traffic) -> bool:
+def _parted_by_chance(one: TrialUsage, other: TrialUsage) -> bool:
     shared = {*_requests(one)} & {*_requests(other)}
     return any(request in shared for request, _ in {*one.calls} ^ {*other.calls})

@@ -19,13 +19,13 @@ _NONE = "\x1f"  # the separator of a single column, in which a comma is text
 _HEAD_ROWS = 30
 
 
-class Row(NamedTuple):
+class CsvRow(NamedTuple):
     line: int
     cells: dict[str, object]
 
 
 class Sheet(NamedTuple):
-    rows: list[Row]  # each has all columns, in lower case
+    rows: list[CsvRow]  # each has all columns, in lower case
     guess: str | None = None  # for the user to check
 
 
@@ -60,7 +60,7 @@ def read_sheet(text: str, path: Path, used: Collection[str]) -> Sheet:
     body = [(line, cells) for line, cells in body if [*map(column_name, cells)] != names]  # where files were joined
     _check_widths(body, header, path)
     found = [
-        Row(line, {name: cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name})
+        CsvRow(line, {name: cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name})
         for line, cells in body
     ]
     if not header.place and not known.isdisjoint(names):

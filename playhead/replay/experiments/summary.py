@@ -10,18 +10,25 @@ from msgspec.structs import asdict, replace
 from playhead.analysis.wording import clipped, counted, listed
 from playhead.replay.experiments import caveats
 from playhead.replay.experiments.advice import Advisor
-from playhead.replay.experiments.arms import Arm
+from playhead.replay.experiments.arms import PreparedVariant
 from playhead.replay.experiments.experiment import Experiment
 from playhead.replay.experiments.figures import Pair, figures_of, pairs_of, tidy, with_differences
-from playhead.replay.experiments.progress import Done, Progress
-from playhead.replay.experiments.report import Caveat, ExperimentReport, Figures, Flip, Trial, VariantReport
+from playhead.replay.experiments.progress import ExperimentProgress, TrialRecord
+from playhead.replay.experiments.report import (
+    Caveat,
+    ChangedTask,
+    ExperimentReport,
+    Trial,
+    VariantMetrics,
+    VariantReport,
+)
 from playhead.replay.experiments.sameness import Sameness, sameness_of
 
 _MOST_MODULES = 20
 
 
 def report_of(
-    experiment: Experiment, progress: Progress, resumed: int, why_unfinished: str, dashboard: str
+    experiment: Experiment, progress: ExperimentProgress, resumed: int, why_unfinished: str, dashboard: str
 ) -> ExperimentReport:
     file, baseline = experiment.file, experiment.arms[0].name
     done = _done_by_variant(experiment, progress)
@@ -68,7 +75,7 @@ def report_of(
     )
 
 
-def _done_by_variant(experiment: Experiment, progress: Progress) -> dict[str, list[Done]]:
+def _done_by_variant(experiment: Experiment, progress: ExperimentProgress) -> dict[str, list[TrialRecord]]:
     """In the order of the tasks, and without the repeats that the file no longer asks for."""
     repeats, known = range(1, experiment.file.repeat + 1), progress.done
     return {
@@ -78,7 +85,7 @@ def _done_by_variant(experiment: Experiment, progress: Progress) -> dict[str, li
 
 
 class _Summary:
-    def __init__(self, experiment: Experiment, done: Mapping[str, Sequence[Done]], dashboard: str) -> None:
+    def __init__(self, experiment: Experiment, done: Mapping[str, Sequence[TrialRecord]], dashboard: str) -> None:
         self._experiment, self._done, self._dashboard = experiment, done, dashboard
         self._baseline = experiment.arms[0].name
         self._tasks = {task.id: task for task in experiment.tasks}
@@ -99,7 +106,7 @@ class _Summary:
             None if name == self._baseline else sameness_of([(ours[key], theirs[key]) for key in ours if key in theirs])
         )
 
-    def variant(self, arm: Arm, sameness: Sameness | None) -> VariantReport:
+    def variant(self, arm: PreparedVariant, sameness: Sameness | None) -> VariantReport:
         name, done, scrubber = arm.name, self._done[arm.name], arm.scrubber()
         is_same = sameness in ("equal", "equal_until_chance")
         is_unseen = not (self._calls(name) or self._calls(self._baseline))
@@ -134,14 +141,14 @@ class _Summary:
         trials = [one.trial for one in self._done[name] if tier in (None, one.trial.tier)]
         return trials if self.has_calls else [replace(trial, tokens=None, cost_usd=None) for trial in trials]
 
-    def _figures(self, name: str, tier: str | None, advisor: Advisor) -> Figures:
+    def _figures(self, name: str, tier: str | None, advisor: Advisor) -> VariantMetrics:
         figures = figures_of(trials := self._trials(name, tier), bool(self._experiment.measure))
         if name == self._baseline:
             return figures
         tasks = pairs_of(self._trials(self._baseline, tier), trials)
         return advisor.advised(with_differences(figures, tasks), tasks)
 
-    def _flips(self, tasks: Sequence[Sequence[Pair]]) -> Iterator[Flip]:
+    def _flips(self, tasks: Sequence[Sequence[Pair]]) -> Iterator[ChangedTask]:
         for task in tasks:
             pairs = [pair for pair in task if None not in (pair.baseline.passed, pair.variant.passed)]
             before, after = (sum(bool(pair[side].passed) for pair in pairs) for side in (0, 1))
@@ -151,7 +158,7 @@ class _Summary:
             ours, theirs = next(
                 one for one in pairs if (one.variant.passed, one.baseline.passed) == (is_helped, not is_helped)
             )
-            yield Flip(
+            yield ChangedTask(
                 task=theirs.task,
                 tier=theirs.tier,
                 title=clipped(self._scrubber.text(self._tasks[theirs.task].title), 200),
@@ -164,7 +171,7 @@ class _Summary:
             )
 
 
-def _calls_per_module(done: Sequence[Done]) -> dict[str, float]:
+def _calls_per_module(done: Sequence[TrialRecord]) -> dict[str, float]:
     calls = Counter[str]()
     for one in done:
         calls.update(one.traffic.modules)

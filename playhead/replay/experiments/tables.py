@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from playhead.analysis.wording import UNKNOWN, counted, dollars, duration
 from playhead.replay.experiments.advice import in_points, signed
-from playhead.replay.experiments.report import Change, ExperimentReport, Figures, Flip, Verdict
+from playhead.replay.experiments.report import ChangedTask, ExperimentReport, MetricDelta, VariantMetrics, Verdict
 
 _HEADS = ("Success", "Time", "Tokens", "Cost per success")
 
@@ -26,7 +26,7 @@ def heads_of(report: ExperimentReport) -> tuple[str, ...]:
     return _HEADS if report.measured_by else (*_HEADS[:3], "Cost per trial")
 
 
-def cells_of(figures: Figures) -> list[Cell]:
+def cells_of(figures: VariantMetrics) -> list[Cell]:
     """One for each head."""
     if figures.successes is None:
         cost = _amount(figures.mean_cost_usd, dollars, figures.delta_cost_usd)
@@ -52,7 +52,7 @@ def label_of(name: str, baseline: str, verdict: Verdict) -> str:
     return labels.get(verdict, verdict.replace("_", " "))
 
 
-def _success(figures: Figures) -> Cell:
+def _success(figures: VariantMetrics) -> Cell:
     if figures.success_rate is None:
         return Cell("not measured" if figures.successes is None else UNKNOWN)
     value = f"{in_points(figures.success_rate)}% of {figures.trials - figures.unjudged:,}"
@@ -62,7 +62,7 @@ def _success(figures: Figures) -> Cell:
     return Cell(value, signed(figures.delta_success), f"{signed(low)} to {signed(high)}", (low > 0) - (high < 0))
 
 
-def _amount(value: float | None, written: Callable[[float], str], change: Change | None) -> Cell:
+def _amount(value: float | None, written: Callable[[float], str], change: MetricDelta | None) -> Cell:
     """Its difference is shown as a share of the baseline's figure."""
     if value is None or not change or not change.baseline:
         return Cell(UNKNOWN if value is None else written(value))
@@ -108,7 +108,7 @@ def modules_of(report: ExperimentReport) -> list[tuple[str, list[str]]]:
     return [(name, [f"{round(one.calls_per_module.get(name, 0), 2):g}" for one in variants]) for name in names]
 
 
-def flip_text(flip: Flip) -> str:
+def flip_text(flip: ChangedTask) -> str:
     if flip.pairs == 1:
         return "failed → passed" if flip.successes else "passed → failed"
     return f"{flip.baseline_successes} → {flip.successes} of {flip.pairs}"

@@ -13,7 +13,7 @@ from playhead.analysis.digests import label
 from playhead.analysis.paired import MOST_TASKS
 from playhead.analysis.wording import clipped
 from playhead.replay.experiments.encodings import read_text
-from playhead.replay.experiments.sheets import OWN_COLUMNS, Row, Sheet, column_name, read_sheet
+from playhead.replay.experiments.sheets import OWN_COLUMNS, CsvRow, Sheet, column_name, read_sheet
 from playhead.replay.programs import LONGEST_VARIABLE
 from playhead.schemas import jsontext
 from playhead.schemas.config_shape import nearest
@@ -98,7 +98,7 @@ def _is_a_list_of_tasks(name: str, value: object) -> bool:
     return name.lower() in ("tasks", "data", "items", "rows", "cases", "examples") and isinstance(value, list)
 
 
-def _tasks(rows: Iterable[Row], path: Path) -> tuple[list[Task], list[str]]:
+def _tasks(rows: Iterable[CsvRow], path: Path) -> tuple[list[Task], list[str]]:
     tasks: list[Task] = []
     tiers: dict[str, str] = {}
     for number, (line, cells) in enumerate(rows, 1):
@@ -152,7 +152,7 @@ def _problems(tasks: list[Task], used: list[str]) -> Iterator[str]:
             yield f"{place} has a NUL, which no argument can hold. Have the agent read PLAYHEAD_TASK."
 
 
-def _json_rows(text: str, path: Path) -> Iterator[Row]:
+def _json_rows(text: str, path: Path) -> Iterator[CsvRow]:
     """One object after another, however they are laid out, or a list of them."""
     decoder, between, at, line = json.JSONDecoder(), re.compile(r"(?:[\s,\[\]\ufeff]|(?:#|//).*)*+"), 0, 1
     while (start := _end_of(between, text, at)) < len(text):
@@ -165,7 +165,7 @@ def _json_rows(text: str, path: Path) -> Iterator[Row]:
             value = None
         if not isinstance(value, dict) or not jsontext.is_shallow(value, _DEEPEST):
             raise PlayheadError(f'{path}, line {line} is no plain JSON object. Write it like {{"input": "…"}}.')
-        yield Row(line, value)
+        yield CsvRow(line, value)
         line += text.count("\n", start, at)
 
 

@@ -13,7 +13,7 @@ from playhead.replay.experiments.figures import tidy
 from playhead.schemas import jsontext
 from playhead.schemas.apis import converses
 from playhead.schemas.exchange import HALTS, LEFT, Exchange
-from playhead.schemas.pieces import Cut
+from playhead.schemas.pieces import SplitBody
 from playhead.schemas.recording import Recording
 from playhead.schemas.runs import Run, Step
 from playhead.wire.prompts import PromptReader
@@ -29,7 +29,7 @@ _MADE_UP = re.compile(
 _TOO_LONG = re.compile(r"(?i)context.{0,20}(?:length|window|size)|(?:prompt|input) is too long|input token count")
 
 
-class Traffic(Struct, frozen=True, omit_defaults=True, kw_only=True):
+class TrialUsage(Struct, frozen=True, omit_defaults=True, kw_only=True):
     modules: dict[str, int] = field(default_factory=dict)  # model calls
     models: list[tuple[str, str]] = field(default_factory=list)  # as asked for, and as the reply named it
     setups: list[str] = field(default_factory=list)  # hashes of each module's prompt, tools and model
@@ -40,7 +40,7 @@ class Traffic(Struct, frozen=True, omit_defaults=True, kw_only=True):
     unused: list[str] = field(default_factory=list)  # the variant's mocks and replacements that found nothing
 
 
-def traffic_of(run: Run, recording: Recording, edits: str, unused: list[str]) -> Traffic:
+def traffic_of(run: Run, recording: Recording, edits: str, unused: list[str]) -> TrialUsage:
     """`edits` stands for what Playhead changed in the requests, which are recorded as the agent sent them."""
     steps = [step for step in run.steps if step.kind == "model"]
     reader, steady, titles = PromptReader(is_bounded=False), functools.cache(_steady), dict[str | None, str]()
@@ -61,7 +61,7 @@ def traffic_of(run: Run, recording: Recording, edits: str, unused: list[str]) ->
         calls.append(
             (request, label(step.text, jsontext.canonical([[one.name, one.arguments] for one in step.tool_calls])))
         )
-    return Traffic(
+    return TrialUsage(
         modules=dict(modules),
         models=sorted(models),
         setups=sorted(setups),
@@ -99,7 +99,7 @@ def _asked_model(step: Step, exchange: Exchange) -> str:
     return (exchange.attempts[-1].model if exchange.attempts else None) or step.requested_model or ""
 
 
-def _title(reader: PromptReader, step: Step, exchange: Exchange, body: Cut) -> str:
+def _title(reader: PromptReader, step: Step, exchange: Exchange, body: SplitBody) -> str:
     if not converses(step.api):
         return "(embeddings)"
     first = reader.read(step.api, exchange.request, body).messages[:1]

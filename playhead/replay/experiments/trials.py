@@ -7,23 +7,23 @@ from msgspec.structs import replace
 
 from playhead.analysis.runs import read_run
 from playhead.analysis.wording import clipped
-from playhead.journal.entries import Noted, Sink
+from playhead.journal.entries import EventEntry, Sink
 from playhead.journal.scrub import Scrubber
-from playhead.proxy.private import PrivateProxy
-from playhead.proxy.steering import Steering
-from playhead.proxy.switchboard import Switchboard
+from playhead.proxy.private import ProxySession
+from playhead.proxy.steering import TransportStack
+from playhead.proxy.switchboard import SharedListener
 from playhead.proxy.variables import keys_in
 from playhead.replay.checker import PATIENCE_SECONDS
 from playhead.replay.experiments import grading
-from playhead.replay.experiments.budget import Budget, Meter
-from playhead.replay.experiments.experiment import Experiment, Slot
-from playhead.replay.experiments.grading import Grade
+from playhead.replay.experiments.budget import BudgetTransport, ExperimentBudget
+from playhead.replay.experiments.experiment import Experiment, PlannedTrial
+from playhead.replay.experiments.grading import ScoreResult
 from playhead.replay.experiments.placeholders import filled
-from playhead.replay.experiments.processes import Ended, Processes, StoppedError
-from playhead.replay.experiments.progress import Done, Progress
+from playhead.replay.experiments.processes import Processes, ProcessResult, StoppedError
+from playhead.replay.experiments.progress import ExperimentProgress, TrialRecord
 from playhead.replay.experiments.report import Ending, Trial
 from playhead.replay.experiments.traffic import provider_error_of, spending_of, traffic_of
-from playhead.replay.playing.stage import Stage
+from playhead.replay.playing.stage import ReplayTransport
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Scored
 from playhead.schemas.exchange import new_id, now
@@ -35,18 +35,18 @@ _LONGEST_KEPT_ANSWER = 2**20
 
 
 @dataclass(frozen=True)
-class Trials:
+class TrialRunner:
     """Its methods may run in many threads at once. They raise PlayheadError if the experiment cannot go on."""
 
     experiment: Experiment
-    progress: Progress
-    budget: Budget
+    progress: ExperimentProgress
+    budget: ExperimentBudget
     processes: Processes
-    board: Switchboard
-    steering: Steering
+    board: SharedListener
+    steering: TransportStack
     journal: Sink
 
-    def run(self, slot: Slot) -> Done | None:
+    def run(self, slot: PlannedTrial) -> TrialRecord | None:
         """None if it was cut short through no fault of its agent."""
         try:
             if (earlier := self.progress.done.get(slot.key)) and earlier.stdout is not None:
@@ -55,11 +55,11 @@ class Trials:
         except StoppedError:
             return None
 
-    def _from_the_start(self, slot: Slot) -> Done | None:
+    def _from_the_start(self, slot: PlannedTrial) -> TrialRecord | None:
         arm, scrubber = slot.arm, slot.arm.scrubber()
         stage = arm.stage(scrubber)
-        meter = Meter(self.budget, stage or arm.live, self.journal, is_replay=bool(arm.plan.mocks.mock))
-        proxy = PrivateProxy(arm.config, meter, meter, scrubber, self.steering, arm.settings)
+        meter = BudgetTransport(self.budget, stage or arm.live, self.journal, is_replay=bool(arm.plan.mocks.mock))
+        proxy = ProxySession(arm.config, meter, meter, scrubber, self.steering, arm.settings)
         environment = {**arm.environment, **_variables(slot, proxy.run)}
         self._reset(slot, environment, scrubber)
         ended = self._agent(slot, proxy, environment)
@@ -87,13 +87,13 @@ class Trials:
             tokens=tokens,
             cost_usd=cost,
         )
-        done = Done(trial, traffic_of(run, recording, *_effects_of(stage, slot, scrubber)))
+        done = TrialRecord(trial, traffic_of(run, recording, *_effects_of(stage, slot, scrubber)))
         is_answered = ending == "finished" and not trial.provider_error
         if is_answered and self.experiment.measure == "check" and self._may_keep(ended.stdout, scrubber):
             self.progress.note_trial(done := replace(done, stdout=ended.stdout))
         return self._judged(slot, done, ended.stdout, scrubber)
 
-    def _reset(self, slot: Slot, environment: Mapping[str, str], scrubber: Scrubber) -> None:
+    def _reset(self, slot: PlannedTrial, environment: Mapping[str, str], scrubber: Scrubber) -> None:
         file = self.experiment.file
         if file.reset:
             ended = self.processes.run(
@@ -104,7 +104,7 @@ class Trials:
                 said = f" ({words})" if (words := ended.last_words(scrubber)) else ""
                 raise PlayheadError(f"the reset {how}{said}, so no trial could start clean. Mend it, and run again.")
 
-    def _agent(self, slot: Slot, proxy: PrivateProxy, environment: Mapping[str, str]) -> Ended:
+    def _agent(self, slot: PlannedTrial, proxy: ProxySession, environment: Mapping[str, str]) -> ProcessResult:
         wiring, seconds = slot.arm.wiring, self.experiment.file.timeout_seconds
         command = filled(slot.arm.plan.command, slot.task.text)
         started = Started(
@@ -127,7 +127,7 @@ class Trials:
             return ended._replace(code=_TIMED_OUT, stderr=ended.stderr + said)
         return ended
 
-    def _tags(self, slot: Slot) -> dict[str, str]:
+    def _tags(self, slot: PlannedTrial) -> dict[str, str]:
         own = {EXPERIMENT_TAG: self.progress.id, "variant": slot.arm.name, "task": slot.task.id}
         own |= {"tier": slot.task.tier} if slot.task.tier else {}
         own |= {"repeat": str(slot.repeat)} if self.experiment.file.repeat > 1 else {}
@@ -138,21 +138,23 @@ class Trials:
         text = stdout[: _LONGEST_KEPT_ANSWER + 1].decode("utf-8", "replace")
         return not self.experiment.file.reset and len(stdout) <= _LONGEST_KEPT_ANSWER and scrubber.text(text) == text
 
-    def _judged(self, slot: Slot, done: Done, stdout: bytes, scrubber: Scrubber) -> Done:
+    def _judged(self, slot: PlannedTrial, done: TrialRecord, stdout: bytes, scrubber: Scrubber) -> TrialRecord:
         passed, note, is_near = self._grade(slot, done.trial, stdout, scrubber)
         trial = replace(
             done.trial, passed=passed, note=note, provider_error=None if passed else done.trial.provider_error
         )
         if passed is not None:
             score = Scored(passed, self.experiment.measure or "", trial.note)
-            self.journal.append(Noted(score.as_event(trial.run, now(), new_id())))
-        self.progress.note_trial(done := Done(trial, done.traffic, is_near, done.stdout if passed is None else None))
+            self.journal.append(EventEntry(score.as_event(trial.run, now(), new_id())))
+        self.progress.note_trial(
+            done := TrialRecord(trial, done.traffic, is_near, done.stdout if passed is None else None)
+        )
         return done
 
-    def _grade(self, slot: Slot, trial: Trial, stdout: bytes, scrubber: Scrubber) -> Grade:
+    def _grade(self, slot: PlannedTrial, trial: Trial, stdout: bytes, scrubber: Scrubber) -> ScoreResult:
         file, measure = self.experiment.file, self.experiment.measure
         if trial.ending != "finished" or not measure:
-            return Grade(False if measure else None, trial.note)
+            return ScoreResult(False if measure else None, trial.note)
         if measure == "expected":
             return grading.by_expected(slot.task, stdout, file.match, scrubber)
         # Without the variant's own variables, which would give a judging model another upstream or prompt.
@@ -165,11 +167,11 @@ class Trials:
         return grading.by_check(ended, scrubber)
 
 
-def _variables(slot: Slot, run: str) -> dict[str, str]:
+def _variables(slot: PlannedTrial, run: str) -> dict[str, str]:
     return dict(zip(TRIAL_VARIABLES, (slot.task.as_json, str(slot.seed), slot.arm.name, run), strict=True))
 
 
-def _effects_of(stage: Stage | None, slot: Slot, scrubber: Scrubber) -> tuple[str, list[str]]:
+def _effects_of(stage: ReplayTransport | None, slot: PlannedTrial, scrubber: Scrubber) -> tuple[str, list[str]]:
     """What was edited in the trial's requests, and which of its variant's changes found nothing."""
     if not (stage and stage.outlet):
         return "", []
@@ -181,7 +183,7 @@ def _effects_of(stage: Stage | None, slot: Slot, scrubber: Scrubber) -> tuple[st
     return repr((plan.system, found, plan.parameters)) if is_edited else "", unused
 
 
-def _check_mocks(run: Run, slot: Slot) -> None:
+def _check_mocks(run: Run, slot: PlannedTrial) -> None:
     mocked = {mock.tool for mock in slot.arm.plan.mocks.mock}
     for step in run.steps:
         tool = step.tool

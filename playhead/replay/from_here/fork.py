@@ -11,19 +11,19 @@ from playhead.analysis.reading.ways import destination
 from playhead.analysis.wording import counted, dollars, listed
 from playhead.replay.engine.costs import LikelyCost, cost_of_all
 from playhead.replay.engine.engine import EngineReplay
-from playhead.replay.engine.loops import Turn
-from playhead.replay.from_here.offers import Offer
-from playhead.replay.from_here.opening import Opening, Texts, system_of
+from playhead.replay.engine.loops import RecordedTurn
+from playhead.replay.from_here.offers import UpstreamOption
+from playhead.replay.from_here.opening import ForkStart, Texts, system_of
 from playhead.replay.live.models import target_named
 from playhead.replay.mocks.book import is_within
 from playhead.replay.mocks.file import Mock, Mocks
-from playhead.replay.plan import RECORDED, Plan, Surroundings
+from playhead.replay.plan import RECORDED, ReplayContext, ReplayOptions
 from playhead.schemas.config import Config
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.recording import Recording
 from playhead.wire.translation import edits
-from playhead.wire.translation.ask import Changes
-from playhead.wire.translation.kept import NotKeptError
+from playhead.wire.translation.ask import RequestChanges
+from playhead.wire.translation.kept import UnknownHistoryError
 from playhead.wire.translation.system_prompt import with_system
 from playhead.wire.values import Json
 
@@ -35,7 +35,7 @@ class NewResult(Struct, frozen=True, forbid_unknown_fields=True):
     is_error: bool = False
 
 
-class Wish(Struct, frozen=True):
+class ForkRequest(Struct, frozen=True):
     """All that a request can say of a replay. What it leaves out stays as it was recorded."""
 
     KIND: ClassVar[str] = "replay"
@@ -47,7 +47,7 @@ class Wish(Struct, frozen=True):
     results: dict[str, NewResult] = field(default_factory=dict)  # by step
 
 
-class Cost(LikelyCost, frozen=True):
+class ForkCost(LikelyCost, frozen=True):
     """If the model takes as many turns and tokens as were recorded."""
 
     amount: str  # the cost in words
@@ -60,31 +60,31 @@ class Fork:
     def __init__(
         self,
         recording: Recording,
-        opening: Opening,
-        wish: Wish,
-        surroundings: Surroundings,
+        opening: ForkStart,
+        wish: ForkRequest,
+        surroundings: ReplayContext,
         config: Config,
-        offers: Sequence[Offer],
+        offers: Sequence[UpstreamOption],
     ) -> None:
         self._opening, self._wish, self._texts = opening, wish, opening.texts()
         for problem in _problems(wish, self._texts, config):
             raise PlayheadError(problem)
         live_from: int | Literal["miss"] = "miss" if opening.goes_past_the_end and wish.results else opening.turn.step.n
-        plan = Plan(model=wish.model, live_from=live_from, mocks=Mocks(tuple(self._mocks())))
+        plan = ReplayOptions(model=wish.model, live_from=live_from, mocks=Mocks(tuple(self._mocks())))
         tags = {FROM_STEP_TAG: str(opening.step.n)}
         named = target_named(wish.model, config)
         went = (destination(turn.exchange, turn.step.requested_model)[0] for turn in self._turns())
         _check_ready({named.upstream} if named else set(went), offers)
         self.replay = EngineReplay(recording, plan, surroundings, config, tags, self._edited)
 
-    def cost(self) -> Cost:
+    def cost(self) -> ForkCost:
         cost = cost_of_all(self.replay.likely_calls(self._turns()))
         tokens = f"{cost.input_tokens:,} tokens in and {cost.output_tokens:,} out"
         text = f"At the recorded lengths: {counted(cost.calls, 'call')}, {tokens}."
         text += f" No price is known for {listed(cost.unpriced)}." if cost.unpriced else ""
-        return Cost(**asdict(cost), amount=dollars(cost.cost_usd), text=text)
+        return ForkCost(**asdict(cost), amount=dollars(cost.cost_usd), text=text)
 
-    def _turns(self) -> list[Turn]:
+    def _turns(self) -> list[RecordedTurn]:
         first = self._opening.turn
         if self._opening.goes_past_the_end:
             return [first]
@@ -102,7 +102,7 @@ class Fork:
                 result, error = (None, new.text) if new.is_error else (new.text, None)
                 yield Mock(tool=call.name, when=when, nth=nth, result=result, error=error)
 
-    def _edited(self, turn: Turn, body: Json) -> Json:
+    def _edited(self, turn: RecordedTurn, body: Json) -> Json:
         """A prompt is changed where it is the one that was shown, and so not in a sub-agent or after a handoff."""
         wish = self._wish
         if wish.system is not None and self._has_the_shown_prompt(turn):
@@ -112,7 +112,7 @@ class Fork:
             body = edits.with_message(turn.api, body, self._texts.message, wish.message, self._place_of_the_message)
         return body
 
-    def _has_the_shown_prompt(self, turn: Turn) -> bool:
+    def _has_the_shown_prompt(self, turn: RecordedTurn) -> bool:
         shown = system_of(self._opening.turn)
         return system_of(turn) == shown and bool(shown or turn.step.id in self._conversation)
 
@@ -127,12 +127,12 @@ class Fork:
     def _place_of_the_message(self) -> int:
         turn = self._opening.turn
         try:
-            return edits.times_said(turn.api, turn.body(Changes()), self._texts.message or "")
-        except NotKeptError:
+            return edits.times_said(turn.api, turn.body(RequestChanges()), self._texts.message or "")
+        except UnknownHistoryError:
             return 0
 
 
-def _problems(wish: Wish, texts: Texts, config: Config) -> Iterator[str]:
+def _problems(wish: ForkRequest, texts: Texts, config: Config) -> Iterator[str]:
     upstream, _, model = wish.model.partition("/")
     if wish.model != RECORDED and wish.model not in config.models and not (model and upstream in config.upstreams):
         yield f"'{wish.model}' names no model. Give UPSTREAM/MODEL with a known upstream, or a name under [models]."
@@ -146,7 +146,7 @@ def _problems(wish: Wish, texts: Texts, config: Config) -> Iterator[str]:
         yield f"step '{id[:100]}' is not a tool call whose result the model is given at this step."
 
 
-def _check_ready(upstreams: set[str], offers: Sequence[Offer]) -> None:
+def _check_ready(upstreams: set[str], offers: Sequence[UpstreamOption]) -> None:
     by_name = {offer.upstream: offer for offer in offers}
     for name in sorted(upstreams):
         if not (offer := by_name.get(name)):

@@ -8,7 +8,7 @@ from playhead.replay.live.models import key_variable, with_usual_keys
 from playhead.schemas.config import BUILT_IN_UPSTREAMS, Config
 
 
-class Offer(Struct, frozen=True):
+class UpstreamOption(Struct, frozen=True):
     upstream: str
     is_ready: bool
     has_key: bool
@@ -16,12 +16,14 @@ class Offer(Struct, frozen=True):
     advice: str | None  # how to give it a key
 
 
-def offers_of(config: Config, environment: Mapping[str, str], served: Mapping[str, Sequence[str]]) -> list[Offer]:
+def offers_of(
+    config: Config, environment: Mapping[str, str], served: Mapping[str, Sequence[str]]
+) -> list[UpstreamOption]:
     """`served` has the models that each upstream has answered with. One that seems to serve none is left out."""
     return list(_offers(config, with_usual_keys(config, environment).keys, served))
 
 
-def _offers(config: Config, keys: Mapping[str, str], served: Mapping[str, Sequence[str]]) -> Iterator[Offer]:
+def _offers(config: Config, keys: Mapping[str, str], served: Mapping[str, Sequence[str]]) -> Iterator[UpstreamOption]:
     for name, upstream in config.upstreams.items():
         models = [f"{name}/{model}" for model in served.get(name, ())]
         models += [label for label, model in config.models.items() if model.upstream == name]
@@ -32,4 +34,4 @@ def _offers(config: Config, keys: Mapping[str, str], served: Mapping[str, Sequen
         is_open = not (upstream.api_key_env or is_a_provider)
         variable = key_variable(name, config)
         advice = f"set {variable}" if variable else f"name a variable with api_key_env under [upstreams.{name}]"
-        yield Offer(name, name in keys or is_open, name in keys, models, None if name in keys else advice)
+        yield UpstreamOption(name, name in keys or is_open, name in keys, models, None if name in keys else advice)

@@ -19,7 +19,7 @@ _MOST_AT_ONCE = 4
 _STOP_SECONDS = 5.0
 
 
-class _Job:
+class _ForkJob:
     def __init__(self, replay: EngineReplay, home: Home, ended: Callable[[str], None]) -> None:
         self.run = new_id()
         self._loop = asyncio.new_event_loop()
@@ -45,10 +45,10 @@ class _Job:
         self.thread.join(_STOP_SECONDS)
 
 
-class Running:
+class ForkJobs:
     def __init__(self, home: Home) -> None:
         self._home = home
-        self._jobs: dict[str, _Job] = {}
+        self._jobs: dict[str, _ForkJob] = {}
         self._originals: dict[str, str] = {}
         self._mutex = threading.Lock()
 
@@ -57,7 +57,7 @@ class Running:
         with self._mutex:
             if len(self._jobs) >= _MOST_AT_ONCE:
                 raise PlayheadError(f"{_MOST_AT_ONCE} replays are running already. Wait for one to end, or stop one.")
-            job = _Job(replay, self._home, self._forget)
+            job = _ForkJob(replay, self._home, self._forget)
             self._jobs[job.run], self._originals[job.run] = job, replay.recorded.id
             job.thread.start()
         return job.run

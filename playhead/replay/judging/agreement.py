@@ -24,7 +24,7 @@ class Agreement(NamedTuple):
     changed_calls: list[ChangedCall]
 
 
-class Yardstick:
+class RunComparator:
     """`steps` are the recorded run's. What was redacted from it, or is ignored, equals anything.
 
     `answers` are tools whose calls are the model's answer, where the steps were not read fully enough to say so.

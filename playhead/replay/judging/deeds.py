@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from playhead.analysis.wording import call_text
-from playhead.replay.judging.agreement import Yardstick
+from playhead.replay.judging.agreement import RunComparator
 from playhead.replay.matching.normal_form import normal_form
-from playhead.replay.matching.takes import Takes
+from playhead.replay.matching.takes import RecordedCalls
 from playhead.schemas.exchange import REDACTED
 from playhead.schemas.recording import Recording
 from playhead.schemas.runs import Step
@@ -21,7 +21,7 @@ from playhead.wire.tools import call_in
 from playhead.wire.values import as_text
 
 
-class Deed(NamedTuple):
+class ExecutedCall(NamedTuple):
     """A hooked call, an MCP server's, or a request to another service."""
 
     step: Step
@@ -33,10 +33,10 @@ class Deed(NamedTuple):
         return call_text(self.name, self.arguments)
 
 
-def deeds_of(recording: Recording, ignores: Sequence[re.Pattern[str]]) -> list[Deed]:
+def deeds_of(recording: Recording, ignores: Sequence[re.Pattern[str]]) -> list[ExecutedCall]:
     """Without those that a tool made while it ran, since the tape may answer for that tool."""
     deeds = []
-    for take in Takes(recording, ignores).all:
+    for take in RecordedCalls(recording, ignores).all:
         request = take.request
         call, step = call_in(request, take.rpc), take.step
         if not step or step.api or take.inside or not take.is_work or carries_a_prompt(request):
@@ -50,15 +50,15 @@ def deeds_of(recording: Recording, ignores: Sequence[re.Pattern[str]]) -> list[D
             call.arguments if call else {"request": form.endpoint} | ({"body": form.content} if form.content else {})
         )
         name = step.tool.name if step.tool else call.name if call else take.exchange.upstream
-        deeds.append(Deed(step, name, arguments, [form.endpoint, form.content]))
+        deeds.append(ExecutedCall(step, name, arguments, [form.endpoint, form.content]))
     return deeds
 
 
 def matched(
-    ours: Sequence[Deed], theirs: Sequence[Deed], yardstick: Yardstick
-) -> list[tuple[Deed | None, Deed | None]]:
+    ours: Sequence[ExecutedCall], theirs: Sequence[ExecutedCall], yardstick: RunComparator
+) -> list[tuple[ExecutedCall | None, ExecutedCall | None]]:
     """A try again after a failure is no further deed."""
-    pairs: list[tuple[Deed | None, Deed | None]] = []
+    pairs: list[tuple[ExecutedCall | None, ExecutedCall | None]] = []
     free = list(theirs)
     for deed in ours:
         equal = (place for place, other in enumerate(free) if other.form == deed.form)

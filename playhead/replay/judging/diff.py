@@ -9,13 +9,13 @@ from typing import Literal
 from msgspec import Struct
 
 from playhead.analysis.wording import call_text
-from playhead.replay.judging.agreement import Yardstick, turn_text
+from playhead.replay.judging.agreement import RunComparator, turn_text
 from playhead.replay.judging.conversations import Conversation, calls_of, conversations_of, has_spoken, paired
-from playhead.replay.judging.deeds import Deed, deeds_of, matched
+from playhead.replay.judging.deeds import ExecutedCall, deeds_of, matched
 from playhead.replay.judging.live import figures_of
 from playhead.replay.judging.stretches import pairs_by_stretch
-from playhead.replay.matching.takes import Takes
-from playhead.replay.report import ChangedCall, Figures
+from playhead.replay.matching.takes import RecordedCalls
+from playhead.replay.report import ChangedCall, RunFigures
 from playhead.schemas.config import Rules
 from playhead.schemas.jsontext import canonical
 from playhead.schemas.recording import Recording
@@ -28,7 +28,7 @@ Twins = list[tuple[Step | None, Step | None]]
 _OF_THE_AGENT = ("gate_failed", "crash", "limit", "history_dropped")
 
 
-class Parting(Struct, frozen=True):
+class RunDifference(Struct, frozen=True):
     """One difference. `a` and `b` are the steps' numbers, None on the side that has no such step."""
 
     what: What
@@ -46,13 +46,13 @@ class Side(Struct, frozen=True):
     text: str
     steps: int
     duration_ms: float
-    figures: Figures
+    figures: RunFigures
 
 
 class Diff(Struct, frozen=True):
     same: bool
-    first: Parting | None
-    partings: list[Parting]
+    first: RunDifference | None
+    partings: list[RunDifference]
     changed_calls: list[ChangedCall]
     a: Side
     b: Side
@@ -87,7 +87,7 @@ class _ReadRun:
         is_kept = prompt.hidden_tools and prompt.continues  # the provider has the prompt and tools of the turn before
         return {"input": {"": said}} if is_kept else {"prompt": {"": system}, "tools": tools, "input": {"": said}}
 
-    def side(self, yardstick: Yardstick) -> Side:
+    def side(self, yardstick: RunComparator) -> Side:
         run = self.run
         text = yardstick.final_answer(run.steps)
         return Side(run.id, run.status, run.models, text, run.step_count, run.duration_ms, figures_of(run.steps))
@@ -103,12 +103,12 @@ def diff_and_twins(
     a: tuple[Run, Recording], b: tuple[Run, Recording], ignores: Sequence[re.Pattern[str]], rules: Rules
 ) -> tuple[Diff, Twins]:
     """The twins are the steps that were held against each other."""
-    ours, theirs, yardstick = _ReadRun(*a), _ReadRun(*b), Yardstick(a[0].steps, ignores, rules)
+    ours, theirs, yardstick = _ReadRun(*a), _ReadRun(*b), RunComparator(a[0].steps, ignores, rules)
     pairs = pairs_by_stretch(ours.run, *b) or paired(*(conversations_of(one.run.steps) for one in (ours, theirs)))
     if theirs.run.replay_of:  # it lacks the conversations that a tool had, where the tape answered for that tool
-        inside = {id for id, take in Takes(a[1], ()).by_id.items() if take.inside}
+        inside = {id for id, take in RecordedCalls(a[1], ()).by_id.items() if take.inside}
         pairs = [(one, other) for one, other in pairs if other or (one and one[0].id not in inside)]
-    found: dict[object, tuple[int, Parting]] = {}
+    found: dict[object, tuple[int, RunDifference]] = {}
     twins: Twins = []
     for one, other in (turn for pair in pairs for turn in _aligned(*pair)):
         tools = list(_tool_twins(ours.tools_of(one), theirs.tools_of(other), yardstick)) if one and other else []
@@ -137,48 +137,52 @@ def _aligned(ours: Conversation, theirs: Conversation) -> Iterator[tuple[Step | 
 
 
 def _partings(
-    ours: _ReadRun, theirs: _ReadRun, one: Step | None, other: Step | None, yardstick: Yardstick
-) -> Iterator[Parting]:
+    ours: _ReadRun, theirs: _ReadRun, one: Step | None, other: Step | None, yardstick: RunComparator
+) -> Iterator[RunDifference]:
     if not (one and other):
-        yield Parting("calls", one.n if one else None, other.n if other else None, turn_text(one), turn_text(other))
+        yield RunDifference(
+            "calls", one.n if one else None, other.n if other else None, turn_text(one), turn_text(other)
+        )
         return
     sent, other_sent = ours.sent(one), theirs.sent(other)
     for what in (what for what in sent if what in other_sent):
         for name in sent[what] | other_sent[what]:
             if not yardstick.is_same(*(texts := (sent[what].get(name, ""), other_sent[what].get(name, "")))):
-                yield Parting(what, one.n, other.n, *texts, name)
+                yield RunDifference(what, one.n, other.n, *texts, name)
     if any(yardstick.unshared(one.tool_calls, other.tool_calls)):
-        yield Parting("calls", one.n, other.n, turn_text(one), turn_text(other))
+        yield RunDifference("calls", one.n, other.n, turn_text(one), turn_text(other))
     elif not yardstick.says_the_same(*(texts := (yardstick.answer_in(one), yardstick.answer_in(other)))):
-        yield Parting("text", one.n, other.n, *texts)
+        yield RunDifference("text", one.n, other.n, *texts)
 
 
-def _tool_twins(ours: list[Step], theirs: list[Step], yardstick: Yardstick) -> Iterator[tuple[Step, Step]]:
+def _tool_twins(ours: list[Step], theirs: list[Step], yardstick: RunComparator) -> Iterator[tuple[Step, Step]]:
     for step in ours:
         if twin := next((each for each in theirs if _is_twin(step, each, yardstick)), None):
             theirs.remove(twin)
             yield step, twin
 
 
-def _of_results(twins: Sequence[tuple[Step, Step]], yardstick: Yardstick) -> Iterator[Parting]:
+def _of_results(twins: Sequence[tuple[Step, Step]], yardstick: RunComparator) -> Iterator[RunDifference]:
     for step, twin in twins:
         if step.tool and not yardstick.says_the_same(*(texts := (_result(step), _result(twin)))):
-            yield Parting("result", step.n, twin.n, *texts, call_text(step.tool.name, step.tool.arguments))
+            yield RunDifference("result", step.n, twin.n, *texts, call_text(step.tool.name, step.tool.arguments))
 
 
-def _of_deeds(pairs: Sequence[tuple[Deed | None, Deed | None]], told: set[str], *runs: Run) -> Iterator[Parting]:
+def _of_deeds(
+    pairs: Sequence[tuple[ExecutedCall | None, ExecutedCall | None]], told: set[str], *runs: Run
+) -> Iterator[RunDifference]:
     """What the models' turns do not show. `told` are the tools whose calls differ in those already."""
     steps = {step.id: step for run in runs for step in run.steps}
     for one, other in pairs:
         if one and other and one.step.tool and not one.step.parent:
             if (texts := [_result(steps[deed.step.id]) for deed in (one, other)])[0] != texts[1]:
-                yield Parting("result", one.step.n, other.step.n, texts[0], texts[1], str(one))
+                yield RunDifference("result", one.step.n, other.step.n, texts[0], texts[1], str(one))
         elif not (one and other) and (deed := one or other) and deed.name not in told:
             a, b = (side.step.n if side else None for side in (one, other))
-            yield Parting("deed", a, b, str(one or "nothing"), str(other or "nothing"))
+            yield RunDifference("deed", a, b, str(one or "nothing"), str(other or "nothing"))
 
 
-def _is_twin(step: Step, other: Step, yardstick: Yardstick) -> bool:
+def _is_twin(step: Step, other: Step, yardstick: RunComparator) -> bool:
     one, two = step.tool, other.tool
     return bool(one and two and one.name == two.name and yardstick.is_same(one.arguments, two.arguments))
 
@@ -187,7 +191,7 @@ def _result(step: Step) -> str:
     return step.tool.result if step.tool and step.tool.result is not None else "(no result)"
 
 
-def _endings(ours: Run, theirs: Run) -> list[Parting]:
+def _endings(ours: Run, theirs: Run) -> list[RunDifference]:
     causes = [run.cause if run.cause and run.cause.kind != "failed_score" else None for run in (ours, theirs)]
     # Why a call got no answer depends on what became of the agent, which a replay may not have.
     gists = {one and (one.tool if one.tool and one.kind == "unanswered_call" else one.signature) for one in causes}
@@ -198,7 +202,7 @@ def _endings(ours: Run, theirs: Run) -> list[Parting]:
     )
     a_text, b_text = (cause.message if cause else "no failure" for cause in causes)
     is_unknown = not causes[1] and is_not_checked_again(ours, theirs)
-    return [Parting("error", a, b, a_text, "not checked, since no agent ran" if is_unknown else b_text)]
+    return [RunDifference("error", a, b, a_text, "not checked, since no agent ran" if is_unknown else b_text)]
 
 
 def is_not_checked_again(original: Run, replay: Run) -> bool:

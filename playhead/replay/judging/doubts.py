@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from playhead.analysis.wording import listed
 from playhead.replay.judging.order import swaps_in
 from playhead.replay.playing.player import Player
-from playhead.replay.report import Report
+from playhead.replay.report import ReplayReport
 from playhead.schemas.config import Rules
 
 _MOST_HOSTS = 3
@@ -15,7 +15,7 @@ _GUESSED = "it was not asked for, and only its timing says that it came from ins
 _ACCEPT = "To accept that, add --allow-unverified, or allow_unverified in a suite or a mark"
 
 
-def with_doubts(report: Report, player: Player, rules: Rules, accepts_them: bool) -> Report:
+def with_doubts(report: ReplayReport, player: Player, rules: Rules, accepts_them: bool) -> ReplayReport:
     doubts = {take.n: take.doubt for take in player.played if take.doubt}
     spared = set(report.spared_steps)
     doubts |= {
@@ -37,7 +37,7 @@ def with_doubts(report: Report, player: Player, rules: Rules, accepts_them: bool
     return replace(report, verdict="inconclusive", reason=f"{reason}. {_ACCEPT}")
 
 
-def with_blocked_hosts(report: Report, hosts: Sequence[str]) -> Report:
+def with_blocked_hosts(report: ReplayReport, hosts: Sequence[str]) -> ReplayReport:
     """What follows from a blocked connection, such as a miss, comes second."""
     if not hosts:
         return report

@@ -8,14 +8,14 @@ from msgspec.structs import replace
 
 from playhead.analysis.wording import error_text
 from playhead.replay.cleaning import as_recorded_now
-from playhead.replay.judging.agreement import Yardstick
+from playhead.replay.judging.agreement import RunComparator
 from playhead.replay.judging.conversations import conversations_of, has_spoken, paired
 from playhead.replay.judging.deeds import deeds_of, matched
 from playhead.replay.judging.live import figures_of, with_agreement
 from playhead.replay.live.rewriting import Rewriter
-from playhead.replay.plan import RECORDED, Plan
+from playhead.replay.plan import RECORDED, ReplayOptions
 from playhead.replay.recordings import ended_run, paid_run
-from playhead.replay.report import Fate, Report
+from playhead.replay.report import Fate, ReplayReport
 from playhead.schemas.config import Config, Rules
 from playhead.schemas.recording import Recording
 from playhead.schemas.runs import Run
@@ -30,11 +30,11 @@ _UNTRIED = "no call that the change is for went live, so it was not tried. Add -
 @dataclass(frozen=True)
 class ForkJudge:
     source: Recording
-    plan: Plan
+    plan: ReplayOptions
     config: Config
     ignores: Sequence[re.Pattern[str]]
 
-    def judge(self, report: Report, recording: Recording, rewriter: Rewriter) -> Report:
+    def judge(self, report: ReplayReport, recording: Recording, rewriter: Rewriter) -> ReplayReport:
         """`report` is the offline one, with each step's source."""
         replayed = ended_run(recording, self.config)
         if not len(self.source):
@@ -63,10 +63,10 @@ class ForkJudge:
         cause, message = (None, None) if problem else _fate_of(recorded, replayed)
         return replace(report, cause=cause, cause_message=message)
 
-    def _yardstick(self, recorded: Run) -> Yardstick:
-        return Yardstick(recorded.steps, self.ignores, self.config.rules or Rules())
+    def _yardstick(self, recorded: Run) -> RunComparator:
+        return RunComparator(recorded.steps, self.ignores, self.config.rules or Rules())
 
-    def _by_calls(self, report: Report, recorded: Run, replayed: Run, problem: str | None) -> Report:
+    def _by_calls(self, report: ReplayReport, recorded: Run, replayed: Run, problem: str | None) -> ReplayReport:
         yardstick, played = self._yardstick(recorded), {step.n for step in report.steps if step.source == "tape"}
         spared = set(report.spared_steps)
         owed = [step for step in recorded.steps if step.n not in spared]
@@ -82,7 +82,7 @@ class ForkJudge:
         pairs = paired(conversations_of(owed), conversations_of(replayed.steps))
         return with_agreement(report, yardstick, pairs, problem)
 
-    def _by_deeds(self, report: Report, recorded: Run, source: Recording, recording: Recording) -> Report:
+    def _by_deeds(self, report: ReplayReport, recorded: Run, source: Recording, recording: Recording) -> ReplayReport:
         yardstick = self._yardstick(recorded)
         played = {step.n for step in report.steps if step.source == "tape"}  # those are the recorded ones
         ours = [deed for deed in deeds_of(source, self.ignores) if deed.step.n not in played]

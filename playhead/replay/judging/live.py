@@ -6,14 +6,16 @@ from typing import Any
 from msgspec.structs import replace
 
 from playhead.analysis.wording import counted
-from playhead.replay.judging.agreement import Yardstick
+from playhead.replay.judging.agreement import RunComparator
 from playhead.replay.judging.conversations import Pair
-from playhead.replay.report import Divergence, Figures, Report, Verdict
+from playhead.replay.report import Divergence, ReplayReport, RunFigures, Verdict
 from playhead.schemas.apis import converses
 from playhead.schemas.runs import Step
 
 
-def with_agreement(report: Report, yardstick: Yardstick, pairs: Sequence[Pair], problem: str | None) -> Report:
+def with_agreement(
+    report: ReplayReport, yardstick: RunComparator, pairs: Sequence[Pair], problem: str | None
+) -> ReplayReport:
     """`report` has both texts. `problem` is why nothing can be concluded, if that is so."""
     agreement = yardstick.measure([(old[: len(new)], new) for old, new in pairs] if problem else pairs)
     is_changed = not yardstick.says_the_same(report.recorded_text, report.text)
@@ -41,7 +43,7 @@ def _parting(divergence: Divergence) -> str:
     return f"{place} the replay has {divergence.received}, and the recording {divergence.recorded}"
 
 
-def figures_of(steps: Iterable[Step]) -> Figures:
+def figures_of(steps: Iterable[Step]) -> RunFigures:
     """The calls and their time are those of the conversations. Tokens and cost count all that is billed."""
     answered = [step for step in steps if not step.error]
     calls = [step for step in answered if converses(step.api)]
@@ -50,7 +52,7 @@ def figures_of(steps: Iterable[Step]) -> Figures:
     def total(values: Iterable[Any]) -> Any:
         return None if None in (known := list(values)) else sum(known)
 
-    return Figures(
+    return RunFigures(
         len(calls),
         total(step.usage.input_tokens for step in billed),
         total(step.usage.output_tokens for step in billed if step.api != "openai-embeddings"),

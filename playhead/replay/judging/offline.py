@@ -2,22 +2,27 @@
 
 from collections.abc import Sequence
 
-from playhead.proxy.private import Outcome
-from playhead.replay.judging.agreement import Yardstick
+from playhead.proxy.private import SessionResult
+from playhead.replay.judging.agreement import RunComparator
 from playhead.replay.matching.misses import Miss, headline
-from playhead.replay.matching.take import Take
+from playhead.replay.matching.take import RecordedCall
 from playhead.replay.playing.player import Player
-from playhead.replay.report import PlayedStep, Report
+from playhead.replay.report import PlayedStep, ReplayReport
 from playhead.schemas.exchange import HOOK, REDACTED, Exchange
 from playhead.schemas.process import Exited
 from playhead.schemas.recording import Recording
 from playhead.wire.apis import api_of
-from playhead.wire.mcp import Role
+from playhead.wire.mcp import RpcKind
 
 
 def judge(
-    recording: Recording, player: Player, yardstick: Yardstick, outcome: Outcome, run: str | None, is_in_touch: bool
-) -> Report:
+    recording: Recording,
+    player: Player,
+    yardstick: RunComparator,
+    outcome: SessionResult,
+    run: str | None,
+    is_in_touch: bool,
+) -> ReplayReport:
     """`is_in_touch` is whether a model call came. What is past the recorded end, as a test's teardown, is not owed."""
     takes, played, misses = player.takes, player.played, player.misses
     exited = Exited.among(recording.events)
@@ -25,7 +30,9 @@ def judge(
     takes = [take for take in takes if not end or take.exchange.started_at <= end]
     recorded_code = exited.code if exited else None
     is_bare = not any(take.is_work for take in takes)  # all that the command did was to look at a server
-    takes = [one for one in takes if one.is_work or (is_bare and one.step and one.rpc and one.rpc.role is Role.SETUP)]
+    takes = [
+        one for one in takes if one.is_work or (is_bare and one.step and one.rpc and one.rpc.role is RpcKind.SETUP)
+    ]
     spared = {take: None for take in takes if not take.used and take.is_spared}
     owed, takes = set(takes), [take for take in takes if take not in spared]
     played = [take for take in played if take in owed]
@@ -36,7 +43,7 @@ def judge(
     if recorded_code is None and outcome.exit_code:
         ending = f"; the command exited with {outcome.exit_code}, and the recording has no exit code to compare"
     text, recorded_text = (yardstick.final_answer(one.step for one in side if one.step) for side in (played, takes))
-    return Report(
+    return ReplayReport(
         verdict="different" if problem else "same",
         reason=problem or f"{len(takes)} of {len(takes)} recorded calls were asked for again{ending}",
         run=run,
@@ -62,7 +69,7 @@ def _is_redacted(exchange: Exchange) -> bool:
     return exchange.redacted or (REDACTED in exchange.request.path and not api_of(exchange.request))
 
 
-def upset(misses: list[Miss], outcome: Outcome) -> str | None:
+def upset(misses: list[Miss], outcome: SessionResult) -> str | None:
     """What Playhead itself had to refuse, if anything."""
     if misses:
         return headline(misses[0]) + (f" ({len(misses)} misses in all)" if len(misses) > 1 else "")
@@ -73,11 +80,13 @@ def upset(misses: list[Miss], outcome: Outcome) -> str | None:
     return None
 
 
-def has_model_calls(takes: Sequence[Take]) -> bool:
+def has_model_calls(takes: Sequence[RecordedCall]) -> bool:
     return any(take.step and take.step.api and not take.is_spared for take in takes)
 
 
-def _problem(total: int, unused: list[int], outcome: Outcome, recorded_code: int | None, is_around: bool) -> str | None:
+def _problem(
+    total: int, unused: list[int], outcome: SessionResult, recorded_code: int | None, is_around: bool
+) -> str | None:
     if is_around:
         failed = f"exited with {outcome.exit_code} before its first call, or " if outcome.exit_code else ""
         return (

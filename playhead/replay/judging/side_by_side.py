@@ -7,10 +7,10 @@ from typing import Literal
 from msgspec import Struct
 
 from playhead.analysis import wording
-from playhead.analysis.lines import SHORTEST_CLIP, Line, arguments_of, cut_all, outcome_of
-from playhead.analysis.word_diff import Span, word_diff
-from playhead.replay.judging.diff import Diff, Parting, Twins, What
-from playhead.replay.report import Origin, Report
+from playhead.analysis.lines import SHORTEST_CLIP, TranscriptLine, arguments_of, cut_all, outcome_of
+from playhead.analysis.word_diff import DiffSpan, word_diff
+from playhead.replay.judging.diff import Diff, RunDifference, Twins, What
+from playhead.replay.report import Origin, ReplayReport
 from playhead.schemas.runs import Run, Step
 
 State = Literal["equal", "different", "alone", "waiting"]
@@ -19,7 +19,7 @@ _CHARACTERS, _LONGEST_CLIP, _MOST_DIFFS = 300_000, 6000, 200
 _OF_THE_REQUEST: tuple[What, ...] = ("prompt", "tools", "input")
 
 
-class Cell(Struct, frozen=True):
+class DiffCell(Struct, frozen=True):
     step: str
     n: int
     name: str
@@ -27,27 +27,29 @@ class Cell(Struct, frozen=True):
     source: Origin | None  # None unless the run is a replay
     facts: list[str]
     error: str | None
-    lines: list[Line]
+    lines: list[TranscriptLine]
 
 
-class Change(Struct, frozen=True):
+class DiffChange(Struct, frozen=True):
     what: What
     subject: str
-    words: list[Span]
+    words: list[DiffSpan]
 
 
-class Pairing(Struct, frozen=True):
+class DiffRow(Struct, frozen=True):
     """A step is `alone` if only one run has it and that is no difference, as with a call that was tried again."""
 
     state: State
-    a: Cell | None
-    b: Cell | None
-    changes: list[Change]
+    a: DiffCell | None
+    b: DiffCell | None
+    changes: list[DiffChange]
     is_first: bool  # the first divergence
 
 
-def pairings_of(a: Run, b: Run, twins: Twins, diff: Diff, report: Report | None, is_running: bool) -> list[Pairing]:
-    by_place: defaultdict[tuple[int | None, int | None], list[Parting]] = defaultdict(list)
+def pairings_of(
+    a: Run, b: Run, twins: Twins, diff: Diff, report: ReplayReport | None, is_running: bool
+) -> list[DiffRow]:
+    by_place: defaultdict[tuple[int | None, int | None], list[RunDifference]] = defaultdict(list)
     for parting in diff.partings:
         by_place[parting.a, parting.b] += [parting] * (parting.what != "error")
     rows = _rows(a, b, twins)
@@ -61,7 +63,7 @@ def pairings_of(a: Run, b: Run, twins: Twins, diff: Diff, report: Report | None,
     sources = _sources(a, b, None), _sources(b, a, report)
     first = next((place for place, state in enumerate(states) if state == "different"), None)
     return [
-        Pairing(
+        DiffRow(
             state,
             _cell(row[0], sources[0], clip),
             _cell(row[1], sources[1], clip),
@@ -136,14 +138,14 @@ def _gist(step: Step) -> object:
     return step.tool and (step.tool.name, step.tool.result is None), bool(step.error), step.rpc
 
 
-def _changes(partings: Sequence[Parting]) -> Iterator[Change]:
+def _changes(partings: Sequence[RunDifference]) -> Iterator[DiffChange]:
     for parting in partings:
         shown = word_diff(parting.a_text, parting.b_text)
         if parting.what in _OF_THE_REQUEST or any(span.change == "same" and span.text.strip() for span in shown):
-            yield Change(parting.what, parting.subject, shown)
+            yield DiffChange(parting.what, parting.subject, shown)
 
 
-def _sources(run: Run, original: Run, report: Report | None) -> dict[str, Origin]:
+def _sources(run: Run, original: Run, report: ReplayReport | None) -> dict[str, Origin]:
     if not run.replay_of:
         return {}
     told: defaultdict[str | None, deque[Origin]] = defaultdict(deque)
@@ -162,10 +164,12 @@ def _sources(run: Run, original: Run, report: Report | None) -> dict[str, Origin
     return sources
 
 
-def _cell(step: Step | None, sources: dict[str, Origin], clip: int) -> Cell | None:
+def _cell(step: Step | None, sources: dict[str, Origin], clip: int) -> DiffCell | None:
     if not step:
         return None
     error = wording.error_text(step.status, step.error.message) if step.error and not step.tool else None
     lines = cut_all([*arguments_of(step), *outcome_of(step)], clip)
     facts = wording.brief_facts(step)
-    return Cell(step.id, step.n, wording.step_name(step), bool(step.tool), sources.get(step.id), facts, error, lines)
+    return DiffCell(
+        step.id, step.n, wording.step_name(step), bool(step.tool), sources.get(step.id), facts, error, lines
+    )

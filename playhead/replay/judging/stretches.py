@@ -12,7 +12,7 @@ from playhead.schemas.recording import Recording
 from playhead.schemas.runs import Run
 
 
-class Stretch(EventData, frozen=True):
+class TurnRange(EventData, frozen=True):
     KIND: ClassVar[str] = "stretch"
 
     place: int  # among the replay's stretches
@@ -24,7 +24,7 @@ def pairs_by_stretch(original: Run, replay: Run, recording: Recording) -> list[P
     """Empty unless the engine made the one from the other. Of a call's tries, only the last is a turn."""
     if replay.replay_of != original.id:
         return []
-    stretches = sorted(filter(None, map(Stretch.of, recording.events)), key=lambda one: one.place)
+    stretches = sorted(filter(None, map(TurnRange.of, recording.events)), key=lambda one: one.place)
     ours, made = {step.id: step for step in original.steps if step.api}, [step for step in replay.steps if step.api]
     retried = {step.retry_of for step in made}
     bounds = itertools.pairwise([*(one.after for one in stretches), len(made)])

@@ -9,12 +9,12 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from playhead.proxy.source import Answer
+from playhead.proxy.source import ResponseStream
 from playhead.replay.report import Origin
 from playhead.schemas.apis import Api
-from playhead.schemas.messages import ToolCall
+from playhead.schemas.messages import ToolCallPart
 from playhead.wire.replies import read_reply
-from playhead.wire.translation.kept import KeptHistories
+from playhead.wire.translation.kept import HistoryCache
 from playhead.wire.translation.signatures import marks_of
 
 _MOST_CALLS = 200
@@ -31,7 +31,7 @@ class _Passing:
 
 
 class _Tapped:
-    def __init__(self, passing: _Passing, answer: Answer) -> None:
+    def __init__(self, passing: _Passing, answer: ResponseStream) -> None:
         self.status, self.headers = answer.status, answer.headers
         self.usage_added, self.step = answer.usage_added, answer.step
         self._passing = passing
@@ -47,18 +47,20 @@ class _Tapped:
         self._answer.close()
 
 
-class Hearing:
+class ReplyObserver:
     def __init__(self) -> None:
-        self.kept = KeptHistories()
+        self.kept = HistoryCache()
         self.own: set[str] = set()  # the marks of what the swapped-in model has said
         self.held: set[str] = set()  # the ids of replies that their live upstream keeps
-        self.calls: deque[ToolCall] = deque(maxlen=_MOST_CALLS)  # the latest first
+        self.calls: deque[ToolCallPart] = deque(maxlen=_MOST_CALLS)  # the latest first
         self._passing: list[_Passing] = []
 
-    def tap(self, api: Api, request: bytes, origin: Origin, is_swapped: bool = False) -> Callable[[Answer], Answer]:
+    def tap(
+        self, api: Api, request: bytes, origin: Origin, is_swapped: bool = False
+    ) -> Callable[[ResponseStream], ResponseStream]:
         return functools.partial(self._tapped, _Passing(api, request, origin, is_swapped))
 
-    def _tapped(self, passing: _Passing, answer: Answer) -> Answer:
+    def _tapped(self, passing: _Passing, answer: ResponseStream) -> ResponseStream:
         if answer.status != 200:
             return answer
         self._passing.append(passing)

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from playhead.proxy.source import Answer, Answering, Call
+from playhead.proxy.source import Answering, ResponseStream, UpstreamRequest
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Request, header
 from playhead.wire import mcp
@@ -34,7 +34,7 @@ class McpSessions:
     def is_from_tape(self, session: Session) -> bool:
         return session in self._openings
 
-    async def answer(self, call: Call) -> Answer:
+    async def answer(self, call: UpstreamRequest) -> ResponseStream:
         session = session_of(call.upstream, call.request)
         async with self._locks[session]:
             if session not in self._ids and (refusal := await self._shake_hands(session, call)):
@@ -43,7 +43,7 @@ class McpSessions:
         answer.headers = [pair for pair in answer.headers if pair[0].lower() != mcp.SESSION_HEADER.encode()]
         return answer
 
-    async def _shake_hands(self, session: Session, call: Call) -> Answer | None:
+    async def _shake_hands(self, session: Session, call: UpstreamRequest) -> ResponseStream | None:
         answer = await self._send(_within(call, None, self._openings[session]))
         if answer.status >= 300:
             return answer
@@ -60,7 +60,7 @@ class McpSessions:
         return None
 
 
-def _within(call: Call, session: str | None, body: bytes | None = None) -> Call:
+def _within(call: UpstreamRequest, session: str | None, body: bytes | None = None) -> UpstreamRequest:
     """With `body`, another message in the place of the call's."""
     left_out = (mcp.SESSION_HEADER, *("mcp-method", "mcp-name", "content-encoding") * (body is not None))
     headers = [pair for pair in call.request.headers if pair[0] not in left_out]

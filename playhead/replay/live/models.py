@@ -22,7 +22,7 @@ _BY_NAME: dict[str, tuple[Api, ...]] = {
 }
 
 
-class Target(NamedTuple):
+class SwapTarget(NamedTuple):
     label: str
     upstream: str
     model: str
@@ -30,12 +30,12 @@ class Target(NamedTuple):
     is_recorded: bool = False  # it made the history, so it takes its signatures
 
 
-def target_named(name: str | None, config: Config) -> Target | None:
+def target_named(name: str | None, config: Config) -> SwapTarget | None:
     """None for no model, and for the recorded ones."""
     if name in (None, RECORDED):
         return None
     if known := config.models.get(name):
-        target = Target(name, known.upstream, known.name, known.max_output)
+        target = SwapTarget(name, known.upstream, known.name, known.max_output)
     else:
         upstream, _, model = name.partition("/")
         if not model:
@@ -43,18 +43,18 @@ def target_named(name: str | None, config: Config) -> Target | None:
             raise PlayheadError(
                 f"--model takes UPSTREAM/MODEL, as in openai/{name}, a name under [models], or `{RECORDED}`.{near}"
             )
-        target = Target(name, upstream, model)
+        target = SwapTarget(name, upstream, model)
     if target.upstream not in config.upstreams:
         near = nearest(target.upstream, config.upstreams, "upstreams")
         raise PlayheadError(f"--model {name}: '{target.upstream}' is no upstream. {near} --upstream NAME=URL adds one.")
     return target
 
 
-def recorded_target(exchange: Exchange, asked: str | None, config: Config, upstream: str | None = None) -> Target:
+def recorded_target(exchange: Exchange, asked: str | None, config: Config, upstream: str | None = None) -> SwapTarget:
     """Where a call went in the end. `upstream` is the name that it has now, if that is another."""
     name, model = destination(exchange, asked)
     check_reachable(exchange, upstream or name, config)
-    return Target(f"{upstream or name}/{model}", upstream or name, model or "", is_recorded=True)
+    return SwapTarget(f"{upstream or name}/{model}", upstream or name, model or "", is_recorded=True)
 
 
 def check_reachable(exchange: Exchange, name: str, config: Config) -> None:
@@ -76,7 +76,7 @@ def _host(url: str) -> str:
         return ""
 
 
-def api_for(target: Target, spoken: Api, named: str, config: Config) -> Api:
+def api_for(target: SwapTarget, spoken: Api, named: str, config: Config) -> Api:
     """`named` is the caller's upstream. One that was moved still speaks its maker's API to the callers of another."""
     upstream = config.upstreams[target.upstream]
     by_name = _BY_NAME.get(target.upstream, ())

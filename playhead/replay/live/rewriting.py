@@ -3,12 +3,12 @@
 from msgspec.structs import replace
 
 from playhead.proxy.source import DeclinedError
-from playhead.replay.plan import Plan
+from playhead.replay.plan import ReplayOptions
 from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Fault, Request, header
 from playhead.wire.translation import edits, fitting
-from playhead.wire.translation.ask import Changes
-from playhead.wire.translation.kept import KeptHistories, NotKeptError
+from playhead.wire.translation.ask import RequestChanges
+from playhead.wire.translation.kept import HistoryCache, UnknownHistoryError
 from playhead.wire.translation.parameters import in_camel_case, set_parameter
 from playhead.wire.translation.system_prompt import with_system
 from playhead.wire.values import Json
@@ -17,8 +17,8 @@ from playhead.wire.values import Json
 class Rewriter:
     """The engine rebuilds and edits a request before it is recorded, and so turns `edits_words` off."""
 
-    def __init__(self, plan: Plan, kept: KeptHistories, edits_words: bool = True) -> None:
-        self.changes = Changes()
+    def __init__(self, plan: ReplayOptions, kept: HistoryCache, edits_words: bool = True) -> None:
+        self.changes = RequestChanges()
         self.has_edited = False
         self._plan = plan
         self._kept = kept
@@ -35,7 +35,7 @@ class Rewriter:
     def with_history(self, api: Api, body: Json) -> Json:
         try:
             return self._kept.rebuilt(api, body, self.changes)
-        except NotKeptError as error:
+        except UnknownHistoryError as error:
             raise DeclinedError(400, Fault("no_candidate", f"the call was not sent live: {error}.")) from None
 
     def with_history_and_words(self, api: Api, body: Json) -> Json:

@@ -10,14 +10,14 @@ from msgspec.structs import replace
 
 from playhead.journal.credentials import key_in
 from playhead.proxy.addressing import for_candidate
-from playhead.proxy.answers import Whole
+from playhead.proxy.answers import BufferedResponse
 from playhead.proxy.asgi import json_headers
 from playhead.proxy.settings import Settings
-from playhead.proxy.source import Answer, Call, Cue, CutError, Source
-from playhead.replay.live.hearing import Hearing
-from playhead.replay.live.models import Target, api_for
+from playhead.proxy.source import PreparedCall, ResponseStream, Transport, TruncatedError, UpstreamRequest
+from playhead.replay.live.hearing import ReplyObserver
+from playhead.replay.live.models import SwapTarget, api_for
 from playhead.replay.live.rewriting import Rewriter
-from playhead.replay.playing.played import Played
+from playhead.replay.playing.played import TapeResponse
 from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Exchange, Request, header
@@ -40,18 +40,18 @@ _RETRY_HEADERS = (b"retry-after", b"retry-after-ms", b"x-should-retry")
 _MOST_REFUSALS = 6
 
 
-class Swap:
-    def __init__(self, settings: Settings, live: Source, hearing: Hearing, rewriter: Rewriter) -> None:
+class ModelSwap:
+    def __init__(self, settings: Settings, live: Transport, hearing: ReplyObserver, rewriter: Rewriter) -> None:
         self._settings = settings
         self._live = live
         self._hearing = hearing
         self._rewriter = rewriter
         self._changes = rewriter.changes
         self._translator = Translator()
-        self._limits: dict[Target, int] = {}  # on output, as their errors have named them
-        self._refused: defaultdict[Target, list[str]] = defaultdict(list)  # the fields that each will not take
+        self._limits: dict[SwapTarget, int] = {}  # on output, as their errors have named them
+        self._refused: defaultdict[SwapTarget, list[str]] = defaultdict(list)  # the fields that each will not take
 
-    def cue(self, exchange: Exchange, request: Request, api: Api, target: Target) -> Cue:
+    def cue(self, exchange: Exchange, request: Request, api: Api, target: SwapTarget) -> PreparedCall:
         """`request` is decoded, and has no placeholder for a key."""
         config = self._settings.config
         spoken, body = api_for(target, api, exchange.upstream, config), obj(jsontext.loads_or_none(request.body))
@@ -68,11 +68,13 @@ class Swap:
             sent_to=config.upstreams[target.upstream].url,
         )
         tap = self._hearing.tap(api, request.body, "live", is_swapped=True)
-        return Cue(exchange, request, functools.partial(self._answer, exchange, api, spoken, target, body), tap)
+        return PreparedCall(
+            exchange, request, functools.partial(self._answer, exchange, api, spoken, target, body), tap
+        )
 
     async def _answer(
-        self, exchange: Exchange, api: Api, spoken: Api, target: Target, body: Json, call: Call
-    ) -> Answer:
+        self, exchange: Exchange, api: Api, spoken: Api, target: SwapTarget, body: Json, call: UpstreamRequest
+    ) -> ResponseStream:
         request, changes = call.request, self._changes
         framing, body = framing_of(api, request, body), self._rewriter.with_history_and_words(api, body)
         translated = None
@@ -92,7 +94,7 @@ class Swap:
         answer.usage_added = exchange.usage_added
         return answer
 
-    async def _sent(self, named: str, api: Api, request: Request, body: Json, target: Target) -> Answer:
+    async def _sent(self, named: str, api: Api, request: Request, body: Json, target: SwapTarget) -> ResponseStream:
         """A field that the model refuses by name is left out, from then on."""
         settings, refused = self._settings, self._refused[target]
         if key_in(request) and target.upstream == named and not settings.config.upstreams[named].api_key_env:
@@ -119,36 +121,36 @@ class Swap:
                 self._limits[target] = limit
                 continue
             if name is None or name in refused or self._rewriter.insists_on(name):
-                return Whole(answer.status, answer.headers, said)
+                return BufferedResponse(answer.status, answer.headers, said)
             refused.append(name)
 
     async def _translated(
         self,
-        answer: Answer,
+        answer: ResponseStream,
         api: Api,
         spoken: Api,
         asked: Translated,
         framing: Framing,
         exchange: Exchange,
-        target: Target,
-    ) -> Answer:
+        target: SwapTarget,
+    ) -> ResponseStream:
         said = await _whole(answer)
         reply = read_reply(spoken, said) if answer.status == 200 else None
         if reply is None or reply.error:
             fault = (reply and reply.error) or error_of_status(answer.status, said)
             status = answer.status if answer.status >= 400 else 429 if fault.kind == "rate_limited" else 502
             error = error_body(api, status, fault.kind, f"{target.label} said: {fault.message}")
-            return Whole(
+            return BufferedResponse(
                 status,
                 [*json_headers(error), *(one for one in answer.headers if one[0].lower() in _RETRY_HEADERS)],
                 error,
             )
         if not reply.complete:
-            raise CutError("the stream ended without its terminal event")
+            raise TruncatedError("the stream ended without its terminal event")
         self._hearing.own |= marks_of(reply.message)
         reply = replace(reply, model=reply.model or target.model)
         ready = self._translator.answer(reply, asked.ask, exchange.id, int(time.time()), self._changes)
-        return Played(200, [("content-type", content_type(framing))], write_reply(api, ready, framing))
+        return TapeResponse(200, [("content-type", content_type(framing))], write_reply(api, ready, framing))
 
 
 def _fresh_request(request: Request, api: Api, framing: Framing) -> Request:
@@ -159,7 +161,7 @@ def _fresh_request(request: Request, api: Api, framing: Framing) -> Request:
     return Request("POST", _PATHS.get(api, f"/v1beta/models/model:{method}"), tuple(headers))
 
 
-async def _whole(answer: Answer) -> bytes:
+async def _whole(answer: ResponseStream) -> bytes:
     body, last = bytearray(), False
     with contextlib.closing(answer):
         while not last:

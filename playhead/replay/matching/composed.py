@@ -11,7 +11,7 @@ from playhead.replay.matching.differences import Difference, differences
 from playhead.replay.matching.normal_form import blanked, normal_form
 from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Request
-from playhead.schemas.messages import Media, Message, ToolCall, ToolResult
+from playhead.schemas.messages import MediaPart, Message, ToolCallPart, ToolResultPart
 from playhead.schemas.pieces import cut
 from playhead.schemas.process import Started
 from playhead.schemas.recording import Recording
@@ -51,9 +51,9 @@ def _said_in(message: Message) -> Iterator[dict[str, Any]]:
     if text := message.text.strip():
         yield {message.role: text}
     for part in message.actions:
-        if isinstance(part, ToolCall):
+        if isinstance(part, ToolCallPart):
             yield {"call": part.name, "arguments": part.arguments}
-        elif isinstance(part, ToolResult):
+        elif isinstance(part, ToolResultPart):
             yield {"result": part.text}
-        elif isinstance(part, Media):
+        elif isinstance(part, MediaPart):
             yield {"attachment": part.data or part.url}

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from playhead.replay.matching.differences import Difference, differences
-from playhead.replay.matching.take import Take
+from playhead.replay.matching.take import RecordedCall
 from playhead.schemas import own_headers
 from playhead.schemas.exchange import Request, header
 from playhead.schemas.jsontext import loads_or_none
@@ -22,7 +22,7 @@ class HookedRequest(NamedTuple):
         ignored, uncompared = (list(map(text, items(call.get(name)))) for name in ("ignored", "uncompared"))
         return cls(obj(content), ignored, uncompared)
 
-    def differences_from(self, take: Take, recorded: Any) -> list[Difference]:
+    def differences_from(self, take: RecordedCall, recorded: Any) -> list[Difference]:
         """`recorded` is the take's normal form. What the hook now ignores does not count on the tape either."""
         parts = ("arguments", "objects") if _has_objects(take) else ("arguments",)
         theirs = {part: without_paths(obj(recorded).get(part, {}), self.ignored) for part in parts}
@@ -30,7 +30,7 @@ class HookedRequest(NamedTuple):
         unstable = [f"objects.{path}" for path in _unstable_in(take)]
         return list(differences(without_paths(theirs, unstable), without_paths(ours, unstable)))
 
-    def doubt_about(self, take: Take, recorded: Any) -> str | None:
+    def doubt_about(self, take: RecordedCall, recorded: Any) -> str | None:
         if self.uncompared:
             return f"its argument '{self.uncompared[0][:100]}' could not be compared, and is not in ignore="
         objects = obj(self.content.get("objects"))
@@ -49,12 +49,12 @@ class HookedRequest(NamedTuple):
         return None
 
 
-def _unstable_in(take: Take) -> Json:
+def _unstable_in(take: RecordedCall) -> Json:
     """The attributes that changed while hooked functions ran, each with a digest of its real value."""
     return obj(obj(loads_or_none(take.body.join())).get("unstable"))
 
 
-def _has_objects(take: Take) -> bool:
+def _has_objects(take: RecordedCall) -> bool:
     """Whether its hook reported objects if it had any. Such a hook also names its thread."""
     names_its_thread = header(take.exchange.request.headers, own_headers.THREAD) is not None
     return names_its_thread or "objects" in obj(loads_or_none(take.body.join()))

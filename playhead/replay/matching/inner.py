@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import Any
 
 from playhead.analysis.linking.endings import CLOSING
-from playhead.replay.matching.take import Take
+from playhead.replay.matching.take import RecordedCall
 from playhead.schemas import jsontext, own_headers
 from playhead.schemas.exchange import HOOK, STDIO, header
 from playhead.wire.values import obj
@@ -18,7 +18,7 @@ _SHORTEST_TRACE, _LONGEST_TRACE = 3, 40
 _MOST_TRACES = 50
 
 
-def mark_the_inner(takes: Mapping[str, Take]) -> None:
+def mark_the_inner(takes: Mapping[str, RecordedCall]) -> None:
     """`takes` are by their id, oldest first."""
     timed = [take for take in takes.values() if take.step and (take.step.parent or not _is(HOOK, take))]
     for outer in takes.values():
@@ -39,15 +39,15 @@ def mark_the_inner(takes: Mapping[str, Take]) -> None:
             take.is_surely_inside = within.exchange.latency_ms is None or _start(take) <= within.ended_at + CLOSING
 
 
-def _is(method: str, take: Take) -> bool:
+def _is(method: str, take: RecordedCall) -> bool:
     return take.exchange.request.method == method
 
 
-def _start(take: Take) -> datetime:
+def _start(take: RecordedCall) -> datetime:
     return take.exchange.started_at
 
 
-def _may_be_inside(inner: Take, outer: Take, takes: Mapping[str, Take]) -> bool:
+def _may_be_inside(inner: RecordedCall, outer: RecordedCall, takes: Mapping[str, RecordedCall]) -> bool:
     """What follows from a step outside the tool only ran beside it."""
     if inner.ended_at > outer.ended_at + CLOSING or (_is(STDIO, outer) and (inner.rpc or _is(HOOK, inner))):
         return False
@@ -55,7 +55,7 @@ def _may_be_inside(inner: Take, outer: Take, takes: Mapping[str, Take]) -> bool:
     return not earlier or _start(earlier) > _start(outer)
 
 
-def _shows_in(outer: Take, models: list[Take]) -> bool:
+def _shows_in(outer: RecordedCall, models: list[RecordedCall]) -> bool:
     """Whether a model was sent one of the tool's arguments, or said a part of its result."""
     call = obj(jsontext.loads_or_none(outer.body.join()))
     arguments = _traces((obj(call.get("params")) or call).get("arguments"))

@@ -14,8 +14,8 @@ from playhead.replay.matching.differences import Difference, differences, shared
 from playhead.replay.matching.hooked import HookedRequest
 from playhead.replay.matching.misses import Miss
 from playhead.replay.matching.normal_form import NormalForm, normal_form
-from playhead.replay.matching.take import Take
-from playhead.replay.matching.takes import Takes
+from playhead.replay.matching.take import RecordedCall
+from playhead.replay.matching.takes import RecordedCalls
 from playhead.replay.matching.volatile import suggest_ignore
 from playhead.schemas import own_headers
 from playhead.schemas.exchange import HOOK, REDACTED, Request, header
@@ -32,16 +32,16 @@ class Matcher:
     def __init__(self, recording: Recording, ignores: Sequence[re.Pattern[str]]) -> None:
         self._ignores = ignores
         self._is_composed = is_composed(recording)
-        self.tape = Takes(recording, ignores)
+        self.tape = RecordedCalls(recording, ignores)
         self.takes = self.tape.all
-        self._by_key: defaultdict[bytes, list[Take]] = defaultdict(list)
-        self._redacted: list[Take] = []
+        self._by_key: defaultdict[bytes, list[RecordedCall]] = defaultdict(list)
+        self._redacted: list[RecordedCall] = []
         for take in filter(_can_be_played, self.takes):
             self._by_key[take.key].append(take)
             if take.exchange.redacted or REDACTED in take.endpoint:
                 self._redacted.append(take)
 
-    def match(self, upstream: str, request: Request, unscrubbed: Request | None = None) -> Take | Miss:
+    def match(self, upstream: str, request: Request, unscrubbed: Request | None = None) -> RecordedCall | Miss:
         """Equal requests get their recordings in turn. Among them, those of the same upstream come first.
 
         A miss quotes only `request`. `unscrubbed` may match too: a secret here may have been none when recorded.
@@ -62,15 +62,17 @@ class Matcher:
             equal = next(([take] for take in unused if not self._differences(take, upstream, request, form)), equal)
         if unused_takes := [take for take in equal if not take.used]:
             return self._use(unused_takes, upstream, request, unscrubbed or request, form)
-        if equal and equal[-1].rpc and equal[-1].rpc.role is mcp.Role.SETUP:
+        if equal and equal[-1].rpc and equal[-1].rpc.role is mcp.RpcKind.SETUP:
             return equal[-1]
         return replace(self._miss(upstream, request, form, equal), tool=form.tool)
 
-    def _use(self, takes: list[Take], upstream: str, request: Request, sent: Request, form: NormalForm) -> Take | Miss:
+    def _use(
+        self, takes: list[RecordedCall], upstream: str, request: Request, sent: Request, form: NormalForm
+    ) -> RecordedCall | Miss:
         """Picks one of the unused recordings that are equal as far as their text shows. `sent` is not scrubbed."""
         is_ignored = any(ignore.search(sent.path) for ignore in self._ignores)
 
-        def has_another_url(take: Take) -> bool:
+        def has_another_url(take: RecordedCall) -> bool:
             checksums = take.exchange.request.url_checksum, request.url_checksum
             return all(checksums) and checksums[0] != checksums[1] and not is_ignored
 
@@ -92,30 +94,30 @@ class Matcher:
             take.used = take.ran = False
             take.doubt = take.replayed_thread = None
 
-    def is_repeated(self, take: Take) -> bool:
+    def is_repeated(self, take: RecordedCall) -> bool:
         """Whether the same request is still to come."""
         return any(not other.used for other in self._by_key[take.key])
 
-    def is_retried_by_sdk(self, take: Take) -> bool:
+    def is_retried_by_sdk(self, take: RecordedCall) -> bool:
         following = next((other for other in self._by_key[take.key] if not other.used), None)
         count = following and header(following.exchange.request.headers, "x-stainless-retry-count")
         return count not in (None, "0")
 
-    def _equal(self, upstream: str, form: NormalForm) -> list[Take]:
+    def _equal(self, upstream: str, form: NormalForm) -> list[RecordedCall]:
         return [take for take in self._by_key.get(form.key(), []) if _serves(take, upstream)]
 
-    def _content_of(self, take: Take) -> object:
+    def _content_of(self, take: RecordedCall) -> object:
         return normal_form(take.request, self._ignores).content
 
-    def _fits(self, take: Take, form: NormalForm) -> bool:
+    def _fits(self, take: RecordedCall, form: NormalForm) -> bool:
         if any(differences(take.endpoint, form.endpoint)):
             return False
         return not any(differences(self._content_of(take), form.content))
 
-    def _stands_for(self, form: NormalForm, take: Take) -> bool:
+    def _stands_for(self, form: NormalForm, take: RecordedCall) -> bool:
         return not any(differences(form.content, self._content_of(take)))
 
-    def _miss(self, upstream: str, request: Request, form: NormalForm, equal: list[Take]) -> Miss:
+    def _miss(self, upstream: str, request: Request, form: NormalForm, equal: list[RecordedCall]) -> Miss:
         if equal:
             times = len(equal)
             recorded = "asked once" if times == 1 else f"asked {times} times"
@@ -146,7 +148,7 @@ class Matcher:
             past_the_end=take is alike[-1] and take.used and all(one.is_appended for one in found),
         )
 
-    def _differences(self, take: Take, upstream: str, request: Request, form: NormalForm) -> list[Difference]:
+    def _differences(self, take: RecordedCall, upstream: str, request: Request, form: NormalForm) -> list[Difference]:
         if self._is_composed and take.endpoint == form.endpoint and (api := api_of(request)):
             return unlike(api, take.request, request, self._ignores)
         content = self._content_of(take)
@@ -156,15 +158,15 @@ class Matcher:
         return [*elsewhere, *differences(take.endpoint, form.endpoint, "endpoint"), *differences(content, form.content)]
 
 
-def _can_be_played(take: Take) -> bool:
+def _can_be_played(take: RecordedCall) -> bool:
     """A stream or a probe that got no reply was left when the client had no more need of it."""
     rpc = take.rpc
     if mcp.resumed_after(take.exchange.request):  # it is found through the call that it goes on with
         return False
-    return not rpc or bool(take.exchange.response) or not (rpc.role is mcp.Role.LISTEN or rpc.method == mcp.DISCOVER)
+    return not rpc or bool(take.exchange.response) or not (rpc.role is mcp.RpcKind.LISTEN or rpc.method == mcp.DISCOVER)
 
 
-def _serves(take: Take, upstream: str) -> bool:
+def _serves(take: RecordedCall, upstream: str) -> bool:
     """A model is the same behind any upstream, and an SDK is pointed at its default one. Other services are not."""
     recorded = take.exchange.upstream
     return (
@@ -174,11 +176,11 @@ def _serves(take: Take, upstream: str) -> bool:
     )
 
 
-def _shortlist(takes: list[Take], request: Request) -> list[Take]:
+def _shortlist(takes: list[RecordedCall], request: Request) -> list[RecordedCall]:
     """The next few that are due, and the few that share most pieces: on a long tape, all would be slow."""
     pieces = Counter(cut(request.body).hashes)
 
-    def unshared(take: Take) -> int:
+    def unshared(take: RecordedCall) -> int:
         theirs = Counter(take.body.hashes)
         return (pieces - theirs).total() + (theirs - pieces).total()
 

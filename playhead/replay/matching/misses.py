@@ -21,7 +21,7 @@ class Miss(Struct, frozen=True, kw_only=True):
     past_the_end: bool = False  # it only adds to the history of the tape's last call
 
 
-class Ways(NamedTuple):
+class MissHints(NamedTuple):
     """How to get past a miss, where the user stands."""
 
     ignore: str
@@ -29,13 +29,13 @@ class Ways(NamedTuple):
     anew: str
 
 
-_BY_FLAGS = Ways(
+_BY_FLAGS = MissHints(
     "--ignore '%s'",
     "to go on live, add --live-from miss",
     "record the tape again, or add --live-from miss to go on live",
 )
-IN_A_SUITE = Ways("ignore = ['%s']", "to record it again, add --update", "add --update to record it again")
-IN_A_MARK = Ways(
+IN_A_SUITE = MissHints("ignore = ['%s']", "to record it again, add --update", "add --update to record it again")
+IN_A_MARK = MissHints(
     "ignore=[r'%s']", "to record it again, add --playhead-record", "add --playhead-record to record it again"
 )
 
@@ -51,7 +51,7 @@ def headline(miss: Miss) -> str:
     return f"{step} is not on the tape as it was sent: {miss.path} differs"
 
 
-def explain_miss(miss: Miss, ways: Ways = _BY_FLAGS) -> str:
+def explain_miss(miss: Miss, ways: MissHints = _BY_FLAGS) -> str:
     lines = [headline(miss)]
     if miss.kind == "differs":
         changed = changed_lines(miss.recorded, miss.received)

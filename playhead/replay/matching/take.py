@@ -6,21 +6,21 @@ from datetime import datetime, timedelta
 from msgspec.structs import replace
 
 from playhead.schemas.exchange import Exchange, Request
-from playhead.schemas.pieces import Cut
+from playhead.schemas.pieces import SplitBody
 from playhead.schemas.runs import Step
 from playhead.wire import mcp
 
 
 @dataclass(eq=False)
-class Take:
+class RecordedCall:
     step: Step | None  # None for a handshake from before the run
     exchange: Exchange  # without its request's body
-    body: Cut
+    body: SplitBody
     endpoint: str
     key: bytes
     rpc: mcp.Rpc | None
     tool: str | None  # its name on the wire, if this is a hooked call or a tools/call
-    inside: "Take | None" = None  # the tool's call that made this one, and is answered without running
+    inside: "RecordedCall | None" = None  # the tool's call that made this one, and is answered without running
     is_surely_inside: bool = False  # the call said so itself; otherwise `inside` is a guess
     is_unfinished: bool = False  # it was in flight when its run was interrupted
     used: bool = False
@@ -40,7 +40,7 @@ class Take:
     @property
     def is_work(self) -> bool:
         """It is played once, and missed if it is not. How often a client shakes hands is that client's business."""
-        return not self.rpc or self.rpc.role is mcp.Role.WORK
+        return not self.rpc or self.rpc.role is mcp.RpcKind.WORK
 
     @property
     def is_spared(self) -> bool:

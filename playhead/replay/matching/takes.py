@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from playhead.analysis.runs import shape_of
 from playhead.replay.matching.inner import mark_the_inner
 from playhead.replay.matching.normal_form import normal_form
-from playhead.replay.matching.take import Take
+from playhead.replay.matching.take import RecordedCall
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.handshakes import Handshake
-from playhead.schemas.pieces import Cut, cut
+from playhead.schemas.pieces import SplitBody, cut
 from playhead.schemas.process import Exited
 from playhead.schemas.recording import Recording, with_request_body
 from playhead.schemas.runs import Step, steps_by_id
@@ -17,7 +17,7 @@ from playhead.wire import mcp
 from playhead.wire.prompts import PromptReader
 
 
-class Takes:
+class RecordedCalls:
     def __init__(self, recording: Recording, ignores: Sequence[re.Pattern[str]]) -> None:
         self.steps = shape_of(recording)
         by_id = steps_by_id(self.steps)
@@ -58,15 +58,15 @@ class Takes:
         return forced
 
 
-def _handshakes(recording: Recording) -> Iterator[tuple[Exchange, Cut]]:
+def _handshakes(recording: Recording) -> Iterator[tuple[Exchange, SplitBody]]:
     for event in recording.events:
         if handshake := Handshake.of(event):
             exchange = handshake.as_exchange(event)
-            if (rpc := mcp.rpc_of(exchange.request)) and rpc.role is mcp.Role.SETUP:
+            if (rpc := mcp.rpc_of(exchange.request)) and rpc.role is mcp.RpcKind.SETUP:
                 yield with_request_body(exchange, b""), cut(exchange.request.body)
 
 
-def _take(step: Step | None, exchange: Exchange, body: Cut, ignores: Sequence[re.Pattern[str]]) -> Take:
+def _take(step: Step | None, exchange: Exchange, body: SplitBody, ignores: Sequence[re.Pattern[str]]) -> RecordedCall:
     request = with_request_body(exchange, body.join()).request
     form, rpc = normal_form(request, ignores), mcp.rpc_of(request) if not (step and step.api) else None
-    return Take(step, exchange, body, form.endpoint, form.key(), rpc, form.tool)
+    return RecordedCall(step, exchange, body, form.endpoint, form.key(), rpc, form.tool)

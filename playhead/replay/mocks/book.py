@@ -13,7 +13,7 @@ from playhead.analysis.wording import clipped
 from playhead.client.values.classes import name_of
 from playhead.client.values.keeping import keep
 from playhead.replay.functions import call, load_function
-from playhead.replay.mocks.file import Mock, Mocks, Outcome, ProviderFault, numbers_in
+from playhead.replay.mocks.file import Mock, MockOutcome, Mocks, ProviderFault, numbers_in
 from playhead.schemas.jsontext import canonical
 
 
@@ -26,7 +26,7 @@ def is_within(wanted: Any, given: Any) -> bool:
     return canonical(wanted) == canonical(given)
 
 
-class MockBook:
+class MockRegistry:
     """For one replay. Raises PlayheadError if a function cannot be loaded."""
 
     def __init__(self, mocks: Mocks) -> None:
@@ -47,7 +47,7 @@ class MockBook:
         """Whether a mock may answer this call. It is not counted."""
         return any(one.answers for mock in self._fitting([name], arguments) for one in mock.outcomes())
 
-    def for_tool(self, names: Collection[str], arguments: Any) -> Outcome | None:
+    def for_tool(self, names: Collection[str], arguments: Any) -> MockOutcome | None:
         """`names` are those that the tool goes by. The end of a sequence stays, so that the tool never runs."""
         if not (due := [mock for mock in self._fitting(names, arguments) if self._is_due(mock)]):
             return None
@@ -61,7 +61,7 @@ class MockBook:
         self._fired[id(due[0])] += 1
         return due[0]
 
-    async def settled(self, outcome: Outcome, arguments: Any) -> Outcome:
+    async def settled(self, outcome: MockOutcome, arguments: Any) -> MockOutcome:
         """With what its function returned or raised, if it has one."""
         if not outcome.python:
             return outcome

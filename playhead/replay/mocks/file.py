@@ -22,7 +22,7 @@ _Delay = Annotated[float, Meta(ge=0, le=3_600_000)]
 _Nth = Count | Annotated[tuple[Count, ...], Meta(min_length=1)]
 
 
-class Outcome(Struct, frozen=True, omit_defaults=True, kw_only=True):
+class MockOutcome(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """With no result, error or function, the call is only delayed."""
 
     result: Any = None
@@ -36,15 +36,15 @@ class Outcome(Struct, frozen=True, omit_defaults=True, kw_only=True):
         return (self.result, self.error, self.python) != (None, None, None)
 
 
-class Mock(Outcome, frozen=True, kw_only=True):
+class Mock(MockOutcome, frozen=True, kw_only=True):
     tool: Word
     when: dict[str, Any] = field(default_factory=dict)
     nth: _Nth | None = None
     sequence: tuple[Any, ...] = ()  # of results, and of tables that are outcomes
 
-    def outcomes(self) -> list[Outcome]:
+    def outcomes(self) -> list[MockOutcome]:
         given = (one if _is_an_outcome(one) else {"result": one} for one in self.sequence)
-        return [msgspec.convert({"delay_ms": self.delay_ms} | one, Outcome) for one in given] or [self]
+        return [msgspec.convert({"delay_ms": self.delay_ms} | one, MockOutcome) for one in given] or [self]
 
     def __str__(self) -> str:
         return (call_text(self.tool, self.when) if self.when else self.tool) + _nth_text(self.nth)
@@ -124,7 +124,7 @@ def _read(path: Path) -> Mocks:
     for number, given in enumerate(table.get("mock", ()), 1):
         for place, entry in enumerate(given.get("sequence", ()), 1):
             if _is_an_outcome(entry):
-                check_shape(entry, Outcome, path, ("mock", number, "sequence", place))
+                check_shape(entry, MockOutcome, path, ("mock", number, "sequence", place))
         for outcome in (given, *filter(_is_an_outcome, given.get("sequence", ()))):
             if "python" in outcome:
                 outcome["python"] = located(outcome["python"], path)

@@ -4,24 +4,26 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from playhead.replay.matching.take import Take
-from playhead.replay.mocks.file import Outcome, ProviderFault
-from playhead.replay.playing.played import Played, made_up
+from playhead.replay.matching.take import RecordedCall
+from playhead.replay.mocks.file import MockOutcome, ProviderFault
+from playhead.replay.playing.played import TapeResponse, made_up
 from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
 from playhead.schemas.exchange import HOOK, STDIO, Request, new_id
-from playhead.schemas.messages import Message, Text
+from playhead.schemas.messages import Message, TextPart
 from playhead.wire import mcp
-from playhead.wire.dialect import Reply
+from playhead.wire.dialect import ModelResponse
 from playhead.wire.errors import error_body
-from playhead.wire.translation.ask import Answer
+from playhead.wire.translation.ask import OutgoingResponse
 from playhead.wire.translation.writers import content_type, framing_of, write_reply
 from playhead.wire.values import Json, as_text, obj, objects
 
 _OF_A_CLASS = ("dataclass", "model", "model_json")
 
 
-def tool_reply(outcome: Outcome, request: Request, rpc: mcp.Rpc | None, name: str, takes: Sequence[Take]) -> Played:
+def tool_reply(
+    outcome: MockOutcome, request: Request, rpc: mcp.Rpc | None, name: str, takes: Sequence[RecordedCall]
+) -> TapeResponse:
     """`takes` are those of the same upstream. They show what kind of value the caller expects."""
     if request.method == HOOK:
         return made_up(200, jsontext.dumps(_of_a_hook(outcome, name, takes)))
@@ -33,10 +35,10 @@ def tool_reply(outcome: Outcome, request: Request, rpc: mcp.Rpc | None, name: st
     status = 200 if outcome.error is None else int(named[1]) if named else 500
     body = jsontext.encodable(text_of(outcome)).encode()
     kind = "text/plain; charset=utf-8" if jsontext.loads_or_none(body) is None else "application/json"
-    return Played(status, [("content-type", kind), ("content-length", str(len(body)))], body)
+    return TapeResponse(status, [("content-type", kind), ("content-length", str(len(body)))], body)
 
 
-def text_of(outcome: Outcome) -> str:
+def text_of(outcome: MockOutcome) -> str:
     return as_text(outcome.result) if outcome.error is None else outcome.error
 
 
@@ -46,7 +48,7 @@ def _parsed(result: Any) -> Any:
     return result if parsed is None else parsed
 
 
-def _of_a_hook(outcome: Outcome, name: str, takes: Sequence[Take]) -> Json:
+def _of_a_hook(outcome: MockOutcome, name: str, takes: Sequence[RecordedCall]) -> Json:
     replies = (take.exchange.response for take in takes if take.tool == name)
     recorded = [obj(jsontext.loads_or_none(reply.body)) for reply in replies if reply]
     restore: Json = {"awaited": True} if any(obj(one.get("restore")).get("awaited") for one in recorded) else {}
@@ -63,7 +65,7 @@ def _of_a_hook(outcome: Outcome, name: str, takes: Sequence[Take]) -> Json:
     return {"result": result} | ({"restore": restore} if restore else {})
 
 
-def _of_a_server(outcome: Outcome, name: str, takes: Sequence[Take]) -> Json:
+def _of_a_server(outcome: MockOutcome, name: str, takes: Sequence[RecordedCall]) -> Json:
     result: Json = {"content": [{"type": "text", "text": text_of(outcome)}], "isError": outcome.error is not None}
     lists = (take.exchange.response for take in takes if take.rpc and take.rpc.method == mcp.LIST)
     listed = (obj(obj(mcp.response_in(reply.body)).get("result")).get("tools") for reply in lists if reply)
@@ -78,13 +80,13 @@ def _of_a_server(outcome: Outcome, name: str, takes: Sequence[Take]) -> Json:
     return result
 
 
-def fault_reply(fault: ProviderFault, api: Api, request: Request, model: str | None) -> Played:
+def fault_reply(fault: ProviderFault, api: Api, request: Request, model: str | None) -> TapeResponse:
     if fault.status:
         code = "rate_limit_exceeded" if fault.status == 429 else "mocked_fault"
         return made_up(fault.status, error_body(api, fault.status, code, fault.message), ("retry-after-ms", "1"))
     framing = framing_of(api, request, obj(jsontext.loads_or_none(request.body)))
-    reply = Reply(new_id(), model, Message("assistant", (Text(f"playhead: {fault.message}"),)))
-    whole = write_reply(api, Answer(reply, "stop"), framing)
+    reply = ModelResponse(new_id(), model, Message("assistant", (TextPart(f"playhead: {fault.message}"),)))
+    whole = write_reply(api, OutgoingResponse(reply, "stop"), framing)
     if (end := whole.find(b"\n\n", whole.find(b"playhead: ")) + 2) < 2 or api == "gemini":
         end = len(whole) // 2
-    return Played(200, [("content-type", content_type(framing))], whole[:end], cut_after=0.0)
+    return TapeResponse(200, [("content-type", content_type(framing))], whole[:end], cut_after=0.0)

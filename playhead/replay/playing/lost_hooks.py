@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
 
-from playhead.replay.matching.take import Take
+from playhead.replay.matching.take import RecordedCall
 from playhead.replay.side_effects import has_side_effects
 from playhead.schemas import own_headers
 from playhead.schemas.config import Rules
@@ -22,10 +22,10 @@ _LOOK_SECONDS = 0.02
 
 
 class LostHooks:
-    def __init__(self, takes: Sequence[Take], rules: Rules, allowed: Collection[str]) -> None:
+    def __init__(self, takes: Sequence[RecordedCall], rules: Rules, allowed: Collection[str]) -> None:
         self.hooks: Collection[str] = ()  # the names of those that have announced themselves
         self.servers: set[str] = set()  # the upstreams that have been spoken to
-        self._due_after: defaultdict[Take, list[Take]] = defaultdict(list)
+        self._due_after: defaultdict[RecordedCall, list[RecordedCall]] = defaultdict(list)
         replies = sorted((take for take in takes if take.step and take.step.api and not take.inside), key=_end)
         first_contact = {take.exchange.upstream: take.exchange.started_at for take in reversed(takes)}
         for take in takes:
@@ -37,7 +37,7 @@ class LostHooks:
             if reply and ready_at and ready_at < min(reply.ended_at, take.exchange.started_at):
                 self._due_after[reply].append(take)
 
-    async def problem_before(self, reply: Take) -> str | None:
+    async def problem_before(self, reply: RecordedCall) -> str | None:
         """Why this reply must not be played, if it must not."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
         for take in self._due_after.get(reply, ()):
@@ -51,21 +51,21 @@ class LostHooks:
                 await asyncio.sleep(_LOOK_SECONDS)
         return None
 
-    def _is_guarded(self, take: Take) -> bool:
+    def _is_guarded(self, take: RecordedCall) -> bool:
         if take.used:
             return True
         return take.tool in self.hooks if _is_hooked(take) else take.exchange.upstream in self.servers
 
 
-def _is_hooked(take: Take) -> bool:
+def _is_hooked(take: RecordedCall) -> bool:
     return take.exchange.request.method == HOOK
 
 
-def _end(take: Take) -> datetime:
+def _end(take: RecordedCall) -> datetime:
     return take.ended_at
 
 
-def _reply_before(call: Take, replies: list[Take]) -> Take | None:
+def _reply_before(call: RecordedCall, replies: list[RecordedCall]) -> RecordedCall | None:
     """The one that asked for the call, or else the last before it."""
     place = bisect.bisect_right(replies, call.exchange.started_at, key=_end)
     asker = call.step.parent if call.step else None
@@ -75,7 +75,7 @@ def _reply_before(call: Take, replies: list[Take]) -> Take | None:
     return replies[place - 1] if place else None
 
 
-def _hooked_at(take: Take) -> datetime | None:
+def _hooked_at(take: RecordedCall) -> datetime | None:
     """None for a hook that does not announce itself, as one in another language."""
     age = header(take.exchange.request.headers, own_headers.HOOK_AGE) or ""
     if not (age.isdecimal() and len(age) < 13):

@@ -11,34 +11,34 @@ from playhead.wire.values import Json, obj
 _IDLE_QUESTIONS = ("ping", "roots/list")  # the answers matter only to a server that runs
 
 
-class Frame(NamedTuple):
+class McpFrame(NamedTuple):
     """An event of a stream, a line, or a whole JSON body."""
 
     raw: bytes
     messages: list[Json]
 
-    def with_messages(self, messages: list[Json]) -> "Frame":
+    def with_messages(self, messages: list[Json]) -> "McpFrame":
         if messages == self.messages:
             return self
         if not messages:
-            return Frame(b"", [])
+            return McpFrame(b"", [])
         document = jsontext.dumps(messages if len(messages) > 1 or self.raw.lstrip()[:1] == b"[" else messages[0])
         if not is_sse(self.raw):
-            return Frame(document + b"\n" * self.raw.endswith(b"\n"), messages)
+            return McpFrame(document + b"\n" * self.raw.endswith(b"\n"), messages)
         fields = [line for line in self.raw.splitlines() if line and not line.startswith(b"data")]
-        return Frame(b"\n".join([*fields, b"data: " + document]) + b"\n\n", messages)
+        return McpFrame(b"\n".join([*fields, b"data: " + document]) + b"\n\n", messages)
 
 
-def frames_of(body: bytes, is_stdio: bool) -> list[Frame]:
+def frames_of(body: bytes, is_stdio: bool) -> list[McpFrame]:
     if is_stdio:
         parts = [line + b"\n" for line in body.removesuffix(b"\n").split(b"\n")]
     else:
         splitter = Splitter()
         parts = [*splitter.feed(body), splitter.rest()] if is_sse(body) else [body]
-    return [Frame(part, mcp.messages_in(part)) for part in parts if part.strip()]
+    return [McpFrame(part, mcp.messages_in(part)) for part in parts if part.strip()]
 
 
-class Addresses:
+class RpcIdMap:
     """The ids and progress tokens of a recorded request, and those that the client has chosen now."""
 
     def __init__(self, recorded: mcp.Rpc, asked: mcp.Rpc) -> None:
@@ -46,7 +46,7 @@ class Addresses:
         self._ids = [(old["id"], new["id"]) for old, new in pairs]
         self._tokens = [(mcp.progress_token(old), mcp.progress_token(new)) for old, new in pairs]
 
-    def applied(self, frame: Frame) -> Frame:
+    def applied(self, frame: McpFrame) -> McpFrame:
         return frame.with_messages([new for old in frame.messages for new in self._readdressed(old)])
 
     def _readdressed(self, message: Json) -> Iterator[Json]:

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from datetime import datetime, timedelta
 
-from playhead.replay.matching.take import Take
-from playhead.replay.playing.mcp_frames import Addresses, Frame, frames_of
-from playhead.replay.playing.played import Played, made_up
+from playhead.replay.matching.take import RecordedCall
+from playhead.replay.playing.mcp_frames import McpFrame, RpcIdMap, frames_of
+from playhead.replay.playing.played import TapeResponse, made_up
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import STDIO, Request
 from playhead.wire import mcp
@@ -18,9 +18,9 @@ from playhead.wire.late_results import Handle, handle_in_request, handles_in_mcp
 _NOT_AS_RECORDED = "playhead: the client's answer to the server's question is not on the tape, so the result is unknown"
 
 
-def stand_in(rpc: mcp.Rpc) -> Played | None:
+def stand_in(rpc: mcp.Rpc) -> TapeResponse | None:
     """The reply to what needs no tape, and to a probe that the tape lacks."""
-    if rpc.role is mcp.Role.CHATTER:
+    if rpc.role is mcp.RpcKind.CHATTER:
         replies = [mcp.response_to(id, result={"resultType": "complete"} if rpc.is_stateless else {}) for id in rpc.ids]
         body = jsontext.dumps(replies if rpc.method == mcp.BATCH else replies[0]) if replies else b""
         return made_up(200 if replies or rpc.method == mcp.CLOSE else 202, body)
@@ -30,15 +30,17 @@ def stand_in(rpc: mcp.Rpc) -> Played | None:
 
 
 class McpPlayer:
-    def __init__(self, takes: Sequence[Take]) -> None:
-        self._cues: defaultdict[str, list[Take]] = defaultdict(list)  # by server, what may make it speak
-        self._reached: defaultdict[Take, asyncio.Event] = defaultdict(asyncio.Event)
-        self._unasked: defaultdict[Take | None, list[Frame]] = defaultdict(list)  # over stdio, by their cue
+    def __init__(self, takes: Sequence[RecordedCall]) -> None:
+        self._cues: defaultdict[str, list[RecordedCall]] = defaultdict(list)  # by server, what may make it speak
+        self._reached: defaultdict[RecordedCall, asyncio.Event] = defaultdict(asyncio.Event)
+        self._unasked: defaultdict[RecordedCall | None, list[McpFrame]] = defaultdict(list)  # over stdio, by their cue
         self._answered: set[tuple[str, str]] = set()  # the questions whose answer is on the tape
         self._waiting: defaultdict[tuple[str, str], list[asyncio.Future[bool]]] = defaultdict(list)
-        self._resumptions: dict[Handle, Take] = {}  # by the event after which they went on
-        self._interrupted: dict[Handle, tuple[Take, Addresses, mcp.Rpc]] = {}  # the streams played without a result
-        self._resumed: dict[Take, tuple[Addresses, mcp.Rpc]] = {}  # each with the call that it goes on with
+        self._resumptions: dict[Handle, RecordedCall] = {}  # by the event after which they went on
+        self._interrupted: dict[
+            Handle, tuple[RecordedCall, RpcIdMap, mcp.Rpc]
+        ] = {}  # the streams played without a result
+        self._resumed: dict[RecordedCall, tuple[RpcIdMap, mcp.Rpc]] = {}  # each with the call that it goes on with
         for take in takes:
             exchange, rpc = take.exchange, take.rpc
             if mcp.resumed_after(exchange.request):
@@ -54,7 +56,7 @@ class McpPlayer:
                 said = [frame for frame in frames if frame.messages and not any(map(mcp.is_response, frame.messages))]
                 self._unasked[self._cue(exchange.upstream, exchange.started_at)] += said
 
-    def _cue(self, upstream: str, moment: datetime) -> Take | None:
+    def _cue(self, upstream: str, moment: datetime) -> RecordedCall | None:
         """The latest call that had begun by then. What was said after it waits until it comes again."""
         cues = self._cues[upstream]
         place = bisect.bisect_right(cues, moment, key=lambda take: take.exchange.started_at)
@@ -67,7 +69,7 @@ class McpPlayer:
             if future := next(waiting, None):
                 future.set_result(is_as_recorded)
 
-    def resumption(self, upstream: str, request: Request) -> Take | None:
+    def resumption(self, upstream: str, request: Request) -> RecordedCall | None:
         """The recorded rest of a stream that was played without its result, if this request asks for that."""
         handle = handle_in_request(upstream, request, None)
         if handle not in self._interrupted:
@@ -77,21 +79,21 @@ class McpPlayer:
         take.used = True
         return take
 
-    def _expect_a_resumption(self, take: Take, addresses: Addresses, asked: mcp.Rpc) -> None:
+    def _expect_a_resumption(self, take: RecordedCall, addresses: RpcIdMap, asked: mcp.Rpc) -> None:
         handles = handles_in_mcp_reply(take.exchange, asked)
         rests = (self._resumptions.get(handle) for handle in reversed(handles))
         if rest := next((one for one in rests if one and not one.used), None):
             self._interrupted |= dict.fromkeys(handles, (rest, addresses, asked))
 
-    def body_of(self, take: Take, asked: mcp.Rpc) -> bytes | AsyncIterator[bytes]:
+    def body_of(self, take: RecordedCall, asked: mcp.Rpc) -> bytes | AsyncIterator[bytes]:
         exchange = take.exchange
         assert take.rpc
         assert exchange.response
         self._reached[take].set()
-        addresses, asked = self._resumed.pop(take, (Addresses(take.rpc, asked), asked))
+        addresses, asked = self._resumed.pop(take, (RpcIdMap(take.rpc, asked), asked))
         body = exchange.response.body
         frames = frames_of(body, exchange.request.method == STDIO)
-        if asked.role is mcp.Role.LISTEN and exchange.response.status == 200:
+        if asked.role is mcp.RpcKind.LISTEN and exchange.response.status == 200:
             return self._stream(take, frames, addresses)
         self._expect_a_resumption(take, addresses, asked)
         readdressed = [addresses.applied(frame) for frame in (*frames, *self._unasked.pop(take, ()))]
@@ -99,7 +101,7 @@ class McpPlayer:
             return self._dialogue(exchange.upstream, readdressed, asked)
         return body if readdressed == frames else b"".join(frame.raw for frame in readdressed)
 
-    async def _dialogue(self, upstream: str, frames: list[Frame], asked: mcp.Rpc) -> AsyncIterator[bytes]:
+    async def _dialogue(self, upstream: str, frames: list[McpFrame], asked: mcp.Rpc) -> AsyncIterator[bytes]:
         """The result followed from the recorded answers, so it comes only after the same ones."""
         awaited: list[asyncio.Future[bool]] = []
         for frame in (frame for frame in frames if frame.raw):
@@ -112,7 +114,7 @@ class McpPlayer:
                     self._waiting[question].append(awaited[-1])
             yield frame.raw
 
-    async def _stream(self, take: Take, frames: list[Frame], addresses: Addresses) -> AsyncIterator[bytes]:
+    async def _stream(self, take: RecordedCall, frames: list[McpFrame], addresses: RpcIdMap) -> AsyncIterator[bytes]:
         exchange = take.exchange
         sizes = [size for size, _ in exchange.arrivals]
         for frame, start in zip(

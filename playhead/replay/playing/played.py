@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import AsyncIterator, Iterable
 
-from playhead.proxy.source import Answering, Call, CutError, RawHeaders
+from playhead.proxy.source import Answering, RawHeaders, TruncatedError, UpstreamRequest
 
 BROKE_OFF = "the reply broke off, as it did in the recording"
 
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 _WORTH_MENTIONING_SECONDS = 5.0
 
 
-class Played:
+class TapeResponse:
     """`body` is whole, or comes in chunks. With `cut_after`, the reply breaks off that many seconds after it."""
 
     def __init__(
@@ -42,18 +42,18 @@ class Played:
         if body or self._cut_after is None:
             return body, self._cut_after is None
         await silence(self._cut_after)
-        raise CutError(BROKE_OFF)
+        raise TruncatedError(BROKE_OFF)
 
     def close(self) -> None:
         pass
 
 
-def made_up(status: int, body: bytes = b"", *more: tuple[str, str]) -> Played:
-    return Played(status, [("content-type", "application/json"), ("content-length", str(len(body))), *more], body)
+def made_up(status: int, body: bytes = b"", *more: tuple[str, str]) -> TapeResponse:
+    return TapeResponse(status, [("content-type", "application/json"), ("content-length", str(len(body))), *more], body)
 
 
-def at_once(reply: Played) -> Answering:
-    async def answer(call: Call) -> Played:
+def at_once(reply: TapeResponse) -> Answering:
+    async def answer(call: UpstreamRequest) -> TapeResponse:
         return reply
 
     return answer

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Literal
 
 from playhead.replay.matching.misses import Miss
-from playhead.replay.matching.take import Take
+from playhead.replay.matching.take import RecordedCall
 
 
-class Playhead:
+class LiveCutoff:
     """Calls are matched by content, so it is a place on the tape and no moment: parallel calls pass it on their own."""
 
-    def __init__(self, asked: int | Literal["miss"] | None, takes: Sequence[Take]) -> None:
+    def __init__(self, asked: int | Literal["miss"] | None, takes: Sequence[RecordedCall]) -> None:
         self._at_a_miss = asked == "miss"
         self._takes = takes
         self._n = asked if isinstance(asked, int) else None
@@ -21,7 +21,7 @@ class Playhead:
         """Whether nothing before it is left to be played."""
         return self._n is not None and not any(take.n < self._n for take in self._owed())
 
-    def is_past(self, take: Take, is_wanted_live: bool = False) -> bool:
+    def is_past(self, take: RecordedCall, is_wanted_live: bool = False) -> bool:
         """A call that never ended has nothing to play, which is where an interrupted run goes on."""
         if self._at_a_miss and self._n is None and (take.is_unfinished or is_wanted_live):
             self._n = take.n
@@ -39,5 +39,5 @@ class Playhead:
             self._is_reached |= self._at_a_miss or (nearest or min(owed, default=self._n)) >= self._n
         return self._is_reached
 
-    def _owed(self) -> list[Take]:
+    def _owed(self) -> list[RecordedCall]:
         return [take for take in self._takes if take.is_work and not take.used and not take.is_spared]

@@ -4,21 +4,21 @@ import functools
 
 from msgspec.structs import replace
 
-from playhead.proxy.source import Answer, Answering, Call, Cue
-from playhead.replay.live.hearing import Hearing
+from playhead.proxy.source import Answering, PreparedCall, ResponseStream, UpstreamRequest
+from playhead.replay.live.hearing import ReplyObserver
 from playhead.replay.live.mcp_sessions import session_of
-from playhead.replay.live.outlet import Outlet
+from playhead.replay.live.outlet import LiveFallback
 from playhead.replay.matching.misses import Miss
-from playhead.replay.matching.take import Take
-from playhead.replay.mocks.book import MockBook
-from playhead.replay.mocks.file import Outcome
-from playhead.replay.mocks.naming import Named, ToolNames
+from playhead.replay.matching.take import RecordedCall
+from playhead.replay.mocks.book import MockRegistry
+from playhead.replay.mocks.file import MockOutcome
+from playhead.replay.mocks.naming import ToolIdentity, ToolNames
 from playhead.replay.mocks.replies import fault_reply, tool_reply
-from playhead.replay.plan import Plan
+from playhead.replay.plan import ReplayOptions
 from playhead.replay.playing.lost_hooks import LostHooks
-from playhead.replay.playing.played import Played, at_once, made_up
+from playhead.replay.playing.played import TapeResponse, at_once, made_up
 from playhead.replay.playing.player import Player
-from playhead.replay.playing.playhead import Playhead
+from playhead.replay.playing.playhead import LiveCutoff
 from playhead.replay.report import Origin, PlayedStep
 from playhead.schemas import own_headers
 from playhead.schemas.apis import Api, converses
@@ -31,15 +31,17 @@ from playhead.wire.needs import asked_model
 from playhead.wire.tools import error_for
 
 
-class Stage:
+class ReplayTransport:
     """Without an outlet it has no way to reach a network."""
 
     is_replay = True
 
-    def __init__(self, plan: Plan, config: Config, player: Player, hearing: Hearing, outlet: Outlet | None) -> None:
+    def __init__(
+        self, plan: ReplayOptions, config: Config, player: Player, hearing: ReplyObserver, outlet: LiveFallback | None
+    ) -> None:
         self.steps: list[PlayedStep] = []
         self.notes: list[str] = []
-        self.mocks = MockBook(plan.mocks)
+        self.mocks = MockRegistry(plan.mocks)
         self.lost_hooks = LostHooks(player.takes, config.rules or Rules(), plan.allow_tools)
         self.complaints: list[str] = []  # the reasons for which a reply was held back
         self.player = player
@@ -47,12 +49,12 @@ class Stage:
         self._plan = plan
         self._config = config
         self._hearing = hearing
-        self._playhead = Playhead(plan.playhead, player.takes)
+        self._playhead = LiveCutoff(plan.playhead, player.takes)
         self._names = ToolNames(player.takes)
         # A reply may name its model more exactly than the request did, and --only takes either.
         self._served = {take.step.requested_model: take.step.model for take in player.takes if take.step}
 
-    async def answer(self, call: Call) -> Answer:
+    async def answer(self, call: UpstreamRequest) -> ResponseStream:
         assert self.outlet
         return await self.outlet.answer(call)
 
@@ -60,7 +62,7 @@ class Stage:
         if self.outlet:
             await self.outlet.close()
 
-    def cue(self, exchange: Exchange) -> Cue:
+    def cue(self, exchange: Exchange) -> PreparedCall:
         self._hearing.catch_up()
         self.lost_hooks.servers.add(exchange.upstream)
         request = decoded_request(exchange.request, self._config.proxy.max_body_bytes)
@@ -68,12 +70,12 @@ class Stage:
             return self._for_model(exchange, request, api)
         return self._for_other(exchange, request, None if api else mcp.rpc_of(request))
 
-    def _for_model(self, exchange: Exchange, request: Request, api: Api) -> Cue:
+    def _for_model(self, exchange: Exchange, request: Request, api: Api) -> PreparedCall:
         model, module = asked_model(request), exchange.labels.module
         fault = self.mocks.for_model(model, module)
         if fault and (fault.status or fault.cut):
             self.steps.append(PlayedStep(None, "model", "mock"))
-            cue = Cue(
+            cue = PreparedCall(
                 replace(exchange, replayed=True, mocked=True), request, at_once(fault_reply(fault, api, request, model))
             )
         else:
@@ -82,9 +84,13 @@ class Stage:
             )
         return cue._replace(delay_ms=fault.delay_ms if fault else 0)
 
-    def _unmocked(self, exchange: Exchange, request: Request, api: Api, model: str | None, is_selected: bool) -> Cue:
+    def _unmocked(
+        self, exchange: Exchange, request: Request, api: Api, model: str | None, is_selected: bool
+    ) -> PreparedCall:
         found = None if is_selected and self._playhead.is_past_all else self.player.find(exchange.upstream, request)
-        if isinstance(found, Take) and not (self._playhead.is_past(found) and (is_selected or not found.has_succeeded)):
+        if isinstance(found, RecordedCall) and not (
+            self._playhead.is_past(found) and (is_selected or not found.has_succeeded)
+        ):
             cue = self._from_tape(exchange, request, found, None)
             is_heard = self.outlet or self.mocks.tools
             return cue._replace(tap=self._hearing.tap(api, request.body, "tape")) if is_heard else cue
@@ -96,42 +102,51 @@ class Stage:
         self.steps.append(PlayedStep(None, "model", "live"))
         return self.outlet.for_model(exchange, request, api, model, is_selected)
 
-    def _for_other(self, exchange: Exchange, request: Request, rpc: mcp.Rpc | None) -> Cue:
+    def _for_other(self, exchange: Exchange, request: Request, rpc: mcp.Rpc | None) -> PreparedCall:
         upstream = exchange.upstream
-        is_idle = rpc and (rpc.role is mcp.Role.CHATTER or (rpc.method == mcp.STREAM and request.method != "GET"))
+        is_idle = rpc and (rpc.role is mcp.RpcKind.CHATTER or (rpc.method == mcp.STREAM and request.method != "GET"))
         is_live = self.outlet and session_of(upstream, request) in self.outlet.sessions.live
         if is_idle and self.outlet and is_live:
             return self.outlet.for_other(exchange, rpc)
         found = self.player.find_for_mcp(upstream, request, rpc) if rpc else self.player.find(upstream, request)
-        if isinstance(found, Take) and mcp.resumed_after(request):
+        if isinstance(found, RecordedCall) and mcp.resumed_after(request):
             return self._from_tape(exchange, request, found, rpc)
-        if isinstance(found, Played):
+        if isinstance(found, TapeResponse):
             if self.outlet and is_live and mcp.resumed_after(request):
                 return self.outlet.for_other(exchange, rpc)
-            return Cue(replace(exchange, replayed=True), request, at_once(found))
+            return PreparedCall(replace(exchange, replayed=True), request, at_once(found))
         named = self._named(upstream, request, rpc, found)
         outcome = self.mocks.for_tool(named.names, named.arguments) if named else None
         if named and outcome and outcome.answers:
             self._note(found, "mock", named, rpc)
-            for take in self.player.takes if isinstance(found, Take) and rpc else ():  # nor do its later rounds come
-                take.used |= isinstance(found, Take) and take.step is found.step
+            for take in (
+                self.player.takes if isinstance(found, RecordedCall) and rpc else ()
+            ):  # nor do its later rounds come
+                take.used |= isinstance(found, RecordedCall) and take.step is found.step
             answer = functools.partial(self._mocked, outcome, request, rpc, named)
-            cue = Cue(replace(exchange, replayed=True, mocked=True), request, answer)
+            cue = PreparedCall(replace(exchange, replayed=True, mocked=True), request, answer)
         else:
             cue = self._unmocked_other(exchange, request, rpc, found, named)
         return cue._replace(delay_ms=outcome.delay_ms if outcome else 0)
 
-    def _named(self, upstream: str, request: Request, rpc: mcp.Rpc | None, found: Take | Miss) -> Named | None:
-        if isinstance(found, Take) and found.tool is None:
+    def _named(
+        self, upstream: str, request: Request, rpc: mcp.Rpc | None, found: RecordedCall | Miss
+    ) -> ToolIdentity | None:
+        if isinstance(found, RecordedCall) and found.tool is None:
             tool = found.step and found.step.tool
-            return Named(tool.name, frozenset({tool.name}), tool.arguments) if tool else None
+            return ToolIdentity(tool.name, frozenset({tool.name}), tool.arguments) if tool else None
         return self._names.of(upstream, request, rpc, self._hearing.calls)
 
     def _unmocked_other(
-        self, exchange: Exchange, request: Request, rpc: mcp.Rpc | None, found: Take | Miss, named: Named | None
-    ) -> Cue:
+        self,
+        exchange: Exchange,
+        request: Request,
+        rpc: mcp.Rpc | None,
+        found: RecordedCall | Miss,
+        named: ToolIdentity | None,
+    ) -> PreparedCall:
         is_wanted_live = bool(named and not named.names.isdisjoint(self._plan.live_tools))
-        if isinstance(found, Take):
+        if isinstance(found, RecordedCall):
             found.ran = self._playhead.is_past(found, is_wanted_live) and (found.is_unfinished or is_wanted_live)
             if not found.ran:
                 return self._from_tape(exchange, request, found, rpc)
@@ -146,7 +161,7 @@ class Stage:
         self._note(found, "live", named, rpc, is_model=bool(api_of(request)))
         return self.outlet.for_other(exchange, rpc)
 
-    def _done_before(self, miss: Miss, named: Named) -> Take | None:
+    def _done_before(self, miss: Miss, named: ToolIdentity) -> RecordedCall | None:
         """A side effect that the recording has had is not had again: not if the model asks twice, and not if the
         tool's own request has a fresh id or time in it."""
         if not any(self._config.tools[name].side_effects for name in named.names & self._config.tools.keys()):
@@ -160,13 +175,13 @@ class Stage:
                 return take
         return None
 
-    def _note_the_miss(self, found: Take | Miss | None) -> None:
+    def _note_the_miss(self, found: RecordedCall | Miss | None) -> None:
         if isinstance(found, Miss) and found.ignore and not self.notes:
             self.notes.append(
                 f"step {found.step} differs only in a time or an id; --ignore '{found.ignore}' would play it"
             )
 
-    def _from_tape(self, exchange: Exchange, request: Request, take: Take, rpc: mcp.Rpc | None) -> Cue:
+    def _from_tape(self, exchange: Exchange, request: Request, take: RecordedCall, rpc: mcp.Rpc | None) -> PreparedCall:
         recorded = take.exchange
         if take.is_work and take.step:
             self.steps.append(PlayedStep.of(take.step))
@@ -176,27 +191,37 @@ class Stage:
         prices = recorded.prices | exchange.prices
         exchange = replace(exchange, replayed=True, url=recorded.url, prices=prices, usage_added=recorded.usage_added)
         playing = self.player.playing(take, request.method, rpc)
-        return Cue(exchange, request, functools.partial(self._unless_a_hook_is_lost, take, playing))
+        return PreparedCall(exchange, request, functools.partial(self._unless_a_hook_is_lost, take, playing))
 
-    async def _unless_a_hook_is_lost(self, take: Take, playing: Answering, call: Call) -> Answer:
+    async def _unless_a_hook_is_lost(
+        self, take: RecordedCall, playing: Answering, call: UpstreamRequest
+    ) -> ResponseStream:
         if not (problem := await self.lost_hooks.problem_before(take)):
             return await playing(call)
         self.complaints.append(problem)
         body = error_for(call.request, 400, "replay_miss", problem)
         return made_up(400, body, ("x-should-retry", "false"), (own_headers.MISS, "lost_hook"))
 
-    def _missed(self, exchange: Exchange, request: Request, miss: Miss) -> Cue:
-        return Cue(replace(exchange, replayed=True), request, at_once(self.player.refusal(request, miss)))
+    def _missed(self, exchange: Exchange, request: Request, miss: Miss) -> PreparedCall:
+        return PreparedCall(replace(exchange, replayed=True), request, at_once(self.player.refusal(request, miss)))
 
     def _note(
-        self, found: Take | Miss, origin: Origin, named: Named | None, rpc: mcp.Rpc | None, is_model: bool = False
+        self,
+        found: RecordedCall | Miss,
+        origin: Origin,
+        named: ToolIdentity | None,
+        rpc: mcp.Rpc | None,
+        is_model: bool = False,
     ) -> None:
-        if not rpc or rpc.role is mcp.Role.WORK:
-            n, kind = found.n if isinstance(found, Take) else None, "tool" if named else "model" if is_model else "http"
+        if not rpc or rpc.role is mcp.RpcKind.WORK:
+            n, kind = (
+                found.n if isinstance(found, RecordedCall) else None,
+                "tool" if named else "model" if is_model else "http",
+            )
             self.steps.append(PlayedStep(n, kind, origin, named.name if named else None))
 
     async def _mocked(
-        self, outcome: Outcome, request: Request, rpc: mcp.Rpc | None, named: Named, call: Call
-    ) -> Answer:
+        self, outcome: MockOutcome, request: Request, rpc: mcp.Rpc | None, named: ToolIdentity, call: UpstreamRequest
+    ) -> ResponseStream:
         takes = [take for take in self.player.takes if take.exchange.upstream == call.upstream]
         return tool_reply(await self.mocks.settled(outcome, named.arguments), request, rpc, named.name, takes)

@@ -15,28 +15,34 @@ from playhead.schemas.policy import each
 from playhead.wire.values import as_text, obj
 
 
-class Flaw(NamedTuple):
+class CheckFailure(NamedTuple):
     text: str
     is_certain: bool = True  # otherwise the check could not be made
 
 
-def flaws_of(case: Case, replay: Replay) -> Iterator[Flaw]:
+def flaws_of(case: Case, replay: Replay) -> Iterator[CheckFailure]:
     wanted = (one for one in (*case.calls, *case.calls_in_order, *case.never_calls) if not isinstance(one, str))
     if hidden := next((one for one in wanted if any(_is_hidden(one, call) for call in replay.calls)), None):
-        yield Flaw(f"{_text(hidden)} cannot be checked, since the tape has that argument redacted", is_certain=False)
+        yield CheckFailure(
+            f"{_text(hidden)} cannot be checked, since the tape has that argument redacted", is_certain=False
+        )
     else:
-        yield from map(Flaw, _of_the_calls(case, replay.calls))
-    yield from (Flaw(f'{flaw}; it is "{clipped(replay.text, 300)}"') for flaw in _of_the_text(case, replay.text))
+        yield from map(CheckFailure, _of_the_calls(case, replay.calls))
+    yield from (
+        CheckFailure(f'{flaw}; it is "{clipped(replay.text, 300)}"') for flaw in _of_the_text(case, replay.text)
+    )
     steps = sum(step.kind != "http" for step in replay.steps)
     for name, used in (("max_steps", steps), ("max_tokens", replay.tokens), ("max_cost_usd", replay.cost_usd)):
         if (most := getattr(case, name)) is not None and used is None:
-            yield Flaw(f"{name} cannot be checked, since a call has no usage or no price", is_certain=False)
+            yield CheckFailure(f"{name} cannot be checked, since a call has no usage or no price", is_certain=False)
         elif most is not None and used is not None and round(used, 12) > most:
-            yield Flaw(f"{name} is {most:g}, and the run took {dollars(used) if name == 'max_cost_usd' else used}")
+            yield CheckFailure(
+                f"{name} is {most:g}, and the run took {dollars(used) if name == 'max_cost_usd' else used}"
+            )
     if case.exit_code and replay.exit_code is None:
-        yield Flaw("exit_code cannot be checked without a command", is_certain=False)
+        yield CheckFailure("exit_code cannot be checked without a command", is_certain=False)
     elif None not in (case.exit_code, replay.exit_code) and replay.exit_code != case.exit_code:
-        yield Flaw(f"the command exited with {replay.exit_code}, and exit_code is {case.exit_code}")
+        yield CheckFailure(f"the command exited with {replay.exit_code}, and exit_code is {case.exit_code}")
     if case.python:
         yield from _by_function(case.python, replay)
 
@@ -76,14 +82,14 @@ def _of_the_text(case: Case, text: str) -> Iterator[str]:
         yield f"the answer {problem}"
 
 
-def _by_function(name: str, replay: Replay) -> Iterator[Flaw]:
+def _by_function(name: str, replay: Replay) -> Iterator[CheckFailure]:
     function = name.rpartition(":")[2]
     try:
         said = call(load_function(name), replay)
     except AssertionError as error:
-        yield Flaw(f"{function} failed: {clipped(str(error), 500) or 'an assertion did not hold'}")
+        yield CheckFailure(f"{function} failed: {clipped(str(error), 500) or 'an assertion did not hold'}")
     except (Exception, SystemExit) as error:
-        yield Flaw(f"{function} raised {type(error).__name__}: {clipped(str(error), 500)}")
+        yield CheckFailure(f"{function} raised {type(error).__name__}: {clipped(str(error), 500)}")
     else:
         if said is not None and said is not True:
-            yield Flaw(f"{function} returned {clipped(repr(said), 500)}, and only True or nothing passes")
+            yield CheckFailure(f"{function} returned {clipped(repr(said), 500)}, and only True or nothing passes")

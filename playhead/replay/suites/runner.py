@@ -16,11 +16,11 @@ from msgspec.structs import replace
 from playhead.journal.environment import in_environment
 from playhead.journal.redaction.redactor import Redactor
 from playhead.journal.scrub import Scrubber
-from playhead.replay.apart import Finished, Job, OverdueError, replay_apart
+from playhead.replay.apart import OverdueError, WorkerRequest, WorkerResult, replay_apart
 from playhead.replay.mocks.file import mocks_from
-from playhead.replay.plan import Plan, Surroundings, allowed_hosts
-from playhead.replay.report import Report, worst
-from playhead.replay.suites.checks import Flaw, flaws_of
+from playhead.replay.plan import ReplayContext, ReplayOptions, allowed_hosts
+from playhead.replay.report import ReplayReport, worst
+from playhead.replay.suites.checks import CheckFailure, flaws_of
 from playhead.replay.suites.file import Case
 from playhead.replay.views import view_of
 from playhead.schemas.config import RedactSettings
@@ -43,7 +43,7 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     seconds: float = 0.0
     stdout: str = ""
     stderr: str = ""
-    replay: Report | None = None
+    replay: ReplayReport | None = None
 
 
 class SuiteReport(Struct, frozen=True):
@@ -58,9 +58,9 @@ class SuiteReport(Struct, frozen=True):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Runner:
+class SuiteRunner:
     path: Path
-    surroundings: Surroundings
+    surroundings: ReplayContext
     redact: RedactSettings
     model: str | None = None
     updates: bool = False
@@ -115,9 +115,9 @@ class Runner:
     def _tape(self, case: Case) -> Path:
         return (self.path.parent / case.tape).resolve()
 
-    def _plan(self, case: Case) -> Plan:
+    def _plan(self, case: Case) -> ReplayOptions:
         mocks, via = mocks_from(case.mocks, self.path.parent), case.via * bool(case.command)
-        return Plan(
+        return ReplayOptions(
             command=case.command,
             model=self.model,
             mocks=mocks,
@@ -151,9 +151,11 @@ class Runner:
                 file.write(draft.read_bytes())
         return replace(result, result="updated")
 
-    def _result(self, case: Case, plan: Plan, save: Path | None, judge: Callable[[Finished], list[Flaw]]) -> CaseResult:
+    def _result(
+        self, case: Case, plan: ReplayOptions, save: Path | None, judge: Callable[[WorkerResult], list[CheckFailure]]
+    ) -> CaseResult:
         given, tape, began = self.surroundings, self._tape(case), time.monotonic()
-        job = Job(
+        job = WorkerRequest(
             tape=str(tape) if tape.is_file() else None,
             plan=plan,
             config_file=str(given.config_file.absolute()) if given.config_file else None,
@@ -189,23 +191,27 @@ class Runner:
         return replace(result, seconds=round(time.monotonic() - began, 3))
 
 
-def _flaws(case: Case, done: Finished) -> list[Flaw]:
+def _flaws(case: Case, done: WorkerResult) -> list[CheckFailure]:
     report = done.report
     if report.verdict == "inconclusive":
-        return [Flaw(report.reason, is_certain=False)]
-    flaws = [Flaw(report.reason)] * (report.verdict == "different" and (case.must_match or report.basis == "requests"))
-    flaws += [Flaw(f"a new failure: {report.cause_message}")] * (report.cause == "new" and case.exit_code is None)
-    flaws += (Flaw(f"the mock of {name} never fired") for name in report.unfired_mocks)
+        return [CheckFailure(report.reason, is_certain=False)]
+    flaws = [CheckFailure(report.reason)] * (
+        report.verdict == "different" and (case.must_match or report.basis == "requests")
+    )
+    flaws += [CheckFailure(f"a new failure: {report.cause_message}")] * (
+        report.cause == "new" and case.exit_code is None
+    )
+    flaws += (CheckFailure(f"the mock of {name} never fired") for name in report.unfired_mocks)
     return [*flaws, *flaws_of(case, view_of(done))]
 
 
-def _flaws_as_a_tape(cases: Sequence[Case], done: Finished, draft: Path) -> list[Flaw]:
+def _flaws_as_a_tape(cases: Sequence[Case], done: WorkerResult, draft: Path) -> list[CheckFailure]:
     report, replay = done.report, view_of(done)
     if report.verdict == "inconclusive":
-        return [Flaw(report.reason, is_certain=False)]
+        return [CheckFailure(report.reason, is_certain=False)]
     if not draft.exists():
-        return [Flaw("the command made no call that could be recorded")]
+        return [CheckFailure("the command made no call that could be recorded")]
     has_crashed = report.exit_code not in (0, report.recorded_exit_code, *(case.exit_code for case in cases))
-    return [Flaw(f"the command exited with {report.exit_code}")] * has_crashed + [
+    return [CheckFailure(f"the command exited with {report.exit_code}")] * has_crashed + [
         flaw for case in cases for flaw in flaws_of(case, replay)
     ]

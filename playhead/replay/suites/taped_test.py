@@ -11,12 +11,12 @@ from typing import Any
 from playhead.analysis.digests import label
 from playhead.client.hook import HOOKED_NAMES
 from playhead.journal.writer import JournalWriter
-from playhead.replay.agent.agent import AgentReplay, Playing
+from playhead.replay.agent.agent import ActiveReplay, AgentReplay
 from playhead.replay.matching.misses import IN_A_MARK, explain_miss
 from playhead.replay.mocks.file import mocks_from
 from playhead.replay.offline.gateway import Gateway
 from playhead.replay.offline.preload.playhead_network_guard import check_open_connections, enforce
-from playhead.replay.plan import Plan, Surroundings, allowed_hosts
+from playhead.replay.plan import ReplayContext, ReplayOptions, allowed_hosts
 from playhead.replay.recordings import check_playable
 from playhead.replay.replaying import save
 from playhead.replay.suites.early_clients import EarlyClients
@@ -84,7 +84,7 @@ class TapedTest:
         self._stack = contextlib.ExitStack()
         self._recorded: Recording | None = None
         given = mocks_from(mocks, file.parent)
-        plan = Plan(
+        plan = ReplayOptions(
             command=("pytest", test),
             live_from=1 if records else None,
             mocks=given.for_recording() if records else given,
@@ -102,7 +102,7 @@ class TapedTest:
         recording = Recording("") if records else read_tape(self._path)
         if not records:
             check_playable(recording)
-        self._surroundings = Surroundings(dict(os.environ))
+        self._surroundings = ReplayContext(dict(os.environ))
         self._replay = AgentReplay(recording, plan, self._surroundings)
         self.warnings = self._replay.warnings
 
@@ -110,7 +110,7 @@ class TapedTest:
         with contextlib.ExitStack() as stack:
             home, cap = self._surroundings.home, self._replay.config.journal.max_bytes
             journal = stack.enter_context(JournalWriter(home, cap)) if self._records else None
-            self._playing: Playing = stack.enter_context(
+            self._playing: ActiveReplay = stack.enter_context(
                 self._replay.playing(journal, session.listen(), session.gateway)
             )
             self._playing.proxy.hooks.update(HOOKED_NAMES)

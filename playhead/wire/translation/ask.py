@@ -6,33 +6,33 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from playhead.schemas.messages import Message, Refusal, Tool
-from playhead.wire.dialect import Reply
+from playhead.schemas.messages import Message, RefusalPart, Tool
+from playhead.wire.dialect import ModelResponse
 from playhead.wire.values import Json
 
 Choice = Literal["auto", "none", "required"]
 Ending = Literal["stop", "calls", "length", "filter", "failed"]
 
 
-class Change(Struct, frozen=True):
+class RequestChange(Struct, frozen=True):
     kind: Literal["adapted", "dropped"]
     what: str
 
 
-class Changes:
+class RequestChanges:
     """Each is listed once, however often it is made."""
 
     def __init__(self) -> None:
-        self._made: dict[Change, None] = {}
+        self._made: dict[RequestChange, None] = {}
 
-    def __iter__(self) -> Iterator[Change]:
+    def __iter__(self) -> Iterator[RequestChange]:
         return iter(self._made)
 
     def adapted(self, what: str) -> None:
-        self._made[Change("adapted", what)] = None
+        self._made[RequestChange("adapted", what)] = None
 
     def dropped(self, what: str) -> None:
-        self._made[Change("dropped", what)] = None
+        self._made[RequestChange("dropped", what)] = None
 
 
 class JsonFormat(Struct, frozen=True):
@@ -43,7 +43,7 @@ class JsonFormat(Struct, frozen=True):
     strict: bool = False
 
 
-class Ask(Struct, frozen=True, kw_only=True):
+class ModelRequest(Struct, frozen=True, kw_only=True):
     messages: tuple[Message, ...] = ()
     tools: tuple[Tool, ...] = ()
     strict_tools: frozenset[str] = frozenset()
@@ -57,10 +57,10 @@ class Ask(Struct, frozen=True, kw_only=True):
     wants_thinking: bool = True
 
 
-class Answer(Struct, frozen=True):
+class OutgoingResponse(Struct, frozen=True):
     """A reply that is ready to be written: `reply` has an id, and so has each of its calls."""
 
-    reply: Reply
+    reply: ModelResponse
     ending: Ending
     created: int = 0
     text_tools: frozenset[str] = frozenset()
@@ -71,16 +71,16 @@ class Answer(Struct, frozen=True):
 
     @property
     def refuses(self) -> bool:
-        return any(isinstance(part, Refusal) for part in self.reply.message.parts)
+        return any(isinstance(part, RefusalPart) for part in self.reply.message.parts)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Writer:
     history_field: str
-    items: Callable[[Sequence[Message], Changes], list[Json]]  # elements of that field
-    request: Callable[[Ask, Changes], Json]  # without the model and the parameters
-    reply: Callable[[Answer], Json]
-    events: Callable[[Answer], Iterator[Json]]
+    items: Callable[[Sequence[Message], RequestChanges], list[Json]]  # elements of that field
+    request: Callable[[ModelRequest, RequestChanges], Json]  # without the model and the parameters
+    reply: Callable[[OutgoingResponse], Json]
+    events: Callable[[OutgoingResponse], Iterator[Json]]
 
 
 def present(**fields: Any) -> Json:

@@ -10,7 +10,7 @@ from playhead.schemas.messages import Message, Tool
 from playhead.wire.apis import DIALECTS
 from playhead.wire.gemini import calling_config, camel
 from playhead.wire.prompts import read_each
-from playhead.wire.translation.ask import Ask, Changes, Choice, JsonFormat
+from playhead.wire.translation.ask import Choice, JsonFormat, ModelRequest, RequestChanges
 from playhead.wire.translation.json_schemas import from_gemini
 from playhead.wire.translation.parameters import in_camel_case, take, take_parameters
 from playhead.wire.values import Json, items, obj, objects, text, word
@@ -27,13 +27,13 @@ _MEANS_NOTHING: tuple[tuple[str, Any], ...] = (
 _GROUPS = ("generationConfig", "output_config", "text", "reasoning")
 
 
-def read_ask(api: Api, body: Json, changes: Changes) -> Ask:
+def read_ask(api: Api, body: Json, changes: RequestChanges) -> ModelRequest:
     rest = in_camel_case(body) if api == "gemini" else dict(body)
     rest.pop("model", None)
     declared = [obj(tool.get("function")) or tool for tool in objects(rest.get("tools"))]
     declared += [member for tool in declared for member in objects(tool.get("tools"))]  # those of a namespace
     found = [item for name, read in DIALECTS[api].fields.items() for item in read_each(read, rest.pop(name, None))]
-    ask = Ask(
+    ask = ModelRequest(
         messages=tuple(item for item in found if isinstance(item, Message)),
         tools=tuple(item for item in found if isinstance(item, Tool)),
         strict_tools=frozenset(text(tool.get("name")) for tool in declared if tool.get("strict") is True),
@@ -45,7 +45,7 @@ def read_ask(api: Api, body: Json, changes: Changes) -> Ask:
     return ask
 
 
-def _note_the_rest(rest: Json, changes: Changes) -> None:
+def _note_the_rest(rest: Json, changes: RequestChanges) -> None:
     for name, value in rest.items():
         inner = value if name in _GROUPS and isinstance(value, dict) else None
         for place, left in ((f"{name}.{key}", one) for key, one in inner.items()) if inner else [(name, value)]:
@@ -54,7 +54,7 @@ def _note_the_rest(rest: Json, changes: Changes) -> None:
                 changes.dropped(f"the field {place[:100]}")
 
 
-def _openai(ask: Ask, rest: Json, format: Json) -> Ask:
+def _openai(ask: ModelRequest, rest: Json, format: Json) -> ModelRequest:
     choice = rest.pop("tool_choice", None) or rest.pop("function_call", None)
     forced = word((obj(obj(choice).get("function")) or obj(choice)).get("name"))
     given = obj(format.get("json_schema")) or format
@@ -71,17 +71,17 @@ def _openai(ask: Ask, rest: Json, format: Json) -> Ask:
     )
 
 
-def _chat(ask: Ask, rest: Json) -> Ask:
+def _chat(ask: ModelRequest, rest: Json) -> ModelRequest:
     rest.pop("stream_options", None)  # every stream is written with its usage, which the proxy hides if unasked
     return _openai(ask, rest, obj(rest.pop("response_format", None)))
 
 
-def _responses(ask: Ask, rest: Json) -> Ask:
+def _responses(ask: ModelRequest, rest: Json) -> ModelRequest:
     wants_thinking = "reasoning_effort" in ask.parameters or bool(rest.get("reasoning"))
     return replace(_openai(ask, rest, obj(take(rest, "text.format"))), wants_thinking=wants_thinking)
 
 
-def _anthropic(ask: Ask, rest: Json) -> Ask:
+def _anthropic(ask: ModelRequest, rest: Json) -> ModelRequest:
     choice = obj(rest.pop("tool_choice", None))
     format = obj(take(rest, "output_config.format") or rest.pop("output_format", None))
     return replace(
@@ -94,7 +94,7 @@ def _anthropic(ask: Ask, rest: Json) -> Ask:
     )
 
 
-def _gemini(ask: Ask, rest: Json) -> Ask:
+def _gemini(ask: ModelRequest, rest: Json) -> ModelRequest:
     calling = calling_config(rest)
     rest.pop("toolConfig", None)
     choice, allowed = _CHOICES.get(text(calling.get("mode")).lower()), items(calling.get("allowedFunctionNames"))
@@ -112,7 +112,7 @@ def _gemini(ask: Ask, rest: Json) -> Ask:
     )
 
 
-_READERS: dict[Api, Callable[[Ask, Json], Ask]] = {
+_READERS: dict[Api, Callable[[ModelRequest, Json], ModelRequest]] = {
     "openai-chat": _chat,
     "openai-responses": _responses,
     "anthropic": _anthropic,

@@ -7,9 +7,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from playhead.schemas.apis import Api
-from playhead.schemas.messages import Message, ToolCall
+from playhead.schemas.messages import Message, ToolCallPart
 from playhead.wire.apis import DIALECTS
-from playhead.wire.translation.ask import Changes
+from playhead.wire.translation.ask import RequestChanges
 from playhead.wire.translation.writers import WRITERS
 from playhead.wire.values import Json, items, obj, objects
 
@@ -40,7 +40,7 @@ def items_of(api: Api, body: Json, messages: Sequence[Message]) -> list[Json]:
     """What this API's own model said, and the results for that, as `body` would go on with them."""
     if api == "openai-chat" and "functions" in body:
         return [item for message in messages for item in _as_functions(message)]
-    written = WRITERS[api].items(messages, Changes())
+    written = WRITERS[api].items(messages, RequestChanges())
     text_tools = {tool.get("name") for tool in objects(body.get("tools")) if tool.get("type") == "custom"}
     if api != "openai-responses" or not text_tools:
         return written
@@ -56,6 +56,6 @@ def _as_custom(item: Json) -> Json:
 def _as_functions(message: Message) -> list[Json]:
     if message.role == "tool":
         return [{"role": "function", "name": result.name, "content": result.text} for result in message.results]
-    parts = tuple(replace(part, id="") if isinstance(part, ToolCall) else part for part in message.parts)
-    [said] = WRITERS["openai-chat"].items([Message(message.role, parts)], Changes())
+    parts = tuple(replace(part, id="") if isinstance(part, ToolCallPart) else part for part in message.parts)
+    [said] = WRITERS["openai-chat"].items([Message(message.role, parts)], RequestChanges())
     return [said | {"function_call": calls[0]["function"]} if (calls := said.pop("tool_calls", None)) else said]

@@ -7,7 +7,7 @@ from typing import Any
 from playhead.schemas.apis import Api
 from playhead.schemas.jsontext import encodable
 from playhead.wire.options import most_output
-from playhead.wire.translation.ask import Changes
+from playhead.wire.translation.ask import RequestChanges
 from playhead.wire.translation.bodies import history_in, with_history
 from playhead.wire.translation.history import asking_for_json
 from playhead.wire.translation.json_schemas import from_gemini
@@ -26,7 +26,7 @@ _ID_FIELDS = ("call_id", "tool_call_id", "tool_use_id")
 _CALLS = ("function", "custom", "tool_use")
 
 
-def fitted(api: Api, body: Json, model: str, version: str, changes: Changes) -> Json:
+def fitted(api: Api, body: Json, model: str, version: str, changes: RequestChanges) -> Json:
     """`version` is Anthropic's, as the request will name it."""
     body, name = _with_fitting_ids(api, dict(body), model, changes), model.rpartition("/")[2]
     if api == "anthropic":
@@ -44,7 +44,7 @@ def fitted(api: Api, body: Json, model: str, version: str, changes: Changes) -> 
     return body
 
 
-def _move_json_to_the_prompt(body: Json, changes: Changes) -> None:
+def _move_json_to_the_prompt(body: Json, changes: RequestChanges) -> None:
     has_functions = any("functionDeclarations" in tool for tool in objects(body.get("tools")))
     if has_functions and obj(body.get("generationConfig")).get("responseMimeType") == "application/json":
         changes.adapted("JSON is asked for in the system prompt, since Gemini 2 has no JSON mode beside tools")
@@ -57,7 +57,7 @@ def refused_by_version(version: str) -> tuple[str, ...]:
     return SAMPLING * (version >= _WITHOUT_SAMPLING)
 
 
-def _fit_anthropic(body: Json, version: str, changes: Changes) -> None:
+def _fit_anthropic(body: Json, version: str, changes: RequestChanges) -> None:
     if body.get("max_tokens") is None:
         changes.adapted(f"max_tokens is set to {_USUAL_LIMIT:,}, since Anthropic requires one")
         body["max_tokens"] = _USUAL_LIMIT
@@ -73,7 +73,7 @@ def _fit_anthropic(body: Json, version: str, changes: Changes) -> None:
         body["temperature"] = 1
 
 
-def _with_fitting_ids(api: Api, body: Json, model: str, changes: Changes) -> Json:
+def _with_fitting_ids(api: Api, body: Json, model: str, changes: RequestChanges) -> Json:
     is_mistral = api == "openai-chat" and re.match(r"(?:open-)?(?:mi|ma|code|dev|pix|mini|magi)[sx]?tral", model)
     takes = "[A-Za-z0-9]{9}" if is_mistral else _ID_FORMS.get(api, ".{1,64}")
 

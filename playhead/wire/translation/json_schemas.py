@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from playhead.wire.gemini import camel
-from playhead.wire.translation.ask import Changes, present
+from playhead.wire.translation.ask import RequestChanges, present
 from playhead.wire.values import Json, items, obj, objects, text
 
 _IN_GEMINI = frozenset(
@@ -36,7 +36,7 @@ def _mapped(schema: Json, change: Callable[[Any], Any]) -> Json:
     return made
 
 
-def as_object(schema: Any, changes: Changes) -> Json:
+def as_object(schema: Any, changes: RequestChanges) -> Json:
     """A tool's parameters, as the strictest API wants them: one object, with no choice between several."""
     root = obj(schema)
     for key in _COMPOSING:
@@ -112,11 +112,11 @@ def from_gemini(schema: Any) -> Any:
     return made
 
 
-def for_anthropic(schema: Json, changes: Changes) -> Any:
+def for_anthropic(schema: Json, changes: RequestChanges) -> Any:
     return _for_anthropic(schema, _Merger(schema), changes)
 
 
-def _for_anthropic(schema: Any, merger: _Merger, changes: Changes) -> Any:
+def _for_anthropic(schema: Any, merger: _Merger, changes: RequestChanges) -> Any:
     if not isinstance(schema, dict):
         return schema
     if len(objects(schema.get("allOf"))) > 1:  # once each is closed, no value would fit them all
@@ -140,12 +140,12 @@ def _for_anthropic(schema: Any, merger: _Merger, changes: Changes) -> Any:
     return made
 
 
-def for_gemini(schema: Json, changes: Changes) -> Json:
+def for_gemini(schema: Json, changes: RequestChanges) -> Json:
     return _ForGemini(schema, changes).written(schema, ())
 
 
 class _ForGemini:
-    def __init__(self, root: Json, changes: Changes) -> None:
+    def __init__(self, root: Json, changes: RequestChanges) -> None:
         self._root = root
         self._changes = changes
         self._inlined = 0

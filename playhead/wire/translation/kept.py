@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
 from playhead.schemas.messages import Message
-from playhead.schemas.pieces import Cut, cut
+from playhead.schemas.pieces import SplitBody, cut
 from playhead.wire.openai_responses import read_item
 from playhead.wire.replies import events_in, is_stream, read_reply
-from playhead.wire.translation.ask import Changes
+from playhead.wire.translation.ask import RequestChanges
 from playhead.wire.translation.bodies import history_in, items_of, with_history
 from playhead.wire.values import Json, obj, objects, text, word
 
@@ -16,14 +16,14 @@ _POINTERS = ("previous_response_id", "conversation", "thread")
 _OF_A_THREAD = ("system", "tools")  # a thread keeps these too
 
 
-class NotKeptError(Exception):
+class UnknownHistoryError(Exception):
     """The request goes on from something that was never seen. Its text says what."""
 
 
-class _Turn(NamedTuple):
-    body: Cut
+class _CachedTurn(NamedTuple):
+    body: SplitBody
     said: Message
-    before: "_Turn | None"
+    before: "_CachedTurn | None"
     is_whole: bool  # all that came before it is known
 
 
@@ -38,9 +38,9 @@ def _conversation(body: Json) -> str | None:
     return word(body.get("conversation")) or word(obj(body.get("conversation")).get("id"))
 
 
-class KeptHistories:
+class HistoryCache:
     def __init__(self) -> None:
-        self._turns: dict[str, _Turn] = {}
+        self._turns: dict[str, _CachedTurn] = {}
         self._items: dict[str, Json] = {}
         self._pieces: dict[bytes, bytes] = {}
 
@@ -53,7 +53,7 @@ class KeptHistories:
         before, body = self._turns.get(pointer_in(api, asked) or ""), cut(request)
         is_whole = before.is_whole if before else not pointer_in(api, asked) or bool(_conversation(asked))
         shared = tuple(self._pieces.setdefault(piece, piece) for piece in body.pieces)  # a long run repeats most
-        turn = _Turn(Cut(body.gaps, shared, body.hashes), read.message, before, is_whole)
+        turn = _CachedTurn(SplitBody(body.gaps, shared, body.hashes), read.message, before, is_whole)
         if read.id:
             self._turns[read.id] = turn
         if conversation := _conversation(asked):
@@ -62,24 +62,24 @@ class KeptHistories:
         for document in documents or [obj(jsontext.loads_or_none(reply))]:
             self._items |= {text(item.get("id")): item for item in objects(document.get("output"))}
 
-    def as_it_stands(self, api: Api, request: Cut) -> "KeptHistories":
+    def as_it_stands(self, api: Api, request: SplitBody) -> "HistoryCache":
         """A copy with only what this request needs, which later turns of its conversation do not change."""
-        view = KeptHistories()
+        view = HistoryCache()
         view._items = self._items
         if self._turns and (pointer := pointer_in(api, obj(jsontext.loads_or_none(request.join())))) in self._turns:
             view._turns[pointer] = self._turns[pointer]
         return view
 
-    def rebuilt(self, api: Api, body: Json, changes: Changes) -> Json:
+    def rebuilt(self, api: Api, body: Json, changes: RequestChanges) -> Json:
         """The request with its whole history, so that it needs no state of the provider's. Raises NotKeptError."""
         if api == "gemini" and (body.get("cachedContent") or body.get("cached_content")):
-            raise NotKeptError("its cachedContent is held by Gemini, and is not in the recording")
+            raise UnknownHistoryError("its cachedContent is held by Gemini, and is not in the recording")
         if api not in ("openai-responses", "anthropic"):
             return body
         pointer, history, kept = pointer_in(api, body), history_in(api, body), dict[str, Any]()
         turn = self._turns.get(pointer or "")
         if pointer and not (turn.is_whole if turn else _conversation(body)):
-            raise NotKeptError(f"it goes on from {pointer[:100]}, whose history is not in the recording")
+            raise UnknownHistoryError(f"it goes on from {pointer[:100]}, whose history is not in the recording")
         if pointer and not turn:
             changes.dropped("whatever the conversation held before the recording began")
         earlier: list[list[Any]] = []
@@ -98,5 +98,5 @@ class KeptHistories:
         if obj(item).get("type") != "item_reference":
             return [item]
         if not (found := self._items.get(id := text(item.get("id")))):
-            raise NotKeptError(f"it names the item {id[:100]}, which is not in the recording")
+            raise UnknownHistoryError(f"it names the item {id[:100]}, which is not in the recording")
         return items_of("openai-responses", {}, read_item(found))

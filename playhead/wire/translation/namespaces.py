@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from playhead.schemas.messages import Message, Part, Tool, ToolCall
-from playhead.wire.translation.ask import Ask
+from playhead.schemas.messages import Message, Part, Tool, ToolCallPart
+from playhead.wire.translation.ask import ModelRequest
 
 
 class Namespaces:
@@ -16,12 +16,12 @@ class Namespaces:
         self._uses = Counter(tool.name for tool in tools)
         self._by_flat_name = {self._flat_name(tool): tool for tool in tools if tool.namespace}
 
-    def _flat_name(self, named: Tool | ToolCall) -> str:
+    def _flat_name(self, named: Tool | ToolCallPart) -> str:
         if named.namespace and self._uses[named.name] > 1:
             return f"{named.namespace}__{named.name}"
         return named.name
 
-    def flattened(self, ask: Ask) -> Ask:
+    def flattened(self, ask: ModelRequest) -> ModelRequest:
         if not self._by_flat_name:
             return ask
         return replace(
@@ -32,9 +32,9 @@ class Namespaces:
         )
 
     def _flat_call(self, part: Part) -> Part:
-        return replace(part, name=self._flat_name(part), namespace=None) if isinstance(part, ToolCall) else part
+        return replace(part, name=self._flat_name(part), namespace=None) if isinstance(part, ToolCallPart) else part
 
     def restored(self, part: Part) -> Part:
-        if isinstance(part, ToolCall) and (tool := self._by_flat_name.get(part.name)):
+        if isinstance(part, ToolCallPart) and (tool := self._by_flat_name.get(part.name)):
             return replace(part, name=tool.name, namespace=tool.namespace)
         return part

@@ -4,7 +4,7 @@ from typing import Any
 
 from playhead.schemas.apis import Api
 from playhead.wire.gemini import camel
-from playhead.wire.translation.ask import Changes
+from playhead.wire.translation.ask import RequestChanges
 from playhead.wire.values import Json, obj
 
 SAMPLING = ("temperature", "top_p", "top_k")
@@ -40,7 +40,7 @@ def take_parameters(api: Api, body: Json) -> dict[str, Any]:
     return {name: value for name, value in found.items() if value not in (None, [])}
 
 
-def set_parameter(api: Api, body: Json, name: str, value: Any, changes: Changes) -> None:
+def set_parameter(api: Api, body: Json, name: str, value: Any, changes: RequestChanges) -> None:
     """None removes it. A name that is not known here is a path into the body, such as `thinking.type`."""
     if not (place := _place(api, name) if name in _PLACES else name):
         return None if value is None else changes.dropped(f"{name}, which {api} does not have")

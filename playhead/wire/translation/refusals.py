@@ -4,7 +4,7 @@ import re
 
 from playhead.schemas.apis import Api
 from playhead.wire.options import most_output
-from playhead.wire.translation.ask import Changes
+from playhead.wire.translation.ask import RequestChanges
 from playhead.wire.translation.parameters import SAMPLING, set_parameter, take
 from playhead.wire.values import Json
 
@@ -28,7 +28,7 @@ def limit_named_in(body: Json, message: str) -> int | None:
     )
 
 
-def within_limit(api: Api, body: Json, limit: int, changes: Changes) -> None:
+def within_limit(api: Api, body: Json, limit: int, changes: RequestChanges) -> None:
     if (most_output(body) or 0) > limit:
         changes.adapted(f"the limit on output is lowered to {limit:,} tokens, the most that the model allows")
         set_parameter(api, body, "max_tokens", limit, changes)
@@ -50,7 +50,7 @@ def _as_a_field(name: str) -> str:
     return rf"['\"`]{escaped}['\"`]|^{escaped}:|: {escaped}$" if is_a_word else rf"(?<![\w.]){escaped}(?!\w)"
 
 
-def without_refused(body: Json, name: str, changes: Changes) -> None:
+def without_refused(body: Json, name: str, changes: RequestChanges) -> None:
     if name in _LIMITS:
         if name in body:
             rename_limit(body, name, changes)
@@ -58,7 +58,7 @@ def without_refused(body: Json, name: str, changes: Changes) -> None:
         changes.dropped(f"{name}, which the model refused")
 
 
-def rename_limit(body: Json, old: str, changes: Changes) -> None:
+def rename_limit(body: Json, old: str, changes: RequestChanges) -> None:
     """Chat Completions has two names for the limit on output, and some models take only one."""
     [new] = (name for name in _LIMITS if name != old)
     changes.adapted(f"{old} is sent as {new}")

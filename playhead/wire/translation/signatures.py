@@ -3,9 +3,9 @@
 from typing import Any
 
 from playhead.schemas.apis import Api
-from playhead.schemas.messages import Message, Thinking, ToolCall
+from playhead.schemas.messages import Message, ThinkingPart, ToolCallPart
 from playhead.wire.gemini import camel
-from playhead.wire.translation.ask import Changes
+from playhead.wire.translation.ask import RequestChanges
 from playhead.wire.translation.bodies import history_in, messages_of, with_history
 from playhead.wire.translation.history import FOREIGN_SIGNATURES, FOREIGN_THINKING
 from playhead.wire.values import Json, obj, objects
@@ -18,12 +18,12 @@ _THOUGHTS = ("reasoning_content", "reasoning", "reasoning_details")
 
 def marks_of(message: Message) -> set[str]:
     """What a message is known by when it comes back. Google's SDK writes a signature in another alphabet."""
-    parts = (part for part in message.parts if isinstance(part, Thinking | ToolCall))
-    marks = (mark for one in parts for mark in (one.signature, one.text if isinstance(one, Thinking) else one.id))
+    parts = (part for part in message.parts if isinstance(part, ThinkingPart | ToolCallPart))
+    marks = (mark for one in parts for mark in (one.signature, one.text if isinstance(one, ThinkingPart) else one.id))
     return {mark.replace("-", "+").replace("_", "/").rstrip("=") for mark in marks if mark}
 
 
-def without_foreign(api: Api, body: Json, model: str, own: set[str], changes: Changes) -> Json:
+def without_foreign(api: Api, body: Json, model: str, own: set[str], changes: RequestChanges) -> Json:
     """`own` are the marks of what this model has said."""
     history, kept = history_in(api, body), []
     for item in history:
@@ -39,7 +39,7 @@ def without_foreign(api: Api, body: Json, model: str, own: set[str], changes: Ch
     return body if kept == history else with_history(api, body, kept)
 
 
-def _of_chat(message: Json, model: str, changes: Changes) -> Json:
+def _of_chat(message: Json, model: str, changes: RequestChanges) -> Json:
     if any(map(message.get, _THOUGHTS)):
         changes.dropped(FOREIGN_THINKING)
     kept = {name: value for name, value in message.items() if name not in (*_THOUGHTS, "extra_content")}
@@ -54,7 +54,7 @@ def _of_chat(message: Json, model: str, changes: Changes) -> Json:
     return kept | {"tool_calls": unsigned}
 
 
-def _of_responses(item: Json, changes: Changes) -> list[Any]:
+def _of_responses(item: Json, changes: RequestChanges) -> list[Any]:
     """A call that keeps its id is refused without the reasoning that led to it."""
     if item.get("type") == "reasoning":
         changes.dropped(FOREIGN_THINKING)
@@ -67,7 +67,7 @@ def _of_responses(item: Json, changes: Changes) -> list[Any]:
     return [item]
 
 
-def _of_anthropic(message: Json, changes: Changes) -> list[Any]:
+def _of_anthropic(message: Json, changes: RequestChanges) -> list[Any]:
     blocks = objects(message.get("content"))
     kept = [block for block in blocks if block.get("type") not in ("thinking", "redacted_thinking")]
     if kept == blocks:
@@ -76,7 +76,7 @@ def _of_anthropic(message: Json, changes: Changes) -> list[Any]:
     return [message | {"content": kept}] * bool(kept)
 
 
-def _of_gemini(content: Json, changes: Changes) -> list[Any]:
+def _of_gemini(content: Json, changes: RequestChanges) -> list[Any]:
     kept, is_placed = [], False
     for part in map(camel, objects(content.get("parts"))):
         if part.pop("thoughtSignature", None) or part.get("thought"):

@@ -2,8 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 
-from playhead.schemas.messages import Media, Message, Other, Part, Refusal, Text, Thinking, ToolCall, ToolResult
-from playhead.wire.translation.ask import Answer, Ask, Changes, Writer, present
+from playhead.schemas.messages import (
+    MediaPart,
+    Message,
+    OtherPart,
+    Part,
+    RefusalPart,
+    TextPart,
+    ThinkingPart,
+    ToolCallPart,
+    ToolResultPart,
+)
+from playhead.wire.translation.ask import ModelRequest, OutgoingResponse, RequestChanges, Writer, present
 from playhead.wire.translation.history import (
     SYSTEM_AS_USER,
     arguments_object,
@@ -20,36 +30,36 @@ _ENDINGS = {"stop": "end_turn", "calls": "tool_use", "length": "max_tokens", "fi
 _DELTAS = {"text": "text_delta", "thinking": "thinking_delta", "signature": "signature_delta"}
 
 
-def _items(messages: Sequence[Message], changes: Changes) -> list[Json]:
+def _items(messages: Sequence[Message], changes: RequestChanges) -> list[Json]:
     turns = ((is_assistant, _blocks(parts, changes)) for is_assistant, parts in by_speaker(messages, changes))
     return [{"role": "assistant" if own else "user", "content": blocks} for own, blocks in turns if blocks]
 
 
-def _blocks(parts: Sequence[Part], changes: Changes) -> list[Json]:
+def _blocks(parts: Sequence[Part], changes: RequestChanges) -> list[Json]:
     return [block for part in parts if (block := _block(part, changes))]
 
 
-def _block(part: Part, changes: Changes) -> Json | None:
+def _block(part: Part, changes: RequestChanges) -> Json | None:
     match part:
-        case Text(said) | Refusal(said) if said.strip():
+        case TextPart(said) | RefusalPart(said) if said.strip():
             return {"type": "text", "text": said}
-        case Thinking():
+        case ThinkingPart():
             return {"type": "thinking", "thinking": part.text, "signature": part.signature or _UNSIGNED}
-        case ToolCall():
+        case ToolCallPart():
             return {"type": "tool_use", "id": part.id, "name": part.name, "input": arguments_object(part, changes)}
-        case ToolResult():
-            content = _blocks([Text(part.text), *part.media], changes) if part.media else part.text
+        case ToolResultPart():
+            content = _blocks([TextPart(part.text), *part.media], changes) if part.media else part.text
             return present(
                 type="tool_result", tool_use_id=part.call_id, content=content, is_error=part.is_error or None
             )
-        case Media():
+        case MediaPart():
             return _attachment(part, changes)
-        case Other():
+        case OtherPart():
             return dict(part.value)
     return None
 
 
-def _attachment(media: Media, changes: Changes) -> Json | None:
+def _attachment(media: MediaPart, changes: RequestChanges) -> Json | None:
     is_image = media.media_type.startswith("image")
     if not (is_image or media.media_type in ("application/pdf", "file", "document")):
         changes.dropped(f"an attachment ({media.media_type[:100]}) that Anthropic's API cannot carry")
@@ -61,7 +71,7 @@ def _attachment(media: Media, changes: Changes) -> Json | None:
     }
 
 
-def _request(ask: Ask, changes: Changes) -> Json:
+def _request(ask: ModelRequest, changes: RequestChanges) -> Json:
     system, messages = split_system(ask.messages)
     schema = ask.format and ask.format.schema
     if ask.format and not schema:
@@ -89,14 +99,14 @@ def _request(ask: Ask, changes: Changes) -> Json:
     )
 
 
-def _choice(ask: Ask) -> Json | None:
+def _choice(ask: ModelRequest) -> Json | None:
     kind = "tool" if ask.forced else "any" if ask.choice == "required" else ask.choice
     one_by_one = ask.parallel is False and kind != "none"
     choice = present(type=kind or "auto", name=ask.forced, disable_parallel_tool_use=one_by_one or None)
     return choice if kind or one_by_one else None
 
 
-def _reply(answer: Answer) -> Json:
+def _reply(answer: OutgoingResponse) -> Json:
     reply, usage = answer.reply, answer.reply.usage
     cached = (usage.cached_tokens or 0) + (usage.cache_write_tokens or 0)
     return {
@@ -104,7 +114,7 @@ def _reply(answer: Answer) -> Json:
         "type": "message",
         "role": "assistant",
         "model": reply.model,
-        "content": _blocks(reply.message.parts, Changes()),
+        "content": _blocks(reply.message.parts, RequestChanges()),
         "stop_reason": "refusal" if answer.refuses else answer.reason_in(_ENDINGS),
         "stop_sequence": None,
         "usage": present(
@@ -117,7 +127,7 @@ def _reply(answer: Answer) -> Json:
     }
 
 
-def _events(answer: Answer) -> Iterator[Json]:
+def _events(answer: OutgoingResponse) -> Iterator[Json]:
     whole = _reply(answer)
     yield {"type": "message_start", "message": whole | {"content": [], "stop_reason": None}}
     for index, block in enumerate(whole["content"]):

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from playhead.schemas.messages import Media, Message, Part, Refusal, Text, Thinking, ToolCall
-from playhead.wire.translation.ask import Answer, Ask, Changes, JsonFormat, Writer, present
+from playhead.schemas.messages import MediaPart, Message, Part, RefusalPart, TextPart, ThinkingPart, ToolCallPart
+from playhead.wire.translation.ask import JsonFormat, ModelRequest, OutgoingResponse, RequestChanges, Writer, present
 from playhead.wire.translation.history import address_of
 from playhead.wire.translation.json_schemas import as_object
 from playhead.wire.values import Json, as_text
@@ -11,7 +11,7 @@ from playhead.wire.values import Json, as_text
 _ENDINGS = {"stop": "stop", "calls": "tool_calls", "length": "length", "filter": "content_filter"}
 
 
-def _items(messages: Sequence[Message], changes: Changes) -> list[Json]:
+def _items(messages: Sequence[Message], changes: RequestChanges) -> list[Json]:
     written: list[Json] = []
     for message in messages:
         if message.role == "assistant":
@@ -27,16 +27,16 @@ def _items(messages: Sequence[Message], changes: Changes) -> list[Json]:
     return written
 
 
-def _content(parts: Sequence[Part], changes: Changes) -> str | list[Json]:
-    texts = [part.text for part in parts if isinstance(part, Text)]
+def _content(parts: Sequence[Part], changes: RequestChanges) -> str | list[Json]:
+    texts = [part.text for part in parts if isinstance(part, TextPart)]
     if len(texts) == len(parts):
         return "\n\n".join(texts)  # many servers take no list
     return [block for part in parts if (block := _block(part, changes))] or ""
 
 
-def _block(part: Part, changes: Changes) -> Json | None:
-    if not isinstance(part, Media):
-        return {"type": "text", "text": part.text} if isinstance(part, Text) else None
+def _block(part: Part, changes: RequestChanges) -> Json | None:
+    if not isinstance(part, MediaPart):
+        return {"type": "text", "text": part.text} if isinstance(part, TextPart) else None
     kind, _, format = part.media_type.replace("mpeg", "mp3").partition("/")
     if kind == "image":
         return {"type": "image_url", "image_url": {"url": address_of(part)}}
@@ -49,13 +49,15 @@ def _block(part: Part, changes: Changes) -> Json | None:
 
 
 def _said(message: Message, text_tools: frozenset[str] = frozenset()) -> Json:
-    thought, refusal = ("".join(p.text for p in message.parts if isinstance(p, kind)) for kind in (Thinking, Refusal))
+    thought, refusal = (
+        "".join(p.text for p in message.parts if isinstance(p, kind)) for kind in (ThinkingPart, RefusalPart)
+    )
     calls = [_call(call, text_tools) for call in message.calls]
     more = present(reasoning_content=thought or None, refusal=refusal or None, tool_calls=calls or None)
     return {"role": "assistant", "content": message.text or (None if calls else ""), **more}
 
 
-def _call(call: ToolCall, text_tools: frozenset[str]) -> Json:
+def _call(call: ToolCallPart, text_tools: frozenset[str]) -> Json:
     if call.name in text_tools:
         return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": as_text(call.arguments)}}
     signed = {"extra_content": {"google": {"thought_signature": call.signature}}} if call.signature else {}
@@ -63,7 +65,7 @@ def _call(call: ToolCall, text_tools: frozenset[str]) -> Json:
     return {"id": call.id, "type": "function", "function": function, **signed}
 
 
-def _request(ask: Ask, changes: Changes) -> Json:
+def _request(ask: ModelRequest, changes: RequestChanges) -> Json:
     functions = (
         present(
             name=tool.name,
@@ -93,7 +95,7 @@ def _format(format: JsonFormat) -> Json:
     }
 
 
-def _usage(answer: Answer) -> Json | None:
+def _usage(answer: OutgoingResponse) -> Json | None:
     usage = answer.reply.usage
     if usage.input_tokens is None or usage.output_tokens is None:
         return None
@@ -107,17 +109,17 @@ def _usage(answer: Answer) -> Json | None:
     )
 
 
-def _head(answer: Answer, kind: str) -> Json:
+def _head(answer: OutgoingResponse, kind: str) -> Json:
     return {"id": f"chatcmpl-{answer.reply.id}", "object": kind, "created": answer.created, "model": answer.reply.model}
 
 
-def _reply(answer: Answer) -> Json:
+def _reply(answer: OutgoingResponse) -> Json:
     message = _said(answer.reply.message, answer.text_tools)
     choice = {"index": 0, "message": message, "finish_reason": answer.reason_in(_ENDINGS)}
     return _head(answer, "chat.completion") | present(choices=[choice], usage=_usage(answer))
 
 
-def _events(answer: Answer) -> Iterator[Json]:
+def _events(answer: OutgoingResponse) -> Iterator[Json]:
     head, said = _head(answer, "chat.completion.chunk"), _said(answer.reply.message, answer.text_tools)
     deltas: list[Json] = [{"role": "assistant", "content": ""}]
     deltas += ({name: said[name]} for name in ("reasoning_content", "content", "refusal") if said.get(name))

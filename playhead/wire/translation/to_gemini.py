@@ -4,8 +4,19 @@ import mimetypes
 from collections.abc import Iterator, Sequence
 
 from playhead.schemas import jsontext
-from playhead.schemas.messages import Media, Message, Other, Part, Refusal, Text, Thinking, Tool, ToolCall, ToolResult
-from playhead.wire.translation.ask import Answer, Ask, Changes, Writer, present
+from playhead.schemas.messages import (
+    MediaPart,
+    Message,
+    OtherPart,
+    Part,
+    RefusalPart,
+    TextPart,
+    ThinkingPart,
+    Tool,
+    ToolCallPart,
+    ToolResultPart,
+)
+from playhead.wire.translation.ask import ModelRequest, OutgoingResponse, RequestChanges, Writer, present
 from playhead.wire.translation.history import SYSTEM_AS_USER, arguments_object, by_speaker, split_system
 from playhead.wire.translation.json_schemas import as_object, for_gemini
 from playhead.wire.values import Json, obj, shallow
@@ -14,50 +25,50 @@ _ENDINGS = {"stop": "STOP", "calls": "STOP", "length": "MAX_TOKENS", "filter": "
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 
 
-def _items(messages: Sequence[Message], changes: Changes) -> list[Json]:
+def _items(messages: Sequence[Message], changes: RequestChanges) -> list[Json]:
     turns = ((is_assistant, _parts(parts, changes)) for is_assistant, parts in by_speaker(messages, changes))
     return [{"role": "model" if own else "user", "parts": parts} for own, parts in turns if parts]
 
 
-def _parts(parts: Sequence[Part], changes: Changes) -> list[Json]:
-    attached = (media for part in parts if isinstance(part, ToolResult) for media in part.media)
+def _parts(parts: Sequence[Part], changes: RequestChanges) -> list[Json]:
+    attached = (media for part in parts if isinstance(part, ToolResultPart) for media in part.media)
     return [written for part in (*parts, *attached) if (written := _part(part, changes))]
 
 
-def _part(part: Part, changes: Changes) -> Json | None:
+def _part(part: Part, changes: RequestChanges) -> Json | None:
     match part:
-        case Text(said) | Refusal(said) if said:
+        case TextPart(said) | RefusalPart(said) if said:
             return {"text": said}
-        case Thinking():
+        case ThinkingPart():
             return present(text=part.text, thought=bool(part.text) or None, thoughtSignature=part.signature)
-        case ToolCall():
+        case ToolCallPart():
             call = present(id=part.id, name=part.name, args=arguments_object(part, changes))
             return present(functionCall=call, thoughtSignature=part.signature)
-        case ToolResult():
+        case ToolResultPart():
             return {"functionResponse": present(id=part.call_id, name=part.name, response=_response(part))}
-        case Media() if part.data:
+        case MediaPart() if part.data:
             return {"inlineData": {"mimeType": part.media_type, "data": part.data}}
-        case Media():
+        case MediaPart():
             return {"fileData": {"mimeType": _type_of(part), "fileUri": part.url}}
-        case Other():
+        case OtherPart():
             return dict(part.value)
     return None
 
 
-def _response(result: ToolResult) -> Json:
+def _response(result: ToolResultPart) -> Json:
     given = obj(shallow(jsontext.loads_or_none(result.text)))
     if given and (not result.is_error or "error" in given):
         return given
     return {"error" if result.is_error else "output": result.text}
 
 
-def _type_of(media: Media) -> str:
+def _type_of(media: MediaPart) -> str:
     by_ending = mimetypes.types_map.get("." + (media.url or "").partition("?")[0].rpartition(".")[2].lower())
     usual = "image/jpeg" if media.media_type == "image" else "application/pdf"
     return media.media_type if "/" in media.media_type else by_ending or usual
 
 
-def _request(ask: Ask, changes: Changes) -> Json:
+def _request(ask: ModelRequest, changes: RequestChanges) -> Json:
     system, messages = split_system(ask.messages)
     if ask.parallel is False:
         changes.dropped("the ban on parallel calls, which Gemini does not have")
@@ -79,15 +90,15 @@ def _request(ask: Ask, changes: Changes) -> Json:
     )
 
 
-def _declared(tool: Tool, changes: Changes) -> Json:
+def _declared(tool: Tool, changes: RequestChanges) -> Json:
     schema = for_gemini(as_object(tool.parameters, changes), changes)
     parameters = schema if schema.get("properties") else None  # Gemini refuses an object without any
     return present(name=tool.name, description=tool.description or None, parameters=parameters)
 
 
-def _reply(answer: Answer) -> Json:
+def _reply(answer: OutgoingResponse) -> Json:
     reply, usage = answer.reply, answer.reply.usage
-    content = {"role": "model", "parts": _parts(reply.message.parts, Changes())}
+    content = {"role": "model", "parts": _parts(reply.message.parts, RequestChanges())}
     reason = "SAFETY" if answer.refuses else answer.reason_in(_ENDINGS)
     is_known = usage.input_tokens is not None and usage.output_tokens is not None
     counts = present(
@@ -105,7 +116,7 @@ def _reply(answer: Answer) -> Json:
     )
 
 
-def _events(answer: Answer) -> Iterator[Json]:
+def _events(answer: OutgoingResponse) -> Iterator[Json]:
     yield _reply(answer)
 
 

@@ -2,8 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 
-from playhead.schemas.messages import Media, Message, Other, Part, Refusal, Text, Thinking, ToolCall, ToolResult
-from playhead.wire.translation.ask import Answer, Ask, Changes, JsonFormat, Writer, present
+from playhead.schemas.messages import (
+    MediaPart,
+    Message,
+    OtherPart,
+    Part,
+    RefusalPart,
+    TextPart,
+    ThinkingPart,
+    ToolCallPart,
+    ToolResultPart,
+)
+from playhead.wire.translation.ask import JsonFormat, ModelRequest, OutgoingResponse, RequestChanges, Writer, present
 from playhead.wire.translation.history import address_of, split_system
 from playhead.wire.translation.json_schemas import as_object
 from playhead.wire.values import Json, as_text
@@ -11,7 +21,7 @@ from playhead.wire.values import Json, as_text
 _UNFINISHED = {"length": "max_output_tokens", "filter": "content_filter"}
 
 
-def _items(messages: Sequence[Message], changes: Changes) -> list[Json]:
+def _items(messages: Sequence[Message], changes: RequestChanges) -> list[Json]:
     written: list[Json] = []
     for message in messages:
         if message.role in ("assistant", "tool"):
@@ -21,38 +31,38 @@ def _items(messages: Sequence[Message], changes: Changes) -> list[Json]:
     return written
 
 
-def _item(part: Part, changes: Changes) -> Json | None:
+def _item(part: Part, changes: RequestChanges) -> Json | None:
     """No item gets an id, since a provider would look that up among the items that it has stored."""
     match part:
-        case Text(said) | Refusal(said):
+        case TextPart(said) | RefusalPart(said):
             return {"type": "message", "role": "assistant", "content": said}
-        case Thinking() if part.signature:
+        case ThinkingPart() if part.signature:
             return {"type": "reasoning", "summary": [], "encrypted_content": part.signature}
-        case ToolCall():
+        case ToolCallPart():
             return _call(part)
-        case ToolResult():
-            output = _content([*[Text(part.text)] * bool(part.text), *part.media], changes)
+        case ToolResultPart():
+            output = _content([*[TextPart(part.text)] * bool(part.text), *part.media], changes)
             return {"type": "function_call_output", "call_id": part.call_id, "output": output}
-        case Other():
+        case OtherPart():
             return dict(part.value)
     return None
 
 
-def _call(call: ToolCall, is_text: bool = False) -> Json:
+def _call(call: ToolCallPart, is_text: bool = False) -> Json:
     kind, field = ("custom_tool_call", "input") if is_text else ("function_call", "arguments")
     written = {"type": kind, "call_id": call.id, "name": call.name, field: as_text(call.arguments)}
     return written | present(namespace=call.namespace)
 
 
-def _content(parts: Sequence[Part], changes: Changes) -> str | list[Json]:
-    if len(parts) == 1 and isinstance(parts[0], Text):
+def _content(parts: Sequence[Part], changes: RequestChanges) -> str | list[Json]:
+    if len(parts) == 1 and isinstance(parts[0], TextPart):
         return parts[0].text
     return [block for part in parts if (block := _block(part, changes))] or ""
 
 
-def _block(part: Part, changes: Changes) -> Json | None:
-    if not isinstance(part, Media):
-        return {"type": "input_text", "text": part.text} if isinstance(part, Text) else None
+def _block(part: Part, changes: RequestChanges) -> Json | None:
+    if not isinstance(part, MediaPart):
+        return {"type": "input_text", "text": part.text} if isinstance(part, TextPart) else None
     if part.media_type.startswith("image"):
         return {"type": "input_image", "image_url": address_of(part), "detail": "auto"}
     if part.url and not part.media_type.startswith(("audio", "video")):
@@ -63,7 +73,7 @@ def _block(part: Part, changes: Changes) -> Json | None:
     return None
 
 
-def _request(ask: Ask, changes: Changes) -> Json:
+def _request(ask: ModelRequest, changes: RequestChanges) -> Json:
     system, messages = split_system(ask.messages)
     tools = [
         present(
@@ -93,20 +103,20 @@ def _format(format: JsonFormat) -> Json:
     return {"type": "json_schema", "name": format.name, "schema": format.schema, "strict": format.strict}
 
 
-def _output(answer: Answer) -> Iterator[Json]:
+def _output(answer: OutgoingResponse) -> Iterator[Json]:
     for index, part in enumerate(answer.reply.message.parts):
         id, done = f"{answer.reply.id}_{index}", {"status": "completed"}
-        if isinstance(part, Thinking):
+        if isinstance(part, ThinkingPart):
             yield {"id": f"rs_{id}", "type": "reasoning", "summary": [{"type": "summary_text", "text": part.text}]}
-        elif isinstance(part, ToolCall):
+        elif isinstance(part, ToolCallPart):
             yield {"id": f"fc_{id}", **_call(part, part.name in answer.text_tools), **done}
-        elif isinstance(part, Text | Refusal):
+        elif isinstance(part, TextPart | RefusalPart):
             said = {"type": "output_text", "text": part.text, "annotations": []}
-            content = said if isinstance(part, Text) else {"type": "refusal", "refusal": part.text}
+            content = said if isinstance(part, TextPart) else {"type": "refusal", "refusal": part.text}
             yield {"id": f"msg_{id}", "type": "message", "role": "assistant", "content": [content], **done}
 
 
-def _usage(answer: Answer) -> Json | None:
+def _usage(answer: OutgoingResponse) -> Json | None:
     usage = answer.reply.usage
     if usage.input_tokens is None or usage.output_tokens is None:
         return None
@@ -120,7 +130,7 @@ def _usage(answer: Answer) -> Json | None:
     }
 
 
-def _reply(answer: Answer) -> Json:
+def _reply(answer: OutgoingResponse) -> Json:
     why = None if answer.ending in ("stop", "calls") else answer.reason_in(_UNFINISHED)
     return {
         "id": f"resp_{answer.reply.id}",
@@ -137,7 +147,7 @@ def _reply(answer: Answer) -> Json:
     }
 
 
-def _events(answer: Answer) -> Iterator[Json]:
+def _events(answer: OutgoingResponse) -> Iterator[Json]:
     whole = _reply(answer)
     begun: Json = whole | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
     events: list[tuple[str, Json]] = [("created", {"response": begun}), ("in_progress", {"response": begun})]

@@ -9,10 +9,19 @@ from msgspec.structs import replace
 
 from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
-from playhead.schemas.messages import Message, Part, Refusal, Text, Thinking, Tool, ToolCall, ToolResult
-from playhead.wire.dialect import Reply
+from playhead.schemas.messages import (
+    Message,
+    Part,
+    RefusalPart,
+    TextPart,
+    ThinkingPart,
+    Tool,
+    ToolCallPart,
+    ToolResultPart,
+)
+from playhead.wire.dialect import ModelResponse
 from playhead.wire.finish_reasons import Finish
-from playhead.wire.translation.ask import Answer, Ask, Changes, Ending
+from playhead.wire.translation.ask import Ending, ModelRequest, OutgoingResponse, RequestChanges
 from playhead.wire.translation.ask_reader import read_ask
 from playhead.wire.translation.history import asking_for_json, in_shape
 from playhead.wire.translation.namespaces import Namespaces
@@ -26,7 +35,7 @@ _ONE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "req
 
 class Translated(Struct, frozen=True):
     body: Json
-    ask: Ask  # as the caller had it
+    ask: ModelRequest  # as the caller had it
 
 
 class Translator:
@@ -36,7 +45,7 @@ class Translator:
         self._said: dict[tuple[str | None, tuple[bytes, ...]], Message] = {}
         self._thoughts: set[str] = set()
 
-    def request(self, source: Api, target: Api, body: Json, streams: bool, changes: Changes) -> Translated:
+    def request(self, source: Api, target: Api, body: Json, streams: bool, changes: RequestChanges) -> Translated:
         given = read_ask(source, body, changes)
         ask = Namespaces(given.tools).flattened(given)
         if b'"cache_control"' in jsontext.dumps(body):
@@ -55,7 +64,7 @@ class Translator:
             and not any("json" in one.text.lower() for one in messages)
         ):
             changes.adapted("JSON is asked for in the system prompt too, as OpenAI's JSON mode requires")
-            messages.insert(0, Message("system", (Text(asking_for_json("")),)))
+            messages.insert(0, Message("system", (TextPart(asking_for_json("")),)))
         tools = tuple(_offered(ask.tools, changes))
         forced = ask.forced and _name(ask.forced)
         sent = replace(
@@ -72,32 +81,34 @@ class Translator:
             set_parameter(target, written, name, value, changes)
         return Translated(written, given)
 
-    def answer(self, reply: Reply, ask: Ask, id: str, created: int, changes: Changes) -> Answer:
+    def answer(
+        self, reply: ModelResponse, ask: ModelRequest, id: str, created: int, changes: RequestChanges
+    ) -> OutgoingResponse:
         namespaces, callers_text_tools = Namespaces(ask.tools), _text_tools(ask)
         ask = namespaces.flattened(ask)
         names, text_tools = {_name(tool.name): tool.name for tool in ask.tools}, _text_tools(ask)
         parts: list[Part] = []
         for place, part in enumerate(reply.message.parts):
-            if isinstance(part, ToolCall):
+            if isinstance(part, ToolCallPart):
                 name = names.get(part.name, part.name)
                 given = as_text(obj(part.arguments).get("input")) if name in text_tools else part.arguments
                 is_usable = re.fullmatch(r"[A-Za-z0-9_-]{8,40}", part.id or "")
-                part = ToolCall(part.id if is_usable else f"call_{id}_{place}", name, given, part.signature)
-            elif not isinstance(part, Text | Thinking | Refusal):
+                part = ToolCallPart(part.id if is_usable else f"call_{id}_{place}", name, given, part.signature)
+            elif not isinstance(part, TextPart | ThinkingPart | RefusalPart):
                 changes.dropped("a part of a reply that the caller's API cannot carry")
                 continue
             parts.append(part)
         said = Message("assistant", tuple(parts))
-        self._thoughts.update(part.text for part in parts if isinstance(part, Thinking))
+        self._thoughts.update(part.text for part in parts if isinstance(part, ThinkingPart))
         if calls := said.calls:
             self._said[calls[0].id, said.gist.actions] = self._said[None, said.gist.actions] = said
         shown = tuple(namespaces.restored(one) for part in parts for one in _unsigned(part, ask.wants_thinking))
-        return Answer(
+        return OutgoingResponse(
             replace(reply, id=id, message=Message("assistant", shown)), _ending(reply), created, callers_text_tools
         )
 
     def _is_own(self, part: Part) -> bool:
-        return isinstance(part, Thinking) and part.text in self._thoughts
+        return isinstance(part, ThinkingPart) and part.text in self._thoughts
 
     def _restored(self, message: Message) -> Message:
         if not (calls := message.calls):
@@ -107,12 +118,12 @@ class Translator:
             return message
         signatures = iter(call.signature for call in said.calls)
         parts = (
-            replace(one, signature=next(signatures)) if isinstance(one, ToolCall) else one for one in message.parts
+            replace(one, signature=next(signatures)) if isinstance(one, ToolCallPart) else one for one in message.parts
         )
-        return Message("assistant", (*(one for one in said.parts if isinstance(one, Thinking)), *parts))
+        return Message("assistant", (*(one for one in said.parts if isinstance(one, ThinkingPart)), *parts))
 
 
-def _text_tools(ask: Ask) -> frozenset[str]:
+def _text_tools(ask: ModelRequest) -> frozenset[str]:
     return frozenset(tool.name for tool in ask.tools if tool.kind == "text")
 
 
@@ -123,7 +134,7 @@ def _name(name: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_-]|^[0-9-]', '_', name)[:57]}_{digest}"
 
 
-def _offered(tools: tuple[Tool, ...], changes: Changes) -> Iterator[Tool]:
+def _offered(tools: tuple[Tool, ...], changes: RequestChanges) -> Iterator[Tool]:
     for tool in tools:
         if tool.kind == "built_in":
             changes.dropped(f"the tool {tool.name[:100]}, which is built into its own provider")
@@ -140,20 +151,20 @@ def _offered(tools: tuple[Tool, ...], changes: Changes) -> Iterator[Tool]:
 
 
 def _sent(part: Part, text_tools: frozenset[str]) -> Part:
-    if isinstance(part, ToolCall):
+    if isinstance(part, ToolCallPart):
         given = {"input": as_text(part.arguments)} if part.name in text_tools else part.arguments
         return replace(part, name=_name(part.name), arguments=given)
-    return replace(part, name=_name(part.name or "")) if isinstance(part, ToolResult) else part
+    return replace(part, name=_name(part.name or "")) if isinstance(part, ToolResultPart) else part
 
 
 def _unsigned(part: Part, wants_thinking: bool) -> list[Part]:
     """An agent that did not ask for thinking may take the reply's first block for its text."""
-    if isinstance(part, Thinking):
-        return [Thinking(part.text)] if part.text and wants_thinking else []
-    return [replace(part, signature=None) if isinstance(part, ToolCall) else part]
+    if isinstance(part, ThinkingPart):
+        return [ThinkingPart(part.text)] if part.text and wants_thinking else []
+    return [replace(part, signature=None) if isinstance(part, ToolCallPart) else part]
 
 
-def _ending(reply: Reply) -> Ending:
+def _ending(reply: ModelResponse) -> Ending:
     match reply.finish:
         case Finish.WHOLE:
             return "calls" if reply.message.calls else "stop"

@@ -7,7 +7,7 @@ from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Request
 from playhead.wire.apis import streams_by_path
 from playhead.wire.translation import to_anthropic, to_chat, to_gemini, to_responses
-from playhead.wire.translation.ask import Answer, Writer
+from playhead.wire.translation.ask import OutgoingResponse, Writer
 from playhead.wire.values import Json
 
 Framing = Literal["json", "sse", "array"]
@@ -30,7 +30,7 @@ def content_type(framing: Framing) -> str:
     return "text/event-stream" if framing == "sse" else "application/json"
 
 
-def write_reply(api: Api, answer: Answer, framing: Framing) -> bytes:
+def write_reply(api: Api, answer: OutgoingResponse, framing: Framing) -> bytes:
     writer = WRITERS[api]
     if framing != "sse":
         return jsontext.dumps(writer.reply(answer) if framing == "json" else list(writer.events(answer)))
