@@ -8,10 +8,10 @@ from benchmarks import conversations
 from benchmarks.calling import call_in_turn
 from benchmarks.figures import Figure
 from benchmarks.lab import Lab
-from playhead.schemas.config import Config
-from playhead.schemas.home import Home
-from playhead.store.engines import open_clickhouse
-from playhead.store.erasing import sweep
+from playhead.config.home import Home
+from playhead.schemas.settings import Config
+from playhead.store.connection import open_clickhouse
+from playhead.store.delete import sweep
 
 _RUNS = 40
 _REPLIES = {"a tool call in 25 events": 0, "a text and a call in 200 events": 175}  # the tokens of the text

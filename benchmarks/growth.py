@@ -13,13 +13,13 @@ from collections.abc import Iterable, Iterator
 from benchmarks import conversations
 from benchmarks.figures import Figure, at_most
 from benchmarks.lab import Lab
+from playhead.config.home import Home
 from playhead.journal.entries import RequestEntry, ResponseEntry
 from playhead.journal.writer import JournalWriter
 from playhead.recorder.recorder import Recorder
-from playhead.schemas.config import Config
 from playhead.schemas.exchange import Exchange, Request, Response, new_id, now
-from playhead.schemas.home import Home
-from playhead.store.engines import open_clickhouse
+from playhead.schemas.settings import Config
+from playhead.store.connection import open_clickhouse
 
 _Call = tuple[str, bytes, object]  # a path, a request and its reply
 _BATCH, _ROUNDS, _EARLIER_BATCHES = 100, 20, 200

@@ -17,7 +17,7 @@ from typing import Self
 
 import psutil
 
-from playhead.schemas.config import BUILT_IN_UPSTREAMS
+from playhead.schemas.settings import BUILT_IN_UPSTREAMS
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 PLAYHEAD = [str(Path(sys.executable).with_name("playhead"))]

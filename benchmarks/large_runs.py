@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 from benchmarks.figures import Figure
 from benchmarks.lab import Lab, fetch, seconds_for
+from playhead.config.home import Home
 from playhead.journal.entries import RequestEntry, ResponseEntry
 from playhead.journal.writer import JournalWriter
 from playhead.schemas.exchange import Exchange, Labels, Request, Response, new_id, now
-from playhead.schemas.home import Home
 
 _ROUNDS = 7
 _NOISE = base64.b64encode(random.Random(1).randbytes(22_500_000)).decode()

@@ -17,9 +17,9 @@ from benchmarks.calling import call_in_turn
 from benchmarks.figures import Figure, at_most
 from benchmarks.lab import Lab, Serve, fetch, seconds_for, wait_until
 from benchmarks.relaying import in_turns
-from playhead.schemas.config import Config
-from playhead.schemas.home import Home
-from playhead.store.engines import open_clickhouse
+from playhead.config.home import Home
+from playhead.schemas.settings import Config
+from playhead.store.connection import open_clickhouse
 
 STEPS = 5_000_000
 _RECORDED, _TURNS, _DAYS, _ROUNDS = 40, 25, 30, 7

@@ -10,8 +10,7 @@ if TYPE_CHECKING:
     from playhead.client.events import check, handoff
     from playhead.client.hook import tool
     from playhead.client.labels import labels
-    from playhead.replay.api import Tape, read_tape
-    from playhead.replay.views import Replay, Step, ToolCall
+    from playhead.replay.api import Replay, Step, Tape, ToolCall, read_tape
     from playhead.schemas.errors import PlayheadError
 
 __all__ = [
@@ -31,12 +30,12 @@ __all__ = [
 
 _HOMES = {
     "PlayheadError": "schemas.errors",
-    "Replay": "replay.views",
+    "Replay": "replay.api",
     "ReplayError": "client.errors",
     "RunStoppedError": "client.errors",
-    "Step": "replay.views",
+    "Step": "replay.api",
     "Tape": "replay.api",
-    "ToolCall": "replay.views",
+    "ToolCall": "replay.api",
     "check": "client.events",
     "handoff": "client.events",
     "labels": "client.labels",

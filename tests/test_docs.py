@@ -11,25 +11,26 @@ import pytest
 import typer
 
 import playhead
-from playhead.analysis.routing.rehearsal import Destination, PreviewedCall, RoutePreview
 from playhead.cli.commands import build_app
-from playhead.proxy.variables import SDKS
-from playhead.replay import report
-from playhead.replay.comparing import report as comparing
-from playhead.replay.comparing.comparer import Estimate
-from playhead.replay.experiments import report as found
-from playhead.replay.experiments.estimate import Forecast
-from playhead.replay.experiments.file import ExperimentFile, Variant, read_experiment
-from playhead.replay.judging import diff
+from playhead.config.home import Home
+from playhead.config.load import load_config
+from playhead.evals import compare as comparing
+from playhead.evals.compare import Estimate
+from playhead.evals.experiments import report as found
+from playhead.evals.experiments.estimate import Forecast
+from playhead.evals.experiments.experiment import ExperimentFile, Variant, read_experiment
+from playhead.evals.suites.file import Case, load_cases
+from playhead.evals.suites.runner import CaseResult, SuiteReport
+from playhead.policy.preview import Destination, PreviewedCall, RoutePreview
+from playhead.replay import diff, report
 from playhead.replay.matching.misses import Miss
-from playhead.replay.mocks.file import Mock, ProviderFault, load_mocks
+from playhead.replay.mocks import Mock, ProviderFault, load_mocks
 from playhead.replay.report import ReplayReport
-from playhead.replay.suites.file import Case, load_cases
-from playhead.replay.suites.runner import CaseResult, SuiteReport
-from playhead.schemas import config, policy, routing, runs, stats
-from playhead.schemas.config_file import load_config
-from playhead.schemas.home import Home
-from playhead.schemas.policy_text import PolicyUse
+from playhead.schemas import routing, runs, stats
+from playhead.schemas import settings as config
+from playhead.schemas import settings as policy
+from playhead.schemas.events import PolicyUse
+from playhead.session.environment import SDKS
 from support.manual import FENCED, PAGES, ROOT, blocks_of
 
 SOURCE = [path for path in (ROOT / "playhead").rglob("*") if path.suffix in (".py", ".sql", ".html", ".js")]

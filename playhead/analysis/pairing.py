@@ -12,7 +12,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from playhead.analysis.digests import label
-from playhead.analysis.linking import likeness
+from playhead.analysis.linking import clues as likeness
 from playhead.schemas.jsontext import canonical
 from playhead.schemas.readings import Reading, WireFacts, late_step_id, tool_step_id
 from playhead.schemas.runs import Step

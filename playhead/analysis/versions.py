@@ -1,20 +1,151 @@
-"""Which version of a prompt and its tools came before which, and what changed between them."""
+"""Which version of a prompt and its tools came before which, and what changed between them.
+
+Two texts as one, with the words that went and those that came.
+
+A request's system prompt and tools. Each distinct pair is a version.
+"""
 
 import difflib
+import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
 
-from playhead.analysis.setups import spelling
-from playhead.analysis.signatures import without_the_clock
-from playhead.analysis.word_diff import common_start
-from playhead.analysis.wording import clipped, listed
-from playhead.schemas.messages import Tool
+from cachetools import LRUCache
+from msgspec import Struct
+
+from playhead.analysis.digests import hashed, named, without_the_clock
+from playhead.analysis.formatting import clipped, listed
+from playhead.schemas.messages import Message, Tool
 from playhead.schemas.stats import Version, VersionText
+from playhead.wire.providers.base import Prompt
 
+_CACHE_BYTES = 8 * 2**20
+_ENTRY_OVERHEAD = 2000
+
+
+class PromptVersion(Struct, frozen=True):
+    system: str
+    tools: tuple[Tool, ...]
+    system_digest: bytes  # a date in the prompt does not make a new version each day
+    tools_digest: bytes  # nor does their order
+    exact: bytes  # but a prompt cache minds both
+    system_bytes: int
+    tool_bytes: int  # of those that the model is shown
+    size: int  # all of it, in characters
+
+    @property
+    def version(self) -> str | None:
+        return hashed(self.system_digest, self.tools_digest).hex()[:12] if self.system or self.tools else None
+
+
+def spelling(tool: Tool) -> str:
+    described = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return json.dumps(described, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
+
+
+def setup_of(system: str, tools: tuple[Tool, ...]) -> PromptVersion:
+    spelled = [spelling(tool) for tool in tools]
+    return PromptVersion(
+        system=system,
+        tools=tools,
+        system_digest=named(without_the_clock(system)),
+        tools_digest=named(*sorted(map(without_the_clock, spelled))),
+        exact=named(system, *spelled),
+        system_bytes=_size(system),
+        tool_bytes=sum(_size(said) for said, tool in zip(spelled, tools, strict=True) if not tool.deferred),
+        size=len(system) + sum(map(len, spelled)),
+    )
+
+
+class VersionCache:
+    """The prompt reader hands out the same objects for the same pieces, so each setup is worked out once."""
+
+    def __init__(self) -> None:
+        # An entry holds its messages and tools, which keeps their ids from being given to other objects.
+        self._known: LRUCache[tuple[int, ...], tuple[PromptVersion, Sequence[Message], int]] = LRUCache(
+            _CACHE_BYTES, lambda entry: entry[2]
+        )
+
+    def of(self, prompt: Prompt) -> PromptVersion:
+        system = list(itertools.takewhile(lambda message: message.role == "system", prompt.messages))
+        key = (*map(id, system), *map(id, prompt.tools))
+        if known := self._known.get(key):
+            return known[0]
+        setup = setup_of("\n\n".join(map(paragraphs_of, system)), prompt.tools)
+        if (size := setup.size + _ENTRY_OVERHEAD) <= _CACHE_BYTES:
+            self._known[key] = setup, system, size
+        return setup
+
+
+def paragraphs_of(message: Message) -> str:
+    return "\n\n".join(filter(None, (Message("system", (part,)).text for part in message.parts)))
+
+
+def _size(text: str) -> int:
+    return len(text.encode("utf-8", "surrogatepass"))
+
+
+_WORDS = re.compile(r"[A-Za-z0-9_\u00c0-\u024f\u0370-\u052f]+\s*|\S\s*|\s+")
+_MOST_WORDS = 1500  # difflib's time grows with the square
+_LONGEST, _CONTEXT = 4000, 80
 _ALIKE = 0.5
+
+
+class DiffSpan(NamedTuple):
+    change: Literal["same", "removed", "added"]
+    text: str
+
+
+def word_diff(old: str, new: str) -> list[DiffSpan]:
+    """Long stretches are shortened, and end in an ellipsis."""
+    blocks = range(0, min(len(old), len(new)), _LONGEST)
+    parting = next((at for at in blocks if old[at : at + _LONGEST] != new[at : at + _LONGEST]), max(blocks, default=0))
+    start = max(0, parting - _LONGEST)
+    before, after = (_WORDS.findall(text[start : start + 10 * _LONGEST]) for text in (old, new))
+    return [
+        DiffSpan(change, _shortened(change, "".join(words))) for change, words in _stretches(before, after) if words
+    ]
+
+
+def _stretches(old: list[str], new: list[str]) -> Iterator[tuple[Literal["same", "removed", "added"], list[str]]]:
+    head = common_start(old, new)
+    tail = common_start(old[head:][::-1], new[head:][::-1])
+    before, after = old[head : len(old) - tail], new[head : len(new) - tail]
+    yield "same", old[:head]
+    if max(len(before), len(after)) > _MOST_WORDS or not _overlap(before, after):
+        yield from (("removed", before), ("added", after))
+    else:
+        for tag, start, end, other_start, other_end in difflib.SequenceMatcher(None, before, after).get_opcodes():
+            yield "same" if tag == "equal" else "removed", before[start:end]
+            yield "added", [] if tag == "equal" else after[other_start:other_end]
+    yield "same", old[len(old) - tail :]
+
+
+def common_start(old: list[str], new: list[str]) -> int:
+    """How many items the two begin with alike."""
+    return next((at for at, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)))
+
+
+def _shortened(change: str, text: str) -> str:
+    if change == "same" and len(text) > 3 * _CONTEXT:
+        return f"{text[:_CONTEXT]} … {text[-_CONTEXT:]}"
+    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}…"
+
+
+def is_a_revision(old: str, new: str) -> bool:
+    return _overlap(*(_WORDS.findall(text[:_LONGEST]) for text in (old, new)))
+
+
+def _overlap(old: list[str], new: list[str]) -> bool:
+    """Texts that share few words are easier to read whole."""
+    one, other = ({word.strip() for word in words} for words in (old, new))
+    return 2 * len(one & other) >= _ALIKE * (len(one) + len(other))
+
+
 _MOST_LINES = 3000  # difflib's time grows with the square
-_WORDS = re.compile(r"[A-Za-z0-9_]+|\S")
+_WORDS_ANALYSIS = re.compile(r"[A-Za-z0-9_]+|\S")
 _SENTENCE_ENDS = re.compile(r"\n|(?<=[.!?]) +(?=[A-Z])|(?<=[。！？])(?!\n)")
 
 
@@ -26,7 +157,10 @@ class Lineage:
     def __init__(self, texts: Mapping[str, VersionText]) -> None:
         self._texts = texts
         self._words = {
-            id: (set(_WORDS.findall(text.system)), set(_WORDS.findall(" ".join(map(_gist, text.tools)))))
+            id: (
+                set(_WORDS_ANALYSIS.findall(text.system)),
+                set(_WORDS_ANALYSIS.findall(" ".join(map(_gist, text.tools)))),
+            )
             for id, text in texts.items()
         }
 

@@ -9,7 +9,7 @@ def main() -> None:
     match sys.argv[1:]:
         case ["mcp", name, "--", *command] if command and not name.startswith("-"):
             # A client waits for its server, and the other commands' imports take longer than all of this one.
-            from playhead.cli.standing_in import stand_in
+            from playhead.cli.mcp_shim import stand_in
 
             stand_in(name, command)
         case _:

@@ -3,23 +3,22 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from playhead.analysis.formatting import counted
 from playhead.analysis.runs import numbers_of
-from playhead.analysis.wording import counted
-from playhead.cli.progress import progress_bar
 from playhead.cli.stored import home_and_config, open_store
-from playhead.cli.terminal import say
+from playhead.formats.backup import Backup, runs_at, writing_backup
+from playhead.formats.recording import Recording
 from playhead.journal.entries import EventEntry
-from playhead.journal.redaction.redactor import Redactor
+from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.recorder.deletion import first_kept
 from playhead.recorder.on_demand import hand_over, import_recordings, visit
 from playhead.recorder.reindex import in_portions
-from playhead.replay.cleaning import as_recorded_now
-from playhead.schemas.backup import Backup, runs_at, writing_backup
-from playhead.schemas.config import Config
+from playhead.render.terminal import progress_bar, say
+from playhead.replay.recordings import as_recorded_now
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.recording import Recording
-from playhead.store import reading
+from playhead.schemas.settings import Config
+from playhead.store import read as reading
 from playhead.store.database import Database
 
 _PORTION_BYTES = 64 * 2**20  # the journal has whole requests, which are far larger than a tape

@@ -1,41 +1,57 @@
-"""The table of commands."""
+"""The table of commands.
 
+Lets a command take a group of flags as one dataclass, so that commands which share the group spell it once.
+"""
+
+import dataclasses
+import functools
+import inspect
 import logging
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from playhead.cli import (
-    compare,
-    delete,
-    demo,
-    diff,
-    doctor,
-    experiment,
-    export,
-    import_,
-    mcp,
-    policies,
-    reindex,
-    replay,
-    route,
-    run,
-    runs,
-    score,
-    serve,
-    show,
-    sql,
-    stats,
-    stop,
-    suite,
-    versions,
-)
-from playhead.cli.groups import with_groups
-from playhead.cli.terminal import say
+from playhead.cli import compare, demo, doctor, experiment, mcp, replay, route, run, runs, serve, stats, suite
+from playhead.cli import data as delete
+from playhead.cli import data as export
+from playhead.cli import data as import_
+from playhead.cli import data as reindex
+from playhead.cli import replay as diff
+from playhead.cli import route as policies
+from playhead.cli import runs as score
+from playhead.cli import runs as show
+from playhead.cli import runs as stop
+from playhead.cli import stats as sql
+from playhead.cli import stats as versions
+from playhead.render.terminal import say
 from playhead.schemas.errors import PlayheadError
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer reads a function's signature, so this one has each group's fields in the group's place."""
+    groups: dict[str, Any] = {}
+    flags: list[inspect.Parameter] = []
+    for parameter in inspect.signature(command).parameters.values():
+        if dataclasses.is_dataclass(kind := parameter.annotation) and isinstance(kind, type):
+            groups[parameter.name] = kind
+            flags += inspect.signature(kind).parameters.values()
+        else:
+            flags.append(parameter)
+
+    @functools.wraps(command)
+    def call(**given: Any) -> None:
+        for name, kind in groups.items():
+            given[name] = kind(**{field.name: given.pop(field.name) for field in dataclasses.fields(kind)})
+        command(**given)
+
+    signature = inspect.Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])
+    call.__dict__["__signature__"] = signature
+    call.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    return call
+
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo.demo,

@@ -14,18 +14,18 @@ from playhead.cli.options import (
     FreshOption,
     JobsOption,
     Many,
+    PlanFlags,
     ReportFileOption,
     SettingsFlags,
     SinceOption,
     StatusOption,
     TagsOption,
 )
-from playhead.cli.plans import PlanFlags
-from playhead.cli.terminal import out, say
+from playhead.render.terminal import out, say
 from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
-    from playhead.schemas.recording import Recording
+    from playhead.formats.recording import Recording
 
 _JOBS = 4
 
@@ -54,11 +54,10 @@ def compare(
 
     Exits with 0 if all are the same, with 1 if any is different, and otherwise with 3.
     """
-    from playhead.cli import comparisons
-    from playhead.cli.outputs import check_outputs, write_report
-    from playhead.cli.progress import progress_bar
-    from playhead.cli.sources import read_sources
-    from playhead.replay.comparing.comparer import CompareOptions, CompareRunner
+    from playhead.cli.options import check_outputs, read_sources, write_report
+    from playhead.evals.compare import CompareOptions, CompareRunner
+    from playhead.render import compare_text as comparisons
+    from playhead.render.terminal import progress_bar
 
     model, *others = dict.fromkeys(models)
     if others:
@@ -95,7 +94,7 @@ def compare(
 
 
 def _words(check: str | None) -> Sequence[str]:
-    from playhead.proxy.command import check_command
+    from playhead.session.process import check_command
 
     if check is None:
         return ()
@@ -109,8 +108,8 @@ def _words(check: str | None) -> Sequence[str]:
 
 def _chosen(tags: Sequence[str], status: str, since: str, last: int | None) -> "list[Recording]":
     from playhead.cli.stored import open_store
-    from playhead.store.listing import RunFilter, finished_runs
-    from playhead.store.reading import get_recording
+    from playhead.store.read import get_recording
+    from playhead.store.runs import RunFilter, finished_runs
 
     with open_store() as database:
         ids = finished_runs(database, RunFilter(status=status, tags=tags, since=since), last)

@@ -5,10 +5,10 @@ import shlex
 from typing import TYPE_CHECKING
 
 from playhead.cli.options import ListenFlags
-from playhead.cli.terminal import out
+from playhead.render.terminal import out
 
 if TYPE_CHECKING:
-    from playhead.cli.serving import Addresses
+    from playhead.cli.server import Addresses
 
 
 def demo(listen: ListenFlags) -> None:
@@ -18,14 +18,12 @@ def demo(listen: ListenFlags) -> None:
 
     import msgspec
 
-    from playhead.cli.outputs import write_file
-    from playhead.cli.reloading import Reloader
-    from playhead.cli.serving import Listening, serve_until_stopped
-    from playhead.demo.jobs import EXPERIMENT, ROUNDS, run_experiment, run_jobs
+    from playhead.cli.options import write_file
+    from playhead.cli.server import Listening, Reloader, serve_until_stopped
+    from playhead.config.home import Home
+    from playhead.demo.jobs import EXPERIMENT, ROUNDS, demo_home, empty, run_experiment, run_jobs, settings_text
     from playhead.demo.provider import scripted_provider
-    from playhead.demo.settings import demo_home, empty, settings_text
-    from playhead.schemas.config import Config
-    from playhead.schemas.home import Home
+    from playhead.schemas.settings import Config
 
     listening = Listening.of(listen)
     home, stopping = demo_home(Home.find(os.environ)), threading.Event()

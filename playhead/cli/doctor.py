@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from playhead.cli.options import AsJsonOption, ListenFlags, SettingsFlags
-from playhead.cli.terminal import out, out_json
+from playhead.render.terminal import out, out_json
 from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
-    from playhead.cli.checkup.check import Check
-    from playhead.schemas.config import Config
+    from playhead.cli.checks import Check
+    from playhead.schemas.settings import Config
 
 
 def doctor(
@@ -26,12 +26,14 @@ def doctor(
 
     It looks at the settings, ports, store and upstreams, and at the variables that would bypass the proxy.
     """
-    from playhead.analysis.wording import counted
-    from playhead.cli.checkup import data, network, variables
-    from playhead.cli.checkup.check import Check
-    from playhead.proxy.dotenv_file import find_dotenv
-    from playhead.schemas.config_file import config_files
-    from playhead.schemas.home import Home
+    from playhead.analysis.formatting import counted
+    from playhead.cli import checks as data
+    from playhead.cli import checks as network
+    from playhead.cli import checks as variables
+    from playhead.cli.checks import Check
+    from playhead.config.home import Home
+    from playhead.config.load import config_files
+    from playhead.session.dotenv import find_dotenv
     from playhead.store.owner import dashboard_of
 
     settings.moved()  # a wrong flag is bad usage, and no finding
@@ -71,7 +73,7 @@ def doctor(
 
 
 def _or_its_error(topic: str, checks: "Iterable[Check]") -> "Iterator[Check]":
-    from playhead.cli.checkup.check import Check
+    from playhead.cli.checks import Check
 
     try:
         yield from checks
@@ -80,9 +82,9 @@ def _or_its_error(topic: str, checks: "Iterable[Check]") -> "Iterator[Check]":
 
 
 def _check_settings(config: "Config", files: Iterable[Path], environment: Mapping[str, str]) -> "Iterator[Check]":
-    from playhead.cli.checkup.check import Check
+    from playhead.cli.checks import Check
+    from playhead.config.validate import idle_routes
     from playhead.proxy.settings import Settings
-    from playhead.schemas.policy_checks import idle_routes
 
     keyless = Settings.live(config, environment).keyless
     read = [str(file) for file in dict.fromkeys(file.resolve() for file in files) if file.exists()]

@@ -18,15 +18,15 @@ from playhead.cli.options import (
     JobsOption,
     ReportFileOption,
     SettingsFlags,
+    at_stop_signals,
 )
-from playhead.cli.signals import at_stop_signals
-from playhead.cli.terminal import out, out_json, say
+from playhead.render.terminal import out, out_json, say
 from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
-    from playhead.replay.experiments.experiment import Experiment
-    from playhead.replay.experiments.progress import TrialRecord
-    from playhead.replay.experiments.runner import ExperimentRunner
+    from playhead.evals.experiments.experiment import Experiment
+    from playhead.evals.experiments.progress import TrialRecord
+    from playhead.evals.experiments.runner import ExperimentRunner
     from playhead.schemas.runs import RunSummary
 
 _GRACE_SECONDS = 5
@@ -53,14 +53,14 @@ def experiment(
 
     Exits with 0 once every trial has run and been judged, and otherwise with 3.
     """
-    from playhead.cli import experiment_text
-    from playhead.cli.outputs import check_outputs, write_file, write_report
-    from playhead.cli.progress import progress_bar
-    from playhead.replay.experiments.estimate import forecast_of
-    from playhead.replay.experiments.experiment import Experiment
-    from playhead.replay.experiments.markdown import markdown_of
-    from playhead.replay.experiments.progress import ExperimentProgress, held
-    from playhead.replay.experiments.runner import ExperimentOptions, ExperimentRunner
+    from playhead.cli.options import check_outputs, write_file, write_report
+    from playhead.evals.experiments.estimate import forecast_of
+    from playhead.evals.experiments.experiment import Experiment
+    from playhead.evals.experiments.progress import ExperimentProgress, held
+    from playhead.evals.experiments.runner import ExperimentOptions, ExperimentRunner
+    from playhead.render import experiment_text
+    from playhead.render.experiment_text import markdown_of
+    from playhead.render.terminal import progress_bar
     from playhead.store.owner import dashboard_of
 
     it = Experiment(file, settings.surroundings(settings.config_file or _settings_for(file)))
@@ -99,7 +99,7 @@ def experiment(
 
 def _settings_for(file: Path) -> Path | None:
     """Either one may mark a tool or hold a route, so neither is passed over in silence."""
-    from playhead.schemas.home import Home
+    from playhead.config.home import Home
 
     nearby = (Path("playhead.toml"), file.parent / "playhead.toml")
     found = {path.resolve() for path in nearby if path.exists()} - {Home.find(os.environ).config.resolve()}
@@ -110,7 +110,7 @@ def _settings_for(file: Path) -> Path | None:
 
 def _stop_on_signals(runner: "ExperimentRunner") -> list[int]:
     """Returns a list that gets each signal. The trials under way are paid for, so a person can wait for them."""
-    from playhead.proxy.stderr import in_foreground
+    from playhead.session.process import in_foreground
 
     caught: list[int] = []
 
@@ -153,7 +153,7 @@ def _teller(it: "Experiment", advance: Callable[[], None]) -> Callable[["TrialRe
 
 def _recent_runs(it: "Experiment") -> "list[RunSummary]":
     from playhead.cli.stored import open_store
-    from playhead.store.listing import RunFilter, list_runs
+    from playhead.store.runs import RunFilter, list_runs
 
     if not (it.surroundings.home.journal.exists() or it.config.store.url):
         return []

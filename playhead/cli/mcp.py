@@ -13,7 +13,7 @@ def mcp(
     command: CommandArgument = None,
 ) -> None:
     """Stand in for an MCP server over stdio. It records the server, or in a replay answers for it."""
-    from playhead.cli.standing_in import stand_in
+    from playhead.cli.mcp_shim import stand_in
 
     if not command:
         raise PlayheadError(

@@ -1,19 +1,35 @@
-"""Options that several commands take."""
+"""The options that `replay` and `compare` share, and the plan that they make.
 
+A SOURCE on the command line: a tape, or a stored run.
+
+The signals at which a long command stops.
+
+The files that a command writes its results to.
+
+Options that several commands take.
+"""
+
+import contextlib
 import os
+import signal
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from playhead.schemas.errors import PlayheadError
+from playhead.formats.files import check_writable, replacing
+from playhead.formats.recording import Recording
+from playhead.formats.tape import TAPE_SUFFIXES, read_tape, starts_like_a_tape
+from playhead.schemas import jsontext
+from playhead.schemas.errors import NotFoundError, PlayheadError
 
 if TYPE_CHECKING:
-    from playhead.proxy.guard import Access
-    from playhead.replay.plan import ReplayContext
-    from playhead.schemas.config import Config
-    from playhead.schemas.home import Home
+    from playhead.config.home import Home
+    from playhead.proxy.access import Access
+    from playhead.replay.options import ReplayContext
+    from playhead.schemas.settings import Config
 
 RUN = "A run's id, a prefix of just one, or `last`."
 SOURCE = "A tape, or a run's id, its prefix or `last`."
@@ -56,17 +72,17 @@ class SettingsFlags:
     upstream: Annotated[Many, typer.Option(metavar="NAME=URL", help="Add an upstream, or move a built-in one.")] = None
 
     def moved(self) -> dict[str, str]:
-        from playhead.schemas.config_file import parse_upstream_flags
+        from playhead.config.load import parse_upstream_flags
 
         return parse_upstream_flags(self.upstream or [])
 
     def load(self, home: "Home") -> "Config":
-        from playhead.schemas.config_file import load_config
+        from playhead.config.load import load_config
 
         return load_config(home, os.environ, self.config_file, self.moved())
 
     def surroundings(self, default_file: Path | None = None) -> "ReplayContext":
-        from playhead.replay.plan import ReplayContext
+        from playhead.replay.options import ReplayContext
 
         return ReplayContext(os.environ, self.config_file or default_file, self.moved())
 
@@ -82,6 +98,128 @@ class ListenFlags:
     allow_host: Annotated[Many, typer.Option(metavar="NAME", help="A name that a reverse proxy gives it.")] = None
 
     def access(self) -> "Access":
-        from playhead.proxy.guard import Access
+        from playhead.proxy.access import Access
 
         return Access.of(os.environ, self.host, self.no_auth, self.allow_host or ())
+
+
+def check_outputs(outputs: dict[str, Path | None], inputs: list[Path | None]) -> None:
+    """`outputs` are by their flag."""
+    taken = {path.resolve() for path in inputs if path}
+    for flag, path in outputs.items():
+        if path:
+            check_writable(path)
+            if path.resolve() in taken or starts_like_a_tape(path):
+                raise PlayheadError(
+                    f"{flag} {path} would replace a tape, or another file of this command. Name another."
+                )
+            taken.add(path.resolve())
+
+
+def write_file(path: Path, data: bytes) -> None:
+    with replacing(path) as file:
+        file.write(data)
+
+
+def write_report(path: Path | None, report: object) -> None:
+    if path:
+        write_file(path, jsontext.dumps(report) + b"\n")
+
+
+def at_stop_signals(stop: Callable[[int, object], None]) -> None:
+    """A hangup that is ignored, as under nohup, stays ignored. Windows has none."""
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        if (number := getattr(signal, name, None)) and (name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN):
+            signal.signal(number, stop)
+
+
+if TYPE_CHECKING:
+    from playhead.store.database import Database
+
+
+def is_a_tape(source: str) -> bool:
+    is_file = os.path.exists(source) and not os.path.isdir(source)  # noqa: PTH110, PTH112 - these never raise
+    return is_file or Path(source).suffix in TAPE_SUFFIXES
+
+
+def read_sources(sources: Sequence[str], replays: bool = False) -> list[Recording]:
+    """The store is opened only if one of them needs it. Unless `replays`, `last` passes over those."""
+    with contextlib.ExitStack() as stack:
+        database = None
+        if not all(map(is_a_tape, sources)):
+            from playhead.cli.stored import open_store
+
+            database = stack.enter_context(open_store())
+        return [
+            _stored(database, one, replays) if database and not is_a_tape(one) else read_tape(Path(one))
+            for one in sources
+        ]
+
+
+def _stored(database: "Database", name: str, replays: bool) -> Recording:
+    from playhead.store.runs import resolve_run
+    from playhead.store.versions import get_playable
+
+    try:
+        return get_playable(database, resolve_run(database, name, replays))
+    except NotFoundError as error:
+        raise PlayheadError(f"there is no file {name}, and {error}") from None
+
+
+if TYPE_CHECKING:
+    from playhead.replay.options import ReplayOptions
+
+
+@dataclass(frozen=True)
+class PlanFlags:
+    only: Annotated[Many, typer.Option(metavar="MODEL|MODULE", help="Change only the calls that this names.")] = None
+    mode: Annotated[str, typer.Option(metavar="loop|steps", help="`steps` sends each recorded context alone.")] = "loop"
+    system: Annotated[Path | None, typer.Option(metavar="FILE", help="Use this system prompt.")] = None
+    replace: Annotated[Many, typer.Option(metavar="OLD=NEW", help="Replace this text in live requests.")] = None
+    set_: Annotated[Many, typer.Option("--set", metavar="NAME=VALUE", help="Set a parameter, as temperature=0.")] = None
+    mock: Annotated[Many, typer.Option(metavar="TOOL=TEXT", help="Answer this tool's calls with this text.")] = None
+    mocks: Annotated[Path | None, typer.Option(metavar="FILE", help="Mocked tools and faults, as TOML.")] = None
+    ignore: IgnoreOption = None
+
+    @property
+    def files(self) -> list[Path | None]:
+        return [self.system, self.mocks]
+
+    def plan(self, **more: Any) -> "ReplayOptions":
+        from playhead.formats.files import read_lines
+        from playhead.replay.mocks import load_mocks
+        from playhead.replay.options import ReplayOptions
+
+        more["mode"] = self.mode  # any text, until `check` has seen it
+        plan = ReplayOptions(
+            only=tuple(self.only or ()),
+            system="".join(read_lines(self.system)).rstrip() if self.system else None,
+            replacements=tuple(map(_replacement, self.replace or ())),
+            parameters=dict(map(_parameter, self.set_ or ())),
+            mocks=load_mocks(self.mocks, self.mock or ()),
+            ignore=tuple(self.ignore or ()),
+            **more,
+        )
+        if self.system and not (plan.system or "").strip():
+            raise PlayheadError(f"--system: {self.system} is empty. Write the prompt there.")
+        plan.check()
+        return plan
+
+
+def _replacement(flag: str) -> tuple[str, str]:
+    old, equals, new = flag.replace("\\=", "\0").partition("=")
+    if not equals:
+        raise PlayheadError("--replace takes OLD=NEW. Write \\= for an equals sign in OLD.")
+    return old.replace("\0", "="), new.replace("\0", "=")
+
+
+def _parameter(flag: str) -> tuple[str, Any]:
+    from playhead.schemas import jsontext
+
+    name, equals, text = flag.partition("=")
+    if not equals:
+        raise PlayheadError("--set takes NAME=VALUE, such as --set temperature=0.")
+    try:
+        return name, jsontext.loads(text)
+    except ValueError:
+        return name, float(text) if text.removeprefix(".").isdecimal() else text

@@ -1,4 +1,7 @@
-"""`playhead route`."""
+"""`playhead route`.
+
+`playhead policies`.
+"""
 
 import itertools
 import os
@@ -9,13 +12,38 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from playhead.cli.options import AsJsonOption, Many, SettingsFlags, SinceOption, TagsOption
-from playhead.cli.terminal import out, out_json, say
-from playhead.schemas.errors import PlayheadError
+from playhead.render.terminal import out, out_json, say
+from playhead.schemas.errors import NotFoundError, PlayheadError
+
+
+def policies(
+    name: Annotated[str, typer.Argument(metavar="VERSION", help="Print this one's text.")] = "",
+    as_json: AsJsonOption = False,
+) -> None:
+    """List the routing policies that calls were made under."""
+    from playhead.cli.stored import open_store
+    from playhead.render.terminal import local_time, table
+    from playhead.store.read import get_policy, list_policies
+
+    with open_store() as database:
+        found = [get_policy(database, name)] if name else list_policies(database)
+    if as_json:
+        out_json(found[0] if name else {"policies": found})
+    elif name and found[0].text is None:
+        raise NotFoundError(f"the policy {found[0].id} came with a tape. Its text is in the store that recorded it.")
+    elif name:
+        out(f"# policy {found[0].id}\n{found[0].text}".rstrip())
+    elif found:
+        rows = [(one.id, local_time(one.first_seen), local_time(one.last_seen), f"{one.calls:,}") for one in found]
+        out(table([("POLICY", "FIRST SEEN", "LAST SEEN", "CALLS"), *rows]))
+    else:
+        say("No recorded call was made under [[routes]].")
+
 
 if TYPE_CHECKING:
-    from playhead.analysis.routing.rehearsal import Destination, PreviewedCall, RoutePreview
-    from playhead.schemas.config import Config
-    from playhead.schemas.recording import Recording
+    from playhead.formats.recording import Recording
+    from playhead.policy.preview import Destination, PreviewedCall, RoutePreview
+    from playhead.schemas.settings import Config
 
 _MOST_GROUPS, _MOST_RUNS, _MOST_STEPS = 50, 5, 12
 
@@ -29,8 +57,8 @@ def route(
     settings: SettingsFlags,
 ) -> None:
     """Try a routing policy on recorded calls. Nothing is sent."""
-    from playhead.analysis.routing.rehearsal import rehearse
-    from playhead.schemas.home import Home
+    from playhead.config.home import Home
+    from playhead.policy.preview import rehearse
 
     if not (names or tag or since):
         raise PlayheadError(
@@ -48,8 +76,8 @@ def _with_every_upstream(config: "Config") -> "Config":
     """`serve` may have had one from a flag."""
     from msgspec.structs import replace
 
-    from playhead.schemas.config import Upstream
-    from playhead.schemas.policy_checks import unknown_upstreams
+    from playhead.config.validate import unknown_upstreams
+    from playhead.schemas.settings import Upstream
 
     for problem in unknown_upstreams(config):
         say(f"playhead: warning: {problem}")
@@ -59,11 +87,11 @@ def _with_every_upstream(config: "Config") -> "Config":
 
 
 def _recordings(names: list[str], tags: list[str], since: str) -> Iterator["Recording"]:
-    from playhead.cli.sources import is_a_tape
+    from playhead.cli.options import is_a_tape
     from playhead.cli.stored import open_store
-    from playhead.schemas.tape_reader import read_tape
-    from playhead.store.listing import MOST_RUNS, RunFilter, list_runs, resolve_run
-    from playhead.store.reading import get_recording
+    from playhead.formats.tape import read_tape
+    from playhead.store.read import get_recording
+    from playhead.store.runs import MOST_RUNS, RunFilter, list_runs, resolve_run
 
     tapes = [name for name in names if is_a_tape(name)]
     yield from (read_tape(Path(tape)) for tape in dict.fromkeys(tapes))
@@ -80,7 +108,7 @@ def _recordings(names: list[str], tags: list[str], since: str) -> Iterator["Reco
 
 
 def _lines(found: "RoutePreview") -> Iterator[str]:
-    from playhead.analysis.wording import counted
+    from playhead.analysis.formatting import counted
 
     policy = f"the policy {found.policy}" if found.policy else "no routes"
     yield f"With {policy}, {found.changed:,} of {counted(found.total, 'model call')} would go elsewhere."
@@ -108,7 +136,7 @@ def _place(place: "Destination") -> str:
 
 
 def _steps(calls: "list[PreviewedCall]") -> Iterator[str]:
-    from playhead.analysis.wording import counted
+    from playhead.analysis.formatting import counted
 
     runs = [(run, [str(call.n) for call in own]) for run, own in itertools.groupby(calls, lambda call: call.run)]
     for run, steps in runs[:_MOST_RUNS]:
@@ -119,7 +147,7 @@ def _steps(calls: "list[PreviewedCall]") -> Iterator[str]:
 
 
 def _costs(calls: "list[PreviewedCall]") -> Iterator[str]:
-    from playhead.analysis.wording import dollars
+    from playhead.analysis.formatting import dollars
 
     pairs = [(old, new) for one in calls if None not in (old := one.before.cost_usd, new := one.after.cost_usd)]
     if pairs:

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from playhead.cli.options import CommandArgument, Many, SettingsFlags
-from playhead.cli.terminal import say
+from playhead.render.terminal import say
 from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
-    from playhead.schemas.recording import Recording
+    from playhead.formats.recording import Recording
 
 _NO_TRAFFIC = """playhead: warning: the command made no call through Playhead. The likely causes:
   - its code sets base_url= itself, which beats OPENAI_BASE_URL, ANTHROPIC_BASE_URL and GOOGLE_GEMINI_BASE_URL
@@ -38,24 +38,23 @@ def run(
 ) -> None:
     """Record one process as one run, and exit as it did."""
     from playhead.analysis.runs import read_run
-    from playhead.cli.telling import next_steps, run_summary
+    from playhead.config.home import Home
+    from playhead.config.load import load_config
+    from playhead.formats.tape import check_tape_path, starts_like_a_tape
     from playhead.journal.environment import in_environment
-    from playhead.journal.redaction.redactor import Redactor
+    from playhead.journal.redaction import Redactor
     from playhead.journal.scrub import Scrubber
     from playhead.journal.writer import JournalWriter
-    from playhead.proxy.command import check_command, run_command
-    from playhead.proxy.dotenv_file import find_dotenv
-    from playhead.proxy.dotenv_router import DotenvRouter
-    from playhead.proxy.live import UpstreamTransport
-    from playhead.proxy.neighbour import LocalServer
-    from playhead.proxy.private import ProxySession
-    from playhead.proxy.steering import TransportStack
-    from playhead.proxy.variables import Redirection, keys_in, urls_in_dotenv
-    from playhead.schemas.config_file import load_config
+    from playhead.proxy.local_server import LocalServer
+    from playhead.proxy.transports.stack import TransportStack
+    from playhead.proxy.transports.upstream import UpstreamTransport
+    from playhead.render.run_text import next_steps, run_summary
+    from playhead.schemas.events import Started
     from playhead.schemas.exchange import now
-    from playhead.schemas.home import Home
-    from playhead.schemas.process import Started
-    from playhead.schemas.tape_writer import check_tape_path, starts_like_a_tape
+    from playhead.session.dotenv import DotenvRouter, find_dotenv
+    from playhead.session.environment import Redirection, keys_in, urls_in_dotenv
+    from playhead.session.process import check_command, run_command
+    from playhead.session.session import ProxySession
     from playhead.store.owner import dashboard_of
 
     command = command or []
@@ -103,7 +102,7 @@ def run(
 
 
 def _save(recording: "Recording", numbers: dict[str, int], tape: Path) -> None:
-    from playhead.schemas.tape_writer import write_tape
+    from playhead.formats.tape import write_tape
 
     if not len(recording) and tape.exists():
         say(f"  kept   {tape} as it was, since this run has no calls")

@@ -4,18 +4,17 @@ import os
 from typing import TYPE_CHECKING
 
 from playhead.cli.options import ListenFlags, SettingsFlags
-from playhead.cli.terminal import out
+from playhead.render.terminal import out
 
 if TYPE_CHECKING:
-    from playhead.cli.serving import Addresses
+    from playhead.cli.server import Addresses
 
 
 def serve(listen: ListenFlags, settings: SettingsFlags) -> None:
     """Start the proxy, the recorder and the dashboard."""
-    from playhead.cli.reloading import Reloader
-    from playhead.cli.serving import Listening, serve_until_stopped
-    from playhead.schemas.config_file import config_files
-    from playhead.schemas.home import Home
+    from playhead.cli.server import Listening, Reloader, serve_until_stopped
+    from playhead.config.home import Home
+    from playhead.config.load import config_files
 
     home = Home.find(os.environ)
     reloader = Reloader(config_files(home, settings.config_file), lambda: settings.load(home))
@@ -23,7 +22,7 @@ def serve(listen: ListenFlags, settings: SettingsFlags) -> None:
 
 
 def _banner(at: "Addresses", data: str) -> str:
-    from playhead.proxy.variables import SDKS
+    from playhead.session.environment import SDKS
 
     others = [url for name, url in at.base_urls.items() if name not in SDKS]
     return "\n".join(

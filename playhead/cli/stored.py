@@ -3,10 +3,10 @@
 import os
 from contextlib import AbstractContextManager
 
+from playhead.config.home import Home
+from playhead.config.load import load_config
 from playhead.recorder.on_demand import current_store
-from playhead.schemas.config import Config
-from playhead.schemas.config_file import load_config
-from playhead.schemas.home import Home
+from playhead.schemas.settings import Config
 from playhead.store.database import Database
 
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from playhead.cli.options import MODEL, JobsOption, ReportFileOption, SettingsFlags
-from playhead.cli.terminal import out, say
+from playhead.render.terminal import out, say
 from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
-    from playhead.replay.suites.runner import CaseResult
+    from playhead.evals.suites.runner import CaseResult
 
 _STDERR_LINES = 3
 
@@ -35,11 +35,11 @@ def run_suite(
 
     Exits with 0 if all pass, with 1 if any fails, and otherwise with 3.
     """
-    from playhead.analysis.wording import counted
-    from playhead.cli.outputs import check_outputs, write_file, write_report
-    from playhead.replay.suites.file import load_cases
-    from playhead.replay.suites.junit import junit_of
-    from playhead.replay.suites.runner import SuiteRunner
+    from playhead.analysis.formatting import counted
+    from playhead.cli.options import check_outputs, write_file, write_report
+    from playhead.evals.suites.file import load_cases
+    from playhead.evals.suites.runner import SuiteRunner
+    from playhead.render.junit import junit_of
 
     if model and update:
         raise PlayheadError("--update records what your agent's own model does, so it takes no --model. Leave one out.")
@@ -68,8 +68,8 @@ def run_suite(
 
 
 def _tell(case: "CaseResult") -> None:
-    from playhead.analysis.wording import duration
-    from playhead.replay.suites.junit import details_of
+    from playhead.analysis.formatting import duration
+    from playhead.render.junit import details_of
 
     out(f"{case.result if not case.failures else case.result.upper():<7} {case.name} ({duration(case.seconds * 1000)})")
     if case.failures:

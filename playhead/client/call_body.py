@@ -5,8 +5,8 @@ from collections.abc import Collection
 from typing import Any
 
 from playhead.client.values import objects
-from playhead.client.values.keeping import keep
-from playhead.client.values.tracking import ObjectTracker
+from playhead.client.values.encode import keep
+from playhead.client.values.objects import ObjectTracker
 from playhead.schemas.paths import digest_of, without_paths
 
 _LONGEST_ATTRIBUTE = 2**16  # as JSON. A longer one is sent as a digest.

@@ -53,6 +53,6 @@ def _post(url: str, route: str, run: str | None, fields: dict[str, object]) -> N
     """Outside Playhead nothing gets here, and so nothing pays for these imports."""
     import json
 
-    from playhead.client.link import tell
+    from playhead.client.reporter import tell
 
     tell(url, _SECONDS, route, json.dumps(fields).encode(), {"x-playhead-run": str(run)} if run else {})

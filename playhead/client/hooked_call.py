@@ -1,4 +1,7 @@
-"""One call of a hooked function: it asks the proxy first, and then plays what that has, or runs and reports."""
+"""One call of a hooked function: it asks the proxy first, and then plays what that has, or runs and reports.
+
+What a tape or a mock has for a hooked call, made into the value or the exception that the function gave.
+"""
 
 import contextlib
 import contextvars
@@ -11,20 +14,56 @@ from collections.abc import Awaitable, Callable, Iterator
 from types import CoroutineType
 from typing import Any, NoReturn
 
-from playhead.client import inner_calls, link
+from playhead.client import inner_calls
+from playhead.client import reporter as link
 from playhead.client.address import in_replay, proxy_url
 from playhead.client.call_body import CallBody, as_json
 from playhead.client.errors import ReplayError, RunStoppedError
-from playhead.client.event_loops import in_background, loop_library, thread_and_task, wait_for
 from playhead.client.hook import Hook
-from playhead.client.recorded import RecordedOutcome
-from playhead.client.reporter import OpenToolCall, Reporter
-from playhead.client.values.exceptions import keep_exception
-from playhead.client.values.keeping import keep
+from playhead.client.reporter import OpenToolCall, Reporter, in_background, loop_library, thread_and_task, wait_for
+from playhead.client.values.decode import UnrestorableError, restore
+from playhead.client.values.encode import Recipe, keep
+from playhead.client.values.exceptions import STAND_IN, keep_exception, restore_exception
 from playhead.journal.environment import in_environment
-from playhead.schemas import own_headers
+from playhead.schemas import headers as own_headers
 
 log = logging.getLogger("playhead")
+
+_REDACTED = "[playhead:redacted]"  # as in schemas.exchange, which needs more than the standard library
+
+
+class RecordedOutcome:
+    """`body` is the proxy's reply to a call of the tool `name`."""
+
+    def __init__(self, name: str, body: bytes) -> None:
+        self._name = name
+        self._outcome: dict[str, Any] = dict(json.loads(body))
+        recipe = self._outcome.get("restore")
+        self._recipe: Recipe = recipe if isinstance(recipe, dict) else {}
+        self.was_awaited = bool(self._recipe.get("awaited"))
+
+    def play(self, refuse: Callable[[str], NoReturn]) -> Any:
+        """Returns or raises as the function did. If that cannot be done, `refuse` gets the reason."""
+        outcome, recipe = self._outcome, self._recipe
+        try:
+            if not outcome.get("error"):
+                return restore(outcome["result"], recipe.get("value"))
+            error = restore_exception(outcome["error"], recipe, refuse)
+        except UnrestorableError as problem:
+            if _REDACTED in json.dumps(outcome.get("result")) and "does not fit" in str(problem):
+                refuse("a part of its result was taken for a credential and replaced. Give that part as a str")
+            refuse(f"{problem}. Mend that, and record the tape again")
+        except (AttributeError, KeyError, TypeError, ValueError):
+            refuse("its outcome on the tape is damaged. Record the tape again")
+        if (own := recipe.get("classes", [""])[0]) and own.rpartition(":")[2] not in _lineage(error):
+            log.warning("playhead: the class %s is not loaded, so '%s' raises a stand-in of that name", own, self._name)
+        raise error
+
+
+def _lineage(error: BaseException) -> list[str]:
+    """The names of its classes, other than a stand-in's."""
+    return [cls.__qualname__ for cls in type(error).__mro__ if STAND_IN not in vars(cls)]
+
 
 _NEVER_RETURNED = "it never returned when it was recorded, or its result was over the size limit"
 _LOOK_SECONDS = 0.05

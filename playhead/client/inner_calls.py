@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from playhead.client.address import proxy_url
 from playhead.client.on_import import on_import
-from playhead.schemas.own_headers import WITHIN
+from playhead.schemas.headers import WITHIN
 
 _LOOPBACK = {"127.0.0.1", "localhost", "::1"}
 _THREADS_STEP = "_playhead_step"

@@ -8,22 +8,19 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from playhead.dashboard.guard import FOR_PROGRAMS, Guard
-from playhead.dashboard.routes.comparisons import add_comparisons
+from playhead.dashboard.auth import FOR_PROGRAMS, Guard
 from playhead.dashboard.routes.docs import add_docs
-from playhead.dashboard.routes.experiments import add_experiments
-from playhead.dashboard.routes.figures import add_figures, add_versions
-from playhead.dashboard.routes.listing import add_listing
+from playhead.dashboard.routes.evals import add_comparisons, add_experiments
 from playhead.dashboard.routes.login import add_login
-from playhead.dashboard.routes.operations import add_operations
+from playhead.dashboard.routes.operations import add_operations, store_routes
 from playhead.dashboard.routes.replays import add_replays
-from playhead.dashboard.routes.runs import add_run_api, add_run_pages
+from playhead.dashboard.routes.runs import add_listing, add_run_api, add_run_pages
+from playhead.dashboard.routes.stats import add_figures, add_versions
 from playhead.dashboard.routes.steps import add_steps
+from playhead.dashboard.routing import RouteRegistry, as_error
 from playhead.dashboard.services import Services
-from playhead.dashboard.site import RouteRegistry, as_error
-from playhead.dashboard.store_route import store_routes
 from playhead.dashboard.templating import Templates
-from playhead.proxy.token_checker import TokenChecker
+from playhead.proxy.access import TokenChecker
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.store.database import StoreError
 

@@ -11,8 +11,8 @@ from collections.abc import Callable
 import msgspec
 from msgspec.structs import replace
 
-from playhead.proxy.guard import Access
-from playhead.schemas.config import Config
+from playhead.proxy.access import Access
+from playhead.schemas.settings import Config
 
 log = logging.getLogger(__name__)
 

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import msgspec
 
+from playhead.config.home import Home
 from playhead.dashboard.app import build_app
 from playhead.dashboard.launch import ProxyStatus, StartupMessage
 from playhead.dashboard.services import LatestStatus, Services
-from playhead.proxy.handoff.outbox import WebhookQueue
 from playhead.proxy.server import Server, address_of, is_everywhere, listen, url_of
+from playhead.proxy.webhooks import WebhookQueue
 from playhead.recorder.service import RecorderService
-from playhead.replay.from_here.running import ForkJobs
-from playhead.schemas.home import Home
+from playhead.replay.fork import ForkJobs
 from playhead.store.owner import announced
 
 

@@ -8,9 +8,9 @@ from fastapi import Request
 
 from playhead.dashboard.launch import ProxyStatus
 from playhead.journal.folder import Drops
-from playhead.proxy.guard import Access
+from playhead.proxy.access import Access
 from playhead.recorder.service import RecorderService
-from playhead.replay.from_here.running import ForkJobs
+from playhead.replay.fork import ForkJobs
 from playhead.schemas.exchange import now
 
 

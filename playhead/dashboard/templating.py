@@ -11,11 +11,14 @@ from urllib.parse import quote, urlencode
 import jinja2
 from fastapi import Request, Response
 
-from playhead.analysis import wording
-from playhead.dashboard.drawing import charts, intervals, markup, waterfall
+from playhead.analysis import formatting as wording
+from playhead.dashboard import charts, markup
+from playhead.dashboard import charts as intervals
+from playhead.dashboard import charts as waterfall
 from playhead.dashboard.services import Services
+from playhead.evals.experiments import advice
 from playhead.recorder.interventions import why_it_cannot_stop
-from playhead.replay.experiments import advice, tables
+from playhead.render import experiment_text as tables
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.jsontext import encodable

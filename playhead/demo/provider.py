@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from playhead.demo.chat import DOWN, SMALL, Json
+from playhead.demo.agents import DOWN, SMALL, Json
 from playhead.demo.script import ScriptContext, line_for
 
 _BYTES_PER_TOKEN = 4

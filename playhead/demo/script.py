@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from playhead.demo.ablation import model as price_desk
-from playhead.demo.chat import SMALL, Json
+from playhead.demo.agents import SMALL, Json
 
 _ONLY_A_SCRIPT = "This is the scripted provider of `playhead demo`. For a real model, run `playhead serve`."
 _Value = TypeVar("_Value", list[Any], Json)

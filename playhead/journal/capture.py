@@ -1,4 +1,7 @@
-"""Turns one call, as it passes, into scrubbed journal entries."""
+"""How a line to an MCP server, and the lines that came back for it, make an exchange.
+
+Turns one call, as it passes, into scrubbed journal entries.
+"""
 
 import re
 import time
@@ -8,9 +11,11 @@ from msgspec.structs import replace
 
 from playhead.journal.entries import AttemptEntry, EndEntry, RequestEntry, ResponseEntry, Sink
 from playhead.journal.scrub import Scrubber, is_data
-from playhead.schemas.exchange import Exchange, Fault, Headers, Response, header
+from playhead.schemas.exchange import STDIO, Exchange, Fault, Headers, Request, Response, header
+from playhead.schemas.headers import EXIT
 from playhead.schemas.routing import Attempt
 from playhead.wire.encoding import Decoder, UndecodableError, decoded_request
+from playhead.wire.mcp import SESSION_HEADER
 
 _JSON_START = re.compile(rb"\s*[\[{]")
 _LONGEST_MARKER = 32
@@ -161,3 +166,19 @@ class Capture:
 
     def _ms(self, at: float) -> float:
         return int((at - self._began) * 10**6) / 1000
+
+
+_LEFT = Fault("abandoned", "the client cancelled the request, or left, before the server had answered")
+
+
+def line_request(session: str, line: bytes) -> Request:
+    """What a server writes unasked is the reply to an empty line."""
+    return Request(STDIO, "", ((SESSION_HEADER, session),), line)
+
+
+def end_line(capture: Capture, lines: bytes, is_left: bool, exit_code: int | None) -> None:
+    """`exit_code` is the server's, if it ended before it had answered."""
+    capture.start(200, () if exit_code is None else ((EXIT, str(exit_code)),))
+    capture.feed(lines, last=True)
+    died = Fault("stream_cut", f"the server exited with {exit_code} before it had answered")
+    capture.close(_LEFT if is_left else None if exit_code is None else died)

@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl, unquote, unquote_plus, urlsplit
 from playhead.journal.environment import looks_random, password_in
 from playhead.schemas.exchange import HOOK, STDIO, Headers, Request, header
 from playhead.schemas.jsontext import encodable, loads_or_none
-from playhead.wire.apis import api_of
+from playhead.wire.providers.registry import api_of
 from playhead.wire.values import obj, objects
 
 SHORTEST_CERTAIN = 12  # a shorter value may be an ordinary word

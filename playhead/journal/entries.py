@@ -6,12 +6,12 @@ from typing import Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
-from playhead.schemas.config import Price, Rules
 from playhead.schemas.exchange import Event, Exchange, Fault, Response
 from playhead.schemas.routing import Attempt
-from playhead.wire.apis import api_of
+from playhead.schemas.settings import Price, Rules
 from playhead.wire.mcp import is_listening
-from playhead.wire.replies import first_token_offset
+from playhead.wire.providers.registry import api_of
+from playhead.wire.responses import first_token_offset
 
 INTERRUPTED = Fault("interrupted", "Playhead stopped before the reply had ended")
 UNRECORDED = Fault("interrupted", "the reply was relayed, but a full or damaged disk kept it from Playhead's record")

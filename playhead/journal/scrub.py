@@ -1,10 +1,15 @@
 """Keeps credentials out of everything that is written down.
 
 A value that was seen in a credential's place is replaced wherever it recurs. The redactor replaces what looks like one.
+
+Replaces a credential that a model says back a few characters at a time, in the deltas of a stream.
 """
 
+import bisect
+import itertools
 import re
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote, unquote, unquote_plus
@@ -14,10 +19,8 @@ from msgspec.structs import replace
 from playhead.analysis.digests import label
 from playhead.journal import credentials
 from playhead.journal.credentials import SHORTEST_CERTAIN, names_a_secret
-from playhead.journal.fragments import replace_across_deltas
-from playhead.journal.redaction.presets import has_the_form_of_a_key
-from playhead.journal.redaction.redactor import Redactor
-from playhead.schemas.config import without_userinfo
+from playhead.journal.redaction import Redactor
+from playhead.journal.redaction_presets import has_the_form_of_a_key
 from playhead.schemas.exchange import (
     PLACEHOLDER_KEY,
     REDACTED,
@@ -29,13 +32,41 @@ from playhead.schemas.exchange import (
     Response,
     header,
 )
+from playhead.schemas.headers import HOOK_AGE, THREAD, WITHIN
 from playhead.schemas.jsontext import encodable
-from playhead.schemas.own_headers import HOOK_AGE, THREAD, WITHIN
 from playhead.schemas.routing import Attempt, AttemptError
-from playhead.wire.apis import api_of
+from playhead.schemas.settings import without_userinfo
 from playhead.wire.mcp import rpc_of
-from playhead.wire.replies import holds_an_error, is_stream
+from playhead.wire.providers.registry import api_of
+from playhead.wire.responses import holds_an_error, is_stream
 from playhead.wire.sse import Splitter
+
+_DELTA = re.compile(
+    rb'"(content|text|delta|arguments|partial_json|thinking|reasoning|reasoning_content)"\s*:\s*"((?:[^"\\]++|\\.)++)"'
+)
+
+
+def replace_across_deltas(stream: bytes, secrets: Sequence[bytes], mark: bytes) -> bytes:
+    """The delta in which a secret starts gets the mark, and the others lose their share of it."""
+    by_field: defaultdict[bytes, list[re.Match[bytes]]] = defaultdict(list)
+    for delta in _DELTA.finditer(stream):
+        by_field[delta[1]].append(delta)
+    any_secret = re.compile(b"|".join(map(re.escape, secrets)))
+    edits: list[tuple[int, int, bytes]] = []
+    for deltas in by_field.values():
+        starts = [0, *itertools.accumulate(len(delta[2]) for delta in deltas)]
+        for found in any_secret.finditer(b"".join(delta[2] for delta in deltas)):
+            first = bisect.bisect_right(starts, found.start()) - 1
+            for index in range(first, bisect.bisect_left(starts, found.end())):
+                shift = deltas[index].start(2) - starts[index]
+                start, end = max(found.start(), starts[index]), min(found.end(), starts[index + 1])
+                edits.append((start + shift, end + shift, mark if index == first else b""))
+    parts, at = [], 0
+    for start, end, new in sorted(edits):
+        parts += [stream[at:start], new]
+        at = end
+    return b"".join([*parts, stream[at:]])
+
 
 # Local servers take any key, so short ones are ordinary words. Replacing those in a prompt would damage it.
 _SHORTEST_IN_ERRORS = 6

@@ -4,15 +4,23 @@ import logging
 
 from playhead.journal import credentials
 from playhead.proxy import asgi
-from playhead.proxy.guard import FOREIGN, SHARE_IT, Access, is_loopback, place_of
-from playhead.proxy.neighbour import RECORDED_HEADER, LocalServer
-from playhead.proxy.protocol import HEAD_LIMIT, LONGEST_HEAD
+from playhead.proxy.access import (
+    FOREIGN,
+    SHARE_IT,
+    TOO_MANY_GUESSES,
+    Access,
+    TokenChecker,
+    TooManyGuessesError,
+    is_loopback,
+    place_of,
+)
+from playhead.proxy.addressing import OWN_ROUTES, BadTargetError, RequestTarget, parse_target
+from playhead.proxy.local_server import RECORDED_HEADER, LocalServer
+from playhead.proxy.server import HEAD_LIMIT, LONGEST_HEAD
 from playhead.proxy.settings import Settings
-from playhead.proxy.targets import OWN_ROUTES, BadTargetError, RequestTarget, parse_target
-from playhead.proxy.token_checker import TOO_MANY_GUESSES, TokenChecker, TooManyGuessesError
-from playhead.schemas import own_headers
-from playhead.schemas.config import Config
+from playhead.schemas import headers as own_headers
 from playhead.schemas.exchange import Request
+from playhead.schemas.settings import Config
 
 log = logging.getLogger(__name__)
 

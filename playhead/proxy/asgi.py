@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any, NamedTuple
 
-from playhead.proxy.source import RawHeaders
-from playhead.schemas import own_headers
+from playhead.proxy.transports.base import RawHeaders
+from playhead.schemas import headers as own_headers
 from playhead.schemas.exchange import Headers
 
 Scope = MutableMapping[str, Any]

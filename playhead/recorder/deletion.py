@@ -4,15 +4,17 @@ import logging
 import time
 from datetime import UTC, datetime, timedelta
 
-from playhead.journal.reserve import DiskReserve
-from playhead.recorder.memory import AnalyzerCache
-from playhead.recorder.traces import erase_set_aside, erase_traces, expire_set_aside
+from playhead.config.home import Home
+from playhead.journal.folder import DiskReserve
+from playhead.recorder.batch_builder import AnalyzerCache
+from playhead.recorder.cleanup import erase_set_aside, erase_traces, expire_set_aside
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
-from playhead.schemas.home import Home
-from playhead.store import erasing, news, reading
-from playhead.store.batch import Batch
+from playhead.store import delete as erasing
+from playhead.store import peers as news
+from playhead.store import read as reading
 from playhead.store.database import ClickHouse, microseconds
+from playhead.store.write import Batch
 
 log = logging.getLogger(__name__)
 

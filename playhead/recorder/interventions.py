@@ -1,17 +1,16 @@
 """What a person does to a run. The order reaches the proxies at once, and its event reaches the store in time."""
 
+from playhead.config.home import Home
 from playhead.journal.entries import EventEntry
-from playhead.journal.reserve import DiskReserve
-from playhead.proxy.orders import RunCommand, give
+from playhead.journal.folder import DiskReserve
+from playhead.proxy.run_commands import RunCommand, give
 from playhead.recorder.on_demand import hand_over, scrubber_of_notes
-from playhead.schemas.attention import Resolved, Stopped
-from playhead.schemas.config import RedactSettings
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.events import LONGEST_NOTE
+from playhead.schemas.events import LONGEST_NOTE, Resolved, Stopped
 from playhead.schemas.exchange import new_id, now
-from playhead.schemas.home import Home
 from playhead.schemas.jsontext import encodable
 from playhead.schemas.runs import RunSummary
+from playhead.schemas.settings import RedactSettings
 
 
 def why_it_cannot_stop(run: RunSummary) -> str | None:

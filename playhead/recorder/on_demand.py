@@ -8,23 +8,22 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from playhead.journal.backlog import oldest_unstored
+from playhead.config.home import Home
+from playhead.formats.recording import Recording
 from playhead.journal.entries import Entry, EventEntry, ImportEntry
 from playhead.journal.environment import in_environment
-from playhead.journal.folder import JournalFolder
-from playhead.journal.redaction.redactor import Redactor
-from playhead.journal.reserve import DiskReserve
+from playhead.journal.folder import DiskReserve, JournalFolder
+from playhead.journal.reader import oldest_unstored
+from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.journal.writer import SEAL_SECONDS, JournalWriter
 from playhead.recorder.deletion import delete_runs, expire
 from playhead.recorder.recorder import Recorder
 from playhead.recorder.telemetry.exporter import Telemetry
-from playhead.schemas.config import Config, RedactSettings
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import LONGEST_NAME, LONGEST_NOTE, Scored
 from playhead.schemas.exchange import new_id, now
-from playhead.schemas.home import Home
-from playhead.schemas.recording import Recording
+from playhead.schemas.settings import Config, RedactSettings
 from playhead.store.connection import Connection, connect
 from playhead.store.database import Database
 from playhead.store.owner import RemoteDatabase

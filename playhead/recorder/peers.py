@@ -12,17 +12,18 @@ from typing import NamedTuple
 from cachetools import TTLCache
 
 from playhead.analysis.digests import named
-from playhead.proxy.orders import RunCommand, RunCommandLog, give
-from playhead.recorder.traces import erase_traces
-from playhead.schemas.attention import Resolved, Stopped
+from playhead.config.home import Home
+from playhead.formats.files import replacing
+from playhead.proxy.run_commands import RunCommand, RunCommandLog, give
+from playhead.recorder.cleanup import erase_traces
 from playhead.schemas.errors import PlayheadError
+from playhead.schemas.events import Resolved, Stopped
 from playhead.schemas.exchange import new_id
-from playhead.schemas.files import replacing
-from playhead.schemas.home import Home
-from playhead.store import news, reading
-from playhead.store.batch import Batch
+from playhead.store import peers as news
+from playhead.store import read as reading
 from playhead.store.database import ClickHouse
-from playhead.store.news import DONE, PeerEvent
+from playhead.store.peers import DONE, PeerEvent
+from playhead.store.write import Batch
 
 log = logging.getLogger(__name__)
 

@@ -8,21 +8,19 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
+from playhead.config.home import Home
 from playhead.journal.entries import ReindexEntry, RequestEntry
-from playhead.journal.folder import JournalFolder
-from playhead.journal.reserve import DiskReserve
-from playhead.journal.tail import JournalReader
-from playhead.recorder.intake import BatchBuilder
+from playhead.journal.folder import DiskReserve, JournalFolder
+from playhead.journal.reader import JournalReader
+from playhead.recorder.batch_builder import BatchBuilder, DeferredCalls
 from playhead.recorder.observers import Observer, StoredBatch
 from playhead.recorder.peers import OutdatedError, Peers, Position
-from playhead.recorder.waiting_room import DeferredCalls
-from playhead.schemas.config import Config
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.home import Home
-from playhead.store.batch import Batch
+from playhead.schemas.settings import Config
 from playhead.store.database import ClickHouse
 from playhead.store.migrate import try_a_write
-from playhead.store.news import DONE
+from playhead.store.peers import DONE
+from playhead.store.write import Batch
 
 log = logging.getLogger(__name__)
 

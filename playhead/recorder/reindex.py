@@ -4,16 +4,16 @@ from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
-from playhead.analysis.judging.tally import RunAnalyzer
-from playhead.analysis.linking.endings import LinkRecord
+from playhead.analysis.findings.analyzer import RunAnalyzer
+from playhead.analysis.linking.index import LinkRecord
 from playhead.analysis.reading.steps import StepReader, setup_in
 from playhead.journal.entries import ReindexEntry
-from playhead.schemas.config import Config, Rules
 from playhead.schemas.readings import Reading
-from playhead.store import reading
-from playhead.store.batch import Batch, StoredRun, day_of
+from playhead.schemas.settings import Config, Rules
+from playhead.store import read as reading
 from playhead.store.database import Database
-from playhead.store.findable import decoded_texts_of, texts_of
+from playhead.store.search import decoded_texts_of, texts_of
+from playhead.store.write import Batch, StoredRun, day_of
 
 _STEPS_AT_ONCE = 1000  # live calls wait in the journal meanwhile
 

@@ -10,19 +10,18 @@ from collections.abc import Mapping
 import filelock
 from msgspec.structs import replace
 
-from playhead.journal.backlog import Backlog, oldest_unstored
-from playhead.journal.folder import JournalFolder, try_lock
-from playhead.journal.reserve import DiskReserve
-from playhead.recorder.alarms import AlertObserver, StopReminder
+from playhead.config.home import Home
+from playhead.journal.folder import DiskReserve, JournalFolder, try_lock
+from playhead.journal.reader import Backlog, oldest_unstored
 from playhead.recorder.deletion import delete_runs, expire
 from playhead.recorder.metrics import MetricsObserver
+from playhead.recorder.observers import AlertObserver, StopReminder
 from playhead.recorder.recorder import Recorder
 from playhead.recorder.telemetry.exporter import Telemetry
-from playhead.schemas.config import Config
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.home import Home
+from playhead.schemas.settings import Config
+from playhead.store.connection import open_clickhouse
 from playhead.store.database import ClickHouse, StoreError
-from playhead.store.engines import open_clickhouse
 from playhead.store.migrate import try_a_write
 
 log = logging.getLogger(__name__)

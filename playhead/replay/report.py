@@ -4,10 +4,10 @@ from typing import Any, Literal, NamedTuple, Self
 
 from msgspec import Struct, field
 
+from playhead.formats.recording import Recording
 from playhead.replay.matching.misses import Miss
-from playhead.schemas.recording import Recording
 from playhead.schemas.runs import Step
-from playhead.wire.translation.ask import RequestChange
+from playhead.wire.providers.base import RequestChange
 
 Verdict = Literal["same", "different", "inconclusive"]
 Basis = Literal["requests", "tool_calls", "text"]

@@ -6,11 +6,10 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
-from playhead.schemas.config import Price, Rules
 from playhead.schemas.marks import PLACEHOLDER_KEY as PLACEHOLDER_KEY
 from playhead.schemas.marks import REDACTED as REDACTED
-from playhead.schemas.policy import Limits
 from playhead.schemas.routing import Attempt, Decision
+from playhead.schemas.settings import Limits, Price, Rules
 
 Headers = tuple[tuple[str, str], ...]
 Moment = Annotated[datetime, Meta(tz=True)]

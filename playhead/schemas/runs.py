@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Fault
-from playhead.schemas.policy import AttentionKind
 from playhead.schemas.routing import Attempt, StepRoute
+from playhead.schemas.settings import AttentionKind
 
 Status = Literal["running", "clean", "recovered", "degraded", "incomplete", "failed"]
 Class = Literal["retryable", "strategy", "fatal", "advice"]

@@ -6,8 +6,7 @@ import time
 from importlib import resources
 
 from playhead.schemas.errors import PlayheadError
-from playhead.store.database import ClickHouse, StoreError
-from playhead.store.topology import identifier
+from playhead.store.database import ClickHouse, StoreError, identifier
 
 _LEDGER = """
     CREATE TABLE IF NOT EXISTS migrations (number UInt32, applied_at DateTime('UTC') DEFAULT now())

@@ -8,8 +8,8 @@ from typing import Self
 
 import msgspec
 
-from playhead.schemas.files import posted
-from playhead.schemas.home import Home
+from playhead.config.home import Home
+from playhead.formats.files import posted
 from playhead.store.database import Parameters, Row, StoreError
 
 ROUTES = "/_store/"

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
-from playhead.store.database import Database, StoreError
-from playhead.store.topology import literal
+from playhead.store.database import Database, StoreError, literal
 
 VIEWS = ("runs", "steps", "messages", "tool_calls")
 LONGEST_QUERY = 100_000

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from playhead.schemas.config import BUILT_IN_UPSTREAMS
 from playhead.schemas.exchange import Request, header
 from playhead.schemas.jsontext import loads_or_none
-from playhead.wire.apis import model_in_path, route_of
-from playhead.wire.dialect import ModelResponse
-from playhead.wire.openai_responses import DIALECT as RESPONSES
-from playhead.wire.openai_usage import image_units, read_billing, read_usage
-from playhead.wire.replies import events_in, is_stream
+from playhead.schemas.settings import BUILT_IN_UPSTREAMS
+from playhead.wire.providers.base import ModelResponse
+from playhead.wire.providers.openai_content import image_units, read_billing, read_usage
+from playhead.wire.providers.openai_responses import DIALECT as RESPONSES
+from playhead.wire.providers.registry import model_in_path, route_of
+from playhead.wire.responses import events_in, is_stream
 from playhead.wire.values import obj, word
 
 UNNAMED_MODEL = "(no model named)"

@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Exchange, Fault, Request, header
 from playhead.wire import mcp
-from playhead.wire.apis import route_of
 from playhead.wire.finish_reasons import Finish
-from playhead.wire.replies import read_reply
+from playhead.wire.mcp import outcome_in
+from playhead.wire.providers.registry import route_of
+from playhead.wire.responses import read_reply
 from playhead.wire.sse import event_ids
-from playhead.wire.tools import outcome_in
 from playhead.wire.values import obj, text
 
 _FETCH = re.compile(r"/responses/([^/]+)$")

@@ -1,19 +1,24 @@
-"""The Model Context Protocol: what a client's message asks for, and what came back.
+"""A tool's call and its outcome, whether MCP or a hook carried them.
+
+The Model Context Protocol: what a client's message asks for, and what came back.
 
 Both transports are read alike. Over stdio, a request's reply is all the lines that the server wrote for it.
 """
 
 import enum
 import re
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
 from playhead.schemas import jsontext
-from playhead.schemas.exchange import STDIO, Request, header
+from playhead.schemas.exchange import HOOK, STDIO, Request, header
+from playhead.schemas.jsontext import loads_or_none
 from playhead.schemas.messages import Tool
+from playhead.wire import errors
+from playhead.wire.providers.registry import api_of
 from playhead.wire.sse import is_sse, read_events
-from playhead.wire.values import Json, as_text, items, obj, objects, shallow, text
+from playhead.wire.values import Json, arguments, as_text, items, obj, objects, shallow, text
 
 SESSION_HEADER = "mcp-session-id"
 CALL, LIST, INITIALIZE, DISCOVER = "tools/call", "tools/list", "initialize", "server/discover"
@@ -204,3 +209,62 @@ def response_to(id: Any, **outcome: Json) -> Json:
 def error_body(rpc: Rpc, message: str, code: int = -32603) -> bytes:
     errors = [response_to(shallow(id), error={"code": code, "message": message}) for id in rpc.ids or [None]]
     return jsontext.dumps(errors if rpc.method == BATCH else errors[0])
+
+
+_LONGEST_NAME = 300
+_OF_A_LATER_ROUND = ("inputResponses", "requestState")
+
+
+class WireCall(Struct, frozen=True):
+    seen: Literal["mcp", "hook"]
+    name: str
+    arguments: Any
+    resumes: bool = False  # it brings what the server asked for in the round before
+
+
+class ToolOutcome(Struct, frozen=True):
+    text: str
+    is_error: bool = False
+    pauses: bool = False  # the server needs an answer first, and the client will call again with it
+
+
+def call_in(request: Request, rpc: Rpc | None) -> WireCall | None:
+    if request.method == HOOK:
+        fields = obj(loads_or_none(request.body))
+    elif rpc and rpc.method == CALL:
+        fields = rpc.params
+    else:
+        return None
+    name, resumes = text(fields.get("name"))[:_LONGEST_NAME], any(key in fields for key in _OF_A_LATER_ROUND)
+    return WireCall("mcp" if rpc else "hook", name, arguments(fields.get("arguments")), resumes)
+
+
+def outcome_in(seen: str, body: bytes) -> ToolOutcome | None:
+    """None if the reply stops short of one."""
+    if seen == "hook":
+        return _of_a_hook(obj(loads_or_none(body)))
+    response = response_in(body)
+    if response and (task := task_in(response)):
+        response = response_of_task(task)
+    if not response:
+        return None
+    if error := error_text(response):
+        return ToolOutcome(error, is_error=True)
+    result = obj(response.get("result"))
+    return ToolOutcome(result_text(result), result.get("isError") is True, result.get("resultType") == "input_required")
+
+
+def _of_a_hook(fields: Json) -> ToolOutcome | None:
+    if error := obj(fields.get("error")):
+        line = ": ".join(filter(None, (text(error.get("type")), text(error.get("message")))))
+        return ToolOutcome(f"{line}\n\n{text(error.get('traceback'))}".rstrip(), is_error=True)
+    return (
+        ToolOutcome("null" if fields["result"] is None else as_text(fields["result"])) if "result" in fields else None
+    )
+
+
+def error_for(request: Request, status: int, code: str, message: str) -> bytes:
+    """Playhead's own error, in the shape that the sender of this request shows."""
+    api = api_of(request)
+    rpc = None if api else rpc_of(request)
+    return error_body(rpc, f"playhead: {message}") if rpc else errors.error_body(api, status, code, message)

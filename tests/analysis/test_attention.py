@@ -1,9 +1,8 @@
 import pytest
 
-from playhead.recorder.alarms import AlertObserver
-from playhead.schemas.attention import HandedOff, Resolved, Stopped
+from playhead.recorder.observers import AlertObserver
+from playhead.schemas.events import HandedOff, Resolved, Started, Stopped
 from playhead.schemas.exchange import WAY_ON, Fault
-from playhead.schemas.process import Started
 from support.builders import START
 from support.stories import Story
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from playhead.replay.judging.live import figures_of
-from playhead.schemas.config import Price
+from playhead.replay.verdict import figures_of
+from playhead.schemas.settings import Price
 from support.builders import CHAT
 from support.provider import chunk, completion, question, sse
 from support.replies import GEMINI, MESSAGES, RESPONSES, candidate, message, response, streamed_message

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from playhead.schemas.config import ToolSettings
+from playhead.schemas.settings import ToolSettings
 from support.stories import BOOKING, Story, tool
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from playhead.schemas.config import FindingSettings
+from playhead.schemas.settings import FindingSettings
 from support.provider import completion
 from support.stories import BOOKING, Story, tool
 

@@ -3,7 +3,7 @@
 import pytest
 
 from playhead.analysis.reading import requests
-from playhead.schemas.config import Config, FindingSettings, Price
+from playhead.schemas.settings import Config, FindingSettings, Price
 from support.stories import Story, tool
 
 

@@ -3,14 +3,12 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from playhead.analysis.routing.decision import decide
-from playhead.analysis.routing.matching import asked_in, fingerprint, route_for
-from playhead.analysis.routing.policy import Policy
+from playhead.policy.decision import decide
+from playhead.policy.routes import Policy, asked_in, fingerprint, route_for
 from playhead.schemas.exchange import Labels
 from playhead.schemas.routing import Health, TargetHealth
-from playhead.wire.apis import api_of
-from playhead.wire.needs import read_needs
-from playhead.wire.prompts import PromptReader
+from playhead.wire.providers.registry import api_of
+from playhead.wire.requests import PromptReader, read_needs
 from support.builders import CHAT, config_of, exchange
 from support.provider import question
 from support.stories import tool

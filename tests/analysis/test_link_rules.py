@@ -2,12 +2,12 @@
 
 import pytest
 
-from playhead.analysis.linking import endings
+from playhead.analysis.linking import index as endings
 from playhead.analysis.linking.clues import is_unique
 from playhead.analysis.reading.steps import StepReader
 from playhead.analysis.runs import numbers_of, read_run
-from playhead.schemas.config import Config
-from playhead.schemas.pieces import cut
+from playhead.formats.pieces import cut
+from playhead.schemas.settings import Config
 from support.builders import recording_of
 from support.provider import call, completion
 from support.stories import Story

@@ -1,6 +1,6 @@
 from datetime import timedelta
 
-from playhead.analysis.linking import endings
+from playhead.analysis.linking import index as endings
 from playhead.schemas.exchange import Labels
 from support.builders import exchange, steps_of
 from support.provider import call, completion, question

@@ -1,6 +1,6 @@
 import pytest
 
-from playhead.schemas.config import FindingSettings
+from playhead.schemas.settings import FindingSettings
 from support.stories import Story
 
 PLANS = [f"Plan {name}: {'fly to Rome and take the night train back by way of Munich. ' * 2}" for name in "AB"]

@@ -6,8 +6,8 @@ import genai_prices
 import genai_prices.data
 import pytest
 
-from playhead.analysis.reading.price_list import PriceKey, TokenCounts, listed_cost
-from playhead.schemas.config import Price
+from playhead.analysis.pricing import PriceKey, TokenCounts, listed_cost
+from playhead.schemas.settings import Price
 from support.builders import exchange, steps_of
 from support.provider import chunk, completion, question, sse
 

@@ -1,4 +1,4 @@
-from playhead.analysis.routing.rehearsal import Destination, rehearse
+from playhead.policy.preview import Destination, rehearse
 from playhead.schemas.exchange import Labels
 from support.builders import config_of, exchange, recording_of
 from support.provider import completion, question

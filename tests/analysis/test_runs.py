@@ -2,13 +2,13 @@ from datetime import timedelta
 
 import pytest
 
-from playhead.analysis import wording
+from playhead.analysis import formatting as wording
 from playhead.analysis.reading import replies
 from playhead.analysis.runs import read_run
 from playhead.analysis.transcript import transcript_of
-from playhead.schemas.config import Config
+from playhead.schemas.events import Exited, Started
 from playhead.schemas.exchange import Fault
-from playhead.schemas.process import Exited, Started
+from playhead.schemas.settings import Config
 from support.builders import START, exchange, recording_of, steps_of
 from support.provider import call, chunk, completion, question, sse
 

@@ -1,7 +1,7 @@
 import pytest
 
 from playhead.analysis.runs import read_run
-from playhead.schemas.config import Config
+from playhead.schemas.settings import Config
 from support.builders import START, exchange, recording_of
 from support.provider import call, completion, question
 

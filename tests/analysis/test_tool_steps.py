@@ -1,6 +1,6 @@
 import pytest
 
-from playhead.schemas.config import ToolSettings
+from playhead.schemas.settings import ToolSettings
 from support.provider import call, completion
 from support.stories import Story
 

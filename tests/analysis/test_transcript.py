@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from playhead.analysis.transcript import transcript_of
-from playhead.analysis.word_diff import word_diff
+from playhead.analysis.versions import word_diff
 from support.site import failed_booking
 from support.stories import Story, tool
 

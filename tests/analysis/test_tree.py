@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from playhead.analysis.judging.tally import RunAnalyzer
+from playhead.analysis.findings.analyzer import RunAnalyzer
 from playhead.analysis.outline import outline
-from playhead.schemas.config import ToolSettings
+from playhead.schemas.settings import ToolSettings
 from support.stories import Story
 
 

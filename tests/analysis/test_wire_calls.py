@@ -3,8 +3,8 @@
 import pytest
 
 from playhead.analysis.transcript import transcript_of
-from playhead.schemas.config import ToolSettings
 from playhead.schemas.exchange import Fault
+from playhead.schemas.settings import ToolSettings
 from support.builders import recording_of
 from support.provider import call, chunk, sse
 from support.stories import Story

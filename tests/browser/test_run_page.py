@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from playwright.sync_api import expect
 
-from playhead.demo.picture import beach_url
+from playhead.demo.agents import beach_url
 from support.provider import model, question, says
 from support.site import failed_booking, long_story
 from support.stories import Story

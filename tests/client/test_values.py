@@ -15,9 +15,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from playhead.client.values.decode import UnrestorableError, restore
+from playhead.client.values.encode import keep
 from playhead.client.values.exceptions import keep_exception, restore_exception
-from playhead.client.values.keeping import keep
-from playhead.client.values.restoring import UnrestorableError, restore
 
 T = TypeVar("T")
 Point = namedtuple("Point", "x y")

@@ -4,11 +4,10 @@ from datetime import UTC, datetime
 
 import pytest
 
-from playhead.analysis import wording
-from playhead.dashboard.drawing import charts
+from playhead.analysis import formatting as wording
+from playhead.dashboard import charts
 from playhead.schemas.runs import KnownTotals
-from playhead.schemas.stats import CallFigures
-from playhead.schemas.trends import Group, Overview, Window
+from playhead.schemas.stats import CallFigures, Group, Overview, Window
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from urllib.parse import urlencode
 
 import pytest
 
-from playhead.dashboard import sessions
+from playhead.dashboard import auth as sessions
 from playhead.schemas.exchange import now
 from support.http import fetch
 from support.processes import SMALL_AGENT

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from playhead.analysis.lines import TranscriptLine
-from playhead.dashboard.drawing.markup import shown
+from playhead.analysis.transcript import TranscriptLine
+from playhead.dashboard.markup import shown
 
 TAGS = re.compile("div|[pbiusa]|em|strong|code|pre|[bh]r|[uo]l|li|blockquote|t(able|head|body|[rhd])")
 PIECES = [

@@ -5,10 +5,10 @@ import os
 import shlex
 from datetime import timedelta
 
-from playhead.cli.checkup import data
-from playhead.schemas.config import Config
+from playhead.cli import checks as data
+from playhead.config.home import Home
 from playhead.schemas.exchange import now
-from playhead.schemas.home import Home
+from playhead.schemas.settings import Config
 from support.processes import support_program
 from support.provider import in_turns, model
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from playhead.schemas.config import BUILT_IN_UPSTREAMS
+from playhead.schemas.settings import BUILT_IN_UPSTREAMS
 from support.clickhouse_server import store_url
 from support.http import JSON, PATIENCE, Upstream
 from support.manual import PAGES, ROOT, Block, blocks_of

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from playhead.schemas.home import Home
+from playhead.config.home import Home
 from playhead.store.migrate import OLDEST_VERSION
 from support.clickhouse_server import ClickHouseServer
 from support.http import wait_for

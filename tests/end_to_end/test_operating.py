@@ -10,12 +10,12 @@ from datetime import timedelta
 import pytest
 from msgspec.structs import replace
 
+from playhead.config.home import Home
 from playhead.journal.entries import EventEntry
 from playhead.recorder.on_demand import hand_over
-from playhead.schemas.config import BUILT_IN_UPSTREAMS
+from playhead.schemas.events import Started
 from playhead.schemas.exchange import Event, Labels, now
-from playhead.schemas.home import Home
-from playhead.schemas.process import Started
+from playhead.schemas.settings import BUILT_IN_UPSTREAMS
 from support.builders import exchange
 from support.http import PATIENCE
 from support.journals import write

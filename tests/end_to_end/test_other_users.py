@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from playhead.proxy.peer import Peer
+from playhead.proxy.access import Peer
 from support.builders import exchange, recording_of, save_tape
 from support.http import wait_for
 from support.processes import KEY

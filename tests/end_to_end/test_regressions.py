@@ -8,9 +8,9 @@ from xml.etree import ElementTree
 import pytest
 
 import playhead
+from playhead.config.home import Home
 from playhead.recorder.on_demand import current_store
-from playhead.schemas.config import Config
-from playhead.schemas.home import Home
+from playhead.schemas.settings import Config
 from support.builders import save_tape
 from support.processes import KEY, PLAYHEAD, SMALL_AGENT, support_program
 from support.provider import failing, in_turns, model, says
@@ -146,12 +146,12 @@ def test_the_pytest_plugin_records_and_replays(workspace, upstream):
 
 
 def test_the_plugin_imports_nothing_more_until_a_test_is_marked():
-    code = "import pytest, sys; old = set(sys.modules); import playhead.replay.suites.pytest_plugin\n"
+    code = "import pytest, sys; old = set(sys.modules); import playhead.evals.suites.pytest_plugin\n"
     code += "print(*set(sys.modules) - old)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert sorted(loaded) == [
         "playhead",
-        *(f"playhead.replay{name}" for name in ("", ".suites", ".suites.pytest_plugin")),
+        *(f"playhead.evals{name}" for name in ("", ".suites", ".suites.pytest_plugin")),
     ]
 
 

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from playhead.schemas.process import Exited
-from playhead.schemas.tape_reader import read_tape
+from playhead.formats.tape import read_tape
+from playhead.schemas.events import Exited
 from support.http import JSON, PATIENCE
 from support.processes import KEY, SMALL_AGENT
 from support.provider import completion, question, says

@@ -11,10 +11,10 @@ import openai
 import pytest
 import trustme
 
-from playhead.schemas.config import Config, StoreSettings
+from playhead.config.home import Home
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.home import Home
-from playhead.store.engines import open_clickhouse
+from playhead.schemas.settings import Config, StoreSettings
+from playhead.store.connection import open_clickhouse
 from playhead.store.migrate import scripts
 from support.clickhouse_server import ClickHouseServer
 from support.http import wait_for

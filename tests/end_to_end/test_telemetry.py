@@ -8,7 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from playhead.recorder.telemetry.exporter import CONTENT, endpoint_in
-from playhead.recorder.telemetry.sender import Sender, Span
+from playhead.recorder.telemetry.spans import Sender, Span
 from playhead.schemas.exchange import now
 from support.http import JSON, Upstream, wait_for
 from support.processes import SDK_AGENT

@@ -1,12 +1,10 @@
 import pytest
 from msgspec.structs import replace
 
-from playhead.replay.experiments.advice import Advisor
-from playhead.replay.experiments.figures import figures_of, pairs_of, with_differences
-from playhead.replay.experiments.report import Trial
-from playhead.replay.experiments.sameness import sameness_of
-from playhead.replay.experiments.tables import cells_of, label_of
-from playhead.replay.experiments.traffic import TrialUsage
+from playhead.evals.experiments.advice import Advisor
+from playhead.evals.experiments.metrics import TrialUsage, figures_of, pairs_of, sameness_of, with_differences
+from playhead.evals.experiments.report import Trial
+from playhead.render.experiment_text import cells_of, label_of
 
 
 def trial(task, passed, cost, repeat=1):

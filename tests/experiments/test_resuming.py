@@ -9,9 +9,9 @@ from collections import Counter
 
 import pytest
 
-from playhead.replay.experiments.estimate import forecast_of
-from playhead.replay.experiments.progress import ExperimentProgress, held
-from playhead.replay.experiments.runner import ExperimentOptions
+from playhead.evals.experiments.estimate import forecast_of
+from playhead.evals.experiments.progress import ExperimentProgress, held
+from playhead.evals.experiments.runner import ExperimentOptions
 from playhead.schemas.errors import PlayheadError
 from support.http import JSON, PATIENCE, wait_for
 from support.lab import ABLATION, AGENT, PRICES, PYTHON, echo, kinds

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from playhead.analysis.paired import Differences, likely_effect, smallest_effect, student
-from playhead.replay.experiments.figures import figures_of, pairs_of, with_differences
-from playhead.replay.experiments.report import Trial
+from playhead.analysis.statistics import Differences, likely_effect, smallest_effect, student
+from playhead.evals.experiments.metrics import figures_of, pairs_of, with_differences
+from playhead.evals.experiments.report import Trial
 
 
 def binary(tasks, helped, hurt):

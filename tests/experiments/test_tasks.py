@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from playhead.evals.experiments.experiment import code_among, filled
+from playhead.evals.experiments.tasks import Task, read_tasks
+from playhead.evals.scorers import by_expected
 from playhead.journal.scrub import Scrubber
-from playhead.replay.experiments.grading import by_expected
-from playhead.replay.experiments.placeholders import code_among, filled
-from playhead.replay.experiments.tasks import Task, read_tasks
 from playhead.schemas.errors import PlayheadError
 
 ROWS = [

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from playhead.replay.checker import verdict_of
+from playhead.evals.scorers import verdict_of
 from playhead.schemas.errors import PlayheadError
 from support.http import JSON, wait_for
 from support.lab import ABLATION, PRICES, PYTHON, echo, kinds
@@ -275,7 +275,7 @@ def test_a_wrong_file_is_refused_before_anything_runs(lab, settings, variants, c
 
 def test_the_examples_have_tasks_in_tiers_with_the_right_answers():
     from playhead.demo.ablation import agent, model
-    from playhead.replay.experiments.tasks import read_tasks
+    from playhead.evals.experiments.tasks import read_tasks
 
     found = read_tasks(Path(agent.__file__).with_name("tasks.csv"))
     assert (len({task.title for task in found.tasks}), found.tiers) == (200, ["easy", "medium", "hard"])

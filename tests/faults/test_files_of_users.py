@@ -8,10 +8,10 @@ import zipfile
 import psutil
 import pytest
 
-from playhead.schemas import backup
+from playhead.formats import backup
+from playhead.formats.files import read_lines, read_toml
+from playhead.formats.tape import check_tape_path
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.files import read_lines, read_toml
-from playhead.schemas.tape_writer import check_tape_path
 from support.builders import exchange, recording_of, save_tape
 from support.http import PATIENCE, wait_for
 from support.processes import KEY, SMALL_AGENT

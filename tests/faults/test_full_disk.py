@@ -8,9 +8,9 @@ import subprocess
 
 import pytest
 
-from playhead.journal import reserve
-from playhead.journal.reserve import DiskReserve
-from playhead.schemas.home import Home
+from playhead.config.home import Home
+from playhead.journal import folder as reserve
+from playhead.journal.folder import DiskReserve
 from support.builders import exchange, recording_of, save_tape
 from support.http import wait_for
 from support.provider import completion, question, says

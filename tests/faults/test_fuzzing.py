@@ -12,20 +12,19 @@ import pytest
 
 from playhead.analysis.runs import read_run
 from playhead.analysis.transcript import transcript_of
+from playhead.formats.tape import read_tape
 from playhead.journal import frames
-from playhead.journal.backlog import Backlog
 from playhead.journal.capture import Capture
 from playhead.journal.entries import EventEntry, ImportEntry
 from playhead.journal.folder import JournalFolder
+from playhead.journal.reader import Backlog, JournalReader
 from playhead.journal.scrub import Scrubber
-from playhead.journal.tail import JournalReader
 from playhead.schemas import jsontext
-from playhead.schemas.config import Config
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
-from playhead.schemas.tape_reader import read_tape
+from playhead.schemas.settings import Config
 from playhead.store.database import microseconds
-from playhead.wire.apis import DIALECTS, api_of
+from playhead.wire.providers.registry import DIALECTS, api_of
 from support.builders import Entries, exchange, recording_of, save_tape
 from support.http import Seen
 from support.provider import model, question

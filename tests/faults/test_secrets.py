@@ -11,9 +11,9 @@ from urllib.parse import quote
 
 import pytest
 
-from playhead.schemas.config import Config
-from playhead.schemas.home import Home
-from playhead.store.engines import open_clickhouse
+from playhead.config.home import Home
+from playhead.schemas.settings import Config
+from playhead.store.connection import open_clickhouse
 from support.http import JSON, SSE, fetch, wait_for
 from support.journals import everything_in
 from support.processes import KEY

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from playhead.schemas.tape_reader import read_tape
+from playhead.formats.tape import read_tape
 
 FIRST = Path(__file__).with_name("1")
 RUN = "4d033284b47cbc96"

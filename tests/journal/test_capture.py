@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from playhead.journal.capture import Capture
 from playhead.journal.scrub import Scrubber
 from playhead.schemas.exchange import REDACTED
-from playhead.wire.apis import DIALECTS, api_of
-from playhead.wire.replies import read_reply
+from playhead.wire.providers.registry import DIALECTS, api_of
+from playhead.wire.responses import read_reply
 from support.builders import Entries, exchange
 from support.http import Seen
 from support.processes import KEY

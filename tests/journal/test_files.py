@@ -2,13 +2,13 @@ import errno
 
 import pytest
 
+from playhead.config.home import Home
 from playhead.journal import frames, writer
 from playhead.journal.entries import EndEntry, RequestEntry, ResponseEntry
 from playhead.journal.folder import JournalFolder
-from playhead.journal.tail import JournalReader
+from playhead.journal.reader import JournalReader
 from playhead.journal.writer import JournalWriter
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.home import Home
 from support.builders import exchange
 from support.http import wait_for
 from support.journals import pending

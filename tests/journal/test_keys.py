@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from playhead.journal.redaction.redactor import Redactor
+from playhead.config.home import Home
+from playhead.config.load import load_config
+from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
-from playhead.replay.matching.differences import differences
-from playhead.schemas.config import RedactSettings
-from playhead.schemas.config_file import load_config
+from playhead.replay.matching.misses import differences
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import REDACTED, Request, Response
-from playhead.schemas.home import Home
+from playhead.schemas.settings import RedactSettings
 from support.provider import chunk, question, sse
 
 KEYS = Redactor.of(RedactSettings())

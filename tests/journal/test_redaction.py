@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from playhead.journal.redaction.redactor import Redactor
+from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.replay.matching.matcher import Matcher
-from playhead.schemas.config import RedactSettings
 from playhead.schemas.exchange import REDACTED, Labels, Request
-from playhead.wire.replies import read_reply
+from playhead.schemas.settings import RedactSettings
+from playhead.wire.responses import read_reply
 from support.builders import exchange, recording_of
 from support.provider import call, chunk, completion, question, sse
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from playhead.journal.environment import in_environment
 from playhead.journal.scrub import Scrubber
 from playhead.schemas.exchange import REDACTED, Labels, Request, Response
-from playhead.wire.replies import read_reply
+from playhead.wire.responses import read_reply
 from support.builders import exchange
 from support.provider import chunk, question, sse
 

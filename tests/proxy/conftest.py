@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import pytest
 
 from playhead.analysis.runs import read_run
+from playhead.config.home import Home
 from playhead.journal.entries import EventEntry
-from playhead.proxy.live import UpstreamTransport
-from playhead.proxy.relay import ProxyApp
+from playhead.proxy.app import ProxyApp
 from playhead.proxy.server import Server, listen
-from playhead.proxy.steering import TransportStack
-from playhead.schemas.config import Config, Upstream
+from playhead.proxy.transports.stack import TransportStack
+from playhead.proxy.transports.upstream import UpstreamTransport
 from playhead.schemas.exchange import now
-from playhead.schemas.home import Home
+from playhead.schemas.settings import Config, Upstream
 from support.builders import Entries, config_of, recording_of, steps_of
 from support.http import JSON, begin, fetch, wait_for
 

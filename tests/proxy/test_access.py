@@ -3,10 +3,10 @@ import socket
 
 import pytest
 
-from playhead.proxy import protocol
-from playhead.proxy.guard import Access
-from playhead.schemas.config import Config, ProxySettings, Upstream
+from playhead.proxy import server as protocol
+from playhead.proxy.access import Access
 from playhead.schemas.errors import PlayheadError
+from playhead.schemas.settings import Config, ProxySettings, Upstream
 from support.http import PATIENCE, fetch, wait_for
 from support.provider import question, says
 

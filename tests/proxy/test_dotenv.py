@@ -2,11 +2,10 @@ import asyncio
 
 import pytest
 
-from playhead.proxy.dotenv_file import Dotenv, find_dotenv
-from playhead.proxy.dotenv_router import DotenvRouter
-from playhead.proxy.source import UpstreamRequest
-from playhead.proxy.variables import urls_in_dotenv
+from playhead.proxy.transports.base import UpstreamRequest
 from playhead.schemas.exchange import Request
+from playhead.session.dotenv import Dotenv, DotenvRouter, find_dotenv
+from playhead.session.environment import urls_in_dotenv
 
 URL = {"OPENAI_BASE_URL": "http://a/v1"}
 

@@ -16,8 +16,8 @@ import psutil
 import pytest
 
 import playhead
-from playhead.schemas.config import ProxySettings
 from playhead.schemas.exchange import Labels
+from playhead.schemas.settings import ProxySettings
 from support.builders import steps_of
 from support.http import PATIENCE, SSE, begin, dead_port, wait_for
 from support.processes import KEY

@@ -10,8 +10,8 @@ import openai
 import pytest
 
 import playhead
-from playhead.proxy.orders import RunCommand, RunCommandLog, give
-from playhead.proxy.steering import TransportStack
+from playhead.proxy.run_commands import RunCommand, RunCommandLog, give
+from playhead.proxy.transports.stack import TransportStack
 from playhead.schemas.exchange import now
 from support.builders import CHAT, config_of
 from support.http import PATIENCE, wait_for

@@ -1,8 +1,8 @@
 import pytest
 
 from playhead.proxy.server import listen
-from playhead.schemas.config import ProxySettings
 from playhead.schemas.errors import PlayheadError
+from playhead.schemas.settings import ProxySettings
 from support.provider import question, says
 
 CHAT = "/up/chat/completions"

@@ -9,8 +9,8 @@ import zlib
 import brotli
 import pytest
 
-from playhead.schemas.config import RedactSettings
 from playhead.schemas.exchange import Labels
+from playhead.schemas.settings import RedactSettings
 from playhead.wire.encoding import zstd
 from support.http import JSON, PATIENCE, SSE, dead_port, fetch, wait_for
 from support.processes import KEY

@@ -7,9 +7,8 @@ import anthropic
 import openai
 import pytest
 
-from playhead.proxy.routing.budget import RetrySchedule, asked_wait
-from playhead.proxy.routing.health import HealthRecord
-from playhead.schemas.policy import Route
+from playhead.proxy.transports.attempts import HealthRecord, RetrySchedule, asked_wait
+from playhead.schemas.settings import Route
 from support.builders import CHAT
 from support.http import JSON, SSE, dead_port, wait_for
 from support.processes import KEY
@@ -222,7 +221,7 @@ def test_an_error_after_content_counts_against_the_target(steered, upstream):
 
 
 def test_a_stream_with_no_content_is_cut_at_the_deadline(steered, upstream, stalling, monkeypatch):
-    monkeypatch.setattr("playhead.proxy.routing.attempts._HOLD_SECONDS", 0.01)
+    monkeypatch.setattr("playhead.proxy.transports.attempts._HOLD_SECONDS", 0.01)
     proxy = steered(two("deadline_seconds = 2"), a=upstream(stalling(chunk(role="assistant"))), b=upstream(model))
     with pytest.raises(http.client.IncompleteRead):
         proxy.post(f"/a{CHAT}", question(stream=True))

@@ -3,9 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from playhead.proxy import token_checker
-from playhead.proxy.guard import Access
-from playhead.proxy.token_checker import TokenChecker, TooManyGuessesError
+from playhead.proxy import access as token_checker
+from playhead.proxy.access import Access, TokenChecker, TooManyGuessesError
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pytest
 
-from playhead.proxy.variables import Redirection, pointed_at
 from playhead.schemas.errors import PlayheadError
+from playhead.session.environment import Redirection, pointed_at
 
 
 def test_a_url_that_either_variable_held_becomes_the_upstream():

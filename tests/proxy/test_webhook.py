@@ -4,9 +4,8 @@ import tomllib
 import pytest
 
 import playhead
-from playhead.proxy.handoff.outbox import Notice
-from playhead.proxy.handoff.webhook import body_of
-from playhead.proxy.orders import RunCommand, give
+from playhead.proxy.run_commands import RunCommand, give
+from playhead.proxy.webhooks import Notice, body_of
 from playhead.schemas.exchange import now
 from support.builders import CHAT
 from support.http import JSON, wait_for

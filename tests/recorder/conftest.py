@@ -2,11 +2,11 @@ import contextlib
 
 import pytest
 
+from playhead.config.home import Home
 from playhead.journal.folder import JournalFolder
 from playhead.recorder.recorder import Recorder
-from playhead.schemas.config import Config
-from playhead.schemas.home import Home
-from playhead.store.engines import open_clickhouse
+from playhead.schemas.settings import Config
+from playhead.store.connection import open_clickhouse
 from support.journals import TABLES, pending
 
 

@@ -6,18 +6,18 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from playhead.evals.batch import append_line, lines_in
 from playhead.journal.entries import EventEntry, ResponseEntry
 from playhead.journal.writer import JournalWriter
-from playhead.proxy.orders import RunCommand, RunCommandLog, give
+from playhead.proxy.run_commands import RunCommand, RunCommandLog, give
 from playhead.recorder.deletion import delete_runs, expire
 from playhead.recorder.on_demand import hand_over
-from playhead.replay.progress_file import append_line, lines_in
 from playhead.schemas.events import Scored
 from playhead.schemas.exchange import Event, Labels, Response, now
-from playhead.store import reading
+from playhead.store import read as reading
 from playhead.store.database import StoreError
-from playhead.store.listing import RunFilter, list_runs, runs_like
-from playhead.store.reports import get_report
+from playhead.store.read import get_report
+from playhead.store.runs import RunFilter, list_runs, runs_like
 from support.builders import exchange
 from support.journals import append, everything_in, write
 from support.provider import completion, question

@@ -1,8 +1,8 @@
 import tempfile
 
-from playhead.schemas.config import Config
-from playhead.schemas.home import Home
-from playhead.store.engines import open_clickhouse
+from playhead.config.home import Home
+from playhead.schemas.settings import Config
+from playhead.store.connection import open_clickhouse
 
 
 def test_temporary_files_are_in_the_store_only_while_it_is_open(tmp_path):

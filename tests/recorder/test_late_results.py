@@ -5,11 +5,11 @@ import pytest
 from playhead.analysis.runs import read_run
 from playhead.journal.entries import ReindexEntry
 from playhead.recorder.on_demand import hand_over
-from playhead.replay.judging.deeds import deeds_of
-from playhead.schemas.config import Config
+from playhead.replay.comparator import deeds_of
 from playhead.schemas.exchange import now
-from playhead.store.listing import RunFilter, list_runs
-from playhead.store.reading import get_run
+from playhead.schemas.settings import Config
+from playhead.store.read import get_run
+from playhead.store.runs import RunFilter, list_runs
 from playhead.store.stats import StatsFilter, get_stats
 from support.journals import write
 from support.provider import sse

@@ -6,20 +6,21 @@ from datetime import timedelta
 import pytest
 from msgspec.structs import replace
 
+from playhead.formats import pieces as cutter
 from playhead.journal import writer
 from playhead.journal.entries import UNRECORDED, EndEntry, EventEntry, ResponseEntry
 from playhead.journal.folder import JournalFolder
 from playhead.journal.writer import JournalWriter
 from playhead.recorder import recorder
 from playhead.recorder.on_demand import import_recordings
-from playhead.schemas import cutter
 from playhead.schemas.errors import PlayheadError
+from playhead.schemas.events import Started
 from playhead.schemas.exchange import Labels, Response
-from playhead.schemas.process import Started
-from playhead.store import batch, reading
+from playhead.store import read as reading
+from playhead.store import write as batch
 from playhead.store.database import StoreError
-from playhead.store.listing import RunFilter, list_runs, resolve_run
 from playhead.store.migrate import migrate, scripts
+from playhead.store.runs import RunFilter, list_runs, resolve_run
 from support.builders import START, exchange, recording_of
 from support.journals import TABLES, append, write
 from support.provider import call, chunk, completion, question, sse

@@ -7,16 +7,16 @@ from msgspec.structs import replace
 
 from playhead.journal.entries import EndEntry, ReindexEntry, RequestEntry, ResponseEntry
 from playhead.journal.writer import JournalWriter
-from playhead.recorder import memory
+from playhead.recorder import batch_builder as memory
 from playhead.recorder.on_demand import hand_over, import_recordings
 from playhead.recorder.recorder import Recorder
-from playhead.schemas.config import Config, Price, Rules, ToolSettings
 from playhead.schemas.errors import PlayheadError
+from playhead.schemas.events import Started
 from playhead.schemas.exchange import Fault, Labels, Response, now
-from playhead.schemas.process import Started
-from playhead.store import reading
+from playhead.schemas.settings import Config, Price, Rules, ToolSettings
+from playhead.store import read as reading
 from playhead.store.database import StoreError
-from playhead.store.listing import RunFilter, list_runs
+from playhead.store.runs import RunFilter, list_runs
 from playhead.store.stats import StatsFilter, get_stats
 from playhead.store.versions import get_version, list_versions
 from support.builders import START, exchange, recording_of

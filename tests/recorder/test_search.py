@@ -10,18 +10,19 @@ import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
-from playhead.dashboard.routes import listing
+from playhead.dashboard.routes import runs as listing
+from playhead.dashboard.routing import RouteRegistry
 from playhead.dashboard.services import LatestStatus, Services
-from playhead.dashboard.site import RouteRegistry
 from playhead.dashboard.templating import Templates
 from playhead.journal.entries import ReindexEntry
 from playhead.journal.folder import JournalFolder
 from playhead.recorder.on_demand import hand_over
 from playhead.schemas.exchange import Labels
-from playhead.store import findable, migrate, search
-from playhead.store.batch import Batch
-from playhead.store.findable import folded, placed
-from playhead.store.listing import RunFilter, list_runs, list_runs_within
+from playhead.store import migrate, search
+from playhead.store import search as findable
+from playhead.store.runs import RunFilter, list_runs, list_runs_within
+from playhead.store.search import folded, placed
+from playhead.store.write import Batch
 from support.builders import exchange
 from support.journals import write
 from support.provider import call, completion, question

@@ -6,17 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from playhead.proxy.orders import RunCommandLog
-from playhead.recorder import interventions, peers, waiting_room
+from playhead.config.home import Home
+from playhead.proxy.run_commands import RunCommandLog
+from playhead.recorder import batch_builder as waiting_room
+from playhead.recorder import interventions, peers
 from playhead.recorder.deletion import delete_runs
 from playhead.recorder.on_demand import import_recordings
 from playhead.recorder.recorder import Recorder
-from playhead.schemas.config import Config, RedactSettings
 from playhead.schemas.events import Checked
 from playhead.schemas.exchange import Labels
-from playhead.schemas.home import Home
-from playhead.store import reading
-from playhead.store.listing import RunFilter, list_runs
+from playhead.schemas.settings import Config, RedactSettings
+from playhead.store import read as reading
+from playhead.store.runs import RunFilter, list_runs
 from support.builders import exchange, recording_of
 from support.http import PATIENCE, wait_for
 from support.journals import write

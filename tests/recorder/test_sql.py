@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from playhead.cli.csv_text import csv_lines
+from playhead.render.terminal import csv_lines
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Labels
-from playhead.store import reading
-from playhead.store.listing import summary_of
+from playhead.store import read as reading
+from playhead.store.runs import summary_of
 from playhead.store.user_sql import VIEWS, run_query
 from support.builders import exchange
 from support.journals import everything_in, write

@@ -3,8 +3,8 @@
 import pytest
 
 from playhead.schemas.errors import PlayheadError
+from playhead.store.database import Topology, literal
 from playhead.store.migrate import migrate, scripts
-from playhead.store.topology import Topology, literal
 
 CLUSTER = Topology("main", "playhead")
 

@@ -5,12 +5,11 @@ from datetime import timedelta
 import pytest
 from msgspec.structs import replace
 
-from playhead.dashboard.drawing.charts import overview_charts
-from playhead.schemas.process import Started
+from playhead.dashboard.charts import overview_charts
+from playhead.schemas.events import Started
 from playhead.schemas.runs import TRIAL_TAG
-from playhead.store.failures import get_failures
-from playhead.store.listing import RunFilter, list_runs
-from playhead.store.overview import OverviewFilter, get_overview
+from playhead.store.runs import RunFilter, list_runs
+from playhead.store.trends import OverviewFilter, get_failures, get_overview
 from support.builders import START
 from support.journals import write
 from support.stories import Story, tool

@@ -4,11 +4,11 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from playhead.replay.agent.agent import AgentReplay
-from playhead.replay.mocks.file import load_mocks
-from playhead.replay.plan import ReplayContext, ReplayOptions
-from playhead.replay.replaying import prepared
-from playhead.schemas.recording import Recording
+from playhead.formats.recording import Recording
+from playhead.replay.agent import AgentReplay
+from playhead.replay.mocks import load_mocks
+from playhead.replay.options import ReplayContext, ReplayOptions
+from playhead.replay.run import prepared
 
 
 class Bench:

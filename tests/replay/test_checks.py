@@ -3,9 +3,9 @@ import dataclasses
 import pytest
 
 import playhead
-from playhead.replay.suites.checks import flaws_of
-from playhead.replay.suites.file import load_cases
-from playhead.replay.views import Replay
+from playhead.evals.scorers import flaws_of
+from playhead.evals.suites.file import load_cases
+from playhead.replay.api import Replay
 from playhead.schemas.errors import PlayheadError
 from support.builders import save_tape
 from support.stories import trip

@@ -3,12 +3,12 @@ import sys
 
 import pytest
 
-from playhead.analysis.intervals import clustered_share, paired_difference, resampled_ratio, wilson
+from playhead.analysis.statistics import clustered_share, paired_difference, resampled_ratio, wilson
+from playhead.evals.compare import CompareOptions, CompareRunner
 from playhead.journal.entries import EventEntry
 from playhead.journal.writer import JournalWriter
-from playhead.replay.comparing.comparer import CompareOptions, CompareRunner
-from playhead.replay.replaying import play, prepared
 from playhead.replay.report import CallCounts
+from playhead.replay.run import play, prepared
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Event, new_id, now
 from support.http import JSON

@@ -1,6 +1,6 @@
-from playhead.replay.judging.diff import diff_of
+from playhead.replay.diff import diff_of
 from playhead.replay.recordings import ended_run
-from playhead.schemas.config import Config, Rules
+from playhead.schemas.settings import Config, Rules
 from support.stories import BOOK, WEATHER, Story, trip
 
 

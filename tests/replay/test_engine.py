@@ -3,9 +3,9 @@
 import pytest
 
 from playhead.replay.engine.engine import EngineReplay
-from playhead.replay.plan import ReplayOptions
-from playhead.schemas.config import BUILT_IN_UPSTREAMS
+from playhead.replay.options import ReplayOptions
 from playhead.schemas.errors import PlayheadError
+from playhead.schemas.settings import BUILT_IN_UPSTREAMS
 from support.builders import config_of, exchange, recording_of
 from support.http import JSON
 from support.provider import completion, failing, in_turns, one_by_one, question, says
@@ -151,7 +151,7 @@ def test_mocks_by_arguments_number_sequence_and_function(bench):
 
 
 def test_a_fault_is_retried_and_a_failing_provider_is_inconclusive(bench, monkeypatch):
-    monkeypatch.setattr("playhead.replay.engine.caller._BACKOFFS", (0, 0))
+    monkeypatch.setattr("playhead.replay.engine.client._BACKOFFS", (0, 0))
     bench.serve(in_turns(WEATHER, BOOK))
     report = bench.engine(trip(), mocks="fault = [{ status = 429, nth = 1 }, { cut = true, nth = 2 }]")
     assert (report.verdict, sources(report)[:3]) == ("same", "mml")

@@ -3,11 +3,11 @@
 import pytest
 from msgspec.structs import replace
 
-from playhead.replay.agent.exposure import UnrecordedTools
-from playhead.replay.matching.takes import RecordedCalls
-from playhead.schemas.config import Rules, ToolSettings
+from playhead.replay.matching.calls import RecordedCalls
+from playhead.replay.unrecorded_tools import UnrecordedTools
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Fault
+from playhead.schemas.settings import Rules, ToolSettings
 from support.builders import recording_of
 from support.stories import Story
 

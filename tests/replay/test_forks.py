@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 import playhead
 from playhead.journal.entries import INTERRUPTED
-from playhead.replay.judging.diff import diff_of
+from playhead.replay.diff import diff_of
 from playhead.replay.recordings import ended_run, has_missed
-from playhead.schemas.config import Config, Rules
 from playhead.schemas.errors import PlayheadError
+from playhead.schemas.settings import Config, Rules
 from support.builders import CHAT, recording_of
 from support.http import JSON, fetch
 from support.provider import failing, in_turns, question, says

@@ -3,10 +3,10 @@ import json
 import pytest
 from msgspec.structs import replace
 
+from playhead.replay.matching.calls import RecordedCall
 from playhead.replay.matching.matcher import Matcher
 from playhead.replay.matching.misses import explain_miss
 from playhead.replay.matching.normal_form import compile_ignores
-from playhead.replay.matching.take import RecordedCall
 from playhead.schemas.exchange import REDACTED, Request
 from support.builders import CHAT, exchange, recording_of
 from support.http import as_bytes

@@ -4,14 +4,14 @@ import asyncio
 import json
 
 from playhead.journal.scrub import Scrubber
-from playhead.proxy.source import UpstreamRequest
-from playhead.replay.live.hearing import ReplyObserver
+from playhead.proxy.transports.base import UpstreamRequest
 from playhead.replay.matching.matcher import Matcher
-from playhead.replay.plan import ReplayOptions
-from playhead.replay.playing.player import Player
-from playhead.replay.playing.stage import ReplayTransport
-from playhead.schemas.config import Config
+from playhead.replay.options import ReplayOptions
+from playhead.replay.player import Player
+from playhead.replay.swap import ReplyObserver
+from playhead.replay.transport import ReplayTransport
 from playhead.schemas.exchange import REDACTED, Exchange, Fault, Request
+from playhead.schemas.settings import Config
 from support.builders import START, recording_of
 from support.stories import Story
 

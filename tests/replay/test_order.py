@@ -1,8 +1,8 @@
 """Which swaps of side effects count, for tools that do not say from which thread they were called."""
 
-from playhead.replay.judging.order import swaps_in
-from playhead.replay.matching.takes import RecordedCalls
-from playhead.schemas.config import Rules, ToolSettings
+from playhead.replay.matching.calls import RecordedCalls
+from playhead.replay.verdict import swaps_in
+from playhead.schemas.settings import Rules, ToolSettings
 from support.builders import recording_of
 from support.stories import Story
 

@@ -3,7 +3,7 @@
 import pytest
 
 from playhead.replay.recordings import ended_run
-from playhead.schemas.config import Config
+from playhead.schemas.settings import Config
 from support.builders import CHAT
 from support.http import JSON, fetch
 from support.processes import KEY

@@ -1,9 +1,9 @@
 import pytest
 
-from playhead.schemas.config import Price, Upstream
-from playhead.schemas.config_file import load_config, parse_upstream_flags
+from playhead.config.home import Home
+from playhead.config.load import load_config, parse_upstream_flags
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.home import Home
+from playhead.schemas.settings import Price, Upstream
 
 
 @pytest.fixture

@@ -3,8 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from playhead.schemas.cutter import BodySplitter
-from playhead.schemas.pieces import cut, digest
+from playhead.formats.pieces import BodySplitter, cut, digest
 
 texts = st.text(st.characters() | st.sampled_from('\ud83d\udc00"\\,[]{}: '), max_size=8)
 values = st.recursive(
@@ -73,7 +72,7 @@ def test_a_cutter_hashes_only_the_end_of_a_history_that_it_knows(monkeypatch):
     history, tools = [{"content": f"{n}" * 1000} for n in range(50)], [{"name": f"tool {n}"} for n in range(20)]
     cutter, hashed = BodySplitter(), []
     cutter.cut(json.dumps({"messages": history[:48], "tools": tools}).encode())
-    monkeypatch.setattr("playhead.schemas.cutter.digest", lambda piece: hashed.append(piece) or digest(piece))
+    monkeypatch.setattr("playhead.formats.pieces.digest", lambda piece: hashed.append(piece) or digest(piece))
     body = json.dumps({"messages": history, "tools": tools}).encode()
     assert cutter.cut(body) == (cut(body), digest(body))
     assert list(map(json.loads, hashed)) == history[45:]

@@ -1,11 +1,11 @@
 import pytest
 
-from playhead.cli.reloading import Reloader
+from playhead.cli.server import Reloader
+from playhead.config.home import Home
+from playhead.config.load import load_config
+from playhead.config.validate import idle_routes
 from playhead.proxy.settings import Settings
-from playhead.schemas.config_file import load_config
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.home import Home
-from playhead.schemas.policy_checks import idle_routes
 
 ROUTE = '[models.small]\nupstream = "openai"\nname = "m"\n[[routes]]\nname = "r"\ncandidates = ["small"]\n'
 

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from playhead.schemas.config import Price
+from playhead.formats.tape import read_tape
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Event, Fault, Labels
-from playhead.schemas.tape_reader import read_tape
+from playhead.schemas.settings import Price
 from support.builders import START, exchange, recording_of, save_tape
 from support.provider import completion, question
 

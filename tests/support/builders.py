@@ -8,12 +8,12 @@ import msgspec
 
 from playhead.analysis.reading.steps import StepReader
 from playhead.analysis.runs import numbers_of
+from playhead.formats.pieces import cut
+from playhead.formats.recording import Recording
+from playhead.formats.tape import write_tape
 from playhead.journal.entries import AttemptEntry, RequestEntry, ResponseEntry, with_attempt, with_reply
-from playhead.schemas.config import Config
 from playhead.schemas.exchange import Exchange, Request, Response, new_id
-from playhead.schemas.pieces import cut
-from playhead.schemas.recording import Recording
-from playhead.schemas.tape_writer import write_tape
+from playhead.schemas.settings import Config
 from support.http import as_bytes
 
 CHAT = "/chat/completions"

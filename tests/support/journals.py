@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from playhead.journal.backlog import Backlog
 from playhead.journal.entries import EventEntry, RequestEntry, ResponseEntry
+from playhead.journal.reader import Backlog
 from playhead.journal.writer import JournalWriter
 
 TABLES = ["terms", "pieces", "exchanges", "versions", "steps", "events", "runs"]

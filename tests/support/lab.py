@@ -3,10 +3,10 @@
 import json
 import sys
 
-from playhead.replay.experiments.experiment import Experiment
-from playhead.replay.experiments.progress import ExperimentProgress, held
-from playhead.replay.experiments.runner import ExperimentOptions, ExperimentRunner
-from playhead.replay.plan import ReplayContext
+from playhead.evals.experiments.experiment import Experiment
+from playhead.evals.experiments.progress import ExperimentProgress, held
+from playhead.evals.experiments.runner import ExperimentOptions, ExperimentRunner
+from playhead.replay.options import ReplayContext
 from support.http import JSON
 from support.processes import KEY
 from support.provider import completion

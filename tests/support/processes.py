@@ -10,7 +10,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from playhead.schemas.config import BUILT_IN_UPSTREAMS
+from playhead.schemas.settings import BUILT_IN_UPSTREAMS
 from support.http import JSON, PATIENCE, begin, dead_port, fetch, wait_for
 
 KEY = "sk-dummy-7c1f0b9e4d2a6835"

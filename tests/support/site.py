@@ -3,7 +3,7 @@
 import contextlib
 import json
 
-from playhead.schemas.home import Home
+from playhead.config.home import Home
 from support.http import JSON, Upstream, fetch, wait_for
 from support.journals import write
 from support.processes import Workspace

@@ -5,15 +5,13 @@ from datetime import timedelta
 
 from msgspec.structs import replace
 
-from playhead.analysis.judging.tally import RunAnalyzer
+from playhead.analysis.findings.analyzer import RunAnalyzer
 from playhead.analysis.reading.steps import StepReader
-from playhead.analysis.runs import assemble_run
-from playhead.analysis.tool_steps import LongResults
-from playhead.schemas.config import Config
-from playhead.schemas.events import Checked, Scored
+from playhead.analysis.runs import LongResults, assemble_run
+from playhead.formats.pieces import cut
+from playhead.schemas.events import Checked, Exited, Scored, Started
 from playhead.schemas.exchange import Fault, Labels, new_id
-from playhead.schemas.pieces import cut
-from playhead.schemas.process import Exited, Started
+from playhead.schemas.settings import Config
 from support.builders import START, exchange, recording_of
 from support.provider import call, completion
 

@@ -2,11 +2,11 @@ import json
 
 import pytest
 
+from playhead.formats.pieces import cut
 from playhead.schemas.exchange import Request
 from playhead.schemas.messages import MediaPart, Message, OtherPart, TextPart, Tool, ToolCallPart, ToolResultPart
-from playhead.schemas.pieces import cut
-from playhead.wire.apis import api_of
-from playhead.wire.prompts import PromptReader
+from playhead.wire.providers.registry import api_of
+from playhead.wire.requests import PromptReader
 from support.provider import call
 
 SCHEMA = {"type": "object"}

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from playhead.formats.pieces import cut
 from playhead.schemas.exchange import Fault, Request
 from playhead.schemas.messages import RefusalPart, TextPart, ThinkingPart, ToolCallPart
-from playhead.schemas.pieces import cut
 from playhead.schemas.runs import Usage
-from playhead.wire.apis import DIALECTS
-from playhead.wire.prompts import PromptReader
-from playhead.wire.replies import first_token_offset, read_reply
+from playhead.wire.providers.registry import DIALECTS
+from playhead.wire.requests import PromptReader
+from playhead.wire.responses import first_token_offset, read_reply
 from support.provider import chunk, completion, sse
 
 

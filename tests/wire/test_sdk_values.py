@@ -13,8 +13,8 @@ from google.genai import types as gemini
 from openai.types.chat import chat_completion, chat_completion_chunk
 from pydantic.alias_generators import to_camel
 
-from playhead.wire.apis import DIALECTS
 from playhead.wire.finish_reasons import KNOWN_REASONS
+from playhead.wire.providers.registry import DIALECTS
 
 
 def leaves(kind, path=()):

@@ -3,8 +3,8 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
+from playhead.wire.responses import UsageHider, asking_for_usage
 from playhead.wire.sse import Splitter, parse_event, read_events
-from playhead.wire.stream_usage import UsageHider, asking_for_usage
 from support.provider import chunk, sse
 
 lines = st.text(st.characters(codec="utf-8", exclude_characters="\r\n"), max_size=8)

@@ -5,10 +5,9 @@ import json
 import pytest
 
 from playhead.schemas.messages import Message, ToolCallPart
-from playhead.wire.dialect import ModelResponse
 from playhead.wire.finish_reasons import Finish
-from playhead.wire.replies import read_reply
-from playhead.wire.translation.ask import ModelRequest, RequestChanges
+from playhead.wire.providers.base import ModelRequest, ModelResponse, RequestChanges
+from playhead.wire.responses import read_reply
 from playhead.wire.translation.json_schemas import as_object, for_anthropic, for_gemini
 from playhead.wire.translation.system_prompt import with_system
 from playhead.wire.translation.translator import Translator

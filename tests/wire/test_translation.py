@@ -8,17 +8,16 @@ from msgspec.structs import replace
 
 from playhead.schemas.messages import MediaPart, Message, TextPart, ThinkingPart, ToolCallPart
 from playhead.schemas.runs import Usage
-from playhead.wire.dialect import ModelResponse
 from playhead.wire.finish_reasons import Finish
-from playhead.wire.replies import read_reply
-from playhead.wire.translation import edits, fitting, refusals
-from playhead.wire.translation.ask import ModelRequest, RequestChanges
-from playhead.wire.translation.ask_reader import read_ask
+from playhead.wire.providers.base import ModelRequest, ModelResponse, RequestChanges
+from playhead.wire.responses import read_reply
+from playhead.wire.translation import edits, fitting
+from playhead.wire.translation import fitting as refusals
+from playhead.wire.translation.cache import HistoryCache, UnknownHistoryError
+from playhead.wire.translation.edits import GEMINI_PLACEHOLDER, marks_of, without_foreign
 from playhead.wire.translation.json_schemas import for_gemini, from_gemini
-from playhead.wire.translation.kept import HistoryCache, UnknownHistoryError
-from playhead.wire.translation.signatures import GEMINI_PLACEHOLDER, marks_of, without_foreign
 from playhead.wire.translation.system_prompt import with_system
-from playhead.wire.translation.translator import Translator
+from playhead.wire.translation.translator import Translator, read_ask
 from playhead.wire.translation.writers import WRITERS, write_reply
 from support.provider import call
 from support.sdk_types import check_request, read_by_sdk

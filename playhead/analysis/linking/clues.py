@@ -1,14 +1,30 @@
-"""What ties a request to an earlier step when its history does not: headers, call ids and a tool call's arguments."""
+"""Whether a call on the wire is the one that a model asked for.
+
+They are seldom equal. A framework prefixes the name, fills in defaults and converts types, and a plain HTTP call has
+neither the tool's name nor those of its arguments. What survives all of that is the arguments' values.
+
+Finds an earlier step's reply in a request that does not repeat it word for word, and so what is new since.
+
+What ties a request to an earlier step when its history does not: headers, call ids and a tool call's arguments.
+"""
 
 import itertools
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+from urllib.parse import parse_qsl, unquote
+
+from msgspec import Struct
 
 from playhead.analysis.digests import hashed, named
-from playhead.schemas.exchange import Headers, header
+from playhead.analysis.linking.history import HistoryDigest, HistoryTurn, echo_of
+from playhead.analysis.linking.index import LastMessage, LinkRecord
+from playhead.schemas.exchange import Headers, Request, header
 from playhead.schemas.jsontext import canonical, is_shallow, loads_or_none, strings_in
 from playhead.schemas.messages import Message, TextPart, ThinkingPart, ToolCallPart, ToolResultPart, squeezed
 from playhead.wire import values
+from playhead.wire.providers.base import Prompt
 
 _SESSION_HEADERS = ("x-claude-code-session-id", "session-id", "session_id")
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-")
@@ -121,3 +137,130 @@ def _passages(text: str) -> Iterator[str]:
         yield passage
         if len(parts := re.split(r"[:：]", passage[:60], maxsplit=1)) == 2:
             yield passage[len(parts[0]) + 1 :]
+
+
+_SHORTEST_MARK = 12  # a shorter reply, such as "Yes", may stand in any text
+_REPORTS = ("Observation:", "Error:", "Call id:")
+
+
+class NewContent(Struct, frozen=True):
+    """What a request has that its parent had not."""
+
+    echo: tuple[Message, ...]  # the parent's reply, as it came back
+    messages: tuple[Message, ...]  # all that follows
+    intact: bool  # what comes before is the parent's history
+
+
+def last_message(prompt: Prompt, trace: HistoryDigest) -> LastMessage | None:
+    text = _last_text(prompt).rstrip()
+    return LastMessage(trace.stem, len(text), named(text)) if text else None
+
+
+def _last_text(prompt: Prompt) -> str:
+    return prompt.messages[-1].text if prompt.messages and prompt.messages[-1].role == "user" else ""
+
+
+def may_have_grown(prompt: Prompt) -> bool:
+    return len(_last_text(prompt)) > _SHORTEST_MARK
+
+
+def quotes(words: bytes, ending: LinkRecord) -> bool:
+    return any(len(mark) >= _SHORTEST_MARK and mark in words for mark in ending.marks)
+
+
+def resembles(words: bytes, ending: LinkRecord) -> bool:
+    """Whether these words could be the step's reply: cut, added to, or with its calls written out as prose."""
+    if quotes(words, ending) or any(map(words.startswith, ending.marks)):
+        return True
+    return any(call.name and squeezed(call.name) in words for call in ending.calls)
+
+
+def added_text(prompt: Prompt, trace: HistoryDigest, ending: LinkRecord) -> str | None:
+    """What the request adds to the step's last message, if it tells there what came of that step."""
+    last, text = ending.last, _last_text(prompt)
+    if not last or last.stem != trace.stem or len(text) <= last.length or named(text[: last.length]) != last.digest:
+        return None
+    added = text[last.length :].strip()
+    return added if added.startswith(_REPORTS) or quotes(squeezed(added), ending) else None
+
+
+def news_in(prompt: Prompt, trace: HistoryDigest, parent: LinkRecord | None) -> NewContent:
+    if parent and (added := added_text(prompt, trace, parent)):
+        return NewContent((), (Message("user", (TextPart(added),)),), intact=True)
+    if parent and any(key in parent.keys for key in trace.states):
+        return NewContent((), prompt.messages, intact=True)
+    for turn in trace.turns if parent else ():
+        if parent and turn.before == parent.settled:
+            return _after(prompt, turn, intact=True)
+    replies = trace.turns[bool(trace.prefill) :]
+    return _after(prompt, replies[0], intact=False) if replies else NewContent((), prompt.messages, intact=False)
+
+
+def _after(prompt: Prompt, turn: HistoryTurn, intact: bool) -> NewContent:
+    return NewContent(tuple(echo_of(prompt, turn)), prompt.messages[turn.end :], intact)
+
+
+NO_VALUES = "-"
+
+_MOST_ASKED, _MOST_SENT = 4, 64
+_MOST_VISITED = 1000
+_LONGEST_READ = 2**20
+_CUT_NAME = 60  # providers allow 64 characters, and frameworks end a longer name with a hash
+_IDLE_WORDS = frozenset({"get", "set", "api", "url", "via", "base", "tool", "the", "by", "to", "of", "v1", "v2"})
+
+
+def asked_values(arguments: Any) -> tuple[str, ...]:
+    """Digests of the few most telling values, the longest first."""
+    values = sorted(dict.fromkeys(_values(arguments)), key=len, reverse=True)[:_MOST_ASKED]
+    return tuple(map(_digest, values)) or (NO_VALUES,)
+
+
+def sent_values(arguments: Any) -> tuple[str, ...]:
+    values = sorted(dict.fromkeys(_values(arguments)), key=len, reverse=True)[:_MOST_SENT]
+    return tuple(map(_digest, values))
+
+
+def values_of_request(request: Request) -> tuple[str, ...]:
+    """Those of its query, its path and its body. A single character, such as a page's number, tells nothing."""
+    path, _, query = request.path.partition("?")
+    body = request.body if len(request.body) <= _LONGEST_READ else b""
+    if (content := loads_or_none(body)) is None:
+        content = [value for _, value in parse_qsl(body[:10_000].decode("utf-8", "replace"))]
+    parts = [[value for _, value in parse_qsl(query)], [unquote(part) for part in path.split("/")], content]
+    return sent_values([value for value in _values(parts) if len(value) > 1])
+
+
+def _values(value: Any) -> Iterator[str]:
+    queue = deque([value])
+    for _ in range(_MOST_VISITED):
+        if not queue:
+            return
+        item = queue.popleft()
+        if isinstance(item, dict | list):
+            queue.extend(itertools.islice(item.values() if isinstance(item, dict) else item, _MOST_VISITED))
+        elif isinstance(item, str) and item.strip():
+            yield item.strip().casefold()
+        elif isinstance(item, int | float) and not isinstance(item, bool):
+            yield str(item).removesuffix(".0")
+
+
+def _digest(value: str) -> str:
+    return named(value).hex()[:10]
+
+
+def words_of(name: str) -> str:
+    """`trip.getWeather` gives `_trip_get_weather`."""
+    return "_" + "_".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()))
+
+
+def name_fit(asked: str, sent: str) -> int:
+    """Of two results of `words_of`: 3 if equal, 2 if the model's has a prefix, 1 if it may be that cut short."""
+    if asked.endswith(sent):
+        return 3 if asked == sent else 2
+    start = sent[: sent.find("_", 1)] if "_" in sent[1:] else sent[:8]
+    return int(len(asked) >= _CUT_NAME and start in asked)
+
+
+def place_fit(asked: str, place: str) -> int:
+    """How many words of a tool's name are in the `words_of` an upstream's name and a path."""
+    return len((set(asked[1:].split("_")) - _IDLE_WORDS) & set(place[1:].split("_")))

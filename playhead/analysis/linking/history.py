@@ -13,10 +13,10 @@ from cachetools import LRUCache
 from msgspec import Struct
 
 from playhead.analysis.digests import hashed, named
+from playhead.formats.pieces import SplitBody
 from playhead.schemas.exchange import Request
 from playhead.schemas.messages import Message, MessageDigest
-from playhead.schemas.pieces import SplitBody
-from playhead.wire.dialect import ModelResponse, Prompt
+from playhead.wire.providers.base import ModelResponse, Prompt
 
 _TELLING_REPLY = 80  # bytes; two conversations are unlikely to share a reply this long
 _KEPT_BYTES, _WALK_OVERHEAD = 32 * 2**20, 2000  # counted as whole requests

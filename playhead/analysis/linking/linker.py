@@ -1,15 +1,21 @@
-"""Chooses each step's run and parent, by the rules that docs/runs.md lists in the same order."""
+"""Chooses each step's run and parent, by the rules that docs/runs.md lists in the same order.
+
+Chooses the run of a tool's traffic that has no label: that of the model which has just asked for such a call.
+"""
 
 import functools
 import hashlib
 import re
 from collections.abc import Iterable
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
 
 from playhead.analysis.digests import hashed, named
-from playhead.analysis.linking import askers, clues, echoes
-from playhead.analysis.linking.endings import (
+from playhead.analysis.linking import clues
+from playhead.analysis.linking import clues as echoes
+from playhead.analysis.linking import clues as likeness
+from playhead.analysis.linking.history import HistoryDigest, HistoryTurn, echo_of, is_telling, reply_key
+from playhead.analysis.linking.index import (
     CLOSING,
     TOOL_PATIENCE,
     Caller,
@@ -18,15 +24,51 @@ from playhead.analysis.linking.endings import (
     OpenCall,
     asked_key,
     grown_key,
+    value_key,
 )
-from playhead.analysis.linking.history import HistoryDigest, HistoryTurn, echo_of, is_telling, reply_key
-from playhead.analysis.setups import PromptVersion
-from playhead.schemas.exchange import Exchange, header
+from playhead.analysis.versions import PromptVersion
+from playhead.schemas.exchange import STDIO, Exchange, header
 from playhead.schemas.messages import squeezed
 from playhead.schemas.readings import WireFacts, tool_step_id
 from playhead.schemas.runs import Placement
-from playhead.wire.dialect import Prompt
 from playhead.wire.late_results import Handle
+from playhead.wire.mcp import SESSION_HEADER
+from playhead.wire.providers.base import Prompt
+
+_PROMPT = timedelta(seconds=5)  # an asker that has waited longer may have died, so it goes behind those that have not
+
+
+def run_that_asked(endings: LinkIndex, wire: WireFacts, now: datetime) -> str | None:
+    """Several users may wait for the same call, and each gets one."""
+    return endings.serve(step) if (step := asker_of(endings, wire, now)) else None
+
+
+def asker_of(endings: LinkIndex, wire: WireFacts, now: datetime) -> str | None:
+    """The tool step that this is likeliest to be."""
+    sent, found = {*wire.values, likeness.NO_VALUES}, []
+    for value in sent:
+        for ending in endings.under(value_key(value), None):
+            if endings.is_followed(ending, now) or not -CLOSING <= (age := now - ending.at) <= TOOL_PATIENCE:
+                continue
+            for index, call in enumerate(ending.calls):
+                if call.values[:1] == (value,) and _may_be(call.name, value, wire):
+                    step = tool_step_id(ending.step, index)
+                    lacking, is_served = len(set(call.values) - sent), endings.is_served(ending, step)
+                    found.append((lacking, is_served, age > _PROMPT, age if age > _PROMPT else -age, step))
+    return min(found)[-1] if found else None
+
+
+def _may_be(name: str, value: str, wire: WireFacts) -> bool:
+    if wire.seen == "http":
+        return value != likeness.NO_VALUES
+    return bool(likeness.name_fit(likeness.words_of(name), wire.words))
+
+
+def run_of_server(exchange: Exchange) -> str:
+    """For what no model asked of an MCP server. Over HTTP a connection may have no id, and its first call never has."""
+    session = header(exchange.request.headers, SESSION_HEADER) if exchange.request.method == STDIO else None
+    return named("mcp", exchange.upstream, session or str(exchange.started_at.timestamp() // 3600)).hex()[:16]
+
 
 _RETRY_WINDOW = timedelta(minutes=2)  # as long as the SDKs wait on a retry-after
 _CLOCK_SLACK = timedelta(milliseconds=50)
@@ -89,10 +131,10 @@ def place_call(
         return known
     if handle and (first := endings.under(named(*handle), run)):
         return Placement(first[-1].placement.run, linked_by="state")
-    if not run and wire and (asking := askers.run_that_asked(endings, wire, exchange.started_at)):
+    if not run and wire and (asking := run_that_asked(endings, wire, exchange.started_at)):
         return Placement(asking, linked_by="call")
     if is_mcp and not run:
-        return Placement(askers.run_of_server(exchange), linked_by="server")
+        return Placement(run_of_server(exchange), linked_by="server")
     return own if is_mcp or (wire and wire.seen == "hook") else None
 
 
@@ -123,9 +165,7 @@ def lack_of(
 
 
 def lack_of_call(endings: LinkIndex, exchange: Exchange, wire: WireFacts | None) -> MissingParent | None:
-    is_placed = (
-        not wire or _by_headers(endings, exchange, None)[0] or askers.asker_of(endings, wire, exchange.started_at)
-    )
+    is_placed = not wire or _by_headers(endings, exchange, None)[0] or asker_of(endings, wire, exchange.started_at)
     return None if is_placed else MissingParent("origin")
 
 

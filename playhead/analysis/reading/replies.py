@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from playhead.analysis.wording import clipped
+from playhead.analysis.formatting import clipped
 from playhead.schemas.apis import Api, converses
 from playhead.schemas.exchange import OWN_REPLIES, Exchange, Fault, header
 from playhead.schemas.jsontext import loads_or_none
 from playhead.schemas.messages import Message, RefusalPart
 from playhead.schemas.readings import StepFinding
-from playhead.wire.apis import api_of
-from playhead.wire.dialect import ModelResponse
 from playhead.wire.errors import error_of_status
 from playhead.wire.finish_reasons import KNOWN_REASONS, Finish
-from playhead.wire.replies import read_reply
+from playhead.wire.providers.base import ModelResponse
+from playhead.wire.providers.registry import api_of
+from playhead.wire.responses import read_reply
 
 _PATIENCE_HEADERS = ("x-stainless-read-timeout", "x-stainless-timeout")  # in seconds
 _PROBE = 2  # a limit this low asks for a label or a sign of life, and is meant to be reached

@@ -9,31 +9,29 @@ from cachetools import LRUCache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from playhead.analysis.digests import label
-from playhead.analysis.linking import clues, echoes, linker
-from playhead.analysis.linking.endings import LastMessage, LinkIndex, LinkRecord
+from playhead.analysis.digests import label, without_counters
+from playhead.analysis.linking import clues, linker
+from playhead.analysis.linking import clues as echoes
 from playhead.analysis.linking.history import HistoryDigest, HistoryHasher
-from playhead.analysis.reading import prose
-from playhead.analysis.reading.calls import may_know_more_tools
-from playhead.analysis.reading.dropped import dropped_note
-from playhead.analysis.reading.results import complaint_in, results_in
-from playhead.analysis.reading.weight import text_bytes
-from playhead.analysis.reading.wire_calls import PendingWireCall, read_asked
-from playhead.analysis.setups import PromptVersion, VersionCache
-from playhead.analysis.signatures import without_counters
+from playhead.analysis.linking.index import LastMessage, LinkIndex, LinkRecord
+from playhead.analysis.reading import tool_results as prose
+from playhead.analysis.reading.history_changes import dropped_note, text_bytes
+from playhead.analysis.reading.tool_calls import PendingWireCall, may_know_more_tools, read_asked
+from playhead.analysis.reading.tool_results import complaint_in, results_in
+from playhead.analysis.versions import PromptVersion, VersionCache
+from playhead.formats.pieces import SplitBody
+from playhead.formats.recording import with_request_body
 from playhead.schemas.apis import Api
-from playhead.schemas.config import Rules
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import Message, findable_text, squeezed
-from playhead.schemas.pieces import SplitBody
 from playhead.schemas.readings import LOOP_COUNT, StepFacts, StepFinding
-from playhead.schemas.recording import with_request_body
 from playhead.schemas.runs import Placement
-from playhead.wire.apis import api_of
+from playhead.schemas.settings import Rules
 from playhead.wire.billed_calls import is_compaction
-from playhead.wire.dialect import Prompt
-from playhead.wire.prompts import PromptReader
+from playhead.wire.providers.base import Prompt
+from playhead.wire.providers.registry import api_of
+from playhead.wire.requests import PromptReader
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from playhead.client.exit_codes import as_in_a_shell
 from playhead.client.shim.pipes import LineRefusedError, lines_of, warn, write_all
 
 if TYPE_CHECKING:
-    from playhead.client.shim.conversation import RpcMatcher
+    from playhead.client.shim.log import RpcMatcher
 
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _ENDING = (signal.SIGINT, signal.SIGTERM)
@@ -36,8 +36,7 @@ class _Recording:
 
     def start(self, command: Sequence[str], url: str | None) -> None:
         try:
-            from playhead.client.shim.books import open_book
-            from playhead.client.shim.conversation import RpcMatcher
+            from playhead.client.shim.log import RpcMatcher, open_book
 
             self._conversation = RpcMatcher(open_book(self._name, command, url))
         except Exception as error:

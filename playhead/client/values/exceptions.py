@@ -1,17 +1,42 @@
-"""An exception as JSON, and made again: with the same text, and caught by the same `except` where that can be."""
+"""An exception as JSON, and made again: with the same text, and caught by the same `except` where that can be.
+
+pydantic's ValidationError, which tools often raise, and which only its own factory can make.
+"""
 
 import contextlib
+import json
 import re
+import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from playhead.client.values import validation
-from playhead.client.values.classes import find_class, name_of
-from playhead.client.values.keeping import keep
-from playhead.client.values.kinds import Recipe
-from playhead.client.values.restoring import UnrestorableError, restore
+from playhead.client.values.decode import UnrestorableError, restore
+from playhead.client.values.encode import Recipe, find_class, keep, name_of
+
+NAME = "pydantic_core._pydantic_core:ValidationError"
+
+
+def keep_validation(error: Any) -> dict[str, Any]:
+    return {"title": error.title, "errors": json.loads(error.json(include_url=False))}
+
+
+def make_validation(cls: Any, kept: dict[str, Any]) -> BaseException:
+    lines = []
+    for line in kept["errors"]:
+        context = line.get("ctx", {})
+        context |= {"error": ValueError(context["error"])} if line["type"] == "value_error" and context else {}
+        made = {"type": line["type"], "loc": tuple(line["loc"]), "input": line.get("input"), "ctx": context}
+        try:
+            cls.from_exception_data("", [made])
+        except (KeyError, TypeError):  # a type of the tool's own
+            made["type"] = sys.modules["pydantic_core"].PydanticCustomError(line["type"], line["msg"])
+        lines.append(made)
+    error: BaseException = cls.from_exception_data(kept["title"], lines)
+    error.args = ()  # as when a model raises it
+    return error
+
 
 STAND_IN = "_playhead_stand_in"
 
@@ -31,7 +56,7 @@ def keep_exception(error: BaseException) -> tuple[dict[str, str], Recipe]:
     said = {"type": type(error).__name__, "message": str(error)}
     return said | {"traceback": "".join(traceback.format_list(frames[-_MOST_FRAMES:]))}, {
         **group,
-        **({"validation": validation.keep_validation(error)} if validation.NAME in classes else {}),
+        **({"validation": keep_validation(error)} if NAME in classes else {}),
         "classes": classes,
         "repr": repr(error),
         "arguments": None if arguments.lost else [arguments.plain, arguments.recipe],
@@ -85,8 +110,8 @@ def restore_exception(said: dict[str, Any], recipe: Recipe, refuse: Callable[[st
 
 def _made(cls: Any, arguments: tuple[Any, ...], attributes: dict[str, Any], recipe: Recipe) -> BaseException:
     """Its constructor may take anything, so it is not run."""
-    if "validation" in recipe and validation.NAME in map(name_of, cls.__mro__):
-        return validation.make_validation(cls, recipe["validation"])
+    if "validation" in recipe and NAME in map(name_of, cls.__mro__):
+        return make_validation(cls, recipe["validation"])
     error: BaseException = cls.__new__(cls, *arguments * issubclass(cls, BaseExceptionGroup))
     error.args = arguments
     for name, value in attributes.items():

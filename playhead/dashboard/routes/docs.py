@@ -8,7 +8,7 @@ import msgspec
 from fastapi import Request, Response
 from fastapi.openapi.utils import get_openapi
 
-from playhead.dashboard.site import Error, RouteRegistry, as_json
+from playhead.dashboard.routing import Error, RouteRegistry, as_json
 
 _SPEC = "/api/openapi.json"
 _ABOUT = "Unknown figures are null, and never 0. Times are UTC."

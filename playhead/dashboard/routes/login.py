@@ -6,11 +6,10 @@ import re
 from fastapi import Request, Response
 from fastapi.responses import RedirectResponse
 
-from playhead.dashboard import sessions
+from playhead.dashboard import auth as sessions
 from playhead.dashboard.routes.parameters import Form
-from playhead.dashboard.site import RouteRegistry
-from playhead.proxy.guard import Access
-from playhead.proxy.token_checker import TokenChecker, TooManyGuessesError
+from playhead.dashboard.routing import RouteRegistry
+from playhead.proxy.access import Access, TokenChecker, TooManyGuessesError
 from playhead.schemas.exchange import now
 
 log = logging.getLogger(__name__)

@@ -1,15 +1,24 @@
-"""What a load balancer and Prometheus ask."""
+"""The private routes through which commands reach the engine while `serve` has it open.
 
-from collections.abc import Iterator
+What a load balancer and Prometheus ask.
+"""
 
-from fastapi import Response
+import secrets
+from collections.abc import Callable, Iterator
+
+import msgspec
+from fastapi import APIRouter, HTTPException, Request, Response
 from msgspec import Struct
 from prometheus_client import disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+from starlette.concurrency import run_in_threadpool
 
+from playhead.dashboard.routing import RouteRegistry, as_json
 from playhead.dashboard.services import Services
-from playhead.dashboard.site import RouteRegistry, as_json
+from playhead.recorder.service import RecorderService
+from playhead.schemas.errors import PlayheadError
+from playhead.store.owner import ROUTES, SECRET_HEADER, QueryRequest
 
 
 class BacklogView(Struct, frozen=True):
@@ -63,3 +72,29 @@ def add_operations(site: RouteRegistry, services: Services) -> None:
     def metrics() -> Response:
         """Get this instance's traffic, errors, tokens, lag and drops, for Prometheus."""
         return Response(generate_latest(recorder.traffic.registry), media_type="text/plain; version=0.0.4")
+
+
+def store_routes(recorder: RecorderService, secret: str) -> APIRouter:
+    router, read = APIRouter(), msgspec.msgpack.Decoder(QueryRequest).decode
+
+    def query(body: bytes) -> bytes:
+        question = read(body)
+        return msgspec.msgpack.encode(recorder.current().query(question.sql, question.parameters))
+
+    ways: dict[str, Callable[[bytes], bytes]] = {
+        "query": query,
+        "read-only": lambda body: recorder.current().read_only(read(body).sql),
+        "delete": lambda body: msgspec.msgpack.encode(recorder.delete(msgspec.msgpack.decode(body, type=list[str]))),
+    }
+
+    @router.post(ROUTES + "{way}")
+    async def answer(request: Request, way: str) -> Response:
+        is_ours = secrets.compare_digest(request.headers.get(SECRET_HEADER, "").encode(), secret.encode())
+        if not is_ours or way not in ways:
+            raise HTTPException(401, "this route is for Playhead's own commands.")
+        try:
+            return Response(await run_in_threadpool(ways[way], await request.body()))
+        except PlayheadError as error:
+            return Response(str(error), 503)
+
+    return router

@@ -9,7 +9,7 @@ from playhead.recorder.observers import StoredBatch
 from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
-    from playhead.recorder.telemetry.traces import SpanBuilder
+    from playhead.recorder.telemetry.spans import SpanBuilder
 
 log = logging.getLogger(__name__)
 
@@ -67,8 +67,7 @@ class Telemetry:
     def _start(self) -> "SpanBuilder | None":
         if not (problem := protocol_problem(self._environment)):
             try:
-                from playhead.recorder.telemetry.sender import Sender
-                from playhead.recorder.telemetry.traces import SpanBuilder
+                from playhead.recorder.telemetry.spans import Sender, SpanBuilder
 
                 has_content = wants_content(self._environment)
                 return SpanBuilder(Sender(self._environment, has_content), has_content)

@@ -7,19 +7,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from playhead.analysis.formatting import call_text
 from playhead.analysis.reading.replies import said_in
-from playhead.analysis.wording import call_text
-from playhead.replay.engine.caller import EngineClient
-from playhead.replay.engine.errors import InconclusiveError
-from playhead.replay.engine.loops import RecordedConversation, RecordedTurn
-from playhead.replay.judging.agreement import RunComparator
-from playhead.replay.mocks.book import MockRegistry
-from playhead.replay.mocks.replies import text_of
-from playhead.replay.plan import ReplayOptions
+from playhead.replay.comparator import RunComparator
+from playhead.replay.engine.client import EngineClient
+from playhead.replay.engine.turns import InconclusiveError, RecordedConversation, RecordedTurn
+from playhead.replay.mocks import MockRegistry, text_of
+from playhead.replay.options import ReplayOptions
 from playhead.replay.report import PlayedStep
 from playhead.schemas.messages import MediaPart, Message, TextPart, ToolCallPart, ToolResultPart
 from playhead.schemas.runs import RequestedCall
-from playhead.wire.translation.bodies import history_in, items_of, split_head, with_history
+from playhead.wire.translation.edits import history_in, items_of, split_head, with_history
 from playhead.wire.values import Json
 
 

@@ -7,46 +7,53 @@ from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
-from playhead.analysis.wording import counted
+from playhead.analysis.formatting import counted
+from playhead.formats.recording import Recording
 from playhead.journal.entries import Sink
 from playhead.journal.environment import in_environment
-from playhead.journal.redaction.redactor import Redactor
+from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
-from playhead.proxy.live import UpstreamTransport
-from playhead.proxy.neighbour import LocalServer
-from playhead.proxy.own_copy import RunBuffer
-from playhead.proxy.source import Transport
-from playhead.proxy.variables import Redirection
-from playhead.replay.cleaning import as_recorded_now
-from playhead.replay.engine.budget import CostBudget
-from playhead.replay.engine.caller import EngineClient
-from playhead.replay.engine.costs import LikelyCall, likely_call
+from playhead.proxy.local_server import LocalServer
+from playhead.proxy.transports.base import Transport
+from playhead.proxy.transports.upstream import UpstreamTransport
+from playhead.replay.comparator import RunComparator, has_spoken
+from playhead.replay.diff import TurnRange
+from playhead.replay.engine.budget import BudgetGuard, CostBudget, LikelyCall, likely_call
+from playhead.replay.engine.client import EngineClient
 from playhead.replay.engine.driver import Driver
-from playhead.replay.engine.errors import InconclusiveError, TemporaryError
-from playhead.replay.engine.loops import RecordedTurn, loops_of
-from playhead.replay.engine.metering import BudgetGuard
-from playhead.replay.judging.agreement import RunComparator
-from playhead.replay.judging.conversations import has_spoken
-from playhead.replay.judging.live import figures_of, with_agreement
-from playhead.replay.judging.stretches import TurnRange
-from playhead.replay.live.hearing import ReplyObserver
-from playhead.replay.live.models import SwapTarget, recorded_target, target_named, with_usual_keys
-from playhead.replay.live.rewriting import Rewriter
-from playhead.replay.live.swap import ModelSwap
+from playhead.replay.engine.turns import InconclusiveError, RecordedTurn, TemporaryError, loops_of
 from playhead.replay.matching.normal_form import compile_ignores
-from playhead.replay.mocks.book import MockRegistry
-from playhead.replay.plan import ReplayContext, ReplayOptions
-from playhead.replay.recordings import check_selection, check_step, ended_run, paid_run, with_recorded_rules
+from playhead.replay.mocks import MockRegistry
+from playhead.replay.options import ReplayContext, ReplayOptions
+from playhead.replay.recordings import (
+    as_recorded_now,
+    check_selection,
+    check_step,
+    ended_run,
+    paid_run,
+    with_recorded_rules,
+)
 from playhead.replay.report import ReplayReport, ReplayResult
+from playhead.replay.swap import (
+    ModelSwap,
+    ReplyObserver,
+    Rewriter,
+    SwapTarget,
+    recorded_target,
+    target_named,
+    with_usual_keys,
+)
+from playhead.replay.verdict import figures_of, with_agreement
 from playhead.schemas.apis import converses
-from playhead.schemas.config import Config, Rules
 from playhead.schemas.errors import PlayheadError
+from playhead.schemas.events import Exited, Started
 from playhead.schemas.exchange import new_id
 from playhead.schemas.messages import Message
-from playhead.schemas.process import Exited, Started
-from playhead.schemas.recording import Recording
-from playhead.wire.translation.ask import RequestChanges
-from playhead.wire.translation.kept import HistoryCache, UnknownHistoryError
+from playhead.schemas.settings import Config, Rules
+from playhead.session.environment import Redirection
+from playhead.session.session import RunBuffer
+from playhead.wire.providers.base import RequestChanges
+from playhead.wire.translation.cache import HistoryCache, UnknownHistoryError
 from playhead.wire.values import Json
 
 _APART = (

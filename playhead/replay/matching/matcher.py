@@ -1,28 +1,75 @@
-"""Finds the recorded call that a request repeats: by its content, never by the order of arrival."""
+"""Finds the recorded call that a request repeats: by its content, never by the order of arrival.
+
+Holds a request against one that the engine composed.
+
+No agent would spell a history just as the engine does, so there its messages count by what they say.
+"""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
+from playhead.formats.pieces import cut
+from playhead.formats.recording import Recording
 from playhead.journal.credentials import doubtful_in_url
 from playhead.journal.environment import looks_random
-from playhead.proxy.variables import SDKS, VIA
-from playhead.replay.matching.composed import is_composed, unlike
-from playhead.replay.matching.differences import Difference, differences, shared_ends
-from playhead.replay.matching.hooked import HookedRequest
-from playhead.replay.matching.misses import Miss
-from playhead.replay.matching.normal_form import NormalForm, normal_form
-from playhead.replay.matching.take import RecordedCall
-from playhead.replay.matching.takes import RecordedCalls
-from playhead.replay.matching.volatile import suggest_ignore
-from playhead.schemas import own_headers
+from playhead.replay.matching.calls import HookedRequest, RecordedCall, RecordedCalls
+from playhead.replay.matching.misses import Difference, Miss, differences, shared_ends, suggest_ignore
+from playhead.replay.matching.normal_form import NormalForm, blanked, normal_form
+from playhead.schemas import headers as own_headers
+from playhead.schemas.apis import Api
+from playhead.schemas.events import Started
 from playhead.schemas.exchange import HOOK, REDACTED, Request, header
-from playhead.schemas.pieces import cut
-from playhead.schemas.recording import Recording
+from playhead.schemas.messages import MediaPart, Message, ToolCallPart, ToolResultPart
+from playhead.session.environment import SDKS, VIA
 from playhead.wire import mcp
-from playhead.wire.apis import api_of
+from playhead.wire.providers.registry import api_of
+from playhead.wire.requests import PromptReader
+from playhead.wire.values import Json, obj
+
+_READ_AS_MESSAGES = frozenset(
+    {"messages", "input", "contents", "system", "instructions", "systemInstruction", "system_instruction"}
+    | {"previous_response_id", "conversation"}
+)
+
+
+def is_composed(recording: Recording) -> bool:
+    started = Started.among(recording.events)
+    return bool(started and started.replay_of and not started.command)
+
+
+def unlike(api: Api, composed: Request, received: Request, ignores: Sequence[re.Pattern[str]]) -> list[Difference]:
+    (ours, _), (theirs, is_partial) = (_meaning(api, one, ignores) for one in (composed, received))
+    if is_partial:  # the engine sends whole what the agent leaves with the provider
+        turns = [at for at, said in enumerate(ours["history"]) if "assistant" in said or "call" in said]
+        ours["history"] = ours["history"][max(turns, default=-1) + 1 :]
+    return list(differences(ours, theirs))
+
+
+def _meaning(api: Api, request: Request, ignores: Sequence[re.Pattern[str]]) -> tuple[Json, bool]:
+    prompt = PromptReader(is_bounded=False).read(api, request, cut(request.body))
+    rest = {key: one for key, one in obj(normal_form(request, ignores).content).items() if key not in _READ_AS_MESSAGES}
+    system = "\n\n".join(one.text for one in prompt.messages if one.role == "system")
+    history = [said for one in prompt.messages if one.role != "system" for said in _said_in(one)]
+    return rest | blanked({"system": system, "history": history}, ignores), bool(
+        prompt.continues or prompt.conversation
+    )
+
+
+def _said_in(message: Message) -> Iterator[dict[str, Any]]:
+    if text := message.text.strip():
+        yield {message.role: text}
+    for part in message.actions:
+        if isinstance(part, ToolCallPart):
+            yield {"call": part.name, "arguments": part.arguments}
+        elif isinstance(part, ToolResultPart):
+            yield {"result": part.text}
+        elif isinstance(part, MediaPart):
+            yield {"attachment": part.data or part.url}
+
 
 _SHORTLIST = 16
 _OTHER = "the same, with another value in the place of the one that was removed"

@@ -14,9 +14,9 @@ from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import HOOK, STDIO, Request, header
 from playhead.wire import mcp
-from playhead.wire.anthropic import ATTRIBUTION, after_attribution
-from playhead.wire.apis import api_of, model_in_path, streams_by_path
-from playhead.wire.tools import call_in
+from playhead.wire.mcp import call_in
+from playhead.wire.providers.anthropic import ATTRIBUTION, after_attribution
+from playhead.wire.providers.registry import api_of, model_in_path, streams_by_path
 from playhead.wire.values import Json, obj
 
 BLANK = "[ignored]"

@@ -21,9 +21,8 @@ from playhead.schemas.messages import (
     ToolCallPart,
     ToolResultPart,
 )
-from playhead.wire.attachments import is_uploaded
-from playhead.wire.translation.ask import RequestChanges
-from playhead.wire.values import Json, as_text, obj, text
+from playhead.wire.providers.base import RequestChanges
+from playhead.wire.values import Json, as_text, is_uploaded, obj, text
 
 FOREIGN_THINKING = "the thinking of another model in the history"
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from playhead.wire.gemini import camel
-from playhead.wire.translation.ask import RequestChanges, present
+from playhead.wire.providers.base import RequestChanges, present
+from playhead.wire.providers.gemini import camel
 from playhead.wire.values import Json, items, obj, objects, text
 
 _IN_GEMINI = frozenset(

@@ -8,8 +8,8 @@ from difflib import SequenceMatcher
 from typing import Any
 
 from playhead.schemas.apis import Api
-from playhead.wire.anthropic import after_attribution
-from playhead.wire.translation.bodies import history_in, split_head, with_history
+from playhead.wire.providers.anthropic import after_attribution
+from playhead.wire.translation.edits import history_in, split_head, with_history
 from playhead.wire.values import Json, items, obj
 
 _FIELDS: dict[Api, tuple[str, ...]] = {

@@ -13,7 +13,7 @@ from playhead.schemas.messages import (
     ToolCallPart,
     ToolResultPart,
 )
-from playhead.wire.translation.ask import ModelRequest, OutgoingResponse, RequestChanges, Writer, present
+from playhead.wire.providers.base import ModelRequest, OutgoingResponse, RequestChanges, Writer, present
 from playhead.wire.translation.history import (
     SYSTEM_AS_USER,
     arguments_object,

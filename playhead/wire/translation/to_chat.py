@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from playhead.schemas.messages import MediaPart, Message, Part, RefusalPart, TextPart, ThinkingPart, ToolCallPart
-from playhead.wire.translation.ask import JsonFormat, ModelRequest, OutgoingResponse, RequestChanges, Writer, present
+from playhead.wire.providers.base import JsonFormat, ModelRequest, OutgoingResponse, RequestChanges, Writer, present
 from playhead.wire.translation.history import address_of
 from playhead.wire.translation.json_schemas import as_object
 from playhead.wire.values import Json, as_text

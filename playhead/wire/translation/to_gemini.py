@@ -16,7 +16,7 @@ from playhead.schemas.messages import (
     ToolCallPart,
     ToolResultPart,
 )
-from playhead.wire.translation.ask import ModelRequest, OutgoingResponse, RequestChanges, Writer, present
+from playhead.wire.providers.base import ModelRequest, OutgoingResponse, RequestChanges, Writer, present
 from playhead.wire.translation.history import SYSTEM_AS_USER, arguments_object, by_speaker, split_system
 from playhead.wire.translation.json_schemas import as_object, for_gemini
 from playhead.wire.values import Json, obj, shallow

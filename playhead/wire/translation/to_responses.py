@@ -13,7 +13,7 @@ from playhead.schemas.messages import (
     ToolCallPart,
     ToolResultPart,
 )
-from playhead.wire.translation.ask import JsonFormat, ModelRequest, OutgoingResponse, RequestChanges, Writer, present
+from playhead.wire.providers.base import JsonFormat, ModelRequest, OutgoingResponse, RequestChanges, Writer, present
 from playhead.wire.translation.history import address_of, split_system
 from playhead.wire.translation.json_schemas import as_object
 from playhead.wire.values import Json, as_text

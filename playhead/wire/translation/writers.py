@@ -5,9 +5,9 @@ from typing import Literal
 from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Request
-from playhead.wire.apis import streams_by_path
+from playhead.wire.providers.base import OutgoingResponse, Writer
+from playhead.wire.providers.registry import streams_by_path
 from playhead.wire.translation import to_anthropic, to_chat, to_gemini, to_responses
-from playhead.wire.translation.ask import OutgoingResponse, Writer
 from playhead.wire.values import Json
 
 Framing = Literal["json", "sse", "array"]

@@ -1,1 +1,0 @@
-"""A run's status, cause and findings, from its steps and events as they arrive."""

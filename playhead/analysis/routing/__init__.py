@@ -1,1 +1,0 @@
-"""The routing decision: a pure function of the request, the policy and a snapshot of health."""

@@ -1,1 +1,0 @@
-"""What `playhead doctor` looks at."""

@@ -1,1 +1,0 @@
-"""Turns values into what templates draw: markup, charts and bars."""

@@ -1,1 +1,0 @@
-"""The values that feed both a page and its JSON twin."""

@@ -1,0 +1,1 @@
+"""Runs many replays or trials and scores them: comparisons, suites and experiments."""

@@ -1,0 +1,1 @@
+"""Regression tests made from tapes, run by `playhead test` or by pytest."""

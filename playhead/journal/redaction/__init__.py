@@ -1,1 +1,0 @@
-"""Removes what the patterns of [redact] find, wherever traffic has it."""

@@ -1,0 +1,1 @@
+"""Decides where to route a request. It does no I/O."""

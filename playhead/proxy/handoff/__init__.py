@@ -1,1 +1,0 @@
-"""Tells a webhook, once, that a run needs a person."""

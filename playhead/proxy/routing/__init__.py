@@ -1,1 +1,0 @@
-"""Carries out a route: what the decision needs to know, and the attempts that follow it."""

@@ -1,0 +1,1 @@
+"""The layers that a request passes through on its way to an upstream."""

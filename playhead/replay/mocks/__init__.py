@@ -1,1 +1,0 @@
-"""Made-up outcomes of tools, and made-up faults of providers."""

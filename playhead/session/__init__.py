@@ -1,0 +1,1 @@
+"""Runs a user's command behind a proxy of its own."""
