@@ -1,225 +1,266 @@
-"""The options that `replay` and `compare` share, and the plan that they make.
+"""The arguments and options that several commands share.
 
-A SOURCE on the command line: a tape, or a stored run.
-
-The signals at which a long command stops.
-
-The files that a command writes its results to.
-
-Options that several commands take.
+A single option is a type alias. A group of options is a dataclass, which `commands.expand_flag_groups` turns into
+separate flags.
 """
 
-import contextlib
 import os
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from playhead.formats.files import check_writable, replacing
-from playhead.formats.recording import Recording
-from playhead.formats.tape import TAPE_SUFFIXES, read_tape, starts_like_a_tape
+from playhead.cli.inputs import is_tape_source
+from playhead.cli.inputs import read_sources as read_sources  # TEMP-ALIAS
+from playhead.cli.outputs import check_outputs as check_outputs  # TEMP-ALIAS
+from playhead.cli.outputs import write_file as write_file  # TEMP-ALIAS
+from playhead.cli.outputs import write_report as write_report  # TEMP-ALIAS
+from playhead.formats.files import read_lines
 from playhead.schemas import jsontext
-from playhead.schemas.errors import NotFoundError, PlayheadError
+from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
     from playhead.config.home import Home
     from playhead.proxy.access import Access
-    from playhead.replay.options import ReplayContext
+    from playhead.replay.options import ReplayContext, ReplayOptions
     from playhead.schemas.settings import Config
 
-RUN = "A run's id, a prefix of just one, or `last`."
-SOURCE = "A tape, or a run's id, its prefix or `last`."
-MODEL = "UPSTREAM/MODEL, a name under [models], or `recorded`."
+RUN_HELP = "A run's id, a unique prefix of it, or `last`."
+SOURCE_HELP = "A tape file, or a stored run: its id, a unique prefix of it, or `last`."
+MODEL_HELP = "The model to use: UPSTREAM/MODEL, a name under [models], or `recorded` for the original one."
+
+Repeated = list[str] | None
+"""The values of an option that may be given several times. It is None if the option was not given."""
 
 
-def _checked_budget(budget: float | None) -> float | None:
+def _check_budget(budget: float | None) -> float | None:
     if budget is not None and not 0 < budget < 1e9:
-        raise PlayheadError("--budget takes US dollars, above 0, such as --budget 2.50.")
+        raise PlayheadError("--budget takes an amount of US dollars above 0, such as --budget 2.50.")
     return budget
 
 
-Many = list[str] | None
-CommandArgument = Annotated[Many, typer.Argument(metavar="-- CMD", help="The command, with its arguments.")]
-RunNameArgument = Annotated[str, typer.Argument(metavar="RUN", help=RUN)]
-SourceArgument = Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE)]
-ConfigFileOption = Annotated[
-    Path | None, typer.Option("--config", metavar="FILE", help="Settings to use in place of ./playhead.toml.")
+CommandArgument = Annotated[
+    Repeated, typer.Argument(metavar="-- CMD", help="The command that starts your program, with its arguments.")
 ]
+RunNameArgument = Annotated[str, typer.Argument(metavar="RUN", help=RUN_HELP)]
+SourceArgument = Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE_HELP)]
+
 AsJsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-ReportFileOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report there, as JSON.")]
-TagsOption = Annotated[Many, typer.Option("--tag", metavar="K=V", help="Only runs with this tag.")]
-StatusOption = Annotated[str, typer.Option(metavar="S", help="Only runs with this status, such as failed or degraded.")]
+ReportFileOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report to this file, as JSON.")]
+ConfigFileOption = Annotated[
+    Path | None, typer.Option("--config", metavar="FILE", help="Read settings from this file, not ./playhead.toml.")
+]
+
+TagsOption = Annotated[
+    Repeated,
+    typer.Option("--tag", metavar="K=V", help="Only runs with this tag. K alone matches any value. Repeatable."),
+]
+StatusOption = Annotated[
+    str,
+    typer.Option(
+        metavar="S", help="Only runs with this status: clean, recovered, degraded, incomplete, failed or running."
+    ),
+]
 SinceOption = Annotated[
-    str, typer.Option(metavar="WHEN", help="Only since then, such as 30m, 7d or 2026-12-24T18:00Z.")
+    str,
+    typer.Option(
+        metavar="WHEN",
+        help="Only runs that started in the last 30m, 12h or 7d, or after an ISO 8601 time (UTC by default).",
+    ),
 ]
-LimitOption = Annotated[int, typer.Option(metavar="N", help="At most this many rows.")]
-IgnoreOption = Annotated[Many, typer.Option(metavar="REGEX", help="Blank this text on both sides before comparing.")]
-AllowToolOption = Annotated[Many, typer.Option(metavar="NAME", help="Let this tool run in spite of its side effects.")]
+LimitOption = Annotated[int, typer.Option(metavar="N", help="Print at most this many rows.")]
+
+IgnoreOption = Annotated[
+    Repeated,
+    typer.Option(metavar="REGEX", help="Ignore text that matches, such as a date, when comparing. Repeatable."),
+]
+AllowToolOption = Annotated[
+    Repeated, typer.Option(metavar="NAME", help="Let this tool run although it has side effects. Repeatable.")
+]
 BudgetOption = Annotated[
-    float | None, typer.Option(metavar="USD", callback=_checked_budget, help="Spend at most this much.")
+    float | None, typer.Option(metavar="USD", callback=_check_budget, help="Spend at most this many US dollars.")
 ]
-FreshOption = Annotated[bool, typer.Option("--fresh", help="Start over, and do not resume.")]
-JobsOption = Annotated[int | None, typer.Option("--jobs", "-j", min=1, max=256, metavar="N", help="So many at a time.")]
+FreshOption = Annotated[bool, typer.Option("--fresh", help="Start over instead of resuming earlier work.")]
+JobsOption = Annotated[
+    int | None, typer.Option("--jobs", "-j", min=1, max=256, metavar="N", help="Run this many at a time.")
+]
 
 
 @dataclass(frozen=True)
 class SettingsFlags:
-    config_file: ConfigFileOption = None
-    upstream: Annotated[Many, typer.Option(metavar="NAME=URL", help="Add an upstream, or move a built-in one.")] = None
+    """The flags that choose a settings file and override its upstreams."""
 
-    def moved(self) -> dict[str, str]:
+    config_file: ConfigFileOption = None
+    upstream: Annotated[
+        Repeated,
+        typer.Option(metavar="NAME=URL", help="Add an upstream, or change the URL of an existing one. Repeatable."),
+    ] = None
+
+    def upstream_urls(self) -> dict[str, str]:
+        """Return the URL that --upstream gives for each name."""
         from playhead.config.load import parse_upstream_flags
 
         return parse_upstream_flags(self.upstream or [])
 
     def load(self, home: "Home") -> "Config":
+        """Load the settings, with these flags applied."""
         from playhead.config.load import load_config
 
-        return load_config(home, os.environ, self.config_file, self.moved())
+        return load_config(home, os.environ, self.config_file, self.upstream_urls())
 
-    def surroundings(self, default_file: Path | None = None) -> "ReplayContext":
+    def replay_context(self, default_file: Path | None = None) -> "ReplayContext":
+        """Return where a replay gets its settings. `default_file` is used if there is no --config."""
         from playhead.replay.options import ReplayContext
 
-        return ReplayContext(os.environ, self.config_file or default_file, self.moved())
+        return ReplayContext(os.environ, self.config_file or default_file, self.upstream_urls())
+
+    moved = upstream_urls  # TEMP-ALIAS
+    surroundings = replay_context  # TEMP-ALIAS
 
 
 @dataclass(frozen=True)
 class ListenFlags:
+    """The flags that say where the proxy and the dashboard listen, and who may connect."""
+
     host: Annotated[
-        str, typer.Option(metavar="H", help="The address to listen on. Beyond loopback it needs a token.")
+        str,
+        typer.Option(metavar="H", help="The address to listen on. Any but a loopback address needs PLAYHEAD_TOKEN."),
     ] = "127.0.0.1"
-    port: Annotated[int, typer.Option(min=0, max=65535, metavar="P", help="The proxy's port.")] = 7410
-    dashboard_port: Annotated[int, typer.Option(min=0, max=65535, metavar="P", help="The dashboard's port.")] = 7411
-    no_auth: Annotated[bool, typer.Option("--no-auth", help="Let in anyone who reaches --host, with no token.")] = False
-    allow_host: Annotated[Many, typer.Option(metavar="NAME", help="A name that a reverse proxy gives it.")] = None
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="P", help="The port of the proxy. 0 picks a free one.")
+    ] = 7410
+    dashboard_port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="P", help="The port of the dashboard and the JSON API.")
+    ] = 7411
+    no_auth: Annotated[
+        bool,
+        typer.Option(
+            "--no-auth", help="Let anyone who can reach --host connect, including other users of this machine."
+        ),
+    ] = False
+    allow_host: Annotated[
+        Repeated,
+        typer.Option(
+            metavar="NAME", help="With no token, also accept this host name, such as a reverse proxy's. Repeatable."
+        ),
+    ] = None
 
     def access(self) -> "Access":
+        """Return the access rules for these flags. Raises if they would expose Playhead with no token."""
         from playhead.proxy.access import Access
 
         return Access.of(os.environ, self.host, self.no_auth, self.allow_host or ())
 
 
-def check_outputs(outputs: dict[str, Path | None], inputs: list[Path | None]) -> None:
-    """`outputs` are by their flag."""
-    taken = {path.resolve() for path in inputs if path}
-    for flag, path in outputs.items():
-        if path:
-            check_writable(path)
-            if path.resolve() in taken or starts_like_a_tape(path):
-                raise PlayheadError(
-                    f"{flag} {path} would replace a tape, or another file of this command. Name another."
-                )
-            taken.add(path.resolve())
-
-
-def write_file(path: Path, data: bytes) -> None:
-    with replacing(path) as file:
-        file.write(data)
-
-
-def write_report(path: Path | None, report: object) -> None:
-    if path:
-        write_file(path, jsontext.dumps(report) + b"\n")
-
-
-def at_stop_signals(stop: Callable[[int, object], None]) -> None:
-    """A hangup that is ignored, as under nohup, stays ignored. Windows has none."""
-    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-        if (number := getattr(signal, name, None)) and (name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN):
-            signal.signal(number, stop)
-
-
-if TYPE_CHECKING:
-    from playhead.store.database import Database
-
-
-def is_a_tape(source: str) -> bool:
-    is_file = os.path.exists(source) and not os.path.isdir(source)  # noqa: PTH110, PTH112 - these never raise
-    return is_file or Path(source).suffix in TAPE_SUFFIXES
-
-
-def read_sources(sources: Sequence[str], replays: bool = False) -> list[Recording]:
-    """The store is opened only if one of them needs it. Unless `replays`, `last` passes over those."""
-    with contextlib.ExitStack() as stack:
-        database = None
-        if not all(map(is_a_tape, sources)):
-            from playhead.cli.stored import open_store
-
-            database = stack.enter_context(open_store())
-        return [
-            _stored(database, one, replays) if database and not is_a_tape(one) else read_tape(Path(one))
-            for one in sources
-        ]
-
-
-def _stored(database: "Database", name: str, replays: bool) -> Recording:
-    from playhead.store.runs import resolve_run
-    from playhead.store.versions import get_playable
-
-    try:
-        return get_playable(database, resolve_run(database, name, replays))
-    except NotFoundError as error:
-        raise PlayheadError(f"there is no file {name}, and {error}") from None
-
-
-if TYPE_CHECKING:
-    from playhead.replay.options import ReplayOptions
-
-
 @dataclass(frozen=True)
-class PlanFlags:
-    only: Annotated[Many, typer.Option(metavar="MODEL|MODULE", help="Change only the calls that this names.")] = None
-    mode: Annotated[str, typer.Option(metavar="loop|steps", help="`steps` sends each recorded context alone.")] = "loop"
-    system: Annotated[Path | None, typer.Option(metavar="FILE", help="Use this system prompt.")] = None
-    replace: Annotated[Many, typer.Option(metavar="OLD=NEW", help="Replace this text in live requests.")] = None
-    set_: Annotated[Many, typer.Option("--set", metavar="NAME=VALUE", help="Set a parameter, as temperature=0.")] = None
-    mock: Annotated[Many, typer.Option(metavar="TOOL=TEXT", help="Answer this tool's calls with this text.")] = None
-    mocks: Annotated[Path | None, typer.Option(metavar="FILE", help="Mocked tools and faults, as TOML.")] = None
+class ReplayFlags:
+    """The flags with which `replay` and `compare` change requests and mock tools."""
+
+    only: Annotated[
+        Repeated,
+        typer.Option(metavar="MODEL|MODULE", help="Change only the calls of this model or module. Repeatable."),
+    ] = None
+    mode: Annotated[
+        str,
+        typer.Option(
+            metavar="loop|steps",
+            help="How to call the model when there is no command. `loop` plays the whole conversation. "
+            "`steps` sends each recorded request on its own.",
+        ),
+    ] = "loop"
+    system: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Use this file's text as the system prompt of live calls.")
+    ] = None
+    replace: Annotated[
+        Repeated, typer.Option(metavar="OLD=NEW", help="Replace this text in live requests. Repeatable.")
+    ] = None
+    set_: Annotated[
+        Repeated,
+        typer.Option(
+            "--set", metavar="NAME=VALUE", help="Set a parameter of live requests, such as temperature=0. Repeatable."
+        ),
+    ] = None
+    mock: Annotated[
+        Repeated, typer.Option(metavar="TOOL=TEXT", help="Return this text for every call to this tool. Repeatable.")
+    ] = None
+    mocks: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Read mocked tools and provider faults from this TOML file.")
+    ] = None
     ignore: IgnoreOption = None
 
     @property
     def files(self) -> list[Path | None]:
+        """The files that these flags read, which no output may replace."""
         return [self.system, self.mocks]
 
-    def plan(self, **more: Any) -> "ReplayOptions":
-        from playhead.formats.files import read_lines
+    def replay_options(self, **other_options: Any) -> "ReplayOptions":
+        """Build checked options from these flags and from the command's other options."""
         from playhead.replay.mocks import load_mocks
         from playhead.replay.options import ReplayOptions
 
-        more["mode"] = self.mode  # any text, until `check` has seen it
-        plan = ReplayOptions(
+        system_prompt = self._read_system_prompt()
+        mode: Any = self.mode  # `check` rejects an unknown mode
+        options = ReplayOptions(
             only=tuple(self.only or ()),
-            system="".join(read_lines(self.system)).rstrip() if self.system else None,
-            replacements=tuple(map(_replacement, self.replace or ())),
-            parameters=dict(map(_parameter, self.set_ or ())),
+            mode=mode,
+            system=system_prompt,
+            replacements=tuple(map(_parse_replacement, self.replace or ())),
+            parameters=dict(map(_parse_parameter, self.set_ or ())),
             mocks=load_mocks(self.mocks, self.mock or ()),
             ignore=tuple(self.ignore or ()),
-            **more,
+            **other_options,
         )
-        if self.system and not (plan.system or "").strip():
-            raise PlayheadError(f"--system: {self.system} is empty. Write the prompt there.")
-        plan.check()
-        return plan
+        options.check()
+        return options
+
+    def _read_system_prompt(self) -> str | None:
+        if self.system is None:
+            return None
+        prompt = "".join(read_lines(self.system)).rstrip()
+        if not prompt:
+            raise PlayheadError(f"--system: {self.system} is empty. Write the system prompt in that file.")
+        return prompt
+
+    plan = replay_options  # TEMP-ALIAS
 
 
-def _replacement(flag: str) -> tuple[str, str]:
-    old, equals, new = flag.replace("\\=", "\0").partition("=")
+def _parse_replacement(flag: str) -> tuple[str, str]:
+    """Split the value of --replace at the first `=` that has no backslash before it."""
+    placeholder = "\0"  # no command-line argument can contain this
+    old, equals, new = flag.replace("\\=", placeholder).partition("=")
     if not equals:
         raise PlayheadError("--replace takes OLD=NEW. Write \\= for an equals sign in OLD.")
-    return old.replace("\0", "="), new.replace("\0", "=")
+    return old.replace(placeholder, "="), new.replace(placeholder, "=")
 
 
-def _parameter(flag: str) -> tuple[str, Any]:
-    from playhead.schemas import jsontext
-
+def _parse_parameter(flag: str) -> tuple[str, Any]:
+    """Split the value of --set into a name and a value. A value that is not JSON is taken as text."""
     name, equals, text = flag.partition("=")
     if not equals:
         raise PlayheadError("--set takes NAME=VALUE, such as --set temperature=0.")
     try:
         return name, jsontext.loads(text)
     except ValueError:
-        return name, float(text) if text.removeprefix(".").isdecimal() else text
+        if text.removeprefix(".").isdecimal():  # such as .5, which JSON does not allow
+            return name, float(text)
+        return name, text
+
+
+def at_stop_signals(stop: Callable[[int, object], None]) -> None:  # TEMP-OLD: moves to its user, cli/server.py
+    """Call `stop` at SIGINT, SIGTERM and SIGHUP."""
+    signal.signal(signal.SIGINT, stop)
+    signal.signal(signal.SIGTERM, stop)
+    # Windows has no SIGHUP. One that is ignored, as under nohup, stays ignored.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, stop)
+
+
+RUN = RUN_HELP  # TEMP-ALIAS
+SOURCE = SOURCE_HELP  # TEMP-ALIAS
+MODEL = MODEL_HELP  # TEMP-ALIAS
+Many = Repeated  # TEMP-ALIAS
+PlanFlags = ReplayFlags  # TEMP-ALIAS
+is_a_tape = is_tape_source  # TEMP-ALIAS

@@ -1,19 +1,4 @@
-"""Opens the store for a command."""
+from playhead.cli.inputs import load_home_and_config
+from playhead.cli.inputs import open_store as open_store  # TEMP-ALIAS
 
-import os
-from contextlib import AbstractContextManager
-
-from playhead.config.home import Home
-from playhead.config.load import load_config
-from playhead.recorder.on_demand import current_store
-from playhead.schemas.settings import Config
-from playhead.store.database import Database
-
-
-def home_and_config() -> tuple[Home, Config]:
-    home = Home.find(os.environ)
-    return home, load_config(home, os.environ)
-
-
-def open_store() -> AbstractContextManager[Database]:
-    return current_store(*home_and_config())
+home_and_config = load_home_and_config  # TEMP-ALIAS
