@@ -5,8 +5,6 @@ separate flags.
 """
 
 import os
-import signal
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -18,6 +16,7 @@ from playhead.cli.inputs import read_sources as read_sources  # TEMP-ALIAS
 from playhead.cli.outputs import check_outputs as check_outputs  # TEMP-ALIAS
 from playhead.cli.outputs import write_file as write_file  # TEMP-ALIAS
 from playhead.cli.outputs import write_report as write_report  # TEMP-ALIAS
+from playhead.cli.signals import handle_stop_signals
 from playhead.formats.files import read_lines
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
 
 RUN_HELP = "A run's id, a unique prefix of it, or `last`."
 SOURCE_HELP = "A tape file, or a stored run: its id, a unique prefix of it, or `last`."
-MODEL_HELP = "The model to use: UPSTREAM/MODEL, a name under [models], or `recorded` for the original one."
+MODEL_HELP = "Give UPSTREAM/MODEL, a name under [models], or `recorded` for the original model."
 
 Repeated = list[str] | None
 """The values of an option that may be given several times. It is None if the option was not given."""
@@ -249,15 +248,7 @@ def _parse_parameter(flag: str) -> tuple[str, Any]:
         return name, text
 
 
-def at_stop_signals(stop: Callable[[int, object], None]) -> None:  # TEMP-OLD: moves to its user, cli/server.py
-    """Call `stop` at SIGINT, SIGTERM and SIGHUP."""
-    signal.signal(signal.SIGINT, stop)
-    signal.signal(signal.SIGTERM, stop)
-    # Windows has no SIGHUP. One that is ignored, as under nohup, stays ignored.
-    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-        signal.signal(signal.SIGHUP, stop)
-
-
+at_stop_signals = handle_stop_signals  # TEMP-ALIAS
 RUN = RUN_HELP  # TEMP-ALIAS
 SOURCE = SOURCE_HELP  # TEMP-ALIAS
 MODEL = MODEL_HELP  # TEMP-ALIAS
