@@ -1,95 +1,145 @@
-"""Removes what varies from a text, so that the same thing is known again in another turn or run.
+"""Hashes and masks text, so that the same prompt, call or error is recognized in another turn or run.
 
-Short hashes. Several are stored with every step and none compresses, so they are no longer than they need be.
+The hashes are stored, so their inputs and lengths must never change. They are short because every step stores several
+of them and they do not compress.
+
+The `mask_` functions replace the parts of a text that vary between occurrences with an ellipsis.
 """
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from playhead.schemas import jsontext
 
+_MAX_ERROR_CHARS = 500  # errors are compared by their start
+_MAX_QUOTABLE_VALUES = 12
 
-def hashed(*parts: bytes) -> bytes:
+_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}\.?"
+_TIMESTAMP_OR_UUID = re.compile(
+    rf"""
+      \b[0-9a-fA-F]{{8}}(?:-[0-9a-fA-F]{{4}}){{3}}-[0-9a-fA-F]{{12}}\b                    # a UUID
+    | (?:\b(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day,?\ )?                               # a date, after any weekday:
+      (?: (?<!\d)\d{{4}}[-/年]\d\d?[-/月]\d\d?(?!\d)日?T?                                 #   2026-12-24
+        | \b\d\d?[/.]\d\d?[/.]\d{{4}}\b                                                   #   24.12.2026
+        | \b{_MONTH}\ \d\d?,?\ \d{{4}}\b                                                  #   Dec 24, 2026
+        | \b\d\d?\ {_MONTH}\ \d{{4}}\b )                                                  #   24 Dec 2026
+    | (?<!\d)\d\d?:\d\d(?::\d\d(?:\.\d{{1,9}})?)?(?:\ ?[AP]M\b|Z\b|[+-]\d\d:\d\d)?        # a time of day
+    """,
+    re.VERBOSE,
+)
+# Every match of the pattern above contains a match of this one, which rules a text out ten times faster.
+_TIMESTAMP_PREFILTER = re.compile(r"[\d:-](?:\d\d\d|(?<=\d:)\d\d|(?<=-)[0-9a-fA-F]{4}-)")
+_NUMBER = r"\d+(?:[.,]\d+)*"
+_ID_OR_DURATION = re.compile(
+    rf"(?a)\b(?=[a-zA-Z_-]{{0,40}}\d)[\w-]{{8,}}|{_NUMBER} ?(?:ms|s|sec|seconds?|m|min|minutes?)\b"
+)
+_LITERAL = re.compile(
+    r"""(?a)
+      \b[a-z]{2,10}://\S+                                                                 # a URL
+    | \b[\w.+-]{1,64}@[\w.-]+                                                             # an email address
+    | (?<![\w.])(?:[A-Z]:|~|\.{0,2})(?:[/\\][\w.-]+){2,}                                  # a path
+    | (?<!\w)'[^'\n]*'(?!\w) | "[^"\n]*" | `[^`\n]*` | “[^”\n]*” | 「[^」\n]*」           # quoted text
+    | \S{1,40}\*{3,}\S*                                                                   # a partly hidden key
+    """,
+    re.VERBOSE,
+)
+_STATUS_OR_NUMBER = re.compile(rf"(?i)(?P<status>(?:^|http|status|code|error)\W{{0,3}}[45]\d\d)(?!\d)|{_NUMBER}")
+_COUNTER = re.compile(r"(?i)\b(?:round|attempt|iteration|turn|step|try|revision)\W{0,2}\d+|第 ?\d+ ?[轮次步]")
+
+
+def hash_bytes(*parts: bytes) -> bytes:
+    """Hash byte strings into 10 bytes."""
     return hashlib.sha256(b"\0".join(parts)).digest()[:10]
 
 
-def named(*names: str | None) -> bytes:
-    return hashed("\0".join([name or "" for name in names]).encode("utf-8", "surrogatepass"))
+def hash_strings(*parts: str | None) -> bytes:
+    """Hash strings into 10 bytes. None counts as the empty string."""
+    return hash_bytes("\0".join([part or "" for part in parts]).encode("utf-8", "surrogatepass"))
 
 
-def label(*names: str | None) -> str:
-    """For what is compared within one run, or typed by a person."""
-    return named(*names).hex()[:12]
+def short_hash(*parts: str | None) -> str:
+    """Hash strings into 12 hex digits, which is enough within one run and short enough to type."""
+    return hash_strings(*parts).hex()[:12]
 
 
-_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}\.?"
-_CLOCK = re.compile(
-    rf"""\b[0-9a-fA-F]{{8}}(?:-[0-9a-fA-F]{{4}}){{3}}-[0-9a-fA-F]{{12}}\b
-      | (?:\b(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day,?\ )?
-        (?: (?<!\d)\d{{4}}[-/年]\d\d?[-/月]\d\d?(?!\d)日?T? | \b\d\d?[/.]\d\d?[/.]\d{{4}}\b
-          | \b{_MONTH}\ \d\d?,?\ \d{{4}}\b | \b\d\d?\ {_MONTH}\ \d{{4}}\b )
-      | (?<!\d)\d\d?:\d\d(?::\d\d(?:\.\d{{1,9}})?)?(?:\ ?[AP]M\b|Z\b|[+-]\d\d:\d\d)?""",
-    re.VERBOSE,
-)
-_SIGN_OF_THE_CLOCK = re.compile(r"[\d:-](?:\d\d\d|(?<=\d:)\d\d|(?<=-)[0-9a-fA-F]{4}-)")  # ten times faster to miss
-_NUMBER = r"\d+(?:[.,]\d+)*"
-_IDS = re.compile(rf"(?a)\b(?=[a-zA-Z_-]{{0,40}}\d)[\w-]{{8,}}|{_NUMBER} ?(?:ms|s|sec|seconds?|m|min|minutes?)\b")
-_VALUES = re.compile(
-    r"""(?a)\b[a-z]{2,10}://\S+ | \b[\w.+-]{1,64}@[\w.-]+ | (?<![\w.])(?:[A-Z]:|~|\.{0,2})(?:[/\\][\w.-]+){2,}
-      | (?<!\w)'[^'\n]*'(?!\w) | "[^"\n]*" | `[^`\n]*` | “[^”\n]*” | 「[^」\n]*」 | \S{1,40}\*{3,}\S*""",
-    re.VERBOSE,
-)
-_STATUS_OR_NUMBER = re.compile(rf"(?i)((?:^|http|status|code|error)\W{{0,3}}[45]\d\d)(?!\d)|{_NUMBER}")
-_COUNTER = re.compile(r"(?i)\b(?:round|attempt|iteration|turn|step|try|revision)\W{0,2}\d+|第 ?\d+ ?[轮次步]")
-_LONGEST = 500
-_MOST_VALUES = 12
+def finding_signature(kind: str, subject: str | None, pattern: str) -> str:
+    """Return the hash that groups similar findings across runs.
+
+    `subject` is the tool, gate, module or upstream. For an error, `pattern` comes from `normalize_error`.
+    """
+    return short_hash(kind, subject, pattern)
 
 
-def without_the_clock(text: str) -> str:
-    """Dates, times and UUIDs, which a prompt may have anew on every call."""
-    return _CLOCK.sub("…", text) if _SIGN_OF_THE_CLOCK.search(text) else text
+def normalize_error(error: str, arguments: Iterable[str] = ()) -> str:
+    """Reduce an error to what every occurrence of the same failure has in common.
+
+    This masks the call's `arguments`, quoted text, numbers, ids, times, paths and URLs. HTTP statuses are kept.
+    """
+    if error.startswith("{"):
+        # JSON is flattened first, or all of it would be masked as quoted text.
+        document = jsontext.loads_or_none(error)
+        if isinstance(document, dict):
+            error = " ".join(_flatten_fields(document))
+    error = mask_values(error, arguments)
+    error = _LITERAL.sub("…", error)
+    error = mask_ids(error)
+    error = _STATUS_OR_NUMBER.sub(lambda match: match["status"] or "…", error)
+    error = re.sub(r"…[\W…]*", "… ", error)
+    return " ".join(error.casefold().split())
 
 
-def steady(error: str) -> str:
-    """Without ids and times. Counts stay, since "2 tests failed" after "3 tests failed" is progress."""
-    return _IDS.sub("…", without_the_clock(error[:_LONGEST]))
+def _flatten_fields(document: dict[str, Any]) -> Iterator[str]:
+    """Yield "key value" for each string or integer in the top two levels of a JSON object."""
+    for outer_key, outer_value in document.items():
+        fields = outer_value if isinstance(outer_value, dict) else {outer_key: outer_value}
+        for key, value in fields.items():
+            if isinstance(value, str | int):
+                yield f"{key} {value}"
 
 
-def without_counters(message: str) -> str:
-    """Without the clock and "round 3 of 10", which say nothing new. "Ticket 3" does."""
-    return _COUNTER.sub("…", without_the_clock(message))
+def mask_timestamps(text: str) -> str:
+    """Mask dates, times and UUIDs, which a prompt may have anew on every call."""
+    if not _TIMESTAMP_PREFILTER.search(text):
+        return text
+    return _TIMESTAMP_OR_UUID.sub("…", text)
 
 
-def values_in(arguments: Any) -> tuple[str, ...]:
-    """The arguments that an error is likely to quote."""
-    given = arguments.values() if isinstance(arguments, dict) else ()
-    return tuple(value for value in given if isinstance(value, str) and 2 <= len(value) <= 200)[:_MOST_VALUES]
+def mask_counters(message: str) -> str:
+    """Mask timestamps and counters such as "round 3", which add nothing new. Numbers such as "ticket 3" are kept."""
+    return _COUNTER.sub("…", mask_timestamps(message))
 
 
-def without_values(error: str, values: Iterable[str]) -> str:
-    error = error[:_LONGEST]
+def mask_ids(error: str) -> str:
+    """Mask ids, timestamps and durations. Counts are kept: "2 tests failed" after "3 tests failed" is progress."""
+    return _ID_OR_DURATION.sub("…", mask_timestamps(error[:_MAX_ERROR_CHARS]))
+
+
+def mask_values(error: str, values: Iterable[str]) -> str:
+    """Mask each of `values` wherever it is not part of a longer word."""
+    error = error[:_MAX_ERROR_CHARS]
     for value in sorted(values, key=len, reverse=True):
         if value in error:
             error = re.sub(rf"(?<![A-Za-z]){re.escape(value)}(?![A-Za-z])", "…", error)
     return error
 
 
-def pattern_of(error: str, values: Iterable[str] = ()) -> str:
-    """Without anything that another run of the same failure would spell differently."""
-    # JSON is unpacked first, or all of it would be taken for quoted values and removed.
-    if error.startswith("{") and isinstance(document := jsontext.loads_or_none(error), dict):
-        error = " ".join(_leaves(document))
-    error = steady(_VALUES.sub("…", without_values(error, values)))
-    error = _STATUS_OR_NUMBER.sub(lambda found: found[1] or "…", error)
-    return " ".join(re.sub(r"…[\W…]*", "… ", error).casefold().split())
+def quotable_values(arguments: Any) -> tuple[str, ...]:
+    """Return the arguments of a tool call that an error message is likely to quote."""
+    if not isinstance(arguments, dict):
+        return ()
+    values = [value for value in arguments.values() if isinstance(value, str) and 2 <= len(value) <= 200]
+    return tuple(values[:_MAX_QUOTABLE_VALUES])
 
 
-def _leaves(document: dict[str, Any]) -> list[str]:
-    inner = (value if isinstance(value, dict) else {key: value} for key, value in document.items())
-    return [f"{key} {value}" for part in inner for key, value in part.items() if isinstance(value, str | int)]
-
-
-def signature(kind: str, subject: str | None, pattern: str) -> str:
-    return label(kind, subject, pattern)
+hashed = hash_bytes  # TEMP-ALIAS
+named = hash_strings  # TEMP-ALIAS
+label = short_hash  # TEMP-ALIAS
+without_the_clock = mask_timestamps  # TEMP-ALIAS
+steady = mask_ids  # TEMP-ALIAS
+without_counters = mask_counters  # TEMP-ALIAS
+values_in = quotable_values  # TEMP-ALIAS
+without_values = mask_values  # TEMP-ALIAS
+pattern_of = normalize_error  # TEMP-ALIAS
+signature = finding_signature  # TEMP-ALIAS

@@ -1,6 +1,6 @@
-"""How a run went, in one plain sentence.
+"""Formats numbers, steps and runs as text, so that the terminal and the dashboard use the same words.
 
-Figures, steps and runs in the words that the terminal and the pages share. Unknown is never shown as zero.
+A value of None means unknown, and is never shown as zero.
 """
 
 import itertools
@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
+from playhead.schemas.apis import converses
 from playhead.schemas.exchange import STDIO, WAY_ON
 from playhead.schemas.routing import Attempt
 from playhead.schemas.runs import FanOut, Finding, KnownTotals, Run, RunSummary, Score, Step, ToolUse, Usage
@@ -17,255 +18,448 @@ from playhead.wire.finish_reasons import Finish, finish_of
 
 UNKNOWN = "unknown"
 
-_NOTICEABLE_MS, _LONG_GAP_MS = 10, 500
-
-
-def duration(ms: float | None) -> str:
-    if ms is None:
-        return UNKNOWN
-    if ms < 999.5:
-        return f"{ms:.0f} ms" if ms >= 1 else "<1 ms"
-    minutes, seconds = divmod(round(ms / 1000), 60)
-    if ms < 59_950:
-        return f"{ms / 1000:.1f} s"
-    return f"{minutes} min {seconds} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
-
-
-def dollars(amount: float | None) -> str:
-    if amount is None:
-        return UNKNOWN
-    if amount == 0 or amount >= 0.1:
-        return f"${amount:,.2f}"
-    return f"${amount:.4f}" if amount >= 0.001 else f"${amount:.6f}" if amount >= 0.000001 else "<$0.000001"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def clipped(text: str, most: int) -> str:
-    """On one line."""
-    line = " ".join(text[: most * 4].split())
-    return line if len(line) <= most and len(text) <= most * 4 else line[: most - 1] + "…"
-
-
-def error_text(status: int | None, message: str) -> str:
-    """Without the advice that the message of a halt ends with."""
-    cause, is_a_halt, _ = message.partition(f". {WAY_ON}")
-    return f"{status}, " * bool(status and status >= 300 and not is_a_halt) + clipped(cause, 200)
-
-
-def listed(names: Sequence[str]) -> str:
-    shown = [*names[:3], f"{len(names) - 3} more"] if len(names) > 4 else names
-    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
-
-
-def call_text(name: str, arguments: object) -> str:
-    """As in book_hotel(city="Rome", nights=2)."""
-    name = clipped(name, 100) or "a tool"
-    if not isinstance(arguments, dict):
-        return name if arguments is None else f"{name}({clipped(str(arguments), 80)})"
-    pairs = (f"{key}={clipped(json.dumps(value, ensure_ascii=False), 60)}" for key, value in arguments.items())
-    return f"{name}({clipped(', '.join(itertools.islice(pairs, 12)), 120)})"
-
-
-def percent(part: float) -> str:
-    """Of a fraction. Only none is shown as 0%, and only all as 100%."""
-    if part in (0, 1) or 0.1 <= part <= 0.99:
-        return f"{part:.0%}"
-    return "<0.1%" if 0 < part < 0.001 else ">99.9%" if 0.999 < part < 1 else f"{part:.1%}"
-
-
-def share(part: int, whole: int) -> str:
-    """With its denominator."""
-    return f"{part:,}/{whole:,} {percent(part / whole)}" if whole else "-"
-
-
-def tokens(usage: Usage) -> str:
-    sides = ((usage.input_tokens, "in"), (usage.output_tokens, "out"))
-    return ", ".join(f"{number:,} {side}" for number, side in sides if number is not None) or UNKNOWN
-
-
-def run_tokens(run: RunSummary) -> str:
-    return total_tokens(run.usage, run.at_least)
-
-
-def total_tokens(usage: Usage, floor: KnownTotals) -> str:
-    if None in (usage.input_tokens, usage.output_tokens) and (floor.input_tokens or floor.output_tokens):
-        return f"at least {tokens(Usage(floor.input_tokens or None, floor.output_tokens or None))}"
-    return tokens(usage)
-
-
-def run_cost(run: RunSummary) -> str:
-    return total_cost(run.cost_usd, run.at_least)
-
-
-def step_cost(step: Step) -> str:
-    return total_cost(step.cost_usd, KnownTotals(cost_usd=step.cost_at_least_usd or 0.0))
-
-
-def total_cost(cost: float | None, floor: KnownTotals) -> str:
-    return f"at least {dollars(floor.cost_usd)}" if cost is None and floor.cost_usd else dollars(cost)
-
-
-def run_facts(run: RunSummary) -> list[str]:
-    others = (run.tool_calls, "tool call"), (run.step_count - run.model_calls - run.tool_calls, "other call")
-    facts = [counted(run.model_calls, "model call"), *(counted(number, what) for number, what in others if number)]
-    facts.append(duration(run.duration_ms))
-    return facts + (_spending(run_tokens(run), run_cost(run)) if run.model_calls else [])
-
-
-def run_marks(run: RunSummary) -> list[str]:
-    return ["replay"] * bool(run.replay_of) + ["needs a person"] * bool(run.attention) + ["stopped"] * run.stopped
-
-
-def attempt_text(attempt: Attempt) -> str:
-    waited = f", after a wait of {duration(attempt.wait_ms)}" * (attempt.wait_ms >= _NOTICEABLE_MS)
-    took = "" if attempt.latency_ms is None else f" in {duration(attempt.latency_ms)}"
-    if attempt.error:
-        return f"failed{took}{waited}: {error_text(attempt.status, attempt.error.message)}"
-    return f"answered{took}{waited}" if attempt.status else f"in flight{waited}"
-
-
-def has_a_way(step: Step) -> bool:
-    """Whether there is more to say of how it was routed than that no route took it."""
-    route = step.route
-    return bool(route and (route.rule or route.agent_reason or has_detours(step)))
-
-
-def has_detours(step: Step) -> bool:
-    return len(step.attempts) > 1 or any(one.wait_ms >= _NOTICEABLE_MS for one in step.attempts)
-
-
-def step_facts(step: Step) -> list[str]:
-    source = ["mocked" if step.mocked else "from the tape"] * step.replayed
-    return source + (_tool_facts(step, step.tool) if step.tool else _call_facts(step))
-
-
-def row_facts(step: Step) -> list[str]:
-    """Without a gap too short to matter."""
-    is_noticeable = (step.gap_ms or 0) >= _LONG_GAP_MS
-    return step_facts(step if is_noticeable else replace(step, gap_ms=None))
-
-
-def brief_facts(step: Step) -> list[str]:
-    """Its time, tokens and cost, as far as they are known."""
-    if step.in_flight:
-        return ["in flight"]
-    used = tokens(step.usage)
-    facts = [duration(step.latency_ms), used, step_cost(step)]
-    return [fact for fact in facts if fact != UNKNOWN]
-
-
-def _call_facts(step: Step) -> list[str]:
-    # A gap holds the tools, the agent's own work and any wait, so it is no one tool's duration.
-    facts = [f"after a gap of {duration(step.gap_ms)}"] if step.gap_ms is not None else []
-    if step.in_flight:
-        return [*facts, "in flight"]
-    facts += [duration(step.latency_ms)] if step.latency_ms is not None else []
-    facts += ["cancelled"] * step.cancelled
-    if step.streamed and step.first_token_ms is not None:
-        facts.append(f"first token {duration(step.first_token_ms)}")
-    if step.method == STDIO:
-        return facts
-    if not step.is_billed:
-        return [*facts, *([f"status {step.status}"] if step.status else [])]
-    details = (
-        (step.usage.cached_tokens, "cached"),
-        (step.usage.cache_write_tokens, "written to the cache"),
-        (step.usage.reasoning_tokens, "reasoning"),
-    )
-    inside = ", ".join(f"{number:,} {what}" for number, what in details if number)
-    return facts + _spending(tokens(step.usage) + (f" ({inside})" if inside else ""), step_cost(step))
-
-
-def _tool_facts(step: Step, use: ToolUse) -> list[str]:
-    ways = {"mcp": f"MCP server {step.upstream}", "hook": "hooked", "http": clipped(address(step), 100)}
-    facts = [ways[use.seen]] if use.seen in ways else []
-    if step.in_flight:
-        return [*facts, "in flight"]
-    facts += [duration(step.latency_ms)] if step.latency_ms is not None else []
-    if use.state != "returned":
-        return [*facts, "the model's answer" if use.state == "answer" else "no result"]
-    failure = "cancelled" if step.cancelled else "failed (a guess from its text)" if use.guess else "failed"
-    return facts + [failure] * bool(step.error)
-
-
-def _spending(used: str, cost: str) -> list[str]:
-    return [f"tokens {used}", f"cost {cost}" if cost == UNKNOWN else cost]
-
-
-def step_links(step: Step, numbers: Mapping[str, int]) -> list[str]:
-    """How it follows from other steps, where that is not plain from its place."""
-    links = [f"retry of {numbers[step.retry_of]}"] if step.retry_of and step.retry_of in numbers else []
-    if step.spawned_by and step.spawned_by in numbers and not step.retry_of and step.api != "openai-embeddings":
-        links.append(f"sub-agent of {numbers[step.spawned_by]}")
-    links += ["not routed"] * bool(step.route and step.route.policy and not has_a_way(step))
-    return links + [f"handoff: new {' and '.join(step.handoff)}"] * bool(step.handoff)
-
-
-def fan_out_text(fan_out: FanOut) -> str:
-    ends = Counter(branch.end for branch in fan_out.branches)
-    others = "".join(f", {ends[end]} {end}" for end in ("cancelled", "failed", "open") if ends[end])
-    return f"in parallel: {fan_out.finished} of {len(fan_out.branches)} branches finished{others}"
-
-
-def finding_text(finding: Finding, steps: Mapping[str, Step]) -> str:
-    step, by = steps.get(finding.step or ""), steps.get(finding.recovered_by or "")
-    recovered = ", recovered" if finding.recovered else ""
-    if step and by and by.retry_of:
-        recovered += f" after {duration(max(0, (by.started_at - step.ended_at).total_seconds() * 1000))}"
-    elif by and by is not step:
-        recovered += f" at step {by.n}"
-    said = finding.message.rstrip(".。") + recovered if recovered else finding.message
-    return f"step {step.n}: {said}" if step else said
-
-
-def score_text(score: Score) -> str:
-    value = "" if score.value is None else f" ({score.value:g})"
-    named = "" if score.name == "default" else f" on '{score.name}'"
-    return f"{'passed' if score.ok else 'failed'}{named}{value}" + f": {clipped(score.note, 500)}" * bool(score.note)
-
-
-def step_name(step: Step) -> str:
-    if step.tool:
-        return clipped(step.tool.name, 100) or "a tool"
-    if step.kind == "http" and step.model:
-        return f"{step.model}, {clipped((step.path or '').partition('?')[0], 60)}"
-    return step.model or step.api or (f"{step.upstream} {step.rpc}" if step.rpc else address(step))
-
-
-def address(step: Step) -> str:
-    return f"{step.method} /{step.upstream}{step.path}"
-
-
-def odd_ending(step: Step) -> bool:
-    """Whether the finish reason is worth showing, as one that cut the reply short is."""
-    return finish_of(step.finish_reason) is not Finish.WHOLE
-
-
-_OPENINGS = {
+_MIN_SHOWN_WAIT_MS = 10
+_MIN_SHOWN_GAP_MS = 500
+_MAX_SHOWN_ARGUMENTS = 12
+_SENTENCE_ENDINGS = (".", "!", "?", "。", "…")
+_HEADLINE_OPENINGS = {
     "failed": "The run failed",
     "degraded": "The run finished, but went wrong",
     "incomplete": "The run stopped short",
 }
 
 
-def headline(run: Run) -> str:
-    if cause := run.cause:
-        n = run.numbers.get(cause.step or "")
-        if cause.kind == "failed_score":
-            return f"No step failed, but {_ended(cause.message)}"
-        return f"{_OPENINGS.get(run.status, 'The run went wrong')}{f' at step {n}' * bool(n)}: {_ended(cause.message)}"
+# Text and numbers
+
+
+def shorten(text: str, width: int) -> str:
+    """Put text on one line of at most `width` characters, ending in an ellipsis if anything was cut."""
+    scanned = text[: width * 4]  # the text may be megabytes long
+    line = " ".join(scanned.split())
+    if len(line) <= width and len(scanned) == len(text):
+        return line
+    return line[: width - 1] + "…"
+
+
+def format_list(names: Sequence[str]) -> str:
+    """Join one or more names as in "a, b and c". Five or more become "a, b, c and 2 more"."""
+    if len(names) > 4:
+        names = [*names[:3], f"{len(names) - 3} more"]
+    leading = ", ".join(names[:-1])
+    return " and ".join(filter(None, [leading, names[-1]]))
+
+
+def format_count(number: int, noun: str) -> str:
+    """Format a count with its noun, as in "1 call" or "1,200 calls"."""
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {noun}s"
+
+
+def format_duration(ms: float | None) -> str:
+    """Format milliseconds as in "12 ms", "1.5 s", "2 min 5 s" or "1 h 30 min"."""
+    if ms is None:
+        return UNKNOWN
+    if ms < 1:
+        return "<1 ms"
+    # These limits lie just below a second and a minute, so that rounding never gives "1000 ms" or "60.0 s".
+    if ms < 999.5:
+        return f"{ms:.0f} ms"
+    if ms < 59_950:
+        return f"{ms / 1000:.1f} s"
+    minutes, seconds = divmod(round(ms / 1000), 60)
+    if minutes < 60:
+        return f"{minutes} min {seconds} s"
+    return f"{minutes // 60} h {minutes % 60} min"
+
+
+def format_cost(usd: float | None) -> str:
+    """Format US dollars, with enough decimals that a small cost does not look like zero."""
+    if usd is None:
+        return UNKNOWN
+    if usd == 0 or usd >= 0.1:
+        return f"${usd:,.2f}"
+    if usd >= 0.001:
+        return f"${usd:.4f}"
+    if usd >= 0.000001:
+        return f"${usd:.6f}"
+    return "<$0.000001"
+
+
+def format_percent(fraction: float) -> str:
+    """Format a fraction as a percentage. Only exactly 0 gives "0%", and only exactly 1 gives "100%"."""
+    if fraction in (0, 1) or 0.1 <= fraction <= 0.99:
+        return f"{fraction:.0%}"
+    if 0 < fraction < 0.001:
+        return "<0.1%"
+    if 0.999 < fraction < 1:
+        return ">99.9%"
+    return f"{fraction:.1%}"
+
+
+def format_share(part: int, whole: int) -> str:
+    """Format a ratio together with its denominator, as in "3/4 75%"."""
+    if not whole:
+        return "-"
+    return f"{part:,}/{whole:,} {format_percent(part / whole)}"
+
+
+def format_call(name: str, arguments: object) -> str:
+    """Format a tool call on one line, as in `book_hotel(city="Rome", nights=2)`."""
+    name = _format_tool_name(name)
+    if arguments is None:
+        return name
+    if not isinstance(arguments, dict):
+        return f"{name}({shorten(str(arguments), 80)})"
+    shown = itertools.islice(arguments.items(), _MAX_SHOWN_ARGUMENTS)
+    pairs = ", ".join(f"{key}={shorten(json.dumps(value, ensure_ascii=False), 60)}" for key, value in shown)
+    return f"{name}({shorten(pairs, 120)})"
+
+
+def _format_tool_name(name: str) -> str:
+    return shorten(name, 100) or "a tool"
+
+
+def format_error(status: int | None, message: str) -> str:
+    """Format an error on one line, as in "429, slow down".
+
+    When Playhead itself refuses a call at a limit or a stop, its message ends with instructions for resuming the run.
+    Those are left out, and so is the status.
+    """
+    cause, instructions, _ = message.partition(f". {WAY_ON}")
+    if status and status >= 300 and not instructions:
+        return f"{status}, {shorten(cause, 200)}"
+    return shorten(cause, 200)
+
+
+# Tokens and cost
+
+
+def format_tokens(usage: Usage) -> str:
+    """Format the known token counts, as in "1,200 in, 35 out"."""
+    counts = {"in": usage.input_tokens, "out": usage.output_tokens}
+    known = [f"{count:,} {direction}" for direction, count in counts.items() if count is not None]
+    return ", ".join(known) or UNKNOWN
+
+
+def format_total_tokens(usage: Usage, known: KnownTotals) -> str:
+    """Format a sum of tokens. If it is unknown, show the known part as a lower bound."""
+    is_unknown = usage.input_tokens is None or usage.output_tokens is None
+    if is_unknown and (known.input_tokens or known.output_tokens):
+        lower_bound = Usage(known.input_tokens or None, known.output_tokens or None)
+        return f"at least {format_tokens(lower_bound)}"
+    return format_tokens(usage)
+
+
+def format_total_cost(usd: float | None, known: KnownTotals) -> str:
+    """Format a sum of costs. If it is unknown, show the known part as a lower bound."""
+    if usd is None and known.cost_usd:
+        return f"at least {format_cost(known.cost_usd)}"
+    return format_cost(usd)
+
+
+def format_run_tokens(run: RunSummary) -> str:
+    return format_total_tokens(run.usage, run.at_least)
+
+
+def format_run_cost(run: RunSummary) -> str:
+    return format_total_cost(run.cost_usd, run.at_least)
+
+
+def format_step_cost(step: Step) -> str:
+    return format_total_cost(step.cost_usd, KnownTotals(cost_usd=step.cost_at_least_usd or 0.0))
+
+
+def _usage_facts(tokens: str, cost: str) -> list[str]:
+    if cost == UNKNOWN:  # an amount says what it is by its dollar sign, but a bare "unknown" does not
+        cost = f"cost {cost}"
+    return [f"tokens {tokens}", cost]
+
+
+# Runs
+
+
+def format_headline(run: Run) -> str:
+    """Say in one sentence how a run went."""
+    if run.cause:
+        return _format_failure_headline(run, run.cause)
     if run.status == "running":
-        return f"The run is still going, after {counted(run.step_count, 'step')}."
+        return f"The run is still going, after {format_count(run.step_count, 'step')}."
     if run.status == "incomplete":
         return "The run stopped before it had an answer."
-    if errors := [one for one in run.findings if one.recovered]:
-        return f"The run finished, and recovered from {counted(len(errors), 'error')} on the way."
+    recovered = [finding for finding in run.findings if finding.recovered]
+    if recovered:
+        return f"The run finished, and recovered from {format_count(len(recovered), 'error')} on the way."
     return "The run finished with no error."
 
 
-def _ended(message: str) -> str:
-    text = clipped(message, 300)
-    return text if text.rstrip("”\"'").endswith((".", "!", "?", "。", "…")) else f"{text}."
+def _format_failure_headline(run: Run, cause: Finding) -> str:
+    message = shorten(cause.message, 300)
+    if not message.rstrip("”\"'").endswith(_SENTENCE_ENDINGS):
+        message += "."
+    if cause.kind == "failed_score":
+        return f"No step failed, but {message}"
+    opening = _HEADLINE_OPENINGS.get(run.status, "The run went wrong")
+    if number := run.numbers.get(cause.step or ""):
+        return f"{opening} at step {number}: {message}"
+    return f"{opening}: {message}"
+
+
+def run_facts(run: RunSummary) -> list[str]:
+    """List short phrases for a run's calls, duration, tokens and cost."""
+    facts = [format_count(run.model_calls, "model call")]
+    if run.tool_calls:
+        facts.append(format_count(run.tool_calls, "tool call"))
+    if other_calls := run.step_count - run.model_calls - run.tool_calls:
+        facts.append(format_count(other_calls, "other call"))
+    facts.append(format_duration(run.duration_ms))
+    if run.model_calls:
+        facts += _usage_facts(format_run_tokens(run), format_run_cost(run))
+    return facts
+
+
+def run_badges(run: RunSummary) -> list[str]:
+    """List the labels that are shown beside a run's status."""
+    badges = {"replay": run.replay_of, "needs a person": run.attention, "stopped": run.stopped}
+    return [badge for badge, applies in badges.items() if applies]
+
+
+def format_finding(finding: Finding, steps: Mapping[str, Step]) -> str:
+    """Format a finding with its step number and, if the run recovered from it, how. `steps` is keyed by id."""
+    step = steps.get(finding.step or "")
+    recovery = ", recovered" if finding.recovered else ""
+    recovery += _format_recovery(step, steps.get(finding.recovered_by or ""))
+    text = finding.message
+    if recovery:
+        text = text.rstrip(".。") + recovery
+    if step:
+        return f"step {step.n}: {text}"
+    return text
+
+
+def _format_recovery(failed: Step | None, succeeded: Step | None) -> str:
+    if not succeeded:
+        return ""
+    if failed and succeeded.retry_of:
+        delay = succeeded.started_at - failed.ended_at
+        return f" after {format_duration(max(0, delay.total_seconds() * 1000))}"
+    if succeeded is failed:
+        return ""
+    return f" at step {succeeded.n}"
+
+
+def format_score(score: Score) -> str:
+    """Format a score as in "failed on 'tone' (0.2): too curt"."""
+    text = "passed" if score.ok else "failed"
+    if score.name != "default":
+        text += f" on '{score.name}'"
+    if score.value is not None:
+        text += f" ({score.value:g})"
+    if score.note:
+        text += f": {shorten(score.note, 500)}"
+    return text
+
+
+def format_fan_out(fan_out: FanOut) -> str:
+    """Say how the branches of a fan-out ended."""
+    text = f"in parallel: {fan_out.finished} of {len(fan_out.branches)} branches finished"
+    counts = Counter(branch.end for branch in fan_out.branches)
+    for end in ("cancelled", "failed", "open"):
+        if counts[end]:
+            text += f", {counts[end]} {end}"
+    return text
+
+
+# Steps
+
+
+def step_name(step: Step) -> str:
+    """Name a step by its tool, model, MCP method or request line, whichever it has."""
+    if step.tool:
+        return _format_tool_name(step.tool.name)
+    if step.kind == "http" and step.model:
+        path = (step.path or "").partition("?")[0]
+        return f"{step.model}, {shorten(path, 60)}"
+    if name := step.model or step.api:
+        return name
+    if step.rpc:
+        return f"{step.upstream} {step.rpc}"
+    return format_request_line(step)
+
+
+def format_request_line(step: Step) -> str:
+    """Format the method and the path as the proxy received them, as in "GET /weather/forecast"."""
+    return f"{step.method} /{step.upstream}{step.path}"
+
+
+def step_facts(step: Step) -> list[str]:
+    """List short phrases for a step's source, timing, outcome, tokens and cost."""
+    facts = []
+    if step.replayed:
+        facts.append("mocked" if step.mocked else "from the tape")
+    if step.tool:
+        return facts + _tool_facts(step, step.tool)
+    return facts + _call_facts(step)
+
+
+def row_facts(step: Step) -> list[str]:
+    """List the `step_facts` for a row of a run, leaving out a gap that is too short to matter."""
+    if (step.gap_ms or 0) < _MIN_SHOWN_GAP_MS:
+        step = replace(step, gap_ms=None)
+    return step_facts(step)
+
+
+def brief_facts(step: Step) -> list[str]:
+    """List a step's duration, tokens and cost, as far as they are known."""
+    if step.in_flight:
+        return ["in flight"]
+    facts = [format_duration(step.latency_ms), format_tokens(step.usage), format_step_cost(step)]
+    return [fact for fact in facts if fact != UNKNOWN]
+
+
+def _call_facts(step: Step) -> list[str]:
+    facts = []
+    if step.gap_ms is not None:
+        # A gap covers the tools, the agent's own work and any wait, so it is not shown as a tool's duration.
+        facts.append(f"after a gap of {format_duration(step.gap_ms)}")
+    if step.in_flight:
+        return [*facts, "in flight"]
+    if step.latency_ms is not None:
+        facts.append(format_duration(step.latency_ms))
+    if step.cancelled:
+        facts.append("cancelled")
+    if step.streamed and step.first_token_ms is not None:
+        facts.append(f"first token {format_duration(step.first_token_ms)}")
+    if step.method == STDIO:
+        return facts
+    if step.is_billed:
+        facts += _usage_facts(_format_token_details(step.usage), format_step_cost(step))
+    elif step.status:
+        facts.append(f"status {step.status}")
+    return facts
+
+
+def _format_token_details(usage: Usage) -> str:
+    counts = {
+        "cached": usage.cached_tokens,
+        "written to the cache": usage.cache_write_tokens,
+        "reasoning": usage.reasoning_tokens,
+    }
+    details = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+    if details:
+        return f"{format_tokens(usage)} ({details})"
+    return format_tokens(usage)
+
+
+def _tool_facts(step: Step, tool: ToolUse) -> list[str]:
+    sources = {"mcp": f"MCP server {step.upstream}", "hook": "hooked", "http": shorten(format_request_line(step), 100)}
+    facts = []
+    if tool.seen in sources:
+        facts.append(sources[tool.seen])
+    if step.in_flight:
+        return [*facts, "in flight"]
+    if step.latency_ms is not None:
+        facts.append(format_duration(step.latency_ms))
+    if outcome := _format_tool_outcome(step, tool):
+        facts.append(outcome)
+    return facts
+
+
+def _format_tool_outcome(step: Step, tool: ToolUse) -> str | None:
+    """Return None for the usual outcome, a result with no error."""
+    if tool.state == "answer":
+        return "the model's answer"
+    if tool.state == "unanswered":
+        return "no result"
+    if not step.error:
+        return None
+    if step.cancelled:
+        return "cancelled"
+    if tool.guess:
+        return "failed (a guess from its text)"
+    return "failed"
+
+
+def step_links(step: Step, numbers: Mapping[str, int], *, mark_unrouted: bool = True) -> list[str]:
+    """List how a step relates to other steps, where its position does not show it.
+
+    `numbers` maps step ids to step numbers. `mark_unrouted` also marks a call that no route of the policy matched.
+    """
+    links = []
+    if step.retry_of:
+        if step.retry_of in numbers:
+            links.append(f"retry of {numbers[step.retry_of]}")
+    elif step.spawned_by and step.spawned_by in numbers and not is_embedding(step):
+        links.append(f"sub-agent of {numbers[step.spawned_by]}")
+    if mark_unrouted and step.route and step.route.policy and not has_routing_details(step):
+        links.append("not routed")
+    if step.handoff:
+        links.append(f"agent transfer: new {' and '.join(step.handoff)}")
+    return links
+
+
+def is_embedding(step: Step) -> bool:
+    """Whether a step is a model call that is not a turn of a conversation."""
+    return step.api is not None and not converses(step.api)
+
+
+def has_unusual_finish(step: Step) -> bool:
+    """Whether the finish reason is worth showing, for example because the response was truncated."""
+    return finish_of(step.finish_reason) is not Finish.WHOLE
+
+
+# Routing
+
+
+def has_routing_details(step: Step) -> bool:
+    """Whether there is more to say about a step's routing than that no route matched."""
+    if not step.route:
+        return False
+    return bool(step.route.rule or step.route.agent_reason or was_retried_or_delayed(step))
+
+
+def was_retried_or_delayed(step: Step) -> bool:
+    """Whether the proxy made more than one attempt, or waited noticeably before one."""
+    return len(step.attempts) > 1 or any(attempt.wait_ms >= _MIN_SHOWN_WAIT_MS for attempt in step.attempts)
+
+
+def format_attempt(attempt: Attempt) -> str:
+    """Say how one attempt to reach an upstream went, as in "failed in 20 ms: 429, slow down"."""
+    wait = ""
+    if attempt.wait_ms >= _MIN_SHOWN_WAIT_MS:
+        wait = f", after a wait of {format_duration(attempt.wait_ms)}"
+    latency = ""
+    if attempt.latency_ms is not None:
+        latency = f" in {format_duration(attempt.latency_ms)}"
+    if attempt.error:
+        return f"failed{latency}{wait}: {format_error(attempt.status, attempt.error.message)}"
+    if attempt.status:
+        return f"answered{latency}{wait}"
+    return f"in flight{wait}"
+
+
+duration = format_duration  # TEMP-ALIAS
+dollars = format_cost  # TEMP-ALIAS
+counted = format_count  # TEMP-ALIAS
+clipped = shorten  # TEMP-ALIAS
+error_text = format_error  # TEMP-ALIAS
+listed = format_list  # TEMP-ALIAS
+call_text = format_call  # TEMP-ALIAS
+percent = format_percent  # TEMP-ALIAS
+share = format_share  # TEMP-ALIAS
+tokens = format_tokens  # TEMP-ALIAS
+run_tokens = format_run_tokens  # TEMP-ALIAS
+total_tokens = format_total_tokens  # TEMP-ALIAS
+run_cost = format_run_cost  # TEMP-ALIAS
+step_cost = format_step_cost  # TEMP-ALIAS
+total_cost = format_total_cost  # TEMP-ALIAS
+run_marks = run_badges  # TEMP-ALIAS
+attempt_text = format_attempt  # TEMP-ALIAS
+has_a_way = has_routing_details  # TEMP-ALIAS
+has_detours = was_retried_or_delayed  # TEMP-ALIAS
+fan_out_text = format_fan_out  # TEMP-ALIAS
+finding_text = format_finding  # TEMP-ALIAS
+score_text = format_score  # TEMP-ALIAS
+address = format_request_line  # TEMP-ALIAS
+odd_ending = has_unusual_finish  # TEMP-ALIAS
+headline = format_headline  # TEMP-ALIAS

@@ -163,7 +163,7 @@ class Cost(NamedTuple):
         return Cost(self.known_usd + other.known_usd, (*self.unknown, *other.unknown))
 
 
-def has_both_counts(api: Api | None, usage: Usage) -> bool:
+def has_token_counts(api: Api | None, usage: Usage) -> bool:
     return usage.input_tokens is not None and (usage.output_tokens is not None or api == "openai-embeddings")
 
 
@@ -174,7 +174,7 @@ def cost_of(
 
     `asked` is the model in the request. `more` are prices to try after those recorded with the exchange.
     """
-    if not has_both_counts(api, reply.usage):
+    if not has_token_counts(api, reply.usage):
         return None
     billing, tables = reply.billing, (exchange.prices, more)
     sent = exchange.attempts[-1].model if exchange.attempts else None
@@ -193,7 +193,7 @@ def cost_of(
     return cost.plus(Cost(unknown=billing.unpriced))
 
 
-def whole_cost_of(
+def total_call_cost(
     exchange: Exchange, api: Api, asked: str | None, reply: ModelResponse, more: Mapping[str, Price]
 ) -> float | None:
     """None if any part of it is unknown."""
@@ -201,7 +201,7 @@ def whole_cost_of(
     return cost.usd if cost else None
 
 
-def estimated_cost(
+def estimate_cost(
     table: Mapping[str, Price], url: str, time: datetime, api: Api, model: str, usage: Usage
 ) -> float | None:
     """Of a call that has not been made."""
@@ -314,7 +314,7 @@ def _hint(step: Step, reply: ModelResponse, cost: Cost | None) -> str | None:
         return _PART_UNKNOWN % (step.model, listed(list(dict.fromkeys(cost.unknown))))
     if cost:
         return None
-    if has_both_counts(step.api, reply.usage):
+    if has_token_counts(step.api, reply.usage):
         return _NO_PRICE % (step.model, step.model) if step.model else None
     if not step.api:
         return _UNREAD_USAGE % (step.path or "").partition("?")[0][:100]
@@ -339,7 +339,7 @@ class Spend(NamedTuple):
         return Spend(max(self.tokens, other.tokens), max(costs, default=None))
 
 
-def likely_spend(exchange: Exchange, reader: PromptReader, config: Config) -> Spend:
+def estimate_spend(exchange: Exchange, reader: PromptReader, config: Config) -> Spend:
     """What a call that is about to be sent uses if its answer is as long as it may be."""
     if not (api := api_of(exchange.request)):
         return Spend(0, 0.0)
@@ -353,11 +353,11 @@ def likely_spend(exchange: Exchange, reader: PromptReader, config: Config) -> Sp
         targets = [(config.upstreams[one.upstream].url, one.model) for one in exchange.decision.order]
     for url, model in targets:
         usage = Usage(needs.input_tokens, output_tokens)
-        spend = spend.at_least(Spend(0, estimated_cost(config.prices, url, exchange.started_at, api, model, usage)))
+        spend = spend.at_least(Spend(0, estimate_cost(config.prices, url, exchange.started_at, api, model, usage)))
     return spend
 
 
-def spent_by(exchange: Exchange, reader: PromptReader, is_priced: bool) -> Spend:
+def actual_spend(exchange: Exchange, reader: PromptReader, is_priced: bool) -> Spend:
     """What a call has used. Counts that the provider left out are estimated, or a limit would never be reached."""
     api, request = api_of(exchange.request), exchange.request
     if not (exchange.response and exchange.response.status < 300):
@@ -392,7 +392,7 @@ def limit_notes(exchange: Exchange, step: Step, reply: ModelResponse) -> Iterato
     limits, api = exchange.limits, step.api
     if not (limits and limits.counts_usage and api):
         return
-    if not has_both_counts(api, step.usage):
+    if not has_token_counts(api, step.usage):
         message = f"{step.model} reported no usage, so this run's limit counts an estimate"
         advice = f"For a Chat stream, set stream_usage = true under [upstreams.{step.upstream}]."
         yield StepFinding("limit", "advice", message, advice, f"no usage {step.model}")
@@ -401,3 +401,10 @@ def limit_notes(exchange: Exchange, step: Step, reply: ModelResponse) -> Iterato
         message = f"run_cost_usd cannot count the calls to {step.model}, since no price is known for it"
         advice = f'Add its price under [prices."{step.model}"], or set run_tokens as well.'
         yield StepFinding("limit", "advice", message, advice, f"no price {step.model}")
+
+
+estimated_cost = estimate_cost  # TEMP-ALIAS
+has_both_counts = has_token_counts  # TEMP-ALIAS
+whole_cost_of = total_call_cost  # TEMP-ALIAS
+spent_by = actual_spend  # TEMP-ALIAS
+likely_spend = estimate_spend  # TEMP-ALIAS

@@ -51,7 +51,7 @@ def error_path(run: Run) -> tuple[PathLink, ...]:
     return *links, *filter(None, [_ending(run)])
 
 
-def beside_the_path(run: Run) -> list[Finding]:
+def findings_off_the_path(run: Run) -> list[Finding]:
     """The findings that neither the path nor the scores tell: open errors first, and advice last."""
     on_it = {link.step for link in run.error_path if link.role in ("cause", "retry", "fallback")}
     malformed = {one.step for one in run.findings if one.kind in ("bad_arguments", "unknown_tool")}
@@ -203,7 +203,7 @@ class LongResults(Struct, frozen=True):
     replies: Mapping[str, bytes] = field(default_factory=dict)  # by their exchange's id
 
 
-def all_steps(readings: Sequence[Reading], long: LongResults) -> tuple[Step, ...]:
+def assemble_steps(readings: Sequence[Reading], long: LongResults) -> tuple[Step, ...]:
     """A tool step counts from the end of the reply that asked for it, so a number never changes as the run goes on."""
     readings = sorted((_whole(one, long) for one in readings), key=lambda one: (one.step.started_at, one.step.id))
     ends, by_id = ends_of([one.step for one in readings]), {one.step.id: one.step for one in readings}
@@ -328,13 +328,13 @@ def read_run(recording: Recording, config: Config, now: datetime) -> Run:
     return assemble_run(recording.run, _readings(recording, config), recording.events, long, now)
 
 
-def shape_of(recording: Recording) -> tuple[Step, ...]:
+def read_step_structure(recording: Recording) -> tuple[Step, ...]:
     """Its steps with what no setting changes: their numbers, links and calls."""
-    return all_steps(_readings(recording, Config(), shape_only=True), LongResults())
+    return assemble_steps(_readings(recording, Config(), shape_only=True), LongResults())
 
 
-def numbers_of(recording: Recording) -> dict[str, int]:
-    return numbers_by_id(shape_of(recording))
+def step_numbers(recording: Recording) -> dict[str, int]:
+    return numbers_by_id(read_step_structure(recording))
 
 
 def completed_calls(recording: Recording) -> dict[str, Exchange]:
@@ -377,7 +377,7 @@ def assemble_run(
     cut = {finding.step for finding in findings if finding.kind in ("stream_cut", "unanswered_call")}
     steps = (
         replace(step, cancelled=True) if step.error and step.error.kind == "abandoned" and step.id not in cut else step
-        for step in all_steps(readings, long)
+        for step in assemble_steps(readings, long)
     )
     run = Run(
         **asdict(summary.as_of(now)),
@@ -390,3 +390,9 @@ def assemble_run(
         steps=tuple(steps),
     )
     return replace(run, error_path=error_path(run))
+
+
+numbers_of = step_numbers  # TEMP-ALIAS
+shape_of = read_step_structure  # TEMP-ALIAS
+all_steps = assemble_steps  # TEMP-ALIAS
+beside_the_path = findings_off_the_path  # TEMP-ALIAS

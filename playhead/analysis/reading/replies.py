@@ -18,7 +18,7 @@ _PATIENCE_HEADERS = ("x-stainless-read-timeout", "x-stainless-timeout")  # in se
 _PROBE = 2  # a limit this low asks for a label or a sign of life, and is meant to be reached
 
 
-def reply_to(api: Api | None, exchange: Exchange) -> ModelResponse:
+def read_response(api: Api | None, exchange: Exchange) -> ModelResponse:
     response = exchange.response
     if response is None:
         return ModelResponse(complete=False)
@@ -30,14 +30,14 @@ def reply_to(api: Api | None, exchange: Exchange) -> ModelResponse:
     return read_reply(api, response.body) if api else ModelResponse(complete=exchange.fault is None)
 
 
-def said_in(exchange: Exchange) -> Message | None:
+def response_message(exchange: Exchange) -> Message | None:
     """What the model said, if this is a call that a model answered."""
     api = api_of(exchange.request)
-    reply = reply_to(api, exchange) if converses(api) else None
+    reply = read_response(api, exchange) if converses(api) else None
     return reply.message if reply and reply.message.parts else None
 
 
-def error_of(exchange: Exchange, reply: ModelResponse) -> Fault | None:
+def call_error(exchange: Exchange, reply: ModelResponse) -> Fault | None:
     fault = exchange.fault
     if fault and fault.kind == "abandoned" and reply.complete and not reply.error:
         return None  # the client left with the whole answer
@@ -82,3 +82,8 @@ def ending_notes(reply: ModelResponse, most_output: int | None) -> Iterator[Step
         meaning = "so it is not a whole answer" if is_known else "which is not known to mean a whole answer"
         message = f"the reply ended as {clipped(reason, 100)}, {meaning}"
         yield StepFinding("failed_reply", "strategy", message, clipped(said, 500), reason[:100], guess=not is_known)
+
+
+reply_to = read_response  # TEMP-ALIAS
+said_in = response_message  # TEMP-ALIAS
+error_of = call_error  # TEMP-ALIAS

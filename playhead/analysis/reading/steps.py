@@ -50,7 +50,7 @@ def with_way(step: Step, exchange: Exchange) -> Step:
     return replace(step, route=route, attempts=attempts)
 
 
-def destination(exchange: Exchange, asked: str | None) -> tuple[str, str | None]:
+def final_destination(exchange: Exchange, asked: str | None) -> tuple[str, str | None]:
     """The upstream and the model of the latest attempt."""
     last = exchange.attempts[-1] if exchange.attempts else None
     model = (last and last.model) or asked
@@ -298,7 +298,7 @@ class StepReader:
             yield note
 
 
-def setup_in(opening: PendingRequest, exchange: Exchange) -> PromptVersion:
+def step_version(opening: PendingRequest, exchange: Exchange) -> PromptVersion:
     """What a step's version stands for: its request's prompt and tools, or the tools that an MCP server listed."""
     return (opening.asked and listed_setup(opening.asked, exchange)) or opening.setup
 
@@ -325,7 +325,7 @@ def _bare_step(opening: PendingRequest, exchange: Exchange) -> Step:
     if opening.asked:
         billed = opening.asked.billed
         model = billed.model if billed and billed.is_sure else None
-    upstream, sent = destination(exchange, model)
+    upstream, sent = final_destination(exchange, model)
     changed: list[Literal["prompt", "tools"]] = []
     if opening.api and parent and parent.system and opening.goes_on and not placement.retry_of:
         # Where the provider keeps the history, it may keep the setup too.
@@ -360,3 +360,7 @@ def _bare_step(opening: PendingRequest, exchange: Exchange) -> Step:
         handoff=tuple(changed),
         task=opening.task,
     )
+
+
+setup_in = step_version  # TEMP-ALIAS
+destination = final_destination  # TEMP-ALIAS

@@ -172,7 +172,7 @@ def error_line(text: str) -> str:
     if wrapped := _WRAPPING.match(text[:_LONGEST_JSON_ERROR]):
         text = text[wrapped.end() :]
     if "Traceback (most recent call last)" in text:
-        text = last_words(text[-_LONGEST_SEARCHED:])
+        text = find_crash_line(text[-_LONGEST_SEARCHED:])
     return " ".join(text[: _LONGEST_LINE * 4].split())[:_LONGEST_LINE] or "(no text)"
 
 
@@ -184,7 +184,7 @@ def _message_in(document: object) -> str | None:
     return f"{code}: {said}" if said and isinstance(code, int | str) else said
 
 
-def last_words(stderr: str) -> str:
+def find_crash_line(stderr: str) -> str:
     """The line in which a dying program says why. Node.js and others print a stack and more after it."""
     lines = [line.strip() for line in stderr.splitlines() if line.strip()]
     return next((line for line in reversed(lines) if _THROWN.match(line)), lines[-1] if lines else "")[:_LONGEST_LINE]
@@ -361,3 +361,6 @@ def _in_prose(news: NewContent, asked: Sequence[OpenCall], rules: Rules) -> tupl
             result = replace(result, text=said, error=None, guess=False)
         results.append(replace(result, guess=True) if failed and len(blamed) > 1 else result)
     return tuple(results)
+
+
+last_words = find_crash_line  # TEMP-ALIAS
