@@ -1,30 +1,165 @@
-"""The file in which a comparison or an experiment notes its progress: private, and one JSON value a line."""
+"""Runs many jobs, a few at a time: a comparison's replays, an experiment's trials, a suite's cases, or repeats."""
 
-import contextlib
-import os
-from collections.abc import Iterator
-from pathlib import Path
-from typing import TypeVar
+import asyncio
+import enum
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar, overload
 
-import msgspec
+from playhead.evals.resume import append_progress as append_progress  # TEMP-ALIAS
+from playhead.evals.resume import read_progress as read_progress  # TEMP-ALIAS
 
-from playhead.schemas import jsontext
-from playhead.schemas.errors import PlayheadError
+_JobT = TypeVar("_JobT")
+_ResultT = TypeVar("_ResultT")
 
-_Line = TypeVar("_Line")
-
-
-def lines_in(path: Path, kind: type[_Line]) -> Iterator[_Line]:
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
-        for line in file:
-            with contextlib.suppress(ValueError, msgspec.ValidationError):  # one may have been cut short
-                yield jsontext.decode(line, kind)
+_POLL_SECONDS = 0.1
+_SPARE_THREADS = 4  # asyncio looks up host names in the same pool that the jobs use
 
 
-def append_line(path: Path, line: object) -> None:
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(b"\n" + jsontext.dumps(line))
-    except OSError as error:
-        raise PlayheadError(f"cannot write to {path}: {error.strerror}. Free some space.") from None
+class Admission(enum.Enum):
+    """Whether the next job of a batch may start."""
+
+    START = enum.auto()
+    """Start it as soon as the concurrency allows."""
+
+    WAIT = enum.auto()
+    """Ask again later. This is valid only while another job is running."""
+
+    STOP = enum.auto()
+    """Start no more jobs, and let the running ones finish."""
+
+
+@overload
+def run_batch(
+    jobs: Iterable[_JobT],
+    run_job: Callable[[_JobT], Coroutine[Any, Any, _ResultT]],
+    *,
+    concurrency: int,
+    admit: Callable[[_JobT, Sequence[_JobT]], Admission] | None = None,
+    on_result: Callable[[_ResultT], None] | None = None,
+    on_poll: Callable[[Sequence[_JobT]], None] | None = None,
+    cleanup: Callable[[], Awaitable[None]] | None = None,
+) -> list[_ResultT]: ...
+
+
+@overload
+def run_batch(
+    jobs: Iterable[_JobT],
+    run_job: Callable[[_JobT], _ResultT],
+    *,
+    admit: Callable[[_JobT, Sequence[_JobT]], Admission] | None = None,
+    on_result: Callable[[_ResultT], None] | None = None,
+) -> list[_ResultT]: ...
+
+
+def run_batch(
+    jobs: Iterable[_JobT],
+    run_job: Callable[[_JobT], Any],
+    *,
+    concurrency: int = 1,
+    admit: Callable[[_JobT, Sequence[_JobT]], Admission] | None = None,
+    on_result: Callable[[Any], None] | None = None,
+    on_poll: Callable[[Sequence[_JobT]], None] | None = None,
+    cleanup: Callable[[], Awaitable[None]] | None = None,
+) -> list[Any]:
+    """Start the jobs in order, and return the results of those that ran, in the same order.
+
+    If a job or a callback raises an exception, or the user presses Ctrl-C, the running jobs are cancelled and the
+    exception propagates. All callbacks are called in the calling thread.
+
+    Args:
+        jobs: What to run.
+        run_job: Runs one job. Calls of an async function share one event loop, and each can get a thread from
+            `asyncio.to_thread`. A plain function is called in the calling thread, one job at a time and with no event
+            loop running, which suits a job that handles signals itself.
+        concurrency: The most jobs that run at once.
+        admit: Gets the next job and the running ones, and decides whether it may start. Budgets and stops go here.
+            It may be asked about the same job many times.
+        on_result: Gets each result as soon as its job ends.
+        on_poll: Gets the running jobs whenever one has ended, and at least ten times a second.
+        cleanup: Runs last on the event loop, however the batch ended. A thread cannot be cancelled, and the batch
+            waits for its threads, so this must end whatever they are waiting for.
+    """
+    with asyncio.Runner() as runner:
+        runner.get_loop().set_default_executor(ThreadPoolExecutor(concurrency + _SPARE_THREADS))
+        batch = _Batch(runner, run_job, concurrency, admit, on_result, on_poll)
+        try:
+            return batch.run(jobs)
+        finally:
+            runner.run(batch.cancel_running())
+            if cleanup:
+                runner.get_loop().run_until_complete(cleanup())
+
+
+@dataclass
+class _Batch(Generic[_JobT]):
+    """The state of one call of `run_batch`. Its event loop runs only while it waits for jobs."""
+
+    runner: asyncio.Runner
+    run_job: Callable[[_JobT], Any]
+    concurrency: int
+    admit: Callable[[_JobT, Sequence[_JobT]], Admission] | None
+    on_result: Callable[[Any], None] | None
+    on_poll: Callable[[Sequence[_JobT]], None] | None
+    # A job's position in the batch is the key of all three.
+    _running: dict[int, _JobT] = field(default_factory=dict)
+    _tasks: dict[int, asyncio.Task[Any]] = field(default_factory=dict)
+    _results: dict[int, Any] = field(default_factory=dict)
+
+    def run(self, jobs: Iterable[_JobT]) -> list[Any]:
+        for position, job in enumerate(jobs):
+            if not self._wait_for_turn(job):
+                break
+            self._start(position, job)
+        while self._running:
+            self._poll()
+        return [self._results[position] for position in sorted(self._results)]
+
+    def _wait_for_turn(self, job: _JobT) -> bool:
+        """Wait until the job may start. Return False if it never will."""
+        while True:
+            admission = Admission.START
+            if self.admit:
+                admission = self.admit(job, list(self._running.values()))
+            if admission is Admission.STOP:
+                return False
+            if admission is Admission.START and len(self._running) < self.concurrency:
+                return True
+            self._poll()
+
+    def _start(self, position: int, job: _JobT) -> None:
+        returned = self.run_job(job)
+        if asyncio.iscoroutine(returned):
+            self._running[position] = job
+            self._tasks[position] = self.runner.get_loop().create_task(returned)
+        else:
+            self._finish(position, returned)
+
+    def _poll(self) -> None:
+        """Let the jobs run until one ends or a moment has passed, and collect the results."""
+        self.runner.run(self._wait_for_any())
+        ended = [position for position, task in self._tasks.items() if task.done()]
+        for position in ended:
+            del self._running[position]
+            self._finish(position, self._tasks.pop(position).result())
+        if self.on_poll:
+            self.on_poll(list(self._running.values()))
+
+    async def _wait_for_any(self) -> None:
+        await asyncio.wait(self._tasks.values(), timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+
+    def _finish(self, position: int, result: Any) -> None:
+        self._results[position] = result
+        if self.on_result:
+            self.on_result(result)
+
+    async def cancel_running(self) -> None:
+        """Cancel the jobs that are still running, and wait until they have unwound."""
+        for task in self._tasks.values():
+            task.cancel()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+
+lines_in = read_progress  # TEMP-ALIAS
+append_line = append_progress  # TEMP-ALIAS

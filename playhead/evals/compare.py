@@ -13,14 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-import msgspec
 from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
-from playhead.analysis.digests import label
 from playhead.analysis.formatting import counted
 from playhead.analysis.statistics import Interval, clustered_share, paired_difference, resampled_ratio, wilson
 from playhead.evals.batch import append_line, lines_in
+from playhead.evals.resume import find_comparison_progress
 from playhead.evals.scorers import judged
 from playhead.formats.recording import Recording
 from playhead.journal.entries import EventEntry, Sink
@@ -36,7 +35,6 @@ from playhead.replay.run import store_report
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import EventData
 from playhead.schemas.exchange import new_id, now
-from playhead.schemas.jsontext import canonical
 from playhead.session.process import passable
 from playhead.wire.providers.base import RequestChange
 
@@ -342,10 +340,8 @@ class CompareRunner:
         self._plan, self._terms, self._surroundings = plan, terms, surroundings
         self._config = config = live_config(surroundings)
         chosen = list(terms.selection) or sorted(recording.run for recording in recordings)
-        asked = msgspec.to_builtins([plan, chosen, list(terms.check), config.upstreams, config.models])
-        self._progress = CompareProgress(
-            surroundings.home.comparisons / f"{label(canonical(asked))}.jsonl", terms.fresh
-        )
+        path = find_comparison_progress(surroundings.home.comparisons, plan, chosen, terms.check, config)
+        self._progress = CompareProgress(path, terms.fresh)
         self._titles: dict[str, str] = {}
         self._trials: dict[tuple[str, bool], ComparisonTrial] = {}
         self._jobs: list[_CompareJob] = []

@@ -27,6 +27,7 @@ from playhead.analysis.formatting import listed
 from playhead.analysis.pricing import estimated_cost
 from playhead.config.validate import check_shape, dotted
 from playhead.evals.experiments.tasks import Task, read_tasks
+from playhead.evals.resume import fingerprint_limits_and_prices, fingerprint_variant
 from playhead.formats.files import read_lines, read_toml
 from playhead.formats.recording import Recording
 from playhead.journal.redaction import Redactor
@@ -253,7 +254,7 @@ class PreparedVariant:
         """Of what it does. A key may be renewed."""
         changed = {name: self.environment[name] for name in sorted(self.variant.env)}
         shown = {name: value for name, value in changed.items() if value not in self.wiring.secrets}
-        return label(repr(self.plan), repr(shown), repr(self._targets))
+        return fingerprint_variant(self.plan, shown, self._targets)
 
 
 def check_program(command: tuple[str, ...], folder: Path, path: str | None = None) -> None:
@@ -389,7 +390,7 @@ class Experiment:
             "the check": label(*file.check),
             "the timeout": str(file.timeout_seconds),
             "the shared env": label(scrubber.text(repr(file.env))),
-            "the limits or the prices": label(repr(self.config.limits), repr(self.config.prices)),
+            "the limits or the prices": fingerprint_limits_and_prices(self.config),
         }
         hosts = (urlsplit(one.url).hostname for arm in self.arms for one in arm.config.upstreams.values())
         terms["an upstream's host"] = label(*hosts)
