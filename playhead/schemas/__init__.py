@@ -1,1 +1,1 @@
-"""The types, settings and file formats that every other folder shares."""
+"""The data types and settings that every other folder shares, and the store's SQL migrations."""

@@ -1,15 +1,4 @@
-"""The two events that frame a command under `run` or `replay`.
-
-The event that holds a routing policy's text. Steps have only its version.
-
-What a hook posts to the proxy, before a tool runs and after. docs/tools.md describes it.
-
-The event that keeps an MCP handshake which was made before a run began.
-
-The events by which a run passes to a person, and back.
-
-The typed content of an event, and the two kinds that judge a run: a gate's result and a score.
-"""
+"""The typed content of each kind of event, and the bodies that a hook posts to the proxy."""
 
 import hashlib
 from collections.abc import Iterable
@@ -23,104 +12,167 @@ from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Event, Exchange, Headers, Request, Response
 
-LONGEST_NAME = 200
-LONGEST_NOTE = 10_000
-LARGEST_POST = 2**20
+MAX_NAME_LENGTH = 200
+MAX_NOTE_LENGTH = 10_000
+MAX_POST_BYTES = 2**20
 
-Name = Annotated[str, Meta(min_length=1, max_length=LONGEST_NAME)]
-NoteText = Annotated[str, Meta(max_length=LONGEST_NOTE)]
+TRIAL_VARIABLES = ("PLAYHEAD_TASK", "PLAYHEAD_SEED", "PLAYHEAD_VARIANT", "PLAYHEAD_TRIAL")
+
+Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
+NoteText = Annotated[str, Meta(max_length=MAX_NOTE_LENGTH)]
+
+_Body = TypeVar("_Body", bound=Struct)
 
 
 class EventData(Struct, frozen=True, omit_defaults=True):
+    """The base class for the content of an event. Each subclass names its kind of event in `KIND`."""
+
     KIND: ClassVar[str]
 
     @classmethod
-    def of(cls, event: Event) -> Self | None:
-        """None for another kind, and for what an edit to a tape has spoilt. The event itself is still kept."""
+    def from_event(cls, event: Event) -> Self | None:
+        """Return the event's content, or None if the event is of another kind.
+
+        Invalid content, which an edit to a tape can cause, also gives None. The event itself is still kept.
+        """
+        if event.kind != cls.KIND:
+            return None
         try:
-            return msgspec.convert(event.data, cls) if event.kind == cls.KIND else None
+            return msgspec.convert(event.data, cls)
         except msgspec.ValidationError:
             return None
 
     @classmethod
-    def among(cls, events: Iterable[Event]) -> Self | None:
-        """The latest one, if there is any."""
-        latest_first = sorted(events, key=lambda event: event.time, reverse=True)
-        return next(filter(None, map(cls.of, latest_first)), None)
+    def find_latest(cls, events: Iterable[Event]) -> Self | None:
+        """Return the content of the latest valid event of this kind, if there is one."""
+        for event in sorted(events, key=lambda event: event.time, reverse=True):
+            if content := cls.from_event(event):
+                return content
+        return None
 
     def as_event(self, run: str | None, time: datetime, id: str | None = None) -> Event:
-        """Without an id, one follows from its run and time, so that noting it twice changes nothing."""
+        """Wrap this content in an event.
+
+        The default id is derived from the run, the kind and the time, so recording the event twice stores it once.
+        """
         id = id or hashlib.sha256(f"{run} {self.KIND} {time.isoformat()}".encode()).hexdigest()[:16]
         return Event(id, time, run, self.KIND, msgspec.to_builtins(self))
 
+    @classmethod
+    def of(cls, event: Event) -> Self | None:  # TEMP-ALIAS of from_event
+        return cls.from_event(event)
+
+    @classmethod
+    def among(cls, events: Iterable[Event]) -> Self | None:  # TEMP-ALIAS of find_latest
+        return cls.find_latest(events)
+
+
+class Started(EventData, frozen=True):
+    """A command has started under `playhead run` or `playhead replay`."""
+
+    KIND: ClassVar[str] = "start"
+
+    command: list[str]
+    """The command and its arguments. Empty for a replay without an agent."""
+    tags: dict[str, str] = field(default_factory=dict)
+    """The run's tags."""
+    variables: dict[str, str] = field(default_factory=dict)
+    """The name of the upstream for each environment variable that was given with `--via`."""
+    keys: list[str] = field(default_factory=list)
+    """The names of the API key variables that were set."""
+    dotenv_keys: list[str] = field(default_factory=list)
+    """The names of the API key variables in a `.env` file, which the command may not have loaded."""
+    replay_of: str | None = None
+    """The id of the run that this one replays."""
+    trial: dict[str, str] = field(default_factory=dict)
+    """The environment variables that describe an experiment's trial. A replay sets them again."""
+    inherited_tags: dict[str, str] = field(default_factory=dict)
+    """The tags of the run that this one replays. They are used only to match routes."""
+
+    @property
+    def route_tags(self) -> dict[str, str]:
+        """The tags that routes are matched against."""
+        return self.inherited_tags | self.tags
+
+
+class Exited(EventData, frozen=True):
+    """The command of a run has ended."""
+
+    KIND: ClassVar[str] = "exit"
+
+    code: int | None
+    """The exit code, which is 128 + N after signal N. Null if Playhead was killed before the command ended."""
+    stderr: str = ""
+    """The end of the command's standard error."""
+
 
 class Checked(EventData, frozen=True):
-    """What an agent's own code found when it checked a step."""
+    """The result of a gate: a check that the agent's own code made on a step."""
 
     KIND: ClassVar[str] = "check"
 
     name: Name
+    """The gate's name."""
     ok: bool
+    """Whether the check passed."""
     evidence: str = ""
+    """What the check found."""
     step: str | None = None
+    """The id of the step that was checked."""
 
 
 class Scored(EventData, frozen=True):
-    """A person's or a checker's verdict on a run. A later one of the same name takes its place."""
+    """A verdict on a run from a person or a checker. A later score with the same name replaces it."""
 
     KIND: ClassVar[str] = "score"
 
     ok: bool
+    """Whether the run passed."""
     name: Name = "default"
+    """The score's name."""
     note: NoteText = ""
+    """A comment on the verdict."""
     value: Annotated[float, Meta(ge=-1e15, le=1e15)] | None = None
-
-
-_Data = TypeVar("_Data", bound=Struct)
-
-
-def read_posted(body: bytes, kind: type[_Data]) -> _Data:
-    """Unlike a stored event, it may have no unknown field: that is a typo, whose value would be lost."""
-    fields, noun = kind.__struct_fields__, getattr(kind, "KIND", "body")
-    advice = f"Send a JSON object with {', '.join(fields)}."
-    if not isinstance(given := jsontext.loads_or_none(body), dict):
-        raise PlayheadError(f"the body is not a JSON object. {advice}")
-    if unknown := [key[:40] for key in given if key not in fields]:
-        raise PlayheadError(f"'{unknown[0]}' is not a field of a {noun}. {advice}")
-    try:
-        return msgspec.convert({key: value for key, value in given.items() if value is not None}, kind)
-    except msgspec.ValidationError as error:
-        raise PlayheadError(f"the {noun} cannot be used. {error}.") from None
+    """A number that goes with the verdict, if there is one."""
 
 
 class HandedOff(EventData, frozen=True):
-    """The agent asks for a person."""
+    """The agent asks for a person to take over its run."""
 
     KIND: ClassVar[str] = "handoff"
 
     reason: Annotated[str, Meta(min_length=1)]
+    """Why the run needs a person."""
     step: str | None = None
+    """The id of the step that the handoff is about."""
 
 
 class Stopped(EventData, frozen=True):
-    """A person has ordered the run's calls to be refused."""
+    """A person has stopped a run, so that Playhead refuses its calls."""
 
     KIND: ClassVar[str] = "stop"
 
     note: NoteText = ""
+    """Why the run was stopped. The error that the agent receives quotes it."""
 
 
 class Resolved(EventData, frozen=True):
-    """A person has seen to the run."""
+    """A person has dealt with a run that needed attention."""
 
     KIND: ClassVar[str] = "resolution"
 
-    note: Annotated[str, Meta(min_length=1, max_length=LONGEST_NOTE)]
-    resume: bool = False  # a stop is lifted, and the limits count from zero
+    note: Annotated[str, Meta(min_length=1, max_length=MAX_NOTE_LENGTH)]
+    """What the person did."""
+    resume: bool = False
+    """Whether to lift a stop and let the run's limits count from zero again."""
 
 
 class Handshake(EventData, frozen=True):
-    """A service connects once for many runs. This brings that exchange to a tape, without making it a step."""
+    """An MCP handshake or tool list that was exchanged before the run began.
+
+    A long-lived agent connects to its MCP servers once for many runs, but a replay needs that exchange too. This event
+    puts it on the run's tape without making it a step.
+    """
 
     KIND: ClassVar[str] = "handshake"
 
@@ -129,97 +181,151 @@ class Handshake(EventData, frozen=True):
     method: str
     path: str
     request: str
+    """The request's body."""
     headers: Headers
+    """The response's headers."""
     response: str
+    """The response's body."""
 
     @classmethod
-    def made_of(cls, exchange: Exchange, response: Response) -> Self:
-        request = exchange.request
-        sent, said = (body.decode("utf-8", "replace") for body in (request.body, response.body))
-        return cls(exchange.upstream, exchange.url, request.method, request.path, sent, response.headers, said)
+    def from_exchange(cls, exchange: Exchange, response: Response) -> Self:
+        return cls(
+            upstream=exchange.upstream,
+            url=exchange.url,
+            method=exchange.request.method,
+            path=exchange.request.path,
+            request=exchange.request.body.decode("utf-8", "replace"),
+            headers=response.headers,
+            response=response.body.decode("utf-8", "replace"),
+        )
 
     def as_exchange(self, event: Event) -> Exchange:
-        request = Request(self.method, self.path, (), self.request.encode())
+        """Rebuild the exchange, with the id and the time of the event that holds it."""
+        request = Request(self.method, self.path, body=self.request.encode())
         response = Response(200, self.headers, self.response.encode())
         return Exchange(event.id, event.time, self.upstream, self.url, request, response=response)
 
-
-class HookRequest(Struct, frozen=True):
-    KIND: ClassVar[str] = "tool call"
-
-    name: Name
-    arguments: Any = None
-    uncompared: tuple[str, ...] = ()  # the arguments of which the hook could send only the type
-    objects: Any = None  # the plain data of `self`, and of the arguments that are objects
-    unstable: Any = None  # the attributes that have changed while hooked functions ran, each with a digest
-    ignored: tuple[str, ...] = ()  # the parameters and attributes that the hook has left out
-
-
-class HookedError(Struct, frozen=True):
-    message: str
-    type: str = ""
-    traceback: str = ""
-
-
-class HookedOutcome(Struct, frozen=True):
-    KIND: ClassVar[str] = "tool's outcome"
-
-    result: Any = None
-    error: HookedError | None = None
-    duration_ms: Annotated[float, Meta(ge=0, le=1e11)] | None = None
-    restore: Any = None  # what the hook needs to make the value again; it is the hook's own business
-
-
-class RestoreFailure(Struct, frozen=True):
-    """In a replay: the hook could not make the value or the exception of what the tape has."""
-
-    KIND: ClassVar[str] = "complaint"
-
-    unusable: str
+    @classmethod
+    def made_of(cls, exchange: Exchange, response: Response) -> Self:  # TEMP-ALIAS of from_exchange
+        return cls.from_exchange(exchange, response)
 
 
 class PolicyText(EventData, frozen=True):
+    """The text of a routing policy. Steps record only the policy's version."""
+
     KIND: ClassVar[str] = "policy"
 
     version: str
     text: str
 
-    def for_day_of(self, moment: datetime) -> Event:
-        """Every proxy makes the same event on one day. So the store has it once, and a day can expire whole."""
-        midnight = moment.astimezone(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
+    def as_daily_event(self, time: datetime) -> Event:
+        """Return the event that records this policy for the UTC day of `time`.
+
+        Every proxy builds the same event on the same day. The store therefore holds it once per day, and old days can
+        expire without losing the text of a policy that is still in use.
+        """
+        midnight = time.astimezone(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
         return self.as_event(None, midnight, self.version)
+
+    for_day_of = as_daily_event  # TEMP-ALIAS
 
 
 class PolicyUse(Struct, frozen=True, kw_only=True):
+    """A version of the routing policy, and when it was used."""
+
     id: str
+    """The policy's version."""
     first_seen: datetime
+    """When it first decided a call."""
     last_seen: datetime
+    """When it last decided a call."""
     calls: int
+    """How many calls it decided."""
     text: str | None
+    """The policy's text. Null if the store does not have it."""
 
 
-TRIAL_VARIABLES = ("PLAYHEAD_TASK", "PLAYHEAD_SEED", "PLAYHEAD_VARIANT", "PLAYHEAD_TRIAL")
+# The bodies that a hook posts. They are not events: `KIND` only names them in error messages.
 
 
-class Started(EventData, frozen=True):
-    KIND: ClassVar[str] = "start"
+class HookRequest(Struct, frozen=True):
+    """What a hook posts before its tool runs."""
 
-    command: list[str]  # empty for a replay with no agent
-    tags: dict[str, str] = field(default_factory=dict)
-    variables: dict[str, str] = field(default_factory=dict)  # the upstream's name for each --via variable
-    keys: list[str] = field(default_factory=list)  # the names of the key variables that were set
-    dotenv_keys: list[str] = field(default_factory=list)  # and of those in a .env file, which it may not have loaded
-    replay_of: str | None = None
-    trial: dict[str, str] = field(default_factory=dict)  # those of TRIAL_VARIABLES, which a replay sets again
-    inherited_tags: dict[str, str] = field(default_factory=dict)  # of the run that it replays; they only choose routes
+    KIND: ClassVar[str] = "tool call"
 
-    @property
-    def route_tags(self) -> dict[str, str]:
-        return self.inherited_tags | self.tags
+    name: Name
+    """The tool's name."""
+    arguments: Any = None
+    """The call's arguments."""
+    uncompared: tuple[str, ...] = ()
+    """The arguments of which the hook could send only the type, so that a replay cannot compare them."""
+    objects: Any = None
+    """The plain data of `self` and of the arguments that are objects."""
+    unstable: Any = None
+    """The attributes that changed while hooked functions ran, each with a digest of its value."""
+    ignored: tuple[str, ...] = ()
+    """The parameters and attributes that the hook left out."""
 
 
-class Exited(EventData, frozen=True):
-    KIND: ClassVar[str] = "exit"
+class HookedError(Struct, frozen=True):
+    """An exception that a hooked tool raised."""
 
-    code: int | None  # 128 + N after signal N; None when Playhead itself was killed first
-    stderr: str = ""
+    message: str
+    """The exception's message."""
+    type: str = ""
+    """The name of its class."""
+    traceback: str = ""
+    """Its traceback."""
+
+
+class HookedOutcome(Struct, frozen=True):
+    """What a hook posts after its tool has run."""
+
+    KIND: ClassVar[str] = "tool's outcome"
+
+    result: Any = None
+    """The value that the tool returned."""
+    error: HookedError | None = None
+    """The exception that the tool raised instead."""
+    duration_ms: Annotated[float, Meta(ge=0, le=1e11)] | None = None
+    """How long the tool ran, in milliseconds."""
+    restore: Any = None
+    """What the hook needs to rebuild the value in a replay. The proxy does not interpret it."""
+
+
+class RestoreFailure(Struct, frozen=True):
+    """What a hook posts in a replay when it cannot rebuild the recorded value or exception."""
+
+    KIND: ClassVar[str] = "complaint"
+
+    unusable: str
+    """Why the recorded outcome cannot be used."""
+
+
+def parse_posted_body(body: bytes, struct_type: type[_Body]) -> _Body:
+    """Parse a JSON body that a client posted, or raise PlayheadError. A null value counts as a missing field.
+
+    Unlike a stored event, a posted body may not have unknown fields. Such a field is a typo whose value would be lost.
+    """
+    field_names = struct_type.__struct_fields__
+    noun = getattr(struct_type, "KIND", "body")
+    advice = f"Send a JSON object with {', '.join(field_names)}."
+
+    posted = jsontext.loads_or_none(body)
+    if not isinstance(posted, dict):
+        raise PlayheadError(f"the body is not a JSON object. {advice}")
+    for key in posted:
+        if key not in field_names:
+            raise PlayheadError(f"'{key[:40]}' is not a field of a {noun}. {advice}")
+
+    values = {key: value for key, value in posted.items() if value is not None}
+    try:
+        return msgspec.convert(values, struct_type)
+    except msgspec.ValidationError as error:
+        raise PlayheadError(f"the {noun} is not valid. {error}.") from None
+
+
+LONGEST_NAME = MAX_NAME_LENGTH  # TEMP-ALIAS
+LONGEST_NOTE = MAX_NOTE_LENGTH  # TEMP-ALIAS
+LARGEST_POST = MAX_POST_BYTES  # TEMP-ALIAS
+read_posted = parse_posted_body  # TEMP-ALIAS

@@ -1,4 +1,4 @@
-"""Exchanges and events: the frozen facts from which everything else is derived."""
+"""Exchanges and events: the immutable records from which steps, runs and everything else are derived."""
 
 import secrets
 from datetime import UTC, datetime
@@ -6,24 +6,178 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
-from playhead.schemas.marks import PLACEHOLDER_KEY as PLACEHOLDER_KEY
-from playhead.schemas.marks import REDACTED as REDACTED
+from playhead.schemas.marks import PLACEHOLDER_KEY as PLACEHOLDER_KEY  # TEMP-ALIAS
+from playhead.schemas.marks import REDACTED as REDACTED  # TEMP-ALIAS
 from playhead.schemas.routing import Attempt, Decision
 from playhead.schemas.settings import Limits, Price, Rules
 
 Headers = tuple[tuple[str, str], ...]
-Moment = Annotated[datetime, Meta(tz=True)]
+AwareDatetime = Annotated[datetime, Meta(tz=True)]
 
-LONGEST_ID = 200
-STDIO, HOOK = "STDIO", "HOOK"  # in the place of a method: a line to an MCP server, and a call of a hooked function
-LEFT = ("abandoned", "interrupted")  # the faults that say nothing of the upstream
-HALTS = ("limit", "stopped")  # those of a call that was refused or cancelled for its run's sake
-WAY_ON = "To let it go on: "  # in the message of one, between the cause and the advice
-OWN_REPLIES = (*HALTS, "unreachable", "timeout", "queue_full", "no_candidate")  # the error reply is Playhead's
+MAX_ID_LENGTH = 200
+
+STDIO = "STDIO"
+"""The `method` of a request that is a line sent to an MCP server over stdio."""
+
+HOOK = "HOOK"
+"""The `method` of a request that is a call of a hooked function."""
+
+ABORT_FAULTS = ("abandoned", "interrupted")
+"""The fault kinds of a call that ended because the client left or Playhead stopped. The upstream is not to blame."""
+
+HALT_FAULTS = ("limit", "stopped")
+"""The fault kinds of a call that was refused or cancelled because its run reached a limit or was stopped."""
+
+PROXY_FAULTS = (*HALT_FAULTS, "unreachable", "timeout", "queue_full", "no_candidate")
+"""The fault kinds for which Playhead writes the error response itself."""
+
+RESUME_ADVICE_PREFIX = "To let it go on: "
+"""Separates the cause from the advice in the message of a halt fault. Stored messages contain these words."""
+
+
+class Labels(Struct, frozen=True, omit_defaults=True):
+    """What the agent says about a call, through headers or its base URL."""
+
+    run: str | None = None
+    """The id of the run that the call belongs to."""
+    module: str | None = None
+    """The part of the agent that made the call."""
+    tags: dict[str, str] = field(default_factory=dict)
+    """Keys and values to filter and group by."""
+    reason: str | None = None
+    """Why the agent chose this model."""
+
+
+class Request(Struct, frozen=True, omit_defaults=True):
+    """A recorded request."""
+
+    method: str
+    """The HTTP method, or `STDIO` or `HOOK` for a call that did not come over HTTP."""
+    path: str
+    """The part of the URL after the upstream's name, including the query."""
+    headers: Headers = ()
+    """Pairs of a lower-case name and a value."""
+    body: bytes = b""
+    """The body, with its content-encoding removed."""
+    encoded: bool = False
+    """Whether the body still has its content-encoding, because it could not be decoded."""
+    key_checksum: str = ""
+    """A checksum of a model call's API key, which tells one caller from another."""
+    url_checksum: str = ""
+    """A checksum of the values that were removed from the URL but may not be credentials, such as `?key=alice`."""
+
+
+class Response(Struct, frozen=True, omit_defaults=True):
+    """A recorded response."""
+
+    status: Annotated[int, Meta(ge=100, le=999)]
+    """The HTTP status."""
+    headers: Headers = ()
+    """Pairs of a lower-case name and a value."""
+    body: bytes = b""
+    """The body, with its content-encoding removed."""
+    encoded: bool = False
+    """Whether the body still has its content-encoding, because it could not be decoded."""
+    clipped: bool = False
+    """Whether the recorded body was cut at the size limit. The client received all of it."""
+
+
+class Fault(Struct, frozen=True):
+    """What went wrong with a call."""
+
+    kind: str
+    """One of `provider_error`, `rate_limited`, `unreachable`, `unreadable`, `stream_cut`, `abandoned` (the client
+    left), `interrupted` (Playhead stopped) or `tool_error`. Playhead's own errors are `timeout`, `no_candidate`,
+    `queue_full`, `limit` and `stopped`."""
+    message: str
+    """A description of the error."""
+
+
+class Exchange(Struct, frozen=True, omit_defaults=True):
+    """One request and its response, as raw bytes with their timing.
+
+    An HTTP error such as a 500 is a response. `fault` is for failures beneath HTTP and for Playhead's own errors.
+    """
+
+    id: str
+    """The exchange's id, which is also the id of the step that is read from it."""
+    started_at: AwareDatetime
+    """When the request arrived."""
+    upstream: str
+    """The upstream that the caller named."""
+    url: str
+    """That upstream's base URL."""
+    request: Request
+    """The request as the caller sent it, before any routing."""
+    labels: Labels = Labels()
+    """The labels that the agent gave the call."""
+    response: Response | None = None
+    """The response as the caller received it. Null if there is none yet, or none arrived."""
+    fault: Fault | None = None
+    """A cut stream, an aborted call or an error of Playhead's own."""
+    latency_ms: float | None = None
+    """The milliseconds from the request's last byte to the response's last byte."""
+    first_token_ms: float | None = None
+    """The milliseconds until the first content arrived."""
+    arrivals: tuple[tuple[int, float], ...] = ()
+    """For a stream that an MCP server keeps open: the bytes received and the milliseconds elapsed at each chunk."""
+    redacted: bool = False
+    """Whether a credential was replaced in either body."""
+    usage_added: bool = False
+    """Whether the proxy asked for the stream's usage chunk and hid it from the client."""
+    replayed: bool = False
+    """Whether a recording or a mock responded, so that the call cost nothing."""
+    mocked: bool = False
+    """Whether a mock responded."""
+    swapped: bool = False
+    """Whether a replay sent the call to another model, which `attempts` names."""
+    prices: dict[str, Price] = field(default_factory=dict)
+    """The proxy's `[prices]` settings at the time."""
+    rules: Rules | None = None
+    """The proxy's `[findings]` and `[tools]` settings at the time."""
+    limits: Limits | None = None
+    """The limits that the call counted towards."""
+    refused: bool = False
+    """Whether the call was refused before anything was sent, because its run was stopped or had reached a limit."""
+    decision: Decision | None = None
+    """The routing decision. Null if the proxy had no routes."""
+    attempts: tuple[Attempt, ...] = ()
+    """Each try at an upstream. Empty for a call that went straight to the upstream that it named."""
+    sent_to: str | None = None
+    """The base URL of the last attempt."""
+
+    @property
+    def in_flight(self) -> bool:
+        """Whether the call has not ended yet."""
+        return self.response is None and self.fault is None
+
+    @property
+    def has_proxy_error(self) -> bool:
+        """Whether the response is an error that Playhead wrote, and not one from the upstream."""
+        if self.fault is None or self.response is None:
+            return False
+        return self.fault.kind in PROXY_FAULTS and self.response.status >= 400
+
+    is_declined = has_proxy_error  # TEMP-ALIAS
+
+
+class Event(Struct, frozen=True):
+    """Any recorded fact other than an exchange, such as a score or a command's exit."""
+
+    id: str
+    """The event's id."""
+    time: AwareDatetime
+    """When it happened."""
+    run: str | None
+    """The run that it belongs to. Null for an event that belongs to none, such as a routing policy."""
+    kind: str
+    """The kind of event, which says how to read `data`."""
+    data: dict[str, Any]
+    """The content. It is untyped, so that events of kinds that this version does not know are kept."""
 
 
 def new_id() -> str:
-    """Random throughout, so that a few leading characters are enough to name a run."""
+    """Return a new id. Every character is random, so a short prefix is enough to name a run."""
     return secrets.token_hex(8)
 
 
@@ -31,93 +185,30 @@ def now() -> datetime:
     return datetime.now(UTC)
 
 
-def header(headers: Headers, name: str) -> str | None:
-    return next((value for key, value in headers if key == name), None)
-
-
-def run_id_problem(run: str) -> str | None:
-    """Why this text cannot be a run's id, if it cannot."""
-    if run == "last":
-        return "'last' is reserved for the newest run"
-    if not 0 < len(run) <= LONGEST_ID or not run.isprintable():
-        return f"a run's id is 1 to {LONGEST_ID} printable characters"
-    if not run.strip("."):
-        return "a run's id needs more than dots"
+def get_header(headers: Headers, name: str) -> str | None:
+    """Return the first value of a header. `name` must be in lower case."""
+    for key, value in headers:
+        if key == name:
+            return value
     return None
 
 
-class Labels(Struct, frozen=True, omit_defaults=True):
-    run: str | None = None
-    module: str | None = None
-    tags: dict[str, str] = field(default_factory=dict)
-    reason: str | None = None  # why the agent chose this model
+def find_run_id_problem(run_id: str) -> str | None:
+    """Return why this text cannot be a run's id, or None if it can."""
+    if run_id == "last":
+        return "'last' is reserved for the newest run"
+    if not 0 < len(run_id) <= MAX_ID_LENGTH or not run_id.isprintable():
+        return f"a run's id must be 1 to {MAX_ID_LENGTH} printable characters"
+    if not run_id.strip("."):
+        return "a run's id cannot consist only of dots"
+    return None
 
 
-class Request(Struct, frozen=True, omit_defaults=True):
-    method: str
-    path: str  # what followed the upstream's name, with the query
-    headers: Headers = ()  # names in lower case
-    body: bytes = b""
-    encoded: bool = False  # the body still has its content-encoding, because it could not be decoded
-    key_checksum: str = ""  # of a model call's key, to tell one caller from another
-    url_checksum: str = ""  # of what was removed from the URL and may have been no credential, such as ?key=alice
-
-
-class Response(Struct, frozen=True, omit_defaults=True):
-    status: Annotated[int, Meta(ge=100, le=999)]
-    headers: Headers = ()
-    body: bytes = b""
-    encoded: bool = False
-    clipped: bool = False  # the client got more than the size limit lets the record keep
-
-
-class Fault(Struct, frozen=True):
-    kind: str
-    message: str
-
-
-class Exchange(Struct, frozen=True, omit_defaults=True):
-    """One request and its reply. A 500 is a response; `fault` is for what went wrong beneath HTTP."""
-
-    id: str
-    started_at: Moment
-    upstream: str  # the one that the caller named
-    url: str  # that upstream's base URL
-    request: Request  # as the caller sent it
-    labels: Labels = Labels()
-    response: Response | None = None
-    fault: Fault | None = None  # stream_cut, or one of LEFT or OWN_REPLIES
-    latency_ms: float | None = None
-    first_token_ms: float | None = None
-    arrivals: tuple[tuple[int, float], ...] = ()  # of an MCP server's own stream: bytes and milliseconds so far
-    redacted: bool = False  # a credential was replaced in a body
-    usage_added: bool = False  # the proxy asked for the usage chunk, and the client never saw it
-    replayed: bool = False  # a recording or a mock answered, so nothing was paid
-    mocked: bool = False
-    swapped: bool = False  # a replay sent it to the model of its attempt
-    prices: dict[str, Price] = field(default_factory=dict)  # [prices] as the proxy had them
-    rules: Rules | None = None  # and [findings] and [tools]
-    limits: Limits | None = None  # those that it counted towards
-    refused: bool = False  # for its run's sake, before anything was sent
-    decision: Decision | None = None  # if the proxy had routes
-    attempts: tuple[Attempt, ...] = ()  # none are noted for a call that went straight to its upstream
-    sent_to: str | None = None  # the base URL of the last of them
-
-    @property
-    def in_flight(self) -> bool:
-        return self.response is None and self.fault is None
-
-    @property
-    def is_declined(self) -> bool:
-        """Whether the reply is an error of Playhead's own."""
-        return bool(self.fault and self.fault.kind in OWN_REPLIES and self.response and self.response.status >= 400)
-
-
-class Event(Struct, frozen=True):
-    """Any other fact. `data` is open, so that kinds this version does not know are kept."""
-
-    id: str
-    time: Moment
-    run: str | None
-    kind: str
-    data: dict[str, Any]
+Moment = AwareDatetime  # TEMP-ALIAS
+LONGEST_ID = MAX_ID_LENGTH  # TEMP-ALIAS
+LEFT = ABORT_FAULTS  # TEMP-ALIAS
+HALTS = HALT_FAULTS  # TEMP-ALIAS
+OWN_REPLIES = PROXY_FAULTS  # TEMP-ALIAS
+WAY_ON = RESUME_ADVICE_PREFIX  # TEMP-ALIAS
+header = get_header  # TEMP-ALIAS
+run_id_problem = find_run_id_problem  # TEMP-ALIAS

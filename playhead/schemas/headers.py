@@ -1,17 +1,49 @@
-"""The names of the headers that pass between Playhead's own parts. A hook imports this, so it imports nothing."""
+"""The names of the HTTP headers that Playhead's own parts send to each other.
+
+The hook imports this module inside the agent, so it may use only the standard library.
+"""
 
 PREFIX = "x-playhead-"
 
-STEP = "x-playhead-step"
+# Request headers
+
 TOKEN = "x-playhead-token"
-GUEST = "x-playhead-guest"  # on a call that another OS user has made, and that may use no configured key
+"""The proxy's access token."""
+
+GUEST = "x-playhead-guest"
+"""Marks a call from another OS user. Such a call may not use the configured API keys."""
+
+WITHIN = "x-playhead-within"
+"""The step id of the hooked function that made this call."""
+
+THREAD = "x-playhead-thread"
+"""The thread and the asyncio task that made a hooked call."""
+
+HOOK_AGE = "x-playhead-hook-age-ms"
+"""How long before a hooked call the hook was attached to its function."""
+
+HOLD = "x-playhead-hold"
+"""Says that the caller keeps the connection open while its tool runs."""
+
+SECRETS = "x-playhead-secrets"
+"""A JSON list of the credentials that the caller knows to be in the body."""
+
+# Response headers
+
+STEP = "x-playhead-step"
+"""The id of the step that records the call."""
+
 MISS = "x-playhead-miss"
-STOPPED = "x-playhead-stopped"  # on a refusal: the run was stopped, or has met a limit
-THREAD = "x-playhead-thread"  # on a hooked call: the thread and the task that made it
-HOOK_AGE = "x-playhead-hook-age-ms"  # and how long before it the hook was put on its function
-WITHIN = "x-playhead-within"  # on a call: the step of the hooked function that made it
-EXIT = "x-playhead-exit"  # on a reply over stdio: the server ended with this code before it had answered
-DELAY = "x-playhead-delay-ms"  # on the reply to a hooked call: a mock asks the hook to wait first
-LIVE = "x-playhead-live"  # on leave to run a tool. A recorded reply may have the status 202 too.
-HOLD = "x-playhead-hold"  # the caller keeps the connection open while its tool runs
-SECRETS = "x-playhead-secrets"  # a JSON list of the credentials that the caller knows to be in the body
+"""Marks a replay's response to a request that is not on the tape."""
+
+STOPPED = "x-playhead-stopped"
+"""Marks the refusal of a call whose run was stopped or has reached a limit."""
+
+EXIT = "x-playhead-exit"
+"""The exit code of a stdio server that ended before it responded."""
+
+DELAY = "x-playhead-delay-ms"
+"""How long the hook should wait before it returns a mocked result."""
+
+LIVE = "x-playhead-live"
+"""Tells the caller to run its tool. Status 202 alone cannot say so, because a recorded response may have it too."""

@@ -1,4 +1,10 @@
-"""What stands in the place of a credential. A hook imports this, so it needs only the standard library."""
+"""The placeholders that Playhead puts in place of credentials.
+
+The hook imports this module inside the agent, so it may use only the standard library.
+"""
 
 REDACTED = "[playhead:redacted]"
-PLACEHOLDER_KEY = "playhead-offline-replay"  # what a replayed command gets in the place of a provider's key
+"""Replaces a credential in everything that is recorded."""
+
+PLACEHOLDER_KEY = "playhead-offline-replay"
+"""Replaces a provider's API key in the environment of a replayed command."""

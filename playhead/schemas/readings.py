@@ -1,100 +1,148 @@
-"""What is kept of an exchange once it is read: its step, and the facts from which its run is judged.
+"""What Playhead keeps after it has read an exchange: the step, and the facts from which its run is analyzed.
 
-The facts are private. They are small, so that a run can be judged again without its requests.
+The facts are internal. They are small, so that a run can be analyzed again without loading its requests. They are
+stored as JSON that the SQL views read, so their field names cannot change.
 """
 
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from playhead.schemas.runs import Class, Step
+from playhead.schemas.runs import FindingClass, Step
 
-LOOP_COUNT = 3
+DEFAULT_LOOP_COUNT = 3
 
 
 class StepFinding(Struct, frozen=True, omit_defaults=True):
-    """A finding that one exchange shows by itself. Whether the run got over it is settled later."""
+    """A finding that is visible in a single exchange. Whether the run recovered from it is decided later."""
 
     kind: str
-    class_: Class
+    class_: FindingClass
     message: str
     evidence: str
-    pattern: str = ""  # what the signature is made of
-    call: int | None = None  # the place in the reply of the call that it is about
-    meant: str | None = None  # the offered tool whose name is nearest
+    pattern: str = ""
+    """The text from which the finding's signature is computed."""
+    call: int | None = None
+    """The index, in the response, of the tool call that the finding is about."""
+    meant: str | None = None
+    """For a call to an unknown tool: the offered tool with the most similar name."""
     guess: bool = False
-    coercible: bool = False  # the arguments are wrong only as "2" is for 2, which many frameworks mend
+    coercible: bool = False
+    """Whether the arguments only have a wrong type that many frameworks convert, such as "2" for 2."""
     cost_usd: float | None = None
 
 
 class ResultFact(Struct, frozen=True, omit_defaults=True, kw_only=True):
-    """How a tool call ended, as a later request tells the model."""
+    """The result of a tool call, as a later request reports it to the model."""
 
-    call: int | None = None  # its place in the parent's reply; None for a call that no reply showed
-    call_id: str | None = None  # these three only for such a call
+    call: int | None = None
+    """The index of the call in the parent step's response. None if no recorded response contains the call."""
+    call_id: str | None = None
+    """The call's id. Like `name` and `arguments`, it is set only when `call` is None."""
     name: str | None = None
     arguments: Any = None
-    text: str | None = None  # None if the request says only that the call is over
+    text: str | None = None
+    """The result. None if the request only shows that the call is over."""
     digest: str = ""
-    piece: str | None = None  # if `text` is only the start: the hash of the piece that has the whole
-    error: str | None = None  # one line, if it failed
+    piece: str | None = None
+    """If `text` is only the start of the result: the hash of the stored piece that has all of it."""
+    error: str | None = None
+    """A one-line description of the error, if the call failed."""
     guess: bool = False
+    """Whether the failure is inferred from the result's text."""
 
 
 class WireFacts(Struct, frozen=True, omit_defaults=True, kw_only=True):
-    """Of an exchange that is a tool's call, or as plain HTTP may be one."""
+    """Facts about a tool's own traffic, which pair it with a model's tool call. Any plain HTTP call may be a tool's."""
 
     seen: Literal["mcp", "http", "hook"]
-    words: str  # of the tool's name, or of the upstream's and the path
-    values: tuple[str, ...] = ()  # digests
+    """How the call was recorded."""
+    words: str
+    """The words of the tool's name, or for plain HTTP those of the upstream's name and the path."""
+    values: tuple[str, ...] = ()
+    """Digests of the argument values."""
     resumes: bool = False
+    """Whether this call continues an MCP call for which the server needed more input."""
     pauses: bool = False
+    """Whether the server asked for more input instead of returning a result."""
     side_effects: bool = False
-    is_clipped: bool = False  # its step has only the start of the result
+    """Whether the tool is known to have side effects."""
+    is_clipped: bool = False
+    """Whether the step holds only the start of the result."""
 
 
 class StepFacts(Struct, frozen=True, omit_defaults=True, kw_only=True):
-    asked: str = ""  # a digest of the history
-    heard: str = ""  # and of its last message, less what is volatile
-    quotes_the_last: bool = False  # that message repeats the run's latest reply
-    goes_on: bool = False  # it asks the model to go on with its last reply, and not for something else
-    new: tuple[
-        tuple[str, str], ...
-    ] = ()  # for SQL: the role and the start of the hash of each piece that its parent lacks
+    """Everything besides the step itself that the analysis of a run needs to know about one exchange."""
+
+    asked: str = ""
+    """A digest of the request's history."""
+    heard: str = ""
+    """A digest of the request's last message, without its volatile parts."""
+    quotes_the_last: bool = False
+    """Whether that message repeats the run's latest response."""
+    goes_on: bool = False
+    """Whether the request asks the model to continue its last response."""
+    new: tuple[tuple[str, str], ...] = ()
+    """For the SQL views: the role and the hash prefix of each piece that the parent's request does not have."""
     results: tuple[ResultFact, ...] = ()
-    skipped: tuple[int, ...] = ()  # the parent's calls that this request leaves without a result
-    answers: tuple[int, ...] = ()  # the reply's calls that are its answer, so that nothing waits for them
-    side_effects: tuple[int, ...] = ()  # and those to a tool that has any
-    may_answer: bool = False  # the model could reply only with a call, and no tool is known as its way to answer
-    spoken_to: bool = False  # a user's words follow the results
-    complaint: str | None = None  # the agent tells the model that it could not parse the last reply
-    timed_out: bool = False  # the client left at the time limit that it had announced
-    labelled: bool = False  # the call itself named its run
-    title: str = ""  # the start of its system prompt, if it has no module
-    loop_count: int = LOOP_COUNT
-    advice: tuple[str, ...] = ()  # the kinds that are to change no status
+    """The tool results that this request reports."""
+    skipped: tuple[int, ...] = ()
+    """The indexes of the parent's tool calls that this request leaves without a result."""
+    answers: tuple[int, ...] = ()
+    """The indexes of the response's tool calls that deliver the final answer, for which no result is expected."""
+    side_effects: tuple[int, ...] = ()
+    """The indexes of the response's calls to tools that have side effects."""
+    may_answer: bool = False
+    """Whether any call may be the final answer: the model had to call a tool, and none is known to be for answering."""
+    spoken_to: bool = False
+    """Whether a user's message follows the tool results."""
+    complaint: str | None = None
+    """The text in which the agent tells the model that it could not parse the last response."""
+    timed_out: bool = False
+    """Whether the client left at the timeout that it had announced."""
+    labelled: bool = False
+    """Whether the call itself named its run."""
+    title: str = ""
+    """The start of the system prompt, for a step that has no module."""
+    loop_count: int = DEFAULT_LOOP_COUNT
+    """How many repetitions count as a loop."""
+    advice: tuple[str, ...] = ()
+    """The kinds of finding that the settings reduce to advice, so that they do not change the run's status."""
     notes: tuple[StepFinding, ...] = ()
+    """The findings that are visible in this exchange alone."""
     wire: WireFacts | None = None
-    is_pending: bool = False  # its result is to come on a later request
-    is_compaction: bool = False  # it is plain HTTP, and has a history as a Responses call does
-    has_special_rates: bool = False  # its cost follows from more than its usage
-    background: bool = False  # an MCP client's stream or chatter, for which a run does not wait
+    """Set if the exchange is, or may be, a tool's own traffic."""
+    is_pending: bool = False
+    """Whether the call's result will arrive in the response to a later request."""
+    is_compaction: bool = False
+    """Whether this is a compaction call, which is stored as plain HTTP but has a history like a model call."""
+    has_special_rates: bool = False
+    """Whether the cost depends on more than the token counts."""
+    background: bool = False
+    """Whether this is an MCP client's open stream or housekeeping message, which does not keep a run `running`."""
 
 
 class Reading(Struct, frozen=True):
+    """The result of reading one exchange."""
+
     step: Step
     facts: StepFacts = StepFacts()
 
 
-def tool_step_id(asker: str, call: int) -> str:
-    return f"{asker}~{call + 1}"
+def tool_step_id(model_step_id: str, call_index: int) -> str:
+    """Return the id of the tool step for one of the tool calls in a model's response."""
+    return f"{model_step_id}~{call_index + 1}"
 
 
-def late_step_id(teller: str, result: int) -> str:
-    """For a call that is known only from the request that has its result."""
-    return f"{teller}~r{result + 1}"
+def late_step_id(reporting_step_id: str, result_index: int) -> str:
+    """Return the id of the tool step for a call that is known only from the request that reports its result."""
+    return f"{reporting_step_id}~r{result_index + 1}"
 
 
-def exchange_of(step: str) -> str:
-    """The id of the exchange that a step was read from. No exchange has '~' in its own."""
-    return step.partition("~")[0]
+def get_exchange_id(step_id: str) -> str:
+    """Return the id of the exchange from which a step was read. An exchange's own id never contains '~'."""
+    return step_id.partition("~")[0]
+
+
+LOOP_COUNT = DEFAULT_LOOP_COUNT  # TEMP-ALIAS
+exchange_of = get_exchange_id  # TEMP-ALIAS

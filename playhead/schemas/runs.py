@@ -1,6 +1,6 @@
-"""Steps, findings and runs: what is derived from exchanges and events, as the JSON API returns it.
+"""Steps, findings and runs, as the JSON API returns them. All are derived from exchanges and events.
 
-None always means unknown. It is never written as 0.
+A figure that is not known is None, never 0.
 """
 
 from collections.abc import Iterable
@@ -16,42 +16,62 @@ from playhead.schemas.routing import Attempt, StepRoute
 from playhead.schemas.settings import AttentionKind
 
 Status = Literal["running", "clean", "recovered", "degraded", "incomplete", "failed"]
-Class = Literal["retryable", "strategy", "fatal", "advice"]
+FindingClass = Literal["retryable", "strategy", "fatal", "advice"]
 BranchEnd = Literal["finished", "cancelled", "failed", "open"]
 
-TRIAL_TAG = "playhead.trial"  # on the runs of an experiment, whose failures are expected
-EXPERIMENT_TAG = "experiment"  # holds its id
+TRIAL_TAG = "playhead.trial"  # marks the runs of an experiment, whose failures are expected
+EXPERIMENT_TAG = "experiment"  # holds the experiment's id
 
 
 class Usage(Struct, frozen=True):
-    """Input and output are totals: cached tokens are inside the one, reasoning tokens inside the other."""
+    """Token counts, as the provider reported them. A count that is not known is null."""
 
     input_tokens: int | None = None
+    """All input tokens, including cache reads and cache writes."""
     output_tokens: int | None = None
+    """All output tokens, including reasoning."""
     cached_tokens: int | None = None
+    """The input tokens that were read from the prompt cache."""
     cache_write_tokens: int | None = None
+    """The input tokens that were written to the prompt cache."""
     reasoning_tokens: int | None = None
+    """The output tokens that were spent on reasoning."""
 
 
 class RequestedCall(Struct, frozen=True):
+    """A tool call that a model asked the client to run."""
+
     id: str | None
+    """The call's id, if the API gives one."""
     name: str
+    """The tool's name."""
     arguments: Any
+    """The parsed arguments, or their text if they are not JSON."""
 
 
 class ToolUse(Struct, frozen=True, kw_only=True):
+    """The call and the result of a tool step."""
+
     name: str
+    """The tool's name."""
     arguments: Any = None
+    """The call's arguments."""
     result: str | None = None
+    """The whole result. Null if there is none."""
     seen: Literal["history", "mcp", "http", "hook"] = "history"
-    exchanges: tuple[str, ...] = ()  # the ids of those that carried it
+    """Where Playhead saw the call: in the `history` of model calls, in `mcp` or `http` traffic, or through a `hook`."""
+    exchanges: tuple[str, ...] = ()
+    """The ids of the exchanges that carried the call, if the tool's own traffic was recorded."""
     call_id: str | None = None
+    """The id that the model gave the call."""
     state: Literal["returned", "unanswered", "answer"] = "returned"
-    guess: bool = False  # that it failed is read from the result's text, and no flag says so
+    """Whether the call `returned`, is `unanswered`, or is the model's final `answer`, which needs no result."""
+    guess: bool = False
+    """Whether the step's error is inferred from the result's text, because nothing flagged it as an error."""
 
 
 class Placement(Struct, frozen=True):
-    """Where a step belongs. Chosen once, before any of the step is stored."""
+    """A step's run and its links to earlier steps. It is chosen once, before any part of the step is stored."""
 
     run: str
     parent: str | None = None
@@ -61,55 +81,105 @@ class Placement(Struct, frozen=True):
 
 
 class Step(Struct, frozen=True, kw_only=True):
+    """One call in a run: to a model, to a tool, or to any other HTTP service."""
+
     id: str
+    """The step's id."""
     run: str
-    n: int = 0  # its place in the run, given when the run is put together
+    """The id of its run."""
+    n: int = 0
+    """Its number in the run, counting from 1 in order of arrival. It is assigned when the run is assembled."""
     kind: Literal["model", "tool", "http"]
+    """`model` for a call to an API that Playhead reads, `tool` for a tool call, and `http` for anything else."""
     parent: str | None = None
+    """The model step that this step continues, or that asked for this tool call."""
     retry_of: str | None = None
-    spawned_by: str | None = None  # the tool step that started this sub-agent
+    """The step that this step repeats."""
+    spawned_by: str | None = None
+    """The tool step that started this sub-agent."""
     linked_by: str | None = None
+    """The rule that linked the step to an earlier one: `retry`, `state`, `handoff` (an agent transfer), `history`,
+    `call_id`, `compaction`, `reply`, `argument`, `call` or `server`. Without such a link, it is what chose the run: a
+    `label`, a `session` header or a `trace` header."""
     module: str | None = None
+    """The step's module label."""
     tags: dict[str, str] = field(default_factory=dict)
+    """The step's own tags."""
     started_at: datetime
+    """When the call began."""
     upstream: str | None = None
+    """The upstream of the last attempt."""
     method: str | None = None
+    """The HTTP method, or `STDIO` or `HOOK` for a call that did not come over HTTP."""
     path: str | None = None
-    rpc: str | None = None  # the MCP method
+    """The path that the caller requested."""
+    rpc: str | None = None
+    """The MCP method, for MCP traffic."""
     in_flight: bool = False
-    gap_ms: float | None = None  # since the step that it continues or repeats had ended
+    """Whether the call has not ended yet."""
+    gap_ms: float | None = None
+    """The milliseconds since the end of the step that this step continues or repeats."""
     latency_ms: float | None = None
+    """The milliseconds from the request's last byte to the response's last byte, or until a late result arrived."""
     first_token_ms: float | None = None
+    """The milliseconds until the first text, reasoning or tool call arrived, or without streaming the whole body."""
     status: int | None = None
+    """The HTTP status of the response."""
     error: Fault | None = None
-    cancelled: bool = False  # its client left because a sibling had finished or it died, so this is no failure
+    """What went wrong, if anything did."""
+    cancelled: bool = False
+    """Whether the client left because a parallel call had finished or its process died. That is not a failure."""
     redacted: bool = False
+    """Whether a secret was removed from a body."""
     replayed: bool = False
+    """Whether a tape or a mock responded."""
     mocked: bool = False
+    """Whether a mock responded."""
     api: Api | None = None
+    """The API of a model call."""
     model: str | None = None
+    """The model, as the response names it."""
     requested_model: str | None = None
-    version: str | None = None  # of its system prompt and tools
-    handoff: tuple[Literal["prompt", "tools"], ...] = ()  # what is not as in its parent
+    """The model, as the request names it."""
+    version: str | None = None
+    """The version of its system prompt and tools."""
+    handoff: tuple[Literal["prompt", "tools"], ...] = ()
+    """Which of `prompt` and `tools` differ from the parent step's. A difference marks an agent transfer."""
     streamed: bool = False
-    task: str | None = None  # the first user message, on a step that opens a conversation
+    """Whether the response was a stream."""
+    task: str | None = None
+    """The first user message, on a step that opens a conversation."""
     text: str = ""
+    """The text of the response's first choice."""
     reasoning: str = ""
+    """The reasoning of the response's first choice."""
     refusal: str | None = None
+    """The refusal of the response's first choice."""
     finish_reason: str | None = None
+    """The finish reason, as the response names it. For the Responses API, this is the response's `status`."""
     tool_calls: tuple[RequestedCall, ...] = ()
+    """The tool calls that the client must run."""
     tool: ToolUse | None = None
+    """The call and its result, on a tool step."""
     usage: Usage = Usage()
+    """The token counts."""
     cost_usd: float | None = None
-    cost_at_least_usd: float | None = None  # the part that is known, of a cost that is not
+    """The cost in US dollars. Null if any part of it is not known, and 0 for a replayed step."""
+    cost_at_least_usd: float | None = None
+    """The known part of the cost, when `cost_usd` is null."""
     route: StepRoute | None = None
+    """How the call was routed. Every model step has this."""
     attempts: tuple[Attempt, ...] = ()
+    """Each try at an upstream. An unrouted call has one, and a refused or replayed call has none."""
     hints: tuple[str, ...] = ()
+    """How to get a figure that is missing."""
 
     @property
     def is_billed(self) -> bool:
-        """A call that the provider refused used no tokens. One that was cut or left may have."""
-        return (self.kind == "model" or self.model is not None) and (self.status or 0) < 300
+        """Whether the call may have used tokens. One that was cut or abandoned may have; a rejected one has not."""
+        uses_a_model = self.kind == "model" or self.model is not None
+        was_rejected = self.status is not None and self.status >= 300
+        return uses_a_model and not was_rejected
 
     @property
     def placement(self) -> Placement:
@@ -117,120 +187,215 @@ class Step(Struct, frozen=True, kw_only=True):
 
     @property
     def ended_at(self) -> datetime:
+        """When the call ended, or when it began if its latency is not known."""
         return self.started_at + timedelta(milliseconds=self.latency_ms or 0)
 
 
 def steps_by_id(steps: Iterable[Step]) -> dict[str, Step]:
-    """A tool step is also known by the ids of its exchanges."""
-    return {id: step for step in steps for id in (step.id, *(step.tool.exchanges if step.tool else ()))}
+    """Index steps by id. A tool step is also indexed by the ids of the exchanges that carried it."""
+    index = {}
+    for step in steps:
+        index[step.id] = step
+        if step.tool:
+            index.update(dict.fromkeys(step.tool.exchanges, step))
+    return index
 
 
 def numbers_by_id(steps: Iterable[Step]) -> dict[str, int]:
-    return {id: step.n for id, step in steps_by_id(steps).items()}
+    """Map each id that `steps_by_id` knows to the step's number in its run."""
+    return {step_id: step.n for step_id, step in steps_by_id(steps).items()}
 
 
 class Finding(Struct, frozen=True, kw_only=True):
+    """Something that went wrong in a run."""
+
     kind: str
-    class_: Class = field(name="class")
+    """What happened, such as `tool_error` or `loop`."""
+    class_: FindingClass = field(name="class")
+    """`retryable` if trying again may work, `strategy` if the agent must try something else, `fatal` if neither
+    helps, or `advice`, which never changes the run's status."""
     step: str | None = None
+    """The step at which it happened."""
     tool: str | None = None
+    """The tool that it is about."""
     gate: str | None = None
-    target: str | None = None  # of a route, for an attempt that failed
+    """The gate that it is about."""
+    target: str | None = None
+    """The route's target, for a failed attempt."""
     recovered: bool = False
-    recovered_by: str | None = None  # the step that succeeded
+    """Whether the run recovered from it."""
+    recovered_by: str | None = None
+    """The step whose success was the recovery."""
     guess: bool = False
+    """Whether the finding is inferred and may be wrong."""
     message: str
+    """A short description."""
     evidence: str = ""
-    signature: str = ""  # the same for the same failure in any run
-    cost_usd: float | None = None  # what it wasted
+    """The recorded text that shows it."""
+    signature: str = ""
+    """A hash that is the same for the same failure in any run."""
+    cost_usd: float | None = None
+    """The money that it wasted, in US dollars."""
 
 
 class PathLink(Struct, frozen=True):
+    """One link of the error path, which leads from a run's cause to its end."""
+
     role: Literal["cause", "retry", "fallback", "echo", "end"]
+    """The `cause`, a `retry` of the same thing, a `fallback` to another model or tool, an `echo` of the error as it
+    was passed on to a model, or the run's `end`."""
     step: str | None
+    """The step at which it happened."""
     text: str
+    """What happened."""
 
 
 class Branch(Struct, frozen=True):
-    step: str  # its first
+    """One branch of a fan-out."""
+
+    step: str
+    """The branch's first step."""
     end: BranchEnd
+    """Whether the branch `finished`, `failed`, was `cancelled` by its client, or is still `open`."""
 
 
 class FanOut(Struct, frozen=True):
+    """Model calls or sub-agents that ran in parallel."""
+
     branches: tuple[Branch, ...]
+    """The parallel branches."""
     finished: int
+    """How many of them finished."""
 
 
 class Gate(Struct, frozen=True):
+    """The result of one check that the agent's own code made."""
+
     name: str
+    """The gate's name."""
     ok: bool
+    """Whether the check passed."""
     evidence: str
+    """What the check found."""
     step: str | None
+    """The step that was checked."""
     time: datetime
+    """When the check was made."""
 
 
 class Score(Struct, frozen=True):
+    """A verdict on a run from a person or a checker."""
+
     name: str
+    """The score's name."""
     ok: bool
+    """Whether the run passed."""
     note: str
+    """The scorer's comment."""
     value: float | None
+    """A number, if the scorer gave one."""
     time: datetime
+    """When the run was scored."""
 
 
 class Attention(Struct, frozen=True):
     """Why a run needs a person."""
 
     kind: AttentionKind
+    """The run reached a `limit`, has a `repeated_error` that it has not recovered from, or made a `handoff`."""
     message: str
+    """A description of the reason."""
     step: str | None
+    """The step at which the need arose."""
     since: datetime
+    """When the need arose."""
 
 
 class Resolution(Struct, frozen=True):
+    """A record that a person dealt with a run."""
+
     note: str
+    """What the person did."""
     resumed: bool
+    """Whether the resolution let the run continue."""
     time: datetime
-    attention: Attention | None  # what it settled
+    """When the run was resolved."""
+    attention: Attention | None
+    """The need for a person that this resolution settled, if there was one."""
 
 
 class Stop(Struct, frozen=True):
+    """A person's order to stop a run."""
+
     note: str
+    """Why the run was stopped."""
     time: datetime
+    """When it was stopped."""
 
 
 class KnownTotals(Struct, frozen=True):
-    """The sums over the calls whose figures are known, for when a run's totals are not."""
+    """Sums over the calls whose figures are known. They are lower bounds when the real totals are null."""
 
     input_tokens: int = 0
+    """The known input tokens."""
     output_tokens: int = 0
+    """The known output tokens."""
     cost_usd: float = 0.0
+    """The known cost, in US dollars."""
 
 
 class RunSummary(Struct, frozen=True, kw_only=True):
+    """A run as it is listed, without its steps and findings."""
+
     id: str
+    """The run's id."""
     title: str
+    """The first user message, up to 500 characters."""
     status: Status
+    """`running`, or how the run ended: `clean` without errors, `recovered` from every error, `degraded` by an error
+    that it never recovered from, `incomplete` with a call unanswered or its command cut off, or `failed`."""
     started_at: datetime
+    """When the run began."""
     duration_ms: float
+    """How long it lasted, in milliseconds."""
     tags: dict[str, str] = field(default_factory=dict)
-    labelled: bool = False  # a label or `playhead run` named it
+    """The run's tags."""
+    labelled: bool = False
+    """Whether a label or `playhead run` named the run."""
     command: list[str] | None = None
+    """The command, for a run under `playhead run` or `playhead replay`."""
     replay_of: str | None = None
+    """The id of the run that this one replays."""
     exit_code: int | None = None
+    """The command's exit code."""
     cause: Finding | None = None
-    passed: bool | None = None  # by its scores
+    """The first finding that the run never recovered from. A limit or a stop comes before all others."""
+    passed: bool | None = None
+    """Whether all of its scores are passes. Null if it has no score."""
     attention: Attention | None = None
-    stopped: bool = False  # its calls are refused, by a person's order or at a limit
+    """Why the run needs a person, if it does."""
+    stopped: bool = False
+    """Whether its calls are refused, because a person stopped it or it reached a limit."""
     resolved_at: datetime | None = None
+    """When a person last resolved it."""
     step_count: int = 0
+    """The number of steps."""
     model_calls: int = 0
+    """The number of model calls."""
     tool_calls: int = 0
+    """The number of tool calls."""
     models: tuple[str, ...] = ()
+    """The models that responded."""
     usage: Usage = Usage()
+    """The total token counts. A total is null if any call's count is not known."""
     cost_usd: float | None = None
+    """The total cost in US dollars. Null if any call's cost is not known."""
     at_least: KnownTotals = KnownTotals()
-    quiet_at: datetime | None = None  # when it stops waiting for its open tool calls
+    """The sums of the figures that are known."""
+    quiet_at: datetime | None = None
+    """When the run stops waiting for its open tool calls."""
     hints: tuple[str, ...] = ()
+    """How to get a figure that is missing."""
 
     @property
     def ended_at(self) -> datetime:
@@ -238,38 +403,66 @@ class RunSummary(Struct, frozen=True, kw_only=True):
 
     @property
     def experiment(self) -> str | None:
-        """The id of the one that it is a trial of."""
-        return self.tags.get(EXPERIMENT_TAG) if TRIAL_TAG in self.tags else None
+        """The id of the experiment, if this run is one of its trials."""
+        if TRIAL_TAG not in self.tags:
+            return None
+        return self.tags.get(EXPERIMENT_TAG)
 
-    def waits(self, now: datetime) -> bool:
+    def is_waiting(self, now: datetime) -> bool:
+        """Return whether the run is still waiting for open tool calls."""
         return self.quiet_at is not None and now < self.quiet_at
 
     def as_of(self, now: datetime) -> Self:
-        """A summary is made as it will stand once the run is quiet, since nothing wakes the recorder then."""
-        if not self.waits(now):
+        """Return the summary as it stands at a given time.
+
+        A summary is stored as it will be once the run has gone quiet, because nothing wakes the recorder at that time.
+        Until then the run is `running`, and an open tool call is not yet its cause.
+        """
+        if not self.is_waiting(now):
             return self
-        is_early = self.cause is not None and self.cause.kind == "unanswered_call" and self.status == "incomplete"
-        return replace(self, status="running", cause=None if is_early else self.cause)
+        if self.status == "incomplete" and self.cause and self.cause.kind == "unanswered_call":
+            return replace(self, status="running", cause=None)
+        return replace(self, status="running")
+
+    waits = is_waiting  # TEMP-ALIAS
 
 
 class Run(RunSummary, frozen=True, kw_only=True):
+    """A run with its steps and findings."""
+
     findings: tuple[Finding, ...] = ()
+    """Everything that went wrong, whether or not the run recovered."""
     error_path: tuple[PathLink, ...] = ()
+    """The links that lead from the cause to the run's end."""
     fan_outs: tuple[FanOut, ...] = ()
+    """The groups of calls that ran in parallel."""
     gates: tuple[Gate, ...] = ()
+    """Each check that the agent's own code made."""
     scores: tuple[Score, ...] = ()
+    """The latest score of each name."""
     resolutions: tuple[Resolution, ...] = ()
-    stop: Stop | None = None  # a person's order, while it holds
+    """Each time that a person resolved the run."""
+    stop: Stop | None = None
+    """A person's order to stop the run, while it is in force."""
     steps: tuple[Step, ...] = ()
+    """The steps, in order of arrival."""
 
     def summary(self) -> RunSummary:
         return RunSummary(**{name: getattr(self, name) for name in RunSummary.__struct_fields__})
 
     @property
     def numbers(self) -> dict[str, int]:
+        """Each step's number, by step id."""
         return numbers_by_id(self.steps)
 
 
 class RunPage(Struct, frozen=True):
+    """One page of the list of runs."""
+
     runs: list[RunSummary]
+    """The runs, newest first."""
     next: str | None
+    """The `cursor` of the next page. Null on the last page."""
+
+
+Class = FindingClass  # TEMP-ALIAS
