@@ -1,4 +1,4 @@
-"""Where things are under PLAYHEAD_HOME."""
+"""The home: the folder in which Playhead keeps its journal, its store and its shared settings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,16 +12,20 @@ from playhead.schemas.errors import PlayheadError
 
 @dataclass(frozen=True)
 class Home:
-    """Naming a place creates nothing: an offline replay must leave no trace here."""
+    """The paths inside a home. Only `create` touches the disk, because an offline replay must leave no trace here."""
 
     path: Path
 
     @classmethod
     def find(cls, environment: Mapping[str, str]) -> Self:
+        """Return the home that `PLAYHEAD_HOME` names, or else the one in the user's data folder."""
         named = environment.get("PLAYHEAD_HOME")
-        return cls(Path(named).expanduser().absolute() if named else platformdirs.user_data_path("playhead", False))
+        if named:
+            return cls(Path(named).expanduser().absolute())
+        return cls(platformdirs.user_data_path("playhead", appauthor=False))
 
     def create(self) -> None:
+        """Create the home and its journal folder if they are missing, readable only by this user."""
         try:
             for folder in (self.path, self.journal):
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -44,34 +48,37 @@ class Home:
 
     @property
     def comparisons(self) -> Path:
+        """The folder with the progress of unfinished comparisons."""
         return self.path / "comparisons"
 
     @property
     def experiments(self) -> Path:
+        """The folder with the progress of unfinished experiments, and the averages of finished ones."""
         return self.path / "experiments"
 
     @property
-    def orders(self) -> Path:
-        """What people have stopped and resolved, for every proxy to read."""
+    def run_commands(self) -> Path:
+        """The log of the runs that people have stopped or resolved. Every proxy reads it."""
         return self.path / "orders.jsonl"
 
     @property
     def usage(self) -> Path:
-        """What each run has used of its limits, for the next `serve`."""
+        """How much of its limits each run has used, kept for the next `serve`."""
         return self.path / "usage.sqlite"
 
     @property
     def reserve(self) -> Path:
-        """Disk space that is set aside for `delete` and `stop`."""
+        """A file that holds disk space back, so that `delete` and `stop` work on a full disk."""
         return self.path / "reserve"
 
     @property
     def outbox(self) -> Path:
+        """The folder with the notices that wait to be sent to a webhook."""
         return self.path / "outbox"
 
     @property
-    def holders(self) -> Path:
-        """Which upstream keeps which reply."""
+    def response_owners(self) -> Path:
+        """The log of which upstream stores which response."""
         return self.path / "holders.log"
 
     @property
@@ -81,19 +88,23 @@ class Home:
 
     @property
     def proxy_file(self) -> Path:
-        """The port and secret of the proxy of this home's `serve`."""
+        """The port and secret of the proxy that this home's `serve` runs."""
         return self.path / "proxy.json"
 
     @property
     def instance_file(self) -> Path:
-        """What the other instances on a shared store know this one by."""
+        """The id by which other instances on a shared store know this one."""
         return self.path / "instance"
 
     @property
     def serve_lock(self) -> Path:
+        """The lock that allows only one `serve` per home."""
         return self.path / "serve.lock"
 
     @property
     def recorder_lock(self) -> Path:
-        """Held by the one process that takes in the journal, and so may open the embedded engine."""
+        """The lock of the one process that reads the journal, which is also the one that opens the embedded store."""
         return self.path / "recorder.lock"
+
+    orders = run_commands  # TEMP-ALIAS
+    holders = response_owners  # TEMP-ALIAS

@@ -1,204 +1,213 @@
-"""What the types of models, routes and the handoff cannot say: how their settings must fit together.
+"""Checks what the types of the settings cannot express: URLs, patterns, templates, and how tables fit together.
 
-The template of a webhook's body. Values go into its strings once it is parsed, so none can change its shape.
-
-Checks a table of settings against their types. msgspec's own errors name neither a key nor the nearest valid one.
+No message quotes a value that could be a key which the user put in the wrong place.
 """
 
-import difflib
 import fnmatch
 import json
 import re
-import typing
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
-import msgspec
-from msgspec import inspect
-
+from playhead.config.shape import check_shape as check_shape  # TEMP-ALIAS
+from playhead.config.shape import format_key_path, suggest_name
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.settings import FINGERPRINT_LENGTH, Config, HandoffSettings, Route, When, each, is_http_url, meets
+from playhead.schemas.patterns import pattern_problem
+from playhead.schemas.settings import (
+    FINGERPRINT_LENGTH,
+    Config,
+    HandoffSettings,
+    Route,
+    When,
+    as_tuple,
+    has_required_tags,
+    is_http_url,
+    upstream_name_problem,
+)
 
-_Keys = tuple[str | int, ...]
+STORE_URL_ADVICE = (
+    "is not a URL of a store. Write it like http://user@clickhouse:8123/playhead, with no query, "
+    "and put the password in PLAYHEAD_STORE_PASSWORD."
+)
 
-
-def dotted(*keys: str | int) -> str:
-    """A number is the place of a table in its list, from 1."""
-    parts = (f"[{key}]" if isinstance(key, int) else f".{_quoted(key)}" for key in keys)
-    return "".join(parts).removeprefix(".")
-
-
-def _quoted(key: str) -> str:
-    return key if re.fullmatch(r"[\w-]+", key) else f'"{key}"'
-
-
-def nearest(name: str, known: Collection[str], what: str = "keys here") -> str:
-    swapped = [one for one in known if sorted(one) == sorted(name.lower())]  # "modle" is "model", not "module"
-    if near := swapped or difflib.get_close_matches(name.lower(), known, 1, 0.5):
-        return f"Did you mean {near[0]}?"
-    return f"The {what} are {', '.join(known)}." if known else f"There are no {what}."
-
-
-def check_shape(value: Any, kind: Any, path: Path, keys: _Keys = ()) -> None:
-    origin, inner = typing.get_origin(kind), typing.get_args(kind)
-    if origin is tuple and _is_table(inner[0]):
-        if not isinstance(value, list):
-            raise PlayheadError(f"{path}: {dotted(*keys)} is a list. Start each one with [[{dotted(*keys)}]].")
-        for number, item in enumerate(value, 1):
-            check_shape(item, inner[0], path, (*keys, number))
-    elif origin is not dict and not _is_table(kind):
-        _check_value(value, kind, f"{path}: {dotted(*keys)}")
-    elif not isinstance(value, dict):
-        form = f"[{dotted(*keys)}], with its settings below" if len(keys) < 3 else f'{keys[-1]} = {{ key = "value" }}'
-        raise PlayheadError(f"{path}: {dotted(*keys)} must be a table. Write it as {form}.")
-    elif origin is dict:
-        for key, item in value.items():
-            check_shape(item, inner[1], path, (*keys, key))
-    else:
-        _check_table(value, kind, path, keys)
-
-
-def _is_table(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, msgspec.Struct)
-
-
-def _check_table(table: dict[str, Any], kind: type[msgspec.Struct], path: Path, keys: _Keys) -> None:
-    fields = {field.name: field for field in msgspec.structs.fields(kind)}
-    for key, item in table.items():
-        if key in fields:
-            check_shape(item, fields[key].type, path, (*keys, key))
-            continue
-        is_near = difflib.get_close_matches(key, fields, 1, 0.7)
-        if len(keys) == 2 and isinstance(keys[1], str) and isinstance(item, dict) and not is_near:
-            raise PlayheadError(f'{path}: a name with a dot needs quotes, as in [{keys[0]}."{keys[1]}.{key}"].')
-        raise PlayheadError(f"{path}: {dotted(*keys, key)} is not a setting. {nearest(key, fields)}")
-    if missing := [name for name, field in fields.items() if field.required and name not in table]:
-        raise PlayheadError(f"{path}: {dotted(*keys) or 'the file'} lacks {' and '.join(missing)}. Add it.")
-
-
-def _check_value(value: Any, kind: Any, place: str) -> None:
-    try:
-        msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
-        choices = list(dict.fromkeys(_choices(inspect.type_info(kind))))
-        given = value if isinstance(value, list) else [value]
-        wrong = next((one for one in given if isinstance(one, str) and one not in choices), None)
-        advice = f" {nearest(wrong, choices, 'choices')}" if choices and wrong is not None else ""
-        advice = advice or " Put it in quotes." * ("Expected `str" in str(error))
-        raise PlayheadError(f"{place} has a wrong value. {error}.{advice}") from None
-
-
-def _choices(kind: inspect.Type) -> Iterator[str]:
-    if isinstance(kind, inspect.LiteralType):
-        yield from map(str, kind.values)
-    elif isinstance(kind, inspect.VarTupleType):
-        yield from _choices(kind.item_type)
-    elif isinstance(kind, inspect.UnionType):
-        for member in kind.types:
-            yield from _choices(member)
-
-
-Template = str | dict[str, Any]
-
-_NAMES = ("id", "run", "kind", "cause", "link", "time", "text")
-_PLACEHOLDER = re.compile(r"\{(\w+)\}")
-
-
-def filled(template: Template, values: Mapping[str, str]) -> Any:
-    return _replaced(json.loads(template) if isinstance(template, str) else template, lambda found: values[found[1]])
-
-
-def template_problem(template: Template) -> str | None:
-    try:
-        json.dumps(filled(template, dict.fromkeys(_NAMES, "")), allow_nan=False)
-    except KeyError as error:
-        return f"has {{{error.args[0]}}}, which is no placeholder. {nearest(error.args[0], _NAMES, 'names')}"
-    except (ValueError, TypeError, RecursionError) as error:
-        return f'is not JSON ({error}). Write it like body = {{ text = "{{text}}" }}.'
-    return None
-
-
-def _replaced(value: Any, replacement: Callable[[re.Match[str]], str]) -> Any:
-    if isinstance(value, dict):
-        return {key: _replaced(item, replacement) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_replaced(item, replacement) for item in value]
-    return _PLACEHOLDER.sub(replacement, value) if isinstance(value, str) else value
-
-
-_VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_VARIABLE_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _FINGERPRINT = re.compile(rf"[0-9a-fA-F]{{{FINGERPRINT_LENGTH},64}}")
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_PLACEHOLDER_NAMES = ("id", "run", "kind", "cause", "link", "time", "text")
+
+WebhookTemplate = str | dict[str, Any]
 
 
-def policy_problems(config: Config) -> Iterator[str]:
-    """None of them quotes a value that may be a key which was put in the wrong place."""
+def check_values(config: Config, path: Path) -> None:
+    """Raise `PlayheadError` for the first setting that has the right type but a wrong value."""
+    problem = next(_find_problems(config), None)
+    if problem:
+        raise PlayheadError(f"{path}: {problem}")
     for name, upstream in config.upstreams.items():
-        if upstream.api_key_env and not _VARIABLE.fullmatch(upstream.api_key_env):
-            yield f"{dotted('upstreams', name, 'api_key_env')} takes the name of a variable, not the key. Export that."
+        check_upstream(name, upstream.url, f"{path}: upstreams.{name}")
+
+
+def check_upstream(name: str, url: str, place: str) -> None:
+    """Raise `PlayheadError` unless an upstream can have this name and URL. `place` says where they were given."""
+    if problem := upstream_name_problem(name):
+        raise PlayheadError(f"{place}: {problem}. Choose another name.")
+    if not is_http_url(url):
+        raise PlayheadError(f"{place}: the url is not a URL. Write it like http://127.0.0.1:8080/v1.")
+
+
+def is_store_url(url: str) -> bool:
+    """Whether this is a usable address of a ClickHouse server.
+
+    A `?`, `#` or `/` in a password would push the rest of it into the host or the path, which errors quote.
+    """
+    return is_http_url(url) and not re.search(r"[?#]", url) and "@" not in urlsplit(url).path
+
+
+def _find_problems(config: Config) -> Iterator[str]:
+    for number, pattern in enumerate(config.redact.patterns, 1):
+        if problem := pattern_problem(pattern):
+            yield f"redact.patterns[{number}] {problem}. Correct it."
+    for name, upstream in config.upstreams.items():
+        if upstream.api_key_env and not _VARIABLE_NAME.fullmatch(upstream.api_key_env):
+            setting = format_key_path("upstreams", name, "api_key_env")
+            yield f"{setting} takes the name of a variable, not the key. Export the key in that variable."
     for route in config.routes:
-        yield from (f"the route '{route.name}' {problem}" for problem in _route_problems(route, config))
-    yield from (f"handoff.{problem}" for problem in _handoff_problems(config.handoff))
-
-
-def unknown_upstreams(config: Config) -> Iterator[str]:
-    """Checked only where a proxy starts: other commands do not get the --upstream flags that may add the missing."""
-    advice = "Add it under [upstreams], or with --upstream NAME=URL."
-    used = {name for route in config.routes for name in route.candidates}
-    for name, model in config.models.items():
-        if name in used and model.upstream not in config.upstreams:
-            near = nearest(model.upstream, config.upstreams, "upstreams")
-            yield f"{dotted('models', name, 'upstream')} is '{model.upstream}', which is no upstream. {near} {advice}"
-
-
-def idle_routes(config: Config) -> Iterator[str]:
-    """Warnings, since an upstream may come with a flag, and a route may be meant to refuse."""
-    for place, route in enumerate(config.routes):
-        if earlier := next((one for one in config.routes[:place] if _covers(one.when, route.when)), None):
-            yield f"the route '{route.name}' takes no call, since '{earlier.name}' takes them all first. Swap the two."
-        for pattern in each(route.when.upstream):
-            if not fnmatch.filter(config.upstreams, pattern):
-                near = nearest(pattern, config.upstreams, "upstreams")
-                yield f"the route '{route.name}' waits for calls to '{pattern}', which is no upstream. {near}"
-        if not any(meets(config.models[name], route) for name in route.candidates):
-            yield f"no candidate of the route '{route.name}' has the tags that it requires, so it refuses every call."
-
-
-def _covers(wide: When, narrow: When) -> bool:
-    """Whether `wide` takes every call that `narrow` would."""
-    pairs = [(getattr(wide, name), getattr(narrow, name)) for name in ("model", "upstream", "module", "api", "key")]
-    pairs += ((wanted, narrow.tags.get(name)) for name, wanted in wide.tags.items())
-    may_be_embeddings = narrow.api == "openai-embeddings" or "embed" in "".join(each(narrow.model))
-    is_wider = all(not ours or (theirs and set(each(theirs)) <= set(each(ours))) for ours, theirs in pairs)
-    return is_wider and not (may_be_embeddings and not (wide.api or wide.model))
+        for problem in _route_problems(route, config):
+            yield f"the route '{route.name}' {problem}"
+    yield from _handoff_problems(config.handoff)
+    for name, tool in config.tools.items():
+        if problem := pattern_problem(tool.error_pattern):
+            yield f"{format_key_path('tools', name, 'error_pattern')} {problem}. Correct it."
+    if config.store.url is not None and not is_store_url(config.store.url):
+        yield f"store.url {STORE_URL_ADVICE}"
 
 
 def _route_problems(route: Route, config: Config) -> Iterator[str]:
-    for name, times in Counter(route.candidates).items():
+    for name, count in Counter(route.candidates).items():
         if name not in config.models:
-            yield f"has the candidate '{name}', which is not under [models]. {nearest(name, config.models, 'models')}"
-        if times > 1:
+            suggestion = suggest_name(name, config.models, "models")
+            yield f"has the candidate '{name}', which is not under [models]. {suggestion}"
+        if count > 1:
             yield f"has the candidate '{name}' twice. To try it again, set retries."
     for name in route.weights:
         if name not in route.candidates:
-            yield f"has a weight for '{name}', which is no candidate. {nearest(name, route.candidates, 'candidates')}"
-    if route.pick != "weighted" and (route.weights or route.sticky):
-        yield f'has {"weights" if route.weights else "sticky"}, which only pick = "weighted" uses. Add that.'
-    if not any(route.weights.get(name, 1) for name in route.candidates):
+            suggestion = suggest_name(name, route.candidates, "candidates")
+            yield f"has a weight for '{name}', which is not one of its candidates. {suggestion}"
+    for key in ("weights", "sticky"):
+        if getattr(route, key) and route.pick != "weighted":
+            yield f'has {key}, which only pick = "weighted" uses. Add that.'
+    if all(route.weights.get(name) == 0 for name in route.candidates):
         yield "gives every candidate the weight 0. Raise one."
-    if not all(map(_FINGERPRINT.fullmatch, each(route.when.key))):
+    if not all(_FINGERPRINT.fullmatch(key) for key in as_tuple(route.when.key)):
         yield (
-            "has a when.key that is no fingerprint. Never write the key itself; this makes its fingerprint: "
+            "has a when.key that is not a fingerprint. Never write the key itself. This prints its fingerprint: "
             f'printf %s "$KEY" | sha256sum | cut -c1-{FINGERPRINT_LENGTH}'
         )
 
 
 def _handoff_problems(handoff: HandoffSettings) -> Iterator[str]:
-    for name, url in (("webhook", handoff.webhook), ("dashboard_url", handoff.dashboard_url)):
+    for key in ("webhook", "dashboard_url"):
+        url = getattr(handoff, key)
         if url and not is_http_url(url):
-            yield f"{name} is not a URL. Write it with its https://."
-    if handoff.webhook_env and not _VARIABLE.fullmatch(handoff.webhook_env):
-        yield "webhook_env takes the name of a variable. For the URL itself, use webhook."
-    if handoff.body is not None and (problem := template_problem(handoff.body)):
-        yield f"body {problem}"
+            yield f"handoff.{key} is not a URL. Start it with https://."
+    if handoff.webhook_env and not _VARIABLE_NAME.fullmatch(handoff.webhook_env):
+        yield "handoff.webhook_env takes the name of a variable. For the URL itself, use webhook."
+    if handoff.body is None:
+        return
+    try:
+        example = fill_template(handoff.body, dict.fromkeys(_PLACEHOLDER_NAMES, ""))
+        json.dumps(example, allow_nan=False)
+    except KeyError as error:
+        name = error.args[0]
+        suggestion = suggest_name(name, _PLACEHOLDER_NAMES, "names")
+        yield f"handoff.body has {{{name}}}, which is not a placeholder. {suggestion}"
+    except (ValueError, TypeError, RecursionError) as error:
+        yield f'handoff.body is not JSON ({error}). Write it like body = {{ text = "{{text}}" }}.'
+
+
+def fill_template(template: WebhookTemplate, values: Mapping[str, str]) -> Any:
+    """Build a webhook's body. The values go into strings after parsing, so no value can change the body's shape."""
+    if isinstance(template, str):
+        return _fill_strings(json.loads(template), values)
+    return _fill_strings(template, values)
+
+
+def _fill_strings(node: Any, values: Mapping[str, str]) -> Any:
+    match node:
+        case dict():
+            return {key: _fill_strings(item, values) for key, item in node.items()}
+        case list():
+            return [_fill_strings(item, values) for item in node]
+        case str():
+            return _PLACEHOLDER.sub(lambda placeholder: values[placeholder[1]], node)
+    return node
+
+
+def unknown_upstream_errors(config: Config) -> Iterator[str]:
+    """Yield a message for each routed model whose upstream does not exist.
+
+    Only commands that start a proxy check this, because the others do not get the `--upstream` flags that may add it.
+    """
+    routed: set[str] = set()
+    for route in config.routes:
+        routed.update(route.candidates)
+    for name, model in config.models.items():
+        if name in routed and model.upstream not in config.upstreams:
+            setting = format_key_path("models", name, "upstream")
+            suggestion = suggest_name(model.upstream, config.upstreams, "upstreams")
+            yield (
+                f"{setting} is '{model.upstream}', which is not an upstream. {suggestion} "
+                "Add it under [upstreams], or with --upstream NAME=URL."
+            )
+
+
+def route_warnings(config: Config) -> Iterator[str]:
+    """Yield a warning for each route that can never send a call.
+
+    These are not errors, because a flag may add the upstream, and a route may be meant to refuse calls.
+    """
+    for index, route in enumerate(config.routes):
+        if earlier := _find_covering_route(route, config.routes[:index]):
+            yield f"the route '{route.name}' takes no call, since '{earlier.name}' takes them all first. Swap the two."
+        for pattern in as_tuple(route.when.upstream):
+            if not fnmatch.filter(config.upstreams, pattern):
+                suggestion = suggest_name(pattern, config.upstreams, "upstreams")
+                yield f"the route '{route.name}' takes calls to '{pattern}', which is not an upstream. {suggestion}"
+        if not any(has_required_tags(config.models[name], route) for name in route.candidates):
+            yield f"no candidate of the route '{route.name}' has the tags that it requires, so it refuses every call."
+
+
+def _find_covering_route(route: Route, earlier_routes: Sequence[Route]) -> Route | None:
+    for earlier in earlier_routes:
+        if _covers(earlier.when, route.when):
+            return earlier
+    return None
+
+
+def _covers(wide: When, narrow: When) -> bool:
+    """Whether `wide` matches every call that `narrow` matches."""
+    # Embeddings go only to a route that names an API or a model.
+    may_take_embeddings = narrow.api == "openai-embeddings" or "embed" in "".join(as_tuple(narrow.model))
+    if may_take_embeddings and not wide.api and not wide.model:
+        return False
+    conditions = [(getattr(wide, key), getattr(narrow, key)) for key in ("model", "upstream", "module", "api", "key")]
+    conditions += [(values, narrow.tags.get(tag)) for tag, values in wide.tags.items()]
+    return all(_includes(as_tuple(wide_values), as_tuple(narrow_values)) for wide_values, narrow_values in conditions)
+
+
+def _includes(wide: tuple[str, ...], narrow: tuple[str, ...]) -> bool:
+    """Whether one condition allows all that another does. An empty condition allows everything."""
+    if not wide:
+        return True
+    return bool(narrow) and set(narrow) <= set(wide)
+
+
+dotted = format_key_path  # TEMP-ALIAS
+nearest = suggest_name  # TEMP-ALIAS
+Template = WebhookTemplate  # TEMP-ALIAS
+filled = fill_template  # TEMP-ALIAS
+unknown_upstreams = unknown_upstream_errors  # TEMP-ALIAS
+idle_routes = route_warnings  # TEMP-ALIAS

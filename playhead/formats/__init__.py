@@ -1,1 +1,1 @@
-"""Reads and writes the files that users keep: tapes and backups."""
+"""The file formats that users handle: tapes and backups, and the pieces that requests are split into."""

@@ -1,41 +1,58 @@
-"""Cuts a series of requests as `pieces.cut` does, at a cost that follows what is new in each.
+"""Splits a request body into pieces at its messages and tools, so that joining them gives back the exact bytes.
 
-A request mostly starts with the messages of an earlier one, and ends with the same tools. What it shares is compared,
-and is neither parsed nor hashed again.
+An agent resends its whole history with every call, so whole bodies grow with the square of a run's length. The store
+and tapes keep each piece once, and the analysis parses each piece once.
 
-Cuts a request body into byte-exact pieces at its messages and tools.
-
-An agent resends its whole history with every call, so whole bodies grow with the square of a run's length. Pieces are
-what the store and tapes keep once, and what the readers parse once.
+`split_body` splits one body. `BodySplitter` gives the same results for a series of bodies, and is faster because it
+parses and hashes only what is new in each.
 """
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import msgspec
 
-# Fields that hold a prompt are always pieces, and their lists are cut by element. Any other field is one if it is long.
+MAX_PIECES = 100_000
+DIGEST_BYTES = 16
+
+# These fields are always pieces, and a list of objects in one of them is split into one piece per element.
 _PROMPT_FIELDS = frozenset(
     {"messages", "input", "contents", "tools", "functions"}
     | {"system", "instructions", "systemInstruction", "system_instruction"}
 )
-_LONG_VALUE = 256
-MOST_PIECES = 100_000
-DIGEST_BYTES = 16
+_MIN_OTHER_PIECE_BYTES = 256  # Any other field is a piece only if it is this long.
 
-_BEFORE_VALUE = re.compile(rb'\s*[{,]\s*"(?:[^"\\]++|\\.)*+"\s*:\s*')
+_BEFORE_VALUE = re.compile(
+    rb"""
+    \s* [{,] \s*
+    " (?: [^"\\]++ | \\. )*+ "  # the key
+    \s* : \s*
+    """,
+    re.VERBOSE,
+)
 _BEFORE_ELEMENT = re.compile(rb"\s*[\[,]\s*")
-_END = re.compile(rb"\s*(?:\{\s*)?\}\s*")
-_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
-_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_elements = msgspec.json.Decoder(list[msgspec.Raw]).decode
-_Found = TypeVar("_Found")
+_OBJECT_END = re.compile(rb"\s*(?:\{\s*)?\}\s*")
+_ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_HISTORY_OPENING = re.compile(rb'"(?:messages|input|contents)"\s*:\s*\[\s*\Z')
+
+_MAX_CACHE_BYTES = 16 * 2**20
+_MAX_CACHED_BODIES = 256
+_MIN_CACHED_BODY_BYTES = 4096
+_MAX_CACHED_BODY_BYTES = _MAX_CACHE_BYTES // 4
+_VOLATILE_MESSAGES = 3  # Clients move their cache markers along the last few messages, so those change.
+
+# Decoding to `Raw` finds where each value ends without parsing it.
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_elements = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+Span = tuple[int, int]
+_Result = TypeVar("_Result")
 
 
 class SplitBody(msgspec.Struct, frozen=True):
-    """A body as gaps[0] + pieces[0] + gaps[1] + ... + gaps[-1]. Each piece is a JSON value, or the whole body."""
+    """A body as `gaps[0] + pieces[0] + gaps[1] + ... + gaps[-1]`. Each piece is a JSON value, or the whole body."""
 
     gaps: tuple[bytes, ...]
     pieces: tuple[bytes, ...]
@@ -45,203 +62,297 @@ class SplitBody(msgspec.Struct, frozen=True):
         return interleave(self.gaps, self.pieces)
 
 
-def digest(data: bytes) -> bytes:
+def split_body(body: bytes) -> SplitBody:
+    """Split a request body. One that is not a JSON object, or that repeats a key, becomes a single piece."""
+    if not body:
+        return _split_at(body, [])
+    spans = _piece_spans(body)
+    if spans is None:
+        spans = [(0, len(body))]
+    return _split_at(body, spans)
+
+
+def content_hash(data: bytes) -> bytes:
+    """Return the hash that identifies a piece or a whole body."""
     return hashlib.sha256(data).digest()[:DIGEST_BYTES]
 
 
 def interleave(gaps: Sequence[bytes], pieces: Sequence[bytes]) -> bytes:
+    """Join gaps and pieces in turn. There must be one more gap than there are pieces."""
     parts = [b""] * (len(gaps) + len(pieces))
-    parts[::2], parts[1::2] = gaps, pieces
+    parts[::2] = gaps
+    parts[1::2] = pieces
     return b"".join(parts)
 
 
-def cut(body: bytes) -> SplitBody:
-    gaps, pieces, at = [], [], 0
-    spans = spans_in(body) if body else []
-    for start, end in [(0, len(body))] if spans is None else spans:
-        gaps.append(body[at:start])
+def field_spans(body: bytes) -> dict[str, Span] | None:
+    """Return where each value of a JSON object is, or None if the body is not an object or repeats a key."""
+    return _scan(body, lambda text: {field.name: (field.start, field.end) for field in _iter_fields(text)})
+
+
+def _piece_spans(body: bytes) -> list[Span] | None:
+    """Return where each piece is, or None if the body is not an object or repeats a key."""
+    return _scan(body, lambda text: list(_iter_piece_spans(text)))
+
+
+def _split_at(body: bytes, spans: Iterable[Span]) -> SplitBody:
+    gaps = []
+    pieces = []
+    position = 0
+    for start, end in spans:
+        gaps.append(body[position:start])
         pieces.append(body[start:end])
-        at = end
-    gaps.append(body[at:])
-    return SplitBody(tuple(gaps), tuple(pieces), tuple(map(digest, pieces)))
+        position = end
+    gaps.append(body[position:])
+    return SplitBody(tuple(gaps), tuple(pieces), tuple(map(content_hash, pieces)))
 
 
-def field_spans(body: bytes) -> dict[str, tuple[int, int]] | None:
-    """Where each value of a JSON object is. None if the body is no object, or repeats a key."""
-    return _walked(body, lambda body: {name: (at, at + len(value)) for name, at, value in _values(body)})
-
-
-def spans_in(body: bytes) -> list[tuple[int, int]] | None:
-    """Where each piece is. None if the body is no object, or repeats a key."""
-    return _walked(body, lambda body: list(_value_spans(body)))
-
-
-def _walked(body: bytes, walk: Callable[[bytes], _Found]) -> _Found | None:
+def _scan(body: bytes, scanner: Callable[[bytes], _Result]) -> _Result | None:
+    """Run a function that finds offsets in a JSON object. Return None if the body cannot be scanned."""
     try:
         try:
-            return walk(body)
+            return scanner(body)
         except msgspec.DecodeError:
-            # msgspec refuses lone surrogates. A masked copy of the same length has the same offsets.
-            return walk(_SURROGATE.sub(rb"\\u00", body))
+            # msgspec rejects lone surrogates. A masked copy has the same length, and so the same offsets.
+            return scanner(_ESCAPED_SURROGATE.sub(rb"\\u00", body))
     except (ValueError, RecursionError):
         return None
 
 
-def _values(body: bytes) -> Iterator[tuple[str, int, msgspec.Raw]]:
-    at = 0
-    for name, value in _fields(body).items():
-        start = _after(_BEFORE_VALUE, body, at)
+class _Field(msgspec.Struct, frozen=True):
+    """A top-level field of a JSON object, and where its value lies."""
+
+    name: str
+    value: msgspec.Raw
+    start: int
+    end: int
+
+
+def _iter_fields(body: bytes) -> Iterator[_Field]:
+    """Yield an object's fields in order.
+
+    The decoder keeps only the last value of a repeated key. Its values then do not line up with the bytes, and this
+    raises `ValueError`.
+    """
+    position = 0
+    for name, value in _decode_fields(body).items():
+        start = _skip(_BEFORE_VALUE, body, position)
         if not body.startswith(memoryview(value), start):
             raise ValueError("a key is repeated")
-        at = start + len(value)
-        yield name, start, value
-    if not _END.fullmatch(body, at):
+        position = start + len(value)
+        yield _Field(name, value, start, position)
+    if not _OBJECT_END.fullmatch(body, position):
         raise ValueError("a key is repeated")
 
 
-def _value_spans(body: bytes) -> Iterator[tuple[int, int]]:
-    for name, start, value in _values(body):
-        at = start + len(value)
-        if name not in _PROMPT_FIELDS:
-            if len(value) >= _LONG_VALUE:
-                yield start, at
-        elif _lists_objects(body, start) and len(elements := _elements(value)) <= MOST_PIECES:
-            end = start
-            for element in elements:
-                start = _after(_BEFORE_ELEMENT, body, end)
-                end = start + len(element)
-                yield start, end
-        else:
-            yield start, at
+def _iter_piece_spans(body: bytes) -> Iterator[Span]:
+    for field in _iter_fields(body):
+        if field.name in _PROMPT_FIELDS:
+            yield from _prompt_field_spans(body, field)
+        elif len(field.value) >= _MIN_OTHER_PIECE_BYTES:
+            yield field.start, field.end
 
 
-def _lists_objects(body: bytes, start: int) -> bool:
-    return body.startswith(b"[", start) and body.startswith(b"{", _after(_BEFORE_ELEMENT, body, start))
+def _prompt_field_spans(body: bytes, field: _Field) -> list[Span]:
+    """Return one span per element for a list of objects, and one span in all for any other value."""
+    whole_field = [(field.start, field.end)]
+    if not _is_list_of_objects(body, field.start):
+        return whole_field
+    elements = _decode_elements(field.value)
+    if len(elements) > MAX_PIECES:
+        return whole_field
+    spans = []
+    end = field.start
+    for element in elements:
+        start = _skip(_BEFORE_ELEMENT, body, end)
+        end = start + len(element)
+        spans.append((start, end))
+    return spans
 
 
-def _after(punctuation: re.Pattern[bytes], body: bytes, at: int) -> int:
-    if not (found := punctuation.match(body, at)):
+def _is_list_of_objects(body: bytes, start: int) -> bool:
+    """Judge by the first element."""
+    return body.startswith(b"[", start) and body.startswith(b"{", _skip(_BEFORE_ELEMENT, body, start))
+
+
+def _skip(punctuation: re.Pattern[bytes], body: bytes, position: int) -> int:
+    match = punctuation.match(body, position)
+    if not match:
         raise ValueError("a key is repeated")
-    return found.end()
+    return match.end()
 
 
-_MOST_BYTES, _MOST_KNOWN = 16 * 2**20, 256
-_SHORTEST_KEPT = 4096
-_UNSETTLED = 3  # clients move their cache marks along the last few messages
-_OPENS_THE_HISTORY = re.compile(rb'"(?:messages|input|contents)"\s*:\s*\[\s*\Z')
-
-
-class _ByteRange(NamedTuple):
-    """The start of a body up to the end of a message, or all that follows its last message."""
+class _Segment(NamedTuple):
+    """A part of a body that is already split: a prefix that ends with a message, or all that follows the last one."""
 
     text: memoryview
-    short: bytes  # without any but the first element of each list, which leaves a parser in the same state
-    cut: SplitBody
+    skeleton: bytes
+    """A short stand-in for the text, with one empty object for each list. It leaves a parser in the same state."""
+    split: SplitBody
 
 
-class _KnownBody(NamedTuple):
-    start: _ByteRange
-    end: _ByteRange
-    hashed: "hashlib._Hash"  # the start
+class _CachedBody(NamedTuple):
+    """The parts of an earlier body that the next one of its conversation is likely to repeat."""
+
+    prefix: _Segment
+    prefix_hasher: "hashlib._Hash"
+    suffix: _Segment
 
 
 class BodySplitter:
+    """Splits a series of request bodies, at a cost that depends on what is new in each.
+
+    A request usually starts with the messages of an earlier one and ends with the same tools. The splitter compares
+    those parts byte for byte, takes over their pieces, and resumes the hash of the whole after the common prefix.
+    """
+
     def __init__(self) -> None:
-        self._known: list[_KnownBody] = []  # oldest first
-        self._size = 0
+        self._cache: list[_CachedBody] = []  # oldest first
+        self._cache_bytes = 0
 
-    def cut(self, body: bytes) -> tuple[SplitBody, bytes]:
-        """With the digest of the whole."""
-        matching = [at for at, known in enumerate(self._known) if body.startswith(known.start.text)]
-        if matching:
-            known = self._forget(max(matching, key=lambda at: len(self._known[at].start.text)))
-            if found := self._go_on(body, known):
-                return found
-        whole = cut(body)
-        opens = [at for at, gap in enumerate(whole.gaps[:-1]) if _OPENS_THE_HISTORY.search(gap[-100:])]
-        if opens and len(body) >= _SHORTEST_KEPT:
-            head = _part(whole, 0, opens[0] + 1, b"")
-            start = _ByteRange(memoryview(body)[: _length(head)], _shortened(head), head)
-            return whole, self._remember(body, whole, start, hashlib.sha256(start.text), None)
-        return whole, digest(body)
+    def split(self, body: bytes) -> tuple[SplitBody, bytes]:
+        """Return `split_body(body)` and `content_hash(body)`."""
+        cached = self._pop_longest_prefix(body)
+        if cached is None:
+            return self._split_from_scratch(body)
+        return self._split_after_prefix(body, cached) or self._split_from_scratch(body)
 
-    def _go_on(self, body: bytes, known: _KnownBody) -> tuple[SplitBody, bytes] | None:
-        start, end = known.start, known.end
-        if len(body) >= len(start.text) + len(end.text) and body.endswith(end.text):
-            middle = _cut_between(start.short, body[len(start.text) : len(body) - len(end.text)], end.short)
-            if middle and not middle.gaps[-1]:
-                return self._joined(body, known, middle, end)
-        middle = _cut_between(start.short, body[len(start.text) :], b"")
-        return self._joined(body, known, middle, None) if middle else None
+    cut = split  # TEMP-ALIAS
 
-    def _joined(
-        self, body: bytes, known: _KnownBody, middle: SplitBody, end: _ByteRange | None
-    ) -> tuple[SplitBody, bytes] | None:
-        whole = _followed(known.start.cut, _followed(middle, end.cut) if end else middle)
-        if len(whole.pieces) > MOST_PIECES:
+    def _pop_longest_prefix(self, body: bytes) -> _CachedBody | None:
+        matching = [index for index, cached in enumerate(self._cache) if body.startswith(cached.prefix.text)]
+        if not matching:
             return None
-        return whole, self._remember(body, whole, known.start, known.hashed, end)
+        return self._evict(max(matching, key=lambda index: len(self._cache[index].prefix.text)))
 
-    def _remember(
-        self, body: bytes, whole: SplitBody, start: _ByteRange, hashed: "hashlib._Hash", end: _ByteRange | None
+    def _split_from_scratch(self, body: bytes) -> tuple[SplitBody, bytes]:
+        whole = split_body(body)
+        first_message = _find_first_message(whole)
+        if first_message is None or len(body) < _MIN_CACHED_BODY_BYTES:
+            return whole, content_hash(body)
+        head = _slice(whole, 0, first_message + 1)
+        prefix = _Segment(memoryview(body)[: _byte_length(head)], _skeleton(head), head)
+        return whole, self._cache_and_hash(body, whole, prefix, hashlib.sha256(prefix.text), suffix=None)
+
+    def _split_after_prefix(self, body: bytes, cached: _CachedBody) -> tuple[SplitBody, bytes] | None:
+        """Split only what follows the cached prefix. Return None if the body must be split from scratch."""
+        prefix = cached.prefix
+        suffix: _Segment | None = cached.suffix
+        rest = _split_rest_with_suffix(body, prefix, cached.suffix)
+        if rest is None:
+            suffix = None
+            rest = _split_between(prefix.skeleton, body[len(prefix.text) :], b"")
+        if rest is None:
+            return None
+        whole = _concatenate(prefix.split, rest)
+        if len(whole.pieces) > MAX_PIECES:
+            return None
+        return whole, self._cache_and_hash(body, whole, prefix, cached.prefix_hasher, suffix)
+
+    def _cache_and_hash(
+        self, body: bytes, whole: SplitBody, prefix: _Segment, hasher: "hashlib._Hash", suffix: _Segment | None
     ) -> bytes:
-        """Moves the start on along the history, and returns the body's digest."""
-        view, begun = memoryview(body), len(start.cut.pieces)
-        last = next(at for at in range(begun, len(whole.gaps)) if not _is_between_elements(whole.gaps[at]))
-        settled = max(begun, last - _UNSETTLED)
-        length = len(start.text) + _length(_part(whole, begun, settled, b""))
-        hashed.update(view[len(start.text) : length])
-        if not end or len(end.cut.pieces) != len(whole.pieces) - last:
-            rest = _part(whole, last, len(whole.pieces), whole.gaps[-1])
-            end = _ByteRange(memoryview(rest.join()), _shortened(rest), rest)
-        if len(body) <= _MOST_BYTES // 4:
-            self._known.append(
-                _KnownBody(_ByteRange(view[:length], start.short, _part(whole, 0, settled, b"")), end, hashed)
-            )
-            self._size += len(body)
-        while self._size > _MOST_BYTES or len(self._known) > _MOST_KNOWN:
-            self._forget(0)
-        (hashed := hashed.copy()).update(view[length:])
-        return hashed.digest()[:DIGEST_BYTES]
+        """Extend the prefix over the body's new messages, cache it, and return the hash of the whole body.
 
-    def _forget(self, at: int) -> _KnownBody:
-        known = self._known.pop(at)
-        self._size -= len(memoryview(known.start.text.obj))
-        return known
+        `hasher` has consumed the prefix. `suffix` is the cached one, if the body ends with it.
+        """
+        view = memoryview(body)
+        prefix_pieces = len(prefix.split.pieces)
+        history_end = _find_list_end(whole, prefix_pieces)
+        stable_pieces = max(prefix_pieces, history_end - _VOLATILE_MESSAGES)
+        stable_bytes = len(prefix.text) + _byte_length(_slice(whole, prefix_pieces, stable_pieces))
+        hasher.update(view[len(prefix.text) : stable_bytes])
+
+        if suffix is None or len(suffix.split.pieces) != len(whole.pieces) - history_end:
+            tail = _slice(whole, history_end, len(whole.pieces), last_gap=whole.gaps[-1])
+            suffix = _Segment(memoryview(tail.join()), _skeleton(tail), tail)
+        if len(body) <= _MAX_CACHED_BODY_BYTES:
+            longer_prefix = _Segment(view[:stable_bytes], prefix.skeleton, _slice(whole, 0, stable_pieces))
+            self._cache.append(_CachedBody(longer_prefix, hasher, suffix))
+            self._cache_bytes += len(body)
+        while self._cache_bytes > _MAX_CACHE_BYTES or len(self._cache) > _MAX_CACHED_BODIES:
+            self._evict(0)
+
+        whole_hasher = hasher.copy()
+        whole_hasher.update(view[stable_bytes:])
+        return whole_hasher.digest()[:DIGEST_BYTES]
+
+    def _evict(self, index: int) -> _CachedBody:
+        cached = self._cache.pop(index)
+        whole_body = memoryview(cached.prefix.text.obj)  # The prefix is a view that keeps all of its body alive.
+        self._cache_bytes -= len(whole_body)
+        return cached
 
 
-def _cut_between(before: bytes, middle: bytes, after: bytes) -> SplitBody | None:
-    """None unless the three make a JSON object, of which no piece reaches out of the middle."""
-    if (spans := spans_in(before + middle + after)) is None:
+def _split_rest_with_suffix(body: bytes, prefix: _Segment, suffix: _Segment) -> SplitBody | None:
+    """Split what follows the prefix, reusing the suffix's pieces. Return None if the suffix does not fit."""
+    middle_start = len(prefix.text)
+    middle_end = len(body) - len(suffix.text)
+    if middle_end < middle_start or not body.endswith(suffix.text):
         return None
-    gaps, pieces, at = [], [], 0
-    for start, end in ((start - len(before), end - len(before)) for start, end in spans):
-        if end > 0 and start < len(middle):
-            if start < 0 or end > len(middle):
-                return None
-            gaps.append(middle[at:start])
-            pieces.append(middle[start:end])
-            at = end
-    return SplitBody((*gaps, middle[at:]), tuple(pieces), tuple(map(digest, pieces)))
+    middle = _split_between(prefix.skeleton, body[middle_start:middle_end], suffix.skeleton)
+    if middle is None or middle.gaps[-1]:
+        return None
+    return _concatenate(middle, suffix.split)
 
 
-def _part(whole: SplitBody, first: int, end: int, last_gap: bytes) -> SplitBody:
-    return SplitBody((*whole.gaps[first:end], last_gap), whole.pieces[first:end], whole.hashes[first:end])
+def _split_between(before: bytes, middle: bytes, after: bytes) -> SplitBody | None:
+    """Split the middle of a JSON object. Return None if the three are not an object, or a piece crosses a boundary."""
+    spans = _piece_spans(before + middle + after)
+    if spans is None:
+        return None
+    middle_spans = []
+    for outer_start, outer_end in spans:
+        start = outer_start - len(before)
+        end = outer_end - len(before)
+        if end <= 0 or start >= len(middle):
+            continue
+        if start < 0 or end > len(middle):
+            return None
+        middle_spans.append((start, end))
+    return _split_at(middle, middle_spans)
 
 
-def _followed(first: SplitBody, second: SplitBody) -> SplitBody:
-    """The first ends with a piece."""
+def _find_first_message(body: SplitBody) -> int | None:
+    """Return the index of the piece that starts the conversation's history."""
+    for index, gap in enumerate(body.gaps[:-1]):
+        if _HISTORY_OPENING.search(gap[-100:]):
+            return index
+    return None
+
+
+def _find_list_end(body: SplitBody, start: int) -> int:
+    """Return the index of the first gap from `start` on that closes a list."""
+    index = start
+    while _separates_elements(body.gaps[index]):
+        index += 1
+    return index
+
+
+def _slice(body: SplitBody, start: int, end: int, last_gap: bytes = b"") -> SplitBody:
+    """Return these pieces, each with the gap before it."""
+    return SplitBody((*body.gaps[start:end], last_gap), body.pieces[start:end], body.hashes[start:end])
+
+
+def _concatenate(first: SplitBody, second: SplitBody) -> SplitBody:
+    """Join two parts of a body. The last gap of the first must be empty."""
     return SplitBody(first.gaps[:-1] + second.gaps, first.pieces + second.pieces, first.hashes + second.hashes)
 
 
-def _length(part: SplitBody) -> int:
-    return sum(map(len, part.gaps)) + sum(map(len, part.pieces))
+def _byte_length(body: SplitBody) -> int:
+    return sum(map(len, body.gaps)) + sum(map(len, body.pieces))
 
 
-def _is_between_elements(gap: bytes) -> bool:
+def _separates_elements(gap: bytes) -> bool:
     return gap.strip() == b","
 
 
-def _shortened(part: SplitBody) -> bytes:
-    firsts = [gap for gap in part.gaps[:-1] if not _is_between_elements(gap)]
-    return interleave([*firsts, part.gaps[-1]], [b"{}"] * len(firsts))
+def _skeleton(part: SplitBody) -> bytes:
+    """Replace each piece with `{}`, and drop all but the first element of each list."""
+    gaps = [gap for gap in part.gaps[:-1] if not _separates_elements(gap)]
+    return interleave([*gaps, part.gaps[-1]], [b"{}"] * len(gaps))
+
+
+cut = split_body  # TEMP-ALIAS
+digest = content_hash  # TEMP-ALIAS
+MOST_PIECES = MAX_PIECES  # TEMP-ALIAS

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from playhead.journal.environment import looks_random
-from playhead.schemas.settings import Preset, compiled
+from playhead.schemas.patterns import compile_pattern as compiled
+from playhead.schemas.settings import Preset
 
 _KEY_FORMS = (
     r"[spr]k[-_](?:[a-z]{2,8}[-_])*[A-Za-z0-9_-]{20,}",  # OpenAI, Anthropic, OpenRouter, DeepSeek, Stripe

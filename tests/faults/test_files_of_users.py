@@ -137,9 +137,9 @@ def test_an_endless_or_huge_file_exits_with_2(workspace, tape, command, file):
 
 
 def test_a_backup_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(backup, "largest_tape", lambda: 2**20)
+    monkeypatch.setattr(backup, "max_tape_bytes", lambda: 2**20)
     with zipfile.ZipFile(tmp_path / "backup.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("playhead-backup.json", '{"format": 1, "runs": 1}')
         archive.writestr("runs/1-a.jsonl", " " * 2**21)
-    with backup.Backup(tmp_path / "backup.zip") as opened, pytest.raises(PlayheadError, match="limit of 1 MB"):
-        opened.run("runs/1-a.jsonl")
+    with backup.BackupReader(tmp_path / "backup.zip") as opened, pytest.raises(PlayheadError, match="limit of 1 MB"):
+        opened.read_run("runs/1-a.jsonl")

@@ -3,7 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from playhead.formats.pieces import BodySplitter, cut, digest
+from playhead.formats.pieces import BodySplitter, content_hash, split_body
 
 texts = st.text(st.characters() | st.sampled_from('\ud83d\udc00"\\,[]{}: '), max_size=8)
 values = st.recursive(
@@ -17,13 +17,13 @@ spacings = st.sampled_from([{}, {"separators": (",", ":")}, {"separators": (" ,\
 
 @given(st.binary(max_size=60))
 def test_any_bytes_rejoin(body):
-    assert cut(body).join() == body
+    assert split_body(body).join() == body
 
 
 @given(messages, values, spacings)
 def test_a_request_is_cut_at_its_messages_and_rejoins(messages, extra, spacing):
     body = json.dumps({"before": extra, "messages": messages, "after": extra}, **spacing).encode()
-    pieces = cut(body)
+    pieces = split_body(body)
     assert pieces.join() == body
     assert {json.dumps(message, **spacing).encode() for message in messages} <= set(pieces.pieces)
 
@@ -33,12 +33,12 @@ def test_a_damaged_request_rejoins(messages, data):
     body = json.dumps({"messages": messages, "tools": messages}).encode()
     at = data.draw(st.integers(0, len(body)))
     body = body[:at] + data.draw(st.binary(max_size=2)) + body[at + data.draw(st.integers(0, 2)) :]
-    assert cut(body).join() == body
+    assert split_body(body).join() == body
 
 
 def test_a_longer_history_repeats_the_earlier_pieces():
     history = [{"role": "user", "content": f"turn {n}"} for n in range(4)]
-    early, late = (cut(json.dumps({"messages": history[:end]}, indent=2).encode()) for end in (2, 4))
+    early, late = (split_body(json.dumps({"messages": history[:end]}, indent=2).encode()) for end in (2, 4))
     assert late.hashes[:2] == early.hashes
     assert len(late.hashes) == 4
 
@@ -46,17 +46,17 @@ def test_a_longer_history_repeats_the_earlier_pieces():
 def test_what_is_no_json_object_is_one_piece():
     repeated_key = b'{"messages": [{"a": 1}], "x": 1, "messages": [{"b": 2}]}'
     for body in (b"plain", b"[" * 100_000 + b"]" * 100_000, b'{"messages": [{"a": ', repeated_key):
-        assert cut(body).pieces == (body,)
+        assert split_body(body).pieces == (body,)
 
 
 def test_a_list_of_tokens_is_not_cut_up():
-    assert cut(b'{"input": [1, 2, 3]}').pieces == (b"[1, 2, 3]",)
+    assert split_body(b'{"input": [1, 2, 3]}').pieces == (b"[1, 2, 3]",)
 
 
 @given(st.permutations(["model", "system", "messages", "tools"]), spacings, st.data())
 def test_a_cutter_gives_what_cutting_each_request_anew_gives(order, spacing, data):
     fields = {"model": "m", "system": "s" * 5000, "messages": [], "tools": [{"name": "a"}, {"name": "b"}]}
-    cutter = BodySplitter()
+    splitter = BodySplitter()
     for _ in range(6):
         kept = fields["messages"][: data.draw(st.sampled_from([None, None, None, -1, 2]))]
         fields["messages"] = kept + data.draw(messages) + data.draw(st.lists(st.integers(0, 20), max_size=1))
@@ -65,14 +65,16 @@ def test_a_cutter_gives_what_cutting_each_request_anew_gives(order, spacing, dat
         at = len(body) - data.draw(st.integers(0, 150))
         harm = data.draw(st.sampled_from([b"", b"", b"", b'"', b"]", b"1", b'],"input":[{}', b'],"messages":[{}']))
         for one in (body, body[:at] + harm + body[at:]):
-            assert cutter.cut(one) == (cut(one), digest(one))
+            assert splitter.split(one) == (split_body(one), content_hash(one))
 
 
 def test_a_cutter_hashes_only_the_end_of_a_history_that_it_knows(monkeypatch):
     history, tools = [{"content": f"{n}" * 1000} for n in range(50)], [{"name": f"tool {n}"} for n in range(20)]
-    cutter, hashed = BodySplitter(), []
-    cutter.cut(json.dumps({"messages": history[:48], "tools": tools}).encode())
-    monkeypatch.setattr("playhead.formats.pieces.digest", lambda piece: hashed.append(piece) or digest(piece))
+    splitter, hashed = BodySplitter(), []
+    splitter.split(json.dumps({"messages": history[:48], "tools": tools}).encode())
+    monkeypatch.setattr(
+        "playhead.formats.pieces.content_hash", lambda piece: hashed.append(piece) or content_hash(piece)
+    )
     body = json.dumps({"messages": history, "tools": tools}).encode()
-    assert cutter.cut(body) == (cut(body), digest(body))
+    assert splitter.split(body) == (split_body(body), content_hash(body))
     assert list(map(json.loads, hashed)) == history[45:]

@@ -45,7 +45,7 @@ def test_a_wrong_setting_is_refused_with_its_file_and_never_quotes_a_key(load, t
 
 
 def test_a_proxy_refuses_a_model_on_an_unknown_upstream(load):
-    with pytest.raises(PlayheadError, match=r"'opnai', which is no upstream.*openai"):
+    with pytest.raises(PlayheadError, match=r"'opnai', which is not an upstream.*openai"):
         Settings.live(load(ROUTE.replace("openai", "opnai")), {})
 
 
