@@ -1,17 +1,20 @@
-"""The `playhead` command's entry."""
+"""The entry point of the `playhead` command."""
 
 import gc
 import sys
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # imports make no garbage, and looking for it takes a tenth of a start
+    """Run the command that the process's arguments name."""
+    # Imports create no garbage, yet at the default threshold the collector takes a tenth of the startup time.
+    gc.set_threshold(50_000)
+
     match sys.argv[1:]:
         case ["mcp", name, "--", *command] if command and not name.startswith("-"):
-            # A client waits for its server, and the other commands' imports take longer than all of this one.
-            from playhead.cli.mcp_shim import stand_in
+            # An MCP client is waiting for its server, so skip the slow import of all the other commands.
+            from playhead.cli.mcp_shim import run_mcp_shim
 
-            stand_in(name, command)
+            run_mcp_shim(name, command)
         case _:
             from playhead.cli.commands import run_command_line
 

@@ -1,7 +1,4 @@
-"""The table of commands.
-
-Lets a command take a group of flags as one dataclass, so that commands which share the group spell it once.
-"""
+"""Builds the command line from the table of commands, and turns errors into messages and exit codes."""
 
 import dataclasses
 import functools
@@ -14,118 +11,124 @@ from typing import Annotated, Any
 
 import typer
 
-from playhead.cli import compare, demo, doctor, experiment, mcp, replay, route, run, runs, serve, stats, suite
-from playhead.cli import data as delete
-from playhead.cli import data as export
-from playhead.cli import data as import_
-from playhead.cli import data as reindex
-from playhead.cli import replay as diff
-from playhead.cli import route as policies
-from playhead.cli import runs as score
-from playhead.cli import runs as show
-from playhead.cli import runs as stop
-from playhead.cli import stats as sql
-from playhead.cli import stats as versions
-from playhead.render.terminal import say
+from playhead.cli import compare, data, demo, doctor, experiment, mcp, replay, route, run, runs, serve, stats, suite
+from playhead.render.terminal import print_message
 from playhead.schemas.errors import PlayheadError
 
-
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer reads a function's signature, so this one has each group's fields in the group's place."""
-    groups: dict[str, Any] = {}
-    flags: list[inspect.Parameter] = []
-    for parameter in inspect.signature(command).parameters.values():
-        if dataclasses.is_dataclass(kind := parameter.annotation) and isinstance(kind, type):
-            groups[parameter.name] = kind
-            flags += inspect.signature(kind).parameters.values()
-        else:
-            flags.append(parameter)
-
-    @functools.wraps(command)
-    def call(**given: Any) -> None:
-        for name, kind in groups.items():
-            given[name] = kind(**{field.name: given.pop(field.name) for field in dataclasses.fields(kind)})
-        command(**given)
-
-    signature = inspect.Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])
-    call.__dict__["__signature__"] = signature
-    call.__annotations__ = {flag.name: flag.annotation for flag in flags}
-    return call
-
-
+# In the order in which `playhead --help` lists them.
 _COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo.demo,
     "serve": serve.serve,
     "run": run.run,
     "replay": replay.replay,
-    "diff": diff.diff,
+    "diff": replay.diff,
     "compare": compare.compare,
     "test": suite.run_suite,
     "experiment": experiment.experiment,
     "mcp": mcp.mcp,
     "runs": runs.runs,
-    "show": show.show,
-    "score": score.score,
-    "stop": stop.stop,
-    "resolve": stop.resolve,
+    "show": runs.show,
+    "score": runs.score,
+    "stop": runs.stop,
+    "resolve": runs.resolve,
     "route": route.route,
-    "policies": policies.policies,
+    "policies": route.policies,
     "stats": stats.stats,
-    "versions": versions.versions,
-    "reindex": reindex.reindex,
-    "export": export.export,
-    "import": import_.import_,
-    "delete": delete.delete,
-    "sql": sql.sql,
+    "versions": stats.versions,
+    "reindex": data.reindex,
+    "export": data.export,
+    "import": data.import_,
+    "delete": data.delete,
+    "sql": stats.sql,
     "doctor": doctor.doctor,
 }
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def run_command_line() -> None:
+    """Run one command and exit. Every error exits with 2, because 1 and 3 are verdicts."""
+    logging.basicConfig(format="playhead: %(message)s")
+    try:
+        arguments = sys.argv[1:]
+        if arguments[:1] == ["replay"]:
+            arguments = replay.with_optional_host(arguments)
+        app = build_app()
+        app(arguments, prog_name="playhead")  # exits by itself, unless the command raises
+    except PlayheadError as error:
+        print_message(f"playhead: {error}")
+    except MemoryError:
+        print_message("playhead: the input does not fit in memory. Use a smaller file, or allow more memory.")
+    except Exception:
+        traceback.print_exc()
+        print_message("playhead: this is a bug in Playhead. Please report it, with the traceback above.")
+    sys.exit(2)
+
+
+def build_app() -> typer.Typer:
+    """Build the Typer application with all commands."""
+    app = typer.Typer(
+        callback=_global_options,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,  # Typer's tracebacks can print local variables, which may hold keys
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name, command in _COMMANDS.items():
+        # In `playhead run python -u agent.py`, the -u belongs to python even though there is no `--`.
+        settings = {"allow_interspersed_args": name != "run"}
+        app.command(name, context_settings=settings)(expand_flag_groups(command))
+    return app
+
+
+def expand_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a command so that Typer sees each field of a dataclass parameter as a flag of its own.
+
+    The command still receives the dataclass. So commands that share a group of flags need not repeat it.
+    """
+    groups: dict[str, Any] = {}
+    flags: list[inspect.Parameter] = []
+    for parameter in inspect.signature(command).parameters.values():
+        annotation = parameter.annotation
+        if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
+            groups[parameter.name] = annotation
+            flags.extend(inspect.signature(annotation).parameters.values())
+        else:
+            flags.append(parameter)
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        for name, group in groups.items():
+            values = {field.name: arguments.pop(field.name) for field in dataclasses.fields(group)}
+            arguments[name] = group(**values)
+        command(**arguments)
+
+    # Only among keyword-only parameters may a required one follow one that has a default.
+    keyword_flags = [flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags]
+    wrapper.__dict__["__signature__"] = inspect.Signature(keyword_flags)
+    wrapper.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    return wrapper
+
+
+def _print_version(requested: bool) -> None:
+    if requested:
         from importlib.metadata import version
 
         print(f"playhead {version('playhead')}")
         raise typer.Exit
 
 
-def _root(
+def _global_options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
     ] = False,
 ) -> None:
-    """Record what an LLM agent says to its models, see it in the browser, and replay it offline."""
+    """Record an LLM agent's model and tool calls, inspect them in the browser, and replay them offline.
 
+    To try it with no API key, run `playhead demo`. To record your own agent, run `playhead run -- python agent.py`.
 
-def build_app() -> typer.Typer:
-    # Typer's own tracebacks can print local variables, and with them keys.
-    app = typer.Typer(
-        callback=_root,
-        no_args_is_help=True,
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
-    for name, command in _COMMANDS.items():
-        # Whatever follows the first word of run's command is the command's, with or without `--`.
-        app.command(name, context_settings={"allow_interspersed_args": name != "run"})(with_groups(command))
-    return app
+    Commands that read the store work with or without a running `playhead serve`, and see everything that was recorded
+    before they started. Output files are replaced atomically. A tape only replaces another tape or an empty file, and
+    a report never replaces a tape.
 
-
-def run_command_line() -> None:
-    """Whatever ends a command early exits with 2, since 1 and 3 are verdicts."""
-    logging.basicConfig(format="playhead: %(message)s")
-    try:
-        arguments = sys.argv[1:]
-        if arguments[:1] == ["replay"]:
-            arguments = replay.with_optional_host(arguments)
-        build_app()(arguments, prog_name="playhead")
-    except PlayheadError as error:
-        say(f"playhead: {error}")
-    except MemoryError:
-        say("playhead: the input does not fit in memory. Use a smaller file, or give the process more memory.")
-    except Exception:
-        traceback.print_exc()
-        say("playhead: this is a fault in Playhead. Please report it, with the lines above.")
-    sys.exit(2)
+    Every command exits with 2 on bad usage or input, when it refuses to start, and if Playhead itself crashes.
+    """

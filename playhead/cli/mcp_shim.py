@@ -1,4 +1,7 @@
-"""What `playhead mcp` runs."""
+"""Starts the shim that `playhead mcp` puts between an MCP client and its server.
+
+This module imports as little as it can, because the client waits while it loads.
+"""
 
 import os
 import re
@@ -9,22 +12,38 @@ from collections.abc import Sequence
 from playhead.client.shim.hosts import find_host
 from playhead.client.shim.pipes import warn
 
+_SERVER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
+_RESERVED_NAME = "r"  # in the proxy's URLs, /r/ introduces a run id
 
-def stand_in(name: str, command: Sequence[str]) -> None:
-    if name == "r" or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", name):
-        warn("an MCP server's name has only letters, digits, '.', '_' and '-', and is not 'r'. Choose another.")
+
+def run_mcp_shim(name: str, command: Sequence[str]) -> None:
+    """Respond from the recording if a replay is running, and otherwise run and record the server. Then exit."""
+    if name == _RESERVED_NAME or not _SERVER_NAME.fullmatch(name):
+        warn("an MCP server's name may contain only letters, digits, '.', '_' and '-', and cannot be 'r'.")
         sys.exit(2)
-    host = find_host()
-    if host and host.is_replay:
-        from playhead.client.shim.replay import TapeServer
 
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        TapeServer(name, command, host.url).serve()
-        os._exit(0)
+    host = find_host()
+    if host is None:
+        _run_live_server(name, command, proxy_url=None)
+    elif host.is_replay:
+        _run_replayed_server(name, command, host.url)
+    else:
+        _run_live_server(name, command, host.url)
+
+
+def _run_replayed_server(name: str, command: Sequence[str], proxy_url: str) -> None:
+    from playhead.client.shim.replay import TapeServer
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    TapeServer(name, command, proxy_url).serve()
+    os._exit(0)
+
+
+def _run_live_server(name: str, command: Sequence[str], proxy_url: str | None) -> None:
     from playhead.client.shim.live import end_as, relay
 
     try:
-        end_as(relay(name, command, host.url if host else None))
+        end_as(relay(name, command, proxy_url))
     except OSError as error:
         warn(f"cannot run '{command[0]}': {error.strerror}. Check the server's command, and the PATH that it gets.")
         sys.exit(2)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from playhead.formats.files import check_writable, replacing
+from playhead.formats.files import atomic_write, check_writable
 from playhead.formats.tape import starts_like_a_tape
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
@@ -27,7 +27,7 @@ def check_outputs(outputs: dict[str, Path | None], inputs: list[Path | None]) ->
 
 def write_file(path: Path, data: bytes) -> None:
     """Replace a file atomically."""
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(data)
 
 

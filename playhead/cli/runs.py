@@ -1,94 +1,154 @@
-"""`playhead stop` and `playhead resolve`.
-
-`playhead show`.
-
-`playhead score`.
-
-`playhead runs`.
-"""
+"""The commands that list, show and act on runs: `runs`, `show`, `score`, `stop` and `resolve`."""
 
 import dataclasses
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+import msgspec
 import typer
 
+from playhead.cli.inputs import is_tape_source, load_home_and_config, open_store
 from playhead.cli.options import (
     AsJsonOption,
-    LimitOption,
     RunNameArgument,
     SinceOption,
     SourceArgument,
     StatusOption,
     TagsOption,
 )
-from playhead.render.terminal import out, out_json, say
+from playhead.render.terminal import print_json, print_message, print_result, print_warning
 from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
-    from playhead.schemas.runs import RunSummary
+    from playhead.formats.recording import Recording
+    from playhead.schemas.runs import Run, RunSummary
+
+_PrintRunOption = Annotated[bool, typer.Option("--json", help="Print the updated run as JSON.")]
 
 
 def runs(
     status: StatusOption = "",
     tag: TagsOption = None,
-    cause: Annotated[str, typer.Option(metavar="SIGNATURE", help="Only runs with this cause, from `stats`.")] = "",
+    cause: Annotated[
+        str, typer.Option(metavar="SIGNATURE", help="Only runs with this cause. `playhead stats` lists the signatures.")
+    ] = "",
     attention: Annotated[bool, typer.Option("--attention", help="Only runs that need a person.")] = False,
-    q: Annotated[str, typer.Option("--search", "-q", metavar="TEXT", help="Only runs in which this was said.")] = "",
+    search: Annotated[
+        str,
+        typer.Option(
+            "--search",
+            "-q",
+            metavar="TEXT",
+            help="Only runs with this text in a message, or in a tool's name or description. Case is ignored.",
+        ),
+    ] = "",
     since: SinceOption = "",
-    limit: LimitOption = 50,
-    cursor: Annotated[str, typer.Option(metavar="NEXT", help="Go on from an earlier page.")] = "",
+    limit: Annotated[int, typer.Option(metavar="N", help="List at most this many runs, up to 1,000.")] = 50,
+    cursor: Annotated[
+        str, typer.Option(metavar="NEXT", help="List the next page. The previous page prints the value to give.")
+    ] = "",
     as_json: AsJsonOption = False,
 ) -> None:
-    """List runs, newest first."""
-    from playhead.cli.stored import open_store
+    """List recorded runs, newest first.
+
+    If the table would include the trials of an experiment, Playhead hides them, along with the replays that `compare`
+    made. Give any --tag to see them. --json hides nothing, and prints the same as `GET /api/runs`.
+    """
+    from playhead.render.run_text import format_run_table
     from playhead.schemas.runs import TRIAL_TAG
     from playhead.store.runs import RunFilter, list_runs
 
+    run_filter = RunFilter(
+        status=status,
+        tags=tag or (),
+        q=search,
+        since=since,
+        limit=limit,
+        cursor=cursor,
+        cause=cause,
+        attention=attention,
+    )
     with open_store() as database:
-        page = list_runs(database, wanted := RunFilter(status, tag or (), q, since, limit, cursor, cause, attention))
-        if hides := not (as_json or tag) and any(TRIAL_TAG in run.tags for run in page.runs):
-            page = list_runs(database, dataclasses.replace(wanted, batches=False))
-    if hides:
-        say("Trials and the replays of comparisons are left out. --tag experiment or --tag comparison lists them.")
+        page = list_runs(database, run_filter)
+        has_trials = any(TRIAL_TAG in run.tags for run in page.runs)
+        hide_trials = has_trials and not (as_json or tag)
+        if hide_trials:
+            run_filter = dataclasses.replace(run_filter, batches=False)
+            page = list_runs(database, run_filter)
+
+    if hide_trials:
+        print_message("Experiment trials and comparison replays are hidden. Add --tag experiment or --tag comparison.")
     if as_json:
-        out_json(page)
+        print_json(page)
     elif page.runs:
-        _print_table(page.runs)
+        print_result(format_run_table(page.runs))
         if page.next:
-            say(f"There are older ones: add --cursor {page.next}")
-    elif hides or status or tag or q or since or cursor or cause or attention:
-        say("No run matches.")
+            print_message(f"To see older runs, add --cursor {page.next}")
+    elif run_filter == RunFilter(limit=limit):
+        print_message("No run has been recorded yet. Record one with `playhead run -- python agent.py`.")
     else:
-        say("No run has been recorded yet. Record one with `playhead run -- python agent.py`.")
+        print_message("No run matches.")
 
 
-def _print_table(listed: "list[RunSummary]") -> None:
-    from playhead.analysis import formatting as wording
-    from playhead.render.terminal import local_time, table
+def show(source: SourceArgument, as_json: AsJsonOption = False) -> None:
+    """Print a run's findings and its transcript.
 
-    rows = [("RUN", "STARTED", "STATUS", "STEPS", "TIME", "COST", "TASK")]
-    for run in listed:
-        figures = (str(run.step_count), wording.duration(run.duration_ms), wording.run_cost(run))
-        marks = "".join(f"({mark}) " for mark in wording.run_marks(run))
-        rows.append((run.id, local_time(run.started_at), run.status, *figures, marks + run.title))
-    out(table(rows))
+    The cause of a failure comes first, then any other findings, then the steps as a tree. Long texts are shortened.
+    --json prints the same as `GET /api/runs/ID`.
+    """
+    from playhead.analysis.transcript import transcript_of
+    from playhead.render.run_text import format_run_summary, format_transcript
+
+    # Nothing is printed until the store is closed, so that an open pager cannot hold the store's lock.
+    recording: Recording | None
+    if is_tape_source(source):
+        run, recording = _read_tape_run(Path(source))
+    else:
+        run, recording = _read_stored_run(source, with_recording=not as_json)
+
+    if as_json or recording is None:
+        print_json(run)
+    else:
+        print_result("\n".join([format_run_summary(run), *format_transcript(transcript_of(run, recording))]))
+
+
+def _read_tape_run(tape: Path) -> "tuple[Run, Recording]":
+    from playhead.formats.tape import read_tape
+    from playhead.replay.options import ReplayContext
+    from playhead.replay.recordings import ended_run, with_recorded_rules
+
+    recording = read_tape(tape)
+    config = with_recorded_rules(ReplayContext(os.environ).config(), recording)
+    return ended_run(recording, config), recording
+
+
+def _read_stored_run(name: str, with_recording: bool) -> "tuple[Run, Recording | None]":
+    from playhead.store.read import get_recording, get_run
+    from playhead.store.runs import resolve_run
+
+    with open_store() as database:
+        run = get_run(database, resolve_run(database, name))
+        if not with_recording:
+            return run, None
+        return run, get_recording(database, run.id, verify=False)
 
 
 def score(
     run_name: RunNameArgument,
     passed: Annotated[bool, typer.Option("--pass", help="The run did what it should.")] = False,
-    failed: Annotated[bool, typer.Option("--fail", help="It did not, whatever its calls look like.")] = False,
-    note: Annotated[str, typer.Option(metavar="TEXT", help="Why.")] = "",
-    name: Annotated[str, typer.Option("--name", metavar="NAME", help="What was judged, or by whom.")] = "default",
-    value: Annotated[float | None, typer.Option(metavar="NUMBER", help="A grade to keep with the verdict.")] = None,
-    as_json: AsJsonOption = False,
+    failed: Annotated[bool, typer.Option("--fail", help="The run did not, even if all its calls succeeded.")] = False,
+    note: Annotated[str, typer.Option(metavar="TEXT", help="The reason, in up to 10,000 characters.")] = "",
+    name: Annotated[
+        str, typer.Option("--name", metavar="NAME", help="The score's name: what was judged, or who judged it.")
+    ] = "default",
+    value: Annotated[float | None, typer.Option(metavar="NUMBER", help="A grade to store with the score.")] = None,
+    as_json: _PrintRunOption = False,
 ) -> None:
-    """Record a verdict on a run. A later one with the same name takes its place."""
-    import msgspec
+    """Mark a run as passed or failed.
 
-    from playhead.cli.stored import home_and_config, open_store
+    Give either --pass or --fail. A run can have several scores. A new score replaces an earlier one of the same name.
+    """
     from playhead.recorder.on_demand import record_score
     from playhead.schemas.events import Scored
     from playhead.store.read import get_run
@@ -97,107 +157,85 @@ def score(
     if passed == failed:
         raise PlayheadError('give either --pass or --fail, as in: playhead score last --fail --note "wrong city"')
     try:
-        said = msgspec.convert({"ok": passed, "name": name, "note": note, "value": value}, Scored)
+        new_score = msgspec.convert({"ok": passed, "name": name, "note": note, "value": value}, Scored)
     except msgspec.ValidationError as error:
-        raise PlayheadError(f"the score cannot be used. {str(error).replace('`$.', '`--')}.") from None
+        problem = str(error).replace("`$.", "`--")  # each field has the name of its flag
+        raise PlayheadError(f"the score is not valid. {problem}.") from None
+
     with open_store() as database:
-        id = resolve_run(database, run_name)
-    home, config = home_and_config()
-    record_score(home, id, said, config.redact)
-    with open_store() as database:
-        run = get_run(database, id)
-    say(f"run {run.id} is scored as {'passed' if passed else 'failed'}; its status is {run.status}")
+        run_id = resolve_run(database, run_name)
+    home, config = load_home_and_config()
+    record_score(home, run_id, new_score, config.redact)
+    with open_store() as database:  # opening it again takes in the score
+        run = get_run(database, run_id)
+
+    verdict = "passed" if passed else "failed"
+    print_message(f"Scored run {run.id} as {verdict}. Its status is now {run.status}.")
     if as_json:
-        out_json(run.summary())
-
-
-if TYPE_CHECKING:
-    from playhead.formats.recording import Recording
-    from playhead.schemas.runs import Run
-
-
-def show(source: SourceArgument, as_json: AsJsonOption = False) -> None:
-    """Print the findings and transcript of a run or a tape."""
-    from playhead.analysis.transcript import transcript_of
-    from playhead.cli.options import is_a_tape
-    from playhead.render.run_text import run_summary, transcript_lines
-
-    # Printing waits until the store is closed: a pager that is left open must not hold its lock.
-    run, recording = _taped(Path(source)) if is_a_tape(source) else _stored(source, with_bodies=not as_json)
-    if as_json or recording is None:
-        out_json(run)
-    else:
-        out("\n".join([run_summary(run), *transcript_lines(transcript_of(run, recording))]))
-
-
-def _taped(tape: Path) -> "tuple[Run, Recording]":
-    from playhead.formats.tape import read_tape
-    from playhead.replay.options import ReplayContext
-    from playhead.replay.recordings import ended_run, with_recorded_rules
-
-    recording = read_tape(tape)
-    return ended_run(recording, with_recorded_rules(ReplayContext(os.environ).config(), recording)), recording
-
-
-def _stored(name: str, with_bodies: bool) -> "tuple[Run, Recording | None]":
-    from playhead.cli.stored import open_store
-    from playhead.store.read import get_recording, get_run
-    from playhead.store.runs import resolve_run
-
-    with open_store() as database:
-        run = get_run(database, resolve_run(database, name))
-        return run, get_recording(database, run.id, verify=False) if with_bodies else None
-
-
-if TYPE_CHECKING:
-    from playhead.schemas.runs import RunSummary
+        print_json(run.summary())
 
 
 def stop(
     name: RunNameArgument,
-    note: Annotated[str, typer.Option(metavar="TEXT", help="Why. The agent is told in its error.")] = "",
-    as_json: AsJsonOption = False,
+    note: Annotated[str, typer.Option(metavar="TEXT", help="The reason. The agent receives it in its error.")] = "",
+    as_json: _PrintRunOption = False,
 ) -> None:
-    """Stop a run. Its calls in flight are cancelled, and its next ones refused."""
-    from playhead.cli.stored import home_and_config
+    """Stop a run: cancel its calls, and refuse new ones.
+
+    If the agent chose the run's id, give the whole id, so that `job-1` never stops `job-12`. To let the run continue,
+    use `playhead resolve --resume`.
+    """
     from playhead.proxy.transports.limits import how_to_resume
     from playhead.recorder.interventions import stop_run, why_it_cannot_stop
 
-    run = _found(name)
-    if run and (why := why_it_cannot_stop(run)):
-        raise PlayheadError(why)
-    home, config = home_and_config()
-    stop_run(home, id := run.id if run else name, note, config.redact)
-    say(f"run {id} is stopped: its calls are cancelled and refused. {how_to_resume(id)}")
+    run = _find_run(name)
+    run_id = name
+    if run:
+        run_id = run.id
+        if problem := why_it_cannot_stop(run):
+            raise PlayheadError(problem)
+
+    home, config = load_home_and_config()
+    stop_run(home, run_id, note, config.redact)
+    print_message(f"Stopped run {run_id}. Playhead cancels its calls and refuses new ones. {how_to_resume(run_id)}")
     if as_json:
-        out_json(run and _found(id))
+        _print_updated_run(run)
 
 
 def resolve(
     name: RunNameArgument,
-    note: Annotated[str, typer.Option(metavar="TEXT", help="What was found, or done.")] = "",
-    resume: Annotated[bool, typer.Option("--resume", help="Let a stopped run go on, with its limits anew.")] = False,
-    as_json: AsJsonOption = False,
+    note: Annotated[str, typer.Option(metavar="TEXT", help="What you found or did. Required.")] = "",
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Also let a stopped run continue. Its limits start again from zero.")
+    ] = False,
+    as_json: _PrintRunOption = False,
 ) -> None:
-    """Note that a person has seen to a run."""
-    from playhead.cli.stored import home_and_config
+    """Record that a person has dealt with a run.
+
+    The run then leaves the list of runs that need a person. A stopped run stays stopped, unless you add --resume.
+    """
     from playhead.recorder import interventions
 
     if not note.strip():
         raise PlayheadError('give a note, as in: playhead resolve last --note "refunded by hand"')
-    run = _found(name)
-    home, config = home_and_config()
-    interventions.resolve(home, id := run.id if run else name, note, resume, config.redact)
-    stays = ", and stays stopped; --resume lets it go on" if run and run.stopped else ""
-    say(f"run {id} is resolved{', and may go on' if resume else stays}")
+    run = _find_run(name)
+    run_id = run.id if run else name
+
+    home, config = load_home_and_config()
+    interventions.resolve(home, run_id, note, resume, config.redact)
+    if resume:
+        print_message(f"Resolved run {run_id}. It can now continue.")
+    elif run and run.stopped:
+        print_message(f"Resolved run {run_id}. It is still stopped: add --resume to let it continue.")
+    else:
+        print_message(f"Resolved run {run_id}.")
     if as_json:
-        out_json(run and _found(id))
+        _print_updated_run(run)
 
 
-def _found(name: str) -> "RunSummary | None":
-    """None if the store is down: a runaway must be stopped even then."""
-    from playhead.cli.stored import open_store
-    from playhead.schemas.exchange import run_id_problem
+def _find_run(name: str) -> "RunSummary | None":
+    """Look up the run to stop or resolve. Returns None if the store is down: a runaway agent must stop even then."""
+    from playhead.schemas.exchange import find_run_id_problem
     from playhead.store.database import StoreError
     from playhead.store.runs import resolve_run, summary_of
 
@@ -205,10 +243,18 @@ def _found(name: str) -> "RunSummary | None":
         with open_store() as database:
             run = summary_of(database, resolve_run(database, name))
     except StoreError as error:
-        if run_id_problem(name):
+        if find_run_id_problem(name):
             raise
-        say(f"playhead: warning: {error}\nSo '{name}' is taken to be the run's whole id.")
+        print_warning(f"{error}\nPlayhead cannot look up the run, so it assumes that '{name}' is the whole id.")
         return None
-    if name not in (run.id, "last") and run.labelled and run.command is None:  # job-1 must not stop job-12
+
+    is_prefix = name not in (run.id, "last")
+    named_by_agent = run.labelled and run.command is None
+    if is_prefix and named_by_agent:  # job-1 must not stop job-12
         raise PlayheadError(f"there is no run '{name}'. If you mean '{run.id}', give its whole label.")
     return run
+
+
+def _print_updated_run(run: "RunSummary | None") -> None:
+    """Print the run as it is now, or `null` if the store was down."""
+    print_json(_find_run(run.id) if run else None)

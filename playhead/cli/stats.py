@@ -1,233 +1,181 @@
-"""`playhead versions`.
-
-`playhead stats`.
-
-`playhead sql`.
-"""
+"""The commands that look across all runs: `stats`, `versions` and `sql`."""
 
 import itertools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.options import AsJsonOption, LimitOption, SinceOption, TagsOption
-from playhead.render.terminal import harmless, out, out_json, say
+from playhead.cli.inputs import open_store
+from playhead.cli.options import AsJsonOption, SinceOption, TagsOption
+from playhead.formats.files import atomic_write, check_writable, decode_text
+from playhead.render.terminal import csv_lines, escape_controls, print_json, print_message, print_result
 from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
     from playhead.store.user_sql import QueryResult
 
-_MOST_SHOWN, _WIDEST_CELL = 1000, 60
+_MAX_TABLE_ROWS = 1000
+_BYTE_ORDER_MARK = "\ufeff"
+
+
+def stats(
+    by: Annotated[str, typer.Option(metavar="KEY", help="Split every row by the values of this tag.")] = "",
+    tag: TagsOption = None,
+    since: SinceOption = "",
+    limit: Annotated[
+        int, typer.Option(metavar="N", help="Print this many of each table's largest rows, up to 1,000.")
+    ] = 50,
+    as_json: AsJsonOption = False,
+) -> None:
+    """Print statistics on failures, tools, models and routes.
+
+    The tables cover run statuses, causes, tools, gates, models, modules, routes and their targets. Replays do not
+    count, and the trials of experiments count only with `--tag experiment`.
+
+    Latencies are those of successful calls. A call is cancelled if its client disconnected or its run was stopped,
+    and it then does not count as an error. --json prints the same as `GET /api/stats`, where such calls are
+    `abandoned`.
+    """
+    from playhead.render.stats_text import format_stats
+    from playhead.store.stats import StatsFilter, get_stats
+
+    with open_store() as database:
+        statistics = get_stats(database, StatsFilter(tag or (), since, by, limit))
+    if as_json:
+        print_json(statistics)
+        return
+
+    if tables := format_stats(statistics, by):
+        print_result(tables)
+    elif tag or since:
+        print_message("No run matches.")
+    else:
+        print_message("No run has been recorded yet. Try `playhead demo`.")
+    if statistics.shortened:
+        print_message(f"\nThere are more {', '.join(statistics.shortened)}. Raise --limit to see them.")
+
+
+def versions(
+    version_id: Annotated[
+        str, typer.Argument(metavar="VERSION", help="Show how this version differs from the previous one.")
+    ] = "",
+    module: Annotated[str, typer.Option("--module", metavar="NAME", help="Only versions that this module used.")] = "",
+    limit: Annotated[int, typer.Option(metavar="N", help="List at most this many versions, up to 200.")] = 50,
+    as_json: AsJsonOption = False,
+) -> None:
+    """List the versions of your system prompts and tools.
+
+    A version is one system prompt with one set of tools. The newest comes first. Name a version to see its diff.
+    """
+    from playhead.render.stats_text import format_version_table
+    from playhead.store.versions import list_versions
+
+    if version_id:
+        _show_version(version_id, as_json)
+        return
+
+    with open_store() as database:
+        found = list_versions(database, module, limit)
+    if as_json:
+        print_json({"versions": found})
+    elif found:
+        print_result(format_version_table(found))
+    elif module:
+        print_message(f"No recorded call of the module {module} has a system prompt or tools.")
+    else:
+        print_message("No recorded call has a system prompt or tools.")
+
+
+def _show_version(version_id: str, as_json: bool) -> None:
+    from playhead.render.stats_text import format_version
+    from playhead.store.versions import get_version
+
+    with open_store() as database:
+        version = get_version(database, version_id)
+    if as_json:
+        print_json(version)
+    else:
+        print_result(format_version(version))
 
 
 def sql(
-    query: Annotated[str, typer.Argument(metavar="QUERY", help="One SELECT, or - to read it from standard input.")],
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV that is safe to open in a spreadsheet.")] = False,
-    as_json: AsJsonOption = False,
-    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write that CSV here.")] = None,
+    query: Annotated[str, typer.Argument(metavar="QUERY", help="One SELECT statement, or `-` to read it from stdin.")],
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print all rows as CSV.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print `columns` and all `rows` as JSON.")] = False,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="Write the CSV to this file, with a byte order mark for Excel."
+        ),
+    ] = None,
 ) -> None:
-    """Query the views runs, steps, messages and tool_calls. It changes nothing."""
-    from playhead.cli.stored import open_store
-    from playhead.formats.files import check_writable, replacing
-    from playhead.render.terminal import csv_lines
+    """Run a read-only SQL query on the recorded data.
+
+    The views are `runs`, `steps`, `messages` and `tool_calls`. Playhead prints the first 1,000 rows as a table.
+
+    The CSV is safe to open in a spreadsheet: text that looks like a formula gets a `'` in front. So does such text
+    after a semicolon, a tab or a line break, because some spreadsheets start a new cell there. The dash of a plain
+    list item is left alone. Use --json to get every text unchanged.
+    """
     from playhead.store.user_sql import run_query
 
     if as_json and (as_csv or output):
-        raise PlayheadError("--csv and -o write CSV. Drop them or --json.")
+        raise PlayheadError("--json cannot be combined with --csv or -o, which write CSV. Choose one format.")
     if output:
         check_writable(output)
-    text = _typed() if query == "-" else query
+    if query == "-":
+        query = _read_query_from_stdin()
+
     with open_store() as database:
-        result = run_query(database, text)
-    lines = csv_lines(itertools.chain([result.names], result.rows))
+        result = run_query(database, query)
     if output:
-        with replacing(output, 0o600) as file:
-            file.writelines(line.encode() for line in itertools.chain("\ufeff", lines))  # or Excel guesses the encoding
+        _write_csv(result, output)
     elif as_csv:
-        sys.stdout.buffer.writelines((harmless(line) if sys.stdout.isatty() else line).encode() for line in lines)
+        _print_csv(result)
     elif as_json:
-        columns = [{"name": name, "type": kind} for name, kind in zip(result.names, result.types, strict=True)]
-        out_json({"columns": columns, "rows": [dict(zip(result.names, row, strict=True)) for row in result.rows]})
+        _print_as_json(result)
     else:
         _print_table(result)
 
 
-def _typed() -> str:
-    from playhead.formats.files import unicode_encoding
+def _read_query_from_stdin() -> str:
     from playhead.store.user_sql import LONGEST_QUERY
 
+    # Read just enough to notice a query that is too long: a character takes up to four bytes.
     data = sys.stdin.buffer.read(4 * LONGEST_QUERY + 8)
-    try:
-        return data.decode(unicode_encoding(data[:4]))
-    except UnicodeError:
-        raise PlayheadError("the query is not UTF-8. Save it as that.") from None
+    return decode_text(data, "the query")
+
+
+def _result_as_csv(result: "QueryResult") -> Iterator[str]:
+    return csv_lines(itertools.chain([result.names], result.rows))
+
+
+def _write_csv(result: "QueryResult", path: Path) -> None:
+    with atomic_write(path, 0o600) as file:
+        file.write(_BYTE_ORDER_MARK.encode())  # without it, Excel guesses the encoding
+        file.writelines(line.encode() for line in _result_as_csv(result))
+
+
+def _print_csv(result: "QueryResult") -> None:
+    lines = _result_as_csv(result)
+    if sys.stdout.isatty():
+        lines = map(escape_controls, lines)
+    sys.stdout.buffer.writelines(line.encode() for line in lines)
+
+
+def _print_as_json(result: "QueryResult") -> None:
+    columns = [{"name": name, "type": type_} for name, type_ in zip(result.names, result.types, strict=True)]
+    rows = [dict(zip(result.names, row, strict=True)) for row in result.rows]
+    print_json({"columns": columns, "rows": rows})
 
 
 def _print_table(result: "QueryResult") -> None:
-    from playhead.analysis.formatting import clipped
-    from playhead.render.terminal import table
-    from playhead.schemas import jsontext
+    from playhead.render.stats_text import format_query_table
 
-    def cell(value: object, is_last: bool) -> str:
-        text = "NULL" if value is None else value if isinstance(value, str) else jsontext.dumps(value).decode()
-        return text[:1000] if is_last else clipped(text, _WIDEST_CELL)
-
-    rows = [result.names, *itertools.islice(result.rows, _MOST_SHOWN)]
-    out(table([[cell(value, place == len(row)) for place, value in enumerate(row, 1)] for row in rows]))
-    if more := sum(1 for _ in result.rows):
-        say(f"and {more:,} more rows, which --csv or --json prints")
-
-
-if TYPE_CHECKING:
-    from playhead.schemas.stats import CallFigures, CallStats, Stats
-
-_Section = tuple[Sequence[str], list[tuple[str | None, Sequence[str]]]]  # its heading, and each row with its tag
-_CALL_COLUMNS = ("CALLS", "ERRORS", "LEFT", "MEDIAN", "P95", "TOKENS", "COST")
-
-
-def stats(
-    by: Annotated[str, typer.Option(metavar="KEY", help="Split every figure by this tag.")] = "",
-    tag: TagsOption = None,
-    since: SinceOption = "",
-    limit: LimitOption = 50,
-    as_json: AsJsonOption = False,
-) -> None:
-    """Print figures by cause, tool, gate, model, module and route."""
-    from playhead.cli.stored import open_store
-    from playhead.render.terminal import table
-    from playhead.store.stats import StatsFilter, get_stats
-
-    with open_store() as database:
-        found = get_stats(database, StatsFilter(tag or (), since, by, limit))
-    if as_json:
-        out_json(found)
-        return
-    tables = [
-        table([(*[by.upper()] * bool(by), *head), *((*[_shown(value)] * bool(by), *row) for value, row in rows)])
-        for head, rows in _sections(found)
-        if rows
-    ]
-    if tables:
-        out("\n\n".join(tables))
-    else:
-        say("No run matches." if tag or since else "No run has been recorded yet. Try `playhead demo`.")
-    if found.shortened:
-        say(f"\nThere are more {', '.join(found.shortened)}: raise --limit.")
-
-
-def _shown(tag: str | None) -> str:
-    return "(none)" if tag is None else tag[:40]
-
-
-def _sections(found: "Stats") -> Iterator[_Section]:
-    from playhead.analysis.formatting import share
-    from playhead.render.terminal import local_time
-    from playhead.schemas.stats import MALFORMED_LIMIT
-
-    statuses = ("clean", "recovered", "degraded", "incomplete", "failed", "running")
-    yield (
-        ("RUNS", *map(str.upper, statuses)),
-        [(one.tag, [f"{n:,}" for n in (one.runs, *(one.statuses.get(s, 0) for s in statuses))]) for one in found.runs],
-    )
-    yield (
-        ("CAUSE", "RUNS", "LAST SEEN", "KIND", "LATEST"),
-        [
-            (
-                one.tag,
-                (one.cause.signature, f"{one.runs:,}", local_time(one.last_seen), one.cause.kind, one.cause.message),
-            )
-            for one in found.causes
-        ],
-    )
-    tools = []
-    for tool in found.tools:
-        shares = (
-            share(tool.malformed, tool.calls),
-            share(tool.failed, tool.returned),
-            share(tool.recovered, tool.failed),
-        )
-        flag = f"over {MALFORMED_LIMIT:.0%} malformed: check its description and schema" * tool.flagged
-        tools.append((tool.tag, (tool.name[:50] or "(unnamed)", f"{tool.calls:,}", *shares, flag)))
-    yield ("TOOL", "CALLS", "MALFORMED", "FAILED", "RECOVERED", ""), list(tools)
-    yield ("GATE", "PASSED"), [(gate.tag, (gate.name[:50], share(gate.passed, gate.checks))) for gate in found.gates]
-    yield ("MODEL", *_CALL_COLUMNS, ""), [(one.tag, _call_row(one, "(unnamed)")) for one in found.models]
-    yield ("MODULE", *_CALL_COLUMNS, ""), [(one.tag, _call_row(one, "(no prompt)")) for one in found.modules]
-    yield (
-        ("ROUTE", *_CALL_COLUMNS, "RETRIED", "FELL BACK"),
-        [(one.tag, (one.route[:50], *_figures(one), f"{one.retried:,}", f"{one.fallbacks:,}")) for one in found.routes],
-    )
-    yield (
-        ("ROUTE", "TARGET", "ATTEMPTS", *_CALL_COLUMNS[1:]),
-        [(one.tag, (one.route[:50], one.target[:50], *_figures(one))) for one in found.targets],
-    )
-
-
-def _call_row(one: "CallStats", nameless: str) -> Sequence[str]:
-    return (one.name or one.version or nameless)[:50], *_figures(one), one.title or ""
-
-
-def _figures(one: "CallFigures") -> Sequence[str]:
-    from playhead.analysis import formatting as wording
-    from playhead.schemas.runs import Usage
-
-    return (
-        *(f"{one.calls:,}", f"{one.errors:,}", f"{one.abandoned:,}"),
-        *(wording.duration(one.median_ms), wording.duration(one.p95_ms)),
-        wording.total_tokens(Usage(one.input_tokens, one.output_tokens), one.at_least),
-        wording.total_cost(one.cost_usd, one.at_least),
-    )
-
-
-if TYPE_CHECKING:
-    from playhead.schemas.stats import Version, VersionDetail
-
-
-def versions(
-    name: Annotated[str, typer.Argument(metavar="VERSION", help="Show this one's diff to the one before.")] = "",
-    module: Annotated[str, typer.Option("--module", metavar="NAME", help="Only this module's.")] = "",
-    limit: LimitOption = 50,
-    as_json: AsJsonOption = False,
-) -> None:
-    """List the versions of system prompts and tools."""
-    from playhead.cli.stored import open_store
-    from playhead.store.versions import get_version, list_versions
-
-    with open_store() as database:
-        found = get_version(database, name) if name else list_versions(database, module, limit)
-    if as_json:
-        out_json({"versions": found} if isinstance(found, list) else found)
-    elif not isinstance(found, list):
-        out(_detail(found))
-    elif found:
-        out(_table(found))
-    else:
-        say(f"No recorded call{f' of the module {module}' * bool(module)} has a system prompt or tools.")
-
-
-def _table(listed: "list[Version]") -> str:
-    from playhead.render.terminal import local_time, table
-
-    rows = [("VERSION", "FIRST SEEN", "CALLS", "MODULE", "AFTER", "WHAT")]
-    for one in listed:
-        before, what = f"{one.previous}{'?' * one.guess}" if one.previous else "", "; ".join(one.changes) or one.title
-        rows.append((one.id, local_time(one.first_seen), f"{one.calls:,}", ", ".join(one.modules)[:40], before, what))
-    return table(rows)
-
-
-def _detail(version: "VersionDetail") -> str:
-    from playhead.analysis.formatting import counted
-    from playhead.render.terminal import local_time
-
-    of = f" of {', '.join(version.modules)}" if version.modules else ""
-    used = f"first seen {local_time(version.first_seen)} in step {version.first_step}, {counted(version.calls, 'call')}"
-    lines = [f"version {version.id}{of}: {used}"]
-    if version.previous:
-        why = " (the latest that is much like it)" if version.guess else ""
-        lines += [f"  after {version.previous}{why}: {'; '.join(version.changes)}", "", version.diff]
-    else:
-        tools = (f"tool {tool.name}: {tool.description}" for tool in version.tools)
-        lines += ["  no earlier version is like it", "", *filter(None, [version.system]), *tools]
-    return "\n".join(lines)
+    print_result(format_query_table(result.names, itertools.islice(result.rows, _MAX_TABLE_ROWS)))
+    remaining = sum(1 for _ in result.rows)
+    if remaining:
+        print_message(f"There are {remaining:,} more rows. Add --csv or --json to get them all.")

@@ -125,13 +125,13 @@ def compact(number: float) -> str:
 
 
 def percent(share: float | None) -> str:
-    return wording.UNKNOWN if share is None else wording.percent(share).replace(".0%", "%")
+    return wording.UNKNOWN if share is None else wording.format_percent(share).replace(".0%", "%")
 
 
 def _money(amount: float) -> str:
     """With no zeros at its end. A call for embeddings may cost less than a millionth of a dollar."""
     if amount >= 0.1:
-        return wording.dollars(amount).removesuffix(".00")
+        return wording.format_cost(amount).removesuffix(".00")
     return f"${amount:.{6 if amount >= 0.00001 else 9}f}".rstrip("0")
 
 
@@ -161,10 +161,10 @@ def overview_charts(view: Overview) -> list[Chart]:
         _Plot(window, "Model calls", compact, by_group(lambda one: one.calls)).stacked(is_whole=True),
         _Plot(window, "Error rate", percent, [total("errors", lambda one: one.errors / one.calls)]).lines(least=0.04),
         _Plot(window, "Tokens", compact, tokens).stacked(is_whole=True),
-        _Plot(window, "Latency percentiles", wording.duration, latencies).lines(),
+        _Plot(window, "Latency percentiles", wording.format_duration, latencies).lines(),
         _Plot(window, "Cost", _money, by_group(lambda one: one.at_least.cost_usd or None)).stacked(),
     ] + [
-        _Plot(window, f"Median latency by {by}", wording.duration, each(lambda one: one.median_ms)).lines(),
+        _Plot(window, f"Median latency by {by}", wording.format_duration, each(lambda one: one.median_ms)).lines(),
         _Plot(window, f"Error rate by {by}", percent, each(lambda one: one.errors / one.calls)).lines(least=0.04),
     ] * (len(view.groups) > 1)
 

@@ -21,7 +21,7 @@ from playhead.recorder.interventions import why_it_cannot_stop
 from playhead.render import experiment_text as tables
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
-from playhead.schemas.jsontext import encodable
+from playhead.schemas.jsontext import replace_surrogates
 
 _DROPS_SHOWN = timedelta(days=1)
 _LAG_SHOWN_SECONDS = 15
@@ -74,13 +74,13 @@ class Templates:
     def _lag(self) -> str | None:
         with contextlib.suppress(PlayheadError):  # the recorder has met that too, and says so
             if (seconds := self._services.recorder.lag()) > _LAG_SHOWN_SECONDS:
-                return wording.duration(round(seconds) * 1000)
+                return wording.format_duration(round(seconds) * 1000)
         return None
 
     def login(self, status: int, destination: str, problem: str | None = None) -> Response:
         """It tells nothing of the server's state."""
         html = self._jinja.get_template("login.html").render(destination=destination, problem=problem)
-        return Response(encodable(html), status, {"www-authenticate": "Bearer"}, "text/html")
+        return Response(replace_surrogates(html), status, {"www-authenticate": "Bearer"}, "text/html")
 
     def page(self, request: Request, template: str, twin: str | None, status: int = 200, **values: object) -> Response:
         html = self._jinja.get_template(template).render(
@@ -93,4 +93,4 @@ class Templates:
             lag=self._lag(),
             drops=drops if (drops := self._services.drops()).last and now() - drops.last < _DROPS_SHOWN else None,
         )
-        return Response(encodable(html).replace("\0", "␀"), status, media_type="text/html")
+        return Response(replace_surrogates(html).replace("\0", "␀"), status, media_type="text/html")

@@ -1,1 +1,1 @@
-"""`playhead demo`: small agents, and the scripted provider that they talk to."""
+"""What `playhead demo` runs: small agents, and the scripted provider that stands in for their model."""

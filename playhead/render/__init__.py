@@ -1,1 +1,1 @@
-"""Turns reports into text for a terminal, Markdown or JUnit."""
+"""Formats runs and reports as text: for the terminal, as Markdown and as JUnit XML."""

@@ -1,110 +1,213 @@
-"""A run in words, for the terminal."""
+"""Formats runs for the terminal: a table of runs, and one run's summary and transcript."""
 
 import itertools
 import shlex
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from playhead.analysis import formatting as wording
-from playhead.analysis.reading.tool_results import last_words
-from playhead.analysis.runs import beside_the_path
+from playhead.analysis import formatting
+from playhead.analysis.reading.tool_results import find_crash_line
+from playhead.analysis.runs import findings_off_the_path
 from playhead.analysis.transcript import Transcript, TranscriptLine, Turn
-from playhead.schemas.runs import Run, Step
+from playhead.render.terminal import Field, format_fields, format_local_time, format_table
+from playhead.schemas.runs import Finding, Run, RunSummary, Step
 
-_MOST_FINDINGS = 5
-_LONGEST_LINE = 1000
-_DEEPEST = 8
+_LABEL_WIDTH = 6  # `playhead run` prints more lines under a summary, which align with it
+_MAX_ITEMS = 5  # of each kind of finding, of resolutions and of hints
+_MAX_STDERR_LENGTH = 300
+_MAX_NOTE_LENGTH = 500
+
+_INDENT = "    "
+_MAX_DEPTH = 8
+_MAX_TEXT_LENGTH = 1000
+_MAX_NAME_LENGTH = 100
+_FINDINGS_SHOWN_WITH_EVIDENCE = ("history_dropped", "cache_break", "loop")
 
 
-def run_summary(run: Run) -> str:
-    ending = f" (exit {run.exit_code})" if run.exit_code else ""
-    head = f"run {run.id} {run.status}{ending}: {', '.join(wording.run_facts(run))}"
-    return "\n".join([head, *(f"  {label:<6} {text}" for label, text in _summary_lines(run))])
+def format_run_table(runs: Iterable[RunSummary]) -> str:
+    """Return a table with one row for each run."""
+    headings = ["RUN", "STARTED", "STATUS", "STEPS", "DURATION", "COST", "TASK"]
+    return format_table([headings, *map(_run_cells, runs)])
 
 
-def _summary_lines(run: Run) -> Iterator[tuple[str, str]]:
+def _run_cells(run: RunSummary) -> list[str]:
+    badges = "".join(f"({badge}) " for badge in formatting.run_badges(run))
+    return [
+        run.id,
+        format_local_time(run.started_at),
+        run.status,
+        str(run.step_count),
+        formatting.format_duration(run.duration_ms),
+        formatting.format_run_cost(run),
+        badges + run.title,
+    ]
+
+
+def format_run_summary(run: Run) -> str:
+    """Summarize a run: its status and totals, then what went wrong, its scores, and what people did about it."""
+    status: str = run.status
+    if run.exit_code:
+        status += f" (exit {run.exit_code})"
+    heading = f"run {run.id} {status}: {', '.join(formatting.run_facts(run))}"
+    return "\n".join([heading, *format_fields(_summary_fields(run), label_width=_LABEL_WIDTH)])
+
+
+def _summary_fields(run: Run) -> Iterator[Field]:
     steps = {step.id: step for step in run.steps}
     if run.replay_of:
         yield "replay", f"of run {run.replay_of}"
+    yield from _error_path_fields(run, steps)
+    yield from _crash_fields(run)
+    yield from _other_finding_fields(run, steps)
+    yield from _score_fields(run)
+    yield from _intervention_fields(run)
+    for hint in run.hints[:_MAX_ITEMS]:
+        yield "hint", hint
+
+
+def _error_path_fields(run: Run, steps: Mapping[str, Step]) -> Iterator[Field]:
     for link in run.error_path:
-        if link.role != "end" or not run.exit_code:  # the first line has the code, and stderr the reason
-            text = f"step {steps[link.step].n}: {link.text}" if link.step in steps else link.text
-            yield link.role if link.role in ("cause", "retry", "end") else "then", text
-    for crash in (finding for finding in run.findings if finding.kind == "crash" and finding != run.cause):
-        if said := last_words(crash.evidence):
-            yield "stderr", said[:300]
-    for is_advice, group in itertools.groupby(beside_the_path(run), lambda finding: finding.class_ == "advice"):
-        label, findings = "advice" if is_advice else "also", list(group)
-        yield from ((label, wording.finding_text(one, steps)) for one in findings[:_MOST_FINDINGS])
-        if len(findings) > _MOST_FINDINGS:
-            yield label, f"{len(findings) - _MOST_FINDINGS} more"
-    if not (len(run.scores) == 1 and run.cause and run.cause.kind == "failed_score"):
-        yield from (("score", wording.score_text(score)) for score in run.scores)
-    if attention := run.attention:
-        why = "" if run.cause and run.cause.message == attention.message else f": {attention.message}"
-        yield "person", f"it needs a person{why}"
-    for one in run.resolutions[-_MOST_FINDINGS:]:
-        yield "person", f"resolved{', and let go on' * one.resumed}: {wording.clipped(one.note, 500)}"
-    if run.stop:
-        yield "person", "stopped" + f": {wording.clipped(run.stop.note, 500)}" * bool(run.stop.note)
-    yield from (("hint", hint) for hint in run.hints[:_MOST_FINDINGS])
+        if link.role == "end" and run.exit_code:
+            continue  # the heading has the exit code, and the stderr line has the reason
+        label = link.role if link.role in ("cause", "retry", "end") else "then"
+        if link.step and link.step in steps:
+            yield label, f"step {steps[link.step].n}: {link.text}"
+        else:
+            yield label, link.text
 
 
-def next_steps(run: str, tape: Path | None, command: list[str]) -> str:
+def _crash_fields(run: Run) -> Iterator[Field]:
+    for finding in run.findings:
+        if finding.kind != "crash" or finding == run.cause:
+            continue
+        if line := find_crash_line(finding.evidence):
+            yield "stderr", line[:_MAX_STDERR_LENGTH]
+
+
+def _other_finding_fields(run: Run, steps: Mapping[str, Step]) -> Iterator[Field]:
+    def label_for(finding: Finding) -> str:
+        return "advice" if finding.class_ == "advice" else "also"
+
+    for label, group in itertools.groupby(findings_off_the_path(run), label_for):
+        findings = list(group)
+        for finding in findings[:_MAX_ITEMS]:
+            yield label, formatting.format_finding(finding, steps)
+        if len(findings) > _MAX_ITEMS:
+            yield label, f"{len(findings) - _MAX_ITEMS} more"
+
+
+def _score_fields(run: Run) -> list[Field]:
+    cause_is_a_score = run.cause is not None and run.cause.kind == "failed_score"
+    if cause_is_a_score and len(run.scores) == 1:
+        return []  # the cause line has it already
+    return [("score", formatting.format_score(score)) for score in run.scores]
+
+
+def _intervention_fields(run: Run) -> Iterator[Field]:
+    """Yield whether the run needs a person, and whether someone resolved or stopped it."""
+    if run.attention:
+        if run.cause and run.cause.message == run.attention.message:
+            yield "review", "it needs a person"
+        else:
+            yield "review", f"it needs a person: {run.attention.message}"
+    for resolution in run.resolutions[-_MAX_ITEMS:]:
+        action = "resolved and resumed" if resolution.resumed else "resolved"
+        yield "review", f"{action}: {formatting.shorten(resolution.note, _MAX_NOTE_LENGTH)}"
+    if run.stop and run.stop.note:
+        yield "review", f"stopped: {formatting.shorten(run.stop.note, _MAX_NOTE_LENGTH)}"
+    elif run.stop:
+        yield "review", "stopped"
+
+
+def format_next_commands(run_id: str, tape: Path | None, command: list[str]) -> str:
+    """Suggest what to run after `playhead run`. `tape` is where the run was saved, if it was."""
+    short_id = run_id[:8]
     if tape:
-        return f"  next   playhead show {run[:8]} | playhead replay {shlex.quote(str(tape))} -- {shlex.join(command)}"
-    return f"  next   playhead show {run[:8]} | playhead export {run[:8]} -o run.jsonl"
+        second = f"playhead replay {shlex.quote(str(tape))} -- {shlex.join(command)}"
+    else:
+        second = f"playhead export {short_id} -o run.jsonl"
+    fields = [("next", f"playhead show {short_id}"), ("or", second)]
+    return "\n".join(format_fields(fields, label_width=_LABEL_WIDTH))
 
 
-def transcript_lines(transcript: Transcript) -> Iterator[str]:
+def format_transcript(transcript: Transcript) -> Iterator[str]:
+    """Yield a block of text for each step, indented by its depth in the run's tree. Each starts with a blank line."""
     for turn in transcript.turns:
-        margin = "    " * min(turn.depth, _DEEPEST)
+        margin = _INDENT * min(turn.depth, _MAX_DEPTH)
         if turn.heading:
-            yield f"\n{margin[4 * (not turn.step.tool) :]}{turn.heading}"
-        yield "\n" + textwrap.indent("\n".join(_turn_lines(turn, transcript.numbers)), margin)
+            # The heading of a model step goes one level further out than the step.
+            heading_margin = margin if turn.step.tool else margin.removeprefix(_INDENT)
+            yield f"\n{heading_margin}{turn.heading}"
+        lines = [_format_step_heading(turn.step, transcript.numbers), *map(_format_line, _turn_lines(turn))]
+        yield "\n" + textwrap.indent("\n".join(lines), margin)
 
 
-def _turn_lines(turn: Turn, numbers: dict[str, int]) -> Iterator[str]:
+def _format_step_heading(step: Step, numbers: Mapping[str, int]) -> str:
+    name = formatting.step_name(step)
+    if step.tool:
+        name = f"tool {name}"
+
+    facts = [*formatting.step_links(step, numbers), *formatting.step_facts(step)]
+    if step.module and not (step.tool or step.rpc):
+        facts.insert(0, step.module)
+    if not facts:
+        return f"{step.n}. {name}"
+    return f"{step.n}. {name}: {', '.join(facts)}"
+
+
+def _turn_lines(turn: Turn) -> Iterator[TranscriptLine]:
+    """Yield what was sent in a step, how it was routed, what came back, and what Playhead found."""
     step = turn.step
-    module = [step.module] if step.module and not (step.tool or step.rpc) else []
-    facts = ", ".join([*module, *wording.step_links(step, numbers), *wording.step_facts(step)])
-    yield f"{step.n}. {'tool ' * bool(step.tool)}{wording.step_name(step)}{': ' * bool(facts)}{facts}"
-    lines = [
-        *[TranscriptLine("tools", ", ".join(turn.tools))] * bool(turn.tools),
-        *turn.sent,
-        *_way(step),
-        *turn.received,
-    ]
+    if turn.tools:
+        yield TranscriptLine("tools", ", ".join(turn.tools))
+    yield from turn.sent
+    yield from _routing_lines(step)
+    yield from turn.received
+
     if step.error and not step.tool and not step.cancelled:
-        lines.append(TranscriptLine("error", step.error.message))
-    elif wording.odd_ending(step):
-        lines.append(TranscriptLine("ended", step.finish_reason or ""))
+        yield TranscriptLine("error", step.error.message)
+    elif formatting.has_unusual_finish(step):
+        yield TranscriptLine("ended", step.finish_reason or "")
+
     for gate in turn.gates:
-        lines.append(
-            TranscriptLine(
-                "gate", ("passed" if gate.ok else "failed") + f": {gate.evidence}" * bool(gate.evidence), gate.name
-            )
-        )
-    for finding in turn.findings:
-        evidence = f"\n{finding.evidence}" if finding.kind in ("history_dropped", "cache_break", "loop") else ""
-        lines.append(TranscriptLine("advice" if finding.class_ == "advice" else "finding", finding.message + evidence))
-    yield from map(_labelled, lines)
+        result = "passed" if gate.ok else "failed"
+        if gate.evidence:
+            result += f": {gate.evidence}"
+        yield TranscriptLine("gate", result, gate.name)
+    yield from map(_finding_line, turn.findings)
 
 
-def _way(step: Step) -> Iterator[TranscriptLine]:
-    if not (step.route and wording.has_a_way(step)):
+def _routing_lines(step: Step) -> Iterator[TranscriptLine]:
+    if step.route is None or not formatting.has_routing_details(step):
         return
     yield TranscriptLine("route", step.route.reason)
-    yield from (
-        TranscriptLine("ruled out", one.reason, f"{one.target}:") for one in step.route.candidates if not one.eligible
-    )
-    if wording.has_detours(step):
-        yield from (TranscriptLine("attempt", wording.attempt_text(one), one.target) for one in step.attempts)
+    for candidate in step.route.candidates:
+        if not candidate.eligible:
+            yield TranscriptLine("ruled out", candidate.reason, f"{candidate.target}:")
+    if formatting.was_retried_or_delayed(step):
+        for attempt in step.attempts:
+            yield TranscriptLine("attempt", formatting.format_attempt(attempt), attempt.target)
 
 
-def _labelled(line: TranscriptLine) -> str:
-    left_out = line.clipped + max(0, len(line.text) - _LONGEST_LINE)
-    text = line.text[:_LONGEST_LINE].strip() + (f"… ({left_out:,} more characters)" if left_out else "")
-    said = f"{wording.clipped(line.name, 100)} {text}" if line.name else text
-    return f"   {line.kind:<10} {textwrap.indent(said, ' ' * 14).lstrip()}"
+def _finding_line(finding: Finding) -> TranscriptLine:
+    label = "advice" if finding.class_ == "advice" else "finding"
+    if finding.kind in _FINDINGS_SHOWN_WITH_EVIDENCE:
+        return TranscriptLine(label, f"{finding.message}\n{finding.evidence}")
+    return TranscriptLine(label, finding.message)
+
+
+def _format_line(line: TranscriptLine) -> str:
+    text = line.text[:_MAX_TEXT_LENGTH].strip()
+    omitted = line.clipped + max(0, len(line.text) - _MAX_TEXT_LENGTH)
+    if omitted:
+        text += f"… ({omitted:,} more characters)"
+    if line.name:
+        text = f"{formatting.shorten(line.name, _MAX_NAME_LENGTH)} {text}"
+
+    label = f"   {line.kind:<10} "
+    return label + textwrap.indent(text, " " * len(label)).lstrip()
+
+
+run_summary = format_run_summary  # TEMP-ALIAS
+next_steps = format_next_commands  # TEMP-ALIAS

@@ -24,7 +24,7 @@ from playhead.schemas.stats import CallFigures, Group, Overview, Window
     ],
 )
 def test_a_rare_error_is_not_rounded_away(part, on_a_page, in_a_terminal):
-    assert (charts.percent(part / 10_000), wording.share(part, 10_000)) == (on_a_page, in_a_terminal)
+    assert (charts.percent(part / 10_000), wording.format_share(part, 10_000)) == (on_a_page, in_a_terminal)
 
 
 @pytest.mark.parametrize(

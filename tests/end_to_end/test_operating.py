@@ -41,7 +41,7 @@ def test_a_run_that_is_deleted_under_serve_is_in_no_file_and_can_be_imported_aga
     step = serve.post(f"/r/mine{CHAT}", body := json.dumps(question(secret)).encode()).step
     workspace.cli("export", "mine", "-o", tape := workspace.folder.with_suffix(".jsonl"))
     assert "--yes" in workspace.cli("delete", "mine", exits=2).stderr
-    assert workspace.cli("delete", "mine", "--yes").stderr == "deleted run mine\n"
+    assert workspace.cli("delete", "mine", "--yes").stderr == "Deleted run mine.\n"
     assert (serve.get("/api/runs/mine").status, serve.get(f"/api/steps/{step}").status) == (404, 404)
     assert (workspace.files_holding(secret[:20]), runs_in(workspace)) == ([], ["other"])
     workspace.cli("import", tape)
@@ -141,7 +141,7 @@ def test_the_doctor_names_each_fault_and_sends_no_key(workspace, upstream):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         found = checks(*sound[1:], "--port", taken.getsockname()[1], exits=1, **env)
     expected = ["is in use", "the store at", "openai at", "the collector at"]
-    expected += ["OPENAI_BASE_URL is not set", "ANTHROPIC_API_URL leads to", "NO_PROXY"]
+    expected += ["OPENAI_BASE_URL is not set", "ANTHROPIC_API_URL points to", "NO_PROXY"]
     assert [state for state, _ in found] == ["problem"] * 4 + ["warning"] * 3
     assert [words for words, (_, message) in zip(expected, found, strict=True) if words not in message] == []
     workspace.configure("[proxy]\nmax_conections = 1\n")

@@ -21,7 +21,7 @@ from playhead.evals.experiments.report import ExperimentReport, Verdict
 from playhead.render.experiment_text import markdown_of
 from playhead.replay.report import CallCounts
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.jsontext import encodable
+from playhead.schemas.jsontext import replace_surrogates
 from playhead.store.database import Database
 from playhead.store.read import get_report, list_reports
 
@@ -133,4 +133,4 @@ def add_experiments(site: RouteRegistry, services: Services) -> None:
     def experiment_markdown(id: str) -> Response:
         """Get an experiment's report as Markdown."""
         text = markdown_of(experiment_page(services.recorder.current(), id).experiment)
-        return Response(encodable(text), media_type="text/plain")
+        return Response(replace_surrogates(text), media_type="text/plain")

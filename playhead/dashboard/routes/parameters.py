@@ -5,7 +5,7 @@ from urllib.parse import parse_qsl
 
 from fastapi import Depends, HTTPException, Path, Query, Request
 
-from playhead.schemas.events import LARGEST_POST
+from playhead.schemas.events import MAX_POST_BYTES
 
 RunName = Annotated[str, Path(description="A run's whole id, or `last`.")]
 Tags = Annotated[list[str] | None, Query(description="KEY=VALUE, or KEY for any value. It may be repeated.")]
@@ -15,8 +15,8 @@ Since = Annotated[str, Query(description="Such as 30m, 7d or 2026-12-24T18:00Z."
 async def _small_body(request: Request) -> bytes:
     body = b""
     async for chunk in request.stream():
-        if len(body := body + chunk) > LARGEST_POST:
-            raise HTTPException(413, f"the body is over {LARGEST_POST // 2**20} MB. Shorten its texts.")
+        if len(body := body + chunk) > MAX_POST_BYTES:
+            raise HTTPException(413, f"the body is over {MAX_POST_BYTES // 2**20} MB. Shorten its texts.")
     return body
 
 

@@ -14,7 +14,7 @@ from fastapi import Query, Response
 from msgspec import Struct
 from msgspec.structs import replace
 
-from playhead.analysis.reading.steps import destination
+from playhead.analysis.reading.steps import final_destination
 from playhead.dashboard.routes.parameters import Posted
 from playhead.dashboard.routing import RouteRegistry, as_json
 from playhead.dashboard.services import Services
@@ -35,8 +35,8 @@ from playhead.replay.recordings import check_playable, with_recorded_rules
 from playhead.replay.report import ReplayReport, Verdict
 from playhead.replay.run import REPORT_KIND
 from playhead.schemas.errors import NotFoundError, PlayheadError
-from playhead.schemas.events import read_posted
-from playhead.schemas.readings import exchange_of
+from playhead.schemas.events import parse_posted_body
+from playhead.schemas.readings import get_exchange_id
 from playhead.schemas.runs import Run, RunSummary
 from playhead.schemas.settings import Rules
 from playhead.store import read as reading
@@ -60,7 +60,7 @@ class ReplayForm(Struct, frozen=True):
 class ForkPoint:
     def __init__(self, services: Services, step: str) -> None:
         database, self._services = services.recorder.current(), services
-        self._run = reading.get_run(database, reading.stored_step(database, exchange_of(step)).run)
+        self._run = reading.get_run(database, reading.stored_step(database, get_exchange_id(step)).run)
         self._recording = reading.get_recording(database, self._run.id, verify=False)
         check_playable(self._recording)
         self._opening = opening_at(self._run, self._recording, step)
@@ -83,7 +83,7 @@ class ForkPoint:
             opening.step.n,
             turn.step.n,
             opening.goes_past_the_end,
-            "/".join(filter(None, destination(turn.exchange, turn.step.requested_model))),
+            "/".join(filter(None, final_destination(turn.exchange, turn.step.requested_model))),
             opening.texts(),
             self._offers,
             cost,
@@ -176,7 +176,7 @@ def add_replays(site: RouteRegistry, services: Services) -> None:
     @site.private("POST", "steps/{id}/estimate")
     def estimate(id: str, body: Posted) -> Response:
         """The likely cost of a replay from a step. Nothing is sent."""
-        wish = read_posted(body or b"{}", ForkRequest)
+        wish = parse_posted_body(body or b"{}", ForkRequest)
         return as_json(ForkPoint(services, id).fork(wish).cost())
 
     @site.post("/api/steps/{id}/replay", "Replays", ForkRequest, 202)
@@ -185,7 +185,7 @@ def add_replays(site: RouteRegistry, services: Services) -> None:
 
         It calls a model with the server's key, and runs no tool. Follow it at /api/diff?b=RUN.
         """
-        wish = read_posted(body or b"{}", ForkRequest)
+        wish = parse_posted_body(body or b"{}", ForkRequest)
         return StartedReplay(services.replays.start(ForkPoint(services, id).fork(wish).replay))
 
     @site.page("/diff", "diff.html", "Replays")

@@ -21,7 +21,7 @@ from fastapi import Depends, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
 from playhead.analysis.outline import OutlineRow, outline
-from playhead.analysis.runs import beside_the_path
+from playhead.analysis.runs import findings_off_the_path
 from playhead.analysis.transcript import Transcript, Turn, calls_behind, transcript_of, whole_turn
 from playhead.dashboard.routes.parameters import Form, Posted, RunName, Since, Tags
 from playhead.dashboard.routing import RouteRegistry
@@ -32,7 +32,7 @@ from playhead.recorder import interventions
 from playhead.recorder.on_demand import record_score
 from playhead.schemas import jsontext
 from playhead.schemas.errors import NotFoundError, PlayheadError
-from playhead.schemas.events import Resolved, Scored, Stopped, read_posted
+from playhead.schemas.events import Resolved, Scored, Stopped, parse_posted_body
 from playhead.schemas.exchange import now
 from playhead.schemas.runs import Run, RunPage, RunSummary, Status, Step
 from playhead.store import read as reading
@@ -236,7 +236,9 @@ def press(services: Services, name: str, button: str, note: str) -> RunSummary:
     if button in ("resolve", "resume"):
         return _resolve_run(services, name, note, resume=button == "resume")
     if button in ("pass", "fail"):
-        return _score_run(services, name, read_posted(jsontext.dumps({"ok": button == "pass", "note": note}), Scored))
+        return _score_run(
+            services, name, parse_posted_body(jsontext.dumps({"ok": button == "pass", "note": note}), Scored)
+        )
     raise PlayheadError("the form names no action. Use one of its buttons.")
 
 
@@ -299,17 +301,17 @@ def add_run_api(site: RouteRegistry, services: Services) -> None:
     @site.post("/api/runs/{id:path}/scores", "Runs", Scored)
     def score(id: RunName, body: Posted) -> RunSummary:
         """Score a run."""
-        return _score_run(services, id, read_posted(body, Scored))
+        return _score_run(services, id, parse_posted_body(body, Scored))
 
     @site.post("/api/runs/{id:path}/stop", "Runs", Stopped)
     def stop(id: RunName, body: Posted) -> RunSummary:
         """Cancel a run's calls, and refuse more."""
-        return _stop_run(services, id, read_posted(body or b"{}", Stopped).note)
+        return _stop_run(services, id, parse_posted_body(body or b"{}", Stopped).note)
 
     @site.post("/api/runs/{id:path}/resolve", "Runs", Resolved)
     def resolve(id: RunName, body: Posted) -> RunSummary:
         """Note that a person has seen to a run."""
-        said = read_posted(body, Resolved)
+        said = parse_posted_body(body, Resolved)
         return _resolve_run(services, id, said.note, said.resume)
 
     @site.get("/api/runs/{id:path}", "Runs")
@@ -331,7 +333,7 @@ def add_run_pages(site: RouteRegistry, services: Services) -> None:
             twin,
             sheet=sheet,
             steps={step.id: step for step in sheet.run.steps},
-            others=beside_the_path(sheet.run),
+            others=findings_off_the_path(sheet.run),
             replays=list_runs(database, RunFilter(replay_of=sheet.run.id, limit=_MOST_REPLAYS)),
         )
 

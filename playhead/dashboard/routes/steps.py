@@ -10,7 +10,7 @@ from typing import Literal
 
 from fastapi import Request, Response
 
-from playhead.analysis.reading.replies import said_in
+from playhead.analysis.reading.replies import response_message
 from playhead.analysis.transcript import Turn, find_image
 from playhead.dashboard.routes.runs import step_turn
 from playhead.dashboard.routing import RouteRegistry
@@ -20,8 +20,8 @@ from playhead.formats.recording import Recording
 from playhead.proxy.addressing import without_secrets
 from playhead.replay.swap import key_variables
 from playhead.schemas.errors import NotFoundError, PlayheadError
-from playhead.schemas.exchange import HOOK, STDIO, Exchange, header
-from playhead.schemas.readings import exchange_of
+from playhead.schemas.exchange import HOOK, STDIO, Exchange, get_header
+from playhead.schemas.readings import get_exchange_id
 from playhead.schemas.runs import Step
 from playhead.schemas.settings import Config
 from playhead.store import read as reading
@@ -90,7 +90,7 @@ def add_steps(site: RouteRegistry, services: Services) -> None:
         """An image that a line of a transcript names. Its type is read from its bytes."""
         [(exchange, body)] = _call_of(recorder.current(), id).calls()
         sent = PromptReader().read(api, exchange.request, body).messages if (api := api_of(exchange.request)) else ()
-        if not (found := find_image(filter(None, [said_in(exchange), *reversed(sent)]), key)):
+        if not (found := find_image(filter(None, [response_message(exchange), *reversed(sent)]), key)):
             raise NotFoundError(f"step {id} has no such image. Its transcript has their keys.")
         return Response(found[1], 200, {"cache-control": "private, max-age=3600"}, found[0])
 
@@ -100,7 +100,7 @@ def add_steps(site: RouteRegistry, services: Services) -> None:
         [exchange] = _call_of(recorder.current(), id).exchanges()
         if not (message := exchange.request if side == "request" else exchange.response):
             raise NotFoundError(f"step {id} has no response: it is in flight, or ended before one came.")
-        return Response(message.body, media_type=_safe_type(header(message.headers, "content-type") or ""))
+        return Response(message.body, media_type=_safe_type(get_header(message.headers, "content-type") or ""))
 
     @site.router.get("/steps/{id}", include_in_schema=False)
     def page(request: Request, id: str) -> Response:
@@ -108,7 +108,7 @@ def add_steps(site: RouteRegistry, services: Services) -> None:
 
 
 def _call_of(database: Database, id: str) -> Recording:
-    if (source := exchange_of(id)) != id:
+    if (source := get_exchange_id(id)) != id:
         if not (tool := reading.get_step(database, id).tool) or not tool.exchanges:
             raise NotFoundError(
                 f"step {id} is a tool call read from the history, and has no bodies. See step {source}."

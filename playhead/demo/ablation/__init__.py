@@ -1,1 +1,1 @@
-"""An agent with parts to switch off, its tasks, and the model that is scripted for it."""
+"""The demo's experiment: an agent whose parts can be switched off, its tasks, and its scripted model."""

@@ -1,65 +1,96 @@
-"""The scripted model of the price desk. It can add up what it is shown, and slips as often as is planted here.
+"""The scripted model for the agent in `agent.py`. It adds up the prices that it is shown, with some mistakes.
 
-The planner helps with long sums only, reflection spoils more than it mends, memory holds the vouchers, the router saves
-money, and the reranker does nothing.
+The rates of those mistakes decide what the experiment finds. The planner helps only with sums of several stays.
+Reflection spoils more answers than it fixes. Memory supplies the vouchers, the router saves money, and the reranker
+has no effect.
 """
 
 import random
 import re
 from collections.abc import Callable
 
-_SLIPS, _SLIPS_IN_LONG_SUMS_WITH_NO_PLAN = 0.04, 0.55
-_SLIPS_BY_WORDING = 0.02  # any change to a prompt changes a few answers
-_SPOILS, _MENDS = 0.14, 0.25
+_MISTAKE_RATE = 0.04
+_MISTAKE_RATE_WITHOUT_PLAN = 0.55  # for a sum of several stays
+_WORDING_MISTAKE_RATE = 0.02  # any change to a prompt changes a few answers
+_REFLECTION_SPOIL_RATE = 0.14
+_REFLECTION_FIX_RATE = 0.25
+
+_UNKNOWN_RATE = 100  # euros a night, for a hotel that the prompt has no passage on
+_LAST_RANK = 9
+
+
+def correct_price(prompt: str) -> int:
+    """Work out the price from the rates and the vouchers that the prompt mentions."""
+    rates = dict(re.findall(r"A night at the (\w+) costs (\d+)", prompt))
+    total = sum(int(nights) * int(rates.get(hotel, _UNKNOWN_RATE)) for nights, hotel in _stays(prompt))
+    vouchers = sum(map(int, re.findall(r"has a voucher for (\d+)", prompt)))
+    return total - vouchers
+
+
+def _question(prompt: str) -> str:
+    return prompt.partition("\n")[0]
 
 
 def _stays(prompt: str) -> list[tuple[str, str]]:
-    return re.findall(r"(\d+) (?:nights? )?at the (\w+)", prompt.partition("\n")[0])
+    """Return the number of nights and the hotel for each stay in the question."""
+    return re.findall(r"(\d+) (?:nights? )?at the (\w+)", _question(prompt))
 
 
-def _price(prompt: str) -> int:
-    rates = dict(re.findall(r"A night at the (\w+) costs (\d+)", prompt))
-    voucher = sum(map(int, re.findall(r"has a voucher for (\d+)", prompt)))
-    return sum(int(nights) * int(rates.get(hotel, 100)) for nights, hotel in _stays(prompt)) - voucher
+def _happens(probability: float, *seed: object) -> bool:
+    """Draw a random outcome, which is the same whenever the seed is."""
+    return random.Random(repr(seed)).random() < probability
 
 
-def _happens(chance: float, *causes: object) -> bool:
-    return random.Random(repr(causes)).random() < chance
-
-
-def _answer(prompt: str, seed: object) -> str:
-    is_lost = len(_stays(prompt)) > 1 and "Step 1" not in prompt
-    slips = _happens(_SLIPS_IN_LONG_SUMS_WITH_NO_PLAN if is_lost else _SLIPS, "sum", seed, prompt.partition("\n")[0])
-    return str(_price(prompt) + 20 * (slips or _happens(_SLIPS_BY_WORDING, seed, prompt)))
-
-
-def _reflect(prompt: str, seed: object) -> str:
-    draft, price, question = prompt.rpartition("Draft: ")[2], _price(prompt), prompt.partition("\n")[0]
-    if draft == str(price):
-        return str(price - 10 * _happens(_SPOILS, "doubt", seed, question))
-    return str(price) if _happens(_MENDS, "doubt", seed, question) else draft
-
-
-def _plan(prompt: str, seed: object) -> str:
-    steps = [f"Multiply the rate of the {hotel} by {nights}." for nights, hotel in _stays(prompt)]
-    return "\n".join(f"Step {n}: {step}" for n, step in enumerate([*steps, "Add up, and take off any voucher."], 1))
+def _rate_difficulty(prompt: str, seed: object) -> str:
+    mentions_guest = "uest" in prompt  # "Guest" or "guest"
+    if mentions_guest or len(_stays(prompt)) > 1:
+        return "involved"
+    return "simple"
 
 
 def _rerank(prompt: str, seed: object) -> str:
     question, _, passages = prompt.partition("\n\n")
-    places = {hotel: place for place, (_, hotel) in enumerate(_stays(question))}
-    return "\n".join(
-        sorted(passages.splitlines(), key=lambda line: min((places.get(word, 9) for word in line.split()), default=9))
-    )
+    hotel_ranks = {hotel: rank for rank, (_, hotel) in enumerate(_stays(question))}
+
+    def passage_rank(passage: str) -> int:
+        return min((hotel_ranks.get(word, _LAST_RANK) for word in passage.split()), default=_LAST_RANK)
+
+    return "\n".join(sorted(passages.splitlines(), key=passage_rank))
 
 
-# By the start of the system prompt.
-PARTS: dict[str, Callable[[str, object], str]] = {
-    "Rate the question as": lambda prompt, seed: (
-        "involved" if "uest" in prompt or len(_stays(prompt)) > 1 else "simple"
-    ),
+def _plan(prompt: str, seed: object) -> str:
+    steps = [f"Multiply the rate of the {hotel} by {nights}." for nights, hotel in _stays(prompt)]
+    steps.append("Add up, and take off any voucher.")
+    return "\n".join(f"Step {number}: {step}" for number, step in enumerate(steps, start=1))
+
+
+def _answer(prompt: str, seed: object) -> str:
+    lacks_plan = len(_stays(prompt)) > 1 and "Step 1" not in prompt
+    mistake_rate = _MISTAKE_RATE_WITHOUT_PLAN if lacks_plan else _MISTAKE_RATE
+    price = correct_price(prompt)
+    if _happens(mistake_rate, "sum", seed, _question(prompt)) or _happens(_WORDING_MISTAKE_RATE, seed, prompt):
+        price += 20
+    return str(price)
+
+
+def _reflect(prompt: str, seed: object) -> str:
+    draft = prompt.rpartition("Draft: ")[2]
+    price = correct_price(prompt)
+    if draft == str(price):
+        if _happens(_REFLECTION_SPOIL_RATE, "doubt", seed, _question(prompt)):
+            return str(price - 10)
+    elif _happens(_REFLECTION_FIX_RATE, "doubt", seed, _question(prompt)):
+        return str(price)
+    return draft
+
+
+# Each role, by the start of its system prompt. A role takes the user message and the request's seed.
+ROLES: dict[str, Callable[[str, object], str]] = {
+    "Rate the question as": _rate_difficulty,
     "Order these passages": _rerank,
     "List the steps": _plan,
     "Work out the price": _answer,
     "Look for a mistake": _reflect,
 }
+
+_price = correct_price  # TEMP-ALIAS
