@@ -51,7 +51,7 @@ def diff(
 ) -> None:
     """Align two runs, and show where they part."""
     from playhead.cli.options import read_sources
-    from playhead.replay.diff import diff_of
+    from playhead.replay.diff import diff_and_twins
     from playhead.replay.matching.normal_form import compile_ignores
     from playhead.replay.options import ReplayContext
     from playhead.replay.recordings import paid_run, with_recorded_rules
@@ -59,7 +59,7 @@ def diff(
 
     ignores, (ours, theirs) = compile_ignores(ignore or ()), read_sources([a, b], replays=True)
     config = with_recorded_rules(ReplayContext(os.environ).config(), ours)
-    found = diff_of(
+    found, _ = diff_and_twins(
         (paid_run(ours, config), ours), (paid_run(theirs, config), theirs), ignores, config.rules or Rules()
     )
     if as_json:

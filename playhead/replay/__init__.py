@@ -1,14 +1,17 @@
-"""Plays a recording again, and judges how that went.
+"""Runs an agent against a recording, and judges whether it did the same again.
 
-A `plan` says what is asked. `replaying` starts it, under the user's command (`agent`) or with none (`engine`), and
-either ends in a `report`. Under a command, a request takes this way:
+Start at `run`. A replay has two halves:
 
-    matching    finds the recorded call that it repeats
-    playing     chooses who answers it, and plays the tape's reply
-    mocks       answers with what the user has made up
-    live        sends it to a real upstream, once the replay is past its playhead
-    judging     holds the whole replay against its recording
+1. An `Agent` replays the recording with some `options`, and only collects facts in a `result`. The agent is either
+   the user's command (`agent`) or Playhead's own tool loop (`engine`).
+2. `verdict` turns that result into a `report`. It does no I/O.
 
-`comparing`, `suites` and `experiments` run many replays, and `from_here` one that a page asks for. `api` and `views`
-are the public Python API, which like a suite runs each replay `apart`, in a `worker` process.
+Under a command, `transport` decides who answers each request:
+
+    mocks       a result or a fault that the user made up
+    player      the recorded response, which `matching` finds
+    live        a real upstream, once the replay has gone live
+
+`offline` keeps the command off the network. `diff` compares any two runs, and `fork` starts a replay from the
+dashboard. `api` is the public Python API, which runs each replay in a `worker` process.
 """

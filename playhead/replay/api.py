@@ -17,11 +17,11 @@ from playhead.formats.tape import check_tape_path
 from playhead.replay.comparator import RunComparator
 from playhead.replay.mocks import mocks_from
 from playhead.replay.options import ReplayOptions, allowed_hosts
-from playhead.replay.recordings import first_message, paid_run
+from playhead.replay.recordings import find_task, read_run_as_paid
 from playhead.replay.worker import WorkerRequest, WorkerResult, replay_apart
 from playhead.schemas import runs
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.settings import Config, Rules, each
+from playhead.schemas.settings import Config, Rules, as_tuple
 
 
 @dataclass(frozen=True)
@@ -177,17 +177,17 @@ class Tape(RunView):
             model=model,
             live_from=live_from,
             mode=mode,
-            only=each(only),
+            only=as_tuple(only),
             system=system,
             replacements=tuple((replace or {}).items()),
             parameters=dict(parameters or {}),
             mocks=mocks_from(mocks),
-            ignore=each(ignore),
-            allow_tools=each(allow_tools),
-            live_tools=each(live_tools),
+            ignore=as_tuple(ignore),
+            allow_tools=as_tuple(allow_tools),
+            live_tools=as_tuple(live_tools),
             allow_network=allowed_hosts(allow_network),
             allow_unverified=allow_unverified,
-            via=each(via),
+            via=as_tuple(via),
         )
         plan.check()
         moved = parse_upstream_flags([f"{name}={url}" for name, url in (upstreams or {}).items()])
@@ -201,8 +201,8 @@ class Tape(RunView):
 def read_tape(path: _File) -> Tape:
     """Raises PlayheadError for a file that is no tape, or a damaged one."""
     recording = tape_reader.read_tape(Path(path))
-    run = paid_run(recording, Config())
-    text, task = RunComparator(run.steps, (), Rules()).final_answer(run.steps), first_message(recording)
+    run = read_run_as_paid(recording, Config())
+    text, task = RunComparator(run.steps, (), Rules()).final_answer(run.steps), find_task(recording)
     return Tape(**fields_of(run, text), path=Path(path).absolute(), id=run.id, task=task)
 
 

@@ -1,425 +1,418 @@
-"""Two runs as rows of steps that correspond, each with how it differs and where its answer came from.
+"""Compares any two runs, A and B: where they first differ, and all that differs after that.
 
-Two runs side by side: where they first part, and all that differs after that.
-
-Which recorded turns each stretch of an engine's replay stands for.
-
-The engine notes that as it goes. Once the answers differ, it could not be told afterwards.
+Conversations are paired by their task and prompt, and turns by their calls.
 """
 
 import difflib
 import itertools
-import re
-from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from typing import ClassVar, Literal
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import ClassVar, Literal, NamedTuple
 
 from msgspec import Struct
 
-from playhead.analysis import formatting as wording
-from playhead.analysis.formatting import call_text
-from playhead.analysis.transcript import SHORTEST_CLIP, TranscriptLine, arguments_of, cut_all, outcome_of
-from playhead.analysis.versions import DiffSpan, word_diff
+from playhead.analysis.formatting import format_call
 from playhead.formats.recording import Recording
 from playhead.replay.comparator import (
-    Conversation,
-    ExecutedCall,
-    Pair,
+    ConversationPair,
     RunComparator,
-    calls_of,
-    conversations_of,
-    deeds_of,
-    has_spoken,
-    matched,
-    paired,
-    turn_text,
+    call_signatures,
+    describe_turn,
+    find_executed_calls,
+    is_turn,
+    pair_conversations,
+    pair_executed_calls,
+    split_conversations,
+    step_number,
+    sum_figures,
 )
 from playhead.replay.matching.calls import RecordedCalls
-from playhead.replay.report import ChangedCall, Origin, ReplayReport, RunFigures
-from playhead.replay.verdict import figures_of
+from playhead.replay.matching.normal_form import Ignores
+from playhead.replay.report import ChangedCall, RunFigures
 from playhead.schemas.events import EventData
 from playhead.schemas.jsontext import canonical
-from playhead.schemas.runs import Run, Status, Step
+from playhead.schemas.runs import Finding, Run, Status, Step
 from playhead.schemas.settings import Rules
+from playhead.wire.providers.base import Prompt
 from playhead.wire.requests import PromptReader
 
+DifferenceKind = Literal["prompt", "tools", "input", "calls", "deed", "text", "result", "error"]
 
-class TurnRange(EventData, frozen=True):
-    KIND: ClassVar[str] = "stretch"
-
-    place: int  # among the replay's stretches
-    turns: list[str]  # the original's steps
-    after: int  # how many model calls the replay had made before it
-
-
-def pairs_by_stretch(original: Run, replay: Run, recording: Recording) -> list[Pair]:
-    """Empty unless the engine made the one from the other. Of a call's tries, only the last is a turn."""
-    if replay.replay_of != original.id:
-        return []
-    stretches = sorted(filter(None, map(TurnRange.of, recording.events)), key=lambda one: one.place)
-    ours, made = {step.id: step for step in original.steps if step.api}, [step for step in replay.steps if step.api]
-    retried = {step.retry_of for step in made}
-    bounds = itertools.pairwise([*(one.after for one in stretches), len(made)])
-    pairs = [
-        ([ours[id] for id in one.turns if id in ours], [step for step in made[start:end] if step.id not in retried])
-        for one, (start, end) in zip(stretches, bounds, strict=True)
-    ]
-    reached = {step.id for turns, _ in pairs for step in turns}
-    left = conversations_of(step for step in original.steps if step.id not in reached)
-    return pairs and [*pairs, *((turns, []) for turns in left)]
-
-
-What = Literal["prompt", "tools", "input", "calls", "deed", "text", "result", "error"]
-Twins = list[tuple[Step | None, Step | None]]
-
-_OF_THE_AGENT = ("gate_failed", "crash", "limit", "history_dropped")
+# These failures come from the agent's own code, so a replay with no agent cannot have them.
+_AGENT_FAILURES = ("gate_failed", "crash", "limit", "history_dropped")
+_MAX_EXACTLY_ALIGNED_TURNS = 1000
 
 
 class RunDifference(Struct, frozen=True):
-    """One difference. `a` and `b` are the steps' numbers, None on the side that has no such step."""
+    """One difference between two runs."""
 
-    what: What
+    what: DifferenceKind
+    """What differs: the system `prompt`, the `tools` on offer, the user's `input`, the model's `calls`, a call that the
+    agent really made (`deed`), the model's `text`, a tool's `result`, or the run's failure (`error`)."""
     a: int | None
+    """The step's number in run A, or null if A has no such step."""
     b: int | None
+    """The step's number in run B, or null if B has no such step."""
     a_text: str
+    """What run A has there."""
     b_text: str
-    subject: str = ""  # the tool, or the tool's call
+    """What run B has there."""
+    subject: str = ""
+    """The tool for `tools`, and the tool call for `result`. Otherwise it is empty."""
 
 
 class Side(Struct, frozen=True):
+    """The totals of one of the two runs."""
+
     run: str
+    """The run's id."""
     status: Status
+    """The run's status."""
     models: tuple[str, ...]
+    """The models that it called."""
     text: str
+    """Its last answer."""
     steps: int
+    """Its number of steps."""
     duration_ms: float
+    """How long it took, in milliseconds."""
     figures: RunFigures
+    """The totals of its model calls. A step that a tape answered is priced as it once was, but took no time."""
 
 
 class Diff(Struct, frozen=True):
+    """How two runs differ."""
+
     same: bool
+    """Whether the runs agree."""
     first: RunDifference | None
+    """The first difference, or null if there is none."""
     partings: list[RunDifference]
+    """All differences, in the order of the steps. A changed prompt or tool is listed only once."""
     changed_calls: list[ChangedCall]
+    """The tool calls that only one run's model made. Those with side effects come first."""
     a: Side
+    """The totals of run A."""
     b: Side
+    """The totals of run B."""
 
 
-class _ReadRun:
-    """A run with the words of its requests."""
+class StepPair(NamedTuple):
+    """A step of run A and its counterpart in run B. One of the two may be missing."""
+
+    a: Step | None
+    b: Step | None
+
+
+class TurnRange(EventData, frozen=True):
+    """An event that says which recorded turns the engine's next calls stand for.
+
+    The engine notes this as it goes. Once the responses differ, nothing could work it out afterwards.
+    """
+
+    KIND: ClassVar[str] = "stretch"
+
+    place: int
+    """The range's position among those of the replay."""
+    turns: list[str]
+    """The ids of the original's steps."""
+    after: int
+    """How many model calls the replay had made before this range."""
+
+
+class DiffInput:
+    """A run to compare, with the recording that has the text of its requests."""
 
     def __init__(self, run: Run, recording: Recording) -> None:
         self.run = run
-        self._recording = recording
+        self.recording = recording
         self._reader = PromptReader(is_bounded=False)
-        self._children: dict[str | None, list[Step]] = {}
+        self._tool_steps: defaultdict[str | None, list[Step]] = defaultdict(list)
         for step in run.steps:
-            self._children.setdefault(step.parent, []).append(step)
+            if step.tool:
+                self._tool_steps[step.parent].append(step)
 
-    def tools_of(self, step: Step) -> list[Step]:
-        tries = [one for one in self._children.get(step.id, ()) if one.tool]
-        retried = {one.retry_of for one in tries}
-        return [one for one in tries if one.id not in retried]
+    def tool_steps_of(self, turn: Step) -> list[Step]:
+        """Return the last attempt of each tool call that a turn asked for."""
+        return _last_attempts(self._tool_steps[turn.id])
 
-    def sent(self, step: Step) -> dict[What, dict[str, str]]:
-        """Its system prompt, its tools by name, and the user's words that are new in it."""
-        call = self._recording.call(step.id)
+    def prompt_of(self, turn: Step) -> Prompt:
+        call = self.recording.call(turn.id)
         assert call
-        assert step.api
-        prompt = self._reader.read(step.api, call[0].request, call[1])
-        system = "\n".join(one.text for one in prompt.messages if one.role == "system")
-        new = list(itertools.takewhile(lambda one: one.role != "assistant", reversed(prompt.messages)))
-        said = "\n".join(one.text for one in reversed(new) if one.role == "user" and one.text)
-        tools = {tool.name: f"{tool.description}\n{canonical(tool.parameters)}" for tool in prompt.tools}
-        is_kept = prompt.hidden_tools and prompt.continues  # the provider has the prompt and tools of the turn before
-        return {"input": {"": said}} if is_kept else {"prompt": {"": system}, "tools": tools, "input": {"": said}}
-
-    def side(self, yardstick: RunComparator) -> Side:
-        run = self.run
-        text = yardstick.final_answer(run.steps)
-        return Side(run.id, run.status, run.models, text, run.step_count, run.duration_ms, figures_of(run.steps))
+        assert turn.api
+        exchange, body = call
+        return self._reader.read(turn.api, exchange.request, body)
 
 
-def diff_of(
-    a: tuple[Run, Recording], b: tuple[Run, Recording], ignores: Sequence[re.Pattern[str]], rules: Rules
+class RunDiffer:
+    """Compares two runs when it is created."""
+
+    def __init__(self, a: DiffInput, b: DiffInput, ignores: Ignores, rules: Rules) -> None:
+        self._a = a
+        self._b = b
+        self._ignores = ignores
+        self._comparator = RunComparator(a.run.steps, ignores, rules)
+        self.step_pairs: list[StepPair] = []
+        """The steps that were compared with each other."""
+        self.diff = self._compare()
+
+    def _compare(self) -> Diff:
+        conversations = self._pair_conversations()
+        found: list[RunDifference] = []
+        for conversation in conversations:
+            for turns in _align_turns(conversation):
+                found += self._compare_turns(turns)
+        found = _without_repeated_setup(found)
+
+        changed_calls = self._comparator.measure([_only_turns(pair) for pair in conversations]).changed_calls
+        # In a replay with no agent, no tool call is on the wire.
+        if not _is_engine_replay(self._a.run) and not _is_engine_replay(self._b.run):
+            found += self._compare_executed_calls({call.tool for call in changed_calls})
+
+        found.sort(key=lambda difference: difference.a or difference.b or 0)
+        found += _compare_failures(self._a.run, self._b.run)
+        return Diff(
+            same=not found,
+            first=next(iter(found), None),
+            partings=found,
+            changed_calls=changed_calls,
+            a=self._summarize(self._a.run),
+            b=self._summarize(self._b.run),
+        )
+
+    def _pair_conversations(self) -> list[ConversationPair]:
+        pairs = _pair_by_turn_ranges(self._a.run, self._b) or pair_conversations(self._a.run.steps, self._b.run.steps)
+        if not self._b.run.replay_of:
+            return pairs
+        # A replay lacks the conversations that a tool had, if the tape answered for that tool.
+        inner_ids = {call.exchange.id for call in RecordedCalls(self._a.recording, ()).all if call.outer_call}
+        return [pair for pair in pairs if pair.received or (pair.recorded and pair.recorded[0].id not in inner_ids)]
+
+    def _compare_turns(self, turns: StepPair) -> Iterator[RunDifference]:
+        self.step_pairs.append(turns)
+        a, b = turns
+        if a is None or b is None:
+            yield RunDifference("calls", step_number(a), step_number(b), describe_turn(a), describe_turn(b))
+            return
+
+        yield from self._compare_requests(a, b)
+        a_text = self._comparator.answer_in(a)
+        b_text = self._comparator.answer_in(b)
+        if not self._comparator.calls_match(a.tool_calls, b.tool_calls):
+            yield RunDifference("calls", a.n, b.n, describe_turn(a), describe_turn(b))
+        elif not self._comparator.texts_match(a_text, b_text):
+            yield RunDifference("text", a.n, b.n, a_text, b_text)
+        yield from self._compare_tool_results(self._a.tool_steps_of(a), self._b.tool_steps_of(b))
+
+    def _compare_requests(self, a: Step, b: Step) -> list[RunDifference]:
+        a_prompt = self._a.prompt_of(a)
+        b_prompt = self._b.prompt_of(b)
+        candidates = []
+        if _shows_setup(a_prompt) and _shows_setup(b_prompt):
+            candidates.append(RunDifference("prompt", a.n, b.n, _system_text(a_prompt), _system_text(b_prompt)))
+            a_tools = _tool_texts(a_prompt)
+            b_tools = _tool_texts(b_prompt)
+            for name in a_tools | b_tools:
+                candidates.append(RunDifference("tools", a.n, b.n, a_tools.get(name, ""), b_tools.get(name, ""), name))
+        candidates.append(RunDifference("input", a.n, b.n, _new_user_text(a_prompt), _new_user_text(b_prompt)))
+        return [each for each in candidates if not self._comparator.values_match(each.a_text, each.b_text)]
+
+    def _compare_tool_results(self, a_steps: list[Step], b_steps: list[Step]) -> Iterator[RunDifference]:
+        """Pair the tool calls of two turns by name and arguments, and compare their results."""
+        for a in a_steps:
+            assert a.tool
+            b = next((step for step in b_steps if self._is_same_tool_call(a, step)), None)
+            if b is None:
+                continue
+            b_steps.remove(b)
+            self.step_pairs.append(StepPair(a, b))
+            if not self._comparator.texts_match(_result_text(a), _result_text(b)):
+                subject = format_call(a.tool.name, a.tool.arguments)
+                yield RunDifference("result", a.n, b.n, _result_text(a), _result_text(b), subject)
+
+    def _is_same_tool_call(self, a: Step, b: Step) -> bool:
+        assert a.tool
+        assert b.tool
+        return a.tool.name == b.tool.name and self._comparator.values_match(a.tool.arguments, b.tool.arguments)
+
+    def _compare_executed_calls(self, reported_tools: set[str]) -> Iterator[RunDifference]:
+        """Yield what the models' turns do not show. The calls of `reported_tools` differ in those already."""
+        a_calls = find_executed_calls(self._a.recording, self._ignores)
+        b_calls = find_executed_calls(self._b.recording, self._ignores)
+        pairs = pair_executed_calls(a_calls, b_calls, self._comparator)
+
+        # The steps of the executed calls were read only in outline, while those of the runs have their results.
+        full_steps = {step.id: step for step in (*self._a.run.steps, *self._b.run.steps)}
+        for a, b in pairs.shared:
+            if not a.step.tool or a.step.parent:  # a result that a model asked for was compared with its turn
+                continue
+            a_text = _result_text(full_steps[a.step.id])
+            b_text = _result_text(full_steps[b.step.id])
+            if a_text != b_text:
+                yield RunDifference("result", a.step.n, b.step.n, a_text, b_text, str(a))
+        for call in pairs.removed:
+            if call.name not in reported_tools:
+                yield RunDifference("deed", call.step.n, None, str(call), "nothing")
+        for call in pairs.added:
+            if call.name not in reported_tools:
+                yield RunDifference("deed", None, call.step.n, "nothing", str(call))
+
+    def _summarize(self, run: Run) -> Side:
+        text = self._comparator.final_answer(run.steps)
+        return Side(run.id, run.status, run.models, text, run.step_count, run.duration_ms, sum_figures(run.steps))
+
+
+def _pair_by_turn_ranges(original: Run, replay: DiffInput) -> list[ConversationPair]:
+    """Pair conversations as the engine noted them. There are none unless it made `replay` from `original`."""
+    ranges = sorted(filter(None, map(TurnRange.of, replay.recording.events)), key=lambda turn_range: turn_range.place)
+    if replay.run.replay_of != original.id or not ranges:
+        return []
+
+    original_calls = {step.id: step for step in original.steps if step.api}
+    replayed_calls = [step for step in replay.run.steps if step.api]
+    ends = [turn_range.after for turn_range in ranges[1:]] + [len(replayed_calls)]
+    pairs = []
+    covered_ids: set[str] = set()
+    for turn_range, end in zip(ranges, ends, strict=True):
+        recorded = [original_calls[step_id] for step_id in turn_range.turns if step_id in original_calls]
+        pairs.append(ConversationPair(recorded, _last_attempts(replayed_calls[turn_range.after : end], replayed_calls)))
+        covered_ids.update(step.id for step in recorded)
+
+    never_reached = split_conversations(step for step in original.steps if step.id not in covered_ids)
+    return pairs + [ConversationPair(turns, []) for turns in never_reached]
+
+
+def _last_attempts(steps: Sequence[Step], possible_retries: Iterable[Step] | None = None) -> list[Step]:
+    """Leave out the steps that were retried, by one of `possible_retries` or else by one of `steps`."""
+    retried_ids = {step.retry_of for step in possible_retries or steps}
+    return [step for step in steps if step.id not in retried_ids]
+
+
+def _only_turns(pair: ConversationPair) -> ConversationPair:
+    return ConversationPair(list(filter(is_turn, pair.recorded)), list(filter(is_turn, pair.received)))
+
+
+def _align_turns(pair: ConversationPair) -> Iterator[StepPair]:
+    """Pair the turns of two conversations by their calls, so that an extra turn does not shift all that follow."""
+    is_long = len(pair.recorded) > _MAX_EXACTLY_ALIGNED_TURNS
+    aligner = difflib.SequenceMatcher(None, call_signatures(pair.recorded), call_signatures(pair.received), is_long)
+    for _, a_start, a_end, b_start, b_end in aligner.get_opcodes():
+        for a, b in itertools.zip_longest(pair.recorded[a_start:a_end], pair.received[b_start:b_end]):
+            yield StepPair(a, b)
+
+
+def _without_repeated_setup(found: Iterable[RunDifference]) -> list[RunDifference]:
+    """Keep only the first mention of a changed prompt or tool, which would otherwise come in every turn."""
+    kept = []
+    seen = set()
+    for difference in found:
+        if difference.what in ("prompt", "tools"):
+            key = (difference.what, difference.a_text, difference.b_text)
+            if key in seen:
+                continue
+            seen.add(key)
+        kept.append(difference)
+    return kept
+
+
+def _shows_setup(prompt: Prompt) -> bool:
+    """Return whether a request has its system prompt and tools, and does not leave them with the provider."""
+    return not (prompt.hidden_tools and prompt.continues)
+
+
+def _system_text(prompt: Prompt) -> str:
+    return "\n".join(message.text for message in prompt.messages if message.role == "system")
+
+
+def _tool_texts(prompt: Prompt) -> dict[str, str]:
+    return {tool.name: f"{tool.description}\n{canonical(tool.parameters)}" for tool in prompt.tools}
+
+
+def _new_user_text(prompt: Prompt) -> str:
+    """Return what the user has written since the model's last turn."""
+    texts = []
+    for message in reversed(prompt.messages):
+        if message.role == "assistant":
+            break
+        if message.role == "user" and message.text:
+            texts.append(message.text)
+    return "\n".join(reversed(texts))
+
+
+def _result_text(step: Step) -> str:
+    if step.tool and step.tool.result is not None:
+        return step.tool.result
+    return "(no result)"
+
+
+def _is_engine_replay(run: Run) -> bool:
+    return bool(run.replay_of) and not run.command
+
+
+class _Failure(NamedTuple):
+    """What a diff compares and shows of a run's failure."""
+
+    identity: str | None
+    step: int | None
+    message: str
+
+
+_NO_FAILURE = _Failure(None, None, "no failure")
+
+
+def _compare_failures(a: Run, b: Run) -> list[RunDifference]:
+    a_failure = _failure_of(a)
+    b_failure = _failure_of(b)
+    if a_failure.identity == b_failure.identity:
+        return []
+    b_text = b_failure.message
+    if b_failure is _NO_FAILURE and is_not_checked_again(a, b):
+        b_text = "not checked, since no agent ran"
+    return [RunDifference("error", a_failure.step, b_failure.step, a_failure.message, b_text)]
+
+
+def _failure_of(run: Run) -> _Failure:
+    cause = run.cause
+    if not cause or cause.kind == "failed_score":
+        return _NO_FAILURE
+    return _Failure(_identity_of(cause), run.numbers.get(cause.step or ""), cause.message)
+
+
+def _identity_of(cause: Finding) -> str:
+    # Why a call got no result depends on what became of the agent, and a replay may have had no agent.
+    if cause.kind == "unanswered_call" and cause.tool:
+        return cause.tool
+    return cause.signature
+
+
+def is_not_checked_again(original: Run, replay: Run) -> bool:
+    """Return whether the replay could not have had the original's failure, whatever its model did."""
+    cause = original.cause
+    if not cause or not replay.replay_of:
+        return False
+    if cause.kind == "failed_score":
+        return replay.passed is None
+    if replay.command:
+        return False
+    agent_crashed = cause.kind == "unanswered_call" and bool(original.exit_code)
+    no_model_asked_for_it = any(step.id == cause.step and not (step.api or step.parent) for step in original.steps)
+    return cause.kind in _AGENT_FAILURES or agent_crashed or no_model_asked_for_it
+
+
+def diff_of(  # TEMP-OLD
+    a: tuple[Run, Recording], b: tuple[Run, Recording], ignores: Ignores, rules: Rules
 ) -> Diff:
     return diff_and_twins(a, b, ignores, rules)[0]
 
 
-def diff_and_twins(
-    a: tuple[Run, Recording], b: tuple[Run, Recording], ignores: Sequence[re.Pattern[str]], rules: Rules
-) -> tuple[Diff, Twins]:
-    """The twins are the steps that were held against each other."""
-    ours, theirs, yardstick = _ReadRun(*a), _ReadRun(*b), RunComparator(a[0].steps, ignores, rules)
-    pairs = pairs_by_stretch(ours.run, *b) or paired(*(conversations_of(one.run.steps) for one in (ours, theirs)))
-    if theirs.run.replay_of:  # it lacks the conversations that a tool had, where the tape answered for that tool
-        inside = {id for id, take in RecordedCalls(a[1], ()).by_id.items() if take.inside}
-        pairs = [(one, other) for one, other in pairs if other or (one and one[0].id not in inside)]
-    found: dict[object, tuple[int, RunDifference]] = {}
-    twins: Twins = []
-    for one, other in (turn for pair in pairs for turn in _aligned(*pair)):
-        tools = list(_tool_twins(ours.tools_of(one), theirs.tools_of(other), yardstick)) if one and other else []
-        twins += [(one, other), *tools]
-        for parting in (*_partings(ours, theirs, one, other, yardstick), *_of_results(tools, yardstick)):
-            is_standing = parting.what in ("prompt", "tools")  # it would be the same in every turn
-            key = (parting.what, parting.a_text, parting.b_text) if is_standing else len(found)
-            found.setdefault(key, (parting.a or parting.b or 0, parting))
-    spoken = [(list(filter(has_spoken, one)), list(filter(has_spoken, other))) for one, other in pairs]
-    changed = yardstick.measure(spoken).changed_calls
-    if not any(run.replay_of and not run.command for run, _ in (a, b)):  # with no agent, no tool is on the wire
-        deeds = matched(deeds_of(a[1], ignores), deeds_of(b[1], ignores), yardstick)
-        for parting in _of_deeds(deeds, {call.tool for call in changed}, ours.run, theirs.run):
-            found[len(found)] = parting.a or parting.b or 0, parting
-    partings = [parting for _, parting in sorted(found.values(), key=lambda one: one[0])]
-    partings += _endings(ours.run, theirs.run)
-    sides = ours.side(yardstick), theirs.side(yardstick)
-    return Diff(not partings, next(iter(partings), None), partings, changed, *sides), twins
+def diff_and_twins(  # TEMP-OLD
+    a: tuple[Run, Recording], b: tuple[Run, Recording], ignores: Ignores, rules: Rules
+) -> tuple[Diff, list[StepPair]]:
+    differ = RunDiffer(DiffInput(*a), DiffInput(*b), ignores, rules)
+    return differ.diff, differ.step_pairs
 
 
-def _aligned(ours: Conversation, theirs: Conversation) -> Iterator[tuple[Step | None, Step | None]]:
-    """By their calls, so that one more turn does not shift all that follow."""
-    aligner = difflib.SequenceMatcher(None, calls_of(ours), calls_of(theirs), autojunk=len(ours) > 1000)
-    for _, start, end, other_start, other_end in aligner.get_opcodes():
-        yield from itertools.zip_longest(ours[start:end], theirs[other_start:other_end])
+from playhead.replay.diff_rows import DiffRow as DiffRow  # TEMP-ALIAS  # noqa: E402
+from playhead.replay.diff_rows import build_diff_rows as build_diff_rows  # noqa: E402
 
-
-def _partings(
-    ours: _ReadRun, theirs: _ReadRun, one: Step | None, other: Step | None, yardstick: RunComparator
-) -> Iterator[RunDifference]:
-    if not (one and other):
-        yield RunDifference(
-            "calls", one.n if one else None, other.n if other else None, turn_text(one), turn_text(other)
-        )
-        return
-    sent, other_sent = ours.sent(one), theirs.sent(other)
-    for what in (what for what in sent if what in other_sent):
-        for name in sent[what] | other_sent[what]:
-            if not yardstick.is_same(*(texts := (sent[what].get(name, ""), other_sent[what].get(name, "")))):
-                yield RunDifference(what, one.n, other.n, *texts, name)
-    if any(yardstick.unshared(one.tool_calls, other.tool_calls)):
-        yield RunDifference("calls", one.n, other.n, turn_text(one), turn_text(other))
-    elif not yardstick.says_the_same(*(texts := (yardstick.answer_in(one), yardstick.answer_in(other)))):
-        yield RunDifference("text", one.n, other.n, *texts)
-
-
-def _tool_twins(ours: list[Step], theirs: list[Step], yardstick: RunComparator) -> Iterator[tuple[Step, Step]]:
-    for step in ours:
-        if twin := next((each for each in theirs if _is_twin(step, each, yardstick)), None):
-            theirs.remove(twin)
-            yield step, twin
-
-
-def _of_results(twins: Sequence[tuple[Step, Step]], yardstick: RunComparator) -> Iterator[RunDifference]:
-    for step, twin in twins:
-        if step.tool and not yardstick.says_the_same(*(texts := (_result(step), _result(twin)))):
-            yield RunDifference("result", step.n, twin.n, *texts, call_text(step.tool.name, step.tool.arguments))
-
-
-def _of_deeds(
-    pairs: Sequence[tuple[ExecutedCall | None, ExecutedCall | None]], told: set[str], *runs: Run
-) -> Iterator[RunDifference]:
-    """What the models' turns do not show. `told` are the tools whose calls differ in those already."""
-    steps = {step.id: step for run in runs for step in run.steps}
-    for one, other in pairs:
-        if one and other and one.step.tool and not one.step.parent:
-            if (texts := [_result(steps[deed.step.id]) for deed in (one, other)])[0] != texts[1]:
-                yield RunDifference("result", one.step.n, other.step.n, texts[0], texts[1], str(one))
-        elif not (one and other) and (deed := one or other) and deed.name not in told:
-            a, b = (side.step.n if side else None for side in (one, other))
-            yield RunDifference("deed", a, b, str(one or "nothing"), str(other or "nothing"))
-
-
-def _is_twin(step: Step, other: Step, yardstick: RunComparator) -> bool:
-    one, two = step.tool, other.tool
-    return bool(one and two and one.name == two.name and yardstick.is_same(one.arguments, two.arguments))
-
-
-def _result(step: Step) -> str:
-    return step.tool.result if step.tool and step.tool.result is not None else "(no result)"
-
-
-def _endings(ours: Run, theirs: Run) -> list[RunDifference]:
-    causes = [run.cause if run.cause and run.cause.kind != "failed_score" else None for run in (ours, theirs)]
-    # Why a call got no answer depends on what became of the agent, which a replay may not have.
-    gists = {one and (one.tool if one.tool and one.kind == "unanswered_call" else one.signature) for one in causes}
-    if len(gists) == 1:
-        return []
-    a, b = (
-        run.numbers.get(cause.step or "") if cause else None for run, cause in zip((ours, theirs), causes, strict=True)
-    )
-    a_text, b_text = (cause.message if cause else "no failure" for cause in causes)
-    is_unknown = not causes[1] and is_not_checked_again(ours, theirs)
-    return [RunDifference("error", a, b, a_text, "not checked, since no agent ran" if is_unknown else b_text)]
-
-
-def is_not_checked_again(original: Run, replay: Run) -> bool:
-    """Whether the original's failure is one that the replay could not have had, whatever its model did."""
-    if not (cause := original.cause) or not replay.replay_of:
-        return False
-    if cause.kind == "failed_score":
-        return replay.passed is None
-    is_its_own_call = any(step.id == cause.step and not (step.api or step.parent) for step in original.steps)
-    has_crashed = cause.kind == "unanswered_call" and bool(original.exit_code)
-    return not replay.command and (cause.kind in _OF_THE_AGENT or has_crashed or is_its_own_call)
-
-
-State = Literal["equal", "different", "alone", "waiting"]
-
-_CHARACTERS, _LONGEST_CLIP, _MOST_DIFFS = 300_000, 6000, 200
-_OF_THE_REQUEST: tuple[What, ...] = ("prompt", "tools", "input")
-
-
-class DiffCell(Struct, frozen=True):
-    step: str
-    n: int
-    name: str
-    is_tool: bool
-    source: Origin | None  # None unless the run is a replay
-    facts: list[str]
-    error: str | None
-    lines: list[TranscriptLine]
-
-
-class DiffChange(Struct, frozen=True):
-    what: What
-    subject: str
-    words: list[DiffSpan]
-
-
-class DiffRow(Struct, frozen=True):
-    """A step is `alone` if only one run has it and that is no difference, as with a call that was tried again."""
-
-    state: State
-    a: DiffCell | None
-    b: DiffCell | None
-    changes: list[DiffChange]
-    is_first: bool  # the first divergence
-
-
-def pairings_of(
-    a: Run, b: Run, twins: Twins, diff: Diff, report: ReplayReport | None, is_running: bool
-) -> list[DiffRow]:
-    by_place: defaultdict[tuple[int | None, int | None], list[RunDifference]] = defaultdict(list)
-    for parting in diff.partings:
-        by_place[parting.a, parting.b] += [parting] * (parting.what != "error")
-    rows = _rows(a, b, twins)
-    # A tool call that only one side made differs along with the turn that asked for it.
-    differing = {step.id for row in rows if by_place.get(_place(row)) for step in row if step}
-    held = {_place(row) for row in twins}
-    differing |= {step.id for row in rows if _place(row) not in held and _are_unlike(*row) for step in row if step}
-    retried = {step.retry_of for step in b.steps}
-    states = [_state(row, differing, retried, is_running) for row in rows]
-    clip = min(_LONGEST_CLIP, max(SHORTEST_CLIP, _CHARACTERS // (4 * len(rows) + 1)))
-    sources = _sources(a, b, None), _sources(b, a, report)
-    first = next((place for place, state in enumerate(states) if state == "different"), None)
-    return [
-        DiffRow(
-            state,
-            _cell(row[0], sources[0], clip),
-            _cell(row[1], sources[1], clip),
-            list(_changes(by_place[_place(row)]))
-            if state == "different" and place < (first or 0) + _MOST_DIFFS
-            else [],
-            place == first,
-        )
-        for place, (row, state) in enumerate(zip(rows, states, strict=True))
-    ]
-
-
-def _place(row: tuple[Step | None, Step | None]) -> tuple[int | None, int | None]:
-    return row[0].n if row[0] else None, row[1].n if row[1] else None
-
-
-def _rows(a: Run, b: Run, twins: Twins) -> Twins:
-    """In the order of the first run. A step of the second alone follows the step before it."""
-    both = list(_with_earlier_tries(a, b, twins))
-    partners, places = {one.id: other for one, other in both}, {other.id: one.n for one, other in both}
-    keyed: list[tuple[tuple[int, int], tuple[Step | None, Step | None]]] = [
-        ((step.n, 0), (step, partners.get(step.id))) for step in a.steps
-    ]
-    after = 0
-    for step in b.steps:
-        after = places.get(step.id, after)
-        keyed += [((after, step.n), (None, step))] * (step.id not in places)
-    return _closed_up([row for _, row in sorted(keyed, key=lambda pair: pair[0])])
-
-
-def _with_earlier_tries(a: Run, b: Run, twins: Twins) -> Iterator[tuple[Step, Step]]:
-    ours, theirs = ({step.id: step for step in run.steps} for run in (a, b))
-    for one, other in twins:
-        while one and other:
-            yield one, other
-            one, other = ours.get(one.retry_of or ""), theirs.get(other.retry_of or "")
-
-
-def _closed_up(rows: Twins) -> Twins:
-    """Two steps of a kind that each stand alone, one after the other, are easier to compare on one row."""
-    closed: Twins = []
-    for one, other in rows:
-        last = closed[-1] if closed else (None, None)
-        left, right = (one, last[1]) if one else (last[0], other)
-        if None in last and not (one and other) and left and right and left.kind == right.kind:
-            closed[-1] = left, right
-        else:
-            closed.append((one, other))
-    return closed
-
-
-def _state(
-    row: tuple[Step | None, Step | None], differing: set[str], retried: set[str | None], is_running: bool
-) -> State:
-    one, other = row
-    if is_running and (not other or other.in_flight or (other.tool and other.tool.state == "unanswered")):
-        return "waiting"
-    if any(step and step.id in differing for step in row):
-        return "different"
-    if one and other:
-        return "equal" if _gist(one) == _gist(other) else "different"
-    step, has_failed = one or other, other and other.error and other.id not in retried
-    return "different" if step and (step.parent in differing or has_failed) else "alone"
-
-
-def _are_unlike(one: Step | None, other: Step | None) -> bool:
-    return len({(*arguments_of(step), *outcome_of(step)) for step in (one, other) if step}) > 1
-
-
-def _gist(step: Step) -> object:
-    """What the diff does not look at."""
-    return step.tool and (step.tool.name, step.tool.result is None), bool(step.error), step.rpc
-
-
-def _changes(partings: Sequence[RunDifference]) -> Iterator[DiffChange]:
-    for parting in partings:
-        shown = word_diff(parting.a_text, parting.b_text)
-        if parting.what in _OF_THE_REQUEST or any(span.change == "same" and span.text.strip() for span in shown):
-            yield DiffChange(parting.what, parting.subject, shown)
-
-
-def _sources(run: Run, original: Run, report: ReplayReport | None) -> dict[str, Origin]:
-    if not run.replay_of:
-        return {}
-    told: defaultdict[str | None, deque[Origin]] = defaultdict(deque)
-    for played in report.steps if report else ():
-        told[played.tool].append(played.source)
-    recorded = {(step.tool.name, step.tool.result) for step in original.steps if step.tool}
-    sources: dict[str, Origin] = {}
-    for step in run.steps:
-        if not step.tool or step.tool.exchanges:
-            sources[step.id] = "mock" if step.mocked else "tape" if step.replayed else "live"
-        elif step.tool.result is not None and run.command:  # the agent's own code ran it
-            sources[step.id] = "live"
-        elif step.tool.result is not None:  # the engine says so only at its end
-            guess: Origin = "tape" if (step.tool.name, step.tool.result) in recorded else "mock"
-            sources[step.id] = told[step.tool.name].popleft() if told[step.tool.name] else guess
-    return sources
-
-
-def _cell(step: Step | None, sources: dict[str, Origin], clip: int) -> DiffCell | None:
-    if not step:
-        return None
-    error = wording.error_text(step.status, step.error.message) if step.error and not step.tool else None
-    lines = cut_all([*arguments_of(step), *outcome_of(step)], clip)
-    facts = wording.brief_facts(step)
-    return DiffCell(
-        step.id, step.n, wording.step_name(step), bool(step.tool), sources.get(step.id), facts, error, lines
-    )
+pairings_of = build_diff_rows  # TEMP-ALIAS

@@ -19,8 +19,8 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta, Struct, field
 from msgspec.structs import asdict
 
-from playhead.analysis.formatting import call_text, counted, dollars, listed
-from playhead.analysis.reading.steps import destination
+from playhead.analysis.formatting import format_call, format_cost, format_count, format_list
+from playhead.analysis.reading.steps import final_destination
 from playhead.analysis.versions import paragraphs_of
 from playhead.config.home import Home
 from playhead.formats.recording import Recording
@@ -28,7 +28,7 @@ from playhead.journal.writer import JournalWriter
 from playhead.replay.engine.budget import LikelyCost, cost_of_all
 from playhead.replay.engine.engine import EngineReplay
 from playhead.replay.engine.turns import RecordedConversation, RecordedTurn, loops_of
-from playhead.replay.mocks import Mock, Mocks, is_within
+from playhead.replay.mocks import Mock, Mocks, is_subset
 from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
 from playhead.replay.run import store_report
 from playhead.replay.swap import key_variable, target_named, with_usual_keys
@@ -122,7 +122,7 @@ class ForkStart:
             EditableResult(
                 step.id,
                 step.n,
-                call_text(call.name, call.arguments),
+                format_call(call.name, call.arguments),
                 _short(result.text if result else ""),
                 bool(result and result.is_error) if asker.api in _FLAG_ERRORS else None,
             )
@@ -280,16 +280,16 @@ class Fork:
         plan = ReplayOptions(model=wish.model, live_from=live_from, mocks=Mocks(tuple(self._mocks())))
         tags = {FROM_STEP_TAG: str(opening.step.n)}
         named = target_named(wish.model, config)
-        went = (destination(turn.exchange, turn.step.requested_model)[0] for turn in self._turns())
+        went = (final_destination(turn.exchange, turn.step.requested_model)[0] for turn in self._turns())
         _check_ready({named.upstream} if named else set(went), offers)
         self.replay = EngineReplay(recording, plan, surroundings, config, tags, self._edited)
 
     def cost(self) -> ForkCost:
         cost = cost_of_all(self.replay.likely_calls(self._turns()))
         tokens = f"{cost.input_tokens:,} tokens in and {cost.output_tokens:,} out"
-        text = f"At the recorded lengths: {counted(cost.calls, 'call')}, {tokens}."
-        text += f" No price is known for {listed(cost.unpriced)}." if cost.unpriced else ""
-        return ForkCost(**asdict(cost), amount=dollars(cost.cost_usd), text=text)
+        text = f"At the recorded lengths: {format_count(cost.calls, 'call')}, {tokens}."
+        text += f" No price is known for {format_list(cost.unpriced)}." if cost.unpriced else ""
+        return ForkCost(**asdict(cost), amount=format_cost(cost.cost_usd), text=text)
 
     def _turns(self) -> list[RecordedTurn]:
         first = self._opening.turn
@@ -305,7 +305,7 @@ class Fork:
             if new := self._wish.results.get(step.id):
                 when = call.arguments if isinstance(call.arguments, dict) else {}
                 alike = (one for one, _ in calls[:place] if one.name == call.name)
-                nth = 1 + sum(not when or is_within(when, one.arguments) for one in alike)
+                nth = 1 + sum(not when or is_subset(when, one.arguments) for one in alike)
                 result, error = (None, new.text) if new.is_error else (new.text, None)
                 yield Mock(tool=call.name, when=when, nth=nth, result=result, error=error)
 

@@ -1,427 +1,389 @@
-"""A mock's outcome as the reply that its caller reads: a hook, an MCP client, an HTTP client or a model's SDK.
-
-Decides which mock takes a call, and remembers those that never did.
-
-A mocks file, and the `--mock` flag.
-
-Tells which tool a call on the wire belongs to, by the names that a mock may give it.
-
-A user's Python function, named as FILE.py:NAME.
-"""
+"""Mocks and faults: how the user declares them, and which one takes a call during a replay."""
 
 import asyncio
-import functools
-import importlib.util
 import inspect
 import os
-import re
-import sys
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from types import ModuleType
-from typing import Annotated, Any, NamedTuple
-from urllib.parse import unquote_plus
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
-from playhead.analysis.digests import label
-from playhead.analysis.formatting import call_text, clipped
+from playhead.analysis.formatting import format_call, shorten
 from playhead.client.values.encode import keep, name_of
-from playhead.config.validate import check_shape
+from playhead.config.shape import check_shape
 from playhead.formats.files import read_toml
-from playhead.replay.matching.calls import RecordedCall
-from playhead.replay.player import TapeResponse, made_up
-from playhead.schemas import jsontext
-from playhead.schemas.apis import Api
+from playhead.replay.mock_responses import ToolIdentifier, fault_response, tool_response  # TEMP-OLD
+from playhead.replay.mock_responses import ToolIdentity as ToolIdentity  # TEMP-ALIAS
+from playhead.replay.user_functions import call_function, resolve_function_name
+from playhead.replay.user_functions import load_function as load_function  # TEMP-ALIAS
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.exchange import HOOK, STDIO, Request, new_id
 from playhead.schemas.jsontext import canonical
-from playhead.schemas.messages import Message, TextPart, ToolCallPart
-from playhead.schemas.settings import Count, Word
-from playhead.wire import mcp
-from playhead.wire.errors import error_body
-from playhead.wire.mcp import call_in
-from playhead.wire.providers.base import ModelResponse, OutgoingResponse
-from playhead.wire.translation.writers import content_type, framing_of, write_reply
-from playhead.wire.values import Json, as_text, obj, objects
-
-
-def located(name: str, beside: Path) -> str:
-    """With the absolute path of its file. `beside` is the file that names it."""
-    file, _, function = name.rpartition(":")
-    if not (file.endswith(".py") and function.isidentifier()):
-        raise PlayheadError(f"{beside}: python takes FILE.py:FUNCTION, such as mocks.py:book, and has '{name[:100]}'.")
-    if not (path := beside.parent / file).is_file():
-        raise PlayheadError(f"{beside}: there is no file {path}. Its path starts at the folder of {beside.name}.")
-    return f"{path.resolve()}:{function}"
-
-
-def load_function(name: str) -> Callable[..., Any]:
-    file, _, function = name.rpartition(":")
-    if not callable(found := getattr(_module(file), function, None)):
-        raise PlayheadError(f"{file} has no function {function}. Check the name.")
-    return found  # type: ignore[no-any-return]
-
-
-def call(function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    """From a thread that has no event loop."""
-    value = function(*arguments, **named)
-    return asyncio.run(value) if inspect.iscoroutine(value) else value
-
-
-@functools.cache
-def _module(file: str) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"playhead_user_{label(file)}", file)
-    assert spec
-    assert spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(Path(file).parent))  # for its neighbours, which must not hide a library from Playhead
-    try:
-        spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        raise PlayheadError(
-            f"{file} could not be loaded: {type(error).__name__}: {error}. It runs in Playhead's own Python, "
-            "so what it imports must be installed there."
-        ) from None
-    return module
-
-
-class ToolIdentity(NamedTuple):
-    name: str  # on the wire, if it has one there
-    names: frozenset[str]  # with those that a model has called it by
-    arguments: Any
-
-
-class ToolNames:
-    def __init__(self, takes: Sequence[RecordedCall]) -> None:
-        self._aliases: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
-        self._paths: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
-        for take in takes:
-            if not (tool := take.step and take.step.tool):
-                continue
-            exchange = take.exchange
-            if take.tool is None:
-                self._paths[tool.name, exchange.upstream, exchange.request.method].append(_place(exchange.request))
-            else:
-                self._aliases[exchange.upstream, take.tool].add(tool.name)
-
-    def of(
-        self, upstream: str, request: Request, rpc: mcp.Rpc | None, asked: Sequence[ToolCallPart]
-    ) -> ToolIdentity | None:
-        """`asked` are the model's latest calls. An HTTP request names no tool, so it is taken for the nearest one's."""
-        if call := call_in(request, rpc):
-            return ToolIdentity(call.name, frozenset({call.name, *self._aliases[upstream, call.name]}), call.arguments)
-        fitting = [] if rpc else [one for one in asked if (one.name, upstream, request.method) in self._paths]
-        sent, place = unquote_plus(request.path) + request.body.decode("utf-8", "replace"), _place(request)
-
-        def nearness(call: ToolCallPart) -> tuple[bool, int]:
-            is_there = any(_is_alike(path, place) for path in self._paths[call.name, upstream, request.method])
-            return is_there, sum(as_text(value) in sent for value in obj(call.arguments).values())
-
-        nearest = max(fitting, key=nearness, default=None)
-        if nearest is None or not any(nearness(nearest)):
-            return None
-        return ToolIdentity(nearest.name, frozenset({nearest.name}), nearest.arguments)
-
-
-def _place(request: Request) -> str:
-    return request.path.partition("?")[0]
-
-
-def _is_alike(one: str, other: str) -> bool:
-    """The same, or the same up to a last part that may be an argument."""
-    return one == other or (one.count("/") > 1 and one.rpartition("/")[0] == other.rpartition("/")[0])
-
+from playhead.schemas.settings import Count, ShortText
+from playhead.wire.values import as_text
 
 _Delay = Annotated[float, Meta(ge=0, le=3_600_000)]
 _Nth = Count | Annotated[tuple[Count, ...], Meta(min_length=1)]
 
+_ANSWER_KEYS = ("result", "error", "python")
+_OUTCOME_KEYS = (*_ANSWER_KEYS, "delay_ms")
+_MAX_TOOL_NAME_LENGTH = 200
 
+
+# Unfinished experiments are found again by a hash of the `repr` of these structs. Keep their names and their fields.
 class MockOutcome(Struct, frozen=True, omit_defaults=True, kw_only=True):
-    """With no result, error or function, the call is only delayed."""
+    """What a mock does with one call. With no `result`, `error` or `python`, it only delays the usual response."""
 
     result: Any = None
+    """The tool's result: text, or any other value, which is sent as JSON."""
     error: str | None = None
-    raises: Word | None = None  # the exception that a hooked function raises for an error
+    """The call fails with this text."""
+    raises: ShortText | None = None
+    """The exception that a hooked function raises for `error`, such as `TimeoutError` or `httpx.ConnectError`. If
+    unset, it is `RuntimeError`."""
     python: str | None = None
+    """A function to call, as `FILE.py:FUNCTION`, from the folder of the mocks file. It gets the call's arguments by
+    name, or else as one dict. What it returns is the result, and what it raises is the error. It runs in Playhead's
+    process."""
     delay_ms: _Delay = 0
+    """How long to wait first, in milliseconds. On its own, it delays the usual response."""
 
     @property
     def answers(self) -> bool:
-        return (self.result, self.error, self.python) != (None, None, None)
+        """Whether the mock answers the call, and does not only delay it."""
+        return self.result is not None or self.error is not None or self.python is not None
+
+    @property
+    def text(self) -> str:
+        """The error, or else the result as text."""
+        return as_text(self.result) if self.error is None else self.error
 
 
 class Mock(MockOutcome, frozen=True, kw_only=True):
-    tool: Word
+    """A `[[mock]]` answers a tool's calls in place of the tape or the real tool.
+
+    The first mock that fits takes the call, and `--mock` flags come before the file. A mock that takes no call is
+    reported, and fails a test.
+
+    | The tool is | A result becomes | An error becomes |
+    |---|---|---|
+    | in a replay with no command | the tool's message | the same, flagged where the API has a flag |
+    | on an MCP server | text content, and structured content if the tool has an output schema | `isError` |
+    | hooked | the return value | an exception |
+    | behind HTTP | the body of a 200 | a 500, or the status that the text starts with |
+
+    If a hooked function's recorded result was not text, JSON text is parsed, and a table becomes the recorded
+    dataclass or model. An HTTP request names no tool, so Playhead takes it for the model's latest call of a tool that
+    used the same service and method on the tape.
+    """
+
+    tool: ShortText
+    """The tool's name, as the model or the server has it."""
     when: dict[str, Any] = field(default_factory=dict)
+    """Arguments that the call must have. Nested tables need only name some of their keys."""
     nth: _Nth | None = None
-    sequence: tuple[Any, ...] = ()  # of results, and of tables that are outcomes
+    """Which of the fitting calls to take, counted from 1: a number or a list. If unset, the mock takes all."""
+    sequence: tuple[Any, ...] = ()
+    """One entry for each call, after which the last entry repeats. A table with `result`, `error`, `python` or
+    `delay_ms` is read like a mock. Any other entry is a result."""
 
     def outcomes(self) -> list[MockOutcome]:
-        given = (one if _is_an_outcome(one) else {"result": one} for one in self.sequence)
-        return [msgspec.convert({"delay_ms": self.delay_ms} | one, MockOutcome) for one in given] or [self]
+        """Return the outcome of the first call, of the second, and so on."""
+        if not self.sequence:
+            return [self]
+        return [self._parse_entry(entry) for entry in self.sequence]
+
+    def _parse_entry(self, entry: Any) -> MockOutcome:
+        table = entry if _is_outcome_table(entry) else {"result": entry}
+        return msgspec.convert({"delay_ms": self.delay_ms} | table, MockOutcome)
+
+    def fits(self, tool_names: Collection[str], arguments: Any) -> bool:
+        """Return whether the mock is for this call, whatever its `nth` says."""
+        if self.tool not in tool_names:
+            return False
+        return not self.when or is_subset(self.when, arguments)
 
     def __str__(self) -> str:
-        return (call_text(self.tool, self.when) if self.when else self.tool) + _nth_text(self.nth)
+        subject = format_call(self.tool, self.when) if self.when else self.tool
+        return subject + _describe_nth(self.nth)
 
 
 class ProviderFault(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """A `[[fault]]` makes a model call fail or wait.
+
+    It uses up nothing on the tape, so an agent that retries gets the recorded response.
+    """
+
     status: Annotated[int, Meta(ge=400, le=599)] | None = None
+    """The call fails with this HTTP status, and an error in the API's own shape."""
     cut: bool = False
+    """The response starts, and then breaks off."""
     message: str = "a fault that the mocks file asked for"
-    model: Word | None = None
-    module: Word | None = None
+    """The text of the error."""
+    model: ShortText | None = None
+    """A glob that the call's model must fit. If unset, any model fits."""
+    module: ShortText | None = None
+    """A glob that the call's module must fit. If unset, any module fits."""
     nth: _Nth | None = None
+    """Which of the fitting calls to take, counted from 1: a number or a list. Retries count. If unset, the fault takes
+    all."""
     delay_ms: _Delay = 0
+    """How long to wait first, in milliseconds. On its own, it delays the usual response."""
+
+    @property
+    def answers(self) -> bool:
+        """Whether the fault answers the call, and does not only delay it."""
+        return bool(self.status or self.cut)
+
+    def fits(self, model: str | None, module: str | None) -> bool:
+        """Return whether the fault is for this call, whatever its `nth` says."""
+        return _fits_glob(model, self.model) and _fits_glob(module, self.module)
 
     def __str__(self) -> str:
-        what = f"the fault {self.status}" if self.status else "the cut reply" if self.cut else "the delay"
-        return what + "".join(f" of {name}" for name in (self.model, self.module) if name) + _nth_text(self.nth)
+        if self.status:
+            subject = f"the fault {self.status}"
+        elif self.cut:
+            subject = "the cut response"
+        else:
+            subject = "the delay"
+        scope = "".join(f" of {name}" for name in (self.model, self.module) if name)
+        return subject + scope + _describe_nth(self.nth)
 
 
 class Mocks(Struct, frozen=True, omit_defaults=True):
+    """A mocks file, as `--mocks` takes it."""
+
     mock: tuple[Mock, ...] = ()
+    """Made-up results and errors for tool calls."""
     fault: tuple[ProviderFault, ...] = ()
+    """Made-up failures and delays for model calls."""
+
+    @property
+    def tools(self) -> list[str]:
+        """The names of the mocked tools."""
+        return [mock.tool for mock in self.mock]
 
     @property
     def functions(self) -> list[str]:
-        """Each as FILE.py:NAME."""
-        return [outcome.python for mock in self.mock for outcome in mock.outcomes() if outcome.python]
+        """The user's functions that the mocks call, each as `FILE.py:FUNCTION`."""
+        names: list[str] = []
+        for mock in self.mock:
+            names += [outcome.python for outcome in mock.outcomes() if outcome.python]
+        return names
 
     def check(self) -> None:
-        """Raises PlayheadError if a function cannot be loaded."""
+        """Raise PlayheadError if a function cannot be loaded."""
         for name in self.functions:
             load_function(name)
 
     def for_recording(self) -> "Mocks":
-        """Without the faults. One that got onto the tape would come twice in each replay."""
+        """Return the mocks without the faults. A fault that got onto the tape would come twice in each replay."""
         return Mocks(self.mock)
 
 
-def numbers_in(nth: _Nth | None) -> tuple[int, ...]:
-    return (nth,) if isinstance(nth, int) else nth or ()
+def is_subset(wanted: Any, given: Any) -> bool:
+    """Return whether `given` has every key and value that `wanted` has, at any depth of dicts."""
+    if not isinstance(wanted, dict):
+        return canonical(wanted) == canonical(given)
+    if not isinstance(given, dict):
+        return False
+    return all(key in given and is_subset(value, given[key]) for key, value in wanted.items())
 
 
-def _nth_text(nth: _Nth | None) -> str:
-    return f", call {', '.join(map(str, numbers_in(nth)))}" if nth else ""
-
-
-def _is_an_outcome(entry: Any) -> bool:
-    return isinstance(entry, dict) and not entry.keys().isdisjoint(("result", "error", "python", "delay_ms"))
-
-
-def load_mocks(file: Path | None, flags: Sequence[str] = ()) -> Mocks:
-    """The flags go first, and so beat the file."""
-    pairs = [flag.partition("=") for flag in flags]
-    if not all(0 < len(tool) <= 200 and equals for tool, equals, _ in pairs):
-        raise PlayheadError("--mock takes TOOL=TEXT, such as --mock 'book_hotel=sold out'.")
-    mocks = _read(file) if file else Mocks()
-    return replace(mocks, mock=(*(Mock(tool=tool, result=text) for tool, _, text in pairs), *mocks.mock))
-
-
-def mocks_from(given: str | os.PathLike[str] | Mapping[str, Any] | None, folder: Path = Path()) -> Mocks:
-    """In Python: a file, or results by tool, of which an exception stands for an error."""
-    if not isinstance(given, Mapping):
-        return load_mocks(folder / given if given else None)
-    return Mocks(tuple(_given(tool, outcome) for tool, outcome in given.items()))
-
-
-def _given(tool: str, outcome: Any) -> Mock:
-    if isinstance(outcome, Exception):
-        return Mock(tool=tool, error=str(outcome), raises=name_of(type(outcome)))
-    if outcome is None or (kept := keep(outcome)).lost:
-        raise PlayheadError(f"the mock of {tool} is not a value that JSON can hold. Name a function in a mocks file.")
-    return Mock(tool=tool, result=kept.plain)
-
-
-def _read(path: Path) -> Mocks:
-    check_shape(table := read_toml(path), Mocks, path)
-    for number, given in enumerate(table.get("mock", ()), 1):
-        for place, entry in enumerate(given.get("sequence", ()), 1):
-            if _is_an_outcome(entry):
-                check_shape(entry, MockOutcome, path, ("mock", number, "sequence", place))
-        for outcome in (given, *filter(_is_an_outcome, given.get("sequence", ()))):
-            if "python" in outcome:
-                outcome["python"] = located(outcome["python"], path)
-    mocks = msgspec.convert(msgspec.to_builtins(table), Mocks)  # a date in TOML is its text in JSON
-    for problem in _problems(mocks):
-        raise PlayheadError(f"{path}: {problem}")
-    return mocks
-
-
-def _problems(mocks: Mocks) -> Iterator[str]:
-    if not (mocks.mock or mocks.fault):
-        yield "there is no [[mock]] and no [[fault]]. Add one, or leave the file out."
-    for number, mock in enumerate(mocks.mock, 1):
-        for one in (*mock.outcomes(), mock):
-            given = [name for name in ("result", "error", "python") if getattr(one, name) is not None]
-            given += ["sequence"] * bool(one is mock and mock.sequence)
-            if len(given) > 1:
-                yield f"mock[{number}] has both {given[0]} and {given[1]}. Keep one."
-            if not (given or one.delay_ms):
-                yield f"mock[{number}] does nothing. Give it a result, an error, a sequence, python or delay_ms."
-            if one.raises and one.error is None:
-                yield f"mock[{number}] has raises, but no error. Add that, as the exception's text."
-    for number, fault in enumerate(mocks.fault, 1):
-        if (fault.status and fault.cut) or not (fault.status or fault.cut or fault.delay_ms):
-            yield f"fault[{number}] needs a status or cut = true, and not both; or delay_ms alone."
-
-
-def is_within(wanted: Any, given: Any) -> bool:
-    """Whether `given` has all that `wanted` names, at any depth of tables."""
-    if isinstance(wanted, dict):
-        return isinstance(given, dict) and all(
-            key in given and is_within(one, given[key]) for key, one in wanted.items()
-        )
-    return canonical(wanted) == canonical(given)
-
-
-class MockRegistry:
-    """For one replay. Raises PlayheadError if a function cannot be loaded."""
-
-    def __init__(self, mocks: Mocks) -> None:
-        self.notes: dict[str, str] = {}  # by function; a slip in one looks like an error that was meant
-        self._mocks = mocks
-        self._seen: Counter[int] = Counter()  # by the id of a mock or a fault
-        self._fired: Counter[int] = Counter()
-        self._functions = {name: load_function(name) for name in mocks.functions}
-
-    @property
-    def tools(self) -> list[str]:
-        return [mock.tool for mock in self._mocks.mock]
-
-    def unfired(self) -> list[str]:
-        return [str(one) for one in (*self._mocks.mock, *self._mocks.fault) if not self._fired[id(one)]]
-
-    def covers(self, name: str, arguments: Any) -> bool:
-        """Whether a mock may answer this call. It is not counted."""
-        return any(one.answers for mock in self._fitting([name], arguments) for one in mock.outcomes())
-
-    def for_tool(self, names: Collection[str], arguments: Any) -> MockOutcome | None:
-        """`names` are those that the tool goes by. The end of a sequence stays, so that the tool never runs."""
-        if not (due := [mock for mock in self._fitting(names, arguments) if self._is_due(mock)]):
-            return None
-        self._fired[id(due[0])] += 1
-        return due[0].outcomes()[: self._fired[id(due[0])]][-1]
-
-    def for_model(self, model: str | None, module: str | None) -> ProviderFault | None:
-        fitting = (one for one in self._mocks.fault if _fits(model, one.model) and _fits(module, one.module))
-        if not (due := [fault for fault in fitting if self._is_due(fault)]):
-            return None
-        self._fired[id(due[0])] += 1
-        return due[0]
-
-    async def settled(self, outcome: MockOutcome, arguments: Any) -> MockOutcome:
-        """With what its function returned or raised, if it has one."""
-        if not outcome.python:
-            return outcome
-        function = self._functions[outcome.python]
-        try:
-            inspect.signature(function).bind(**arguments)
-            whole, named = (), arguments
-        except (TypeError, ValueError):
-            whole, named = (arguments,), {}  # type: ignore[assignment]
-        try:
-            value = await asyncio.to_thread(call, function, *whole, **named)
-        except (Exception, SystemExit) as error:
-            said = (
-                f"{outcome.python.rpartition(':')[2]} raised {clipped(repr(error), 200)}, which became the tool's error"
-            )
-            self.notes.setdefault(outcome.python, said)
-            return replace(
-                outcome,
-                error=str(error) or type(error).__name__,
-                raises=name_of(type(error)) if isinstance(error, Exception) else None,
-            )
-        return replace(outcome, result=keep(value).plain)
-
-    def _fitting(self, names: Collection[str], arguments: Any) -> list[Mock]:
-        return [
-            one for one in self._mocks.mock if one.tool in names and (not one.when or is_within(one.when, arguments))
-        ]
-
-    def _is_due(self, one: Mock | ProviderFault) -> bool:
-        self._seen[id(one)] += 1
-        return not one.nth or self._seen[id(one)] in numbers_in(one.nth)
-
-
-def _fits(name: str | None, pattern: str | None) -> bool:
+def _fits_glob(name: str | None, pattern: str | None) -> bool:
     return pattern is None or fnmatchcase(name or "", pattern)
 
 
-_OF_A_CLASS = ("dataclass", "model", "model_json")
+def _is_outcome_table(entry: Any) -> bool:
+    return isinstance(entry, dict) and any(key in entry for key in _OUTCOME_KEYS)
 
 
-def tool_reply(
-    outcome: MockOutcome, request: Request, rpc: mcp.Rpc | None, name: str, takes: Sequence[RecordedCall]
-) -> TapeResponse:
-    """`takes` are those of the same upstream. They show what kind of value the caller expects."""
-    if request.method == HOOK:
-        return made_up(200, jsontext.dumps(_of_a_hook(outcome, name, takes)))
-    if rpc:
-        result = _of_a_server(outcome, name, takes) | ({"resultType": "complete"} if rpc.is_stateless else {})
-        message = mcp.response_to(next(iter(rpc.ids), None), result=result)
-        return made_up(200, jsontext.dumps(message) + b"\n" * (request.method == STDIO))
-    named = re.match(r"(?:HTTP )?([45]\d\d)\b", outcome.error or "")
-    status = 200 if outcome.error is None else int(named[1]) if named else 500
-    body = jsontext.encodable(text_of(outcome)).encode()
-    kind = "text/plain; charset=utf-8" if jsontext.loads_or_none(body) is None else "application/json"
-    return TapeResponse(status, [("content-type", kind), ("content-length", str(len(body)))], body)
+def _call_numbers(nth: _Nth) -> tuple[int, ...]:
+    return (nth,) if isinstance(nth, int) else nth
 
 
-def text_of(outcome: MockOutcome) -> str:
-    return as_text(outcome.result) if outcome.error is None else outcome.error
+def _describe_nth(nth: _Nth | None) -> str:
+    if not nth:
+        return ""
+    return ", call " + ", ".join(map(str, _call_numbers(nth)))
 
 
-def _parsed(result: Any) -> Any:
-    """A flag can give only text."""
-    parsed = jsontext.loads_or_none(result) if isinstance(result, str) else None
-    return result if parsed is None else parsed
+_Rule = TypeVar("_Rule", Mock, ProviderFault)
 
 
-def _of_a_hook(outcome: MockOutcome, name: str, takes: Sequence[RecordedCall]) -> Json:
-    replies = (take.exchange.response for take in takes if take.tool == name)
-    recorded = [obj(jsontext.loads_or_none(reply.body)) for reply in replies if reply]
-    restore: Json = {"awaited": True} if any(obj(one.get("restore")).get("awaited") for one in recorded) else {}
-    if outcome.error is not None:
-        named = outcome.raises or "RuntimeError"
-        module, _, kind = named.rpartition(":" if ":" in named else ".")
-        restore["classes"] = [f"{module or 'builtins'}:{kind}"]
-        return {"error": {"type": kind, "message": outcome.error}, "restore": restore}
-    sample = next((one for one in recorded if one.get("result") is not None), {"result": ""})
-    result = outcome.result if isinstance(sample["result"], str) else _parsed(outcome.result)
-    recipe = obj(obj(sample.get("restore")).get("value"))
-    if isinstance(result, dict) and recipe.get("type") in _OF_A_CLASS:
-        restore["value"] = recipe
-    return {"result": result} | ({"restore": restore} if restore else {})
+class MockRegistry:
+    """Decides which mock or fault takes each call of one replay, and remembers those that took none.
+
+    The constructor raises PlayheadError if a mock's function cannot be loaded.
+    """
+
+    def __init__(self, mocks: Mocks) -> None:
+        self.notes: dict[str, str] = {}
+        """A note for each function that raised. A bug in one would otherwise pass for an intended error."""
+        self._mocks = mocks
+        self._functions = {name: load_function(name) for name in mocks.functions}
+        # These count by `id`, since two mocks may be equal, and a mock may hold unhashable values.
+        self._fitting_calls: Counter[int] = Counter()
+        self._taken_calls: Counter[int] = Counter()
+
+    @property
+    def tools(self) -> list[str]:
+        """The names of the mocked tools."""
+        return self._mocks.tools
+
+    def for_tool(self, names: Collection[str], arguments: Any) -> MockOutcome | None:
+        """Count a call of the tool that goes by these names, and return its outcome if a mock takes it."""
+        mock = self._take([mock for mock in self._mocks.mock if mock.fits(names, arguments)])
+        if mock is None:
+            return None
+        # The last entry of a sequence repeats, so that the real tool never runs.
+        outcomes = mock.outcomes()
+        return outcomes[min(self._taken_calls[id(mock)], len(outcomes)) - 1]
+
+    def for_model(self, model: str | None, module: str | None) -> ProviderFault | None:
+        """Count a model call, and return the fault that takes it, if one does."""
+        return self._take([fault for fault in self._mocks.fault if fault.fits(model, module)])
+
+    def _take(self, fitting: Sequence[_Rule]) -> _Rule | None:
+        """Count the call for every rule that fits it, and give it to the first whose turn it is."""
+        self._fitting_calls.update(map(id, fitting))
+        for rule in fitting:
+            if not rule.nth or self._fitting_calls[id(rule)] in _call_numbers(rule.nth):
+                self._taken_calls[id(rule)] += 1
+                return rule
+        return None
+
+    def covers(self, name: str, arguments: Any) -> bool:
+        """Return whether a mock could answer this call, without counting it."""
+        for mock in self._mocks.mock:
+            if mock.fits([name], arguments) and any(outcome.answers for outcome in mock.outcomes()):
+                return True
+        return False
+
+    def unfired(self) -> list[str]:
+        """Describe the mocks and faults that have taken no call."""
+        rules = (*self._mocks.mock, *self._mocks.fault)
+        return [str(rule) for rule in rules if not self._taken_calls[id(rule)]]
+
+    async def resolve(self, outcome: MockOutcome, arguments: Any) -> MockOutcome:
+        """Call the outcome's function, if it has one, and fill in what that returned or raised."""
+        if not outcome.python:
+            return outcome
+        try:
+            value = await asyncio.to_thread(_call_with_arguments, self._functions[outcome.python], arguments)
+        except (Exception, SystemExit) as error:
+            function_name = outcome.python.rpartition(":")[2]
+            note = f"{function_name} raised {shorten(repr(error), 200)}, which became the tool's error"
+            self.notes.setdefault(outcome.python, note)
+            raises = name_of(type(error)) if isinstance(error, Exception) else None
+            return replace(outcome, error=str(error) or type(error).__name__, raises=raises)
+        return replace(outcome, result=keep(value).plain)
+
+    settled = resolve  # TEMP-ALIAS
 
 
-def _of_a_server(outcome: MockOutcome, name: str, takes: Sequence[RecordedCall]) -> Json:
-    result: Json = {"content": [{"type": "text", "text": text_of(outcome)}], "isError": outcome.error is not None}
-    lists = (take.exchange.response for take in takes if take.rpc and take.rpc.method == mcp.LIST)
-    listed = (obj(obj(mcp.response_in(reply.body)).get("result")).get("tools") for reply in lists if reply)
-    schemas = (obj(tool.get("outputSchema")) for tools in listed for tool in objects(tools) if tool.get("name") == name)
-    if outcome.error is None and (schema := next(schemas, None)):  # a client then insists on structured content
-        value, wrapped = _parsed(outcome.result), obj(schema.get("properties"))
-        if wrapped.keys() == {"result"} and obj(value).keys() != {"result"}:
-            value = {"result": outcome.result if obj(wrapped["result"]).get("type") == "string" else value}
-        result["structuredContent"] = value if isinstance(value, dict) else {"result": value}
-    elif outcome.error is None and not takes:  # no tape shows the schema, so the mock's own type must
-        result["structuredContent"] = outcome.result if isinstance(outcome.result, dict) else {"result": outcome.result}
-    return result
+def _call_with_arguments(function: Callable[..., Any], arguments: Any) -> Any:
+    """Pass a tool call's arguments by name if the function takes them so, and otherwise as one value."""
+    if _accepts_keywords(function, arguments):
+        return call_function(function, **arguments)
+    return call_function(function, arguments)
 
 
-def fault_reply(fault: ProviderFault, api: Api, request: Request, model: str | None) -> TapeResponse:
-    if fault.status:
-        code = "rate_limit_exceeded" if fault.status == 429 else "mocked_fault"
-        return made_up(fault.status, error_body(api, fault.status, code, fault.message), ("retry-after-ms", "1"))
-    framing = framing_of(api, request, obj(jsontext.loads_or_none(request.body)))
-    reply = ModelResponse(new_id(), model, Message("assistant", (TextPart(f"playhead: {fault.message}"),)))
-    whole = write_reply(api, OutgoingResponse(reply, "stop"), framing)
-    if (end := whole.find(b"\n\n", whole.find(b"playhead: ")) + 2) < 2 or api == "gemini":
-        end = len(whole) // 2
-    return TapeResponse(200, [("content-type", content_type(framing))], whole[:end], cut_after=0.0)
+def _accepts_keywords(function: Callable[..., Any], arguments: Any) -> bool:
+    try:
+        inspect.signature(function).bind(**arguments)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def load_mocks(file: Path | None, flags: Sequence[str] = ()) -> Mocks:
+    """Read `--mocks FILE` and `--mock TOOL=TEXT`. The flags go first, so they win over the file."""
+    flag_mocks = [_parse_flag(flag) for flag in flags]
+    mocks = _read_file(file) if file else Mocks()
+    return replace(mocks, mock=(*flag_mocks, *mocks.mock))
+
+
+def _parse_flag(flag: str) -> Mock:
+    tool, equals, text = flag.partition("=")
+    if not equals or not 0 < len(tool) <= _MAX_TOOL_NAME_LENGTH:
+        raise PlayheadError("--mock takes TOOL=TEXT, such as --mock 'book_hotel=sold out'.")
+    return Mock(tool=tool, result=text)
+
+
+def mocks_from(mocks: str | os.PathLike[str] | Mapping[str, Any] | None, folder: Path = Path()) -> Mocks:
+    """Convert a `mocks` argument: a file in `folder`, or results by tool, where an exception stands for an error."""
+    if isinstance(mocks, Mapping):
+        return Mocks(tuple(_mock_from_value(tool, value) for tool, value in mocks.items()))
+    if not mocks:
+        return Mocks()
+    return _read_file(folder / mocks)
+
+
+def _mock_from_value(tool: str, value: Any) -> Mock:
+    if isinstance(value, Exception):
+        return Mock(tool=tool, error=str(value), raises=name_of(type(value)))
+    encoded = keep(value)
+    if value is None or encoded.lost:
+        raise PlayheadError(f"the mock of {tool} is not a value that JSON can hold. Name a function in a mocks file.")
+    return Mock(tool=tool, result=encoded.plain)
+
+
+def _read_file(path: Path) -> Mocks:
+    document = read_toml(path)
+    check_shape(document, Mocks, path)
+    for number, table in enumerate(document.get("mock", ()), 1):
+        _prepare_mock_table(table, number, path)
+    # The round trip through builtins turns a TOML date into the text that JSON would have.
+    mocks = msgspec.convert(msgspec.to_builtins(document), Mocks)
+    _check_mocks(mocks, path)
+    return mocks
+
+
+def _prepare_mock_table(table: dict[str, Any], number: int, path: Path) -> None:
+    """Check the tables in a mock's sequence, and make the paths of its functions absolute."""
+    outcomes = [table]
+    for position, entry in enumerate(table.get("sequence", ()), 1):
+        if _is_outcome_table(entry):
+            check_shape(entry, MockOutcome, path, ("mock", number, "sequence", position))
+            outcomes.append(entry)
+    for outcome in outcomes:
+        if "python" in outcome:
+            outcome["python"] = resolve_function_name(outcome["python"], path)
+
+
+def _check_mocks(mocks: Mocks, path: Path) -> None:
+    if not mocks.mock and not mocks.fault:
+        raise PlayheadError(f"{path}: there is no [[mock]] and no [[fault]]. Add one, or leave the file out.")
+    for number, mock in enumerate(mocks.mock, 1):
+        for outcome in (*mock.outcomes(), mock):
+            _check_outcome(outcome, f"{path}: mock[{number}]")
+    for number, fault in enumerate(mocks.fault, 1):
+        does_both = fault.status and fault.cut
+        does_nothing = not fault.answers and not fault.delay_ms
+        if does_both or does_nothing:
+            raise PlayheadError(f"{path}: fault[{number}] needs either a status or cut = true, or else only delay_ms.")
+
+
+def _check_outcome(outcome: MockOutcome, location: str) -> None:
+    keys = [key for key in _ANSWER_KEYS if getattr(outcome, key) is not None]
+    if isinstance(outcome, Mock) and outcome.sequence:
+        keys.append("sequence")
+    if len(keys) > 1:
+        raise PlayheadError(f"{location} has both {keys[0]} and {keys[1]}. Keep one.")
+    if not keys and not outcome.delay_ms:
+        raise PlayheadError(f"{location} does nothing. Give it a result, an error, a sequence, python or delay_ms.")
+    if outcome.raises and outcome.error is None:
+        raise PlayheadError(f"{location} has raises, but no error. Add error, with the exception's text.")
+
+
+is_within = is_subset  # TEMP-ALIAS
+call = call_function  # TEMP-ALIAS
+located = resolve_function_name  # TEMP-ALIAS
+ToolNames = ToolIdentifier  # TEMP-ALIAS
+fault_reply = fault_response  # TEMP-ALIAS
+tool_reply = tool_response  # TEMP-ALIAS

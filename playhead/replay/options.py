@@ -1,7 +1,7 @@
-"""What a replay is asked to do, and what it has to do it with."""
+"""The options of a replay, and the context that it takes its settings from."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -14,106 +14,164 @@ from playhead.config.home import Home
 from playhead.config.load import load_config
 from playhead.replay.mocks import Mocks
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.settings import Config, each, is_http_url
+from playhead.schemas.settings import Config, as_tuple, is_http_url
 
-RECORDED = "recorded"  # in the place of a model
+RECORDED = "recorded"
+"""The value of `--model` that sends each call to the model that answered it in the recording."""
+
 ANY_HOST = "*"
 
-_HOST = re.compile(r"(?:[\w.*-]+|\[[0-9a-fA-F:.]+\])(?::[0-9]{1,5})?")
-_NO_PARAMETERS = ("model", "stream", "messages", "input", "contents")
-
 Mode = Literal["loop", "steps"]
+LiveFrom = int | Literal["miss"]
+
+_HOST_PATTERN = re.compile(r"(?:[\w.*-]+|\[[0-9a-fA-F:.]+\])(?::[0-9]{1,5})?")
+_RESERVED_FIELDS = ("model", "stream", "messages", "input", "contents")
 
 
+# Unfinished experiments and comparisons are found again by a hash of these fields, so keep their names and order.
 class ReplayOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What the user asked a replay to do. The fields mirror the options of `playhead replay`."""
+
     command: tuple[str, ...] = ()
+    """The user's agent. With none, the engine plays the agent's part."""
     model: str | None = None
+    """The model that gets the live calls, or `RECORDED`."""
     only: tuple[str, ...] = ()
+    """Globs for the models and modules whose calls get `model` and the edits. With none, all calls do."""
     mode: Mode = "loop"
-    live_from: int | Literal["miss"] | None = None
+    """`loop` feeds the model's own calls back to it. `steps` sends each recorded request as it was."""
+    live_from: LiveFrom | None = None
+    """The step at which the replay goes live, or `miss` for the first call that the tape cannot answer."""
     system: str | None = None
     replacements: tuple[tuple[str, str], ...] = ()
     parameters: dict[str, Any] = msgspec.field(default_factory=dict)
     mocks: Mocks = Mocks()
     ignore: tuple[str, ...] = ()
+    """Regular expressions for text that does not count when two requests are compared."""
     via: tuple[str, ...] = ()
     allow_tools: tuple[str, ...] = ()
+    """Tools that may really run, although they have side effects."""
     live_tools: tuple[str, ...] = ()
-    allow_network: tuple[str, ...] = ()  # hosts, or ANY_HOST
+    """Tools that run once the replay is live, even where the tape could answer."""
+    allow_network: tuple[str, ...] = ()
+    """Hosts that an offline replay may reach, or `ANY_HOST`."""
     allow_unverified: bool = False
 
     @property
-    def playhead(self) -> int | Literal["miss"] | None:
-        """None for an offline replay."""
-        return self.live_from or (1 if self.model else None)
+    def live_start(self) -> LiveFrom | None:
+        """Where the replay goes live, or None for an offline replay. A model alone means from step 1."""
+        if self.live_from:
+            return self.live_from
+        return 1 if self.model else None
 
     @property
-    def edits(self) -> bool:
-        return bool(self.system is not None or self.replacements or self.parameters)
+    def is_live(self) -> bool:
+        """Whether the replay may call real upstreams."""
+        return self.live_start is not None
+
+    @property
+    def has_edits(self) -> bool:
+        """Whether `--system`, `--replace` or `--set` changes the live requests."""
+        return self.system is not None or bool(self.replacements) or bool(self.parameters)
+
+    @property
+    def swaps_model(self) -> bool:
+        """Whether live calls go to another model than the recorded one."""
+        return self.model not in (None, RECORDED)
 
     def selects(self, *names: str | None) -> bool:
-        """Whether the changes are for a call that has this model or module."""
-        return not self.only or any(name and fnmatchcase(name, pattern) for name in names for pattern in self.only)
+        """Return whether `only` selects a call, given the names of its model and its module."""
+        if not self.only:
+            return True
+        return any(self._is_selected(name) for name in names if name)
+
+    def _is_selected(self, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self.only)
 
     def check(self) -> None:
-        for problem in self._problems():
-            raise PlayheadError(problem)
-
-    def _problems(self) -> Iterator[str]:
-        if not (self.command or self.model):
-            yield (
-                "name the command after --, to replay offline, or a model with --model, which costs money. "
-                "As in: playhead replay trip.jsonl -- python agent.py"
+        """Raise PlayheadError if a value is invalid, or if two options do not go together."""
+        if not self.command and not self.model:
+            raise PlayheadError(
+                "name the command after -- to replay offline, or name a model with --model, which costs money. "
+                "For example: playhead replay trip.jsonl -- python agent.py"
             )
+        self._check_values()
+        self._check_combination()
+
+    def _check_values(self) -> None:
         for name in self.parameters:
-            if name.partition(".")[0] in _NO_PARAMETERS or any(
-                part.isdecimal() or not part for part in name.split(".")
-            ):
-                yield f"--set cannot change {name}. It takes a parameter; see --model, --system and --replace."
+            if not _is_parameter(name):
+                raise PlayheadError(
+                    f"--set cannot change {name}, which is not a parameter. See --model, --system and --replace."
+                )
         if self.mode not in get_args(Mode):
-            yield "--mode is `loop` or `steps`."
-        if not all(old for old, _ in self.replacements):
-            yield "--replace takes OLD=NEW, and OLD cannot be empty."
-        if self.live_from not in (None, "miss") and not (isinstance(self.live_from, int) and self.live_from > 0):
-            yield "--live-from takes a step's number, from 1, or `miss`."
-        if self.edits and not self.playhead:
-            yield f"--system, --replace and --set change what a live model is sent. Add --model {RECORDED}."
-        if self.only and not (self.model or self.edits):
-            yield "--only says which calls a change is for. Add --model, or leave it out."
-        if self.mode == "steps" and (self.command or self.mocks.mock or self.live_from == "miss"):
-            yield "--mode steps sends each recorded context as it was, so it takes no command, mocked tool or miss."
-        if self.live_tools and not (self.command and self.playhead):
-            yield "--live-tool runs a tool of your agent once the replay is live. Give a command, and --live-from."
+            raise PlayheadError("--mode is `loop` or `steps`.")
+        if any(not old for old, _ in self.replacements):
+            raise PlayheadError("--replace takes OLD=NEW, and OLD cannot be empty.")
+        is_step_number = isinstance(self.live_from, int) and self.live_from > 0
+        if not is_step_number and self.live_from not in (None, "miss"):
+            raise PlayheadError("--live-from takes a step number, starting at 1, or `miss`.")
         for host in self.allow_network:
-            if not _is_a_host(host):
-                yield f"--allow-network takes a host, such as *.example.com or db:5432, and got '{host[:100]}'."
+            if not _is_host_pattern(host):
+                raise PlayheadError(
+                    f"--allow-network takes a host, such as *.example.com or db:5432, but got '{host[:100]}'."
+                )
+
+    def _check_combination(self) -> None:
+        if self.has_edits and not self.is_live:
+            raise PlayheadError(f"--system, --replace and --set only change live requests. Add --model {RECORDED}.")
+        if self.only and not (self.model or self.has_edits):
+            raise PlayheadError("--only selects the calls to change, but nothing changes. Add --model, or drop --only.")
+        if self.mode == "steps" and (self.command or self.mocks.mock or self.live_from == "miss"):
+            raise PlayheadError(
+                "--mode steps sends each recorded request as it was, so you cannot combine it with a command, "
+                "a mocked tool or --live-from miss."
+            )
+        if self.live_tools and not (self.command and self.is_live):
+            raise PlayheadError(
+                "--live-tool runs one of your agent's tools once the replay is live. Give a command and --live-from."
+            )
         if self.via and not self.command:
-            yield "--via points a command's variable at a service. Give a command, or leave it out."
+            raise PlayheadError("--via sets a variable for your agent's command. Give a command, or drop --via.")
+
+    playhead = live_start  # TEMP-ALIAS
+    edits = has_edits  # TEMP-ALIAS
 
 
-def _is_a_host(pattern: str) -> bool:
-    return bool(_HOST.fullmatch(pattern)) and is_http_url(f"http://{pattern}")
+def _is_parameter(name: str) -> bool:
+    """Return whether `--set` can change this dotted path. It cannot index a list."""
+    parts = name.split(".")
+    if parts[0] in _RESERVED_FIELDS:
+        return False
+    return all(part and not part.isdecimal() for part in parts)
 
 
-def allowed_hosts(given: bool | str | Sequence[str]) -> tuple[str, ...]:
-    """From `allow_network` as a suite or Python gives it: true for any host, one host, or several."""
-    if isinstance(given, bool):
-        return (ANY_HOST,) if given else ()
-    return each(given)
+def _is_host_pattern(pattern: str) -> bool:
+    return bool(_HOST_PATTERN.fullmatch(pattern)) and is_http_url(f"http://{pattern}")
+
+
+def allowed_hosts(allow_network: bool | str | Sequence[str]) -> tuple[str, ...]:
+    """Convert `allow_network` from a suite or from Python: true for any host, one host, or several."""
+    if allow_network is True:
+        return (ANY_HOST,)
+    if allow_network is False:
+        return ()
+    return as_tuple(allow_network)
 
 
 @dataclass(frozen=True)
 class ReplayContext:
-    """Where settings, URLs and keys come from, which is never a tape."""
+    """Where a replay gets its settings, URLs and keys. They never come from a tape, which anyone may have written."""
 
     environment: Mapping[str, str]
     config_file: Path | None = None
-    upstreams: Mapping[str, str] = field(default_factory=dict)  # URLs by name, from flags
+    upstreams: Mapping[str, str] = field(default_factory=dict)
+    """The URLs that `--upstream` gave, by name."""
 
     @property
     def home(self) -> Home:
         return Home.find(self.environment)
 
     def config(self, urls: Mapping[str, str] | None = None) -> Config:
-        """`urls` are from variables, which beat the files and not the flags."""
+        """Load the settings. `urls` come from variables, so they override the files but not `--upstream`."""
         return load_config(self.home, self.environment, self.config_file, self.upstreams, urls)

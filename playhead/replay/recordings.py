@@ -1,7 +1,4 @@
-"""What every kind of replay asks of its recording first.
-
-Takes secrets out of a recording that has been made already, and says what it took.
-"""
+"""Prepares recordings for a replay: checks them, reads them as runs, and removes secrets from them."""
 
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
@@ -10,8 +7,8 @@ from typing import ClassVar, NamedTuple
 
 from msgspec.structs import replace
 
-from playhead.analysis.runs import numbers_of, read_run
-from playhead.config.validate import nearest
+from playhead.analysis.runs import read_run, step_numbers
+from playhead.config.shape import suggest_name
 from playhead.formats.recording import Recording
 from playhead.journal.environment import in_environment
 from playhead.journal.redaction import Redactor
@@ -22,81 +19,17 @@ from playhead.schemas import jsontext
 from playhead.schemas.apis import converses
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import EventData, Started
-from playhead.schemas.exchange import header
+from playhead.schemas.exchange import get_header
 from playhead.schemas.runs import Run, Step
 from playhead.schemas.settings import Config, Preset, RedactSettings, Rules
 from playhead.wire.providers.registry import api_of
 from playhead.wire.requests import PromptReader
 
-_OF_THE_ENVIRONMENT = "a key of this environment"
-
-
-class Cleaned(EventData, frozen=True):
-    """On a tape, so that its forks are cleaned too. A pattern is only counted, since it may spell the secret."""
-
-    KIND: ClassVar[str] = "cleaned"
-
-    presets: tuple[Preset, ...]
-    patterns: int = 0
-
-
-class Removed(NamedTuple):
-    what: str
-    hint: str  # enough to know it by, and too little to use
-    step: int | None  # the first that had it
-
-    def __str__(self) -> str:
-        return f"removed {self.what} ({self.hint}) from {f'step {self.step}' if self.step else 'an event'}"
-
-
-def cleaned(
-    recording: Recording, settings: RedactSettings, environment: Mapping[str, str]
-) -> tuple[Recording, list[Removed]]:
-    found: dict[tuple[str, bytes], int | None] = {}
-    numbers, clean, n = numbers_of(recording), Recording(recording.run), None
-    redactor = Redactor.of(settings, lambda what, text: found.setdefault((what, text), n))
-    secrets = list(in_environment(environment))
-    scrubber = Scrubber(secrets, redactor)
-
-    def look_for_secrets(data: bytes) -> None:
-        for secret in (jsontext.encodable(one).encode() for one in secrets):
-            if secret in data and scrubber.body(secret) != secret:
-                found.setdefault((_OF_THE_ENVIRONMENT, secret), n)
-
-    for exchange in recording.exchanges():
-        n = numbers[exchange.id]
-        look_for_secrets(exchange.request.body + (exchange.response.body if exchange.response else b""))
-        clean.add(scrubber.exchange(exchange))
-    n = None
-    for event in recording.events:
-        look_for_secrets(jsontext.dumps(event.data))
-        clean.events.append(scrubber.event(event))
-    clean.run = scrubber.run_id(recording.run)
-    return clean, [Removed(what, _hint(text), step) for (what, text), step in found.items()]
-
-
-def as_recorded_now(recording: Recording, settings: RedactSettings) -> Recording:
-    """As a replay's own record has things, so that the two can be held against each other."""
-    return cleaned(recording, settings, {})[0] if Redactor.of(settings) else recording
-
-
-def marked(recording: Recording, mark: Cleaned) -> Recording:
-    last = max((call.started_at for call, _ in recording.calls()), default=None)
-    recording.events = [event for event in recording.events if not Cleaned.of(event)]
-    recording.events += [mark.as_event(recording.run, last)] if last else []
-    return recording
-
-
-def _hint(text: bytes) -> str:
-    plain = text.decode("utf-8", "replace")
-    shown = min(3, len(plain) // 8)
-    return f"{plain[:shown]}…{plain[len(plain) - shown :]}"
-
-
-_LONG_AFTER = datetime.max.replace(year=9000, tzinfo=UTC)
+_FAR_FUTURE = datetime.max.replace(year=9000, tzinfo=UTC)
 
 
 def check_playable(recording: Recording) -> None:
+    """Raise PlayheadError if a replay of this recording would prove nothing."""
     if not len(recording):
         raise PlayheadError(
             f"run {recording.run} has no calls, so a replay would prove nothing. Record it again, and check that "
@@ -104,61 +37,174 @@ def check_playable(recording: Recording) -> None:
         )
     if has_missed(recording):
         started = Started.among(recording.events)
+        original = f"run {started.replay_of}" if started and started.replay_of else "the original run"
         raise PlayheadError(
-            f"run {recording.run} is a replay that missed, so it holds Playhead's refusal where a reply belongs. "
-            f"Replay {f'run {started.replay_of}' if started and started.replay_of else 'the original run'} instead."
+            f"run {recording.run} is a replay that missed, so it has Playhead's error in place of a response. "
+            f"Replay {original} instead."
         )
 
 
 def has_missed(recording: Recording) -> bool:
-    return any(call.response and header(call.response.headers, own_headers.MISS) for call, _ in recording.calls())
+    """Return whether the recording is of a replay in which the tape could not answer a request."""
+    return any(call.response and get_header(call.response.headers, own_headers.MISS) for call, _ in recording.calls())
+
+
+def check_live_from(live_from: int | str | None, step_count: int) -> None:
+    """Raise PlayheadError if `--live-from` lies beyond the step that would follow the recording's last."""
+    if isinstance(live_from, int) and live_from > step_count + 1:
+        raise PlayheadError(
+            f"--live-from {live_from}: the recording's last step is {step_count}. `playhead show` numbers the steps."
+        )
+
+
+def check_selection(options: ReplayOptions, steps: Sequence[Step]) -> None:
+    """Raise PlayheadError if a pattern of `--only` fits no model or module of the recording."""
+    if not steps:
+        return
+    names: list[str] = []
+    for step in steps:
+        if converses(step.api):
+            names += filter(None, (step.requested_model, step.model, step.module))
+    names = list(dict.fromkeys(names))
+    for pattern in options.only:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            suggestion = suggest_name(pattern, names, "models and modules")
+            raise PlayheadError(f"--only {pattern}: the recording has no such model or module. {suggestion}")
 
 
 def with_recorded_rules(config: Config, recording: Recording) -> Config:
-    """A replay is judged as its recording was, unless today's settings say otherwise."""
-    rules = Rules()
+    """Add the rules for findings and tools that the run was recorded with. Today's settings override them."""
+    recorded_rules = Rules()
     for call, _ in recording.calls():
-        rules = call.rules.over(rules) if call.rules else rules
-    rules = (config.rules or Rules()).over(rules)
+        if call.rules:
+            recorded_rules = call.rules.over(recorded_rules)
+    rules = (config.rules or Rules()).over(recorded_rules)
     return replace(config, findings=rules.findings, tools=rules.tools)
 
 
-def ended_run(recording: Recording, config: Config) -> Run:
-    """With no tool call that still waits."""
-    return read_run(recording, config, _LONG_AFTER)
+def read_ended_run(recording: Recording, config: Config) -> Run:
+    """Read the recording as a run that ended long ago, so that no tool call counts as still waiting."""
+    return read_run(recording, config, _FAR_FUTURE)
 
 
-def paid_run(recording: Recording, config: Config) -> Run:
-    """As if no tape had answered, so that each call has the cost that it once had."""
+def read_run_as_paid(recording: Recording, config: Config) -> Run:
+    """Read the recording as if no tape had answered its calls, so that each has the cost that it once had."""
     paid = Recording(recording.run)
     paid.events = recording.events
     for call, body in recording.calls():
         paid.add(replace(call, replayed=call.mocked), body)
-    return ended_run(paid, config)
+    return read_ended_run(paid, config)
 
 
-def check_step(n: int | str | None, last: int) -> None:
-    if isinstance(n, int) and n > last + 1:
-        raise PlayheadError(f"--live-from {n}: the recording's last step is {last}. `playhead show` numbers them.")
-
-
-def check_selection(plan: ReplayOptions, steps: Sequence[Step]) -> None:
-    models = (step for step in steps if converses(step.api))
-    names = dict.fromkeys(name for step in models for name in (step.requested_model, step.model, step.module) if name)
-    for pattern in plan.only:
-        if steps and not any(fnmatchcase(name, pattern) for name in names):
-            near = nearest(pattern, names, "models and modules")
-            raise PlayheadError(f"--only {pattern}: the recording has no such model or module. {near}")
-
-
-def first_message(recording: Recording) -> str:
-    """The user's, which is the run's task."""
+def find_task(recording: Recording) -> str:
+    """Return the run's task, which is the user's first message. It is empty if there is none."""
     reader = PromptReader()
     for call, body in recording.calls():
-        if (
-            (api := api_of(call.request))
-            and api != "openai-embeddings"
-            and (task := reader.read(api, call.request, body).task)
-        ):
+        api = api_of(call.request)
+        if not converses(api):
+            continue
+        task = reader.read(api, call.request, body).task
+        if task:
             return task
     return ""
+
+
+class Cleaned(EventData, frozen=True):
+    """An event that says how a tape was cleaned of secrets, so that its forks are cleaned in the same way."""
+
+    KIND: ClassVar[str] = "cleaned"
+
+    presets: tuple[Preset, ...]
+    patterns: int = 0
+    """How many patterns were applied. They are only counted, since a pattern may spell out the secret."""
+
+
+class RemovedSecret(NamedTuple):
+    """A secret that was removed from a recording."""
+
+    what: str
+    """The kind of secret, in words."""
+    hint: str
+    """Enough of the secret to recognize it, and too little to use it."""
+    step: int | None
+    """The first step that had it, or None for an event."""
+
+    def __str__(self) -> str:
+        location = f"step {self.step}" if self.step else "an event"
+        return f"removed {self.what} ({self.hint}) from {location}"
+
+
+def remove_secrets(
+    recording: Recording, settings: RedactSettings, environment: Mapping[str, str]
+) -> tuple[Recording, list[RemovedSecret]]:
+    """Return a copy without what `settings` redact and without the environment's keys, and a list of what went."""
+    cleaner = _Cleaner(settings, environment)
+    return cleaner.clean(recording), list(cleaner.removed.values())
+
+
+def apply_redaction(recording: Recording, settings: RedactSettings) -> Recording:
+    """Redact a recording as today's settings redact a new one, so that the two can be compared."""
+    if not Redactor.of(settings):
+        return recording
+    return _Cleaner(settings, {}).clean(recording)
+
+
+def mark_as_cleaned(recording: Recording, mark: Cleaned) -> Recording:
+    """Put `mark` among the recording's events in place of any earlier one, and return the same recording."""
+    recording.events = [event for event in recording.events if not Cleaned.of(event)]
+    last_start = max((call.started_at for call, _ in recording.calls()), default=None)
+    if last_start:
+        recording.events.append(mark.as_event(recording.run, last_start))
+    return recording
+
+
+class _Cleaner:
+    """Scrubs a recording, and notes where it first saw each secret."""
+
+    def __init__(self, settings: RedactSettings, environment: Mapping[str, str]) -> None:
+        self.removed: dict[tuple[str, bytes], RemovedSecret] = {}
+        self._current_step: int | None = None
+        keys = list(in_environment(environment))
+        self._encoded_keys = [jsontext.replace_surrogates(key).encode() for key in keys]
+        self._scrubber = Scrubber(keys, Redactor.of(settings, self._note_removal))
+
+    def clean(self, recording: Recording) -> Recording:
+        clean = Recording(recording.run)
+        numbers = step_numbers(recording)
+        for exchange in recording.exchanges():
+            self._current_step = numbers[exchange.id]
+            response_body = exchange.response.body if exchange.response else b""
+            self._note_keys_in(exchange.request.body + response_body)
+            clean.add(self._scrubber.exchange(exchange))
+
+        self._current_step = None
+        for event in recording.events:
+            self._note_keys_in(jsontext.dumps(event.data))
+            clean.events.append(self._scrubber.event(event))
+        clean.run = self._scrubber.run_id(recording.run)
+        return clean
+
+    def _note_keys_in(self, data: bytes) -> None:
+        """The redactor reports what it removes, but the scrubber does not."""
+        for key in self._encoded_keys:
+            if key in data and self._scrubber.body(key) != key:
+                self._note_removal("a key of this environment", key)
+
+    def _note_removal(self, what: str, secret: bytes) -> None:
+        self.removed.setdefault((what, secret), RemovedSecret(what, _hint_for(secret), self._current_step))
+
+
+def _hint_for(secret: bytes) -> str:
+    text = secret.decode("utf-8", "replace")
+    shown = min(3, len(text) // 8)
+    return f"{text[:shown]}…{text[len(text) - shown :]}"
+
+
+Removed = RemovedSecret  # TEMP-ALIAS
+cleaned = remove_secrets  # TEMP-ALIAS
+as_recorded_now = apply_redaction  # TEMP-ALIAS
+marked = mark_as_cleaned  # TEMP-ALIAS
+ended_run = read_ended_run  # TEMP-ALIAS
+paid_run = read_run_as_paid  # TEMP-ALIAS
+check_step = check_live_from  # TEMP-ALIAS
+first_message = find_task  # TEMP-ALIAS

@@ -1,123 +1,230 @@
-"""What a replay found, as `--report` writes it."""
+"""The report of a replay, as `--report` writes it."""
 
-from typing import Any, Literal, NamedTuple, Self
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, Self  # TEMP-OLD
 
 from msgspec import Struct, field
 
 from playhead.formats.recording import Recording
 from playhead.replay.matching.misses import Miss
+from playhead.schemas.outcome import Outcome
 from playhead.schemas.runs import Step
 from playhead.wire.providers.base import RequestChange
 
 Verdict = Literal["same", "different", "inconclusive"]
 Basis = Literal["requests", "tool_calls", "text"]
-Fate = Literal["reproduced", "gone", "new"]
+CauseStatus = Literal["reproduced", "gone", "new"]
 Origin = Literal["tape", "live", "mock"]
 
-EXITS: dict[Verdict, int] = {"same": 0, "different": 1, "inconclusive": 3}
+VERDICTS: dict[Outcome, Verdict] = {
+    Outcome.PASSED: "same",
+    Outcome.FAILED: "different",
+    Outcome.INCONCLUSIVE: "inconclusive",
+}
+"""A replay's word for each outcome. A replay that cannot start raises an error instead."""
+
+EXIT_CODES: dict[Verdict, int] = {"same": 0, "different": 1, "inconclusive": 3}
+
+_OUTCOMES = {word: outcome for outcome, word in VERDICTS.items()}
 
 
 class PlayedStep(Struct, frozen=True):
-    n: int | None  # on the tape
+    """One call that the replay answered."""
+
+    n: int | None
+    """The step's number on the tape, or null if the tape has no such step."""
     kind: str
+    """`model`, `tool` or `http`."""
     source: Origin = "tape"
+    """What answered the call: the `tape`, a `mock`, or a `live` upstream."""
     tool: str | None = None
+    """The tool's name, or null if the step is not a tool call."""
 
     @classmethod
-    def of(cls, step: Step) -> Self:
+    def from_tape(cls, step: Step) -> Self:
+        """Describe a recorded step that the tape answered."""
         return cls(step.n, step.kind, "tape", step.tool.name if step.tool else None)
+
+    @classmethod  # TEMP-ALIAS
+    def of(cls, step: Step) -> Self:
+        return cls.from_tape(step)
 
 
 class Divergence(Struct, frozen=True):
-    """The first turn that differs. A side that had ended has no step."""
+    """The first turn in which a live replay differs from its recording."""
 
     step: int | None
+    """The turn's step in the recording, or null if the recording had ended."""
     replayed_step: int | None
+    """The turn's step in the replay, or null if the replay had ended."""
     recorded: str
+    """The model's tool calls or answer in the recording."""
     received: str
+    """The model's tool calls or answer in the replay."""
 
 
 class ChangedCall(Struct, frozen=True):
+    """A tool call that only one of two runs made."""
+
     change: Literal["added", "removed"]
+    """`added` if only the new run made the call, and `removed` if only the original did."""
     tool: str
+    """The tool's name."""
     arguments: Any
+    """The call's arguments."""
     side_effects: bool
+    """Whether the settings mark the tool as having side effects."""
 
 
 class RunFigures(Struct, frozen=True):
-    """Of some model calls."""
+    """Totals over some model calls. Calls that failed are left out."""
 
     calls: int = 0
+    """The number of calls. Embeddings do not count."""
     input_tokens: int | None = 0
+    """The input tokens of all billed calls, or null if any count is unknown."""
     output_tokens: int | None = 0
+    """The output tokens of all billed calls, or null if any count is unknown."""
     cost_usd: float | None = 0.0
+    """The cost of all billed calls in US dollars, or null if any cost is unknown."""
     latency_ms: float | None = 0.0
+    """The sum of the calls' durations in milliseconds, or null if any is unknown."""
 
 
-class CallCounts(Struct, frozen=True):
+class VerdictCounts(Struct, frozen=True):
+    """How many replays had each verdict."""
+
     same: int = 0
+    """The replays that did the same as their recording."""
     different: int = 0
+    """The replays that did something else."""
     inconclusive: int = 0
+    """The replays that could not be judged."""
 
 
 class Repeats(Struct, frozen=True):
-    counts: CallCounts
+    """How the replays of `--repeat` went."""
+
+    counts: VerdictCounts
+    """How many replays had each verdict."""
     distinct_calls: int
+    """How many different sets of tool calls the replays made."""
     distinct_answers: int
+    """How many different final answers they gave."""
     runs: list[str | None]
+    """The id of each replay's own run, or null for a replay that was not recorded."""
 
 
 class ReplayReport(Struct, frozen=True, kw_only=True):
+    """What a replay found. A replay that is recorded also keeps its report as an event of the kind `replay`."""
+
     verdict: Verdict
+    """`same` if the agent did what it did in the recording, `different` if it did not, and `inconclusive` if Playhead
+    cannot tell. A faithful replay of a failed run is `same`."""
     basis: Basis = "requests"
+    """What was compared. Offline, that is the `requests`. Once live, it is the `tool_calls` of each turn, or the `text`
+    of each response if the recorded run has no tool call."""
     reason: str
-    cause: Fate | None = None
+    """Why the replay got this verdict."""
+    cause: CauseStatus | None = None
+    """What a fork did to the recording's failure: it was `reproduced`, it is `gone`, or there is a `new` one. Null if
+    neither run failed, or if the replay cannot tell."""
     cause_message: str | None = None
-    run: str | None  # the replay's own run, if it was recorded
+    """The failure that `cause` is about."""
+    run: str | None
+    """The id of the replay's own run, or null if it was not recorded."""
     replay_of: str
+    """The id of the run that was replayed."""
     model: str | None = None
+    """The value of `--model`."""
     exit_code: int | None = None
+    """The command's exit code, or null if there was no command."""
     recorded_exit_code: int | None = None
+    """The command's exit code in the recording, or null if it has none."""
     text: str
+    """The replay's last answer."""
     recorded_text: str
+    """The recording's last answer."""
     answer_changed: bool
-    recorded: int  # calls on the tape
+    """Whether the two answers differ."""
+    recorded: int
+    """The number of calls on the tape, without `spared_steps` and without MCP's handshakes and lists."""
     unused: int = 0
+    """How many of those calls the agent never made. It is 0 once the replay has gone live."""
     unused_steps: list[int] = field(default_factory=list)
-    spared_steps: list[int] = field(default_factory=list)  # not asked for, since the tool that made them did not run
-    redacted_steps: list[int] = field(default_factory=list)  # played, but not wholly compared or as they were said
-    uncompared_steps: list[int] = field(default_factory=list)  # with an argument of which only the type was compared
-    unverified_steps: list[int] = field(default_factory=list)  # may have changed unseen
-    blocked_hosts: list[str] = field(default_factory=list)  # which the command tried to reach
+    """The steps of those calls."""
+    spared_steps: list[int] = field(default_factory=list)
+    """The calls that a tool made while it was recorded. The tape answered for that tool, so they did not come again."""
+    redacted_steps: list[int] = field(default_factory=list)
+    """The played steps in which a secret had been replaced."""
+    uncompared_steps: list[int] = field(default_factory=list)
+    """Those of `unverified_steps` that are hooked calls with an argument that could not be compared."""
+    unverified_steps: list[int] = field(default_factory=list)
+    """The steps that may have changed without Playhead seeing it."""
+    blocked_hosts: list[str] = field(default_factory=list)
+    """Each host and port that an offline replay kept the command from reaching."""
     misses: list[Miss] = field(default_factory=list)
+    """The requests that the tape could not answer."""
     steps: list[PlayedStep]
-    turns: int = 0  # those that were judged once live
+    """The calls that were answered, in order. Under a command, tools that only the history shows are not listed."""
+    turns: int = 0
+    """The number of turns that were judged once the replay was live."""
     turns_agreed: int = 0
+    """How many of those turns agree with the recording."""
     divergence: Divergence | None = None
+    """The first turn that does not agree, or null if all do."""
     changed_calls: list[ChangedCall] = field(default_factory=list)
-    before: RunFigures | None = None  # the recorded calls that were asked anew
-    after: RunFigures | None = None  # and the live ones
+    """The tool calls that only one side made. Those with side effects come first."""
+    before: RunFigures | None = None
+    """The totals of the recorded model calls that the tape did not answer. Null if nothing went live."""
+    after: RunFigures | None = None
+    """The totals of the live model calls. Null if nothing went live."""
     changes: list[RequestChange] = field(default_factory=list)
+    """What Playhead changed in the live requests to suit the model."""
     unfired_mocks: list[str] = field(default_factory=list)
+    """The mocks and faults that took no call."""
     notes: list[str] = field(default_factory=list)
+    """Caveats about the verdict."""
     repeats: Repeats | None = None
+    """With `--repeat`, how all replays went. The other fields then describe the first of the worst replays."""
+
+    @property
+    def outcome(self) -> Outcome:
+        """Whether the replay passed. What became of a failure counts for more than the verdict."""
+        if self.cause == "gone":
+            return Outcome.PASSED
+        if self.cause == "new":
+            return Outcome.FAILED
+        return _OUTCOMES[self.verdict]
 
     @property
     def exit_status(self) -> int:
-        return {"gone": 0, "new": 1}.get(self.cause or "", EXITS[self.verdict])
+        """The exit code of `playhead replay`."""
+        return EXIT_CODES[VERDICTS[self.outcome]]
 
 
-def counts_of(verdicts: list[Verdict]) -> CallCounts:
-    return CallCounts(*map(verdicts.count, EXITS))
+def count_verdicts(verdicts: Sequence[Verdict]) -> VerdictCounts:
+    return VerdictCounts(
+        same=verdicts.count("same"), different=verdicts.count("different"), inconclusive=verdicts.count("inconclusive")
+    )
 
 
-def worst(statuses: list[int]) -> int:
-    """Of some exit statuses: different goes before inconclusive, and that before same."""
-    return 1 if 1 in statuses else max(statuses, default=0)
+def worst_exit_code(exit_codes: Sequence[int]) -> int:
+    """Return the exit code of several replays together. `different` is worse than `inconclusive`."""
+    if EXIT_CODES["different"] in exit_codes:
+        return EXIT_CODES["different"]
+    return max(exit_codes, default=0)
 
 
-class ReplayResult(NamedTuple):
+class ReplayResult(NamedTuple):  # TEMP-OLD
     report: ReplayReport
-    recording: Recording  # the replay's own
-    is_unfinished: bool = False  # a provider or the budget ended it, so another try may get further
-    was_interrupted: bool = False  # by a signal
+    recording: Recording
+    is_unfinished: bool = False
+    was_interrupted: bool = False
+
+
+Fate = CauseStatus  # TEMP-ALIAS
+EXITS = EXIT_CODES  # TEMP-ALIAS
+CallCounts = VerdictCounts  # TEMP-ALIAS
+counts_of = count_verdicts  # TEMP-ALIAS
+worst = worst_exit_code  # TEMP-ALIAS

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec.structs import replace
 
-from playhead.analysis.runs import numbers_of
+from playhead.analysis.runs import step_numbers
 from playhead.formats.recording import Recording
 from playhead.formats.tape import starts_like_a_tape, write_tape
 from playhead.journal.entries import EventEntry, Sink
@@ -17,8 +17,8 @@ from playhead.journal.scrub import Scrubber
 from playhead.journal.writer import JournalWriter
 from playhead.replay.agent import AgentReplay
 from playhead.replay.options import ReplayContext, ReplayOptions
-from playhead.replay.recordings import Cleaned, check_playable, cleaned, has_missed, marked
-from playhead.replay.report import Repeats, ReplayReport, ReplayResult, counts_of, worst
+from playhead.replay.recordings import Cleaned, check_playable, has_missed, mark_as_cleaned, remove_secrets
+from playhead.replay.report import Repeats, ReplayReport, ReplayResult, count_verdicts, worst_exit_code
 from playhead.schemas.exchange import Event, new_id, now
 from playhead.schemas.jsontext import canonical
 from playhead.schemas.settings import Config, RedactSettings
@@ -62,7 +62,7 @@ def play(
             if each:
                 each(replayed.report)
             status = replayed.report.exit_status
-            if not chosen or worst([chosen.report.exit_status, status]) != chosen.report.exit_status:
+            if not chosen or worst_exit_code([chosen.report.exit_status, status]) != chosen.report.exit_status:
                 chosen = replayed
             if replayed.was_interrupted:
                 break
@@ -90,10 +90,10 @@ def save(recording: Recording, path: Path, source: Recording | None, is_for_test
     mark, notes = Cleaned.among(source.events if source else ()), []
     if mark or is_for_tests:
         mark = mark or Cleaned(("keys",))
-        recording, removed = cleaned(recording, RedactSettings(presets=mark.presets), {})
-        recording, notes = marked(recording, mark), [str(one) for one in removed[:_MOST_TOLD]]
+        recording, removed = remove_secrets(recording, RedactSettings(presets=mark.presets), {})
+        recording, notes = mark_as_cleaned(recording, mark), [str(one) for one in removed[:_MOST_TOLD]]
         notes += [_PATTERNS_GONE] * bool(mark.patterns)
-    write_tape(recording, numbers_of(recording), path)
+    write_tape(recording, step_numbers(recording), path)
     return notes
 
 
@@ -107,5 +107,5 @@ def _repeats(reports: list[ReplayReport]) -> Repeats:
         canonical(msgspec.to_builtins([one.changed_calls, one.basis == "tool_calls" and one.turns - one.turns_agreed]))
         for one in reports
     }
-    counts = counts_of([one.verdict for one in reports])
+    counts = count_verdicts([one.verdict for one in reports])
     return Repeats(counts, len(calls), len({one.text for one in reports}), [one.run for one in reports])

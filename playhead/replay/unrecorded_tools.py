@@ -1,13 +1,7 @@
-"""Holds back a model's reply that leads to a tool with side effects, if the tool has since lost its hook.
+"""Keeps a replay from really running a tool that has side effects.
 
-The agent would run such a tool for real. A hook announces itself when it is put on its function, and `playhead mcp`
-shows itself with its handshake. The tape says whether that had happened by the time of the reply.
-
-Which tools a replay would really run again, since no hook or recorded server stands before them.
-
-It is worked out before the command starts. In doubt, a tool counts as running.
-
-Which tools change something, and so must neither run again unasked nor change their order.
+The tape can answer for a tool only if a hook or a recorded MCP server stands in front of it. `UnrecordedTools` finds
+the other tools before the command starts. `LostHooks` notices during the replay that a tool has lost its hook.
 """
 
 import asyncio
@@ -16,19 +10,20 @@ import enum
 import re
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
+from operator import attrgetter
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from playhead.analysis.formatting import clipped, listed
+from playhead.analysis.formatting import format_list, shorten
 from playhead.analysis.linking.clues import name_fit, place_fit, words_of
-from playhead.config.validate import nearest
+from playhead.config.shape import suggest_name
 from playhead.proxy.addressing import OWN_ROUTES
 from playhead.replay.matching.calls import RecordedCall, RecordedCalls
 from playhead.schemas import headers as own_headers
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.exchange import HOOK, header
+from playhead.schemas.exchange import get_header
 from playhead.schemas.runs import Step, ToolUse
 from playhead.schemas.settings import Rules
 from playhead.wire import mcp
@@ -43,220 +38,298 @@ _CODING_TOOLS = frozenset(
     | {"run_command", "run_shell", "run_in_terminal", "insert_edit_into_file", "replace_string_in_file"}
 )
 
+_UNBOUND_WARNING = "no variable leads to %s, so the tape cannot answer for that service. Add --via VAR=NAME."
+_REDIRECT_WARNING = "the tape redirects to %s, and a client that follows the redirect leaves the tape"
 
-def has_side_effects(name: str, rules: Rules) -> bool:
-    """By the tool's setting. With none, a coding agent's shell and edit tools have them."""
-    setting = rules.tool(name).side_effects
-    if setting is not None:
-        return setting
-    return name.lower().rpartition("__")[2] in _CODING_TOOLS  # an MCP tool is named as in mcp__files__write_file
+# The tape answers at once, so a process that starts beside the agent gets this long to announce its hooks.
+_HOOK_TIMEOUT_SECONDS = 5.0
+_HOOK_POLL_SECONDS = 0.02
+_MAX_PARENT_DISTANCE = 100
+_MAX_HOOK_AGE_DIGITS = 12
 
-
-_UNLED = "no variable leads to %s, so the tape cannot answer for that service. Add --via VAR=NAME."
-_REDIRECTS = "the tape redirects to %s, and a client that follows that leaves the tape"
-
-
-class _Why(enum.Enum):
-    UNTAPED = "the tape cannot answer for these tools, so they really run again: %s"
-    INNER = "these tools really run again, unless they were called from within a tool that the tape answers for: %s"
-    HTTP = "these tools' own code runs again, and their recorded HTTP calls are answered from the tape: %s"
-    RENAMED = "these tools were recorded under a shorter name, and really run again if that is only a helper's: %s"
+_by_end = attrgetter("ended_at")
 
 
-class _Exposed(NamedTuple):
+def has_side_effects(tool: str, rules: Rules) -> bool:
+    """Return the tool's `side_effects` setting. If it has none, the shell and edit tools of coding agents count."""
+    setting = rules.tool(tool).side_effects
+    return _is_coding_tool(tool) if setting is None else setting
+
+
+def call_has_side_effects(call: RecordedCall, rules: Rules) -> bool:
+    """Return whether a call's tool has side effects under any of its names."""
+    return any(has_side_effects(name, rules) for name in call.names)
+
+
+def _is_coding_tool(tool: str) -> bool:
+    return tool.lower().rpartition("__")[2] in _CODING_TOOLS  # an MCP tool is named as in mcp__files__write_file
+
+
+class _Exposure(enum.Enum):
+    """Why a tool may really run in a replay. The value is the warning for it."""
+
+    NOT_ON_TAPE = "the tape cannot answer for these tools, so they really run again: %s"
+    INSIDE_TOOL = (
+        "these tools really run again, unless they were called from inside a tool that the tape answers for: %s"
+    )
+    HTTP_ONLY = "these tools' own code runs again, and their recorded HTTP calls are answered from the tape: %s"
+    OTHER_NAME = "these tools were recorded under a shorter name, and really run again if that is only a helper's: %s"
+
+
+class _ExposedTool(NamedTuple):
+    """A tool that may really run in a replay."""
+
     name: str
-    why: _Why
-    taped_as: str | None = None
+    exposure: _Exposure
+    name_on_tape: str | None = None
+
+
+class _GuardedTool(NamedTuple):
+    """A tool that a hook or a recorded MCP server stands in front of."""
+
+    name: str
+    upstream: str
+
+    def is_named(self, model_name: str) -> bool:
+        """Return whether a model's name for a tool certainly means this one.
+
+        `mcp__trip__hotel` and `trip_hotel` are the `hotel` of the server `trip`. But `book_hotel` may be a function
+        that only calls `hotel`. So a prefix is trusted if it ends in a separator, or names the server or MCP.
+        """
+        model_words = words_of(model_name)
+        own_words = words_of(self.name)
+        if model_words == own_words:
+            return True
+        if not name_fit(model_words, own_words):
+            return False
+        separators = "/" if self.upstream == OWN_ROUTES else "/.:-"
+        if re.search(rf"(?:__|[{separators}]){re.escape(self.name)}$", model_name):
+            return True
+        prefix = model_words.removesuffix(own_words)
+        return bool(place_fit(prefix, words_of(f"mcp {self.upstream}")))
 
 
 class UnrecordedTools:
-    """`unled` are the upstreams to which no variable leads."""
+    """Finds the tools that a replay would really run again. In doubt, a tool counts as running.
 
-    def __init__(self, takes: RecordedCalls, unled: Collection[str]) -> None:
-        self._takes = takes
-        self._unled = unled
-        self._redirected = {take: place for take in takes.all if (place := redirect_of(take))}
-        self._answered = set(self._answered_tools())
-        found = (self._exposed(step, step.tool) for step in takes.steps if step.tool)
-        self._tools = list(dict.fromkeys(filter(None, found)))
+    `unbound_upstreams` are the services that no variable points at the proxy, so that the tape cannot answer for them.
+    Each `check_` method raises PlayheadError if the replay must not start.
+    """
+
+    def __init__(self, tape: RecordedCalls, unbound_upstreams: Collection[str]) -> None:
+        self._tape = tape
+        self._unbound_upstreams = unbound_upstreams
+        self._guarded_tools = set(self._find_guarded_tools())
+        exposed = [self._find_exposure(step, step.tool) for step in tape.steps if step.tool]
+        self._exposed_tools = list(dict.fromkeys(filter(None, exposed)))
 
     def warnings(self) -> list[str]:
-        said = [(why.value, [tool.name for tool in self._tools if tool.why is why]) for why in _Why]
-        said += [(_UNLED, list(self._unled)), (_REDIRECTS, list(self._redirected.values()))]
-        return [text % ", ".join(clipped(name, 100) for name in dict.fromkeys(names)) for text, names in said if names]
+        """Return the warnings that hold for any replay of the tape."""
+        names_by_warning: dict[str, list[str]] = {exposure.value: [] for exposure in _Exposure}
+        for tool in self._exposed_tools:
+            names_by_warning[tool.exposure.value].append(tool.name)
+        names_by_warning[_UNBOUND_WARNING] = list(self._unbound_upstreams)
+        names_by_warning[_REDIRECT_WARNING] = list(filter(None, map(redirect_host, self._tape.all)))
+        return [warning % _join_names(names) for warning, names in names_by_warning.items() if names]
 
     def live_warnings(self, rules: Rules) -> list[str]:
-        known = dict.fromkeys([*rules.tools, *self._takes.offered_tools()])
-        acting = [name for name in known if has_side_effects(name, rules)]
-        return [f"once live, a call of {listed(acting)} that no tape or mock answers really runs"] if acting else []
-
-    def check_live_tools(self, names: Collection[str]) -> None:
-        known = self._on_the_wire()
-        for name in (name for name in names if name not in known):
-            near = nearest(name, known, "such tools")
-            raise PlayheadError(f"--live-tool {name}: the tape answers for no tool of that name. {near}")
-
-    def _on_the_wire(self) -> list[str]:
-        carried = (step.tool.name for step in self._takes.steps if step.tool and step.tool.exchanges)
-        return sorted({*carried, *(name for name, _ in self._answered)})
-
-    def check_mocks(self, mocked: Collection[str], rules: Rules, allowed: Collection[str]) -> list[str]:
-        """Returns warnings. Of a tool that was never called, the tape cannot show whether it has a hook."""
-        carried = self._on_the_wire()
-        for tool in self._tools:
-            if tool.name in mocked and tool.name not in carried and tool.why is _Why.UNTAPED:
-                raise PlayheadError(
-                    f"{clipped(tool.name, 100)} cannot be mocked: it runs inside the agent's process, where Playhead "
-                    "does not see it. Put the hook @playhead.tool on it and record again, "
-                    "or leave out the command and add --model."
-                )
-        unsure = [
-            name
-            for name in dict.fromkeys(mocked)
-            if not any(_is_surely(name, *one) for one in self._answered) and name not in carried
-        ]
-        for name in (name for name in unsure if has_side_effects(name, rules) and name not in allowed):
-            raise PlayheadError(
-                f"the replay was not started: {name} has side effects, and the tape does not show that its mock can "
-                f"stand before it. If it has @playhead.tool, add --allow-tool {name}."
-            )
-        return (
-            [f"the tape shows no hook or MCP server for {listed(unsure)}, and only with one does a mock hold"]
-            if unsure
-            else []
-        )
+        """Return the further warnings for a replay that may go live."""
+        known_tools = dict.fromkeys([*rules.tools, *self._tape.offered_tools()])
+        risky_tools = [name for name in known_tools if has_side_effects(name, rules)]
+        if not risky_tools:
+            return []
+        return [f"once live, a call of {format_list(risky_tools)} really runs unless the tape or a mock answers"]
 
     def check_side_effects(self, rules: Rules, allowed: Collection[str]) -> None:
-        if acting := list(dict.fromkeys(tool.name for tool in self._tools if _acts(tool, rules, allowed))):
-            flags = " ".join(f"--allow-tool {clipped(name, 100)}" for name in acting)
+        """Refuse to run a tool with side effects again, unless the user has allowed it."""
+        names = list(dict.fromkeys(tool.name for tool in self._exposed_tools if _is_forbidden(tool, rules, allowed)))
+        if names:
+            flags = " ".join(f"--allow-tool {shorten(name, 100)}" for name in names)
             raise PlayheadError(
-                f"the replay was not started: {listed(acting)} would really run again, with side effects. "
+                f"the replay was not started: {format_list(names)} would really run again, with side effects. "
                 f"Record the run again with @playhead.tool or `playhead mcp` on it, or add {flags}."
             )
 
     def check_cut_off_tools(self, rules: Rules, allowed: Collection[str]) -> None:
-        """A fork runs a call that never ended again, though it may have had its effect."""
-        for take in self._takes.all:
-            acting = sorted(name for name in take.names if has_side_effects(name, rules))
-            if take.is_unfinished and acting and take.names.isdisjoint(allowed):
+        """Refuse a fork that would repeat an unfinished call with side effects, which may have had its effect."""
+        for call in self._tape.all:
+            if call.is_unfinished and call_has_side_effects(call, rules) and call.names.isdisjoint(allowed):
+                name = min(name for name in call.names if has_side_effects(name, rules))
                 raise PlayheadError(
-                    f"the replay was not started: {acting[0]} was cut off in step {take.n}, and may have had its "
-                    f"effect. Add --allow-tool {acting[0]} to run it again, or --mock {acting[0]}=TEXT to skip it."
+                    f"the replay was not started: {name} was cut off in step {call.n}, and may have had its "
+                    f"effect. Add --allow-tool {name} to run it again, or --mock {name}=TEXT to skip it."
                 )
 
-    def _exposed(self, step: Step, tool: ToolUse) -> _Exposed | None:
-        asker, carriers = self._takes.by_id.get(step.parent or ""), [self._takes.by_id[id] for id in tool.exchanges]
-        running = _Exposed(tool.name, _Why.INNER if asker and asker.inside else _Why.UNTAPED)
-        if not carriers:  # a framework turns bad arguments down before they reach the hook or the server
-            may_have_stopped = step.error or tool.state != "returned"
-            return None if may_have_stopped and any(_is_surely(tool.name, *one) for one in self._answered) else running
-        if any(take in self._redirected or take.exchange.upstream in self._unled for take in carriers):
-            return running
-        if (taped_as := carriers[0].tool) is None:
-            return _Exposed(tool.name, _Why.HTTP)
-        is_itself = _is_surely(tool.name, taped_as, carriers[0].exchange.upstream)
-        return None if is_itself else _Exposed(tool.name, _Why.RENAMED, taped_as)
+    def check_live_tools(self, names: Collection[str]) -> None:
+        """Refuse a `--live-tool` that the tape would not have answered for anyway."""
+        visible_tools = self._visible_tools()
+        for name in names:
+            if name not in visible_tools:
+                suggestion = suggest_name(name, visible_tools, "such tools")
+                raise PlayheadError(f"--live-tool {name}: the tape answers for no tool of that name. {suggestion}")
 
-    def _answered_tools(self) -> Iterator[tuple[str, str]]:
-        """Each name that a hook or a recorded server stands before, with its upstream."""
-        for take in (take for take in self._takes.all if take.exchange.upstream not in self._unled):
-            upstream, response = take.exchange.upstream, take.exchange.response
-            if take.tool is not None:
-                yield take.tool, upstream
-            elif response and take.rpc and take.rpc.method == mcp.LIST:
-                yield from ((tool.name, upstream) for tool in mcp.tools_in(response.body))
+    def check_mocks(self, mocked: Collection[str], rules: Rules, allowed: Collection[str]) -> list[str]:
+        """Refuse a mock that cannot work, and return a warning about those that may not.
+
+        If a tool was never called, the tape cannot show whether it has a hook.
+        """
+        visible_tools = self._visible_tools()
+        invisible = [name for name in dict.fromkeys(mocked) if name not in visible_tools]
+        for tool in self._exposed_tools:
+            if tool.name in invisible and tool.exposure is _Exposure.NOT_ON_TAPE:
+                raise PlayheadError(
+                    f"{shorten(tool.name, 100)} cannot be mocked: it runs inside the agent's process, where Playhead "
+                    "does not see it. Put the hook @playhead.tool on it and record again, "
+                    "or leave out the command and add --model."
+                )
+
+        uncertain = [name for name in invisible if not self._is_guarded(name)]
+        for name in uncertain:
+            if has_side_effects(name, rules) and name not in allowed:
+                raise PlayheadError(
+                    f"the replay was not started: {name} has side effects, and the tape does not show that a mock can "
+                    f"keep it from running. If it has @playhead.tool, add --allow-tool {name}."
+                )
+        if not uncertain:
+            return []
+        return [f"the tape shows no hook or MCP server for {format_list(uncertain)}, and a mock works only with one"]
+
+    def _visible_tools(self) -> list[str]:
+        """Return the names of the tools whose calls pass through the proxy."""
+        names = {step.tool.name for step in self._tape.steps if step.tool and step.tool.exchanges}
+        return sorted(names | {tool.name for tool in self._guarded_tools})
+
+    def _is_guarded(self, model_name: str) -> bool:
+        return any(tool.is_named(model_name) for tool in self._guarded_tools)
+
+    def _find_guarded_tools(self) -> Iterator[_GuardedTool]:
+        for call in self._tape.all:
+            upstream = call.exchange.upstream
+            response = call.exchange.response
+            if upstream in self._unbound_upstreams:
+                continue
+            if call.tool is not None:
+                yield _GuardedTool(call.tool, upstream)
+            elif response and call.rpc and call.rpc.method == mcp.LIST:
+                yield from (_GuardedTool(tool.name, upstream) for tool in mcp.tools_in(response.body))
+
+    def _find_exposure(self, step: Step, tool: ToolUse) -> _ExposedTool | None:
+        """Return why a recorded tool call may really run again, or None if the tape answers for it."""
+        calls = [self._tape.by_id[exchange_id] for exchange_id in tool.exchanges]
+        # A framework rejects bad arguments before they reach the hook or the server.
+        may_have_been_rejected = not calls and (step.error or tool.state != "returned")
+        if may_have_been_rejected and self._is_guarded(tool.name):
+            return None
+
+        if not calls or any(self._leaves_tape(call) for call in calls):
+            parent = self._tape.parent_of(step)
+            exposure = _Exposure.INSIDE_TOOL if parent and parent.outer_call else _Exposure.NOT_ON_TAPE
+            return _ExposedTool(tool.name, exposure)
+
+        name_on_tape = calls[0].tool
+        if name_on_tape is None:
+            return _ExposedTool(tool.name, _Exposure.HTTP_ONLY)
+        if _GuardedTool(name_on_tape, calls[0].exchange.upstream).is_named(tool.name):
+            return None
+        return _ExposedTool(tool.name, _Exposure.OTHER_NAME, name_on_tape)
+
+    def _leaves_tape(self, call: RecordedCall) -> bool:
+        return bool(redirect_host(call)) or call.exchange.upstream in self._unbound_upstreams
 
 
-def _is_surely(asked: str, taped: str, upstream: str) -> bool:
-    """`mcp__trip__hotel` and `trip_hotel` are the server's `hotel`. `book_hotel` may be a function that calls that."""
-    words, own = words_of(asked), words_of(taped)
-    if words == own or not name_fit(words, own):
-        return words == own
-    separators = "/" if upstream == OWN_ROUTES else "/.:-"
-    is_set_off = re.search(rf"(?:__|[{separators}]){re.escape(taped)}$", asked) is not None
-    return is_set_off or bool(place_fit(words.removesuffix(own), words_of(f"mcp {upstream}")))
+def _join_names(names: Iterable[str]) -> str:
+    return ", ".join(shorten(name, 100) for name in dict.fromkeys(names))
 
 
-def _acts(tool: _Exposed, rules: Rules, allowed: Collection[str]) -> bool:
-    """A setting also holds under a framework's prefix, unless the whole name has one of its own."""
+def _is_forbidden(tool: _ExposedTool, rules: Rules, allowed: Collection[str]) -> bool:
+    """Return whether an exposed tool has side effects that the user has not allowed."""
     if tool.name in allowed or rules.tool(tool.name).side_effects is False:
         return False
-    if tool.why is not _Why.HTTP and has_side_effects(tool.name, Rules()):
+    if tool.exposure is not _Exposure.HTTP_ONLY and _is_coding_tool(tool.name):
         return True
-    marked = (key for key, settings in rules.tools.items() if settings.side_effects and key not in allowed)
-    return any(key != tool.taped_as and words_of(tool.name).endswith(words_of(key)) for key in marked)
+    # A setting also holds under a framework's prefix. It does not if it is about the helper that the tape answers for.
+    marked = {name for name, settings in rules.tools.items() if settings.side_effects} - {*allowed, tool.name_on_tape}
+    return any(words_of(tool.name).endswith(words_of(name)) for name in marked)
 
 
-def redirect_of(take: RecordedCall) -> str | None:
-    response = take.exchange.response
+def redirect_host(call: RecordedCall) -> str | None:
+    """Return the host and port that a recorded response redirects to, if it names one."""
+    response = call.exchange.response
+    if not response or response.status // 100 != 3:
+        return None
     try:
-        is_one = response and response.status // 100 == 3
-        return urlsplit(header(response.headers, "location") or "").netloc if response and is_one else None
+        return urlsplit(get_header(response.headers, "location") or "").netloc
     except ValueError:
         return None
 
 
-_PATIENCE_SECONDS = 5.0  # for a process that starts beside the agent, since a replay's replies come at once
-_LOOK_SECONDS = 0.02
-
-
 class LostHooks:
-    def __init__(self, takes: Sequence[RecordedCall], rules: Rules, allowed: Collection[str]) -> None:
-        self.hooks: Collection[str] = ()  # the names of those that have announced themselves
-        self.servers: set[str] = set()  # the upstreams that have been spoken to
-        self._due_after: defaultdict[RecordedCall, list[RecordedCall]] = defaultdict(list)
-        replies = sorted((take for take in takes if take.step and take.step.api and not take.inside), key=_end)
-        first_contact = {take.exchange.upstream: take.exchange.started_at for take in reversed(takes)}
-        for take in takes:
-            acts = any(has_side_effects(name, rules) for name in take.names) and take.names.isdisjoint(allowed)
-            if not (acts and take.tool and replies) or take.inside:
+    """Holds back a model's response that leads to a tool with side effects, if the tool has lost its hook.
+
+    The agent would run such a tool for real. A hook announces itself when it is put on its function, and
+    `playhead mcp` shows itself by its handshake. The tape says whether that had happened by the time of the response.
+    If it had, it must have happened in the replay too.
+    """
+
+    def __init__(self, calls: Sequence[RecordedCall], rules: Rules, allowed: Collection[str]) -> None:
+        self.hooks: Collection[str] = ()
+        """The names of the hooks that have announced themselves in this replay."""
+        self.servers: set[str] = set()
+        """The upstreams that the agent has called in this replay."""
+        self._tool_calls_after: defaultdict[RecordedCall, list[RecordedCall]] = defaultdict(list)
+
+        model_calls = sorted((call for call in calls if call.api and not call.outer_call), key=_by_end)
+        first_contact = {call.exchange.upstream: call.started_at for call in reversed(calls)}
+        for call in calls:
+            is_risky = call_has_side_effects(call, rules) and call.names.isdisjoint(allowed)
+            if not is_risky or not call.tool or call.outer_call:
                 continue
-            reply = _reply_before(take, replies)
-            ready_at = _hooked_at(take) if _is_hooked(take) else first_contact[take.exchange.upstream]
-            if reply and ready_at and ready_at < min(reply.ended_at, take.exchange.started_at):
-                self._due_after[reply].append(take)
+            model_call = _find_preceding_model_call(call, model_calls)
+            guarded_since = _hooked_at(call) if call.is_hooked else first_contact[call.exchange.upstream]
+            if model_call and guarded_since and guarded_since < min(model_call.ended_at, call.started_at):
+                self._tool_calls_after[model_call].append(call)
 
-    async def problem_before(self, reply: RecordedCall) -> str | None:
-        """Why this reply must not be played, if it must not."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        for take in self._due_after.get(reply, ()):
-            while not self._is_guarded(take):
+    async def problem_before(self, model_call: RecordedCall) -> str | None:
+        """Wait for the hooks that this response needs. If one does not come, return why it must not be played."""
+        deadline = time.monotonic() + _HOOK_TIMEOUT_SECONDS
+        for call in self._tool_calls_after.get(model_call, ()):
+            while not self._is_guarded(call):
                 if time.monotonic() > deadline:
-                    guard = "@playhead.tool" if _is_hooked(take) else "recorded MCP server"
-                    return (
-                        f"{take.tool} has side effects and has lost its {guard}, so the replay ended before step "
-                        f"{take.n} could really run. Put that back, or add --allow-tool {take.tool}"
-                    )
-                await asyncio.sleep(_LOOK_SECONDS)
+                    return _describe_lost_hook(call)
+                await asyncio.sleep(_HOOK_POLL_SECONDS)
         return None
 
-    def _is_guarded(self, take: RecordedCall) -> bool:
-        if take.used:
+    def _is_guarded(self, call: RecordedCall) -> bool:
+        if call.used:
             return True
-        return take.tool in self.hooks if _is_hooked(take) else take.exchange.upstream in self.servers
+        if call.is_hooked:
+            return call.tool in self.hooks
+        return call.exchange.upstream in self.servers
 
 
-def _is_hooked(take: RecordedCall) -> bool:
-    return take.exchange.request.method == HOOK
+def _describe_lost_hook(call: RecordedCall) -> str:
+    guard = "@playhead.tool" if call.is_hooked else "recorded MCP server"
+    return (
+        f"{call.tool} has side effects and has lost its {guard}, so Playhead stopped the replay before step "
+        f"{call.n} could really run. Put that back, or add --allow-tool {call.tool}"
+    )
 
 
-def _end(take: RecordedCall) -> datetime:
-    return take.ended_at
+def _find_preceding_model_call(call: RecordedCall, model_calls: Sequence[RecordedCall]) -> RecordedCall | None:
+    """Return the model call that asked for a tool call. If none did, return the last that ended before it."""
+    index = bisect.bisect_right(model_calls, call.started_at, key=_by_end)
+    if call.parent_id:
+        nearby = model_calls[max(0, index - _MAX_PARENT_DISTANCE) : index + _MAX_PARENT_DISTANCE]
+        return next((model_call for model_call in nearby if model_call.exchange.id == call.parent_id), None)
+    return model_calls[index - 1] if index else None
 
 
-def _reply_before(call: RecordedCall, replies: list[RecordedCall]) -> RecordedCall | None:
-    """The one that asked for the call, or else the last before it."""
-    place = bisect.bisect_right(replies, call.exchange.started_at, key=_end)
-    asker = call.step.parent if call.step else None
-    if asker:
-        nearby = reversed(replies[max(0, place - 100) : place + 100])
-        return next((reply for reply in nearby if reply.exchange.id == asker), None)
-    return replies[place - 1] if place else None
-
-
-def _hooked_at(take: RecordedCall) -> datetime | None:
-    """None for a hook that does not announce itself, as one in another language."""
-    age = header(take.exchange.request.headers, own_headers.HOOK_AGE) or ""
-    if not (age.isdecimal() and len(age) < 13):
+def _hooked_at(call: RecordedCall) -> datetime | None:
+    """Return when the hook was put on its function, or None if it does not say, as in another language."""
+    age_ms = get_header(call.exchange.request.headers, own_headers.HOOK_AGE) or ""
+    if not age_ms.isdecimal() or len(age_ms) > _MAX_HOOK_AGE_DIGITS:
         return None
-    return take.exchange.started_at - timedelta(milliseconds=int(age))
+    return call.started_at - timedelta(milliseconds=int(age_ms))
+
+
+redirect_of = redirect_host  # TEMP-ALIAS

@@ -20,9 +20,17 @@ from msgspec.structs import replace
 
 from playhead.analysis.formatting import counted, error_text, listed
 from playhead.formats.recording import Recording
-from playhead.replay.comparator import Pair, RunComparator, conversations_of, deeds_of, has_spoken, matched, paired
+from playhead.replay.comparator import (
+    Conversation,
+    ConversationPair,
+    RunComparator,
+    deeds_of,
+    has_spoken,
+    pair_conversations,
+    pair_executed_calls,
+)
 from playhead.replay.matching.calls import RecordedCall
-from playhead.replay.matching.misses import Miss, headline
+from playhead.replay.matching.misses import Miss, summarize_miss
 from playhead.replay.options import RECORDED, ReplayOptions
 from playhead.replay.player import Player
 from playhead.replay.recordings import as_recorded_now, ended_run, paid_run
@@ -58,7 +66,7 @@ def swaps_in(
     played: Sequence[RecordedCall], recorded: Sequence[RecordedCall], rules: Rules
 ) -> Iterator[ReorderedCalls]:
     """`played` is in the order of the replay."""
-    overlapping = _overlapping([take for take in recorded if take.is_work and not take.inside])
+    overlapping = _overlapping([take for take in recorded if take.is_work and not take.outer_call])
     earlier: list[RecordedCall] = []  # by their start in the recording
     for take in played:
         if not (take.is_work and any(has_side_effects(name, rules) for name in take.names)):
@@ -106,11 +114,14 @@ def _start(take: RecordedCall) -> datetime:
 
 
 def with_agreement(
-    report: ReplayReport, yardstick: RunComparator, pairs: Sequence[Pair], problem: str | None
+    report: ReplayReport,
+    yardstick: RunComparator,
+    pairs: Sequence[tuple[Conversation, Conversation]],
+    problem: str | None,
 ) -> ReplayReport:
     """`report` has both texts. `problem` is why nothing can be concluded, if that is so."""
-    agreement = yardstick.measure([(old[: len(new)], new) for old, new in pairs] if problem else pairs)
-    is_changed = not yardstick.says_the_same(report.recorded_text, report.text)
+    agreement = yardstick.measure([ConversationPair(old[: len(new)] if problem else old, new) for old, new in pairs])
+    is_changed = not yardstick.texts_match(report.recorded_text, report.text)
     verdict: Verdict = "inconclusive" if problem else "different" if agreement.divergence else "same"
     what = "same calls, answer changed" if is_changed else "same calls, same answer"
     what = "the same answer" if yardstick.basis == "text" else what
@@ -210,7 +221,7 @@ def _is_redacted(exchange: Exchange) -> bool:
 def upset(misses: list[Miss], outcome: SessionResult) -> str | None:
     """What Playhead itself had to refuse, if anything."""
     if misses:
-        return headline(misses[0]) + (f" ({len(misses)} misses in all)" if len(misses) > 1 else "")
+        return summarize_miss(misses[0]) + (f" ({len(misses)} misses in all)" if len(misses) > 1 else "")
     if outcome.complaints:
         return outcome.complaints[0]
     if outcome.refused:
@@ -248,7 +259,7 @@ def with_doubts(report: ReplayReport, player: Player, rules: Rules, accepts_them
     doubts = {take.n: take.doubt for take in player.played if take.doubt}
     spared = set(report.spared_steps)
     doubts |= {
-        take.n: _GUESSED for take in player.takes if take.n in spared and not take.used and not take.is_surely_spared
+        take.n: _GUESSED for take in player.takes if take.n in spared and not take.used and not take.is_certainly_spared
     }
     swaps = list(swaps_in(player.played, player.takes, rules))
     doubts |= {swap.first.n: f"{swap}, but they ran in different threads" for swap in swaps if not swap.is_certain}
@@ -336,7 +347,7 @@ class ForkJudge:
             unused=0,
             unused_steps=[],
         )
-        pairs = paired(conversations_of(owed), conversations_of(replayed.steps))
+        pairs = pair_conversations(owed, replayed.steps)
         return with_agreement(report, yardstick, pairs, problem)
 
     def _by_deeds(self, report: ReplayReport, recorded: Run, source: Recording, recording: Recording) -> ReplayReport:
@@ -344,7 +355,8 @@ class ForkJudge:
         played = {step.n for step in report.steps if step.source == "tape"}  # those are the recorded ones
         ours = [deed for deed in deeds_of(source, self.ignores) if deed.step.n not in played]
         theirs = [deed for deed in deeds_of(recording, self.ignores) if deed.step.mocked or not deed.step.replayed]
-        pairs = matched(ours, theirs, yardstick)
+        found = pair_executed_calls(ours, theirs, yardstick)
+        pairs = [*((one, None) for one in found.removed), *((None, one) for one in found.added)]
         told = {call.tool for call in report.changed_calls}
         unpaired = [
             (deed, deed is new)
@@ -355,7 +367,10 @@ class ForkJudge:
             return report
         changed = [
             *report.changed_calls,
-            *(yardstick.changed(deed.name, deed.arguments, is_new) for deed, is_new in unpaired),
+            *(
+                yardstick.describe_change("added" if is_new else "removed", deed.name, deed.arguments)
+                for deed, is_new in unpaired
+            ),
         ]
         deed, is_new = max(unpaired, key=lambda one: one[1])
         reason = f"the agent called {deed}, which the recording has not" if is_new else f"the agent never called {deed}"

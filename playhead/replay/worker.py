@@ -17,12 +17,12 @@ from pathlib import Path
 
 from msgspec import Struct, field
 
-from playhead.analysis.reading.tool_results import last_words
+from playhead.analysis.reading.tool_results import find_crash_line
 from playhead.formats.recording import Recording
 from playhead.formats.tape import read_tape
 from playhead.replay.agent import AgentReplay
 from playhead.replay.options import ReplayContext, ReplayOptions
-from playhead.replay.recordings import paid_run
+from playhead.replay.recordings import read_run_as_paid
 from playhead.replay.report import ReplayReport, ReplayResult
 from playhead.replay.run import play, prepared, reason_to_keep, save
 from playhead.schemas import jsontext
@@ -102,7 +102,9 @@ def replay_apart(
         if not has_ended:
             raise OverdueError(seconds, _end_of(err))
         if not answered.exists():
-            raise PlayheadError(f"the replay's process exited with {worker.returncode}: {last_words(_end_of(err))}")
+            raise PlayheadError(
+                f"the replay's process exited with {worker.returncode}: {find_crash_line(_end_of(err))}"
+            )
         answer = jsontext.decode(answered.read_bytes(), WorkerReply)
         if not (done := answer.finished):
             raise PlayheadError(answer.refusal)
@@ -144,7 +146,9 @@ def _do(job: WorkerRequest) -> WorkerResult:
     replay = (prepared if job.tape else AgentReplay)(source, job.plan, surroundings)
     replayed = play(replay, surroundings, is_recorded=bool(job.plan.playhead))
     notes = _save(job, replayed, source)
-    return WorkerResult(replayed.report, paid_run(replayed.recording, replay.config), [*replay.warnings, *notes])
+    return WorkerResult(
+        replayed.report, read_run_as_paid(replayed.recording, replay.config), [*replay.warnings, *notes]
+    )
 
 
 def _save(job: WorkerRequest, replayed: ReplayResult, source: Recording) -> list[str]:

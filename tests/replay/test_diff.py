@@ -1,11 +1,11 @@
 from playhead.replay.diff import diff_of
-from playhead.replay.recordings import ended_run
+from playhead.replay.recordings import read_ended_run
 from playhead.schemas.settings import Config, Rules
 from support.stories import BOOK, WEATHER, Story, trip
 
 
 def partings(*recordings):
-    found = diff_of(*((ended_run(one, Config()), one) for one in recordings), [], Rules())
+    found = diff_of(*((read_ended_run(one, Config()), one) for one in recordings), [], Rules())
     return [(one.what, one.a, one.b) for one in found.partings]
 
 

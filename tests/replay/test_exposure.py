@@ -40,7 +40,7 @@ def test_what_only_ran_beside_a_hooked_tool_is_not_inside_it():
     other.says()
     story.talk("Find hotels in Rome", tools=["search", "book"]).asks(("search", {"q": "hotels"}), ("book", {}))
     story.hooked("search", {"q": "hotels"}, "found")
-    assert [take.inside is not None for take in takes_of(story).all] == [False] * 6 + [True, True]
+    assert [take.outer_call is not None for take in takes_of(story).all] == [False] * 6 + [True, True]
     [warning] = UnrecordedTools(takes_of(story), ()).warnings()
     assert (warning.endswith("answers for: book"), is_stopped_by(story, "book")) == (True, True)
 
@@ -53,7 +53,7 @@ def test_a_conversation_is_a_tools_only_if_the_two_share_something(task, said, i
     story = Story()
     story.hooked("classify", {"path": "a.txt"}, "spam", seconds=20)
     story.talk(task).says(said)
-    assert (takes_of(story).all[1].inside is not None) == is_inside
+    assert (takes_of(story).all[1].outer_call is not None) == is_inside
 
 
 def test_nothing_is_inside_a_stream_that_stays_open():
@@ -61,7 +61,7 @@ def test_nothing_is_inside_a_stream_that_stays_open():
     listen = {"jsonrpc": "2.0", "id": 1, "method": "subscriptions/listen"}
     story.http("", b"", listen, "STDIO", seconds=60, fault=Fault("abandoned", ""))
     story.http("/weather", b"24C")
-    assert [take.inside for take in takes_of(story).all] == [None, None]
+    assert [take.outer_call for take in takes_of(story).all] == [None, None]
 
 
 @pytest.mark.parametrize(

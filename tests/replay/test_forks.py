@@ -11,7 +11,7 @@ from msgspec.structs import replace
 import playhead
 from playhead.journal.entries import INTERRUPTED
 from playhead.replay.diff import diff_of
-from playhead.replay.recordings import ended_run, has_missed
+from playhead.replay.recordings import has_missed, read_ended_run
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.settings import Config, Rules
 from support.builders import CHAT, recording_of
@@ -233,7 +233,7 @@ def test_what_the_agent_really_does_counts_beside_what_the_model_asks(bench, mon
     assert "no model call" in play(recording, 1, asks=0, model="recorded").report.reason
     assert play(recording, 1, live_from="miss", system="New.").report.verdict == "inconclusive"
     assert play(play(None, asks=2).recording, live_from=1).report.verdict == "different"
-    runs = ((ended_run(one, Config()), one) for one in (recording, more.recording))
+    runs = ((read_ended_run(one, Config()), one) for one in (recording, more.recording))
     assert [one.what for one in diff_of(*runs, [], Rules()).partings] == ["deed", "deed"]
 
 
@@ -275,7 +275,7 @@ def test_a_conversation_inside_a_tool_that_the_tape_answers_for_is_not_missed(be
 
     fork = play(recording := play(None).recording, model="recorded")
     assert (fork.report.verdict, fork.report.before.calls) == ("same", 1)
-    assert diff_of(*((ended_run(one, Config()), one) for one in (recording, fork.recording)), [], Rules()).same
+    assert diff_of(*((read_ended_run(one, Config()), one) for one in (recording, fork.recording)), [], Rules()).same
     assert play(recording, model="recorded", live_tools=("ask",)).report.turns_agreed == 2
 
 

@@ -7,7 +7,8 @@ from playhead.replay.matching.calls import RecordedCall
 from playhead.replay.matching.matcher import Matcher
 from playhead.replay.matching.misses import explain_miss
 from playhead.replay.matching.normal_form import compile_ignores
-from playhead.schemas.exchange import REDACTED, Request
+from playhead.schemas.exchange import Request
+from playhead.schemas.marks import REDACTED
 from support.builders import CHAT, exchange, recording_of
 from support.http import as_bytes
 from support.provider import completion, question
@@ -50,7 +51,7 @@ def test_an_agent_that_goes_on_where_the_tape_ends_is_told_so():
     assert not ask(matcher, longer).past_the_end
     assert ask(matcher, question("Go")) == 1
     told = explain_miss(ask(matcher, longer)).splitlines()
-    assert told[0] == "the tape ends with the call of step 1, and the agent went on: messages[1] is new"
+    assert told[0] == "the tape ends at step 1, but the agent went on: messages[1] is new"
     assert ("(absent)" in str(told), "--ignore" in told[-1], "--live-from miss" in told[-1]) == (False, False, True)
     assert not ask(matcher, question("Go", seed=1)).past_the_end
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from playhead.analysis.formatting import call_text
-from playhead.analysis.reading.replies import said_in
+from playhead.analysis.formatting import format_call
+from playhead.analysis.reading.replies import response_message
 from playhead.replay.comparator import RunComparator
 from playhead.replay.engine.client import EngineClient
 from playhead.replay.engine.turns import InconclusiveError, RecordedConversation, RecordedTurn
-from playhead.replay.mocks import MockRegistry, text_of
+from playhead.replay.mocks import MockRegistry
 from playhead.replay.options import ReplayOptions
 from playhead.replay.report import PlayedStep
 from playhead.schemas.messages import MediaPart, Message, TextPart, ToolCallPart, ToolResultPart
@@ -65,7 +65,9 @@ class Driver:
             body = self.body_of(turn)
             if self._history is not None:
                 body = with_history(turn.api, body, [*split_head(history_in(turn.api, body))[0], *self._history])
-            id, said = (self.caller.play(turn), said_in(turn.exchange)) if is_taped else await self.ask(turn, body)
+            id, said = (
+                (self.caller.play(turn), response_message(turn.exchange)) if is_taped else await self.ask(turn, body)
+            )
             self.made.append(id)
             if not said or self._ends_with(said):
                 return
@@ -90,10 +92,10 @@ class Driver:
 
     def _ends_with(self, said: Message) -> bool:
         calls = [RequestedCall(call.id, call.name, call.arguments) for call in said.calls]
-        if not calls or self.plan.mode == "steps" or any(self.yardstick.is_answer(call.name) for call in calls):
+        if not calls or self.plan.mode == "steps" or any(self.yardstick.is_answer_tool(call.name) for call in calls):
             return True
         last = self.loop.turns[-1].step
-        is_the_last = not last.error and not any(self.yardstick.unshared(last.tool_calls, calls))
+        is_the_last = not last.error and self.yardstick.calls_match(last.tool_calls, calls)
         is_early = any(not one.is_used and one.turn < len(self.loop.turns) - 1 for one in self._fitting(said.calls[0]))
         return is_the_last and not is_early and not self._is_open_ended()
 
@@ -105,7 +107,7 @@ class Driver:
 
     def _fitting(self, call: ToolCallPart) -> list[_Recorded]:
         named = (one for one in self._recorded if one.call.name == call.name)
-        return [one for one in named if self.yardstick.is_same(one.call.arguments, call.arguments)]
+        return [one for one in named if self.yardstick.values_match(one.call.arguments, call.arguments)]
 
     async def _result_of(self, call: ToolCallPart) -> ToolResultPart:
         """By name and arguments. Equal calls get their results in turn, and then the last one again."""
@@ -122,9 +124,9 @@ class Driver:
         if outcome and outcome.answers:
             outcome = await self.mocks.settled(outcome, call.arguments)
             self.caller.steps.append(PlayedStep(found.n if found else None, "tool", "mock", call.name))
-            return ToolResultPart(call.id, text_of(outcome), call.name, outcome.error is not None)
+            return ToolResultPart(call.id, outcome.text, call.name, outcome.error is not None)
         if not (found and found.result):
-            called = call_text(call.name, call.arguments)
+            called = format_call(call.name, call.arguments)
             raise InconclusiveError(f"the model called {called}, for which there is no recorded result and no mock")
         self.caller.steps.append(PlayedStep(found.n, "tool", "tape", call.name))
         return replace(found.result, call_id=call.id, name=call.name)

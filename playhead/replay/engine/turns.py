@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from playhead.analysis.runs import completed_calls
 from playhead.formats.pieces import SplitBody
 from playhead.formats.recording import Recording
-from playhead.replay.comparator import has_spoken
+from playhead.replay.comparator import is_turn
 from playhead.replay.options import ReplayOptions
 from playhead.schemas import jsontext
 from playhead.schemas.apis import Api, converses
@@ -105,7 +105,7 @@ def loops_of(recording: Recording, steps: tuple[Step, ...], plan: ReplayOptions)
     completed = completed_calls(recording)
     for step in steps:
         is_last_try = plan.mode == "loop" and step.id not in retried and not step.cancelled
-        if not converses(step.api) or not (has_spoken(step) or is_last_try):
+        if not converses(step.api) or not (is_turn(step) or is_last_try):
             continue
         if not (call := recording.call(step.id)) or call[0].request.encoded:
             continue

@@ -1,4 +1,5 @@
-"""Tells which recorded call a request repeats, or how it differs from the nearest. It does no I/O.
+"""Finds the recorded call that a request repeats, or explains how it differs from the nearest one. It does no I/O.
 
-Start at `matcher`. It holds the `normal_form` of a request against those of the `takes`, which are the recorded calls.
+Start at `matcher`. It compares the `normal_form` of a request with those of the recorded `calls`, and `misses`
+describes a request that matches none.
 """

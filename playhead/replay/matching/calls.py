@@ -1,276 +1,335 @@
-"""A recording's calls as a replay uses them: each with its step and its key.
+"""A recording's calls as a replay uses them: each with its step, its key for matching, and whether it was played.
 
-Tells which calls of a recording a tool made while it ran. A replay that answers for the tool never sees those.
-
-A call from inside a hooked function names that function's step. For any other, time and content give only a guess.
-
-Matches a hooked call whose hook reports more or less than it did when the tape was recorded.
-
-A take is one recorded call, as a replay uses it: with the key that it is matched by, and whether it was played.
+This module also finds the calls that a tool made while it ran. If the tape answers for that tool, the tool does not
+run, so the replay never sees those calls. A call from inside a hooked function says so in a header. For any other
+call, timing and content give only a guess.
 """
 
 import bisect
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any
 
 from msgspec.structs import replace
 
 from playhead.analysis.linking.index import CLOSING
-from playhead.analysis.runs import shape_of
-from playhead.formats.pieces import SplitBody, cut
+from playhead.analysis.runs import read_step_structure
+from playhead.formats.pieces import SplitBody, split_body
 from playhead.formats.recording import Recording, with_request_body
-from playhead.replay.matching.misses import Difference, differences
-from playhead.replay.matching.normal_form import normal_form
+from playhead.replay.matching.normal_form import Ignores, normal_form
 from playhead.schemas import headers as own_headers
 from playhead.schemas import jsontext
+from playhead.schemas.apis import Api
 from playhead.schemas.events import Exited, Handshake
-from playhead.schemas.exchange import HOOK, STDIO, Exchange, Request, header
-from playhead.schemas.jsontext import loads_or_none
-from playhead.schemas.paths import digest_of, without_paths
-from playhead.schemas.runs import Step, steps_by_id
+from playhead.schemas.exchange import HOOK, STDIO, Exchange, Request, get_header
+from playhead.schemas.runs import Step, ToolUse, steps_by_id
 from playhead.wire import mcp
 from playhead.wire.requests import PromptReader
-from playhead.wire.values import Json, items, obj, text
+from playhead.wire.values import obj
+
+by_start = attrgetter("started_at")
+
+_MIN_SNIPPET_LENGTH = 3
+_MAX_SNIPPET_LENGTH = 40
+_MAX_SNIPPETS = 50
 
 
 @dataclass(eq=False)
 class RecordedCall:
-    step: Step | None  # None for a handshake from before the run
-    exchange: Exchange  # without its request's body
+    """One call on the tape, and what the current replay has done with it."""
+
+    step: Step | None
+    """None for an MCP handshake from before the run."""
+    exchange: Exchange
+    """The exchange without its request's body, which is in `body`."""
     body: SplitBody
     endpoint: str
     key: bytes
     rpc: mcp.Rpc | None
-    tool: str | None  # its name on the wire, if this is a hooked call or a tools/call
-    inside: "RecordedCall | None" = None  # the tool's call that made this one, and is answered without running
-    is_surely_inside: bool = False  # the call said so itself; otherwise `inside` is a guess
-    is_unfinished: bool = False  # it was in flight when its run was interrupted
+    tool: str | None
+    """The tool's name on the wire, for a hooked call or MCP's `tools/call`."""
+    outer_call: "RecordedCall | None" = None
+    """The tool call that made this call while it ran."""
+    is_outer_call_certain: bool = False
+    """Whether this call named its outer call. Otherwise `outer_call` is a guess."""
+    is_unfinished: bool = False
+    """Whether the call was in flight when its run was interrupted."""
+
+    # The rest belongs to the current replay, and `rewind` resets it.
     used: bool = False
-    ran: bool = False  # it was asked for, and then done live
-    doubt: str | None = None  # what could not be compared when it was asked for
-    replayed_thread: str | None = None  # from which it was asked for
+    """Whether the agent has made this call again."""
+    ran_live: bool = False
+    """Whether the call was then sent live, and not answered from the tape."""
+    doubt: str | None = None
+    """What could not be compared when the agent made the call again."""
+    replayed_thread: str | None = None
+    """The thread that the agent made it from."""
+
+    def rewind(self) -> None:
+        """Forget the last replay."""
+        self.used = False
+        self.ran_live = False
+        self.doubt = None
+        self.replayed_thread = None
 
     @property
     def n(self) -> int:
+        """The step's number, or 0 for a handshake from before the run."""
         return self.step.n if self.step else 0
 
     @property
-    def request(self) -> Request:
-        """With its body, which is joined anew each time so that a long tape stays small."""
-        return replace(self.exchange.request, body=self.body.join())
+    def api(self) -> Api | None:
+        """The API, if this is a model call."""
+        return self.step.api if self.step else None
 
     @property
-    def is_work(self) -> bool:
-        """It is played once, and missed if it is not. How often a client shakes hands is that client's business."""
-        return not self.rpc or self.rpc.role is mcp.RpcKind.WORK
+    def tool_use(self) -> ToolUse | None:
+        """The tool call that this call carried, under the model's name for the tool."""
+        return self.step.tool if self.step else None
 
     @property
-    def is_spared(self) -> bool:
-        """Whether the tool that made this call was answered from the tape."""
-        outer = self.inside
-        while outer and (outer.ran or not outer.used):
-            outer = outer.inside
-        return outer is not None
-
-    @property
-    def is_surely_spared(self) -> bool:
-        take = self
-        while take.inside and take.is_surely_inside:
-            take = take.inside
-            if take.used and not take.ran:
-                return True
-        return False
+    def parent_id(self) -> str | None:
+        """The id of the model call that this call continues, or that asked for this tool."""
+        return self.step.parent if self.step else None
 
     @property
     def names(self) -> set[str]:
-        """Those of its tool, on the wire and as the model has it."""
-        step_name = self.step.tool.name if self.step and self.step.tool else None
-        return {name for name in (self.tool, step_name) if name}
+        """The names of the call's tool: the one on the wire, and the model's."""
+        names = {self.tool}
+        if self.tool_use:
+            names.add(self.tool_use.name)
+        return {name for name in names if name}
 
     @property
-    def has_succeeded(self) -> bool:
-        return bool(self.step and not self.step.error and not self.exchange.in_flight)
+    def request(self) -> Request:
+        """The request with its body. The body is joined anew each time, so that a long tape stays small in memory."""
+        return replace(self.exchange.request, body=self.body.join())
+
+    @property
+    def thread(self) -> str | None:
+        """The thread that made the call in the recording, if a hook reported it."""
+        return get_header(self.exchange.request.headers, own_headers.THREAD)
+
+    @property
+    def started_at(self) -> datetime:
+        return self.exchange.started_at
 
     @property
     def ended_at(self) -> datetime:
-        return self.exchange.started_at + timedelta(milliseconds=self.exchange.latency_ms or 0)
+        return self.started_at + timedelta(milliseconds=self.exchange.latency_ms or 0)
 
+    @property
+    def is_hooked(self) -> bool:
+        return self.exchange.request.method == HOOK
 
-class HookedRequest(NamedTuple):
-    content: Json  # its normal form's
-    ignored: list[str]
-    uncompared: list[str]
+    @property
+    def is_stdio(self) -> bool:
+        return self.exchange.request.method == STDIO
 
-    @classmethod
-    def of(cls, request: Request, content: Any) -> "HookedRequest":
-        call = obj(loads_or_none(request.body))
-        ignored, uncompared = (list(map(text, items(call.get(name)))) for name in ("ignored", "uncompared"))
-        return cls(obj(content), ignored, uncompared)
+    @property
+    def is_work(self) -> bool:
+        """Whether the agent must make this call exactly once, unlike MCP's handshakes and lists."""
+        return not self.rpc or self.rpc.role is mcp.RpcKind.WORK
 
-    def differences_from(self, take: RecordedCall, recorded: Any) -> list[Difference]:
-        """`recorded` is the take's normal form. What the hook now ignores does not count on the tape either."""
-        parts = ("arguments", "objects") if _has_objects(take) else ("arguments",)
-        theirs = {part: without_paths(obj(recorded).get(part, {}), self.ignored) for part in parts}
-        ours = {part: self.content.get(part, {}) for part in parts}
-        unstable = [f"objects.{path}" for path in _unstable_in(take)]
-        return list(differences(without_paths(theirs, unstable), without_paths(ours, unstable)))
+    @property
+    def is_setup(self) -> bool:
+        """Whether this is one of MCP's handshakes or lists."""
+        return self.rpc is not None and self.rpc.role is mcp.RpcKind.SETUP
 
-    def doubt_about(self, take: RecordedCall, recorded: Any) -> str | None:
-        if self.uncompared:
-            return f"its argument '{self.uncompared[0][:100]}' could not be compared, and is not in ignore="
-        objects = obj(self.content.get("objects"))
-        for path, digest in _unstable_in(take).items():
-            parameter, _, name = path.partition(".")
-            theirs = obj(obj(obj(recorded).get("objects")).get(parameter)).get(name)
-            ours = obj(objects.get(parameter)).get(name)
-            is_ignored = path in self.ignored or parameter in self.ignored
-            if not is_ignored and any(differences(theirs, ours)) and digest not in (ours, digest_of(ours)):
-                return f"'{path[:100]}' differs, which hooked functions may have caused, and it is not in ignore="
-        with_data = [
-            name for name, data in objects.items() if not isinstance(data, dict) or data.keys() - {"__class__"}
-        ]
-        if with_data and not _has_objects(take):
-            return f"the tape does not hold the data of '{with_data[0][:100]}', until it is recorded again"
-        return None
+    @property
+    def has_succeeded(self) -> bool:
+        return self.step is not None and not self.step.error and not self.exchange.in_flight
 
+    @property
+    def was_answered_from_tape(self) -> bool:
+        return self.used and not self.ran_live
 
-def _unstable_in(take: RecordedCall) -> Json:
-    """The attributes that changed while hooked functions ran, each with a digest of its real value."""
-    return obj(obj(loads_or_none(take.body.join())).get("unstable"))
-
-
-def _has_objects(take: RecordedCall) -> bool:
-    """Whether its hook reported objects if it had any. Such a hook also names its thread."""
-    names_its_thread = header(take.exchange.request.headers, own_headers.THREAD) is not None
-    return names_its_thread or "objects" in obj(loads_or_none(take.body.join()))
-
-
-_SHORTEST_TRACE, _LONGEST_TRACE = 3, 40
-_MOST_TRACES = 50
-
-
-def mark_the_inner(takes: Mapping[str, RecordedCall]) -> None:
-    """`takes` are by their id, oldest first."""
-    timed = [take for take in takes.values() if take.step and (take.step.parent or not _is(HOOK, take))]
-    for outer in takes.values():
-        if outer.tool is None or not (_is(HOOK, outer) or _is(STDIO, outer)):
-            continue
-        first, last = (bisect.bisect_right(timed, at, key=_start) for at in (_start(outer), outer.ended_at))
-        during = [inner for inner in timed[first:last] if _may_be_inside(inner, outer, takes)]
-        models = [inner for inner in during if inner.step and inner.step.api]
-        calls_models = bool(models) and _shows_in(outer, models)
-        for inner in during:
-            if calls_models or not (inner.step and (inner.step.api or inner.step.parent)):
-                inner.inside = outer
-    for take in takes.values():
-        within = takes.get(header(take.exchange.request.headers, own_headers.WITHIN) or "")
-        if within and _start(within) < _start(take):
-            take.inside = within
-            # A thread or a task that the function has left running may be serving others by now.
-            take.is_surely_inside = within.exchange.latency_ms is None or _start(take) <= within.ended_at + CLOSING
-
-
-def _is(method: str, take: RecordedCall) -> bool:
-    return take.exchange.request.method == method
-
-
-def _start(take: RecordedCall) -> datetime:
-    return take.exchange.started_at
-
-
-def _may_be_inside(inner: RecordedCall, outer: RecordedCall, takes: Mapping[str, RecordedCall]) -> bool:
-    """What follows from a step outside the tool only ran beside it."""
-    if inner.ended_at > outer.ended_at + CLOSING or (_is(STDIO, outer) and (inner.rpc or _is(HOOK, inner))):
+    @property
+    def is_spared(self) -> bool:
+        """Whether the tape answered for a tool that made this call, so that the call cannot come again."""
+        outer = self.outer_call
+        while outer:
+            if outer.was_answered_from_tape:
+                return True
+            outer = outer.outer_call
         return False
-    earlier = takes.get((inner.step and (inner.step.parent or inner.step.retry_of)) or "")
-    return not earlier or _start(earlier) > _start(outer)
+
+    @property
+    def is_certainly_spared(self) -> bool:
+        """Whether `is_spared` holds without relying on a guess."""
+        call = self
+        while call.outer_call and call.is_outer_call_certain:
+            call = call.outer_call
+            if call.was_answered_from_tape:
+                return True
+        return False
+
+    @property  # TEMP-ALIAS
+    def ran(self) -> bool:
+        return self.ran_live
+
+    @ran.setter  # TEMP-ALIAS
+    def ran(self, value: bool) -> None:
+        self.ran_live = value
 
 
-def _shows_in(outer: RecordedCall, models: list[RecordedCall]) -> bool:
-    """Whether a model was sent one of the tool's arguments, or said a part of its result."""
-    call = obj(jsontext.loads_or_none(outer.body.join()))
-    arguments = _traces((obj(call.get("params")) or call).get("arguments"))
-    result = (outer.step and outer.step.tool and outer.step.tool.result) or ""
-    parts = _traces([jsontext.loads_or_none(result), result])
-    for model in models:
-        sent = " ".join(_texts(jsontext.loads_or_none(model.body.join())))
-        said = (
-            " ".join(_texts([model.step.text, *(one.arguments for one in model.step.tool_calls)])) if model.step else ""
-        )
-        if any(trace in sent for trace in arguments) or any(part in said for part in parts):
+class RecordedCalls:
+    """All calls of a recording, oldest first."""
+
+    def __init__(self, recording: Recording, ignores: Ignores) -> None:
+        self.steps = read_step_structure(recording)
+        steps = steps_by_id(self.steps)
+        self.all = [
+            _build_call(steps.get(exchange.id), exchange, body, ignores)
+            for exchange, body in (*_earlier_handshakes(recording), *recording.calls())
+        ]
+        self.by_id = {call.exchange.id: call for call in self.all}
+        _guess_outer_calls(self.by_id)
+        _read_outer_calls(self.by_id)
+        _mark_unfinished(self.all, Exited.among(recording.events))
+
+    def offered_tools(self) -> list[str]:
+        """Return the names of the tools that any model was offered."""
+        one_call_per_version = {call.step.version: call for call in self.all if call.step and call.api}
+        reader = PromptReader()
+        names: list[str] = []
+        for call in one_call_per_version.values():
+            assert call.api
+            names += [tool.name for tool in reader.read(call.api, call.exchange.request, call.body).tools]
+        return list(dict.fromkeys(names))
+
+    def forced_tools(self) -> set[str]:
+        """Return the tools that a request forced the model to call and that got no result. Those are answers."""
+        reader = PromptReader()
+        forced = set()
+        for step in self.steps:
+            if not step.tool or step.tool.state == "returned":
+                continue
+            parent = self.parent_of(step)
+            if parent and parent.api and reader.read(parent.api, parent.exchange.request, parent.body).forces_a_tool:
+                forced.add(step.tool.name)
+        return forced
+
+    def parent_of(self, step: Step) -> RecordedCall | None:
+        """Return the model call that a step continues, or that asked for it."""
+        return self.by_id.get(step.parent or "")
+
+
+def _earlier_handshakes(recording: Recording) -> Iterator[tuple[Exchange, SplitBody]]:
+    """Yield the MCP handshakes from before the run, which the recording keeps as events."""
+    for event in recording.events:
+        handshake = Handshake.of(event)
+        if not handshake:
+            continue
+        exchange = handshake.as_exchange(event)
+        rpc = mcp.rpc_of(exchange.request)
+        if rpc and rpc.role is mcp.RpcKind.SETUP:
+            yield with_request_body(exchange, b""), split_body(exchange.request.body)
+
+
+def _build_call(step: Step | None, exchange: Exchange, body: SplitBody, ignores: Ignores) -> RecordedCall:
+    request = with_request_body(exchange, body.join()).request
+    form = normal_form(request, ignores)
+    rpc = None if step and step.api else mcp.rpc_of(request)
+    return RecordedCall(step, exchange, body, form.endpoint, form.key(), rpc, form.tool)
+
+
+def _mark_unfinished(calls: Sequence[RecordedCall], exited: Exited | None) -> None:
+    """Mark the calls that the run's end cut off. A call that the agent gave up on, and went on from, is finished."""
+    if not calls:
+        return
+    last_start = max(call.started_at for call in calls)
+    exited_cleanly = exited is not None and exited.code == 0
+    for call in calls:
+        error_kind = call.step.error.kind if call.step and call.step.error else None
+        ended_the_run = error_kind == "abandoned" and call.ended_at >= last_start and not exited_cleanly
+        call.is_unfinished = call.exchange.in_flight or error_kind == "interrupted" or ended_the_run
+
+
+def _read_outer_calls(calls: Mapping[str, RecordedCall]) -> None:
+    """Set the outer call of each call whose header names one. This overrides a guess."""
+    for call in calls.values():
+        outer = calls.get(get_header(call.exchange.request.headers, own_headers.WITHIN) or "")
+        if outer and outer.started_at < call.started_at:
+            call.outer_call = outer
+            # A thread or a task that the function left running may be working for others by now.
+            never_ended = outer.exchange.latency_ms is None
+            call.is_outer_call_certain = never_ended or call.started_at <= outer.ended_at + CLOSING
+
+
+def _guess_outer_calls(calls: Mapping[str, RecordedCall]) -> None:
+    """Guess which of the calls that ran during a hooked function or a stdio server's tool were made by it.
+
+    Model calls count as the tool's if one of them shares text with the tool's arguments or result. So do the calls
+    that those models asked for. Any other call counts as the tool's unless a model asked for it.
+    """
+    # A hooked call that no model asked for would have named its outer call.
+    candidates = [call for call in calls.values() if call.step and (call.parent_id or not call.is_hooked)]
+    for outer in calls.values():
+        if outer.tool is None or not (outer.is_hooked or outer.is_stdio):
+            continue
+        first = bisect.bisect_right(candidates, outer.started_at, key=by_start)
+        last = bisect.bisect_right(candidates, outer.ended_at, key=by_start)
+        during = [call for call in candidates[first:last] if _may_be_inside(call, outer, calls)]
+        tool_called_models = _shares_text(outer, [call for call in during if call.api])
+        for call in during:
+            if tool_called_models or not (call.api or call.parent_id):
+                call.outer_call = outer
+
+
+def _may_be_inside(call: RecordedCall, outer: RecordedCall, calls: Mapping[str, RecordedCall]) -> bool:
+    assert call.step
+    if call.ended_at > outer.ended_at + CLOSING:
+        return False
+    if outer.is_stdio and (call.rpc or call.is_hooked):
+        return False
+    # A call that follows from a step before the tool only ran beside the tool.
+    predecessor = calls.get(call.step.parent or call.step.retry_of or "")
+    return predecessor is None or predecessor.started_at > outer.started_at
+
+
+def _shares_text(tool_call: RecordedCall, model_calls: Sequence[RecordedCall]) -> bool:
+    """Return whether a model was sent one of the tool's arguments, or produced a part of its result."""
+    if not model_calls:
+        return False
+    body = obj(jsontext.loads_or_none(tool_call.body.join()))
+    parameters = obj(body.get("params")) or body  # MCP has `params`, and a hook does not
+    argument_snippets = _snippets(parameters.get("arguments"))
+    result = ""
+    if tool_call.tool_use and tool_call.tool_use.result:
+        result = tool_call.tool_use.result
+    result_snippets = _snippets([jsontext.loads_or_none(result), result])
+
+    for call in model_calls:
+        assert call.step
+        prompt = " ".join(_leaf_texts(jsontext.loads_or_none(call.body.join())))
+        output = " ".join(_leaf_texts([call.step.text, *(requested.arguments for requested in call.step.tool_calls)]))
+        if _contains_any(prompt, argument_snippets) or _contains_any(output, result_snippets):
             return True
-        if any(trace in result for trace in _traces(said)):
+        if _contains_any(result, _snippets(output)):
             return True
     return False
 
 
-def _traces(value: Any) -> list[str]:
-    starts = (text.strip()[:_LONGEST_TRACE] for text in _texts(value))
-    return [start for start in starts if len(start) >= _SHORTEST_TRACE][:_MOST_TRACES]
+def _contains_any(text: str, snippets: Sequence[str]) -> bool:
+    return any(snippet in text for snippet in snippets)
 
 
-def _texts(value: Any) -> Iterator[str]:
-    todo = [value]
-    for item in todo:
-        if isinstance(item, dict | list):
-            todo += item.values() if isinstance(item, dict) else item
+def _snippets(value: Any) -> list[str]:
+    """Return the start of each string and number in a JSON value, if it is long enough to recognize."""
+    starts = [text.strip()[:_MAX_SNIPPET_LENGTH] for text in _leaf_texts(value)]
+    return [start for start in starts if len(start) >= _MIN_SNIPPET_LENGTH][:_MAX_SNIPPETS]
+
+
+def _leaf_texts(value: Any) -> Iterator[str]:
+    """Yield each string and number in a JSON value as text, breadth first."""
+    queue = [value]
+    for item in queue:
+        if isinstance(item, dict):
+            queue += item.values()
+        elif isinstance(item, list):
+            queue += item
         elif isinstance(item, str | int | float) and not isinstance(item, bool):
             yield str(item)
-
-
-class RecordedCalls:
-    def __init__(self, recording: Recording, ignores: Sequence[re.Pattern[str]]) -> None:
-        self.steps = shape_of(recording)
-        by_id = steps_by_id(self.steps)
-        self.all = [
-            _take(by_id.get(exchange.id), exchange, body, ignores)
-            for exchange, body in (*_handshakes(recording), *recording.calls())
-        ]
-        self.by_id = {take.exchange.id: take for take in self.all}
-        mark_the_inner(self.by_id)
-        exited = Exited.among(recording.events)
-        last = max((take.exchange.started_at for take in self.all), default=None)
-        for take in self.all:  # a call that its agent gave up on, and went on from, has had its outcome
-            kind = take.step.error.kind if take.step and take.step.error else None
-            is_the_end = last and take.ended_at >= last and not (exited and exited.code == 0)
-            take.is_unfinished = (
-                take.exchange.in_flight or kind == "interrupted" or (kind == "abandoned" and bool(is_the_end))
-            )
-
-    def offered_tools(self) -> list[str]:
-        """The names of those that a model was offered."""
-        reader, names = PromptReader(), dict[str, None]()
-        one_of_each_version = {take.step.version: take for take in self.all if take.step and take.step.api}
-        for take in one_of_each_version.values():
-            if take.step and take.step.api:
-                tools = reader.read(take.step.api, take.exchange.request, take.body).tools
-                names |= dict.fromkeys(tool.name for tool in tools)
-        return list(names)
-
-    def forced_tools(self) -> set[str]:
-        """Those that a request made the model call, and that got no result. Such a call is the model's answer."""
-        reader, forced = PromptReader(), set[str]()
-        for step in self.steps:
-            if not (step.tool and step.tool.state != "returned" and (asker := self.by_id.get(step.parent or ""))):
-                continue
-            api = asker.step and asker.step.api
-            if api and reader.read(api, asker.exchange.request, asker.body).forces_a_tool:
-                forced.add(step.tool.name)
-        return forced
-
-
-def _handshakes(recording: Recording) -> Iterator[tuple[Exchange, SplitBody]]:
-    for event in recording.events:
-        if handshake := Handshake.of(event):
-            exchange = handshake.as_exchange(event)
-            if (rpc := mcp.rpc_of(exchange.request)) and rpc.role is mcp.RpcKind.SETUP:
-                yield with_request_body(exchange, b""), cut(exchange.request.body)
-
-
-def _take(step: Step | None, exchange: Exchange, body: SplitBody, ignores: Sequence[re.Pattern[str]]) -> RecordedCall:
-    request = with_request_body(exchange, body.join()).request
-    form, rpc = normal_form(request, ignores), mcp.rpc_of(request) if not (step and step.api) else None
-    return RecordedCall(step, exchange, body, form.endpoint, form.key(), rpc, form.tool)

@@ -1,241 +1,295 @@
-"""Finds the recorded call that a request repeats: by its content, never by the order of arrival.
+"""Finds the recorded call that a request repeats.
 
-Holds a request against one that the engine composed.
-
-No agent would spell a history just as the engine does, so there its messages count by what they say.
+Requests match by their content and never by their order of arrival, so parallel calls may come in any order. Equal
+requests get their recorded responses in turn: first the 429, then the 200.
 """
 
-import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from playhead.formats.pieces import cut
+from playhead.formats.pieces import split_body
 from playhead.formats.recording import Recording
 from playhead.journal.credentials import doubtful_in_url
 from playhead.journal.environment import looks_random
-from playhead.replay.matching.calls import HookedRequest, RecordedCall, RecordedCalls
-from playhead.replay.matching.misses import Difference, Miss, differences, shared_ends, suggest_ignore
-from playhead.replay.matching.normal_form import NormalForm, blanked, normal_form
+from playhead.replay.matching.calls import RecordedCall, RecordedCalls
+from playhead.replay.matching.comparisons import HookComparison, differences_in_meaning, is_from_engine
+from playhead.replay.matching.misses import Difference, Miss, common_affixes, differences, suggest_ignore, values_match
+from playhead.replay.matching.normal_form import Ignores, NormalForm, normal_form
 from playhead.schemas import headers as own_headers
-from playhead.schemas.apis import Api
-from playhead.schemas.events import Started
-from playhead.schemas.exchange import HOOK, REDACTED, Request, header
-from playhead.schemas.messages import MediaPart, Message, ToolCallPart, ToolResultPart
+from playhead.schemas.exchange import HOOK, Request, get_header
+from playhead.schemas.marks import REDACTED
 from playhead.session.environment import SDKS, VIA
 from playhead.wire import mcp
 from playhead.wire.providers.registry import api_of
-from playhead.wire.requests import PromptReader
-from playhead.wire.values import Json, obj
 
-_READ_AS_MESSAGES = frozenset(
-    {"messages", "input", "contents", "system", "instructions", "systemInstruction", "system_instruction"}
-    | {"previous_response_id", "conversation"}
-)
+_SHORTLIST_SIZE = 16
+_MAX_OTHER_PATHS = 20
+_MAX_LISTED_ENDPOINTS = 5
+_MAX_MEASURED_DIFFERENCES = 50
 
 
-def is_composed(recording: Recording) -> bool:
-    started = Started.among(recording.events)
-    return bool(started and started.replay_of and not started.command)
+class _IncomingRequest(NamedTuple):
+    """A request that the agent sent during the replay."""
 
-
-def unlike(api: Api, composed: Request, received: Request, ignores: Sequence[re.Pattern[str]]) -> list[Difference]:
-    (ours, _), (theirs, is_partial) = (_meaning(api, one, ignores) for one in (composed, received))
-    if is_partial:  # the engine sends whole what the agent leaves with the provider
-        turns = [at for at, said in enumerate(ours["history"]) if "assistant" in said or "call" in said]
-        ours["history"] = ours["history"][max(turns, default=-1) + 1 :]
-    return list(differences(ours, theirs))
-
-
-def _meaning(api: Api, request: Request, ignores: Sequence[re.Pattern[str]]) -> tuple[Json, bool]:
-    prompt = PromptReader(is_bounded=False).read(api, request, cut(request.body))
-    rest = {key: one for key, one in obj(normal_form(request, ignores).content).items() if key not in _READ_AS_MESSAGES}
-    system = "\n\n".join(one.text for one in prompt.messages if one.role == "system")
-    history = [said for one in prompt.messages if one.role != "system" for said in _said_in(one)]
-    return rest | blanked({"system": system, "history": history}, ignores), bool(
-        prompt.continues or prompt.conversation
-    )
-
-
-def _said_in(message: Message) -> Iterator[dict[str, Any]]:
-    if text := message.text.strip():
-        yield {message.role: text}
-    for part in message.actions:
-        if isinstance(part, ToolCallPart):
-            yield {"call": part.name, "arguments": part.arguments}
-        elif isinstance(part, ToolResultPart):
-            yield {"result": part.text}
-        elif isinstance(part, MediaPart):
-            yield {"attachment": part.data or part.url}
-
-
-_SHORTLIST = 16
-_OTHER = "the same, with another value in the place of the one that was removed"
+    upstream: str
+    request: Request
+    """The request without its secrets. A miss quotes only this one."""
+    unscrubbed: Request
+    form: NormalForm
 
 
 class Matcher:
-    def __init__(self, recording: Recording, ignores: Sequence[re.Pattern[str]]) -> None:
-        self._ignores = ignores
-        self._is_composed = is_composed(recording)
+    """Matches requests against one recording, and marks each recorded call that it hands out as used."""
+
+    def __init__(self, recording: Recording, ignores: Ignores) -> None:
         self.tape = RecordedCalls(recording, ignores)
-        self.takes = self.tape.all
-        self._by_key: defaultdict[bytes, list[RecordedCall]] = defaultdict(list)
-        self._redacted: list[RecordedCall] = []
-        for take in filter(_can_be_played, self.takes):
-            self._by_key[take.key].append(take)
-            if take.exchange.redacted or REDACTED in take.endpoint:
-                self._redacted.append(take)
+        self.calls = self.tape.all
+        self.takes = self.calls  # TEMP-ALIAS
+        self._ignores = ignores
+        self._is_from_engine = is_from_engine(recording)
+        self._calls_by_key: defaultdict[bytes, list[RecordedCall]] = defaultdict(list)
+        self._redacted_calls: list[RecordedCall] = []
+        for call in filter(_is_playable, self.calls):
+            self._calls_by_key[call.key].append(call)
+            if call.exchange.redacted or REDACTED in call.endpoint:
+                self._redacted_calls.append(call)
 
     def match(self, upstream: str, request: Request, unscrubbed: Request | None = None) -> RecordedCall | Miss:
-        """Equal requests get their recordings in turn. Among them, those of the same upstream come first.
+        """Return the recorded call that the request repeats, or else a miss.
 
-        A miss quotes only `request`. `unscrubbed` may match too: a secret here may have been none when recorded.
+        `request` has had its secrets removed. `unscrubbed` may match too, since a text that is a secret on this
+        machine may not have been one where the tape was recorded.
         """
-        form = normal_form(request, self._ignores)
-        equal = self._equal(upstream, form)
-        if unscrubbed and unscrubbed.body != request.body and all(take.used for take in equal):
-            equal = self._equal(upstream, normal_form(unscrubbed, self._ignores)) or equal
-        if all(take.used for take in equal):
-            unused = (take for take in self._redacted if not take.used and _serves(take, upstream))
-            equal = next(([take] for take in unused if self._fits(take, form)), equal)
-        if all(take.used for take in equal) and REDACTED.encode() in (unscrubbed or request).body:
-            # The agent passes on a mark that it got from the tape, in a request that was recorded with the value.
-            unused = (take for take in self.takes if not take.used and take.endpoint == form.endpoint)
-            equal = next(([take] for take in unused if _serves(take, upstream) and self._stands_for(form, take)), equal)
-        if all(take.used for take in equal) and (self._is_composed or request.method == HOOK):
-            unused = (take for take in self.takes if not take.used and take.endpoint == form.endpoint)
-            equal = next(([take] for take in unused if not self._differences(take, upstream, request, form)), equal)
-        if unused_takes := [take for take in equal if not take.used]:
-            return self._use(unused_takes, upstream, request, unscrubbed or request, form)
-        if equal and equal[-1].rpc and equal[-1].rpc.role is mcp.RpcKind.SETUP:
-            return equal[-1]
-        return replace(self._miss(upstream, request, form, equal), tool=form.tool)
+        incoming = _IncomingRequest(upstream, request, unscrubbed or request, normal_form(request, self._ignores))
+        equal_calls = self._find_equal(incoming)
+        unused = _unused(equal_calls)
+        if unused:
+            return self._use_best(unused, incoming)
+        equivalent = self._find_equivalent(incoming)
+        if equivalent:
+            return self._use_best([equivalent], incoming)
+        if equal_calls and equal_calls[-1].is_setup:
+            return equal_calls[-1]
 
-    def _use(
-        self, takes: list[RecordedCall], upstream: str, request: Request, sent: Request, form: NormalForm
-    ) -> RecordedCall | Miss:
-        """Picks one of the unused recordings that are equal as far as their text shows. `sent` is not scrubbed."""
-        is_ignored = any(ignore.search(sent.path) for ignore in self._ignores)
-
-        def has_another_url(take: RecordedCall) -> bool:
-            checksums = take.exchange.request.url_checksum, request.url_checksum
-            return all(checksums) and checksums[0] != checksums[1] and not is_ignored
-
-        take = min(takes, key=lambda take: (has_another_url(take), take.is_spared, take.exchange.upstream != upstream))
-        if has_another_url(take):
-            if not all(map(looks_random, doubtful_in_url(sent.path))):
-                return Miss(
-                    kind="differs", step=take.n, path="url", recorded=take.exchange.request.path, received=_OTHER
-                )
-            take.doubt = "its URL has another key or id than the one that was removed from the tape"
-        elif request.method == HOOK:
-            take.doubt = HookedRequest.of(request, form.content).doubt_about(take, self._content_of(take))
-        take.used = True
-        take.replayed_thread = header(request.headers, own_headers.THREAD)
-        return take
+        miss = _already_used(equal_calls) if equal_calls else self._explain_no_match(incoming)
+        return replace(miss, tool=incoming.form.tool)
 
     def rewind(self) -> None:
-        for take in self.takes:
-            take.used = take.ran = False
-            take.doubt = take.replayed_thread = None
+        """Mark every call as unused, for the next replay."""
+        for call in self.calls:
+            call.rewind()
 
-    def is_repeated(self, take: RecordedCall) -> bool:
-        """Whether the same request is still to come."""
-        return any(not other.used for other in self._by_key[take.key])
+    def is_repeated(self, call: RecordedCall) -> bool:
+        """Return whether the tape has the same request again, still unused."""
+        return bool(_unused(self._calls_by_key[call.key]))
 
-    def is_retried_by_sdk(self, take: RecordedCall) -> bool:
-        following = next((other for other in self._by_key[take.key] if not other.used), None)
-        count = following and header(following.exchange.request.headers, "x-stainless-retry-count")
-        return count not in (None, "0")
-
-    def _equal(self, upstream: str, form: NormalForm) -> list[RecordedCall]:
-        return [take for take in self._by_key.get(form.key(), []) if _serves(take, upstream)]
-
-    def _content_of(self, take: RecordedCall) -> object:
-        return normal_form(take.request, self._ignores).content
-
-    def _fits(self, take: RecordedCall, form: NormalForm) -> bool:
-        if any(differences(take.endpoint, form.endpoint)):
+    def is_retried_by_sdk(self, call: RecordedCall) -> bool:
+        """Return whether the next equal request on the tape is an SDK's automatic retry."""
+        repeats = _unused(self._calls_by_key[call.key])
+        if not repeats:
             return False
-        return not any(differences(self._content_of(take), form.content))
+        return get_header(repeats[0].exchange.request.headers, "x-stainless-retry-count") not in (None, "0")
 
-    def _stands_for(self, form: NormalForm, take: RecordedCall) -> bool:
-        return not any(differences(form.content, self._content_of(take)))
+    def _find_equal(self, incoming: _IncomingRequest) -> list[RecordedCall]:
+        """Return the calls with the request's normal form, whether they are used or not."""
+        equal_calls = self._calls_with_form(incoming.form, incoming.upstream)
+        if _unused(equal_calls) or incoming.unscrubbed.body == incoming.request.body:
+            return equal_calls
+        unscrubbed_form = normal_form(incoming.unscrubbed, self._ignores)
+        return self._calls_with_form(unscrubbed_form, incoming.upstream) or equal_calls
 
-    def _miss(self, upstream: str, request: Request, form: NormalForm, equal: list[RecordedCall]) -> Miss:
-        if equal:
-            times = len(equal)
-            recorded = "asked once" if times == 1 else f"asked {times} times"
-            return Miss(kind="already_used", step=equal[-1].n, path="", recorded=recorded, received="asked again")
-        kind = form.endpoint.split()[0]
-        alike = [take for take in self.takes if take.endpoint == form.endpoint and _can_be_played(take)]
-        others = [take for take in self.takes if take.endpoint != form.endpoint and take.endpoint.split()[0] == kind]
-        if not (alike := alike or others):
-            work = [take for take in self.takes if take.is_work]
-            work.sort(key=lambda take: take.endpoint.startswith("tool:") != bool(form.tool))
-            endpoints = list(dict.fromkeys(take.endpoint for take in work))
-            return Miss(
-                kind="nothing_like_it", path="endpoint", recorded=", ".join(endpoints[:5]), received=form.endpoint
-            )
-        compared = [(take, self._differences(take, upstream, request, form)) for take in _shortlist(alike, request)]
-        take, found = min(compared, key=lambda pair: (len(pair[1]), pair[0].used, _distance(pair[1])))
-        if not found:  # a redacted recording that was played already
-            return self._miss(upstream, request, form, [take])
+    def _calls_with_form(self, form: NormalForm, upstream: str) -> list[RecordedCall]:
+        return [call for call in self._calls_by_key.get(form.key(), []) if _can_answer_for(call, upstream)]
+
+    def _find_equivalent(self, incoming: _IncomingRequest) -> RecordedCall | None:
+        """Return an unused call that is not equal to the request, but differs only in a way that does not count."""
+        call = _first_unused(self._redacted_calls, incoming, self._matches_redacted_call)
+        if call:
+            return call
+        if REDACTED.encode() in incoming.unscrubbed.body:
+            call = _first_unused(self.calls, incoming, self._matches_with_passed_on_marker)
+            if call:
+                return call
+        if self._is_from_engine or incoming.request.method == HOOK:
+            return _first_unused(self.calls, incoming, self._matches_in_meaning)
+        return None
+
+    def _matches_redacted_call(self, call: RecordedCall, incoming: _IncomingRequest) -> bool:
+        """The tape has a redaction marker where the request has a value."""
+        return (
+            _can_answer_for(call, incoming.upstream)
+            and values_match(call.endpoint, incoming.form.endpoint)
+            and values_match(self._content_of(call), incoming.form.content)
+        )
+
+    def _matches_with_passed_on_marker(self, call: RecordedCall, incoming: _IncomingRequest) -> bool:
+        """The agent got a marker in a response from the tape, and sends it where the tape has the value."""
+        return (
+            call.endpoint == incoming.form.endpoint
+            and _can_answer_for(call, incoming.upstream)
+            and values_match(incoming.form.content, self._content_of(call))
+        )
+
+    def _matches_in_meaning(self, call: RecordedCall, incoming: _IncomingRequest) -> bool:
+        return call.endpoint == incoming.form.endpoint and not self._differences(call, incoming)
+
+    def _use_best(self, calls: Sequence[RecordedCall], incoming: _IncomingRequest) -> RecordedCall | Miss:
+        """Use one of several unused calls whose text matches the request, and note what could not be compared."""
+
+        def drawbacks(call: RecordedCall) -> tuple[bool, ...]:
+            return self._has_other_url(call, incoming), call.is_spared, call.exchange.upstream != incoming.upstream
+
+        call = min(calls, key=drawbacks)
+        if self._has_other_url(call, incoming):
+            # A random-looking value may be a key that has been rotated. Any other value is a real change.
+            if not all(looks_random(value) for value in doubtful_in_url(incoming.unscrubbed.path)):
+                return Miss(
+                    kind="differs",
+                    step=call.n,
+                    path="url",
+                    recorded=call.exchange.request.path,
+                    received="the same URL, with another value where one was removed from the tape",
+                )
+            call.doubt = "its URL has another key or id than the one that was removed from the tape"
+        elif incoming.request.method == HOOK:
+            call.doubt = self._compare_hooked(call, incoming).doubt()
+        call.used = True
+        call.replayed_thread = get_header(incoming.request.headers, own_headers.THREAD)
+        return call
+
+    def _has_other_url(self, call: RecordedCall, incoming: _IncomingRequest) -> bool:
+        """Return whether the checksums show that the two URLs differed before their secrets were removed."""
+        recorded = call.exchange.request.url_checksum
+        received = incoming.request.url_checksum
+        if not recorded or not received or recorded == received:
+            return False
+        return not any(ignore.search(incoming.unscrubbed.path) for ignore in self._ignores)
+
+    def _explain_no_match(self, incoming: _IncomingRequest) -> Miss:
+        """Describe how the request differs from the nearest recorded call."""
+        similar_calls = self._find_similar(incoming.form.endpoint)
+        if not similar_calls:
+            return self._nothing_like(incoming.form)
+
+        compared = {call: self._differences(call, incoming) for call in _shortlist(similar_calls, incoming.request)}
+        nearest = min(compared, key=lambda call: (len(compared[call]), call.used, _text_distance(compared[call])))
+        found = compared[nearest]
+        if not found:  # it matches through a redaction marker, but was played already
+            return _already_used([nearest])
+
         recorded, received = found[0].excerpts()
+        follows_last_call = nearest is similar_calls[-1] and nearest.used
         return Miss(
             kind="differs",
-            step=take.n,
+            step=nearest.n,
             path=found[0].path,
             recorded=recorded,
             received=received,
-            other_paths=tuple(difference.path for difference in found[1:21]),
+            other_paths=tuple(difference.path for difference in found[1 : 1 + _MAX_OTHER_PATHS]),
             ignore=suggest_ignore(found),
-            past_the_end=take is alike[-1] and take.used and all(one.is_appended for one in found),
+            past_the_end=follows_last_call and all(difference.is_appended for difference in found),
         )
 
-    def _differences(self, take: RecordedCall, upstream: str, request: Request, form: NormalForm) -> list[Difference]:
-        if self._is_composed and take.endpoint == form.endpoint and (api := api_of(request)):
-            return unlike(api, take.request, request, self._ignores)
-        content = self._content_of(take)
-        if request.method == HOOK and take.endpoint == form.endpoint:
-            return HookedRequest.of(request, form.content).differences_from(take, content)
-        elsewhere = [] if _serves(take, upstream) else [Difference("upstream", take.exchange.upstream, upstream)]
-        return [*elsewhere, *differences(take.endpoint, form.endpoint, "endpoint"), *differences(content, form.content)]
+    def _find_similar(self, endpoint: str) -> list[RecordedCall]:
+        """Return the calls to this endpoint, or else those with the same API, HTTP method or tool."""
+        same_endpoint = [call for call in self.calls if call.endpoint == endpoint and _is_playable(call)]
+        if same_endpoint:
+            return same_endpoint
+        first_word = endpoint.split()[0]
+        return [call for call in self.calls if call.endpoint != endpoint and call.endpoint.split()[0] == first_word]
+
+    def _nothing_like(self, form: NormalForm) -> Miss:
+        """List what the tape does have. Tools come first for a tool call, and last for any other."""
+        calls = [call for call in self.calls if call.is_work]
+        calls.sort(key=lambda call: call.endpoint.startswith("tool:") != bool(form.tool))
+        endpoints = list(dict.fromkeys(call.endpoint for call in calls))
+        recorded = ", ".join(endpoints[:_MAX_LISTED_ENDPOINTS])
+        return Miss(kind="nothing_like_it", path="endpoint", recorded=recorded, received=form.endpoint)
+
+    def _differences(self, call: RecordedCall, incoming: _IncomingRequest) -> list[Difference]:
+        if call.endpoint == incoming.form.endpoint:
+            api = api_of(incoming.request)
+            if self._is_from_engine and api:
+                return differences_in_meaning(api, call.request, incoming.request, self._ignores)
+            if incoming.request.method == HOOK:
+                return self._compare_hooked(call, incoming).differences()
+
+        found = []
+        if not _can_answer_for(call, incoming.upstream):
+            found.append(Difference("upstream", call.exchange.upstream, incoming.upstream))
+        found += differences(call.endpoint, incoming.form.endpoint, "endpoint")
+        found += differences(self._content_of(call), incoming.form.content)
+        return found
+
+    def _compare_hooked(self, call: RecordedCall, incoming: _IncomingRequest) -> HookComparison:
+        return HookComparison(incoming.request, incoming.form.content, call, self._content_of(call))
+
+    def _content_of(self, call: RecordedCall) -> object:
+        return normal_form(call.request, self._ignores).content
 
 
-def _can_be_played(take: RecordedCall) -> bool:
-    """A stream or a probe that got no reply was left when the client had no more need of it."""
-    rpc = take.rpc
-    if mcp.resumed_after(take.exchange.request):  # it is found through the call that it goes on with
+def _unused(calls: Iterable[RecordedCall]) -> list[RecordedCall]:
+    return [call for call in calls if not call.used]
+
+
+def _first_unused(
+    calls: Iterable[RecordedCall],
+    incoming: _IncomingRequest,
+    matches: Callable[[RecordedCall, _IncomingRequest], bool],
+) -> RecordedCall | None:
+    return next((call for call in calls if not call.used and matches(call, incoming)), None)
+
+
+def _already_used(calls: Sequence[RecordedCall]) -> Miss:
+    recorded = "asked once" if len(calls) == 1 else f"asked {len(calls)} times"
+    return Miss(kind="already_used", step=calls[-1].n, path="", recorded=recorded, received="asked again")
+
+
+def _is_playable(call: RecordedCall) -> bool:
+    """Return whether a request can be matched against this call."""
+    if mcp.resumed_after(call.exchange.request):  # a resumed stream is found through the call that it continues
         return False
-    return not rpc or bool(take.exchange.response) or not (rpc.role is mcp.RpcKind.LISTEN or rpc.method == mcp.DISCOVER)
+    if call.exchange.response or not call.rpc:
+        return True
+    # If a stream or a probe has no response, its client closed it when it no longer needed it.
+    return call.rpc.role is not mcp.RpcKind.LISTEN and call.rpc.method != mcp.DISCOVER
 
 
-def _serves(take: RecordedCall, upstream: str) -> bool:
-    """A model is the same behind any upstream, and an SDK is pointed at its default one. Other services are not."""
-    recorded = take.exchange.upstream
-    return (
-        recorded == upstream
-        or bool(api_of(take.exchange.request))
-        or (upstream in SDKS and not recorded.startswith(VIA) and not take.rpc)
-    )
+def _can_answer_for(call: RecordedCall, upstream: str) -> bool:
+    """Return whether a recorded call can answer a request to this upstream."""
+    recorded_upstream = call.exchange.upstream
+    if recorded_upstream == upstream:
+        return True
+    if api_of(call.exchange.request):  # a model is the same behind any upstream
+        return True
+    # A replay points each SDK at its default upstream, whichever it used in the recording.
+    is_other_service = recorded_upstream.startswith(VIA) or call.rpc is not None
+    return upstream in SDKS and not is_other_service
 
 
-def _shortlist(takes: list[RecordedCall], request: Request) -> list[RecordedCall]:
-    """The next few that are due, and the few that share most pieces: on a long tape, all would be slow."""
-    pieces = Counter(cut(request.body).hashes)
+def _shortlist(calls: Sequence[RecordedCall], request: Request) -> list[RecordedCall]:
+    """Return the next few unused calls, and the few that share most pieces with the request.
 
-    def unshared(take: RecordedCall) -> int:
-        theirs = Counter(take.body.hashes)
-        return (pieces - theirs).total() + (theirs - pieces).total()
+    Comparing the request with every call of a long tape would be slow.
+    """
+    request_pieces = Counter(split_body(request.body).hashes)
 
-    due = [take for take in takes if not take.used][:_SHORTLIST]
-    return list(dict.fromkeys([*due, *sorted(takes, key=unshared)[:_SHORTLIST]]))
+    def count_unshared_pieces(call: RecordedCall) -> int:
+        call_pieces = Counter(call.body.hashes)
+        return (request_pieces - call_pieces).total() + (call_pieces - request_pieces).total()
+
+    next_unused = _unused(calls)[:_SHORTLIST_SIZE]
+    most_similar = sorted(calls, key=count_unshared_pieces)[:_SHORTLIST_SIZE]
+    return list(dict.fromkeys(next_unused + most_similar))
 
 
-def _distance(found: list[Difference]) -> int:
-    """Roughly, how many characters differ."""
-    sides = (difference.excerpts() for difference in found[:50])
-    return sum(max(len(one), len(other)) - sum(shared_ends(one, other)) for one, other in sides)
+def _text_distance(found: Sequence[Difference]) -> int:
+    """Return roughly how many characters differ."""
+    distance = 0
+    for difference in found[:_MAX_MEASURED_DIFFERENCES]:
+        recorded, received = difference.excerpts()
+        distance += max(len(recorded), len(received)) - sum(common_affixes(recorded, received))
+    return distance

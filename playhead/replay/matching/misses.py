@@ -1,194 +1,276 @@
-"""Suggests the --ignore for a miss that only a time or an id caused.
+"""Explains a miss, which is a request that the tape cannot answer.
 
-A miss: a request that the tape cannot answer. Its words go to the terminal, and into the SDK's error.
-
-Where two requests differ. A redaction mark in the recording stands for whatever was removed there.
+The explanation goes to the terminal, and into the error that the agent's SDK raises. It shows where the request
+differs from the nearest recorded one, and suggests an `--ignore` if only a time or an id changed.
 """
 
 import difflib
-import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
 from msgspec import UNSET, Struct
 
-from playhead.replay.matching.normal_form import BLANK, blanked
-from playhead.schemas.exchange import REDACTED
+from playhead.replay.matching.normal_form import BLANK, blank_ignored
+from playhead.schemas.marks import REDACTED
 
-_ABSENT = "(absent)"
+_MAX_CHANGED_LINES = 12
+_MAX_OTHER_PATHS_SHOWN = 3
+_MAX_EXCERPT_LENGTH = 600
+_EXCERPT_CONTEXT = 120
 
-_CONTEXT, _LONGEST = 120, 600
+_HISTORY_ITEM_PATH = re.compile(r"(?:messages|input|contents)\[\d+\]")
+_PLAIN_KEY = re.compile(r"[\w$-]+")
+
+
+class Miss(Struct, frozen=True, kw_only=True):
+    """A request that the tape could not answer."""
+
+    kind: Literal["differs", "already_used", "nothing_like_it"]
+    """`differs` if the tape has a similar request, `already_used` if the agent sent a recorded request once too often,
+    and `nothing_like_it` if the tape has no call of this kind."""
+    step: int | None = None
+    """The nearest recorded step, or null if there is none."""
+    tool: str | None = None
+    """The tool's name, if the request is a hooked call or a call to an MCP server's tool."""
+    path: str
+    """The JSON path of the first difference."""
+    recorded: str
+    """What the tape has at that path. A long text is cut down to the part that differs."""
+    received: str
+    """What the agent sent there."""
+    other_paths: tuple[str, ...] = ()
+    """Up to 20 more paths at which the two requests differ."""
+    ignore: str | None = None
+    """A pattern for `--ignore` that would make them match. Null unless only times or ids differ."""
+    past_the_end: bool = False
+    """Whether the request only adds messages to the tape's last call."""
+
+
+class MissHints(NamedTuple):
+    """The advice for a miss, which depends on whether the user runs a command, a suite or pytest."""
+
+    ignore: str
+    """How to ignore text, with `%s` for the pattern."""
+    alternative: str
+    """What else the user can do, offered after `ignore`."""
+    if_intended: str
+    """What to do if the agent is meant to have changed."""
+
+
+COMMAND_HINTS = MissHints(
+    ignore="--ignore '%s'",
+    alternative="To continue live, add --live-from miss.",
+    if_intended="record the tape again, or add --live-from miss to continue live",
+)
+SUITE_HINTS = MissHints(
+    ignore="ignore = ['%s']",
+    alternative="To record the tape again, add --update.",
+    if_intended="add --update to record the tape again",
+)
+PYTEST_HINTS = MissHints(
+    ignore="ignore=[r'%s']",
+    alternative="To record the tape again, add --playhead-record.",
+    if_intended="add --playhead-record to record the tape again",
+)
+
+
+def summarize_miss(miss: Miss) -> str:
+    """Describe a miss in one line."""
+    step = f"step {miss.step}"
+    if miss.tool:
+        step += f" ({miss.tool})"
+    if miss.kind == "already_used":
+        return f"{step} was played already: this request was {miss.recorded} in the recording, and came once more"
+    if miss.kind == "nothing_like_it":
+        return f"the tape has nothing like this call to {miss.received}; it has calls to {miss.recorded}"
+    if miss.past_the_end:
+        return f"the tape ends at {step}, but the agent went on: {miss.path} is new"
+    return f"{step} is not on the tape as it was sent: {miss.path} differs"
+
+
+def explain_miss(miss: Miss, hints: MissHints = COMMAND_HINTS) -> str:
+    """Describe a miss in several lines: what happened, what changed, and what the user can do."""
+    lines = [summarize_miss(miss)]
+    if miss.kind == "differs":
+        changes = changed_lines(miss.recorded, miss.received)
+        if miss.past_the_end:
+            changes = [line for line in changes if line.startswith("+")]
+        lines += [f"  {line}" for line in changes]
+    if miss.other_paths:
+        label = "also new" if miss.past_the_end else "also different"
+        lines.append(f"  {label}: {', '.join(abbreviate(miss.other_paths, _MAX_OTHER_PATHS_SHOWN))}")
+    consequence = "The tool was not run." if miss.tool else "Nothing was sent upstream."
+    lines.append(f"{consequence} {_advise(miss, hints)}")
+    return "\n".join(lines)
+
+
+def _advise(miss: Miss, hints: MissHints) -> str:
+    if miss.tool and miss.path.startswith("objects."):
+        attribute = re.sub(r"\[\d+\]", "", miss.path.removeprefix("objects."))
+        fix = f'If this does not matter to the tool, add ignore=["{attribute}"] to its @playhead.tool.'
+    elif miss.ignore:
+        fix = f"If this is expected, add {hints.ignore % miss.ignore}."
+    elif miss.kind == "differs" and not miss.past_the_end:
+        fix = f"If this text varies between runs, add {hints.ignore % 'REGEX'}."
+    else:
+        return f"If the change is intended, {hints.if_intended}."
+    return f"{fix} {hints.alternative}"
+
+
+def changed_lines(recorded: str, received: str) -> list[str]:
+    """Return the lines that only one of two texts has, each after a `-` or a `+`."""
+    if recorded.split() == received.split():  # only whitespace differs, which takes quotes to see
+        return [f"- {recorded!r}", f"+ {received!r}"]
+    diff = list(difflib.unified_diff(recorded.split("\n"), received.split("\n"), n=0, lineterm=""))
+    without_headers = [line for line in diff[2:] if not line.startswith("@@")]
+    return abbreviate([f"{line[0]} {line[1:]}" for line in without_headers], _MAX_CHANGED_LINES)
+
+
+def abbreviate(items: Sequence[object], limit: int) -> list[str]:
+    """Return the first `limit` items as text, followed by an ellipsis if there are more."""
+    shown = [str(item) for item in items[:limit]]
+    if len(items) > limit:
+        shown.append("…")
+    return shown
 
 
 class Difference(Struct, frozen=True):
+    """One place where two JSON values differ. A side that has nothing there is `UNSET`."""
+
     path: str
-    recorded: Any  # UNSET where one side has nothing
+    recorded: Any
     received: Any
 
     @property
     def is_appended(self) -> bool:
-        """Whether it is a message that comes after all those of the recorded history."""
-        return self.recorded is UNSET and bool(re.fullmatch(r"(?:messages|input|contents)\[\d+\]", self.path))
+        """Whether this is a message that comes after all those of the recorded history."""
+        return self.recorded is UNSET and bool(_HISTORY_ITEM_PATH.fullmatch(self.path))
 
     def excerpts(self) -> tuple[str, str]:
-        """Both sides as text. Long ones are cut down to the place where they part."""
-        one, other = _shown(self.recorded), _shown(self.received)
-        if one == other:  # such as the number 1 and the string "1"
-            one, other = (json.dumps(side, ensure_ascii=False) for side in (self.recorded, self.received))
-        if max(len(one), len(other)) <= _LONGEST:
-            return one, other
-        same, same_end = shared_ends(one, other)
-        start = max(0, same - _CONTEXT)
-
-        def window(text: str) -> str:
-            end = min(len(text) - same_end + _CONTEXT, start + _LONGEST)
-            return "…" * (start > 0) + text[start:end] + "…" * (end < len(text))
-
-        return window(one), window(other)
+        """Return both sides as text. Long texts are cut down to the part that differs."""
+        recorded = _display(self.recorded)
+        received = _display(self.received)
+        if recorded == received:  # as with the number 1 and the string "1"
+            recorded = json.dumps(self.recorded, ensure_ascii=False)
+            received = json.dumps(self.received, ensure_ascii=False)
+        if max(len(recorded), len(received)) <= _MAX_EXCERPT_LENGTH:
+            return recorded, received
+        prefix_length, suffix_length = common_affixes(recorded, received)
+        return _excerpt(recorded, prefix_length, suffix_length), _excerpt(received, prefix_length, suffix_length)
 
 
-def shared_ends(one: str, other: str) -> tuple[int, int]:
-    """How many characters the two share at the start, and of the rest at the end."""
-    start = _shared_start(one, other)
-    return start, _shared_start(one[start:][::-1], other[start:][::-1])
+def _display(value: Any) -> str:
+    if value is UNSET:
+        return "(absent)"
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False)
 
 
-def _shared_start(one: str, other: str) -> int:
-    low, high = 0, min(len(one), len(other))
-    while low < high:  # by halves, since a text may be megabytes of base64
+def _excerpt(text: str, prefix_length: int, suffix_length: int) -> str:
+    """Return what lies between a text's prefix and suffix, with some context on both sides."""
+    start = max(0, prefix_length - _EXCERPT_CONTEXT)
+    end = min(len(text) - suffix_length + _EXCERPT_CONTEXT, start + _MAX_EXCERPT_LENGTH)
+    excerpt = text[start:end]
+    if start > 0:
+        excerpt = "…" + excerpt
+    if end < len(text):
+        excerpt += "…"
+    return excerpt
+
+
+def common_affixes(first: str, second: str) -> tuple[int, int]:
+    """Return the length of two texts' common prefix, and that of the common suffix of what follows it."""
+    prefix_length = _common_prefix_length(first, second)
+    suffix_length = _common_prefix_length(first[prefix_length:][::-1], second[prefix_length:][::-1])
+    return prefix_length, suffix_length
+
+
+def _common_prefix_length(first: str, second: str) -> int:
+    # This is a binary search, since a text may be megabytes of base64.
+    low = 0
+    high = min(len(first), len(second))
+    while low < high:
         middle = (low + high + 1) // 2
-        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
     return low
 
 
-def _shown(value: Any) -> str:
-    return _ABSENT if value is UNSET else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
 def differences(recorded: Any, received: Any, path: str = "") -> Iterator[Difference]:
+    """Yield each place where two JSON values differ. A redaction marker in `recorded` matches whatever replaces it."""
     if isinstance(recorded, dict) and isinstance(received, dict):
         for key in recorded | received:
-            step = (f".{key}" if path else key) if re.fullmatch(r"[\w$-]+", key) else f"[{json.dumps(key)}]"
-            yield from differences(recorded.get(key, UNSET), received.get(key, UNSET), path + step)
+            yield from differences(recorded.get(key, UNSET), received.get(key, UNSET), _child_path(path, key))
     elif isinstance(recorded, list) and isinstance(received, list):
-        if len(recorded) != len(received):  # an inserted message is one difference, and does not shift all that follow
-            pairs = zip(reversed(recorded), reversed(received), strict=False)
-            shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
-            recorded, received = recorded[: len(recorded) - shared], received[: len(received) - shared]
-        for index in range(max(len(recorded), len(received))):
-            one, other = (side[index] if index < len(side) else UNSET for side in (recorded, received))
-            yield from differences(one, other, f"{path}[{index}]")
-    elif not _same(recorded, received):
+        for index, (recorded_item, received_item) in enumerate(_align_items(recorded, received)):
+            yield from differences(recorded_item, received_item, f"{path}[{index}]")
+    elif not _leaf_matches(recorded, received):
         yield Difference(path or "body", recorded, received)
 
 
-def _same(recorded: Any, received: Any) -> bool:
-    if recorded == REDACTED and isinstance(received, int | float):  # a number, once redacted, is a string
+def values_match(recorded: Any, received: Any) -> bool:
+    """Return whether two JSON values have no `differences`."""
+    return not any(differences(recorded, received))
+
+
+def _child_path(path: str, key: str) -> str:
+    if not _PLAIN_KEY.fullmatch(key):
+        return f"{path}[{json.dumps(key)}]"
+    return f"{path}.{key}" if path else key
+
+
+def _align_items(recorded: list[Any], received: list[Any]) -> Iterator[tuple[Any, Any]]:
+    """Pair two lists' items. An inserted message counts as one difference, and does not shift all that follow."""
+    recorded_end = len(recorded)
+    received_end = len(received)
+    if recorded_end != received_end:
+        while recorded_end and received_end and recorded[recorded_end - 1] == received[received_end - 1]:
+            recorded_end -= 1
+            received_end -= 1
+    return zip_longest(recorded[:recorded_end], received[:received_end], fillvalue=UNSET)
+
+
+def _leaf_matches(recorded: Any, received: Any) -> bool:
+    if type(recorded) is type(received) and recorded == received:
         return True
+    if isinstance(received, int | float):
+        return bool(recorded == REDACTED)  # redaction turns a number into a string
     if isinstance(recorded, str) and isinstance(received, str) and REDACTED in recorded:
-        return _fits_the_marks(recorded, received)
-    return type(recorded) is type(received) and bool(recorded == received)
+        return _matches_around_markers(recorded, received)
+    return False
 
 
-def _fits_the_marks(recorded: str, received: str) -> bool:
-    first, *middle, last = recorded.split(REDACTED)
-    at, end = len(first), len(received) - len(last)
-    if not (received.startswith(first) and received.endswith(last) and at <= end):
+def _matches_around_markers(recorded: str, received: str) -> bool:
+    """Return whether `received` is `recorded` with some value in the place of each redaction marker."""
+    prefix, *middle_parts, suffix = recorded.split(REDACTED)
+    position = len(prefix)
+    end = len(received) - len(suffix)
+    if not received.startswith(prefix) or not received.endswith(suffix) or position > end:
         return False
-    for literal in middle:
-        found = received.find(literal, at, end)
-        if found < 0 or _adds_words_to_a_mark(received[at:found]):
-            return recorded == received
-        at = found + len(literal)
-    return recorded == received or not _adds_words_to_a_mark(received[at:end])
+    for part in middle_parts:
+        part_start = received.find(part, position, end)
+        if part_start < 0 or _has_words_beside_marker(received[position:part_start]):
+            return False
+        position = part_start + len(part)
+    return not _has_words_beside_marker(received[position:end])
 
 
-def _adds_words_to_a_mark(text: str) -> bool:
-    """Whether the secret was removed here too, so that the words beside its mark are a real change."""
+def _has_words_beside_marker(text: str) -> bool:
+    """If the new request has the marker too, its secret is gone already. Any words beside it are a real change."""
     return REDACTED in text and re.search(r"\s", text) is not None
-
-
-_MOST_LINES = 12
-
-
-class Miss(Struct, frozen=True, kw_only=True):
-    kind: Literal["differs", "already_used", "nothing_like_it"]
-    step: int | None = None  # the `n` of the nearest recording
-    tool: str | None = None
-    path: str
-    recorded: str
-    received: str
-    other_paths: tuple[str, ...] = ()  # where else the two differ
-    ignore: str | None = None  # an --ignore that would make them match
-    past_the_end: bool = False  # it only adds to the history of the tape's last call
-
-
-class MissHints(NamedTuple):
-    """How to get past a miss, where the user stands."""
-
-    ignore: str
-    on: str
-    anew: str
-
-
-_BY_FLAGS = MissHints(
-    "--ignore '%s'",
-    "to go on live, add --live-from miss",
-    "record the tape again, or add --live-from miss to go on live",
-)
-IN_A_SUITE = MissHints("ignore = ['%s']", "to record it again, add --update", "add --update to record it again")
-IN_A_MARK = MissHints(
-    "ignore=[r'%s']", "to record it again, add --playhead-record", "add --playhead-record to record it again"
-)
-
-
-def headline(miss: Miss) -> str:
-    step = f"step {miss.step}" + (f" ({miss.tool})" if miss.tool else "")
-    if miss.kind == "already_used":
-        return f"{step} was played already: the tape has this request {miss.recorded}, and it came again"
-    if miss.kind == "nothing_like_it":
-        return f"the tape has nothing like this call to {miss.received}; it has calls to {miss.recorded}"
-    if miss.past_the_end:
-        return f"the tape ends with the call of {step}, and the agent went on: {miss.path} is new"
-    return f"{step} is not on the tape as it was sent: {miss.path} differs"
-
-
-def explain_miss(miss: Miss, ways: MissHints = _BY_FLAGS) -> str:
-    lines = [headline(miss)]
-    if miss.kind == "differs":
-        changed = changed_lines(miss.recorded, miss.received)
-        lines += [f"  {line}" for line in changed if line.startswith("+") or not miss.past_the_end]
-    if miss.other_paths:
-        others = ", ".join(miss.other_paths[:3]) + ", …" * (len(miss.other_paths) > 3)
-        lines.append(f"  also {'new' if miss.past_the_end else 'different'}: {others}")
-    if miss.tool and miss.path.startswith("objects."):
-        attribute = re.sub(r"\[\d+\]", "", miss.path.removeprefix("objects."))
-        advice = f'If this does not matter to the tool, add ignore=["{attribute}"] to its @playhead.tool; {ways.on}.'
-    elif miss.ignore:
-        advice = f"If this is expected, add {ways.ignore % miss.ignore}; {ways.on}."
-    elif miss.kind == "differs" and not miss.past_the_end:
-        advice = f"If this text varies, blank it with {ways.ignore % 'REGEX'}; {ways.on}."
-    else:
-        advice = f"If the change is intended, {ways.anew}."
-    outcome = "The tool was not run" if miss.tool else "Nothing was sent upstream"
-    return "\n".join([*lines, f"{outcome}. {advice}"])
-
-
-def changed_lines(recorded: str, received: str) -> list[str]:
-    if recorded.split() == received.split():  # only quotes show whitespace
-        return [f"- {recorded!r}", f"+ {received!r}"]
-    diff = difflib.unified_diff(recorded.split("\n"), received.split("\n"), n=0, lineterm="")
-    changed = [f"{line[0]} {line[1:]}" for line in list(diff)[2:] if not line.startswith("@@")]
-    return changed[:_MOST_LINES] + ["…"] * (len(changed) > _MOST_LINES)
 
 
 _CLOCK = r"\d\d?:\d\d(?::\d\d(?:\.\d+)?)?"
 _MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
 _WEEKDAY = r"(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*"
-_SHAPES = (
-    r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+_VOLATILE_PATTERNS = (
+    r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",  # a UUID
     r"\d{4}-\d\d-\d\d[T ][\d:.]+",
     r"\d{4}-\d\d-\d\d",
     r"\d+[/.]\d\d?[/.]\d+",
@@ -196,41 +278,69 @@ _SHAPES = (
     rf"(?:{_WEEKDAY},? )?(?:{_MONTH} +\d\d?|\d\d? {_MONTH})(?: {_CLOCK})?,? \d{{4}}",
     rf"{_CLOCK}(?: ?[AP]M)?",
     r"(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day",
-    r"\d{10,}(?:\.\d+)?",
+    r"\d{10,}(?:\.\d+)?",  # a Unix time
     r"[0-9a-f]{8,}",
-    r"tmp\w{8}",
+    r"tmp\w{8}",  # a name from `tempfile`
 )
-_ANY_SHAPE = re.compile("|".join(f"({shape})" for shape in _SHAPES))
-_LEAD_IN = re.compile(r"[^\s'\d\[\]]+(?: [^\s'\d\[\]]+)? ?['\"]?\Z")
-_LONGEST_TEXT = 2**20
-_MOST_PATTERNS = 6
+# Group n of a match is pattern n - 1.
+_VOLATILE_VALUE = re.compile("|".join(f"({pattern})" for pattern in _VOLATILE_PATTERNS))
+_LAST_TWO_WORDS = re.compile(r"[^\s'\d\[\]]+(?: [^\s'\d\[\]]+)? ?['\"]?\Z")
+_MAX_ANCHOR_LENGTH = 24
+_MAX_SEARCHED_LENGTH = 2**20
+_MAX_SUGGESTED_PATTERNS = 6
 
 
-def suggest_ignore(differences: Sequence[Difference]) -> str | None:
-    """One pattern that makes both sides equal, or None if more than volatile text differs."""
-    sides = [(difference.recorded, difference.received) for difference in differences]
-    if not all(isinstance(side, str) and len(side) < _LONGEST_TEXT for pair in sides for side in pair):
+def suggest_ignore(found: Sequence[Difference]) -> str | None:
+    """Return one pattern that hides all these differences, or None if more than times and ids differ."""
+    if not all(_is_short_text(difference.recorded) and _is_short_text(difference.received) for difference in found):
         return None
-    # The words before a value keep the pattern from hiding other dates, such as the one that a hotel is booked for.
-    for anchored in (True, False):
-        patterns = dict.fromkeys(pattern for one, other in sides for pattern in _patterns(one, other, anchored))
-        if 0 < len(patterns) <= _MOST_PATTERNS:
-            suggestion = "|".join(patterns)
-            ignores = [re.compile(suggestion)]
-            if all(blanked(one, ignores) == blanked(other, ignores) for one, other in sides):
-                return suggestion
-    return None
+    # An anchor, which is the words before a value, keeps the pattern from hiding other dates, such as a booking's.
+    return _build_ignore(found, anchored=True) or _build_ignore(found, anchored=False)
 
 
-def _patterns(one: str, other: str, anchored: bool) -> list[str]:
-    patterns, after = [], 0
-    for old, new in zip(_ANY_SHAPE.finditer(one), _ANY_SHAPE.finditer(other), strict=False):
+def _is_short_text(value: Any) -> bool:
+    return isinstance(value, str) and len(value) < _MAX_SEARCHED_LENGTH
+
+
+def _build_ignore(found: Sequence[Difference], anchored: bool) -> str | None:
+    patterns: dict[str, None] = {}
+    for difference in found:
+        patterns |= dict.fromkeys(_volatile_patterns(difference.recorded, difference.received, anchored))
+    if not 0 < len(patterns) <= _MAX_SUGGESTED_PATTERNS:
+        return None
+
+    suggestion = "|".join(patterns)
+    ignores = [re.compile(suggestion)]
+    for difference in found:
+        if blank_ignored(difference.recorded, ignores) != blank_ignored(difference.received, ignores):
+            return None
+    return suggestion
+
+
+def _volatile_patterns(recorded: str, received: str, anchored: bool) -> Iterator[str]:
+    """Yield a pattern for each time or id that has another value in the received text."""
+    previous_end = 0
+    for old, new in zip(_VOLATILE_VALUE.finditer(recorded), _VOLATILE_VALUE.finditer(received), strict=False):
         if old[0] != new[0]:
-            before = one[max(after, old.start() - 24) : old.start()].rpartition(BLANK)[2]
-            lead_in = _LEAD_IN.search(before) if anchored else None
-            literal = re.escape(lead_in[0]).replace("\\ ", " ").replace("\\-", "-") if lead_in else ""
-            # Neither a quote, which would end the shell's string, nor a leading dash, which would read as a flag.
-            literal = literal.replace("'", ".").lstrip("-")
-            patterns.append(literal + _SHAPES[max(old.lastindex or 1, new.lastindex or 1) - 1])
-        after = old.end()
-    return patterns
+            assert old.lastindex
+            assert new.lastindex
+            pattern = _VOLATILE_PATTERNS[max(old.lastindex, new.lastindex) - 1]
+            if anchored:
+                anchor_start = max(previous_end, old.start() - _MAX_ANCHOR_LENGTH)
+                pattern = _anchor_pattern(recorded[anchor_start : old.start()]) + pattern
+            yield pattern
+        previous_end = old.end()
+
+
+def _anchor_pattern(preceding_text: str) -> str:
+    """Return a pattern for the last words of a text, which is safe to paste into a shell between single quotes."""
+    words = _LAST_TWO_WORDS.search(preceding_text.rpartition(BLANK)[2])
+    if not words:
+        return ""
+    pattern = re.escape(words[0]).replace("\\ ", " ").replace("\\-", "-")
+    # A quote would end the shell's string, and a leading dash would be read as a flag.
+    return pattern.replace("'", ".").lstrip("-")
+
+
+IN_A_SUITE = SUITE_HINTS  # TEMP-ALIAS
+IN_A_MARK = PYTEST_HINTS  # TEMP-ALIAS

@@ -1,4 +1,21 @@
-"""What of a request counts when it is matched: its content, and not its spelling, credentials or host."""
+"""Reduces a request to what counts when it is matched against a tape.
+
+These count:
+
+- every JSON value;
+- for a model call, the API and a model that the path names;
+- for an MCP or hooked tool, the name and the arguments, and the data of a method's `self`;
+- for any other call, the method, path, query and body.
+
+These do not:
+
+- headers, and a model call's host and path prefix;
+- the order of keys, spacing, escapes, and `1.0` against `1`;
+- MCP's ids and `_meta`;
+- the order of the query, credentials in it, and a multipart boundary;
+- what a client adds to identify itself, such as Claude Code's attribution block;
+- text that `--ignore` finds.
+"""
 
 import hashlib
 import json
@@ -12,29 +29,56 @@ from msgspec import Struct
 from playhead.journal.credentials import names_a_secret
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.exchange import HOOK, STDIO, Request, header
+from playhead.schemas.exchange import HOOK, STDIO, Request, get_header
 from playhead.wire import mcp
-from playhead.wire.mcp import call_in
 from playhead.wire.providers.anthropic import ATTRIBUTION, after_attribution
 from playhead.wire.providers.registry import api_of, model_in_path, streams_by_path
 from playhead.wire.values import Json, obj
 
+Ignores = Sequence[re.Pattern[str]]
+"""The compiled patterns of `--ignore`."""
+
 BLANK = "[ignored]"
 
-_DEEPEST = 200
+_MAX_DEPTH = 200  # deeper JSON is compared as text, since walking it could overflow the stack
+_VERSION_PREFIX = re.compile(r"^(?:/v1)+(?=/)")
+_MULTIPART_BOUNDARY = re.compile(r'boundary="?([^";]+)')
+_FRAMING_PARAMETERS = ("alt", "$alt")
 
 
 class NormalForm(Struct, frozen=True):
+    """The parts of a request that count. Two requests match if their normal forms are equal."""
+
     endpoint: str
-    content: Any  # the parsed JSON, or else the body as text
+    """What was called, in words that a miss can show. The first word is the API, HTTP method or tool."""
+    content: Any
+    """The parsed JSON, or else the body as text."""
     tool: str | None = None
+    """The tool's name, for a hooked call or MCP's `tools/call`."""
 
     def key(self) -> bytes:
+        """Return a hash that is equal for equal forms."""
         text = json.dumps([self.endpoint, self.content], sort_keys=True, separators=(",", ":"))
         return hashlib.sha256(text.encode()).digest()
 
 
+def normal_form(request: Request, ignores: Ignores = ()) -> NormalForm:
+    """Reduce a request, whose body must be decompressed already."""
+    content = _parse_body(request)
+    if request.method == HOOK:
+        call = mcp.call_in(request, None)
+        if call:
+            return NormalForm(f"tool:{call.name} (hooked)", blank_ignored(_hook_content(content), ignores), call.name)
+
+    endpoint = _describe_endpoint(request, content)
+    rpc = None if api_of(request) else mcp.rpc_of(request)
+    if rpc:
+        return _mcp_form(request, rpc, endpoint, content, ignores)
+    return NormalForm(blank_ignored(endpoint, ignores), blank_ignored(content, ignores))
+
+
 def compile_ignores(patterns: Sequence[str]) -> list[re.Pattern[str]]:
+    """Compile the patterns of `--ignore`. Raise PlayheadError for an invalid one."""
     compiled = []
     for pattern in patterns:
         try:
@@ -44,78 +88,103 @@ def compile_ignores(patterns: Sequence[str]) -> list[re.Pattern[str]]:
     return compiled
 
 
-def blanked(value: Any, ignores: Sequence[re.Pattern[str]]) -> Any:
-    """With ignored text blanked in every string, and 1.0 written as 1."""
+def blank_ignored(value: Any, ignores: Ignores) -> Any:
+    """Return a JSON value with the ignored text in every string replaced by `BLANK`, and with 1.0 written as 1."""
     if isinstance(value, str):
         for ignore in ignores:
-            value = ignore.sub(lambda found: BLANK if found[0] else "", value)
+            value = ignore.sub(_blank_unless_empty, value)
         return value
     if isinstance(value, dict):
-        return {key: blanked(item, ignores) for key, item in value.items()}
+        return {key: blank_ignored(item, ignores) for key, item in value.items()}
     if isinstance(value, list):
-        return [blanked(item, ignores) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+        return [blank_ignored(item, ignores) for item in value]
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value
 
 
-def normal_form(request: Request, ignores: Sequence[re.Pattern[str]] = ()) -> NormalForm:
-    """The request's body must be decoded already."""
-    content = _content(request)
-    endpoint = _endpoint(request, content)
-    if request.method == HOOK and (call := call_in(request, None)):
-        given = _compared_of_hook(content) if isinstance(content, dict) else content
-        return NormalForm(f"tool:{call.name} (hooked)", blanked(given, ignores), call.name)
-    if api_of(request) or not (rpc := mcp.rpc_of(request)):
-        return NormalForm(blanked(endpoint, ignores), blanked(content, ignores))
-    call, place = call_in(request, rpc), "stdio" if request.method == STDIO else endpoint.partition(" ")[2]
-    endpoint = f"{f'tool:{call.name}' if call else rpc.method} (MCP, {blanked(place, ignores)})"
-    meant = [_meaning(message) for message in rpc.messages]
-    if not jsontext.is_shallow(meant, _DEEPEST):
-        return NormalForm(endpoint, content)
-    return NormalForm(endpoint, blanked(meant[0] if len(meant) == 1 else meant, ignores), call.name if call else None)
+def _blank_unless_empty(match: re.Match[str]) -> str:
+    return BLANK if match[0] else ""
 
 
-def _compared_of_hook(call: Json) -> Json:
-    compared = {"arguments": call.get("arguments") or {}}
-    if call.get("objects"):
-        compared["objects"] = call["objects"]
+def _hook_content(content: Any) -> Any:
+    """Keep only the arguments of a hooked call, and the data of the objects among them."""
+    if not isinstance(content, dict):
+        return content
+    compared = {"arguments": content.get("arguments") or {}}
+    if content.get("objects"):
+        compared["objects"] = content["objects"]
     return compared
 
 
-def _meaning(message: Json) -> Any:
-    """Without its id and `_meta`. Whatever a client says of itself in a handshake, it gets the recorded server."""
-    if message.get("method") in (mcp.INITIALIZE, mcp.DISCOVER):
-        return {}
-    said = obj(message.get("result" if mcp.is_response(message) else "params"))
-    meant = {key: value for key, value in said.items() if key != "_meta" and value is not None}
-    return {"arguments": {}} | meant if message.get("method") == mcp.CALL else meant
+def _mcp_form(request: Request, rpc: mcp.Rpc, http_endpoint: str, content: Any, ignores: Ignores) -> NormalForm:
+    call = mcp.call_in(request, rpc)
+    tool = call.name if call else None
+    subject = rpc.method if tool is None else f"tool:{tool}"
+    address = "stdio" if request.method == STDIO else http_endpoint.partition(" ")[2]
+    endpoint = f"{subject} (MCP, {blank_ignored(address, ignores)})"
+
+    payloads = [_mcp_payload(message) for message in rpc.messages]
+    if not jsontext.is_shallow(payloads, _MAX_DEPTH):
+        return NormalForm(endpoint, content)
+    if len(payloads) == 1:
+        return NormalForm(endpoint, blank_ignored(payloads[0], ignores), tool)
+    return NormalForm(endpoint, blank_ignored(payloads, ignores), tool)
 
 
-def _endpoint(request: Request, content: Any) -> str:
-    """A model call is known by its API, so that a run recorded on any host and prefix replays on the default ones."""
+def _mcp_payload(message: Json) -> Json:
+    """Return the parameters or the result of an MCP message, without `_meta` and without nulls."""
+    method = message.get("method")
+    if method in (mcp.INITIALIZE, mcp.DISCOVER):
+        return {}  # whatever a client says about itself in a handshake, it gets the recorded server
+    part = "result" if mcp.is_response(message) else "params"
+    payload = {key: value for key, value in obj(message.get(part)).items() if key != "_meta" and value is not None}
+    if method == mcp.CALL:
+        return {"arguments": {}} | payload
+    return payload
+
+
+def _describe_endpoint(request: Request, content: Any) -> str:
+    """Name a model call by its API, so that it replays behind any host and prefix. Name other calls by their URL."""
     path, _, query = request.path.partition("?")
-    pairs = sorted((name, value) for name, value in parse_qsl(query, True) if not names_a_secret(name))
-    names_a_model = model_in_path(request) or (isinstance(content, dict) and "model" in content)
-    if names_a_model and (api := api_of(request)):  # any service may have a path that ends in /responses
-        framing = [value for name, value in pairs if name in ("alt", "$alt")]
-        return " ".join(filter(None, [api, model_in_path(request), "stream" * streams_by_path(request), *framing]))
-    place = re.sub(r"^(?:/v1)+(?=/)", "", unquote(path)) or "/"
-    return f"{request.method} {place}" + "?" * bool(pairs) + "&".join(f"{name}={value}" for name, value in pairs)
+    parameters = sorted(pair for pair in parse_qsl(query, keep_blank_values=True) if not names_a_secret(pair[0]))
+
+    # The path alone proves nothing, since any service may have one that ends in /responses.
+    api = api_of(request)
+    path_model = model_in_path(request)
+    if api and (path_model or "model" in obj(content)):
+        words = [api, path_model]
+        if streams_by_path(request):
+            words.append("stream")
+        words += [value for name, value in parameters if name in _FRAMING_PARAMETERS]
+        return " ".join(word for word in words if word)
+
+    url = _VERSION_PREFIX.sub("", unquote(path)) or "/"
+    if parameters:
+        url += "?" + "&".join(f"{name}={value}" for name, value in parameters)
+    return f"{request.method} {url}"
 
 
-def _content(request: Request) -> Any:
+def _parse_body(request: Request) -> Any:
     try:
         value = jsontext.loads(request.body, "surrogateescape")
     except ValueError:
-        return _as_text(request)
-    if request.body.count(b"[") + request.body.count(b"{") > _DEEPEST and not jsontext.is_shallow(value, _DEEPEST):
-        return _as_text(request)
-    return _without_attribution(value) if api_of(request) == "anthropic" and isinstance(value, dict) else value
+        return _body_as_text(request)
+    # Counting brackets is fast, and rules out deep nesting in most bodies.
+    bracket_count = request.body.count(b"[") + request.body.count(b"{")
+    if bracket_count > _MAX_DEPTH and not jsontext.is_shallow(value, _MAX_DEPTH):
+        return _body_as_text(request)
+    if api_of(request) == "anthropic" and isinstance(value, dict):
+        return _without_attribution(value)
+    return value
 
 
-def _as_text(request: Request) -> str:
+def _body_as_text(request: Request) -> str:
     text = request.body.decode("utf-8", "surrogateescape")
-    boundary = re.search(r'boundary="?([^";]+)', header(request.headers, "content-type") or "")
-    return text.replace(f"--{boundary[1]}", "--boundary") if boundary else text  # it is random in every upload
+    boundary = _MULTIPART_BOUNDARY.search(get_header(request.headers, "content-type") or "")
+    if boundary:  # it is random in every upload
+        return text.replace(f"--{boundary[1]}", "--boundary")
+    return text
 
 
 def _without_attribution(body: dict[str, Any]) -> dict[str, Any]:

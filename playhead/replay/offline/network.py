@@ -1,6 +1,18 @@
-"""Sets up the guards for one offline replay, and collects what they have blocked.
+"""Blocks an offline replay's connections to anything but loopback, and reports each host that it blocked.
 
-An HTTP proxy that refuses what an offline replay does not allow. It is for programs that can preload no guard.
+Three guards share one `NetworkPolicy`, and child processes inherit all of them:
+
+| Program | What is blocked | How |
+|---|---|---|
+| Python 3.8 or newer | TCP, UDP and name lookups | a `sitecustomize` on `PYTHONPATH` |
+| Node.js | TCP and UDP | `--require` in `NODE_OPTIONS` |
+| anything else | HTTP and HTTPS, if the client obeys proxy settings | `Gateway`, through `HTTP_PROXY` and the like |
+
+Loopback stays open for fixtures and databases. Python and Node.js cannot reach the loopback ports of real services:
+a provider, a service or a redirect on the tape, the user's HTTP proxy, and another home's `serve`.
+
+This catches mistakes, and is no sandbox. A network namespace would be stricter, but it would also cut the command off
+from its fixtures on loopback, and it exists only on Linux.
 """
 
 import contextlib
@@ -12,177 +24,239 @@ import urllib.request
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from playhead.proxy.access import Peer
 from playhead.replay.offline.preload.playhead_network_guard import NetworkPolicy, is_loopback, unguarded, with_preloads
 from playhead.session.process import signals_held
 
-_LONGEST_HEAD = 2**16
-_CONNECT_SECONDS = 30
-_OF_THE_CONNECTION = re.compile(rb"\r\n(?:proxy-)?connection:[^\r]*", re.IGNORECASE)
-_PROXY_LOGIN = re.compile(rb"\r\nproxy-authorization:[^\r]*", re.IGNORECASE)
+_DIRECT_HOSTS = "localhost,127.0.0.1,::1"
+_MAX_LOG_LENGTH = 2**20
+_MAX_HOST_LENGTH = 300
 
-
-def proxies_in(environment: Mapping[str, str]) -> dict[str, str]:
-    """The user's own, by scheme, as urllib has them."""
-    names = sorted(name for name in environment if name.lower().endswith("_proxy") and environment[name])
-    proxies = {name.lower().removesuffix("_proxy"): environment[name] for name in names}  # lower case wins
-    return {scheme: url if scheme == "no" or "://" in url else f"http://{url}" for scheme, url in proxies.items()}
-
-
-class Gateway:
-    """With no `policy`, it lets everything through. What it lets through goes by the user's own proxy, if any."""
-
-    def __init__(self, environment: Mapping[str, str]) -> None:
-        self.policy: NetworkPolicy | None = None
-        self._proxies = proxies_in(environment)
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.port: int = self._listener.getsockname()[1]
-        self._is_closed = False
-
-    def __enter__(self) -> Self:
-        with signals_held():
-            threading.Thread(target=self._accept, name="offline gateway", daemon=True).start()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._is_closed = True
-        with contextlib.suppress(OSError), unguarded():
-            socket.create_connection(("127.0.0.1", self.port), 1).close()  # it ends the wait in `accept`
-
-    def url_for(self, scheme: str) -> str:
-        """With the login of the user's own proxy, which the client then sends and this one passes on."""
-        login, at, _ = urlsplit(self._proxies.get(scheme) or self._proxies.get("all", "")).netloc.rpartition("@")
-        return f"http://{login}{at}127.0.0.1:{self.port}"
-
-    def _accept(self) -> None:
-        with self._listener:
-            while not self._is_closed:
-                with contextlib.suppress(OSError):
-                    threading.Thread(target=self._serve, args=self._listener.accept(), daemon=True).start()
-
-    def _serve(self, client: socket.socket, address: tuple[str, int]) -> None:
-        with client, contextlib.suppress(OSError, ValueError), unguarded():
-            head, rest = _read_head(client)
-            # Through this proxy, another user's connection to `serve` would look like its owner's.
-            if head and Peer(address, client.getsockname()).look_up_owner():
-                self._answer(client, head, rest)
-
-    def _answer(self, client: socket.socket, head: bytes, rest: bytes) -> None:
-        method, target, version = head.partition(b"\r\n")[0].decode("latin-1").split(" ")
-        is_tunnel = method == "CONNECT"
-        url = urlsplit(f"https://{target}" if is_tunnel else target)
-        host, port = url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
-        if (policy := self.policy) and not policy.allows(host, port):
-            _refuse(client, str(policy.block(host, port).strerror))
-            return
-        if not is_tunnel:  # or the client could use this connection for another host
-            head = _OF_THE_CONNECTION.sub(b"", head) + b"\r\nconnection: close"
-        onward = self._onward_proxy(url.scheme, host)
-        with socket.create_connection(onward or (host, port), _CONNECT_SECONDS) as server:
-            server.settimeout(None)
-            if onward:
-                server.sendall(head + b"\r\n\r\n")
-            elif is_tunnel:
-                client.sendall(b"HTTP/1.1 200 Connection established\r\n\r\n")
-            else:
-                path = target.partition(url.netloc)[2] or "/"
-                headers = _PROXY_LOGIN.sub(b"", head[head.index(b"\r\n") :])
-                server.sendall(f"{method} {path} {version}".encode("latin-1") + headers + b"\r\n\r\n")
-            server.sendall(rest)
-            threading.Thread(target=_copy, args=(client, server), daemon=True).start()
-            _copy(server, client)
-
-    def _onward_proxy(self, scheme: str, host: str) -> tuple[str, int] | None:
-        proxy = urlsplit(self._proxies.get(scheme) or self._proxies.get("all", ""))
-        is_direct = is_loopback(host) or urllib.request.proxy_bypass_environment(host, self._proxies)  # type: ignore[attr-defined]
-        if is_direct or proxy.scheme != "http" or not proxy.hostname:
-            return None
-        return proxy.hostname, proxy.port or 80
-
-
-def _read_head(client: socket.socket) -> tuple[bytes, bytes]:
-    """A request's head without its blank line, and what has come after it. The head is empty if there is none."""
-    data = b""
-    while b"\r\n\r\n" not in data:
-        if len(data) > _LONGEST_HEAD or not (more := client.recv(_LONGEST_HEAD)):
-            return b"", b""
-        data += more
-    head, _, rest = data.partition(b"\r\n\r\n")
-    return head, rest
-
-
-def _refuse(client: socket.socket, message: str) -> None:
-    body = f"{message}\n".encode()
-    head = b"HTTP/1.1 403 Blocked by Playhead\r\nconnection: close\r\ncontent-length: %d\r\n\r\n" % len(body)
-    client.sendall(head + body)
-    client.shutdown(socket.SHUT_WR)
-    client.settimeout(1)
-    while client.recv(_LONGEST_HEAD):  # a close with bytes unread would take the reply with it
-        pass
-
-
-def _copy(source: socket.socket, sink: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        while data := source.recv(2**16):
-            sink.sendall(data)
-        sink.shutdown(socket.SHUT_WR)
-
-
-_DIRECT = "localhost,127.0.0.1,::1"
-_LONGEST_LOG = 2**20
-
-
-class OfflineNetwork:
-    def __init__(self, policy: NetworkPolicy, gateway: Gateway) -> None:
-        self.policy = policy
-        self._gateway = gateway
-        self._blocked: list[str] = []
-
-    def blocked_hosts(self) -> list[str]:
-        """So far, each once. It still knows them once the replay has ended."""
-        with contextlib.suppress(OSError), Path(self.policy.log).open(encoding="utf-8", errors="replace") as file:
-            self._blocked = [line[:300] for line in dict.fromkeys(file.read(_LONGEST_LOG).splitlines())]
-        return self._blocked
-
-    def variables(self, environment: Mapping[str, str]) -> dict[str, str]:
-        """Those that make a command load a guard, or else send its requests to the gateway."""
-        gateway = self._gateway
-        proxies = {f"{scheme}_proxy": gateway.url_for(scheme) for scheme in ("http", "https", "all")}
-        proxies["no_proxy"] = _DIRECT
-        java = [f"-D{scheme}.proxyHost=127.0.0.1 -D{scheme}.proxyPort={gateway.port}" for scheme in ("http", "https")]
-        options = {name: environment[name] for name in ("PYTHONPATH", "NODE_OPTIONS") if name in environment}
-        return {
-            **proxies,
-            **{name.upper(): value for name, value in proxies.items()},
-            **with_preloads(options),
-            "PLAYHEAD_OFFLINE": self.policy.as_json(),
-            "JAVA_TOOL_OPTIONS": " ".join([environment.get("JAVA_TOOL_OPTIONS", ""), *java]).strip(),
-        }
+_CHUNK_BYTES = 2**16
+_MAX_HEAD_BYTES = 2**16
+_HEAD_END = b"\r\n\r\n"
+_CONNECT_TIMEOUT_SECONDS = 30
+_CONNECTION_HEADERS = re.compile(rb"\r\n(?:proxy-)?connection:[^\r]*", re.IGNORECASE)
+_PROXY_LOGIN_HEADER = re.compile(rb"\r\nproxy-authorization:[^\r]*", re.IGNORECASE)
 
 
 @contextlib.contextmanager
-def offline_network(gateway: Gateway, allowed: Sequence[str], closed_ports: Iterable[int]) -> Iterator[OfflineNetwork]:
-    """`allowed` are hosts as --allow-network takes them."""
-    places = [urlsplit(f"//{host}") for host in allowed]
+def offline_network(
+    gateway: "Gateway", allowed_hosts: Sequence[str], closed_ports: Iterable[int]
+) -> Iterator["OfflineNetwork"]:
+    """Put a policy in force for one replay. `allowed_hosts` are written as `--allow-network` takes them."""
+    urls = [urlsplit(f"//{host}") for host in allowed_hosts]
     with tempfile.TemporaryDirectory(prefix="playhead-") as folder:
-        hosts = [(place.hostname or "", place.port) for place in places]
-        policy = NetworkPolicy(hosts, sorted(set(closed_ports) - {gateway.port}), str(Path(folder, "blocked")))
+        policy = NetworkPolicy(
+            allowed=[(url.hostname or "", url.port) for url in urls],
+            closed_ports=sorted(set(closed_ports) - {gateway.port}),
+            log=str(Path(folder, "blocked")),
+        )
         network = OfflineNetwork(policy, gateway)
         gateway.policy = policy
         try:
             yield network
         finally:
             gateway.policy = None
-            network.blocked_hosts()
+            network.read_log()  # for the last time, since its folder is about to go
+
+
+class OfflineNetwork:
+    """The network guards of one replay."""
+
+    def __init__(self, policy: NetworkPolicy, gateway: "Gateway") -> None:
+        self.policy = policy
+        self._gateway = gateway
+        self._blocked_hosts: list[str] = []
+
+    def variables(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """Return the variables that make a command load a guard, or else send its requests to the gateway."""
+        proxies = {f"{scheme}_proxy": self._gateway.url_for(scheme) for scheme in ("http", "https", "all")}
+        proxies["no_proxy"] = _DIRECT_HOSTS
+
+        java_options = [environment.get("JAVA_TOOL_OPTIONS", "")]
+        for scheme in ("http", "https"):
+            java_options.append(f"-D{scheme}.proxyHost=127.0.0.1 -D{scheme}.proxyPort={self._gateway.port}")
+
+        extended = {name: environment[name] for name in ("PYTHONPATH", "NODE_OPTIONS") if name in environment}
+        return {
+            **proxies,
+            **{name.upper(): value for name, value in proxies.items()},
+            **with_preloads(extended),
+            "PLAYHEAD_OFFLINE": self.policy.as_json(),
+            "JAVA_TOOL_OPTIONS": " ".join(java_options).strip(),
+        }
+
+    def blocked_hosts(self) -> list[str]:
+        """Return each host that has been blocked so far. This still works after the replay has ended."""
+        self.read_log()
+        return self._blocked_hosts
+
+    def read_log(self) -> None:
+        """Catch up with the file in which the guards of all processes note what they block."""
+        with contextlib.suppress(OSError), Path(self.policy.log).open(encoding="utf-8", errors="replace") as file:
+            lines = file.read(_MAX_LOG_LENGTH).splitlines()
+            self._blocked_hosts = [line[:_MAX_HOST_LENGTH] for line in dict.fromkeys(lines)]
 
 
 def loopback_ports(urls: Iterable[str]) -> set[int]:
+    """Return the ports of those URLs that are on loopback."""
     ports = set()
     for url in urls:
         with contextlib.suppress(ValueError):
             parts = urlsplit(url)
             if parts.hostname and is_loopback(parts.hostname):
-                ports.add(parts.port or (443 if parts.scheme == "https" else 80))
+                ports.add(_port_of(parts))
     return ports
+
+
+def _port_of(url: SplitResult) -> int:
+    default_port = 443 if url.scheme == "https" else 80
+    return url.port or default_port
+
+
+def proxies_in(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return the user's own HTTP proxies by scheme, in the form that urllib uses."""
+    proxies = {}
+    for name, value in sorted(environment.items()):  # lower case sorts last, and so wins
+        if not value or not name.lower().endswith("_proxy"):
+            continue
+        scheme = name.lower().removesuffix("_proxy")
+        needs_scheme = scheme != "no" and "://" not in value
+        proxies[scheme] = f"http://{value}" if needs_scheme else value
+    return proxies
+
+
+class Gateway:
+    """An HTTP proxy that refuses what its `policy` does not allow. It is for programs that cannot preload a guard.
+
+    With no policy, it lets everything through. What it lets through goes by the user's own proxy, if there is one.
+    """
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self.policy: NetworkPolicy | None = None
+        self._user_proxies = proxies_in(environment)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port: int = self._listener.getsockname()[1]
+        self._is_closed = False
+
+    def __enter__(self) -> Self:
+        with signals_held():
+            threading.Thread(target=self._accept_clients, name="offline gateway", daemon=True).start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._is_closed = True
+        with contextlib.suppress(OSError), unguarded():
+            socket.create_connection(("127.0.0.1", self.port), timeout=1).close()  # this wakes `accept`
+
+    def url_for(self, scheme: str) -> str:
+        """Return the gateway's URL. It has the login for the user's proxy, which the gateway passes on."""
+        login, at_sign, _ = self._user_proxy(scheme).netloc.rpartition("@")
+        return f"http://{login}{at_sign}127.0.0.1:{self.port}"
+
+    def _user_proxy(self, scheme: str) -> SplitResult:
+        return urlsplit(self._user_proxies.get(scheme) or self._user_proxies.get("all", ""))
+
+    def _accept_clients(self) -> None:
+        with self._listener:
+            while not self._is_closed:
+                with contextlib.suppress(OSError):
+                    client, address = self._listener.accept()
+                    threading.Thread(target=self._serve, args=(client, address), daemon=True).start()
+
+    def _serve(self, client: socket.socket, address: tuple[str, int]) -> None:
+        with client, contextlib.suppress(OSError, ValueError), unguarded():
+            head, rest = _read_head(client)
+            # Serve only our own OS user. Through the gateway, another user would look like the owner of `serve`.
+            if head and Peer(address, client.getsockname()).look_up_owner():
+                self._handle(client, _ProxyRequest(head), rest)
+
+    def _handle(self, client: socket.socket, request: "_ProxyRequest", rest: bytes) -> None:
+        policy = self.policy
+        if policy and not policy.allows(request.host, request.port):
+            error = policy.block(request.host, request.port)
+            _refuse(client, str(error.strerror))
+            return
+
+        next_proxy = self._next_proxy(request)
+        with socket.create_connection(next_proxy or (request.host, request.port), _CONNECT_TIMEOUT_SECONDS) as server:
+            server.settimeout(None)
+            if next_proxy:
+                server.sendall(request.head_for_proxy())
+            elif request.is_tunnel:
+                client.sendall(b"HTTP/1.1 200 Connection established" + _HEAD_END)
+            else:
+                server.sendall(request.head_for_server())
+            server.sendall(rest)
+            threading.Thread(target=_copy, args=(client, server), daemon=True).start()
+            _copy(server, client)
+
+    def _next_proxy(self, request: "_ProxyRequest") -> tuple[str, int] | None:
+        """Return the address of the user's proxy, or None if the request goes straight to its host."""
+        proxy = self._user_proxy(request.url.scheme)
+        if proxy.scheme != "http" or not proxy.hostname or is_loopback(request.host):
+            return None
+        if urllib.request.proxy_bypass_environment(request.host, self._user_proxies):  # type: ignore[attr-defined]
+            return None
+        return proxy.hostname, _port_of(proxy)
+
+
+class _ProxyRequest:
+    """The head of a request to an HTTP proxy. The constructor raises ValueError if it is malformed."""
+
+    def __init__(self, head: bytes) -> None:
+        self._request_line = head.partition(b"\r\n")[0]
+        self._method, self._target, self._version = self._request_line.decode("latin-1").split(" ")
+        self._headers = head.removeprefix(self._request_line)  # each after its line break
+        self.is_tunnel = self._method == "CONNECT"
+        if self.is_tunnel:
+            self.url = urlsplit(f"https://{self._target}")
+        else:
+            self.url = urlsplit(self._target)
+            # On a connection that stayed open, the client could ask for another host, which nobody would check.
+            self._headers = _CONNECTION_HEADERS.sub(b"", self._headers) + b"\r\nconnection: close"
+        self.host = self.url.hostname or ""
+        self.port = _port_of(self.url)
+
+    def head_for_proxy(self) -> bytes:
+        return self._request_line + self._headers + _HEAD_END
+
+    def head_for_server(self) -> bytes:
+        path = self._target.partition(self.url.netloc)[2] or "/"
+        request_line = f"{self._method} {path} {self._version}".encode("latin-1")
+        return request_line + _PROXY_LOGIN_HEADER.sub(b"", self._headers) + _HEAD_END
+
+
+def _read_head(client: socket.socket) -> tuple[bytes, bytes]:
+    """Read a request's head, and return it with the bytes that came after it. It is empty if none arrived."""
+    data = b""
+    while _HEAD_END not in data:
+        if len(data) > _MAX_HEAD_BYTES:
+            return b"", b""
+        chunk = client.recv(_CHUNK_BYTES)
+        if not chunk:
+            return b"", b""
+        data += chunk
+    head, _, rest = data.partition(_HEAD_END)
+    return head, rest
+
+
+def _refuse(client: socket.socket, message: str) -> None:
+    body = f"{message}\n".encode()
+    head = b"HTTP/1.1 403 Blocked by Playhead\r\nconnection: close\r\ncontent-length: %d" % len(body)
+    client.sendall(head + _HEAD_END + body)
+    client.shutdown(socket.SHUT_WR)
+    # Closing with unread bytes would reset the connection, and the client would lose the response.
+    client.settimeout(1)
+    while client.recv(_CHUNK_BYTES):
+        pass
+
+
+def _copy(source: socket.socket, destination: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        while chunk := source.recv(_CHUNK_BYTES):
+            destination.sendall(chunk)
+        destination.shutdown(socket.SHUT_WR)

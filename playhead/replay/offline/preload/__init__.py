@@ -1,1 +1,4 @@
-"""What a replayed command loads at its start. This folder is put on its PYTHONPATH, so it holds nothing else."""
+"""The network guards that a replayed command loads at its start.
+
+This folder goes on the command's `PYTHONPATH`, so it must hold nothing else.
+"""

@@ -1,5 +1,5 @@
 // Blocks a Node.js process's connections to anything but loopback, and notes each attempt in a file.
-// It follows the policy of playhead_network_guard.py. Every HTTP client of Node's, fetch too, ends in Socket.connect.
+// It applies the same policy as playhead_network_guard.py, which documents the policy's fields.
 "use strict";
 
 const childProcess = require("node:child_process");
@@ -8,97 +8,145 @@ const fs = require("node:fs");
 const net = require("node:net");
 const path = require("node:path");
 
+const INHERITED_VARIABLE = /^(PLAYHEAD_(OFFLINE|PRELOAD)|JAVA_TOOL_OPTIONS|(HTTPS?|ALL|NO)_PROXY)$/i;
+
 const policy = JSON.parse(process.env.PLAYHEAD_OFFLINE || "null");
 
-const loopback = new net.BlockList();
-loopback.addSubnet("127.0.0.0", 8);
-loopback.addAddress("0.0.0.0");
-loopback.addSubnet("::", 127, "ipv6");
+const loopbackAddresses = new net.BlockList();
+loopbackAddresses.addSubnet("127.0.0.0", 8);
+loopbackAddresses.addAddress("0.0.0.0");
+loopbackAddresses.addSubnet("::", 127, "ipv6");
 
-function isLoopback(host) {
-  if (host === "localhost" || host.endsWith(".localhost")) return true;
-  return net.isIP(host) !== 0 && loopback.check(host, net.isIPv6(host) ? "ipv6" : "ipv4");
+if (policy) {
+  guardChildren();
+  guardSockets();
+  guardDatagrams();
 }
 
-function fits(host, pattern) {
-  if (isLoopback(host) && isLoopback(pattern)) return true;
-  return new RegExp(`^${pattern.replaceAll(".", "\\.").replaceAll("*", ".*")}$`).test(host);
-}
-
-// Returns the error for a connection that is blocked, and null for one that is allowed.
-function check(givenHost, givenPort) {
-  const host = String(givenHost || "localhost").toLowerCase().replace(/^\[|\]$|\.$/g, "");
-  const port = Number(givenPort);
-  if (policy.allowed.some(([pattern, itsPort]) => fits(host, pattern) && (itsPort ?? port) === port)) return null;
-  if (isLoopback(host) && !policy.closed_ports.includes(port)) return null;
-  const place = host.includes(":") ? `[${host}]:${port}` : `${host}:${port}`;
-  try {
-    fs.appendFileSync(policy.log, `${place}\n`);
-  } catch {
-    // The replay has ended, and its file is gone.
-  }
-  return Object.assign(new Error(`playhead: this offline replay blocks ${place}`), { code: "ECONNREFUSED" });
-}
-
+// Every HTTP client in Node.js, fetch included, ends up in Socket.connect.
 function guardSockets() {
-  const connect = net.Socket.prototype.connect;
+  const realConnect = net.Socket.prototype.connect;
   net.Socket.prototype.connect = function (...args) {
-    const first = Array.isArray(args[0]) ? args[0][0] : args[0];
-    const options = typeof first === "object" ? first : { port: first, host: typeof args[1] === "string" && args[1] };
+    const options = connectOptions(args);
     const isLocalSocket = options?.path || Number.isNaN(Number(options?.port));
-    const error = isLocalSocket ? null : check(options.host, options.port);
-    if (!error) return connect.apply(this, args);
+    const error = isLocalSocket ? null : checkConnection(options.host, options.port);
+    if (!error) return realConnect.apply(this, args);
+
+    // Fail as a refused connection does: later, through the socket's "error" event.
     this.connecting = true;
     setImmediate(() => this.destroy(error));
     return this;
   };
 }
 
+// Socket.connect takes (options), (port, host) or, from inside Node.js, ([options, callback]).
+function connectOptions(args) {
+  const first = Array.isArray(args[0]) ? args[0][0] : args[0];
+  if (typeof first === "object") return first;
+  return { port: first, host: stringOrNull(args[1]) };
+}
+
 function guardDatagrams() {
-  const { connect, send } = dgram.Socket.prototype;
+  const { connect: realConnect, send: realSend } = dgram.Socket.prototype;
+
   dgram.Socket.prototype.connect = function (port, host, ...rest) {
-    const error = check(typeof host === "string" && host, port);
-    if (error) throw error;
-    return connect.call(this, port, host, ...rest);
+    throwIfBlocked(stringOrNull(host), port);
+    return realConnect.call(this, port, host, ...rest);
   };
+
+  // The arguments are (message, [offset, length], [port], [host], [callback]).
   dgram.Socket.prototype.send = function (message, ...rest) {
-    const at = rest.findIndex((one, place) => place > 0 && typeof one === "string");
-    const error = at < 0 ? null : check(rest[at], rest[at - 1]);
-    if (error) throw error;
-    return send.call(this, message, ...rest);
+    const hostIndex = rest.findIndex((argument, index) => index > 0 && typeof argument === "string");
+    if (hostIndex >= 0) throwIfBlocked(rest[hostIndex], rest[hostIndex - 1]);
+    return realSend.call(this, message, ...rest);
   };
 }
 
-const INHERITED = /^(PLAYHEAD_(OFFLINE|PRELOAD)|JAVA_TOOL_OPTIONS|(HTTPS?|ALL|NO)_PROXY)$/i;
-
-function withGuards(env) {
-  const inherited = Object.entries(process.env).filter(([name]) => INHERITED.test(name));
-  const result = { ...Object.fromEntries(inherited), ...env };
-  const prepend = (name, preload, separator) => {
-    if (!String(result[name]).includes(preload)) result[name] = [preload, result[name]].filter(Boolean).join(separator);
-  };
-  prepend("PYTHONPATH", __dirname, path.delimiter);
-  prepend("NODE_OPTIONS", `--require ${JSON.stringify(__filename)}`, " ");
-  return result;
-}
-
-// A child that is given an environment of its own, as an MCP server is, gets the guards too.
+// Passes the guards on to a child that gets an environment of its own, as an MCP server does.
 function guardChildren() {
-  const guarded = (argument) => (argument?.env ? { ...argument, env: withGuards(argument.env) } : argument);
   for (const name of ["spawnSync", "execSync", "execFileSync"]) {
-    const run = childProcess[name];
-    childProcess[name] = (...args) => run(...args.map(guarded));
+    const realFunction = childProcess[name];
+    childProcess[name] = (...args) => realFunction(...args.map(withGuardedEnv));
   }
-  const spawn = childProcess.ChildProcess.prototype.spawn; // every way to start a child without waiting ends here
+
+  // Every way to start a child without waiting for it ends up here.
+  const realSpawn = childProcess.ChildProcess.prototype.spawn;
   childProcess.ChildProcess.prototype.spawn = function (options) {
     const env = Object.fromEntries((options.envPairs ?? []).map((pair) => pair.split(/=(.*)/s, 2)));
     const envPairs = Object.entries(withGuards(env)).map(([name, value]) => `${name}=${value}`);
-    return spawn.call(this, { ...options, envPairs });
+    return realSpawn.call(this, { ...options, envPairs });
   };
 }
 
-if (policy) {
-  guardChildren();
-  guardSockets();
-  guardDatagrams();
+function withGuardedEnv(argument) {
+  if (!argument?.env) return argument;
+  return { ...argument, env: withGuards(argument.env) };
+}
+
+// Returns the environment with the policy, the proxy settings and both preloads.
+function withGuards(env) {
+  const inherited = Object.entries(process.env).filter(([name]) => INHERITED_VARIABLE.test(name));
+  const result = { ...Object.fromEntries(inherited), ...env };
+  prepend(result, "PYTHONPATH", __dirname, path.delimiter);
+  prepend(result, "NODE_OPTIONS", `--require ${JSON.stringify(__filename)}`, " ");
+  return result;
+}
+
+// Puts an entry at the start of a variable's list, unless the list has it already.
+function prepend(env, name, entry, separator) {
+  if (!env[name]) {
+    env[name] = entry;
+  } else if (!String(env[name]).includes(entry)) {
+    env[name] = entry + separator + env[name];
+  }
+}
+
+function throwIfBlocked(host, port) {
+  const error = checkConnection(host, port);
+  if (error) throw error;
+}
+
+// Returns null for a connection that is allowed. For any other, it notes the attempt and returns the error.
+function checkConnection(rawHost, rawPort) {
+  const host = normalizeHost(rawHost);
+  const port = Number(rawPort);
+  if (isAllowed(host, port)) return null;
+
+  const address = host.includes(":") ? `[${host}]:${port}` : `${host}:${port}`;
+  try {
+    fs.appendFileSync(policy.log, `${address}\n`);
+  } catch {
+    // The replay has ended, and its file is gone.
+  }
+  return Object.assign(new Error(`playhead: this offline replay blocks ${address}`), { code: "ECONNREFUSED" });
+}
+
+function isAllowed(host, port) {
+  for (const [pattern, allowedPort] of policy.allowed) {
+    const portFits = allowedPort === null || allowedPort === port;
+    if (portFits && hostFits(host, pattern)) return true;
+  }
+  return isLoopback(host) && !policy.closed_ports.includes(port);
+}
+
+function hostFits(host, pattern) {
+  if (isLoopback(host) && isLoopback(pattern)) return true;
+  const expression = pattern.replaceAll(".", "\\.").replaceAll("*", ".*");
+  return new RegExp(`^${expression}$`).test(host);
+}
+
+function isLoopback(host) {
+  if (host === "localhost" || host.endsWith(".localhost")) return true;
+  const version = net.isIP(host);
+  return version !== 0 && loopbackAddresses.check(host, `ipv${version}`);
+}
+
+// Removes the brackets of an IPv6 address, and the final dot of a name.
+function normalizeHost(host) {
+  const name = String(host || "localhost").toLowerCase();
+  return name.replace(/^\[|\]$|\.$/g, "");
+}
+
+function stringOrNull(value) {
+  return typeof value === "string" ? value : null;
 }

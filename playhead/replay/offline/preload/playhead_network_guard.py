@@ -1,6 +1,6 @@
 """Blocks a Python process's connections to anything but loopback, and notes each attempt in a file.
 
-It runs in the agent's Python, which may be as old as 3.8 and may not have Playhead installed.
+This module runs in the agent's Python, which may be as old as 3.8 and may not have Playhead installed.
 """
 
 from __future__ import annotations
@@ -17,38 +17,23 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-_SENDING = ("socket.connect", "socket.sendto", "socket.sendmsg")
-_LOOKING_UP = ("socket.getaddrinfo", "socket.gethostbyname")
-_INHERITED = ("PLAYHEAD_OFFLINE", "JAVA_TOOL_OPTIONS", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
-_HERE = os.path.dirname(__file__)  # noqa: PTH120 - pathlib would slow every start
-_exempt = threading.local()
+_SEND_EVENTS = ("socket.connect", "socket.sendto", "socket.sendmsg")
+_LOOKUP_EVENTS = ("socket.getaddrinfo", "socket.gethostbyname")
+_INHERITED_VARIABLES = ("PLAYHEAD_OFFLINE", "JAVA_TOOL_OPTIONS", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
+_THIS_FOLDER = os.path.dirname(__file__)  # noqa: PTH120 - importing pathlib would slow every start
 
-
-def is_loopback(host: str) -> bool:
-    if host in ("", "localhost") or host.endswith(".localhost"):
-        return True
-    address = _address(host)
-    return address is not None and (address.is_loopback or address.is_unspecified)
-
-
-def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return None
-    return getattr(address, "ipv4_mapped", None) or address
-
-
-def _plain(host: object) -> str:
-    name = host.decode("ascii", "replace") if isinstance(host, (bytes, bytearray)) else str(host or "")
-    return name.lower().strip("[]").rstrip(".")
+_thread_state = threading.local()
 
 
 class NetworkPolicy:
-    """`allowed` are patterns of hosts, each with a port or None. `closed_ports` are loopback's, of real services."""
+    """Says which hosts an offline replay may reach. It travels to other processes as JSON.
+
+    `allowed` has glob patterns for hosts, each with a port, or None for any port. `closed_ports` are the ports of real
+    services on loopback. `log` is the file in which every guard notes what it blocks.
+    """
 
     def __init__(self, allowed: list[tuple[str, int | None]], closed_ports: list[int], log: str) -> None:
         self.allowed = allowed
@@ -57,204 +42,262 @@ class NetworkPolicy:
 
     @classmethod
     def from_json(cls, text: str) -> NetworkPolicy | None:
+        """Parse the value of `PLAYHEAD_OFFLINE`. An empty value means no policy."""
         return cls(**json.loads(text)) if text else None
 
     def as_json(self) -> str:
         return json.dumps(vars(self))
 
     def allows(self, host: str, port: int | None) -> bool:
-        """With no port, whether it allows any of the host's."""
-        host = _plain(host)
-        for pattern, its_port in self.allowed:
-            is_its_host = fnmatch.fnmatchcase(host, pattern) or (is_loopback(host) and is_loopback(pattern))
-            if is_its_host and (None in (port, its_port) or port == its_port):
+        """Return whether a connection may be made. With no port, return whether any port of the host is allowed."""
+        host = _normalize_host(host)
+        for pattern, allowed_port in self.allowed:
+            port_fits = port is None or allowed_port in (None, port)
+            if port_fits and _host_fits(host, pattern):
                 return True
         return is_loopback(host) and port not in self.closed_ports
 
     def block(self, host: str, port: int | None) -> OSError:
-        """Notes the attempt, and returns the error for it."""
-        host = _plain(host)
-        place = f"[{host}]" if ":" in host else host
+        """Note a blocked attempt in the log, and return the error to raise for it."""
+        address = _normalize_host(host)
+        if ":" in address:
+            address = f"[{address}]"
         if port:
-            place += f":{port}"
+            address += f":{port}"
         with contextlib.suppress(OSError), open(self.log, "a", encoding="utf-8") as file:  # noqa: PTH123
-            file.write(f"{place}\n")
-        return ConnectionRefusedError(errno.ECONNREFUSED, f"playhead: this offline replay blocks {place}")
+            file.write(f"{address}\n")
+        return ConnectionRefusedError(errno.ECONNREFUSED, f"playhead: this offline replay blocks {address}")
+
+
+def is_loopback(host: str) -> bool:
+    """Return whether a name or an address means this machine's loopback interface."""
+    if host in ("", "localhost") or host.endswith(".localhost"):
+        return True
+    address = _parse_ip(host)
+    return address is not None and (address.is_loopback or address.is_unspecified)
+
+
+def _host_fits(host: str, pattern: str) -> bool:
+    if is_loopback(host) and is_loopback(pattern):
+        return True
+    return fnmatch.fnmatchcase(host, pattern)
+
+
+def _parse_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+def _normalize_host(host: object) -> str:
+    if isinstance(host, (bytes, bytearray)):
+        host = host.decode("ascii", "replace")
+    return str(host or "").lower().strip("[]").rstrip(".")
 
 
 def with_preloads(environment: Mapping[str, str]) -> dict[str, str]:
-    """The environment, with what makes Python and Node.js load their guards."""
-    node_guard = json.dumps(_HERE + os.sep + "playhead_network_guard.cjs", ensure_ascii=False)
-    preloads = {"PYTHONPATH": (_HERE, os.pathsep), "NODE_OPTIONS": (f"--require {node_guard}", " ")}
-    result = {**environment, "PLAYHEAD_PRELOAD": _HERE}
-    for name, (preload, separator) in preloads.items():
-        value = os.fsdecode(result.get(name, ""))
-        if preload not in value:
-            result[name] = separator.join(filter(None, [preload, value]))
+    """Return the environment with the settings that make Python and Node.js load their guards."""
+    node_guard = json.dumps(_THIS_FOLDER + os.sep + "playhead_network_guard.cjs", ensure_ascii=False)
+    result = {**environment, "PLAYHEAD_PRELOAD": _THIS_FOLDER}
+    _prepend(result, "PYTHONPATH", _THIS_FOLDER, os.pathsep)
+    _prepend(result, "NODE_OPTIONS", f"--require {node_guard}", " ")
     return result
 
 
+def _prepend(environment: dict[str, str], name: str, entry: str, separator: str) -> None:
+    """Put an entry at the start of a variable's list, unless the list has it already."""
+    value = os.fsdecode(environment.get(name, ""))
+    if not value:
+        environment[name] = entry
+    elif entry not in value:
+        environment[name] = entry + separator + value
+
+
+def enforce(policy: NetworkPolicy | None) -> None:
+    """Put a policy in force for this process, or lift it with None."""
+    _process_guard().policy = policy
+
+
+@functools.lru_cache(None)
+def check_open_connections() -> None:
+    """Also check connections that were opened before the policy came into force, as under pytest."""
+    _process_guard().patch_sends()
+
+
+@contextlib.contextmanager
+def unguarded() -> Iterator[None]:
+    """Lift the policy for the calling thread, which checks its connections itself."""
+    _thread_state.is_unguarded = True
+    try:
+        yield
+    finally:
+        _thread_state.is_unguarded = False
+
+
+@functools.lru_cache(None)
+def _process_guard() -> _Guard:
+    """Return the process's only guard. An audit hook cannot be removed, so a second one must never be made."""
+    return _Guard()
+
+
 class _Guard:
+    """Applies a policy to this process, through an audit hook and through patches for what that would miss."""
+
     def __init__(self) -> None:
         self.policy: NetworkPolicy | None = None
-        self._names: dict[str, set[str]] = {}  # by address, the allowed names that have led to it
+        self._names_by_address: dict[str, set[str]] = {}  # the allowed names that have resolved to each address
         self._has_seen_uvloop = False
         sys.addaudithook(self._audit)
-        self._wrap_lookups()
-        self._wrap_connects()
-        self._wrap_subprocess()
+        self._patch_lookups()
+        self._patch_connects()
+        self._patch_subprocess()
         if "uvloop" in sys.modules:
-            self._wrap_uvloop()
+            self._patch_uvloop()
 
-    def _in_force(self) -> NetworkPolicy | None:
-        return None if getattr(_exempt, "is_on", False) else self.policy
+    def _active_policy(self) -> NetworkPolicy | None:
+        if getattr(_thread_state, "is_unguarded", False):
+            return None
+        return self.policy
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event in _SENDING:
-            self._check_address(arguments[0], arguments[1])
-        elif event in _LOOKING_UP:
-            self._check_lookup(arguments[0], arguments[1] if len(arguments) > 1 else None)
+        if event in _SEND_EVENTS:
+            self._check_socket_address(arguments[0], arguments[1])
+        elif event in _LOOKUP_EVENTS:
+            self._check_lookup(*arguments[:2])
         elif event == "import" and arguments[0] == "uvloop" and not self._has_seen_uvloop:
-            self._wrap_uvloop()
+            self._patch_uvloop()
 
-    def _check_address(self, sock: Any, address: Any) -> None:
+    def _check_socket_address(self, sock: Any, address: Any) -> None:
         if isinstance(address, tuple) and sock.family in (socket.AF_INET, socket.AF_INET6):
-            self._check(address[0], address[1])
+            self._check_connection(address[0], address[1])
 
-    def _check(self, host: object, port: int | None) -> None:
-        name, policy = _plain(host), self._in_force()
-        if policy and not any(policy.allows(one, port) for one in (name, *self._names.get(name, ()))):
+    def _check_connection(self, host: object, port: int | None) -> None:
+        policy = self._active_policy()
+        if not policy:
+            return
+        name = _normalize_host(host)
+        known_names = [name, *self._names_by_address.get(name, ())]
+        if not any(policy.allows(known_name, port) for known_name in known_names):
             raise policy.block(name, port)
 
-    def _check_lookup(self, host: object, port: object) -> None:
-        """An address is checked when it is connected to. A name is checked now, while it can still be reported."""
-        name, policy = _plain(host), self._in_force()
-        if not policy or _address(name) or name == socket.gethostname().lower() or policy.allows(name, None):
+    def _check_lookup(self, host: object, port: object = None) -> None:
+        """Check a name now, while it can still be reported. An address is checked when it is connected to."""
+        policy = self._active_policy()
+        name = _normalize_host(host)
+        if not policy or _parse_ip(name) or name == socket.gethostname().lower():
             return
-        raise policy.block(name, port if isinstance(port, int) else None)
-
-    def _note_addresses(self, host: object, addresses: list[str]) -> None:
-        if self.policy and self.policy.allowed and not is_loopback(_plain(host)):
-            for address in addresses:
-                self._names[address] = {*self._names.get(address, ()), _plain(host)}
-
-    def _wrap_lookups(self) -> None:
-        get_address_info, get_host = socket.getaddrinfo, socket.gethostbyname
-
-        @functools.wraps(get_address_info)
-        def getaddrinfo(host: Any, *args: Any, **kwargs: Any) -> Any:
-            found = get_address_info(host, *args, **kwargs)
-            self._note_addresses(host, [str(one[4][0]) for one in found])
-            return found
-
-        @functools.wraps(get_host)
-        def gethostbyname(host: str) -> str:
-            found = get_host(host)
-            self._note_addresses(host, [found])
-            return found
-
-        socket.getaddrinfo, socket.gethostbyname = getaddrinfo, gethostbyname
-
-    def _wrap_connects(self) -> None:
-        """Given a name, `connect` looks it up before it raises its audit event."""
-
-        def checked(connect: Any) -> Any:
-            @functools.wraps(connect)
-            def connect_checked(sock: socket.socket, address: Any) -> Any:
-                self._check_address(sock, address)
-                return connect(sock, address)
-
-            return connect_checked
-
-        for name in ("connect", "connect_ex"):
-            setattr(socket.socket, name, checked(getattr(socket.socket, name)))
-
-    def _wrap_subprocess(self) -> None:
-        """A child that is given an environment of its own, as an MCP server is, gets the guards too."""
-        start = subprocess.Popen.__init__
-
-        @functools.wraps(start)
-        def start_guarded(process: Any, *args: Any, **kwargs: Any) -> None:
-            if self._in_force() and kwargs.get("env") is not None:
-                inherited = {name: value for name, value in os.environ.items() if name.upper() in _INHERITED}
-                kwargs["env"] = with_preloads({**inherited, **kwargs["env"]})
-            start(process, *args, **kwargs)
-
-        subprocess.Popen.__init__ = start_guarded  # type: ignore[method-assign, assignment]
-
-    def wrap_sends(self) -> None:
-        """A connection that was opened before the policy came into force has not been checked."""
-
-        def checked(send: Any) -> Any:
-            @functools.wraps(send)
-            def send_checked(sock: socket.socket, *args: Any, **kwargs: Any) -> Any:
-                self._check_peer(sock)
-                return send(sock, *args, **kwargs)
-
-            return send_checked
-
-        ssl_socket = importlib.import_module("ssl").SSLSocket
-        for cls, name in ((socket.socket, "send"), (socket.socket, "sendall"), (ssl_socket, "send")):
-            setattr(cls, name, checked(getattr(cls, name)))
+        if not policy.allows(name, None):
+            raise policy.block(name, port if isinstance(port, int) else None)
 
     def _check_peer(self, sock: socket.socket) -> None:
-        if not (policy := self._in_force()):
+        policy = self._active_policy()
+        if not policy:
             return
         try:
             peer = sock.getpeername()
         except OSError:
             return
-        if isinstance(peer, tuple) and not is_loopback(str(peer[0])) and peer[0] not in self._names:
-            for host, _ in policy.allowed:  # one of these names may have led to it
+        if isinstance(peer, tuple) and not is_loopback(str(peer[0])) and peer[0] not in self._names_by_address:
+            # One of the allowed names may have led to this peer. Looking them up records their addresses.
+            for host, _ in policy.allowed:
                 with contextlib.suppress(OSError, UnicodeError):
                     socket.getaddrinfo(host, None)
-        self._check_address(sock, peer)
+        self._check_socket_address(sock, peer)
 
-    def _wrap_uvloop(self) -> None:
-        """It connects through libuv, which raises no audit event."""
+    def _remember_addresses(self, host: object, addresses: list[str]) -> None:
+        """Note what a name resolved to, since a connection shows only the address."""
+        name = _normalize_host(host)
+        if not self.policy or not self.policy.allowed or is_loopback(name):
+            return
+        for address in addresses:
+            # This makes a new set, since another thread may be reading the old one.
+            self._names_by_address[address] = {*self._names_by_address.get(address, ()), name}
+
+    def _patch_lookups(self) -> None:
+        real_getaddrinfo = socket.getaddrinfo
+        real_gethostbyname = socket.gethostbyname
+
+        @functools.wraps(real_getaddrinfo)
+        def getaddrinfo(host: Any, *args: Any, **kwargs: Any) -> Any:
+            results = real_getaddrinfo(host, *args, **kwargs)
+            self._remember_addresses(host, _addresses_in(results))
+            return results
+
+        @functools.wraps(real_gethostbyname)
+        def gethostbyname(host: str) -> str:
+            address = real_gethostbyname(host)
+            self._remember_addresses(host, [address])
+            return address
+
+        socket.getaddrinfo = getaddrinfo
+        socket.gethostbyname = gethostbyname
+
+    def _patch_connects(self) -> None:
+        """Check before `connect` runs. Given a name, it would look that up before it raises its audit event."""
+        _check_before(socket.socket, "connect", self._check_socket_address)
+        _check_before(socket.socket, "connect_ex", self._check_socket_address)
+
+    def patch_sends(self) -> None:
+        """Check the peer at every send, since a connection may be older than the policy."""
+
+        def check(sock: socket.socket, *args: Any, **kwargs: Any) -> None:
+            self._check_peer(sock)
+
+        _check_before(socket.socket, "send", check)
+        _check_before(socket.socket, "sendall", check)
+        _check_before(importlib.import_module("ssl").SSLSocket, "send", check)
+
+    def _patch_subprocess(self) -> None:
+        """Pass the guards on to a child that gets an environment of its own, as an MCP server does."""
+        real_init = subprocess.Popen.__init__
+
+        @functools.wraps(real_init)
+        def init(process: Any, *args: Any, **kwargs: Any) -> None:
+            if self._active_policy() and kwargs.get("env") is not None:
+                inherited = {name: value for name, value in os.environ.items() if name.upper() in _INHERITED_VARIABLES}
+                kwargs["env"] = with_preloads({**inherited, **kwargs["env"]})
+            real_init(process, *args, **kwargs)
+
+        subprocess.Popen.__init__ = init  # type: ignore[method-assign, assignment]
+
+    def _patch_uvloop(self) -> None:
+        """Check uvloop's connections. It makes them through libuv, which raises no audit event."""
         self._has_seen_uvloop = True
         try:
             loop_class = importlib.import_module("uvloop").Loop
         except ImportError:
             return
-        connect, get_address_info = loop_class.create_connection, loop_class.getaddrinfo
+        real_create_connection = loop_class.create_connection
+        real_getaddrinfo = loop_class.getaddrinfo
 
-        async def create_connection(loop: Any, factory: Any, host: Any = None, port: Any = None, **more: Any) -> Any:
+        async def create_connection(loop: Any, factory: Any, host: Any = None, port: Any = None, **kwargs: Any) -> Any:
             if host is not None:
-                self._check(host, int(port) if str(port).isdecimal() else None)
-            return await connect(loop, factory, host, port, **more)
+                self._check_connection(host, int(port) if str(port).isdecimal() else None)
+            return await real_create_connection(loop, factory, host, port, **kwargs)
 
-        async def getaddrinfo(loop: Any, host: Any, port: Any, **more: Any) -> Any:
+        async def getaddrinfo(loop: Any, host: Any, port: Any, **kwargs: Any) -> Any:
             self._check_lookup(host, port)
-            found = await get_address_info(loop, host, port, **more)
-            self._note_addresses(host, [one[4][0] for one in found])
-            return found
+            results = await real_getaddrinfo(loop, host, port, **kwargs)
+            self._remember_addresses(host, _addresses_in(results))
+            return results
 
-        loop_class.create_connection, loop_class.getaddrinfo = create_connection, getaddrinfo
-
-
-@functools.lru_cache(None)
-def _guard() -> _Guard:
-    """There is one for a process, since an audit hook cannot be removed."""
-    return _Guard()
+        loop_class.create_connection = create_connection
+        loop_class.getaddrinfo = getaddrinfo
 
 
-def enforce(policy: NetworkPolicy | None) -> None:
-    """None lifts the policy."""
-    _guard().policy = policy
+def _check_before(cls: type, method_name: str, check: Callable[..., None]) -> None:
+    """Make a method first call `check` with the same arguments."""
+    method = getattr(cls, method_name)
+
+    @functools.wraps(method)
+    def checked_method(*args: Any, **kwargs: Any) -> Any:
+        check(*args, **kwargs)
+        return method(*args, **kwargs)
+
+    setattr(cls, method_name, checked_method)
 
 
-@functools.lru_cache(None)
-def check_open_connections() -> None:
-    """For a process that has run for a while before its first policy, as under pytest."""
-    _guard().wrap_sends()
-
-
-@contextlib.contextmanager
-def unguarded() -> Iterator[None]:
-    """For this thread, which has checked its connection itself."""
-    _exempt.is_on = True
-    try:
-        yield
-    finally:
-        _exempt.is_on = False
+def _addresses_in(getaddrinfo_results: Any) -> list[str]:
+    return [str(socket_address[0]) for *_, socket_address in getaddrinfo_results]
