@@ -1,1 +1,4 @@
-"""The figures of docs/performance.md. `make benchmark` takes them all."""
+"""The benchmarks behind docs/performance.md.
+
+Each part is a module with a function `measure`, which yields figures. `make benchmark` runs them all.
+"""

@@ -1,4 +1,4 @@
-"""Prints the table of docs/performance.md. Names as arguments choose parts of it."""
+"""Runs the benchmarks and prints their figures as a Markdown table. Arguments name the parts to run."""
 
 import importlib
 import multiprocessing
@@ -10,37 +10,47 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.lab import Lab
+from benchmarks.environment import Environment
 from playhead.proxy.server import make_room
 
 PARTS = ("relaying", "redaction", "streams", "disk", "growth", "memory", "large_store", "large_runs", "starting")
 
 
-def hardware() -> str:
-    listed = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
-    named = re.search(r"model name\s*: (.*)", listed)
-    memory = f"{psutil.virtual_memory().total / 2**30:.0f} GB of memory"
-    system = f"{platform.system()}, Python {platform.python_version()}"
-    return f"{os.cpu_count()} threads of {named[1] if named else platform.processor()}, {memory}, {system}"
+def main(names: list[str]) -> None:
+    for name in names:
+        if name not in PARTS:
+            sys.exit(f"There is no benchmark '{name}'. Choose among {', '.join(PARTS)}, or name none to run all.")
+    print(f"{describe_machine()}\n\n| work | measured | target |\n|---|---|---|", flush=True)
+    for name in names or PARTS:
+        # Each part gets its own process, because embedded ClickHouse leaves threads and settings behind.
+        process = multiprocessing.get_context("fork").Process(target=run_part, args=[name])
+        process.start()
+        process.join()
+        if process.exitcode:
+            sys.exit(f"The benchmark '{name}' failed.")
 
 
-def take(name: str) -> None:
-    """Each part has a process of its own, since embedded ClickHouse leaves threads and settings behind."""
-    make_room(2000)  # open files, for a thousand streams on both sides
-    with Lab() as lab:
-        for figure in importlib.import_module(f"benchmarks.{name}").measure(lab):
+def run_part(name: str) -> None:
+    make_room(2000)  # a thousand streams need a connection on each side
+    part = importlib.import_module(f"benchmarks.{name}")
+    with Environment() as environment:
+        for figure in part.measure(environment):
             print(figure, flush=True)
 
 
-def main(names: list[str]) -> None:
-    if unknown := set(names) - set(PARTS):
-        sys.exit(f"there is no benchmark '{min(unknown)}'. Choose among {', '.join(PARTS)}, or name none for all.")
-    print(f"{hardware()}\n\n| work | measured | target |\n|---|---|---|", flush=True)
-    for name in names or PARTS:
-        (part := multiprocessing.get_context("fork").Process(target=take, args=[name])).start()
-        part.join()
-        if part.exitcode:
-            sys.exit(f"the benchmark '{name}' broke off.")
+def describe_machine() -> str:
+    memory_gb = psutil.virtual_memory().total / 2**30
+    system = f"{platform.system()}, Python {platform.python_version()}"
+    return f"{os.cpu_count()} threads of {processor_name()}, {memory_gb:.0f} GB of memory, {system}"
+
+
+def processor_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    if cpuinfo.exists():
+        match = re.search(r"model name\s*: (.*)", cpuinfo.read_text())
+        if match:
+            return match[1]
+    return platform.processor()
 
 
 main(sys.argv[1:])

@@ -1,4 +1,4 @@
-"""An agent that sends the requests in a file, a line each, and has next to no work of its own."""
+"""An agent that sends each line of a file as a request, and does almost no work of its own."""
 
 import http.client
 import os

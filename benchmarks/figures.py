@@ -1,18 +1,25 @@
-"""A row of the table."""
+"""A measured figure, and how it is printed."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 
-class Figure(NamedTuple):
+@dataclass
+class Figure:
+    """One row of the benchmarks' table."""
+
     work: str
     measured: str
     target: str = ""
-    holds: bool = True
+    meets_target: bool = True
 
     def __str__(self) -> str:
-        return f"| {self.work} | {self.measured} | {self.target}{', **missed**' * (not self.holds)} |"
+        target = self.target if self.meets_target else f"{self.target}, **missed**"
+        return f"| {self.work} | {self.measured} | {target} |"
 
 
-def at_most(work: str, value: float, most: float, unit: str, digits: int = 2, beside: str = "") -> Figure:
-    measured = f"{value:.{digits}f}{unit}" + f" ({beside})" * bool(beside)
-    return Figure(work, measured, f"at most {most:g}{unit}", value <= most)
+def at_most(work: str, value: float, limit: float, unit: str, digits: int = 2, detail: str = "") -> Figure:
+    """Build a figure whose target is an upper limit."""
+    measured = f"{value:.{digits}f}{unit}"
+    if detail:
+        measured += f" ({detail})"
+    return Figure(work, measured, f"at most {limit:g}{unit}", value <= limit)

@@ -1,6 +1,6 @@
-"""What a step costs the recorder in a long run, against a short one, with ClickHouse included.
+"""Measures the recorder's CPU for a call in a long run, against a short run. ClickHouse's time is included.
 
-The two kinds of batch take turns on one store, so that its size and the machine's mood count alike for both.
+Long and short runs take turns on one store, so that the store's size and the machine's load affect both alike.
 """
 
 import contextlib
@@ -9,10 +9,12 @@ import json
 import statistics
 import time
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from benchmarks import conversations
+from benchmarks.conversations import Json, agent_loop, build_response
+from benchmarks.environment import Environment
 from benchmarks.figures import Figure, at_most
-from benchmarks.lab import Lab
 from playhead.config.home import Home
 from playhead.journal.entries import RequestEntry, ResponseEntry
 from playhead.journal.writer import JournalWriter
@@ -21,60 +23,83 @@ from playhead.schemas.exchange import Exchange, Request, Response, new_id, now
 from playhead.schemas.settings import Config
 from playhead.store.connection import open_clickhouse
 
-_Call = tuple[str, bytes, object]  # a path, a request and its reply
-_BATCH, _ROUNDS, _EARLIER_BATCHES = 100, 20, 200
+
+class Call(NamedTuple):
+    """A request and its response, ready to be written to the journal."""
+
+    path: str
+    request: bytes
+    response: Json
 
 
-def measure(lab: Lab) -> Iterator[Figure]:
-    home = Home(lab.home("home"))
+@dataclass
+class RecorderTimer:
+    """Writes calls to a journal, and times how long the recorder takes to store them."""
+
+    journal: JournalWriter
+    recorder: Recorder
+
+    def cpu_seconds(self, calls: Iterable[Call]) -> float:
+        for call in calls:
+            exchange = Exchange(new_id(), now(), "openai", "", Request("POST", call.path, (), call.request))
+            response = Response(200, (), json.dumps(call.response).encode())
+            self.journal.append(RequestEntry(exchange))
+            self.journal.append(ResponseEntry(exchange.id, 0.001, response))
+        start = time.process_time()
+        while self.recorder.take_batch():
+            pass
+        return time.process_time() - start
+
+
+def measure(environment: Environment) -> Iterator[Figure]:
+    home = Home(environment.make_home("home"))
     with JournalWriter(home) as journal, contextlib.closing(open_clickhouse(home, Config())) as database:
-        recorder = Recorder(home, database, Config())
-
-        def cost_of(calls: Iterable[_Call]) -> float:
-            for path, request, reply in calls:
-                journal.append(
-                    RequestEntry(call := Exchange(new_id(), now(), "openai", "", Request("POST", path, (), request)))
-                )
-                journal.append(ResponseEntry(call.id, 0.001, Response(200, (), json.dumps(reply).encode())))
-            began = time.process_time()
-            while recorder.take_batch():
-                pass
-            return time.process_time() - began
-
-        def ratio(pairs: Iterable[tuple[Iterable[_Call], Iterable[_Call]]]) -> float:
-            return statistics.median(cost_of(long) / cost_of(short) for long, short in pairs)
-
-        runs = itertools.count()
-        for turns, sizes in ((50, "100 KB against 18"), (500, "1 MB against 100 KB")):
-            resent = ratio((_resending(runs, 500, turns), _resending(runs, 500, turns // 10)) for _ in range(5))
-            work = f"the recorder's CPU for a call in a run of {2 * turns:,} steps, against {turns // 5}"
-            yield at_most(f"{work}; requests average {sizes}", resent, 1.5, "×")
-        long = _continuing("long")
-        for _ in range(_EARLIER_BATCHES):
-            cost_of(itertools.islice(long, _BATCH))
-        kept = ratio(
-            [itertools.islice(one, _BATCH) for one in (long, _continuing(f"short{n}"))] for n in range(_ROUNDS)
-        )
-        yield at_most(
-            "the same in one of 40,000 steps, against 200, where the provider keeps the history", kept, 1.5, "×"
-        )
+        timer = RecorderTimer(journal, Recorder(home, database, Config()))
+        run_numbers = itertools.count()
+        yield _measure_resent_history(timer, run_numbers, turns=50, sizes="100 KB against 18")
+        yield _measure_resent_history(timer, run_numbers, turns=500, sizes="1 MB against 100 KB")
+        yield _measure_kept_history(timer)
 
 
-def _resending(runs: Iterator[int], calls: int, turns: int) -> Iterator[_Call]:
-    for run in itertools.islice(runs, calls // turns):
-        for request in conversations.requests(run, turns=turns):
-            yield "/chat/completions", request, conversations.answer_to(request)
+def _measure_resent_history(timer: RecorderTimer, run_numbers: Iterator[int], turns: int, sizes: str) -> Figure:
+    """Compare runs of `turns` turns with runs a tenth as long. A turn is two steps: the model's and the tool's."""
+    ratios = []
+    for _ in range(5):
+        long = timer.cpu_seconds(_agent_loops(run_numbers, turns))
+        short = timer.cpu_seconds(_agent_loops(run_numbers, turns // 10))
+        ratios.append(long / short)
+    work = f"the recorder's CPU for a call in a run of {2 * turns:,} steps, against {turns // 5}"
+    return at_most(f"{work}; requests average {sizes}", statistics.median(ratios), 1.5, "×")
 
 
-def _continuing(run: str) -> Iterator[_Call]:
-    """Every seventh result is an error, so that findings pile up too."""
+def _agent_loops(run_numbers: Iterator[int], turns: int) -> Iterator[Call]:
+    """Yield 500 calls, in as many new runs as that takes."""
+    for run in itertools.islice(run_numbers, 500 // turns):
+        for request in agent_loop(run, turns=turns):
+            yield Call("/chat/completions", request, build_response(request))
+
+
+def _measure_kept_history(timer: RecorderTimer) -> Figure:
+    """Compare batches of 100 calls that continue a run of 20,000 calls with batches that start a run."""
+    long_run = _stateful_run("long")
+    for _ in range(200):
+        timer.cpu_seconds(itertools.islice(long_run, 100))
+    ratios = []
+    for number in range(20):
+        long = timer.cpu_seconds(itertools.islice(long_run, 100))
+        short = timer.cpu_seconds(itertools.islice(_stateful_run(f"short{number}"), 100))
+        ratios.append(long / short)
+    work = "the same in one of 40,000 steps, against 200, where the provider keeps the history"
+    return at_most(work, statistics.median(ratios), 1.5, "×")
+
+
+def _stateful_run(run: str) -> Iterator[Call]:
+    """Yield an endless run on the Responses API. Every seventh tool result is an error, so findings pile up too."""
+    request: Json = {"input": "Go"}
     for n in itertools.count():
-        output = "ok" if n % 7 else "Error: busy"
-        result = {"type": "function_call_output", "call_id": f"call_{n - 1}", "output": output}
-        body = {"previous_response_id": f"resp_{run}_{n - 1}", "input": [result]} if n else {"input": "Go"}
         call = {"type": "function_call", "call_id": f"call_{n}", "name": f"tool_{n % 5}", "arguments": f'{{"n": {n}}}'}
-        yield (
-            "/responses",
-            json.dumps(body).encode(),
-            {"id": f"resp_{run}_{n}", "status": "completed", "output": [call]},
-        )
+        response = {"id": f"resp_{run}_{n}", "status": "completed", "output": [call]}
+        yield Call("/responses", json.dumps(request).encode(), response)
+        output = "Error: busy" if n % 7 == 6 else "ok"
+        result = {"type": "function_call_output", "call_id": call["call_id"], "output": output}
+        request = {"previous_response_id": response["id"], "input": [result]}

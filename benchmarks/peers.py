@@ -1,4 +1,4 @@
-"""The proxies that Playhead is measured beside. Neither records anything."""
+"""Starts nginx and LiteLLM, with which Playhead is compared. Neither records anything."""
 
 import json
 import os
@@ -7,11 +7,11 @@ import subprocess
 import sys
 
 from benchmarks.conversations import MODEL
-from benchmarks.lab import CHECKOUT, KEY, Lab, Relay, free_port
+from benchmarks.environment import CHECKOUT, KEY, Environment, Relay, free_port
 
-LITELLM = "1.108.22"
-_VENV = CHECKOUT / f".venv-litellm-{LITELLM}"
-_NGINX = """
+_LITELLM_VERSION = "1.108.22"
+_LITELLM_VENV = CHECKOUT / f".venv-litellm-{_LITELLM_VERSION}"
+_NGINX_SETTINGS = """
 daemon off; master_process off; pid nginx.pid; error_log stderr;
 events {}
 http {
@@ -29,24 +29,36 @@ http {
 """
 
 
-def nginx(lab: Lab) -> Relay | None:
-    if not (program := shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")):
-        print("nginx is left out. On Debian, `apt-get install nginx-light` installs it.", file=sys.stderr)
+def start_nginx(environment: Environment) -> Relay | None:
+    """Start nginx, or return None if it is not installed."""
+    program = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
+    if not program:
+        print("Skipping nginx. On Debian, `apt-get install nginx-light` installs it.", file=sys.stderr)
         return None
-    port, settings = free_port(), lab.folder / "nginx.conf"
-    settings.write_text(_NGINX % (lab.provider_port, port))
-    return lab.start("nginx", [program, "-p", str(lab.folder), "-c", str(settings), "-e", "stderr"], port)
+    port = free_port()
+    settings = environment.folder / "nginx.conf"
+    settings.write_text(_NGINX_SETTINGS % (environment.provider_port, port))
+    command = [program, "-p", str(environment.folder), "-c", str(settings), "-e", "stderr"]
+    return environment.start("nginx", command, port)
 
 
-def litellm(lab: Lab) -> Relay:
-    if not (installed := _VENV / ".installed").exists():
-        print(f"Installing LiteLLM {LITELLM} into {_VENV.name}.", file=sys.stderr)
-        subprocess.run([sys.executable, "-m", "venv", _VENV], check=True)
-        subprocess.run([_VENV / "bin/pip", "install", "--quiet", f"litellm[proxy]=={LITELLM}"], check=True)
-        installed.touch()
-    port, settings = free_port(), lab.folder / "litellm.yaml"
-    model = {"model": f"openai/{MODEL}", "api_base": lab.provider, "api_key": KEY}
+def start_litellm(environment: Environment) -> Relay:
+    """Start LiteLLM, after installing it if this is the first time."""
+    _install_litellm()
+    port = free_port()
+    settings = environment.folder / "litellm.yaml"
+    model = {"model": f"openai/{MODEL}", "api_base": environment.provider_url, "api_key": KEY}
     settings.write_text(json.dumps({"model_list": [{"model_name": MODEL, "litellm_params": model}]}))
-    command = [str(_VENV / "bin/litellm"), f"--config={settings}", "--host=127.0.0.1", f"--port={port}"]
+    command = [str(_LITELLM_VENV / "bin/litellm"), f"--config={settings}", "--host=127.0.0.1", f"--port={port}"]
     offline = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY_DISABLED": "true", "LITELLM_LOG": "ERROR"}
-    return lab.start("LiteLLM", command, port, offline | {"LITELLM_MASTER_KEY": KEY})
+    return environment.start("LiteLLM", command, port, offline | {"LITELLM_MASTER_KEY": KEY})
+
+
+def _install_litellm() -> None:
+    marker = _LITELLM_VENV / ".installed"
+    if marker.exists():
+        return
+    print(f"Installing LiteLLM {_LITELLM_VERSION} into {_LITELLM_VENV.name}.", file=sys.stderr)
+    subprocess.run([sys.executable, "-m", "venv", _LITELLM_VENV], check=True)
+    subprocess.run([_LITELLM_VENV / "bin/pip", "install", "--quiet", f"litellm[proxy]=={_LITELLM_VERSION}"], check=True)
+    marker.touch()

@@ -1,6 +1,7 @@
-"""The model of the benchmarks, on the port that is its argument.
+"""The model provider of the benchmarks. Its argument is the port to listen on.
 
-Two headers pace a stream: `x-pause-ms` between events, and `x-crowd`, how many must be open before any goes on.
+Two request headers control a stream. `x-pause-ms` is the time between events, and `x-open-streams` is how many streams
+must be open before any goes past its first event.
 """
 
 import asyncio
@@ -8,44 +9,44 @@ import json
 import sys
 from typing import Any
 
-import uvicorn
-
-from benchmarks.conversations import answer_to, events_of, library
+from benchmarks.bare import read_body, run_server
+from benchmarks.conversations import build_response, corpus, stream_events
 
 
 class Provider:
+    """An ASGI app that responds to the requests from `conversations`."""
+
     def __init__(self) -> None:
-        self._crowd: asyncio.Barrier | None = None
+        self._all_open: asyncio.Barrier | None = None
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        request, goes_on = b"", True
-        while goes_on:
-            message = await receive()
-            request, goes_on = request + message["body"], message["more_body"]
-        answer = answer_to(request)
+        request = await read_body(receive)
+        response = build_response(request)
         if b'"stream_options"' in request:
-            await self._stream(events_of(answer), dict(scope["headers"]), send)
+            await self._stream(stream_events(response), dict(scope["headers"]), send)
             return
-        body = json.dumps(answer, indent=2).encode()
+        body = json.dumps(response, indent=2).encode()
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 
-    async def _stream(self, events: list[bytes], asked: dict[bytes, bytes], send: Any) -> None:
+    async def _stream(self, events: list[bytes], headers: dict[bytes, bytes], send: Any) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]})
-        pause = float(asked.get(b"x-pause-ms", 0)) / 1000
-        for place, event in enumerate(events):
+        pause = float(headers.get(b"x-pause-ms", 0)) / 1000
+        for index, event in enumerate(events):
             await send({"type": "http.response.body", "body": event, "more_body": True})
-            if place == 0 and b"x-crowd" in asked:
-                self._crowd = self._crowd or asyncio.Barrier(int(asked[b"x-crowd"]))
-                await self._crowd.wait()
+            if index == 0 and b"x-open-streams" in headers:
+                await self._wait_for_streams(int(headers[b"x-open-streams"]))
             if pause:
                 await asyncio.sleep(pause)
         await send({"type": "http.response.body"})
 
+    async def _wait_for_streams(self, count: int) -> None:
+        if self._all_open is None:
+            self._all_open = asyncio.Barrier(count)
+        await self._all_open.wait()
+
 
 if __name__ == "__main__":
-    library()
-    uvicorn.run(
-        Provider(), port=int(sys.argv[1]), lifespan="off", log_level="error", timeout_keep_alive=600, backlog=4096
-    )
+    corpus()  # load it now, so that the first request is not slow
+    run_server(Provider(), int(sys.argv[1]))
