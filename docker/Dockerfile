@@ -1,6 +1,6 @@
 # Build it from the root of the checkout: docker build --file docker/Dockerfile --tag playhead .
 FROM python:3.11-slim-bookworm AS build
-# Embedded ClickHouse is most of an install. With EMBEDDED=1 it stays, and no server is needed.
+# The image leaves out embedded ClickHouse, so its packages take about 140 MB. EMBEDDED=1 keeps it, and needs no server.
 ARG EMBEDDED=0
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md LICENSE ./

@@ -31,7 +31,7 @@
         <count>3</count>
     </logger>
 
-    <!-- Playhead's journal lets go of a call once its insert has returned. -->
+    <!-- Playhead removes a call from its journal once the insert returns, so inserts must reach the disk. -->
     <merge_tree>
         <fsync_after_insert>1</fsync_after_insert>
         <fsync_part_directory>1</fsync_part_directory>

@@ -1,4 +1,4 @@
-"""Exits with 0 if the proxy and the dashboard both answer. A store that is down is no reason for a restart."""
+"""Exits with 0 if the proxy and the dashboard both respond. A 503 passes, as a restart would not mend the store."""
 
 import http.client
 import sys

@@ -1,6 +1,8 @@
-"""An evaluator and an optimizer, on the google-genai SDK: a writer drafts until an editor approves.
+"""An evaluator and an optimizer: a writer revises its draft until an editor approves it.
 
-playhead run -- python examples/evaluator_optimizer.py "A slogan for our beach holidays."
+It uses the google-genai SDK. Run it with:
+
+    playhead run -- python examples/evaluator_optimizer.py "A slogan for our beach holidays."
 """
 
 import os
@@ -9,19 +11,21 @@ import sys
 from google import genai
 
 MODEL = os.environ.get("MODEL", "gemini-2.5-flash")
-MOST_ROUNDS = 4
+MAX_ROUNDS = 4
+WRITER = {"system_instruction": "Write one slogan, and nothing else."}
+EDITOR = {"system_instruction": "Say APPROVED, or in one line what to change."}
 
 
 def main() -> None:
     request = sys.argv[1] if len(sys.argv) > 1 else "A slogan for our beach holidays."
     with genai.Client() as client:
-        writer = client.chats.create(model=MODEL, config={"system_instruction": "Write one slogan, and nothing else."})
-        editor = {"system_instruction": "Say APPROVED, or in one line what to change."}
-        for _ in range(MOST_ROUNDS):
+        writer = client.chats.create(model=MODEL, config=WRITER)
+        for _ in range(MAX_ROUNDS):
             draft = writer.send_message(request).text
-            request = client.models.generate_content(model=MODEL, contents=draft, config=editor).text
-            if request.startswith("APPROVED"):
+            feedback = client.models.generate_content(model=MODEL, contents=draft, config=EDITOR).text
+            if feedback.startswith("APPROVED"):
                 break
+            request = feedback
     print(draft)
 
 

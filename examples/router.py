@@ -1,6 +1,8 @@
-"""A router, on the anthropic SDK: one call picks a desk, and that desk's prompt answers.
+"""A router: one call picks a help desk, and a second call answers with that desk's prompt.
 
-playhead run -- python examples/router.py "Where is my refund?"
+It uses the anthropic SDK. Run it with:
+
+    playhead run -- python examples/router.py "Where is my refund?"
 """
 
 import os
@@ -13,7 +15,7 @@ DESKS = {
     "billing": "You answer billing questions. Refunds take five working days.",
     "travel": "You answer questions about trips. Changes are free up to 48 hours before check-in.",
 }
-CHOOSE = {
+CHOOSE_DESK = {
     "name": "choose_desk",
     "description": "Send the message to a desk.",
     "input_schema": {"type": "object", "properties": {"desk": {"enum": list(DESKS)}}, "required": ["desk"]},
@@ -22,12 +24,13 @@ CHOOSE = {
 
 def main() -> None:
     client = Anthropic()
-    messages = [{"role": "user", "content": sys.argv[1] if len(sys.argv) > 1 else "Where is my refund?"}]
+    question = sys.argv[1] if len(sys.argv) > 1 else "Where is my refund?"
+    messages = [{"role": "user", "content": question}]
     choice = client.messages.create(
         model=MODEL,
         max_tokens=100,
         messages=messages,
-        tools=[CHOOSE],
+        tools=[CHOOSE_DESK],
         tool_choice={"type": "tool", "name": "choose_desk"},
     )
     desk = next(block.input["desk"] for block in choice.content if block.type == "tool_use")

@@ -1,9 +1,9 @@
-"""An autonomous tool loop, on the openai SDK. It knows nothing of Playhead.
+"""An agent that calls tools in a loop until it can answer. It uses the openai SDK, and does not import Playhead.
 
     playhead run --save trip.jsonl -- python examples/tool_loop.py
     playhead replay trip.jsonl -- python examples/tool_loop.py
 
-MODEL names the model, and OPENAI_BASE_URL any server that speaks Chat Completions.
+Set MODEL to choose the model, and OPENAI_BASE_URL to use any other Chat Completions server.
 """
 
 import json
@@ -12,7 +12,8 @@ import sys
 
 from openai import OpenAI
 
-MOST_TURNS = 3
+MODEL = os.environ.get("MODEL", "gpt-4o-mini")
+MAX_TURNS = 3
 TOOLS = [
     {
         "type": "function",
@@ -33,10 +34,8 @@ def main() -> None:
     client = OpenAI()
     task = sys.argv[1] if len(sys.argv) > 1 else "What is the weather in Rome?"
     messages = [{"role": "user", "content": task}]
-    for _ in range(MOST_TURNS):
-        completion = client.chat.completions.create(
-            model=os.environ.get("MODEL", "gpt-4o-mini"), messages=messages, tools=TOOLS
-        )
+    for _ in range(MAX_TURNS):
+        completion = client.chat.completions.create(model=MODEL, messages=messages, tools=TOOLS)
         message = completion.choices[0].message
         if not message.tool_calls:
             print(message.content)
@@ -46,7 +45,7 @@ def main() -> None:
             result = get_weather(**json.loads(call.function.arguments))
             print(f"{call.function.name}({call.function.arguments}): {result}")
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
-    print(f"No answer after {MOST_TURNS} turns.")
+    print(f"No answer after {MAX_TURNS} turns.")
 
 
 if __name__ == "__main__":

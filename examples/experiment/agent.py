@@ -1,6 +1,8 @@
-"""A quiz agent on the openai SDK, with a second look at its answer that REFLECTION=0 switches off.
+"""A quiz agent that answers a question and then checks its own answer. REFLECTION=0 turns the second call off.
 
-playhead experiment examples/experiment/quiz.toml
+It uses the openai SDK. To measure whether the second call is worth its cost, run:
+
+    playhead experiment examples/experiment/quiz.toml
 """
 
 import os
@@ -13,22 +15,24 @@ import playhead
 MODEL = os.environ.get("MODEL", "gpt-4o-mini")
 
 
-def ask(client: OpenAI, module: str, prompt: str) -> str:
-    reply = client.chat.completions.create(
+def call_model(client: OpenAI, module: str, prompt: str) -> str:
+    completion = client.chat.completions.create(
         model=MODEL,
         messages=[{"role": "system", "content": "Answer in a few words."}, {"role": "user", "content": prompt}],
         max_tokens=24,
         seed=int(os.environ.get("PLAYHEAD_SEED", 0)),
         extra_headers=playhead.labels(module=module),
     )
-    return reply.choices[0].message.content or ""
+    return completion.choices[0].message.content or ""
 
 
 def main() -> None:
-    client, question = OpenAI(), sys.argv[1]
-    answer = ask(client, "answer", question)
+    client = OpenAI()
+    question = sys.argv[1]
+    answer = call_model(client, "answer", question)
     if os.environ.get("REFLECTION") != "0":
-        answer = ask(client, "reflection", f"{question}\nA draft says: {answer}\nCheck it, and give the right answer.")
+        prompt = f"{question}\nA draft says: {answer}\nCheck it, and give the right answer."
+        answer = call_model(client, "reflection", prompt)
     print(answer)
 
 
