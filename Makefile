@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
 
-.PHONY: demo serve test test-slow lint benchmark
+.PHONY: demo serve test test-slow lint docs docs-output benchmark
 
 demo serve: .venv/.installed
 	@exec $(BIN)/playhead $@ $(ARGS)
@@ -20,6 +20,12 @@ lint: .venv/.installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
+
+docs: .venv/.installed-test
+	$(BIN)/python scripts/generate_reference.py
+
+docs-output: .venv/.installed-test
+	PLAYHEAD_TEST_REFRESH=1 $(PYTEST) tests/end_to_end/test_manual.py $(ARGS)
 
 benchmark: .venv/.installed-test
 	@$(BIN)/python -m benchmarks $(ARGS)

@@ -1,8 +1,26 @@
-"""Runs the examples of the README and the docs, page by page. docs/development.md has the rules."""
+"""Follows each written page of the manual as a reader would, block by block.
 
+The README and the tutorial start with a copy of examples/tutorial. Every other page starts with the agent as the
+tutorial fixes it, its `trip.jsonl`, and three stored runs, of which the last is the tutorial's crash. Every address in
+an example is replaced by a server on loopback.
+
+- `sh`: each command must exit with 0, or with the N of a comment `# exits with N`. `playhead serve` stays up.
+- `console`: the same for each line that starts with `$`, and its output must be the lines below it. Ids, times and
+  durations may differ, and a line `...` stands for any lines. `make docs-output` writes in the real output.
+- `toml` or `python` that starts with a comment such as `# suite.toml`: it is written to that file.
+- `csv`: it is written to tasks.csv.
+- Any other `python`: it is run.
+- `diff`: it is applied to agent.py.
+- `text`, `json` and `sql` are not run here. The tests of `playhead sql` run the queries of docs/sql.md.
+"""
+
+import json
+import os
 import re
+import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,45 +29,57 @@ import pytest
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS
 from support.clickhouse_server import store_url
 from support.http import JSON, PATIENCE, Upstream
-from support.manual import PAGES, ROOT, Block, blocks_of
+from support.manual import ROOT, WRITTEN_PAGES, Block, Example, read_blocks, write_examples
 from support.processes import KEY, Workspace
-from support.provider import call, completion
 
 pytestmark = pytest.mark.slow
 
-# A block with one of these commands is left out, and may then have no command of Playhead's own.
+TUTORIAL_FILES = ROOT / "examples" / "tutorial"
+ADDRESS = re.compile(r"https?://(\S*@clickhouse[\w.:/]+|[\w.:@-]+)")  # a store's address includes its database
+# A block with one of these commands is skipped, so it may not have a command of Playhead's own.
 NOT_RUN = {
     r"^docker ": "needs Docker",
     r"^(\S*/)?(pip|uv|apt-get) ": "installs packages",
-    r"^(\w+=\S+ )*make ": "installs packages, and runs these tests",
-    r"\bbenchmarks\b": "takes minutes, and wants a quiet machine",
+    r"^make ": "installs packages, and runs these tests",
 }
-ADDRESS = re.compile(r"https?://(\S*@clickhouse[\w.:/]+|[\w.:@-]+)")  # a store's has its database
+
+complete = runpy.run_path(str(TUTORIAL_FILES / "model.py"))["complete"]
 
 
-def is_run(block):
-    if block.language != "sh":
-        return block.language == "python" or bool(block.file)
-    if not any(re.search(pattern, line) for pattern in NOT_RUN for line in block.commands):
-        return True
-    assert not any(line.startswith("playhead ") for line in block.commands), f"split this block:\n{block.text}"
-    return False
-
-
-def travel_model(request):
-    """Looks at the weather, books, and answers; as Chat Completions or as Anthropic's Messages."""
+def scripted_provider(request):
+    """Serve the tutorial's model through Chat Completions and Anthropic's Messages. The model smollm2 is down."""
     if not request.path.endswith(("/completions", "/messages")):
         return 200, JSON, {}
-    body = request.json
-    turn = sum(message["role"] == "assistant" for message in body["messages"])
-    tools = ["get_weather", "book_hotel"][turn : turn + 1] if body.get("tools") else []
-    answer = "You have a room in Rome."
-    if request.path.endswith("/completions"):
-        return 200, JSON, completion(None if tools else answer, [*map(call, tools)], body["model"])
-    uses = [{"type": "tool_use", "id": call()["id"], "name": name, "input": {"city": "Rome"}} for name in tools]
-    reply = {"type": "message", "role": "assistant", "model": body["model"]}
-    usage = {"input_tokens": 100, "output_tokens": 10}
-    return 200, JSON, reply | {"content": uses or [{"type": "text", "text": answer}], "usage": usage}
+    if request.json["model"] == "smollm2":
+        return 503, JSON, {"error": {"message": "Loading model"}}
+    if request.path.endswith("/messages"):
+        return 200, JSON, complete_as_anthropic(request.json)
+    return 200, JSON, complete(request.json)
+
+
+def complete_as_anthropic(body):
+    messages = [{"role": "system", "content": json.dumps(body["system"])}]
+    for message in body["messages"]:
+        for block in message["content"]:
+            if block["type"] == "tool_result":
+                messages.append({"role": "tool", "content": block["content"]})
+            else:
+                messages.append({"role": message["role"], "content": block.get("text")})
+    completion = complete({"model": body["model"], "messages": messages})
+    message = completion["choices"][0]["message"]
+    block = {"type": "text", "text": message["content"]}
+    for call in message.get("tool_calls", []):
+        arguments = json.loads(call["function"]["arguments"])
+        block = {"type": "tool_use", "id": call["id"], "name": call["function"]["name"], "input": arguments}
+    usage = {"input_tokens": completion["usage"]["prompt_tokens"], "output_tokens": 20}
+    return {"type": "message", "role": "assistant", "model": body["model"], "content": [block], "usage": usage}
+
+
+def is_skipped(block):
+    if not any(re.search(pattern, line) for pattern in NOT_RUN for line in block.commands):
+        return False
+    assert not any(line.startswith("playhead ") for line in block.commands), f"split this block:\n{block.text}"
+    return True
 
 
 class Reader(Workspace):
@@ -57,101 +87,158 @@ class Reader(Workspace):
 
     def __init__(self, folder, provider):
         super().__init__(folder)
-        self.provider, self.served, self.store = provider, None, None
-        urls = {name: provider.url + "/v1" * url.endswith("/v1") for name, url in BUILT_IN_UPSTREAMS.items()}
-        (self.home / "playhead.toml").write_text("".join(f'upstreams.{n}.url = "{url}"\n' for n, url in urls.items()))
-        self.env |= dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "MISTRAL_API_KEY"), KEY) | {
+        self.provider_url = provider.url
+        self.served = None
+        self.store_url = None
+        self.real_examples = []  # a list for each `console` block
+        self.wrong_outputs = []
+        upstreams = dict.fromkeys(BUILT_IN_UPSTREAMS, provider.url) | {"openai": f"{provider.url}/v1"}
+        settings = [f'upstreams.{name}.url = "{url}"\n' for name, url in upstreams.items()]
+        (self.home / "playhead.toml").write_text("".join(settings))
+        self.env |= dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "MISTRAL_API_KEY"), KEY)
+        self.env |= {
             "PATH": f"{Path(sys.executable).parent}:{self.env['PATH']}",
-            "OPENAI_BASE_URL": urls["openai"],
-            "https_proxy": self.nowhere,  # for a client that falls back on its provider's own address
+            "OPENAI_BASE_URL": upstreams["openai"],
+            "https_proxy": self.nowhere,  # in case a client falls back on its provider's real address
         }
 
     def follow(self, block):
-        if block.file and "$PLAYHEAD_HOME" in block.file:
-            pass  # it would take the place of the loopback upstreams; tests/test_docs.py loads it
-        elif block.file:
-            (self.folder / block.file).write_text(self._on_loopback(block.text), "utf-8")
-        elif block.language == "sh":
+        if block.file:
+            self._write(block.file, block.text)
+        elif block.language == "python":
+            self._write("example.py", block.text)
+            self.type("python example.py")
+        elif block.language == "diff":
+            self._edit_agent(block.text)
+        elif block.language == "console":
+            self.real_examples.append([self._try_example(example) for example in block.examples])
+        elif block.language == "sh" and not is_skipped(block):
             for line in block.commands:
                 self.type(line)
-        else:
-            (self.folder / "example.py").write_text(self._on_loopback(block.text), "utf-8")
-            self.type("python example.py")
 
     def type(self, line):
-        """What the line exports stays for the next."""
-        if re.match(r"playhead serve\b", line):
-            self._start(shlex.split(line, comments=True)[2:])
-            return
+        """Run one line in a shell, and return its output. What it exports stays for the next line."""
+        if line.startswith("playhead serve"):
+            self._start_serve(shlex.split(line, comments=True)[2:])
+            return ""
+        if line.startswith("python model.py"):
+            self._start_model()
+            return ""
         assert not re.search(r"playhead (serve|demo)\b", line), "only a plain `playhead serve` can be kept up"
-        line = line.replace("playhead doctor", "playhead doctor --port 0 --dashboard-port 0")  # 7410 may be in use
-        script = f'{self._on_loopback(line)}\ncode=$?; env -0 > "$HOME/exported"; exit $code'
-        with (log := self.folder / "said.log").open("wb") as said:
-            code = self.spawn(["bash", "-o", "pipefail", "-c", script], stdout=said, stderr=said).wait(3 * PATIENCE)
+        command = self._on_loopback(line)
+        command = command.replace("playhead doctor", "playhead doctor --port 0 --dashboard-port 0")  # 7410 may be taken
+        script = f'{command}\ncode=$?; env -0 > "$HOME/exported"; exit $code'
+        log = self.folder / "output.log"
+        with log.open("ab") as file:
+            file.truncate(0)
+            shell = self.spawn(["bash", "-o", "pipefail", "-c", script], stdout=file, stderr=file)
+        exit_code = shell.wait(3 * PATIENCE)
+        output = log.read_text("utf-8")
         expected = re.search(r"# exits with (\d+)", line)
-        assert code == (int(expected[1]) if expected else 0), f"$ {line}\n{log.read_text('utf-8')}"
-        self.env = dict(one.split("=", 1) for one in (self.folder / "exported").read_text().split("\0") if one)
+        assert exit_code == (int(expected[1]) if expected else 0), f"$ {line}\n{output}"
+        variables = (self.folder / "exported").read_text().split("\0")
+        self.env = dict(variable.split("=", 1) for variable in variables if variable)
+        return output
 
-    def _start(self, words):
-        flags = [ADDRESS.sub(self.provider.url, word).replace("0.0.0.0", "127.0.0.1") for word in words]
-        before = self.served
-        self.stop()
-        self.served = self.serve(*flags)
-        if before:  # for a reader, the port stays the same
-            self.env = {
-                name: text.replace(f":{before.port}", f":{self.served.port}") for name, text in self.env.items()
-            }
-
-    def stop(self):
-        if served := self.served:
+    def stop_serve(self):
+        if self.served:
+            assert self.served.stop() == 0, self.served.log.read_text()
             self.served = None
-            assert served.stop() == 0, served.log.read_text()
+
+    def _write(self, name, text):
+        # The home's settings would replace the loopback upstreams. tests/docs loads that example instead.
+        if "$PLAYHEAD_HOME" not in name:
+            (self.folder / name).write_text(self._on_loopback(text), "utf-8")
+
+    def _edit_agent(self, diff):
+        lines = diff.splitlines(keepends=True)
+        old = "".join(line[1:] for line in lines if not line.startswith("+"))
+        new = "".join(line[1:] for line in lines if not line.startswith("-"))
+        agent = self.folder / "agent.py"
+        assert old in agent.read_text()
+        agent.write_text(agent.read_text().replace(old, new))
+
+    def _try_example(self, example):
+        output = self._as_a_reader_sees(self.type(example.command))
+        lines = [line.rstrip() for line in output.splitlines()]
+        if not example.matches(lines):
+            self.wrong_outputs.append(f"$ {example.command}\n{output}")
+        return Example(example.command, example.excerpt(lines))
+
+    def _as_a_reader_sees(self, output):
+        output = output.replace(self.provider_url, "http://127.0.0.1:8080")
+        return output.replace(f"{self.folder}/", "")
+
+    def _start_model(self):
+        model = self.spawn(["python", "model.py", "0"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+        self.provider_url = ADDRESS.search(model.stdout.readline())[0]
+
+    def _start_serve(self, words):
+        options = [ADDRESS.sub(self.provider_url, word).replace("0.0.0.0", "127.0.0.1") for word in words]
+        previous = self.served
+        self.stop_serve()
+        self.served = self.serve(*options)
+        if previous:  # a reader's port stays the same
+            for name, value in self.env.items():
+                self.env[name] = value.replace(f":{previous.port}", f":{self.served.port}")
 
     def _on_loopback(self, text):
-        code = "\n".join(line.partition("  # ")[0] for line in text.split("\n"))
-        return ADDRESS.sub(lambda found: self._stand_in_for(found[0]), code)
+        without_comments = "\n".join(line.partition("  # ")[0] for line in text.split("\n"))
+        return ADDRESS.sub(lambda address: self._stand_in_for(address[0]), without_comments)
 
     def _stand_in_for(self, address):
         if "clickhouse" in address:
-            self.store = self.store or self.enter_context(store_url(self.folder))
-            return self.store
+            self.store_url = self.store_url or self.enter_context(store_url(self.folder))
+            return self.store_url
         if not address.endswith((":7410", ":7411", "//playhead.example.com")):
-            return self.provider.url
+            return self.provider_url
         self.served = self.served or self.serve()
-        return f"http://127.0.0.1:{self.served.dashboard_port if address.endswith(':7411') else self.served.port}"
+        port = self.served.dashboard_port if address.endswith(":7411") else self.served.port
+        return f"http://127.0.0.1:{port}"
 
 
 @pytest.fixture(scope="module")
 def provider():
-    with Upstream(travel_model) as provider:
+    with Upstream(scripted_provider) as provider:
         yield provider
 
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory, provider):
-    """What every page starts from: the agent, a labelled run, a run with its tape, and last a crash."""
+    """The folder that the guides start from."""
+    fix = next(block for block in read_blocks(ROOT / "docs" / "tutorial.md") if block.language == "diff")
     with Reader(tmp_path_factory.mktemp("project"), provider) as reader:
-        shutil.copy(ROOT / "tests" / "support" / "trip_agent.py", reader.folder / "agent.py")
-        reader.type("OPENAI_BASE_URL=http://127.0.0.1:7410/r/ticket-42/openai python agent.py")
-        reader.stop()
+        shutil.copy(TUTORIAL_FILES / "agent.py", reader.folder)
+        reader.follow(fix)
+        labelled = "http://127.0.0.1:7410/r/ticket-42"
+        reader.type(f"PLAYHEAD_URL={labelled} OPENAI_BASE_URL={labelled}/openai python agent.py")
+        reader.stop_serve()
         reader.type("playhead run --save trip.jsonl --tag flow=booking -- python agent.py")
-        reader.type("CRASH_AT=book_hotel playhead run --tag user=42 -- python agent.py  # exits with 1")
-        reader.type("playhead runs")  # stores them once, for all pages
+        shutil.copy(TUTORIAL_FILES / "agent.py", reader.folder)
+        reader.type("playhead run --tag user=42 -- python agent.py  # exits with 1")
+        reader.follow(fix)
+        reader.type("playhead runs")  # stores the runs once, for all pages
     return reader.folder
 
 
 @pytest.fixture
-def reader(tmp_path, project, provider):
+def reader(tmp_path, provider):
     with Reader(tmp_path, provider) as reader:
-        shutil.copytree(project, tmp_path, symlinks=True, dirs_exist_ok=True)
         yield reader
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_the_examples_run(reader, page):
-    for block in filter(is_run, blocks_of(page)):
+@pytest.mark.parametrize("page", WRITTEN_PAGES, ids=lambda page: page.stem)
+def test_the_examples_run_and_print_what_the_page_shows(reader, project, page):
+    start = TUTORIAL_FILES if page.stem in ("README", "tutorial") else project
+    shutil.copytree(start, reader.folder, symlinks=True, dirs_exist_ok=True)
+    for block in read_blocks(page):
         reader.follow(block)
-    reader.stop()
+    reader.stop_serve()
+
+    if reader.wrong_outputs and os.environ.get("PLAYHEAD_TEST_REFRESH"):
+        write_examples(page, reader.real_examples)
+        return
+    assert not reader.wrong_outputs, "\n".join(["If this is right, run `make docs-output`.", *reader.wrong_outputs])
 
 
 @pytest.mark.parametrize(
@@ -160,10 +247,26 @@ def test_the_examples_run(reader, page):
         Block("sh", "playhead --version\nplayhead runs --no-such-flag\n"),
         Block("sh", "playhead --version    # exits with 1\n"),
         Block("sh", "false | cat\n"),
+        Block("console", "$ false\n"),
         Block("python", "import playhead\n\nplayhead.no_such_name\n"),
     ],
 )
-def test_a_wrong_example_fails(reader, block):
-    assert is_run(block)
+def test_an_example_that_does_not_work_fails(reader, block):
     with pytest.raises(AssertionError):
         reader.follow(block)
+
+
+@pytest.mark.parametrize(
+    ("shown", "is_right"),
+    [
+        ("one 12 ms\ntwo\nthree\n", True),
+        ("...\nthree\n", True),
+        ("...\ntwo\n...\n", True),
+        ("...\ntoo\n...\n", False),
+        ("one 1.5 s\ntwo\n", False),
+        ("one 1.5 s\n...\nfour\n", False),
+    ],
+)
+def test_shown_output_must_match_real_output(reader, shown, is_right):
+    reader.follow(Block("console", f"$ printf 'one 1.5 s\\ntwo\\nthree\\n'\n{shown}"))
+    assert (not reader.wrong_outputs) == is_right
