@@ -7,7 +7,7 @@ from typing import Any
 from playhead.client.values import objects
 from playhead.client.values.encode import keep
 from playhead.client.values.objects import ObjectTracker
-from playhead.schemas.paths import digest_of, without_paths
+from playhead.schemas.paths import digest_json, without_paths
 
 _LONGEST_ATTRIBUTE = 2**16  # as JSON. A longer one is sent as a digest.
 
@@ -72,7 +72,7 @@ class CallBody:
 def _with_digests(data: Any) -> Any:
     if not isinstance(data, dict):
         return data
-    return {name: digest_of(one) if len(json.dumps(one)) > _LONGEST_ATTRIBUTE else one for name, one in data.items()}
+    return {name: digest_json(one) if len(json.dumps(one)) > _LONGEST_ATTRIBUTE else one for name, one in data.items()}
 
 
 def _too_large(data: dict[str, Any]) -> list[str]:

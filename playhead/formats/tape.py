@@ -30,7 +30,7 @@ from playhead.formats.tape_lines import (
 )
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.exchange import Event, Exchange, run_id_problem
+from playhead.schemas.exchange import Event, Exchange, find_run_id_problem
 from playhead.schemas.patterns import pattern_problem
 from playhead.schemas.settings import MAX_BODY_MB, Price, Rules
 
@@ -146,7 +146,7 @@ def _parse_header(line: str, place: str) -> HeaderLine:
             "Upgrade Playhead."
         )
     header = msgspec.convert(value, HeaderLine)
-    if problem := run_id_problem(header.run):
+    if problem := find_run_id_problem(header.run):
         raise ValueError(problem)
     return header
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from playhead.journal.entries import AttemptEntry, EndEntry, RequestEntry, ResponseEntry, Sink
 from playhead.journal.scrub import Scrubber, is_data
-from playhead.schemas.exchange import STDIO, Exchange, Fault, Headers, Request, Response, header
+from playhead.schemas.exchange import STDIO, Exchange, Fault, Headers, Request, Response, get_header
 from playhead.schemas.headers import EXIT
 from playhead.schemas.routing import Attempt
 from playhead.wire.encoding import Decoder, UndecodableError, decoded_request
@@ -78,7 +78,7 @@ class Capture:
 
     def start(self, status: int, headers: Headers) -> None:
         self._head = Response(status, headers)
-        if encoding := header(headers, "content-encoding"):
+        if encoding := get_header(headers, "content-encoding"):
             self._decoder = Decoder(encoding, self._limit)
 
     def feed(self, chunk: bytes, last: bool = False) -> None:

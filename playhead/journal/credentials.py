@@ -11,8 +11,8 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote, unquote_plus, urlsplit
 
 from playhead.journal.environment import looks_random, password_in
-from playhead.schemas.exchange import HOOK, STDIO, Headers, Request, header
-from playhead.schemas.jsontext import encodable, loads_or_none
+from playhead.schemas.exchange import HOOK, STDIO, Headers, Request, get_header
+from playhead.schemas.jsontext import loads_or_none, replace_surrogates
 from playhead.wire.providers.registry import api_of
 from playhead.wire.values import obj, objects
 
@@ -86,7 +86,7 @@ def _in_basic(encoded: str) -> Iterator[str]:
 
 def key_in(request: Request) -> str | None:
     """The key with which a call is made."""
-    given = [(name, value) for name in KEY_HEADERS if (value := header(request.headers, name))]
+    given = [(name, value) for name in KEY_HEADERS if (value := get_header(request.headers, name))]
     return next(in_headers(tuple(given)), None) or next(in_url(request.path), None)
 
 
@@ -136,7 +136,7 @@ def in_url(url: str) -> Iterator[str]:
             return
         user, password = unquote(parts.username or ""), unquote(parts.password or "")
         if user or password:
-            yield from (password or user, base64.b64encode(encodable(f"{user}:{password}").encode()).decode())
+            yield from (password or user, base64.b64encode(replace_surrogates(f"{user}:{password}").encode()).decode())
 
 
 def in_body(request: Request) -> Iterator[str]:
@@ -148,7 +148,7 @@ def in_body(request: Request) -> Iterator[str]:
         fields = obj(loads_or_none(request.body))
         yield from in_values((obj(fields.get("params")) or fields).get("arguments"))
     elif api is None and len(request.body) <= _LONGEST_FORM:
-        is_form = "x-www-form-urlencoded" in (header(request.headers, "content-type") or "")
+        is_form = "x-www-form-urlencoded" in (get_header(request.headers, "content-type") or "")
         fields = obj(loads_or_none(request.body)) or dict(parse_qsl(request.body.decode("latin-1") * is_form))
         yield from (value for name, value in _texts(fields) if _SECRET_FIELD.fullmatch(name))
     elif api in _SIGNS and _SIGNS[api] in request.body:

@@ -17,7 +17,7 @@ import msgspec
 from msgspec import Struct, field
 
 from playhead.config.home import Home
-from playhead.formats.files import replacing
+from playhead.formats.files import atomic_write
 from playhead.schemas.runs import Placement
 
 
@@ -134,7 +134,7 @@ class JournalFolder:
             return Checkpoint()
 
     def acknowledge(self, state: Checkpoint) -> None:
-        with replacing(self.path / "acknowledged.json", 0o600) as file:
+        with atomic_write(self.path / "acknowledged.json", 0o600) as file:
             file.write(msgspec.json.encode(state))
 
 

@@ -13,7 +13,7 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from playhead.formats.files import replacing
+from playhead.formats.files import atomic_write
 from playhead.journal import frames
 from playhead.journal.entries import Entry
 from playhead.journal.folder import Checkpoint, JournalFolder, WriterPosition
@@ -114,7 +114,7 @@ class JournalReader:
     def _set_aside(self, path: Path, frame: frames.Frame) -> None:
         self._folder.damaged.mkdir(mode=0o700, exist_ok=True)
         kept = self._folder.damaged / f"{path.parent.name}-{path.stem}-{frame.start}.bin"
-        with path.open("rb") as file, replacing(kept, 0o600) as copied:
+        with path.open("rb") as file, atomic_write(kept, 0o600) as copied:
             file.seek(frame.start)
             copied.write(file.read(frame.end - frame.start))
         log.warning("set aside %d bytes of the journal that cannot be stored, in %s", frame.end - frame.start, kept)

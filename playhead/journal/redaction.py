@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 from playhead.journal.redaction_presets import PRESETS, Rule, prefilter_for
-from playhead.schemas.exchange import REDACTED
+from playhead.schemas.marks import REDACTED
 from playhead.schemas.patterns import compile_pattern as compiled
 from playhead.schemas.settings import RedactSettings
 from playhead.wire.responses import is_stream

@@ -16,24 +16,15 @@ from urllib.parse import quote, unquote, unquote_plus
 
 from msgspec.structs import replace
 
-from playhead.analysis.digests import label
+from playhead.analysis.digests import short_hash
 from playhead.journal import credentials
 from playhead.journal.credentials import SHORTEST_CERTAIN, names_a_secret
 from playhead.journal.redaction import Redactor
 from playhead.journal.redaction_presets import has_the_form_of_a_key
-from playhead.schemas.exchange import (
-    PLACEHOLDER_KEY,
-    REDACTED,
-    Event,
-    Exchange,
-    Headers,
-    Labels,
-    Request,
-    Response,
-    header,
-)
+from playhead.schemas.exchange import Event, Exchange, Headers, Labels, Request, Response, get_header
 from playhead.schemas.headers import HOOK_AGE, THREAD, WITHIN
-from playhead.schemas.jsontext import encodable
+from playhead.schemas.jsontext import replace_surrogates
+from playhead.schemas.marks import PLACEHOLDER_KEY, REDACTED
 from playhead.schemas.routing import Attempt, AttemptError
 from playhead.schemas.settings import without_userinfo
 from playhead.wire.mcp import rpc_of
@@ -144,7 +135,7 @@ class Scrubber:
         self.learn(credentials.in_headers(request.headers))
         self.learn(credentials.in_body(request))
         path, body = self.url(request.path), self.body(request.body)
-        if self.redactor and "x-www-form-urlencoded" in (header(request.headers, "content-type") or ""):
+        if self.redactor and "x-www-form-urlencoded" in (get_header(request.headers, "content-type") or ""):
             body = self._unquoted(body.decode("latin-1"), "&=").encode("latin-1")
         elif self.redactor and not request.encoded:
             body = self.redactor.body(body, is_data(request))
@@ -161,7 +152,7 @@ class Scrubber:
     def _is_surely_a_key(self, value: str) -> bool:
         if value in self._known or value == PLACEHOLDER_KEY or REDACTED in value:
             return True
-        return has_the_form_of_a_key(encodable(value).encode())
+        return has_the_form_of_a_key(replace_surrogates(value).encode())
 
     def response(self, response: Response, is_data: bool = False) -> Response:
         self.learn(credentials.in_headers(response.headers))
@@ -193,14 +184,14 @@ class Scrubber:
         return data
 
     def text(self, text: str, is_error: bool = False) -> str:
-        data = self.body(encodable(text).encode(), is_error)
+        data = self.body(replace_surrogates(text).encode(), is_error)
         return (self.redactor.text(data) if self.redactor else data).decode("utf-8", "replace")
 
     def run_id(self, run: str) -> str:
         """With a hash, or all runs whose labels match would be one. An id that Playhead made says nothing of anyone."""
         name = run[:-13] if REDACTED[:5] in run and re.search("-[0-9a-f]{12}$", run) else run  # it has been here before
         left = run if re.fullmatch("[0-9a-f]{16}", run) or self.text(name) == name else self.text(run)
-        return f"{left[:150]}-{label(run)}" if self.redactor and left != run else left
+        return f"{left[:150]}-{short_hash(run)}" if self.redactor and left != run else left
 
     def event(self, event: Event) -> Event:
         return replace(event, run=event.run and self.run_id(event.run), data=self._values(event.data, _DEEPEST))
@@ -213,7 +204,7 @@ class Scrubber:
         place, mark, query = url.partition("?")
         pairs = (pair.partition("=") for pair in query.split("&"))
         kept = (name + sign + (value and REDACTED if _is_secret(name) else value) for name, sign, value in pairs)
-        url = self.body(encodable(without_userinfo(place) + mark + "&".join(kept)).encode()).decode()
+        url = self.body(replace_surrogates(without_userinfo(place) + mark + "&".join(kept)).encode()).decode()
         origin = re.match(r"(?:\w+://[^/?]*)?", url)
         assert origin
         return origin[0] + self._unquoted(url[origin.end() :], "/?&=") if self.redactor else url
@@ -294,7 +285,7 @@ def _is_distinct(secret: str) -> bool:
 
 
 def _spellings_of(secret: str) -> set[bytes]:
-    plain = encodable(secret)
+    plain = replace_surrogates(secret)
     in_json = plain.replace("\\", "\\\\").replace('"', '\\"')
     escaped = (in_json.replace("/", "\\/"), in_json.replace("=", "\\u003d"), quote(plain, safe=""))
     return {text.encode() for text in (plain, in_json, *escaped)}

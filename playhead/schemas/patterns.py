@@ -6,7 +6,7 @@ They run on RE2, which takes linear time. A pattern can arrive with a tape, and 
 import functools
 from typing import Any
 
-from playhead.schemas.jsontext import encodable
+from playhead.schemas.jsontext import replace_surrogates
 
 
 @functools.lru_cache(256)
@@ -17,7 +17,7 @@ def compile_pattern(pattern: str) -> Any:
     options = re2.Options()
     options.log_errors = False
     try:
-        return re2.compile(encodable(pattern).encode(), options)
+        return re2.compile(replace_surrogates(pattern).encode(), options)
     except re2.error as error:
         reason = error.args[0]
         if isinstance(reason, bytes):
@@ -27,7 +27,7 @@ def compile_pattern(pattern: str) -> Any:
 
 def pattern_matches(pattern: str, text: str) -> bool:
     """Whether the pattern occurs anywhere in the text."""
-    return compile_pattern(pattern).search(encodable(text).encode()) is not None
+    return compile_pattern(pattern).search(replace_surrogates(text).encode()) is not None
 
 
 def pattern_problem(pattern: str | None) -> str | None:

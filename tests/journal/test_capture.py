@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from playhead.journal.capture import Capture
 from playhead.journal.scrub import Scrubber
-from playhead.schemas.exchange import REDACTED
+from playhead.schemas.marks import REDACTED
 from playhead.wire.providers.registry import DIALECTS, api_of
 from playhead.wire.responses import read_reply
 from support.builders import Entries, exchange

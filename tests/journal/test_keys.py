@@ -12,7 +12,8 @@ from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.replay.matching.misses import differences
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.exchange import REDACTED, Request, Response
+from playhead.schemas.exchange import Request, Response
+from playhead.schemas.marks import REDACTED
 from playhead.schemas.settings import RedactSettings
 from support.provider import chunk, question, sse
 

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.replay.matching.matcher import Matcher
-from playhead.schemas.exchange import REDACTED, Labels, Request
+from playhead.schemas.exchange import Labels, Request
+from playhead.schemas.marks import REDACTED
 from playhead.schemas.settings import RedactSettings
 from playhead.wire.responses import read_reply
 from support.builders import exchange, recording_of

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from playhead.journal.environment import in_environment
 from playhead.journal.scrub import Scrubber
-from playhead.schemas.exchange import REDACTED, Labels, Request, Response
+from playhead.schemas.exchange import Labels, Request, Response
+from playhead.schemas.marks import REDACTED
 from playhead.wire.responses import read_reply
 from support.builders import exchange
 from support.provider import chunk, question, sse

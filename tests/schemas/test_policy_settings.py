@@ -3,7 +3,7 @@ import pytest
 from playhead.cli.server import Reloader
 from playhead.config.home import Home
 from playhead.config.load import load_config
-from playhead.config.validate import idle_routes
+from playhead.config.validate import route_warnings
 from playhead.proxy.settings import Settings
 from playhead.schemas.errors import PlayheadError
 
@@ -71,7 +71,7 @@ def test_a_projects_catch_all_does_not_lift_the_homes_boundary(load):
     ],
 )
 def test_a_route_that_can_do_nothing_is_warned_of(load, more, said):
-    warnings = list(idle_routes(load(ROUTE + more)))
+    warnings = list(route_warnings(load(ROUTE + more)))
     assert len(warnings) == len(said)
     assert all(part in warning for part, warning in zip(said, warnings, strict=True))
 

@@ -29,7 +29,7 @@ from playhead.client.address import proxy_url
 from playhead.client.values.encode import SCALARS, is_model, keep
 from playhead.journal.environment import looks_random
 from playhead.schemas.marks import PLACEHOLDER_KEY, REDACTED
-from playhead.schemas.paths import digest_of
+from playhead.schemas.paths import digest_json
 
 TOO_LARGE = "<too large to compare>"
 
@@ -234,7 +234,7 @@ class ObjectTracker:
             else:
                 state.reported = _with_changes(state.reported, state.last_seen, data)
                 state.last_seen = data
-            return ObjectData(state.reported, {name: digest_of(data.get(name)) for name in sorted(state.unstable)})
+            return ObjectData(state.reported, {name: digest_json(data.get(name)) for name in sorted(state.unstable)})
 
     def enter(self, value: object) -> None:
         """Call it before a body gets the object, and `leave` afterwards."""
