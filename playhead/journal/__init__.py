@@ -1,1 +1,1 @@
-"""The files that carry calls from a proxy to the recorder: scrub, append, tail, acknowledge."""
+"""The journal: the files through which calls pass from a proxy to the recorder, with credentials removed first."""

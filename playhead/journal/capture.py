@@ -1,6 +1,8 @@
-"""How a line to an MCP server, and the lines that came back for it, make an exchange.
+"""Turns one call into scrubbed journal entries while it passes through Playhead.
 
-Turns one call, as it passes, into scrubbed journal entries.
+Calls that are not HTTP are recorded as exchanges too. A `STDIO` exchange has one line from an MCP client as its
+request, and the lines that the server wrote for it as its response. A `HOOK` exchange has a hooked function's call as
+its request, and the outcome as its response (see `client/call_body.py`).
 """
 
 import re
@@ -10,7 +12,7 @@ from array import array
 from msgspec.structs import replace
 
 from playhead.journal.entries import AttemptEntry, EndEntry, RequestEntry, ResponseEntry, Sink
-from playhead.journal.scrub import Scrubber, is_data
+from playhead.journal.scrub import Scrubber, is_plain_http
 from playhead.schemas.exchange import STDIO, Exchange, Fault, Headers, Request, Response, get_header
 from playhead.schemas.headers import EXIT
 from playhead.schemas.routing import Attempt
@@ -18,14 +20,21 @@ from playhead.wire.encoding import Decoder, UndecodableError, decoded_request
 from playhead.wire.mcp import SESSION_HEADER
 
 _JSON_START = re.compile(rb"\s*[\[{]")
-_LONGEST_MARKER = 32
-_SLOW_TO_REDACT = 2**20
-_MOST_TERMINAL_EVENTS = 4  # some servers mark every event, and the recorder reads the reply anew for each
-_MOST_ARRIVALS = 2000  # they serve only to time the first token
+_MAX_MARKER_BYTES = 32  # How far back a terminal marker can begin in the previous chunk.
+_SLOW_TO_REDACT_BYTES = 2**20
+_MAX_TERMINAL_EVENTS = 4  # Some servers mark every event, and the recorder parses the response again for each entry.
+_MAX_ARRIVALS = 2000  # They serve only to time the first token.
+
+_ABANDONED = Fault("abandoned", "the client cancelled the request, or left, before the server had answered")
 
 
 class Capture:
-    """`limit` caps the recorded copy of a body. `terminal` marks the event at which a client may stop reading."""
+    """Records one call. Call `open`, then `start` and `feed` as the response arrives, and then `close`.
+
+    `limit` caps the recorded copy of a body, in bytes. `terminal` matches the event of a stream at which a client may
+    stop reading, such as `[DONE]`. The response is written to the sink before the client gets that event. `began` is
+    the call's start by `time.perf_counter`, if that was earlier than now.
+    """
 
     def __init__(
         self,
@@ -37,148 +46,188 @@ class Capture:
         began: float | None = None,
     ) -> None:
         self.id = id
+        self.is_closed = False
         self._sink = sink
         self._scrubber = scrubber
+        self._redacts = scrubber.redactor is not None
         self._limit = limit
-        self._terminal = terminal
         self._began = began or time.perf_counter()
-        self._head: Response | None = None
+        self._is_plain_http = False
+
+        self._head: Response | None = None  # the response without its body
         self._body = bytearray()
         self._decoder: Decoder | None = None
-        self._undecoded = bytearray()
-        self._sizes, self._times = array("Q"), array("d")  # of the body at each chunk, and when that came
-        self._marker_at: int | None = None  # of a terminal marker whose line has not ended yet
+        self._encoded_body = bytearray()  # kept in case decoding fails
+        self._arrival_sizes = array("Q")  # the body's size after each chunk
+        self._arrival_times = array("d")
+
+        self._terminal = terminal
+        self._marker_end: int | None = None  # of a terminal marker whose line has not ended yet
         self._terminal_events = 0
-        self._taken = 0  # bytes of the body already in the journal
-        self._written = 0  # their length there, which scrubbing may have changed
-        self._is_data = False
-        self.is_closed = False
-        self._redacts = scrubber.redactor is not None
+        self._journaled_bytes = 0  # how much of the body is in the journal
+        self._scrubbed_bytes = 0  # the length of that part there, which scrubbing may have changed
 
     @property
     def is_slow(self) -> bool:
-        """Whether writing takes long enough to want a thread."""
-        if not (redactor := self._scrubber.redactor):
+        """Whether redacting takes long enough that the caller should use a thread."""
+        redactor = self._scrubber.redactor
+        if redactor is None:
             return False
-        return redactor.is_slow or len(self._body) > _SLOW_TO_REDACT
+        return redactor.is_slow or len(self._body) > _SLOW_TO_REDACT_BYTES
 
     @property
-    def answered(self) -> bool:
-        """Whether the terminal event has passed."""
-        return self._taken > 0
+    def has_terminal_event(self) -> bool:
+        """Whether the stream's terminal event has passed."""
+        return self._journaled_bytes > 0
+
+    answered = has_terminal_event  # TEMP-ALIAS
 
     def open(self, exchange: Exchange) -> None:
+        """Write the request."""
         request = decoded_request(exchange.request, self._limit)
-        self._is_data = is_data(request)
-        self._sink.append(RequestEntry(self._scrubber.exchange(replace(exchange, request=request))))
+        self._is_plain_http = is_plain_http(request)
+        self._sink.append(RequestEntry(self._scrubber.scrub_exchange(replace(exchange, request=request))))
 
-    def attempt(self, index: int, attempt: Attempt, url: str, usage_added: bool) -> None:
-        url = self._scrubber.url(url)
-        self._sink.append(AttemptEntry(self.id, index, self._scrubber.attempt(attempt), url, usage_added))
+    def record_attempt(self, index: int, attempt: Attempt, url: str, usage_added: bool) -> None:
+        """Write an attempt to send the call to `url`. Writing the same `index` again replaces it."""
+        url = self._scrubber.scrub_url(url)
+        self._sink.append(AttemptEntry(self.id, index, self._scrubber.scrub_attempt(attempt), url, usage_added))
+
+    attempt = record_attempt  # TEMP-ALIAS
 
     def start(self, status: int, headers: Headers) -> None:
+        """Note the response's status and headers."""
         self._head = Response(status, headers)
         if encoding := get_header(headers, "content-encoding"):
             self._decoder = Decoder(encoding, self._limit)
 
     def feed(self, chunk: bytes, last: bool = False) -> None:
-        """Call it before the client gets the chunk: a terminal event is in the journal when this returns."""
-        before = len(self._body)
+        """Add a chunk of the response. Call it before the client gets the chunk, so a terminal event is safe first."""
         if self._decoder:
             chunk = self._decode(self._decoder, chunk)
-            before = min(before, len(self._body))
+        chunk_start = len(self._body)
         self._body += chunk
         size = len(self._body)
         if size > self._limit:
             del self._body[self._limit :]
-            self._head = self._head and replace(self._head, clipped=True)
-        if len(self._sizes) < _MOST_ARRIVALS:
-            self._sizes.append(size)
-            self._times.append(time.perf_counter())
-        if last or not self._terminal:
-            return
-        if self._marker_at is None:
-            found = self._terminal.search(self._body, max(self._taken, before - _LONGEST_MARKER))
-            if not found:
-                return
-            if _JSON_START.match(self._body):  # no SSE, so the client reads to the last byte
-                self._terminal = None
-                return
-            self._marker_at = found.end()
-        self._write_terminal_event(max(self._marker_at, before))
+            self._update_head(clipped=True)
+        if len(self._arrival_sizes) < _MAX_ARRIVALS:
+            self._arrival_sizes.append(size)
+            self._arrival_times.append(time.perf_counter())
+        if self._terminal and not last:
+            self._watch_for_terminal_event(self._terminal, chunk_start)
 
     def close(self, fault: Fault | None = None, latency_ms: float | None = None, refused: bool = False) -> None:
-        """Only the first call counts. `latency_ms` is given by a caller that timed the call itself."""
+        """End the call. Later calls of this method do nothing. Pass `latency_ms` if you timed the call yourself."""
         if self.is_closed:
             return
         self.is_closed = True
-        if self.answered and not fault and self._taken == len(self._body):
+        has_nothing_to_add = self.has_terminal_event and not fault and self._journaled_bytes == len(self._body)
+        if has_nothing_to_add:
             self._sink.append(EndEntry(self.id))
         else:
-            self._write(len(self._body), fault, final=True, latency_ms=latency_ms, refused=refused)
+            self._write_response(len(self._body), fault, final=True, latency_ms=latency_ms, refused=refused)
 
     def _decode(self, decoder: Decoder, chunk: bytes) -> bytes:
-        self._undecoded += chunk
+        """Decompress a chunk. If that fails or the body is too large, start over with the bytes as they came."""
+        self._encoded_body += chunk
         try:
-            if len(self._undecoded) <= self._limit:
+            if len(self._encoded_body) <= self._limit:
                 return decoder.feed(chunk)
         except UndecodableError:
             pass
-        self._head = self._head and replace(self._head, encoded=True)
-        self._decoder = self._terminal = None
-        self._body, self._taken, self._written = bytearray(), 0, 0
-        return bytes(self._undecoded)
+        self._update_head(encoded=True)
+        self._decoder = None
+        self._terminal = None
+        self._body = bytearray()
+        self._journaled_bytes = 0
+        self._scrubbed_bytes = 0
+        return bytes(self._encoded_body)
 
-    def _write_terminal_event(self, start: int) -> None:
-        """Writes up to a line's end, so that no credential can lie across two entries."""
-        end = max(self._body.rfind(b"\n", start), self._body.rfind(b"\r", start)) + 1
-        if self._body.endswith(b"[DONE]"):
-            end = len(self._body)
-        if end:
-            self._marker_at = None
-            self._write(end, None, final=False)
-            self._terminal_events += 1
-            if self._terminal_events == _MOST_TERMINAL_EVENTS:
+    def _update_head(self, **changes: bool) -> None:
+        if self._head:
+            self._head = replace(self._head, **changes)
+
+    def _watch_for_terminal_event(self, terminal: re.Pattern[bytes], chunk_start: int) -> None:
+        if self._marker_end is None:
+            marker = terminal.search(self._body, max(self._journaled_bytes, chunk_start - _MAX_MARKER_BYTES))
+            if not marker:
+                return
+            if _JSON_START.match(self._body):  # This is not SSE, so the client reads to the last byte.
                 self._terminal = None
+                return
+            self._marker_end = marker.end()
 
-    def _write(
+        # Write only whole lines, so that no credential can lie across two entries.
+        end = self._end_of_last_line(max(self._marker_end, chunk_start))
+        if not end:
+            return
+        self._marker_end = None
+        self._write_response(end, None, final=False)
+        self._terminal_events += 1
+        if self._terminal_events == _MAX_TERMINAL_EVENTS:
+            self._terminal = None
+
+    def _end_of_last_line(self, start: int) -> int:
+        """Return the offset after the last line break from `start` on, or 0 if there is none."""
+        if self._body.endswith(b"[DONE]"):  # Clients stop here without waiting for the line break.
+            return len(self._body)
+        return max(self._body.rfind(b"\n", start), self._body.rfind(b"\r", start)) + 1
+
+    def _write_response(
         self, end: int, fault: Fault | None, final: bool, latency_ms: float | None = None, refused: bool = False
     ) -> None:
-        if self._redacts:  # a match may lie across events
-            self._taken = self._written = 0
-        new = bytes(memoryview(self._body)[self._taken : end])
-        response = self._head and self._scrubber.response(replace(self._head, body=new), self._is_data)
+        """Write the part of the body up to `end` that is not in the journal yet."""
+        if self._redacts:  # A pattern can match across events, so the whole body is written again.
+            self._journaled_bytes = 0
+            self._scrubbed_bytes = 0
+        new_bytes = bytes(memoryview(self._body)[self._journaled_bytes : end])
+        offset = self._scrubbed_bytes
+        response = None
+        if self._head:
+            response = self._scrubber.scrub_response(replace(self._head, body=new_bytes), self._is_plain_http)
+            self._scrubbed_bytes += len(response.body)
+        if latency_ms is None:
+            latency_ms = self._elapsed_ms(time.perf_counter())
         entry = ResponseEntry(
             id=self.id,
-            latency_ms=self._ms(time.perf_counter()) if latency_ms is None else latency_ms,
+            latency_ms=latency_ms,
             response=response,
-            offset=self._written,
-            arrivals=tuple(zip(self._sizes, map(self._ms, self._times), strict=True)),
-            fault=fault and replace(fault, message=self._scrubber.text(fault.message, True)),
-            redacted=response is not None and response.body != new,
+            offset=offset,
+            arrivals=tuple(zip(self._arrival_sizes, map(self._elapsed_ms, self._arrival_times), strict=True)),
+            fault=self._scrubber.scrub_fault(fault),
+            redacted=response is not None and response.body != new_bytes,
             final=final,
             refused=refused,
         )
-        self._taken = end
-        del self._sizes[:], self._times[:]
-        self._written += len(response.body) if response else 0
+        self._journaled_bytes = end
+        del self._arrival_sizes[:]
+        del self._arrival_times[:]
         self._sink.append(entry)
 
-    def _ms(self, at: float) -> float:
-        return int((at - self._began) * 10**6) / 1000
+    def _elapsed_ms(self, moment: float) -> float:
+        """Return the time since the call began, cut to whole microseconds."""
+        return int((moment - self._began) * 10**6) / 1000
 
 
-_LEFT = Fault("abandoned", "the client cancelled the request, or left, before the server had answered")
-
-
-def line_request(session: str, line: bytes) -> Request:
-    """What a server writes unasked is the reply to an empty line."""
+def stdio_request(session: str, line: bytes) -> Request:
+    """Build the request of a `STDIO` exchange. What a server writes unasked is the response to an empty line."""
     return Request(STDIO, "", ((SESSION_HEADER, session),), line)
 
 
-def end_line(capture: Capture, lines: bytes, is_left: bool, exit_code: int | None) -> None:
-    """`exit_code` is the server's, if it ended before it had answered."""
-    capture.start(200, () if exit_code is None else ((EXIT, str(exit_code)),))
+def close_stdio_call(capture: Capture, lines: bytes, is_abandoned: bool, exit_code: int | None) -> None:
+    """Record the server's lines and end a `STDIO` exchange. `exit_code` is set if the server exited before answering."""
+    headers: Headers = ()
+    fault = None
+    if exit_code is not None:
+        headers = ((EXIT, str(exit_code)),)
+        fault = Fault("stream_cut", f"the server exited with {exit_code} before it had answered")
+    if is_abandoned:
+        fault = _ABANDONED
+    capture.start(200, headers)
     capture.feed(lines, last=True)
-    died = Fault("stream_cut", f"the server exited with {exit_code} before it had answered")
-    capture.close(_LEFT if is_left else None if exit_code is None else died)
+    capture.close(fault)
+
+
+line_request = stdio_request  # TEMP-ALIAS
+end_line = close_stdio_call  # TEMP-ALIAS

@@ -1,7 +1,21 @@
-"""Finds credentials by the place that they stand in. The preset `keys` finds others by their look."""
+"""Finds credentials by where they stand: in a header, a URL, a field or a flag whose name marks them as secret.
+
+    where                      what
+    headers, both ways         `authorization`, cookies, and any name with a word such as key, token, secret or auth
+    URLs                       the userinfo; query parameters with such names; in the path, the tokens of Telegram,
+                               Slack and Discord, and a random segment after /hooks/, /key/, /token/ or the like
+    a plain HTTP response      the `access_token`, `refresh_token` or `id_token` that it issues
+    a model call's body        the credentials of remote MCP servers and of Azure's `data_sources`
+    a plain HTTP call's body   a top-level `api_key`, `client_secret`, `password` or the like
+    a tool's arguments and a   at any depth: fields whose names end like those, unless they hold plain words;
+      hook's result            `authorization`; a URL's password; and a `token` or a URL's key that looks random
+    a command line             `--api-key X`, `TOKEN=X`, `Authorization: X` and the like
+
+`environment.py` covers variables, and `redaction_presets.py` finds other keys by their form. `scrub.py` removes what
+is found. All of this runs on the request path.
+"""
 
 import base64
-import binascii
 import functools
 import hashlib
 import json
@@ -10,212 +24,326 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import parse_qsl, unquote, unquote_plus, urlsplit
 
-from playhead.journal.environment import looks_random, password_in
+from playhead.journal.environment import find_url_password, looks_random
 from playhead.schemas.exchange import HOOK, STDIO, Headers, Request, get_header
 from playhead.schemas.jsontext import loads_or_none, replace_surrogates
 from playhead.wire.providers.registry import api_of
 from playhead.wire.values import obj, objects
 
-SHORTEST_CERTAIN = 12  # a shorter value may be an ordinary word
+MIN_SECRET_LENGTH = 12  # A shorter value may be an ordinary word.
 KEY_HEADERS = ("x-api-key", "x-goog-api-key", "api-key", "authorization")
 
-# A header's name arrives in lower case, so the parts of X-AuthToken are one word.
+_MAX_SECRET_LENGTH = 10_000
+_MAX_FORM_BYTES = 2**16
+_MIN_PATH_SECRET_LENGTH = 16
+
+# A model call's body is parsed only if it has its API's marker.
+_BODY_MARKERS = {"anthropic": b'"mcp_servers"', "openai-responses": b'"mcp"', "openai-chat": b'"data_sources"'}
+
+# Names of headers, query parameters and flags.
+
 _SECRET_WORD = re.compile(
-    r"(?:x|api|app|access|auth|secret|private|client|session|refresh|security|subscription)*"
-    r"(?:key|token|secret|password|passwd)|auth|authorization|credentials?|cookie|signature|sig|jwt|appid"
+    r"""
+    # A header's name arrives in lower case, so the parts of X-AuthToken run together as one word.
+    (?: x | api | app | access | auth | secret | private | client | session | refresh | security | subscription )*
+    (?: key | token | secret | password | passwd )
+    | auth | authorization | credentials? | cookie | signature | sig | jwt | appid
+    """,
+    re.VERBOSE,
 )
 _HARMLESS_WORDS = frozenset(
     {"idempotency", "page", "next", "continuation", "cursor", "cache", "sort", "max", "count", "word", "words"}
 )
-_SECRET_FIELD = re.compile(r"(?:api|app|access|auth|client|refresh)[_-]?(?:key|token|secret)|password", re.IGNORECASE)
-# A model call is parsed only if it has its API's sign, since this runs on the relay's path.
-_SIGNS = {"anthropic": b'"mcp_servers"', "openai-responses": b'"mcp"', "openai-chat": b'"data_sources"'}
-_LONGEST_FORM = 2**16
-_SECRET_ENDING = re.compile(rf"(?:{_SECRET_FIELD.pattern}|(?:secret|private)[_-]?key|passwd|secret)$", re.IGNORECASE)
-_TOKEN = re.compile(r"(?:^_*|(?:session|bearer|bot|(?<![a-z])id)[_-]?)token$|^authorization$")  # not booking_token
-_WORDS = re.compile(r"[A-Z]?[a-z_]+|[A-Z_]+")
-_LONGEST_SECRET = 10_000
-_CERTAIN_WORD = re.compile(
-    r"(?:api|subscription|secret|private)[_-]?key|(?:api|access|auth|session|refresh|security)[_-]?token|secret$"
-    r"|passw|credential|cookie|signature|authorization|jwt|^(?:sig|auth)$",
-    re.IGNORECASE,
-)
-_TOKEN_IN_PATH = re.compile(
-    r"/bot(\d+(?::|%3[Aa])[\w-]{20,})"  # Telegram
-    r"|/(?:services|workflows|triggers)/T[A-Z0-9]+(?:/[A-Z0-9]+){1,2}/([A-Za-z0-9]{20,})"  # Slack
-    r"|/webhooks/\d{10,}/([\w-]{40,})"  # Discord
-)
-_SECRET_SEGMENT = re.compile(r"(?<!/)/(?:[\w-]*hook\w*|(?:api[_-]?)?key|token|secret|mcp/s)/", re.IGNORECASE)
-_SHORTEST_IN_PATH = 16
-_ISSUED = re.compile(
-    rb'"(?:access|refresh|id)_?[Tt]oken"\s*:\s*"((?:[^"\\\s]|\\/|\\u003d){1,10000})"'
-    rb"|(?:^|&)(?:access|refresh|id)_token=([^&\s]{1,10000})"
+_UNMISTAKABLE_NAME = re.compile(
+    r"""
+    (?: api | subscription | secret | private ) [_-]? key
+    | (?: api | access | auth | session | refresh | security ) [_-]? token
+    | secret $ | passw | credential | cookie | signature | authorization | jwt
+    | ^ (?: sig | auth ) $
+    """,
+    re.IGNORECASE | re.VERBOSE,
 )
 
-_NAMED_IN_TEXT = re.compile(r"(?<![\w-])(?:(--?[\w-]++)\s+(?!-)|([\w-]++)=|([\w-]++):\s*)")
-_VALUE_IN_TEXT = re.compile(r"""["']?(?:(?:Bearer|Basic|Token) +)?([^\s"'&;]+)""")
+# Names of fields in a body.
+
+_SECRET_FIELD = re.compile(r"(?:api|app|access|auth|client|refresh)[_-]?(?:key|token|secret)|password", re.IGNORECASE)
+_SECRET_FIELD_ENDING = re.compile(
+    rf"(?:{_SECRET_FIELD.pattern}|(?:secret|private)[_-]?key|passwd|secret)$", re.IGNORECASE
+)
+_TOKEN_FIELD = re.compile(
+    r"""
+    (?: ^ _* | (?: session | bearer | bot | (?<![a-z]) id ) [_-]? ) token $  # but not booking_token
+    | ^ authorization $
+    """,
+    re.VERBOSE,
+)
+_PLAIN_WORDS = re.compile(r"[A-Z]?[a-z_]+|[A-Z_]+")
+_AUTHORIZATION_VALUE = re.compile(r"(?:bearer|basic|token) \S+$", re.IGNORECASE)
+_ISSUED_TOKEN = re.compile(
+    rb"""
+    " (?: access | refresh | id ) _? [Tt]oken " \s* : \s* " ( (?: [^"\\\s] | \\/ | \\u003d ){1,10000} ) "  # in JSON
+    | (?: ^ | & ) (?: access | refresh | id ) _token= ( [^&\s]{1,10000} )                                  # in a form
+    """,
+    re.VERBOSE,
+)
+
+# Paths of URLs.
+
+_TOKEN_IN_PATH = re.compile(
+    r"""
+    /bot ( \d+ (?: : | %3[Aa] ) [\w-]{20,} )                                                            # Telegram
+    | / (?: services | workflows | triggers ) /T[A-Z0-9]+ (?: /[A-Z0-9]+ ){1,2} / ( [A-Za-z0-9]{20,} )  # Slack
+    | /webhooks/ \d{10,} / ( [\w-]{40,} )                                                               # Discord
+    """,
+    re.VERBOSE,
+)
+_SEGMENT_BEFORE_SECRET = re.compile(r"(?<!/)/(?:[\w-]*hook\w*|(?:api[_-]?)?key|token|secret|mcp/s)/", re.IGNORECASE)
+
+# Command lines.
+
+_NAME_IN_SCRIPT = re.compile(
+    r"""
+    (?<![\w-])
+    (?: ( --?[\w-]++ ) \s+ (?!-)  # --flag VALUE
+      | ( [\w-]++ ) =             # NAME=VALUE
+      | ( [\w-]++ ) : \s*         # Header: VALUE
+    )
+    """,
+    re.VERBOSE,
+)
+_VALUE_IN_SCRIPT = re.compile(r"""["']?(?:(?:Bearer|Basic|Token) +)?([^\s"'&;]+)""")
+_REFERENCE = re.compile(r"^\$|[(\[]")  # such as $TOKEN, getenv(...) or environ[...]
 
 
 @functools.lru_cache(1024)
-def names_a_secret(name: str) -> bool:
-    """Whether a header, query parameter or flag of this name holds a credential."""
-    words = set(re.split(r"[^a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "-", name).lower()))
+def is_secret_name(name: str) -> bool:
+    """Whether a header, query parameter or flag with this name holds a credential."""
+    without_camel_case = re.sub(r"(?<=[a-z])(?=[A-Z])", "-", name).lower()
+    words = set(re.split(r"[^a-z0-9]+", without_camel_case))
     return any(map(_SECRET_WORD.fullmatch, words)) and words.isdisjoint(_HARMLESS_WORDS)
 
 
-def in_headers(headers: Headers) -> Iterator[str]:
+def find_api_key(request: Request) -> str | None:
+    """Return the key with which a call is made."""
+    headers = tuple((name, value) for name in KEY_HEADERS if (value := get_header(request.headers, name)))
+    return next(secrets_in_headers(headers), None) or next(secrets_in_url(request.path), None)
+
+
+def checksum(values: Iterable[str]) -> str:
+    """Return 20 bits of a hash. That is enough to tell two values apart, and too little to recover one."""
+    return hashlib.sha256(json.dumps(["playhead", *values]).encode()).hexdigest()[:5]
+
+
+def secrets_in_headers(headers: Headers) -> Iterator[str]:
     for name, value in headers:
-        if name in ("cookie", "set-cookie"):
-            for cookie in value.split(";")[: 1 if name == "set-cookie" else None]:
-                if len(content := cookie.partition("=")[2].strip(' "')) >= SHORTEST_CERTAIN:
-                    yield content
-        elif names_a_secret(name):
-            scheme, _, rest = value.partition(" ")
-            yield rest.strip() or value
+        if name == "cookie":
+            yield from _long_cookie_values(value.split(";"))
+        elif name == "set-cookie":  # What follows the cookie itself is its attributes.
+            yield from _long_cookie_values([value.partition(";")[0]])
+        elif is_secret_name(name):
+            scheme, _, credential = value.partition(" ")
+            yield credential.strip() or value
             if scheme.lower() == "basic":
-                yield from _in_basic(rest)
+                yield from _secrets_in_basic_auth(credential)
 
 
-def _in_basic(encoded: str) -> Iterator[str]:
+def _long_cookie_values(cookies: list[str]) -> Iterator[str]:
+    for cookie in cookies:
+        value = cookie.partition("=")[2].strip(' "')
+        if len(value) >= MIN_SECRET_LENGTH:
+            yield value
+
+
+def _secrets_in_basic_auth(encoded: str) -> Iterator[str]:
     try:
         user, _, password = base64.b64decode(encoded).decode().partition(":")
-    except (binascii.Error, ValueError):
+    except ValueError:
         return
     yield password or user
 
 
-def key_in(request: Request) -> str | None:
-    """The key with which a call is made."""
-    given = [(name, value) for name in KEY_HEADERS if (value := get_header(request.headers, name))]
-    return next(in_headers(tuple(given)), None) or next(in_url(request.path), None)
-
-
-def checksum(values: Iterable[str]) -> str:
-    """Enough to tell two values apart, and at 20 bits too little to find one from."""
-    return hashlib.sha256(json.dumps(["playhead", *values]).encode()).hexdigest()[:5]
-
-
-def doubtful_in_url(url: str) -> list[str]:
-    """Those of `in_url` that may as well say what is asked for, as in ?key=alice or /webhooks/ID."""
-    place, _, query = url.partition("?")
-    named = sorted((name, value) for name, value in parse_qsl(query) if _is_doubtful(name))
-    return [*_after_a_secret_word(place), *(value for _, value in named)]
-
-
-def _is_doubtful(parameter: str) -> bool:
-    return names_a_secret(parameter) and not _CERTAIN_WORD.search(parameter)
-
-
-def _after_a_secret_word(place: str) -> list[str]:
-    """The random segments of a path that follow one such as /hooks/ or /key/."""
-    if not (word := _SECRET_SEGMENT.search(place)):
-        return []
-    segments = _TOKEN_IN_PATH.sub("", place[word.start() :]).split("/")
-    return [unquote(one) for one in segments if len(one) >= _SHORTEST_IN_PATH and looks_random(one)]
-
-
-def issued_in(reply: bytes) -> Iterator[re.Match[bytes]]:
-    """The tokens that a service issues, as JSON or as a form. Each is the last group of its match."""
-    if b"oken" in reply:
-        yield from _ISSUED.finditer(reply)
-
-
-def in_url(url: str) -> Iterator[str]:
-    place = url.partition("?")[0]
-    for found in _TOKEN_IN_PATH.finditer(place):
-        yield unquote(found[found.lastindex or 0])
-    yield from _after_a_secret_word(place)
-    for pair in url.partition("?")[2].split("&"):
+def secrets_in_url(url: str) -> Iterator[str]:
+    """Yield the credentials in a URL, or in a path with its query."""
+    path, _, query = url.partition("?")
+    for match in _TOKEN_IN_PATH.finditer(path):
+        yield unquote(match[match.lastindex or 0])
+    yield from _random_path_segments(path)
+    for pair in query.split("&"):
         name, _, value = pair.partition("=")
-        if value and names_a_secret(unquote(name)):
-            yield from (unquote(value), unquote_plus(value))
+        if value and is_secret_name(unquote(name)):
+            yield unquote(value)
+            yield unquote_plus(value)  # A "+" may or may not stand for a space.
     if "@" in url and not url.startswith("/"):
-        try:
-            parts = urlsplit(url)
-        except ValueError:
-            return
-        user, password = unquote(parts.username or ""), unquote(parts.password or "")
-        if user or password:
-            yield from (password or user, base64.b64encode(replace_surrogates(f"{user}:{password}").encode()).decode())
+        yield from _secrets_in_userinfo(url)
 
 
-def in_body(request: Request) -> Iterator[str]:
-    """Those that a provider is to use on the caller's behalf, and those of services that take theirs as a field."""
+def ambiguous_secrets_in_url(url: str) -> list[str]:
+    """List the values that are removed from a URL but may only say what is requested, as in `?key=alice`."""
+    path, _, query = url.partition("?")
+    values = _random_path_segments(path)
+    for name, value in sorted(parse_qsl(query)):
+        if is_secret_name(name) and not _UNMISTAKABLE_NAME.search(name):
+            values.append(value)
+    return values
+
+
+def _random_path_segments(path: str) -> list[str]:
+    """List the random segments that follow one such as `/hooks/` or `/key/`."""
+    marker = _SEGMENT_BEFORE_SECRET.search(path)
+    if not marker:
+        return []
+    segments = _TOKEN_IN_PATH.sub("", path[marker.start() :]).split("/")
+    long_segments = [segment for segment in segments if len(segment) >= _MIN_PATH_SECRET_LENGTH]
+    return [unquote(segment) for segment in long_segments if looks_random(segment)]
+
+
+def _secrets_in_userinfo(url: str) -> Iterator[str]:
+    """Yield the password, and the Basic auth value that a client makes from it."""
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        return
+    user = unquote(parts.username or "")
+    password = unquote(parts.password or "")
+    if user or password:
+        yield password or user
+        yield base64.b64encode(replace_surrogates(f"{user}:{password}").encode()).decode()
+
+
+def issued_token_spans(body: bytes) -> Iterator[tuple[int, int]]:
+    """Yield where a response, in JSON or as a form, has a token that the service issues."""
+    if b"oken" not in body:  # This is much faster than the pattern.
+        return
+    for match in _ISSUED_TOKEN.finditer(body):
+        yield match.span(match.lastindex or 0)
+
+
+def secrets_in_body(request: Request) -> Iterator[str]:
     api = api_of(request)
-    if request.method in (HOOK, STDIO) or (
-        api is None and b"tools/call" in request.body and b'"jsonrpc"' in request.body
-    ):
-        fields = obj(loads_or_none(request.body))
-        yield from in_values((obj(fields.get("params")) or fields).get("arguments"))
-    elif api is None and len(request.body) <= _LONGEST_FORM:
-        is_form = "x-www-form-urlencoded" in (get_header(request.headers, "content-type") or "")
-        fields = obj(loads_or_none(request.body)) or dict(parse_qsl(request.body.decode("latin-1") * is_form))
-        yield from (value for name, value in _texts(fields) if _SECRET_FIELD.fullmatch(name))
-    elif api in _SIGNS and _SIGNS[api] in request.body:
-        body = obj(loads_or_none(request.body))
-        servers = [tool for tool in objects(body.get("tools")) if tool.get("type") == "mcp"]
-        for server in [*servers, *objects(body.get("mcp_servers"))]:
-            yield from in_headers((*_texts(server), *_texts(server.get("headers"))))
-            yield from (secret for name, url in _texts(server) if name.endswith("url") for secret in in_url(url))
-        for source in objects(body.get("data_sources")):  # Azure's search indexes
-            proof = _texts(obj(source.get("parameters")).get("authentication"))
-            yield from (value for name, value in proof if names_a_secret(name) or name == "connection_string")
+    if request.method in (HOOK, STDIO):
+        yield from _secrets_in_tool_call(request.body)
+    elif api is not None:
+        marker = _BODY_MARKERS.get(api)
+        if marker and marker in request.body:
+            yield from _secrets_for_remote_services(obj(loads_or_none(request.body)))
+    elif b"tools/call" in request.body and b'"jsonrpc"' in request.body:
+        yield from _secrets_in_tool_call(request.body)
+    elif len(request.body) <= _MAX_FORM_BYTES:
+        yield from _secrets_in_top_level_fields(request)
 
 
-def in_values(document: Any) -> Iterator[str]:
-    """At any depth of what a tool was given or has made: a hooked function may be handed its settings, key and all."""
-    todo = [("", document)]
-    while todo:
-        name, value = todo.pop()
+def is_form(request: Request) -> bool:
+    return "x-www-form-urlencoded" in (get_header(request.headers, "content-type") or "")
+
+
+def _secrets_in_tool_call(body: bytes) -> Iterator[str]:
+    """MCP has the arguments under `params`, and a hook at the top level."""
+    message = obj(loads_or_none(body))
+    call = obj(message.get("params")) or message
+    return secrets_in_values(call.get("arguments"))
+
+
+def _secrets_for_remote_services(body: dict[str, Any]) -> Iterator[str]:
+    """Yield the credentials that a model's provider is to use on the caller's behalf."""
+    mcp_tools = [tool for tool in objects(body.get("tools")) if tool.get("type") == "mcp"]
+    for server in [*mcp_tools, *objects(body.get("mcp_servers"))]:
+        fields = _string_fields(server)
+        yield from secrets_in_headers(fields + _string_fields(server.get("headers")))
+        for name, value in fields:
+            if name.endswith("url"):
+                yield from secrets_in_url(value)
+    for source in objects(body.get("data_sources")):  # Azure's search indexes
+        for name, value in _string_fields(obj(source.get("parameters")).get("authentication")):
+            if is_secret_name(name) or name == "connection_string":
+                yield value
+
+
+def _secrets_in_top_level_fields(request: Request) -> Iterator[str]:
+    fields = obj(loads_or_none(request.body))
+    if not fields and is_form(request):
+        fields = dict(parse_qsl(request.body.decode("latin-1")))
+    for name, value in _string_fields(fields):
+        if _SECRET_FIELD.fullmatch(name):
+            yield value
+
+
+def _string_fields(document: Any) -> Headers:
+    """Return an object's fields that are strings, with their names in lower case like those of headers."""
+    return tuple((name.lower(), value) for name, value in obj(document).items() if isinstance(value, str))
+
+
+def secrets_in_values(document: Any) -> Iterator[str]:
+    """Search a tool's arguments or result at any depth. A hooked function may be given its settings, key included."""
+    stack = [("", document)]
+    while stack:
+        name, value = stack.pop()
         if isinstance(value, dict):
-            todo += value.items()
+            stack.extend(value.items())
         elif isinstance(value, list):
-            todo += ((name, item) for item in value)
-        elif isinstance(value, str) and len(value) <= _LONGEST_SECRET:
-            yield from _in_field(name[-100:].lower(), value)
+            stack.extend([(name, item) for item in value])
+        elif isinstance(value, str) and len(value) <= _MAX_SECRET_LENGTH:
+            yield from _secrets_in_field(name[-100:].lower(), value)
 
 
-def _in_field(name: str, value: str) -> Iterator[str]:
-    """The name alone is not enough here. A form's `password` may hold a complaint, and a URL's `key` a file's name."""
-    if name == "cookie" or (name == "authorization" and re.match(r"(?i)(?:bearer|basic|token) \S+$", value)):
-        yield from (one for one in in_headers(((name, value),)) if name != "cookie" or looks_random(one))
-    elif _SECRET_ENDING.search(name):
-        yield from [value] * (not _WORDS.fullmatch(value) and not re.search(r"\s", value))
-    elif _TOKEN.search(name):
-        yield from filter(looks_random, [value])
+def _secrets_in_field(name: str, value: str) -> Iterator[str]:
+    """Judge by the value as well as the name. A form's `password` may hold a complaint, and a `key` a file's name."""
+    if name == "cookie":
+        yield from filter(looks_random, secrets_in_headers(((name, value),)))
+    elif name == "authorization" and _AUTHORIZATION_VALUE.match(value):
+        yield from secrets_in_headers(((name, value),))
+    elif _SECRET_FIELD_ENDING.search(name):
+        if not _PLAIN_WORDS.fullmatch(value) and not re.search(r"\s", value):
+            yield value
+    elif _TOKEN_FIELD.search(name):
+        if looks_random(value):
+            yield value
     elif "://" in value[:30]:
-        yield from filter(None, [password_in(value)])
-        yield from filter(looks_random, in_url(value))
+        if password := find_url_password(value):
+            yield password
+        yield from filter(looks_random, secrets_in_url(value))
 
 
-def _texts(fields: Any) -> Headers:
-    return tuple((name.lower(), value) for name, value in obj(fields).items() if isinstance(value, str))
+def secret_spans_in_argument(previous: str, argument: str) -> Iterator[tuple[int, int]]:
+    """Yield where a command's argument has a credential, given the argument before it.
 
-
-def spans_in_argument(before: str, argument: str) -> Iterator[tuple[int, int]]:
-    """Where an argument has a credential. Only a script or a header is searched, since any other may be a prompt."""
+    Only a script or a header is searched inside, because any other argument may be a prompt.
+    """
     name, equals, value = argument.partition("=")
-    if re.fullmatch(r"--?[\w-]+", before) and names_a_secret(before) and not argument.startswith("-"):
+    follows_secret_flag = re.fullmatch(r"--?[\w-]+", previous) and is_secret_name(previous)
+    if follows_secret_flag and not argument.startswith("-"):
         yield 0, len(argument)
-    elif is_script(before) or before in ("-H", "--header"):
-        yield from _spans_in_script(argument)
-    elif value and re.fullmatch(r"[\w-]+", name) and names_a_secret(name):
+    elif is_script_flag(previous) or previous in ("-H", "--header"):
+        yield from _secret_spans_in_script(argument)
+    elif value and re.fullmatch(r"[\w-]+", name) and is_secret_name(name):
         yield len(name + equals), len(argument)
 
 
-def is_script(before: str) -> bool:
-    """Whether the argument after this one is a program's text, as with `sh -c` or `bash -lc`."""
-    return bool(re.fullmatch(r"-[a-z]{0,3}c", before))
+def is_script_flag(argument: str) -> bool:
+    """Whether the next argument is a program's text, as after `sh -c` or `bash -lc`."""
+    return bool(re.fullmatch(r"-[a-z]{0,3}c", argument))
 
 
-def _spans_in_script(script: str) -> Iterator[tuple[int, int]]:
-    """`--api-key X`, `TOKEN=X` or `Authorization: Bearer X`, but not a reference such as $TOKEN or getenv(...)."""
-    end = 0
-    for found in _NAMED_IN_TEXT.finditer(script):
-        name = found[1] or found[2] or found[3]
-        is_a_word = name.isalpha() and not name.isupper() and name.lower() not in ("authorization", "cookie")
-        if found.start() < end or is_a_word or not names_a_secret(name):
+def _secret_spans_in_script(script: str) -> Iterator[tuple[int, int]]:
+    searched_to = 0
+    for named in _NAME_IN_SCRIPT.finditer(script):
+        name = named[named.lastindex or 0]
+        if named.start() < searched_to or _is_prose(name) or not is_secret_name(name):
             continue
-        if (value := _VALUE_IN_TEXT.match(script, found.end())) and not re.search(r"^\$|[(\[]", value[1]):
-            start, end = value.span(1)
-            yield start, end
+        value = _VALUE_IN_SCRIPT.match(script, named.end())
+        if value and not _REFERENCE.search(value[1]):
+            searched_to = value.end(1)
+            yield value.span(1)
+
+
+def _is_prose(name: str) -> bool:
+    """Whether it is an ordinary word, as in "Find the key: ..." or `sorted(rows, key=...)`."""
+    return name.isalpha() and not name.isupper() and name.lower() not in ("authorization", "cookie")
+
+
+SHORTEST_CERTAIN = MIN_SECRET_LENGTH  # TEMP-ALIAS
+names_a_secret = is_secret_name  # TEMP-ALIAS
+key_in = find_api_key  # TEMP-ALIAS
+in_headers = secrets_in_headers  # TEMP-ALIAS
+in_url = secrets_in_url  # TEMP-ALIAS
+in_values = secrets_in_values  # TEMP-ALIAS
+doubtful_in_url = ambiguous_secrets_in_url  # TEMP-ALIAS

@@ -1,17 +1,15 @@
-"""How far the store is behind the journal.
-
-Reads the journal for the one recorder of a home: all writers' entries, merged by time.
-"""
+"""Reads the journal for a home's one recorder, and measures how far the store is behind it."""
 
 import contextlib
 import copy
 import heapq
 import itertools
 import logging
+import os
 from collections import Counter
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from playhead.formats.files import atomic_write
 from playhead.journal import frames
@@ -23,167 +21,262 @@ from playhead.schemas.runs import Placement
 log = logging.getLogger(__name__)
 
 
-class LocatedFrame(NamedTuple):
+class JournalItem(NamedTuple):
+    """An entry as the reader hands it out."""
+
+    position: WriterPosition
+    """The position of the entry's writer. The recorder notes unfinished calls and commands in it."""
+    entry: Entry | None
+    """None means that the writer has died, and all its entries have been read."""
+    size: int
+
+
+class _LocatedFrame(NamedTuple):
+    """A frame with the file that it is in. After a dead writer's last frame comes one with no `frame`."""
+
     time: int
     writer: str
+    file_number: int
+    frame: frames.Frame | None
+
+
+class _UnreadFile(NamedTuple):
+    """A journal file that the store lacks from `offset` on. It is `finished` if its writer will add nothing."""
+
+    path: Path
     number: int
-    frame: frames.Frame | None  # None after the last frame of a writer that has died
+    offset: int
+    finished: bool
 
 
 class JournalReader:
+    """Hands out the entries that the store lacks, from all writers, merged by time.
+
+    Call `acknowledge` once they are stored. After a crash, everything since the last acknowledgement is read again.
+    """
+
     def __init__(self, folder: JournalFolder) -> None:
         self._folder = folder
-        self.stored = folder.acknowledged()
-        self.progress = copy.deepcopy(self.stored.writers)  # as it will stand once what was read is stored
-        self.time = 0  # when the entry that was handed out last was written, in microseconds
+        self.checkpoint = folder.read_checkpoint()
+        """What was last acknowledged."""
+        self.positions = copy.deepcopy(self.checkpoint.writers)
+        """How far each writer has been read."""
+        self.entry_time = 0
+        """When the latest entry that was handed out was written, in microseconds."""
         self._is_saved = True
-        self._gone: set[str] = set()
+        self._dead_writers: set[str] = set()
         self._latest: tuple[Path, frames.Frame] | None = None
 
-    def read(self) -> Generator[tuple[WriterPosition, Entry | None, int], None, None]:
-        """Each new entry with its writer's progress and its size. None says that the writer has died.
-
-        Progress moves as entries are handed out, so the caller may stop after any of them.
-        """
+    def read(self) -> Generator[JournalItem, None, None]:
+        """Yield the new entries. The positions move as they are handed out, so the caller may stop after any one."""
         writers = self._folder.writers()
-        self._gone = self.progress.keys() - set(writers)
-        sources = [unread(self._folder, name, self.progress.setdefault(name, WriterPosition())) for name in writers]
-        merged = heapq.merge(*sources, key=lambda found: found.time)
-        for (writer, number), in_one_file in itertools.groupby(merged, lambda found: (found.writer, found.number)):
-            yield from self._entries(writer, number, in_one_file)
-
-    def _entries(
-        self, writer: str, number: int, found: Iterator[LocatedFrame]
-    ) -> Iterator[tuple[WriterPosition, Entry | None, int]]:
-        progress, path, file = self.progress[writer], self._folder.file_of(writer, number), None
-        with contextlib.ExitStack() as opened:
-            for time, _, _, frame in found:
-                self.time = time
-                if frame is None:
-                    self._gone.add(writer)
-                    self._latest = None
-                    yield progress, None, 0
-                elif frame.kind == frames.SEAL:
-                    progress.file, progress.offset = number + 1, 0
-                else:
-                    file = file or opened.enter_context(path.open("rb", buffering=0))
-                    entry = frames.unpack(file, frame) if frame.kind != frames.DAMAGE else None
-                    if not entry:
-                        self._set_aside(path, frame)
-                    progress.file, progress.offset = number, frame.end
-                    if entry:
-                        self._latest = path, frame
-                        yield progress, entry, frame.end - frame.start
+        self._dead_writers = self.positions.keys() - set(writers)
+        sources = []
+        for writer in writers:
+            position = self.positions.setdefault(writer, WriterPosition())
+            sources.append(_unread_frames(self._folder, writer, position))
+        merged = heapq.merge(*sources, key=lambda located: located.time)
+        by_file = itertools.groupby(merged, key=lambda located: (located.writer, located.file_number))
+        for (writer, number), located_frames in by_file:
+            yield from self._read_file(writer, number, located_frames)
 
     def set_aside_latest(self) -> None:
-        """Keeps the bytes of the entry that was handed out last, which the store will not get."""
+        """Copy the latest entry that was handed out to `damaged/`, because the store will not get it."""
         if self._latest:
             self._set_aside(*self._latest)
 
-    def remember(self, placed: dict[str, Placement]) -> None:
-        """Notes where steps will go before any of them is stored, so that a second reading chooses the same."""
-        if placed.keys() - self.stored.placed.keys():
-            self.stored.placed |= placed
-            self._save()
+    def save_placements(self, placements: dict[str, Placement]) -> None:
+        """Save which run each step goes to before storing it, so that a second reading makes the same choice."""
+        if placements.keys() - self.checkpoint.placed.keys():
+            self.checkpoint.placed |= placements
+            self._try_to_save()
 
-    def acknowledge(self, done: set[str]) -> None:
-        """All that was read is in the store, the steps in `done` among it. Files that hold nothing else are removed."""
-        placed = {step: placement for step, placement in self.stored.placed.items() if step not in done}
-        if self.progress != self.stored.writers or placed != self.stored.placed or not self._is_saved:
-            self.stored = Checkpoint(copy.deepcopy(self.progress), placed)
-            self._save()
-        for writer, progress in self.progress.items():
-            for number in self._folder.files(writer):
-                if number < progress.file:
-                    self._folder.file_of(writer, number).unlink(missing_ok=True)
-        for writer in self._gone:
-            self._folder.remove(writer)
-            del self.progress[writer]
-        self._gone = set()
-        if not self._is_saved:
-            self._folder.acknowledge(self.stored)
+    def acknowledge(self, stored_steps: set[str]) -> None:
+        """Note that all that was read is in the store, and remove the files that hold nothing else.
+
+        The placements of `stored_steps` are no longer needed.
+        """
+        placed = {step: placement for step, placement in self.checkpoint.placed.items() if step not in stored_steps}
+        if Checkpoint(self.positions, placed) != self.checkpoint or not self._is_saved:
+            self.checkpoint = Checkpoint(copy.deepcopy(self.positions), placed)
+            self._try_to_save()
+        self._remove_stored_files()
+        if not self._is_saved:  # There may be room now. If not, the error goes to the caller.
+            self._folder.write_checkpoint(self.checkpoint)
             self._is_saved = True
 
-    def _save(self) -> None:
-        """If the journal has filled the disk, only going on can make room. A crash would then read more again."""
+    def _read_file(self, writer: str, number: int, located_frames: Iterator[_LocatedFrame]) -> Iterator[JournalItem]:
+        """Yield the entries of consecutive frames of one file, opening it only if one has to be read."""
+        position = self.positions[writer]
+        path = self._folder.file_path(writer, number)
+        file: BinaryIO | None = None
+        with contextlib.ExitStack() as stack:
+            for located in located_frames:
+                self.entry_time = located.time
+                frame = located.frame
+                if frame is None:
+                    self._dead_writers.add(writer)
+                    self._latest = None
+                    yield JournalItem(position, None, 0)
+                    continue
+                if frame.kind == frames.SEAL:
+                    position.file = number + 1
+                    position.offset = 0
+                    continue
+
+                if file is None:
+                    file = stack.enter_context(path.open("rb", buffering=0))
+                entry = frames.unpack(file, frame)
+                if entry is None:
+                    self._set_aside(path, frame)
+                position.file = number
+                position.offset = frame.end
+                if entry is not None:
+                    self._latest = path, frame
+                    yield JournalItem(position, entry, frame.size)
+
+    def _remove_stored_files(self) -> None:
+        for writer, position in self.positions.items():
+            for number in self._folder.file_numbers(writer):
+                if number < position.file:
+                    self._folder.file_path(writer, number).unlink(missing_ok=True)
+        for writer in self._dead_writers:
+            self._folder.remove(writer)
+            del self.positions[writer]
+        self._dead_writers = set()
+
+    def _try_to_save(self) -> None:
+        """Save the checkpoint if the disk has room.
+
+        If the journal has filled the disk, only going on can free space. The cost is more to read again after a crash.
+        """
         self._is_saved = False
         with contextlib.suppress(PlayheadError):
-            self._folder.acknowledge(self.stored)
+            self._folder.write_checkpoint(self.checkpoint)
             self._is_saved = True
 
     def _set_aside(self, path: Path, frame: frames.Frame) -> None:
         self._folder.damaged.mkdir(mode=0o700, exist_ok=True)
-        kept = self._folder.damaged / f"{path.parent.name}-{path.stem}-{frame.start}.bin"
-        with path.open("rb") as file, atomic_write(kept, 0o600) as copied:
-            file.seek(frame.start)
-            copied.write(file.read(frame.end - frame.start))
-        log.warning("set aside %d bytes of the journal that cannot be stored, in %s", frame.end - frame.start, kept)
+        target = self._folder.damaged / f"{path.parent.name}-{path.stem}-{frame.start}.bin"
+        with path.open("rb") as source, atomic_write(target, 0o600) as destination:
+            source.seek(frame.start)
+            destination.write(source.read(frame.size))
+        log.warning("set aside %d bytes of the journal that cannot be stored, in %s", frame.size, target)
 
+    remember = save_placements  # TEMP-ALIAS
 
-def unread(folder: JournalFolder, writer: str, progress: WriterPosition) -> Iterator[LocatedFrame]:
-    alive = folder.is_alive(writer)  # asked first: what a dead writer's files hold now is all they ever will
-    first, offset, time = progress.file, progress.offset, 0
-    numbers = [number for number in folder.files(writer) if number >= first]
-    for number in numbers:
-        finished = not alive or number != numbers[-1]
-        for frame in frames_in(folder.file_of(writer, number), offset if number == first else 0, finished):
-            time = frame.time or time
-            yield LocatedFrame(time, writer, number, frame)
-    if not alive:
-        yield LocatedFrame(time, writer, 0, None)
+    @property
+    def stored(self) -> Checkpoint:  # TEMP-ALIAS
+        return self.checkpoint
 
+    @property
+    def progress(self) -> dict[str, WriterPosition]:  # TEMP-ALIAS
+        return self.positions
 
-def frames_in(path: Path, offset: int, finished: bool) -> list[frames.Frame]:
-    """As a list, so that no file stays open while thousands of writers are merged."""
-    with contextlib.suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
-        if frames.is_newer(file):
-            raise PlayheadError(f"{path} was written by a newer Playhead. Upgrade this one; the file is left as it is.")
-        return list(frames.walk(file, offset, file.seek(0, 2), finished))
-    return []
+    @property
+    def time(self) -> int:  # TEMP-ALIAS
+        return self.entry_time
 
 
 class Backlog:
-    """It remembers what each finished file holds, since an outage can leave thousands."""
+    """Counts the entries that the store lacks. It caches the counts of finished files, as an outage leaves thousands."""
 
     def __init__(self, folder: JournalFolder) -> None:
         self._folder = folder
-        self._counted: dict[tuple[str, int, int], Counter[bytes]] = {}
+        self._cache: dict[_UnreadFile, Counter[bytes]] = {}
 
     def pending(self) -> int:
-        """How many entries are not yet stored. A call in flight is not one."""
-        folder, counted, count = self._folder, {}, 0
-        stored = folder.acknowledged().writers
-        for writer in folder.writers():
-            progress, alive, kinds = stored.get(writer, WriterPosition()), folder.is_alive(writer), Counter[bytes]()
-            numbers = [number for number in folder.files(writer) if number >= progress.file]
-            for number in numbers:
-                offset, finished = progress.offset * (number == progress.file), not alive or number != numbers[-1]
-                if (found := self._counted.get(key := (writer, number, offset))) is None:
-                    found = Counter(frame.kind for frame in frames_in(folder.file_of(writer, number), offset, finished))
-                if finished:
-                    counted[key] = found
-                kinds += found
-            cut_off = 0 if alive else kinds[frames.OPENING] + len(progress.calls) + len(progress.processes)
-            count += max(kinds[frames.ENTRY], cut_off)
-        self._counted = counted
-        return count
+        """Return how many entries wait to be stored. The request of a call in flight does not count."""
+        positions = self._folder.read_checkpoint().writers
+        new_cache = {}
+        total = 0
+        for writer in self._folder.writers():
+            position = positions.get(writer, WriterPosition())
+            is_alive = self._folder.is_alive(writer)
+            kinds = Counter[bytes]()
+            for file in _unread_files(self._folder, writer, position, is_alive):
+                file_kinds = self._count_kinds(file)
+                kinds += file_kinds
+                if file.finished:
+                    new_cache[file] = file_kinds
+            total += _count_pending(kinds, position, is_alive)
+        self._cache = new_cache
+        return total
+
+    def _count_kinds(self, file: _UnreadFile) -> Counter[bytes]:
+        cached = self._cache.get(file)
+        if cached is not None:
+            return cached
+        return Counter(frame.kind for frame in _list_frames(file))
+
+
+def _count_pending(kinds: Counter[bytes], position: WriterPosition, is_alive: bool) -> int:
+    if is_alive:
+        return kinds[frames.ENTRY]
+    # The recorder must also end each call and command that a dead writer left unfinished.
+    unfinished = kinds[frames.REQUEST] + len(position.calls) + len(position.processes)
+    return max(kinds[frames.ENTRY], unfinished)
 
 
 def oldest_unstored(folder: JournalFolder) -> int | None:
-    """The time of the first entry that the store lacks, in microseconds. The end of a writer that has died counts."""
-    stored, times = folder.acknowledged().writers, []
-    for writer in folder.writers():
-        progress = stored.get(writer, WriterPosition())
-        for found in unread(folder, writer, progress):
-            if found.frame.kind in (frames.OPENING, frames.ENTRY) if found.frame else progress.has_loose_ends:
-                times.append(found.time or _last_written(folder, writer))
-                break
-    return min(times, default=None)
+    """Return the time of the first entry that the store lacks, in microseconds, or None if it has them all.
+
+    The death of a writer that left work unfinished counts as an entry.
+    """
+    positions = folder.read_checkpoint().writers
+    times = [_first_unstored(folder, writer, positions.get(writer, WriterPosition())) for writer in folder.writers()]
+    return min((time for time in times if time is not None), default=None)
 
 
-def _last_written(folder: JournalFolder, writer: str) -> int:
-    """A death has no time of its own."""
+def _first_unstored(folder: JournalFolder, writer: str, position: WriterPosition) -> int | None:
+    for located in _unread_frames(folder, writer, position):
+        if located.frame is None:
+            is_pending = position.has_unfinished_work
+        else:
+            is_pending = located.frame.kind in (frames.REQUEST, frames.ENTRY)
+        if is_pending:
+            return located.time or _last_modified(folder.writer_folder(writer))  # A death has no time of its own.
+    return None
+
+
+def _last_modified(path: Path) -> int:
     try:
-        return folder.folder_of(writer).stat().st_mtime_ns // 1000
+        return path.stat().st_mtime_ns // 1000
     except FileNotFoundError:
         return 0
+
+
+def _unread_frames(folder: JournalFolder, writer: str, position: WriterPosition) -> Iterator[_LocatedFrame]:
+    # Ask this before listing the files. If the writer is dead now, they hold all that they ever will.
+    is_alive = folder.is_alive(writer)
+    time = 0
+    for file in _unread_files(folder, writer, position, is_alive):
+        for frame in _list_frames(file):
+            time = frame.time or time  # Damage has no time, so it keeps its place after the frame before it.
+            yield _LocatedFrame(time, writer, file.number, frame)
+    if not is_alive:
+        yield _LocatedFrame(time, writer, 0, None)
+
+
+def _unread_files(folder: JournalFolder, writer: str, position: WriterPosition, is_alive: bool) -> list[_UnreadFile]:
+    numbers = [number for number in folder.file_numbers(writer) if number >= position.file]
+    files = []
+    for number in numbers:
+        offset = position.offset if number == position.file else 0
+        finished = not is_alive or number != numbers[-1]
+        files.append(_UnreadFile(folder.file_path(writer, number), number, offset, finished))
+    return files
+
+
+def _list_frames(unread: _UnreadFile) -> list[frames.Frame]:
+    """Return a list and not an iterator, so that no file stays open while thousands of writers are merged."""
+    try:
+        with unread.path.open("rb", buffering=0) as file:
+            if frames.has_newer_format(file):
+                raise PlayheadError(
+                    f"{unread.path} was written by a newer Playhead. Upgrade this one; the file is left as it is."
+                )
+            size = file.seek(0, os.SEEK_END)
+            return list(frames.walk(file, unread.offset, size, unread.finished))
+    except FileNotFoundError:
+        return []

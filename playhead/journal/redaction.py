@@ -1,269 +1,296 @@
-"""Replaces what the patterns find in a text, or in the decoded strings of a body.
+"""Replaces what the redaction patterns match, and leaves every other byte as it was.
 
-Finds the strings and numbers of JSON in place, so that every other byte can stay. It reads a stream's events too.
+Patterns see each string of a JSON body decoded, the URLs in it decoded too, the strings and numbers in a tool's
+arguments, and a stream's text joined across its events. They do not see ids, signatures, a model's name or base64
+attachments, because changing those would break a replay.
 """
 
 import bisect
 import itertools
-import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, Self
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
-from playhead.journal.redaction_presets import PRESETS, Rule, prefilter_for
+from playhead.journal.json_values import JsonValue, iter_json_values
+from playhead.journal.redaction_presets import FRAGMENT_FIELDS, PRESETS, Rule, get_prefilter
 from playhead.schemas.marks import REDACTED
-from playhead.schemas.patterns import compile_pattern as compiled
+from playhead.schemas.patterns import compile_pattern
 from playhead.schemas.settings import RedactSettings
 from playhead.wire.responses import is_stream
 
-_TOKEN = re.compile(rb'"(?:[^"\\\n]++|\\.)*+(?:(")(\s*:)?)?|-?\d[\d.eE+-]*+|[{}\[\]]|\n(?=[\r\n])')
-_FIELD = re.compile(rb'"[\w$]*"')
-_INDEXES = (b'"index"', b'"output_index"', b'"content_index"', b'"summary_index"')
-_USERS_OWN = (
-    b'"arguments"',
-    b'"args"',
-    b'"input"',
-    b'"structuredContent"',
-    b'"functionResponse"',
-    b'"metadata"',
-    b'"variables"',
+MARK = REDACTED.encode()
+
+_MAX_JSON_IN_STRING_DEPTH = 3
+_PROSE_SAMPLE_BYTES = 4096
+_FRAGMENT_KEYS = frozenset(b'"%b"' % name for name in FRAGMENT_FIELDS)
+
+_MARK_PATTERN = re.compile(re.escape(MARK))
+_JSON_START = re.compile(
+    rb"""
+    (?: \xef\xbb\xbf )? \s*      # perhaps a byte order mark
+    (?: \{ \s* ["}]              # an object
+      | \[ \s* [\[\]{"\d-]       # or a list
+    )
+    """,
+    re.VERBOSE,
 )
-
-
-@dataclass(slots=True)
-class _Holder:
-    """An object or a list."""
-
-    outer: "_Holder | None"
-    is_data: bool
-    is_list: bool = False
-    key: bytes = b""
-    index: bytes = b""
-
-
-class Value(NamedTuple):
-    start: int
-    raw: bytes
-    key: bytes  # with its quotes; empty for a key itself
-    holder: _Holder
-
-    @property
-    def is_data(self) -> bool:
-        """It is the user's, and no field of a protocol."""
-        return self.holder.is_data
-
-    @property
-    def is_string(self) -> bool:
-        return self.raw.startswith(b'"')
-
-    def lane(self) -> tuple[int, tuple[bytes, ...]]:
-        """Its event, and what the fragments of one text share. Ask once that is read, since an index may come last."""
-        indexes, holder, event = [self.key], self.holder, self.holder
-        while holder.outer and len(indexes) < 10:
-            indexes.append(holder.index)
-            event, holder = event if holder.is_list else holder, holder.outer
-        return id(event), tuple(indexes)
-
-    def decoded(self) -> bytes:
-        """A string that the end of the bytes cut short is read as far as it goes."""
-        inner = self.raw[1 : -1 if self.is_closed else None]
-        if b"\\" not in inner:
-            return inner
-        try:
-            text: str = json.loads(f'"{inner.decode("utf-8", "surrogateescape")}"', strict=False)
-        except ValueError:
-            return inner
-        return text.encode("utf-8", "surrogatepass")
-
-    def spelled(self, text: bytes) -> bytes:
-        try:
-            plain = text.decode("utf-8", "surrogatepass")
-        except UnicodeDecodeError:
-            plain = text.decode("utf-8", "replace")
-        written = json.dumps(plain, ensure_ascii=self.raw.isascii()).encode("utf-8", "backslashreplace")
-        return written if self.is_closed else written[:-1]
-
-    @property
-    def is_closed(self) -> bool:
-        body = self.raw[1:-1]
-        return len(self.raw) > 1 and self.raw.endswith(b'"') and (len(body) - len(body.rstrip(b"\\"))) % 2 == 0
-
-
-def values_in(document: bytes, is_data: bool) -> Iterator[Value]:
-    """Keys count too, but for those that may be a protocol's own."""
-    holder = root = _Holder(None, is_data)
-    for token in _TOKEN.finditer(document):
-        raw = token[0]
-        if raw in (b"{", b"["):
-            # Under `input`, Anthropic has a call's arguments, and the Responses API its list of messages.
-            is_own = holder.key in _USERS_OWN and raw == b"{"
-            holder = _Holder(
-                holder,
-                holder.is_data or is_own,
-                raw == b"[",
-                holder.key if raw == b"[" and holder.key != b'"input"' else b"",
-            )
-        elif raw in (b"}", b"]"):
-            holder = holder.outer or root
-        elif raw == b"\n":
-            holder = holder if is_data else root  # an event that was cut short ends here
-        elif token[2]:
-            holder.key = document[token.start() : token.end(1)]
-            if holder.is_data or not _FIELD.fullmatch(holder.key):
-                yield Value(token.start(), holder.key, b"", holder)
-        else:
-            holder.index += raw + b" " if holder.key in _INDEXES and len(holder.index) < 50 else b""
-            yield Value(token.start(), raw, holder.key, holder)
-
-
-_MARK = REDACTED.encode()
-_JSON_START = re.compile(rb'(?:\xef\xbb\xbf)?\s*(?:\{\s*["}]|\[\s*[\[\]{"\d-])')
-_DEEPEST_QUOTING = 3
-_FRAGMENTS = frozenset(
-    b'"%b"' % name
-    for name in b"content text delta arguments partial_json thinking reasoning reasoning_content refusal token"
-    b" transcript summary stringValue".split()
+# Fields that a provider checks or a client pairs by. A pattern that happened to match one would break every replay.
+_OPAQUE_KEY = re.compile(
+    rb"""
+    " (?: (?: call_ | tool_call_ | tool_use_ | item_ | file_ | previous_response_ | previous_message_ )? id
+        | responseId | type | role | model | jsonrpc
+        | (?: thought_? )? [sS]ignature | encrypted_content | data | b64_json
+    ) "
+    """,
+    re.VERBOSE,
 )
-# What a provider checks, or a client pairs by. A pattern that happens to fit it would break every replay.
-_OPAQUE = re.compile(
-    rb'"(?:(?:call_|tool_call_|tool_use_|item_|file_|previous_response_|previous_message_)?id|responseId|type|role|model'
-    rb'|(?:thought_?)?[sS]ignature|encrypted_content|data|b64_json|jsonrpc)"'
-)
-_CREDENTIAL_FIELD = re.compile(rb'(?:token|key|secret|password|passwd|jwt)"$', re.IGNORECASE)
+_CREDENTIAL_KEY = re.compile(rb'(?:token|key|secret|password|passwd|jwt)"$', re.IGNORECASE)
 _PROSE = re.compile(rb"[\s@,;]|\\[nrt]")
-_ESCAPE, _URL_PART = re.compile(rb"%[0-9A-Fa-f]{2}"), re.compile(rb"[\w%.~+@-]+")
-_INLINE = re.compile(rb'"data:[\w/.+\\-]+;base64,')
+_DATA_URL = re.compile(rb'"data:[\w/.+\\-]+;base64,')
+_PERCENT_ESCAPE = re.compile(rb"%[0-9A-Fa-f]{2}")
+_URL_PART = re.compile(rb"[\w%.~+@-]+")
+
+MatchObserver = Callable[[str, bytes], object]
 
 
 class Edit(NamedTuple):
+    """The replacement of a range of bytes."""
+
     start: int
     end: int
-    new: bytes = _MARK
+    replacement: bytes = MARK
 
 
 class Redactor:
-    """`found` is told the name of the rule and the text, for each match."""
+    """Applies redaction rules to texts and bodies. `on_match` is called with the rule's name and the matched text."""
 
-    def __init__(self, rules: Sequence[Rule], found: Callable[[str, bytes], object] | None = None) -> None:
-        self._rules = [(rule, compiled(rule.pattern)) for rule in rules]
-        self._found = found
-        self._prefilter = prefilter_for(tuple(rules))
-        self.is_slow = self._prefilter is None  # it has to parse every body
+    def __init__(self, rules: Sequence[Rule], on_match: MatchObserver | None = None) -> None:
+        self._rules = [(rule, compile_pattern(rule.pattern)) for rule in rules]
+        self._on_match = on_match
+        self._prefilter = get_prefilter(tuple(rules))
+        self.is_slow = self._prefilter is None
+        """Whether it has to parse every body. With only the `keys` preset, it does not."""
 
     @classmethod
-    def of(cls, settings: RedactSettings, found: Callable[[str, bytes], object] | None = None) -> Self | None:
-        own = (Rule(f"a match of {pattern}", pattern) for pattern in settings.patterns)
-        rules = [*(rule for name in settings.presets_in_force for rule in PRESETS[name]), *own]
-        return cls(rules, found) if rules else None
+    def from_settings(cls, settings: RedactSettings, on_match: MatchObserver | None = None) -> Self | None:
+        """Build the redactor for these settings, or return None if they redact nothing."""
+        rules: list[Rule] = []
+        for preset in settings.active_presets:
+            rules += PRESETS[preset]
+        rules += [Rule(f"a match of {pattern}", pattern) for pattern in settings.patterns]
+        if not rules:
+            return None
+        return cls(rules, on_match)
 
-    def text(self, text: bytes) -> bytes:
-        return _applied(text, self._in_text(text, 0))
+    @classmethod
+    def of(cls, settings: RedactSettings, on_match: MatchObserver | None = None) -> Self | None:  # TEMP-ALIAS
+        return cls.from_settings(settings, on_match)
 
-    def body(self, body: bytes, is_data: bool) -> bytes:
-        """With `is_data`, all of it is the user's, as with an HTTP tool."""
-        streams = is_stream(body)
-        if not (streams or _JSON_START.match(body)):
-            return self.text(body)
-        if self._prefilter:
-            may_match = self._prefilter.may_match_in_stream if streams else self._prefilter.may_match
-            if not may_match(body):
-                return body
-        edits = list(self._in_document(body, is_data, streams, 0))
-        if is_data or (streams and not body.rstrip().endswith((b"}", b"]"))):  # it may have text outside any string
-            edits = self._with_plain(body, edits)
-        return _applied(body, edits)
+    def redact_text(self, text: bytes) -> bytes:
+        return apply_edits(text, self._edits_in_text(text, depth=0))
 
-    def _in_text(self, text: bytes, depth: int) -> list[Edit]:
-        """A text that is JSON itself, as a call's arguments are, must stay JSON."""
+    def redact_body(self, body: bytes, is_user_data: bool) -> bytes:
+        """Redact a request or response. With `is_user_data`, no field belongs to a protocol, as with an HTTP tool."""
+        is_sse = is_stream(body)
+        if not is_sse and not _JSON_START.match(body):
+            return self.redact_text(body)
+        if not self._may_match_body(body, is_sse):
+            return body
+        edits = list(self._edits_in_json(body, is_user_data, is_sse, depth=0))
+        may_have_text_outside_strings = is_user_data or (is_sse and not body.rstrip().endswith((b"}", b"]")))
+        if may_have_text_outside_strings:
+            edits = self._add_plain_matches(body, edits)
+        return apply_edits(body, edits)
+
+    def _may_match_body(self, body: bytes, is_sse: bool) -> bool:
+        if self._prefilter is None:
+            return True
+        if is_sse:
+            return self._prefilter.may_match_stream(body)
+        return self._prefilter.may_match(body)
+
+    def _edits_in_text(self, text: bytes, depth: int) -> list[Edit]:
+        """Find the edits for a decoded text. `depth` counts the JSON strings that it is nested in."""
         if self._prefilter and not self._prefilter.may_match(text):
             return []
-        is_quoted = depth < _DEEPEST_QUOTING and _JSON_START.match(text)
-        inner = self._in_document(text, True, False, depth + 1) if is_quoted else self._in_urls(text)
-        return self._with_plain(text, list(inner))
+        if depth < _MAX_JSON_IN_STRING_DEPTH and _JSON_START.match(text):
+            # A text that is JSON itself, as a tool call's arguments are, must stay valid JSON.
+            edits = self._edits_in_json(text, is_user_data=True, is_sse=False, depth=depth + 1)
+        else:
+            edits = self._edits_in_urls(text)
+        return self._add_plain_matches(text, list(edits))
 
-    def _in_urls(self, text: bytes) -> Iterator[Edit]:
-        """An error often quotes its URL, in which an address reads ann%40example.com."""
-        for part in _URL_PART.finditer(text) if _ESCAPE.search(text) else ():
-            if _ESCAPE.search(part[0]) and (edits := self._with_plain(plain := unquote_to_bytes(part[0]), [])):
-                yield Edit(*part.span(), quote_from_bytes(_applied(plain, edits), "[]:+").encode())
+    def _edits_in_urls(self, text: bytes) -> Iterator[Edit]:
+        """Find matches that percent-encoding hides. An error often quotes a URL with `ann%40example.com` in it."""
+        if not _PERCENT_ESCAPE.search(text):
+            return
+        for part in _URL_PART.finditer(text):
+            if not _PERCENT_ESCAPE.search(part[0]):
+                continue
+            decoded = unquote_to_bytes(part[0])
+            if edits := self._add_plain_matches(decoded, []):
+                encoded = quote_from_bytes(apply_edits(decoded, edits), safe="[]:+")
+                yield Edit(part.start(), part.end(), encoded.encode())
 
-    def _with_plain(self, text: bytes, edits: list[Edit]) -> list[Edit]:
-        """`edits` have dealt with their stretches. A match that holds a mark takes that in."""
-        marks = [Edit(*mark.span()) for mark in re.finditer(re.escape(_MARK), text)] if _MARK in text else []
-        edits, matches = _merged(edits), []
+    def _add_plain_matches(self, text: bytes, edits: list[Edit]) -> list[Edit]:
+        """Run the rules on the bytes as they are, and add the matches that `edits` do not touch."""
+        edits = _merge_edits(edits)
+        marks = _find_marks(text)
+        new_edits = []
+        for rule, start, end in self._find_candidates(text):
+            is_handled = _last_overlap(edits, start, end) or _is_inside_mark(marks, start, end)
+            if is_handled or not rule.confirms(text[start:end]):
+                continue
+            new_edits.append(_extend_over_marks(marks, start, end))
+            if self._on_match:
+                self._on_match(rule.name, text[start:end])
+        return _merge_edits([*edits, *new_edits])
+
+    def _find_candidates(self, text: bytes) -> Iterator["_Candidate"]:
         for rule, pattern in self._rules:
-            for match in pattern.finditer(text) if pattern.search(text) else ():
-                start, end = match.span(match.lastindex if rule.replaces_a_group else 0)
-                mark = _last_overlap(marks, start, end)
-                is_marked = _last_overlap(edits, start, end) or (mark and mark.start <= start and end <= mark.end)
-                if not is_marked and rule.holds(text[start:end]):
-                    matches += [Edit(start, end), *filter(None, (mark, _last_overlap(marks, start, start + 1)))]
-                    if self._found:
-                        self._found(rule.name, text[start:end])
-        return _merged([*edits, *matches])
+            if not pattern.search(text):  # Most texts have no match, and one search settles that.
+                continue
+            for match in pattern.finditer(text):
+                group = match.lastindex if rule.replaces_group else 0
+                yield _Candidate(rule, *match.span(group))
 
-    def _in_document(self, document: bytes, is_data: bool, streams: bool, depth: int) -> Iterator[Edit]:
-        fragments: list[Value] = []
-        for value in values_in(document, is_data):
+    def _edits_in_json(self, document: bytes, is_user_data: bool, is_sse: bool, depth: int) -> Iterator[Edit]:
+        fragments = []
+        for value in iter_json_values(document, is_user_data):
             if not value.is_string:
-                if value.is_data and self._with_plain(value.raw, []):
-                    yield Edit(value.start, value.start + len(value.raw), b'"%b"' % _MARK)
-            elif streams and value.key in _FRAGMENTS and not value.is_data:
+                if value.is_user_data and self._add_plain_matches(value.raw, []):
+                    yield Edit(value.start, value.end, b'"%b"' % MARK)  # The mark in a number's place needs quotes.
+            elif is_sse and value.key in _FRAGMENT_KEYS and not value.is_user_data:
                 fragments.append(value)
-            elif value.is_data and (edit := self._by_its_name(value)):
+            elif edit := self._edit_string(value, depth):
                 yield edit
-            elif not _is_opaque(value) and (edits := self._in_text(text := value.decoded(), depth)):
-                yield _respelled(value, _applied(text, edits))
-        lanes: defaultdict[tuple[bytes, ...], list[Value]] = defaultdict(list)
-        seen: Counter[object] = Counter()  # two texts in one event are not fragments of one
-        for value in fragments:
-            event, lane = value.lane()
-            seen[event, lane] += 1
-            lanes[*lane, b"%d" % seen[event, lane]].append(value)
-        for values in lanes.values():
-            yield from self._across(values)
+        for fragments_of_one_text in _group_fragments(fragments):
+            yield from self._edits_across_fragments(fragments_of_one_text)
 
-    def _by_its_name(self, value: Value) -> Edit | None:
-        """Replaces a string that only the name of its field shows to be a key."""
-        if not value.is_closed or not _CREDENTIAL_FIELD.search(value.key):
+    def _edit_string(self, value: JsonValue, depth: int) -> Edit | None:
+        if value.is_user_data and self._is_named_credential(value):
+            return _replace_string(value, MARK)
+        if _is_opaque(value):
             return None
-        named = value.key + b":" + value.raw
-        if Edit(len(value.key) + 2, len(named) - 1) in self._with_plain(named, []):
-            return _respelled(value, _MARK)
-        return None
+        text = value.decode()
+        edits = self._edits_in_text(text, depth)
+        if not edits:
+            return None
+        return _replace_string(value, apply_edits(text, edits))
 
-    def _across(self, fragments: list[Value]) -> Iterator[Edit]:
-        """The fragment in which a match starts gets the mark, and the others lose their share of it."""
-        texts = [value.decoded() for value in fragments]
-        starts = [0, *itertools.accumulate(map(len, texts))]
-        shares: defaultdict[int, list[Edit]] = defaultdict(list)
-        for edit in self._in_text(b"".join(texts), 0):
-            first = bisect.bisect_right(starts, edit.start) - 1
-            for index in range(first, bisect.bisect_left(starts, edit.end)):
-                at = starts[index]
-                shares[index].append(Edit(max(edit.start - at, 0), edit.end - at, edit.new if index == first else b""))
-        return (_respelled(fragments[index], _applied(texts[index], edits)) for index, edits in shares.items())
+    def _is_named_credential(self, value: JsonValue) -> bool:
+        """Whether a rule matches the whole string once its key is in front of it, as in `"token":"..."`."""
+        if not value.is_closed or not _CREDENTIAL_KEY.search(value.key):
+            return False
+        field = value.key + b":" + value.raw
+        whole_string = Edit(len(value.key + b':"'), len(field) - 1)
+        return whole_string in self._add_plain_matches(field, [])
+
+    def _edits_across_fragments(self, fragments: list[JsonValue]) -> Iterator[Edit]:
+        texts = [fragment.decode() for fragment in fragments]
+        edits = self._edits_in_text(b"".join(texts), depth=0)
+        for index, edited in spread_edits(texts, edits).items():
+            yield _replace_string(fragments[index], edited)
 
 
-def _is_opaque(value: Value) -> bool:
-    if _INLINE.match(value.raw):
+class _Candidate(NamedTuple):
+    """A match of a rule's pattern, which the rule has yet to confirm."""
+
+    rule: Rule
+    start: int
+    end: int
+
+
+def apply_edits(text: bytes, edits: Iterable[Edit]) -> bytes:
+    """Apply edits that do not overlap. With none, the text is returned without being copied."""
+    parts = []
+    position = 0
+    for edit in sorted(edits):
+        parts += [text[position : edit.start], edit.replacement]
+        position = edit.end
+    if not parts:
+        return text
+    return b"".join([*parts, text[position:]])
+
+
+def spread_edits(fragments: Sequence[bytes], edits: Iterable[Edit]) -> dict[int, bytes]:
+    """Apply edits of a joined text to its fragments, and return the changed fragments by index.
+
+    The fragment in which an edit starts gets the replacement. The later ones lose their share of the range.
+    """
+    starts = [0, *itertools.accumulate(map(len, fragments))]
+    shares: defaultdict[int, list[Edit]] = defaultdict(list)
+    for edit in edits:
+        first = bisect.bisect_right(starts, edit.start) - 1
+        replacement = edit.replacement
+        for index in range(first, bisect.bisect_left(starts, edit.end)):
+            offset = starts[index]
+            shares[index].append(Edit(max(edit.start - offset, 0), edit.end - offset, replacement))
+            replacement = b""
+    return {index: apply_edits(fragments[index], fragment_edits) for index, fragment_edits in shares.items()}
+
+
+def _group_fragments(fragments: list[JsonValue]) -> Iterable[list[JsonValue]]:
+    """Group a stream's fragments by the text that they belong to."""
+    texts: defaultdict[object, list[JsonValue]] = defaultdict(list)
+    occurrences: Counter[object] = Counter()
+    for fragment in fragments:
+        event, address = fragment.locate_in_stream()
+        # Two values with one address in the same event are separate texts, not fragments of one.
+        occurrences[event, address] += 1
+        texts[address, occurrences[event, address]].append(fragment)
+    return texts.values()
+
+
+def _is_opaque(value: JsonValue) -> bool:
+    """Whether a string is an attachment, or an id or signature of the protocol."""
+    if _DATA_URL.match(value.raw):
         return True
-    return not value.is_data and bool(_OPAQUE.fullmatch(value.key)) and not _PROSE.search(value.raw, 0, 4096)
+    if value.is_user_data or not _OPAQUE_KEY.fullmatch(value.key):
+        return False
+    return not _PROSE.search(value.raw, 0, _PROSE_SAMPLE_BYTES)
 
 
-def _respelled(value: Value, text: bytes) -> Edit:
-    return Edit(value.start, value.start + len(value.raw), value.spelled(text))
+def _replace_string(value: JsonValue, text: bytes) -> Edit:
+    return Edit(value.start, value.end, value.encode_replacement(text))
+
+
+def _find_marks(text: bytes) -> list[Edit]:
+    """Find where an earlier scrubbing or redaction has left its mark."""
+    if MARK not in text:  # This is faster than the pattern.
+        return []
+    return [Edit(*mark.span()) for mark in _MARK_PATTERN.finditer(text)]
+
+
+def _is_inside_mark(marks: list[Edit], start: int, end: int) -> bool:
+    mark = _last_overlap(marks, start, end)
+    return mark is not None and mark.start <= start and end <= mark.end
+
+
+def _extend_over_marks(marks: list[Edit], start: int, end: int) -> Edit:
+    """Widen a match that begins or ends inside an existing mark, so that no part of a mark is left behind."""
+    if last := _last_overlap(marks, start, end):
+        end = max(end, last.end)
+    if first := _last_overlap(marks, start, start + 1):
+        start = first.start
+    return Edit(start, end)
 
 
 def _last_overlap(edits: list[Edit], start: int, end: int) -> Edit | None:
-    after = bisect.bisect_left(edits, (end,))
-    return edits[after - 1] if after and edits[after - 1].end > start else None
+    """Return the last of these sorted, disjoint edits that overlaps the range."""
+    count_before_end = bisect.bisect_left(edits, (end,))
+    if count_before_end == 0:
+        return None
+    last = edits[count_before_end - 1]
+    if last.end <= start:
+        return None
+    return last
 
 
-def _merged(edits: Iterable[Edit]) -> list[Edit]:
+def _merge_edits(edits: Iterable[Edit]) -> list[Edit]:
+    """Sort edits, and join those that overlap. The first one's replacement wins."""
     merged: list[Edit] = []
     for edit in sorted(edits):
         if merged and edit.start < merged[-1].end:
@@ -271,11 +298,3 @@ def _merged(edits: Iterable[Edit]) -> list[Edit]:
         else:
             merged.append(edit)
     return merged
-
-
-def _applied(text: bytes, edits: Iterable[Edit]) -> bytes:
-    parts, at = [], 0
-    for edit in sorted(edits):
-        parts += [text[at : edit.start], edit.new]
-        at = edit.end
-    return b"".join([*parts, text[at:]]) if parts else text

@@ -1,6 +1,6 @@
-"""Tells, without parsing a body, that it has nothing to redact. That is so for most, and this runs on every call.
+"""The built-in redaction rules, and a fast test for whether they can match a body at all.
 
-The ready-made patterns, in the syntax of RE2.
+The patterns of rules run on RE2, which has no verbose mode, so the long ones are built from named parts.
 """
 
 import functools
@@ -13,202 +13,280 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from playhead.journal.environment import looks_random
-from playhead.schemas.patterns import compile_pattern as compiled
+from playhead.schemas.patterns import compile_pattern
 from playhead.schemas.settings import Preset
 
-_KEY_FORMS = (
+
+class Rule(NamedTuple):
+    """One kind of text to redact."""
+
+    name: str
+    """What a match is, in words for the user."""
+    pattern: str
+    confirms: Callable[[bytes], bool] = bool
+    """Checks a match for what the pattern cannot express. By default, any match that is not empty counts."""
+    replaces_group: bool = False
+    """Whether only the group that matched is secret. The rest of the pattern then says where it stands."""
+    matches_raw_json: bool = False
+    """Whether the pattern, without its word boundaries, also finds each match in JSON that is not decoded."""
+
+
+def _any_of(*patterns: str) -> str:
+    return "|".join(patterns)
+
+
+# Email addresses and card numbers.
+
+_EMAIL = r"[A-Za-z0-9._%+-]+@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)*\.[A-Za-z]{2,}"
+_CARD_FORMS = _any_of(
+    r"[2-6]\d{3}(?:[ -]?\d{4}){3}",  # 16 digits, as most networks have
+    r"3[47]\d\d[ -]?\d{6}[ -]?\d{5}",  # American Express
+    r"3[068]\d{12}",  # Diners Club
+    r"[46]\d{18}",  # 19 digits
+)
+_CARD = rf"\b(?:{_CARD_FORMS})\b"
+
+
+def _passes_luhn_check(number: bytes) -> bool:
+    digits = [int(digit) for digit in re.findall(rb"\d", number)]
+    total = 0
+    for position, digit in enumerate(reversed(digits)):
+        if position % 2 == 1:
+            total += sum(divmod(2 * digit, 10))
+        else:
+            total += digit
+    return total % 10 == 0
+
+
+# Keys that are recognized by their form.
+
+_PREFIXED_KEY = _any_of(
     r"[spr]k[-_](?:[a-z]{2,8}[-_])*[A-Za-z0-9_-]{20,}",  # OpenAI, Anthropic, OpenRouter, DeepSeek, Stripe
     r"AIza[A-Za-z0-9_-]{35}",  # Google
     r"ya29\.[A-Za-z0-9_.-]{20,}",  # Google's access tokens
     r"(?:AKIA|ASIA)[A-Z0-9]{16}\b",  # AWS
     r"(?:gh[pousr]|github_pat|gsk|hf|npm|whsec)_[A-Za-z0-9_]{30,}",  # GitHub, Groq, Hugging Face, npm, Stripe
     r"(?:xox[abeprs]|xapp|glpat|xai|tvly|pplx)-[A-Za-z0-9_-]{20,}",  # Slack, GitLab, xAI, Tavily, Perplexity
-    r"pypi-AgE[A-Za-z0-9_-]{40,}",
+    r"pypi-AgE[A-Za-z0-9_-]{40,}",  # PyPI
     r"SG\.[A-Za-z0-9_-]{20,}\.[A-Za-z0-9_-]{20,}",  # SendGrid
     r"eyJ[A-Za-z0-9_-]{8,}\.eyJ[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]{8,}",  # JSON Web Tokens
 )
 _WORD_START = r"(?:\b|\\[nrt]|\[[0-9;]*m)"  # also after an escaped line break, or a terminal's colour code
 _TELEGRAM_KEY = r"\d{8,12}:AA[A-Za-z0-9_-]{30,}"
+
 _PEM_LABEL = r"[A-Z ]*PRIVATE KEY(?: BLOCK)?-----"
-_PEM_GAP = r"(?:\\+(?:[nrt]|u[0-9a-f]{4})|(?:Proc-Type|DEK-Info|Version|Comment): [^\n\\]*|[^A-Za-z])*"
-_PEM_KEY = (  # up to its end; or if it is cut off, its lines of base64, whatever numbers and quotes stand between them
-    rf"-----BEGIN {_PEM_LABEL}"
-    rf"(?:(?:-{{0,4}}[^-])*-{{5,6}}END {_PEM_LABEL}|(?:{_PEM_GAP}(?:[A-Za-z0-9+=]|\\*/){{16,}})+)"
+_PEM_UP_TO_END = rf"(?:-{{0,4}}[^-])*-{{5,6}}END {_PEM_LABEL}"
+# A key that is cut off has no END line. Its lines of base64 may have escapes, line numbers and quotes between them.
+_PEM_LINE_GAP = r"(?:\\+(?:[nrt]|u[0-9a-f]{4})|(?:Proc-Type|DEK-Info|Version|Comment): [^\n\\]*|[^A-Za-z])*"
+_PEM_LINES = rf"(?:{_PEM_LINE_GAP}(?:[A-Za-z0-9+=]|\\*/){{16,}})+"
+_PEM_KEY = rf"-----BEGIN {_PEM_LABEL}(?:{_PEM_UP_TO_END}|{_PEM_LINES})"
+
+_KEY_BY_FORM = _any_of(f"{_WORD_START}({_PREFIXED_KEY})", f"({_TELEGRAM_KEY})", f"({_PEM_KEY})")
+
+_PREFIXES_OF_ORDINARY_NAMES = (b"sk", b"pk", b"rk", b"hf", b"npm", b"xai")
+_DATABASE_NAME = re.compile(
+    rb"""
+    [spr]k (?=_)
+    (?: _++ [a-z]*+                # snake_case
+      | [A-Z] [a-z]{2,}+           # CamelCase
+      | \d{1,4}+ (?! [a-z\d] )     # a year or another short number
+    )++
+    """,
+    re.VERBOSE,
 )
-# The patterns below also allow the backslashes with which JSON escapes a quote or a slash.
+
+
+def has_key_form(value: bytes) -> bool:
+    """Whether a value starts with a key of a known provider."""
+    pattern = compile_pattern(_any_of(_PREFIXED_KEY, _TELEGRAM_KEY))
+    return pattern.match(value) is not None and _is_key_not_name(value)
+
+
+def _is_key_not_name(match: bytes) -> bool:
+    """Whether something that starts like a key is one. `pk_customer_orders_2024_by_region` is a database index."""
+    if match.startswith(b"-----BEGIN"):
+        return bool(re.search(rb"[A-Za-z0-9+/]{16}", match))
+    if not match.startswith(_PREFIXES_OF_ORDINARY_NAMES):
+        return True
+    is_stripe_key = match[3:].startswith((b"live_", b"test_"))
+    if _DATABASE_NAME.fullmatch(match) and not is_stripe_key:
+        return False
+    has_long_word = bool(re.search(rb"[A-Za-z0-9]{12}", match))
+    return has_long_word and bool(re.search(rb"[A-Z0-9]", match))
+
+
+# Keys and passwords that are recognized by the name before them. These allow for JSON's escaped quotes and slashes.
+
 _QUOTE = r"""\\*["']"""
 _SLASH = r"\\*/"
-_IS = rf"(?:{_QUOTE})? *[:=] *"
+_ASSIGNMENT = rf"(?:{_QUOTE})? *[:=] *"
 _RANDOM_VALUE = rf"(?:{_QUOTE})?(?:base64:)?((?:[\w.~+=%-]|{_SLASH}){{12,}})"
-_FIELD_NAMES = (
-    r"(?i:(?:access|refresh|id|auth|session|bot|client|api|bearer)[_-]?token|\b(?:token|jwt|secret|password|passwd)"
-    r"|(?:api|account|secret[_-]?(?:access)?)[_-]?key|client[_-]?secret)"
+_FIELD_NAME = (
+    r"(?i:(?:access|refresh|id|auth|session|bot|client|api|bearer)[_-]?token"
+    r"|\b(?:token|jwt|secret|password|passwd)"
+    r"|(?:api|account|secret[_-]?(?:access)?)[_-]?key"
+    r"|client[_-]?secret)"
 )
-_HARMLESS_VARIABLES = r"(?:PAGE|NEXT|CONTINUATION|CACHE|PUBLIC|IDEMPOTENCY|S3|OBJECT|PRIMARY|SORT)_(?:KEY|TOKEN)"
-_VARIABLE_NAMES = r"(?:KEY|KEY_BASE|TOKEN|SECRET|PASS|PASSWORD|PASSWD|PASSPHRASE)"
-_PASSWORD_NAMES = r"(?:API_?KEY|ACCESS_KEY|SECRET_KEY|PRIVATE_KEY|SECRET|_TOKEN|_PASS|PASSWORD|PASSWD)"
-_NAMED_KEYS = (
-    rf"{_HARMLESS_VARIABLES}()",  # it uses up the name, so that the next pattern does not match its ending
-    rf"(?:{_FIELD_NAMES}|{_VARIABLE_NAMES}){_IS}{_RANDOM_VALUE}",
-    rf"(?:[Bb]earer|[Aa]uthorization{_IS}(?:{_QUOTE})?Basic) ((?:[\w.~+=-]|{_SLASH}){{16,}})",
+_KEY_VARIABLE = r"(?:KEY|KEY_BASE|TOKEN|SECRET|PASS|PASSWORD|PASSWD|PASSPHRASE)"
+_PASSWORD_VARIABLE = r"(?:API_?KEY|ACCESS_KEY|SECRET_KEY|PRIVATE_KEY|SECRET|_TOKEN|_PASS|PASSWORD|PASSWD)"
+# This consumes a harmless name with an empty group, so that the patterns after it cannot match the name's ending.
+_SKIP_HARMLESS_VARIABLE = (
+    r"(?:PAGE|NEXT|CONTINUATION|CACHE|PUBLIC|IDEMPOTENCY|S3|OBJECT|PRIMARY|SORT)_(?:KEY|TOKEN)" + "()"
+)
+
+_KEY_BY_NAME = _any_of(
+    _SKIP_HARMLESS_VARIABLE,
+    rf"(?:{_FIELD_NAME}|{_KEY_VARIABLE}){_ASSIGNMENT}{_RANDOM_VALUE}",
+    rf"(?:[Bb]earer|[Aa]uthorization{_ASSIGNMENT}(?:{_QUOTE})?Basic) ((?:[\w.~+=-]|{_SLASH}){{16,}})",
+    # Slack's webhooks
     rf"{_SLASH}(?:services|workflows|triggers){_SLASH}T[A-Z0-9]+(?:{_SLASH}[A-Z0-9]+)+{_SLASH}([A-Za-z0-9]{{20,}})",
-    # After Slack's webhooks, those of Discord, Zapier, Teams and IFTTT.
+    # The webhooks of Discord, Zapier, Teams and IFTTT
     rf"{_SLASH}(?:(?:webhooks|catch){_SLASH}\d+|IncomingWebhook|with{_SLASH}key){_SLASH}([\w-]{{20,}})",
 )
-_PASSWORDS = (
-    rf"{_HARMLESS_VARIABLES}()",
-    rf"""{_PASSWORD_NAMES}(?:=|{_IS}{_QUOTE})([^\s"'\\$<{{(\[](?:[^\s"'\\]|{_SLASH}){{7,}})""",  # as in a .env file
-    rf""":{_SLASH}{_SLASH}[\w.%-]*:([^\s"'\\/@$<{{\[]{{8,}})@""",  # the password in a URL
+
+_PASSWORD_VALUE = rf"""([^\s"'\\$<{{(\[](?:[^\s"'\\]|{_SLASH}){{7,}})"""  # not a reference such as $X or <password>
+_PASSWORD = _any_of(
+    _SKIP_HARMLESS_VARIABLE,
+    rf"{_PASSWORD_VARIABLE}(?:=|{_ASSIGNMENT}{_QUOTE}){_PASSWORD_VALUE}",  # as in a .env file
+    rf""":{_SLASH}{_SLASH}[\w.%-]*:([^\s"'\\/@$<{{\[]{{8,}})@""",  # in a URL
 )
-_DATABASE_NAME = re.compile(rb"[spr]k(?=_)(?:_++[a-z]*+|[A-Z][a-z]{2,}+|\d{1,4}+(?![a-z\d]))++")
+
 _UNSIGNED_JWT = re.compile(r"eyJ[\w-]+\.eyJ[\w-]+\.")
-_CARD = r"\b(?:[2-6]\d{3}(?:[ -]?\d{4}){3}|3[47]\d\d[ -]?\d{6}[ -]?\d{5}|3[068]\d{12}|[46]\d{18})\b"
+_CALL_OR_LOOKUP = re.compile(rb"[\w.]+[(\[](?:.*[()\],;])?")
 
 
-class Rule(NamedTuple):
-    name: str
-    pattern: str
-    holds: Callable[[bytes], bool] = bool  # for what a pattern cannot check
-    replaces_a_group: bool = False  # only the group that matched is secret, and the rest says where it stands
-    shows_in_json: bool = False  # the pattern, less its word boundaries, also finds the match in undecoded JSON
-
-
-def _has_a_check_digit(number: bytes) -> bool:
-    digits = [byte - ord("0") for byte in reversed(number) if chr(byte).isdigit()]
-    return sum(sum(divmod(digit * (1 + place % 2), 10)) for place, digit in enumerate(digits)) % 10 == 0
-
-
-def _is_no_name(key: bytes) -> bool:
-    """Whether what starts like a key is one. `pk_customer_orders_2024_by_region` is an index."""
-    if key.startswith(b"-----BEGIN"):
-        return re.search(rb"[A-Za-z0-9+/]{16}", key) is not None
-    if not key.startswith((b"sk", b"pk", b"rk", b"hf", b"npm", b"xai")):
-        return True
-    if _DATABASE_NAME.fullmatch(key) and not key.startswith((b"live_", b"test_"), 3):
-        return False
-    has_a_long_word = re.search(rb"[A-Za-z0-9]{12}", key) is not None
-    return has_a_long_word and re.search(rb"[A-Z0-9]", key) is not None
-
-
-def has_the_form_of_a_key(value: bytes) -> bool:
-    return compiled("|".join([*_KEY_FORMS, _TELEGRAM_KEY])).match(value) is not None and _is_no_name(value)
-
-
-def _is_no_code(value: bytes) -> bool:
-    """Whether what follows a name such as `api_key =` is a key, and not `settings.api_key` or the like."""
-    text = value.decode("latin-1")
+def _is_key_not_code(match: bytes) -> bool:
+    """Whether what follows a name such as `api_key =` is a key, and not code such as `settings.api_key`."""
+    text = match.decode("latin-1")
     if _UNSIGNED_JWT.fullmatch(text) or text.startswith(("self.", "settings.", "config.")):
         return False
-    is_base64 = len(text) >= 32 and re.fullmatch(r"[A-Za-z0-9+/=]+", text) and text not in (text.lower(), text.upper())
-    return looks_random(text) or bool(is_base64)
+    if looks_random(text):
+        return True
+    has_mixed_case = text not in (text.lower(), text.upper())
+    return has_mixed_case and bool(re.fullmatch(r"[A-Za-z0-9+/=]{32,}", text))
 
 
-def _is_no_example(password: bytes) -> bool:
-    """Whether a password is a real one, and not `postgres` or `your-key-here`, or code that fetches one."""
-    if re.fullmatch(rb"[\w.]+[(\[](?:.*[()\],;])?", password):
+def _is_real_password(match: bytes) -> bool:
+    """Whether a password is a real one, and not `postgres`, `your-key-here` or code that fetches one."""
+    if _CALL_OR_LOOKUP.fullmatch(match):
         return False
-    has_both = re.search(rb"\d", password) and re.search(rb"[A-Za-z]", password)
-    return bool(has_both) or _is_no_code(password)
+    if re.search(rb"\d", match) and re.search(rb"[A-Za-z]", match):
+        return True
+    return _is_key_not_code(match)
 
 
 PRESETS: dict[Preset, tuple[Rule, ...]] = {
-    "email": (Rule("an e-mail address", r"[A-Za-z0-9._%+-]+@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)*\.[A-Za-z]{2,}"),),
-    "card": (Rule("a card number", _CARD, _has_a_check_digit),),
+    "email": (Rule("an e-mail address", _EMAIL),),
+    "card": (Rule("a card number", _CARD, _passes_luhn_check),),
     "keys": (
-        Rule(
-            "a key",
-            rf"{_WORD_START}({'|'.join(_KEY_FORMS)})|({_TELEGRAM_KEY})|({_PEM_KEY})",
-            _is_no_name,
-            replaces_a_group=True,
-            shows_in_json=True,
-        ),
-        Rule("a key", "|".join(_NAMED_KEYS), _is_no_code, replaces_a_group=True, shows_in_json=True),
-        Rule("a password", "|".join(_PASSWORDS), _is_no_example, replaces_a_group=True, shows_in_json=True),
+        Rule("a key", _KEY_BY_FORM, _is_key_not_name, replaces_group=True, matches_raw_json=True),
+        Rule("a key", _KEY_BY_NAME, _is_key_not_code, replaces_group=True, matches_raw_json=True),
+        Rule("a password", _PASSWORD, _is_real_password, replaces_group=True, matches_raw_json=True),
     ),
 }
 
 
-_SHORTEST_MATCH = 12
-_ESCAPED_LETTER = r"\\u00(?:3[0-9]|[46][1-9a-fA-F]|[57][0-9aA]|2[dD]|5[fF])"  # no pattern could find a key with one
-_BLOCK, _OVERLAP, _SAMPLE = 8192, 512, 48  # the overlap is longer than any pattern needs to match
-_REMEMBERED_BLOCKS = 1024
-_DELTA = re.compile(
-    rb'"(content|text|delta|arguments|partial_json|thinking|reasoning(?:_content)?|refusal|token|transcript|summary'
-    rb'|stringValue)"'
-    rb'\s*:\s*"((?:[^"\\]++|\\.)++)"'
+# The prefilter.
+
+# The fields in which streams send a text a fragment at a time.
+FRAGMENT_FIELDS = (
+    *(b"content", b"text", b"delta", b"arguments", b"partial_json", b"thinking", b"reasoning", b"reasoning_content"),
+    *(b"refusal", b"token", b"transcript", b"summary", b"stringValue"),
 )
+_FRAGMENT = re.compile(rb'"(%b)"\s*:\s*"((?:[^"\\]++|\\.)++)"' % b"|".join(FRAGMENT_FIELDS))
 _INDEX = re.compile(rb'index"\s*:\s*(\d+)')
-_LATER_INDEX = re.compile(rb'index"\s*:\s*[1-9]')
+_NONZERO_INDEX = re.compile(rb'index"\s*:\s*[1-9]')
+
+# A letter, digit, "-" or "_" written as a JSON escape. No pattern could find a key that has one in the raw bytes.
+_ESCAPED_KEY_CHARACTER = r"\\u00(?:3[0-9]|[46][1-9a-fA-F]|[57][0-9aA]|2[dD]|5[fF])"
+
+_MIN_MATCH_BYTES = 12
+_BLOCK_BYTES = 8192
+_OVERLAP_BYTES = 512  # This is more than any pattern needs in order to match.
+_SAMPLE_BYTES = 48
+_MAX_CACHED_BLOCKS = 1024
+_MAX_CACHED_BYTES_PER_TEXT = _BLOCK_BYTES * _MAX_CACHED_BLOCKS // 4
 
 
 class Prefilter:
-    """It may say yes to a text that has no match, and never says no to one that has."""
+    """Tells without parsing a body that it has nothing to redact, which is true of most. This runs on every call.
+
+    It makes one pass of RE2 over the raw bytes, and skips the blocks at the start that an earlier body had too, because
+    an agent resends its history. It may say yes to a text with no match, but never says no to a text with one.
+    """
 
     def __init__(self, rules: tuple[Rule, ...]) -> None:
-        self._rules = [(rule, compiled(_without_boundaries(rule))) for rule in rules]
-        self._any = compiled("|".join([*map(_without_boundaries, rules), _ESCAPED_LETTER]))
-        self._escaped_letter = compiled(_ESCAPED_LETTER)
-        self._clean_blocks: LRUCache[bytes, bytes] = LRUCache(_REMEMBERED_BLOCKS)
+        # Word boundaries are dropped because, in raw JSON, a key at the start of a line follows the "n" of "\n".
+        patterns = [rule.pattern.replace(r"\b", "") for rule in rules]
+        self._rules = [(rule, compile_pattern(pattern)) for rule, pattern in zip(rules, patterns, strict=True)]
+        self._any_pattern = compile_pattern(_any_of(*patterns, _ESCAPED_KEY_CHARACTER))
+        self._escaped_character = compile_pattern(_ESCAPED_KEY_CHARACTER)
+        self._clean_blocks: LRUCache[bytes, bytes] = LRUCache(_MAX_CACHED_BLOCKS)
         self._mutex = threading.Lock()
 
     def may_match(self, text: bytes) -> bool:
-        if len(text) < _SHORTEST_MATCH:
+        if len(text) < _MIN_MATCH_BYTES:
             return False
-        rest = text[self._clean_start(text) :]
+        rest = text[self._clean_prefix_length(text) :]
         if self._search(rest):
             return True
-        self._remember(rest)
+        self._cache_clean_blocks(rest)
         return False
 
-    def may_match_in_stream(self, stream: bytes) -> bool:
-        """A stream's text comes in fragments, and those of two tool calls or two choices may alternate."""
+    def may_match_stream(self, stream: bytes) -> bool:
+        """Search a stream's raw bytes, and also each of its texts with the fragments joined."""
         texts: defaultdict[tuple[bytes, ...], list[bytes]] = defaultdict(list)
-        has_several_texts = _LATER_INDEX.search(stream) is not None
-        for part in stream.splitlines() if has_several_texts else [stream]:
-            indexes = _INDEX.findall(part) if has_several_texts else []
-            for field, fragment in _DELTA.findall(part):
-                texts[field, *indexes].append(fragment)
-        return self._search(b"\n".join([stream, *map(b"".join, texts.values())]))
+        if _NONZERO_INDEX.search(stream):  # The fragments of two tool calls or two choices may alternate.
+            for line in stream.splitlines():
+                indexes = _INDEX.findall(line)
+                for field, fragment in _FRAGMENT.findall(line):
+                    texts[field, *indexes].append(fragment)
+        else:
+            for field, fragment in _FRAGMENT.findall(stream):
+                texts[(field,)].append(fragment)
+        joined_texts = [b"".join(fragments) for fragments in texts.values()]
+        return self._search(b"\n".join([stream, *joined_texts]))
 
     def _search(self, text: bytes) -> bool:
-        if not (first := self._any.search(text)):
+        first = self._any_pattern.search(text)
+        if not first:
             return False
-        if self._escaped_letter.search(text):
+        if self._escaped_character.search(text):
             return True
         for rule, pattern in self._rules:
             for match in pattern.finditer(text, first.start()):
-                if rule.holds(match[match.lastindex or 0].replace(b"\\", b"")):
+                unescaped = match[match.lastindex or 0].replace(b"\\", b"")
+                if rule.confirms(unescaped):
                     return True
         return False
 
-    def _clean_start(self, text: bytes) -> int:
-        """How much of the text's start is known to be clean. An agent sends its history again with every call."""
-        at = 0
+    def _clean_prefix_length(self, text: bytes) -> int:
+        position = 0
         with self._mutex:
-            while at + _BLOCK + _OVERLAP <= len(text):
-                block = self._clean_blocks.get(_sample(text, at))
-                if not block or not text.startswith(block, at):
+            while position + _BLOCK_BYTES + _OVERLAP_BYTES <= len(text):
+                block = self._clean_blocks.get(_block_key(text, position))
+                if not block or not text.startswith(block, position):
                     break
-                at += _BLOCK
-        return at
+                position += _BLOCK_BYTES
+        return position
 
-    def _remember(self, text: bytes) -> None:
-        end = min(len(text) - _BLOCK - _OVERLAP, _BLOCK * _REMEMBERED_BLOCKS // 4)
+    def _cache_clean_blocks(self, text: bytes) -> None:
+        """Keep each block with the start of the next, so that a match which crosses the boundary is not skipped."""
+        last_start = min(len(text) - _BLOCK_BYTES - _OVERLAP_BYTES, _MAX_CACHED_BYTES_PER_TEXT)
         with self._mutex:
-            for at in range(0, end + 1, _BLOCK):
-                self._clean_blocks[_sample(text, at)] = text[at : at + _BLOCK + _OVERLAP]
+            for start in range(0, last_start + 1, _BLOCK_BYTES):
+                self._clean_blocks[_block_key(text, start)] = text[start : start + _BLOCK_BYTES + _OVERLAP_BYTES]
 
 
 @functools.lru_cache(8)
-def prefilter_for(rules: tuple[Rule, ...]) -> Prefilter | None:
-    """None if one of the rules can be tried only on decoded text."""
-    return Prefilter(rules) if all(rule.shows_in_json for rule in rules) else None
+def get_prefilter(rules: tuple[Rule, ...]) -> Prefilter | None:
+    """Return the shared prefilter for these rules, or None if one of them works only on decoded text."""
+    if all(rule.matches_raw_json for rule in rules):
+        return Prefilter(rules)
+    return None
 
 
-def _without_boundaries(rule: Rule) -> str:
-    """In JSON, a key at the start of a line follows the `n` of an escape."""
-    return rule.pattern.replace(r"\b", "")
-
-
-def _sample(text: bytes, at: int) -> bytes:
-    return text[at : at + _SAMPLE] + text[at + _BLOCK : at + _BLOCK + _SAMPLE]
+def _block_key(text: bytes, start: int) -> bytes:
+    """Sample the start of a block and of the next, which is cheaper than hashing all of it."""
+    next_start = start + _BLOCK_BYTES
+    return text[start : start + _SAMPLE_BYTES] + text[next_start : next_start + _SAMPLE_BYTES]

@@ -1,12 +1,13 @@
-"""Keeps credentials out of everything that is written down.
+"""Keeps credentials out of everything that Playhead writes down.
 
-A value that was seen in a credential's place is replaced wherever it recurs. The redactor replaces what looks like one.
+`credentials.py` finds a value in a place that holds credentials, such as a header. The scrubber removes it there,
+remembers it, and replaces it wherever it recurs: in bodies, labels and other headers, and even when a model streams it
+back in fragments. Then the redactor, if there is one, replaces whatever its patterns match.
 
-Replaces a credential that a model says back a few characters at a time, in the deltas of a stream.
+A recurring value is replaced if it has 12 characters or more, or 6 in errors and stderr. Shorter values stay, because
+local servers accept any word as a key, and replacing that word in a prompt would damage the recording.
 """
 
-import bisect
-import itertools
 import re
 import threading
 from collections import defaultdict
@@ -18,10 +19,10 @@ from msgspec.structs import replace
 
 from playhead.analysis.digests import short_hash
 from playhead.journal import credentials
-from playhead.journal.credentials import SHORTEST_CERTAIN, names_a_secret
-from playhead.journal.redaction import Redactor
-from playhead.journal.redaction_presets import has_the_form_of_a_key
-from playhead.schemas.exchange import Event, Exchange, Headers, Labels, Request, Response, get_header
+from playhead.journal.credentials import MIN_SECRET_LENGTH, is_secret_name
+from playhead.journal.redaction import MARK, Edit, Redactor, apply_edits, spread_edits
+from playhead.journal.redaction_presets import has_key_form
+from playhead.schemas.exchange import Event, Exchange, Fault, Headers, Labels, Request, Response
 from playhead.schemas.headers import HOOK_AGE, THREAD, WITHIN
 from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.marks import PLACEHOLDER_KEY, REDACTED
@@ -32,264 +33,386 @@ from playhead.wire.providers.registry import api_of
 from playhead.wire.responses import holds_an_error, is_stream
 from playhead.wire.sse import Splitter
 
+_MIN_SECRET_LENGTH_IN_ERRORS = 6
+_DUMMY_KEYS = frozenset({"ollama", "lm-studio", "not-needed", "placeholder", "anything", "unused"})
+_MAX_LEARNED_SECRETS = 100  # Signed requests bring a new credential each time.
+
+_MAX_URL_SEARCH_LENGTH = 100_000
+_MAX_ERROR_BODY_LENGTH = 4000
+_MAX_REASON_LENGTH = 1000
+_MAX_EVENT_DEPTH = 200
+
+_ID_FIELDS = ("id", "step", "run", "replay_of")
+_PROTOCOL_HEADERS = ("content-length", "content-encoding", "anthropic-version", WITHIN, THREAD, HOOK_AGE)
+
+_URL_ORIGIN = re.compile(r"\w+://[^/?]*")
+_URL_IN_TEXT = re.compile(r"(?<![\w/])(?:\w++:/)?/[^\s'\"<>()]++")
+_URL_IN_SCRIPT = re.compile(r"\b\w++://[^\s'\"]+")
+_URL_IN_ARGUMENT = re.compile(r"\b\w++://\S+")
+_GENERATED_RUN_ID = re.compile("[0-9a-f]{16}")
+_RUN_ID_HASH = re.compile("-[0-9a-f]{12}$")
+_JWT_CLAIMS = re.compile(rb"eyJ[\w-]+\.eyJ[\w-]+\.")
+_WORD_START = rb"(?:(?<![\w-])|(?<=\\[nrt]))"  # also after an escaped line break or tab
+_WORD_END = rb"(?![\w-]|\"\s*:)"  # but not the end of a JSON key
 _DELTA = re.compile(
-    rb'"(content|text|delta|arguments|partial_json|thinking|reasoning|reasoning_content)"\s*:\s*"((?:[^"\\]++|\\.)++)"'
+    rb"""
+    " (?P<field> content | text | delta | arguments | partial_json | thinking | reasoning | reasoning_content ) "
+    \s* : \s*
+    " (?P<text> (?: [^"\\]++ | \\. )++ ) "
+    """,
+    re.VERBOSE,
 )
 
 
-def replace_across_deltas(stream: bytes, secrets: Sequence[bytes], mark: bytes) -> bytes:
-    """The delta in which a secret starts gets the mark, and the others lose their share of it."""
-    by_field: defaultdict[bytes, list[re.Match[bytes]]] = defaultdict(list)
-    for delta in _DELTA.finditer(stream):
-        by_field[delta[1]].append(delta)
-    any_secret = re.compile(b"|".join(map(re.escape, secrets)))
-    edits: list[tuple[int, int, bytes]] = []
-    for deltas in by_field.values():
-        starts = [0, *itertools.accumulate(len(delta[2]) for delta in deltas)]
-        for found in any_secret.finditer(b"".join(delta[2] for delta in deltas)):
-            first = bisect.bisect_right(starts, found.start()) - 1
-            for index in range(first, bisect.bisect_left(starts, found.end())):
-                shift = deltas[index].start(2) - starts[index]
-                start, end = max(found.start(), starts[index]), min(found.end(), starts[index + 1])
-                edits.append((start + shift, end + shift, mark if index == first else b""))
-    parts, at = [], 0
-    for start, end, new in sorted(edits):
-        parts += [stream[at:start], new]
-        at = end
-    return b"".join([*parts, stream[at:]])
-
-
-# Local servers take any key, so short ones are ordinary words. Replacing those in a prompt would damage it.
-_SHORTEST_IN_ERRORS = 6
-_STAND_INS = frozenset({"ollama", "lm-studio", "not-needed", "placeholder", "anything", "unused"})
-_MOST_LEARNED = 100  # signed requests bring a new credential each time
-_LONGEST_SEARCHED = 100_000
-_LONGEST_ERROR_BODY, _LONGEST_REASON = 4000, 1000
-_MARK = REDACTED.encode()
-_JWT_CLAIMS = re.compile(rb"eyJ[\w-]+\.eyJ[\w-]+\.")  # a client reads them, and with no signature they open nothing
-_IDS, _DEEPEST = ("id", "step", "run", "replay_of"), 200
-_OF_THE_PROTOCOL = ("content-length", "content-encoding", "anthropic-version", WITHIN, THREAD, HOOK_AGE)
-
-
 class Scrubber:
-    """Learns credentials from the places that hold them, and then removes them wherever they recur."""
+    """Learns credentials from the places that hold them, and removes them wherever they recur.
+
+    `secrets` are values that are known to be credentials, such as those from the environment. Threads may share it.
+    """
 
     def __init__(self, secrets: Iterable[str] = (), redactor: Redactor | None = None) -> None:
         self.redactor = redactor
-        self._is_strict = redactor is not None and redactor.is_slow  # its patterns may match the shortest of texts
+        self.on_issued: Callable[[str], object] = lambda token: None
+        """Called with each token that a response issues."""
+        self._redacts_short_text = redactor is not None and redactor.is_slow  # Only the `keys` preset never does.
         self._mutex = threading.Lock()
-        self.on_issued: Callable[[str], object] = lambda token: None  # is told of each token that a reply issues
-        self._known = set(secrets)  # sure to be credentials, however short
-        self._given = {secret: _spellings_of(secret) for secret in self._known if _is_distinct(secret)}
-        self._learned: dict[str, set[bytes]] = {}
-        self._spellings = self._all_spellings()
-        self._model_knows = False  # a request's body held a credential, so a reply may say it back
+        self._given = set(secrets)
+        self._given_spellings = {secret: _spellings_of(secret) for secret in self._given if _is_distinctive(secret)}
+        self._learned_spellings: dict[str, set[bytes]] = {}  # least recently seen first
+        self._spellings = self._sort_spellings()
+        self._model_has_seen_secret = False
 
     @property
     def learned(self) -> list[str]:
-        return list(self._learned)
+        """The credentials that it has found in traffic."""
+        return list(self._learned_spellings)
 
     def learn(self, secrets: Iterable[str]) -> None:
+        """Remove these values from now on."""
         for secret in secrets:
-            if _is_distinct(secret) and secret not in self._given:
+            if _is_distinctive(secret) and secret not in self._given_spellings:
                 with self._mutex:
-                    known = self._learned.pop(secret, None)
-                    self._learned[secret] = known or _spellings_of(secret)
-                    if len(self._learned) > _MOST_LEARNED:
-                        del self._learned[next(iter(self._learned))]
-                    if not known:
-                        self._spellings = self._all_spellings()
+                    self._remember(secret)
 
     def learn_from_urls(self, text: str) -> None:
-        """Those in an error's text, where they may lack their host."""
-        for url in re.findall(r"(?<![\w/])(?:\w++:/)?/[^\s'\"<>()]++", text[:_LONGEST_SEARCHED]):
-            self.learn(credentials.in_url(url.rstrip(".,;")))
+        """Learn the credentials in the URLs that an error's text quotes, with or without their host."""
+        for url in _URL_IN_TEXT.findall(text[:_MAX_URL_SEARCH_LENGTH]):
+            self.learn(credentials.secrets_in_url(url.rstrip(".,;")))
 
-    def exchange(self, exchange: Exchange) -> Exchange:
-        self.learn(credentials.in_url(exchange.url))
-        request = self.request(exchange.request)
-        changed = request.body != exchange.request.body
-        self._model_knows |= changed
-        response = exchange.response and self.response(exchange.response, is_data(exchange.request))
-        changed |= bool(response and exchange.response and response.body != exchange.response.body)
+    def scrub_exchange(self, exchange: Exchange) -> Exchange:
+        """Scrub every part of an exchange, and mark it as `redacted` if a body changed."""
+        self.learn(credentials.secrets_in_url(exchange.url))
+        request = self.scrub_request(exchange.request)
+        is_changed = request.body != exchange.request.body
+        if is_changed:
+            self._model_has_seen_secret = True
+        response = None
+        if exchange.response:
+            response = self.scrub_response(exchange.response, is_plain_http(exchange.request))
+            is_changed |= response.body != exchange.response.body
         return replace(
             exchange,
-            url=self.url(exchange.url),
+            url=self.scrub_url(exchange.url),
             request=request,
             response=response,
-            labels=self._labels(exchange.labels),
-            sent_to=exchange.sent_to and self.url(exchange.sent_to),
-            attempts=tuple(map(self.attempt, exchange.attempts)),
-            fault=exchange.fault and replace(exchange.fault, message=self.text(exchange.fault.message, True)),
-            redacted=exchange.redacted or changed,
+            labels=self._scrub_labels(exchange.labels),
+            sent_to=_scrub_if_set(exchange.sent_to, self.scrub_url),
+            attempts=tuple(map(self.scrub_attempt, exchange.attempts)),
+            fault=self.scrub_fault(exchange.fault),
+            redacted=exchange.redacted or is_changed,
         )
 
-    def attempt(self, attempt: Attempt) -> Attempt:
-        """An error's body is shortened only here, so that no key is cut in two."""
-        if not (error := attempt.error):
-            return attempt
-        body = error.body and self.text(error.body, is_error=True)[:_LONGEST_ERROR_BODY]
-        return replace(attempt, error=AttemptError(error.kind, self.text(error.message, is_error=True), body))
+    def scrub_request(self, request: Request) -> Request:
+        self.learn(credentials.secrets_in_headers(request.headers))
+        self.learn(credentials.secrets_in_body(request))
+        path = self.scrub_url(request.path)
+        body = self.replace_secrets(request.body)
+        if self.redactor:
+            if credentials.is_form(request):
+                body = self._scrub_url_encoded(body.decode("latin-1"), "&=").encode("latin-1")
+            elif not request.encoded:
+                body = self.redactor.redact_body(body, is_plain_http(request))
+        return replace(self._add_checksums(request), path=path, headers=self._scrub_headers(request.headers), body=body)
 
-    def request(self, request: Request) -> Request:
-        self.learn(credentials.in_headers(request.headers))
-        self.learn(credentials.in_body(request))
-        path, body = self.url(request.path), self.body(request.body)
-        if self.redactor and "x-www-form-urlencoded" in (get_header(request.headers, "content-type") or ""):
-            body = self._unquoted(body.decode("latin-1"), "&=").encode("latin-1")
-        elif self.redactor and not request.encoded:
-            body = self.redactor.body(body, is_data(request))
-        return replace(self._with_checksums(request), path=path, headers=self._headers(request.headers), body=body)
-
-    def _with_checksums(self, request: Request) -> Request:
-        """Keeps enough of what is removed to tell whether two calls had the same."""
-        if api_of(request):
-            key = credentials.key_in(request)
-            return replace(request, key_checksum=credentials.checksum([key])) if key and key != REDACTED else request
-        values = [value for value in credentials.doubtful_in_url(request.path) if not self._is_surely_a_key(value)]
-        return replace(request, url_checksum=credentials.checksum(values)) if values else request
-
-    def _is_surely_a_key(self, value: str) -> bool:
-        if value in self._known or value == PLACEHOLDER_KEY or REDACTED in value:
-            return True
-        return has_the_form_of_a_key(replace_surrogates(value).encode())
-
-    def response(self, response: Response, is_data: bool = False) -> Response:
-        self.learn(credentials.in_headers(response.headers))
-        body = self._without_issued_tokens(response.body) if is_data else response.body
-        body = self.body(body, is_error=True) if response.status >= 400 else self._answer(body)
+    def scrub_response(self, response: Response, is_plain_http: bool = False) -> Response:
+        """Scrub a response. `is_plain_http` says that it comes from neither a model nor an MCP server."""
+        self.learn(credentials.secrets_in_headers(response.headers))
+        body = response.body
+        if is_plain_http:
+            body = self._remove_issued_tokens(body)
+        if response.status >= 400:
+            body = self.replace_secrets(body, is_error=True)
+        else:
+            body = self._replace_secrets_in_success(body)
         if self.redactor and not response.encoded:
-            body = self.redactor.body(body, is_data)
-        return replace(response, headers=self._headers(response.headers), body=body)
+            body = self.redactor.redact_body(body, is_plain_http)
+        return replace(response, headers=self._scrub_headers(response.headers), body=body)
 
-    def _without_issued_tokens(self, reply: bytes) -> bytes:
-        parts, at = [], 0
-        for found in credentials.issued_in(reply):
-            start, end = found.span(found.lastindex or 0)
-            claims = _JWT_CLAIMS.match(reply, start, end)
-            parts += [reply[at : claims.end() if claims else start], _MARK]
-            at = end
-            token = reply[start:end].decode("utf-8", "replace").replace("\\/", "/").replace("\\u003d", "=")
-            self.learn([token])
-            self.on_issued(token)
-        return b"".join([*parts, reply[at:]])
+    def scrub_attempt(self, attempt: Attempt) -> Attempt:
+        """Scrub an attempt's error. Its body is shortened only afterwards, so that no key is cut in two and missed."""
+        error = attempt.error
+        if not error:
+            return attempt
+        body = error.body
+        if body:
+            body = self.scrub_text(body, is_error=True)[:_MAX_ERROR_BODY_LENGTH]
+        return replace(attempt, error=AttemptError(error.kind, self.scrub_text(error.message, is_error=True), body))
 
-    def body(self, data: bytes, is_error: bool = False) -> bytes:
+    def scrub_fault(self, fault: Fault | None) -> Fault | None:
+        if fault is None:
+            return None
+        return replace(fault, message=self.scrub_text(fault.message, is_error=True))
+
+    def scrub_event(self, event: Event) -> Event:
+        run = _scrub_if_set(event.run, self.scrub_run_id)
+        return replace(event, run=run, data=self._scrub_json(event.data, _MAX_EVENT_DEPTH))
+
+    def scrub_run_id(self, run: str) -> str:
+        """Scrub a run's label. A redacted label gets a hash, or all runs whose labels match would become one run."""
+        if _GENERATED_RUN_ID.fullmatch(run):  # An id that Playhead made says nothing about anyone.
+            return run
+        label = run
+        was_scrubbed_before = REDACTED[:5] in run and _RUN_ID_HASH.search(run)  # Shortening may have cut the mark.
+        if was_scrubbed_before:
+            label = run[:-13]
+        if self.scrub_text(label) == label:
+            return run
+        scrubbed = self.scrub_text(run)
+        if self.redactor and scrubbed != run:
+            return f"{scrubbed[:150]}-{short_hash(run)}"
+        return scrubbed
+
+    def scrub_tags(self, tags: Mapping[str, str]) -> dict[str, str]:
+        return {self.scrub_text(key): self.scrub_text(value) for key, value in tags.items()}
+
+    def scrub_url(self, url: str) -> str:
+        """Scrub a URL, or a path with its query."""
+        self.learn(credentials.secrets_in_url(url))
+        path, question_mark, query = url.partition("?")
+        query = "&".join(map(_scrub_query_pair, query.split("&")))
+        url = without_userinfo(path) + question_mark + query
+        url = self.replace_secrets(replace_surrogates(url).encode()).decode()
+        if not self.redactor:
+            return url
+        origin = _URL_ORIGIN.match(url)
+        path_start = origin.end() if origin else 0
+        return url[:path_start] + self._scrub_url_encoded(url[path_start:], "/?&=")
+
+    def scrub_command(self, arguments: Sequence[str]) -> list[str]:
+        """Remove the credentials from a command line's flags, assignments, headers and URLs."""
+        previous_arguments = ["", *arguments]
+        scrubbed = list(map(self._scrub_argument, previous_arguments, arguments))
+        # A second pass, because an argument may repeat a credential that only a later one reveals.
+        return [self.scrub_text(argument) for argument in scrubbed]
+
+    def scrub_text(self, text: str, is_error: bool = False) -> str:
+        """Scrub free text. In an error, shorter credentials are replaced too."""
+        data = self.replace_secrets(replace_surrogates(text).encode(), is_error)
+        if self.redactor:
+            data = self.redactor.redact_text(data)
+        return data.decode("utf-8", "replace")
+
+    def replace_secrets(self, data: bytes, is_error: bool = False) -> bytes:
+        """Replace the known credentials, without applying the redactor. A short one must be a whole word."""
         for spelling in self._spellings:
-            if len(spelling) >= SHORTEST_CERTAIN:
-                data = data.replace(spelling, _MARK)
+            if len(spelling) >= MIN_SECRET_LENGTH:
+                data = data.replace(spelling, MARK)
             elif is_error and spelling in data:
-                edge = rb"(?:(?<![\w-])|(?<=\\[nrt]))"
-                data = re.sub(edge + re.escape(spelling) + rb"(?![\w-]|\"\s*:)", _MARK, data)
+                data = re.sub(_WORD_START + re.escape(spelling) + _WORD_END, MARK, data)
         return data
 
-    def text(self, text: str, is_error: bool = False) -> str:
-        data = self.body(replace_surrogates(text).encode(), is_error)
-        return (self.redactor.text(data) if self.redactor else data).decode("utf-8", "replace")
+    exchange = scrub_exchange  # TEMP-ALIAS
+    request = scrub_request  # TEMP-ALIAS
+    response = scrub_response  # TEMP-ALIAS
+    event = scrub_event  # TEMP-ALIAS
+    run_id = scrub_run_id  # TEMP-ALIAS
+    tags = scrub_tags  # TEMP-ALIAS
+    url = scrub_url  # TEMP-ALIAS
+    command = scrub_command  # TEMP-ALIAS
+    text = scrub_text  # TEMP-ALIAS
+    body = replace_secrets  # TEMP-ALIAS
 
-    def run_id(self, run: str) -> str:
-        """With a hash, or all runs whose labels match would be one. An id that Playhead made says nothing of anyone."""
-        name = run[:-13] if REDACTED[:5] in run and re.search("-[0-9a-f]{12}$", run) else run  # it has been here before
-        left = run if re.fullmatch("[0-9a-f]{16}", run) or self.text(name) == name else self.text(run)
-        return f"{left[:150]}-{short_hash(run)}" if self.redactor and left != run else left
+    def _remember(self, secret: str) -> None:
+        learned = self._learned_spellings
+        if secret in learned:
+            learned[secret] = learned.pop(secret)  # This makes it the most recent.
+            return
+        learned[secret] = _spellings_of(secret)
+        if len(learned) > _MAX_LEARNED_SECRETS:
+            del learned[next(iter(learned))]
+        self._spellings = self._sort_spellings()
 
-    def event(self, event: Event) -> Event:
-        return replace(event, run=event.run and self.run_id(event.run), data=self._values(event.data, _DEEPEST))
+    def _sort_spellings(self) -> list[bytes]:
+        """List the spellings of all credentials, longest first, because one credential may contain another."""
+        spellings = set[bytes]().union(*self._given_spellings.values(), *self._learned_spellings.values())
+        return sorted(spellings, key=len, reverse=True)
 
-    def tags(self, tags: Mapping[str, str]) -> dict[str, str]:
-        return {self.text(key): self.text(value) for key, value in tags.items()}
+    def _add_checksums(self, request: Request) -> Request:
+        """Keep 20 bits of what is removed, to tell whether two calls had the same value.
 
-    def url(self, url: str) -> str:
-        self.learn(credentials.in_url(url))
-        place, mark, query = url.partition("?")
-        pairs = (pair.partition("=") for pair in query.split("&"))
-        kept = (name + sign + (value and REDACTED if _is_secret(name) else value) for name, sign, value in pairs)
-        url = self.body(replace_surrogates(without_userinfo(place) + mark + "&".join(kept)).encode()).decode()
-        origin = re.match(r"(?:\w+://[^/?]*)?", url)
-        assert origin
-        return origin[0] + self._unquoted(url[origin.end() :], "/?&=") if self.redactor else url
+        For a model call that is its key, so that two callers are not confused. For any other call it is the values in
+        the URL that may not be credentials at all, so that a replay notices when they change.
+        """
+        if api_of(request):
+            key = credentials.find_api_key(request)
+            if not key or key == REDACTED:
+                return request
+            return replace(request, key_checksum=credentials.checksum([key]))
+        ambiguous = credentials.ambiguous_secrets_in_url(request.path)
+        values = [value for value in ambiguous if not self._is_surely_a_key(value)]
+        if not values:
+            return request
+        return replace(request, url_checksum=credentials.checksum(values))
 
-    def _unquoted(self, text: str, separators: str) -> str:
-        """Redacts each part as its reader would see it."""
+    def _is_surely_a_key(self, value: str) -> bool:
+        if value in self._given or value == PLACEHOLDER_KEY or REDACTED in value:
+            return True
+        return has_key_form(replace_surrogates(value).encode())
 
-        def redacted(part: re.Match[str]) -> str:
-            plain = unquote_plus(part[0])
-            return part[0] if (left := self.text(plain)) == plain else quote(left, safe="[]:")
+    def _remove_issued_tokens(self, body: bytes) -> bytes:
+        edits = []
+        for start, end in credentials.issued_token_spans(body):
+            token = body[start:end].decode("utf-8", "replace").replace("\\/", "/").replace("\\u003d", "=")
+            self.learn([token])
+            self.on_issued(token)
+            # A JSON Web Token loses only its signature. Clients read its claims, which open nothing by themselves.
+            if claims := _JWT_CLAIMS.match(body, start, end):
+                edits.append(Edit(claims.end(), end))
+            else:
+                edits.append(Edit(start, end))
+        return apply_edits(body, edits)
 
-        return re.sub(f"[^{separators}]+", redacted, text)
+    def _replace_secrets_in_success(self, body: bytes) -> bytes:
+        """Short credentials go only from errors inside the body, because what the model said must replay unchanged."""
+        body = self.replace_secrets(body)
+        long_spellings = [spelling for spelling in self._spellings if len(spelling) >= MIN_SECRET_LENGTH]
+        if self._model_has_seen_secret and long_spellings and is_stream(body):
+            body = _replace_across_deltas(body, long_spellings)
 
-    def command(self, arguments: Sequence[str]) -> list[str]:
-        """A command line without the credentials in its flags, assignments, headers and URLs."""
-        kept = []
-        for before, argument in zip(["", *arguments], arguments, strict=False):
-            for start, end in reversed(list(credentials.spans_in_argument(before, argument))):
-                self.learn([argument[start:end]])
-                argument = argument[:start] + REDACTED + argument[end:]
-            url = r"\b\w++://[^\s'\"]+" if credentials.is_script(before) else r"\b\w++://\S+"
-            argument = re.sub(url, lambda found: self.url(found[0]), argument)
-            kept.append(argument)
-        return [self.text(argument) for argument in kept]
-
-    def _answer(self, body: bytes) -> bytes:
-        """A short credential goes only from an error. What the model said must replay as it was."""
-        body = self.body(body)
-        certain = [spelling for spelling in self._spellings if len(spelling) >= SHORTEST_CERTAIN]
-        if self._model_knows and certain and is_stream(body):
-            body = replace_across_deltas(body, certain, _MARK)
-        if not any(len(spelling) < SHORTEST_CERTAIN and spelling in body for spelling in self._spellings):
+        has_short_secret = any(len(spelling) < MIN_SECRET_LENGTH and spelling in body for spelling in self._spellings)
+        if not has_short_secret:
             return body
+        if not is_stream(body):
+            return self._replace_secrets_if_error(body)
         splitter = Splitter()
-        parts = [*splitter.feed(body), splitter.rest()] if is_stream(body) else [body]
-        return b"".join(self.body(part, is_error=True) if holds_an_error(part) else part for part in parts)
+        events = [*splitter.feed(body), splitter.rest()]
+        return b"".join(map(self._replace_secrets_if_error, events))
 
-    def _labels(self, labels: Labels) -> Labels:
-        module, reason = (one and self.text(one) for one in (labels.module, labels.reason))
+    def _replace_secrets_if_error(self, part: bytes) -> bytes:
+        if holds_an_error(part):
+            return self.replace_secrets(part, is_error=True)
+        return part
+
+    def _scrub_url_encoded(self, text: str, separators: str) -> str:
+        """Scrub each part between the separators in decoded form. A part that does not change keeps its spelling."""
+
+        def scrub_part(part: re.Match[str]) -> str:
+            decoded = unquote_plus(part[0])
+            scrubbed = self.scrub_text(decoded)
+            if scrubbed == decoded:
+                return part[0]
+            return quote(scrubbed, safe="[]:")
+
+        return re.sub(f"[^{separators}]+", scrub_part, text)
+
+    def _scrub_argument(self, previous: str, argument: str) -> str:
+        spans = list(credentials.secret_spans_in_argument(previous, argument))
+        for start, end in reversed(spans):
+            self.learn([argument[start:end]])
+            argument = argument[:start] + REDACTED + argument[end:]
+        url_pattern = _URL_IN_SCRIPT if credentials.is_script_flag(previous) else _URL_IN_ARGUMENT
+        return url_pattern.sub(lambda url: self.scrub_url(url[0]), argument)
+
+    def _scrub_labels(self, labels: Labels) -> Labels:
+        reason = labels.reason
+        if reason:
+            reason = self.scrub_text(reason)[:_MAX_REASON_LENGTH]
         return Labels(
-            labels.run and self.run_id(labels.run), module, self.tags(labels.tags), reason and reason[:_LONGEST_REASON]
+            run=_scrub_if_set(labels.run, self.scrub_run_id),
+            module=_scrub_if_set(labels.module, self.scrub_text),
+            tags=self.scrub_tags(labels.tags),
+            reason=reason,
         )
 
-    def _values(self, value: Any, depth: int) -> Any:
-        if depth and isinstance(value, dict):
-            return {self.text(key): one if key in _IDS else self._values(one, depth - 1) for key, one in value.items()}
-        if depth and isinstance(value, list | tuple):
-            return [self._values(one, depth - 1) for one in value]
-        return self.text(value) if isinstance(value, str) else value
+    def _scrub_json(self, value: Any, depth_left: int) -> Any:
+        """Scrub the strings and keys of an event's data. Ids stay, because other records refer to them."""
+        if isinstance(value, str):
+            return self.scrub_text(value)
+        if depth_left == 0:
+            return value
+        if isinstance(value, list | tuple):
+            return [self._scrub_json(item, depth_left - 1) for item in value]
+        if not isinstance(value, dict):
+            return value
+        scrubbed = {}
+        for key, item in value.items():
+            if key not in _ID_FIELDS:
+                item = self._scrub_json(item, depth_left - 1)
+            scrubbed[self.scrub_text(key)] = item
+        return scrubbed
 
-    def _headers(self, headers: Headers) -> Headers:
-        return tuple((self._header_name(name), self._header_value(name, value)) for name, value in headers)
+    def _scrub_headers(self, headers: Headers) -> Headers:
+        return tuple((self._scrub_header_name(name), self._scrub_header_value(name, value)) for name, value in headers)
 
-    def _header_name(self, name: str) -> str:
-        is_kept = not self._is_strict or name in _OF_THE_PROTOCOL or self.text(name) == name
-        return name if is_kept else "x-redacted"
+    def _scrub_header_name(self, name: str) -> str:
+        if self._redacts_short_text and name not in _PROTOCOL_HEADERS and self.scrub_text(name) != name:
+            return "x-redacted"
+        return name
 
-    def _header_value(self, name: str, value: str) -> str:
-        if names_a_secret(name):
+    def _scrub_header_value(self, name: str, value: str) -> str:
+        if is_secret_name(name):
             return REDACTED
         if name in ("location", "referer"):
-            return self.url(value)
-        is_plain = len(value) < SHORTEST_CERTAIN and not self._is_strict
-        return value if is_plain or name in _OF_THE_PROTOCOL else self.text(value)
-
-    def _all_spellings(self) -> list[bytes]:
-        """Longest first, since one credential may hold another."""
-        return sorted(set().union(*self._given.values(), *self._learned.values()), key=len, reverse=True)
+            return self.scrub_url(value)
+        is_too_short_to_match = len(value) < MIN_SECRET_LENGTH and not self._redacts_short_text
+        if is_too_short_to_match or name in _PROTOCOL_HEADERS:
+            return value
+        return self.scrub_text(value)
 
 
-def is_data(request: Request) -> bool:
-    """Whether every field of a call is the user's own, with none of a model's API or of MCP."""
-    return not (api_of(request) or rpc_of(request))
+def is_plain_http(request: Request) -> bool:
+    """Whether a call is neither to a model nor MCP, so that all its fields are the user's own data."""
+    return not api_of(request) and not rpc_of(request)
 
 
-def _is_distinct(secret: str) -> bool:
-    return len(secret) >= _SHORTEST_IN_ERRORS and secret not in _STAND_INS and secret not in REDACTED
+def _scrub_if_set(text: str | None, scrub: Callable[[str], str]) -> str | None:
+    if not text:
+        return text
+    return scrub(text)
+
+
+def _scrub_query_pair(pair: str) -> str:
+    name, _, value = pair.partition("=")
+    if value and is_secret_name(unquote(name)):
+        return f"{name}={REDACTED}"
+    return pair
+
+
+def _is_distinctive(secret: str) -> bool:
+    """Whether a credential is unusual enough to search for."""
+    return len(secret) >= _MIN_SECRET_LENGTH_IN_ERRORS and secret not in _DUMMY_KEYS and secret not in REDACTED
 
 
 def _spellings_of(secret: str) -> set[bytes]:
+    """Return the ways in which a value can be written: plainly, in a URL, and by various JSON encoders."""
     plain = replace_surrogates(secret)
     in_json = plain.replace("\\", "\\\\").replace('"', '\\"')
-    escaped = (in_json.replace("/", "\\/"), in_json.replace("=", "\\u003d"), quote(plain, safe=""))
-    return {text.encode() for text in (plain, in_json, *escaped)}
+    spellings = (plain, quote(plain, safe=""), in_json, in_json.replace("/", "\\/"), in_json.replace("=", "\\u003d"))
+    return {spelling.encode() for spelling in spellings}
 
 
-def _is_secret(parameter: str) -> bool:
-    return names_a_secret(unquote(parameter))
+def _replace_across_deltas(stream: bytes, secrets: Sequence[bytes]) -> bytes:
+    """Replace the credentials that a model says back a few characters at a time, in the deltas of a stream."""
+    deltas_by_field: defaultdict[bytes, list[re.Match[bytes]]] = defaultdict(list)
+    for delta in _DELTA.finditer(stream):
+        deltas_by_field[delta["field"]].append(delta)
+
+    any_secret = re.compile(b"|".join(map(re.escape, secrets)))
+    stream_edits = []
+    for deltas in deltas_by_field.values():
+        fragments = [delta["text"] for delta in deltas]
+        joined_edits = [Edit(*match.span()) for match in any_secret.finditer(b"".join(fragments))]
+        for index, edited in spread_edits(fragments, joined_edits).items():
+            start, end = deltas[index].span("text")
+            stream_edits.append(Edit(start, end, edited))
+    return apply_edits(stream, stream_edits)

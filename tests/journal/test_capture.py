@@ -87,7 +87,7 @@ def test_a_finish_reason_on_every_event_makes_few_entries(reason, answered):
     events = sse(*[{"candidates": [{"content": {"parts": [{"text": "word "}]}, "finishReason": reason}]}] * 100)
     for event in events:
         capture.feed(event)
-    assert capture.answered == answered
+    assert capture.has_terminal_event == answered
     capture.close()
     assert len(entries) <= 5
     assert b"".join(entry.response.body for entry in entries) == b"".join(events)

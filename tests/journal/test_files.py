@@ -114,7 +114,7 @@ def test_a_torn_entry_is_waited_for_while_its_writer_lives(home, folder):
 
 def test_a_torn_entry_is_set_aside_once_its_writer_is_gone(home, folder):
     path = written(home, "ab")
-    path.write_bytes(path.read_bytes()[: -len(frames.pack(None, 0)) - 2])
+    path.write_bytes(path.read_bytes()[: -len(frames.pack_seal(0)) - 2])
     assert take(folder) == "a"
     assert len(list(folder.damaged.iterdir())) == 1
 

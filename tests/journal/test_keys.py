@@ -17,7 +17,7 @@ from playhead.schemas.marks import REDACTED
 from playhead.schemas.settings import RedactSettings
 from support.provider import chunk, question, sse
 
-KEYS = Redactor.of(RedactSettings())
+KEYS = Redactor.from_settings(RedactSettings())
 SECRET = "Zq7Lm2Xv9Rt4Kp8Wn3Bc6Hd1Jf5Gs0Ya"
 
 
@@ -60,21 +60,21 @@ def test_what_is_in_angle_brackets_is_removed_from_a_prompt(text, escapes_slashe
     before, _, rest = text.replace("#", SECRET).partition("<")
     secret, _, after = rest.partition(">")
     body = json.dumps(question(before + secret + after)).replace("/", "\\/" if escapes_slashes else "/")
-    assert json.loads(KEYS.body(body.encode(), False)) == question(before + (secret and REDACTED) + after)
+    assert json.loads(KEYS.redact_body(body.encode(), False)) == question(before + (secret and REDACTED) + after)
 
 
 def test_a_token_in_a_tools_structured_result_is_removed():
     body = json.dumps({"contents": [{"parts": [{"functionResponse": {"response": {"refresh_token": SECRET}}}]}]})
-    assert KEYS.body(body.encode(), False).decode() == body.replace(SECRET, REDACTED)
+    assert KEYS.redact_body(body.encode(), False).decode() == body.replace(SECRET, REDACTED)
 
 
 @given(st.integers(0, 20_000), st.integers(0, 100))
 def test_a_key_is_found_wherever_a_history_that_was_clean_before_has_it(place, overlap):
     clean = ("Lorem ipsum. " * 2000)[:25_000]
     place = min(place, 8192 - overlap) if place % 2 else place
-    assert KEYS.text(clean.encode()) == clean.encode()
+    assert KEYS.redact_text(clean.encode()) == clean.encode()
     changed = f"{clean[:place]} sk-{SECRET} {clean[place + 37 :]}"
-    assert KEYS.text(changed.encode()).decode() == changed.replace(f"sk-{SECRET}", REDACTED)
+    assert KEYS.redact_text(changed.encode()).decode() == changed.replace(f"sk-{SECRET}", REDACTED)
 
 
 @pytest.mark.parametrize("calls", [1, 2])
@@ -83,7 +83,7 @@ def test_a_key_that_is_streamed_in_fragments_is_removed(calls):
         return chunk(tool_calls=[{"index": index, "function": {"arguments": text}}])
 
     events = [fragment(index, letter) for letter in f"sk-{SECRET}" for index in range(calls)]
-    assert KEYS.body(b"".join(sse(*events)), False).count(REDACTED.encode()) == calls
+    assert KEYS.redact_body(b"".join(sse(*events)), False).count(REDACTED.encode()) == calls
 
 
 @pytest.mark.parametrize(
@@ -100,27 +100,30 @@ def test_a_key_that_is_streamed_in_fragments_is_removed(calls):
 def test_a_token_in_a_path_is_removed(path):
     before, _, rest = path.replace("#", SECRET).partition("<")
     secret, _, after = rest.partition(">")
-    assert Scrubber().request(Request("POST", before + secret + after)).path == before + (secret and REDACTED) + after
+    assert (
+        Scrubber().scrub_request(Request("POST", before + secret + after)).path
+        == before + (secret and REDACTED) + after
+    )
 
 
 @pytest.mark.parametrize("reply", ['{"access_token": "short", "refreshToken": "#"}', "access_token=short&id_token=#"])
 def test_issued_tokens_are_removed_from_the_reply_and_from_what_follows(reply):
     scrubber = Scrubber()
-    recorded = scrubber.response(Response(200, (), reply.replace("#", SECRET).encode()), is_data=True)
+    recorded = scrubber.scrub_response(Response(200, (), reply.replace("#", SECRET).encode()), is_plain_http=True)
     assert recorded.body.decode() == reply.replace("#", REDACTED).replace("short", REDACTED)
-    assert scrubber.text(f"I have {SECRET}") == f"I have {REDACTED}"
+    assert scrubber.scrub_text(f"I have {SECRET}") == f"I have {REDACTED}"
 
 
 def test_an_issued_jwt_keeps_the_claims_that_its_client_reads():
     claims = "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiJhbGljZSIsImV4cCI6MTk5OTk5OTk5OX0."
     reply = Response(200, (), json.dumps({"access_token": claims + SECRET}).encode())
-    recorded = Scrubber(redactor=KEYS).response(reply, is_data=True)
+    recorded = Scrubber(redactor=KEYS).scrub_response(reply, is_plain_http=True)
     assert json.loads(recorded.body) == {"access_token": claims + REDACTED}
 
 
 @pytest.mark.parametrize("name", ["key", "secret_name", "session_key", "design_key"])
 def test_a_value_that_may_be_no_credential_leaves_a_checksum(name):
-    alice, bob = (Scrubber().request(Request("GET", f"/rows?{name}={value}")) for value in ("alice", "bob"))
+    alice, bob = (Scrubber().scrub_request(Request("GET", f"/rows?{name}={value}")) for value in ("alice", "bob"))
     assert alice.path == bob.path
     assert alice.url_checksum != bob.url_checksum
 
@@ -136,9 +139,9 @@ def test_a_mark_does_not_hide_words_that_were_added_beside_it(received, is_same)
 def test_only_the_home_can_turn_the_preset_off(tmp_path):
     home, project = Home(tmp_path), tmp_path / "project.toml"
     project.write_text('[redact]\npresets = ["email"]')
-    assert load_config(home, {}, project).redact.presets_in_force == ("email", "keys")
+    assert load_config(home, {}, project).redact.active_presets == ("email", "keys")
     home.config.write_text("[redact]\nkeys = false")
-    assert load_config(home, {}, project).redact.presets_in_force == ("email",)
+    assert load_config(home, {}, project).redact.active_presets == ("email",)
     project.write_text("[redact]\nkeys = false")
     with pytest.raises(PlayheadError, match="a project cannot turn"):
         load_config(home, {}, project)

@@ -15,7 +15,7 @@ from playhead.wire.responses import read_reply
 from support.builders import exchange, recording_of
 from support.provider import call, chunk, completion, question, sse
 
-ALL = Redactor.of(RedactSettings((r"ACC-\d{4}",), ("email", "card", "keys")))
+ALL = Redactor.from_settings(RedactSettings((r"ACC-\d{4}",), ("email", "card", "keys")))
 MAIL, CARD = "ada@example.com", "4111111111111111"
 
 
@@ -31,18 +31,18 @@ MAIL, CARD = "ada@example.com", "4111111111111111"
     ],
 )
 def test_the_presets(text, left):
-    assert ALL.text(text.encode()).decode() == (left or text).replace("#", REDACTED)
+    assert ALL.redact_text(text.encode()).decode() == (left or text).replace("#", REDACTED)
 
 
 def test_strings_are_decoded_and_every_other_byte_stays():
     body = rb'{ "id":"ACC-1234", "created":4111111111111111,"content" : "x\nada\u0040example.com \ud800", "n":1.0}'
-    assert ALL.body(body, is_data=False) == body.replace(rb"ada\u0040example.com", REDACTED.encode())
-    assert json.loads(ALL.body(body, is_data=True))["created"] == REDACTED
+    assert ALL.redact_body(body, is_user_data=False) == body.replace(rb"ada\u0040example.com", REDACTED.encode())
+    assert json.loads(ALL.redact_body(body, is_user_data=True))["created"] == REDACTED
 
 
 def test_arguments_stay_json():
     body = json.dumps(completion(calls=[call("pay", {"card": int(CARD), MAIL: f"to\n{MAIL}"})])).encode()
-    [paid] = read_reply("openai-chat", ALL.body(body, is_data=False)).message.calls
+    [paid] = read_reply("openai-chat", ALL.redact_body(body, is_user_data=False)).message.calls
     assert paid.arguments == {"card": REDACTED, REDACTED: f"to\n{REDACTED}"}
 
 
@@ -60,14 +60,16 @@ def test_a_match_is_found_wherever_a_stream_splits_it(cuts):
         events += (
             chunk(tool_calls=[{"function": {"arguments": one}, "index": index}]) for index, one in enumerate(fragments)
         )
-    said = read_reply("openai-chat", ALL.body(b"".join(sse(*events, chunk("stop"), "[DONE]")), is_data=False)).message
+    said = read_reply(
+        "openai-chat", ALL.redact_body(b"".join(sse(*events, chunk("stop"), "[DONE]")), is_user_data=False)
+    ).message
     assert said.text == f"Mail {REDACTED} é."
     assert [one.arguments for one in said.calls] == [{"n": REDACTED, "to": REDACTED}] * 2
 
 
 @given(st.binary() | st.text('{}[]":,\\\n 1a@.').map(str.encode), st.booleans())
 def test_any_bytes_are_taken_and_lose_the_match(junk, is_data):
-    assert MAIL.encode() not in ALL.body(b'{"content": "%b" %b' % (MAIL.encode(), junk), is_data)
+    assert MAIL.encode() not in ALL.redact_body(b'{"content": "%b" %b' % (MAIL.encode(), junk), is_data)
 
 
 def test_every_place_of_a_call_is_redacted_and_it_still_matches():
@@ -75,7 +77,7 @@ def test_every_place_of_a_call_is_redacted_and_it_still_matches():
     asked = exchange(
         question(f"I am {MAIL}"), completion(MAIL), labels=labels, path="/chat/completions?u=ada%40example.com"
     )
-    kept = Scrubber(redactor=ALL).exchange(asked)
+    kept = Scrubber(redactor=ALL).scrub_exchange(asked)
     assert (kept.redacted, "example" in repr(kept)) == (True, False)
     assert Matcher(recording_of(kept), []).match("openai", asked.request).exchange.id == asked.id
     form = Request(
@@ -84,13 +86,14 @@ def test_every_place_of_a_call_is_redacted_and_it_still_matches():
         (("x-user", MAIL), ("content-type", "application/x-www-form-urlencoded")),
         b"a=1&to=ada%40example.com",
     )
-    assert "example" not in repr(Scrubber(redactor=ALL).request(form))
+    assert "example" not in repr(Scrubber(redactor=ALL).scrub_request(form))
 
 
 def test_a_match_that_holds_a_mark_takes_it_in():
-    whole = Redactor.of(RedactSettings((r"Customer: .*", r"\w+:\w+")))
+    whole = Redactor.from_settings(RedactSettings((r"Customer: .*", r"\w+:\w+")))
     assert (
-        whole.text(f"To Customer: Ada, {REDACTED}, Rome\n{REDACTED}".encode()).decode() == f"To {REDACTED}\n{REDACTED}"
+        whole.redact_text(f"To Customer: Ada, {REDACTED}, Rome\n{REDACTED}".encode()).decode()
+        == f"To {REDACTED}\n{REDACTED}"
     )
 
 
@@ -104,4 +107,6 @@ def test_a_match_that_holds_a_mark_takes_it_in():
     ],
 )
 def test_no_field_is_taken_for_the_protocols_own_by_mistake(body):
-    assert b"ACC-1" not in Redactor.of(RedactSettings((r"\bACC-\d{4}\b",))).body(body, is_data=False)
+    assert b"ACC-1" not in Redactor.from_settings(RedactSettings((r"\bACC-\d{4}\b",))).redact_body(
+        body, is_user_data=False
+    )

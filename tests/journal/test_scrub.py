@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from playhead.journal.environment import in_environment
+from playhead.journal.environment import secrets_in_environment
 from playhead.journal.scrub import Scrubber
 from playhead.schemas.exchange import Labels, Request, Response
 from playhead.schemas.marks import REDACTED
@@ -23,7 +23,7 @@ ECHO = f"{KEY} {quote(KEY, safe='')} " + KEY.replace("/", "\\/")
 
 def scrubbed(path="/x", headers=(), url="http://127.0.0.1:1", body=b"", response=None):
     request = Request("POST", path, headers, body)
-    return Scrubber().exchange(replace(exchange(b"", url=url), request=request, response=response))
+    return Scrubber().scrub_exchange(replace(exchange(b"", url=url), request=request, response=response))
 
 
 @pytest.mark.parametrize(
@@ -71,17 +71,17 @@ def test_a_short_key_is_removed_from_an_error_but_not_from_a_prompt():
 
 def test_scrubbing_twice_changes_nothing():
     once = scrubbed(f"/x?key={quote(KEY)}", (("authorization", f"Bearer {KEY}"),), body=KEY.encode())
-    assert Scrubber().exchange(once) == once
+    assert Scrubber().scrub_exchange(once) == once
 
 
 def test_labels_are_scrubbed():
     labelled = exchange(b"", labels=Labels(tags={"user": KEY}))
-    assert Scrubber([KEY]).exchange(labelled).labels.tags == {"user": REDACTED}
+    assert Scrubber([KEY]).scrub_exchange(labelled).labels.tags == {"user": REDACTED}
 
 
 def test_a_command_line_loses_its_credentials():
     command = ["env", "HF_TOKEN=abc", "agent", "--api-key", KEY, "--secret=x", "http://me:pw@host/?key=1", f"say {KEY}"]
-    assert Scrubber().command([*command, "--max-tokens", "50"]) == [
+    assert Scrubber().scrub_command([*command, "--max-tokens", "50"]) == [
         *("env", f"HF_TOKEN={REDACTED}", "agent", "--api-key", REDACTED, f"--secret={REDACTED}"),
         *(f"http://host/?key={REDACTED}", f"say {REDACTED}", "--max-tokens", "50"),
     ]
@@ -96,7 +96,7 @@ def test_secrets_are_told_from_other_variables():
         "PARTITION_KEY": "customer_account_identifier",
         "DATABASE_URL": "postgresql+psycopg://app:p%40ssword@db/app",
     }
-    assert list(in_environment(environment)) == [*names[:4], KEY, "p@ssword"]
+    assert list(secrets_in_environment(environment)) == [*names[:4], KEY, "p@ssword"]
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_secrets_are_told_from_other_variables():
     ],
 )
 def test_a_shells_script_loses_its_credentials(script):
-    assert Scrubber().command(["sh", "-c", script % KEY])[2] == script % REDACTED
+    assert Scrubber().scrub_command(["sh", "-c", script % KEY])[2] == script % REDACTED
 
 
 @pytest.mark.parametrize(
@@ -121,13 +121,13 @@ def test_a_shells_script_loses_its_credentials(script):
     ],
 )
 def test_prompts_and_references_stay_in_a_command_line(command):
-    assert Scrubber().command(command) == command
+    assert Scrubber().scrub_command(command) == command
 
 
 @pytest.mark.parametrize("secret", ["$uperSecret12345", "Xk3&p9q;Lm2vTz8", "correct horse battery", "pa'ssword12345"])
 def test_all_of_an_arguments_value_is_the_credential(secret):
     for command in (["--password", secret], [f"--password={secret}"], [f"https://me:{secret.replace(' ', '')}@host"]):
-        assert secret[-5:] not in " ".join(Scrubber().command(command))
+        assert secret[-5:] not in " ".join(Scrubber().scrub_command(command))
 
 
 @pytest.mark.parametrize(
@@ -156,11 +156,11 @@ def test_a_credential_in_a_form_is_removed():
 def test_a_short_secret_stays_in_an_answer_and_goes_from_an_error_inside_a_200():
     scrubber = Scrubber(["postgres"])
     answer = Response(200, (), b'{"error": null, "output": [{"input": {"error": "Use postgres."}}]}')
-    assert scrubber.response(answer) == answer
+    assert scrubber.scrub_response(answer) == answer
     for error in (b'{"status": "error", "message": "bad key postgres"}', b'{"result": {"error": "bad key postgres"}}'):
-        assert b"postgres" not in scrubber.response(Response(200, (), error)).body
+        assert b"postgres" not in scrubber.scrub_response(Response(200, (), error)).body
     said, failed = sse(chunk(content="Use postgres."), {"error": {"message": "bad key postgres"}})
-    scrubbed_stream = scrubber.response(Response(200, (), said + failed)).body
+    scrubbed_stream = scrubber.scrub_response(Response(200, (), said + failed)).body
     assert scrubbed_stream == said + failed.replace(b"postgres", REDACTED.encode())
 
 
@@ -168,5 +168,5 @@ def test_a_short_secret_stays_in_an_answer_and_goes_from_an_error_inside_a_200()
 def test_a_key_that_the_model_says_back_in_fragments_is_removed(cuts):
     text, edges = f'It is "{KEY}", 是 {KEY}.', [0, *sorted(cuts), 99]
     stream = b"".join(sse(*(chunk(content=text[a:b]) for a, b in itertools.pairwise(edges)), "[DONE]"))
-    result = Scrubber([KEY]).exchange(exchange(question(f"What is in KEY={KEY}?"), stream))
+    result = Scrubber([KEY]).scrub_exchange(exchange(question(f"What is in KEY={KEY}?"), stream))
     assert read_reply("openai-chat", result.response.body).message.text == text.replace(KEY, REDACTED)

@@ -72,9 +72,13 @@ def test_a_cutter_hashes_only_the_end_of_a_history_that_it_knows(monkeypatch):
     history, tools = [{"content": f"{n}" * 1000} for n in range(50)], [{"name": f"tool {n}"} for n in range(20)]
     splitter, hashed = BodySplitter(), []
     splitter.split(json.dumps({"messages": history[:48], "tools": tools}).encode())
-    monkeypatch.setattr(
-        "playhead.formats.pieces.content_hash", lambda piece: hashed.append(piece) or content_hash(piece)
-    )
     body = json.dumps({"messages": history, "tools": tools}).encode()
-    assert splitter.split(body) == (split_body(body), content_hash(body))
+    expected = split_body(body), content_hash(body)
+
+    def hash_and_note(piece):
+        hashed.append(piece)
+        return content_hash(piece)
+
+    monkeypatch.setattr("playhead.formats.pieces.content_hash", hash_and_note)
+    assert splitter.split(body) == expected
     assert list(map(json.loads, hashed)) == history[45:]

@@ -39,7 +39,7 @@ def _secrets_of(command: Sequence[str]) -> list[str]:
     """A client's config gives a server keys that the agent's own environment lacks."""
     pairs = list(zip(["", *command], command, strict=False))
     in_flags = (word[start:end] for before, word in pairs for start, end in credentials.spans_in_argument(before, word))
-    in_urls = (secret for word in command if "://" in word for secret in credentials.in_url(word))
+    in_urls = (secret for word in command if "://" in word for secret in credentials.secrets_in_url(word))
     return [*in_environment(os.environ), *in_flags, *in_urls]
 
 
@@ -97,7 +97,7 @@ class _InJournal:
             self._config = Config()
         self._name = name
         self._session = new_id()
-        self._scrubber = Scrubber(_secrets_of(command), Redactor.of(self._config.redact))
+        self._scrubber = Scrubber(_secrets_of(command), Redactor.from_settings(self._config.redact))
         self._journal = JournalWriter(home, self._config.journal.max_bytes)
 
     def begin(self, line: bytes) -> ExchangeCloser:
