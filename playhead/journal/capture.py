@@ -216,7 +216,7 @@ def stdio_request(session: str, line: bytes) -> Request:
 
 
 def close_stdio_call(capture: Capture, lines: bytes, is_abandoned: bool, exit_code: int | None) -> None:
-    """Record the server's lines and end a `STDIO` exchange. `exit_code` is set if the server exited before answering."""
+    """Record the server's lines and end a `STDIO` exchange. `exit_code` is set if the server exited first."""
     headers: Headers = ()
     fault = None
     if exit_code is not None:

@@ -179,7 +179,7 @@ class JournalReader:
 
 
 class Backlog:
-    """Counts the entries that the store lacks. It caches the counts of finished files, as an outage leaves thousands."""
+    """Counts the entries that the store lacks. It caches finished files, because an outage leaves thousands."""
 
     def __init__(self, folder: JournalFolder) -> None:
         self._folder = folder
