@@ -38,7 +38,9 @@ class ExchangeLog(Protocol):
 def _secrets_of(command: Sequence[str]) -> list[str]:
     """A client's config gives a server keys that the agent's own environment lacks."""
     pairs = list(zip(["", *command], command, strict=False))
-    in_flags = (word[start:end] for before, word in pairs for start, end in credentials.spans_in_argument(before, word))
+    in_flags = (
+        word[start:end] for before, word in pairs for start, end in credentials.secret_spans_in_argument(before, word)
+    )
     in_urls = (secret for word in command if "://" in word for secret in credentials.secrets_in_url(word))
     return [*in_environment(os.environ), *in_flags, *in_urls]
 
