@@ -1,122 +1,169 @@
-"""`playhead run`."""
+"""`playhead run`: records one command as one run."""
 
 import os
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.options import CommandArgument, Many, SettingsFlags
-from playhead.render.terminal import say
+from playhead.cli.options import CommandArgument, Repeated, SettingsFlags
+from playhead.render.terminal import print_message, print_warning
 from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
     from playhead.formats.recording import Recording
+    from playhead.journal.scrub import Scrubber
+    from playhead.proxy.transports.stack import TransportStack
+    from playhead.schemas.runs import Run
+    from playhead.session.session import SessionResult
 
-_NO_TRAFFIC = """playhead: warning: the command made no call through Playhead. The likely causes:
+_NO_TRAFFIC = """the command made no call through Playhead. The likely causes:
   - its code sets base_url= itself, which beats OPENAI_BASE_URL, ANTHROPIC_BASE_URL and GOOGLE_GEMINI_BASE_URL
   - it loads a .env file with override=True, or starts the agent without those variables (docker, sudo, ssh)
   - its client reads another variable: name that with --via VAR (Azure: --via AZURE_OPENAI_ENDPOINT)
   - its client takes the URL from a config file, as Codex does
   - it answered from a cache, or ended before its first call"""
-_UNTOLD = "  notice the webhook has not been told yet; the next `serve` or `run` with this webhook tries again"
-_UNREACHED = (
-    "playhead: warning: no variable leads to the upstream '{name}'. The command reaches it only as "
-    "$PLAYHEAD_URL/{name}; its SDKs go to {others}."
-)
+_WEBHOOK_PENDING = "  notice the webhook has not been told yet; the next `serve` or `run` with this webhook tries again"
 
 
 def run(
     command: CommandArgument = None,
-    save: Annotated[Path | None, typer.Option(metavar="TAPE", help="Also write the run to this tape.")] = None,
-    via: Annotated[
-        Many, typer.Option(metavar="VAR", help="Also record the service whose URL this variable holds.")
+    save: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="TAPE",
+            help="Also write the run to this tape. If a signal interrupts the run, an existing tape is kept.",
+        ),
     ] = None,
-    tag: Annotated[Many, typer.Option(metavar="K=V", help="Tag the run.")] = None,
+    via: Annotated[
+        Repeated, typer.Option(metavar="VAR", help="Also record the service whose URL this variable holds. Repeatable.")
+    ] = None,
+    tag: Annotated[Repeated, typer.Option(metavar="K=V", help="Tag the run. Repeatable.")] = None,
     *,
     settings: SettingsFlags,
 ) -> None:
-    """Record one process as one run, and exit as it did."""
+    """Record one command as one run.
+
+    Playhead points the command's SDKs at a proxy of its own, so no server needs to be running.
+
+    It exits as the command did, or with 128 + N after signal N. If Ctrl-C ends the command, it also ends Playhead once
+    the run is recorded, so that a shell's loop stops.
+    """
     from playhead.analysis.runs import read_run
     from playhead.config.home import Home
     from playhead.config.load import load_config
-    from playhead.formats.tape import check_tape_path, starts_like_a_tape
-    from playhead.journal.environment import in_environment
+    from playhead.formats.tape import check_tape_path
     from playhead.journal.redaction import Redactor
     from playhead.journal.scrub import Scrubber
     from playhead.journal.writer import JournalWriter
-    from playhead.proxy.local_server import LocalServer
     from playhead.proxy.transports.stack import TransportStack
-    from playhead.proxy.transports.upstream import UpstreamTransport
-    from playhead.render.run_text import next_steps, run_summary
     from playhead.schemas.events import Started
     from playhead.schemas.exchange import now
-    from playhead.session.dotenv import DotenvRouter, find_dotenv
-    from playhead.session.environment import Redirection, keys_in, urls_in_dotenv
-    from playhead.session.process import check_command, run_command
-    from playhead.session.session import ProxySession
+    from playhead.session.dotenv import CommandEnvironment
+    from playhead.session.environment import Redirection, key_variable_names
+    from playhead.session.process import check_command
+    from playhead.session.session import RunSession
     from playhead.store.owner import dashboard_of
 
     command = command or []
+    via = via or []
     check_command(command, "playhead run -- python agent.py")
     if save:
         check_tape_path(save)
-    home, moved = Home.find(os.environ), settings.moved()
-    dotenv = find_dotenv(command, Path())
-    followed = urls_in_dotenv(dotenv.values, os.environ, via or [], moved)
-    redirection = Redirection.of({**os.environ, **followed}, via or [])
-    config = load_config(home, os.environ, settings.config_file, moved, redirection.urls)
-    secrets = [secret for values in (os.environ, *dotenv.all_values) for secret in in_environment(values)]
-    scrubber = Scrubber(secrets, Redactor.of(config.redact))
-    for variable, url in followed.items():
-        say(f"playhead: {variable} is {scrubber.url(url)}, from {dotenv.path}")
-    for name in moved.keys() - redirection.names.values():
-        say(_UNREACHED.format(name=name, others=", ".join(dict.fromkeys(redirection.names.values()))))
-    started = Started(command, _tags(tag or []), redirection.unusual, keys_in(os.environ), keys_in(dotenv.values))
-    guessed = {redirection.names[variable] for variable in followed if variable not in (via or [])}
-    with TransportStack(home, {**dotenv.values, **os.environ}, dashboard_of(home), started.tags) as steering:
+
+    home = Home.find(os.environ)
+    overridden = settings.upstream_urls()
+    environment = CommandEnvironment(command, Path(), os.environ, via, overridden)
+    redirection = Redirection.from_environment(environment.with_dotenv_urls, via)
+    config = load_config(home, os.environ, settings.config_file, overridden, redirection.upstream_urls)
+    scrubber = Scrubber(environment.secrets, Redactor.from_settings(config.redact))
+    for variable, url in environment.dotenv_urls.items():
+        print_message(f"playhead: {variable} is {scrubber.scrub_url(url)}, from {environment.dotenv.path}")
+    _warn_of_unreachable_upstreams(overridden, redirection.upstream_names)
+    started = Started(
+        command,
+        tags=_parse_tags(tag or []),
+        variables=redirection.custom_paths,
+        keys=key_variable_names(os.environ),
+        dotenv_keys=key_variable_names(environment.dotenv.values),
+    )
+
+    with TransportStack(home, environment.loaded, dashboard_url=dashboard_of(home), tags=started.tags) as stack:
         with JournalWriter(home, config.journal.max_bytes) as journal:
-            live = DotenvRouter(UpstreamTransport(LocalServer.find(home)), dotenv, os.environ, guessed, moved)
-            proxy = ProxySession(config, live, journal, scrubber, steering)
-            with proxy.serving(started, redirection.paths, os.environ) as environment:
-                ended = run_command(command, environment)
-            outcome = proxy.outcome(ended.code, ended.stderr)
-        recording = outcome.recording
-        told = read_run(recording, config, now())
-        if attention := told.attention:
-            steering.call_a_person(told.id, attention.kind, attention.message, attention.since)
+            transport = stack.wrap(environment.open_upstream(home, redirection))
+            session = RunSession(stack.configure(config), transport, journal, scrubber, on_handoff=stack.notify_handoff)
+            result = session.run(started, redirection.paths, os.environ)
+        recorded_run = read_run(result.recording, config, now())
+        attention = recorded_run.attention
+        if attention:
+            stack.notify(recorded_run.id, attention.kind, attention.message, attention.since)
+
+    _print_summary(result.recording, recorded_run, stack)
+    _finish(result, recorded_run, save, command, scrubber)
+
+
+def _parse_tags(flags: list[str]) -> dict[str, str]:
+    tags = {}
+    for flag in flags:
+        key, equals, value = flag.partition("=")
+        if not key or not equals:
+            raise PlayheadError("--tag takes KEY=VALUE, such as --tag tier=hard.")
+        tags[key] = value
+    return tags
+
+
+def _warn_of_unreachable_upstreams(overridden: Collection[str], upstream_names: Mapping[str, str]) -> None:
+    reachable = list(dict.fromkeys(upstream_names.values()))
+    for name in overridden:
+        if name not in reachable:
+            print_warning(
+                f"no variable leads to the upstream '{name}'. The command reaches it only as $PLAYHEAD_URL/{name}; "
+                f"its SDKs go to {', '.join(reachable)}."
+            )
+
+
+def _print_summary(recording: "Recording", recorded_run: "Run", stack: "TransportStack") -> None:
+    from playhead.render.run_text import format_run_summary
+
     if not len(recording):
-        say(_NO_TRAFFIC)
-    say(run_summary(told))
-    if steering.outbox and any(notice.run == told.id for notice in steering.outbox.waiting()):
-        say(_UNTOLD)
-    if save and ended.was_interrupted and starts_like_a_tape(save):
-        say(f"  kept   {save} as it was, since this run was interrupted")
-        say(f"         to save this run too: playhead export {recording.run} -o TAPE")
-        save = None
-    if save:
-        _save(recording, told.numbers, save)
+        print_warning(_NO_TRAFFIC)
+    print_message(format_run_summary(recorded_run))
+    queue = stack.webhook_queue
+    if queue and any(notice.run == recorded_run.id for notice in queue.pending()):
+        print_message(_WEBHOOK_PENDING)
+
+
+def _finish(
+    result: "SessionResult", recorded_run: "Run", tape: Path | None, command: list[str], scrubber: "Scrubber"
+) -> None:
+    """Save the tape if one was asked for, suggest what to do next, and exit as the command did."""
+    from playhead.formats.tape import starts_like_a_tape
+    from playhead.render.run_text import format_next_commands
+
+    recording = result.recording
+    if tape and result.was_interrupted and starts_like_a_tape(tape):
+        print_message(f"  kept   {tape} as it was, since this run was interrupted")
+        print_message(f"         to save this run too: playhead export {recording.run} -o TAPE")
+        tape = None
+    if tape:
+        _save_tape(recording, recorded_run.numbers, tape)
     if len(recording):
-        say(next_steps(recording.run, save, scrubber.command(command)))
-    raise typer.Exit(outcome.exit_code)
+        print_message(format_next_commands(recording.run, tape, scrubber.scrub_command(command)))
+    raise typer.Exit(result.exit_code)
 
 
-def _save(recording: "Recording", numbers: dict[str, int], tape: Path) -> None:
+def _save_tape(recording: "Recording", step_numbers: dict[str, int], tape: Path) -> None:
     from playhead.formats.tape import write_tape
 
     if not len(recording) and tape.exists():
-        say(f"  kept   {tape} as it was, since this run has no calls")
+        print_message(f"  kept   {tape} as it was, since this run has no calls")
         return
-    replaced = tape.is_file()
+    message = f"  saved  {tape}"
+    if tape.is_file():
+        message += ", in place of the earlier tape"
     try:
-        write_tape(recording, numbers, tape)
+        write_tape(recording, step_numbers, tape)
     except PlayheadError as error:
         raise PlayheadError(f"{error} The run is kept: playhead export {recording.run} -o TAPE") from None
-    say(f"  saved  {tape}{', in place of the earlier tape' * replaced}")
-
-
-def _tags(flags: list[str]) -> dict[str, str]:
-    pairs = [flag.partition("=") for flag in flags]
-    if not all(key and equals for key, equals, _ in pairs):
-        raise PlayheadError("--tag takes KEY=VALUE, such as --tag tier=hard.")
-    return {key: value for key, _, value in pairs}
+    print_message(message)

@@ -1,40 +1,43 @@
-"""`playhead serve`."""
+"""`playhead serve`: runs the proxy, the recorder and the dashboard until it is stopped."""
 
 import os
 from typing import TYPE_CHECKING
 
 from playhead.cli.options import ListenFlags, SettingsFlags
-from playhead.render.terminal import out
+from playhead.render.terminal import print_result
 
 if TYPE_CHECKING:
     from playhead.cli.server import Addresses
 
 
 def serve(listen: ListenFlags, settings: SettingsFlags) -> None:
-    """Start the proxy, the recorder and the dashboard."""
-    from playhead.cli.server import Listening, Reloader, serve_until_stopped
+    """Start the proxy, the recorder and the dashboard.
+
+    One `serve` may run for each home. It reloads the settings when their file changes.
+
+    Ctrl-C or SIGTERM gives calls in flight `grace_seconds` to finish, and then stores the journal. A second Ctrl-C
+    stops it at once, and leaves the journal for the next start.
+    """
+    from playhead.cli.server import ListenOptions, SettingsReloader, serve_until_stopped
     from playhead.config.home import Home
     from playhead.config.load import config_files
 
     home = Home.find(os.environ)
-    reloader = Reloader(config_files(home, settings.config_file), lambda: settings.load(home))
-    serve_until_stopped(home, reloader, Listening.of(listen), lambda at: out(_banner(at, str(home.path))))
+    reloader = SettingsReloader(config_files(home, settings.config_file), lambda: settings.load(home))
+
+    def print_banner(addresses: "Addresses") -> None:
+        print_result(_format_banner(addresses, str(home.path)))
+
+    serve_until_stopped(home, reloader, ListenOptions.from_flags(listen), print_banner)
 
 
-def _banner(at: "Addresses", data: str) -> str:
+def _format_banner(addresses: "Addresses", data_folder: str) -> str:
     from playhead.session.environment import SDKS
 
-    others = [url for name, url in at.base_urls.items() if name not in SDKS]
-    return "\n".join(
-        [
-            f"Playhead is recording. See the runs at {at.dashboard}",
-            "",
-            "Point an SDK at it:",
-            *(f"  export {sdk.urls[0]}={at.base_urls[name]}" for name, sdk in SDKS.items()),
-            "Other base URLs:",
-            *(f"  {url}" for url in others),
-            "",
-            *at.notes,
-            f"Data is in {data}. Ctrl-C stops it.",
-        ]
-    )
+    lines = [f"Playhead is recording. See the runs at {addresses.dashboard}", "", "Point an SDK at it:"]
+    for name, sdk in SDKS.items():
+        lines.append(f"  export {sdk.urls[0]}={addresses.base_urls[name]}")
+    lines.append("Other base URLs:")
+    lines += [f"  {url}" for name, url in addresses.base_urls.items() if name not in SDKS]
+    lines += ["", *addresses.notes, f"Data is in {data_folder}. Ctrl-C stops it."]
+    return "\n".join(lines)

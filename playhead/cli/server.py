@@ -1,6 +1,6 @@
-"""What `serve` and `demo` run. This process is the proxy; it starts a second one for the recorder and the dashboard.
+"""The long-running server behind `serve` and `demo`.
 
-Watches the files of the settings for `serve`.
+This process is the proxy. It starts a second one for the recorder and the dashboard, so that no query delays a token.
 """
 
 import contextlib
@@ -9,214 +9,279 @@ import gc
 import logging
 import os
 import signal
+import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from msgspec.structs import replace
 
-from playhead.cli.options import ListenFlags, at_stop_signals
+from playhead.cli.options import ListenFlags
+from playhead.cli.signals import handle_stop_signals
 from playhead.config.home import Home
 from playhead.dashboard.launch import ProxyStatus, RecorderProcess, StartupMessage
-from playhead.formats.files import LARGEST_TEXT_FILE
+from playhead.formats.files import MAX_TEXT_FILE_BYTES
 from playhead.journal.folder import try_lock
 from playhead.journal.writer import JournalWriter
 from playhead.proxy.access import MAKE_A_TOKEN, Access, is_loopback
-from playhead.proxy.app import ProxyApp
-from playhead.proxy.local_server import announced
-from playhead.proxy.server import Server, is_everywhere, listen, make_room, url_of
+from playhead.proxy.admission import LocalServer
+from playhead.proxy.server import Server, listen, listens_on_all_addresses, local_url, raise_file_limit
 from playhead.proxy.transports.stack import TransportStack
 from playhead.proxy.transports.upstream import UpstreamTransport
-from playhead.render.terminal import say
+from playhead.render.terminal import print_message
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.settings import Config
+from playhead.session.session import ProxySession
 from playhead.store.connection import check_available
 from playhead.store.owner import RemoteDatabase
 
 log = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 0.25
-_KEPT = "The settings stay as they were."
+_MIN_SAFE_TOKEN_LENGTH = 16
+_RELOAD_POLL_SECONDS = 0.25
+_SETTINGS_KEPT = "The settings stay as they were."
 
 
-class Reloader:
-    """`config` is the latest that was right. A file that is lost must not lift a limit or a data boundary."""
+class ListenOptions(NamedTuple):
+    """Where the server listens, and who may call it."""
 
-    def __init__(self, files: Sequence[Path], load: Callable[[], Config]) -> None:
-        self._files = files
-        self._load = load
-        self._seen = self._taken = self._in_use = self._contents()
-        self.config = load()
-
-    @contextlib.contextmanager
-    def watching(self, adopt: Callable[[Config], None]) -> Iterator[None]:
-        stopping = threading.Event()
-
-        def watch() -> None:
-            while not stopping.wait(_LOOK_SECONDS):
-                try:
-                    self.look(adopt)
-                except Exception:
-                    log.exception("could not reload the settings. %s", _KEPT)
-
-        (thread := threading.Thread(target=watch, name="reloader", daemon=True)).start()
-        try:
-            yield
-        finally:
-            stopping.set()
-            thread.join()
-
-    def look(self, adopt: Callable[[Config], None]) -> None:
-        """A change counts once two looks agree, since an editor may be halfway through its save."""
-        before, self._seen = self._seen, self._contents()
-        if self._seen != before or self._seen == self._taken:
-            return
-        files = zip(self._files, self._in_use, self._seen, strict=True)
-        self._taken, gone = self._seen, [file for file, old, new in files if old and not new]
-        try:
-            if gone:
-                raise PlayheadError(f"{gone[0]} is gone or empty. To have no settings, leave a comment in it.")
-            config = self._load()
-            if self._contents() != self._taken:
-                self._taken = []
-                return
-            adopt(config)
-        except PlayheadError as error:
-            log.error("%s %s", error, _KEPT)
-            return
-        store = ", but for [store], which needs a restart" * (config.store != self.config.store)
-        self.config, self._in_use = config, self._seen
-        log.warning("reloaded the settings%s", store)
-
-    def _contents(self) -> list[bytes | None]:
-        return [_content(file) for file in self._files]
-
-
-def _content(file: Path) -> bytes | None:
-    try:
-        if not file.is_file():
-            return None
-        with file.open("rb") as opened:
-            return opened.read(LARGEST_TEXT_FILE + 1)
-    except OSError:
-        return None
-
-
-_SHORTEST_SAFE_TOKEN = 16
-
-
-class Listening(NamedTuple):
     host: str
     port: int
     dashboard_port: int
     access: Access
 
     @classmethod
-    def of(cls, flags: ListenFlags) -> "Listening":
+    def from_flags(cls, flags: ListenFlags) -> Self:
         return cls(flags.host, flags.port, flags.dashboard_port, flags.access())
+
+    @classmethod
+    def of(cls, flags: ListenFlags) -> Self:  # TEMP-ALIAS
+        return cls.from_flags(flags)
 
 
 class Addresses(NamedTuple):
+    """The URLs of a server that has started."""
+
     proxy: str
     dashboard: str
     base_urls: dict[str, str]
-    notes: list[str]  # on who may call
+    """The base URL on the proxy for each upstream."""
+    notes: list[str]
+    """What the user should know about who may call."""
 
 
 def serve_until_stopped(
     home: Home,
-    settings: Reloader,
-    listening: Listening,
-    ready: Callable[[Addresses], None],
+    reloader: "SettingsReloader",
+    options: ListenOptions,
+    on_ready: Callable[[Addresses], None],
     stopping: threading.Event | None = None,
     is_demo: bool = False,
 ) -> None:
-    """`ready` is called once both ports are open, and must not wait on either. `stopping` is set at a stop signal."""
-    check_available(home, config := settings.config)
-    host, port, dashboard_port, access = listening
-    if port == dashboard_port != 0:
-        raise PlayheadError(f"the proxy and the dashboard cannot both have port {port}. Change --dashboard-port.")
-    proxy, dashboard = listen(host, port), listen(host, dashboard_port, "--dashboard-port")
-    url = url_of(proxy)
+    """Run the proxy and the recorder until a signal stops them.
 
-    def base_urls(config: Config) -> dict[str, str]:
-        return {name: f"{url}/{name}" for name in config.upstreams}
+    `on_ready` is called once both ports are open, and must not wait for a response from either. `stopping` is set when
+    the signal comes.
+    """
+    config = reloader.config
+    check_available(home, config)
+    proxy_socket, dashboard_socket = _open_ports(options)
+    proxy_url = local_url(proxy_socket)
+    notes = _access_notes(options, listens_on_all_addresses(proxy_socket))
+    addresses = Addresses(proxy_url, local_url(dashboard_socket), _base_urls(proxy_url, config), notes)
 
-    addresses = Addresses(url, url_of(dashboard), base_urls(config), _notes(listening, is_everywhere(proxy)))
     home.create()
-    if not (only_one := try_lock(home.serve_lock)):
+    serve_lock = try_lock(home.serve_lock)
+    if not serve_lock:
         raise PlayheadError(f"another `playhead serve` is using {home.path}. Stop it, or set another PLAYHEAD_HOME.")
-    steering = TransportStack(home, os.environ, addresses.dashboard, look_up=functools.partial(_runs_of, home))
-    with steering:  # to the last: the recorder leaves it notices
-        journal = JournalWriter(home, config.journal.max_bytes, is_vital=True)
-        with journal, announced(home, proxy.getsockname()[1]) as neighbour:
-            live = UpstreamTransport()
-            relay = ProxyApp(
-                _within_means(config), live, journal, announced=neighbour, steering=steering, access=access
+
+    look_up = functools.partial(_look_up_runs, home)
+    # The stack is closed last, since it sends the webhook notices that the recorder queues while it stops.
+    with TransportStack(home, os.environ, dashboard_url=addresses.dashboard, look_up=look_up) as stack:
+        with (
+            JournalWriter(home, config.journal.max_bytes, is_vital=True) as journal,
+            LocalServer.announce(home, proxy_socket.getsockname()[1]) as local_server,
+        ):
+            session = ProxySession(
+                stack.configure(_fit_to_file_limit(config)),
+                stack.wrap(UpstreamTransport()),
+                journal,
+                on_handoff=stack.notify_handoff,
+                access=options.access,
+                local_server=local_server,
             )
-            server = Server(relay, config.proxy.grace_seconds, relay.drain)
+            server = session.create_server(config.proxy.grace_seconds)
 
-            def pulse() -> ProxyStatus:
-                return ProxyStatus(
-                    relay.relayed, len(server.server_state.connections), dict(relay.refused), journal.unfiled
-                )
+            def read_status() -> ProxyStatus:
+                connections = len(server.server_state.connections)
+                return ProxyStatus(session.app.relayed, connections, dict(session.app.refused), journal.unsaved_drops)
 
-            briefing = StartupMessage(
-                home=str(home.path), config=config, is_demo=is_demo, base_urls=addresses.base_urls, access=access
+            startup = StartupMessage(
+                home=str(home.path),
+                config=config,
+                is_demo=is_demo,
+                base_urls=addresses.base_urls,
+                access=options.access,
             )
-            recorder = RecorderProcess(briefing, dashboard, pulse)
+            recorder = RecorderProcess(startup, dashboard_socket, read_status)
 
-            def adopt(new: Config) -> None:
-                relay.configure(_within_means(new))
-                journal.set_cap(new.journal.max_bytes)
-                server.grace = new.proxy.grace_seconds
-                recorder.configure(new, base_urls(new))
+            def apply_config(new_config: Config) -> None:
+                session.app.configure(stack.configure(_fit_to_file_limit(new_config)))
+                journal.set_cap(new_config.journal.max_bytes)
+                server.grace_seconds = new_config.proxy.grace_seconds
+                recorder.configure(new_config, _base_urls(proxy_url, new_config))
 
-            _stop_at_signals(server, recorder, stopping or threading.Event())
-            ready(addresses)
-            gc.freeze()
-            gc.set_threshold(2000)  # from here on garbage may hold a request, and a long pause would delay tokens
-            with settings.watching(adopt):
-                server.run_on(proxy, live.close)
-        dashboard.close()
+            _stop_on_signals(server, recorder, stopping or threading.Event())
+            on_ready(addresses)
+            _tune_garbage_collector()
+            with reloader.watch(apply_config):
+                server.run_on(proxy_socket)
+        dashboard_socket.close()
         recorder.stop()
-    only_one.release()
+    serve_lock.release()
 
 
-def _runs_of(home: Home, steps: list[str]) -> dict[str, str]:
+def _open_ports(options: ListenOptions) -> tuple[socket.socket, socket.socket]:
+    if options.port and options.port == options.dashboard_port:
+        raise PlayheadError(
+            f"the proxy and the dashboard cannot both have port {options.port}. Change --dashboard-port."
+        )
+    return listen(options.host, options.port), listen(options.host, options.dashboard_port, "--dashboard-port")
+
+
+def _base_urls(proxy_url: str, config: Config) -> dict[str, str]:
+    return {name: f"{proxy_url}/{name}" for name in config.upstreams}
+
+
+def _look_up_runs(home: Home, steps: list[str]) -> dict[str, str]:
     recorder = RemoteDatabase.find(home)
-    return recorder.runs_of(steps) if recorder else {}
+    if not recorder:
+        return {}
+    return recorder.runs_of(steps)
 
 
-def _within_means(config: Config) -> Config:
-    """Past the system's limit on open files, a client would get no answer at all."""
-    if (room := make_room(wanted := config.proxy.max_connections)) < wanted:
-        log.warning("warning: the limit on open files allows %d connections, not %d. Raise `ulimit -n`.", room, wanted)
-    return replace(config, proxy=replace(config.proxy, max_connections=room))
+def _fit_to_file_limit(config: Config) -> Config:
+    """Lower `max_connections` to what the limit on open files allows. Past that, a client would get no response."""
+    wanted = config.proxy.max_connections
+    allowed = raise_file_limit(wanted)
+    if allowed < wanted:
+        message = "warning: the limit on open files allows %d connections, not %d. Raise `ulimit -n`."
+        log.warning(message, allowed, wanted)
+    return replace(config, proxy=replace(config.proxy, max_connections=allowed))
 
 
-def _notes(listening: Listening, everywhere: bool) -> list[str]:
-    token, notes = listening.access.token, []
-    if everywhere:
+def _tune_garbage_collector() -> None:
+    """Make collections short and frequent. Garbage may hold a whole request, and a long pause would delay tokens."""
+    gc.freeze()
+    gc.set_threshold(2000)
+
+
+def _access_notes(options: ListenOptions, is_on_all_addresses: bool) -> list[str]:
+    token = options.access.token
+    notes = []
+    if is_on_all_addresses:
         notes.append("It listens on all addresses. From elsewhere, put this machine's name in those URLs.")
     if token:
         notes.append("Calls need PLAYHEAD_TOKEN in the header x-playhead-token, and the dashboard asks for it.")
-    if not is_loopback(listening.host) and not token:
+    if is_loopback(options.host):
+        return notes
+    if not token:
         notes.append("Warning: anyone who can reach these ports can read every prompt, and spend this server's keys.")
-    elif not is_loopback(listening.host) and len(token or "") < _SHORTEST_SAFE_TOKEN:
+    elif len(token) < _MIN_SAFE_TOKEN_LENGTH:
         notes.append(f"Warning: so short a token can be guessed. Make another: {MAKE_A_TOKEN}")
     return notes
 
 
-def _stop_at_signals(server: Server, recorder: RecorderProcess, stopping: threading.Event) -> None:
+def _stop_on_signals(server: Server, recorder: RecorderProcess, stopping: threading.Event) -> None:
     def stop(number: int, _: object) -> None:
-        if server.should_exit and number == signal.SIGINT:
-            server.force_exit = True
-            recorder.kill()
-        elif not server.should_exit:
+        if not server.should_exit:
             server.stop()
             stopping.set()
-            say("playhead: finishing calls in flight and storing the journal; Ctrl-C again stops at once")
+            print_message("playhead: finishing calls in flight and storing the journal; Ctrl-C again stops at once")
+        elif number == signal.SIGINT:
+            server.force_exit = True
+            recorder.kill()
 
-    at_stop_signals(stop)
+    handle_stop_signals(stop)
+
+
+class SettingsReloader:
+    """Loads the settings again when their files change. `config` is the latest version that was valid."""
+
+    def __init__(self, files: Sequence[Path], load: Callable[[], Config]) -> None:
+        self._files = files
+        self._load = load
+        # Each of these is the contents of all the files.
+        self._last_seen = self._read_files()
+        self._last_tried = self._last_seen
+        self._in_use = self._last_seen
+        self.config = load()
+
+    @contextlib.contextmanager
+    def watch(self, apply: Callable[[Config], None]) -> Iterator[None]:
+        """Poll the files in a thread for as long as the context lasts."""
+        stopping = threading.Event()
+
+        def poll_until_stopped() -> None:
+            while not stopping.wait(_RELOAD_POLL_SECONDS):
+                try:
+                    self.poll(apply)
+                except Exception:
+                    log.exception("could not reload the settings. %s", _SETTINGS_KEPT)
+
+        thread = threading.Thread(target=poll_until_stopped, name="reloader", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stopping.set()
+            thread.join()
+
+    def poll(self, apply: Callable[[Config], None]) -> None:
+        """Apply a change once two polls agree on it. At the first, an editor may be halfway through saving."""
+        previous = self._last_seen
+        self._last_seen = self._read_files()
+        if self._last_seen != previous or self._last_seen == self._last_tried:
+            return
+        self._last_tried = self._last_seen
+        try:
+            self._reload(apply)
+        except PlayheadError as error:
+            log.error("%s %s", error, _SETTINGS_KEPT)
+
+    def _reload(self, apply: Callable[[Config], None]) -> None:
+        for file, old_content, new_content in zip(self._files, self._in_use, self._last_seen, strict=True):
+            if old_content and not new_content:  # A lost file must not lift a limit or a data boundary.
+                raise PlayheadError(f"{file} is gone or empty. To have no settings, leave a comment in it.")
+        config = self._load()
+        if self._read_files() != self._last_seen:  # A file changed while it was being loaded.
+            self._last_tried = []
+            return
+
+        apply(config)
+        if config.store == self.config.store:
+            log.warning("reloaded the settings")
+        else:
+            log.warning("reloaded the settings, but for [store], which needs a restart")
+        self.config = config
+        self._in_use = self._last_seen
+
+    def _read_files(self) -> list[bytes | None]:
+        return [_read_file(file) for file in self._files]
+
+    look = poll  # TEMP-ALIAS
+
+
+def _read_file(file: Path) -> bytes | None:
+    try:
+        if not file.is_file():
+            return None
+        with file.open("rb") as opened:
+            return opened.read(MAX_TEXT_FILE_BYTES + 1)
+    except OSError:
+        return None
+
+
+Listening = ListenOptions  # TEMP-ALIAS
+Reloader = SettingsReloader  # TEMP-ALIAS

@@ -54,7 +54,7 @@ def main() -> None:
     recorder.start()
     try:
         with announced(home, *address_of(listener)) as address:
-            server = Server(build_app(services, address.secret), grace=2)
+            server = Server(build_app(services, address.secret), grace_seconds=2)
             threading.Thread(target=follow_the_proxy, args=(server,), daemon=True).start()
             server.run_on(listener)
     finally:

@@ -1,1 +1,1 @@
-"""The relay, and a private one around a command. It knows nothing of the store."""
+"""The request path: accepts a call, records it, sends it through the transports and streams the response back."""

@@ -1,86 +1,52 @@
-"""Checks the token that a client gives, and slows down one that guesses.
+"""Decides who may use the proxy and the dashboard.
 
-Finds out who is at the other end of a loopback connection. TCP does not say, but the system knows.
-
-Who may call. A browser will send a page's requests to loopback, and a hostile DNS name can point there.
+Listening on loopback is not enough to keep others out. A browser will send any page's requests to loopback, and a
+hostile DNS name can point there. So without a token, the `Host` header must name this machine.
 """
 
 import asyncio
-import contextlib
 import functools
 import hmac
 import ipaddress
-import os
 import re
-import socket
-import struct
-import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from cachetools import TTLCache
 from msgspec import Struct
 
-from playhead.client.shim.hosts import Host, running_replays
 from playhead.proxy.asgi import Scope
 from playhead.schemas.errors import PlayheadError
 
 MAKE_A_TOKEN = "export PLAYHEAD_TOKEN=$(openssl rand -hex 24)"
-FOREIGN = "this request comes from another site's page. Playhead answers only programs and its own pages."
-SHARE_IT = f"To share it, start it with a token: {MAKE_A_TOKEN}"
+HOW_TO_SHARE = f"To share it, start it with a token: {MAKE_A_TOKEN}"
+CROSS_SITE_MESSAGE = "this request comes from another site's page. Playhead answers only programs and its own pages."
+TOO_MANY_GUESSES = "too many wrong tokens have come from this address. Wait a few seconds, and try again."
 
-
-@functools.lru_cache(256)
-def name_in(host: str) -> str:
-    """Without the port of a Host header. Empty if it is no host."""
-    try:
-        is_bare = host.count(":") > 1 and not host.startswith("[")
-        return "" if "@" in host else host.lower() if is_bare else urlsplit(f"//{host}").hostname or ""
-    except ValueError:
-        return ""
-
-
-def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address(name)
-    except ValueError:
-        return None
-
-
-@functools.lru_cache(256)
-def is_loopback(host: str) -> bool:
-    """`host` may have a port, and the userinfo of a URL."""
-    address = _address(name := name_in(host.rpartition("@")[2]))
-    return address.is_loopback if address else name == "localhost" or name.endswith(".localhost")
-
-
-def place_of(origin: str) -> str:
-    """An Origin's host and port. Empty for `null` and the like."""
-    scheme, _, place = origin.partition("://")
-    return place.lower() if scheme in ("http", "https") and name_in(place) else ""
-
-
-def token_in(environment: Mapping[str, str]) -> str | None:
-    token = environment.get("PLAYHEAD_TOKEN", "").strip()
-    if not (token.isascii() and token.isprintable()):
-        raise PlayheadError(f"PLAYHEAD_TOKEN has a character that no header can carry. Make another: {MAKE_A_TOKEN}")
-    return token or None
+_FREE_FAILURES = 10
+_SECONDS_PER_GUESS = 0.5
+_MAX_WAIT_SECONDS = 5.0
+_FORGET_AFTER_SECONDS = 900
+_MAX_ADDRESSES = 10_000
+_UNGUESSABLE_LENGTH = 32
 
 
 class Access(Struct, frozen=True):
-    """By default, this machine's user who started it, and nobody else."""
+    """Who may call a server. By default that is the OS user who started it, and nobody else."""
 
     token: str | None = None
-    is_open: bool = False  # to anyone who can reach the port
-    hosts: tuple[str, ...] = ()  # more names that it goes by
+    is_open: bool = False
+    """Whether anyone who can reach the port may call."""
+    hosts: tuple[str, ...] = ()
+    """More names that the server goes by."""
 
     @classmethod
-    def of(cls, environment: Mapping[str, str], host: str, no_auth: bool, hosts: Sequence[str]) -> Self:
-        """For a server that is to listen on `host`."""
-        token = token_in(environment)
+    def for_server(cls, environment: Mapping[str, str], host: str, no_auth: bool, hosts: Sequence[str]) -> Self:
+        """Build the rules for a server that is to listen on `host`. Raises `PlayheadError` if they are unsafe."""
+        token = read_token(environment)
         if token and no_auth:
             raise PlayheadError("--no-auth was given, and PLAYHEAD_TOKEN is set. Drop one of them.")
         if not (token or no_auth or is_loopback(host)):
@@ -89,187 +55,145 @@ class Access(Struct, frozen=True):
                 "If something in front of it keeps others out, add --no-auth."
             )
         for name in hosts:
-            if not name_in(name) or re.search(r"[/*\s,]", name):
+            if not host_name(name) or re.search(r"[/*\s,]", name):
                 raise PlayheadError(f"--allow-host takes one name, such as playhead.example.com, and got '{name}'.")
-        return cls(token, no_auth, tuple(map(name_in, hosts)))
+        return cls(token, no_auth, tuple(map(host_name, hosts)))
 
     @property
     def is_for_owner(self) -> bool:
         """Whether callers are told apart by their OS user."""
-        return not (self.token or self.is_open)
+        return not self.token and not self.is_open
 
-    def takes(self, token: bytes) -> bool:
+    def accepts_token(self, token: bytes) -> bool:
         return not self.token or hmac.compare_digest(token.strip(), self.token.encode())
 
     def host_problem(self, host: str | None) -> str | None:
-        """No other site can come to own an address, or a name without a dot."""
-        if self.token or host is None:
-            return None
-        if (name := name_in(host)) and (is_loopback(host) or name in self.hosts):
-            return None
-        if name and self.is_open and ("." not in name or _address(name)):
+        """Return why a request with this `Host` header is refused, or None if it is not."""
+        if self.token or host is None or self._is_own_host(host):
             return None
         return "the Host header is not loopback. Use 127.0.0.1 or localhost, or name it with --allow-host."
 
-
-if TYPE_CHECKING:
-    import psutil
-
-Address = tuple[str, int]
-
-# From Linux's sock_diag(7).
-_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
-_HEADER = struct.Struct("=IHHII")  # length, type, flags, sequence, port id
-_QUESTION = struct.Struct("=BBxxI2s2s16s16sIII")  # family, protocol, states, two ports, two addresses, device, cookie
-_ANSWER = struct.Struct("=xB62xII")  # state, user, inode
-_ANY = 0xFFFFFFFF
-_LISTENING = 10
-
-
-class Peer:
-    """The client of one connection."""
-
-    def __init__(self, client: Address, server: Address) -> None:
-        self._client = client
-        self._server = server
-        self._is_owner: bool | None = None
-        self._has_sought_replay = False
-        self._replay_url: str | None = None
-
-    async def is_owner(self) -> bool:
-        """Whether it runs as this process's user, or as root. False if that cannot be told."""
-        if self._is_owner is None:
-            self._is_owner = self._ask_linux()
-        if self._is_owner is None:
-            self._is_owner = await asyncio.to_thread(self._is_among_own_processes)
-        return self._is_owner
-
-    def look_up_owner(self) -> bool:
-        """As `is_owner`, for a thread that may wait."""
-        answer = self._ask_linux()
-        return self._is_among_own_processes() if answer is None else answer
-
-    async def replay_url(self) -> str | None:
-        """The address of the replay whose command the client is, or is a part of."""
-        if not self._has_sought_replay:
-            replays = running_replays() if is_loopback(self._client[0]) else {}
-            self._replay_url = await asyncio.to_thread(self._find_replay, replays) if replays else None
-            self._has_sought_replay = True
-        return self._replay_url
-
-    def _find_replay(self, replays: Mapping[int, Host]) -> str | None:
-        import psutil
-
-        for pid, host in replays.items():
-            with contextlib.suppress(psutil.Error):
-                process = psutil.Process(pid)
-                # Under pytest, the replay's own process is the agent. A fork's makes the fork's live calls.
-                itself = [process] if host.is_offline else []
-                if self._is_among([*itself, *process.children(recursive=True)]):
-                    return host.url
-        return None
-
-    def _is_among(self, processes: Iterable["psutil.Process"]) -> bool:
-        """It takes a millisecond or more for each process."""
-        import psutil
-
-        for process in processes:
-            with contextlib.suppress(psutil.Error):
-                for connection in process.net_connections("tcp"):
-                    if self._is_ours(connection.laddr, connection.raddr):
-                        return True
-        return False
-
-    def _is_ours(self, local: Address | tuple[()], remote: Address | tuple[()]) -> bool:
-        if not (local and remote):
+    def _is_own_host(self, host: str) -> bool:
+        name = host_name(host)
+        if not name:
             return False
-        return (local[0].removeprefix("::ffff:"), local[1]) == self._client and remote[1] == self._server[1]
+        if is_loopback(host) or name in self.hosts:
+            return True
+        # No other site can come to own an IP address, or a name without a dot.
+        return self.is_open and ("." not in name or _parse_address(name) is not None)
 
-    def _ask_linux(self) -> bool | None:
-        if sys.platform == "linux":
-            with contextlib.suppress(OSError):
-                return _user_of_socket(self._client, self._server) in (os.geteuid(), 0)
+    @classmethod
+    def of(cls, *arguments: Any) -> Self:  # TEMP-ALIAS
+        return cls.for_server(*arguments)
+
+    takes = accepts_token  # TEMP-ALIAS
+
+
+def read_token(environment: Mapping[str, str]) -> str | None:
+    token = environment.get("PLAYHEAD_TOKEN", "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise PlayheadError(f"PLAYHEAD_TOKEN has a character that no header can carry. Make another: {MAKE_A_TOKEN}")
+    return token or None
+
+
+@functools.lru_cache(256)
+def host_name(host: str) -> str:
+    """Return the name or address in a `Host` header, without its port. It is empty if the header is not valid."""
+    if "@" in host:
+        return ""
+    is_bare_ipv6 = host.count(":") > 1 and not host.startswith("[")
+    if is_bare_ipv6:
+        return host.lower()
+    try:
+        return urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return ""
+
+
+@functools.lru_cache(256)
+def is_loopback(host: str) -> bool:
+    """Whether a host is this machine. It may come with a port, and with the user and password of a URL."""
+    name = host_name(host.rpartition("@")[2])
+    address = _parse_address(name)
+    if address:
+        return address.is_loopback
+    return name == "localhost" or name.endswith(".localhost")
+
+
+def origin_host(origin: str) -> str:
+    """Return the host and port in an `Origin` header. It is empty for `null` and other origins with no host."""
+    scheme, _, host = origin.partition("://")
+    if scheme in ("http", "https") and host_name(host):
+        return host.lower()
+    return ""
+
+
+def _parse_address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(name)
+    except ValueError:
         return None
-
-    def _is_among_own_processes(self) -> bool:
-        import psutil
-
-        user = psutil.Process().username()
-        own = [process for process in psutil.process_iter(["username"]) if process.info["username"] == user]
-        return self._is_among(reversed(own))  # the newest first, since a client is mostly young
-
-
-def _user_of_socket(local: Address, remote: Address) -> int | None:
-    """Asks Linux who owns a TCP socket. None if it has been closed. Raises OSError if Linux gives no answer."""
-    assert sys.platform == "linux"
-    family = socket.AF_INET6 if ":" in local[0] else socket.AF_INET
-    ports = (port.to_bytes(2, "big") for _, port in (local, remote))
-    addresses = (socket.inet_pton(family, host) for host, _ in (local, remote))
-    question = _QUESTION.pack(family, socket.IPPROTO_TCP, _ANY, *ports, *addresses, 0, _ANY, _ANY)
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as link:
-        link.send(_HEADER.pack(_HEADER.size + len(question), _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 0, 0) + question)
-        reply = link.recv(8192, socket.MSG_DONTWAIT)
-    if _HEADER.unpack_from(reply)[1] != _SOCK_DIAG_BY_FAMILY:
-        raise OSError("the socket was not found")
-    state, user, inode = _ANSWER.unpack_from(reply, _HEADER.size)
-    # A socket that its process has closed is reported as root's, with no inode.
-    return int(user) if inode and state != _LISTENING else None
-
-
-TOO_MANY_GUESSES = "too many wrong tokens have come from this address. Wait a few seconds, and try again."
-
-_FREE_FAILURES = 10
-_SECONDS_PER_GUESS = 0.5
-_LONGEST_WAIT_SECONDS = 5.0
-_FORGET_SECONDS = 900
-_MOST_ADDRESSES = 10_000
-_UNGUESSABLE_LENGTH = 32
 
 
 class TooManyGuessesError(Exception):
-    pass
+    """An address has so many wrong tokens waiting that this one is not checked."""
 
 
 @dataclass
-class _Failures:
+class _FailedGuesses:
+    """The wrong tokens that one address has sent."""
+
     count: int = 0
-    last_guess: int = 0  # its hash
+    last_guess_hash: int = 0
     busy_until: float = 0.0
+
+    def add(self, guess: bytes, checked_at: float) -> float:
+        """Count a wrong token, and return how many more seconds its sender must wait."""
+        self.count += 1
+        is_new_guess = hash(guess) != self.last_guess_hash
+        self.last_guess_hash = hash(guess)
+        if self.count <= _FREE_FAILURES:
+            return 0.0
+        if is_new_guess:  # A client that repeats one stale token holds up nobody else at its address.
+            self.busy_until = checked_at + _SECONDS_PER_GUESS
+        return _SECONDS_PER_GUESS
 
 
 class TokenChecker:
-    """After a few failures, an address gets two guesses a second, however many it sends at once."""
+    """Checks tokens, and slows down guessing.
+
+    After ten wrong tokens, an address gets two guesses a second, however many it sends at once.
+    """
 
     def __init__(self, access: Access) -> None:
         self._access = access
-        self._failures: TTLCache[str, _Failures] = TTLCache(_MOST_ADDRESSES, _FORGET_SECONDS)
+        self._failures: TTLCache[str, _FailedGuesses] = TTLCache(_MAX_ADDRESSES, _FORGET_AFTER_SECONDS)
 
-    async def accepts(self, given: bytes, scope: Scope) -> bool:
-        """Raises TooManyGuessesError."""
-        is_right = self._access.takes(given)
-        if not (self._access.token and given):
+    async def accepts(self, token: bytes, scope: Scope) -> bool:
+        """Return whether the token is right. Raises `TooManyGuessesError`."""
+        is_right = self._access.accepts_token(token)
+        if not self._access.token or not token:
             return is_right
         if is_right and len(self._access.token) >= _UNGUESSABLE_LENGTH:
             return True
-        address = scope["client"][0] if scope.get("client") else ""
-        failures, now = self._failures.get(address) or _Failures(), time.monotonic()
-        # A right token waits too, or a quick answer would give it away.
+
+        address, _ = scope.get("client") or ("", 0)
+        failures = self._failures.get(address, _FailedGuesses())
+        now = time.monotonic()
+        # A right token waits too, or else a quick answer would give it away.
         wait = max(0.0, failures.busy_until - now)
-        if wait > _LONGEST_WAIT_SECONDS:
+        if wait > _MAX_WAIT_SECONDS:
             raise TooManyGuessesError
         if not is_right:
-            wait += self._count(failures, hash(given), now + wait)
+            wait += failures.add(token, now + wait)
             self._failures[address] = failures
         if wait:
             await asyncio.sleep(wait)
         return is_right
 
-    def _count(self, failures: _Failures, guess: int, turn: float) -> float:
-        """Returns how much longer this failure waits. A client that repeats one stale token holds up nobody else."""
-        failures.count += 1
-        is_new, failures.last_guess = guess != failures.last_guess, guess
-        if failures.count <= _FREE_FAILURES:
-            return 0.0
-        if is_new:
-            failures.busy_until = turn + _SECONDS_PER_GUESS
-        return _SECONDS_PER_GUESS
+
+FOREIGN = CROSS_SITE_MESSAGE  # TEMP-ALIAS
+SHARE_IT = HOW_TO_SHARE  # TEMP-ALIAS
+name_in = host_name  # TEMP-ALIAS
+place_of = origin_host  # TEMP-ALIAS
+token_in = read_token  # TEMP-ALIAS

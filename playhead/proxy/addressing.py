@@ -1,9 +1,11 @@
-"""Makes the call that goes out. A caller's key goes only to the upstream that the caller named.
+"""Works out where a call goes: which upstream the client means, and what is sent to it.
 
-From the path and headers that a client sent, to its labels and the URL that it means.
+A caller's key goes only to the upstream that the caller named. Any other upstream gets its own configured key or none,
+and no cookie or account header.
 """
 
 import re
+from collections.abc import Collection
 from urllib.parse import unquote
 
 from msgspec import Struct
@@ -13,142 +15,206 @@ from playhead.journal import credentials
 from playhead.proxy.settings import Settings
 from playhead.proxy.transports.base import UpstreamRequest
 from playhead.schemas.apis import Api
-from playhead.schemas.exchange import Headers, Labels, Request, header, run_id_problem
+from playhead.schemas.exchange import Headers, Labels, Request, find_run_id_problem, get_header
 from playhead.schemas.routing import Candidate
 from playhead.schemas.settings import Upstream, without_userinfo
 from playhead.wire.requests import body_for, path_for
 from playhead.wire.responses import asking_for_usage
 
 OWN_ROUTES = "_playhead"
+"""The first part of the paths that the proxy answers itself."""
 
-_VERSION = re.compile(r"/v\d+(?:alpha|beta)?\d*$")
-_UPWARDS = re.compile(r"(?:^|/|%2f|\\)(?:\.|%2e){2}(?:$|/|%2f|\\)", re.IGNORECASE)
+BODY_HEADERS = ("content-encoding", "content-md5", "content-digest", "digest")
+"""The headers that are no longer true once a body has been rewritten."""
+
+_ACCOUNT_HEADERS = ("openai-organization", "openai-project", "x-goog-user-project", "chatgpt-account-id")
+_ESSENTIAL_HEADER_PREFIXES = ("content-", "accept", "anthropic-version")
+_KEY_HEADER_OF = {"anthropic": "x-api-key", "gemini": "x-goog-api-key"}
+_MIN_SECRET_LENGTH = 6
+_VERSION_SUFFIX = re.compile(r"/v\d+(?:alpha|beta)?\d*$")
+_PARENT_SEGMENT = re.compile(r"(?:^|/|%2f|\\)(?:\.|%2e){2}(?:$|/|%2f|\\)", re.IGNORECASE)
 
 
 class BadTargetError(Exception):
-    """The path or a label cannot be used. Its text tells the caller why."""
+    """The path or a label cannot be used. The message tells the caller why."""
 
 
 class RequestTarget(Struct, frozen=True):
+    """What a request to the proxy asks for."""
+
     upstream: str
-    path: str  # with the query
+    path: str
+    """What follows the upstream's name, with the query."""
     labels: Labels
 
 
-def parse_target(path: str, query: str, own_headers: Headers) -> RequestTarget:
-    """`own_headers` are the x-playhead-* ones."""
-    labelled = dict(own_headers)
-    spelled = unquote if labelled.get("x-playhead-encoding") == "percent" else str
-    run = spelled(labelled.get("x-playhead-run", "")) or None
+def parse_target(path: str, query: str, label_headers: Headers) -> RequestTarget:
+    """Parse a path such as `/r/RUN/openai/chat/completions`, together with the `x-playhead-*` headers."""
+    labels = _parse_labels(dict(label_headers))
     if path.startswith("/r/"):
-        named, _, rest = path[3:].partition("/")
-        run, path = run or unquote(named), f"/{rest}"
-    if run is not None and (problem := run_id_problem(run)):
-        raise BadTargetError(f"the run label cannot be used: {problem}.")
+        run_in_path, _, rest = path.removeprefix("/r/").partition("/")
+        labels = replace(labels, run=labels.run or unquote(run_in_path))
+        path = f"/{rest}"
+    if labels.run is not None:
+        problem = find_run_id_problem(labels.run)
+        if problem:
+            raise BadTargetError(f"the run label cannot be used: {problem}.")
+
     upstream, slash, rest = path[1:].partition("/")
-    if _UPWARDS.search(rest):
+    if _PARENT_SEGMENT.search(rest):
         raise BadTargetError("the path may not leave the upstream's base URL through '..'.")
-    tags = {spelled(key): spelled(value) for key, value in parse_tags(labelled.get("x-playhead-tags", "")).items()}
-    module, reason = (spelled(labelled.get(f"x-playhead-{name}", "")) or None for name in ("module", "reason"))
-    labels = Labels(run, module, tags, reason)
-    return RequestTarget(upstream, slash + rest + (f"?{query}" if query else ""), labels)
+    return RequestTarget(upstream, _with_query(slash + rest, query), labels)
 
 
-def parse_tags(text: str) -> dict[str, str]:
-    pairs = (pair.partition("=") for pair in text.split(","))
-    return {key.strip(): value.strip() for key, _, value in pairs if key.strip()}
+def _parse_labels(headers: dict[str, str]) -> Labels:
+    decode = unquote if headers.get("x-playhead-encoding") == "percent" else str
+
+    def read_label(name: str) -> str | None:
+        return decode(headers.get(name, "")) or None
+
+    tags = {}
+    for pair in headers.get("x-playhead-tags", "").split(","):
+        key, _, value = pair.partition("=")
+        if key.strip():
+            tags[decode(key.strip())] = decode(value.strip())
+    return Labels(read_label("x-playhead-run"), read_label("x-playhead-module"), tags, read_label("x-playhead-reason"))
 
 
-def upstream_url(base: str, path: str) -> str:
-    """Without the base's userinfo, which travels as a header."""
-    base, _, base_query = base.partition("#")[0].partition("?")
+def join_url(base_url: str, path: str) -> str:
+    """Join an upstream's base URL and a request's path.
+
+    A version such as `/v1` that both have is written once. The user and password are left out, since they are sent
+    as a header.
+    """
+    base, _, base_query = base_url.partition("#")[0].partition("?")
     path, _, query = path.partition("?")
     base = without_userinfo(base)
     if path:
         base = base.rstrip("/")
-        version = _VERSION.search(base)
-        if version and (path + "/").startswith(version[0] + "/"):
-            path = path[len(version[0]) :]
-    both = "&".join(filter(None, (base_query, query.removeprefix("&") if base_query else query)))
-    return base + path + (f"?{both}" if both else "")
+        version = _VERSION_SUFFIX.search(base)
+        if version and f"{path}/".startswith(f"{version[0]}/"):
+            path = path.removeprefix(version[0])
+    if base_query:
+        query = "&".join(filter(None, (base_query, query.removeprefix("&"))))
+    return _with_query(base + path, query)
 
 
-def with_missing_version(upstream: str, base: str, path: str) -> str:
-    """The Vercel AI SDK takes ANTHROPIC_BASE_URL to end in /v1, and Anthropic's own SDKs take it not to."""
-    bare_host = base.rstrip("/").count("/") == 2
-    return f"/v1{path}" if upstream == "anthropic" and bare_host and path.startswith("/messages") else path
+def add_missing_version(upstream: str, base_url: str, request: Request) -> Request:
+    """Add `/v1` to a path that the Vercel AI SDK sends to Anthropic.
+
+    That SDK expects `ANTHROPIC_BASE_URL` to end in `/v1`, and Anthropic's own SDKs expect it not to.
+    """
+    if upstream != "anthropic" or not request.path.startswith("/messages"):
+        return request
+    has_path = base_url.rstrip("/").count("/") != 2
+    if has_path:
+        return request
+    return replace(request, path=f"/v1{request.path}")
 
 
-_KEY_HEADER_OF = {"anthropic": "x-api-key", "gemini": "x-goog-api-key"}
-_OF_AN_ACCOUNT = ("openai-organization", "openai-project", "x-goog-user-project", "chatgpt-account-id")
-_OF_THE_BODY = ("content-encoding", "content-md5", "content-digest", "digest")
-_SHORTEST_SOUGHT = 6
-
-
-def as_named(settings: Settings, name: str, api: Api | None, request: Request) -> UpstreamRequest:
-    """For the upstream that the caller named, with only what its own settings ask for."""
+def build_direct_request(settings: Settings, name: str, api: Api | None, request: Request) -> UpstreamRequest:
+    """Build the request for the upstream that the caller named. Only that upstream's own settings change it."""
     upstream = settings.config.upstreams[name]
-    request = replace(request, path=with_missing_version(name, upstream.url, request.path))
-    if key := settings.keys.get(name):
-        used = next((one for one in credentials.KEY_HEADERS if header(request.headers, one)), None)
-        headers = _with_key(_without(request.headers, *credentials.KEY_HEADERS), upstream, api, key, used)
+    request = add_missing_version(name, upstream.url, request)
+    key = settings.keys.get(name)
+    if key:
+        key_header = _key_header(upstream, api, _callers_key_header(request.headers))
+        headers = _with_key(without_headers(request.headers, credentials.KEY_HEADERS), key_header, key)
         request = replace(request, path=without_secrets(request.path), headers=headers)
-    return _finished(name, upstream, api, request)
+    return _ask_for_usage(UpstreamRequest(name, upstream.url, request), upstream, api)
 
 
-def for_candidate(
-    settings: Settings, named: str, api: Api, sent: Request, plain: bytes, candidate: Candidate
+def build_candidate_request(
+    settings: Settings, named_upstream: str, api: Api, original: Request, plain_body: bytes, candidate: Candidate
 ) -> UpstreamRequest:
-    """`plain` is the body without its content-encoding."""
-    upstream, is_elsewhere = settings.config.upstreams[candidate.upstream], candidate.upstream != named
-    body = body_for(plain, candidate.model, candidate.output_limit, must_name=is_elsewhere and api != "gemini")
-    request = replace(sent, path=path_for(api, sent.path, candidate.model, upstream.url if is_elsewhere else None))
-    if body != plain:
-        request = replace(request, headers=_without(sent.headers, *_OF_THE_BODY), body=body)
-    if not is_elsewhere:
-        return as_named(settings, named, api, request)
-    secrets = [*credentials.in_headers(sent.headers), *credentials.in_url(sent.path)]
-    secrets = [secret for secret in secrets if len(secret) >= _SHORTEST_SOUGHT]
-    headers = tuple(
-        (name, value)
-        for name, value in _without(request.headers, *_OF_AN_ACCOUNT)
-        if not credentials.names_a_secret(name) and not _holds(name, value, secrets)
-    )
-    if key := settings.keys.get(candidate.upstream):
-        headers = _with_key(headers, upstream, api, key)
-    request = replace(request, path=without_secrets(request.path, secrets), headers=headers)
-    return _finished(candidate.upstream, upstream, api, request)
+    """Build the request for a model that a route or a replay has chosen.
+
+    `named_upstream` is the one that the caller named, and `plain_body` is the body without its content-encoding. Only
+    the model's name and the limit on output change in the body.
+    """
+    upstream = settings.config.upstreams[candidate.upstream]
+    is_other_upstream = candidate.upstream != named_upstream
+    other_url = upstream.url if is_other_upstream else None
+    request = replace(original, path=path_for(api, original.path, candidate.model, other_url))
+    must_name_model = is_other_upstream and api != "gemini"
+    body = body_for(plain_body, candidate.model, candidate.output_limit, must_name=must_name_model)
+    if body != plain_body:
+        request = replace(request, headers=without_headers(request.headers, BODY_HEADERS), body=body)
+    if not is_other_upstream:
+        return build_direct_request(settings, named_upstream, api, request)
+
+    request = _without_credentials(request, original)
+    key = settings.keys.get(candidate.upstream)
+    if key:
+        request = replace(request, headers=_with_key(request.headers, _key_header(upstream, api), key))
+    return _ask_for_usage(UpstreamRequest(candidate.upstream, upstream.url, request), upstream, api)
 
 
-def _holds(name: str, value: str, secrets: list[str]) -> bool:
-    """A local server's key may be a word such as `openai`, which the headers that every call needs may hold too."""
-    return not name.startswith(("content-", "accept", "anthropic-version")) and any(one in value for one in secrets)
+def _without_credentials(request: Request, original: Request) -> Request:
+    """Remove the caller's credentials and account headers, and any header or parameter that repeats a credential."""
+    found = [*credentials.secrets_in_headers(original.headers), *credentials.secrets_in_url(original.path)]
+    secrets = [secret for secret in found if len(secret) >= _MIN_SECRET_LENGTH]
+    headers = []
+    for name, value in without_headers(request.headers, _ACCOUNT_HEADERS):
+        if not credentials.is_secret_name(name) and not _repeats_a_secret(name, value, secrets):
+            headers.append((name, value))
+    return replace(request, path=without_secrets(request.path, secrets), headers=tuple(headers))
 
 
-def _finished(name: str, upstream: Upstream, api: Api | None, request: Request) -> UpstreamRequest:
-    may_ask = upstream.stream_usage and api == "openai-chat" and header(request.headers, "content-encoding") is None
-    if not (may_ask and (asking := asking_for_usage(request.body))):
-        return UpstreamRequest(name, upstream.url, request)
-    # A chunk can be hidden only in a stream that is not compressed.
-    headers = (*_without(request.headers, "accept-encoding"), ("accept-encoding", "identity"))
-    return UpstreamRequest(name, upstream.url, replace(request, headers=headers, body=asking), usage_added=True)
+def _repeats_a_secret(name: str, value: str, secrets: list[str]) -> bool:
+    # A local server's key may be a word such as `openai`. Headers that every call needs may hold that word too.
+    if name.startswith(_ESSENTIAL_HEADER_PREFIXES):
+        return False
+    return any(secret in value for secret in secrets)
 
 
-def _with_key(headers: Headers, upstream: Upstream, api: Api | None, key: str, used: str | None = None) -> Headers:
-    """`used` is the header in which the caller had put its own."""
-    usual = _KEY_HEADER_OF.get(api or (upstream.speaks or ("",))[0], "authorization")
-    name = (upstream.api_key_header or used or usual).lower()
-    return (*_without(headers, name), (name, f"Bearer {key}" if name == "authorization" else key))
+def _ask_for_usage(outgoing: UpstreamRequest, upstream: Upstream, api: Api | None) -> UpstreamRequest:
+    """Ask a stream for its usage, if the upstream has `stream_usage` set and the client has not asked already."""
+    request = outgoing.request
+    if not upstream.stream_usage or api != "openai-chat" or get_header(request.headers, "content-encoding") is not None:
+        return outgoing
+    body = asking_for_usage(request.body)
+    if not body:
+        return outgoing
+    # The usage chunk can be hidden from the client only if the stream is not compressed.
+    headers = (*without_headers(request.headers, ["accept-encoding"]), ("accept-encoding", "identity"))
+    return replace(outgoing, request=replace(request, headers=headers, body=body), usage_added=True)
 
 
-def _without(headers: Headers, *names: str) -> Headers:
-    return tuple(pair for pair in headers if pair[0] not in names)
+def _callers_key_header(headers: Headers) -> str | None:
+    for name in credentials.KEY_HEADERS:
+        if get_header(headers, name):
+            return name
+    return None
 
 
-def without_secrets(path: str, secrets: list[str] | None = None) -> str:
-    place, _, query = path.partition("?")
-    pairs = ((pair, *map(unquote, pair.partition("=")[::2])) for pair in query.split("&") if pair)
-    kept = [
-        pair for pair, name, value in pairs if not credentials.names_a_secret(name) and value not in (secrets or ())
-    ]
-    return place + "?" * bool(kept) + "&".join(kept)
+def _key_header(upstream: Upstream, api: Api | None, callers_header: str | None = None) -> str:
+    """Choose the header for an upstream's key: the configured one, the one the caller used, or the API's usual one."""
+    usual = _KEY_HEADER_OF.get(api or (upstream.apis or ("",))[0], "authorization")
+    return (upstream.api_key_header or callers_header or usual).lower()
+
+
+def _with_key(headers: Headers, name: str, key: str) -> Headers:
+    value = f"Bearer {key}" if name == "authorization" else key
+    return (*without_headers(headers, [name]), (name, value))
+
+
+def without_headers(headers: Headers, names: Collection[str]) -> Headers:
+    return tuple([(name, value) for name, value in headers if name not in names])
+
+
+def without_secrets(path: str, secrets: Collection[str] = ()) -> str:
+    """Remove the query parameters that are named like a credential, or whose value is one of `secrets`."""
+    path, _, query = path.partition("?")
+    kept = []
+    for parameter in filter(None, query.split("&")):
+        name, _, value = parameter.partition("=")
+        if not credentials.is_secret_name(unquote(name)) and unquote(value) not in secrets:
+            kept.append(parameter)
+    return _with_query(path, "&".join(kept))
+
+
+def _with_query(path: str, query: str) -> str:
+    if not query:
+        return path
+    return f"{path}?{query}"

@@ -1,22 +1,30 @@
-"""Decides from its head alone whether a request is taken, and what it is for."""
+"""Decides from a request's head whether the proxy accepts it."""
 
+import contextlib
 import logging
+import secrets
+from collections.abc import Iterator
+from typing import Self
+from urllib.parse import urlsplit
 
+import msgspec
+
+from playhead.config.home import Home
+from playhead.formats.files import temporary_private_file
 from playhead.journal import credentials
 from playhead.proxy import asgi
 from playhead.proxy.access import (
-    FOREIGN,
-    SHARE_IT,
+    CROSS_SITE_MESSAGE,
+    HOW_TO_SHARE,
     TOO_MANY_GUESSES,
     Access,
     TokenChecker,
     TooManyGuessesError,
     is_loopback,
-    place_of,
+    origin_host,
 )
 from playhead.proxy.addressing import OWN_ROUTES, BadTargetError, RequestTarget, parse_target
-from playhead.proxy.local_server import RECORDED_HEADER, LocalServer
-from playhead.proxy.server import HEAD_LIMIT, LONGEST_HEAD
+from playhead.proxy.server import HEAD_LIMIT_MESSAGE, MAX_HEAD_BYTES
 from playhead.proxy.settings import Settings
 from playhead.schemas import headers as own_headers
 from playhead.schemas.exchange import Request
@@ -24,84 +32,168 @@ from playhead.schemas.settings import Config
 
 log = logging.getLogger(__name__)
 
-HEALTH = f"/{OWN_ROUTES}/healthz"  # for a load balancer, which has no token
-_TOKEN = own_headers.TOKEN.encode()
-_GUEST = (own_headers.GUEST.encode(), b"1")
+HEALTH = f"/{OWN_ROUTES}/healthz"
+"""The path for a load balancer's health check, which needs no token."""
+
+_RECORDED_HEADER = "x-playhead-recorded"
+_TOKEN_HEADER = own_headers.TOKEN.encode()
+_OWN_HEADER_PREFIX = own_headers.PREFIX.encode()
+_GUEST_HEADER = (own_headers.GUEST.encode(), b"1")
 
 
 class RefusedError(Exception):
-    """The call is neither relayed nor recorded."""
+    """The request is neither relayed nor recorded."""
 
     def __init__(self, status: int, code: str, message: str) -> None:
-        self.status, self.code, self.message = status, code, message
+        self.status = status
+        self.code = code
+        self.message = message
+
+
+class LocalServer(msgspec.Struct, frozen=True):
+    """The `serve` that is running on a home, as it describes itself in the home's `proxy.json`.
+
+    In a shell that has exported the base URLs of `serve`, the proxy of `playhead run` has `serve` as its upstream. It
+    then sends `secret` with each call, and `serve` relays the call without recording it a second time.
+    """
+
+    port: int
+    secret: str
+
+    @classmethod
+    def find(cls, home: Home) -> Self | None:
+        try:
+            return msgspec.json.decode(home.proxy_file.read_bytes(), type=cls)
+        except (OSError, msgspec.DecodeError):
+            return None
+
+    @classmethod
+    @contextlib.contextmanager
+    def announce(cls, home: Home, port: int) -> Iterator[Self]:
+        """Keep `proxy.json` in the home for as long as the context lasts."""
+        server = cls(port, secrets.token_urlsafe(16))
+        with temporary_private_file(home.proxy_file, msgspec.json.encode(server)):
+            yield server
+
+    def headers_for(self, url: str) -> list[tuple[str, str]]:
+        """Return the header that marks a call as recorded, if `url` is this server's."""
+        parts = urlsplit(url)
+        if parts.port == self.port and is_loopback(parts.netloc):
+            return [(_RECORDED_HEADER, self.secret)]
+        return []
 
 
 class Admission:
-    def __init__(self, access: Access, announced: LocalServer | None) -> None:
+    """Checks who is calling and what for, before the body is read."""
+
+    def __init__(self, access: Access, local_server: LocalServer | None) -> None:
         self._access = access
         self._tokens = TokenChecker(access)
-        self._mark = announced and (RECORDED_HEADER.encode(), announced.secret.encode())
-
-    def is_recorded(self, scope: asgi.Scope) -> bool:
-        """By a private proxy of the same home. Whoever can read that home needs no token."""
-        return self._mark in scope["headers"]
-
-    async def is_guest(self, scope: asgi.Scope) -> bool:
-        """Whether another OS user made the call, here or at a private proxy on the way."""
-        if _GUEST in scope["headers"]:
-            return True
-        return self._access.is_for_owner and not await scope[asgi.PEER].is_owner()
-
-    async def _check_token(self, scope: asgi.Scope, given: bytes | None) -> None:
-        try:
-            if self.is_recorded(scope) or await self._tokens.accepts(given or b"", scope):
-                return
-        except TooManyGuessesError:
-            raise RefusedError(429, "too_many_guesses", TOO_MANY_GUESSES) from None
-        what = "is missing" if given is None else "is not this server's token"
-        advice = "Send the value of PLAYHEAD_TOKEN in it, as with the SDK's default_headers."
-        raise RefusedError(401, "unauthorized", f"the header {own_headers.TOKEN} {what}. {advice}")
+        self._recorded_header = None
+        if local_server:
+            self._recorded_header = (_RECORDED_HEADER.encode(), local_server.secret.encode())
 
     async def admit(self, scope: asgi.Scope, config: Config) -> RequestTarget:
-        headers = dict(scope["headers"])
-        host, origin = (headers[name].decode("latin-1") if name in headers else None for name in (b"host", b"origin"))
-        if why := self._access.host_problem(host):
-            raise RefusedError(403, "forbidden", why)
-        # An <img> has no Origin. A page on loopback is a developer's own, with an SDK in the browser.
-        if headers.get(b"sec-fetch-site") == b"cross-site" if origin is None else not is_loopback(place_of(origin)):
-            raise RefusedError(403, "forbidden", FOREIGN)
+        """Return what the request is for. Raises `RefusedError`."""
+        headers: dict[bytes, bytes] = dict(scope["headers"])
+        host = _header_text(headers, b"host")
+        host_problem = self._access.host_problem(host)
+        if host_problem:
+            raise RefusedError(403, "forbidden", host_problem)
+        if _is_from_another_site(headers):
+            raise RefusedError(403, "forbidden", CROSS_SITE_MESSAGE)
         if self._access.token:
-            await self._check_token(scope, headers.get(_TOKEN))
-        if scope.get(asgi.CROWD, 0) > (most := config.proxy.max_connections):
-            advice = "Try again, or raise max_connections under [proxy] in playhead.toml."
-            raise RefusedError(503, "too_many_connections", f"the proxy has its {most:,} connections open. {advice}")
-        if len(scope["raw_path"]) + sum([len(name) + len(value) for name, value in scope["headers"]]) > LONGEST_HEAD:
-            raise RefusedError(431, "headers_too_large", HEAD_LIMIT)
+            await self._check_token(scope, headers.get(_TOKEN_HEADER))
+        _check_capacity(scope, config)
         if b"websocket" in headers.get(b"upgrade", b"").lower():
             raise RefusedError(426, "websocket_not_supported", "WebSockets are not relayed. Use HTTP.")
-        ours = asgi.decoded([pair for pair in headers.items() if pair[0].startswith(b"x-playhead-")])
-        try:
-            target = parse_target(asgi.text_of(scope["raw_path"]), asgi.text_of(scope["query_string"]), ours)
-        except BadTargetError as error:
-            raise RefusedError(400, "bad_request", str(error)) from None
-        if target.upstream not in config.upstreams and target.upstream != OWN_ROUTES:
+
+        target = _parse_target(scope, headers)
+        if target.upstream == OWN_ROUTES:
+            return target
+        if target.upstream not in config.upstreams:
             urls = ", ".join(f"http://{host}/{name}" for name in config.upstreams)
             advice = f"The base URLs are {urls}. Add another with --upstream NAME=URL."
             raise RefusedError(404, "unknown_upstream", f"no upstream is named '{target.upstream[:40]}'. {advice}")
-        if int(headers.get(b"content-length", 0)) > config.proxy.max_body_bytes and target.upstream != OWN_ROUTES:
-            raise too_large(config)
+        if int(headers.get(b"content-length", 0)) > config.proxy.max_body_bytes:
+            raise _too_large(config)
         return target
+
+    def is_recorded_elsewhere(self, scope: asgi.Scope) -> bool:
+        """Whether another proxy of the same home has recorded the call. See `LocalServer`."""
+        return self._recorded_header in scope["headers"]
+
+    async def is_guest(self, scope: asgi.Scope) -> bool:
+        """Whether another OS user made the call, either here or at another proxy on the way."""
+        if _GUEST_HEADER in scope["headers"]:
+            return True
+        return self._access.is_for_owner and not await scope[asgi.PEER].is_owner()
+
+    async def _check_token(self, scope: asgi.Scope, token: bytes | None) -> None:
+        if self.is_recorded_elsewhere(scope):  # Whoever can read the home needs no token.
+            return
+        try:
+            if await self._tokens.accepts(token or b"", scope):
+                return
+        except TooManyGuessesError:
+            raise RefusedError(429, "too_many_guesses", TOO_MANY_GUESSES) from None
+        problem = "is missing" if token is None else "is not this server's token"
+        advice = "Send the value of PLAYHEAD_TOKEN in it, as with the SDK's default_headers."
+        raise RefusedError(401, "unauthorized", f"the header {own_headers.TOKEN} {problem}. {advice}")
 
 
 def check_guest(settings: Settings, upstream: str, request: Request) -> None:
-    """Refuses another OS user's call if only this proxy's own credentials could carry it."""
-    needs_our_key = upstream in settings.keys and not credentials.key_in(request)
-    if needs_our_key or upstream in settings.with_credentials_in_url:
-        message = f"this proxy belongs to another user, and its key for '{upstream}' is only for that user. {SHARE_IT}"
-        raise RefusedError(403, "forbidden", message)
+    """Refuse another OS user's call if it would be sent with this proxy's own credentials."""
+    needs_our_key = upstream in settings.keys and not credentials.find_api_key(request)
+    if needs_our_key or upstream in settings.upstreams_with_url_credentials:
+        message = f"this proxy belongs to another user, and its key for '{upstream}' is only for that user."
+        raise RefusedError(403, "forbidden", f"{message} {HOW_TO_SHARE}")
 
 
-def too_large(config: Config) -> RefusedError:
+async def read_limited_body(receive: asgi.Receive, config: Config) -> bytes | None:
+    """Return the request's body, or None if the client left. Raises `RefusedError` past `max_body_mb`."""
+    try:
+        return await asgi.read_body(receive, config.proxy.max_body_bytes)
+    except asgi.TooLargeError:
+        raise _too_large(config) from None
+
+
+def _is_from_another_site(headers: dict[bytes, bytes]) -> bool:
+    """Whether a web page made the request. A page on loopback is allowed: it is a developer's own."""
+    origin = _header_text(headers, b"origin")
+    if origin is None:  # A browser sends no Origin for an <img>.
+        return headers.get(b"sec-fetch-site") == b"cross-site"
+    return not is_loopback(origin_host(origin))
+
+
+def _check_capacity(scope: asgi.Scope, config: Config) -> None:
+    max_connections = config.proxy.max_connections
+    if scope.get(asgi.OPEN_CONNECTIONS, 0) > max_connections:
+        message = f"the proxy has its {max_connections:,} connections open."
+        advice = "Try again, or raise max_connections under [proxy] in playhead.toml."
+        raise RefusedError(503, "too_many_connections", f"{message} {advice}")
+    header_bytes = sum([len(name) + len(value) for name, value in scope["headers"]])
+    if len(scope["raw_path"]) + header_bytes > MAX_HEAD_BYTES:
+        raise RefusedError(431, "headers_too_large", HEAD_LIMIT_MESSAGE)
+
+
+def _parse_target(scope: asgi.Scope, headers: dict[bytes, bytes]) -> RequestTarget:
+    label_headers = [pair for pair in headers.items() if pair[0].startswith(_OWN_HEADER_PREFIX)]
+    path = asgi.decode_text(scope["raw_path"])
+    query = asgi.decode_text(scope["query_string"])
+    try:
+        return parse_target(path, query, asgi.decode_headers(label_headers))
+    except BadTargetError as error:
+        raise RefusedError(400, "bad_request", str(error)) from None
+
+
+def _header_text(headers: dict[bytes, bytes], name: bytes) -> str | None:
+    if name not in headers:
+        return None
+    return headers[name].decode("latin-1")
+
+
+def _too_large(config: Config) -> RefusedError:
     message = (
         f"the request is over the limit of {config.proxy.max_body_mb} MB. "
         "Raise max_body_mb under [proxy] in playhead.toml."

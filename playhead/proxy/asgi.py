@@ -1,21 +1,29 @@
-"""The little of ASGI and HTTP that the relay needs."""
+"""The few parts of ASGI and HTTP that the proxy needs. It uses no web framework, since it pays for one on each call."""
 
-from collections.abc import Awaitable, Callable, MutableMapping
+from collections.abc import Awaitable, Callable, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
-from playhead.proxy.transports.base import RawHeaders
 from playhead.schemas import headers as own_headers
 from playhead.schemas.exchange import Headers
 
 Scope = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[MutableMapping[str, Any]]]
-Send = Callable[[MutableMapping[str, Any]], Awaitable[None]]
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
+RawHeaders = Sequence[tuple[bytes, bytes]]
 
 STEP_HEADER = own_headers.STEP.encode()
-HANG_UP = "playhead.hang_up"  # in a scope: closes its connection
-CROWD = "playhead.crowd"  # and the fewest connections that were open, itself included, since it was made
-PEER = "playhead.peer"  # and its Peer
+NO_RETRY = (b"x-should-retry", b"false")
+"""A header that tells OpenAI's and Anthropic's SDKs not to retry."""
+
+# `server.HttpProtocol` adds these three keys to each scope.
+CLOSE_CONNECTION = "playhead.close_connection"
+"""A function that closes the request's connection."""
+OPEN_CONNECTIONS = "playhead.open_connections"
+"""The lowest number of open connections since this one was made, counting this one."""
+PEER = "playhead.peer"
+"""The connection's `Peer`."""
 
 _HOP_BY_HOP = frozenset(
     {b"connection", b"keep-alive", b"proxy-connection", b"proxy-authenticate", b"proxy-authorization"}
@@ -24,27 +32,33 @@ _HOP_BY_HOP = frozenset(
 
 
 class AsgiConnection(NamedTuple):
+    """The three arguments of an ASGI call."""
+
     scope: Scope
     receive: Receive
     send: Send
 
 
 class TooLargeError(Exception):
-    pass
+    """A request's body is over the limit."""
 
 
-def end_to_end(headers: RawHeaders) -> list[tuple[bytes, bytes]]:
-    """With names in lower case, and without the headers that concern one connection only."""
+def end_to_end_headers(headers: RawHeaders) -> list[tuple[bytes, bytes]]:
+    """Return the headers with their names in lower case, and without those that concern only one connection."""
     lowered = [(name.lower(), value) for name, value in headers]
-    named = {word.strip() for name, value in lowered if name == b"connection" for word in value.lower().split(b",")}
-    return [(name, value) for name, value in lowered if name not in _HOP_BY_HOP and name not in named]
+    hop_by_hop = _HOP_BY_HOP
+    for name, value in lowered:
+        if name == b"connection":  # It can name more such headers.
+            hop_by_hop = hop_by_hop.union(map(bytes.strip, value.lower().split(b",")))
+    return [(name, value) for name, value in lowered if name not in hop_by_hop]
 
 
-def decoded(headers: RawHeaders) -> Headers:
-    return tuple([(name.decode("latin-1"), text_of(value)) for name, value in headers])
+def decode_headers(headers: RawHeaders) -> Headers:
+    return tuple([(name.decode("latin-1"), decode_text(value)) for name, value in headers])
 
 
-def text_of(value: bytes) -> str:
+def decode_text(value: bytes) -> str:
+    """Decode a header's value or a path. HTTP says Latin-1, but most clients send UTF-8."""
     try:
         return value.decode()
     except UnicodeDecodeError:
@@ -52,45 +66,51 @@ def text_of(value: bytes) -> str:
 
 
 async def read_body(receive: Receive, limit: int) -> bytes | None:
-    """None if the client left first."""
-    parts, size = [], 0
-    while (message := await receive())["type"] == "http.request":
-        parts.append(message["body"])
+    """Return the request's body, or None if the client left before its end. Raises `TooLargeError`."""
+    chunks = []
+    size = 0
+    while True:
+        message = await receive()
+        if message["type"] != "http.request":
+            return None
+        chunks.append(message["body"])
         size += len(message["body"])
         if size > limit:
             raise TooLargeError
         if not message.get("more_body"):
-            return b"".join(parts)
-    return None
+            return b"".join(chunks)
 
 
-async def read_start(receive: Receive, most: int) -> bytes | None:
-    """The first chunks, up to the one that takes the body over `most`. None if the client left before its end."""
-    parts, size = [], 0
-    while (message := await receive())["type"] == "http.request":
-        if size <= most:
-            parts.append(message["body"])
+async def read_body_start(receive: Receive, limit: int) -> bytes | None:
+    """Read the whole body, but keep no chunk after the one that passes `limit`. Returns None if the client left."""
+    chunks = []
+    size = 0
+    while True:
+        message = await receive()
+        if message["type"] != "http.request":
+            return None
+        if size <= limit:
+            chunks.append(message["body"])
             size += len(message["body"])
         if not message.get("more_body"):
-            return b"".join(parts)
-    return None
+            return b"".join(chunks)
 
 
-async def hang_up(scope: Scope, receive: Receive) -> None:
-    """Drops the connection with no reply. Left alone, the server would make up a 500."""
-    scope[HANG_UP]()
-    await receive()
+async def drop_connection(connection: AsgiConnection) -> None:
+    """Close the connection with no response. If the app just returned, the server would send a 500."""
+    connection.scope[CLOSE_CONNECTION]()
+    await connection.receive()
 
 
 def json_headers(body: bytes) -> list[tuple[bytes, bytes]]:
     return [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
 
 
-async def respond(send: Send, status: int, body: bytes, more_headers: RawHeaders = ()) -> None:
-    await send({"type": "http.response.start", "status": status, "headers": [*json_headers(body), *more_headers]})
+async def send_json(send: Send, status: int, body: bytes, extra_headers: RawHeaders = ()) -> None:
+    await send({"type": "http.response.start", "status": status, "headers": [*json_headers(body), *extra_headers]})
     await send({"type": "http.response.body", "body": body})
 
 
-async def acknowledge(send: Send) -> None:
+async def send_no_content(send: Send) -> None:
     await send({"type": "http.response.start", "status": 204, "headers": []})
     await send({"type": "http.response.body", "body": b""})

@@ -1,4 +1,8 @@
-"""Carries one reply to the client as it arrives, and into the journal just ahead of its end."""
+"""Sends one call, and streams its response to the client and into the journal.
+
+Each chunk is recorded before the client gets it. SDKs stop reading at a stream's terminal event, so that is the only
+way to have the response in the journal by the time that the agent goes on.
+"""
 
 import asyncio
 import functools
@@ -8,26 +12,29 @@ from msgspec.structs import replace
 
 from playhead.journal.capture import Capture
 from playhead.journal.entries import INTERRUPTED
+from playhead.journal.scrub import Scrubber
 from playhead.proxy import asgi
 from playhead.proxy.transports.base import (
-    Answering,
     DeclinedError,
     HaltedError,
+    PreparedCall,
     ResponseStream,
+    Transport,
     TruncatedError,
     UnreachableError,
-    UpstreamRequest,
-    unreachable,
 )
-from playhead.schemas.exchange import Exchange, Fault, Request, header
+from playhead.schemas.exchange import Fault, Request, get_header
+from playhead.wire import mcp
 from playhead.wire.errors import error_event
-from playhead.wire.mcp import error_for
-from playhead.wire.providers.registry import api_of
+from playhead.wire.providers.registry import DIALECTS
 from playhead.wire.responses import UsageHider
 
-_WORTH_A_THREAD = 2**20
-_FIXED = (b"content-length", b"content-encoding")
-_CODES = {
+_LARGE_BODY_BYTES = 2**20
+_STATUSES_WITHOUT_BODY = (204, 304)
+_CLIENT_LEFT = Fault("abandoned", "the client left before the response had ended")
+
+# The code that the client sees for each kind of fault. Any other kind is its own code.
+_ERROR_CODES = {
     "unreachable": "upstream_unreachable",
     "timeout": "upstream_timeout",
     "limit": "run_limit",
@@ -35,151 +42,211 @@ _CODES = {
 }
 
 
-def is_worth_a_thread(request: Request) -> bool:
-    """Other calls' tokens must not wait while a large request is decoded, read or scrubbed."""
-    return len(request.body) > _WORTH_A_THREAD or header(request.headers, "content-encoding") is not None
+def is_large(request: Request) -> bool:
+    """Whether to decode, parse and scrub a request in a thread, so that other calls' tokens do not wait for it."""
+    return len(request.body) > _LARGE_BODY_BYTES or get_header(request.headers, "content-encoding") is not None
 
 
-async def open_record(capture: Capture, exchange: Exchange) -> None:
-    if capture.is_slow or is_worth_a_thread(exchange.request):
-        await asyncio.to_thread(capture.open, exchange)
+async def start_capture(call: PreparedCall, scrubber: Scrubber, arrived_at: float | None = None) -> Capture:
+    """Journal the call's request, and return the `Capture` that will journal its response."""
+    if call.api:
+        terminal_event = DIALECTS[call.api].terminal
+    elif call.is_reported:
+        terminal_event = None
     else:
-        capture.open(exchange)
+        terminal_event = mcp.terminal_of(call.request)
+    max_bytes = call.settings.config.proxy.max_body_bytes
+    capture = Capture(call.sink, scrubber, call.exchange.id, max_bytes, terminal_event, arrived_at)
+
+    if capture.is_slow or is_large(call.exchange.request):
+        await asyncio.to_thread(capture.open, call.exchange)
+    else:
+        capture.open(call.exchange)
+    return capture
 
 
-async def aside(work: Callable[[], object]) -> None:
-    """In a thread. A cancellation waits for it, since a capture is for one thread at a time."""
-    done = asyncio.ensure_future(asyncio.to_thread(work))
+async def finish_in_thread(work: Callable[[], object]) -> None:
+    """Run `work` in a thread. A cancellation waits for it to end, since a `Capture` is for one thread at a time."""
+    task = asyncio.ensure_future(asyncio.to_thread(work))
     try:
-        await asyncio.shield(done)
+        await asyncio.shield(task)
     except asyncio.CancelledError:
-        await asyncio.wait([done])
+        await asyncio.wait([task])
         raise
 
 
-def _record(capture: Capture, chunk: bytes, last: bool) -> None:
-    capture.feed(chunk, last)
-    if last:
-        capture.close()
-
-
 class ResponseForwarder:
+    """Forwards the response of one call. The call ends early if the client leaves, or if `halt` is called."""
+
     def __init__(
-        self, capture: Capture, answering: Answering, call: UpstreamRequest, receive: asgi.Receive, send: asgi.Send
+        self, call: PreparedCall, transport: Transport, capture: Capture, receive: asgi.Receive, send: asgi.Send
     ) -> None:
-        self._capture = capture
-        self._answering: Answering | None = answering
-        self._call = call
+        self.capture = capture
+        self.has_responded = False
+        """Whether the client has been sent a status."""
+        self._unsent_call: PreparedCall | None = call
+        self._outgoing = call.outgoing
+        self._api = call.api
+        self._transport = transport
         self._receive = receive
         self._send = send
         self._task: asyncio.Task[None] | None = None
-        self._halt: Fault | None = None
+        self._done_callbacks: list[Callable[[], None]] = []
+        self._halt_fault: Fault | None = None
         self._client_left = False
-        self._tail: bytes | None = None  # the last bytes of an event stream, if one can be added to it
-        self.began = False
+        self._stream_tail: bytes | None = None  # The last bytes sent, if an event can be added to this response.
 
     @property
     def can_halt(self) -> bool:
-        """Not once the client has its answer."""
-        return not (self._halt or self._client_left or self._capture.answered or self._capture.is_closed)
+        """Whether the call is still running, and the client does not have its whole response yet."""
+        has_ended = self.capture.has_terminal_event or self.capture.is_closed
+        return not (has_ended or self._halt_fault or self._client_left)
 
     def halt(self, fault: Fault) -> None:
-        """Ends the call for its run's sake."""
+        """End the call, because its run was stopped or has run out of time."""
         if self._task and self.can_halt:
-            self._halt = fault
+            self._halt_fault = fault
             self._task.cancel()
 
-    async def carry(self) -> None:
-        """A reply that breaks is left unfinished, which makes the server drop the connection as the upstream did."""
-        task = self._task = asyncio.current_task()
-        assert task
+    def add_done_callback(self, callback: Callable[[], None]) -> None:
+        """Have `callback` called once the call has ended and its end is journaled."""
+        self._done_callbacks.append(callback)
 
-        def stop(_: object) -> None:
+    async def forward(self) -> None:
+        """Send the call and forward its response.
+
+        If the upstream breaks off, the response is left unfinished. The server then drops the client's connection, so
+        the client sees a broken stream too.
+        """
+        task = asyncio.current_task()
+        assert task
+        self._task = task
+
+        def on_disconnect(_: object) -> None:
             self._client_left = True
             task.cancel()
 
-        watcher = asyncio.ensure_future(self._receive())  # with the body read, all that can come is a disconnect
-        watcher.add_done_callback(stop)
+        # The body has been read, so the only message that can still come is a disconnect.
+        disconnect = asyncio.ensure_future(self._receive())
+        disconnect.add_done_callback(on_disconnect)
         fault = INTERRUPTED
         try:
-            answer = await self._ask()
+            response = await self._get_response()
             try:
-                await self._pass_on(answer, self._call.request.method)
+                await self._forward_response(response)
             finally:
-                answer.close()
+                response.close()
         except UnreachableError as error:
-            await self._decline(DeclinedError(502, unreachable(self._call, error), ()))
+            await self._decline(DeclinedError(502, error.to_fault(self._outgoing), headers=()))
         except DeclinedError as error:
             await self._decline(error)
         except TruncatedError as error:
             fault = Fault("stream_cut", str(error))
         except asyncio.CancelledError:
-            if self._halt:
-                await self._tell_of(fault := self._halt)
+            if self._halt_fault:
+                fault = self._halt_fault
+                await self._report_halt(fault)
             elif self._client_left:
-                fault = Fault("abandoned", "the client left before the reply had ended")
+                fault = _CLIENT_LEFT
         finally:
-            self._task = None
-            watcher.remove_done_callback(stop)
-            watcher.cancel()
-            self._capture.close(None if self._capture.answered else fault)
+            disconnect.remove_done_callback(on_disconnect)
+            disconnect.cancel()
+            self._finish(fault)
 
-    async def _ask(self) -> ResponseStream:
-        """Lets go of a prompt once it is answered, since a stream may go on for minutes beside a thousand others."""
-        answering, self._answering = self._answering, None
-        assert answering
-        answer = await answering(self._call)
-        if api_of(request := self._call.request):
-            self._call = replace(self._call, request=replace(request, body=b""))
-        return answer
+    def _finish(self, fault: Fault) -> None:
+        """Close the record. The fault counts only if the response's terminal event has not been forwarded."""
+        self._task = None
+        try:
+            self.capture.close(None if self.capture.has_terminal_event else fault)
+        finally:
+            while self._done_callbacks:
+                self._done_callbacks.pop()()
 
-    async def _pass_on(self, answer: ResponseStream, method: str) -> None:
-        capture, send = self._capture, self._send
-        headers = [pair for pair in asgi.end_to_end(answer.headers) if pair[0] != asgi.STEP_HEADER]
-        step = (asgi.STEP_HEADER, (answer.step or capture.id).encode())
-        capture.start(answer.status, asgi.decoded(headers))
-        named = dict(headers)
-        hides = answer.usage_added and answer.status == 200 and b"content-encoding" not in named
-        hider = UsageHider() if hides else None
-        if hider or answer.status in (204, 304):
-            headers = [pair for pair in headers if pair[0] != b"content-length"]
-        if method == "HEAD" or answer.status in (204, 304) or named.get(b"content-length") == b"0":
-            capture.close()  # the head is all that the client waits for
-        if b"event-stream" in named.get(b"content-type", b"") and named.keys().isdisjoint(_FIXED):
-            self._tail = b""
-        self.began = True
-        await send({"type": "http.response.start", "status": answer.status, "headers": [*headers, step]})
-        last = False
-        while not last:
-            chunk, last = await answer.read()
-            if capture.is_slow:
-                await aside(functools.partial(_record, capture, chunk, last))
+    async def _get_response(self) -> ResponseStream:
+        assert self._unsent_call
+        call = replace(self._unsent_call, in_flight=self)
+        self._unsent_call = None
+        if call.delay_ms:
+            await asyncio.sleep(call.delay_ms / 1000)
+        response = await self._transport.send(call)
+        if self._api:
+            # Free the prompt, since the stream may go on for minutes beside a thousand others.
+            self._outgoing = replace(self._outgoing, request=replace(call.request, body=b""))
+        if call.wrap_response:
+            return call.wrap_response(response)
+        return response
+
+    async def _forward_response(self, response: ResponseStream) -> None:
+        usage_hider = await self._forward_head(response)
+        is_last = False
+        while not is_last:
+            chunk, is_last = await response.read()
+            if self.capture.is_slow:
+                await finish_in_thread(functools.partial(self._record, chunk, is_last))
             else:
-                _record(capture, chunk, last)
-            if hider:
-                chunk = hider.feed(chunk) + (hider.rest() if last else b"")
-            if self._tail is not None:
-                self._tail = (self._tail + chunk[-3:])[-3:]
-            await send({"type": "http.response.body", "body": chunk, "more_body": not last})
+                self._record(chunk, is_last)
+            if usage_hider:
+                chunk = usage_hider.feed(chunk)
+                if is_last:
+                    chunk += usage_hider.rest()
+            if self._stream_tail is not None:
+                self._stream_tail = (self._stream_tail + chunk[-3:])[-3:]
+            await self._send({"type": "http.response.body", "body": chunk, "more_body": not is_last})
 
-    async def _tell_of(self, halt: Fault) -> None:
-        request = self._call.request
-        if not self.began:
-            await self._decline(DeclinedError(400, halt))
-        elif self._tail is not None and (api := api_of(request)):
-            is_between_events = not self._tail or self._tail.endswith((b"\n\n", b"\n\r\n"))
-            event = error_event(api, error_for(request, 400, _CODES[halt.kind], halt.message))
-            event = event if is_between_events else b"\n\n" + event
-            self._capture.feed(event, last=True)
-            self._capture.close(halt)
-            await self._send({"type": "http.response.body", "body": event, "more_body": True})
+    async def _forward_head(self, response: ResponseStream) -> UsageHider | None:
+        """Send the status and headers. Returns a `UsageHider` if the body has a chunk that the client must not see."""
+        headers = [pair for pair in asgi.end_to_end_headers(response.headers) if pair[0] != asgi.STEP_HEADER]
+        self.capture.start(response.status, asgi.decode_headers(headers))
+        by_name = dict(headers)
+        is_encoded = b"content-encoding" in by_name
+        has_no_body = response.status in _STATUSES_WITHOUT_BODY
+
+        usage_hider = None
+        if response.usage_added and response.status == 200 and not is_encoded:
+            usage_hider = UsageHider()
+        if usage_hider or has_no_body:
+            headers = [pair for pair in headers if pair[0] != b"content-length"]
+        if has_no_body or self._outgoing.request.method == "HEAD" or by_name.get(b"content-length") == b"0":
+            self.capture.close()  # The client waits for nothing after the head.
+        if b"event-stream" in by_name.get(b"content-type", b"") and not is_encoded and b"content-length" not in by_name:
+            self._stream_tail = b""
+
+        step = response.step or self.capture.id
+        headers.append((asgi.STEP_HEADER, step.encode()))
+        self.has_responded = True
+        await self._send({"type": "http.response.start", "status": response.status, "headers": headers})
+        return usage_hider
+
+    def _record(self, chunk: bytes, is_last: bool) -> None:
+        self.capture.feed(chunk, is_last)
+        if is_last:
+            self.capture.close()
+
+    async def _report_halt(self, fault: Fault) -> None:
+        """Tell the client why its call was ended: with an error status, or with an error event in its stream."""
+        if not self.has_responded:
+            await self._decline(DeclinedError(400, fault))
+            return
+        if self._stream_tail is None or not self._api:
+            return
+        event = error_event(self._api, self._error_body(400, fault))
+        if self._stream_tail and not self._stream_tail.endswith((b"\n\n", b"\n\r\n")):
+            event = b"\n\n" + event  # End the event that was cut off.
+        self.capture.feed(event, last=True)
+        self.capture.close(fault)
+        await self._send({"type": "http.response.body", "body": event, "more_body": True})
 
     async def _decline(self, error: DeclinedError) -> None:
-        fault, self._task = error.fault, None
-        body = error_for(self._call.request, error.status, _CODES.get(fault.kind, fault.kind), fault.message)
-        self._capture.start(error.status, asgi.decoded([*asgi.json_headers(body), *error.headers]))
-        self._capture.feed(body, last=True)
-        self._capture.close(fault, refused=isinstance(error, HaltedError))
-        self.began = True
-        step = (asgi.STEP_HEADER, self._capture.id.encode())
-        await asgi.respond(self._send, error.status, body, [*error.headers, step])
+        """Record and send an error of Playhead's own."""
+        self._task = None
+        body = self._error_body(error.status, error.fault)
+        self.capture.start(error.status, asgi.decode_headers([*asgi.json_headers(body), *error.headers]))
+        self.capture.feed(body, last=True)
+        self.capture.close(error.fault, refused=isinstance(error, HaltedError))
+        self.has_responded = True
+        step_header = (asgi.STEP_HEADER, self.capture.id.encode())
+        await asgi.send_json(self._send, error.status, body, [*error.headers, step_header])
+
+    def _error_body(self, status: int, fault: Fault) -> bytes:
+        code = _ERROR_CODES.get(fault.kind, fault.kind)
+        return mcp.error_for(self._outgoing.request, status, code, fault.message)

@@ -1,8 +1,14 @@
-"""The proxy's own routes for tool calls that it does not carry: those of a hook, and those over stdio.
+"""The proxy's own routes under `/_playhead/`, through which an agent reports what does not pass the proxy.
 
-The caller asks first. It gets a recorded outcome, or else leave to run the tool, and then reports how that went.
+| route                        | reports                                                   |
+|------------------------------|-----------------------------------------------------------|
+| `POST checks`                | the result of a gate                                      |
+| `POST handoffs`              | that the run needs a person                               |
+| `POST hooks`                 | in a replay, that a function has a hook                   |
+| `POST tools`, `POST mcp/NAME`| that a hooked function or a stdio server is to be called  |
+| `POST tools/STEP`            | how that call went                                        |
 
-The proxy's own routes that take an event from an agent in any language: a gate's result, or a handoff.
+A tool's caller asks before it runs the tool. It gets either a recorded outcome, or permission to run the tool.
 """
 
 import asyncio
@@ -10,264 +16,347 @@ import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import datetime
 from urllib.parse import parse_qsl
 
+from msgspec.structs import replace
+
 from playhead.journal import credentials
-from playhead.journal.capture import Capture, end_line, line_request
+from playhead.journal.capture import Capture, close_stdio_call, stdio_request
 from playhead.journal.entries import INTERRUPTED, EventEntry, Sink
 from playhead.journal.scrub import Scrubber
 from playhead.proxy import asgi
-from playhead.proxy.addressing import OWN_ROUTES
-from playhead.proxy.forwarder import ResponseForwarder, aside, open_record
-from playhead.proxy.settings import Scrubbers
-from playhead.proxy.transports.base import (
-    HaltedError,
-    PreparedCall,
-    RawHeaders,
-    ResponseStream,
-    Transport,
-    UpstreamRequest,
-    cued,
-)
-from playhead.proxy.transports.stack import TransportStack
+from playhead.proxy.addressing import OWN_ROUTES, RequestTarget
+from playhead.proxy.admission import RefusedError, read_limited_body
+from playhead.proxy.forwarder import ResponseForwarder, finish_in_thread, start_capture
+from playhead.proxy.settings import ScrubberFactory, Settings
+from playhead.proxy.transports.base import PreparedCall, ResponseStream, Transport, UpstreamRequest
 from playhead.schemas import headers as own_headers
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import (
-    LARGEST_POST,
-    LONGEST_NAME,
-    LONGEST_NOTE,
+    MAX_NAME_LENGTH,
+    MAX_NOTE_LENGTH,
+    MAX_POST_BYTES,
     Checked,
     HandedOff,
     HookedOutcome,
     HookRequest,
     RestoreFailure,
-    read_posted,
+    parse_posted_body,
 )
-from playhead.schemas.exchange import HOOK, LONGEST_ID, Exchange, Fault, Labels, Request, header, new_id, now
-from playhead.schemas.settings import Config, Limits, upstream_name_problem
+from playhead.schemas.exchange import (
+    HOOK,
+    MAX_ID_LENGTH,
+    Exchange,
+    Fault,
+    Headers,
+    Labels,
+    Request,
+    get_header,
+    new_id,
+    now,
+)
+from playhead.schemas.settings import upstream_name_problem
 from playhead.wire import mcp
 from playhead.wire.errors import error_body
 from playhead.wire.values import items, obj, text
 
-_NO_RUN = "a handoff needs its run. Send the header x-playhead-run, or as `step` the x-playhead-step of a reply."
+HandoffCallback = Callable[[str, str, datetime], None]
+"""Takes the run, the reason and the time of a handoff."""
 
-
-class PostedEvents:
-    def __init__(self, sink: Sink, scrubbers: Scrubbers, steering: TransportStack | None) -> None:
-        self._sink = sink
-        self._scrubbers = scrubbers
-        self._steering = steering
-
-    async def take(
-        self, kind: type[Checked] | type[HandedOff], run: str | None, receive: asgi.Receive, send: asgi.Send
-    ) -> None:
-        try:
-            if (body := await asgi.read_body(receive, LARGEST_POST)) is None:
-                return None
-            said = self._scrubbed(read_posted(body, kind))
-        except asgi.TooLargeError:
-            return await _refuse(send, 413, "request_too_large", "an event may have 1 MB. Shorten its text.")
-        except PlayheadError as error:
-            return await _refuse(send, 400, "bad_request", str(error))
-        if isinstance(said, HandedOff) and not (run or said.step):
-            return await _refuse(send, 400, "bad_request", _NO_RUN)
-        self._sink.append(EventEntry(event := said.as_event(run, now(), new_id())))
-        if isinstance(said, HandedOff) and run and self._steering:
-            self._steering.call_a_person(run, "handoff", said.reason, event.time)
-        return await asgi.acknowledge(send)
-
-    def _scrubbed(self, said: object) -> Checked | HandedOff:
-        assert isinstance(said, Checked | HandedOff)
-        scrubber = self._scrubbers.for_reported()
-        # Scrubbed before it is shortened, so that no key is cut in two.
-        text = scrubber.text(said.evidence if isinstance(said, Checked) else said.reason, is_error=True)
-        if len(text) > LONGEST_NOTE:
-            text = f"{text[: LONGEST_NOTE // 2]}\n…\n{text[-LONGEST_NOTE // 2 :]}"
-        step = said.step and scrubber.text(said.step)[:LONGEST_ID]
-        if isinstance(said, HandedOff):
-            return HandedOff(text, step)
-        return Checked(scrubber.text(said.name)[:LONGEST_NAME], said.ok, text, step)
-
-
-async def _refuse(send: asgi.Send, status: int, code: str, message: str) -> None:
-    await asgi.respond(send, status, error_body(None, status, code, message))
-
-
-_JSON = (("content-type", "application/json"),)
-_RECORDED = (own_headers.WITHIN, own_headers.THREAD, own_headers.HOOK_AGE)
-_PATIENCE_SECONDS = 3600
-_GONE = Fault("abandoned", "the call was cancelled, or its process ended, before it had returned")
-_OVERDUE = Fault("abandoned", "no outcome was reported within an hour")
+_JSON_HEADERS = (("content-type", "application/json"),)
+_RECORDED_HOOK_HEADERS = (own_headers.WITHIN, own_headers.THREAD, own_headers.HOOK_AGE)
+_EXIT_CODE = re.compile(r"[0-9]{1,10}")
+_OUTCOME_TIMEOUT_SECONDS = 3600
+_CALLER_LEFT = Fault("abandoned", "the call was cancelled, or its process ended, before it had returned")
+_NO_OUTCOME = Fault("abandoned", "no outcome was reported within an hour")
+_NO_RUN = "a handoff needs its run. Send the header x-playhead-run, or as `step` the x-playhead-step of a response."
+_UNKNOWN_ROUTE = f"POST /{OWN_ROUTES}/checks takes a gate's result, …/tools a tool's call, and …/handoffs a handoff."
 
 
 @dataclass
-class _Running:
+class _RunningTool:
+    """A tool call that its caller is running, and whose outcome has not been reported yet."""
+
     capture: Capture
     scrubber: Scrubber
     is_hooked: bool
-    is_endless: bool
-    release: Callable[[], None] = lambda: None  # ends whatever waits for it
+    is_listening: bool
+    stop_waiting: Callable[[], None] = lambda: None
 
 
-class ReportedCalls:
-    """Its methods raise PlayheadError for what cannot be used."""
+class AgentRoutes:
+    """Serves the routes under `/_playhead/`."""
 
     def __init__(
-        self, config: Config, source: Transport, sink: Sink, scrubbers: Scrubbers, steering: TransportStack | None
+        self,
+        transport: Transport,
+        sink: Sink,
+        scrubbers: ScrubberFactory,
+        is_replay: bool,
+        on_handoff: HandoffCallback | None,
     ) -> None:
-        self.complaints: list[str] = []  # of hooks that could not use what a tape had
-        self.hooks: set[str] = set()  # the names of those that a replayed command has announced
-        self.config = config
-        self._steering = steering
-        self._source = source
+        self.hook_names: set[str] = set()
+        """The hooks that a replayed command has announced."""
+        self.restore_failures: list[str] = []
+        """What hooks have reported when they could not use a result from the tape."""
+        self._transport = transport
         self._sink = sink
         self._scrubbers = scrubbers
-        self._running: dict[str, _Running] = {}
+        self._is_replay = is_replay
+        self._on_handoff = on_handoff
+        self._running: dict[str, _RunningTool] = {}
 
-    async def begin(self, server: str | None, labels: Labels, body: bytes, connection: asgi.AsgiConnection) -> None:
-        """`server` names an MCP server over stdio. Without it, this is a hook's call."""
-        headers, scrubber = asgi.decoded(connection.scope["headers"]), self._scrubbers.for_reported()
-        if server is None:
-            read_posted(body, HookRequest)
-            request = Request(
-                HOOK, "", (*_JSON, *(pair for pair in dict(headers).items() if pair[0] in _RECORDED)), body
-            )
-        elif problem := upstream_name_problem(server):
-            raise PlayheadError(f"the MCP server's name cannot be used: {problem}.")
-        else:
-            request = line_request(header(headers, mcp.SESSION_HEADER) or "", body)
-        scrubber.learn(_secrets_in(connection))
-        exchange = Exchange(
-            id=new_id(),
-            started_at=now(),
-            upstream=server or OWN_ROUTES,
-            url="",
-            request=request,
-            labels=labels,
-            prices=self.config.prices,
-            rules=self.config.rules,
-        )
-        cue = self._source.cue(exchange) or PreparedCall(exchange, request)
-        exchange, delay = cue.exchange, []
-        if cue.delay_ms and server is None:  # the hook waits itself, in a way that its agent's timeout can cut short
-            cue, delay = cue._replace(delay_ms=0), [(own_headers.DELAY.encode(), b"%d" % cue.delay_ms)]
-        capture = Capture(self._sink, scrubber, exchange.id, self.config.proxy.max_body_bytes)
-        await open_record(capture, exchange)
-        self._scrubbers.learn_of_tool(scrubber)
-        if not cue.answer:
-            cue = await self._refused_if_stopped(cue)
-        if cue.answer:
-            answering = cued(cue._replace(tap=functools.partial(_with_headers, delay)), cue.answer)
-            passage = ResponseForwarder(
-                capture, answering, UpstreamRequest(exchange.upstream, "", request), connection.receive, connection.send
-            )
-            await passage.carry()
-            if not passage.began:
-                await asgi.hang_up(connection.scope, connection.receive)
-            return
-        await asyncio.sleep(cue.delay_ms / 1000)
-        headed = [(asgi.STEP_HEADER, capture.id.encode()), (own_headers.LIVE.encode(), b"1"), *delay]
-        is_endless = bool(server) and mcp.LISTEN.encode() in body[:1000]
-        running = self._running[capture.id] = _Running(capture, scrubber, server is None, is_endless)
-        if header(headers, own_headers.HOLD):
-            await self._hold(running, connection, headed)
-        else:
-            timer = asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, self._give_up, capture.id, _OVERDUE)
-            running.release = timer.cancel
-            await asgi.respond(connection.send, 202, jsontext.dumps({"step": capture.id}), headed)
-
-    async def _refused_if_stopped(self, cue: PreparedCall) -> PreparedCall:
-        """A stopped run's tools do not run. Its MCP client may still shake hands, or cancel a call."""
-        rpc = mcp.rpc_of(cue.request)
-        if not self._steering or (rpc and rpc.role is not mcp.RpcKind.WORK):
-            return cue
-        limits = None if self.config.limits == Limits() else self.config.limits
+    async def handle(self, target: RequestTarget, connection: asgi.AsgiConnection, settings: Settings) -> None:
+        """Answer one request. Raises `RefusedError`."""
+        path, _, query = target.path.partition("?")
         try:
-            await self._steering.limiter.admit_tool(cue.exchange, limits)
-        except HaltedError as error:
-            return cue._replace(answer=functools.partial(_raise, error))
-        return cue
-
-    async def _hold(self, running: _Running, connection: asgi.AsgiConnection, headers: RawHeaders) -> None:
-        """The caller keeps this connection open while the tool runs, so that its death is seen at once."""
-        capture, send, ended = running.capture, connection.send, asyncio.Event()
-        running.release = ended.set
-        watcher = asyncio.ensure_future(connection.receive())
-        watcher.add_done_callback(lambda _: self._give_up(capture.id, _GONE))
-        try:
-            await send({"type": "http.response.start", "status": 202, "headers": headers})
-            await ended.wait()
-            await send({"type": "http.response.body", "body": jsontext.dumps({"step": capture.id})})
-        except asyncio.CancelledError:
-            self._give_up(capture.id, INTERRUPTED)
-        finally:
-            watcher.cancel()
+            match [connection.scope["method"], *path.strip("/").split("/")]:
+                case ["POST", "checks"]:
+                    await self._post_event(Checked, target.labels.run, connection)
+                case ["POST", "handoffs"]:
+                    await self._post_event(HandedOff, target.labels.run, connection)
+                case ["POST", "hooks"] if self._is_replay:
+                    await self._announce_hook(connection, settings)
+                case ["POST", "tools"]:
+                    await self._begin_tool_call(None, target.labels, connection, settings)
+                case ["POST", "mcp", server]:
+                    await self._begin_tool_call(server, target.labels, connection, settings)
+                case ["POST", "tools", step]:
+                    await self._end_tool_call(step, dict(parse_qsl(query)), connection, settings)
+                case _:
+                    raise RefusedError(404, "unknown_route", _UNKNOWN_ROUTE)
+        except PlayheadError as error:
+            raise RefusedError(400, "bad_request", str(error)) from None
 
     async def drain(self) -> None:
-        """Waits for the calls that are running now. Their outcomes come on new connections."""
-        for step, running in list(self._running.items()):
-            if running.is_endless:
-                self._give_up(step, INTERRUPTED)
+        """Wait for the tools that are running now. Their outcomes come on new connections."""
+        for step, tool in list(self._running.items()):
+            if tool.is_listening:
+                self._abandon(step, INTERRUPTED)
         steps = set(self._running)
         while not steps.isdisjoint(self._running):
             await asyncio.sleep(0.02)
 
-    def _give_up(self, step: str, fault: Fault) -> None:
-        if running := self._running.pop(step, None):
-            running.capture.start(200, ())
-            running.capture.close(fault)
-            running.release()
-
-    async def end(self, step: str, query: str, body: bytes, connection: asgi.AsgiConnection) -> None:
-        """`body` may be longer than the limit, and is then kept in part."""
-        if self._source.is_replay and step not in self._running:
-            said = read_posted(body, RestoreFailure).unusable[:1000]
-            return self.complaints.append(self._scrubbers.for_reported().text(said))
-        if not (running := self._running.get(step)):
-            raise PlayheadError(f"step '{step[:40]}' waits for no outcome: it has one, or began before the proxy did.")
-        given = dict(parse_qsl(query))
-        running.scrubber.learn(_secrets_in(connection))
-        if running.is_hooked and "left" in given:
-            return self._give_up(step, _GONE)
-        code = int(given["exit"]) if re.fullmatch(r"[0-9]{1,10}", given.get("exit", "")) else None
-        write = (
-            self._hooked_end(running, body)
-            if running.is_hooked
-            else functools.partial(end_line, running.capture, body, "left" in given, code)
-        )
-        del self._running[step]
+    async def _post_event(
+        self, event_type: type[Checked | HandedOff], run: str | None, connection: asgi.AsgiConnection
+    ) -> None:
         try:
-            await aside(write) if running.capture.is_slow else write()
+            body = await asgi.read_body(connection.receive, MAX_POST_BYTES)
+            if body is None:
+                return
+            self._record_event(self._scrub_event(parse_posted_body(body, event_type)), run)
+        except asgi.TooLargeError:
+            await _send_error(connection, 413, "request_too_large", "an event may have 1 MB. Shorten its text.")
+        except PlayheadError as error:
+            await _send_error(connection, 400, "bad_request", str(error))
+        else:
+            await asgi.send_no_content(connection.send)
+
+    def _scrub_event(self, event: Checked | HandedOff) -> Checked | HandedOff:
+        # Text is scrubbed before it is shortened, so that no key is cut in two.
+        scrubber = self._scrubbers.for_reported_call()
+        step = event.step
+        if step:
+            step = scrubber.scrub_text(step)[:MAX_ID_LENGTH]
+        if isinstance(event, HandedOff):
+            return HandedOff(_shorten_note(scrubber.scrub_text(event.reason, is_error=True)), step)
+        evidence = _shorten_note(scrubber.scrub_text(event.evidence, is_error=True))
+        return Checked(scrubber.scrub_text(event.name)[:MAX_NAME_LENGTH], event.ok, evidence, step)
+
+    def _record_event(self, event: Checked | HandedOff, run: str | None) -> None:
+        if isinstance(event, HandedOff) and not run and not event.step:
+            raise PlayheadError(_NO_RUN)
+        time = now()
+        self._sink.append(EventEntry(event.as_event(run, time, new_id())))
+        if isinstance(event, HandedOff) and run and self._on_handoff:
+            self._on_handoff(run, event.reason, time)
+
+    async def _announce_hook(self, connection: asgi.AsgiConnection, settings: Settings) -> None:
+        body = await read_limited_body(connection.receive, settings.config)
+        if body is not None:
+            self.hook_names.add(parse_posted_body(body, HookRequest).name)
+            await asgi.send_no_content(connection.send)
+
+    async def _begin_tool_call(
+        self, server: str | None, labels: Labels, connection: asgi.AsgiConnection, settings: Settings
+    ) -> None:
+        """Journal a tool call, and answer it or let it run. `server` names a stdio server, and is None for a hook."""
+        body = await read_limited_body(connection.receive, settings.config)
+        if body is None:
+            return
+        headers = asgi.decode_headers(connection.scope["headers"])
+        request = _tool_request(server, headers, body)
+        scrubber = self._scrubbers.for_reported_call()
+        scrubber.learn(_listed_secrets(headers))
+        call = await self._transport.prepare(self._new_call(server or OWN_ROUTES, request, labels, settings))
+
+        delay_headers = []
+        if call.delay_ms and server is None:
+            # The hook does the waiting itself, so that its agent's timeout can cut the wait short.
+            delay_headers.append((own_headers.DELAY.encode(), b"%d" % call.delay_ms))
+            call = replace(call, delay_ms=0)
+        capture = await start_capture(call, scrubber)
+        self._scrubbers.remember_tool_secrets(scrubber)
+
+        if call.responder:
+            call = replace(call, wrap_response=functools.partial(_add_headers, delay_headers))
+            forwarder = ResponseForwarder(call, self._transport, capture, connection.receive, connection.send)
+            await forwarder.forward()
+            if not forwarder.has_responded:
+                await asgi.drop_connection(connection)
+            return
+
+        await asyncio.sleep(call.delay_ms / 1000)
+        is_listening = server is not None and mcp.LISTEN.encode() in body[:1000]
+        tool = _RunningTool(capture, scrubber, is_hooked=server is None, is_listening=is_listening)
+        self._running[capture.id] = tool
+        permission = [(asgi.STEP_HEADER, capture.id.encode()), (own_headers.LIVE.encode(), b"1"), *delay_headers]
+        if get_header(headers, own_headers.HOLD):
+            await self._permit_and_hold(tool, connection, permission)
+        else:
+            await self._permit(tool, connection, permission)
+
+    def _new_call(self, upstream: str, request: Request, labels: Labels, settings: Settings) -> PreparedCall:
+        exchange = Exchange(
+            id=new_id(),
+            started_at=now(),
+            upstream=upstream,
+            url="",
+            request=request,
+            labels=labels,
+            prices=settings.config.prices,
+            rules=settings.rules,
+        )
+        return PreparedCall(exchange, UpstreamRequest(upstream, "", request), None, settings, self._sink)
+
+    async def _permit(self, tool: _RunningTool, connection: asgi.AsgiConnection, headers: asgi.RawHeaders) -> None:
+        """Let the caller run the tool, and wait up to an hour for the outcome."""
+        step = tool.capture.id
+        timer = asyncio.get_running_loop().call_later(_OUTCOME_TIMEOUT_SECONDS, self._abandon, step, _NO_OUTCOME)
+        tool.stop_waiting = timer.cancel
+        await asgi.send_json(connection.send, 202, jsontext.dumps({"step": step}), headers)
+
+    async def _permit_and_hold(
+        self, tool: _RunningTool, connection: asgi.AsgiConnection, headers: asgi.RawHeaders
+    ) -> None:
+        """Let the caller run the tool, and keep its connection open so that its death is noticed at once."""
+        step = tool.capture.id
+        has_ended = asyncio.Event()
+        tool.stop_waiting = has_ended.set
+        disconnect = asyncio.ensure_future(connection.receive())
+        disconnect.add_done_callback(lambda _: self._abandon(step, _CALLER_LEFT))
+        try:
+            await connection.send({"type": "http.response.start", "status": 202, "headers": headers})
+            await has_ended.wait()
+            await connection.send({"type": "http.response.body", "body": jsontext.dumps({"step": step})})
+        except asyncio.CancelledError:
+            self._abandon(step, INTERRUPTED)
         finally:
-            self._scrubbers.learn_of_tool(running.scrubber)
-            running.release()
-        return None
+            disconnect.cancel()
 
-    def _hooked_end(self, running: _Running, body: bytes) -> Callable[[], None]:
-        duration = None
-        if len(body) <= self.config.proxy.max_body_bytes:
-            outcome = read_posted(body, HookedOutcome)
-            if not outcome.error and "result" not in obj(jsontext.loads_or_none(body)):
-                raise PlayheadError("the outcome has neither a result nor an error. Send one of them.")
-            if outcome.error:  # an HTTP client's exception quotes its URL
-                running.scrubber.learn_from_urls(f"{outcome.error.message} {outcome.error.traceback}")
-            running.scrubber.learn(credentials.in_values([outcome.result, outcome.restore]))
-            duration = outcome.duration_ms
-        running.capture.start(200, _JSON)
-        running.capture.feed(body, last=True)
-        return functools.partial(running.capture.close, latency_ms=duration)
+    def _abandon(self, step: str, fault: Fault) -> None:
+        """Record that a running tool will report no outcome."""
+        tool = self._running.pop(step, None)
+        if tool:
+            tool.capture.start(200, ())
+            tool.capture.close(fault)
+            tool.stop_waiting()
+
+    async def _end_tool_call(
+        self, step: str, query: dict[str, str], connection: asgi.AsgiConnection, settings: Settings
+    ) -> None:
+        """Take a tool's outcome. One that is over the size limit is recorded in part."""
+        max_bytes = settings.config.proxy.max_body_bytes
+        body = await asgi.read_body_start(connection.receive, max_bytes)
+        if body is None:
+            return
+        tool = self._running.get(step)
+        if tool:
+            tool.scrubber.learn(_listed_secrets(asgi.decode_headers(connection.scope["headers"])))
+            await self._record_outcome(tool, query, body, is_whole=len(body) <= max_bytes)
+        elif self._is_replay:
+            problem = parse_posted_body(body, RestoreFailure).unusable[:1000]
+            self.restore_failures.append(self._scrubbers.for_reported_call().text(problem))
+        else:
+            raise PlayheadError(f"step '{step[:40]}' waits for no outcome: it has one, or began before the proxy did.")
+        await asgi.send_no_content(connection.send)
+
+    async def _record_outcome(self, tool: _RunningTool, query: dict[str, str], body: bytes, is_whole: bool) -> None:
+        has_left = "left" in query
+        if tool.is_hooked and has_left:
+            self._abandon(tool.capture.id, _CALLER_LEFT)
+            return
+
+        write: Callable[[], None]
+        if tool.is_hooked:
+            duration_ms = _check_hooked_outcome(body, tool.scrubber).duration_ms if is_whole else None
+            tool.capture.start(200, _JSON_HEADERS)
+            tool.capture.feed(body, last=True)
+            write = functools.partial(tool.capture.close, latency_ms=duration_ms)
+        else:
+            write = functools.partial(close_stdio_call, tool.capture, body, has_left, _exit_code(query))
+
+        del self._running[tool.capture.id]
+        try:
+            if tool.capture.is_slow:
+                await finish_in_thread(write)
+            else:
+                write()
+        finally:
+            self._scrubbers.remember_tool_secrets(tool.scrubber)
+            tool.stop_waiting()
 
 
-async def _raise(error: HaltedError, call: UpstreamRequest) -> ResponseStream:
-    raise error
+def _tool_request(server: str | None, headers: Headers, body: bytes) -> Request:
+    """Build the request that is recorded for a reported call. Raises `PlayheadError` if the report is not valid."""
+    if server is None:
+        parse_posted_body(body, HookRequest)
+        recorded = [(name, value) for name, value in dict(headers).items() if name in _RECORDED_HOOK_HEADERS]
+        return Request(HOOK, "", (*_JSON_HEADERS, *recorded), body)
+    problem = upstream_name_problem(server)
+    if problem:
+        raise PlayheadError(f"the MCP server's name cannot be used: {problem}.")
+    return stdio_request(get_header(headers, mcp.SESSION_HEADER) or "", body)
 
 
-def _with_headers(headers: RawHeaders, answer: ResponseStream) -> ResponseStream:
-    answer.headers = [*headers, *answer.headers]
-    return answer
+def _check_hooked_outcome(body: bytes, scrubber: Scrubber) -> HookedOutcome:
+    """Parse what a hook has reported, and teach the scrubber the secrets in it."""
+    outcome = parse_posted_body(body, HookedOutcome)
+    if outcome.error:
+        # An HTTP client's exception quotes its URL.
+        scrubber.learn_from_urls(f"{outcome.error.message} {outcome.error.traceback}")
+    elif "result" not in obj(jsontext.loads_or_none(body)):
+        raise PlayheadError("the outcome has neither a result nor an error. Send one of them.")
+    scrubber.learn(credentials.secrets_in_values([outcome.result, outcome.restore]))
+    return outcome
 
 
-def _secrets_in(connection: asgi.AsgiConnection) -> list[str]:
-    listed = header(asgi.decoded(connection.scope["headers"]), own_headers.SECRETS)
-    return [text(secret) for secret in items(jsontext.loads_or_none(listed or ""))]
+def _exit_code(query: dict[str, str]) -> int | None:
+    """Return the exit code of a stdio server that ended before it had answered."""
+    if _EXIT_CODE.fullmatch(query.get("exit", "")):
+        return int(query["exit"])
+    return None
+
+
+def _listed_secrets(headers: Headers) -> list[str]:
+    """Return the secrets that the caller has found in its own environment."""
+    listed = get_header(headers, own_headers.SECRETS) or ""
+    return [text(secret) for secret in items(jsontext.loads_or_none(listed))]
+
+
+def _shorten_note(note: str) -> str:
+    if len(note) <= MAX_NOTE_LENGTH:
+        return note
+    half = MAX_NOTE_LENGTH // 2
+    return f"{note[:half]}\n…\n{note[-half:]}"
+
+
+def _add_headers(headers: asgi.RawHeaders, response: ResponseStream) -> ResponseStream:
+    response.headers = [*headers, *response.headers]
+    return response
+
+
+async def _send_error(connection: asgi.AsgiConnection, status: int, code: str, message: str) -> None:
+    await asgi.send_json(connection.send, status, error_body(None, status, code, message))

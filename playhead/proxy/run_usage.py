@@ -1,11 +1,7 @@
-"""Reads replies for the proxy's own ends, such as a limit on tokens, in a thread so that no token waits for it.
+"""Works out what each run has used of its limits.
 
-What each run has used of its limits.
-
-Finds the run of a call that has no label, in time to refuse it.
-
-The recorder links calls too late for that, so the proxy links them as well, by the same rules. It knows only the calls
-that it has linked itself. So for each conversation that is new to it, it asks the recorder which run that is part of.
+That takes three things: reading each response for its tokens and cost, finding the run of a call that has no label,
+and keeping the counts.
 """
 
 import asyncio
@@ -16,114 +12,86 @@ import queue
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from playhead.analysis.formatting import counted, dollars, duration
+from playhead.analysis.formatting import format_cost, format_count, format_duration
 from playhead.analysis.pricing import Spend
-from playhead.analysis.reading.requests import PendingRequest
-from playhead.analysis.reading.steps import StepReader
-from playhead.formats.pieces import cut
-from playhead.journal.entries import AttemptEntry, Entry, RequestEntry, ResponseEntry, Sink, with_attempt, with_reply
+from playhead.formats.pieces import split_body
+from playhead.journal.assembler import ExchangeAssembler
+from playhead.journal.entries import AttemptEntry, Entry, RequestEntry, ResponseEntry, Sink
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.settings import Config, Limits
 
-RunLookup = Callable[[list[str]], Mapping[str, str]]  # for some steps, the runs of those that are stored
-
-_LOOKUP_PAUSE_SECONDS = 0.5
-_LOOKUP_PATIENCE_SECONDS = 30
-_MOST_STEPS_PER_LOOKUP = 1000
-
-
-class ConversationLinker:
-    """For one thread. `on_same_run` is called from another, with a run's id here and its id in the store."""
-
-    def __init__(self, look_up: RunLookup | None, on_same_run: Callable[[str, str], None]) -> None:
-        self._reader = StepReader(Config(), shape_only=True)
-        self._look_up = look_up
-        self._on_same_run = on_same_run
-        self._unconfirmed: queue.SimpleQueue[tuple[str, str, float]] = queue.SimpleQueue()  # step, run, deadline
-        if look_up:
-            threading.Thread(target=self._confirm_runs, args=(look_up,), name="run lookup", daemon=True).start()
-
-    def place(self, exchange: Exchange) -> PendingRequest:
-        opening, _ = self._reader.open(exchange, cut(exchange.request.body))
-        placement = opening.placement
-        follows_a_step = placement.parent or placement.retry_of or placement.spawned_by
-        if self._look_up and opening.api and not follows_a_step:
-            self._unconfirmed.put((exchange.id, placement.run, time.monotonic() + _LOOKUP_PATIENCE_SECONDS))
-        return opening
-
-    def remember(self, opening: PendingRequest, exchange: Exchange) -> None:
-        """Takes a reply, which later calls may then follow."""
-        self._reader.read(opening, exchange)
-
-    def _confirm_runs(self, look_up: RunLookup) -> None:
-        while True:
-            waiting = [self._unconfirmed.get()]
-            while len(waiting) < _MOST_STEPS_PER_LOOKUP and not self._unconfirmed.empty():
-                waiting.append(self._unconfirmed.get())
-            stored: Mapping[str, str] = {}
-            with contextlib.suppress(PlayheadError):  # the store may be down
-                stored = look_up([step for step, _, _ in waiting])
-            for step, run, deadline in waiting:
-                if step in stored:
-                    self._on_same_run(run, stored[step])
-                elif time.monotonic() < deadline:
-                    self._unconfirmed.put((step, run, deadline))
-            time.sleep(_LOOKUP_PAUSE_SECONDS)
-
+if TYPE_CHECKING:
+    from playhead.analysis.reading.requests import PendingRequest
 
 log = logging.getLogger(__name__)
 
-MOST_RUNS = 100_000
-_SAVED = ("resumed_at", "began", "steps", "tokens", "cost", "is_halted")
+_Result = TypeVar("_Result")
+ExchangeCallback = Callable[[Exchange], None]
+RunLookup = Callable[[list[str]], Mapping[str, str]]
+"""Takes the ids of steps, and returns the run of each one that the store has."""
+
+MAX_RUNS = 100_000
+"""The number of runs whose counts are kept."""
+
+_SAVED_FIELDS = ("resumed_at", "began", "steps", "tokens", "cost", "is_halted")
+_LOOKUP_PAUSE_SECONDS = 0.5
+_LOOKUP_TIMEOUT_SECONDS = 30
+_MAX_STEPS_PER_LOOKUP = 1000
 
 
 @dataclass(slots=True)
 class RunUsage:
-    """Counts from the run's first call at this proxy, or from the time at which a person resumed it."""
+    """What one run has used since its first call at this proxy, or since a person resumed it."""
 
     resumed_at: float | None
     began: float = field(default_factory=time.time)
     steps: int = 0
     tokens: int = 0
     cost: float = 0.0
-    is_halted: bool = False  # its latest call was refused at a limit
+    is_halted: bool = False
+    """Whether its latest call was refused at a limit."""
     largest_call: Spend | None = None
-    reserved: dict[object, Spend] = field(default_factory=dict)  # for each call in flight
-    queue: asyncio.Lock = field(default_factory=asyncio.Lock)  # of the calls that wait to be admitted
+    reserved: dict[object, Spend] = field(default_factory=dict)
+    """The estimate for each call in flight."""
+    admission_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Keeps the calls that wait to be admitted in their order."""
 
-    def overdue(self, limits: Limits) -> str | None:
+    def reached_limit(self, limits: Limits) -> str | None:
+        """Describe the limit that the run has reached, if it has reached one."""
+        if limits.run_steps and self.steps >= limits.run_steps:
+            return f"has made {format_count(self.steps, 'model call')}, and run_steps is {limits.run_steps:,}"
+        if limits.run_tokens and self.tokens >= limits.run_tokens:
+            return f"has used {format_count(self.tokens, 'token')}, and run_tokens is {limits.run_tokens:,}"
+        if limits.run_cost_usd and round(self.cost, 12) >= limits.run_cost_usd:
+            return f"has cost {format_cost(self.cost)}, and run_cost_usd is {limits.run_cost_usd:g}"
+        return self.reached_time_limit(limits)
+
+    def reached_time_limit(self, limits: Limits) -> str | None:
         seconds = time.time() - self.began
         if limits.run_seconds and seconds >= limits.run_seconds:
-            return f"has lasted {duration(seconds * 1000)}, and run_seconds is {limits.run_seconds:g}"
+            return f"has lasted {format_duration(seconds * 1000)}, and run_seconds is {limits.run_seconds:g}"
         return None
 
-    def excess(self, limits: Limits) -> str | None:
-        """The limit that the run has met, in words."""
-        if limits.run_steps and self.steps >= limits.run_steps:
-            return f"has made {counted(self.steps, 'model call')}, and run_steps is {limits.run_steps:,}"
-        if limits.run_tokens and self.tokens >= limits.run_tokens:
-            return f"has used {counted(self.tokens, 'token')}, and run_tokens is {limits.run_tokens:,}"
-        if limits.run_cost_usd and round(self.cost, 12) >= limits.run_cost_usd:
-            return f"has cost {dollars(self.cost)}, and run_cost_usd is {limits.run_cost_usd:g}"
-        return self.overdue(limits)
-
     def is_fully_reserved(self, limits: Limits) -> bool:
-        """Whether the calls in flight may use up all that is left."""
+        """Whether the calls in flight may use up all that is left of a limit."""
         estimates = self.reserved.values()
-        if limits.run_tokens and self.tokens + sum(one.tokens for one in estimates) >= limits.run_tokens:
+        reserved_tokens = sum(estimate.tokens for estimate in estimates)
+        if limits.run_tokens and self.tokens + reserved_tokens >= limits.run_tokens:
             return True
         if not limits.run_cost_usd:
             return False
-        if self.largest_call is None and any(one.cost is None for one in estimates):
-            return True  # nothing says what a call costs, until the first one has ended
-        return round(self.cost + sum(one.cost or 0.0 for one in estimates), 12) >= limits.run_cost_usd
+
+        costs = [estimate.cost for estimate in estimates]
+        if self.largest_call is None and None in costs:
+            return True  # With no known price, nothing says what a call costs until the first one has ended.
+        return round(self.cost + sum(filter(None, costs)), 12) >= limits.run_cost_usd
 
     def add(self, other: "RunUsage") -> None:
         self.began = min(self.began, other.began)
@@ -134,7 +102,10 @@ class RunUsage:
 
 
 class UsageFile:
-    """Keeps the counts across a restart, under a hash of each run's id. If it fails, they go on in memory."""
+    """Keeps the counts in SQLite across a restart, under a hash of each run's id.
+
+    If the file cannot be used, the counts go on in memory.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -142,12 +113,14 @@ class UsageFile:
         self._has_warned = False
 
     def load(self, run: str) -> RunUsage | None:
-        rows = self._execute(f"SELECT {', '.join(_SAVED)} FROM usage WHERE run = ?", _key(run))
-        return RunUsage(*rows[0]) if rows else None
+        rows = self._execute(f"SELECT {', '.join(_SAVED_FIELDS)} FROM usage WHERE run = ?", _hash_run(run))
+        if not rows:
+            return None
+        return RunUsage(*rows[0])
 
     def save(self, run: str, usage: RunUsage) -> None:
-        values = [getattr(usage, name) for name in _SAVED]
-        self._execute("REPLACE INTO usage VALUES (?, ?, ?, ?, ?, ?, ?)", _key(run), *values)
+        values = [getattr(usage, name) for name in _SAVED_FIELDS]
+        self._execute("REPLACE INTO usage VALUES (?, ?, ?, ?, ?, ?, ?)", _hash_run(run), *values)
 
     def close(self) -> None:
         if self._database:
@@ -168,84 +141,161 @@ class UsageFile:
     def _open(self) -> sqlite3.Connection:
         self._path.touch(0o600)
         database = sqlite3.connect(self._path, timeout=0, isolation_level=None, check_same_thread=False)
-        # Like the journal, it survives `kill -9`, and no call waits for the disk.
-        # A row that is replaced gets a new rowid, so the runs that are dropped are those that were idle the longest.
+        # Like the journal, this survives `kill -9`, and no call waits for the disk.
+        # A row that is replaced gets a new rowid, so the DELETE drops the runs that have been idle the longest.
         database.executescript(
             f"""
             PRAGMA locking_mode = EXCLUSIVE;
             PRAGMA journal_mode = WAL;
             PRAGMA synchronous = OFF;
-            CREATE TABLE IF NOT EXISTS usage (run BLOB PRIMARY KEY, {", ".join(_SAVED)});
-            DELETE FROM usage WHERE rowid <= (SELECT rowid FROM usage ORDER BY rowid DESC LIMIT 1 OFFSET {MOST_RUNS});
+            CREATE TABLE IF NOT EXISTS usage (run BLOB PRIMARY KEY, {", ".join(_SAVED_FIELDS)});
+            DELETE FROM usage WHERE rowid <= (SELECT rowid FROM usage ORDER BY rowid DESC LIMIT 1 OFFSET {MAX_RUNS});
             """
         )
         return database
 
 
-def _key(run: str) -> bytes:
+def _hash_run(run: str) -> bytes:
     return hashlib.sha256(run.encode("utf-8", "surrogatepass")).digest()[:16]
 
 
-_Result = TypeVar("_Result")
-Reader = Callable[[Exchange], None]  # called whenever more of the reply is written, first at its terminal event
-
-
 class ResponseReader:
+    """Reads recorded responses in a background thread, so that no token waits for that.
+
+    There is only one thread, so its work is done in order: whatever runs there sees every earlier response.
+    """
+
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "read-back")
+        self._executor = ThreadPoolExecutor(1, "response-reader")
         self._latest: Future[None] | None = None
 
-    def around(self, sink: Sink, readers: Sequence[Reader], on_open: Reader | None = None) -> Sink:
-        """For one call. `on_open` gets its request as it was recorded, at once."""
-        return _Tap(sink, readers, on_open, self.submit) if readers or on_open else sink
+    def watch(
+        self, sink: Sink, *, on_request: ExchangeCallback | None = None, on_response: ExchangeCallback | None = None
+    ) -> Sink:
+        """Wrap the sink of one call.
 
-    async def call(self, work: Callable[[], _Result]) -> _Result:
-        """Does the work in the thread, once all the replies before it are read."""
-        return await asyncio.wrap_future(self._thread.submit(work))
+        `on_request` gets the exchange as soon as its request is recorded. `on_response` gets it in the background
+        thread whenever more of its response is recorded, first at its terminal event.
+        """
+        return _WatchedSink(sink, self, on_request, on_response)
+
+    def submit(self, work: Callable[[], None]) -> None:
+        """Run `work` in the background thread, without waiting for it."""
+        self._latest = self._executor.submit(work)
+
+    async def run(self, work: Callable[[], _Result]) -> _Result:
+        """Run `work` in the background thread, and return its result."""
+        return await asyncio.wrap_future(self._executor.submit(work))
+
+    async def catch_up(self) -> None:
+        """Wait until every response that a client has had is read."""
+        latest = self._latest
+        if latest and not latest.done():
+            await asyncio.shield(asyncio.wrap_future(latest))
 
     def finish(self) -> None:
+        """The same as `catch_up`, but it blocks."""
         if self._latest:
             self._latest.result()
 
-    async def caught_up(self) -> None:
-        """With every reply that a client has had."""
-        if (latest := self._latest) and not latest.done():
-            await asyncio.shield(asyncio.wrap_future(latest))
 
-    def submit(self, work: Callable[[], None]) -> None:
-        self._latest = self._thread.submit(work)
+class _WatchedSink:
+    """The sink that `ResponseReader.watch` returns."""
 
-
-class _Tap:
     def __init__(
         self,
         sink: Sink,
-        readers: Sequence[Reader],
-        on_open: Reader | None,
-        submit: Callable[[Callable[[], None]], None],
+        reader: ResponseReader,
+        on_request: ExchangeCallback | None,
+        on_response: ExchangeCallback | None,
     ) -> None:
-        self._on_open = on_open
         self._sink = sink
-        self._readers = readers
-        self._submit = submit
-        self._exchange: Exchange | None = None
+        self._reader = reader
+        self._on_request = on_request
+        self._on_response = on_response
+        self._assembler = ExchangeAssembler[None]()
 
     def append(self, entry: Entry) -> None:
         self._sink.append(entry)
-        if isinstance(entry, RequestEntry):
-            self._exchange = entry.exchange if self._readers else None
-            if self._on_open:
-                self._on_open(entry.exchange)
-        elif isinstance(entry, AttemptEntry) and self._exchange:
-            self._exchange = with_attempt(self._exchange, entry)
-        elif isinstance(entry, ResponseEntry) and self._exchange:
-            self._submit(lambda: self._read(entry))
+        if isinstance(entry, RequestEntry) and self._on_request:
+            self._on_request(entry.exchange)
+        on_response = self._on_response
+        if on_response is None:
+            return
+        match entry:
+            case RequestEntry():
+                self._assembler.open(entry.exchange, None)
+            case AttemptEntry():
+                self._assembler.apply(entry)
+            case ResponseEntry():
+                self._reader.submit(lambda: self._read(entry, on_response))
 
-    def _read(self, entry: ResponseEntry) -> None:
-        assert self._exchange
+    def _read(self, entry: ResponseEntry, on_response: ExchangeCallback) -> None:
         try:
-            self._exchange = with_reply(self._exchange, entry)
-            for reader in self._readers:
-                reader(self._exchange)
+            call = self._assembler.apply(entry)
+            if call:
+                on_response(call.exchange)
         except Exception:
-            log.exception("could not read the reply of step %s, so it counts towards no limit", entry.id)
+            log.exception("could not read the response of step %s, so it counts towards no limit", entry.id)
+
+
+class _UnconfirmedRun(NamedTuple):
+    """A conversation that is new to the proxy, and that the store may know as part of an older run."""
+
+    step: str
+    run: str
+    give_up_at: float
+
+
+class ConversationLinker:
+    """Finds the run of a call that has no label, in time to refuse the call.
+
+    The recorder links calls too late for that, so the proxy links them as well, by the same rules. But it knows only
+    the calls that it has linked itself. So for each conversation that is new to it, it asks the recorder which run
+    that is part of. Until the answer comes, the run may make a few more calls than it should.
+
+    Use it from one thread. `on_same_run` is called from another, with a run's id here and its id in the store.
+    """
+
+    def __init__(self, look_up: RunLookup | None, on_same_run: Callable[[str, str], None]) -> None:
+        from playhead.analysis.reading.steps import StepReader  # Most proxies never need it.
+
+        self._reader = StepReader(Config(), shape_only=True)
+        self._can_look_up = look_up is not None
+        self._on_same_run = on_same_run
+        self._unconfirmed: queue.SimpleQueue[_UnconfirmedRun] = queue.SimpleQueue()
+        if look_up:
+            threading.Thread(target=self._confirm_runs, args=(look_up,), name="run lookup", daemon=True).start()
+
+    def link_request(self, exchange: Exchange) -> "PendingRequest":
+        pending, _ = self._reader.open(exchange, split_body(exchange.request.body))
+        placement = pending.placement
+        follows_a_step = placement.parent or placement.retry_of or placement.spawned_by
+        if self._can_look_up and pending.api and not follows_a_step:
+            give_up_at = time.monotonic() + _LOOKUP_TIMEOUT_SECONDS
+            self._unconfirmed.put(_UnconfirmedRun(exchange.id, placement.run, give_up_at))
+        return pending
+
+    def add_response(self, pending: "PendingRequest", exchange: Exchange) -> None:
+        """Remember a response, so that later calls can be linked to it."""
+        self._reader.read(pending, exchange)
+
+    def _confirm_runs(self, look_up: RunLookup) -> None:
+        while True:
+            batch = self._take_batch()
+            stored_runs: Mapping[str, str] = {}
+            with contextlib.suppress(PlayheadError):  # The store may be down.
+                stored_runs = look_up([unconfirmed.step for unconfirmed in batch])
+            for unconfirmed in batch:
+                if unconfirmed.step in stored_runs:
+                    self._on_same_run(unconfirmed.run, stored_runs[unconfirmed.step])
+                elif time.monotonic() < unconfirmed.give_up_at:
+                    self._unconfirmed.put(unconfirmed)
+            time.sleep(_LOOKUP_PAUSE_SECONDS)
+
+    def _take_batch(self) -> list[_UnconfirmedRun]:
+        """Wait for an unconfirmed run, and return it with any others that are queued."""
+        batch = [self._unconfirmed.get()]
+        while len(batch) < _MAX_STEPS_PER_LOOKUP and not self._unconfirmed.empty():
+            batch.append(self._unconfirmed.get())
+        return batch

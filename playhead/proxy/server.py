@@ -1,6 +1,7 @@
-"""Listens on a port, and runs an ASGI app there on uvicorn.
+"""Listens on a port, and runs an ASGI app there with uvicorn.
 
-uvicorn's HTTP/1.1, with limits on what a connection may hold before its request is whole.
+`HttpProtocol` and `Server` override parts of uvicorn that are not public. `pyproject.toml` bounds uvicorn's version,
+and `tests/proxy/test_private_apis.py` fails if those parts change.
 """
 
 import asyncio
@@ -18,145 +19,50 @@ from typing import cast
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from playhead.proxy.access import Address, Peer
-from playhead.proxy.asgi import CROWD, HANG_UP, PEER, App, Scope
+from playhead.proxy import asgi
+from playhead.proxy.peer import Peer, SocketAddress
 from playhead.schemas.errors import PlayheadError
 from playhead.wire.errors import error_body
 
-LONGEST_HEAD = 2**18
+_Callback = Callable[[], Awaitable[None]]
+
+MAX_HEAD_BYTES = 2**18
+HEAD_LIMIT_MESSAGE = f"a URL and its headers may have {MAX_HEAD_BYTES // 1024} KB."
+
 _STALL_SECONDS = 60
 _LINGER_SECONDS = 2
-_NOWHERE = ("0.0.0.0", 0)  # the address of a client that has gone already
-_H2C_OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
-HEAD_LIMIT = f"a URL and its headers may have {LONGEST_HEAD // 1024} KB."
-_TOO_LONG = error_body(None, 431, "headers_too_large", HEAD_LIMIT)
-
-
-class HttpProtocol(HttpToolsProtocol):
-    _head: int | None = None  # the bytes so far, while a request's head is incomplete
-    _timer: asyncio.TimerHandle | None = None
-    _is_refused = _is_in_body = False
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._place = len(self.connections)
-        self._peer = Peer(self.client or _NOWHERE, cast(Address, self.server or _NOWHERE))
-        self._close_in(_STALL_SECONDS)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._close_in(None)
-        super().connection_lost(exc)
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._head, scope = 0, cast(Scope, self.scope)
-        self._place = min(self._place, len(self.connections))  # those that came within a limit stay within it
-        scope[HANG_UP], scope[CROWD] = self.transport.close, self._place
-        scope[PEER] = self._peer
-
-    def on_headers_complete(self) -> None:
-        self._head, self._is_in_body = None, True
-        super().on_headers_complete()
-
-    def on_message_complete(self) -> None:
-        self._is_in_body = False
-        self._close_in(None)
-        super().on_message_complete()
-
-    def data_received(self, data: bytes) -> None:
-        if self._is_refused:
-            return
-        # Java's HTTP client offers HTTP/2 like this by default, and the parser would then skip the request's body.
-        if self.cycle is None or self.cycle.response_complete:
-            head_end = data.find(b"\r\n\r\n")
-            if offer := _H2C_OFFER.search(data, 0, head_end + 2 if head_end >= 0 else len(data)):
-                data = data[: offer.start()] + data[offer.end() :]
-        super().data_received(data)
-        if self._is_in_body:
-            self._close_in(_STALL_SECONDS)
-        elif self._head is not None:
-            self._head += len(data)
-            if self._head > LONGEST_HEAD:
-                self._refuse()
-            elif not self._timer:
-                self._close_in(_STALL_SECONDS)
-
-    def _refuse(self) -> None:
-        """A close with bytes unread would reset the connection, and take the reply with it."""
-        head = b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-type: application/json\r\nconnection: close"
-        self.transport.write(b"%b\r\ncontent-length: %d\r\n\r\n%b" % (head, len(_TOO_LONG), _TOO_LONG))
-        self._is_refused = True
-        self._close_in(_LINGER_SECONDS)
-
-    def _close_in(self, seconds: float | None) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = None if seconds is None else self.loop.call_later(seconds, self.transport.close)
-
-
+_KEEP_ALIVE_SECONDS = 120  # Longer than any SDK keeps a connection, so none is closed just as a request comes.
 _BACKLOG = 4096
-_KEEP_ALIVE_SECONDS = 120  # longer than any SDK keeps a connection, so that it is never closed under a new request
-_EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _SPARE_FILES = 64
-_EXPECTED = ("ASGI callable returned without", "Unsupported upgrade request", "No supported WebSocket", "Cancel %s")
+_MACOS_MAX_FILES = 10_240  # macOS may refuse more than this, whatever its hard limit says.
+_UNKNOWN_ADDRESS = ("0.0.0.0", 0)  # That of a client which has left already.
+_LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_H2C_OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
 
-
-def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
-    address = host.strip("[]")
-    try:
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        listener = socket.create_server((address, port), family=family, backlog=_BACKLOG)
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise PlayheadError(
-                f"port {port} is in use, perhaps by another `playhead serve`. Stop that, or choose another with {flag}."
-            ) from None
-        raise PlayheadError(f"cannot listen on {host}:{port}: {error.strerror}. Check --host and {flag}.") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it; a token must not wait
-    return listener
-
-
-def address_of(listener: socket.socket) -> tuple[str, int]:
-    """Where this machine reaches it."""
-    host, port = listener.getsockname()[:2]
-    return _EVERYWHERE.get(host, host), port
-
-
-def is_everywhere(listener: socket.socket) -> bool:
-    return listener.getsockname()[0] in _EVERYWHERE
-
-
-def make_room(connections: int) -> int:
-    """Raises the limit on open files, and returns how many connections fit. Each needs another to its upstream."""
-    if sys.platform == "win32":
-        return connections
-    import resource
-
-    (soft, hard), needed = resource.getrlimit(resource.RLIMIT_NOFILE), 3 * connections + _SPARE_FILES
-    if soft != resource.RLIM_INFINITY and soft < needed:
-        for limit in (needed, hard, 10_240):  # macOS may take no more than the last, whatever its hard limit
-            with contextlib.suppress(ValueError, OSError):
-                if soft < limit <= needed:
-                    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
-                    soft = limit
-        return max(1, min(connections, (soft - _SPARE_FILES) * 2 // 5))  # a fifth is for those that are refused
-    return connections
-
-
-def url_of(listener: socket.socket) -> str:
-    host, port = address_of(listener)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+# uvicorn logs these when the proxy drops a connection or refuses an upgrade, which it does on purpose.
+_EXPECTED_WARNINGS = (
+    "ASGI callable returned without",
+    "Unsupported upgrade request",
+    "No supported WebSocket",
+    "Cancel %s",
+)
 
 
 class Server(uvicorn.Server):
-    """Leaves signals to its owner, who calls `stop`. Calls get `grace` seconds to finish."""
+    """A uvicorn server that leaves signals to its owner, who calls `stop`.
 
-    def __init__(self, app: App, grace: int, drain: Callable[[], Awaitable[None]] | None = None) -> None:
-        """`drain` gets the first of those seconds, while connections are still accepted."""
+    Calls in flight then get `grace_seconds` to finish. `drain` runs in the first of those seconds, while connections
+    are still accepted. `close` runs on the same event loop once every call has ended.
+    """
+
+    def __init__(
+        self, app: asgi.App, grace_seconds: int, drain: _Callback | None = None, close: _Callback | None = None
+    ) -> None:
+        self.grace_seconds = grace_seconds
         self._drain = drain
-        self.grace = grace
+        self._close = close
         self._wake: Callable[[], object] = lambda: None
-        logging.getLogger("uvicorn.error").addFilter(_is_news)
+        logging.getLogger("uvicorn.error").addFilter(_is_unexpected)
         config = uvicorn.Config(
             app,
             interface="asgi3",
@@ -170,12 +76,12 @@ class Server(uvicorn.Server):
             date_header=False,
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=grace,
+            timeout_graceful_shutdown=grace_seconds,
         )
         super().__init__(config)
 
-    def run_on(self, listener: socket.socket, close: Callable[[], Awaitable[None]] | None = None) -> None:
-        """Returns once it has stopped and every call has ended. `close` then runs on the same loop."""
+    def run_on(self, listener: socket.socket) -> None:
+        """Serve until `stop` is called and every call has ended."""
 
         async def serve() -> None:
             await self.serve([listener])
@@ -183,20 +89,20 @@ class Server(uvicorn.Server):
             for task in unfinished:
                 task.cancel()
             await asyncio.gather(*unfinished, return_exceptions=True)
-            if close:
-                await close()
+            if self._close:
+                await self._close()
 
         with asyncio.Runner(loop_factory=self.config.get_loop_factory()) as runner:
             runner.run(serve())
 
     def stop(self) -> None:
-        """From any thread, or from a signal's handler."""
+        """Ask the server to stop. Any thread or signal handler may call this."""
         self.should_exit = True
-        with contextlib.suppress(RuntimeError):  # its loop has ended
+        with contextlib.suppress(RuntimeError):  # Its event loop has ended already.
             self._wake()
 
     async def main_loop(self) -> None:
-        """uvicorn's looks ten times a second, which is most of an idle process's work and delays every stop."""
+        """Wait for `stop`. uvicorn's own loop polls ten times a second, which is most of an idle process's work."""
         stopping = asyncio.Event()
         self._wake = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, stopping.set)
         if not self.should_exit:
@@ -204,22 +110,171 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self._drain:
-            draining, deadline = asyncio.ensure_future(self._drain()), time.monotonic() + self.grace
-            while not (draining.done() or self.force_exit) and time.monotonic() < deadline:
-                await asyncio.wait([draining], timeout=0.1)
-            draining.cancel()
-            self.config.timeout_graceful_shutdown = max(1, round(deadline - time.monotonic()))
+            await self._drain_within_grace(self._drain)
         if self.server_state.connections or self.server_state.tasks:
             await super().shutdown(sockets)
-        else:  # there is nothing to sleep for, as uvicorn would
-            for listening in (*self.servers, *(sockets or ())):
-                listening.close()
+            return
+        # There is nothing to wait for, but uvicorn would still sleep.
+        for listener in (*self.servers, *(sockets or ())):
+            listener.close()
+
+    async def _drain_within_grace(self, drain: _Callback) -> None:
+        draining = asyncio.ensure_future(drain())
+        deadline = time.monotonic() + self.grace_seconds
+        while not draining.done() and not self.force_exit and time.monotonic() < deadline:
+            await asyncio.wait([draining], timeout=0.1)
+        draining.cancel()
+        self.config.timeout_graceful_shutdown = max(1, round(deadline - time.monotonic()))
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """The relay drops connections and refuses upgrades on purpose."""
-    return not str(record.msg).startswith(_EXPECTED)
+class HttpProtocol(HttpToolsProtocol):
+    """uvicorn's HTTP/1.1, with limits on an unfinished request.
+
+    A request's head may have 256 KB and must come within 60 seconds. Its body may not pause for longer than that.
+    """
+
+    _head_bytes: int | None = None  # The bytes so far, while a request's head is incomplete.
+    _close_timer: asyncio.TimerHandle | None = None
+    _is_refused = False
+    _is_in_body = False
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._fewest_connections = len(self.connections)
+        self._peer = Peer(self.client or _UNKNOWN_ADDRESS, cast(SocketAddress, self.server or _UNKNOWN_ADDRESS))
+        self._close_after(_STALL_SECONDS)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._cancel_close()
+        super().connection_lost(exc)
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._head_bytes = 0
+        # A connection that was once within `max_connections` stays accepted, however many come after it.
+        self._fewest_connections = min(self._fewest_connections, len(self.connections))
+        scope = cast(asgi.Scope, self.scope)
+        scope[asgi.CLOSE_CONNECTION] = self.transport.close
+        scope[asgi.OPEN_CONNECTIONS] = self._fewest_connections
+        scope[asgi.PEER] = self._peer
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        self._is_in_body = True
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._is_in_body = False
+        self._cancel_close()
+        super().on_message_complete()
+
+    def data_received(self, data: bytes) -> None:
+        if self._is_refused:
+            return
+        if self.cycle is None or self.cycle.response_complete:
+            data = _without_h2c_offer(data)
+        super().data_received(data)
+
+        if self._is_in_body:
+            self._close_after(_STALL_SECONDS)
+        elif self._head_bytes is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES:
+                self._refuse_long_head()
+            elif not self._close_timer:
+                self._close_after(_STALL_SECONDS)
+
+    def _refuse_long_head(self) -> None:
+        body = error_body(None, 431, "headers_too_large", HEAD_LIMIT_MESSAGE)
+        head = b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-type: application/json\r\nconnection: close"
+        self.transport.write(b"%b\r\ncontent-length: %d\r\n\r\n%b" % (head, len(body), body))
+        self._is_refused = True
+        # To close at once, with bytes unread, would reset the connection and lose the response.
+        self._close_after(_LINGER_SECONDS)
+
+    def _close_after(self, seconds: float) -> None:
+        self._cancel_close()
+        self._close_timer = self.loop.call_later(seconds, self.transport.close)
+
+    def _cancel_close(self) -> None:
+        if self._close_timer:
+            self._close_timer.cancel()
+            self._close_timer = None
+
+
+def _without_h2c_offer(data: bytes) -> bytes:
+    """Remove `Upgrade: h2c` from a request. Java's client sends it, and the parser would then skip the body."""
+    blank_line = data.find(b"\r\n\r\n")
+    head_end = blank_line + 2 if blank_line >= 0 else len(data)
+    offer = _H2C_OFFER.search(data, 0, head_end)
+    if not offer:
+        return data
+    return data[: offer.start()] + data[offer.end() :]
+
+
+def _is_unexpected(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith(_EXPECTED_WARNINGS)
+
+
+def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
+    """Open a listening socket. `flag` is the option that an error tells the user to change."""
+    address = host.strip("[]")
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    try:
+        listener = socket.create_server((address, port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise PlayheadError(
+                f"port {port} is in use, perhaps by another `playhead serve`. Stop that, or choose another with {flag}."
+            ) from None
+        raise PlayheadError(f"cannot listen on {host}:{port}: {error.strerror}. Check --host and {flag}.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it, so no token is held back.
+    return listener
+
+
+def local_address(listener: socket.socket) -> SocketAddress:
+    """Return the address at which this machine reaches a listener."""
+    host, port = listener.getsockname()[:2]
+    return _LOOPBACK_FOR_WILDCARD.get(host, host), port
+
+
+def local_url(listener: socket.socket) -> str:
+    host, port = local_address(listener)
+    if ":" in host:
+        return f"http://[{host}]:{port}"
+    return f"http://{host}:{port}"
+
+
+def listens_on_all_addresses(listener: socket.socket) -> bool:
+    return listener.getsockname()[0] in _LOOPBACK_FOR_WILDCARD
+
+
+def raise_file_limit(connections: int) -> int:
+    """Raise the limit on open files to fit a number of connections, and return how many of them do fit."""
+    if sys.platform == "win32":
+        return connections
+    import resource
+
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = 3 * connections + _SPARE_FILES
+    if soft_limit == resource.RLIM_INFINITY or soft_limit >= needed:
+        return connections
+
+    for limit in (needed, hard_limit, _MACOS_MAX_FILES):
+        if soft_limit < limit <= needed:
+            with contextlib.suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard_limit))
+                soft_limit = limit
+    # Each client needs a second connection to its upstream. A fifth of the files is kept for clients that are refused.
+    fitting = (soft_limit - _SPARE_FILES) * 2 // 5
+    return max(1, min(connections, fitting))
+
+
+address_of = local_address  # TEMP-ALIAS
+url_of = local_url  # TEMP-ALIAS
+is_everywhere = listens_on_all_addresses  # TEMP-ALIAS
+make_room = raise_file_limit  # TEMP-ALIAS

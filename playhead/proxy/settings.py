@@ -1,7 +1,4 @@
-"""The settings as one call sees them. A reload makes new ones, so no call sees half of each.
-
-Gives each call its Scrubber.
-"""
+"""What the proxy derives from the user's settings: the snapshot that one call sees, and the call's scrubber."""
 
 import threading
 from collections.abc import Mapping
@@ -11,8 +8,8 @@ from typing import Self
 
 from cachetools import LRUCache
 
-from playhead.analysis.pricing import estimated_cost
-from playhead.config.validate import unknown_upstreams
+from playhead.analysis.pricing import estimate_cost
+from playhead.config.validate import unknown_upstream_errors
 from playhead.journal import credentials
 from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
@@ -21,99 +18,137 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.runs import Usage
 from playhead.schemas.settings import Config, Limits, Rules, Upstream
 
-_MOST_SECRETS = 200
-_MOST_OF_TOOLS = 16  # each costs every relayed call a search
-
-
-class Scrubbers:
-    """With `shared`, that one serves all calls. `token` is the proxy's own."""
-
-    def __init__(self, shared: Scrubber | None, token: str | None = None) -> None:
-        self._own = [token] if token else []
-        self.redactor: Redactor | None = None  # for those that are made here
-        self._shared = shared
-        self._mutex = threading.Lock()
-        self._secrets: LRUCache[str, None] = LRUCache(_MOST_SECRETS)
-        self._of_tools: LRUCache[str, None] = LRUCache(_MOST_OF_TOOLS)
-
-    def for_relayed(self) -> Scrubber:
-        """What a tool has said goes on to the model."""
-        if self._shared:
-            return self._shared
-        scrubber = Scrubber([*self._own, *self._secrets_of_tools()], self.redactor)
-        scrubber.on_issued = self._note_of_tool
-        return scrubber
-
-    def _note_of_tool(self, secret: str) -> None:
-        with self._mutex:  # a large reply is scrubbed in a thread
-            self._of_tools[secret] = None
-
-    def learn_of_tool(self, scrubber: Scrubber) -> None:
-        if not self._shared:
-            for secret in scrubber.learned:
-                self._note_of_tool(secret)
-
-    def learn(self, scrubber: Scrubber) -> None:
-        if not self._shared:
-            for secret in scrubber.learned:
-                self._secrets[secret] = None
-
-    def for_reported(self) -> Scrubber:
-        """What an agent reports may quote the error of a relayed call, key and all."""
-        return self._shared or Scrubber([*self._own, *self._secrets, *self._secrets_of_tools()], self.redactor)
-
-    def _secrets_of_tools(self) -> list[str]:
-        with self._mutex:
-            return list(self._of_tools)
-
-    def run_id(self, label: str) -> str:
-        return self.for_relayed().run_id(label) if self.redactor else label
+_MAX_CALL_SECRETS = 200
+_MAX_TOOL_SECRETS = 16  # Every relayed call is searched for each of these.
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The settings as one call sees them. A reload makes a new object, so no call sees a mix of old and new."""
+
     config: Config
     rules: Rules | None
     policy: Policy | None = None
     limits: Limits | None = None
-    keys: Mapping[str, str] = field(default_factory=dict, repr=False)  # by upstream
-    keyless: tuple[str, ...] = ()  # the upstreams whose api_key_env is not set
-    is_recorded_elsewhere: bool = False  # a private proxy routes, limits and records the call
-
-    @property
-    def with_credentials_in_url(self) -> list[str]:
-        return [name for name, upstream in self.config.upstreams.items() if any(credentials.in_url(upstream.url))]
-
-    def for_guest(self) -> Self:
-        """For another OS user's call, which a route may not send anywhere on a configured key."""
-        return replace(self, keys={}, keyless=(*self.keyless, *self.keys, *self.with_credentials_in_url))
-
-    @classmethod
-    def plain(cls, config: Config) -> Self:
-        """Those of a proxy that steers nothing, as in a replay."""
-        return cls(config, config.rules)
-
-    @classmethod
-    def passing_to(cls, config: Config, name: str, url: str) -> Self:
-        """Those for a call that is only passed on to a private proxy."""
-        return cls(Config(proxy=config.proxy, upstreams={name: Upstream(url)}), None, is_recorded_elsewhere=True)
+    keys: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The configured key of each upstream that has one."""
+    keyless: tuple[str, ...] = ()
+    """The upstreams whose `api_key_env` names a variable that is not set."""
+    is_recorded_elsewhere: bool = False
+    """Whether another proxy, such as that of `playhead run`, routes, limits and records the call."""
 
     @classmethod
     def live(cls, config: Config, environment: Mapping[str, str]) -> Self:
-        for problem in unknown_upstreams(config):
+        """Build the settings of a proxy that sends calls upstream. Raises `PlayheadError` if they cannot be used."""
+        problem = next(iter(unknown_upstream_errors(config)), None)
+        if problem:
             raise PlayheadError(problem)
-        variables = {name: one.api_key_env for name, one in config.upstreams.items() if one.api_key_env}
-        keys = {name: key for name, variable in variables.items() if (key := environment.get(variable, "").strip())}
-        for name, key in keys.items():
-            if not (key.isascii() and key.isprintable()):
-                raise PlayheadError(f"{variables[name]} has a character that no header can carry. Export the key anew.")
+
+        keys = {}
+        keyless = []
+        for name, upstream in config.upstreams.items():
+            if not upstream.api_key_env:
+                continue
+            key = _read_key(environment, upstream.api_key_env)
+            if key:
+                keys[name] = key
+            else:
+                keyless.append(name)
+
         if config.limits.run_cost_usd or any(route.pick == "cheapest" for route in config.routes):
-            estimated_cost({}, "", datetime.now(UTC), "openai-chat", "", Usage(1, 1))  # loads the price list
-        return cls(
-            config,
-            config.rules,
-            Policy.of(config) if config.routes else None,
-            None if config.limits == Limits() else config.limits,
-            keys,
-            tuple(name for name in variables if name not in keys),
-        )
+            # Load the price list now, so that the first call does not wait for it.
+            estimate_cost({}, "", datetime.now(UTC), "openai-chat", "", Usage(1, 1))
+
+        policy = Policy.of(config) if config.routes else None
+        limits = config.limits if config.limits != Limits() else None
+        return cls(config, config.rules, policy, limits, keys, tuple(keyless))
+
+    @classmethod
+    def offline(cls, config: Config) -> Self:
+        """Build the settings of an offline replay, which has no routes, limits or keys."""
+        return cls(config, config.rules)
+
+    def for_guest(self) -> Self:
+        """Return the settings for a call by another OS user, which may not use any configured credential."""
+        return replace(self, keys={}, keyless=(*self.keyless, *self.keys, *self.upstreams_with_url_credentials))
+
+    def for_call_recorded_elsewhere(self) -> Self:
+        """Return the settings for a call that another proxy has already routed, by labels that are gone here."""
+        return replace(self, policy=None, limits=None, is_recorded_elsewhere=True)
+
+    def for_call_passed_to(self, upstream: str, url: str) -> Self:
+        """Return the settings for a call that is only passed on to a replay's proxy at `url`."""
+        config = Config(proxy=self.config.proxy, upstreams={upstream: Upstream(url)})
+        return type(self)(config, rules=None, is_recorded_elsewhere=True)
+
+    @property
+    def upstreams_with_url_credentials(self) -> list[str]:
+        return [
+            name for name, upstream in self.config.upstreams.items() if any(credentials.secrets_in_url(upstream.url))
+        ]
+
+
+def fits_in_header(value: str) -> bool:
+    return value.isascii() and value.isprintable()
+
+
+def _read_key(environment: Mapping[str, str], variable: str) -> str:
+    key = environment.get(variable, "").strip()
+    if not fits_in_header(key):
+        raise PlayheadError(f"{variable} has a character that no header can carry. Export the key again.")
+    return key
+
+
+class ScrubberFactory:
+    """Gives each call a `Scrubber` that knows the secrets which earlier calls have revealed.
+
+    If `shared` is given, every call gets that one instead. `token` is the proxy's own access token.
+    """
+
+    def __init__(self, shared: Scrubber | None, token: str | None = None) -> None:
+        self.redactor: Redactor | None = None
+        self._shared = shared
+        self._own_secrets = [token] if token else []
+        self._call_secrets: LRUCache[str, None] = LRUCache(_MAX_CALL_SECRETS)
+        self._tool_secrets: LRUCache[str, None] = LRUCache(_MAX_TOOL_SECRETS)
+        self._tool_secrets_lock = threading.Lock()  # A large response is scrubbed in a thread.
+
+    def for_relayed_call(self) -> Scrubber:
+        """Return a scrubber that knows the secrets which tools have returned, since those go on to the model."""
+        if self._shared:
+            return self._shared
+        scrubber = Scrubber([*self._own_secrets, *self._list_tool_secrets()], self.redactor)
+        scrubber.on_issued = self._add_tool_secret
+        return scrubber
+
+    def for_reported_call(self) -> Scrubber:
+        """Return a scrubber that also knows the keys of relayed calls, since an agent may quote their errors."""
+        if self._shared:
+            return self._shared
+        return Scrubber([*self._own_secrets, *self._call_secrets, *self._list_tool_secrets()], self.redactor)
+
+    def remember_call_secrets(self, scrubber: Scrubber) -> None:
+        if self._shared:
+            return
+        for secret in scrubber.learned:
+            self._call_secrets[secret] = None
+
+    def remember_tool_secrets(self, scrubber: Scrubber) -> None:
+        if self._shared:
+            return
+        for secret in scrubber.learned:
+            self._add_tool_secret(secret)
+
+    def stored_run_id(self, label: str) -> str:
+        """Return the id under which a run with this label is stored. Redaction may change it."""
+        if not self.redactor:
+            return label
+        return self.for_relayed_call().run_id(label)
+
+    def _add_tool_secret(self, secret: str) -> None:
+        with self._tool_secrets_lock:
+            self._tool_secrets[secret] = None
+
+    def _list_tool_secrets(self) -> list[str]:
+        with self._tool_secrets_lock:
+            return list(self._tool_secrets)

@@ -12,21 +12,21 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from playhead.analysis.reading.steps import destination
-from playhead.journal.credentials import SHORTEST_CERTAIN
-from playhead.journal.environment import in_environment
+from playhead.analysis.reading.steps import final_destination
+from playhead.journal.credentials import MIN_SECRET_LENGTH
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.access import is_loopback
-from playhead.proxy.local_server import LocalServer
+from playhead.proxy.admission import LocalServer
 from playhead.proxy.transports.base import Transport
 from playhead.replay.matching.calls import RecordedCall
 from playhead.replay.offline.network import loopback_ports, proxies_in
 from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
 from playhead.replay.swap import SwapTarget, check_reachable, recorded_target, target_named
-from playhead.replay.unrecorded_tools import redirect_of
+from playhead.replay.unrecorded_tools import redirect_host
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import TRIAL_VARIABLES, Started
-from playhead.schemas.exchange import HOOK, PLACEHOLDER_KEY, STDIO
+from playhead.schemas.exchange import HOOK, STDIO
+from playhead.schemas.marks import PLACEHOLDER_KEY
 from playhead.schemas.settings import (
     BUILT_IN_UPSTREAMS,
     Config,
@@ -35,9 +35,9 @@ from playhead.schemas.settings import (
     is_http_url,
     upstream_name_problem,
 )
-from playhead.session.dotenv import Dotenv, DotenvRouter, find_dotenv
-from playhead.session.environment import KEY_VARIABLE, SDKS, VIA, Redirection, ending_of, upstream_in, urls_in_dotenv
-from playhead.session.process import is_a_variable, passable
+from playhead.session.dotenv import CommandEnvironment, Dotenv
+from playhead.session.environment import KEY_VARIABLE, SDKS, VIA_PREFIX, Redirection, upstream_in_path, url_ending
+from playhead.session.process import is_valid_variable, task_as_variable
 from playhead.wire.providers.registry import api_of
 
 
@@ -53,7 +53,7 @@ def recorded_paths(variables: Mapping[str, str]) -> dict[str, str]:
     return {
         variable: path
         for variable, path in variables.items()
-        if is_a_variable(variable) and not upstream_name_problem(upstream_in(path)) and path.isprintable()
+        if is_valid_variable(variable) and not upstream_name_problem(upstream_in_path(path)) and path.isprintable()
     }
 
 
@@ -66,10 +66,10 @@ def found_paths(services: Mapping[str, str], environment: Mapping[str, str]) -> 
             continue
         parts = urlsplit(url)
         on_proxy = re.sub(r"^/r/[^/]+", "", parts.path)[1:] + "?" * bool(parts.query) + parts.query
-        real = (name for name, known in services.items() if _place(known) == _place(Scrubber().url(url)))
+        real = (name for name, known in services.items() if _place(known) == _place(Scrubber().scrub_url(url)))
         if name := next(real, None):
-            paths[variable] = name + ending_of(url)
-        elif is_loopback(parts.netloc) and upstream_in(on_proxy) in services:
+            paths[variable] = name + url_ending(url)
+        elif is_loopback(parts.netloc) and upstream_in_path(on_proxy) in services:
             paths[variable] = on_proxy
     return paths
 
@@ -78,7 +78,7 @@ def flagged_paths(flags: Sequence[str], services: Mapping[str, str], known: Mapp
     paths = {}
     for variable, _, path in (flag.partition("=") for flag in flags):
         path = path or known.get(variable) or (next(iter(services)) if len(services) == 1 else "")
-        if not is_a_variable(variable) or upstream_in(path) not in services:
+        if not is_valid_variable(variable) or upstream_in_path(path) not in services:
             names = (
                 f"The tape has {', '.join(services)}." if services else "The tape has no such service: leave it out."
             )
@@ -122,7 +122,7 @@ def hidden_keys(names: Collection[str], environment: Mapping[str, str], dotenv: 
             given |= values
     given |= environment
     hidden = {name: PLACEHOLDER_KEY for name in names if given.get(name)}
-    keys = [given[name] for name in hidden if len(given[name]) >= SHORTEST_CERTAIN]
+    keys = [given[name] for name in hidden if len(given[name]) >= MIN_SECRET_LENGTH]
     for name, value in environment.items():
         for key in keys:
             if key in value and name not in names:
@@ -152,7 +152,7 @@ def placeholders(
 def trial_variables(recorded: Started | None) -> dict[str, str]:
     """What an experiment told its agent. No other variable is taken from a tape, since many can make a program run."""
     given = recorded.trial if recorded else {}
-    return {name: passable(given[name]) for name in TRIAL_VARIABLES if name in given}
+    return {name: task_as_variable(given[name]) for name in TRIAL_VARIABLES if name in given}
 
 
 _USUAL_SERVE = "http://127.0.0.1:7410"
@@ -176,20 +176,19 @@ class UpstreamBindings:
         self._plan = plan
         self._surroundings = surroundings
         self._takes = takes
-        self.dotenv = find_dotenv(plan.command, folder)
-        self.environment: Mapping[str, str] = {**self.dotenv.values, **surroundings.environment}
-        sources = (surroundings.environment, *self.dotenv.all_values)
-        self.secrets = [secret for values in sources for secret in in_environment(values)]
         services, fresh = services_of(takes), () if takes else plan.via
-        self._followed = urls_in_dotenv(self.dotenv.values, surroundings.environment, fresh, surroundings.upstreams)
-        self._redirection = Redirection.of(
-            {**surroundings.environment, **self._followed} if plan.playhead else {}, fresh
+        self._command_environment = CommandEnvironment(
+            plan.command, folder, surroundings.environment, fresh, surroundings.upstreams
         )
+        self.dotenv = self._command_environment.dotenv
+        self.environment = self._command_environment.loaded
+        self.secrets = self._command_environment.secrets
+        self._redirection = Redirection.of(self._command_environment.with_dotenv_urls if plan.live_start else {}, fresh)
         known = recorded_paths(recorded.variables) if recorded else found_paths(services, self.environment)
-        self.variables = self._redirection.unusual | known | flagged_paths(plan.via * bool(takes), services, known)
+        self.variables = self._redirection.custom_paths | known | flagged_paths(plan.via * bool(takes), services, known)
         self.paths = self._redirection.paths | self.variables
         # Under `run`, a command can have reached any other upstream only through PLAYHEAD_URL.
-        led = set(services if recorded else map(upstream_in, self.variables.values()))
+        led = set(services if recorded else map(upstream_in_path, self.variables.values()))
         self.unled = [name for name in services if name not in led]
 
     def config(self) -> Config:
@@ -197,12 +196,12 @@ class UpstreamBindings:
         config = self._surroundings.config(self._redirection.urls)
         names = (
             *config.upstreams,
-            *map(upstream_in, self.paths.values()),
+            *map(upstream_in_path, self.paths.values()),
             *(one.exchange.upstream for one in self._takes),
         )
         upstreams = dict.fromkeys(names, Upstream(NOWHERE))
-        if self._plan.playhead:
-            held = ((upstream_in(path), self.environment.get(name, "")) for name, path in self.variables.items())
+        if self._plan.live_start:
+            held = ((upstream_in_path(path), self.environment.get(name, "")) for name, path in self.variables.items())
             upstreams |= {name: Upstream(url) for name, url in held if is_http_url(url)} | config.upstreams
         return replace(config, upstreams=upstreams, handoff=HandoffSettings())
 
@@ -212,7 +211,7 @@ class UpstreamBindings:
         urls = {name: upstream.url for name, upstream in config.upstreams.items()}
         for variable, path in self.paths.items():
             if is_http_url(url := self.environment.get(variable, "")):
-                urls[upstream_in(path)] = url
+                urls[upstream_in_path(path)] = url
         return urls
 
     def real_ports(self) -> set[int]:
@@ -222,7 +221,7 @@ class UpstreamBindings:
         for values in (self._surroundings.environment, *self.dotenv.all_values):
             urls += [values[variable] for variable in self.paths if variable in values]
         for take in self._takes:
-            urls += [take.exchange.url, take.exchange.sent_to or "", f"//{redirect_of(take) or ''}"]
+            urls += [take.exchange.url, take.exchange.sent_to or "", f"//{redirect_host(take) or ''}"]
         serve = LocalServer.find(self._surroundings.home)  # it passes a replay's calls on to the replay
         return loopback_ports(set(urls)) - {serve.port if serve else None}
 
@@ -235,12 +234,7 @@ class UpstreamBindings:
         return {name for name in (*PROVIDER_KEYS, *configured, *on_the_tape) if name}
 
     def live(self) -> Transport:
-        from playhead.proxy.transports.upstream import UpstreamTransport  # an offline replay has no HTTP client at all
-
-        guessed = {self._redirection.names[variable] for variable in self._followed if variable not in self._plan.via}
-        neighbour = LocalServer.find(self._surroundings.home)
-        given = self._surroundings
-        return DotenvRouter(UpstreamTransport(neighbour), self.dotenv, given.environment, guessed, given.upstreams)
+        return self._command_environment.open_upstream(self._surroundings.home, self._redirection)
 
     def targets(self, config: Config) -> dict[str | None, SwapTarget]:
         """By the model that a request names, and under None for any. Raises if a live call has nowhere to go."""
@@ -253,10 +247,12 @@ class UpstreamBindings:
                 continue
             exchange, is_selected = take.exchange, plan.selects(step.requested_model, step.model, step.module)
             is_selected &= step.api != "openai-embeddings"
-            is_led = exchange.upstream in (*SDKS, *map(upstream_in, self.variables.values()))
-            reached = exchange.upstream if is_led or exchange.upstream.startswith(VIA) else step.api.partition("-")[0]
+            is_led = exchange.upstream in (*SDKS, *map(upstream_in_path, self.variables.values()))
+            reached = (
+                exchange.upstream if is_led or exchange.upstream.startswith(VIA_PREFIX) else step.api.partition("-")[0]
+            )
             if plan.model == RECORDED and is_selected:
-                went_to = destination(exchange, None)[0]
+                went_to = final_destination(exchange, None)[0]
                 name = went_to if went_to in config.upstreams else reached
                 targets[step.requested_model] = recorded_target(exchange, step.requested_model, config, name)
             elif not (named and is_selected) and not config.routes:

@@ -18,13 +18,14 @@ from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 from playhead.journal.scrub import Scrubber
-from playhead.proxy.transports.base import Answering, RawHeaders, TruncatedError, UpstreamRequest
+from playhead.proxy.asgi import RawHeaders
+from playhead.proxy.transports.base import TruncatedError
 from playhead.replay.matching.calls import RecordedCall
 from playhead.replay.matching.matcher import Matcher
 from playhead.replay.matching.misses import Miss, explain_miss
 from playhead.schemas import headers as own_headers
 from playhead.schemas import jsontext
-from playhead.schemas.exchange import STDIO, Request, Response, header
+from playhead.schemas.exchange import STDIO, Request, Response, get_header
 from playhead.wire import mcp
 from playhead.wire.late_results import Handle, handle_in_request, handles_in_mcp_reply
 from playhead.wire.mcp import error_for
@@ -140,11 +141,9 @@ def made_up(status: int, body: bytes = b"", *more: tuple[str, str]) -> TapeRespo
     return TapeResponse(status, [("content-type", "application/json"), ("content-length", str(len(body))), *more], body)
 
 
-def at_once(reply: TapeResponse) -> Answering:
-    async def answer(call: UpstreamRequest) -> TapeResponse:
-        return reply
-
-    return answer
+def miss_response(request: Request, kind: str, message: str) -> TapeResponse:
+    body = error_for(request, 400, "replay_miss", message)
+    return made_up(400, body, ("x-should-retry", "false"), (own_headers.MISS, kind))
 
 
 async def silence(seconds: float) -> None:
@@ -291,19 +290,19 @@ class Player:
     """With `keep_ids`, each reply names its recorded step."""
 
     def __init__(self, matcher: Matcher, scrubber: Scrubber, keep_ids: bool) -> None:
-        self.takes = matcher.takes
+        self.calls = self.takes = matcher.calls
         self.played: list[RecordedCall] = []
         self.misses: list[Miss] = []
         self._matcher = matcher
         self._scrubber = scrubber
         self._keep_ids = keep_ids
-        self._mcp = McpPlayer(matcher.takes)
+        self._mcp = McpPlayer(matcher.calls)
 
     def find(self, upstream: str, request: Request) -> RecordedCall | Miss:
         """`request` is decoded. The take counts as used from now on."""
-        return self._matcher.match(upstream, self._scrubber.request(request), unscrubbed=request)
+        return self._matcher.match(upstream, self._scrubber.scrub_request(request), unscrubbed=request)
 
-    def find_for_mcp(self, upstream: str, request: Request, rpc: mcp.Rpc) -> RecordedCall | Miss | TapeResponse:
+    def find_mcp(self, upstream: str, request: Request, rpc: mcp.Rpc) -> RecordedCall | Miss | TapeResponse:
         if mcp.resumed_after(request):
             return self._mcp.resumption(upstream, request) or made_up(405)
         found = None if rpc.role is mcp.RpcKind.CHATTER else self.find(upstream, request)
@@ -312,21 +311,15 @@ class Player:
         assert answer
         return answer
 
-    def refusal(self, request: Request, miss: Miss) -> TapeResponse:
+    def refuse(self, request: Request, miss: Miss) -> TapeResponse:
         self.misses.append(miss)
-        body = error_for(request, 400, "replay_miss", explain_miss(miss))
-        return made_up(400, body, ("x-should-retry", "false"), (own_headers.MISS, miss.kind))
+        return miss_response(request, miss.kind, explain_miss(miss))
 
-    def playing(self, take: RecordedCall, method: str, rpc: mcp.Rpc | None) -> Answering:
-        self.played.append(take)
-
-        async def play(call: UpstreamRequest) -> TapeResponse:
-            if take.exchange.response:
-                return self._play(take, take.exchange.response, method, rpc)
-            await silence(self._cut_after(take) or 0.0)
-            raise TruncatedError(BROKE_OFF)
-
-        return play
+    async def play(self, take: RecordedCall, method: str, rpc: mcp.Rpc | None) -> TapeResponse:
+        if take.exchange.response:
+            return self._play(take, take.exchange.response, method, rpc)
+        await silence(self._cut_after(take) or 0.0)
+        raise TruncatedError(BROKE_OFF)
 
     def _play(self, take: RecordedCall, response: Response, method: str, rpc: mcp.Rpc | None) -> TapeResponse:
         exchange, cut_after = take.exchange, self._cut_after(take)
@@ -338,7 +331,7 @@ class Player:
             headers = [pair for pair in headers if pair[0] not in _WAIT_HEADERS]
             headers += [
                 ("retry-after-ms", "1"),
-                *[("retry-after", "0")] * bool(header(response.headers, "retry-after")),
+                *[("retry-after", "0")] * bool(get_header(response.headers, "retry-after")),
             ]
         if cut_after is None and method != "HEAD" and isinstance(body, bytes):
             headers.append(("content-length", str(len(body))))
@@ -359,12 +352,12 @@ class Player:
                 return 0.0
             return (exchange.latency_ms or 0) / 1000 * 1.1 + 1
         whole = exchange.response and not exchange.response.clipped
-        return None if whole and (not exchange.fault or exchange.is_declined) else 0.0
+        return None if whole and (not exchange.fault or exchange.has_proxy_error) else 0.0
 
 
 def _waits_long(response: Response) -> bool:
     """SDKs give up rather than wait this long. A shorter wait would make them ask for what was never recorded."""
-    seconds = header(response.headers, "retry-after") or ""
+    seconds = get_header(response.headers, "retry-after") or ""
     return bool(seconds) and not (
         re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", seconds) and float(seconds) <= _LONGEST_OBEYED_WAIT
     )

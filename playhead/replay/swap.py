@@ -10,22 +10,21 @@ Later calls need them: to rebuild a history that a provider would have kept, to 
 recorded one's, and to know which tool an HTTP request belongs to.
 """
 
-import contextlib
 import dataclasses
 import functools
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from playhead.analysis.reading.steps import destination
-from playhead.config.validate import nearest
-from playhead.journal.credentials import key_in
-from playhead.proxy.addressing import for_candidate
+from playhead.analysis.reading.steps import final_destination
+from playhead.config.shape import suggest_name
+from playhead.journal.credentials import find_api_key
+from playhead.proxy.addressing import build_candidate_request
 from playhead.proxy.asgi import json_headers
 from playhead.proxy.settings import Settings
 from playhead.proxy.transports.base import (
@@ -35,7 +34,7 @@ from playhead.proxy.transports.base import (
     ResponseStream,
     Transport,
     TruncatedError,
-    UpstreamRequest,
+    read_all,
 )
 from playhead.replay.options import RECORDED, ReplayOptions
 from playhead.replay.player import TapeResponse
@@ -43,7 +42,7 @@ from playhead.replay.report import Origin
 from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.exchange import Exchange, Fault, Request, header
+from playhead.schemas.exchange import Exchange, Fault, Request, get_header
 from playhead.schemas.messages import ToolCallPart
 from playhead.schemas.routing import Attempt, Candidate
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config, without_userinfo
@@ -90,15 +89,15 @@ class _Tapped:
         self._answer.close()
 
 
-class ReplyObserver:
+class ResponseObserver:
     def __init__(self) -> None:
-        self.kept = HistoryCache()
+        self.histories = HistoryCache()
         self.own: set[str] = set()  # the marks of what the swapped-in model has said
-        self.held: set[str] = set()  # the ids of replies that their live upstream keeps
-        self.calls: deque[ToolCallPart] = deque(maxlen=_MOST_CALLS)  # the latest first
+        self.stored_response_ids: set[str] = set()  # the ids of replies that their live upstream keeps
+        self.tool_calls: deque[ToolCallPart] = deque(maxlen=_MOST_CALLS)  # the latest first
         self._passing: list[_Passing] = []
 
-    def tap(
+    def watch(
         self, api: Api, request: bytes, origin: Origin, is_swapped: bool = False
     ) -> Callable[[ResponseStream], ResponseStream]:
         return functools.partial(self._tapped, _Passing(api, request, origin, is_swapped))
@@ -118,12 +117,12 @@ class ReplyObserver:
                 self._passing.remove(passing)
             if not is_whole:
                 continue
-            self.kept.learn(passing.api, passing.request, body)
-            self.calls.extendleft(reversed(reply.message.calls))
+            self.histories.learn(passing.api, passing.request, body)
+            self.tool_calls.extendleft(reversed(reply.message.calls))
             if passing.is_swapped:
                 self.own |= marks_of(reply.message)
             elif passing.origin == "live" and reply.id:
-                self.held.add(reply.id)
+                self.stored_response_ids.add(reply.id)
 
 
 _BY_NAME: dict[str, tuple[Api, ...]] = {
@@ -150,20 +149,20 @@ def target_named(name: str | None, config: Config) -> SwapTarget | None:
     else:
         upstream, _, model = name.partition("/")
         if not model:
-            near = f" {nearest(name, config.models, 'names')}" * bool(config.models)
+            near = f" {suggest_name(name, config.models, 'names')}" * bool(config.models)
             raise PlayheadError(
                 f"--model takes UPSTREAM/MODEL, as in openai/{name}, a name under [models], or `{RECORDED}`.{near}"
             )
         target = SwapTarget(name, upstream, model)
     if target.upstream not in config.upstreams:
-        near = nearest(target.upstream, config.upstreams, "upstreams")
+        near = suggest_name(target.upstream, config.upstreams, "upstreams")
         raise PlayheadError(f"--model {name}: '{target.upstream}' is no upstream. {near} --upstream NAME=URL adds one.")
     return target
 
 
 def recorded_target(exchange: Exchange, asked: str | None, config: Config, upstream: str | None = None) -> SwapTarget:
     """Where a call went in the end. `upstream` is the name that it has now, if that is another."""
-    name, model = destination(exchange, asked)
+    name, model = final_destination(exchange, asked)
     check_reachable(exchange, upstream or name, config)
     return SwapTarget(f"{upstream or name}/{model}", upstream or name, model or "", is_recorded=True)
 
@@ -193,7 +192,7 @@ def api_for(target: SwapTarget, spoken: Api, named: str, config: Config) -> Api:
     by_name = _BY_NAME.get(target.upstream, ())
     if target.upstream in BUILT_IN_UPSTREAMS and not by_name and upstream.url == BUILT_IN_UPSTREAMS[target.upstream]:
         by_name = ("openai-chat",)
-    speaks = [api for api in upstream.speaks or by_name * (target.upstream != named) if api != "openai-embeddings"]
+    speaks = [api for api in upstream.apis or by_name * (target.upstream != named) if api != "openai-embeddings"]
     return spoken if spoken in speaks or not speaks or target.is_recorded else speaks[0]
 
 
@@ -256,7 +255,7 @@ class Rewriter:
         body, parameters = in_camel_case(body) if api == "gemini" else dict(body), self._plan.parameters
         for name, value in parameters.items():
             set_parameter(api, body, name, value, self.changes)
-        version = header(request.headers, "anthropic-version") or ""
+        version = get_header(request.headers, "anthropic-version") or ""
         if api == "anthropic" and any(parameters.get(name) is not None for name in fitting.refused_by_version(version)):
             self.changes.adapted(
                 f"Anthropic's API is called in version {fitting.ANTHROPIC_VERSION}, which has sampling"
@@ -276,8 +275,16 @@ _RETRY_HEADERS = (b"retry-after", b"retry-after-ms", b"x-should-retry")
 _MOST_REFUSALS = 6
 
 
+class _SwapResponder:
+    def __init__(self, send: Callable[[PreparedCall], Awaitable[ResponseStream]]) -> None:
+        self._send = send
+
+    async def send(self, call: PreparedCall) -> ResponseStream:
+        return await self._send(call)
+
+
 class ModelSwap:
-    def __init__(self, settings: Settings, live: Transport, hearing: ReplyObserver, rewriter: Rewriter) -> None:
+    def __init__(self, settings: Settings, live: Transport, hearing: ResponseObserver, rewriter: Rewriter) -> None:
         self._settings = settings
         self._live = live
         self._hearing = hearing
@@ -287,9 +294,9 @@ class ModelSwap:
         self._limits: dict[SwapTarget, int] = {}  # on output, as their errors have named them
         self._refused: defaultdict[SwapTarget, list[str]] = defaultdict(list)  # the fields that each will not take
 
-    def cue(self, exchange: Exchange, request: Request, api: Api, target: SwapTarget) -> PreparedCall:
+    def prepare(self, call: PreparedCall, api: Api, target: SwapTarget) -> PreparedCall:
         """`request` is decoded, and has no placeholder for a key."""
-        config = self._settings.config
+        config, exchange, request = self._settings.config, call.exchange, call.request
         spoken, body = api_for(target, api, exchange.upstream, config), obj(jsontext.loads_or_none(request.body))
         is_unasked = (
             api == "openai-chat"
@@ -303,13 +310,12 @@ class ModelSwap:
             attempts=(Attempt(target=target.label, upstream=target.upstream, model=target.model),),
             sent_to=config.upstreams[target.upstream].url,
         )
-        tap = self._hearing.tap(api, request.body, "live", is_swapped=True)
-        return PreparedCall(
-            exchange, request, functools.partial(self._answer, exchange, api, spoken, target, body), tap
-        )
+        tap = self._hearing.watch(api, request.body, "live", is_swapped=True)
+        responder = _SwapResponder(functools.partial(self._answer, exchange, api, spoken, target, body))
+        return replace(call, exchange=exchange, responder=responder, wrap_response=tap)
 
     async def _answer(
-        self, exchange: Exchange, api: Api, spoken: Api, target: SwapTarget, body: Json, call: UpstreamRequest
+        self, exchange: Exchange, api: Api, spoken: Api, target: SwapTarget, body: Json, call: PreparedCall
     ) -> ResponseStream:
         request, changes = call.request, self._changes
         framing, body = framing_of(api, request, body), self._rewriter.with_history_and_words(api, body)
@@ -323,17 +329,21 @@ class ModelSwap:
         if not target.is_recorded:
             body = without_foreign(spoken, body, target.model, self._hearing.own, changes)
         request, body = self._rewriter.with_parameters(spoken, request, body)
-        body = fitting.fitted(spoken, body, target.model, header(request.headers, "anthropic-version") or "", changes)
-        answer = await self._sent(exchange.upstream, spoken, request, body, target)
+        body = fitting.fitted(
+            spoken, body, target.model, get_header(request.headers, "anthropic-version") or "", changes
+        )
+        answer = await self._sent(call, exchange.upstream, spoken, request, body, target)
         if translated:
             answer = await self._translated(answer, api, spoken, translated, framing, exchange, target)
         answer.usage_added = exchange.usage_added
         return answer
 
-    async def _sent(self, named: str, api: Api, request: Request, body: Json, target: SwapTarget) -> ResponseStream:
+    async def _sent(
+        self, call: PreparedCall, named: str, api: Api, request: Request, body: Json, target: SwapTarget
+    ) -> ResponseStream:
         """A field that the model refuses by name is left out, from then on."""
         settings, refused = self._settings, self._refused[target]
-        if key_in(request) and target.upstream == named and not settings.config.upstreams[named].api_key_env:
+        if find_api_key(request) and target.upstream == named and not settings.config.upstreams[named].api_key_env:
             settings = dataclasses.replace(settings, keys={})
         candidate = Candidate(
             target=target.label, upstream=target.upstream, model=target.model, eligible=True, reason=""
@@ -345,13 +355,18 @@ class ModelSwap:
             if limit := self._limits.get(target) or target.max_output:
                 refusals.within_limit(api, sent, limit, self._changes)
             plain = jsontext.dumps(sent)
-            answer = await self._live.answer(
-                for_candidate(settings, named, api, replace(request, body=plain), plain, candidate)
+            answer = await self._live.send(
+                replace(
+                    call,
+                    outgoing=build_candidate_request(
+                        settings, named, api, replace(request, body=plain), plain, candidate
+                    ),
+                )
             )
             answer.headers = [pair for pair in answer.headers if pair[0].lower() != b"location"]
             if answer.status not in (400, 422) or len(refused) >= _MOST_REFUSALS:
                 return answer
-            said = await _whole(answer)
+            said = await read_all(answer)
             name = refusals.refused_in(sent, message := error_of_status(answer.status, said).message)
             if target not in self._limits and (limit := refusals.limit_named_in(sent, message)):
                 self._limits[target] = limit
@@ -370,7 +385,7 @@ class ModelSwap:
         exchange: Exchange,
         target: SwapTarget,
     ) -> ResponseStream:
-        said = await _whole(answer)
+        said = await read_all(answer)
         reply = read_reply(spoken, said) if answer.status == 200 else None
         if reply is None or reply.error:
             fault = (reply and reply.error) or error_of_status(answer.status, said)
@@ -395,12 +410,3 @@ def _fresh_request(request: Request, api: Api, framing: Framing) -> Request:
     headers = [("content-type", "application/json"), *(pair for pair in request.headers if pair[0] in _KEY_HEADERS)]
     headers += [("anthropic-version", fitting.ANTHROPIC_VERSION)] * (api == "anthropic")
     return Request("POST", _PATHS.get(api, f"/v1beta/models/model:{method}"), tuple(headers))
-
-
-async def _whole(answer: ResponseStream) -> bytes:
-    body, last = bytearray(), False
-    with contextlib.closing(answer):
-        while not last:
-            chunk, last = await answer.read()
-            body += chunk
-    return bytes(body)

@@ -1,262 +1,368 @@
-"""Stands behind a replay's proxy, and decides for each call who answers: a mock, the tape, or a live upstream.
+"""The outermost transport of a replay. It decides who answers each call: a mock, the tape, or a live upstream."""
 
-The playhead: the point in a replay where answers stop coming from the tape, and go live.
-"""
-
-import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 from msgspec.structs import replace
 
-from playhead.proxy.transports.base import Answering, PreparedCall, ResponseStream, UpstreamRequest
-from playhead.replay.live import LiveFallback, session_of
+from playhead.proxy.transports.base import (
+    FixedResponder,
+    PreparedCall,
+    Responder,
+    ResponderTransport,
+    ResponseStream,
+    WrappingTransport,
+)
+from playhead.replay.live import LiveFallback, LiveUpstreams
 from playhead.replay.matching.calls import RecordedCall
 from playhead.replay.matching.misses import Miss
-from playhead.replay.mocks import MockOutcome, MockRegistry, ToolIdentity, ToolNames, fault_reply, tool_reply
+from playhead.replay.mock_responses import ToolIdentifier, ToolIdentity, fault_response, tool_response
+from playhead.replay.mocks import MockOutcome, MockRegistry
 from playhead.replay.options import ReplayOptions
-from playhead.replay.player import Player, TapeResponse, at_once, made_up
+from playhead.replay.player import Player, TapeResponse, miss_response
 from playhead.replay.report import Origin, PlayedStep
-from playhead.replay.swap import ReplyObserver
+from playhead.replay.swap import ResponseObserver
 from playhead.replay.unrecorded_tools import LostHooks
-from playhead.schemas import headers as own_headers
 from playhead.schemas.apis import Api, converses
-from playhead.schemas.exchange import Exchange, Request, header
+from playhead.schemas.exchange import Request
 from playhead.schemas.settings import Config, Rules
 from playhead.wire import mcp
 from playhead.wire.encoding import decoded_request
-from playhead.wire.mcp import error_for
-from playhead.wire.providers.registry import api_of
 from playhead.wire.requests import asked_model
 
 
-class LiveCutoff:
-    """Calls are matched by content, so it is a place on the tape and no moment: parallel calls pass it on their own."""
+class ReplayTransport(WrappingTransport):
+    """Answers calls from a tape, and sends those past the live cutoff on to `live`.
 
-    def __init__(self, asked: int | Literal["miss"] | None, takes: Sequence[RecordedCall]) -> None:
-        self._at_a_miss = asked == "miss"
-        self._takes = takes
-        self._n = asked if isinstance(asked, int) else None
-        self._is_reached = self._n == 1
-
-    @property
-    def is_past_all(self) -> bool:
-        """Whether nothing before it is left to be played."""
-        return self._n is not None and not any(take.n < self._n for take in self._owed())
-
-    def is_past(self, take: RecordedCall, is_wanted_live: bool = False) -> bool:
-        """A call that never ended has nothing to play, which is where an interrupted run goes on."""
-        if self._at_a_miss and self._n is None and (take.is_unfinished or is_wanted_live):
-            self._n = take.n
-        is_past = take.is_work and self._n is not None and take.n >= self._n
-        self._is_reached |= is_past
-        return is_past
-
-    def passes(self, miss: Miss | None) -> bool:
-        """Whether a call that the tape cannot answer goes live."""
-        owed = [take.n for take in self._owed()]
-        nearest = miss.step if miss and miss.kind == "differs" and miss.step in owed else None
-        if self._at_a_miss and self._n is None:
-            self._n = nearest or min(owed, default=max((take.n for take in self._takes), default=0) + 1)
-        if self._n is not None:
-            self._is_reached |= self._at_a_miss or (nearest or min(owed, default=self._n)) >= self._n
-        return self._is_reached
-
-    def _owed(self) -> list[RecordedCall]:
-        return [take for take in self._takes if take.is_work and not take.used and not take.is_spared]
-
-
-class ReplayTransport:
-    """Without an outlet it has no way to reach a network."""
-
-    is_replay = True
+    Without `live` it is an offline replay, which has no way to reach a network. With `is_for_models_only`, all other
+    calls go straight on as in a normal run.
+    """
 
     def __init__(
-        self, plan: ReplayOptions, config: Config, player: Player, hearing: ReplyObserver, outlet: LiveFallback | None
-    ) -> None:
-        self.steps: list[PlayedStep] = []
-        self.notes: list[str] = []
-        self.mocks = MockRegistry(plan.mocks)
-        self.lost_hooks = LostHooks(player.takes, config.rules or Rules(), plan.allow_tools)
-        self.complaints: list[str] = []  # the reasons for which a reply was held back
-        self.player = player
-        self.outlet = outlet
-        self._plan = plan
-        self._config = config
-        self._hearing = hearing
-        self._playhead = LiveCutoff(plan.playhead, player.takes)
-        self._names = ToolNames(player.takes)
-        # A reply may name its model more exactly than the request did, and --only takes either.
-        self._served = {take.step.requested_model: take.step.model for take in player.takes if take.step}
-
-    async def answer(self, call: UpstreamRequest) -> ResponseStream:
-        assert self.outlet
-        return await self.outlet.answer(call)
-
-    async def close(self) -> None:
-        if self.outlet:
-            await self.outlet.close()
-
-    def cue(self, exchange: Exchange) -> PreparedCall:
-        self._hearing.catch_up()
-        self.lost_hooks.servers.add(exchange.upstream)
-        request = decoded_request(exchange.request, self._config.proxy.max_body_bytes)
-        if converses(api := api_of(request)):
-            return self._for_model(exchange, request, api)
-        return self._for_other(exchange, request, None if api else mcp.rpc_of(request))
-
-    def _for_model(self, exchange: Exchange, request: Request, api: Api) -> PreparedCall:
-        model, module = asked_model(request), exchange.labels.module
-        fault = self.mocks.for_model(model, module)
-        if fault and (fault.status or fault.cut):
-            self.steps.append(PlayedStep(None, "model", "mock"))
-            cue = PreparedCall(
-                replace(exchange, replayed=True, mocked=True), request, at_once(fault_reply(fault, api, request, model))
-            )
-        else:
-            cue = self._unmocked(
-                exchange, request, api, model, self._plan.selects(model, self._served.get(model), module)
-            )
-        return cue._replace(delay_ms=fault.delay_ms if fault else 0)
-
-    def _unmocked(
-        self, exchange: Exchange, request: Request, api: Api, model: str | None, is_selected: bool
-    ) -> PreparedCall:
-        found = None if is_selected and self._playhead.is_past_all else self.player.find(exchange.upstream, request)
-        if isinstance(found, RecordedCall) and not (
-            self._playhead.is_past(found) and (is_selected or not found.has_succeeded)
-        ):
-            cue = self._from_tape(exchange, request, found, None)
-            is_heard = self.outlet or self.mocks.tools
-            return cue._replace(tap=self._hearing.tap(api, request.body, "tape")) if is_heard else cue
-        if isinstance(found, Miss) and not self._playhead.passes(found):
-            return self._missed(exchange, request, found)
-        assert self.outlet
-        self._note_the_miss(found)
-        self._playhead.passes(None)
-        self.steps.append(PlayedStep(None, "model", "live"))
-        return self.outlet.for_model(exchange, request, api, model, is_selected)
-
-    def _for_other(self, exchange: Exchange, request: Request, rpc: mcp.Rpc | None) -> PreparedCall:
-        upstream = exchange.upstream
-        is_idle = rpc and (rpc.role is mcp.RpcKind.CHATTER or (rpc.method == mcp.STREAM and request.method != "GET"))
-        is_live = self.outlet and session_of(upstream, request) in self.outlet.sessions.live
-        if is_idle and self.outlet and is_live:
-            return self.outlet.for_other(exchange, rpc)
-        found = self.player.find_for_mcp(upstream, request, rpc) if rpc else self.player.find(upstream, request)
-        if isinstance(found, RecordedCall) and mcp.resumed_after(request):
-            return self._from_tape(exchange, request, found, rpc)
-        if isinstance(found, TapeResponse):
-            if self.outlet and is_live and mcp.resumed_after(request):
-                return self.outlet.for_other(exchange, rpc)
-            return PreparedCall(replace(exchange, replayed=True), request, at_once(found))
-        named = self._named(upstream, request, rpc, found)
-        outcome = self.mocks.for_tool(named.names, named.arguments) if named else None
-        if named and outcome and outcome.answers:
-            self._note(found, "mock", named, rpc)
-            for take in (
-                self.player.takes if isinstance(found, RecordedCall) and rpc else ()
-            ):  # nor do its later rounds come
-                take.used |= isinstance(found, RecordedCall) and take.step is found.step
-            answer = functools.partial(self._mocked, outcome, request, rpc, named)
-            cue = PreparedCall(replace(exchange, replayed=True, mocked=True), request, answer)
-        else:
-            cue = self._unmocked_other(exchange, request, rpc, found, named)
-        return cue._replace(delay_ms=outcome.delay_ms if outcome else 0)
-
-    def _named(
-        self, upstream: str, request: Request, rpc: mcp.Rpc | None, found: RecordedCall | Miss
-    ) -> ToolIdentity | None:
-        if isinstance(found, RecordedCall) and found.tool is None:
-            tool = found.step and found.step.tool
-            return ToolIdentity(tool.name, frozenset({tool.name}), tool.arguments) if tool else None
-        return self._names.of(upstream, request, rpc, self._hearing.calls)
-
-    def _unmocked_other(
         self,
-        exchange: Exchange,
-        request: Request,
-        rpc: mcp.Rpc | None,
-        found: RecordedCall | Miss,
-        named: ToolIdentity | None,
-    ) -> PreparedCall:
-        is_wanted_live = bool(named and not named.names.isdisjoint(self._plan.live_tools))
-        if isinstance(found, RecordedCall):
-            found.ran = self._playhead.is_past(found, is_wanted_live) and (found.is_unfinished or is_wanted_live)
-            if not found.ran:
-                return self._from_tape(exchange, request, found, rpc)
-        elif not self._playhead.passes(found):
-            return self._missed(exchange, request, found)
-        elif named and not is_wanted_live and (done := self._done_before(found, named)):
-            self._note_the_miss(found)
-            done.used = True
-            return self._from_tape(exchange, request, done, rpc)
-        assert self.outlet
-        self._note_the_miss(found)
-        self._note(found, "live", named, rpc, is_model=bool(api_of(request)))
-        return self.outlet.for_other(exchange, rpc)
+        options: ReplayOptions,
+        config: Config,
+        player: Player,
+        live: LiveUpstreams | None = None,
+        is_for_models_only: bool = False,
+    ) -> None:
+        self.player = player
+        self.mocks = MockRegistry(options.mocks)
+        self.lost_hooks = LostHooks(player.calls, config.rules or Rules(), options.allow_tools)
+        self.steps: list[PlayedStep] = []
+        """Who answered each call, in order."""
+        self.notes: list[str] = []
+        self.complaints: list[str] = []
+        """The reasons why responses were held back."""
+        self._options = options
+        self._config = config
+        self._is_for_models_only = is_for_models_only
+        self._observer = ResponseObserver()
+        self._cutoff = LiveCutoff(options.live_start, player.calls)
+        self._tool_names = ToolIdentifier(player.calls)
+        # A response may name its model more exactly than the request did, and --only takes either name.
+        self._served_models = {call.step.requested_model: call.step.model for call in player.calls if call.step}
 
-    def _done_before(self, miss: Miss, named: ToolIdentity) -> RecordedCall | None:
-        """A side effect that the recording has had is not had again: not if the model asks twice, and not if the
-        tool's own request has a fresh id or time in it."""
-        if not any(self._config.tools[name].side_effects for name in named.names & self._config.tools.keys()):
-            return None
-        for take in self.player.takes:
-            tool = take.step.tool if take.step and take.tool is None and miss.kind == "differs" else None
-            is_the_same = miss.kind == "already_used" or (
-                tool and (tool.name, tool.arguments) == (named.name, named.arguments)
-            )
-            if take.n == miss.step and take.has_succeeded and is_the_same:
-                return take
+        self.live: LiveFallback | None = None
+        if live:
+            self.live = LiveFallback(options, live, self._observer)
+            super().__init__(live.stack.wrap(self.live.upstream))
+        else:
+            super().__init__(ResponderTransport())
+
+    async def prepare(self, call: PreparedCall) -> PreparedCall:
+        if call.api or not self._is_for_models_only:
+            call = self._choose_source(call)
+        if call.exchange.replayed:  # It costs nothing, so no limit or route applies.
+            return call
+        return await self.inner.prepare(call)
+
+    def _choose_source(self, call: PreparedCall) -> PreparedCall:
+        self._observer.catch_up()
+        self.lost_hooks.servers.add(call.exchange.upstream)
+        call = call.with_request(decoded_request(call.request, self._config.proxy.max_body_bytes))
+        if converses(call.api):
+            return self._prepare_model_call(call, call.api)
+        if call.api:
+            return self._prepare_other_call(call, None)
+        return self._prepare_other_call(call, mcp.rpc_of(call.request))
+
+    def _prepare_model_call(self, call: PreparedCall, api: Api) -> PreparedCall:
+        model = asked_model(call.request)
+        module = call.exchange.labels.module
+        fault = self.mocks.for_model(model, module)
+        if fault:
+            call = replace(call, delay_ms=fault.delay_ms)
+            if fault.status or fault.cut:
+                self.steps.append(PlayedStep(None, "model", "mock"))
+                return as_mocked(call, FixedResponder(fault_response(fault, api, call.request, model)))
+
+        is_selected = self._options.selects(model, self._served_models.get(model), module)
+        match = None
+        if not (is_selected and self._cutoff.is_tape_exhausted):
+            match = self.player.find(call.exchange.upstream, call.request)
+
+        if isinstance(match, RecordedCall):
+            # Past the cutoff, a call that --only leaves out is still played, unless it failed in the recording.
+            goes_live = self._cutoff.reach(match) and (is_selected or not match.has_succeeded)
+            if not goes_live:
+                return self._play_model_call(call, api, match)
+        elif isinstance(match, Miss) and not self._cutoff.lets_through(match):
+            return self._refuse(call, match)
+
+        assert self.live
+        self._suggest_ignore(match)
+        self._cutoff.lets_through(None)
+        self.steps.append(PlayedStep(None, "model", "live"))
+        return self.live.prepare_model_call(call, api, model, is_selected)
+
+    def _play_model_call(self, call: PreparedCall, api: Api, recorded: RecordedCall) -> PreparedCall:
+        call = self._play(call, recorded, None)
+        if self.live or self.mocks.tools:  # Nothing else needs to know what the model said.
+            return replace(call, wrap_response=self._observer.watch(api, call.request.body, "tape"))
+        return call
+
+    def _prepare_other_call(self, call: PreparedCall, rpc: mcp.Rpc | None) -> PreparedCall:
+        """Choose the source for a tool call, an MCP message or any other request that is no turn of a model."""
+        upstream = call.exchange.upstream
+        is_in_live_session = self.live is not None and self.live.mcp_sessions.is_live(call)
+        if is_in_live_session and _only_maintains_session(call.request, rpc):
+            return self._go_live(call, rpc)
+
+        match: RecordedCall | Miss | TapeResponse
+        if rpc:
+            match = self.player.find_mcp(upstream, call.request, rpc)
+        else:
+            match = self.player.find(upstream, call.request)
+
+        resumes_a_stream = bool(mcp.resumed_after(call.request))
+        if isinstance(match, TapeResponse):
+            if resumes_a_stream and is_in_live_session:
+                return self._go_live(call, rpc)
+            return _as_replayed(call, FixedResponder(match))
+        if resumes_a_stream and isinstance(match, RecordedCall):
+            return self._play(call, match, rpc)
+
+        tool = self._identify_tool(call, rpc, match)
+        mock = self.mocks.for_tool(tool.names, tool.arguments) if tool else None
+        if tool and mock:
+            call = replace(call, delay_ms=mock.delay_ms)
+            if mock.answers:
+                return self._mock_tool(call, rpc, match, tool, mock)
+        return self._prepare_unmocked_call(call, rpc, match, tool)
+
+    def _identify_tool(
+        self, call: PreparedCall, rpc: mcp.Rpc | None, match: RecordedCall | Miss
+    ) -> ToolIdentity | None:
+        if isinstance(match, Miss) or match.tool is not None:
+            return self._tool_names.of(call.exchange.upstream, call.request, rpc, self._observer.tool_calls)
+        # A plain HTTP request does not name its tool, but the recording knows which one it belonged to.
+        if match.step and match.step.tool:
+            tool = match.step.tool
+            return ToolIdentity(tool.name, frozenset({tool.name}), tool.arguments)
         return None
 
-    def _note_the_miss(self, found: RecordedCall | Miss | None) -> None:
-        if isinstance(found, Miss) and found.ignore and not self.notes:
-            self.notes.append(
-                f"step {found.step} differs only in a time or an id; --ignore '{found.ignore}' would play it"
-            )
+    def _mock_tool(
+        self, call: PreparedCall, rpc: mcp.Rpc | None, match: RecordedCall | Miss, tool: ToolIdentity, mock: MockOutcome
+    ) -> PreparedCall:
+        self._add_step(call, rpc, match, tool, "mock")
+        if rpc and isinstance(match, RecordedCall):
+            # The mock answers at once, so any later requests of the same recorded step will not come.
+            for recorded in self.player.calls:
+                if recorded.step is match.step:
+                    recorded.used = True
+        return as_mocked(call, _ToolMockResponder(self, mock, tool, rpc))
 
-    def _from_tape(self, exchange: Exchange, request: Request, take: RecordedCall, rpc: mcp.Rpc | None) -> PreparedCall:
-        recorded = take.exchange
-        if take.is_work and take.step:
-            self.steps.append(PlayedStep.of(take.step))
-        if self.outlet and rpc and rpc.method == mcp.INITIALIZE and recorded.response:
-            session = exchange.upstream, header(recorded.response.headers, mcp.SESSION_HEADER)
-            self.outlet.sessions.was_opened(session, request.body)
-        prices = recorded.prices | exchange.prices
-        exchange = replace(exchange, replayed=True, url=recorded.url, prices=prices, usage_added=recorded.usage_added)
-        playing = self.player.playing(take, request.method, rpc)
-        return PreparedCall(exchange, request, functools.partial(self._unless_a_hook_is_lost, take, playing))
+    def _prepare_unmocked_call(
+        self, call: PreparedCall, rpc: mcp.Rpc | None, match: RecordedCall | Miss, tool: ToolIdentity | None
+    ) -> PreparedCall:
+        is_live_tool = tool is not None and not tool.names.isdisjoint(self._options.live_tools)
+        if isinstance(match, RecordedCall):
+            # Even past the cutoff, a tool runs again only if the user asked for that, or if it never finished.
+            is_past_cutoff = self._cutoff.reach(match, is_live_tool)
+            match.ran_live = is_past_cutoff and (is_live_tool or match.is_unfinished)
+            if not match.ran_live:
+                return self._play(call, match, rpc)
+        elif not self._cutoff.lets_through(match):
+            return self._refuse(call, match)
 
-    async def _unless_a_hook_is_lost(
-        self, take: RecordedCall, playing: Answering, call: UpstreamRequest
-    ) -> ResponseStream:
-        if not (problem := await self.lost_hooks.problem_before(take)):
-            return await playing(call)
-        self.complaints.append(problem)
-        body = error_for(call.request, 400, "replay_miss", problem)
-        return made_up(400, body, ("x-should-retry", "false"), (own_headers.MISS, "lost_hook"))
+        self._suggest_ignore(match)
+        if isinstance(match, Miss) and tool and not is_live_tool:
+            earlier = self._find_completed_side_effect(match, tool)
+            if earlier:
+                earlier.used = True
+                return self._play(call, earlier, rpc)
+        self._add_step(call, rpc, match, tool, "live")
+        return self._go_live(call, rpc)
 
-    def _missed(self, exchange: Exchange, request: Request, miss: Miss) -> PreparedCall:
-        return PreparedCall(replace(exchange, replayed=True), request, at_once(self.player.refusal(request, miss)))
+    def _find_completed_side_effect(self, miss: Miss, tool: ToolIdentity) -> RecordedCall | None:
+        """Return the recorded call that has already had this call's side effect, so that it is not had twice.
 
-    def _note(
+        The model may ask for it a second time, or the tool's own request may differ only by a fresh id or time.
+        """
+        configured = tool.names & self._config.tools.keys()
+        if not any(self._config.tools[name].side_effects for name in configured):
+            return None
+        for recorded in self.player.calls:
+            if recorded.n != miss.step or not recorded.has_succeeded:
+                continue
+            if miss.kind == "already_used" or (miss.kind == "differs" and _is_http_call_of(recorded, tool)):
+                return recorded
+        return None
+
+    def _play(self, call: PreparedCall, recorded: RecordedCall, rpc: mcp.Rpc | None) -> PreparedCall:
+        """Answer a call from the tape."""
+        original = recorded.exchange
+        if recorded.is_work and recorded.step:
+            self.steps.append(PlayedStep.from_tape(recorded.step))
+        if self.live and rpc and rpc.method == mcp.INITIALIZE and original.response:
+            self.live.mcp_sessions.add_played_handshake(call, original.response)
+        self.player.played.append(recorded)
+
+        prices = original.prices | call.exchange.prices
+        exchange = replace(call.exchange, url=original.url, prices=prices, usage_added=original.usage_added)
+        return _as_replayed(replace(call, exchange=exchange), _TapeResponder(self, recorded, rpc))
+
+    def _refuse(self, call: PreparedCall, miss: Miss) -> PreparedCall:
+        return _as_replayed(call, FixedResponder(self.player.refuse(call.request, miss)))
+
+    def _go_live(self, call: PreparedCall, rpc: mcp.Rpc | None) -> PreparedCall:
+        assert self.live
+        return self.live.prepare_other_call(call, rpc)
+
+    def _suggest_ignore(self, match: RecordedCall | Miss | None) -> None:
+        """Note, once, that a call went live only because of a time or an id."""
+        if isinstance(match, Miss) and match.ignore and not self.notes:
+            note = f"step {match.step} differs only in a time or an id; --ignore '{match.ignore}' would play it"
+            self.notes.append(note)
+
+    def _add_step(
         self,
-        found: RecordedCall | Miss,
-        origin: Origin,
-        named: ToolIdentity | None,
+        call: PreparedCall,
         rpc: mcp.Rpc | None,
-        is_model: bool = False,
+        match: RecordedCall | Miss,
+        tool: ToolIdentity | None,
+        origin: Origin,
     ) -> None:
-        if not rpc or rpc.role is mcp.RpcKind.WORK:
-            n, kind = (
-                found.n if isinstance(found, RecordedCall) else None,
-                "tool" if named else "model" if is_model else "http",
-            )
-            self.steps.append(PlayedStep(n, kind, origin, named.name if named else None))
+        if rpc and rpc.role is not mcp.RpcKind.WORK:
+            return
+        number = match.n if isinstance(match, RecordedCall) else None
+        if tool:
+            self.steps.append(PlayedStep(number, "tool", origin, tool.name))
+        elif call.api:
+            self.steps.append(PlayedStep(number, "model", origin))
+        else:
+            self.steps.append(PlayedStep(number, "http", origin))
 
-    async def _mocked(
-        self, outcome: MockOutcome, request: Request, rpc: mcp.Rpc | None, named: ToolIdentity, call: UpstreamRequest
-    ) -> ResponseStream:
-        takes = [take for take in self.player.takes if take.exchange.upstream == call.upstream]
-        return tool_reply(await self.mocks.settled(outcome, named.arguments), request, rpc, named.name, takes)
+    @property
+    def outlet(self) -> LiveFallback | None:  # TEMP-ALIAS
+        return self.live
+
+
+class LiveCutoff:
+    """The step at which a replay stops playing the tape, and goes live.
+
+    Calls are matched by their content, so the cutoff is a place on the tape and not a moment in time. Parallel calls
+    each reach it by themselves. With "miss", it is put at the first call that the tape cannot answer.
+    """
+
+    def __init__(self, live_from: int | Literal["miss"] | None, calls: Sequence[RecordedCall]) -> None:
+        self._calls = calls
+        self._is_at_first_miss = live_from == "miss"
+        self._step = live_from if isinstance(live_from, int) else None
+        self._is_reached = self._step == 1
+
+    @property
+    def is_tape_exhausted(self) -> bool:
+        """Whether every call before the cutoff has been played."""
+        if self._step is None:
+            return False
+        return min(self._unplayed_steps(), default=self._step) >= self._step
+
+    def reach(self, recorded: RecordedCall, is_wanted_live: bool = False) -> bool:
+        """Note that a recorded call was asked for, and return whether it lies at or past the cutoff."""
+        # A call that never finished has nothing to play. That is where an interrupted run goes on.
+        if self._is_at_first_miss and self._step is None and (recorded.is_unfinished or is_wanted_live):
+            self._step = recorded.n
+        if self._step is None or not recorded.is_work or recorded.n < self._step:
+            return False
+        self._is_reached = True
+        return True
+
+    def lets_through(self, miss: Miss | None) -> bool:
+        """Note a call that the tape cannot answer, and return whether it may go live."""
+        step = self._likely_step_of(miss)
+        if self._is_at_first_miss:
+            if self._step is None:
+                last_step = max((recorded.n for recorded in self._calls), default=0)
+                self._step = last_step + 1 if step is None else step
+            self._is_reached = True
+        elif self._step is not None and (step is None or step >= self._step):
+            self._is_reached = True
+        return self._is_reached
+
+    def _likely_step_of(self, miss: Miss | None) -> int | None:
+        """Return the step that a missed call probably stands for: the one it is closest to, or else the next one."""
+        unplayed = self._unplayed_steps()
+        if miss and miss.kind == "differs" and miss.step and miss.step in unplayed:
+            return miss.step
+        return min(unplayed, default=None)
+
+    def _unplayed_steps(self) -> list[int]:
+        return [call.n for call in self._calls if call.is_work and not call.used and not call.is_spared]
+
+
+@dataclass(frozen=True)
+class _TapeResponder:
+    """Plays a recorded response, unless it would make the agent run a tool that has lost its hook."""
+
+    transport: ReplayTransport
+    recorded: RecordedCall
+    rpc: mcp.Rpc | None
+
+    async def send(self, call: PreparedCall) -> ResponseStream:
+        problem = await self.transport.lost_hooks.problem_before(self.recorded)
+        if problem:
+            self.transport.complaints.append(problem)
+            return miss_response(call.request, "lost_hook", problem)
+        return await self.transport.player.play(self.recorded, call.request.method, self.rpc)
+
+
+@dataclass(frozen=True)
+class _ToolMockResponder:
+    """Answers a tool call with a mock's outcome."""
+
+    transport: ReplayTransport
+    mock: MockOutcome
+    tool: ToolIdentity
+    rpc: mcp.Rpc | None
+
+    async def send(self, call: PreparedCall) -> ResponseStream:
+        upstream = call.exchange.upstream
+        recorded_calls = [other for other in self.transport.player.calls if other.exchange.upstream == upstream]
+        outcome = await self.transport.mocks.resolve(self.mock, self.tool.arguments)
+        return tool_response(outcome, call.request, self.rpc, self.tool.name, recorded_calls)
+
+
+def as_mocked(call: PreparedCall, responder: Responder) -> PreparedCall:
+    """Have a mock answer the call."""
+    return replace(call, exchange=replace(call.exchange, replayed=True, mocked=True), responder=responder)
+
+
+def _as_replayed(call: PreparedCall, responder: Responder) -> PreparedCall:
+    return replace(call, exchange=replace(call.exchange, replayed=True), responder=responder)
+
+
+def _only_maintains_session(request: Request, rpc: mcp.Rpc | None) -> bool:
+    """Whether an MCP message is a ping, a notification or the like, which asks for no work."""
+    if rpc is None:
+        return False
+    return rpc.role is mcp.RpcKind.CHATTER or (rpc.method == mcp.STREAM and request.method != "GET")
+
+
+def _is_http_call_of(recorded: RecordedCall, tool: ToolIdentity) -> bool:
+    """Whether a recorded call is a plain HTTP request that this tool made with these arguments."""
+    if recorded.tool is not None or not recorded.step or not recorded.step.tool:
+        return False
+    return (recorded.step.tool.name, recorded.step.tool.arguments) == (tool.name, tool.arguments)

@@ -1,9 +1,10 @@
-"""Sends a call to the base URL that a dotenv file pairs with the call's key.
+"""Keeps a key from a dotenv file going to the base URL that the file pairs it with.
 
-Loaders leave a variable alone if it is set, and a private proxy sets the base URLs. So the command takes its key from
-the file, and not its URL. Left at that, the key and the prompts would go to the default provider.
+A dotenv loader leaves a variable alone if it is set already, and Playhead sets the base URLs. So a command would take
+its key from the file, but not its URL. Left at that, the key and the prompts would go to the default provider.
 
-Finds and reads the dotenv files that a command may load.
+So Playhead reads the files too. A base URL in `.env` becomes the upstream's URL. For the other files, which only some
+loaders read, the call's key shows which file was loaded. If the files leave the URL in doubt, the call is refused.
 """
 
 import contextlib
@@ -21,207 +22,311 @@ from urllib.parse import urlsplit
 from dotenv.main import DotEnv
 from msgspec.structs import replace
 
+from playhead.config.home import Home
 from playhead.journal import credentials
+from playhead.journal.environment import secrets_in_environment
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.access import is_loopback
+from playhead.proxy.admission import LocalServer
 from playhead.proxy.asgi import json_headers
-from playhead.proxy.transports.base import BufferedResponse, PreparedCall, ResponseStream, Transport, UpstreamRequest
-from playhead.schemas.exchange import Exchange, Request
+from playhead.proxy.transports.base import BufferedResponse, PreparedCall, ResponseStream, Transport, WrappingTransport
+from playhead.schemas.exchange import Request
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, is_http_url
-from playhead.session.environment import SDKS
+from playhead.session.environment import SDKS, Redirection, find_dotenv_urls
 from playhead.wire.errors import error_body
 from playhead.wire.providers.registry import api_of
 
-_LARGEST_FILE = 2**20
+log = logging.getLogger(__name__)
+
+_MAX_FILE_LENGTH = 2**20
 _SETTINGS_FOLDERS = ("config", "env")
-_FILE_NAME = re.compile(r"\.env(?:[._-].+)?|.+\.env|\.flaskenv|\.dev\.vars")
-_EXAMPLE = re.compile(r"example|sample|template|\.dist$|\.(?:bak|old|orig|swp)$|~$")
+_DOTENV_NAME = re.compile(r"\.env(?:[._-].+)?|.+\.env|\.flaskenv|\.dev\.vars")
+_UNUSED_FILE_NAME = re.compile(r"example|sample|template|\.dist$|\.(?:bak|old|orig|swp)$|~$")
 
 
 @dataclass(frozen=True)
 class Dotenv:
-    """The file `.env`, which every loader reads."""
+    """The dotenv files that a command may load."""
 
     path: Path | None = None
+    """The file named `.env`, which every loader reads."""
     values: Mapping[str, str] = field(default_factory=dict)
-    others: Mapping[Path, Mapping[str, str]] = field(default_factory=dict)  # such as .env.local, which only some read
+    others: Mapping[Path, Mapping[str, str]] = field(default_factory=dict)
+    """The values of files such as `.env.local`, which only some loaders read."""
 
     @property
     def all_values(self) -> list[Mapping[str, str]]:
         return [self.values, *self.others.values()]
 
 
-def find_dotenv(command: Sequence[str], folder: Path) -> Dotenv:
-    """The nearest `.env` above the command's script, where python-dotenv looks, or else above the current folder.
+class CommandEnvironment:
+    """The variables that a command will have: those that are `exported`, and those in its dotenv files.
 
-    The other files are those that the command names, and those beside `.env`, the script, the current folder or above.
+    `via` are the variables of further services to record, and `overridden` the upstreams whose URL a flag has given.
     """
-    starts = [next(_scripts(command, folder), folder / "script").parent.resolve(), folder.resolve()]
-    above = (place / ".env" for start in starts for place in (start, *start.parents))
-    main = next(filter(_is_readable, above), None)
-    near = [*starts, main.parent] if main else starts
-    folders = [*near, *(place / name for place in near for name in _SETTINGS_FOLDERS)]
-    folders += [place for start in starts for place in _own_folders_above(start)]
-    candidates = [*_named_by(command, folder), *(path for one in dict.fromkeys(folders) for path in _files_in(one))]
-    others = {path: _read(path) for path in dict.fromkeys(candidates) if path != main and _is_readable(path)}
-    return Dotenv(main, _read(main) if main else {}, others)
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        folder: Path,
+        exported: Mapping[str, str],
+        via: Collection[str],
+        overridden: Collection[str],
+    ) -> None:
+        self.exported = exported
+        self.dotenv = find_dotenv(command, folder)
+        self.loaded: Mapping[str, str] = {**self.dotenv.values, **exported}
+        """The variables once the command has loaded `.env`."""
+        self.dotenv_urls = find_dotenv_urls(self.dotenv.values, exported, via, overridden)
+        """The base URLs that only `.env` has, by variable."""
+        self.with_dotenv_urls: Mapping[str, str] = {**exported, **self.dotenv_urls}
+        self.secrets: list[str] = []
+        for variables in (exported, *self.dotenv.all_values):
+            self.secrets += secrets_in_environment(variables)
+        self._via = via
+        self._overridden = overridden
+
+    def open_upstream(self, home: Home, redirection: Redirection) -> Transport:
+        """Return the transport that sends this command's calls over the network."""
+        # It is imported late, since an offline replay must load no HTTP client.
+        from playhead.proxy.transports.upstream import UpstreamTransport
+
+        guessed_variables = self.dotenv_urls.keys() - set(self._via)
+        from_dotenv = {redirection.upstream_names[variable] for variable in guessed_variables}
+        upstream = UpstreamTransport(LocalServer.find(home))
+        return DotenvTransport(upstream, self.dotenv, self.exported, from_dotenv, self._overridden)
 
 
-def _own_folders_above(folder: Path) -> Iterator[Path]:
-    """As far as the root of its repository. In a shared folder such as /tmp, anyone could name a base URL."""
-    with contextlib.suppress(OSError):
-        owner = folder.stat().st_uid
-        for below, place in itertools.pairwise([folder, *folder.parents]):
-            status = place.stat()
-            if (below / ".git").exists() or status.st_uid != owner or status.st_mode & stat.S_IWOTH:
-                return
-            yield place
+def find_dotenv(command: Sequence[str], folder: Path) -> Dotenv:
+    """Read the dotenv files of a command that is to run in `folder`.
+
+    `.env` is the nearest one above the command's Python script, which is where python-dotenv looks, or else the nearest
+    above `folder`. The other files are those that the command names, and those near `.env`, the script or `folder`.
+    """
+    script = next(_find_scripts(command, folder), None)
+    script_folder = script.parent if script else folder
+    starts = [script_folder.resolve(), folder.resolve()]
+    main_path = _find_main_file(starts)
+
+    candidates = list(_files_named_by(command, folder))
+    for nearby_folder in _folders_to_search(starts, main_path):
+        candidates += _dotenv_files_in(nearby_folder)
+    others = {path: _read(path) for path in dict.fromkeys(candidates) if path != main_path and _is_readable(path)}
+
+    if main_path is None:
+        return Dotenv(others=others)
+    return Dotenv(main_path, _read(main_path), others)
 
 
-def _is_readable(path: Path) -> bool:
-    return os.path.isfile(path) and os.access(path, os.R_OK)  # noqa: PTH113 - this one never raises
-
-
-def _files_in(folder: Path) -> list[Path]:
-    with contextlib.suppress(OSError):
-        names = sorted(os.listdir(folder))  # noqa: PTH208
-        return [folder / name for name in names if _FILE_NAME.fullmatch(name) and not _EXAMPLE.search(name)]
-    return []
-
-
-def _named_by(command: Sequence[str], folder: Path) -> Iterator[Path]:
-    """As in `node --env-file=config/keys`, or `dotenv -f config/.env.staging run`."""
-    for before, argument in itertools.pairwise(["", *command]):
-        flag, _, name = argument.partition("=") if argument.startswith("--") else (before, "", argument)
-        if flag.startswith("--env-file") or _FILE_NAME.fullmatch(name.rpartition("/")[2]):
-            yield folder.resolve() / name
-
-
-def _scripts(command: Sequence[str], folder: Path) -> Iterator[Path]:
-    """Named as app/main.py, or as a module: app.main, app.main:server or app."""
+def _find_scripts(command: Sequence[str], folder: Path) -> Iterator[Path]:
+    """Yield the Python files that a command names, as `app/main.py` or as a module: `app.main:server` or `app`."""
     for argument in command:
-        module = argument.partition(":")[0].replace(".", "/")
-        for name in [argument] if argument.endswith(".py") else [f"{module}.py", f"{module}/__main__.py"]:
+        names = [argument]
+        if not argument.endswith(".py"):
+            module = argument.partition(":")[0].replace(".", "/")
+            names = [f"{module}.py", f"{module}/__main__.py"]
+        for name in names:
             with contextlib.suppress(OSError):
                 if (folder / name).is_file():
                     yield folder / name
 
 
+def _find_main_file(starts: Sequence[Path]) -> Path | None:
+    for start in starts:
+        for folder in (start, *start.parents):
+            if _is_readable(folder / ".env"):
+                return folder / ".env"
+    return None
+
+
+def _files_named_by(command: Sequence[str], folder: Path) -> Iterator[Path]:
+    """Yield the files in a command such as `node --env-file=config/keys` or `dotenv -f config/.env.staging run`."""
+    for previous_argument, argument in itertools.pairwise(["", *command]):
+        if argument.startswith("--"):
+            flag, _, name = argument.partition("=")
+        else:
+            flag, name = previous_argument, argument
+        if flag.startswith("--env-file") or _DOTENV_NAME.fullmatch(name.rpartition("/")[2]):
+            yield folder.resolve() / name
+
+
+def _folders_to_search(starts: Sequence[Path], main_path: Path | None) -> list[Path]:
+    nearby = list(starts)
+    if main_path:
+        nearby.append(main_path.parent)
+    folders = nearby + [folder / name for folder, name in itertools.product(nearby, _SETTINGS_FOLDERS)]
+    for start in starts:
+        folders += _project_folders_above(start)
+    return list(dict.fromkeys(folders))
+
+
+def _project_folders_above(folder: Path) -> Iterator[Path]:
+    """Yield the parent folders up to the repository's root.
+
+    It stops at a folder that others own or can write to, such as /tmp. Anyone could name a base URL there.
+    """
+    with contextlib.suppress(OSError):
+        owner = folder.stat().st_uid
+        for child, parent in itertools.pairwise([folder, *folder.parents]):
+            status = parent.stat()
+            if (child / ".git").exists() or status.st_uid != owner or status.st_mode & stat.S_IWOTH:
+                return
+            yield parent
+
+
+def _dotenv_files_in(folder: Path) -> list[Path]:
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError:
+        return []
+    return [path for path in paths if _DOTENV_NAME.fullmatch(path.name) and not _UNUSED_FILE_NAME.search(path.name)]
+
+
+def _is_readable(path: Path) -> bool:
+    return os.path.isfile(path) and os.access(path, os.R_OK)  # noqa: PTH113 - Path.is_file can raise
+
+
 def _read(path: Path) -> dict[str, str]:
-    logging.getLogger("dotenv").setLevel(logging.ERROR)  # a line that it cannot parse is the command's business
+    logging.getLogger("dotenv").setLevel(logging.ERROR)  # It is for the command to report a line that is not valid.
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        text = io.StringIO(file.read(_LARGEST_FILE))
-    values = DotEnv(None, stream=text, override=False).dict()  # as load_dotenv() does: in ${X}, an exported X wins
+        text = io.StringIO(file.read(_MAX_FILE_LENGTH))
+    values = DotEnv(None, stream=text, override=False).dict()  # As in load_dotenv(), an exported X wins in ${X}.
     return {name: value for name, value in values.items() if value}
 
 
-log = logging.getLogger(__name__)
-
-
 class _UnknownDestinationError(Exception):
-    pass
+    """The dotenv files leave in doubt where a call's key belongs."""
 
 
-class DotenvRouter:
-    """`followed` are the upstreams whose URL was taken from `.env`, and `moved` those that a flag has named."""
+class DotenvTransport(WrappingTransport):
+    """Sends each call to the base URL that the dotenv files pair with its key.
 
-    is_replay = False
+    `from_dotenv` are the upstreams whose URL was taken from `.env`, and `overridden` those whose URL a flag has given.
+    """
 
     def __init__(
         self,
-        source: Transport,
+        inner: Transport,
         dotenv: Dotenv,
         environment: Mapping[str, str],
-        followed: Collection[str],
-        moved: Collection[str],
+        from_dotenv: Collection[str],
+        overridden: Collection[str],
     ) -> None:
-        self._source = source
+        super().__init__(inner)
         self._dotenv = dotenv
-        self._exported = set(environment.values())
-        self._followed = set(followed) - set(moved)
-        with_a_url = {name for name, sdk in SDKS.items() if any(map(environment.get, sdk.urls))}
-        self._unset = SDKS.keys() - with_a_url - set(moved)
-        self._announced: set[str] = set()
+        self._exported_values = set(environment.values())
+        self._from_dotenv = set(from_dotenv) - set(overridden)
+        with_exported_url = {name for name, sdk in SDKS.items() if any(map(environment.get, sdk.urls))}
+        self._without_chosen_url = SDKS.keys() - with_exported_url - set(overridden)
+        self._logged_urls: set[str] = set()
 
-    def cue(self, exchange: Exchange) -> PreparedCall | None:
-        """Puts the URL that the call will go to on the record."""
-        try:
-            url = self._destination(exchange.upstream, exchange.url, exchange.request)
-        except _UnknownDestinationError:
-            return None
-        return None if url == exchange.url else PreparedCall(replace(exchange, url=url), exchange.request)
+    async def prepare(self, call: PreparedCall) -> PreparedCall:
+        """Put the URL that the call will go to on its record."""
+        exchange = call.exchange
+        with contextlib.suppress(_UnknownDestinationError):
+            url = self._choose_url(exchange.upstream, exchange.url, exchange.request)
+            call = replace(call, exchange=replace(exchange, url=url))
+        return await self.inner.prepare(call)
 
-    async def answer(self, call: UpstreamRequest) -> ResponseStream:
+    async def send(self, call: PreparedCall) -> ResponseStream:
+        outgoing = call.outgoing
         try:
-            url = self._destination(call.upstream, call.url, call.request)
+            url = self._choose_url(outgoing.upstream, outgoing.url, outgoing.request)
         except _UnknownDestinationError as error:
-            advice = f"Say where the call goes: export the base URL, or add --upstream {call.upstream}=URL."
-            body = error_body(api_of(call.request), 400, "unknown_destination", f"nothing was sent: {error}. {advice}")
+            advice = f"Say where the call goes: export the base URL, or add --upstream {outgoing.upstream}=URL."
+            message = f"nothing was sent: {error}. {advice}"
+            body = error_body(api_of(outgoing.request), 400, "unknown_destination", message)
             return BufferedResponse(400, json_headers(body), body)
-        return await self._source.answer(replace(call, url=url))
+        return await self.inner.send(replace(call, outgoing=replace(outgoing, url=url)))
 
-    async def close(self) -> None:
-        await self._source.close()
+    def _choose_url(self, upstream: str, default_url: str, request: Request) -> str:
+        """Return the URL for a call. Raises `_UnknownDestinationError`."""
+        may_be_in_other_file = bool(self._dotenv.others) and upstream in self._without_chosen_url
+        if upstream not in self._from_dotenv and not may_be_in_other_file:
+            return default_url
 
-    def _destination(self, upstream: str, usual_url: str, request: Request) -> str:
-        if upstream not in self._followed and not (self._dotenv.others and upstream in self._unset):
-            return usual_url
-        keys = {*credentials.in_headers(request.headers), *credentials.in_url(request.path)}
-        paired = self._paired_urls(upstream, usual_url, keys) if upstream in self._unset else {}
-        if upstream in self._unset and set(paired) <= {usual_url}:
-            self._refuse_if_a_neighbour_has_a_url(upstream, usual_url, keys)
-        is_in_main_file = not keys.isdisjoint(self._dotenv.values.values())
-        if not paired:
-            # With another key, the command may never have loaded .env, and a guess could send that key astray.
-            is_a_guess = upstream in self._followed and keys and not is_in_main_file
-            if is_a_guess and not is_loopback(urlsplit(usual_url).netloc):
-                raise _UnknownDestinationError(
-                    f"{self._dotenv.path} has a base URL for this call, but its key is not from there"
-                )
-            return usual_url
-        url, path = next(iter(paired.items()))
-        is_also_elsewhere = is_in_main_file or not keys.isdisjoint(self._exported)
-        if len(paired) > 1 or (url != usual_url and is_also_elsewhere):
+        keys = {*credentials.secrets_in_headers(request.headers), *credentials.secrets_in_url(request.path)}
+        paired_urls: dict[str, Path] = {}
+        if may_be_in_other_file:
+            paired_urls = self._find_paired_urls(upstream, default_url, keys)
+            if paired_urls.keys() <= {default_url}:
+                self._check_for_url_beside_key(upstream, default_url, keys)
+        if paired_urls:
+            return self._choose_paired_url(paired_urls, default_url, keys)
+
+        # With a key from elsewhere, the command may never have loaded `.env`. To guess could leak that key.
+        is_key_from_elsewhere = bool(keys) and not _has_any(self._dotenv.values, keys)
+        if upstream in self._from_dotenv and is_key_from_elsewhere and not is_loopback(urlsplit(default_url).netloc):
+            raise _UnknownDestinationError(
+                f"{self._dotenv.path} has a base URL for this call, but its key is not from there"
+            )
+        return default_url
+
+    def _choose_paired_url(self, paired_urls: dict[str, Path], default_url: str, keys: set[str]) -> str:
+        url, path = next(iter(paired_urls.items()))
+        if paired_urls.keys() == {default_url}:
+            return default_url
+        is_key_also_elsewhere = _has_any(self._dotenv.values, keys) or not keys.isdisjoint(self._exported_values)
+        if len(paired_urls) > 1 or is_key_also_elsewhere:
             raise _UnknownDestinationError(
                 f"{path} has a base URL for this call, but the command may not load that file"
             )
-        if url != usual_url and url not in self._announced:
-            self._announced.add(url)
-            log.warning("calls with the key from %s go to its base URL, %s", path, Scrubber().url(url))
+        if url not in self._logged_urls:
+            self._logged_urls.add(url)
+            log.warning("calls with the key from %s go to its base URL, %s", path, Scrubber().scrub_url(url))
         return url
 
-    def _refuse_if_a_neighbour_has_a_url(self, upstream: str, usual_url: str, keys: set[str]) -> None:
-        """A file with a base URL and no key may be loaded together with the one beside it that has the key."""
+    def _find_paired_urls(self, upstream: str, default_url: str, keys: set[str]) -> dict[str, Path]:
+        """Return the URLs that files other than `.env` give to these keys, each with its file."""
+        paired = {}
+        for path, values in self._dotenv.others.items():
+            url = self._url_in(values, upstream, default_url)
+            if not _has_any(values, keys):
+                # Loaders always read `.env.local`. If it has no key, its URL is for whichever key the command has.
+                if path.name != ".env.local" or _has_sdk_key(values, upstream):
+                    continue
+            elif not url and path.suffix == ".local":
+                # Loaders lay such a file over the one whose name lacks that ending.
+                base_file = self._dotenv.others.get(path.with_suffix(""), {})
+                url = self._url_in(base_file, upstream, default_url) or default_url
+            if url:
+                paired[url] = path
+        return paired
+
+    def _check_for_url_beside_key(self, upstream: str, default_url: str, keys: set[str]) -> None:
+        """Refuse a key if a file beside its own has a base URL and no key. The command may load the two together."""
         files = dict(self._dotenv.others)
         if self._dotenv.path:
             files[self._dotenv.path] = self._dotenv.values
-        with_the_key = {path: values for path, values in files.items() if not keys.isdisjoint(values.values())}
-        if any(self._url_in(values, upstream, usual_url) for values in with_the_key.values()):
-            return
-        folders = {path.parent for path in with_the_key}
+
+        folders_with_key = set()
+        for path, values in files.items():
+            if not _has_any(values, keys):
+                continue
+            if self._url_in(values, upstream, default_url):
+                return  # The key's own file says where it goes.
+            folders_with_key.add(path.parent)
+
         for path, values in self._dotenv.others.items():
-            has_another_url = self._url_in(values, upstream, usual_url) not in (None, usual_url)
-            if has_another_url and path.parent in folders and values.keys().isdisjoint(SDKS[upstream].keys):
+            has_other_url = self._url_in(values, upstream, default_url) not in (None, default_url)
+            if has_other_url and path.parent in folders_with_key and not _has_sdk_key(values, upstream):
                 raise _UnknownDestinationError(f"{path} has a base URL that may be meant for this call's key")
 
-    def _paired_urls(self, upstream: str, usual_url: str, keys: set[str]) -> dict[str, Path]:
-        """The URLs that the files other than `.env` give to these keys, each with its file."""
-        paired = {}
-        for path, values in self._dotenv.others.items():
-            url = self._url_in(values, upstream, usual_url)
-            is_a_layer = path.suffix == ".local"  # loaders lay such a file over the one without that ending
-            if not keys.isdisjoint(values.values()):
-                below = self._dotenv.others.get(path.with_suffix(""), {}) if is_a_layer else {}
-                url = url or self._url_in(below, upstream, usual_url)
-                if url or is_a_layer:
-                    paired[url or usual_url] = path
-            elif url and path.name == ".env.local" and values.keys().isdisjoint(SDKS[upstream].keys):
-                paired[url] = path  # its URL is for whichever key the command has
-        return paired
-
-    def _url_in(self, values: Mapping[str, str], upstream: str, usual_url: str) -> str | None:
-        url = next((values[name] for name in SDKS[upstream].urls if is_http_url(values.get(name, ""))), None)
+    def _url_in(self, values: Mapping[str, str], upstream: str, default_url: str) -> str | None:
+        """Return the base URL that a file gives an upstream. One that changes nothing is returned as `default_url`."""
+        urls = (values.get(variable, "") for variable in SDKS[upstream].urls)
+        url = next(filter(is_http_url, urls), None)
         if url is None:
             return None
-        is_the_default = url.rstrip("/") == BUILT_IN_UPSTREAMS[upstream] and upstream not in self._followed
-        return usual_url if is_the_default or url.rstrip("/") == usual_url.rstrip("/") else url
+        is_built_in = url.rstrip("/") == BUILT_IN_UPSTREAMS[upstream] and upstream not in self._from_dotenv
+        if is_built_in or url.rstrip("/") == default_url.rstrip("/"):
+            return default_url
+        return url
+
+
+def _has_any(file_values: Mapping[str, str], keys: set[str]) -> bool:
+    return not keys.isdisjoint(file_values.values())
+
+
+def _has_sdk_key(file_values: Mapping[str, str], upstream: str) -> bool:
+    return not file_values.keys().isdisjoint(SDKS[upstream].keys)

@@ -1,16 +1,19 @@
-"""Points a command's SDKs at a private proxy, through its environment."""
+"""Points a command's SDKs at a proxy, by changing the base URLs in the command's environment."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, is_http_url
 
 
 class Sdk(NamedTuple):
-    urls: tuple[str, ...]  # its own variable first, then LangChain's
+    """The environment variables that one provider's SDK reads."""
+
+    urls: tuple[str, ...]
+    """Those for its base URL: the SDK's own, and then LangChain's."""
     keys: tuple[str, ...]
 
 
@@ -19,94 +22,145 @@ SDKS = {
     "anthropic": Sdk(("ANTHROPIC_BASE_URL", "ANTHROPIC_API_URL"), ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")),
     "gemini": Sdk(("GOOGLE_GEMINI_BASE_URL",), ("GEMINI_API_KEY", "GOOGLE_API_KEY")),
 }
-VIA = "via-"  # starts the name of an upstream that came from any other variable
+"""The SDKs that Playhead points at itself unasked, by the name of their upstream."""
+
+SDK_URL_VARIABLES = {variable: name for name, sdk in SDKS.items() for variable in sdk.urls}
+"""The upstream that each of their base URL variables is for."""
+
+VIA_PREFIX = "via-"
+"""The start of the name of an upstream that came from any other variable."""
+
 KEY_VARIABLE = re.compile(r"[A-Z0-9_]+_API_KEY|ANTHROPIC_AUTH_TOKEN|AZURE_OPENAI_AD_TOKEN")
 
 
 @dataclass(frozen=True)
 class Redirection:
-    names: dict[str, str]  # the upstream's name for each variable
-    urls: dict[str, str]  # by name, the URLs that those variables held
+    """Which variables are pointed at the proxy, and where they led before."""
+
+    upstream_names: dict[str, str]
+    """The upstream that each variable is to lead to."""
+    upstream_urls: dict[str, str]
+    """For each upstream whose variable was set, the URL that it held."""
 
     @classmethod
-    def of(cls, environment: Mapping[str, str], via: Iterable[str] = ()) -> Self:
+    def from_environment(cls, environment: Mapping[str, str], via: Iterable[str] = ()) -> Self:
+        """Redirect the SDKs' variables, and the further variables in `via`."""
         names: dict[str, str] = {}
         urls: dict[str, str] = {}
-        for name, sdk in SDKS.items():
-            for variable in sdk.urls:
-                # With one of the two set, both lead there: many libraries read whichever they find first.
-                url = _url_in(environment, variable)
-                names[variable] = _name_for(variable) if url and urls.get(name, url) != url else name
-                if url:
-                    urls[names[variable]] = url
+        for variable, sdk_upstream in SDK_URL_VARIABLES.items():
+            # If only one of an SDK's two variables is set, both lead there: libraries read whichever they find first.
+            names[variable] = sdk_upstream
+            url = _read_url(environment, variable)
+            if not url:
+                continue
+            if urls.get(sdk_upstream, url) != url:
+                names[variable] = _upstream_name_for(variable)
+            urls[names[variable]] = url
+
         for variable in via:
-            if not (url := _url_in(environment, variable)):
+            url = _read_url(environment, variable)
+            if not url:
                 raise PlayheadError(f"--via {variable}: that variable is not set. Set it to the service's URL.")
             if variable not in names:
-                names[variable] = _name_for(variable)
+                names[variable] = _upstream_name_for(variable)
                 urls[names[variable]] = url
         return cls(names, urls)
 
     @property
     def paths(self) -> dict[str, str]:
-        """Where on the proxy each variable points. It ends as its URL did, since an agent adds to it as text."""
-        ordinary = {variable for sdk in SDKS.values() for variable in sdk.urls}
-        return {
-            variable: name if variable in ordinary else name + ending_of(self.urls[name])
-            for variable, name in self.names.items()
-        }
+        """The path on the proxy that each variable is pointed at."""
+        paths = dict(self.upstream_names)
+        for variable, name in self.upstream_names.items():
+            if variable not in SDK_URL_VARIABLES:
+                paths[variable] = name + url_ending(self.upstream_urls[name])
+        return paths
 
     @property
-    def unusual(self) -> dict[str, str]:
-        """The variables that a replay could not point without being told."""
+    def custom_paths(self) -> dict[str, str]:
+        """The paths that a tape must remember, since a replay would not point those variables by itself."""
         return {variable: path for variable, path in self.paths.items() if path not in SDKS}
 
+    @classmethod
+    def of(cls, *arguments: Any) -> Self:  # TEMP-ALIAS
+        return cls.from_environment(*arguments)
 
-def ending_of(url: str) -> str:
-    place, mark, _ = url.partition("?")
-    return "/" * place.endswith("/") + mark
+    @property
+    def urls(self) -> dict[str, str]:  # TEMP-ALIAS
+        return self.upstream_urls
 
 
-def upstream_in(path: str) -> str:
+def url_ending(url: str) -> str:
+    """Return the `/` and `?` that a redirected URL must end in as well, since an agent adds to the URL as text."""
+    address, question_mark, _ = url.partition("?")
+    if address.endswith("/"):
+        return f"/{question_mark}"
+    return question_mark
+
+
+def upstream_in_path(path: str) -> str:
+    """Return the name of the upstream that a path on the proxy starts with."""
     return re.split(r"[/?]", path, maxsplit=1)[0]
 
 
-def urls_in_dotenv(
-    dotenv: Mapping[str, str], environment: Mapping[str, str], via: Iterable[str], moved: Collection[str]
+def find_dotenv_urls(
+    dotenv: Mapping[str, str], environment: Mapping[str, str], via: Iterable[str], overridden: Collection[str]
 ) -> dict[str, str]:
-    """By variable, the URLs that a .env file would add. `moved` are the upstreams that a flag names."""
-    unset = {variable: url for variable, url in dotenv.items() if not environment.get(variable) and is_http_url(url)}
-    urls = {variable: unset[variable] for variable in via if variable in unset}
-    for name, sdk in SDKS.items():
-        exported = [environment[variable] for variable in sdk.urls if environment.get(variable)]
-        known = {url.rstrip("/") for url in exported or [BUILT_IN_UPSTREAMS[name]]}
-        if name not in moved:
-            urls |= {one: unset[one] for one in sdk.urls if one in unset and unset[one].rstrip("/") not in known}
+    """Return the base URLs that loading a `.env` file would add to the environment, by variable.
+
+    `overridden` are the upstreams whose URL a flag has given.
+    """
+    added = {variable: url for variable, url in dotenv.items() if not environment.get(variable) and is_http_url(url)}
+    urls = {variable: added[variable] for variable in via if variable in added}
+    for variable, name in SDK_URL_VARIABLES.items():
+        if variable not in added or name in overridden:
+            continue
+        if added[variable].rstrip("/") not in _current_urls(name, environment):
+            urls[variable] = added[variable]
     return urls
 
 
-def keys_in(variables: Mapping[str, str]) -> list[str]:
+def _current_urls(name: str, environment: Mapping[str, str]) -> set[str]:
+    """Return the URLs that an SDK would use without a `.env` file."""
+    exported = {environment[variable].rstrip("/") for variable in SDKS[name].urls if environment.get(variable)}
+    return exported or {BUILT_IN_UPSTREAMS[name].rstrip("/")}
+
+
+def key_variable_names(variables: Mapping[str, str]) -> list[str]:
+    """Return the names of the API keys that are set."""
     return sorted(name for name, value in variables.items() if value and KEY_VARIABLE.fullmatch(name))
 
 
-def pointed_at(
+def point_at_proxy(
     proxy_url: str, paths: Mapping[str, str], environment: Mapping[str, str], is_replay: bool = False
 ) -> dict[str, str]:
-    pointed = dict(environment) | {variable: f"{proxy_url}/{path}" for variable, path in paths.items()}
-    pointed |= {"PLAYHEAD_URL": proxy_url} | ({"PLAYHEAD_REPLAY": proxy_url} if is_replay else {})
+    """Return the environment with each variable in `paths` pointed at its path on the proxy."""
+    pointed = dict(environment)
+    for variable, path in paths.items():
+        pointed[variable] = f"{proxy_url}/{path}"
+    pointed["PLAYHEAD_URL"] = proxy_url
+    if is_replay:
+        pointed["PLAYHEAD_REPLAY"] = proxy_url
+
     if any(name.lower() in ("http_proxy", "all_proxy") for name in environment):
-        # Otherwise the SDK would ask the company's proxy for 127.0.0.1.
-        direct = environment.get("no_proxy") or environment.get("NO_PROXY") or ""
-        pointed["no_proxy"] = pointed["NO_PROXY"] = direct if direct == "*" else f"{direct},127.0.0.1".lstrip(",")
+        # Without this, the SDK would ask the company's HTTP proxy for 127.0.0.1.
+        no_proxy = environment.get("no_proxy") or environment.get("NO_PROXY") or ""
+        if no_proxy != "*":
+            no_proxy = f"{no_proxy},127.0.0.1".lstrip(",")
+        pointed["no_proxy"] = no_proxy
+        pointed["NO_PROXY"] = no_proxy
     return pointed
 
 
-def _url_in(environment: Mapping[str, str], variable: str) -> str | None:
+def _read_url(environment: Mapping[str, str], variable: str) -> str:
     url = environment.get(variable, "").strip()
     if url and not is_http_url(url):
         raise PlayheadError(f"{variable} does not hold a URL. Set it like http://127.0.0.1:8080/v1, or unset it.")
-    return url or None
+    return url
 
 
-def _name_for(variable: str) -> str:
-    return VIA + re.sub(r"[^a-z0-9]+", "-", variable.lower()).strip("-")
+def _upstream_name_for(variable: str) -> str:
+    return VIA_PREFIX + re.sub(r"[^a-z0-9]+", "-", variable.lower()).strip("-")
+
+
+VIA = VIA_PREFIX  # TEMP-ALIAS
+keys_in = key_variable_names  # TEMP-ALIAS

@@ -1,6 +1,7 @@
-"""Many private proxies on one port and one event loop, each under a path of its own.
+"""Serves many proxies on one port and one event loop, each under a path of its own.
 
-They share connections and queues, and a line opens and closes in no time, where a server takes tenths of a second.
+An experiment has too many trials to give each a server, which takes tenths of a second to start and stop. Sharing one
+loop also lets the trials share their connections and their `max_concurrent` queues.
 """
 
 import asyncio
@@ -12,68 +13,81 @@ from typing import Any, Self
 
 from playhead.proxy import asgi
 from playhead.proxy.app import ProxyApp
-from playhead.proxy.server import Server, listen, url_of
-from playhead.proxy.transports.base import NO_RETRY
+from playhead.proxy.server import Server, listen, local_url
 from playhead.schemas.exchange import new_id
-from playhead.session.process import signals_held
+from playhead.session.terminal import block_signals
 from playhead.wire.errors import error_body
 
 _GRACE_SECONDS = 1
-_NO_LINE = "no trial is running at this address. Use the whole base URL, and only the one that this process was given."
+_NOT_MOUNTED = (
+    "no trial is running at this address. Use the whole base URL, and only the one that this process was given."
+)
 
 
 @dataclass
 class _MountedApp:
-    relay: ProxyApp
+    """One proxy on the listener, with its calls in flight."""
+
+    app: ProxyApp
     calls: set[asyncio.Task[Any]] = field(default_factory=set)
-    loop: asyncio.AbstractEventLoop | None = None  # known from its first call
+    loop: asyncio.AbstractEventLoop | None = None
+    """Known from its first call."""
+
+    async def end_calls(self) -> None:
+        """Give the calls a second to finish, and cancel those that do not."""
+        if self.calls:
+            await asyncio.wait(self.calls, timeout=_GRACE_SECONDS)
+        unfinished = list(self.calls)
+        for call in unfinished:
+            call.cancel()
+        await asyncio.gather(*unfinished, return_exceptions=True)
 
 
 class SharedListener:
+    """A server in a background thread. `close` runs on its event loop once it has stopped."""
+
     def __init__(self, close: Callable[[], Awaitable[None]]) -> None:
-        """`close` runs on the loop, once it has stopped serving."""
-        self._lines: dict[bytes, _MountedApp] = {}
-        self._listener = listen("127.0.0.1", 0)
-        self._url = url_of(self._listener)
-        self._server = Server(self, _GRACE_SECONDS)
-        self._thread = threading.Thread(target=self._server.run_on, args=(self._listener, close), daemon=True)
+        self._mounted: dict[bytes, _MountedApp] = {}
+        self._socket = listen("127.0.0.1", 0)
+        self._server = Server(self, _GRACE_SECONDS, close=close)
+        self._url = local_url(self._socket)
+        self._thread = threading.Thread(target=self._server.run_on, args=(self._socket,), daemon=True)
 
     def __enter__(self) -> Self:
-        with signals_held():
+        with block_signals():
             self._thread.start()
         return self
 
     def __exit__(self, *error: object) -> None:
         self._server.stop()
         self._thread.join()
-        self._listener.close()
+        self._socket.close()
 
     @contextlib.contextmanager
-    def line(self, relay: ProxyApp) -> Iterator[str]:
-        """Yields its URL. Afterwards, each of its calls has ended."""
-        name, line = new_id().encode(), _MountedApp(relay)
-        self._lines[name] = line
+    def mount(self, app: ProxyApp) -> Iterator[str]:
+        """Serve a proxy under a new path, and yield its URL. When the context ends, so have all of its calls."""
+        name = new_id()
+        mounted = _MountedApp(app)
+        self._mounted[name.encode()] = mounted
         try:
-            yield f"{self._url}/{name.decode()}"
+            yield f"{self._url}/{name}"
         finally:
-            del self._lines[name]
-            if line.loop:
-                asyncio.run_coroutine_threadsafe(_hang_up(line), line.loop).result()
+            del self._mounted[name.encode()]
+            if mounted.loop:
+                asyncio.run_coroutine_threadsafe(mounted.end_calls(), mounted.loop).result()
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         name, _, rest = scope["raw_path"][1:].partition(b"/")
-        if not (line := self._lines.get(name)) or not (call := asyncio.current_task()):
-            return await asgi.respond(send, 404, error_body(None, 404, "unknown_upstream", _NO_LINE), [NO_RETRY])
-        line.loop = asyncio.get_running_loop()
-        line.calls.add(call)
-        call.add_done_callback(line.calls.discard)
-        scope["raw_path"], scope["path"] = b"/" + rest, scope["path"][len(name) + 1 :]
-        return await line.relay(scope, receive, send)
+        mounted = self._mounted.get(name)
+        if not mounted:
+            await asgi.send_json(send, 404, error_body(None, 404, "unknown_upstream", _NOT_MOUNTED), [asgi.NO_RETRY])
+            return
 
-
-async def _hang_up(line: _MountedApp) -> None:
-    if line.calls:
-        await asyncio.wait(line.calls, timeout=_GRACE_SECONDS)
-    for call in (left := list(line.calls)):
-        call.cancel()
-    await asyncio.gather(*left, return_exceptions=True)
+        call = asyncio.current_task()
+        assert call
+        mounted.loop = asyncio.get_running_loop()
+        mounted.calls.add(call)
+        call.add_done_callback(mounted.calls.discard)
+        scope["raw_path"] = b"/" + rest
+        scope["path"] = scope["path"][len(name) + 1 :]
+        await mounted.app(scope, receive, send)

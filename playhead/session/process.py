@@ -1,16 +1,10 @@
-"""Runs a command as if it had been typed: it keeps the terminal and gets the signals. Only its stderr is watched.
+"""Runs a program in the background and captures its output: an agent's trial, a check, a reset or a replay's worker.
 
-What the system lets a program be started with.
-
-Runs an agent, a check or a reset: with no shell and no terminal, and so that it can be ended whole.
-
-Stands between a command and our stderr, to keep the end of what it writes there.
+`terminal.py` runs the user's own command in the foreground instead.
 """
 
-import atexit
 import contextlib
 import os
-import select
 import shutil
 import signal
 import subprocess
@@ -18,250 +12,194 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Self
+from typing import IO, NamedTuple
 
-from playhead.analysis.reading.tool_results import last_words
+from playhead.analysis.reading.tool_results import find_crash_line
 from playhead.client.exit_codes import as_in_a_shell
 from playhead.journal.scrub import Scrubber
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.jsontext import encodable
+from playhead.schemas.jsontext import replace_surrogates
 from playhead.session.reaper import Reaper
+from playhead.session.terminal import block_signals, cannot_start_error, is_in_foreground
 
-if sys.platform != "win32":
-    import termios
+MAX_VARIABLE_BYTES = 100_000
+"""The system refuses to start a program with a variable or an argument that is much longer."""
 
-_KEPT_BYTES = 2**16
-_IDLE_SECONDS, _LENT_SECONDS = 0.1, 0.002
-_OUTPUT_MODES, _LOCAL_MODES, _CHARACTERS = 1, 3, 6
-
-
-def in_foreground() -> bool:
-    if sys.platform == "win32":
-        return True
-    for descriptor in (0, 1, 2):
-        with contextlib.suppress(OSError):
-            return os.tcgetpgrp(descriptor) == os.getpgrp()
-    return False
-
-
-class Stderr:
-    """If ours is a terminal, so is the command's, for its colours and bars."""
-
-    def __init__(self) -> None:
-        is_terminal = sys.platform != "win32" and os.isatty(2)
-        self._outlet, self.inlet = os.openpty() if is_terminal else os.pipe()
-        self._keyboard = _Keyboard(self._outlet, self.inlet) if is_terminal else None
-        self._kept = bytearray()
-        self._ended = threading.Event()
-        self._thread = threading.Thread(target=self._copy, daemon=True)
-        self.copy_size()
-
-    def copy_size(self) -> None:
-        if self._keyboard:
-            with contextlib.suppress(termios.error, OSError):
-                termios.tcsetwinsize(self._outlet, termios.tcgetwinsize(2))
-
-    def start(self) -> None:
-        os.close(self.inlet)
-        self._thread.start()
-
-    def finish(self) -> bytes:
-        self._ended.set()
-        self._thread.join(2 if sys.platform == "win32" else None)
-        if self._keyboard:
-            self._keyboard.finish()
-        return bytes(self._kept)
-
-    def _copy(self) -> None:
-        owed = 2**20  # more than a pipe holds: a child that outlives the command must not keep us here
-        with contextlib.suppress(OSError):  # a terminal reports its end as an error
-            while owed > 0:
-                ended = self._ended.is_set()
-                seconds = _LENT_SECONDS if self._keyboard and self._keyboard.pass_keys() else _IDLE_SECONDS
-                if sys.platform != "win32" and not select.select([self._outlet], [], [], seconds)[0]:
-                    if ended:
-                        return
-                    continue
-                if not (data := os.read(self._outlet, 2**16)):
-                    return
-                owed -= max(len(data), 2**12) * ended
-                self._kept += data
-                del self._kept[:-_KEPT_BYTES]
-                with contextlib.suppress(OSError):
-                    while data:
-                        data = data[os.write(2, data) :]
-
-
-class _Keyboard:
-    """Pagers such as less read their keys from stderr's terminal. While one waits for single keys, it gets ours."""
-
-    def __init__(self, outlet: int, inlet: int) -> None:
-        self._outlet = outlet
-        self._before: list[Any] | None = None  # our terminal's modes before it was last lent
-        self._at_start = termios.tcgetattr(2)
-        self._is_lent = False
-        modes = termios.tcgetattr(inlet)
-        modes[_OUTPUT_MODES] &= ~termios.OPOST  # the real terminal does the translating
-        termios.tcsetattr(inlet, termios.TCSANOW, modes)
-
-    def pass_keys(self) -> bool:
-        """Returns whether the keyboard is lent."""
-        with contextlib.suppress(termios.error, OSError):
-            if not termios.tcgetattr(self._outlet)[_LOCAL_MODES] & termios.ICANON and in_foreground():
-                if (modes := termios.tcgetattr(2))[_LOCAL_MODES] & termios.ICANON:  # again after Ctrl-Z and fg
-                    self._before, self._is_lent = termios.tcgetattr(2), True
-                    modes[_LOCAL_MODES] &= ~(termios.ICANON | termios.ECHO)
-                    modes[_CHARACTERS][termios.VMIN], modes[_CHARACTERS][termios.VTIME] = 1, 0
-                    termios.tcsetattr(2, termios.TCSANOW, modes)
-                if select.select([2], [], [], 0)[0]:
-                    keys = os.read(2, 1024)
-                    if b"q" in keys.lower():  # ahead of the pager's exit, or what runs next would keep our modes
-                        self._take_back()
-                    os.write(self._outlet, keys)
-                    return self._is_lent
-                return True
-        self._take_back()
-        return False
-
-    def _take_back(self) -> None:
-        if self._is_lent:
-            self._is_lent = False
-            _set_modes(self._before)
-
-    def finish(self) -> None:
-        if self._before:
-            _set_modes(self._at_start)
-
-
-def _set_modes(modes: list[Any] | None) -> None:
-    if modes and in_foreground():
-        with contextlib.suppress(termios.error):
-            termios.tcsetattr(2, termios.TCSANOW, modes)
-
-
-_KEPT_STDOUT, _KEPT_STDERR = 2**24, 2**16
+_KEPT_STDOUT_BYTES = 2**24
+_KEPT_STDERR_BYTES = 2**16
 _GRACE_SECONDS = 2.0
+_STOP_POLL_SECONDS = 0.05
+_DAEMON_PIPE_SECONDS = 0.1
 
 
 class ProcessResult(NamedTuple):
-    code: int  # as a shell reports it
+    """How a program ended. Of its output, only the end is kept."""
+
+    exit_code: int
+    """As a shell reports it: 128 + N after signal N."""
     stdout: bytes
     stderr: bytes
     seconds: float
-    is_overdue: bool = False
+    timed_out: bool = False
 
-    def last_words(self, scrubber: Scrubber) -> str:
-        return last_words(scrubber.text(self.stderr.decode("utf-8", "replace"), is_error=True))
+    def error_line(self, scrubber: Scrubber) -> str:
+        """Return the line of stderr that best says what went wrong, with no secret in it."""
+        return find_crash_line(scrubber.scrub_text(self.stderr.decode("utf-8", "replace"), is_error=True))
+
+    def last_words(self, scrubber: Scrubber) -> str:  # TEMP-ALIAS
+        return self.error_line(scrubber)
+
+    @property
+    def code(self) -> int:  # TEMP-ALIAS
+        return self.exit_code
+
+    @property
+    def is_overdue(self) -> bool:  # TEMP-ALIAS
+        return self.timed_out
 
 
-class StoppedError(Exception):
-    """The experiment was stopped, so what this process did says nothing."""
+class ProcessStoppedError(Exception):
+    """The `stop` event was set, so what the program did says nothing. `result` is None if it had not started."""
 
-    def __init__(self, ended: ProcessResult | None = None) -> None:
-        self.ended = ended
+    def __init__(self, result: ProcessResult | None = None) -> None:
+        self.result = result
 
 
-class Processes:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._mutex = threading.Lock()
-        self._living: set[subprocess.Popen[bytes]] = set()
-        self._is_stopped = False
-        self._reaper = Reaper()
+def run_process(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    *,
+    timeout_seconds: float,
+    folder: Path | None = None,
+    stdin: bytes = b"",
+    stop: threading.Event | None = None,
+    reaper: Reaper | None = None,
+    may_leave_children: bool = False,
+    kept_stderr_bytes: int = _KEPT_STDERR_BYTES,
+) -> ProcessResult:
+    """Run a program to its end, with no shell and no terminal.
 
-    def __enter__(self) -> Self:
-        self._reaper.__enter__()
-        return self
+    At the timeout, or once `stop` is set, it gets SIGTERM and two seconds later SIGKILL. Whatever it has started is
+    killed when it ends, unless `may_leave_children` is set. It is also killed if Playhead is. That takes a `Reaper`,
+    which is a process of its own, so share one between many calls.
 
-    def __exit__(self, *error: object) -> None:
-        self._reaper.__exit__()
+    Raises `PlayheadError` if the program cannot start, and `ProcessStoppedError` if `stop` was set.
+    """
+    stop = stop or threading.Event()
+    if stop.is_set():
+        raise ProcessStoppedError
 
-    def run(
-        self,
-        command: Sequence[str],
-        environment: Mapping[str, str],
-        seconds: float,
-        stdin: bytes = b"",
-        may_leave_some: bool = False,
-    ) -> ProcessResult:
-        """Unless it `may_leave_some`, what it has started ends with it. Raises PlayheadError if it cannot start."""
-        with tempfile.TemporaryFile() as given:
-            given.write(stdin)
-            given.seek(0)
-            try:
-                began, process = self._start(command, environment, given)
-            except OSError as error:
-                advice = "Check its first line and mode."
-                raise PlayheadError(f"cannot run '{command[0]}': {error.strerror}. {advice}") from None
-        stdout, stderr = _OutputTail(process.stdout, _KEPT_STDOUT), _OutputTail(process.stderr, _KEPT_STDERR)
-        alarm = threading.Timer(seconds, _end, [process])
-        alarm.start()
-        code, took = process.wait(), time.perf_counter() - began
-        alarm.cancel()
-        if not may_leave_some or took >= seconds:
-            _kill(process)
-        with self._mutex:
-            self._living.remove(process)
-            self._reaper.forget(process.pid)
-        patience = 0.1 if may_leave_some else _GRACE_SECONDS
-        ended = ProcessResult(as_in_a_shell(code), stdout.end(patience), stderr.end(patience), took, took >= seconds)
-        if self._is_stopped:
-            raise StoppedError(ended)
-        return ended
+    with contextlib.ExitStack() as cleanup:
+        reaper = reaper or cleanup.enter_context(Reaper())
+        started_at = time.perf_counter()
+        process = _start(command, environment, folder, stdin)
+        reaper.watch(process.pid)
+        cleanup.callback(reaper.forget, process.pid)
+        stdout = _OutputTail(process.stdout, _KEPT_STDOUT_BYTES)
+        stderr = _OutputTail(process.stderr, kept_stderr_bytes)
 
-    def _start(
-        self, command: Sequence[str], environment: Mapping[str, str], stdin: IO[bytes]
-    ) -> tuple[float, "subprocess.Popen[bytes]"]:
-        command = list(map(_for_the_system, command))
-        environment = {name: _for_the_system(value) for name, value in environment.items()}
-        with self._mutex:
-            if self._is_stopped:
-                raise StoppedError
-            began, pipe = time.perf_counter(), subprocess.PIPE
-            process = subprocess.Popen(
-                command,
-                cwd=self._folder,
-                env=environment,
-                stdin=stdin,
-                stdout=pipe,
-                stderr=pipe,
+        _wait(process, started_at + timeout_seconds, stop)
+        seconds = time.perf_counter() - started_at
+        timed_out = seconds >= timeout_seconds
+        if timed_out or not may_leave_children:
+            _kill_group(process)
+
+    pipe_seconds = _DAEMON_PIPE_SECONDS if may_leave_children else _GRACE_SECONDS
+    exit_code = as_in_a_shell(process.returncode)
+    result = ProcessResult(exit_code, stdout.finish(pipe_seconds), stderr.finish(pipe_seconds), seconds, timed_out)
+    if stop.is_set():
+        raise ProcessStoppedError(result)
+    return result
+
+
+def _start(
+    command: Sequence[str], environment: Mapping[str, str], folder: Path | None, stdin: bytes
+) -> "subprocess.Popen[bytes]":
+    with tempfile.TemporaryFile() as stdin_file:
+        stdin_file.write(stdin)
+        stdin_file.seek(0)
+        try:
+            return subprocess.Popen(
+                [_to_system_text(argument) for argument in command],
+                cwd=folder,
+                env={name: _to_system_text(value) for name, value in environment.items()},
+                stdin=stdin_file,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
                 start_new_session=True,
             )
-            self._living.add(process)
-            self._reaper.watch(process.pid)
-        return began, process
+        except OSError as error:
+            if folder and not folder.is_dir():
+                raise PlayheadError(f"cannot run a command in {folder}: {error.strerror}. Check the folder.") from None
+            raise cannot_start_error(command, error) from None
 
-    def stop(self) -> None:
-        with self._mutex:
-            self._is_stopped = True
-            for process in self._living:
-                threading.Thread(target=_end, args=(process,), daemon=True).start()
+
+def _wait(process: "subprocess.Popen[bytes]", deadline: float, stop: threading.Event) -> None:
+    """Wait for the process to end, and end it at the deadline, at `stop` or at Ctrl-C.
+
+    A second thread watches the time, so that this one can block and see the exit at once.
+    """
+    has_ended = threading.Event()
+
+    def terminate_when_due() -> None:
+        while not has_ended.wait(min(_STOP_POLL_SECONDS, deadline - time.perf_counter())):
+            if stop.is_set() or time.perf_counter() >= deadline:
+                _terminate_group(process)
+                return
+
+    threading.Thread(target=terminate_when_due, daemon=True).start()
+    try:
+        process.wait()
+    except BaseException:
+        _terminate_group(process)
+        _kill_group(process)
+        raise
+    finally:
+        has_ended.set()
+
+
+def _terminate_group(process: "subprocess.Popen[bytes]") -> None:
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            os.killpg(process.pid, signal.SIGTERM)
+    try:
+        process.wait(_GRACE_SECONDS)
+    except subprocess.TimeoutExpired:
+        _kill_group(process)
+
+
+def _kill_group(process: "subprocess.Popen[bytes]") -> None:
+    with contextlib.suppress(OSError):
+        if sys.platform == "win32":
+            process.kill()
+        else:
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 class _OutputTail:
-    """The end of what comes through a pipe."""
+    """Reads a pipe in a thread, and keeps its last `max_bytes`."""
 
-    def __init__(self, pipe: IO[bytes] | None, most: int) -> None:
+    def __init__(self, pipe: IO[bytes] | None, max_bytes: int) -> None:
         self._kept = bytearray()
-        self._thread = threading.Thread(target=self._read, args=(pipe, most), daemon=True)
+        self._thread = threading.Thread(target=self._read, args=(pipe, max_bytes), daemon=True)
         self._thread.start()
 
-    def _read(self, pipe: IO[bytes], most: int) -> None:
+    def _read(self, pipe: IO[bytes], max_bytes: int) -> None:
         with pipe:
             while data := os.read(pipe.fileno(), 2**16):
                 self._kept += data
-                del self._kept[:-most]
+                del self._kept[:-max_bytes]
 
-    def end(self, seconds: float) -> bytes:
-        """A daemon that the command has started may hold the pipe for good."""
-        self._thread.join(seconds)
+    def finish(self, timeout_seconds: float) -> bytes:
+        """Return what was read. There is a timeout because a daemon that the program started may hold the pipe."""
+        self._thread.join(timeout_seconds)
         return bytes(self._kept)
 
 
-def _for_the_system(text: str) -> str:
-    """What the locale cannot spell goes as UTF-8."""
+def _to_system_text(text: str) -> str:
+    """Pass text as UTF-8 if the locale's encoding cannot hold it."""
     try:
         os.fsencode(text)
     except UnicodeEncodeError:
@@ -269,127 +207,39 @@ def _for_the_system(text: str) -> str:
     return text
 
 
-def _end(process: "subprocess.Popen[bytes]") -> None:
-    if sys.platform != "win32":
-        with contextlib.suppress(OSError):
-            os.killpg(process.pid, signal.SIGTERM)
-    try:
-        process.wait(_GRACE_SECONDS)
-    except subprocess.TimeoutExpired:
-        _kill(process)
+def check_command(command: Sequence[str], example: str) -> None:
+    """Raise `PlayheadError` if there is no command, or if its program does not exist."""
+    if not command:
+        raise PlayheadError(f"name the command after --, as in: {example}")
+    program = command[0]
+    if shutil.which(program):
+        return
+    message = f"cannot run '{program}': there is no such program, or it is not executable."
+    if " " in program:
+        message += " Give its words separately, without quotes around them all."
+    raise PlayheadError(message)
 
 
-def _kill(process: "subprocess.Popen[bytes]") -> None:
-    with contextlib.suppress(OSError):
-        process.kill() if sys.platform == "win32" else os.killpg(process.pid, signal.SIGKILL)
-
-
-LONGEST_VARIABLE = 100_000  # bytes; the system refuses to start a program with a much longer one
-
-
-def is_a_variable(name: str, value: str = "") -> bool:
+def is_valid_variable(name: str, value: str = "") -> bool:
+    """Whether the system accepts an environment variable with this name and value."""
     return bool(name) and "=" not in name and "\0" not in name + value
 
 
-def passable(task: str, command: Sequence[str] = ()) -> str:
-    """The task as a variable can hold it, or nothing if it is too long for one."""
-    task = encodable(task).replace("\0", "")
-    if len(task.encode()) <= LONGEST_VARIABLE:
+def task_as_variable(task: str, command: Sequence[str] = ()) -> str:
+    """Return a task in a form that a variable can hold. One that is too long becomes empty.
+
+    Raises `PlayheadError` if it is too long and the command needs it for `{input}`.
+    """
+    task = replace_surrogates(task).replace("\0", "")
+    if len(task.encode()) <= MAX_VARIABLE_BYTES:
         return task
     if any("{input}" in argument for argument in command):
         raise PlayheadError("the run's first message is too long to pass as {input}. Have the agent read a file.")
     return ""
 
 
-_FROM_KEYBOARD = ("SIGINT", "SIGQUIT")
-_ENDING = (*_FROM_KEYBOARD, "SIGTERM", "SIGHUP")
-_PASSED_ON = (*_ENDING, "SIGUSR1", "SIGUSR2", "SIGWINCH")
-_SIGNALS = {signal.Signals[name] for name in _PASSED_ON if hasattr(signal, name)}
-
-
-def check_command(command: Sequence[str], example: str) -> None:
-    if not command:
-        raise PlayheadError(f"name the command after --, as in: {example}")
-    if not shutil.which(command[0]):
-        hint = " Give its words separately, without quotes around them all." if " " in command[0] else ""
-        raise PlayheadError(f"cannot run '{command[0]}': there is no such program, or it is not executable.{hint}")
-
-
-@contextlib.contextmanager
-def signals_held() -> Iterator[None]:
-    """Threads started in here never take a signal, which leaves all of them to the main thread."""
-    if sys.platform == "win32":
-        yield
-        return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {*_SIGNALS, signal.SIGCHLD})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-class CommandResult(NamedTuple):
-    code: int  # as a shell reports it
-    stderr: bytes  # its end
-    was_interrupted: bool  # a signal asked it to end, whatever code it then chose
-
-
-def run_command(command: Sequence[str], environment: Mapping[str, str]) -> CommandResult:
-    """Runs the command to its end.
-
-    Signals stay caught afterwards, so that a second Ctrl-C cannot cost the recording. If Ctrl-C ended the command, it
-    also ends this process once its work is done: a shell stops its loop for that, and not for an exit code.
-    """
-    with Reaper() as reaper:
-        return _run(command, environment, reaper)
-
-
-def _run(command: Sequence[str], environment: Mapping[str, str], reaper: Reaper) -> CommandResult:
-    stderr = Stderr()
-    received: set[str] = set()
-    process: subprocess.Popen[bytes] | None = None
-    early: list[int] = []
-    typed: set[int] = set()
-
-    def pass_on(number: int, from_terminal: bool) -> None:
-        name = signal.Signals(number).name
-        received.add(name)
-        if name == "SIGWINCH":
-            stderr.copy_size()
-        if process is None:
-            early.append(number)
-        elif from_terminal and name in _FROM_KEYBOARD:  # the terminal sent that to the command as well
-            typed.add(number)
-        else:
-            process.send_signal(number)
-
-    for number in _SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup, which the command inherits
-            signal.signal(number, lambda number, _: pass_on(number, in_foreground()))
-    try:
-        process = subprocess.Popen(command, env={**environment, **reaper.variables}, stderr=stderr.inlet)
-    except OSError as error:
-        raise PlayheadError(f"cannot run '{command[0]}': {error.strerror}. Check its first line and mode.") from None
-    reaper.watch(process.pid)
-    with signals_held():
-        stderr.start()
-        for waiting in early:
-            process.send_signal(waiting)
-        # Where the system tells who sent a signal, that beats the handlers' guess.
-        while sys.platform == "linux" and process.poll() is None:
-            sent = signal.sigtimedwait({*_SIGNALS, signal.SIGCHLD}, 0.5)
-            if sent and sent.si_signo != signal.SIGCHLD:
-                pass_on(sent.si_signo, from_terminal=sent.si_code > 0)
-    code = process.wait()
-    if not received.isdisjoint(("SIGTERM", "SIGHUP")) or (code < 0 and not received.isdisjoint(_FROM_KEYBOARD)):
-        reaper.end_survivors()
-    reaper.forget(process.pid)
-    if code == -signal.SIGINT and signal.SIGINT in typed:
-        atexit.register(_end_by_interrupt)
-    was_interrupted = code < 0 or not received.isdisjoint(_ENDING)
-    return CommandResult(as_in_a_shell(code), stderr.finish(), was_interrupted)
-
-
-def _end_by_interrupt() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    os.kill(os.getpid(), signal.SIGINT)
+LONGEST_VARIABLE = MAX_VARIABLE_BYTES  # TEMP-ALIAS
+is_a_variable = is_valid_variable  # TEMP-ALIAS
+passable = task_as_variable  # TEMP-ALIAS
+signals_held = block_signals  # TEMP-ALIAS
+in_foreground = is_in_foreground  # TEMP-ALIAS

@@ -22,9 +22,12 @@ _GRACE_SECONDS = 3
 
 
 class Reaper:
+    """Starts the second process, and tells it which commands are running."""
+
     def __init__(self) -> None:
         self._id = secrets.token_hex(8)
-        self.variables = {_VARIABLE: self._id}  # for the command's environment
+        self.variables = {_VARIABLE: self._id}
+        """Variables to add to a command's environment, by which its orphans can be found."""
 
     def __enter__(self) -> Self:
         self._process = subprocess.Popen(
@@ -47,15 +50,15 @@ class Reaper:
         self._send(-pid)
 
     def end_survivors(self) -> None:
-        """Ends what a command has left running. A shell that is told to end does not tell its children."""
+        """End what a command has left running. A shell that is told to end does not tell its children."""
         import psutil
 
-        survivors = _processes_of(self._id)
+        survivors = _find_processes(self._id)
         for process in survivors:
             with contextlib.suppress(psutil.Error):
                 process.terminate()
         psutil.wait_procs(survivors, _GRACE_SECONDS)
-        _kill(_processes_of(self._id))
+        _kill(_find_processes(self._id))
 
     def _send(self, number: int) -> None:
         assert self._process.stdin
@@ -63,7 +66,8 @@ class Reaper:
             self._process.stdin.write(b"%d\n" % number)
 
 
-def _processes_of(command_id: str) -> list["psutil.Process"]:
+def _find_processes(command_id: str) -> list["psutil.Process"]:
+    """Return the processes that have inherited a command's id."""
     import psutil
 
     processes = psutil.process_iter(["environ"])
@@ -85,7 +89,7 @@ def _kill_with_descendants(pid: int) -> None:
         command = psutil.Process(pid)
         _kill([command, *command.children(recursive=True)])
     if sys.platform != "win32":
-        with contextlib.suppress(OSError):  # only some commands have a process group of their own
+        with contextlib.suppress(OSError):  # Only some commands have a process group of their own.
             os.killpg(pid, signal.SIGKILL)
 
 
@@ -99,7 +103,7 @@ def _main() -> None:
     for pid in running:
         _kill_with_descendants(pid)
     if running:
-        _kill(_processes_of(sys.argv[1]))
+        _kill(_find_processes(sys.argv[1]))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,8 @@
-"""A proxy of one's own around a command: what `run` and `replay` have in common.
+"""Assembles a proxy, and runs it. `serve`, `run`, replays and experiments all start their proxy here."""
 
-A process's own copy of the run that it records.
-"""
-
+import asyncio
 import contextlib
+import enum
 import logging
 import re
 import socket
@@ -14,8 +13,9 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from playhead.client.shim.hosts import Host, announced
-from playhead.formats.pieces import SplitBody, cut
+from playhead.formats.pieces import SplitBody, split_body
 from playhead.formats.recording import Recording, with_request_body
+from playhead.journal.assembler import ExchangeAssembler
 from playhead.journal.entries import (
     AttemptEntry,
     EndEntry,
@@ -25,148 +25,253 @@ from playhead.journal.entries import (
     ResponseEntry,
     Sink,
     interruption,
-    with_attempt,
-    with_reply,
 )
 from playhead.journal.scrub import Scrubber
+from playhead.proxy import asgi
+from playhead.proxy.access import Access
+from playhead.proxy.admission import LocalServer
 from playhead.proxy.app import ProxyApp
-from playhead.proxy.server import Server, listen, url_of
+from playhead.proxy.forwarder import ResponseForwarder, start_capture
+from playhead.proxy.ingest import HandoffCallback
+from playhead.proxy.server import Server, listen, local_url
 from playhead.proxy.settings import Settings
-from playhead.proxy.transports.base import Transport
-from playhead.proxy.transports.stack import TransportStack
+from playhead.proxy.transports.base import PreparedCall, Transport
 from playhead.schemas.events import EventData, Exited, Started
 from playhead.schemas.exchange import Exchange, new_id, now
-from playhead.schemas.settings import Config
-from playhead.session.environment import pointed_at
+from playhead.session.environment import point_at_proxy
 from playhead.session.listener import SharedListener
-from playhead.session.process import signals_held
+from playhead.session.terminal import block_signals, run_in_terminal
+
+log = logging.getLogger(__name__)
+
+_RUN_GRACE_SECONDS = 1
+_SCRUBBED_STDERR_BYTES = 2**16
+_RECORDED_STDERR_LENGTH = 4000
+_TERMINAL_CODES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
+
+
+class SessionMode(enum.Enum):
+    """What a session is for. The command's hooks and MCP shims are told, since a replay must run no tool unasked."""
+
+    RECORD = enum.auto()
+    OFFLINE_REPLAY = enum.auto()
+    LIVE_REPLAY = enum.auto()
+
+
+class ProxySession:
+    """A proxy that sends calls through `transport`, and journals them to `sink`.
+
+    As it is, it records any number of runs, which is what `serve` does. `RunSession` records just one.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        transport: Transport,
+        sink: Sink,
+        *,
+        mode: SessionMode = SessionMode.RECORD,
+        on_handoff: HandoffCallback | None = None,
+        access: Access | None = None,
+        local_server: LocalServer | None = None,
+        run_id: str | None = None,
+        scrubber: Scrubber | None = None,
+    ) -> None:
+        self._transport = transport
+        self._is_replay = mode is not SessionMode.RECORD
+        self.app = ProxyApp(
+            settings,
+            transport,
+            sink,
+            run=run_id,
+            scrubber=scrubber,
+            is_replay=self._is_replay,
+            on_handoff=on_handoff,
+            access=access,
+            local_server=local_server,
+        )
+
+    def create_server(self, grace_seconds: int) -> Server:
+        """Return a server for this proxy. It closes the transport when it has stopped."""
+        return Server(self.app, grace_seconds, drain=self.app.drain, close=self._transport.close)
+
+    @contextlib.contextmanager
+    def listen(self, on: socket.socket | SharedListener) -> Iterator[str]:
+        """Serve in the background for as long as the context lasts, and yield the proxy's URL.
+
+        A socket is closed afterwards, and so is the transport. On a shared listener both stay open.
+        """
+        if isinstance(on, SharedListener):
+            with on.mount(self.app) as url:
+                yield url
+            return
+
+        server = self.create_server(_RUN_GRACE_SECONDS)
+        thread = threading.Thread(target=server.run_on, args=(on,), daemon=True)
+        with on:
+            with block_signals():
+                thread.start()
+            try:
+                yield local_url(on)
+            finally:
+                server.stop()
+                thread.join()
+
+
+@dataclass(frozen=True)
+class SessionResult:
+    """How a recorded command went."""
+
+    recording: Recording
+    exit_code: int
+    refused: int
+    """The number of calls that the proxy refused, such as those to an unknown upstream."""
+    complaints: list[str]
+    """What hooks have reported when they could not use a result from the tape."""
+    was_interrupted: bool = False
+
+
+class RunSession(ProxySession):
+    """A proxy that records one new run, and keeps its own copy of it in `buffer`.
+
+    So a summary, a tape or a verdict needs no store, and any number of sessions can run at once. With no `journal`,
+    that copy is the only one. One scrubber serves all calls, since a process may repeat a credential in another
+    provider's prompt, or in a traceback.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        transport: Transport,
+        journal: Sink | None,
+        scrubber: Scrubber,
+        *,
+        mode: SessionMode = SessionMode.RECORD,
+        on_handoff: HandoffCallback | None = None,
+        run_id: str | None = None,
+    ) -> None:
+        self.run_id = run_id or new_id()
+        self.buffer = RunBuffer(Recording(self.run_id), journal)
+        self.scrubber = scrubber
+        self._mode = mode
+        super().__init__(
+            settings, transport, self.buffer, mode=mode, on_handoff=on_handoff, run_id=self.run_id, scrubber=scrubber
+        )
+
+    @property
+    def hook_names(self) -> set[str]:
+        """The names of the hooks that have announced themselves."""
+        return self.app.agent_routes.hook_names
+
+    def run(self, started: Started, paths: Mapping[str, str], environment: Mapping[str, str]) -> SessionResult:
+        """Run `started.command` in the user's terminal, with its calls going through this proxy."""
+        with self.serve_command(started, paths, environment) as command_environment:
+            process = run_in_terminal(started.command, command_environment)
+        return self.finish(process.exit_code, process.stderr, process.was_interrupted)
+
+    @contextlib.contextmanager
+    def serve_command(
+        self,
+        started: Started,
+        paths: Mapping[str, str],
+        environment: Mapping[str, str],
+        on: socket.socket | SharedListener | None = None,
+    ) -> Iterator[dict[str, str]]:
+        """Serve a command that the caller starts, and yield the environment to start it with.
+
+        Each variable in `paths` is pointed at its path on the proxy. Call `finish` when the command has ended.
+        """
+        on = on or listen("127.0.0.1", 0)
+        with block_signals():  # The journal starts a thread at its first entry.
+            self.record_start(started)
+        with contextlib.ExitStack() as announcement, self.listen(on) as url:
+            # `playhead mcp` finds a proxy by its process's id. Where several share a process, it needs the run too.
+            run_id = self.run_id if isinstance(on, SharedListener) else ""
+            host = Host(url, self._is_replay, self._mode is SessionMode.OFFLINE_REPLAY)
+            is_announced = announcement.enter_context(announced(host, run_id))
+            if not is_announced and not run_id:
+                log.warning("neither /tmp nor ~/.cache is writable, so `playhead mcp` finds this only by PLAYHEAD_URL")
+            yield point_at_proxy(url, paths, environment, self._is_replay)
+        self.buffer.end_open_calls()
+
+    async def send(self, call: PreparedCall, timeout_seconds: float) -> tuple[Exchange, bytes]:
+        """Make one call with no socket. Returns it as it was recorded, and the response's body before scrubbing."""
+        call = await self._transport.prepare(call)
+        capture = await start_capture(call, self.scrubber)
+        body = bytearray()
+
+        async def disconnect_after_timeout() -> asgi.Message:
+            await asyncio.sleep(timeout_seconds)
+            return {"type": "http.disconnect"}
+
+        async def collect(message: asgi.Message) -> None:
+            body.extend(message.get("body", b""))
+
+        forwarder = ResponseForwarder(call, self._transport, capture, disconnect_after_timeout, collect)
+        # A forwarder swallows a cancellation, so it runs in a task of its own and ours reaches the caller.
+        task = asyncio.ensure_future(forwarder.forward())
+        try:
+            await asyncio.shield(task)
+        finally:
+            task.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await task
+        recorded = self.buffer.recording.call(call.exchange.id)
+        assert recorded
+        return recorded[0], bytes(body)
+
+    def record_start(self, started: Started) -> None:
+        scrubbed = replace(
+            started,
+            command=self.scrubber.scrub_command(started.command),
+            tags=self.scrubber.scrub_tags(started.tags),
+            inherited_tags=self.scrubber.scrub_tags(started.inherited_tags),
+            trial=self.scrubber.scrub_tags(started.trial),
+        )
+        self.buffer.add_event(scrubbed)
+
+    def finish(self, exit_code: int, stderr: bytes = b"", was_interrupted: bool = False) -> SessionResult:
+        """Record that the command has ended, with the end of its stderr."""
+        text = _TERMINAL_CODES.sub("", stderr[-_SCRUBBED_STDERR_BYTES:].decode("utf-8", "replace"))
+        # It is scrubbed before it is shortened, so that no key is cut in two.
+        text = self.scrubber.scrub_text(text, is_error=True)[-_RECORDED_STDERR_LENGTH:]
+        self.buffer.add_event(Exited(exit_code, text))
+        complaints = self.app.agent_routes.restore_failures
+        return SessionResult(self.buffer.recording, exit_code, self.app.refused.total(), complaints, was_interrupted)
+
+    outcome = finish  # TEMP-ALIAS
+    hooks = hook_names  # TEMP-ALIAS
 
 
 class RunBuffer:
-    """Keeps what goes to the journal, so that a summary or a tape never waits for the store."""
+    """A sink that builds a `Recording` of one run, and passes each entry on to the journal if there is one."""
 
     def __init__(self, recording: Recording, journal: Sink | None) -> None:
         self.recording = recording
         self._journal = journal
-        self._open: dict[str, tuple[Exchange, SplitBody]] = {}
-
-    def note(self, data: EventData, id: str | None = None) -> None:
-        self.append(EventEntry(data.as_event(self.recording.run, now(), id)))
-
-    def end_open_calls(self) -> None:
-        """One is left if the proxy stopped while a large request was still being written down."""
-        for id, (exchange, _) in list(self._open.items()):
-            if exchange.in_flight:
-                self.append(interruption(id))
+        self._calls = ExchangeAssembler[SplitBody]()
 
     def append(self, entry: Entry) -> None:
         if self._journal:
             self._journal.append(entry)
         match entry:
-            case EventEntry() if entry.event.run:  # a policy's text belongs to the store, and to no run
+            case EventEntry() if entry.event.run:  # A policy's text belongs to the store, and to no run.
                 self.recording.events.append(entry.event)
             case RequestEntry(exchange):
-                self._open[exchange.id] = with_request_body(exchange, b""), cut(exchange.request.body)
-            case AttemptEntry():
-                exchange, body = self._open[entry.id]
-                self._open[entry.id] = with_attempt(exchange, entry), body
+                self._calls.open(with_request_body(exchange, b""), split_body(exchange.request.body))
+            case AttemptEntry() | EndEntry():
+                self._calls.apply(entry)
             case ResponseEntry():
-                exchange, body = self._open.pop(entry.id)
-                exchange = with_reply(exchange, entry)
-                self.recording.add(exchange, body)
-                if not entry.final:
-                    self._open[entry.id] = exchange, body
-            case EndEntry():
-                del self._open[entry.id]
+                call = self._calls.apply(entry)
+                assert call
+                self.recording.add(call.exchange, call.context)
 
+    def add_event(self, data: EventData, event_id: str | None = None) -> None:
+        self.append(EventEntry(data.as_event(self.recording.run, now(), event_id)))
 
-log = logging.getLogger(__name__)
-
-_KEPT_STDERR = 4000
-_TERMINAL_CODES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
-
-
-@dataclass(frozen=True)
-class SessionResult:
-    recording: Recording
-    exit_code: int
-    refused: int  # calls that never reached the source, such as those to an unknown upstream
-    complaints: list[str]  # of hooks that could not use what a tape had
-
-
-class ProxySession:
-    """It records one new run.
-
-    One scrubber serves all calls: a process may repeat a credential in another provider's prompt, or in a traceback.
-    """
-
-    def __init__(
-        self,
-        config: Config,
-        source: Transport,
-        journal: Sink | None,
-        scrubber: Scrubber,
-        steering: TransportStack | None,
-        settings: Settings | None = None,
-    ) -> None:
-        """`settings` are for many proxies that share a Steering, which then adopts nothing."""
-        self._source = source
-        self._is_offline = source.is_replay and steering is None
-        self._scrubber = scrubber
-        self._copy = RunBuffer(Recording(new_id()), journal)
-        self.run = self._copy.recording.run
-        self._relay = ProxyApp(config, source, self._copy, self.run, scrubber, steering=steering, settings=settings)
-
-    @property
-    def hooks(self) -> set[str]:
-        """The names of the hooks that have announced themselves."""
-        return self._relay.reported.hooks
-
-    @contextlib.contextmanager
-    def serving(
-        self,
-        started: Started,
-        paths: Mapping[str, str],
-        environment: Mapping[str, str],
-        listener: socket.socket | None = None,
-    ) -> Iterator[dict[str, str]]:
-        """Yields the environment with each variable in `paths` pointed at its path on the proxy."""
-        source, server = self._source, Server(self._relay, grace=1, drain=self._relay.drain)
-        listener = listener or listen("127.0.0.1", 0)
-        url = url_of(listener)
-        with listener, announced(Host(url, source.is_replay, self._is_offline)) as is_announced:
-            if not is_announced:
-                log.warning("neither /tmp nor ~/.cache is writable, so `playhead mcp` finds this only by PLAYHEAD_URL")
-            thread = threading.Thread(target=server.run_on, args=(listener, source.close), daemon=True)
-            with signals_held():
-                self._note_the_start(started)
-                thread.start()
-            try:
-                yield pointed_at(url, paths, environment, source.is_replay)
-            finally:
-                server.stop()
-                thread.join()
-        self._copy.end_open_calls()
-
-    @contextlib.contextmanager
-    def serving_on(
-        self, board: SharedListener, started: Started, paths: Mapping[str, str], environment: Mapping[str, str]
-    ) -> Iterator[dict[str, str]]:
-        """As `serving`, beside other proxies of this process. Its source stays open."""
-        is_replay = self._source.is_replay
-        self._note_the_start(started)
-        with board.line(self._relay) as url, announced(Host(url, is_replay), self.run):
-            yield pointed_at(url, paths, environment, is_replay)
-        self._copy.end_open_calls()
-
-    def _note_the_start(self, started: Started) -> None:
-        command = self._scrubber.command(started.command)
-        tags, inherited, trial = map(self._scrubber.tags, (started.tags, started.inherited_tags, started.trial))
-        self._copy.note(replace(started, command=command, tags=tags, inherited_tags=inherited, trial=trial))
-
-    def outcome(self, code: int, stderr: bytes) -> SessionResult:
-        """Notes the command's end."""
-        said = _TERMINAL_CODES.sub("", stderr.decode("utf-8", "replace"))
-        # Scrubbed before it is shortened, so that no key is cut in two.
-        self._copy.note(Exited(code, self._scrubber.text(said, is_error=True)[-_KEPT_STDERR:]))
-        return SessionResult(self._copy.recording, code, self._relay.refused.total(), self._relay.reported.complaints)
+    def end_open_calls(self) -> None:
+        """Mark the calls with no response as interrupted. The proxy may have stopped while it journaled one."""
+        for call_id in self._calls.open_ids:
+            call = self._calls.get(call_id)
+            if call and call.exchange.in_flight:
+                self.append(interruption(call_id))

@@ -13,6 +13,7 @@ from playhead.proxy.transports.stack import TransportStack
 from playhead.proxy.transports.upstream import UpstreamTransport
 from playhead.schemas.exchange import now
 from playhead.schemas.settings import Config, Upstream
+from playhead.session.session import ProxySession
 from support.builders import Entries, config_of, recording_of, steps_of
 from support.http import JSON, begin, fetch, wait_for
 
@@ -48,20 +49,22 @@ class Proxy:
 
 
 @pytest.fixture
-def listening():
+def listening(home):
     """Starts a relay in this process, with a journal in memory."""
 
     def start(config, grace=1, steering=None, access=None):
-        entries, live, listener = Entries(), UpstreamTransport(), listen("127.0.0.1", 0)
-        if steering:
-            stack.enter_context(steering)
-        server = Server(relay := ProxyApp(config, live, entries, steering=steering, access=access), grace, relay.drain)
+        entries, listener = Entries(), listen("127.0.0.1", 0)
+        steering = stack.enter_context(steering or TransportStack(home, {}))
+        transport = steering.wrap(UpstreamTransport())
+        settings = steering.configure(config)
+        session = ProxySession(settings, transport, entries, on_handoff=steering.notify_handoff, access=access)
+        server = session.create_server(grace)
         port = listener.getsockname()[1]
-        thread = threading.Thread(target=server.run_on, args=(listener, live.close))
+        thread = threading.Thread(target=server.run_on, args=(listener,))
         thread.start()
         stack.callback(thread.join)
         stack.callback(server.stop)
-        return Proxy(port, entries, server, thread, relay, steering)
+        return Proxy(port, entries, server, thread, session.app, steering)
 
     with contextlib.ExitStack() as stack:
         yield start
@@ -89,6 +92,6 @@ def steered(listening, home):
     def start(settings, env=None, **upstreams):
         pairs = {name: one if isinstance(one, tuple) else (one, {}) for name, one in upstreams.items()}
         config = config_of(settings, **{name: {"url": server.url} | more for name, (server, more) in pairs.items()})
-        return listening(config, steering=TransportStack(home, env or {}, "http://dashboard"))
+        return listening(config, steering=TransportStack(home, env or {}, dashboard_url="http://dashboard"))
 
     return start

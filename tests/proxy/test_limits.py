@@ -10,7 +10,7 @@ import openai
 import pytest
 
 import playhead
-from playhead.proxy.run_commands import RunCommand, RunCommandLog, give
+from playhead.proxy.run_commands import RunCommand, RunCommandLog, append_run_command
 from playhead.proxy.transports.stack import TransportStack
 from playhead.schemas.exchange import now
 from support.builders import CHAT, config_of
@@ -71,16 +71,16 @@ def test_a_stop_cancels_calls_in_flight_and_holds_until_it_is_lifted(steered, up
     proxy = steered("", a=a)
     calls = [proxy.begin(path, question()) for path in (JOB, "/r/job/a/search", f"/r/other/a{CHAT}")]
     wait_for(lambda: len(a.seen) == 3)
-    give(home.orders, RunCommand("job", "stop", now(), "wrong customer"))
+    append_run_command(home.run_commands, RunCommand("job", "stop", now(), "wrong customer"))
     for call in calls[:2]:
         response = call.getresponse()
         assert (response.status, response.headers["x-should-retry"]) == (400, "false")
         assert b"a person stopped this run (wrong customer)" in response.read()
     waiting.let_go()
     assert (calls[2].getresponse().status, statuses(proxy, 1), statuses(steered("", a=a), 1)) == (200, [400], [400])
-    give(home.orders, RunCommand("job", "resolve", now()))
+    append_run_command(home.run_commands, RunCommand("job", "resolve", now()))
     assert statuses(proxy, 1) == [400]
-    give(home.orders, RunCommand("job", "resume", now()))
+    append_run_command(home.run_commands, RunCommand("job", "resume", now()))
     assert statuses(proxy, 1) == [200]
     for call in calls:
         call.close()
@@ -91,7 +91,7 @@ def test_a_stopped_stream_raises_in_the_sdk(steered, upstream, stalling, home):
     with openai.OpenAI(base_url=f"http://127.0.0.1:{proxy.port}/r/job/a", api_key=KEY) as client:
         stream = client.chat.completions.create(**question(), stream=True)
         next(stream)
-        give(home.orders, RunCommand("job", "stop", now()))
+        append_run_command(home.run_commands, RunCommand("job", "stop", now()))
         with pytest.raises(openai.APIError, match="a person stopped this run"):
             next(stream)
     run = proxy.run()
@@ -101,18 +101,18 @@ def test_a_stopped_stream_raises_in_the_sdk(steered, upstream, stalling, home):
 def test_a_resumed_run_has_its_limits_anew(steered, upstream, home):
     proxy = steered("[limits]\nrun_steps = 1", a=upstream(model))
     assert statuses(proxy, 2) == [200, 400]
-    give(home.orders, RunCommand("job", "resume", now()))
+    append_run_command(home.run_commands, RunCommand("job", "resume", now()))
     assert statuses(proxy, 2) == [200, 400]
 
 
 def test_an_order_that_was_cut_spoils_no_other(home):
-    home.orders.write_bytes(b'\xff\n{"run": "a", "kind": "st')
-    book = RunCommandLog(home.orders)
+    home.run_commands.write_bytes(b'\xff\n{"run": "a", "kind": "st')
+    book = RunCommandLog(home.run_commands)
     book.refresh()
-    give(home.orders, order := RunCommand("b", "stop", now()))
+    append_run_command(home.run_commands, order := RunCommand("b", "stop", now()))
     book.refresh()
     assert (book.stop_of("a"), book.stop_of("b")) == (None, order)
-    home.orders.unlink()
+    home.run_commands.unlink()
     book.refresh()
     assert book.stop_of("b") is None
 
@@ -194,13 +194,13 @@ def test_counts_outlive_the_proxy_until_the_run_is_resumed(listening, upstream, 
     config = config_of(f"{PRICED}[limits]\nrun_cost_usd = 3.0", a={"url": upstream(model).url})
 
     def with_a_new_proxy(times):
-        steering = TransportStack(home, {}, "", look_up=lambda steps: {})
+        steering = TransportStack(home, {}, look_up=lambda steps: {})
         found = statuses(listening(config, steering=steering), times)
-        steering.limiter.close()
+        steering.close()
         return found
 
     assert (with_a_new_proxy(2), with_a_new_proxy(2)) == ([200, 200], [200, 400])
-    give(home.orders, RunCommand("job", "resume", now()))
+    append_run_command(home.run_commands, RunCommand("job", "resume", now()))
     assert (with_a_new_proxy(2), with_a_new_proxy(2)) == ([200, 200], [200, 400])
 
 
@@ -238,7 +238,7 @@ def test_a_halted_runs_hooked_tool_does_not_run(steered, upstream, home, monkeyp
     assert statuses(proxy, 1) == [200]
     pay()  # the last call that is allowed still gets its tools
     if halt == "stop":
-        give(home.orders, RunCommand("job", "stop", now()))
+        append_run_command(home.run_commands, RunCommand("job", "stop", now()))
     else:
         assert statuses(proxy, 1) == [400]
     with pytest.raises(playhead.RunStoppedError, match="playhead resolve --resume"):

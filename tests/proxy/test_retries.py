@@ -7,7 +7,7 @@ import anthropic
 import openai
 import pytest
 
-from playhead.proxy.transports.attempts import HealthRecord, RetrySchedule, asked_wait
+from playhead.proxy.transports.retries import HealthRecord, RetrySchedule, parse_retry_after
 from playhead.schemas.settings import Route
 from support.builders import CHAT
 from support.http import JSON, SSE, dead_port, wait_for
@@ -166,15 +166,15 @@ def test_a_rest_ends_and_one_more_failure_renews_it():
     clock = [0]
     record = HealthRecord(lambda: clock[0])
     for _ in range(3):
-        assert not record.standing(False).resting
-        record.failed("503", 30)
-    assert record.standing(False).resting.endswith("another 30.0 s")
+        assert not record.snapshot(False).resting
+        record.record_failure("503", 30)
+    assert record.snapshot(False).resting.endswith("another 30.0 s")
     clock[0] = 31
-    assert not record.standing(False).resting
-    record.failed("503", 30)
-    assert record.standing(False).resting
-    record.answered(False, 40)
-    assert (record.standing(False).resting, record.standing(False).latency_ms, record.standing(True).latency_ms) == (
+    assert not record.snapshot(False).resting
+    record.record_failure("503", 30)
+    assert record.snapshot(False).resting
+    record.record_success(False, 40)
+    assert (record.snapshot(False).resting, record.snapshot(False).latency_ms, record.snapshot(True).latency_ms) == (
         None,
         40,
         None,
@@ -184,11 +184,11 @@ def test_a_rest_ends_and_one_more_failure_renews_it():
 def test_backoff_doubles_with_jitter_up_to_a_cap():
     budget, waits = RetrySchedule(Route(name="r", candidates=("a",), retries=6), ["a"], lambda: 0), []
     for _ in range(6):
-        budget.failed()
-        waits.append(budget.wait)
+        budget.record_failure()
+        waits.append(budget.wait_seconds)
     shares = [wait / plain for wait, plain in zip(waits, (0.5, 1, 2, 4, 8, 8), strict=True)]
     assert (min(shares) >= 0.75, max(shares) <= 1.25, len(set(shares))) == (True, True, 6)
-    budget.failed()
+    budget.record_failure()
     assert budget.candidate is None
 
 
@@ -204,7 +204,7 @@ def test_backoff_doubles_with_jitter_up_to_a_cap():
     ],
 )
 def test_the_ways_to_ask_for_a_wait(headers, body, seconds):
-    assert asked_wait(tuple(headers.items()), body) == seconds
+    assert parse_retry_after(tuple(headers.items()), body) == seconds
 
 
 def test_fastest_tries_a_broken_target_once_and_then_last(steered, upstream):

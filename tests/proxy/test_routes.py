@@ -121,7 +121,7 @@ def test_a_call_that_no_route_takes_says_so_and_is_not_retried(steered, upstream
 
 
 def test_with_no_routes_the_relay_reads_no_body(steered, upstream, monkeypatch):
-    monkeypatch.setattr("playhead.proxy.transports.routing.Router.plan", None)
+    monkeypatch.setattr("playhead.proxy.transports.routing.Router.route", None)
     proxy = steered("", a=upstream(model))
     route = proxy.step(proxy.post(f"/r/job/a{CHAT}", question())).route
     assert (route.policy, route.reason) == (None, "no route is configured, so the call went to 'a' as it was")

@@ -4,8 +4,8 @@ import tomllib
 import pytest
 
 import playhead
-from playhead.proxy.run_commands import RunCommand, give
-from playhead.proxy.webhooks import Notice, body_of
+from playhead.proxy.run_commands import RunCommand, append_run_command
+from playhead.proxy.webhooks import Notice, build_webhook_body
 from playhead.schemas.exchange import now
 from support.builders import CHAT
 from support.http import JSON, wait_for
@@ -25,7 +25,7 @@ def overrun(proxy, run="job"):
 
 
 def delivered(proxy):
-    return wait_for(lambda: not list(proxy.steering.outbox.waiting()))
+    return wait_for(lambda: not list(proxy.steering.webhook_queue.pending()))
 
 
 def test_it_is_told_once_until_the_run_is_resolved(steered, upstream, home, monkeypatch):
@@ -44,7 +44,7 @@ def test_it_is_told_once_until_the_run_is_resolved(steered, upstream, home, monk
         told.json.items()
         >= {"run": "job", "kind": "limit", "cause": cause, "link": "http://dashboard/runs/job"}.items()
     )
-    give(home.orders, RunCommand("job", "resolve", now()))
+    append_run_command(home.run_commands, RunCommand("job", "resolve", now()))
     playhead.handoff(ValueError("no budget"), run="job")
     delivered(proxy)
     assert [one.json["cause"] for one in people.seen] == [cause, "ValueError: no budget"]
@@ -64,7 +64,7 @@ def test_one_that_hangs_delays_no_call(steered, upstream, stalling):
     people = upstream(waiting := stalling())
     overrun(proxy := steered(hooked(people), a=upstream(model)))
     wait_for(lambda: people.seen)
-    assert (overrun(proxy, "next"), len(list(proxy.steering.outbox.waiting()))) == ([200, 400, 400], 2)
+    assert (overrun(proxy, "next"), len(list(proxy.steering.webhook_queue.pending()))) == ([200, 400, 400], 2)
     people.answer = taking
     waiting.let_go()
 
@@ -72,7 +72,7 @@ def test_one_that_hangs_delays_no_call(steered, upstream, stalling):
 def test_a_notice_outlasts_its_proxy(steered, upstream):
     people, a = upstream(failing(500)), upstream(model)
     overrun(proxy := steered(hooked(people), a=a))
-    proxy.steering.__exit__()
+    proxy.steering.close()
     people.answer, tries = taking, len(people.seen)
     delivered(steered(hooked(people), a=a))
     assert len(people.seen) == tries + 1
@@ -80,7 +80,7 @@ def test_a_notice_outlasts_its_proxy(steered, upstream):
 
 def test_only_the_kinds_that_are_asked_for_are_told(steered, upstream):
     overrun(proxy := steered(hooked(people := upstream(taking), 'on = ["handoff"]'), a=upstream(model)))
-    assert (list(proxy.steering.outbox.waiting()), people.seen) == ([], [])
+    assert (list(proxy.steering.webhook_queue.pending()), people.seen) == ([], [])
 
 
 def test_a_handoff_with_no_run_or_no_proxy_says_that_nobody_is_told(steered, upstream, monkeypatch, caplog):
@@ -98,5 +98,5 @@ def test_a_handoff_with_no_run_or_no_proxy_says_that_nobody_is_told(steered, ups
 )
 def test_a_cause_stays_text_in_a_template(template):
     notice = Notice("1", "job", "handoff", '", "x": "{link}\n<!channel> @all', "http://dashboard", now())
-    body = json.loads(body_of(notice, tomllib.loads(f"body = {template}")["body"]))
+    body = json.loads(build_webhook_body(notice, tomllib.loads(f"body = {template}")["body"]))
     assert body == {"msg_type": "text", "content": {"text": 'job: ", "x": "{link}\n‹!channel› @ all'}}

@@ -4,15 +4,15 @@ import asyncio
 import json
 
 from playhead.journal.scrub import Scrubber
-from playhead.proxy.transports.base import UpstreamRequest
 from playhead.replay.matching.matcher import Matcher
 from playhead.replay.options import ReplayOptions
 from playhead.replay.player import Player
-from playhead.replay.swap import ReplyObserver
 from playhead.replay.transport import ReplayTransport
-from playhead.schemas.exchange import REDACTED, Exchange, Fault, Request
+from playhead.schemas.exchange import Fault, Request
+from playhead.schemas.marks import REDACTED
 from playhead.schemas.settings import Config
-from support.builders import START, recording_of
+from support.builders import recording_of
+from support.calls import send_through
 from support.stories import Story
 
 SESSION = (("mcp-session-id", "s"),)
@@ -21,16 +21,12 @@ ROME = {"city": "Rome"}
 
 def stage_of(story):
     player = Player(Matcher(recording_of(*story.exchanges), []), Scrubber(), keep_ids=True)
-    return ReplayTransport(ReplayOptions(), Config(), player, ReplyObserver(), None)
-
-
-async def answer_of(stage, call):
-    return await stage.cue(Exchange("id", START, call.upstream, "", call.request)).answer(call)
+    return ReplayTransport(ReplayOptions(), Config(), player)
 
 
 async def ask(stage, method, id=1, upstream="trip", **params):
     body = json.dumps({"jsonrpc": "2.0", "id": id, "method": method, "params": params}).encode()
-    answer = await answer_of(stage, UpstreamRequest(upstream, "", Request("POST", "", (), body)))
+    answer = await send_through(stage, upstream, Request("POST", "", (), body))
     return answer.status, json.loads((await answer.read())[0])
 
 
@@ -68,7 +64,7 @@ def test_a_long_get_says_each_thing_after_the_call_that_led_to_it():
     stage = stage_of(story)
 
     async def client():
-        stream = await answer_of(stage, UpstreamRequest("trip", "", Request("GET", "", SESSION)))
+        stream = await send_through(stage, "trip", Request("GET", "", SESSION))
         first = asyncio.ensure_future(stream.read())
         await ask(stage, "tools/call", name="book")
         for _ in range(10):
@@ -76,7 +72,7 @@ def test_a_long_get_says_each_thing_after_the_call_that_led_to_it():
         assert not first.done()
         await ask(stage, "tools/call", name="unlock")
         assert await first == (changed, False)
-        assert (await answer_of(stage, UpstreamRequest("trip", "", Request("GET", "", SESSION)))).status == 405
+        assert (await send_through(stage, "trip", Request("GET", "", SESSION))).status == 405
 
     asyncio.run(client())
 
@@ -91,9 +87,7 @@ def test_a_batch_gets_the_new_ids():
     story.http("", [{"jsonrpc": "2.0", "id": n, "result": {"of": n}} for n in (2, 1)], batch(1), "POST")
 
     async def client():
-        answer = await answer_of(
-            stage_of(story), UpstreamRequest("trip", "", Request("POST", "", (), json.dumps(batch(7)).encode()))
-        )
+        answer = await send_through(stage_of(story), "trip", Request("POST", "", (), json.dumps(batch(7)).encode()))
         return [(one["id"], one["result"]["of"]) for one in json.loads((await answer.read())[0])]
 
     assert asyncio.run(client()) == [(8, 2), (7, 1)]
@@ -109,7 +103,7 @@ def test_a_subscription_names_the_new_request():
 
     async def client():
         request = Request("STDIO", "", (), json.dumps(listen | {"id": "b"}).encode())
-        return await (await answer_of(stage_of(story), UpstreamRequest("trip", "", request))).read()
+        return await (await send_through(stage_of(story), "trip", request)).read()
 
     assert json.loads(asyncio.run(client())[0]) == events("b")
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from playhead.replay.recordings import ended_run
+from playhead.replay.recordings import read_ended_run
 from playhead.schemas.settings import Config
 from support.builders import CHAT
 from support.http import JSON, fetch
@@ -47,7 +47,7 @@ def test_each_sdk_is_answered_by_each_api_with_its_agent_and_without(bench, sour
         with bench.agent(run.recording) as again:
             AGENTS[source](stream, base_url=f"{again.url}/{NAMES[source]}", api_key=KEY)
         assert again.report.verdict == "same"
-    assert ended_run(run.recording, Config()).steps[0].route.reason == "the replay sent the call to 'up/other'"
+    assert read_ended_run(run.recording, Config()).steps[0].route.reason == "the replay sent the call to 'up/other'"
 
 
 def test_a_fork_rebuilds_the_history_that_only_the_tape_had(bench):

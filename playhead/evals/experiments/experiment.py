@@ -33,13 +33,14 @@ from playhead.formats.recording import Recording
 from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.settings import Settings
+from playhead.proxy.transports.stack import TransportStack
 from playhead.replay.bindings import UpstreamBindings
-from playhead.replay.live import LiveFallback
+from playhead.replay.live import LiveUpstreams
 from playhead.replay.matching.matcher import Matcher
 from playhead.replay.mocks import mocks_from
 from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
 from playhead.replay.player import Player
-from playhead.replay.swap import ReplyObserver, with_usual_keys
+from playhead.replay.swap import with_usual_keys
 from playhead.replay.transport import ReplayTransport
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
@@ -217,13 +218,13 @@ class PreparedVariant:
     def scrubber(self) -> Scrubber:
         return Scrubber([*self.wiring.secrets, *self._keyed.keys.values()], self._redactor)
 
-    def stage(self, scrubber: Scrubber) -> ReplayTransport | None:
+    def stage(self, scrubber: Scrubber, stack: TransportStack) -> ReplayTransport | None:
         """For one trial: a replay of nothing, live from its first call. None where calls go out as they are."""
         if not (self.plan.model or self.plan.edits or self.variant.mocks):
             return None
-        hearing, player = ReplyObserver(), Player(Matcher(Recording(""), ()), scrubber, keep_ids=False)
-        outlet = LiveFallback(self.plan, self._keyed, self.live, hearing, self._targets)
-        return ReplayTransport(self.plan, self.config, player, hearing, outlet)
+        player = Player(Matcher(Recording(""), ()), scrubber, keep_ids=False)
+        live = LiveUpstreams(self._keyed, self.live, stack, self._targets)
+        return ReplayTransport(self.plan, self.config, player, live, is_for_models_only=not self.plan.mocks.mock)
 
     @property
     def model(self) -> str | None:

@@ -4,7 +4,6 @@ What an unfinished experiment has done and spent, so that the same command goes 
 """
 
 import contextlib
-import functools
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,14 +12,15 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from playhead.analysis.digests import label
-from playhead.analysis.formatting import counted, listed
-from playhead.analysis.pricing import spent_by
-from playhead.evals.batch import append_line, lines_in
+from playhead.analysis.digests import short_hash
+from playhead.analysis.formatting import format_count, format_list
+from playhead.analysis.pricing import actual_spend
 from playhead.evals.experiments.experiment import Experiment, Key
 from playhead.evals.experiments.metrics import TrialUsage
 from playhead.evals.experiments.report import Trial
-from playhead.formats.files import replacing
+from playhead.evals.resume import append_progress, read_progress
+from playhead.formats.files import atomic_write
+from playhead.journal.assembler import ExchangeAssembler
 from playhead.journal.entries import (
     AttemptEntry,
     EndEntry,
@@ -28,15 +28,12 @@ from playhead.journal.entries import (
     RequestEntry,
     ResponseEntry,
     Sink,
-    with_attempt,
-    with_reply,
 )
 from playhead.journal.folder import try_lock
-from playhead.proxy.transports.base import PreparedCall, ResponseStream, Transport, UpstreamRequest, refused
+from playhead.proxy.transports.base import DecliningResponder, PreparedCall, Transport, WrappingTransport
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.exchange import LEFT, Exchange, Fault, Response, new_id
-from playhead.wire.providers.registry import api_of
+from playhead.schemas.exchange import ABORT_FAULTS, Exchange, Fault, Response, new_id
 from playhead.wire.requests import PromptReader, asked_model
 
 
@@ -78,7 +75,7 @@ class ExperimentProgress:
         self.done: dict[Key, TrialRecord] = {}
         self.changes: list[str] = []
         self._fixed, self._watched = experiment.fixed_terms(), experiment.watched_terms()
-        lines = [] if is_fresh else list(lines_in(self._path, _ExperimentProgressLine))
+        lines = [] if is_fresh else list(read_progress(self._path, _ExperimentProgressLine))
         if not any(line.done for line in lines):  # there is nothing to mix up, but what was spent is spent
             lines = [line for line in lines if line.spent and any(one.fixed == self._fixed for one in lines[:1])]
         for line in lines:
@@ -86,11 +83,12 @@ class ExperimentProgress:
         self._is_new = not lines
         fixed = next((line.fixed for line in lines if line.fixed), self._fixed)
         watched = next((line.watched for line in reversed(lines) if line.watched), self._watched)
-        done = counted(len(self.done), "trial")
+        done = format_count(len(self.done), "trial")
         if changed := [name for name, value in self._fixed.items() if fixed.get(name, value) != value]:
             raise PlayheadError(
-                f"{experiment.path} is unfinished, and {listed(changed)} changed after {done}. Trials from before and "
-                "after cannot be compared. Undo the change to go on, or start over with --fresh."
+                f"{experiment.path} is unfinished, and {format_list(changed)} changed after {done}. "
+                "Trials from before and after cannot be compared. Undo the change to go on, "
+                "or start over with --fresh."
             )
         changed = [name for name, value in self._watched.items() if watched.get(name, value) != value]
         self.new_changes = [f"{name} changed after {done}" for name in changed]
@@ -110,7 +108,7 @@ class ExperimentProgress:
 
     def finish(self, usual: dict[str, TrialAverage]) -> None:
         """The same command then measures anew, since the agent may have changed in ways that no hash shows."""
-        with replacing(_path_of(self._experiment, ".json"), 0o600) as file:
+        with atomic_write(_path_of(self._experiment, ".json"), 0o600) as file:
             file.write(jsontext.dumps(usual))
         self._path.unlink(missing_ok=True)
 
@@ -125,7 +123,7 @@ class ExperimentProgress:
     def _append(self, line: _ExperimentProgressLine) -> None:
         with self._mutex:
             self._take(line)
-            append_line(self._path, line)
+            append_progress(self._path, line)
 
 
 @contextlib.contextmanager
@@ -154,7 +152,7 @@ def last_time(experiment: Experiment) -> dict[str, TrialAverage]:
 
 
 def _path_of(experiment: Experiment, suffix: str) -> Path:
-    return experiment.surroundings.home.experiments / f"{label(str(experiment.path.resolve()))}{suffix}"
+    return experiment.surroundings.home.experiments / f"{short_hash(str(experiment.path.resolve()))}{suffix}"
 
 
 _SPENT = Fault("limit", "the experiment's budget is spent, so this trial does not count.")
@@ -189,9 +187,11 @@ class ExperimentBudget:
 
     def settle(self, exchange: Exchange) -> None:
         with self._mutex:
-            if not exchange.response and exchange.fault and exchange.fault.kind in LEFT:  # its input is billed anyway
+            if (
+                not exchange.response and exchange.fault and exchange.fault.kind in ABORT_FAULTS
+            ):  # its input is billed anyway
                 exchange = replace(exchange, response=Response(200))
-            cost = 0.0 if exchange.mocked else spent_by(exchange, self._reader, is_priced=True)[1]
+            cost = 0.0 if exchange.mocked else actual_spend(exchange, self._reader, is_priced=True)[1]
             if cost is None and self.ceiling:
                 model = (exchange.attempts[-1].model if exchange.attempts else None) or asked_model(exchange.request)
                 self.problem = unpriced(model or "")
@@ -207,41 +207,38 @@ def unpriced(model: str) -> str:
     return f'the budget cannot hold, since no price is known for {model[:200]}. Add it under [prices."{model[:200]}"].'
 
 
-class BudgetTransport:
-    """Holds one trial to the budget. As its proxy's source it admits each call, and as its journal it counts each."""
+class BudgetTransport(WrappingTransport):
+    """Holds one trial to the experiment's budget. It admits each model call, and counts its cost when it ends."""
 
-    def __init__(self, budget: ExperimentBudget, source: Transport, journal: Sink, is_replay: bool) -> None:
-        self.is_replay = is_replay
+    def __init__(self, inner: Transport, budget: ExperimentBudget) -> None:
+        super().__init__(inner)
         self.has_refused = False
         self._budget = budget
-        self._source = source
-        self._journal = journal
-        self._open: dict[str, Exchange] = {}
 
-    def cue(self, exchange: Exchange) -> PreparedCall | None:
-        if not api_of(exchange.request):  # a tool's call goes its usual way, unless a mock may want it
-            return self._source.cue(exchange) if self.is_replay else None
-        if not self._budget.admits(exchange.id):
-            self.has_refused = True
-            return PreparedCall(replace(exchange, refused=True), exchange.request, functools.partial(refused, _SPENT))
-        return self._source.cue(exchange)
+    async def prepare(self, call: PreparedCall) -> PreparedCall:
+        if not call.api:
+            return await self.inner.prepare(call)
+        call = replace(call, sink=_CostCountingSink(call.sink, self._budget))
+        if self._budget.admits(call.exchange.id):
+            return await self.inner.prepare(call)
+        self.has_refused = True
+        return replace(call, exchange=replace(call.exchange, refused=True), responder=DecliningResponder(_SPENT))
 
-    async def answer(self, call: UpstreamRequest) -> ResponseStream:
-        return await self._source.answer(call)
 
-    async def close(self) -> None:
-        """The source is its variant's, and outlives the trial."""
+class _CostCountingSink:
+    """Passes one call's entries on, and charges the budget when the call has ended."""
+
+    def __init__(self, sink: Sink, budget: ExperimentBudget) -> None:
+        self._sink = sink
+        self._budget = budget
+        self._calls = ExchangeAssembler[None]()
 
     def append(self, entry: Entry) -> None:
-        self._journal.append(entry)
+        self._sink.append(entry)
         match entry:
-            case RequestEntry(exchange) if api_of(exchange.request):
-                self._open[exchange.id] = exchange
-            case AttemptEntry() if entry.id in self._open:
-                self._open[entry.id] = with_attempt(self._open[entry.id], entry)
-            case ResponseEntry() if entry.id in self._open:
-                self._open[entry.id] = with_reply(self._open[entry.id], entry)
-                if entry.final:
-                    self._budget.settle(self._open.pop(entry.id))
-            case EndEntry() if entry.id in self._open:
-                self._budget.settle(self._open.pop(entry.id))
+            case RequestEntry():
+                self._calls.open(entry.exchange, None)
+            case AttemptEntry() | ResponseEntry() | EndEntry():
+                call = self._calls.apply(entry)
+                if call and call.is_finished:
+                    self._budget.settle(call.exchange)

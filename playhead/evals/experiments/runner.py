@@ -4,15 +4,16 @@ Runs one trial as an ordinary recorded run, and scores it.
 """
 
 import contextlib
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from playhead.analysis.formatting import clipped
+from playhead.analysis.formatting import shorten
 from playhead.analysis.runs import read_run
 from playhead.evals import scorers as grading
 from playhead.evals.experiments.experiment import Experiment, PlannedTrial, filled
@@ -37,10 +38,11 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import TRIAL_VARIABLES, Scored, Started
 from playhead.schemas.exchange import new_id, now
 from playhead.schemas.runs import EXPERIMENT_TAG, TRIAL_TAG, Run, Usage
-from playhead.session.environment import keys_in
+from playhead.session.environment import key_variable_names
 from playhead.session.listener import SharedListener
-from playhead.session.process import Processes, ProcessResult, StoppedError
-from playhead.session.session import ProxySession
+from playhead.session.process import ProcessResult, ProcessStoppedError, run_process
+from playhead.session.reaper import Reaper
+from playhead.session.session import RunSession, SessionMode
 
 _TIMED_OUT, _NOT_STARTED = 124, 126  # exit codes, as `timeout` and shells have them
 _LONGEST_KEPT_ANSWER = 2**20
@@ -53,7 +55,8 @@ class TrialRunner:
     experiment: Experiment
     progress: ExperimentProgress
     budget: ExperimentBudget
-    processes: Processes
+    stopping: threading.Event
+    reaper: Reaper
     board: SharedListener
     steering: TransportStack
     journal: Sink
@@ -64,18 +67,21 @@ class TrialRunner:
             if (earlier := self.progress.done.get(slot.key)) and earlier.stdout is not None:
                 return self._judged(slot, earlier, earlier.stdout, slot.arm.scrubber())
             return self._from_the_start(slot)
-        except StoppedError:
+        except ProcessStoppedError:
             return None
 
     def _from_the_start(self, slot: PlannedTrial) -> TrialRecord | None:
         arm, scrubber = slot.arm, slot.arm.scrubber()
-        stage = arm.stage(scrubber)
-        meter = BudgetTransport(self.budget, stage or arm.live, self.journal, is_replay=bool(arm.plan.mocks.mock))
-        proxy = ProxySession(arm.config, meter, meter, scrubber, self.steering, arm.settings)
-        environment = {**arm.environment, **_variables(slot, proxy.run)}
+        stage = arm.stage(scrubber, self.steering)
+        meter = BudgetTransport(stage or self.steering.wrap(arm.live), self.budget)
+        mode = SessionMode.LIVE_REPLAY if arm.plan.mocks.mock else SessionMode.RECORD
+        proxy = RunSession(
+            arm.settings, meter, self.journal, scrubber, mode=mode, on_handoff=self.steering.notify_handoff
+        )
+        environment = {**arm.environment, **_variables(slot, proxy.run_id)}
         self._reset(slot, environment, scrubber)
         ended = self._agent(slot, proxy, environment)
-        recording = proxy.outcome(ended.code, ended.stderr).recording
+        recording = proxy.finish(ended.code, ended.stderr).recording
         if meter.has_refused:
             return None
         run = read_run(recording, arm.config, now())
@@ -105,38 +111,57 @@ class TrialRunner:
             self.progress.note_trial(done := replace(done, stdout=ended.stdout))
         return self._judged(slot, done, ended.stdout, scrubber)
 
+    def _run_process(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        seconds: float,
+        stdin: bytes = b"",
+        may_leave_children: bool = False,
+    ) -> ProcessResult:
+        return run_process(
+            command,
+            environment,
+            timeout_seconds=seconds,
+            folder=self.experiment.folder,
+            stdin=stdin,
+            stop=self.stopping,
+            reaper=self.reaper,
+            may_leave_children=may_leave_children,
+        )
+
     def _reset(self, slot: PlannedTrial, environment: Mapping[str, str], scrubber: Scrubber) -> None:
         file = self.experiment.file
         if file.reset:
-            ended = self.processes.run(
-                filled(file.reset, slot.task.text), environment, file.timeout_seconds, may_leave_some=True
+            ended = self._run_process(
+                filled(file.reset, slot.task.text), environment, file.timeout_seconds, may_leave_children=True
             )
             if ended.code or ended.is_overdue:
                 how = f"took over {file.timeout_seconds:g} s" if ended.is_overdue else f"exited with {ended.code}"
                 said = f" ({words})" if (words := ended.last_words(scrubber)) else ""
                 raise PlayheadError(f"the reset {how}{said}, so no trial could start clean. Mend it, and run again.")
 
-    def _agent(self, slot: PlannedTrial, proxy: ProxySession, environment: Mapping[str, str]) -> ProcessResult:
+    def _agent(self, slot: PlannedTrial, proxy: RunSession, environment: Mapping[str, str]) -> ProcessResult:
         wiring, seconds = slot.arm.wiring, self.experiment.file.timeout_seconds
         command = filled(slot.arm.plan.command, slot.task.text)
         started = Started(
             command,
             self._tags(slot),
             wiring.variables,
-            keys_in(environment),
-            keys_in(wiring.dotenv.values),
-            trial=_variables(slot, proxy.run),
+            key_variable_names(environment),
+            key_variable_names(wiring.dotenv.values),
+            trial=_variables(slot, proxy.run_id),
         )
         try:
-            with proxy.serving_on(self.board, started, wiring.paths, environment) as pointed:
-                ended = self.processes.run(command, pointed, seconds)
-        except (StoppedError, PlayheadError) as error:
-            code = error.ended.code if isinstance(error, StoppedError) and error.ended else _NOT_STARTED
-            proxy.outcome(code, b"the experiment was stopped, so this trial does not count")
+            with proxy.serve_command(started, wiring.paths, environment, self.board) as pointed:
+                ended = self._run_process(command, pointed, seconds)
+        except (ProcessStoppedError, PlayheadError) as error:
+            code = error.result.exit_code if isinstance(error, ProcessStoppedError) and error.result else _NOT_STARTED
+            proxy.finish(code, b"the experiment was stopped, so this trial does not count")
             raise
         if ended.is_overdue:
             said = f"\nTimeoutError: the trial had not ended after {seconds:g} s".encode()
-            return ended._replace(code=_TIMED_OUT, stderr=ended.stderr + said)
+            return ended._replace(exit_code=_TIMED_OUT, stderr=ended.stderr + said)
         return ended
 
     def _tags(self, slot: PlannedTrial) -> dict[str, str]:
@@ -148,7 +173,9 @@ class TrialRunner:
     def _may_keep(self, stdout: bytes, scrubber: Scrubber) -> bool:
         """After a reset, what the check looks at is gone. And no answer is written down with a secret in it."""
         text = stdout[: _LONGEST_KEPT_ANSWER + 1].decode("utf-8", "replace")
-        return not self.experiment.file.reset and len(stdout) <= _LONGEST_KEPT_ANSWER and scrubber.text(text) == text
+        return (
+            not self.experiment.file.reset and len(stdout) <= _LONGEST_KEPT_ANSWER and scrubber.scrub_text(text) == text
+        )
 
     def _judged(self, slot: PlannedTrial, done: TrialRecord, stdout: bytes, scrubber: Scrubber) -> TrialRecord:
         passed, note, is_near = self._grade(slot, done.trial, stdout, scrubber)
@@ -175,7 +202,7 @@ class TrialRunner:
             **file.shared_variables,
             **_variables(slot, trial.run),
         }
-        ended = self.processes.run(filled(file.check, slot.task.text), environment, PATIENCE_SECONDS, stdout)
+        ended = self._run_process(filled(file.check, slot.task.text), environment, PATIENCE_SECONDS, stdout)
         return grading.by_check(ended, scrubber)
 
 
@@ -185,13 +212,13 @@ def _variables(slot: PlannedTrial, run: str) -> dict[str, str]:
 
 def _effects_of(stage: ReplayTransport | None, slot: PlannedTrial, scrubber: Scrubber) -> tuple[str, list[str]]:
     """What was edited in the trial's requests, and which of its variant's changes found nothing."""
-    if not (stage and stage.outlet):
+    if not (stage and stage.live):
         return "", []
-    plan, rewriter = slot.arm.plan, stage.outlet.rewriter
+    plan, rewriter = slot.arm.plan, stage.live.rewriter
     found = [pair for pair in plan.replacements if pair[0] not in rewriter.unfound()]
     is_edited = rewriter.has_edited and (plan.system is not None or found or plan.parameters)
-    unused = [f"the mock of {scrubber.text(name)}" for name in stage.mocks.unfired()]
-    unused += [f"the replacement of “{clipped(scrubber.text(old), 60)}”" for old in rewriter.unfound()]
+    unused = [f"the mock of {scrubber.scrub_text(name)}" for name in stage.mocks.unfired()]
+    unused += [f"the replacement of “{shorten(scrubber.scrub_text(old), 60)}”" for old in rewriter.unfound()]
     return repr((plan.system, found, plan.parameters)) if is_edited else "", unused
 
 
@@ -207,7 +234,7 @@ def _check_mocks(run: Run, slot: PlannedTrial) -> None:
             and not step.error
         ):
             raise PlayheadError(
-                f"{clipped(tool.name, 100)} cannot be mocked: in run {run.id} it really ran, inside the agent's "
+                f"{shorten(tool.name, 100)} cannot be mocked: in run {run.id} it really ran, inside the agent's "
                 f"process. Put the hook @playhead.tool on it, or take it out of {slot.arm.variant.mocks}."
             )
 
@@ -258,7 +285,7 @@ class ExperimentRunner:
         self.problem: str | None = None  # why it could not go on
         self._resumed = len(progress.done)
         self._budget = ExperimentBudget(terms.budget, progress)
-        self._processes = Processes(experiment.folder)
+        self._stopping = threading.Event()
         self._running: dict[Future[TrialRecord | None], PlannedTrial] = {}
         self._costs: defaultdict[str, tuple[float, int]] = defaultdict(lambda: (0.0, 0))  # by variant: sum and count
         self._ends_at: float | None = None
@@ -280,13 +307,13 @@ class ExperimentRunner:
         progress.begin()
         with contextlib.ExitStack() as stack:
             journal = stack.enter_context(JournalWriter(home, experiment.config.journal.max_bytes))
-            steering = stack.enter_context(TransportStack(home, first.wiring.environment, "", experiment.file.tags))
-            steering.adopt(first.config)
+            steering = stack.enter_context(TransportStack(home, first.wiring.environment, tags=experiment.file.tags))
+            steering.configure(first.config)
             board = stack.enter_context(SharedListener(self._close))
-            stack.enter_context(self._processes)
+            reaper = stack.enter_context(Reaper())
             pool = stack.enter_context(ThreadPoolExecutor(self._terms.jobs))
-            stack.callback(self._processes.stop)
-            trials = TrialRunner(experiment, progress, self._budget, self._processes, board, steering, journal)
+            stack.callback(self._stopping.set)
+            trials = TrialRunner(experiment, progress, self._budget, self._stopping, reaper, board, steering, journal)
             self._store(journal, "its trials have only begun")
             for slot in self._due(lambda: self._collect(journal, each)):
                 self._running[pool.submit(trials.run, slot)] = slot
@@ -353,7 +380,7 @@ class ExperimentRunner:
                 self.stop(0)
         self.problem = self.problem or self._budget.problem
         if self._ends_at and time.monotonic() >= self._ends_at:
-            self._processes.stop()
+            self._stopping.set()
         moment, trials = self._next_report
         if self._running and time.monotonic() >= moment and len(self._progress.done) >= trials:
             self._store(journal, "it was still running")

@@ -1,8 +1,6 @@
-"""Gathers what a decision needs, and has it carried out.
+"""The transport that chooses where a call goes: along a route, or straight to the upstream that the caller named.
 
-Remembers which target made which reply, for a request that names one by its id.
-
-It is kept in a file too, so that a conversation outlasts a restart and may pass between the proxies of one home.
+The choice itself is made by `playhead.policy`, which does no I/O. This module gathers its inputs and carries it out.
 """
 
 import asyncio
@@ -10,7 +8,6 @@ import contextlib
 import functools
 import hashlib
 import json
-import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -22,234 +19,352 @@ from typing import NamedTuple, TypeVar
 from cachetools import LRUCache, TTLCache
 from msgspec.structs import replace
 
-from playhead.analysis.digests import named
-from playhead.journal.capture import Capture
-from playhead.journal.credentials import key_in
-from playhead.journal.entries import EventEntry, Sink
+from playhead.analysis.digests import hash_strings
+from playhead.journal.credentials import find_api_key
+from playhead.journal.entries import EventEntry
 from playhead.policy.decision import decide, refusal_text, unmatched
-from playhead.policy.routes import Policy, RouteQuery, asked_in, crossed_bound, fingerprint, fingerprints_in, route_for
-from playhead.proxy.addressing import for_candidate
-from playhead.proxy.forwarder import is_worth_a_thread
+from playhead.policy.routes import (
+    Policy,
+    RouteQuery,
+    asked_in,
+    crossed_bound,
+    fingerprint,
+    fingerprints_in,
+    route_for,
+    sends_data_to_a_provider,
+)
+from playhead.proxy.addressing import build_candidate_request, build_direct_request
+from playhead.proxy.forwarder import is_large
+from playhead.proxy.run_commands import private_opener
 from playhead.proxy.run_usage import ResponseReader
 from playhead.proxy.settings import Settings
-from playhead.proxy.transports.attempts import Attempts, HealthRecord, RetrySchedule
-from playhead.proxy.transports.base import DeclinedError, ResponseStream, Transport, UpstreamRequest
+from playhead.proxy.transports.attempts import AttemptRunner, CandidateHealth
+from playhead.proxy.transports.base import (
+    DecliningResponder,
+    PreparedCall,
+    ResponseStream,
+    Transport,
+    WrappingTransport,
+    remove_header,
+)
 from playhead.proxy.transports.concurrency import ConcurrencyLimiter
+from playhead.proxy.transports.retries import HealthRecord, RetrySchedule
 from playhead.schemas.apis import Api
-from playhead.schemas.exchange import Exchange, Fault, Request, header
+from playhead.schemas.exchange import Exchange, Fault, Request, get_header
 from playhead.schemas.jsontext import loads_or_none
 from playhead.schemas.routing import Candidate, Decision, Health, TargetHealth
 from playhead.schemas.settings import Route
 from playhead.wire.encoding import decoded_request
 from playhead.wire.requests import PromptReader, Requirements, read_needs, state_ids_in
 
-_MOST_IN_MEMORY = 50_000
-_LARGEST_FILE = 8 * 2**20  # some 200,000 ids, and as many again in the one before it
-
-
-class ResponseOwner(NamedTuple):
-    upstream: str
-    target: str
-
-
-class OwnerIndex:
-    def __init__(self, path: Path) -> None:
-        self._files = path, path.with_suffix(".old")
-        self._known: LRUCache[bytes, ResponseOwner] = LRUCache(_MOST_IN_MEMORY)
-        self._mutex = threading.Lock()
-
-    async def find(self, id: str) -> ResponseOwner | None:
-        with self._mutex:
-            known = self._known.get(key := _key(id))
-        return known or await asyncio.to_thread(self._search, key)
-
-    def learn(self, exchange: Exchange) -> None:
-        if not (exchange.attempts and exchange.response and exchange.response.status == 200):
-            return
-        holder = ResponseOwner(exchange.attempts[-1].upstream, exchange.attempts[-1].target)
-        keys = [_key(id) for id in state_ids_in(exchange.response.body)]
-        with self._mutex:
-            self._known.update(dict.fromkeys(keys, holder))
-        with contextlib.suppress(OSError):  # this process still knows
-            self._append(b"".join(b"%b%b\n" % (key, json.dumps(holder).encode()) for key in keys))
-
-    def _append(self, lines: bytes) -> None:
-        current, older = self._files
-        with open(current, "ab", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(lines)
-            is_full = file.tell() > _LARGEST_FILE
-        if is_full:
-            current.replace(older)
-
-    def _search(self, key: bytes) -> ResponseOwner | None:
-        for path in self._files:
-            with contextlib.suppress(OSError):
-                _, found, rest = path.read_bytes().rpartition(key)
-                match loads_or_none(rest.partition(b"\n")[0]) if found else None:
-                    case [str(upstream), str(target)]:
-                        return ResponseOwner(upstream, target)
-        return None
-
-
-def _key(id: str) -> bytes:
-    return named(id).hex().encode()
-
-
-_SHORTEST_FINGERPRINTED = 20  # a shorter key could be guessed from its hash
-_MOST_KEYS = 10_000
-_WORTH_A_THREAD = 2**17  # reading a megabyte of new messages takes some 50 ms
-_MOST_LEFT, _LEFT_SECONDS = 10_000, 90
-
 _Result = TypeVar("_Result")
+
+_PARSE_IN_THREAD_BYTES = 2**17  # Parsing a megabyte of new messages takes about 50 ms.
+_MIN_FINGERPRINTED_KEY_LENGTH = 20  # A shorter key could be guessed from its hash.
+_MAX_TRACKED_KEYS = 10_000
+_MAX_PAUSED_SCHEDULES = 10_000
+_PAUSED_SCHEDULE_SECONDS = 90
+_MAX_OWNERS_IN_MEMORY = 50_000
+_MAX_OWNER_FILE_BYTES = 8 * 2**20  # That is about 200,000 ids. The file before it is kept too.
+
+
+class RoutingTransport(WrappingTransport):
+    """Sends a call to its responder if it has one, and otherwise on to `inner`.
+
+    A call that matches a route gets a responder that tries the route's candidates. Those attempts go straight to
+    `upstream`, since each takes its own concurrency slot.
+    """
+
+    def __init__(self, inner: Transport, upstream: Transport, router: "Router") -> None:
+        super().__init__(inner)
+        self._upstream = upstream
+        self._router = router
+
+    async def prepare(self, call: PreparedCall) -> PreparedCall:
+        if call.responder or call.is_reported:
+            return call
+        call = await self.inner.prepare(call)
+        policy = call.settings.policy
+        if policy and _can_be_routed(call):
+            call = await self._router.route(call, policy, self._upstream)
+        if call.responder:
+            return call
+        return address_directly(call)
+
+    async def send(self, call: PreparedCall) -> ResponseStream:
+        if call.responder:
+            return await call.responder.send(call)
+        return await self.inner.send(call)
+
+
+def _can_be_routed(call: PreparedCall) -> bool:
+    if call.is_listening:
+        return False
+    return call.api is not None or sends_data_to_a_provider(call.settings.config, call.exchange)
+
+
+def address_directly(call: PreparedCall) -> PreparedCall:
+    """Prepare a call for the upstream that its caller named."""
+    outgoing = build_direct_request(call.settings, call.outgoing.upstream, call.api, call.request)
+    if outgoing.usage_added:
+        return replace(call, outgoing=outgoing, exchange=replace(call.exchange, usage_added=True))
+    return replace(call, outgoing=outgoing)
+
+
+class _ParsedRequest(NamedTuple):
+    """What routing reads from a request."""
+
+    query: RouteQuery
+    route: Route | None
+    requirements: Requirements
+    plain_body: bytes
+    """The body without its content-encoding."""
 
 
 @dataclass(frozen=True)
 class RoutePlan:
+    """The responder of a routed call."""
+
+    router: "Router"
+    upstream: Transport
     api: Api
     route: Route
     decision: Decision
-    asked: RouteQuery
-    needs: Requirements
-    plain: bytes  # the body without its content-encoding
+    parsed: _ParsedRequest
+
+    async def send(self, call: PreparedCall) -> ResponseStream:
+        return await self.router.run_attempts(self, call)
 
 
-class _Read(NamedTuple):
-    asked: RouteQuery
-    route: Route | None
-    needs: Requirements
-    plain: bytes
-
-
-class _PerThread(threading.local):
-    """A reader's cache has no lock."""
+class _ThreadReader(threading.local):
+    """A `PromptReader` for each thread, since its cache has no lock."""
 
     def __init__(self) -> None:
         self.reader = PromptReader()
 
 
 class Router:
-    """`tags` are those of every call, as `run` has them."""
+    """Routes calls, and keeps the health of their targets. `tags` are tags that every call has, as under `run`."""
 
     def __init__(
-        self, holders: OwnerIndex, read_back: ResponseReader, slots: ConcurrencyLimiter, tags: Mapping[str, str]
+        self, owners: "OwnerIndex", responses: ResponseReader, slots: ConcurrencyLimiter, tags: Mapping[str, str]
     ) -> None:
-        self.holders = holders
-        self._read_back = read_back
+        self._owners = owners
+        self._responses = responses
         self._slots = slots
         self._tags = tags
-        self._per_thread = _PerThread()
-        self._records: defaultdict[tuple[str, str], HealthRecord] = defaultdict(HealthRecord)
-        self._by_key: LRUCache[tuple[str, str, str], HealthRecord] = LRUCache(_MOST_KEYS)
-        # What is left of the budget of a call whose client timed out. Its SDK's retry goes on with that.
-        self._left: TTLCache[bytes, RetrySchedule] = TTLCache(_MOST_LEFT, _LEFT_SECONDS)
-        self._noted: tuple[str, date] | None = None
+        self._per_thread = _ThreadReader()
+        self._health: defaultdict[tuple[str, str], HealthRecord] = defaultdict(HealthRecord)
+        self._health_by_key: LRUCache[tuple[str, str, str], HealthRecord] = LRUCache(_MAX_TRACKED_KEYS)
+        # The schedules of calls whose client timed out. If its SDK retries, the retry gets the attempts that are left.
+        self._paused: TTLCache[bytes, RetrySchedule] = TTLCache(_MAX_PAUSED_SCHEDULES, _PAUSED_SCHEDULE_SECONDS)
+        self._recorded_policy: tuple[str, date] | None = None
 
-    async def plan(
-        self, settings: Settings, api: Api | None, exchange: Exchange
-    ) -> tuple[Decision, RoutePlan | Fault | None]:
-        """With a fault, the call is refused. With neither that nor a plan, it goes as it is."""
-        policy, sent = settings.policy, exchange.request
-        assert policy
+    async def route(self, call: PreparedCall, policy: Policy, upstream: Transport) -> PreparedCall:
+        """Put the decision on the call's record. If the call is routed or refused, also give it a responder."""
+        in_thread = is_large(call.request) or len(call.request.body) > _PARSE_IN_THREAD_BYTES
+        parsed = await _run(functools.partial(self._parse, call, policy), in_thread)
+        self._record_policy(call, policy)
+        if not call.api or not parsed.route:
+            return _without_route(call, policy, parsed.query)
 
-        def read() -> _Read:
-            request = decoded_request(sent, settings.config.proxy.max_body_bytes)
-            asked = asked_in(replace(exchange, request=request), api, self._tags, _fingerprint(policy, sent))
-            route = route_for(policy.routes, asked)
-            needs = (
-                read_needs(self._per_thread.reader, api, request)
-                if api and route and asked.is_readable
-                else Requirements()
-            )
-            return _Read(asked, route, needs, request.body)
+        health = await self._snapshot_health(call, parsed.route, parsed)
+        decision = decide(policy, parsed.route, parsed.query, parsed.requirements, health)
+        call = replace(call, exchange=replace(call.exchange, decision=decision))
+        if not decision.ranked_candidates:
+            return replace(call, responder=DecliningResponder(Fault("no_candidate", refusal_text(decision))))
+        if parsed.requirements.leaves_state:
+            call = replace(call, sink=self._responses.watch(call.sink, on_response=self._owners.add))
+        assert call.api
+        return replace(call, responder=RoutePlan(self, upstream, call.api, parsed.route, decision, parsed))
 
-        is_large = is_worth_a_thread(sent) or len(sent.body) > _WORTH_A_THREAD
-        asked, route, needs, plain = await _aside(read, is_large)
-        if not (api and route):
-            decision, bound = unmatched(policy, asked), crossed_bound(policy, asked)
-            return (replace(decision, reason=bound), Fault("no_candidate", bound)) if bound else (decision, None)
-        decision = decide(policy, route, asked, needs, await self._health(settings, route, needs, asked, sent))
-        return decision, RoutePlan(api, route, decision, asked, needs, plain)
+    async def run_attempts(self, plan: RoutePlan, call: PreparedCall) -> ResponseStream:
+        """Try the candidates of a routed call, and return the response for the client."""
+        named_upstream = call.outgoing.upstream
 
-    def note_policy(self, policy: Policy, exchange: Exchange, sink: Sink) -> None:
-        if self._noted != (used := (policy.version, exchange.started_at.date())):
-            self._noted = used
-            sink.append(EventEntry(policy.written.for_day_of(exchange.started_at)))
+        async def build_call(candidate: Candidate) -> PreparedCall:
+            arguments = (call.settings, named_upstream, plan.api, call.request, plan.parsed.plain_body, candidate)
+            outgoing = await _run(functools.partial(build_candidate_request, *arguments), is_large(call.request))
+            return replace(call, outgoing=outgoing, responder=None)
 
-    async def answer(
-        self, settings: Settings, plan: RoutePlan, source: Transport, capture: Capture, call: UpstreamRequest
-    ) -> ResponseStream:
-        """`call` is as the caller sent it."""
-        if not plan.decision.order:
-            raise DeclinedError(400, Fault("no_candidate", refusal_text(plan.decision)))
-        sent, api = call.request, plan.api
+        def health_of(candidate: Candidate) -> CandidateHealth:
+            return self._health_of(candidate.upstream, candidate.model, call.settings, call.request, plan.parsed.query)
 
-        async def address(candidate: Candidate) -> UpstreamRequest:
-            work = functools.partial(for_candidate, settings, call.upstream, api, sent, plan.plain, candidate)
-            return await _aside(work, is_worth_a_thread(sent))
-
-        is_retry = self._left and (header(sent.headers, "x-stainless-retry-count") or "0") != "0"
-        budget = self._left.pop(_digest(plan, call), None) if is_retry else None
-        attempts = Attempts(
-            api=api,
-            streams=plan.needs.streams,
-            budget=budget or RetrySchedule(plan.route, plan.decision.order),
-            settings=settings,
-            source=source,
+        schedule = self._resume_schedule(plan, call) or RetrySchedule(plan.route, plan.decision.ranked_candidates)
+        runner = AttemptRunner(
+            api=plan.api,
+            is_stream=plan.parsed.requirements.streams,
+            schedule=schedule,
+            upstream=plan.upstream,
             slots=self._slots,
-            capture=capture,
-            address=address,
-            record_of=lambda candidate: self._records[candidate.upstream, candidate.model],
-            own_record_of=lambda one: self._own_record(settings, one.upstream, one.model, plan.asked, sent),
+            build_call=build_call,
+            health_of=health_of,
         )
         try:
-            answer = await attempts.answer()
+            response = await runner.run()
         except asyncio.CancelledError:
-            self._left[_digest(plan, call)] = attempts.budget
+            self._paused[_call_digest(plan, call)] = schedule
             raise
-        if (last := attempts.budget.candidate) and last.upstream != call.upstream:
-            # A client would follow a redirect with its own key.
-            answer.headers = [pair for pair in answer.headers if pair[0].lower() != b"location"]
-        return answer
+        if schedule.candidate and schedule.candidate.upstream != named_upstream:
+            remove_header(response, b"location")  # The client would follow a redirect, and take its own key along.
+        return response
 
-    def _own_record(
-        self, settings: Settings, upstream: str, model: str, asked: RouteQuery, sent: Request
-    ) -> HealthRecord:
-        is_the_callers = upstream == asked.upstream and upstream not in settings.keys
-        return self._by_key.setdefault(
-            (upstream, model, fingerprint(key_in(sent) or "") * is_the_callers), HealthRecord()
-        )
+    def _parse(self, call: PreparedCall, policy: Policy) -> _ParsedRequest:
+        request = decoded_request(call.request, call.settings.config.proxy.max_body_bytes)
+        key_fingerprint = _key_fingerprint(policy, call.request)
+        query = asked_in(replace(call.exchange, request=request), call.api, self._tags, key_fingerprint)
+        route = route_for(policy.routes, query)
+        requirements = Requirements()
+        if call.api and route and query.is_readable:
+            requirements = read_needs(self._per_thread.reader, call.api, request)
+        return _ParsedRequest(query, route, requirements, request.body)
 
-    async def _health(
-        self, settings: Settings, route: Route, needs: Requirements, asked: RouteQuery, sent: Request
-    ) -> Health:
-        holder = None
-        if needs.state:
-            await self._read_back.caught_up()
-            holder = await self.holders.find(needs.state[1])
-        targets, models = {}, {name: settings.config.models[name] for name in route.candidates}
-        for name, model in models.items():
-            standing = self._records[model.upstream, model.name].standing(needs.streams)
-            own = self._own_record(settings, model.upstream, model.name, asked, sent).standing(needs.streams)
-            standing = replace(standing, resting=standing.resting or own.resting)
-            if (standing := standing if route.pick == "fastest" else TargetHealth(standing.resting)) != TargetHealth():
-                targets[name] = standing
-        return Health(targets, settings.keyless, *(holder or ()))
+    def _record_policy(self, call: PreparedCall, policy: Policy) -> None:
+        """Journal the policy's text once a day, since the store expires its data by the day."""
+        started_at = call.exchange.started_at
+        version_and_day = (policy.version, started_at.date())
+        if version_and_day != self._recorded_policy:
+            self._recorded_policy = version_and_day
+            call.sink.append(EventEntry(policy.written.as_daily_event(started_at)))
+
+    def _resume_schedule(self, plan: RoutePlan, call: PreparedCall) -> RetrySchedule | None:
+        """Return what is left of an earlier schedule, if the call is its SDK's retry of one that timed out."""
+        retry_count = get_header(call.request.headers, "x-stainless-retry-count") or "0"
+        if not self._paused or retry_count == "0":
+            return None
+        return self._paused.pop(_call_digest(plan, call), None)
+
+    def _health_of(
+        self, upstream: str, model: str, settings: Settings, request: Request, query: RouteQuery
+    ) -> CandidateHealth:
+        key_fingerprint = ""
+        uses_callers_key = upstream == query.upstream and upstream not in settings.keys
+        if uses_callers_key:
+            key_fingerprint = fingerprint(find_api_key(request) or "")
+        for_key = self._health_by_key.setdefault((upstream, model, key_fingerprint), HealthRecord())
+        return CandidateHealth(self._health[upstream, model], for_key)
+
+    async def _snapshot_health(self, call: PreparedCall, route: Route, parsed: _ParsedRequest) -> Health:
+        """Gather the state that the decision depends on. It is recorded, so that the decision can be repeated."""
+        owner = None
+        if parsed.requirements.state:
+            await self._responses.catch_up()
+            owner = await self._owners.find(parsed.requirements.state[1])
+
+        targets = {}
+        is_stream = parsed.requirements.streams
+        for name in route.candidates:
+            model = call.settings.config.models[name]
+            records = self._health_of(model.upstream, model.name, call.settings, call.request, parsed.query)
+            snapshot = records.shared.snapshot(is_stream)
+            resting = snapshot.resting or records.for_key.snapshot(is_stream).resting
+            if route.pick != "fastest":  # No other pick looks at latencies.
+                snapshot = TargetHealth()
+            snapshot = replace(snapshot, resting=resting)
+            if snapshot != TargetHealth():
+                targets[name] = snapshot
+
+        if owner:
+            return Health(targets, call.settings.keyless, owner.upstream, owner.target)
+        return Health(targets, call.settings.keyless)
 
 
-async def _aside(work: Callable[[], _Result], is_large: bool) -> _Result:
-    return await asyncio.to_thread(work) if is_large else work()
+def _without_route(call: PreparedCall, policy: Policy, query: RouteQuery) -> PreparedCall:
+    """Let a call that no route takes go on as it is, unless that would cross a route's data boundary."""
+    decision = unmatched(policy, query)
+    refusal = crossed_bound(policy, query)
+    if refusal:
+        decision = replace(decision, reason=refusal)
+        call = replace(call, responder=DecliningResponder(Fault("no_candidate", refusal)))
+    return replace(call, exchange=replace(call.exchange, decision=decision))
 
 
-def _fingerprint(policy: Policy, request: Request) -> str | None:
-    if not (key := key_in(request)):
+async def _run(work: Callable[[], _Result], in_thread: bool) -> _Result:
+    if in_thread:
+        return await asyncio.to_thread(work)
+    return work()
+
+
+def _key_fingerprint(policy: Policy, request: Request) -> str | None:
+    """Return the fingerprint of the caller's key, if it is safe to record or a route names it anyway."""
+    key = find_api_key(request)
+    if not key:
         return None
-    found = fingerprint(key)
-    is_named = any(found in fingerprints_in(route.when) for route in policy.routes)
-    return found if len(key) >= _SHORTEST_FINGERPRINTED or is_named else None
+    key_fingerprint = fingerprint(key)
+    if len(key) >= _MIN_FINGERPRINTED_KEY_LENGTH:
+        return key_fingerprint
+    if any(key_fingerprint in fingerprints_in(route.when) for route in policy.routes):
+        return key_fingerprint
+    return None
 
 
-def _digest(plan: RoutePlan, call: UpstreamRequest) -> bytes:
-    whose = repr((plan.decision.policy, plan.route.name, call.upstream, call.request.path, key_in(call.request)))
-    digest = hashlib.sha256(repr((whose, plan.asked.labels)).encode())
-    digest.update(call.request.body)
+def _call_digest(plan: RoutePlan, call: PreparedCall) -> bytes:
+    """Return a hash that is the same for a call and its retry. It is kept only in memory."""
+    request = call.request
+    route = (plan.decision.policy, plan.route.name)
+    caller = (call.outgoing.upstream, request.path, find_api_key(request), plan.parsed.query.labels)
+    digest = hashlib.sha256(repr((route, caller)).encode())
+    digest.update(request.body)
     return digest.digest()
+
+
+class ResponseOwner(NamedTuple):
+    """The target that made a response, and whose provider has stored it."""
+
+    upstream: str
+    target: str
+
+
+class OwnerIndex:
+    """Remembers which target made each stored response, so that a request which refers to one goes there too.
+
+    It is also kept in a file, so that a conversation outlasts a restart and can pass between the proxies of one home.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._previous_path = path.with_suffix(".old")
+        self._cache: LRUCache[bytes, ResponseOwner] = LRUCache(_MAX_OWNERS_IN_MEMORY)
+        self._lock = threading.Lock()
+
+    async def find(self, response_id: str) -> ResponseOwner | None:
+        key = _owner_key(response_id)
+        with self._lock:
+            owner = self._cache.get(key)
+        return owner or await asyncio.to_thread(self._search_files, key)
+
+    def add(self, exchange: Exchange) -> None:
+        """Note the owner of each id in a routed call's response."""
+        if not exchange.attempts or not exchange.response or exchange.response.status != 200:
+            return
+        attempt = exchange.attempts[-1]
+        owner = ResponseOwner(attempt.upstream, attempt.target)
+        keys = [_owner_key(response_id) for response_id in state_ids_in(exchange.response.body)]
+        with self._lock:
+            self._cache.update(dict.fromkeys(keys, owner))
+        with contextlib.suppress(OSError):  # This process still knows the owner.
+            self._append(b"".join(b"%b%b\n" % (key, json.dumps(owner).encode()) for key in keys))
+
+    def _append(self, lines: bytes) -> None:
+        with open(self._path, "ab", buffering=0, opener=private_opener) as file:
+            file.write(lines)
+            is_full = file.tell() > _MAX_OWNER_FILE_BYTES
+        if is_full:
+            self._path.replace(self._previous_path)
+
+    def _search_files(self, key: bytes) -> ResponseOwner | None:
+        for path in (self._path, self._previous_path):
+            try:
+                _, found_key, rest = path.read_bytes().rpartition(key)
+            except OSError:
+                continue
+            if not found_key:
+                continue
+            match loads_or_none(rest.partition(b"\n")[0]):
+                case [str(upstream), str(target)]:
+                    return ResponseOwner(upstream, target)
+        return None
+
+
+def _owner_key(response_id: str) -> bytes:
+    return hash_strings(response_id).hex().encode()

@@ -1,78 +1,97 @@
-"""All that a live proxy has and a replay has not: routes, caps, limits, and the webhook."""
+"""Builds the layers that every live call passes through: limits, routing and concurrency."""
 
 import logging
 from collections.abc import Mapping
 from datetime import datetime
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from playhead.config.home import Home
-from playhead.config.validate import idle_routes
+from playhead.config.validate import route_warnings
 from playhead.proxy.run_commands import RunCommandLog
-from playhead.proxy.run_usage import ResponseReader
+from playhead.proxy.run_usage import ResponseReader, RunLookup
 from playhead.proxy.settings import Settings
-from playhead.proxy.transports.concurrency import ConcurrencyLimiter
-from playhead.proxy.transports.limits import RunLimiter
-from playhead.proxy.transports.routing import OwnerIndex, Router
+from playhead.proxy.transports.base import Transport
+from playhead.proxy.transports.concurrency import ConcurrencyLimiter, ConcurrencyTransport
+from playhead.proxy.transports.limits import LimitTransport, RunLimiter
+from playhead.proxy.transports.routing import OwnerIndex, Router, RoutingTransport
 from playhead.proxy.webhooks import WebhookQueue, WebhookSender
 from playhead.schemas.exchange import now
 from playhead.schemas.settings import AttentionKind, Config
-
-if TYPE_CHECKING:
-    from playhead.proxy.run_usage import RunLookup
 
 log = logging.getLogger(__name__)
 
 
 class TransportStack:
-    """`dashboard` is the address for a notice's link. `tags` are those of every call.
+    """The state behind the live layers: counts, health, queues and the webhook. An offline replay has none of it.
 
-    Only `serve` gives `look_up`, to ask its recorder for the runs of steps. Its counts are then kept on disk too.
+    Several proxies can share one stack, as the trials of an experiment do. `tags` are tags that every call has, and
+    `dashboard_url` is for the link in a webhook's notice. Only `serve` gives `look_up`, which asks its recorder for the
+    runs of steps. Its counts are then kept on disk too.
     """
 
     def __init__(
         self,
         home: Home,
         environment: Mapping[str, str],
-        dashboard: str,
+        *,
+        dashboard_url: str = "",
         tags: Mapping[str, str] | None = None,
-        look_up: "RunLookup | None" = None,
+        look_up: RunLookup | None = None,
     ) -> None:
-        self.slots = ConcurrencyLimiter()
-        self.read_back = ResponseReader()
-        self.router = Router(OwnerIndex(home.holders), self.read_back, self.slots, tags or {})
-        usage_file = home.usage if look_up else None
-        self.limiter = RunLimiter(RunCommandLog(home.orders), self.read_back, self._tell_of_limit, usage_file, look_up)
-        self.outbox: WebhookQueue | None = None
+        self.webhook_queue: WebhookQueue | None = None
         self._home = home
         self._environment = environment
-        self._dashboard = dashboard
-        self._courier = WebhookSender()
+        self._dashboard_url = dashboard_url
+        self._webhook_sender = WebhookSender()
+        self._slots = ConcurrencyLimiter()
+        self._responses = ResponseReader()
+        self._router = Router(OwnerIndex(home.response_owners), self._responses, self._slots, tags or {})
+        usage_path = home.usage if look_up else None
+        self._limiter = RunLimiter(
+            RunCommandLog(home.run_commands), self._responses, self._notify_limit, usage_path, look_up
+        )
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.limiter.close()
-        self._courier.stop()
+        self.close()
 
-    def adopt(self, config: Config) -> Settings:
-        """Raises PlayheadError, having changed nothing, if the settings cannot be used."""
+    def close(self) -> None:
+        self._limiter.close()
+        self._webhook_sender.stop()
+
+    def wrap(self, upstream: Transport) -> Transport:
+        """Return `upstream` inside the live layers."""
+        concurrency = ConcurrencyTransport(upstream, self._slots)
+        routing = RoutingTransport(concurrency, upstream, self._router)
+        return LimitTransport(routing, self._limiter, self._responses)
+
+    def configure(self, config: Config) -> Settings:
+        """Apply new settings, and return them as calls see them. If it raises `PlayheadError`, nothing has changed."""
         settings = Settings.live(config, self._environment)
-        self.outbox = WebhookQueue.of(self._home, config.handoff, self._environment, self._dashboard)
-        self._courier.serve(self.outbox)
-        self.slots.caps = {name: upstream.max_concurrent for name, upstream in config.upstreams.items()}
-        for warning in idle_routes(config):
+        queue = WebhookQueue.from_settings(self._home, config.handoff, self._environment, self._dashboard_url)
+        self.webhook_queue = queue
+        self._webhook_sender.use_queue(queue)
+        self._slots.caps = {name: upstream.max_concurrent for name, upstream in config.upstreams.items()}
+
+        for warning in route_warnings(config):
             log.warning("warning: %s", warning)
         for name in settings.keyless:
             variable = config.upstreams[name].api_key_env
             log.warning("%s is not set, so '%s' takes only the calls that name it, with their key", variable, name)
-        if config.handoff.webhook_env and not self.outbox:
+        if config.handoff.webhook_env and not queue:
             log.warning("%s is not set, so no webhook is told when a run needs a person", config.handoff.webhook_env)
         return settings
 
-    def _tell_of_limit(self, run: str, cause: str) -> None:
-        self.call_a_person(run, "limit", cause, now())
+    def notify(self, run: str, kind: AttentionKind, cause: str, since: datetime) -> None:
+        """Tell the webhook, if there is one, that a run needs a person."""
+        queue = self.webhook_queue
+        if queue:
+            queue.enqueue(run, kind, cause, since)
 
-    def call_a_person(self, run: str, kind: AttentionKind, cause: str, since: datetime) -> None:
-        if outbox := self.outbox:
-            outbox.drop(run, kind, cause, since)
+    def notify_handoff(self, run: str, reason: str, time: datetime) -> None:
+        self.notify(run, "handoff", reason, time)
+
+    def _notify_limit(self, run: str, reason: str) -> None:
+        self.notify(run, "limit", reason, now())

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
-from playhead.analysis.pricing import estimated_cost, has_both_counts, whole_cost_of
+from playhead.analysis.pricing import estimate_cost, has_token_counts, total_call_cost
 from playhead.replay.engine.turns import RecordedTurn, TemporaryError
 from playhead.replay.options import ReplayOptions
 from playhead.replay.swap import SwapTarget
@@ -69,7 +69,7 @@ def cost_of_all(calls: list[LikelyCall]) -> LikelyCost:
 
 def price_of(config: Config, turn: RecordedTurn, target: SwapTarget, usage: Usage) -> float | None:
     url = config.upstreams[target.upstream].url
-    return estimated_cost(config.prices, url, now(), turn.api, target.model, usage)
+    return estimate_cost(config.prices, url, now(), turn.api, target.model, usage)
 
 
 def input_tokens(turn: RecordedTurn, body: bytes) -> int:
@@ -154,8 +154,8 @@ class Reservation:
     def settle(self, exchange: Exchange, reply: ModelResponse) -> None:
         if exchange.mocked or (exchange.response and exchange.response.status >= 400 and reply.error):
             self.cost = 0.0
-        elif has_both_counts(self.turn.api, reply.usage):
-            self.cost = whole_cost_of(exchange, self.turn.api, None, reply, {})
+        elif has_token_counts(self.turn.api, reply.usage):
+            self.cost = total_call_cost(exchange, self.turn.api, None, reply, {})
         if self.is_capped and reply.finish is Finish.TRUNCATED:
             raise TemporaryError(f"the reply at step {self.turn.step.n} was cut off at the limit that the budget set")
 

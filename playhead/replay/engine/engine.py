@@ -7,16 +7,16 @@ from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
-from playhead.analysis.formatting import counted
+from playhead.analysis.formatting import format_count
 from playhead.formats.recording import Recording
 from playhead.journal.entries import Sink
-from playhead.journal.environment import in_environment
+from playhead.journal.environment import secrets_in_environment
 from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
-from playhead.proxy.local_server import LocalServer
-from playhead.proxy.transports.base import Transport
+from playhead.proxy.admission import LocalServer
+from playhead.proxy.transports.base import ResponderTransport, Transport
 from playhead.proxy.transports.upstream import UpstreamTransport
-from playhead.replay.comparator import RunComparator, has_spoken
+from playhead.replay.comparator import RunComparator, is_turn
 from playhead.replay.diff import TurnRange
 from playhead.replay.engine.budget import BudgetGuard, CostBudget, LikelyCall, likely_call
 from playhead.replay.engine.client import EngineClient
@@ -26,17 +26,17 @@ from playhead.replay.matching.normal_form import compile_ignores
 from playhead.replay.mocks import MockRegistry
 from playhead.replay.options import ReplayContext, ReplayOptions
 from playhead.replay.recordings import (
-    as_recorded_now,
+    apply_redaction,
+    check_live_from,
     check_selection,
-    check_step,
-    ended_run,
-    paid_run,
+    read_ended_run,
+    read_run_as_paid,
     with_recorded_rules,
 )
 from playhead.replay.report import ReplayReport, ReplayResult
 from playhead.replay.swap import (
     ModelSwap,
-    ReplyObserver,
+    ResponseObserver,
     Rewriter,
     SwapTarget,
     recorded_target,
@@ -46,12 +46,12 @@ from playhead.replay.swap import (
 from playhead.replay.verdict import figures_of, with_agreement
 from playhead.schemas.apis import converses
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.events import Exited, Started
+from playhead.schemas.events import Started
 from playhead.schemas.exchange import new_id
 from playhead.schemas.messages import Message
 from playhead.schemas.settings import Config, Rules
 from playhead.session.environment import Redirection
-from playhead.session.session import RunBuffer
+from playhead.session.session import RunSession
 from playhead.wire.providers.base import RequestChanges
 from playhead.wire.translation.cache import HistoryCache, UnknownHistoryError
 from playhead.wire.values import Json
@@ -80,10 +80,10 @@ class EngineReplay:
     ) -> None:
         self.warnings: list[str] = []
         self.config = config = with_recorded_rules(config, recording)
-        self.recorded = paid_run(recording, config)
-        redacted = as_recorded_now(recording, config.redact)
+        self.recorded = read_run_as_paid(recording, config)
+        redacted = apply_redaction(recording, config.redact)
         # As the replay's own record will have it, or what [redact] removes from that would count as a difference.
-        self.judged = self.recorded if redacted is recording else paid_run(redacted, config)
+        self.judged = self.recorded if redacted is recording else read_run_as_paid(redacted, config)
         self._loops = loops_of(recording, self.recorded.steps, plan)
         self._plan = plan
         self._surroundings = surroundings
@@ -93,7 +93,7 @@ class EngineReplay:
         self._settings = with_usual_keys(config, surroundings.environment)
         self._named = target_named(plan.model, config)
         self._yardstick = RunComparator(self.recorded.steps, compile_ignores(plan.ignore), config.rules or Rules())
-        check_step(plan.live_from, len(self.recorded.steps))
+        check_live_from(plan.live_from, len(self.recorded.steps))
         check_selection(plan, self.recorded.steps)
         self._check()
 
@@ -145,37 +145,39 @@ class EngineReplay:
     async def play_on(
         self, live: Transport, journal: Sink | None, budget: CostBudget | None = None, run: str = ""
     ) -> ReplayResult:
-        secrets = [*in_environment(self._surroundings.environment), *self._settings.keys.values()]
-        scrubber = Scrubber(secrets, Redactor.of(self.config.redact))
-        copy = RunBuffer(Recording(run or new_id()), journal)
-        hearing, mocks = ReplyObserver(), MockRegistry(self._plan.mocks)
+        secrets = [*secrets_in_environment(self._surroundings.environment), *self._settings.keys.values()]
+        scrubber = Scrubber(secrets, Redactor.from_settings(self.config.redact))
+        session = RunSession(self._settings, ResponderTransport(), journal, scrubber, run_id=run)
+        copy = session.buffer
+        hearing, mocks = ResponseObserver(), MockRegistry(self._plan.mocks)
         rewriter = Rewriter(self._plan, HistoryCache(), edits_words=False)
         swap, meter = (
             ModelSwap(self._settings, live, hearing, rewriter),
             BudgetGuard(budget, self._plan, rewriter.changes),
         )
-        caller = EngineClient(self._settings, swap, hearing, mocks, copy, scrubber, meter)
+        caller = EngineClient(self._settings, swap, hearing, mocks, session, meter)
         driver = functools.partial(Driver, plan=self._plan, yardstick=self._yardstick, mocks=mocks, caller=caller)
         ask = functools.partial(self._ask, caller, rewriter)
         drivers = [driver(loop=loop, body_of=lambda turn: turn.body(rewriter.changes), ask=ask) for loop in self._loops]
         problems, is_unfinished = [], False
-        tags, inherited = map(scrubber.tags, (self._tags, self._inherited_tags))
-        copy.note(Started([], tags, replay_of=self.recorded.id, inherited_tags=inherited))
+        session.record_start(Started([], self._tags, replay_of=self.recorded.id, inherited_tags=self._inherited_tags))
         try:
             for place, one in enumerate(drivers):
-                copy.note(TurnRange(place, [turn.step.id for turn in one.loop.turns], len(copy.recording)), new_id())
+                copy.add_event(
+                    TurnRange(place, [turn.step.id for turn in one.loop.turns], len(copy.recording)), new_id()
+                )
                 try:
                     await one.drive()
                 except InconclusiveError as error:
-                    problems.append(scrubber.text(str(error)))
+                    problems.append(scrubber.scrub_text(str(error)))
                     is_unfinished |= isinstance(error, TemporaryError)
                 except UnknownHistoryError as error:
                     problems.append(f"step {one.loop.turns[0].step.n} cannot be sent to a model: {error}")
         finally:
             copy.end_open_calls()
-            copy.note(Exited(0))
+            session.finish(0)
         report = await asyncio.to_thread(self._report, copy.recording, drivers, caller, next(iter(problems), None))
-        notes = [_APART.format(counted(len(drivers), "separate conversation"))] if self.is_a_chain else []
+        notes = [_APART.format(format_count(len(drivers), "separate conversation"))] if self.is_a_chain else []
         return ReplayResult(
             replace(
                 report,
@@ -197,12 +199,12 @@ class EngineReplay:
     def _report(
         self, recording: Recording, drivers: list[Driver], caller: EngineClient, problem: str | None
     ) -> ReplayReport:
-        replayed = ended_run(recording, self.config)
+        replayed = read_ended_run(recording, self.config)
         by_id = {step.id: step for step in (*self.judged.steps, *replayed.steps)}
         pairs = [
             (
-                [by_id[turn.step.id] for turn in one.loop.turns if has_spoken(turn.step)],
-                [by_id[id] for id in one.made if has_spoken(by_id[id])],
+                [by_id[turn.step.id] for turn in one.loop.turns if is_turn(turn.step)],
+                [by_id[id] for id in one.made if is_turn(by_id[id])],
             )
             for one in drivers
         ]

@@ -26,7 +26,7 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import SplitResult, urlsplit
 
-from playhead.proxy.access import Peer
+from playhead.proxy.peer import Peer
 from playhead.replay.offline.preload.playhead_network_guard import NetworkPolicy, is_loopback, unguarded, with_preloads
 from playhead.session.process import signals_held
 

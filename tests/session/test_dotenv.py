@@ -2,10 +2,10 @@ import asyncio
 
 import pytest
 
-from playhead.proxy.transports.base import UpstreamRequest
 from playhead.schemas.exchange import Request
-from playhead.session.dotenv import Dotenv, DotenvRouter, find_dotenv
-from playhead.session.environment import urls_in_dotenv
+from playhead.session.dotenv import Dotenv, DotenvTransport, find_dotenv
+from playhead.session.environment import find_dotenv_urls
+from support.calls import new_call
 
 URL = {"OPENAI_BASE_URL": "http://a/v1"}
 
@@ -23,7 +23,7 @@ URL = {"OPENAI_BASE_URL": "http://a/v1"}
     ],
 )
 def test_the_files_url_is_followed_unless_another_beats_it(in_file, environment, moved, followed):
-    assert urls_in_dotenv(in_file, environment, ["S"], moved) == followed
+    assert find_dotenv_urls(in_file, environment, ["S"], moved) == followed
 
 
 @pytest.mark.parametrize(
@@ -37,12 +37,12 @@ def test_the_files_url_is_followed_unless_another_beats_it(in_file, environment,
 )
 def test_a_key_is_never_sent_to_a_guessed_host(upstream, url, key, sent):
     class Source(list):
-        async def answer(self, call):
+        async def send(self, call):
             self.append(call)
 
     source, request = Source(), Request("POST", "/chat/completions", (("authorization", f"Bearer {key}"),))
-    checked = DotenvRouter(source, Dotenv(values={"DEEPSEEK_API_KEY": "from-file"}), {}, {"openai"}, ())
-    answer = asyncio.run(checked.answer(UpstreamRequest(upstream, url, request)))
+    checked = DotenvTransport(source, Dotenv(values={"DEEPSEEK_API_KEY": "from-file"}), {}, {"openai"}, ())
+    answer = asyncio.run(checked.send(new_call(upstream, request, url)))
     assert bool(source) == sent
     assert sent or b"--upstream openai=URL" in asyncio.run(answer.read())[0]
 
@@ -92,15 +92,15 @@ PAIR = f"OPENAI_BASE_URL={OWN}\nOPENAI_API_KEY=the-key"
 )
 def test_a_key_goes_to_the_url_that_its_file_has_or_nowhere(tmp_path, files, exported, destination):
     class Source(list):
-        async def answer(self, call):
-            self.append(call.url)
+        async def send(self, call):
+            self.append(call.outgoing.url)
 
     (tmp_path / "config").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     dotenv, source = find_dotenv(["node", "--env-file=config/keys", "agent.js"], tmp_path), Source()
     request = Request("POST", "/chat/completions", (("authorization", "Bearer the-key"),))
-    asyncio.run(DotenvRouter(source, dotenv, exported, (), ()).answer(UpstreamRequest("openai", USUAL, request)))
+    asyncio.run(DotenvTransport(source, dotenv, exported, (), ()).send(new_call("openai", request, USUAL)))
     assert source == ([destination] if destination else [])
 
 
