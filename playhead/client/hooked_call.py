@@ -24,7 +24,7 @@ from playhead.client.reporter import OpenToolCall, Reporter, in_background, loop
 from playhead.client.values.decode import UnrestorableError, restore
 from playhead.client.values.encode import Recipe, keep
 from playhead.client.values.exceptions import STAND_IN, keep_exception, restore_exception
-from playhead.journal.environment import in_environment
+from playhead.journal.environment import secrets_in_environment
 from playhead.schemas import headers as own_headers
 
 log = logging.getLogger("playhead")
@@ -71,7 +71,7 @@ _LOOK_SECONDS = 0.05
 
 @functools.lru_cache(16)
 def _reporter(url: str, is_replay: bool) -> Reporter:
-    return Reporter(url, is_replay, lambda: list(in_environment(os.environ.copy())))
+    return Reporter(url, is_replay, lambda: list(secrets_in_environment(os.environ.copy())))
 
 
 def announce(name: str) -> None:

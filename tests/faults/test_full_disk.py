@@ -10,7 +10,7 @@ import pytest
 
 from playhead.config.home import Home
 from playhead.journal import folder as reserve
-from playhead.journal.folder import DiskReserve
+from playhead.journal.disk import DiskReserve
 from support.builders import exchange, recording_of, save_tape
 from support.http import wait_for
 from support.provider import completion, question, says

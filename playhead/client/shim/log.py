@@ -13,7 +13,7 @@ from playhead.client import reporter as link
 from playhead.client.reporter import OpenToolCall, Reporter
 from playhead.client.shim.pipes import LineRefusedError, warn
 from playhead.journal import credentials
-from playhead.journal.environment import in_environment
+from playhead.journal.environment import secrets_in_environment
 from playhead.schemas import headers as own_headers
 from playhead.schemas.exchange import new_id
 from playhead.wire import mcp
@@ -42,7 +42,7 @@ def _secrets_of(command: Sequence[str]) -> list[str]:
         word[start:end] for before, word in pairs for start, end in credentials.secret_spans_in_argument(before, word)
     )
     in_urls = (secret for word in command if "://" in word for secret in credentials.secrets_in_url(word))
-    return [*in_environment(os.environ), *in_flags, *in_urls]
+    return [*secrets_in_environment(os.environ), *in_flags, *in_urls]
 
 
 def reporter_of(command: Sequence[str], url: str, is_replay: bool) -> Reporter:
@@ -103,15 +103,15 @@ class _InJournal:
         self._journal = JournalWriter(home, self._config.journal.max_bytes)
 
     def begin(self, line: bytes) -> ExchangeCloser:
-        from playhead.journal.capture import Capture, end_line, line_request
+        from playhead.journal.capture import Capture, close_stdio_call, stdio_request
         from playhead.schemas.exchange import Exchange, now
 
         if len(line) > (limit := self._config.proxy.max_body_bytes):
             raise ValueError("a line is over max_body_mb")
         capture = Capture(self._journal, self._scrubber, new_id(), limit)
-        request = line_request(self._session, line)
+        request = stdio_request(self._session, line)
         capture.open(Exchange(capture.id, now(), self._name, "", request, rules=self._config.rules))
-        return lambda lines, is_left=False, exit_code=None: end_line(capture, lines, is_left, exit_code)
+        return lambda lines, is_left=False, exit_code=None: close_stdio_call(capture, lines, is_left, exit_code)
 
 
 @dataclass(eq=False)
