@@ -1,4 +1,5 @@
-"""What runs on the agent's side, and must never break it: the tool hook, labels, events and the MCP shim.
+"""Code that runs on the agent's side: the tool hook, labels, gates, handoffs and the MCP shim.
 
-What the agent imports from here needs only the standard library. The shim is a process of its own, and may use more.
+None of it may break the agent. What the agent imports uses only the standard library. The shim is a process of its
+own, and may use more.
 """

@@ -1,13 +1,18 @@
-"""What a hooked function raises when Playhead does not let it run."""
+"""The exceptions that a hooked function raises when Playhead does not let it run."""
 
 
 class ReplayError(RuntimeError):
-    """A replay has nothing to give for a hooked call, and the function was not run."""
+    """A replay has no result to give for a call of a hooked function, so the function did not run.
+
+    The call may be missing from the recording, its recorded result may be impossible to restore, or the replay's proxy
+    may be unreachable. Reading an attribute of a replayed exception also raises this if that attribute could not be
+    recorded.
+    """
 
     __module__ = "playhead"
 
 
 class RunStoppedError(RuntimeError):
-    """A person has stopped the run, or it has met a limit, and the function was not run."""
+    """A person has stopped the run, or it has reached a limit, so a hooked function did not run."""
 
     __module__ = "playhead"

@@ -1,4 +1,4 @@
-"""`playhead.check` and `playhead.handoff`: what an agent's own code has to say of its run."""
+"""`playhead.check` and `playhead.handoff`, with which an agent's own code reports on its run."""
 
 import logging
 
@@ -6,53 +6,71 @@ from playhead.client.address import proxy_url
 
 log = logging.getLogger("playhead")
 
-_SECONDS = 2.0
-_LONGEST_NAME, _LONGEST_TEXT = 200, 50_000
+_TIMEOUT_SECONDS = 2.0
+_MAX_NAME_LENGTH = 200
+_MAX_TEXT_LENGTH = 50_000  # The proxy shortens it further, after it has removed credentials.
 
 
 def check(name: str, ok: object, evidence: object = "", *, run: str | None = None, step: str | None = None) -> bool:
-    """Reports whether a check that the agent made on its own work passed, and returns `ok` as a bool.
+    """Report the result of a gate, which is a check that the agent makes of its own work. Returns `ok` as a bool.
 
-    It does nothing unless PLAYHEAD_URL is set, as `playhead run` sets it, and a failure only logs. Through `serve`,
-    name the run by its label, or the step by the x-playhead-step header of the reply that was checked.
+    It reports nothing unless `PLAYHEAD_URL` is set, which `playhead run` and `playhead replay` do. A proxy that is down
+    costs at most two seconds and a warning. Playhead keeps 10,000 characters of `evidence`, half from each end.
+
+    A later pass of a gate makes up for its earlier failures, so a gate that judges separate items needs a `name` for
+    each.
+
+    With `playhead serve`, say which run is meant in one of three ways: pass its label as `run`, end `PLAYHEAD_URL` in
+    `/r/ID`, or pass as `step` the `x-playhead-step` header of the response that you checked. Otherwise the result
+    counts only towards the gate's pass rate. Without `step`, the result is about the run's latest model call.
     """
     passed = bool(ok)
-    if url := proxy_url():
-        try:
-            fields = {"name": str(name)[:_LONGEST_NAME], "ok": passed, "evidence": _as_text(evidence), "step": step}
-            _post(url, "checks", run, fields)
-        except Exception as error:
-            log.warning("playhead: the check '%s' was not recorded: %s", name, error)
+    if not proxy_url():
+        return passed
+    try:
+        fields = {"name": str(name)[:_MAX_NAME_LENGTH], "ok": passed, "evidence": _to_text(evidence), "step": step}
+        _post("checks", run, fields)
+    except Exception as error:
+        log.warning("playhead: the check '%s' was not recorded: %s", name, error)
     return passed
 
 
 def handoff(reason: object, *, run: str | None = None, step: str | None = None) -> bool:
-    """Marks the run as needing a person, and has the webhook told. It does not stop the run.
+    """Mark the run as needing a person, and have Playhead call the webhook. This does not stop the run.
 
-    Returns whether Playhead took it. It does nothing unless PLAYHEAD_URL is set, and a failure only logs. Through
-    `serve`, name the run by its label, or a step of it by the x-playhead-step header of a reply.
+    Returns whether Playhead accepted the handoff. It does nothing unless `PLAYHEAD_URL` is set, and a failure only logs
+    a warning. `run` and `step` say which run is meant, as they do for `playhead.check`.
     """
-    if not (url := proxy_url()):
+    if not proxy_url():
         return False
     try:
-        _post(url, "handoffs", run, {"reason": _as_text(reason).strip() or "the agent gave no reason", "step": step})
+        _post("handoffs", run, {"reason": _to_text(reason).strip() or "the agent gave no reason", "step": step})
     except Exception as error:
         log.warning("playhead: the handoff was not recorded, so nobody is told: %s", error)
         return False
     return True
 
 
-def _as_text(said: object) -> str:
-    if isinstance(said, BaseException):
-        said = f"{type(said).__name__}: {said}"
-    text, half = "" if said is None else str(said), _LONGEST_TEXT // 2
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}\n…\n{text[-half:]}"
+def _to_text(value: object) -> str:
+    """Turn any value into text, and cut the middle out of a long one."""
+    if value is None:
+        return ""
+    text = str(value)
+    if isinstance(value, BaseException):
+        text = f"{type(value).__name__}: {text}"
+    if len(text) <= _MAX_TEXT_LENGTH:
+        return text
+    half = _MAX_TEXT_LENGTH // 2
+    return f"{text[:half]}\n…\n{text[-half:]}"
 
 
-def _post(url: str, route: str, run: str | None, fields: dict[str, object]) -> None:
-    """Outside Playhead nothing gets here, and so nothing pays for these imports."""
+def _post(route: str, run: str | None, fields: dict[str, object]) -> None:
+    # These imports are late so that an agent outside Playhead does not pay for them.
     import json
 
-    from playhead.client.reporter import tell
+    from playhead.client.reporter import post_once
 
-    tell(url, _SECONDS, route, json.dumps(fields).encode(), {"x-playhead-run": str(run)} if run else {})
+    headers = {}
+    if run:
+        headers["x-playhead-run"] = str(run)
+    post_once(proxy_url(), _TIMEOUT_SECONDS, route, json.dumps(fields).encode(), headers)

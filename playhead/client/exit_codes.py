@@ -1,6 +1,3 @@
-"""Exit codes in the one form in which they are recorded."""
+from playhead.client.shim.pipes import shell_exit_code as as_in_a_shell  # TEMP-ALIAS
 
-
-def as_in_a_shell(returncode: int) -> int:
-    """After signal N, `subprocess` gives -N, and a shell 128 + N."""
-    return returncode if returncode >= 0 else 128 - returncode
+__all__ = ["as_in_a_shell"]

@@ -1,9 +1,10 @@
-"""`playhead.labels`."""
+"""`playhead.labels`, which builds the headers that label an agent's calls."""
 
 from collections.abc import Mapping
 from urllib.parse import quote
 
-_LONGEST_RUN, _LONGEST_REASON = 200, 1000
+_MAX_RUN_LENGTH = 200
+_MAX_REASON_LENGTH = 1000
 
 
 def labels(
@@ -13,32 +14,54 @@ def labels(
     tags: Mapping[str, object] | None = None,
     reason: str | None = None,
 ) -> dict[str, str]:
-    """The headers that label an SDK client's calls, as in `OpenAI(default_headers=playhead.labels(run=ticket))`.
+    """Build the headers that label an SDK client's calls, as in `OpenAI(default_headers=playhead.labels(run=ticket))`.
 
-    `reason` says why the agent chose the model of a call.
+    - `run` is the id of the run that the calls belong to. It has 1 to 200 printable characters, and cannot be `last` or
+      only dots. Any other raises `ValueError`.
+    - `module` is the part of your agent that makes the calls.
+    - `tags` are names and values by which you can filter runs and route calls.
+    - `reason` says why the agent chose this model. Its first 1,000 characters are kept.
+
+    If a header cannot hold some of the text, all of it is percent-encoded, and `x-playhead-encoding: percent` says so.
     """
-    name = None if run is None else str(run)
-    if name is not None and (
-        name == "last" or len(name) > _LONGEST_RUN or not (name.isprintable() and name.strip("."))
-    ):
-        raise ValueError(f"a run's id is 1 to {_LONGEST_RUN} printable characters, other than 'last' or only dots")
-    pairs = [(str(key), str(value)) for key, value in (tags or {}).items()]
-    named = {"x-playhead-run": name or "", "x-playhead-module": str(module or "")}
-    named["x-playhead-reason"] = str(reason or "")[:_LONGEST_REASON]
-    is_plain = all(map(_fits, named.values())) and all(
-        _fits(key) and _fits(value) and "=" not in key and "," not in key + value for key, value in pairs
-    )
-
-    def spelled(text: str) -> str:
-        return text if is_plain else quote(text, safe="", errors="replace")
-
-    headers = {header: spelled(text) for header, text in named.items()} | {
-        "x-playhead-tags": ",".join(f"{spelled(key)}={spelled(value)}" for key, value in pairs),
-        "x-playhead-encoding": "" if is_plain else "percent",
+    texts = {
+        "x-playhead-run": _format_run_id(run),
+        "x-playhead-module": str(module or ""),
+        "x-playhead-reason": str(reason or "")[:_MAX_REASON_LENGTH],
     }
-    return {header: text for header, text in headers.items() if text}
+    tag_pairs = [(str(key), str(value)) for key, value in (tags or {}).items()]
+
+    needs_encoding = not all(map(_fits_in_header, texts.values())) or not all(map(_fits_in_tag_list, tag_pairs))
+    if needs_encoding:
+        texts = {header: _percent_encode(text) for header, text in texts.items()}
+        tag_pairs = [(_percent_encode(key), _percent_encode(value)) for key, value in tag_pairs]
+
+    texts["x-playhead-tags"] = ",".join(f"{key}={value}" for key, value in tag_pairs)
+    if needs_encoding:
+        texts["x-playhead-encoding"] = "percent"
+    return {header: text for header, text in texts.items() if text}
 
 
-def _fits(text: str) -> bool:
-    """HTTP clients refuse most else in a header. A '%' would be misread beside other labels that are encoded."""
+def _format_run_id(run: object | None) -> str:
+    if run is None:
+        return ""
+    run_id = str(run)
+    is_valid = run_id.strip(".") and run_id.isprintable() and len(run_id) <= _MAX_RUN_LENGTH
+    if not is_valid or run_id == "last":
+        raise ValueError(f"a run's id is 1 to {_MAX_RUN_LENGTH} printable characters, other than 'last' or only dots")
+    return run_id
+
+
+def _fits_in_header(text: str) -> bool:
+    """HTTP clients reject most other text. A "%" would be misread if other labels of the same call are encoded."""
     return text.isascii() and text.isprintable() and text == text.strip() and "%" not in text
+
+
+def _fits_in_tag_list(pair: tuple[str, str]) -> bool:
+    key, value = pair
+    has_separator = "=" in key or "," in key + value
+    return _fits_in_header(key) and _fits_in_header(value) and not has_separator
+
+
+def _percent_encode(text: str) -> str:
+    return quote(text, safe="", errors="replace")

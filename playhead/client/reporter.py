@@ -1,152 +1,64 @@
-"""Tells a proxy of tool calls as they begin and end. The hook and the stdio shim both go through this.
+"""Tells the proxy about tool calls as they begin and end. Both the hook and the MCP shim use this.
 
-One request to the proxy's own routes. It goes past any HTTP_PROXY, and past whatever instruments HTTP libraries.
-
-Waits without blocking the event loop that runs in this thread, be it asyncio's or trio's. It imports neither.
+It uses `http.client` directly, which bypasses any `HTTP_PROXY` and whatever instruments the agent's HTTP libraries.
 """
 
 import contextlib
-import functools
 import http.client
 import json
 import os
 import selectors
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 from urllib.parse import urlsplit
 
 from playhead.schemas import headers as own_headers
 
-
-def loop_library() -> Any:
-    """The module of the loop that runs in this thread, or None."""
-    with contextlib.suppress(KeyError, RuntimeError):
-        sys.modules["asyncio"].get_running_loop()
-        return sys.modules["asyncio"]
-    with contextlib.suppress(KeyError, RuntimeError):
-        sys.modules["trio"].lowlevel.current_task()
-        return sys.modules["trio"]
-    return None
-
-
-def thread_and_task() -> str:
-    """Tells this line of execution from those that may run beside it."""
-    task = None
-    if library := loop_library():
-        task = library.current_task() if library.__name__ == "asyncio" else library.lowlevel.current_task()
-    return f"{os.getpid():x}-{threading.get_native_id():x}-{id(task):x}"
-
-
-@functools.lru_cache(64)
-def _worker_of(process: int, thread: int) -> ThreadPoolExecutor:
-    """One for each loop, so that its tasks reach the proxy, and go on, in the order in which they came."""
-    return ThreadPoolExecutor(1, "playhead")
-
-
-def in_background(work: Callable[[], object]) -> "Future[object]":
-    try:
-        return _worker_of(os.getpid(), threading.get_ident()).submit(work)
-    except RuntimeError:  # no thread can start once the interpreter is shutting down
-        done: Future[object] = Future()
-        done.set_result(work())
-        return done
-
-
-async def wait_for(work: "Future[object]") -> None:
-    """If the waiting task is cancelled, the work goes on."""
-    library = loop_library()
-    if library is None:
-        work.result()
-    elif library.__name__ == "asyncio":
-        await library.shield(library.wrap_future(work))
-    else:
-        await library.to_thread.run_sync(work.result, abandon_on_cancel=True)
-
-
-class ProxyConnection:
-    """`seconds` bounds each wait for the proxy."""
-
-    def __init__(self, url: str, seconds: float | None) -> None:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise ValueError("PLAYHEAD_URL is not a URL. Set it like http://127.0.0.1:7410")
-        connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        self._connection = connect(parts.hostname, parts.port, timeout=seconds)
-        self._root = f"{parts.path.rstrip('/')}/_playhead/"
-
-    def connect(self) -> None:
-        self._connection.connect()
-
-    def post(self, route: str, body: bytes, headers: Mapping[str, str] | None = None) -> http.client.HTTPResponse:
-        given = {"content-type": "application/json", own_headers.TOKEN: os.environ.get("PLAYHEAD_TOKEN", "").strip()}
-        sent = {name: value.encode() for name, value in {**given, **(headers or {})}.items() if value}
-        with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # a refusal may come before the body is sent
-            self._connection.request("POST", self._root + route, body, sent)
-        return self._connection.getresponse()
-
-    def interrupt(self) -> None:
-        """Ends a wait in another thread."""
-        with contextlib.suppress(OSError):
-            if sock := self._connection.sock:
-                sock.shutdown(socket.SHUT_RDWR)
-
-    def close(self) -> None:
-        self._connection.close()
-
-
-def refusal(response: http.client.HTTPResponse) -> ValueError:
-    said = response.read(1000).decode("utf-8", "replace")
-    with contextlib.suppress(ValueError, KeyError, TypeError):
-        said = json.loads(said)["error"]["message"].removeprefix("playhead: ")
-    return ValueError(f"{response.status}, {said}")
-
-
-def tell(url: str, seconds: float, route: str, body: bytes, headers: Mapping[str, str] | None = None) -> None:
-    with contextlib.closing(ProxyConnection(url, seconds)) as link:
-        if (response := link.post(route, body, headers)).status != 204:
-            raise refusal(response)
-
-
-_SECONDS = 5.0
+_TIMEOUT_SECONDS = 5.0
 _PAUSE_SECONDS = 30.0
-_MOST_HELD = 32  # an agent may have thousands of calls open, and needs its file descriptors itself
-_LONGEST_SECRETS = 30_000
+_MAX_HELD_CONNECTIONS = 32  # An agent may have thousands of calls open, and needs its file descriptors itself.
+_MAX_SECRETS_HEADER_LENGTH = 30_000
 
 
 class Reporter:
-    """`secrets` gives the credentials that this process knows. The proxy scrubs, since results go on to the model."""
+    """Reports tool calls to one proxy.
 
-    def __init__(self, url: str, is_replay: bool, secrets: Callable[[], Iterable[str]]) -> None:
-        self._url = url
+    For up to 32 calls at once it holds the first connection open, so that the proxy sees at once if this process dies.
+
+    `get_secrets` returns the credentials that this process knows. They are named to the proxy instead of being removed
+    here, because a tool's result goes on to the model, and the proxy must remove them from that request too.
+    """
+
+    def __init__(self, url: str, is_replay: bool, get_secrets: Callable[[], Iterable[str]]) -> None:
         self.is_replay = is_replay
-        self._secrets = secrets
-        self._holds = threading.Semaphore(_MOST_HELD)
+        self._url = url
+        self._get_secrets = get_secrets
+        self._hold_slots = threading.Semaphore(_MAX_HELD_CONNECTIONS)
         self._paused_until = 0.0
 
     def begin(self, route: str, body: bytes, headers: Mapping[str, str]) -> "OpenToolCall":
-        connection = ProxyConnection(self._url, None if self.is_replay else _SECONDS)
-        begun = OpenToolCall(self, connection, self._holds if self._holds.acquire(blocking=False) else None)
-        sent = {**headers, **self._secrets_in(body)} | ({own_headers.HOLD: "1"} if begun.is_held else {})
+        """Post a call before it runs. The proxy's response says whether to run it."""
+        timeout = None if self.is_replay else _TIMEOUT_SECONDS  # A replay must not give up and run the tool.
+        call = OpenToolCall(self, ProxyConnection(self._url, timeout), self._hold_slots)
         try:
-            with self._unless_stalled():
-                begun.take(connection.post(route, body, sent))
+            all_headers = {**headers, **self._secrets_header(body)}
+            with self._pausing_after_timeout():
+                call.send(route, body, all_headers)
         except BaseException:
-            begun.close()
+            call.close()
             raise
-        return begun
+        return call
 
-    def tell(self, route: str, body: bytes) -> None:
-        with self._unless_stalled():
-            tell(self._url, _SECONDS, route, body, self._secrets_in(body))
+    def post(self, route: str, body: bytes) -> None:
+        """Post something that needs no answer, on a connection of its own."""
+        with self._pausing_after_timeout():
+            post_once(self._url, _TIMEOUT_SECONDS, route, body, self._secrets_header(body))
 
     @contextlib.contextmanager
-    def _unless_stalled(self) -> Iterator[None]:
-        """A proxy that hangs costs one wait, and not one for each call."""
+    def _pausing_after_timeout(self) -> Iterator[None]:
+        """Fail at once for a while after a timeout, so that a proxy that hangs does not delay every call."""
         if time.monotonic() < self._paused_until and not self.is_replay:
             raise TimeoutError("the proxy has stopped answering")
         try:
@@ -155,50 +67,121 @@ class Reporter:
             self._paused_until = time.monotonic() + _PAUSE_SECONDS
             raise
 
-    def _secrets_in(self, body: bytes) -> dict[str, str]:
-        """Only those that the proxy is about to see anyway."""
-        spellings = (
-            (one, json.dumps(one, ensure_ascii=flag)[1:-1]) for one in self._secrets() for flag in (True, False)
-        )
-        found = sorted({one for one, spelled in spellings if one and spelled.encode(errors="replace") in body}, key=len)
-        while len(listed := json.dumps(found)) > _LONGEST_SECRETS:
-            found.pop()
-        return {own_headers.SECRETS: listed} if found else {}
+    def _secrets_header(self, body: bytes) -> dict[str, str]:
+        """Name only the credentials that are in the body, which the proxy is about to see anyway."""
+        secrets = sorted({secret for secret in self._get_secrets() if _occurs_in_json(secret, body)}, key=len)
+        while len(json.dumps(secrets)) > _MAX_SECRETS_HEADER_LENGTH:
+            secrets.pop()
+        if not secrets:
+            return {}
+        return {own_headers.SECRETS: json.dumps(secrets)}
+
+
+def _occurs_in_json(text: str, document: bytes) -> bool:
+    if not text:
+        return False
+    spellings = (json.dumps(text, ensure_ascii=True), json.dumps(text, ensure_ascii=False))
+    return any(spelling[1:-1].encode(errors="replace") in document for spelling in spellings)
 
 
 class OpenToolCall:
-    """A call that the proxy was told of. While its connection is held, the proxy sees at once if this process dies."""
+    """A tool call that the proxy was told about, and that has not ended."""
 
     response: http.client.HTTPResponse
+    """The proxy's response. 202 means to run the tool and report its outcome. 200 carries a recorded outcome."""
 
-    def __init__(self, reporter: Reporter, connection: ProxyConnection, hold: threading.Semaphore | None) -> None:
+    def __init__(self, reporter: Reporter, connection: "ProxyConnection", hold_slots: threading.Semaphore) -> None:
         self.step = ""
-        self.is_held = hold is not None
         self._reporter = reporter
         self._connection = connection
-        self._holds = [hold] if hold else []
+        # A list, because popping from it releases the slot exactly once even if two threads close the call.
+        self._held_slots: list[threading.Semaphore] = []
+        if hold_slots.acquire(blocking=False):
+            self._held_slots.append(hold_slots)
 
-    def take(self, response: http.client.HTTPResponse) -> None:
-        self.response, self.step = response, response.getheader(own_headers.STEP) or ""
-        if response.status == 202 and not self.is_held and not self._reporter.is_replay:
+    def send(self, route: str, body: bytes, headers: Mapping[str, str]) -> None:
+        """Post the call, and read the head of the response."""
+        is_held = bool(self._held_slots)
+        if is_held:
+            headers = {**headers, own_headers.HOLD: "1"}
+        self.response = self._connection.post(route, body, headers)
+        self.step = self.response.getheader(own_headers.STEP, "")
+        if self.response.status == 202 and not is_held and not self._reporter.is_replay:
             self._connection.close()
 
-    def end(self, body: bytes, is_left: bool = False, exit_code: int | None = None) -> None:
-        """It `is_left` if its caller gave up on it. `exit_code` is that of a server which ended before it answered."""
-        query = "?left=1" if is_left else "" if exit_code is None else f"?exit={exit_code}"
-        with contextlib.closing(self):
-            self._reporter.tell(f"tools/{self.step}{query}", body)
+    def end(self, body: bytes, is_abandoned: bool = False, exit_code: int | None = None) -> None:
+        """Report the outcome.
 
-    def has_news(self, seconds: float | None) -> bool:
-        """Whether, within that time, more of the reply has come or it has broken off."""
+        The call `is_abandoned` if its caller gave up on it. `exit_code` is set if its server exited before answering.
+        """
+        route = f"tools/{self.step}"
+        if is_abandoned:
+            route += "?left=1"
+        elif exit_code is not None:
+            route += f"?exit={exit_code}"
+        with contextlib.closing(self):
+            self._reporter.post(route, body)
+
+    def wait_readable(self, seconds: float | None) -> bool:
+        """Wait until more of the response arrives or it breaks off. Return False if the time runs out first."""
         with selectors.DefaultSelector() as selector:
             selector.register(self.response, selectors.EVENT_READ)
             return bool(selector.select(seconds))
 
     def interrupt(self) -> None:
+        """End another thread's wait for the response."""
         self._connection.interrupt()
 
     def close(self) -> None:
         self._connection.close()
         with contextlib.suppress(IndexError):
-            self._holds.pop().release()
+            self._held_slots.pop().release()
+
+
+class ProxyConnection:
+    """One connection to the proxy's own routes, under `/_playhead/`. `timeout` bounds each wait, in seconds."""
+
+    def __init__(self, url: str, timeout: float | None) -> None:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError("PLAYHEAD_URL is not a URL. Set it like http://127.0.0.1:7410")
+        connection_class = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+        self._connection = connection_class(parts.hostname, parts.port, timeout=timeout)
+        self._root = f"{parts.path.rstrip('/')}/_playhead/"
+
+    def connect(self) -> None:
+        self._connection.connect()
+
+    def post(self, route: str, body: bytes, headers: Mapping[str, str]) -> http.client.HTTPResponse:
+        """Post JSON. Headers with an empty value are left out."""
+        token = os.environ.get("PLAYHEAD_TOKEN", "").strip()
+        all_headers = {"content-type": "application/json", own_headers.TOKEN: token, **headers}
+        encoded_headers = {name: value.encode() for name, value in all_headers.items() if value}
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # It may refuse before the body is sent.
+            self._connection.request("POST", self._root + route, body, encoded_headers)
+        return self._connection.getresponse()
+
+    def interrupt(self) -> None:
+        """End another thread's wait on this connection."""
+        with contextlib.suppress(OSError):
+            if sock := self._connection.sock:
+                sock.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+def post_once(url: str, timeout: float, route: str, body: bytes, headers: Mapping[str, str]) -> None:
+    """Post on a new connection, and raise unless the proxy answers 204."""
+    with contextlib.closing(ProxyConnection(url, timeout)) as connection:
+        response = connection.post(route, body, headers)
+        if response.status != 204:
+            raise refusal_error(response)
+
+
+def refusal_error(response: http.client.HTTPResponse) -> ValueError:
+    """Build an error with the status and the message of a response that refuses a request."""
+    message = response.read(1000).decode("utf-8", "replace")
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        message = json.loads(message)["error"]["message"].removeprefix("playhead: ")
+    return ValueError(f"{response.status}, {message}")

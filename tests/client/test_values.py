@@ -15,9 +15,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from playhead.client.values.decode import UnrestorableError, restore
-from playhead.client.values.encode import keep
-from playhead.client.values.exceptions import keep_exception, restore_exception
+from playhead.client.values.decode import UnrestorableError, restore_value
+from playhead.client.values.encode import encode_value
+from playhead.client.values.exceptions import encode_exception, restore_exception
 
 T = TypeVar("T")
 Point = namedtuple("Point", "x y")
@@ -64,9 +64,9 @@ class Site(pydantic.BaseModel):
 
 
 def again(value):
-    plain, recipe, lost = keep(value)
+    plain, recipe, lost = encode_value(value)
     assert lost is None
-    return restore(*json.loads(json.dumps([plain, recipe], allow_nan=False)))
+    return restore_value(*json.loads(json.dumps([plain, recipe], allow_nan=False)))
 
 
 SCALARS = st.one_of(
@@ -117,14 +117,14 @@ def test_a_model_that_its_own_json_would_change_is_not_kept():
     class Login(pydantic.BaseModel):
         word: pydantic.SecretStr
 
-    kept = keep(Login(word="open sesame"))
-    assert ("SecretStr" in kept.lost, "sesame" in repr(kept)) == (True, False)
+    kept = encode_value(Login(word="open sesame"))
+    assert ("SecretStr" in kept.lost.description, "sesame" in repr(kept)) == (True, False)
     assert again(Site(url="https://example.com")).model_fields_set == {"url"}
 
 
 def test_a_generic_model_that_only_the_tool_names_is_made_of_its_origin():
-    plain, recipe, _ = keep(Page[int](items=[1]))
-    made = restore(plain, recipe | {"class": f"{__name__}:Page[Unseen]"})
+    plain, recipe, _ = encode_value(Page[int](items=[1]))
+    made = restore_value(plain, recipe | {"class": f"{__name__}:Page[Unseen]"})
     assert (isinstance(made, Page), repr(made)) == (True, "Page[Unseen](items=[1])")
 
 
@@ -133,7 +133,7 @@ def test_json_has_no_recipe_and_a_local_class_is_found():
     class Local:
         a: int
 
-    assert keep({"a": [1, None, "é"]}) == ({"a": [1, None, "é"]}, None, None)
+    assert encode_value({"a": [1, None, "é"]}) == ({"a": [1, None, "é"]}, None, None)
     assert again(Local(1)) == Local(1)
 
 
@@ -141,11 +141,11 @@ def test_what_cannot_be_kept_is_named_and_never_made_up():
     graph = [[] for _ in range(30)]
     for node in graph:
         node += graph
-    assert "holds itself" in keep(graph).lost
-    plain, recipe, lost = keep({"rows": [object()]})
-    assert (plain, "of type object" in lost) == ({"rows": ["<object>"]}, True)
+    assert "holds itself" in encode_value(graph).lost.description
+    plain, recipe, lost = encode_value({"rows": [object()]})
+    assert (plain, "of type object" in lost.description) == ({"rows": ["<object>"]}, True)
     with pytest.raises(UnrestorableError, match="it held a value of type object, which is not JSON"):
-        restore(plain, recipe)
+        restore_value(plain, recipe)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_what_cannot_be_kept_is_named_and_never_made_up():
 )
 def test_a_tape_makes_only_dataclasses_that_are_loaded_and_still_fit(plain, name, said):
     with pytest.raises(UnrestorableError, match=said):
-        restore(plain, {"type": "dataclass", "class": name})
+        restore_value(plain, {"type": "dataclass", "class": name})
     assert "this" not in sys.modules
 
 
@@ -181,7 +181,7 @@ def refuse(why):
 
 
 def raised_again(error):
-    return restore_exception(*json.loads(json.dumps(keep_exception(error))), refuse)
+    return restore_exception(*json.loads(json.dumps(encode_exception(error))), refuse)
 
 
 @pytest.mark.parametrize(

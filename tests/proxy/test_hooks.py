@@ -213,7 +213,7 @@ def test_many_open_calls_hold_few_connections_and_are_all_recorded(recording):
 
 
 def test_a_proxy_that_hangs_is_waited_for_once(monkeypatch):
-    monkeypatch.setattr("playhead.client.reporter._SECONDS", 0.05)
+    monkeypatch.setattr("playhead.client.reporter._TIMEOUT_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("PLAYHEAD_URL", f"http://127.0.0.1:{silent.getsockname()[1]}/r/hangs")
         assert [playhead.tool(len)("Rome") for _ in range(3)] == [4] * 3

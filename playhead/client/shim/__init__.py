@@ -1,8 +1,5 @@
-"""`playhead mcp`, which stands in for an MCP server over stdio.
+"""`playhead mcp`, the shim that sits between an MCP client and a server that speaks over stdio.
 
-`hosts` finds out what it is under. In a replay `taped` answers the client, and `forked` starts the server once that
-goes live. Otherwise `live` runs the server. A `conversation` sorts a server's lines into exchanges, and one of the
-`books` writes those down.
-
-The client is waiting, so `live` starts the server first, and only then imports what records.
+`hosts.py` finds the `playhead run` or `playhead replay` that the shim is under. In a replay, `replay.py` answers the
+client from the recording. Otherwise `live.py` runs the real server, and `log.py` records the lines that pass.
 """

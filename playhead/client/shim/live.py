@@ -1,6 +1,7 @@
-"""Runs the real server, and passes every line on as it is.
+"""Runs the real MCP server, and passes every line between it and the client unchanged.
 
-Whatever befalls the recording, the lines still pass. Only a stopped run's calls are held back.
+If recording fails, the lines still pass. Only the calls of a stopped run are held back. The client is waiting, so this
+module starts the server first, and only then imports the code that records.
 """
 
 import contextlib
@@ -10,97 +11,148 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, TYPE_CHECKING
 
-from playhead.client.exit_codes import as_in_a_shell
-from playhead.client.shim.pipes import LineRefusedError, lines_of, warn, write_all
+from playhead.client.shim.pipes import STDIN, STDOUT, LineRefusedError, iter_lines, shell_exit_code, warn, write_all
 
 if TYPE_CHECKING:
     from playhead.client.shim.log import RpcMatcher
 
-_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
-_ENDING = (signal.SIGINT, signal.SIGTERM)
-_LAST_WORDS_SECONDS = 0.5
+_FORWARDED_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_DRAIN_SECONDS = 0.5
 _PR_SET_PDEATHSIG = 1
 
 
-class _Recording:
+def relay_to_server(name: str, command: Sequence[str], proxy_url: str | None) -> int:
+    """Run and record the server until it exits. Return its exit code, which is negative after a signal."""
+    return _LiveRelay(name).run(command, proxy_url)
+
+
+class _LiveRelay:
+    """Passes lines both ways, with a thread for each direction, and records each line before passing it on."""
+
     def __init__(self, name: str) -> None:
-        self.client_left = False
         self._name = name
-        self._conversation: RpcMatcher | None = None
-        self._mutex = threading.Lock()
-        self._stdout = threading.Lock()
+        self._server: subprocess.Popen[bytes] | None = None
+        self._early_signals: list[int] = []  # those that arrived before the server had started
+        self._client_left = False
+        self._stdout_mutex = threading.Lock()
+
+        self._matcher: RpcMatcher | None = None
+        self._matcher_mutex = threading.Lock()
         self._has_warned = False
 
-    def start(self, command: Sequence[str], url: str | None) -> None:
-        try:
-            from playhead.client.shim.log import RpcMatcher, open_book
+        self._is_forwarding_response = False
+        self._forwarded_responses = 0
 
-            self._conversation = RpcMatcher(open_book(self._name, command, url))
-        except Exception as error:
-            self._warn(error)
+    def run(self, command: Sequence[str], proxy_url: str | None) -> int:
+        self._install_signal_handlers()
+        server = start_server(command)
+        self._server = server
+        for number in self._early_signals:
+            server.send_signal(number)
+        self._start_recording(command, proxy_url)  # The server starts up meanwhile.
 
-    def note(self, what: "Callable[[RpcMatcher], None]") -> None:
-        with self._mutex:
+        threading.Thread(target=self._forward_requests, args=(server.stdin,), daemon=True).start()
+        responses = threading.Thread(target=self._forward_responses, args=(server.stdout,), daemon=True)
+        responses.start()
+        returncode = server.wait()
+        self._drain(responses)
+
+        if self._matcher:
+            with self._recording():
+                self._matcher.close(shell_exit_code(returncode), self._client_left)
+        return returncode
+
+    def _install_signal_handlers(self) -> None:
+        for name in _FORWARDED_SIGNALS:
+            number = getattr(signal, name, None)  # Windows lacks some.
+            if number is not None and signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._forward_signal)
+
+    def _forward_signal(self, number: int, frame: object) -> None:
+        if number in (signal.SIGINT, signal.SIGTERM):
+            self._client_left = True
+        if self._server:
+            self._server.send_signal(number)
+        else:
+            self._early_signals.append(number)
+
+    def _start_recording(self, command: Sequence[str], proxy_url: str | None) -> None:
+        with self._recording():
+            from playhead.client.shim.log import RpcMatcher, open_exchange_log
+
+            self._matcher = RpcMatcher(open_exchange_log(self._name, command, proxy_url))
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
+        """Guard a use of the matcher: one thread at a time, and a failure costs only one warning."""
+        with self._matcher_mutex:
             try:
-                if self._conversation:
-                    what(self._conversation)
+                yield
             except LineRefusedError:
                 raise
             except Exception as error:
-                self._warn(error)
+                if not self._has_warned:
+                    self._has_warned = True
+                    warn(f"the MCP server '{self._name}' works, but is not fully recorded: {error}")
 
-    def write_to_client(self, line: bytes) -> None:
-        with self._stdout:
-            write_all(1, line)
+    def _forward_requests(self, server_stdin: IO[bytes]) -> None:
+        with contextlib.suppress(OSError), server_stdin:
+            for line in iter_lines(STDIN):
+                self._forward_request(line, server_stdin)
+            self._client_left = True
 
-    def _warn(self, error: Exception) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warn(f"the MCP server '{self._name}' works, but is not fully recorded: {error}")
-
-
-def relay(name: str, command: Sequence[str], url: str | None) -> int:
-    """Returns the server's exit code, which is negative after a signal."""
-    recording, started, early = _Recording(name), list[subprocess.Popen[bytes]](), list[int]()
-
-    def pass_on(number: int, _: object) -> None:
-        recording.client_left |= number in _ENDING
-        if started:
-            started[0].send_signal(number)
+    def _forward_request(self, line: bytes, server_stdin: IO[bytes]) -> None:
+        try:
+            if self._matcher and line.strip():
+                with self._recording():
+                    self._matcher.add_client_line(line)
+        except LineRefusedError as refusal:
+            self._write_to_client(refusal.response + b"\n")
         else:
-            early.append(number)
+            write_all(server_stdin.fileno(), line)
 
-    for number in (signal.Signals[name] for name in _PASSED_ON if hasattr(signal, name)):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, pass_on)
-    started.append(server := start_server(command))
-    for waiting in early:
-        server.send_signal(waiting)
-    recording.start(command, url)  # while the server is starting too
-    assert server.stdin
-    assert server.stdout
-    replies = _Replies(server.stdout, recording)
-    threading.Thread(target=_pass_requests, args=(server.stdin, recording), daemon=True).start()
-    replies.start()
-    code = server.wait()
-    replies.finish()
-    recording.note(lambda talk: talk.close(as_in_a_shell(code), recording.client_left))
-    return code
+    def _forward_responses(self, server_stdout: IO[bytes]) -> None:
+        # If the client's pipe breaks, closing this one passes the broken pipe on to the server.
+        with contextlib.suppress(OSError), server_stdout:
+            for line in iter_lines(server_stdout.fileno()):
+                self._is_forwarding_response = True
+                if self._matcher and line.strip():
+                    with self._recording():
+                        self._matcher.add_server_line(line)
+                self._write_to_client(line)
+                self._forwarded_responses += 1
+                self._is_forwarding_response = False
+        self._is_forwarding_response = False
+
+    def _write_to_client(self, line: bytes) -> None:
+        with self._stdout_mutex:
+            write_all(STDOUT, line)
+
+    def _drain(self, responses: threading.Thread) -> None:
+        """Wait for the lines that the server left in the pipe, but not for a child of it that keeps the pipe open."""
+        while responses.is_alive():
+            count_before = self._forwarded_responses
+            responses.join(_DRAIN_SECONDS)
+            if self._forwarded_responses == count_before and not self._is_forwarding_response:
+                return
 
 
 def start_server(command: Sequence[str]) -> "subprocess.Popen[bytes]":
-    if sys.platform == "win32":  # where npx is npx.cmd
+    """Start a server with pipes for stdin and stdout. It keeps this process's environment and stderr."""
+    if sys.platform == "win32":  # There, npx is really npx.cmd.
         import shutil
 
         command = [shutil.which(command[0]) or command[0], *command[1:]]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, preexec_fn=_tie())
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, preexec_fn=_die_with_parent()
+    )
 
 
-def _tie() -> Callable[[], object] | None:
-    """SIGKILL cannot be caught and passed on, but Linux will send it to a child whose parent has died."""
+def _die_with_parent() -> Callable[[], object] | None:
+    """Return a function that asks Linux to kill the server when the shim dies, as SIGKILL cannot be forwarded."""
     if sys.platform == "linux":
         with contextlib.suppress(ImportError, OSError, AttributeError):
             import ctypes
@@ -109,50 +161,14 @@ def _tie() -> Callable[[], object] | None:
     return None
 
 
-def _pass_requests(server: IO[bytes], recording: _Recording) -> None:
-    with contextlib.suppress(OSError), server:
-        for line in lines_of(0):
-            try:
-                if line.strip():
-                    recording.note(lambda talk: talk.sent(line))  # noqa: B023 - it is called at once
-            except LineRefusedError as refusal:
-                recording.write_to_client(refusal.reply + b"\n")
-            else:
-                write_all(server.fileno(), line)
-        recording.client_left = True
-
-
-class _Replies(threading.Thread):
-    def __init__(self, server: IO[bytes], recording: _Recording) -> None:
-        super().__init__(daemon=True)
-        self._server = server
-        self._recording = recording
-        self._is_busy = False
-        self._bytes = 0
-
-    def run(self) -> None:
-        with contextlib.suppress(OSError), self._server:  # closed, it gives the server the broken pipe that we got
-            for line in lines_of(self._server.fileno()):
-                self._is_busy = True
-                if line.strip():
-                    self._recording.note(lambda talk: talk.received(line))  # noqa: B023 - it is called at once
-                self._recording.write_to_client(line)
-                self._is_busy, self._bytes = False, self._bytes + len(line)
-        self._is_busy = False
-
-    def finish(self) -> None:
-        """Waits for what the server left in the pipe, but not for a child of its own that still holds that."""
-        while self.is_alive():
-            before = self._bytes
-            self.join(_LAST_WORDS_SECONDS)
-            if self._bytes == before and not self._is_busy:
-                return
-
-
-def end_as(code: int) -> None:
-    """Ends this process as the server ended, at once: a thread may still be waiting for the client."""
-    if code < 0:
+def exit_like_server(returncode: int) -> None:
+    """End this process the way the server ended. It exits at once, because a thread may still wait for the client."""
+    if returncode < 0:
         with contextlib.suppress(OSError):
-            signal.signal(-code, signal.SIG_DFL)
-        os.kill(os.getpid(), -code)
-    os._exit(as_in_a_shell(code))
+            signal.signal(-returncode, signal.SIG_DFL)
+        os.kill(os.getpid(), -returncode)
+    os._exit(shell_exit_code(returncode))
+
+
+relay = relay_to_server  # TEMP-ALIAS
+end_as = exit_like_server  # TEMP-ALIAS

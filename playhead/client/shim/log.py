@@ -1,6 +1,7 @@
-"""Sorts the lines between a client and its server into exchanges. Replies are paired by id, in whatever order.
+"""Records the lines between an MCP client and its server as exchanges.
 
-Where the shim writes its exchanges down: with a proxy, or on its own in the journal.
+`RpcMatcher` works out which lines belong together. It writes them to an `ExchangeLog`, which is a proxy if the shim has
+one that it can reach, and otherwise the journal of `PLAYHEAD_HOME`.
 """
 
 import contextlib
@@ -9,78 +10,160 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from playhead.client import reporter as link
-from playhead.client.reporter import OpenToolCall, Reporter
+from playhead.client.reporter import OpenToolCall, ProxyConnection, Reporter, refusal_error
 from playhead.client.shim.pipes import LineRefusedError, warn
 from playhead.journal import credentials
 from playhead.journal.environment import secrets_in_environment
 from playhead.schemas import headers as own_headers
-from playhead.schemas.exchange import new_id
+from playhead.schemas.exchange import Exchange, new_id, now
 from playhead.wire import mcp
-from playhead.wire.mcp import SESSION_HEADER
 from playhead.wire.values import Json
 
-_SECONDS = 5.0
+_CONNECT_TIMEOUT_SECONDS = 5.0
 
 
 class ExchangeCloser(Protocol):
-    """Ends an exchange, with the lines that the server said in it."""
+    """Ends an exchange with the lines that the server wrote for it.
 
-    def __call__(self, lines: bytes, /, is_left: bool = False, exit_code: int | None = None) -> None: ...
+    It `is_abandoned` if the client cancelled it or left. `exit_code` is set if the server exited before answering.
+    """
+
+    def __call__(self, lines: bytes, /, is_abandoned: bool = False, exit_code: int | None = None) -> None: ...
 
 
 class ExchangeLog(Protocol):
-    """Begins an exchange for a line of the client's, or with no line for what the server says unasked."""
-
-    def begin(self, line: bytes) -> ExchangeCloser: ...
-
-
-def _secrets_of(command: Sequence[str]) -> list[str]:
-    """A client's config gives a server keys that the agent's own environment lacks."""
-    pairs = list(zip(["", *command], command, strict=False))
-    in_flags = (
-        word[start:end] for before, word in pairs for start, end in credentials.secret_spans_in_argument(before, word)
-    )
-    in_urls = (secret for word in command if "://" in word for secret in credentials.secrets_in_url(word))
-    return [*secrets_in_environment(os.environ), *in_flags, *in_urls]
-
-
-def reporter_of(command: Sequence[str], url: str, is_replay: bool) -> Reporter:
-    return Reporter(url, is_replay, _secrets_of(command).copy)
-
-
-def ending_of(begun: OpenToolCall) -> ExchangeCloser:
-    if begun.response.status == 202:
-        return begun.end
-    with contextlib.closing(begun):
-        if begun.response.getheader(own_headers.STOPPED):
-            raise LineRefusedError(begun.response.read())
-        raise link.refusal(begun.response)
-
-
-def open_book(name: str, command: Sequence[str], url: str | None) -> ExchangeLog:
-    if url:
-        try:
-            with contextlib.closing(link.ProxyConnection(url, _SECONDS)) as probe:
-                probe.connect()
-            return _WithProxy(name, command, url)
-        except (OSError, ValueError) as error:
-            warn(f"the proxy cannot be reached ({error}), so '{name}' is recorded in the journal")
-    return _InJournal(name, command)
-
-
-class _WithProxy:
-    def __init__(self, name: str, command: Sequence[str], url: str) -> None:
-        self._route = f"mcp/{name}"
-        self._reporter = reporter_of(command, url, is_replay=False)
-        self._headers = {SESSION_HEADER: new_id()}
+    """A place where the shim records exchanges."""
 
     def begin(self, line: bytes) -> ExchangeCloser:
-        return ending_of(self._reporter.begin(self._route, line, self._headers))
+        """Begin an exchange for a client's line, or with an empty line for what the server sends unasked."""
 
 
-class _InJournal:
-    """The process's end seals its journal."""
+@dataclass(eq=False)
+class _PendingExchange:
+    """A client's line with requests that the server has not fully answered."""
+
+    close: ExchangeCloser
+    unanswered_ids: list[Any]
+    progress_tokens: list[Any]
+    is_subscription: bool
+    server_lines: list[bytes] = field(default_factory=list)
+
+
+class RpcMatcher:
+    """Sorts the lines between a client and its server into exchanges. Responses are paired by id, in any order.
+
+    Give it each line before passing the line on, so that a response is recorded before the client has it.
+    """
+
+    def __init__(self, exchange_log: ExchangeLog) -> None:
+        self._log = exchange_log
+        self._pending: list[_PendingExchange] = []
+
+    def add_client_line(self, line: bytes) -> None:
+        """Record a line from the client. Raises `LineRefusedError` if it must not reach the server."""
+        messages = mcp.messages_in(line)
+        close = self._log.begin(line)
+        requests = [message for message in messages if mcp.is_request(message)]
+        if requests:
+            pending = _PendingExchange(
+                close,
+                unanswered_ids=[request["id"] for request in requests],
+                progress_tokens=[token for token in map(mcp.progress_token, requests) if token is not None],
+                is_subscription=requests[0]["method"] == mcp.LISTEN,
+            )
+            self._pending.append(pending)
+        else:
+            close(b"")
+        for message in messages:
+            if cancelled := self._find_by_id(mcp.cancelled_id(message)):
+                self._finish(cancelled, is_abandoned=True)
+
+    def add_server_line(self, line: bytes) -> None:
+        messages = mcp.messages_in(line)
+        pending = self._find_exchange_for(next(iter(messages), {}))
+        if pending is None:
+            close = self._log.begin(b"")
+            close(line)
+            return
+        pending.server_lines.append(line)
+        answered_ids = [message.get("id") for message in messages if mcp.is_response(message)]
+        pending.unanswered_ids = [id for id in pending.unanswered_ids if id not in answered_ids]
+        if not pending.unanswered_ids:
+            self._finish(pending)
+
+    def close(self, exit_code: int, client_left: bool) -> None:
+        """End the pending exchanges once the server has exited. If the client left first, the server is not blamed."""
+        for pending in list(self._pending):
+            if client_left:
+                self._finish(pending, is_abandoned=True)
+            else:
+                self._finish(pending, exit_code=exit_code)
+
+    def _finish(self, pending: _PendingExchange, is_abandoned: bool = False, exit_code: int | None = None) -> None:
+        self._pending.remove(pending)
+        pending.close(b"".join(pending.server_lines), is_abandoned, exit_code)
+
+    def _find_exchange_for(self, message: Json) -> _PendingExchange | None:
+        """Find the exchange that a message from the server belongs to."""
+        if mcp.is_response(message):
+            return self._find_by_id(message.get("id"))
+        if subscription := self._find_by_id(mcp.subscription_of(message).get(mcp.SUBSCRIPTION_ID)):
+            return subscription
+        token = mcp.progress_token(message)
+        if token is not None and not mcp.is_request(message):
+            return next((pending for pending in self._pending if token in pending.progress_tokens), None)
+        # A log line or a question to the client names no request. It most likely belongs to the latest one.
+        return next((pending for pending in reversed(self._pending) if not pending.is_subscription), None)
+
+    def _find_by_id(self, request_id: Any) -> _PendingExchange | None:
+        return next((pending for pending in self._pending if request_id in pending.unanswered_ids), None)
+
+
+def open_exchange_log(name: str, command: Sequence[str], proxy_url: str | None) -> ExchangeLog:
+    """Choose where to record the server called `name`."""
+    if not proxy_url:
+        return _JournalLog(name, command)
+    try:
+        with contextlib.closing(ProxyConnection(proxy_url, _CONNECT_TIMEOUT_SECONDS)) as probe:
+            probe.connect()
+        return ProxyLog(name, command, proxy_url, is_replay=False)
+    except (OSError, ValueError) as error:
+        warn(f"the proxy cannot be reached ({error}), so '{name}' is recorded in the journal")
+    return _JournalLog(name, command)
+
+
+class ProxyLog:
+    """Records a server's exchanges through a proxy, as one MCP session."""
+
+    def __init__(self, name: str, command: Sequence[str], proxy_url: str, is_replay: bool) -> None:
+        secrets = _find_server_secrets(command)
+        self._route = f"mcp/{name}"
+        self._reporter = Reporter(proxy_url, is_replay, lambda: secrets)
+        self._headers = {mcp.SESSION_HEADER: new_id()}
+
+    def post(self, line: bytes) -> OpenToolCall:
+        """Tell the proxy about a line. In a replay, its response may hold the server's recorded lines."""
+        return self._reporter.begin(self._route, line, self._headers)
+
+    def begin(self, line: bytes) -> ExchangeCloser:
+        return closer_for(self.post(line))
+
+
+def closer_for(call: OpenToolCall) -> ExchangeCloser:
+    """Return the function that ends a call which the proxy has accepted. Raise if it has not."""
+    if call.response.status == 202:
+        return call.end
+    with contextlib.closing(call):
+        if call.response.getheader(own_headers.STOPPED):
+            raise LineRefusedError(call.response.read())
+        raise refusal_error(call.response)
+
+
+class _JournalLog:
+    """Records a server's exchanges straight to the journal. The end of the process finishes its last file.
+
+    Its imports are late, so that a shim with a proxy does not load them.
+    """
 
     def __init__(self, name: str, command: Sequence[str]) -> None:
         from playhead.config.home import Home
@@ -99,75 +182,30 @@ class _InJournal:
             self._config = Config()
         self._name = name
         self._session = new_id()
-        self._scrubber = Scrubber(_secrets_of(command), Redactor.from_settings(self._config.redact))
+        self._scrubber = Scrubber(_find_server_secrets(command), Redactor.from_settings(self._config.redact))
         self._journal = JournalWriter(home, self._config.journal.max_bytes)
 
     def begin(self, line: bytes) -> ExchangeCloser:
         from playhead.journal.capture import Capture, close_stdio_call, stdio_request
-        from playhead.schemas.exchange import Exchange, now
 
-        if len(line) > (limit := self._config.proxy.max_body_bytes):
+        limit = self._config.proxy.max_body_bytes
+        if len(line) > limit:
             raise ValueError("a line is over max_body_mb")
         capture = Capture(self._journal, self._scrubber, new_id(), limit)
         request = stdio_request(self._session, line)
         capture.open(Exchange(capture.id, now(), self._name, "", request, rules=self._config.rules))
-        return lambda lines, is_left=False, exit_code=None: close_stdio_call(capture, lines, is_left, exit_code)
+
+        def close(lines: bytes, is_abandoned: bool = False, exit_code: int | None = None) -> None:
+            close_stdio_call(capture, lines, is_abandoned, exit_code)
+
+        return close
 
 
-@dataclass(eq=False)
-class _Open:
-    end: ExchangeCloser
-    ids: list[Any]  # of its requests that have no response yet
-    tokens: list[Any]
-    is_listening: bool
-    lines: list[bytes] = field(default_factory=list)
-
-
-class RpcMatcher:
-    """Give it each line before that is passed on, so that a reply is written down before the client has it."""
-
-    def __init__(self, book: ExchangeLog) -> None:
-        self._book = book
-        self._open: list[_Open] = []
-
-    def sent(self, line: bytes) -> None:
-        messages, end = mcp.messages_in(line), self._book.begin(line)
-        if requests := list(filter(mcp.is_request, messages)):
-            tokens = [token for token in map(mcp.progress_token, requests) if token is not None]
-            self._open.append(_Open(end, [one["id"] for one in requests], tokens, requests[0]["method"] == mcp.LISTEN))
-        else:
-            end(b"")
-        for id in map(mcp.cancelled_id, messages):
-            if left := self._waiting_for(id):
-                self._open.remove(left)
-                left.end(b"".join(left.lines), is_left=True)
-
-    def received(self, line: bytes) -> None:
-        messages = mcp.messages_in(line)
-        if not (owner := self._owner(messages[0] if messages else {})):
-            self._book.begin(b"")(line)
-            return
-        owner.lines.append(line)
-        answered = [message.get("id") for message in messages if mcp.is_response(message)]
-        owner.ids = [id for id in owner.ids if id not in answered]
-        if not owner.ids:
-            self._open.remove(owner)
-            owner.end(b"".join(owner.lines))
-
-    def close(self, exit_code: int, client_left: bool) -> None:
-        while self._open:
-            cut = self._open.pop(0)
-            cut.end(b"".join(cut.lines), client_left, None if client_left else exit_code)
-
-    def _waiting_for(self, id: Any) -> _Open | None:
-        return next((one for one in self._open if id in one.ids), None)
-
-    def _owner(self, message: Json) -> _Open | None:
-        """A log line or a question to the client names no request, and most likely belongs to the latest."""
-        if mcp.is_response(message):
-            return self._waiting_for(message.get("id"))
-        if listener := self._waiting_for(mcp.subscription_of(message).get(mcp.SUBSCRIPTION_ID)):
-            return listener
-        if not mcp.is_request(message) and (token := mcp.progress_token(message)) is not None:
-            return next((one for one in self._open if token in one.tokens), None)
-        return next((one for one in reversed(self._open) if not one.is_listening), None)
+def _find_server_secrets(command: Sequence[str]) -> list[str]:
+    """Find the keys in a server's environment and command. A client's config gives it keys that the agent lacks."""
+    secrets = list(secrets_in_environment(os.environ))
+    for previous, argument in zip(["", *command], command, strict=False):
+        secrets += [argument[start:end] for start, end in credentials.secret_spans_in_argument(previous, argument)]
+        if "://" in argument:
+            secrets += credentials.secrets_in_url(argument)
+    return secrets

@@ -1,7 +1,4 @@
-"""Answers a client from a replay's tape. The server starts only if the replay goes live, and says so.
-
-The real server in a replay that has gone live. It starts at the first line that the tape does not answer.
-"""
+"""Answers an MCP client from a replay's recording. The real server starts only if the replay goes live."""
 
 import contextlib
 import http.client
@@ -9,182 +6,222 @@ import os
 import subprocess
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from playhead.client import reporter as link
-from playhead.client.exit_codes import as_in_a_shell
-from playhead.client.reporter import OpenToolCall
+from playhead.client.reporter import OpenToolCall, refusal_error
 from playhead.client.shim.live import start_server
-from playhead.client.shim.log import ExchangeCloser, RpcMatcher, ending_of, reporter_of
-from playhead.client.shim.pipes import lines_of, warn, write_all
+from playhead.client.shim.log import ExchangeCloser, ProxyLog, RpcMatcher, closer_for
+from playhead.client.shim.pipes import STDIN, STDOUT, iter_lines, shell_exit_code, warn, write_all
 from playhead.schemas import headers as own_headers
 from playhead.schemas import jsontext
-from playhead.schemas.exchange import STDIO, Request, new_id
+from playhead.schemas.exchange import STDIO, Request
 from playhead.wire import mcp
 
-_PATIENCE_SECONDS = 2.0
+_SHUTDOWN_SECONDS = 2.0
+_READ_SIZE = 2**20
+_COMMAND_NOT_FOUND = 127  # as in a shell
+_CONNECTION_ERRORS = (OSError, ValueError, http.client.HTTPException)
 
 
-class LiveServer:
-    """`opening` is the client's own `initialize`, if the tape answered one. Raises OSError if it cannot start."""
+class _OpenEndedCall(NamedTuple):
+    """A call whose response may never end, because it waits for the client or the recorded server never answered."""
 
-    def __init__(
-        self,
-        command: Sequence[str],
-        opening: bytes | None,
-        begin: Callable[[bytes], OpenToolCall],
-        write: Callable[[bytes], None],
-    ) -> None:
-        self._begin = begin
-        self._write = write
-        self._mutex = threading.Lock()
-        self._conversation = RpcMatcher(self)
-        self._admitted: OpenToolCall | None = None
-        self._client_left = False
-        self._server = start_server(command)
-        assert self._server.stdout
-        lines = lines_of(self._server.stdout.fileno())
-        if opening:
-            self._send(opening)
-            if not any(mcp.response_in(line) for line in lines):
-                raise OSError(0, "it ended before its handshake")
-            self._send(jsontext.dumps(mcp.INITIALIZED) + b"\n")
-        self._replies = threading.Thread(target=self._pass_replies, args=(lines,), daemon=True)
-        self._replies.start()
-
-    def begin(self, line: bytes) -> ExchangeCloser:
-        """As the conversation's book. A client's line has been begun already, to learn that it is live."""
-        begun, self._admitted = self._admitted or self._begin(line), None
-        return ending_of(begun)
-
-    def send(self, line: bytes, begun: OpenToolCall) -> None:
-        with self._mutex:
-            self._admitted = begun
-            self._noted(lambda: self._conversation.sent(line))
-        self._send(line)
-
-    def finish(self) -> None:
-        self._client_left = True
-        assert self._server.stdin
-        self._server.stdin.close()
-        try:
-            self._server.wait(_PATIENCE_SECONDS)
-        except subprocess.TimeoutExpired:
-            self._server.kill()
-        self._replies.join(_PATIENCE_SECONDS)
-
-    def _send(self, line: bytes) -> None:
-        assert self._server.stdin
-        with contextlib.suppress(OSError):
-            write_all(self._server.stdin.fileno(), line)
-
-    def _pass_replies(self, lines: Iterator[bytes]) -> None:
-        for line in filter(bytes.strip, lines):
-            with self._mutex:
-                self._noted(lambda: self._conversation.received(line))  # noqa: B023 - it is called at once
-            self._write(line)
-        code = as_in_a_shell(self._server.wait())
-        with self._mutex:
-            self._noted(lambda: self._conversation.close(code, self._client_left))
-        if not self._client_left:
-            os._exit(code)
-
-    def _noted(self, note: Callable[[], None]) -> None:
-        try:
-            note()
-        except Exception as error:
-            warn(f"a line of the live MCP server is not recorded: {error}")
-
-
-_NOT_FOUND = 127  # a shell's exit code for a program that is not there
-_BROKEN = (OSError, ValueError, http.client.HTTPException)
+    request_ids: list[Any]
+    call: OpenToolCall
 
 
 class TapeServer:
-    def __init__(self, name: str, command: Sequence[str], url: str) -> None:
+    """Stands in for the server called `name`: it posts each line to the replay's proxy, and relays the response."""
+
+    def __init__(self, name: str, command: Sequence[str], proxy_url: str) -> None:
         self._command = command
-        self._forked: LiveServer | None = None
-        self._opening: bytes | None = None
-        self._route = f"mcp/{name}"
-        self._reporter = reporter_of(command, url, is_replay=True)
-        self._headers = {mcp.SESSION_HEADER: new_id()}
-        self._stdout = threading.Lock()
-        self._open: dict[threading.Thread, tuple[list[Any], OpenToolCall]] = {}
+        self._proxy = ProxyLog(name, command, proxy_url, is_replay=True)
+        self._live_server: LiveServer | None = None
+        self._initialize_line: bytes | None = None
+        self._stdout_mutex = threading.Lock()
+        self._open_ended: dict[threading.Thread, _OpenEndedCall] = {}
         self._cancelled: set[OpenToolCall] = set()
 
     def serve(self) -> None:
-        """Until the client closes stdin. Lines reach the proxy in their order, and replies come as they are ready."""
-        for line in filter(bytes.strip, lines_of(0)):
-            rpc = mcp.rpc_of(Request(STDIO, "", (), line))
-            assert rpc
-            self._cancel([mcp.cancelled_id(message) for message in rpc.messages])
-            try:
-                begun = self._begin(line)
-            except _BROKEN as error:
-                self._fail(rpc, f"the server was not started, and the replay gave no answer: {error}")
-                continue
-            if begun.response.getheader(own_headers.LIVE):
-                self._pass_to_the_server(rpc, line, begun)
-                continue
-            self._opening = line if rpc.method == mcp.INITIALIZE else self._opening
-            if begun.response.length is None:  # it waits for the client, or stays silent as the server did
-                thread = threading.Thread(target=self._pass_on, args=(rpc, begun), daemon=True)
-                self._open[thread] = rpc.ids, begun
-            else:
-                thread = threading.Thread(target=self._pass_on, args=(rpc, begun))
-            thread.start()
+        """Serve until the client closes stdin. Lines reach the proxy in order, and responses go out when ready."""
+        for line in iter_lines(STDIN):
+            if line.strip():
+                self._handle_line(line)
         for thread in threading.enumerate():
             if not thread.daemon and thread is not threading.current_thread():
                 thread.join()
-        if self._forked:
-            self._forked.finish()
+        if self._live_server:
+            self._live_server.shut_down()
 
-    def _begin(self, line: bytes) -> OpenToolCall:
-        return self._reporter.begin(self._route, line, self._headers)
-
-    def _pass_to_the_server(self, rpc: mcp.Rpc, line: bytes, begun: OpenToolCall) -> None:
+    def _handle_line(self, line: bytes) -> None:
+        rpc = mcp.rpc_of(Request(STDIO, "", (), line))
+        assert rpc  # Every STDIO request is MCP.
+        self._cancel([mcp.cancelled_id(message) for message in rpc.messages])
         try:
-            self._forked = self._forked or LiveServer(self._command, self._opening, self._begin, self._write)
-        except OSError as error:
-            begun.end(b"", exit_code=_NOT_FOUND)
-            self._fail(rpc, f"cannot run '{self._command[0]}' for a live call: {error.strerror}")
-        else:
-            self._forked.send(line, begun)
+            call = self._proxy.post(line)
+        except _CONNECTION_ERRORS as error:
+            self._send_error(rpc, f"the server was not started, and the replay gave no answer: {error}")
+            return
+        if call.response.getheader(own_headers.LIVE):
+            self._send_to_live_server(rpc, line, call)
+            return
 
-    def _cancel(self, ids: list[Any]) -> None:
-        for thread, (waiting, begun) in list(self._open.items()):
-            if any(id in waiting for id in ids):
-                self._cancelled.add(begun)
-                begun.interrupt()
+        if rpc.method == mcp.INITIALIZE:
+            self._initialize_line = line
+        is_open_ended = call.response.length is None
+        thread = threading.Thread(target=self._relay_response, args=(rpc, call), daemon=is_open_ended)
+        if is_open_ended:
+            self._open_ended[thread] = _OpenEndedCall(rpc.ids, call)
+        thread.start()
+
+    def _cancel(self, request_ids: list[Any]) -> None:
+        """Stop waiting for these requests. This is also where finished threads are forgotten."""
+        for thread, waiting in list(self._open_ended.items()):
+            if any(request_id in waiting.request_ids for request_id in request_ids):
+                self._cancelled.add(waiting.call)
+                waiting.call.interrupt()
             if not thread.is_alive():
-                del self._open[thread]
+                del self._open_ended[thread]
 
-    def _pass_on(self, rpc: mcp.Rpc, begun: OpenToolCall) -> None:
-        response = begun.response
-        with contextlib.closing(begun):
-            if response.status >= 300 and not response.getheader(own_headers.MISS):
-                return self._fail(rpc, str(link.refusal(response)))
-            held = bytearray()
+    def _send_to_live_server(self, rpc: mcp.Rpc, line: bytes, call: OpenToolCall) -> None:
+        if self._live_server is None:
             try:
-                while chunk := response.read1(2**20):
-                    held += chunk
-                    if end := held.rfind(b"\n", len(held) - len(chunk)) + 1:
-                        self._write(bytes(held[:end]))
-                        del held[:end]
-                return self._write(bytes(held) + b"\n") if held and rpc.ids else None
-            except _BROKEN:
-                if (code := response.getheader(own_headers.EXIT) or "").isdecimal():
-                    with self._stdout:
-                        os._exit(int(code) % 256)
-                if begun not in self._cancelled:
-                    self._fail(rpc, "the server never answered this when it was recorded")
-                return self._cancelled.discard(begun)
+                self._live_server = LiveServer(self._command, self._initialize_line, self._proxy, self._write)
+            except OSError as error:
+                call.end(b"", exit_code=_COMMAND_NOT_FOUND)
+                self._send_error(rpc, f"cannot run '{self._command[0]}' for a live call: {error.strerror}")
+                return
+        self._live_server.send(line, call)
 
-    def _fail(self, rpc: mcp.Rpc, message: str) -> None:
+    def _relay_response(self, rpc: mcp.Rpc, call: OpenToolCall) -> None:
+        response = call.response
+        with contextlib.closing(call):
+            if response.status >= 300 and not response.getheader(own_headers.MISS):
+                self._send_error(rpc, str(refusal_error(response)))
+                return
+            try:
+                unfinished_line = self._relay_lines(response)
+            except _CONNECTION_ERRORS:
+                self._handle_broken_response(rpc, call)
+                return
+            if unfinished_line and rpc.ids:
+                self._write(unfinished_line + b"\n")
+
+    def _relay_lines(self, response: http.client.HTTPResponse) -> bytes:
+        """Write only whole lines, since other threads write too. Return what follows the last line break."""
+        buffer = bytearray()
+        while chunk := response.read1(_READ_SIZE):
+            chunk_start = len(buffer)
+            buffer += chunk
+            end = buffer.rfind(b"\n", chunk_start) + 1
+            if end:
+                self._write(bytes(buffer[:end]))
+                del buffer[:end]
+        return bytes(buffer)
+
+    def _handle_broken_response(self, rpc: mcp.Rpc, call: OpenToolCall) -> None:
+        exit_code = call.response.getheader(own_headers.EXIT, "")
+        if exit_code.isdecimal():  # The recorded server exited here, so the shim does too.
+            with self._stdout_mutex:
+                os._exit(int(exit_code) % 256)
+        if call not in self._cancelled:
+            self._send_error(rpc, "the server never answered this when it was recorded")
+        self._cancelled.discard(call)
+
+    def _send_error(self, rpc: mcp.Rpc, message: str) -> None:
+        """Answer the line's requests with an error. A notification gets no answer."""
         if rpc.ids:
             warn(message)
             self._write(mcp.error_body(rpc, f"playhead: {message}") + b"\n")
 
     def _write(self, lines: bytes) -> None:
-        with self._stdout, contextlib.suppress(OSError):
-            write_all(1, lines)
+        with self._stdout_mutex, contextlib.suppress(OSError):
+            write_all(STDOUT, lines)
+
+
+class LiveServer:
+    """The real server in a replay that has gone live. It starts at the first line that the tape does not answer.
+
+    If the tape answered the client's `initialize`, pass that line so that the server gets the same handshake.
+    Raises `OSError` if the server cannot start.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        initialize_line: bytes | None,
+        proxy: ProxyLog,
+        write_to_client: Callable[[bytes], None],
+    ) -> None:
+        self._proxy = proxy
+        self._write_to_client = write_to_client
+        self._matcher = RpcMatcher(self)
+        self._matcher_mutex = threading.Lock()
+        self._posted_call: OpenToolCall | None = None
+        self._client_left = False
+
+        self._server = start_server(command)
+        assert self._server.stdin
+        assert self._server.stdout
+        self._stdin = self._server.stdin
+        lines = iter_lines(self._server.stdout.fileno())
+        if initialize_line:
+            self._repeat_handshake(initialize_line, lines)
+        self._responses = threading.Thread(target=self._forward_responses, args=(lines,), daemon=True)
+        self._responses.start()
+
+    def send(self, line: bytes, call: OpenToolCall) -> None:
+        """Pass on a client's line. `call` is its post to the proxy, whose response said that it goes live."""
+        with self._recording():
+            self._posted_call = call
+            self._matcher.add_client_line(line)
+        self._write_to_server(line)
+
+    def begin(self, line: bytes) -> ExchangeCloser:
+        """Act as the matcher's `ExchangeLog`. A client's line has been posted already, and must not be posted twice."""
+        call = self._posted_call or self._proxy.post(line)
+        self._posted_call = None
+        return closer_for(call)
+
+    def shut_down(self) -> None:
+        """Close the server's stdin, and kill it if it does not exit soon."""
+        self._client_left = True
+        self._stdin.close()
+        try:
+            self._server.wait(_SHUTDOWN_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._server.kill()
+        self._responses.join(_SHUTDOWN_SECONDS)
+
+    def _repeat_handshake(self, initialize_line: bytes, server_lines: Iterator[bytes]) -> None:
+        """The client has had its response from the tape, so the server's is dropped."""
+        self._write_to_server(initialize_line)
+        if not any(mcp.response_in(line) for line in server_lines):
+            raise OSError(0, "it ended before its handshake")
+        self._write_to_server(jsontext.dumps(mcp.INITIALIZED) + b"\n")
+
+    def _write_to_server(self, line: bytes) -> None:
+        with contextlib.suppress(OSError):
+            write_all(self._stdin.fileno(), line)
+
+    def _forward_responses(self, lines: Iterator[bytes]) -> None:
+        for line in lines:
+            if not line.strip():
+                continue
+            with self._recording():
+                self._matcher.add_server_line(line)
+            self._write_to_client(line)
+        exit_code = shell_exit_code(self._server.wait())
+        with self._recording():
+            self._matcher.close(exit_code, self._client_left)
+        if not self._client_left:
+            os._exit(exit_code)
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
+        """Guard a use of the matcher: one thread at a time, and a failure costs only a warning."""
+        with self._matcher_mutex:
+            try:
+                yield
+            except Exception as error:
+                warn(f"a line of the live MCP server is not recorded: {error}")

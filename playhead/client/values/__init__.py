@@ -1,4 +1,5 @@
-"""A Python value as plain JSON, and beside it a recipe for what JSON does not say: which parts were of which type.
+"""Converts a hooked function's arguments, results and exceptions to JSON and back.
 
-The JSON is what people, matching and other languages see. A value that is JSON already has no recipe.
+A value becomes plain JSON, and beside it a recipe that says which parts had which Python type. People, matching and
+other languages see only the JSON. A value that is JSON already has no recipe.
 """

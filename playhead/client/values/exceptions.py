@@ -1,6 +1,6 @@
-"""An exception as JSON, and made again: with the same text, and caught by the same `except` where that can be.
+"""Encodes an exception as JSON, and restores it with the same text so that the same `except` clause catches it.
 
-pydantic's ValidationError, which tools often raise, and which only its own factory can make.
+An exception is recorded as a summary, which has its `type`, `message` and `traceback`, and a recipe for the rest.
 """
 
 import contextlib
@@ -12,109 +12,168 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from playhead.client.values.decode import UnrestorableError, restore
-from playhead.client.values.encode import Recipe, find_class, keep, name_of
+from playhead.client.values.decode import UnrestorableError, find_class, restore_value
+from playhead.client.values.encode import Recipe, class_name, encode_value
 
-NAME = "pydantic_core._pydantic_core:ValidationError"
+_MAX_FRAMES = 20
+_CLIENT_FOLDER = str(Path(__file__).parents[1])  # playhead/client, whose frames are left out of tracebacks
+_STAND_IN_MARKER = "_playhead_stand_in"
+
+# Tools often raise pydantic's ValidationError, and only its own factory can create one.
+_VALIDATION_ERROR = "pydantic_core._pydantic_core:ValidationError"
+
+# The attributes that built-in exceptions keep outside their `__dict__`.
+_SLOT_ATTRIBUTES = {OSError: ("errno", "strerror", "filename"), SystemExit: ("code",), StopIteration: ("value",)}
+
+Refuse = Callable[[str], NoReturn]
 
 
-def keep_validation(error: Any) -> dict[str, Any]:
+def encode_exception(error: BaseException) -> tuple[dict[str, str], Recipe]:
+    """Return an exception's summary and its recipe."""
+    summary = {"type": type(error).__name__, "message": str(error), "traceback": _format_traceback(error)}
+    classes = [class_name(cls) for cls in type(error).__mro__ if issubclass(cls, BaseException)]
+
+    recipe: Recipe = {}
+    if isinstance(error, BaseExceptionGroup):
+        recipe["members"] = [encode_exception(member) for member in error.exceptions]
+    if _VALIDATION_ERROR in classes:
+        recipe["validation"] = _encode_validation_error(error)
+    recipe["classes"] = classes
+    recipe["repr"] = repr(error)
+    recipe["arguments"] = _encode_or_none(error.args)
+    recipe["attributes"] = {name: _encode_or_none(value) for name, value in _get_attributes(error).items()}
+    return summary, recipe
+
+
+def _format_traceback(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    agent_frames = [frame for frame in frames if not frame.filename.startswith(_CLIENT_FOLDER)]
+    return "".join(traceback.format_list(agent_frames[-_MAX_FRAMES:]))
+
+
+def _get_attributes(error: BaseException) -> dict[str, Any]:
+    attributes = {name: value for name, value in vars(error).items() if not name.startswith("__")}
+    for cls, names in _SLOT_ATTRIBUTES.items():
+        if isinstance(error, cls):
+            attributes |= {name: getattr(error, name) for name in names if getattr(error, name) is not None}
+    return attributes
+
+
+def _encode_or_none(value: object) -> list[Any] | None:
+    encoded = encode_value(value)
+    if encoded.lost:
+        return None
+    return [encoded.plain, encoded.recipe]
+
+
+def _encode_validation_error(error: Any) -> dict[str, Any]:
     return {"title": error.title, "errors": json.loads(error.json(include_url=False))}
 
 
-def make_validation(cls: Any, kept: dict[str, Any]) -> BaseException:
-    lines = []
-    for line in kept["errors"]:
-        context = line.get("ctx", {})
-        context |= {"error": ValueError(context["error"])} if line["type"] == "value_error" and context else {}
-        made = {"type": line["type"], "loc": tuple(line["loc"]), "input": line.get("input"), "ctx": context}
+def restore_exception(summary: dict[str, Any], recipe: Recipe, refuse: Refuse) -> BaseException:
+    """Restore an exception, as an instance of its own class if that gives the same text.
+
+    Otherwise it is a stand-in of the same name, derived from the nearest class that is loaded. `refuse` is called if
+    the agent reads an attribute that could not be recorded, such as an HTTP response.
+    """
+    builder = _ExceptionBuilder(summary, recipe, refuse)
+    for name in (*recipe.get("classes", ()), "builtins:Exception"):
+        cls = find_class(name, lambda cls: issubclass(cls, BaseException))
+        if cls is None:
+            continue
+        # Some classes cannot be created without their arguments, and some cannot be derived from.
+        with contextlib.suppress(Exception):
+            error = builder.build(cls)
+            if builder.is_faithful(error):
+                return error
+        with contextlib.suppress(Exception):
+            return builder.build(builder.derive_stand_in(cls))
+    return Exception(builder.message)
+
+
+def is_of_recorded_class(error: BaseException, recorded_class: str) -> bool:
+    """Whether a restored exception really is an instance of the recorded class, and not only named like it."""
+    real_classes = [cls for cls in type(error).__mro__ if _STAND_IN_MARKER not in vars(cls)]
+    return recorded_class.rpartition(":")[2] in [cls.__qualname__ for cls in real_classes]
+
+
+class _ExceptionBuilder:
+    """Holds the restored parts of one exception, and builds it as an instance of a given class."""
+
+    def __init__(self, summary: dict[str, Any], recipe: Recipe, refuse: Refuse) -> None:
+        self.message = str(summary.get("message", ""))
+        self._name = str(summary.get("type") or "Exception")
+        self._repr = recipe.get("repr") or f"{self._name}({self.message!r})"
+        self._recipe = recipe
+        self._refuse = refuse
+        self._arguments = self._restore_arguments()
+        self._attributes: dict[str, Any] = {}
+        self._lost_attributes: list[str] = []
+        for name, encoded in recipe.get("attributes", {}).items():
+            try:
+                self._attributes[name] = restore_value(*encoded)
+            except (UnrestorableError, TypeError):  # It is None if it could not be recorded.
+                self._lost_attributes.append(name)
+
+    def build(self, cls: Any) -> BaseException:
+        """Create the exception without running the class's `__init__`, whose parameters could be anything."""
+        if "validation" in self._recipe and _VALIDATION_ERROR in map(class_name, cls.__mro__):
+            return _build_validation_error(cls, self._recipe["validation"])
+        new_arguments = self._arguments if issubclass(cls, BaseExceptionGroup) else ()
+        error: BaseException = cls.__new__(cls, *new_arguments)
+        error.args = self._arguments
+        for name, value in self._attributes.items():
+            if not name.startswith("__"):
+                object.__setattr__(error, name, value)
+        return error
+
+    def is_faithful(self, error: BaseException) -> bool:
+        """Whether the exception has all its attributes, and reads exactly like the recorded one."""
+        if self._lost_attributes or type(error).__name__ != self._name:
+            return False
+        return str(error) == self.message and repr(error) == self._repr
+
+    def derive_stand_in(self, base: type) -> type:
+        """Create a subclass that has the recorded name and text."""
+        members: dict[str, Any] = {
+            "__module__": base.__module__,
+            "__str__": lambda _: self.message,
+            "__repr__": lambda _: self._repr,
+            _STAND_IN_MARKER: True,
+        }
+        for name in self._lost_attributes:
+            if not name.startswith("_"):
+                members[name] = self._refusing_property(name)
+        return type(self._name, (base,), members)
+
+    def _refusing_property(self, name: str) -> property:
+        return property(lambda _: self._refuse(f"the attribute '{name}' of its {self._name} could not be kept"))
+
+    def _restore_arguments(self) -> Any:
+        if "members" in self._recipe:
+            group_message = re.sub(r" \(\d+ sub-exceptions?\)$", "", self.message)
+            members = [restore_exception(summary, recipe, self._refuse) for summary, recipe in self._recipe["members"]]
+            return group_message, members
         try:
-            cls.from_exception_data("", [made])
-        except (KeyError, TypeError):  # a type of the tool's own
-            made["type"] = sys.modules["pydantic_core"].PydanticCustomError(line["type"], line["msg"])
-        lines.append(made)
-    error: BaseException = cls.from_exception_data(kept["title"], lines)
+            return restore_value(*self._recipe.get("arguments", ()))
+        except (UnrestorableError, TypeError):
+            return (self.message,)
+
+
+def _build_validation_error(cls: Any, recorded: dict[str, Any]) -> BaseException:
+    details = [_restore_validation_detail(cls, detail) for detail in recorded["errors"]]
+    error: BaseException = cls.from_exception_data(recorded["title"], details)
     error.args = ()  # as when a model raises it
     return error
 
 
-STAND_IN = "_playhead_stand_in"
-
-_IN_SLOTS = {OSError: ("errno", "strerror", "filename"), SystemExit: ("code",), StopIteration: ("value",)}
-_MOST_FRAMES = 20
-_OURS = str(Path(__file__).parents[1])
-
-
-def keep_exception(error: BaseException) -> tuple[dict[str, str], Recipe]:
-    slots = (name for kind, names in _IN_SLOTS.items() if isinstance(error, kind) for name in names)
-    given = vars(error) | {name: value for name in slots if (value := getattr(error, name)) is not None}
-    attributes = {name: keep(value) for name, value in given.items() if not name.startswith("__")}
-    arguments = keep(error.args)
-    frames = [one for one in traceback.extract_tb(error.__traceback__) if not one.filename.startswith(_OURS)]
-    group = {"members": list(map(keep_exception, error.exceptions))} if isinstance(error, BaseExceptionGroup) else {}
-    classes = [name_of(cls) for cls in type(error).__mro__ if issubclass(cls, BaseException)]
-    said = {"type": type(error).__name__, "message": str(error)}
-    return said | {"traceback": "".join(traceback.format_list(frames[-_MOST_FRAMES:]))}, {
-        **group,
-        **({"validation": keep_validation(error)} if NAME in classes else {}),
-        "classes": classes,
-        "repr": repr(error),
-        "arguments": None if arguments.lost else [arguments.plain, arguments.recipe],
-        "attributes": {name: None if one.lost else [one.plain, one.recipe] for name, one in attributes.items()},
-    }
-
-
-def restore_exception(said: dict[str, Any], recipe: Recipe, refuse: Callable[[str], NoReturn]) -> BaseException:
-    """Of its own class if that gives the same text, else of a stand-in below the nearest class that is loaded.
-
-    `refuse` is called if the agent reads an attribute that could not be kept, such as an HTTP response.
-    """
-    message, name = str(said.get("message", "")), str(said.get("type") or "Exception")
-    shown = recipe.get("repr") or f"{name}({message!r})"
-    arguments: tuple[Any, ...] = (message,)
-    attributes, lost = {}, []
-    with contextlib.suppress(UnrestorableError, TypeError):
-        arguments = restore(*recipe.get("arguments", ()))
-    if "members" in recipe:
-        arguments = (
-            re.sub(r" \(\d+ sub-exceptions?\)$", "", message),
-            [restore_exception(one, how, refuse) for one, how in recipe["members"]],
-        )
-    for attribute, kept in recipe.get("attributes", {}).items():
-        try:
-            attributes[attribute] = restore(*kept)
-        except (UnrestorableError, TypeError):
-            lost.append(attribute)
-
-    def missing(attribute: str) -> property:
-        return property(lambda _: refuse(f"the attribute '{attribute}' of its {name} could not be kept"))
-
-    members = {"__str__": lambda _: message, "__repr__": lambda _: shown}
-    members |= {attribute: missing(attribute) for attribute in lost if not attribute.startswith("_")}
-    for known in (*recipe.get("classes", ()), "builtins:Exception"):
-        if not (cls := find_class(known, lambda cls: issubclass(cls, BaseException))):
-            continue
-        with contextlib.suppress(Exception):
-            error = _made(cls, arguments, attributes, recipe)
-            if not lost and (cls.__name__, str(error), repr(error)) == (name, message, shown):
-                return error
-        with contextlib.suppress(Exception):  # some classes cannot be derived from, or made without their arguments
-            return _made(
-                type(name, (cls,), members | {"__module__": cls.__module__, STAND_IN: True}),
-                arguments,
-                attributes,
-                recipe,
-            )
-    return Exception(message)
-
-
-def _made(cls: Any, arguments: tuple[Any, ...], attributes: dict[str, Any], recipe: Recipe) -> BaseException:
-    """Its constructor may take anything, so it is not run."""
-    if "validation" in recipe and NAME in map(name_of, cls.__mro__):
-        return make_validation(cls, recipe["validation"])
-    error: BaseException = cls.__new__(cls, *arguments * issubclass(cls, BaseExceptionGroup))
-    error.args = arguments
-    for name, value in attributes.items():
-        if not name.startswith("__"):
-            object.__setattr__(error, name, value)
-    return error
+def _restore_validation_detail(cls: Any, recorded: dict[str, Any]) -> dict[str, Any]:
+    context = recorded.get("ctx", {})
+    if recorded["type"] == "value_error" and context:
+        context = context | {"error": ValueError(context["error"])}
+    detail = {"type": recorded["type"], "loc": tuple(recorded["loc"]), "input": recorded.get("input"), "ctx": context}
+    try:
+        cls.from_exception_data("", [detail])
+    except (KeyError, TypeError):  # pydantic does not know this type of error, so the tool defined it.
+        detail["type"] = sys.modules["pydantic_core"].PydanticCustomError(recorded["type"], recorded["msg"])
+    return detail
