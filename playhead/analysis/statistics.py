@@ -1,10 +1,7 @@
-"""95% intervals for the mean of paired differences, and how many tasks they need. Their unit is the task.
+"""95% confidence intervals for comparisons and experiments, and how many tasks an experiment needs.
 
-Student's interval has no width when all pairs tie, and is too sure when few differ. So two made-up tasks join the real
-ones, one each way, as in Bonett and Price's interval for paired proportions. Unlike theirs, this takes a task's mean
-over repeats.
-
-95% intervals. Their unit is the run: the steps of one run rise and fall together.
+The unit of every interval is a whole run or task. The steps of one run, like the repeats of one task, rise and fall
+together, so counting them separately would make an interval too narrow.
 """
 
 import bisect
@@ -16,61 +13,148 @@ from typing import NamedTuple, Self
 
 Interval = tuple[float, float]
 
-_Z = 1.959964
+MAX_TASKS = 100_000
+
+_TAIL = 0.025  # the probability on each side of a 95% interval
+_Z = statistics.NormalDist().inv_cdf(1 - _TAIL)
+_ROUNDED_Z = 1.959964
+_Z_FOR_POWER = statistics.NormalDist().inv_cdf(0.8)
+_STUDENT_QUANTILES = (12.7062047, 4.3026527, 3.1824463, 2.7764451, 2.5705818, 2.4469119)
 _RESAMPLES = 2000
 
 
-def wilson(share: float, units: int) -> Interval:
-    """It keeps a width when all units agree."""
-    if not units:
+def includes_zero(interval: Interval) -> bool:
+    """Return whether a difference with this interval may be due to chance alone."""
+    low, high = interval
+    return low <= 0 <= high
+
+
+def wilson_interval(rate: float, count: int) -> Interval:
+    """Return Wilson's interval for a rate observed on `count` runs. It has a width even at a rate of 0 or 1."""
+    if not count:
         return 0.0, 1.0
-    pull = _Z**2 / units
-    middle, reach = (share + pull / 2) / (1 + pull), _Z * math.sqrt(share * (1 - share) / units + pull / units / 4)
-    return max(0.0, middle - reach / (1 + pull)), min(1.0, middle + reach / (1 + pull))
+    weight = _ROUNDED_Z**2 / count
+    center = (rate + weight / 2) / (1 + weight)
+    margin = _ROUNDED_Z * math.sqrt(rate * (1 - rate) / count + weight / count / 4) / (1 + weight)
+    return max(0.0, center - margin), min(1.0, center + margin)
 
 
-def resampled_ratio(pairs: Sequence[tuple[float, float]]) -> Interval | None:
-    """Of the sum of the first numbers to that of the second, by a seeded bootstrap. None for fewer than two pairs."""
-    draw, ratios = random.Random(0), []
-    for _ in range(_RESAMPLES * (len(pairs) > 1)):
-        top, bottom = map(sum, zip(*draw.choices(pairs, k=len(pairs)), strict=True))
-        ratios += [top / bottom] if bottom else []
-    ratios.sort()
-    return (ratios[len(ratios) // 40], ratios[-1 - len(ratios) // 40]) if ratios else None
+def ratio_interval(pairs: Sequence[tuple[float, float]]) -> Interval | None:
+    """Return a seeded bootstrap interval for the sum of the first numbers divided by the sum of the second.
 
-
-def clustered_share(pairs: Sequence[tuple[int, int]]) -> Interval:
-    """Each pair is one run's hits and tries. A bootstrap of few or equal runs is too sure, so it is widened to what
-    one more run, all hits or all misses, could do to it.
+    It is None for fewer than two pairs, and too narrow for only a few.
     """
-    hits, tries = sum(hit for hit, _ in pairs), sum(count for _, count in pairs)
-    if not tries or not (found := resampled_ratio(pairs)) or found[0] == found[1]:
-        return wilson(hits / tries if tries else 0, len(pairs))
-    usual = tries / len(pairs)
-    return min(found[0], hits / (tries + usual)), max(found[1], (hits + usual) / (tries + usual))
+    if len(pairs) < 2:
+        return None
+    generator = random.Random(0)
+    ratios = []
+    for _ in range(_RESAMPLES):
+        numerators, denominators = zip(*generator.choices(pairs, k=len(pairs)), strict=True)
+        denominator = sum(denominators)
+        if denominator:
+            ratios.append(sum(numerators) / denominator)
+    if not ratios:
+        return None
+    ratios.sort()
+    tail = int(len(ratios) * _TAIL)
+    return ratios[tail], ratios[-1 - tail]
+
+
+def clustered_rate_interval(runs: Sequence[tuple[int, int]]) -> Interval:
+    """Return an interval for a rate over the steps of many runs. Each run is given as its hits and its attempts.
+
+    A bootstrap of few or similar runs is too narrow. So it is widened to cover what one more run, with only hits or
+    only misses, would do to the rate.
+    """
+    hits = sum(run_hits for run_hits, _ in runs)
+    attempts = sum(run_attempts for _, run_attempts in runs)
+    if not attempts:
+        return wilson_interval(0, len(runs))
+    bootstrap = ratio_interval(runs)
+    if bootstrap is None or bootstrap[0] == bootstrap[1]:
+        return wilson_interval(hits / attempts, len(runs))
+
+    extra = attempts / len(runs)
+    with_misses = hits / (attempts + extra)
+    with_hits = (hits + extra) / (attempts + extra)
+    return min(bootstrap[0], with_misses), max(bootstrap[1], with_hits)
 
 
 def paired_difference(pairs: Sequence[tuple[bool, bool]]) -> Interval:
-    """Of the first share less the second, by Agresti and Min, which keeps a width when every pair ties."""
-    units = len(pairs) + 2
-    gained, lost = (sum(one > other for one, other in sides) + 0.5 for sides in (pairs, [pair[::-1] for pair in pairs]))
-    middle, reach = (gained - lost) / units, _Z * math.sqrt(gained + lost - (gained - lost) ** 2 / units) / units
-    return max(-1.0, middle - reach), min(1.0, middle + reach)
+    """Return Agresti and Min's interval for the first rate minus the second. It has a width even if all pairs tie."""
+    count = len(pairs) + 2
+    gained = pairs.count((True, False)) + 0.5
+    lost = pairs.count((False, True)) + 0.5
+    center = (gained - lost) / count
+    margin = _ROUNDED_Z * math.sqrt(gained + lost - (gained - lost) ** 2 / count) / count
+    return max(-1.0, center - margin), min(1.0, center + margin)
 
 
-MOST_TASKS = 100_000
+class Differences(NamedTuple):
+    """A summary of paired differences, one for each task. It is enough to predict what more such tasks would show.
 
-_TAIL = 0.025
-_Z_PAIRED = statistics.NormalDist().inv_cdf(1 - _TAIL)
-_Z_OF_POWER = statistics.NormalDist().inv_cdf(0.8)
-_FIRST_QUANTILES = (12.7062047, 4.3026527, 3.1824463, 2.7764451, 2.5705818, 2.4469119)
+    Student's interval has no width when all pairs tie, and is too narrow when few differ. So the intervals here add
+    two imaginary tasks to the real ones, one on each side. That is Bonett and Price's adjustment for paired
+    proportions, extended to a task's mean over its repeats.
+    """
+
+    tasks: int
+    mean: float
+    variance: float
+
+    @classmethod
+    def from_values(cls, values: Sequence[float]) -> Self:
+        mean = statistics.fmean(values)
+        return cls(len(values), mean, statistics.fmean((value - mean) ** 2 for value in values))
+
+    def rate_interval(self) -> Interval:
+        """Return the interval for a difference between rates. One imaginary task is won, and the other is lost."""
+        count = self.tasks + 2
+        center = self.mean * self.tasks / count
+        sum_of_squares = self.tasks * (self.variance + self.mean**2) + 2 - count * center**2
+        margin = _student_margin(sum_of_squares, count)
+
+        # A kind of task can be this common and still be missing from the sample, with a probability of 2.5%.
+        # The interval must allow for all of those tasks being lost, or won.
+        unseen_share = 1 - _TAIL ** (1 / self.tasks)
+        low = min(center - margin, self.mean - unseen_share * (1 + self.mean))
+        high = max(center + margin, self.mean + unseen_share * (1 - self.mean))
+        return max(-1.0, low), min(1.0, high)
+
+    def amount_interval(self, typical_amount: float) -> Interval:
+        """Return the interval for a difference in time, tokens or cost.
+
+        The imaginary tasks lie `typical_amount` above and below the mean.
+        """
+        margin = _student_margin(self.tasks * self.variance + 2 * typical_amount**2, self.tasks + 2)
+        return self.mean - margin, self.mean + margin
+
+    def tasks_needed(self, is_conclusive: Callable[[Interval], bool]) -> int | None:
+        """Return how many tasks in all make `rate_interval` conclusive, if the new tasks turn out like these.
+
+        It is None if that takes more than `MAX_TASKS`.
+        """
+
+        def is_enough(tasks: int) -> bool:
+            return is_conclusive(self._replace(tasks=tasks).rate_interval())
+
+        counts = range(self.tasks, MAX_TASKS + 1)
+        index = bisect.bisect_left(counts, True, key=is_enough)
+        if index == len(counts):
+            return None
+        return counts[index]
 
 
-def student(freedom: int) -> float:
-    """The 97.5% quantile of Student's t. Past the table, Fisher's expansion is right to four decimals."""
-    if freedom <= len(_FIRST_QUANTILES):
-        return _FIRST_QUANTILES[freedom - 1]
-    square = _Z_PAIRED**2
+def _student_margin(sum_of_squares: float, count: int) -> float:
+    standard_error = math.sqrt(max(0.0, sum_of_squares) / (count - 1) / count)
+    return student_quantile(count - 1) * standard_error
+
+
+def student_quantile(degrees_of_freedom: int) -> float:
+    """Return the 97.5% quantile of Student's t. Beyond a short table, Fisher's expansion gives four decimals."""
+    if degrees_of_freedom <= len(_STUDENT_QUANTILES):
+        return _STUDENT_QUANTILES[degrees_of_freedom - 1]
+    square = _Z**2
     terms = (
         1,
         (square + 1) / 4,
@@ -78,61 +162,32 @@ def student(freedom: int) -> float:
         (((3 * square + 19) * square + 17) * square - 15) / 384,
         ((((79 * square + 776) * square + 1482) * square - 1920) * square - 945) / 92160,
     )
-    return _Z_PAIRED * sum(term / freedom**power for power, term in enumerate(terms))
-
-
-class Differences(NamedTuple):
-    """All that an interval needs to know of them, so that it can be asked what more such tasks would give."""
-
-    tasks: int
-    mean: float
-    variance: float
-
-    @classmethod
-    def of(cls, values: Sequence[float]) -> Self:
-        mean = statistics.fmean(values)
-        return cls(len(values), mean, statistics.fmean((value - mean) ** 2 for value in values))
-
-    def in_success(self) -> Interval:
-        """For differences of rates. The made-up tasks are one that is won and one that is lost."""
-        tasks, mean, all_tasks = self.tasks, self.mean, self.tasks + 2
-        middle = mean * tasks / all_tasks
-        reach = _reach(tasks * (self.variance + mean**2) + 2 - all_tasks * middle**2, all_tasks)
-        unseen = 1 - _TAIL ** (1 / tasks)  # a kind of task may be this common, and yet not be among these
-        low, high = min(middle - reach, mean - unseen * (1 + mean)), max(middle + reach, mean + unseen * (1 - mean))
-        return max(-1.0, low), min(1.0, high)
-
-    def in_amount(self, usual: float) -> Interval:
-        """For time, tokens and cost. The made-up tasks lie a `usual` task's amount to each side of the mean."""
-        reach = _reach(self.tasks * self.variance + 2 * usual**2, self.tasks + 2)
-        return self.mean - reach, self.mean + reach
-
-    def tasks_until(self, is_settled: Callable[[Interval], bool]) -> int | None:
-        """How many in all, if the further ones are like these. None if that is over MOST_TASKS."""
-        counts = range(self.tasks, MOST_TASKS + 1)
-        place = bisect.bisect_left(counts, True, key=lambda tasks: is_settled(self._replace(tasks=tasks).in_success()))
-        return counts[place] if place < len(counts) else None
-
-
-def _reach(squares: float, tasks: int) -> float:
-    return student(tasks - 1) * math.sqrt(max(0.0, squares) / (tasks - 1) / tasks)
+    return _Z * sum(term / degrees_of_freedom**power for power, term in enumerate(terms))
 
 
 def smallest_effect(tasks: int) -> float | None:
-    """The least difference whose interval can leave out zero: some tasks flip one way, and all the others tie."""
-    for flipped in range(1, tasks + 1):
-        share = flipped / tasks
-        if Differences(tasks, share, share * (1 - share)).in_success()[0] > 0:
-            return share
+    """Return the smallest difference in success that this many tasks can show, or None if they can show none.
+
+    That is the best case, in which some tasks go one way and all the others tie.
+    """
+    for changed_tasks in range(1, tasks + 1):
+        effect = changed_tasks / tasks
+        low, _ = Differences(tasks, effect, effect * (1 - effect)).rate_interval()
+        if low > 0:
+            return effect
     return None
 
 
 def likely_effect(tasks: int, repeat: int, noise: float) -> float | None:
-    """The least that four experiments in five would show, if a share `noise` of the other pairs disagree by chance."""
+    """Return the smallest difference in success that four experiments in five would show, or None if there is none.
+
+    `noise` is the share of the unaffected pairs that disagree by chance.
+    """
     for thousandths in range(1, 1001):
         effect = thousandths / 1000
         variance = (1 - effect) * (effect + noise / repeat)
-        unlucky = effect - _Z_OF_POWER * math.sqrt(variance / tasks)
-        if Differences(tasks, max(0.0, unlucky), variance).in_success()[0] > 0:
+        unlucky_mean = effect - _Z_FOR_POWER * math.sqrt(variance / tasks)
+        low, _ = Differences(tasks, max(0.0, unlucky_mean), variance).rate_interval()
+        if low > 0:
             return effect
     return None

@@ -1,6 +1,7 @@
-"""`playhead experiment`."""
+"""`playhead experiment`: run variants of an agent on a set of tasks, and compare them."""
 
 import contextlib
+import math
 import os
 import signal
 import stat
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from playhead.cli.inputs import open_store
 from playhead.cli.options import (
     AllowToolOption,
     AsJsonOption,
@@ -18,148 +20,224 @@ from playhead.cli.options import (
     JobsOption,
     ReportFileOption,
     SettingsFlags,
-    at_stop_signals,
 )
-from playhead.render.terminal import out, out_json, say
+from playhead.cli.outputs import check_outputs, write_file, write_report
+from playhead.cli.signals import handle_stop_signals
+from playhead.render.terminal import print_json, print_message, print_result, print_warning, progress_bar
 from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
     from playhead.evals.experiments.experiment import Experiment
     from playhead.evals.experiments.progress import TrialRecord
-    from playhead.evals.experiments.runner import ExperimentRunner
+    from playhead.evals.experiments.report import ExperimentReport, Trial
+    from playhead.evals.experiments.runner import ExperimentOptions, ExperimentRunner
     from playhead.schemas.runs import RunSummary
 
 _GRACE_SECONDS = 5
 _RECENT_RUNS = 200
 
+_DRY_RUN_HELP = "Run nothing. Estimate the cost, and say how small an effect these tasks can show."
+_LIMIT_HELP = "Run only N of the tasks for now. Their results are kept when you run the rest."
+_MARKDOWN_HELP = "Write the report to this file as Markdown, such as for a pull request."
+
 
 def experiment(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A TOML file with a command, tasks and variants.")],
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what it would cost and could show.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help=_DRY_RUN_HELP)] = False,
     budget: BudgetOption = None,
-    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only N of the tasks, for now.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help=_LIMIT_HELP)] = None,
     jobs: JobsOption = None,
     fresh: FreshOption = False,
     allow_tool: AllowToolOption = None,
     report: ReportFileOption = None,
-    markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report there, as Markdown.")] = None,
+    markdown: Annotated[Path | None, typer.Option(metavar="FILE", help=_MARKDOWN_HELP)] = None,
     as_json: AsJsonOption = False,
     *,
     settings: SettingsFlags,
 ) -> None:
-    """Measure which parts of an agent earn their cost.
+    """Measure which parts of an agent are worth their cost.
 
-    It runs every task on every variant of the agent.
+    It runs every task on every variant of the agent, and compares each variant with the first. If the experiment is
+    unfinished, the same command resumes it. In a terminal, Ctrl-C lets the running trials finish, and a second Ctrl-C
+    ends them. Any other signal gives them 5 seconds.
 
-    Exits with 0 once every trial has run and been judged, and otherwise with 3.
+    Settings come from the playhead.toml in the current folder, or from the one beside FILE.
+
+    Exits with 0 once every trial has run and been judged, whatever the result. Exits with 3 if the budget, --limit, a
+    broken check or a failing provider left some out, and with 128 + N after signal N.
     """
-    from playhead.cli.options import check_outputs, write_file, write_report
-    from playhead.evals.experiments.estimate import forecast_of
     from playhead.evals.experiments.experiment import Experiment
-    from playhead.evals.experiments.progress import ExperimentProgress, held
-    from playhead.evals.experiments.runner import ExperimentOptions, ExperimentRunner
-    from playhead.render import experiment_text
-    from playhead.render.experiment_text import markdown_of
-    from playhead.render.terminal import progress_bar
-    from playhead.store.owner import dashboard_of
+    from playhead.evals.experiments.progress import ExperimentProgress, lock_experiment
+    from playhead.evals.experiments.runner import ExperimentRunner
+    from playhead.render.experiment_text import format_opening
 
-    it = Experiment(file, settings.surroundings(settings.config_file or _settings_for(file)))
-    check_outputs({"--report": report, "--markdown": markdown}, [file, it.folder / it.file.tasks])
-    terms = ExperimentOptions(
-        jobs=1 if it.file.reset else jobs or it.file.jobs,
-        budget=budget or it.file.budget_usd,
-        limit=limit,
-        dashboard=(it.dashboard_url or dashboard_of(it.surroundings.home)).rstrip("/"),
-    )
-    refusal = it.unallowed_tools(allow_tool or ())
-    for warning in filter(None, (*it.task_set.guesses, dry_run and refusal)):
-        say(f"playhead: warning: {warning}")
+    prepared = Experiment(file, settings.replay_context(settings.config_file or _find_settings_file(file)))
+    check_outputs({"--report": report, "--markdown": markdown}, [file, prepared.tasks_path])
+    options = _build_options(prepared, jobs, budget, limit)
+    for warning in prepared.task_set.warnings:
+        print_warning(warning)
+
+    refusal = prepared.explain_unallowed_tools(allow_tool or ())
     if dry_run:
-        forecast = forecast_of(it, ExperimentProgress(it, fresh), terms, _recent_runs(it))
-        out_json(forecast) if as_json else out(experiment_text.forecast_text(it, forecast, terms))
-        return write_report(report, forecast)
+        if refusal:
+            print_warning(refusal)
+        _show_forecast(prepared, options, fresh, report, as_json)
+        return
     if refusal:
         raise PlayheadError(f"the experiment was not started: {refusal}")
-    with held(it):
-        runner = ExperimentRunner(it, progress := ExperimentProgress(it, fresh), terms)
-        say(experiment_text.opening_text(it, progress, terms))
-        caught = _stop_on_signals(runner)
-        with progress_bar("trials", runner.to_do) as advance:
-            found = runner.run(_teller(it, advance))
-    if found.trials or not runner.problem:
-        write_report(report, found)
-        if markdown:
-            write_file(markdown, markdown_of(found).encode("utf-8", "replace"))
-        with contextlib.suppress(OSError):  # Ctrl-C also ends a `| tee`
-            out_json(found) if as_json else out(experiment_text.report_text(found))
+
+    with lock_experiment(prepared):
+        progress = ExperimentProgress(prepared, fresh)
+        runner = ExperimentRunner(prepared, progress, options)
+        print_message(format_opening(prepared, progress, options))
+        for change in progress.new_changes:
+            print_warning(change)
+        signals = _StopSignals(runner)
+        with progress_bar("trials", runner.trials_left) as advance:
+            result = runner.run(_TrialReporter(prepared.measure is not None, advance).report)
+
+    if result.trials or not runner.problem:
+        _show_report(result, report, markdown, as_json)
     if runner.problem:
         raise PlayheadError(runner.problem)
-    raise typer.Exit(128 + caught[0] if caught and not found.complete else found.exit_status)
+    if signals.first and not result.complete:
+        raise typer.Exit(128 + signals.first)
+    raise typer.Exit(result.exit_status)
 
 
-def _settings_for(file: Path) -> Path | None:
-    """Either one may mark a tool or hold a route, so neither is passed over in silence."""
+def _find_settings_file(experiment_file: Path) -> Path | None:
+    """Find the playhead.toml in the current folder or beside the experiment.
+
+    If there are both, the user must choose. Either may mark a tool's side effects or hold a route.
+    """
     from playhead.config.home import Home
 
-    nearby = (Path("playhead.toml"), file.parent / "playhead.toml")
-    found = {path.resolve() for path in nearby if path.exists()} - {Home.find(os.environ).config.resolve()}
+    candidates = (Path("playhead.toml"), experiment_file.parent / "playhead.toml")
+    found = {path.resolve() for path in candidates if path.exists()}
+    found.discard(Home.find(os.environ).config.resolve())  # the home's own file is always read
     if len(found) > 1:
-        raise PlayheadError(f"there is a playhead.toml here, and another beside {file}. Choose one with --config.")
+        raise PlayheadError(
+            f"there is a playhead.toml here, and another beside {experiment_file}. Choose one with --config."
+        )
     return next(iter(found), None)
 
 
-def _stop_on_signals(runner: "ExperimentRunner") -> list[int]:
-    """Returns a list that gets each signal. The trials under way are paid for, so a person can wait for them."""
-    from playhead.session.process import in_foreground
+def _build_options(
+    prepared: "Experiment", jobs: int | None, budget: float | None, limit: int | None
+) -> "ExperimentOptions":
+    from playhead.evals.experiments.runner import ExperimentOptions
+    from playhead.store.owner import dashboard_of
 
-    caught: list[int] = []
-
-    def stop(number: int, _: object) -> None:
-        is_watched = number == signal.SIGINT and in_foreground()
-        runner.stop(0 if caught and number == signal.SIGINT else float("inf") if is_watched else _GRACE_SECONDS)
-        caught.append(number)
-        if signal.Signals(number).name == "SIGHUP":
-            _leave_the_terminal()
-        elif len(caught) == 1:
-            within = "" if is_watched else f" for up to {_GRACE_SECONDS} s"
-            say(f"playhead: waiting{within} for the trials under way. Ctrl-C ends them now.")
-
-    at_stop_signals(stop)
-    return caught
+    if prepared.file.reset:  # a reset would disturb any other running trial
+        jobs = 1
+    dashboard_url = prepared.dashboard_url or dashboard_of(prepared.context.home)
+    return ExperimentOptions(
+        jobs=jobs or prepared.file.jobs,
+        budget=budget or prepared.file.budget_usd,
+        limit=limit,
+        dashboard=dashboard_url.rstrip("/"),
+    )
 
 
-def _leave_the_terminal() -> None:
-    """Writing to one that was closed would end the process."""
-    for stream in (1, 2):
-        if stat.S_ISCHR(os.fstat(stream).st_mode):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+def _show_forecast(
+    prepared: "Experiment", options: "ExperimentOptions", fresh: bool, report_file: Path | None, as_json: bool
+) -> None:
+    from playhead.evals.experiments.estimate import build_forecast
+    from playhead.evals.experiments.progress import ExperimentProgress
+    from playhead.render.experiment_text import format_forecast
+
+    forecast = build_forecast(prepared, ExperimentProgress(prepared, fresh), options, _read_recent_runs(prepared))
+    if as_json:
+        print_json(forecast)
+    else:
+        print_result(format_forecast(prepared, forecast, options))
+    write_report(report_file, forecast)
 
 
-def _teller(it: "Experiment", advance: Callable[[], None]) -> Callable[["TrialRecord"], None]:
-    """The first mishap of each kind is told at once, since a missing key should not cost an hour."""
-    told: set[tuple[str, str]] = set()
-
-    def tell(done: "TrialRecord") -> None:
-        trial = done.trial
-        is_unjudged = it.measure and trial.passed is None
-        what = "got no verdict" if is_unjudged else "" if trial.ending == "finished" else trial.ending.replace("_", " ")
-        if what and (trial.variant, what) not in told:
-            told.add((trial.variant, what))
-            say(f"playhead: {trial.variant} {what} on task {trial.task}: {trial.note} (playhead show {trial.run[:8]})")
-        advance()
-
-    return tell
-
-
-def _recent_runs(it: "Experiment") -> "list[RunSummary]":
-    from playhead.cli.stored import open_store
+def _read_recent_runs(prepared: "Experiment") -> "list[RunSummary]":
     from playhead.store.runs import RunFilter, list_runs
 
-    if not (it.surroundings.home.journal.exists() or it.config.store.url):
+    has_recorded_anything = prepared.context.home.journal.exists() or prepared.config.store.url
+    if not has_recorded_anything:
         return []
     try:
         with open_store() as database:
             return list_runs(database, RunFilter(limit=_RECENT_RUNS, real=True)).runs
     except PlayheadError as error:
-        say(f"playhead: warning: recorded runs are left out of the estimate: {error}")
+        print_warning(f"recorded runs are left out of the estimate: {error}")
         return []
+
+
+def _show_report(
+    result: "ExperimentReport", report_file: Path | None, markdown_file: Path | None, as_json: bool
+) -> None:
+    from playhead.render.experiment_markdown import format_markdown
+    from playhead.render.experiment_text import format_report
+
+    write_report(report_file, result)
+    if markdown_file:
+        write_file(markdown_file, format_markdown(result).encode("utf-8", "replace"))
+    with contextlib.suppress(OSError):  # Ctrl-C also ends the reader of a pipe, such as tee
+        if as_json:
+            print_json(result)
+        else:
+            print_result(format_report(result))
+
+
+class _StopSignals:
+    """Stops the experiment on a signal. The running trials are already paid for, so they get time to finish."""
+
+    def __init__(self, runner: "ExperimentRunner") -> None:
+        self.first: int | None = None
+        self._runner = runner
+        handle_stop_signals(self._handle)
+
+    def _handle(self, number: int, _frame: object) -> None:
+        from playhead.session.terminal import is_in_foreground
+
+        is_first = self.first is None
+        self.first = self.first or number
+        if number == signal.SIGINT and not is_first:
+            self._runner.stop(0)
+        elif number == signal.SIGINT and is_in_foreground():  # a person is watching, and can press Ctrl-C again
+            self._runner.stop(math.inf)
+            print_message("playhead: waiting for the trials under way. Press Ctrl-C again to end them now.")
+        else:
+            self._runner.stop(_GRACE_SECONDS)
+            if signal.Signals(number).name == "SIGHUP":
+                _detach_from_terminal()
+            elif is_first:
+                print_message(f"playhead: waiting up to {_GRACE_SECONDS} s for the trials under way. Ctrl-C ends them.")
+
+
+def _detach_from_terminal() -> None:
+    """Discard output that would go to a terminal. Writing to one that was closed would end the process."""
+    for descriptor in (1, 2):
+        if stat.S_ISCHR(os.fstat(descriptor).st_mode):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+class _TrialReporter:
+    """Advances the progress bar, and reports each variant's first problem of each kind at once.
+
+    A mistake such as a missing key should not take an hour to show.
+    """
+
+    def __init__(self, measures_success: bool, advance: Callable[[], None]) -> None:
+        self._measures_success = measures_success
+        self._advance = advance
+        self._reported: set[tuple[str, str]] = set()
+
+    def report(self, record: "TrialRecord") -> None:
+        trial = record.trial
+        problem = self._describe_problem(trial)
+        if problem and (trial.variant, problem) not in self._reported:
+            self._reported.add((trial.variant, problem))
+            details = f"{trial.note} (playhead show {trial.run[:8]})"
+            print_message(f"playhead: {trial.variant} {problem} on task {trial.task}: {details}")
+        self._advance()
+
+    def _describe_problem(self, trial: "Trial") -> str | None:
+        if self._measures_success and trial.passed is None:
+            return "got no verdict"
+        return {"crashed": "crashed", "timed_out": "timed out"}.get(trial.ending)

@@ -2,13 +2,17 @@
 
 import asyncio
 import enum
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Generic, TypeVar, overload
 
 from playhead.evals.resume import append_progress as append_progress  # TEMP-ALIAS
 from playhead.evals.resume import read_progress as read_progress  # TEMP-ALIAS
+from playhead.session.process import ProcessResult, run_process
+from playhead.session.reaper import Reaper
 
 _JobT = TypeVar("_JobT")
 _ResultT = TypeVar("_ResultT")
@@ -159,6 +163,39 @@ class _Batch(Generic[_JobT]):
         for task in self._tasks.values():
             task.cancel()
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+
+class BatchProcesses:
+    """Runs programs for the jobs of a batch, in `folder`, so that all of them can be ended at once."""
+
+    def __init__(self, folder: Path | None = None, reaper: Reaper | None = None) -> None:
+        self._folder = folder
+        self._reaper = reaper
+        self._stop = threading.Event()
+
+    def run(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        timeout_seconds: float,
+        stdin: bytes = b"",
+        may_leave_children: bool = False,
+    ) -> ProcessResult:
+        """Run a program to its end, as `run_process` does. This blocks, so call it in a thread."""
+        return run_process(
+            command,
+            environment,
+            timeout_seconds=timeout_seconds,
+            folder=self._folder,
+            stdin=stdin,
+            stop=self._stop,
+            reaper=self._reaper,
+            may_leave_children=may_leave_children,
+        )
+
+    def stop(self) -> None:
+        """End the running programs. Their `run` raises `ProcessStoppedError`, and so does any later one."""
+        self._stop.set()
 
 
 lines_in = read_progress  # TEMP-ALIAS

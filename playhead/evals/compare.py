@@ -1,237 +1,302 @@
-"""Runs a comparison: each recording on the new model and, as a control, on its own again.
+"""Runs `playhead compare`: replays each recording on a new model and, as a control, on its original model."""
 
-Which of a comparison's runs each of its numbers counts.
-
-What an unfinished comparison has done and spent, so that the same command goes on where it was interrupted.
-
-What a comparison found, and how that is worked out from its runs.
-"""
-
-import asyncio
+import functools
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
-from msgspec import Struct, field
+from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from playhead.analysis.formatting import counted
-from playhead.analysis.statistics import Interval, clustered_share, paired_difference, resampled_ratio, wilson
-from playhead.evals.batch import append_line, lines_in
-from playhead.evals.resume import find_comparison_progress
-from playhead.evals.scorers import judged
+from playhead.analysis.formatting import format_count
+from playhead.evals.batch import BatchProcesses, run_batch
+from playhead.evals.comparison import SELECTIONS as SELECTIONS  # TEMP-ALIAS
+from playhead.evals.comparison import ComparedRun, ComparisonTrial, build_comparison
+from playhead.evals.comparison import Comparison as Comparison  # TEMP-ALIAS
+from playhead.evals.comparison import MetricRatio as MetricRatio  # TEMP-ALIAS
+from playhead.evals.comparison import Rate as Rate  # TEMP-ALIAS
+from playhead.evals.resume import append_progress, find_comparison_progress, read_progress
+from playhead.evals.scorers import CommandScorer, Sample, ScoreResult
 from playhead.formats.recording import Recording
 from playhead.journal.entries import EventEntry, Sink
+from playhead.journal.environment import secrets_in_environment
+from playhead.journal.scrub import Scrubber
 from playhead.journal.writer import JournalWriter
-from playhead.proxy.local_server import LocalServer
+from playhead.proxy.admission import LocalServer
 from playhead.proxy.transports.upstream import UpstreamTransport
 from playhead.replay.engine.budget import SPENT, CostBudget, LikelyCost, cost_of_all
 from playhead.replay.engine.engine import EngineReplay, live_config
-from playhead.replay.options import RECORDED, Mode, ReplayContext, ReplayOptions
-from playhead.replay.recordings import check_playable, first_message
-from playhead.replay.report import EXITS, CallCounts, ChangedCall, ReplayReport, RunFigures, Verdict, counts_of, worst
+from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
+from playhead.replay.recordings import check_playable, find_task
+from playhead.replay.report import ReplayReport
 from playhead.replay.run import store_report
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.events import EventData
 from playhead.schemas.exchange import new_id, now
-from playhead.session.process import passable
-from playhead.wire.providers.base import RequestChange
+from playhead.schemas.jsontext import replace_surrogates
+from playhead.session.process import task_as_variable
+
+log = logging.getLogger(__name__)
 
 
-class ComparisonTrial(Struct, frozen=True, kw_only=True):
-    """One run on one model."""
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions:
+    """The options of `playhead compare` that a single replay does not have."""
 
-    verdict: Verdict
-    reason: str
-    replay: str | None = None  # its own run
-    answer_changed: bool = False
-    turns: int = 0
-    turns_agreed: int = 0
-    changed_calls: list[ChangedCall] = field(default_factory=list)
-    before: RunFigures | None = None
-    after: RunFigures | None = None
-    changes: list[RequestChange] = field(default_factory=list)
-    unfired_mocks: list[str] = field(default_factory=list)
-    is_a_chain: bool = False
-    unfinished: bool = False  # it could not start, or a provider or the budget ended it
-    passed: bool | None = None  # by --check; None if it did not judge
-    recorded_passed: bool | None = None
+    control: bool = False
+    check: Sequence[str] = ()
+    budget: float | None = None
+    jobs: int = 4
+    fresh: bool = False
+    selection: Sequence[object] = ()
+    """The filters that chose the runs, unless they were named. The comparison then resumes even after new runs."""
 
 
-class Compared(Struct, frozen=True):
-    run: str
-    title: str
-    trial: ComparisonTrial
-    control: ComparisonTrial | None = None
+class Estimate(LikelyCost, frozen=True, kw_only=True):
+    """What `playhead compare --dry-run --report` writes.
 
-
-class Rate(Struct, frozen=True):
-    hits: int
-    of: int
-    rate: float | None
-    interval: Interval
-
-
-class MetricRatio(Struct, frozen=True):
-    """Over the runs that were conclusive, and of which both figures are known."""
+    It covers the replays that are left, and assumes the recorded number of turns and tokens, with none cached.
+    """
 
     runs: int
-    before: float
-    after: float
-    ratio: float | None
-    interval: Interval | None
-
-
-class RateDifference(Struct, frozen=True):
-    """The candidate's rate beside another, on the runs that both had their say on."""
-
-    candidate: Rate
-    other: Rate
-    difference: float
-    interval: Interval
-
-
-class SideEffect(Struct, frozen=True):
-    run: str
-    call: ChangedCall
-
-
-class Comparison(EventData, frozen=True, kw_only=True, omit_defaults=False):
-    KIND: ClassVar[str] = "comparison"
-
-    id: str
-    model: str
-    mode: Mode
-    side_effects: list[SideEffect]
-    runs: int
-    counts: CallCounts
-    answer_changed: int  # of the runs that are the same
-    agreement: Rate
-    turn_agreement: Rate
-    control: RateDifference | None
-    control_counts: CallCounts | None
-    success: RateDifference | None
-    unjudged: int | None  # runs that `success` leaves out
-    cost_usd: MetricRatio | None
-    tokens: MetricRatio | None
-    latency_ms: MetricRatio | None
-    spent_usd: float | None
-    spent_is_a_bound: bool
+    """How many runs the comparison has."""
     resumed: int
-    changes: list[RequestChange]
-    notes: list[str]
-    results: list[Compared]
+    """How many of them are already done."""
+
+
+class _TrialKey(NamedTuple):
+    run: str
+    is_control: bool
+
+
+@dataclass(frozen=True)
+class _Job:
+    """A replay that still has to run."""
+
+    key: _TrialKey
+    replay: EngineReplay
+    task: str  # the run's first message
+
+
+@dataclass(frozen=True)
+class _Resources:
+    """What the replays share while a comparison runs."""
+
+    upstream: UpstreamTransport
+    journal: Sink
+    budget: CostBudget
+    processes: BatchProcesses
+
+    async def close(self) -> None:
+        self.processes.stop()
+        await self.upstream.close()
+
+
+class CompareRunner:
+    """Prepares a comparison, estimates its cost and runs it.
+
+    Creating it sends nothing, and raises PlayheadError if none of the runs can be replayed.
+    """
+
+    def __init__(
+        self,
+        recordings: Sequence[Recording],
+        replay_options: ReplayOptions,
+        options: CompareOptions,
+        context: ReplayContext,
+    ) -> None:
+        replay_options.check()
+        self._replay_options = replay_options
+        self._options = options
+        self._context = context
+        self._config = live_config(context)
+
+        selection = options.selection or sorted(recording.run for recording in recordings)
+        path = find_comparison_progress(
+            context.home.comparisons, replay_options, selection, options.check, self._config
+        )
+        self._progress = CompareProgress(path, options.fresh)
+
+        self._titles = {recording.run: "" for recording in recordings}
+        self._trials: dict[_TrialKey, ComparisonTrial] = {}
+        self._jobs: list[_Job] = []
+        self._resumed = 0
+        for recording in recordings:
+            self._prepare(recording, is_control=False)
+            if options.control:
+                self._prepare(recording, is_control=True)
+
+        if reason := self._why_none_can_start(is_control=False):
+            raise PlayheadError(reason)
+        if reason := self._why_none_can_start(is_control=True):
+            raise PlayheadError(f"--control: {reason}")
+
+    def _prepare(self, recording: Recording, is_control: bool) -> None:
+        """Queue one replay, unless it cannot start or was done before the comparison was interrupted."""
+        key = _TrialKey(recording.run, is_control)
+        tags = {"comparison": self._progress.id, "arm": "candidate"}
+        options = self._replay_options
+        if is_control:
+            tags["arm"] = "control"
+            options = _control_options(options)
+        try:
+            check_playable(recording)
+            replay = EngineReplay(recording, options, self._context, self._config, tags)
+        except PlayheadError as error:
+            self._trials[key] = _unstarted_trial(str(error))
+            return
+
+        self._titles[recording.run] = replay.judged.title[:200]
+        if key not in self._progress.done:
+            self._jobs.append(_Job(key, replay, task_as_variable(find_task(recording))))
+            return
+        self._trials[key] = self._progress.done[key]
+        if not is_control:
+            self._resumed += 1
+
+    def _why_none_can_start(self, is_control: bool) -> str | None:
+        refused = [trial for key, trial in self._trials.items() if key.is_control == is_control and not trial.replay]
+        if len(refused) < len(self._titles):
+            return None
+        return refused[0].reason
 
     @property
-    def exit_status(self) -> int:
-        trials = [one.trial for one in self.results]
-        is_wanting = self.unjudged or any(one.control and one.control.unfinished for one in self.results)
-        failed = [1 for one in trials if one.passed is False]
-        return worst([*(EXITS[one.verdict] for one in trials), *failed, 3 * bool(is_wanting)])
+    def replays_left(self) -> int:
+        return len(self._jobs)
+
+    def estimate(self) -> Estimate:
+        calls = []
+        for job in self._jobs:
+            calls += job.replay.likely_calls()
+        return Estimate(**asdict(cost_of_all(calls)), runs=len(self._titles), resumed=self._resumed)
+
+    def check_budget(self, estimate: Estimate) -> None:
+        """Raise PlayheadError if there is a budget, and a model has no price to enforce it with."""
+        if self._options.budget is not None and estimate.unpriced:
+            model = estimate.unpriced[0]
+            raise PlayheadError(
+                f'--budget cannot be enforced, because no price is known for {model}. Add it under [prices."{model}"].'
+            )
+
+    def run(self, on_replay: Callable[[], None]) -> Comparison:
+        """Run the replays that are left and store the report. `on_replay` is called as each replay ends."""
+        home = self._context.home
+        self._progress.begin()
+        budget = CostBudget(self._options.budget, self._config, self._progress)
+        with JournalWriter(home, self._config.journal.max_bytes) as journal:
+            resources = _Resources(UpstreamTransport(LocalServer.find(home)), journal, budget, BatchProcesses())
+            trials = run_batch(
+                self._jobs,
+                functools.partial(self._run_trial, resources),
+                concurrency=self._options.jobs,
+                on_result=lambda _: on_replay(),
+                cleanup=resources.close,
+            )
+            self._trials |= {job.key: trial for job, trial in zip(self._jobs, trials, strict=True)}
+
+            comparison = self._build_report()
+            unfinished = sum(trial.unfinished for trial in trials)
+            if unfinished:
+                comparison = replace(comparison, notes=[_how_to_resume(unfinished, budget), *comparison.notes])
+            journal.append(EventEntry(comparison.as_event(None, now(), comparison.id)))
+        if not unfinished:
+            self._progress.remove()
+        return comparison
+
+    async def _run_trial(self, resources: _Resources, job: _Job) -> ComparisonTrial:
+        budget = resources.budget
+        likely_cost = 0.0
+        if budget.ceiling:
+            likely_cost = sum(call.cost_usd or 0.0 for call in job.replay.likely_calls())
+        async with budget.room_for(likely_cost) as may_start:
+            if not may_start:
+                return _unstarted_trial(SPENT)
+            result = await job.replay.play_on(resources.upstream, resources.journal, budget)
+
+        report = result.report
+        store_report(resources.journal, report, self._config)
+        trial = _to_trial(report, job.replay.is_a_chain, result.is_unfinished)
+        if self._options.check and not job.key.is_control:
+            if report.verdict != "inconclusive":
+                trial = replace(trial, passed=await self._check(job, report.text, resources.processes))
+            trial = replace(trial, recorded_passed=await self._check(job, report.recorded_text, resources.processes))
+        if not trial.unfinished:
+            self._progress.save_trial(job.key, trial)
+        return trial
+
+    async def _check(self, job: _Job, answer: str, processes: BatchProcesses) -> bool | None:
+        """Return whether an answer passes `--check`, or None after a warning if the check is broken."""
+        environment = {**self._context.environment, "PLAYHEAD_REPLAY_OF": job.key.run}
+        scrubber = Scrubber(secrets_in_environment(environment))
+        scorer = CommandScorer(self._options.check, environment, processes, scrubber, may_leave_children=True)
+        try:
+            score = await scorer.score(Sample(answer=replace_surrogates(answer).encode(), task=job.task))
+        except PlayheadError as error:
+            score = ScoreResult.error(str(error))
+        if score.passed is None:
+            log.warning("the check gave no verdict: %r", score.note)
+        return score.passed
+
+    def _build_report(self) -> Comparison:
+        results = []
+        for run, title in self._titles.items():
+            trial = self._trials[_TrialKey(run, is_control=False)]
+            control = self._trials.get(_TrialKey(run, is_control=True))
+            results.append(ComparedRun(run, title, trial, control))
+
+        # Under a budget, a call of unknown cost counts as all that was reserved for it. Without one, nothing is.
+        has_unknown_cost = bool(self._progress.unknown_calls)
+        has_budget = self._options.budget is not None
+        return build_comparison(
+            results,
+            id=self._progress.id,
+            model=self._replay_options.model or "",
+            mode=self._replay_options.mode,
+            has_check=bool(self._options.check),
+            spent_usd=None if has_unknown_cost and not has_budget else round(self._progress.spent, 10),
+            spent_is_a_bound=has_unknown_cost and has_budget,
+            resumed=self._resumed,
+        )
 
 
-def summed(
-    results: list[Compared],
-    *,
-    id: str,
-    model: str,
-    mode: Mode,
-    is_checked: bool,
-    spent_usd: float | None,
-    spent_is_a_bound: bool,
-    resumed: int,
-) -> Comparison:
-    trials, controls = [one.trial for one in results], [one.control for one in results if one.control]
-    same = [trial.verdict == "same" for trial in trials]
-    turns = [(trial.turns_agreed, trial.turns) for trial in trials if trial.turns]
-    agreed, judged = sum(hits for hits, _ in turns), sum(count for _, count in turns)
-    both = [(one.trial, one.control) for one in results if one.control and is_controlled(one)]
-    passes = [(bool(one.passed), bool(one.recorded_passed)) for one in trials if is_judged(one)]
-    asked = [set(trial.unfired_mocks) for trial in trials if trial.replay]
-    notes = [f"the mock of {name} fired in no run" for name in sorted(set.intersection(*asked) if asked else ())]
-    if failed := [one for one in controls if one.unfinished]:
-        notes.append(f"the control could not finish {len(failed)} of the runs, which it leaves out: {failed[0].reason}")
-    if chains := sum(trial.is_a_chain for trial in trials):
-        notes.append(f"in {chains} of the runs, separate conversations were each judged on their recorded input")
-    return Comparison(
-        id=id,
-        model=model,
-        mode=mode,
-        side_effects=[
-            SideEffect(one.run, call) for one in results for call in one.trial.changed_calls if call.side_effects
-        ],
-        runs=len(results),
-        counts=counts_of([trial.verdict for trial in trials]),
-        answer_changed=sum(trial.verdict == "same" and trial.answer_changed for trial in trials),
-        agreement=_rate(same),
-        turn_agreement=Rate(agreed, judged, agreed / judged if judged else None, clustered_share(turns)),
-        control=_against([(one.verdict == "same", other.verdict == "same") for one, other in both]),
-        control_counts=counts_of([one.verdict for one in controls]) if controls else None,
-        success=_against(passes),
-        unjudged=len(trials) - len(passes) if is_checked else None,
-        cost_usd=_shift(trials, FIGURES["cost_usd"]),
-        tokens=_shift(trials, FIGURES["tokens"]),
-        latency_ms=_shift(trials, FIGURES["latency_ms"]),
-        spent_usd=spent_usd,
-        spent_is_a_bound=spent_is_a_bound,
-        resumed=resumed,
-        changes=list(dict.fromkeys(change for trial in trials for change in trial.changes)),
-        notes=notes,
-        results=results,
+def _control_options(options: ReplayOptions) -> ReplayOptions:
+    """Return the options of the control: the recorded model, without the edits that the new model gets."""
+    return ReplayOptions(
+        model=RECORDED, only=options.only, mode=options.mode, mocks=options.mocks, ignore=options.ignore
     )
 
 
-def is_controlled(one: Compared) -> bool:
-    return bool(one.control and not (one.control.unfinished or one.trial.unfinished))
+def _unstarted_trial(reason: str) -> ComparisonTrial:
+    return ComparisonTrial(verdict="inconclusive", reason=reason, unfinished=True)
 
 
-def is_judged(trial: ComparisonTrial) -> bool:
-    """A model that went astray has no answer, which is a failure. One whose provider was down has none either way."""
-    has_had_its_say = trial.passed is not None or (trial.verdict == "inconclusive" and not trial.unfinished)
-    return has_had_its_say and trial.recorded_passed is not None
+def _to_trial(report: ReplayReport, is_a_chain: bool, unfinished: bool) -> ComparisonTrial:
+    return ComparisonTrial(
+        verdict=report.verdict,
+        reason=report.reason,
+        replay=report.run,
+        answer_changed=report.answer_changed,
+        turns=report.turns,
+        turns_agreed=report.turns_agreed,
+        changed_calls=report.changed_calls,
+        before=report.before,
+        after=report.after,
+        changes=report.changes,
+        unfired_mocks=report.unfired_mocks,
+        is_a_chain=is_a_chain,
+        unfinished=unfinished,
+    )
 
 
-def _rate(hits: Sequence[bool]) -> Rate:
-    return Rate(sum(hits), len(hits), share := sum(hits) / len(hits), wilson(share, len(hits)))
-
-
-def _against(pairs: Sequence[tuple[bool, bool]]) -> RateDifference | None:
-    if not pairs:
-        return None
-    candidate, other = _rate([one for one, _ in pairs]), _rate([one for _, one in pairs])
-    return RateDifference(candidate, other, (candidate.hits - other.hits) / len(pairs), paired_difference(pairs))
-
-
-def _tokens(figures: RunFigures) -> float | None:
-    sent, made = figures.input_tokens, figures.output_tokens
-    return None if sent is None or made is None else sent + made
-
-
-_Figure = Callable[[RunFigures], float | None]
-FIGURES: dict[str, _Figure] = {
-    "cost_usd": lambda figures: figures.cost_usd,
-    "tokens": _tokens,
-    "latency_ms": lambda figures: figures.latency_ms,
-}
-
-
-def shift_in(trial: ComparisonTrial, figure: _Figure) -> tuple[float, float] | None:
-    """After and before, if both are known."""
-    if not (trial.after and trial.before) or trial.verdict == "inconclusive":
-        return None
-    after, before = figure(trial.after), figure(trial.before)
-    return None if after is None or before is None else (after, before)
-
-
-def _shift(trials: Sequence[ComparisonTrial], figure: _Figure) -> MetricRatio | None:
-    if not (pairs := [pair for trial in trials if (pair := shift_in(trial, figure))]):
-        return None
-    after, before = sum(one for one, _ in pairs), sum(one for _, one in pairs)
-    return MetricRatio(len(pairs), before, after, after / before if before else None, resampled_ratio(pairs))
+def _how_to_resume(unfinished: int, budget: CostBudget) -> str:
+    action = "with a higher --budget" if budget.has_run_out else "again"
+    return f"{format_count(unfinished, 'replay')} could not finish; run the same command {action} to do only those"
 
 
 class _CompareProgressLine(Struct, omit_defaults=True):
+    """A line of the progress file: the comparison's id, a change in its spending, or a finished replay."""
+
     id: str = ""
     spent: float = 0.0
     unknown: int = 0
@@ -241,223 +306,30 @@ class _CompareProgressLine(Struct, omit_defaults=True):
 
 
 class CompareProgress:
+    """What a comparison has done and spent so far. It is saved as it happens, so that the same command can resume."""
+
     def __init__(self, path: Path, is_fresh: bool) -> None:
         self._path = path
-        lines = [] if is_fresh else list(lines_in(path, _CompareProgressLine))
+        lines = [] if is_fresh else list(read_progress(path, _CompareProgressLine))
         self.id = next((line.id for line in lines if line.id), None) or new_id()
         self.spent = sum(line.spent for line in lines)
-        self.unknown = sum(line.unknown for line in lines)  # calls
-        self.done = {(line.run, line.is_control): line.trial for line in lines if line.trial}
+        self.unknown_calls = sum(line.unknown for line in lines)
+        self.done = {_TrialKey(line.run, line.is_control): line.trial for line in lines if line.trial}
 
     def begin(self) -> None:
-        if not (self.done or self.spent or self.unknown):
+        """Start saving. An old file is removed unless this comparison resumes from it."""
+        if not (self.done or self.spent or self.unknown_calls):
             self.remove()
-        append_line(self._path, _CompareProgressLine(id=self.id))
+        append_progress(self._path, _CompareProgressLine(id=self.id))
 
     def note_spending(self, amount: float, unknown: int) -> None:
-        self.spent, self.unknown = self.spent + amount, self.unknown + unknown
-        append_line(self._path, _CompareProgressLine(spent=amount, unknown=unknown))
+        """Add to the amount spent, and to the number of calls whose cost is unknown. Either may be negative."""
+        self.spent += amount
+        self.unknown_calls += unknown
+        append_progress(self._path, _CompareProgressLine(spent=amount, unknown=unknown))
 
-    def note_trial(self, run: str, is_control: bool, trial: ComparisonTrial) -> None:
-        append_line(self._path, _CompareProgressLine(run=run, is_control=is_control, trial=trial))
+    def save_trial(self, key: _TrialKey, trial: ComparisonTrial) -> None:
+        append_progress(self._path, _CompareProgressLine(run=key.run, is_control=key.is_control, trial=trial))
 
     def remove(self) -> None:
         self._path.unlink(missing_ok=True)
-
-
-class Selection(NamedTuple):
-    title: str
-    has: Callable[[Compared], object]
-
-
-def _measured(title: str, name: str) -> Selection:
-    return Selection(f"Runs whose {title} is known on both sides", lambda one: shift_in(one.trial, FIGURES[name]))
-
-
-SELECTIONS = {
-    "all": Selection("All runs", lambda one: True),
-    "same": Selection("Runs with the same calls", lambda one: one.trial.verdict == "same"),
-    "answer_changed": Selection(
-        "Runs with the same calls and another answer",
-        lambda one: one.trial.verdict == "same" and one.trial.answer_changed,
-    ),
-    "different": Selection("Runs that differ", lambda one: one.trial.verdict == "different"),
-    "inconclusive": Selection("Inconclusive runs", lambda one: one.trial.verdict == "inconclusive"),
-    "turns": Selection("Runs with a turn that was judged", lambda one: one.trial.turns),
-    "side_effects": Selection(
-        "Runs with a changed call that has side effects",
-        lambda one: any(call.side_effects for call in one.trial.changed_calls),
-    ),
-    "controlled": Selection("Runs that both models finished", is_controlled),
-    "control_same": Selection(
-        "Runs in which the recorded model agrees with itself",
-        lambda one: is_controlled(one) and one.control and one.control.verdict == "same",
-    ),
-    "judged": Selection("Runs that the check judged", lambda one: is_judged(one.trial)),
-    "passed": Selection("Runs in which the candidate passed", lambda one: is_judged(one.trial) and one.trial.passed),
-    "recorded_passed": Selection(
-        "Runs that passed as recorded", lambda one: is_judged(one.trial) and one.trial.recorded_passed
-    ),
-    "unjudged": Selection("Runs that the check did not judge", lambda one: not is_judged(one.trial)),
-    "cost_usd": _measured("cost", "cost_usd"),
-    "tokens": _measured("count of tokens", "tokens"),
-    "latency_ms": _measured("latency", "latency_ms"),
-}
-
-
-@dataclass(frozen=True, kw_only=True)
-class CompareOptions:
-    control: bool = False
-    check: Sequence[str] = ()
-    budget: float | None = None
-    jobs: int = 4
-    fresh: bool = False
-    selection: Sequence[object] = ()  # how the runs were chosen, if not one by one
-
-
-class Estimate(LikelyCost, frozen=True, kw_only=True):
-    """If each model takes as many turns and tokens as the recorded one did."""
-
-    runs: int
-    resumed: int
-
-
-@dataclass(frozen=True)
-class _CompareJob:
-    run: str
-    is_control: bool
-    replay: EngineReplay
-    task: str
-
-
-class CompareRunner:
-    """Raises PlayheadError if no run can be compared."""
-
-    def __init__(
-        self, recordings: Sequence[Recording], plan: ReplayOptions, terms: CompareOptions, surroundings: ReplayContext
-    ) -> None:
-        plan.check()
-        self._plan, self._terms, self._surroundings = plan, terms, surroundings
-        self._config = config = live_config(surroundings)
-        chosen = list(terms.selection) or sorted(recording.run for recording in recordings)
-        path = find_comparison_progress(surroundings.home.comparisons, plan, chosen, terms.check, config)
-        self._progress = CompareProgress(path, terms.fresh)
-        self._titles: dict[str, str] = {}
-        self._trials: dict[tuple[str, bool], ComparisonTrial] = {}
-        self._jobs: list[_CompareJob] = []
-        self._resumed = 0
-        control = ReplayOptions(model=RECORDED, only=plan.only, mode=plan.mode, mocks=plan.mocks, ignore=plan.ignore)
-        plans = {False: plan, True: control} if terms.control else {False: plan}  # by whether it is the control's
-        for recording in recordings:
-            for is_control, own in plans.items():
-                self._prepare(recording, is_control, own)
-        for is_control in plans:
-            refused = [trial for (_, kind), trial in self._trials.items() if kind == is_control and not trial.replay]
-            if len(refused) == len(self._titles):
-                raise PlayheadError("--control: " * is_control + refused[0].reason)
-
-    def _prepare(self, recording: Recording, is_control: bool, plan: ReplayOptions) -> None:
-        key = recording.run, is_control
-        tags = {"comparison": self._progress.id, "arm": "control" if is_control else "candidate"}
-        self._titles.setdefault(recording.run, "")
-        try:
-            check_playable(recording)
-            replay = EngineReplay(recording, plan, self._surroundings, self._config, tags)
-        except PlayheadError as error:
-            self._trials[key] = ComparisonTrial(verdict="inconclusive", reason=str(error), unfinished=True)
-            return
-        self._titles[recording.run] = replay.judged.title[:200]
-        if done := self._progress.done.get(key):
-            self._trials[key] = done
-            self._resumed += not is_control
-        else:
-            self._jobs.append(_CompareJob(*key, replay, passable(first_message(recording))))
-
-    @property
-    def to_do(self) -> int:
-        return len(self._jobs)
-
-    def estimate(self) -> Estimate:
-        cost = cost_of_all([call for job in self._jobs for call in job.replay.likely_calls()])
-        return Estimate(**asdict(cost), runs=len(self._titles), resumed=self._resumed)
-
-    def check_budget(self, estimate: Estimate) -> None:
-        if self._terms.budget is not None and estimate.unpriced:
-            model = estimate.unpriced[0]
-            raise PlayheadError(
-                f'--budget cannot hold, since no price is known for {model}. Add it under [prices."{model}"].'
-            )
-
-    def run(self, each: Callable[[], None]) -> Comparison:
-        """`each` is called when a replay has ended."""
-        progress = self._progress
-        progress.begin()
-        budget = CostBudget(self._terms.budget, self._config, progress)
-        with JournalWriter(self._surroundings.home, self._config.journal.max_bytes) as journal:
-            asyncio.run(self._run_all(journal, budget, each))
-            results = [
-                Compared(run, title, self._trials[run, False], self._trials.get((run, True)))
-                for run, title in self._titles.items()
-            ]
-            comparison = summed(
-                results,
-                id=progress.id,
-                model=self._plan.model or "",
-                mode=self._plan.mode,
-                is_checked=bool(self._terms.check),
-                spent_usd=None if progress.unknown and budget.ceiling is None else round(progress.spent, 10),
-                spent_is_a_bound=bool(progress.unknown and budget.ceiling),
-                resumed=self._resumed,
-            )
-            if left := sum(self._trials[job.run, job.is_control].unfinished for job in self._jobs):
-                higher = " with a higher --budget" * budget.has_run_out
-                note = f"{counted(left, 'replay')} could not finish; the same command{higher} does only those"
-                comparison = replace(comparison, notes=[note, *comparison.notes])
-            journal.append(EventEntry(comparison.as_event(None, now(), comparison.id)))
-        if not left:
-            progress.remove()
-        return comparison
-
-    async def _run_all(self, journal: Sink, budget: CostBudget, each: Callable[[], None]) -> None:
-        live, jobs = UpstreamTransport(LocalServer.find(self._surroundings.home)), iter(self._jobs)
-
-        async def work() -> None:
-            for job in jobs:
-                self._trials[job.run, job.is_control] = await self._trial(job, live, journal, budget)
-                each()
-
-        try:
-            await asyncio.gather(*(work() for _ in range(self._terms.jobs)))
-        finally:
-            await live.close()
-
-    async def _trial(
-        self, job: _CompareJob, live: UpstreamTransport, journal: Sink, budget: CostBudget
-    ) -> ComparisonTrial:
-        estimate = sum(call.cost_usd or 0.0 for call in job.replay.likely_calls()) if budget.ceiling else 0.0
-        async with budget.room_for(estimate) as may_start:
-            if not may_start:
-                return ComparisonTrial(verdict="inconclusive", reason=SPENT, unfinished=True)
-            replayed = await job.replay.play_on(live, journal, budget)
-        report, is_unfinished = replayed.report, replayed.is_unfinished
-        store_report(journal, report, self._config)
-        trial = _trial_of(report, job.replay.is_a_chain, is_unfinished)
-        if self._terms.check and not job.is_control:
-            passed = None if report.verdict == "inconclusive" else await self._judged(job, report.text)
-            trial = replace(trial, passed=passed, recorded_passed=await self._judged(job, report.recorded_text))
-        if not is_unfinished:
-            self._progress.note_trial(job.run, job.is_control, trial)
-        return trial
-
-    async def _judged(self, job: _CompareJob, answer: str) -> bool | None:
-        environment = {**self._surroundings.environment, "PLAYHEAD_TASK": job.task, "PLAYHEAD_REPLAY_OF": job.run}
-        return await asyncio.to_thread(judged, self._terms.check, answer, environment)
-
-
-def _trial_of(report: ReplayReport, is_a_chain: bool, unfinished: bool) -> ComparisonTrial:
-    shared = {
-        name: getattr(report, name)
-        for name in ComparisonTrial.__struct_fields__
-        if name in ReplayReport.__struct_fields__
-    }
-    return ComparisonTrial(**shared, replay=report.run, is_a_chain=is_a_chain, unfinished=unfinished)

@@ -16,7 +16,7 @@ from typing import TypeVar
 
 import msgspec
 
-from playhead.analysis.digests import label
+from playhead.analysis.digests import short_hash
 from playhead.replay.mocks import Mock, Mocks, ProviderFault
 from playhead.replay.options import ReplayOptions
 from playhead.replay.swap import SwapTarget
@@ -57,7 +57,7 @@ def find_comparison_progress(
 
     def path_for(fields: Mapping[str, object]) -> Path:
         inputs = msgspec.to_builtins([fields, list(selection), list(check), upstreams, config.models])
-        return folder / f"{label(jsontext.canonical(inputs))}.jsonl"
+        return folder / f"{short_hash(jsontext.canonical(inputs))}.jsonl"
 
     fields = _comparison_fields(options)
     # Earlier versions also hashed the default mode, if the user had typed it.
@@ -129,7 +129,7 @@ def fingerprint_variant(
         live_tools=options.live_tools,
     )
     target_records = {call: _target_record(target) for call, target in targets.items()}
-    return label(repr(options_record), repr(dict(sorted(variables.items()))), repr(target_records))
+    return short_hash(repr(options_record), repr(dict(sorted(variables.items()))), repr(target_records))
 
 
 def _mocks_record(mocks: Mocks) -> _Record:
@@ -185,7 +185,7 @@ def fingerprint_limits_and_prices(config: Config) -> str:
         run_seconds=config.limits.run_seconds,
     )
     prices = {model: _price_record(price) for model, price in config.prices.items()}
-    return label(repr(limits), repr(prices))
+    return short_hash(repr(limits), repr(prices))
 
 
 def _price_record(price: Price) -> _Record:

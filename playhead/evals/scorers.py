@@ -1,193 +1,360 @@
-"""Whether a trial succeeded: by the user's check, or by the task's `expected`.
+"""Scorers decide whether an agent succeeded. Comparisons, experiments and suites all judge through `Scorer`.
 
-Holds a replay to the checks of its case.
-
-Runs the command with which a user judges an answer, and tells a failed answer from a check that broke.
+There are three: the user's check command, a task's expected answer, and the checks of a suite's case.
 """
 
-import logging
+import asyncio
 import re
-import subprocess
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, Self
 
-from playhead.analysis.formatting import call_text, clipped, dollars
-from playhead.analysis.reading.tool_results import last_words
-from playhead.evals.experiments.experiment import Match
+from playhead.analysis.formatting import format_call, format_cost, shorten
+from playhead.evals.batch import BatchProcesses
 from playhead.evals.experiments.tasks import Task
-from playhead.evals.suites.file import Case, WantedCall, misfit
+from playhead.evals.suites.file import CallPattern, Case, compile_schema
 from playhead.journal.scrub import Scrubber
 from playhead.replay.api import Replay, ToolCall
-from playhead.replay.mocks import call, is_within, load_function
+from playhead.replay.mocks import is_subset
+from playhead.replay.user_functions import call_function, load_function
 from playhead.schemas import jsontext
-from playhead.schemas.exchange import REDACTED
-from playhead.schemas.jsontext import encodable
-from playhead.schemas.settings import each
+from playhead.schemas.marks import REDACTED
+from playhead.schemas.outcome import Outcome
+from playhead.schemas.settings import as_tuple
 from playhead.session.process import ProcessResult
 from playhead.wire.values import as_text, obj
 
-log = logging.getLogger(__name__)
+MatchMode = Literal["exact", "last_line", "contains"]
 
-PATIENCE_SECONDS = 300
+_CHECK_TIMEOUT_SECONDS = 300
+_MAX_QUOTED_CHARACTERS = 500
+_MAX_SCRUBBED_CHARACTERS = 100_000
 
-# Python, Node.js and Ruby exit with 1 when they crash, and also when they cannot even start the program.
+# Python, Node.js and Ruby exit with 1 when they crash or cannot load the program, just as a check does for a failure.
 _CRASH = re.compile(
     r"Traceback \(most recent call last\)|^(?:Syntax|Indentation|Tab)Error: |: No module named |^Node\.js v\d"
     r"|^\S+\.rb:\d+:in .*Error\)$",
     re.MULTILINE,
 )
+# A letter or digit of a script that puts spaces between its words, which Thai, Lao, Japanese and Chinese do not.
+_WORD_CHARACTER = r"[^\W\u0e00-\u0eff\u3040-\u9fff]"
 
 
-def verdict_of(code: int, stderr: str) -> bool | None:
-    """None if the checker broke, which is no verdict. A failed assertion is one."""
-    has_crashed = _CRASH.search(stderr) and "AssertionError" not in stderr
-    return code == 0 if code == 0 or (code == 1 and not has_crashed) else None
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    """What an agent did, for a scorer to judge."""
+
+    answer: bytes
+    """The agent's stdout in an experiment. Otherwise the model's last text, as UTF-8."""
+
+    task: str = ""
+    """What the agent was asked: a task's row as JSON in an experiment, or a run's first message in a comparison."""
+
+    replay: Replay | None = None
+    """The whole run, with its steps and tool calls. Only a suite provides it."""
 
 
-def judged(command: Sequence[str], answer: str, environment: Mapping[str, str]) -> bool | None:
-    try:
-        done = subprocess.run(
-            command, input=encodable(answer).encode(), env=environment, capture_output=True, timeout=PATIENCE_SECONDS
+@dataclass(frozen=True)
+class ScoreResult:
+    """A scorer's judgement of one sample."""
+
+    outcome: Outcome
+    reasons: tuple[str, ...] = ()
+    """Explanations for the user."""
+
+    is_near_miss: bool = False
+    """The answer failed, but has the expected text among other words."""
+
+    @classmethod
+    def failed(cls, reason: str) -> Self:
+        return cls(Outcome.FAILED, (reason,))
+
+    @classmethod
+    def inconclusive(cls, reason: str) -> Self:
+        return cls(Outcome.INCONCLUSIVE, (reason,))
+
+    @classmethod
+    def error(cls, reason: str) -> Self:
+        return cls(Outcome.ERROR, (reason,))
+
+    @classmethod
+    def combine(cls, results: Iterable[Self]) -> Self:
+        """Merge several results into one that has the worst outcome and all the reasons. No results is a pass."""
+        outcomes = {Outcome.PASSED}
+        reasons: list[str] = []
+        for result in results:
+            outcomes.add(result.outcome)
+            reasons += result.reasons
+        worst_first = (Outcome.ERROR, Outcome.FAILED, Outcome.INCONCLUSIVE, Outcome.PASSED)
+        return cls(min(outcomes, key=worst_first.index), tuple(reasons))
+
+    @property
+    def passed(self) -> bool | None:
+        """The outcome as reports store it: true, false, or None if there is no verdict."""
+        return {Outcome.PASSED: True, Outcome.FAILED: False}.get(self.outcome)
+
+    @property
+    def note(self) -> str:
+        return "; ".join(self.reasons)
+
+
+class Scorer(Protocol):
+    """Judges what an agent did. Many samples are scored at once, so blocking work belongs in a thread."""
+
+    async def score(self, sample: Sample) -> ScoreResult: ...
+
+
+@dataclass(frozen=True)
+class CommandScorer:
+    """Asks the user's check command, which gets the answer on stdin and the task in `PLAYHEAD_TASK`.
+
+    The command exits with 0 for a pass and with 1 for a failure. Any other code, a crash, or five minutes without
+    ending means that the check is broken, which is never a pass. Its last line of output becomes the reason.
+    `score` raises PlayheadError if the command cannot start.
+    """
+
+    command: Sequence[str]
+    environment: Mapping[str, str]
+    processes: BatchProcesses
+    scrubber: Scrubber
+    may_leave_children: bool = False
+    """Whether processes that the check starts may outlive it."""
+
+    async def score(self, sample: Sample) -> ScoreResult:
+        result = await asyncio.to_thread(self._run, sample)
+        if result.timed_out:
+            return ScoreResult.error(f"the check had not ended after {_CHECK_TIMEOUT_SECONDS} s")
+
+        outcome = check_outcome(result.exit_code, result.stderr.decode("utf-8", "replace"))
+        error_line = result.error_line(self.scrubber)
+        if outcome is Outcome.ERROR:
+            return ScoreResult.error(f"the check exited with {result.exit_code}: {error_line}".removesuffix(": "))
+        output_line = _last_line(result.stdout.decode("utf-8", "replace").strip())
+        return ScoreResult(outcome, (_excerpt(output_line, self.scrubber) or error_line,))
+
+    def _run(self, sample: Sample) -> ProcessResult:
+        environment = {**self.environment, "PLAYHEAD_TASK": sample.task}
+        return self.processes.run(
+            self.command, environment, _CHECK_TIMEOUT_SECONDS, sample.answer, self.may_leave_children
         )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        log.warning("the check gave no verdict: %s", error)
-        return None
-    said = done.stderr.decode("utf-8", "replace")
-    if (verdict := verdict_of(done.returncode, said)) is not None:
-        return verdict
-    log.warning("the check gave no verdict: it exited with %d: %r", done.returncode, (last_words(said) or "")[:200])
-    return None
 
 
-class CheckFailure(NamedTuple):
-    text: str
-    is_certain: bool = True  # otherwise the check could not be made
+def check_outcome(exit_code: int, stderr: str) -> Outcome:
+    """Tell a failed answer from a broken check. A failed assertion is a verdict, although it prints a traceback."""
+    if exit_code == 0:
+        return Outcome.PASSED
+    crashed = _CRASH.search(stderr) and "AssertionError" not in stderr
+    if exit_code == 1 and not crashed:
+        return Outcome.FAILED
+    return Outcome.ERROR
 
 
-def flaws_of(case: Case, replay: Replay) -> Iterator[CheckFailure]:
-    wanted = (one for one in (*case.calls, *case.calls_in_order, *case.never_calls) if not isinstance(one, str))
-    if hidden := next((one for one in wanted if any(_is_hidden(one, call) for call in replay.calls)), None):
-        yield CheckFailure(
-            f"{_text(hidden)} cannot be checked, since the tape has that argument redacted", is_certain=False
-        )
-    else:
-        yield from map(CheckFailure, _of_the_calls(case, replay.calls))
-    yield from (
-        CheckFailure(f'{flaw}; it is "{clipped(replay.text, 300)}"') for flaw in _of_the_text(case, replay.text)
-    )
-    steps = sum(step.kind != "http" for step in replay.steps)
-    for name, used in (("max_steps", steps), ("max_tokens", replay.tokens), ("max_cost_usd", replay.cost_usd)):
-        if (most := getattr(case, name)) is not None and used is None:
-            yield CheckFailure(f"{name} cannot be checked, since a call has no usage or no price", is_certain=False)
-        elif most is not None and used is not None and round(used, 12) > most:
-            yield CheckFailure(
-                f"{name} is {most:g}, and the run took {dollars(used) if name == 'max_cost_usd' else used}"
+@dataclass(frozen=True)
+class ExpectedAnswerScorer:
+    """Compares the answer with a task's `expected` column."""
+
+    task: Task
+    match: MatchMode
+    scrubber: Scrubber
+
+    async def score(self, sample: Sample) -> ScoreResult:
+        expected = _normalize(self.task.text("expected"))
+        answer = _normalize(sample.answer.decode("utf-8-sig", "replace"))
+        is_contained = _contains_words(answer, expected)
+        if self.match == "last_line":
+            answer = _last_line(answer).strip()
+
+        passed = is_contained if self.match == "contains" else self._is_equal(answer, expected)
+        if passed:
+            return ScoreResult(Outcome.PASSED)
+        reason = f"expected “{_excerpt(expected, self.scrubber)}”, and got “{_excerpt(answer, self.scrubber)}”"
+        return ScoreResult(Outcome.FAILED, (reason,), is_near_miss=is_contained)
+
+    def _is_equal(self, answer: str, expected_text: str) -> bool:
+        """Compare as text, or as JSON if the expected value is not a string."""
+        expected_value = self.task.value("expected")
+        if isinstance(expected_value, str):
+            return answer == expected_text
+        return jsontext.canonical(jsontext.loads_or_none(answer)) == jsontext.canonical(expected_value)
+
+
+def _normalize(text: str) -> str:
+    """Remove differences that nobody can see: Unicode forms, line endings and trailing spaces."""
+    lines = unicodedata.normalize("NFC", text).strip().splitlines()
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _contains_words(answer: str, expected: str) -> bool:
+    """Look for whole words and numbers, in any letter case: 42 is not in 142, 42.5 or -42, nor "no" in "know"."""
+    answer = " ".join(answer.casefold().split())
+    expected = " ".join(expected.casefold().split())
+    first = expected[:1]
+    last = expected[-1:]
+
+    pattern = re.escape(expected)
+    if re.match(_WORD_CHARACTER, first):
+        pattern = f"(?<!{_WORD_CHARACTER})" + pattern
+    if first.isdecimal():
+        pattern = r"(?<!\d[.,])(?<![-−])" + pattern
+    if re.match(_WORD_CHARACTER, last):
+        pattern += f"(?!{_WORD_CHARACTER})"
+    if last.isdecimal():
+        pattern += r"(?![.,]\d)"
+    return re.search(pattern, answer) is not None
+
+
+def _last_line(text: str) -> str:
+    return text.rpartition("\n")[2]
+
+
+def _excerpt(text: str, scrubber: Scrubber) -> str:
+    # Scrub first: a key that was cut in two would no longer be recognized.
+    scrubbed = scrubber.scrub_text(text[:_MAX_SCRUBBED_CHARACTERS], is_error=True)
+    return shorten(scrubbed, 200)
+
+
+@dataclass(frozen=True)
+class CaseScorer:
+    """Applies the checks of a suite's case. The sample must have a replay.
+
+    Each of the `_check_` functions below yields a result only for what is wrong.
+    """
+
+    case: Case
+
+    async def score(self, sample: Sample) -> ScoreResult:
+        assert sample.replay
+        # The user's function may block, or start an event loop of its own.
+        return await asyncio.to_thread(self._score, sample.replay)
+
+    def _score(self, replay: Replay) -> ScoreResult:
+        problems = [
+            *_check_tool_calls(self.case, replay.calls),
+            *_check_answer(self.case, replay.text),
+            *_check_limits(self.case, replay),
+            *_check_exit_code(self.case.exit_code, replay.exit_code),
+        ]
+        if self.case.python:
+            problems += _check_with_function(self.case.python, replay)
+        return ScoreResult.combine(problems)
+
+
+def _check_tool_calls(case: Case, calls: Sequence[ToolCall]) -> Iterator[ScoreResult]:
+    for pattern in (*case.calls, *case.calls_in_order, *case.never_calls):
+        if any(_is_hidden_by_redaction(pattern, call) for call in calls):
+            yield ScoreResult.inconclusive(
+                f"{_format_pattern(pattern)} cannot be checked, because that argument is redacted on the tape"
             )
-    if case.exit_code and replay.exit_code is None:
-        yield CheckFailure("exit_code cannot be checked without a command", is_certain=False)
-    elif None not in (case.exit_code, replay.exit_code) and replay.exit_code != case.exit_code:
-        yield CheckFailure(f"the command exited with {replay.exit_code}, and exit_code is {case.exit_code}")
-    if case.python:
-        yield from _by_function(case.python, replay)
+            return
+
+    all_calls = ", ".join(format_call(call.name, call.arguments) for call in calls)
+    actual = f"the calls were: {shorten(all_calls, _MAX_QUOTED_CHARACTERS) or 'none'}"
+    for pattern in case.calls:
+        if not _find_call(pattern, iter(calls)):
+            yield ScoreResult.failed(f"{_format_pattern(pattern)} was not called; {actual}")
+
+    remaining_calls = iter(calls)  # each search continues after the previous match
+    for pattern in case.calls_in_order:
+        if not _find_call(pattern, remaining_calls):
+            yield ScoreResult.failed(f"{_format_pattern(pattern)} was not called in the expected order; {actual}")
+            break
+
+    for pattern in case.never_calls:
+        if call := _find_call(pattern, iter(calls)):
+            yield ScoreResult.failed(f"{format_call(call.name, call.arguments)} was called, but is in never_calls")
 
 
-def _of_the_calls(case: Case, calls: Sequence[ToolCall]) -> Iterator[str]:
-    made = clipped(", ".join(call_text(one.name, one.arguments) for one in calls), 500) or "none"
-    for wanted in case.calls:
-        if not any(_fits(wanted, one) for one in calls):
-            yield f"{_text(wanted)} was not called; the calls were: {made}"
-    rest = iter(calls)
-    if late := next((wanted for wanted in case.calls_in_order if not any(_fits(wanted, one) for one in rest)), None):
-        yield f"{_text(late)} was not called in its turn; the calls were: {made}"
-    for wanted in case.never_calls:
-        if found := next((one for one in calls if _fits(wanted, one)), None):
-            yield f"{call_text(found.name, found.arguments)} was called, and never_calls has it"
+def _find_call(pattern: str | CallPattern, calls: Iterator[ToolCall]) -> ToolCall | None:
+    return next((call for call in calls if _matches(pattern, call)), None)
 
 
-def _fits(wanted: str | WantedCall, call: ToolCall) -> bool:
-    if isinstance(wanted, str):
-        return call.name == wanted
-    return call.name == wanted.tool and (not wanted.arguments or is_within(wanted.arguments, call.arguments))
+def _matches(pattern: str | CallPattern, call: ToolCall) -> bool:
+    if isinstance(pattern, str):
+        return call.name == pattern
+    if call.name != pattern.tool:
+        return False
+    return not pattern.arguments or is_subset(pattern.arguments, call.arguments)
 
 
-def _is_hidden(wanted: WantedCall, call: ToolCall) -> bool:
-    given = {name: value for name, value in obj(call.arguments).items() if name in wanted.arguments}
-    return call.name == wanted.tool and REDACTED in as_text(given) and not _fits(wanted, call)
+def _is_hidden_by_redaction(pattern: str | CallPattern, call: ToolCall) -> bool:
+    """Return whether the call might have matched the pattern before one of its arguments was redacted."""
+    if isinstance(pattern, str) or call.name != pattern.tool:
+        return False
+    compared = {name: value for name, value in obj(call.arguments).items() if name in pattern.arguments}
+    return REDACTED in as_text(compared) and not _matches(pattern, call)
 
 
-def _text(wanted: str | WantedCall) -> str:
-    return wanted if isinstance(wanted, str) else call_text(wanted.tool, wanted.arguments)
+def _format_pattern(pattern: str | CallPattern) -> str:
+    if isinstance(pattern, str):
+        return pattern
+    return format_call(pattern.tool, pattern.arguments)
 
 
-def _of_the_text(case: Case, text: str) -> Iterator[str]:
-    yield from (f"the answer does not contain '{part}'" for part in each(case.text_contains) if part not in text)
-    yield from (f"the answer does not match '{one}'" for one in each(case.text_matches) if not re.search(one, text))
-    if case.text_schema is not None and (problem := misfit(case.text_schema, text)):
-        yield f"the answer {problem}"
+def _check_answer(case: Case, answer: str) -> Iterator[ScoreResult]:
+    actual = f'it is "{shorten(answer, 300)}"'
+    for text in as_tuple(case.text_contains):
+        if text not in answer:
+            yield ScoreResult.failed(f"the answer does not contain '{text}'; {actual}")
+    for pattern in as_tuple(case.text_matches):
+        if not re.search(pattern, answer):
+            yield ScoreResult.failed(f"the answer does not match '{pattern}'; {actual}")
+    if case.text_schema is not None:
+        problem = _find_schema_problem(case.text_schema, answer)
+        if problem:
+            yield ScoreResult.failed(f"{problem}; {actual}")
 
 
-def _by_function(name: str, replay: Replay) -> Iterator[CheckFailure]:
-    function = name.rpartition(":")[2]
+def _find_schema_problem(schema: Any, answer: str) -> str | None:
     try:
-        said = call(load_function(name), replay)
+        value = jsontext.loads(jsontext.replace_surrogates(answer))
+    except ValueError:
+        return "the answer is not JSON"
+    error = next(compile_schema(schema).iter_errors(value), None)
+    if error is None:
+        return None
+    problem = "the answer does not fit its schema"
+    if error.instance_path:
+        problem += " at " + "".join(f"/{part}" for part in error.instance_path)
+    return f"{problem}: {error.message[:300]}"
+
+
+def _check_limits(case: Case, replay: Replay) -> Iterator[ScoreResult]:
+    steps = sum(step.kind != "http" for step in replay.steps)
+    yield from _check_limit("max_steps", case.max_steps, steps, str(steps))
+    yield from _check_limit("max_tokens", case.max_tokens, replay.tokens, str(replay.tokens))
+    yield from _check_limit("max_cost_usd", case.max_cost_usd, replay.cost_usd, format_cost(replay.cost_usd))
+
+
+def _check_limit(key: str, limit: float | None, used: float | None, used_text: str) -> Iterator[ScoreResult]:
+    if limit is None:
+        return
+    if used is None:
+        yield ScoreResult.inconclusive(f"{key} cannot be checked, because a call has no token counts or no price")
+    elif round(used, 12) > limit:  # a sum of floats can be a hair over
+        yield ScoreResult.failed(f"{key} is {limit:g}, but the run used {used_text}")
+
+
+def _check_exit_code(expected: int | None, actual: int | None) -> Iterator[ScoreResult]:
+    if actual is None:
+        # Exported cases expect 0, and must still be able to pass with --model and no command.
+        if expected:
+            yield ScoreResult.inconclusive("exit_code cannot be checked without a command")
+    elif expected is not None and actual != expected:
+        yield ScoreResult.failed(f"the command exited with {actual}, but exit_code is {expected}")
+
+
+def _check_with_function(reference: str, replay: Replay) -> Iterator[ScoreResult]:
+    name = reference.rpartition(":")[2]
+    try:
+        returned = call_function(load_function(reference), replay)
     except AssertionError as error:
-        yield CheckFailure(f"{function} failed: {clipped(str(error), 500) or 'an assertion did not hold'}")
+        message = shorten(str(error), _MAX_QUOTED_CHARACTERS) or "an assertion did not hold"
+        yield ScoreResult.failed(f"{name} failed: {message}")
     except (Exception, SystemExit) as error:
-        yield CheckFailure(f"{function} raised {type(error).__name__}: {clipped(str(error), 500)}")
+        message = shorten(str(error), _MAX_QUOTED_CHARACTERS)
+        yield ScoreResult.failed(f"{name} raised {type(error).__name__}: {message}")
     else:
-        if said is not None and said is not True:
-            yield CheckFailure(f"{function} returned {clipped(repr(said), 500)}, and only True or nothing passes")
-
-
-_LONGEST_SCRUBBED = 100_000
-
-
-class ScoreResult(NamedTuple):
-    passed: bool | None
-    note: str = ""
-    is_near: bool = False  # it failed, but `contains` would have passed it
-
-
-def by_check(check: ProcessResult, scrubber: Scrubber) -> ScoreResult:
-    if check.is_overdue:
-        return ScoreResult(None, f"the check had not ended after {PATIENCE_SECONDS} s")
-    passed = verdict_of(check.code, check.stderr.decode("utf-8", "replace"))
-    said = check.last_words(scrubber)
-    if passed is None:
-        return ScoreResult(None, f"the check exited with {check.code}: {said}".removesuffix(": "))
-    last_line = check.stdout.decode("utf-8", "replace").strip().rpartition("\n")[2]
-    return ScoreResult(passed, _quoted(last_line, scrubber) or said)
-
-
-def by_expected(task: Task, stdout: bytes, match: Match, scrubber: Scrubber) -> ScoreResult:
-    answer, expected = _plain(stdout.decode("utf-8-sig", "replace")), _plain(task.text("expected"))
-    is_inside = _is_inside(expected, answer)
-    if match == "last_line":
-        answer = answer.rpartition("\n")[2].strip()
-    if match == "contains":
-        passed = is_inside
-    elif isinstance(task.value("expected"), str):
-        passed = answer == expected
-    else:
-        passed = jsontext.canonical(jsontext.loads_or_none(answer)) == jsontext.canonical(task.value("expected"))
-    note = "" if passed else f"expected “{_quoted(expected, scrubber)}”, and got “{_quoted(answer, scrubber)}”"
-    return ScoreResult(passed, note, is_inside and not passed)
-
-
-def _quoted(text: str, scrubber: Scrubber) -> str:
-    """Scrubbed before it is shortened, so that no key is cut in two."""
-    return clipped(scrubber.text(text[:_LONGEST_SCRUBBED], is_error=True), 200)
-
-
-def _plain(text: str) -> str:
-    return "\n".join(line.rstrip() for line in unicodedata.normalize("NFC", text).strip().splitlines())
-
-
-def _is_inside(expected: str, answer: str) -> bool:
-    """As a whole: 42 is not in 142, 42.5 or -42, nor "no" in "know". Chinese and the like have no edges to words."""
-    wanted, said = (" ".join(text.casefold().split()) for text in (expected, answer))
-    letter = r"[^\W\u0e00-\u0eff\u3040-\u9fff]"
-    before = rf"(?<!{letter})" * bool(re.match(letter, wanted)) + r"(?<!\d[.,])(?<![-−])" * wanted[:1].isdecimal()
-    after = rf"(?!{letter})" * bool(re.match(letter, wanted[-1:])) + r"(?![.,]\d)" * wanted[-1:].isdecimal()
-    return re.search(before + re.escape(wanted) + after, said) is not None
+        if returned is not None and returned is not True:
+            value = shorten(repr(returned), _MAX_QUOTED_CHARACTERS)
+            yield ScoreResult.failed(f"{name} returned {value}; to pass, it must return True or nothing")

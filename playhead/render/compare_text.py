@@ -1,104 +1,166 @@
-"""A comparison in words, for the terminal."""
+"""What `playhead compare` prints in the terminal: its estimate and its report."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 
-from playhead.analysis.formatting import call_text, clipped, counted, dollars, duration, listed
-from playhead.analysis.statistics import Interval
-from playhead.evals.compare import Comparison, Estimate, MetricRatio, Rate, RateDifference
-from playhead.render.replay_text import Line, change_lines, hint_lines
+from playhead.analysis.formatting import format_call, format_cost, format_count, format_duration, format_list, shorten
+from playhead.analysis.statistics import Interval, includes_zero
+from playhead.evals.compare import Estimate
+from playhead.evals.comparison import ComparedRun, Comparison, MetricRatio, Rate, RateDifference, SideEffect
+from playhead.render.replay_text import hint_lines
+from playhead.render.terminal import Field, format_fields
+from playhead.replay.options import RECORDED
 
-_MOST_LISTED = 10
-_NOT_SUCCESS = "agreement is not success, since the recorded model may be wrong too; --check CMD judges each answer"
+_MAX_LISTED = 10
+_SUGGEST_CHECK = "agreement is not success, because the recorded model may be wrong too; --check CMD judges each answer"
 
 
-def estimate_text(estimate: Estimate, model: str, budget: float | None) -> str:
-    cost = (
-        f"no price is known for {listed(estimate.unpriced)}"
-        if estimate.unpriced
-        else f"about {dollars(estimate.cost_usd)}"
+def format_estimate(estimate: Estimate, model: str, budget: float | None) -> str:
+    """Say what is about to be replayed, and what that is likely to cost."""
+    sentences = [f"Comparing {model} with {format_count(estimate.runs, 'recorded run')}."]
+    if estimate.resumed:
+        sentences.append(f"Already done: {estimate.resumed:,}. Use --fresh to start over.")
+    sentences.append(
+        f"Going by the recordings, that takes {format_count(estimate.calls, 'call')}, "
+        f"with {estimate.input_tokens:,} input tokens and {estimate.output_tokens:,} output tokens."
     )
-    over = ", which is over the budget" * (budget is not None and (estimate.cost_usd or 0) > budget)
-    resumed = f", of which {estimate.resumed} are done already (--fresh starts over)" * bool(estimate.resumed)
-    return (
-        f"{counted(estimate.runs, 'run')} on {model}{resumed}. At the recorded lengths that is "
-        f"{counted(estimate.calls, 'call')}, {estimate.input_tokens:,} tokens in and {estimate.output_tokens:,} out: "
-        f"{cost}{over}."
-    )
+    if estimate.cost_usd is None:
+        sentences.append(f"The cost is unknown, because no price is known for {format_list(estimate.unpriced)}.")
+    elif budget is not None and estimate.cost_usd > budget:
+        sentences.append(f"It will cost about {format_cost(estimate.cost_usd)}, which is over the budget.")
+    else:
+        sentences.append(f"It will cost about {format_cost(estimate.cost_usd)}.")
+    return " ".join(sentences)
 
 
-def comparison_text(comparison: Comparison) -> str:
-    counts, acting = comparison.counts, comparison.side_effects
-    lines = ["Changed calls to tools with side effects"] * bool(acting)
-    lines += (
-        f"  {one.run[:8]}  {one.call.change:<7}  {call_text(one.call.tool, one.call.arguments)}"
-        for one in acting[:_MOST_LISTED]
-    )
-    lines += [*_more(len(acting)), *[""] * bool(acting)]
-    changed = f" ({comparison.answer_changed} with a changed answer)" * bool(comparison.answer_changed)
-    lines.append(
-        f"{comparison.model} on {counted(comparison.runs, 'run')}: {counts.same} same{changed}, "
-        f"{counts.different} different, {counts.inconclusive} inconclusive"
-    )
-    lines += (f"  {label:<10} {text}" for label, text in _lines(comparison))
-    for verdict in ("different", "inconclusive"):
-        found = [one for one in comparison.results if one.trial.verdict == verdict]
-        lines += [f"\n{verdict.capitalize()}"] * bool(found)
-        lines += (
-            f"  {one.run[:8]}  {(one.trial.replay or '-')[:8]:<8}  {clipped(one.trial.reason, 200)}"
-            for one in found[:_MOST_LISTED]
-        )
-        lines += _more(len(found))
-    if first := next(
-        (one for one in comparison.results if one.trial.verdict == "different" and one.trial.replay), None
-    ):
-        lines.append(
-            f"\nEach line has a run and its replay: playhead diff {first.run[:8]} {(first.trial.replay or '')[:8]}"
-        )
-    return "\n".join(lines)
+def format_comparison(comparison: Comparison) -> str:
+    """Format the result. Changed calls with side effects come first, because they would do the most harm."""
+    different = [result for result in comparison.results if result.trial.verdict == "different"]
+    inconclusive = [result for result in comparison.results if result.trial.verdict == "inconclusive"]
+    sections = [
+        _format_list("Changed calls to tools with side effects", list(map(_side_effect_line, comparison.side_effects))),
+        "\n".join([_headline(comparison), *format_fields(_figures(comparison), label_width=10)]),
+        _format_list("Different (run, its replay, and why)", list(map(_run_line, different))),
+        _format_list("Inconclusive (run, its replay, and why)", list(map(_run_line, inconclusive))),
+    ]
+    if different:
+        sections.append(f"To see a run beside its replay: playhead diff {_run_ids(different[0])}")
+    return "\n\n".join(filter(None, sections))
 
 
-def _more(total: int) -> list[str]:
-    return [f"  and {total - _MOST_LISTED} more, which --report lists"] * (total > _MOST_LISTED)
+def _headline(comparison: Comparison) -> str:
+    counts = comparison.counts
+    sentences = [f"Replayed {format_count(comparison.runs, 'run')} on {_model_name(comparison.model)}."]
+    if counts.same:
+        same = f"{_subject(counts.same, comparison.runs)} made the same tool calls"
+        if comparison.answer_changed:
+            same += f", {comparison.answer_changed:,} of them with a different answer"
+        sentences.append(f"{same}.")
+    if counts.different:
+        sentences.append(f"{_subject(counts.different, comparison.runs)} did something different.")
+    if counts.inconclusive:
+        sentences.append(f"{_subject(counts.inconclusive, comparison.runs)} could not be judged.")
+    return " ".join(sentences)
 
 
-def _lines(comparison: Comparison) -> Iterator[Line]:
-    yield "agreement", f"{_rate(comparison.agreement, 'run')}; {_rate(comparison.turn_agreement, 'turn')}"
+def _model_name(model: str) -> str:
+    return "the original model" if model == RECORDED else model
+
+
+def _subject(count: int, total: int) -> str:
+    """Name some of the runs, at the start of a sentence."""
+    if total == 1:
+        return "It"
+    if count == total:
+        return f"All {count:,}"
+    return f"{count:,}"
+
+
+def _figures(comparison: Comparison) -> list[Field]:
+    fields = [("agreement", _format_rate(comparison.agreement, "run"))]
+    if comparison.turn_agreement.of:
+        fields.append(("", _format_rate(comparison.turn_agreement, "turn")))
     if control := comparison.control:
-        yield "control", f"the recorded model agrees with itself on {_rate(control.other, 'run')}; {_gap(control)}"
+        fields.append(("control", f"the original model agrees with itself on {_format_rate(control.other, 'run')}"))
+        fields.append(("", _format_difference(control)))
     if success := comparison.success:
-        yield "success", f"{_rate(success.candidate, 'run')}, against {success.other.hits} as recorded; {_gap(success)}"
+        recorded = f"as recorded, {success.other.hits:,} passed"
+        fields.append(("success", f"the check passed {_format_rate(success.candidate, 'run')}; {recorded}"))
+        fields.append(("", _format_difference(success)))
     if comparison.unjudged:
-        yield "unjudged", f"{counted(comparison.unjudged, 'run')}, for want of an answer or of the check's verdict"
-    yield "cost", _shift(comparison.cost_usd, dollars)
-    yield "tokens", _shift(comparison.tokens, lambda tokens: f"{tokens:,.0f}")
-    yield "latency", _shift(comparison.latency_ms, duration)
-    yield "spent", "at most " * comparison.spent_is_a_bound + dollars(comparison.spent_usd)
-    yield from change_lines(comparison.changes)
-    yield from (("note", note) for note in (*comparison.notes, *[_NOT_SUCCESS] * (not comparison.success)))
-    yield from hint_lines(one.trial.reason for one in comparison.results)
-    yield "replays", f"playhead runs --tag comparison={comparison.id}"
+        runs = format_count(comparison.unjudged, "run")
+        fields.append(("unjudged", f"{runs} had no answer, or got no verdict from the check"))
+
+    spent = format_cost(comparison.spent_usd)
+    if comparison.spent_is_a_bound:
+        spent = f"at most {spent}"
+    fields += [
+        ("cost", _format_ratio(comparison.cost_usd, format_cost)),
+        ("tokens", _format_ratio(comparison.tokens, "{:,.0f}".format)),
+        ("latency", _format_ratio(comparison.latency_ms, format_duration)),
+        ("spent", f"{spent} for this comparison"),
+    ]
+
+    fields += [(change.kind, change.what) for change in comparison.changes]
+    fields += [("note", note) for note in comparison.notes]
+    if not comparison.success:
+        fields.append(("note", _SUGGEST_CHECK))
+    fields += hint_lines(result.trial.reason for result in comparison.results)
+    fields.append(("replays", f"playhead runs --tag comparison={comparison.id}"))
+    return fields
 
 
-def _span(interval: Interval, format: str) -> str:
-    return f"95%: {interval[0]:{format}} to {interval[1]:{format}}"
-
-
-def _rate(rate: Rate, noun: str) -> str:
-    share = "" if rate.rate is None else f", {rate.rate:.0%} ({_span(rate.interval, '.0%')})"
-    return f"{rate.hits} of {counted(rate.of, noun)}{share}"
-
-
-def _gap(against: RateDifference) -> str:
-    low, high = against.interval
-    chance = ", which may be chance" * (low <= 0 <= high)
+def _format_rate(rate: Rate, noun: str) -> str:
     return (
-        f"the candidate is at {against.difference * 100:+.0f} points ({_span((low * 100, high * 100), '+.0f')}){chance}"
+        f"{rate.hits:,} of {format_count(rate.of, noun)}, or {rate.rate:.0%} {_format_interval(rate.interval, '.0%')}"
     )
 
 
-def _shift(shift: MetricRatio | None, written: Callable[[float], str]) -> str:
-    if not shift:
-        return "unknown: no conclusive run has it on both sides"
-    span = f" ({_span((shift.interval[0] - 1, shift.interval[1] - 1), '+.0%')})" if shift.interval else ""
-    change = "" if shift.ratio is None else f", {shift.ratio - 1:+.0%}{span}"
-    return f"{written(shift.before)} → {written(shift.after)}{change}, over {counted(shift.runs, 'run')}"
+def _format_difference(difference: RateDifference) -> str:
+    low, high = difference.interval
+    interval = _format_interval((100 * low, 100 * high), "+.0f")
+    text = f"the new model differs from that by {100 * difference.difference:+.0f} points {interval}"
+    if includes_zero(difference.interval):
+        text += ", which may be chance"
+    return text
+
+
+def _format_ratio(metric: MetricRatio | None, format_value: Callable[[float], str]) -> str:
+    if metric is None:
+        return "unknown, because no judged run has it for both the recording and the replay"
+    text = f"{format_value(metric.before)} → {format_value(metric.after)} over {format_count(metric.runs, 'run')}"
+    if metric.ratio is not None:
+        text += f", or {metric.ratio - 1:+.0%}"
+        if metric.interval:
+            low, high = metric.interval
+            text += f" {_format_interval((low - 1, high - 1), '+.0%')}"
+    return text
+
+
+def _format_interval(interval: Interval, number_format: str) -> str:
+    low, high = interval
+    return f"(95% interval: {low:{number_format}} to {high:{number_format}})"
+
+
+def _format_list(heading: str, lines: Sequence[str]) -> str:
+    """Put a heading over the first few lines. With no lines, there is no heading either."""
+    if not lines:
+        return ""
+    shown = list(lines[:_MAX_LISTED])
+    if len(lines) > len(shown):
+        shown.append(f"and {len(lines) - len(shown)} more, which --report lists")
+    return "\n  ".join([heading, *shown])
+
+
+def _side_effect_line(effect: SideEffect) -> str:
+    call = effect.call
+    return f"{effect.run[:8]}  {call.change:<7}  {format_call(call.tool, call.arguments)}"
+
+
+def _run_line(result: ComparedRun) -> str:
+    return f"{_run_ids(result):<17}  {shorten(result.trial.reason, 200)}"
+
+
+def _run_ids(result: ComparedRun) -> str:
+    """Return the short ids of a run and of its replay."""
+    replay = result.trial.replay or "-"
+    return f"{result.run[:8]} {replay[:8]}"

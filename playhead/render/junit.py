@@ -1,47 +1,55 @@
-"""A suite's report as JUnit XML."""
+"""A suite's results as JUnit XML, and the explanation of a failed case that the terminal shows too."""
 
 import re
 from pathlib import Path
 from xml.etree import ElementTree
 
 from playhead.evals.suites.runner import CaseResult, SuiteReport
-from playhead.replay.matching.misses import IN_A_SUITE, explain_miss
+from playhead.replay.matching.misses import SUITE_HINTS, explain_miss
 
-_NOT_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
-_ELEMENTS = {"failed": "failure", "inconclusive": "error", "error": "error"}  # CI takes `skipped` for green
+_ILLEGAL_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+# An inconclusive case is an error and not `skipped`, because CI systems show skipped tests as green.
+_PROBLEM_ELEMENTS = {"failed": "failure", "inconclusive": "error", "error": "error"}
 
 
-def junit_of(report: SuiteReport) -> bytes:
-    name, counts = _text(Path(report.suite).stem), report.counts
+def format_junit(report: SuiteReport) -> bytes:
+    """Return the XML document for a suite's report."""
+    suite_name = _escape(Path(report.suite).stem)
     totals = {
-        "name": name,
+        "name": suite_name,
         "tests": str(len(report.cases)),
-        "failures": str(counts["failed"]),
-        "errors": str(counts["inconclusive"] + counts["error"]),
+        "failures": str(report.counts["failed"]),
+        "errors": str(report.counts["inconclusive"] + report.counts["error"]),
         "time": f"{sum(case.seconds for case in report.cases):.3f}",
     }
-    suite = ElementTree.SubElement(root := ElementTree.Element("testsuites", totals), "testsuite", totals, skipped="0")
-    for case in report.cases:
-        element = ElementTree.SubElement(
-            suite, "testcase", name=_text(case.name), classname=name, time=f"{case.seconds:.3f}"
-        )
-        if kind := _ELEMENTS.get(case.result):
-            ElementTree.SubElement(element, kind, message=_text(case.failures[0]), type=case.result).text = _text(
-                details_of(case)
-            )
-        for stream, said in (("system-out", case.stdout), ("system-err", case.stderr)):
-            if said:
-                ElementTree.SubElement(element, stream).text = _text(said)
+    root = ElementTree.Element("testsuites", totals)
+    suite = ElementTree.SubElement(root, "testsuite", totals, skipped="0")
+    suite.extend([_case_element(case, suite_name) for case in report.cases])
     ElementTree.indent(root)
-    written: bytes = ElementTree.tostring(root, "utf-8", xml_declaration=True)
-    return written + b"\n"
+    document: bytes = ElementTree.tostring(root, "utf-8", xml_declaration=True)
+    return document + b"\n"
 
 
-def details_of(case: CaseResult) -> str:
-    misses = case.replay.misses[:1] if case.replay else []
-    others = [text for text in case.failures if not (misses and case.replay and text == case.replay.reason)]
-    return "\n".join([*(explain_miss(miss, IN_A_SUITE) for miss in misses), *others])
+def _case_element(case: CaseResult, suite_name: str) -> ElementTree.Element:
+    element = ElementTree.Element("testcase", name=_escape(case.name), classname=suite_name, time=f"{case.seconds:.3f}")
+    if tag := _PROBLEM_ELEMENTS.get(case.result):
+        problem = ElementTree.SubElement(element, tag, message=_escape(case.failures[0]), type=case.result)
+        problem.text = _escape(explain_failures(case))
+    if case.stdout:
+        ElementTree.SubElement(element, "system-out").text = _escape(case.stdout)
+    if case.stderr:
+        ElementTree.SubElement(element, "system-err").text = _escape(case.stderr)
+    return element
 
 
-def _text(text: str) -> str:
-    return _NOT_IN_XML.sub(lambda found: ascii(found[0])[1:-1], text)
+def explain_failures(case: CaseResult) -> str:
+    """List why a case did not pass. A miss is explained in full, in place of the replay's one-line reason."""
+    if case.replay is None or not case.replay.misses:
+        return "\n".join(case.failures)
+    others = [failure for failure in case.failures if failure != case.replay.reason]
+    return "\n".join([explain_miss(case.replay.misses[0], SUITE_HINTS), *others])
+
+
+def _escape(text: str) -> str:
+    """Write each character that XML does not allow as a Python escape, such as `\\x1b`."""
+    return _ILLEGAL_IN_XML.sub(lambda match: ascii(match[0]).strip("'"), text)

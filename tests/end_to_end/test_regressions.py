@@ -61,13 +61,15 @@ class TestUnit(unittest.TestCase):
 
 
 def test_a_run_becomes_a_clean_case_that_fails_on_a_change_and_is_updated(workspace, upstream):
-    provider, suite = upstream(says("Hello <ada>")), workspace.folder / "suite.toml"
+    provider = upstream(says("Hello <ada>"))
+    suite = workspace.folder / "suite.toml"
     workspace.record(provider, *SMALL_AGENT, f"Use {LEAKED}", "ada@example.com")
     suite.write_text("# ours\n")
-    told = workspace.cli("export", "last", "--suite", suite).stderr
-    assert "--redact email" in told
+    output = workspace.cli("export", "last", "--suite", suite).stderr
+    assert "--redact email" in output
     [tape] = (workspace.folder / "tapes").iterdir()
-    assert (LEAKED in tape.read_text() + suite.read_text(), suite.read_text()[:7]) == (False, "# ours\n")
+    assert LEAKED not in tape.read_text() + suite.read_text()
+    assert suite.read_text()[:7] == "# ours\n"
     assert "1 case: 1 passed" in workspace.cli("test", suite).stdout
 
     suite.write_text(suite.read_text().replace("ada@example.com", "Bye") + 'text_contains = "Hello"\n')
@@ -81,7 +83,8 @@ def test_a_run_becomes_a_clean_case_that_fails_on_a_change_and_is_updated(worksp
     workspace.cli("test", "new.toml", "--update", exits=3, OPENAI_BASE_URL=provider.url, OPENAI_API_KEY=KEY)
     assert not (workspace.folder / "new.jsonl").exists()
 
-    before, provider.answer = tape.read_bytes(), says("Wrong")
+    before = tape.read_bytes()
+    provider.answer = says("Wrong")
     workspace.cli("test", suite, "--update", exits=1, OPENAI_BASE_URL=provider.url)
     assert tape.read_bytes() == before
     provider.answer = says(f"Hello {LEAKED}")
@@ -90,7 +93,9 @@ def test_a_run_becomes_a_clean_case_that_fails_on_a_change_and_is_updated(worksp
     replay = playhead.read_tape(tape).replay(
         [*SMALL_AGENT, "Use " + "[playhead:redacted]", "Bye"], env=workspace.env, cwd=workspace.folder
     )
-    assert (replay.passed, replay.stdout, provider.seen) == (True, "Hello [playhead:redacted]\n" * 2, [])
+    assert replay.passed is True
+    assert replay.stdout == "Hello [playhead:redacted]\n" * 2
+    assert provider.seen == []
 
 
 def test_a_suite_on_another_model_with_an_idle_mock_and_a_case_that_hangs(workspace, upstream):
@@ -116,12 +121,14 @@ def test_a_suite_on_another_model_with_an_idle_mock_and_a_case_that_hangs(worksp
 
 def test_a_comparison_leaves_out_replays_is_stored_and_leads_to_a_diff(workspace, upstream):
     workspace.record(upstream(says("Yes")), *SMALL_AGENT, "Well?", options=["--tag", "set=a"])
-    live = ["--model", "up/m", "--upstream", f"up={(up := upstream(says('No'))).url}"]
+    up = upstream(says("No"))
+    live = ["--model", "up/m", "--upstream", f"up={up.url}"]
     assert "0 same, 3 different" in workspace.cli("replay", "last", *live, "--repeat", 3, exits=1).stderr
-    assert ("1 call" in workspace.cli("compare", *live, "--dry-run").stdout, len(up.seen)) == (True, 3)
-    told = workspace.cli("compare", *live, exits=1).stdout
-    assert "up/m on 1 run: 0 same, 1 different" in told
-    assert "the model's text\n  - Yes\n  + No" in workspace.cli(*told.split()[-3:]).stdout
+    assert "1 call" in workspace.cli("compare", *live, "--dry-run").stdout
+    assert len(up.seen) == 3
+    output = workspace.cli("compare", *live, exits=1).stdout
+    assert "Replayed 1 run on up/m. It did something different." in output
+    assert "the model's text\n  - Yes\n  + No" in workspace.cli(*output.split()[-3:]).stdout
     with current_store(Home(workspace.home), Config()) as database:
         kinds = database.query(
             "SELECT kind, count() FROM events FINAL WHERE kind IN ('comparison', 'replay') GROUP BY 1 ORDER BY 1"
@@ -139,9 +146,12 @@ def test_the_pytest_plugin_records_and_replays(workspace, upstream):
     (workspace.folder / "test_agent.py").write_text(TESTS)
     provider = upstream(model)
     assert "4 passed" in run("--playhead-record", OPENAI_BASE_URL=provider.url, OPENAI_API_KEY=KEY)
-    assert (len(list(workspace.folder.glob("tapes/test_agent/*"))), workspace.files_holding(KEY)) == (2, [])
-    told = run("-n", "1", MORE="!")
-    assert ("2 failed, 2 passed" in told, "+ a b!" in told, len(provider.seen)) == (True, True, 4), told
+    assert len(list(workspace.folder.glob("tapes/test_agent/*"))) == 2
+    assert workspace.files_holding(KEY) == []
+    output = run("-n", "1", MORE="!")
+    assert "2 failed, 2 passed" in output, output
+    assert "+ a b!" in output, output
+    assert len(provider.seen) == 4, output
     assert not (workspace.folder / "failing.jsonl").exists()
 
 
@@ -171,7 +181,5 @@ def test_a_fork_starts_an_mcp_session_at_its_first_live_call(workspace, transpor
     assert "booked, error False, []\nbrochure: éé, error False, []\nasked: Pay now?\npay: paid 90" in done.stdout
     assert effects.read_text().split() == [*["started"] * (transport == "stdio"), "brochure", "pay"]
     effects.unlink()
-    assert (workspace.cli("replay", "fork.jsonl", "--", *command, PAGES="2").stdout, effects.exists()) == (
-        done.stdout,
-        False,
-    )
+    assert workspace.cli("replay", "fork.jsonl", "--", *command, PAGES="2").stdout == done.stdout
+    assert not effects.exists()

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from playhead.analysis.runs import numbers_of
+from playhead.analysis.runs import step_numbers
 from playhead.evals.experiments.experiment import Experiment
 from playhead.evals.resume import append_progress, fingerprint_edits, read_progress
 from playhead.formats.tape import write_tape
@@ -76,7 +76,7 @@ def folder(workspace, monkeypatch):
 
 def test_an_experiment_keeps_the_fingerprints_of_the_release(folder, workspace):
     experiment = Experiment(folder / "x.toml", ReplayContext(workspace.env))
-    assert experiment.fixed_terms() == {
+    assert experiment.fixed_fingerprints() == {
         "the tasks": "b9991f11880c",
         "the routing policy": "f7a28f04a258",
         "the list of variants": "2abd56ca4fab",
@@ -87,7 +87,7 @@ def test_an_experiment_keeps_the_fingerprints_of_the_release(folder, workspace):
         "the reset": "aa6e53882c50",
         "what measures success": "check exact",
     }
-    assert experiment.watched_terms() == {
+    assert experiment.watched_fingerprints() == {
         "the check": "b5bea41b6c62",
         "the timeout": "600",
         "the shared env": "509587020467",
@@ -112,7 +112,7 @@ def test_edits_keep_the_fingerprint_of_the_release():
 )
 def test_a_comparison_finds_the_progress_file_of_the_release(folder, workspace, flags, name):
     recording = trip()
-    write_tape(recording, numbers_of(recording), folder / "trip.jsonl")
+    write_tape(recording, step_numbers(recording), folder / "trip.jsonl")
     finished = {"run": "trip", "trial": {"verdict": "same", "reason": "", "replay": "r"}}
     append_progress(workspace.home / "comparisons" / f"{name}.jsonl", finished)
     workspace.cli("compare", "trip.jsonl", *flags.split(), "--dry-run", "--report", "report.json")

@@ -4,7 +4,7 @@ import json
 import sys
 
 from playhead.evals.experiments.experiment import Experiment
-from playhead.evals.experiments.progress import ExperimentProgress, held
+from playhead.evals.experiments.progress import ExperimentProgress, lock_experiment
 from playhead.evals.experiments.runner import ExperimentOptions, ExperimentRunner
 from playhead.replay.options import ReplayContext
 from support.http import JSON
@@ -42,8 +42,12 @@ def echo(request):
 
 
 class Lab:
+    """A folder with an agent, an experiment on it, and a provider that echoes each request."""
+
     def __init__(self, workspace, upstream):
-        self.workspace, self.folder, self.provider = workspace, workspace.folder, upstream(echo)
+        self.workspace = workspace
+        self.folder = workspace.folder
+        self.provider = upstream(echo)
         self.env = {"OPENAI_BASE_URL": f"{self.provider.url}/v1", "OPENAI_API_KEY": KEY}
         self.write("agent.py", AGENT)
 
@@ -64,11 +68,11 @@ class Lab:
     def experiment(self):
         return Experiment(self.folder / "x.toml", ReplayContext(self.workspace.env | self.env))
 
-    def run(self, fresh=False, jobs=4, **terms):
-        """In this process."""
-        with held(experiment := self.experiment()):
+    def run(self, fresh=False, jobs=4, **options):
+        """Run the experiment in this process."""
+        with lock_experiment(experiment := self.experiment()):
             self.runner = ExperimentRunner(
-                experiment, ExperimentProgress(experiment, fresh), ExperimentOptions(jobs=jobs, **terms)
+                experiment, ExperimentProgress(experiment, fresh), ExperimentOptions(jobs=jobs, **options)
             )
             return self.runner.run(lambda done: None)
 
@@ -81,7 +85,7 @@ class Lab:
         return [seen.json["messages"][-1]["content"] for seen in self.provider.seen]
 
 
-def kinds(report):
-    return [
-        (one.kind, one.variant or one.tier) for one in report.warnings if one.kind not in ("few_tasks", "unknown_usage")
-    ]
+def warning_kinds(report):
+    """The kind and subject of each warning, without those that every tiny experiment gets."""
+    warnings = [warning for warning in report.warnings if warning.kind not in ("few_tasks", "unknown_usage")]
+    return [(warning.kind, warning.variant or warning.tier) for warning in warnings]

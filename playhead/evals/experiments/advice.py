@@ -1,28 +1,31 @@
-"""What a reader must know before trusting an experiment's figures.
+"""Interprets an experiment's figures: a recommendation for each variant, and warnings about trusting them.
 
-What to do about a variant.
-
-A variant usually switches a part off. So a verdict such as `keep` or `remove` is about that part, not the variant.
+A variant usually switches off a part of the agent. So `keep` and `remove` are about that part, not about the variant.
+`VariantMetrics.verdict` and `VariantMetrics.doubt` state the rules, and `Caveat.kind` lists the warnings.
 """
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from playhead.analysis.formatting import clipped, counted, listed
-from playhead.analysis.statistics import MOST_TASKS, Differences, Interval
-from playhead.evals.experiments.metrics import Pair, Sameness, success_differences
+from playhead.analysis.formatting import format_count, format_list, shorten
+from playhead.analysis.statistics import MAX_TASKS, Differences, Interval, includes_zero
+from playhead.evals.experiments.metrics import PairedTasks, TrialPair, count_passed, filter_pairs, success_differences
 from playhead.evals.experiments.progress import TrialRecord
-from playhead.evals.experiments.report import Caveat, Doubt, MetricDelta, VariantMetrics, VariantReport, Verdict
+from playhead.evals.experiments.report import Caveat, Doubt, Recommendation, Trial, VariantMetrics, VariantReport
+from playhead.evals.experiments.traffic import RequestSimilarity
 
-_NOTICEABLE = 0.01  # of the baseline's cost
-_DOUBTS: dict[Doubt, str] = {
-    "unjudged": "the trials that the check could not judge may turn the result. Mend it.",
-    "provider": "the provider failed trials that may turn the result. The same command runs those again.",
+_FEW_TASKS = 50
+_NOTICEABLE_COST_CHANGE = 0.01  # as a share of the baseline's cost
+
+_DOUBT_EXPLANATIONS: dict[Doubt, str] = {
+    "unjudged": "the trials that the check could not judge could change the result. Fix the check.",
+    "provider": "the provider failed trials that could change the result. Run the same command again to retry them.",
     "no_success": "neither {variant} nor {baseline} solves the tasks. Look at a failed trial, and at the check.",
     "same_requests": (
         "{variant} sent the same requests as {baseline}, so its switch may do nothing. "
@@ -31,244 +34,367 @@ _DOUBTS: dict[Doubt, str] = {
     "no_calls": "no model call came through Playhead, so nothing shows that the switch of {variant} works.",
 }
 
-_Tasks = Sequence[Sequence[Pair]]
+
+class _CostChange(NamedTuple):
+    """What a variant clearly saves or adds."""
+
+    text: str = ""  # such as "costs 20% less", or empty if there is no clear change
+    costs_more: bool = False  # by a noticeable amount
+
+    @property
+    def clause(self) -> str:
+        return f", and {self.text}" if self.text else ""
 
 
 @dataclass(frozen=True)
 class Advisor:
+    """Advises on one variant, for all tasks or for a tier."""
+
     baseline: str
     variant: str
     min_gain: float
-    switch: Literal["same_requests", "no_calls"] | None = None  # why it may have done nothing
+    switch_doubt: Doubt | None = None
+    """Why the variant's switch may have done nothing. It matters only if no effect shows."""
 
-    def advised(self, figures: VariantMetrics, tasks: _Tasks) -> VariantMetrics:
-        spending, is_dearer = _spending(figures)
-        if figures.successes is None:
-            also = f" {self.variant} {spending}." if spending else ""
-            return _with(figures, "not_measured", f"success needs a check, or a column named expected.{also}")
-        if not (differences := success_differences(tasks)):
-            return _with(figures, "not_established", "no task has a verdict on both sides.")
-        verdict = self._verdict(interval := differences.in_success(), is_dearer)
-        if doubt := self._doubt(tasks, interval, is_dearer):
-            words = _DOUBTS[doubt].format(variant=self.variant, baseline=self.baseline)
-            return _with(replace(figures, doubt=doubt), "not_established", words)
-        if verdict != "not_established":
-            return _with(figures, verdict, self._reason(verdict, differences.mean, interval, spending, is_dearer))
-        enough = differences.tasks_until(lambda one: self._verdict(one, is_dearer) != "not_established")
-        more = _rounded_up(enough - differences.tasks) if enough else None
-        settling = f"About {counted(more, 'more task')}" if more else f"Not even {MOST_TASKS:,} tasks"
-        span = f"from {signed(interval[0])} to {signed(interval[1])} points against {self.baseline}"
-        words = f"{self.variant} is anywhere {span}{_and(spending)}. {settling} would settle it, if they go like these."
-        return _with(replace(figures, more_tasks=more), verdict, words)
+    def advise(self, metrics: VariantMetrics, tasks: PairedTasks) -> VariantMetrics:
+        """Return the figures with their verdict and advice filled in."""
+        cost = _cost_change(metrics)
+        if metrics.successes is None:
+            explanation = "measuring success needs a check, or a column named expected."
+            if cost.text:
+                explanation += f" {self.variant} {cost.text}."
+            return _with_advice(metrics, "not_measured", explanation)
 
-    def _verdict(self, interval: Interval, is_dearer: bool) -> Verdict:
-        """`interval` is of the variant less the baseline. What gains no success may yet earn its place by saving."""
+        differences = success_differences(tasks)
+        if differences is None:
+            return _with_advice(metrics, "not_established", "no task was judged on both sides.")
+
+        interval = differences.rate_interval()
+        if doubt := self._find_doubt(tasks, interval, cost):
+            explanation = _DOUBT_EXPLANATIONS[doubt].format(variant=self.variant, baseline=self.baseline)
+            return _with_advice(replace(metrics, doubt=doubt), "not_established", explanation)
+
+        verdict = self._decide(interval, cost)
+        if verdict == "not_established":
+            return self._ask_for_more_tasks(metrics, differences, cost)
+        return _with_advice(metrics, verdict, self._explain(verdict, differences, cost))
+
+    def _decide(self, interval: Interval, cost: _CostChange) -> Recommendation:
+        """Choose a verdict from the interval of the variant's success minus the baseline's."""
         low, high = interval
         is_as_good = low > -self.min_gain
-        if is_dearer and is_as_good and high < self.min_gain:
-            return "keep"
+        if is_as_good and high < self.min_gain and cost.costs_more:
+            return "keep"  # the part adds no success, but it saves money
         if low > 0:
             return "harmful"
-        if is_as_good and not is_dearer:
+        if is_as_good and not cost.costs_more:
             return "remove"
-        return "keep" if high < 0 else "not_established"
+        if high < 0:
+            return "keep"
+        return "not_established"
 
-    def _doubt(self, tasks: _Tasks, interval: Interval, is_dearer: bool) -> Doubt | None:
-        """Pairs that fail for a reason outside the agent tie, and ties make an interval narrow."""
-
-        def verdict_on(differences: Differences | None) -> Verdict | None:
-            return differences and self._verdict(differences.in_success(), is_dearer)
-
-        verdict, pairs = self._verdict(interval, is_dearer), [pair for task in tasks for pair in task]
-        answered = [[pair for pair in task if not any(one.provider_error for one in pair)] for task in tasks]
-        if verdict_on(success_differences(answered)) != verdict:
-            return "provider"
-        extremes = {verdict_on(success_differences(tasks, wins)) for wins in (True, False)}
-        if verdict != "not_established" and extremes != {verdict}:
-            return "unjudged"
-        if not interval[0] <= 0 <= interval[1]:
+    def _decide_on(self, tasks: PairedTasks, cost: _CostChange) -> Recommendation | None:
+        differences = success_differences(tasks)
+        if differences is None:
             return None
-        most_solved = max(sum(bool(pair[side].passed) for pair in pairs) for side in (0, 1))
-        is_futile = not most_solved or (verdict != "not_established" and most_solved <= self.min_gain * len(pairs))
-        return self.switch or ("no_success" if is_futile else None)
+        return self._decide(differences.rate_interval(), cost)
 
-    def _reason(self, verdict: Verdict, mean: float, interval: Interval, spending: str, is_dearer: bool) -> str:
-        (low, high), variant, baseline, least = interval, self.variant, self.baseline, points(self.min_gain)
+    def _find_doubt(self, tasks: PairedTasks, interval: Interval, cost: _CostChange) -> Doubt | None:
+        """Look for a reason not to trust the interval.
+
+        Pairs that fail for a reason outside the agent are ties, and ties make an interval narrow.
+        """
+        verdict = self._decide(interval, cost)
+        is_established = verdict != "not_established"
+        if self._decide_on(filter_pairs(tasks, _has_no_provider_error), cost) != verdict:
+            return "provider"
+
+        best_case = self._decide_on(_assume_unjudged(tasks, variant_wins=True), cost)
+        worst_case = self._decide_on(_assume_unjudged(tasks, variant_wins=False), cost)
+        if is_established and not best_case == worst_case == verdict:
+            return "unjudged"
+
+        if not includes_zero(interval):
+            return None
+        if self.switch_doubt:
+            return self.switch_doubt
+        pairs = list(itertools.chain.from_iterable(tasks))
+        solved = max(count_passed(pair.baseline for pair in pairs), count_passed(pair.variant for pair in pairs))
+        if solved == 0 or (is_established and solved <= self.min_gain * len(pairs)):
+            return "no_success"
+        return None
+
+    def _ask_for_more_tasks(
+        self, metrics: VariantMetrics, differences: Differences, cost: _CostChange
+    ) -> VariantMetrics:
+        low, high = differences.rate_interval()
+        explanation = (
+            f"{self.variant} is anywhere from {format_signed_percentage(low)} to {format_signed_percentage(high)} "
+            f"points compared with {self.baseline}{cost.clause}."
+        )
+        needed = differences.tasks_needed(lambda interval: self._decide(interval, cost) != "not_established")
+        if needed is None:
+            explanation += f" Not even {MAX_TASKS:,} tasks would settle it, if they turn out like these."
+            return _with_advice(metrics, "not_established", explanation)
+        more_tasks = _round_up_to_two_digits(needed - differences.tasks)
+        explanation += f" About {format_count(more_tasks, 'more task')} would settle it, if they turn out like these."
+        return _with_advice(replace(metrics, more_tasks=more_tasks), "not_established", explanation)
+
+    def _explain(self, verdict: Recommendation, differences: Differences, cost: _CostChange) -> str:
+        variant = self.variant
+        baseline = self.baseline
+        min_gain = format_points(self.min_gain)
+        size = format_points(differences.mean)
+        low, high = differences.rate_interval()
+
         if verdict == "harmful":
-            beats = f"{variant} beats {baseline} by {points(mean)}{_span(low, high)}{_and(spending)}"
-            proviso = ", if that is worth its cost" if is_dearer else ""
-            return f"{beats}, so what sets {baseline} apart does harm. Use {variant}{proviso}."
+            finding = f"{variant} beats {baseline} by {size} {_format_interval(low, high)}{cost.clause}"
+            condition = ", if that is worth its cost" if cost.costs_more else ""
+            return f"{finding}, so what sets {baseline} apart does harm. Use {variant}{condition}."
         if verdict == "remove":
-            return f"{variant} loses at most {points(-low)} (min_gain is {least}){_and(spending)}. Use {variant}."
+            return f"{variant} loses at most {format_points(low)} (min_gain is {min_gain}){cost.clause}. Use {variant}."
         if low > -self.min_gain:
-            return f"{variant} is within {least} of {baseline}, but {spending}. Stay with {baseline}."
-        perhaps = f" The loss may yet be under min_gain, {least}." if high > -self.min_gain else ""
-        return f"{variant} loses {points(-mean)}{_span(-high, -low)}{_and(spending)}. Stay with {baseline}.{perhaps}"
+            return f"{variant} is within {min_gain} of {baseline}, but {cost.text}. Stay with {baseline}."
+
+        explanation = f"{variant} loses {size} {_format_interval(high, low)}{cost.clause}. Stay with {baseline}."
+        if high > -self.min_gain:
+            explanation += f" The loss may still be under min_gain, which is {min_gain}."
+        return explanation
 
 
-def _with(figures: VariantMetrics, verdict: Verdict, words: str) -> VariantMetrics:
-    return replace(figures, verdict=verdict, advice=f"{verdict.replace('_', ' ')}: {words}")
+def _with_advice(metrics: VariantMetrics, verdict: Recommendation, explanation: str) -> VariantMetrics:
+    return replace(metrics, verdict=verdict, advice=f"{verdict.replace('_', ' ')}: {explanation}")
 
 
-def signed(fraction: float) -> str:
-    """In points."""
-    return "0" if (number := in_points(fraction)) == "0" else "+-"[fraction < 0] + number
+def _has_no_provider_error(pair: TrialPair) -> bool:
+    return not pair.baseline.provider_error and not pair.variant.provider_error
 
 
-def points(fraction: float) -> str:
-    return f"{(number := in_points(fraction))} point{'s' * (number != '1')}"
+def _assume_unjudged(tasks: PairedTasks, variant_wins: bool) -> PairedTasks:
+    """Give every unjudged trial the result that favors the variant, or else the one that favors the baseline."""
+
+    def assume(trial: Trial, passed: bool) -> Trial:
+        return replace(trial, passed=passed) if trial.passed is None else trial
+
+    def assume_pair(pair: TrialPair) -> TrialPair:
+        return TrialPair(assume(pair.baseline, not variant_wins), assume(pair.variant, variant_wins))
+
+    return [list(map(assume_pair, pairs)) for pairs in tasks]
 
 
-def in_points(fraction: float) -> str:
+def _cost_change(metrics: VariantMetrics) -> _CostChange:
+    """Compare the variant's cost with the baseline's. If the cost is unknown, compare tokens."""
+    if metrics.delta_cost_usd and metrics.delta_cost_usd.baseline:
+        delta = metrics.delta_cost_usd
+        increase, decrease = "costs {:.0%} more", "costs {:.0%} less"
+    elif metrics.delta_tokens and metrics.delta_tokens.baseline:
+        delta = metrics.delta_tokens
+        increase, decrease = "uses {:.0%} more tokens", "uses {:.0%} fewer tokens"
+    else:
+        return _CostChange()
+    if delta.interval is None or includes_zero(delta.interval):
+        return _CostChange()
+
+    share = delta.difference / delta.baseline
+    if share <= 0:
+        return _CostChange(decrease.format(abs(share)))
+    low, _ = delta.interval
+    return _CostChange(increase.format(share), costs_more=low > _NOTICEABLE_COST_CHANGE * delta.baseline)
+
+
+def _round_up_to_two_digits(number: int) -> int:
+    step = 10 ** max(0, len(str(number)) - 2)
+    return int(math.ceil(number / step) * step)
+
+
+def format_percentage(fraction: float) -> str:
+    """Format the size of a fraction in hundredths, with no sign or unit: -0.125 becomes "12.5"."""
     return f"{abs(100 * fraction):.1f}".removesuffix(".0")
 
 
-def _span(low: float, high: float) -> str:
-    return f" (95%: {in_points(low)} to {in_points(high)})"
+def format_signed_percentage(fraction: float) -> str:
+    """Format a fraction in hundredths, as in "+12.5", "-3" or "0"."""
+    size = format_percentage(fraction)
+    if size == "0":
+        return size
+    return f"-{size}" if fraction < 0 else f"+{size}"
 
 
-def _and(spending: str) -> str:
-    return f", and {spending}" if spending else ""
+def format_points(fraction: float) -> str:
+    """Format the size of a difference between rates, as in "12.5 points"."""
+    size = format_percentage(fraction)
+    return "1 point" if size == "1" else f"{size} points"
 
 
-def _spending(figures: VariantMetrics) -> tuple[str, bool]:
-    """What it surely saves or adds, in words, and whether it is clearly dearer. Tokens stand in for an unknown cost."""
-    is_priced = bool(figures.delta_cost_usd and figures.delta_cost_usd.baseline)
-    change: MetricDelta | None = figures.delta_cost_usd if is_priced else figures.delta_tokens
-    if not (change and change.interval and change.baseline) or change.interval[0] <= 0 <= change.interval[1]:
-        return "", False
-    share, is_more = abs(change.difference / change.baseline), change.difference > 0
-    words = (
-        f"costs {share:.0%} {'more' if is_more else 'less'}"
-        if is_priced
-        else f"uses {share:.0%} {'more' if is_more else 'fewer'} tokens"
-    )
-    return words, change.interval[0] > _NOTICEABLE * change.baseline
+def _format_interval(nearer: float, farther: float) -> str:
+    """Format the size of an effect, from the ends of an interval that lies on one side of zero."""
+    return f"(95% interval: {format_percentage(nearer)} to {format_percentage(farther)})"
 
 
-def _rounded_up(tasks: int) -> int:
-    """To two digits."""
-    step = 10 ** max(0, len(str(tasks)) - 2)
-    return int(math.ceil(tasks / step) * step)
-
-
-_FEW_TASKS = 50
-
-
-def of_a_variant(
-    name: str, baseline: str, found: VariantReport, done: Sequence[TrialRecord], sameness: Sameness | None
+def similarity_caveats(
+    name: str, baseline: str, report: VariantReport, similarity: RequestSimilarity
 ) -> Iterator[Caveat]:
-    if sameness == "alike" and found.verdict == "remove":
-        cause = "If a prompt has new text in each run, that would hide a mistyped switch"
-        yield Caveat(
-            "similar_requests", f"{name} differs from {baseline} in no module, prompt, tool or size. {cause}", name
+    """Warn if a variant's switch does not show in its requests."""
+    if similarity is RequestSimilarity.SIMILAR and report.verdict == "remove":
+        message = (
+            f"{name} has the same modules, prompts, tools and request sizes as {baseline}. "
+            "If a prompt has new text in each run, that would hide a mistyped switch"
         )
-    elif sameness and sameness != "alike":
-        until = ", until a model answered the same request in another way" * (sameness != "equal")
-        is_felt = found.verdict in ("keep", "harmful")
-        meaning = "its effect comes from outside the model calls" if is_felt else "its switch may be mistyped"
-        yield Caveat("same_requests", f"{name} sent the same requests as {baseline}{until}: {meaning}", name)
-    yield from _of_tiers(name, found)
-    if found.unjudged:
-        said = _commonest(one.trial.note for one in done if one.trial.passed is None)
-        said += ". Mend it, and the same command judges those again"
-        yield Caveat(
-            "unjudged", f"{_some(found.unjudged, name, done)} got no verdict, and count for neither side: {said}", name
-        )
-    if failed := [one for one in done if one.trial.ending != "finished"]:
-        how = " and ".join(
-            f"{n} {what}" for n, what in ((found.crashed, "crashed"), (found.timed_out, "timed out")) if n
-        )
-        said = _commonest(one.trial.note for one in failed)
-        yield Caveat("crashes", f"of {counted(len(done), 'trial')} of {name}, {how}: {said}", name)
-    if errors := [one.trial.provider_error for one in done if one.trial.provider_error]:
-        fault = "ended on a provider's error, which may be no fault of the variant"
-        yield Caveat("provider", f"{_some(len(errors), name, done)} {fault}: {_commonest(errors)}", name)
-    for unused in sorted(set.intersection(*({*one.traffic.unused} for one in done)) if done else ()):
-        yield Caveat("unused_change", f"{unused} applied in no trial of {name}", name)
+        yield Caveat("similar_requests", message, name)
+    if similarity.is_equal:
+        message = f"{name} sent the same requests as {baseline}"
+        if similarity is RequestSimilarity.EQUAL_UNTIL_RESPONSES_DIFFER:
+            message += ", until a model answered the same request differently"
+        if report.verdict in ("keep", "harmful"):
+            message += ": its effect comes from outside the model calls"
+        else:
+            message += ": its switch may be mistyped"
+        yield Caveat("same_requests", message, name)
 
 
-def _of_tiers(name: str, found: VariantReport) -> Iterator[Caveat]:
-    if (overall := found.delta_success) is None:
+def tier_caveats(name: str, report: VariantReport) -> Iterator[Caveat]:
+    """Warn of each tier whose result goes against the variant's overall result."""
+    overall = report.delta_success
+    if overall is None:
         return
-    for tier, figures in found.tiers.items():
-        if figures.delta_success is None:
+    for tier, metrics in report.tiers.items():
+        if not metrics.delta_success or not metrics.interval:
             continue
-        size, is_sure = points(figures.delta_success), _is_established(figures)
-        chance = ", which may be chance" * (not is_sure)
-        if figures.delta_success < 0 and (overall > 0 or (is_sure and found.verdict != "keep")):
-            lead = "wins" if overall > 0 else "holds up"
-            yield Caveat(
-                "tier_loses", f"{name} {lead} overall, but loses {size} on the tier {tier}{chance}", name, tier
-            )
-        elif figures.delta_success > 0 and overall <= 0 and is_sure:
-            lead = "loses" if overall < 0 else "ties"
-            yield Caveat("tier_wins", f"{name} {lead} overall, but wins {size} on the tier {tier}", name, tier)
+        is_clear = not includes_zero(metrics.interval)
+        effect = f"{format_points(metrics.delta_success)} on the tier {tier}"
+        if not is_clear:
+            effect += ", which may be chance"
+
+        if metrics.delta_success < 0:
+            if overall > 0:
+                yield Caveat("tier_loses", f"{name} wins overall, but loses {effect}", name, tier)
+            elif is_clear and report.verdict != "keep":
+                yield Caveat("tier_loses", f"{name} holds up overall, but loses {effect}", name, tier)
+        elif is_clear and overall <= 0:
+            result = "loses" if overall < 0 else "ties"
+            yield Caveat("tier_wins", f"{name} {result} overall, but wins {effect}", name, tier)
 
 
-def _is_established(figures: VariantMetrics) -> bool:
-    """Whether its difference in success is more than chance."""
-    return bool(figures.interval and not figures.interval[0] <= 0 <= figures.interval[1])
+def trial_caveats(name: str, report: VariantReport, records: Sequence[TrialRecord]) -> Iterator[Caveat]:
+    """Warn of a variant's trials that went wrong, and of its mocks and replacements that never applied."""
+    trials = [record.trial for record in records]
+    all_trials = f"{format_count(len(trials), 'trial')} of {name}"
 
-
-def of_the_models(done: Mapping[str, Sequence[TrialRecord]]) -> Iterator[Caveat]:
-    said: dict[str, None] = {}
-    for trials in done.values():
-        served = defaultdict[str, Counter[str]](Counter)
-        for asked, model in (pair for one in trials for pair in one.traffic.models):
-            served[asked][model] += 1
-        for asked, models in served.items():
-            if len(models) > 1:
-                versions = listed([clipped(model, 100) for model in sorted(models)])
-                said[f"the model version changed midway: {clipped(asked, 100)} was answered by {versions}"] = None
-    yield from (Caveat("changed", message) for message in said)
-
-
-def of_the_traffic(done: Mapping[str, Sequence[TrialRecord]]) -> Iterator[Caveat]:
-    trials = [one for some in done.values() for one in some]
-    if silent := [name for name, some in done.items() if some and not any(one.traffic.attempts for one in some)]:
-        cause = "If the agent sets base_url= itself, its calls go around Playhead, and around the budget"
-        yield Caveat("no_calls", f"no model call of {listed(silent)} came through Playhead. {cause}")
-    if near := sum(one.is_near for one in trials):
-        advice = 'match = "last_line" or "contains" is more lenient'
-        yield Caveat(
-            "near_misses", f"{counted(near, 'failed answer')} had the expected text among other words; {advice}"
+    if report.unjudged:
+        reason = _most_common(trial.note for trial in trials if trial.passed is None)
+        message = (
+            f"{report.unjudged:,} of {all_trials} got no verdict, and count for neither side: {reason}. "
+            "Fix the check and run the same command again to judge them"
         )
-    called = [one for one in trials if one.traffic.modules]
-    if uncounted := sum(one.trial.tokens is None for one in called):
-        advice = "for a Chat stream, set stream_usage = true under its upstream"
-        yield Caveat("unknown_usage", f"the provider reported no tokens in {counted(uncounted, 'trial')}; {advice}")
-    if unpriced := [one for one in called if one.trial.cost_usd is None and one.trial.tokens is not None]:
-        priced = {model for one in called if one.trial.cost_usd is not None for _, model in one.traffic.models}
-        models = sorted(
-            {clipped(model, 100) for one in unpriced for _, model in one.traffic.models if model not in priced}
-        )
-        yield Caveat(
-            "unknown_usage", f"cost is unknown without a price for {listed(models or ['a model'])} under [prices]"
-        )
-    if cut := sum(one.traffic.cut_calls for one in trials):
-        yield Caveat("unknown_usage", f"tokens and cost leave out {counted(cut, 'call')} that never ended")
+        yield Caveat("unjudged", message, name)
+
+    failures = []
+    if report.crashed:
+        failures.append(f"{report.crashed} crashed")
+    if report.timed_out:
+        failures.append(f"{report.timed_out} timed out")
+    if failures:
+        reason = _most_common(trial.note for trial in trials if trial.ending != "finished")
+        yield Caveat("crashes", f"of {all_trials}, {' and '.join(failures)}: {reason}", name)
+
+    errors = [trial.provider_error for trial in trials if trial.provider_error]
+    if errors:
+        message = f"{len(errors):,} of {all_trials} ended on a provider's error, which may not be the variant's fault"
+        yield Caveat("provider", f"{message}: {_most_common(errors)}", name)
+
+    if records:
+        never_applied = set.intersection(*(set(record.traffic.unused) for record in records))
+        for change in sorted(never_applied):
+            yield Caveat("unused_change", f"{change} applied in no trial of {name}", name)
 
 
-def of_the_sizes(baseline: VariantReport) -> Iterator[Caveat]:
+def model_version_caveats(records_by_variant: Mapping[str, Sequence[TrialRecord]]) -> list[Caveat]:
+    """Warn if, within one variant, requests for the same model were answered by different versions of it."""
+    messages = []
+    for records in records_by_variant.values():
+        for requested, versions in _model_versions(records).items():
+            if len(versions) > 1:
+                names = format_list([shorten(version, 100) for version in sorted(versions)])
+                messages.append(f"the model version changed midway: {shorten(requested, 100)} was answered by {names}")
+    return [Caveat("changed", message) for message in dict.fromkeys(messages)]
+
+
+def _model_versions(records: Iterable[TrialRecord]) -> dict[str, set[str]]:
+    """Map each requested model to the names that its responses gave."""
+    versions = defaultdict[str, set[str]](set)
+    for record in records:
+        for requested, version in record.traffic.models:
+            versions[requested].add(version)
+    return versions
+
+
+def responding_models(records: Iterable[TrialRecord]) -> set[str]:
+    """Return the model versions that responded in these trials."""
+    return set[str]().union(*_model_versions(records).values())
+
+
+def measurement_caveats(records_by_variant: Mapping[str, Sequence[TrialRecord]]) -> Iterator[Caveat]:
+    """Warn of what Playhead could not see, or may have judged too strictly."""
+    unseen = [name for name, records in records_by_variant.items() if records and not has_model_calls(records)]
+    if unseen:
+        message = (
+            f"no model call of {format_list(unseen)} came through Playhead. "
+            "If the agent sets base_url= itself, its calls bypass Playhead and the budget"
+        )
+        yield Caveat("no_calls", message)
+
+    records = list(itertools.chain.from_iterable(records_by_variant.values()))
+    near_misses = sum(record.is_near for record in records)
+    if near_misses:
+        message = (
+            f"{format_count(near_misses, 'failed answer')} had the expected text among other words; "
+            'match = "last_line" or "contains" is more lenient'
+        )
+        yield Caveat("near_misses", message)
+    yield from _usage_caveats(records)
+
+
+def has_model_calls(records: Iterable[TrialRecord]) -> bool:
+    """Return whether any model call of these trials came through Playhead, successful or not."""
+    return any(record.traffic.attempts for record in records)
+
+
+def _usage_caveats(records: Sequence[TrialRecord]) -> Iterator[Caveat]:
+    with_calls = [record for record in records if record.traffic.modules]
+    with_tokens = [record for record in with_calls if record.trial.tokens is not None]
+    if len(with_tokens) < len(with_calls):
+        message = (
+            f"the provider reported no tokens in {format_count(len(with_calls) - len(with_tokens), 'trial')}; "
+            "for a Chat stream, set stream_usage = true under its upstream"
+        )
+        yield Caveat("unknown_usage", message)
+
+    unpriced = [record for record in with_tokens if record.trial.cost_usd is None]
+    if unpriced:
+        priced = [record for record in with_calls if record.trial.cost_usd is not None]
+        models = sorted({shorten(model, 100) for model in responding_models(unpriced) - responding_models(priced)})
+        names = format_list(models or ["a model"])
+        yield Caveat("unknown_usage", f"the cost is unknown without a price for {names}; add one under [prices]")
+
+    cut_calls = sum(record.traffic.cut_calls for record in records)
+    if cut_calls:
+        yield Caveat("unknown_usage", f"tokens and cost leave out {format_count(cut_calls, 'call')} that never ended")
+
+
+def sample_size_caveats(baseline: VariantReport) -> Iterator[Caveat]:
+    """Warn if the experiment, or a tier, has too few tasks to show a small effect."""
     if 0 < baseline.tasks < _FEW_TASKS:
-        yield Caveat(
-            "few_tasks",
-            f"with {counted(baseline.tasks, 'task')}, fewer than {_FEW_TASKS}, only a large effect can show",
-        )
-    for tier, figures in baseline.tiers.items():
-        if figures.tasks < _FEW_TASKS:
-            yield Caveat(
-                "few_tasks",
-                f"the tier {tier} has {counted(figures.tasks, 'task')}, fewer than {_FEW_TASKS}",
-                None,
-                tier,
-            )
+        tasks = format_count(baseline.tasks, "task")
+        yield Caveat("few_tasks", f"with {tasks}, fewer than {_FEW_TASKS}, only a large effect can show")
+    for tier, metrics in baseline.tiers.items():
+        if metrics.tasks < _FEW_TASKS:
+            tasks = format_count(metrics.tasks, "task")
+            yield Caveat("few_tasks", f"the tier {tier} has {tasks}, fewer than {_FEW_TASKS}", tier=tier)
 
 
-def _some(count: int, name: str, done: Sequence[TrialRecord]) -> str:
-    return f"{count:,} of {counted(len(done), 'trial')} of {name}"
+def _most_common(notes: Iterable[str]) -> str:
+    [(note, _)] = Counter(notes).most_common(1)
+    return shorten(note, 200)
 
 
-def _commonest(notes: Iterable[str]) -> str:
-    return clipped(Counter(notes).most_common(1)[0][0], 200)
+signed = format_signed_percentage  # TEMP-ALIAS

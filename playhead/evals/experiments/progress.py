@@ -1,11 +1,8 @@
-"""Counts what each call costs as it ends, and holds an experiment to its budget.
-
-What an unfinished experiment has done and spent, so that the same command goes on where it was interrupted.
-"""
+"""What an experiment has done and spent so far, and the budget that limits its spending."""
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -15,20 +12,13 @@ from msgspec.structs import replace
 from playhead.analysis.digests import short_hash
 from playhead.analysis.formatting import format_count, format_list
 from playhead.analysis.pricing import actual_spend
-from playhead.evals.experiments.experiment import Experiment, Key
-from playhead.evals.experiments.metrics import TrialUsage
+from playhead.evals.experiments.experiment import Experiment, PlannedTrial, TrialKey
 from playhead.evals.experiments.report import Trial
+from playhead.evals.experiments.traffic import TrialUsage
 from playhead.evals.resume import append_progress, read_progress
 from playhead.formats.files import atomic_write
 from playhead.journal.assembler import ExchangeAssembler
-from playhead.journal.entries import (
-    AttemptEntry,
-    EndEntry,
-    Entry,
-    RequestEntry,
-    ResponseEntry,
-    Sink,
-)
+from playhead.journal.entries import AttemptEntry, EndEntry, Entry, RequestEntry, ResponseEntry, Sink
 from playhead.journal.folder import try_lock
 from playhead.proxy.transports.base import DecliningResponder, PreparedCall, Transport, WrappingTransport
 from playhead.schemas import jsontext
@@ -36,101 +26,164 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import ABORT_FAULTS, Exchange, Fault, Response, new_id
 from playhead.wire.requests import PromptReader, asked_model
 
+_BUDGET_SPENT = Fault("limit", "the experiment's budget is spent, so this trial does not count.")
+
 
 class TrialRecord(Struct, frozen=True, omit_defaults=True):
+    """A trial as the progress file stores it."""
+
     trial: Trial
     traffic: TrialUsage
     is_near: bool = False
-    stdout: bytes | None = None  # until the check has judged it
+    """The answer failed, but has the expected text among other words."""
+    stdout: bytes | None = None
+    """The answer, until the check has judged it. It lets a fixed check judge it without running the agent again."""
 
     @property
-    def key(self) -> Key:
-        return self.trial.task, self.trial.variant, self.trial.repeat
+    def key(self) -> TrialKey:
+        return TrialKey(self.trial.task, self.trial.variant, self.trial.repeat)
 
 
 class TrialAverage(Struct, frozen=True):
-    """A trial of one variant, on average."""
+    """The mean time and cost of one variant's trials."""
 
     seconds: float | None
     cost_usd: float | None
 
 
 class _ExperimentProgressLine(Struct, omit_defaults=True):
+    """A line of the progress file: the start of a command, a change to warn of, the cost of a call, or a trial."""
+
     id: str = ""
     fixed: dict[str, str] | None = None
     watched: dict[str, str] | None = None
     change: str = ""
-    spent: float | None = 0.0
+    spent: float | None = 0.0  # None for a call of unknown cost
     done: TrialRecord | None = None
 
 
 class ExperimentProgress:
-    """Raises PlayheadError if the experiment is no longer the one that was begun."""
+    """The trials and spending of an unfinished experiment. They are saved as they happen, so that it can resume.
+
+    Creating it writes nothing. It raises PlayheadError if the experiment has changed too much to resume.
+    """
 
     def __init__(self, experiment: Experiment, is_fresh: bool) -> None:
-        self._experiment = experiment
-        self._path = _path_of(experiment, ".jsonl")
-        self._mutex = threading.Lock()
-        self.id, self.spent, self.dearest_call, self.unpriced_calls = new_id(), 0.0, 0.0, 0
-        self.done: dict[Key, TrialRecord] = {}
+        self.id = new_id()
+        self.done: dict[TrialKey, TrialRecord] = {}
+        self.spent = 0.0
+        self.max_call_cost = 0.0
+        self.unpriced_calls = 0
         self.changes: list[str] = []
-        self._fixed, self._watched = experiment.fixed_terms(), experiment.watched_terms()
-        lines = [] if is_fresh else list(read_progress(self._path, _ExperimentProgressLine))
-        if not any(line.done for line in lines):  # there is nothing to mix up, but what was spent is spent
-            lines = [line for line in lines if line.spent and any(one.fixed == self._fixed for one in lines[:1])]
+        """What has changed midway, for the report to warn of."""
+
+        self._experiment = experiment
+        self._path = _state_path(experiment, ".jsonl")
+        self._lock = threading.Lock()
+        self._fixed = experiment.fixed_fingerprints()
+        self._watched = experiment.watched_fingerprints()
+
+        lines = [] if is_fresh else self._read_usable_lines()
+        self._is_resumed = bool(lines)
         for line in lines:
-            self._take(line)
-        self._is_new = not lines
-        fixed = next((line.fixed for line in lines if line.fixed), self._fixed)
-        watched = next((line.watched for line in reversed(lines) if line.watched), self._watched)
-        done = format_count(len(self.done), "trial")
-        if changed := [name for name, value in self._fixed.items() if fixed.get(name, value) != value]:
+            self._apply(line)
+        self.new_changes = self._find_changes(lines)
+        """What has changed since the experiment last ran. `begin` adds it to `changes`."""
+
+    def _read_usable_lines(self) -> list[_ExperimentProgressLine]:
+        lines = list(read_progress(self._path, _ExperimentProgressLine))
+        if any(line.done for line in lines):
+            return lines
+        # With no trial done, any change is allowed. If there was none, what was spent still counts.
+        if lines and lines[0].fixed == self._fixed:
+            return [line for line in lines if line.spent]
+        return []
+
+    def _find_changes(self, lines: Sequence[_ExperimentProgressLine]) -> list[str]:
+        trials = format_count(len(self.done), "trial")
+        first_fixed = next((line.fixed for line in lines if line.fixed), {})
+        if changed := _changed_keys(first_fixed, self._fixed):
             raise PlayheadError(
-                f"{experiment.path} is unfinished, and {format_list(changed)} changed after {done}. "
-                "Trials from before and after cannot be compared. Undo the change to go on, "
-                "or start over with --fresh."
+                f"{self._experiment.path} is unfinished, and {format_list(changed)} changed after {trials}. "
+                "Trials from before and after cannot be compared. Undo the change, or start over with --fresh."
             )
-        changed = [name for name, value in self._watched.items() if watched.get(name, value) != value]
-        self.new_changes = [f"{name} changed after {done}" for name in changed]
+        last_watched = next((line.watched for line in reversed(lines) if line.watched), {})
+        return [f"{name} changed after {trials}" for name in _changed_keys(last_watched, self._watched)]
+
+    def rounds_left(self, task_limit: int | None) -> Iterator[list[PlannedTrial]]:
+        """Yield the trials that still have to run, round by round, for the first `task_limit` tasks."""
+        chosen_tasks: set[str] = set()
+        for trials in self._experiment.rounds():
+            task = trials[0].task.id
+            if task_limit is None or len(chosen_tasks) < task_limit:
+                chosen_tasks.add(task)
+            left = [trial for trial in trials if self._needs_to_run(trial.key)]
+            if left and task in chosen_tasks:
+                yield left
+
+    def _needs_to_run(self, key: TrialKey) -> bool:
+        if key not in self.done or self.failed_on_provider(key):
+            return True
+        return self._experiment.measure is not None and self.done[key].trial.passed is None
+
+    def failed_on_provider(self, key: TrialKey) -> bool:
+        return key in self.done and bool(self.done[key].trial.provider_error)
+
+    def has_saved_answer(self, key: TrialKey) -> bool:
+        """Return whether a trial needs only its check, and so will cost nothing."""
+        return key in self.done and self.done[key].stdout is not None
 
     def begin(self) -> None:
-        if self._is_new:
+        """Start saving. An old file is removed unless the experiment resumes from it."""
+        if not self._is_resumed:
             self._path.unlink(missing_ok=True)
         self._append(_ExperimentProgressLine(id=self.id, fixed=self._fixed, watched=self._watched))
         for change in self.new_changes:
             self._append(_ExperimentProgressLine(change=change))
 
-    def note_call(self, cost: float | None) -> None:
+    def save_call_cost(self, cost: float | None) -> None:
         self._append(_ExperimentProgressLine(spent=cost))
 
-    def note_trial(self, done: TrialRecord) -> None:
-        self._append(_ExperimentProgressLine(done=done))
+    def save_trial(self, record: TrialRecord) -> None:
+        self._append(_ExperimentProgressLine(done=record))
 
-    def finish(self, usual: dict[str, TrialAverage]) -> None:
-        """The same command then measures anew, since the agent may have changed in ways that no hash shows."""
-        with atomic_write(_path_of(self._experiment, ".json"), 0o600) as file:
-            file.write(jsontext.dumps(usual))
+    def finish(self, averages: dict[str, TrialAverage]) -> None:
+        """Remove the progress of a complete experiment, and keep each variant's averages for later forecasts.
+
+        The same command then measures anew, because the agent may have changed in ways that no fingerprint shows.
+        """
+        with atomic_write(_state_path(self._experiment, ".json"), 0o600) as file:
+            file.write(jsontext.dumps(averages))
         self._path.unlink(missing_ok=True)
 
-    def _take(self, line: _ExperimentProgressLine) -> None:
-        self.id = line.id or self.id
-        self.spent, self.dearest_call = self.spent + (line.spent or 0), max(self.dearest_call, line.spent or 0)
-        self.unpriced_calls += line.spent is None
-        self.changes += [line.change] * bool(line.change)
+    def _append(self, line: _ExperimentProgressLine) -> None:
+        with self._lock:
+            self._apply(line)
+            append_progress(self._path, line)
+
+    def _apply(self, line: _ExperimentProgressLine) -> None:
+        if line.id:
+            self.id = line.id
+        if line.change:
+            self.changes.append(line.change)
         if line.done:
             self.done[line.done.key] = line.done
+        if line.spent is None:
+            self.unpriced_calls += 1
+        else:
+            self.spent += line.spent
+            self.max_call_cost = max(self.max_call_cost, line.spent)
 
-    def _append(self, line: _ExperimentProgressLine) -> None:
-        with self._mutex:
-            self._take(line)
-            append_progress(self._path, line)
+
+def _changed_keys(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    return [key for key in new if key in old and old[key] != new[key]]
 
 
 @contextlib.contextmanager
-def held(experiment: Experiment) -> Iterator[None]:
-    """Two processes on one experiment would pay for each trial twice."""
-    path = _path_of(experiment, ".lock")
-    experiment.surroundings.home.create()
+def lock_experiment(experiment: Experiment) -> Iterator[None]:
+    """Keep other processes from running the same experiment, which would pay for each trial twice."""
+    path = _state_path(experiment, ".lock")
+    experiment.context.home.create()
     try:
         path.parent.mkdir(mode=0o700, exist_ok=True)
         lock = try_lock(path)
@@ -144,67 +197,81 @@ def held(experiment: Experiment) -> Iterator[None]:
         lock.release()
 
 
-def last_time(experiment: Experiment) -> dict[str, TrialAverage]:
-    """By variant, from when this file last ran to its end."""
-    with contextlib.suppress(OSError, ValueError, msgspec.ValidationError):
-        return jsontext.decode(_path_of(experiment, ".json").read_bytes(), dict[str, TrialAverage])
-    return {}
+def read_last_averages(experiment: Experiment) -> dict[str, TrialAverage]:
+    """Return each variant's averages from the last time that this file ran to its end, if it ever did."""
+    try:
+        return jsontext.decode(_state_path(experiment, ".json").read_bytes(), dict[str, TrialAverage])
+    except (OSError, ValueError, msgspec.ValidationError):
+        return {}
 
 
-def _path_of(experiment: Experiment, suffix: str) -> Path:
-    return experiment.surroundings.home.experiments / f"{short_hash(str(experiment.path.resolve()))}{suffix}"
-
-
-_SPENT = Fault("limit", "the experiment's budget is spent, so this trial does not count.")
+def _state_path(experiment: Experiment, suffix: str) -> Path:
+    name = short_hash(str(experiment.path.resolve()))
+    return experiment.context.home.experiments / f"{name}{suffix}"
 
 
 class ExperimentBudget:
-    """With no ceiling, it only counts."""
+    """Counts the cost of each call as it ends, and decides whether another may be sent. It is safe in many threads.
+
+    A call is admitted if the budget can pay for it and for those in flight, each at the cost of the most expensive
+    call so far. So the budget is overrun only by what the last calls cost beyond that. With no ceiling, it only counts.
+    """
 
     def __init__(self, ceiling: float | None, progress: ExperimentProgress) -> None:
         self.ceiling = ceiling
         self.has_run_out = False
-        self.problem: str | None = None  # why the experiment cannot go on
+        self.problem: str | None = None
+        """Why the experiment cannot go on: a call had no price, or its cost could not be saved."""
         self._progress = progress
-        self._mutex = threading.Lock()
+        self._lock = threading.Lock()
         self._in_flight: set[str] = set()
         self._reader = PromptReader()
 
     def has_room_for(self, amount: float) -> bool:
         return self.ceiling is None or round(self._progress.spent + amount, 12) <= self.ceiling
 
-    def admits(self, call: str) -> bool:
-        """If each call in flight, and this one, may cost as much as the dearest so far."""
-        with self._mutex:
-            if self.ceiling and (self.problem or not self.has_room_for(self._reserve())):
+    def admit(self, call_id: str) -> bool:
+        """Return whether a call may be sent. If so, it is in flight until `settle`."""
+        with self._lock:
+            worst_case = (len(self._in_flight) + 1) * self._progress.max_call_cost
+            if self.ceiling and (self.problem or not self.has_room_for(worst_case)):
                 self.has_run_out = True
                 return False
-            self._in_flight.add(call)
+            self._in_flight.add(call_id)
             return True
 
-    def _reserve(self) -> float:
-        return (len(self._in_flight) + 1) * self._progress.dearest_call
-
     def settle(self, exchange: Exchange) -> None:
-        with self._mutex:
-            if (
-                not exchange.response and exchange.fault and exchange.fault.kind in ABORT_FAULTS
-            ):  # its input is billed anyway
-                exchange = replace(exchange, response=Response(200))
-            cost = 0.0 if exchange.mocked else actual_spend(exchange, self._reader, is_priced=True)[1]
+        """Charge a call that has ended."""
+        with self._lock:
+            cost = self._cost(exchange)
             if cost is None and self.ceiling:
-                model = (exchange.attempts[-1].model if exchange.attempts else None) or asked_model(exchange.request)
-                self.problem = unpriced(model or "")
+                self.problem = explain_missing_price(_model_name(exchange))
             try:
                 if cost != 0:
-                    self._progress.note_call(cost)
+                    self._progress.save_call_cost(cost)
             except PlayheadError as error:
                 self.problem = str(error)
             self._in_flight.discard(exchange.id)
 
+    def _cost(self, exchange: Exchange) -> float | None:
+        if exchange.mocked:
+            return 0.0
+        was_abandoned = exchange.response is None and exchange.fault and exchange.fault.kind in ABORT_FAULTS
+        if was_abandoned:  # the provider bills its input anyway, so count it like an empty response
+            exchange = replace(exchange, response=Response(200))
+        _, cost = actual_spend(exchange, self._reader, is_priced=True)
+        return cost
 
-def unpriced(model: str) -> str:
-    return f'the budget cannot hold, since no price is known for {model[:200]}. Add it under [prices."{model[:200]}"].'
+
+def _model_name(exchange: Exchange) -> str:
+    if exchange.attempts and exchange.attempts[-1].model:
+        return exchange.attempts[-1].model
+    return asked_model(exchange.request) or ""
+
+
+def explain_missing_price(model: str) -> str:
+    name = model[:200]
+    return f'the budget cannot be enforced, because no price is known for {name}. Add it under [prices."{name}"].'
 
 
 class BudgetTransport(WrappingTransport):
@@ -219,10 +286,11 @@ class BudgetTransport(WrappingTransport):
         if not call.api:
             return await self.inner.prepare(call)
         call = replace(call, sink=_CostCountingSink(call.sink, self._budget))
-        if self._budget.admits(call.exchange.id):
+        if self._budget.admit(call.exchange.id):
             return await self.inner.prepare(call)
         self.has_refused = True
-        return replace(call, exchange=replace(call.exchange, refused=True), responder=DecliningResponder(_SPENT))
+        refused = replace(call.exchange, refused=True)
+        return replace(call, exchange=refused, responder=DecliningResponder(_BUDGET_SPENT))
 
 
 class _CostCountingSink:
@@ -242,3 +310,6 @@ class _CostCountingSink:
                 call = self._calls.apply(entry)
                 if call and call.is_finished:
                     self._budget.settle(call.exchange)
+
+
+held = lock_experiment  # TEMP-ALIAS

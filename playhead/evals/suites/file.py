@@ -1,11 +1,4 @@
-"""A run as a test to download: a zip of its tape and a suite that has its case.
-
-Adds a run to a suite, as a tape that is fit to be committed.
-
-A suite file.
-
-A JSON Schema that an answer must fit.
-"""
+"""Reads and writes suite files. A suite is a list of regression tests, each with a tape and checks for its replay."""
 
 import io
 import os
@@ -14,7 +7,7 @@ import tempfile
 import tomllib
 import zipfile
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -23,262 +16,373 @@ import tomli_w
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
-from playhead.analysis.digests import label
-from playhead.analysis.runs import numbers_of
-from playhead.config.validate import check_shape
-from playhead.formats.files import read_lines, read_toml, replacing
+from playhead.analysis.digests import short_hash
+from playhead.analysis.runs import step_numbers
+from playhead.config.shape import check_shape
+from playhead.formats.files import atomic_write, read_lines, read_toml
 from playhead.formats.recording import Recording
 from playhead.formats.tape import write_tape
 from playhead.replay.matching.normal_form import compile_ignores
-from playhead.replay.mocks import load_function, located, mocks_from
+from playhead.replay.mocks import mocks_from
 from playhead.replay.options import allowed_hosts
-from playhead.replay.recordings import Cleaned, check_playable, cleaned, ended_run, marked
+from playhead.replay.recordings import Cleaned, check_playable, mark_as_cleaned, read_ended_run, remove_secrets
+from playhead.replay.user_functions import load_function, resolve_function_name
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.runs import Run
-from playhead.schemas.settings import Config, Dollars, RedactSettings, Seconds, Word, each
-from playhead.session.process import is_a_variable
+from playhead.schemas.settings import Config, Dollars, RedactSettings, Seconds, ShortText, as_tuple
+from playhead.session.process import is_valid_variable
 
 if TYPE_CHECKING:
     import jsonschema_rs
 
-_DEEPEST = 100
-
-
-def schema_from(given: str | dict[str, Any] | None, folder: Path) -> dict[str, Any] | None:
-    """A table as it is, and a name as that file's content."""
-    if not isinstance(given, str):
-        return given
-    if not isinstance(schema := jsontext.loads_or_none("".join(read_lines(folder / given))), dict):
-        raise PlayheadError(f"{folder / given} is not a JSON object. Save the schema there as JSON.")
-    if not jsontext.is_shallow(schema, _DEEPEST):
-        raise PlayheadError(f"{folder / given} is nested more than {_DEEPEST} levels deep. Flatten it with $defs.")
-    return schema
-
-
-def validator_of(schema: Any) -> "jsonschema_rs.Validator":
-    """Raises ValueError for what is no schema. One that names a URL is refused, since a test is offline."""
-    import jsonschema_rs
-
-    def refuse(address: str) -> Any:
-        raise ValueError(f"it refers to {address}, and only references within it are followed")
-
-    return jsonschema_rs.validator_for(schema, retriever=refuse)
-
-
-def misfit(schema: Any, text: str) -> str | None:
-    try:
-        value = jsontext.loads(jsontext.encodable(text))
-    except ValueError:
-        return "is not JSON"
-    for error in validator_of(schema).iter_errors(value):
-        place = "".join(f"/{part}" for part in error.instance_path)
-        return f"does not fit its schema{f' at {place}' * bool(place)}: {error.message[:300]}"
-    return None
-
+_MAX_SCHEMA_DEPTH = 100
 
 _Amount = Annotated[int, Meta(ge=0)]
 _Text = Annotated[str, Meta(min_length=1)]
 
 
-class WantedCall(Struct, frozen=True, forbid_unknown_fields=True):
-    tool: Word
-    arguments: dict[str, Any] = field(default_factory=dict)  # among the call's
+_TomlValue = str | int | list[str]
+
+_HOW_TO_RUN = """\
+# Unzip this where you start your agent, and run: playhead test {name}.toml
+# To add it to an existing suite, copy the [[case]] and the tape.
+"""
+_REPLAY_NOTE = """\
+# This tape is of a replay. If you edited prompts or results there, the test passes once your agent has those edits.
+"""
+_FAILURE_NOTE = """\
+# This run failed, and a replay that fails in the same way passes the test. Fix the agent, and then fork the run:
+#   playhead replay {tape} --live-from miss --save {tape} -- CMD
+"""
+_EXAMPLE_COMMAND = """
+# Put your agent here. {input} stands for the run's first message.
+command = ["python", "agent.py", "{input}"]
+"""
 
 
-class _Shared(Struct, frozen=True, kw_only=True):
-    """What a suite may set for all of its cases."""
+class CallPattern(Struct, frozen=True, forbid_unknown_fields=True):
+    """A tool call with certain arguments, as an entry of `calls`, `calls_in_order` or `never_calls`."""
+
+    tool: ShortText
+    """The tool's name."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """Arguments that the call must have. It may have others too. If the tape has one of them redacted, the case is
+    inconclusive."""
+
+
+class _SharedSettings(Struct, frozen=True, kw_only=True):
+    """The keys that can be set for one case, or at the top of the file for all of them."""
 
     command: tuple[str, ...] = ()
+    """The command that starts the agent, as a list of words. `{input}` stands for the recording's first user message.
+    It can be left out only with `--model`, where Playhead then plays the agent's part."""
     cwd: _Text | None = None
+    """The folder that the command runs in. Unset, it is the suite's folder."""
     env: dict[str, str] = field(default_factory=dict)
+    """More environment variables for the command."""
     ignore: tuple[_Text, ...] = ()
-    allow_tools: tuple[Word, ...] = ()
+    """Regular expressions for text to ignore when requests are matched, like `--ignore` of `playhead replay`."""
+    allow_tools: tuple[ShortText, ...] = ()
+    """Tools that may run although they have side effects, like `--allow-tool`."""
     allow_network: bool | _Text | tuple[_Text, ...] = ()
+    """The hosts that an offline case may reach, or `true` for any. `false` in a case overrides the suite's hosts."""
     allow_unverified: bool | None = None
+    """Whether to accept steps that cannot be verified, like `--allow-unverified`. Unset, they are not accepted."""
     via: tuple[_Text, ...] = ()
+    """Variables to point at a service on the tape, each as `VAR=NAME`, like `--via`."""
     timeout_seconds: Seconds | None = None
+    """How long a case may take before it fails. Unset, it is 600 seconds."""
 
 
-class Case(_Shared, frozen=True, kw_only=True):
+class Case(_SharedSettings, frozen=True, kw_only=True):
+    """One regression test. It passes if its replay is `same`, every check holds and every mock fired."""
+
     tape: _Text
-    name: Word | None = None
+    """The tape to replay."""
+    name: ShortText | None = None
+    """The case's name in reports and for `-k`. Unset, it is the name of the tape."""
     mocks: _Text | None = None
+    """A mocks file to apply during the replay."""
     must_match: bool = True
-    calls: tuple[Word | WantedCall, ...] = ()
-    calls_in_order: tuple[Word | WantedCall, ...] = ()
-    never_calls: tuple[Word | WantedCall, ...] = ()
+    """With `false`, only the checks decide when the case runs on another model. Offline, the replay must still be
+    `same`."""
+    calls: tuple[ShortText | CallPattern, ...] = ()
+    """Tools that must be called, in any order. Each entry is a name, or a table with `tool` and `arguments`."""
+    calls_in_order: tuple[ShortText | CallPattern, ...] = ()
+    """Tools that must be called in this order. Other calls may come between them."""
+    never_calls: tuple[ShortText | CallPattern, ...] = ()
+    """Tools that must not be called."""
     text_contains: _Text | tuple[_Text, ...] = ()
+    """Text that the last answer must contain, or a list of such texts."""
     text_matches: _Text | tuple[_Text, ...] = ()
+    """A Python regular expression that must match somewhere in the last answer, or a list of them."""
     text_schema: _Text | dict[str, Any] | None = None
+    """A JSON Schema that the last answer must fit, as a table or as the name of a JSON file. It cannot refer to other
+    files or to URLs."""
     max_steps: _Amount | None = None
+    """The most model calls and tool calls that the run may make together."""
     max_tokens: _Amount | None = None
+    """The most tokens that the run may use. If the count is unknown, the case is inconclusive."""
     max_cost_usd: Dollars | None = None
+    """The most that the run may cost, in US dollars. A call from the tape counts at what it once cost. If the cost is
+    unknown, the case is inconclusive."""
     exit_code: int | None = None
+    """The code that the command must exit with."""
     python: _Text | None = None
+    """A check of your own, as `FILE.py:FUNCTION`. The function gets a `playhead.Replay`, and passes by returning
+    `True` or nothing."""
 
     @property
     def has_checks(self) -> bool:
-        """The checks are the fields from `calls` on."""
-        names = self.__struct_fields__
-        return any(getattr(self, name) not in (None, ()) for name in names[names.index("calls") :])
+        lists = (self.calls, self.calls_in_order, self.never_calls, self.text_contains, self.text_matches)
+        values = (self.text_schema, self.max_steps, self.max_tokens, self.max_cost_usd, self.exit_code, self.python)
+        return any(lists) or any(value is not None for value in values)
 
 
-class SuiteFile(_Shared, frozen=True, kw_only=True):
+class SuiteFile(_SharedSettings, frozen=True, kw_only=True):
+    """The file that `playhead test` runs. Paths start at its folder.
+
+    A key at the top applies to every case. A case adds to its lists and to `env`, and overrides the other keys.
+    """
+
     case: tuple[Case, ...] = ()
+    """The cases, each written as a `[[case]]` table. There must be at least one."""
 
 
 def read_suite(path: Path) -> SuiteFile:
-    check_shape(table := read_toml(path), SuiteFile, path)
+    """Read a suite file as it is written."""
+    table = read_toml(path)
+    check_shape(table, SuiteFile, path)
     return msgspec.convert(msgspec.to_builtins(table), SuiteFile)
 
 
 def load_cases(path: Path) -> list[Case]:
-    """Each with a name of its own, the suite's settings, its schema read and the absolute path of its function."""
-    suite, cases, seen = read_suite(path), [], Counter[str]()
+    """Read a suite's cases and check them, so that a mistake is reported before any case runs.
+
+    Each case comes back with a unique name, the suite's settings, its schema loaded, and the absolute path of its
+    Python function.
+    """
+    suite = read_suite(path)
     if not suite.case:
         raise PlayheadError(
             f"{path} has no [[case]], so it would prove nothing. Add one: playhead export RUN --suite {path}"
         )
-    for number, case in enumerate(suite.case, 1):
-        seen[name := case.name or Path(case.tape).name.partition(".")[0] or case.tape] += 1
-        case = replace(
-            case,
-            name=name if seen[name] == 1 else f"{name} ({seen[name]})",
-            command=case.command or suite.command,
-            cwd=case.cwd or suite.cwd,
-            env=suite.env | case.env,
-            ignore=(*suite.ignore, *case.ignore),
-            allow_tools=(*suite.allow_tools, *case.allow_tools),
-            allow_network=_allowed_hosts(suite, case),
-            allow_unverified=suite.allow_unverified if case.allow_unverified is None else case.allow_unverified,
-            via=(*suite.via, *case.via),
-            timeout_seconds=case.timeout_seconds or suite.timeout_seconds,
-            text_schema=schema_from(case.text_schema, path.parent),
-            python=case.python and located(case.python, path),
-        )
-        for problem in _problems(case, path.parent):
-            raise PlayheadError(f"{path}: case[{number}] {problem}")
+    cases = []
+    name_counts = Counter[str]()
+    for number, written in enumerate(suite.case, 1):
+        name = written.name or Path(written.tape).name.partition(".")[0] or written.tape
+        name_counts[name] += 1
+        if name_counts[name] > 1:
+            name = f"{name} ({name_counts[name]})"
+
+        case = replace(_inherit_settings(written, suite), name=name)
+        if isinstance(case.text_schema, str):
+            case = replace(case, text_schema=_read_schema(path.parent / case.text_schema))
+        if case.python:
+            case = replace(case, python=resolve_function_name(case.python, path))
+        _validate(case, path.parent, f"{path}: case[{number}]")
         cases.append(case)
     return cases
 
 
-def _allowed_hosts(suite: SuiteFile, case: Case) -> tuple[str, ...]:
+def _inherit_settings(case: Case, suite: SuiteFile) -> Case:
+    hosts = (*allowed_hosts(suite.allow_network), *allowed_hosts(case.allow_network))
     if case.allow_network is False:
-        return ()
-    return (*allowed_hosts(suite.allow_network), *allowed_hosts(case.allow_network))
+        hosts = ()
+    return replace(
+        case,
+        command=case.command or suite.command,
+        cwd=case.cwd or suite.cwd,
+        env=suite.env | case.env,
+        ignore=(*suite.ignore, *case.ignore),
+        allow_tools=(*suite.allow_tools, *case.allow_tools),
+        allow_network=hosts,
+        allow_unverified=suite.allow_unverified if case.allow_unverified is None else case.allow_unverified,
+        via=(*suite.via, *case.via),
+        timeout_seconds=case.timeout_seconds or suite.timeout_seconds,
+    )
 
 
-def _problems(case: Case, folder: Path) -> Iterator[str]:
+def _read_schema(path: Path) -> dict[str, Any]:
+    schema = jsontext.loads_or_none("".join(read_lines(path)))
+    if not isinstance(schema, dict):
+        raise PlayheadError(f"{path} is not a JSON object. Save the schema there as JSON.")
+    if not jsontext.is_shallow(schema, _MAX_SCHEMA_DEPTH):
+        raise PlayheadError(f"{path} is nested more than {_MAX_SCHEMA_DEPTH} levels deep. Flatten it with $defs.")
+    return schema
+
+
+def _validate(case: Case, folder: Path, place: str) -> None:
+    # These three raise errors of their own.
     compile_ignores(case.ignore)
     mocks_from(case.mocks, folder)
     if case.python:
         load_function(case.python)
-    for pattern in each(case.text_matches):
-        try:
-            re.compile(pattern)
-        except (re.error, OverflowError, RecursionError) as error:
-            yield f"has a text_matches that is no regular expression: {error}. Correct it."
+
     try:
-        validator_of(case.text_schema or {})
+        for pattern in as_tuple(case.text_matches):
+            re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise PlayheadError(f"{place} has a text_matches that is not a valid regular expression: {error}.") from None
+    try:
+        compile_schema(case.text_schema or {})
     except ValueError as error:
-        yield f"has a text_schema that cannot be used: {str(error).splitlines()[0]}. Correct it."
+        reason = str(error).splitlines()[0]
+        raise PlayheadError(f"{place} has a text_schema that cannot be used: {reason}. Correct it.") from None
+
     if not (case.must_match or case.has_checks):
-        yield "has must_match = false and no check, so it could never fail. Add a check."
-    if not all(is_a_variable(name, value) for name, value in case.env.items()) or "\0" in "".join(case.command):
-        yield "has a variable or a word that no program can be given. Correct it."
+        raise PlayheadError(f"{place} has must_match = false and no check, so it could never fail. Add a check.")
+    has_valid_env = all(is_valid_variable(name, value) for name, value in case.env.items())
+    if not has_valid_env or "\0" in "".join(case.command):
+        raise PlayheadError(
+            f"{place} cannot be passed to a program. Remove any NUL character from command and env, "
+            "and give each variable a name without '='."
+        )
 
 
-class Suite:
-    """A suite file that may not exist yet. Its text is kept, comments and all."""
+def compile_schema(schema: Any) -> "jsonschema_rs.Validator":
+    """Build a JSON Schema validator. Raises ValueError if the schema is invalid.
+
+    A reference to a URL is invalid too, because a test must stay offline.
+    """
+    import jsonschema_rs
+
+    def refuse(address: str) -> Any:
+        raise ValueError(f"it refers to {address}, and Playhead follows only references within the schema")
+
+    return jsonschema_rs.validator_for(schema, retriever=refuse)
+
+
+class SuiteEditor:
+    """Adds a case to a suite file, which may not exist yet. The file's text and comments stay as they are."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._file = read_suite(path) if path.exists() else SuiteFile()
-        self._text = "".join(read_lines(path)) if path.exists() else ""
+        self._file = SuiteFile()
+        self._text = ""
+        if path.exists():
+            self._file = read_suite(path)
+            self._text = "".join(read_lines(path))
 
-    def has(self, tape: Path) -> bool:
+    def uses_tape(self, tape: Path) -> bool:
         return any((self.path.parent / case.tape).resolve() == tape.resolve() for case in self._file.case)
 
     @property
-    def has_a_command(self) -> bool:
+    def has_command(self) -> bool:
+        """Whether the suite sets a command for all of its cases."""
         return bool(self._file.command)
 
-    def add(self, run: Run, tape: Path, command: Sequence[str], is_given: bool) -> None:
-        """A recorded command is the case's only if the suite has none, or if it was given now."""
+    def add_case(self, run: Run, tape: Path, command: Sequence[str], is_explicit: bool) -> None:
+        """Append a case for the run.
+
+        `is_explicit` says that the user has just typed `command`. Otherwise it is the recorded command, which the
+        case gets only if the suite has none.
+        """
+        uses_suite_command = self.has_command and (tuple(command) == self._file.command or not is_explicit)
+        if uses_suite_command:
+            command = ()
+
+        # The paths in the command start at the current folder, while a case runs in the suite's.
         folder = self.path.parent.resolve()
-        is_its_own = tuple(command) != self._file.command and (is_given or not self._file.command)
-        cwd = _relative(Path.cwd(), folder) if folder != Path.cwd() else None  # the command's paths start there
-        case = case_text(run, _relative(tape.resolve(), folder), command if is_its_own else (), cwd)
+        cwd = None if folder == Path.cwd() else _relative_path(Path.cwd(), folder)
+
+        case = _format_case(run, _relative_path(tape.resolve(), folder), command, cwd)
         text = f"{self._text.rstrip()}\n\n{case}".lstrip()
         try:
             tomllib.loads(text)
         except tomllib.TOMLDecodeError:
             raise PlayheadError(
-                f"{self.path} has its cases in one list, so none can be added. Write each as [[case]]."
+                f"{self.path} has its cases in one list, so Playhead cannot add one. Write each as [[case]]."
             ) from None
-        with replacing(self.path) as file:
+        with atomic_write(self.path) as file:
             file.write(text.encode())
 
+    has = uses_tape  # TEMP-ALIAS
+    has_a_command = has_command  # TEMP-ALIAS
 
-def tape_name(run: str) -> str:
-    return run if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,60}", run) else label(run)
-
-
-def case_text(run: Run, tape: str, command: Sequence[str], cwd: str | None = None) -> str:
-    names = dict.fromkeys(step.tool.name for step in run.steps if step.tool and step.tool.name)
-    case: dict[str, Any] = {"name": " ".join(run.title.split())[:60] or run.id, "tape": tape}
-    if command:
-        case |= {"command": list(command)} | ({"cwd": cwd} if cwd else {})
-    case |= {"calls": list(names)} if names else {}
-    if run.exit_code is None and run.status != "failed" and not run.cause:  # or a crash at the end would pass
-        case["exit_code"] = 0
-    return "[[case]]\n" + "".join(f"{key} = {_in_toml(value)}\n" for key, value in case.items())
+    def add(self, run: Run, tape: Path, command: Sequence[str], is_given: bool) -> None:  # TEMP-OLD: use add_case
+        self.add_case(run, tape, command, is_given)
 
 
-def _relative(path: Path, folder: Path) -> str:
-    return Path(os.path.relpath(path, folder)).as_posix()
-
-
-def _in_toml(value: str | int | list[str]) -> str:
-    """tomli_w would give each word of a list a line."""
-    if isinstance(value, list):
-        return f"[{', '.join(map(_in_toml, value))}]"
-    return (
-        tomli_w.dumps({"": jsontext.encodable(value) if isinstance(value, str) else value})
-        .partition(" = ")[2]
-        .rstrip("\n")
-    )
-
-
-_HEAD = """\
-# Unzip this where you start your agent, and run: playhead test {name}.toml
-# To add it to a suite that you have, copy the [[case]] and the tape.
-"""
-_NO_COMMAND = """
-# Put your agent here. {input} stands for the run's first message.
-command = ["python", "agent.py", "{input}"]
-"""
-_EDITED = "# This is a replay's tape. If it has edited prompts or results, the test passes once your agent has them.\n"
-_FAILING = """\
-# This run has a failure, and a faithful replay of that passes. Fix the agent, and then fork:
-#   playhead replay {tape} --live-from miss --save {tape} -- CMD
-"""
-
-
-def bundle_of(
+def build_test_zip(
     recording: Recording, command: Sequence[str], redact: RedactSettings, environment: Mapping[str, str]
 ) -> tuple[str, bytes]:
-    """Its file name and its bytes. The tape loses its keys, as one that is exported to a suite does."""
+    """Return the name and content of a zip with a run's tape and a suite that tests it.
+
+    API keys are removed from the tape, as when a run is exported to a suite.
+    """
     check_playable(recording)
-    numbers, name = numbers_of(recording), tape_name(recording.run)
+    numbers = step_numbers(recording)
+    name = tape_name(recording.run)
+    tape = f"tapes/{name}.jsonl"
+
     redact = replace(redact, keys=True)
-    recording = marked(cleaned(recording, redact, environment)[0], Cleaned(redact.presets_in_force))
-    run, tape = ended_run(recording, Config()), f"tapes/{name}.jsonl"
-    suite = _HEAD.format(name=name) + _EDITED * bool(run.replay_of) + _FAILING.format(tape=tape) * bool(run.cause)
-    packed = io.BytesIO()
-    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
-        write_tape(recording, numbers, path := Path(folder, "tape.jsonl"))
-        archive.write(path, tape)
-        archive.writestr(f"{name}.toml", f"{suite}{_NO_COMMAND * (not command)}\n{case_text(run, tape, command)}")
-    return f"playhead-test-{name}.zip", packed.getvalue()
+    recording, _ = remove_secrets(recording, redact, environment)
+    recording = mark_as_cleaned(recording, Cleaned(redact.active_presets))
+    suite = _format_suite(read_ended_run(recording, Config()), name, tape, command)
+
+    content = io.BytesIO()
+    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
+        tape_file = Path(folder, "tape.jsonl")
+        write_tape(recording, numbers, tape_file)
+        archive.write(tape_file, tape)
+        archive.writestr(f"{name}.toml", suite)
+    return f"playhead-test-{name}.zip", content.getvalue()
+
+
+def tape_name(run_id: str) -> str:
+    """Return a safe file name for a run's tape, without a suffix: the run's id, or else a hash of it."""
+    if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,60}", run_id):
+        return run_id
+    return short_hash(run_id)
+
+
+def _format_suite(run: Run, name: str, tape: str, command: Sequence[str]) -> str:
+    text = _HOW_TO_RUN.format(name=name)
+    if run.replay_of:
+        text += _REPLAY_NOTE
+    if run.cause:
+        text += _FAILURE_NOTE.format(tape=tape)
+    if not command:
+        text += _EXAMPLE_COMMAND
+    return f"{text}\n{_format_case(run, tape, command)}"
+
+
+def _format_case(run: Run, tape: str, command: Sequence[str], cwd: str | None = None) -> str:
+    """Write a `[[case]]` that expects the tools which the run called."""
+    title = " ".join(run.title.split())[:60]
+    case: dict[str, _TomlValue] = {"name": title or run.id, "tape": tape}
+    if command:
+        case["command"] = list(command)
+    if command and cwd:
+        case["cwd"] = cwd
+
+    tools = [step.tool.name for step in run.steps if step.tool and step.tool.name]
+    if tools:
+        case["calls"] = list(dict.fromkeys(tools))
+
+    # A replay has no exit code to compare with if none was recorded, so a crash after the last call would pass.
+    went_well = run.status != "failed" and not run.cause
+    if went_well and run.exit_code is None:
+        case["exit_code"] = 0
+
+    lines = [f"{key} = {_format_toml(value)}\n" for key, value in case.items()]
+    return "[[case]]\n" + "".join(lines)
+
+
+def _format_toml(value: _TomlValue) -> str:
+    """Format a value on one line. tomli_w alone would give each item of a list its own line."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_format_toml, value))}]"
+    if isinstance(value, str):
+        value = jsontext.replace_surrogates(value)
+    return tomli_w.dumps({"key": value}).removeprefix("key = ").rstrip("\n")
+
+
+def _relative_path(path: Path, start: Path) -> str:
+    return Path(os.path.relpath(path, start)).as_posix()
+
+
+Suite = SuiteEditor  # TEMP-ALIAS
+bundle_of = build_test_zip  # TEMP-ALIAS

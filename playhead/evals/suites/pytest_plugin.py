@@ -1,4 +1,7 @@
-"""`@pytest.mark.playhead`. pytest loads this in every run, so the rest is imported only for a marked test."""
+"""The pytest plugin behind `@pytest.mark.playhead`, which answers a test's calls from a tape.
+
+pytest loads this module in every run, so the rest of Playhead is imported only when a marked test starts.
+"""
 
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
@@ -6,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from playhead.evals.suites.taped_test import Session, TapedTest
+    from playhead.evals.suites.taped_test import SharedTestResources, TapedTest
 
-_MARKER = (
-    "playhead(tape=None, *, ignore=(), mocks=None, via=(), allow_tools=(), allow_network=False, "
-    "allow_unverified=False): answer the test's calls from a tape"
+_MARK_SIGNATURE = (
+    "playhead(tape=None, *, ignore=(), mocks=None, via=(), allow_tools=(), allow_network=False, allow_unverified=False)"
 )
 
 
@@ -19,59 +21,68 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", _MARKER)
-    config.pluginmanager.register(_Tapes())
+    config.addinivalue_line("markers", f"{_MARK_SIGNATURE}: answer the test's calls from a tape")
+    config.pluginmanager.register(_TapePlugin())
 
 
-class _Tapes:
+class _TapePlugin:
+    """Takes each marked test through its replay or recording, and leaves the other tests alone."""
+
     def __init__(self) -> None:
-        self._session: Session | None = None
+        self._resources: SharedTestResources | None = None
         self._test: TapedTest | None = None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        """Ahead of every fixture, since one may make the client."""
-        if not (mark := item.get_closest_marker("playhead")):
+        """Start the proxy before any fixture runs, because a fixture may create the client."""
+        mark = item.get_closest_marker("playhead")
+        if mark is None:
             return
-        from playhead.evals.suites.taped_test import Session, TapedTest
+        from playhead.evals.suites.taped_test import SharedTestResources, TapedTest
         from playhead.schemas.errors import PlayheadError
 
-        if not self._session:
-            self._session = Session()
-            item.config.add_cleanup(self._session.close)
+        if self._resources is None:
+            self._resources = SharedTestResources()
+            item.config.add_cleanup(self._resources.close)
+        is_recording = item.config.getoption("playhead_record")
         try:
-            test = TapedTest(
-                item.path, item.nodeid, item.config.getoption("playhead_record"), *mark.args, **mark.kwargs
-            )
-            test.begin(self._session)
-        except (PlayheadError, TypeError) as error:
-            usage = f". The mark is {_MARKER.partition(':')[0]}" * isinstance(error, TypeError)
-            raise pytest.fail.Exception(f"playhead: {error}{usage}", pytrace=False) from None
+            test = TapedTest(item.path, item.nodeid, is_recording, *mark.args, **mark.kwargs)
+            test.start(self._resources)
+        except PlayheadError as error:
+            raise _failure(str(error)) from None
+        except TypeError as error:
+            raise _failure(f"{error}. The mark is {_MARK_SIGNATURE}") from None
         self._test = test
         item.add_report_section("setup", "playhead", "\n".join(test.warnings))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        if not (test := self._test):
+        """Fail a test whose replay went wrong, even if the test's own code swallowed the error."""
+        test = self._test
+        if test is None:
             return (yield)
         try:
             result = yield
         except Exception:
-            if explained := test.first_miss():  # the SDK's traceback would bury it
-                item.add_report_section("call", "playhead", explained)
+            # Give the explanation a section of its own, or the SDK's traceback would bury it.
+            if refusal := test.explain_first_refusal():
+                item.add_report_section("call", "playhead", refusal)
             raise
-        _fail_on(test.judge())
+        if problem := test.judge():
+            raise _failure(problem)
         return result
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        """A unittest case and a subtest fail without an exception."""
+        """Notice the failure of a unittest case or a subtest, which raises no exception."""
         if self._test and not report.passed:
             self._test.has_failed = True
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self) -> Generator[None, Any, Any]:
-        test, self._test = self._test, None
-        if not test:
+        """Stop the proxy after the fixtures have been torn down."""
+        test = self._test
+        self._test = None
+        if test is None:
             return (yield)
         try:
             result = yield
@@ -79,17 +90,17 @@ class _Tapes:
             test.has_failed = True
             raise
         finally:
-            problem = test.end()
-        _fail_on(problem)
+            problem = test.finish()
+        if problem:
+            raise _failure(problem)
         return result
 
     def pytest_sessionfinish(self) -> None:
-        """After Ctrl-C, a test gets no teardown."""
-        if test := self._test:
-            test.has_failed = True
-            test.end()
+        """Clean up after Ctrl-C, which skips the test's teardown."""
+        if self._test:
+            self._test.has_failed = True
+            self._test.finish()
 
 
-def _fail_on(problem: str | None) -> None:
-    if problem:
-        pytest.fail(f"playhead: {problem}", pytrace=False)
+def _failure(problem: str) -> BaseException:
+    return pytest.fail.Exception(f"playhead: {problem}", pytrace=False)

@@ -1,217 +1,306 @@
-"""Runs the cases of a suite, several at a time."""
+"""Runs the cases of a suite, records failing ones again for `--update`, and reports the results."""
 
+import asyncio
+import dataclasses
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
-from playhead.evals.scorers import CheckFailure, flaws_of
+from playhead.evals.batch import run_batch
+from playhead.evals.scorers import CaseScorer, Sample, ScoreResult
 from playhead.evals.suites.file import Case
-from playhead.formats.files import replacing
-from playhead.journal.environment import in_environment
+from playhead.formats.files import atomic_write
+from playhead.journal.environment import secrets_in_environment
 from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.replay.api import view_of
 from playhead.replay.mocks import mocks_from
 from playhead.replay.options import ReplayContext, ReplayOptions, allowed_hosts
-from playhead.replay.report import ReplayReport, worst
+from playhead.replay.report import ReplayReport
 from playhead.replay.worker import OverdueError, WorkerRequest, WorkerResult, replay_apart
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.settings import RedactSettings
+from playhead.schemas.jsontext import replace_surrogates
+from playhead.schemas.outcome import Outcome
 
-Ending = Literal["passed", "failed", "inconclusive", "updated", "error"]
+CaseStatus = Literal["passed", "failed", "inconclusive", "updated", "error"]
 
-_EXITS: dict[Ending, int] = {"passed": 0, "updated": 0, "failed": 1, "inconclusive": 3, "error": 2}
-_USUAL_SECONDS = 600
-_KEPT_OUTPUT = 4000
+_STATUSES: dict[Outcome, CaseStatus] = {
+    Outcome.PASSED: "passed",
+    Outcome.FAILED: "failed",
+    Outcome.INCONCLUSIVE: "inconclusive",
+    Outcome.ERROR: "error",
+}
+_DEFAULT_TIMEOUT_SECONDS = 600
+_MAX_OUTPUT_CHARACTERS = 4000
 
 
 class CaseResult(Struct, frozen=True, kw_only=True):
+    """The result of one case."""
+
     name: str
+    """The case's name."""
     tape: str
-    result: Ending
-    failures: list[str] = msgspec.field(default_factory=list)
-    warnings: list[str] = msgspec.field(default_factory=list)
+    """The tape's path, as the suite gives it."""
+    result: CaseStatus
+    """`passed`, `failed`, `inconclusive` if the replay or a check could not decide, `updated` if `--update` recorded
+    the tape again, or `error` if the case could not start."""
+    failures: list[str] = field(default_factory=list)
+    """The reasons why the case did not pass."""
+    warnings: list[str] = field(default_factory=list)
+    """Warnings from the replay, such as tools that really ran."""
     seconds: float = 0.0
+    """How long the case took."""
     stdout: str = ""
+    """The last 4,000 characters of the command's stdout, with secrets removed."""
     stderr: str = ""
+    """The last 4,000 characters of the command's stderr, with secrets removed."""
     replay: ReplayReport | None = None
+    """The report of the case's replay. Null if the replay did not start or timed out."""
 
 
 class SuiteReport(Struct, frozen=True):
+    """What `playhead test --report` writes."""
+
     suite: str
-    counts: dict[Ending, int]
+    """The path of the suite file."""
+    counts: dict[CaseStatus, int]
+    """How many cases had each result."""
     cases: list[CaseResult]
+    """The result of each case, in the order of the suite file."""
 
     @property
     def exit_status(self) -> int:
-        statuses = [_EXITS[case.result] for case in self.cases]
-        return 2 if 2 in statuses else worst(statuses)
+        if self.counts["error"]:
+            return 2
+        if self.counts["failed"]:
+            return 1
+        if self.counts["inconclusive"]:
+            return 3
+        return 0
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
+class _CaseRun:
+    """One replay of a case, and its score."""
+
+    case: Case
+    score: ScoreResult
+    worker: WorkerResult | None = None  # None if the replay did not run to its end
+    stderr: str = ""
+    seconds: float = 0.0
+    was_updated: bool = False
+
+
 class SuiteRunner:
-    path: Path
-    surroundings: ReplayContext
-    redact: RedactSettings
-    model: str | None = None
-    updates: bool = False
-    _stop: threading.Event = field(default_factory=threading.Event)
+    """Runs cases from one suite file, each in a process of its own.
 
-    def check(self, cases: Sequence[Case]) -> None:
+    Args:
+        path: The suite file.
+        cases: All of the file's cases. An updated tape must pass every case that uses it, selected or not.
+        context: Where settings and keys come from.
+        model: A model to run the cases on. Without one, they run offline.
+        update: Whether to record the failing cases again, with live calls.
+    """
+
+    def __init__(
+        self, path: Path, cases: Sequence[Case], context: ReplayContext, model: str | None, update: bool
+    ) -> None:
+        self._path = path
+        self._all_cases = cases
+        self._context = context
+        self._model = model
+        self._update = update
+        self._stop_workers = threading.Event()
+        self._scrubber = Scrubber(
+            secrets_in_environment(context.environment), Redactor.from_settings(context.config().redact)
+        )
+
+    def check_runnable(self, cases: Sequence[Case]) -> None:
+        """Raise PlayheadError if a case lacks a command or a tape that it needs."""
         for case in cases:
-            if not (case.command or self.model):
+            if not (case.command or self._model):
                 raise PlayheadError(
-                    f'{self.path}: {case.name} has no command. Add one, as in command = ["python", "agent.py"].'
+                    f'{self._path}: {case.name} has no command. Add one, as in command = ["python", "agent.py"].'
                 )
-            if not (self._tape(case).is_file() or self.updates):
+            tape = self._tape_path(case)
+            if not (tape.is_file() or self._update):
                 raise PlayheadError(
-                    f"{self.path}: there is no tape {self._tape(case)}. Correct the path, or record it with --update."
+                    f"{self._path}: there is no tape {tape}. Correct the path, or record it with --update."
                 )
 
-    def run(
-        self, cases: Sequence[Case], jobs: int, each: Callable[[CaseResult], None], known: Sequence[Case]
-    ) -> SuiteReport:
-        """Tapes are recorded again only once all have been played, since several of the `known` cases may share one."""
-        results = self._in_parallel(self._test, cases, jobs, lambda one: None if self._is_due(one) else each(one))
-        for place, case in enumerate(cases):
-            if self._is_due(results[place]):
-                shared = [other for other in known if self._tape(other) == self._tape(case) and other is not case]
-                results[place] = self._update(case, shared)
-                each(results[place])
-        counts = {ending: sum(one.result == ending for one in results) for ending in _EXITS}
-        return SuiteReport(str(self.path), counts, results)
+    def run(self, cases: Sequence[Case], jobs: int, on_result: Callable[[CaseResult], None]) -> SuiteReport:
+        """Run the cases, `jobs` at a time, and call `on_result` as each gets its final result."""
 
-    def _is_due(self, result: CaseResult) -> bool:
-        return self.updates and result.result == "failed"
+        def report_if_final(run: _CaseRun) -> None:
+            if not self._needs_update(run):
+                on_result(self._to_result(run))
 
-    def _in_parallel(
-        self, work: Callable[[Case], CaseResult], cases: Sequence[Case], jobs: int, each: Callable[[CaseResult], None]
-    ) -> list[CaseResult]:
-        with ThreadPoolExecutor(jobs) as pool:
-            futures = [pool.submit(work, case) for case in cases]
-            try:
-                for future in as_completed(futures):
-                    each(future.result())
-            except BaseException:
-                self._stop.set()
-                pool.shutdown(cancel_futures=True)
-                raise
-        return [future.result() for future in futures]
+        runs = self._run_batch(cases, self._test, jobs, report_if_final)
 
-    def _end_of(self, output: str) -> str:
-        """Scrubbed before it is shortened, so that no secret is cut in two."""
-        scrubber = Scrubber(in_environment(self.surroundings.environment), Redactor.of(self.redact))
-        return scrubber.text(output[-10 * _KEPT_OUTPUT :])[-_KEPT_OUTPUT:]
+        # Cases may share a tape, so tapes are recorded only after all were played, and one at a time.
+        outdated = [run.case for run in runs if self._needs_update(run)]
+        updates = iter(self._run_batch(outdated, self._update_tape, 1, lambda run: on_result(self._to_result(run))))
+        final_runs = [next(updates) if self._needs_update(run) else run for run in runs]
 
-    def _tape(self, case: Case) -> Path:
-        return (self.path.parent / case.tape).resolve()
+        results = [self._to_result(run) for run in final_runs]
+        statuses = [result.result for result in results]
+        counted: tuple[CaseStatus, ...] = ("passed", "updated", "failed", "inconclusive", "error")
+        return SuiteReport(str(self._path), {status: statuses.count(status) for status in counted}, results)
 
-    def _plan(self, case: Case) -> ReplayOptions:
-        mocks, via = mocks_from(case.mocks, self.path.parent), case.via * bool(case.command)
+    def _run_batch(
+        self,
+        cases: Sequence[Case],
+        run_case: Callable[[Case], Coroutine[None, None, _CaseRun]],
+        jobs: int,
+        on_run: Callable[[_CaseRun], None],
+    ) -> list[_CaseRun]:
+        self._stop_workers.clear()
+
+        async def stop_workers() -> None:
+            self._stop_workers.set()
+
+        return run_batch(cases, run_case, concurrency=jobs, on_result=on_run, cleanup=stop_workers)
+
+    def _needs_update(self, run: _CaseRun) -> bool:
+        return self._update and run.score.outcome is Outcome.FAILED
+
+    async def _test(self, case: Case) -> _CaseRun:
+        if not self._tape_path(case).is_file():  # --update will record it
+            return _CaseRun(case, ScoreResult(Outcome.FAILED))
+        return await self._replay(case, self._replay_options(case), lambda worker: _score_replay(case, worker))
+
+    async def _update_tape(self, case: Case) -> _CaseRun:
+        """Record a case again. The new tape replaces the old one only if it passes every case that uses it."""
+        tape = self._tape_path(case)
+        others = [other for other in self._all_cases if other is not case and self._tape_path(other) == tape]
+        if others:  # one of them may just have updated the tape
+            run = await self._test(case)
+            if run.score.passed:
+                return dataclasses.replace(run, was_updated=True)
+
+        options = self._replay_options(case)
+        options = replace(options, live_from=1, mocks=options.mocks.for_recording())
+        with tempfile.TemporaryDirectory(prefix="playhead-") as folder:
+            draft = Path(folder, "tape.jsonl")
+            run = await self._replay(case, options, lambda worker: _score_draft([case, *others], worker, draft), draft)
+            if not run.score.passed:
+                reasons = (*run.score.reasons, "the new recording did not pass, so the tape was not replaced")
+                return dataclasses.replace(run, score=ScoreResult(run.score.outcome, reasons))
+            tape.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(tape) as file:
+                file.write(draft.read_bytes())
+        return dataclasses.replace(run, was_updated=True)
+
+    async def _replay(
+        self,
+        case: Case,
+        options: ReplayOptions,
+        score: Callable[[WorkerResult], Awaitable[ScoreResult]],
+        save_to: Path | None = None,
+    ) -> _CaseRun:
+        started = time.monotonic()
+        try:
+            worker = await asyncio.to_thread(self._run_worker, case, options, save_to)
+        except OverdueError as error:
+            run = _CaseRun(case, ScoreResult.failed(str(error)), stderr=error.stderr)
+        except PlayheadError as error:
+            run = _CaseRun(case, ScoreResult.error(str(error)))
+        else:
+            run = _CaseRun(case, await score(worker), worker, worker.stderr)
+        return dataclasses.replace(run, seconds=round(time.monotonic() - started, 3))
+
+    def _run_worker(self, case: Case, options: ReplayOptions, save_to: Path | None) -> WorkerResult:
+        context = self._context
+        tape = self._tape_path(case)
+        request = WorkerRequest(
+            tape=str(tape) if tape.is_file() else None,
+            plan=options,
+            config_file=str(context.config_file.absolute()) if context.config_file else None,
+            upstreams=dict(context.upstreams),
+            save=str(save_to) if save_to else None,
+            is_for_tests=True,
+        )
+        folder = self._path.parent / (case.cwd or "")
+        environment = {**context.environment, "PLAYHEAD_HOME": str(context.home.path.absolute()), **case.env}
+        timeout = case.timeout_seconds or _DEFAULT_TIMEOUT_SECONDS
+        return replay_apart(request, folder, environment, timeout, self._stop_workers)
+
+    def _tape_path(self, case: Case) -> Path:
+        return (self._path.parent / case.tape).resolve()
+
+    def _replay_options(self, case: Case) -> ReplayOptions:
         return ReplayOptions(
             command=case.command,
-            model=self.model,
-            mocks=mocks,
+            model=self._model,
+            mocks=mocks_from(case.mocks, self._path.parent),
             ignore=case.ignore,
-            via=via,
+            via=case.via if case.command else (),
             allow_tools=case.allow_tools,
             allow_network=allowed_hosts(case.allow_network),
             allow_unverified=bool(case.allow_unverified),
         )
 
-    def _test(self, case: Case) -> CaseResult:
-        if not self._tape(case).is_file():
-            return CaseResult(name=case.name or "", tape=case.tape, result="failed")
-        return self._result(case, self._plan(case), None, lambda done: _flaws(case, done))
-
-    def _update(self, case: Case, shared: Sequence[Case]) -> CaseResult:
-        """The tape is replaced only by one that passes the checks of every case that has it."""
-        if (again := self._test(case) if shared else None) and again.result == "passed":
-            return replace(again, result="updated")
-        plan, tape = self._plan(case), self._tape(case)
-        plan = replace(plan, live_from=1, mocks=plan.mocks.for_recording())
-        with tempfile.TemporaryDirectory(prefix="playhead-") as folder:
-            draft = Path(folder, "tape.jsonl")
-            result = self._result(case, plan, draft, lambda done: _flaws_as_a_tape([case, *shared], done, draft))
-            if result.result != "passed":
-                return replace(
-                    result, failures=[*result.failures, "it was recorded again, and the tape is kept as it was"]
-                )
-            tape.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(tape) as file:
-                file.write(draft.read_bytes())
-        return replace(result, result="updated")
-
-    def _result(
-        self, case: Case, plan: ReplayOptions, save: Path | None, judge: Callable[[WorkerResult], list[CheckFailure]]
-    ) -> CaseResult:
-        given, tape, began = self.surroundings, self._tape(case), time.monotonic()
-        job = WorkerRequest(
-            tape=str(tape) if tape.is_file() else None,
-            plan=plan,
-            config_file=str(given.config_file.absolute()) if given.config_file else None,
-            upstreams=dict(given.upstreams),
-            save=str(save) if save else None,
-            is_for_tests=True,
+    def _to_result(self, run: _CaseRun) -> CaseResult:
+        result = CaseResult(
+            name=run.case.name or "",
+            tape=run.case.tape,
+            result="updated" if run.was_updated else _STATUSES[run.score.outcome],
+            failures=list(run.score.reasons),
+            seconds=run.seconds,
+            stderr=self._tail(run.stderr),
         )
-        result = CaseResult(name=case.name or "", tape=case.tape, result="failed")
-        environment = {**given.environment, "PLAYHEAD_HOME": str(given.home.path.absolute()), **case.env}
-        try:
-            done = replay_apart(
-                job,
-                self.path.parent / (case.cwd or ""),
-                environment,
-                case.timeout_seconds or _USUAL_SECONDS,
-                self._stop,
-            )
-        except OverdueError as error:
-            result = replace(result, failures=[str(error)], stderr=self._end_of(error.stderr))
-        except PlayheadError as error:
-            result = replace(result, result="error", failures=[str(error)])
-        else:
-            flaws = judge(done)
-            result = replace(
-                result,
-                result="failed" if any(flaw.is_certain for flaw in flaws) else "inconclusive" if flaws else "passed",
-                failures=[flaw.text for flaw in flaws],
-                warnings=done.warnings,
-                stdout=self._end_of(done.stdout),
-                stderr=self._end_of(done.stderr),
-                replay=done.report,
-            )
-        return replace(result, seconds=round(time.monotonic() - began, 3))
+        if run.worker is None:
+            return result
+        stdout = self._tail(run.worker.stdout)
+        return replace(result, warnings=run.worker.warnings, stdout=stdout, replay=run.worker.report)
+
+    def _tail(self, output: str) -> str:
+        # Scrub more than is kept: a secret that was cut in two would no longer be recognized.
+        scrubbed = self._scrubber.scrub_text(output[-10 * _MAX_OUTPUT_CHARACTERS :])
+        return scrubbed[-_MAX_OUTPUT_CHARACTERS:]
 
 
-def _flaws(case: Case, done: WorkerResult) -> list[CheckFailure]:
-    report = done.report
+async def _score_replay(case: Case, worker: WorkerResult) -> ScoreResult:
+    """Score a case by its replay's verdict, its mocks and its checks."""
+    report = worker.report
     if report.verdict == "inconclusive":
-        return [CheckFailure(report.reason, is_certain=False)]
-    flaws = [CheckFailure(report.reason)] * (
-        report.verdict == "different" and (case.must_match or report.basis == "requests")
-    )
-    flaws += [CheckFailure(f"a new failure: {report.cause_message}")] * (
-        report.cause == "new" and case.exit_code is None
-    )
-    flaws += (CheckFailure(f"the mock of {name} never fired") for name in report.unfired_mocks)
-    return [*flaws, *flaws_of(case, view_of(done))]
+        return ScoreResult.inconclusive(report.reason)
+
+    results = []
+    is_offline = report.basis == "requests"
+    if report.verdict == "different" and (case.must_match or is_offline):
+        results.append(ScoreResult.failed(report.reason))
+    if report.cause == "new" and case.exit_code is None:
+        results.append(ScoreResult.failed(f"a new failure: {report.cause_message}"))
+    results += [ScoreResult.failed(f"the mock of {name} never fired") for name in report.unfired_mocks]
+    results.append(await CaseScorer(case).score(_to_sample(worker)))
+    return ScoreResult.combine(results)
 
 
-def _flaws_as_a_tape(cases: Sequence[Case], done: WorkerResult, draft: Path) -> list[CheckFailure]:
-    report, replay = done.report, view_of(done)
+async def _score_draft(cases: Sequence[Case], worker: WorkerResult, draft: Path) -> ScoreResult:
+    """Score a new recording as the tape of these cases. It is free to differ from the old tape."""
+    report = worker.report
     if report.verdict == "inconclusive":
-        return [CheckFailure(report.reason, is_certain=False)]
+        return ScoreResult.inconclusive(report.reason)
     if not draft.exists():
-        return [CheckFailure("the command made no call that could be recorded")]
-    has_crashed = report.exit_code not in (0, report.recorded_exit_code, *(case.exit_code for case in cases))
-    return [CheckFailure(f"the command exited with {report.exit_code}")] * has_crashed + [
-        flaw for case in cases for flaw in flaws_of(case, replay)
-    ]
+        return ScoreResult.failed("the command made no call that could be recorded")
+
+    results = []
+    expected_codes = {0, report.recorded_exit_code, *(case.exit_code for case in cases)}
+    if report.exit_code not in expected_codes:
+        results.append(ScoreResult.failed(f"the command exited with {report.exit_code}"))
+    sample = _to_sample(worker)
+    results += [await CaseScorer(case).score(sample) for case in cases]
+    return ScoreResult.combine(results)
+
+
+def _to_sample(worker: WorkerResult) -> Sample:
+    replay = view_of(worker)
+    return Sample(answer=replace_surrogates(replay.text).encode(), replay=replay)

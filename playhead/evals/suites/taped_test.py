@@ -1,9 +1,4 @@
-"""One test under a tape: a private proxy in the test's own process.
-
-Leads a client that was made before its test, as at import, to the test's proxy.
-
-Such a client has its provider's address already. The providers' SDKs all send through httpx, so that is wrapped.
-"""
+"""Runs one pytest test against a tape, or records that tape, with a proxy inside the test's own process."""
 
 import contextlib
 import functools
@@ -14,14 +9,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from playhead.analysis.digests import label
+from msgspec.structs import replace
+
+from playhead.analysis.digests import short_hash
 from playhead.client.hook import HOOKED_NAMES
 from playhead.client.on_import import on_import
 from playhead.formats.recording import Recording
 from playhead.formats.tape import check_tape_path, read_tape
 from playhead.journal.writer import JournalWriter
 from playhead.replay.agent import ActiveReplay, AgentReplay
-from playhead.replay.matching.misses import IN_A_MARK, explain_miss
+from playhead.replay.matching.misses import PYTEST_HINTS, explain_miss
 from playhead.replay.mocks import mocks_from
 from playhead.replay.offline.network import Gateway
 from playhead.replay.offline.preload.playhead_network_guard import check_open_connections, enforce
@@ -29,92 +26,27 @@ from playhead.replay.options import ReplayContext, ReplayOptions, allowed_hosts
 from playhead.replay.recordings import check_playable
 from playhead.replay.run import save
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.settings import BUILT_IN_UPSTREAMS, each
+from playhead.schemas.settings import BUILT_IN_UPSTREAMS, as_tuple
 
-
-class EarlyClients:
-    def __init__(self) -> None:
-        self._routes: list[tuple[str, str]] = []
-        on_import("httpx", self._wrap)
-        on_import("httpx2", self._wrap)
-
-    def reroute(self, routes: Mapping[str, str]) -> None:
-        """`routes` has a URL on the proxy for each real base URL. With none, requests go where they are addressed."""
-        pairs = ((real.rstrip("/"), proxied.rstrip("/")) for real, proxied in routes.items())
-        self._routes = sorted(pairs, key=lambda pair: -len(pair[0]))
-
-    def _rerouted(self, module: Any, request: Any) -> Any:
-        url = str(request.url)
-        for real, proxied in self._routes:
-            if url.startswith(real) and url[len(real) :][:1] in ("", "/", "?"):
-                address = module.URL(proxied + url[len(real) :])
-                headers = request.headers.copy()
-                headers.update({"host": address.netloc.decode(), "connection": "close"})
-                more = {"headers": headers, "stream": request.stream, "extensions": request.extensions}
-                return module.Request(request.method, address, **more)
-        return None
-
-    def _wrap(self, module: Any) -> None:
-        """A rerouted request gets a transport of its own, since the client's may lead to a company's proxy."""
-        send, send_async = module.HTTPTransport.handle_request, module.AsyncHTTPTransport.handle_async_request
-
-        @functools.wraps(send)
-        def send_rerouted(transport: Any, request: Any) -> Any:
-            if rerouted := self._rerouted(module, request):
-                return module.HTTPTransport(verify=False).handle_request(rerouted)
-            return send(transport, request)
-
-        @functools.wraps(send_async)
-        async def send_async_rerouted(transport: Any, request: Any) -> Any:
-            if rerouted := self._rerouted(module, request):
-                return await module.AsyncHTTPTransport(verify=False).handle_async_request(rerouted)
-            return await send_async(transport, request)
-
-        module.HTTPTransport.handle_request = send_rerouted
-        module.AsyncHTTPTransport.handle_async_request = send_async_rerouted
-
-
-_RECORD = "record the tape again with --playhead-record"
 _NO_CALL = (
-    "the test made no call through Playhead. Leave the client's base_url to its variable, or make that URL an upstream "
-    "in playhead.toml."
+    "the test made no call through Playhead. Let the client take its base_url from the environment, or add that URL "
+    "as an upstream in playhead.toml."
 )
 
 
-class Session(contextlib.ExitStack):
-    """What all tests share, since a client may outlive the first.
+class TapedTest:
+    """One marked test. The plugin calls `start`, then `judge` if the test's body passed, and then `finish`.
 
-    Between tests, the proxy's port is held and refuses calls, and the gateway lets everything through.
+    The arguments from `tape` on are those of the mark. Their paths start at the folder of the test's file.
     """
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.gateway = self.enter_context(Gateway(os.environ))
-        self.early_clients = EarlyClients()
-        self._holder = self.enter_context(self._bound(0))
-
-    def listen(self) -> socket.socket:
-        listener = self._bound(self._holder.getsockname()[1])
-        listener.listen()
-        return listener
-
-    def _bound(self, port: int) -> socket.socket:
-        made = socket.socket()
-        for option in (socket.SO_REUSEADDR, getattr(socket, "SO_REUSEPORT", socket.SO_REUSEADDR)):
-            made.setsockopt(socket.SOL_SOCKET, option, 1)
-        made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        made.bind(("127.0.0.1", port))
-        return made
-
-
-class TapedTest:
-    """Paths start at the folder of the test's file."""
+    _active: ActiveReplay
 
     def __init__(
         self,
         file: Path,
-        test: str,
-        records: bool,
+        node_id: str,
+        is_recording: bool,
         /,
         tape: str | os.PathLike[str] | None = None,
         *,
@@ -125,113 +57,230 @@ class TapedTest:
         allow_network: bool | Sequence[str] = False,
         allow_unverified: bool = False,
     ) -> None:
-        self._path = file.parent / (tape or Path("tapes", file.stem, f"{_file_name(test)}.jsonl"))
         self.has_failed = False
-        self._records = records
-        self._stack = contextlib.ExitStack()
-        self._recorded: Recording | None = None
-        given = mocks_from(mocks, file.parent)
-        plan = ReplayOptions(
-            command=("pytest", test),
-            live_from=1 if records else None,
-            mocks=given.for_recording() if records else given,
-            ignore=each(ignore),
-            via=each(via),
-            allow_tools=each(allow_tools),
+        self._is_recording = is_recording
+        self._tape_path = file.parent / (tape or Path("tapes", file.stem, f"{_tape_stem(node_id)}.jsonl"))
+        self._cleanup = contextlib.ExitStack()
+        self._was_judged = False
+        self._new_recording: Recording | None = None
+
+        options = ReplayOptions(
+            command=("pytest", node_id),
+            mocks=mocks_from(mocks, file.parent),
+            ignore=as_tuple(ignore),
+            via=as_tuple(via),
+            allow_tools=as_tuple(allow_tools),
             allow_network=allowed_hosts(allow_network),
             allow_unverified=allow_unverified,
         )
-        plan.check()
-        if not (records or self._path.is_file()):
-            raise PlayheadError(f"there is no tape {self._path}. Record it with: pytest --playhead-record")
-        if records and self._path.exists():
-            check_tape_path(self._path)
-        recording = Recording("") if records else read_tape(self._path)
-        if not records:
-            check_playable(recording)
-        self._surroundings = ReplayContext(dict(os.environ))
-        self._replay = AgentReplay(recording, plan, self._surroundings)
+        if is_recording:
+            options = replace(options, live_from=1, mocks=options.mocks.for_recording())
+        options.check()
+        self._context = ReplayContext(dict(os.environ))
+        self._replay = AgentReplay(self._load_tape(), options, self._context)
         self.warnings = self._replay.warnings
 
-    def begin(self, session: Session) -> None:
+    def _load_tape(self) -> Recording:
+        """Read the tape to replay. To record is to replay an empty tape, live from the first call."""
+        if self._is_recording:
+            if self._tape_path.exists():
+                check_tape_path(self._tape_path)
+            return Recording("")
+        if not self._tape_path.is_file():
+            raise PlayheadError(f"there is no tape {self._tape_path}. Record it with: pytest --playhead-record")
+        recording = read_tape(self._tape_path)
+        check_playable(recording)
+        return recording
+
+    def start(self, resources: "SharedTestResources") -> None:
+        """Start the proxy, point this process at it, and block the network unless the test is being recorded."""
         with contextlib.ExitStack() as stack:
-            home, cap = self._surroundings.home, self._replay.config.journal.max_bytes
-            journal = stack.enter_context(JournalWriter(home, cap)) if self._records else None
-            self._playing: ActiveReplay = stack.enter_context(
-                self._replay.playing(journal, session.listen(), session.gateway)
-            )
-            self._playing.proxy.hooks.update(HOOKED_NAMES)
-            session.early_clients.reroute(self._routes())
-            stack.callback(session.early_clients.reroute, {})
-            if network := self._playing.network:
+            journal = None
+            if self._is_recording:
+                journal = stack.enter_context(JournalWriter(self._context.home, self._replay.config.journal.max_bytes))
+            self._active = stack.enter_context(self._replay.playing(journal, resources.listen(), resources.gateway))
+            self._active.proxy.hooks.update(HOOKED_NAMES)
+
+            resources.rerouter.set_routes(self._proxy_routes())
+            stack.callback(resources.rerouter.set_routes, {})
+            if self._active.network:
                 check_open_connections()
-                enforce(network.policy)
+                enforce(self._active.network.policy)
                 stack.callback(enforce, None)
-            stack.enter_context(_in_force(self._playing.environment))
-            stack.callback(self._end_as_failed)
-            self._stack, self._has_ended = stack.pop_all(), False
+            stack.enter_context(_set_environment(self._active.environment))
+            stack.callback(self._end_run_unless_judged)
+            self._cleanup = stack.pop_all()
 
-    def _routes(self) -> dict[str, str]:
-        """For each base URL that a client may have had before the test, its place on the test's proxy."""
-        proxy = self._playing.environment["PLAYHEAD_URL"]
-        names = {} if self._records else {url: name for name, url in BUILT_IN_UPSTREAMS.items()}
-        names |= {url: name for name, url in reversed(self._replay.wiring.real_urls().items())}
-        return {url: f"{proxy}/{name}" for url, name in names.items() if not proxy.startswith(url.rstrip("/"))}
+    def _proxy_routes(self) -> dict[str, str]:
+        """Map each base URL that a client may have got before the test to its address on the test's proxy."""
+        upstream_names = {}
+        if not self._is_recording:
+            upstream_names = {url: name for name, url in BUILT_IN_UPSTREAMS.items()}
+        # Reversed, so that the first of several upstreams with one URL wins.
+        upstream_names |= {url: name for name, url in reversed(self._replay.wiring.real_urls().items())}
 
-    def _end_as_failed(self) -> None:
-        if not self._has_ended:
-            self._playing.proxy.outcome(1, b"")
+        proxy = self._active.environment["PLAYHEAD_URL"]
+        return {url: f"{proxy}/{name}" for url, name in upstream_names.items() if not proxy.startswith(url.rstrip("/"))}
 
-    def first_miss(self) -> str | None:
-        """What the replay has refused first, in words: a connection, or else a call."""
-        network = self._playing.network
-        if network and (hosts := network.blocked_hosts()):
+    def _end_run_unless_judged(self) -> None:
+        if not self._was_judged:
+            self._active.proxy.outcome(1, b"")
+
+    def explain_first_refusal(self) -> str | None:
+        """Describe the first connection that the replay blocked, or else the first call that it refused."""
+        network = self._active.network
+        if network and network.blocked_hosts():
+            host = network.blocked_hosts()[0]
             return (
-                f"the test tried to reach {hosts[0]}, which is blocked offline. Record the tool or the client that "
-                f'does so, or add allow_network="{hosts[0]}" to the mark.'
+                f"the test tried to reach {host}, which is blocked offline. Record the tool or the client that "
+                f'does so, or add allow_network="{host}" to the mark.'
             )
-        if complaints := self._playing.stage.complaints:
-            return complaints[0]
-        return next((explain_miss(miss, IN_A_MARK) for miss in self._playing.stage.player.misses), None)
+        transport = self._active.stage
+        if transport.complaints:
+            return transport.complaints[0]
+        if transport.player.misses:
+            return explain_miss(transport.player.misses[0], PYTEST_HINTS)
+        return None
 
     def judge(self) -> str | None:
-        """Once the test's body has passed: what is wrong all the same."""
-        self._has_ended, outcome = True, self._playing.proxy.outcome(0, b"")
-        if not self._playing.stage.steps and not len(outcome.recording):
-            return self.first_miss() or _NO_CALL
-        report = self._replay.judge(self._playing, outcome)
-        if self._records:
-            self._recorded = outcome.recording
-            return f"{report.reason}. No tape was written." if report.verdict == "inconclusive" else None
+        """Return why the test must fail although its body has passed, or None if all is well."""
+        self._was_judged = True
+        outcome = self._active.proxy.outcome(0, b"")
+        if not self._active.stage.steps and not len(outcome.recording):
+            return self.explain_first_refusal() or _NO_CALL
+        report = self._replay.judge(self._active, outcome)
+
+        if self._is_recording:
+            self._new_recording = outcome.recording
+            if report.verdict == "inconclusive":
+                return f"{report.reason}. No tape was written."
+            return None
+
         if report.verdict == "inconclusive":
-            return self.first_miss() or f"{report.reason}."
-        if report.verdict != "same":
-            return self.first_miss() or f"{report.reason}. If that is intended, {_RECORD}."
-        return next((f"the mock of {name} never fired" for name in report.unfired_mocks), None)
+            return self.explain_first_refusal() or f"{report.reason}."
+        if report.verdict == "different":
+            advice = "If that is intended, record the tape again with --playhead-record."
+            return self.explain_first_refusal() or f"{report.reason}. {advice}"
+        if report.unfired_mocks:
+            return f"the mock of {report.unfired_mocks[0]} never fired"
+        return None
 
-    def end(self) -> str | None:
-        """Returns what went wrong in the teardown of a test that had passed."""
-        self._stack.close()
-        if self._recorded and not self.has_failed:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            save(self._recorded, self._path, None, is_for_tests=True)
-        return None if self.has_failed else self.first_miss()
+    def finish(self) -> str | None:
+        """Stop the proxy, and save the recording of a test that passed.
+
+        Returns an explanation if the test had passed, but the replay refused something during its teardown.
+        """
+        self._cleanup.close()
+        if self.has_failed:
+            return None
+        if self._new_recording:
+            self._tape_path.parent.mkdir(parents=True, exist_ok=True)
+            save(self._new_recording, self._tape_path, None, is_for_tests=True)
+        return self.explain_first_refusal()
 
 
-def _file_name(test: str) -> str:
-    """A name that had to be changed, as any with parameters is, gets a hash: two tests must not share a tape."""
-    name = test.partition("::")[2].replace("::", ".")
-    plain = re.sub(r"[^\w.-]+", "-", name).strip("-")[:100]
-    return plain if plain == name else f"{plain}-{label(name)[:8]}"
+class SharedTestResources(contextlib.ExitStack):
+    """The proxy's port and the network gateway. All tests share them, because a client may outlive its first test.
+
+    Between tests, the port stays reserved and refuses connections, and the gateway lets everything through.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gateway = self.enter_context(Gateway(os.environ))
+        self.rerouter = HttpxRerouter()
+        reservation = self.enter_context(_bind_loopback(0))
+        self._port: int = reservation.getsockname()[1]
+
+    def listen(self) -> socket.socket:
+        """Open a listening socket on the reserved port, for one test's proxy."""
+        listener = _bind_loopback(self._port)
+        listener.listen()
+        return listener
+
+
+def _bind_loopback(port: int) -> socket.socket:
+    sock = socket.socket()
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if hasattr(socket, "SO_REUSEPORT"):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.bind(("127.0.0.1", port))
+    return sock
+
+
+class HttpxRerouter:
+    """Sends the requests of a client that was created before its test, such as at import, to the test's proxy.
+
+    Such a client already has its provider's address, so environment variables cannot redirect it. The providers' SDKs
+    all send through httpx, so this wraps httpx's transports. Any other such client is blocked offline.
+    """
+
+    def __init__(self) -> None:
+        self._routes: dict[str, str] = {}
+        on_import("httpx", self._patch)
+        on_import("httpx2", self._patch)
+
+    def set_routes(self, routes: Mapping[str, str]) -> None:
+        """Set the URL on the proxy for each real base URL. Other requests go where they are addressed."""
+        trimmed: dict[str, str] = {}
+        for real, proxied in routes.items():
+            trimmed.setdefault(real.rstrip("/"), proxied.rstrip("/"))
+        longest_first = sorted(trimmed, key=len, reverse=True)
+        self._routes = {real: trimmed[real] for real in longest_first}
+
+    def _patch(self, httpx: Any) -> None:
+        # A rerouted request gets a new transport, because the client's own may lead to a company's proxy.
+        send = httpx.HTTPTransport.handle_request
+        send_async = httpx.AsyncHTTPTransport.handle_async_request
+
+        @functools.wraps(send)
+        def send_rerouted(transport: Any, request: Any) -> Any:
+            if rerouted := self._reroute(httpx, request):
+                return httpx.HTTPTransport(verify=False).handle_request(rerouted)
+            return send(transport, request)
+
+        @functools.wraps(send_async)
+        async def send_async_rerouted(transport: Any, request: Any) -> Any:
+            if rerouted := self._reroute(httpx, request):
+                return await httpx.AsyncHTTPTransport(verify=False).handle_async_request(rerouted)
+            return await send_async(transport, request)
+
+        httpx.HTTPTransport.handle_request = send_rerouted
+        httpx.AsyncHTTPTransport.handle_async_request = send_async_rerouted
+
+    def _reroute(self, httpx: Any, request: Any) -> Any:
+        """Return a copy of the request that is addressed to the proxy, or None if no route matches it."""
+        url = str(request.url)
+        for real, proxied in self._routes.items():
+            if url == real or url.startswith((f"{real}/", f"{real}?")):
+                new_url = httpx.URL(proxied + url.removeprefix(real))
+                headers = request.headers.copy()
+                headers.update({"host": new_url.netloc.decode(), "connection": "close"})
+                return httpx.Request(
+                    request.method, new_url, headers=headers, stream=request.stream, extensions=request.extensions
+                )
+        return None
+
+
+def _tape_stem(node_id: str) -> str:
+    """Turn a test's id into a file name. If that changes the name, a hash keeps two tests from sharing a tape."""
+    name = node_id.partition("::")[2].replace("::", ".")
+    safe_name = re.sub(r"[^\w.-]+", "-", name).strip("-")[:100]
+    if safe_name == name:
+        return name
+    return f"{safe_name}-{short_hash(name)[:8]}"
 
 
 @contextlib.contextmanager
-def _in_force(environment: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name, value in environment.items() if os.environ.get(name) != value}
-    os.environ.update({name: environment[name] for name in before})
+def _set_environment(environment: Mapping[str, str]) -> Iterator[None]:
+    """Set variables in this process, and afterwards restore only those that this changed."""
+    changed = {name: value for name, value in environment.items() if os.environ.get(name) != value}
+    previous = {name: os.environ[name] for name in changed if name in os.environ}
+    os.environ.update(changed)
     try:
         yield
     finally:
-        for name, value in before.items():
+        for name in changed:
             os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
+        os.environ.update(previous)

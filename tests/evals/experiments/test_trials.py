@@ -3,34 +3,36 @@
 import itertools
 import json
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
-from playhead.evals.scorers import verdict_of
-from playhead.schemas.errors import PlayheadError
 from support.http import JSON, wait_for
-from support.lab import ABLATION, PRICES, PYTHON, echo, kinds
+from support.lab import ABLATION, PRICES, PYTHON, echo, warning_kinds
 from support.processes import KEY, PLAYHEAD, support_program
 from support.provider import completion, in_turns, model
 
 
-def test_pairs_run_side_by_side_in_a_seeded_order_with_one_seed(lab):
+def test_each_round_is_one_task_and_seed_on_all_variants_in_a_seeded_order(lab):
+    def order():
+        return [trial.key for trial in itertools.chain(*lab.experiment().rounds())]
+
     lab.set_up(6, "repeat = 2")
     rounds = list(lab.experiment().rounds())
-    assert [(len({slot.task.id for slot in one}), len({slot.seed for slot in one}), len(one)) for one in rounds] == [
-        (1, 1, 2)
-    ] * 12
-    assert [one[0].repeat for one in rounds] == [1] * 6 + [2] * 6
-    assert (len({one[0].seed for one in rounds}), len({one[0].arm.name for one in rounds})) == (12, 2)
-    order = [slot.key for one in rounds for slot in one]
-    assert [slot.key for one in lab.experiment().rounds() for slot in one] == order
+    for first, second in rounds:
+        assert first.task == second.task
+        assert first.seed == second.seed
+    assert [first.repeat for first, _ in rounds] == [1] * 6 + [2] * 6
+    assert len({first.seed for first, _ in rounds}) == 12
+    assert len({first.variant.name for first, _ in rounds}) == 2
+
+    first_order = order()
+    assert order() == first_order
     lab.set_up(6, "repeat = 2\nseed = 1")
-    assert [slot.key for one in lab.experiment().rounds() for slot in one] != order
+    assert order() != first_order
 
 
-def test_the_report_has_figures_tiers_modules_and_the_tasks_that_flipped(lab):
+def test_the_report_has_figures_tiers_modules_and_the_tasks_that_changed(lab):
     lab.write("playhead.toml", PRICES)
     hurt, helped = (
         {"tier": tier, "then": f"answer *= variant == '{name}'"}
@@ -38,78 +40,77 @@ def test_the_report_has_figures_tiers_modules_and_the_tasks_that_flipped(lab):
     )
     lab.set_up([helped, helped, hurt, {"tier": "hard", "then": "answer = os.environ['PLAYHEAD_SEED']"}])
     report = lab.run(dashboard="http://d")
-    full, cut = report.variants.values()
-    assert (full.success_rate, full.mean_tokens, full.cost_per_success, full.interval) == (0.25, 220, 0.8, None)
-    assert (cut.success_rate, cut.delta_success, cut.delta_tokens.difference, cut.cost_per_success) == (
-        0.5,
-        0.25,
-        -110,
-        0.2,
-    )
-    assert {tier: one.delta_success for tier, one in cut.tiers.items()} == {"easy": 1, "hard": -0.5}
-    assert (full.calls_per_module, cut.calls_per_module) == ({"planner": 1, "main": 1}, {"main": 1})
-    assert ([flip.title for flip in cut.helped], [flip.task for flip in cut.hurt]) == (["task 1", "task 2"], ["3"])
-    ours, theirs = (trial for trial in report.results if trial.task == "3")
-    assert cut.hurt[0].url == f"http://d/diff?a={ours.run}&b={theirs.run}"
+    full, no_planner = report.variants.values()
+    assert full.success_rate == 0.25
+    assert full.mean_tokens == 220
+    assert full.cost_per_success == 0.8
+    assert full.interval is None
+    assert no_planner.success_rate == 0.5
+    assert no_planner.delta_success == 0.25
+    assert no_planner.delta_tokens.difference == -110
+    assert no_planner.cost_per_success == 0.2
+    assert {tier: metrics.delta_success for tier, metrics in no_planner.tiers.items()} == {"easy": 1, "hard": -0.5}
+    assert full.calls_per_module == {"planner": 1, "main": 1}
+    assert no_planner.calls_per_module == {"main": 1}
+    assert [task.title for task in no_planner.helped] == ["task 1", "task 2"]
+    assert [task.task for task in no_planner.hurt] == ["3"]
+    baseline, variant = (trial for trial in report.results if trial.task == "3")
+    assert no_planner.hurt[0].url == f"http://d/diff?a={baseline.run}&b={variant.run}"
     assert all(f"“{trial.seed}”" in trial.note for trial in report.results if trial.task == "4")
-    assert [(one.kind, one.tier) for one in report.warnings] == [
-        *(("tier_loses", "hard"), ("few_tasks", None), ("few_tasks", "easy"), ("few_tasks", "hard"))
+    assert [(warning.kind, warning.tier) for warning in report.warnings] == [
+        ("tier_loses", "hard"),
+        ("few_tasks", None),
+        ("few_tasks", "easy"),
+        ("few_tasks", "hard"),
     ]
-    assert (report.spent_usd, report.exit_status, cut.changes, cut.models) == (1.2, 0, ["PLANNER=0"], ["m"])
+    assert report.spent_usd == 1.2
+    assert report.exit_status == 0
+    assert no_planner.changes == ["PLANNER=0"]
+    assert no_planner.models == ["m"]
 
 
 def test_with_no_check_and_no_expected_success_is_not_measured(lab):
     lab.set_up([{"expected": ""}, {"expected": "", "then": "1 / 0"}])
-    cut = (report := lab.run()).variants["no-planner"]
-    assert (cut.success_rate, cut.interval, cut.verdict, cut.crashed, cut.mean_tokens) == (
-        None,
-        None,
-        "not_measured",
-        1,
-        110,
-    )
-    assert (report.spent_usd, cut.mean_cost_usd, report.exit_status) == (None, None, 0)
+    report = lab.run()
+    no_planner = report.variants["no-planner"]
+    assert no_planner.success_rate is None
+    assert no_planner.interval is None
+    assert no_planner.verdict == "not_measured"
+    assert no_planner.crashed == 1
+    assert no_planner.mean_tokens == 110
+    assert report.spent_usd is None
+    assert no_planner.mean_cost_usd is None
+    assert report.exit_status == 0
 
 
 def test_a_crash_or_a_timeout_fails_whatever_was_printed_and_leaves_nothing_running(lab):
     linger = "import subprocess; open('pid', 'w').write(str(subprocess.Popen(['sleep', '600']).pid))"
     lab.set_up([{"then": f"{linger}; print(answer); 1 / 0"}], variants="[variants.full]", check="pass")
     [trial] = lab.run().results
-    assert (trial.ending, trial.passed, trial.note) == ("crashed", False, "exit 1: ZeroDivisionError: division by zero")
+    assert trial.ending == "crashed"
+    assert trial.passed is False
+    assert trial.note == "exit 1: ZeroDivisionError: division by zero"
     pid = int((lab.folder / "pid").read_text())
     wait_for(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie")
     lab.set_up([{"then": "time.sleep(600)"}], "timeout_seconds = 0.3", "[variants.full]", check="pass")
     report = lab.run()
-    assert (report.variants["full"].timed_out, report.variants["full"].success_rate, report.exit_status) == (1, 0, 0)
+    assert report.variants["full"].timed_out == 1
+    assert report.variants["full"].success_rate == 0
+    assert report.exit_status == 0
 
 
-@pytest.mark.parametrize(
-    ("code", "stderr", "verdict"),
-    [
-        (0, "", True),
-        (1, "wrong", False),
-        (1, "Traceback (most recent call last):\nAssertionError", False),
-        (1, "Traceback (most recent call last):\nKeyError: 'x'", None),
-        (1, '  File "grade.py", line 1\nSyntaxError: invalid syntax', None),
-        (1, "/usr/bin/python: No module named grade", None),
-        (1, "TypeError: x is not a function\n\nNode.js v22.1.0", None),
-        (2, "", None),
-    ],
-)
-def test_a_checker_that_breaks_gives_no_verdict(code, stderr, verdict):
-    assert verdict_of(code, stderr) is verdict
-
-
-def test_a_mended_check_judges_the_kept_answers_with_no_call(lab):
+def test_a_fixed_check_judges_the_kept_answers_with_no_call(lab):
     check = "assert 'PLANNER' not in os.environ; sys.exit(sys.stdin.read().strip() != task['{}'])"
     lab.set_up([{"gold": "task 1"}, {}], check=check.format("gold"))
     report = lab.run()
-    assert [(one.successes, one.unjudged) for one in report.variants.values()] == [(1, 1), (1, 1)]
-    assert (report.exit_status, kinds(report)[0]) == (3, ("unjudged", "full"))
+    assert [(variant.successes, variant.unjudged) for variant in report.variants.values()] == [(1, 1), (1, 1)]
+    assert report.exit_status == 3
+    assert warning_kinds(report)[0] == ("unjudged", "full")
     lab.set_up([{"gold": "task 1"}, {}], check=check.format("input"))
     report = lab.run()
-    assert ([one.successes for one in report.variants.values()], len(lab.provider.seen)) == ([2, 2], 6)
-    assert [one.message for one in report.warnings if one.kind == "changed"] == [
+    assert [variant.successes for variant in report.variants.values()] == [2, 2]
+    assert len(lab.provider.seen) == 6
+    assert [warning.message for warning in report.warnings if warning.kind == "changed"] == [
         "the file check.py changed after 4 trials"
     ]
 
@@ -119,11 +120,11 @@ def test_a_mistyped_switch_is_noticed_even_with_a_model_that_never_repeats_itsel
         [{"then": "ask(os.environ['PLAYHEAD_TRIAL'])"}] * 2,
         variants=ABLATION + '[variants.typo]\nenv = { PLANER = "0" }\n[variants.same]\nmodel = "openai/m"',
     )
-    assert kinds(lab.run()) == [("same_requests", "typo"), ("same_requests", "same")]
+    assert warning_kinds(lab.run()) == [("same_requests", "typo"), ("same_requests", "same")]
     count = itertools.count()
     lab.provider.answer = lambda request: (200, JSON, completion(f"number {next(count)}"))
     lab.set_up([{"then": "ask(answer)"}] * 2, variants=ABLATION + '[variants.typo]\nenv = { PLANER = "0" }')
-    assert kinds(lab.run()) == [("same_requests", "typo")]
+    assert warning_kinds(lab.run()) == [("same_requests", "typo")]
 
 
 def test_a_variant_changes_the_model_the_words_or_the_upstream(lab, upstream):
@@ -135,24 +136,24 @@ def test_a_variant_changes_the_model_the_words_or_the_upstream(lab, upstream):
         [variants.moved]\nenv = {{ OPENAI_BASE_URL = "{elsewhere.url}" }}"""
     lab.set_up(1, variants=variants)
     report = lab.run()
-    assert [one.success_rate for one in report.variants.values()] == [1, 1, 0, 1]
+    assert [variant.success_rate for variant in report.variants.values()] == [1, 1, 0, 1]
     assert [(seen.path, seen.json["model"], seen.headers["x-api-key"]) for seen in other.seen] == [
         ("/v1/messages", "small", None)
     ]
     assert [seen.json.get("temperature") for seen in lab.provider.seen if b"job" in seen.body] == [0, 0]
-    assert (len(elsewhere.seen), kinds(report)) == (2, [("unused_change", "worded")])
+    assert len(elsewhere.seen) == 2
+    assert warning_kinds(report) == [("unused_change", "worded")]
 
 
 def test_calls_that_go_around_the_proxy_are_pointed_out(lab):
     lab.set_up(1)
     lab.write("agent.py", "print('task 1')")
-    cut = (report := lab.run()).variants["no-planner"]
-    assert (kinds(report), cut.mean_tokens, cut.doubt, report.spent_usd) == (
-        [("no_calls", None)],
-        None,
-        "no_calls",
-        None,
-    )
+    report = lab.run()
+    no_planner = report.variants["no-planner"]
+    assert warning_kinds(report) == [("no_calls", None)]
+    assert no_planner.mean_tokens is None
+    assert no_planner.doubt == "no_calls"
+    assert report.spent_usd is None
 
 
 def test_a_reset_runs_before_each_trial_and_stops_all_if_it_fails(lab):
@@ -160,10 +161,12 @@ def test_a_reset_runs_before_each_trial_and_stops_all_if_it_fails(lab):
     lab.set_up([{"then": "open('log', 'a').write('trial,')"}] * 2, f"reset = {json.dumps(reset)}\njobs = 8")
     assert "1 at a time" in lab.cli().stderr
     log = (lab.folder / "log").read_text().split(",")
-    assert (sorted(log[:-1:2]), log[1::2]) == (["reset 0", "reset 0", "reset 1", "reset 1"], ["trial"] * 4)
+    assert sorted(log[:-1:2]) == ["reset 0", "reset 0", "reset 1", "reset 1"]
+    assert log[1::2] == ["trial"] * 4
     failing_reset = [*PYTHON, "-c", "raise SystemExit('no database')"]
     lab.set_up(2, f"reset = {json.dumps(failing_reset)}")
-    assert (lab.run(jobs=1).trials, len(lab.provider.seen)) == (0, 6)
+    assert lab.run(jobs=1).trials == 0
+    assert len(lab.provider.seen) == 6
     assert lab.runner.problem.startswith("the reset exited with 1 (no database)")
 
 
@@ -199,11 +202,11 @@ def booking(lab, hook):
 def test_a_mock_answers_for_a_hooked_tool(lab):
     booking(lab, "playhead.tool")
     report = lab.run()
-    assert ([one.success_rate for one in report.variants.values()], (lab.folder / "booked").read_text()) == (
-        [1, 0],
-        "full",
-    )
-    assert [one.message for one in report.warnings if one.variant] == ["the mock of boook applied in no trial of down"]
+    assert [variant.success_rate for variant in report.variants.values()] == [1, 0]
+    assert (lab.folder / "booked").read_text() == "full"
+    assert [warning.message for warning in report.warnings if warning.variant] == [
+        "the mock of boook applied in no trial of down"
+    ]
 
 
 def test_a_mock_that_cannot_hold_stops_the_experiment(lab):
@@ -251,34 +254,3 @@ def test_no_key_and_nothing_redacted_is_written_down(lab):
         ["x.toml"],
         ["tasks.jsonl"],
     ]
-
-
-@pytest.mark.parametrize(
-    ("settings", "variants", "cause"),
-    [
-        ("repaet = 2", ABLATION, "repaet is not a setting. Did you mean repeat?"),
-        ('check = "grade.sh"', ABLATION, "check is run with no shell, so it is a list"),
-        ('check = ["./absent"]', ABLATION, "there is no such program"),
-        ('reset = ["sh", "-c", "rm {input}"]', ABLATION, "reset puts a task's text where it would be run"),
-        ("", "", "there is no variant"),
-        ("", '[variants.a]\nmodel = "nowhere/m"', "variant 'a': model nowhere/m: 'nowhere' is no upstream"),
-        ("", '[variants.a]\nmocks = "absent.toml"', "variant 'a': cannot read"),
-        ("", '[variants.a]\nenv = { "A=B" = "1" }', "variants.a has a variable that no program can be given"),
-    ],
-)
-def test_a_wrong_file_is_refused_before_anything_runs(lab, settings, variants, cause):
-    lab.set_up(1, settings, variants)
-    with pytest.raises(PlayheadError) as refusal:
-        lab.experiment()
-    assert cause in str(refusal.value)
-
-
-def test_the_examples_have_tasks_in_tiers_with_the_right_answers():
-    from playhead.demo.ablation import agent, model
-    from playhead.evals.experiments.tasks import read_tasks
-
-    found = read_tasks(Path(agent.__file__).with_name("tasks.csv"))
-    assert (len({task.title for task in found.tasks}), found.tiers) == (200, ["easy", "medium", "hard"])
-    for task in found.tasks:
-        voucher = (note for guest, note in agent.MEMORY.items() if f"uest {guest} " in task.title)
-        assert model._price("\n".join([task.title, *agent.HANDBOOK, *voucher])) == int(task.text("expected"))

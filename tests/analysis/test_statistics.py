@@ -8,12 +8,22 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from playhead.analysis.statistics import Differences, likely_effect, smallest_effect, student
-from playhead.evals.experiments.metrics import figures_of, pairs_of, with_differences
+from playhead.analysis.statistics import (
+    Differences,
+    clustered_rate_interval,
+    likely_effect,
+    paired_difference,
+    ratio_interval,
+    smallest_effect,
+    student_quantile,
+    wilson_interval,
+)
+from playhead.evals.experiments.metrics import add_differences, compute_metrics, pair_trials
 from playhead.evals.experiments.report import Trial
 
 
 def binary(tasks, helped, hurt):
+    """The differences of an experiment with one trial for each task."""
     mean = (helped - hurt) / tasks
     return Differences(tasks, mean, (helped + hurt) / tasks - mean**2)
 
@@ -21,39 +31,40 @@ def binary(tasks, helped, hurt):
 def outcomes(tasks):
     """Every count of helped and hurt tasks, with its interval."""
     counts = [(helped, hurt) for helped in range(tasks + 1) for hurt in range(tasks + 1 - helped)]
-    return *np.array(counts).T, *np.array([binary(tasks, *count).in_success() for count in counts]).T
+    return *np.array(counts).T, *np.array([binary(tasks, *count).rate_interval() for count in counts]).T
 
 
 def chances(tasks, helped, hurt, helps, hurts):
+    """The probability of each outcome, if a task is helped with probability `helps` and hurt with `hurts`."""
     return stats.multinomial.pmf(np.c_[helped, hurt, tasks - helped - hurt], tasks, [helps, hurts, 1 - helps - hurts])
 
 
-def test_the_quantile_is_scipys():
+def test_the_student_quantile_matches_scipy():
     for freedom in (*range(1, 40), 100, 1000, 100_000):
-        assert student(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), abs=1e-4)
+        assert student_quantile(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), abs=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_an_interval_is_students_with_two_more_tasks(seed):
+def test_an_interval_is_the_student_interval_with_two_imaginary_tasks(seed):
     draw = random.Random(seed)
     values = [draw.choice([-1, -2 / 3, 0, 0, 0, 1 / 3, 1]) for _ in range(draw.randrange(30, 300))]
-    theirs = stats.ttest_1samp([*values, -1, 1], 0).confidence_interval()
-    assert Differences.of(values).in_success() == pytest.approx(theirs, abs=1e-6)
+    from_scipy = stats.ttest_1samp([*values, -1, 1], 0).confidence_interval()
+    assert Differences.from_values(values).rate_interval() == pytest.approx(from_scipy, abs=1e-6)
     mean = np.mean(values)
-    theirs = stats.ttest_1samp([*values, mean - 5, mean + 5], 0).confidence_interval()
-    assert Differences.of(values).in_amount(5) == pytest.approx(theirs, abs=1e-6)
+    from_scipy = stats.ttest_1samp([*values, mean - 5, mean + 5], 0).confidence_interval()
+    assert Differences.from_values(values).amount_interval(5) == pytest.approx(from_scipy, abs=1e-6)
 
 
 @pytest.mark.parametrize("tasks", [1, 6, 30, 72, 1000])
 def test_ties_leave_as_much_open_as_an_exact_binomial_interval(tasks):
     high = stats.binomtest(0, tasks).proportion_ci().high
-    low, ours = binary(tasks, 0, 0).in_success()
+    low, ours = binary(tasks, 0, 0).rate_interval()
     assert low == -ours
     assert high - 1e-9 <= ours <= max(high * 1.1, tasks == 1)
 
 
 def test_with_no_effect_at_most_one_interval_in_twenty_leaves_out_zero():
-    page = (Path(__file__).parents[2] / "docs" / "experiments.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "statistics.md").read_text("utf-8")
     stated = {int(tasks): rates for tasks, *rates in re.findall(r"\| (\d+) \| (.+)% \| (.+)% \| (.+)% \|", page)}
     for tasks in (3, 5, 8, 12, 20, 50, *stated):
         helped, hurt, low, high = outcomes(tasks)
@@ -78,20 +89,23 @@ def test_a_real_effect_is_covered(tasks):
 
 def test_repeats_of_tasks_that_each_favour_one_side_give_no_false_results():
     """The effect is zero over all tasks, and large on each, so an interval over trials would be far too sure."""
-    draw, tasks, repeat, ours, by_trial = np.random.default_rng(0), 100, 10, 0, 0
+    draw = np.random.default_rng(0)
+    tasks, repeat = 100, 10
+    by_task = by_trial = 0
     for _ in range(4000):
         wins = draw.binomial(1, draw.beta(0.5, 0.5, (2, tasks, 1)), (2, tasks, repeat))
-        low, high = Differences.of((wins[1] - wins[0]).mean(axis=1).tolist()).in_success()
-        ours += not low <= 0 <= high
+        low, high = Differences.from_values((wins[1] - wins[0]).mean(axis=1).tolist()).rate_interval()
+        by_task += not low <= 0 <= high
         trials = (wins[1] - wins[0]).ravel()
         by_trial += abs(trials.mean()) > 1.96 * trials.std() / len(trials) ** 0.5
-    assert 0.03 < ours / 4000 <= 0.05
+    assert 0.03 < by_task / 4000 <= 0.05
     assert by_trial / 4000 > 0.3
 
 
 @pytest.mark.slow
 def test_skewed_time_and_cost_give_no_false_results():
-    draw, missed = random.Random(0), np.zeros(2)
+    draw = random.Random(0)
+    missed = np.zeros(2)
 
     def trial(task, size, ease):
         amount = size * draw.lognormvariate(0, 0.8)
@@ -101,7 +115,7 @@ def test_skewed_time_and_cost_give_no_false_results():
     for _ in range(1500):
         tasks = [(str(n), draw.lognormvariate(0, 1), draw.random()) for n in range(60)]
         ours, theirs = ([trial(*task) for task in tasks] for _ in range(2))
-        found = with_differences(figures_of(theirs, True), pairs_of(ours, theirs))
+        found = add_differences(compute_metrics(theirs, True), pair_trials(ours, theirs))
         missed += [
             not low <= 0 <= high for low, high in (found.delta_seconds.interval, found.delta_cost_per_success.interval)
         ]
@@ -109,8 +123,10 @@ def test_skewed_time_and_cost_give_no_false_results():
 
 
 def test_the_smallest_effect_is_the_first_that_shows():
-    assert (smallest_effect(5), smallest_effect(6), smallest_effect(200)) == (None, 1, 0.03)
-    assert binary(200, 5, 0).in_success()[0] <= 0 < binary(200, 6, 0).in_success()[0]
+    assert smallest_effect(5) is None
+    assert smallest_effect(6) == 1
+    assert smallest_effect(200) == 0.03
+    assert binary(200, 5, 0).rate_interval()[0] <= 0 < binary(200, 6, 0).rate_interval()[0]
 
 
 def test_the_likely_effect_shows_in_four_experiments_of_five():
@@ -119,3 +135,17 @@ def test_the_likely_effect_shows_in_four_experiments_of_five():
     by_chance = 0.1 * (1 - effect)
     assert chances(100, helped, hurt, effect + by_chance, by_chance)[low > 0].sum() == pytest.approx(0.8, abs=0.03)
     assert likely_effect(100, 5, 0.2) < effect
+
+
+def test_intervals_have_their_known_values_and_a_width_when_all_agree():
+    assert wilson_interval(0.8, 10) == pytest.approx((0.4902, 0.9433), abs=1e-4)
+    assert clustered_rate_interval([(5, 5)] * 3) == wilson_interval(1, 3)
+    assert paired_difference([(True, True)] * 8) == pytest.approx((-0.196, 0.196), abs=1e-3)
+    assert ratio_interval([(1, 2)]) is None
+    assert ratio_interval([(1, 2), (2, 4)]) == (0.5, 0.5)
+
+
+def test_steps_that_agree_or_differ_together_count_as_one_run():
+    draw = random.Random(1)
+    intervals = [clustered_rate_interval([(10 * (draw.random() < 0.7), 10) for _ in range(30)]) for _ in range(60)]
+    assert sum(low <= 0.7 <= high for low, high in intervals) >= 54

@@ -61,25 +61,28 @@ def test_markdown_keeps_text_as_text(ran):
     )
 
 
-def test_each_trial_is_a_run_with_tags_and_a_score_and_no_real_use(ran):
-    flip, id = ran.report["variants"]["no-planner"]["hurt"][0], ran.report["id"]
-    run = ran.serve.api(f"runs/{flip['run']}")
+def test_each_trial_is_a_run_with_tags_and_a_score_and_stays_out_of_the_overview(ran):
+    hurt_task = ran.report["variants"]["no-planner"]["hurt"][0]
+    experiment_id = ran.report["id"]
+    run = ran.serve.api(f"runs/{hurt_task['run']}")
     assert run["tags"] == {
-        "experiment": id,
+        "experiment": experiment_id,
         "variant": "no-planner",
         "task": "1",
         "tier": "<i>hard",
         "playhead.trial": "",
     }
-    assert (run["exit_code"], [(one["name"], one["ok"]) for one in run["scores"]]) == (0, [("expected", False)])
-    assert len(ran.serve.api(f"runs?tag=experiment={id}&real=true")["runs"]) == 27
+    assert run["exit_code"] == 0
+    assert [(one["name"], one["ok"]) for one in run["scores"]] == [("expected", False)]
+    assert len(ran.serve.api(f"runs?tag=experiment={experiment_id}&real=true")["runs"]) == 27
     assert [ran.serve.api(f"overview{query}")["total"]["figures"]["calls"] for query in ("", "?tag=experiment")] == [
         0,
         46,
     ]
-    assert (ran.serve.api("runs?attention=true")["runs"], ran.hook.seen) == ([], [])
+    assert ran.serve.api("runs?attention=true")["runs"] == []
+    assert ran.hook.seen == []
     assert "--tag experiment" in ran.workspace.cli("runs").stderr
-    assert ran.serve.api(f"experiments/{id}")["experiment"] == ran.report | {"results": []}
+    assert ran.serve.api(f"experiments/{experiment_id}")["experiment"] == ran.report | {"results": []}
 
 
 def test_the_report_is_as_the_api_describes_it(ran):

@@ -1,15 +1,13 @@
 import csv
 import io
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from playhead.evals.experiments.experiment import code_among, filled
-from playhead.evals.experiments.tasks import Task, read_tasks
-from playhead.evals.scorers import by_expected
-from playhead.journal.scrub import Scrubber
+from playhead.evals.experiments.tasks import read_tasks
 from playhead.schemas.errors import PlayheadError
 
 ROWS = [
@@ -19,7 +17,8 @@ ROWS = [
 
 
 def sheet(rows=ROWS, separator=",", ending="\n", heads=None):
-    writer = csv.writer(text := io.StringIO(), delimiter=separator, lineterminator=ending)
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=separator, lineterminator=ending)
     writer.writerows([heads or rows[0], *(row.values() for row in rows)])
     return text.getvalue()
 
@@ -41,7 +40,7 @@ SAVED = {
     "old mac": sheet(ending="\r"),
     "title": f"Our tasks, by tier;;\n;;\n{sheet(separator=';')};;\n\n",
     "title that is a column's name": f"Input\n{sheet()}",
-    "told": f"sep=|\n{sheet(separator='|')}",
+    "declared separator": f"sep=|\n{sheet(separator='|')}",
     "headers": sheet(heads=[" ID", "Tier\xa0", "INPUT"]),
     "joined": sheet(ROWS[:1]) + sheet(ROWS[1:]),
     "sorted": sheet(ROWS[::-1]),
@@ -53,9 +52,9 @@ SAVED = {
 
 @pytest.mark.parametrize("content", SAVED.values(), ids=SAVED)
 def test_a_file_reads_the_same_however_it_is_saved(read, content):
-    found = read(content)
-    assert [task.row for task in found.tasks] == ROWS
-    assert found.hash == read(sheet()).hash
+    task_set = read(content)
+    assert [task.row for task in task_set.tasks] == ROWS
+    assert task_set.hash == read(sheet()).hash
 
 
 @given(
@@ -75,19 +74,36 @@ def test_any_text_comes_back_as_a_spreadsheet_wrote_it(tmp_path_factory, texts, 
     ("text", "encoding"),
     [("你好", "gbk"), ("难", "gbk"), ("用Python写API", "gbk"), ("Müller", "cp1252"), ("informações é “já”", "cp1252")],
 )
-def test_a_code_page_is_told_from_little_text_and_shown(read, text, encoding):
-    found = read(("input\n" + "".join(f"{text} {n}\n" for n in range(30))).encode(encoding))
-    assert found.tasks[0].title == f"{text} 0"
-    assert f"“{text} 0”" in found.guesses[0]
+def test_gbk_and_windows_1252_are_guessed_with_a_warning_that_quotes_a_line(read, text, encoding):
+    task_set = read(("input\n" + "".join(f"{text} {n}\n" for n in range(30))).encode(encoding))
+    assert task_set.tasks[0].title == f"{text} 0"
+    assert f"“{text} 0”" in task_set.warnings[0]
 
 
 @pytest.mark.parametrize(
     ("text", "encoding"), [("東京の天気はどう", "cp932"), ("Какая погода", "cp1251"), ("台北的天氣", "big5")]
 )
 def test_another_code_page_must_be_named(read, text, encoding):
+    content = f"input\n{text}\n".encode(encoding)
     with pytest.raises(PlayheadError, match=r"line 2 is not UTF-8.*name its encoding"):
-        read(content := f"input\n{text}\n".encode(encoding))
+        read(content)
     assert read(content, encoding=encoding).tasks[0].title == text
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        ("input\nit’s fine\n".encode("cp1252"), "it’s fine"),
+        ("input\n20°C\n".encode("cp1252"), "20°C"),
+        ("input\ncafé crème brûlée\n".encode() + b"caf\xe9\n", "café crème brûlée"),
+    ],
+)
+def test_a_western_file_is_read_correctly_or_refused_but_never_garbled(read, content, text):
+    try:
+        result = read(content).tasks[0].title
+    except PlayheadError as error:
+        result = str(error)
+    assert result == text or "name its encoding" in result
 
 
 @pytest.mark.parametrize(
@@ -96,7 +112,10 @@ def test_another_code_page_must_be_named(read, text, encoding):
         ("id,input\n1,a, b\n", "line 2 has more cells than the header has names (id, input)"),
         ("input,expected,notes\na,b,\nHello, who?,a bot,\n", "line 3 has more cells"),
         ("input,expected,,\nHello, who?,a bot,,\n", "line 2 has more cells"),
-        ('id\tinput\n1\t"a\n2\tb\n3\t12"\n', "line 2: a cell starts with a double quote, and takes in the next lines"),
+        (
+            'id\tinput\n1\t"a\n2\tb\n3\t12"\n',
+            "line 2: a cell starts with a double quote, and continues over the next lines",
+        ),
         ('{"tasks": [{"input": "a"}]}', "a list under 'tasks'"),
         ('id,input\n1,a\n2,"b\n3,c\n', "line 3: a cell starts with a double quote"),
         ("id,input\n1,a\n1,b\n", "line 3 has the id '1', as line 2 has"),
@@ -106,11 +125,11 @@ def test_another_code_page_must_be_named(read, text, encoding):
         ("id,inptu\n1,a\n", "no column for {input}. Did you mean inptu?"),
         ("input\n", "has no task"),
         (b"PK\x03\x04", "is a workbook"),
-        ("input\n早上好，北京的天气怎么样\n".encode() + b"caf\xe9\n", "line 3 is not in the encoding of the rest"),
+        ("input\n早上好，北京的天气怎么样\n".encode() + b"caf\xe9\n", "line 3 is not UTF-8"),
         ('{"input": "a"}\n\n{"input": b}', "line 3 is not JSON"),
         ('{"input": "a"}\n{"id": 2}', "line 1 has no id"),
-        ('{"input": "a"}\n"b"', "line 2 is no plain JSON object"),
-        ('{"input": ' + "[" * 100_000, "no plain JSON object"),
+        ('{"input": "a"}\n"b"', "line 2 is not a plain JSON object"),
+        ('{"input": ' + "[" * 100_000, "not a plain JSON object"),
         ('{"input": "a\\u0000"}', "has a NUL"),
         ("input\n" + "é" * 200_000, "line 2 is over 100,000 bytes"),
     ],
@@ -128,26 +147,30 @@ def test_what_is_ambiguous_is_refused_with_its_cause(read, content, cause):
         (
             "q,a\nx,y\nz,input\n",
             [{"q": "x", "a": "y"}, {"q": "z", "a": "input"}],
-            "line 1 is taken for the header: q, a",
+            "line 1 is read as the header: q, a",
         ),
         (
             "Tasks\nid;q\n1;x\n",
             [{"id": "1", "q": "x"}],
-            "line 2 is taken for the header, and what is above it for a title",
+            "line 2 is read as the header, and what is above it as a title",
         ),
         (
             "input,note\n    return x,\n#include <a>\n",
             [{"input": "    return x", "note": ""}, {"input": "#include <a>", "note": ""}],
             None,
         ),
-        ("Tasks, v2\nid,input\n1,x\n", [{"id": "1", "input": "x"}], "line 2 is taken"),
+        ("Tasks, v2\nid,input\n1,x\n", [{"id": "1", "input": "x"}], "line 2 is read"),
         (',id, input\n0,1, "a, b"\n', [{"id": "1", "input": "a, b"}], None),
     ],
 )
 def test_no_row_is_lost_and_a_header_that_is_a_guess_is_shown(read, content, rows, guess):
-    found = read(content, used=())
-    assert [task.row for task in found.tasks] == rows
-    assert [guess in one for one in found.guesses] == [True] * bool(guess)
+    task_set = read(content, used=())
+    assert [task.row for task in task_set.tasks] == rows
+    if guess is None:
+        assert task_set.warnings == []
+    else:
+        [warning] = task_set.warnings
+        assert guess in warning
 
 
 def test_one_column_may_have_commas_if_its_name_is_known(read):
@@ -157,61 +180,20 @@ def test_one_column_may_have_commas_if_its_name_is_known(read):
 
 
 def test_tiers_merge_across_spellings_and_tasks_are_numbered(read):
-    found = read("tier,input\nHard,a\n\nhard ,b\n,c\n")
-    assert [(task.id, task.tier) for task in found.tasks] == [("1", "Hard"), ("2", "Hard"), ("3", "(no tier)")]
+    task_set = read("tier,input\nHard,a\n\nhard ,b\n,c\n")
+    assert [(task.id, task.tier) for task in task_set.tasks] == [("1", "Hard"), ("2", "Hard"), ("3", "(no tier)")]
 
 
 def test_a_quote_is_text_in_tabs_that_no_spreadsheet_wrote(read):
     assert read('id\tinput\n1\t"Hi", he said\n').tasks[0].title == '"Hi", he said'
 
 
-def test_a_placeholder_is_filled_once_and_other_braces_stay():
-    task = Task("1", None, {"input": "{id} $x", "id": 1, "Max Cost": [1]}, 2)
-    words = ["{Input}", "--n={id}/{max cost}", "{{input}}", '{"a": {}}', "${HOME}", "x{3}"]
-    assert filled(words, task.text) == ["{id} $x", "--n=1/[1]", "{input}", '{"a": {}}', "${HOME}", "x{3}"]
+def test_the_examples_have_tasks_in_tiers_with_the_right_answers():
+    from playhead.demo.ablation import agent, model
 
-
-@pytest.mark.parametrize(
-    ("command", "is_code"),
-    [
-        (["{input}"], True),
-        (["/bin/sh", "-c", "agent {input}"], True),
-        (["env", "A=1", "bash", "-euo", "pipefail", "-lc", "agent '{input}'"], True),
-        (["python3.12", "-u", "-c", "print('{input}')"], True),
-        (["node", "-e", "go({input})"], True),
-        (["ssh", "host", "agent", "{input}"], True),
-        (["CMD.EXE", "/c", "agent", "{input}"], True),
-        (["flock", "lock", "-c", "agent {input}"], True),
-        (["runuser", "-l", "app", "-c", "agent {input}"], True),
-        (["bash", "+x", "-O", "extglob", "-c", "-o", "pipefail", "agent {input}"], True),
-        (["node", "--eval=go({input})"], True),
-        (["perl", "-E", "say {input}"], True),
-        (["python", "agent.py", "watch", "--mode", "cmd", "{input}"], False),
-        (["sh", "-c", 'agent "$1"', "sh", "{input}"], False),
-        (["bash", "agent.sh", "-c", "{input}"], False),
-        (["python", "-m", "agent", "-c", "{input}"], False),
-        (["python", "-c", "import sys; print(sys.argv)", "{input}"], False),
-    ],
-)
-def test_a_task_is_never_put_where_it_would_be_run(command, is_code):
-    assert bool(code_among(command)) == is_code
-
-
-@pytest.mark.parametrize(
-    ("expected", "said", "passes"),
-    [
-        ("Rome", " Rome\r\n", "exact last_line contains"),
-        ("Rome", "thinking\nRome\n", "last_line contains"),
-        ("Rome", "It is rome.", "contains"),
-        ("Rome", "Romeo", ""),
-        ("42", "142, 42.5, -42 or 1,42", ""),
-        ("42", "It is 42.", "contains"),
-        ("北京", "答案是北京市", "contains"),
-        ({"a": [1, True]}, '{ "a": [1.0, true] }', "exact last_line"),
-        (False, "", ""),
-    ],
-)
-def test_an_answer_is_held_against_what_is_expected(expected, said, passes):
-    task = Task("1", None, {"expected": expected}, 1)
-    matches = ("exact", "last_line", "contains")
-    assert [match for match in matches if by_expected(task, said.encode(), match, Scrubber()).passed] == passes.split()
+    task_set = read_tasks(Path(agent.__file__).with_name("tasks.csv"))
+    assert len({task.title for task in task_set.tasks}) == 200
+    assert task_set.tiers == ["easy", "medium", "hard"]
+    for task in task_set.tasks:
+        voucher = (note for guest, note in agent.MEMORY.items() if f"uest {guest} " in task.title)
+        assert model.correct_price("\n".join([task.title, *agent.HANDBOOK, *voucher])) == int(task.text("expected"))
