@@ -9,14 +9,15 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from playhead.analysis.digests import named
-from playhead.analysis.formatting import dollars, duration, listed
-from playhead.analysis.pricing import estimated_cost
+from playhead.analysis.digests import hash_strings
+from playhead.analysis.formatting import format_cost, format_duration, format_list
+from playhead.analysis.pricing import estimate_cost
 from playhead.policy.routes import Policy, RouteQuery
 from playhead.schemas.routing import Candidate, Decision, Health, TargetHealth
 from playhead.schemas.runs import Usage
-from playhead.schemas.settings import Model, Route, Upstream, each, unmet_tags
-from playhead.wire.requests import Requirements, is_vertex_form
+from playhead.schemas.settings import Model, Route, Upstream, as_tuple, unmet_tags
+from playhead.wire.paths import is_vertex_raw_predict as is_vertex_form
+from playhead.wire.requests import Requirements
 
 _LEAST_ROOM = 256  # tokens for the answer
 _PADDING = 1.25  # the estimate can be low, and some servers refuse a limit that overruns their context
@@ -34,8 +35,8 @@ def objections(
     route: Route, model: Model, upstream: Upstream, asked: RouteQuery, needs: Requirements, health: Health
 ) -> Iterator[Exclusion]:
     for tag in unmet_tags(model, route):
-        found = f"has {', '.join(has)}" if (has := each(model.tags.get(tag))) else "has no such tag"
-        yield Exclusion(tag, f"the route requires {' or '.join(each(route.require[tag]))}, and it {found}")
+        found = f"has {', '.join(has)}" if (has := as_tuple(model.tags.get(tag))) else "has no such tag"
+        yield Exclusion(tag, f"the route requires {' or '.join(as_tuple(route.require[tag]))}, and it {found}")
     if not asked.is_readable:
         yield Exclusion("body", "the request is not a JSON object, so its model cannot be changed")
     is_elsewhere = model.upstream != asked.upstream
@@ -49,8 +50,8 @@ def objections(
     if model.context and needs.input_tokens + _least_room(model.context, asked, needs) > model.context:
         size = f"the request has about {needs.input_tokens:,} tokens"
         yield Exclusion("context", f"{size}, which leaves too little of its {model.context:,} for an answer")
-    if model.max_output and needs.least_output > model.max_output:
-        budget = f"the budget for thinking is {needs.least_output - 1:,} tokens"
+    if model.max_output and needs.min_output_tokens > model.max_output:
+        budget = f"the budget for thinking is {needs.min_output_tokens - 1:,} tokens"
         yield Exclusion("max_output", f"{budget}, and it writes at most {model.max_output:,}")
     if is_elsewhere and model.upstream in health.keyless:
         yield Exclusion("api_key_env", f"{_missing_key(upstream)}, and the caller's key is not for it")
@@ -74,7 +75,7 @@ def lowered_limit(model: Model, asked: RouteQuery, needs: Requirements) -> int |
 def _least_room(context: int, asked: RouteQuery, needs: Requirements) -> int:
     if asked.api == "openai-embeddings":
         return 0
-    return max(1, needs.least_output, min(needs.most_output or _LEAST_ROOM, _LEAST_ROOM, context // 8))
+    return max(1, needs.min_output_tokens, min(needs.most_output or _LEAST_ROOM, _LEAST_ROOM, context // 8))
 
 
 _USUAL_OUTPUT = 500  # tokens
@@ -107,10 +108,12 @@ def _by_cost(policy: Policy, names: list[str], asked: RouteQuery, needs: Require
     for name in names:
         model = policy.models[name]
         url = policy.upstreams[model.upstream].url
-        cost = estimated_cost(policy.prices, url, asked.time, asked.api or "openai-chat", model.name, usage)
+        cost = estimate_cost(policy.prices, url, asked.time, asked.api or "openai-chat", model.name, usage)
         if cost is not None:
             costs[name] = cost
-    figures = {name: f"about {dollars(costs[name])} for this call" if name in costs else "no price" for name in names}
+    figures = {
+        name: f"about {format_cost(costs[name])} for this call" if name in costs else "no price" for name in names
+    }
     basis = "the cheapest" if costs else "for want of any price, the first"
     return Ranking(sorted(names, key=lambda name: costs.get(name, math.inf)), basis, figures)
 
@@ -118,7 +121,9 @@ def _by_cost(policy: Policy, names: list[str], asked: RouteQuery, needs: Require
 def _by_latency(names: list[str], health: Health) -> Ranking:
     """One that was not tried goes first, or it never would be measured. One that was tried in vain goes last."""
     known = {name: ms for name in names if (ms := health.targets.get(name, TargetHealth()).latency_ms) is not None}
-    figures = {name: f"lately {duration(known[name])}" if name in known else "no recent latency" for name in names}
+    figures = {
+        name: f"lately {format_duration(known[name])}" if name in known else "no recent latency" for name in names
+    }
     silent = {name: math.inf for name in names if health.targets.get(name, TargetHealth()).unanswered}
     figures |= dict.fromkeys(silent, "tried lately, with no answer")
     basis = "the fastest" if len(known | silent) == len(names) else "to measure it, the first with no recent latency"
@@ -136,7 +141,7 @@ def _by_lot(route: Route, names: list[str], asked: RouteQuery, needs: Requiremen
         seed, by = asked.labels.run, "run"
 
     def score(name: str) -> float:
-        lot = (int.from_bytes(named(route.name, name, seed)[:6]) + 0.5) / 2**48
+        lot = (int.from_bytes(hash_strings(route.name, name, seed)[:6]) + 0.5) / 2**48
         return -weights[name] / math.log(lot)
 
     order = sorted(names, key=score, reverse=True)
@@ -233,10 +238,10 @@ def _candidate(
 def _reason(route: Route, against: _Objections, ranking: Ranking) -> str:
     out = [f"'{name}' ({', '.join(one.key for one in found)})" for name, found in against.items() if found]
     if not ranking.order:
-        return f"the route '{route.name}' ruled out every candidate: {listed(out)}"
+        return f"the route '{route.name}' ruled out every candidate: {format_list(out)}"
     if len(ranking.order) > 1:
         why = f"{ranking.basis} of {len(ranking.order)} {'left' if out else 'candidates'}"
     else:
         why = "the only one left" if out else "its only candidate"
-    ruled_out = f"ruled out {listed(out)}, and " if out else ""
+    ruled_out = f"ruled out {format_list(out)}, and " if out else ""
     return f"the route '{route.name}' {ruled_out}chose '{ranking.order[0]}', {why}"

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
-from playhead.analysis.pricing import estimated_cost, has_both_counts, whole_cost_of
-from playhead.analysis.reading.replies import reply_to
-from playhead.analysis.runs import numbers_of
+from playhead.analysis.pricing import estimate_cost, has_token_counts, total_call_cost
+from playhead.analysis.reading.replies import read_response
+from playhead.analysis.runs import step_numbers
 from playhead.formats.recording import Recording
 from playhead.policy.decision import decide, unmatched
 from playhead.policy.routes import Policy, RouteQuery, asked_in, crossed_bound, route_for
@@ -17,8 +17,8 @@ from playhead.schemas.exchange import Exchange
 from playhead.schemas.routing import Candidate, Decision, Health
 from playhead.schemas.settings import Config
 from playhead.wire.errors import is_retryable
-from playhead.wire.providers.registry import api_of
-from playhead.wire.requests import PromptReader, Requirements, read_needs, state_ids_in
+from playhead.wire.providers.registry import detect_api
+from playhead.wire.requests import PromptReader, Requirements, find_state_ids, read_requirements
 
 _NO_KEY = (
     "A route matches on the caller's key, whose fingerprint was not recorded for some calls. It took none of them."
@@ -82,19 +82,19 @@ class _Stage:
 
     def calls_of(self, recording: Recording) -> Iterator[PreviewedCall]:
         """Those that a route could have taken: not one that was refused for its run's sake, or played from a tape."""
-        started, numbers = Started.among(recording.events), numbers_of(recording)
+        started, numbers = Started.among(recording.events), step_numbers(recording)
         self._holders.clear()
         for exchange in recording.exchanges():
-            if not (api := api_of(exchange.request)) or exchange.refused or exchange.replayed or exchange.swapped:
+            if not (api := detect_api(exchange.request)) or exchange.refused or exchange.replayed or exchange.swapped:
                 continue
             asked = asked_in(
                 exchange, api, started.tags if started else {}, exchange.decision.key if exchange.decision else None
             )
-            needs = read_needs(self._reader, api, exchange.request) if asked.is_readable else Requirements()
+            needs = read_requirements(self._reader, api, exchange.request) if asked.is_readable else Requirements()
             decision = self._decide(asked, needs, exchange.decision)
             before, (after, reason) = _recorded(exchange, asked), _rehearsed(decision, asked, _failed(exchange, asked))
             if needs.leaves_state and exchange.response:
-                self._holders |= dict.fromkeys(state_ids_in(exchange.response.body), after)
+                self._holders |= dict.fromkeys(find_state_ids(exchange.response.body), after)
             if is_changed := before.address != after.address:
                 before, after = self._priced(before, after, api, exchange, asked)
             yield PreviewedCall(
@@ -137,13 +137,13 @@ class _Stage:
         self, before: Destination, after: Destination, api: Api, exchange: Exchange, asked: RouteQuery
     ) -> tuple[Destination, Destination]:
         """The new cost is that of the same tokens, none of them cached."""
-        reply, upstream = reply_to(api, exchange), self._config.upstreams.get(after.upstream or "")
-        before = replace(before, cost_usd=whole_cost_of(exchange, api, asked.model, reply, self._config.prices))
-        if not (after.model and has_both_counts(api, reply.usage)):
+        reply, upstream = read_response(api, exchange), self._config.upstreams.get(after.upstream or "")
+        before = replace(before, cost_usd=total_call_cost(exchange, api, asked.model, reply, self._config.prices))
+        if not (after.model and has_token_counts(api, reply.usage)):
             return before, after
         url, usage = upstream.url if upstream else exchange.url, replace(reply.usage, cached_tokens=None)
         return before, replace(
-            after, cost_usd=estimated_cost(self._config.prices, url, asked.time, api, after.model, usage)
+            after, cost_usd=estimate_cost(self._config.prices, url, asked.time, api, after.model, usage)
         )
 
 

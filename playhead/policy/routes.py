@@ -16,7 +16,7 @@ import tomli_w
 from msgspec import Struct
 from msgspec.structs import replace
 
-from playhead.analysis.digests import label
+from playhead.analysis.digests import short_hash
 from playhead.schemas.apis import Api
 from playhead.schemas.events import PolicyText
 from playhead.schemas.exchange import Exchange, Labels
@@ -29,11 +29,13 @@ from playhead.schemas.settings import (
     Route,
     Upstream,
     When,
-    each,
-    meets,
+    as_tuple,
+    has_required_tags,
 )
-from playhead.wire.providers.registry import carries_a_prompt, is_a_providers_path
-from playhead.wire.requests import asked_model, is_editable
+from playhead.wire.options import is_editable
+from playhead.wire.paths import carries_a_prompt
+from playhead.wire.paths import is_provider_storage as is_a_providers_path
+from playhead.wire.requests import read_requested_model
 
 _LONGEST_MATCHED = 1000
 
@@ -62,7 +64,7 @@ def asked_in(exchange: Exchange, api: Api | None, tags: Mapping[str, str], key: 
         api=api,
         upstream=exchange.upstream,
         path=request.path,
-        model=asked_model(request),
+        model=read_requested_model(request),
         labels=replace(labels, tags={**labels.tags, **tags}),
         key=key,
         is_readable=is_readable,
@@ -74,7 +76,7 @@ def fingerprint(key: str) -> str:
 
 
 def fingerprints_in(when: When) -> list[str]:
-    return [one[:FINGERPRINT_LENGTH].lower() for one in each(when.key)]
+    return [one[:FINGERPRINT_LENGTH].lower() for one in as_tuple(when.key)]
 
 
 def route_for(routes: Iterable[Route], asked: RouteQuery) -> Route | None:
@@ -83,19 +85,19 @@ def route_for(routes: Iterable[Route], asked: RouteQuery) -> Route | None:
 
 def _is_for(when: When, api: Api | None) -> bool:
     """A route takes embeddings only if it names an API or a model: a chat model could not answer them."""
-    return bool(when.api or "".join(each(when.model)).strip("*")) if api == "openai-embeddings" else bool(api)
+    return bool(when.api or "".join(as_tuple(when.model)).strip("*")) if api == "openai-embeddings" else bool(api)
 
 
 def fits(when: When, asked: RouteQuery) -> bool:
-    models = [pattern.lower() for pattern in each(when.model)]
+    models = [pattern.lower() for pattern in as_tuple(when.model)]
     # What a body that cannot be read asks for is unknown, so it must not slip past a route by its model.
     return (
         when.api in (None, asked.api)
         and (not when.key or asked.key in fingerprints_in(when))
         and (_fits(models, (asked.model or "").lower()) or not (asked.is_readable or asked.model))
-        and _fits(each(when.upstream), asked.upstream)
-        and _fits(each(when.module), asked.labels.module)
-        and all(_fits(each(wanted), asked.labels.tags.get(name)) for name, wanted in when.tags.items())
+        and _fits(as_tuple(when.upstream), asked.upstream)
+        and _fits(as_tuple(when.module), asked.labels.module)
+        and all(_fits(as_tuple(wanted), asked.labels.tags.get(name)) for name, wanted in when.tags.items())
     )
 
 
@@ -126,7 +128,7 @@ class Policy(Struct, frozen=True):
             "prices": msgspec.to_builtins(prices),  # the first pattern that matches wins, so their order counts
         }
         text = tomli_w.dumps({name: table for name, table in tables.items() if table})
-        return cls(PolicyText(label(text), text), config.routes, models, upstreams, prices)
+        return cls(PolicyText(short_hash(text), text), config.routes, models, upstreams, prices)
 
     @property
     def version(self) -> str:
@@ -184,9 +186,9 @@ def crossed_bound(policy: Policy, asked: RouteQuery) -> str | None:
     route = _route_over(policy, asked)
     if not route or not route.require:
         return None
-    if any(model.upstream == asked.upstream and meets(model, route) for model in policy.models.values()):
+    if any(model.upstream == asked.upstream and has_required_tags(model, route) for model in policy.models.values()):
         return None
-    wanted = ", ".join(f"{tag} {' or '.join(each(values))}" for tag, values in route.require.items())
+    wanted = ", ".join(f"{tag} {' or '.join(as_tuple(values))}" for tag, values in route.require.items())
     own_route = ', or put a route with when.api = "openai-embeddings" first' * (asked.api == "openai-embeddings")
     return (
         f"the route '{route.name}' requires {wanted}, and '{asked.upstream}' has no candidate that meets that. "

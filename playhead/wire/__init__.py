@@ -1,1 +1,1 @@
-"""Bytes to neutral messages and back. Pure: it knows no socket, file or clock."""
+"""Reads and writes the requests and responses of model APIs and MCP. Nothing here does I/O."""

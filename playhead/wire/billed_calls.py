@@ -1,19 +1,18 @@
-"""The calls that a provider bills and that belong to no API which is read here, such as those for images."""
+"""Recognises the calls that a provider bills although Playhead does not parse them, such as those for images."""
 
 import re
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from playhead.schemas.exchange import Request, header
-from playhead.schemas.jsontext import loads_or_none
+from playhead.schemas.exchange import Request, get_header
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS
-from playhead.wire.providers.base import ModelResponse
-from playhead.wire.providers.openai_content import image_units, read_billing, read_usage
-from playhead.wire.providers.openai_responses import DIALECT as RESPONSES
-from playhead.wire.providers.registry import model_in_path, route_of
-from playhead.wire.responses import events_in, is_stream
-from playhead.wire.values import obj, word
+from playhead.wire.neutral import ModelResponse
+from playhead.wire.paths import bare_path, model_in_path
+from playhead.wire.providers.openai_common import parse_billing, parse_image_units, parse_usage
+from playhead.wire.providers.registry import RESPONSES_API, get_provider
+from playhead.wire.responses import split_documents
+from playhead.wire.values import Json, as_dict, load_object, optional_str
 
 UNNAMED_MODEL = "(no model named)"
 
@@ -22,55 +21,73 @@ _ALWAYS_BILLED = re.compile(
     r"|/model/(?P<model>[^.]+\..+|.+(?=/converse))/(?:converse|invoke)[a-z-]*"
     r"|:(?:embedContent|batchEmbedContents|batchGenerateContent|generateImages))$"
 )
-_BILLED_BY_A_PROVIDER = re.compile(  # any other service may have these paths too
+# Any other service may have these paths too.
+_BILLED_IF_PROVIDER = re.compile(
     r"(?:/(?:completions|rerank|embed|chat|generate|ocr|videos|remix|batches|interactions|cachedContents)"
     r"|/(?:runs|submit_tool_outputs|fine_tuning/jobs)|:(?:predict|predictLongRunning))$"
 )
-_PROVIDERS_SDK = re.compile(r"(?:Async)?(?:(?:Azure)?OpenAI|Anthropic\w*)/|google-genai")
-_MODEL_IN_A_FORM = re.compile(rb'name="model"\r\n(?:[^\r\n]+\r\n)*\r\n([^\r\n]{1,300})')
-
-
-def is_compaction(request: Request) -> bool:
-    return request.method == "POST" and route_of(request).endswith("/responses/compact")
+_PROVIDER_SDK_AGENT = re.compile(r"(?:Async)?(?:(?:Azure)?OpenAI|Anthropic\w*)/|google-genai")
+_MODEL_IN_FORM = re.compile(rb'name="model"\r\n(?:[^\r\n]+\r\n)*\r\n([^\r\n]{1,300})')
 
 
 class BilledCall(NamedTuple):
+    """A call that costs money, or that may."""
+
     model: str
-    is_sure: bool  # or it is billed only if its reply has a usage
+    is_sure: bool
+    """If this is false, the call counts as billed only if its response reports a usage."""
 
 
-def billed_call(upstream: str, request: Request) -> BilledCall | None:
-    """None for a call that is not billed."""
+def detect_billed_call(upstream: str, request: Request) -> BilledCall | None:
+    """Tell whether a call is billed, and for which model. The result is None if it is not."""
     if request.method != "POST":
         return None
-    route = route_of(request)
-    if found := _ALWAYS_BILLED.search(route):
-        return BilledCall(found["model"] or _model_of(request) or UNNAMED_MODEL, is_sure=True)
-    if not _BILLED_BY_A_PROVIDER.search(route):
+    path = bare_path(request)
+    if match := _ALWAYS_BILLED.search(path):
+        return BilledCall(match["model"] or _find_model(request), is_sure=True)
+    if not _BILLED_IF_PROVIDER.search(path):
         return None
-    is_from_an_sdk = _PROVIDERS_SDK.match(header(request.headers, "user-agent") or "") is not None
-    return BilledCall(_model_of(request) or UNNAMED_MODEL, is_sure=upstream in BUILT_IN_UPSTREAMS or is_from_an_sdk)
+    is_from_provider_sdk = _PROVIDER_SDK_AGENT.match(get_header(request.headers, "user-agent") or "") is not None
+    return BilledCall(_find_model(request), is_sure=upstream in BUILT_IN_UPSTREAMS or is_from_provider_sdk)
 
 
-def _model_of(request: Request) -> str | None:
-    if named := word(obj(loads_or_none(request.body)).get("model")) or model_in_path(request):
-        return named
-    in_a_form = _MODEL_IN_A_FORM.search(request.body)
-    return in_a_form[1].decode("utf-8", "replace") if in_a_form else None
+def is_compaction(request: Request) -> bool:
+    """Whether a call asks OpenAI to sum up a history. Its body has the form of the `RESPONSES_API`."""
+    return request.method == "POST" and bare_path(request).endswith("/responses/compact")
 
 
-def read_billed_reply(request: Request, body: bytes) -> ModelResponse:
-    """Its usage, if that has OpenAI's form. A compaction has a message too."""
-    documents = [obj(event) for event, _ in events_in(body)] if is_stream(body) else [obj(loads_or_none(body))]
-    document = next((one for one in reversed(documents) if one.get("usage")), documents[-1] if documents else {})
-    reported = obj(document.get("usage"))
-    billing = read_billing(reported, document.get("service_tier"))
+def _find_model(request: Request) -> str:
+    """Look for the model in a JSON body, in the path, and in a multipart form."""
+    if model := optional_str(load_object(request.body).get("model")) or model_in_path(request):
+        return model
+    if match := _MODEL_IN_FORM.search(request.body):
+        return match[1].decode("utf-8", "replace")
+    return UNNAMED_MODEL
+
+
+def parse_billed_response(request: Request, body: bytes) -> ModelResponse:
+    """Read the usage of a billed call, if that is in OpenAI's form. A compaction also has a message."""
+    document = _find_usage_document(split_documents(body))
+    reported = as_dict(document.get("usage"))
+    billing = parse_billing(reported, document.get("service_tier"))
     if "/images/" in request.path:
-        billing = replace(billing, units=image_units(reported))
+        billing = replace(billing, units=parse_image_units(reported))
     return ModelResponse(
-        id=word(document.get("id")),
-        model=word(document.get("model")),
-        message=RESPONSES.read_reply({"output": document.get("output")}).message,
-        usage=read_usage(reported),
+        id=optional_str(document.get("id")),
+        model=optional_str(document.get("model")),
+        message=get_provider(RESPONSES_API).parse_response({"output": document.get("output")}).message,
+        usage=parse_usage(reported),
         billing=billing,
     )
+
+
+def _find_usage_document(documents: list[Json]) -> Json:
+    """Return the last document that has a usage, or else the very last."""
+    for document in reversed(documents):
+        if document.get("usage"):
+            return document
+    return documents[-1] if documents else {}
+
+
+billed_call = detect_billed_call  # TEMP-ALIAS
+read_billed_reply = parse_billed_response  # TEMP-ALIAS

@@ -8,7 +8,7 @@ from typing import Any
 import brotli
 from msgspec.structs import replace
 
-from playhead.schemas.exchange import Request, header
+from playhead.schemas.exchange import Request, get_header
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -73,7 +73,7 @@ class Decoder:
 
 def decoded_request(request: Request, limit: int) -> Request:
     """With its content-encoding undone, or else marked as still encoded."""
-    if not request.body or not (encoding := header(request.headers, "content-encoding")):
+    if not request.body or not (encoding := get_header(request.headers, "content-encoding")):
         return request
     try:
         body = Decoder(encoding, limit).feed(request.body)

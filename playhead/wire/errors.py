@@ -1,92 +1,157 @@
-"""Errors on the wire: reading a provider's, and writing Playhead's own in the shape that the caller's SDK shows."""
+"""Reads the errors that providers send, and classifies them."""
 
+import enum
 import re
-from typing import Any
 
 from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
-from playhead.schemas.exchange import Fault, Headers, header
-from playhead.wire.values import Json, as_text, items, obj, text
+from playhead.schemas.exchange import Fault, Headers, get_header
+from playhead.schemas.routing import AttemptError
+from playhead.wire.values import Json, as_dict, as_dicts, as_str, to_text
 
-NO_CREDIT = "insufficient_quota"
-
-_LONGEST_MESSAGE = 2000
-_TOO_LONG = re.compile(
+_MAX_MESSAGE_LENGTH = 2000
+_RETRYABLE_STATUSES = (408, 409, 429)
+_RATE_LIMIT_CODES = ("429", "rate_limit", "ratelimit", "resource_exhausted")
+_NO_CREDIT_CODE = "insufficient_quota"
+_CONTEXT_TOO_LONG = re.compile(
     r"(?i)context.{0,12}(?:length|window|size|limit)|(?<!took )too (?:long|large)|too many tokens"
     r"|token count.{0,30}exceeds|超长|过长"
 )
-_RATE_LIMITS = ("429", "rate_limit", "ratelimit", "resource_exhausted")
-_GEMINI_STATUSES = {
-    401: "UNAUTHENTICATED",
-    403: "PERMISSION_DENIED",
-    404: "NOT_FOUND",
-    429: "RESOURCE_EXHAUSTED",
-    502: "UNAVAILABLE",
-    503: "UNAVAILABLE",
-    504: "DEADLINE_EXCEEDED",
-}
+# Patterns for an error's type and code, each with the HTTP status that providers send such an error with.
+_STATUS_BY_CODE = (
+    (f"rate_?limit|resource_exhausted|{_NO_CREDIT_CODE}", 429),
+    ("overloaded|unavailable", 503),
+    ("timeout|deadline", 504),
+    ("authenticat|api_key", 401),
+    ("billing", 402),
+    ("permission", 403),
+    ("not_found", 404),
+    ("too_large", 413),
+    ("invalid|bad_?request|context_length|content_?(?:filter|policy)|inspection", 400),
+)
 
 
-def error_in(document: Json) -> Fault | None:
-    """The error that a reply or an event holds, whatever its HTTP status."""
-    is_error = "error" in (document.get("type"), document.get("object"))
-    if not (found := document.get("error") or (document if is_error else None)):
+class ErrorCode(enum.Enum):
+    """Why a call failed, as far as Playhead reacts to the difference."""
+
+    NO_CREDIT = enum.auto()
+    """The account has no credit left. Providers send this as a 429, but waiting does not help."""
+    CONTEXT_TOO_LONG = enum.auto()
+    """The request is too long for the model."""
+    RATE_LIMITED = enum.auto()
+    OTHER = enum.auto()
+
+
+def classify_error(error: Fault | AttemptError | None) -> ErrorCode | None:
+    """Classify the error of a call or of one attempt. The result is None if there was no error.
+
+    Recordings store only a kind and a message, so the code is derived from those, here and nowhere else.
+    """
+    if error is None:
         return None
-    error = obj(found)
-    codes = codes_of(error)
-    kind = "rate_limited" if any(sign in codes for sign in _RATE_LIMITS) else "provider_error"
-    message = text(error.get("message")) or as_text(found)
-    # OpenRouter's own message only says that a provider failed.
-    if cause := text(obj(error.get("metadata")).get("raw")):
-        message = f"{message}: {cause}"
-    if NO_CREDIT in codes:  # its status and its words are those of a passing rate limit
-        message = f"{NO_CREDIT}: {message}"
-    return Fault(kind, message[:_LONGEST_MESSAGE])
+    if _NO_CREDIT_CODE in error.message:
+        return ErrorCode.NO_CREDIT
+    if _CONTEXT_TOO_LONG.search(error.message):
+        return ErrorCode.CONTEXT_TOO_LONG
+    if error.kind == "rate_limited":
+        return ErrorCode.RATE_LIMITED
+    return ErrorCode.OTHER
 
 
-def codes_of(error: Json) -> str:
-    """The names that an error is classed by, in lower case. Each provider puts its own in another field."""
-    return " ".join(as_text(error.get(name)) for name in ("type", "code", "status")).lower()
-
-
-def error_of_status(status: int, body: bytes) -> Fault:
-    value = jsontext.loads_or_none(body)
-    document = obj(items(value)[0] if items(value) else value)
-    found = error_in(document)
-    message = found.message if found else text(document.get("message")) or excerpt(body) or f"HTTP {status}"
-    return Fault("rate_limited" if status == 429 else "provider_error", message[:_LONGEST_MESSAGE])
+def is_context_too_long(error: Fault | AttemptError | None) -> bool:
+    """Whether the provider said that the request was too long for the model."""
+    return classify_error(error) is ErrorCode.CONTEXT_TOO_LONG
 
 
 def is_retryable(status: int, headers: Headers = ()) -> bool:
-    return status in (408, 409, 429) or status >= 500 or header(headers, "x-should-retry") == "true"
+    """Whether OpenAI's and Anthropic's SDKs would retry a response with this status and these headers."""
+    return status in _RETRYABLE_STATUSES or status >= 500 or get_header(headers, "x-should-retry") == "true"
 
 
-def is_overflow(error: Fault | None) -> bool:
-    """Whether the provider says that the request was too long for the model."""
-    return error is not None and bool(_TOO_LONG.search(error.message))
+def parse_error(document: Json) -> Fault | None:
+    """Read the error that a response or a stream event holds, whatever its HTTP status was."""
+    reported = document.get("error")
+    if not reported and "error" in (document.get("type"), document.get("object")):
+        reported = document
+    if not reported:
+        return None
+
+    error = as_dict(reported)
+    message = as_str(error.get("message")) or to_text(reported)
+    # OpenRouter's own message says only that a provider failed.
+    if cause := as_str(as_dict(error.get("metadata")).get("raw")):
+        message = f"{message}: {cause}"
+    # Only its code tells this error from a passing rate limit, so the stored message must carry the code.
+    codes = join_error_codes(error)
+    if _NO_CREDIT_CODE in codes:
+        message = f"{_NO_CREDIT_CODE}: {message}"
+    return _build_fault(message, is_rate_limit=any(code in codes for code in _RATE_LIMIT_CODES))
+
+
+def parse_error_response(status: int, body: bytes) -> Fault:
+    """Read a response with an error status. Its body may be JSON, a JSON array, plain text or empty."""
+    value = jsontext.loads_or_none(body)
+    if isinstance(value, list) and value:
+        value = value[0]
+    document = as_dict(value)
+    if error := parse_error(document):
+        message = error.message
+    else:
+        message = as_str(document.get("message")) or excerpt(body) or f"HTTP {status}"
+    return _build_fault(message, is_rate_limit=status == 429)
+
+
+def _build_fault(message: str, is_rate_limit: bool) -> Fault:
+    kind = "rate_limited" if is_rate_limit else "provider_error"
+    return Fault(kind, message[:_MAX_MESSAGE_LENGTH])
+
+
+def find_error_holder(document: Json) -> Json | None:
+    """Find the object that holds an error: the document itself, its response or result, or one of its choices."""
+    candidates = (
+        document,
+        as_dict(document.get("response")),
+        as_dict(document.get("result")),
+        *as_dicts(document.get("choices")),
+    )
+    return next(filter(parse_error, candidates), None)
+
+
+def join_error_codes(error: Json) -> str:
+    """Join an error's type, code and status in lower case. Each provider names its errors in a different one."""
+    return " ".join(to_text(error.get(name)) for name in ("type", "code", "status")).lower()
+
+
+def infer_status(error: Json, fault: Fault) -> int:
+    """Work out the HTTP status that an error would have had, if it had not come inside a 200 response."""
+    for name in ("code", "status", "status_code"):
+        value = to_text(error.get(name))
+        if re.fullmatch(r"[45][0-9][0-9]", value):
+            return int(value)
+    codes = join_error_codes(error)
+    for pattern, status in _STATUS_BY_CODE:
+        if re.search(pattern, codes):
+            return status
+    return 400 if is_context_too_long(fault) else 502
 
 
 def excerpt(body: bytes) -> str:
-    return body[:_LONGEST_MESSAGE].decode("utf-8", "replace").strip()
+    """Return the start of a body as text, for an error message."""
+    return body[:_MAX_MESSAGE_LENGTH].decode("utf-8", "replace").strip()
 
 
-def error_body(api: Api | None, status: int, code: str, message: str) -> bytes:
-    message = f"playhead: {message}"
-    kind = "api_error" if status >= 500 else "invalid_request_error"
-    body: dict[str, Any]
-    if api == "anthropic":
-        body = {"type": "error", "error": {"type": kind, "message": message}}
-    elif api == "gemini":
-        name = _GEMINI_STATUSES.get(status, "INVALID_ARGUMENT")
-        body = {"error": {"code": status, "message": message, "status": name}}
-    else:
-        body = {"error": {"message": message, "type": kind, "param": None, "code": code}}
-    return jsontext.dumps(body)
+NO_CREDIT = "insufficient_quota"  # TEMP-OLD: use classify_error
+is_overflow = is_context_too_long  # TEMP-ALIAS
+error_of_status = parse_error_response  # TEMP-ALIAS
 
 
-def error_event(api: Api, body: bytes) -> bytes:
-    """An `error_body` as the event with which this API's streams fail."""
-    if api == "openai-responses":
-        error = jsontext.loads(body)["error"]
-        body = jsontext.dumps(error | {"type": "error", "error": error})
-    return b"event: error\n" * (api in ("anthropic", "openai-responses")) + b"data: %b\n\n" % body
+def error_body(api: Api | None, status: int, code: str, message: str) -> bytes:  # TEMP-OLD
+    from playhead.wire.providers.registry import get_provider
+
+    return get_provider(api).error_body(status, code, message)
+
+
+def error_event(api: Api, body: bytes) -> bytes:  # TEMP-OLD
+    from playhead.wire.providers.registry import get_provider
+
+    return get_provider(api).error_event(body)

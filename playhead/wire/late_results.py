@@ -10,14 +10,14 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from playhead.schemas import jsontext
-from playhead.schemas.exchange import Exchange, Fault, Request, header
+from playhead.schemas.exchange import Exchange, Fault, Request, get_header
 from playhead.wire import mcp
-from playhead.wire.finish_reasons import Finish
 from playhead.wire.mcp import outcome_in
-from playhead.wire.providers.registry import route_of
-from playhead.wire.responses import read_reply
-from playhead.wire.sse import event_ids
-from playhead.wire.values import obj, text
+from playhead.wire.neutral import Finish
+from playhead.wire.paths import bare_path as route_of
+from playhead.wire.responses import parse_response
+from playhead.wire.streams import find_event_ids as event_ids
+from playhead.wire.values import as_dict, as_str
 
 _FETCH = re.compile(r"/responses/([^/]+)$")
 _CANCEL = re.compile(r"/responses/([^/]+)/cancel$")
@@ -34,7 +34,7 @@ def handle_in_request(upstream: str, request: Request, rpc: mcp.Rpc | None) -> H
     if event := mcp.resumed_after(request):
         return _stream_handle(upstream, request, event)
     if rpc:
-        task = text(rpc.params.get("taskId")) if rpc.method.startswith("tasks/") else ""
+        task = as_str(rpc.params.get("taskId")) if rpc.method.startswith("tasks/") else ""
         return Handle("task", task, upstream) if task else None
     pattern = {"GET": _FETCH, "POST": _CANCEL}.get(request.method)
     found = pattern and pattern.search(route_of(request))
@@ -50,11 +50,11 @@ def handles_in_mcp_reply(exchange: Exchange, rpc: mcp.Rpc) -> list[Handle]:
         events = event_ids(reply.body)[-_LATEST_EVENTS:]
         return [_stream_handle(exchange.upstream, exchange.request, event) for event in events]
     task = mcp.task_in(response) if rpc.method == mcp.CALL else {}
-    return [Handle("task", text(task.get("taskId")), exchange.upstream)] if task else []
+    return [Handle("task", as_str(task.get("taskId")), exchange.upstream)] if task else []
 
 
 def _stream_handle(upstream: str, request: Request, event: str) -> Handle:
-    return Handle("stream", event, f"{upstream} {header(request.headers, mcp.SESSION_HEADER)}")
+    return Handle("stream", event, f"{upstream} {get_header(request.headers, mcp.SESSION_HEADER)}")
 
 
 def result_in(later: Exchange, handle: Handle, method: str | None) -> bytes | None:
@@ -65,17 +65,17 @@ def result_in(later: Exchange, handle: Handle, method: str | None) -> bytes | No
     if handle.kind == "stream":
         return reply.body
     if handle.kind == "response":
-        read = read_reply("openai-responses", reply.body)
+        read = parse_response("openai-responses", reply.body)
         return reply.body if read.complete and read.finish_reason and read.finish is not Finish.PENDING else None
     response = mcp.response_in(reply.body)
     if response and method != mcp.TASK_RESULT:
-        response = mcp.response_of_task(obj(response.get("result")))
+        response = mcp.response_of_task(as_dict(response.get("result")))
     return jsontext.dumps(response) if response else None
 
 
 def failure_in(result: bytes, handle: Handle) -> Fault | None:
     if handle.kind == "response":
-        return read_reply("openai-responses", result).error
+        return parse_response("openai-responses", result).error
     outcome = outcome_in("mcp", result) if handle.kind == "task" else None
     return Fault("provider_error", outcome.text[:2000]) if outcome and outcome.is_error else None
 

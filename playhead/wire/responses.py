@@ -1,14 +1,6 @@
-"""Judges the start of a reply with status 200: whether content has begun, or an error has come ahead of any.
-
-Asks a Chat Completions stream for its usage on the client's behalf, and hides the chunk that this adds.
-
-Reads a reply's body. JSON and SSE are told apart by the bytes, because content types lie.
-"""
+"""Parses the bodies of model responses, whole or while they are still arriving."""
 
 import enum
-import json
-import re
-from collections.abc import Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,189 +8,159 @@ from msgspec.structs import replace
 from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Fault
-from playhead.wire.errors import NO_CREDIT, codes_of, error_in, excerpt, is_overflow
-from playhead.wire.providers.base import ModelResponse
-from playhead.wire.providers.registry import DIALECTS
-from playhead.wire.sse import Splitter, is_sse, parse_event, read_events
-from playhead.wire.values import Json, as_text, obj, objects
-
-_ARRAY = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[")
-_BETWEEN_ELEMENTS = re.compile(r"[\s,]*")
-_MALFORMED: Json = {"playhead": "malformed"}
+from playhead.wire.errors import excerpt, find_error_holder, infer_status, parse_error
+from playhead.wire.neutral import ModelResponse
+from playhead.wire.providers.base import Provider
+from playhead.wire.providers.registry import DEFAULT_API, get_provider
+from playhead.wire.streams import MALFORMED_EVENT, SseSplitter, iter_json_events, parse_sse_event
+from playhead.wire.streams import is_stream as is_stream  # TEMP-ALIAS
+from playhead.wire.values import Json, as_dict, load_object
 
 
-def is_stream(body: bytes) -> bool:
-    return is_sse(body) or bool(_ARRAY.match(body))
+def parse_response(api: Api, body: bytes) -> ModelResponse:
+    """Parse the body of a successful response, streamed or not. A body that makes no sense gives an `error`."""
+    provider = get_provider(api)
+    if provider.is_stream(body):
+        return _parse_streamed(provider, body)
+    document = jsontext.loads_or_none(body)
+    if not isinstance(document, dict):
+        start = excerpt(body)[:200] or "(empty)"
+        return ModelResponse(error=Fault("unreadable", f"the reply is not a JSON object: {start}"))
+    return _check_for_output(provider, provider.parse_response(document), [document], body)
 
 
-def read_reply(api: Api, body: bytes) -> ModelResponse:
-    dialect = DIALECTS[api]
+def _parse_streamed(provider: Provider, body: bytes) -> ModelResponse:
+    events = [event.document for event in provider.iter_events(body)]
+    documents = [event for event in events if event is not None]
+    has_done_marker = len(documents) < len(events)
+    response = provider.parse_stream(documents)
+    response = replace(response, streamed=True, complete=response.complete or has_done_marker)
+    if not response.error and MALFORMED_EVENT in events[:-1]:  # The last event may only have been cut short.
+        return replace(response, error=Fault("provider_error", "an event of the stream is not valid JSON"))
+    return _check_for_output(provider, response, documents, body)
+
+
+def _check_for_output(provider: Provider, response: ModelResponse, documents: list[Json], body: bytes) -> ModelResponse:
+    """Give an error to a response that is empty and does not say why."""
+    if response.error or response.message.parts or response.finish_reason or not response.complete:
+        return response
+    if any(document.get(provider.output_field) for document in documents):
+        return response
+    return replace(response, error=Fault("provider_error", f"the reply holds no answer: {excerpt(body)[:500]}"))
+
+
+def split_documents(body: bytes) -> list[Json]:
+    """Return each event of a stream, or the one document of a plain body, without knowing its API."""
     if is_stream(body):
-        events = [event for event, _ in events_in(body)]
-        documents = [event for event in events if event is not None]
-        reply = dialect.read_stream(documents)
-        reply = replace(reply, streamed=True, complete=reply.complete or None in events)
-        if not reply.error and _MALFORMED in events[:-1]:  # the last may only have been cut short
-            return replace(reply, error=Fault("provider_error", "an event of the stream is not valid JSON"))
-    elif isinstance(document := jsontext.loads_or_none(body), dict):
-        reply, documents = dialect.read_reply(document), [document]
-    else:
-        return ModelResponse(
-            error=Fault("unreadable", f"the reply is not a JSON object: {excerpt(body)[:200] or '(empty)'}")
-        )
-    is_explained = reply.error or reply.message.parts or reply.finish_reason or not reply.complete
-    if is_explained or any(document.get(dialect.answer_field) for document in documents):
-        return reply
-    return replace(reply, error=Fault("provider_error", f"the reply holds no answer: {excerpt(body)[:500]}"))
+        return [as_dict(event.document) for event in iter_json_events(body)]
+    return [load_object(body)]
 
 
-def holds_an_error(body: bytes) -> bool:
-    """Whether a reply of any API, or some events of its stream, report an error in spite of their status."""
-    documents = [event for event, _ in events_in(body)] if is_stream(body) else [jsontext.loads_or_none(body)]
-    return any(map(_is_error, map(obj, documents)))
-
-
-def _is_error(document: Json) -> bool:
-    return document.get("status") == "error" or error_place(document) is not None
-
-
-def error_place(document: Json) -> Json | None:
-    """The part of a reply or an event that holds an error."""
-    places = (document, obj(document.get("response")), obj(document.get("result")), *objects(document.get("choices")))
-    return next(filter(error_in, places), None)
+def contains_error(body: bytes) -> bool:
+    """Whether a response of any API, or some events of its stream, report an error in spite of their status."""
+    return any(document.get("status") == "error" or find_error_holder(document) for document in split_documents(body))
 
 
 def first_token_offset(api: Api, body: bytes) -> int | None:
-    """How many bytes of a reply a client needs before it has any output to show."""
-    if not is_stream(body):
+    """Tell how many bytes of a response a client needs before it has any output to show."""
+    provider = get_provider(api)
+    if not provider.is_stream(body):
         return len(body) or None
-    has_token = DIALECTS[api].has_token
-    return next((end for event, end in events_in(body) if event is not None and has_token(event)), None)
-
-
-def events_in(body: bytes) -> Iterator[tuple[Json | None, int]]:
-    """Each event's JSON with the offset of its end. None stands for `[DONE]`."""
-    if opening := _ARRAY.match(body):
-        yield from _elements(body, opening.end())
-        return
-    for event in read_events(body):
-        value = jsontext.loads_or_none(event.data) if event.data.strip() != b"[DONE]" else None
-        # Some servers put no blank line between events, which makes them the lines of one.
-        for data in [event.data] if value is not None else event.data.split(b"\n"):
-            document = value if value is not None else jsontext.loads_or_none(data)
-            if data.strip() == b"[DONE]":
-                yield None, event.end
-            elif event.name == "error" and not (isinstance(document, dict) and error_in(document)):
-                yield {"error": document or excerpt(data) or "an error event"}, event.end
-            elif isinstance(document, dict):
-                yield document if "type" in document or not event.name else document | {"type": event.name}, event.end
-            elif data.startswith(b"{"):  # other text, such as "ping", keeps a connection alive
-                yield _MALFORMED, event.end
-
-
-def _elements(body: bytes, start: int) -> Iterator[tuple[Json, int]]:
-    """Gemini without `alt=sse` streams one JSON array, which may be cut anywhere."""
-    source, decoder = body[start:].decode("utf-8", "surrogateescape"), json.JSONDecoder()
-    at, offset = 0, start
-    while (between := _BETWEEN_ELEMENTS.match(source, at)) and source.startswith("{", between.end()):
-        try:
-            element, end = decoder.raw_decode(source, between.end())
-        except (ValueError, RecursionError):
-            return
-        offset += len(source[at:end].encode("utf-8", "surrogateescape"))
-        at = end
-        yield element, offset
-
-
-def asking_for_usage(body: bytes) -> bytes | None:
-    """The request with the option added, or None if it does not stream or already has it."""
-    request = obj(jsontext.loads_or_none(body))
-    options = obj(request.get("stream_options"))
-    if request.get("stream") is not True or options.get("include_usage"):
-        return None
-    if "stream_options" not in request:  # every other byte stays as it was
-        return body.rstrip()[:-1] + b',"stream_options":{"include_usage":true}}'
-    return jsontext.dumps(request | {"stream_options": options | {"include_usage": True}})
-
-
-class UsageHider:
-    """A client that never asked for usage may take `choices[0]` of every chunk, and that chunk has none."""
-
-    def __init__(self) -> None:
-        self._splitter = Splitter()
-
-    def feed(self, chunk: bytes) -> bytes:
-        return b"".join(block for block in self._splitter.feed(chunk) if not _is_only_usage(block))
-
-    def rest(self) -> bytes:
-        return self._splitter.rest()
-
-
-def _is_only_usage(block: bytes) -> bool:
-    event = parse_event(block) if b'"prompt_tokens"' in block else None
-    chunk = obj(event and jsontext.loads_or_none(event.data))
-    return bool(chunk.get("usage")) and not chunk.get("choices") and not chunk.get("error")
-
-
-# By the words of an error's type and code, the status with which its provider would have sent it.
-_STATUSES = (
-    (f"rate_?limit|resource_exhausted|{NO_CREDIT}", 429),
-    ("overloaded|unavailable", 503),
-    ("timeout|deadline", 504),
-    ("authenticat|api_key", 401),
-    ("billing", 402),
-    ("permission", 403),
-    ("not_found", 404),
-    ("too_large", 413),
-    ("invalid|bad_?request|context_length|content_?(?:filter|policy)|inspection", 400),
-)
-_ANTHROPIC_OVERLOADED = 529
+    for event in provider.iter_events(body):
+        if event.document is not None and provider.has_output(event.document):
+            return event.end
+    return None
 
 
 class StreamState(enum.Enum):
+    """What the start of a response with status 200 has shown so far."""
+
     UNDECIDED = enum.auto()
     CONTENT = enum.auto()
+    """Output has begun, or the response has ended properly."""
     CUT = enum.auto()
+    """The stream ended before any output, and without its terminal event."""
 
 
 class EarlyError(Struct, frozen=True):
-    """An error event, as the reply that it would have been before the stream began."""
+    """An error that came before any output, rewritten as an ordinary error response."""
 
     fault: Fault
     status: int
     body: bytes
 
 
-def judge_opening(api: Api, body: bytes, is_whole: bool) -> StreamState | EarlyError:
-    if not is_stream(body):
-        if not is_whole:
-            return StreamState.UNDECIDED
-        document = obj(jsontext.loads_or_none(body))
-        place = error_place(document)
-        return _early(api, place) if place and not read_reply(api, body).message.parts else StreamState.CONTENT
-    if not is_whole and not body.lstrip().startswith(b"["):  # half a line of an error would read as another error
-        body = body[: max(body.rfind(b"\n"), body.rfind(b"\r")) + 1]
-    dialect = DIALECTS[api]
-    for event, _ in events_in(body):
-        if event is None or dialect.has_token(event):
+def probe_response(api: Api, body: bytes, is_whole: bool) -> StreamState | EarlyError:
+    """Tell from the start of a response with status 200 whether output has begun, or an error has come first."""
+    provider = get_provider(api)
+    if provider.is_stream(body):
+        return _probe_stream(provider, body, is_whole)
+    if not is_whole:
+        return StreamState.UNDECIDED
+    holder = find_error_holder(load_object(body))
+    if holder and not parse_response(api, body).message.parts:
+        return _build_early_error(provider, holder)
+    return StreamState.CONTENT
+
+
+def _probe_stream(provider: Provider, body: bytes, is_whole: bool) -> StreamState | EarlyError:
+    if not is_whole and not body.lstrip().startswith(b"["):
+        # Half a line of an error would be read as a different error, so only whole lines count.
+        last_line_end = max(body.rfind(b"\n"), body.rfind(b"\r"))
+        body = body[: last_line_end + 1]
+    for event in provider.iter_events(body):
+        if event.document is None or provider.has_output(event.document):
             return StreamState.CONTENT
-        if place := error_place(event):
-            return _early(api, place)
+        if holder := find_error_holder(event.document):
+            return _build_early_error(provider, holder)
     if is_whole:
-        return StreamState.CONTENT if read_reply(api, body).complete else StreamState.CUT
-    return StreamState.CONTENT if dialect.terminal and dialect.terminal.search(body) else StreamState.UNDECIDED
+        is_complete = parse_response(provider.name, body).complete
+        return StreamState.CONTENT if is_complete else StreamState.CUT
+    if provider.terminal_pattern and provider.terminal_pattern.search(body):
+        return StreamState.CONTENT
+    return StreamState.UNDECIDED
 
 
-def _early(api: Api, place: Json) -> EarlyError:
-    fault, said = error_in(place), place.get("error") or place
+def _build_early_error(provider: Provider, holder: Json) -> EarlyError:
+    fault = parse_error(holder)
     assert fault
-    error = obj(said) or {"message": fault.message}
-    numbers = (as_text(error.get(name)) for name in ("code", "status", "status_code"))
-    status = next((int(one) for one in numbers if re.fullmatch(r"[45][0-9][0-9]", one)), None)
-    words = codes_of(error)
-    status = status or next((known for signs, known in _STATUSES if re.search(signs, words)), None)
-    status = status or (400 if is_overflow(fault) else 502)
-    if api != "anthropic":
-        return EarlyError(fault, status, jsontext.dumps({"error": error}))
-    status = _ANTHROPIC_OVERLOADED if "overloaded" in words else status
-    return EarlyError(fault, status, jsontext.dumps({"type": "error", "error": error}))
+    error = as_dict(holder.get("error") or holder) or {"message": fault.message}
+    status, body = provider.error_as_response(infer_status(error, fault), error)
+    return EarlyError(fault, status, jsontext.dumps(body))
+
+
+class UsageHider:
+    """Removes from a stream the usage chunk that `Provider.request_stream_usage` asked for.
+
+    A client that never asked for usage may read `choices[0]` of every chunk, and that chunk has no choices.
+    """
+
+    def __init__(self) -> None:
+        self._splitter = SseSplitter()
+
+    def feed(self, chunk: bytes) -> bytes:
+        """Return the bytes that can be passed on. An incomplete event is held back."""
+        return b"".join(event for event in self._splitter.feed(chunk) if not _is_usage_chunk(event))
+
+    def rest(self) -> bytes:
+        """Return what is still held back when the stream ends."""
+        return self._splitter.rest()
+
+
+def _is_usage_chunk(block: bytes) -> bool:
+    if b'"prompt_tokens"' not in block:  # Most chunks need no parsing.
+        return False
+    event = parse_sse_event(block)
+    if event is None:
+        return False
+    chunk = load_object(event.data)
+    return bool(chunk.get("usage")) and not chunk.get("choices") and not chunk.get("error")
+
+
+read_reply = parse_response  # TEMP-ALIAS
+holds_an_error = contains_error  # TEMP-ALIAS
+judge_opening = probe_response  # TEMP-ALIAS
+
+
+def asking_for_usage(body: bytes) -> bytes | None:  # TEMP-OLD
+    return get_provider(DEFAULT_API).request_stream_usage(body)

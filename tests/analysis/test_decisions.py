@@ -7,8 +7,8 @@ from playhead.policy.decision import decide
 from playhead.policy.routes import Policy, asked_in, fingerprint, route_for
 from playhead.schemas.exchange import Labels
 from playhead.schemas.routing import Health, TargetHealth
-from playhead.wire.providers.registry import api_of
-from playhead.wire.requests import PromptReader, read_needs
+from playhead.wire.providers.registry import detect_api
+from playhead.wire.requests import PromptReader, read_requirements
 from support.builders import CHAT, config_of, exchange
 from support.provider import question
 from support.stories import tool
@@ -37,9 +37,11 @@ def policy_of(route="", one="", two="", more=""):
 
 def decided(policy, body=None, health=None, path=CHAT, key=None, **labels):
     sent = exchange(body or question(), path=path, labels=Labels(**labels))
-    asked = asked_in(sent, api := api_of(sent.request), {}, key)
+    asked = asked_in(sent, api := detect_api(sent.request), {}, key)
     route = route_for(policy.routes, asked)
-    return route and decide(policy, route, asked, read_needs(PromptReader(), api, sent.request), health or Health())
+    return route and decide(
+        policy, route, asked, read_requirements(PromptReader(), api, sent.request), health or Health()
+    )
 
 
 def order(decision):

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from playhead.formats.pieces import cut
+from playhead.formats.pieces import split_body
 from playhead.schemas.exchange import Request
 from playhead.schemas.messages import MediaPart, Message, OtherPart, TextPart, Tool, ToolCallPart, ToolResultPart
-from playhead.wire.providers.registry import api_of
+from playhead.wire.providers.registry import detect_api
 from playhead.wire.requests import PromptReader
 from support.provider import call
 
@@ -68,7 +68,7 @@ REQUESTS = {
 
 def read(path, body):
     request = Request("POST", path)
-    return PromptReader().read(api_of(request), request, cut(json.dumps(body).encode()))
+    return PromptReader().read(detect_api(request), request, split_body(json.dumps(body).encode()))
 
 
 @pytest.mark.parametrize("path", REQUESTS)
@@ -110,4 +110,4 @@ def test_a_lone_surrogate_survives():
     ],
 )
 def test_the_end_of_the_path_tells_the_api(method, path, api):
-    assert api_of(Request(method, path)) == api
+    assert detect_api(Request(method, path)) == api

@@ -4,22 +4,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from playhead.formats.pieces import cut
+from playhead.formats.pieces import split_body
 from playhead.schemas.exchange import Fault, Request
 from playhead.schemas.messages import RefusalPart, TextPart, ThinkingPart, ToolCallPart
 from playhead.schemas.runs import Usage
-from playhead.wire.providers.registry import DIALECTS
+from playhead.wire.providers.registry import PROVIDERS
 from playhead.wire.requests import PromptReader
-from playhead.wire.responses import first_token_offset, read_reply
+from playhead.wire.responses import first_token_offset, parse_response
 from support.provider import chunk, completion, sse
 
 
 def streamed(api, *events):
-    return read_reply(api, b"".join(sse(*events)))
+    return parse_response(api, b"".join(sse(*events)))
 
 
 def plain(api, document):
-    return read_reply(api, json.dumps(document).encode())
+    return parse_response(api, json.dumps(document).encode())
 
 
 def fragment(arguments, name=None, **identity):
@@ -110,7 +110,7 @@ def test_only_the_first_choice_is_read():
 
 
 def test_events_with_no_blank_line_between_them_are_read():
-    reply = read_reply(
+    reply = parse_response(
         "openai-chat", b"".join(sse(chunk(content="a"), chunk(content="b"), "[DONE]")).replace(b"\n\n", b"\n")
     )
     assert (reply.message.text, reply.complete) == ("ab", True)
@@ -166,7 +166,7 @@ def test_geminis_thoughts_count_as_output_in_either_framing():
     assert (reply.message.parts, reply.finish_reason) == ((ThinkingPart("Hm"), TextPart("罗马")), "STOP")
     assert reply.usage == Usage(7, 120, reasoning_tokens=100)
 
-    cut_short = read_reply("gemini", json.dumps(chunks).encode()[:-30])
+    cut_short = parse_response("gemini", json.dumps(chunks).encode()[:-30])
     assert (cut_short.message.text, cut_short.complete) == ("罗", False)
 
 
@@ -218,7 +218,7 @@ def test_only_calls_that_the_client_runs_are_tool_calls():
     ],
 )
 def test_an_error_inside_a_200_is_found(api, body, error):
-    assert read_reply(api, body).error == error
+    assert parse_response(api, body).error == error
 
 
 def test_the_first_token_is_not_the_first_byte():
@@ -246,11 +246,11 @@ shapes = st.recursive(
 def test_no_shape_of_json_breaks_a_reader(documents):
     whole = json.dumps(documents[0]).encode()
     stream = b"".join(sse(*map(json.dumps, documents)))
-    for api in DIALECTS:
-        assert not read_reply(api, whole).streamed
-        assert read_reply(api, stream).streamed
+    for api in PROVIDERS:
+        assert not parse_response(api, whole).streamed
+        assert parse_response(api, stream).streamed
         assert (first_token_offset(api, stream) or 0) <= len(stream)
-        prompt = PromptReader().read(api, Request("POST", "/"), cut(whole))
+        prompt = PromptReader().read(api, Request("POST", "/"), split_body(whole))
         assert all(message.gist is not None for message in prompt.messages)
 
 

@@ -13,8 +13,8 @@ from google.genai import types as gemini
 from openai.types.chat import chat_completion, chat_completion_chunk
 from pydantic.alias_generators import to_camel
 
-from playhead.wire.finish_reasons import KNOWN_REASONS
-from playhead.wire.providers.registry import DIALECTS
+from playhead.wire.neutral import FINISH_BY_REASON
+from playhead.wire.providers.registry import PROVIDERS
 
 
 def leaves(kind, path=()):
@@ -54,7 +54,7 @@ def leaves(kind, path=()):
 def test_every_finish_reason_is_classed(kind):
     reasons = {value.lower() for _, values in leaves(kind) for value in values}
     assert reasons
-    assert reasons - KNOWN_REASONS.keys() <= {"finish_reason_unspecified"}  # which is read as no reason
+    assert reasons - FINISH_BY_REASON.keys() <= {"finish_reason_unspecified"}  # which is read as no reason
 
 
 # The fields that are not read, by the end of their path, each with the reason.
@@ -90,7 +90,7 @@ def test_every_usage_field_changes_what_is_read_or_is_known_not_to_matter(api, k
     def read(path, value):
         spelled = [to_camel(name) if api == "gemini" and name else name for name in path]
         given = with_value(usage, spelled, value)
-        return repr(DIALECTS[api].read_reply({"usage": given, "usageMetadata": given}))
+        return repr(PROVIDERS[api].parse_response({"usage": given, "usageMetadata": given}))
 
     options = {}
     for path, values in leaves(kind):

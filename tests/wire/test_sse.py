@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from playhead.wire.responses import UsageHider, asking_for_usage
-from playhead.wire.sse import Splitter, parse_event, read_events
+from playhead.wire.streams import SseSplitter, iter_sse_events, parse_sse_event
 from support.provider import chunk, sse
 
 lines = st.text(st.characters(codec="utf-8", exclude_characters="\r\n"), max_size=8)
@@ -28,23 +28,25 @@ def chunks_of(body, cuts):
 def test_line_endings_comments_and_cuts_change_no_event(events, ending, comments, cuts):
     body = spell(events, ending, comments)
     expected = [(name, "\n".join(data).encode()) for name, data in events]
-    assert [(event.name, event.data) for event in read_events(body)] == expected
+    assert [(event.name, event.data) for event in iter_sse_events(body)] == expected
 
-    splitter = Splitter()
+    splitter = SseSplitter()
     blocks = [block for piece in chunks_of(body, cuts) for block in splitter.feed(piece)]
     assert b"".join(blocks) + splitter.rest() == body
-    assert [(event.name, event.data) for event in filter(None, map(parse_event, blocks))] == expected
+    assert [(event.name, event.data) for event in filter(None, map(parse_sse_event, blocks))] == expected
 
 
 @given(st.binary(max_size=80))
 def test_any_bytes_give_events_in_order(body):
-    ends = [event.end for event in read_events(body)]
+    ends = [event.end for event in iter_sse_events(body)]
     assert ends == sorted(set(ends))
     assert all(end <= len(body) for end in ends)
 
 
 def test_an_event_has_no_size_limit():
-    assert [len(event.data) for event in read_events(b"\xef\xbb\xbfdata:" + b"x" * 5_000_000 + b"\n\n")] == [5_000_000]
+    assert [len(event.data) for event in iter_sse_events(b"\xef\xbb\xbfdata:" + b"x" * 5_000_000 + b"\n\n")] == [
+        5_000_000
+    ]
 
 
 @given(cuts)

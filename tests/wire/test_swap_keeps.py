@@ -5,10 +5,11 @@ import json
 import pytest
 
 from playhead.schemas.messages import Message, ToolCallPart
-from playhead.wire.finish_reasons import Finish
-from playhead.wire.providers.base import ModelRequest, ModelResponse, RequestChanges
-from playhead.wire.responses import read_reply
-from playhead.wire.translation.json_schemas import as_object, for_anthropic, for_gemini
+from playhead.wire.neutral import Finish, ModelRequest, ModelResponse, RequestChanges
+from playhead.wire.providers.anthropic_translation import to_anthropic_schema
+from playhead.wire.providers.gemini_translation import to_gemini_schema
+from playhead.wire.responses import parse_response
+from playhead.wire.translation.json_schemas import to_object_schema
 from playhead.wire.translation.system_prompt import with_system
 from playhead.wire.translation.translator import Translator
 from playhead.wire.translation.writers import WRITERS, write_reply
@@ -29,7 +30,7 @@ def test_a_reply_that_did_not_end_well_does_not_in_another_api(api, framing, rea
         model="m", message=Message("assistant", (ToolCallPart(None, "look", {}),)), finish_reason=reason
     )
     written = write_reply(api, Translator().answer(reply, ModelRequest(), "1", 0, RequestChanges()), framing)
-    assert read_reply(api, written).finish is finish
+    assert parse_response(api, written).finish is finish
 
 
 @pytest.mark.parametrize("others", [[], ["mail"]])
@@ -64,7 +65,7 @@ BOTH = [{"$ref": "#/$defs/Post"}, {"$ref": "#/$defs/Mail"}]
     ("key", "required"), [("anyOf", ["kind"]), ("oneOf", ["kind"]), ("allOf", ["kind", "city", "box"])]
 )
 def test_references_at_the_top_of_a_schema_keep_their_fields(key, required):
-    merged = as_object({"$defs": {"Post": POST, "Mail": MAIL}, key: BOTH}, RequestChanges())
+    merged = to_object_schema({"$defs": {"Post": POST, "Mail": MAIL}, key: BOTH}, RequestChanges())
     assert (list(merged["properties"]), merged["required"]) == (["kind", "city", "box"], required)
     assert key == "allOf" or merged["properties"]["kind"] == {"anyOf": [{"const": "post"}, {"const": "mail"}]}
 
@@ -72,13 +73,13 @@ def test_references_at_the_top_of_a_schema_keep_their_fields(key, required):
 def test_a_schema_that_combines_itself_comes_to_an_end():
     node = {"allOf": [{"$ref": "#/$defs/Node"}, {"properties": {"next": {"allOf": [{"$ref": "#/$defs/Node"}, CITY]}}}]}
     schema = {"$defs": {"Node": node}, "$ref": "#/$defs/Node"}
-    assert "next" in for_gemini(as_object(schema, RequestChanges()), RequestChanges())["properties"]
-    assert "next" in for_anthropic(schema, RequestChanges())["$defs"]["Node"]["properties"]
+    assert "next" in to_gemini_schema(to_object_schema(schema, RequestChanges()), RequestChanges())["properties"]
+    assert "next" in to_anthropic_schema(schema, RequestChanges())["$defs"]["Node"]["properties"]
 
 
 def test_anthropic_gets_only_the_formats_that_it_takes():
     fields = {name: {"type": "string", "format": name} for name in ("date", "binary", "format")}
-    written = for_anthropic({"type": "object", "properties": fields}, RequestChanges())["properties"]
+    written = to_anthropic_schema({"type": "object", "properties": fields}, RequestChanges())["properties"]
     assert [one.get("format") for one in written.values()] == ["date", None, None]
 
 

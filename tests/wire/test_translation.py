@@ -8,16 +8,16 @@ from msgspec.structs import replace
 
 from playhead.schemas.messages import MediaPart, Message, TextPart, ThinkingPart, ToolCallPart
 from playhead.schemas.runs import Usage
-from playhead.wire.finish_reasons import Finish
-from playhead.wire.providers.base import ModelRequest, ModelResponse, RequestChanges
-from playhead.wire.responses import read_reply
+from playhead.wire.neutral import Finish, ModelRequest, ModelResponse, RequestChanges
+from playhead.wire.providers.gemini_translation import from_gemini_schema, to_gemini_schema
+from playhead.wire.responses import parse_response
 from playhead.wire.translation import edits, fitting
 from playhead.wire.translation import fitting as refusals
 from playhead.wire.translation.cache import HistoryCache, UnknownHistoryError
-from playhead.wire.translation.edits import GEMINI_PLACEHOLDER, marks_of, without_foreign
-from playhead.wire.translation.json_schemas import for_gemini, from_gemini
+from playhead.wire.translation.edits import find_authorship_marks, strip_foreign_output
+from playhead.wire.translation.history import GEMINI_PLACEHOLDER
 from playhead.wire.translation.system_prompt import with_system
-from playhead.wire.translation.translator import Translator, read_ask
+from playhead.wire.translation.translator import Translator, parse_request
 from playhead.wire.translation.writers import WRITERS, write_reply
 from support.provider import call
 from support.sdk_types import check_request, read_by_sdk
@@ -122,15 +122,15 @@ def listed(changes):
 @pytest.mark.parametrize(("source", "target"), list(itertools.permutations(WRITERS, 2)))
 def test_a_request_says_the_same_in_any_other_api(source, target):
     body = Translator().request(source, target, ASKED[source] | {"odd": 1}, False, changes := RequestChanges()).body
-    body = without_foreign(target, body, "m", set(), changes)
+    body = strip_foreign_output(target, body, "m", set(), changes)
     check_request(target, body if target == "gemini" else body | {"model": "m"})
-    ask = read_ask(target, body, RequestChanges())
+    ask = parse_request(target, body, RequestChanges())
     system, user, asking, telling = ask.messages
     assert (system.text, user.parts) == ("Be brief.", (TextPart("Here?"), MediaPart("image/png", data=PNG)))
     assert [(one.name, one.arguments) for one in asking.calls] == [("look", ROME)]
     assert [(one.call_id, one.text) for one in telling.results] == [(asking.calls[0].id, '{"output":"24C"}')]
-    assert ([(one.name, one.parameters) for one in ask.tools], ask.forced) == ([("look", CITY)], "look")
-    assert (ask.format.schema["properties"], ask.parameters) == (CITY["properties"], {"max_tokens": 99})
+    assert ([(one.name, one.parameters) for one in ask.tools], ask.forced_tool) == ([("look", CITY)], "look")
+    assert (ask.json_format.schema["properties"], ask.parameters) == (CITY["properties"], {"max_tokens": 99})
     assert ("SIGNED" in json.dumps(body), GEMINI_PLACEHOLDER in json.dumps(body)) == (False, target == "gemini")
     assert "dropped the field odd" in listed(changes)
     assert "of another model" in listed(changes)
@@ -141,7 +141,7 @@ def test_a_request_says_the_same_in_any_other_api(source, target):
 def test_a_reply_is_read_by_each_sdk_and_by_playhead(api, framing):
     body = write_reply(api, Translator().answer(REPLY, ModelRequest(), "id", 1, RequestChanges()), framing)
     assert read_by_sdk(api, body, framing == "sse") == ("Looking. ☀", [("look", ROME)], (100, 30))
-    read = read_reply(api, body)
+    read = parse_response(api, body)
     assert (read.complete, read.error, read.usage.cached_tokens, read.message.parts[0].text) == (True, None, 40, "Hm")
     assert b"OWN" not in body
 
@@ -149,7 +149,7 @@ def test_a_reply_is_read_by_each_sdk_and_by_playhead(api, framing):
 @pytest.mark.parametrize("api", WRITERS)
 def test_unknown_usage_stays_unknown_and_a_cut_off_reply_cut_off(api):
     reply = replace(REPLY, usage=Usage(), finish_reason="length")
-    read = read_reply(
+    read = parse_response(
         api, write_reply(api, Translator().answer(reply, ModelRequest(), "id", 1, RequestChanges()), "sse")
     )
     assert (read.usage.input_tokens, read.usage.output_tokens, read.finish) == (None, None, Finish.TRUNCATED)
@@ -164,15 +164,15 @@ def test_a_model_gets_its_own_signatures_back_through_an_api_that_has_none(targe
     body = translator.request(
         "openai-chat", target, {"messages": [{"role": "user", "content": "Hi"}, said, result]}, False, changes
     ).body
-    assert "OWN+" in json.dumps(without_foreign(target, body, "m", marks_of(SAID), changes))
+    assert "OWN+" in json.dumps(strip_foreign_output(target, body, "m", find_authorship_marks(SAID), changes))
     assert listed(changes) == ""
 
 
 @pytest.mark.parametrize("api", WRITERS)
 def test_within_one_api_only_another_models_thinking_goes(api):
-    body = without_foreign(api, ASKED[api], "m", set(), RequestChanges())
+    body = strip_foreign_output(api, ASKED[api], "m", set(), RequestChanges())
     assert [word for word in ("SIGNED", "Hm", "fc_1", "Here?") if word in json.dumps(body)] == ["Here?"]
-    assert without_foreign(api, ASKED[api], "m", {"SIGNED", "c1"}, RequestChanges()) == ASKED[api]
+    assert strip_foreign_output(api, ASKED[api], "m", {"SIGNED", "c1"}, RequestChanges()) == ASKED[api]
 
 
 def test_tools_that_another_api_cannot_name_or_call_come_back_as_they_were():
@@ -203,7 +203,7 @@ def test_a_schema_is_written_in_geminis_subset():
         "n": {"type": ["integer", "null"]},
         "node": {"$ref": "#/$defs/node"},
     }
-    written = for_gemini(
+    written = to_gemini_schema(
         {"type": "object", "properties": properties, "$defs": {"node": node}}, changes := RequestChanges()
     )
     assert written["properties"] == {
@@ -213,7 +213,7 @@ def test_a_schema_is_written_in_geminis_subset():
         "node": {"type": "OBJECT", "properties": {"next": {"type": "OBJECT"}}},
     }
     assert "prefixItems" in listed(changes)
-    assert from_gemini(written)["properties"]["n"] == {"type": ["integer", "null"]}
+    assert from_gemini_schema(written)["properties"]["n"] == {"type": ["integer", "null"]}
 
 
 def test_a_request_is_fitted_to_what_its_model_takes():
@@ -273,8 +273,10 @@ def test_kept_history_is_rebuilt_or_refused():
 
 @pytest.mark.parametrize("api", WRITERS)
 def test_edits_change_the_words_and_no_attachment(api):
-    body = edits.replaced(edits.replaced(with_system(api, ASKED[api], "Be kind."), "Here", "There"), "iVBO", "x")
-    system, user, *_ = read_ask(api, body, RequestChanges()).messages
+    body = edits.replace_text(
+        edits.replace_text(with_system(api, ASKED[api], "Be kind."), "Here", "There"), "iVBO", "x"
+    )
+    system, user, *_ = parse_request(api, body, RequestChanges()).messages
     assert (system.text, user.text, user.parts[1].data[:4]) == ("Be kind.", "There?", "iVBO")
 
 

@@ -1,1 +1,1 @@
-"""One module for each model API."""
+"""The model APIs. To add one, subclass `base.Provider` in a new module and list it in `registry.PROVIDERS`."""

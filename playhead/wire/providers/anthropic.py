@@ -1,204 +1,341 @@
-"""Anthropic's Messages API."""
+"""Reads Anthropic's Messages API, on Anthropic's own host and on Vertex AI."""
 
 import re
 from collections import defaultdict
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
+from playhead.schemas.exchange import Fault, Request, get_header
 from playhead.schemas.messages import MediaPart, Message, Part, Role, TextPart, ThinkingPart, Tool, ToolCallPart
 from playhead.schemas.runs import Usage
-from playhead.wire.billing import Billing, ExtraUsage, sum_of, terms_of, units_of, updated_usage
-from playhead.wire.errors import error_in
-from playhead.wire.providers.base import Dialect, ModelResponse
-from playhead.wire.values import Json, arguments, count, obj, objects, other, result_of, shallow, text, total, word
+from playhead.wire.billing import Billing, ExtraUsage, build_terms, build_units, merge_usage, sum_usages
+from playhead.wire.errors import join_error_codes, parse_error
+from playhead.wire.neutral import ModelResponse
+from playhead.wire.options import find_previous_message_id
+from playhead.wire.providers.anthropic_translation import DEFAULT_VERSION, VERSION_HEADER, AnthropicTranslation
+from playhead.wire.providers.base import ItemParser, Provider, error_type
+from playhead.wire.values import (
+    Json,
+    as_dict,
+    as_dicts,
+    as_str,
+    build_other_part,
+    build_tool_result,
+    first_count,
+    limit_depth,
+    optional_str,
+    parse_arguments,
+    sum_known,
+    wrap_in_list,
+)
 
-ATTRIBUTION = "x-anthropic-billing-header:"  # Claude Code's, with a hash that changes on every request
-
+# Claude Code starts its system prompt with this line, and the hash in it changes on every request.
+_ATTRIBUTION = "x-anthropic-billing-header:"
 _ROLES: dict[str, Role] = {"assistant": "assistant", "system": "system"}
 _DELTA_FIELDS = ("text", "thinking", "signature", "partial_json", "content", "encrypted_content")
-_MOST_ITERATIONS = 1000
+_MAX_ITERATIONS = 1000
+_OVERLOADED_STATUS = 529
 
 
-def _read_system(value: Any) -> list[Message]:
-    parts = [
-        TextPart(after_attribution(part.text)) if isinstance(part, TextPart) else part for part in _read_content(value)
-    ]
-    said = tuple(part for part in parts if part != TextPart(""))
-    return [Message("system", said)] if said else []
+def _parse_system(value: Any) -> list[Message]:
+    parts = []
+    for part in _parse_content(value):
+        if isinstance(part, TextPart):
+            part = TextPart(strip_attribution(part.text))
+        if part != TextPart(""):
+            parts.append(part)
+    if not parts:
+        return []
+    return [Message("system", tuple(parts))]
 
 
-def after_attribution(system: str) -> str:
-    return system.partition("\n")[2] if system.startswith(ATTRIBUTION) else system
+def _parse_message(value: Any) -> list[Message]:
+    message = as_dict(value)
+    if not message:
+        return []
+    role = _ROLES.get(as_str(message.get("role")), "user")
+    return [Message(role, _parse_content(message.get("content")))]
 
 
-def _read_message(value: Any) -> list[Message]:
-    message = obj(value)
-    role = _ROLES.get(text(message.get("role")), "user")
-    return [Message(role, _read_content(message.get("content")))] if message else []
+def _parse_tool(value: Any) -> list[Tool]:
+    definition = as_dict(value)
+    name = as_str(definition.get("name")) or as_str(definition.get("type"))
+    if not name:
+        return []
+    is_built_in = definition.get("type") not in (None, "custom")
+    tool = Tool(
+        name=name,
+        description=as_str(definition.get("description")),
+        parameters=limit_depth(definition.get("input_schema")),
+        kind="built_in" if is_built_in else "function",
+        deferred=definition.get("defer_loading") is True,
+    )
+    return [tool]
 
 
-def _read_tool(value: Any) -> list[Tool]:
-    tool = obj(value)
-    name = text(tool.get("name")) or text(tool.get("type"))
-    description, parameters = text(tool.get("description")), shallow(tool.get("input_schema"))
-    is_built_in, deferred = tool.get("type") not in (None, "custom"), tool.get("defer_loading") is True
-    return [Tool(name, description, parameters, "built_in" if is_built_in else "function", deferred)] if name else []
+class AnthropicProvider(Provider):
+    """Anthropic's Messages API."""
+
+    name = "anthropic"
+    upstream = "anthropic"
+    path_suffixes = ("/v1/messages",)
+    key_header = "x-api-key"
+    default_headers = ((VERSION_HEADER, DEFAULT_VERSION),)
+    protocol_headers = (VERSION_HEADER, "anthropic-beta")
+    prompt_fields: ClassVar[dict[str, ItemParser]] = {
+        "system": _parse_system,
+        "messages": _parse_message,
+        "tools": _parse_tool,
+    }
+    flags_tool_errors = True
+    credential_marker = b'"mcp_servers"'
+    output_field = "content"
+    terminal_pattern = re.compile(rb'"message_stop"')
+    price_list_id = "anthropic"
+    has_explicit_cache = True
+    keeps_history = True
+    continuation_field = "thread"
+    inherited_fields = ("system", "tools")
+    translation_class = AnthropicTranslation
+
+    def matches(self, request: Request, path: str) -> bool:
+        if path.endswith(self.path_suffixes) or path == "/messages":
+            return True
+        if path.endswith("/messages"):  # Many other services have this path, so it takes a second sign.
+            return bool(get_header(request.headers, VERSION_HEADER))
+        is_on_vertex = "/publishers/anthropic/" in path and path.endswith((":rawPredict", ":streamRawPredict"))
+        return is_on_vertex and "/count-tokens:" not in path
+
+    def build_endpoint(self, base_path: str, original: str, model: str) -> str:
+        return self.path_suffixes[0]  # It has its own version.
+
+    def without_volatile_fields(self, body: Json) -> Json:
+        """Remove `metadata.user_id` and Claude Code's attribution line."""
+        metadata = body.get("metadata")
+        if isinstance(metadata, dict):
+            metadata.pop("user_id", None)
+            if not metadata:
+                del body["metadata"]
+        system = body.get("system")
+        if isinstance(system, str):
+            body["system"] = strip_attribution(system)
+        elif isinstance(system, list):
+            body["system"] = _strip_attribution_blocks(system)
+        return body
+
+    def parse_response(self, document: Json) -> ModelResponse:
+        usage, billing = _parse_usage_and_billing(as_dict(document.get("usage")))
+        return ModelResponse(
+            id=optional_str(document.get("id")),
+            model=optional_str(document.get("model")),
+            message=Message("assistant", _parse_content(document.get("content"))),
+            finish_reason=optional_str(document.get("stop_reason")),
+            usage=usage,
+            billing=billing,
+            error=parse_error(document),
+        )
+
+    def parse_stream(self, events: list[Json]) -> ModelResponse:
+        stream = _MessageAssembler()
+        for event in events:
+            stream.add(event)
+        return replace(self.parse_response(stream.build()), error=stream.error, complete=stream.is_complete)
+
+    def has_output(self, event: Json) -> bool:
+        delta = as_dict(event.get("delta"))
+        block = as_dict(event.get("content_block"))
+        return any(map(delta.get, _DELTA_FIELDS)) or bool(block.get("name") or block.get("text"))
+
+    def may_store_response(self, request_body: bytes) -> bool:
+        return b'"thread"' in request_body
+
+    def find_history_id(self, body: Json) -> str | None:
+        return find_previous_message_id(body)
+
+    def build_error(self, status: int, code: str, message: str) -> Json:
+        return {"type": "error", "error": {"type": error_type(status), "message": message}}
+
+    def error_event(self, error_body: bytes) -> bytes:
+        return b"event: error\n" + super().error_event(error_body)
+
+    def error_as_response(self, status: int, error: Json) -> tuple[int, Json]:
+        if "overloaded" in join_error_codes(error):
+            status = _OVERLOADED_STATUS
+        return status, {"type": "error", "error": error}
 
 
-def _read_content(content: Any) -> tuple[Part, ...]:
-    if content is None or isinstance(content, str):
-        return (TextPart(content),) if content else ()
-    return tuple(map(_read_block, content if isinstance(content, list) else [content]))
+def strip_attribution(system: str) -> str:
+    """Remove Claude Code's attribution line from the start of a system text."""
+    if system.startswith(_ATTRIBUTION):
+        return system.partition("\n")[2]
+    return system
 
 
-def _read_block(value: Any) -> Part:
-    block = obj(value)
-    match kind := block.get("type"):
+def _strip_attribution_blocks(blocks: list[Any]) -> list[Any]:
+    kept = []
+    for block in blocks:
+        text = as_str(as_dict(block).get("text"))
+        if not text.startswith(_ATTRIBUTION):
+            kept.append(block)
+        elif rest := strip_attribution(text):
+            kept.append(block | {"text": rest})
+    return kept
+
+
+def _parse_content(content: Any) -> tuple[Part, ...]:
+    if content is None or content == "":
+        return ()
+    if isinstance(content, str):
+        return (TextPart(content),)
+    return tuple(map(_parse_block, wrap_in_list(content)))
+
+
+def _parse_block(value: Any) -> Part:
+    block = as_dict(value)
+    match block.get("type"):
         case "text":
-            return TextPart(text(block.get("text")))
+            return TextPart(as_str(block.get("text")))
         case "thinking" | "redacted_thinking":
-            return ThinkingPart(text(block.get("thinking")), word(block.get("signature")) or word(block.get("data")))
+            signature = optional_str(block.get("signature")) or optional_str(block.get("data"))
+            return ThinkingPart(as_str(block.get("thinking")), signature)
         case "tool_use":
-            return ToolCallPart(word(block.get("id")), text(block.get("name")), arguments(block.get("input")))
+            arguments = parse_arguments(block.get("input"))
+            return ToolCallPart(optional_str(block.get("id")), as_str(block.get("name")), arguments)
         case "tool_result":
-            parts = _read_content(shallow(block.get("content")))
+            parts = _parse_content(limit_depth(block.get("content")))
             has_failed = block.get("is_error") is True or block.get("status") == "failed"
-            return result_of(block.get("tool_use_id"), parts, is_error=has_failed)
+            return build_tool_result(block.get("tool_use_id"), parts, is_error=has_failed)
         case "image" | "document":
-            source = obj(block.get("source"))
-            if source.get("type") == "text":
-                return TextPart(text(source.get("data")))
-            address = word(source.get("url")) or word(source.get("file_id"))
-            return MediaPart(text(source.get("media_type")) or kind, address, word(source.get("data")))
-    return other(value)
+            return _parse_attachment(block)
+    return build_other_part(value)
 
 
-def _read_reply(document: Json) -> ModelResponse:
-    usage, billing = _read_spending(obj(document.get("usage")))
-    return ModelResponse(
-        id=word(document.get("id")),
-        model=word(document.get("model")),
-        message=Message("assistant", _read_content(document.get("content"))),
-        finish_reason=word(document.get("stop_reason")),
-        usage=usage,
-        billing=billing,
-        error=error_in(document),
+def _parse_attachment(block: Json) -> Part:
+    source = as_dict(block.get("source"))
+    if source.get("type") == "text":
+        return TextPart(as_str(source.get("data")))
+    return MediaPart(
+        media_type=as_str(source.get("media_type")) or block["type"],
+        url=optional_str(source.get("url")) or optional_str(source.get("file_id")),
+        data=optional_str(source.get("data")),
     )
 
 
-def _read_spending(usage: Json) -> tuple[Usage, Billing]:
-    own = _read_usage(usage)
-    iterations = _extra_iterations(usage)
-    # A model that declines before its first token is billed only for some reasons.
-    declined = [one for one in iterations if one.get("type") == "message" and not one.get("output_tokens")]
-    extras = tuple(
-        ExtraUsage(word(one.get("model")), _read_usage(one), _read_units(one))
-        for one in iterations
-        if one not in declined
+def _parse_usage_and_billing(reported: Json) -> tuple[Usage, Billing]:
+    extras = []
+    unpriced: tuple[str, ...] = ()
+    for iteration in _find_uncounted_iterations(reported):
+        # A model that declines before its first token is billed only for some of the reasons to decline.
+        if iteration.get("type") == "message" and not iteration.get("output_tokens"):
+            unpriced = ("an attempt that was declined, which may be billed",)
+        else:
+            model = optional_str(iteration.get("model"))
+            extras.append(ExtraUsage(model, _parse_usage(iteration), _parse_units(iteration)))
+    terms = build_terms(
+        speed=optional_str(reported.get("speed")),
+        inference_geo=optional_str(reported.get("inference_geo")),
+        processing="batch" if reported.get("service_tier") == "batch" else None,
     )
-    billing = Billing(
-        units=_read_units(usage),
-        terms=terms_of(
-            speed=word(usage.get("speed")),
-            inference_geo=word(usage.get("inference_geo")),
-            processing="batch" if usage.get("service_tier") == "batch" else None,
-        ),
-        extras=extras,
-        unpriced=("an attempt that was declined, which may be billed",) if declined else (),
-    )
-    has_both_counts = own.input_tokens is not None and own.output_tokens is not None
-    return sum_of([own, *(extra.usage for extra in extras)]) if has_both_counts else own, billing
+    usage = _parse_usage(reported)
+    if usage.input_tokens is not None and usage.output_tokens is not None:
+        usage = sum_usages([usage, *(extra.usage for extra in extras)])
+    return usage, Billing(_parse_units(reported), terms, tuple(extras), unpriced)
 
 
-def _extra_iterations(usage: Json) -> list[Json]:
-    """The iterations that the outer counts leave out: compactions, advisors, and the attempts before a fallback."""
-    iterations = objects(usage.get("iterations"))[:_MOST_ITERATIONS]
-    fallback = next((one for one in iterations if one.get("type") == "fallback_message"), None)
+def _find_uncounted_iterations(reported: Json) -> list[Json]:
+    """List the iterations that the outer counts leave out: compactions, advisors, and attempts before a fallback."""
+    iterations = as_dicts(reported.get("iterations"))[:_MAX_ITERATIONS]
+    fallback = next((iteration for iteration in iterations if iteration.get("type") == "fallback_message"), None)
 
-    def is_counted_already(iteration: Json) -> bool:
+    def is_counted(iteration: Json) -> bool:
         if iteration.get("type") not in ("message", "fallback_message"):
             return False
-        return not fallback or iteration.get("model") == fallback.get("model")
+        return fallback is None or iteration.get("model") == fallback.get("model")
 
-    return [one for one in iterations if not is_counted_already(one)]
+    return [iteration for iteration in iterations if not is_counted(iteration)]
 
 
-def _read_usage(usage: Json) -> Usage:
-    read, written = count(usage.get("cache_read_input_tokens")), count(usage.get("cache_creation_input_tokens"))
+def _parse_usage(reported: Json) -> Usage:
+    """Anthropic counts cache reads and writes apart from the input, and Playhead counts them as part of it."""
+    cache_reads = first_count(reported.get("cache_read_input_tokens"))
+    cache_writes = first_count(reported.get("cache_creation_input_tokens"))
     return Usage(
-        input_tokens=total(count(usage.get("input_tokens")), read, written),
-        output_tokens=count(usage.get("output_tokens")),
-        cached_tokens=read,
-        cache_write_tokens=written,
-        reasoning_tokens=count(obj(usage.get("output_tokens_details")).get("thinking_tokens")),
+        input_tokens=sum_known(first_count(reported.get("input_tokens")), cache_reads, cache_writes),
+        output_tokens=first_count(reported.get("output_tokens")),
+        cached_tokens=cache_reads,
+        cache_write_tokens=cache_writes,
+        reasoning_tokens=first_count(as_dict(reported.get("output_tokens_details")).get("thinking_tokens")),
     )
 
 
-def _read_units(usage: Json) -> dict[str, int]:
-    return units_of(
-        cache_write_1h_tokens=count(obj(usage.get("cache_creation")).get("ephemeral_1h_input_tokens")),
-        web_searches=count(obj(usage.get("server_tool_use")).get("web_search_requests")),
+def _parse_units(reported: Json) -> dict[str, int]:
+    return build_units(
+        cache_write_1h_tokens=first_count(as_dict(reported.get("cache_creation")).get("ephemeral_1h_input_tokens")),
+        web_searches=first_count(as_dict(reported.get("server_tool_use")).get("web_search_requests")),
     )
 
 
-def _read_stream(events: list[Json]) -> ModelResponse:
-    message: Json = {}
-    usage: Json = {}
-    blocks: dict[int | None, Json] = {}
-    deltas: defaultdict[tuple[int | None, str], list[str]] = defaultdict(list)
-    error, complete = None, False
-    for event in events:
-        index, delta = count(event.get("index")), obj(event.get("delta"))
+class _MessageAssembler:
+    """Builds, from the events of a stream, the document that the same call would have returned unstreamed."""
+
+    def __init__(self) -> None:
+        self.error: Fault | None = None
+        self.is_complete = False
+        self._message: Json = {}
+        self._usage: Json = {}
+        self._blocks: dict[int | None, Json] = {}
+        self._fragments: defaultdict[tuple[int | None, str], list[str]] = defaultdict(list)  # by block and field
+
+    def add(self, event: Json) -> None:
+        index = first_count(event.get("index"))
+        delta = as_dict(event.get("delta"))
         match event.get("type"):
             case "message_start":
-                message |= obj(event.get("message"))
-                usage |= obj(message.get("usage"))
+                self._message |= as_dict(event.get("message"))
+                self._usage |= as_dict(self._message.get("usage"))
             case "content_block_start":
-                blocks[index] = dict(obj(event.get("content_block")))
+                self._blocks[index] = dict(as_dict(event.get("content_block")))
             case "content_block_delta":
                 for name in _DELTA_FIELDS:
-                    if fragment := text(delta.get(name)):
-                        deltas[index, name].append(fragment)
+                    if fragment := as_str(delta.get(name)):
+                        self._fragments[index, name].append(fragment)
             case "message_delta":
-                message |= {name: value for name, value in delta.items() if value is not None}
-                usage = _closing_usage(usage, obj(event.get("usage")))
+                self._message |= {name: value for name, value in delta.items() if value is not None}
+                self._usage = _merge_closing_usage(self._usage, as_dict(event.get("usage")))
             case "message_stop":
-                complete = True
+                self.is_complete = True
             case _:
-                error = error or error_in(event)
-    for (index, name), fragments in deltas.items():
-        block = blocks.setdefault(index, {"type": name})
-        if name == "partial_json":
-            block["input"] = arguments("".join(fragments))
-        else:
-            block[name] = text(block.get(name)) + "".join(fragments)
-    if not message.get("stop_reason") and not complete:
-        usage.pop("output_tokens", None)  # the opening's count is a placeholder, not what was generated
-    content = [*objects(message.get("content")), *blocks.values()]
-    return replace(_read_reply(message | {"content": content, "usage": usage}), error=error, complete=complete)
+                self.error = self.error or parse_error(event)
+
+    def build(self) -> Json:
+        """Return the document. Call this once, after the last event."""
+        for (index, name), fragments in self._fragments.items():
+            block = self._blocks.setdefault(index, {"type": name})
+            if name == "partial_json":
+                block["input"] = parse_arguments("".join(fragments))
+            else:
+                block[name] = as_str(block.get(name)) + "".join(fragments)
+        if not self._message.get("stop_reason") and not self.is_complete:
+            self._usage.pop("output_tokens", None)  # The opening event's count is only a placeholder.
+        content = [*as_dicts(self._message.get("content")), *self._blocks.values()]
+        return self._message | {"content": content, "usage": self._usage}
 
 
-def _closing_usage(opening: Json, closing: Json) -> Json:
-    """A closing 0 is no count, unless the event has moved the input's tokens to the cache."""
-    usage = updated_usage(opening, closing)
-    before, now = _read_usage(opening), _read_usage(closing)
-    was_uncached = not (before.cached_tokens or before.cache_write_tokens)
-    if closing.get("input_tokens") == 0 and was_uncached and (now.input_tokens or 0) >= (before.input_tokens or 0):
-        usage["input_tokens"] = 0
-    return usage
+def _merge_closing_usage(opening: Json, closing: Json) -> Json:
+    """Merge a stream's last usage into its first.
+
+    A closing input count of 0 usually means "not reported". It is real if the event moves those tokens to the cache.
+    """
+    merged = merge_usage(opening, closing)
+    before = _parse_usage(opening)
+    after = _parse_usage(closing)
+    was_cached = before.cached_tokens or before.cache_write_tokens
+    accounts_for_input = (after.input_tokens or 0) >= (before.input_tokens or 0)
+    if closing.get("input_tokens") == 0 and not was_cached and accounts_for_input:
+        merged["input_tokens"] = 0
+    return merged
 
 
-def _has_token(event: Json) -> bool:
-    delta, block = obj(event.get("delta")), obj(event.get("content_block"))
-    return any(delta.get(name) for name in _DELTA_FIELDS) or bool(block.get("name") or block.get("text"))
-
-
-DIALECT = Dialect(
-    fields={"system": _read_system, "messages": _read_message, "tools": _read_tool},
-    answer_field="content",
-    read_reply=_read_reply,
-    read_stream=_read_stream,
-    has_token=_has_token,
-    terminal=re.compile(rb'"message_stop"'),
-)
+ATTRIBUTION = "x-anthropic-billing-header:"  # TEMP-OLD: use Provider.without_volatile_fields
+after_attribution = strip_attribution  # TEMP-ALIAS

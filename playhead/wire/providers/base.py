@@ -1,152 +1,238 @@
-"""What translation passes around: a request and a reply in neutral terms, and what was changed on the way.
+"""The interface between Playhead and one model API."""
 
-What a reader of one API provides, and what it returns.
-"""
-
+import functools
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar
+from urllib.parse import urlsplit
 
-from msgspec import Struct, field
+from playhead.schemas import jsontext
+from playhead.schemas.apis import Api
+from playhead.schemas.exchange import Headers, Request
+from playhead.schemas.messages import Message, Tool
+from playhead.wire import options, paths, streams
+from playhead.wire.neutral import ModelResponse as ModelResponse  # TEMP-ALIAS
+from playhead.wire.neutral import OutgoingResponse as OutgoingResponse  # TEMP-ALIAS
+from playhead.wire.neutral import Prompt as Prompt  # TEMP-ALIAS
+from playhead.wire.neutral import RequestChange as RequestChange  # TEMP-ALIAS
+from playhead.wire.neutral import RequestChanges as RequestChanges  # TEMP-ALIAS
+from playhead.wire.values import Json, optional_str, wrap_in_list
 
-from playhead.schemas.exchange import Fault
-from playhead.schemas.messages import Message, RefusalPart, Tool
-from playhead.schemas.runs import Usage
-from playhead.wire.billing import Billing
-from playhead.wire.finish_reasons import Finish, finish_of
-from playhead.wire.values import Json
+if TYPE_CHECKING:
+    from playhead.wire.translation.base import Translation
 
-ItemReader = Callable[[Any], Sequence[Message | Tool]]
+ItemParser = Callable[[Any], Sequence[Message | Tool]]
+"""Parses one element of a prompt field, such as one message or one tool definition. It accepts any JSON value."""
 
 
-class Prompt(Struct, frozen=True):
-    """A request, read. System text is a message too, and comes first."""
+class Provider(ABC):
+    """Everything that Playhead knows about one model API. No code outside this folder tests an API's name.
 
-    model: str | None = None
-    messages: tuple[Message, ...] = ()
-    tools: tuple[Tool, ...] = ()
-    continues: str | None = None  # the id of a reply whose history the provider keeps
-    conversation: str | None = None
-    user: str | None = None  # the end user, where the request names one
-    most_output: int | None = None  # tokens
-    needs_a_tool: bool = False  # the model may not reply in words alone
-    forces_a_tool: bool = False  # the model has no choice but to call one particular tool
-    hidden_tools: bool = False  # the provider may know of tools that the request does not list
-    by_piece: dict[bytes, Sequence[Message | Tool]] = field(default_factory=dict)
+    A subclass must set `name`, `path_suffixes`, `prompt_fields` and `output_field`, and implement `parse_response`,
+    `parse_stream` and `has_output`. That is enough to record, analyse and replay its calls. All other members have
+    defaults that suit an API in OpenAI's style.
+    """
+
+    name: ClassVar[Api]
+    """The name that settings use and that steps store."""
+    upstream: ClassVar[str | None] = None
+    """The built-in upstream that belongs to the API's maker."""
+    is_embedding: ClassVar[bool] = False
+    """Whether it returns vectors. Such calls have no output tokens, and are not turns of a conversation."""
+
+    # Recognising and addressing calls
+
+    path_suffixes: ClassVar[tuple[str, ...]]
+    """How the paths of its calls end. The first is used when a call goes to another upstream."""
+    key_header: ClassVar[str] = "authorization"
+    """The header for the API key. In `authorization`, the key follows `Bearer`."""
+    default_headers: ClassVar[Headers] = ()
+    """The headers that every request must have."""
+    protocol_headers: ClassVar[tuple[str, ...]] = ()
+    """The headers that change how the provider reads a body, and so belong with it."""
+    has_model_in_body: ClassVar[bool] = True
+
+    def matches(self, request: Request, path: str) -> bool:
+        """Whether a POST request is a call of this API. `path` is its `paths.bare_path`."""
+        return path.endswith(self.path_suffixes)
+
+    def model_in_path(self, request: Request) -> str | None:
+        return paths.model_in_path(request)
+
+    def retarget_path(self, path: str, model: str, other_base_url: str | None) -> str:
+        """Address a path to another model.
+
+        `other_base_url` is set if the call goes to an upstream that the caller did not name. The prefixes of the
+        caller's path mean nothing there, so the path is built anew.
+        """
+        if other_base_url is None:
+            return paths.replace_model(path, model)
+        endpoint, _, query = path.partition("?")
+        base_path = urlsplit(other_base_url).path.rstrip("/")
+        return paths.add_portable_query(self.build_endpoint(base_path, endpoint, model), query)
+
+    def build_endpoint(self, base_path: str, original: str, model: str) -> str:
+        """Build the path to append to a base URL that ends in `base_path`. `original` is the caller's path."""
+        if base_path:
+            return self.path_suffixes[0]
+        return paths.version_prefix(original) + self.path_suffixes[0]
+
+    # Reading requests
+
+    prompt_fields: ClassVar[Mapping[str, ItemParser]]
+    """The top-level fields that hold messages or tools, each with its parser. System text comes first."""
+    option_fields: ClassVar[frozenset[str]] = options.PROMPT_OPTION_FIELDS
+    """The other top-level fields that `build_prompt` is given."""
+    flags_tool_errors: ClassVar[bool] = False
+    """Whether a tool result has a field that marks it as an error."""
+    credential_marker: ClassVar[bytes | None] = None
+    """Bytes that a body has if it may hold credentials for other services. Bodies without them are not searched."""
+
+    def parse_field(self, name: str, value: Any) -> list[Message | Tool]:
+        """Parse the value of a prompt field, which may be one item or a list of them."""
+        return parse_items(self.prompt_fields[name], value)
+
+    def build_prompt(
+        self, request: Request, fields: Json, messages: tuple[Message, ...], tools: tuple[Tool, ...]
+    ) -> Prompt:
+        """Combine a request's parsed messages and tools with its `option_fields`."""
+        return Prompt(
+            model=optional_str(fields.get("model")) or self.model_in_path(request),
+            messages=messages,
+            tools=tools,
+            continues=optional_str(fields.get("previous_response_id")) or options.find_previous_message_id(fields),
+            conversation=options.find_conversation_id(fields),
+            user=options.find_end_user(fields),
+            max_output_tokens=options.find_output_limit(fields),
+            needs_a_tool=options.requires_tool_call(fields),
+            forces_a_tool=options.forces_one_tool(fields, len(tools)),
+            hidden_tools=options.has_hidden_tools(fields),
+        )
+
+    def without_volatile_fields(self, body: Json) -> Json:
+        """Remove whatever clients change on every request, so that a replay can match it. `body` may be modified."""
+        return body
+
+    # Reading responses
+
+    output_field: ClassVar[str]
+    """A response that has no output and lacks this field is not a response of this API."""
+    terminal_pattern: ClassVar[re.Pattern[bytes] | None] = None
+    """Marks the event after which a client may stop reading a stream."""
+
+    @abstractmethod
+    def parse_response(self, document: Json) -> ModelResponse:
+        """Parse a response that was not streamed."""
+
+    @abstractmethod
+    def parse_stream(self, events: list[Json]) -> ModelResponse:
+        """Assemble a response from the events of a stream, which may have been cut anywhere."""
+
+    @abstractmethod
+    def has_output(self, event: Json) -> bool:
+        """Whether a stream event carries output. The first that does gives the time to the first token."""
+
+    def is_stream(self, body: bytes) -> bool:
+        return streams.is_stream(body)
+
+    def iter_events(self, body: bytes) -> Iterator[streams.JsonEvent]:
+        """Split a stream into events. The default reads server-sent events and JSON arrays."""
+        return streams.iter_json_events(body)
+
+    # Usage, prices and telemetry
+
+    price_list_id: ClassVar[str] = "openai"
+    """The maker's id in genai-prices. Its prices apply if the upstream's host has none of its own."""
+    has_explicit_cache: ClassVar[bool] = False
+    """Whether it caches only what a request asks it to, and reports how much that was."""
+    streams_usage_on_request: ClassVar[bool] = False
+    """Whether a stream reports its usage only if the request asks for that."""
+    otel_operation: ClassVar[str] = "chat"
+    """OpenTelemetry's `gen_ai.operation.name`."""
+    otel_api_type: ClassVar[str | None] = None
+    """OpenTelemetry's `openai.api.type`."""
+
+    def omits_stream_usage(self, body: Json) -> bool:
+        """Whether a request asks for a stream that will not report its usage."""
+        return False
+
+    def with_stream_usage(self, body: Json) -> Json:
+        """Copy a request, and make it ask for the usage of its stream."""
+        return body
+
+    def request_stream_usage(self, body: bytes) -> bytes | None:
+        """Like `with_stream_usage`, but keep the other bytes if possible. Returns None if no change is needed."""
+        return None
+
+    # History that the provider keeps
+
+    keeps_history: ClassVar[bool] = False
+    """Whether a request can name an earlier response in place of repeating the history."""
+    stores_every_response: ClassVar[bool] = False
+    """Whether the provider keeps a response without being asked to."""
+    continuation_field: ClassVar[str] = "previous_response_id"
+    """The field that names the earlier response, for messages to the user."""
+    inherited_fields: ClassVar[tuple[str, ...]] = ()
+    """The fields that the provider keeps along with the history."""
+
+    def may_store_response(self, request_body: bytes) -> bool:
+        """Whether a later request may be able to continue from the response to this one."""
+        return self.stores_every_response
+
+    def find_history_id(self, body: Json) -> str | None:
+        """Return the id of the response or conversation that a request continues."""
+        return None
+
+    def describe_unrecorded_context(self, body: Json) -> str | None:
+        """Describe any context that the request relies on and that no recording can hold."""
+        return None
+
+    # Writing errors
+
+    def error_body(self, status: int, code: str, message: str) -> bytes:
+        """Write an error of Playhead's own in the shape that this API's SDKs show to their users."""
+        return jsontext.dumps(self.build_error(status, code, f"playhead: {message}"))
+
+    def build_error(self, status: int, code: str, message: str) -> Json:
+        return {"error": {"message": message, "type": error_type(status), "param": None, "code": code}}
+
+    def error_event(self, error_body: bytes) -> bytes:
+        """Wrap an `error_body` in the event with which this API's streams fail."""
+        return b"data: %b\n\n" % error_body
+
+    def error_as_response(self, status: int, error: Json) -> tuple[int, Json]:
+        """Return the status and body that a stream's error would have had, if it had come before the stream began."""
+        return status, {"error": error}
+
+    # Writing requests and responses
+
+    translation_class: ClassVar["type[Translation] | None"] = None
+    """Without one, its calls can be replayed, but not edited or sent to another model."""
+
+    @functools.cached_property
+    def translation(self) -> "Translation | None":
+        if self.translation_class is None:
+            return None
+        return self.translation_class(self)
 
     @property
-    def task(self) -> str | None:
-        """The first user message."""
-        texts = (message.text for message in self.messages if message.role == "user")
-        return next((text for text in texts if text.strip()), None)
-
-
-class ModelResponse(Struct, frozen=True):
-    id: str | None = None
-    model: str | None = None
-    message: Message = Message("assistant", ())
-    finish_reason: str | None = None
-    unfinished_because: str | None = None  # where the finish reason says only that it is incomplete
-    usage: Usage = Usage()
-    billing: Billing = Billing()
-    conversation: str | None = None
-    error: Fault | None = None
-    streamed: bool = False
-    in_background: bool = False  # the client may fetch it again by its id
-    complete: bool = True  # false for a stream that lacks its terminal event
+    def terminal(self) -> re.Pattern[bytes] | None:  # TEMP-ALIAS
+        return self.terminal_pattern
 
     @property
-    def ending(self) -> str:
-        return self.unfinished_because or self.finish_reason or ""
-
-    @property
-    def finish(self) -> Finish:
-        return finish_of(self.ending)
+    def fields(self) -> Mapping[str, ItemParser]:  # TEMP-ALIAS
+        return self.prompt_fields
 
 
-@dataclass(frozen=True, kw_only=True)
-class Dialect:
-    fields: Mapping[str, ItemReader]  # a reader for each value, or list element, of the request's prompt fields
-    answer_field: str  # a reply that lacks it is not a reply of this API
-    read_reply: Callable[[Json], ModelResponse]
-    read_stream: Callable[[list[Json]], ModelResponse]
-    has_token: Callable[[Json], bool]  # whether a stream's event carries output
-    terminal: re.Pattern[bytes] | None  # marks the event after which a client may stop reading
+def parse_items(parse_item: ItemParser, value: Any) -> list[Message | Tool]:
+    """Apply a parser to one item, or to each item of a list."""
+    items: list[Message | Tool] = []
+    for element in wrap_in_list(value):
+        items.extend(parse_item(element))
+    return items
 
 
-Choice = Literal["auto", "none", "required"]
-Ending = Literal["stop", "calls", "length", "filter", "failed"]
-
-
-class RequestChange(Struct, frozen=True):
-    kind: Literal["adapted", "dropped"]
-    what: str
-
-
-class RequestChanges:
-    """Each is listed once, however often it is made."""
-
-    def __init__(self) -> None:
-        self._made: dict[RequestChange, None] = {}
-
-    def __iter__(self) -> Iterator[RequestChange]:
-        return iter(self._made)
-
-    def adapted(self, what: str) -> None:
-        self._made[RequestChange("adapted", what)] = None
-
-    def dropped(self, what: str) -> None:
-        self._made[RequestChange("dropped", what)] = None
-
-
-class JsonFormat(Struct, frozen=True):
-    """Without a schema, any JSON object will do."""
-
-    schema: Json | None = None
-    name: str = "response"
-    strict: bool = False
-
-
-class ModelRequest(Struct, frozen=True, kw_only=True):
-    messages: tuple[Message, ...] = ()
-    tools: tuple[Tool, ...] = ()
-    strict_tools: frozenset[str] = frozenset()
-    choice: Choice | None = None
-    forced: str | None = None  # the tool that must be called
-    forced_namespace: str | None = None
-    parallel: bool | None = None
-    format: JsonFormat | None = None
-    parameters: dict[str, Any] = field(default_factory=dict)  # under the names of `parameters.py`
-    streams: bool = False
-    wants_thinking: bool = True
-
-
-class OutgoingResponse(Struct, frozen=True):
-    """A reply that is ready to be written: `reply` has an id, and so has each of its calls."""
-
-    reply: ModelResponse
-    ending: Ending
-    created: int = 0
-    text_tools: frozenset[str] = frozenset()
-
-    def reason_in(self, reasons: Mapping[str, str]) -> str:
-        """Its finish reason in an API's words. If that API has none for a failure, it keeps its own."""
-        return reasons.get(self.ending) or self.reply.ending
-
-    @property
-    def refuses(self) -> bool:
-        return any(isinstance(part, RefusalPart) for part in self.reply.message.parts)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Writer:
-    history_field: str
-    items: Callable[[Sequence[Message], RequestChanges], list[Json]]  # elements of that field
-    request: Callable[[ModelRequest, RequestChanges], Json]  # without the model and the parameters
-    reply: Callable[[OutgoingResponse], Json]
-    events: Callable[[OutgoingResponse], Iterator[Json]]
-
-
-def present(**fields: Any) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}
+def error_type(status: int) -> str:
+    """Name the kind of an error as OpenAI and Anthropic do."""
+    return "api_error" if status >= 500 else "invalid_request_error"

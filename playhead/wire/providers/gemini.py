@@ -1,11 +1,11 @@
-"""Gemini's generateContent, on Google's own API and on Vertex AI. Requests may use camelCase or snake_case.
+"""Reads Gemini's generateContent, on Google's own API and on Vertex AI.
 
-Joins a Gemini call whose arguments are streamed in pieces, as `partialArgs`.
+Requests may spell their fields in camelCase or in snake_case.
 """
 
 import itertools
 import re
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
@@ -21,262 +21,357 @@ from playhead.schemas.messages import (
     ToolResultPart,
 )
 from playhead.schemas.runs import Usage
-from playhead.wire.billing import Billing, terms_of, units_of, updated_usage
-from playhead.wire.errors import error_in
-from playhead.wire.providers.base import Dialect, ModelResponse
-from playhead.wire.values import Json, arguments, as_text, count, items, obj, objects, other, shallow, text, total, word
-
-_PATH_STEP = re.compile(r"""\.([^.\[]+)|\[(\d{1,9})\]|\[(['"])(.*?)\3\]""")
-_DEEPEST_PATH = 100
-
-
-def with_whole_calls(parts: list[Json]) -> list[Json]:
-    """Only the first piece of a call has its name, and each but the last says `willContinue`."""
-    joined: list[Json] = []
-    pieces: list[Json] = []
-    for part in parts:
-        call = part.get("functionCall")
-        if pieces and isinstance(call, dict) and not call.get("name"):
-            pieces.append(part)
-            continue
-        if pieces:
-            joined.append(_whole_call(pieces))
-            pieces = []
-        if obj(call).get("willContinue") or obj(call).get("partialArgs"):
-            pieces = [part]
-        else:
-            joined.append(part)
-    return [*joined, _whole_call(pieces)] if pieces else joined
-
-
-def _whole_call(pieces: list[Json]) -> Json:
-    values: dict[str, list[Json]] = {}  # by their path; a string may come in several fragments
-    part: Json = {}
-    for piece in pieces:
-        part = piece | part
-        for fragment in objects(piece["functionCall"].get("partialArgs")):
-            values.setdefault(text(fragment.get("jsonPath")), []).append(fragment)
-    first = pieces[0]["functionCall"]
-    arguments = dict(obj(first.get("args")))
-    for path, fragments in values.items():
-        _put(arguments, _steps_of(path), _value_of(fragments))
-    return part | {"functionCall": {"id": first.get("id"), "name": first.get("name"), "args": arguments}}
-
-
-def _value_of(fragments: list[Json]) -> Any:
-    if any("stringValue" in fragment for fragment in fragments):
-        return "".join(text(fragment.get("stringValue")) for fragment in fragments)
-    return fragments[-1].get("numberValue", fragments[-1].get("boolValue"))
-
-
-def _steps_of(path: str) -> list[str | int]:
-    found = _PATH_STEP.findall(path)[:_DEEPEST_PATH]
-    return [int(index) if index else name or quoted for name, index, _, quoted in found]
-
-
-def _put(container: Any, steps: list[str | int], value: Any) -> None:
-    """Makes the objects and lists on the way. A path that does not fit what is there already is dropped."""
-    if not steps:
-        return
-    step, *rest = steps
-    new = value
-    if rest:
-        new = [] if isinstance(rest[0], int) else {}
-    if isinstance(container, dict) and isinstance(step, str):
-        _put(container.setdefault(step, new), rest, value)
-    elif isinstance(container, list) and isinstance(step, int):
-        if step >= len(container):
-            container.append(new)
-        _put(container[min(step, len(container) - 1)], rest, value)
-
-
-# Clients that ask for `enum-encoding=int` get the reason as a number.
-_FINISH_REASONS = (
-    *("FINISH_REASON_UNSPECIFIED", "STOP", "MAX_TOKENS", "SAFETY", "RECITATION", "OTHER"),
-    *("BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MALFORMED_FUNCTION_CALL"),
+from playhead.wire.billing import Billing, build_terms, build_units, merge_usage
+from playhead.wire.errors import parse_error
+from playhead.wire.neutral import ModelResponse
+from playhead.wire.options import find_cached_content
+from playhead.wire.paths import google_model_suffix, version_prefix
+from playhead.wire.providers.base import ItemParser, Provider
+from playhead.wire.providers.gemini_translation import GeminiTranslation
+from playhead.wire.values import (
+    Json,
+    as_dict,
+    as_dicts,
+    as_list,
+    as_str,
+    build_other_part,
+    camel_case_keys,
+    first_count,
+    limit_depth,
+    optional_str,
+    parse_arguments,
+    sum_known,
+    to_text,
 )
+
 _ROLES: dict[str, Role] = {"model": "assistant", "system": "system"}
+_UNSPECIFIED_REASON = "FINISH_REASON_UNSPECIFIED"
+# Clients that ask for `enum-encoding=int` get the finish reason as a number.
+_FINISH_REASONS = {
+    0: _UNSPECIFIED_REASON,
+    1: "STOP",
+    2: "MAX_TOKENS",
+    3: "SAFETY",
+    4: "RECITATION",
+    5: "OTHER",
+    6: "BLOCKLIST",
+    7: "PROHIBITED_CONTENT",
+    8: "SPII",
+    9: "MALFORMED_FUNCTION_CALL",
+}
+_ERROR_STATUSES = {
+    401: "UNAUTHENTICATED",
+    403: "PERMISSION_DENIED",
+    404: "NOT_FOUND",
+    429: "RESOURCE_EXHAUSTED",
+    502: "UNAVAILABLE",
+    503: "UNAVAILABLE",
+    504: "DEADLINE_EXCEEDED",
+}
 _VERTEX_TIERS = {"ON_DEMAND_FLEX": "flex", "ON_DEMAND_PRIORITY": "priority", "ON_DEMAND_OFFPEAK": "offpeak"}
 _MODALITIES = {"audio": ("AUDIO",), "image": ("IMAGE", "DOCUMENT"), "video": ("VIDEO",)}
+_VERSIONED_BASE = re.compile(r"/v\d\w*$|/publishers/google$")
+_JSON_PATH_STEP = re.compile(r"""\.([^.\[]+)|\[(\d{1,9})\]|\[(['"])(.*?)\3\]""")
+_MAX_JSON_PATH_STEPS = 100
 
 
-def camel(value: Any) -> Json:
-    """An object with its keys in camelCase, and without nulls. Only the outer keys: those further in are the user's."""
-    return {
-        re.sub(r"_([a-z])", lambda found: found[1].upper(), key) if "_" in key else key: item
-        for key, item in obj(value).items()
-        if item is not None
+def _parse_system(value: Any) -> list[Message]:
+    if not value:
+        return []
+    return [Message("system", _parse_parts(value))]
+
+
+def _parse_content(value: Any) -> list[Message]:
+    if not value:
+        return []
+    role = _ROLES.get(as_str(as_dict(value).get("role")), "user")
+    return [Message(role, _parse_parts(value))]
+
+
+def _parse_tool(value: Any) -> list[Tool]:
+    """Parse one entry of `tools`. Each of its keys other than `functionDeclarations` is a built-in tool."""
+    entry = camel_case_keys(value)
+    tools = []
+    for function in map(camel_case_keys, as_dicts(entry.pop("functionDeclarations", None))):
+        schema = function.get("parameters") or function.get("parametersJsonSchema")
+        tools.append(Tool(as_str(function.get("name")), as_str(function.get("description")), limit_depth(schema)))
+    tools.extend(Tool(name, kind="built_in") for name in entry)
+    return tools
+
+
+class GeminiProvider(Provider):
+    """Gemini's generateContent and streamGenerateContent."""
+
+    name = "gemini"
+    upstream = "gemini"
+    path_suffixes = (":generateContent", ":streamGenerateContent")
+    key_header = "x-goog-api-key"
+    has_model_in_body = False
+    prompt_fields: ClassVar[dict[str, ItemParser]] = {
+        "systemInstruction": _parse_system,
+        "system_instruction": _parse_system,
+        "contents": _parse_content,
+        "tools": _parse_tool,
     }
+    flags_tool_errors = True
+    output_field = "usageMetadata"
+    terminal_pattern = re.compile(rb'"finishReason" ?: ?(?:"(?!FIN)[A-Z_]{3}|[1-9])')
+    price_list_id = "google"
+    otel_operation = "generate_content"
+    translation_class = GeminiTranslation
 
+    def build_endpoint(self, base_path: str, original: str, model: str) -> str:
+        suffix = google_model_suffix(original, model)
+        if _VERSIONED_BASE.search(base_path):
+            return suffix
+        version = version_prefix(original)
+        if not version or "/projects/" in original:  # Vertex AI numbers its versions differently.
+            version = "/v1beta"
+        return version + suffix
 
-def generation_config(request: Json) -> Json:
-    return camel(camel(request).get("generationConfig"))
-
-
-def calling_config(request: Json) -> Json:
-    return camel(camel(camel(request).get("toolConfig")).get("functionCallingConfig"))
-
-
-def _read_system(value: Any) -> list[Message]:
-    return [Message("system", _read_parts(value))] if value else []
-
-
-def _read_content(value: Any) -> list[Message]:
-    return [Message(_ROLES.get(text(obj(value).get("role")), "user"), _read_parts(value))] if value else []
-
-
-def _read_tool(value: Any) -> list[Tool]:
-    tool = camel(value)
-    declared = [
-        Tool(
-            text(function.get("name")),
-            text(function.get("description")),
-            shallow(function.get("parameters") or function.get("parametersJsonSchema")),
+    def parse_response(self, document: Json) -> ModelResponse:
+        finish_reason = _parse_finish_reason(document)
+        return ModelResponse(
+            id=optional_str(document.get("responseId")),
+            model=optional_str(document.get("modelVersion")),
+            message=Message("assistant", _parse_output(document)),
+            finish_reason=finish_reason,
+            usage=_parse_usage(as_dict(document.get("usageMetadata")), is_finished=finish_reason is not None),
+            billing=_parse_billing(document),
+            error=parse_error(document),
         )
-        for function in map(camel, objects(tool.pop("functionDeclarations", None)))
-    ]
-    return [*declared, *(Tool(name, kind="built_in") for name in tool)]
 
+    def parse_stream(self, events: list[Json]) -> ModelResponse:
+        document: Json = {}
+        usage: Json = {}
+        grounding: Json = {}
+        parts: list[Json] = []
+        finish_reason = None
+        for event in events:
+            candidate = _first_candidate(event)
+            document |= {name: event[name] for name in ("responseId", "modelVersion", "error") if event.get(name)}
+            usage = merge_usage(usage, as_dict(event.get("usageMetadata")))
+            grounding = merge_usage(grounding, as_dict(candidate.get("groundingMetadata")))
+            parts += _raw_parts(candidate.get("content"))
+            finish_reason = _parse_finish_reason(event) or finish_reason
+        candidate = {"content": {"parts": parts}, "finishReason": finish_reason, "groundingMetadata": grounding}
+        response = self.parse_response(document | {"usageMetadata": usage, "candidates": [candidate]})
+        message = Message("assistant", _join_text_fragments(response.message.parts))
+        return replace(response, message=message, complete=finish_reason is not None)
 
-def _read_parts(content: Any) -> tuple[Part, ...]:
-    if isinstance(content, str):
-        return (TextPart(content),)
-    return tuple(map(_read_part, with_whole_calls(_parts_in(content))))
+    def has_output(self, event: Json) -> bool:
+        return any(part != TextPart("") for part in _parse_output(event))
 
-
-def _parts_in(content: Any) -> list[Json]:
-    parts = obj(content).get("parts")
-    return [parts] if isinstance(parts, dict) else objects(parts)
-
-
-def _read_part(value: Json) -> Part:
-    part = camel(value)
-    signature = word(part.get("thoughtSignature"))
-    if call := obj(part.get("functionCall")):
-        return ToolCallPart(word(call.get("id")), text(call.get("name")), arguments(call.get("args")), signature)
-    if result := obj(part.get("functionResponse")):
-        response = result.get("response")
-        attached = tuple(media for inner in objects(result.get("parts")) if (media := _read_media(camel(inner))))
-        failed = bool(obj(response).get("error"))
-        return ToolResultPart(word(result.get("id")), as_text(response), word(result.get("name")), failed, attached)
-    if media := _read_media(part):
-        return media
-    if "text" not in part:
-        return other(part)
-    if part.get("thought") or (signature and not part["text"]):
-        return ThinkingPart(text(part["text"]), signature)
-    return TextPart(text(part["text"]))
-
-
-def _read_media(part: Json) -> MediaPart | None:
-    if not (file := camel(part.get("inlineData") or part.get("fileData"))):
+    def describe_unrecorded_context(self, body: Json) -> str | None:
+        if find_cached_content(body):
+            return "its cachedContent is held by Gemini, and is not in the recording"
         return None
-    return MediaPart(text(file.get("mimeType")) or "file", word(file.get("fileUri")), word(file.get("data")))
+
+    def build_error(self, status: int, code: str, message: str) -> Json:
+        status_name = _ERROR_STATUSES.get(status, "INVALID_ARGUMENT")
+        return {"error": {"code": status, "message": message, "status": status_name}}
 
 
 def _first_candidate(document: Json) -> Json:
-    return next((candidate for candidate in objects(document.get("candidates")) if not candidate.get("index")), {})
+    return next((candidate for candidate in as_dicts(document.get("candidates")) if not candidate.get("index")), {})
 
 
-def _finish_reason(document: Json) -> str | None:
-    reason = _first_candidate(document).get("finishReason")
-    if isinstance(reason, int):
-        reason = _FINISH_REASONS[reason] if 0 <= reason < len(_FINISH_REASONS) else str(reason)
-    reason = None if reason == _FINISH_REASONS[0] else reason
-    return word(reason) or word(as_text(obj(document.get("promptFeedback")).get("blockReason")))
+def _parse_output(document: Json) -> tuple[Part, ...]:
+    return _parse_parts(as_dict(_first_candidate(document).get("content")))
 
 
-def _tokens_of(modality: str, *details: Any) -> int | None:
-    found = (one for listed in details for one in objects(listed) if one.get("modality") in _MODALITIES[modality])
-    return total(*(count(one.get("tokenCount")) for one in found))
+def _parse_parts(content: Any) -> tuple[Part, ...]:
+    if isinstance(content, str):
+        return (TextPart(content),)
+    return tuple(map(_parse_part, _join_partial_calls(_raw_parts(content))))
 
 
-def _read_billing(document: Json) -> Billing:
-    usage = obj(document.get("usageMetadata"))
-    grounding = obj(_first_candidate(document).get("groundingMetadata"))
-    searches = len(set(filter(None, map(text, items(grounding.get("webSearchQueries"))))))
-    if re.search(r"gemini-[12]\.", text(document.get("modelVersion"))):  # these pay once for a grounded prompt
-        searches = min(searches, 1)
-    has_maps = any("maps" in chunk for chunk in objects(grounding.get("groundingChunks")))
-    unpriced = ("grounding on images or maps",) if has_maps or grounding.get("imageSearchQueries") else ()
-    counts: dict[str, int | None] = {"web_searches": searches}
-    for modality in _MODALITIES:
-        sent = usage.get("promptTokensDetails"), usage.get("toolUsePromptTokensDetails")
-        counts[f"input_{modality}_tokens"] = _tokens_of(modality, *sent)
-        counts[f"cache_{modality}_read_tokens"] = _tokens_of(modality, usage.get("cacheTokensDetails"))
-        counts[f"output_{modality}_tokens"] = _tokens_of(modality, usage.get("candidatesTokensDetails"))
-    tier = _VERTEX_TIERS.get(text(usage.get("trafficType"))) or text(usage.get("serviceTier"))
-    terms = terms_of(service_tier=tier.lower().removeprefix("service_tier_"))
-    return Billing(units_of(**counts), terms, unpriced=unpriced)
+def _raw_parts(content: Any) -> list[Json]:
+    parts = as_dict(content).get("parts")
+    if isinstance(parts, dict):
+        return [parts]
+    return as_dicts(parts)
 
 
-def _read_reply(document: Json) -> ModelResponse:
-    usage = obj(document.get("usageMetadata"))
-    sent, thoughts = count(usage.get("promptTokenCount")), count(usage.get("thoughtsTokenCount"))
-    made = total(count(usage.get("candidatesTokenCount")), thoughts)
-    reason = _finish_reason(document)
-    return ModelResponse(
-        id=word(document.get("responseId")),
-        model=word(document.get("modelVersion")),
-        message=Message("assistant", _read_parts(obj(_first_candidate(document).get("content")))),
-        finish_reason=reason,
-        usage=Usage(
-            input_tokens=total(sent, count(usage.get("toolUsePromptTokenCount"))),
-            output_tokens=0 if made is None and sent is not None and reason else made,  # Gemini leaves zeros out
-            cached_tokens=count(usage.get("cachedContentTokenCount")),
-            reasoning_tokens=thoughts,
-        ),
-        billing=_read_billing(document),
-        error=error_in(document),
+def _parse_part(value: Json) -> Part:
+    part = camel_case_keys(value)
+    signature = optional_str(part.get("thoughtSignature"))
+    if call := as_dict(part.get("functionCall")):
+        arguments = parse_arguments(call.get("args"))
+        return ToolCallPart(optional_str(call.get("id")), as_str(call.get("name")), arguments, signature)
+    if result := as_dict(part.get("functionResponse")):
+        return _parse_function_response(result)
+    if media := _parse_media(part):
+        return media
+    if "text" not in part:
+        return build_other_part(part)
+    is_bare_signature = signature is not None and not part["text"]
+    if part.get("thought") or is_bare_signature:
+        return ThinkingPart(as_str(part["text"]), signature)
+    return TextPart(as_str(part["text"]))
+
+
+def _parse_function_response(result: Json) -> ToolResultPart:
+    response = result.get("response")
+    attachments = (_parse_media(camel_case_keys(part)) for part in as_dicts(result.get("parts")))
+    return ToolResultPart(
+        call_id=optional_str(result.get("id")),
+        text=to_text(response),
+        name=optional_str(result.get("name")),
+        is_error=bool(as_dict(response).get("error")),
+        media=tuple(filter(None, attachments)),
     )
 
 
-def _read_stream(chunks: list[Json]) -> ModelResponse:
-    head: Json = {}
-    usage: Json = {}
-    parts: list[Json] = []
-    grounding: Json = {}
-    reason = None
-    for chunk in chunks:
-        candidate = _first_candidate(chunk)
-        head |= {name: chunk[name] for name in ("responseId", "modelVersion", "error") if chunk.get(name)}
-        usage = updated_usage(usage, obj(chunk.get("usageMetadata")))
-        parts += _parts_in(candidate.get("content"))
-        grounding = updated_usage(grounding, obj(candidate.get("groundingMetadata")))
-        reason = _finish_reason(chunk) or reason
-    whole = {"content": {"parts": parts}, "finishReason": reason, "groundingMetadata": grounding}
-    reply = _read_reply(head | {"usageMetadata": usage, "candidates": [whole]})
-    return replace(reply, message=Message("assistant", _joined(reply.message.parts)), complete=reason is not None)
+def _parse_media(part: Json) -> MediaPart | None:
+    file = camel_case_keys(part.get("inlineData") or part.get("fileData"))
+    if not file:
+        return None
+    media_type = as_str(file.get("mimeType")) or "file"
+    return MediaPart(media_type, optional_str(file.get("fileUri")), optional_str(file.get("data")))
 
 
-def _joined(parts: tuple[Part, ...]) -> tuple[Part, ...]:
+def _join_text_fragments(parts: tuple[Part, ...]) -> tuple[Part, ...]:
+    """Join each run of streamed text, and each run of thinking, into one part."""
     joined: list[Part] = []
     for kind, group in itertools.groupby(parts, type):
-        same = list(group)
-        words = "".join(getattr(part, "text", "") for part in same)
+        run: list[Any] = list(group)
         if kind is TextPart:
-            joined.append(TextPart(words))
+            joined.append(TextPart("".join(part.text for part in run)))
         elif kind is ThinkingPart:
-            joined.append(ThinkingPart(words, next(filter(None, (getattr(p, "signature", None) for p in same)), None)))
+            signature = next((part.signature for part in run if part.signature), None)
+            joined.append(ThinkingPart("".join(part.text for part in run), signature))
         else:
-            joined += same
+            joined += run
     return tuple(joined)
 
 
-def _has_token(chunk: Json) -> bool:
-    return any(part != TextPart("") for part in _read_parts(obj(_first_candidate(chunk).get("content"))))
+def _parse_finish_reason(document: Json) -> str | None:
+    """Return the candidate's finish reason, or else the reason why the prompt was blocked."""
+    reason = _first_candidate(document).get("finishReason")
+    if isinstance(reason, int):
+        reason = _FINISH_REASONS.get(reason, str(reason))
+    if as_str(reason) not in ("", _UNSPECIFIED_REASON):
+        return as_str(reason)
+    return to_text(as_dict(document.get("promptFeedback")).get("blockReason")) or None
 
 
-DIALECT = Dialect(
-    fields={
-        "systemInstruction": _read_system,
-        "system_instruction": _read_system,
-        "contents": _read_content,
-        "tools": _read_tool,
-    },
-    answer_field="usageMetadata",
-    read_reply=_read_reply,
-    read_stream=_read_stream,
-    has_token=_has_token,
-    terminal=re.compile(rb'"finishReason" ?: ?(?:"(?!FIN)[A-Z_]{3}|[1-9])'),
-)
+def _parse_usage(reported: Json, is_finished: bool) -> Usage:
+    """Gemini counts thinking apart from the output, and Playhead counts it as part of it."""
+    prompt_tokens = first_count(reported.get("promptTokenCount"))
+    thinking_tokens = first_count(reported.get("thoughtsTokenCount"))
+    output_tokens = sum_known(first_count(reported.get("candidatesTokenCount")), thinking_tokens)
+    if output_tokens is None and prompt_tokens is not None and is_finished:
+        output_tokens = 0  # Gemini leaves out counts that are zero.
+    return Usage(
+        input_tokens=sum_known(prompt_tokens, first_count(reported.get("toolUsePromptTokenCount"))),
+        output_tokens=output_tokens,
+        cached_tokens=first_count(reported.get("cachedContentTokenCount")),
+        reasoning_tokens=thinking_tokens,
+    )
+
+
+def _parse_billing(document: Json) -> Billing:
+    usage = as_dict(document.get("usageMetadata"))
+    grounding = as_dict(_first_candidate(document).get("groundingMetadata"))
+
+    input_details = as_dicts(usage.get("promptTokensDetails")) + as_dicts(usage.get("toolUsePromptTokensDetails"))
+    cache_details = as_dicts(usage.get("cacheTokensDetails"))
+    output_details = as_dicts(usage.get("candidatesTokensDetails"))
+    counts: dict[str, int | None] = {"web_searches": _count_searches(grounding, as_str(document.get("modelVersion")))}
+    for modality in _MODALITIES:
+        counts[f"input_{modality}_tokens"] = _count_tokens(modality, input_details)
+        counts[f"cache_{modality}_read_tokens"] = _count_tokens(modality, cache_details)
+        counts[f"output_{modality}_tokens"] = _count_tokens(modality, output_details)
+
+    unpriced: tuple[str, ...] = ()
+    has_maps = any("maps" in chunk for chunk in as_dicts(grounding.get("groundingChunks")))
+    if has_maps or grounding.get("imageSearchQueries"):
+        unpriced = ("grounding on images or maps",)
+
+    tier = _VERTEX_TIERS.get(as_str(usage.get("trafficType"))) or as_str(usage.get("serviceTier"))
+    terms = build_terms(service_tier=tier.lower().removeprefix("service_tier_"))
+    return Billing(build_units(**counts), terms, unpriced=unpriced)
+
+
+def _count_searches(grounding: Json, model: str) -> int:
+    queries = {as_str(query) for query in as_list(grounding.get("webSearchQueries"))} - {""}
+    if re.search(r"gemini-[12]\.", model):  # These models are billed once for a grounded prompt.
+        return min(len(queries), 1)
+    return len(queries)
+
+
+def _count_tokens(modality: str, details: list[Json]) -> int | None:
+    matching = [detail for detail in details if detail.get("modality") in _MODALITIES[modality]]
+    return sum_known(*(first_count(detail.get("tokenCount")) for detail in matching))
+
+
+def _join_partial_calls(parts: list[Json]) -> list[Json]:
+    """Join each call whose arguments were streamed in fragments, as `partialArgs`.
+
+    Only the first fragment has the call's name, and each but the last says `willContinue`.
+    """
+    joined: list[Json] = []
+    fragments: list[Json] = []
+    for part in parts:
+        call = part.get("functionCall")
+        if fragments and isinstance(call, dict) and not call.get("name"):
+            fragments.append(part)
+            continue
+        if fragments:
+            joined.append(_assemble_call(fragments))
+            fragments = []
+        if as_dict(call).get("willContinue") or as_dict(call).get("partialArgs"):
+            fragments = [part]
+        else:
+            joined.append(part)
+    if fragments:
+        joined.append(_assemble_call(fragments))
+    return joined
+
+
+def _assemble_call(fragments: list[Json]) -> Json:
+    part: Json = {}
+    values_by_path: dict[str, list[Json]] = {}
+    for fragment in fragments:
+        part = fragment | part
+        for value in as_dicts(fragment["functionCall"].get("partialArgs")):
+            values_by_path.setdefault(as_str(value.get("jsonPath")), []).append(value)
+    first = fragments[0]["functionCall"]
+    arguments = dict(as_dict(first.get("args")))
+    for path, values in values_by_path.items():
+        _insert(arguments, _parse_json_path(path), _join_partial_values(values))
+    return part | {"functionCall": {"id": first.get("id"), "name": first.get("name"), "args": arguments}}
+
+
+def _join_partial_values(values: list[Json]) -> Any:
+    """A string may come in several fragments. For any other type the last value counts."""
+    if any("stringValue" in value for value in values):
+        return "".join(as_str(value.get("stringValue")) for value in values)
+    return values[-1].get("numberValue", values[-1].get("boolValue"))
+
+
+def _parse_json_path(path: str) -> list[str | int]:
+    steps: list[str | int] = []
+    for name, index, _, quoted_name in _JSON_PATH_STEP.findall(path)[:_MAX_JSON_PATH_STEPS]:
+        if index:
+            steps.append(int(index))
+        else:
+            steps.append(name or quoted_name)
+    return steps
+
+
+def _insert(container: Any, steps: list[str | int], value: Any) -> None:
+    """Put a value at a path, and create the objects and lists on the way. A path that does not fit is ignored."""
+    if not steps:
+        return
+    step, *rest = steps
+    child = value
+    if rest:
+        child = [] if isinstance(rest[0], int) else {}
+    if isinstance(container, dict) and isinstance(step, str):
+        _insert(container.setdefault(step, child), rest, value)
+    elif isinstance(container, list) and isinstance(step, int):
+        if step >= len(container):
+            container.append(child)
+        _insert(container[min(step, len(container) - 1)], rest, value)

@@ -1,202 +1,312 @@
-"""Chat Completions, as OpenAI and the many providers that imitate it speak it."""
+"""Reads Chat Completions, as OpenAI and the many providers that imitate it send it."""
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
+from playhead.schemas import jsontext
+from playhead.schemas.exchange import Fault
 from playhead.schemas.messages import MediaPart, Message, Part, RefusalPart, TextPart, ThinkingPart, ToolCallPart
-from playhead.wire.billing import updated_usage
-from playhead.wire.errors import error_in
-from playhead.wire.providers.base import Dialect, ModelResponse
-from playhead.wire.providers.openai_content import (
-    read_billing,
-    read_content,
-    read_result,
-    read_tool,
-    read_usage,
-    role_of,
+from playhead.wire.billing import merge_usage
+from playhead.wire.errors import parse_error
+from playhead.wire.neutral import ModelResponse
+from playhead.wire.providers.base import ItemParser, Provider
+from playhead.wire.providers.openai_chat_translation import OpenAIChatTranslation
+from playhead.wire.providers.openai_common import (
+    parse_billing,
+    parse_content,
+    parse_role,
+    parse_tool,
+    parse_tool_result,
+    parse_usage,
 )
-from playhead.wire.values import Json, arguments, as_text, count, obj, objects, text, word
+from playhead.wire.values import (
+    Json,
+    as_dict,
+    as_dicts,
+    as_str,
+    first_count,
+    load_object,
+    optional_str,
+    parse_arguments,
+    to_text,
+)
 
-_SEARCH_MODEL = re.compile(r"gpt-.*-search-(?:preview|api)")  # each call to one is billed for a search
+_SEARCH_MODEL = re.compile(r"gpt-.*-search-(?:preview|api)")  # Each call to one of these is billed for a search.
 _OUTPUT_FIELDS = ("content", "reasoning_content", "reasoning", "refusal", "tool_calls", "function_call", "audio")
+_SUCCESS_CODES = ("", "0", "200", "ok", "success")
 
 
-def _read_message(value: Any) -> list[Message]:
-    message = obj(value)
+def _parse_message(value: Any) -> list[Message]:
+    message = as_dict(value)
+    if not message:
+        return []
     if message.get("role") in ("tool", "function"):
-        return [read_result(message.get("tool_call_id"), message.get("content"), message.get("name"))]
-    return [Message(role_of(message.get("role")), (*_said(message), *_calls(message)))] if message else []
+        return [parse_tool_result(message.get("tool_call_id"), message.get("content"), message.get("name"))]
+    return [Message(parse_role(message.get("role")), (*_parse_output(message), *_parse_calls(message)))]
 
 
-def _said(message: Json) -> list[Part]:
+class OpenAIChatProvider(Provider):
+    """OpenAI's Chat Completions."""
+
+    name = "openai-chat"
+    upstream = "openai"
+    path_suffixes = ("/chat/completions",)
+    protocol_headers = ("openai-beta",)
+    prompt_fields: ClassVar[dict[str, ItemParser]] = {
+        "messages": _parse_message,
+        "tools": parse_tool,
+        "functions": parse_tool,
+    }
+    credential_marker = b'"data_sources"'  # Azure's search indexes
+    output_field = "choices"
+    terminal_pattern = re.compile(rb"\[DONE\](?:(?<=[\r\n]data: \[DONE\])|(?<=[\r\n]data:\[DONE\]))")
+    streams_usage_on_request = True
+    otel_api_type = "chat_completions"
+    translation_class = OpenAIChatTranslation
+
+    def parse_response(self, document: Json) -> ModelResponse:
+        choice = _first_choice(document)
+        message = as_dict(choice.get("message"))
+        model = as_str(document.get("model"))
+        usage = _find_usage(document)
+        billing = parse_billing(usage, document.get("service_tier"))
+        if _SEARCH_MODEL.search(model):
+            billing = replace(billing, units=billing.units | {"web_searches": 1})
+        return ModelResponse(
+            id=optional_str(document.get("id")),
+            model=model or None,
+            message=Message("assistant", (*_parse_output(message), *_parse_calls(message))),
+            finish_reason=optional_str(choice.get("finish_reason")),
+            usage=parse_usage(usage, model),
+            billing=billing,
+            error=parse_error(document) or _parse_choice_error(choice),
+        )
+
+    def parse_stream(self, events: list[Json]) -> ModelResponse:
+        stream = _CompletionAssembler()
+        for event in events:
+            stream.add(event)
+        response = self.parse_response(stream.document | {"choices": [stream.ending]})
+        return replace(response, message=stream.build_message(), complete="finish_reason" in stream.ending)
+
+    def has_output(self, event: Json) -> bool:
+        for choice in as_dicts(event.get("choices")):
+            delta = as_dict(choice.get("delta"))
+            if any(map(delta.get, _OUTPUT_FIELDS)):
+                return True
+        return False
+
+    def omits_stream_usage(self, body: Json) -> bool:
+        return body.get("stream") is True and not as_dict(body.get("stream_options")).get("include_usage")
+
+    def with_stream_usage(self, body: Json) -> Json:
+        return body | {"stream_options": as_dict(body.get("stream_options")) | {"include_usage": True}}
+
+    def request_stream_usage(self, body: bytes) -> bytes | None:
+        request = load_object(body)
+        if not self.omits_stream_usage(request):
+            return None
+        if "stream_options" in request:
+            return jsontext.dumps(self.with_stream_usage(request))
+        without_closing_brace = body.rstrip()[:-1]
+        return without_closing_brace + b',"stream_options":{"include_usage":true}}'
+
+
+def _parse_output(message: Json) -> list[Part]:
+    """Parse everything in a message or a delta but its tool calls."""
     parts: list[Part] = []
-    details = objects(message.get("reasoning_details"))
-    thought = text(message.get("reasoning_content")) or text(message.get("reasoning"))
-    if thought := thought or "".join(text(detail.get("text")) or text(detail.get("summary")) for detail in details):
-        parts.append(ThinkingPart(thought))
-    parts += read_content(message.get("content"))
-    if refusal := text(message.get("refusal")):
+    if thinking := _find_thinking(message):
+        parts.append(ThinkingPart(thinking))
+    parts += parse_content(message.get("content"))
+    if refusal := as_str(message.get("refusal")):
         parts.append(RefusalPart(refusal))
-    if sound := word(obj(message.get("audio")).get("data")):
-        parts.append(MediaPart("audio", data=sound))
+    if audio := as_str(as_dict(message.get("audio")).get("data")):
+        parts.append(MediaPart("audio", data=audio))
     return parts
 
 
-def _calls(message: Json) -> list[ToolCallPart]:
-    calls = []
-    for call in objects(message.get("tool_calls")):
-        function, custom = obj(call.get("function")), obj(call.get("custom"))
-        if custom.get("name") and not function.get("name"):
-            calls.append(ToolCallPart(word(call.get("id")), text(custom["name"]), text(custom.get("input"))))
-        else:
-            given = arguments(function.get("arguments"))
-            calls.append(ToolCallPart(word(call.get("id")), text(function.get("name")), given, _signature(call)))
-    legacy = obj(message.get("function_call"))
-    if name := text(legacy.get("name")):
-        calls.append(ToolCallPart(None, name, arguments(legacy.get("arguments"))))
+def _find_thinking(message: Json) -> str:
+    if thinking := as_str(message.get("reasoning_content")) or as_str(message.get("reasoning")):
+        return thinking
+    details = as_dicts(message.get("reasoning_details"))
+    return "".join(as_str(detail.get("text")) or as_str(detail.get("summary")) for detail in details)
+
+
+def _parse_calls(message: Json) -> list[ToolCallPart]:
+    calls = [_parse_call(call) for call in as_dicts(message.get("tool_calls"))]
+    legacy = as_dict(message.get("function_call"))
+    if name := as_str(legacy.get("name")):
+        calls.append(ToolCallPart(None, name, parse_arguments(legacy.get("arguments"))))
     return calls
 
 
-def _signature(call: Json) -> str | None:
-    return word(obj(obj(call.get("extra_content")).get("google")).get("thought_signature"))
+def _parse_call(call: Json) -> ToolCallPart:
+    call_id = optional_str(call.get("id"))
+    function = as_dict(call.get("function"))
+    custom = as_dict(call.get("custom"))
+    if custom.get("name") and not function.get("name"):
+        return ToolCallPart(call_id, as_str(custom["name"]), as_str(custom.get("input")))
+    arguments = parse_arguments(function.get("arguments"))
+    return ToolCallPart(call_id, as_str(function.get("name")), arguments, _find_signature(call))
+
+
+def _find_signature(call: Json) -> str | None:
+    """Return the thought signature that Gemini adds to a call in this API."""
+    google = as_dict(as_dict(call.get("extra_content")).get("google"))
+    return optional_str(google.get("thought_signature"))
 
 
 def _first_choice(document: Json) -> Json:
-    return next((choice for choice in objects(document.get("choices")) if not choice.get("index")), {})
+    return next((choice for choice in as_dicts(document.get("choices")) if not choice.get("index")), {})
 
 
-def _reported_usage(document: Json) -> Json:
-    """Groq and Moonshot put a stream's usage in places of their own."""
-    places = (document, obj(document.get("x_groq")), _first_choice(document))
-    return next((usage for place in places if (usage := obj(place.get("usage")))), {})
-
-
-def _read_reply(document: Json) -> ModelResponse:
-    choice, usage = _first_choice(document), _reported_usage(document)
-    message = obj(choice.get("message"))
-    billing = read_billing(usage, document.get("service_tier"))
-    if _SEARCH_MODEL.search(text(document.get("model"))):
-        billing = replace(billing, units=billing.units | {"web_searches": 1})
-    failure = choice if choice.get("finish_reason") != "error" else {"error": "the reply ended in an error"} | choice
-    return ModelResponse(
-        id=word(document.get("id")),
-        model=word(document.get("model")),
-        message=Message("assistant", (*_said(message), *_calls(message))),
-        finish_reason=word(choice.get("finish_reason")),
-        usage=read_usage(usage, word(document.get("model"))),
-        billing=billing,
-        error=error_in(document) or error_in(failure),
+def _find_usage(document: Json) -> Json:
+    """Find the usage. Groq and Moonshot put that of a stream in places of their own."""
+    return (
+        as_dict(document.get("usage"))
+        or as_dict(as_dict(document.get("x_groq")).get("usage"))
+        or as_dict(_first_choice(document).get("usage"))
     )
+
+
+def _parse_choice_error(choice: Json) -> Fault | None:
+    if choice.get("finish_reason") == "error":
+        choice = {"error": "the reply ended in an error"} | choice
+    return parse_error(choice)
+
+
+class _CompletionAssembler:
+    """Collects the chunks of a stream."""
+
+    def __init__(self) -> None:
+        self.document: Json = {}  # the top-level fields
+        self.ending: Json = {}  # the finish reason and the error of the first choice
+        self._parts: list[Part] = []
+        self._calls = _CallAssembler()
+
+    def add(self, chunk: Json) -> None:
+        for name in ("id", "model", "service_tier", "error"):
+            if chunk.get(name):
+                self.document[name] = chunk[name]
+        if _is_bare_error(chunk):
+            self.document["error"] = chunk
+        if usage := _find_usage(chunk):
+            self.document["usage"] = merge_usage(as_dict(self.document.get("usage")), usage)
+
+        choice = _first_choice(chunk)
+        for name in ("finish_reason", "error"):
+            if choice.get(name) and choice[name] != "null":
+                self.ending[name] = choice[name]
+
+        delta = as_dict(choice.get("delta"))
+        self._parts += _parse_output(delta)
+        for fragment in as_dicts(delta.get("tool_calls")):
+            self._calls.add(fragment)
+        if legacy := as_dict(delta.get("function_call")):
+            self._calls.add({"function": legacy})
+
+    def build_message(self) -> Message:
+        """Join the thinking, the text and the refusal into one part each. Other parts and the calls follow them."""
+        parts: list[Part] = []
+        for kind in (ThinkingPart, TextPart, RefusalPart):
+            if text := "".join(part.text for part in self._parts if isinstance(part, kind)):
+                parts.append(kind(text))
+        parts += [part for part in self._parts if not isinstance(part, ThinkingPart | TextPart | RefusalPart)]
+        parts += self._calls.build()
+        return Message("assistant", tuple(parts))
+
+
+def _is_bare_error(chunk: Json) -> bool:
+    """Whether a chunk is an error that lacks the usual `error` envelope."""
+    if "choices" in chunk or not chunk.get("message"):
+        return False
+    return to_text(chunk.get("code")).lower() not in _SUCCESS_CODES
 
 
 @dataclass
-class _Draft:
+class _PartialCall:
     """A tool call that is still arriving."""
 
     index: int | None
+    is_custom: bool
     id: str | None = None
     name: str = ""
-    is_custom: bool = False
     signature: str | None = None
     fragments: list[str] = field(default_factory=list)
 
-    def is_whole(self) -> bool:
-        closes = bool(self.fragments) and self.fragments[-1].rstrip().endswith("}")
-        return closes and isinstance(arguments("".join(self.fragments)), dict)
+    def is_empty(self) -> bool:
+        return not self.name and not "".join(self.fragments).strip()
 
-    def finish(self) -> ToolCallPart:
-        given = "".join(self.fragments)
-        return ToolCallPart(self.id, self.name, given if self.is_custom else arguments(given), self.signature)
+    def has_whole_arguments(self) -> bool:
+        if not self.fragments or not self.fragments[-1].rstrip().endswith("}"):
+            return False
+        return isinstance(parse_arguments("".join(self.fragments)), dict)
+
+    def build(self) -> ToolCallPart:
+        text = "".join(self.fragments)
+        arguments = text if self.is_custom else parse_arguments(text)
+        return ToolCallPart(self.id, self.name, arguments, self.signature)
 
 
-class _Calls:
-    """Tells calls apart by index and id together: providers leave out either, or repeat it."""
+class _CallAssembler:
+    """Joins the fragments of tool calls.
+
+    It tells calls apart by index and id together, because providers leave out either one, or repeat it.
+    """
 
     def __init__(self) -> None:
-        self.drafts: list[_Draft] = []
-        self._by_index: dict[int | None, _Draft] = {}
-        self._by_id: dict[str, _Draft] = {}
+        self._calls: list[_PartialCall] = []
+        self._by_index: dict[int | None, _PartialCall] = {}  # None stands for the latest call
+        self._by_id: dict[str, _PartialCall] = {}
 
     def add(self, fragment: Json) -> None:
-        custom = obj(fragment.get("custom"))
-        function = obj(fragment.get("function")) or custom
-        index, id, name = count(fragment.get("index")), word(fragment.get("id")), text(function.get("name"))
-        given = as_text(function.get("arguments") if "arguments" in function else function.get("input"))
-        draft = self._continued(index, id, name, given)
-        if draft is None:
-            if not (id or name or given):
+        function = as_dict(fragment.get("function"))
+        details = function or as_dict(fragment.get("custom"))
+        index = first_count(fragment.get("index"))
+        call_id = optional_str(fragment.get("id"))
+        name = as_str(details.get("name"))
+        arguments = to_text(details.get("arguments", details.get("input")))
+
+        call = self._find_continued_call(index, call_id, name, arguments)
+        if call is None:
+            if not (call_id or name or arguments):
                 return
-            self.drafts.append(draft := _Draft(index, is_custom=function is custom))
-        self._by_index[index] = self._by_index[None] = draft
-        if id:
-            draft.id = draft.id or id
-            self._by_id[id] = draft
-        draft.name += name if name != draft.name else ""
-        draft.signature = draft.signature or _signature(fragment)
-        if given:
-            draft.fragments.append(given)
+            call = _PartialCall(index, is_custom=not function)
+            self._calls.append(call)
 
-    def _continued(self, index: int | None, id: str | None, name: str, given: str) -> _Draft | None:
-        draft = self._by_index.get(index)
-        if id and (known := self._by_id.get(id)) and (index is None or known.index == index):
-            draft, id = known, None
-        if draft is None or not draft.name:
-            return draft
-        is_new_id = id and draft.id and id != draft.id  # alone it proves nothing: some send one with each fragment
-        if is_new_id and name:
+        self._by_index[index] = call
+        self._by_index[None] = call
+        if call_id:
+            call.id = call.id or call_id
+            self._by_id[call_id] = call
+        if name != call.name:  # A name may come in fragments, or be repeated in each.
+            call.name += name
+        call.signature = call.signature or _find_signature(fragment)
+        if arguments:
+            call.fragments.append(arguments)
+
+    def build(self) -> list[ToolCallPart]:
+        return [call.build() for call in self._calls if not call.is_empty()]
+
+    def _find_continued_call(
+        self, index: int | None, call_id: str | None, name: str, arguments: str
+    ) -> _PartialCall | None:
+        """Find the call that a fragment belongs to. None means that it starts a new one."""
+        call = self._by_id.get(call_id or "")
+        is_known_by_id = call is not None and index in (None, call.index)
+        if not is_known_by_id:
+            call = self._by_index.get(index)
+        if call is None or not call.name:
+            return call
+
+        # A new id alone proves nothing, since some providers send a new one with each fragment.
+        has_new_id = not is_known_by_id and call_id and call.id and call_id != call.id
+        if has_new_id and name:
             return None
-        may_open = is_new_id or (name and (name != draft.name or given.lstrip().startswith("{")))
-        return None if may_open and draft.is_whole() else draft
-
-
-def _read_stream(chunks: list[Json]) -> ModelResponse:
-    head: Json = {}
-    ending: Json = {}
-    parts: list[Part] = []
-    calls = _Calls()
-    for chunk in chunks:
-        head |= {name: chunk[name] for name in ("id", "model", "service_tier", "error") if chunk.get(name)}
-        has_failing_code = as_text(chunk.get("code")).lower() not in ("", "0", "200", "ok", "success")
-        if has_failing_code and "choices" not in chunk and chunk.get("message"):  # an error with no envelope
-            head["error"] = chunk
-        if usage := _reported_usage(chunk):
-            head["usage"] = updated_usage(obj(head.get("usage")), usage)
-        choice = _first_choice(chunk)
-        ending |= {
-            name: choice[name] for name in ("finish_reason", "error") if choice.get(name) and choice[name] != "null"
-        }
-        delta = obj(choice.get("delta"))
-        parts += _said(delta)
-        for fragment in objects(delta.get("tool_calls")):
-            calls.add(fragment)
-        if legacy := obj(delta.get("function_call")):
-            calls.add({"function": legacy})
-    said = [
-        kind(joined)
-        for kind in (ThinkingPart, TextPart, RefusalPart)
-        if (joined := "".join(part.text for part in parts if isinstance(part, kind)))
-    ]
-    rest = [part for part in parts if not isinstance(part, ThinkingPart | TextPart | RefusalPart)]
-    message = Message(
-        "assistant",
-        (*said, *rest, *(draft.finish() for draft in calls.drafts if draft.name or "".join(draft.fragments).strip())),
-    )
-    return replace(_read_reply(head | {"choices": [ending]}), message=message, complete="finish_reason" in ending)
-
-
-def _has_token(chunk: Json) -> bool:
-    deltas = (obj(choice.get("delta")) for choice in objects(chunk.get("choices")))
-    return any(delta.get(name) for delta in deltas for name in _OUTPUT_FIELDS)
-
-
-DIALECT = Dialect(
-    fields={"messages": _read_message, "tools": read_tool, "functions": read_tool},
-    answer_field="choices",
-    read_reply=_read_reply,
-    read_stream=_read_stream,
-    has_token=_has_token,
-    terminal=re.compile(rb"\[DONE\](?:(?<=[\r\n]data: \[DONE\])|(?<=[\r\n]data:\[DONE\]))"),
-)
+        looks_like_a_start = name and (name != call.name or arguments.lstrip().startswith("{"))
+        if (has_new_id or looks_like_a_start) and call.has_whole_arguments():
+            return None
+        return call

@@ -1,198 +1,295 @@
-"""OpenAI's Responses API."""
+"""Reads OpenAI's Responses API."""
 
 import re
 from collections import defaultdict
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
-from playhead.schemas.messages import Message, OtherPart, Part, TextPart, ThinkingPart, ToolCallPart
+from playhead.schemas import jsontext
+from playhead.schemas.exchange import Request
+from playhead.schemas.messages import Message, OtherPart, Part, TextPart, ThinkingPart, Tool, ToolCallPart
 from playhead.schemas.runs import Usage
-from playhead.wire.billing import Billing, ExtraUsage, sum_of, units_of
-from playhead.wire.errors import error_in
-from playhead.wire.providers.base import Dialect, ModelResponse
-from playhead.wire.providers.openai_content import (
-    image_units,
-    read_billing,
-    read_content,
-    read_result,
-    read_tool,
-    read_usage,
-    role_of,
+from playhead.wire.billing import Billing, ExtraUsage, build_units, sum_usages
+from playhead.wire.errors import parse_error
+from playhead.wire.neutral import ModelResponse, Prompt
+from playhead.wire.options import find_conversation_id
+from playhead.wire.providers.base import ItemParser, Provider
+from playhead.wire.providers.openai_common import (
+    parse_billing,
+    parse_content,
+    parse_image_units,
+    parse_role,
+    parse_tool,
+    parse_tool_result,
+    parse_usage,
 )
-from playhead.wire.values import Json, arguments, count, obj, objects, other, text, word
+from playhead.wire.providers.openai_responses_translation import OpenAIResponsesTranslation
+from playhead.wire.values import (
+    Json,
+    as_dict,
+    as_dicts,
+    as_str,
+    build_other_part,
+    first_count,
+    optional_str,
+    parse_arguments,
+)
 
-_ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled", "response.done")
+_TERMINAL_EVENTS = (
+    "response.completed",
+    "response.incomplete",
+    "response.failed",
+    "response.cancelled",
+    "response.done",
+)
+_ITEM_ADDED = "response.output_item.added"
+# The built-in tools that the client runs. The provider runs the others itself.
 _CLIENT_CALLS = ("computer_call", "local_shell_call", "shell_call", "apply_patch_call")
 _CLIENT_OUTPUTS = tuple(f"{call}_output" for call in ("function_call", "custom_tool_call", *_CLIENT_CALLS))
-_USUAL_IMAGE_MODEL = "gpt-image-1"
+_DEFAULT_IMAGE_MODEL = "gpt-image-1"
 
 
-def _read_instructions(value: Any) -> list[Message]:
-    return [Message("system", (TextPart(value),))] if text(value) else []
+def _parse_instructions(value: Any) -> list[Message]:
+    if not as_str(value):
+        return []
+    return [Message("system", (TextPart(value),))]
 
 
-def read_item(value: Any) -> list[Message]:
+def _parse_item(value: Any) -> list[Message]:
+    """Parse one item of a request's `input` or of a response's `output`."""
     if isinstance(value, str):
         return [Message("user", (TextPart(value),))]
-    item = obj(value)
-    kind = text(item.get("type")) or "message"
-    call_id, by_client = word(item.get("call_id")), item.get("execution") == "client"
-    namespace = word(item.get("namespace"))
-    part: ToolCallPart | ThinkingPart
+    item = as_dict(value)
+    if not item:
+        return []
+    kind = as_str(item.get("type")) or "message"
     if kind == "message":
-        return [Message(role_of(item.get("role")), tuple(read_content(item.get("content"))))] if item else []
-    if _is_a_hosted_shell_call(item):
-        return [Message("assistant", (other(item),))]
-    if kind in _CLIENT_OUTPUTS or (kind.endswith("_output") and by_client):
+        return [Message(parse_role(item.get("role")), tuple(parse_content(item.get("content"))))]
+    if _is_hosted_shell_call(item):
+        return [Message("assistant", (build_other_part(item),))]
+    if kind in _CLIENT_OUTPUTS or (kind.endswith("_output") and _runs_on_client(item)):
         output = item.get("output", item.get("tools"))
-        return [read_result(call_id, output, is_error=item.get("status") == "failed")]
-    if kind == "function_call":
-        part = ToolCallPart(call_id, text(item.get("name")), arguments(item.get("arguments")), namespace=namespace)
-    elif kind == "custom_tool_call":
-        part = ToolCallPart(call_id, text(item.get("name")), text(item.get("input")), namespace=namespace)
-    elif kind in _CLIENT_CALLS or (kind.endswith("_call") and by_client):
-        given = next((item[name] for name in ("action", "actions", "operation", "arguments") if item.get(name)), None)
-        part = ToolCallPart(call_id, kind.removesuffix("_call"), arguments(given))
-    elif kind == "reasoning":
-        blocks = objects(item.get("content")) or objects(item.get("summary"))
-        part = ThinkingPart(
-            "\n\n".join(text(block.get("text")) for block in blocks), word(item.get("encrypted_content"))
+        return [parse_tool_result(item.get("call_id"), output, is_error=item.get("status") == "failed")]
+    if call := _parse_call(kind, item):
+        return [Message("assistant", (call,))]
+    if kind == "reasoning":
+        return [Message("assistant", (_parse_reasoning(item),))]
+    return [Message(parse_role(item.get("role", "assistant")), (build_other_part(item),))]
+
+
+class OpenAIResponsesProvider(Provider):
+    """OpenAI's Responses API."""
+
+    name = "openai-responses"
+    upstream = "openai"
+    path_suffixes = ("/responses",)
+    protocol_headers = ("openai-beta",)
+    prompt_fields: ClassVar[dict[str, ItemParser]] = {
+        "instructions": _parse_instructions,
+        "input": _parse_item,
+        "tools": parse_tool,
+    }
+    credential_marker = b'"mcp"'
+    output_field = "output"
+    terminal_pattern = re.compile(rb'"response\.(?:completed|incomplete|failed|cancelled|done)"')
+    otel_api_type = "responses"
+    keeps_history = True
+    stores_every_response = True
+    translation_class = OpenAIResponsesTranslation
+
+    def build_prompt(
+        self, request: Request, fields: Json, messages: tuple[Message, ...], tools: tuple[Tool, ...]
+    ) -> Prompt:
+        if any(tool.name == "shell" for tool in tools):
+            messages = _reassign_hosted_shell_output(messages)
+        return super().build_prompt(request, fields, messages, tools)
+
+    def parse_response(self, document: Json) -> ModelResponse:
+        usage, billing = _parse_usage_and_billing(document)
+        status = optional_str(document.get("status"))
+        error = parse_error(document)
+        if error is None and status == "failed":
+            error = parse_error({"error": "the response failed"})
+        return ModelResponse(
+            id=optional_str(document.get("id")),
+            model=optional_str(document.get("model")),
+            message=_parse_output(as_dicts(document.get("output"))),
+            finish_reason=status,
+            incomplete_reason=optional_str(as_dict(document.get("incomplete_details")).get("reason")),
+            usage=usage,
+            billing=billing,
+            conversation=optional_str(as_dict(document.get("conversation")).get("id")),
+            error=error,
+            in_background=document.get("background") is True or status == "queued",
         )
-    else:
-        return [Message(role_of(item.get("role", "assistant")), (other(item),))]
-    return [Message("assistant", (part,))]
+
+    def parse_stream(self, events: list[Json]) -> ModelResponse:
+        """The terminal event repeats the whole response. The others matter only if it is missing or has no output."""
+        document: Json = {}
+        error = None
+        for event in events:
+            document = as_dict(event.get("response")) or document
+            error = error or parse_error(event)
+        is_complete = any(event.get("type") in _TERMINAL_EVENTS for event in reversed(events))
+        if not is_complete or not document.get("output"):
+            document = document | {"output": _assemble_items(events)}
+        response = self.parse_response(document)
+        return replace(response, error=response.error or error, complete=is_complete)
+
+    def has_output(self, event: Json) -> bool:
+        kind = as_str(event.get("type"))
+        if kind == _ITEM_ADDED:
+            return as_dict(event.get("item")).get("type") == "function_call"
+        if kind.endswith(".delta"):
+            return bool(event.get("delta"))
+        return kind == "response.completed"
+
+    def find_history_id(self, body: Json) -> str | None:
+        return optional_str(body.get("previous_response_id")) or find_conversation_id(body)
+
+    def error_event(self, error_body: bytes) -> bytes:
+        """The error's fields stand both at the top of the event and under `error`, since clients read either."""
+        error = jsontext.loads(error_body)["error"]
+        event = jsontext.dumps(error | {"type": "error", "error": error})
+        return b"event: error\n" + super().error_event(event)
 
 
-def _is_a_hosted_shell_call(item: Json) -> bool:
-    return item.get("type") == "shell_call" and text(obj(item.get("environment")).get("type")).startswith("container")
+def _runs_on_client(item: Json) -> bool:
+    return item.get("execution") == "client"
 
 
-def without_hosted_results(messages: tuple[Message, ...]) -> tuple[Message, ...]:
-    """A history repeats the output of a shell that the provider ran. That is part of the model's turn."""
-    blocks = (part for message in messages for part in message.parts if isinstance(part, OtherPart))
-    hosted = {text(obj(block.value).get("call_id")) for block in blocks if block.kind == "shell_call"}
+def _is_hosted_shell_call(item: Json) -> bool:
+    environment = as_str(as_dict(item.get("environment")).get("type"))
+    return item.get("type") == "shell_call" and environment.startswith("container")
 
-    def as_read(message: Message) -> Message:
-        if message.role == "tool" and message.results[0].call_id in hosted:
+
+def _parse_call(kind: str, item: Json) -> ToolCallPart | None:
+    """Parse an item if it is a call that the client must run."""
+    call_id = optional_str(item.get("call_id"))
+    name = as_str(item.get("name"))
+    namespace = optional_str(item.get("namespace"))
+    if kind == "function_call":
+        return ToolCallPart(call_id, name, parse_arguments(item.get("arguments")), namespace=namespace)
+    if kind == "custom_tool_call":
+        return ToolCallPart(call_id, name, as_str(item.get("input")), namespace=namespace)
+    if kind in _CLIENT_CALLS or (kind.endswith("_call") and _runs_on_client(item)):
+        values = map(item.get, ("action", "actions", "operation", "arguments"))
+        arguments = parse_arguments(next(filter(None, values), None))
+        return ToolCallPart(call_id, kind.removesuffix("_call"), arguments)
+    return None
+
+
+def _parse_reasoning(item: Json) -> ThinkingPart:
+    blocks = as_dicts(item.get("content")) or as_dicts(item.get("summary"))
+    text = "\n\n".join(as_str(block.get("text")) for block in blocks)
+    return ThinkingPart(text, optional_str(item.get("encrypted_content")))
+
+
+def _reassign_hosted_shell_output(messages: tuple[Message, ...]) -> tuple[Message, ...]:
+    """Make the output of a shell that the provider ran part of the model's turn.
+
+    In a history, that output looks just like the result of a tool that the client ran.
+    """
+    hosted_ids = set()
+    for message in messages:
+        for part in message.parts:
+            if isinstance(part, OtherPart) and part.kind == "shell_call":
+                hosted_ids.add(as_str(as_dict(part.value).get("call_id")))
+    if not hosted_ids:
+        return messages
+
+    def reassign(message: Message) -> Message:
+        if message.role == "tool" and message.results[0].call_id in hosted_ids:
             return Message("assistant", (OtherPart("shell_call_output", message.results[0].text),))
         return message
 
-    return tuple(map(as_read, messages)) if hosted else messages
+    return tuple(map(reassign, messages))
 
 
-def _read_output(output: list[Json]) -> Message:
-    """A call whose output is in the same reply was run by the provider."""
-    answered = {text(item.get("call_id")) for item in output if text(item.get("type")).endswith("_output")} - {""}
+def _parse_output(output: list[Json]) -> Message:
+    """Join a response's items into one message. A call whose output is among them was run by the provider."""
+    results = [item for item in output if as_str(item.get("type")).endswith("_output")]
+    hosted_ids = {as_str(item.get("call_id")) for item in results} - {""}
     parts: list[Part] = []
     for item in output:
-        if text(item.get("call_id")) in answered:
-            parts.append(other(item))
-        else:
-            parts += (part for message in read_item(item) for part in message.parts)
+        if as_str(item.get("call_id")) in hosted_ids:
+            parts.append(build_other_part(item))
+            continue
+        for message in _parse_item(item):
+            parts += message.parts
     return Message("assistant", tuple(parts))
 
 
-def _read_reply(document: Json) -> ModelResponse:
-    usage, billing = _read_spending(document)
-    status = word(document.get("status"))
-    failure = {"error": "the response failed"} if status == "failed" else {}
-    return ModelResponse(
-        id=word(document.get("id")),
-        model=word(document.get("model")),
-        message=_read_output(objects(document.get("output"))),
-        finish_reason=status,
-        unfinished_because=word(obj(document.get("incomplete_details")).get("reason")),
-        usage=usage,
-        billing=billing,
-        conversation=word(obj(document.get("conversation")).get("id")),
-        error=error_in(document) or error_in(failure),
-        in_background=document.get("background") is True or status == "queued",
-    )
-
-
-def _read_spending(document: Json) -> tuple[Usage, Billing]:
-    """The hosted tools are billed beside the model."""
-    reported, output = obj(document.get("usage")), objects(document.get("output"))
-    usage, billing = read_usage(reported), read_billing(reported, document.get("service_tier"))
+def _parse_usage_and_billing(document: Json) -> tuple[Usage, Billing]:
+    """Read what the model used, and add the hosted tools, which are billed separately."""
+    reported = as_dict(document.get("usage"))
+    usage = parse_usage(reported)
+    billing = parse_billing(reported, document.get("service_tier"))
+    output = as_dicts(document.get("output"))
     kinds = [item.get("type") for item in output]
-    units = billing.units | units_of(storage_searches=kinds.count("file_search_call"))
+
+    units = billing.units | build_units(storage_searches=kinds.count("file_search_call"))
     if "web_search_call" in kinds:
-        units["web_searches"] = _web_searches(document)
+        units["web_searches"] = _count_web_searches(document)
+
     unpriced = list(billing.unpriced)
-    if "code_interpreter_call" in kinds or any(map(_is_a_hosted_shell_call, output)):
+    if "code_interpreter_call" in kinds or any(map(_is_hosted_shell_call, output)):
         unpriced.append("the hosted container")
+
     extras: tuple[ExtraUsage, ...] = ()
-    if (images := _image_usage(document)) and usage.input_tokens is not None and usage.output_tokens is not None:
-        extras, usage = (images,), sum_of([usage, images.usage])
+    images = _parse_image_usage(document)
+    if images and usage.input_tokens is not None and usage.output_tokens is not None:
+        extras = (images,)
+        usage = sum_usages([usage, images.usage])
     elif "image_generation_call" in kinds:
         unpriced.append("the generated images")
     return usage, replace(billing, units=units, extras=extras, unpriced=tuple(unpriced))
 
 
-def _web_searches(document: Json) -> int:
-    """Opening a page, or finding something in it, is no search."""
-    reported = count(obj(obj(document.get("tool_usage")).get("web_search")).get("num_requests"))
+def _count_web_searches(document: Json) -> int:
+    """Count the billed searches. Opening a page, or finding something in it, is not one."""
+    reported = first_count(as_dict(as_dict(document.get("tool_usage")).get("web_search")).get("num_requests"))
     if reported is not None:
         return reported
-    calls = (item for item in objects(document.get("output")) if item.get("type") == "web_search_call")
-    return sum(obj(call.get("action")).get("type", "search") == "search" for call in calls)
+    calls = [item for item in as_dicts(document.get("output")) if item.get("type") == "web_search_call"]
+    actions = [as_dict(call.get("action")).get("type", "search") for call in calls]
+    return actions.count("search")
 
 
-def _image_usage(document: Json) -> ExtraUsage | None:
-    reported = obj(obj(document.get("tool_usage")).get("image_gen"))
-    if not count(reported.get("output_tokens")):
+def _parse_image_usage(document: Json) -> ExtraUsage | None:
+    reported = as_dict(as_dict(document.get("tool_usage")).get("image_gen"))
+    if not first_count(reported.get("output_tokens")):
         return None
-    tool = next((tool for tool in objects(document.get("tools")) if tool.get("type") == "image_generation"), {})
-    return ExtraUsage(word(tool.get("model")) or _USUAL_IMAGE_MODEL, read_usage(reported), image_units(reported))
+    tool = next((tool for tool in as_dicts(document.get("tools")) if tool.get("type") == "image_generation"), {})
+    model = as_str(tool.get("model")) or _DEFAULT_IMAGE_MODEL
+    return ExtraUsage(model, parse_usage(reported), parse_image_units(reported))
 
 
-def _read_stream(events: list[Json]) -> ModelResponse:
-    """The terminal event repeats the whole response. The others matter when it is missing, or has no output."""
-    response: Json = {}
-    error, complete = None, False
-    for event in events:
-        response = obj(event.get("response")) or response
-        complete = complete or event.get("type") in _ENDINGS
-        error = error or error_in(event)
-    if not (complete and response.get("output")):
-        response = response | {"output": _items_so_far(events)}
-    reply = _read_reply(response)
-    return replace(reply, error=reply.error or error, complete=complete)
-
-
-def _items_so_far(events: list[Json]) -> list[Json]:
-    opened: dict[int, Json] = {}
-    done: dict[int, Json] = {}
+def _assemble_items(events: list[Json]) -> list[Json]:
+    """Build the output items from the events that announce, fill and finish them."""
+    started: dict[int, Json] = {}
+    finished: dict[int, Json] = {}
     deltas: defaultdict[int, list[str]] = defaultdict(list)
     index = -1
     for event in events:
-        kind = text(event.get("type"))
-        given = count(event.get("output_index"))  # llama.cpp leaves it out
-        index = given if given is not None else index + (kind == "response.output_item.added")
-        if kind == "response.output_item.added":
-            opened[index] = obj(event.get("item"))
+        kind = as_str(event.get("type"))
+        output_index = first_count(event.get("output_index"))
+        if output_index is not None:
+            index = output_index
+        elif kind == _ITEM_ADDED:  # llama.cpp leaves the index out.
+            index += 1
+
+        if kind == _ITEM_ADDED:
+            started[index] = as_dict(event.get("item"))
         elif kind == "response.output_item.done":
-            done[index] = obj(event.get("item"))
+            finished[index] = as_dict(event.get("item"))
         elif kind.endswith(".delta") and "audio" not in kind:
-            deltas[index].append(text(event.get("delta")))
-    for index in deltas.keys() - done.keys():
-        item, said = opened.get(index, {"role": "assistant"}), "".join(deltas[index])
-        opened[index] = item | {"content": [{"type": "output_text", "text": said}], "arguments": said, "input": said}
-    return [item for _, item in sorted((opened | done).items())]
+            deltas[index].append(as_str(event.get("delta")))
 
-
-def _has_token(event: Json) -> bool:
-    kind = text(event.get("type"))
-    is_call = kind == "response.output_item.added" and obj(event.get("item")).get("type") == "function_call"
-    return is_call or (kind.endswith(".delta") and bool(event.get("delta"))) or kind == "response.completed"
-
-
-DIALECT = Dialect(
-    fields={"instructions": _read_instructions, "input": read_item, "tools": read_tool},
-    answer_field="output",
-    read_reply=_read_reply,
-    read_stream=_read_stream,
-    has_token=_has_token,
-    terminal=re.compile(rb'"response\.(?:completed|incomplete|failed|cancelled|done)"'),
-)
+    for index in deltas.keys() - finished.keys():
+        item = started.get(index, {"role": "assistant"})
+        text = "".join(deltas[index])
+        # Each type of item reads only the one of these fields that applies to it.
+        started[index] = item | {"content": [{"type": "output_text", "text": text}], "arguments": text, "input": text}
+    return [item for _, item in sorted((started | finished).items())]

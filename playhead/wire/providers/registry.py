@@ -1,79 +1,112 @@
-"""Tells a call's API from the end of its path, so that any host and prefix work."""
+"""The list of model APIs, and the functions that find the right one."""
 
-import re
-from urllib.parse import unquote
+from typing import ClassVar, TypeGuard
 
 from playhead.schemas.apis import Api
-from playhead.schemas.exchange import Request, header
+from playhead.schemas.errors import PlayheadError
+from playhead.schemas.exchange import Request
+from playhead.wire.errors import parse_error
+from playhead.wire.neutral import ModelResponse
+from playhead.wire.paths import bare_path, generates_output
+from playhead.wire.paths import carries_a_prompt as carries_a_prompt  # TEMP-ALIAS
+from playhead.wire.paths import model_in_path as model_in_path  # TEMP-ALIAS
+from playhead.wire.paths import streams_by_path as streams_by_path  # TEMP-ALIAS
 from playhead.wire.providers import anthropic, gemini, openai_chat, openai_embeddings, openai_responses
-from playhead.wire.providers.base import Dialect
+from playhead.wire.providers.base import ItemParser, Provider
+from playhead.wire.translation.base import Translation
+from playhead.wire.values import Json
 
-DIALECTS: dict[Api, Dialect] = {
-    "openai-chat": openai_chat.DIALECT,
-    "openai-responses": openai_responses.DIALECT,
-    "openai-embeddings": openai_embeddings.DIALECT,
-    "anthropic": anthropic.DIALECT,
-    "gemini": gemini.DIALECT,
+PROVIDERS: dict[str, Provider] = {
+    provider.name: provider
+    for provider in (
+        openai_chat.OpenAIChatProvider(),
+        openai_responses.OpenAIResponsesProvider(),
+        anthropic.AnthropicProvider(),
+        gemini.GeminiProvider(),
+        openai_embeddings.OpenAIEmbeddingsProvider(),
+    )
 }
+"""Every API, by name. A call belongs to the first that matches it."""
 
-ENDINGS: dict[Api, tuple[str, ...]] = {
-    "openai-chat": ("/chat/completions",),
-    "openai-responses": ("/responses",),
-    "openai-embeddings": ("/embeddings",),
-    "anthropic": ("/v1/messages",),
-    "gemini": (":generateContent", ":streamGenerateContent"),
-}
-_GENERATING = ("/completions", "/responses/compact", "/images/generations", "/images/edits")
-_BESIDE_THE_APIS = (
-    *_GENERATING,
-    *("/messages/count_tokens", "/responses/input_tokens", ":countTokens", ":embedContent", ":batchEmbedContents"),
-    *("/moderations", "/rerank", "/audio/speech", "/audio/transcriptions", "/audio/translations"),
-)
-_PROVIDERS_PATH = re.compile(
-    r"(?:^|/v1(?:beta)?|/openai)/(?:files|uploads|batches|messages/batches|conversations|threads|assistants"
-    r"|vector_stores|videos|images|containers|evals|fine_tuning|realtime|cachedContents)(?:/|$)"
-)
-_MODEL_IN_PATH = re.compile(r"/(?:models|tunedModels|endpoints)/(.+):\w+$|/deployments/([^/]+)/")
+DEFAULT_API: Api = openai_chat.OpenAIChatProvider.name
+"""The API to assume when nothing says otherwise, since most servers offer it."""
+RESPONSES_API: Api = openai_responses.OpenAIResponsesProvider.name
+"""The API in whose format compactions and background responses are written."""
 
 
-def route_of(request: Request) -> str:
-    return unquote(request.path.partition("?")[0]).rstrip("/")
+class _UnknownProvider(Provider):
+    """Supplies the defaults for a call that belongs to no known API, so that callers need no special case."""
+
+    path_suffixes = ()
+    prompt_fields: ClassVar[dict[str, ItemParser]] = {}
+    output_field = ""
+
+    def parse_response(self, document: Json) -> ModelResponse:
+        return ModelResponse(error=parse_error(document))
+
+    def parse_stream(self, events: list[Json]) -> ModelResponse:
+        return ModelResponse()
+
+    def has_output(self, event: Json) -> bool:
+        return False
 
 
-def api_of(request: Request) -> Api | None:
+_UNKNOWN = _UnknownProvider()
+
+
+def detect_api(request: Request) -> Api | None:
+    """Tell which API a request is a call of, if any."""
     if request.method != "POST":
         return None
-    route = route_of(request)
-    for api, endings in ENDINGS.items():
-        if route.endswith(endings):
-            return api
-    # Many other services have a /messages, so without /v1 it takes a second sign.
-    if route == "/messages" or (route.endswith("/messages") and header(request.headers, "anthropic-version")):
-        return "anthropic"
-    on_vertex = "/publishers/anthropic/" in route and route.endswith((":rawPredict", ":streamRawPredict"))
-    return "anthropic" if on_vertex and "/count-tokens:" not in route else None
+    path = bare_path(request)
+    for provider in PROVIDERS.values():
+        if provider.matches(request, path):
+            return provider.name
+    return None
 
 
-def carries_a_prompt(request: Request) -> bool:
-    """For a call of no API that is read here: whether a model's provider is sent the user's text all the same."""
-    return request.method == "POST" and route_of(request).endswith(_BESIDE_THE_APIS)
+def get_provider(api: str | None) -> Provider:
+    """Look up an API by name. None, or a name that is not known, gives a provider with all the defaults."""
+    if api is None:
+        return _UNKNOWN
+    return PROVIDERS.get(api, _UNKNOWN)
 
 
-def is_a_providers_path(request: Request) -> bool:
-    """Whether the path is one at which providers keep a user's files, batches, conversations and the like."""
-    return _PROVIDERS_PATH.search(route_of(request)) is not None
+def get_translation(api: Api) -> Translation:
+    """Look up how an API is written. Raises PlayheadError for an API that Playhead can only read."""
+    translation = get_provider(api).translation
+    if translation is None:
+        raise PlayheadError(f"Playhead cannot edit or translate calls of the API '{api}'. Replay them unchanged.")
+    return translation
 
 
-def generates(request: Request) -> bool:
-    """For a call of no API that is read here: whether a model writes or draws for it."""
-    return request.method == "POST" and route_of(request).endswith(_GENERATING)
+def is_conversational(api: Api | None) -> TypeGuard[Api]:
+    """Whether a call of this API is a turn of a conversation."""
+    return api is not None and not get_provider(api).is_embedding
 
 
-def model_in_path(request: Request) -> str | None:
-    """Gemini, Vertex and Azure name the model there."""
-    found = _MODEL_IN_PATH.search(route_of(request))
-    return (found[1] or found[2]) if found else None
+def is_embedding(api: str | None) -> bool:
+    """Whether a call of this API returns vectors, and so has no output tokens."""
+    return get_provider(api).is_embedding
 
 
-def streams_by_path(request: Request) -> bool:
-    return route_of(request).endswith((":streamGenerateContent", ":streamRawPredict"))
+def embedding_apis() -> list[Api]:
+    return [provider.name for provider in PROVIDERS.values() if provider.is_embedding]
+
+
+def apis_of_upstream(name: str) -> list[Api]:
+    """List the APIs whose maker runs the built-in upstream of this name."""
+    return [provider.name for provider in PROVIDERS.values() if provider.upstream == name]
+
+
+def protocol_headers() -> set[str]:
+    """Name the headers that change how a body is read, in any API. Gateways accept them across APIs."""
+    names: set[str] = set()
+    for provider in PROVIDERS.values():
+        names.update(provider.protocol_headers)
+    return names
+
+
+api_of = detect_api  # TEMP-ALIAS
+generates = generates_output  # TEMP-ALIAS
+DIALECTS = PROVIDERS  # TEMP-ALIAS

@@ -1,1 +1,1 @@
-"""Writes neutral messages back to bytes, so that a call of one API can be answered through another."""
+"""Rewrites requests for a replay: into another API, for another model, or with an edited prompt."""

@@ -1,102 +1,150 @@
-"""Rebuilds the history that a provider keeps, for a backend that does not have it."""
+"""Rebuilds the history that a provider keeps, so that a request can go to a backend that does not have it."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from playhead.formats.pieces import SplitBody, cut
-from playhead.schemas import jsontext
+from playhead.formats.pieces import SplitBody, split_body
 from playhead.schemas.apis import Api
 from playhead.schemas.messages import Message
-from playhead.wire.providers.base import RequestChanges
-from playhead.wire.providers.openai_responses import read_item
-from playhead.wire.responses import events_in, is_stream, read_reply
-from playhead.wire.translation.edits import history_in, items_of, with_history
-from playhead.wire.values import Json, obj, objects, text, word
+from playhead.wire.neutral import RequestChanges
+from playhead.wire.options import find_conversation_id
+from playhead.wire.providers.registry import get_provider, get_translation
+from playhead.wire.responses import parse_response, split_documents
+from playhead.wire.streams import is_stream
+from playhead.wire.translation.base import Translation
+from playhead.wire.values import Json, as_dict, as_dicts, as_str, load_object, without_keys
 
-_POINTERS = ("previous_response_id", "conversation", "thread")
-_OF_A_THREAD = ("system", "tools")  # a thread keeps these too
+_HISTORY_ID_FIELDS = ("previous_response_id", "conversation", "thread")
 
 
 class UnknownHistoryError(Exception):
-    """The request goes on from something that was never seen. Its text says what."""
+    """The request continues from something that is not in the recording. The message says what."""
 
 
 class _CachedTurn(NamedTuple):
-    body: SplitBody
-    said: Message
-    before: "_CachedTurn | None"
-    is_whole: bool  # all that came before it is known
+    """One request and the model's answer to it."""
 
-
-def pointer_in(api: Api, body: Json) -> str | None:
-    """The id of the reply or the conversation that a request goes on from."""
-    if api == "anthropic":
-        return word(obj(body.get("thread")).get("previous_message_id"))
-    return (word(body.get("previous_response_id")) or _conversation(body)) if api == "openai-responses" else None
-
-
-def _conversation(body: Json) -> str | None:
-    return word(body.get("conversation")) or word(obj(body.get("conversation")).get("id"))
+    request: SplitBody
+    output: Message
+    previous: "_CachedTurn | None"
+    has_whole_history: bool
 
 
 class HistoryCache:
+    """Remembers the turns that a provider keeps, by the ids that later requests use for them."""
+
     def __init__(self) -> None:
         self._turns: dict[str, _CachedTurn] = {}
-        self._items: dict[str, Json] = {}
+        self._output_items: dict[str, Json] = {}
         self._pieces: dict[bytes, bytes] = {}
 
-    def learn(self, api: Api, request: bytes, reply: bytes) -> None:
-        if api != "openai-responses" and not (api == "anthropic" and b'"thread"' in request):
+    def learn(self, api: Api, request_body: bytes, response_body: bytes) -> None:
+        """Remember a call, if a later request may continue from it."""
+        provider = get_provider(api)
+        if not provider.may_store_response(request_body):
             return
-        asked, read = obj(jsontext.loads_or_none(request)), read_reply(api, reply)
-        if read.error or not read.complete:
+        response = parse_response(api, response_body)
+        if response.error or not response.complete:
             return
-        before, body = self._turns.get(pointer_in(api, asked) or ""), cut(request)
-        is_whole = before.is_whole if before else not pointer_in(api, asked) or bool(_conversation(asked))
-        shared = tuple(self._pieces.setdefault(piece, piece) for piece in body.pieces)  # a long run repeats most
-        turn = _CachedTurn(SplitBody(body.gaps, shared, body.hashes), read.message, before, is_whole)
-        if read.id:
-            self._turns[read.id] = turn
-        if conversation := _conversation(asked):
-            self._turns[conversation] = turn
-        documents = [obj(obj(one).get("response")) for one, _ in events_in(reply)] if is_stream(reply) else []
-        for document in documents or [obj(jsontext.loads_or_none(reply))]:
-            self._items |= {text(item.get("id")): item for item in objects(document.get("output"))}
 
-    def as_it_stands(self, api: Api, request: SplitBody) -> "HistoryCache":
-        """A copy with only what this request needs, which later turns of its conversation do not change."""
-        view = HistoryCache()
-        view._items = self._items
-        if self._turns and (pointer := pointer_in(api, obj(jsontext.loads_or_none(request.join())))) in self._turns:
-            view._turns[pointer] = self._turns[pointer]
-        return view
+        request = load_object(request_body)
+        history_id = provider.find_history_id(request)
+        conversation_id = find_conversation_id(request)
+        previous = self._turns.get(history_id or "")
+        if previous:
+            has_whole_history = previous.has_whole_history
+        else:  # A conversation that is seen for the first time counts as new.
+            has_whole_history = history_id is None or conversation_id is not None
+        turn = _CachedTurn(self._split_with_shared_pieces(request_body), response.message, previous, has_whole_history)
+        for key in filter(None, (response.id, conversation_id)):
+            self._turns[key] = turn
+        for item in _iter_output_items(response_body):
+            self._output_items[as_str(item.get("id"))] = item
 
-    def rebuilt(self, api: Api, body: Json, changes: RequestChanges) -> Json:
-        """The request with its whole history, so that it needs no state of the provider's. Raises NotKeptError."""
-        if api == "gemini" and (body.get("cachedContent") or body.get("cached_content")):
-            raise UnknownHistoryError("its cachedContent is held by Gemini, and is not in the recording")
-        if api not in ("openai-responses", "anthropic"):
+    def _split_with_shared_pieces(self, request_body: bytes) -> SplitBody:
+        """Keep one copy of each piece, since the requests of a long run repeat most of them."""
+        body = split_body(request_body)
+        pieces = tuple(self._pieces.setdefault(piece, piece) for piece in body.pieces)
+        return SplitBody(body.gaps, pieces, body.hashes)
+
+    def snapshot(self, api: Api, request: SplitBody) -> "HistoryCache":
+        """Copy what one request needs, so that later turns of its conversation do not change it."""
+        snapshot = HistoryCache()
+        snapshot._output_items = self._output_items
+        if not self._turns:  # This spares parsing the request.
+            return snapshot
+        history_id = get_provider(api).find_history_id(load_object(request.join()))
+        if history_id in self._turns:
+            snapshot._turns[history_id] = self._turns[history_id]
+        return snapshot
+
+    def rebuild(self, api: Api, body: Json, changes: RequestChanges) -> Json:
+        """Return a request with its whole history, so that it needs nothing that the provider has kept.
+
+        Raises UnknownHistoryError if part of that history was not recorded.
+        """
+        provider = get_provider(api)
+        if problem := provider.describe_unrecorded_context(body):
+            raise UnknownHistoryError(problem)
+        if not provider.keeps_history:
             return body
-        pointer, history, kept = pointer_in(api, body), history_in(api, body), dict[str, Any]()
-        turn = self._turns.get(pointer or "")
-        if pointer and not (turn.is_whole if turn else _conversation(body)):
-            raise UnknownHistoryError(f"it goes on from {pointer[:100]}, whose history is not in the recording")
-        if pointer and not turn:
-            changes.dropped("whatever the conversation held before the recording began")
-        earlier: list[list[Any]] = []
-        while turn:
-            asked = obj(jsontext.loads_or_none(turn.body.join()))
-            earlier.append([*history_in(api, asked), *items_of(api, asked, [turn.said])])
-            kept = {name: asked[name] for name in _OF_A_THREAD if name in asked and api == "anthropic"} | kept
-            turn = turn.before
-        whole = [item for part in (*reversed(earlier), history) for given in part for item in self._resolved(given)]
-        if whole != history:
-            changes.adapted("the history that the provider kept is rebuilt from the recording")
-            body = with_history(api, kept | body, whole)
-        return {name: value for name, value in body.items() if name not in _POINTERS}
 
-    def _resolved(self, item: Any) -> list[Any]:
-        if obj(item).get("type") != "item_reference":
-            return [item]
-        if not (found := self._items.get(id := text(item.get("id")))):
-            raise UnknownHistoryError(f"it names the item {id[:100]}, which is not in the recording")
-        return items_of("openai-responses", {}, read_item(found))
+        translation = get_translation(api)
+        items = []
+        inherited: Json = {}
+        for turn in self._find_earlier_turns(provider.find_history_id(body), body, changes):
+            request = load_object(turn.request.join())
+            items += translation.get_history(request)
+            items += translation.write_continuation(request, [turn.output])
+            inherited |= {name: request[name] for name in provider.inherited_fields if name in request}
+        own_items = translation.get_history(body)
+        history = self._resolve_references(translation, items + own_items)
+        if history != own_items:
+            changes.adapted("the history that the provider kept is rebuilt from the recording")
+            body = translation.with_history(inherited | body, history)
+        return without_keys(body, *_HISTORY_ID_FIELDS)
+
+    def _find_earlier_turns(self, history_id: str | None, body: Json, changes: RequestChanges) -> list[_CachedTurn]:
+        """List the turns that a request continues from, the oldest first."""
+        if history_id is None:
+            return []
+        turn = self._turns.get(history_id)
+        if turn is None and find_conversation_id(body):
+            changes.dropped("whatever the conversation held before the recording began")
+            return []
+        if turn is None or not turn.has_whole_history:
+            raise UnknownHistoryError(f"it goes on from {history_id[:100]}, whose history is not in the recording")
+        turns = []
+        while turn:
+            turns.append(turn)
+            turn = turn.previous
+        return turns[::-1]
+
+    def _resolve_references(self, translation: Translation, items: list[Any]) -> list[Any]:
+        """Replace each `item_reference` with the item that it names."""
+        resolved = []
+        for item in items:
+            if as_dict(item).get("type") != "item_reference":
+                resolved.append(item)
+                continue
+            item_id = as_str(item.get("id"))
+            target = self._output_items.get(item_id)
+            if not target:
+                raise UnknownHistoryError(f"it names the item {item_id[:100]}, which is not in the recording")
+            resolved += translation.write_continuation({}, translation.parse_history(target))
+        return resolved
+
+    as_it_stands = snapshot  # TEMP-ALIAS
+    rebuilt = rebuild  # TEMP-ALIAS
+
+
+def _iter_output_items(response_body: bytes) -> Iterator[Json]:
+    documents = split_documents(response_body)
+    if is_stream(response_body):
+        documents = [as_dict(event.get("response")) for event in documents]
+    for document in documents:
+        yield from as_dicts(document.get("output"))
+
+
+def pointer_in(api: Api, body: Json) -> str | None:  # TEMP-OLD
+    return get_provider(api).find_history_id(body)

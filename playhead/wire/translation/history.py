@@ -1,12 +1,9 @@
-"""Brings a history into the one shape that every writer takes.
-
-An assistant's turn is one message, results stand in messages of their own, and each call and result has id and name.
-"""
+"""Brings a history into the one shape that every API can be written from, and helps to write it."""
 
 import base64
-import binascii
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -21,134 +18,213 @@ from playhead.schemas.messages import (
     ToolCallPart,
     ToolResultPart,
 )
-from playhead.wire.providers.base import RequestChanges
-from playhead.wire.values import Json, as_text, is_uploaded, obj, text
+from playhead.wire.neutral import RequestChanges
+from playhead.wire.values import Json, as_dict, as_str, is_uploaded, to_text
 
+# These changes are noted in more than one place, and must read the same to be listed once.
 FOREIGN_THINKING = "the thinking of another model in the history"
-
 FOREIGN_SIGNATURES = "the thought signatures of another model in the history"
+SIGNATURE_REPLACED = "another model's calls carry Gemini's placeholder for a thought signature"
 SYSTEM_AS_USER = "the system prompt is sent as the user's message, since there is no other"
-_SUMMARY = "A summary of our conversation so far:\n\n"
-_Waiting = list[tuple[str | None, ToolCallPart]]  # each unanswered call, with the id that it came with
+
+GEMINI_PLACEHOLDER = "skip_thought_signature_validator"
+"""The documented value that Gemini accepts in place of a thought signature."""
+
+_SUMMARY_INTRODUCTION = "A summary of our conversation so far:\n\n"
 
 
-def in_shape(messages: Sequence[Message], changes: RequestChanges) -> list[Message]:
-    shaped: list[Message] = []
-    waiting: _Waiting = []
-    ids: set[str] = set()
-    for message in _joined(_from_the_summary(messages, changes)):
-        parts = [kept for part in message.parts for kept in _portable(part, changes)]
+def normalize_history(messages: Sequence[Message], changes: RequestChanges) -> list[Message]:
+    """Prepare a history for another API.
+
+    In the result, each turn of the assistant is one message, tool results stand in messages of their own, every call
+    and result has an id and a name, and nothing is left that only the original provider could read.
+    """
+    normalized: list[Message] = []
+    pairer = _CallPairer(changes)
+    for message in _join_assistant_turns(_apply_compaction(messages, changes)):
+        parts = _make_portable(message.parts, changes)
         if message.role == "assistant":
-            parts = [part for part in parts if not isinstance(part, MediaPart)]
-            for place, call in enumerate(parts):
-                if isinstance(call, ToolCallPart):  # some servers give every call the same id, and Gemini none
-                    id = call.id if call.id and call.id not in ids else f"call_{len(ids):04}_{place}"
-                    parts[place] = renamed = replace(call, id=id)
-                    ids.add(id)
-                    waiting.append((call.id, renamed))
-        parts = [_paired(part, waiting, changes) if isinstance(part, ToolResultPart) else part for part in parts]
-        if results := tuple(part for part in parts if isinstance(part, ToolResultPart)):
-            earlier = shaped.pop().parts if shaped and shaped[-1].role == "tool" else ()
-            shaped.append(Message("tool", (*earlier, *results)))
-        if rest := tuple(part for part in parts if not isinstance(part, ToolResultPart)):
-            shaped.append(Message("user" if message.role == "tool" else message.role, rest))
-    return shaped
+            parts = pairer.register_calls([part for part in parts if not isinstance(part, MediaPart)])
+        parts = [pairer.pair(part) for part in parts]
+
+        results: tuple[Part, ...] = tuple(part for part in parts if isinstance(part, ToolResultPart))
+        if results:
+            if normalized and normalized[-1].role == "tool":
+                results = normalized.pop().parts + results
+            normalized.append(Message("tool", results))
+        if other_parts := tuple(part for part in parts if not isinstance(part, ToolResultPart)):
+            role = "user" if message.role == "tool" else message.role
+            normalized.append(Message(role, other_parts))
+    return normalized
 
 
-def _from_the_summary(messages: Sequence[Message], changes: RequestChanges) -> Sequence[Message]:
-    """A provider shows its model only the latest compaction, and what follows it. Another API gets that as text."""
-    for place in reversed(range(len(messages))):
-        message = messages[place]
+class _OpenCall(NamedTuple):
+    """A call that has no result yet."""
+
+    original_id: str | None
+    call: ToolCallPart
+
+
+class _CallPairer:
+    """Gives each call a unique id, and each result the id and the name of its call."""
+
+    def __init__(self, changes: RequestChanges) -> None:
+        self._changes = changes
+        self._used_ids: set[str] = set()
+        self._open_calls: list[_OpenCall] = []
+
+    def register_calls(self, parts: list[Part]) -> list[Part]:
+        """Note the calls in one turn. Some servers give every call the same id, and Gemini gives none."""
+        registered = list(parts)
+        for index, part in enumerate(parts):
+            if not isinstance(part, ToolCallPart):
+                continue
+            call_id = part.id
+            if not call_id or call_id in self._used_ids:
+                call_id = f"call_{len(self._used_ids):04}_{index}"
+            call = replace(part, id=call_id)
+            self._used_ids.add(call_id)
+            self._open_calls.append(_OpenCall(part.id, call))
+            registered[index] = call
+        return registered
+
+    def pair(self, part: Part) -> Part:
+        """Tie a result to its call. Any other part is returned as it is."""
+        if not isinstance(part, ToolResultPart):
+            return part
+        open_call = self._find_call(part)
+        if open_call is None:
+            self._changes.adapted("a tool's result whose call is not in the history is sent as text")
+            return TextPart(part.text or "(an empty result)")
+        self._open_calls.remove(open_call)
+        return replace(part, call_id=open_call.call.id, name=open_call.call.name)
+
+    def _find_call(self, result: ToolResultPart) -> _OpenCall | None:
+        """Match by id, and failing that by name. With neither to go by, the oldest call is meant."""
+        for open_call in self._open_calls:
+            if open_call.original_id and open_call.original_id == result.call_id:
+                return open_call
+        for open_call in self._open_calls:
+            is_anonymous = not open_call.original_id and not result.name
+            if is_anonymous or open_call.call.name == result.name:
+                return open_call
+        return None
+
+
+def _apply_compaction(messages: Sequence[Message], changes: RequestChanges) -> Sequence[Message]:
+    """Replace everything before the latest compaction with its summary, which is all that the model was shown."""
+    for index in reversed(range(len(messages))):
+        message = messages[index]
         for block in reversed(message.compactions):
-            if summary := text(obj(block.value).get("content")):
-                changes.adapted("a compaction's summary is sent as the user's message, in place of what it sums up")
-                system = [one for one in messages[:place] if one.role == "system"]
-                rest = Message(message.role, message.parts[message.parts.index(block) + 1 :])
-                return [*system, Message("user", (TextPart(_SUMMARY + summary),)), rest, *messages[place + 1 :]]
+            summary = as_str(as_dict(block.value).get("content"))
+            if not summary:
+                continue
+            changes.adapted("a compaction's summary is sent as the user's message, in place of what it sums up")
+            system = [earlier for earlier in messages[:index] if earlier.role == "system"]
+            introduction = Message("user", (TextPart(_SUMMARY_INTRODUCTION + summary),))
+            rest_of_turn = Message(message.role, message.parts[message.parts.index(block) + 1 :])
+            return [*system, introduction, rest_of_turn, *messages[index + 1 :]]
     return messages
 
 
+def _join_assistant_turns(messages: Sequence[Message]) -> Iterator[Message]:
+    for role, group in itertools.groupby(messages, lambda message: message.role):
+        if role == "assistant":
+            yield Message(role, _all_parts(group))
+        else:
+            yield from group
+
+
+def _all_parts(messages: Iterable[Message]) -> tuple[Part, ...]:
+    return tuple(itertools.chain.from_iterable(message.parts for message in messages))
+
+
+def _make_portable(parts: Sequence[Part], changes: RequestChanges) -> list[Part]:
+    portable = (_make_part_portable(part, changes) for part in parts)
+    return [part for part in portable if part is not None]
+
+
+def _make_part_portable(part: Part, changes: RequestChanges) -> Part | None:
+    """Return a part as another provider can take it, or None if it must be dropped."""
+    match part:
+        case TextPart(text) | RefusalPart(text):
+            return TextPart(text) if text else None
+        case MediaPart():
+            return _make_media_portable(part, changes)
+        case ToolResultPart() if part.media:
+            attachments = _make_portable(part.media, changes)
+            texts = [part.text, *(inner.text for inner in attachments if isinstance(inner, TextPart))]
+            media = tuple(inner for inner in attachments if isinstance(inner, MediaPart))
+            return replace(part, text="\n".join(filter(None, texts)), media=media)
+        case ToolCallPart() if part.signature:
+            changes.dropped(FOREIGN_SIGNATURES)
+            return replace(part, signature=None)
+        case ThinkingPart():
+            changes.dropped(FOREIGN_THINKING)
+            return None
+        case OtherPart():
+            changes.dropped(_describe_other_part(part))
+            return None
+    return part
+
+
+def _describe_other_part(part: OtherPart) -> str:
+    if part.is_compaction and as_dict(part.value).get("encrypted_content"):
+        return "all that a compaction sums up, since only its own provider can read the summary"
+    return f"a block of the kind {part.kind[:100]}, which only its own API knows"
+
+
+def _make_media_portable(media: MediaPart, changes: RequestChanges) -> Part | None:
+    if not media.data:
+        if as_str(media.url).startswith(("http://", "https://")) and not is_uploaded(media):
+            return media
+        changes.dropped("an attachment that only its own provider holds")
+        return None
+    data = to_standard_base64(media.data)
+    if media.media_type.startswith("text/"):
+        try:
+            return TextPart(base64.b64decode(data).decode("utf-8", "replace"))
+        except ValueError:
+            pass  # It stays an attachment.
+    media_type = media.media_type if "/" in media.media_type else "application/pdf"
+    return replace(media, data=data, media_type=media_type)
+
+
+def to_standard_base64(data: str) -> str:
+    """Convert from base64's URL-safe alphabet, which Google's SDK writes."""
+    return data.replace("-", "+").replace("_", "/")
+
+
 def split_system(messages: Sequence[Message]) -> tuple[str, Sequence[Message]]:
-    """The text of the system messages at the start, and all that follows them."""
-    start = list(itertools.takewhile(lambda message: message.role == "system", messages))
-    texts = (part.text for message in start for part in message.parts if isinstance(part, TextPart))
-    return "\n\n".join(texts), messages[len(start) :]
+    """Return the text of the system messages at the start, and all the messages that follow them."""
+    leading = list(itertools.takewhile(lambda message: message.role == "system", messages))
+    texts = [part.text for part in _all_parts(leading) if isinstance(part, TextPart)]
+    return "\n\n".join(texts), messages[len(leading) :]
 
 
-def by_speaker(messages: Sequence[Message], changes: RequestChanges) -> Iterator[tuple[bool, list[Part]]]:
-    """For an API with only two roles: whether it is the assistant who speaks, and all that is said in that turn."""
+def group_by_speaker(messages: Sequence[Message], changes: RequestChanges) -> Iterator[Message]:
+    """Join messages into alternating turns of the user and the assistant, for an API that has only those roles."""
     if any(message.role == "system" for message in messages):
         changes.adapted("a system message within the history is sent as the user's")
     for is_assistant, group in itertools.groupby(messages, lambda message: message.role == "assistant"):
-        yield is_assistant, [part for message in group for part in message.parts]
+        yield Message("assistant" if is_assistant else "user", _all_parts(group))
 
 
-def asking_for_json(system: str, schema: Json | None = None) -> str:
-    shape = f" It must fit this JSON Schema: {as_text(schema)}" if schema else ""
-    return f"{system}\n\nGive your final answer as one JSON object, and nothing else.{shape}".lstrip()
+def json_instruction(schema: Json | None = None) -> str:
+    """Ask for JSON in words, for an API or a model whose JSON mode cannot be used."""
+    instruction = "Give your final answer as one JSON object, and nothing else."
+    if schema:
+        instruction += f" It must fit this JSON Schema: {to_text(schema)}"
+    return instruction
 
 
-def arguments_object(call: ToolCallPart, changes: RequestChanges) -> Json:
-    """For an API that takes no text in their place."""
+def arguments_as_object(call: ToolCallPart, changes: RequestChanges) -> Json:
+    """Return a call's arguments for an API that takes only an object."""
     if not isinstance(call.arguments, dict):
         changes.adapted("a call's arguments that are no JSON object are sent as an empty one")
-    return obj(call.arguments)
+    return as_dict(call.arguments)
 
 
-def address_of(media: MediaPart) -> str:
+def media_url(media: MediaPart) -> str:
+    """Return an attachment's URL, or a data URL if its content is inline."""
     return media.url or f"data:{media.media_type};base64,{media.data}"
-
-
-def _joined(messages: Sequence[Message]) -> Iterator[Message]:
-    for role, group in itertools.groupby(messages, lambda message: message.role):
-        same = list(group)
-        yield from [Message(role, tuple(part for one in same for part in one.parts))] if role == "assistant" else same
-
-
-def _paired(result: ToolResultPart, waiting: _Waiting, changes: RequestChanges) -> Part:
-    by_id = (one for one in waiting if one[0] and one[0] == result.call_id)
-    by_name = (one for one in waiting if one[1].name == result.name or not (one[0] or result.name))
-    if not (found := next(by_id, None) or next(by_name, None)):
-        changes.adapted("a tool's result whose call is not in the history is sent as text")
-        return TextPart(result.text or "(an empty result)")
-    waiting.remove(found)
-    return replace(result, call_id=found[1].id, name=found[1].name)
-
-
-def _portable(part: Part, changes: RequestChanges) -> list[Part]:
-    match part:
-        case ThinkingPart():
-            changes.dropped(FOREIGN_THINKING)
-        case OtherPart() if obj(part.value).get("encrypted_content") and Message("user", (part,)).compactions:
-            changes.dropped("all that a compaction sums up, since only its own provider can read the summary")
-        case OtherPart():
-            changes.dropped(f"a block of the kind {part.kind[:100]}, which only its own API knows")
-        case MediaPart():
-            return _attached(part, changes)
-        case ToolResultPart() if part.media:
-            parts = [kept for one in part.media for kept in _attached(one, changes)]
-            said = "\n".join(filter(None, [part.text, *(one.text for one in parts if isinstance(one, TextPart))]))
-            return [replace(part, text=said, media=tuple(one for one in parts if isinstance(one, MediaPart)))]
-        case ToolCallPart() if part.signature:
-            changes.dropped(FOREIGN_SIGNATURES)
-            return [replace(part, signature=None)]
-        case TextPart(said) | RefusalPart(said):
-            return [TextPart(said)] if said else []
-        case _:
-            return [part]
-    return []
-
-
-def _attached(media: MediaPart, changes: RequestChanges) -> list[Part]:
-    if not media.data:
-        if (media.url or "").startswith(("http://", "https://")) and not is_uploaded(media):
-            return [media]
-        changes.dropped("an attachment that only its own provider holds")
-        return []
-    data = media.data.replace("-", "+").replace("_", "/")  # Google's SDK writes the alphabet for URLs
-    if media.media_type.startswith("text/"):
-        try:
-            return [TextPart(base64.b64decode(data).decode("utf-8", "replace"))]
-        except (binascii.Error, ValueError):
-            pass
-    return [replace(media, data=data, media_type=media.media_type if "/" in media.media_type else "application/pdf")]

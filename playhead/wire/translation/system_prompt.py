@@ -1,4 +1,9 @@
-"""Changes a request's system prompt. Its blocks and messages keep their places, and their marks for the cache."""
+"""Replaces a request's system prompt, and keeps its structure.
+
+A user edits the prompt as one text, but a request may hold it in several blocks and messages. The new text is divided
+among those again, so that each keeps its place and its `cache_control`. Later system messages in the history stay as
+they are, unless the new prompt covers them too.
+"""
 
 import functools
 import itertools
@@ -8,152 +13,205 @@ from difflib import SequenceMatcher
 from typing import Any
 
 from playhead.schemas.apis import Api
-from playhead.wire.providers.anthropic import after_attribution
-from playhead.wire.translation.edits import history_in, split_head, with_history
-from playhead.wire.values import Json, items, obj
+from playhead.wire.providers.anthropic import strip_attribution
+from playhead.wire.providers.registry import get_translation
+from playhead.wire.translation.base import Translation
+from playhead.wire.translation.edits import TEXT_CONTAINERS, is_system_item, split_system_items
+from playhead.wire.values import Json, as_dict
 
-_FIELDS: dict[Api, tuple[str, ...]] = {
-    "anthropic": ("system",),
-    "gemini": ("systemInstruction", "system_instruction"),
-    "openai-responses": ("instructions",),
-}
 _WORD = re.compile(r"\w+|[^\w\s]")
-_LIKENESS_OF_AN_EDIT, _LIKENESS_OF_A_SMALL_EDIT = 0.5, 0.8  # the share of words that two texts have in common
+# The share of their words that two texts have in common if one is an edit, or a small edit, of the other.
+_EDIT_SIMILARITY = 0.5
+_SMALL_EDIT_SIMILARITY = 0.8
+
+_Texts = tuple[str, ...]
 
 
 def with_system(api: Api, body: Json, system: str, covers_later_messages: bool = False) -> Json:
-    """`system` stands for the system text at the request's start.
+    """Replace the system text at the start of a request with `system`.
 
-    It stands for the later system messages too if the caller says so, or if it ends with them.
+    It also replaces the later system messages if `covers_later_messages` is set, or if it ends with their text.
     """
-    every = _texts(api, body)
-    leading = _texts(api, with_history(api, body, split_head(history_in(api, body))[0]))
-    old = every if covers_later_messages or _has_the_later_texts(system, leading, every) else leading
-    if not old:
-        return _with_a_new_one(api, body, system)
-    new = iter(_divided(system, old))
-    return _with_texts(api, body, lambda text: next(new, text))
+    translation = get_translation(api)
+    leading_items, _ = split_system_items(translation.get_history(body))
+    leading_texts = _collect_texts(translation, translation.with_history(body, leading_items))
+    all_texts = _collect_texts(translation, body)
+    old_texts = leading_texts
+    if covers_later_messages or _ends_with_later_texts(system, leading_texts, all_texts):
+        old_texts = all_texts
+    if not old_texts:
+        return translation.add_system_prompt(body, system)
+    new_texts = iter(_divide(system, old_texts))
+    return _map_texts(translation, body, lambda text: next(new_texts, text))
 
 
-def _has_the_later_texts(system: str, leading: tuple[str, ...], every: tuple[str, ...]) -> bool:
+def _ends_with_later_texts(system: str, leading_texts: _Texts, all_texts: _Texts) -> bool:
     """Whether a new prompt ends with the later system messages, word for word or with a small edit."""
-    if every == leading:
+    if all_texts == leading_texts:
         return False
-    later = _WORD.findall(" ".join(every[len(leading) :]))
-    if _WORD.findall(system)[-len(later) :] == later and _WORD.findall(" ".join(leading))[-len(later) :] != later:
+    later_words = _WORD.findall(" ".join(all_texts[len(leading_texts) :]))
+
+    def ends_with_later_words(text: str) -> bool:
+        return _WORD.findall(text)[-len(later_words) :] == later_words
+
+    if ends_with_later_words(system) and not ends_with_later_words(" ".join(leading_texts)):
         return True
-    return _alignment(every, system).ratio() > max(_LIKENESS_OF_A_SMALL_EDIT, _alignment(leading, system).ratio())
+    return _align(all_texts, system).ratio() > max(_SMALL_EDIT_SIMILARITY, _align(leading_texts, system).ratio())
 
 
-def _with_a_new_one(api: Api, body: Json, system: str) -> Json:
-    if api == "openai-chat":
-        return with_history(api, body, [{"role": "system", "content": system}, *history_in(api, body)])
-    if api == "gemini":
-        rest = {name: value for name, value in body.items() if name not in _FIELDS[api]}
-        return rest | {"systemInstruction": {"parts": [{"text": system}]}}
-    if attribution := api == "anthropic" and items(body.get("system")):
-        return body | {"system": [*attribution, {"type": "text", "text": system}]}
-    return body | {_FIELDS[api][0]: system}
+def _collect_texts(translation: Translation, body: Json) -> _Texts:
+    texts: list[str] = []
 
-
-def _texts(api: Api, body: Json) -> tuple[str, ...]:
-    found: list[str] = []
-
-    def note(text: str) -> str:
-        found.append(text)
+    def collect(text: str) -> str:
+        texts.append(text)
         return text
 
-    _with_texts(api, body, note)
-    return tuple(found)
+    _map_texts(translation, body, collect)
+    return tuple(texts)
 
 
-def _with_texts(api: Api, body: Json, change: Callable[[str], str]) -> Json:
-    """Changes each system text in turn. A block or a message that is left with no text is removed."""
+def _map_texts(translation: Translation, body: Json, change: Callable[[str], str]) -> Json:
+    """Apply `change` to each system text in turn. A block or a message that is left with no text is removed."""
     body = dict(body)
-    for name in _FIELDS.get(api, ()):
-        if body.get(name):
-            body[name] = _changed(body[name], change)
-            if body[name] is None:
-                del body[name]
-    history = history_in(api, body)
-    new = [_changed(one, change) if obj(one).get("role") in ("system", "developer") else one for one in history]
-    return body if new == history else with_history(api, body, [one for one in new if one is not None])
+    for name in translation.system_fields:
+        if not body.get(name):
+            continue
+        body[name] = _map_value(body[name], change)
+        if body[name] is None:
+            del body[name]
+
+    history = translation.get_history(body)
+    changed = [_map_value(item, change) if is_system_item(item) else item for item in history]
+    if changed == history:
+        return body
+    return translation.with_history(body, [item for item in changed if item is not None])
 
 
-def _changed(value: Any, change: Callable[[str], str]) -> Any:
+def _map_value(value: Any, change: Callable[[str], str]) -> Any:
+    """Apply `change` to the texts within a value. The result is None if none is left."""
     if isinstance(value, str):
-        prompt = after_attribution(value)
-        return (value.removesuffix(prompt) + change(prompt) or None) if prompt.strip() else value
+        return _map_string(value, change)
     if isinstance(value, list):
-        kept: list[Any] = []
-        for block in value:
-            if (new := _changed(block, change)) is not None:
-                kept.append(new)
-            elif kept and isinstance(kept[-1], dict) and "cache_control" in obj(block):
-                kept[-1] = kept[-1] | {"cache_control": block["cache_control"]}
-        return kept or None
-    for key in ("content", "parts", "text"):
-        if obj(value).get(key):
-            inner = _changed(value[key], change)
-            return None if inner is None else value | {key: inner}
-    return value
+        return _map_blocks(value, change) or None
+    name = next(filter(as_dict(value).get, TEXT_CONTAINERS), None)
+    if name is None:
+        return value
+    inner = _map_value(value[name], change)
+    if inner is None:
+        return None
+    return value | {name: inner}
+
+
+def _map_string(value: str, change: Callable[[str], str]) -> str | None:
+    """Claude Code's attribution line is not part of the prompt, and stays."""
+    prompt = strip_attribution(value)
+    if not prompt.strip():
+        return value
+    attribution = value.removesuffix(prompt)
+    return (attribution + change(prompt)) or None
+
+
+def _map_blocks(blocks: list[Any], change: Callable[[str], str]) -> list[Any]:
+    """A block that is removed passes its `cache_control` to the one before it."""
+    kept: list[Any] = []
+    for block in blocks:
+        changed = _map_value(block, change)
+        if changed is not None:
+            kept.append(changed)
+        elif kept and isinstance(kept[-1], dict) and "cache_control" in as_dict(block):
+            kept[-1] = kept[-1] | {"cache_control": block["cache_control"]}
+    return kept
 
 
 @functools.lru_cache(8)
-def _alignment(texts: tuple[str, ...], new: str) -> SequenceMatcher[str]:
-    return SequenceMatcher(None, [word for text in texts for word in _WORD.findall(text)], _WORD.findall(new))
+def _align(old_texts: _Texts, new: str) -> SequenceMatcher[str]:
+    """Compare texts word by word. The result is cached, since every request of a run has the same prompt."""
+    return SequenceMatcher(None, _WORD.findall(" ".join(old_texts)), _WORD.findall(new))
 
 
-def _divided(new: str, old: tuple[str, ...]) -> list[str]:
-    """The new prompt, in the parts that correspond to the old texts. A text that it still has stays as it is."""
-    if len(old) == 1:
+def _divide(new: str, old_texts: _Texts) -> list[str]:
+    """Divide a new prompt into one part for each old text. An old text that it still has stays exactly as it was."""
+    if len(old_texts) == 1:
         return [new]
-    start, end, rest = 0, len(old), new.strip()
-    while end - start > 1 and (before := _before_paragraph(rest, old[end - 1].strip())) is not None:
-        rest, end = before, end - 1
-    while end - start > 1 and (after := _after_paragraph(rest, old[start].strip())) is not None:
-        rest, start = after, start + 1
-    edited = old[start:end]
-    parts = (_spaced_like(text, part) for text, part in zip(edited, _cut_like(edited, rest), strict=True))
-    return [*old[:start], *parts, *old[end:]]
+    rest = new.strip()
+    start = 0
+    end = len(old_texts)
+    while end - start > 1:
+        shorter = _remove_last_paragraph(rest, old_texts[end - 1].strip())
+        if shorter is None:
+            break
+        rest = shorter
+        end -= 1
+    while end - start > 1:
+        shorter = _remove_first_paragraph(rest, old_texts[start].strip())
+        if shorter is None:
+            break
+        rest = shorter
+        start += 1
+    edited_texts = old_texts[start:end]
+    parts = map(_copy_outer_whitespace, edited_texts, _split_like(edited_texts, rest))
+    return [*old_texts[:start], *parts, *old_texts[end:]]
 
 
-def _before_paragraph(text: str, paragraph: str) -> str | None:
-    """The rest of a text that ends in this paragraph. None if it does not, or if words were added to the paragraph."""
+def _remove_last_paragraph(text: str, paragraph: str) -> str | None:
+    """Return None if the text does not end with the paragraph, or if words were added to that paragraph."""
     rest = text.removesuffix(paragraph).rstrip(" ")
-    return rest.rstrip() if text.endswith(paragraph) and rest[-1:] in ("", "\n") else None
+    if text.endswith(paragraph) and rest[-1:] in ("", "\n"):
+        return rest.rstrip()
+    return None
 
 
-def _after_paragraph(text: str, paragraph: str) -> str | None:
-    """Likewise, for a text that starts with it."""
+def _remove_first_paragraph(text: str, paragraph: str) -> str | None:
+    """Return None if the text does not start with the paragraph, or if words were added to that paragraph."""
     rest = text.removeprefix(paragraph).lstrip(" \r")
-    return rest.lstrip() if text.startswith(paragraph) and rest[:1] in ("", "\n") else None
+    if text.startswith(paragraph) and rest[:1] in ("", "\n"):
+        return rest.lstrip()
+    return None
 
 
-def _cut_like(old: tuple[str, ...], new: str) -> list[str]:
-    """Cuts the new text where the old ones ended. One that is wholly rewritten takes the place of the first."""
-    alignment = _alignment(old, new) if len(old) > 1 else None
-    if not alignment or alignment.ratio() < _LIKENESS_OF_AN_EDIT:
-        paragraphs = new.split("\n\n")
-        has_one_for_each = len(paragraphs) == len(old) == len("\n\n".join(old).split("\n\n"))
-        return paragraphs if has_one_for_each else [new, *[""] * (len(old) - 1)]
-    words = list(_WORD.finditer(new))
-    kept = {at + n: words[to + n] for at, to, size in alignment.get_matching_blocks() for n in range(size)}
+def _split_like(old_texts: _Texts, new: str) -> list[str]:
+    """Split a new text at the places where the old texts ended."""
+    if len(old_texts) == 1:
+        return [new]
+    alignment = _align(old_texts, new)
+    if alignment.ratio() < _EDIT_SIMILARITY:
+        return _split_rewritten(old_texts, new)
+
+    new_words = list(_WORD.finditer(new))
+    kept_words = {}  # where each surviving word now stands, by its number among the old words
+    for old_start, new_start, length in alignment.get_matching_blocks():
+        for offset in range(length):
+            kept_words[old_start + offset] = new_words[new_start + offset]
     cuts = [0]
-    for boundary in itertools.accumulate(len(_WORD.findall(text)) for text in old[:-1]):  # counted in words
-        left = max((word.end() for place, word in kept.items() if place < boundary), default=0)
-        right = min((word.start() for place, word in kept.items() if place >= boundary), default=len(new))
-        breaks = [at for mark in ("\n\n", "\n") if (at := new.rfind(mark, left, right)) >= 0]
-        if breaks:
-            cut = breaks[0]
-        elif boundary in kept:  # the next text starts as it did, so what is new belongs to this one
-            cut = right
-        else:
-            cut = left
-        cuts.append(max(cut, cuts[-1]))
+    for boundary in itertools.accumulate(len(_WORD.findall(text)) for text in old_texts[:-1]):
+        cuts.append(max(_find_cut(new, kept_words, boundary), cuts[-1]))
     return [new[start:end] for start, end in itertools.pairwise([*cuts, len(new)])]
 
 
-def _spaced_like(old: str, new: str) -> str:
-    """With the old text's whitespace at its ends. That between the texts was only shown, and never sent."""
-    return old.replace(old.strip(), new.strip(), 1) if new.strip() else ""
+def _split_rewritten(old_texts: _Texts, new: str) -> list[str]:
+    """A text that was written anew replaces the first old text, unless it has one paragraph for each of them."""
+    paragraphs = new.split("\n\n")
+    old_paragraphs = "\n\n".join(old_texts).split("\n\n")
+    if len(paragraphs) == len(old_texts) == len(old_paragraphs):
+        return paragraphs
+    return [new] + [""] * (len(old_texts) - 1)
+
+
+def _find_cut(new: str, kept_words: dict[int, re.Match[str]], boundary: int) -> int:
+    """Find the offset in the new text that corresponds to the start of old word number `boundary`."""
+    earliest = max((word.end() for number, word in kept_words.items() if number < boundary), default=0)
+    latest = min((word.start() for number, word in kept_words.items() if number >= boundary), default=len(new))
+    for separator in ("\n\n", "\n"):
+        position = new.rfind(separator, earliest, latest)
+        if position >= 0:
+            return position
+    if boundary in kept_words:  # The next text starts as it did, so whatever is new belongs to this one.
+        return latest
+    return earliest
+
+
+def _copy_outer_whitespace(old: str, new: str) -> str:
+    """Give a new text the whitespace around the old one. That between the texts was only shown, and never sent."""
+    if not new.strip():
+        return ""
+    return old.replace(old.strip(), new.strip(), 1)

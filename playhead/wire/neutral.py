@@ -1,0 +1,212 @@
+"""Requests and responses in a form that is the same for every API.
+
+Providers parse into these types, and translations write from them. The messages inside are in `schemas.messages`.
+"""
+
+import enum
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from playhead.schemas.exchange import Fault
+from playhead.schemas.messages import Message, RefusalPart, Tool
+from playhead.schemas.runs import Usage
+from playhead.wire.billing import Billing
+from playhead.wire.values import Json
+
+ToolChoice = Literal["auto", "none", "required"]
+StopReason = Literal["stop", "calls", "length", "filter", "failed"]
+
+
+class Prompt(Struct, frozen=True):
+    """What analysis needs to know of a request. Translation needs more, and uses `ModelRequest`."""
+
+    model: str | None = None
+    messages: tuple[Message, ...] = ()
+    """System text is a message too, and comes first."""
+    tools: tuple[Tool, ...] = ()
+    continues: str | None = None
+    """The id of an earlier response, whose history the provider keeps."""
+    conversation: str | None = None
+    """The id of a conversation that the provider keeps."""
+    user: str | None = None
+    """The end user, if the request names one."""
+    max_output_tokens: int | None = None
+    needs_a_tool: bool = False
+    """The model must call some tool, and may not answer with text alone."""
+    forces_a_tool: bool = False
+    """The model must call one particular tool."""
+    hidden_tools: bool = False
+    """The provider may know of tools that the request does not list."""
+    by_piece: dict[bytes, Sequence[Message | Tool]] = field(default_factory=dict)
+    """What each piece of the body was parsed into, by the piece's hash."""
+
+    @property
+    def task(self) -> str | None:
+        """The first user message that has any text."""
+        for message in self.messages:
+            if message.role == "user" and message.text.strip():
+                return message.text
+        return None
+
+    @property
+    def most_output(self) -> int | None:  # TEMP-ALIAS
+        return self.max_output_tokens
+
+
+class Finish(enum.Enum):
+    """What a finish reason says about a response."""
+
+    WHOLE = enum.auto()
+    PENDING = enum.auto()
+    """The provider is still working on it."""
+    TRUNCATED = enum.auto()
+    FILTERED = enum.auto()
+    FAILED = enum.auto()
+
+
+# One table serves all APIs, because gateways pass one provider's reasons through another's format.
+_WHOLE_REASONS = (
+    *("stop", "tool_calls", "function_call", "completed"),  # OpenAI, and Gemini's STOP
+    *("end_turn", "stop_sequence", "tool_use", "pause_turn", "compaction"),  # Anthropic
+    *("eos", "eos_token", "end", "complete", "normal", "tool_call"),  # servers that imitate OpenAI
+)
+_PENDING_REASONS = ("queued", "in_progress")
+_TRUNCATED_REASONS = (
+    *("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded"),
+    *("max_messages", "reasoning_deadline_exceeded", "server_timeout", "continuation"),
+)
+_FILTERED_REASONS = (
+    *("refusal", "content_filter", "content_filtered", "guardrail_intervened", "sensitive"),
+    *("safety", "recitation", "blocklist", "prohibited_content", "spii", "jailbreak", "model_armor", "escalation"),
+    *("image_safety", "image_recitation", "image_prohibited_content", "pup_limited_disabled"),
+)
+_FAILED_REASONS = (
+    *("error", "failed", "cancelled", "incomplete", "steered", "schema_enforcement_failed"),
+    *("language", "other", "image_other", "no_image", "malformed_function_call", "malformed_response"),
+    *("unexpected_tool_call", "too_many_tool_calls", "missing_thought_signature", "blocked_reason_unspecified"),
+)
+FINISH_BY_REASON = {
+    **dict.fromkeys(_WHOLE_REASONS, Finish.WHOLE),
+    **dict.fromkeys(_PENDING_REASONS, Finish.PENDING),
+    **dict.fromkeys(_TRUNCATED_REASONS, Finish.TRUNCATED),
+    **dict.fromkeys(_FILTERED_REASONS, Finish.FILTERED),
+    **dict.fromkeys(_FAILED_REASONS, Finish.FAILED),
+}
+
+
+def classify_finish(reason: str | None) -> Finish:
+    """Classify a finish reason. An unknown one counts as a failure."""
+    if not reason:  # Some servers give no reason for a whole response.
+        return Finish.WHOLE
+    return FINISH_BY_REASON.get(reason.lower(), Finish.FAILED)
+
+
+class ModelResponse(Struct, frozen=True):
+    """A model's response, whether it came as one document or as a stream."""
+
+    id: str | None = None
+    model: str | None = None
+    message: Message = Message("assistant", ())
+    finish_reason: str | None = None
+    """In the provider's own words."""
+    incomplete_reason: str | None = None
+    """Why the response is incomplete, where the finish reason says only that it is."""
+    usage: Usage = Usage()
+    """Input includes cache reads and writes, and output includes reasoning."""
+    billing: Billing = Billing()
+    conversation: str | None = None
+    error: Fault | None = None
+    streamed: bool = False
+    in_background: bool = False
+    """The client may fetch it again by its id."""
+    complete: bool = True
+    """False for a stream that lacks its terminal event."""
+
+    @property
+    def ending(self) -> str:
+        """The most specific reason that the provider gave for stopping. Empty if it gave none."""
+        return self.incomplete_reason or self.finish_reason or ""
+
+    @property
+    def finish(self) -> Finish:
+        return classify_finish(self.ending)
+
+    @property
+    def has_malformed_call(self) -> bool:
+        """Whether the model ended on a tool call that the provider could not parse."""
+        return self.ending == "MALFORMED_FUNCTION_CALL"
+
+
+class JsonFormat(Struct, frozen=True):
+    """A request for output in JSON. Without a schema, any object will do."""
+
+    schema: Json | None = None
+    name: str = "response"
+    strict: bool = False
+
+
+class ModelRequest(Struct, frozen=True, kw_only=True):
+    """Everything in a request that can be carried over to another API."""
+
+    messages: tuple[Message, ...] = ()
+    tools: tuple[Tool, ...] = ()
+    strict_tools: frozenset[str] = frozenset()
+    """The names of the tools whose arguments must fit their schema exactly."""
+    tool_choice: ToolChoice | None = None
+    forced_tool: str | None = None
+    """The tool that the model must call."""
+    forced_namespace: str | None = None
+    parallel_calls: bool | None = None
+    json_format: JsonFormat | None = None
+    parameters: dict[str, Any] = field(default_factory=dict)
+    """Sampling parameters, under the names in `translation.base.PARAMETERS`."""
+    streams: bool = False
+    wants_thinking: bool = True
+
+
+class OutgoingResponse(Struct, frozen=True):
+    """A response that is ready to be written in some API. It has an id, and so has each of its tool calls."""
+
+    response: ModelResponse
+    stop_reason: StopReason
+    created: int = 0
+    """A Unix time."""
+    text_tools: frozenset[str] = frozenset()
+    """The names of the tools whose input is plain text."""
+
+    @property
+    def is_refusal(self) -> bool:
+        return any(isinstance(part, RefusalPart) for part in self.response.message.parts)
+
+    def finish_reason_in(self, api_reasons: Mapping[str, str]) -> str:
+        """Spell the stop reason as an API does. If that API has no word for it, the original reason is passed on."""
+        return api_reasons.get(self.stop_reason) or self.response.ending
+
+
+class RequestChange(Struct, frozen=True):
+    """Something that Playhead changed in a request so that the model would accept it."""
+
+    kind: Literal["adapted", "dropped"]
+    """`adapted` if it was sent in another form, and `dropped` if it was left out."""
+    what: str
+    """What was changed, and why."""
+
+
+class RequestChanges:
+    """Collects the changes made to requests. Each is listed once, however often it is made."""
+
+    def __init__(self) -> None:
+        self._changes: dict[RequestChange, None] = {}
+
+    def __iter__(self) -> Iterator[RequestChange]:
+        return iter(self._changes)
+
+    def adapted(self, what: str) -> None:
+        """Note that something was sent in another form."""
+        self._changes[RequestChange("adapted", what)] = None
+
+    def dropped(self, what: str) -> None:
+        """Note that something was left out."""
+        self._changes[RequestChange("dropped", what)] = None

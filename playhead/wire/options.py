@@ -1,0 +1,181 @@
+"""Reads the top-level options of a request body, and changes its model and output limit.
+
+Each function knows every common spelling of its option, because gateways accept one API's options in another's body.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from playhead.formats.pieces import field_spans
+from playhead.schemas import jsontext
+from playhead.wire.values import Json, as_dict, as_list, as_str, camel_case_keys, first_count, load_object, optional_str
+
+OUTPUT_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_GENERATION_CONFIG_FIELDS = ("generationConfig", "generation_config")
+_STORED_SETUP_FIELDS = ("prompt", "cachedContent", "cached_content", "mcp_servers")
+
+PROMPT_OPTION_FIELDS = frozenset(
+    {
+        *("model", "conversation", "thread", "previous_response_id", "user", "safety_identifier", "metadata"),
+        *("tool_choice", "function_call", "toolConfig", "tool_config"),
+        *OUTPUT_LIMIT_FIELDS,
+        *_GENERATION_CONFIG_FIELDS,
+        *_STORED_SETUP_FIELDS,
+    }
+)
+"""The fields that a `Prompt` is built from, besides its messages and tools."""
+
+_Edit = Callable[[bytes], bytes]
+
+
+def read_fields(body: bytes, names: Iterable[str]) -> Json:
+    """Parse some top-level fields of a body, without the cost of parsing its messages."""
+    spans = field_spans(body)
+    if spans is None:
+        return load_object(body)
+    return {name: jsontext.loads_or_none(body[slice(*spans[name])]) for name in names if name in spans}
+
+
+def generation_config(options: Json) -> Json:
+    """Return Gemini's `generationConfig`, with its keys in camelCase."""
+    return camel_case_keys(camel_case_keys(options).get("generationConfig"))
+
+
+def function_calling_config(options: Json) -> Json:
+    """Return Gemini's `toolConfig.functionCallingConfig`, with its keys in camelCase."""
+    tool_config = camel_case_keys(camel_case_keys(options).get("toolConfig"))
+    return camel_case_keys(tool_config.get("functionCallingConfig"))
+
+
+def find_output_limit(options: Json) -> int | None:
+    """Return the most tokens that the request lets the model write."""
+    limits = map(options.get, OUTPUT_LIMIT_FIELDS)
+    return first_count(*limits, generation_config(options).get("maxOutputTokens"))
+
+
+def find_end_user(options: Json) -> str | None:
+    return (
+        optional_str(options.get("user"))
+        or optional_str(options.get("safety_identifier"))
+        or optional_str(as_dict(options.get("metadata")).get("user_id"))
+    )
+
+
+def find_conversation_id(options: Json) -> str | None:
+    conversation = options.get("conversation")
+    return optional_str(conversation) or optional_str(as_dict(conversation).get("id"))
+
+
+def find_previous_message_id(options: Json) -> str | None:
+    """Return the message that a `thread` goes on from."""
+    return optional_str(as_dict(options.get("thread")).get("previous_message_id"))
+
+
+def find_cached_content(options: Json) -> object:
+    """Return the name of the context that Gemini has cached for this request, if there is one."""
+    return options.get("cachedContent") or options.get("cached_content")
+
+
+def requires_tool_call(options: Json) -> bool:
+    """Whether the model must call some tool."""
+    choice = options.get("tool_choice")
+    choice_type = as_dict(choice).get("type") or choice
+    mode = function_calling_config(options).get("mode")
+    return choice_type in ("required", "any") or mode in ("ANY", "any", 2)  # 2 is ANY as a number
+
+
+def forces_one_tool(options: Json, tool_count: int) -> bool:
+    """Whether the model must call one particular tool.
+
+    That is a common way to ask for structured output, and then nothing is meant to answer the call.
+    """
+    choice = as_dict(options.get("tool_choice") or options.get("function_call"))
+    if choice.get("name") or as_dict(choice.get("function")).get("name"):
+        return True
+    allowed = as_list(function_calling_config(options).get("allowedFunctionNames"))
+    choices = len(allowed) or tool_count
+    return choices == 1 and requires_tool_call(options)
+
+
+def has_hidden_tools(options: Json) -> bool:
+    """Whether the request uses a thread, stored prompt, cache or MCP server, any of which may add tools."""
+    return bool(as_dict(options.get("thread"))) or any(map(options.get, _STORED_SETUP_FIELDS))
+
+
+def wants_json(options: Json) -> bool:
+    """Whether the request asks for output in JSON."""
+    if generation_config(options).get("responseMimeType") == "application/json":
+        return True
+    formats = (
+        options.get("response_format"),
+        options.get("output_format"),
+        as_dict(options.get("text")).get("format"),
+        as_dict(options.get("output_config")).get("format"),
+    )
+    return any(as_str(as_dict(format).get("type")).startswith("json") for format in formats)
+
+
+def is_editable(body: bytes) -> bool:
+    """Whether a body is a JSON object, so that `retarget_body` can change it."""
+    return field_spans(body) is not None or isinstance(jsontext.loads_or_none(body), dict)
+
+
+def retarget_body(body: bytes, model: str, output_limit: int | None, must_name: bool) -> bytes:
+    """Address a body to another model, and lower its output limit to `output_limit`. Every other byte stays.
+
+    A body without a model gets one only if `must_name` is set, since otherwise its path names the model.
+    """
+
+    def rename(value: bytes) -> bytes:
+        if jsontext.loads_or_none(value) == model:
+            return value
+        return jsontext.dumps(model)
+
+    edits: dict[str, _Edit] = {"model": rename}
+    if output_limit is not None:
+        edits |= _output_limit_edits(output_limit)
+    body = _edit_fields(body, edits)
+    if must_name:
+        return _add_missing_model(body, model)
+    return body
+
+
+def _output_limit_edits(limit: int) -> dict[str, _Edit]:
+    def lower(value: bytes) -> bytes:
+        requested = first_count(jsontext.loads_or_none(value)) or 0
+        return b"%d" % limit if requested > limit else value
+
+    def lower_in_config(config: bytes) -> bytes:
+        return _edit_fields(config, {"maxOutputTokens": lower, "max_output_tokens": lower})
+
+    return dict.fromkeys(OUTPUT_LIMIT_FIELDS, lower) | dict.fromkeys(_GENERATION_CONFIG_FIELDS, lower_in_config)
+
+
+def _add_missing_model(body: bytes, model: str) -> bytes:
+    fields = field_spans(body) or {}
+    if "model" in fields:
+        return body
+    opening = b'{"model":' + jsontext.dumps(model)
+    if fields:
+        opening += b","
+    return body.replace(b"{", opening, 1)
+
+
+def _edit_fields(body: bytes, edits: Mapping[str, _Edit]) -> bytes:
+    """Apply each edit to the bytes of the top-level field that it is listed under."""
+    spans = field_spans(body)
+    if spans is None:
+        # A field may be there twice. Nobody knows which one an upstream would use, so the body is written anew.
+        document = jsontext.loads_or_none(body)
+        if not isinstance(document, dict):
+            return body
+        body = jsontext.dumps(document)
+        spans = field_spans(body) or {}
+    chunks = []
+    position = 0
+    for name, (start, end) in spans.items():
+        if name in edits:
+            chunks.append(body[position:start])
+            chunks.append(edits[name](body[start:end]))
+            position = end
+    chunks.append(body[position:])
+    return b"".join(chunks)

@@ -1,0 +1,288 @@
+"""Writes OpenAI's Responses API."""
+
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
+
+from msgspec.structs import replace
+
+from playhead.schemas.exchange import Headers
+from playhead.schemas.messages import (
+    MediaPart,
+    Message,
+    OtherPart,
+    Part,
+    RefusalPart,
+    TextPart,
+    ThinkingPart,
+    Tool,
+    ToolCallPart,
+    ToolResultPart,
+)
+from playhead.schemas.runs import Usage
+from playhead.wire.neutral import JsonFormat, ModelRequest, OutgoingResponse, RequestChanges
+from playhead.wire.options import find_output_limit
+from playhead.wire.providers.openai_common import parse_json_format, take_tool_options
+from playhead.wire.translation.base import Translation
+from playhead.wire.translation.history import FOREIGN_THINKING, media_url, split_system
+from playhead.wire.translation.json_schemas import to_object_schema
+from playhead.wire.values import Json, as_dicts, drop_nulls, pop_path, to_text, without_keys
+
+_MIN_OUTPUT_LIMIT = 16
+_INCOMPLETE_REASONS = {"length": "max_output_tokens", "filter": "content_filter"}
+# The fields of an item that its events fill, each as it stands when the item is announced.
+_EMPTY_ITEM_FIELDS: Json = {"content": [], "summary": [], "arguments": "", "input": ""}
+
+_Event = tuple[str, Json]  # its type without `response.`, and its other fields
+
+
+class OpenAIResponsesTranslation(Translation):
+    """Writes requests and responses of the Responses API."""
+
+    json_mode_needs_prompt = True
+    history_field = "input"
+    system_fields = ("instructions",)
+    parameter_paths: ClassVar[dict[str, str]] = {
+        "temperature": "temperature",
+        "top_p": "top_p",
+        "max_tokens": "max_output_tokens",
+        "reasoning_effort": "reasoning.effort",
+    }
+
+    def take_options(self, request: ModelRequest, body: Json) -> ModelRequest:
+        return replace(
+            take_tool_options(request, body),
+            json_format=parse_json_format(pop_path(body, "text.format")),
+            wants_thinking="reasoning_effort" in request.parameters or bool(body.get("reasoning")),
+        )
+
+    def write_request(self, request: ModelRequest, changes: RequestChanges) -> Json:
+        system, messages = split_system(request.messages)
+        tools = [_write_tool(tool, tool.name in request.strict_tools, changes) for tool in request.tools]
+        return drop_nulls(
+            instructions=system or None,
+            input=self.write_items(messages, changes),
+            tools=tools or None,
+            tool_choice=_write_tool_choice(request),
+            parallel_tool_calls=request.parallel_calls,
+            text=_write_text_options(request.json_format),
+            store=False,
+            stream=request.streams or None,
+        )
+
+    def write_items(self, messages: Sequence[Message], changes: RequestChanges) -> list[Json]:
+        items: list[Json] = []
+        for message in messages:
+            if message.role in ("assistant", "tool"):
+                items += filter(None, (_write_input_item(part, changes) for part in message.parts))
+            else:
+                items.append({"role": message.role, "content": _write_content(message.parts, changes)})
+        return items
+
+    def write_continuation(self, body: Json, messages: Sequence[Message]) -> list[Json]:
+        """The calls and results of the body's custom tools, which take plain text, have item types of their own."""
+        items = super().write_continuation(body, messages)
+        custom_tools = [tool.get("name") for tool in as_dicts(body.get("tools")) if tool.get("type") == "custom"]
+        custom_call_ids = {item["call_id"] for item in items if "name" in item and item["name"] in custom_tools}
+        return [_to_custom_item(item) if item.get("call_id") in custom_call_ids else item for item in items]
+
+    def strip_foreign_item(self, item: Json, model: str, changes: RequestChanges) -> Json | None:
+        """An item that keeps its id is refused without the reasoning that led to it, so the ids go too."""
+        if item.get("type") == "reasoning":
+            changes.dropped(FOREIGN_THINKING)
+            return None
+        if item.get("type") in ("function_call", "custom_tool_call"):
+            return without_keys(item, "id")
+        if "id" in item and item.get("role") == "assistant":
+            return _write_assistant_text(self.parse_history(item)[0].text)
+        return item
+
+    def fit_request(self, body: Json, model: str, headers: Headers, changes: RequestChanges) -> Json:
+        body = super().fit_request(body, model, headers, changes)
+        limit = find_output_limit(body)
+        if limit and limit < _MIN_OUTPUT_LIMIT:
+            changes.adapted(f"max_output_tokens is raised to {_MIN_OUTPUT_LIMIT}, the least that this API takes")
+            body["max_output_tokens"] = _MIN_OUTPUT_LIMIT
+        return body
+
+    def write_response(self, outgoing: OutgoingResponse) -> Json:
+        response = outgoing.response
+        document: Json = {
+            "id": f"resp_{response.id}",
+            "object": "response",
+            "created_at": outgoing.created,
+            "model": response.model,
+            "status": "completed",
+            "incomplete_details": None,
+            "output": list(_write_output(outgoing)),
+            "parallel_tool_calls": True,
+            "tool_choice": "auto",
+            "tools": [],
+            "usage": _write_usage(response.usage),
+        }
+        if outgoing.stop_reason not in ("stop", "calls"):
+            document["status"] = "incomplete"
+            document["incomplete_details"] = {"reason": outgoing.finish_reason_in(_INCOMPLETE_REASONS)}
+        return document
+
+    def write_events(self, outgoing: OutgoingResponse) -> Iterator[Json]:
+        for number, (kind, fields) in enumerate(_response_events(self.write_response(outgoing))):
+            yield {"type": f"response.{kind}", "sequence_number": number, **fields}
+
+
+def _write_input_item(part: Part, changes: RequestChanges) -> Json | None:
+    """No item gets an id, since the provider would look that up among the items that it has stored."""
+    match part:
+        case TextPart(text) | RefusalPart(text):
+            return _write_assistant_text(text)
+        case ThinkingPart() if part.signature:
+            return {"type": "reasoning", "summary": [], "encrypted_content": part.signature}
+        case ToolCallPart():
+            return _write_call(part)
+        case ToolResultPart():
+            return _write_tool_result(part, changes)
+        case OtherPart():
+            return dict(part.value)
+    return None
+
+
+def _write_assistant_text(text: str) -> Json:
+    return {"type": "message", "role": "assistant", "content": text}
+
+
+def _write_call(call: ToolCallPart) -> Json:
+    item = {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": to_text(call.arguments)}
+    return item | drop_nulls(namespace=call.namespace)
+
+
+def _write_tool_result(result: ToolResultPart, changes: RequestChanges) -> Json:
+    parts: list[Part] = list(result.media)
+    if result.text:
+        parts.insert(0, TextPart(result.text))
+    return {"type": "function_call_output", "call_id": result.call_id, "output": _write_content(parts, changes)}
+
+
+def _to_custom_item(item: Json) -> Json:
+    """Turn the call or the result of a function into that of a custom tool."""
+    renamed = {"input" if name == "arguments" else name: value for name, value in item.items()}
+    return renamed | {"type": item["type"].replace("function", "custom_tool")}
+
+
+def _write_content(parts: Sequence[Part], changes: RequestChanges) -> str | list[Json]:
+    if len(parts) == 1 and isinstance(parts[0], TextPart):
+        return parts[0].text
+    return list(filter(None, (_write_block(part, changes) for part in parts))) or ""
+
+
+def _write_block(part: Part, changes: RequestChanges) -> Json | None:
+    if isinstance(part, TextPart):
+        return {"type": "input_text", "text": part.text}
+    if not isinstance(part, MediaPart):
+        return None
+    if part.media_type.startswith("image"):
+        return {"type": "input_image", "image_url": media_url(part), "detail": "auto"}
+    if part.url and not part.media_type.startswith(("audio", "video")):
+        return {"type": "input_file", "file_url": part.url}
+    if part.media_type.endswith("/pdf"):
+        return {"type": "input_file", "filename": "document.pdf", "file_data": media_url(part)}
+    changes.dropped(f"an attachment ({part.media_type[:100]}) that the Responses API cannot carry")
+    return None
+
+
+def _write_tool(tool: Tool, is_strict: bool, changes: RequestChanges) -> Json:
+    return drop_nulls(
+        type="function",
+        name=tool.name,
+        description=tool.description or None,
+        parameters=to_object_schema(tool.parameters, changes),
+        strict=is_strict,  # This is the only API where it defaults to true.
+    )
+
+
+def _write_tool_choice(request: ModelRequest) -> Json | str | None:
+    if request.forced_tool:
+        return {"type": "function", "name": request.forced_tool}
+    return request.tool_choice
+
+
+def _write_text_options(json_format: JsonFormat | None) -> Json | None:
+    if json_format is None:
+        return None
+    if not json_format.schema:
+        return {"format": {"type": "json_object"}}
+    details = {"name": json_format.name, "schema": json_format.schema, "strict": json_format.strict}
+    return {"format": {"type": "json_schema", **details}}
+
+
+def _write_output(outgoing: OutgoingResponse) -> Iterator[Json]:
+    for index, part in enumerate(outgoing.response.message.parts):
+        item_id = f"{outgoing.response.id}_{index}"
+        match part:
+            case ThinkingPart(text):
+                yield {"id": f"rs_{item_id}", "type": "reasoning", "summary": [{"type": "summary_text", "text": text}]}
+            case ToolCallPart():
+                call = _write_call(part)
+                if part.name in outgoing.text_tools:
+                    call = _to_custom_item(call)
+                yield {"id": f"fc_{item_id}", **call, "status": "completed"}
+            case TextPart(text):
+                yield _write_output_message(item_id, {"type": "output_text", "text": text, "annotations": []})
+            case RefusalPart(text):
+                yield _write_output_message(item_id, {"type": "refusal", "refusal": text})
+
+
+def _write_output_message(item_id: str, block: Json) -> Json:
+    return {"id": f"msg_{item_id}", "type": "message", "role": "assistant", "content": [block], "status": "completed"}
+
+
+def _write_usage(usage: Usage) -> Json | None:
+    if usage.input_tokens is None or usage.output_tokens is None:
+        return None
+    return {
+        "input_tokens": usage.input_tokens,
+        "input_tokens_details": {
+            "cached_tokens": usage.cached_tokens or 0,
+            "cache_write_tokens": usage.cache_write_tokens or 0,
+        },
+        "output_tokens": usage.output_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens or 0},
+        "total_tokens": usage.input_tokens + usage.output_tokens,
+    }
+
+
+def _response_events(document: Json) -> Iterator[_Event]:
+    opening: Json = document | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    yield "created", {"response": opening}
+    yield "in_progress", {"response": opening}
+    for index, item in enumerate(document["output"]):
+        empty_fields = {name: value for name, value in _EMPTY_ITEM_FIELDS.items() if name in item}
+        yield "output_item.added", {"output_index": index, "item": item | empty_fields}
+        for kind, fields in _item_events(item):
+            yield kind, {"output_index": index, "item_id": item["id"], **fields}
+        yield "output_item.done", {"output_index": index, "item": item}
+    yield document["status"], {"response": document}
+
+
+def _item_events(item: Json) -> Iterator[_Event]:
+    if item["type"] == "function_call":
+        return _call_events(item, "arguments")
+    if item["type"] == "custom_tool_call":
+        return _call_events(item, "input")
+    if item["type"] == "reasoning":
+        return _part_events(item["summary"][0], "reasoning_summary_part", "reasoning_summary_text", "summary_index")
+    block = item["content"][0]
+    return _part_events(block, "content_part", block["type"], "content_index")
+
+
+def _call_events(item: Json, field: str) -> Iterator[_Event]:
+    yield f"{item['type']}_{field}.delta", {"delta": item[field]}
+    yield f"{item['type']}_{field}.done", {field: item[field], "name": item["name"]}
+
+
+def _part_events(part: Json, part_event: str, text_event: str, index_field: str) -> Iterator[_Event]:
+    """Stream the only part of an item. The last three arguments are the names that this kind of part uses."""
+    field = "refusal" if "refusal" in part else "text"
+    extra: Json = {"logprobs": []} if text_event == "output_text" else {}
+    yield f"{part_event}.added", {index_field: 0, "part": part | {field: ""}}
+    yield f"{text_event}.delta", {index_field: 0, "delta": part[field], **extra}
+    yield f"{text_event}.done", {index_field: 0, field: part[field], **extra}
+    yield f"{part_event}.done", {index_field: 0, "part": part}
