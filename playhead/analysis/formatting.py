@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from playhead.schemas.apis import converses
-from playhead.schemas.exchange import STDIO, WAY_ON
+from playhead.schemas.apis import Api, converses
+from playhead.schemas.exchange import RESUME_ADVICE_PREFIX, STDIO
 from playhead.schemas.routing import Attempt
 from playhead.schemas.runs import FanOut, Finding, KnownTotals, Run, RunSummary, Score, Step, ToolUse, Usage
 from playhead.wire.finish_reasons import Finish, finish_of
@@ -126,7 +126,7 @@ def format_error(status: int | None, message: str) -> str:
     When Playhead itself refuses a call at a limit or a stop, its message ends with instructions for resuming the run.
     Those are left out, and so is the status.
     """
-    cause, instructions, _ = message.partition(f". {WAY_ON}")
+    cause, instructions, _ = message.partition(f". {RESUME_ADVICE_PREFIX}")
     if status and status >= 300 and not instructions:
         return f"{status}, {shorten(cause, 200)}"
     return shorten(cause, 200)
@@ -400,7 +400,11 @@ def step_links(step: Step, numbers: Mapping[str, int], *, mark_unrouted: bool = 
 
 def is_embedding(step: Step) -> bool:
     """Whether a step is a model call that is not a turn of a conversation."""
-    return step.api is not None and not converses(step.api)
+    return is_embedding_api(step.api)
+
+
+def is_embedding_api(api: Api | None) -> bool:
+    return api is not None and not converses(api)
 
 
 def has_unusual_finish(step: Step) -> bool:

@@ -1,45 +1,222 @@
-"""Finds the rounds of a loop: a tool that is called again, or a model that is asked for another draft.
-
-A run's tree, laid out as rows: retries under their call, sub-agents under their tool, branches side by side.
-
-What fills a request's context. It is measured in characters, since providers give only the total of tokens.
-"""
+"""Works out the structure that a run's page shows: the tree of steps, the rounds of a loop, and the context's size."""
 
 import json
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from playhead.analysis.formatting import fan_out_text
-from playhead.analysis.versions import DiffSpan, is_a_revision, word_diff
+from playhead.analysis.formatting import format_fan_out
+from playhead.analysis.versions import DiffSpan, is_revision, word_diff
 from playhead.schemas import jsontext
-from playhead.schemas.messages import (
-    Message,
-    OtherPart,
-    RefusalPart,
-    TextPart,
-    ThinkingPart,
-    Tool,
-    ToolCallPart,
-    ToolResultPart,
-)
+from playhead.schemas.messages import MediaPart, Message, OtherPart, Part, Tool, ToolCallPart, ToolResultPart
 from playhead.schemas.runs import Run, Step
 from playhead.wire.providers.base import Prompt
 from playhead.wire.values import media_in
 
+# The tree
+
+
+class OutlineRow(NamedTuple):
+    """One step in the tree of a run."""
+
+    step: Step
+    depth: int
+    heading: str | None  # describes the fan-out that begins at this row
+
+
+def outline(run: Run) -> Iterator[OutlineRow]:
+    """Lay out a run as rows: retries under their call, sub-agents under their tool, and branches one after another."""
+    steps = {step.id: step for step in run.steps}
+    headings = {}
+    for fan_out in run.fan_outs:
+        first = steps[fan_out.branches[0].step]
+        headings[first.spawned_by or first.id] = format_fan_out(fan_out)
+
+    # A stack replaces recursion, because branches may nest as deeply as the run is long.
+    stack = [(iter(_TreeBuilder(run).root.items), 0)]
+    while stack:
+        items, depth = stack[-1]
+        item = next(items, None)
+        if item is None:
+            stack.pop()
+        elif isinstance(item, Step):
+            yield OutlineRow(item, depth, headings.get(item.id))
+        else:
+            stack.append((iter(item.items), depth + item.indent))
+
+
+@dataclass(eq=False, slots=True)
+class _Section:
+    """A stretch of the outline, which holds steps and other sections."""
+
+    indent: int = 1
+    items: list["Step | _Section"] = field(default_factory=list)
+
+
+class _Position(NamedTuple):
+    """The sections that the steps which follow from one step go into."""
+
+    below: _Section  # for its retries, or for a tool step's sub-agents
+    own: _Section  # for its tool calls, and the turn that answers them
+    after_answer: _Section  # for a turn that follows its final answer, which leaves the branch
+
+
+class _TreeBuilder:
+    """Sorts the steps of a run into nested sections."""
+
+    def __init__(self, run: Run) -> None:
+        self.root = _Section()
+        self._steps = {step.id: step for step in run.steps}
+        self._positions: dict[str, _Position] = {}
+        self._first_tries: dict[str, _Position] = {}  # by step, the position of the call's first try
+        self._fan_outs: dict[str, _Section] = {}  # by the first step of each branch
+        for fan_out in run.fan_outs:
+            self._fan_outs |= dict.fromkeys([branch.step for branch in fan_out.branches], _Section())
+        for step in run.steps:
+            self._add(step)
+
+    def _add(self, step: Step) -> None:
+        if first_try := self._first_tries.get(step.retry_of or ""):
+            section = first_try.below
+            position = first_try._replace(below=_Section())
+        else:
+            position = first_try = self._find_position(step)
+            section = position.own
+        section.items += [step, position.below]
+        self._positions[step.id] = position
+        self._first_tries[step.id] = first_try
+
+    def _find_position(self, step: Step) -> _Position:
+        parent = self._positions.get(step.parent or "")
+        section = self._find_section(step, parent)
+        fan_out = self._fan_outs.get(step.id)
+        if fan_out and not step.spawned_by:  # sub-agents are already grouped under their tool steps
+            if not fan_out.items:
+                section.items.append(fan_out)
+            branch = _Section(indent=0)
+            fan_out.items.append(branch)
+            return _Position(_Section(), own=branch, after_answer=section)
+        if parent and section is parent.own:
+            return _Position(_Section(), own=section, after_answer=parent.after_answer)
+        return _Position(_Section(), own=section, after_answer=section)
+
+    def _find_section(self, step: Step, parent: _Position | None) -> _Section:
+        if caller := self._positions.get(step.spawned_by or ""):
+            return caller.below
+        if not parent:
+            return self.root
+        if step.tool or self._steps[step.parent or ""].tool_calls:
+            return parent.own
+        return parent.after_answer
+
+
+# Rounds
+
+
+class Round(Struct, frozen=True):
+    """How a step differs from the last call of the same tool, or from the last answer of the same module."""
+
+    number: int
+    """Which round this is. The first to have a round before it is 2."""
+    after: str
+    """The id of the step in the round before."""
+    what: str
+    """What is compared: `arguments` for a tool, or `answer` for a model."""
+    changes: list[DiffSpan]
+    """The differences, word by word. Empty if the two are the same."""
+
+
+class _RoundLink(NamedTuple):
+    """A step's round number, and the step in the round before."""
+
+    number: int
+    previous: Step
+
+
+class Rounds:
+    """Finds the rounds of a loop: a tool that is called again, or a model that is asked for another draft."""
+
+    def __init__(self, run: Run) -> None:
+        self._links: dict[str, _RoundLink] = {}
+        self._rejected = {gate.step for gate in run.gates if not gate.ok}
+        self._latest_answer: Step | None = None
+        latest: dict[Hashable, Step] = {}
+        callers: dict[str | None, str | None] = {}  # by step, the tool step whose sub-agent it belongs to
+        for step in run.steps:
+            callers[step.id] = step.spawned_by or callers.get(step.parent)
+            if role := _round_role(step):
+                key = (callers[step.id], role)
+                self._add(step, latest.get(key))
+                latest[key] = step
+
+    def _add(self, step: Step, previous: Step | None) -> None:
+        if previous and self._is_next_round(previous, step):
+            link = self._links.get(previous.id)
+            self._links[step.id] = _RoundLink(link.number + 1 if link else 2, previous)
+        if not step.tool:
+            self._latest_answer = step
+
+    def _is_next_round(self, previous: Step, step: Step) -> bool:
+        overlaps = previous.ended_at > step.started_at
+        if step.tool:  # calls of the same turn are not rounds
+            return step.parent != previous.parent or (not step.parent and not overlaps)
+        if overlaps:
+            return False
+        # Answers in a row may be a chat or a list of tasks, in which one does not revise another.
+        was_reviewed = previous.id in self._rejected or previous is not self._latest_answer
+        return was_reviewed or is_revision(previous.text, step.text)
+
+    def get(self, step: Step) -> Round | None:
+        link = self._links.get(step.id)
+        if not link:
+            return None
+        old = _compared_text(link.previous)
+        new = _compared_text(step)
+        changes = [] if old == new else word_diff(old, new)
+        return Round(link.number, link.previous.id, "arguments" if step.tool else "answer", changes)
+
+
+def _round_role(step: Step) -> tuple[str, str] | None:
+    """Return what a step shares with its other rounds, or None if it cannot have any."""
+    if step.tool:
+        return None if step.retry_of else ("tool", step.tool.name)
+    module = step.module or step.version
+    if module and step.text and not step.tool_calls and not step.error:
+        return "model", module
+    return None
+
+
+def _compared_text(step: Step) -> str:
+    if step.tool:
+        return json.dumps(step.tool.arguments, ensure_ascii=False, sort_keys=True)
+    return step.text
+
+
+# The context
+
 
 class ContextUsage(Struct, frozen=True):
+    """What fills a request's context. It is measured in characters, since providers report only total tokens."""
+
     system: int
+    """The characters of the system prompt."""
     tools: int
-    history: int  # all that the user and the model said
+    """The characters of the tools' names, descriptions and schemas."""
+    history: int
+    """The characters of everything that the user and the model said."""
     results: int
-    attachments: int  # how many; they have no characters
-    is_partial: bool  # the provider keeps earlier turns, which the request only names
+    """The characters of the tool results."""
+    attachments: int
+    """The number of images and other attachments, which have no characters."""
+    is_partial: bool
+    """Whether the provider stores earlier turns, which the request only names."""
 
 
-class _Sizes(NamedTuple):
+class _ItemSize(NamedTuple):
+    """What one message or tool adds to each field of `ContextUsage`."""
+
     system: int = 0
     tools: int = 0
     history: int = 0
@@ -48,149 +225,49 @@ class _Sizes(NamedTuple):
 
 
 class ContextMeter:
-    """It measures each message once, however many requests repeat it."""
+    """Measures the requests of a run, reusing the sizes of the messages that one request repeats from the last."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[Message | Tool, _Sizes]] = {}  # holding the item keeps its id unique
+        self._sizes: dict[int, _ItemSize] = {}  # by `id()`
+        self._items: list[Message | Tool] = []  # kept alive so that no other object gets their ids
 
     def measure(self, prompt: Prompt) -> ContextUsage | None:
-        shown: list[Message | Tool] = [*prompt.messages, *(tool for tool in prompt.tools if not tool.deferred)]
-        if not shown:
+        items: list[Message | Tool] = [*prompt.messages, *(tool for tool in prompt.tools if not tool.deferred)]
+        if not items:
             return None
-        before, self._known = self._known, {}
-        for item in shown:
-            self._known[id(item)] = before.get(id(item)) or (item, _sizes(item))
-        sums = _Sizes(*map(sum, zip(*(self._known[id(one)][1] for one in shown), strict=True)))
-        return ContextUsage(**sums._asdict(), is_partial=bool(prompt.continues or prompt.conversation))
+        sizes = [self._sizes.get(id(item)) or _measure_item(item) for item in items]
+        self._sizes = dict(zip(map(id, items), sizes, strict=True))
+        self._items = items
+        total = _ItemSize(*map(sum, zip(*sizes, strict=True)))
+        return ContextUsage(**total._asdict(), is_partial=bool(prompt.continues or prompt.conversation))
 
 
-def _sizes(item: Message | Tool) -> _Sizes:
+def _measure_item(item: Message | Tool) -> _ItemSize:
     if isinstance(item, Tool):
-        return _Sizes(tools=len(item.name) + len(item.description) + _length(item.parameters))
-    said = results = 0
-    for part in item.parts:
-        if isinstance(part, ToolResultPart):
-            results += len(part.text)
-        elif isinstance(part, ToolCallPart):
-            said += len(part.name) + _length(part.arguments)
-        elif isinstance(part, TextPart | ThinkingPart | RefusalPart):
-            said += len(part.text)
-        elif isinstance(part, OtherPart):
-            said += _length(part.value)
-    system, history = (said, 0) if item.role == "system" else (0, said)
-    return _Sizes(system=system, history=history, results=results, attachments=len(media_in([item])))
+        return _ItemSize(tools=len(item.name) + len(item.description) + _json_length(item.parameters))
+    results = sum(len(result.text) for result in item.results)
+    text = sum(map(_text_length, item.parts))
+    attachments = len(media_in([item]))
+    if item.role == "system":
+        return _ItemSize(system=text, results=results, attachments=attachments)
+    return _ItemSize(history=text, results=results, attachments=attachments)
 
 
-def _length(value: object) -> int:
-    return 0 if value is None else len(value if isinstance(value, str) else jsontext.dumps(value).decode())
+def _text_length(part: Part) -> int:
+    """Count the characters of a part, unless it is a result or an attachment."""
+    match part:
+        case ToolResultPart() | MediaPart():
+            return 0
+        case ToolCallPart():
+            return len(part.name) + _json_length(part.arguments)
+        case OtherPart():
+            return _json_length(part.value)
+    return len(part.text)
 
 
-_TOP = ""
-
-
-class OutlineRow(NamedTuple):
-    step: Step
-    depth: int
-    heading: str | None  # of the fan-out that begins here
-
-
-def outline(run: Run) -> Iterator[OutlineRow]:
-    steps = {step.id: step for step in run.steps}
-    group_of = {branch.step: fan.branches[0].step for fan in run.fan_outs for branch in fan.branches}
-    headings = {
-        steps[fan.branches[0].step].spawned_by or fan.branches[0].step: fan_out_text(fan) for fan in run.fan_outs
-    }
-    # A place holds rows, and places of its own. Each is named after the step that it belongs to.
-    places: defaultdict[str, list[Step | str]] = defaultdict(list)
-    inner: dict[str, str] = {}  # by step, where its tool calls go and the turn that answers them
-    outer: dict[str, str] = {}  # and where a turn goes that follows its final answer
-    first_try: dict[str, str] = {}
-    for step in run.steps:
-        if step.retry_of in first_try:
-            first = first_try[step.id] = first_try[step.retry_of]
-            place, inner[step.id], outer[step.id] = f"under {first}", inner[first], outer[first]
-        else:
-            first_try[step.id] = step.id
-            place = around = _place_of(step, steps, inner, outer)
-            if step.id in group_of and not step.spawned_by:
-                if (group := f"beside {group_of[step.id]}") not in places:
-                    places[place].append(group)
-                places[group].append(place := f"branch {step.id}")
-            elif step.parent in inner and place == inner[step.parent]:
-                around = outer[step.parent]
-            inner[step.id], outer[step.id] = place, around
-        places[place] += [step, f"under {step.id}"]
-    stack = [(iter(places[_TOP]), 0)]
-    while stack:
-        items, depth = stack[-1]
-        if (item := next(items, None)) is None:
-            stack.pop()
-        elif isinstance(item, Step):
-            yield OutlineRow(item, depth, headings.get(item.id))
-        elif item in places:
-            stack.append((iter(places[item]), depth + (not item.startswith("branch"))))
-
-
-def _place_of(step: Step, steps: dict[str, Step], inner: dict[str, str], outer: dict[str, str]) -> str:
-    if step.spawned_by in inner:
-        return f"under {step.spawned_by}"
-    if step.parent not in inner:
-        return _TOP
-    return inner[step.parent] if step.tool or steps[step.parent].tool_calls else outer[step.parent]
-
-
-class Round(Struct, frozen=True):
-    number: int  # from 2
-    after: str  # the step of the round before
-    what: str  # "arguments" or "answer"
-    changes: list[DiffSpan]  # empty if they are the same
-
-
-class _Link(NamedTuple):
-    number: int
-    before: Step
-
-
-class Rounds:
-    def __init__(self, run: Run) -> None:
-        self._links: dict[str, _Link] = {}
-        self._rejected = {gate.step for gate in run.gates if not gate.ok}
-        self._spoken = 0  # the number of the latest step that answered in words
-        latest: dict[object, Step] = {}
-        threads: dict[str | None, str | None] = {}  # by step, the tool step whose sub-agent it belongs to
-        for step in run.steps:
-            thread = threads[step.id] = step.spawned_by or threads.get(step.parent)
-            if not (role := _role(step)):
-                continue
-            if (before := latest.get((thread, role))) and self._goes_on(before, step):
-                earlier = self._links.get(before.id)
-                self._links[step.id] = _Link(earlier.number + 1 if earlier else 2, before)
-            latest[thread, role] = step
-            self._spoken = self._spoken if step.tool else step.n
-
-    def _goes_on(self, before: Step, step: Step) -> bool:
-        if step.tool:
-            return step.parent != before.parent or (not step.parent and before.ended_at <= step.started_at)
-        if before.ended_at > step.started_at:
-            return False
-        # With nothing in between, it may be a chat or a list of tasks, in which one answer does not revise another.
-        is_judged = before.id in self._rejected or self._spoken != before.n
-        return is_judged or is_a_revision(before.text, step.text)
-
-    def of(self, step: Step) -> Round | None:
-        if not (link := self._links.get(step.id)):
-            return None
-        old, new = _made(link.before), _made(step)
-        changes = [] if old == new else word_diff(old, new)
-        return Round(link.number, link.before.id, "arguments" if step.tool else "answer", changes)
-
-
-def _role(step: Step) -> tuple[str | None, ...] | None:
-    if step.tool:
-        return None if step.retry_of else ("tool", step.tool.name)
-    is_a_draft = step.text and not (step.tool_calls or step.error) and (step.module or step.version)
-    return ("model", step.module or step.version) if is_a_draft else None
-
-
-def _made(step: Step) -> str:
-    return json.dumps(step.tool.arguments, ensure_ascii=False, sort_keys=True) if step.tool else step.text
+def _json_length(value: object) -> int:
+    if value is None:
+        return 0
+    if isinstance(value, str):
+        return len(value)
+    return len(jsontext.dumps(value).decode())

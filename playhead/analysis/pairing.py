@@ -1,188 +1,280 @@
-"""Pairs the tool calls that a run's models asked for with those that were seen on the wire, so that each is one step.
+"""Pairs the tool calls that a run's models asked for with the tools' own traffic, so that each call is one step.
 
-"On the wire" is through the proxy itself: by MCP, a hook or plain HTTP. Give `ToolCallMatcher` a run's steps as
-they begin and
-end, in that order.
+Traffic is an exchange that went through Playhead by MCP, a hook or plain HTTP. It is paired with a call as follows:
+
+- MCP or a hook: the call has the same name, with or without a prefix such as `mcp__trip__`. Among several such calls,
+  the values of the arguments decide.
+- Plain HTTP: the call's longest argument is among the values in the request's path, query or body. A call with no
+  arguments needs a word of its name in the path or the upstream's name. If two tools fit equally, neither is taken.
+
+Pairing happens in the second stage of analysis, because an agent may start a tool before the response that asks for it
+has ended.
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
-from playhead.analysis.digests import label
-from playhead.analysis.linking import clues as likeness
+from playhead.analysis.digests import short_hash
+from playhead.analysis.linking.tool_traffic import (
+    NO_VALUES,
+    NameMatch,
+    count_shared_words,
+    match_name,
+    normalize_name,
+    requested_values,
+)
 from playhead.schemas.jsontext import canonical
-from playhead.schemas.readings import Reading, WireFacts, late_step_id, tool_step_id
+from playhead.schemas.readings import Reading, ResultFact, WireFacts, late_step_id, tool_step_id
 from playhead.schemas.runs import Step
 
-_MOST_OPEN = 1000  # it bounds the search; a call that is only a router's decision stays open for ever
-_MOST_UNASKED = 64
+_MAX_OPEN_CALLS = 1000  # bounds the search, since a call that is only a router's decision stays open for ever
+_MAX_UNREQUESTED = 64
 
 
 @dataclass(eq=False, slots=True)
 class ToolAttempt:
-    """One try of a tool on the wire. It has several exchanges if the server asked for more input on the way."""
+    """One try of a tool, as its traffic shows it. It has several exchanges if the server asked for more input."""
 
-    step: str  # its tool step's id
-    asker: str | None = None
-    call: int | None = None  # its place in the asker's reply
+    step: str  # the id of its tool step
+    model_step: str | None = None  # the step that asked for it
+    position: int | None = None  # of the call in that step's response
     retry_of: str | None = None
-    told_as: str | None = None  # the id that it would have had, if only a later request's prose shows who asked
+    text_step: str | None = None  # if a later request reports the call in text, the id that the report would have got
     exchanges: list[str] = field(default_factory=list)
 
 
-@dataclass(eq=False, slots=True)
-class _Wanted:
-    """A call that a reply asked for, and that the wire has not shown yet."""
+class _UnpairedCall(NamedTuple):
+    """A call that a response asked for, and whose traffic has not been seen yet."""
 
-    asker: str
-    call: int
-    words: str
+    model_step: str
+    position: int
+    name: str  # normalized
     values: tuple[str, ...]
-    digest: str
+    arguments_digest: str
 
 
-class _Unasked(NamedTuple):
-    """A call on the wire that no reply is known to have asked for."""
+class _Traffic(NamedTuple):
+    """An exchange of a tool, with the attempt that it belongs to."""
 
-    use: ToolAttempt
+    attempt: ToolAttempt
+    step: Step
     wire: WireFacts
-    began: datetime
+
+
+class _NameFit(NamedTuple):
+    """How well an open call fits MCP or hook traffic. Higher is better, and the first field counts most."""
+
+    has_same_arguments: bool
+    share_of_values: float
+    has_whole_name: bool
+    words_shared_with_server: int
+    name_match: NameMatch
+
+
+class _HttpFit(NamedTuple):
+    """How well an open call fits a plain HTTP request. Higher is better, and the first field counts most."""
+
+    has_longest_value: bool
+    words_shared_with_url: int
+    shared_values: int
 
 
 class ToolCallMatcher:
+    """Pairs the calls and the traffic of one run. Give it each step when it begins and when it ends, in time order."""
+
     def __init__(self) -> None:
-        self._wanted: OrderedDict[str, _Wanted] = OrderedDict()  # by tool step
-        self._open: dict[str, int] = {}  # the steps that no request has continued, and how many calls each has
-        self._running: dict[str, tuple[ToolAttempt, Reading]] = {}  # by exchange
-        self._paused: dict[str, list[ToolAttempt]] = {}  # by the digest of their call
-        self._failed: dict[str, ToolAttempt] = {}
-        self._began: dict[str, datetime] = {}  # of each model call
-        self._streams: dict[str, datetime] = {}  # the model calls in flight
-        self._early: dict[ToolAttempt, Reading] = {}  # asked for by nobody yet, though one of those still may
-        self._unasked: deque[_Unasked] = deque(maxlen=_MOST_UNASKED)
+        self._unpaired: OrderedDict[str, _UnpairedCall] = OrderedDict()  # by tool step
+        self._open_turns: dict[str, int] = {}  # the number of calls of each model step that is not yet continued
+        self._model_starts: dict[str, datetime] = {}
+        self._models_in_flight: dict[str, datetime] = {}  # their starts, oldest first
+        self._running: dict[str, _Traffic] = {}  # by exchange
+        self._paused: dict[str, list[ToolAttempt]] = {}  # by the digest of their request
+        self._failed: dict[str, ToolAttempt] = {}  # likewise
+        self._unrequested: deque[_Traffic] = deque(maxlen=_MAX_UNREQUESTED)  # no response is known to have asked
+        self._early: dict[ToolAttempt, _Traffic] = {}  # a response that is still streaming may yet ask for these
         self._ended: list[tuple[ToolAttempt, Reading]] = []
 
     def begin(self, reading: Reading) -> ToolAttempt | None:
-        """None for what is no tool's call."""
-        step, wire = reading.step, reading.facts.wire
+        """Take a step that has begun. If it is a tool's traffic, return the attempt that it belongs to."""
+        step = reading.step
         if step.kind == "model":
-            self._streams[step.id] = self._began[step.id] = step.started_at
-            for call in range(self._open.pop(step.parent or "", 0)):
-                self._wanted.pop(tool_step_id(step.parent or "", call), None)
-        if not wire or not (use := self._use(reading, wire)):
+            self._model_starts[step.id] = step.started_at
+            self._models_in_flight[step.id] = step.started_at
+            self._close_turn(step.parent or "")
+        wire = reading.facts.wire
+        if not wire:
             return None
-        use.exchanges.append(step.id)
-        self._running[step.id] = use, reading
-        return use
-
-    def told(self, reading: Reading) -> list[ToolAttempt]:
-        """The calls in a request's prose, as with ReAct, that the wire has shown already."""
-        found, parent = [], reading.step.parent
-        for place, result in enumerate(reading.facts.results if parent in self._began else ()):
-            if result.call is not None or not parent:
-                continue
-            words, values = likeness.words_of(result.name or ""), set(likeness.asked_values(result.arguments))
-            free = (one for one in reversed(self._unasked) if not one.use.asker and one.began > self._began[parent])
-            named = (one for one in free if likeness.name_fit(words, one.wire.words) > 1)
-            if best := max(named, key=lambda one: len(values.intersection(one.wire.values)), default=None):
-                best.use.asker, best.use.told_as = parent, late_step_id(reading.step.id, place)
-                self._early.pop(best.use, None)
-                found.append(best.use)
-        return found
+        attempt = self._find_attempt(reading, wire)
+        if attempt:
+            attempt.exchanges.append(step.id)
+            self._running[step.id] = _Traffic(attempt, step, wire)
+        return attempt
 
     def end(self, reading: Reading) -> None:
-        step, wire = reading.step, reading.facts.wire
-        if self._streams.pop(step.id, None):
-            self._ask(step)
-            oldest = next(iter(self._streams.values()), None)
-            self._early = {use: one for use, one in self._early.items() if oldest and one.step.started_at > oldest}
+        step = reading.step
+        wire = reading.facts.wire
+        if self._models_in_flight.pop(step.id, None):
+            self._open_turn(step)
+            self._expire_early_traffic()
         elif wire and step.id in self._running:
-            use, _ = self._running.pop(step.id)
-            self._ended.append((use, reading))
+            attempt = self._running.pop(step.id).attempt
+            self._ended.append((attempt, reading))
             if wire.pauses:
-                self._paused.setdefault(reading.facts.asked, []).append(use)
+                self._paused.setdefault(reading.facts.asked, []).append(attempt)
             elif step.error:
-                self._failed[reading.facts.asked] = use
+                self._failed[reading.facts.asked] = attempt
 
-    def settled(self) -> list[tuple[ToolAttempt, Reading]]:
-        """The exchanges that have ended since this was last called, and of which it is known who asked."""
-        ended, self._ended = self._ended, [pair for pair in self._ended if pair[0] in self._early]
-        return [pair for pair in ended if pair[0] not in self._early]
+    def take_ended(self) -> list[tuple[ToolAttempt, Reading]]:
+        """Remove and return the tool exchanges that have ended, except those that a response may yet ask for."""
+        ready = [(attempt, reading) for attempt, reading in self._ended if attempt not in self._early]
+        self._ended = [(attempt, reading) for attempt, reading in self._ended if attempt in self._early]
+        return ready
 
-    def _use(self, reading: Reading, wire: WireFacts) -> ToolAttempt | None:
-        step, digest = reading.step, reading.facts.asked
-        if wire.resumes and (paused := self._paused.get(digest)):
-            return paused.pop(0)
-        wanted, failed = self._best(reading, wire), self._failed.pop(digest, None)
-        is_retry = failed and failed.asker in self._open
-        if failed and is_retry and not (wanted and wire.seen != "http" and wanted.digest == _digest_of(step)):
-            return ToolAttempt(step.id, failed.asker, failed.call, failed.step)
-        if wanted:
-            return self._claim(ToolAttempt(step.id), wanted)
-        if wire.seen == "http":
-            return None
-        self._unasked.append(_Unasked(use := ToolAttempt(step.id), wire, step.started_at))
-        if self._streams and len(self._early) < _MOST_OPEN:  # some agents start a tool before the stream has ended
-            self._early[use] = reading
-        return use
+    def match_text_results(self, reading: Reading) -> list[ToolAttempt]:
+        """Pair the calls that a request reports in text, as with ReAct, with traffic that was already seen."""
+        parent = reading.step.parent
+        if not parent or parent not in self._model_starts:
+            return []
+        attempts = []
+        for position, result in enumerate(reading.facts.results):
+            if result.call is not None:
+                continue
+            if attempt := self._find_unrequested(result, since=self._model_starts[parent]):
+                attempt.model_step = parent
+                attempt.text_step = late_step_id(reading.step.id, position)
+                self._early.pop(attempt, None)
+                attempts.append(attempt)
+        return attempts
 
-    def _claim(self, use: ToolAttempt, wanted: _Wanted) -> ToolAttempt:
-        use.step, use.asker, use.call = tool_step_id(wanted.asker, wanted.call), wanted.asker, wanted.call
-        del self._wanted[use.step]
-        return use
+    def _find_unrequested(self, result: ResultFact, since: datetime) -> ToolAttempt | None:
+        name = normalize_name(result.name or "")
+        values = set(requested_values(result.arguments))
+        candidates = [
+            traffic
+            for traffic in reversed(self._unrequested)
+            if not traffic.attempt.model_step
+            and traffic.step.started_at > since
+            and match_name(name, traffic.wire.words) >= NameMatch.PREFIXED
+        ]
+        best = max(candidates, key=lambda traffic: len(values.intersection(traffic.wire.values)), default=None)
+        return best.attempt if best else None
 
-    def _ask(self, step: Step) -> None:
+    def _open_turn(self, step: Step) -> None:
+        """Start looking for the traffic of a response's calls."""
         if step.error or not step.tool_calls:
             return
-        self._open[step.id] = len(step.tool_calls)
-        for at, call in enumerate(step.tool_calls):
-            words, values = likeness.words_of(call.name), likeness.asked_values(call.arguments)
-            self._wanted[tool_step_id(step.id, at)] = _Wanted(step.id, at, words, values, _digest(call.arguments))
-        while len(self._wanted) > _MOST_OPEN:
-            self._wanted.popitem(last=False)
-        for use, reading in list(self._early.items()) if step.streamed else ():
-            wanted = reading.facts.wire and self._best(reading, reading.facts.wire)
-            if wanted and wanted.asker == step.id and reading.step.started_at > step.started_at:
-                self._claim(use, wanted)
-                del self._early[use]
+        self._open_turns[step.id] = len(step.tool_calls)
+        for position, call in enumerate(step.tool_calls):
+            self._unpaired[tool_step_id(step.id, position)] = _UnpairedCall(
+                step.id, position, normalize_name(call.name), requested_values(call.arguments), _digest(call.arguments)
+            )
+        while len(self._unpaired) > _MAX_OPEN_CALLS:
+            self._unpaired.popitem(last=False)
+        if step.streamed:
+            self._pair_early_traffic(step)
 
-    def _best(self, reading: Reading, wire: WireFacts) -> _Wanted | None:
+    def _close_turn(self, model_step: str) -> None:
+        """Stop looking for the traffic of a step's calls, because a request has continued it."""
+        for position in range(self._open_turns.pop(model_step, 0)):
+            self._unpaired.pop(tool_step_id(model_step, position), None)
+
+    def _pair_early_traffic(self, step: Step) -> None:
+        for traffic in list(self._early.values()):
+            call = self._find_call(traffic.step, traffic.wire)
+            if call and call.model_step == step.id and traffic.step.started_at > step.started_at:
+                self._pair(traffic.attempt, call)
+                del self._early[traffic.attempt]
+
+    def _expire_early_traffic(self) -> None:
+        """Keep only the traffic that began during a model call that is still in flight."""
+        oldest_start = next(iter(self._models_in_flight.values()), None)
+        self._early = {
+            attempt: traffic
+            for attempt, traffic in self._early.items()
+            if oldest_start and traffic.step.started_at > oldest_start
+        }
+
+    def _find_attempt(self, reading: Reading, wire: WireFacts) -> ToolAttempt | None:
+        """Decide whether an exchange resumes an attempt, retries one or begins one. Plain HTTP may be none of these."""
+        step = reading.step
+        if wire.resumes and self._paused.get(reading.facts.asked):
+            return self._paused[reading.facts.asked].pop(0)
+
+        call = self._find_call(step, wire)
+        failed = self._failed.pop(reading.facts.asked, None)
+        if failed and failed.model_step in self._open_turns:
+            # It repeats a failed call of an open turn. That is a retry, unless the model asked for the same call twice.
+            was_asked_again = call and wire.seen != "http" and call.arguments_digest == _sent_digest(step)
+            if not was_asked_again:
+                return ToolAttempt(step.id, failed.model_step, failed.position, retry_of=failed.step)
+
+        attempt = ToolAttempt(step.id)
+        if call:
+            self._pair(attempt, call)
+            return attempt
         if wire.seen == "http":
-            return self._by_values(wire)
-        return max(self._by_name(reading.step, wire), key=lambda pair: pair[0], default=(None, None))[1]
+            return None
+        traffic = _Traffic(attempt, step, wire)
+        self._unrequested.append(traffic)
+        if self._models_in_flight and len(self._early) < _MAX_OPEN_CALLS:
+            self._early[attempt] = traffic
+        return attempt
 
-    def _by_name(self, step: Step, wire: WireFacts) -> Iterator[tuple[tuple[float, ...], _Wanted]]:
-        """Each with how well it fits. A hooked function may call another, with arguments of its own making."""
-        sent, digest = {*wire.values, likeness.NO_VALUES}, _digest_of(step)
-        is_nested = any(one.step.id != step.id and one.step.tool for one in self._hooks())
-        for wanted in self._wanted.values():
-            fit, shared = likeness.name_fit(wanted.words, wire.words), len(sent.intersection(wanted.values))
-            if fit and (shared or (fit > 1 and not is_nested)):
-                server = likeness.place_fit(wanted.words, likeness.words_of(step.upstream or ""))
-                yield (wanted.digest == digest, shared / len(wanted.values), fit > 1, server, fit), wanted
+    def _pair(self, attempt: ToolAttempt, call: _UnpairedCall) -> None:
+        attempt.step = tool_step_id(call.model_step, call.position)
+        attempt.model_step = call.model_step
+        attempt.position = call.position
+        del self._unpaired[attempt.step]
 
-    def _hooks(self) -> Iterator[Reading]:
-        return (one for _, one in self._running.values() if one.facts.wire and one.facts.wire.seen == "hook")
+    def _find_call(self, step: Step, wire: WireFacts) -> _UnpairedCall | None:
+        if wire.seen == "http":
+            return self._find_call_by_values(wire)
+        return self._find_call_by_name(step, wire)
 
-    def _by_values(self, wire: WireFacts) -> _Wanted | None:
-        """The call whose longest value the request has, if there is one tool of which that can be said."""
-        sent, found = set(wire.values), []
-        inside = {value for one in self._hooks() if one.facts.wire for value in one.facts.wire.values}
-        for wanted in self._wanted.values():
-            named, first = likeness.place_fit(wanted.words, wire.words), wanted.values[0]
-            if named if first == likeness.NO_VALUES else first in sent and (named or first not in inside):
-                found.append(((first in sent, named, len(sent.intersection(wanted.values))), wanted))
-        best = max((fit for fit, _ in found), default=None)
-        equals = [wanted for fit, wanted in found if fit == best]
-        return equals[0] if len({wanted.words for wanted in equals}) == 1 else None
+    def _find_call_by_name(self, step: Step, wire: WireFacts) -> _UnpairedCall | None:
+        sent = {*wire.values, NO_VALUES}
+        digest = _sent_digest(step)
+        # A hooked function may call another with arguments of its own making, so there a name is not enough.
+        is_nested = any(hook.step.id != step.id and hook.step.tool for hook in self._running_hooks())
+        fits: dict[_UnpairedCall, _NameFit] = {}
+        for call in self._unpaired.values():
+            name_match = match_name(call.name, wire.words)
+            if name_match is NameMatch.NONE:
+                continue
+            has_whole_name = name_match >= NameMatch.PREFIXED
+            shared = len(sent.intersection(call.values))
+            if shared or (has_whole_name and not is_nested):
+                server_words = count_shared_words(call.name, normalize_name(step.upstream or ""))
+                share = shared / len(call.values)
+                fits[call] = _NameFit(call.arguments_digest == digest, share, has_whole_name, server_words, name_match)
+        return max(fits, key=fits.__getitem__, default=None)
+
+    def _find_call_by_values(self, wire: WireFacts) -> _UnpairedCall | None:
+        sent = set(wire.values)
+        # A request with the values of a running hooked function is probably that function's own.
+        hooked_values = set[str]().union(*(hook.wire.values for hook in self._running_hooks()))
+        fits: dict[_UnpairedCall, _HttpFit] = {}
+        for call in self._unpaired.values():
+            longest = call.values[0]
+            if longest != NO_VALUES and longest not in sent:
+                continue
+            url_words = count_shared_words(call.name, wire.words)
+            needs_name = longest == NO_VALUES or longest in hooked_values
+            if url_words or not needs_name:
+                fits[call] = _HttpFit(longest in sent, url_words, len(sent.intersection(call.values)))
+        best_fit = max(fits.values(), default=None)
+        best = [call for call, fit in fits.items() if fit == best_fit]
+        return best[0] if len({call.name for call in best}) == 1 else None
+
+    def _running_hooks(self) -> list[_Traffic]:
+        return [traffic for traffic in self._running.values() if traffic.wire.seen == "hook"]
 
 
 def _digest(arguments: object) -> str:
-    return label(canonical(arguments))
+    return short_hash(canonical(arguments))
 
 
-def _digest_of(step: Step) -> str:
+def _sent_digest(step: Step) -> str:
     return _digest(step.tool.arguments if step.tool else None)

@@ -1,13 +1,14 @@
-"""What a call counts for under its run's limits. The proxy adds it up, and a step's findings say where it is unsure.
+"""Works out what a call cost, and says why when that is not known.
 
-Puts a reply's tokens and cost on its step, with hints on what is not known.
+The price comes from the first of these that has one:
 
-What a call cost: by the user's [prices], else the provider's own bill, else the public price list.
+1. the user's `[prices]`, which hold for every service tier;
+2. the bill that the provider sends with the response;
+3. the public price list, genai-prices: the host's price for the model, or else the price of the model's maker. It
+   follows the service tier, the speed, and the share of audio, images and video.
 
-The public price list, genai-prices.
-
-It takes as long over one call as all other reading does. But within a tier, cost is linear in the counts of tokens. So
-it is asked for the rates once, and they are multiplied out here.
+Web and file searches are added at a fee for each. If any part of a call has no price, its cost is unknown, and the rest
+is kept as a lower bound. A replayed call costs nothing.
 """
 
 import fnmatch
@@ -18,393 +19,374 @@ from datetime import datetime
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from playhead.analysis.formatting import listed
-from playhead.analysis.reading.replies import reply_to
+from playhead.analysis.formatting import format_list, is_embedding_api
 from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Exchange
-from playhead.schemas.readings import StepFinding
 from playhead.schemas.runs import Step, Usage
-from playhead.schemas.settings import Config, Price
-from playhead.wire.billed_calls import billed_call, read_billed_reply
+from playhead.schemas.settings import Price
 from playhead.wire.billing import Billing
 from playhead.wire.finish_reasons import Finish
 from playhead.wire.providers.base import ModelResponse
-from playhead.wire.providers.registry import api_of
-from playhead.wire.requests import PromptReader, asked_model, read_needs, tokens_in
 
 if TYPE_CHECKING:
     from genai_prices.types import PriceCalculation
 
-_MAKERS: dict[Api | None, str] = {"anthropic": "anthropic", "gemini": "google"}
-_MOST_OFFERS = 256
+PriceTable = Mapping[str, Price]
+"""Prices by a model's name or by a pattern of names, as under `[prices]`."""
 
-# The units that are paid for one by one, beside the tokens, with the name of their price for a thousand.
-FEES = {"web_searches": "web_searches_kcount", "storage_searches": "storage_searches_kcount"}
+_MAKERS: dict[Api | None, str] = {"anthropic": "anthropic", "gemini": "google"}
+_MAX_CACHED_PRICES = 256
+_DISCOUNT_TIERS = ("flex", "batch", "offpeak")
+# The units that are paid for one by one, each with the list's name for the price of a thousand.
+_FEES = {"web_searches": "web_searches_kcount", "storage_searches": "storage_searches_kcount"}
+
+
+class Cost(NamedTuple):
+    """A cost, of which some parts may have no price."""
+
+    known_usd: float = 0.0  # the real cost is at least this
+    unpriced: tuple[str, ...] = ()  # describes each part that has no price
+
+    @property
+    def usd(self) -> float | None:
+        return None if self.unpriced else self.known_usd
+
+    def plus(self, other: "Cost") -> "Cost":
+        return Cost(self.known_usd + other.known_usd, self.unpriced + other.unpriced)
 
 
 class PriceKey(NamedTuple):
-    """All that chooses a call's rates, but for its size."""
+    """Everything that selects a call's rates, except its size."""
 
     url: str
     api: Api | None
-    names: tuple[str, ...]  # of the model, the surest first
-    terms: tuple[tuple[str, str], ...]  # such as its service tier
-    minute: datetime
+    models: tuple[str, ...]  # the names of the model, the most reliable first
+    options: tuple[tuple[str, str], ...]  # such as the service tier
+    minute: datetime  # prices change over time
 
 
 class TokenCounts(NamedTuple):
+    """The counts that every price depends on, under the names that the price list uses."""
+
     input_tokens: int
     output_tokens: int = 0
-    cache_read_tokens: int = 0  # these two are within the input
+    cache_read_tokens: int = 0  # these two are part of the input
     cache_write_tokens: int = 0
 
 
-def listed_cost(offer: PriceKey, counts: TokenCounts, extras: Mapping[str, int]) -> float | None:
-    """The cost of the tokens, or None for a model that is not listed. `extras` are finer counts of them."""
-    if (prices := _prices(offer)) is None:
+def with_cost(step: Step, exchange: Exchange, response: ModelResponse, prices: PriceTable) -> Step:
+    """Add a call's cost to its step, with a hint if it is not known."""
+    cost = Cost() if exchange.replayed else call_cost(exchange, step.api, step.requested_model, response, prices)
+    cost_usd = lower_bound = None
+    if cost:
+        cost_usd = cost.usd
+        if cost.unpriced and cost.known_usd:
+            lower_bound = cost.known_usd
+    hints: tuple[str, ...] = ()
+    if not step.error and cost_usd is None:
+        hint = _explain_unknown_cost(step, response, cost)
+        if hint:
+            hints = (hint,)
+    return replace(step, cost_usd=cost_usd, cost_at_least_usd=lower_bound, hints=hints)
+
+
+def _explain_unknown_cost(step: Step, response: ModelResponse, cost: Cost | None) -> str | None:
+    if cost:
+        parts = format_list(list(dict.fromkeys(cost.unpriced)))
+        return f"The cost of {step.model} is not known in full. There is no price for: {parts}."
+    if has_token_counts(step.api, response.usage):
+        if not step.model:
+            return None
+        return (
+            f'No price is known for {step.model}. Add it under [prices."{step.model}"] in playhead.toml, '
+            "and run `playhead reindex`."
+        )
+    if not step.api:
+        path = (step.path or "").partition("?")[0][:100]
+        return f"The provider bills {path}, and Playhead cannot read its usage. The run's totals are therefore unknown."
+    if response.in_background and response.finish is Finish.PENDING:
+        return "A background response has no tokens or cost until this run fetches its result through Playhead."
+    if response.usage.input_tokens is None and response.streamed and step.api == "openai-chat":
+        return (
+            "This stream reported no usage. Ask for it with stream_options={'include_usage': True} (LangChain: "
+            "stream_usage=True; Agents SDK: ModelSettings(include_usage=True)), or set stream_usage = true under "
+            f"[upstreams.{step.upstream}] in playhead.toml."
+        )
+    return None
+
+
+def call_cost(
+    exchange: Exchange, api: Api | None, requested_model: str | None, response: ModelResponse, prices: PriceTable
+) -> Cost | None:
+    """Price a call. Return None if it has no usage, or its model has no price.
+
+    The prices that were recorded with the exchange are tried before `prices`.
+    """
+    if not has_token_counts(api, response.usage):
+        return None
+    billing = response.billing
+    tables = (exchange.prices, prices)
+    sent_model = exchange.attempts[-1].model if exchange.attempts else None
+    models = tuple(filter(None, [response.model, sent_model or requested_model]))
+    if billing.charged_usd is not None and not _find_user_price(tables, models):
+        return Cost(billing.charged_usd)
+
+    url = exchange.sent_to or exchange.url
+    key = PriceKey(url, api, models, tuple(billing.terms.items()), _to_minute(exchange.started_at))
+    cost = _price_usage(tables, key, _usage_without_extras(response), billing.units)
+    if cost is None:
+        return None
+    for extra in billing.extras:  # such as a compaction, an advisor or a generated image
+        extra_key = key._replace(models=(extra.model,), options=()) if extra.model else key
+        extra_cost = _price_usage(tables, extra_key, extra.usage, extra.units)
+        cost = cost.plus(extra_cost or Cost(unpriced=(f"the tokens of {extra.model}",)))
+    return cost.plus(Cost(unpriced=billing.unpriced))
+
+
+def total_call_cost(
+    exchange: Exchange, api: Api, requested_model: str | None, response: ModelResponse, prices: PriceTable
+) -> float | None:
+    """Return the `call_cost` in US dollars, or None if any part of it is unknown."""
+    cost = call_cost(exchange, api, requested_model, response, prices)
+    return cost.usd if cost else None
+
+
+def estimate_cost(prices: PriceTable, url: str, time: datetime, api: Api, model: str, usage: Usage) -> float | None:
+    """Price a call that has not been made, in US dollars."""
+    cost = _price_usage([prices], PriceKey(url, api, (model,), (), _to_minute(time)), usage, {})
+    return cost.usd if cost else None
+
+
+def has_token_counts(api: Api | None, usage: Usage) -> bool:
+    """Whether a usage has the counts that a cost needs. An embedding has no output."""
+    return usage.input_tokens is not None and (usage.output_tokens is not None or is_embedding_api(api))
+
+
+def has_special_rates(step: Step, exchange: Exchange, response: ModelResponse, prices: PriceTable) -> bool:
+    """Whether a call's cost depends on more than its usage, such as on a tier or a number of searches."""
+    if response.billing == Billing():
+        return False
+    cost = call_cost(exchange, step.api, step.requested_model, response, prices)
+    plain_cost = call_cost(exchange, step.api, step.requested_model, replace(response, billing=Billing()), prices)
+    return cost is not None and (cost != plain_cost or "web_searches" in response.billing.units)
+
+
+def _to_minute(time: datetime) -> datetime:
+    return time.replace(second=0, microsecond=0)
+
+
+def _usage_without_extras(response: ModelResponse) -> Usage:
+    """Subtract the tokens that are billed separately."""
+    if not response.billing.extras:
+        return response.usage
+    counts = {}
+    for name, total in asdict(response.usage).items():
+        separate = sum(getattr(extra.usage, name) or 0 for extra in response.billing.extras)
+        counts[name] = (total or 0) - separate
+    return Usage(**counts)
+
+
+def _price_usage(tables: Sequence[PriceTable], key: PriceKey, usage: Usage, units: Mapping[str, int]) -> Cost | None:
+    """Price the tokens of one model, and the fees that come with them."""
+    user_price = _find_user_price(tables, key.models)
+    # A local server answers to any name, so the requested name counts for the list only if the response's extends it.
+    key = key._replace(models=tuple(model for model in key.models if key.models[0].startswith(model)))
+    cost = _apply_user_price(user_price, usage) if user_price else _apply_list_price(key, usage, units)
+    if cost is None:
+        return None
+    for unit in _FEES:
+        if count := units.get(unit):
+            cost = cost.plus(_price_fee(user_price, key, unit, count))
+    return cost
+
+
+def _price_fee(user_price: Price | None, key: PriceKey, unit: str, count: int) -> Cost:
+    if user_price and user_price.search is not None:
+        return Cost(user_price.search * count)
+    per_thousand = (_listed_prices(key) or {}).get(_FEES[unit])
+    if isinstance(per_thousand, Decimal):
+        return Cost(float(per_thousand / 1000) * count)
+    return Cost(unpriced=(unit.replace("_", " "),))
+
+
+def _to_counts(usage: Usage) -> TokenCounts:
+    """Cap the cache's counts at the input, so that no token is paid twice if a provider's counts are inconsistent."""
+    input_tokens = usage.input_tokens or 0
+    read = min(usage.cached_tokens or 0, input_tokens)
+    written = min(usage.cache_write_tokens or 0, input_tokens - read)
+    return TokenCounts(input_tokens, usage.output_tokens or 0, read, written)
+
+
+# The user's prices
+
+
+def _find_user_price(tables: Sequence[PriceTable], models: Sequence[str]) -> Price | None:
+    """Look in each table in turn, first for an exact name and then for a pattern."""
+    for table in tables:
+        for model in models:
+            if model in table:
+                return table[model]
+        for model in models:
+            for pattern, price in table.items():
+                if fnmatch.fnmatchcase(model.lower(), pattern.lower()):
+                    return price
+    return None
+
+
+def _apply_user_price(price: Price, usage: Usage) -> Cost:
+    counts = _to_counts(usage)
+    read_price = price.input if price.cached is None else price.cached
+    write_price = price.input if price.cache_write is None else price.cache_write
+    per_million = (
+        (counts.input_tokens - counts.cache_read_tokens - counts.cache_write_tokens) * price.input
+        + counts.cache_read_tokens * read_price
+        + counts.cache_write_tokens * write_price
+        + counts.output_tokens * price.output
+    )
+    return Cost(per_million / 1e6)
+
+
+# The public price list
+
+
+class _Rates(NamedTuple):
+    """The prices within one tier of input size."""
+
+    per_call: Decimal
+    per_token: list[Decimal]  # for each field of `TokenCounts`
+
+
+def _apply_list_price(key: PriceKey, usage: Usage, units: Mapping[str, int]) -> Cost | None:
+    details = {unit: count for unit, count in units.items() if unit not in _FEES}
+    if usage.reasoning_tokens:
+        details["output_reasoning_tokens"] = usage.reasoning_tokens
+    usd = listed_cost(key, _to_counts(usage), details)
+    if usd is None:
+        return None
+    unlisted = [option for option in key.options if not _has_own_rates(key, option)]
+    if any(value in _DISCOUNT_TIERS for _, value in unlisted):  # the usual rates are then no lower bound
+        usd = 0.0
+    return Cost(usd, tuple(f"{name} '{value[:50]}'" for name, value in unlisted))
+
+
+def _has_own_rates(key: PriceKey, option: tuple[str, str]) -> bool:
+    """Whether the list knows an option. For one that it does not, it silently gives the usual rates."""
+    return _listed_prices(key._replace(options=(option,))) != _listed_prices(key._replace(options=()))
+
+
+def listed_cost(key: PriceKey, counts: TokenCounts, details: Mapping[str, int]) -> float | None:
+    """Price tokens by the list, or return None for a model that it lacks. `details` are finer counts, such as audio.
+
+    The list takes as long to price one call as all other reading of it does. Within a tier, though, the cost is linear
+    in the counts. So in the usual case the list is asked for a tier's rates once, and they are multiplied out here.
+    """
+    prices = _listed_prices(key)
+    if prices is None:
         return None
     if "output_reasoning_mtok" not in prices:
-        extras = {unit: number for unit, number in extras.items() if unit != "output_reasoning_tokens"}
-    if extras or not counts.input_tokens:
-        listed = _calculated(offer, counts, _with_cached_shares(counts, extras))
-        return float(listed.total_price) if listed else None
-    starts = (tier.start for price in prices.values() for tier in getattr(price, "tiers", ()))
-    least = 1 + max((start for start in starts if start < counts.input_tokens), default=0)
-    base, rates = _rates(offer, least)
-    return float(base + sum(map(operator.mul, rates, counts)))
+        details = {unit: count for unit, count in details.items() if unit != "output_reasoning_tokens"}
+    if details or not counts.input_tokens:
+        calculation = _ask_price_list(key, counts, _with_cached_media(counts, details))
+        return float(calculation.total_price) if calculation else None
+    rates = _tier_rates(key, _tier_start(prices, counts.input_tokens))
+    return float(rates.per_call + sum(map(operator.mul, rates.per_token, counts)))
 
 
-def listed_fee(offer: PriceKey, unit: str) -> float | None:
-    """The price of one of the FEES."""
-    price = (_prices(offer) or {}).get(FEES[unit])
-    return float(price / 1000) if isinstance(price, Decimal) else None
+def _with_cached_media(counts: TokenCounts, details: Mapping[str, int]) -> dict[str, int]:
+    """Add how much of each medium was cached, which the list requires. Without a count, assume the least possible."""
+    cached = {}
+    for medium in ("audio", "image", "video"):
+        if tokens := details.get(f"input_{medium}_tokens"):
+            other_input = counts.input_tokens - tokens
+            cached[f"cache_{medium}_read_tokens"] = max(0, counts.cache_read_tokens - other_input)
+            cached[f"cache_{medium}_write_tokens"] = 0
+    return {**cached, **details}
 
 
-def unlisted_terms(offer: PriceKey) -> list[tuple[str, str]]:
-    """The terms for which the list has no special rates, so that it would give the usual ones."""
-    usual = _prices(offer._replace(terms=()))
-    return [term for term in offer.terms if _prices(offer._replace(terms=(term,))) == usual]
+def _tier_start(prices: Mapping[str, Any], input_tokens: int) -> int:
+    """Return the smallest input that is in the same tier as this one."""
+    threshold = 0
+    for price in prices.values():
+        for tier in getattr(price, "tiers", ()):
+            if threshold < tier.start < input_tokens:
+                threshold = tier.start
+    return threshold + 1
 
 
-def _with_cached_shares(counts: TokenCounts, extras: Mapping[str, int]) -> dict[str, int]:
-    """The list needs to know how much of each medium was cached. With no count, that is the least possible."""
-    shares = {}
-    for modality in ("audio", "image", "video"):
-        if tokens := extras.get(f"input_{modality}_tokens"):
-            shares[f"cache_{modality}_read_tokens"] = max(0, counts.cache_read_tokens - (counts.input_tokens - tokens))
-            shares[f"cache_{modality}_write_tokens"] = 0
-    return shares | dict(extras)
-
-
-@functools.lru_cache(_MOST_OFFERS)
-def _prices(offer: PriceKey) -> dict[str, Any] | None:
-    """Under the list's names. None if the model is not listed."""
-    if not (listed := _calculated(offer, TokenCounts(1), {})):
+@functools.lru_cache(_MAX_CACHED_PRICES)
+def _listed_prices(key: PriceKey) -> dict[str, Any] | None:
+    """Return a model's prices under the list's own names, or None if it is not listed."""
+    calculation = _ask_price_list(key, TokenCounts(1), {})
+    if not calculation:
         return None
-    return {name: price for name, price in vars(listed.model_price).items() if price is not None}
+    return {name: price for name, price in vars(calculation.model_price).items() if price is not None}
 
 
-@functools.lru_cache(_MOST_OFFERS)
-def _rates(offer: PriceKey, least: int) -> tuple[Decimal, list[Decimal]]:
-    """A fee for each call, and the price of one more of each count, for the tier whose input begins at `least`."""
-    start = TokenCounts(least)
-    tries = [start, *(start._replace(**{name: count + 1}) for name, count in start._asdict().items())]
-    total, *totals = (listed.total_price for counts in tries if (listed := _calculated(offer, counts, {})))
-    rates = [more - total for more in totals]
-    return total - rates[0] * least, rates
+@functools.lru_cache(_MAX_CACHED_PRICES)
+def _tier_rates(key: PriceKey, tier_start: int) -> _Rates:
+    """Measure a tier's rates, by pricing its smallest call and then that call with one more token of each kind."""
+
+    def total(counts: TokenCounts) -> Decimal:
+        calculation = _ask_price_list(key, counts, {})
+        assert calculation
+        return calculation.total_price
+
+    smallest = TokenCounts(tier_start)
+    base = total(smallest)
+    per_token = [total(smallest._replace(**{name: count + 1})) - base for name, count in smallest._asdict().items()]
+    return _Rates(per_call=base - per_token[0] * tier_start, per_token=per_token)
 
 
-def _calculated(offer: PriceKey, counts: TokenCounts, extras: Mapping[str, int]) -> "PriceCalculation | None":
-    import genai_prices  # a quarter of a second, which a replay never needs
+def _ask_price_list(key: PriceKey, counts: TokenCounts, details: Mapping[str, int]) -> "PriceCalculation | None":
+    import genai_prices  # takes a quarter of a second, and a replay never needs it
 
-    context, plain = dict(offer.terms) or None, counts._asdict()
-    for name, seller in _listings(offer):
-        for units in ({**plain, **extras}, plain) if extras else (plain,):
+    usages = [counts._asdict()]
+    if details:
+        usages.insert(0, {**counts._asdict(), **details})
+    context = dict(key.options) or None
+    for model, seller in _listings(key):
+        for usage in usages:
             try:
-                usage = genai_prices.Usage(**units)
                 return genai_prices.calc_price(
-                    usage, name, genai_request_timestamp=offer.minute, price_context=context, **seller
+                    genai_prices.Usage(**usage),
+                    model,
+                    genai_request_timestamp=key.minute,
+                    price_context=context,
+                    **seller,
                 )
-            except LookupError:
+            except LookupError:  # this seller does not list the model
                 break
-            except ValueError:  # the finer counts contradict the totals
+            except ValueError:  # the details contradict the totals, so try without them
                 continue
     return None
 
 
-def _listings(offer: PriceKey) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The host's own price for the model first, then the price of the model's maker."""
-    sellers: list[dict[str, Any]] = [
-        {"provider_api_url": offer.url},
-        {},
-        {"provider_id": _MAKERS.get(offer.api, "openai")},
-    ]
-    for seller in sellers:
-        for name in offer.names:
-            yield name.removeprefix("models/"), seller
-            if "/" in name and not seller:  # a gateway's "maker/model"
-                yield name.rpartition("/")[2], seller
-
-
-_DISCOUNTS = ("flex", "batch", "offpeak")
-
-
-class Cost(NamedTuple):
-    known_usd: float = 0.0  # the real cost is at least this
-    unknown: tuple[str, ...] = ()  # in words, what has no price
-
-    @property
-    def usd(self) -> float | None:
-        return None if self.unknown else self.known_usd
-
-    def plus(self, other: "Cost") -> "Cost":
-        return Cost(self.known_usd + other.known_usd, (*self.unknown, *other.unknown))
-
-
-def has_token_counts(api: Api | None, usage: Usage) -> bool:
-    return usage.input_tokens is not None and (usage.output_tokens is not None or api == "openai-embeddings")
-
-
-def cost_of(
-    exchange: Exchange, api: Api | None, asked: str | None, reply: ModelResponse, more: Mapping[str, Price]
-) -> Cost | None:
-    """None if the reply has no usage, or its model has no price.
-
-    `asked` is the model in the request. `more` are prices to try after those recorded with the exchange.
-    """
-    if not has_token_counts(api, reply.usage):
-        return None
-    billing, tables = reply.billing, (exchange.prices, more)
-    sent = exchange.attempts[-1].model if exchange.attempts else None
-    names = tuple(name for name in (reply.model, sent or asked) if name)
-    if billing.charged_usd is not None and not any(_configured(table, names) for table in tables):
-        return Cost(billing.charged_usd)
-    terms = tuple(billing.terms.items())
-    offer = PriceKey(exchange.sent_to or exchange.url, api, names, terms, _minute_of(exchange.started_at))
-    cost = _cost_of_part(tables, offer, _own_usage(reply), billing.units)
-    if cost is None:
-        return None
-    for extra in billing.extras:
-        its_offer = offer._replace(names=(extra.model,), terms=()) if extra.model else offer
-        its_cost = _cost_of_part(tables, its_offer, extra.usage, extra.units)
-        cost = cost.plus(its_cost or Cost(unknown=(f"the tokens of {extra.model}",)))
-    return cost.plus(Cost(unknown=billing.unpriced))
-
-
-def total_call_cost(
-    exchange: Exchange, api: Api, asked: str | None, reply: ModelResponse, more: Mapping[str, Price]
-) -> float | None:
-    """None if any part of it is unknown."""
-    cost = cost_of(exchange, api, asked, reply, more)
-    return cost.usd if cost else None
-
-
-def estimate_cost(
-    table: Mapping[str, Price], url: str, time: datetime, api: Api, model: str, usage: Usage
-) -> float | None:
-    """Of a call that has not been made."""
-    cost = _cost_of_part([table], PriceKey(url, api, (model,), (), _minute_of(time)), usage, {})
-    return cost.usd if cost else None
-
-
-def _minute_of(time: datetime) -> datetime:
-    return time.replace(second=0, microsecond=0)
-
-
-def _own_usage(reply: ModelResponse) -> Usage:
-    """Without the tokens that are billed apart."""
-    if not reply.billing.extras:
-        return reply.usage
-    counts = {}
-    for name in Usage.__struct_fields__:
-        apart = sum(getattr(extra.usage, name) or 0 for extra in reply.billing.extras)
-        counts[name] = (getattr(reply.usage, name) or 0) - apart
-    return Usage(**counts)
-
-
-def _cost_of_part(
-    tables: Sequence[Mapping[str, Price]], offer: PriceKey, usage: Usage, units: Mapping[str, int]
-) -> Cost | None:
-    """Of the tokens of one model, and of the fees beside them."""
-    price = next(filter(None, (_configured(table, offer.names) for table in tables)), None)
-    # A local server answers to any name, so the name that was asked for counts only if the reply's extends it.
-    offer = offer._replace(names=tuple(name for name in offer.names if offer.names[0].startswith(name)))
-    cost = Cost(_at(price, usage)) if price else _listed(offer, usage, units)
-    if cost is None:
-        return None
-    for unit in FEES:
-        if number := units.get(unit):
-            fee = price.search if price and price.search is not None else listed_fee(offer, unit)
-            cost = cost.plus(Cost(unknown=(unit.replace("_", " "),)) if fee is None else Cost(fee * number))
-    return cost
-
-
-def _configured(table: Mapping[str, Price], names: Sequence[str]) -> Price | None:
-    exact = (table[name] for name in names if name in table)
-    matching = (table[key] for name in names for key in table if fnmatch.fnmatchcase(name.lower(), key.lower()))
-    return next(exact, None) or next(matching, None)
-
-
-def _cache_counts(usage: Usage) -> tuple[int, int]:
-    """Reads and writes, within the input: a provider's counts are kept as given, but no token is paid twice."""
-    read = min(usage.cached_tokens or 0, usage.input_tokens or 0)
-    return read, min(usage.cache_write_tokens or 0, (usage.input_tokens or 0) - read)
-
-
-def _at(price: Price, usage: Usage) -> float:
-    read, written = _cache_counts(usage)
-    dollars = (
-        ((usage.input_tokens or 0) - read - written) * price.input
-        + read * (price.input if price.cached is None else price.cached)
-        + written * (price.input if price.cache_write is None else price.cache_write)
-        + (usage.output_tokens or 0) * price.output
-    )
-    return dollars / 1e6
-
-
-def _listed(offer: PriceKey, usage: Usage, units: Mapping[str, int]) -> Cost | None:
-    counts = TokenCounts(usage.input_tokens or 0, usage.output_tokens or 0, *_cache_counts(usage))
-    finer = {unit: number for unit, number in units.items() if unit not in FEES}
-    if usage.reasoning_tokens:
-        finer["output_reasoning_tokens"] = usage.reasoning_tokens
-    dollars = listed_cost(offer, counts, finer)
-    if dollars is None:
-        return None
-    unlisted = unlisted_terms(offer) if offer.terms else []
-    is_cheaper = any(value in _DISCOUNTS for _, value in unlisted)  # then the usual rates are no lower bound
-    return Cost(0.0 if is_cheaper else dollars, tuple(f"{name} '{value[:50]}'" for name, value in unlisted))
-
-
-_NO_USAGE = (
-    "This stream reported no usage. Ask for it with stream_options={'include_usage': True} (LangChain: "
-    "stream_usage=True; Agents SDK: ModelSettings(include_usage=True)), or set stream_usage = true under "
-    "[upstreams.%s] in playhead.toml."
-)
-_NO_PRICE = 'No price is known for %s. Add it under [prices."%s"] in playhead.toml, and run `playhead reindex`.'
-_PART_UNKNOWN = "The cost of %s is not known in full. There is no price for: %s."
-_UNREAD_USAGE = "The provider bills %s, and Playhead cannot read its usage. The run's totals are therefore unknown."
-_NOT_FETCHED = "A background response has no tokens or cost until this run fetches its result through Playhead."
-
-
-def with_spending(step: Step, exchange: Exchange, reply: ModelResponse, prices: Mapping[str, Price]) -> Step:
-    """`prices` are tried after those that were recorded with the exchange."""
-    cost = Cost() if exchange.replayed else cost_of(exchange, step.api, step.requested_model, reply, prices)
-    hint = None if step.error else _hint(step, reply, cost)
-    return replace(
-        step,
-        cost_usd=cost.usd if cost else None,
-        cost_at_least_usd=(cost.known_usd or None) if cost and cost.unknown else None,
-        hints=(hint,) if hint else (),
-    )
-
-
-def has_special_rates(step: Step, exchange: Exchange, reply: ModelResponse, prices: Mapping[str, Price]) -> bool:
-    """Whether its cost depends on more than its usage, such as a tier or the number of searches."""
-    if reply.billing == Billing():
-        return False
-    cost = cost_of(exchange, step.api, step.requested_model, reply, prices)
-    plain = cost_of(exchange, step.api, step.requested_model, replace(reply, billing=Billing()), prices)
-    return cost is not None and (cost != plain or "web_searches" in reply.billing.units)
-
-
-def _hint(step: Step, reply: ModelResponse, cost: Cost | None) -> str | None:
-    if cost and cost.unknown:
-        return _PART_UNKNOWN % (step.model, listed(list(dict.fromkeys(cost.unknown))))
-    if cost:
-        return None
-    if has_token_counts(step.api, reply.usage):
-        return _NO_PRICE % (step.model, step.model) if step.model else None
-    if not step.api:
-        return _UNREAD_USAGE % (step.path or "").partition("?")[0][:100]
-    if reply.in_background and reply.finish is Finish.PENDING:
-        return _NOT_FETCHED
-    if reply.usage.input_tokens is None and reply.streamed and step.api == "openai-chat":
-        return _NO_USAGE % step.upstream
-    return None
-
-
-_USUAL_OUTPUT_LIMIT = 4096  # tokens, for a request that sets none
-
-
-class Spend(NamedTuple):
-    tokens: int
-    cost: float | None  # None if no price is known
-
-    def at_least(self, other: "Spend | None") -> "Spend":
-        if other is None:
-            return self
-        costs = [cost for cost in (self.cost, other.cost) if cost is not None]
-        return Spend(max(self.tokens, other.tokens), max(costs, default=None))
-
-
-def estimate_spend(exchange: Exchange, reader: PromptReader, config: Config) -> Spend:
-    """What a call that is about to be sent uses if its answer is as long as it may be."""
-    if not (api := api_of(exchange.request)):
-        return Spend(0, 0.0)
-    needs = read_needs(reader, api, exchange.request)
-    output_tokens = 0 if api == "openai-embeddings" else needs.most_output or _USUAL_OUTPUT_LIMIT
-    spend = Spend(needs.input_tokens + output_tokens, None)
-    if not config.limits.run_cost_usd:
-        return spend
-    targets = [(exchange.url, asked_model(exchange.request) or "")]
-    if exchange.decision and exchange.decision.order:
-        targets = [(config.upstreams[one.upstream].url, one.model) for one in exchange.decision.order]
-    for url, model in targets:
-        usage = Usage(needs.input_tokens, output_tokens)
-        spend = spend.at_least(Spend(0, estimate_cost(config.prices, url, exchange.started_at, api, model, usage)))
-    return spend
-
-
-def actual_spend(exchange: Exchange, reader: PromptReader, is_priced: bool) -> Spend:
-    """What a call has used. Counts that the provider left out are estimated, or a limit would never be reached."""
-    api, request = api_of(exchange.request), exchange.request
-    if not (exchange.response and exchange.response.status < 300):
-        return Spend(0, 0.0)
-    if api:
-        model, reply = asked_model(request), _with_estimates(api, exchange, reader)
-    elif billed := billed_call(exchange.upstream, request):
-        model, reply = billed.model, read_billed_reply(request, exchange.response.body)
-    else:
-        return Spend(0, 0.0)
-    cost = cost_of(exchange, api, model, reply, {}) if is_priced else None
-    return Spend((reply.usage.input_tokens or 0) + (reply.usage.output_tokens or 0), cost.known_usd if cost else None)
-
-
-def _with_estimates(api: Api, exchange: Exchange, reader: PromptReader) -> ModelResponse:
-    reply = reply_to(api, exchange)
-    usage = reply.usage
-    if usage.input_tokens is None:
-        usage = replace(usage, input_tokens=read_needs(reader, api, exchange.request).input_tokens)
-    if reply.in_background and reply.finish is Finish.PENDING:
-        most_output = read_needs(reader, api, exchange.request).most_output
-        usage = replace(usage, output_tokens=most_output or _USUAL_OUTPUT_LIMIT)
-    elif api != "openai-embeddings" and (usage.output_tokens is None or not reply.complete):
-        usage = replace(usage, output_tokens=max(usage.output_tokens or 0, tokens_in(reply.message)))
-    if usage == reply.usage:
-        return reply
-    return replace(reply, usage=usage, billing=replace(reply.billing, extras=()))
-
-
-def limit_notes(exchange: Exchange, step: Step, reply: ModelResponse) -> Iterator[StepFinding]:
-    """Advice for an answered call that its run's limits cannot count exactly."""
-    limits, api = exchange.limits, step.api
-    if not (limits and limits.counts_usage and api):
-        return
-    if not has_token_counts(api, step.usage):
-        message = f"{step.model} reported no usage, so this run's limit counts an estimate"
-        advice = f"For a Chat stream, set stream_usage = true under [upstreams.{step.upstream}]."
-        yield StepFinding("limit", "advice", message, advice, f"no usage {step.model}")
-    counted = ModelResponse(model=reply.model, usage=Usage(1, 1)) if limits.run_cost_usd else None
-    if counted and cost_of(exchange, api, step.requested_model, counted, {}) is None:
-        message = f"run_cost_usd cannot count the calls to {step.model}, since no price is known for it"
-        advice = f'Add its price under [prices."{step.model}"], or set run_tokens as well.'
-        yield StepFinding("limit", "advice", message, advice, f"no price {step.model}")
+def _listings(key: PriceKey) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each model name and seller to look up: the host, then whoever the name suggests, then the API's maker."""
+    host = {"provider_api_url": key.url}
+    maker = {"provider_id": _MAKERS.get(key.api, "openai")}
+    for seller in (host, {}, maker):
+        for model in key.models:
+            yield model.removeprefix("models/"), seller
+            if not seller and "/" in model:  # a gateway's "maker/model"
+                yield model.rpartition("/")[2], seller
 
 
 estimated_cost = estimate_cost  # TEMP-ALIAS
 has_both_counts = has_token_counts  # TEMP-ALIAS
 whole_cost_of = total_call_cost  # TEMP-ALIAS
-spent_by = actual_spend  # TEMP-ALIAS
-likely_spend = estimate_spend  # TEMP-ALIAS
+
+if TYPE_CHECKING:  # TEMP-OLD: these have moved to `spending`
+    from playhead.analysis.spending import Spend as Spend
+    from playhead.analysis.spending import actual_spend as actual_spend
+    from playhead.analysis.spending import estimate_spend as estimate_spend
+else:
+
+    def __getattr__(name):  # TEMP-OLD
+        if name not in ("Spend", "actual_spend", "estimate_spend"):
+            raise AttributeError(name)
+        from playhead.analysis import spending
+
+        return getattr(spending, name)

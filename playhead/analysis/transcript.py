@@ -1,30 +1,26 @@
-"""A run as a conversation: at each step, only what is new.
+"""Presents a run as a conversation, for the terminal and the dashboard.
 
-One step as a turn of a conversation: either what is new in it, or all that was sent.
-
-The lines of a transcript: each is one part of a message, cut to a length.
-
-The images in messages that are safe to show: rasters that came inline, known by their own first bytes.
+Each step becomes a `Turn`, and each part of a message becomes a `TranscriptLine`. In a transcript a turn shows only
+what is new at its step. On a step's own page it shows everything that was sent.
 """
 
 import base64
-import binascii
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from playhead.analysis import versions
-from playhead.analysis.findings.summary import is_a_halt
-from playhead.analysis.formatting import headline
+from playhead.analysis.error_path import SHOWN_ON_STEP
+from playhead.analysis.findings.summary import is_halt
+from playhead.analysis.formatting import format_headline
 from playhead.analysis.outline import ContextMeter, ContextUsage, OutlineRow, Round, Rounds, outline
-from playhead.analysis.reading.replies import said_in
-from playhead.analysis.reading.tool_results import failure_in
-from playhead.analysis.runs import PLAIN_ERRORS
+from playhead.analysis.reading.responses import response_message
+from playhead.analysis.reading.tool_errors import detect_failure
+from playhead.analysis.versions import diff_versions
 from playhead.formats.pieces import SplitBody
 from playhead.formats.recording import Recording, with_request_body
 from playhead.schemas import jsontext
@@ -49,7 +45,15 @@ from playhead.wire.providers.base import Prompt
 from playhead.wire.requests import PromptReader
 from playhead.wire.values import media_in
 
-_STARTS = {
+MIN_LINE_CHARS = 400  # no line is cut shorter than this
+_MAX_LINE_CHARS = 20_000
+_MAX_LINES = 200  # on each side of a turn
+_TRANSCRIPT_CHARS = 600_000  # shared between the steps, so that a long run's page stays light
+_FULL_TURN_LINE_CHARS = 200_000
+_FULL_TURN_CHARS = 2_000_000
+
+_IMAGE_MARKERS = (b"image/", b"image_generation")
+_IMAGE_SIGNATURES = {
     "image/png": re.compile(rb"\x89PNG\r\n\x1a\n"),
     "image/jpeg": re.compile(rb"\xff\xd8\xff"),
     "image/gif": re.compile(rb"GIF8[79]a"),
@@ -57,305 +61,414 @@ _STARTS = {
 }
 
 
-def image_key(media: MediaPart) -> str | None:
-    """None for all else, such as an SVG, which can hold a script, or a URL, which is never fetched."""
-    if not (media.data and _type_of(_decoded(media.data[:24]))):
-        return None
-    return hashlib.sha256(media.data.encode("utf-8", "replace")).hexdigest()[:16]
-
-
-def find_image(messages: Iterable[Message], key: str) -> tuple[str, bytes] | None:
-    """Its type and its bytes."""
-    for media in media_in(messages):
-        if image_key(media) == key and (kind := _type_of(data := _decoded(media.data or ""))):
-            return kind, data
-    return None
-
-
-def _decoded(text: str) -> bytes:
-    try:
-        return base64.urlsafe_b64decode(text + "==")  # this takes the usual alphabet as well
-    except (binascii.Error, ValueError):
-        return b""
-
-
-def _type_of(data: bytes) -> str | None:
-    return next((kind for kind, start in _STARTS.items() if start.match(data)), None)
-
-
-SHORTEST_CLIP = 400
-_MOST_LINES = 200
-
-
 class TranscriptLine(Struct, frozen=True):
-    kind: str  # system, user, assistant, thinking, refusal, call, result, error, told, attachment, other or omitted
+    """One part of a message."""
+
+    kind: str
+    """`system`, `user`, `assistant`, `thinking`, `refusal`, `call`, `result`, `error`, `attachment` or `other`. Also
+    `told`, for a result as the model got it if the tool returned something else, and `omitted`, for lines left out."""
     text: str
-    name: str | None = None  # the tool's
-    clipped: int = 0  # characters left out
-    image: str | None = None  # the key of an attachment that can be shown
-
-
-def lines_of(messages: Sequence[Message], names: dict[str | None, str]) -> list[TranscriptLine]:
-    """`names` are those of tool calls, by their ids."""
-    return [line for message in messages for part in message.parts for line in _part_lines(message.role, part, names)]
-
-
-def _part_lines(role: str, part: Part, names: dict[str | None, str]) -> list[TranscriptLine]:
-    match part:
-        case ToolCallPart():
-            return [_call(part.name, part.arguments)]
-        case ToolResultPart():
-            name = part.name or names.get(part.call_id)
-            return [
-                TranscriptLine("error" if failure_in(part) else "result", part.text, name),
-                *map(attachment, part.media),
-            ]
-        case MediaPart():
-            return [attachment(part)]
-        case OtherPart():
-            return [TranscriptLine("other", jsontext.dumps(part.value).decode(), part.kind)]
-    kind = "thinking" if isinstance(part, ThinkingPart) else "refusal" if isinstance(part, RefusalPart) else role
-    return [TranscriptLine(kind, part.text)] if part.text else []
-
-
-def _call(name: str | None, arguments: object) -> TranscriptLine:
-    return TranscriptLine("call", arguments if isinstance(arguments, str) else jsontext.dumps(arguments).decode(), name)
-
-
-def attachment(media: MediaPart) -> TranscriptLine:
-    where = f"{len(media.data) * 3 // 4:,} bytes" if media.data else media.url or "no address"
-    return TranscriptLine("attachment", f"{media.media_type}, {where}", image=image_key(media))
-
-
-def arguments_of(step: Step) -> list[TranscriptLine]:
-    return [_call(None, step.tool.arguments)] if step.tool and step.tool.arguments is not None else []
-
-
-def outcome_of(step: Step) -> list[TranscriptLine]:
-    """What a model said, or a tool returned."""
-    if step.tool:
-        kind = "error" if step.error and not step.cancelled else "result"
-        return [] if step.tool.result is None else [TranscriptLine(kind, step.tool.result)]
-    said = (("thinking", step.reasoning), ("assistant", step.text), ("refusal", step.refusal))
-    lines = [TranscriptLine(kind, text) for kind, text in said if text]
-    return [*lines, *(_call(call.name, call.arguments) for call in step.tool_calls)]
-
-
-def raw_lines(side: str, data: bytes, clip: int) -> list[TranscriptLine]:
-    text = data[:clip].decode("utf-8", "replace")
-    if "\0" in text or text.count("\ufffd") > 2:
-        return [TranscriptLine("attachment", f"{side} of {len(data):,} bytes, not text")]
-    return [TranscriptLine("other", text, side, max(0, len(data) - clip))] if data else []
-
-
-def cut(line: TranscriptLine, clip: int) -> TranscriptLine:
-    return replace(line, text=line.text[:clip], clipped=line.clipped + max(0, len(line.text) - clip))
-
-
-def cut_all(lines: list[TranscriptLine], clip: int) -> list[TranscriptLine]:
-    """They share twice the length between them."""
-    if (extra := len(lines) - _MOST_LINES) > 0:
-        half = _MOST_LINES // 2
-        lines = [*lines[:half], TranscriptLine("omitted", f"{extra:,} more, on the step's own page"), *lines[-half:]]
-    return [cut(line, max(SHORTEST_CLIP, clip * 2 // max(2, len(lines)))) for line in lines]
-
-
-_STEP_CLIP, _STEP_CHARACTERS = 200_000, 2_000_000
-_IMAGE_SIGNS = (b"image/", b"image_generation")  # few replies have one, so few are read again
+    """The part's text, which may be cut."""
+    name: str | None = None
+    """The tool's name, or the kind of an `other` part."""
+    clipped: int = 0
+    """The number of characters that were cut from the text."""
+    image: str | None = None
+    """The key of an attachment that can be shown as an image."""
 
 
 class Turn(Struct, frozen=True):
+    """One step, as a turn of a conversation."""
+
     step: Step
+    """The step itself."""
     sent: list[TranscriptLine]
-    tools: list[str]  # empty when they are those of the step before
+    """What the request said, or a tool's arguments."""
+    tools: list[str]
+    """The names of the tools that were offered. Empty if they are those of the step before."""
     received: list[TranscriptLine]
+    """What the model said, or what the tool returned."""
     depth: int = 0
+    """How deep the step is in the run's tree."""
     heading: str | None = None
+    """Describes the fan-out that begins here."""
     findings: Sequence[Finding] = ()
+    """The step's findings, other than its own error."""
     gates: Sequence[Gate] = ()
+    """The gates that checked this step."""
     context: ContextUsage | None = None
-    handoff: str = ""  # the diff of its prompt and tools
+    """What fills the request's context. Null if the step is not a model call."""
+    handoff: str = ""
+    """After an agent transfer, the diff of the system prompt and the tools."""
     round: Round | None = None
+    """How the step differs from the round before, if it is part of a loop."""
 
 
-class _Setup(NamedTuple):
-    """What the next request is held against."""
+class Transcript(Struct, frozen=True):
+    """A run as a conversation."""
+
+    run: Run
+    """The run, without its steps."""
+    turns: list[Turn]
+    """The steps, in the order of the run's tree."""
+    numbers: dict[str, int]
+    """Each step's number, by its id."""
+    stderr: str
+    """The end of the command's stderr, if the run had a command."""
+    headline: str
+    """How the run went, in one sentence."""
+
+
+def build_transcript(run: Run, recording: Recording, rows: Sequence[OutlineRow] | None = None) -> Transcript:
+    """Build the transcript of a run, or of some `rows` of its outline. Those need only their `required_exchanges`."""
+    if rows is None:
+        rows = list(outline(run))
+    limit = min(_MAX_LINE_CHARS, max(MIN_LINE_CHARS, _TRANSCRIPT_CHARS // (2 * len(rows) + 1)))
+    builder = TurnBuilder(run, recording, limit)
+    whole_turns = {row.step.id: builder.build(row.step) for row in sorted(rows, key=lambda row: row.step.n)}
+    findings: defaultdict[str | None, list[Finding]] = defaultdict(list)
+    for finding in run.findings:
+        if finding.kind not in SHOWN_ON_STEP and not is_halt(finding):
+            findings[finding.step].append(finding)
+    gates: defaultdict[str | None, list[Gate]] = defaultdict(list)
+    for gate in run.gates:
+        gates[gate.step].append(gate)
+    rounds = Rounds(run)
+
+    turns = []
+    for step, depth, heading in rows:
+        turn = whole_turns[step.id]
+        turn = replace(turn, sent=clip_lines(turn.sent, limit), received=clip_lines(turn.received, limit))
+        turn = replace(turn, step=_without_result(step), depth=depth, heading=heading)
+        turns.append(replace(turn, findings=findings[step.id], gates=gates[step.id], round=rounds.get(step)))
+    exited = Exited.find_latest(recording.events)
+    return Transcript(replace(run, steps=()), turns, run.numbers, exited.stderr if exited else "", format_headline(run))
+
+
+def _without_result(step: Step) -> Step:
+    """Drop a tool's result, which may be huge. The turn's lines have as much of it as is shown."""
+    return replace(step, tool=replace(step.tool, result=None)) if step.tool else step
+
+
+def required_exchanges(rows: Sequence[OutlineRow]) -> list[str]:
+    """List the ids of the exchanges that a transcript of these rows reads: their own, and those they follow."""
+    ids = set()
+    for row in rows:
+        if not row.step.tool:
+            ids |= {row.step.id, row.step.retry_of or row.step.parent}
+    return sorted(filter(None, ids))
+
+
+def build_full_turn(step: Step, recording: Recording) -> Turn:
+    """Build a turn with everything that was sent. `recording` must hold that step alone."""
+    if step.tool:
+        turn = _tool_turn(step)
+    else:
+        [(exchange, body)] = recording.calls()
+        prompt = PromptReader().read(step.api, exchange.request, body) if step.api else Prompt()
+        sent = _message_lines(prompt.messages, _tool_names(prompt.messages))
+        turn = Turn(
+            step,
+            sent=sent or _raw_lines("request", body.join(), _FULL_TURN_LINE_CHARS),
+            tools=[tool.name for tool in prompt.tools],
+            received=_response_lines(step, exchange, _FULL_TURN_LINE_CHARS),
+            context=ContextMeter().measure(prompt),
+        )
+    limit = _FULL_TURN_LINE_CHARS
+    while limit > MIN_LINE_CHARS and sum(min(limit, len(line.text)) for line in turn.sent) > _FULL_TURN_CHARS:
+        limit //= 2
+    sent = [_clip_line(line, limit) for line in turn.sent]
+    return replace(turn, sent=sent, received=[_clip_line(line, _FULL_TURN_LINE_CHARS) for line in turn.received])
+
+
+def _tool_turn(step: Step) -> Turn:
+    return Turn(step, sent=argument_lines(step), tools=[], received=outcome_lines(step))
+
+
+def _tool_names(messages: Sequence[Message]) -> dict[str | None, str]:
+    names: dict[str | None, str] = {}
+    for message in messages:
+        names |= {call.id: call.name for call in message.calls}
+    return names
+
+
+class _Baseline(NamedTuple):
+    """What a request sent that the next request is compared with."""
 
     system: Sequence[Message] = ()
     tools: tuple[Tool, ...] = ()
     last_text: str = ""
 
     @classmethod
-    def of(cls, prompt: Prompt) -> "_Setup":
-        return cls(_system(prompt), prompt.tools, prompt.messages[-1].text if prompt.messages else "")
+    def from_prompt(cls, prompt: Prompt) -> "_Baseline":
+        system = [message for message in prompt.messages if message.role == "system"]
+        return cls(system, prompt.tools, prompt.messages[-1].text if prompt.messages else "")
 
-    def beside(self, other: "_Setup") -> VersionText:
-        """Of a tool that only one of the two has, the description says enough."""
-        shared = {tool.name for tool in other.tools}
+    @property
+    def tool_names(self) -> list[str]:
+        return [tool.name for tool in self.tools]
+
+    def text_to_compare(self, other: "_Baseline") -> VersionText:
+        """Return the text for a diff. It leaves out the schema of a tool that `other` lacks, to keep the diff short."""
+        shared = set(other.tool_names)
         tools = tuple(tool if tool.name in shared else replace(tool, parameters=None) for tool in self.tools)
         return VersionText("\n".join(message.text for message in self.system), tools)
 
 
 class TurnBuilder:
-    """Give it a run's steps in their order. It leaves out of each what an earlier one has shown."""
+    """Builds turns that leave out what an earlier turn has shown. Give it a run's steps in order."""
 
-    def __init__(self, run: Run, recording: Recording, clip: int) -> None:
+    def __init__(self, run: Run, recording: Recording, limit: int) -> None:
         self._recording = recording
-        self._clip = clip
-        self._reader, self._meter = PromptReader(is_bounded=False), ContextMeter()
+        self._limit = limit
+        self._reader = PromptReader(is_bounded=False)
+        self._meter = ContextMeter()
         self._steps = {step.id: step for step in run.steps}
-        self._names = {call.id: call.name for step in run.steps for call in step.tool_calls}
-        self._told = {(step.parent, step.tool.result) for step in run.steps if step.tool}  # in a tool step already
-        self._on_the_wire: defaultdict[str | None, list[str | None]] = defaultdict(list)  # results, by asker
+        self._baselines: dict[str, _Baseline] = {}
+        self._tool_names: dict[str | None, str] = {}  # by call id
+        self._shown_results: set[tuple[str | None, str | None]] = set()  # each with the step that asked for it
+        self._traffic_results: defaultdict[str | None, list[str | None]] = defaultdict(list)  # by the step that asked
+        self._first_listings: dict[str | None, str] = {}  # by version, the first MCP step that listed those tools
         for step in run.steps:
-            if step.tool and step.tool.exchanges:
-                self._on_the_wire[step.parent].append(step.tool.result)
-        self._first_lists = {step.version: step.id for step in reversed(run.steps) if step.rpc and not step.tool}
-        self._setups: dict[str, _Setup] = {}
+            self._tool_names |= {call.id: call.name for call in step.tool_calls}
+            if step.tool:
+                self._shown_results.add((step.parent, step.tool.result))
+                if step.tool.exchanges:
+                    self._traffic_results[step.parent].append(step.tool.result)
+            elif step.rpc:
+                self._first_listings.setdefault(step.version, step.id)
 
-    def turn(self, step: Step) -> Turn:
-        if step.tool or not (call := self._recording.call(step.id)):
-            return Turn(step, arguments_of(step), [], outcome_of(step))
-        exchange, body = call
-        if step.rpc and (brief := self._brief_turn(step, exchange, body)):
-            return brief
-        prompt = self._prompt(step)
-        old, setup = self._setup(step.retry_of or step.parent), _Setup.of(prompt)
-        self._setups[step.id] = setup
-        new = [] if step.retry_of else _since_last_reply(prompt) if step.parent else _talk(prompt)
-        if old.last_text and len(new) == 1 and new[0].text != old.last_text and new[0].text.startswith(old.last_text):
-            new = [
-                Message(new[0].role, (TextPart(new[0].text[len(old.last_text) :].strip()),))
-            ]  # it has grown in place
-        lines = lines_of([*(message for message in setup.system if message not in old.system), *new], self._names)
-        sent = list(self._untold(step.parent, lines)) if step.parent else lines
-        if not prompt.messages and not step.retry_of:
-            sent = raw_lines("request", body.join(), self._clip)
-        said = [line for line in _received(step, exchange, self._clip) if step.error or line.kind != "call"]
-        tools, old_tools = ([tool.name for tool in one.tools] for one in (setup, old))
-        handoff = versions.diff(old.beside(setup), setup.beside(old))[: self._clip] if step.handoff else ""
-        return Turn(
-            step, sent, tools * (tools != old_tools), said, context=self._meter.measure(prompt), handoff=handoff
-        )
-
-    def _prompt(self, step: Step) -> Prompt:
+    def build(self, step: Step) -> Turn:
         call = self._recording.call(step.id)
-        return self._reader.read(step.api, call[0].request, call[1]) if call and step.api else Prompt()
+        if step.tool or not call:
+            return _tool_turn(step)
+        exchange, body = call
+        if routine := self._routine_mcp_turn(step, exchange, body):
+            return routine
 
-    def _setup(self, id: str | None) -> _Setup:
-        if not id or id not in self._steps:
-            return _Setup()
-        return self._setups.get(id) or _Setup.of(self._prompt(self._steps[id]))
+        prompt = self._read_prompt(step)
+        before = self._baseline(step.retry_of or step.parent)
+        now = self._baselines[step.id] = _Baseline.from_prompt(prompt)
+        if prompt.messages or step.retry_of:
+            sent = self._new_lines(step, prompt, before, now)
+        else:
+            sent = _raw_lines("request", body.join(), self._limit)
+        received = _response_lines(step, exchange, self._limit)
+        if not step.error:  # its calls are steps of their own
+            received = [line for line in received if line.kind != "call"]
+        turn = Turn(step, sent, [], received, context=self._meter.measure(prompt))
+        if now.tool_names != before.tool_names:
+            turn = replace(turn, tools=now.tool_names)
+        if step.handoff:
+            diff = diff_versions(before.text_to_compare(now), now.text_to_compare(before))
+            turn = replace(turn, handoff=diff[: self._limit])
+        return turn
 
-    def _untold(self, parent: str, lines: list[TranscriptLine]) -> Iterator[TranscriptLine]:
-        """What the model was told of a result is shown if it is not what the tool returned."""
-        seen = set(map(_letters, self._on_the_wire.get(parent, ())))
+    def _read_prompt(self, step: Step) -> Prompt:
+        call = self._recording.call(step.id)
+        if not call or not step.api:
+            return Prompt()
+        exchange, body = call
+        return self._reader.read(step.api, exchange.request, body)
+
+    def _baseline(self, step_id: str | None) -> _Baseline:
+        if not step_id or step_id not in self._steps:
+            return _Baseline()
+        return self._baselines.get(step_id) or _Baseline.from_prompt(self._read_prompt(self._steps[step_id]))
+
+    def _new_lines(self, step: Step, prompt: Prompt, before: _Baseline, now: _Baseline) -> list[TranscriptLine]:
+        messages = [message for message in now.system if message not in before.system]
+        messages += _new_messages(step, prompt, before.last_text)
+        lines = _message_lines(messages, self._tool_names)
+        return list(self._without_shown_results(step.parent, lines)) if step.parent else lines
+
+    def _without_shown_results(self, parent: str, lines: list[TranscriptLine]) -> Iterator[TranscriptLine]:
+        """Drop the results that tool steps show. One that differs from what the tool returned is kept, as `told`."""
+        returned = set(map(_normalize_result, self._traffic_results.get(parent, ())))
         for line in lines:
             if line.kind not in ("result", "error"):
                 yield line
-            elif (parent, line.text) not in self._told and not (seen and _letters(line.text) in seen):
-                yield replace(line, kind="told") if seen else line
+            elif (parent, line.text) in self._shown_results:
+                continue
+            elif not returned:
+                yield line
+            elif _normalize_result(line.text) not in returned:
+                yield replace(line, kind="told")
 
-    def _brief_turn(self, step: Step, exchange: Exchange, body: SplitBody) -> Turn | None:
-        """MCP's handshakes and lists are in every run, and tell little. Their bodies are a click away."""
+    def _routine_mcp_turn(self, step: Step, exchange: Exchange, body: SplitBody) -> Turn | None:
+        """Return a turn with no bodies for an MCP handshake or list. Those are in every run, and tell little."""
+        if not step.rpc:
+            return None
         rpc = mcp.rpc_of(with_request_body(exchange, body.join()).request)
         if not rpc or rpc.role is mcp.RpcKind.WORK:
             return None
-        is_news = step.version and self._first_lists.get(step.version) == step.id
-        listed = mcp.tools_in(exchange.response.body) if exchange.response and is_news else ()
-        return Turn(step, [], [tool.name for tool in listed], [])
+        tools = []
+        if exchange.response and step.version and self._first_listings.get(step.version) == step.id:
+            tools = [tool.name for tool in mcp.tools_in(exchange.response.body)]
+        return Turn(step, sent=[], tools=tools, received=[])
 
 
-def _letters(text: str | None) -> str:
-    """The same for a value as JSON and as Python prints it."""
+def _new_messages(step: Step, prompt: Prompt, previous_text: str) -> list[Message]:
+    """Return the messages, other than system messages, that a step adds. `previous_text` ended the request before."""
+    if step.retry_of:
+        return []
+    messages = [message for message in prompt.messages if message.role != "system"]
+    if step.parent:
+        messages = _after_last_response(messages)
+    if previous_text and len(messages) == 1:
+        text = messages[0].text
+        if text != previous_text and text.startswith(previous_text):  # the agent has appended to its last message
+            return [Message(messages[0].role, (TextPart(text.removeprefix(previous_text).strip()),))]
+    return messages
+
+
+def _after_last_response(messages: list[Message]) -> list[Message]:
+    start = len(messages)
+    while start and messages[start - 1].role == "assistant":  # a prefill at the end is new too
+        start -= 1
+    while start and messages[start - 1].role != "assistant":
+        start -= 1
+    return messages[start:]
+
+
+def _normalize_result(text: str | None) -> str:
+    """Reduce a result to what its JSON and its Python `repr` have in common."""
     return re.sub(r"[^\w-]+|none|null", "", (text or "").casefold())
 
 
-def whole_turn(step: Step, recording: Recording) -> Turn:
-    """One step with all that the model was sent. The recording holds that step alone."""
-    if step.tool:
-        turn = Turn(step, arguments_of(step), [], outcome_of(step))
-    else:
-        [(exchange, body)] = recording.calls()
-        prompt = PromptReader().read(step.api, exchange.request, body) if step.api else Prompt()
-        names = {call.id: call.name for message in prompt.messages for call in message.calls}
-        sent = lines_of(prompt.messages, names) or raw_lines("request", body.join(), _STEP_CLIP)
-        tools, received = [tool.name for tool in prompt.tools], _received(step, exchange, _STEP_CLIP)
-        turn = Turn(step, sent, tools, received, context=ContextMeter().measure(prompt))
-    clip = _STEP_CLIP
-    while clip > SHORTEST_CLIP and sum(min(clip, len(line.text)) for line in turn.sent) > _STEP_CHARACTERS:
-        clip //= 2
-    sent, received = [cut(line, clip) for line in turn.sent], [cut(line, _STEP_CLIP) for line in turn.received]
-    return replace(turn, sent=sent, received=received)
+# Lines
 
 
-def _system(prompt: Prompt) -> list[Message]:
-    return [message for message in prompt.messages if message.role == "system"]
+def argument_lines(step: Step) -> list[TranscriptLine]:
+    """Return the line for a tool step's arguments, if it has any."""
+    if not step.tool or step.tool.arguments is None:
+        return []
+    return [_call_line(None, step.tool.arguments)]
 
 
-def _talk(prompt: Prompt) -> list[Message]:
-    return [message for message in prompt.messages if message.role != "system"]
+def outcome_lines(step: Step) -> list[TranscriptLine]:
+    """Return the lines for what a model said or a tool returned."""
+    if not step.tool:
+        texts = {"thinking": step.reasoning, "assistant": step.text, "refusal": step.refusal}
+        lines = [TranscriptLine(kind, text) for kind, text in texts.items() if text]
+        return lines + [_call_line(call.name, call.arguments) for call in step.tool_calls]
+    if step.tool.result is None:
+        return []
+    return [TranscriptLine("error" if step.error and not step.cancelled else "result", step.tool.result)]
 
 
-def _since_last_reply(prompt: Prompt) -> list[Message]:
-    talk = _talk(prompt)
-    end = len(talk)
-    while end and talk[end - 1].role == "assistant":  # a prefill is new too
-        end -= 1
-    start = next((index + 1 for index in range(end - 1, -1, -1) if talk[index].role == "assistant"), 0)
-    return talk[start:]
-
-
-def _received(step: Step, exchange: Exchange, clip: int) -> list[TranscriptLine]:
+def _response_lines(step: Step, exchange: Exchange, limit: int) -> list[TranscriptLine]:
     body = exchange.response.body if exchange.response else b""
     if not step.api:
-        return raw_lines("response", body, clip)
-    said = said_in(exchange) if any(sign in body for sign in _IMAGE_SIGNS) else None
-    return [*outcome_of(step), *map(attachment, media_in([said] if said else []))]
+        return _raw_lines("response", body, limit)
+    lines = outcome_lines(step)
+    # A step does not keep images, so the few responses that may have one are parsed again.
+    if any(marker in body for marker in _IMAGE_MARKERS):
+        message = response_message(exchange)
+        if message:
+            lines += map(_attachment_line, media_in([message]))
+    return lines
 
 
-_PAGE_CHARACTERS = 600_000  # shared between the steps, so that a long run stays light
-_LONGEST_CLIP = 20_000
+def _message_lines(messages: Sequence[Message], tool_names: Mapping[str | None, str]) -> list[TranscriptLine]:
+    lines = []
+    for message in messages:
+        for part in message.parts:
+            lines += _part_lines(message.role, part, tool_names)
+    return lines
 
 
-class Transcript(Struct, frozen=True):
-    run: Run  # without its steps
-    turns: list[Turn]  # in the order of the run's tree
-    numbers: dict[str, int]  # each step's `n` by its id
-    stderr: str  # its end, for a run of a command
-    headline: str
+def _part_lines(role: str, part: Part, tool_names: Mapping[str | None, str]) -> list[TranscriptLine]:
+    match part:
+        case ToolCallPart():
+            return [_call_line(part.name, part.arguments)]
+        case ToolResultPart():
+            kind = "error" if detect_failure(part) else "result"
+            name = part.name or tool_names.get(part.call_id)
+            return [TranscriptLine(kind, part.text, name), *map(_attachment_line, part.media)]
+        case MediaPart():
+            return [_attachment_line(part)]
+        case OtherPart():
+            return [TranscriptLine("other", jsontext.dumps(part.value).decode(), part.kind)]
+    if not part.text:
+        return []
+    kind = {ThinkingPart: "thinking", RefusalPart: "refusal"}.get(type(part), role)
+    return [TranscriptLine(kind, part.text)]
 
 
-def transcript_of(run: Run, recording: Recording, rows: Sequence[OutlineRow] | None = None) -> Transcript:
-    """`rows` are some of the run's outline. The recording then needs only the `calls_behind` them."""
-    rows = list(outline(run)) if rows is None else rows
-    clip = min(_LONGEST_CLIP, max(SHORTEST_CLIP, _PAGE_CHARACTERS // (2 * len(rows) + 1)))
-    news, rounds = TurnBuilder(run, recording, clip), Rounds(run)
-    bare = {row.step.id: news.turn(row.step) for row in sorted(rows, key=lambda row: row.step.n)}
-    findings: defaultdict[str | None, list[Finding]] = defaultdict(list)
-    gates: defaultdict[str | None, list[Gate]] = defaultdict(list)
-    for finding in run.findings:
-        findings[finding.step] += [finding] * (finding.kind not in PLAIN_ERRORS and not is_a_halt(finding))
-    for gate in run.gates:
-        gates[gate.step].append(gate)
-    turns = [
-        replace(
-            bare[step.id],
-            step=replace(step, tool=step.tool and replace(step.tool, result=None)),
-            sent=cut_all(bare[step.id].sent, clip),
-            received=cut_all(bare[step.id].received, clip),
-            depth=depth,
-            heading=heading,
-            findings=findings[step.id],
-            gates=gates[step.id],
-            round=rounds.of(step),
-        )
-        for step, depth, heading in rows
-    ]
-    exited = Exited.among(recording.events)
-    return Transcript(replace(run, steps=()), turns, run.numbers, exited.stderr if exited else "", headline(run))
+def _call_line(name: str | None, arguments: object) -> TranscriptLine:
+    text = arguments if isinstance(arguments, str) else jsontext.dumps(arguments).decode()
+    return TranscriptLine("call", text, name)
 
 
-def calls_behind(rows: Sequence[OutlineRow]) -> list[str]:
-    steps = [row.step for row in rows if not row.step.tool]
-    return sorted({id for step in steps for id in (step.id, step.retry_of or step.parent) if id})
+def _attachment_line(media: MediaPart) -> TranscriptLine:
+    source = media.url or "no address"
+    if media.data:
+        source = f"{len(media.data) * 3 // 4:,} bytes"
+    return TranscriptLine("attachment", f"{media.media_type}, {source}", image=_image_key(media))
+
+
+def _raw_lines(side: str, body: bytes, limit: int) -> list[TranscriptLine]:
+    """Show a body that Playhead does not parse. `side` is "request" or "response"."""
+    if not body:
+        return []
+    text = body[:limit].decode("utf-8", "replace")
+    if "\0" in text or text.count("\ufffd") > 2:
+        return [TranscriptLine("attachment", f"{side} of {len(body):,} bytes, not text")]
+    return [TranscriptLine("other", text, side, clipped=max(0, len(body) - limit))]
+
+
+def clip_lines(lines: list[TranscriptLine], limit: int) -> list[TranscriptLine]:
+    """Cut lines so that one has at most `limit` characters, and several share twice that."""
+    omitted = len(lines) - _MAX_LINES
+    if omitted > 0:
+        half = _MAX_LINES // 2
+        lines = [*lines[:half], TranscriptLine("omitted", f"{omitted:,} more, on the step's own page"), *lines[-half:]]
+    share = max(MIN_LINE_CHARS, limit * 2 // max(2, len(lines)))
+    return [_clip_line(line, share) for line in lines]
+
+
+def _clip_line(line: TranscriptLine, limit: int) -> TranscriptLine:
+    return replace(line, text=line.text[:limit], clipped=line.clipped + max(0, len(line.text) - limit))
+
+
+# Images
+
+
+def find_image(messages: Iterable[Message], key: str) -> tuple[str, bytes] | None:
+    """Return the media type and the bytes of the image that a line's `image` key names."""
+    for media in media_in(messages):
+        if _image_key(media) != key:
+            continue
+        data = _decode_base64(media.data or "")
+        if media_type := _detect_image_type(data):
+            return media_type, data
+    return None
+
+
+def _image_key(media: MediaPart) -> str | None:
+    """Return a key only for an inline raster image. An SVG can hold a script, and a URL must never be fetched."""
+    if not media.data or not _detect_image_type(_decode_base64(media.data[:24])):
+        return None
+    return hashlib.sha256(media.data.encode("utf-8", "replace")).hexdigest()[:16]
+
+
+def _decode_base64(text: str) -> bytes:
+    try:
+        return base64.urlsafe_b64decode(text + "==")  # this accepts the standard alphabet too
+    except ValueError:
+        return b""
+
+
+def _detect_image_type(data: bytes) -> str | None:
+    """Tell an image's type from its first bytes. The type that the sender claimed is not trusted."""
+    return next((media_type for media_type, start in _IMAGE_SIGNATURES.items() if start.match(data)), None)
+
+
+transcript_of = build_transcript  # TEMP-ALIAS
+whole_turn = build_full_turn  # TEMP-ALIAS
+calls_behind = required_exchanges  # TEMP-ALIAS
+arguments_of = argument_lines  # TEMP-ALIAS
+outcome_of = outcome_lines  # TEMP-ALIAS
+cut_all = clip_lines  # TEMP-ALIAS
+SHORTEST_CLIP = MIN_LINE_CHARS  # TEMP-ALIAS

@@ -1,8 +1,7 @@
-"""Which version of a prompt and its tools came before which, and what changed between them.
+"""Identifies prompt versions, relates them to each other, and shows how two texts differ.
 
-Two texts as one, with the words that went and those that came.
-
-A request's system prompt and tools. Each distinct pair is a version.
+A *prompt version* is a system prompt together with a set of tools. Dates, times and UUIDs in the text make no new
+version, and neither does the order of the tools. The tools that an MCP server lists are a version too.
 """
 
 import difflib
@@ -15,218 +14,306 @@ from typing import Literal, NamedTuple
 from cachetools import LRUCache
 from msgspec import Struct
 
-from playhead.analysis.digests import hashed, named, without_the_clock
-from playhead.analysis.formatting import clipped, listed
-from playhead.schemas.messages import Message, Tool
+from playhead.analysis.digests import hash_bytes, hash_strings, mask_timestamps
+from playhead.analysis.formatting import format_list, shorten
+from playhead.schemas.messages import Message, TextPart, Tool
 from playhead.schemas.stats import Version, VersionText
 from playhead.wire.providers.base import Prompt
 
 _CACHE_BYTES = 8 * 2**20
-_ENTRY_OVERHEAD = 2000
+_CACHE_ENTRY_OVERHEAD = 2000
+
+_MIN_SIMILARITY = 0.5
+_WORD = re.compile(r"[A-Za-z0-9_]+|\S")
+_WORD_WITH_SPACE = re.compile(r"[A-Za-z0-9_\u00c0-\u024f\u0370-\u052f]+\s*|\S\s*|\s+")
+_SENTENCE_BREAK = re.compile(r"\n|(?<=[.!?]) +(?=[A-Z])|(?<=[。！？])(?!\n)")
+# difflib's time grows with the square of its input.
+_MAX_DIFF_LINES = 3000
+_MAX_DIFF_WORDS = 1500
+_MAX_SPAN_CHARS = 4000
+_CONTEXT_CHARS = 80
 
 
 class PromptVersion(Struct, frozen=True):
+    """A system prompt and tools, with their digests and sizes."""
+
     system: str
     tools: tuple[Tool, ...]
-    system_digest: bytes  # a date in the prompt does not make a new version each day
-    tools_digest: bytes  # nor does their order
-    exact: bytes  # but a prompt cache minds both
+    system_digest: bytes  # ignores timestamps
+    tools_digest: bytes  # ignores timestamps and order
+    exact_digest: bytes  # ignores nothing, like a prompt cache
     system_bytes: int
-    tool_bytes: int  # of those that the model is shown
-    size: int  # all of it, in characters
+    tool_bytes: int  # of the tools that the model is shown
+    size: int  # of all of it, in characters
 
     @property
-    def version(self) -> str | None:
-        return hashed(self.system_digest, self.tools_digest).hex()[:12] if self.system or self.tools else None
+    def id(self) -> str | None:
+        """The id that steps store, or None if there is neither a system prompt nor a tool."""
+        if not self.system and not self.tools:
+            return None
+        return hash_bytes(self.system_digest, self.tools_digest).hex()[:12]
 
 
-def spelling(tool: Tool) -> str:
-    described = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return json.dumps(described, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
-
-
-def setup_of(system: str, tools: tuple[Tool, ...]) -> PromptVersion:
-    spelled = [spelling(tool) for tool in tools]
+def build_version(system: str, tools: tuple[Tool, ...]) -> PromptVersion:
+    tool_texts = [serialize_tool(tool) for tool in tools]
+    shown_texts = [text for text, tool in zip(tool_texts, tools, strict=True) if not tool.deferred]
     return PromptVersion(
         system=system,
         tools=tools,
-        system_digest=named(without_the_clock(system)),
-        tools_digest=named(*sorted(map(without_the_clock, spelled))),
-        exact=named(system, *spelled),
-        system_bytes=_size(system),
-        tool_bytes=sum(_size(said) for said, tool in zip(spelled, tools, strict=True) if not tool.deferred),
-        size=len(system) + sum(map(len, spelled)),
+        system_digest=hash_strings(mask_timestamps(system)),
+        tools_digest=hash_strings(*sorted(map(mask_timestamps, tool_texts))),
+        exact_digest=hash_strings(system, *tool_texts),
+        system_bytes=_utf8_size(system),
+        tool_bytes=sum(map(_utf8_size, shown_texts)),
+        size=len(system) + sum(map(len, tool_texts)),
     )
 
 
-class VersionCache:
-    """The prompt reader hands out the same objects for the same pieces, so each setup is worked out once."""
-
-    def __init__(self) -> None:
-        # An entry holds its messages and tools, which keeps their ids from being given to other objects.
-        self._known: LRUCache[tuple[int, ...], tuple[PromptVersion, Sequence[Message], int]] = LRUCache(
-            _CACHE_BYTES, lambda entry: entry[2]
-        )
-
-    def of(self, prompt: Prompt) -> PromptVersion:
-        system = list(itertools.takewhile(lambda message: message.role == "system", prompt.messages))
-        key = (*map(id, system), *map(id, prompt.tools))
-        if known := self._known.get(key):
-            return known[0]
-        setup = setup_of("\n\n".join(map(paragraphs_of, system)), prompt.tools)
-        if (size := setup.size + _ENTRY_OVERHEAD) <= _CACHE_BYTES:
-            self._known[key] = setup, system, size
-        return setup
+def serialize_tool(tool: Tool) -> str:
+    """Write a tool as canonical JSON. Version ids are hashed from this, so the format must not change."""
+    fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return json.dumps(fields, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
 
 
-def paragraphs_of(message: Message) -> str:
-    return "\n\n".join(filter(None, (Message("system", (part,)).text for part in message.parts)))
+def join_text_parts(message: Message) -> str:
+    """Return a message's text, with a blank line between its parts."""
+    return "\n\n".join(part.text for part in message.parts if isinstance(part, TextPart) and part.text)
 
 
-def _size(text: str) -> int:
+def _utf8_size(text: str) -> int:
     return len(text.encode("utf-8", "surrogatepass"))
 
 
-_WORDS = re.compile(r"[A-Za-z0-9_\u00c0-\u024f\u0370-\u052f]+\s*|\S\s*|\s+")
-_MOST_WORDS = 1500  # difflib's time grows with the square
-_LONGEST, _CONTEXT = 4000, 80
-_ALIKE = 0.5
+class _CachedVersion(NamedTuple):
+    version: PromptVersion
+    messages: Sequence[Message]  # kept alive, like the version's tools, so that no other object gets their ids
+    size: int
+
+
+class VersionCache:
+    """Builds each prompt version once.
+
+    The prompt reader returns the same objects for the same bytes, so their ids serve as the key.
+    """
+
+    def __init__(self) -> None:
+        self._cache: LRUCache[tuple[int, ...], _CachedVersion] = LRUCache(_CACHE_BYTES, lambda cached: cached.size)
+
+    def get(self, prompt: Prompt) -> PromptVersion:
+        system = list(itertools.takewhile(lambda message: message.role == "system", prompt.messages))
+        key = (*map(id, system), *map(id, prompt.tools))
+        if cached := self._cache.get(key):
+            return cached.version
+        version = build_version("\n\n".join(map(join_text_parts, system)), prompt.tools)
+        size = version.size + _CACHE_ENTRY_OVERHEAD
+        if size <= _CACHE_BYTES:
+            self._cache[key] = _CachedVersion(version, system, size)
+        return version
+
+
+# Which version came before which
+
+
+class Predecessor(NamedTuple):
+    """The version that another one replaced."""
+
+    version: Version
+    is_guess: bool
+
+
+class Lineage:
+    """Finds the predecessors of versions. `texts` must hold each version that is compared, by its id."""
+
+    def __init__(self, texts: Mapping[str, VersionText]) -> None:
+        self._texts = texts
+        self._system_words = {version: set(_WORD.findall(text.system)) for version, text in texts.items()}
+        self._tool_words = {version: _tool_words(text.tools) for version, text in texts.items()}
+
+    def previous(self, version: Version, earlier: Sequence[Version]) -> Predecessor | None:
+        """Return the latest earlier version of the same module. `earlier` must be sorted latest first.
+
+        Where module labels are missing, guess: take the latest version that shares half its words in both prompt and
+        tools, or else the latest with the same prompt or the same tools.
+        """
+        for other in earlier:
+            if not set(other.modules).isdisjoint(version.modules):
+                return Predecessor(other, is_guess=False)
+        unlabelled = [other for other in earlier if not (other.modules and version.modules)]
+        for is_related in (self._is_similar, self._shares_prompt_or_tools):
+            for other in unlabelled:
+                if is_related(version.id, other.id):
+                    return Predecessor(other, is_guess=True)
+        return None
+
+    def _is_similar(self, first: str, second: str) -> bool:
+        return all(_share_most_words(words[first], words[second]) for words in (self._system_words, self._tool_words))
+
+    def _shares_prompt_or_tools(self, first_id: str, second_id: str) -> bool:
+        first = self._texts[first_id]
+        second = self._texts[second_id]
+        if first.system and first.system == second.system:
+            return True
+        return bool(first.tools) and first.tools == second.tools
+
+
+def _tool_words(tools: Sequence[Tool]) -> set[str]:
+    return set(_WORD.findall(" ".join(f"{tool.name} {tool.description}" for tool in tools)))
+
+
+def _share_most_words(first: set[str], second: set[str]) -> bool:
+    return len(first & second) >= _MIN_SIMILARITY * len(first | second)
+
+
+def version_title(text: VersionText) -> str:
+    """Name a version by the start of its system prompt, or else by its tools."""
+    tool_names = ", ".join(tool.name for tool in text.tools[:20])
+    return shorten(text.system, 80) or shorten(f"tools: {tool_names}", 80)
+
+
+# What changed between two versions
+
+
+def list_changes(old: VersionText, new: VersionText) -> tuple[str, ...]:
+    """Sum up the changes in short phrases, such as "changed the system prompt" and "added search"."""
+    old_tools = _comparable_tools(old)
+    new_tools = _comparable_tools(new)
+    tool_changes = {
+        "added": [name for name in new_tools if name not in old_tools],
+        "removed": [name for name in old_tools if name not in new_tools],
+        "changed": [name for name in new_tools if name in old_tools and old_tools[name] != new_tools[name]],
+    }
+    phrases = [f"{verb} {format_list(names)}" for verb, names in tool_changes.items() if names]
+    if _has_new_system_prompt(old, new):
+        phrases.insert(0, "changed the system prompt")
+    return tuple(phrases)
+
+
+def _comparable_tools(text: VersionText) -> dict[str, str]:
+    return {tool.name: mask_timestamps(serialize_tool(tool)) for tool in text.tools}
+
+
+def _has_new_system_prompt(old: VersionText, new: VersionText) -> bool:
+    return mask_timestamps(old.system) != mask_timestamps(new.system)
+
+
+def diff_versions(old: VersionText, new: VersionText) -> str:
+    """Return a unified diff, with a heading such as "@@ tool search" over each change."""
+    lines: list[str] = []
+    if _has_new_system_prompt(old, new):
+        lines += _diff_lines("system prompt", _split_sentences(old.system), _split_sentences(new.system))
+    old_tools = {tool.name: _tool_lines(tool) for tool in old.tools}
+    new_tools = {tool.name: _tool_lines(tool) for tool in new.tools}
+    for name in old_tools | new_tools:
+        lines += _diff_lines(f"tool {name}", old_tools.get(name, []), new_tools.get(name, []))
+    return "\n".join(lines)
+
+
+def _split_sentences(text: str) -> list[str]:
+    """Put each sentence on a line. A prompt is often one long line, in which a changed word would be lost."""
+    return _SENTENCE_BREAK.split(text) if text else []
+
+
+def _tool_lines(tool: Tool) -> list[str]:
+    lines = [f"{tool.name}:", *_split_sentences(tool.description)]
+    if tool.parameters is not None:
+        lines += json.dumps(tool.parameters, ensure_ascii=False, indent=1, sort_keys=True).split("\n")
+    return lines
+
+
+def _diff_lines(heading: str, old: list[str], new: list[str]) -> Iterator[str]:
+    if old == new:
+        return
+    start = max(0, common_prefix_length(old, new) - 1)
+    end = start + _MAX_DIFF_LINES
+    diff = difflib.unified_diff(old[start:end], new[start:end], n=1, lineterm="")
+    for line in itertools.islice(diff, 2, None):  # the first two lines name the files
+        if line.startswith("@@"):
+            yield f"@@ {heading}"
+        else:
+            yield f"{line[0]} {line[1:]}"
+    if max(len(old), len(new)) > end:
+        yield f"@@ {heading}: only {_MAX_DIFF_LINES:,} lines were compared"
+
+
+def common_prefix_length(old: Sequence[str], new: Sequence[str]) -> int:
+    for position, (old_item, new_item) in enumerate(zip(old, new, strict=False)):
+        if old_item != new_item:
+            return position
+    return min(len(old), len(new))
+
+
+# What changed between two texts, word by word
 
 
 class DiffSpan(NamedTuple):
+    """A stretch of text that both versions have, or only the old one, or only the new one."""
+
     change: Literal["same", "removed", "added"]
     text: str
 
 
 def word_diff(old: str, new: str) -> list[DiffSpan]:
-    """Long stretches are shortened, and end in an ellipsis."""
-    blocks = range(0, min(len(old), len(new)), _LONGEST)
-    parting = next((at for at in blocks if old[at : at + _LONGEST] != new[at : at + _LONGEST]), max(blocks, default=0))
-    start = max(0, parting - _LONGEST)
-    before, after = (_WORDS.findall(text[start : start + 10 * _LONGEST]) for text in (old, new))
-    return [
-        DiffSpan(change, _shortened(change, "".join(words))) for change, words in _stretches(before, after) if words
-    ]
+    """Compare two texts word by word. Long spans are shortened with an ellipsis."""
+    start = _diff_start(old, new)
+    end = start + 10 * _MAX_SPAN_CHARS
+    spans = _diff_words(_WORD_WITH_SPACE.findall(old[start:end]), _WORD_WITH_SPACE.findall(new[start:end]))
+    return [_shorten_span(span) for span in spans if span.text]
 
 
-def _stretches(old: list[str], new: list[str]) -> Iterator[tuple[Literal["same", "removed", "added"], list[str]]]:
-    head = common_start(old, new)
-    tail = common_start(old[head:][::-1], new[head:][::-1])
-    before, after = old[head : len(old) - tail], new[head : len(new) - tail]
-    yield "same", old[:head]
-    if max(len(before), len(after)) > _MOST_WORDS or not _overlap(before, after):
-        yield from (("removed", before), ("added", after))
-    else:
-        for tag, start, end, other_start, other_end in difflib.SequenceMatcher(None, before, after).get_opcodes():
-            yield "same" if tag == "equal" else "removed", before[start:end]
-            yield "added", [] if tag == "equal" else after[other_start:other_end]
-    yield "same", old[len(old) - tail :]
+def _diff_start(old: str, new: str) -> int:
+    """Skip the equal blocks at the start of two long texts, except for the last one before they differ."""
+    block = 0
+    for block in range(0, min(len(old), len(new)), _MAX_SPAN_CHARS):
+        if old[block : block + _MAX_SPAN_CHARS] != new[block : block + _MAX_SPAN_CHARS]:
+            break
+    return max(0, block - _MAX_SPAN_CHARS)
 
 
-def common_start(old: list[str], new: list[str]) -> int:
-    """How many items the two begin with alike."""
-    return next((at for at, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)))
+def _diff_words(old: list[str], new: list[str]) -> Iterator[DiffSpan]:
+    prefix = common_prefix_length(old, new)
+    suffix = common_prefix_length(old[prefix:][::-1], new[prefix:][::-1])
+    yield DiffSpan("same", "".join(old[:prefix]))
+    yield from _diff_middle(old[prefix : len(old) - suffix], new[prefix : len(new) - suffix])
+    yield DiffSpan("same", "".join(old[len(old) - suffix :]))
 
 
-def _shortened(change: str, text: str) -> str:
-    if change == "same" and len(text) > 3 * _CONTEXT:
-        return f"{text[:_CONTEXT]} … {text[-_CONTEXT:]}"
-    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}…"
-
-
-def is_a_revision(old: str, new: str) -> bool:
-    return _overlap(*(_WORDS.findall(text[:_LONGEST]) for text in (old, new)))
-
-
-def _overlap(old: list[str], new: list[str]) -> bool:
-    """Texts that share few words are easier to read whole."""
-    one, other = ({word.strip() for word in words} for words in (old, new))
-    return 2 * len(one & other) >= _ALIKE * (len(one) + len(other))
-
-
-_MOST_LINES = 3000  # difflib's time grows with the square
-_WORDS_ANALYSIS = re.compile(r"[A-Za-z0-9_]+|\S")
-_SENTENCE_ENDS = re.compile(r"\n|(?<=[.!?]) +(?=[A-Z])|(?<=[。！？])(?!\n)")
-
-
-def title_of(text: VersionText) -> str:
-    return clipped(text.system, 80) or clipped(f"tools: {', '.join(tool.name for tool in text.tools[:20])}", 80)
-
-
-class Lineage:
-    def __init__(self, texts: Mapping[str, VersionText]) -> None:
-        self._texts = texts
-        self._words = {
-            id: (
-                set(_WORDS_ANALYSIS.findall(text.system)),
-                set(_WORDS_ANALYSIS.findall(" ".join(map(_gist, text.tools)))),
-            )
-            for id, text in texts.items()
-        }
-
-    def previous(self, version: Version, earlier: Sequence[Version]) -> tuple[Version, bool] | None:
-        """The latest earlier one of the same module, or else, as a guess, the latest that is much like it."""
-        if same := next((one for one in earlier if not set(one.modules).isdisjoint(version.modules)), None):
-            return same, False
-        free = [one for one in earlier if not (one.modules and version.modules)]
-        mine, text = self._words[version.id], self._texts[version.id]
-        alike = (one for one in free if all(map(_is_alike, mine, self._words[one.id])))
-        half_the_same = (one for one in free if _shares_a_half(text, self._texts[one.id]))
-        found = next(alike, None) or next(half_the_same, None)
-        return (found, True) if found else None
-
-
-def _gist(tool: Tool) -> str:
-    return f"{tool.name} {tool.description}"
-
-
-def _is_alike(one: set[str], other: set[str]) -> bool:
-    return len(one & other) >= _ALIKE * len(one | other)
-
-
-def _shares_a_half(one: VersionText, other: VersionText) -> bool:
-    """Whether they have the same prompt, or the same tools."""
-    return bool((one.system and one.system == other.system) or (one.tools and one.tools == other.tools))
-
-
-def changes(old: VersionText, new: VersionText) -> tuple[str, ...]:
-    before, after = ({tool.name: without_the_clock(spelling(tool)) for tool in text.tools} for text in (old, new))
-    tools = (
-        ("added", [name for name in after if name not in before]),
-        ("removed", [name for name in before if name not in after]),
-        ("changed", [name for name in after if before.get(name, after[name]) != after[name]]),
-    )
-    said = [f"{verb} {listed(names)}" for verb, names in tools if names]
-    return (*["changed the system prompt"] * _is_reworded(old, new), *said)
-
-
-def diff(old: VersionText, new: VersionText) -> str:
-    before, after = ({tool.name: _tool_lines(tool) for tool in text.tools} for text in (old, new))
-    parts = [("system prompt", _sentences(old.system), _sentences(new.system))] * _is_reworded(old, new)
-    parts += [(f"tool {name}", before.get(name, []), after.get(name, [])) for name in before | after]
-    return "\n".join(line for part in parts for line in _hunks(*part))
-
-
-def _is_reworded(old: VersionText, new: VersionText) -> bool:
-    return without_the_clock(old.system) != without_the_clock(new.system)
-
-
-def _sentences(text: str) -> list[str]:
-    """A prompt is often one long line, in which a changed word would be lost."""
-    return _SENTENCE_ENDS.split(text) if text else []
-
-
-def _tool_lines(tool: Tool) -> list[str]:
-    parameters = json.dumps(tool.parameters, ensure_ascii=False, indent=1, sort_keys=True).split("\n")
-    return [f"{tool.name}:", *_sentences(tool.description), *(parameters if tool.parameters is not None else ())]
-
-
-def _hunks(name: str, old: list[str], new: list[str]) -> Iterator[str]:
-    if old == new:
+def _diff_middle(old: list[str], new: list[str]) -> Iterator[DiffSpan]:
+    # Texts that share few words are easier to read whole.
+    if max(len(old), len(new)) > _MAX_DIFF_WORDS or not _words_overlap(old, new):
+        yield DiffSpan("removed", "".join(old))
+        yield DiffSpan("added", "".join(new))
         return
-    start = max(0, common_start(old, new) - 1)
-    lines = difflib.unified_diff(old[start : start + _MOST_LINES], new[start : start + _MOST_LINES], n=1, lineterm="")
-    for line in list(lines)[2:]:
-        yield f"@@ {name}" if line.startswith("@@") else f"{line[0]} {line[1:]}"
-    if max(len(old), len(new)) > start + _MOST_LINES:
-        yield f"@@ {name}: only {_MOST_LINES:,} lines were compared"
+    for tag, old_start, old_end, new_start, new_end in difflib.SequenceMatcher(None, old, new).get_opcodes():
+        if tag == "equal":
+            yield DiffSpan("same", "".join(old[old_start:old_end]))
+        else:
+            yield DiffSpan("removed", "".join(old[old_start:old_end]))
+            yield DiffSpan("added", "".join(new[new_start:new_end]))
+
+
+def _shorten_span(span: DiffSpan) -> DiffSpan:
+    change, text = span
+    if change == "same" and len(text) > 3 * _CONTEXT_CHARS:
+        return DiffSpan(change, f"{text[:_CONTEXT_CHARS]} … {text[-_CONTEXT_CHARS:]}")
+    if len(text) > _MAX_SPAN_CHARS:
+        return DiffSpan(change, f"{text[:_MAX_SPAN_CHARS]}…")
+    return span
+
+
+def is_revision(old: str, new: str) -> bool:
+    """Whether two texts share enough words that one is probably a new draft of the other."""
+    old_words = _WORD_WITH_SPACE.findall(old[:_MAX_SPAN_CHARS])
+    new_words = _WORD_WITH_SPACE.findall(new[:_MAX_SPAN_CHARS])
+    return _words_overlap(old_words, new_words)
+
+
+def _words_overlap(old: list[str], new: list[str]) -> bool:
+    old_words = set(map(str.strip, old))
+    new_words = set(map(str.strip, new))
+    return 2 * len(old_words & new_words) >= _MIN_SIMILARITY * (len(old_words) + len(new_words))
+
+
+paragraphs_of = join_text_parts  # TEMP-ALIAS
+title_of = version_title  # TEMP-ALIAS
+changes = list_changes  # TEMP-ALIAS
+diff = diff_versions  # TEMP-ALIAS

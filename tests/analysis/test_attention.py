@@ -2,13 +2,15 @@ import pytest
 
 from playhead.recorder.observers import AlertObserver
 from playhead.schemas.events import HandedOff, Resolved, Started, Stopped
-from playhead.schemas.exchange import WAY_ON, Fault
+from playhead.schemas.exchange import RESUME_ADVICE_PREFIX, Fault
 from support.builders import START
 from support.stories import Story
 
 
 def refused(talk, kind="limit"):
-    return talk.fails(400, fault=Fault(kind, f"this run has made 2 model calls. {WAY_ON}resolve it"), refused=True)
+    return talk.fails(
+        400, fault=Fault(kind, f"this run has made 2 model calls. {RESUME_ADVICE_PREFIX}resolve it"), refused=True
+    )
 
 
 def stuck():

@@ -12,7 +12,7 @@ from support.provider import completion, question
 def made(reply, status, key="one", upstream="openai", labels=None, **more):
     call = exchange(question(**more), reply, status=status, labels=labels or Labels())
     request = replace(call.request, headers=(("authorization", f"Bearer {key}"),))
-    return Scrubber().exchange(replace(call, request=request, upstream=upstream))
+    return Scrubber().scrub_exchange(replace(call, request=request, upstream=upstream))
 
 
 JOB = Labels("job")

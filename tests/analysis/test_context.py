@@ -23,7 +23,7 @@ def three_calls():
 @pytest.mark.parametrize("remembered", [True, False])
 def test_losing_the_users_words_is_an_error_that_says_what_was_lost(remembered, monkeypatch):
     if not remembered:
-        monkeypatch.setattr(requests, "_KEPT_PROMPT_BYTES", 1)
+        monkeypatch.setattr(requests, "_PROMPT_CACHE_BYTES", 1)
     story, talk = three_calls()
     del talk.messages[:3]
     talk.says()

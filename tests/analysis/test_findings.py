@@ -2,7 +2,7 @@
 
 import pytest
 
-from playhead.analysis.reading import requests, steps
+from playhead.analysis.reading import prompt_findings, requests
 from support.stories import Story
 
 
@@ -130,7 +130,7 @@ def test_a_sub_agents_error_is_got_over_when_its_tool_works_later():
 
 
 def test_a_fault_in_looking_for_findings_costs_nothing_else(monkeypatch):
-    for module, function in ((steps, "weight_notes"), (requests, "results_in")):
+    for module, function in ((prompt_findings, "check_prompt_size"), (requests, "read_results")):
         monkeypatch.setattr(module, function, lambda *arguments: 1 / 0)
     story = Story(None)
     talk = story.talk()

@@ -2,11 +2,11 @@
 
 import pytest
 
-from playhead.analysis.linking import index as endings
-from playhead.analysis.linking.clues import is_unique
+from playhead.analysis.linking import index
+from playhead.analysis.linking.clues import is_unique_id
 from playhead.analysis.reading.steps import StepReader
-from playhead.analysis.runs import numbers_of, read_run
-from playhead.formats.pieces import cut
+from playhead.analysis.runs import read_run, step_numbers
+from playhead.formats.pieces import split_body
 from playhead.schemas.settings import Config
 from support.builders import recording_of
 from support.provider import call, completion
@@ -107,7 +107,7 @@ def test_an_id_that_any_reply_could_have_links_nothing(id):
     "id", ["call_LabGxUhrqkZvRBYKjToD", "toolu_01QtTcuATkmQ8H6q", "wwqe0b5bt", "call_1338bc52-c261"]
 )
 def test_providers_ids_are_unique(id):
-    assert is_unique(id)
+    assert is_unique_id(id)
 
 
 def test_twins_without_ids_are_told_apart_by_their_signatures():
@@ -224,7 +224,7 @@ def test_only_an_open_call_has_sub_agents():
 
 
 def test_all_that_the_linker_keeps_is_bounded(monkeypatch):
-    monkeypatch.setattr(endings, "REMEMBERED_STEPS", 10)
+    monkeypatch.setattr(index, "REMEMBERED_STEPS", 10)
     story = Story(None)
     for n in range(200):
         lead = story.talk(f"Task {n}", tools=["delegate"], headers={"traceparent": f"00-{n + 1:032x}-{'1' * 16}-01"})
@@ -233,8 +233,8 @@ def test_all_that_the_linker_keeps_is_bounded(monkeypatch):
         lead.says(f"Answer {n}")
     reader = StepReader(Config())
     for one in story.exchanges:
-        reader.read(reader.open(one, cut(one.request.body))[0], one)
-    assert max(map(len, vars(reader.endings).values())) < 100
+        reader.read(reader.open(one, split_body(one.request.body))[0], one)
+    assert max(map(len, vars(reader.index).values())) < 100
 
 
 @pytest.mark.parametrize(
@@ -268,7 +268,7 @@ def test_a_call_that_began_before_a_reply_is_not_its_sub_agent_on_a_tape_either(
     story = Story()
     story.talk(tools=["delegate"]).asks(("delegate", {"q": "Find the best season"}), seconds=5)
     story.talk("Find the best season").says()
-    assert numbers_of(recording_of(*story.exchanges)) == story.run().numbers
+    assert step_numbers(recording_of(*story.exchanges)) == story.run().numbers
     assert read_run(recording_of(*story.exchanges), Config(), story.clock).steps[1].spawned_by is None
 
 
@@ -306,7 +306,7 @@ def test_a_shorter_request_retries_one_that_was_too_long_and_is_not_another_user
 
 
 def test_a_labelled_run_is_followed_among_any_number_of_twins(monkeypatch):
-    monkeypatch.setattr(endings, "_MOST_TWINS", 2)
+    monkeypatch.setattr(index, "_MAX_RECORDS_PER_KEY", 2)
     story, talks = Story(), []
     for story.label in "abcd":
         talks.append(story.talk("Hi"))

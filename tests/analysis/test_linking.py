@@ -1,6 +1,6 @@
 from datetime import timedelta
 
-from playhead.analysis.linking import index as endings
+from playhead.analysis.linking import index
 from playhead.schemas.exchange import Labels
 from support.builders import exchange, steps_of
 from support.provider import call, completion, question
@@ -119,7 +119,7 @@ def test_another_prompt_or_a_much_later_call_is_no_retry():
 
 
 def test_the_linker_forgets_the_oldest_steps(monkeypatch):
-    monkeypatch.setattr(endings, "REMEMBERED_STEPS", 2)
+    monkeypatch.setattr(index, "REMEMBERED_STEPS", 2)
     reply = completion("Hi")
     openings = [exchange(question(str(n)), reply) for n in range(3)]
     *steps, of_first, of_last = steps_of(*openings, *(exchange(after(question(n), reply, "More")) for n in "02"))

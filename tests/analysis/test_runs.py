@@ -3,9 +3,9 @@ from datetime import timedelta
 import pytest
 
 from playhead.analysis import formatting as wording
-from playhead.analysis.reading import replies
+from playhead.analysis.reading import responses
 from playhead.analysis.runs import read_run
-from playhead.analysis.transcript import transcript_of
+from playhead.analysis.transcript import build_transcript
 from playhead.schemas.events import Exited, Started
 from playhead.schemas.exchange import Fault
 from playhead.schemas.settings import Config
@@ -68,8 +68,8 @@ def test_a_total_with_an_unknown_term_is_unknown():
     assert (whole.usage.input_tokens, whole.usage.output_tokens, whole.usage.cached_tokens) == (200, 20, None)
     partly = run_of(good(), exchange(question(), HALF + b"data: [DONE]\n\n"))
     assert (partly.usage.input_tokens, partly.cost_usd, partly.at_least.input_tokens) == (None, None, 100)
-    assert wording.run_cost(partly) == "at least $0.000021"
-    assert wording.run_cost(run_of(bad())) == wording.run_tokens(run_of(bad())) == "unknown"
+    assert wording.format_run_cost(partly) == "at least $0.000021"
+    assert wording.format_run_cost(run_of(bad())) == wording.format_run_tokens(run_of(bad())) == "unknown"
 
 
 @pytest.mark.parametrize(
@@ -90,8 +90,8 @@ def test_how_a_reply_ended_decides_its_error(reply, fault, kind):
 
 
 def test_a_fault_in_a_reader_costs_only_its_own_step(monkeypatch):
-    real = replies.read_reply
-    monkeypatch.setattr(replies, "read_reply", lambda api, body: 1 / 0 if body == b"poison" else real(api, body))
+    real = responses.read_reply
+    monkeypatch.setattr(responses, "read_reply", lambda api, body: 1 / 0 if body == b"poison" else real(api, body))
     poisoned, behind = steps_of(exchange(question("x"), b"poison"), good())
     assert (poisoned.error.kind, behind.text) == ("unreadable", "Hi")
 
@@ -105,7 +105,7 @@ def test_a_transcript_shows_only_what_is_new():
         exchange({"messages": history}, {}, status=500),
         exchange({"messages": history}, completion("Warm.")),
     )
-    turns = transcript_of(read_run(recording, Config(), START), recording).turns
+    turns = build_transcript(read_run(recording, Config(), START), recording).turns
     assert [[(line.kind, line.name, line.text) for line in turn.sent + turn.received] for turn in turns] == [
         [("system", None, "Be brief."), ("user", None, "Weather?")],
         [("call", None, '{"city":"Rome"}'), ("result", None, "24C")],

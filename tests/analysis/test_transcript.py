@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from playhead.analysis.transcript import transcript_of
+from playhead.analysis.transcript import build_transcript
 from playhead.analysis.versions import word_diff
 from support.site import failed_booking
 from support.stories import Story, tool
 
 
 def told(story):
-    return transcript_of(story.run(), story.recording())
+    return build_transcript(story.run(), story.recording())
 
 
 def test_each_step_shows_only_what_is_new():

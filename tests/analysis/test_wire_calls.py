@@ -2,7 +2,7 @@
 
 import pytest
 
-from playhead.analysis.transcript import transcript_of
+from playhead.analysis.transcript import build_transcript
 from playhead.schemas.exchange import Fault
 from playhead.schemas.settings import ToolSettings
 from support.builders import recording_of
@@ -69,7 +69,7 @@ def test_the_true_error_is_found_once_though_the_framework_hides_it():
     run = story.run()
     assert [one.message for one in run.findings] == ['book(city="Rome") failed: ValueError: no rooms']
     assert (run.steps[1].error.message, run.cause.step) == ("ValueError: no rooms", run.steps[1].id)
-    [told] = transcript_of(run, recording_of(*story.exchanges)).turns[2].sent
+    [told] = build_transcript(run, recording_of(*story.exchanges)).turns[2].sent
     assert (told.kind, told.text) == ("told", "An error occurred while running the tool.")
 
 

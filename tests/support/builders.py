@@ -7,8 +7,8 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 
 from playhead.analysis.reading.steps import StepReader
-from playhead.analysis.runs import numbers_of
-from playhead.formats.pieces import cut
+from playhead.analysis.runs import step_numbers
+from playhead.formats.pieces import split_body
 from playhead.formats.recording import Recording
 from playhead.formats.tape import write_tape
 from playhead.journal.entries import AttemptEntry, RequestEntry, ResponseEntry, with_attempt, with_reply
@@ -43,11 +43,11 @@ def recording_of(*exchanges, events=()):
 
 def steps_of(*exchanges, prices=None):
     reader = StepReader(Config(prices=prices or {}))
-    return [reader.read(reader.open(one, cut(one.request.body))[0], one)[0].step for one in exchanges]
+    return [reader.read(reader.open(one, split_body(one.request.body))[0], one)[0].step for one in exchanges]
 
 
 def save_tape(recording, path):
-    write_tape(recording, numbers_of(recording), path)
+    write_tape(recording, step_numbers(recording), path)
 
 
 class Entries(list):

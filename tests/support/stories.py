@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from playhead.analysis.findings.analyzer import RunAnalyzer
 from playhead.analysis.reading.steps import StepReader
 from playhead.analysis.runs import LongResults, assemble_run
-from playhead.formats.pieces import cut
+from playhead.formats.pieces import split_body
 from playhead.schemas.events import Checked, Exited, Scored, Started
 from playhead.schemas.exchange import Fault, Labels, new_id
 from playhead.schemas.settings import Config
@@ -88,7 +88,7 @@ class Story:
 
     def states(self):
         """Each step as it begins and as it ends, in the order in which a recorder meets them."""
-        calls = {one.id: (one, cut(one.request.body)) for one in self.exchanges}
+        calls = {one.id: (one, split_body(one.request.body)) for one in self.exchanges}
         reader, openings = StepReader(self.config, lambda run, step: calls[step]), {}
         moments = [(one.started_at + timedelta(milliseconds=one.latency_ms), True, one) for one in self.exchanges]
         moments += [(one.started_at, False, one) for one in self.exchanges]
@@ -104,7 +104,7 @@ class Story:
         pieces = {
             k: v
             for one in self.exchanges
-            for body in [cut(one.request.body)]
+            for body in [split_body(one.request.body)]
             for k, v in zip(body.hashes, body.pieces, strict=True)
         }
         for id in dict.fromkeys(reading.step.run for _, reading in states):

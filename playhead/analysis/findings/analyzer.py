@@ -1,269 +1,450 @@
-"""Judges a run as its steps and events arrive. Neither adding one nor asking for the summary looks at those before.
+"""Analyzes a run as its steps and events arrive, and derives its findings, status and cause.
 
-The recorder keeps a tally for each run that is still at work, and a run's page makes a new one. Both get the same
-result. The tally orders the work; the other modules here each watch for one thing, and enter it in the ledger.
+`RunAnalyzer` puts everything in time order and passes it to the other modules of this package. Each of them watches for
+one kind of problem, and writes to a shared `FindingLog`. The docstring of `log` explains how a finding is raised and
+recovered from.
+
+Neither adding a step nor building the summary looks back over the run. The recorder therefore keeps one analyzer per
+active run. A run's page builds a new one from the same stored facts, so both get the same result.
 """
 
+import enum
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from playhead.analysis.findings.call_errors import CallErrors, RetryChain
-from playhead.analysis.findings.fan_outs import FanOuts, StepChain
-from playhead.analysis.findings.log import FindingLog, Key, KeyKind, in_order
+from playhead.analysis.findings.fan_outs import FanOuts, StepChain, was_abandoned
+from playhead.analysis.findings.log import INSTANT, FindingLog, Key, KeyKind
 from playhead.analysis.findings.loops import DialogueLoops, LoopHistory
-from playhead.analysis.findings.summary import HALT, AttentionTracker, Gates, RunMetadata, failed_score
-from playhead.analysis.findings.tool_calls import PendingCalls, ToolCalls, TrackedCall
-from playhead.analysis.linking.index import TOOL_PATIENCE
+from playhead.analysis.findings.pending_calls import CrashFindings, PendingCalls, TrackedCall
+from playhead.analysis.findings.summary import HALT_KEY, AttentionTracker, Gates, RunMetadata, failed_score_finding
+from playhead.analysis.findings.tool_calls import ToolCalls
+from playhead.analysis.linking.index import TOOL_CALL_WINDOW
 from playhead.analysis.pairing import ToolAttempt, ToolCallMatcher
-from playhead.analysis.reading.tool_results import last_words
+from playhead.analysis.reading.tool_errors import find_crash_line
 from playhead.schemas.events import Checked, Exited, HandedOff, Resolved, Scored, Stopped
-from playhead.schemas.exchange import HALTS, Event
-from playhead.schemas.readings import LOOP_COUNT, Reading, exchange_of, tool_step_id
+from playhead.schemas.exchange import HALT_FAULTS, Event
+from playhead.schemas.readings import DEFAULT_LOOP_COUNT, Reading, StepFacts, get_exchange_id, tool_step_id
 from playhead.schemas.runs import Finding, Gate, RunSummary, Score, Status, Step, Stop
 
-_DYING = timedelta(seconds=3)  # a call left this close to a crash is its effect
-_GAVE_UP = re.compile(r"(?i)time[d -]{0,2}out")  # in a crash's last words: there the call caused the crash
-_FROM_OUTSIDE = (Scored.KIND, Stopped.KIND, Resolved.KIND)  # they may come days later, and make no run longer
-_DISORDER = timedelta(milliseconds=100)  # calls that arrive together may reach the journal in either order
+_CRASH_WINDOW = timedelta(seconds=3)  # a call that its client left this shortly before a crash was cut off by it
+_TIMEOUT = re.compile(r"(?i)time[d -]{0,2}out")
+_ORDER_TOLERANCE = timedelta(milliseconds=100)  # calls that arrive together may reach the journal in either order
 
 
 @dataclass(slots=True)
-class _Node:
-    """What is remembered of a step."""
+class _StepState:
+    """What the analyzer remembers of a step."""
 
-    root: str  # the first step of its conversation
-    tries: RetryChain
-    caller: str | None  # the tool that started that conversation
-    heard: str
-    trail: LoopHistory = field(default_factory=LoopHistory)
-    lane: StepChain | None = None
-    calls: list[TrackedCall] = field(default_factory=list)
-    use: ToolAttempt | None = None
-    outcome: int | None = None  # set once it has ended
-
-
-def _outcome(step: Step) -> int:
-    return hash((step.status, step.error, step.usage, step.cost_usd, step.finish_reason, len(step.tool_calls)))
+    conversation: str  # the id of the conversation's first step
+    calling_tool: str | None  # the tool that started that conversation, if it is a sub-agent's
+    retries: RetryChain
+    last_message: str  # a digest
+    loop_history: LoopHistory = field(default_factory=LoopHistory)
+    chain: StepChain | None = None  # set for a model call
+    calls: list[TrackedCall] = field(default_factory=list)  # the tool calls in its response
+    attempt: ToolAttempt | None = None  # set for a tool's traffic
+    outcome: int | None = None  # a hash of how it ended, once it has
 
 
 class RunAnalyzer:
+    """Derives the findings and the summary of one run."""
+
     def __init__(self, run: str) -> None:
-        self._ledger = FindingLog()
-        self.tools = ToolCalls(self._ledger)
-        self.gates = Gates(self._ledger)
+        self._log = FindingLog()
+        self.tools = ToolCalls(self._log)
+        self.gates = Gates(self._log)
+        self.attention = AttentionTracker(self._log)
         self.fan_outs = FanOuts()
-        self.attendance = AttentionTracker(self._ledger)
         self.scores: dict[str, Score] = {}
-        self._overview = RunMetadata(run)
-        self._errors = CallErrors(self._ledger)
-        self._turns = DialogueLoops(self._ledger)
-        self._waiting = PendingCalls()
-        self._pairing = ToolCallMatcher()
-        self._nodes: dict[str, _Node] = {}
-        self._events: set[str] = set()
-        self._last: Step | None = None  # the latest to begin, of the model calls if there are any
-        self._latest: datetime | None = None  # when the latest step began
-        self._nearest: str | None = None  # the step that a gate is about unless it names one
-        self._pending_since: datetime | None = None  # of the latest background response that nobody has fetched
-        self._loop_count = LOOP_COUNT
+        self._metadata = RunMetadata(run)
+        self._call_errors = CallErrors(self._log)
+        self._dialogues = DialogueLoops(self._log)
+        self._pending = PendingCalls()
+        self._matcher = ToolCallMatcher()
+
+        self._steps: dict[str, _StepState] = {}
+        self._event_ids: set[str] = set()
+        self._last_call: Step | None = None  # the latest call to begin; once there is a model call, only those count
+        self._last_started_at: datetime | None = None
+        self._current_model_step: str | None = None  # the latest to begin or end
+        self._background_since: datetime | None = None  # the end of the latest background response not yet fetched
+        self._loop_count = DEFAULT_LOOP_COUNT
 
     def __len__(self) -> int:
-        """Its size in memory, counted in steps."""
-        return len(self._nodes) + self.tools.total + len(self._ledger) + len(self._events) + len(self.gates)
-
-    def is_outdated_by(self, readings: Collection[Reading], events: Iterable[Event]) -> bool:
-        """Whether something comes out of its order, as from a tape, or a step that had ended now reads otherwise."""
-        times = [one.step.started_at for one in readings if one.step.id not in self._nodes]
-        times += [event.time for event in events if event.id not in self._events and event.kind != Scored.KIND]
-        if self._latest and times and min(times) < self._latest - _DISORDER:
-            return True
-        ended = ((self._nodes.get(one.step.id), one.step) for one in readings if not one.step.in_flight)
-        return any(node and node.outcome not in (None, _outcome(step)) for node, step in ended)
+        """Return its size in memory, counted in steps."""
+        return len(self._steps) + self.tools.total + len(self._log) + len(self._event_ids) + len(self.gates)
 
     def add(self, readings: Iterable[Reading], events: Iterable[Event]) -> None:
-        """What it has seen already changes nothing."""
-        for is_end, item in in_order(readings, events):
+        """Take new steps and events. Any that it has already seen change nothing."""
+        for moment in build_timeline(readings, events):
+            item = moment.item
             if isinstance(item, Event):
-                self._note(item)
-            elif not (node := self._nodes.get(item.step.id)):
-                self._begin(item)
-            elif is_end and node.outcome is None:
-                self._end(item, node)
+                self._on_event(item)
+            elif item.step.id not in self._steps:
+                self._on_step_start(item)
+            elif moment.phase is Phase.STEP_END:
+                self._on_step_end(item)
 
-    def _note(self, event: Event) -> None:
-        if event.id in self._events:
+    def is_outdated_by(self, readings: Collection[Reading], events: Iterable[Event]) -> bool:
+        """Whether these cannot be added, so that the run must be analyzed again from its start.
+
+        That is so if something arrives out of order, as from a tape, or if a step that had ended now ends differently.
+        """
+        times = [reading.step.started_at for reading in readings if reading.step.id not in self._steps]
+        times += [event.time for event in events if event.id not in self._event_ids and event.kind != Scored.KIND]
+        if self._last_started_at and times and min(times) < self._last_started_at - _ORDER_TOLERANCE:
+            return True
+        return any(self._ends_differently(reading.step) for reading in readings)
+
+    def _ends_differently(self, step: Step) -> bool:
+        state = self._steps.get(step.id)
+        if step.in_flight or not state:
+            return False
+        return state.outcome not in (None, _hash_outcome(step))
+
+    # Events
+
+    def _on_event(self, event: Event) -> None:
+        if event.id in self._event_ids:
             return
-        self._events.add(event.id)
-        self._overview.note(event, is_its_own=event.kind not in _FROM_OUTSIDE)
-        if (said := Scored.of(event)) and (said.name not in self.scores or self.scores[said.name].time <= event.time):
-            self.scores[said.name] = Score(said.name, said.ok, said.note, said.value, event.time)
-        if (exited := Exited.of(event)) and exited.code and not _GAVE_UP.search(last_words(exited.stderr)):
-            self._ledger.withdraw((KeyKind.PROCESS,), recovered_too=False, since=event.time - _DYING)
-        if check := Checked.of(event):
-            gate = Gate(check.name, check.ok, check.evidence, self._meant(check.step), event.time)
+        self._event_ids.add(event.id)
+        self._metadata.on_event(event)
+        if scored := Scored.from_event(event):
+            self._on_score(Score(scored.name, scored.ok, scored.note, scored.value, event.time))
+        elif exited := Exited.from_event(event):
+            self._on_exit(exited, event.time)
+        elif check := Checked.from_event(event):
+            gate = Gate(check.name, check.ok, check.evidence, self._event_step(check.step), event.time)
             self.gates.add(gate, self._loop_count)
-        elif handoff := HandedOff.of(event):
-            self.attendance.handed_off(handoff, self._meant(handoff.step), event.time)
-        elif order := Stopped.of(event):
-            self.attendance.stop = Stop(order.note, event.time)
-        elif resolution := Resolved.of(event):
-            self.attendance.resolved(resolution, event.time)
+        elif handoff := HandedOff.from_event(event):
+            self.attention.on_handoff(handoff, self._event_step(handoff.step), event.time)
+        elif stopped := Stopped.from_event(event):
+            self.attention.stop = Stop(stopped.note, event.time)
+        elif resolution := Resolved.from_event(event):
+            self.attention.on_resolution(resolution, event.time)
 
-    def _meant(self, step: str | None) -> str | None:
-        """The step that an event is about. It may name an exchange of a tool step, or nothing."""
-        named = self._nodes.get(step or "")
-        return self._nearest if not named else named.use.step if named.use else step
+    def _on_score(self, score: Score) -> None:
+        earlier = self.scores.get(score.name)
+        if not earlier or earlier.time <= score.time:
+            self.scores[score.name] = score
 
-    def _begin(self, reading: Reading) -> None:
-        step, facts = reading.step, reading.facts
-        parent, retried = self._nodes.get(step.parent or ""), self._nodes.get(step.retry_of or "")
-        earlier = retried or parent
-        root, caller = (earlier.root, earlier.caller) if earlier else (step.id, self._tool_of(step.spawned_by))
-        node = _Node(root, retried.tries if retried else RetryChain(step.id), caller, facts.heard)
-        self._nodes[step.id] = node
-        node.use = self._pairing.begin(reading)
-        self._overview.begin(step, node.use is not None, not facts.background)
-        self._latest = step.started_at
-        if node.use or facts.background:
+    def _on_exit(self, exited: Exited, time: datetime) -> None:
+        """Withdraw the errors of calls that a crash cut off, unless a timeout of such a call caused the crash."""
+        if exited.code and not _TIMEOUT.search(find_crash_line(exited.stderr)):
+            self._log.withdraw((KeyKind.CRASH,), only_open=True, since=time - _CRASH_WINDOW)
+
+    def _event_step(self, named: str | None) -> str | None:
+        """Return the step that an event is about. The event may name a step, a tool's exchange, or nothing."""
+        state = self._steps.get(named or "")
+        if not state:
+            return self._current_model_step
+        return state.attempt.step if state.attempt else named
+
+    # A step begins
+
+    def _on_step_start(self, reading: Reading) -> None:
+        step = reading.step
+        facts = reading.facts
+        parent = self._steps.get(step.parent or "")
+        retried = self._steps.get(step.retry_of or "")
+        state = self._new_state(reading, parent, retried)
+        state.attempt = self._matcher.begin(reading)
+        self._steps[step.id] = state
+        self._last_started_at = step.started_at
+        self._metadata.on_step_start(step, is_tool_traffic=state.attempt is not None, is_background=facts.background)
+        if state.attempt or facts.background:
             return
-        if step.kind == "model" or not self._last or self._last.kind != "model":
-            self._last = step
+
+        if step.kind == "model":
+            self._last_call = step
+            self._on_model_request(reading, state, parent, retried)
+            return
+        if not self._last_call or self._last_call.kind != "model":
+            self._last_call = step
         if facts.is_compaction and parent:  # it may be the only request that has the results of the turn before
-            self._waiting.asked(reading, is_a_branch=True)
-            self.tools.tell(reading, parent.calls, parent.trail, node.root)
-        if step.kind != "model":
+            self._pending.on_request(reading, starts_branch=True)
+            self.tools.on_request(reading, parent.calls, parent.loop_history, state.conversation)
+
+    def _new_state(self, reading: Reading, parent: _StepState | None, retried: _StepState | None) -> _StepState:
+        step = reading.step
+        retries = retried.retries if retried else RetryChain(step.id)
+        if earlier := retried or parent:
+            return _StepState(earlier.conversation, earlier.calling_tool, retries, reading.facts.heard)
+        return _StepState(step.id, self._tool_name(step.spawned_by), retries, reading.facts.heard)
+
+    def _tool_name(self, tool_step: str | None) -> str | None:
+        state = self._steps.get(get_exchange_id(tool_step or ""))
+        if not state:
+            return None
+        return next((call.name for call in state.calls if call.step == tool_step), None)
+
+    def _on_model_request(
+        self, reading: Reading, state: _StepState, parent: _StepState | None, retried: _StepState | None
+    ) -> None:
+        facts = reading.facts
+        self._current_model_step = reading.step.id
+        self._loop_count = facts.loop_count
+        self._log.advice_kinds = facts.advice
+        state.chain = self.fan_outs.begin(reading.step, _chain_of(parent), _chain_of(retried))
+        self._pending.on_request(reading, starts_branch=state.chain.branch is state.chain)
+        for attempt in self._matcher.match_text_results(reading):
+            self.tools.expect_text_result(attempt)
+        history = _inherit_loop_history(facts, parent, retried)
+        history = self.tools.on_request(reading, parent.calls if parent else [], history, state.conversation)
+        if not (parent and _starts_new_task(facts, parent)):
+            state.loop_history = history
+        self._call_errors.on_request(reading)
+
+    # A step ends
+
+    def _on_step_end(self, reading: Reading) -> None:
+        step = reading.step
+        state = self._steps[step.id]
+        if state.outcome is not None:
             return
-        self._nearest, self._loop_count = step.id, facts.loop_count
-        self._ledger.demoted = facts.advice
-        node.lane = self.fan_outs.begin(step, parent.lane if parent else None, retried.lane if retried else None)
-        self._waiting.asked(reading, is_a_branch=node.lane.branch is node.lane)
-        is_mid_task = earlier and (retried or earlier.calls or facts.results or facts.complaint)
-        trail = earlier.trail if earlier and is_mid_task else node.trail
-        for use in self._pairing.told(reading):
-            self.tools.expect(use)
-        node.trail = self.tools.tell(reading, parent.calls if parent else [], trail, node.root)
-        has_answered = parent and any(call.may_answer or not call.waits for call in parent.calls)
-        if parent and has_answered and facts.spoken_to and facts.heard != parent.heard:  # a new task, and no reminder
-            node.trail = LoopHistory()
-        self._errors.sent(reading)
-
-    def _tool_of(self, step: str | None) -> str | None:
-        asker = self._nodes.get(exchange_of(step or ""))
-        return next((call.name for call in asker.calls if call.step == step), None) if asker else None
-
-    def _end(self, reading: Reading, node: _Node) -> None:
-        node.outcome = _outcome(reading.step)
+        state.outcome = _hash_outcome(step)
         if reading.facts.background:
             return
-        self._overview.end(reading.step)
-        if reading.facts.is_pending and reading.step.kind == "model":
-            self._pending_since = reading.step.ended_at
-        if (fault := reading.step.error) and fault.kind in HALTS:
-            self.attendance.halted(reading.step, fault)
-        elif reading.step.kind == "model":
-            self.attendance.admitted(reading.step)
-        if not node.use:
-            self._end_call(reading, node)
-        self._pairing.end(reading)
-        for use, ended in self._pairing.settled():
-            if use.asker and use.call is not None:
-                call = self.tools.see(use, ended, self._nodes[use.asker].calls)
-                self._waiting.heard(tool_step_id(use.asker, use.call), call)
-            else:
-                self.tools.see(use, ended, [])
+        self._metadata.on_step_end(step)
+        if step.kind == "model" and reading.facts.is_pending:
+            self._background_since = step.ended_at
+        if step.error and step.error.kind in HALT_FAULTS:
+            self.attention.on_halt(step, step.error)
+        elif step.kind == "model":
+            self.attention.on_admitted(step)
+        if not state.attempt:
+            self._on_call_end(reading, state)
+        self._matcher.end(reading)
+        for attempt, ended in self._matcher.take_ended():
+            self._on_tool_traffic(attempt, ended)
 
-    def _end_call(self, reading: Reading, node: _Node) -> None:
-        step, lane = reading.step, node.lane
-        if lane:
-            self.fan_outs.mend_replay(lane, step)
-        branch = lane.branch if lane else None
-        self._last = step if self._last and self._last.id == step.id else self._last
-        self._nearest = step.id if lane else self._nearest
+    def _on_tool_traffic(self, attempt: ToolAttempt, reading: Reading) -> None:
+        if not attempt.model_step or attempt.position is None:
+            self.tools.on_traffic(attempt, reading, [])
+            return
+        call = self.tools.on_traffic(attempt, reading, self._steps[attempt.model_step].calls)
+        self._pending.on_traffic(tool_step_id(attempt.model_step, attempt.position), call)
+
+    def _on_call_end(self, reading: Reading, state: _StepState) -> None:
+        """Take the end of a model call, or of an HTTP call that is not a tool's traffic."""
+        step = reading.step
+        chain = state.chain
+        if self._last_call and self._last_call.id == step.id:
+            self._last_call = step
+        if chain:
+            self._current_model_step = step.id
+            self.fan_outs.regroup_replayed(chain, step)
+
         if not step.error:
-            self._errors.answered(reading, node.tries, node.root)
-            node.calls = self.tools.ask(reading)
-            self._waiting.add(reading, node.calls, is_a_branch=branch is not None)
-            if step.text.strip() and not node.calls and branch is not lane:
-                self._turns.watch(step, reading.facts)
-        elif step.error.kind in HALTS:
-            self._errors.outlived(step, [node.tries.key])
-        elif step.error.kind != "abandoned" or reading.facts.timed_out:
-            node.tries = self._errors.failed(reading, node.tries, node.caller, [])
-        elif not (lane and lane.is_cancelled(step)):  # it may yet prove cancelled, or its process dead
-            unless: list[Key] = [(KeyKind.PROCESS,), *([(KeyKind.FAN_OUT, branch.siblings)] if branch else [])]
-            node.tries = self._errors.failed(reading, node.tries, node.caller, unless)
-        waits = any(call.waits for call in node.calls)
-        if lane and (won := self.fan_outs.end(lane, step, waits, reading.facts.timed_out)):
-            self._ledger.withdraw((KeyKind.FAN_OUT, won), recovered_too=False)
+            self._on_response(reading, state)
+        elif step.error.kind in HALT_FAULTS:
+            self._call_errors.on_halt(step, state.retries)
+        else:
+            self._on_failure(reading, state)
 
-    def findings(self, quiet: bool) -> list[Finding]:
-        """In the order in which they came to light. Until the run is `quiet`, its open calls are none."""
-        return [*self._ledger.findings(), *(self._closing_findings() if quiet else ())]
+        if chain:
+            expects_results = any(call.expects_result for call in state.calls)
+            if fan_out := self.fan_outs.end(chain, step, expects_results, reading.facts.timed_out):
+                self._log.withdraw((KeyKind.FAN_OUT, fan_out), only_open=True)
 
-    def _closing_findings(self) -> Iterator[Finding]:
-        """Those that hold only if nothing more happens."""
-        if not self._overview.is_live:
-            open_call, crash = self._crash()
-            told = exchange_of(open_call.step or "") if open_call else None
-            yield from filter(None, [open_call, crash])
-            yield from self._waiting.findings(self._overview.exited, but=told)
-        yield from self._failed_scores()
+    def _on_response(self, reading: Reading, state: _StepState) -> None:
+        branch = state.chain.branch if state.chain else None
+        self._call_errors.on_response(reading, state.retries, state.conversation)
+        state.calls = self.tools.on_response(reading)
+        self._pending.on_response(reading, state.calls, in_branch=branch is not None)
+        # Siblings often say the same thing, and do not answer each other.
+        if reading.step.text.strip() and not state.calls and branch is not state.chain:
+            self._dialogues.on_response(reading.step, reading.facts)
 
-    def _failed_scores(self) -> Iterator[Finding]:
-        return (failed_score(score) for score in self.scores.values() if not score.ok)
+    def _on_failure(self, reading: Reading, state: _StepState) -> None:
+        chain = state.chain
+        withdraw_keys: list[Key] = []
+        if was_abandoned(reading.step) and not reading.facts.timed_out:
+            if chain and chain.is_cancelled(reading.step):
+                return
+            # It may yet turn out that the client left because it crashed, or because a sibling was finishing.
+            withdraw_keys.append((KeyKind.CRASH,))
+            if chain and chain.branch:
+                withdraw_keys.append((KeyKind.FAN_OUT, chain.branch.siblings))
+        state.retries = self._call_errors.on_failure(reading, state.retries, state.calling_tool, withdraw_keys)
 
-    def _crash(self) -> tuple[Finding | None, Finding | None]:
-        exited = self._overview.exited
-        return self._waiting.crash(exited) if exited and exited.code and not self._overview.is_live else (None, None)
+    # Results
 
-    def _failed_last(self) -> _Node | None:
-        """The last call, if it failed, unless it was one branch of several and another finished."""
-        node = self._nodes[self._last.id] if self._last and self._last.error else None
-        return node if node and self._last and not (node.lane and node.lane.has_lost(self._last)) else None
-
-    def _cause(self) -> Finding | None:
-        if halt := self._ledger.first_open(HALT):
-            return halt
-        if open_call := self._crash()[0]:  # an earlier error is the cause only if it led here
-            last = self._failed_last()
-            keys: list[Key] = [(KeyKind.TOOL, open_call.tool), (KeyKind.ANY_LOOP,), *([last.tries.key] if last else [])]
-            led_here = (self._ledger.first_open(key) for key in keys)
-            errors = [key for key, one in zip(keys, led_here, strict=True) if one and one.class_ != "advice"]
-            return self._ledger.first_open(*errors) if errors else open_call
-        died_of = [(KeyKind.TOOL, call.name) for call in self._waiting.failed] if self._crash()[1] else []
-        if died_of and (error := self._ledger.first_open(*died_of)) and error.class_ != "advice":
-            return error
-        first = self._ledger.first_open() or next(self._closing_findings(), None)
-        return first if first and first.class_ != "advice" else next(self._failed_scores(), None)
-
-    def _status(self, passed: bool | None) -> Status:
-        exited = self._overview.exited
-        if self._overview.is_live:
-            return "running"
-        if (exited and exited.code) or self._failed_last() or passed is False or self._ledger.first_open(HALT):
-            return "failed"
-        if self._waiting or self._pending_since or (exited and exited.code is None):
-            return "incomplete"
-        return "degraded" if self._ledger.first_open() else "recovered" if self._ledger.errors else "clean"
+    def findings(self, is_quiet: bool) -> list[Finding]:
+        """List the findings in the order in which they came to light. Open calls count only once the run is quiet."""
+        findings = self._log.findings()
+        if is_quiet:
+            findings += self._final_findings(self._crash())
+        return findings
 
     def summary(self) -> RunSummary:
-        """As it will stand once the run is quiet. `as_of` gives it for a moment before that."""
+        """Build the summary as it will be once the run is quiet. `RunSummary.as_of` adjusts it to an earlier time."""
         passed = all(score.ok for score in self.scores.values()) if self.scores else None
         status = self._status(passed)
-        is_settled = self._overview.exited or status in ("running", "failed")
-        since = None if is_settled else self._waiting.since or self._pending_since
-        quiet_at = since and since + TOOL_PATIENCE
-        return replace(
-            self._overview.summary(self.tools.total),
+        summary = replace(
+            self._metadata.summary(self.tools.total),
             status=status,
             cause=self._cause(),
             passed=passed,
-            quiet_at=quiet_at,
-            attention=None if self._overview.is_a_replay else self.attendance.attention(self._overview.is_live),
-            stopped=self.attendance.is_stopped and not self._overview.is_a_replay,
-            resolved_at=self.attendance.resolved_at,
+            quiet_at=self._quiet_at(status),
+            resolved_at=self.attention.resolved_at,
         )
+        if self._metadata.is_replay:  # a replay never needs a person
+            return summary
+        return replace(
+            summary, attention=self.attention.current(self._metadata.is_live), stopped=self.attention.is_stopped
+        )
+
+    def _status(self, passed: bool | None) -> Status:
+        if self._metadata.is_live:
+            return "running"
+        exited = self._metadata.exited
+        if (exited and exited.code) or passed is False or self._failed_last_call() or self._log.first_open(HALT_KEY):
+            return "failed"
+        was_killed = exited and exited.code is None
+        if was_killed or self._pending.is_blocked or self._background_since:
+            return "incomplete"
+        if self._log.first_open_error():
+            return "degraded"
+        if self._log.error_count:
+            return "recovered"
+        return "clean"
+
+    def _quiet_at(self, status: Status) -> datetime | None:
+        """Return when the run stops waiting for a tool call or a background response, if it waits for one."""
+        if self._metadata.exited or status in ("running", "failed"):
+            return None
+        since = self._pending.waiting_since or self._background_since
+        return since + TOOL_CALL_WINDOW if since else None
+
+    def _cause(self) -> Finding | None:
+        """Choose the cause: a limit or a stop, or else what led to a crash, or else the first open error."""
+        if halt := self._log.first_open(HALT_KEY):
+            return halt
+        crash = self._crash()
+        if cause := self._crash_cause(crash):
+            return cause
+        first = self._log.first_open_error() or next(self._final_findings(crash), None)
+        if first and first.class_ != "advice":
+            return first
+        return next(self._failed_scores(), None)
+
+    def _crash_cause(self, crash: CrashFindings | None) -> Finding | None:
+        if not crash:
+            return None
+        if not crash.open_call:  # the command may have died of a tool's error that the model was never told about
+            error = self._log.first_open(*((KeyKind.TOOL, call.name) for call in self._pending.unreported_failures))
+            return error if _is_error(error) else None
+        # The open call is the cause, unless an error of the same tool, a loop or a failed last call led there.
+        keys: list[Key] = [(KeyKind.TOOL, crash.open_call.tool), (KeyKind.ANY_LOOP,)]
+        if last := self._failed_last_call():
+            keys.append(last.retries.key)
+        error_keys = [key for key in keys if _is_error(self._log.first_open(key))]
+        return self._log.first_open(*error_keys) or crash.open_call
+
+    def _crash(self) -> CrashFindings | None:
+        exited = self._metadata.exited
+        if exited and exited.code and not self._metadata.is_live:
+            return self._pending.explain_crash(exited)
+        return None
+
+    def _final_findings(self, crash: CrashFindings | None) -> Iterator[Finding]:
+        """Yield the findings that hold only if nothing more happens."""
+        blamed_turn = None
+        if crash:
+            if crash.open_call:
+                blamed_turn = get_exchange_id(crash.open_call.step or "")
+                yield crash.open_call
+            yield crash.crash
+        if not self._metadata.is_live:
+            yield from self._pending.findings(self._metadata.exited is not None, except_step=blamed_turn)
+        yield from self._failed_scores()
+
+    def _failed_scores(self) -> Iterator[Finding]:
+        return (failed_score_finding(score) for score in self.scores.values() if not score.ok)
+
+    def _failed_last_call(self) -> _StepState | None:
+        """Return the last call if it failed, unless it was in a branch and another branch finished."""
+        step = self._last_call
+        if not step or not step.error:
+            return None
+        state = self._steps[step.id]
+        if state.chain and state.chain.was_overtaken(step):
+            return None
+        return state
+
+
+def _hash_outcome(step: Step) -> int:
+    return hash((step.status, step.error, step.usage, step.cost_usd, step.finish_reason, len(step.tool_calls)))
+
+
+def _chain_of(state: _StepState | None) -> StepChain | None:
+    return state.chain if state else None
+
+
+def _is_error(finding: Finding | None) -> bool:
+    return finding is not None and finding.class_ != "advice"
+
+
+def _inherit_loop_history(facts: StepFacts, parent: _StepState | None, retried: _StepState | None) -> LoopHistory:
+    """Carry the history on while the agent works on one task. Once the model has answered in text, it starts empty."""
+    if retried:
+        return retried.loop_history
+    if parent and (parent.calls or facts.results or facts.complaint):
+        return parent.loop_history
+    return LoopHistory()
+
+
+def _starts_new_task(facts: StepFacts, parent: _StepState) -> bool:
+    """Whether the model answered with a call and the user has said something new, rather than a standing reminder."""
+    has_answered = any(call.may_be_answer or not call.expects_result for call in parent.calls)
+    return has_answered and facts.spoken_to and facts.heard != parent.last_message
+
+
+class Phase(enum.IntEnum):
+    """What happens at a moment. The values order things that happen at the same time."""
+
+    STEP_END = 0
+    EVENT = 1
+    STEP_START = 2
+
+
+class TimelineEntry(NamedTuple):
+    """The start of a step, the end of a step, or an event."""
+
+    time: datetime
+    phase: Phase
+    id: str
+    item: Reading | Event
+
+
+def build_timeline(readings: Iterable[Reading], events: Iterable[Event]) -> list[TimelineEntry]:
+    """List the events, and the starts and ends of the steps, in the order in which they happened."""
+    readings = list(readings)
+    ends = effective_end_times([reading.step for reading in readings])
+    timeline = [TimelineEntry(event.time, Phase.EVENT, event.id, event) for event in events]
+    for reading in readings:
+        step = reading.step
+        timeline.append(TimelineEntry(step.started_at, Phase.STEP_START, step.id, reading))
+        if not step.in_flight:
+            timeline.append(TimelineEntry(ends[step.id], Phase.STEP_END, step.id, reading))
+    return sorted(timeline, key=lambda entry: (entry.time, entry.phase, entry.id))
+
+
+def effective_end_times(steps: Sequence[Step]) -> dict[str, datetime]:
+    """Return when each step ended, but no later than the start of a step that follows from it.
+
+    A stream may close after its client has moved on, which would otherwise put an effect before its cause.
+    """
+    ends = {step.id: step.ended_at for step in steps}
+    for step in steps:
+        for earlier in (step.parent, step.retry_of, get_exchange_id(step.spawned_by or "")):
+            if earlier and earlier in ends:
+                ends[earlier] = min(ends[earlier], step.started_at)
+    return {step.id: max(ends[step.id], step.started_at + INSTANT) for step in steps}

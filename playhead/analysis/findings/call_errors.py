@@ -1,153 +1,225 @@
-"""Findings about model and HTTP calls themselves, and what gets over them."""
+"""Raises the findings about model calls and plain HTTP calls, and decides when the run has recovered from them.
+
+- `provider_error`, `rate_limited` and `stream_cut` are recovered when a retry or a fallback succeeds. If the request
+  was too long, any answered request that continues the same step will do. In a sub-agent, so will a later success of
+  the tool that started it.
+- `truncated` and `failed_reply` are recovered when the request is sent again, or the model is told to go on, and the
+  response is whole.
+- `refusal` is recovered only when the same request is answered.
+- `repeated_error` is raised when a call fails in the same way three times in a row (the `loop_count` setting). A
+  route's attempts count whatever their errors are.
+- `history_dropped`, and an agent's own `limit` on its steps, are never recovered.
+"""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from playhead.analysis.digests import pattern_of, signature
+from playhead.analysis.digests import finding_signature, normalize_error
 from playhead.analysis.findings.log import FindingLog, Key, KeyKind
-from playhead.analysis.formatting import error_text
+from playhead.analysis.formatting import format_error
 from playhead.schemas.exchange import Fault
 from playhead.schemas.readings import Reading, StepFinding
 from playhead.schemas.routing import AttemptError
 from playhead.schemas.runs import Finding, Step
 from playhead.wire.errors import NO_CREDIT, is_overflow, is_retryable
 
-_KINDS = {
+_FINDING_KINDS = {  # by the kind of fault; any other is a `provider_error`
     "rate_limited": "rate_limited",
     "queue_full": "rate_limited",
     "stream_cut": "stream_cut",
     "abandoned": "stream_cut",
     "interrupted": "stream_cut",
 }
-_SPOILS_THE_REPLY = ("truncated", "refusal", "failed_reply", "bad_arguments")
-_MOST_ADVICE = 6  # of one kind: a prompt that differs on every call is not reported on every call
+_UNUSABLE_RESPONSE_KINDS = ("truncated", "refusal", "failed_reply", "bad_arguments")
+_MAX_ADVICE_PER_KIND = 6  # so that a prompt that differs on every call is not reported on every call
 
 
 class RetryChain(NamedTuple):
     """A call and its retries so far."""
 
-    first: str
-    signature: str = ""
-    repeats: int = 0
+    first_step: str
+    signature: str = ""  # of the latest failure
+    failures: int = 0  # how many in a row had that signature
 
     @property
     def key(self) -> Key:
-        return KeyKind.TRIES, self.first
+        return KeyKind.RETRY_CHAIN, self.first_step
+
+
+class _Failure(NamedTuple):
+    """One finding for attempts in a row that failed in the same way at the same target."""
+
+    finding: Finding
+    attempts: int
 
 
 class CallErrors:
-    def __init__(self, ledger: FindingLog) -> None:
-        self._ledger = ledger
-        self._advised: dict[str, set[tuple[str | None, str]]] = {"heavy_prompt": set(), "limit": set()}
+    """Adds the findings about calls to the log as the calls begin and end."""
 
-    def sent(self, reading: Reading) -> None:
+    def __init__(self, log: FindingLog) -> None:
+        self._log = log
+        self._advice_given: dict[str, set[Hashable]] = {"heavy_prompt": set(), "limit": set()}
+
+    def on_request(self, reading: Reading) -> None:
+        """Add the findings that a request shows before it has a response."""
         for note in reading.facts.notes:
-            if note.kind == "history_dropped" or (note.kind == "limit" and note.class_ != "advice"):
-                self._ledger.enter(_noted(reading.step, note), reading.step.started_at)
+            is_step_limit = note.kind == "limit" and note.class_ != "advice"
+            if note.kind == "history_dropped" or is_step_limit:
+                self._log.add(_to_finding(reading.step, note), reading.step.started_at)
 
-    def failed(self, reading: Reading, tries: RetryChain, caller: str | None, unless: Sequence[Key]) -> RetryChain:
-        """`caller` is the tool that started this sub-agent, whose success gets over whatever went wrong in it."""
-        step, keys = reading.step, [tries.key, *_same_thing(reading)]
-        keys += [(KeyKind.TOOL, caller)] if caller else []
-        keys += _shortened(reading) if is_overflow(step.error) else []
-        *earlier, (last, times) = failures = _failures(step)
-        for finding, _ in failures:
-            self._ledger.enter(finding, step.ended_at, keys, unless if finding is last else ())
-        before = tries.repeats if tries.signature == last.signature else 0
-        tries = RetryChain(tries.first, last.signature, before + times + sum(number for _, number in earlier))
-        if before < reading.facts.loop_count <= tries.repeats:
-            how, said = "" if earlier else " in the same way", error_text(step.status, last.evidence)
-            message = f"the call failed{how} {tries.repeats} times in a row: {said}"
-            mark = signature("repeated_error", None, last.signature)
-            again = replace(last, kind="repeated_error", message=message, signature=mark)
-            self._ledger.enter(again, step.ended_at, keys, unless)
-        return tries
+    def on_failure(
+        self, reading: Reading, retries: RetryChain, calling_tool: str | None, withdraw_keys: Sequence[Key]
+    ) -> RetryChain:
+        """Add the findings of a failed call, and return its updated chain.
 
-    def outlived(self, step: Step, keys: Sequence[Key] = ()) -> None:
-        """Enters the failed attempts of a call that did not fail of them: it was answered, or halted."""
-        for finding, _ in _failures(step, but_its_end=True):
-            settled = finding if step.error else replace(finding, recovered=True, recovered_by=step.id)
-            self._ledger.enter(settled, step.ended_at, keys)
+        `calling_tool` is the tool that started this sub-agent, if it is one.
+        """
+        step = reading.step
+        keys = [retries.key, *_same_request_keys(reading)]
+        if calling_tool:
+            keys.append((KeyKind.TOOL, calling_tool))
+        if step.parent and is_overflow(step.error):
+            keys.append((KeyKind.OVERSIZED_TURN, step.parent))
 
-    def answered(self, reading: Reading, tries: RetryChain, root: str) -> None:
-        """`root` names the conversation. Going on to a whole reply gets over a cut one, but not a refusal."""
-        step, same, goes_on = reading.step, _same_thing(reading), (KeyKind.CONVERSATION, root)
+        *earlier, last = failures = _group_failures([*_failed_attempts(step), _final_failure(step)])
+        for failure in earlier:
+            self._log.add(failure.finding, step.ended_at, keys)
+        self._log.add(last.finding, step.ended_at, keys, withdraw_keys)
+
+        count_before = retries.failures if retries.signature == last.finding.signature else 0
+        count = count_before + sum(failure.attempts for failure in failures)
+        if count_before < reading.facts.loop_count <= count:
+            finding = _repeated_error(step, last.finding, count, all_alike=not earlier)
+            self._log.add(finding, step.ended_at, keys, withdraw_keys)
+        return RetryChain(retries.first_step, last.finding.signature, count)
+
+    def on_halt(self, step: Step, retries: RetryChain) -> None:
+        """Add the attempts that had failed before a limit or a stop ended the call."""
+        for failure in _group_failures(_failed_attempts(step)):
+            self._log.add(failure.finding, step.ended_at, [retries.key])
+
+    def on_response(self, reading: Reading, retries: RetryChain, conversation: str) -> None:
+        """Recover from the errors that an answered call makes up for, and add the findings about its response."""
+        step = reading.step
+        self._log.recover(retries.key, step.id)
+        for failure in _group_failures(_failed_attempts(step)):
+            self._log.add(replace(failure.finding, recovered=True, recovered_by=step.id), step.ended_at)
+
+        request_keys = _same_request_keys(reading)
+        conversation_key = (KeyKind.CONVERSATION, conversation)
         notes = [note for note in reading.facts.notes if note.call is None]
-        self._ledger.succeed(tries.key, step.id)
-        self.outlived(step)
-        if not any(note.kind in _SPOILS_THE_REPLY for note in notes):
+        if not any(note.kind in _UNUSABLE_RESPONSE_KINDS for note in notes):
             if reading.facts.goes_on:
-                self._ledger.succeed(goes_on, step.id)
-            for key in (*same, *_shortened(reading)):
-                self._ledger.succeed(key, step.id, step.started_at)
+                self._log.recover(conversation_key, step.id)
+            for key in (*request_keys, (KeyKind.OVERSIZED_TURN, step.parent)):
+                self._log.recover(key, step.id, step.started_at)
+
         for note in notes:
-            if note.kind in _SPOILS_THE_REPLY:
-                self._ledger.enter(_noted(step, note), step.ended_at, [*same, *[goes_on] * (note.kind != "refusal")])
-            elif note.kind == "cache_break" or self._is_news(step, note):
-                self._ledger.enter(_noted(step, note), step.ended_at)
+            if note.kind == "refusal":
+                self._log.add(_to_finding(step, note), step.ended_at, request_keys)
+            elif note.kind in _UNUSABLE_RESPONSE_KINDS:
+                self._log.add(_to_finding(step, note), step.ended_at, [*request_keys, conversation_key])
+            elif note.kind == "cache_break" or self._claim_advice(step, note):
+                self._log.add(_to_finding(step, note), step.ended_at)
 
-    def _is_news(self, step: Step, note: StepFinding) -> bool:
-        """Advice that would hold for call after call is given once."""
-        if note.kind not in self._advised or note.class_ != "advice":
+    def _claim_advice(self, step: Step, note: StepFinding) -> bool:
+        """Return True the first time that advice is seen which would hold for call after call."""
+        given = self._advice_given.get(note.kind)
+        if given is None or note.class_ != "advice":
             return False
-        known = len(given := self._advised[note.kind])
-        if known < _MOST_ADVICE:
-            given.add((step.version if note.kind == "heavy_prompt" else None, note.pattern))
-        return len(given) > known
+        advice = (step.version, note.pattern) if note.kind == "heavy_prompt" else note.pattern
+        if advice in given or len(given) >= _MAX_ADVICE_PER_KIND:
+            return False
+        given.add(advice)
+        return True
 
 
-def _same_thing(reading: Reading) -> list[Key]:
-    """The same request, or the same turn with a shorter history."""
-    step, facts = reading.step, reading.facts
+def _same_request_keys(reading: Reading) -> list[Key]:
+    """Return the keys of the same request, and of the same turn with any history."""
+    parent = reading.step.parent
+    keys: list[Key] = [(KeyKind.REQUEST, parent, reading.facts.asked)]
+    if parent:
+        keys.append((KeyKind.TURN, parent, reading.facts.heard))
+    return keys
+
+
+def _failed_attempts(step: Step) -> list[Finding]:
+    """Return a finding for each failed attempt of a route, except the failure that the call itself ended with."""
+    if not step.route or not step.route.rule:
+        return []
+    attempts = step.attempts[:-1] if _ended_with_last_attempt(step) else step.attempts
     return [
-        (KeyKind.REQUEST, step.parent, facts.asked),
-        *([(KeyKind.TURN, step.parent, facts.heard)] if step.parent else []),
+        _error_finding(step, attempt.error, attempt.upstream, attempt.status, attempt.target)
+        for attempt in attempts
+        if attempt.error
     ]
 
 
-def _shortened(reading: Reading) -> list[Key]:
-    return [(KeyKind.SHORTER, reading.step.parent)] if reading.step.parent else []
+def _final_failure(step: Step) -> Finding:
+    if _ended_with_last_attempt(step):
+        last = step.attempts[-1]
+        assert last.error
+        return _error_finding(step, last.error, last.upstream, last.status, last.target)
+    assert step.error
+    return _error_finding(step, step.error, step.upstream, step.status, target=None)
 
 
-def _failures(step: Step, but_its_end: bool = False) -> list[tuple[Finding, int]]:
-    """A finding for each stretch of attempts that failed alike at one target, and their number.
-
-    `but_its_end` leaves out the failure that the call as a whole ended with.
-    """
-    routed = step.attempts if step.route and step.route.rule else ()
-    failed = [(one.target, _finding(step, one.upstream, one.status, one.error)) for one in routed if one.error]
-    is_its_end = step.error and routed and routed[-1].error and routed[-1].error.kind == step.error.kind
-    if is_its_end and but_its_end:
-        failed.pop()
-    elif step.error and not is_its_end and not but_its_end:
-        failed.append(("", _finding(step, step.upstream, step.status, step.error)))
-    found = []
-    for (target, _), group in itertools.groupby(failed, lambda pair: (pair[0], pair[1].signature)):
-        finding, times = (alike := list(group))[-1][1], len(alike)
-        lead = f"'{target}' failed{f' {times} times' * (times > 1)}: " * bool(target)
-        found.append((replace(finding, target=target or None, message=lead + finding.message), times))
-    return found
+def _ended_with_last_attempt(step: Step) -> bool:
+    """Whether a routed call's error is that of its last attempt, rather than something that came after it."""
+    if not step.error or not step.route or not step.route.rule or not step.attempts:
+        return False
+    error = step.attempts[-1].error
+    return error is not None and error.kind == step.error.kind
 
 
-def _finding(step: Step, upstream: str | None, status: int | None, error: Fault | AttemptError) -> Finding:
-    kind, message = _KINDS.get(error.kind, "provider_error"), error.message
-    status = status if status and status >= 300 else None
-    is_fatal = message.startswith(NO_CREDIT) or bool(status and not is_retryable(status))
-    pattern = f"{status}, " * bool(status) + ("" if kind == "rate_limited" and not is_fatal else pattern_of(message))
+def _group_failures(findings: list[Finding]) -> list[_Failure]:
+    failures = []
+    for _, group in itertools.groupby(findings, lambda finding: (finding.target, finding.signature)):
+        alike = list(group)
+        finding = alike[-1]
+        if finding.target:
+            times = f" {len(alike)} times" if len(alike) > 1 else ""
+            finding = replace(finding, message=f"'{finding.target}' failed{times}: {finding.message}")
+        failures.append(_Failure(finding, len(alike)))
+    return failures
+
+
+def _error_finding(
+    step: Step, error: Fault | AttemptError, upstream: str | None, status: int | None, target: str | None
+) -> Finding:
+    kind = _FINDING_KINDS.get(error.kind, "provider_error")
+    is_fatal = error.message.startswith(NO_CREDIT)
+    pattern = ""
+    if status and status >= 300:
+        is_fatal = is_fatal or not is_retryable(status)
+        pattern = f"{status}, "
+    if is_fatal or kind != "rate_limited":  # all passing rate limits of an upstream are the same problem
+        pattern += normalize_error(error.message)
     return Finding(
         kind=kind,
         class_="fatal" if is_fatal else "retryable",
         step=step.id,
-        message=error_text(status, message),
-        evidence=message,
-        signature=signature(kind, upstream, pattern),
+        target=target or None,
+        message=format_error(status, error.message),
+        evidence=error.message,
+        signature=finding_signature(kind, upstream, pattern),
     )
 
 
-def _noted(step: Step, note: StepFinding) -> Finding:
+def _repeated_error(step: Step, last: Finding, count: int, all_alike: bool) -> Finding:
+    failed = "failed in the same way" if all_alike else "failed"
+    return replace(
+        last,
+        kind="repeated_error",
+        message=f"the call {failed} {count} times in a row: {format_error(step.status, last.evidence)}",
+        signature=finding_signature("repeated_error", None, last.signature),
+    )
+
+
+def _to_finding(step: Step, note: StepFinding) -> Finding:
     return Finding(
         kind=note.kind,
         class_=note.class_,
@@ -155,6 +227,6 @@ def _noted(step: Step, note: StepFinding) -> Finding:
         guess=note.guess,
         message=note.message,
         evidence=note.evidence,
-        signature=signature(note.kind, step.module, note.pattern),
+        signature=finding_signature(note.kind, step.module, note.pattern),
         cost_usd=note.cost_usd,
     )

@@ -1,98 +1,146 @@
-"""Calls that were made side by side, and how each branch ended."""
+"""Finds the model calls that ran in parallel, and tracks how each branch ended.
+
+Calls are siblings if they overlap in time and either continue the same step, are sub-agents of the same response, or
+each open a conversation. Two or more siblings are a *fan-out*, and each of them starts a *branch*.
+
+An agent often drops the other branches once one has finished. A dropped branch is `cancelled`, and no failure,
+if its client left before a sibling finished or up to 15 seconds after. It has `failed` if the client left later than
+that, or at the timeout that its SDK had announced.
+"""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
-from playhead.schemas.readings import exchange_of
+from playhead.analysis.formatting import is_embedding
+from playhead.schemas.readings import get_exchange_id
 from playhead.schemas.runs import Branch, BranchEnd, FanOut, Step
 
-_REACTION = timedelta(seconds=1)  # an agent cancels the rest as soon as one branch has won
-_LINGERING = timedelta(seconds=15)  # or leaves them to end with its process
+_CANCEL_DELAY = timedelta(seconds=1)  # how soon an agent cancels the other branches once one has finished
+_MAX_LINGER = timedelta(seconds=15)  # it may also leave them running until its process ends
 
 
 @dataclass(eq=False, slots=True)
 class ParallelCalls:
-    until: datetime
+    """A group of siblings. Most groups have a single call, and are no fan-out."""
+
+    ended_at: datetime  # the latest end of its calls so far
     in_flight: int = 0
-    lanes: list["StepChain"] = field(default_factory=list)
+    chains: list["StepChain"] = field(default_factory=list)
     winner: "StepChain | None" = None  # the latest to finish
     won_at: datetime | None = None
-    before: "ParallelCalls | None" = None  # the group before it with the same parent, in a replay
+    previous: "ParallelCalls | None" = None  # the group before it with the same parent; set only in a replay
 
 
 @dataclass(eq=False, slots=True)
 class StepChain:
-    """A step and all that continues it. It is a branch if it has siblings."""
+    """A model call with its retries. If it has siblings, it also stands for the branch that continues from it."""
 
-    first: str
+    first_step: str
     siblings: ParallelCalls
-    outer: "StepChain | None"  # the branch that it lies in
+    enclosing_branch: "StepChain | None"
     end: BranchEnd = "open"
 
     @property
     def branch(self) -> "StepChain | None":
-        return self if len(self.siblings.lanes) > 1 else self.outer
+        """The innermost branch that the call belongs to, or None if it is outside every fan-out."""
+        return self if len(self.siblings.chains) > 1 else self.enclosing_branch
 
-    def has_lost(self, step: Step) -> bool:
-        """Whether a sibling finished while this step of the branch was under way, or later."""
-        group = self.branch and self.branch.siblings
-        return bool(
-            group and group.won_at and group.winner is not self.branch and group.won_at >= step.started_at - _REACTION
-        )
+    def was_overtaken(self, step: Step) -> bool:
+        """Whether another branch finished while this step was running, or later."""
+        return self._overtaken_at(step) is not None
 
     def is_cancelled(self, step: Step) -> bool:
-        """Whether this step was left for that reason. One that was left long after the last sibling has timed out."""
-        won_at = self.branch and self.branch.siblings.won_at
-        return bool(won_at and self.has_lost(step) and step.ended_at <= won_at + _LINGERING)
+        """Whether a step that its client left was dropped because another branch finished."""
+        overtaken_at = self._overtaken_at(step)
+        return overtaken_at is not None and step.ended_at <= overtaken_at + _MAX_LINGER
+
+    def _overtaken_at(self, step: Step) -> datetime | None:
+        branch = self.branch
+        if not branch or branch.siblings.winner is branch:
+            return None
+        won_at = branch.siblings.won_at
+        if won_at and won_at >= step.started_at - _CANCEL_DELAY:
+            return won_at
+        return None
 
 
 class FanOuts:
+    """Groups a run's model calls into siblings. Tell it when each call begins and ends."""
+
     def __init__(self) -> None:
-        self._latest: dict[Hashable, ParallelCalls] = {}
-        self._groups: list[ParallelCalls] = []
+        self._latest_groups: dict[Hashable, ParallelCalls] = {}  # by what their calls follow from
+        self._fan_outs: list[ParallelCalls] = []
 
     def all(self) -> tuple[FanOut, ...]:
-        listed = (tuple(Branch(lane.first, lane.end) for lane in group.lanes) for group in self._groups)
-        return tuple(FanOut(branches, sum(one.end == "finished" for one in branches)) for branches in listed)
+        fan_outs = []
+        for group in self._fan_outs:
+            branches = tuple(Branch(chain.first_step, chain.end) for chain in group.chains)
+            finished = [branch.end for branch in branches].count("finished")
+            fan_outs.append(FanOut(branches, finished))
+        return tuple(fan_outs)
 
     def begin(self, step: Step, parent: StepChain | None, retried: StepChain | None) -> StepChain:
-        """Siblings have the same parent, or none, and overlap in time."""
-        lane = retried or self._new_lane(step, parent)
-        lane.siblings.in_flight += 1
-        (lane.branch or lane).end = "open"
-        return lane
+        """Return the chain of a call that has begun, given those of its parent and of the call that it retries."""
+        chain = retried or self._start_chain(step, parent)
+        chain.siblings.in_flight += 1
+        (chain.branch or chain).end = "open"
+        return chain
 
-    def _new_lane(self, step: Step, parent: StepChain | None) -> StepChain:
-        key = step.parent or exchange_of(step.spawned_by or ""), step.api == "openai-embeddings"
-        group = self._latest.get(key)
-        if not group or (not group.in_flight and group.until <= step.started_at):
-            group = self._latest[key] = ParallelCalls(step.started_at, before=group if step.replayed else None)
-        outer = parent and parent.branch
-        group.lanes.append(lane := StepChain(step.id, group, outer if outer and outer.end == "open" else None))
-        if len(group.lanes) == 2:
-            self._groups.append(group)
-        return lane
+    def _start_chain(self, step: Step, parent: StepChain | None) -> StepChain:
+        origin = step.parent or get_exchange_id(step.spawned_by or "")
+        key = (origin, is_embedding(step))
+        group = self._latest_groups.get(key)
+        if not group or (not group.in_flight and group.ended_at <= step.started_at):
+            group = ParallelCalls(step.started_at, previous=group if step.replayed else None)
+            self._latest_groups[key] = group
+        chain = StepChain(step.id, group, enclosing_branch=None)
+        if parent and parent.branch and parent.branch.end == "open":
+            chain.enclosing_branch = parent.branch
+        self._join(group, chain)
+        return chain
 
-    def mend_replay(self, lane: StepChain, step: Step) -> None:
-        """A replayed winner answers at once, often before its rival has begun. That one is still its sibling."""
-        group, is_left = lane.siblings.before, step.error and step.error.kind == "abandoned"
-        if group and is_left and len(lane.siblings.lanes) == 1 and step.ended_at <= group.until + _REACTION:
-            lane.siblings.in_flight -= 1
-            group.in_flight += 1
-            lane.siblings = group
-            group.lanes.append(lane)
-            self._groups += [group] * (len(group.lanes) == 2)
+    def _join(self, group: ParallelCalls, chain: StepChain) -> None:
+        chain.siblings = group
+        group.chains.append(chain)
+        if len(group.chains) == 2:
+            self._fan_outs.append(group)
 
-    def end(self, lane: StepChain, step: Step, waits: bool, timed_out: bool) -> ParallelCalls | None:
-        """Returns the fan-out in which this finishes a branch, if it does."""
-        lane.siblings.in_flight -= 1
-        lane.siblings.until = max(lane.siblings.until, step.ended_at)
-        is_late = timed_out or (lane.has_lost(step) and not lane.is_cancelled(step))
-        failure: BranchEnd = "cancelled" if step.error and step.error.kind == "abandoned" and not is_late else "failed"
-        branch = lane.branch or lane
-        lane.end = branch.end = failure if step.error else "open" if waits else "finished"
+    def regroup_replayed(self, chain: StepChain, step: Step) -> None:
+        """Move a dropped call into the group before it, if the two are apart only because they were replayed.
+
+        A replay answers the winner at once, often before its sibling has begun.
+        """
+        previous = chain.siblings.previous
+        if not previous or len(chain.siblings.chains) > 1:
+            return
+        if was_abandoned(step) and step.ended_at <= previous.ended_at + _CANCEL_DELAY:
+            chain.siblings.in_flight -= 1
+            previous.in_flight += 1
+            self._join(previous, chain)
+
+    def end(self, chain: StepChain, step: Step, expects_results: bool, timed_out: bool) -> ParallelCalls | None:
+        """Note that a call has ended. If that finishes a branch, return the branch's fan-out."""
+        chain.siblings.in_flight -= 1
+        chain.siblings.ended_at = max(chain.siblings.ended_at, step.ended_at)
+        branch = chain.branch or chain
+        chain.end = branch.end = _branch_end(chain, step, expects_results, timed_out)
         if branch.end != "finished":
             return None
-        branch.siblings.winner, branch.siblings.won_at = branch, step.ended_at
-        return branch.siblings if lane.branch else None
+        branch.siblings.winner = branch
+        branch.siblings.won_at = step.ended_at
+        return branch.siblings if chain.branch else None
+
+
+def _branch_end(chain: StepChain, step: Step, expects_results: bool, timed_out: bool) -> BranchEnd:
+    if not step.error:
+        return "open" if expects_results else "finished"
+    left_too_late = chain.was_overtaken(step) and not chain.is_cancelled(step)
+    if was_abandoned(step) and not timed_out and not left_too_late:
+        return "cancelled"
+    return "failed"
+
+
+def was_abandoned(step: Step) -> bool:
+    """Whether the client left before it had the whole response."""
+    return step.error is not None and step.error.kind == "abandoned"

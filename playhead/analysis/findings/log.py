@@ -1,51 +1,56 @@
-"""The order in which things happened in a run.
+"""Holds a run's findings, and tracks which of them the run recovered from.
 
-A run's findings, and which of them it got over.
+A finding is added under *keys* that name what went wrong, such as `(KeyKind.TOOL, "book_hotel")`. It is then *open*,
+until one of two things happens:
 
-A finding is entered under keys that name "the same thing": a tool, a gate, a request. A later success under one of them
-settles it. No operation looks through all the findings, so none gets slower as a run goes on.
+- Something succeeds, and the code that sees this calls `recover` with the keys that name it. Every open finding under
+  those keys is marked as recovered.
+- The finding turns out to be no error, as when a suspected loop was only polling. The code that sees this calls
+  `withdraw`, and the finding disappears.
+
+So the code that raises a finding and the code that sees a success need only agree on a key. No operation scans all the
+findings, so none gets slower as a run grows.
 """
 
 import enum
 from collections import OrderedDict, deque
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from playhead.schemas.exchange import Event
-from playhead.schemas.readings import Reading, exchange_of
-from playhead.schemas.runs import Finding, Step
+from playhead.schemas.runs import Finding
 
-CHARACTERS_PER_STEP = 700  # about the bytes that a tally holds for one
+BYTES_PER_STEP = 700  # roughly what an analyzer holds for one step, which is the unit of its size
+INSTANT = timedelta(microseconds=1)  # added to a time to order one thing just after another
 
 
 class KeyKind(enum.Enum):
-    """What a key is about. A key is one of these, followed by the values that name the thing."""
+    """What a key is about. A key is a tuple of one of these and the values listed beside it."""
 
-    TRIES = enum.auto()  # a call and its retries
-    REQUEST = enum.auto()
-    TURN = enum.auto()  # a parent and a last message, whatever the history before
-    SHORTER = enum.auto()  # a parent, after a turn of it that was too long
-    CONVERSATION = enum.auto()
-    PROCESS = enum.auto()  # whose death would explain a call that was left
-    FAN_OUT = enum.auto()
-    TOOL = enum.auto()
-    ANY_TOOL = enum.auto()
-    TOOL_STEP = enum.auto()
-    MENDED = enum.auto()  # a tool step whose arguments the framework may have made right
-    CALL = enum.auto()  # a tool with its arguments
-    ERROR = enum.auto()
-    GATE = enum.auto()
-    ANY_LOOP = enum.auto()
-    LOOP = enum.auto()  # in one conversation
-    REPEAT = enum.auto()  # of one call there, between other work
-    RESULT = enum.auto()  # of one call there, which may yet change
-    ROUND = enum.auto()  # a module's part in a loop
-    REPLY = enum.auto()  # a module's, which may yet be a new one
-    HALT = enum.auto()  # a limit, or a person's stop
-    REPEATED_ERROR = enum.auto()  # any: the ledger gives each this key itself
+    RETRY_CHAIN = enum.auto()  # the first try of a call
+    REQUEST = enum.auto()  # the parent step, and a digest of the history
+    TURN = enum.auto()  # the parent step, and a digest of the last message
+    OVERSIZED_TURN = enum.auto()  # the parent of a request that was too long
+    CONVERSATION = enum.auto()  # its first step
+    CRASH = enum.auto()  # no values; withdraws the calls that a crash cut off
+    FAN_OUT = enum.auto()  # the group; withdraws the calls that were dropped because a sibling finished
+    TOOL = enum.auto()  # its name
+    ANY_TOOL = enum.auto()  # no values
+    TOOL_STEP = enum.auto()  # its id
+    COERCED_CALL = enum.auto()  # a tool step whose arguments the framework may have converted
+    CALL = enum.auto()  # a digest of a tool's name and arguments
+    TOOL_ERROR = enum.auto()  # the tool's name, and a digest of the error
+    GATE = enum.auto()  # its name
+    ANY_LOOP = enum.auto()  # no values
+    LOOP = enum.auto()  # the conversation
+    REPEATED_CALL = enum.auto()  # the conversation, and a call that repeats with other work in between
+    POLLED_CALL = enum.auto()  # the conversation, and a call; withdraws a loop when the call's result changes
+    DIALOGUE = enum.auto()  # a module that takes part in a loop
+    MODULE_RESPONSE = enum.auto()  # a module that repeats itself in a loop
+    HALT = enum.auto()  # no values; a limit, or a person's stop
+    REPEATED_ERROR = enum.auto()  # no values; the log adds this key to every `repeated_error` by itself
 
 
 Key = tuple[KeyKind, *tuple[Hashable, ...]]
@@ -53,110 +58,112 @@ Key = tuple[KeyKind, *tuple[Hashable, ...]]
 
 @dataclass(eq=False, slots=True)
 class _Entry:
+    """A finding with its state."""
+
     finding: Finding
-    at: datetime
-    place: int
-    settled: bool = False
-    withdrawn: bool = False
+    time: datetime
+    position: int
+    is_closed: bool = False  # recovered or withdrawn
+    is_withdrawn: bool = False
+
+    @property
+    def is_error(self) -> bool:
+        return self.finding.class_ != "advice"
 
 
 class FindingLog:
+    """The findings of one run, in the order in which they came to light. An *error* is any finding but advice."""
+
     def __init__(self) -> None:
-        self.errors = 0  # findings other than advice, got over or not
-        self.demoted: Collection[str] = ()  # the kinds that are entered as advice
+        self.error_count = 0  # including those that the run recovered from
+        self.advice_kinds: Collection[str] = ()  # the kinds that the user's settings demote to advice
         self._entries: list[_Entry] = []
-        self._open: OrderedDict[_Entry, None] = OrderedDict()
-        self._by_key: dict[Key, deque[_Entry]] = {}
-        self._doubtful: dict[Key, list[_Entry]] = {}
-        self._weight = 0
+        self._open_errors: OrderedDict[_Entry, None] = OrderedDict()
+        self._by_key: dict[Key, deque[_Entry]] = {}  # closed entries are dropped from these when they are met
+        self._withdrawable: dict[Key, list[_Entry]] = {}
+        self._size = 0
 
     def __len__(self) -> int:
-        """Its size in memory, counted in steps."""
-        return self._weight
+        """Return its size in memory, counted in steps."""
+        return self._size
 
     def findings(self) -> list[Finding]:
-        return [entry.finding for entry in self._entries if not entry.withdrawn]
+        return [entry.finding for entry in self._entries if not entry.is_withdrawn]
 
-    def enter(self, finding: Finding, at: datetime, keys: Iterable[Key] = (), unless: Iterable[Key] = ()) -> None:
-        """`unless` are the keys under which it may be withdrawn."""
-        finding = replace(finding, class_="advice") if finding.kind in self.demoted else finding
-        self._weight += 1 + len(finding.evidence) // CHARACTERS_PER_STEP
-        self._entries.append(entry := _Entry(finding, at, len(self._entries), finding.recovered))
-        if finding.class_ != "advice":
-            self.errors += 1
+    def add(
+        self, finding: Finding, time: datetime, keys: Iterable[Key] = (), withdraw_keys: Iterable[Key] = ()
+    ) -> None:
+        """Add a finding that `recover` closes by any of `keys`, and `withdraw` by any of `withdraw_keys`."""
+        if finding.kind in self.advice_kinds:
+            finding = replace(finding, class_="advice")
+        entry = _Entry(finding, time, len(self._entries), is_closed=finding.recovered)
+        self._entries.append(entry)
+        self._size += 1 + len(finding.evidence) // BYTES_PER_STEP
+        if entry.is_error:
+            self.error_count += 1
             if not finding.recovered:
-                self._open[entry] = None
-        if finding.kind == "repeated_error" and finding.class_ != "advice":
-            keys = (*keys, (KeyKind.REPEATED_ERROR,))
+                self._open_errors[entry] = None
+            if finding.kind == "repeated_error":
+                keys = (*keys, (KeyKind.REPEATED_ERROR,))
         for key in keys:
             self._by_key.setdefault(key, deque()).append(entry)
-        for key in unless:
-            self._doubtful.setdefault(key, []).append(entry)
+        for key in withdraw_keys:
+            self._withdrawable.setdefault(key, []).append(entry)
 
-    def succeed(self, key: Key, by: str | None, began: datetime | None = None) -> list[Finding]:
-        """Returns what this gets over. A try that `began` before an error was known is no answer to it."""
-        entries = self._settle(key, began)
-        for entry in entries:
-            entry.finding = replace(entry.finding, recovered=True, recovered_by=by)
-        return [entry.finding for entry in entries]
+    def recover(self, key: Key, step: str | None, started_at: datetime | None = None) -> list[Finding]:
+        """Mark the open findings under a key as recovered by `step`, and return them.
 
-    def withdraw(self, key: Key, recovered_too: bool = True, since: datetime | None = None) -> None:
-        """What looked like an error turned out to be none."""
-        for entry in self._doubtful.pop(key, ()):
-            if not entry.withdrawn and (recovered_too or not entry.settled) and (since is None or entry.at >= since):
-                entry.settled = entry.withdrawn = True
-                self._open.pop(entry, None)
-                self.errors -= entry.finding.class_ != "advice"
+        With `started_at`, later findings stay open: a try that began before an error was known does not answer it.
+        """
+        recovered = []
+        while entry := self._first_open_entry(key):
+            if started_at is not None and entry.time > started_at:
+                break
+            self._close(entry)
+            entry.finding = replace(entry.finding, recovered=True, recovered_by=step)
+            recovered.append(entry.finding)
+        return recovered
+
+    def withdraw(self, key: Key, only_open: bool = False, since: datetime | None = None) -> None:
+        """Remove the findings that have this among their `withdraw_keys`, or only those added from `since` on."""
+        for entry in self._withdrawable.pop(key, ()):
+            if entry.is_withdrawn or (only_open and entry.is_closed):
+                continue
+            if since is not None and entry.time < since:
+                continue
+            self._close(entry)
+            entry.is_withdrawn = True
+            if entry.is_error:
+                self.error_count -= 1
+
+    def first_open_error(self) -> Finding | None:
+        entry = next(iter(self._open_errors), None)
+        return entry.finding if entry else None
 
     def first_open(self, *keys: Key) -> Finding | None:
-        """The earliest that is not settled under any of these keys, or else the earliest such error of all."""
-        found = filter(None, map(self._first, keys)) if keys else [next(iter(self._open))] if self._open else []
-        entry = min(found, key=lambda entry: entry.place, default=None)
+        """Return the earliest open finding under any of these keys. It may be advice."""
+        entries = filter(None, map(self._first_open_entry, keys))
+        entry = min(entries, key=lambda entry: entry.position, default=None)
         return entry.finding if entry else None
 
     def last_open(self, key: Key) -> tuple[Finding, datetime] | None:
+        """Return the latest open finding under a key, with its time."""
         entries = self._by_key.get(key)
-        while entries and entries[-1].settled:
+        while entries and entries[-1].is_closed:
             entries.pop()
-        return (entries[-1].finding, entries[-1].at) if entries else None
+        if not entries:
+            return None
+        return entries[-1].finding, entries[-1].time
 
-    def _first(self, key: Key) -> _Entry | None:
+    def _first_open_entry(self, key: Key) -> _Entry | None:
         entries = self._by_key.get(key)
-        while entries and entries[0].settled:
+        while entries and entries[0].is_closed:
             entries.popleft()
         if not entries:
             self._by_key.pop(key, None)
-        return entries[0] if entries else None
+            return None
+        return entries[0]
 
-    def _settle(self, key: Key, began: datetime | None) -> list[_Entry]:
-        settled = []
-        while (entry := self._first(key)) and (began is None or entry.at <= began):
-            entry.settled = True
-            self._open.pop(entry, None)
-            settled.append(entry)
-        return settled
-
-
-INSTANT = timedelta(microseconds=1)
-
-
-def ends_of(steps: Sequence[Step]) -> dict[str, datetime]:
-    """A stream may close after its client has gone on. For the order, a step ends before any that follows from it."""
-    ends = {step.id: step.ended_at for step in steps}
-    for step in steps:
-        for earlier in (step.parent, step.retry_of, exchange_of(step.spawned_by or "")):
-            if earlier and earlier in ends:
-                ends[earlier] = min(ends[earlier], step.started_at)
-    return {step.id: max(ends[step.id], step.started_at + INSTANT) for step in steps}
-
-
-def in_order(readings: Iterable[Reading], events: Iterable[Event]) -> list[tuple[bool, Reading | Event]]:
-    """Each event, each step's start, and, marked True, each step's end."""
-    readings = list(readings)
-    ends = ends_of([reading.step for reading in readings])
-    timed: list[tuple[datetime, int, str, Reading | Event]] = [(event.time, 1, event.id, event) for event in events]
-    for reading in readings:
-        timed.append((reading.step.started_at, 2, reading.step.id, reading))
-        if not reading.step.in_flight:
-            timed.append((ends[reading.step.id], 0, reading.step.id, reading))
-    return [(rank == 0, item) for _, rank, _, item in sorted(timed, key=lambda entry: entry[:3])]
+    def _close(self, entry: _Entry) -> None:
+        entry.is_closed = True
+        self._open_errors.pop(entry, None)

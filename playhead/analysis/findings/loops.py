@@ -1,176 +1,241 @@
-"""Tells when an agent makes no progress: it repeats a call, an error or an exchange between two modules."""
+"""Finds an agent that makes no progress, because it repeats a call, an error or a dialogue between modules.
 
+Loops are looked for among the latest 16 calls of a conversation, until the model answers. "Three times" below is the
+`loop_count` setting.
+
+- The same call with the same result three times is a `loop`, and so are calls that take turns. The run has recovered
+  when the agent does something new.
+- With new work in between, such as a test that passes after each edit, the finding is only advice.
+- Polling is no loop. The finding is withdrawn as soon as the call's result changes, other than to an error.
+- The same error from one tool three times in a row is a `repeated_error`, whatever the arguments were.
+- Two modules loop when they answer each other with the same words three times, or when one goes back and forth between
+  the same drafts. Responses that only mean the same are not seen.
+"""
+
+import itertools
 from datetime import datetime
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from playhead.analysis.digests import label, signature
+from playhead.analysis.digests import finding_signature, short_hash
 from playhead.analysis.findings.log import FindingLog, Key, KeyKind
-from playhead.analysis.formatting import clipped, listed
+from playhead.analysis.formatting import format_list, shorten
 from playhead.schemas.readings import StepFacts
 from playhead.schemas.runs import Finding, Step
 
-_SHORTEST_WINDOW = 16
-_SHORTEST_DRAFT = 60  # characters; a router's few words come round again in any healthy run
+_MIN_WINDOW = 16
+_MIN_DRAFT_CHARS = 60  # shorter responses, such as a router's decisions, repeat in any healthy run
 
 
 class LoopEntry(NamedTuple):
-    act: str  # a digest of the call, or the module
-    outcome: str
-    name: str  # the tool's, or the module's
-    shown: str
-    error: str | None = None  # a digest of it, without what varies
+    """Something that the agent did, and what came of it."""
+
+    action: str  # a digest of a tool call, or a module
+    outcome: str  # a digest of the result, or of the module's response
+    name: str  # of the tool or the module
+    text: str  # the call or the response, for display
+    error: str | None = None  # a digest of the error, without the parts that vary
+
+    def repeats(self, other: "LoopEntry") -> bool:
+        return self.action == other.action and self.outcome == other.outcome
 
 
 class LoopHistory(NamedTuple):
-    """The latest sightings. It never changes, so that two branches of a conversation each have their own."""
+    """The latest entries of a conversation. It is immutable, so each branch of a conversation can extend its own."""
 
-    recent: tuple[LoopEntry, ...] = ()
-    stale: int = 0  # how many of the latest had all been seen before
-    calm: int = 0  # how many ago an act last had a new outcome
+    entries: tuple[LoopEntry, ...] = ()
+    since_new: int = 0  # how many of the latest entries were all repeats
+    since_change: int = 0  # how many entries ago a repeated action last had a new outcome
 
-    def after(self, seen: LoopEntry, count: int) -> "LoopHistory":
-        earlier = {one.outcome for one in self.recent if one.act == seen.act}
-        is_new = seen.outcome not in earlier
-        recent = (*self.recent, seen)[-max(_SHORTEST_WINDOW, 4 * count) :]
-        return LoopHistory(recent, 0 if is_new else self.stale + 1, 0 if is_new and earlier else self.calm + 1)
+    def extended(self, entry: LoopEntry, loop_count: int) -> "LoopHistory":
+        window = max(_MIN_WINDOW, 4 * loop_count)
+        entries = (*self.entries, entry)[-window:]
+        earlier_outcomes = {earlier.outcome for earlier in self.entries if earlier.action == entry.action}
+        if entry.outcome in earlier_outcomes:
+            return LoopHistory(entries, self.since_new + 1, self.since_change + 1)
+        if earlier_outcomes:
+            return LoopHistory(entries, since_new=0, since_change=0)
+        return LoopHistory(entries, since_new=0, since_change=self.since_change + 1)
 
-    def times(self, within: int) -> int:
-        """How often the latest sighting is among so many of the latest."""
-        return sum(one[:2] == self.recent[-1][:2] for one in self.recent[-within:]) if within else 0
-
-    def is_unchanged(self, count: int) -> bool:
-        """Whether the latest act has come `count` times since anything last changed, always with one outcome."""
-        outcomes = [one.outcome for one in self.recent[-self.calm - 1 :] if one.act == self.recent[-1].act]
-        return len(outcomes) >= count and len(set(outcomes)) == 1
-
-    def cycle(self, count: int) -> list[LoopEntry]:
-        """What goes round, once the latest sighting has come `count` times with nothing new since the first."""
-        if self.times(self.stale) + 1 < count:
+    def find_cycle(self, loop_count: int) -> list[LoopEntry]:
+        """Return one round of the cycle, if the latest entry has come `loop_count` times with nothing new since."""
+        latest = self.entries[-1]
+        repeated = self.entries[-self.since_new :] if self.since_new else ()
+        occurrences = 1 + _count_repeats(latest, repeated)  # the first occurrence was new
+        if occurrences < loop_count:
             return []
-        acts = [one[:2] for one in self.recent]
-        period = acts[-2::-1].index(acts[-1]) + 1
-        return [self.recent[-1], *self.recent[-period:-1]]
+        in_between = list(itertools.takewhile(lambda entry: not latest.repeats(entry), reversed(self.entries[:-1])))
+        return [latest, *reversed(in_between)]
+
+    def has_constant_outcome(self, loop_count: int) -> bool:
+        """Whether the latest action has come `loop_count` times since any outcome changed, always with one outcome."""
+        action = self.entries[-1].action
+        outcomes = [entry.outcome for entry in self.entries[-self.since_change - 1 :] if entry.action == action]
+        return len(outcomes) >= loop_count and len(set(outcomes)) == 1
 
 
 class LatestResult(NamedTuple):
-    """A tool call whose result has just come, and is the latest sighting of its trail."""
+    """A tool result that has just arrived, and is the last entry of `history`."""
 
-    trail: LoopHistory
-    root: str  # names the conversation
+    history: LoopHistory
+    conversation: str
     step: str
-    at: datetime
-    result: str
-    limit: int  # the repeats that make a loop
+    time: datetime
+    text: str
+    loop_count: int
 
     @property
-    def seen(self) -> LoopEntry:
-        return self.trail.recent[-1]
+    def entry(self) -> LoopEntry:
+        return self.history.entries[-1]
 
 
-def watch_call(ledger: FindingLog, call: LatestResult) -> None:
-    trail, seen = call.trail, call.seen
-    if not seen.error:
-        if not trail.calm:  # polling, then, and no loop
-            ledger.withdraw((KeyKind.RESULT, call.root, seen.act))
-        if not trail.stale:
-            ledger.succeed((KeyKind.LOOP, call.root), call.step)
-    errors = [one.error for one in trail.recent if one.name == seen.name][-call.limit :]
-    if seen.error and errors == [seen.error] * call.limit:
-        _repeated_error(ledger, call)
-    elif cycle := trail.cycle(call.limit):
-        _loop(ledger, call, cycle)
-    elif not seen.error and trail.is_unchanged(call.limit):
-        _repeat_between_work(ledger, call)
+def check_for_loop(log: FindingLog, result: LatestResult) -> None:
+    """Update the findings about loops after a tool result."""
+    history = result.history
+    entry = result.entry
+    if not entry.error:
+        if history.since_change == 0:  # the result has changed, so the agent was polling
+            log.withdraw((KeyKind.POLLED_CALL, result.conversation, entry.action))
+        if history.since_new == 0:
+            log.recover((KeyKind.LOOP, result.conversation), result.step)
+
+    if _is_repeated_error(result):
+        _report_repeated_error(log, result)
+    elif cycle := history.find_cycle(result.loop_count):
+        _report_loop(log, result, cycle)
+    elif not entry.error and history.has_constant_outcome(result.loop_count):
+        _report_repeated_call(log, result)
 
 
-def _repeated_error(ledger: FindingLog, call: LatestResult) -> None:
-    name, key = call.seen.name, (KeyKind.ERROR, call.seen.name, call.seen.error)
-    if not ledger.first_open(key):
-        message = (
-            f"{name or call.seen.shown} failed in the same way {call.limit} times in a row: {clipped(call.result, 200)}"
-        )
-        finding = _finding("repeated_error", call.step, name or None, message, call.result, call.seen.error or "")
-        ledger.enter(finding, call.at, [key, (KeyKind.TOOL, name) if name else (KeyKind.ANY_TOOL,)])
+def _is_repeated_error(result: LatestResult) -> bool:
+    latest = result.entry
+    if not latest.error:
+        return False
+    errors = [entry.error for entry in result.history.entries if entry.name == latest.name]
+    return errors[-result.loop_count :].count(latest.error) == result.loop_count
 
 
-def _loop(ledger: FindingLog, call: LatestResult, cycle: list[LoopEntry]) -> None:
-    calls = list(dict.fromkeys(one.shown for one in cycle))
-    is_one_that_changes = len({one.act for one in cycle}) == 1 < len(cycle)
-    if is_one_that_changes or ledger.first_open((KeyKind.LOOP, call.root)):
+def _report_repeated_error(log: FindingLog, result: LatestResult) -> None:
+    entry = result.entry
+    key = (KeyKind.TOOL_ERROR, entry.name, entry.error)
+    if log.first_open(key):
         return
+    subject = entry.name or entry.text
+    finding = Finding(
+        kind="repeated_error",
+        class_="strategy",
+        step=result.step,
+        tool=entry.name or None,
+        message=f"{subject} failed in the same way {result.loop_count} times in a row: {shorten(result.text, 200)}",
+        evidence=shorten(result.text, 1000),
+        signature=finding_signature("repeated_error", entry.name, entry.error or ""),
+    )
+    tool_key: Key = (KeyKind.TOOL, entry.name) if entry.name else (KeyKind.ANY_TOOL,)
+    log.add(finding, result.time, [key, tool_key])
+
+
+def _report_loop(log: FindingLog, result: LatestResult, cycle: list[LoopEntry]) -> None:
+    key = (KeyKind.LOOP, result.conversation)
+    is_polling = len(cycle) > 1 and _count_actions(cycle) == 1  # one call, whose result alternates
+    if is_polling or log.first_open(key):
+        return
+    calls = list(dict.fromkeys(entry.text for entry in cycle))
     what = "returned the same result" if len(calls) == 1 else "took turns, with the same results,"
-    pattern = " ".join(sorted({one.name for one in cycle}))
-    finding = _finding(
-        "loop", call.step, call.seen.name, f"{listed(calls)} {what} {call.limit} times", call.result, pattern
+    finding = Finding(
+        kind="loop",
+        class_="strategy",
+        step=result.step,
+        tool=result.entry.name,
+        message=f"{format_list(calls)} {what} {result.loop_count} times",
+        evidence=shorten(result.text, 1000),
+        signature=_cycle_signature(cycle),
     )
-    ledger.withdraw((KeyKind.REPEAT, call.root, call.seen.act))
-    unless = [(KeyKind.RESULT, call.root, one.act) for one in cycle]
-    ledger.enter(finding, call.at, [(KeyKind.ANY_LOOP,), (KeyKind.LOOP, call.root)], unless)
+    log.withdraw((KeyKind.REPEATED_CALL, result.conversation, result.entry.action))  # the loop replaces this advice
+    polling_keys = [(KeyKind.POLLED_CALL, result.conversation, entry.action) for entry in cycle]
+    log.add(finding, result.time, [(KeyKind.ANY_LOOP,), key], withdraw_keys=polling_keys)
 
 
-def _repeat_between_work(ledger: FindingLog, call: LatestResult) -> None:
-    seen, key = call.seen, (KeyKind.REPEAT, call.root, call.seen.act)
-    if not ledger.first_open(key, (KeyKind.LOOP, call.root)):
-        message = f"{seen.shown} returned the same result {call.limit} times, with other work in between"
-        finding = _finding("loop", call.step, seen.name, message, call.result, "between", advice=True)
-        ledger.enter(finding, call.at, [key], unless=[key, (KeyKind.RESULT, call.root, seen.act)])
-
-
-def _finding(
-    kind: str, step: str, tool: str | None, message: str, evidence: str, pattern: str, advice: bool = False
-) -> Finding:
-    return Finding(
-        kind=kind,
-        class_="advice" if advice else "strategy",
-        step=step,
-        tool=tool,
-        guess=advice or (kind == "loop" and tool is None),
-        message=message,
-        evidence=clipped(evidence, 1000),
-        signature=signature(kind, tool if kind != "loop" else None, pattern),
+def _report_repeated_call(log: FindingLog, result: LatestResult) -> None:
+    entry = result.entry
+    key = (KeyKind.REPEATED_CALL, result.conversation, entry.action)
+    if log.first_open(key, (KeyKind.LOOP, result.conversation)):
+        return
+    finding = Finding(
+        kind="loop",
+        class_="advice",
+        step=result.step,
+        tool=entry.name,
+        guess=True,
+        message=f"{entry.text} returned the same result {result.loop_count} times, with other work in between",
+        evidence=shorten(result.text, 1000),
+        signature=finding_signature("loop", None, "between"),
     )
+    log.add(finding, result.time, [key], withdraw_keys=[key, (KeyKind.POLLED_CALL, result.conversation, entry.action)])
+
+
+def _count_actions(cycle: list[LoopEntry]) -> int:
+    return len({entry.action for entry in cycle})
+
+
+def _cycle_signature(cycle: list[LoopEntry]) -> str:
+    return finding_signature("loop", None, " ".join(sorted({entry.name for entry in cycle})))
 
 
 class DialogueLoops:
-    """Watches modules that answer one another in words, each in a conversation of its own or all in one."""
+    """Finds loops between modules that answer each other in text, whether or not they share a conversation."""
 
-    def __init__(self, ledger: FindingLog) -> None:
-        self._ledger = ledger
-        self._all = LoopHistory()
-        self._drafts: dict[str, LoopHistory] = {}
+    def __init__(self, log: FindingLog) -> None:
+        self._log = log
+        self._history = LoopHistory()
+        self._drafts: dict[str, LoopHistory] = {}  # by module, its long responses to another module
 
-    def watch(self, step: Step, facts: StepFacts) -> None:
-        module, said = step.module or step.version or "", label("".join(step.text.split()))
-        name = step.module or f"“{facts.title or 'no prompt'}”"
-        # The same verdict on a new input is no repeat. An input that only passes the last reply on is not new.
-        seen = LoopEntry(module, said + facts.heard * (not facts.quotes_the_last), name, clipped(step.text, 200))
-        before = self._all.recent[-1:]
-        self._all = self._all.after(seen, facts.loop_count)
-        cycle = self._all.cycle(facts.loop_count)
-        is_new = not self._all.stale
-        if facts.quotes_the_last and before and before[0].act != module and len(step.text) >= _SHORTEST_DRAFT:
-            # A reviewer words its objection anew each time, while the planner goes back and forth.
-            drafts = self._drafts[module] = self._drafts.get(module, LoopHistory()).after(seen, facts.loop_count)
-            if not cycle and len(flips := drafts.cycle(facts.loop_count)) > 1:
-                cycle = [*flips, *before]
-        if len({one.act for one in cycle}) > 1:
+    def on_response(self, step: Step, facts: StepFacts) -> None:
+        entry = _response_entry(step, facts)
+        module = entry.action
+        previous = self._history.entries[-1] if self._history.entries else None
+        self._history = self._history.extended(entry, facts.loop_count)
+        cycle = self._history.find_cycle(facts.loop_count)
+
+        if previous and previous.action != module and facts.quotes_the_last and len(step.text) >= _MIN_DRAFT_CHARS:
+            # A reviewer may word its objection anew each time, while the writer goes back and forth between drafts.
+            drafts = self._drafts.get(module, LoopHistory()).extended(entry, facts.loop_count)
+            self._drafts[module] = drafts
+            draft_cycle = drafts.find_cycle(facts.loop_count)
+            if not cycle and len(draft_cycle) > 1:
+                cycle = [*draft_cycle, previous]
+
+        if _count_actions(cycle) > 1:
             self._report(step, cycle, facts.loop_count)
-        elif is_new:
-            self._ledger.succeed((KeyKind.REPLY, module), step.id)
+        elif self._history.since_new == 0:
+            self._log.recover((KeyKind.MODULE_RESPONSE, module), step.id)
 
-    def _report(self, step: Step, cycle: list[LoopEntry], count: int) -> None:
-        if self._ledger.first_open(*((KeyKind.ROUND, one.act) for one in cycle)):
+    def _report(self, step: Step, cycle: list[LoopEntry], loop_count: int) -> None:
+        dialogue_keys = [(KeyKind.DIALOGUE, entry.action) for entry in cycle]
+        if self._log.first_open(*dialogue_keys):
             return
-        names = list(dict.fromkeys(one.name for one in cycle))
-        message = f"{listed(names)} took turns, and came back to the same point {count} times"
-        evidence = "\n".join(f"{one.name}: {one.shown}" for one in cycle[:6])
-        finding = replace(_finding("loop", step.id, None, message, "", " ".join(sorted(names))), evidence=evidence)
-        repeating = {one.act for one in cycle if sum(one[:2] == seen[:2] for seen in self._all.recent) > 1}
-        keys: list[Key] = [
-            (KeyKind.ANY_LOOP,),
-            *((KeyKind.ROUND, one.act) for one in cycle),
-            *((KeyKind.REPLY, act) for act in repeating),
-        ]
-        self._ledger.enter(finding, step.started_at, keys)
+        names = list(dict.fromkeys(entry.name for entry in cycle))
+        finding = Finding(
+            kind="loop",
+            class_="strategy",
+            step=step.id,
+            guess=True,
+            message=f"{format_list(names)} took turns, and came back to the same point {loop_count} times",
+            evidence="\n".join(f"{entry.name}: {entry.text}" for entry in cycle[:6]),
+            signature=_cycle_signature(cycle),
+        )
+        # Only a new response from a module that was repeating itself ends the loop.
+        repeating = {entry.action for entry in cycle if _count_repeats(entry, self._history.entries) > 1}
+        response_keys = [(KeyKind.MODULE_RESPONSE, module) for module in repeating]
+        self._log.add(finding, step.started_at, [(KeyKind.ANY_LOOP,), *dialogue_keys, *response_keys])
+
+
+def _response_entry(step: Step, facts: StepFacts) -> LoopEntry:
+    outcome = short_hash("".join(step.text.split()))
+    # The same verdict on a new input is no repeat. An input that only passes on the last response is not new.
+    if not facts.quotes_the_last:
+        outcome += facts.heard
+    name = step.module or f"“{facts.title or 'no prompt'}”"
+    return LoopEntry(step.module or step.version or "", outcome, name, shorten(step.text, 200))
+
+
+def _count_repeats(entry: LoopEntry, entries: tuple[LoopEntry, ...]) -> int:
+    return len([other for other in entries if entry.repeats(other)])

@@ -1,10 +1,6 @@
-"""What a run was, apart from how it went: its title, times, tags, models and totals.
+"""Tracks the parts of a run's summary that do not come from single calls.
 
-A run's tokens and cost, summed as its calls end. A total is known only if each of its terms is.
-
-What others say of a run: the agent's own gates, and scores.
-
-Whether a run is stopped, whether it needs a person, and what people have done about it.
+These are its title, times and totals, the gates and scores that judge it, and whether it is stopped or needs a person.
 """
 
 import itertools
@@ -12,13 +8,20 @@ import shlex
 from collections import Counter, deque
 from datetime import UTC, datetime, timedelta
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from playhead.analysis.digests import pattern_of, signature, steady
-from playhead.analysis.findings.log import CHARACTERS_PER_STEP, FindingLog, Key, KeyKind
-from playhead.analysis.formatting import address, clipped, error_text, score_text, step_name
-from playhead.analysis.reading.tool_results import error_line
-from playhead.schemas.events import Exited, HandedOff, Resolved, Started
+from playhead.analysis.digests import finding_signature, mask_ids, normalize_error
+from playhead.analysis.findings.log import BYTES_PER_STEP, FindingLog, Key, KeyKind
+from playhead.analysis.formatting import (
+    format_error,
+    format_request_line,
+    format_score,
+    is_embedding,
+    shorten,
+    step_name,
+)
+from playhead.analysis.reading.tool_errors import summarize_error
+from playhead.schemas.events import Exited, HandedOff, Resolved, Scored, Started, Stopped
 from playhead.schemas.exchange import Event, Fault
 from playhead.schemas.runs import (
     Attention,
@@ -33,266 +36,336 @@ from playhead.schemas.runs import (
     Usage,
 )
 
-HALT: Key = (KeyKind.HALT,)
+HALT_KEY: Key = (KeyKind.HALT,)
 
-
-def is_a_halt(finding: Finding) -> bool:
-    """Whether the proxy refused the call. An agent's own limit on its steps has the same kind, and another class."""
-    return finding.kind == "limit" and finding.class_ == "fatal"
-
-
-class AttentionTracker:
-    def __init__(self, ledger: FindingLog) -> None:
-        self.resolutions: list[Resolution] = []
-        self.stop: Stop | None = None
-        self._ledger = ledger
-        self._open: deque[Attention] = deque()
-        self._halt: tuple[str, datetime] | None = None  # the kind of the refusals that go on, and since when
-        self._resumed_at: datetime | None = None
-
-    @property
-    def is_stopped(self) -> bool:
-        return self.stop is not None or self._halt is not None
-
-    @property
-    def resolved_at(self) -> datetime | None:
-        return self.resolutions[-1].time if self.resolutions else None
-
-    def attention(self, is_live: bool) -> Attention | None:
-        """A run that is at work may yet get over a repeated error."""
-        if self._open:
-            return self._open[0]
-        if is_live or not (repeated := self._ledger.last_open((KeyKind.REPEATED_ERROR,))):
-            return None
-        finding, since = repeated
-        return Attention("repeated_error", finding.message, finding.step, since) if self._is_new(since) else None
-
-    def halted(self, step: Step, fault: Fault) -> None:
-        """A streak of refusals is one finding."""
-        if (self._halt and self._halt[0] == fault.kind) or (self._resumed_at and step.ended_at < self._resumed_at):
-            return
-        self._halt, message = (fault.kind, step.ended_at), error_text(None, fault.message)
-        mark = signature("limit", None, pattern_of(message) if fault.kind == "limit" else fault.kind)
-        finding = Finding(
-            kind="limit", class_="fatal", step=step.id, message=message, evidence=fault.message, signature=mark
-        )
-        self._ledger.enter(finding, step.ended_at, [HALT])
-        if fault.kind == "limit":  # the person who stopped a run knows of it
-            self._open = deque(
-                replace(one, message=message, step=step.id) if one.kind == "limit" else one for one in self._open
-            )
-            self._raise(Attention("limit", message, step.id, step.ended_at))
-
-    def admitted(self, step: Step) -> None:
-        """Of a model call that has ended. One that was in flight before the halt says nothing of it."""
-        if self.stop:  # a call with no label has got through before its proxy knew its run
-            return
-        if self._halt and step.started_at >= self._halt[1]:
-            self._halt = None
-        if not step.error:
-            self._ledger.succeed(HALT, step.id, step.started_at)
-
-    def handed_off(self, said: HandedOff, step: str | None, time: datetime) -> None:
-        self._raise(Attention("handoff", clipped(said.reason, 1000), step, time))
-
-    def resolved(self, said: Resolved, time: datetime) -> None:
-        self.resolutions.append(Resolution(said.note, said.resume, time, self.attention(is_live=False)))
-        while self._open and self._open[0].since <= time:
-            self._open.popleft()
-        if said.resume:
-            self.stop, self._halt, self._resumed_at = None, None, time
-
-    def _raise(self, attention: Attention) -> None:
-        if self._is_new(attention.since):
-            self._open.append(attention)
-
-    def _is_new(self, since: datetime) -> bool:
-        return self.resolved_at is None or since > self.resolved_at
-
-
-class Gates:
-    def __init__(self, ledger: FindingLog) -> None:
-        self.all: list[Gate] = []
-        self._ledger = ledger
-        self._characters = 0
-        self._streaks: dict[str, tuple[str, int]] = {}
-
-    def __len__(self) -> int:
-        """The size of the evidence in memory, counted in steps."""
-        return self._characters // CHARACTERS_PER_STEP
-
-    def add(self, gate: Gate, loop_count: int) -> None:
-        self._characters += len(gate.evidence)
-        self.all.append(gate)
-        last, times = self._streaks.pop(gate.name, ("", 0))
-        if gate.ok:
-            self._ledger.succeed((KeyKind.GATE, gate.name), gate.step)
-            return
-        said = steady(gate.evidence)
-        self._streaks[gate.name] = said, (times := times + 1 if said == last else 1)
-        self._enter("gate_failed", gate, "failed")
-        if times == loop_count:
-            self._enter("repeated_error", gate, f"failed in the same way {times} times in a row")
-
-    def _enter(self, kind: str, gate: Gate, what: str) -> None:
-        line = error_line(gate.evidence) if gate.evidence.strip() else ""
-        finding = Finding(
-            kind=kind,
-            class_="strategy",
-            step=gate.step,
-            gate=gate.name,
-            message=f"the gate '{clipped(gate.name, 100)}' {what}" + (f": {clipped(line, 200)}" if line else ""),
-            evidence=gate.evidence,
-            signature=signature(kind, gate.name, pattern_of(line)),
-        )
-        self._ledger.enter(finding, gate.time, [(KeyKind.GATE, gate.name)])
-
-
-def failed_score(score: Score) -> Finding:
-    return Finding(
-        kind="failed_score",
-        class_="strategy",
-        message=f"the run was scored as {score_text(score)}",
-        evidence=score.note,
-        signature=signature("failed_score", score.name, ""),
-    )
-
-
-_DETAILS = ("cached_tokens", "cache_write_tokens", "reasoning_tokens")
-
-
-class Totals:
-    def __init__(self) -> None:
-        self.models: dict[str, None] = {}
-        self._calls = 0
-        self._known: Counter[str] = Counter()
-        self._tokens: Counter[str] = Counter()
-        self._cost = 0.0
-
-    def add(self, step: Step) -> None:
-        if not step.is_billed:
-            return
-        self._calls += 1
-        self.models |= {step.model: None} if step.model else {}
-        counts = {name: getattr(step.usage, name) for name in Usage.__struct_fields__}
-        if step.api == "openai-embeddings":
-            counts["output_tokens"] = 0
-        known = {name: number for name, number in counts.items() if number is not None}
-        self._tokens.update(known)
-        self._known.update([*known, *["cost"] * (step.cost_usd is not None)])
-        self._cost += step.cost_usd or step.cost_at_least_usd or 0
-
-    @property
-    def floor(self) -> KnownTotals:
-        return KnownTotals(self._tokens["input_tokens"], self._tokens["output_tokens"], round(self._cost, 12))
-
-    @property
-    def usage(self) -> Usage:
-        known = (name for name in Usage.__struct_fields__ if self._known[name])
-        return Usage(**{name: self._tokens[name] for name in known if name in _DETAILS or self._is_whole(name)})
-
-    @property
-    def cost_usd(self) -> float | None:
-        return self.floor.cost_usd if self._is_whole("cost") else None
-
-    def _is_whole(self, name: str) -> bool:
-        return 0 < self._calls == self._known[name]
-
-
-_MOST_LISTED = 50
-_NEVER = datetime(1970, 1, 1, tzinfo=UTC)
-_ONE_STEP = (
+_EXTERNAL_EVENTS = (Scored.KIND, Stopped.KIND, Resolved.KIND)  # these may come days later, and make no run longer
+_MAX_LISTED = 50  # models, and hints
+_MAX_TITLE_CHARS = 500
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_SINGLE_STEP_HINT = (
     "This run has one step. The stages of a chain share no history, so to see them as one run use `playhead run` "
     "or the x-playhead-run header."
 )
 
 
 class RunMetadata:
+    """Tracks what a run was, apart from how it went: its title, times, tags, models and totals."""
+
     def __init__(self, run: str) -> None:
         self.started: Started | None = None
         self.exited: Exited | None = None
         self._run = run
         self._span: tuple[datetime, datetime] | None = None
-        self._first: Step | None = None  # the one that gives the title
-        self._steps = self._model_calls = self._in_flight = 0
+        self._title_step: Step | None = None
+        self._non_tool_steps = 0
+        self._model_calls = 0
+        self._in_flight = 0
         self._is_labelled = False
         self._totals = Totals()
         self._tags: dict[str, str] = {}
-        self._asked_models: dict[str, None] = {}
+        self._requested_models: dict[str, None] = {}
         self._hints: dict[str, None] = {}
 
     @property
     def is_live(self) -> bool:
-        return bool(self._in_flight or (self.started and not self.exited))
+        """Whether a call is in flight or the command is still running."""
+        return self._in_flight > 0 or (self.started is not None and self.exited is None)
 
     @property
-    def is_a_replay(self) -> bool:
+    def is_replay(self) -> bool:
         return bool(self.started and self.started.replay_of)
 
-    def note(self, event: Event, is_its_own: bool) -> None:
-        """An event from outside, such as a score, does not make the run longer."""
-        if is_its_own or not self._span:
-            self._cover(event.time)
-        self.started, self.exited = Started.of(event) or self.started, Exited.of(event) or self.exited
+    def on_event(self, event: Event) -> None:
+        if event.kind not in _EXTERNAL_EVENTS or not self._span:
+            self._extend_span(event.time)
+        self.started = Started.from_event(event) or self.started
+        self.exited = Exited.from_event(event) or self.exited
 
-    def begin(self, step: Step, is_a_tool: bool = False, is_awaited: bool = True) -> None:
-        """A tool's call is counted elsewhere, once. Only a step that is awaited gets an `end`."""
-        self._steps += not is_a_tool
-        self._in_flight += is_awaited
-        self._model_calls += step.kind == "model"
-        self._cover(step.started_at)
-        self._tags |= step.tags
-        self._is_labelled |= step.linked_by == "label"
-        if not self._first or _title_rank(step) < _title_rank(self._first):
-            self._first = step
+    def on_step_start(self, step: Step, is_tool_traffic: bool, is_background: bool) -> None:
+        """Take a step that has begun. A background step, such as an MCP stream, gets no `on_step_end`."""
+        if not is_tool_traffic:  # `ToolCalls` counts each tool call once, however many exchanges it has
+            self._non_tool_steps += 1
+        if not is_background:
+            self._in_flight += 1
+        if step.kind == "model":
+            self._model_calls += 1
+        if step.linked_by == "label":
+            self._is_labelled = True
         if step.requested_model:
-            self._asked_models[step.requested_model] = None
+            self._requested_models[step.requested_model] = None
+        if not self._title_step or _title_rank(step) < _title_rank(self._title_step):
+            self._title_step = step
+        self._tags |= step.tags
+        self._extend_span(step.started_at)
 
-    def end(self, step: Step) -> None:
+    def on_step_end(self, step: Step) -> None:
         self._in_flight -= 1
-        self._cover(step.ended_at)
+        self._extend_span(step.ended_at)
         self._totals.add(step)
         self._hints |= dict.fromkeys(step.hints)
 
-    def _cover(self, moment: datetime) -> None:
-        self._span = (min(self._span[0], moment), max(self._span[1], moment)) if self._span else (moment, moment)
+    def _extend_span(self, time: datetime) -> None:
+        start, end = self._span or (time, time)
+        self._span = min(start, time), max(end, time)
 
     def summary(self, tool_calls: int) -> RunSummary:
-        """As if nothing went wrong. The tally adds how it went."""
-        started, first = self.started, self._first
-        begin, end = self._span or (_NEVER, _NEVER)
-        is_alone = self._steps == self._model_calls == 1 and not (started or tool_calls or (first and first.linked_by))
+        """Build the summary as if nothing went wrong. `RunAnalyzer` fills in how the run went."""
+        start, end = self._span or (_EPOCH, _EPOCH)
+        started = self.started or Started(command=[])
+        hints = list(itertools.islice(self._hints, _MAX_LISTED))
+        if not tool_calls and self._is_single_unlinked_call():
+            hints.append(_SINGLE_STEP_HINT)
         return RunSummary(
             id=self._run,
             title=self._title(),
             status="clean",
-            started_at=begin,
-            duration_ms=round((end - begin) / timedelta(milliseconds=1), 3),
-            tags=self._tags | (started.tags if started else {}),
-            labelled=self._is_labelled or started is not None,
-            command=(started.command or None) if started else None,
-            replay_of=started.replay_of if started else None,
-            exit_code=self.exited.code if self.exited and not (started and not started.command) else None,
-            step_count=self._steps + tool_calls,
+            started_at=start,
+            duration_ms=round((end - start) / timedelta(milliseconds=1), 3),
+            tags=self._tags | started.tags,
+            labelled=self._is_labelled or self.started is not None,
+            command=started.command or None,
+            replay_of=started.replay_of,
+            exit_code=self._exit_code(),
+            step_count=self._non_tool_steps + tool_calls,
             model_calls=self._model_calls,
             tool_calls=tool_calls,
-            models=tuple(itertools.islice(self._totals.models or self._asked_models, _MOST_LISTED)),
+            models=tuple(itertools.islice(self._totals.models or self._requested_models, _MAX_LISTED)),
             usage=self._totals.usage,
             cost_usd=self._totals.cost_usd,
-            at_least=self._totals.floor,
-            hints=(*itertools.islice(self._hints, _MOST_LISTED), *[_ONE_STEP] * is_alone),
+            at_least=self._totals.known,
+            hints=tuple(hints),
         )
 
+    def _is_single_unlinked_call(self) -> bool:
+        if self.started or not self._title_step or self._title_step.linked_by:
+            return False
+        return self._non_tool_steps == self._model_calls == 1
+
+    def _exit_code(self) -> int | None:
+        has_no_command = self.started and not self.started.command  # as in a replay with no agent
+        if not self.exited or has_no_command:
+            return None
+        return self.exited.code
+
     def _title(self) -> str:
-        first = self._first
-        if first and first.task:
-            return first.task
+        step = self._title_step
+        if step and step.task:
+            return step.task
         if self.started and self.started.command:
-            return shlex.join(self.started.command)[:500]
-        if not first:
+            return shlex.join(self.started.command)[:_MAX_TITLE_CHARS]
+        if not step:
             return "(no calls)"
-        return f"MCP server {first.upstream}" if first.rpc else step_name(first) if first.tool else address(first)[:500]
+        if step.rpc:
+            return f"MCP server {step.upstream}"
+        if step.tool:
+            return step_name(step)
+        return format_request_line(step)[:_MAX_TITLE_CHARS]
 
 
 def _title_rank(step: Step) -> tuple[bool, bool, datetime]:
-    return not step.task, step.api == "openai-embeddings", step.started_at
+    """Rank a step as the source of the title. The lowest wins: the first conversation that has a user's message."""
+    return not step.task, is_embedding(step), step.started_at
+
+
+class Totals:
+    """Sums a run's tokens and cost. Calls that the provider refused are left out.
+
+    Input, output and cost have a total only if every call reported them. Details such as cached tokens are summed over
+    the calls that have them.
+    """
+
+    def __init__(self) -> None:
+        self.models: dict[str, None] = {}
+        self._calls = 0
+        self._priced_calls = 0
+        self._cost_usd = 0.0
+        self._tokens: Counter[str] = Counter()  # by the field of `Usage`
+        self._reporting_calls: Counter[str] = Counter()  # likewise
+
+    def add(self, step: Step) -> None:
+        if not step.is_billed:
+            return
+        self._calls += 1
+        if step.model:
+            self.models[step.model] = None
+        if step.cost_usd is not None:
+            self._priced_calls += 1
+        self._cost_usd += step.cost_usd or step.cost_at_least_usd or 0
+        usage = replace(step.usage, output_tokens=0) if is_embedding(step) else step.usage
+        for name, count in asdict(usage).items():
+            if count is not None:
+                self._tokens[name] += count
+                self._reporting_calls[name] += 1
+
+    @property
+    def known(self) -> KnownTotals:
+        return KnownTotals(self._tokens["input_tokens"], self._tokens["output_tokens"], round(self._cost_usd, 12))
+
+    @property
+    def usage(self) -> Usage:
+        totals = dict(self._tokens)
+        for name in ("input_tokens", "output_tokens"):
+            if self._reporting_calls[name] < self._calls:
+                totals.pop(name, None)
+        return Usage(**totals)
+
+    @property
+    def cost_usd(self) -> float | None:
+        if self._calls and self._priced_calls == self._calls:
+            return self.known.cost_usd
+        return None
+
+
+class Gates:
+    """Tracks the agent's own checks. A failure is a `gate_failed`, which is recovered when that gate passes."""
+
+    def __init__(self, log: FindingLog) -> None:
+        self.all: list[Gate] = []
+        self._log = log
+        self._evidence_chars = 0
+        self._streaks: dict[str, tuple[str, int]] = {}  # by gate, its latest failure and how often it came in a row
+
+    def __len__(self) -> int:
+        """Return the size of the evidence in memory, counted in steps."""
+        return self._evidence_chars // BYTES_PER_STEP
+
+    def add(self, gate: Gate, loop_count: int) -> None:
+        self.all.append(gate)
+        self._evidence_chars += len(gate.evidence)
+        last_failure, count = self._streaks.pop(gate.name, ("", 0))
+        if gate.ok:
+            self._log.recover((KeyKind.GATE, gate.name), gate.step)
+            return
+        failure = mask_ids(gate.evidence)
+        count = count + 1 if failure == last_failure else 1
+        self._streaks[gate.name] = failure, count
+        self._report("gate_failed", gate, "failed")
+        if count == loop_count:
+            self._report("repeated_error", gate, f"failed in the same way {count} times in a row")
+
+    def _report(self, kind: str, gate: Gate, outcome: str) -> None:
+        message = f"the gate '{shorten(gate.name, 100)}' {outcome}"
+        error = ""
+        if gate.evidence.strip():
+            error = summarize_error(gate.evidence)
+            message += f": {shorten(error, 200)}"
+        finding = Finding(
+            kind=kind,
+            class_="strategy",
+            step=gate.step,
+            gate=gate.name,
+            message=message,
+            evidence=gate.evidence,
+            signature=finding_signature(kind, gate.name, normalize_error(error)),
+        )
+        self._log.add(finding, gate.time, [(KeyKind.GATE, gate.name)])
+
+
+def failed_score_finding(score: Score) -> Finding:
+    return Finding(
+        kind="failed_score",
+        class_="strategy",
+        message=f"the run was scored as {format_score(score)}",
+        evidence=score.note,
+        signature=finding_signature("failed_score", score.name, ""),
+    )
+
+
+def is_halt(finding: Finding) -> bool:
+    """Whether Playhead refused a call at a limit or a stop. An agent's own step limit has another class."""
+    return finding.kind == "limit" and finding.class_ == "fatal"
+
+
+class AttentionTracker:
+    """Tracks whether a run is halted, whether it needs a person, and what people have done about it.
+
+    A run needs a person after a handoff, at a limit, or when it ends with a repeated error. A resolution clears
+    whatever came before it. A halt is a `limit` finding, which is recovered when a later call is answered.
+    """
+
+    def __init__(self, log: FindingLog) -> None:
+        self.resolutions: list[Resolution] = []
+        self.stop: Stop | None = None  # a person's order, while it holds
+        self._log = log
+        self._unresolved: deque[Attention] = deque()
+        self._halt_kind: str | None = None  # the kind of fault with which calls are being refused
+        self._halted_at = _EPOCH
+        self._resumed_at: datetime | None = None
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.stop is not None or self._halt_kind is not None
+
+    @property
+    def resolved_at(self) -> datetime | None:
+        return self.resolutions[-1].time if self.resolutions else None
+
+    def current(self, is_live: bool) -> Attention | None:
+        """Return why the run needs a person now, if it does."""
+        if self._unresolved:
+            return self._unresolved[0]
+        if is_live:  # it may yet recover from a repeated error
+            return None
+        repeated = self._log.last_open((KeyKind.REPEATED_ERROR,))
+        if not repeated:
+            return None
+        finding, since = repeated
+        if not self._is_unresolved(since):
+            return None
+        return Attention("repeated_error", finding.message, finding.step, since)
+
+    def on_halt(self, step: Step, fault: Fault) -> None:
+        """Take a call that was refused or cancelled at a limit or a stop. A streak of those is one finding."""
+        if self._halt_kind == fault.kind:
+            return
+        if self._resumed_at and step.ended_at < self._resumed_at:
+            return
+        self._halt_kind = fault.kind
+        self._halted_at = step.ended_at
+        message = format_error(None, fault.message)
+        is_limit = fault.kind == "limit"
+        finding = Finding(
+            kind="limit",
+            class_="fatal",
+            step=step.id,
+            message=message,
+            evidence=fault.message,
+            signature=finding_signature("limit", None, normalize_error(message) if is_limit else fault.kind),
+        )
+        self._log.add(finding, step.ended_at, [HALT_KEY])
+        if is_limit:  # a stop needs no attention, since a person ordered it
+            self._update_limit_attention(message, step.id)
+            self._raise(Attention("limit", message, step.id, step.ended_at))
+
+    def _update_limit_attention(self, message: str, step: str) -> None:
+        for position, attention in enumerate(list(self._unresolved)):
+            if attention.kind == "limit":
+                self._unresolved[position] = replace(attention, message=message, step=step)
+
+    def on_admitted(self, step: Step) -> None:
+        """Take a model call that was not refused. It shows that a halt is over only if it began after the halt."""
+        if self.stop:  # an unlabelled call has got through before its proxy knew its run
+            return
+        if step.started_at >= self._halted_at:
+            self._halt_kind = None
+        if not step.error:
+            self._log.recover(HALT_KEY, step.id, step.started_at)
+
+    def on_handoff(self, handoff: HandedOff, step: str | None, time: datetime) -> None:
+        self._raise(Attention("handoff", shorten(handoff.reason, 1000), step, time))
+
+    def on_resolution(self, resolution: Resolved, time: datetime) -> None:
+        self.resolutions.append(Resolution(resolution.note, resolution.resume, time, self.current(is_live=False)))
+        while self._unresolved and self._unresolved[0].since <= time:
+            self._unresolved.popleft()
+        if resolution.resume:
+            self.stop = None
+            self._halt_kind = None
+            self._resumed_at = time
+
+    def _raise(self, attention: Attention) -> None:
+        if self._is_unresolved(attention.since):
+            self._unresolved.append(attention)
+
+    def _is_unresolved(self, since: datetime) -> bool:
+        return self.resolved_at is None or since > self.resolved_at

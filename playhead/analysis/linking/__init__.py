@@ -1,1 +1,1 @@
-"""Where a request belongs: its run, its parent and the rule that says so."""
+"""Decides which run a request belongs to, and which earlier step it follows. Start reading at `linker`."""

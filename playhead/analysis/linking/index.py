@@ -1,4 +1,11 @@
-"""What is remembered of finished steps, so that a later request can be linked to one and compared with it."""
+"""Remembers finished steps, so that a later request can be linked to one and compared with it.
+
+Each finished step leaves a `LinkRecord`. The `LinkIndex` files it under every key that a later request might compute
+from its own content.
+
+The structs here are stored as arrays, so that links survive a restart. Never reorder or remove a field, and add new
+ones at the end, with a default.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -6,186 +13,232 @@ from datetime import datetime, timedelta
 
 from msgspec import Struct
 
-from playhead.analysis.digests import hashed
-from playhead.schemas.readings import exchange_of
+from playhead.analysis.digests import hash_bytes
+from playhead.schemas.readings import get_exchange_id
 from playhead.schemas.runs import Placement, Usage
 
 REMEMBERED_STEPS = 50_000
-TOOL_PATIENCE = timedelta(minutes=10)
-CLOSING = timedelta(milliseconds=250)  # a stream may close this long after its client has gone on
-_MOST_KEYS = 500_000
-_MOST_TWINS = 1000  # steps under one key; it bounds the work of breaking a tie
+TOOL_CALL_WINDOW = timedelta(minutes=10)  # how long a tool call with no result is taken to be still running
+STREAM_CLOSE_DELAY = timedelta(milliseconds=250)  # a stream may close this long after its client has moved on
+_MAX_KEYS = 500_000
+_MAX_RECORDS_PER_KEY = 1000  # bounds the work of breaking a tie
 
 
 class OpenCall(Struct, frozen=True, array_like=True, gc=False):
-    id: bytes  # a key, or empty
+    """A tool call in a response, reduced to what identifies its result, its sub-agent and its traffic."""
+
+    id_key: bytes  # empty if the call has no id
     name: str
     digest: bytes  # of its name and arguments
-    arguments: tuple[bytes, ...]  # the key of each that could open a sub-agent
-    values: tuple[str, ...] = ()  # by which it is known on the wire
+    argument_keys: tuple[bytes, ...]  # one for each argument that could be a sub-agent's task
+    values: tuple[str, ...] = ()  # digests of its longest argument values, longest first
 
 
 class LastMessage(Struct, frozen=True, array_like=True, gc=False):
-    """Of a request that ends with a user's text. Some agents add to that text in place of sending new messages."""
+    """The user text that ends a request. Some agents append to that text instead of adding messages."""
 
-    stem: bytes
+    history_before: bytes
     length: int
     digest: bytes
 
 
 class Caller(Struct, frozen=True, array_like=True, gc=False):
-    """Who made a call, as far as the call says."""
+    """Who made a call, as far as the request shows."""
 
     upstream: str = ""
-    key: str = ""  # its checksum
-    user: bytes = b""  # a digest
-    has_a_label: bool = False
+    key_checksum: str = ""
+    user: bytes = b""  # a digest, or empty if the request names no user
+    has_run_label: bool = False
 
 
 class LinkRecord(Struct, frozen=True, array_like=True, gc=False, eq=False):
-    """It is stored with the step, so that links outlive a process. New fields go last, with a default."""
+    """What linking keeps of one finished step. All `bytes` fields are digests or keys, except `snippets`."""
 
     step: str
     placement: Placement
-    at: datetime
-    keys: tuple[bytes, ...]  # for a failed step, only the key of its attempt: it is never a parent
-    setup: bytes
-    proofs: tuple[bytes, ...] = ()  # the keys of its signature, and of those call ids that no other reply would have
+    ended_at: datetime
+    keys: tuple[bytes, ...]  # a failed step has only the keys by which a retry finds it, so it is never a parent
+    setup: bytes  # the path, the model, the system prompt and the tool names
+    unique_keys: tuple[bytes, ...] = ()  # of the call ids, signature and compactions that no other response would have
     calls: tuple[OpenCall, ...] = ()
-    settled: bytes = b""  # its request's history
-    marks: tuple[bytes, ...] = ()
-    last: LastMessage | None = None
-    prior: bytes = b""  # the reply key of the turn before
-    opening: tuple[bytes, ...] = ()  # the setup and first message with which its conversation began
+    history: bytes = b""  # of its request
+    snippets: tuple[bytes, ...] = ()  # the start and the end of its response's text
+    last_message: LastMessage | None = None
+    previous_turn: bytes = b""  # the response key of the last assistant turn in its request
+    conversation_start: tuple[bytes, ...] = ()  # the prompt version and the task with which its conversation began
     trace_id: bytes | None = None
-    system: bytes = b""
-    tools: bytes = b""
-    exact_setup: bytes = b""
+    system: bytes = b""  # the system prompt, without timestamps
+    tools: bytes = b""  # the tools, in any order
+    exact_version: bytes = b""  # the system prompt and the tools, exactly as a prompt cache sees them
     api: str | None = None
     usage: Usage = Usage()
-    size: int = 0  # of a request that failed
+    request_size: int = 0  # set only for a failed step
     caller: Caller = Caller()
-    was_refused: bool = False  # at a limit or a stop
-    handles: tuple[bytes, ...] = ()  # the keys by which a later request may ask for its result
-    is_pending: bool = False  # that result has yet to come
-    is_compaction: bool = False  # it only summed up its history, so the next turn follows its parent
+    was_refused: bool = False  # by Playhead, at a limit or a stop
+    handle_keys: tuple[bytes, ...] = ()  # by which a later request may ask for its result
+    is_pending: bool = False  # that result has not come yet
+    is_compaction: bool = False  # it only summarized its history, so the next turn follows its parent
 
-    def all_keys(self) -> Iterator[bytes]:
-        yield from {*self.keys, *self.proofs, *self.handles, *(key for call in self.calls for key in call.arguments)}
-        yield from {value_key(value) for call in self.calls for value in call.values[:1]}
-        if self.settled:
-            yield asked_key(self.settled)
-        if self.last:
-            yield grown_key(self.last.stem)
+    def index_keys(self) -> Iterator[bytes]:
+        """Yield every key under which the index files this record."""
+        keys = {*self.keys, *self.unique_keys, *self.handle_keys}
+        for call in self.calls:
+            keys.update(call.argument_keys)
+            if call.values:
+                keys.add(argument_value_key(call.values[0]))
+        yield from keys
+        if self.history:
+            yield request_history_key(self.history)
+        if self.last_message:
+            yield last_message_key(self.last_message.history_before)
 
 
-def asked_key(history: bytes) -> bytes:
-    return hashed(b"asked", history)
+def request_history_key(history: bytes) -> bytes:
+    """Return the key of the steps that were sent this history, whatever they responded."""
+    return hash_bytes(b"asked", history)
 
 
-def value_key(value: str) -> bytes:
+def last_message_key(history_before: bytes) -> bytes:
+    """Return the key of the steps that were sent this history and one more user message."""
+    return hash_bytes(b"grown", history_before)
+
+
+def argument_value_key(value: str) -> bytes:
+    """Return the key of the steps that asked for a tool call whose longest argument has this digest."""
     return b"=" + value.encode()
 
 
-def grown_key(stem: bytes) -> bytes:
-    return hashed(b"grown", stem)
-
-
-def _in_run(key: bytes, run: str) -> bytes:
+def _overflow_key(key: bytes, run: str) -> bytes:
     return key + run.encode("utf-8", "surrogatepass")
 
 
 class LinkIndex:
-    """The latest ones, up to a bound."""
+    """Holds the records of the latest `REMEMBERED_STEPS` steps, and tracks which of them are already followed."""
 
     def __init__(self) -> None:
         self._by_step: OrderedDict[str, LinkRecord] = OrderedDict()
         self._by_key: dict[bytes, list[LinkRecord]] = {}
-        self._latest: dict[str, LinkRecord] = {}  # by run
-        self._traced: dict[bytes, LinkRecord] = {}
-        self._followed: dict[str, datetime | None] = {}  # continued or retried, and if elsewhere, by when
-        self._claimed: dict[str, set[str]] = {}  # by step, its tool steps that have a sub-agent
-        self._served: dict[str, set[str]] = {}  # and those that were seen on the wire
+        self._by_trace: dict[bytes, LinkRecord] = {}
+        self._latest_text_by_run: dict[str, LinkRecord] = {}
+        # The steps that were continued or retried. The value says when, if another recorder reported it.
+        self._followed: dict[str, datetime | None] = {}
+        # For each model step, its tool steps that have a sub-agent, and those whose traffic has been seen.
+        self._with_sub_agent: dict[str, set[str]] = {}
+        self._with_traffic: dict[str, set[str]] = {}
 
     def get(self, step: str | None) -> LinkRecord | None:
         return self._by_step.get(step or "")
 
-    def under(self, key: bytes, run: str | None) -> list[LinkRecord]:
-        """Oldest first. With `run`, only those in it."""
-        found = self._by_key.get(key, [])
+    def find(self, key: bytes, run: str | None) -> list[LinkRecord]:
+        """Return the records under a key, oldest first. If `run` is given, return only that run's."""
+        records = self._by_key.get(key, [])
         if run is None:
-            return found
-        return [*self._by_key.get(_in_run(key, run), ()), *(one for one in found if one.placement.run == run)]
+            return records
+        overflow = self._by_key.get(_overflow_key(key, run), [])
+        return overflow + [record for record in records if record.placement.run == run]
 
-    def latest_reply(self, run: str) -> LinkRecord | None:
-        return self._latest.get(run)
+    def latest_text_response(self, run: str) -> LinkRecord | None:
+        """Return the run's latest step whose response had text."""
+        return self._latest_text_by_run.get(run)
 
     def run_of_trace(self, trace_id: bytes) -> str | None:
-        return ending.placement.run if (ending := self._traced.get(trace_id)) else None
+        record = self._by_trace.get(trace_id)
+        return record.placement.run if record else None
 
-    def is_followed(self, ending: LinkRecord, now: datetime) -> bool:
-        """Another recorder may tell of a step that lies ahead of the one that is being placed."""
-        return ending.step in self._followed and (self._followed[ending.step] or now) <= now
+    def is_followed(self, record: LinkRecord, now: datetime) -> bool:
+        """Whether a request had continued or retried the step by `now`.
 
-    def descends(self, ending: LinkRecord, ancestor: LinkRecord) -> bool:
-        step: LinkRecord | None = ending
-        for _ in range(len(self._by_step)):
-            if not step or (step := self.get(step.placement.parent)) is ancestor:
-                break
-        return step is ancestor
+        The time matters because another recorder may report steps that lie ahead of the one being placed.
+        """
+        if record.step not in self._followed:
+            return False
+        followed_at = self._followed[record.step]
+        return followed_at is None or followed_at <= now
 
-    def is_claimed(self, ending: LinkRecord, tool_step: str) -> bool:
-        return tool_step in self._claimed.get(ending.step, ())
+    def is_descendant(self, record: LinkRecord, ancestor: LinkRecord) -> bool:
+        for _ in range(len(self._by_step)):  # bounded, in case the parents form a cycle
+            parent = self.get(record.placement.parent)
+            if parent is None:
+                return False
+            if parent is ancestor:
+                return True
+            record = parent
+        return False
 
-    def is_served(self, ending: LinkRecord, tool_step: str) -> bool:
-        return tool_step in self._served.get(ending.step, ())
+    def has_sub_agent(self, record: LinkRecord, tool_step: str) -> bool:
+        return tool_step in self._with_sub_agent.get(record.step, ())
 
-    def serve(self, tool_step: str) -> str:
-        """Returns its run."""
-        self._served.setdefault(asker := exchange_of(tool_step), set()).add(tool_step)
-        return self._by_step[asker].placement.run
+    def has_traffic(self, record: LinkRecord, tool_step: str) -> bool:
+        return tool_step in self._with_traffic.get(record.step, ())
 
-    def note(self, placement: Placement, at: datetime | None = None) -> None:
+    def note_traffic(self, tool_step: str) -> str:
+        """Note that a tool step's traffic has been seen, and return the step's run."""
+        model_step = get_exchange_id(tool_step)
+        self._with_traffic.setdefault(model_step, set()).add(tool_step)
+        return self._by_step[model_step].placement.run
+
+    def note_placement(self, placement: Placement, started_at: datetime | None = None) -> None:
+        """Note which steps a new request follows. `started_at` is given if another recorder placed it."""
         for step in (placement.parent, placement.retry_of):
-            if step and step in self._by_step and not (at and step in self._followed):
-                self._followed[step] = at
-        if placement.spawned_by and (asker := exchange_of(placement.spawned_by)) in self._by_step:
-            self._claimed.setdefault(asker, set()).add(placement.spawned_by)
+            if not step or step not in self._by_step:
+                continue
+            if started_at is None or step not in self._followed:
+                self._followed[step] = started_at
+        if placement.spawned_by:
+            model_step = get_exchange_id(placement.spawned_by)
+            if model_step in self._by_step:
+                self._with_sub_agent.setdefault(model_step, set()).add(placement.spawned_by)
 
-    def remember(self, ending: LinkRecord, began: datetime | None = None) -> None:
-        """`began` is given for a step that another recorder has stored."""
-        if earlier := self._by_step.get(ending.step):
-            self._unindex(earlier)
-        self._by_step[ending.step] = ending
-        self.note(ending.placement, began)
-        if ending.marks:
-            self._latest[ending.placement.run] = ending
-        if ending.trace_id:
-            self._traced[ending.trace_id] = ending
-        for key in ending.all_keys():
-            twins = self._by_key.setdefault(key, [])
-            twins.append(ending)
-            if len(twins) > _MOST_TWINS:  # the oldest can still be found by a request that names its run
-                oldest = twins.pop(0)
-                own = self._by_key.setdefault(_in_run(key, oldest.placement.run), [])
-                own.append(oldest)
-                del own[:-_MOST_TWINS]
-        while len(self._by_step) > REMEMBERED_STEPS or len(self._by_key) > _MOST_KEYS:
-            step, oldest = self._by_step.popitem(last=False)
-            self._unindex(oldest)
-            self._followed.pop(step, None)
-            self._claimed.pop(step, None)
-            self._served.pop(step, None)
+    def remember(self, record: LinkRecord, started_at: datetime | None = None) -> None:
+        """Add or replace a step's record. `started_at` is given if another recorder stored the step."""
+        if replaced := self._by_step.get(record.step):
+            self._unindex(replaced)
+        self._by_step[record.step] = record
+        self.note_placement(record.placement, started_at)
+        if record.snippets:
+            self._latest_text_by_run[record.placement.run] = record
+        if record.trace_id:
+            self._by_trace[record.trace_id] = record
+        for key in record.index_keys():
+            records = self._by_key.setdefault(key, [])
+            records.append(record)
+            if len(records) > _MAX_RECORDS_PER_KEY:
+                self._move_to_overflow(key, records.pop(0))
+        while len(self._by_step) > REMEMBERED_STEPS or len(self._by_key) > _MAX_KEYS:
+            self._forget_oldest()
 
-    def _unindex(self, ending: LinkRecord) -> None:
-        for key in ending.all_keys():
-            if ending not in self._by_key.get(key, ()):
-                key = _in_run(key, ending.placement.run)
-            if ending in (twins := self._by_key.get(key, [])):
-                twins.remove(ending)
-                if not twins:
-                    del self._by_key[key]
-        if self._latest.get(ending.placement.run) is ending:
-            del self._latest[ending.placement.run]
-        if ending.trace_id and self._traced.get(ending.trace_id) is ending:
-            del self._traced[ending.trace_id]
+    def _move_to_overflow(self, key: bytes, record: LinkRecord) -> None:
+        """File a record from a crowded key under its run, where a request that names the run still finds it."""
+        overflow = self._by_key.setdefault(_overflow_key(key, record.placement.run), [])
+        overflow.append(record)
+        del overflow[:-_MAX_RECORDS_PER_KEY]
+
+    def _forget_oldest(self) -> None:
+        step, record = self._by_step.popitem(last=False)
+        self._unindex(record)
+        self._followed.pop(step, None)
+        self._with_sub_agent.pop(step, None)
+        self._with_traffic.pop(step, None)
+
+    def _unindex(self, record: LinkRecord) -> None:
+        run = record.placement.run
+        for key in record.index_keys():
+            if not self._remove(key, record):
+                self._remove(_overflow_key(key, run), record)
+        if self._latest_text_by_run.get(run) is record:
+            del self._latest_text_by_run[run]
+        if record.trace_id and self._by_trace.get(record.trace_id) is record:
+            del self._by_trace[record.trace_id]
+
+    def _remove(self, key: bytes, record: LinkRecord) -> bool:
+        """Remove a record from one key, and return whether it was there."""
+        records = self._by_key.get(key, [])
+        if record not in records:
+            return False
+        records.remove(record)
+        if not records:
+            del self._by_key[key]
+        return True
+
+
+CLOSING = STREAM_CLOSE_DELAY  # TEMP-ALIAS

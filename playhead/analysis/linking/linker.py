@@ -1,391 +1,488 @@
-"""Chooses each step's run and parent, by the rules that docs/runs.md lists in the same order.
+"""Chooses each request's run and parent. Together they are its *placement*.
 
-Chooses the run of a tool's traffic that has no label: that of the model which has just asked for such a call.
+Every finished step is in the `LinkIndex` under keys that are made from its history and its response. A new request
+computes keys from its own history and looks them up.
+
+A run label, a session header or a known trace id decides the run, and the search is then limited to that run. Otherwise
+the request joins the run of the step that it follows, or opens a new run. `Placement.linked_by` names the rule that
+found an earlier step, or else the header that chose the run (`label`, `session` or `trace`).
+
+- `retry`: it repeats the history and system prompt of a call that failed in the last two minutes, and has the same
+  caller. After an error that says the request was too long, a shorter one with the same last message is enough.
+- `state`: it names a response or conversation that the provider stores, or asks for a late result.
+- `handoff` (an agent transfer): it has another prompt or other tools, no tool calls, and all the user messages of a
+  step that called `transfer_to_...` in the last 30 seconds.
+- `history`: it starts with a step's history and response. The response may have lost or gained text, or have been
+  appended to the last message.
+- `call_id`: it holds a call id or a thought signature that exactly one earlier response had, in a field or in text.
+- `compaction`: it starts from the provider's summary of the history. Its parent is the turn before the summary.
+- `reply`: its history was cut or rewritten, its last turn is a step's response, and a second sign agrees.
+- `argument`: its first message is an argument of a tool call that is still open. It is a sub-agent, so it has no
+  parent, and `spawned_by` names the tool step.
+- `call` and `server`: it is a tool's traffic with no label. See `tool_traffic`.
+
+The latest turn that matches wins, and a failed call is never a parent.
 """
 
 import functools
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator
 from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
 
-from playhead.analysis.digests import hashed, named
+from playhead.analysis.digests import hash_bytes, hash_strings
 from playhead.analysis.linking import clues
-from playhead.analysis.linking import clues as echoes
-from playhead.analysis.linking import clues as likeness
-from playhead.analysis.linking.history import HistoryDigest, HistoryTurn, echo_of, is_telling, reply_key
+from playhead.analysis.linking.history import HistoryDigest, HistoryTurn, is_distinctive, turn_key, turn_messages
 from playhead.analysis.linking.index import (
-    CLOSING,
-    TOOL_PATIENCE,
+    STREAM_CLOSE_DELAY,
+    TOOL_CALL_WINDOW,
     Caller,
     LinkIndex,
     LinkRecord,
     OpenCall,
-    asked_key,
-    grown_key,
-    value_key,
+    last_message_key,
+    request_history_key,
 )
+from playhead.analysis.linking.tool_traffic import find_requested_call, mcp_server_run_id
 from playhead.analysis.versions import PromptVersion
-from playhead.schemas.exchange import STDIO, Exchange, header
+from playhead.schemas.exchange import Exchange, get_header
 from playhead.schemas.messages import squeezed
 from playhead.schemas.readings import WireFacts, tool_step_id
 from playhead.schemas.runs import Placement
 from playhead.wire.late_results import Handle
-from playhead.wire.mcp import SESSION_HEADER
 from playhead.wire.providers.base import Prompt
 
-_PROMPT = timedelta(seconds=5)  # an asker that has waited longer may have died, so it goes behind those that have not
-
-
-def run_that_asked(endings: LinkIndex, wire: WireFacts, now: datetime) -> str | None:
-    """Several users may wait for the same call, and each gets one."""
-    return endings.serve(step) if (step := asker_of(endings, wire, now)) else None
-
-
-def asker_of(endings: LinkIndex, wire: WireFacts, now: datetime) -> str | None:
-    """The tool step that this is likeliest to be."""
-    sent, found = {*wire.values, likeness.NO_VALUES}, []
-    for value in sent:
-        for ending in endings.under(value_key(value), None):
-            if endings.is_followed(ending, now) or not -CLOSING <= (age := now - ending.at) <= TOOL_PATIENCE:
-                continue
-            for index, call in enumerate(ending.calls):
-                if call.values[:1] == (value,) and _may_be(call.name, value, wire):
-                    step = tool_step_id(ending.step, index)
-                    lacking, is_served = len(set(call.values) - sent), endings.is_served(ending, step)
-                    found.append((lacking, is_served, age > _PROMPT, age if age > _PROMPT else -age, step))
-    return min(found)[-1] if found else None
-
-
-def _may_be(name: str, value: str, wire: WireFacts) -> bool:
-    if wire.seen == "http":
-        return value != likeness.NO_VALUES
-    return bool(likeness.name_fit(likeness.words_of(name), wire.words))
-
-
-def run_of_server(exchange: Exchange) -> str:
-    """For what no model asked of an MCP server. Over HTTP a connection may have no id, and its first call never has."""
-    session = header(exchange.request.headers, SESSION_HEADER) if exchange.request.method == STDIO else None
-    return named("mcp", exchange.upstream, session or str(exchange.started_at.timestamp() // 3600)).hex()[:16]
-
-
-_RETRY_WINDOW = timedelta(minutes=2)  # as long as the SDKs wait on a retry-after
+_RETRY_WINDOW = timedelta(minutes=2)  # the longest that the SDKs wait for a retry-after header
 _CLOCK_SLACK = timedelta(milliseconds=50)
-_GROWTH_WINDOW = timedelta(hours=1)
-_HANDOFF_WINDOW = timedelta(seconds=30)
-_DELEGATES = re.compile(r"(?i)agent|delegat|spawn|worker|^task$")
-_MOST_GROWN = 64  # every conversation of one message has the same stem, and each try hashes the text
+_APPEND_WINDOW = timedelta(hours=1)
+_TRANSFER_WINDOW = timedelta(seconds=30)
+_MAX_APPEND_CANDIDATES = 64  # all conversations of one message share a key, and checking each hashes the text
+_DELEGATING_TOOL = re.compile(r"(?i)agent|delegat|spawn|worker|^task$")
+
+
+class ParsedRequest(NamedTuple):
+    """A request with everything that linking compares."""
+
+    exchange: Exchange
+    prompt: Prompt
+    digest: HistoryDigest
+    version: PromptVersion
+
+
+def place_request(index: LinkIndex, request: ParsedRequest, run: str | None) -> Placement:
+    """Choose a request's run and parent. `run` is given when it is already known, as on a tape."""
+    run = run or _run_from_headers(index, request.exchange)
+    return (
+        _earlier_placement(index, request.exchange, run)
+        or _ParentSearch(index, request, run).find_placement()
+        or _unlinked_placement(request.exchange, run)
+    )
+
+
+def place_tool_traffic(
+    index: LinkIndex,
+    exchange: Exchange,
+    run: str | None,
+    *,
+    wire: WireFacts | None,
+    is_mcp: bool,
+    handle: Handle | None,
+) -> Placement | None:
+    """Choose the run of a request that is not a model call, or return None to leave it to `place_request`.
+
+    No parent is chosen here, because an agent may start a tool before the response that asks for it has ended.
+    """
+    run = run or _run_from_headers(index, exchange)
+    if earlier := _earlier_placement(index, exchange, run):
+        return earlier
+    if handle:  # it asks for the result of an earlier call
+        records = index.find(hash_strings(*handle), run)
+        if records:
+            return Placement(records[-1].placement.run, linked_by="state")
+    if wire and not run:
+        tool_step = find_requested_call(index, wire, exchange.started_at)
+        if tool_step:
+            return Placement(index.note_traffic(tool_step), linked_by="call")
+    if is_mcp and not run:
+        return Placement(mcp_server_run_id(exchange), linked_by="server")
+    if is_mcp or (wire and wire.seen == "hook"):
+        return _unlinked_placement(exchange, run)
+    return None
+
+
+def _run_from_headers(index: LinkIndex, exchange: Exchange) -> str | None:
+    headers = exchange.request.headers
+    if run := exchange.labels.run or clues.session_run_id(headers):
+        return run
+    # A trace that is new decides nothing, because an agent with no span of its own starts one on every call.
+    trace = clues.trace_key(headers)
+    return index.run_of_trace(trace) if trace else None
+
+
+def _earlier_placement(index: LinkIndex, exchange: Exchange, run: str | None) -> Placement | None:
+    """Return the placement of an exchange that is being read again, as after the journal's position was lost."""
+    record = index.get(exchange.id)
+    if record and run in (None, record.placement.run):
+        return record.placement
+    return None
+
+
+def _unlinked_placement(exchange: Exchange, run: str | None) -> Placement:
+    """Place a request that follows no step. If no run is known, it opens one."""
+    trace = clues.trace_key(exchange.request.headers)
+    run = run or (trace or hashlib.sha256(exchange.id.encode()).digest()).hex()[:16]
+    if exchange.labels.run:
+        return Placement(run, linked_by="label")
+    if clues.session_run_id(exchange.request.headers):
+        return Placement(run, linked_by="session")
+    if trace:
+        return Placement(run, linked_by="trace")
+    return Placement(run)
+
+
+def identify_caller(exchange: Exchange, prompt: Prompt) -> Caller:
+    """Tell who made a call. The user is the one that the request names, or else its `user` tag."""
+    user = prompt.user or exchange.labels.tags.get("user")
+    user_digest = hash_strings("user", user) if user else b""
+    return Caller(exchange.upstream, exchange.request.key_checksum, user_digest, exchange.labels.run is not None)
+
+
+def conversation_start(prompt: Prompt, version: PromptVersion) -> tuple[bytes, ...]:
+    """Return digests of a request's prompt version and of its first user message."""
+    return hash_bytes(version.system_digest, version.tools_digest), hash_bytes(squeezed(prompt.task or ""))
+
+
+def shortened_retry_key(digest: HistoryDigest, version: PromptVersion) -> bytes:
+    """Return a key that a request that was too long shares with its retry with less history."""
+    return hash_bytes(b"shorter", version.system_digest, version.tools_digest, digest.last_input)
+
+
+class _Match(NamedTuple):
+    """A parent, and the rule that found it."""
+
+    record: LinkRecord
+    rule: str
+
+
+class _SubAgentCaller(NamedTuple):
+    """A tool call that may have started a sub-agent. The best candidate sorts first."""
+
+    has_sub_agent: bool
+    asked_at: datetime
+    tool_step: str
+    run: str
+
+
+class _ParentSearch:
+    """Applies the rules in this module's docstring to one request."""
+
+    def __init__(self, index: LinkIndex, request: ParsedRequest, run: str | None) -> None:
+        self._index = index
+        self._now = request.exchange.started_at
+        self._prompt = request.prompt
+        self._digest = request.digest
+        self._version = request.version
+        self._run = run
+        self._caller = identify_caller(request.exchange, request.prompt)
+        # How the parent was found, for `find_missing_parent`.
+        self.skipped_latest_turn = False
+        self.found_appended_text = False
+
+    def find_placement(self) -> Placement | None:
+        """Return None if the request follows no known step."""
+        if failed := self._find_failed_call(self._digest.attempt_key):
+            return _retry_placement(failed)
+        match = self._find_parent()
+        if failed := self._find_too_long_call(match):
+            return _retry_placement(failed)
+        if not match:
+            return self._place_sub_agent()
+        parent = match.record
+        if parent.is_compaction:
+            return Placement(parent.placement.run, parent.placement.parent, linked_by="compaction")
+        return Placement(parent.placement.run, parent.step, linked_by=match.rule)
+
+    def _find_failed_call(self, key: bytes) -> LinkRecord | None:
+        failures = [
+            record
+            for record in self._find_unfollowed(key)
+            if self._has_same_caller(record) and -_CLOCK_SLACK <= self._now - record.ended_at <= _RETRY_WINDOW
+        ]
+        return min(failures, key=lambda record: record.setup != self._digest.setup, default=None)
+
+    def _has_same_caller(self, failed: LinkRecord) -> bool:
+        if self._caller.user != failed.caller.user:
+            return False
+        # Anyone may open with the same words, and must not be drawn into a labelled run or into one that is refused.
+        was_refused_at_start = failed.was_refused and not failed.placement.parent
+        if not self._run and (failed.caller.has_run_label or was_refused_at_start):
+            return False
+        # Within a known run, an agent that falls back to another upstream has another key for it.
+        is_fallback = self._run is not None and self._caller.upstream != failed.caller.upstream
+        return is_fallback or self._caller.key_checksum == failed.caller.key_checksum
+
+    def _find_too_long_call(self, match: _Match | None) -> LinkRecord | None:
+        """Find a call of this conversation that was too long, and of which this request is a shorter form."""
+        failed = self._find_failed_call(shortened_retry_key(self._digest, self._version))
+        if not failed or self._digest.size >= failed.request_size:
+            return None
+        if match:
+            is_same_conversation = self._index.is_descendant(failed, match.record)
+        elif self._digest.turns:
+            is_same_conversation = failed.previous_turn == turn_key(self._prompt, self._digest)
+        else:  # all of the history was dropped, so only the run can tell
+            is_same_conversation = bool(self._run and failed.placement.parent)
+        return failed if is_same_conversation else None
+
+    def _find_parent(self) -> _Match | None:
+        for key in self._digest.state_keys:
+            if records := self._find(key):
+                return _Match(records[-1], "state")
+        if record := self._find_by_appended_text():
+            self.found_appended_text = True
+            return _Match(record, "history")
+
+        turns = self._digest.turns
+        match = None
+        if turns:
+            match = self._match_turn(turns[0]) or self._match_reworded_turn(turns[0])
+        if match and not self._index.is_followed(match.record, self._now):
+            return match
+        # A transfer that strips the calls from a history makes it look like a second branch from an older step.
+        return self._match_transfer(_run_of(match)) or match or self._match_rewritten_history()
+
+    def _match_rewritten_history(self) -> _Match | None:
+        """Find a parent for a request whose latest turn matches no step's history."""
+        turns = self._digest.turns
+        older = next(filter(None, map(self._match_turn, turns[1:])), None) or self._match_id_in_text()
+        if not turns:
+            return older
+        if record := self._find_by_response(turns[0], _run_of(older)):
+            return _Match(record, "reply")
+        self.skipped_latest_turn = older is not None
+        return older
+
+    def _match_turn(self, turn: HistoryTurn) -> _Match | None:
+        """Find the step that produced a turn: by the history up to it, unless its ids point to another step."""
+        messages = turn_messages(self._prompt, turn)
+        id_keys = clues.find_id_keys(messages)
+        by_history = self._break_tie(self._find(turn.history_after), id_keys)
+        if by_history and (not id_keys or id_keys.intersection(by_history.unique_keys)):
+            return _Match(by_history, "history")
+        if by_id := self._find_by_id(id_keys):
+            unique_keys = set(by_id.unique_keys)
+            if any(unique_keys.intersection(clues.compaction_keys(message)) for message in messages):
+                return _Match(by_id, "compaction")
+            return _Match(by_id, "call_id")
+        return _Match(by_history, "history") if by_history else None
+
+    def _match_reworded_turn(self, turn: HistoryTurn) -> _Match | None:
+        """Find a step that was sent the history before a turn, and whose response the turn resembles."""
+        key = request_history_key(turn.history_before)
+        records = self._find(key)
+        if not records:
+            return None
+        messages = turn_messages(self._prompt, turn)
+        id_keys = clues.find_id_keys(messages, search_text=True)
+        words = b"".join(message.gist.words for message in messages)
+        for message in messages:
+            words += b"".join(squeezed(call.name) for call in message.calls)
+        similar = [record for record in self._find_open(key) if clues.resembles_response(words, record)]
+        with_same_id = [record for record in records if id_keys.intersection(record.unique_keys)]
+        best = self._break_tie(similar + with_same_id, id_keys)
+        return _Match(best, "history") if best else None
+
+    def _match_transfer(self, likely_run: str | None) -> _Match | None:
+        messages = self._prompt.messages
+        if not messages or any(message.calls or message.results for message in messages):
+            return None
+        version = (self._version.system_digest, self._version.tools_digest)
+        other_agents = [
+            record
+            for record in self._find_open(clues.transfer_key(messages), _TRANSFER_WINDOW)
+            if (record.system, record.tools) != version and record.conversation_start != self._conversation_start
+        ]
+        best = min(other_agents, key=lambda record: record.placement.run != likely_run, default=None)
+        return _Match(best, "handoff") if best else None
+
+    def _match_id_in_text(self) -> _Match | None:
+        for message in reversed(self._prompt.messages):
+            if record := self._find_by_id(clues.find_id_keys([message], search_text=True)):
+                return _Match(record, "call_id")
+        return None
+
+    def _find_by_id(self, id_keys: set[bytes]) -> LinkRecord | None:
+        """Find the latest step that issued one of these ids. An id that two responses had proves nothing."""
+        issuers = [records[0] for records in map(self._find, id_keys) if len(records) == 1]
+        return max(issuers, key=lambda record: (record.ended_at, record.step), default=None)
+
+    def _find_by_appended_text(self) -> LinkRecord | None:
+        """Find the step whose last message this request extends. If it extends several, the longest is the latest."""
+        if not clues.may_have_appended_text(self._prompt):
+            return None
+        records = self._find_open(last_message_key(self._digest.before_last_message), _APPEND_WINDOW)
+        same_agent = [record for record in records if record.system == self._version.system_digest]
+        by_length: dict[int, list[LinkRecord]] = {}
+        for record in same_agent[-_MAX_APPEND_CANDIDATES:]:
+            if record.last_message and clues.find_appended_text(self._prompt, self._digest, record):
+                by_length.setdefault(record.last_message.length, []).append(record)
+        return self._break_tie(by_length[max(by_length)], set()) if by_length else None
+
+    def _find_by_response(self, turn: HistoryTurn, likely_run: str | None) -> LinkRecord | None:
+        """Find the step whose response is the latest turn, although the history before that turn has changed.
+
+        This needs a second sign. One is the same run. The other is the same system prompt, together with a long
+        response, the same first message or the same turn before.
+        """
+        records = self._find_open(turn_key(self._prompt, self._digest))
+        run = self._run or likely_run
+        if in_run := [record for record in records if record.placement.run == run]:
+            return in_run[-1]
+        records = [record for record in records if record.system == self._version.system_digest]
+        if not is_distinctive([message.gist for message in turn_messages(self._prompt, turn)]):
+            turn_before = turn_key(self._prompt, self._digest, turns_back=1)
+            records = [
+                record
+                for record in records
+                if record.conversation_start == self._conversation_start
+                or (turn_before and record.previous_turn == turn_before)
+            ]
+        return self._break_tie(records, set())
+
+    def _break_tie(self, records: list[LinkRecord], id_keys: set[bytes]) -> LinkRecord | None:
+        """Choose the best of several possible parents. Of equals, the oldest wins."""
+
+        def penalties(record: LinkRecord) -> tuple[bool, ...]:
+            lacks_id = id_keys.isdisjoint((*record.unique_keys, *(call.id_key for call in record.calls)))
+            ended_too_late = record.ended_at > self._now + STREAM_CLOSE_DELAY
+            is_followed = self._index.is_followed(record, self._now)
+            has_other_setup = record.setup != self._digest.setup
+            return lacks_id, ended_too_late, is_followed, has_other_setup
+
+        return min(records, key=penalties, default=None)
+
+    def _place_sub_agent(self) -> Placement | None:
+        if self._digest.state_keys:
+            return None
+        messages = self._prompt.messages
+        if self._digest.turns:  # the task comes after any examples or inherited history
+            messages = messages[self._digest.turns[0].end :]
+        for key in clues.task_keys(message for message in messages if message.role == "user"):
+            if caller := min(self._find_sub_agent_callers(key), default=None):
+                return Placement(caller.run, linked_by="argument", spawned_by=caller.tool_step)
+        return None
+
+    def _find_sub_agent_callers(self, key: bytes) -> Iterator[_SubAgentCaller]:
+        for record in self._find_open(key, TOOL_CALL_WINDOW):
+            for position, call in enumerate(record.calls):
+                if key in call.argument_keys and self._could_be_sub_agent(record, call):
+                    step = tool_step_id(record.step, position)
+                    has_sub_agent = self._index.has_sub_agent(record, step)
+                    yield _SubAgentCaller(has_sub_agent, record.ended_at, step, record.placement.run)
+
+    def _could_be_sub_agent(self, record: LinkRecord, call: OpenCall) -> bool:
+        """Rule out a second user: a model often passes its user's words to a search, and anyone may say them too."""
+        if record.conversation_start == self._conversation_start:
+            return False
+        if self._run:
+            return True
+        if record.caller.user and self._caller.user and record.caller.user != self._caller.user:
+            return False
+        has_same_tools = self._prompt.tools and record.tools == self._version.tools_digest
+        has_same_prompt = record.system == self._version.system_digest
+        has_same_task = record.conversation_start[1:] == self._conversation_start[1:]
+        if has_same_tools and (has_same_prompt or has_same_task):  # this looks like the same agent
+            return bool(_DELEGATING_TOOL.search(call.name))
+        return True
+
+    @functools.cached_property
+    def _conversation_start(self) -> tuple[bytes, ...]:
+        return conversation_start(self._prompt, self._version)
+
+    def _find(self, key: bytes) -> list[LinkRecord]:
+        return self._index.find(key, self._run)
+
+    def _find_unfollowed(self, key: bytes) -> list[LinkRecord]:
+        return [record for record in self._find(key) if not self._index.is_followed(record, self._now)]
+
+    def _find_open(self, key: bytes, max_age: timedelta = timedelta.max) -> list[LinkRecord]:
+        """Find the unfollowed steps that had ended when this request came. Within a known run, any age will do."""
+        if self._run:
+            max_age = timedelta.max
+        records = self._find_unfollowed(key)
+        return [record for record in records if -STREAM_CLOSE_DELAY <= self._now - record.ended_at <= max_age]
+
+
+def _retry_placement(failed: LinkRecord) -> Placement:
+    first = failed.placement
+    return Placement(first.run, first.parent, retry_of=failed.step, linked_by="retry", spawned_by=first.spawned_by)
+
+
+def _run_of(match: _Match | None) -> str | None:
+    return match.record.placement.run if match else None
 
 
 class MissingParent(NamedTuple):
-    """It follows a `turn` that is not known; or its parent is in `doubt`; or it is new, but may have an `origin`."""
+    """Why a request may follow a step that another recorder has not stored yet.
+
+    `turn` means that it follows a step that is not known, and `doubt` that the parent that was found may be the wrong
+    one. `origin` means that it looks new, but an unknown tool call may have started it.
+    """
 
     kind: Literal["turn", "doubt", "origin"]
-    after: bytes | None = None  # the cue of the request that it follows; None if it could be any
-    cue: bytes | None = None  # its own: the last thing said in it
+    parent_input: bytes | None = None  # the `last_input` of the request that it follows; None if it could be any
+    last_input: bytes | None = None  # its own `HistoryDigest.last_input`
+
+    @property
+    def after(self) -> bytes | None:  # TEMP-ALIAS
+        return self.parent_input
+
+    @property
+    def cue(self) -> bytes | None:  # TEMP-ALIAS
+        return self.last_input
 
 
-def opening_of(prompt: Prompt, setup: PromptVersion) -> tuple[bytes, ...]:
-    return hashed(setup.system_digest, setup.tools_digest), hashed(squeezed(prompt.task or ""))
-
-
-def shorter_key(trace: HistoryDigest, setup: PromptVersion) -> bytes:
-    """The same for a request that was too long and for its retry with less history."""
-    return hashed(b"shorter", setup.system_digest, setup.tools_digest, trace.cue)
-
-
-def caller_of(exchange: Exchange, prompt: Prompt) -> Caller:
-    user = prompt.user or exchange.labels.tags.get("user")
-    digest = named("user", user) if user else b""
-    return Caller(exchange.upstream, exchange.request.key_checksum, digest, exchange.labels.run is not None)
-
-
-def prior_of(prompt: Prompt, trace: HistoryDigest, back: int = 0) -> bytes:
-    """The reply key of the request's last assistant turn, or of one further back."""
-    if len(trace.turns) <= back:
-        return b""
-    return reply_key(trace.turns[back].cue, [message.gist for message in echo_of(prompt, trace.turns[back])])
-
-
-def place(
-    endings: LinkIndex,
-    exchange: Exchange,
-    prompt: Prompt,
-    trace: HistoryDigest,
-    setup: PromptVersion,
-    run: str | None = None,
-) -> Placement:
-    """`run` is given when it is already known, as on a tape."""
-    run, own = _by_headers(endings, exchange, run)
-    found = _known(endings, exchange, run) or _Search(endings, exchange, prompt, trace, setup, run).placement()
-    return found or own
-
-
-def place_call(
-    endings: LinkIndex, exchange: Exchange, wire: WireFacts | None, is_mcp: bool, handle: Handle | None, run: str | None
-) -> Placement | None:
-    """The run of what may be a tool's traffic, within which its parent is found later. None leaves it to `place`."""
-    run, own = _by_headers(endings, exchange, run)
-    if known := _known(endings, exchange, run):
-        return known
-    if handle and (first := endings.under(named(*handle), run)):
-        return Placement(first[-1].placement.run, linked_by="state")
-    if not run and wire and (asking := run_that_asked(endings, wire, exchange.started_at)):
-        return Placement(asking, linked_by="call")
-    if is_mcp and not run:
-        return Placement(run_of_server(exchange), linked_by="server")
-    return own if is_mcp or (wire and wire.seen == "hook") else None
-
-
-def lack_of(
-    endings: LinkIndex, exchange: Exchange, prompt: Prompt, trace: HistoryDigest, setup: PromptVersion
-) -> MissingParent | None:
-    """For a store that several recorders share, where the step before this one may still be on its way."""
-    search = _Search(endings, exchange, prompt, trace, setup, _by_headers(endings, exchange, None)[0])
-    found = search.placement()
-    if endings.get(exchange.id) or (found and found.retry_of):
+def find_missing_parent(index: LinkIndex, request: ParsedRequest) -> MissingParent | None:
+    """Tell whether a step that is still on its way to a shared store could change a model call's placement."""
+    exchange, prompt, digest, _ = request
+    search = _ParentSearch(index, request, _run_from_headers(index, exchange))
+    placement = search.find_placement()
+    if index.get(exchange.id) or (placement and placement.retry_of):
         return None
-    if (header(exchange.request.headers, "x-stainless-retry-count") or "0") != "0":
-        return MissingParent("turn", trace.cue, trace.cue)
-    replies = trace.turns[bool(trace.prefill) :]
-    cues = None if trace.states or search.has_grown or not replies else replies[0].cue, trace.cue
-    if search.has_a_gap:
-        return MissingParent("turn", *cues)
-    if found and (parent := endings.get(found.parent)):
-        proofs = clues.proofs_in(echo_of(prompt, trace.turns[0])) if trace.turns else set()
-        if not proofs.isdisjoint(parent.proofs):
-            return None
-        is_weak = found.linked_by in ("reply", "handoff") or search.has_grown or trace.conversation
-        is_anothers = (proofs and parent.proofs) or endings.is_followed(parent, exchange.started_at)
-        return MissingParent("doubt", *cues) if is_weak or is_anothers else None
-    if prompt.continues or replies:
-        return MissingParent("turn", *cues)
-    return None if found or not prompt.messages else MissingParent("origin", *cues)
+    if (
+        get_header(exchange.request.headers, "x-stainless-retry-count") or "0"
+    ) != "0":  # the SDK says that it is a retry
+        return MissingParent("turn", digest.last_input, digest.last_input)
 
-
-def lack_of_call(endings: LinkIndex, exchange: Exchange, wire: WireFacts | None) -> MissingParent | None:
-    is_placed = not wire or _by_headers(endings, exchange, None)[0] or asker_of(endings, wire, exchange.started_at)
-    return None if is_placed else MissingParent("origin")
-
-
-def _by_headers(endings: LinkIndex, exchange: Exchange, run: str | None) -> tuple[str | None, Placement]:
-    """Its run, if that is settled, and its placement if it follows from no step."""
-    headers = exchange.request.headers
-    session, trace_id = clues.session_of(headers), clues.trace_id_of(headers)
-    rule = "label" if exchange.labels.run else "session" if session else "trace" if trace_id else None
-    # An agent with no span of its own starts a new trace on every call, so a new trace rules nothing out.
-    run = run or exchange.labels.run or session or (endings.run_of_trace(trace_id) if trace_id else None)
-    own = trace_id.hex()[:16] if trace_id else hashlib.sha256(exchange.id.encode()).hexdigest()[:16]
-    return run, Placement(run or own, linked_by=rule)
-
-
-def _known(endings: LinkIndex, exchange: Exchange, run: str | None) -> Placement | None:
-    """If it is read again, as after the journal's position was lost."""
-    known = endings.get(exchange.id)
-    return known.placement if known and run in (None, known.placement.run) else None
-
-
-class _Search:
-    def __init__(
-        self,
-        endings: LinkIndex,
-        exchange: Exchange,
-        prompt: Prompt,
-        trace: HistoryDigest,
-        setup: PromptVersion,
-        run: str | None,
-    ) -> None:
-        self._endings = endings
-        self._now = exchange.started_at
-        self._prompt = prompt
-        self._trace = trace
-        self._setup = setup
-        self._run = run
-        self._caller = caller_of(exchange, prompt)
-        self.has_a_gap = self.has_grown = False
-
-    def placement(self) -> Placement | None:
-        failed = self._retried(self._trace.attempt)
-        found = None if failed else self._continued()
-        failed = failed or self._shortened(found[0] if found else None)
-        if failed:
-            earlier = failed.placement
-            return Placement(earlier.run, earlier.parent, failed.step, "retry", earlier.spawned_by)
-        if found and found[0].is_compaction:
-            return Placement(found[0].placement.run, found[0].placement.parent, linked_by="compaction")
-        if found:
-            return Placement(found[0].placement.run, found[0].step, linked_by=found[1])
-        return self._spawned()
-
-    def _under(self, key: bytes) -> list[LinkRecord]:
-        return self._endings.under(key, self._run)
-
-    def _unfollowed(self, endings: Iterable[LinkRecord]) -> list[LinkRecord]:
-        return [ending for ending in endings if not self._endings.is_followed(ending, self._now)]
-
-    def _open(self, key: bytes, patience: timedelta = timedelta.max) -> list[LinkRecord]:
-        """Those that had ended when this request came, and that nothing follows yet. In one run, any age will do."""
-        oldest = timedelta.max if self._run else patience
-        return [one for one in self._unfollowed(self._under(key)) if -CLOSING <= self._now - one.at <= oldest]
-
-    @functools.cached_property
-    def _opening(self) -> tuple[bytes, ...]:
-        return opening_of(self._prompt, self._setup)
-
-    def _retried(self, key: bytes) -> LinkRecord | None:
-        failures = filter(self._has_the_same_caller, self._unfollowed(self._under(key)))
-        recent = (ending for ending in failures if -_CLOCK_SLACK <= self._now - ending.at <= _RETRY_WINDOW)
-        return min(recent, key=lambda ending: ending.setup != self._trace.setup, default=None)
-
-    def _has_the_same_caller(self, ending: LinkRecord) -> bool:
-        ours, theirs = self._caller, ending.caller
-        if ours.user != theirs.user:
-            return False
-        # Anyone may open with the same words, and must not be drawn into a labelled run or into one that is refused.
-        is_a_refused_opening = ending.was_refused and not ending.placement.parent
-        if not self._run and (theirs.has_a_label or is_a_refused_opening):
-            return False
-        # An agent that falls back to another provider has another key for it.
-        is_a_fallback = self._run is not None and ours.upstream != theirs.upstream
-        return ours.key == theirs.key or is_a_fallback
-
-    def _shortened(self, parent: LinkRecord | None) -> LinkRecord | None:
-        """A call that was too long, of which this is a shorter form. `parent` is what the history alone points to."""
-        failed = self._retried(shorter_key(self._trace, self._setup))
-        if not failed or self._trace.size >= failed.size:
-            return None
-        if parent:
-            return failed if self._endings.descends(failed, parent) else None
-        shares_a_turn = failed.prior and failed.prior == prior_of(self._prompt, self._trace)
-        return failed if shares_a_turn or (self._run and failed.placement.parent and not self._trace.turns) else None
-
-    def _continued(self) -> tuple[LinkRecord, str] | None:
-        for key in self._trace.states:
-            if candidates := self._under(key):
-                return candidates[-1], "state"
-        if grown := self._grown():
-            self.has_grown = True
-            return grown, "history"
-        latest, earlier = next(iter(self._trace.turns), None), self._trace.turns[1:]
-        found = (self._at(latest) or self._reworded(latest)) if latest else None
-        is_taken = not found or self._endings.is_followed(found[0], self._now)
-        if is_taken and (caller := self._handed_off(found[0].placement.run if found else None)):
-            return caller, "handoff"
-        if found:
-            return found
-        further_back = next(filter(None, map(self._at, earlier)), None) or self._named_in_prose()
-        if latest and (cut_off := self._same_reply(latest, further_back and further_back[0].placement.run)):
-            return cut_off, "reply"
-        self.has_a_gap = bool(further_back and latest)
-        return further_back
-
-    def _best(self, candidates: list[LinkRecord], proofs: set[bytes]) -> LinkRecord | None:
-        def distance(ending: LinkRecord) -> tuple[bool, ...]:
-            is_proven = not proofs.isdisjoint((*ending.proofs, *(call.id for call in ending.calls)))
-            return (
-                not is_proven,
-                ending.at > self._now + CLOSING,
-                self._endings.is_followed(ending, self._now),
-                ending.setup != self._trace.setup,
-            )
-
-        return min(candidates, key=distance, default=None)  # of equals, the oldest
-
-    def _grown(self) -> LinkRecord | None:
-        if not echoes.may_have_grown(self._prompt):
-            return None
-        system = self._setup.system_digest
-        same_agent = (one for one in self._open(grown_key(self._trace.stem), _GROWTH_WINDOW) if one.system == system)
-        candidates = list(same_agent)[-_MOST_GROWN:]
-        grown = [ending for ending in candidates if echoes.added_text(self._prompt, self._trace, ending)]
-        longest = max((ending.last.length for ending in grown if ending.last), default=0)
-        return self._best([ending for ending in grown if ending.last and ending.last.length == longest], set())
-
-    def _handed_off(self, likely_run: str | None) -> LinkRecord | None:
-        messages, setup = self._prompt.messages, (self._setup.system_digest, self._setup.tools_digest)
-        if not messages or any(message.calls or message.results for message in messages):
-            return None
-        callers = self._open(clues.handoff_key(messages), _HANDOFF_WINDOW)
-        others = (one for one in callers if (one.system, one.tools) != setup and one.opening != self._opening)
-        return min(others, key=lambda one: one.placement.run != likely_run, default=None)
-
-    def _at(self, turn: HistoryTurn) -> tuple[LinkRecord, str] | None:
-        """The step that gave this turn: by the history up to it, or else by its calls' ids."""
-        proofs = clues.proofs_in(echo_of(self._prompt, turn))
-        by_history = self._best(self._under(turn.after), proofs)
-        if by_history and (not proofs or not proofs.isdisjoint(by_history.proofs)):
-            return by_history, "history"
-        compactions = {key for message in echo_of(self._prompt, turn) for key in clues.compaction_keys(message)}
-        if by_id := self._proven_by(proofs):
-            return by_id, "call_id" if compactions.isdisjoint(by_id.proofs) else "compaction"
-        return (by_history, "history") if by_history else None
-
-    def _proven_by(self, proofs: set[bytes]) -> LinkRecord | None:
-        """An id that two replies had proves nothing."""
-        issuers = (found[0] for proof in proofs if len(found := self._under(proof)) == 1)
-        return max(issuers, key=lambda ending: (ending.at, ending.step), default=None)
-
-    def _reworded(self, turn: HistoryTurn) -> tuple[LinkRecord, str] | None:
-        """The history is a step's, and the turn after it is not quite that step's reply."""
-        if not (asked := self._under(asked_key(turn.before))):
-            return None
-        said = echo_of(self._prompt, turn)
-        proofs = clues.proofs_in(said, in_prose=True)
-        words = b"".join([*(one.gist.words for one in said), *(squeezed(c.name) for one in said for c in one.calls)])
-        alike = [ending for ending in self._open(asked_key(turn.before)) if echoes.resembles(words, ending)]
-        found = self._best(alike + [ending for ending in asked if not proofs.isdisjoint(ending.proofs)], proofs)
-        return (found, "history") if found else None
-
-    def _named_in_prose(self) -> tuple[LinkRecord, str] | None:
-        for message in reversed(self._prompt.messages):
-            if found := self._proven_by(clues.proofs_in([message], in_prose=True)):
-                return found, "call_id"
+    turns = digest.completed_turns
+    parent_input = None
+    if turns and not digest.state_keys and not search.found_appended_text:
+        parent_input = turns[0].last_input
+    missing = MissingParent("turn", parent_input, digest.last_input)
+    if search.skipped_latest_turn:
+        return missing
+    if placement and (parent := index.get(placement.parent)):
+        is_weak_link = placement.linked_by in ("reply", "handoff") or search.found_appended_text
+        return missing._replace(kind="doubt") if _is_in_doubt(index, request, parent, is_weak_link) else None
+    if prompt.continues or turns:
+        return missing
+    if placement or not prompt.messages:
         return None
+    return missing._replace(kind="origin")
 
-    def _same_reply(self, turn: HistoryTurn, likely_run: str | None) -> LinkRecord | None:
-        """The history was cut or rewritten, and its last turn is a step's reply. That takes one more sign."""
-        prompt, trace = self._prompt, self._trace
-        candidates = self._open(prior_of(prompt, trace))
-        if in_run := [ending for ending in candidates if ending.placement.run == (self._run or likely_run)]:
-            return in_run[-1]
-        telling = is_telling([message.gist for message in echo_of(prompt, turn)])
-        before = prior_of(prompt, trace, back=1)
-        signed = [
-            ending
-            for ending in candidates
-            if ending.system == self._setup.system_digest
-            and (telling or ending.opening == self._opening or (before and ending.prior == before))
-        ]
-        return self._best(signed, set())
 
-    def _spawned(self) -> Placement | None:
-        if self._trace.states:
-            return None
-        first = self._prompt.messages[self._trace.turns[0].end if self._trace.turns else 0 :]
-        for key in clues.opening_keys(message for message in first if message.role == "user"):
-            calls = [
-                (self._endings.is_claimed(ending, step), ending.at, step, ending.placement.run)
-                for ending in self._open(key, TOOL_PATIENCE)
-                for index, call in enumerate(ending.calls)
-                if key in call.arguments
-                and self._may_start(ending, call)
-                and (step := tool_step_id(ending.step, index))
-            ]
-            if calls:
-                _, _, step, run = min(calls)
-                return Placement(run, linked_by="argument", spawned_by=step)
+def _is_in_doubt(index: LinkIndex, request: ParsedRequest, parent: LinkRecord, is_weak_link: bool) -> bool:
+    id_keys: set[bytes] = set()
+    if request.digest.turns:
+        id_keys = clues.find_id_keys(turn_messages(request.prompt, request.digest.turns[0]))
+    if id_keys and parent.unique_keys:  # ids settle it either way
+        return id_keys.isdisjoint(parent.unique_keys)
+    return is_weak_link or bool(request.digest.conversation) or index.is_followed(parent, request.exchange.started_at)
+
+
+def find_missing_call(index: LinkIndex, exchange: Exchange, wire: WireFacts | None) -> MissingParent | None:
+    """Tell whether a step that is still on its way to a shared store could have asked for this tool traffic."""
+    if not wire or _run_from_headers(index, exchange) or find_requested_call(index, wire, exchange.started_at):
         return None
-
-    def _may_start(self, caller: LinkRecord, call: OpenCall) -> bool:
-        """A model often passes its user's words on to a search. Another user who says them is not its sub-agent."""
-        if caller.opening == self._opening:
-            return False
-        users = {caller.caller.user, self._caller.user} - {b""}
-        if len(users) > 1 and not self._run:
-            return False
-        if self._run or not self._prompt.tools or caller.tools != self._setup.tools_digest:
-            return True
-        # The caller's own tools: this may be the same agent, with a prompt that names its user.
-        is_the_same = caller.system == self._setup.system_digest or caller.opening[1:] == self._opening[1:]
-        return not is_the_same or bool(_DELEGATES.search(call.name))
+    return MissingParent("origin")

@@ -1,1 +1,1 @@
-"""One exchange into a step, with the facts and the findings that it shows by itself."""
+"""Turns one exchange into a step, with the facts and findings that it shows by itself. Start reading at `steps`."""

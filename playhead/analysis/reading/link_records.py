@@ -1,18 +1,20 @@
-"""Makes the record of a finished step by which later requests are linked to it."""
+"""Builds the `LinkRecord` of a finished step, by which later requests find it."""
 
 from msgspec.structs import replace
 
-from playhead.analysis.digests import named
+from playhead.analysis.digests import hash_strings
 from playhead.analysis.linking import clues
-from playhead.analysis.linking import clues as likeness
-from playhead.analysis.linking.history import keys_after
+from playhead.analysis.linking.history import continuation_keys, response_id_key
 from playhead.analysis.linking.index import LinkRecord, OpenCall
-from playhead.analysis.linking.linker import caller_of, shorter_key
+from playhead.analysis.linking.linker import identify_caller, shortened_retry_key
+from playhead.analysis.linking.tool_traffic import requested_values
 from playhead.analysis.reading.requests import PendingRequest
+from playhead.analysis.reading.responses import MAX_NAME_CHARS
 from playhead.analysis.reading.tool_results import call_digest
 from playhead.schemas.apis import converses
 from playhead.schemas.exchange import Exchange
-from playhead.schemas.jsontext import encodable
+from playhead.schemas.jsontext import replace_surrogates
+from playhead.schemas.messages import ToolCallPart
 from playhead.schemas.runs import Step, Usage
 from playhead.wire.errors import is_overflow
 from playhead.wire.finish_reasons import Finish
@@ -20,68 +22,105 @@ from playhead.wire.late_results import Handle, handles_in_mcp_reply
 from playhead.wire.mcp import outcome_in
 from playhead.wire.providers.base import ModelResponse
 
-ANSWER_TOOLS = ("final_answer", "final_result")
-
-_LONGEST_NAME = 300
+ANSWER_TOOLS = ("final_answer", "final_result")  # the prefixes that frameworks give to a tool for the final answer
 
 
-def ending_of(step: Step, opening: PendingRequest, exchange: Exchange, reply: ModelResponse) -> LinkRecord:
-    trace, calls = opening.trace, reply.message.calls
-    keys = (trace.attempt, *[shorter_key(trace, opening.setup)] * is_overflow(step.error)) if step.error else ()
-    trace_id = clues.trace_id_of(exchange.request.headers)
-    caller = caller_of(exchange, opening.options)
-    bare = LinkRecord(step.id, opening.placement, step.ended_at, keys, trace.setup, trace_id=trace_id, caller=caller)
-    compactions = clues.compaction_keys(reply.message)
-    if opening.asked and opening.asked.is_compaction and not step.error:
-        return replace(bare, keys=(named("reply", reply.id),), proofs=tuple(compactions), is_compaction=True)
-    if not has_spoken(step):
-        return replace(bare, prior=opening.prior, size=trace.size, was_refused=exchange.refused) if step.error else bare
-    handoff = opening.handoff if clues.hands_off(call.name for call in calls) else None
-    unique = (clues.id_key(call.id) for call in calls if call.id and clues.is_unique(call.id.replace(call.name, "")))
+def build_link_record(step: Step, request: PendingRequest, exchange: Exchange, response: ModelResponse) -> LinkRecord:
+    """Build a record with the keys that suit the step's outcome: a failure is retried, and a turn is continued."""
+    record = LinkRecord(
+        step=step.id,
+        placement=request.placement,
+        ended_at=step.ended_at,
+        keys=(),
+        setup=request.digest.setup,
+        trace_id=clues.trace_key(exchange.request.headers),
+        caller=identify_caller(exchange, request.options),
+    )
+    if step.error:
+        keys = [request.digest.attempt_key]
+        if is_overflow(step.error):
+            keys.append(shortened_retry_key(request.digest, request.version))
+        return replace(
+            record,
+            keys=tuple(keys),
+            previous_turn=request.previous_turn,
+            request_size=request.digest.size,
+            was_refused=exchange.refused,
+        )
+    if request.wire_call and request.wire_call.is_compaction:
+        summaries = tuple(clues.compaction_keys(response.message))
+        return replace(record, keys=(response_id_key(response.id),), unique_keys=summaries, is_compaction=True)
+    if converses(step.api):
+        return _with_turn(record, step, request, response)
+    return record
+
+
+def _with_turn(record: LinkRecord, step: Step, request: PendingRequest, response: ModelResponse) -> LinkRecord:
+    message = response.message
+    calls = message.calls
+    keys = continuation_keys(request.digest, response)
+    if request.transfer_key and clues.has_transfer_tool(call.name for call in calls):
+        keys += (request.transfer_key,)
+    # Some servers build an id from the tool's name and a counter, so the name must not make it look random.
+    unique_ids = [call.id for call in calls if call.id and clues.is_unique_id(call.id.replace(call.name, ""))]
+    # The usage is kept for the size of the prompt cache, which tokens that are billed separately would distort.
+    usage = Usage() if response.billing.extras else step.usage
     return replace(
-        bare,
-        keys=(*keys_after(trace, reply), *filter(None, [handoff])),
-        proofs=(*unique, *clues.signature_keys(reply.message), *compactions),
-        calls=tuple(
-            OpenCall(
-                clues.id_key(call.id) if call.id else b"",
-                encodable(call.name[:_LONGEST_NAME]),
-                call_digest(call),
-                ()
-                if is_answer(call.name, opening) and not opening.options.forces_a_tool
-                else clues.argument_keys(call),
-                likeness.asked_values(call.arguments),
-            )
-            for call in calls
+        record,
+        keys=keys,
+        unique_keys=(
+            *map(clues.call_id_key, unique_ids),
+            *clues.signature_keys(message),
+            *clues.compaction_keys(message),
         ),
-        settled=trace.settled,
-        marks=clues.marks_of(reply.message),
-        last=opening.last,
-        prior=opening.prior,
-        opening=opening.first,
-        system=opening.setup.system_digest,
-        tools=opening.setup.tools_digest,
-        exact_setup=opening.setup.exact,
+        calls=tuple(_open_call(call, request) for call in calls),
+        history=request.digest.history,
+        snippets=clues.response_snippets(message),
+        last_message=request.last_message,
+        previous_turn=request.previous_turn,
+        conversation_start=request.conversation_start,
+        system=request.version.system_digest,
+        tools=request.version.tools_digest,
+        exact_version=request.version.exact_digest,
         api=step.api,
-        usage=Usage() if reply.billing.extras else step.usage,  # it is kept for the size of the prompt's cache
+        usage=usage,
     )
 
 
-def with_handles(ending: LinkRecord, opening: PendingRequest, exchange: Exchange, reply: ModelResponse) -> LinkRecord:
-    """With what a later request may name to get this call's result."""
-    if reply.in_background and reply.id:
-        is_pending = reply.finish is Finish.PENDING
-        return replace(ending, handles=(named(*Handle("response", reply.id)),), is_pending=is_pending)
-    if opening.asked and opening.asked.rpc and (handles := handles_in_mcp_reply(exchange, opening.asked.rpc)):
-        has_a_result = exchange.response and outcome_in("mcp", exchange.response.body)
-        return replace(ending, handles=tuple(named(*handle) for handle in handles), is_pending=not has_a_result)
-    return ending
+def _open_call(call: ToolCallPart, request: PendingRequest) -> OpenCall:
+    # An answer starts no sub-agent, but a call that counts as the answer only because it was forced may.
+    may_start_sub_agent = request.options.forces_a_tool or not is_answer_tool(call.name, request)
+    return OpenCall(
+        id_key=clues.call_id_key(call.id) if call.id else b"",
+        name=replace_surrogates(call.name[:MAX_NAME_CHARS]),
+        digest=call_digest(call),
+        argument_keys=clues.argument_keys(call) if may_start_sub_agent else (),
+        values=requested_values(call.arguments),
+    )
 
 
-def is_answer(name: str, opening: PendingRequest) -> bool:
-    said = opening.rules.tool(name).answer
-    return opening.options.forces_a_tool or name.startswith(ANSWER_TOOLS) if said is None else said
+def with_result_handles(
+    record: LinkRecord, request: PendingRequest, exchange: Exchange, response: ModelResponse
+) -> LinkRecord:
+    """Add the keys by which a later request may fetch the result of a background response or an MCP task."""
+    if response.in_background and response.id:
+        key = hash_strings(*Handle("response", response.id))
+        return replace(record, handle_keys=(key,), is_pending=response.finish is Finish.PENDING)
+    if not request.wire_call or not request.wire_call.rpc:
+        return record
+    handles = handles_in_mcp_reply(exchange, request.wire_call.rpc)
+    if not handles:
+        return record
+    has_result = exchange.response and outcome_in("mcp", exchange.response.body)
+    return replace(record, handle_keys=tuple(hash_strings(*handle) for handle in handles), is_pending=not has_result)
 
 
-def has_spoken(step: Step) -> bool:
-    return not step.error and converses(step.api)
+def is_answer_tool(name: str, request: PendingRequest) -> bool:
+    """Whether a call to this tool is the model's final answer, so that no result is expected.
+
+    The tool's `answer` setting decides. Without it, the request must force the tool, or its name must say so.
+    """
+    configured = request.rules.tool(name).answer
+    if configured is not None:
+        return configured
+    return request.options.forces_a_tool or name.startswith(ANSWER_TOOLS)

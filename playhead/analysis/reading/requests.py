@@ -1,23 +1,25 @@
-"""Reads a request when it arrives: where its step belongs, and what it tells of the step before."""
+"""Reads a request when it arrives: where its step belongs, and what it reports about the step before."""
 
 import contextlib
 import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from cachetools import LRUCache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from playhead.analysis.digests import label, without_counters
+from playhead.analysis.digests import mask_counters, short_hash
 from playhead.analysis.linking import clues, linker
-from playhead.analysis.linking import clues as echoes
-from playhead.analysis.linking.history import HistoryDigest, HistoryHasher
+from playhead.analysis.linking.clues import NewContent
+from playhead.analysis.linking.history import HistoryDigest, HistoryHasher, turn_key
 from playhead.analysis.linking.index import LastMessage, LinkIndex, LinkRecord
-from playhead.analysis.reading import tool_results as prose
-from playhead.analysis.reading.history_changes import dropped_note, text_bytes
-from playhead.analysis.reading.tool_calls import PendingWireCall, may_know_more_tools, read_asked
-from playhead.analysis.reading.tool_results import complaint_in, results_in
+from playhead.analysis.linking.linker import MissingParent, ParsedRequest
+from playhead.analysis.reading.prompt_findings import check_dropped_history, measure_text_bytes
+from playhead.analysis.reading.tool_calls import may_have_unlisted_tools
+from playhead.analysis.reading.tool_results import find_parse_error, is_out_of_steps, read_results
+from playhead.analysis.reading.wire_calls import PendingWireCall, read_wire_request
 from playhead.analysis.versions import PromptVersion, VersionCache
 from playhead.formats.pieces import SplitBody
 from playhead.formats.recording import with_request_body
@@ -25,7 +27,7 @@ from playhead.schemas.apis import Api
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import Message, findable_text, squeezed
-from playhead.schemas.readings import LOOP_COUNT, StepFacts, StepFinding
+from playhead.schemas.readings import DEFAULT_LOOP_COUNT, StepFacts, StepFinding
 from playhead.schemas.runs import Placement
 from playhead.schemas.settings import Rules
 from playhead.wire.billed_calls import is_compaction
@@ -35,206 +37,285 @@ from playhead.wire.requests import PromptReader
 
 log = logging.getLogger(__name__)
 
-Recall = Callable[[str, str], tuple[Exchange, SplitBody] | None]  # a step's request, by its run and id
+LoadRequest = Callable[[str, str], tuple[Exchange, SplitBody] | None]
+"""Loads an earlier step's exchange and request body, given the ids of its run and of the step."""
 
-_LONGEST_TASK = 500
-_KEPT_PROMPT_BYTES = 48 * 2**20  # counted as whole bodies, though prompts share most of their messages
+_MAX_TASK_CHARS = 500
+_PROMPT_CACHE_BYTES = 48 * 2**20  # each prompt counts as its whole body, although prompts share most of their messages
 _PROMPT_OVERHEAD = 3000
-_PASSING = (PlayheadError, OSError, MemoryError)  # from `recall`: they say nothing of the call, which is read again
-_URGING = re.compile(
+# These come from `LoadRequest`. They say nothing about the call, so they are passed on and the call is read again.
+_TRANSIENT_ERRORS = (PlayheadError, OSError, MemoryError)
+_ASKS_TO_CONTINUE = re.compile(
     r"(?i)\b(?:continue|go on|keep going|carry on|resume|cut off|truncated|token limit)\b|继续|繼續|接着"
+)
+_OUT_OF_STEPS = StepFinding(
+    "limit", "strategy", "the agent ran out of steps, and asked the model for a last answer", evidence=""
 )
 
 
-@contextlib.contextmanager
-def losing_only_findings(step: str) -> Iterator[None]:
-    """A fault of ours in here must not change a step's run, or make a good call look failed."""
-    try:
-        yield
-    except _PASSING:
-        raise
-    except Exception:
-        log.exception("could not look for findings in step %s; `playhead reindex` will try again", step)
-
-
 class PendingRequest(Struct, frozen=True, kw_only=True):
-    """What is kept of a request until its reply comes."""
+    """What is kept of a request until its response comes. It holds no messages, so it stays small."""
 
     api: Api | None
     placement: Placement
     parent: LinkRecord | None
     rules: Rules
-    options: Prompt  # without its messages
-    setup: PromptVersion
-    trace: HistoryDigest  # without its turns
-    task: str | None
+    options: Prompt  # the request without its messages
+    version: PromptVersion
+    digest: HistoryDigest  # without its turns
+    task: str | None  # the first user message, if the request opens a conversation
     facts: StepFacts = StepFacts()
-    goes_on: bool  # with its parent's conversation
-    intact: bool  # it starts with its parent's history
-    size: int | None
-    last: LastMessage | None
-    prior: bytes
-    handoff: bytes | None
-    first: tuple[bytes, ...]  # how its conversation began
-    asked: PendingWireCall | None = None  # unless it is a model's
+    only_quotes_parent: bool  # as a judge's request does, which neither takes a conversation over nor loses any of it
+    is_history_intact: bool  # it starts with exactly its parent's history
+    text_bytes: int | None  # None if its input is more than text
+    wire_call: PendingWireCall | None = None  # set unless it is a model call
+    # These go into the step's `LinkRecord`.
+    last_message: LastMessage | None
+    previous_turn: bytes
+    conversation_start: tuple[bytes, ...]
+    transfer_key: bytes | None  # set if it offers a tool that transfers to another agent
+
+    @property
+    def asked(self) -> PendingWireCall | None:  # TEMP-ALIAS
+        return self.wire_call
+
+
+class _CachedPrompt(NamedTuple):
+    prompt: Prompt
+    size: int
 
 
 class RequestReader:
-    def __init__(self, endings: LinkIndex, rules: Rules | None, recall: Recall) -> None:
-        self._endings = endings
+    """Parses requests, links them to earlier steps, and compares each with its parent."""
+
+    def __init__(self, index: LinkIndex, rules: Rules | None, load_request: LoadRequest) -> None:
+        self._index = index
         self._rules = rules or Rules()
-        self._recall = recall
-        self._reader = PromptReader()
-        self._setups = VersionCache()
-        self._tracer = HistoryHasher()
-        self._prompts: LRUCache[str, tuple[Prompt, int]] = LRUCache(_KEPT_PROMPT_BYTES, lambda entry: entry[1])
+        self._load_request = load_request
+        self._prompt_reader = PromptReader()
+        self._versions = VersionCache()
+        self._hasher = HistoryHasher()
+        self._prompts: LRUCache[str, _CachedPrompt] = LRUCache(_PROMPT_CACHE_BYTES, lambda cached: cached.size)
 
     def open(
         self, exchange: Exchange, body: SplitBody, run: str | None, placement: Placement | None
     ) -> tuple[PendingRequest, Prompt]:
+        """Read a request. `run`, or the whole `placement`, is given when it was chosen earlier."""
         api = api_of(exchange.request)
         try:
-            dialect = "openai-responses" if is_compaction(exchange.request) else api
-            prompt = self._reader.read(dialect, exchange.request, body) if dialect else Prompt()
-            opening = self._open(exchange, body, api, prompt, run, placement)
-        except _PASSING:
+            prompt = self._parse(exchange, body, api)
+            request = self._read(exchange, body, api, prompt, run, placement)
+        except _TRANSIENT_ERRORS:
             raise
-        except Exception:  # a fault of ours in one request must not hold up those behind it
+        except Exception:  # a bug that one request triggers must not hold up the requests behind it
             log.exception("could not read the request of step %s; its bytes are kept", exchange.id)
             prompt = Prompt()
-            opening = self._open(exchange, body, api, prompt, run, placement)
-        self._endings.note(opening.placement)
-        if api and (size := sum(map(len, body.pieces)) + _PROMPT_OVERHEAD) <= _KEPT_PROMPT_BYTES:
-            self._prompts[exchange.id] = replace(prompt, by_piece={}), size
-        return opening, prompt
+            request = self._read(exchange, body, api, prompt, run, placement)
+        self._index.note_placement(request.placement)
+        size = sum(map(len, body.pieces)) + _PROMPT_OVERHEAD
+        if api and size <= _PROMPT_CACHE_BYTES:
+            self._prompts[exchange.id] = _CachedPrompt(replace(prompt, by_piece={}), size)
+        return request, prompt
 
-    def lack_of(self, exchange: Exchange, body: SplitBody) -> linker.MissingParent | None:
-        """What a step that is not known here might change in its placement. Asking changes nothing."""
-        with losing_only_findings(exchange.id):
-            if not (api := api_of(exchange.request)):
-                return linker.lack_of_call(self._endings, exchange, _asked(exchange, body, self._rules).wire)
-            prompt = self._reader.read(api, exchange.request, body)
-            trace = self._tracer.trace_of(exchange.request, prompt, body)
-            return linker.lack_of(self._endings, exchange, prompt, trace, self._setups.of(prompt))
-        return None
-
-    def prompt_of(self, run: str, step: str) -> Prompt | None:
-        """An earlier request. It is asked for only once digests have shown that something in it changed."""
-        if kept := self._prompts.get(step):
-            return kept[0]
-        found = self._recall(run, step)
-        api = found and api_of(found[0].request)
-        return self._reader.read(api, found[0].request, found[1]) if found and api else None
-
-    def reopen(self, ending: LinkRecord) -> tuple[PendingRequest, Exchange] | None:
-        """A stored call, read again in the place that it has."""
+    def reopen(self, record: LinkRecord) -> tuple[PendingRequest, Exchange] | None:
+        """Load a stored call and read its request again, keeping its placement."""
         with contextlib.suppress(NotFoundError):
-            if found := self._recall(ending.placement.run, ending.step):
-                return self.open(*found, None, ending.placement)[0], found[0]
+            if stored := self._load_request(record.placement.run, record.step):
+                exchange, body = stored
+                request, _ = self.open(exchange, body, None, record.placement)
+                return request, exchange
         return None
 
-    def _open(
+    def missing_parent(self, exchange: Exchange, body: SplitBody) -> MissingParent | None:
+        """Tell whether a step that is not known here yet could change a request's placement. This places nothing."""
+        with ignore_analysis_errors(exchange.id):
+            api = api_of(exchange.request)
+            if not api:
+                return linker.find_missing_call(
+                    self._index, exchange, _read_wire_call(exchange, body, self._rules).wire
+                )
+            prompt = self._prompt_reader.read(api, exchange.request, body)
+            digest = self._hasher.digest(exchange.request, prompt, body)
+            parsed = ParsedRequest(exchange, prompt, digest, self._versions.get(prompt))
+            return linker.find_missing_parent(self._index, parsed)
+        return None
+
+    def load_prompt(self, run: str, step: str) -> Prompt | None:
+        """Return an earlier step's prompt. This may query the store, so call it only once digests show a change."""
+        if cached := self._prompts.get(step):
+            return cached.prompt
+        stored = self._load_request(run, step)
+        if not stored:
+            return None
+        exchange, body = stored
+        api = api_of(exchange.request)
+        return self._prompt_reader.read(api, exchange.request, body) if api else None
+
+    lack_of = missing_parent  # TEMP-ALIAS
+    prompt_of = load_prompt  # TEMP-ALIAS
+
+    def _parse(self, exchange: Exchange, body: SplitBody, api: Api | None) -> Prompt:
+        if is_compaction(exchange.request):  # it is no model step, but it has a history
+            api = "openai-responses"
+        return self._prompt_reader.read(api, exchange.request, body) if api else Prompt()
+
+    def _read(
         self,
         exchange: Exchange,
         body: SplitBody,
         api: Api | None,
         prompt: Prompt,
         run: str | None,
-        given: Placement | None,
+        placement: Placement | None,
     ) -> PendingRequest:
-        trace, setup = (
-            self._tracer.trace_of(exchange.request, prompt, body),
-            self._setups.of(prompt if api else Prompt()),
-        )
-        rules = exchange.rules.over(self._rules) if exchange.rules else self._rules
-        asked = None if api else _asked(exchange, body, rules)
-        if asked and not given:
-            given = linker.place_call(self._endings, exchange, asked.wire, asked.rpc is not None, asked.handle, run)
-        placement = given or linker.place(self._endings, exchange, prompt, trace, setup, run)
-        parent = self._endings.get(placement.parent)
-        news = echoes.news_in(prompt, trace, parent)
-        task = None if placement.parent else prompt.task
-        # A request that only quotes a conversation, as a judge's does, neither takes it over nor loses any of it.
-        is_quoting = (
-            placement.linked_by == "call_id" and not any(one.results for one in news.messages) and not news.echo
-        )
-        opening = PendingRequest(
+        digest = self._hasher.digest(exchange.request, prompt, body)
+        version = self._versions.get(prompt if api else Prompt())
+        rules = exchange.rules.with_defaults(self._rules) if exchange.rules else self._rules
+        wire_call = None if api else _read_wire_call(exchange, body, rules)
+        placement = placement or self._place(ParsedRequest(exchange, prompt, digest, version), wire_call, run)
+        parent = self._index.get(placement.parent)
+        new = clues.find_new_content(prompt, digest, parent)
+
+        task = None
+        if not placement.parent and prompt.task:
+            task = prompt.task.strip()[:_MAX_TASK_CHARS]
+        transfer_key = None
+        if clues.has_transfer_tool(tool.name for tool in prompt.tools):
+            transfer_key = clues.transfer_key(prompt.messages)
+        request = PendingRequest(
             api=api,
             placement=placement,
             parent=parent,
             rules=rules,
-            options=replace(prompt, messages=(), by_piece={}, hidden_tools=may_know_more_tools(prompt)),
-            setup=setup,
-            trace=replace(trace, turns=()),
-            task=task and task.strip()[:_LONGEST_TASK],
-            goes_on=not is_quoting,
-            intact=news.intact,
-            size=text_bytes(prompt, setup),
-            last=echoes.last_message(prompt, trace),
-            prior=linker.prior_of(prompt, trace),
-            first=parent.opening if parent else linker.opening_of(prompt, setup),
-            handoff=clues.handoff_key(prompt.messages) if clues.hands_off(tool.name for tool in prompt.tools) else None,
-            asked=asked,
+            options=replace(prompt, messages=(), by_piece={}, hidden_tools=may_have_unlisted_tools(prompt)),
+            version=version,
+            digest=replace(digest, turns=()),
+            task=task,
+            only_quotes_parent=placement.linked_by == "call_id" and not new.echo and not _has_results(new),
+            is_history_intact=new.is_history_intact,
+            text_bytes=measure_text_bytes(prompt, version),
+            wire_call=wire_call,
+            last_message=clues.digest_last_message(prompt, digest),
+            previous_turn=turn_key(prompt, digest),
+            conversation_start=parent.conversation_start if parent else linker.conversation_start(prompt, version),
+            transfer_key=transfer_key,
         )
-        with losing_only_findings(exchange.id):
-            return replace(opening, facts=self._facts(api, prompt, opening, news))
-        return opening
+        with ignore_analysis_errors(exchange.id):
+            return replace(request, facts=self._read_facts(request, prompt, new))
+        return request
 
-    def _facts(self, api: Api | None, prompt: Prompt, opening: PendingRequest, news: echoes.NewContent) -> StepFacts:
-        placement, parent, settings = opening.placement, opening.parent, opening.rules.findings
-        heard = findable_text(prompt.messages[-1]) if prompt.messages else ""
-        latest = self._endings.latest_reply(placement.run)
-        facts = StepFacts(
-            asked=opening.trace.attempt.hex()[:12],
-            heard=label(without_counters(heard[:200]), without_counters(heard[-200:]), heard[200:-200]),
-            quotes_the_last=latest is not None and echoes.quotes(squeezed(heard), latest),
-            goes_on=parent is not None and bool(opening.trace.prefill or parent.calls or _URGING.search(heard[:300])),
-            loop_count=settings.loop_count or LOOP_COUNT,
-            advice=settings.advice or (),
-        )
-        if failed := self._endings.get(placement.retry_of):  # the first try has told all the rest
-            is_shorter = opening.trace.attempt not in failed.keys
-            lost = self._lost(failed, api, prompt, 1) if is_shorter else ()
-            return replace(facts, notes=tuple(replace(note, class_="advice") for note in lost))  # it had no choice
-        if placement.retry_of or not prompt.messages:
-            return facts
-        results, skipped = results_in(prompt, news, parent.calls if parent else (), opening.rules)
-        is_rewritten = opening.goes_on and not news.intact and placement.linked_by not in ("handoff", "compaction")
-        notes = self._lost(parent, api, prompt, len(news.echo + news.messages)) if is_rewritten and parent else ()
-        if parent and prose.is_out_of_steps(prompt.messages[-1].text):
-            notes += (
-                StepFinding(
-                    "limit", "strategy", "the agent ran out of steps, and asked the model for a last answer", ""
-                ),
+    def _place(self, request: ParsedRequest, call: PendingWireCall | None, run: str | None) -> Placement:
+        placement = None
+        if call:
+            placement = linker.place_tool_traffic(
+                self._index, request.exchange, run, wire=call.wire, is_mcp=call.rpc is not None, handle=call.handle
             )
+        return placement or linker.place_request(self._index, request, run)
+
+    def _read_facts(self, request: PendingRequest, prompt: Prompt, new: NewContent) -> StepFacts:
+        placement = request.placement
+        facts = self._read_basic_facts(request, prompt)
+        if placement.retry_of:  # the first try has already reported the results
+            return replace(facts, notes=self._check_shortened_retry(request, prompt))
+        if not prompt.messages:
+            return facts
+
+        parent = request.parent
+        last_text = prompt.messages[-1].text
+        results, skipped = read_results(prompt, new, parent.calls if parent else (), request.rules)
+        notes: tuple[StepFinding, ...] = ()
+        complaint = None
+        if parent:
+            expects_same_history = not request.only_quotes_parent and placement.linked_by not in (
+                "handoff",
+                "compaction",
+            )
+            if expects_same_history and not new.is_history_intact:
+                notes += self._check_history(parent, request, prompt, new_count=len(new.echo) + len(new.messages))
+            if is_out_of_steps(last_text):
+                notes += (_OUT_OF_STEPS,)
+            if not results:
+                complaint = find_parse_error(new)
         return replace(
             facts,
-            new=_pieces_of(news.messages if placement.parent else prompt.messages, prompt),
+            new=_locate_messages(new.messages if placement.parent else prompt.messages, prompt),
             results=results,
             skipped=skipped,
-            spoken_to=any(message.results for message in news.messages) and bool(prompt.messages[-1].text.strip()),
-            complaint=complaint_in(news) if parent and not results else None,
+            spoken_to=_has_results(new) and bool(last_text.strip()),
+            complaint=complaint,
             notes=notes,
         )
 
-    def _lost(self, earlier: LinkRecord, api: Api | None, prompt: Prompt, news: int) -> tuple[StepFinding, ...]:
-        before = self.prompt_of(earlier.placement.run, earlier.step)
-        note = before and dropped_note(before.messages, prompt.messages, news, earlier.api in (api, None))
-        return (note,) if note else ()
+    def _read_basic_facts(self, request: PendingRequest, prompt: Prompt) -> StepFacts:
+        """Read the facts that every request has, including a retry."""
+        text = findable_text(prompt.messages[-1]) if prompt.messages else ""
+        latest = self._index.latest_text_response(request.placement.run)
+        asks_to_continue = False
+        if request.parent:
+            asks_to_continue = bool(
+                request.digest.prefill or request.parent.calls or _ASKS_TO_CONTINUE.search(text[:300])
+            )
+        settings = request.rules.findings
+        return StepFacts(
+            asked=request.digest.attempt_key.hex()[:12],
+            # Only the two ends are masked, to bound the work on a long message.
+            heard=short_hash(mask_counters(text[:200]), mask_counters(text[-200:]), text[200:-200]),
+            quotes_the_last=latest is not None and clues.quotes_response(squeezed(text), latest),
+            goes_on=asks_to_continue,
+            loop_count=settings.loop_count or DEFAULT_LOOP_COUNT,
+            advice=settings.advice or (),
+        )
+
+    def _check_shortened_retry(self, request: PendingRequest, prompt: Prompt) -> tuple[StepFinding, ...]:
+        """Report what a retry dropped to fit the context. That is only advice, since the agent had no choice."""
+        failed = self._index.get(request.placement.retry_of)
+        if not failed or request.digest.attempt_key in failed.keys:
+            return ()
+        findings = self._check_history(failed, request, prompt, new_count=1)
+        return tuple(replace(finding, class_="advice") for finding in findings)
+
+    def _check_history(
+        self, earlier: LinkRecord, request: PendingRequest, prompt: Prompt, new_count: int
+    ) -> tuple[StepFinding, ...]:
+        earlier_prompt = self.load_prompt(earlier.placement.run, earlier.step)
+        if not earlier_prompt:
+            return ()
+        is_same_api = earlier.api in (request.api, None)
+        finding = check_dropped_history(earlier_prompt.messages, prompt.messages, new_count, is_same_api)
+        return (finding,) if finding else ()
 
 
-def _pieces_of(messages: Sequence[Message], prompt: Prompt) -> tuple[tuple[str, str], ...]:
-    """A piece that holds several messages, such as results and then a user's words, has the role of its first."""
-    wanted, pieces = set(map(id, messages)), dict[int, bytes]()
-    for hash, items in reversed(prompt.by_piece.items()):
-        if len(pieces) == len(wanted):
+@contextlib.contextmanager
+def ignore_analysis_errors(step: str) -> Iterator[None]:
+    """Log and swallow a bug in the enclosed analysis, so that it cannot move a step or make a good call look failed."""
+    try:
+        yield
+    except _TRANSIENT_ERRORS:
+        raise
+    except Exception:
+        log.exception("could not look for findings in step %s; `playhead reindex` will try again", step)
+
+
+def _has_results(new: NewContent) -> bool:
+    return any(message.results for message in new.messages)
+
+
+def _locate_messages(messages: Sequence[Message], prompt: Prompt) -> tuple[tuple[str, str], ...]:
+    """Return the role and the hash prefix of each stored piece that begins with one of these messages.
+
+    A piece may hold several messages, such as tool results and then a user's text. It gets the role of the first.
+    """
+    wanted = set(map(id, messages))
+    hashes: dict[int, bytes] = {}
+    for piece_hash, items in reversed(prompt.by_piece.items()):
+        if len(hashes) == len(wanted):
             break
         if items and id(items[0]) in wanted:
-            pieces[id(items[0])] = hash
-    return tuple((one.role, pieces[id(one)][:8].hex()) for one in messages if id(one) in pieces)
+            hashes[id(items[0])] = piece_hash
+    return tuple((message.role, hashes[id(message)][:8].hex()) for message in messages if id(message) in hashes)
 
 
-def _asked(exchange: Exchange, body: SplitBody, rules: Rules) -> PendingWireCall:
-    with losing_only_findings(exchange.id):
-        return read_asked(exchange.upstream, with_request_body(exchange, body.join()).request, rules)
+def _read_wire_call(exchange: Exchange, body: SplitBody, rules: Rules) -> PendingWireCall:
+    with ignore_analysis_errors(exchange.id):
+        return read_wire_request(exchange.upstream, with_request_body(exchange, body.join()).request, rules)
     return PendingWireCall()

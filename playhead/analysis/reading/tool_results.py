@@ -1,366 +1,345 @@
-"""Reads from a request how the calls of the reply before it ended. Older results are echoes, and are passed over.
+"""Reads from a request the results of the tool calls that its parent asked for.
 
-Tells from the history whether a tool failed.
+Only the new part of a request is read, so a result that later requests repeat is found once. A result is matched to
+its call by id, then by name and arguments, then by name, and then by order.
 
-Few APIs have a flag for it, so the rest is a guess from how a result begins. What it contains further on never counts:
-a search result may well be about errors.
-
-Tool calls and results that an agent writes as plain text, as smolagents and ReAct prompts do.
+Some agents write calls and results as plain text. The forms of smolagents ("Calling tools:", "Observation:") and of
+ReAct prompts ("Action:", "Action Input:") are read too.
 """
 
-import ast
 import re
-import warnings
 from collections import defaultdict, deque
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from playhead.analysis.digests import label
-from playhead.analysis.linking.clues import NewContent, id_key
+from playhead.analysis.digests import short_hash
+from playhead.analysis.linking.clues import NewContent, call_id_key
 from playhead.analysis.linking.index import OpenCall
+from playhead.analysis.reading.tool_errors import detect_failure, parse_python_literal, summarize_error
+from playhead.analysis.reading.tool_errors import find_crash_line as find_crash_line  # TEMP-ALIAS
 from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
-from playhead.schemas.jsontext import loads_or_none
 from playhead.schemas.messages import Message, ToolCallPart, ToolResultPart
 from playhead.schemas.readings import ResultFact
-from playhead.schemas.runs import Class
-from playhead.schemas.settings import Rules, matches
+from playhead.schemas.settings import Rules
+from playhead.wire import values
 from playhead.wire.providers.base import Prompt
 from playhead.wire.providers.registry import DIALECTS
 from playhead.wire.requests import read_each
-from playhead.wire.values import arguments, obj, objects, text, word
 
-_LONGEST_CALLS = 100_000
-_CALL_ID = re.compile(r"\s*(?:Call id: \S+\s*)?")
-_RETRY_PLEA = "\nNow let's retry"
-_LAST_CHANCE = "Based on the above, please provide an answer to the following user task"
-# smolagents joins user messages in a row, so these prompts of its own can follow a result.
-_NEXT_PROMPT = re.compile(rf"\n(?:{_LAST_CHANCE}|Now write your updated facts below|New task:\n)")
+# The rest of a result is in the stored piece of its request, and is not stored twice.
+_MAX_STORED_RESULT_CHARS = 200
+_MAX_STORED_ERROR_CHARS = 1000
+
+# The wording of smolagents.
 CODE_TOOL = "python_interpreter"
+_MAX_CALL_LIST_CHARS = 100_000
+_CALL_ID_PREFIX = re.compile(r"\s*(?:Call id: \S+\s*)?")
+_FAILED_CALL = re.compile(r"Error executing tool '([^']+)' with arguments (\{.*?\}): ")
+_RETRY_PROMPT = "\nNow let's retry"
+_OUT_OF_STEPS_PROMPT = "Based on the above, please provide an answer to the following user task"
+# It joins consecutive user messages, so any of its own prompts can follow a result.
+_NEXT_PROMPT = re.compile(rf"\n(?:{_OUT_OF_STEPS_PROMPT}|Now write your updated facts below|New task:\n)")
+
+
+def read_results(
+    prompt: Prompt, new: NewContent, open_calls: Sequence[OpenCall], rules: Rules
+) -> tuple[tuple[ResultFact, ...], tuple[int, ...]]:
+    """Return a request's new results, and the positions of the parent's calls that it leaves without one."""
+    echoed_calls: list[ToolCallPart] = []
+    for message in (*new.echo, *new.messages):
+        echoed_calls += message.calls
+    results = _list_results(new.messages)
+    has_tool_parts = bool(results or echoed_calls)
+    if not has_tool_parts:
+        text_results = _read_text_results(new, open_calls, rules)
+        if text_results:
+            return text_results, ()
+    if not new.is_history_intact:
+        results += _find_earlier_results(prompt, open_calls, results)
+
+    unmatched = _UnmatchedCalls(open_calls)
+    pieces = _locate_long_results(prompt, results)
+    facts = []
+    for result, call in zip(results, _pair_with_calls(results, echoed_calls), strict=True):
+        position = unmatched.take(result, call)
+        if position is None:
+            fact = _read_unrequested_result(result, call, rules)
+        else:
+            fact = _read_result(result, open_calls[position].name, position, rules)
+        if piece := pieces.get(id(result)):
+            limit = _MAX_STORED_ERROR_CHARS if fact.error else _MAX_STORED_RESULT_CHARS
+            fact = replace(fact, text=result.text[:limit], piece=piece.hex())
+        facts.append(fact)
+
+    # If the response came back as plain text, its results may have come in any form, so none counts as skipped.
+    if results or echoed_calls or (new.is_history_intact and not new.echo):
+        return tuple(facts), tuple(unmatched.positions)
+    return (), ()
+
+
+def _list_results(messages: Sequence[Message]) -> list[ToolResultPart]:
+    results: list[ToolResultPart] = []
+    for message in messages:
+        results += message.results
+    return results
+
+
+def _find_earlier_results(
+    prompt: Prompt, open_calls: Sequence[OpenCall], found: Sequence[ToolResultPart]
+) -> list[ToolResultPart]:
+    """Search the whole history for the missing results, in case the client has put turns of its own after them."""
+    missing = {call.id_key for call in open_calls if call.id_key}
+    missing -= {call_id_key(result.call_id or "") for result in found}
+    if not missing:
+        return []
+    return [result for result in _list_results(prompt.messages) if call_id_key(result.call_id or "") in missing]
+
+
+def _read_result(result: ToolResultPart, tool_name: str, position: int | None, rules: Rules) -> ResultFact:
+    fact = ResultFact(call=position, text=result.text, digest=_result_digest(result))
+    if failure := detect_failure(result, rules.tool(tool_name).error_pattern):
+        return replace(fact, error=failure.message, guess=failure.is_guess)
+    return fact
+
+
+def _read_unrequested_result(result: ToolResultPart, call: ToolCallPart | None, rules: Rules) -> ResultFact:
+    """Read the result of a call that no recorded response showed. The fact must then describe the call too."""
+    call = call or ToolCallPart(None, "", None)
+    name = result.name or call.name
+    fact = _read_result(result, name, None, rules)
+    return replace(fact, call_id=result.call_id, name=name, arguments=call.arguments)
+
+
+def call_digest(call: ToolCallPart) -> bytes:
+    """Hash a call's name and arguments."""
+    return Message("assistant", (call,)).gist.actions[0][:6]
+
+
+def _result_digest(result: ToolResultPart) -> str:
+    return short_hash(result.text, *(media.data or media.url for media in result.media))
+
+
+def _pair_with_calls(results: Sequence[ToolResultPart], calls: Sequence[ToolCallPart]) -> list[ToolCallPart | None]:
+    """For each result, find the call in the same request that it answers."""
+    by_id: defaultdict[str | None, deque[ToolCallPart]] = defaultdict(deque)
+    by_name: defaultdict[str | None, deque[ToolCallPart]] = defaultdict(deque)
+    for call in calls:
+        if call.id:
+            by_id[call.id].append(call)
+        else:
+            by_name[call.name].append(call)
+    paired: list[ToolCallPart | None] = []
+    for result in results:
+        queue = by_id[result.call_id] or by_name[result.name]
+        paired.append(queue.popleft() if queue else None)
+    if len(results) == len(calls) and not any(paired):  # neither ids nor names match, so only the order is left
+        return list(calls)
+    return paired
+
+
+class _UnmatchedCalls:
+    """The parent's calls that have no result yet.
+
+    Ids alone are not enough: clients rename them, some servers give every call the same one, and some give none.
+    """
+
+    def __init__(self, calls: Sequence[OpenCall]) -> None:
+        self.positions = dict.fromkeys(range(len(calls)))
+        self._by_clue: defaultdict[Hashable, deque[int]] = defaultdict(deque)
+        for position, call in enumerate(calls):
+            # Every call is also filed under None, which a result with no name looks up. That matches by order.
+            for clue in (call.id_key, call.digest, call.name, None):
+                self._by_clue[clue].append(position)
+
+    def take(self, result: ToolResultPart, call: ToolCallPart | None) -> int | None:
+        """Remove and return the position of the call that a result answers. `call` is the request's copy of it."""
+        clues: list[Hashable] = []
+        if result.call_id:
+            clues.append(call_id_key(result.call_id))
+        if call:
+            clues += [call_digest(call), call.name]
+        else:
+            clues.append(result.name)
+        for clue in clues:
+            queue = self._by_clue[clue]
+            while queue:
+                position = queue.popleft()
+                if position in self.positions:
+                    del self.positions[position]
+                    return position
+        return None
+
+
+# Long results
+
+
+def _locate_long_results(prompt: Prompt, results: Sequence[ToolResultPart]) -> dict[int, bytes]:
+    """Map the `id()` of each long result to the hash of the stored piece that contains it."""
+    wanted = {id(result) for result in results if len(result.text) > _MAX_STORED_RESULT_CHARS}
+    pieces: dict[int, bytes] = {}
+    for piece_hash, items in reversed(prompt.by_piece.items()):
+        if len(pieces) == len(wanted):
+            break
+        for result in _list_results([item for item in items if isinstance(item, Message)]):
+            if id(result) in wanted:
+                pieces[id(result)] = piece_hash
+    return pieces
+
+
+def load_full_result(result: ResultFact, api: Api | None, pieces: Mapping[bytes, bytes]) -> str | None:
+    """Return a result's whole text. If its piece is not in `pieces`, return the start that was stored."""
+    if not result.piece or not api:
+        return result.text
+    piece = pieces.get(bytes.fromhex(result.piece))
+    if not piece:
+        return result.text
+    for read_item in DIALECTS[api].fields.values():
+        items = read_each(read_item, jsontext.loads_or_none(piece))
+        for candidate in _list_results([item for item in items if isinstance(item, Message)]):
+            if _result_digest(candidate) == result.digest:
+                return candidate.text
+    return result.text
+
+
+# Calls and results in plain text
 
 
 class TextResult(NamedTuple):
+    """What a user message says about the calls before it. One text covers all the calls of a turn."""
+
     observation: str | None
     error: str | None
 
 
-def report_in(told: str) -> TextResult | None:
-    """What a user message says came of the calls before it, if that is what it says."""
-    told = _NEXT_PROMPT.split(_CALL_ID.sub("", told, count=1), 1)[0]
-    if told.startswith("Error:"):
-        return TextResult(None, told.removeprefix("Error:").partition(_RETRY_PLEA)[0].strip())
-    if not told.startswith("Observation:"):
+def _read_text_results(new: NewContent, open_calls: Sequence[OpenCall], rules: Rules) -> tuple[ResultFact, ...]:
+    echo = "\n".join(message.text for message in new.echo)
+    user_text = _join_user_text(new)
+    if not open_calls and (new.echo or new.is_history_intact):
+        action = _parse_last_action(f"{echo}\n{user_text}")
+        if action:
+            call, observation = action
+            return (_read_unrequested_result(ToolResultPart(None, observation), call, rules),)
+
+    report = _parse_text_result(user_text)
+    if not report:
+        return ()
+    listed = [] if open_calls else _parse_listed_calls(echo)
+    names = [call.name for call in open_calls] or [call.name for call in listed]
+    failed = _find_failed_calls(report.error, names, open_calls)
+    facts = []
+    for position, name in enumerate(names):
+        has_failed = position in failed
+        text = report.error if has_failed else report.observation
+        result = ToolResultPart(None, text or "", is_error=has_failed)
+        if open_calls:
+            fact = _read_result(result, name, position, rules)
+        else:
+            fact = _read_unrequested_result(replace(result, call_id=listed[position].id), listed[position], rules)
+        if has_failed:
+            fact = replace(fact, guess=len(failed) > 1)
+        elif text is None or len(names) > 1:  # a shared text cannot show which of the calls went wrong
+            fact = replace(fact, text=text, error=None, guess=False)
+        facts.append(fact)
+    return tuple(facts)
+
+
+def _find_failed_calls(error: str | None, names: Sequence[str], open_calls: Sequence[OpenCall]) -> list[int]:
+    """Return the positions of the calls that an error is about: those it quotes, or those it names, or all."""
+    if error is None:
+        return []
+    if quoted := _parse_failed_call(error):
+        positions = [position for position, call in enumerate(open_calls) if call.digest == call_digest(quoted)]
+        if positions:
+            return positions
+    named = [position for position, name in enumerate(names) if f"'{name}'" in error[:300]]
+    return named or list(range(len(names)))
+
+
+def find_parse_error(new: NewContent) -> str | None:
+    """Return the error in a request that has no results, which means that the agent could not parse the response."""
+    report = _parse_text_result(_join_user_text(new))
+    if report and report.error and new.is_history_intact:
+        return summarize_error(report.error)
+    return None
+
+
+def is_out_of_steps(user_text: str) -> bool:
+    """Whether smolagents has reached its step limit and is asking for a last answer."""
+    return _OUT_OF_STEPS_PROMPT in user_text
+
+
+def has_final_answer_code(response_text: str) -> bool:
+    """Whether a code agent's response ends the run. No later request reports that this last code ran."""
+    return "final_answer(" in response_text and ("<code>" in response_text or "```" in response_text)
+
+
+def _join_user_text(new: NewContent) -> str:
+    return "\n".join(message.text for message in new.messages if message.role == "user")
+
+
+def _parse_text_result(text: str) -> TextResult | None:
+    """Parse a message that begins with "Observation:" or "Error:"."""
+    text = _CALL_ID_PREFIX.sub("", text, count=1)
+    text = _NEXT_PROMPT.split(text, 1)[0]
+    if text.startswith("Error:"):
+        return TextResult(None, _strip_retry_prompt(text.removeprefix("Error:")))
+    if not text.startswith("Observation:"):
         return None
-    observed = told.removeprefix("Observation:")
-    before, mark, error = observed.rpartition("Error:\n")
-    if mark and _RETRY_PLEA in error:
-        return TextResult(re.sub(r"Call id: \S+\s*\Z", "", before).strip(), error.partition(_RETRY_PLEA)[0].strip())
-    return TextResult(observed.strip(), None)
+    text = text.removeprefix("Observation:")
+    observation, separator, error = text.rpartition("Error:\n")
+    if separator and _RETRY_PROMPT in error:
+        observation = re.sub(r"Call id: \S+\s*\Z", "", observation)
+        return TextResult(observation.strip(), _strip_retry_prompt(error))
+    return TextResult(text.strip(), None)
 
 
-def is_out_of_steps(told: str) -> bool:
-    return _LAST_CHANCE in told
+def _strip_retry_prompt(error: str) -> str:
+    return error.partition(_RETRY_PROMPT)[0].strip()
 
 
-def answers_in_code(reply: str) -> bool:
-    """A code agent's last block is never echoed, so that it ran is known only from the silence after it."""
-    return "final_answer(" in reply and ("<code>" in reply or "```" in reply)
+def _parse_failed_call(error: str) -> ToolCallPart | None:
+    match = _FAILED_CALL.match(error[:_MAX_CALL_LIST_CHARS])
+    if not match:
+        return None
+    arguments = parse_python_literal(match[2])
+    return ToolCallPart(None, match[1], arguments) if _is_json(arguments) else None
 
 
-def blamed_call(error: str) -> ToolCallPart | None:
-    found = re.match(r"Error executing tool '([^']+)' with arguments (\{.*?\}): ", error[:_LONGEST_CALLS])
-    given = python_literal(found[2]) if found else None
-    return ToolCallPart(None, found[1], given) if found and _is_json(given) else None
+def _parse_listed_calls(echo: str) -> list[ToolCallPart]:
+    """Parse the Python list of calls that smolagents appends to its echo of a response."""
+    _, separator, source = echo.rpartition("Calling tools:\n")
+    if not separator or len(source) > _MAX_CALL_LIST_CHARS:
+        return []
+    calls = []
+    for call in values.objects(parse_python_literal(source)):
+        function = values.obj(call.get("function"))
+        if function and _is_json(function):
+            name = values.text(function.get("name"))
+            calls.append(ToolCallPart(values.word(call.get("id")), name, function.get("arguments")))
+    return calls
 
 
 def _is_json(value: Any) -> bool:
+    """Whether a Python value survives being stored as JSON, which a set or bytes would not."""
     try:
         return bool(jsontext.loads(jsontext.canonical(value)) == value)
     except (TypeError, ValueError, RecursionError):
         return False
 
 
-def listed_calls(echo: str) -> list[ToolCallPart]:
-    """smolagents ends its echo of a reply with the calls that it made of it, as a Python list."""
-    _, mark, listed = echo.rpartition("Calling tools:\n")
-    calls = objects(python_literal(listed)) if mark and len(listed) <= _LONGEST_CALLS else []
-    functions = ((word(call.get("id")), obj(call.get("function"))) for call in calls)
-    return [
-        ToolCallPart(id, text(one.get("name")), one.get("arguments")) for id, one in functions if one and _is_json(one)
-    ]
-
-
-def python_literal(source: str) -> Any:
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            return ast.literal_eval(source.strip())
-        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            return None
-
-
-def last_action(transcript: str) -> tuple[ToolCallPart, str] | None:
-    """The last "Action: … Action Input: … Observation: …" of a ReAct prompt."""
-    before, mark, observed = transcript.rpartition("\nObservation:")
-    thought, _, given = before.rpartition("\nAction Input:")
-    _, is_named, name = thought.rpartition("Action:")
-    if not (mark and is_named and re.fullmatch(r"[^\n]{1,100}", name.strip())):
+def _parse_last_action(text: str) -> tuple[ToolCallPart, str] | None:
+    """Parse the last "Action: ... Action Input: ... Observation: ..." of a ReAct prompt into a call and its result."""
+    action, has_observation, observation = text.rpartition("\nObservation:")
+    thought, _, arguments = action.rpartition("\nAction Input:")
+    _, has_name, name = thought.rpartition("Action:")
+    name = name.strip()
+    if not has_observation or not has_name or not re.fullmatch(r"[^\n]{1,100}", name):
         return None
-    return ToolCallPart(None, name.strip(), arguments(given.strip())), observed.strip().removesuffix("Thought:").strip()
-
-
-_LONGEST_LINE = 500
-_LONGEST_SEARCHED = 100_000
-_LONGEST_JSON_ERROR = 20_000
-_FRAMEWORKS = re.compile(
-    r"""An\ error\ occurred\ (?:while\ running\ the|while\ parsing|when\ calling)\ tool
-      | Error\ (?:executing|invoking)\ tool[\ :] | Tool\ '[^']+'\ failed\ after\  | MCP\ error\ -\d
-      | I\ encountered\ an\ error\ while\ trying\ to\ use\ the\ tool | tool\ invoke\ error:""",
-    re.VERBOSE,
-)
-# These repeat the call before they say what went wrong.
-_WRAPPING = re.compile(
-    r"(?s)Failed to invoke function .*? because of error |Error (?:execut|invok)ing tool '.*?\}(?::| with error:)\s"
-)
-_RETRY_PROMPT = "\n\nFix the errors and try again."  # pydantic-ai's
-_THROWN = re.compile(
-    r"(?:\| )?(?:[\w.]{0,200}(?:Error|Exception|Exceeded|Interrupt|Timeout)|panic)(?: \[\w+\])?(?::|$)"
-)
-_PASSING = re.compile(
-    r"(?i)time[d -]{0,2}out|rate.?limit|too many requests|temporar|unavailable|connection ?(?:error|refused|reset)"
-    r"|\b(?:408|429|50[234])\b|超时|限流|繁忙|稍后"
-)
-_FINAL = re.compile(
-    r"(?i)permission|\bforbidden|unauthori[sz]ed|access denied|not ?found|no such|does not exist"
-    r"|\b40[134]\b|权限|未授权|不存在|未找到"
-)
-_OPENINGS = re.compile(
-    r"""[\s❌⚠️]*(?:
-        (?i:\[error\]|<\w*error>)
-      | (?i:(?:tool\ )?(?:error|exception|fatal|failed|failure))(?:\ \d{3})?\s*(?:[:：!]|-\s|\.?\s*\Z)
-      | Error\ (?:while|when|during|in\ tool|calling|invoking|running|fetching)\b
-      | Failed\ to\b | An\ (?:unexpected\ )?error\ occurred
-      | Traceback\ \(most\ recent\ call\ last\)
-      | (?:\w{1,40}\.){0,5}[A-Z]\w{0,40}(?:Error|Exception)[:(]
-      | [\[【]?(?:错误|錯誤|异常|異常|出错了?|报错)(?:信息)?\s*(?:[\]】:：，,!！。]|\Z)
-      | [\u4e00-\u9fff]{0,8}(?:失败|失敗|出错|超时|发生错误|出现错误|发生异常)了?\s*(?:[:：，,!！。(（]|\Z)
-    )""",
-    re.VERBOSE,
-)
-_NONE = r"(?:0|none|null|nil|false|n/a|no errors?|无|没有)"
-_NONE_OF_IT = re.compile(  # as in "Failed: 0, Passed: 12"
-    r"(?i)\W*(?:(?:failed|failure|失败)\s*[:：]\s*0|(?:error|错误|异常)\s*[:：]\s*(?:none|无))\s*(?:[,;，；。]|\.?\Z)"
-)
-_MESSAGE_KEYS = ("msg", "message", "errmsg", "detail")
-
-
-def failure_in(result: ToolResultPart, pattern: str | None = None) -> tuple[str, bool] | None:
-    """If the tool failed: the line that says how, and whether it is a guess. A tool's own pattern ends all guessing."""
-    text = result.text
-    if result.is_error or _FRAMEWORKS.match(text) or text.endswith(_RETRY_PROMPT):
-        return error_line(text), False
-    if pattern:
-        return (error_line(text), False) if matches(pattern, text) else None
-    return (error_line(text), True) if _reads_as_failure(text) else None
-
-
-def error_line(text: str) -> str:
-    """A traceback names its error last, and anything else first."""
-    text = _message_in(_value_of(text)) or text
-    text = text.removesuffix(_RETRY_PROMPT)
-    if wrapped := _WRAPPING.match(text[:_LONGEST_JSON_ERROR]):
-        text = text[wrapped.end() :]
-    if "Traceback (most recent call last)" in text:
-        text = find_crash_line(text[-_LONGEST_SEARCHED:])
-    return " ".join(text[: _LONGEST_LINE * 4].split())[:_LONGEST_LINE] or "(no text)"
-
-
-def _message_in(document: object) -> str | None:
-    """With its code, if it has one."""
-    fields = obj(obj(document).get("error")) or obj(document)
-    said = next(filter(None, (word(fields.get(key)) for key in ("error", *_MESSAGE_KEYS, "result", "output"))), None)
-    code = next(filter(None, (fields.get(key) for key in ("code", "errcode", "status_code"))), None)
-    return f"{code}: {said}" if said and isinstance(code, int | str) else said
-
-
-def find_crash_line(stderr: str) -> str:
-    """The line in which a dying program says why. Node.js and others print a stack and more after it."""
-    lines = [line.strip() for line in stderr.splitlines() if line.strip()]
-    return next((line for line in reversed(lines) if _THROWN.match(line)), lines[-1] if lines else "")[:_LONGEST_LINE]
-
-
-def may_have_acted(error: str) -> bool:
-    """A call that timed out may have gone through all the same."""
-    return bool(re.search(r"(?i)time[d -]{0,2}out|connection ?(?:reset|closed|aborted)|\b50[24]\b|超时", error))
-
-
-def class_of(error: str) -> Class:
-    return "retryable" if _PASSING.search(error) else "fatal" if _FINAL.search(error) else "strategy"
-
-
-def _value_of(text: str) -> Any:
-    """JSON, or what Python's str() makes of a dict."""
-    if len(text) >= _LONGEST_JSON_ERROR or not text.lstrip().startswith(("{", '"')):
-        return None
-    return python_literal(text) if text.lstrip().startswith("{'") else jsontext.loads_or_none(text)
-
-
-def _reads_as_failure(text: str) -> bool:
-    if (value := _value_of(text)) is not None:
-        if isinstance(value, dict) and len(value) == 1 and value.keys() <= {"result", "output", "content"}:
-            [value] = value.values()  # Gemini takes only objects, so its clients wrap what a tool returns
-        if isinstance(value, dict):
-            return _holds_failure(value)
-        text = value if isinstance(value, str) else ""
-    return bool(_OPENINGS.match(text[:200])) and not _NONE_OF_IT.match(text[:200])
-
-
-def _holds_failure(result: dict[str, Any]) -> bool:
-    if result.get("success") is True or result.get("ok") is True:
-        return False
-    error, others = result.get("error"), result.keys() - {"errors", "extensions"}
-    code = str(result.get("code") or result.get("status_code") or result.get("status"))
-    return (
-        result.get("success") is False
-        or result.get("ok") is False
-        or result.get("isError") is True
-        or (isinstance(error, str | dict | bool) and bool(error) and not re.fullmatch(_NONE, str(error), re.IGNORECASE))
-        or (isinstance(result.get("errors"), list) and bool(result["errors"]) and not any(map(result.get, others)))
-        or str(result.get("errcode") or "0") != "0"
-        or code.lower() == "error"
-        or (bool(re.fullmatch(r"[45]\d\d", code)) and any(key in result for key in _MESSAGE_KEYS))
-    )
-
-
-_KEPT_WITH_THE_STEP = 200  # characters; the rest of a result is in its piece, and is not stored twice
-_KEPT_OF_AN_ERROR = 1000
-
-
-def call_digest(call: ToolCallPart) -> bytes:
-    return Message("assistant", (call,)).gist.actions[0][:6]
-
-
-def result_digest(result: ToolResultPart) -> str:
-    return label(result.text, *(media.data or media.url for media in result.media))
-
-
-def results_in(
-    prompt: Prompt, news: NewContent, asked: Sequence[OpenCall], rules: Rules
-) -> tuple[tuple[ResultFact, ...], tuple[int, ...]]:
-    """The new results, and the places of the asked calls that were passed over."""
-    echoed = [call for message in (*news.echo, *news.messages) for call in message.calls]
-    told = [result for message in news.messages for result in message.results]
-    if not told and not echoed and (in_prose := _in_prose(news, asked, rules)):
-        return in_prose, ()
-    unseen = {call.id for call in asked if call.id} - {id_key(result.call_id or "") for result in told}
-    if unseen and not news.intact:  # the client has put turns of its own behind them
-        told += [one for message in prompt.messages for one in message.results if id_key(one.call_id or "") in unseen]
-    open_calls, pieces, results = _OpenCalls(asked), _pieces_of(prompt, told), []
-    for result, call in zip(told, _calls_of(told, echoed), strict=True):
-        index = open_calls.take(result, call)
-        name = asked[index].name if index is not None else result.name or (call.name if call else "")
-        read = _read(result, name, index, call, rules)
-        if piece := pieces.get(id(result)):
-            kept = _KEPT_OF_AN_ERROR if read.error else _KEPT_WITH_THE_STEP
-            read = replace(read, text=result.text[:kept], piece=piece.hex())
-        results.append(read)
-    # A reply that came back as plain text may have had its answer in any form.
-    expects_results = bool(told or echoed) or (news.intact and not news.echo)
-    return tuple(results), tuple(open_calls.left) if expects_results else ()
-
-
-def complaint_in(news: NewContent) -> str | None:
-    """An error in prose that is about no call: the agent could not make one of the reply."""
-    report = report_in("\n".join(message.text for message in news.messages if message.role == "user"))
-    return error_line(report.error) if report and report.error and news.intact else None
-
-
-def whole_text(result: ResultFact, api: Api | None, pieces: Mapping[bytes, bytes]) -> str | None:
-    """Only the start, if its piece is not among these."""
-    piece = pieces.get(bytes.fromhex(result.piece)) if result.piece and api else None
-    for read_item in DIALECTS[api].fields.values() if piece and api else ():
-        messages = (item for item in read_each(read_item, loads_or_none(piece or b"")) if isinstance(item, Message))
-        for found in (one for message in messages for one in message.results):
-            if result_digest(found) == result.digest:
-                return found.text
-    return result.text
-
-
-def _read(result: ToolResultPart, name: str, index: int | None, call: ToolCallPart | None, rules: Rules) -> ResultFact:
-    error, guess = failure_in(result, rules.tool(name).error_pattern) or (None, False)
-    read = ResultFact(call=index, text=result.text, digest=result_digest(result), error=error, guess=guess)
-    if index is not None:
-        return read
-    return replace(read, call_id=result.call_id, name=name, arguments=call.arguments if call else None)
-
-
-def _pieces_of(prompt: Prompt, results: Sequence[ToolResultPart]) -> dict[int, bytes]:
-    """For each long result, the hash of the piece that it stands in."""
-    wanted = {id(result) for result in results if len(result.text) > _KEPT_WITH_THE_STEP}
-    found: dict[int, bytes] = {}
-    for hash, items in reversed(prompt.by_piece.items()):
-        if len(found) == len(wanted):
-            break
-        there = (id(result) for item in items if isinstance(item, Message) for result in item.results)
-        found |= dict.fromkeys(wanted.intersection(there), hash)
-    return found
-
-
-def _calls_of(results: Sequence[ToolResultPart], echoed: Sequence[ToolCallPart]) -> list[ToolCallPart | None]:
-    """The call that each result answers, as the request itself has it."""
-    waiting: defaultdict[Hashable, deque[ToolCallPart]] = defaultdict(deque)
-    for call in echoed:
-        waiting[call.id or (call.name,)].append(call)
-    queues = (waiting[result.call_id] or waiting[result.name,] for result in results)
-    calls = [queue.popleft() if queue else None for queue in queues]
-    # With no ids at all, and a name that is no tool's, only the order is left.
-    return list(echoed) if len(results) == len(echoed) and not any(calls) else calls
-
-
-class _OpenCalls:
-    """Clients rename ids, some servers give all calls the same one, and Gemini gives none."""
-
-    def __init__(self, calls: Sequence[OpenCall]) -> None:
-        self.left = dict.fromkeys(range(len(calls)))
-        self._by_sign: defaultdict[Hashable, deque[int]] = defaultdict(deque)
-        for index, call in enumerate(calls):
-            for sign in (call.id, call.digest, call.name, None):
-                self._by_sign[sign].append(index)
-
-    def take(self, result: ToolResultPart, call: ToolCallPart | None) -> int | None:
-        signs: list[Hashable] = [id_key(result.call_id)] if result.call_id else []
-        signs += [call_digest(call), call.name] if call else [result.name]  # with no name either, by its place
-        for queue in (self._by_sign[sign] for sign in signs):
-            while queue:
-                if (index := queue.popleft()) in self.left:
-                    del self.left[index]
-                    return index
-        return None
-
-
-def _in_prose(news: NewContent, asked: Sequence[OpenCall], rules: Rules) -> tuple[ResultFact, ...]:
-    echo = "\n".join(message.text for message in news.echo)
-    told = "\n".join(message.text for message in news.messages if message.role == "user")
-    if not asked and (action := last_action(f"{echo}\n{told}")) and (news.echo or news.intact):
-        return (_read(ToolResultPart(None, action[1]), action[0].name, None, action[0], rules),)
-    if not (report := report_in(told)):
-        return ()
-    listed = [] if asked else listed_calls(echo)
-    names = [call.name for call in asked] or [call.name for call in listed]
-    culprit, places = blamed_call(report.error or ""), range(len(names))
-    blamed = [place for place, call in enumerate(asked) if culprit and call.digest == call_digest(culprit)]
-    blamed = blamed or [place for place in places if f"'{names[place]}'" in (report.error or "")[:300]] or [*places]
-    results = []
-    for place, name in enumerate(names):
-        index, call = (place, None) if asked else (None, listed[place])
-        failed = report.error is not None and place in blamed
-        said = report.error if failed else report.observation  # one text for all the calls, which cannot be split
-        result = _read(ToolResultPart(call.id if call else None, said or "", is_error=failed), name, index, call, rules)
-        if not failed and (said is None or len(names) > 1):
-            result = replace(result, text=said, error=None, guess=False)
-        results.append(replace(result, guess=True) if failed and len(blamed) > 1 else result)
-    return tuple(results)
+    call = ToolCallPart(None, name, values.arguments(arguments.strip()))
+    return call, observation.strip().removesuffix("Thought:").strip()
 
 
 last_words = find_crash_line  # TEMP-ALIAS

@@ -1,0 +1,124 @@
+"""Counts the tokens and the cost that a call adds towards its run's limits.
+
+The proxy adds these figures up. Unlike a step's own figures they are never left unknown where they can be estimated,
+or a limit would never be reached.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from playhead.analysis.formatting import is_embedding_api
+from playhead.analysis.pricing import call_cost, estimate_cost, has_token_counts
+from playhead.analysis.reading.responses import read_response
+from playhead.schemas.apis import Api
+from playhead.schemas.exchange import Exchange
+from playhead.schemas.readings import StepFinding
+from playhead.schemas.runs import Step, Usage
+from playhead.schemas.settings import Config
+from playhead.wire.billed_calls import billed_call, read_billed_reply
+from playhead.wire.finish_reasons import Finish
+from playhead.wire.providers.base import ModelResponse
+from playhead.wire.providers.registry import api_of
+from playhead.wire.requests import PromptReader, asked_model, read_needs, tokens_in
+
+_ASSUMED_OUTPUT_LIMIT = 4096  # tokens, for a request that sets none
+
+
+class Spend(NamedTuple):
+    """What a call counts for under a limit."""
+
+    tokens: int
+    cost: float | None  # in US dollars; None if no price is known
+
+    def at_least(self, other: "Spend | None") -> "Spend":
+        """Return the larger of each figure."""
+        if other is None:
+            return self
+        costs = [cost for cost in (self.cost, other.cost) if cost is not None]
+        return Spend(max(self.tokens, other.tokens), max(costs, default=None))
+
+
+_NOTHING = Spend(0, 0.0)
+
+
+def estimate_spend(exchange: Exchange, reader: PromptReader, config: Config) -> Spend:
+    """Estimate a call that is about to be sent, assuming the longest response and the most expensive target."""
+    api = api_of(exchange.request)
+    if not api:
+        return _NOTHING
+    needs = read_needs(reader, api, exchange.request)
+    output_tokens = 0
+    if not is_embedding_api(api):
+        output_tokens = needs.most_output or _ASSUMED_OUTPUT_LIMIT
+    spend = Spend(needs.input_tokens + output_tokens, None)
+    if not config.limits.run_cost_usd:
+        return spend
+    usage = Usage(needs.input_tokens, output_tokens)
+    for url, model in _possible_targets(exchange, config):
+        cost = estimate_cost(config.prices, url, exchange.started_at, api, model, usage)
+        spend = spend.at_least(Spend(0, cost))
+    return spend
+
+
+def _possible_targets(exchange: Exchange, config: Config) -> list[tuple[str, str]]:
+    """List the base URL and the model of each place that a call may be sent to."""
+    candidates = exchange.decision.ranked_candidates if exchange.decision else ()
+    if not candidates:
+        return [(exchange.url, asked_model(exchange.request) or "")]
+    return [(config.upstreams[candidate.upstream].url, candidate.model) for candidate in candidates]
+
+
+def actual_spend(exchange: Exchange, reader: PromptReader, is_priced: bool) -> Spend:
+    """Count a call that has ended. Its cost is worked out only if `is_priced`."""
+    if not exchange.response or exchange.response.status >= 300:
+        return _NOTHING
+    request = exchange.request
+    api = api_of(request)
+    if api:
+        model = asked_model(request)
+        response = _with_estimated_usage(api, exchange, reader)
+    elif billed := billed_call(exchange.upstream, request):
+        model = billed.model
+        response = read_billed_reply(request, exchange.response.body)
+    else:
+        return _NOTHING
+    tokens = (response.usage.input_tokens or 0) + (response.usage.output_tokens or 0)
+    cost = call_cost(exchange, api, model, response, {}) if is_priced else None
+    return Spend(tokens, cost.known_usd if cost else None)
+
+
+def _with_estimated_usage(api: Api, exchange: Exchange, reader: PromptReader) -> ModelResponse:
+    """Read a response, and estimate the counts that it lacks."""
+    response = read_response(api, exchange)
+    usage = response.usage
+    if usage.input_tokens is None:
+        usage = replace(usage, input_tokens=read_needs(reader, api, exchange.request).input_tokens)
+    if response.in_background and response.finish is Finish.PENDING:
+        output_limit = read_needs(reader, api, exchange.request).most_output
+        usage = replace(usage, output_tokens=output_limit or _ASSUMED_OUTPUT_LIMIT)
+    elif not is_embedding_api(api) and (usage.output_tokens is None or not response.complete):
+        usage = replace(usage, output_tokens=max(usage.output_tokens or 0, tokens_in(response.message)))
+    if usage == response.usage:
+        return response
+    # An estimate does not include the separately billed tokens, so those must not be subtracted from it.
+    return replace(response, usage=usage, billing=replace(response.billing, extras=()))
+
+
+def check_limit_coverage(exchange: Exchange, step: Step, response: ModelResponse) -> Iterator[StepFinding]:
+    """Yield advice if the run's limits cannot count an answered call exactly."""
+    limits = exchange.limits
+    if not limits or not limits.counts_usage or not step.api:
+        return
+    if not has_token_counts(step.api, step.usage):
+        message = f"{step.model} reported no usage, so this run's limit counts an estimate"
+        advice = f"For a Chat stream, set stream_usage = true under [upstreams.{step.upstream}]."
+        yield StepFinding("limit", "advice", message, advice, pattern=f"no usage {step.model}")
+    if not limits.run_cost_usd:
+        return
+    sample = ModelResponse(model=response.model, usage=Usage(1, 1))
+    if call_cost(exchange, step.api, step.requested_model, sample, {}) is None:
+        message = f"run_cost_usd cannot count the calls to {step.model}, since no price is known for it"
+        advice = f'Add its price under [prices."{step.model}"], or set run_tokens as well.'
+        yield StepFinding("limit", "advice", message, advice, pattern=f"no price {step.model}")
