@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.environment import Environment
-from playhead.proxy.server import make_room
+from playhead.proxy.server import raise_file_limit
 
 PARTS = ("relaying", "redaction", "streams", "disk", "growth", "memory", "large_store", "large_runs", "starting")
 
@@ -31,7 +31,7 @@ def main(names: list[str]) -> None:
 
 
 def run_part(name: str) -> None:
-    make_room(2000)  # a thousand streams need a connection on each side
+    raise_file_limit(2000)  # a thousand streams need a connection on each side
     part = importlib.import_module(f"benchmarks.{name}")
     with Environment() as environment:
         for figure in part.measure(environment):

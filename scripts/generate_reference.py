@@ -29,9 +29,10 @@ import playhead
 from playhead.cli.checks import Check
 from playhead.cli.commands import build_app
 from playhead.config.home import Home
-from playhead.evals.compare import Comparison, Estimate
+from playhead.evals.compare import Estimate
+from playhead.evals.comparison import Comparison
 from playhead.evals.experiments.estimate import Forecast
-from playhead.evals.experiments.experiment import ExperimentFile
+from playhead.evals.experiments.file import ExperimentFile
 from playhead.evals.experiments.report import ExperimentReport
 from playhead.evals.suites.file import SuiteFile
 from playhead.evals.suites.runner import SuiteReport

@@ -10,7 +10,7 @@ import typer
 from playhead.cli.commands import build_app
 from playhead.config.home import Home
 from playhead.config.load import load_config
-from playhead.evals.experiments.experiment import read_experiment
+from playhead.evals.experiments.file import read_experiment
 from playhead.evals.experiments.report import CaveatKind
 from playhead.evals.suites.file import load_cases
 from playhead.replay.mocks import load_mocks
