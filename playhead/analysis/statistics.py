@@ -17,7 +17,6 @@ MAX_TASKS = 100_000
 
 _TAIL = 0.025  # the probability on each side of a 95% interval
 _Z = statistics.NormalDist().inv_cdf(1 - _TAIL)
-_ROUNDED_Z = 1.959964
 _Z_FOR_POWER = statistics.NormalDist().inv_cdf(0.8)
 _STUDENT_QUANTILES = (12.7062047, 4.3026527, 3.1824463, 2.7764451, 2.5705818, 2.4469119)
 _RESAMPLES = 2000
@@ -33,9 +32,9 @@ def wilson_interval(rate: float, count: int) -> Interval:
     """Return Wilson's interval for a rate observed on `count` runs. It has a width even at a rate of 0 or 1."""
     if not count:
         return 0.0, 1.0
-    weight = _ROUNDED_Z**2 / count
+    weight = _Z**2 / count
     center = (rate + weight / 2) / (1 + weight)
-    margin = _ROUNDED_Z * math.sqrt(rate * (1 - rate) / count + weight / count / 4) / (1 + weight)
+    margin = _Z * math.sqrt(rate * (1 - rate) / count + weight / count / 4) / (1 + weight)
     return max(0.0, center - margin), min(1.0, center + margin)
 
 
@@ -80,18 +79,8 @@ def clustered_rate_interval(runs: Sequence[tuple[int, int]]) -> Interval:
     return min(bootstrap[0], with_misses), max(bootstrap[1], with_hits)
 
 
-def paired_difference(pairs: Sequence[tuple[bool, bool]]) -> Interval:
-    """Return Agresti and Min's interval for the first rate minus the second. It has a width even if all pairs tie."""
-    count = len(pairs) + 2
-    gained = pairs.count((True, False)) + 0.5
-    lost = pairs.count((False, True)) + 0.5
-    center = (gained - lost) / count
-    margin = _ROUNDED_Z * math.sqrt(gained + lost - (gained - lost) ** 2 / count) / count
-    return max(-1.0, center - margin), min(1.0, center + margin)
-
-
 class Differences(NamedTuple):
-    """A summary of paired differences, one for each task. It is enough to predict what more such tasks would show.
+    """A summary of paired differences, one for each task or run. It can also predict what more of them would show.
 
     Student's interval has no width when all pairs tie, and is too narrow when few differ. So the intervals here add
     two imaginary tasks to the real ones, one on each side. That is Bonett and Price's adjustment for paired

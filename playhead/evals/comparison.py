@@ -6,9 +6,9 @@ from typing import ClassVar, NamedTuple
 from msgspec import Struct, field
 
 from playhead.analysis.statistics import (
+    Differences,
     Interval,
     clustered_rate_interval,
-    paired_difference,
     ratio_interval,
     wilson_interval,
 )
@@ -261,7 +261,8 @@ def _rate_difference(pairs: Sequence[tuple[bool, bool]]) -> RateDifference | Non
         return None
     candidate = _run_rate([new for new, _ in pairs])
     other = _run_rate([original for _, original in pairs])
-    return RateDifference(candidate, other, (candidate.hits - other.hits) / len(pairs), paired_difference(pairs))
+    differences = Differences.from_values([int(new) - int(original) for new, original in pairs])
+    return RateDifference(candidate, other, differences.mean, differences.rate_interval())
 
 
 _Metric = Callable[[RunFigures], float | None]

@@ -12,7 +12,6 @@ from playhead.analysis.statistics import (
     Differences,
     clustered_rate_interval,
     likely_effect,
-    paired_difference,
     ratio_interval,
     smallest_effect,
     student_quantile,
@@ -140,7 +139,7 @@ def test_the_likely_effect_shows_in_four_experiments_of_five():
 def test_intervals_have_their_known_values_and_a_width_when_all_agree():
     assert wilson_interval(0.8, 10) == pytest.approx((0.4902, 0.9433), abs=1e-4)
     assert clustered_rate_interval([(5, 5)] * 3) == wilson_interval(1, 3)
-    assert paired_difference([(True, True)] * 8) == pytest.approx((-0.196, 0.196), abs=1e-3)
+    assert binary(8, 0, 0).rate_interval() == pytest.approx((-0.369, 0.369), abs=1e-3)
     assert ratio_interval([(1, 2)]) is None
     assert ratio_interval([(1, 2), (2, 4)]) == (0.5, 0.5)
 

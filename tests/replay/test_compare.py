@@ -2,7 +2,9 @@ import sys
 
 import pytest
 
+from playhead.analysis.statistics import Differences
 from playhead.evals.compare import CompareOptions, CompareRunner
+from playhead.evals.comparison import ComparedRun, ComparisonTrial, build_comparison
 from playhead.journal.entries import EventEntry
 from playhead.journal.writer import JournalWriter
 from playhead.replay.report import VerdictCounts
@@ -55,6 +57,20 @@ def test_every_run_is_counted_beside_the_control_and_the_check(bench):
     assert comparison.tokens.runs == 2
     assert comparison.tokens.before == 660
     assert comparison.tokens.after == 440
+
+
+def test_a_paired_difference_gets_the_same_interval_as_in_an_experiment():
+    def compared_run(recorded_passed):
+        trial = ComparisonTrial(verdict="same", reason="", passed=True, recorded_passed=recorded_passed)
+        return ComparedRun("run", "", trial)
+
+    results = [compared_run(False)] * 5 + [compared_run(True)] * 15
+    comparison = build_comparison(
+        results, id="", model="m", mode="loop", has_check=True, spent_usd=0, spent_is_a_bound=False, resumed=0
+    )
+    assert comparison.success.difference == 0.25
+    assert comparison.success.interval == Differences.from_values([1] * 5 + [0] * 15).rate_interval()
+    assert comparison.success.interval == pytest.approx((-0.01, 0.46), abs=0.005)
 
 
 def test_a_check_that_crashes_gives_no_verdict(bench):
