@@ -1,6 +1,6 @@
 import pytest
 
-from playhead.cli.server import Reloader
+from playhead.cli.server import SettingsReloader
 from playhead.config.home import Home
 from playhead.config.load import load_config
 from playhead.config.validate import route_warnings
@@ -79,7 +79,7 @@ def test_a_route_that_can_do_nothing_is_warned_of(load, more, said):
 def test_a_reload_takes_only_a_file_that_is_right_and_at_rest(load, tmp_path, caplog):
     file, taken = tmp_path / "project.toml", []
     file.write_text("[limits]\nrun_steps = 1")
-    reloader = Reloader([file], load)
+    reloader = SettingsReloader([file], load)
 
     def saved(text, looks=3):
         file.unlink() if text is None else file.write_text(text)
