@@ -15,10 +15,10 @@ from collections.abc import Iterable, Iterator
 from playhead.analysis.findings.summary import is_halt
 from playhead.analysis.formatting import format_call, format_count, format_error, shorten
 from playhead.analysis.reading.tool_errors import find_crash_line
-from playhead.schemas.apis import converses
 from playhead.schemas.exchange import HALT_FAULTS
 from playhead.schemas.readings import get_exchange_id
 from playhead.schemas.runs import Finding, PathLink, Run, Step, ToolUse
+from playhead.wire.providers.registry import is_conversational
 
 _CALL_ERRORS = ("provider_error", "rate_limited", "stream_cut")
 _MALFORMED_CALLS = ("bad_arguments", "unknown_tool")
@@ -218,7 +218,7 @@ def _ending(run: Run, cause: Finding) -> PathLink | None:
     if run.status == "incomplete":
         return PathLink("end", None, f"the run stopped with no answer in words{_explain_open_call(run, cause)}")
 
-    turns = [step for step in run.steps if converses(step.api)]
+    turns = [step for step in run.steps if is_conversational(step.api)]
     if not turns:
         return None
     scored = " and was scored as failed" if run.passed is False else ""

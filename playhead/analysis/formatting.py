@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from playhead.schemas.apis import Api, converses
 from playhead.schemas.exchange import RESUME_ADVICE_PREFIX, STDIO
 from playhead.schemas.routing import Attempt
 from playhead.schemas.runs import FanOut, Finding, KnownTotals, Run, RunSummary, Score, Step, ToolUse, Usage
-from playhead.wire.finish_reasons import Finish, finish_of
+from playhead.wire.neutral import Finish, classify_finish
+from playhead.wire.providers.registry import is_embedding
 
 UNKNOWN = "unknown"
 
@@ -389,7 +389,7 @@ def step_links(step: Step, numbers: Mapping[str, int], *, mark_unrouted: bool = 
     if step.retry_of:
         if step.retry_of in numbers:
             links.append(f"retry of {numbers[step.retry_of]}")
-    elif step.spawned_by and step.spawned_by in numbers and not is_embedding(step):
+    elif step.spawned_by and step.spawned_by in numbers and not is_embedding(step.api):
         links.append(f"sub-agent of {numbers[step.spawned_by]}")
     if mark_unrouted and step.route and step.route.policy and not has_routing_details(step):
         links.append("not routed")
@@ -398,18 +398,9 @@ def step_links(step: Step, numbers: Mapping[str, int], *, mark_unrouted: bool = 
     return links
 
 
-def is_embedding(step: Step) -> bool:
-    """Whether a step is a model call that is not a turn of a conversation."""
-    return is_embedding_api(step.api)
-
-
-def is_embedding_api(api: Api | None) -> bool:
-    return api is not None and not converses(api)
-
-
 def has_unusual_finish(step: Step) -> bool:
     """Whether the finish reason is worth showing, for example because the response was truncated."""
-    return finish_of(step.finish_reason) is not Finish.WHOLE
+    return classify_finish(step.finish_reason) is not Finish.WHOLE
 
 
 # Routing

@@ -12,8 +12,8 @@ from playhead.analysis.versions import DiffSpan, is_revision, word_diff
 from playhead.schemas import jsontext
 from playhead.schemas.messages import MediaPart, Message, OtherPart, Part, Tool, ToolCallPart, ToolResultPart
 from playhead.schemas.runs import Run, Step
-from playhead.wire.providers.base import Prompt
-from playhead.wire.values import media_in
+from playhead.wire.neutral import Prompt
+from playhead.wire.values import find_media
 
 # The tree
 
@@ -247,7 +247,7 @@ def _measure_item(item: Message | Tool) -> _ItemSize:
         return _ItemSize(tools=len(item.name) + len(item.description) + _json_length(item.parameters))
     results = sum(len(result.text) for result in item.results)
     text = sum(map(_text_length, item.parts))
-    attachments = len(media_in([item]))
+    attachments = len(find_media([item]))
     if item.role == "system":
         return _ItemSize(system=text, results=results, attachments=attachments)
     return _ItemSize(history=text, results=results, attachments=attachments)

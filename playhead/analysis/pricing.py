@@ -21,14 +21,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import asdict, replace
 
-from playhead.analysis.formatting import format_list, is_embedding_api
+from playhead.analysis.formatting import format_list
 from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.runs import Step, Usage
 from playhead.schemas.settings import Price
 from playhead.wire.billing import Billing
-from playhead.wire.finish_reasons import Finish
-from playhead.wire.providers.base import ModelResponse
+from playhead.wire.neutral import Finish, ModelResponse
+from playhead.wire.providers.registry import get_provider, is_embedding
 
 if TYPE_CHECKING:
     from genai_prices.types import PriceCalculation
@@ -36,7 +36,6 @@ if TYPE_CHECKING:
 PriceTable = Mapping[str, Price]
 """Prices by a model's name or by a pattern of names, as under `[prices]`."""
 
-_MAKERS: dict[Api | None, str] = {"anthropic": "anthropic", "gemini": "google"}
 _MAX_CACHED_PRICES = 256
 _DISCOUNT_TIERS = ("flex", "batch", "offpeak")
 # The units that are paid for one by one, each with the list's name for the price of a thousand.
@@ -108,7 +107,7 @@ def _explain_unknown_cost(step: Step, response: ModelResponse, cost: Cost | None
         return f"The provider bills {path}, and Playhead cannot read its usage. The run's totals are therefore unknown."
     if response.in_background and response.finish is Finish.PENDING:
         return "A background response has no tokens or cost until this run fetches its result through Playhead."
-    if response.usage.input_tokens is None and response.streamed and step.api == "openai-chat":
+    if response.usage.input_tokens is None and response.streamed and get_provider(step.api).streams_usage_on_request:
         return (
             "This stream reported no usage. Ask for it with stream_options={'include_usage': True} (LangChain: "
             "stream_usage=True; Agents SDK: ModelSettings(include_usage=True)), or set stream_usage = true under "
@@ -161,7 +160,7 @@ def estimate_cost(prices: PriceTable, url: str, time: datetime, api: Api, model:
 
 def has_token_counts(api: Api | None, usage: Usage) -> bool:
     """Whether a usage has the counts that a cost needs. An embedding has no output."""
-    return usage.input_tokens is not None and (usage.output_tokens is not None or is_embedding_api(api))
+    return usage.input_tokens is not None and (usage.output_tokens is not None or is_embedding(api))
 
 
 def has_special_rates(step: Step, exchange: Exchange, response: ModelResponse, prices: PriceTable) -> bool:
@@ -366,7 +365,7 @@ def _ask_price_list(key: PriceKey, counts: TokenCounts, details: Mapping[str, in
 def _listings(key: PriceKey) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield each model name and seller to look up: the host, then whoever the name suggests, then the API's maker."""
     host = {"provider_api_url": key.url}
-    maker = {"provider_id": _MAKERS.get(key.api, "openai")}
+    maker = {"provider_id": get_provider(key.api).price_list_id}
     for seller in (host, {}, maker):
         for model in key.models:
             yield model.removeprefix("models/"), seller

@@ -26,6 +26,7 @@ from playhead.schemas.readings import Reading, ResultFact, late_step_id, tool_st
 from playhead.schemas.runs import Finding, Run, Step, ToolUse, numbers_by_id
 from playhead.schemas.settings import Config
 from playhead.wire.mcp import outcome_in
+from playhead.wire.providers.registry import RESPONSES_API
 
 
 class LongResults(Struct, frozen=True):
@@ -166,7 +167,7 @@ def assemble_steps(readings: Sequence[Reading], long_results: LongResults) -> tu
 
 def _with_full_results(reading: Reading, long_results: LongResults) -> Reading:
     step = reading.step
-    api = "openai-responses" if reading.facts.is_compaction else step.api
+    api = RESPONSES_API if reading.facts.is_compaction else step.api
     results = [
         replace(result, text=load_full_result(result, api, long_results.pieces)) for result in reading.facts.results
     ]

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from playhead.analysis.formatting import is_embedding_api
 from playhead.analysis.pricing import call_cost, estimate_cost, has_token_counts
 from playhead.analysis.reading.responses import read_response
 from playhead.schemas.apis import Api
@@ -17,11 +16,10 @@ from playhead.schemas.exchange import Exchange
 from playhead.schemas.readings import StepFinding
 from playhead.schemas.runs import Step, Usage
 from playhead.schemas.settings import Config
-from playhead.wire.billed_calls import billed_call, read_billed_reply
-from playhead.wire.finish_reasons import Finish
-from playhead.wire.providers.base import ModelResponse
-from playhead.wire.providers.registry import api_of
-from playhead.wire.requests import PromptReader, asked_model, read_needs, tokens_in
+from playhead.wire.billed_calls import detect_billed_call, parse_billed_response
+from playhead.wire.neutral import Finish, ModelResponse
+from playhead.wire.providers.registry import detect_api, is_embedding
+from playhead.wire.requests import PromptReader, estimate_tokens, read_requested_model, read_requirements
 
 _ASSUMED_OUTPUT_LIMIT = 4096  # tokens, for a request that sets none
 
@@ -45,13 +43,13 @@ _NOTHING = Spend(0, 0.0)
 
 def estimate_spend(exchange: Exchange, reader: PromptReader, config: Config) -> Spend:
     """Estimate a call that is about to be sent, assuming the longest response and the most expensive target."""
-    api = api_of(exchange.request)
+    api = detect_api(exchange.request)
     if not api:
         return _NOTHING
-    needs = read_needs(reader, api, exchange.request)
+    needs = read_requirements(reader, api, exchange.request)
     output_tokens = 0
-    if not is_embedding_api(api):
-        output_tokens = needs.most_output or _ASSUMED_OUTPUT_LIMIT
+    if not is_embedding(api):
+        output_tokens = needs.max_output_tokens or _ASSUMED_OUTPUT_LIMIT
     spend = Spend(needs.input_tokens + output_tokens, None)
     if not config.limits.run_cost_usd:
         return spend
@@ -66,7 +64,7 @@ def _possible_targets(exchange: Exchange, config: Config) -> list[tuple[str, str
     """List the base URL and the model of each place that a call may be sent to."""
     candidates = exchange.decision.ranked_candidates if exchange.decision else ()
     if not candidates:
-        return [(exchange.url, asked_model(exchange.request) or "")]
+        return [(exchange.url, read_requested_model(exchange.request) or "")]
     return [(config.upstreams[candidate.upstream].url, candidate.model) for candidate in candidates]
 
 
@@ -75,13 +73,13 @@ def actual_spend(exchange: Exchange, reader: PromptReader, is_priced: bool) -> S
     if not exchange.response or exchange.response.status >= 300:
         return _NOTHING
     request = exchange.request
-    api = api_of(request)
+    api = detect_api(request)
     if api:
-        model = asked_model(request)
+        model = read_requested_model(request)
         response = _with_estimated_usage(api, exchange, reader)
-    elif billed := billed_call(exchange.upstream, request):
+    elif billed := detect_billed_call(exchange.upstream, request):
         model = billed.model
-        response = read_billed_reply(request, exchange.response.body)
+        response = parse_billed_response(request, exchange.response.body)
     else:
         return _NOTHING
     tokens = (response.usage.input_tokens or 0) + (response.usage.output_tokens or 0)
@@ -94,12 +92,12 @@ def _with_estimated_usage(api: Api, exchange: Exchange, reader: PromptReader) ->
     response = read_response(api, exchange)
     usage = response.usage
     if usage.input_tokens is None:
-        usage = replace(usage, input_tokens=read_needs(reader, api, exchange.request).input_tokens)
+        usage = replace(usage, input_tokens=read_requirements(reader, api, exchange.request).input_tokens)
     if response.in_background and response.finish is Finish.PENDING:
-        output_limit = read_needs(reader, api, exchange.request).most_output
+        output_limit = read_requirements(reader, api, exchange.request).max_output_tokens
         usage = replace(usage, output_tokens=output_limit or _ASSUMED_OUTPUT_LIMIT)
-    elif not is_embedding_api(api) and (usage.output_tokens is None or not response.complete):
-        usage = replace(usage, output_tokens=max(usage.output_tokens or 0, tokens_in(response.message)))
+    elif not is_embedding(api) and (usage.output_tokens is None or not response.complete):
+        usage = replace(usage, output_tokens=max(usage.output_tokens or 0, estimate_tokens(response.message)))
     if usage == response.usage:
         return response
     # An estimate does not include the separately billed tokens, so those must not be subtracted from it.

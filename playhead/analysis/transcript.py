@@ -41,9 +41,9 @@ from playhead.schemas.messages import (
 from playhead.schemas.runs import Finding, Gate, Run, Step
 from playhead.schemas.stats import VersionText
 from playhead.wire import mcp
-from playhead.wire.providers.base import Prompt
+from playhead.wire.neutral import Prompt
 from playhead.wire.requests import PromptReader
-from playhead.wire.values import media_in
+from playhead.wire.values import find_media
 
 MIN_LINE_CHARS = 400  # no line is cut shorter than this
 _MAX_LINE_CHARS = 20_000
@@ -366,7 +366,7 @@ def _response_lines(step: Step, exchange: Exchange, limit: int) -> list[Transcri
     if any(marker in body for marker in _IMAGE_MARKERS):
         message = response_message(exchange)
         if message:
-            lines += map(_attachment_line, media_in([message]))
+            lines += map(_attachment_line, find_media([message]))
     return lines
 
 
@@ -437,7 +437,7 @@ def _clip_line(line: TranscriptLine, limit: int) -> TranscriptLine:
 
 def find_image(messages: Iterable[Message], key: str) -> tuple[str, bytes] | None:
     """Return the media type and the bytes of the image that a line's `image` key names."""
-    for media in media_in(messages):
+    for media in find_media(messages):
         if _image_key(media) != key:
             continue
         data = _decode_base64(media.data or "")

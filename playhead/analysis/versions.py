@@ -18,7 +18,7 @@ from playhead.analysis.digests import hash_bytes, hash_strings, mask_timestamps
 from playhead.analysis.formatting import format_list, shorten
 from playhead.schemas.messages import Message, TextPart, Tool
 from playhead.schemas.stats import Version, VersionText
-from playhead.wire.providers.base import Prompt
+from playhead.wire.neutral import Prompt
 
 _CACHE_BYTES = 8 * 2**20
 _CACHE_ENTRY_OVERHEAD = 2000

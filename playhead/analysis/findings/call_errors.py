@@ -24,7 +24,7 @@ from playhead.schemas.exchange import Fault
 from playhead.schemas.readings import Reading, StepFinding
 from playhead.schemas.routing import AttemptError
 from playhead.schemas.runs import Finding, Step
-from playhead.wire.errors import NO_CREDIT, is_overflow, is_retryable
+from playhead.wire.errors import ErrorCode, classify_error, is_context_too_long, is_retryable
 
 _FINDING_KINDS = {  # by the kind of fault; any other is a `provider_error`
     "rate_limited": "rate_limited",
@@ -81,7 +81,7 @@ class CallErrors:
         keys = [retries.key, *_same_request_keys(reading)]
         if calling_tool:
             keys.append((KeyKind.TOOL, calling_tool))
-        if step.parent and is_overflow(step.error):
+        if step.parent and is_context_too_long(step.error):
             keys.append((KeyKind.OVERSIZED_TURN, step.parent))
 
         *earlier, last = failures = _group_failures([*_failed_attempts(step), _final_failure(step)])
@@ -191,7 +191,7 @@ def _error_finding(
     step: Step, error: Fault | AttemptError, upstream: str | None, status: int | None, target: str | None
 ) -> Finding:
     kind = _FINDING_KINDS.get(error.kind, "provider_error")
-    is_fatal = error.message.startswith(NO_CREDIT)
+    is_fatal = classify_error(error) is ErrorCode.NO_CREDIT
     pattern = ""
     if status and status >= 300:
         is_fatal = is_fatal or not is_retryable(status)

@@ -12,9 +12,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
-from playhead.analysis.formatting import is_embedding
 from playhead.schemas.readings import get_exchange_id
 from playhead.schemas.runs import Branch, BranchEnd, FanOut, Step
+from playhead.wire.providers.registry import is_embedding
 
 _CANCEL_DELAY = timedelta(seconds=1)  # how soon an agent cancels the other branches once one has finished
 _MAX_LINGER = timedelta(seconds=15)  # it may also leave them running until its process ends
@@ -89,7 +89,7 @@ class FanOuts:
 
     def _start_chain(self, step: Step, parent: StepChain | None) -> StepChain:
         origin = step.parent or get_exchange_id(step.spawned_by or "")
-        key = (origin, is_embedding(step))
+        key = (origin, is_embedding(step.api))
         group = self._latest_groups.get(key)
         if not group or (not group.in_flight and group.ended_at <= step.started_at):
             group = ParallelCalls(step.started_at, previous=group if step.replayed else None)

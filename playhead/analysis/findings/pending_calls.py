@@ -23,11 +23,12 @@ from msgspec.structs import replace
 
 from playhead.analysis.digests import finding_signature, normalize_error
 from playhead.analysis.findings.log import Key
-from playhead.analysis.formatting import format_count, is_embedding, shorten
+from playhead.analysis.formatting import format_count, shorten
 from playhead.analysis.reading.tool_errors import find_crash_line
 from playhead.schemas.events import Exited
 from playhead.schemas.readings import Reading, get_exchange_id
 from playhead.schemas.runs import Finding
+from playhead.wire.providers.registry import is_embedding
 
 _TURN_LIMIT_ERROR = re.compile(r"MaxTurnsExceeded|GraphRecursionError|UsageLimitExceeded")
 _STACK_FRAME = re.compile(r"(?:, in |\bat (?:async )?(?:\w+\.)*)(\w+)")  # a function's name, in Python or JavaScript
@@ -108,7 +109,7 @@ class PendingCalls:
         self._remove(step.parent)
         if not starts_branch:  # if this is the same history again, the agent threw the earlier response away
             self._remove(self._by_request.get((step.parent, reading.facts.asked)))
-        opens_conversation = not (step.parent or step.retry_of or step.spawned_by or is_embedding(step))
+        opens_conversation = not (step.parent or step.retry_of or step.spawned_by or is_embedding(step.api))
         if opens_conversation:
             for skipped in self._skippable:
                 del self._blocking[skipped]

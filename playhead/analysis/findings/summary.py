@@ -12,14 +12,7 @@ from msgspec.structs import asdict, replace
 
 from playhead.analysis.digests import finding_signature, mask_ids, normalize_error
 from playhead.analysis.findings.log import BYTES_PER_STEP, FindingLog, Key, KeyKind
-from playhead.analysis.formatting import (
-    format_error,
-    format_request_line,
-    format_score,
-    is_embedding,
-    shorten,
-    step_name,
-)
+from playhead.analysis.formatting import format_error, format_request_line, format_score, shorten, step_name
 from playhead.analysis.reading.tool_errors import summarize_error
 from playhead.schemas.events import Exited, HandedOff, Resolved, Scored, Started, Stopped
 from playhead.schemas.exchange import Event, Fault
@@ -35,6 +28,7 @@ from playhead.schemas.runs import (
     Stop,
     Usage,
 )
+from playhead.wire.providers.registry import is_embedding
 
 HALT_KEY: Key = (KeyKind.HALT,)
 
@@ -164,7 +158,7 @@ class RunMetadata:
 
 def _title_rank(step: Step) -> tuple[bool, bool, datetime]:
     """Rank a step as the source of the title. The lowest wins: the first conversation that has a user's message."""
-    return not step.task, is_embedding(step), step.started_at
+    return not step.task, is_embedding(step.api), step.started_at
 
 
 class Totals:
@@ -191,7 +185,7 @@ class Totals:
         if step.cost_usd is not None:
             self._priced_calls += 1
         self._cost_usd += step.cost_usd or step.cost_at_least_usd or 0
-        usage = replace(step.usage, output_tokens=0) if is_embedding(step) else step.usage
+        usage = replace(step.usage, output_tokens=0) if is_embedding(step.api) else step.usage
         for name, count in asdict(usage).items():
             if count is not None:
                 self._tokens[name] += count

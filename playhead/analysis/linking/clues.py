@@ -16,9 +16,9 @@ from playhead.analysis.linking.history import HistoryDigest, HistoryTurn, turn_m
 from playhead.analysis.linking.index import LastMessage, LinkRecord
 from playhead.schemas.exchange import Headers, get_header
 from playhead.schemas.jsontext import canonical, is_shallow, iter_strings, loads_or_none
-from playhead.schemas.messages import Message, TextPart, ThinkingPart, ToolCallPart, ToolResultPart, squeezed
+from playhead.schemas.messages import Message, TextPart, ThinkingPart, ToolCallPart, ToolResultPart, remove_whitespace
 from playhead.wire import values
-from playhead.wire.providers.base import Prompt
+from playhead.wire.neutral import Prompt
 
 _SESSION_HEADERS = ("x-claude-code-session-id", "session-id", "session_id")
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-")
@@ -120,8 +120,8 @@ def compaction_keys(message: Message) -> list[bytes]:
     """Return a key for each block in which the provider has summarized the history."""
     keys = []
     for part in message.compactions:
-        block = values.obj(part.value)
-        if summary := values.text(block.get("content") or block.get("encrypted_content")):
+        block = values.as_dict(part.value)
+        if summary := values.as_str(block.get("content") or block.get("encrypted_content")):
             keys.append(hash_strings("compaction", summary))
     return keys
 
@@ -134,7 +134,7 @@ def argument_keys(call: ToolCallPart) -> tuple[bytes, ...]:
     texts: Iterable[str] = iter_strings(call.arguments)
     if isinstance(call.arguments, dict) and len(call.arguments) > 1:  # the task may be all of them, as JSON
         texts = itertools.chain([canonical(call.arguments)], texts)
-    tasks = (words for words in map(squeezed, texts) if len(words) >= _MIN_ARGUMENT_BYTES)
+    tasks = (words for words in map(remove_whitespace, texts) if len(words) >= _MIN_ARGUMENT_BYTES)
     return tuple(dict.fromkeys(map(_task_key, itertools.islice(tasks, _MAX_ARGUMENTS))))
 
 
@@ -148,15 +148,15 @@ def task_keys(messages: Iterable[Message]) -> Iterator[bytes]:
         texts += [part.text for part in message.parts if isinstance(part, TextPart)]
 
     for text in texts[:_MAX_PASSAGES]:
-        yield _task_key(squeezed(text))
+        yield _task_key(remove_whitespace(text))
 
     if texts and texts[0].startswith("{"):
         document = loads_or_none(texts[0])
         if is_shallow(document, _MAX_JSON_DEPTH):
-            yield _task_key(squeezed(canonical(document)))
+            yield _task_key(remove_whitespace(canonical(document)))
 
     passages = itertools.chain.from_iterable(map(_split_passages, texts))
-    for words in map(squeezed, itertools.islice(passages, _MAX_PASSAGES)):
+    for words in map(remove_whitespace, itertools.islice(passages, _MAX_PASSAGES)):
         if len(words) >= _MIN_PASSAGE_BYTES:
             yield _task_key(words)
 
@@ -182,7 +182,7 @@ def has_transfer_tool(tool_names: Iterable[str]) -> bool:
 
 def transfer_key(messages: Sequence[Message]) -> bytes:
     """Hash the user's messages. A transfer may strip every call from the history, leaving only these in common."""
-    user_texts = (message.gist.words for message in messages if message.role == "user")
+    user_texts = (message.digest.words for message in messages if message.role == "user")
     return hash_bytes(b"handoff", *filter(None, user_texts))
 
 
@@ -191,7 +191,7 @@ def transfer_key(messages: Sequence[Message]) -> bytes:
 
 def response_snippets(response: Message) -> tuple[bytes, ...]:
     """Return the start and the end of a response's text, which identify it even if one end is changed."""
-    words = response.gist.words
+    words = response.digest.words
     if not words:
         return ()
     return tuple(dict.fromkeys([words[:_SNIPPET_BYTES], words[-_SNIPPET_BYTES:]]))
@@ -206,7 +206,7 @@ def resembles_response(words: bytes, record: LinkRecord) -> bool:
     """Whether a text without whitespace could be a step's response: cut, extended, or with its calls written out."""
     if quotes_response(words, record) or words.startswith(record.snippets):
         return True
-    return any(call.name and squeezed(call.name) in words for call in record.calls)
+    return any(call.name and remove_whitespace(call.name) in words for call in record.calls)
 
 
 # Agents that append to their last message, as smolagents and ReAct prompts do
@@ -233,7 +233,7 @@ def find_appended_text(prompt: Prompt, digest: HistoryDigest, record: LinkRecord
     if len(text) <= earlier.length or hash_strings(text[: earlier.length]) != earlier.digest:
         return None
     appended = text[earlier.length :].strip()
-    if appended.startswith(_RESULT_PREFIXES) or quotes_response(squeezed(appended), record):
+    if appended.startswith(_RESULT_PREFIXES) or quotes_response(remove_whitespace(appended), record):
         return appended
     return None
 

@@ -20,7 +20,7 @@ from playhead.analysis.digests import hash_bytes, hash_strings
 from playhead.formats.pieces import SplitBody
 from playhead.schemas.exchange import Request
 from playhead.schemas.messages import Message, MessageDigest
-from playhead.wire.providers.base import ModelResponse, Prompt
+from playhead.wire.neutral import ModelResponse, Prompt
 
 _DISTINCTIVE_TURN_BYTES = 80  # two conversations are unlikely to share a response this long
 _CACHE_BYTES = 32 * 2**20  # each entry counts as its whole request
@@ -90,7 +90,7 @@ class HistoryHasher:
         state = self._take_state(state_keys, messages) or _HashState(state_keys, (), empty_history, empty_history)
         state = _hash_new_messages(state, messages, size)
         if messages and not state.prefill and size <= _CACHE_BYTES // 4:
-            self._states[len(messages), messages[-1].gist] = state
+            self._states[len(messages), messages[-1].digest] = state
 
         tool_names = [tool.name for tool in prompt.tools]
         return HistoryDigest(
@@ -109,7 +109,7 @@ class HistoryHasher:
     def _take_state(self, state_keys: tuple[bytes, ...], messages: tuple[Message, ...]) -> _HashState | None:
         """Remove and return the cached state that covers the longest prefix of `messages`."""
         for count in range(len(messages), max(0, len(messages) - _MAX_NEW_MESSAGES), -1):
-            key = (count, messages[count - 1].gist)
+            key = (count, messages[count - 1].digest)
             state = self._states.get(key)
             if state and state.state_keys == state_keys and _are_same_messages(state.messages, messages[:count]):
                 return self._states.pop(key)
@@ -120,7 +120,7 @@ def _are_same_messages(earlier: tuple[Message, ...], later: tuple[Message, ...])
     # Most pairs are the very same object, and are skipped at C speed.
     # The rest are compared by digest, because `==` would take an argument of 1 for True.
     pairs = itertools.compress(zip(earlier, later, strict=True), map(operator.is_not, earlier, later))
-    return all(old.role == new.role and old.gist == new.gist for old, new in pairs)
+    return all(old.role == new.role and old.digest == new.digest for old, new in pairs)
 
 
 def _hash_new_messages(state: _HashState, messages: tuple[Message, ...], size: int) -> _HashState:
@@ -136,12 +136,12 @@ def _hash_new_messages(state: _HashState, messages: tuple[Message, ...], size: i
     for index in range(len(state.messages), len(messages)):
         message = messages[index]
         if message.role == "system":
-            system.append(message.gist.words)
+            system.append(message.digest.words)
             continue
         if message.role == "assistant":
             if not open_turn:
                 turn_start = index
-            open_turn.append(message.gist)
+            open_turn.append(message.digest)
             continue
         if open_turn:
             turn = HistoryTurn(turn_start, index, history, _append_turn(history, open_turn), last_input)
@@ -149,7 +149,7 @@ def _hash_new_messages(state: _HashState, messages: tuple[Message, ...], size: i
             history = turn.history_after
             open_turn = []
         before_last_message = history
-        for item in filter(None, (*message.gist.actions, message.gist.words)):
+        for item in filter(None, (*message.digest.actions, message.digest.words)):
             history = hash_bytes(history, item)
             last_input = item
 
@@ -204,7 +204,7 @@ def response_id_key(response_id: str | None) -> bytes:
 
 def continuation_keys(digest: HistoryDigest, response: ModelResponse) -> tuple[bytes, ...]:
     """Return the keys under which a later request may find this step as its parent."""
-    turn = [*digest.prefill, response.message.gist]
+    turn = [*digest.prefill, response.message.digest]
     return (
         _append_turn(digest.history, turn),
         _response_key(digest.last_input, turn),
@@ -217,7 +217,7 @@ def turn_key(prompt: Prompt, digest: HistoryDigest, turns_back: int = 0) -> byte
     if len(digest.turns) <= turns_back:
         return b""
     turn = digest.turns[turns_back]
-    return _response_key(turn.last_input, [message.gist for message in turn_messages(prompt, turn)])
+    return _response_key(turn.last_input, [message.digest for message in turn_messages(prompt, turn)])
 
 
 def _response_key(last_input: bytes, turn: Sequence[MessageDigest]) -> bytes:

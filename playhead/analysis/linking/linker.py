@@ -47,11 +47,11 @@ from playhead.analysis.linking.index import (
 from playhead.analysis.linking.tool_traffic import find_requested_call, mcp_server_run_id
 from playhead.analysis.versions import PromptVersion
 from playhead.schemas.exchange import Exchange, get_header
-from playhead.schemas.messages import squeezed
+from playhead.schemas.messages import remove_whitespace
 from playhead.schemas.readings import WireFacts, tool_step_id
 from playhead.schemas.runs import Placement
 from playhead.wire.late_results import Handle
-from playhead.wire.providers.base import Prompt
+from playhead.wire.neutral import Prompt
 
 _RETRY_WINDOW = timedelta(minutes=2)  # the longest that the SDKs wait for a retry-after header
 _CLOCK_SLACK = timedelta(milliseconds=50)
@@ -150,7 +150,7 @@ def identify_caller(exchange: Exchange, prompt: Prompt) -> Caller:
 
 def conversation_start(prompt: Prompt, version: PromptVersion) -> tuple[bytes, ...]:
     """Return digests of a request's prompt version and of its first user message."""
-    return hash_bytes(version.system_digest, version.tools_digest), hash_bytes(squeezed(prompt.task or ""))
+    return hash_bytes(version.system_digest, version.tools_digest), hash_bytes(remove_whitespace(prompt.task or ""))
 
 
 def shortened_retry_key(digest: HistoryDigest, version: PromptVersion) -> bytes:
@@ -285,9 +285,9 @@ class _ParentSearch:
             return None
         messages = turn_messages(self._prompt, turn)
         id_keys = clues.find_id_keys(messages, search_text=True)
-        words = b"".join(message.gist.words for message in messages)
+        words = b"".join(message.digest.words for message in messages)
         for message in messages:
-            words += b"".join(squeezed(call.name) for call in message.calls)
+            words += b"".join(remove_whitespace(call.name) for call in message.calls)
         similar = [record for record in self._find_open(key) if clues.resembles_response(words, record)]
         with_same_id = [record for record in records if id_keys.intersection(record.unique_keys)]
         best = self._break_tie(similar + with_same_id, id_keys)
@@ -340,7 +340,7 @@ class _ParentSearch:
         if in_run := [record for record in records if record.placement.run == run]:
             return in_run[-1]
         records = [record for record in records if record.system == self._version.system_digest]
-        if not is_distinctive([message.gist for message in turn_messages(self._prompt, turn)]):
+        if not is_distinctive([message.digest for message in turn_messages(self._prompt, turn)]):
             turn_before = turn_key(self._prompt, self._digest, turns_back=1)
             records = [
                 record

@@ -11,16 +11,15 @@ from playhead.analysis.linking.tool_traffic import requested_values
 from playhead.analysis.reading.requests import PendingRequest
 from playhead.analysis.reading.responses import MAX_NAME_CHARS
 from playhead.analysis.reading.tool_results import call_digest
-from playhead.schemas.apis import converses
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.messages import ToolCallPart
 from playhead.schemas.runs import Step, Usage
-from playhead.wire.errors import is_overflow
-from playhead.wire.finish_reasons import Finish
+from playhead.wire.errors import is_context_too_long
 from playhead.wire.late_results import Handle, handles_in_mcp_reply
 from playhead.wire.mcp import outcome_in
-from playhead.wire.providers.base import ModelResponse
+from playhead.wire.neutral import Finish, ModelResponse
+from playhead.wire.providers.registry import is_conversational
 
 ANSWER_TOOLS = ("final_answer", "final_result")  # the prefixes that frameworks give to a tool for the final answer
 
@@ -38,7 +37,7 @@ def build_link_record(step: Step, request: PendingRequest, exchange: Exchange, r
     )
     if step.error:
         keys = [request.digest.attempt_key]
-        if is_overflow(step.error):
+        if is_context_too_long(step.error):
             keys.append(shortened_retry_key(request.digest, request.version))
         return replace(
             record,
@@ -50,7 +49,7 @@ def build_link_record(step: Step, request: PendingRequest, exchange: Exchange, r
     if request.wire_call and request.wire_call.is_compaction:
         summaries = tuple(clues.compaction_keys(response.message))
         return replace(record, keys=(response_id_key(response.id),), unique_keys=summaries, is_compaction=True)
-    if converses(step.api):
+    if is_conversational(step.api):
         return _with_turn(record, step, request, response)
     return record
 

@@ -11,11 +11,20 @@ from playhead.analysis.digests import mask_counters
 from playhead.analysis.formatting import format_call, format_cost, format_count, shorten
 from playhead.analysis.versions import PromptVersion, common_prefix_length, serialize_tool
 from playhead.schemas.apis import Api
-from playhead.schemas.messages import MediaPart, Message, Tool, ToolCallPart, ToolResultPart, findable_text, squeezed
+from playhead.schemas.messages import (
+    MediaPart,
+    Message,
+    Tool,
+    ToolCallPart,
+    ToolResultPart,
+    remove_whitespace,
+    searchable_text,
+)
 from playhead.schemas.readings import StepFinding
 from playhead.schemas.runs import Usage
 from playhead.schemas.settings import FindingSettings
-from playhead.wire.providers.base import Prompt
+from playhead.wire.neutral import Prompt
+from playhead.wire.providers.registry import get_provider
 
 _MIN_CACHED_TOKENS = 1024  # the large providers cache no shorter prompt
 _MIN_MISSED_TOKENS = 512  # they cache in blocks, so a little is always read anew
@@ -50,7 +59,7 @@ def used_cache(usage: Usage) -> bool:
 def count_missed_cache_tokens(before: Usage, after: Usage, api: Api | None) -> int:
     """Count the tokens that one call should have left in the cache, and that the next call did not get from it."""
     cached = 0
-    if api == "anthropic":  # it caches only what it is asked to, and reports how much
+    if get_provider(api).has_explicit_cache:
         cached = (before.cached_tokens or 0) + (before.cache_write_tokens or 0)
     elif before.cached_tokens is not None or after.cached_tokens is not None:
         input_tokens = before.input_tokens or 0
@@ -118,8 +127,8 @@ def _find_message_change(before: Prompt, after: Prompt) -> _PromptChange | None:
     for number, (old, new) in enumerate(pairs, 1):
         if old == new:
             continue
-        old_text = findable_text(old)
-        new_text = findable_text(new)
+        old_text = searchable_text(old)
+        new_text = searchable_text(new)
         was_appended_to = old is before.messages[-1] and new_text.startswith(old_text)
         if old_text == new_text or was_appended_to:
             continue
@@ -232,8 +241,12 @@ def _find_lost_items(before: Sequence[Message], after: Sequence[Message], is_sam
     if not missing:
         return []
     # A text may have been merged into another message. Searching is slow, so only the first few are looked for.
-    all_text = squeezed("".join(message.text for message in after))
-    lost = [item for item in missing[:_MAX_LISTED_ITEMS] if item.action or squeezed(item.message.text) not in all_text]
+    all_text = remove_whitespace("".join(message.text for message in after))
+    lost = [
+        item
+        for item in missing[:_MAX_LISTED_ITEMS]
+        if item.action or remove_whitespace(item.message.text) not in all_text
+    ]
     return lost + missing[_MAX_LISTED_ITEMS:]
 
 
@@ -253,10 +266,10 @@ def _list_items(messages: Sequence[Message]) -> list[_HistoryItem]:
     for message in messages:
         if message.role == "system":
             continue
-        for digest, action in zip(message.gist.actions, message.actions, strict=True):
+        for digest, action in zip(message.digest.actions, message.actions, strict=True):
             items.append(_HistoryItem(digest, message, action))
-        if message.gist.words:
-            items.append(_HistoryItem(message.gist.words, message, None))
+        if message.digest.words:
+            items.append(_HistoryItem(message.digest.words, message, None))
     return items
 
 

@@ -26,13 +26,13 @@ from playhead.formats.recording import with_request_body
 from playhead.schemas.apis import Api
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.exchange import Exchange
-from playhead.schemas.messages import Message, findable_text, squeezed
+from playhead.schemas.messages import Message, remove_whitespace, searchable_text
 from playhead.schemas.readings import DEFAULT_LOOP_COUNT, StepFacts, StepFinding
 from playhead.schemas.runs import Placement
 from playhead.schemas.settings import Rules
 from playhead.wire.billed_calls import is_compaction
-from playhead.wire.providers.base import Prompt
-from playhead.wire.providers.registry import api_of
+from playhead.wire.neutral import Prompt
+from playhead.wire.providers.registry import RESPONSES_API, detect_api
 from playhead.wire.requests import PromptReader
 
 log = logging.getLogger(__name__)
@@ -101,7 +101,7 @@ class RequestReader:
         self, exchange: Exchange, body: SplitBody, run: str | None, placement: Placement | None
     ) -> tuple[PendingRequest, Prompt]:
         """Read a request. `run`, or the whole `placement`, is given when it was chosen earlier."""
-        api = api_of(exchange.request)
+        api = detect_api(exchange.request)
         try:
             prompt = self._parse(exchange, body, api)
             request = self._read(exchange, body, api, prompt, run, placement)
@@ -129,7 +129,7 @@ class RequestReader:
     def missing_parent(self, exchange: Exchange, body: SplitBody) -> MissingParent | None:
         """Tell whether a step that is not known here yet could change a request's placement. This places nothing."""
         with ignore_analysis_errors(exchange.id):
-            api = api_of(exchange.request)
+            api = detect_api(exchange.request)
             if not api:
                 return linker.find_missing_call(
                     self._index, exchange, _read_wire_call(exchange, body, self._rules).wire
@@ -148,7 +148,7 @@ class RequestReader:
         if not stored:
             return None
         exchange, body = stored
-        api = api_of(exchange.request)
+        api = detect_api(exchange.request)
         return self._prompt_reader.read(api, exchange.request, body) if api else None
 
     lack_of = missing_parent  # TEMP-ALIAS
@@ -156,7 +156,7 @@ class RequestReader:
 
     def _parse(self, exchange: Exchange, body: SplitBody, api: Api | None) -> Prompt:
         if is_compaction(exchange.request):  # it is no model step, but it has a history
-            api = "openai-responses"
+            api = RESPONSES_API
         return self._prompt_reader.read(api, exchange.request, body) if api else Prompt()
 
     def _read(
@@ -248,7 +248,7 @@ class RequestReader:
 
     def _read_basic_facts(self, request: PendingRequest, prompt: Prompt) -> StepFacts:
         """Read the facts that every request has, including a retry."""
-        text = findable_text(prompt.messages[-1]) if prompt.messages else ""
+        text = searchable_text(prompt.messages[-1]) if prompt.messages else ""
         latest = self._index.latest_text_response(request.placement.run)
         asks_to_continue = False
         if request.parent:
@@ -260,7 +260,7 @@ class RequestReader:
             asked=request.digest.attempt_key.hex()[:12],
             # Only the two ends are masked, to bound the work on a long message.
             heard=short_hash(mask_counters(text[:200]), mask_counters(text[-200:]), text[200:-200]),
-            quotes_the_last=latest is not None and clues.quotes_response(squeezed(text), latest),
+            quotes_the_last=latest is not None and clues.quotes_response(remove_whitespace(text), latest),
             goes_on=asks_to_continue,
             loop_count=settings.loop_count or DEFAULT_LOOP_COUNT,
             advice=settings.advice or (),

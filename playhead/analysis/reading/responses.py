@@ -3,18 +3,17 @@
 from msgspec.structs import replace
 
 from playhead.analysis.formatting import format_list, shorten
-from playhead.schemas.apis import Api, converses
+from playhead.schemas.apis import Api
 from playhead.schemas.exchange import PROXY_FAULTS, Exchange, Fault, get_header
 from playhead.schemas.jsontext import loads_or_none
 from playhead.schemas.messages import Message, RefusalPart
 from playhead.schemas.readings import StepFinding
 from playhead.schemas.routing import Attempt, AttemptError, Decision, StepRoute
 from playhead.schemas.runs import Step
-from playhead.wire.errors import error_of_status
-from playhead.wire.finish_reasons import KNOWN_REASONS, Finish
-from playhead.wire.providers.base import ModelResponse
-from playhead.wire.providers.registry import api_of
-from playhead.wire.responses import read_reply
+from playhead.wire.errors import parse_error_response
+from playhead.wire.neutral import FINISH_BY_REASON, Finish, ModelResponse
+from playhead.wire.providers.registry import detect_api, is_conversational
+from playhead.wire.responses import parse_response
 
 MAX_NAME_CHARS = 300  # of a model or a tool
 
@@ -32,14 +31,14 @@ def read_response(api: Api | None, exchange: Exchange) -> ModelResponse:
     first_error_status = 300 if api else 400  # a redirect is an error only for a model call
     if response.status >= first_error_status:
         body = b"" if response.encoded else response.body
-        return ModelResponse(error=error_of_status(response.status, body))
+        return ModelResponse(error=parse_error_response(response.status, body))
     if not api:
         return ModelResponse(complete=exchange.fault is None)
     if response.clipped:
         return _unreadable("is over the size limit")
     if response.encoded:
         return _unreadable("could not be decompressed within the size limit")
-    return read_reply(api, response.body)
+    return parse_response(api, response.body)
 
 
 def _unreadable(reason: str) -> ModelResponse:
@@ -48,8 +47,8 @@ def _unreadable(reason: str) -> ModelResponse:
 
 def response_message(exchange: Exchange) -> Message | None:
     """Return what the model said, or None if this is not a conversation turn that got an answer."""
-    api = api_of(exchange.request)
-    if not converses(api):
+    api = detect_api(exchange.request)
+    if not is_conversational(api):
         return None
     message = read_response(api, exchange).message
     return message if message.parts else None
@@ -99,7 +98,7 @@ def check_finish(response: ModelResponse, output_limit: int | None) -> StepFindi
         return StepFinding("refusal", "fatal", f"the model refused: {shorten(refusal, 200)}", shorten(refusal, 1000))
     if response.finish is Finish.FILTERED:
         return _filter_finding(response)
-    if response.ending == "MALFORMED_FUNCTION_CALL":
+    if response.has_malformed_call:
         return StepFinding("bad_arguments", "strategy", "the provider could not parse the model's tool call", "")
     if response.finish is Finish.FAILED or (response.finish is Finish.PENDING and not response.in_background):
         return _failed_response_finding(response)
@@ -130,7 +129,7 @@ def _filter_finding(response: ModelResponse) -> StepFinding:
 
 def _failed_response_finding(response: ModelResponse) -> StepFinding:
     reason = response.ending
-    is_known = reason.lower() in KNOWN_REASONS
+    is_known = reason.lower() in FINISH_BY_REASON
     meaning = "so it is not a whole answer" if is_known else "which is not known to mean a whole answer"
     message = f"the reply ended as {shorten(reason, 100)}, {meaning}"
     evidence = shorten(response.message.text, 500)

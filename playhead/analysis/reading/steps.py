@@ -33,16 +33,16 @@ from playhead.analysis.reading.wire_calls import listed_tools_version, with_wire
 from playhead.analysis.spending import check_limit_coverage
 from playhead.analysis.versions import PromptVersion
 from playhead.formats.pieces import SplitBody
-from playhead.schemas.apis import converses
 from playhead.schemas.exchange import Exchange, Fault
 from playhead.schemas.messages import ThinkingPart
 from playhead.schemas.readings import Reading, StepFacts, StepFinding
 from playhead.schemas.runs import Placement, RequestedCall, Step
 from playhead.schemas.settings import Config
 from playhead.wire import mcp
-from playhead.wire.billed_calls import read_billed_reply
+from playhead.wire.billed_calls import parse_billed_response
 from playhead.wire.late_results import Handle, completed, failure_in, result_in
-from playhead.wire.providers.base import ModelResponse, Prompt
+from playhead.wire.neutral import ModelResponse, Prompt
+from playhead.wire.providers.registry import is_conversational
 
 log = logging.getLogger(__name__)
 
@@ -162,7 +162,7 @@ class StepReader:
     ) -> StepFacts:
         """Add what a successful response shows to the facts of its request."""
         facts = request.facts
-        if converses(step.api):
+        if is_conversational(step.api):
             with ignore_analysis_errors(step.id):
                 findings = self._check_response(step, request, exchange, response)
                 facts = replace(_with_call_facts(facts, step, request), notes=(*facts.notes, *findings))
@@ -181,7 +181,7 @@ class StepReader:
         # Tokens that are billed separately say nothing about the size of this prompt.
         input_tokens = None if response.billing.extras else step.usage.input_tokens
         findings = [
-            check_finish(response, options.most_output),
+            check_finish(response, options.max_output_tokens),
             *self._call_checker.check(response.message.calls, options.tools, allow_unlisted),
             self._check_cache(step, request, exchange, response),
             *prompt_findings.check_prompt_size(
@@ -317,7 +317,7 @@ def _parse_response(request: PendingRequest, exchange: Exchange) -> ModelRespons
     raw = exchange.response
     if not is_billed or parsed.error or not raw or raw.encoded or raw.clipped:
         return parsed
-    return replace(read_billed_reply(exchange.request, raw.body), complete=parsed.complete)
+    return replace(parse_billed_response(exchange.request, raw.body), complete=parsed.complete)
 
 
 def _with_call_details(reading: Reading, request: PendingRequest, exchange: Exchange, is_late: bool) -> Reading:

@@ -21,7 +21,7 @@ from playhead.analysis.formatting import format_call, shorten
 from playhead.schemas import jsontext
 from playhead.schemas.messages import OtherPart, Tool, ToolCallPart
 from playhead.schemas.readings import StepFinding
-from playhead.wire.providers.base import Prompt
+from playhead.wire.neutral import Prompt
 
 if TYPE_CHECKING:
     from jsonschema_rs import ValidationError, Validator

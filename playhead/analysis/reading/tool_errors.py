@@ -14,7 +14,7 @@ from playhead.schemas import jsontext
 from playhead.schemas.messages import ToolResultPart
 from playhead.schemas.patterns import pattern_matches
 from playhead.schemas.runs import FindingClass
-from playhead.wire.values import obj, word
+from playhead.wire.values import as_dict, optional_str
 
 _MAX_LINE_CHARS = 500
 _MAX_TRACEBACK_CHARS = 100_000
@@ -154,8 +154,8 @@ def summarize_error(text: str) -> str:
 
 def _find_error_message(document: object) -> str | None:
     """Return the message in a JSON error, after its code if it has one."""
-    fields = obj(obj(document).get("error")) or obj(document)
-    candidates = (word(fields.get(key)) for key in ("error", *_MESSAGE_KEYS, "result", "output"))
+    fields = as_dict(as_dict(document).get("error")) or as_dict(document)
+    candidates = (optional_str(fields.get(key)) for key in ("error", *_MESSAGE_KEYS, "result", "output"))
     message = next(filter(None, candidates), None)
     code = _first_value(fields, "code", "errcode", "status_code")
     if message and isinstance(code, int | str):

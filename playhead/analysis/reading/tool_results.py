@@ -25,9 +25,8 @@ from playhead.schemas.messages import Message, ToolCallPart, ToolResultPart
 from playhead.schemas.readings import ResultFact
 from playhead.schemas.settings import Rules
 from playhead.wire import values
-from playhead.wire.providers.base import Prompt
-from playhead.wire.providers.registry import DIALECTS
-from playhead.wire.requests import read_each
+from playhead.wire.neutral import Prompt
+from playhead.wire.providers.registry import get_provider
 
 # The rest of a result is in the stored piece of its request, and is not stored twice.
 _MAX_STORED_RESULT_CHARS = 200
@@ -115,7 +114,7 @@ def _read_unrequested_result(result: ToolResultPart, call: ToolCallPart | None, 
 
 def call_digest(call: ToolCallPart) -> bytes:
     """Hash a call's name and arguments."""
-    return Message("assistant", (call,)).gist.actions[0][:6]
+    return Message("assistant", (call,)).digest.actions[0][:6]
 
 
 def _result_digest(result: ToolResultPart) -> str:
@@ -196,8 +195,9 @@ def load_full_result(result: ResultFact, api: Api | None, pieces: Mapping[bytes,
     piece = pieces.get(bytes.fromhex(result.piece))
     if not piece:
         return result.text
-    for read_item in DIALECTS[api].fields.values():
-        items = read_each(read_item, jsontext.loads_or_none(piece))
+    provider = get_provider(api)
+    for field in provider.prompt_fields:  # a piece does not record which field it came from
+        items = provider.parse_field(field, jsontext.loads_or_none(piece))
         for candidate in _list_results([item for item in items if isinstance(item, Message)]):
             if _result_digest(candidate) == result.digest:
                 return candidate.text
@@ -314,11 +314,11 @@ def _parse_listed_calls(echo: str) -> list[ToolCallPart]:
     if not separator or len(source) > _MAX_CALL_LIST_CHARS:
         return []
     calls = []
-    for call in values.objects(parse_python_literal(source)):
-        function = values.obj(call.get("function"))
+    for call in values.as_dicts(parse_python_literal(source)):
+        function = values.as_dict(call.get("function"))
         if function and _is_json(function):
-            name = values.text(function.get("name"))
-            calls.append(ToolCallPart(values.word(call.get("id")), name, function.get("arguments")))
+            name = values.as_str(function.get("name"))
+            calls.append(ToolCallPart(values.optional_str(call.get("id")), name, function.get("arguments")))
     return calls
 
 
@@ -338,7 +338,7 @@ def _parse_last_action(text: str) -> tuple[ToolCallPart, str] | None:
     name = name.strip()
     if not has_observation or not has_name or not re.fullmatch(r"[^\n]{1,100}", name):
         return None
-    call = ToolCallPart(None, name, values.arguments(arguments.strip()))
+    call = ToolCallPart(None, name, values.parse_arguments(arguments.strip()))
     return call, observation.strip().removesuffix("Thought:").strip()
 
 

@@ -18,10 +18,10 @@ from playhead.schemas.readings import Reading, WireFacts
 from playhead.schemas.runs import Step, ToolUse
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Rules
 from playhead.wire import mcp
-from playhead.wire.billed_calls import BilledCall, billed_call, is_compaction
+from playhead.wire.billed_calls import BilledCall, detect_billed_call, is_compaction
 from playhead.wire.late_results import Handle, handle_in_request
 from playhead.wire.mcp import ToolOutcome, WireCall, call_in, outcome_in
-from playhead.wire.values import obj, text
+from playhead.wire.values import as_dict, as_str
 
 _MAX_STORED_RESULT_CHARS = 2000  # the rest of a result is read from its exchange when it is needed
 _BACKGROUND_RPCS = (mcp.RpcKind.LISTEN, mcp.RpcKind.CHATTER)  # a run does not wait for these
@@ -45,7 +45,7 @@ def read_wire_request(upstream: str, request: Request, rules: Rules) -> PendingW
     rpc = mcp.rpc_of(request)
     small_rpc = None
     if rpc:
-        small_rpc = mcp.Rpc(rpc.method, rpc.role, params={"cursor": text(rpc.params.get("cursor"))})
+        small_rpc = mcp.Rpc(rpc.method, rpc.role, params={"cursor": as_str(rpc.params.get("cursor"))})
 
     if call := call_in(request, rpc):
         wire = WireFacts(
@@ -61,11 +61,13 @@ def read_wire_request(upstream: str, request: Request, rules: Rules) -> PendingW
     path = request.path.partition("?")[0]
     if rpc:
         endpoint = STDIO if request.method == STDIO else path
-        subjects = [text(rpc.params.get(key)) for key in ("cursor", "uri", "name", "taskId")]
+        subjects = [as_str(rpc.params.get(key)) for key in ("cursor", "uri", "name", "taskId")]
         digest = short_hash(upstream, endpoint, rpc.method, str(rpc.is_stateless), *subjects)
         return PendingWireCall(digest, rpc=small_rpc, handle=handle)
 
-    http = PendingWireCall(billed=billed_call(upstream, request), is_compaction=is_compaction(request), handle=handle)
+    http = PendingWireCall(
+        billed=detect_billed_call(upstream, request), is_compaction=is_compaction(request), handle=handle
+    )
     if upstream in BUILT_IN_UPSTREAMS or http.is_compaction:  # a call to a model provider is no tool's traffic
         return http
     wire = WireFacts(seen="http", words=normalize_name(f"{upstream} {path[:200]}"), values=http_values(request))
@@ -184,7 +186,7 @@ def _find_rpc_error(rpc: mcp.Rpc, exchange: Exchange, http_error: Fault | None) 
         if was_clipped or rpc.method in (mcp.ANSWER, mcp.BATCH):
             return http_error
         return http_error or _NO_RESULT
-    if rpc.role is mcp.RpcKind.SETUP and obj(response.get("error")).get("code") == mcp.NO_SUCH_METHOD:
+    if rpc.role is mcp.RpcKind.SETUP and as_dict(response.get("error")).get("code") == mcp.NO_SUCH_METHOD:
         return None
     message = mcp.error_text(response)
     return Fault("provider_error", message[:2000]) if message else None
