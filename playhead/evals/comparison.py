@@ -15,7 +15,7 @@ from playhead.analysis.statistics import (
 from playhead.replay.options import Mode
 from playhead.replay.report import ChangedCall, RunFigures, Verdict, VerdictCounts, count_verdicts
 from playhead.schemas.events import EventData
-from playhead.wire.providers.base import RequestChange
+from playhead.wire.neutral import RequestChange
 
 
 class ComparisonTrial(Struct, frozen=True, kw_only=True):

@@ -23,7 +23,7 @@ from playhead.schemas.marks import REDACTED
 from playhead.schemas.outcome import Outcome
 from playhead.schemas.settings import as_tuple
 from playhead.session.process import ProcessResult
-from playhead.wire.values import as_text, obj
+from playhead.wire.values import as_dict, to_text
 
 MatchMode = Literal["exact", "last_line", "contains"]
 
@@ -281,8 +281,8 @@ def _is_hidden_by_redaction(pattern: str | CallPattern, call: ToolCall) -> bool:
     """Return whether the call might have matched the pattern before one of its arguments was redacted."""
     if isinstance(pattern, str) or call.name != pattern.tool:
         return False
-    compared = {name: value for name, value in obj(call.arguments).items() if name in pattern.arguments}
-    return REDACTED in as_text(compared) and not _matches(pattern, call)
+    compared = {name: value for name, value in as_dict(call.arguments).items() if name in pattern.arguments}
+    return REDACTED in to_text(compared) and not _matches(pattern, call)
 
 
 def _format_pattern(pattern: str | CallPattern) -> str:

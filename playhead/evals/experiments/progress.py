@@ -24,7 +24,7 @@ from playhead.proxy.transports.base import DecliningResponder, PreparedCall, Tra
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import ABORT_FAULTS, Exchange, Fault, Response, new_id
-from playhead.wire.requests import PromptReader, asked_model
+from playhead.wire.requests import PromptReader, read_requested_model
 
 _BUDGET_SPENT = Fault("limit", "the experiment's budget is spent, so this trial does not count.")
 
@@ -266,7 +266,7 @@ class ExperimentBudget:
 def _model_name(exchange: Exchange) -> str:
     if exchange.attempts and exchange.attempts[-1].model:
         return exchange.attempts[-1].model
-    return asked_model(exchange.request) or ""
+    return read_requested_model(exchange.request) or ""
 
 
 def explain_missing_price(model: str) -> str:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from playhead.analysis.digests import short_hash
 from playhead.client.hook import HOOKED_NAMES
-from playhead.client.on_import import on_import
+from playhead.client.inner_calls import on_import
 from playhead.formats.recording import Recording
 from playhead.formats.tape import check_tape_path, read_tape
 from playhead.journal.writer import JournalWriter
