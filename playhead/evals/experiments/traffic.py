@@ -22,6 +22,7 @@ from playhead.schemas import jsontext
 from playhead.schemas.apis import Api, converses
 from playhead.schemas.exchange import ABORT_FAULTS, HALT_FAULTS, Exchange
 from playhead.schemas.runs import Run, Step
+from playhead.wire.errors import is_context_too_long
 from playhead.wire.requests import PromptReader
 
 # Values that a provider, a client or an agent generates anew for each call or run.
@@ -30,7 +31,6 @@ _GENERATED_VALUE = re.compile(
     r': ?"[^"]*"'
     r"|(?<![0-9a-f])[0-9a-f]{16,64}(?![0-9a-f])|/tmp/[\w.-]+|\btmp\w{8}\b"
 )
-_TOO_LONG = re.compile(r"(?i)context.{0,20}(?:length|window|size)|(?:prompt|input) is too long|input token count")
 _NOTICEABLE_SIZE_CHANGE = 0.01  # as a share of the baseline's requests
 
 
@@ -142,7 +142,7 @@ def find_provider_error(run: Run) -> str | None:
     last = next((step for step in reversed(run.steps) if step.kind == "model"), None)
     if last is None or last.error is None or last.mocked:
         return None
-    if last.error.kind in (*ABORT_FAULTS, *HALT_FAULTS) or _TOO_LONG.search(last.error.message):
+    if last.error.kind in (*ABORT_FAULTS, *HALT_FAULTS) or is_context_too_long(last.error):
         return None
     return format_error(last.status, last.error.message)
 

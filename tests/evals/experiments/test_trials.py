@@ -99,6 +99,22 @@ def test_a_crash_or_a_timeout_fails_whatever_was_printed_and_leaves_nothing_runn
     assert report.exit_status == 0
 
 
+@pytest.mark.parametrize(
+    ("message", "provider_error"),
+    [
+        ("maximum context length is 8192 tokens", None),
+        ("too many tokens in the request", None),
+        ("the model is overloaded", "400, the model is overloaded"),
+    ],
+)
+def test_a_context_that_is_too_long_is_the_agents_failure_and_not_the_providers(lab, message, provider_error):
+    lab.provider.answer = lambda request: (400, JSON, {"error": {"message": message}})
+    lab.set_up(1, variants="[variants.full]")
+    [trial] = lab.run().results
+    assert trial.passed is False
+    assert trial.provider_error == provider_error
+
+
 def test_a_fixed_check_judges_the_kept_answers_with_no_call(lab):
     check = "assert 'PLANNER' not in os.environ; sys.exit(sys.stdin.read().strip() != task['{}'])"
     lab.set_up([{"gold": "task 1"}, {}], check=check.format("gold"))
