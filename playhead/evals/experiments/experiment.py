@@ -40,6 +40,7 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.runs import Usage
 from playhead.session.process import check_command
+from playhead.wire.providers.registry import DEFAULT_API
 
 _MAX_TRIALS = 200_000
 _MAX_WATCHED_FILE_BYTES = 2**22
@@ -263,7 +264,7 @@ class PreparedVariant:
         if target is None:
             return None
         url = self.config.upstreams[target.upstream].url
-        return estimate_cost(self.config.prices, url, now(), "openai-chat", target.model, usage)
+        return estimate_cost(self.config.prices, url, now(), DEFAULT_API, target.model, usage)
 
     def describe_changes(self) -> Sequence[str]:
         """List what the variant sets, with secrets removed."""

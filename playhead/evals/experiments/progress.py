@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from playhead.analysis.digests import short_hash
 from playhead.analysis.formatting import format_count, format_list
-from playhead.analysis.pricing import actual_spend
+from playhead.analysis.spending import actual_spend
 from playhead.evals.experiments.experiment import Experiment, PlannedTrial, TrialKey
 from playhead.evals.experiments.report import Trial
 from playhead.evals.experiments.traffic import TrialUsage

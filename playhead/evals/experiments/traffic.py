@@ -19,10 +19,11 @@ from playhead.evals.experiments.metrics import round_float
 from playhead.formats.pieces import SplitBody
 from playhead.formats.recording import Recording
 from playhead.schemas import jsontext
-from playhead.schemas.apis import Api, converses
+from playhead.schemas.apis import Api
 from playhead.schemas.exchange import ABORT_FAULTS, HALT_FAULTS, Exchange
 from playhead.schemas.runs import Run, Step
 from playhead.wire.errors import is_context_too_long
+from playhead.wire.providers.registry import is_conversational
 from playhead.wire.requests import PromptReader
 
 # Values that a provider, a client or an agent generates anew for each call or run.
@@ -113,7 +114,7 @@ class _TrafficSummarizer:
         return self._names_by_prompt_version[step.version]
 
     def _name_by_system_prompt(self, api: Api, exchange: Exchange, body: SplitBody) -> str:
-        if not converses(api):
+        if not is_conversational(api):
             return "(embeddings)"
         messages = self._reader.read(api, exchange.request, body).messages
         if not messages or messages[0].role != "system":

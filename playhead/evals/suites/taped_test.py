@@ -99,7 +99,7 @@ class TapedTest:
             if self._is_recording:
                 journal = stack.enter_context(JournalWriter(self._context.home, self._replay.config.journal.max_bytes))
             self._active = stack.enter_context(self._replay.playing(journal, resources.listen(), resources.gateway))
-            self._active.proxy.hooks.update(HOOKED_NAMES)
+            self._active.proxy.hook_names.update(HOOKED_NAMES)
 
             resources.rerouter.set_routes(self._proxy_routes())
             stack.callback(resources.rerouter.set_routes, {})
@@ -124,7 +124,7 @@ class TapedTest:
 
     def _end_run_unless_judged(self) -> None:
         if not self._was_judged:
-            self._active.proxy.outcome(1, b"")
+            self._active.proxy.finish(1, b"")
 
     def explain_first_refusal(self) -> str | None:
         """Describe the first connection that the replay blocked, or else the first call that it refused."""
@@ -145,7 +145,7 @@ class TapedTest:
     def judge(self) -> str | None:
         """Return why the test must fail although its body has passed, or None if all is well."""
         self._was_judged = True
-        outcome = self._active.proxy.outcome(0, b"")
+        outcome = self._active.proxy.finish(0, b"")
         if not self._active.stage.steps and not len(outcome.recording):
             return self.explain_first_refusal() or _NO_CALL
         report = self._replay.judge(self._active, outcome)
