@@ -27,6 +27,7 @@ from playhead.schemas.settings import (
     is_http_url,
     upstream_name_problem,
 )
+from playhead.wire.providers.registry import PROVIDERS, is_embedding
 
 STORE_URL_ADVICE = (
     "is not a URL of a store. Write it like http://user@clickhouse:8123/playhead, with no query, "
@@ -74,6 +75,8 @@ def _find_problems(config: Config) -> Iterator[str]:
         if upstream.api_key_env and not _VARIABLE_NAME.fullmatch(upstream.api_key_env):
             setting = format_key_path("upstreams", name, "api_key_env")
             yield f"{setting} takes the name of a variable, not the key. Export the key in that variable."
+        for problem in _api_problems(upstream.apis):
+            yield f"{format_key_path('upstreams', name, 'api')} {problem}"
     for route in config.routes:
         for problem in _route_problems(route, config):
             yield f"the route '{route.name}' {problem}"
@@ -101,11 +104,19 @@ def _route_problems(route: Route, config: Config) -> Iterator[str]:
             yield f'has {key}, which only pick = "weighted" uses. Add that.'
     if all(route.weights.get(name) == 0 for name in route.candidates):
         yield "gives every candidate the weight 0. Raise one."
+    for problem in _api_problems(as_tuple(route.when.api)):
+        yield f"has a when.api that {problem}"
     if not all(_FINGERPRINT.fullmatch(key) for key in as_tuple(route.when.key)):
         yield (
             "has a when.key that is not a fingerprint. Never write the key itself. This prints its fingerprint: "
             f'printf %s "$KEY" | sha256sum | cut -c1-{FINGERPRINT_LENGTH}'
         )
+
+
+def _api_problems(apis: Sequence[str]) -> Iterator[str]:
+    for api in apis:
+        if api not in PROVIDERS:
+            yield f"names an API that Playhead does not know. {suggest_name(api, PROVIDERS, 'choices')}"
 
 
 def _handoff_problems(handoff: HandoffSettings) -> Iterator[str]:
@@ -190,7 +201,7 @@ def _find_covering_route(route: Route, earlier_routes: Sequence[Route]) -> Route
 def _covers(wide: When, narrow: When) -> bool:
     """Whether `wide` matches every call that `narrow` matches."""
     # Embeddings go only to a route that names an API or a model.
-    may_take_embeddings = narrow.api == "openai-embeddings" or "embed" in "".join(as_tuple(narrow.model))
+    may_take_embeddings = is_embedding(narrow.api) or "embed" in "".join(as_tuple(narrow.model))
     if may_take_embeddings and not wide.api and not wide.model:
         return False
     conditions = [(getattr(wide, key), getattr(narrow, key)) for key in ("model", "upstream", "module", "api", "key")]

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from playhead.journal.entries import UNRECORDED, AttemptEntry, EndEntry, ResponseEntry, interruption
 from playhead.schemas.exchange import Exchange, Request
 from playhead.wire.mcp import is_listening
-from playhead.wire.providers.registry import api_of
+from playhead.wire.providers.registry import detect_api
 from playhead.wire.responses import first_token_offset
 
 Context = TypeVar("Context")
@@ -117,7 +117,7 @@ def _find_first_token_ms(exchange: Exchange, entry: ResponseEntry) -> float | No
     response = exchange.response
     if response is None or response.status >= 300 or response.encoded:
         return None
-    api = api_of(exchange.request)
+    api = detect_api(exchange.request)
     if not api:
         return None
     token_offset = first_token_offset(api, response.body)

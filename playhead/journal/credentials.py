@@ -27,8 +27,8 @@ from urllib.parse import parse_qsl, unquote, unquote_plus, urlsplit
 from playhead.journal.environment import find_url_password, looks_random
 from playhead.schemas.exchange import HOOK, STDIO, Headers, Request, get_header
 from playhead.schemas.jsontext import loads_or_none, replace_surrogates
-from playhead.wire.providers.registry import api_of
-from playhead.wire.values import obj, objects
+from playhead.wire.providers.registry import detect_api, get_provider
+from playhead.wire.values import as_dict, as_dicts
 
 MIN_SECRET_LENGTH = 12  # A shorter value may be an ordinary word.
 KEY_HEADERS = ("x-api-key", "x-goog-api-key", "api-key", "authorization")
@@ -36,9 +36,6 @@ KEY_HEADERS = ("x-api-key", "x-goog-api-key", "api-key", "authorization")
 _MAX_SECRET_LENGTH = 10_000
 _MAX_FORM_BYTES = 2**16
 _MIN_PATH_SECRET_LENGTH = 16
-
-# A model call's body is parsed only if it has its API's marker.
-_BODY_MARKERS = {"anthropic": b'"mcp_servers"', "openai-responses": b'"mcp"', "openai-chat": b'"data_sources"'}
 
 # Names of headers, query parameters and flags.
 
@@ -219,13 +216,13 @@ def issued_token_spans(body: bytes) -> Iterator[tuple[int, int]]:
 
 
 def secrets_in_body(request: Request) -> Iterator[str]:
-    api = api_of(request)
+    api = detect_api(request)
     if request.method in (HOOK, STDIO):
         yield from _secrets_in_tool_call(request.body)
     elif api is not None:
-        marker = _BODY_MARKERS.get(api)
+        marker = get_provider(api).credential_marker  # Most model calls lack it, and are never parsed.
         if marker and marker in request.body:
-            yield from _secrets_for_remote_services(obj(loads_or_none(request.body)))
+            yield from _secrets_for_remote_services(as_dict(loads_or_none(request.body)))
     elif b"tools/call" in request.body and b'"jsonrpc"' in request.body:
         yield from _secrets_in_tool_call(request.body)
     elif len(request.body) <= _MAX_FORM_BYTES:
@@ -238,28 +235,28 @@ def is_form(request: Request) -> bool:
 
 def _secrets_in_tool_call(body: bytes) -> Iterator[str]:
     """MCP has the arguments under `params`, and a hook at the top level."""
-    message = obj(loads_or_none(body))
-    call = obj(message.get("params")) or message
+    message = as_dict(loads_or_none(body))
+    call = as_dict(message.get("params")) or message
     return secrets_in_values(call.get("arguments"))
 
 
 def _secrets_for_remote_services(body: dict[str, Any]) -> Iterator[str]:
     """Yield the credentials that a model's provider is to use on the caller's behalf."""
-    mcp_tools = [tool for tool in objects(body.get("tools")) if tool.get("type") == "mcp"]
-    for server in [*mcp_tools, *objects(body.get("mcp_servers"))]:
+    mcp_tools = [tool for tool in as_dicts(body.get("tools")) if tool.get("type") == "mcp"]
+    for server in [*mcp_tools, *as_dicts(body.get("mcp_servers"))]:
         fields = _string_fields(server)
         yield from secrets_in_headers(fields + _string_fields(server.get("headers")))
         for name, value in fields:
             if name.endswith("url"):
                 yield from secrets_in_url(value)
-    for source in objects(body.get("data_sources")):  # Azure's search indexes
-        for name, value in _string_fields(obj(source.get("parameters")).get("authentication")):
+    for source in as_dicts(body.get("data_sources")):  # Azure's search indexes
+        for name, value in _string_fields(as_dict(source.get("parameters")).get("authentication")):
             if is_secret_name(name) or name == "connection_string":
                 yield value
 
 
 def _secrets_in_top_level_fields(request: Request) -> Iterator[str]:
-    fields = obj(loads_or_none(request.body))
+    fields = as_dict(loads_or_none(request.body))
     if not fields and is_form(request):
         fields = dict(parse_qsl(request.body.decode("latin-1")))
     for name, value in _string_fields(fields):
@@ -269,7 +266,7 @@ def _secrets_in_top_level_fields(request: Request) -> Iterator[str]:
 
 def _string_fields(document: Any) -> Headers:
     """Return an object's fields that are strings, with their names in lower case like those of headers."""
-    return tuple((name.lower(), value) for name, value in obj(document).items() if isinstance(value, str))
+    return tuple((name.lower(), value) for name, value in as_dict(document).items() if isinstance(value, str))
 
 
 def secrets_in_values(document: Any) -> Iterator[str]:

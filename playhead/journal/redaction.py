@@ -18,7 +18,7 @@ from playhead.journal.redaction_presets import FRAGMENT_FIELDS, PRESETS, Rule, g
 from playhead.schemas.marks import REDACTED
 from playhead.schemas.patterns import compile_pattern
 from playhead.schemas.settings import RedactSettings
-from playhead.wire.responses import is_stream
+from playhead.wire.streams import is_stream
 
 MARK = REDACTED.encode()
 

@@ -29,9 +29,9 @@ from playhead.schemas.marks import PLACEHOLDER_KEY, REDACTED
 from playhead.schemas.routing import Attempt, AttemptError
 from playhead.schemas.settings import without_userinfo
 from playhead.wire.mcp import rpc_of
-from playhead.wire.providers.registry import api_of
-from playhead.wire.responses import holds_an_error, is_stream
-from playhead.wire.sse import Splitter
+from playhead.wire.providers.registry import detect_api
+from playhead.wire.responses import contains_error
+from playhead.wire.streams import SseSplitter, is_stream
 
 _MIN_SECRET_LENGTH_IN_ERRORS = 6
 _DUMMY_KEYS = frozenset({"ollama", "lm-studio", "not-needed", "placeholder", "anything", "unused"})
@@ -253,7 +253,7 @@ class Scrubber:
         For a model call that is its key, so that two callers are not confused. For any other call it is the values in
         the URL that may not be credentials at all, so that a replay notices when they change.
         """
-        if api_of(request):
+        if detect_api(request):
             key = credentials.find_api_key(request)
             if not key or key == REDACTED:
                 return request
@@ -294,12 +294,12 @@ class Scrubber:
             return body
         if not is_stream(body):
             return self._replace_secrets_if_error(body)
-        splitter = Splitter()
+        splitter = SseSplitter()
         events = [*splitter.feed(body), splitter.rest()]
         return b"".join(map(self._replace_secrets_if_error, events))
 
     def _replace_secrets_if_error(self, part: bytes) -> bytes:
-        if holds_an_error(part):
+        if contains_error(part):
             return self.replace_secrets(part, is_error=True)
         return part
 
@@ -372,7 +372,7 @@ class Scrubber:
 
 def is_plain_http(request: Request) -> bool:
     """Whether a call is neither to a model nor MCP, so that all its fields are the user's own data."""
-    return not api_of(request) and not rpc_of(request)
+    return not detect_api(request) and not rpc_of(request)
 
 
 def _scrub_if_set(text: str | None, scrub: Callable[[str], str]) -> str | None:

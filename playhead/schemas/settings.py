@@ -70,9 +70,9 @@ class Upstream(Struct, frozen=True):
     client. The response is then not compressed. Playhead records the request as the client sent it, and the response
     with that chunk."""
     api: Api | tuple[Api, ...] | None = None
-    """The API that this upstream accepts, or a list of them. A route sends it no other, and a replay translates to the
-    first. If unset, it accepts any, except that `openai`, `anthropic` and `gemini` at their own URLs accept only their
-    own."""
+    """The API that this upstream accepts, or a list of them: `openai-chat`, `openai-responses`, `anthropic`, `gemini`
+    or `openai-embeddings`. A route sends it no other, and a replay translates to the first. If unset, it accepts any,
+    except that `openai`, `anthropic` and `gemini` at their own URLs accept only their own."""
     api_key_env: ShortText | None = None
     """The environment variable that holds this upstream's key, which replaces the caller's key on every call.
     `playhead run` also looks in `.env`."""
@@ -202,7 +202,8 @@ class When(Struct, frozen=True, omit_defaults=True):
     module: _OneOrMore | None = None
     """A glob for the call's `module` label."""
     api: Api | None = None
-    """The API that the caller uses. A route takes embeddings only if it names their `api` or a `model`."""
+    """The API that the caller uses: `openai-chat`, `openai-responses`, `anthropic`, `gemini` or `openai-embeddings`.
+    A route takes embeddings only if it names their `api` or a `model`."""
     key: _OneOrMore | None = None
     """The fingerprint of the caller's key, never the key itself. It is the first 16 hexadecimal digits of the key's
     SHA-256, as `sha256sum` prints it for `printf %s "$KEY"`."""
