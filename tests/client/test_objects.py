@@ -1,3 +1,5 @@
+"""The snapshots by which a replay tells two objects apart."""
+
 import collections
 import fractions
 import io
@@ -29,7 +31,7 @@ def under_playhead(monkeypatch):
     monkeypatch.setenv("PLAYHEAD_URL", "http://127.0.0.1:1")
 
 
-def sent(value):
+def request_for(value):
     return loads(CallBody("tool", {"x": value}, {}, ()).json)
 
 
@@ -54,16 +56,17 @@ def sent(value):
     ],
 )
 def test_two_objects_are_told_apart_by_their_data(make):
-    assert sent(make(1)) == sent(make(1)) != sent(make(2))
-    assert "uncompared" not in sent(make(1))
+    assert request_for(make(1)) == request_for(make(1)) != request_for(make(2))
+    assert "uncompared" not in request_for(make(1))
 
 
 def test_clients_credentials_and_cycles_inside_an_object_are_left_out():
     with openai.OpenAI(api_key="dummy", base_url="http://127.0.0.1:1") as client:
         box = Box(client=client, log=logging.getLogger(), lock=threading.Lock(), password="x", key="7c1f0b9e4d2a6835")
-        box.itself, box.url = box, "http://127.0.0.1:1/weather"
+        box.itself = box
+        box.url = "http://127.0.0.1:1/weather"
         names = {"client": "<OpenAI>", "log": "<RootLogger>", "lock": "<lock>", "itself": "<Box>"}
-        assert sent(box)["objects"]["x"] == {"__class__": "Box", "url": "$PLAYHEAD_URL/weather"} | names
+        assert request_for(box)["objects"]["x"] == {"__class__": "Box", "url": "$PLAYHEAD_URL/weather"} | names
 
 
 def test_the_items_of_a_methods_own_dict_are_compared():
@@ -72,12 +75,12 @@ def test_the_items_of_a_methods_own_dict_are_compared():
 
 
 def test_a_long_attribute_is_sent_as_a_digest():
-    assert sent(Box(documents="word " * 100_000))["objects"]["x"]["documents"].startswith("sha256:")
+    assert request_for(Box(documents="word " * 100_000))["objects"]["x"]["documents"].startswith("sha256:")
 
 
-def test_an_attribute_that_is_too_large_is_named():
-    assert sent(Box(rows=[Box(n=n) for n in range(10_000)], name="x"))["uncompared"] == ["x.rows"]
+def test_an_attribute_that_is_too_large_is_listed_as_uncompared():
+    assert request_for(Box(rows=[Box(n=n) for n in range(10_000)], name="x"))["uncompared"] == ["x.rows"]
 
 
 def test_a_frameworks_config_needs_no_ignore():
-    assert sent({"callbacks": Box(run=object()), "configurable": {}}).keys() == {"name", "arguments"}
+    assert request_for({"callbacks": Box(run=object()), "configurable": {}}).keys() == {"name", "arguments"}

@@ -1,3 +1,5 @@
+"""Encoding and restoring a hooked function's results and exceptions."""
+
 import dataclasses
 import datetime
 import decimal
@@ -15,9 +17,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from playhead.client.call_body import RecordedOutcome
 from playhead.client.values.decode import UnrestorableError, restore_value
 from playhead.client.values.encode import encode_value
 from playhead.client.values.exceptions import encode_exception, restore_exception
+from playhead.schemas.marks import REDACTED
 
 T = TypeVar("T")
 Point = namedtuple("Point", "x y")
@@ -63,7 +67,7 @@ class Site(pydantic.BaseModel):
     visits: int = 0
 
 
-def again(value):
+def round_trip(value):
     plain, recipe, lost = encode_value(value)
     assert lost is None
     return restore_value(*json.loads(json.dumps([plain, recipe], allow_nan=False)))
@@ -85,7 +89,7 @@ SCALARS = st.one_of(
     )
 )
 def test_a_value_comes_back_equal_and_of_the_same_types(value):
-    assert repr(again(value)) == repr(value)
+    assert repr(round_trip(value)) == repr(value)
 
 
 @pytest.mark.parametrize(
@@ -102,30 +106,35 @@ def test_a_value_comes_back_equal_and_of_the_same_types(value):
     ],
     ids=lambda value: type(value).__name__,
 )
-def test_no_validator_or_constructor_does_its_work_twice(value):
-    made = again(value)
-    assert (made, repr(made), getattr(made, "__dict__", 0)) == (value, repr(value), getattr(value, "__dict__", 0))
+def test_restoring_runs_no_validator_or_constructor_again(value):
+    restored = round_trip(value)
+    assert restored == value
+    assert repr(restored) == repr(value)
+    assert getattr(restored, "__dict__", 0) == getattr(value, "__dict__", 0)
 
 
 def test_a_model_keeps_what_was_set_and_its_private_attributes():
     hotel = Hotel(hotelName="Roma")
     hotel._rank = 2
-    assert (again(hotel).model_dump(exclude_unset=True), again(hotel)._rank) == ({"name": "Grand Roma"}, 2)
+    assert round_trip(hotel).model_dump(exclude_unset=True) == {"name": "Grand Roma"}
+    assert round_trip(hotel)._rank == 2
 
 
-def test_a_model_that_its_own_json_would_change_is_not_kept():
+def test_a_model_that_its_own_json_would_change_is_reported_as_lost():
     class Login(pydantic.BaseModel):
         word: pydantic.SecretStr
 
-    kept = encode_value(Login(word="open sesame"))
-    assert ("SecretStr" in kept.lost.description, "sesame" in repr(kept)) == (True, False)
-    assert again(Site(url="https://example.com")).model_fields_set == {"url"}
+    encoded = encode_value(Login(word="open sesame"))
+    assert "SecretStr" in encoded.lost.description
+    assert "sesame" not in repr(encoded)
+    assert round_trip(Site(url="https://example.com")).model_fields_set == {"url"}
 
 
-def test_a_generic_model_that_only_the_tool_names_is_made_of_its_origin():
+def test_a_generic_model_that_is_not_loaded_is_derived_from_its_origin():
     plain, recipe, _ = encode_value(Page[int](items=[1]))
-    made = restore_value(plain, recipe | {"class": f"{__name__}:Page[Unseen]"})
-    assert (isinstance(made, Page), repr(made)) == (True, "Page[Unseen](items=[1])")
+    restored = restore_value(plain, recipe | {"class": f"{__name__}:Page[Unseen]"})
+    assert isinstance(restored, Page)
+    assert repr(restored) == "Page[Unseen](items=[1])"
 
 
 def test_json_has_no_recipe_and_a_local_class_is_found():
@@ -134,22 +143,23 @@ def test_json_has_no_recipe_and_a_local_class_is_found():
         a: int
 
     assert encode_value({"a": [1, None, "é"]}) == ({"a": [1, None, "é"]}, None, None)
-    assert again(Local(1)) == Local(1)
+    assert round_trip(Local(1)) == Local(1)
 
 
-def test_what_cannot_be_kept_is_named_and_never_made_up():
+def test_a_value_that_cannot_be_encoded_is_named_and_never_restored():
     graph = [[] for _ in range(30)]
     for node in graph:
         node += graph
     assert "holds itself" in encode_value(graph).lost.description
     plain, recipe, lost = encode_value({"rows": [object()]})
-    assert (plain, "of type object" in lost.description) == ({"rows": ["<object>"]}, True)
+    assert plain == {"rows": ["<object>"]}
+    assert "of type object" in lost.description
     with pytest.raises(UnrestorableError, match="it held a value of type object, which is not JSON"):
         restore_value(plain, recipe)
 
 
 @pytest.mark.parametrize(
-    ("plain", "name", "said"),
+    ("plain", "name", "expected_text"),
     [
         ({}, f"{__name__}:Room", "Room has gained the field kind"),
         ({"kind": 1, "view": 2}, f"{__name__}:Room", "Room has lost the field view"),
@@ -158,8 +168,8 @@ def test_what_cannot_be_kept_is_named_and_never_made_up():
         (7, f"{__name__}:Room", "does not fit its type"),
     ],
 )
-def test_a_tape_makes_only_dataclasses_that_are_loaded_and_still_fit(plain, name, said):
-    with pytest.raises(UnrestorableError, match=said):
+def test_only_dataclasses_that_are_loaded_and_still_fit_are_restored(plain, name, expected_text):
+    with pytest.raises(UnrestorableError, match=expected_text):
         restore_value(plain, {"type": "dataclass", "class": name})
     assert "this" not in sys.modules
 
@@ -167,7 +177,8 @@ def test_a_tape_makes_only_dataclasses_that_are_loaded_and_still_fit(plain, name
 class FullError(Exception):
     def __init__(self, city, *, response=None):
         super().__init__(f"{city} is full")
-        self.city, self.response = city, response
+        self.city = city
+        self.response = response
 
 
 def invalid_site():
@@ -180,7 +191,7 @@ def refuse(why):
     raise LookupError(why)
 
 
-def raised_again(error):
+def round_trip_exception(error):
     return restore_exception(*json.loads(json.dumps(encode_exception(error))), refuse)
 
 
@@ -199,30 +210,47 @@ def raised_again(error):
     ids=lambda error: type(error).__name__,
 )
 def test_an_exception_comes_back_as_itself(error):
-    made = raised_again(error)
-    assert (type(made), str(made), made.args, vars(made)) == (type(error), str(error), error.args, vars(error))
-    assert [getattr(made, name, 0) for name in ("errno", "code")] == [
+    restored = round_trip_exception(error)
+    assert type(restored) is type(error)
+    assert str(restored) == str(error)
+    assert restored.args == error.args
+    assert vars(restored) == vars(error)
+    assert [getattr(restored, name, 0) for name in ("errno", "code")] == [
         getattr(error, name, 0) for name in ("errno", "code")
     ]
 
 
-def test_an_exception_that_cannot_be_made_again_keeps_its_name_its_text_and_its_bases():
+def test_a_stand_in_keeps_the_exceptions_name_text_and_bases():
     group = ExceptionGroup("both failed", [KeyError("a"), FullError("Rome")])
-    assert [type(one) for one in raised_again(group).exceptions] == [KeyError, FullError]
+    assert [type(one) for one in round_trip_exception(group).exceptions] == [KeyError, FullError]
     undecodable = UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad")
     for error, base in [
         (group, ExceptionGroup),
         (undecodable, UnicodeDecodeError),
         (ValueError(object()), ValueError),
     ]:
-        made = raised_again(error)
-        assert (type(made).__name__, str(made), repr(made)) == (type(error).__name__, str(error), repr(error))
-        assert isinstance(made, base)
+        restored = round_trip_exception(error)
+        assert type(restored).__name__ == type(error).__name__
+        assert str(restored) == str(error)
+        assert repr(restored) == repr(error)
+        assert isinstance(restored, base)
 
-    made = raised_again(FullError("Rome", response=object()))
-    assert (isinstance(made, FullError), made.city) == (True, "Rome")
+    restored = round_trip_exception(FullError("Rome", response=object()))
+    assert isinstance(restored, FullError)
+    assert restored.city == "Rome"
     with pytest.raises(LookupError, match="the attribute 'response' of its FullError could not be kept"):
-        _ = made.response
+        _ = restored.response
 
     foreign = restore_exception({"type": "RangeError", "message": "too far"}, {}, refuse)
-    assert (type(foreign).__name__, str(foreign)) == ("RangeError", "too far")
+    assert type(foreign).__name__ == "RangeError"
+    assert str(foreign) == "too far"
+
+
+def test_a_result_that_redaction_has_damaged_is_explained():
+    outcome = {"result": REDACTED, "restore": {"value": {"type": "uuid"}}}
+    with pytest.raises(LookupError, match="taken for a credential"):
+        RecordedOutcome("tool", json.dumps(outcome).encode()).play(refuse)
+
+    outcome["restore"]["value"] = {"type": "lost", "what": "a value that does not fit"}
+    with pytest.raises(LookupError, match="it held a value"):
+        RecordedOutcome("tool", json.dumps(outcome).encode()).play(refuse)

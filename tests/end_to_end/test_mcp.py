@@ -14,9 +14,10 @@ from support.provider import in_turns
 
 pytestmark = pytest.mark.slow
 
-CLIENT, SERVER = support_program("mcp_client"), support_program("mcp_server")
+CLIENT = support_program("mcp_client")
+SERVER = support_program("mcp_server")
 REVISIONS = {"auto": "2026-07-28", "legacy": "2025-11-25"}
-TOLD = """ ['get_weather', 'book_hotel', 'brochure', 'pay']
+EXPECTED_OUTPUT = """ ['get_weather', 'book_hotel', 'brochure', 'pay']
 get_weather: 18C, error False, ['1/2']
 get_weather: 24C, error False, ['1/2']
 book_hotel: Error executing tool book_hotel: no room, error True, []
@@ -29,30 +30,35 @@ PAGES = {"stdio": 1_500_000, "sse": 100_000, "polled": 100_000}  # 3 MB on one l
 
 @pytest.mark.parametrize(("transport", "mode"), [*itertools.product(["stdio", "sse"], REVISIONS), ("polled", "legacy")])
 def test_a_session_is_relayed_recorded_and_replayed_without_its_server(workspace, transport, mode):
-    effects, command, via, env = workspace.folder / "effects.txt", [*CLIENT, mode], [], {}
+    effects = workspace.folder / "effects.txt"
+    command = [*CLIENT, mode]
+    via = []
+    env = {}
     pages = str(PAGES[transport])
     if transport == "stdio":
         command += [*PLAYHEAD, "mcp", "trip", "--", *SERVER, effects, "stdio"]
     else:
         server = workspace.spawn([*SERVER, effects, transport], stdout=subprocess.PIPE, text=True)
-        via, env = ["--via", "MCP_URL"], {"MCP_URL": f"http://127.0.0.1:{server.stdout.readline().strip()}/mcp"}
+        via = ["--via", "MCP_URL"]
+        env = {"MCP_URL": f"http://127.0.0.1:{server.stdout.readline().strip()}/mcp"}
     recorded = workspace.cli("run", "--save", "trip.jsonl", *via, "--", *command, PAGES=pages, **env)
-    assert recorded.stdout == REVISIONS[mode] + TOLD
+    assert recorded.stdout == REVISIONS[mode] + EXPECTED_OUTPUT
 
     run = workspace.show()
     tools = [step for step in run["steps"] if step["kind"] == "tool"]
-    assert sorted((one["tool"]["name"], one["tool"]["result"][:20], bool(one["error"])) for one in tools) == [
+    assert sorted((step["tool"]["name"], step["tool"]["result"][:20], bool(step["error"])) for step in tools) == [
         ("book_hotel", "Error executing tool", True),
         ("brochure", "é" * 20, False),
         ("get_weather", "18C", False),
         ("get_weather", "24C", False),
         ("pay", "paid 90", False),
     ]
-    assert {one["tool"]["seen"] for one in tools} == {"mcp"}
+    assert {step["tool"]["seen"] for step in tools} == {"mcp"}
     assert len(tools[3]["tool"]["result"]) == PAGES[transport]
     assert len(tools[4]["tool"]["exchanges"]) == {"auto": 2, "legacy": 1}[mode]
-    assert [(one["kind"], one["tool"]) for one in run["findings"]] == [("tool_error", "book_hotel")]
-    assert (run["status"], run["step_count"]) == ("degraded", len(run["steps"]))
+    assert [(finding["kind"], finding["tool"]) for finding in run["findings"]] == [("tool_error", "book_hotel")]
+    assert run["status"] == "degraded"
+    assert run["step_count"] == len(run["steps"])
 
     effects.unlink()
     replayed = workspace.cli("replay", "trip.jsonl", "--", *command, PAGES=pages, REORDER="1")
@@ -70,7 +76,8 @@ def test_the_example_replays_with_its_server_deleted(workspace, upstream):
     shutil.copytree(Path(__file__).parents[2] / "examples" / "mcp_trip", workspace.folder / "trip")
     weather = [("get_weather", {"city": city}) for city in ("Paris", "Rome")]
     provider = upstream(in_turns(weather, [("book_hotel", {"city": "Rome", "nights": 2})]))
-    command, path = [sys.executable, "trip/agent.py"], f"{Path(sys.executable).parent}:{workspace.env['PATH']}"
+    command = [sys.executable, "trip/agent.py"]
+    path = f"{Path(sys.executable).parent}:{workspace.env['PATH']}"
     assert workspace.record(provider, *command, PATH=path).stdout == "Booked 2 nights in Rome.\n"
 
     steps = workspace.show()["steps"]

@@ -34,9 +34,9 @@ class Client:
     def read(self):
         return json.loads(self.process.stdout.readline())
 
-    def said(self):
-        reply = self.read()
-        return reply["id"], reply["result"]["content"][0]["text"]
+    def read_result(self):
+        response = self.read()
+        return response["id"], response["result"]["content"][0]["text"]
 
     def close(self):
         rest, self.stderr = self.process.communicate(timeout=PATIENCE)
@@ -56,13 +56,13 @@ def report(workspace):
     return json.loads((workspace.folder / "report.json").read_text())
 
 
-def test_replies_out_of_order_are_paired_and_get_the_new_ids_and_tokens(workspace):
+def test_responses_out_of_order_are_paired_and_replayed_with_new_ids_and_tokens(workspace):
     big = "x" * 5_000_000
     client = recording(workspace)
     client.call(1, "slow", token="a")
     assert client.read()["params"]["progressToken"] == "a"
     client.call("1", "release", text=big)
-    assert [client.said(), client.said()] == [("1", big), (1, "slow")]
+    assert [client.read_result(), client.read_result()] == [("1", big), (1, "slow")]
     client.call(2, "fail")
     failure = client.read()
     assert client.close() == 3
@@ -75,7 +75,7 @@ def test_replies_out_of_order_are_paired_and_get_the_new_ids_and_tokens(workspac
 
     client = replaying(workspace)
     client.call(7, "release", text=big)
-    assert client.said() == (7, big)
+    assert client.read_result() == (7, big)
     client.call(8, "slow", token=99)
     assert client.read()["params"] == {"progressToken": 99, "progress": 1}
     assert client.read() == {
@@ -89,38 +89,42 @@ def test_replies_out_of_order_are_paired_and_get_the_new_ids_and_tokens(workspac
     assert client.read() == failure | {"id": 10}
     client.call(11, "release", text="other")
     miss = client.read()
-    assert (miss["id"], "arguments.text differs" in miss["error"]["message"]) == (11, True)
+    assert miss["id"] == 11
+    assert "arguments.text differs" in miss["error"]["message"]
     assert client.close() == 1
     assert b"the server is up" not in client.stderr
-    assert (report(workspace)["unused"], [miss["tool"] for miss in report(workspace)["misses"]]) == (0, ["release"])
+    assert report(workspace)["unused"] == 0
+    assert [miss["tool"] for miss in report(workspace)["misses"]] == ["release"]
 
 
-def test_a_cancelled_call_an_unasked_notice_and_a_death_happen_again(workspace):
+def test_a_cancellation_a_notification_and_a_server_exit_are_replayed(workspace):
     for start in (recording, replaying):
         client = start(workspace)
         client.call(1, "slow")
         client.send(method="notifications/cancelled", params={"requestId": 1})
         client.call(2, "unlock")
-        assert client.said() == (2, "unlock")
+        assert client.read_result() == (2, "unlock")
         assert client.read()["method"] == "notifications/tools/list_changed"
         client.call(3, "die")
         assert client.process.stdout.readline() == b""
         assert client.close() == (7 if start is recording else 0)
-    assert (report(workspace)["verdict"], report(workspace)["exit_code"]) == ("same", 7)
+    assert report(workspace)["verdict"] == "same"
+    assert report(workspace)["exit_code"] == 7
     errors = [step["error"] for step in workspace.show()["steps"] if step["tool"]]
     assert [error and error["kind"] for error in errors] == ["abandoned", None, "tool_error"]
     assert errors[2]["message"] == "the server exited with 7 before it had answered"
 
 
-def test_on_its_own_it_writes_the_journal_without_the_servers_keys(workspace):
+def test_with_no_proxy_the_shim_writes_the_journal_without_the_servers_keys(workspace):
     client = Client(workspace, SHIM, HOTELS_TOKEN=KEY)
     client.call(1, "getenv", name="HOTELS_TOKEN")
-    assert client.said() == (1, KEY)
+    assert client.read_result() == (1, KEY)
     client.process.send_signal(signal.SIGUSR1)
     assert client.process.wait(PATIENCE) == client.close() == 41
     assert workspace.files_holding(KEY) == []
     run = workspace.show()
-    assert (run["title"], run["status"]) == ("MCP server lines", "clean")
+    assert run["title"] == "MCP server lines"
+    assert run["status"] == "clean"
     assert [step["tool"]["result"] for step in run["steps"]] == ["[playhead:redacted]"]
 
 
@@ -128,18 +132,18 @@ def test_under_run_the_keys_that_only_the_server_was_given_are_scrubbed(workspac
     (workspace.folder / "start.sh").write_text('HOTELS_TOKEN=$(echo "$PARTS" | tr -d " ") exec "$@"')
     client = recording(workspace, ["sh", "start.sh", *SHIM], PARTS=f"{KEY[:9]} {KEY[9:]}")
     client.call(1, "getenv", name="HOTELS_TOKEN")
-    assert client.said() == (1, KEY)
+    assert client.read_result() == (1, KEY)
     client.close()
     assert workspace.files_holding(KEY) == []
 
 
 @pytest.mark.parametrize("trouble", ["home", "proxy"])
-def test_the_tool_works_whatever_befalls_the_recording(workspace, trouble):
+def test_the_tool_works_when_recording_fails(workspace, trouble):
     (workspace.folder / "file").touch()
     env = {"PLAYHEAD_HOME": "file/home"} if trouble == "home" else {"PLAYHEAD_URL": workspace.nowhere}
     client = Client(workspace, SHIM, **env)
     client.call(1, "echo", text="still here")
-    assert client.said() == (1, "still here")
+    assert client.read_result() == (1, "still here")
     client.process.terminate()
     assert client.process.wait(PATIENCE) == client.close() == -signal.SIGTERM
     assert (b"is not fully recorded" if trouble == "home" else b"is recorded in the journal") in client.stderr
@@ -168,7 +172,7 @@ def test_a_kill_reaches_the_server(workspace):
     wait_for(lambda: not living(client.process.pid))
 
 
-def test_it_starts_its_server_before_it_imports_anything_heavy(workspace):
+def test_the_shim_starts_its_server_before_importing_anything_heavy(workspace):
     spy = (
         "import subprocess, sys\n"
         "def spy(*args, **more): sys.exit(' '.join(sys.modules))\n"
@@ -182,16 +186,17 @@ def test_it_starts_its_server_before_it_imports_anything_heavy(workspace):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "said"),
+    ("arguments", "expected_text"),
     [
         (["lines"], "its command after --"),
         (["my server", "--", "true"], "only letters"),
         (["lines", "--", "no-such-server"], "cannot run 'no-such-server'"),
     ],
 )
-def test_bad_usage_is_told_on_stderr(workspace, arguments, said):
+def test_bad_usage_is_reported_on_stderr(workspace, arguments, expected_text):
     done = workspace.cli("mcp", *arguments, exits=2)
-    assert (done.stdout, said in done.stderr) == ("", True)
+    assert done.stdout == ""
+    assert expected_text in done.stderr
 
 
 def test_a_run_leaves_no_note_behind(workspace):

@@ -40,7 +40,7 @@ def tools_of(run):
 
 
 @pytest.mark.parametrize(("ending", "path"), [("/v2/", "/v2/now"), (f"/now?key={KEY}", "/now")])
-def test_all_three_ways_replay_with_no_service_and_another_key(workspace, services, ending, path):
+def test_hooked_http_and_mcp_tools_replay_with_no_service_and_another_key(workspace, services, ending, path):
     provider, weather, hotels = services
     env = {"WEATHER_URL": weather.url + ending, "WEATHER_KEY": KEY, "HOTELS_URL": f"{hotels.url}/mcp"}
     done = workspace.record(provider, *AGENT, options=["--via", "WEATHER_URL", "--via", "HOTELS_URL"], **env)
@@ -79,7 +79,9 @@ def test_unlabelled_traffic_through_serve_is_one_run_that_replays(workspace, ser
     assert serve.api(f"steps/{booking['id']}/request")["params"]["name"] == "book"
     assert "MCP server hotels" in serve.get(f"/runs/{runs[0]['id']}").text
     new, old = serve.api("versions?module=mcp:hotels")["versions"]
-    assert (new["previous"], new["guess"], new["changes"]) == (old["id"], False, ["changed book"])
+    assert new["previous"] == old["id"]
+    assert not new["guess"]
+    assert new["changes"] == ["changed book"]
 
     workspace.cli("export", runs[0]["id"], "-o", "trip.jsonl")
     assert workspace.cli("replay", "trip.jsonl", "--", *AGENT, **env).stdout == "booked\n"
@@ -103,12 +105,14 @@ def test_a_framework_builds_the_same_schema_and_replays_with_no_tool_run(workspa
         ("hook", arguments) for _, arguments in (*weather, *bookings[0], *bookings[1])
     ]
     [finding] = run["findings"]
-    assert (run["status"], finding["guess"]) == ("recovered", False)
+    assert run["status"] == "recovered"
+    assert not finding["guess"]
     assert finding["message"].endswith(": no rooms for 3 nights")
 
     (workspace.folder / "effects.txt").unlink()
     replayed = workspace.cli("replay", "trip.jsonl", "--", *command)
-    assert (replayed.stdout, "playhead: warning" in replayed.stderr) == (recorded.stdout, False)
+    assert replayed.stdout == recorded.stdout
+    assert "playhead: warning" not in replayed.stderr
     assert not (workspace.folder / "effects.txt").exists()
 
 
@@ -155,13 +159,15 @@ def test_calls_inside_a_hooked_tool_are_spared_and_a_swallowed_miss_still_fails(
 
     done = workspace.cli("replay", "trip.jsonl", "--report", "report.json", "--", *command)
     report = json.loads((workspace.folder / "report.json").read_text())
-    assert (done.stdout, report["spared_steps"], report["recorded"]) == ("True\ntimed out\n", [2, 3], 14)
+    assert done.stdout == "True\ntimed out\n"
+    assert report["spared_steps"] == [2, 3]
+    assert report["recorded"] == 14
 
     done = workspace.cli("replay", "trip.jsonl", "--", *command, TOPIC="Milan", exits=1)
     assert "step 1 (research) is not on the tape as it was sent: arguments.topic differs" in done.stdout
 
 
-def test_a_result_that_cannot_be_restored_is_told_at_both_times(workspace, upstream):
+def test_an_unrestorable_result_is_reported_when_recorded_and_when_replayed(workspace, upstream):
     command = [sys.executable, "-c", NESTED]
     assert "'connect' is recorded, but cannot be" in workspace.record(upstream(None), *command, CONNECT="1").stderr
     done = workspace.cli("replay", "trip.jsonl", "--", *command, CONNECT="1", exits=1)

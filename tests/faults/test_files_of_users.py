@@ -32,7 +32,7 @@ def test_a_tape_does_not_replace_another_kind_of_file(tmp_path, name):
 
 
 @pytest.mark.parametrize(("start", "encoding"), [("", "utf-16"), ("\n", "utf-8-sig"), ("<<<<<<< HEAD\n", "utf-8")])
-def test_a_tape_replaces_a_tape_however_that_was_saved(workspace, upstream, tape, start, encoding):
+def test_a_tape_replaces_an_earlier_tape_in_any_encoding(workspace, upstream, tape, start, encoding):
     tape.write_text(start + tape.read_text(), encoding)
     workspace.record(upstream(says("A new answer")), *SMALL_AGENT, "Hello")
     assert "A new answer" in tape.read_text()

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from playhead.config.home import Home
-from playhead.journal import folder as reserve
+from playhead.journal import disk
 from playhead.journal.disk import DiskReserve
 from support.builders import exchange, recording_of, save_tape
 from support.http import wait_for
@@ -38,16 +38,16 @@ def post(serve, run, text="Hello"):
 
 
 def test_the_reserve_is_freed_for_a_block_and_taken_back(small_disk):
-    kept = DiskReserve(Home(small_disk.home))
-    kept.maintain()
+    reserve = DiskReserve(Home(small_disk.home))
+    reserve.maintain()
     fill(small_disk.home)
-    with kept.released():
+    with reserve.released():
         assert shutil.disk_usage(small_disk.home).free == 8 * 2**20
     assert shutil.disk_usage(small_disk.home).free == 0
 
 
 def test_a_disk_with_plenty_of_room_has_no_reserve(tmp_path, monkeypatch):
-    monkeypatch.setattr(reserve, "_NEEDED_BELOW", 1)
+    monkeypatch.setattr(disk, "_LOW_DISK_BYTES", 1)
     (tmp_path / "reserve").write_bytes(b"left from a time of need")
     DiskReserve(Home(tmp_path)).maintain()
     assert not (tmp_path / "reserve").exists()
@@ -73,7 +73,8 @@ def test_stop_and_delete_work_on_a_disk_that_another_program_has_filled(small_di
 
 @pytest.mark.slow
 def test_a_run_that_has_filled_the_disk_can_be_stopped_and_deleted(small_disk, upstream):
-    serve, noise = small_disk.serve("--upstream", f"up={upstream(says('Hi')).url}"), random.Random(0)
+    serve = small_disk.serve("--upstream", f"up={upstream(says('Hi')).url}")
+    noise = random.Random(0)
     post(serve, "keep")
     post(serve, "runaway")
     serve.settle()

@@ -1,4 +1,4 @@
-"""Keys and what [redact] finds are planted wherever traffic has a place, and then sought wherever Playhead writes."""
+"""Puts keys and private text in every part of the traffic, and searches for them in all that Playhead writes."""
 
 import base64
 import contextlib
@@ -22,7 +22,8 @@ from support.provider import call, chunk, completion, question, sse
 pytestmark = pytest.mark.slow
 PLACES = "bearer x_api_key azure google query cookie set_cookie userinfo basic own mcp tool flag variable token webhook"
 KEYS = {place: f"sk-9f{number:02d}e7c1b5a3{place.replace('_', '')}" for number, place in enumerate(PLACES.split())}
-MAIL, ACCOUNT = "planted.person@example.com", "ACC-73915284"
+MAIL = "planted.person@example.com"
+ACCOUNT = "ACC-73915284"
 PRIVATE = f"{MAIL} has {ACCOUNT}"
 SETTINGS = """
 keyed = {{ url = "{url}", api_key_env = "OWN_KEY" }}
@@ -57,14 +58,14 @@ look_up(sys.argv[1], sys.argv[3])
 
 
 def provider(request):
-    """It says back all that it was sent: in an error, in its headers, and a few letters at a time."""
-    heard = f"{request.path} {request.headers} {PRIVATE}"
+    """Echo everything that it was sent: in an error, in its headers, and a few letters at a time."""
+    echo = f"{request.path} {request.headers} {PRIVATE}"
     headers = {"set-cookie": f"id={KEYS['set_cookie']}", "x-account": ACCOUNT, "location": f"/next?key={KEYS['query']}"}
     if b"fail" in request.body:
-        return 500, JSON | headers, {"error": {"message": heard}}
+        return 500, JSON | headers, {"error": {"message": echo}}
     if b'"stream"' in request.body:
-        said = request.json["messages"][-1]["content"]
-        words = [chunk(content=said[at : at + 3]) for at in range(0, len(said), 3)]
+        text = request.json["messages"][-1]["content"]
+        words = [chunk(content=text[at : at + 3]) for at in range(0, len(text), 3)]
         return 200, SSE | headers, b"".join(sse(*words, chunk("stop"), "[DONE]"))
     if b"jsonrpc" in request.body:
         return 200, JSON, {"jsonrpc": "2.0", "id": 1, "result": {"content": [{"type": "text", "text": request.text}]}}
@@ -73,6 +74,7 @@ def provider(request):
 
 
 def plant(serve):
+    """Send calls that have a key or private text in every header, URL and field that can hold one."""
     ours = {"x-playhead-token": KEYS["token"], "x-playhead-run": f"for {MAIL}", "x-playhead-module": ACCOUNT}
     ours |= {"x-playhead-tags": f"who={MAIL},{ACCOUNT}=1", "x-playhead-reason": PRIVATE}
     keyed = {"authorization": f"Bearer {KEYS['bearer']}", "x-api-key": KEYS["x_api_key"], "api-key": KEYS["azure"]}
@@ -82,22 +84,28 @@ def plant(serve):
         "x-who": MAIL,
         f"x-{MAIL.replace('@', '%40')}": "1",
     }
-    said = " ".join([PRIVATE, *(KEYS[place] for place in PLACES.split()[:6]), KEYS["token"]])
+    text = " ".join([PRIVATE, *(KEYS[place] for place in PLACES.split()[:6]), KEYS["token"]])
     tools = [{"type": "function", "function": {"name": "mail", "description": PRIVATE}}]
     history = [
         {"role": "system", "content": PRIVATE},
         {"role": "assistant", "tool_calls": [call("mail", {"to": MAIL})]},
     ]
-    history += [{"role": "tool", "content": f"Error: {PRIVATE}"}, {"role": "user", "content": said}]
-    asked, query = question(messages=history, tools=tools, user=MAIL), f"?key={KEYS['query']}&for={quote(MAIL)}"
+    history += [{"role": "tool", "content": f"Error: {PRIVATE}"}, {"role": "user", "content": text}]
+    request_body = question(messages=history, tools=tools, user=MAIL)
+    query = f"?key={KEYS['query']}&for={quote(MAIL)}"
 
     def post(path, body, headers=None):
         return serve.post(path, body, ours | (headers or {})).status
 
     for name in ("up", "keyed", "gone"):
-        for body in (asked, asked | {"stream": True}, asked | {"model": "fail"}, asked | {"model": "routed"}):
+        for body in (
+            request_body,
+            request_body | {"stream": True},
+            request_body | {"model": "fail"},
+            request_body | {"model": "routed"},
+        ):
             post(f"/{name}/chat/completions{query}", body, keyed)
-    escaped = json.dumps(asked).replace("@", "\\u0040").encode()
+    escaped = json.dumps(request_body).replace("@", "\\u0040").encode()
     basic = base64.b64encode(f"me:{KEYS['basic']}".encode()).decode()
     server = {"type": "mcp", "server_url": "https://mcp.test", "headers": {"Authorization": f"Bearer {KEYS['mcp']}"}}
     rpc = {"name": "find", "arguments": {"who": MAIL, "api_key": KEYS["tool"]}}
@@ -117,14 +125,17 @@ def plant(serve):
             {"content-type": "application/x-www-form-urlencoded"},
         ),
         post("/up/mcp", {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": rpc}),
-        post("/_playhead/checks", {"name": ACCOUNT, "ok": False, "evidence": said}),
-        post("/_playhead/handoffs", {"reason": said}),
+        post("/_playhead/checks", {"name": ACCOUNT, "ok": False, "evidence": text}),
+        post("/_playhead/handoffs", {"reason": text}),
         post(f"/{ACCOUNT}/x{query}", b""),
     ] == [200, 500, 500, 200, 200, 200, 200, 200, 204, 204, 404]
 
 
 def crawl(serve):
-    headers, seen, todo = {"authorization": f"Bearer {KEYS['token']}"}, {}, ["/", "/metrics", "/api/stats"]
+    """Return every page that the dashboard links to, by path."""
+    headers = {"authorization": f"Bearer {KEYS['token']}"}
+    seen = {}
+    todo = ["/", "/metrics", "/api/stats"]
     while todo:
         if (path := todo.pop()) not in seen:
             seen[path] = (reply := serve.get(path, headers)).body
@@ -135,12 +146,17 @@ def crawl(serve):
 
 
 def leaks(written):
+    """Quote each secret that is in what was written, with its surroundings."""
     secrets = [*KEYS.values(), KEY, "planted.person", ACCOUNT[4:]]
     secrets += [base64.b64encode(f"me:{KEYS[place]}".encode()).decode() for place in ("basic", "userinfo")]
-    found = (
-        (place, data, data.lower().find(one.encode().lower())) for place, data in written.items() for one in secrets
-    )
-    return "\n".join(f"{place}: {data[max(0, at - 60) : at + 40]}" for place, data, at in found if at >= 0)
+    found = []
+    for place, data in written.items():
+        lowered = data.lower()
+        for secret in secrets:
+            position = lowered.find(secret.encode().lower())
+            if position >= 0:
+                found.append(f"{place}: {data[max(0, position - 60) : position + 40]}")
+    return "\n".join(found)
 
 
 def files_in(workspace):
@@ -153,7 +169,8 @@ def files_in(workspace):
 
 
 def test_no_key_and_no_match_is_in_any_file_table_log_span_or_page(workspace, upstream, monkeypatch):
-    up, collector = upstream(provider), upstream(lambda request: (200, {}, b""))
+    up = upstream(provider)
+    collector = upstream(lambda request: (200, {}, b""))
     with_user = up.url.replace("://", f"://me:{KEYS['userinfo']}@")
     workspace.configure(SETTINGS.format(url=up.url, with_user=with_user, nowhere=workspace.nowhere, **KEYS))
     env = {"PLAYHEAD_TOKEN": KEYS["token"], "OWN_KEY": KEYS["own"], "OTEL_EXPORTER_OTLP_ENDPOINT": collector.url}
@@ -175,7 +192,8 @@ def test_no_key_and_no_match_is_in_any_file_table_log_span_or_page(workspace, up
     workspace.cli("score", run, "--fail", "--name", ACCOUNT, "--note", f"{PRIVATE} {KEY}", OPENAI_API_KEY=KEY)
     workspace.cli("stop", run, "--note", PRIVATE)
     assert serve.post("/up/x", b"", {"x-playhead-token": KEYS["token"], "x-playhead-run": f"for {MAIL}"}).status == 400
-    path, headers = f"/api/runs/{quote(run, safe='')}/resolve", {"authorization": f"Bearer {KEYS['token']}"}
+    path = f"/api/runs/{quote(run, safe='')}/resolve"
+    headers = {"authorization": f"Bearer {KEYS['token']}"}
     assert fetch(serve.dashboard_port, "POST", path, {"note": f"{PRIVATE} {KEYS['token']}"}, headers).status == 201
     written |= crawl(serve)
     written["show"] = workspace.cli("show", run).stdout.encode()

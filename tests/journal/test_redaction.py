@@ -1,3 +1,5 @@
+"""Redaction by presets and by the user's patterns."""
+
 import itertools
 import json
 
@@ -11,12 +13,13 @@ from playhead.replay.matching.matcher import Matcher
 from playhead.schemas.exchange import Labels, Request
 from playhead.schemas.marks import REDACTED
 from playhead.schemas.settings import RedactSettings
-from playhead.wire.responses import read_reply
+from playhead.wire.responses import parse_response
 from support.builders import exchange, recording_of
 from support.provider import call, chunk, completion, question, sse
 
 ALL = Redactor.from_settings(RedactSettings((r"ACC-\d{4}",), ("email", "card", "keys")))
-MAIL, CARD = "ada@example.com", "4111111111111111"
+MAIL = "ada@example.com"
+CARD = "4111111111111111"
 
 
 @pytest.mark.parametrize(
@@ -30,7 +33,7 @@ MAIL, CARD = "ada@example.com", "4111111111111111"
         ("ACC-1234@example.com", "#"),
     ],
 )
-def test_the_presets(text, left):
+def test_the_presets_replace_their_matches_and_leave_lookalikes(text, left):
     assert ALL.redact_text(text.encode()).decode() == (left or text).replace("#", REDACTED)
 
 
@@ -40,9 +43,9 @@ def test_strings_are_decoded_and_every_other_byte_stays():
     assert json.loads(ALL.redact_body(body, is_user_data=True))["created"] == REDACTED
 
 
-def test_arguments_stay_json():
+def test_redacted_arguments_are_still_json():
     body = json.dumps(completion(calls=[call("pay", {"card": int(CARD), MAIL: f"to\n{MAIL}"})])).encode()
-    [paid] = read_reply("openai-chat", ALL.redact_body(body, is_user_data=False)).message.calls
+    [paid] = parse_response("openai-chat", ALL.redact_body(body, is_user_data=False)).message.calls
     assert paid.arguments == {"card": REDACTED, REDACTED: f"to\n{REDACTED}"}
 
 
@@ -60,7 +63,7 @@ def test_a_match_is_found_wherever_a_stream_splits_it(cuts):
         events += (
             chunk(tool_calls=[{"function": {"arguments": one}, "index": index}]) for index, one in enumerate(fragments)
         )
-    said = read_reply(
+    said = parse_response(
         "openai-chat", ALL.redact_body(b"".join(sse(*events, chunk("stop"), "[DONE]")), is_user_data=False)
     ).message
     assert said.text == f"Mail {REDACTED} é."
@@ -68,7 +71,7 @@ def test_a_match_is_found_wherever_a_stream_splits_it(cuts):
 
 
 @given(st.binary() | st.text('{}[]":,\\\n 1a@.').map(str.encode), st.booleans())
-def test_any_bytes_are_taken_and_lose_the_match(junk, is_data):
+def test_a_match_is_removed_whatever_bytes_follow_it(junk, is_data):
     assert MAIL.encode() not in ALL.redact_body(b'{"content": "%b" %b' % (MAIL.encode(), junk), is_data)
 
 
@@ -78,7 +81,8 @@ def test_every_place_of_a_call_is_redacted_and_it_still_matches():
         question(f"I am {MAIL}"), completion(MAIL), labels=labels, path="/chat/completions?u=ada%40example.com"
     )
     kept = Scrubber(redactor=ALL).scrub_exchange(asked)
-    assert (kept.redacted, "example" in repr(kept)) == (True, False)
+    assert kept.redacted
+    assert "example" not in repr(kept)
     assert Matcher(recording_of(kept), []).match("openai", asked.request).exchange.id == asked.id
     form = Request(
         "POST",
@@ -89,7 +93,7 @@ def test_every_place_of_a_call_is_redacted_and_it_still_matches():
     assert "example" not in repr(Scrubber(redactor=ALL).scrub_request(form))
 
 
-def test_a_match_that_holds_a_mark_takes_it_in():
+def test_a_match_that_contains_a_mark_becomes_one_mark():
     whole = Redactor.from_settings(RedactSettings((r"Customer: .*", r"\w+:\w+")))
     assert (
         whole.redact_text(f"To Customer: Ada, {REDACTED}, Rome\n{REDACTED}".encode()).decode()
@@ -106,7 +110,7 @@ def test_a_match_that_holds_a_mark_takes_it_in():
         b'data: {"audio": {"transcript": "ACC-1"}}\n\ndata: {"audio": {"transcript": "234"}}\n\n',
     ],
 )
-def test_no_field_is_taken_for_the_protocols_own_by_mistake(body):
+def test_user_text_is_not_mistaken_for_a_field_of_the_protocol(body):
     assert b"ACC-1" not in Redactor.from_settings(RedactSettings((r"\bACC-\d{4}\b",))).redact_body(
         body, is_user_data=False
     )

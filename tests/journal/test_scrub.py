@@ -1,3 +1,5 @@
+"""Removing credentials that are found by where they stand."""
+
 import base64
 import itertools
 import json
@@ -12,7 +14,7 @@ from playhead.journal.environment import secrets_in_environment
 from playhead.journal.scrub import Scrubber
 from playhead.schemas.exchange import Labels, Request, Response
 from playhead.schemas.marks import REDACTED
-from playhead.wire.responses import read_reply
+from playhead.wire.responses import parse_response
 from support.builders import exchange
 from support.provider import chunk, question, sse
 
@@ -59,14 +61,17 @@ def test_what_only_looks_like_a_key_stays():
     for key in (KEY, "ollama", "test", "x"):
         sent = (("authorization", f"Bearer {key}"),)
         result = scrubbed("/x?pageToken=abcdefgh", sent, body=body, response=Response(400, headers, body))
-        assert (result.request.body, result.response, result.redacted) == (body, Response(400, headers, body), False)
+        assert result.request.body == body
+        assert result.response == Response(400, headers, body)
+        assert result.redacted is False
         assert result.request.path == "/x?pageToken=abcdefgh"
 
 
 def test_a_short_key_is_removed_from_an_error_but_not_from_a_prompt():
     said = b"sk-1234 and sk-12345"
     result = scrubbed(headers=(("x-api-key", "sk-1234"),), body=said, response=Response(401, (), said))
-    assert (result.request.body, result.response.body) == (said, f"{REDACTED} and sk-12345".encode())
+    assert result.request.body == said
+    assert result.response.body == f"{REDACTED} and sk-12345".encode()
 
 
 def test_scrubbing_twice_changes_nothing():
@@ -87,7 +92,7 @@ def test_a_command_line_loses_its_credentials():
     ]
 
 
-def test_secrets_are_told_from_other_variables():
+def test_only_secret_variables_are_found_in_the_environment():
     names = ["OPENAI_API_KEY", "GITHUB_TOKEN", "DB_PASSWORD", "PGPASSWORD", "SSH_AUTH_SOCK", "MAX_TOKENS", "PATH"]
     environment = {name: name for name in names} | {
         "AZURE_OPENAI_KEY": KEY,
@@ -153,7 +158,7 @@ def test_a_credential_in_a_form_is_removed():
     assert result.request.body == f"client_id=app&client_secret={REDACTED}".encode()
 
 
-def test_a_short_secret_stays_in_an_answer_and_goes_from_an_error_inside_a_200():
+def test_a_short_secret_is_removed_from_a_200_only_where_it_holds_an_error():
     scrubber = Scrubber(["postgres"])
     answer = Response(200, (), b'{"error": null, "output": [{"input": {"error": "Use postgres."}}]}')
     assert scrubber.scrub_response(answer) == answer
@@ -165,8 +170,9 @@ def test_a_short_secret_stays_in_an_answer_and_goes_from_an_error_inside_a_200()
 
 
 @given(st.sets(st.integers(1, 70)))
-def test_a_key_that_the_model_says_back_in_fragments_is_removed(cuts):
-    text, edges = f'It is "{KEY}", 是 {KEY}.', [0, *sorted(cuts), 99]
+def test_a_key_that_the_model_streams_back_in_fragments_is_removed(cuts):
+    text = f'It is "{KEY}", 是 {KEY}.'
+    edges = [0, *sorted(cuts), 99]
     stream = b"".join(sse(*(chunk(content=text[a:b]) for a, b in itertools.pairwise(edges)), "[DONE]"))
     result = Scrubber([KEY]).scrub_exchange(exchange(question(f"What is in KEY={KEY}?"), stream))
-    assert read_reply("openai-chat", result.response.body).message.text == text.replace(KEY, REDACTED)
+    assert parse_response("openai-chat", result.response.body).message.text == text.replace(KEY, REDACTED)

@@ -14,10 +14,10 @@ def pending(folder):
 
 
 def append(journal, *calls):
-    for one in calls:
-        journal.append(RequestEntry(replace(one, response=None, fault=None, latency_ms=None)))
-        if not one.in_flight:
-            journal.append(ResponseEntry(one.id, one.latency_ms, one.response, fault=one.fault))
+    for call in calls:
+        journal.append(RequestEntry(replace(call, response=None, fault=None, latency_ms=None)))
+        if not call.in_flight:
+            journal.append(ResponseEntry(call.id, call.latency_ms, call.response, fault=call.fault))
 
 
 def write(home, *calls, events=()):

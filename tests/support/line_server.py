@@ -6,7 +6,8 @@ import signal
 import sys
 import threading
 
-OUT, RELEASED = threading.Lock(), threading.Event()
+OUT = threading.Lock()
+RELEASED = threading.Event()
 
 
 def write(**message):
@@ -15,7 +16,8 @@ def write(**message):
 
 
 def call(id, params):
-    name, arguments = params["name"], params.get("arguments", {})
+    name = params["name"]
+    arguments = params.get("arguments", {})
     if (token := params.get("_meta", {}).get("progressToken")) is not None:
         write(method="notifications/progress", params={"progressToken": token, "progress": 1})
     if name == "die":

@@ -16,7 +16,8 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.server.streamable_http import EventMessage, EventStore
 from pydantic import BaseModel
 
-EFFECTS, TRANSPORT = Path(sys.argv[1]), sys.argv[2]
+EFFECTS = Path(sys.argv[1])
+TRANSPORT = sys.argv[2]
 server = MCPServer("trip", log_level="ERROR")
 
 

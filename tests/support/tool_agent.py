@@ -12,23 +12,22 @@ IDS = itertools.count(os.getpid())
 
 def post(url, body):
     request = urllib.request.Request(url, json.dumps(body).encode(), {"content-type": "application/json"})
-    with urllib.request.urlopen(request) as reply:
-        return json.load(reply)
+    with urllib.request.urlopen(request) as response:
+        return json.load(response)
 
 
 def rpc(method, **params):
-    reply = post(
-        os.environ["HOTELS_URL"], {"jsonrpc": "2.0", "id": (id := next(IDS)), "method": method, "params": params}
-    )
-    assert reply["id"] == id
-    return reply["result"]
+    id = next(IDS)
+    response = post(os.environ["HOTELS_URL"], {"jsonrpc": "2.0", "id": id, "method": method, "params": params})
+    assert response["id"] == id
+    return response["result"]
 
 
 def get_weather(city):
     url = os.environ["WEATHER_URL"]
     url += "&" if "?" in url else f"now?appid={os.environ['WEATHER_KEY']}&"
-    with urllib.request.urlopen(f"{url}q={city}") as reply:
-        return reply.read().decode()
+    with urllib.request.urlopen(f"{url}q={city}") as response:
+        return response.read().decode()
 
 
 @playhead.tool
@@ -45,7 +44,8 @@ while True:
     message = post(f"{os.environ['OPENAI_BASE_URL']}/chat/completions", body | {"messages": messages})
     messages.append(message := message["choices"][0]["message"])
     for call in message.get("tool_calls", ()):
-        name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
+        name = call["function"]["name"]
+        arguments = json.loads(call["function"]["arguments"])
         if name.startswith("mcp__"):
             result = rpc("tools/call", name=name.split("__")[-1], arguments=arguments)["content"][0]["text"]
         else:

@@ -1,3 +1,5 @@
+"""Splitting request bodies into pieces."""
+
 import json
 
 from hypothesis import given
@@ -21,7 +23,7 @@ def test_any_bytes_rejoin(body):
 
 
 @given(messages, values, spacings)
-def test_a_request_is_cut_at_its_messages_and_rejoins(messages, extra, spacing):
+def test_a_request_is_split_at_its_messages_and_rejoins(messages, extra, spacing):
     body = json.dumps({"before": extra, "messages": messages, "after": extra}, **spacing).encode()
     pieces = split_body(body)
     assert pieces.join() == body
@@ -43,18 +45,18 @@ def test_a_longer_history_repeats_the_earlier_pieces():
     assert len(late.hashes) == 4
 
 
-def test_what_is_no_json_object_is_one_piece():
+def test_a_body_that_is_not_a_json_object_is_one_piece():
     repeated_key = b'{"messages": [{"a": 1}], "x": 1, "messages": [{"b": 2}]}'
     for body in (b"plain", b"[" * 100_000 + b"]" * 100_000, b'{"messages": [{"a": ', repeated_key):
         assert split_body(body).pieces == (body,)
 
 
-def test_a_list_of_tokens_is_not_cut_up():
+def test_a_list_of_tokens_stays_one_piece():
     assert split_body(b'{"input": [1, 2, 3]}').pieces == (b"[1, 2, 3]",)
 
 
 @given(st.permutations(["model", "system", "messages", "tools"]), spacings, st.data())
-def test_a_cutter_gives_what_cutting_each_request_anew_gives(order, spacing, data):
+def test_a_splitter_agrees_with_splitting_each_request_from_scratch(order, spacing, data):
     fields = {"model": "m", "system": "s" * 5000, "messages": [], "tools": [{"name": "a"}, {"name": "b"}]}
     splitter = BodySplitter()
     for _ in range(6):
@@ -68,9 +70,11 @@ def test_a_cutter_gives_what_cutting_each_request_anew_gives(order, spacing, dat
             assert splitter.split(one) == (split_body(one), content_hash(one))
 
 
-def test_a_cutter_hashes_only_the_end_of_a_history_that_it_knows(monkeypatch):
-    history, tools = [{"content": f"{n}" * 1000} for n in range(50)], [{"name": f"tool {n}"} for n in range(20)]
-    splitter, hashed = BodySplitter(), []
+def test_a_splitter_hashes_only_the_end_of_a_known_history(monkeypatch):
+    history = [{"content": f"{n}" * 1000} for n in range(50)]
+    tools = [{"name": f"tool {n}"} for n in range(20)]
+    splitter = BodySplitter()
+    hashed = []
     splitter.split(json.dumps({"messages": history[:48], "tools": tools}).encode())
     body = json.dumps({"messages": history, "tools": tools}).encode()
     expected = split_body(body), content_hash(body)

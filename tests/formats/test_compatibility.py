@@ -1,4 +1,4 @@
-"""What each released format's files hold must open whole. The folders beside this file are never made anew."""
+"""Files of each released format must open with nothing lost. Never regenerate the numbered folders beside this file."""
 
 import json
 import shutil
@@ -37,7 +37,7 @@ def from_the_store(workspace):
 
 
 @pytest.mark.parametrize("restore", [from_the_tape, from_the_journal, from_the_store])
-def test_format_1_opens_whole(workspace, restore):
+def test_files_of_format_1_open_with_nothing_lost(workspace, restore):
     restore(workspace)
     run = workspace.show(RUN)
     assert [(step["kind"], step["tool"]["result"] if step["tool"] else step["text"]) for step in run["steps"]] == [
@@ -48,17 +48,18 @@ def test_format_1_opens_whole(workspace, restore):
         ("tool", "no rooms"),
         ("http", ""),
     ]
-    assert (run["status"], run["exit_code"], run["cause"]["tool"], run["cost_usd"]) == (
-        "failed",
-        1,
-        "book_hotel",
-        0.00036,
-    )
+    assert run["status"] == "failed"
+    assert run["exit_code"] == 1
+    assert run["cause"]["tool"] == "book_hotel"
+    assert run["cost_usd"] == 0.00036
     assert [(one["target"], one["status"]) for one in run["steps"][0]["attempts"]] == [("first", 503), ("second", 200)]
-    assert (run["gates"][0]["evidence"], run["attention"]["message"]) == ("too short", "no room")
+    assert run["gates"][0]["evidence"] == "too short"
+    assert run["attention"]["message"] == "no room"
     workspace.cli("export", RUN, "-o", "again.jsonl")
-    old, new = read_tape(FIRST / "tape.jsonl"), read_tape(workspace.folder / "again.jsonl")
-    assert (list(new.exchanges()), new.events) == (list(old.exchanges()), old.events)
+    old = read_tape(FIRST / "tape.jsonl")
+    new = read_tape(workspace.folder / "again.jsonl")
+    assert list(new.exchanges()) == list(old.exchanges())
+    assert new.events == old.events
     assert [step.request.body for step in new.exchanges()][-1] == b"\xff\x00"
     [listed] = json.loads(workspace.cli("runs", "-q", "晴", "--json").stdout)["runs"]
     assert listed == {name: run[name] for name in listed}

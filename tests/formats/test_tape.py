@@ -1,3 +1,5 @@
+"""Writing tapes, and reading them as people save, edit and damage them."""
+
 import json
 
 import pytest
@@ -30,7 +32,7 @@ def contents(recording):
     return recording.run, list(recording.exchanges()), recording.events
 
 
-def test_a_tape_holds_everything(trip):
+def test_a_recording_survives_a_round_trip_through_a_tape(trip):
     recording, path = trip
     assert contents(read_tape(path)) == contents(recording)
 
@@ -79,7 +81,7 @@ def test_a_tape_as_people_save_it_reads_the_same(trip, save):
 
 
 @pytest.mark.parametrize(
-    ("damage", "said"),
+    ("damage", "expected_text"),
     [
         (lambda lines: [*lines[:3], lines[3][:40]], "line 4 is damaged: it is not JSON"),
         (lambda lines: lines[:4], "ends at line 4 with 1 exchanges and 0 events, but its first line promises 3 and 1"),
@@ -95,10 +97,10 @@ def test_a_tape_as_people_save_it_reads_the_same(trip, save):
         (lambda lines: [*lines[:-1], lines[-1].replace('"data":', '"data":' + '{"a":' * 200) + "}" * 200], "nested"),
     ],
 )
-def test_a_bad_tape_names_its_line_and_the_way_out(trip, damage, said):
+def test_a_damaged_tape_is_refused_with_its_line_and_advice(trip, damage, expected_text):
     _, path = trip
     path.write_text("\n".join(damage(path.read_text("utf-8").splitlines())), "utf-8")
-    with pytest.raises(PlayheadError, match=said):
+    with pytest.raises(PlayheadError, match=expected_text):
         read_tape(path)
 
 

@@ -1,17 +1,15 @@
-"""What is removed with no setting at all."""
+"""What is removed from the record with no settings at all."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from playhead.config.home import Home
-from playhead.config.load import load_config
 from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.replay.matching.misses import differences
-from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Request, Response
 from playhead.schemas.marks import REDACTED
 from playhead.schemas.settings import RedactSettings
@@ -19,6 +17,12 @@ from support.provider import chunk, question, sse
 
 KEYS = Redactor.from_settings(RedactSettings())
 SECRET = "Zq7Lm2Xv9Rt4Kp8Wn3Bc6Hd1Jf5Gs0Ya"
+
+
+def expand(template):
+    """Return a text as it is sent and as it must be recorded. "#" stands for SECRET, and <...> for what is removed."""
+    text = template.replace("#", SECRET)
+    return re.sub("[<>]", "", text), re.sub("<.*>", REDACTED, text, flags=re.DOTALL)
 
 
 @pytest.mark.parametrize(
@@ -57,10 +61,11 @@ SECRET = "Zq7Lm2Xv9Rt4Kp8Wn3Bc6Hd1Jf5Gs0Ya"
 )
 @pytest.mark.parametrize("escapes_slashes", [False, True])
 def test_what_is_in_angle_brackets_is_removed_from_a_prompt(text, escapes_slashes):
-    before, _, rest = text.replace("#", SECRET).partition("<")
-    secret, _, after = rest.partition(">")
-    body = json.dumps(question(before + secret + after)).replace("/", "\\/" if escapes_slashes else "/")
-    assert json.loads(KEYS.redact_body(body.encode(), False)) == question(before + (secret and REDACTED) + after)
+    sent, redacted = expand(text)
+    body = json.dumps(question(sent))
+    if escapes_slashes:
+        body = body.replace("/", "\\/")
+    assert json.loads(KEYS.redact_body(body.encode(), False)) == question(redacted)
 
 
 def test_a_token_in_a_tools_structured_result_is_removed():
@@ -69,9 +74,10 @@ def test_a_token_in_a_tools_structured_result_is_removed():
 
 
 @given(st.integers(0, 20_000), st.integers(0, 100))
-def test_a_key_is_found_wherever_a_history_that_was_clean_before_has_it(place, overlap):
+def test_a_key_is_found_anywhere_in_a_history_that_was_clean_before(place, overlap):
     clean = ("Lorem ipsum. " * 2000)[:25_000]
-    place = min(place, 8192 - overlap) if place % 2 else place
+    if place % 2:  # Half of the cases lie at or before the end of the first cached block.
+        place = min(place, 8192 - overlap)
     assert KEYS.redact_text(clean.encode()) == clean.encode()
     changed = f"{clean[:place]} sk-{SECRET} {clean[place + 37 :]}"
     assert KEYS.redact_text(changed.encode()).decode() == changed.replace(f"sk-{SECRET}", REDACTED)
@@ -98,16 +104,12 @@ def test_a_key_that_is_streamed_in_fragments_is_removed(calls):
     ],
 )
 def test_a_token_in_a_path_is_removed(path):
-    before, _, rest = path.replace("#", SECRET).partition("<")
-    secret, _, after = rest.partition(">")
-    assert (
-        Scrubber().scrub_request(Request("POST", before + secret + after)).path
-        == before + (secret and REDACTED) + after
-    )
+    sent, redacted = expand(path)
+    assert Scrubber().scrub_request(Request("POST", sent)).path == redacted
 
 
 @pytest.mark.parametrize("reply", ['{"access_token": "short", "refreshToken": "#"}', "access_token=short&id_token=#"])
-def test_issued_tokens_are_removed_from_the_reply_and_from_what_follows(reply):
+def test_issued_tokens_are_removed_from_the_response_and_from_later_text(reply):
     scrubber = Scrubber()
     recorded = scrubber.scrub_response(Response(200, (), reply.replace("#", SECRET).encode()), is_plain_http=True)
     assert recorded.body.decode() == reply.replace("#", REDACTED).replace("short", REDACTED)
@@ -122,7 +124,7 @@ def test_an_issued_jwt_keeps_the_claims_that_its_client_reads():
 
 
 @pytest.mark.parametrize("name", ["key", "secret_name", "session_key", "design_key"])
-def test_a_value_that_may_be_no_credential_leaves_a_checksum(name):
+def test_a_url_value_that_may_not_be_a_credential_leaves_a_checksum(name):
     alice, bob = (Scrubber().scrub_request(Request("GET", f"/rows?{name}={value}")) for value in ("alice", "bob"))
     assert alice.path == bob.path
     assert alice.url_checksum != bob.url_checksum
@@ -134,14 +136,3 @@ def test_a_value_that_may_be_no_credential_leaves_a_checksum(name):
 )
 def test_a_mark_does_not_hide_words_that_were_added_beside_it(received, is_same):
     assert any(differences(f"key {REDACTED}", received)) != is_same
-
-
-def test_only_the_home_can_turn_the_preset_off(tmp_path):
-    home, project = Home(tmp_path), tmp_path / "project.toml"
-    project.write_text('[redact]\npresets = ["email"]')
-    assert load_config(home, {}, project).redact.active_presets == ("email", "keys")
-    home.config.write_text("[redact]\nkeys = false")
-    assert load_config(home, {}, project).redact.active_presets == ("email",)
-    project.write_text("[redact]\nkeys = false")
-    with pytest.raises(PlayheadError, match="a project cannot turn"):
-        load_config(home, {}, project)
