@@ -16,7 +16,7 @@ _SUGGEST_CHECK = "agreement is not success, because the recorded model may be wr
 
 def format_estimate(estimate: Estimate, model: str, budget: float | None) -> str:
     """Say what is about to be replayed, and what that is likely to cost."""
-    sentences = [f"Comparing {model} with {format_count(estimate.runs, 'recorded run')}."]
+    sentences = [f"{format_count(estimate.runs, 'run')} to replay on {_model_name(model)}."]
     if estimate.resumed:
         sentences.append(f"Already done: {estimate.resumed:,}. Use --fresh to start over.")
     sentences.append(
@@ -51,10 +51,10 @@ def _headline(comparison: Comparison) -> str:
     counts = comparison.counts
     sentences = [f"Replayed {format_count(comparison.runs, 'run')} on {_model_name(comparison.model)}."]
     if counts.same:
-        same = f"{_subject(counts.same, comparison.runs)} made the same tool calls"
-        if comparison.answer_changed:
-            same += f", {comparison.answer_changed:,} of them with a different answer"
-        sentences.append(f"{same}.")
+        sentences.append(f"{_subject(counts.same, comparison.runs)} matched the recording.")
+    if comparison.answer_changed:
+        subject = _subject(comparison.answer_changed, counts.same, suffix=" of those")
+        sentences.append(f"{subject} made the same tool calls, but gave a different answer.")
     if counts.different:
         sentences.append(f"{_subject(counts.different, comparison.runs)} did something different.")
     if counts.inconclusive:
@@ -66,13 +66,13 @@ def _model_name(model: str) -> str:
     return "the original model" if model == RECORDED else model
 
 
-def _subject(count: int, total: int) -> str:
+def _subject(count: int, total: int, suffix: str = "") -> str:
     """Name some of the runs, at the start of a sentence."""
     if total == 1:
         return "It"
-    if count == total:
-        return f"All {count:,}"
-    return f"{count:,}"
+    if count < total:
+        return f"{count:,}{suffix}"
+    return "Both" if total == 2 else f"All {total:,}"
 
 
 def _figures(comparison: Comparison) -> list[Field]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from playhead.analysis.formatting import UNKNOWN, format_cost, format_count, format_duration, shorten
 from playhead.analysis.statistics import Interval
 from playhead.evals.experiments.advice import format_percentage, format_points, format_signed_percentage
-from playhead.evals.experiments.estimate import ASSUMED_NOISE, Forecast
+from playhead.evals.experiments.estimate import ASSUMED_NOISE, DetectableEffect, Forecast
 from playhead.evals.experiments.experiment import Experiment
 from playhead.evals.experiments.progress import ExperimentProgress
 from playhead.evals.experiments.report import (
@@ -75,11 +75,7 @@ def _describe_cost(forecast: Forecast, budget: float | None) -> str:
 def _effect_fields(forecast: Forecast, min_gain: float) -> list[Field]:
     fields = [("effect", _describe_detectable_effect(forecast))]
     for tier, effect in forecast.tiers.items():
-        best, likely = (
-            format_points(size) if size else "none" for size in (effect.smallest_effect, effect.likely_effect)
-        )
-        tasks = format_count(effect.tasks, "task")
-        fields.append(("", f"Tier {tier}, with {tasks}: {best} at best, and {likely} with that much chance."))
+        fields.append(("", f"Tier {tier}: {_describe_detectable_effect(effect)}"))
 
     needed = forecast.tasks_to_remove
     if needed and needed > forecast.tasks:
@@ -88,15 +84,15 @@ def _effect_fields(forecast: Forecast, min_gain: float) -> list[Field]:
     return fields
 
 
-def _describe_detectable_effect(forecast: Forecast) -> str:
-    tasks = format_count(forecast.tasks, "task")
-    if forecast.smallest_effect is None:
+def _describe_detectable_effect(effect: Forecast | DetectableEffect) -> str:
+    tasks = format_count(effect.tasks, "task")
+    if effect.smallest_effect is None:
         return f"{tasks} cannot show any difference in success. That takes at least 6."
-    best = f"At best, {tasks} can show a difference in success of {format_points(forecast.smallest_effect)}."
+    best = f"At best, {tasks} can show a difference in success of {format_points(effect.smallest_effect)}."
     noise = f"If {ASSUMED_NOISE:.0%} of the results differ by chance"
-    if forecast.likely_effect is None:
+    if effect.likely_effect is None:
         return f"{best} {noise}, no difference is likely to show."
-    return f"{best} {noise}, it takes about {format_points(forecast.likely_effect)}."
+    return f"{best} {noise}, it takes about {format_points(effect.likely_effect)}."
 
 
 def format_report(report: ExperimentReport) -> str:
