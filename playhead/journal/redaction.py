@@ -139,7 +139,7 @@ class Redactor:
         edits = _merge_edits(edits)
         marks = _find_marks(text)
         new_edits = []
-        for rule, start, end in self._find_candidates(text):
+        for rule, start, end in self._find_pattern_matches(text):
             is_handled = _last_overlap(edits, start, end) or _is_inside_mark(marks, start, end)
             if is_handled or not rule.confirms(text[start:end]):
                 continue
@@ -148,13 +148,13 @@ class Redactor:
                 self._on_match(rule.name, text[start:end])
         return _merge_edits([*edits, *new_edits])
 
-    def _find_candidates(self, text: bytes) -> Iterator["_Candidate"]:
+    def _find_pattern_matches(self, text: bytes) -> Iterator["_PatternMatch"]:
         for rule, pattern in self._rules:
             if not pattern.search(text):  # Most texts have no match, and one search settles that.
                 continue
             for match in pattern.finditer(text):
                 group = match.lastindex if rule.replaces_group else 0
-                yield _Candidate(rule, *match.span(group))
+                yield _PatternMatch(rule, *match.span(group))
 
     def _edits_in_json(self, document: bytes, is_user_data: bool, is_sse: bool, depth: int) -> Iterator[Edit]:
         fragments = []
@@ -195,7 +195,7 @@ class Redactor:
             yield _replace_string(fragments[index], edited)
 
 
-class _Candidate(NamedTuple):
+class _PatternMatch(NamedTuple):
     """A match of a rule's pattern, which the rule has yet to confirm."""
 
     rule: Rule
