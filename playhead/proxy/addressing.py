@@ -18,8 +18,8 @@ from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Headers, Labels, Request, find_run_id_problem, get_header
 from playhead.schemas.routing import Candidate
 from playhead.schemas.settings import Upstream, without_userinfo
-from playhead.wire.requests import body_for, path_for
-from playhead.wire.responses import asking_for_usage
+from playhead.wire.options import retarget_body
+from playhead.wire.providers.registry import get_provider
 
 OWN_ROUTES = "_playhead"
 """The first part of the paths that the proxy answers itself."""
@@ -29,7 +29,6 @@ BODY_HEADERS = ("content-encoding", "content-md5", "content-digest", "digest")
 
 _ACCOUNT_HEADERS = ("openai-organization", "openai-project", "x-goog-user-project", "chatgpt-account-id")
 _ESSENTIAL_HEADER_PREFIXES = ("content-", "accept", "anthropic-version")
-_KEY_HEADER_OF = {"anthropic": "x-api-key", "gemini": "x-goog-api-key"}
 _MIN_SECRET_LENGTH = 6
 _VERSION_SUFFIX = re.compile(r"/v\d+(?:alpha|beta)?\d*$")
 _PARENT_SEGMENT = re.compile(r"(?:^|/|%2f|\\)(?:\.|%2e){2}(?:$|/|%2f|\\)", re.IGNORECASE)
@@ -134,10 +133,11 @@ def build_candidate_request(
     """
     upstream = settings.config.upstreams[candidate.upstream]
     is_other_upstream = candidate.upstream != named_upstream
+    provider = get_provider(api)
     other_url = upstream.url if is_other_upstream else None
-    request = replace(original, path=path_for(api, original.path, candidate.model, other_url))
-    must_name_model = is_other_upstream and api != "gemini"
-    body = body_for(plain_body, candidate.model, candidate.output_limit, must_name=must_name_model)
+    request = replace(original, path=provider.retarget_path(original.path, candidate.model, other_url))
+    must_name_model = is_other_upstream and provider.has_model_in_body
+    body = retarget_body(plain_body, candidate.model, candidate.output_limit, must_name=must_name_model)
     if body != plain_body:
         request = replace(request, headers=without_headers(request.headers, BODY_HEADERS), body=body)
     if not is_other_upstream:
@@ -171,9 +171,9 @@ def _repeats_a_secret(name: str, value: str, secrets: list[str]) -> bool:
 def _ask_for_usage(outgoing: UpstreamRequest, upstream: Upstream, api: Api | None) -> UpstreamRequest:
     """Ask a stream for its usage, if the upstream has `stream_usage` set and the client has not asked already."""
     request = outgoing.request
-    if not upstream.stream_usage or api != "openai-chat" or get_header(request.headers, "content-encoding") is not None:
+    if not upstream.stream_usage or get_header(request.headers, "content-encoding") is not None:
         return outgoing
-    body = asking_for_usage(request.body)
+    body = get_provider(api).request_stream_usage(request.body)
     if not body:
         return outgoing
     # The usage chunk can be hidden from the client only if the stream is not compressed.
@@ -190,7 +190,7 @@ def _callers_key_header(headers: Headers) -> str | None:
 
 def _key_header(upstream: Upstream, api: Api | None, callers_header: str | None = None) -> str:
     """Choose the header for an upstream's key: the configured one, the one the caller used, or the API's usual one."""
-    usual = _KEY_HEADER_OF.get(api or (upstream.apis or ("",))[0], "authorization")
+    usual = get_provider(api or next(iter(upstream.apis), None)).key_header
     return (upstream.api_key_header or callers_header or usual).lower()
 
 

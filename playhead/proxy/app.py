@@ -32,8 +32,8 @@ from playhead.proxy.transports.base import PreparedCall, Transport, UpstreamRequ
 from playhead.schemas import headers as own_headers
 from playhead.schemas.exchange import Exchange, Headers, Request, new_id, now
 from playhead.wire import mcp
-from playhead.wire.errors import error_body
-from playhead.wire.providers.registry import api_of, generates
+from playhead.wire.paths import generates_output
+from playhead.wire.providers.registry import detect_api, get_provider
 
 # The upstream's connection gets its own `host` and `content-length`. `expect` was answered when the body was read.
 _NOT_FORWARDED = ("host", "content-length", "expect")
@@ -134,9 +134,9 @@ class ProxyApp:
         return await self._open_call(self._new_call(settings, target, request), connection)
 
     def _new_call(self, settings: Settings, target: RequestTarget, request: Request) -> PreparedCall:
-        api = api_of(request)
+        api = detect_api(request)
         url = settings.config.upstreams[target.upstream].url
-        counts_towards_limits = api or generates(request)
+        counts_towards_limits = api or generates_output(request)
         exchange = Exchange(
             id=new_id(),
             started_at=now(),
@@ -209,7 +209,7 @@ _DISCARD = _DiscardingSink()
 async def _send_refusal(refusal: RefusedError, connection: asgi.AsgiConnection) -> None:
     scope = connection.scope
     request = Request(scope["method"], scope["path"], asgi.decode_headers(scope["headers"]))
-    body = error_body(api_of(request), refusal.status, refusal.code, refusal.message)
+    body = get_provider(detect_api(request)).error_body(refusal.status, refusal.code, refusal.message)
     if refusal.status != 503:
         await asgi.send_json(connection.send, refusal.status, body, [asgi.NO_RETRY])
         return

@@ -25,8 +25,7 @@ from playhead.proxy.transports.base import (
 )
 from playhead.schemas.exchange import Fault, Request, get_header
 from playhead.wire import mcp
-from playhead.wire.errors import error_event
-from playhead.wire.providers.registry import DIALECTS
+from playhead.wire.providers.registry import get_provider
 from playhead.wire.responses import UsageHider
 
 _LARGE_BODY_BYTES = 2**20
@@ -50,7 +49,7 @@ def is_large(request: Request) -> bool:
 async def start_capture(call: PreparedCall, scrubber: Scrubber, arrived_at: float | None = None) -> Capture:
     """Journal the call's request, and return the `Capture` that will journal its response."""
     if call.api:
-        terminal_event = DIALECTS[call.api].terminal
+        terminal_event = get_provider(call.api).terminal_pattern
     elif call.is_reported:
         terminal_event = None
     else:
@@ -229,7 +228,7 @@ class ResponseForwarder:
             return
         if self._stream_tail is None or not self._api:
             return
-        event = error_event(self._api, self._error_body(400, fault))
+        event = get_provider(self._api).error_event(self._error_body(400, fault))
         if self._stream_tail and not self._stream_tail.endswith((b"\n\n", b"\n\r\n")):
             event = b"\n\n" + event  # End the event that was cut off.
         self.capture.feed(event, last=True)

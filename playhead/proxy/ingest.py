@@ -59,8 +59,8 @@ from playhead.schemas.exchange import (
 )
 from playhead.schemas.settings import upstream_name_problem
 from playhead.wire import mcp
-from playhead.wire.errors import error_body
-from playhead.wire.values import items, obj, text
+from playhead.wire.providers.registry import get_provider
+from playhead.wire.values import as_dict, as_list, as_str
 
 HandoffCallback = Callable[[str, str, datetime], None]
 """Takes the run, the reason and the time of a handoff."""
@@ -327,7 +327,7 @@ def _check_hooked_outcome(body: bytes, scrubber: Scrubber) -> HookedOutcome:
     if outcome.error:
         # An HTTP client's exception quotes its URL.
         scrubber.learn_from_urls(f"{outcome.error.message} {outcome.error.traceback}")
-    elif "result" not in obj(jsontext.loads_or_none(body)):
+    elif "result" not in as_dict(jsontext.loads_or_none(body)):
         raise PlayheadError("the outcome has neither a result nor an error. Send one of them.")
     scrubber.learn(credentials.secrets_in_values([outcome.result, outcome.restore]))
     return outcome
@@ -343,7 +343,7 @@ def _exit_code(query: dict[str, str]) -> int | None:
 def _listed_secrets(headers: Headers) -> list[str]:
     """Return the secrets that the caller has found in its own environment."""
     listed = get_header(headers, own_headers.SECRETS) or ""
-    return [text(secret) for secret in items(jsontext.loads_or_none(listed))]
+    return [as_str(secret) for secret in as_list(jsontext.loads_or_none(listed))]
 
 
 def _shorten_note(note: str) -> str:
@@ -359,4 +359,4 @@ def _add_headers(headers: asgi.RawHeaders, response: ResponseStream) -> Response
 
 
 async def _send_error(connection: asgi.AsgiConnection, status: int, code: str, message: str) -> None:
-    await asgi.send_json(connection.send, status, error_body(None, status, code, message))
+    await asgi.send_json(connection.send, status, get_provider(None).error_body(status, code, message))

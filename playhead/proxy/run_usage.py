@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from playhead.analysis.formatting import format_cost, format_count, format_duration
-from playhead.analysis.pricing import Spend
+from playhead.analysis.spending import Spend
 from playhead.formats.pieces import split_body
 from playhead.journal.assembler import ExchangeAssembler
 from playhead.journal.entries import AttemptEntry, Entry, RequestEntry, ResponseEntry, Sink

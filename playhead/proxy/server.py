@@ -22,7 +22,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from playhead.proxy import asgi
 from playhead.proxy.peer import Peer, SocketAddress
 from playhead.schemas.errors import PlayheadError
-from playhead.wire.errors import error_body
+from playhead.wire.providers.registry import get_provider
 
 _Callback = Callable[[], Awaitable[None]]
 
@@ -189,7 +189,7 @@ class HttpProtocol(HttpToolsProtocol):
                 self._close_after(_STALL_SECONDS)
 
     def _refuse_long_head(self) -> None:
-        body = error_body(None, 431, "headers_too_large", HEAD_LIMIT_MESSAGE)
+        body = get_provider(None).error_body(431, "headers_too_large", HEAD_LIMIT_MESSAGE)
         head = b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-type: application/json\r\nconnection: close"
         self.transport.write(b"%b\r\ncontent-length: %d\r\n\r\n%b" % (head, len(body), body))
         self._is_refused = True

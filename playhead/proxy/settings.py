@@ -17,6 +17,7 @@ from playhead.policy.routes import Policy
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.runs import Usage
 from playhead.schemas.settings import Config, Limits, Rules, Upstream
+from playhead.wire.providers.registry import DEFAULT_API
 
 _MAX_CALL_SECRETS = 200
 _MAX_TOOL_SECRETS = 16  # Every relayed call is searched for each of these.
@@ -57,7 +58,7 @@ class Settings:
 
         if config.limits.run_cost_usd or any(route.pick == "cheapest" for route in config.routes):
             # Load the price list now, so that the first call does not wait for it.
-            estimate_cost({}, "", datetime.now(UTC), "openai-chat", "", Usage(1, 1))
+            estimate_cost({}, "", datetime.now(UTC), DEFAULT_API, "", Usage(1, 1))
 
         policy = Policy.of(config) if config.routes else None
         limits = config.limits if config.limits != Limits() else None

@@ -31,7 +31,7 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import AwareDatetime, new_id, now
 from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.settings import AttentionKind, HandoffSettings, is_http_url
-from playhead.wire.values import obj
+from playhead.wire.values import as_dict
 
 log = logging.getLogger(__name__)
 
@@ -296,7 +296,7 @@ def _describe_refusal(status: int, body: bytes) -> str | None:
     if not 200 <= status < 300:
         return f"status {status}"
     # Feishu and DingTalk refuse with status 200, and an error code in the body.
-    document = obj(jsontext.loads_or_none(body))
+    document = as_dict(jsontext.loads_or_none(body))
     code = document.get("errcode") or document.get("code")
     if type(code) is int and code not in (0, 200):
         return f"status {status} with the error code {code}"

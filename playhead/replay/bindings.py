@@ -1,8 +1,7 @@
-"""Connects a replayed command: which variable leads to which upstream, and where that is once the replay is live.
+"""Connects a replayed command to its proxy and its upstreams, through environment variables.
 
-The variables that a replayed command takes from its tape: placeholders for its keys, and an experiment's own.
-
-Which variables are to lead a replayed command to the services on its tape.
+It works out which variable leads to which upstream, where each upstream is once the replay goes live, and which keys
+the command gets. A tape can only point variables at the proxy. It never supplies a URL or a key.
 """
 
 import re
@@ -12,7 +11,7 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from playhead.analysis.reading.steps import final_destination
+from playhead.analysis.reading.responses import final_destination
 from playhead.journal.credentials import MIN_SECRET_LENGTH
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.access import is_loopback
@@ -21,12 +20,13 @@ from playhead.proxy.transports.base import Transport
 from playhead.replay.matching.calls import RecordedCall
 from playhead.replay.offline.network import loopback_ports, proxies_in
 from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
-from playhead.replay.swap import SwapTarget, check_reachable, recorded_target, target_named
+from playhead.replay.swap_targets import SwapTarget, check_same_host, recorded_target, resolve_target
 from playhead.replay.unrecorded_tools import redirect_host
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import TRIAL_VARIABLES, Started
 from playhead.schemas.exchange import HOOK, STDIO
 from playhead.schemas.marks import PLACEHOLDER_KEY
+from playhead.schemas.runs import Step
 from playhead.schemas.settings import (
     BUILT_IN_UPSTREAMS,
     Config,
@@ -36,225 +36,333 @@ from playhead.schemas.settings import (
     upstream_name_problem,
 )
 from playhead.session.dotenv import CommandEnvironment, Dotenv
-from playhead.session.environment import KEY_VARIABLE, SDKS, VIA_PREFIX, Redirection, upstream_in_path, url_ending
+from playhead.session.environment import (
+    KEY_VARIABLE,
+    SDK_URL_VARIABLES,
+    SDKS,
+    VIA_PREFIX,
+    Redirection,
+    upstream_in_path,
+    url_ending,
+)
 from playhead.session.process import is_valid_variable, task_as_variable
-from playhead.wire.providers.registry import api_of
+from playhead.wire.providers.registry import detect_api, get_provider, is_embedding
 
+NOWHERE = "http://tape.invalid"
+"""The URL of an upstream that only the tape knows."""
 
-def services_of(takes: Iterable[RecordedCall]) -> dict[str, str]:
-    """By name, the URLs of the upstreams that are no model's."""
-    calls = (take.exchange for take in takes if not (take.step and take.step.api))
-    reached = (call for call in calls if call.request.method not in (HOOK, STDIO))
-    return {call.upstream: call.url for call in reached if call.upstream not in BUILT_IN_UPSTREAMS}
+_DEFAULT_SERVE_URL = "http://127.0.0.1:7410"
 
-
-def recorded_paths(variables: Mapping[str, str]) -> dict[str, str]:
-    """A tape can point variables at the proxy and at nothing else."""
-    return {
-        variable: path
-        for variable, path in variables.items()
-        if is_valid_variable(variable) and not upstream_name_problem(upstream_in_path(path)) and path.isprintable()
-    }
-
-
-def found_paths(services: Mapping[str, str], environment: Mapping[str, str]) -> dict[str, str]:
-    """For a run that came through `serve`: the variables that hold a service's URL there, or its real one."""
-    paths = {}
-    ordinary = {"PLAYHEAD_URL", *(variable for sdk in SDKS.values() for variable in sdk.urls)}
-    for variable, url in environment.items():
-        if variable in ordinary or not is_http_url(url):
-            continue
-        parts = urlsplit(url)
-        on_proxy = re.sub(r"^/r/[^/]+", "", parts.path)[1:] + "?" * bool(parts.query) + parts.query
-        real = (name for name, known in services.items() if _place(known) == _place(Scrubber().scrub_url(url)))
-        if name := next(real, None):
-            paths[variable] = name + url_ending(url)
-        elif is_loopback(parts.netloc) and upstream_in_path(on_proxy) in services:
-            paths[variable] = on_proxy
-    return paths
-
-
-def flagged_paths(flags: Sequence[str], services: Mapping[str, str], known: Mapping[str, str]) -> dict[str, str]:
-    paths = {}
-    for variable, _, path in (flag.partition("=") for flag in flags):
-        path = path or known.get(variable) or (next(iter(services)) if len(services) == 1 else "")
-        if not is_valid_variable(variable) or upstream_in_path(path) not in services:
-            names = (
-                f"The tape has {', '.join(services)}." if services else "The tape has no such service: leave it out."
-            )
-            raise PlayheadError(f"--via takes VAR=NAME, a variable and the service that it leads to. {names}")
-        paths[variable] = path
-    return paths
-
-
-def _place(url: str) -> str:
-    return url.partition("?")[0].rstrip("/")
-
-
-NOWHERE = "http://tape.invalid"  # the address of an upstream that only the tape knows
-
-# By SDK, the keys that it is used with. A group is left alone if any of it is set: SDKs complain about a second key.
+# The keys that each SDK is used with. The variables of one group are alternatives: an SDK complains if two are set.
 _KEY_GROUPS = {name: [sdk.keys] for name, sdk in SDKS.items()}
 _KEY_GROUPS["openai"] += [
     ("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN"),
-    *((f"{name}_API_KEY",) for name in ("DEEPSEEK", "DASHSCOPE", "OPENROUTER")),
+    ("DEEPSEEK_API_KEY",),
+    ("DASHSCOPE_API_KEY",),
+    ("OPENROUTER_API_KEY",),
 ]
+_ALL_KEY_GROUPS = [group for groups in _KEY_GROUPS.values() for group in groups]
+_GROUP_OF_KEY = {variable: group for group in _ALL_KEY_GROUPS for variable in group}
 _OTHER_PROVIDERS = (
     *("AI_GATEWAY", "AZURE", "AZURE_AI", "CEREBRAS", "CO", "CODEX", "COHERE", "DEEPINFRA", "FIREWORKS"),
     *("GOOGLE_GENERATIVE_AI", "GROQ", "LITELLM_PROXY", "MISTRAL", "MOONSHOT", "NVIDIA", "PERPLEXITY", "TOGETHER"),
     *("VOYAGE", "XAI", "ZHIPUAI"),
 )
-PROVIDER_KEYS = frozenset(
-    {name for groups in _KEY_GROUPS.values() for group in groups for name in group}
+_PROVIDER_KEYS = frozenset(
+    {*_GROUP_OF_KEY, "AWS_BEARER_TOKEN_BEDROCK", "CLAUDE_CODE_OAUTH_TOKEN", "OPENAI_ADMIN_KEY"}
     | {f"{name}_API_KEY" for name in _OTHER_PROVIDERS}
-    | {"AWS_BEARER_TOKEN_BEDROCK", "CLAUDE_CODE_OAUTH_TOKEN", "OPENAI_ADMIN_KEY"}
 )
 
 
-def hidden_keys(names: Collection[str], environment: Mapping[str, str], dotenv: Dotenv) -> dict[str, str]:
-    """Placeholders for the real keys of these names, and for their copies in other variables.
-
-    A key in `.env` or `.env.local` gets one too, since a loader leaves a variable alone once it is set.
-    """
-    given = dict(dotenv.values)
-    for path, values in dotenv.others.items():
-        if path.name == ".env.local":
-            given |= values
-    given |= environment
-    hidden = {name: PLACEHOLDER_KEY for name in names if given.get(name)}
-    keys = [given[name] for name in hidden if len(given[name]) >= MIN_SECRET_LENGTH]
-    for name, value in environment.items():
-        for key in keys:
-            if key in value and name not in names:
-                value = hidden[name] = value.replace(key, PLACEHOLDER_KEY)
-    return hidden
-
-
-def placeholders(
-    takes: Sequence[RecordedCall], recorded: Started | None, environment: Mapping[str, str], dotenv: Mapping[str, str]
-) -> dict[str, str]:
-    """For the unset keys that the recorded command had, and few others: an agent may choose its provider by them."""
-    group_of = {name: group for groups in _KEY_GROUPS.values() for group in groups for name in group}
-    exported, in_file = (recorded.keys, recorded.dotenv_keys) if recorded else ([], [])
-    # A placeholder would hide what .env still has, which a tool that runs again needs.
-    names = [name for name in exported if name in group_of or name not in dotenv]
-    names += [name for name in in_file if name not in dotenv]
-    calls = [take.exchange for take in takes]
-    used = {name for call in calls for name in (call.upstream, (api_of(call.request) or "").partition("-")[0])}
-    for sdk, groups in _KEY_GROUPS.items():
-        is_known = any(name in exported or name in in_file for group in groups for name in group)
-        if (takes and not recorded) or (sdk in used and not is_known):
-            names += [group[0] for group in groups]
-    unset = (name for name in names if not any(map(environment.get, group_of.get(name, (name,)))))
-    return dict.fromkeys(filter(KEY_VARIABLE.fullmatch, unset), PLACEHOLDER_KEY)
-
-
-def trial_variables(recorded: Started | None) -> dict[str, str]:
-    """What an experiment told its agent. No other variable is taken from a tape, since many can make a program run."""
-    given = recorded.trial if recorded else {}
-    return {name: task_as_variable(given[name]) for name in TRIAL_VARIABLES if name in given}
-
-
-_USUAL_SERVE = "http://127.0.0.1:7410"
-
-
 class UpstreamBindings:
-    """With no takes, the command is being recorded for the first time.
+    """The variables and upstreams of one replayed command.
 
-    `paths` has the path on the proxy for each variable that is pointed there, and `variables` those of them that a tape
-    must remember. `unled` are the tape's services to which no variable leads.
+    `started` describes the recorded command, and is None for a run that came through `serve`. With no recorded `calls`,
+    the command is being recorded for the first time. A *service* is an upstream that is not a model's.
     """
 
     def __init__(
         self,
-        plan: ReplayOptions,
-        surroundings: ReplayContext,
-        takes: Sequence[RecordedCall],
-        recorded: Started | None,
+        options: ReplayOptions,
+        context: ReplayContext,
+        calls: Sequence[RecordedCall],
+        started: Started | None,
         folder: Path = Path(),
     ) -> None:
-        self._plan = plan
-        self._surroundings = surroundings
-        self._takes = takes
-        services, fresh = services_of(takes), () if takes else plan.via
-        self._command_environment = CommandEnvironment(
-            plan.command, folder, surroundings.environment, fresh, surroundings.upstreams
-        )
-        self.dotenv = self._command_environment.dotenv
-        self.environment = self._command_environment.loaded
-        self.secrets = self._command_environment.secrets
-        self._redirection = Redirection.of(self._command_environment.with_dotenv_urls if plan.live_start else {}, fresh)
-        known = recorded_paths(recorded.variables) if recorded else found_paths(services, self.environment)
-        self.variables = self._redirection.custom_paths | known | flagged_paths(plan.via * bool(takes), services, known)
-        self.paths = self._redirection.paths | self.variables
-        # Under `run`, a command can have reached any other upstream only through PLAYHEAD_URL.
-        led = set(services if recorded else map(upstream_in_path, self.variables.values()))
-        self.unled = [name for name in services if name not in led]
+        self._options = options
+        self._context = context
+        self._calls = calls
 
-    def config(self) -> Config:
-        """Any name that the tape knows is an upstream. Offline, none has an address. A replay calls no webhook."""
-        config = self._surroundings.config(self._redirection.urls)
-        names = (
+        # In a first recording, --via names new services to record. In a replay, it leads to those on the tape.
+        new_via = () if calls else options.via
+        self._command = CommandEnvironment(options.command, folder, context.environment, new_via, context.upstreams)
+        self.dotenv = self._command.dotenv
+        self.environment = self._command.loaded
+        self.secrets = self._command.secrets
+        live_urls = self._command.with_dotenv_urls if options.is_live else {}
+        self._redirection = Redirection.from_environment(live_urls, new_via)
+
+        services = _service_urls(calls)
+        if started:
+            service_paths = _valid_paths(started.variables)
+        else:
+            service_paths = _guess_service_paths(services, self.environment)
+        if calls:
+            service_paths |= _parse_via_flags(options.via, services, service_paths)
+
+        self.variables = self._redirection.custom_paths | service_paths
+        """The entries of `paths` that a tape must remember."""
+        self.paths = self._redirection.paths | self.variables
+        """The path on the proxy for each variable that is pointed there."""
+        self.unreachable_services: list[str] = []
+        """The tape's services to which no variable leads."""
+        if not started:  # Under `run`, the command can have reached such a service only through PLAYHEAD_URL.
+            self.unreachable_services = [name for name in services if name not in self._custom_upstreams]
+
+    @property
+    def _custom_upstreams(self) -> set[str]:
+        return {upstream_in_path(path) for path in self.variables.values()}
+
+    def build_config(self) -> Config:
+        """Return the replay's settings.
+
+        Every name that the tape knows is an upstream. Offline, none has an address. A replay calls no webhook.
+        """
+        config = self._context.config(self._redirection.upstream_urls)
+        names = [
             *config.upstreams,
             *map(upstream_in_path, self.paths.values()),
-            *(one.exchange.upstream for one in self._takes),
-        )
+            *(call.exchange.upstream for call in self._calls),
+        ]
         upstreams = dict.fromkeys(names, Upstream(NOWHERE))
-        if self._plan.live_start:
-            held = ((upstream_in_path(path), self.environment.get(name, "")) for name, path in self.variables.items())
-            upstreams |= {name: Upstream(url) for name, url in held if is_http_url(url)} | config.upstreams
+        if self._options.is_live:
+            upstreams |= {name: Upstream(url) for name, url in self._urls_held_by(self.variables).items()}
+            upstreams |= config.upstreams
         return replace(config, upstreams=upstreams, handoff=HandoffSettings())
 
     def real_urls(self) -> dict[str, str]:
-        """By name, the URLs that the upstreams have outside the replay."""
-        config = self._surroundings.config()
-        urls = {name: upstream.url for name, upstream in config.upstreams.items()}
-        for variable, path in self.paths.items():
-            if is_http_url(url := self.environment.get(variable, "")):
+        """Return the URL that each upstream has outside the replay."""
+        configured = {name: upstream.url for name, upstream in self._context.config().upstreams.items()}
+        return configured | self._urls_held_by(self.paths)
+
+    def _urls_held_by(self, paths: Mapping[str, str]) -> dict[str, str]:
+        """Return the URLs that these variables hold before they are pointed at the proxy, by upstream."""
+        urls = {}
+        for variable, path in paths.items():
+            url = self.environment.get(variable, "")
+            if is_http_url(url):
                 urls[upstream_in_path(path)] = url
         return urls
 
     def real_ports(self) -> set[int]:
-        """The ports of loopback that an offline replay closes, since a provider or a recorded service is there."""
-        urls = [_USUAL_SERVE, *proxies_in(self._surroundings.environment).values()]
-        urls += [url for name, url in self.real_urls().items() if name in BUILT_IN_UPSTREAMS]
-        for values in (self._surroundings.environment, *self.dotenv.all_values):
-            urls += [values[variable] for variable in self.paths if variable in values]
-        for take in self._takes:
-            urls += [take.exchange.url, take.exchange.sent_to or "", f"//{redirect_host(take) or ''}"]
-        serve = LocalServer.find(self._surroundings.home)  # it passes a replay's calls on to the replay
-        return loopback_ports(set(urls)) - {serve.port if serve else None}
+        """Return the loopback ports that an offline replay blocks, since a provider or a recorded service is there."""
+        urls = {_DEFAULT_SERVE_URL, *proxies_in(self._context.environment).values()}
+        urls.update(url for name, url in self.real_urls().items() if name in BUILT_IN_UPSTREAMS)
+        for variables in (self._context.environment, *self.dotenv.all_values):
+            urls.update(variables.get(variable, "") for variable in self.paths)
+        for call in self._calls:
+            urls.update([call.exchange.url, call.exchange.sent_to or "", f"//{redirect_host(call) or ''}"])
+
+        ports = loopback_ports(urls)
+        serve = LocalServer.find(self._context.home)
+        if serve:  # It passes a replay's calls on to the replay.
+            ports.discard(serve.port)
+        return ports
 
     def provider_keys(self) -> set[str]:
-        """The variables that may hold the key of a model's provider."""
-        configured = {upstream.api_key_env for upstream in self._surroundings.config().upstreams.values()}
-        on_the_tape = {
-            f"{take.exchange.upstream.upper()}_API_KEY" for take in self._takes if take.step and take.step.api
-        }
-        return {name for name in (*PROVIDER_KEYS, *configured, *on_the_tape) if name}
+        """Return the variables that may hold the key of a model's provider."""
+        variables = set(_PROVIDER_KEYS)
+        variables.update(filter(None, (upstream.api_key_env for upstream in self._context.config().upstreams.values())))
+        variables.update(f"{call.exchange.upstream.upper()}_API_KEY" for call in self._calls if call.api)
+        return variables
 
-    def live(self) -> Transport:
-        return self._command_environment.open_upstream(self._surroundings.home, self._redirection)
+    def open_upstream(self) -> Transport:
+        """Return the transport that sends live calls over the network."""
+        return self._command.open_upstream(self._context.home, self._redirection)
 
-    def targets(self, config: Config) -> dict[str | None, SwapTarget]:
-        """By the model that a request names, and under None for any. Raises if a live call has nowhere to go."""
-        plan, targets = self._plan, dict[str | None, SwapTarget]()
-        config = replace(config, upstreams={name: one for name, one in config.upstreams.items() if one.url != NOWHERE})
-        if named := target_named(plan.model, config):
-            targets[None] = named
-        for take in self._takes:
-            if not (step := take.step) or not step.api or step.error:
+    def swap_targets(self, config: Config) -> dict[str | None, SwapTarget]:
+        """Return the model that answers live calls, by the model that a request names, and under None for any.
+
+        Raises `PlayheadError` if a live call would have nowhere to go.
+        """
+        with_address = {name: upstream for name, upstream in config.upstreams.items() if upstream.url != NOWHERE}
+        config = replace(config, upstreams=with_address)
+        targets: dict[str | None, SwapTarget] = {}
+        named_target = resolve_target(self._options.model, config)
+        if named_target:
+            targets[None] = named_target
+
+        for call in self._calls:
+            step = call.step
+            if not step or not step.api or step.error:
                 continue
-            exchange, is_selected = take.exchange, plan.selects(step.requested_model, step.model, step.module)
-            is_selected &= step.api != "openai-embeddings"
-            is_led = exchange.upstream in (*SDKS, *map(upstream_in_path, self.variables.values()))
-            reached = (
-                exchange.upstream if is_led or exchange.upstream.startswith(VIA_PREFIX) else step.api.partition("-")[0]
-            )
-            if plan.model == RECORDED and is_selected:
-                went_to = final_destination(exchange, None)[0]
-                name = went_to if went_to in config.upstreams else reached
-                targets[step.requested_model] = recorded_target(exchange, step.requested_model, config, name)
-            elif not (named and is_selected) and not config.routes:
-                check_reachable(replace(exchange, sent_to=None), reached, config)
+            upstream = self._upstream_reached_now(call)
+            is_swapped = self._is_swapped(step)
+            if is_swapped and self._options.model == RECORDED:
+                recorded_upstream, _ = final_destination(call.exchange, None)
+                if recorded_upstream in config.upstreams:
+                    upstream = recorded_upstream
+                targets[step.requested_model] = recorded_target(call.exchange, step.requested_model, config, upstream)
+            elif not is_swapped and not config.routes:
+                check_same_host(replace(call.exchange, sent_to=None), upstream, config)
         return targets
+
+    def _is_swapped(self, step: Step) -> bool:
+        if not self._options.model or is_embedding(step.api):
+            return False
+        return self._options.selects(step.requested_model, step.model, step.module)
+
+    def _upstream_reached_now(self, call: RecordedCall) -> str:
+        """Return the upstream that the command will name in this call. With no variable for it, that is its SDK's."""
+        name = call.exchange.upstream
+        if name in SDKS or name in self._custom_upstreams or name.startswith(VIA_PREFIX):
+            return name
+        return get_provider(call.api).upstream or name
+
+    config = build_config  # TEMP-ALIAS
+    live = open_upstream  # TEMP-ALIAS
+    targets = swap_targets  # TEMP-ALIAS
+
+    @property
+    def unled(self) -> list[str]:  # TEMP-ALIAS
+        return self.unreachable_services
+
+
+def _service_urls(calls: Iterable[RecordedCall]) -> dict[str, str]:
+    """Return the recorded URL of each service that was reached over HTTP."""
+    urls = {}
+    for call in calls:
+        exchange = call.exchange
+        is_http = exchange.request.method not in (HOOK, STDIO)
+        if is_http and not call.api and exchange.upstream not in BUILT_IN_UPSTREAMS:
+            urls[exchange.upstream] = exchange.url
+    return urls
+
+
+def _valid_paths(recorded_paths: Mapping[str, str]) -> dict[str, str]:
+    """Keep the recorded variables that are safe to set. A tape may have been edited."""
+    return {
+        variable: path
+        for variable, path in recorded_paths.items()
+        if is_valid_variable(variable) and path.isprintable() and not upstream_name_problem(upstream_in_path(path))
+    }
+
+
+def _guess_service_paths(services: Mapping[str, str], environment: Mapping[str, str]) -> dict[str, str]:
+    """For a run that came through `serve`, find the variables that hold a service's real URL or its URL on `serve`."""
+    service_at = {_without_query(url): name for name, url in reversed(list(services.items()))}
+    paths = {}
+    for variable, url in environment.items():
+        if variable == "PLAYHEAD_URL" or variable in SDK_URL_VARIABLES or not is_http_url(url):
+            continue
+        service = service_at.get(_without_query(Scrubber().scrub_url(url)))
+        if service:
+            paths[variable] = service + url_ending(url)
+            continue
+        path = _path_on_serve(url)
+        if is_loopback(urlsplit(url).netloc) and upstream_in_path(path) in services:
+            paths[variable] = path
+    return paths
+
+
+def _without_query(url: str) -> str:
+    return url.partition("?")[0].rstrip("/")
+
+
+def _path_on_serve(url: str) -> str:
+    """Return what follows the host in one of `serve`'s URLs, without any `/r/RUN` label."""
+    parts = urlsplit(url)
+    path = re.sub(r"^/r/[^/]+", "", parts.path)[1:]
+    if parts.query:
+        return f"{path}?{parts.query}"
+    return path
+
+
+def _parse_via_flags(flags: Sequence[str], services: Mapping[str, str], known: Mapping[str, str]) -> dict[str, str]:
+    """Parse `--via VAR=NAME`. The name may be left out if the variable is known, or the tape has only one service."""
+    only_service = next(iter(services)) if len(services) == 1 else ""
+    paths = {}
+    for flag in flags:
+        variable, _, path = flag.partition("=")
+        path = path or known.get(variable) or only_service
+        if is_valid_variable(variable) and upstream_in_path(path) in services:
+            paths[variable] = path
+            continue
+        problem = "--via takes VAR=NAME, a variable and the service that it leads to."
+        if services:
+            raise PlayheadError(f"{problem} The tape has {', '.join(services)}.")
+        raise PlayheadError(f"{problem} The tape has no such service: leave it out.")
+    return paths
+
+
+def mask_provider_keys(variables: Collection[str], environment: Mapping[str, str], dotenv: Dotenv) -> dict[str, str]:
+    """Return the variables to set so that an offline replay's command has no real key of a provider.
+
+    Each of `variables` that is set gets a placeholder, and so does any copy of its key inside another variable. A key
+    in `.env` or `.env.local` is hidden too, since a loader leaves a variable alone once it is set.
+    """
+    current = dict(dotenv.values)
+    for path, values in dotenv.others.items():
+        if path.name == ".env.local":
+            current |= values
+    current |= environment
+
+    masked = {variable: PLACEHOLDER_KEY for variable in variables if current.get(variable)}
+    keys = [current[variable] for variable in masked if len(current[variable]) >= MIN_SECRET_LENGTH]
+    for variable in environment.keys() - set(variables):
+        value = environment[variable]
+        for key in keys:
+            value = value.replace(key, PLACEHOLDER_KEY)
+        if any(key in environment[variable] for key in keys):
+            masked[variable] = value
+    return masked
+
+
+def placeholders_for_missing_keys(
+    calls: Sequence[RecordedCall], started: Started | None, environment: Mapping[str, str], dotenv: Mapping[str, str]
+) -> dict[str, str]:
+    """Return a placeholder for each key that the recorded command had, and that is not set now.
+
+    Few other keys get one, because an agent may choose its provider by which keys are set.
+    """
+    wanted = _usual_keys_for(calls, started)
+    if started:
+        # A placeholder would hide a key that `.env` still has, and that a tool needs if it runs again.
+        wanted += [variable for variable in started.keys if variable in _GROUP_OF_KEY or variable not in dotenv]
+        wanted += [variable for variable in started.dotenv_keys if variable not in dotenv]
+
+    placeholders = {}
+    for variable in filter(KEY_VARIABLE.fullmatch, wanted):
+        alternatives = _GROUP_OF_KEY.get(variable, (variable,))
+        if not any(map(environment.get, alternatives)):
+            placeholders[variable] = PLACEHOLDER_KEY
+    return placeholders
+
+
+def _usual_keys_for(calls: Sequence[RecordedCall], started: Started | None) -> list[str]:
+    """Return the usual key variables of each SDK for which the recording does not say where its key came from."""
+    if not calls:
+        return []
+    if not started:
+        return [group[0] for group in _ALL_KEY_GROUPS]
+
+    used_upstreams = {call.exchange.upstream for call in calls}
+    used_sdks = {get_provider(detect_api(call.exchange.request)).upstream for call in calls}
+    recorded_groups = {_GROUP_OF_KEY.get(variable) for variable in (*started.keys, *started.dotenv_keys)}
+    variables = []
+    for sdk, groups in _KEY_GROUPS.items():
+        was_used = sdk in used_upstreams or sdk in used_sdks
+        if was_used and recorded_groups.isdisjoint(groups):
+            variables += [group[0] for group in groups]
+    return variables
+
+
+def trial_variables(started: Started | None) -> dict[str, str]:
+    """Return what an experiment told its agent. No other value comes from a tape, since many can make a program run."""
+    if not started:
+        return {}
+    return {name: task_as_variable(started.trial[name]) for name in TRIAL_VARIABLES if name in started.trial}
+
+
+hidden_keys = mask_provider_keys  # TEMP-ALIAS
+placeholders = placeholders_for_missing_keys  # TEMP-ALIAS

@@ -26,13 +26,14 @@ from playhead.proxy.transports.routing import address_directly
 from playhead.proxy.transports.stack import TransportStack
 from playhead.replay.bindings import NOWHERE
 from playhead.replay.options import RECORDED, ReplayOptions
-from playhead.replay.swap import ModelSwap, ResponseObserver, Rewriter, SwapTarget
+from playhead.replay.swap import ModelSwap, ResponseObserver, Rewriter
+from playhead.replay.swap_targets import SwapTarget
 from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Fault, Request, Response, get_header
 from playhead.schemas.marks import PLACEHOLDER_KEY
 from playhead.wire import mcp
-from playhead.wire.translation.cache import pointer_in
+from playhead.wire.providers.registry import get_provider
 from playhead.wire.values import Json
 
 _UNREADABLE = Fault("no_candidate", "the request is not a JSON object, so it cannot be sent to another model.")
@@ -104,16 +105,18 @@ class LiveFallback:
         if self._lacks_history(api, request, body):
             # If the history is older than the recording, the provider may well still have it.
             with contextlib.suppress(DeclinedError):
-                new_body = self.rewriter.with_history(api, body)
+                new_body = self.rewriter.rebuild_history(api, body)
         if is_selected and self._options.has_edits:
-            request, new_body = self.rewriter.with_parameters(api, request, self.rewriter.with_words(api, new_body))
+            request, new_body = self.rewriter.apply_parameters(
+                api, request, self.rewriter.apply_text_edits(api, new_body)
+            )
         if new_body == body:
             return request
         return replace(request, body=jsontext.dumps(new_body))
 
     def _lacks_history(self, api: Api, request: Request, body: Json) -> bool:
         """Whether a request refers to something that came from the tape, and that no live upstream has stored."""
-        previous_response = pointer_in(api, body)
+        previous_response = get_provider(api).find_history_id(body)
         if previous_response:
             return previous_response not in self._observer.stored_response_ids
         return b'"item_reference"' in request.body

@@ -1,296 +1,45 @@
-"""A recording in the place of the upstreams. It has no way to reach a network.
+"""Plays recorded responses in the place of the upstreams. It has no way to reach a network.
 
-What a taped MCP server does beyond answering: it asks the client questions, and it speaks unasked.
-
-Replies that come from a recording, in the form that the relay reads.
-
-A recorded MCP reply, cut into its frames and addressed to a new request.
+Responses come without their delays, and a stream that was cut is cut again. If the client had given up on a call, the
+player stays silent until the client gives up again.
 """
 
 import asyncio
-import bisect
-import itertools
 import logging
 import re
-from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from datetime import datetime, timedelta
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterator, Iterable
 
 from playhead.journal.scrub import Scrubber
+from playhead.proxy.addressing import without_headers
 from playhead.proxy.asgi import RawHeaders
 from playhead.proxy.transports.base import TruncatedError
 from playhead.replay.matching.calls import RecordedCall
 from playhead.replay.matching.matcher import Matcher
 from playhead.replay.matching.misses import Miss, explain_miss
+from playhead.replay.mcp_player import McpPlayer
 from playhead.schemas import headers as own_headers
 from playhead.schemas import jsontext
-from playhead.schemas.exchange import STDIO, Request, Response, get_header
+from playhead.schemas.exchange import Headers, Request, Response, get_header
 from playhead.wire import mcp
-from playhead.wire.late_results import Handle, handle_in_request, handles_in_mcp_reply
-from playhead.wire.mcp import error_for
-from playhead.wire.sse import Splitter, is_sse
-from playhead.wire.values import Json, obj
-
-_IDLE_QUESTIONS = ("ping", "roots/list")  # the answers matter only to a server that runs
-
-
-class McpFrame(NamedTuple):
-    """An event of a stream, a line, or a whole JSON body."""
-
-    raw: bytes
-    messages: list[Json]
-
-    def with_messages(self, messages: list[Json]) -> "McpFrame":
-        if messages == self.messages:
-            return self
-        if not messages:
-            return McpFrame(b"", [])
-        document = jsontext.dumps(messages if len(messages) > 1 or self.raw.lstrip()[:1] == b"[" else messages[0])
-        if not is_sse(self.raw):
-            return McpFrame(document + b"\n" * self.raw.endswith(b"\n"), messages)
-        fields = [line for line in self.raw.splitlines() if line and not line.startswith(b"data")]
-        return McpFrame(b"\n".join([*fields, b"data: " + document]) + b"\n\n", messages)
-
-
-def frames_of(body: bytes, is_stdio: bool) -> list[McpFrame]:
-    if is_stdio:
-        parts = [line + b"\n" for line in body.removesuffix(b"\n").split(b"\n")]
-    else:
-        splitter = Splitter()
-        parts = [*splitter.feed(body), splitter.rest()] if is_sse(body) else [body]
-    return [McpFrame(part, mcp.messages_in(part)) for part in parts if part.strip()]
-
-
-class RpcIdMap:
-    """The ids and progress tokens of a recorded request, and those that the client has chosen now."""
-
-    def __init__(self, recorded: mcp.Rpc, asked: mcp.Rpc) -> None:
-        pairs = list(zip(*(filter(mcp.is_request, rpc.messages) for rpc in (recorded, asked)), strict=False))
-        self._ids = [(old["id"], new["id"]) for old, new in pairs]
-        self._tokens = [(mcp.progress_token(old), mcp.progress_token(new)) for old, new in pairs]
-
-    def applied(self, frame: McpFrame) -> McpFrame:
-        return frame.with_messages([new for old in frame.messages for new in self._readdressed(old)])
-
-    def _readdressed(self, message: Json) -> Iterator[Json]:
-        """Nothing, for what this client has not asked to hear."""
-        part = "result" if "result" in message else "params"
-        if mcp.SUBSCRIPTION_ID in (meta := mcp.subscription_of(message)):
-            meta = meta | {mcp.SUBSCRIPTION_ID: _new(self._ids, meta[mcp.SUBSCRIPTION_ID])}
-            message = message | {part: obj(message.get(part)) | {"_meta": meta}}
-        if mcp.is_response(message):
-            if (id := _new(self._ids, message.get("id"))) is not None:
-                yield message | {"id": id}
-            elif message.get("id") is None or len(self._ids) == 1:  # an error of the transport names no request
-                yield message
-        elif mcp.is_request(message):
-            yield from [message] * (message["method"] not in _IDLE_QUESTIONS)
-        elif (token := mcp.progress_token(message)) is None:
-            yield message
-        elif (token := _new(self._tokens, token)) is not None:
-            yield message | {"params": message["params"] | {"progressToken": token}}
-
-
-def _new(pairs: list[tuple[Any, Any]], value: Any) -> Any:
-    return next((new for old, new in pairs if old == value), None)
-
-
-BROKE_OFF = "the reply broke off, as it did in the recording"
 
 log = logging.getLogger(__name__)
 
-_WORTH_MENTIONING_SECONDS = 5.0
-
-
-class TapeResponse:
-    """`body` is whole, or comes in chunks. With `cut_after`, the reply breaks off that many seconds after it."""
-
-    def __init__(
-        self,
-        status: int,
-        headers: Iterable[tuple[str, str]],
-        body: bytes | AsyncIterator[bytes],
-        *,
-        cut_after: float | None = None,
-        usage_added: bool = False,
-        step: str | None = None,
-    ) -> None:
-        self.status = status
-        self.headers = _raw(headers)
-        self.usage_added = usage_added
-        self.step = step
-        self._body = body
-        self._cut_after = cut_after
-
-    async def read(self) -> tuple[bytes, bool]:
-        if isinstance(self._body, bytes):
-            body, self._body = self._body, b""
-        elif body := await anext(self._body, b""):
-            return body, False
-        if body or self._cut_after is None:
-            return body, self._cut_after is None
-        await silence(self._cut_after)
-        raise TruncatedError(BROKE_OFF)
-
-    def close(self) -> None:
-        pass
-
-
-def made_up(status: int, body: bytes = b"", *more: tuple[str, str]) -> TapeResponse:
-    return TapeResponse(status, [("content-type", "application/json"), ("content-length", str(len(body))), *more], body)
-
-
-def miss_response(request: Request, kind: str, message: str) -> TapeResponse:
-    body = error_for(request, 400, "replay_miss", message)
-    return made_up(400, body, ("x-should-retry", "false"), (own_headers.MISS, kind))
-
-
-async def silence(seconds: float) -> None:
-    """A client that leaves ends the wait."""
-    await asyncio.sleep(min(seconds, _WORTH_MENTIONING_SECONDS))
-    if (rest := seconds - _WORTH_MENTIONING_SECONDS) > 0:
-        log.warning("the agent gave up on this call when it was recorded; waiting up to %.0f s more for that", rest)
-        await asyncio.sleep(rest)
-
-
-def _raw(headers: Iterable[tuple[str, str]]) -> RawHeaders:
-    """A tape may have been edited, and the server would drop the connection over a header that is not valid."""
-    return [
-        (name.encode(), re.sub(r"[\x00-\x08\x0a-\x1f\x7f]", " ", value).encode())
-        for name, value in headers
-        if re.fullmatch(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+", name)
-    ]
-
-
-_NOT_AS_RECORDED = "playhead: the client's answer to the server's question is not on the tape, so the result is unknown"
-
-
-def stand_in(rpc: mcp.Rpc) -> TapeResponse | None:
-    """The reply to what needs no tape, and to a probe that the tape lacks."""
-    if rpc.role is mcp.RpcKind.CHATTER:
-        replies = [mcp.response_to(id, result={"resultType": "complete"} if rpc.is_stateless else {}) for id in rpc.ids]
-        body = jsontext.dumps(replies if rpc.method == mcp.BATCH else replies[0]) if replies else b""
-        return made_up(200 if replies or rpc.method == mcp.CLOSE else 202, body)
-    if rpc.method == mcp.DISCOVER:  # the client then tries the older handshake
-        return made_up(200, mcp.error_body(rpc, "Method not found", mcp.NO_SUCH_METHOD))
-    return made_up(405) if rpc.method == mcp.STREAM else None
-
-
-class McpPlayer:
-    def __init__(self, takes: Sequence[RecordedCall]) -> None:
-        self._cues: defaultdict[str, list[RecordedCall]] = defaultdict(list)  # by server, what may make it speak
-        self._reached: defaultdict[RecordedCall, asyncio.Event] = defaultdict(asyncio.Event)
-        self._unasked: defaultdict[RecordedCall | None, list[McpFrame]] = defaultdict(list)  # over stdio, by their cue
-        self._answered: set[tuple[str, str]] = set()  # the questions whose answer is on the tape
-        self._waiting: defaultdict[tuple[str, str], list[asyncio.Future[bool]]] = defaultdict(list)
-        self._resumptions: dict[Handle, RecordedCall] = {}  # by the event after which they went on
-        self._interrupted: dict[
-            Handle, tuple[RecordedCall, RpcIdMap, mcp.Rpc]
-        ] = {}  # the streams played without a result
-        self._resumed: dict[RecordedCall, tuple[RpcIdMap, mcp.Rpc]] = {}  # each with the call that it goes on with
-        for take in takes:
-            exchange, rpc = take.exchange, take.rpc
-            if mcp.resumed_after(exchange.request):
-                handle = handle_in_request(exchange.upstream, exchange.request, rpc)
-                if handle and exchange.response and exchange.response.status == 200:
-                    self._resumptions[handle] = take
-            elif rpc and rpc.method == mcp.ANSWER and take.is_work:
-                self._answered.add(_question(exchange.upstream, rpc.messages[0].get("id")))
-            elif rpc and take.is_work:
-                self._cues[exchange.upstream].append(take)
-            elif rpc and rpc.method == mcp.STREAM and exchange.request.method == STDIO and exchange.response:
-                frames = frames_of(exchange.response.body, is_stdio=True)
-                said = [frame for frame in frames if frame.messages and not any(map(mcp.is_response, frame.messages))]
-                self._unasked[self._cue(exchange.upstream, exchange.started_at)] += said
-
-    def _cue(self, upstream: str, moment: datetime) -> RecordedCall | None:
-        """The latest call that had begun by then. What was said after it waits until it comes again."""
-        cues = self._cues[upstream]
-        place = bisect.bisect_right(cues, moment, key=lambda take: take.exchange.started_at)
-        return cues[place - 1] if place else None
-
-    def hear(self, upstream: str, rpc: mcp.Rpc, is_as_recorded: bool) -> None:
-        """Takes each message of a client, which may answer a question."""
-        for message in filter(mcp.is_response, rpc.messages):
-            waiting = (one for one in self._waiting[_question(upstream, message.get("id"))] if not one.done())
-            if future := next(waiting, None):
-                future.set_result(is_as_recorded)
-
-    def resumption(self, upstream: str, request: Request) -> RecordedCall | None:
-        """The recorded rest of a stream that was played without its result, if this request asks for that."""
-        handle = handle_in_request(upstream, request, None)
-        if handle not in self._interrupted:
-            return None
-        take, addresses, asked = self._interrupted.pop(handle)
-        self._resumed[take] = addresses, asked
-        take.used = True
-        return take
-
-    def _expect_a_resumption(self, take: RecordedCall, addresses: RpcIdMap, asked: mcp.Rpc) -> None:
-        handles = handles_in_mcp_reply(take.exchange, asked)
-        rests = (self._resumptions.get(handle) for handle in reversed(handles))
-        if rest := next((one for one in rests if one and not one.used), None):
-            self._interrupted |= dict.fromkeys(handles, (rest, addresses, asked))
-
-    def body_of(self, take: RecordedCall, asked: mcp.Rpc) -> bytes | AsyncIterator[bytes]:
-        exchange = take.exchange
-        assert take.rpc
-        assert exchange.response
-        self._reached[take].set()
-        addresses, asked = self._resumed.pop(take, (RpcIdMap(take.rpc, asked), asked))
-        body = exchange.response.body
-        frames = frames_of(body, exchange.request.method == STDIO)
-        if asked.role is mcp.RpcKind.LISTEN and exchange.response.status == 200:
-            return self._stream(take, frames, addresses)
-        self._expect_a_resumption(take, addresses, asked)
-        readdressed = [addresses.applied(frame) for frame in (*frames, *self._unasked.pop(take, ()))]
-        if any(mcp.is_request(message) for frame in readdressed for message in frame.messages):
-            return self._dialogue(exchange.upstream, readdressed, asked)
-        return body if readdressed == frames else b"".join(frame.raw for frame in readdressed)
-
-    async def _dialogue(self, upstream: str, frames: list[McpFrame], asked: mcp.Rpc) -> AsyncIterator[bytes]:
-        """The result followed from the recorded answers, so it comes only after the same ones."""
-        awaited: list[asyncio.Future[bool]] = []
-        for frame in (frame for frame in frames if frame.raw):
-            if any(map(mcp.is_response, frame.messages)) and not all(await asyncio.gather(*awaited)):
-                yield frame.with_messages(mcp.messages_in(mcp.error_body(asked, _NOT_AS_RECORDED))).raw
-                return
-            for message in filter(mcp.is_request, frame.messages):
-                if (question := _question(upstream, message["id"])) in self._answered:
-                    awaited.append(asyncio.get_running_loop().create_future())
-                    self._waiting[question].append(awaited[-1])
-            yield frame.raw
-
-    async def _stream(self, take: RecordedCall, frames: list[McpFrame], addresses: RpcIdMap) -> AsyncIterator[bytes]:
-        exchange = take.exchange
-        sizes = [size for size, _ in exchange.arrivals]
-        for frame, start in zip(
-            frames, itertools.accumulate((len(one.raw) for one in frames), initial=0), strict=False
-        ):
-            if sizes and frame.messages:
-                ms = exchange.arrivals[min(bisect.bisect_right(sizes, start), len(sizes) - 1)][1]
-                if cue := self._cue(exchange.upstream, exchange.started_at + timedelta(milliseconds=ms)):
-                    await self._reached[cue].wait()
-            is_the_end = take.rpc and take.rpc.ids and any(map(mcp.is_response, frame.messages))
-            if frame.messages and not is_the_end and (raw := addresses.applied(frame).raw):
-                yield raw
-        await asyncio.Event().wait()  # a client would open it again, so it stays until the client leaves
-
-
-def _question(upstream: str, id: object) -> tuple[str, str]:
-    return upstream, repr(id)
-
-
-_LONGEST_OBEYED_WAIT = 60.0
-_WAIT_HEADERS = ("retry-after", "retry-after-ms")
+_BROKE_OFF = "the response broke off, as it did in the recording"
+_WARN_AFTER_SECONDS = 5.0
+_MAX_WAIT_THAT_SDKS_OBEY = 60.0
+_SECONDS = re.compile(r"[0-9]{1,9}(\.[0-9]+)?")
+_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 
 
 class Player:
-    """With `keep_ids`, each reply names its recorded step."""
+    """Finds the recorded call for each request, and plays its response.
+
+    With `keep_ids`, each response names its recorded step in `x-playhead-step`.
+    """
 
     def __init__(self, matcher: Matcher, scrubber: Scrubber, keep_ids: bool) -> None:
-        self.calls = self.takes = matcher.calls
+        self.calls = matcher.calls
         self.played: list[RecordedCall] = []
         self.misses: list[Miss] = []
         self._matcher = matcher
@@ -299,65 +48,180 @@ class Player:
         self._mcp = McpPlayer(matcher.calls)
 
     def find(self, upstream: str, request: Request) -> RecordedCall | Miss:
-        """`request` is decoded. The take counts as used from now on."""
+        """Match a decoded request. The recorded call counts as used from now on."""
         return self._matcher.match(upstream, self._scrubber.scrub_request(request), unscrubbed=request)
 
-    def find_mcp(self, upstream: str, request: Request, rpc: mcp.Rpc) -> RecordedCall | Miss | TapeResponse:
+    def find_mcp(self, upstream: str, request: Request, rpc: mcp.Rpc) -> "RecordedCall | Miss | TapeResponse":
+        """Match an MCP message. One that needs no recording, such as a ping, gets its response at once."""
         if mcp.resumed_after(request):
-            return self._mcp.resumption(upstream, request) or made_up(405)
-        found = None if rpc.role is mcp.RpcKind.CHATTER else self.find(upstream, request)
-        self._mcp.hear(upstream, rpc, is_as_recorded=isinstance(found, RecordedCall))
-        answer = found if isinstance(found, RecordedCall) else stand_in(rpc) or found
-        assert answer
-        return answer
+            return self._mcp.find_resumption(upstream, request) or json_response(405)
+        if rpc.role is mcp.RpcKind.CHATTER:
+            self._mcp.note_client_message(upstream, rpc, is_as_recorded=False)
+            return _acknowledge(rpc)
 
-    def refuse(self, request: Request, miss: Miss) -> TapeResponse:
+        match = self.find(upstream, request)
+        self._mcp.note_client_message(upstream, rpc, is_as_recorded=isinstance(match, RecordedCall))
+        if isinstance(match, RecordedCall):
+            return match
+        return _decline_optional_feature(rpc) or match
+
+    def refuse(self, request: Request, miss: Miss) -> "TapeResponse":
+        """Note a miss, and return the error that the client gets for it."""
         self.misses.append(miss)
         return miss_response(request, miss.kind, explain_miss(miss))
 
-    async def play(self, take: RecordedCall, method: str, rpc: mcp.Rpc | None) -> TapeResponse:
-        if take.exchange.response:
-            return self._play(take, take.exchange.response, method, rpc)
-        await silence(self._cut_after(take) or 0.0)
-        raise TruncatedError(BROKE_OFF)
+    async def play(self, call: RecordedCall, method: str, rpc: mcp.Rpc | None) -> "TapeResponse":
+        """Return the recorded response. If there was none, raise `TruncatedError` to drop the connection."""
+        response = call.exchange.response
+        cut_after = self._seconds_until_cut(call)
+        if not response:
+            await _stay_silent(cut_after or 0.0)
+            raise TruncatedError(_BROKE_OFF)
 
-    def _play(self, take: RecordedCall, response: Response, method: str, rpc: mcp.Rpc | None) -> TapeResponse:
-        exchange, cut_after = take.exchange, self._cut_after(take)
-        body = self._mcp.body_of(take, rpc) if rpc and take.rpc else response.body
-        left_out = {"set-cookie"} | (set() if method == "HEAD" else {"content-length"})
-        left_out |= set() if response.encoded else {"content-encoding"}
-        headers = [pair for pair in response.headers if pair[0] not in left_out]
-        if response.status >= 400 and (self._matcher.is_repeated(take) or not _waits_long(response)):
-            headers = [pair for pair in headers if pair[0] not in _WAIT_HEADERS]
-            headers += [
-                ("retry-after-ms", "1"),
-                *[("retry-after", "0")] * bool(get_header(response.headers, "retry-after")),
-            ]
-        if cut_after is None and method != "HEAD" and isinstance(body, bytes):
-            headers.append(("content-length", str(len(body))))
-        return TapeResponse(
-            response.status,
-            headers,
-            body,
-            cut_after=cut_after,
-            usage_added=exchange.usage_added,
-            step=exchange.id if self._keep_ids else None,
-        )
+        body: bytes | AsyncIterator[bytes] = response.body
+        if rpc and call.rpc:
+            body = self._mcp.build_body(call, rpc)
+        headers = self._headers_to_play(call, response)
+        if method != "HEAD":  # The response to HEAD keeps the length of the body that it does not have.
+            headers = without_headers(headers, ["content-length"])
+            if cut_after is None and isinstance(body, bytes):
+                headers = (*headers, ("content-length", str(len(body))))
 
-    def _cut_after(self, take: RecordedCall) -> float | None:
-        """A client that gave up gets as long again, since only its own timeout raises the error that it handled."""
-        exchange = take.exchange
+        played = TapeResponse(response.status, headers, body, cut_after=cut_after)
+        played.usage_added = call.exchange.usage_added
+        if self._keep_ids:
+            played.step = call.exchange.id
+        return played
+
+    def _headers_to_play(self, call: RecordedCall, response: Response) -> Headers:
+        headers = without_headers(response.headers, ["set-cookie"])
+        if not response.encoded:
+            headers = without_headers(headers, ["content-encoding"])
+        if response.status < 400:
+            return headers
+        # An SDK gives up rather than wait long. A shorter wait would make it retry, which is not on the tape.
+        if _asks_for_long_wait(response) and not self._matcher.is_repeated(call):
+            return headers
+        return _with_short_retry_after(headers)
+
+    def _seconds_until_cut(self, call: RecordedCall) -> float | None:
+        """Return how long after its recorded bytes a response breaks off, or None if it ends normally."""
+        exchange = call.exchange
         if exchange.fault and exchange.fault.kind == "abandoned":
-            if not exchange.response and self._matcher.is_retried_by_sdk(take):  # any broken connection does that
-                return 0.0
+            if not exchange.response and self._matcher.is_retried_by_sdk(call):
+                return 0.0  # Any broken connection makes the SDK retry.
+            # Only the client's own timeout raises the error that the agent handled, so wait a little longer than that.
             return (exchange.latency_ms or 0) / 1000 * 1.1 + 1
-        whole = exchange.response and not exchange.response.clipped
-        return None if whole and (not exchange.fault or exchange.has_proxy_error) else 0.0
+        if not exchange.response or exchange.response.clipped:
+            return 0.0
+        if exchange.fault and not exchange.has_proxy_error:
+            return 0.0
+        return None
+
+    @property
+    def takes(self) -> list[RecordedCall]:  # TEMP-ALIAS
+        return list(self.calls)
 
 
-def _waits_long(response: Response) -> bool:
-    """SDKs give up rather than wait this long. A shorter wait would make them ask for what was never recorded."""
-    seconds = get_header(response.headers, "retry-after") or ""
-    return bool(seconds) and not (
-        re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", seconds) and float(seconds) <= _LONGEST_OBEYED_WAIT
-    )
+class TapeResponse:
+    """A response that comes from a tape or a mock. With `cut_after`, it breaks off that many seconds after its body."""
+
+    def __init__(
+        self,
+        status: int,
+        headers: Iterable[tuple[str, str]],
+        body: bytes | AsyncIterator[bytes],
+        *,
+        cut_after: float | None = None,
+    ) -> None:
+        self.status = status
+        self.headers = _encode_headers(headers)
+        self.usage_added = False
+        self.step: str | None = None
+        self._body = body
+        self._cut_after = cut_after
+
+    async def read(self) -> tuple[bytes, bool]:
+        if isinstance(self._body, bytes):
+            chunk = self._body
+            self._body = b""
+            is_last = self._cut_after is None
+        else:
+            chunk = await anext(self._body, b"")
+            is_last = self._cut_after is None and not chunk
+
+        if chunk or self._cut_after is None:
+            return chunk, is_last
+        await _stay_silent(self._cut_after)
+        raise TruncatedError(_BROKE_OFF)
+
+    def close(self) -> None:
+        pass
+
+
+def json_response(status: int, body: bytes = b"", *extra_headers: tuple[str, str]) -> TapeResponse:
+    headers = [("content-type", "application/json"), ("content-length", str(len(body))), *extra_headers]
+    return TapeResponse(status, headers, body)
+
+
+def miss_response(request: Request, kind: str, message: str) -> TapeResponse:
+    """Return the error for a request that the replay will not answer."""
+    body = mcp.error_for(request, 400, "replay_miss", message)
+    return json_response(400, body, ("x-should-retry", "false"), (own_headers.MISS, kind))
+
+
+def _acknowledge(rpc: mcp.Rpc) -> TapeResponse:
+    """Answer an MCP message that asks for no work, such as a ping or a notification."""
+    result = {"resultType": "complete"} if rpc.is_stateless else {}
+    responses = [mcp.response_to(request_id, result=result) for request_id in rpc.ids]
+    if not responses:
+        return json_response(200 if rpc.method == mcp.CLOSE else 202)
+    if rpc.method == mcp.BATCH:
+        return json_response(200, jsontext.dumps(responses))
+    return json_response(200, jsontext.dumps(responses[0]))
+
+
+def _decline_optional_feature(rpc: mcp.Rpc) -> TapeResponse | None:
+    """Answer a client's probe for something that the tape lacks, as a server without that feature would."""
+    if rpc.method == mcp.DISCOVER:  # The client then tries the older handshake.
+        return json_response(200, mcp.error_body(rpc, "Method not found", mcp.NO_SUCH_METHOD))
+    if rpc.method == mcp.STREAM:
+        return json_response(405)
+    return None
+
+
+async def _stay_silent(seconds: float) -> None:
+    """Wait for the client to give up. When it leaves, this task is cancelled."""
+    await asyncio.sleep(min(seconds, _WARN_AFTER_SECONDS))
+    remaining = seconds - _WARN_AFTER_SECONDS
+    if remaining > 0:
+        log.warning(
+            "the agent gave up on this call when it was recorded; waiting up to %.0f s more for that", remaining
+        )
+        await asyncio.sleep(remaining)
+
+
+def _asks_for_long_wait(response: Response) -> bool:
+    retry_after = get_header(response.headers, "retry-after")
+    if not retry_after:
+        return False
+    return not _SECONDS.fullmatch(retry_after) or float(retry_after) > _MAX_WAIT_THAT_SDKS_OBEY
+
+
+def _with_short_retry_after(headers: Headers) -> Headers:
+    shortened = [*without_headers(headers, ("retry-after", "retry-after-ms")), ("retry-after-ms", "1")]
+    if get_header(headers, "retry-after"):
+        shortened.append(("retry-after", "0"))
+    return tuple(shortened)
+
+
+def _encode_headers(headers: Iterable[tuple[str, str]]) -> RawHeaders:
+    """Encode headers, and leave out what is not valid. A tape may have been edited, and uvicorn would drop the call."""
+    return [
+        (name.encode(), _CONTROL_CHARACTERS.sub(" ", value).encode())
+        for name, value in headers
+        if _HEADER_NAME.fullmatch(name)
+    ]
+
+
+made_up = json_response  # TEMP-ALIAS

@@ -24,12 +24,13 @@ from playhead.replay.player import Player, TapeResponse, miss_response
 from playhead.replay.report import Origin, PlayedStep
 from playhead.replay.swap import ResponseObserver
 from playhead.replay.unrecorded_tools import LostHooks
-from playhead.schemas.apis import Api, converses
+from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Request
 from playhead.schemas.settings import Config, Rules
 from playhead.wire import mcp
 from playhead.wire.encoding import decoded_request
-from playhead.wire.requests import asked_model
+from playhead.wire.providers.registry import is_conversational
+from playhead.wire.requests import read_requested_model
 
 
 class ReplayTransport(WrappingTransport):
@@ -82,14 +83,14 @@ class ReplayTransport(WrappingTransport):
         self._observer.catch_up()
         self.lost_hooks.servers.add(call.exchange.upstream)
         call = call.with_request(decoded_request(call.request, self._config.proxy.max_body_bytes))
-        if converses(call.api):
+        if is_conversational(call.api):
             return self._prepare_model_call(call, call.api)
         if call.api:
             return self._prepare_other_call(call, None)
         return self._prepare_other_call(call, mcp.rpc_of(call.request))
 
     def _prepare_model_call(self, call: PreparedCall, api: Api) -> PreparedCall:
-        model = asked_model(call.request)
+        model = read_requested_model(call.request)
         module = call.exchange.labels.module
         fault = self.mocks.for_model(model, module)
         if fault:

@@ -33,8 +33,7 @@ from playhead.proxy.transports.base import BufferedResponse, PreparedCall, Respo
 from playhead.schemas.exchange import Request
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, is_http_url
 from playhead.session.environment import SDKS, Redirection, find_dotenv_urls
-from playhead.wire.errors import error_body
-from playhead.wire.providers.registry import api_of
+from playhead.wire.providers.registry import detect_api, get_provider
 
 log = logging.getLogger(__name__)
 
@@ -235,7 +234,7 @@ class DotenvTransport(WrappingTransport):
         except _UnknownDestinationError as error:
             advice = f"Say where the call goes: export the base URL, or add --upstream {outgoing.upstream}=URL."
             message = f"nothing was sent: {error}. {advice}"
-            body = error_body(api_of(outgoing.request), 400, "unknown_destination", message)
+            body = get_provider(detect_api(outgoing.request)).error_body(400, "unknown_destination", message)
             return BufferedResponse(400, json_headers(body), body)
         return await self.inner.send(replace(call, outgoing=replace(outgoing, url=url)))
 

@@ -16,7 +16,7 @@ from playhead.proxy.app import ProxyApp
 from playhead.proxy.server import Server, listen, local_url
 from playhead.schemas.exchange import new_id
 from playhead.session.terminal import block_signals
-from playhead.wire.errors import error_body
+from playhead.wire.providers.registry import get_provider
 
 _GRACE_SECONDS = 1
 _NOT_MOUNTED = (
@@ -80,7 +80,9 @@ class SharedListener:
         name, _, rest = scope["raw_path"][1:].partition(b"/")
         mounted = self._mounted.get(name)
         if not mounted:
-            await asgi.send_json(send, 404, error_body(None, 404, "unknown_upstream", _NOT_MOUNTED), [asgi.NO_RETRY])
+            await asgi.send_json(
+                send, 404, get_provider(None).error_body(404, "unknown_upstream", _NOT_MOUNTED), [asgi.NO_RETRY]
+            )
             return
 
         call = asyncio.current_task()

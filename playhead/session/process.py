@@ -16,8 +16,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from playhead.analysis.reading.tool_results import find_crash_line
-from playhead.client.exit_codes import as_in_a_shell
+from playhead.analysis.reading.tool_errors import find_crash_line
+from playhead.client.shim.pipes import shell_exit_code
 from playhead.journal.scrub import Scrubber
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.jsontext import replace_surrogates
@@ -107,7 +107,7 @@ def run_process(
             _kill_group(process)
 
     pipe_seconds = _DAEMON_PIPE_SECONDS if may_leave_children else _GRACE_SECONDS
-    exit_code = as_in_a_shell(process.returncode)
+    exit_code = shell_exit_code(process.returncode)
     result = ProcessResult(exit_code, stdout.finish(pipe_seconds), stderr.finish(pipe_seconds), seconds, timed_out)
     if stop.is_set():
         raise ProcessStoppedError(result)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from playhead.client.shim.hosts import Host, announced
+from playhead.client.shim.hosts import Host, announce_host
 from playhead.formats.pieces import SplitBody, split_body
 from playhead.formats.recording import Recording, with_request_body
 from playhead.journal.assembler import ExchangeAssembler
@@ -188,7 +188,7 @@ class RunSession(ProxySession):
             # `playhead mcp` finds a proxy by its process's id. Where several share a process, it needs the run too.
             run_id = self.run_id if isinstance(on, SharedListener) else ""
             host = Host(url, self._is_replay, self._mode is SessionMode.OFFLINE_REPLAY)
-            is_announced = announcement.enter_context(announced(host, run_id))
+            is_announced = announcement.enter_context(announce_host(host, run_id))
             if not is_announced and not run_id:
                 log.warning("neither /tmp nor ~/.cache is writable, so `playhead mcp` finds this only by PLAYHEAD_URL")
             yield point_at_proxy(url, paths, environment, self._is_replay)

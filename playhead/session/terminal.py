@@ -16,7 +16,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from playhead.client.exit_codes import as_in_a_shell
+from playhead.client.shim.pipes import shell_exit_code
 from playhead.schemas.errors import PlayheadError
 from playhead.session.reaper import Reaper
 
@@ -81,7 +81,7 @@ def run_in_terminal(command: Sequence[str], environment: Mapping[str, str]) -> C
         if return_code == -signal.SIGINT and "SIGINT" in signals.typed:
             atexit.register(_exit_by_interrupt)
         was_interrupted = was_killed or bool(signals.received & (_KEYBOARD_SIGNALS | _TERMINATION_SIGNALS))
-        return CommandResult(as_in_a_shell(return_code), stderr.finish(), was_interrupted)
+        return CommandResult(shell_exit_code(return_code), stderr.finish(), was_interrupted)
 
 
 def cannot_start_error(command: Sequence[str], error: OSError) -> PlayheadError:

@@ -38,8 +38,8 @@ from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Fault, Headers, get_header
 from playhead.schemas.routing import Attempt, AttemptError, Candidate
 from playhead.wire.encoding import Decoder, UndecodableError
-from playhead.wire.errors import NO_CREDIT, error_of_status, is_retryable
-from playhead.wire.responses import EarlyError, StreamState, holds_an_error, judge_opening
+from playhead.wire.errors import ErrorCode, classify_error, is_retryable, parse_error_response
+from playhead.wire.responses import EarlyError, StreamState, contains_error, probe_response
 
 _DEFAULT_TIMEOUT_SECONDS = 600.0  # The same as the SDKs'.
 _HOLD_SECONDS = 3.0
@@ -73,7 +73,7 @@ class AttemptFailure(Struct, frozen=True):
         """Whether another try at the same target would fail in the same way."""
         if get_header(self.headers, "x-should-retry") == "false":
             return True
-        return self.fault.kind == "queue_full" or self.fault.message.startswith(NO_CREDIT)
+        return self.fault.kind == "queue_full" or classify_error(self.fault) is ErrorCode.NO_CREDIT
 
     @property
     def description(self) -> str:
@@ -310,7 +310,7 @@ class ResponseProbe:
         if b"error" not in self._decoded:
             return False
         first_event = _EVENT_START.search(self._decoded)
-        return first_event is not None and holds_an_error(bytes(self._decoded[first_event.start() :]))
+        return first_event is not None and contains_error(bytes(self._decoded[first_event.start() :]))
 
     async def read_error(self) -> AttemptFailure:
         """Read a response that has an error status. It counts as that error even if its body stalls or breaks."""
@@ -319,7 +319,7 @@ class ResponseProbe:
                 while self._can_read_ahead():
                     await self.response.read_ahead()
         status = self.response.status
-        fault = error_of_status(status, bytes(self._decoded))
+        fault = parse_error_response(status, bytes(self._decoded))
         if self._decoder:
             return AttemptFailure(status, fault, bytes(self._decoded), self._headers)
         return AttemptFailure(status, fault, bytes(self.response.buffered), self._headers, is_encoded=True)
@@ -362,6 +362,6 @@ class ResponseProbe:
     def _check_new_events(self) -> None:
         has_ended = self.response.has_ended
         start = 0 if has_ended else self._checked_up_to
-        self._state = judge_opening(self._api, bytes(self._decoded[start:]), has_ended)
+        self._state = probe_response(self._api, bytes(self._decoded[start:]), has_ended)
         for event in _EVENT_START.finditer(self._decoded, self._checked_up_to):
             self._checked_up_to = event.start()

@@ -19,7 +19,7 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from playhead.analysis.formatting import shorten
-from playhead.analysis.pricing import Spend, actual_spend, estimate_spend
+from playhead.analysis.spending import Spend, actual_spend, estimate_spend
 from playhead.proxy.run_commands import RunCommandLog
 from playhead.proxy.run_usage import MAX_RUNS, ConversationLinker, ResponseReader, RunLookup, RunUsage, UsageFile
 from playhead.proxy.transports.base import (

@@ -55,7 +55,7 @@ from playhead.schemas.jsontext import loads_or_none
 from playhead.schemas.routing import Candidate, Decision, Health, TargetHealth
 from playhead.schemas.settings import Route
 from playhead.wire.encoding import decoded_request
-from playhead.wire.requests import PromptReader, Requirements, read_needs, state_ids_in
+from playhead.wire.requests import PromptReader, Requirements, find_state_ids, read_requirements
 
 _Result = TypeVar("_Result")
 
@@ -216,7 +216,7 @@ class Router:
         route = route_for(policy.routes, query)
         requirements = Requirements()
         if call.api and route and query.is_readable:
-            requirements = read_needs(self._per_thread.reader, call.api, request)
+            requirements = read_requirements(self._per_thread.reader, call.api, request)
         return _ParsedRequest(query, route, requirements, request.body)
 
     def _record_policy(self, call: PreparedCall, policy: Policy) -> None:
@@ -339,7 +339,7 @@ class OwnerIndex:
             return
         attempt = exchange.attempts[-1]
         owner = ResponseOwner(attempt.upstream, attempt.target)
-        keys = [_owner_key(response_id) for response_id in state_ids_in(exchange.response.body)]
+        keys = [_owner_key(response_id) for response_id in find_state_ids(exchange.response.body)]
         with self._lock:
             self._cache.update(dict.fromkeys(keys, owner))
         with contextlib.suppress(OSError):  # This process still knows the owner.
