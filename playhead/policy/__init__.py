@@ -1,1 +1,1 @@
-"""Decides where to route a request. It does no I/O."""
+"""Decides which model a route sends a call to. Nothing here does I/O."""

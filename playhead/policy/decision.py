@@ -1,12 +1,24 @@
-"""Decides where a call goes, and says why.
+"""Decides which of a route's candidates gets a call, and explains why.
 
-Preference: the order in which the candidates that meet every constraint are tried.
+First the constraints rule candidates out. They hold for fallbacks too. A candidate's reason starts with one of:
 
-The hard constraints, which rule a candidate out before any preference is asked.
+- a tag, such as `region`: the model's `tags` have none of the values that the route requires.
+- `body`: the request is not a JSON object.
+- `api`: the upstream does not offer the caller's API. A route does not translate.
+- `tools`, `images` or `json`: the request needs this, and the model has a `can` without it.
+- `context`: the request leaves less than 256 tokens for the answer, or an eighth of the context if that is less. Its
+  size is an estimate, at four bytes of UTF-8 to a token and 500 tokens for an attachment.
+- `max_output`: the request's budget for thinking does not fit.
+- `api_key_env`: the upstream has no key for this caller, who named another upstream.
+- a field such as `previous_response_id` or `file`: another upstream keeps what the field names.
+- `resting`: the candidate has failed lately, and another one is left.
+
+Then the route's `pick` ranks those that are left. The first gets the call, and the others are its fallbacks.
 """
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from playhead.analysis.digests import hash_strings
@@ -16,232 +28,325 @@ from playhead.policy.routes import Policy, RouteQuery
 from playhead.schemas.routing import Candidate, Decision, Health, TargetHealth
 from playhead.schemas.runs import Usage
 from playhead.schemas.settings import Model, Route, Upstream, as_tuple, unmet_tags
-from playhead.wire.paths import is_vertex_raw_predict as is_vertex_form
+from playhead.wire.paths import is_vertex_raw_predict
+from playhead.wire.providers.registry import DEFAULT_API, is_embedding
 from playhead.wire.requests import Requirements
 
-_LEAST_ROOM = 256  # tokens for the answer
-_PADDING = 1.25  # the estimate can be low, and some servers refuse a limit that overruns their context
+_MIN_ANSWER_TOKENS = 256
+_TYPICAL_ANSWER_TOKENS = 500
+_ESTIMATE_MARGIN = 1.25  # The estimate can be low, and some servers refuse a limit that overruns their context.
+
+
+def decide(policy: Policy, route: Route, query: RouteQuery, requirements: Requirements, health: Health) -> Decision:
+    """Rule out and rank the candidates of the route that takes a call."""
+    return _RouteEvaluation(policy, route, query, requirements, health).decide()
+
+
+def unrouted_decision(policy: Policy, query: RouteQuery) -> Decision:
+    """Record that no route took a call."""
+    reason = f"no route matched, so the call went to '{query.upstream}' as it was"
+    return Decision(policy=policy.version, reason=reason, key=query.key)
+
+
+def format_refusal(decision: Decision) -> str:
+    """Explain to the caller that every candidate was ruled out."""
+    reasons = " ".join(f"'{candidate.target}' is out by {candidate.reason}." for candidate in decision.candidates)
+    return (
+        f"the route '{decision.rule}' has no candidate for this call. {reasons} Change the request, or add a candidate."
+    )
 
 
 class Exclusion(NamedTuple):
-    key: str  # the setting or field that it rests on
+    """One reason why a candidate cannot take a call."""
+
+    key: str
+    """The setting or the request's field that it rests on."""
     detail: str
 
     def __str__(self) -> str:
         return f"{self.key}: {self.detail}"
 
 
-def objections(
-    route: Route, model: Model, upstream: Upstream, asked: RouteQuery, needs: Requirements, health: Health
-) -> Iterator[Exclusion]:
-    for tag in unmet_tags(model, route):
-        found = f"has {', '.join(has)}" if (has := as_tuple(model.tags.get(tag))) else "has no such tag"
-        yield Exclusion(tag, f"the route requires {' or '.join(as_tuple(route.require[tag]))}, and it {found}")
-    if not asked.is_readable:
-        yield Exclusion("body", "the request is not a JSON object, so its model cannot be changed")
-    is_elsewhere = model.upstream != asked.upstream
-    if upstream.speaks and asked.api not in upstream.speaks:
-        yield Exclusion("api", f"the call is {asked.api}, and '{model.upstream}' speaks {', '.join(upstream.speaks)}")
-    elif is_vertex_form(asked.path) and is_elsewhere:
-        yield Exclusion("api", f"the call has the form of Vertex AI, which only '{asked.upstream}' is known to take")
-    for ability in needs.abilities:
-        if model.can is not None and ability not in model.can:
-            yield Exclusion(ability, f"the request needs {ability}, which its `can` does not list")
-    if model.context and needs.input_tokens + _least_room(model.context, asked, needs) > model.context:
-        size = f"the request has about {needs.input_tokens:,} tokens"
-        yield Exclusion("context", f"{size}, which leaves too little of its {model.context:,} for an answer")
-    if model.max_output and needs.min_output_tokens > model.max_output:
-        budget = f"the budget for thinking is {needs.min_output_tokens - 1:,} tokens"
-        yield Exclusion("max_output", f"{budget}, and it writes at most {model.max_output:,}")
-    if is_elsewhere and model.upstream in health.keyless:
-        yield Exclusion("api_key_env", f"{_missing_key(upstream)}, and the caller's key is not for it")
-
-
-def _missing_key(upstream: Upstream) -> str:
-    if upstream.api_key_env:
-        return f"{upstream.api_key_env} is not set for this caller"
-    return "the key in its URL is only for the proxy's owner"
-
-
-def lowered_limit(model: Model, asked: RouteQuery, needs: Requirements) -> int | None:
-    """The limit on output that this model can meet, if that is less than the request's."""
-    most = [model.max_output] if model.max_output else []
-    if model.context:
-        room = model.context - int(needs.input_tokens * _PADDING)
-        most.append(max(room, _least_room(model.context, asked, needs)))
-    return min(most) if most and needs.most_output and needs.most_output > min(most) else None
-
-
-def _least_room(context: int, asked: RouteQuery, needs: Requirements) -> int:
-    if asked.api == "openai-embeddings":
-        return 0
-    return max(1, needs.min_output_tokens, min(needs.most_output or _LEAST_ROOM, _LEAST_ROOM, context // 8))
-
-
-_USUAL_OUTPUT = 500  # tokens
-
-
 class Ranking(NamedTuple):
-    order: list[str]
-    basis: str  # why the first is first, in words that go before "of 3 candidates"
-    figures: dict[str, str]  # what was known of each
+    """The order in which the eligible candidates are tried. Ties keep the configured order."""
+
+    names: list[str]
+    basis: str
+    """Why the first is first, worded to go before "of 3 candidates"."""
+    figures: dict[str, str]
+    """The price, latency or weight by which each was ranked."""
 
 
-def ranked(
-    policy: Policy, route: Route, names: list[str], asked: RouteQuery, needs: Requirements, health: Health
-) -> Ranking:
-    """Ties keep the configured order."""
-    match route.pick:
-        case "first":
-            return Ranking(names, "the first", {})
-        case "cheapest":
-            return _by_cost(policy, names, asked, needs)
-        case "fastest":
-            return _by_latency(names, health)
-        case "weighted":
-            return _by_lot(route, names, asked, needs, health)
+_Exclusions = dict[str, list[Exclusion]]  # for every candidate, by name
 
 
-def _by_cost(policy: Policy, names: list[str], asked: RouteQuery, needs: Requirements) -> Ranking:
-    output = 0 if asked.api == "openai-embeddings" else min(needs.most_output or _USUAL_OUTPUT, _USUAL_OUTPUT)
-    usage, costs = Usage(max(needs.input_tokens, 1), output), {}
-    for name in names:
-        model = policy.models[name]
-        url = policy.upstreams[model.upstream].url
-        cost = estimate_cost(policy.prices, url, asked.time, asked.api or "openai-chat", model.name, usage)
-        if cost is not None:
-            costs[name] = cost
-    figures = {
-        name: f"about {format_cost(costs[name])} for this call" if name in costs else "no price" for name in names
-    }
-    basis = "the cheapest" if costs else "for want of any price, the first"
-    return Ranking(sorted(names, key=lambda name: costs.get(name, math.inf)), basis, figures)
+@dataclass(frozen=True)
+class _RouteEvaluation:
+    """The inputs of one decision, and the rules that use them."""
+
+    policy: Policy
+    route: Route
+    query: RouteQuery
+    requirements: Requirements
+    health: Health
+
+    def decide(self) -> Decision:
+        exclusions = {name: list(self._check_constraints(self.policy.models[name])) for name in self.route.candidates}
+        self._exclude_without_state(exclusions)
+        self._exclude_resting(exclusions)
+        ranking = self._rank(_eligible(exclusions))
+        candidates = tuple(self._build_candidate(name, reasons, ranking) for name, reasons in exclusions.items())
+
+        reason = _explain_choice(self.route, exclusions, ranking)
+        lowered_limit = next((candidate.output_limit for candidate in candidates if candidate.rank == 1), None)
+        if lowered_limit:
+            reason += f"; the limit on output was lowered to {lowered_limit:,} tokens"
+        return Decision(
+            policy=self.policy.version,
+            rule=self.route.name,
+            reason=reason,
+            candidates=candidates,
+            key=self.query.key,
+            health=self.health,
+        )
+
+    # Constraints
+
+    def _check_constraints(self, model: Model) -> Iterator[Exclusion]:
+        for tag in unmet_tags(model, self.route):
+            yield _missing_tag(self.route, model, tag)
+        if not self.query.is_readable:
+            yield Exclusion("body", "the request is not a JSON object, so its model cannot be changed")
+        yield from self._check_api(model)
+        for ability in self.requirements.abilities:
+            if model.can is not None and ability not in model.can:
+                yield Exclusion(ability, f"the request needs {ability}, which its `can` does not list")
+        yield from self._check_size(model)
+        if model.upstream != self.query.upstream and model.upstream in self.health.keyless:
+            yield _missing_key(self.policy.upstreams[model.upstream])
+
+    def _check_api(self, model: Model) -> Iterator[Exclusion]:
+        query = self.query
+        apis = self.policy.upstreams[model.upstream].apis
+        if apis and query.api not in apis:
+            yield Exclusion("api", f"the call is {query.api}, and '{model.upstream}' speaks {', '.join(apis)}")
+        elif model.upstream != query.upstream and is_vertex_raw_predict(query.path):
+            detail = f"the call has the form of Vertex AI, which only '{query.upstream}' is known to take"
+            yield Exclusion("api", detail)
+
+    def _check_size(self, model: Model) -> Iterator[Exclusion]:
+        input_tokens = self.requirements.input_tokens
+        if model.context and input_tokens + self._min_answer_tokens(model.context) > model.context:
+            size = f"the request has about {input_tokens:,} tokens"
+            yield Exclusion("context", f"{size}, which leaves too little of its {model.context:,} for an answer")
+        min_output_tokens = self.requirements.min_output_tokens
+        if model.max_output and min_output_tokens > model.max_output:
+            budget = f"the budget for thinking is {min_output_tokens - 1:,} tokens"
+            yield Exclusion("max_output", f"{budget}, and it writes at most {model.max_output:,}")
+
+    def _min_answer_tokens(self, context: int) -> int:
+        """Tell how much of a context must stay free for the answer."""
+        if is_embedding(self.query.api):
+            return 0
+        requested = self.requirements.max_output_tokens or _MIN_ANSWER_TOKENS
+        return max(1, self.requirements.min_output_tokens, min(requested, _MIN_ANSWER_TOKENS, context // 8))
+
+    def _exclude_without_state(self, exclusions: _Exclusions) -> None:
+        """Keep a request that names something which one upstream stores on that upstream.
+
+        An id that Playhead has not seen is assumed to belong to the upstream that the caller named, or else to that of
+        the first eligible candidate.
+        """
+        state = self.requirements.state
+        eligible = _eligible(exclusions)
+        if not state or not eligible:
+            return
+        upstreams = {name: self.policy.models[name].upstream for name in exclusions}
+        if self.health.holder:
+            holder = self.health.holder
+        elif self.query.upstream in upstreams.values():
+            holder = self.query.upstream
+        else:
+            holder = upstreams[eligible[0]]
+        certainty = "kept" if self.health.holder else "taken to be kept"
+        exclusion = Exclusion(state.field, f"what it names is {certainty} by the upstream '{holder}'")
+        for name in eligible:
+            if upstreams[name] != holder:
+                exclusions[name].append(exclusion)
+
+    def _exclude_resting(self, exclusions: _Exclusions) -> None:
+        """Pass over the candidates that have failed lately, unless all have: trying one is better than trying none."""
+        rests = {name: self._target_health(name).resting for name in _eligible(exclusions)}
+        if all(rests.values()):
+            return
+        for name, reason in rests.items():
+            if reason:
+                exclusions[name].append(Exclusion("resting", reason))
+
+    def _target_health(self, name: str) -> TargetHealth:
+        return self.health.targets.get(name, TargetHealth())
+
+    # Preferences
+
+    def _rank(self, names: list[str]) -> Ranking:
+        match self.route.pick:
+            case "first":
+                return Ranking(names, "the first", {})
+            case "cheapest":
+                return self._rank_by_cost(names)
+            case "fastest":
+                return self._rank_by_latency(names)
+            case "weighted":
+                return self._rank_by_weight(names)
+
+    def _rank_by_cost(self, names: list[str]) -> Ranking:
+        """Price the request with an answer of up to 500 tokens. A candidate that has no price goes last."""
+        output_tokens = min(self.requirements.max_output_tokens or _TYPICAL_ANSWER_TOKENS, _TYPICAL_ANSWER_TOKENS)
+        if is_embedding(self.query.api):
+            output_tokens = 0
+        usage = Usage(max(self.requirements.input_tokens, 1), output_tokens)
+        api = self.query.api or DEFAULT_API
+
+        costs = {}
+        figures = dict.fromkeys(names, "no price")
+        for name in names:
+            model = self.policy.models[name]
+            url = self.policy.upstreams[model.upstream].url
+            cost = estimate_cost(self.policy.prices, url, self.query.time, api, model.name, usage)
+            if cost is not None:
+                costs[name] = cost
+                figures[name] = f"about {format_cost(cost)} for this call"
+        basis = "the cheapest" if costs else "as no price is known, the first"
+        return Ranking(sorted(names, key=lambda name: costs.get(name, math.inf)), basis, figures)
+
+    def _rank_by_latency(self, names: list[str]) -> Ranking:
+        """Rank by the median of the last nine responses within five minutes, which `Health` supplies.
+
+        A candidate that was not tried in that time goes first, or it would never be measured. One that only failed
+        goes last.
+        """
+        latencies = {}
+        figures = dict.fromkeys(names, "no recent latency")
+        for name in names:
+            health = self._target_health(name)
+            if health.unanswered:
+                latencies[name] = math.inf
+                figures[name] = "tried lately, with no answer"
+            if health.latency_ms is not None:
+                latencies[name] = health.latency_ms
+                if not health.unanswered:
+                    figures[name] = f"lately {format_duration(health.latency_ms)}"
+        basis = "the fastest" if len(latencies) == len(names) else "to measure it, the first with no recent latency"
+        return Ranking(sorted(names, key=lambda name: latencies.get(name, -1)), basis, figures)
+
+    def _rank_by_weight(self, names: list[str]) -> Ranking:
+        """Draw by weight. All calls with the same sticky tag, or else run label, or else first message, draw alike.
+
+        This is rendezvous hashing: when a candidate leaves or gains weight, only the calls that must move do so.
+        """
+        weights = {name: self.route.weights.get(name, 1) for name in names}
+        figures = {name: f"weight {weight:g}" for name, weight in weights.items()}
+
+        def draw(seed: str | None) -> list[str]:
+            return sorted(names, key=lambda name: _draw_score(self.route, name, weights[name], seed), reverse=True)
+
+        labels = self.query.labels
+        sticky_tag = self.route.sticky
+        if sticky_tag and sticky_tag in labels.tags:
+            return Ranking(draw(labels.tags[sticky_tag]), f"the weighted draw for its tag {sticky_tag} out", figures)
+        if labels.run:
+            return Ranking(draw(labels.run), "the weighted draw for its run out", figures)
+        order = draw(self.requirements.task)
+        if self.health.maker in names:  # The provider keeps the first message, so this request does not have it.
+            order.sort(key=lambda name: name != self.health.maker)
+            return Ranking(order, "the one that began this conversation, out", figures)
+        return Ranking(order, "the weighted draw for its first message out", figures)
+
+    # The record of each candidate
+
+    def _build_candidate(self, name: str, exclusions: list[Exclusion], ranking: Ranking) -> Candidate:
+        model = self.policy.models[name]
+        if exclusions:
+            reason = "; ".join(map(str, exclusions))
+            return Candidate(target=name, upstream=model.upstream, model=model.name, eligible=False, reason=reason)
+        output_limit = self._lower_output_limit(model)
+        return Candidate(
+            target=name,
+            upstream=model.upstream,
+            model=model.name,
+            eligible=True,
+            reason="; ".join(self._describe_eligible(name, ranking, output_limit)),
+            rank=ranking.names.index(name) + 1,
+            output_limit=output_limit,
+        )
+
+    def _describe_eligible(self, name: str, ranking: Ranking, output_limit: int | None) -> Iterator[str]:
+        model = self.policy.models[name]
+        yield "meets every constraint"
+        if name in ranking.figures:
+            yield ranking.figures[name]
+        if output_limit:
+            setting = "max_output" if output_limit == model.max_output else "context"
+            requested = self.requirements.max_output_tokens
+            yield f"{setting}: the limit on output is lowered from {requested:,} to {output_limit:,} tokens"
+        if reason := self._target_health(name).resting:
+            yield f"resting ({reason}), but so are all the others"
+        has_own_key = self.policy.upstreams[model.upstream].api_key_env
+        if self.query.key and model.upstream != self.query.upstream and not has_own_key:
+            yield f"gets no key, since '{model.upstream}' has no api_key_env"
+
+    def _lower_output_limit(self, model: Model) -> int | None:
+        """Return the output limit that a model can meet, if that is lower than the request's."""
+        limits = []
+        if model.max_output:
+            limits.append(model.max_output)
+        if model.context:
+            free_tokens = model.context - int(self.requirements.input_tokens * _ESTIMATE_MARGIN)
+            limits.append(max(free_tokens, self._min_answer_tokens(model.context)))
+        requested = self.requirements.max_output_tokens or 0
+        return min((limit for limit in limits if limit < requested), default=None)
 
 
-def _by_latency(names: list[str], health: Health) -> Ranking:
-    """One that was not tried goes first, or it never would be measured. One that was tried in vain goes last."""
-    known = {name: ms for name in names if (ms := health.targets.get(name, TargetHealth()).latency_ms) is not None}
-    figures = {
-        name: f"lately {format_duration(known[name])}" if name in known else "no recent latency" for name in names
-    }
-    silent = {name: math.inf for name in names if health.targets.get(name, TargetHealth()).unanswered}
-    figures |= dict.fromkeys(silent, "tried lately, with no answer")
-    basis = "the fastest" if len(known | silent) == len(names) else "to measure it, the first with no recent latency"
-    return Ranking(sorted(names, key=lambda name: (silent | known).get(name, -1)), basis, figures)
+def _eligible(exclusions: _Exclusions) -> list[str]:
+    return [name for name, reasons in exclusions.items() if not reasons]
 
 
-def _by_lot(route: Route, names: list[str], asked: RouteQuery, needs: Requirements, health: Health) -> Ranking:
-    """Rendezvous hashing: when one candidate leaves or gains weight, only the calls that must move do."""
-    weights = {name: route.weights.get(name, 1) for name in names}
-    figures = {name: f"weight {weight:g}" for name, weight in weights.items()}
-    seed, by = needs.task, "first message"
-    if route.sticky and route.sticky in asked.labels.tags:
-        seed, by = asked.labels.tags[route.sticky], f"tag {route.sticky}"
-    elif asked.labels.run:
-        seed, by = asked.labels.run, "run"
-
-    def score(name: str) -> float:
-        lot = (int.from_bytes(hash_strings(route.name, name, seed)[:6]) + 0.5) / 2**48
-        return -weights[name] / math.log(lot)
-
-    order = sorted(names, key=score, reverse=True)
-    if by == "first message" and health.maker in names:  # the provider keeps that message, so this call lacks it
-        order.sort(key=lambda name: name != health.maker)
-        return Ranking(order, "the one that began this conversation, out", figures)
-    return Ranking(order, f"the weighted draw for its {by} out", figures)
+def _missing_tag(route: Route, model: Model, tag: str) -> Exclusion:
+    required = " or ".join(as_tuple(route.require[tag]))
+    actual = ", ".join(as_tuple(model.tags.get(tag))) or "no such tag"
+    return Exclusion(tag, f"the route requires {required}, and it has {actual}")
 
 
-_Objections = dict[str, list[Exclusion]]
-
-
-def unmatched(policy: Policy, asked: RouteQuery) -> Decision:
-    reason = f"no route matched, so the call went to '{asked.upstream}' as it was"
-    return Decision(policy=policy.version, reason=reason, key=asked.key)
-
-
-def decide(policy: Policy, route: Route, asked: RouteQuery, needs: Requirements, health: Health) -> Decision:
-    against: _Objections = {}
-    for name in route.candidates:
-        model = policy.models[name]
-        against[name] = list(objections(route, model, policy.upstreams[model.upstream], asked, needs, health))
-    _keep_to_the_holder(against, policy, asked, needs, health)
-    resting = {name: why for name in _left(against) if name in health.targets and (why := health.targets[name].resting)}
-    if len(resting) < len(_left(against)):  # to try one that rests is better than to try none
-        against |= {name: [Exclusion("resting", why)] for name, why in resting.items()}
-    ranking = ranked(policy, route, _left(against), asked, needs, health)
-    candidates = tuple(
-        _candidate(policy, name, found, ranking, asked, needs, resting.get(name)) for name, found in against.items()
-    )
-    reason = _reason(route, against, ranking)
-    if lowered := next((one.output_limit for one in candidates if one.rank == 1), None):
-        reason += f"; the limit on output was lowered to {lowered:,} tokens"
-    return Decision(
-        policy=policy.version, rule=route.name, reason=reason, candidates=candidates, key=asked.key, health=health
-    )
-
-
-def refusal_text(decision: Decision) -> str:
-    each = " ".join(f"'{one.target}' is out by {one.reason}." for one in decision.candidates)
-    return f"the route '{decision.rule}' has no candidate for this call. {each} Change the request, or add a candidate."
-
-
-def _left(against: _Objections) -> list[str]:
-    return [name for name, found in against.items() if not found]
-
-
-def _keep_to_the_holder(
-    against: _Objections, policy: Policy, asked: RouteQuery, needs: Requirements, health: Health
-) -> None:
-    """A request that names something which one upstream keeps can go nowhere else."""
-    if not needs.state or not (left := _left(against)):
-        return
-    homes = {name: policy.models[name].upstream for name in against}
-    holder = health.holder or (asked.upstream if asked.upstream in homes.values() else homes[left[0]])
-    detail = f"what it names is {'kept' if health.holder else 'taken to be kept'} by the upstream '{holder}'"
-    for name in left:
-        if homes[name] != holder:
-            against[name].append(Exclusion(needs.state[0], detail))
-
-
-def _candidate(
-    policy: Policy,
-    name: str,
-    found: list[Exclusion],
-    ranking: Ranking,
-    asked: RouteQuery,
-    needs: Requirements,
-    rest: str | None,
-) -> Candidate:
-    model = policy.models[name]
-    notes, rank, limit = list(map(str, found)), None, None
-    if not found:
-        rank, limit = ranking.order.index(name) + 1, lowered_limit(model, asked, needs)
-        notes = ["meets every constraint", *filter(None, [ranking.figures.get(name)])]
-        if limit:
-            why = "max_output" if limit == model.max_output else "context"
-            notes.append(f"{why}: the limit on output is lowered from {needs.most_output:,} to {limit:,} tokens")
-        if rest:
-            notes.append(f"resting ({rest}), but no other is awake")
-        if asked.key and model.upstream != asked.upstream and not policy.upstreams[model.upstream].api_key_env:
-            notes.append(f"gets no key, since '{model.upstream}' has no api_key_env")
-    return Candidate(
-        target=name,
-        upstream=model.upstream,
-        model=model.name,
-        eligible=not found,
-        reason="; ".join(notes),
-        rank=rank,
-        output_limit=limit,
-    )
-
-
-def _reason(route: Route, against: _Objections, ranking: Ranking) -> str:
-    out = [f"'{name}' ({', '.join(one.key for one in found)})" for name, found in against.items() if found]
-    if not ranking.order:
-        return f"the route '{route.name}' ruled out every candidate: {format_list(out)}"
-    if len(ranking.order) > 1:
-        why = f"{ranking.basis} of {len(ranking.order)} {'left' if out else 'candidates'}"
+def _missing_key(upstream: Upstream) -> Exclusion:
+    if upstream.api_key_env:
+        problem = f"{upstream.api_key_env} is not set for this caller"
     else:
-        why = "the only one left" if out else "its only candidate"
-    ruled_out = f"ruled out {format_list(out)}, and " if out else ""
-    return f"the route '{route.name}' {ruled_out}chose '{ranking.order[0]}', {why}"
+        problem = "the key in its URL is only for the proxy's owner"
+    return Exclusion("api_key_env", f"{problem}, and the caller's key is not for it")
+
+
+def _draw_score(route: Route, name: str, weight: float, seed: str | None) -> float:
+    """Score a candidate so that its chance of having the highest score is proportional to its weight."""
+    uniform = (int.from_bytes(hash_strings(route.name, name, seed)[:6]) + 0.5) / 2**48
+    return -weight / math.log(uniform)
+
+
+def _explain_choice(route: Route, exclusions: _Exclusions, ranking: Ranking) -> str:
+    ruled_out = []
+    for name, reasons in exclusions.items():
+        if reasons:
+            ruled_out.append(f"'{name}' ({', '.join(reason.key for reason in reasons)})")
+    if not ranking.names:
+        return f"the route '{route.name}' ruled out every candidate: {format_list(ruled_out)}"
+
+    count = len(ranking.names)
+    chosen = ranking.names[0]
+    if ruled_out:
+        why = "the only one left" if count == 1 else f"{ranking.basis} of {count} left"
+        return f"the route '{route.name}' ruled out {format_list(ruled_out)}, and chose '{chosen}', {why}"
+    why = "its only candidate" if count == 1 else f"{ranking.basis} of {count} candidates"
+    return f"the route '{route.name}' chose '{chosen}', {why}"
+
+
+unmatched = unrouted_decision  # TEMP-ALIAS
+refusal_text = format_refusal  # TEMP-ALIAS

@@ -1,12 +1,12 @@
-"""Holds a route's `require` for calls that carry the user's data but cannot be routed, such as an upload.
+"""Finds the route that takes a call, and versions the settings that routing depends on.
 
-A policy: all of the settings that a decision depends on, with their text and its hash.
-
-Finds the route that takes a call.
+The first route whose `when` matches takes the call. Embeddings are taken only by a route that names their API or a
+model. Other calls, such as uploads and batches, cannot be routed, but a route's `require` still guards them: see
+`sends_data_to_provider` and `find_violation`.
 """
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from fnmatch import fnmatchcase
 from typing import Any, Self
@@ -33,164 +33,220 @@ from playhead.schemas.settings import (
     has_required_tags,
 )
 from playhead.wire.options import is_editable
-from playhead.wire.paths import carries_a_prompt
-from playhead.wire.paths import is_provider_storage as is_a_providers_path
+from playhead.wire.paths import carries_a_prompt, is_provider_storage
+from playhead.wire.providers.registry import is_embedding
 from playhead.wire.requests import read_requested_model
 
-_LONGEST_MATCHED = 1000
-
-
-class RouteQuery(Struct, frozen=True, kw_only=True):
-    """A call to a model, as far as it is known without reading a message."""
-
-    time: datetime
-    api: Api | None  # None for a call such as one that counts tokens
-    upstream: str
-    path: str
-    model: str | None
-    labels: Labels
-    key: str | None  # its fingerprint
-    is_readable: bool = True  # its body is a JSON object
-
-
-def asked_in(exchange: Exchange, api: Api | None, tags: Mapping[str, str], key: str | None) -> RouteQuery:
-    """`tags` are those that `run` was given, which go before a call's own."""
-    request, labels = exchange.request, exchange.labels
-    is_readable = not request.encoded and is_editable(request.body)
-    if not api and request.path.partition("?")[0].rstrip("/").endswith("/batches"):
-        is_readable = False  # its models are named further in, or in a file
-    return RouteQuery(
-        time=exchange.started_at,
-        api=api,
-        upstream=exchange.upstream,
-        path=request.path,
-        model=read_requested_model(request),
-        labels=replace(labels, tags={**labels.tags, **tags}),
-        key=key,
-        is_readable=is_readable,
-    )
-
-
-def fingerprint(key: str) -> str:
-    return hashlib.sha256(key.encode("utf-8", "surrogatepass")).hexdigest()[:FINGERPRINT_LENGTH]
-
-
-def fingerprints_in(when: When) -> list[str]:
-    return [one[:FINGERPRINT_LENGTH].lower() for one in as_tuple(when.key)]
-
-
-def route_for(routes: Iterable[Route], asked: RouteQuery) -> Route | None:
-    return next((route for route in routes if _is_for(route.when, asked.api) and fits(route.when, asked)), None)
-
-
-def _is_for(when: When, api: Api | None) -> bool:
-    """A route takes embeddings only if it names an API or a model: a chat model could not answer them."""
-    return bool(when.api or "".join(as_tuple(when.model)).strip("*")) if api == "openai-embeddings" else bool(api)
-
-
-def fits(when: When, asked: RouteQuery) -> bool:
-    models = [pattern.lower() for pattern in as_tuple(when.model)]
-    # What a body that cannot be read asks for is unknown, so it must not slip past a route by its model.
-    return (
-        when.api in (None, asked.api)
-        and (not when.key or asked.key in fingerprints_in(when))
-        and (_fits(models, (asked.model or "").lower()) or not (asked.is_readable or asked.model))
-        and _fits(as_tuple(when.upstream), asked.upstream)
-        and _fits(as_tuple(when.module), asked.labels.module)
-        and all(_fits(as_tuple(wanted), asked.labels.tags.get(name)) for name, wanted in when.tags.items())
-    )
-
-
-def _fits(patterns: Iterable[str], value: str | None) -> bool:
-    """No pattern at all fits anything."""
-    if not (patterns := list(patterns)):
-        return True
-    return value is not None and any(value == one or fnmatchcase(value[:_LONGEST_MATCHED], one) for one in patterns)
+_MAX_GLOBBED_LENGTH = 1000
 
 
 class Policy(Struct, frozen=True):
-    written: PolicyText
+    """The routes, with the models, upstreams and prices that they use. A decision depends on no other setting."""
+
+    document: PolicyText
+    """All of it as TOML, with the hash that is its version."""
     routes: tuple[Route, ...]
     models: dict[str, Model]
     upstreams: dict[str, Upstream]
     prices: dict[str, Price]
 
     @classmethod
-    def of(cls, config: Config) -> Self:
-        """Comments, layout and unused models do not change the version. URLs are left out: they may hold a key."""
-        models = {name: config.models[name] for route in config.routes for name in route.candidates}
+    def from_config(cls, config: Config) -> Self:
+        """Extract the policy. Comments, layout and unused models do not change its version."""
+        models: dict[str, Model] = {}
+        for route in config.routes:
+            models |= {name: config.models[name] for name in route.candidates}
         upstreams = {name: config.upstreams[name] for name in sorted({model.upstream for model in models.values()})}
-        prices = config.prices if any(route.pick == "cheapest" for route in config.routes) else {}
+        uses_prices = any(route.pick == "cheapest" for route in config.routes)
+        prices = config.prices if uses_prices else {}
+
         tables = {
-            "routes": _sorted(msgspec.to_builtins(config.routes)),
-            "models": _sorted(msgspec.to_builtins(models)),
-            "upstreams": {name: table for name, one in upstreams.items() if (table := _described(one))},
-            "prices": msgspec.to_builtins(prices),  # the first pattern that matches wins, so their order counts
+            "routes": _sort_keys(msgspec.to_builtins(config.routes)),
+            "models": _sort_keys(msgspec.to_builtins(models)),
+            "upstreams": _without_empty({name: _describe_upstream(upstream) for name, upstream in upstreams.items()}),
+            "prices": msgspec.to_builtins(prices),  # The first pattern that matches wins, so their order counts.
         }
-        text = tomli_w.dumps({name: table for name, table in tables.items() if table})
+        text = tomli_w.dumps(_without_empty(tables))
         return cls(PolicyText(short_hash(text), text), config.routes, models, upstreams, prices)
 
     @property
     def version(self) -> str:
-        return self.written.version
+        return self.document.version
+
+    @classmethod
+    def of(cls, config: Config) -> Self:  # TEMP-ALIAS
+        return cls.from_config(config)
+
+    @property
+    def written(self) -> PolicyText:  # TEMP-ALIAS
+        return self.document
 
 
-def _described(upstream: Upstream) -> dict[str, Any]:
-    table = {"api": upstream.speaks, "api_key_env": upstream.api_key_env}
+def _describe_upstream(upstream: Upstream) -> dict[str, Any]:
+    """List the settings that bear on routing. The URL is left out, because it may hold a key."""
+    table: dict[str, Any] = {"api": upstream.apis, "api_key_env": upstream.api_key_env}
     if upstream.max_concurrent:
-        table |= {name: getattr(upstream, name) for name in ("max_concurrent", "max_queue", "queue_seconds")}
+        table["max_concurrent"] = upstream.max_concurrent
+        table["max_queue"] = upstream.max_queue
+        table["queue_seconds"] = upstream.queue_seconds
     return {name: value for name, value in table.items() if value not in (None, ())}
 
 
-def _sorted(value: Any) -> Any:
+def _without_empty(tables: dict[str, Any]) -> dict[str, Any]:
+    return {name: table for name, table in tables.items() if table}
+
+
+def _sort_keys(value: Any) -> Any:
+    """Sort the keys of every table, with `name` first."""
     if isinstance(value, dict):
-        return {key: _sorted(value[key]) for key in sorted(value, key=lambda key: (key != "name", key))}
-    return [_sorted(item) for item in value] if isinstance(value, list | tuple) else value
+        return {key: _sort_keys(value[key]) for key in sorted(value, key=lambda key: (key != "name", key))}
+    if isinstance(value, list | tuple):
+        return [_sort_keys(item) for item in value]
+    return value
 
 
-def sends_data_to_a_provider(config: Config, exchange: Exchange) -> bool:
-    """Whether a call has a body for a model's provider. A tool's service has no candidates, so no route is about it."""
-    name, request = exchange.upstream, exchange.request
+class RouteQuery(Struct, frozen=True, kw_only=True):
+    """What routes match on: everything that is known of a call without parsing its messages."""
+
+    time: datetime
+    api: Api | None
+    """None for a call that Playhead does not parse, such as one that counts tokens."""
+    upstream: str
+    path: str
+    model: str | None
+    labels: Labels
+    key: str | None
+    """The fingerprint of the caller's key."""
+    is_readable: bool = True
+    """Whether the body is a JSON object whose model can be read and changed."""
+
+
+def build_query(exchange: Exchange, api: Api | None, run_tags: Mapping[str, str], key: str | None) -> RouteQuery:
+    """Describe a call for matching. `run_tags` are those given to `playhead run`, and override the call's own."""
+    request = exchange.request
+    # A batch names its models further in, or in a file.
+    is_batch = api is None and request.path.partition("?")[0].rstrip("/").endswith("/batches")
+    return RouteQuery(
+        time=exchange.started_at,
+        api=api,
+        upstream=exchange.upstream,
+        path=request.path,
+        model=read_requested_model(request),
+        labels=replace(exchange.labels, tags={**exchange.labels.tags, **run_tags}),
+        key=key,
+        is_readable=not request.encoded and not is_batch and is_editable(request.body),
+    )
+
+
+def fingerprint(key: str) -> str:
+    """Return the start of an API key's SHA-256, by which routes name the key."""
+    return hashlib.sha256(key.encode("utf-8", "surrogatepass")).hexdigest()[:FINGERPRINT_LENGTH]
+
+
+def listed_fingerprints(when: When) -> list[str]:
+    """Return the fingerprints in `when.key`, spelled as `fingerprint` spells them."""
+    return [key[:FINGERPRINT_LENGTH].lower() for key in as_tuple(when.key)]
+
+
+def find_route(routes: Iterable[Route], query: RouteQuery) -> Route | None:
+    """Return the first route that takes a call."""
+    if query.api is None:
+        return None
+    if is_embedding(query.api):  # A catch-all route leads to chat models, which could not answer.
+        routes = [route for route in routes if _names_api_or_model(route.when)]
+    return next((route for route in routes if _matches(route.when, query)), None)
+
+
+def _names_api_or_model(when: When) -> bool:
+    return bool(when.api) or any(pattern.strip("*") for pattern in as_tuple(when.model))
+
+
+def _matches(when: When, query: RouteQuery) -> bool:
+    return (
+        when.api in (None, query.api)
+        and (not when.key or query.key in listed_fingerprints(when))
+        and _matches_model(when, query)
+        and _matches_globs(as_tuple(when.upstream), query.upstream)
+        and _matches_globs(as_tuple(when.module), query.labels.module)
+        and all(_matches_globs(as_tuple(globs), query.labels.tags.get(tag)) for tag, globs in when.tags.items())
+    )
+
+
+def _matches_model(when: When, query: RouteQuery) -> bool:
+    if not query.is_readable and not query.model:
+        return True  # Its model is unknown, and that must not let it slip past the route.
+    globs = [glob.lower() for glob in as_tuple(when.model)]
+    return _matches_globs(globs, (query.model or "").lower())
+
+
+def _matches_globs(globs: Sequence[str], value: str | None) -> bool:
+    """Whether any of the globs matches. With no globs, everything does."""
+    if not globs:
+        return True
+    if value is None:
+        return False
+    return any(value == glob or fnmatchcase(value[:_MAX_GLOBBED_LENGTH], glob) for glob in globs)
+
+
+def sends_data_to_provider(config: Config, exchange: Exchange) -> bool:
+    """Whether a call has a body for a model's provider, so that a route's `require` applies to it.
+
+    An upstream is a provider if it is built in, has a model or an `api` in the settings, or is called at a path that
+    is usual for providers. A tool's service is not one, and no route is about it.
+    """
+    request = exchange.request
     if carries_a_prompt(request):
         return True
     if not request.body:
         return False
+    name = exchange.upstream
     has_models = any(model.upstream == name for model in config.models.values())
-    is_a_provider = name in BUILT_IN_UPSTREAMS or has_models or bool(config.upstreams[name].speaks)
-    return is_a_provider or is_a_providers_path(request)
+    return name in BUILT_IN_UPSTREAMS or has_models or bool(config.upstreams[name].apis) or is_provider_storage(request)
 
 
-def _route_over(policy: Policy, asked: RouteQuery) -> Route | None:
-    """The first route that fits the call, or that has a `require` and may be meant for it."""
+def find_violation(policy: Policy, query: RouteQuery) -> str | None:
+    """Explain why a call that no route can move must not go to the upstream that it names. None means that it may.
+
+    Such a call is allowed only if that upstream has a candidate that meets the route's `require`.
+    """
+    route = _find_guarding_route(policy, query)
+    if not route or not route.require:
+        return None
+    if any(model.upstream == query.upstream and has_required_tags(model, route) for model in policy.models.values()):
+        return None
+    required = ", ".join(f"{tag} {' or '.join(as_tuple(values))}" for tag, values in route.require.items())
+    advice = "Send it to an upstream that has one"
+    if is_embedding(query.api):
+        advice += f', or put a route with when.api = "{query.api}" first'
+    return (
+        f"the route '{route.name}' requires {required}, and '{query.upstream}' has no candidate that meets that. "
+        f"The route cannot take this kind of call elsewhere. {advice}."
+    )
+
+
+def _find_guarding_route(policy: Policy, query: RouteQuery) -> Route | None:
+    """Return the first route that matches the call, or that has a `require` and matches its sender."""
     for route in policy.routes:
-        if fits(route.when, asked):
+        if _matches(route.when, query):
             return route
-        if route.require and _fits_its_sender(route.when, asked):
+        if route.require and _matches_sender(route.when, query):
             return route
     return None
 
 
-def _fits_its_sender(when: When, asked: RouteQuery) -> bool:
-    """An upload has no API and names no model, so it is held by what the route says of its tags, key or module."""
+def _matches_sender(when: When, query: RouteQuery) -> bool:
+    """An upload has no API and names no model, so it is matched by its tags, its key or its module alone."""
     if not (when.tags or when.key or when.module):
         return False
-    if not asked.api:
+    if not query.api:
         when = replace(when, api=None)
-    if not asked.model:
+    if not query.model:
         when = replace(when, model=None)
-    return fits(when, asked)
+    return _matches(when, query)
 
 
-def crossed_bound(policy: Policy, asked: RouteQuery) -> str | None:
-    """Why this call must not go to the upstream that it names, if it must not."""
-    route = _route_over(policy, asked)
-    if not route or not route.require:
-        return None
-    if any(model.upstream == asked.upstream and has_required_tags(model, route) for model in policy.models.values()):
-        return None
-    wanted = ", ".join(f"{tag} {' or '.join(as_tuple(values))}" for tag, values in route.require.items())
-    own_route = ', or put a route with when.api = "openai-embeddings" first' * (asked.api == "openai-embeddings")
-    return (
-        f"the route '{route.name}' requires {wanted}, and '{asked.upstream}' has no candidate that meets that. "
-        f"The route cannot take this kind of call elsewhere. Send it to an upstream that has one{own_route}."
-    )
+asked_in = build_query  # TEMP-ALIAS
+fingerprints_in = listed_fingerprints  # TEMP-ALIAS
+route_for = find_route  # TEMP-ALIAS
+sends_data_to_a_provider = sends_data_to_provider  # TEMP-ALIAS
+crossed_bound = find_violation  # TEMP-ALIAS

@@ -1,6 +1,10 @@
-"""Calls whose result comes on a later request: background responses, resumed MCP streams and MCP tasks.
+"""Completes the calls whose result comes on a later request of the same run.
 
-The first reply leaves handles. A later request names one of them, and its reply may complete the first call.
+- A response with `background: true` is completed by the first fetch or cancellation that shows how it ended.
+- An MCP call that is answered with a task is completed by `tasks/get` or `tasks/result`.
+- An MCP call whose stream the server closes is completed by the `GET` with `Last-Event-ID` that resumes it.
+
+The first response leaves handles. A later request names one of them, and its response may hold the result.
 """
 
 import re
@@ -12,78 +16,99 @@ from msgspec.structs import replace
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Exchange, Fault, Request, get_header
 from playhead.wire import mcp
-from playhead.wire.mcp import outcome_in
 from playhead.wire.neutral import Finish
-from playhead.wire.paths import bare_path as route_of
+from playhead.wire.paths import bare_path
+from playhead.wire.providers.registry import RESPONSES_API
 from playhead.wire.responses import parse_response
-from playhead.wire.streams import find_event_ids as event_ids
+from playhead.wire.streams import find_event_ids
 from playhead.wire.values import as_dict, as_str
 
-_FETCH = re.compile(r"/responses/([^/]+)$")
-_CANCEL = re.compile(r"/responses/([^/]+)/cancel$")
-_LATEST_EVENTS = 8  # a client resumes after the last event that it got
+_RESPONSE_PATHS = {"GET": re.compile(r"/responses/([^/]+)$"), "POST": re.compile(r"/responses/([^/]+)/cancel$")}
+_MAX_RESUME_POINTS = 8  # A client resumes after the last event that it got, which is one of the last few.
+_MAX_ERROR_LENGTH = 2000
 
 
 class Handle(NamedTuple):
+    """What a later request names to get the result of an earlier call."""
+
     kind: Literal["response", "stream", "task"]
     id: str
-    scope: str = ""  # within which the id is unique
+    scope: str = ""
+    """The upstream or the session within which the id is unique."""
 
 
-def handle_in_request(upstream: str, request: Request, rpc: mcp.Rpc | None) -> Handle | None:
-    if event := mcp.resumed_after(request):
-        return _stream_handle(upstream, request, event)
+def find_request_handle(upstream: str, request: Request, rpc: mcp.Rpc | None) -> Handle | None:
+    """Return the handle that a request names, if it asks for a late result."""
+    if event_id := mcp.resumed_after(request):
+        return _stream_handle(upstream, request, event_id)
     if rpc:
-        task = as_str(rpc.params.get("taskId")) if rpc.method.startswith("tasks/") else ""
-        return Handle("task", task, upstream) if task else None
-    pattern = {"GET": _FETCH, "POST": _CANCEL}.get(request.method)
-    found = pattern and pattern.search(route_of(request))
-    return Handle("response", found[1]) if found else None
+        task_id = as_str(rpc.params.get("taskId"))
+        if task_id and rpc.method.startswith("tasks/"):
+            return Handle("task", task_id, upstream)
+        return None
+    pattern = _RESPONSE_PATHS.get(request.method)
+    if pattern is None:
+        return None
+    match = pattern.search(bare_path(request))
+    return Handle("response", match[1]) if match else None
 
 
-def handles_in_mcp_reply(exchange: Exchange, rpc: mcp.Rpc) -> list[Handle]:
-    """Those of a stream that ended before its result, or that of a task."""
-    reply = exchange.response
-    if not reply or reply.status != 200 or reply.clipped or rpc.role not in (mcp.RpcKind.WORK, mcp.RpcKind.SETUP):
+def find_mcp_handles(exchange: Exchange, rpc: mcp.Rpc) -> list[Handle]:
+    """List the handles that an MCP response leaves: the last events of a stream without a result, or a task."""
+    response = exchange.response
+    if not response or response.status != 200 or response.clipped or rpc.is_background:
         return []
-    if not (response := mcp.response_in(reply.body)):
-        events = event_ids(reply.body)[-_LATEST_EVENTS:]
-        return [_stream_handle(exchange.upstream, exchange.request, event) for event in events]
-    task = mcp.task_in(response) if rpc.method == mcp.CALL else {}
-    return [Handle("task", as_str(task.get("taskId")), exchange.upstream)] if task else []
+    message = mcp.find_response(response.body)
+    if not message:
+        event_ids = find_event_ids(response.body)[-_MAX_RESUME_POINTS:]
+        return [_stream_handle(exchange.upstream, exchange.request, event_id) for event_id in event_ids]
+    task = mcp.find_task(message)
+    if task and rpc.method == mcp.CALL:
+        return [Handle("task", as_str(task.get("taskId")), exchange.upstream)]
+    return []
 
 
-def _stream_handle(upstream: str, request: Request, event: str) -> Handle:
-    return Handle("stream", event, f"{upstream} {get_header(request.headers, mcp.SESSION_HEADER)}")
+def _stream_handle(upstream: str, request: Request, event_id: str) -> Handle:
+    return Handle("stream", event_id, f"{upstream} {get_header(request.headers, mcp.SESSION_HEADER)}")
 
 
-def result_in(later: Exchange, handle: Handle, method: str | None) -> bytes | None:
-    """The body that the first call would have had, or for a stream the rest of it. None if there is no news."""
-    reply = later.response
-    if not reply or reply.status != 200 or reply.encoded or reply.clipped:
+def extract_result(later: Exchange, handle: Handle, method: str | None) -> bytes | None:
+    """Return the body that the first call would have had, or the rest of its stream. None means no result yet.
+
+    `method` is the MCP method of the later request.
+    """
+    response = later.response
+    if not response or response.status != 200 or response.encoded or response.clipped:
         return None
     if handle.kind == "stream":
-        return reply.body
+        return response.body
     if handle.kind == "response":
-        read = parse_response("openai-responses", reply.body)
-        return reply.body if read.complete and read.finish_reason and read.finish is not Finish.PENDING else None
-    response = mcp.response_in(reply.body)
-    if response and method != mcp.TASK_RESULT:
-        response = mcp.response_of_task(as_dict(response.get("result")))
-    return jsontext.dumps(response) if response else None
+        parsed = parse_response(RESPONSES_API, response.body)
+        has_ended = parsed.complete and parsed.finish_reason and parsed.finish is not Finish.PENDING
+        return response.body if has_ended else None
+    message = mcp.find_response(response.body)
+    if message and method != mcp.TASK_RESULT:
+        message = mcp.task_to_response(as_dict(message.get("result")))
+    return jsontext.dumps(message) if message else None
 
 
-def failure_in(result: bytes, handle: Handle) -> Fault | None:
+def find_failure(result: bytes, handle: Handle) -> Fault | None:
+    """Return the error in a late result. A task that failed or was cancelled counts as one."""
     if handle.kind == "response":
-        return parse_response("openai-responses", result).error
-    outcome = outcome_in("mcp", result) if handle.kind == "task" else None
-    return Fault("provider_error", outcome.text[:2000]) if outcome and outcome.is_error else None
+        return parse_response(RESPONSES_API, result).error
+    if handle.kind == "task":
+        outcome = mcp.parse_tool_outcome("mcp", result)
+        if outcome and outcome.is_error:
+            return Fault("provider_error", outcome.text[:_MAX_ERROR_LENGTH])
+    return None
 
 
-def completed(first: Exchange, later: Exchange, handle: Handle, result: bytes) -> Exchange:
-    """The first call as if it had lasted until the end of the later one, and had got its result itself."""
+def complete_exchange(first: Exchange, later: Exchange, handle: Handle, result: bytes) -> Exchange:
+    """Rewrite the first call as if it had lasted until the end of the later one, and had got the result itself."""
     assert first.response
-    body = first.response.body + b"\n\n" + result if handle.kind == "stream" else result
+    body = result
+    if handle.kind == "stream":
+        body = first.response.body + b"\n\n" + result
     latency_ms = (later.started_at - first.started_at) / timedelta(milliseconds=1) + (later.latency_ms or 0)
     return replace(
         first,
@@ -92,3 +117,10 @@ def completed(first: Exchange, later: Exchange, handle: Handle, result: bytes) -
         latency_ms=round(latency_ms, 3),
         redacted=first.redacted or later.redacted,
     )
+
+
+handle_in_request = find_request_handle  # TEMP-ALIAS
+handles_in_mcp_reply = find_mcp_handles  # TEMP-ALIAS
+result_in = extract_result  # TEMP-ALIAS
+failure_in = find_failure  # TEMP-ALIAS
+completed = complete_exchange  # TEMP-ALIAS

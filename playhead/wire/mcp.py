@@ -1,8 +1,8 @@
-"""A tool's call and its outcome, whether MCP or a hook carried them.
+"""Reads the Model Context Protocol: what a client's message asks for, and what came back.
 
-The Model Context Protocol: what a client's message asks for, and what came back.
-
-Both transports are read alike. Over stdio, a request's reply is all the lines that the server wrote for it.
+It covers revision 2026-07-28, which has no sessions, and the older revisions. HTTP and stdio are read alike. Over
+stdio, the response to a request is all the lines that the server wrote for it. A hook reports a tool call in much the
+same form as MCP does, so `parse_tool_call` and `parse_tool_outcome` read both.
 """
 
 import enum
@@ -13,59 +13,212 @@ from msgspec import Struct, field
 
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import HOOK, STDIO, Request, get_header
-from playhead.schemas.jsontext import loads_or_none
 from playhead.schemas.messages import Tool
-from playhead.wire import errors
-from playhead.wire.providers.registry import detect_api
-from playhead.wire.streams import is_sse
-from playhead.wire.streams import iter_sse_events as read_events
-from playhead.wire.values import Json, as_dict, as_dicts, as_list, as_str, limit_depth, parse_arguments, to_text
+from playhead.wire.providers.registry import detect_api, get_provider
+from playhead.wire.streams import is_sse, iter_sse_events
+from playhead.wire.values import (
+    Json,
+    as_dict,
+    as_dicts,
+    as_str,
+    limit_depth,
+    load_object,
+    parse_arguments,
+    to_text,
+    wrap_in_list,
+)
 
-SESSION_HEADER = "mcp-session-id"
-CALL, LIST, INITIALIZE, DISCOVER = "tools/call", "tools/list", "initialize", "server/discover"
+# Methods
+CALL = "tools/call"
+LIST = "tools/list"
+INITIALIZE = "initialize"
+DISCOVER = "server/discover"
 LISTEN = "subscriptions/listen"
 TASK_RESULT = "tasks/result"
-ANSWER, BATCH, STREAM, CLOSE = "(answer)", "(batch)", "(stream)", "(close)"  # what has no method of its own
 SETUP = (INITIALIZE, DISCOVER, LIST, "prompts/list", "resources/list", "resources/templates/list")
-_PROTOCOL_VERSION = "io.modelcontextprotocol/protocolVersion"
-SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
-NO_SUCH_METHOD = -32601
-INITIALIZED = {"jsonrpc": "2.0", "method": "notifications/initialized"}
 
-_HEADERS = (SESSION_HEADER, "mcp-protocol-version", "mcp-method")
-_METHODS = ("tools/", "tasks/", "resources/", "prompts/", "completion/", "logging/", "subscriptions/", "notifications/")
-_CHATTER = ("ping", "logging/setLevel", "resources/subscribe", "resources/unsubscribe")
-_RESPONSE = re.compile(rb'"(?:result|error)"\s*:')
-_LONGEST_METHOD = 200
+# Playhead's names for the requests that have no method of their own
+ANSWER = "(answer)"
+BATCH = "(batch)"
+STREAM = "(stream)"
+CLOSE = "(close)"
+
+SESSION_HEADER = "mcp-session-id"
+SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
+INITIALIZED = {"jsonrpc": "2.0", "method": "notifications/initialized"}
+NO_SUCH_METHOD = -32601
+
+_INTERNAL_ERROR = -32603
+_PROTOCOL_VERSION = "io.modelcontextprotocol/protocolVersion"
+_MCP_HEADERS = (SESSION_HEADER, "mcp-protocol-version", "mcp-method")
+_METHOD_PREFIXES = (
+    *("tools/", "tasks/", "resources/", "prompts/"),
+    *("completion/", "logging/", "subscriptions/", "notifications/"),
+)
+_CHATTER_METHODS = ("ping", "logging/setLevel", "resources/subscribe", "resources/unsubscribe")
+_RESPONSE_MARKER = re.compile(rb'"(?:result|error)"\s*:')
+_RESUMING_FIELDS = ("inputResponses", "requestState")
+_MAX_METHOD_LENGTH = 200
+_MAX_TOOL_NAME_LENGTH = 300
 
 
 class RpcKind(enum.Enum):
-    WORK = enum.auto()  # a call of a tool, a read of a resource, or an answer to the server's question
-    SETUP = enum.auto()  # a handshake or a list, which clients cache and repeat as they please
-    CHATTER = enum.auto()  # its reply tells the client nothing
-    LISTEN = enum.auto()  # it stays open for what the server has to say unasked
+    """How much a request says about the agent's work."""
+
+    WORK = enum.auto()
+    """A tool call, a read of a resource, or an answer to the server's question."""
+    SETUP = enum.auto()
+    """A handshake or a list, which clients cache and repeat as they please."""
+    CHATTER = enum.auto()
+    """A message whose response tells the client nothing, such as a ping."""
+    LISTEN = enum.auto()
+    """A request that stays open for whatever the server sends unasked."""
 
 
 class Rpc(Struct, frozen=True):
+    """An MCP request: one JSON-RPC message, a batch of them, or the opening or closing of a stream."""
+
     method: str
-    role: RpcKind
+    kind: RpcKind
     messages: tuple[Json, ...] = ()
     params: Json = field(default_factory=dict)
 
     @property
     def ids(self) -> list[Any]:
-        """Of the messages that wait for a response."""
+        """The ids of the messages that wait for a response."""
         return [message["id"] for message in self.messages if is_request(message)]
 
     @property
+    def is_background(self) -> bool:
+        """Whether the agent waits for no result from it."""
+        return self.kind in (RpcKind.CHATTER, RpcKind.LISTEN)
+
+    @property
     def is_stateless(self) -> bool:
-        """From revision 2026-07-28 on, each request says which revision it is of."""
+        """Whether it names its revision itself, as every request does from 2026-07-28 on."""
         return _PROTOCOL_VERSION in as_dict(self.params.get("_meta"))
 
     @property
     def version(self) -> str:
-        """The revision that a handshake or a stateless request names. Empty for any other."""
+        """The revision that a handshake or a stateless request names. It is empty for any other request."""
         return as_str(as_dict(self.params.get("_meta")).get(_PROTOCOL_VERSION) or self.params.get("protocolVersion"))
+
+    @property
+    def role(self) -> RpcKind:  # TEMP-ALIAS
+        return self.kind
+
+
+class WireCall(Struct, frozen=True):
+    """A tool call that Playhead saw happen, as opposed to one that it read in a model's history."""
+
+    seen: Literal["mcp", "hook"]
+    name: str
+    arguments: Any
+    resumes: bool = False
+    """Whether it brings what the server asked for in the round before."""
+
+
+class ToolOutcome(Struct, frozen=True):
+    """What a tool returned or raised."""
+
+    text: str
+    is_error: bool = False
+    pauses: bool = False
+    """Whether the server needs an answer first, with which the client will call again."""
+
+
+# Requests
+
+
+def parse_rpc(request: Request) -> Rpc | None:
+    """Parse a request if it is MCP. Other services use JSON-RPC too, but with methods of their own."""
+    is_stdio = request.method == STDIO
+    is_certainly_mcp = is_stdio or _has_mcp_header(request)
+    if is_certainly_mcp and not request.body:
+        if request.method == "DELETE":
+            return Rpc(CLOSE, RpcKind.CHATTER)
+        if request.method in ("GET", STDIO):
+            return Rpc(STREAM, RpcKind.LISTEN)
+    if not is_stdio and not _may_be_json_rpc(request):
+        return None
+
+    messages = tuple(parse_messages(request.body))
+    if not messages:
+        return Rpc("(not JSON-RPC)", RpcKind.CHATTER) if is_stdio else None
+    first = messages[0]
+    method = as_str(first.get("method"))[:_MAX_METHOD_LENGTH]
+    if not is_certainly_mcp and not _is_mcp_method(method):
+        return None
+    if len(messages) > 1:
+        is_chatter = all(_classify(message) is RpcKind.CHATTER for message in messages)
+        return Rpc(BATCH, RpcKind.CHATTER if is_chatter else RpcKind.WORK, messages)
+    return Rpc(jsontext.replace_surrogates(method) or ANSWER, _classify(first), messages, as_dict(first.get("params")))
+
+
+def is_listening(request: Request) -> bool:
+    """Whether a request opens a stream for the server's own messages. Only its method and headers are read."""
+    if request.method == "GET":
+        return _has_mcp_header(request)
+    return get_header(request.headers, "mcp-method") == LISTEN
+
+
+def resumed_after(request: Request) -> str | None:
+    """If a request reopens a stream, return the id of the last event that the client has of it."""
+    if request.method == "GET" and is_listening(request):
+        return get_header(request.headers, "last-event-id")
+    return None
+
+
+def terminal_pattern(request: Request) -> re.Pattern[bytes] | None:
+    """Return what marks the event at which the client stops reading. For speed, nothing is parsed."""
+    waits_for_result = _may_be_json_rpc(request) and not is_listening(request)
+    if waits_for_result or resumed_after(request):
+        return _RESPONSE_MARKER
+    return None
+
+
+def _has_mcp_header(request: Request) -> bool:
+    return any(name in _MCP_HEADERS for name, _ in request.headers)
+
+
+def _may_be_json_rpc(request: Request) -> bool:
+    return request.method == "POST" and b'"jsonrpc"' in request.body
+
+
+def _is_mcp_method(method: str) -> bool:
+    return method.startswith(_METHOD_PREFIXES) or method in SETUP or method in _CHATTER_METHODS
+
+
+def _classify(message: Json) -> RpcKind:
+    if is_response(message):
+        # A refusal, or the answer to a ping or to roots/list, says nothing about the agent's work.
+        content = as_dict(message.get("result")).keys() - {"roots", "_meta"}
+        return RpcKind.WORK if content else RpcKind.CHATTER
+    method = as_str(message.get("method"))
+    if not is_request(message) or method in _CHATTER_METHODS:
+        return RpcKind.CHATTER
+    if method in SETUP:
+        return RpcKind.SETUP
+    if method == LISTEN:
+        return RpcKind.LISTEN
+    return RpcKind.WORK
+
+
+# JSON-RPC messages
+
+
+def parse_messages(body: bytes) -> list[Json]:
+    """List the JSON-RPC messages in one JSON document, in a stream of events, or in several lines."""
+    if is_sse(body):
+        documents = [jsontext.loads_or_none(event.data) for event in iter_sse_events(body)]
+    elif (document := jsontext.loads_or_none(body)) is not None:
+        documents = [document]
+    else:
+        documents = [jsontext.loads_or_none(line) for line in body.split(b"\n")]
+    messages: list[Json] = []
+    for document in documents:
+        messages += [message for message in as_dicts(wrap_in_list(document)) if "jsonrpc" in message]
+    return messages
 
 
 def is_request(message: Json) -> bool:
@@ -76,199 +229,172 @@ def is_response(message: Json) -> bool:
     return "method" not in message and ("result" in message or "error" in message)
 
 
+def find_response(body: bytes) -> Json | None:
+    """Return the last JSON-RPC response in a body."""
+    return next(filter(is_response, reversed(parse_messages(body))), None)
+
+
 def progress_token(message: Json) -> Any:
-    """The one that a request hands out, or that a notification of progress names."""
+    """Return the progress token that a request hands out, or that a progress notification names."""
     params = as_dict(message.get("params"))
-    return as_dict(params.get("_meta")).get("progressToken") if is_request(message) else params.get("progressToken")
+    if is_request(message):
+        return as_dict(params.get("_meta")).get("progressToken")
+    return params.get("progressToken")
 
 
 def cancelled_id(message: Json) -> Any:
-    return (
-        as_dict(message.get("params")).get("requestId") if message.get("method") == "notifications/cancelled" else None
-    )
+    """Return the id of the request that a message cancels, if it is a cancellation."""
+    if message.get("method") != "notifications/cancelled":
+        return None
+    return as_dict(message.get("params")).get("requestId")
 
 
-def subscription_of(message: Json) -> Json:
-    """The `_meta` in which a message may name the `subscriptions/listen` that it belongs to."""
+def find_meta(message: Json) -> Json:
+    """Return a message's `_meta`, where it may name the subscription that it belongs to."""
     return as_dict(as_dict(message.get("params") or message.get("result")).get("_meta"))
 
 
-def terminal_of(request: Request) -> re.Pattern[bytes] | None:
-    """What marks the event at which a client stops reading. Nothing is parsed, since this is on the relay's path."""
-    waits_for_a_result = _may_be_rpc(request) and not is_listening(request)
-    return _RESPONSE if waits_for_a_result or resumed_after(request) else None
-
-
-def resumed_after(request: Request) -> str | None:
-    """The id of the last event that the client has of a stream which it now opens again."""
-    return get_header(request.headers, "last-event-id") if request.method == "GET" and is_listening(request) else None
-
-
-def _may_be_rpc(request: Request) -> bool:
-    return request.method == "POST" and b'"jsonrpc"' in request.body
-
-
-def is_listening(request: Request) -> bool:
-    """By its method and headers alone."""
-    if request.method == "GET":
-        return any(name in _HEADERS for name, _ in request.headers)
-    return get_header(request.headers, "mcp-method") == LISTEN
-
-
-def rpc_of(request: Request) -> Rpc | None:
-    """None unless this is MCP. Other services speak JSON-RPC too, with methods of their own."""
-    is_certain = request.method == STDIO or any(name in _HEADERS for name, _ in request.headers)
-    if is_certain and request.method in ("GET", "DELETE", STDIO) and not request.body:
-        return Rpc(CLOSE, RpcKind.CHATTER) if request.method == "DELETE" else Rpc(STREAM, RpcKind.LISTEN)
-    messages = tuple(messages_in(request.body)) if request.method == STDIO or _may_be_rpc(request) else ()
-    if not messages:
-        return Rpc("(not JSON-RPC)", RpcKind.CHATTER) if request.method == STDIO else None
-    method = as_str(messages[0].get("method"))[:_LONGEST_METHOD]
-    if not (is_certain or method.startswith(_METHODS) or method in (*SETUP, *_CHATTER)):
+def error_text(response: Json) -> str | None:
+    """Describe a response's protocol error. A tool's own error is a result, and not one of these."""
+    if response.get("error") is None:
         return None
-    roles = set(map(_role, messages))
-    if len(messages) > 1:
-        return Rpc(BATCH, RpcKind.CHATTER if roles == {RpcKind.CHATTER} else RpcKind.WORK, messages)
-    return Rpc(jsontext.replace_surrogates(method) or ANSWER, roles.pop(), messages, as_dict(messages[0].get("params")))
+    error = as_dict(response["error"])
+    message = as_str(error.get("message")) or to_text(response["error"])
+    if "code" in error:
+        return f"MCP error {to_text(error['code'])}: {message}"
+    return message
 
 
-def _role(message: Json) -> RpcKind:
-    if is_response(message):  # to a ping, to roots/list or as a refusal, it says nothing of the agent's work
-        return RpcKind.WORK if as_dict(message.get("result")).keys() - {"roots", "_meta"} else RpcKind.CHATTER
-    method = as_str(message.get("method"))
-    if not is_request(message) or method in _CHATTER:
-        return RpcKind.CHATTER
-    return RpcKind.SETUP if method in SETUP else RpcKind.LISTEN if method == LISTEN else RpcKind.WORK
+# Tasks
 
 
-def messages_in(body: bytes) -> list[Json]:
-    """Those of one JSON document, of a stream of events, or of several lines."""
-    if is_sse(body):
-        documents = [jsontext.loads_or_none(event.data) for event in read_events(body)]
-    elif (whole := jsontext.loads_or_none(body)) is not None:
-        documents = [whole]
-    else:
-        documents = [jsontext.loads_or_none(line) for line in body.split(b"\n")]
-    found = (message for document in documents for message in as_dicts(as_list(document) or [document]))
-    return [message for message in found if "jsonrpc" in message]
-
-
-def response_in(body: bytes) -> Json | None:
-    return next(filter(is_response, reversed(messages_in(body))), None)
-
-
-def task_in(response: Json) -> Json:
-    """The task with which a server has answered a call, in either revision's form. Empty if it is a real result."""
+def find_task(response: Json) -> Json:
+    """Return the task with which a server answered a call, in either revision's form. It is empty for a real result."""
     result = as_dict(response.get("result"))
     task = result if result.get("resultType") == "task" else as_dict(result.get("task"))
     return task if task.get("taskId") else {}
 
 
-def response_of_task(task: Json) -> Json | None:
-    """What its call would have been answered with. None while that is not known."""
+def task_to_response(task: Json) -> Json | None:
+    """Build the response that a task's call would have got without a task. None means that it is still running."""
     status = task.get("status")
     if status == "completed":
         unfetched = {"content": [{"type": "text", "text": "(the task completed, and its result was not fetched)"}]}
-        return response_to(0, result=limit_depth(task.get("result")) or unfetched)
-    if status not in ("failed", "cancelled"):
-        return None
-    said = as_str(task.get("statusMessage")) or "no reason was given"
-    return response_to(0, error=limit_depth(task.get("error")) or {"message": f"the task ended as {status}: {said}"})
+        return build_response(0, result=limit_depth(task.get("result")) or unfetched)
+    if status in ("failed", "cancelled"):
+        reason = as_str(task.get("statusMessage")) or "no reason was given"
+        error = limit_depth(task.get("error")) or {"message": f"the task ended as {status}: {reason}"}
+        return build_response(0, error=error)
+    return None
 
 
-def error_text(response: Json) -> str | None:
-    """The protocol's own error, as opposed to a tool's."""
-    if response.get("error") is None:
-        return None
-    error = as_dict(response["error"])
-    said = as_str(error.get("message")) or to_text(response["error"])
-    return f"MCP error {to_text(error.get('code'))}: {said}" if "code" in error else said
+# Tools
 
 
-def result_text(result: Json) -> str:
-    blocks = [_block_text(block) for block in as_dicts(result.get("content"))]
-    return "\n".join(blocks) if blocks else to_text(result.get("structuredContent"))
-
-
-def _block_text(block: Json) -> str:
-    inner = as_dict(block.get("resource")) or block
-    if isinstance(said := inner.get("text"), str):
-        return said
-    details = (block.get("type"), inner.get("mimeType"), inner.get("uri"))
-    return f"[{' '.join(filter(None, map(as_str, details)))}]"
-
-
-def tools_in(reply: bytes) -> tuple[Tool, ...]:
-    result = as_dict(as_dict(response_in(reply)).get("result"))
+def parse_tool_list(body: bytes) -> tuple[Tool, ...]:
+    """Read the tools in a response to `tools/list`."""
+    result = as_dict(as_dict(find_response(body)).get("result"))
     return tuple(
         Tool(as_str(tool.get("name")), as_str(tool.get("description")), limit_depth(tool.get("inputSchema")))
         for tool in as_dicts(result.get("tools"))
     )
 
 
-def response_to(id: Any, **outcome: Json) -> Json:
-    return {"jsonrpc": "2.0", "id": id, **outcome}
-
-
-def error_body(rpc: Rpc, message: str, code: int = -32603) -> bytes:
-    errors = [response_to(limit_depth(id), error={"code": code, "message": message}) for id in rpc.ids or [None]]
-    return jsontext.dumps(errors if rpc.method == BATCH else errors[0])
-
-
-_LONGEST_NAME = 300
-_OF_A_LATER_ROUND = ("inputResponses", "requestState")
-
-
-class WireCall(Struct, frozen=True):
-    seen: Literal["mcp", "hook"]
-    name: str
-    arguments: Any
-    resumes: bool = False  # it brings what the server asked for in the round before
-
-
-class ToolOutcome(Struct, frozen=True):
-    text: str
-    is_error: bool = False
-    pauses: bool = False  # the server needs an answer first, and the client will call again with it
-
-
-def call_in(request: Request, rpc: Rpc | None) -> WireCall | None:
+def parse_tool_call(request: Request, rpc: Rpc | None) -> WireCall | None:
+    """Read the tool call in an MCP request or in a hook's report. `rpc` is the request's `parse_rpc`."""
     if request.method == HOOK:
-        fields = as_dict(loads_or_none(request.body))
+        fields = load_object(request.body)
     elif rpc and rpc.method == CALL:
         fields = rpc.params
     else:
         return None
-    name, resumes = as_str(fields.get("name"))[:_LONGEST_NAME], any(key in fields for key in _OF_A_LATER_ROUND)
-    return WireCall("mcp" if rpc else "hook", name, parse_arguments(fields.get("arguments")), resumes)
+    return WireCall(
+        seen="mcp" if rpc else "hook",
+        name=as_str(fields.get("name"))[:_MAX_TOOL_NAME_LENGTH],
+        arguments=parse_arguments(fields.get("arguments")),
+        resumes=any(name in fields for name in _RESUMING_FIELDS),
+    )
 
 
-def outcome_in(seen: str, body: bytes) -> ToolOutcome | None:
-    """None if the reply stops short of one."""
+def parse_tool_outcome(seen: str, body: bytes) -> ToolOutcome | None:
+    """Read the response to a `WireCall` with this `seen`. The result is None if it ends before the outcome."""
     if seen == "hook":
-        return _of_a_hook(as_dict(loads_or_none(body)))
-    response = response_in(body)
-    if response and (task := task_in(response)):
-        response = response_of_task(task)
-    if not response:
+        return _parse_hook_outcome(load_object(body))
+    response = find_response(body)
+    if response is None:
+        return None
+    if task := find_task(response):
+        response = task_to_response(task)
+    if response is None:
         return None
     if error := error_text(response):
         return ToolOutcome(error, is_error=True)
     result = as_dict(response.get("result"))
-    return ToolOutcome(result_text(result), result.get("isError") is True, result.get("resultType") == "input_required")
-
-
-def _of_a_hook(fields: Json) -> ToolOutcome | None:
-    if error := as_dict(fields.get("error")):
-        line = ": ".join(filter(None, (as_str(error.get("type")), as_str(error.get("message")))))
-        return ToolOutcome(f"{line}\n\n{as_str(error.get('traceback'))}".rstrip(), is_error=True)
-    return (
-        ToolOutcome("null" if fields["result"] is None else to_text(fields["result"])) if "result" in fields else None
+    return ToolOutcome(
+        text=_result_text(result),
+        is_error=result.get("isError") is True,
+        pauses=result.get("resultType") == "input_required",
     )
 
 
-def error_for(request: Request, status: int, code: str, message: str) -> bytes:
-    """Playhead's own error, in the shape that the sender of this request shows."""
+def _parse_hook_outcome(report: Json) -> ToolOutcome | None:
+    if error := as_dict(report.get("error")):
+        summary = ": ".join(filter(None, (as_str(error.get("type")), as_str(error.get("message")))))
+        return ToolOutcome(f"{summary}\n\n{as_str(error.get('traceback'))}".rstrip(), is_error=True)
+    if "result" not in report:
+        return None
+    if report["result"] is None:
+        return ToolOutcome("null")
+    return ToolOutcome(to_text(report["result"]))
+
+
+def _result_text(result: Json) -> str:
+    if blocks := as_dicts(result.get("content")):
+        return "\n".join(map(_block_text, blocks))
+    return to_text(result.get("structuredContent"))
+
+
+def _block_text(block: Json) -> str:
+    """Return a block's text, or a label such as `[image image/png]` if it has none."""
+    content = as_dict(block.get("resource")) or block
+    text = content.get("text")
+    if isinstance(text, str):
+        return text
+    details = map(as_str, (block.get("type"), content.get("mimeType"), content.get("uri")))
+    return f"[{' '.join(filter(None, details))}]"
+
+
+# Writing responses
+
+
+def build_response(request_id: Any, **outcome: Json) -> Json:
+    """Build a JSON-RPC response. `outcome` is either `result` or `error`."""
+    return {"jsonrpc": "2.0", "id": request_id, **outcome}
+
+
+def error_body(rpc: Rpc, message: str, code: int = _INTERNAL_ERROR) -> bytes:
+    """Answer every message of a request with the same error."""
+    error = {"code": code, "message": message}
+    responses = [build_response(limit_depth(request_id), error=error) for request_id in rpc.ids or [None]]
+    return jsontext.dumps(responses if rpc.method == BATCH else responses[0])
+
+
+def error_body_for(request: Request, status: int, code: str, message: str) -> bytes:
+    """Write an error of Playhead's own for any request, as JSON-RPC for MCP and in the API's shape otherwise."""
     api = detect_api(request)
-    rpc = None if api else rpc_of(request)
-    return error_body(rpc, f"playhead: {message}") if rpc else errors.error_body(api, status, code, message)
+    rpc = None if api else parse_rpc(request)
+    if rpc:
+        return error_body(rpc, f"playhead: {message}")
+    return get_provider(api).error_body(status, code, message)
+
+
+rpc_of = parse_rpc  # TEMP-ALIAS
+terminal_of = terminal_pattern  # TEMP-ALIAS
+messages_in = parse_messages  # TEMP-ALIAS
+response_in = find_response  # TEMP-ALIAS
+subscription_of = find_meta  # TEMP-ALIAS
+tools_in = parse_tool_list  # TEMP-ALIAS
+call_in = parse_tool_call  # TEMP-ALIAS
+outcome_in = parse_tool_outcome  # TEMP-ALIAS
+response_to = build_response  # TEMP-ALIAS
+error_for = error_body_for  # TEMP-ALIAS

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from playhead.policy.decision import decide
-from playhead.policy.routes import Policy, asked_in, fingerprint, route_for
+from playhead.policy.routes import Policy, build_query, find_route, fingerprint
 from playhead.schemas.exchange import Labels
 from playhead.schemas.routing import Health, TargetHealth
 from playhead.wire.providers.registry import detect_api
@@ -37,8 +37,8 @@ def policy_of(route="", one="", two="", more=""):
 
 def decided(policy, body=None, health=None, path=CHAT, key=None, **labels):
     sent = exchange(body or question(), path=path, labels=Labels(**labels))
-    asked = asked_in(sent, api := detect_api(sent.request), {}, key)
-    route = route_for(policy.routes, asked)
+    asked = build_query(sent, api := detect_api(sent.request), {}, key)
+    route = find_route(policy.routes, asked)
     return route and decide(
         policy, route, asked, read_requirements(PromptReader(), api, sent.request), health or Health()
     )

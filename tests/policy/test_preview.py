@@ -1,4 +1,4 @@
-from playhead.policy.preview import Destination, rehearse
+from playhead.policy.preview import Destination, preview_routes
 from playhead.schemas.exchange import Labels
 from support.builders import config_of, exchange, recording_of
 from support.provider import completion, question
@@ -15,7 +15,7 @@ MODELS = """
 
 
 def rehearsed(route, *exchanges):
-    return rehearse(config_of(MODELS + route, openai=URL, local=URL), [recording_of(*exchanges)])
+    return preview_routes(config_of(MODELS + route, openai=URL, local=URL), [recording_of(*exchanges)])
 
 
 def test_it_says_which_calls_would_move_and_what_they_would_cost():
