@@ -1,10 +1,11 @@
-"""The model APIs that Playhead reads."""
+"""The name of a model API."""
 
-from typing import Literal, TypeGuard
+from typing import TypeGuard
 
-Api = Literal["openai-chat", "openai-responses", "anthropic", "gemini", "openai-embeddings"]
+Api = str
+"""A name such as `openai-chat`. The names are those in `wire.providers.registry.PROVIDERS`, so that adding an API needs
+no change here. `config.validate` refuses settings that use any other."""
 
 
 def converses(api: Api | None) -> TypeGuard[Api]:  # TEMP-OLD: use registry.is_conversational
-    """Whether a call of this API is a turn of a conversation."""
     return api not in (None, "openai-embeddings")

@@ -16,7 +16,7 @@ from playhead.wire.providers.base import ItemParser, Provider
 from playhead.wire.translation.base import Translation
 from playhead.wire.values import Json
 
-PROVIDERS: dict[str, Provider] = {
+PROVIDERS: dict[Api, Provider] = {
     provider.name: provider
     for provider in (
         openai_chat.OpenAIChatProvider(),
@@ -65,7 +65,7 @@ def detect_api(request: Request) -> Api | None:
     return None
 
 
-def get_provider(api: str | None) -> Provider:
+def get_provider(api: Api | None) -> Provider:
     """Look up an API by name. None, or a name that is not known, gives a provider with all the defaults."""
     if api is None:
         return _UNKNOWN
@@ -85,7 +85,7 @@ def is_conversational(api: Api | None) -> TypeGuard[Api]:
     return api is not None and not get_provider(api).is_embedding
 
 
-def is_embedding(api: str | None) -> bool:
+def is_embedding(api: Api | None) -> bool:
     """Whether a call of this API returns vectors, and so has no output tokens."""
     return get_provider(api).is_embedding
 
