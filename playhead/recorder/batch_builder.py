@@ -24,7 +24,7 @@ from playhead.analysis.findings.analyzer import RunAnalyzer
 from playhead.analysis.linking.index import REMEMBERED_STEPS
 from playhead.analysis.linking.linker import MissingParent
 from playhead.analysis.reading.requests import PendingRequest
-from playhead.analysis.reading.steps import CompletedCall, StepReader, setup_in
+from playhead.analysis.reading.steps import CompletedCall, StepReader, step_version
 from playhead.formats.pieces import BodySplitter, SplitBody, cut
 from playhead.formats.recording import with_request_body
 from playhead.journal.entries import (
@@ -48,7 +48,7 @@ from playhead.recorder.reindex import read_again
 from playhead.schemas.errors import NotFoundError
 from playhead.schemas.events import Checked, Exited, HandedOff, Resolved, Started, Stopped
 from playhead.schemas.exchange import Event, Exchange
-from playhead.schemas.readings import Reading, exchange_of
+from playhead.schemas.readings import Reading, get_exchange_id
 from playhead.schemas.runs import Placement, Step
 from playhead.schemas.settings import Config
 from playhead.store import read as reading
@@ -332,7 +332,7 @@ class BatchBuilder:
 
     def _add_version(self, step: Step, opening: PendingRequest, exchange: Exchange) -> None:
         if step.version and self._written.is_new_version(step.version, day := day_of(exchange)):
-            self._batch.add_version(day, step.version, setup_in(opening, exchange))
+            self._batch.add_version(day, step.version, step_version(opening, exchange))
 
     def _import(self, entry: ImportEntry) -> None:
         exchange = entry.exchange
@@ -369,7 +369,7 @@ class BatchBuilder:
 
 def _step_of(event: Event) -> str:
     said = Checked.of(event) or HandedOff.of(event)
-    return exchange_of(said.step or "") if said else ""
+    return get_exchange_id(said.step or "") if said else ""
 
 
 _TURN_SECONDS = 4.0  # an instance that has just started relays calls before it is known

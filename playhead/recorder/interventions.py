@@ -6,9 +6,9 @@ from playhead.journal.folder import DiskReserve
 from playhead.proxy.run_commands import RunCommand, give
 from playhead.recorder.on_demand import hand_over, scrubber_of_notes
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.events import LONGEST_NOTE, Resolved, Stopped
+from playhead.schemas.events import MAX_NOTE_LENGTH, Resolved, Stopped
 from playhead.schemas.exchange import new_id, now
-from playhead.schemas.jsontext import encodable
+from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.runs import RunSummary
 from playhead.schemas.settings import RedactSettings
 
@@ -33,9 +33,9 @@ def resolve(home: Home, run: str, note: str, resume: bool, redact: RedactSetting
 
 
 def _kept(note: str, redact: RedactSettings) -> str:
-    if len(note) > LONGEST_NOTE:
-        raise PlayheadError(f"a note may have {LONGEST_NOTE:,} characters. Shorten it.")
-    return encodable(scrubber_of_notes(redact).text(note).strip())[:LONGEST_NOTE]
+    if len(note) > MAX_NOTE_LENGTH:
+        raise PlayheadError(f"a note may have {MAX_NOTE_LENGTH:,} characters. Shorten it.")
+    return replace_surrogates(scrubber_of_notes(redact).text(note).strip())[:MAX_NOTE_LENGTH]
 
 
 def _enact(home: Home, order: RunCommand, said: Stopped | Resolved) -> None:

@@ -3,7 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from playhead.recorder.observers import StoredBatch
-from playhead.schemas.jsontext import encodable
+from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.runs import Step
 
 _MOST_NAMES = 200  # a caller can make up any number, and each is a series for good
@@ -53,7 +53,7 @@ class MetricsObserver:
             self._first.labels(*by).observe(step.first_token_ms / 1000)
 
     def _bounded(self, upstream: str | None, model: str | None) -> tuple[str, str]:
-        name = upstream or "", encodable(model or "")
+        name = upstream or "", replace_surrogates(model or "")
         if len(self._names) < _MOST_NAMES:
             self._names.add(name)
         return name if name in self._names else ("(other)", "(other)")

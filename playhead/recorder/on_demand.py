@@ -21,7 +21,7 @@ from playhead.recorder.deletion import delete_runs, expire
 from playhead.recorder.recorder import Recorder
 from playhead.recorder.telemetry.exporter import Telemetry
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.events import LONGEST_NAME, LONGEST_NOTE, Scored
+from playhead.schemas.events import MAX_NAME_LENGTH, MAX_NOTE_LENGTH, Scored
 from playhead.schemas.exchange import new_id, now
 from playhead.schemas.settings import Config, RedactSettings
 from playhead.store.connection import Connection, connect
@@ -156,7 +156,9 @@ def scrubber_of_notes(redact: RedactSettings) -> Scrubber:
 
 def record_score(home: Home, run: str, score: Scored, redact: RedactSettings) -> None:
     scrubber = scrubber_of_notes(redact)
-    score = replace(score, name=scrubber.text(score.name)[:LONGEST_NAME], note=scrubber.text(score.note)[:LONGEST_NOTE])
+    score = replace(
+        score, name=scrubber.text(score.name)[:MAX_NAME_LENGTH], note=scrubber.text(score.note)[:MAX_NOTE_LENGTH]
+    )
     hand_over(home, EventEntry(score.as_event(run, now(), new_id())))
 
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from cachetools import TTLCache
 
-from playhead.analysis.digests import named
+from playhead.analysis.digests import hash_strings
 from playhead.config.home import Home
-from playhead.formats.files import replacing
+from playhead.formats.files import atomic_write
 from playhead.proxy.run_commands import RunCommand, RunCommandLog, give
 from playhead.recorder.cleanup import erase_traces
 from playhead.schemas.errors import PlayheadError
@@ -193,8 +193,8 @@ def _name_of(home: Home) -> str:
     """With its host and its path, since a home may have been copied."""
     try:
         if not home.instance_file.exists():
-            with replacing(home.instance_file, 0o600) as file:
+            with atomic_write(home.instance_file, 0o600) as file:
                 file.write(new_id().encode())
-        return named(home.instance_file.read_text("latin-1"), platform.node(), str(home.path)).hex()
+        return hash_strings(home.instance_file.read_text("latin-1"), platform.node(), str(home.path)).hex()
     except (PlayheadError, OSError):
         return new_id()

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from playhead.analysis.findings.analyzer import RunAnalyzer
 from playhead.analysis.linking.index import LinkRecord
-from playhead.analysis.reading.steps import StepReader, setup_in
+from playhead.analysis.reading.steps import StepReader, step_version
 from playhead.journal.entries import ReindexEntry
 from playhead.schemas.readings import Reading
 from playhead.schemas.settings import Config, Rules
@@ -63,7 +63,7 @@ def read_again(database: Database, order: ReindexEntry, in_flight: Collection[st
                 batch.add_words(run, day_of(exchange), (text for item in prompt.by_piece[hash] for text in texts(item)))
             batch.add_long_result(read[exchange.id][0], exchange)
             if version := read[exchange.id][0].step.version:
-                batch.add_version(day_of(exchange), version, setup_in(opening, exchange))
+                batch.add_version(day_of(exchange), version, step_version(opening, exchange))
             read |= {call.exchange.id: (call.reading, call.ending) for call in reader.completed}
         readings: list[Reading] = []
         for id, (new, ending) in read.items():

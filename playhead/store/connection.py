@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
 from playhead.config.home import Home
-from playhead.formats.files import replacing
+from playhead.formats.files import atomic_write
 from playhead.journal.folder import DiskReserve, try_lock
 from playhead.proxy.access import is_loopback
 from playhead.schemas.errors import PlayheadError
@@ -148,7 +148,7 @@ def _write_settings(path: Path, text: str) -> None:
     """On a full disk the earlier settings stay, so that the store can still be read."""
     try:
         if not path.exists() or path.read_text() != text:
-            with replacing(path, 0o600) as file:
+            with atomic_write(path, 0o600) as file:
                 file.write(text.encode())
     except PlayheadError:
         if not path.exists():

@@ -9,7 +9,7 @@ from typing import Self
 import msgspec
 
 from playhead.config.home import Home
-from playhead.formats.files import posted
+from playhead.formats.files import temporary_private_file
 from playhead.store.database import Parameters, Row, StoreError
 
 ROUTES = "/_store/"
@@ -31,7 +31,7 @@ class QueryRequest(msgspec.Struct, frozen=True):
 def announced(home: Home, host: str, port: int) -> Iterator[Address]:
     """Tells this user's other processes, and nobody else, how to ask."""
     address = Address(host, port, secrets.token_urlsafe(32))
-    with posted(home.owner_file, msgspec.json.encode(address)):
+    with temporary_private_file(home.owner_file, msgspec.json.encode(address)):
         yield address
 
 

@@ -21,7 +21,7 @@ from playhead.schemas import jsontext
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.events import PolicyText, PolicyUse
 from playhead.schemas.exchange import Event, Exchange, now
-from playhead.schemas.readings import Reading, StepFacts, exchange_of
+from playhead.schemas.readings import Reading, StepFacts, get_exchange_id
 from playhead.schemas.runs import Run, Step, steps_by_id
 from playhead.store.database import Database, Parameters, Row, StoreError, as_hex, moment
 
@@ -122,14 +122,14 @@ def stored_step(database: Database, id: str) -> Step:
 
 def get_step(database: Database, id: str) -> Step:
     """By its own id, or by that of an exchange that carried it."""
-    run = stored_step(database, exchange_of(id)).run
+    run = stored_step(database, get_exchange_id(id)).run
     readings = readings_of(database, [run])
     if not (step := steps_by_id(assemble_run(run, readings, (), LongResults(), now()).steps).get(id)):
         raise NotFoundError(_NO_STEP % id)
     if not step.tool:
         return step
-    sources = {exchange_of(step.id), *step.tool.exchanges}
-    tellers = [one for one in readings if one.step.id in sources or one.step.parent == exchange_of(step.id)]
+    sources = {get_exchange_id(step.id), *step.tool.exchanges}
+    tellers = [one for one in readings if one.step.id in sources or one.step.parent == get_exchange_id(step.id)]
     return steps_by_id(assemble_run(run, readings, (), _long_results(database, run, tellers), now()).steps)[id]
 
 

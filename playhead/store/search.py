@@ -44,7 +44,7 @@ _TO_SPACES = bytes.maketrans(_SEPARATORS, b" " * len(_SEPARATORS))
 
 def folded(text: str) -> bytes:
     """Text as it is stored for search, and as it is searched for."""
-    lowered = jsontext.encodable(text).casefold()
+    lowered = jsontext.replace_surrogates(text).casefold()
     return (lowered if lowered.isascii() else unicodedata.normalize("NFC", lowered.replace(_DOTTED_I, "i"))).encode()
 
 
@@ -57,7 +57,7 @@ def decoded_texts_of(item: Message | Tool) -> list[str]:
     if isinstance(item, Tool):
         return []
     blocks = (part.value for part in item.parts if isinstance(part, OtherPart))
-    others = [text for block in blocks for text in jsontext.strings_in(block) if not _OPAQUE.fullmatch(text)]
+    others = [text for block in blocks for text in jsontext.iter_strings(block) if not _OPAQUE.fullmatch(text)]
     return others + [line for text in findable_texts(item) for line in _unescaped_lines(text, _DEEPEST_QUOTING)]
 
 
@@ -76,7 +76,7 @@ def texts_in_event(event: Event) -> list[str]:
     """A command, its stderr, and what people and gates have said of a run."""
     if started := Started.of(event):
         return [shlex.join(started.command)]
-    return list(jsontext.strings_in(event.data)) if event.kind in _SHOWN_EVENTS else []
+    return list(jsontext.iter_strings(event.data)) if event.kind in _SHOWN_EVENTS else []
 
 
 def terms_in(words: bytes) -> set[bytes]:

@@ -11,7 +11,7 @@ from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.runs import RunSummary
 from playhead.schemas.stats import (
-    MALFORMED_LIMIT,
+    MAX_MALFORMED_RATE,
     CallStats,
     CauseStats,
     GateStats,
@@ -181,7 +181,7 @@ def _cause(tag: str | None, runs: int, first: int, last: int, summary: bytes) ->
 
 def _tool(tag: str | None, name: bytes, calls: int, bad: int, returned: int, failed: int, recovered: int) -> ToolStats:
     rates = rate(bad, calls), rate(failed, returned), rate(recovered, failed)
-    flagged = (rates[0] or 0) > MALFORMED_LIMIT
+    flagged = (rates[0] or 0) > MAX_MALFORMED_RATE
     return ToolStats(tag, name.decode(), calls, bad, returned, failed, recovered, *rates, flagged)
 
 

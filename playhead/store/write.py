@@ -199,14 +199,14 @@ def _step_row(reading: Reading, ending: LinkRecord | None, version: int, words: 
     return (
         *_key(step),
         version,
-        *(step.kind, step.upstream or "", jsontext.encodable(step.model or ""), step.module or ""),
+        *(step.kind, step.upstream or "", jsontext.replace_surrogates(step.model or ""), step.module or ""),
         *(step.status, step.error.kind if step.error else "", step.latency_ms, step.first_token_ms),
         *(step.usage.input_tokens, step.usage.output_tokens, step.cost_usd),
         jsontext.dumps_for_sql(step),
         words,
         msgspec.msgpack.encode(ending) if ending else b"",
         jsontext.dumps_for_sql(reading.facts),
-        *(step.api or "", jsontext.encodable(step.requested_model or ""), step.version or "", step.tags),
+        *(step.api or "", jsontext.replace_surrogates(step.requested_model or ""), step.version or "", step.tags),
         *_way(step),
     )
 
@@ -215,12 +215,15 @@ def _way(step: Step) -> Row:
     policy, rule = (step.route.policy, step.route.rule) if step.route else (None, None)
     attempts = [
         (
-            *(jsontext.encodable(name or "") for name in (one.target, one.model, one.error and one.error.kind)),
+            *(
+                jsontext.replace_surrogates(name or "")
+                for name in (one.target, one.model, one.error and one.error.kind)
+            ),
             one.latency_ms,
         )
         for one in (step.attempts if rule else ())
     ]
-    return jsontext.encodable(policy or ""), jsontext.encodable(rule or ""), attempts
+    return jsontext.replace_surrogates(policy or ""), jsontext.replace_surrogates(rule or ""), attempts
 
 
 def _event_row(event: Event) -> Row:
@@ -232,6 +235,6 @@ def _run_row(stored: StoredRun, version: int) -> Row:
     return (
         *(run.id, version, microseconds(run.started_at), run.status, run.quiet_at and microseconds(run.quiet_at)),
         *(run.replay_of or "", run.tags, jsontext.dumps_for_sql(run), run.cause.signature if run.cause else ""),
-        [(jsontext.encodable(name), *astuple(counts)) for name, counts in stored.tools.items()],
+        [(jsontext.replace_surrogates(name), *astuple(counts)) for name, counts in stored.tools.items()],
         run.attention.kind if run.attention else "",
     )

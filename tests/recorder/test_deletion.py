@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from playhead.evals.batch import append_line, lines_in
+from playhead.evals.resume import append_progress, read_progress
 from playhead.journal.entries import EventEntry, ResponseEntry
 from playhead.journal.writer import JournalWriter
 from playhead.proxy.run_commands import RunCommand, RunCommandLog, give
@@ -81,14 +81,14 @@ def test_reports_and_the_homes_other_files_lose_what_they_quote(home, database, 
         )
     drain()
     for row in rows:
-        append_line(home.comparisons / "one.jsonl", row)
+        append_progress(home.comparisons / "one.jsonl", row)
     give(home.orders, RunCommand(ODD, "stop", now(), 'Forget "this"'))
     (home.journal / "damaged").mkdir()
     for name, entry in [("a", f"id {gone.id} Forget this"), ("b", "another")]:
         (home.journal / "damaged" / name).write_text(entry)
     delete_runs(home, database, [ODD])
     assert get_report(database, "comparison", "c1", dict)[1] == {"runs": 2, "results": rows[1:]}
-    assert list(lines_in(home.comparisons / "one.jsonl", dict)) == rows[1:]
+    assert list(read_progress(home.comparisons / "one.jsonl", dict)) == rows[1:]
     files = [path for path in home.path.rglob("*") if path.is_file()]
     assert b"Forget" not in everything_in(database) + b"".join(path.read_bytes() for path in files)
     (book := RunCommandLog(home.orders)).refresh()

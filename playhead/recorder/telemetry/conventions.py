@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from playhead.schemas import jsontext
-from playhead.schemas.exchange import STDIO, Exchange, Fault, header
+from playhead.schemas.exchange import STDIO, Exchange, Fault, get_header
 from playhead.schemas.messages import (
     MediaPart,
     Message,
@@ -118,8 +118,8 @@ def of_mcp(method: str, exchange: Exchange, rpc: Rpc | None) -> Attributes:
     request, is_piped = exchange.request, exchange.request.method == STDIO
     return _server(exchange) | {
         "mcp.method.name": method,
-        "mcp.protocol.version": header(request.headers, "mcp-protocol-version") or (rpc.version if rpc else None),
-        "mcp.session.id": header(request.headers, SESSION_HEADER),
+        "mcp.protocol.version": get_header(request.headers, "mcp-protocol-version") or (rpc.version if rpc else None),
+        "mcp.session.id": get_header(request.headers, SESSION_HEADER),
         "jsonrpc.request.id": str(rpc.ids[0]) if rpc and rpc.ids else None,
         "network.transport": "pipe" if is_piped else "tcp",
         "network.protocol.name": None if is_piped else "http",

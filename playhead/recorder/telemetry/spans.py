@@ -27,7 +27,7 @@ from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.trace import SpanContext, SpanKind, StatusCode, TraceFlags
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from playhead.analysis.runs import LongResults, all_steps
+from playhead.analysis.runs import LongResults, assemble_steps
 from playhead.formats.pieces import digest
 from playhead.proxy.access import is_loopback
 from playhead.recorder.observers import FinishedCall, StoredBatch
@@ -37,7 +37,7 @@ from playhead.recorder.telemetry.conventions import Attributes
 from playhead.recorder.telemetry.exporter import endpoint_in
 from playhead.schemas.events import Exited
 from playhead.schemas.exchange import HOOK, Exchange, now
-from playhead.schemas.jsontext import encodable
+from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.readings import Reading, late_step_id, tool_step_id
 from playhead.schemas.runs import RunSummary, Step, steps_by_id
 from playhead.store.database import Database, microseconds
@@ -135,14 +135,18 @@ class Sender:
         self._ids.trace_id, self._ids.span_id = parent.trace_id, _number("span", span.key, 8)
         is_root = self._ids.span_id == parent.span_id
         started = self._tracer.start_span(
-            encodable(span.name),
+            replace_surrogates(span.name),
             Context() if is_root else trace.set_span_in_context(trace.NonRecordingSpan(parent), Context()),
             SpanKind.CLIENT if span.is_remote else SpanKind.INTERNAL,
-            {encodable(name): _fit(value) for name, value in span.attributes.items() if value not in (None, "", ())},
+            {
+                replace_surrogates(name): _fit(value)
+                for name, value in span.attributes.items()
+                if value not in (None, "", ())
+            },
             start_time=microseconds(span.start) * 1000,
         )
         if span.error is not None:
-            started.set_status(StatusCode.ERROR, encodable(span.error))
+            started.set_status(StatusCode.ERROR, replace_surrogates(span.error))
         started.end(microseconds(max(span.start, span.end)) * 1000)
         return started.get_span_context()
 
@@ -164,8 +168,8 @@ def _number(kind: str, key: str, size: int) -> int:
 def _fit(value: object) -> str | int | float | tuple[str, ...]:
     """One value that protobuf cannot hold would cost all the spans that go with it."""
     if isinstance(value, tuple):
-        return tuple(map(encodable, value))
-    return value if isinstance(value, int | float) and abs(value) < 2**63 else encodable(str(value))
+        return tuple(map(replace_surrogates, value))
+    return value if isinstance(value, int | float) and abs(value) < 2**63 else replace_surrogates(str(value))
 
 
 _QUIET_SECONDS, _LOOK_SECONDS = 30, 10
@@ -316,4 +320,6 @@ def _tool_steps(stored: StoredBatch, calls: list[FinishedCall]) -> dict[str, Ste
     last = max((counts[run] for run in runs), default=0) + _LOOKED_BACK
     for reading in readings_of(stored.database, list(runs), last):
         by_run[reading.step.run].append(reading)
-    return steps_by_id(step for readings in by_run.values() for step in all_steps(readings, LongResults()) if step.tool)
+    return steps_by_id(
+        step for readings in by_run.values() for step in assemble_steps(readings, LongResults()) if step.tool
+    )
