@@ -1,1 +1,1 @@
-"""From the journal, through analysis, into the store."""
+"""The recorder, which reads the journal, analyzes each call, and writes the results to the store."""

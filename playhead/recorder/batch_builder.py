@@ -1,21 +1,9 @@
-"""On a shared store, holds back the calls whose parent may be in another instance's journal.
-
-A step's run is chosen once, so a turn that was placed too early would split its conversation for good. Other calls
-pass those that wait, and the batch is acknowledged when none is left. A call waits only for replies that came before
-it, so no two can wait for each other.
-
-Turns entries of the journal into rows, from what is known of the calls and runs before them.
-
-What the recorder remembers so as not to ask the store, or write to it, again. All of it is bounded.
-"""
+"""Turn journal entries into batches of rows: read each call, link it to its run, and update the run's summary."""
 
 import contextlib
-import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
-from datetime import date
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from cachetools import LRUCache
 from msgspec.structs import replace
@@ -25,8 +13,9 @@ from playhead.analysis.linking.index import REMEMBERED_STEPS
 from playhead.analysis.linking.linker import MissingParent
 from playhead.analysis.reading.requests import PendingRequest
 from playhead.analysis.reading.steps import CompletedCall, StepReader, step_version
-from playhead.formats.pieces import BodySplitter, SplitBody, cut
+from playhead.formats.pieces import BodySplitter, SplitBody, split_body
 from playhead.formats.recording import with_request_body
+from playhead.journal.assembler import AssembledCall, ExchangeAssembler, mark_interrupted
 from playhead.journal.entries import (
     AttemptEntry,
     EndEntry,
@@ -37,395 +26,434 @@ from playhead.journal.entries import (
     RequestEntry,
     ResponseEntry,
     interruption,
-    with_attempt,
-    with_reply,
 )
 from playhead.journal.folder import WriterPosition
 from playhead.journal.reader import JournalReader
 from playhead.recorder.observers import FinishedCall, StoredBatch
-from playhead.recorder.peers import ANY, Peers, Position
-from playhead.recorder.reindex import read_again
+from playhead.recorder.peers import Peers, Position
+from playhead.recorder.reindex import reindex_runs
 from playhead.schemas.errors import NotFoundError
 from playhead.schemas.events import Checked, Exited, HandedOff, Resolved, Started, Stopped
 from playhead.schemas.exchange import Event, Exchange
 from playhead.schemas.readings import Reading, get_exchange_id
 from playhead.schemas.runs import Placement, Step
 from playhead.schemas.settings import Config
-from playhead.store import read as reading
+from playhead.store import read
 from playhead.store.database import ClickHouse, Database
 from playhead.store.peers import PeerEvent
-from playhead.store.search import TermCache, texts_of
-from playhead.store.write import Batch, Layout, StoredRun, StoredStep, day_of
+from playhead.store.search import extract_texts
+from playhead.store.write import Batch, RequestLayout, StoredRun, StoredStep, WriteCache, utc_day
 
-_MOST_HELD = 150_000  # steps, findings and events
-_RUN_OVERHEAD = 15  # an empty tally weighs about as much as so many steps
-_MOST_RUN_DAYS = 2000
-_MOST_VERSIONS = 5000
-
-
-class WriteCache:
-    """Forgetting something only means that it is written again, and the table drops the copy."""
-
-    def __init__(self) -> None:
-        self.terms = TermCache()
-        self._pieces: LRUCache[tuple[str, date], set[bytes]] = LRUCache(_MOST_RUN_DAYS)
-        self._versions: LRUCache[tuple[str, date], bool] = LRUCache(_MOST_VERSIONS)
-
-    def pieces(self, run: str, day: date) -> set[bytes]:
-        return self._pieces.setdefault((run, day), set())
-
-    def is_new_version(self, version: str, day: date) -> bool:
-        known = self._versions.get((version, day), False)
-        self._versions[version, day] = True
-        return not known
-
-
-class AnalyzerCache:
-    """Those of the runs that changed lately. One that was forgotten is made again from the store, once."""
-
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self._tallies: LRUCache[str, RunAnalyzer] = LRUCache(_MOST_HELD, _weight)
-
-    def updated(self, readings: Sequence[Reading], events: Sequence[Event], also: Collection[str]) -> list[StoredRun]:
-        """The runs of these steps and events, and those in `also`. Give all of a run's that are not stored yet."""
-        new = _by_run(readings, events)
-        tallies = {run: self._tallies.get(run) for run in (*also, *new)}
-        missing = [
-            run
-            for run, tally in tallies.items()
-            if tally is None or tally.is_outdated_by(new[run][0].values(), new[run][1])
-        ]
-        stored = _by_run(reading.readings_of(self._database, missing), reading.events_of(self._database, missing))
-        runs = []
-        for run, known in (tallies | dict.fromkeys(missing)).items():
-            tally = RunAnalyzer(run) if known is None else known
-            tally.add((stored[run][0] | new[run][0]).values(), stored[run][1] + new[run][1])
-            if len(tally):  # or it has just been deleted
-                self._tallies[run] = tally
-                runs.append(StoredRun(tally.summary(), tally.tools.counts))
-        return runs
-
-    def forget(self, runs: Iterable[str]) -> None:
-        for run in runs:
-            self._tallies.pop(run, None)
-
-
-def _weight(tally: RunAnalyzer) -> int:
-    """Capped, so that a very long run is kept all the same."""
-    return min(len(tally) + _RUN_OVERHEAD, _MOST_HELD // 10)
-
-
-def _by_run(
-    readings: Iterable[Reading], events: Iterable[Event]
-) -> defaultdict[str, tuple[dict[str, Reading], list[Event]]]:
-    runs: defaultdict[str, tuple[dict[str, Reading], list[Event]]] = defaultdict(lambda: ({}, []))
-    for one in readings:
-        runs[one.step.run][0][one.step.id] = one
-    for event in events:
-        if event.run:
-            runs[event.run][1].append(event)
-    return runs
-
-
-_LONGEST_KEPT_RPC = 2**16
+_MAX_KEPT_MCP_BYTES = 2**16
 
 
 @dataclass
-class _OpenCall:
-    exchange: Exchange  # without its request's body
-    layout: Layout
-    opening: PendingRequest
-    rpc: bytes  # that body, if it is a short one of MCP
+class _CallContext:
+    """What the builder keeps about a call in place of its request's body."""
+
+    layout: RequestLayout
+    request: PendingRequest
+    mcp_body: bytes
+    """The request's body if it is a short MCP message, which telemetry reads. Otherwise empty."""
     reading: Reading | None = None
 
 
-class BatchBuilder:
-    """It is of no use after an error."""
+_Call = AssembledCall[_CallContext]
 
-    def __init__(self, tail: JournalReader, database: ClickHouse, config: Config, peers: Peers) -> None:
-        self.reread: ReindexEntry | None = None  # it ends a batch
-        self.opened: str | None = None  # the call that the latest entry began
+
+@dataclass
+class _Import:
+    """The run that is being imported, and the steps that it has so far."""
+
+    run: str
+    steps: dict[str, Step]
+
+
+class BatchBuilder:
+    """Collects journal entries into a batch and writes it to the store.
+
+    It remembers the calls in flight and the recent runs from one batch to the next. After any of its methods has
+    raised, that state may be wrong, so create a new one.
+    """
+
+    def __init__(self, journal: JournalReader, database: ClickHouse, config: Config, peers: Peers) -> None:
+        self.latest_request_id: str | None = None
+        """The id of the call that the latest entry began, if that entry was a request."""
+        self._journal = journal
         self._database = database
-        self._tail = tail
         self._peers = peers
-        self._reader = StepReader(config, self._recall)
-        self._runs = AnalyzerCache(database)
-        self._written = WriteCache()
-        self._cutter = BodySplitter()
-        self._importing: tuple[str, dict[str, Step]] | None = None  # a run, and its steps so far
-        self._calls: dict[str, _OpenCall] = {}
-        self._gone: set[str] = set()  # calls in flight whose run was deleted
-        self._batch = Batch(self._written.terms)
-        self._lively: set[str | None] = set()  # the runs of this batch that no import brought
-        self._orders: list[PeerEvent] = []
-        self._stored = StoredBatch(database, self._reader.requests.prompt_of)
-        self._has_resumed = False
+        self._step_reader = StepReader(config, self._load_call)
+        self._splitter = BodySplitter()
+        self._analyzers = AnalyzerCache(database)
+        self._write_cache = WriteCache()
+        self._calls = ExchangeAssembler[_CallContext]()
+        self._deleted_call_ids: set[str] = set()  # calls in flight whose run has been deleted
+        self._import: _Import | None = None
+        self._is_restored = False
+
+        # What has been collected for the current batch
+        self._batch = Batch(self._write_cache)
+        self._live_runs: set[str | None] = set()  # the runs that changed other than by an import
+        self._orders: list[PeerEvent] = []  # stops and resolutions, for the other recorders
+        self._reindex_request: ReindexEntry | None = None
+        self._stored = StoredBatch(database, self._step_reader.requests.load_prompt)
 
     @property
     def new_bytes(self) -> int:
-        """Of the requests that are taken and not yet written, without what they repeat."""
+        """The size of the requests that are waiting to be written, without the pieces that they repeat."""
         return self._batch.size
 
-    def hear(self) -> bool:
-        """Takes in what other recorders have stored. Returns whether there was any."""
-        heard = self._peers.listen()
-        if heard.steps and self._has_resumed:
-            for began, ending in reading.endings_of(self._database, heard.steps):
-                self._reader.endings.remember(ending, began)
-        self._runs.forget(heard.runs)
-        self._batch.touched |= heard.contested
-        return bool(heard.runs)
-
-    def lack_of(self, progress: WriterPosition, entry: Entry | None) -> MissingParent | None:
-        """Whether its place may depend on a step that another recorder has yet to store."""
-        self._resume()
-        if isinstance(entry, EventEntry):
-            event = entry.event
-            return (
-                MissingParent("turn")
-                if not event.run and _step_of(event) and not self._with_its_run(event).run
-                else None
-            )
-        if not isinstance(entry, RequestEntry) or entry.exchange.id in self._tail.stored.placed:
-            return None
-        if entry.exchange.labels.run in progress.processes:  # all of it passes through one private proxy
-            return None
-        return self._reader.requests.lack_of(entry.exchange, cut(entry.exchange.request.body))
-
-    def take(self, progress: WriterPosition, entry: Entry | None) -> None:
-        self._resume()
-        self.opened = entry.exchange.id if isinstance(entry, RequestEntry) else None
-        self._take(progress, entry)
+    def add(self, writer: WriterPosition, entry: Entry | None) -> None:
+        """Add a journal entry to the batch. None says that its writer has died."""
+        self._restore_state()
+        self.latest_request_id = None
+        match entry:
+            case RequestEntry():
+                self.latest_request_id = entry.exchange.id
+                self._begin_call(writer, entry.exchange)
+            case AttemptEntry():
+                if call := self._calls.apply(entry):
+                    self._add_step(call)
+            case ResponseEntry():
+                self._add_response(writer, entry)
+            case EndEntry():
+                self._end_call(writer, entry.id, self._calls.apply(entry))
+            case EventEntry():
+                self._add_event(writer, entry)
+            case ImportEntry():
+                self._import_call(entry)
+            case ReindexEntry():
+                self._reindex_request = entry
+            case None:
+                self._close_dead_writer(writer)
 
     def write(self, position: Position) -> None:
-        """All that was taken."""
-        batch, self._batch = self._batch, Batch(self._written.terms)
-        if not (batch.steps or batch.events or batch.touched):
+        """Write everything that has been added, and tell other recorders about it and about this position."""
+        batch = self._batch
+        self._batch = Batch(self._write_cache)
+        if not (batch.steps or batch.events or batch.stale_runs):
             return
-        self._tail.remember({id: stored.step.placement for id, stored in batch.steps.items()})
-        runs = self._runs.updated(batch.readings, batch.events, batch.touched)
-        version, orders, self._orders = self._peers.next_version(), self._orders, []
-        batch.write(self._database, runs, version, lambda: self._peers.tell(version, position, batch, orders))
-        self._stored.steps.update(batch.steps)
-        self._stored.runs.update({run.summary.id: run.summary for run in runs if run.summary.id in self._lively})
-        self._lively.clear()
+        orders = self._orders
+        self._orders = []
+
+        self._journal.save_placements({step_id: stored.step.placement for step_id, stored in batch.steps.items()})
+        runs = self._analyzers.update(batch.readings, batch.events, batch.stale_runs)
+        version = self._peers.next_version()
+        batch.write(self._database, runs, version, lambda: self._peers.publish_batch(version, position, batch, orders))
+
+        self._stored.step_ids.update(batch.steps)
+        self._stored.runs.update({run.summary.id: run.summary for run in runs if run.summary.id in self._live_runs})
+        self._live_runs.clear()
 
     def finish(self, position: Position) -> StoredBatch:
-        """Ends a batch, and returns what it has stored."""
-        if reread := self.reread:
-            again, runs = read_again(self._database, reread, self._calls.keys())
-            self._runs.forget(reread.runs)
-            version, told = self._peers.next_version(), [PeerEvent("changed", run) for run in reread.runs]
-            again.write(self._database, runs, version, lambda: self._peers.tell(version, position, Batch(), told))
-            self.reread = None
-        stored, self._stored = self._stored, StoredBatch(self._database, self._reader.requests.prompt_of)
+        """End the batch, after its last `write`, and return what was stored. A requested reindex happens now."""
+        if self._reindex_request:
+            self._reindex(self._reindex_request, position)
+            self._reindex_request = None
+        stored = self._stored
+        self._stored = StoredBatch(self._database, self._step_reader.requests.load_prompt)
         return stored
 
-    def _recall(self, run: str, step: str) -> tuple[Exchange, SplitBody] | None:
-        return reading.get_recording(self._database, run, step, verify=False).call(step)
+    def sync_with_peers(self) -> bool:
+        """Learn what other recorders have stored since the last call. Returns whether any run has changed."""
+        updates = self._peers.poll()
+        if updates.steps and self._is_restored:
+            for started_at, link_record in read.get_link_records(self._database, updates.steps):
+                self._step_reader.index.remember(link_record, started_at)
+        self._analyzers.forget(updates.runs)
+        self._batch.stale_runs |= updates.contested_runs
+        return bool(updates.runs)
 
-    def _resume(self) -> None:
-        """Put off until there is something to store, so that a command that only reads does not pay for it."""
-        if self._has_resumed:
+    def find_missing_parent(self, writer: WriterPosition, entry: Entry) -> MissingParent | None:
+        """Return how this entry's run may depend on a step that is not known yet, or None if it does not."""
+        self._restore_state()
+        if isinstance(entry, EventEntry):
+            if _get_named_call_id(entry.event) and not self._assign_run(entry.event).run:
+                return MissingParent("turn")
+            return None
+        if not isinstance(entry, RequestEntry):
+            return None
+        exchange = entry.exchange
+        if exchange.id in self._journal.checkpoint.placed:  # its run was chosen before a crash
+            return None
+        if exchange.labels.run in writer.processes:  # the whole run passes through this writer's private proxy
+            return None
+        return self._step_reader.requests.missing_parent(exchange, split_body(exchange.request.body))
+
+    # Calls
+
+    def _begin_call(self, writer: WriterPosition, exchange: Exchange) -> None:
+        writer.calls.add(exchange.id)
+        call = self._calls.open(*self._read_request(exchange))
+        self._add_step(call)
+        self._stored.call_starts.add((call.context.request.placement.run, exchange.started_at))
+
+    def _add_response(self, writer: WriterPosition, entry: ResponseEntry) -> None:
+        call = self._calls.apply(entry)
+        if call:
+            self._add_step(call)
+        elif entry.id not in self._deleted_call_ids:  # its request was damaged or set aside
+            self._journal.set_aside_latest()
+        if entry.final:
+            self._end_call(writer, entry.id, call)
+
+    def _end_call(self, writer: WriterPosition, call_id: str, call: _Call | None) -> None:
+        writer.calls.discard(call_id)
+        self._deleted_call_ids.discard(call_id)
+        if call is None:
             return
-        self._has_resumed = True
-        self._peers.pass_version(reading.latest_version(self._database))
-        for ending in reading.latest_endings(self._database, REMEMBERED_STEPS):
-            self._reader.endings.remember(ending)
-        for progress in self._tail.stored.writers.values():
-            for id in progress.calls:
-                with contextlib.suppress(NotFoundError):
-                    step = reading.stored_step(self._database, id)
-                    for exchange in reading.get_recording(self._database, step.run, id, verify=False).exchanges():
-                        call = self._calls[id] = self._open(exchange, placement=step.placement)
-                        call.reading = self._reader.read(call.opening, call.exchange)[0]
-            self._gone |= progress.calls - self._calls.keys()
+        reading = call.context.reading
+        if reading and not reading.facts.is_pending:  # a pending call is reported when its result arrives
+            self._stored.calls.append(FinishedCall(with_request_body(call.exchange, call.context.mcp_body), reading))
 
-    def _take(self, progress: WriterPosition, entry: Entry | None) -> None:
-        match entry:
-            case RequestEntry(exchange):
-                progress.calls.add(exchange.id)
-                self._store(begun := self._calls.setdefault(exchange.id, self._open(exchange)))
-                self._stored.starts.add((begun.opening.placement.run, exchange.started_at))
-            case AttemptEntry():
-                if call := self._calls.get(entry.id):
-                    call.exchange = with_attempt(call.exchange, entry)
-                    self._store(call)
-            case ResponseEntry():
-                if call := self._calls.get(entry.id):
-                    call.exchange = with_reply(call.exchange, entry)
-                    self._store(call)
-                elif entry.id not in self._gone:  # its request was damaged, or set aside
-                    self._tail.set_aside_latest()
-                if entry.final:
-                    self._take(progress, EndEntry(entry.id))
-            case EndEntry():
-                progress.calls.discard(entry.id)
-                self._gone.discard(entry.id)
-                call = self._calls.pop(entry.id, None)
-                if call and call.reading and not call.reading.facts.is_pending:
-                    self._stored.calls.append(FinishedCall(with_request_body(call.exchange, call.rpc), call.reading))
-            case EventEntry(event):
-                self._batch.events.append(placed := self._with_its_run(event))
-                if not entry.is_imported:
-                    self._lively.add(placed.run)
-                    self._stored.events.append(placed)
-                    if placed.run and placed.kind in (Stopped.KIND, Resolved.KIND):
-                        self._orders.append(PeerEvent("order", placed.run, [placed.id]))
-                if event.run and event.kind == Started.KIND:
-                    progress.processes.add(event.run)
-                elif event.run and event.kind == Exited.KIND:
-                    progress.processes.discard(event.run)
-            case ImportEntry():
-                self._import(entry)
-            case ReindexEntry():
-                self.reread = entry
-            case None:
-                self._end_what_was_left(progress)
+    def _read_request(
+        self, exchange: Exchange, run: str | None = None, placement: Placement | None = None
+    ) -> tuple[Exchange, _CallContext]:
+        """Place a request in its run, and add its new pieces to the batch.
 
-    def _with_its_run(self, event: Event) -> Event:
-        """A gate or a handoff in an agent that uses no label names a step."""
-        if event.run or not (id := _step_of(event)):
-            return event
-        if call := self._calls.get(id):
-            return replace(event, run=call.opening.placement.run)
-        if ending := self._reader.endings.get(id):
-            return replace(event, run=ending.placement.run)
-        with contextlib.suppress(NotFoundError):
-            return replace(event, run=reading.stored_step(self._database, id).run)
-        return event
+        Returns the exchange without the request's body, and what is kept instead. Give `run` or the whole `placement`
+        if it was chosen earlier.
+        """
+        body, body_digest = self._splitter.split(exchange.request.body)
+        placement = placement or self._journal.checkpoint.placed.get(exchange.id)
+        request, prompt = self._step_reader.open(exchange, body, run, placement)
 
-    def _open(self, exchange: Exchange, run: str | None = None, placement: Placement | None = None) -> _OpenCall:
-        body, digest = self._cutter.cut(exchange.request.body)
-        opening, prompt = self._reader.open(exchange, body, run, placement or self._tail.stored.placed.get(exchange.id))
-        run, day = opening.placement.run, day_of(exchange)
-        written = self._written.pieces(run, day)
+        run = request.placement.run
+        day = utc_day(exchange)
         pieces = dict(zip(body.hashes, body.pieces, strict=True))
-        for hash in pieces.keys() - written:
-            texts = [text for item in prompt.by_piece.get(hash, ()) for text in texts_of(item)]
-            self._batch.add_piece(run, day, hash, pieces[hash], texts)
-            written.add(hash)
-        whole = exchange.request.body
-        rpc = whole if opening.asked and opening.asked.rpc and len(whole) <= _LONGEST_KEPT_RPC else b""
-        return _OpenCall(with_request_body(exchange, b""), Layout(body.gaps, body.hashes, digest), opening, rpc)
+        for piece_hash in self._write_cache.claim_pieces(run, day, pieces):
+            texts = []
+            for item in prompt.by_piece.get(piece_hash, ()):
+                texts += extract_texts(item)
+            self._batch.add_piece(run, day, piece_hash, pieces[piece_hash], texts)
 
-    def _store(self, call: _OpenCall) -> None:
-        stored = StoredStep(call.exchange, call.layout, *self._reader.read(call.opening, call.exchange))
-        self._batch.steps[call.exchange.id], call.reading = stored, stored.reading
-        self._batch.add_long_result(stored.reading, call.exchange)
-        self._add_version(stored.step, call.opening, call.exchange)
-        for earlier in self._reader.completed:
-            self._complete(earlier, is_imported=bool(self._importing and self._importing[0] == stored.step.run))
-        if self._importing and self._importing[0] == stored.step.run:
-            self._importing[1][call.exchange.id] = stored.step
+        mcp_body = b""
+        if request.wire_call and request.wire_call.rpc and len(exchange.request.body) <= _MAX_KEPT_MCP_BYTES:
+            mcp_body = exchange.request.body
+        layout = RequestLayout(body.gaps, body.hashes, body_digest)
+        return with_request_body(exchange, b""), _CallContext(layout, request, mcp_body)
+
+    def _add_step(self, call: _Call) -> None:
+        """Read a call as far as it has got, and put its step in the batch."""
+        exchange = call.exchange
+        context = call.context
+        reading, link_record = self._step_reader.read(context.request, exchange)
+        context.reading = reading
+        self._batch.steps[exchange.id] = StoredStep(exchange, context.layout, reading, link_record)
+        self._batch.add_long_result(reading, exchange)
+        self._add_version(reading.step, context.request, exchange)
+
+        if self._import and self._import.run == reading.step.run:
+            self._import.steps[exchange.id] = reading.step
+            is_imported = True
         else:
-            self._lively.add(stored.step.run)
+            self._live_runs.add(reading.step.run)
+            is_imported = False
+        for earlier_call in self._step_reader.completed:
+            self._complete_earlier_call(earlier_call, is_imported)
 
-    def _complete(self, call: CompletedCall, is_imported: bool) -> None:
-        self._batch.complete(call.reading, call.ending)
-        self._add_version(call.reading.step, call.opening, call.exchange)
-        if still_open := self._calls.get(call.exchange.id):
-            still_open.reading = call.reading
-        elif call.was_pending and not (call.reading.facts.is_pending or is_imported):
+    def _complete_earlier_call(self, call: CompletedCall, is_imported: bool) -> None:
+        """Update the step of a call whose late result has just arrived."""
+        self._batch.complete_step(call.reading, call.record)
+        self._add_version(call.reading.step, call.request, call.exchange)
+        if open_call := self._calls.get(call.exchange.id):
+            open_call.context.reading = call.reading
+        elif call.was_pending and not call.reading.facts.is_pending and not is_imported:
             self._stored.calls.append(FinishedCall(call.exchange, call.reading))
 
-    def _add_version(self, step: Step, opening: PendingRequest, exchange: Exchange) -> None:
-        if step.version and self._written.is_new_version(step.version, day := day_of(exchange)):
-            self._batch.add_version(day, step.version, step_version(opening, exchange))
+    def _add_version(self, step: Step, request: PendingRequest, exchange: Exchange) -> None:
+        day = utc_day(exchange)
+        if step.version and self._write_cache.claim_version(step.version, day):
+            self._batch.add_version(day, step.version, step_version(request, exchange))
 
-    def _import(self, entry: ImportEntry) -> None:
+    def _import_call(self, entry: ImportEntry) -> None:
+        if not self._import or self._import.run != entry.run:
+            readings = read.get_readings(self._database, [entry.run])
+            self._import = _Import(entry.run, {reading.step.id: reading.step for reading in readings})
+
         exchange = entry.exchange
-        if not self._importing or self._importing[0] != entry.run:
-            self._importing = (
-                entry.run,
-                {one.step.id: one.step for one in reading.readings_of(self._database, [entry.run])},
-            )
-        stored = self._batch.steps.get(exchange.id)
-        known = stored.step if stored else self._importing[1].get(exchange.id)
-        # What is stored stays, unless the tape has the reply that the store never got.
-        if known and (known.status or not exchange.response):
-            self._batch.touched.add(entry.run)  # a crash may have come between the step and its run's summary
+        existing = self._import.steps.get(exchange.id)
+        if in_batch := self._batch.steps.get(exchange.id):
+            existing = in_batch.step
+        # A stored step stays as it is, unless the tape has a response that the store never got.
+        if existing and (existing.status or not exchange.response):
+            self._batch.stale_runs.add(entry.run)  # a crash may have come between the step and its run's summary
             return
+
         if exchange.in_flight:
-            exchange = with_reply(exchange, interruption(exchange.id))
-        self._store(self._open(exchange, entry.run, known.placement if known else None))
+            exchange = mark_interrupted(exchange)
+        placement = existing.placement if existing else None
+        self._add_step(AssembledCall(*self._read_request(exchange, entry.run, placement)))
 
-    def _end_what_was_left(self, progress: WriterPosition) -> None:
-        for id in sorted(progress.calls):
-            call = self._calls.get(id)
-            self._take(progress, interruption(id) if call and call.exchange.in_flight else EndEntry(id))
-        # An imported tape may be of a command that is still running here.
-        elsewhere = [other.processes for other in self._tail.progress.values() if other is not progress]
-        for run in sorted(progress.processes.difference(*elsewhere)):
-            readings = [one for one in self._batch.readings if one.step.run == run]
-            events = [event for event in self._batch.events if event.run == run]
-            for stored in self._runs.updated(readings, events, {run}):
-                if stored.summary.status == "running":
-                    self._batch.events.append(Exited(None).as_event(run, stored.summary.ended_at))
-        progress.processes.clear()
-        self._importing = None
+    # Events
+
+    def _add_event(self, writer: WriterPosition, entry: EventEntry) -> None:
+        event = self._assign_run(entry.event)
+        self._batch.events.append(event)
+        if not entry.is_imported:
+            self._live_runs.add(event.run)
+            self._stored.events.append(event)
+        if not event.run:
+            return
+        if event.kind == Started.KIND:
+            writer.processes.add(event.run)
+        elif event.kind == Exited.KIND:
+            writer.processes.discard(event.run)
+        elif event.kind in (Stopped.KIND, Resolved.KIND) and not entry.is_imported:
+            self._orders.append(PeerEvent("order", event.run, [event.id]))
+
+    def _assign_run(self, event: Event) -> Event:
+        """Give an event the run of the step that it names. An agent without labels reports gates and handoffs so."""
+        if event.run:
+            return event
+        if call_id := _get_named_call_id(event):
+            return replace(event, run=self._find_run_of_call(call_id))
+        return event
+
+    def _find_run_of_call(self, call_id: str) -> str | None:
+        if call := self._calls.get(call_id):
+            return call.context.request.placement.run
+        if link_record := self._step_reader.index.get(call_id):
+            return link_record.placement.run
+        try:
+            return read.get_stored_step(self._database, call_id).run
+        except NotFoundError:
+            return None
+
+    # Restarts and dead writers
+
+    def _restore_state(self) -> None:
+        """Load the recent steps and the calls in flight from the store.
+
+        This waits for the first entry, so that a command with nothing to store does not pay for it.
+        """
+        if self._is_restored:
+            return
+        self._is_restored = True
+        self._peers.note_version(read.get_latest_row_version(self._database))
+        for link_record in read.get_latest_link_records(self._database, REMEMBERED_STEPS):
+            self._step_reader.index.remember(link_record)
+        for writer in self._journal.checkpoint.writers.values():
+            for call_id in writer.calls:
+                with contextlib.suppress(NotFoundError):
+                    self._reopen_call(call_id)
+                if not self._calls.get(call_id):
+                    self._deleted_call_ids.add(call_id)
+
+    def _reopen_call(self, call_id: str) -> None:
+        step = read.get_stored_step(self._database, call_id)
+        for exchange in read.get_recording(self._database, step.run, call_id, verify=False).exchanges():
+            call = self._calls.open(*self._read_request(exchange, placement=step.placement))
+            call.context.reading, _ = self._step_reader.read(call.context.request, call.exchange)
+
+    def _close_dead_writer(self, writer: WriterPosition) -> None:
+        """End the calls and the commands that a writer left unfinished when it died."""
+        for call_id in sorted(writer.calls):
+            call = self._calls.get(call_id)
+            if call and call.exchange.in_flight:
+                self.add(writer, interruption(call_id))
+            else:
+                self.add(writer, EndEntry(call_id))
+
+        # An imported tape may be of a command that is still running under another writer.
+        other_processes = [other.processes for other in self._journal.positions.values() if other is not writer]
+        for run in sorted(writer.processes.difference(*other_processes)):
+            self._end_orphaned_run(run)
+        writer.processes.clear()
+        self._import = None
+
+    def _end_orphaned_run(self, run: str) -> None:
+        """Record that a run's command ended with an unknown exit code, if the run would otherwise stay `running`."""
+        readings = [reading for reading in self._batch.readings if reading.step.run == run]
+        events = [event for event in self._batch.events if event.run == run]
+        for stored in self._analyzers.update(readings, events, {run}):
+            if stored.summary.status == "running":
+                self._batch.events.append(Exited(code=None).as_event(run, stored.summary.ended_at))
+
+    def _reindex(self, request: ReindexEntry, position: Position) -> None:
+        batch, runs = reindex_runs(self._database, request, in_flight=set(self._calls.open_ids))
+        self._analyzers.forget(request.runs)
+        version = self._peers.next_version()
+        changes = [PeerEvent("changed", run) for run in request.runs]
+        batch.write(self._database, runs, version, lambda: self._peers.publish(version, position, changes))
+
+    def _load_call(self, run: str, step_id: str) -> tuple[Exchange, SplitBody] | None:
+        return read.get_recording(self._database, run, step_id, verify=False).call(step_id)
 
 
-def _step_of(event: Event) -> str:
-    said = Checked.of(event) or HandedOff.of(event)
-    return get_exchange_id(said.step or "") if said else ""
+def _get_named_call_id(event: Event) -> str | None:
+    """Return the id of the call that a gate or a handoff is about, if it names one."""
+    content = Checked.from_event(event) or HandedOff.from_event(event)
+    if content and content.step:
+        return get_exchange_id(content.step)
+    return None
 
 
-_TURN_SECONDS = 4.0  # an instance that has just started relays calls before it is known
-_ORIGIN_SECONDS = 2.0  # the call that it comes from may be waiting itself
+_MAX_CACHED_ITEMS = 150_000  # steps, findings and events, over all runs
+_ITEMS_PER_EMPTY_ANALYZER = 15  # an analyzer's own memory, counted in steps
 
 
-class _DeferredCall(NamedTuple):
-    progress: WriterPosition
-    entry: Entry | None
-    time: int
+@dataclass
+class _RunRecords:
+    """Some of a run's steps, by id, and some of its events."""
+
+    readings: dict[str, Reading] = field(default_factory=dict)
+    events: list[Event] = field(default_factory=list)
 
 
-class DeferredCalls:
-    """For one batch."""
+class AnalyzerCache:
+    """Keeps the analyzers of recently changed runs, so that the cost of a step does not grow with its run's length.
 
-    def __init__(self, intake: BatchBuilder, peers: Peers) -> None:
-        self.held: dict[str, int] = {}  # by their request's cue, the time of the first of the replies that wait
-        self._intake = intake
-        self._peers = peers
-        self._kept: list[_DeferredCall] = []
-        self._calls: dict[str, bytes | None] = {}  # with their cues
-        self._runs: set[str | None] = set()
-        self._since = time.monotonic()
+    An analyzer that was evicted is rebuilt from the store when its run changes again.
+    """
 
-    def __len__(self) -> int:
-        return len(self._kept)
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._analyzers: LRUCache[str, RunAnalyzer] = LRUCache(_MAX_CACHED_ITEMS, getsizeof=_weigh_analyzer)
 
-    def keeps(self, progress: WriterPosition, entry: Entry | None, at: int) -> bool:
-        match entry:
-            case AttemptEntry() | ResponseEntry() | EndEntry():
-                waits = entry.id in self._calls
-                if isinstance(entry, ResponseEntry) and (cue := self._calls.get(entry.id)) is not None:
-                    for key in (cue.hex(), ANY):
-                        self.held.setdefault(key, at)
-            case EventEntry() if entry.event.run:
-                waits = entry.event.run in self._runs
-            case None:
-                waits = any(other.progress is progress for other in self._kept)
-            case _:
-                waits = (lack := self._intake.lack_of(progress, entry)) is not None and self._is_worth_waiting(lack, at)
-                if lack and waits and isinstance(entry, RequestEntry):
-                    self._calls[entry.exchange.id] = lack.cue
-                    self._runs.add(entry.exchange.labels.run)
-        if waits:
-            self._kept.append(_DeferredCall(progress, entry, at))
-        return waits
+    def update(self, readings: Sequence[Reading], events: Sequence[Event], also: Collection[str]) -> list[StoredRun]:
+        """Analyze new steps and events, and return the summaries of their runs and of the runs in `also`.
 
-    def reconsider(self) -> None:
-        kept, self._kept, self._calls, self._runs, self.held = self._kept, [], {}, set(), {}
-        for one in kept:
-            if not self.keeps(*one):
-                self._intake.take(one.progress, one.entry)
+        Pass all of a run's steps and events that are not in the store yet.
+        """
+        new = _group_by_run(readings, events)
+        analyzers = {run: self._get_usable_analyzer(run, new[run]) for run in (*also, *new)}
+        missing = [run for run, analyzer in analyzers.items() if analyzer is None]
+        stored = _group_by_run(read.get_readings(self._database, missing), read.get_events(self._database, missing))
 
-    def _is_worth_waiting(self, lack: MissingParent, at: int) -> bool:
-        age, key = abs(time.time() - at / 10**6), ANY if lack.after is None else lack.after.hex()
-        if lack.kind == "origin":
-            return self._peers.are_about and (age < _ORIGIN_SECONDS or self._peers.may_have(None, at, self._since))
-        is_early = lack.kind == "turn" and age < _TURN_SECONDS
-        return is_early or key in self.held or self._peers.may_have(key, at, self._since)
+        summaries = []
+        for run, analyzer in analyzers.items():
+            if analyzer is None:
+                analyzer = RunAnalyzer(run)
+            run_readings = stored[run].readings | new[run].readings
+            analyzer.add(run_readings.values(), stored[run].events + new[run].events)
+            if len(analyzer):  # an empty run has just been deleted
+                self._analyzers[run] = analyzer
+                summaries.append(StoredRun(analyzer.summary(), analyzer.tools.counts))
+        return summaries
+
+    def forget(self, runs: Iterable[str]) -> None:
+        for run in runs:
+            self._analyzers.pop(run, None)
+
+    def _get_usable_analyzer(self, run: str, new: _RunRecords) -> RunAnalyzer | None:
+        """Return the run's cached analyzer, unless the new records belong before ones that it has already seen."""
+        analyzer = self._analyzers.get(run)
+        if analyzer is None or analyzer.is_outdated_by(new.readings.values(), new.events):
+            return None
+        return analyzer
+
+
+def _weigh_analyzer(analyzer: RunAnalyzer) -> int:
+    # The weight is capped, so that even a very long run fits in the cache.
+    return min(len(analyzer) + _ITEMS_PER_EMPTY_ANALYZER, _MAX_CACHED_ITEMS // 10)
+
+
+def _group_by_run(readings: Iterable[Reading], events: Iterable[Event]) -> defaultdict[str, _RunRecords]:
+    records = defaultdict[str, _RunRecords](_RunRecords)
+    for reading in readings:
+        records[reading.step.run].readings[reading.step.id] = reading
+    for event in events:
+        if event.run:
+            records[event.run].events.append(event)
+    return records

@@ -1,69 +1,166 @@
-"""Deletes runs, and expires days. Afterwards a Recorder must start over, since it remembers what it has stored."""
+"""Delete runs on request, and expire the days that are older than `keep_days`.
 
+After either, a `Recorder` must start over, because it remembers what it has stored.
+"""
+
+import contextlib
 import logging
+import re
 import time
+from collections.abc import Callable, Collection
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
+import msgspec
+
+from playhead.analysis.findings.analyzer import RunAnalyzer
 from playhead.config.home import Home
-from playhead.journal.folder import DiskReserve
-from playhead.recorder.batch_builder import AnalyzerCache
-from playhead.recorder.cleanup import erase_set_aside, erase_traces, expire_set_aside
+from playhead.journal.disk import DiskReserve
+from playhead.journal.folder import JournalFolder
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
-from playhead.store import delete as erasing
-from playhead.store import peers as news
-from playhead.store import read as reading
-from playhead.store.database import ClickHouse, microseconds
-from playhead.store.write import Batch
+from playhead.store import delete
+from playhead.store.database import ClickHouse
+from playhead.store.peers import publish_deletion
+from playhead.store.read import get_events, get_latest_row_version, get_readings, get_step_ids
+from playhead.store.write import Batch, StoredRun
 
 log = logging.getLogger(__name__)
 
+_NOTE_FIELD = re.compile(rb',"note":"(?:[^"\\]|\\.)*"')
+_POSSIBLE_STEP_ID = re.compile(rb"(?=([0-9a-f]{16}))")  # a lookahead, so that overlapping matches are found too
+_ENTRY_HEAD_BYTES = 1000  # a journal entry names its step near its start
+
 
 def delete_runs(home: Home, database: ClickHouse, runs: list[str]) -> bool:
-    """Returns whether they are known to be off the store's disk."""
-    if any(home.journal.glob("damaged/*")):
-        steps = reading.about_runs(database, "SELECT id FROM steps WHERE %s", runs)
-        erase_set_aside(home, runs, {id.decode() for (id,) in steps})
-    erase_traces(home, set(runs))
+    """Delete runs from the store and from the home. Returns whether they are known to be gone from the store's disk.
+
+    This also removes the prompt versions that only these runs used, their rows in reports, the notes of their stops,
+    their webhook notices and their damaged journal entries.
+
+    It leaves their replays, their stops, and the figures of reports. It cannot reach tapes, backups and exported spans,
+    calls in another home's journal, or calls that arrive later. A run's id stays in the record of a stop, and for a day
+    in the message that tells other recorders about the deletion.
+    """
+    if _list_damaged_entries(home):
+        _erase_damaged_entries(home, runs, get_step_ids(database, runs))
+    erase_from_home(home, set(runs))
     with DiskReserve(home).released():
-        news.tell_of_deletion(database, runs)
-        erasing.erase_runs(database, runs)
-        news.tell_of_deletion(database, runs)  # again, for one that has read them back meanwhile
-        return erasing.sweep(database)
+        publish_deletion(database, runs)
+        delete.erase_runs(database, runs)
+        publish_deletion(database, runs)  # again, for a recorder that has read the runs back in the meantime
+        return delete.wait_for_cleanup(database)
 
 
-def first_kept(keep_days: int) -> datetime:
-    return datetime.combine(now().date() - timedelta(days=keep_days), datetime.min.time(), UTC)
+def get_retention_start(keep_days: int) -> datetime:
+    """Return the start of the oldest UTC day that is kept. A day expires only when all of it is too old."""
+    oldest_day = now().date() - timedelta(days=keep_days)
+    return datetime.combine(oldest_day, datetime.min.time(), UTC)
 
 
 def expire(home: Home, database: ClickHouse, keep_days: int | None) -> bool:
-    """Returns whether anything may have gone. A failure is only logged, so that it never stops the recording."""
+    """Remove everything that is older than `keep_days`. Returns whether anything may have been removed.
+
+    A failure is only logged, so that it never stops the recording. The next call finishes the work.
+    """
+    if keep_days is None:
+        return False
     try:
-        return keep_days is not None and _expire(home, database, first_kept(keep_days))
+        return _expire_before(home, database, get_retention_start(keep_days))
     except (PlayheadError, OSError) as error:
         log.error("could not remove what is older than keep_days: %s", error)
         return True
 
 
-def _expire(home: Home, database: ClickHouse, start: datetime) -> bool:
-    expire_set_aside(home, start)
-    is_old = f"toUnixTimestamp64Micro(ts) < {microseconds(start)}"
-    runs = [id.decode() for (id,) in database.query(f"SELECT DISTINCT id FROM runs WHERE {is_old}")]
-    if not (days := erasing.days_before(database, start.date())) and not runs:
+def _expire_before(home: Home, database: ClickHouse, start: datetime) -> bool:
+    _expire_damaged_entries(home, start)
+    old_runs = delete.find_runs_before(database, start)
+    old_days = delete.find_days_before(database, start.date())
+    if not old_runs and not old_days:
         return False
-    for table, day in days:
-        erasing.drop_day(database, table, day)
-    going_on, noted = (
-        {run.decode() for (run,) in reading.about_runs(database, f"SELECT DISTINCT run FROM {table} WHERE %s", runs)}
-        for table in ("steps", "events")
-    )
-    erasing.erase_runs(database, noted - going_on)  # nothing is left but a later score, or the like
-    erasing.erase_from_reports(database, set(runs))
-    erase_traces(home, set(runs) - going_on)
-    version = max(reading.latest_version(database) + 1, time.time_ns() // 1000)
-    for run in going_on:  # its title and its figures were of steps that are gone
-        Batch().write(database, AnalyzerCache(database).updated((), (), {run}), version)
-    erasing.erase(database, "runs", is_old)
-    news.tell_of_deletion(database, [""])
-    erasing.sweep(database)
+
+    for table, day in old_days:
+        delete.drop_day(database, table, day)
+    # A run that spans the boundary keeps its later steps. One that has only a later event left, such as a score, goes.
+    surviving_runs = delete.find_runs_with_rows(database, "steps", old_runs)
+    runs_with_events = delete.find_runs_with_rows(database, "events", old_runs)
+    delete.erase_runs(database, runs_with_events - surviving_runs)
+    delete.erase_from_reports(database, set(old_runs))
+    erase_from_home(home, set(old_runs) - surviving_runs)
+
+    _rewrite_summaries(database, surviving_runs)
+    delete.erase_summaries_before(database, start)
+    publish_deletion(database, [""])
+    delete.wait_for_cleanup(database)
     return True
+
+
+def _rewrite_summaries(database: ClickHouse, runs: set[str]) -> None:
+    """Summarize runs again, because their titles and figures came from steps that have expired."""
+    version = max(get_latest_row_version(database) + 1, time.time_ns() // 1000)
+    for run in runs:
+        analyzer = RunAnalyzer(run)
+        analyzer.add(get_readings(database, [run]), get_events(database, [run]))
+        if len(analyzer):  # an empty run has just been deleted
+            Batch().write(database, [StoredRun(analyzer.summary(), analyzer.tools.counts)], version)
+
+
+# The home's other files
+
+
+def erase_from_home(home: Home, runs: set[str]) -> None:
+    """Erase these runs from the progress of comparisons and experiments, and from queued webhook notices.
+
+    A stop stays in force, but loses its note.
+    """
+    try:
+        _overwrite_lines(home.run_commands, runs, _blank_note)
+        paths = [*home.comparisons.glob("*.jsonl"), *home.experiments.glob("*.jsonl"), *home.outbox.glob("*/**/*.json")]
+        for path in paths:
+            _overwrite_lines(path, runs, _blank)
+    except OSError as error:
+        raise PlayheadError(f"cannot clear {error.filename}: {error.strerror}. Check its permissions.") from None
+
+
+def _overwrite_lines(path: Path, runs: set[str], rewrite: Callable[[bytes], bytes]) -> None:
+    """Overwrite the lines that mention these runs, in place, because other processes may be appending to the file."""
+    with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
+        offset = 0
+        for line in file.read().split(b"\n"):
+            if delete.mentions_any_run(line, runs):
+                file.seek(offset)
+                file.write(rewrite(line))
+            offset += len(line) + 1
+
+
+def _blank(text: bytes) -> bytes:
+    return b" " * len(text)
+
+
+def _blank_note(line: bytes) -> bytes:
+    return _NOTE_FIELD.sub(lambda note: _blank(note[0]), line)
+
+
+def _list_damaged_entries(home: Home) -> list[Path]:
+    """Return the files of the journal entries that were set aside because they could not be stored."""
+    return list(JournalFolder(home.journal).damaged.glob("*"))
+
+
+def _erase_damaged_entries(home: Home, runs: Collection[str], step_ids: set[str]) -> None:
+    """Remove the damaged journal entries in which one of these runs or steps can still be recognized."""
+    run_fields = [msgspec.msgpack.encode({"run": run})[1:] for run in runs]  # the key and value, without the map header
+    for path in _list_damaged_entries(home):
+        entry = path.read_bytes()
+        possible_ids = {match[1].decode() for match in _POSSIBLE_STEP_ID.finditer(entry, 0, _ENTRY_HEAD_BYTES)}
+        if possible_ids & step_ids or any(run_field in entry for run_field in run_fields):
+            path.unlink(missing_ok=True)
+
+
+def _expire_damaged_entries(home: Home, before: datetime) -> None:
+    for path in _list_damaged_entries(home):
+        with contextlib.suppress(FileNotFoundError):
+            if path.stat().st_mtime < before.timestamp():
+                path.unlink()
+
+
+first_kept = get_retention_start  # TEMP-ALIAS

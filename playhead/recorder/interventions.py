@@ -1,12 +1,25 @@
-"""What a person does to a run. The order reaches the proxies at once, and its event reaches the store in time."""
+"""Record what a person does: stop, resolve or score a run, or import recordings.
+
+All of it goes through the journal, like any call, so it works whichever process has the store open, and while the store
+is down. A stop or a resolution is also written to the file that the proxies watch, so that it takes effect at once.
+"""
+
+import os
+from collections.abc import Iterable
+
+from msgspec.structs import replace
 
 from playhead.config.home import Home
-from playhead.journal.entries import EventEntry
-from playhead.journal.folder import DiskReserve
-from playhead.proxy.run_commands import RunCommand, give
-from playhead.recorder.on_demand import hand_over, scrubber_of_notes
+from playhead.formats.recording import Recording
+from playhead.journal.disk import DiskReserve
+from playhead.journal.entries import Entry, EventEntry, ImportEntry
+from playhead.journal.environment import secrets_in_environment
+from playhead.journal.redaction import Redactor
+from playhead.journal.scrub import Scrubber
+from playhead.journal.writer import JournalWriter
+from playhead.proxy.run_commands import RunCommand, append_run_command
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.events import MAX_NOTE_LENGTH, Resolved, Stopped
+from playhead.schemas.events import MAX_NAME_LENGTH, MAX_NOTE_LENGTH, Resolved, Scored, Stopped
 from playhead.schemas.exchange import new_id, now
 from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.runs import RunSummary
@@ -14,6 +27,7 @@ from playhead.schemas.settings import RedactSettings
 
 
 def why_it_cannot_stop(run: RunSummary) -> str | None:
+    """Return a message that says why this run cannot be stopped, or None if it can."""
     if run.replay_of:
         return f"run {run.id} is a replay. End its command instead."
     if run.command is not None and run.status != "running":
@@ -22,24 +36,65 @@ def why_it_cannot_stop(run: RunSummary) -> str | None:
 
 
 def stop_run(home: Home, run: str, note: str, redact: RedactSettings) -> None:
-    said = Stopped(_kept(note, redact))
-    _enact(home, RunCommand(run, "stop", now(), said.note), said)
+    """Make the proxies cancel a run's calls in flight and refuse its later ones."""
+    note = _clean_note(note, redact)
+    _issue(home, RunCommand(run, "stop", now(), note), Stopped(note))
 
 
 def resolve(home: Home, run: str, note: str, resume: bool, redact: RedactSettings) -> None:
-    if not (said := Resolved(_kept(note, redact), resume)).note:
-        raise PlayheadError("a resolution needs a note. Say what was found, or done.")
-    _enact(home, RunCommand(run, "resume" if resume else "resolve", now()), said)
+    """Mark a run as dealt with. With `resume`, also lift its stop and let its limits count from zero."""
+    note = _clean_note(note, redact)
+    if not note:
+        raise PlayheadError("a resolution needs a note. Say what you found or did.")
+    _issue(home, RunCommand(run, "resume" if resume else "resolve", now()), Resolved(note, resume))
 
 
-def _kept(note: str, redact: RedactSettings) -> str:
-    if len(note) > MAX_NOTE_LENGTH:
-        raise PlayheadError(f"a note may have {MAX_NOTE_LENGTH:,} characters. Shorten it.")
-    return replace_surrogates(scrubber_of_notes(redact).text(note).strip())[:MAX_NOTE_LENGTH]
+def record_score(home: Home, run: str, score: Scored, redact: RedactSettings) -> None:
+    scrubber = _build_note_scrubber(redact)
+    # A replacement can make a text longer, so each is cut to its limit again.
+    name = scrubber.scrub_text(score.name)[:MAX_NAME_LENGTH]
+    note = scrubber.scrub_text(score.note)[:MAX_NOTE_LENGTH]
+    event = replace(score, name=name, note=note).as_event(run, now(), new_id())
+    append_to_journal(home, EventEntry(event))
 
 
-def _enact(home: Home, order: RunCommand, said: Stopped | Resolved) -> None:
+def import_recordings(home: Home, recordings: Iterable[Recording]) -> None:
+    """Add the runs of tapes or of a backup. Importing a run twice changes nothing."""
+    with JournalWriter(home) as journal:
+        for recording in recordings:
+            scrubber = Scrubber()
+            for exchange in recording.exchanges():
+                journal.append(ImportEntry(recording.run, scrubber.scrub_exchange(exchange)))
+            for event in sorted(recording.events, key=lambda event: event.time):
+                journal.append(EventEntry(event, is_imported=True))
+    if journal.dropped:
+        raise PlayheadError(f"part of the tape could not be written to {home.journal}. Free space, and import again.")
+
+
+def append_to_journal(home: Home, *entries: Entry) -> None:
+    """Write entries for the current or the next recorder to store."""
+    with JournalWriter(home) as journal:
+        for entry in entries:
+            journal.append(entry)
+    if journal.dropped:
+        raise PlayheadError(f"could not write to {home.journal}. Free some space, and try again.")
+
+
+def _issue(home: Home, command: RunCommand, event_data: Stopped | Resolved) -> None:
+    """Send a command to the proxies and its event to the store. The disk reserve lets this work on a full disk."""
     home.create()
     with DiskReserve(home).released():
-        give(home.orders, order)
-        hand_over(home, EventEntry(said.as_event(order.run, order.time, new_id())))
+        append_run_command(home.run_commands, command)
+        append_to_journal(home, EventEntry(event_data.as_event(command.run, command.time, new_id())))
+
+
+def _clean_note(note: str, redact: RedactSettings) -> str:
+    if len(note) > MAX_NOTE_LENGTH:
+        raise PlayheadError(f"a note may have at most {MAX_NOTE_LENGTH:,} characters. Shorten it.")
+    scrubbed = _build_note_scrubber(redact).scrub_text(note).strip()
+    return replace_surrogates(scrubbed)[:MAX_NOTE_LENGTH]
+
+
+def _build_note_scrubber(redact: RedactSettings) -> Scrubber:
+    """A note may quote an error with a credential in it, or a customer's data."""
+    return Scrubber(secrets_in_environment(os.environ), Redactor.from_settings(redact))

@@ -1,6 +1,7 @@
-"""Tells the webhook and the proxy of what only the recorder can see, since it takes a whole run or a linked one.
+"""Observers, which are shown each batch once it is stored and will not be read again.
 
-What the recorder shows to alarms, metrics and telemetry, once a batch is stored and will not be read again.
+The two observers here report what only the recorder can see, because it needs a whole run or a linked step. Metrics
+and telemetry have modules of their own.
 """
 
 import time
@@ -10,76 +11,109 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from playhead.proxy.run_commands import RunCommand, RunCommandLog, give
+from playhead.proxy.run_commands import RunCommand, RunCommandLog, append_run_command
 from playhead.proxy.webhooks import WebhookQueue
 from playhead.schemas.exchange import Event, Exchange, now
 from playhead.schemas.readings import Reading
 from playhead.schemas.runs import Attention, RunSummary
 from playhead.store.database import Database
-from playhead.wire.providers.base import Prompt
+from playhead.wire.neutral import Prompt
+
+_REPEATED_ERROR_DELAY_SECONDS = 5.0  # an SDK's next retry, or an agent's next turn, may still recover from the error
+_STOP_REMINDER_SECONDS = 60
 
 
 class FinishedCall(NamedTuple):
-    exchange: Exchange  # its request has a body only if that is a short one of MCP
+    """A call that has ended and is stored."""
+
+    exchange: Exchange
+    """Its request has a body only if that is a short MCP message."""
     reading: Reading
 
 
 @dataclass
 class StoredBatch:
-    """Of live traffic. An import is not news."""
+    """What one batch has stored. Except for `step_ids`, it covers only live traffic and leaves out imports."""
 
     database: Database
-    prompt_of: Callable[[str, str], Prompt | None]  # by run and step
+    get_prompt: Callable[[str, str], Prompt | None]
+    """Returns the prompt of a model call, given its run and its step id."""
     runs: dict[str, RunSummary] = field(default_factory=dict)
+    """The new summaries of the runs that changed."""
     calls: list[FinishedCall] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
-    starts: set[tuple[str, datetime]] = field(default_factory=set)  # of the calls that began, by run
-    steps: set[str] = field(default_factory=set)  # all that were written, an import's too
+    call_starts: set[tuple[str, datetime]] = field(default_factory=set)
+    """The run and the start time of each call that began."""
+    step_ids: set[str] = field(default_factory=set)
+    """Every step that was written."""
 
 
 Observer = Callable[[StoredBatch], None]
 
 
-_REMIND_SECONDS = 60
-_QUIET_SECONDS = 5.0  # an SDK's next retry, or an agent's next turn, may still get over the error
+class _PendingAlert(NamedTuple):
+    """An alert, and the time at which it is to be sent."""
+
+    due_at: float
+    attention: Attention
 
 
 class AlertObserver:
+    """Queues a webhook notice for each run that needs a person."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.outbox: WebhookQueue | None = None
+        """The queue for the notices. None while no webhook is configured."""
         self._clock = clock
-        self._due: dict[str, tuple[float, Attention]] = {}
+        self._pending: dict[str, _PendingAlert] = {}
 
     def observe(self, stored: StoredBatch) -> None:
         for run in stored.runs.values():
-            self.see(run)
+            self.update(run)
 
-    def see(self, run: RunSummary) -> None:
-        """The `playhead run` of a command has its own settings, and tells its own webhook."""
-        self._due.pop(run.id, None)
-        if self.outbox and run.attention and run.command is None:
-            self._due[run.id] = self._clock() + _QUIET_SECONDS * (run.attention.kind == "repeated_error"), run.attention
+    def update(self, run: RunSummary) -> None:
+        """Schedule, postpone or cancel a run's alert, according to its latest summary."""
+        self._pending.pop(run.id, None)
+        if run.command is not None:  # `playhead run` has its own settings, and notifies its own webhook
+            return
+        if not self.outbox or not run.attention:
+            return
+        due_at = self._clock()
+        if run.attention.kind == "repeated_error":
+            due_at += _REPEATED_ERROR_DELAY_SECONDS
+        self._pending[run.id] = _PendingAlert(due_at, run.attention)
 
-    def ring(self, even_early: bool = False) -> None:
-        for run, (due, attention) in list(self._due.items()):
-            if even_early or due <= self._clock():
-                del self._due[run]
-                if outbox := self.outbox:
-                    outbox.drop(run, attention.kind, attention.message, attention.since)
+    def send_due(self, force: bool = False) -> None:
+        """Queue the alerts whose time has come, or with `force` all that are scheduled."""
+        outbox = self.outbox  # another thread may replace it
+        for run, (due_at, attention) in list(self._pending.items()):
+            if not force and due_at > self._clock():
+                continue
+            del self._pending[run]
+            if outbox:
+                outbox.drop(run, attention.kind, attention.message, attention.since)
+
+    see = update  # TEMP-ALIAS
+    ring = send_due  # TEMP-ALIAS
 
 
 class StopReminder:
-    """Tells the proxy when a stopped run's call has got through for lack of a label, so that it links calls again."""
+    """Tells the proxy when an unlabelled call of a stopped run has got through.
 
-    def __init__(self, orders: Path) -> None:
-        self._path = orders
-        self._orders = RunCommandLog(orders)
-        self._quiet_until = 0.0
+    The proxy links unlabelled calls to their runs only for a while after a stop. A reminder makes it do so again.
+    """
+
+    def __init__(self, run_commands_file: Path) -> None:
+        self._path = run_commands_file
+        self._run_commands = RunCommandLog(run_commands_file)
+        self._next_reminder_at = 0.0
 
     def observe(self, stored: StoredBatch) -> None:
-        self._orders.refresh()
+        self._run_commands.refresh()
         for exchange, reading in stored.calls:
-            got_through = not (exchange.labels.run or exchange.refused)
-            if got_through and self._orders.stop_of(reading.step.run) and time.monotonic() >= self._quiet_until:
-                self._quiet_until = time.monotonic() + _REMIND_SECONDS
-                give(self._path, RunCommand(reading.step.run, "watch", now()))
+            if exchange.labels.run or exchange.refused:
+                continue
+            run = reading.step.run
+            if self._run_commands.stop_of(run) and time.monotonic() >= self._next_reminder_at:
+                self._next_reminder_at = time.monotonic() + _STOP_REMINDER_SECONDS
+                append_run_command(self._path, RunCommand(run, "watch", now()))

@@ -1,4 +1,14 @@
-"""One recorder's dealings with the others on its server. The embedded engine has none."""
+"""Coordinate one recorder with the others that write to the same ClickHouse server.
+
+Each recorder publishes which steps it has stored and how far it has read its journal, and polls for what the others
+publish. It can then link calls to their steps, drop analyses that they have outdated, apply their stops, and start over
+when they delete a run.
+
+Two recorders may write one run's summary at the same time, each without the other's step. Both then learn of that and
+write the summary again, with a row version above any that they have seen.
+
+With the embedded engine there are no peers, and nothing is published or polled.
+"""
 
 import logging
 import math
@@ -14,183 +24,280 @@ from cachetools import TTLCache
 from playhead.analysis.digests import hash_strings
 from playhead.config.home import Home
 from playhead.formats.files import atomic_write
-from playhead.proxy.run_commands import RunCommand, RunCommandLog, give
-from playhead.recorder.cleanup import erase_traces
+from playhead.proxy.run_commands import RunCommand, RunCommandLog, append_run_command
+from playhead.recorder.deletion import erase_from_home
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Resolved, Stopped
-from playhead.schemas.exchange import new_id
+from playhead.schemas.exchange import Event, new_id
 from playhead.store import peers as news
-from playhead.store import read as reading
 from playhead.store.database import ClickHouse
-from playhead.store.peers import DONE, PeerEvent
+from playhead.store.peers import DONE, PeerEvent, PeerMessage
+from playhead.store.read import get_events
 from playhead.store.write import Batch
 
 log = logging.getLogger(__name__)
 
-ANY = "any"  # in the place of a cue
-_PATIENCE_SECONDS = 60.0  # one that is waited for, and says nothing for so long, has died or lost the store
-_MARK_SECONDS, _PRESENCE_SECONDS = 5.0, 60.0
-_COMPANY_SECONDS = 180
-_CONTEST_SECONDS = 300  # for so long, a summary may have been made without what another was just writing
-_INSERT_SECONDS = 70  # a row may be this much older than its arrival, since a statement has a minute
-_LONGEST_ABSENCE = 3600
+ANY_RESPONSE = "any"
+"""The key in `Position.held` that stands for a response to any request."""
+
+_PEER_TIMEOUT_SECONDS = 60.0  # a peer that is awaited and stays silent this long has died or lost the store
+_WAITING_HEARTBEAT_SECONDS = 5.0
+_IDLE_HEARTBEAT_SECONDS = 60.0
+_FORGET_PEER_SECONDS = 180
+_CONTEST_SECONDS = 300  # for this long, a summary may turn out to lack a step that a peer was just writing
+_MAX_INSERT_DELAY_SECONDS = 70  # a statement may take a minute, so a row can be this old when it becomes visible
+_MAX_POLL_GAP_SECONDS = 3600
+_MAX_WRITTEN_RUNS = 100_000
 
 
 class OutdatedError(Exception):
-    """Something that this recorder remembers has been deleted."""
+    """What this recorder remembers may no longer be in the store, so it must start over."""
+
+
+class Position(NamedTuple):
+    """How far a recorder has got: it has stored every response from before `through`, except those that it holds."""
+
+    through: int = 0
+    """A time in microseconds."""
+    held: Mapping[str, int] | None = None
+    """None unless the recorder is waiting. Otherwise the time of its earliest held response, by the request's key."""
 
 
 @dataclass
 class PeerUpdates:
-    steps: list[tuple[str, str]] = field(default_factory=list)  # each with its run first
+    """What other recorders have stored since the last poll."""
+
+    steps: list[tuple[str, str]] = field(default_factory=list)
+    """Pairs of a run and a step id."""
     runs: set[str] = field(default_factory=set)
-    contested: set[str] = field(default_factory=set)  # those whose summary this recorder has written too
-
-
-class Position(NamedTuple):
-    """A recorder has stored every reply from before `through`, but for those that it holds."""
-
-    through: int = 0
-    held: Mapping[str, int] | None = None  # None unless it is waiting
+    contested_runs: set[str] = field(default_factory=set)
+    """Those of the runs whose summary this recorder has recently written too."""
 
 
 class _Peer(NamedTuple):
+    """The latest that is known about another recorder."""
+
     version: int
     position: Position
-    spoke_at: float
+    last_heard: float
 
 
 class Peers:
-    """One that `is_lasting` has a proxy beside it, so the others wait for it. It keeps its name across restarts."""
+    """One recorder's view of the other recorders, and its channel to them.
 
-    def __init__(self, home: Home, database: ClickHouse, is_lasting: bool) -> None:
+    Others wait only for a recorder that `has_proxy`. Such a recorder keeps its id across restarts.
+    """
+
+    def __init__(self, home: Home, database: ClickHouse, has_proxy: bool) -> None:
         self._home = home
         self._database = database
-        self._is_lasting = is_lasting
-        self._id = _name_of(home) if is_lasting and database.is_shared else new_id()
+        self._has_proxy = has_proxy
+        self._id = _get_instance_id(home) if has_proxy and database.is_shared else new_id()
         self._version = 0
         self._peers: dict[str, _Peer] = {}
-        self._written: TTLCache[str, None] = TTLCache(100_000, _CONTEST_SECONDS)
-        self._orders = RunCommandLog(home.orders)
-        self._listened_at: float | None = None
-        self._spoke_at, self._told, self._asked_for = -math.inf, Position(), 0
+        self._written_runs: TTLCache[str, None] = TTLCache(_MAX_WRITTEN_RUNS, _CONTEST_SECONDS)
+        self._run_commands = RunCommandLog(home.run_commands)
+        self._polled_at: float | None = None
+        self._published_at = -math.inf
+        self._published_position = Position()
+        self._awaited_through = 0  # a waiting peer needs to know that this recorder has read up to this time
 
     @property
-    def are_about(self) -> bool:
+    def any_active(self) -> bool:
+        """Whether any peer may still store calls."""
         return any(peer.position.through != DONE for peer in self._peers.values())
 
-    def may_have(self, cue: str | None, before: int, waiting_since: float) -> bool:
-        """Whether one has yet to read up to that time, or holds an earlier reply to a request with that cue."""
-        for writer, (version, position, spoke_at) in list(self._peers.items()):
-            if position.through < before or (position.held or {}).get(cue or "", before) < before:
-                if time.monotonic() - max(spoke_at, waiting_since) < _PATIENCE_SECONDS:
-                    return True
-                log.warning("another instance on this store has gone silent, so calls no longer wait for it")
-                self._peers[writer] = _Peer(version, Position(DONE), spoke_at)
+    def may_hold(self, request_key: str | None, before: int, waiting_since: float) -> bool:
+        """Return whether a peer may have an unstored response from before a time, given in microseconds.
+
+        That is so if it has not read its journal that far, or if it holds back an earlier response under this key. A
+        peer that stays silent for a minute of the caller's wait is given up on.
+        """
+        for writer, peer in list(self._peers.items()):
+            if not _may_hold(peer.position, request_key, before):
+                continue
+            if time.monotonic() - max(peer.last_heard, waiting_since) < _PEER_TIMEOUT_SECONDS:
+                return True
+            log.warning("another instance on this store has gone silent, so calls no longer wait for it")
+            self._peers[writer] = peer._replace(position=Position(DONE))
         return False
 
     def next_version(self) -> int:
-        """Above all that it has heard of, even if its clock is behind or has stepped back."""
+        """Return a row version above all that this recorder has seen, even if its clock is behind."""
         self._version = max(self._version + 1, time.time_ns() // 1000)
         return self._version
 
-    def pass_version(self, version: int) -> None:
+    def note_version(self, version: int) -> None:
+        """Make sure that later row versions are above this one."""
         self._version = max(self._version, version)
 
-    def tell(self, version: int, position: Position, batch: Batch, more: Sequence[PeerEvent] = ()) -> None:
+    # Publishing
+
+    def publish_batch(self, version: int, position: Position, batch: Batch, orders: Sequence[PeerEvent]) -> None:
+        """Tell the peers which runs a batch changes, which of its steps have ended, and about its stops."""
         if not self._database.is_shared:
             return
-        changed = defaultdict[str, list[str]](list, {event.run: [] for event in batch.events if event.run})
-        for id, stored in batch.steps.items():
-            changed[stored.step.run] += [id] * bool(stored.ending)
-        for id, (_, ending) in batch.completed.items():
-            changed[ending.placement.run].append(id)
-        self._written.update(dict.fromkeys([*changed, *batch.touched]))
-        items = [*(PeerEvent("changed", run, ids) for run, ids in changed.items()), *more]
-        if position.held is not None:
-            items.append(PeerEvent("waiting", "", [f"{cue} {at}" for cue, at in position.held.items()]))
-        through = position.through if self._is_lasting or position.held is not None else DONE
-        news.tell(self._database, self._id, version, through, items or [PeerEvent("mark")])
-        self._spoke_at, self._told = time.monotonic(), position
+        ended_steps = _list_ended_steps(batch)
+        self._written_runs.update(dict.fromkeys([*ended_steps, *batch.stale_runs]))
+        changes = [PeerEvent("changed", run, step_ids) for run, step_ids in ended_steps.items()]
+        self.publish(version, position, [*changes, *orders])
 
-    def keep_in_touch(self, position: Position) -> None:
-        """Speaks while it waits, when another waits for it, and now and then so that it is not forgotten."""
-        silent, told = time.monotonic() - self._spoke_at, self._told
-        if position.held is not None:
-            is_due = position.held != told.held or silent > _MARK_SECONDS
-        else:
-            is_due = told.held is not None or (self._is_lasting and silent > _PRESENCE_SECONDS)
-        if is_due or (self._is_lasting and told.through < min(self._asked_for, position.through)):
-            self.tell(self.next_version(), position, Batch())
-
-    def listen(self) -> PeerUpdates:
-        """Raises OutdatedError."""
-        heard, deleted = PeerUpdates(), []
+    def publish(self, version: int, position: Position, events: Sequence[PeerEvent] = ()) -> None:
+        """Tell the peers about these events and this recorder's position."""
         if not self._database.is_shared:
-            return heard
-        before, self._listened_at = self._listened_at, time.time()
-        if before is None:  # all that they have stored so far is read from the store
-            self._meet()
-            return heard
-        if (absence := abs(self._listened_at - before)) > _LONGEST_ABSENCE:
-            raise OutdatedError
-        known = {writer: peer.version for writer, peer in self._peers.items()} | {self._id: self._version}
-        for writer, voice, item in news.since(self._database, known, int(absence) + _INSERT_SECONDS):
-            self._note(writer, voice, item)
-            if item.kind == "changed":
-                heard.runs.add(item.run)
-                heard.steps += [(item.run, id) for id in item.ids]
-            elif item.kind == "order":
-                self._follow([item])
-            elif item.kind == "deleted":
-                deleted.append(item.run)
-        if deleted:
-            erase_traces(self._home, set(filter(None, deleted)))
-            raise OutdatedError
-        long_ago = time.monotonic() - _COMPANY_SECONDS
-        self._peers = {writer: peer for writer, peer in self._peers.items() if peer.spoke_at > long_ago}
-        heard.contested = {run for run in heard.runs if run in self._written}
-        return heard
-
-    def _meet(self) -> None:
-        """Those that were about when this one last was, since an outage has silenced them all."""
-        voices = news.voices(self._database)
-        own = voices.pop(self._id, None)
-        for writer, voice in voices.items():
-            if voice.age < _COMPANY_SECONDS + (own.age if own else 0):
-                position = Position(0 if voice.is_waiting else voice.through)  # what it holds is told again soon
-                self._peers[writer] = _Peer(voice.version, position, time.monotonic())
-                self._asked_for = max(self._asked_for, voice.through * voice.is_waiting)
-        self.pass_version(max((voice.version for voice in (*voices.values(), own) if voice), default=0))
-        self._follow(news.orders(self._database))
-
-    def _note(self, writer: str, voice: news.PeerStatus, item: PeerEvent) -> None:
-        if item.kind == "waiting":
-            position = Position(voice.through, {cue: int(at) for cue, at in map(str.split, item.ids)})
-            self._asked_for = max(self._asked_for, voice.through)
-        elif writer not in self._peers or self._peers[writer].version != voice.version:
-            position = Position(voice.through)
-        else:
             return
-        self._peers[writer] = _Peer(voice.version, position, time.monotonic())
-        self.pass_version(voice.version)
+        events = list(events)
+        through = position.through
+        if position.held is not None:
+            events.append(PeerEvent("waiting", ids=[f"{key} {held_at}" for key, held_at in position.held.items()]))
+        elif not self._has_proxy:
+            through = DONE  # no more calls will reach this journal, so nobody should wait for it
+        news.publish(self._database, self._id, version, through, events or [PeerEvent("mark")])
+        self._published_at = time.monotonic()
+        self._published_position = position
 
-    def _follow(self, items: list[PeerEvent]) -> None:
-        """A run that was stopped through one instance is stopped at this one's proxy too."""
-        ids = {id for item in items for id in item.ids}
-        for event in reading.events_of(self._database, list({item.run for item in items})):
-            self._orders.refresh()
-            if event.run and event.id in ids and self._orders.is_news(event.run, event.time):
-                if stopped := Stopped.of(event):
-                    give(self._home.orders, RunCommand(event.run, "stop", event.time, stopped.note))
-                elif resolved := Resolved.of(event):
-                    give(
-                        self._home.orders, RunCommand(event.run, "resume" if resolved.resume else "resolve", event.time)
-                    )
+    def publish_position_if_due(self, position: Position) -> None:
+        """Publish the position if this recorder's wait has changed, if a peer waits for it, or as a heartbeat."""
+        if self._is_position_due(position):
+            self.publish(self.next_version(), position)
+
+    def announce_exit(self) -> None:
+        self.publish(self.next_version(), Position(DONE))
+
+    def _is_position_due(self, position: Position) -> bool:
+        published = self._published_position
+        silence = time.monotonic() - self._published_at
+        if position.held != published.held:
+            return True
+        if position.held is not None and silence > _WAITING_HEARTBEAT_SECONDS:
+            return True
+        if not self._has_proxy:
+            return False
+        if position.held is None and silence > _IDLE_HEARTBEAT_SECONDS:
+            return True
+        return published.through < min(self._awaited_through, position.through)
+
+    # Polling
+
+    def poll(self) -> PeerUpdates:
+        """Read what the peers have published since the last poll.
+
+        Raises OutdatedError if runs were deleted, or if the last poll was so long ago that messages may have been lost.
+        """
+        if not self._database.is_shared:
+            return PeerUpdates()
+        previous_poll = self._polled_at
+        self._polled_at = time.time()
+        if previous_poll is None:  # what the peers have stored so far is read from the store's own tables
+            self._discover_peers()
+            return PeerUpdates()
+        gap_seconds = abs(self._polled_at - previous_poll)
+        if gap_seconds > _MAX_POLL_GAP_SECONDS:
+            raise OutdatedError
+
+        known_versions = {writer: peer.version for writer, peer in self._peers.items()} | {self._id: self._version}
+        messages = news.get_new_messages(self._database, known_versions, int(gap_seconds) + _MAX_INSERT_DELAY_SECONDS)
+        updates = self._apply_messages(messages)
+
+        cutoff = time.monotonic() - _FORGET_PEER_SECONDS
+        self._peers = {writer: peer for writer, peer in self._peers.items() if peer.last_heard > cutoff}
+        return updates
+
+    def _apply_messages(self, messages: list[PeerMessage]) -> PeerUpdates:
+        updates = PeerUpdates()
+        deleted_runs = set()
+        for message in messages:
+            self._update_peer(message)
+            event = message.event
+            if event.kind == "changed":
+                updates.runs.add(event.run)
+                updates.steps += [(event.run, step_id) for step_id in event.ids]
+            elif event.kind == "order":
+                self._apply_orders([event])
+            elif event.kind == "deleted":
+                deleted_runs.add(event.run)
+        if deleted_runs:
+            erase_from_home(self._home, deleted_runs - {""})  # an expiry names no run
+            raise OutdatedError
+        updates.contested_runs = {run for run in updates.runs if run in self._written_runs}
+        return updates
+
+    def _update_peer(self, message: PeerMessage) -> None:
+        known = self._peers.get(message.writer)
+        if message.event.kind == "waiting":
+            held = {key: int(held_at) for key, held_at in map(str.split, message.event.ids)}
+            position = Position(message.through, held)
+            self._awaited_through = max(self._awaited_through, message.through)
+        elif known and known.version == message.version:
+            return  # another row of the same insert, which may have been its `waiting` row, has set the position
+        else:
+            position = Position(message.through)
+        self._peers[message.writer] = _Peer(message.version, position, time.monotonic())
+        self.note_version(message.version)
+
+    def _discover_peers(self) -> None:
+        """Find the peers that were active when this recorder last was. An outage of the store silences them all."""
+        statuses = news.get_statuses(self._database)
+        for status in statuses.values():
+            self.note_version(status.version)
+
+        max_age: float = _FORGET_PEER_SECONDS
+        if own_status := statuses.pop(self._id, None):
+            max_age += own_status.age_seconds
+        for writer, status in statuses.items():
+            if status.age_seconds >= max_age:
+                continue
+            position = Position(status.through)
+            if status.is_waiting:
+                position = Position(0)  # assume that it holds everything, until its next heartbeat says what it holds
+                self._awaited_through = max(self._awaited_through, status.through)
+            self._peers[writer] = _Peer(status.version, position, time.monotonic())
+        self._apply_orders(news.get_orders(self._database))
+
+    def _apply_orders(self, orders: list[PeerEvent]) -> None:
+        """Pass on to this home's proxies the stops and resolutions that were made through other instances."""
+        event_ids = set[str]().union(*(order.ids for order in orders))
+        for event in get_events(self._database, list({order.run for order in orders})):
+            command = _to_run_command(event)
+            if command is None or event.id not in event_ids:
+                continue
+            self._run_commands.refresh()
+            if self._run_commands.is_newest(command.run, event.time):
+                append_run_command(self._home.run_commands, command)
 
 
-def _name_of(home: Home) -> str:
-    """With its host and its path, since a home may have been copied."""
+def _may_hold(position: Position, request_key: str | None, before: int) -> bool:
+    if position.through < before:
+        return True
+    if request_key is None or not position.held or request_key not in position.held:
+        return False
+    return position.held[request_key] < before
+
+
+def _list_ended_steps(batch: Batch) -> dict[str, list[str]]:
+    """Map each run that a batch changes to the ids of its steps that have ended, which later calls can link to."""
+    steps_by_run = defaultdict[str, list[str]](list, {event.run: [] for event in batch.events if event.run})
+    for step_id, stored in batch.steps.items():
+        ended_steps = steps_by_run[stored.step.run]  # a step in flight changes its run too
+        if stored.link_record:
+            ended_steps.append(step_id)
+    for step_id, (_, link_record) in batch.completed.items():
+        steps_by_run[link_record.placement.run].append(step_id)
+    return steps_by_run
+
+
+def _to_run_command(event: Event) -> RunCommand | None:
+    if not event.run:
+        return None
+    if stop := Stopped.from_event(event):
+        return RunCommand(event.run, "stop", event.time, stop.note)
+    if resolution := Resolved.from_event(event):
+        return RunCommand(event.run, "resume" if resolution.resume else "resolve", event.time)
+    return None
+
+
+def _get_instance_id(home: Home) -> str:
+    """Return this home's lasting id. It includes the host and the path, because a home may have been copied."""
     try:
         if not home.instance_file.exists():
             with atomic_write(home.instance_file, 0o600) as file:

@@ -1,4 +1,4 @@
-"""Derives steps and findings again from stored exchanges. Each step keeps its run and its links."""
+"""Derive steps and findings again from stored exchanges, for `playhead reindex`. Each step keeps its run and links."""
 
 from collections.abc import Collection, Iterator
 
@@ -7,82 +7,127 @@ from msgspec.structs import replace
 from playhead.analysis.findings.analyzer import RunAnalyzer
 from playhead.analysis.linking.index import LinkRecord
 from playhead.analysis.reading.steps import StepReader, step_version
+from playhead.formats.recording import Recording
 from playhead.journal.entries import ReindexEntry
+from playhead.schemas.exchange import Exchange
 from playhead.schemas.readings import Reading
 from playhead.schemas.settings import Config, Rules
-from playhead.store import read as reading
+from playhead.store import read
 from playhead.store.database import Database
-from playhead.store.search import decoded_texts_of, texts_of
-from playhead.store.write import Batch, StoredRun, day_of
+from playhead.store.filters import IDS_PER_QUERY
+from playhead.store.runs import get_step_counts
+from playhead.store.runs import get_verdicts as get_verdicts  # TEMP-ALIAS
+from playhead.store.search import extract_decoded_texts, extract_texts
+from playhead.store.write import Batch, StoredRun, utc_day
+from playhead.wire.neutral import Prompt
 
-_STEPS_AT_ONCE = 1000  # live calls wait in the journal meanwhile
-
-
-def in_portions(database: Database, runs: Collection[str] | None) -> Iterator[list[str]]:
-    """These runs, or all, newest first."""
-    rows = database.query("SELECT id, JSONExtractUInt(summary, 'step_count') FROM runs FINAL ORDER BY ts DESC")
-    portion: list[str] = []
-    size = 0
-    for id, steps in rows:
-        if runs is None or id.decode() in runs:
-            portion.append(id.decode())
-            size += steps
-        if size >= _STEPS_AT_ONCE or len(portion) == reading.IDS_PER_QUERY:
-            yield portion
-            portion, size = [], 0
-    if portion:
-        yield portion
+_STEPS_PER_GROUP = 1000  # live calls wait in the journal while a group is reindexed
 
 
-def verdicts(database: Database) -> dict[bytes, bytes]:
-    """Each run's status and cause, to count what changed."""
-    return {row[0]: row[1] for row in database.query("SELECT id, concat(toString(status), cause) FROM runs FINAL")}
+def iter_run_groups(database: Database, runs: Collection[str] | None) -> Iterator[list[str]]:
+    """Split these runs, or with None all runs, into groups that are small enough to load at once, newest first."""
+    group: list[str] = []
+    group_steps = 0
+    for run, step_count in get_step_counts(database).items():
+        if runs is not None and run not in runs:
+            continue
+        group.append(run)
+        group_steps += step_count
+        if group_steps >= _STEPS_PER_GROUP or len(group) == IDS_PER_QUERY:
+            yield group
+            group = []
+            group_steps = 0
+    if group:
+        yield group
 
 
-def read_again(database: Database, order: ReindexEntry, in_flight: Collection[str]) -> tuple[Batch, list[StoredRun]]:
-    recordings = reading.get_recordings(database, order.runs, verify=False)
-    stored = {(one.step.run, one.step.id): one for one in reading.readings_of(database, order.runs)}
-    versions = reading.row_versions(database, order.runs)
-    reader = StepReader(Config(prices=order.prices), lambda run, step: recordings[run].call(step))
-    batch, runs = Batch(), []
-    for run, recording in recordings.items():
-        read: dict[str, tuple[Reading, LinkRecord | None]] = {}
-        searchable: set[bytes] = set()
-        for event in recording.events:
-            batch.add_words_of(event)
-        for exchange, body in recording.calls():
-            if not (old := stored.get((run, exchange.id))):
-                continue  # a crash came between the two tables, and the journal still has it
-            rules = (order.rules or Rules()).over(exchange.rules or Rules())
-            exchange = replace(exchange, rules=rules)
-            opening, prompt = reader.open(exchange, body, run, old.step.placement)
-            read[exchange.id] = reader.read(opening, exchange)
-            for hash in prompt.by_piece.keys() - searchable:
-                searchable.add(hash)
-                texts = decoded_texts_of if opening.api else texts_of  # a model call's plain texts are stored
-                batch.add_words(run, day_of(exchange), (text for item in prompt.by_piece[hash] for text in texts(item)))
-            batch.add_long_result(read[exchange.id][0], exchange)
-            if version := read[exchange.id][0].step.version:
-                batch.add_version(day_of(exchange), version, step_version(opening, exchange))
-            read |= {call.exchange.id: (call.reading, call.ending) for call in reader.completed}
-        readings: list[Reading] = []
-        for id, (new, ending) in read.items():
-            if id in in_flight:
-                readings.append(stored[run, id])
-            else:
-                readings.append(_with_its_old_cost(new, stored[run, id]))
-                batch.read_again(readings[-1], ending, versions[run, id])
-        tally = RunAnalyzer(run)
-        tally.add(readings, recording.events)
+def reindex_runs(
+    database: Database, request: ReindexEntry, in_flight: Collection[str]
+) -> tuple[Batch, list[StoredRun]]:
+    """Read the requested runs again, and return the rows and summaries to write. Calls in flight stay as they are."""
+    reindexer = _Reindexer(database, request, in_flight)
+    summaries = []
+    for recording in reindexer.recordings.values():
+        readings = reindexer.reindex_steps(recording)
         if readings or recording.events:
-            runs.append(StoredRun(tally.summary(), tally.tools.counts))
-    return batch, runs
+            analyzer = RunAnalyzer(recording.run)
+            analyzer.add(readings, recording.events)
+            summaries.append(StoredRun(analyzer.summary(), analyzer.tools.counts))
+    return reindexer.batch, summaries
 
 
-def _with_its_old_cost(new: Reading, old: Reading) -> Reading:
-    """Prices change, and what a call cost does not. It is priced again only if its reply was misread before."""
-    was_misread = old.step.usage != new.step.usage or (new.facts.has_special_rates and not old.facts.has_special_rates)
-    if old.step.cost_usd is None or was_misread:
+class _Reindexer:
+    """Loads a group of runs, and collects their new rows in `batch`."""
+
+    def __init__(self, database: Database, request: ReindexEntry, in_flight: Collection[str]) -> None:
+        self.batch = Batch()
+        self.recordings = read.get_recordings(database, request.runs, verify=False)
+        readings = read.get_readings(database, request.runs)
+        self._old_readings = {(reading.step.run, reading.step.id): reading for reading in readings}
+        self._row_versions = read.get_row_versions(database, request.runs)
+        self._in_flight = in_flight
+        self._rules = request.rules or Rules()
+        self._step_reader = StepReader(Config(prices=request.prices), lambda run, step: self.recordings[run].call(step))
+
+    def reindex_steps(self, recording: Recording) -> list[Reading]:
+        """Add one run's new rows to the batch, and return the readings that the run now has."""
+        for event in recording.events:
+            self.batch.add_event_texts(event)
+        readings = []
+        for step_id, (reading, link_record) in self._read_calls(recording).items():
+            key = (recording.run, step_id)
+            if step_id in self._in_flight:
+                readings.append(self._old_readings[key])
+                continue
+            reading = _keep_old_cost(reading, self._old_readings[key])
+            self.batch.add_reindexed_step(reading, link_record, self._row_versions[key])
+            readings.append(reading)
+        return readings
+
+    def _read_calls(self, recording: Recording) -> dict[str, tuple[Reading, LinkRecord | None]]:
+        run = recording.run
+        results: dict[str, tuple[Reading, LinkRecord | None]] = {}
+        indexed_pieces: set[bytes] = set()
+        for exchange, body in recording.calls():
+            old = self._old_readings.get((run, exchange.id))
+            if old is None:  # a crash came between writing the exchange and its step, and the journal still has it
+                continue
+            exchange = replace(exchange, rules=self._rules.with_defaults(exchange.rules or Rules()))
+            request, prompt = self._step_reader.open(exchange, body, run, old.step.placement)
+            reading, link_record = self._step_reader.read(request, exchange)
+            results[exchange.id] = reading, link_record
+            for earlier in self._step_reader.completed:
+                results[earlier.exchange.id] = earlier.reading, earlier.record
+
+            new_pieces = prompt.by_piece.keys() - indexed_pieces
+            indexed_pieces |= new_pieces
+            self._index_pieces(run, exchange, prompt, new_pieces, is_model_call=bool(request.api))
+            self.batch.add_long_result(reading, exchange)
+            if reading.step.version:
+                self.batch.add_version(utc_day(exchange), reading.step.version, step_version(request, exchange))
+        return results
+
+    def _index_pieces(
+        self, run: str, exchange: Exchange, prompt: Prompt, piece_hashes: set[bytes], is_model_call: bool
+    ) -> None:
+        """Make searchable the text that an earlier release may not have indexed."""
+        # Every release has indexed the plain texts of a model call.
+        extract = extract_decoded_texts if is_model_call else extract_texts
+        for piece_hash in piece_hashes:
+            texts = []
+            for item in prompt.by_piece[piece_hash]:
+                texts += extract(item)
+            self.batch.add_search_texts(run, utc_day(exchange), texts)
+
+
+def _keep_old_cost(new: Reading, old: Reading) -> Reading:
+    """Prices change, but what a call cost does not. It is priced again only if its cost was unknown or misread."""
+    has_new_rates = new.facts.has_special_rates and not old.facts.has_special_rates
+    if old.step.cost_usd is None or old.step.usage != new.step.usage or has_new_rates:
         return new
     step = replace(new.step, cost_usd=old.step.cost_usd, cost_at_least_usd=None, hints=old.step.hints)
     return Reading(step, replace(new.facts, has_special_rates=old.facts.has_special_rates))
+
+
+in_portions = iter_run_groups  # TEMP-ALIAS
+verdicts = get_verdicts  # TEMP-ALIAS

@@ -1,4 +1,4 @@
-"""The recorder as `serve` runs it: a thread that keeps the store current, and outlasts its outages."""
+"""The recorder as `playhead serve` runs it: a thread that keeps the store up to date and outlasts its outages."""
 
 import contextlib
 import logging
@@ -11,7 +11,8 @@ import filelock
 from msgspec.structs import replace
 
 from playhead.config.home import Home
-from playhead.journal.folder import DiskReserve, JournalFolder, try_lock
+from playhead.journal.disk import DiskReserve
+from playhead.journal.folder import JournalFolder, try_lock
 from playhead.journal.reader import Backlog, oldest_unstored
 from playhead.recorder.deletion import delete_runs, expire
 from playhead.recorder.metrics import MetricsObserver
@@ -22,198 +23,264 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.settings import Config
 from playhead.store.connection import open_clickhouse
 from playhead.store.database import ClickHouse, StoreError
-from playhead.store.migrate import try_a_write
+from playhead.store.migrate import check_writable
 
 log = logging.getLogger(__name__)
 
-# An insert costs much the same for one row as for a thousand, and whoever reads hurries the batch. Only the other
-# instances on a server cannot.
-_BATCH_SECONDS, _SHARED_BATCH_SECONDS = 3.0, 1.0
-_RETRY_SECONDS = 2.0
-_EXPIRY_SECONDS = 60.0
-_CATCH_UP_SECONDS, _START_SECONDS = 3.0, 30.0
-_SILENCE_SECONDS = 10.0  # after these, a server that has not answered counts as down
+# An insert costs about the same for one row as for a thousand, so batches are rare unless a reader asks for one. Other
+# instances on a shared server cannot ask, so there they are more frequent.
+_BATCH_INTERVAL_SECONDS = 3.0
+_SHARED_BATCH_INTERVAL_SECONDS = 1.0
+_RETRY_INTERVAL_SECONDS = 2.0
+_EXPIRY_INTERVAL_SECONDS = 60.0
+
+_CATCH_UP_TIMEOUT_SECONDS = 3.0
+_START_TIMEOUT_SECONDS = 30.0
+_HANG_SECONDS = 10.0  # a server that has not responded for this long counts as down
+
+_MISSING_SCHEMA_ERROR = re.compile(r"UNKNOWN_(?:DATABASE|TABLE)")  # ClickHouse's names for these errors
 
 
 class RecorderService:
+    """Runs a `Recorder` in a background thread. Its public methods may be called from any thread."""
+
     def __init__(self, home: Home, config: Config, environment: Mapping[str, str]) -> None:
+        self.home = home
+        self.config = config
         self.folder = JournalFolder(home.journal)
         self.backlog = Backlog(self.folder)
-        self.home = home
         self.reserve = DiskReserve(home)
-        self.alarms = AlertObserver()
-        self._stops = StopReminder(home.orders)
-        self.traffic = MetricsObserver()
-        self.config = self._recorders_config = config
+        self.alerts = AlertObserver()
+        self.metrics = MetricsObserver()
+        self._stop_reminder = StopReminder(home.run_commands)
         self._telemetry = Telemetry(environment)
-        self._failure: str | None = None
-        self._opening: ClickHouse | None = None
-        self._database: ClickHouse | None = None  # once it is migrated
-        self._recorder: Recorder | None = None
+
         self._thread = threading.Thread(target=self._run, name="recorder", daemon=True)
-        self._changed = threading.Condition()
-        self._writing = threading.Lock()
-        self._asked = self._answered = 0
-        self._expires_at = self._waited_at = 0.0
-        self._expiring: threading.Thread | None = None
-        self._stopping = self._was_down = self._has_written = False
+        self._write_lock = threading.Lock()  # held during a batch or a deletion
+        self._recorder: Recorder | None = None
+        self._recorder_config = config  # the settings with which the recorder was created
+        self._database: ClickHouse | None = None  # set once it is migrated
+        self._watched_database: ClickHouse | None = None  # the same, but set before the migration, which may hang
 
-    @property
-    def problem(self) -> str | None:
-        """Why nothing is being stored."""
-        return self._failure or self._silence()
+        # A reader takes a numbered ticket and waits until a batch that began after that has ended.
+        self._state_changed = threading.Condition()
+        self._latest_ticket = 0
+        self._served_ticket = 0
+        self._is_stopping = False
 
-    def is_storing(self) -> bool:
-        """Just after the start, this waits for the first attempt to open the store and write to it."""
-        if not (self._has_written or self.problem):
-            with contextlib.suppress(StoreError):
-                self.current()
-        return self._has_written and not self.problem
-
-    def lag(self) -> float:
-        """For how many seconds the oldest entry of the journal has waited."""
-        oldest = oldest_unstored(self.folder)
-        return 0.0 if oldest is None else max(0.0, time.time() - oldest / 10**6)
+        self._error: str | None = None
+        self._was_down = False
+        self._is_known_writable = False
+        self._waited_for_peers_at = 0.0
+        self._next_expiry_at = 0.0
+        self._expiry_thread: threading.Thread | None = None
 
     def start(self) -> None:
         self._thread.start()
 
     def stop(self) -> None:
-        """Drains the journal first, unless the store is down."""
-        with self._changed:
-            self._stopping = True
-            self._changed.notify_all()
-        patience = time.monotonic() + _SILENCE_SECONDS
-        while self._thread.is_alive() and not self._silence() and self._waited_at < patience:
+        """Store the rest of the journal and stop. Gives up if the store is down, or after a 10 s wait for peers."""
+        with self._state_changed:
+            self._is_stopping = True
+            self._state_changed.notify_all()
+        deadline = time.monotonic() + _HANG_SECONDS
+        while self._thread.is_alive() and not self._describe_hang() and self._waited_for_peers_at < deadline:
             self._thread.join(0.1)
         if self.problem or self._thread.is_alive():
-            why = self.problem or "another instance on this store does not answer."
-            log.warning("%s What is not stored stays in the journal, for the next start.", why)
+            reason = self.problem or "another instance on this store does not answer."
+            log.warning("%s What is not stored stays in the journal, for the next start.", reason)
         self._telemetry.close()
 
     def configure(self, config: Config) -> None:
-        """From any thread. The store stays the one that it began with."""
+        """Apply new settings, except those of the store, which cannot change while it runs."""
         self.config = replace(config, store=self.config.store)
 
-    def hurry(self) -> int:
-        with self._changed:
-            self._asked += 1
-            self._changed.notify_all()
-            return self._asked
+    @property
+    def problem(self) -> str | None:
+        """Why nothing is being stored, or None if all is well."""
+        return self._error or self._describe_hang()
 
-    def current(self) -> ClickHouse:
-        """The store, with the journal taken in: a client may ask for a step the moment that it has its reply."""
-        ticket, deadline = self.hurry(), time.monotonic() + (_CATCH_UP_SECONDS if self._database else _START_SECONDS)
-        with self._changed:
-            while not (self._answered >= ticket or self.problem) and time.monotonic() < deadline:
-                self._changed.wait(0.2)
-        if not self._database or self._silence():
+    def is_storing(self) -> bool:
+        """Return whether the store accepts writes. Just after the start, this waits for the first attempt."""
+        if not self._is_known_writable and not self.problem:
+            with contextlib.suppress(StoreError):
+                self.current_database()
+        return self._is_known_writable and not self.problem
+
+    def lag(self) -> float:
+        """Return how many seconds the oldest unstored entry of the journal has been waiting."""
+        oldest = oldest_unstored(self.folder)
+        if oldest is None:
+            return 0.0
+        return max(0.0, time.time() - oldest / 10**6)
+
+    def request_batch(self) -> int:
+        """Ask for a batch now, without waiting for it. Returns the request's ticket."""
+        with self._state_changed:
+            self._latest_ticket += 1
+            self._state_changed.notify_all()
+            return self._latest_ticket
+
+    def current_database(self) -> ClickHouse:
+        """Return the store after waiting briefly for it to catch up, or raise StoreError if it is not available.
+
+        A client may ask for a step the moment that it has received the step's response.
+        """
+        ticket = self.request_batch()
+        timeout = _CATCH_UP_TIMEOUT_SECONDS if self._database else _START_TIMEOUT_SECONDS
+        deadline = time.monotonic() + timeout
+        with self._state_changed:
+            while self._served_ticket < ticket and not self.problem and time.monotonic() < deadline:
+                self._state_changed.wait(0.2)
+        if not self._database or self._describe_hang():
             raise StoreError(self.problem or "the store is still starting. Try again in a moment.")
         return self._database
 
     def delete(self, runs: list[str]) -> bool:
-        """Between two batches. Returns whether they are known to be off the store's disk."""
-        database = self.current()
-        with self._writing:
+        """Delete runs between two batches. Returns whether they are known to be gone from the store's disk."""
+        database = self.current_database()
+        with self._write_lock:
             self._recorder = None
             return delete_runs(self.home, database, runs)
 
-    def _silence(self) -> str | None:
-        store = self._opening
-        if store and store.is_shared and store.has_kept_waiting(self._thread) > _SILENCE_SECONDS:
-            return f"{store.name} does not answer."
+    current = current_database  # TEMP-ALIAS
+    hurry = request_batch  # TEMP-ALIAS
+
+    @property
+    def alarms(self) -> AlertObserver:  # TEMP-ALIAS of alerts
+        return self.alerts
+
+    @property
+    def traffic(self) -> MetricsObserver:  # TEMP-ALIAS of metrics
+        return self.metrics
+
+    def _describe_hang(self) -> str | None:
+        database = self._watched_database
+        if database and database.is_shared and database.seconds_waited_by(self._thread) > _HANG_SECONDS:
+            return f"{database.name} does not answer."
         return None
 
+    # The rest runs in the recorder's thread.
+
     def _run(self) -> None:
-        while not (lock := self._lock()):  # a command has it, briefly
-            with self._changed:
-                if self._changed.wait_for(lambda: self._stopping, 0.05):
-                    return
+        lock = self._wait_for_recorder_lock()
+        if lock is None:
+            return
         try:
-            while self._turn():
+            while self._run_cycle():
                 pass
-            with contextlib.suppress(StoreError):
-                if self._recorder:
-                    self._recorder.leave()
+            if self._recorder:
+                with contextlib.suppress(StoreError):
+                    self._recorder.announce_exit()
         finally:
-            self._telemetry.end_runs(even_early=not self._failure)
+            self._telemetry.end_runs(force=not self._error)
             if self._database:
                 self._database.close()
             lock.release()
 
-    def _lock(self) -> filelock.BaseFileLock | None:
-        try:
-            return try_lock(self.home.recorder_lock)
-        except OSError as error:
-            self._failure = f"cannot write to {self.home.path}: {error.strerror}."
-            return None
+    def _wait_for_recorder_lock(self) -> filelock.BaseFileLock | None:
+        """Take the lock, which a command may hold briefly. Returns None if the service is stopped first."""
+        while True:
+            try:
+                if lock := try_lock(self.home.recorder_lock):
+                    return lock
+            except OSError as error:
+                self._error = f"cannot write to {self.home.path}: {error.strerror}."
+            if self._wait_for_stop(0.05):
+                return None
 
-    def _turn(self) -> bool:
-        asked, stopping = self._asked, self._stopping
+    def _run_cycle(self) -> bool:
+        """Store the journal, and then wait until it is time to do so again. Returns whether to continue."""
+        ticket = self._latest_ticket
+        is_last_cycle = self._is_stopping
         self.reserve.maintain()
-        self._drain()
-        self.alarms.ring(even_early=stopping)
-        self._telemetry.end_runs(even_early=False)
-        self._answer(asked)
-        with self._changed:
-            if self._failure and not stopping:
-                return not self._changed.wait_for(lambda: self._stopping, _RETRY_SECONDS)
-            pause = _SHARED_BATCH_SECONDS if self.config.store.url else _BATCH_SECONDS
-            self._changed.wait_for(lambda: self._stopping or self._asked > asked, pause)
-        return not stopping
+        self._store_journal()
+        self.alerts.send_due(force=is_last_cycle)
+        self._telemetry.end_runs(force=False)
+        self._serve_tickets(ticket)
+        if is_last_cycle:
+            return False
+        if self._error:
+            return not self._wait_for_stop(_RETRY_INTERVAL_SECONDS)
 
-    def _answer(self, ticket: int) -> None:
-        with self._changed:
-            self._answered = max(self._answered, ticket)
-            self._changed.notify_all()
+        interval = _SHARED_BATCH_INTERVAL_SECONDS if self.config.store.url else _BATCH_INTERVAL_SECONDS
+        with self._state_changed:
+            self._state_changed.wait_for(lambda: self._is_stopping or self._latest_ticket > ticket, interval)
+        return True
 
-    def _drain(self) -> None:
+    def _wait_for_stop(self, seconds: float) -> bool:
+        with self._state_changed:
+            return self._state_changed.wait_for(lambda: self._is_stopping, seconds)
+
+    def _serve_tickets(self, up_to: int) -> None:
+        with self._state_changed:
+            self._served_ticket = max(self._served_ticket, up_to)
+            self._state_changed.notify_all()
+
+    def _store_journal(self) -> None:
+        """Store batches until the journal is empty or something fails."""
         try:
-            while self._take_batch():
-                self._failure = None
+            while self._store_batch():
+                self._error = None
         except Exception as error:
-            if not self._failure:
-                unexpected = not isinstance(error, PlayheadError | OSError)
-                log.error("%s\nCalls are still relayed, and wait in the journal.", error, exc_info=unexpected)
-            self._recorder, self._failure, self._was_down = None, str(error) or repr(error), True
-            if self._database and re.search(r"UNKNOWN_(?:DATABASE|TABLE)", self._failure):  # it is made again
-                self._database.close()
-                self._database = None
-        else:
-            if self._was_down:
-                log.warning("the store is back, and has caught up with the journal")
-            self._failure, self._was_down = None, False
+            self._handle_error(error)
+            return
+        if self._was_down:
+            log.warning("the store is back, and has caught up with the journal")
+        self._error = None
+        self._was_down = False
 
-    def _take_batch(self) -> bool:
-        config, before = self.config, self._recorders_config
-        with self._writing:
-            if (config.prices, config.rules) != (before.prices, before.rules):
-                self._recorder, self._recorders_config = None, config
-            self._database = database = self._database or open_clickhouse(self.home, config, self._watch)
-            if time.monotonic() >= self._expires_at and not self._stopping:
-                self._expires_at = time.monotonic() + _EXPIRY_SECONDS
-                self._expire(database, config.store.keep_days)
-            if not self._has_written:  # or a store that takes no rows would look well until the first call
-                try_a_write(database)
-                self._has_written = True
-            observers = self.alarms.observe, self._stops.observe, self.traffic.observe, self._telemetry.observe
-            self._recorder = self._recorder or Recorder(
-                self.home, database, config, observers, self._note_a_wait, is_lasting=True
-            )
+    def _handle_error(self, error: Exception) -> None:
+        if not self._error:  # an outage is logged once
+            is_unexpected = not isinstance(error, PlayheadError | OSError)
+            log.error("%s\nCalls are still relayed, and wait in the journal.", error, exc_info=is_unexpected)
+        self._recorder = None
+        self._error = str(error) or repr(error)
+        self._was_down = True
+        if self._database and _MISSING_SCHEMA_ERROR.search(self._error):
+            self._database.close()
+            self._database = None  # opening it again creates what is missing
+
+    def _store_batch(self) -> bool:
+        config = self.config
+        with self._write_lock:
+            if config.prices != self._recorder_config.prices or config.rules != self._recorder_config.rules:
+                self._recorder = None
+                self._recorder_config = config
+            if not self._database:
+                self._database = open_clickhouse(self.home, config, on_open=self._watch_database)
+            database = self._database
+
+            self._expire_if_due(database, config.store.keep_days)
+            if not self._is_known_writable:  # otherwise a read-only store would look healthy until the first call
+                check_writable(database)
+                self._is_known_writable = True
+            if not self._recorder:
+                self._recorder = self._create_recorder(database, config)
             return self._recorder.take_batch()
 
-    def _expire(self, database: ClickHouse, keep_days: int | None) -> None:
-        """A server may take minutes. Its recorders all hear of it afterwards, this one too."""
+    def _create_recorder(self, database: ClickHouse, config: Config) -> Recorder:
+        observers = [self.alerts.observe, self._stop_reminder.observe, self.metrics.observe, self._telemetry.observe]
+        return Recorder(self.home, database, config, observers, on_wait=self._on_wait_for_peers, has_proxy=True)
+
+    def _expire_if_due(self, database: ClickHouse, keep_days: int | None) -> None:
+        if time.monotonic() < self._next_expiry_at or self._is_stopping:
+            return
+        self._next_expiry_at = time.monotonic() + _EXPIRY_INTERVAL_SECONDS
         if not database.is_shared:
-            self._recorder = None if expire(self.home, database, keep_days) else self._recorder
-        elif keep_days and not (self._expiring and self._expiring.is_alive()):
-            self._expiring = threading.Thread(target=expire, args=(self.home, database, keep_days), daemon=True)
-            self._expiring.start()
+            if expire(self.home, database, keep_days):
+                self._recorder = None
+            return
+        # A server may take minutes, so that runs in a thread. All its recorders, including this one, then start over.
+        is_running = self._expiry_thread is not None and self._expiry_thread.is_alive()
+        if keep_days and not is_running:
+            self._expiry_thread = threading.Thread(target=expire, args=(self.home, database, keep_days), daemon=True)
+            self._expiry_thread.start()
 
-    def _note_a_wait(self) -> None:
-        """A page does not wait for other instances."""
-        self._waited_at = time.monotonic()
-        self._answer(self._asked)
+    def _on_wait_for_peers(self) -> None:
+        """Release the waiting readers, since a page should not wait for other instances."""
+        self._waited_for_peers_at = time.monotonic()
+        self._serve_tickets(self._latest_ticket)
 
-    def _watch(self, database: ClickHouse) -> None:
-        self._opening = database
+    def _watch_database(self, database: ClickHouse) -> None:
+        self._watched_database = database

@@ -136,7 +136,7 @@ class Step(Struct, frozen=True, kw_only=True):
     mocked: bool = False
     """Whether a mock responded."""
     api: Api | None = None
-    """The API of a model call."""
+    """The API of a model call: `openai-chat`, `openai-responses`, `anthropic`, `gemini` or `openai-embeddings`."""
     model: str | None = None
     """The model, as the response names it."""
     requested_model: str | None = None

@@ -1,10 +1,4 @@
-"""The small interface to ClickHouse, and its implementation on clickhouse-connect for a server and the engine alike.
-
-Turns statements for one node into those for a cluster.
-
-There each table is a Distributed one, in front of a Replicated `NAME_local` on every node. All rows of a run are on one
-shard, so that a row still replaces its earlier version.
-"""
+"""The interface through which Playhead queries ClickHouse, and helpers that convert values to and from SQL."""
 
 import contextlib
 import queue
@@ -18,67 +12,20 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from playhead.schemas.errors import PlayheadError
 
-_SHARDED_BY = {"runs": "id", "versions": "id", "migrations": "number", "news": "writer"}  # and any other by its run
-_CREATE = re.compile(r"\s*CREATE TABLE IF NOT EXISTS (\w+) (.*)\bENGINE = (\w*MergeTree)(?:\((\w+)\))?(.*)", re.DOTALL)
-_ALTER = re.compile(r"\s*ALTER TABLE (\w+)\s(.*)", re.DOTALL)
-_VIEW = re.compile(r"\s*(CREATE (?:OR REPLACE VIEW|VIEW IF NOT EXISTS) \w+)\s(.*)", re.DOTALL)
-
-
-@dataclass(frozen=True)
-class Topology:
-    cluster: str | None = None
-    database: str = "default"
-
-    @property
-    def everywhere(self) -> str:
-        return f" ON CLUSTER '{self.cluster}'" if self.cluster else ""
-
-    def rows_of(self, table: str) -> str:
-        """What ALTER TABLE names, to remove rows."""
-        return f"{table}_local{self.everywhere}" if self.cluster else table
-
-    def statements(self, sql: str) -> list[str]:
-        if not self.cluster or sql.lstrip().startswith("INSERT"):
-            return [sql]
-        if created := _CREATE.fullmatch(sql):
-            return self._tables(*created.groups())
-        if altered := _ALTER.fullmatch(sql):
-            table, changes = altered.groups()
-            names = [self.rows_of(table), *[table + self.everywhere] * bool(re.match(r"\s*\w+ COLUMN\b", changes))]
-            return [f"ALTER TABLE {name} {changes}" for name in names]
-        if view := _VIEW.fullmatch(sql):
-            return [f"{view[1]}{self.everywhere} {view[2]}"]
-        raise ValueError(f"this statement has no form for a cluster: {sql[:80]}")
-
-    def _tables(self, table: str, columns: str, engine: str, version: str | None, rest: str) -> list[str]:
-        replica = [f"'/clickhouse/tables/{{shard}}/{{database}}/{table}'", "'{replica}'", *filter(None, [version])]
-        key = _SHARDED_BY.get(table, "run")
-        spread = f"'{self.cluster}', {literal(self.database)}, {table}_local, cityHash64({key})"
-        local = f"{columns}ENGINE = Replicated{engine}({', '.join(replica)}){rest}"
-        return [
-            f"CREATE TABLE IF NOT EXISTS {self.rows_of(table)} {local}",
-            f"CREATE TABLE IF NOT EXISTS {table}{self.everywhere} AS {table}_local ENGINE = Distributed({spread})",
-        ]
-
-
-def literal(text: str) -> str:
-    """For a statement that takes no parameters. No character means anything in hex."""
-    return f"x'{text.encode('utf-8', 'surrogatepass').hex()}'"
-
-
-def identifier(name: str) -> str:
-    return "`" + name.replace("\\", "\\\\").replace("`", "\\`") + "`"
-
-
 if TYPE_CHECKING:
     from clickhouse_connect.driver import Client
 
 Parameters = Mapping[str, int | str | list[str]]
 Row = Sequence[Any]
+Settings = dict[str, int | str]
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_SECONDS, _USERS_SECONDS, _PATIENT_SECONDS = 60, 300, 3600
-_READ_ONLY: dict[str, int | str] = {
+
+_TIMEOUT_SECONDS = 60
+_USER_QUERY_SECONDS = 300
+_SLOW_TIMEOUT_SECONDS = 3600
+
+_USER_QUERY_SETTINGS: Settings = {
     "max_result_bytes": 2**28,
     "result_overflow_mode": "throw",
     "max_memory_usage": 2**31,  # the embedded engine shares its memory with the recorder
@@ -86,49 +33,75 @@ _READ_ONLY: dict[str, int | str] = {
     "output_format_json_quote_64bit_integers": 0,
     "date_time_output_format": "iso",
     "http_write_exception_in_output_format": 0,
+    "max_execution_time": _USER_QUERY_SECONDS,
+    "readonly": 1,
 }
-_ADVICE = (
-    (r"\((?:AUTHENTICATION_FAILED|REQUIRED_PASSWORD)\)", "it refused the user or the password. Check store.url."),
-    (r"^Error .*CERTIFICATE_VERIFY_FAILED", "its TLS certificate is not trusted. Name its authority in store.ca_file."),
-    (r"^Error .*WRONG_VERSION_NUMBER", "it does not speak TLS on that port. Check the scheme of store.url."),
-    (
-        r"^Error .*(?:Connection refused|NameResolutionError)",
-        "it cannot be reached. Check that it is up, and store.url.",
+
+# Patterns in the driver's error messages, and what to tell the user instead.
+_ERROR_ADVICE = {
+    r"\((?:AUTHENTICATION_FAILED|REQUIRED_PASSWORD)\)": "it refused the user or the password. Check store.url.",
+    r"^Error .*CERTIFICATE_VERIFY_FAILED": (
+        "its TLS certificate is not trusted. Set store.ca_file to the certificate of the authority that signed it."
     ),
-    (r"^Error .*timed out", "it does not answer."),
-    (r"Port \d+ is for clickhouse-client", "that port speaks the native protocol. Use the HTTP one, such as 8123."),
-)
+    r"^Error .*WRONG_VERSION_NUMBER": "it does not use TLS on that port. Check the scheme of store.url.",
+    r"^Error .*(?:Connection refused|NameResolutionError)": (
+        "it cannot be reached. Check that it is running and that store.url is correct."
+    ),
+    r"^Error .*timed out": "it does not answer.",
+    r"Port \d+ is for clickhouse-client": "that port uses the native protocol. Use the HTTP port, such as 8123.",
+}
+_MAX_ERROR_LENGTH = 700
 
 
 class StoreError(PlayheadError):
-    """The store cannot be reached, or refused a statement."""
+    """The store cannot be reached, or it refused a statement."""
 
 
 class Database(Protocol):
+    """Read access to the store, either directly or through the `playhead serve` that has it open."""
+
     def query(self, sql: str, parameters: Parameters | None = None) -> Sequence[Row]:
-        """Strings come back as bytes, since a body need not be UTF-8. Select times as numbers."""
+        """Run a query and return its rows.
+
+        Strings come back as bytes, because a body need not be UTF-8. Select times as numbers.
+        """
 
     def read_only(self, sql: str) -> bytes:
-        """For a user's query, once `user_sql` has checked it: JSON lists of the names, the types, and then each row."""
+        """Run a user's query that `user_sql` has checked, with limits on its time and memory.
+
+        Returns one JSON list per line: the column names, the column types, and then each row.
+        """
 
 
-def as_hex(text: str) -> str:
-    """Users' text is bound as hex, for `unhex` to undo: no character in it then means anything to the binding."""
-    return text.encode("utf-8", "surrogatepass").hex()
+@dataclass(frozen=True)
+class Topology:
+    """Where a store's tables are: on one node, or on a cluster.
 
+    On a cluster, each table is a Distributed table in front of a Replicated `NAME_local` table on every node.
+    """
 
-def microseconds(when: datetime) -> int:
-    return (when - _EPOCH) // timedelta(microseconds=1)
+    cluster: str | None = None
+    database: str = "default"
 
+    @property
+    def on_cluster(self) -> str:
+        """The clause that makes a statement run on every node. Empty without a cluster."""
+        if not self.cluster:
+            return ""
+        return f" ON CLUSTER '{self.cluster}'"
 
-def moment(since_epoch: int) -> datetime:
-    return _EPOCH + timedelta(microseconds=since_epoch)
+    def local_table(self, table: str) -> str:
+        """Return what a CREATE or ALTER statement must name to reach the table that really holds the rows."""
+        if not self.cluster:
+            return table
+        return f"{table}_local{self.on_cluster}"
 
 
 class ClickHouse:
-    """A client serves one thread at a time, so idle ones are kept in a pool.
+    """A thread-safe connection to a ClickHouse server or to the embedded engine.
 
-    `new_client` is told how many seconds a statement may take. With a `topology` it is a server.
+    A driver client can serve only one thread at a time, so idle clients are kept in a pool. `new_client` creates one,
+    given its timeout in seconds. `name` describes the store in error messages. Only a server has a `topology`.
     """
 
     def __init__(
@@ -139,84 +112,135 @@ class ClickHouse:
         on_close: Callable[[], object] = lambda: None,
     ) -> None:
         self.name = name
-        self.is_shared = topology is not None
+        self.is_shared = topology is not None  # other recorders may write to a server too
         self.topology = topology or Topology()
         self._new_client = new_client
         self._on_close = on_close
-        self._idle: queue.SimpleQueue[Client] = queue.SimpleQueue()
-        self._since: dict[int | None, float] = {}  # by thread, when its statement began
+        self._idle_clients: queue.SimpleQueue[Client] = queue.SimpleQueue()
+        self._statement_starts: dict[int | None, float] = {}  # by thread id
 
     def query(self, sql: str, parameters: Parameters | None = None) -> Sequence[Row]:
-        with self._client() as client:
+        """See `Database.query`."""
+        with self._pooled_client() as client:
             formats = {"String": "bytes", "FixedString": "bytes"}
             return client.query(sql, dict(parameters or {}), query_formats=formats).result_rows
 
     def read_only(self, sql: str) -> bytes:
-        with self._own_client(_USERS_SECONDS + _SECONDS) as client:
-            limits = _READ_ONLY | {"max_execution_time": _USERS_SECONDS, "readonly": 1}
-            return client.raw_query(sql, settings=allowed(client, limits), fmt="JSONCompactEachRowWithNamesAndTypes")
+        """See `Database.read_only`."""
+        with self._dedicated_client(_USER_QUERY_SECONDS + _TIMEOUT_SECONDS) as client:
+            settings = select_allowed_settings(client, _USER_QUERY_SETTINGS)
+            return client.raw_query(sql, settings=settings, fmt="JSONCompactEachRowWithNamesAndTypes")
 
-    def execute(self, sql: str, patient: bool = False) -> None:
-        with self._own_client(_PATIENT_SECONDS) if patient else self._client() as client:
+    def execute(self, sql: str) -> None:
+        """Run a statement that returns no rows."""
+        with self._pooled_client() as client:
             client.command(sql)
 
-    def is_granted(self, rights: str) -> bool:
-        with self._client() as client:
-            return bool(client.command(f"CHECK GRANT {rights}"))
+    def execute_slow(self, sql: str) -> None:
+        """Run a statement that may take up to an hour, such as one that rewrites a table."""
+        with self._dedicated_client(_SLOW_TIMEOUT_SECONDS) as client:
+            client.command(sql)
+
+    def is_granted(self, privileges: str) -> bool:
+        """Return whether the user has these privileges, written as in a GRANT statement."""
+        with self._pooled_client() as client:
+            return bool(client.command(f"CHECK GRANT {privileges}"))
 
     def insert(self, table: str, columns: Mapping[str, str], rows: Sequence[Row]) -> None:
-        """`columns` gives each one's type, which saves asking the server for it."""
-        if rows:
-            with self._client() as client:
-                client.insert(table, rows, list(columns), column_type_names=list(columns.values()))
+        """Insert rows. `columns` maps each column to its type, which saves asking the server for the types."""
+        if not rows:
+            return
+        with self._pooled_client() as client:
+            client.insert(table, rows, list(columns), column_type_names=list(columns.values()))
 
-    def has_kept_waiting(self, thread: threading.Thread) -> float:
-        """For how many seconds."""
-        since = self._since.get(thread.ident)
-        return 0 if since is None else time.monotonic() - since
+    def seconds_waited_by(self, thread: threading.Thread) -> float:
+        """Return how long a thread has been waiting for its current statement, or 0 if it is not waiting."""
+        start = self._statement_starts.get(thread.ident)
+        if start is None:
+            return 0
+        return time.monotonic() - start
 
     def close(self) -> None:
-        while not self._idle.empty():
-            self._idle.get().close()
+        while not self._idle_clients.empty():
+            self._idle_clients.get().close()
         self._on_close()
 
     @contextlib.contextmanager
-    def _client(self) -> Iterator["Client"]:
-        client, self._since[threading.get_ident()] = None, time.monotonic()
+    def _pooled_client(self) -> Iterator["Client"]:
+        client = None
+        self._statement_starts[threading.get_ident()] = time.monotonic()
         try:
-            with self._explained():
+            with self._translate_errors():
                 try:
-                    client = self._idle.get_nowait()
+                    client = self._idle_clients.get_nowait()
                 except queue.Empty:
-                    client = self._new_client(_SECONDS)
+                    client = self._new_client(_TIMEOUT_SECONDS)
                 yield client
         finally:
-            del self._since[threading.get_ident()]
+            del self._statement_starts[threading.get_ident()]
             if client:
-                self._idle.put(client)
+                self._idle_clients.put(client)
 
     @contextlib.contextmanager
-    def _own_client(self, seconds: int) -> Iterator["Client"]:
-        with self._explained(), contextlib.closing(self._new_client(seconds)) as client:
+    def _dedicated_client(self, timeout_seconds: int) -> Iterator["Client"]:
+        with self._translate_errors(), contextlib.closing(self._new_client(timeout_seconds)) as client:
             yield client
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
+        """Turn the driver's errors into StoreError."""
+        # Imported late, because commands that never open the store import this module.
         from clickhouse_connect.driver.exceptions import ClickHouseError, StreamFailureError
         from urllib3.exceptions import HTTPError
 
         try:
             yield
         except (ClickHouseError, StreamFailureError, HTTPError, OSError) as error:
-            raise StoreError(f"{self.name} failed: {_reason(error)}") from None
+            raise StoreError(f"{self.name} failed: {_describe_error(error)}") from None
 
 
-def allowed(client: "Client", settings: Mapping[str, int | str]) -> dict[str, int | str]:
-    """Those that this version knows, and that this user may change."""
+def _describe_error(error: Exception) -> str:
+    """Return advice for a well-known error, or else the driver's message on one line and without credentials."""
+    message = " ".join(str(error).split())
+    message = re.sub(r"://[^/@\s]*@", "://", message)
+    for pattern, advice in _ERROR_ADVICE.items():
+        if re.search(pattern, message):
+            return advice
+    return message[:_MAX_ERROR_LENGTH]
+
+
+def select_allowed_settings(client: "Client", settings: Settings) -> Settings:
+    """Return those of the settings that this ClickHouse version knows and that this user may change."""
     known = client.server_settings
     return {name: value for name, value in settings.items() if name in known and not known[name].readonly}
 
 
-def _reason(error: Exception) -> str:
-    said = re.sub(r"://[^/@\s]*@", "://", " ".join(str(error).split()))
-    return next((advice for sign, advice in _ADVICE if re.search(sign, said)), None) or said[:700]
+def as_hex(text: str) -> str:
+    """Encode text for `unhex()` in SQL. Users' text travels as hex, so that none of its characters needs escaping."""
+    return text.encode("utf-8", "surrogatepass").hex()
+
+
+def sql_literal(text: str) -> str:
+    """Return a string literal for a statement that cannot take parameters."""
+    return f"x'{as_hex(text)}'"
+
+
+def sql_identifier(name: str) -> str:
+    """Quote the name of a database or a table."""
+    escaped = name.replace("\\", "\\\\").replace("`", "\\`")
+    return f"`{escaped}`"
+
+
+def to_microseconds(time: datetime) -> int:
+    """Convert a time to microseconds since the Unix epoch."""
+    return (time - _EPOCH) // timedelta(microseconds=1)
+
+
+def from_microseconds(microseconds: int) -> datetime:
+    """Convert microseconds since the Unix epoch to a time in UTC."""
+    return _EPOCH + timedelta(microseconds=microseconds)
+
+
+literal = sql_literal  # TEMP-ALIAS
+microseconds = to_microseconds  # TEMP-ALIAS
+moment = from_microseconds  # TEMP-ALIAS

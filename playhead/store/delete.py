@@ -1,145 +1,228 @@
-"""Removes rows from the disk. `DELETE FROM` would only hide them, so the parts that hold them are written anew."""
+"""Remove rows from the store's disk.
+
+`DELETE FROM` would only hide rows, so these functions drop or rewrite the parts that hold them. ALTER statements cannot
+take parameters, so values are written into the SQL as hex literals.
+"""
 
 import re
 import time
-from collections.abc import Collection, Iterable, Iterator
-from datetime import date, timedelta
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from datetime import date, datetime, timedelta
 from typing import Any
 
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Event
-from playhead.store.database import ClickHouse, as_hex, literal, microseconds, moment
+from playhead.store import filters
+from playhead.store.database import ClickHouse, from_microseconds, sql_literal, to_microseconds
+from playhead.store.filters import START, Conditions, query_batches
 from playhead.store.write import Batch
 
-_DAYS = dict.fromkeys(("exchanges", "steps", "events"), "toDate(ts)") | dict.fromkeys(
-    ("pieces", "terms", "versions"), "day"
-)
-_LONGEST_LIST = 100_000  # a statement may have 256 KB, and may hold a list twice
-_NAMING_A_RUN = ("run", "baseline_run", "replay")
-_MENTION = rf'"(?:{"|".join(_NAMING_A_RUN)})":("(?:[^"\\]|\\.)*")'
-_REPORTS = "FROM events WHERE run = '' AND kind IN ('comparison', 'experiment')"
-_SWEEP_SECONDS = 60
-_COPY_MARGIN = 1.2
-_SPARE_BYTES = 2**21
+# The tables that are partitioned by day, with each one's expression for the day. Days are dropped in this order.
+_DAY_EXPRESSIONS = {
+    "exchanges": "toDate(ts)",
+    "steps": "toDate(ts)",
+    "events": "toDate(ts)",
+    "pieces": "day",
+    "terms": "day",
+    "versions": "day",
+}
+_MAX_LIST_LENGTH = 100_000  # a statement may have 256 KB, and may contain a list twice
+_RUN_MENTION = r'"(?:run|baseline_run|replay)":("(?:[^"\\]|\\.)*")'  # the JSON fields in which reports name runs
+_IS_REPORT = "run = '' AND kind IN ('comparison', 'experiment')"
+_CLEANUP_TIMEOUT_SECONDS = 60
+_REWRITE_SIZE_FACTOR = 1.2
+_REWRITE_SPARE_BYTES = 2**21
 
 
 def erase_runs(database: ClickHouse, runs: Collection[str]) -> None:
-    """A run's summary goes last, so that one which is only partly gone can be found, and deleted again."""
+    """Remove these runs, their rows in reports, and the prompt versions that no other run has used.
+
+    A run's summary goes last, so that a run which is only partly gone can still be found and deleted again.
+    """
     erase_from_reports(database, set(runs))
-    for listed in _lists(runs):
-        used = database.query(f"SELECT DISTINCT setup FROM steps WHERE run IN {listed} AND setup != ''")
-        for versions in _lists(id.decode() for (id,) in used):
-            sql = f"SELECT setup FROM steps WHERE setup IN {versions} GROUP BY setup HAVING min(run IN {listed})"
-            for only_theirs in _lists(id.decode() for (id,) in database.query(sql)):
-                erase(database, "versions", f"id IN {only_theirs}")
+    for run_list in _format_lists(runs):
+        _erase_exclusive_versions(database, run_list)
         for table in ("exchanges", "pieces", "terms", "steps", "events"):
-            erase(database, table, f"run IN {listed}")
-        erase(database, "runs", f"id IN {listed}")
+            _erase(database, table, f"run IN {run_list}")
+        _erase(database, "runs", f"id IN {run_list}")
 
 
-def erase(database: ClickHouse, table: str, condition: str) -> None:
+def _erase_exclusive_versions(database: ClickHouse, run_list: str) -> None:
+    used = _query_texts(database, f"SELECT DISTINCT setup FROM steps WHERE run IN {run_list} AND setup != ''")
+    for used_list in _format_lists(used):
+        sql = f"SELECT setup FROM steps WHERE setup IN {used_list} GROUP BY setup HAVING min(run IN {run_list})"
+        for exclusive_list in _format_lists(_query_texts(database, sql)):
+            _erase(database, "versions", f"id IN {exclusive_list}")
+
+
+def wait_for_cleanup(database: ClickHouse) -> bool:
+    """Wait until the embedded engine has removed the parts that it replaced. Returns whether they are gone.
+
+    A server removes them in its own time, so for a server this returns False at once.
+    """
+    if database.is_shared:
+        return False
+    sql = "SELECT count() FROM system.parts WHERE database = currentDatabase() AND _state != 'Active'"
+    deadline = time.monotonic() + _CLEANUP_TIMEOUT_SECONDS
+    while time.monotonic() < deadline:
+        [(replaced_parts,)] = database.query(sql)
+        if not replaced_parts:
+            return True
+        database.execute("SYSTEM START CLEANUP")  # otherwise the next cleanup may be seconds away
+        time.sleep(0.1)
+    return False
+
+
+# Reports
+
+
+def erase_from_reports(database: ClickHouse, runs: set[str]) -> None:
+    """Remove the rows that mention these runs from comparisons and experiments. Their figures stay."""
+    mentions = f"arrayMap(mention -> JSONExtractString(mention), extractAll(data, {sql_literal(_RUN_MENTION)}))"
+    sql = f"SELECT id, groupUniqArrayArray({mentions}) FROM events WHERE {_IS_REPORT} GROUP BY id"
+    for report_id, mentioned_runs in database.query(sql):
+        if not runs.isdisjoint(run.decode(errors="replace") for run in mentioned_runs):
+            _rewrite_report(database, report_id.decode(), runs)
+
+
+def _rewrite_report(database: ClickHouse, report_id: str, runs: set[str]) -> None:
+    """Store a copy of a report without these runs, dated a microsecond later, and then erase its earlier forms."""
+    where = Conditions(_IS_REPORT).equals("id", report_id)
+    sql = f"SELECT {START}, kind, data FROM events WHERE {where} ORDER BY ts DESC LIMIT 1"
+    [(written_at, kind, data)] = database.query(sql, where.parameters)
+
+    new_time = from_microseconds(written_at) + timedelta(microseconds=1)
+    batch = Batch()
+    batch.events.append(Event(report_id, new_time, None, kind.decode(), _remove_mentions(jsontext.loads(data), runs)))
+    batch.write(database, runs=(), version=0)
+    _erase(database, "events", f"run = '' AND id = {sql_literal(report_id)} AND {_began_before(new_time)}")
+
+
+def _remove_mentions(value: Any, runs: set[str]) -> Any:
+    """Return a JSON value without the list items that mention one of these runs."""
+    if isinstance(value, dict):
+        return {key: _remove_mentions(item, runs) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_remove_mentions(item, runs) for item in value if not mentions_any_run(jsontext.dumps(item), runs)]
+    return value
+
+
+def mentions_any_run(document: bytes, runs: set[str]) -> bool:
+    """Return whether a JSON text, such as a report or a line of a progress file, names one of these runs."""
+    return any(jsontext.loads_or_none(mention) in runs for mention in re.findall(_RUN_MENTION.encode(), document))
+
+
+# Expiry
+
+
+def find_days_before(database: ClickHouse, first_kept: date) -> list[tuple[str, str]]:
+    """Return each table's partitions from before this day, as pairs of table and day in the order to drop them."""
+    sql = " UNION ALL ".join(
+        f"SELECT DISTINCT '{table}', toString({day}) FROM {table} WHERE {day} < '{first_kept}'"
+        for table, day in _DAY_EXPRESSIONS.items()
+    )
+    partitions = [(table.decode(), day.decode()) for table, day in database.query(sql)]
+    table_order = list(_DAY_EXPRESSIONS)
+    return sorted(partitions, key=lambda partition: table_order.index(partition[0]))
+
+
+def drop_day(database: ClickHouse, table: str, day: str) -> None:
+    database.execute_slow(f"ALTER TABLE {database.topology.local_table(table)} DROP PARTITION '{day}'")
+
+
+def find_runs_before(database: ClickHouse, time: datetime) -> list[str]:
+    """Return the runs that have a summary, current or not, that begins before this time."""
+    return _query_texts(database, f"SELECT DISTINCT id FROM runs WHERE {_began_before(time)}")
+
+
+def find_runs_with_rows(database: ClickHouse, table: str, runs: Sequence[str]) -> set[str]:
+    """Return those of the runs that have any row in this table."""
+    rows = query_batches(database, f"SELECT DISTINCT run FROM {table} WHERE $where", filters.by_runs(runs))
+    return {run.decode() for (run,) in rows}
+
+
+def erase_summaries_before(database: ClickHouse, time: datetime) -> None:
+    _erase(database, "runs", _began_before(time))
+
+
+def _began_before(time: datetime) -> str:
+    return f"{START} < {to_microseconds(time)}"
+
+
+# Removing rows
+
+
+def _erase(database: ClickHouse, table: str, condition: str) -> None:
+    """Remove the rows of a table that meet a condition, and wait until that is done."""
     if not database.query(f"SELECT 1 FROM {table} WHERE {condition} LIMIT 1"):
         return
     if database.is_shared:
-        rows = database.topology.rows_of(table)
-        database.execute(f"ALTER TABLE {rows} DELETE WHERE {condition} SETTINGS mutations_sync = 2", patient=True)
+        local_table = database.topology.local_table(table)
+        database.execute_slow(f"ALTER TABLE {local_table} DELETE WHERE {condition} SETTINGS mutations_sync = 2")
     else:
         _erase_by_partition(database, table, condition)
 
 
 def _erase_by_partition(database: ClickHouse, table: str, condition: str) -> None:
-    """Needs as little free space as can be, since the embedded engine's disk may be full."""
-    sql = f"SELECT _partition_id, min({condition}) AS whole FROM {table} GROUP BY 1 HAVING max({condition})"
-    for id, goes_whole in database.query(f"{sql} ORDER BY whole DESC"):
-        partition = f"PARTITION ID '{id.decode()}'"
-        if goes_whole:
-            database.execute(f"ALTER TABLE {table} DROP {partition}", patient=True)
+    """Remove rows with as little free space as possible, because the embedded engine's disk may be full.
+
+    Partitions that can be dropped whole go first, since that needs no space and frees some for the rewrites.
+    """
+    rows = database.query(
+        f"SELECT _partition_id, min({condition}) AS all_match FROM {table} "
+        f"GROUP BY 1 HAVING max({condition}) ORDER BY all_match DESC"
+    )
+    for partition_id, all_match in rows:
+        partition = f"PARTITION ID '{partition_id.decode()}'"
+        if all_match:
+            database.execute_slow(f"ALTER TABLE {table} DROP {partition}")
             continue
-        _check_room(database, table, id.decode())
-        rewrite = f"ALTER TABLE {table} DELETE IN {partition} WHERE {condition} SETTINGS mutations_sync = 2"
-        database.execute(rewrite, patient=True)
-
-
-def _check_room(database: ClickHouse, table: str, partition: str) -> None:
-    """Without room for a copy of the partition's largest part, the engine would wait for ever."""
-    parts = f"FROM system.parts WHERE database = currentDatabase() AND table = '{table}' AND active"
-    [(largest,)] = database.query(f"SELECT max(bytes_on_disk) {parts} AND partition_id = '{partition}'")
-    needed = int(largest * _COPY_MARGIN) + _SPARE_BYTES
-    if _free_bytes(database) < needed:
-        sweep(database)
-    if (free := _free_bytes(database)) < needed:
-        raise PlayheadError(
-            f"the disk has {free / 2**20:.1f} MB free, and the deletion needs {needed / 2**20:.1f} MB to write a file "
-            "of the store anew. Free that much, and delete the runs again."
+        _check_space_for_rewrite(database, table, partition_id.decode())
+        database.execute_slow(
+            f"ALTER TABLE {table} DELETE IN {partition} WHERE {condition} SETTINGS mutations_sync = 2"
         )
 
 
-def _free_bytes(database: ClickHouse) -> int:
-    return int(database.query("SELECT min(free_space) FROM system.disks")[0][0])
-
-
-def days_before(database: ClickHouse, first_kept: date) -> list[tuple[str, str]]:
-    """Each table's, with its name."""
-    sql = " UNION ALL ".join(
-        f"SELECT DISTINCT '{table}', toString({day}) FROM {table} WHERE {day} < '{first_kept}'"
-        for table, day in _DAYS.items()
+def _check_space_for_rewrite(database: ClickHouse, table: str, partition_id: str) -> None:
+    """Raise PlayheadError unless a copy of the partition's largest part fits. The engine would wait forever."""
+    [(largest_part_bytes,)] = database.query(
+        "SELECT max(bytes_on_disk) FROM system.parts "
+        f"WHERE database = currentDatabase() AND table = '{table}' AND active AND partition_id = '{partition_id}'"
     )
-    found = [(table.decode(), day.decode()) for table, day in database.query(sql)]
-    return sorted(found, key=lambda one: list(_DAYS).index(one[0]))
+    needed = int(largest_part_bytes * _REWRITE_SIZE_FACTOR) + _REWRITE_SPARE_BYTES
+    if _get_free_bytes(database) < needed:
+        wait_for_cleanup(database)
+    free = _get_free_bytes(database)
+    if free < needed:
+        raise PlayheadError(
+            f"the disk has {free / 2**20:.1f} MB free, and the deletion needs {needed / 2**20:.1f} MB to rewrite a "
+            "file of the store. Free that much, and delete the runs again."
+        )
 
 
-def drop_day(database: ClickHouse, table: str, day: str) -> None:
-    database.execute(f"ALTER TABLE {database.topology.rows_of(table)} DROP PARTITION '{day}'", patient=True)
+def _get_free_bytes(database: ClickHouse) -> int:
+    [(free,)] = database.query("SELECT min(free_space) FROM system.disks")
+    return int(free)
 
 
-def erase_from_reports(database: ClickHouse, runs: set[str]) -> None:
-    """A comparison or an experiment keeps its figures, and loses the rows that quote these runs."""
-    mentions = f"arrayMap(one -> JSONExtractString(one), extractAll(data, {literal(_MENTION)}))"
-    for id, mentioned in database.query(f"SELECT id, groupUniqArrayArray({mentions}) {_REPORTS} GROUP BY id"):
-        if runs.isdisjoint(one.decode(errors="replace") for one in mentioned):
-            continue
-        sql = f"SELECT toUnixTimestamp64Micro(ts), kind, data {_REPORTS} AND id = unhex({{id:String}})"
-        [(at, kind, data)] = database.query(f"{sql} ORDER BY ts DESC LIMIT 1", {"id": as_hex(id.decode())})
-        later, batch = moment(at) + timedelta(microseconds=1), Batch()
-        batch.events.append(Event(id.decode(), later, None, kind.decode(), _without(jsontext.loads(data), runs)))
-        batch.write(database, (), 0)
-        earlier = f"toUnixTimestamp64Micro(ts) < {microseconds(later)}"
-        erase(database, "events", f"run = '' AND id = {literal(id.decode())} AND {earlier}")
+def _query_texts(database: ClickHouse, sql: str) -> list[str]:
+    return [text.decode() for (text,) in database.query(sql)]
 
 
-def sweep(database: ClickHouse) -> bool:
-    """Waits for the embedded engine to remove the parts that it has replaced. A server takes its own time."""
-    sql = "SELECT count() FROM system.parts WHERE database = currentDatabase() AND _state != 'Active'"
-    deadline = time.monotonic() + _SWEEP_SECONDS
-    while not database.is_shared and time.monotonic() < deadline:
-        if not database.query(sql)[0][0]:
-            return True
-        database.execute("SYSTEM START CLEANUP")  # it would otherwise come round only within seconds
-        time.sleep(0.1)
-    return False
+def _format_lists(texts: Iterable[str]) -> Iterator[str]:
+    """Format texts as one or more SQL lists, each short enough for a statement."""
+    literals: list[str] = []
+    length = 0
+    for text in texts:
+        literals.append(sql_literal(text))
+        length += len(literals[-1]) + 1
+        if length > _MAX_LIST_LENGTH:
+            yield f"({','.join(literals)})"
+            literals = []
+            length = 0
+    if literals:
+        yield f"({','.join(literals)})"
 
 
-def _without(value: Any, runs: set[str]) -> Any:
-    if isinstance(value, dict):
-        return {key: _without(one, runs) for key, one in value.items()}
-    if isinstance(value, list):
-        return [_without(one, runs) for one in value if runs.isdisjoint(mentioned_in(jsontext.dumps(one)))]
-    return value
-
-
-def mentioned_in(document: bytes) -> list[str]:
-    """The runs that a report, or a line of a progress file, names."""
-    return [jsontext.loads_or_none(found) for found in re.findall(_MENTION.encode(), document)]
-
-
-def _lists(texts: Iterable[str]) -> Iterator[str]:
-    listed: list[str] = []
-    size = 0
-    for one in map(literal, texts):
-        listed.append(one)
-        if (size := size + len(one) + 1) > _LONGEST_LIST:
-            yield f"({','.join(listed)})"
-            listed, size = [], 0
-    if listed:
-        yield f"({','.join(listed)})"
+sweep = wait_for_cleanup  # TEMP-ALIAS

@@ -1,190 +1,395 @@
-"""Cuts a span of time into slots of a round length.
+"""Build the filters of the store's queries.
 
-The filters that lists and figures share, as SQL with bound parameters.
-
-The rows that figures are taken from, and the figures of a group of calls.
-
-Replays are left out: their times are not a provider's, and their failures are not new.
+Every query that reads recorded data for a user takes its WHERE clause from a `Conditions`, and its subqueries from this
+module. A rule that must hold for all of them therefore belongs here. The exceptions are the store's own upkeep
+(migrations, expiry, messages between recorders) and `playhead sql`, which reads the SQL views.
 """
 
+import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any, Self
-
-from msgspec.structs import asdict
+from typing import Self, get_args
 
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
-from playhead.schemas.runs import EXPERIMENT_TAG, TRIAL_TAG, KnownTotals
-from playhead.schemas.stats import CallFigures, Window
-from playhead.store.database import Database, Row, as_hex, microseconds, moment
+from playhead.schemas.runs import EXPERIMENT_TAG, TRIAL_TAG, RunSummary, Status
+from playhead.store.database import Database, Row, as_hex, to_microseconds
+from playhead.wire.providers.registry import embedding_apis
 
-RUNS = "(SELECT * FROM runs FINAL WHERE replay_of = '')"
-RUN_TAGS = "(SELECT id AS run, tags AS run_tags, replay_of FROM runs FINAL)"
-# Plain HTTP has a model if it is billed, as a call for an image is.
-# A call's own tag goes before its run's. One that was refused for its run's sake says nothing of a model.
-CALLS = f"""(
+MAX_RUNS = 1000
+MAX_WORDS = 8
+IDS_PER_QUERY = 200
+
+_MAX_PARAMETER_LENGTH = 100_000  # a server accepts 128 KB
+_MAX_FILTER_LENGTH = 2000
+_MAX_RUN_ID_LENGTH = 1000
+_TIME_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_CURSOR = re.compile(r"(?P<start>[0-9]{1,18})-(?P<id>(?:[0-9a-f]{2}){1,800})")
+
+# SQL expressions
+
+START = "toUnixTimestamp64Micro(ts)"
+"""When a run, a step or an event began, in microseconds."""
+
+IS_TRIAL = f"mapContains(tags, '{TRIAL_TAG}')"
+
+IS_EMBEDDING = f"has({embedding_apis()}, toString(api))"
+
+_REQUESTED_MODEL = "if(empty(attempts), requested_model, attempts[-1].2)"
+MODEL_NAME = f"if({_REQUESTED_MODEL} != '' AND startsWith(model, {_REQUESTED_MODEL}), {_REQUESTED_MODEL}, model)"
+"""The name under which a step's model is counted.
+
+A response often adds a date to the requested name, while an error has only the requested name. Both get the latter.
+"""
+
+# These two do in SQL what `RunSummary.as_of` does. The cause uses a subquery so that it parses only the summaries of
+# the runs that are waiting.
+_IS_WAITING = "ifNull(quiet_at > now64(6), 0)"
+_LACKS_ONLY_A_RESULT = "status = 'incomplete' AND JSONExtractString(summary, 'cause', 'kind') = 'unanswered_call'"
+CURRENT_STATUS = f"if({_IS_WAITING}, 'running', status)"
+CURRENT_CAUSE = (
+    f"if((id, version) IN (SELECT id, version FROM runs WHERE {_IS_WAITING} AND {_LACKS_ONLY_A_RESULT}), '', cause)"
+)
+
+# Subqueries from which figures are computed. They leave out replays, whose latencies are not a provider's and whose
+# failures are not new.
+
+LIVE_RUNS = "(SELECT * FROM runs FINAL WHERE replay_of = '')"
+LIVE_RUNS_WITHOUT_TRIALS = f"(SELECT * FROM {LIVE_RUNS} WHERE NOT {IS_TRIAL})"
+LIVE_RUNS_WITH_A_CAUSE = f"(SELECT * FROM {LIVE_RUNS} WHERE {CURRENT_CAUSE} != '')"
+
+_RUN_TAGS = "(SELECT id AS run, tags AS run_tags, replay_of FROM runs FINAL)"
+
+MODEL_CALLS = f"""(
     SELECT s.* EXCEPT tags, mapUpdate(r.run_tags, s.tags) AS tags
     FROM (
         SELECT run, ts, id, tags, api, model, requested_model, module, setup, status, error,
             latency_ms, input_tokens, output_tokens, cost_usd, rule, attempts, step
         FROM steps FINAL WHERE (kind = 'model' OR model != '') AND (status IS NOT NULL OR error != '')
             AND NOT (error IN ('limit', 'stopped') AND ifNull(status, 0) = 400 AND empty(attempts))
-    ) AS s JOIN {RUN_TAGS} AS r USING run WHERE r.replay_of = ''
+    ) AS s JOIN {_RUN_TAGS} AS r USING run WHERE r.replay_of = ''
 )"""
-ROUTED = f"(SELECT * FROM {CALLS} WHERE rule != '')"
+"""The model calls that have ended, each with its run's tags overridden by its own.
 
-# A reply adds a date to the name that was asked for, and an error names no model. Both belong in one row.
-_SENT = "if(empty(attempts), requested_model, attempts[-1].2)"
-MODEL = f"if({_SENT} != '' AND startsWith(model, {_SENT}), {_SENT}, model)"
+This includes billed plain HTTP calls, such as those for images. It leaves out the calls that a limit or a stop refused,
+which say nothing about a model.
+"""
 
-_LEFT = "('abandoned', 'limit', 'stopped')"
-_BILLED = "ifNull(status, 0) < 300"
-FIGURES = f"""count(), countIf(error != '' AND error NOT IN {_LEFT}), countIf(error IN {_LEFT}),
-    quantileExactLowIf(0.5)(latency_ms, error = ''),
-    quantilesExactIf(0.95, 0.99)(assumeNotNull(latency_ms), error = '' AND latency_ms IS NOT NULL),
-    countIf({_BILLED}), countIf({_BILLED} AND input_tokens IS NOT NULL), sumIf(ifNull(input_tokens, 0), {_BILLED}),
-    countIf({_BILLED} AND (output_tokens IS NOT NULL OR api = 'openai-embeddings')),
-    sumIf(ifNull(output_tokens, 0), {_BILLED}),
-    countIf({_BILLED} AND cost_usd IS NOT NULL), sumIf(ifNull(cost_usd, 0), {_BILLED})"""
+ROUTED_CALLS = f"(SELECT * FROM {MODEL_CALLS} WHERE rule != '')"
 
-
-def rate(part: int, whole: int) -> float | None:
-    return part / whole if whole else None
-
-
-def figures_in(tag: str | None, row: Row) -> dict[str, Any]:
-    """The fields of CallFigures, from the columns of FIGURES."""
-    calls, errors, left, median, tail, billed, inputs, sent, outputs, made, costs, cost = row
-    floor, answered = KnownTotals(sent, made, round(cost, 12)), calls - errors - left
-    is_timed = answered and median is not None
-    figures = CallFigures(
-        tag=tag,
-        calls=calls,
-        errors=errors,
-        abandoned=left,
-        success_rate=rate(answered, calls),
-        median_ms=median if is_timed else None,
-        p95_ms=tail[0] if is_timed else None,
-        p99_ms=tail[1] if is_timed else None,
-        input_tokens=sent if inputs == billed > 0 else None,
-        output_tokens=made if outputs == billed > 0 else None,
-        cost_usd=floor.cost_usd if costs == billed > 0 else None,
-        at_least=floor,
-    )
-    return asdict(figures)
-
-
-# RunSummary.as_of, in SQL.
-_WAITS = "ifNull(quiet_at > now64(6), 0)"
-STATUS_NOW = f"if({_WAITS}, 'running', status)"
-_FOR_WANT_OF_A_RESULT = "status = 'incomplete' AND JSONExtractString(summary, 'cause', 'kind') = 'unanswered_call'"
-# In a subquery, so that only the summaries of runs that wait are read.
-CAUSE_NOW = f"if((id, version) IN (SELECT id, version FROM runs WHERE {_WAITS} AND {_FOR_WANT_OF_A_RESULT}), '', cause)"
-
-_LONGEST_TEXT = 2000
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
-
-
-def check_length(tags: Sequence[str], *texts: str) -> None:
-    if sum(map(len, texts)) + sum(len(tag) + 20 for tag in tags) > _LONGEST_TEXT:
-        raise PlayheadError(f"the search and tags may have {_LONGEST_TEXT} characters together. Use fewer.")
+GATE_CHECKS = f"""(
+    SELECT e.ts AS ts, e.data AS data, r.run_tags AS tags
+    FROM (SELECT run, ts, data FROM events FINAL WHERE kind = 'check') AS e
+    LEFT JOIN {_RUN_TAGS} AS r USING run WHERE r.replay_of = ''
+)"""
 
 
 class Conditions:
-    """As text, it is all of them joined by AND."""
+    """A WHERE clause and the values that it binds.
 
-    def __init__(self) -> None:
+    Its string form joins all terms with AND:
+
+        where = Conditions("kind = 'model'").equals("module", module)
+        rows = database.query(f"SELECT id FROM steps WHERE {where}", where.parameters)
+
+    Terms and columns are SQL. Anything that comes from a user must go through one of the methods that bind values.
+    """
+
+    def __init__(self, *terms: str) -> None:
         self.parameters: dict[str, int | str | list[str]] = {}
-        self.start: datetime | None = None
-        self._terms: list[str] = []
-
-    @classmethod
-    def of(cls, tags: Sequence[str], since: str = "") -> Self:
-        conditions = cls()
-        conditions._tagged(tags)
-        if since:
-            conditions.start = _moment(since)
-            conditions.add("toUnixTimestamp64Micro(ts) >= {since:Int64}", since=microseconds(conditions.start))
-        return conditions
-
-    @classmethod
-    def of_real_use(cls, tags: Sequence[str], since: str = "") -> Self:
-        conditions = cls.of(tags, since)
-        conditions.without_trials(tags)
-        return conditions
-
-    def without_trials(self, tags: Sequence[str]) -> None:
-        """One experiment would swamp a week of real runs. Its tag is how its trials are asked for."""
-        if not any(tag.partition("=")[0] in (EXPERIMENT_TAG, TRIAL_TAG) for tag in tags):
-            self.add(f"NOT mapContains(tags, '{TRIAL_TAG}')")
+        self.start: datetime | None = None  # set by `since`
+        self._terms = list(terms)
 
     def __str__(self) -> str:
         return " AND ".join(self._terms) or "1"
 
-    def add(self, term: str, **parameters: int | str) -> None:
+    def copy(self) -> Self:
+        return copy.deepcopy(self)
+
+    def add(self, term: str) -> Self:
         self._terms.append(term)
-        self.parameters |= parameters
+        return self
 
-    def _tagged(self, tags: Sequence[str]) -> None:
-        for index, tag in enumerate(filter(None, tags)):
-            key, equals, value = tag.partition("=")
-            self.add(f"mapContains(tags, unhex({{key{index}:String}}))", **{f"key{index}": as_hex(key)})
-            if equals:
-                term = f"tags[unhex({{key{index}:String}})] = unhex({{value{index}:String}})"
-                self.add(term, **{f"value{index}": as_hex(value)})
+    def equals(self, column: str, text: str) -> Self:
+        return self.add(f"{column} = {self.bind_text(text)}")
 
-    def until(self, text: str, plus: str = "") -> None:
+    def starts_with(self, column: str, prefix: str) -> Self:
+        return self.add(f"startsWith({column}, {self.bind_text(prefix)})")
+
+    def is_in(self, column: str, texts: Iterable[str]) -> Self:
+        return self.add(f"{column} IN {self.bind_texts(texts)}")
+
+    def before(self, time: datetime, expression: str = START) -> Self:
+        return self.add(f"{expression} < {self.bind_time(time)}")
+
+    def since(self, text: str) -> Self:
+        """Keep the rows from a time that the user gave. An empty text keeps all."""
         if text:
-            self.add(f"toUnixTimestamp64Micro(ts) {plus} < {{until:Int64}}", until=microseconds(_moment(text)))
+            self.start = parse_time(text)
+            self.add(f"{START} >= {self.bind_time(self.start)}")
+        return self
 
-    def having_steps(self, **wanted: str) -> None:
-        """Of runs: those with a step that has this model, module and rule."""
-        given = {name: as_hex(value) for name, value in wanted.items() if value}
-        columns = {"model": f"toString(model), {MODEL}"}
-        terms = [f"has([{columns.get(name, name)}], unhex({{{name}:String}}))" for name in given]
+    def tagged(self, tags: Sequence[str]) -> Self:
+        """Keep the rows that have all these tags, each written as KEY or KEY=VALUE."""
+        return self.add(self.match_tags(tags))
+
+    def without_trials(self, tags: Sequence[str]) -> Self:
+        """Leave out the trials of experiments, unless these tags ask for them. They would swamp a week of real runs."""
+        keys = {tag.partition("=")[0] for tag in tags}
+        if keys.isdisjoint((EXPERIMENT_TAG, TRIAL_TAG)):
+            self.add(f"NOT {IS_TRIAL}")
+        return self
+
+    def with_step(self, model: str = "", module: str = "", route: str = "") -> Self:
+        """Keep the runs in which one step has all of these. An empty value matches any step."""
+        terms = []
+        if model:
+            terms.append(f"has([toString(model), {MODEL_NAME}], {self.bind_text(model)})")
+        if module:
+            terms.append(f"module = {self.bind_text(module)}")
+        if route:
+            terms.append(f"rule = {self.bind_text(route)}")
         if terms:
-            self.add(f"id IN (SELECT run FROM steps WHERE {' AND '.join(terms)})", **given)
+            self.add(f"id IN (SELECT run FROM steps WHERE {' AND '.join(terms)})")
+        return self
+
+    def match_tags(self, tags: Sequence[str]) -> str:
+        """Return an expression that is true for the rows that have all these tags."""
+        terms = []
+        for tag in filter(None, tags):
+            key, has_value, value = tag.partition("=")
+            bound_key = self.bind_text(key)
+            terms.append(f"mapContains(tags, {bound_key})")
+            if has_value:
+                terms.append(f"tags[{bound_key}] = {self.bind_text(value)}")
+        return " AND ".join(terms) or "1"
+
+    # Each of these binds a value, and returns the SQL expression that stands for it.
+
+    def bind_text(self, text: str) -> str:
+        return f"unhex({self.bind(as_hex(text), 'String')})"
+
+    def bind_texts(self, texts: Iterable[str]) -> str:
+        encoded = [as_hex(text) for text in texts]
+        return f"(SELECT unhex(arrayJoin({self.bind(encoded, 'Array(String)')})))"
+
+    def bind_time(self, time: datetime) -> str:
+        return self.bind(to_microseconds(time), "Int64")
+
+    def bind(self, value: int | str | list[str], sql_type: str) -> str:
+        name = f"p{len(self.parameters)}"
+        self.parameters[name] = value
+        return f"{{{name}:{sql_type}}}"
 
 
-def _moment(text: str) -> datetime:
+# Filters that users give
+
+
+@dataclass(frozen=True)
+class RunFilter:
+    """Which runs to list, as the user gave it. An empty value filters nothing."""
+
+    status: str = ""
+    tags: Sequence[str] = ()
+    q: str = ""
+    """A phrase that the run must contain."""
+    since: str = ""
+    limit: int = 50
+    cursor: str = ""
+    cause: str = ""
+    """The signature of the run's cause."""
+    attention: bool = False
+    """Keep only the runs that need a person."""
+    model: str = ""
+    tool: str = ""
+    module: str = ""
+    route: str = ""
+    until: str = ""
+    replay_of: str = ""
+    real: bool = False
+    """Leave out replays, and also trials unless a tag names their experiment."""
+    batches: bool = True
+    """Include trials and the replays of comparisons."""
+    words: str = ""
+    """Words that the run must contain, each in any place."""
+
+
+def listed_runs(wanted: RunFilter) -> Conditions:
+    """Validate a filter and return its conditions on `runs`. `q` and `words` are left to `search`."""
+    _check_run_filter(wanted)
+    where = Conditions().tagged(wanted.tags).since(wanted.since)
+    where.with_step(wanted.model, wanted.module, wanted.route)
+    if wanted.until:
+        where.before(parse_time(wanted.until))
+    if wanted.status:
+        where.equals(CURRENT_STATUS, wanted.status)
+    if wanted.cause:
+        where.equals(CURRENT_CAUSE, wanted.cause)
+    if wanted.tool:
+        where.add(f"arrayExists(tool -> tool.1 = {where.bind_text(wanted.tool)}, tools)")
+    if wanted.replay_of:
+        where.equals("replay_of", wanted.replay_of[:_MAX_RUN_ID_LENGTH])
+    if wanted.real:
+        where.add("replay_of = ''").without_trials(wanted.tags)
+    if wanted.attention:
+        where.add("attention != ''").without_trials(wanted.tags)
+    if not wanted.batches:
+        where.add(f"NOT ({IS_TRIAL} OR replay_of != '' AND mapContains(tags, 'comparison'))")
+    if wanted.cursor:
+        _continue_after(where, wanted.cursor)
+    return where
+
+
+def _check_run_filter(wanted: RunFilter) -> None:
+    if not 1 <= wanted.limit <= MAX_RUNS:
+        raise PlayheadError(f"limit must be from 1 to {MAX_RUNS}. To get more runs, pass `next` as the cursor.")
+    check_length(
+        wanted.tags, wanted.q, wanted.words, wanted.cause, wanted.model, wanted.tool, wanted.module, wanted.route
+    )
+    if wanted.status and wanted.status not in get_args(Status):
+        raise PlayheadError(f"'{wanted.status}' is not a status. Use one of {', '.join(get_args(Status))}.")
+    if len(wanted.words.split()) > MAX_WORDS:
+        raise PlayheadError(f"`words` takes at most {MAX_WORDS} words. Use fewer, or use `q` to search for a phrase.")
+
+
+def format_cursor(last_run: RunSummary) -> str:
+    """Return the cursor of the page that follows this run."""
+    return f"{to_microseconds(last_run.started_at)}-{as_hex(last_run.id)}"
+
+
+def _continue_after(where: Conditions, cursor: str) -> None:
+    match = _CURSOR.fullmatch(cursor)
+    if not match:
+        raise PlayheadError("that cursor is not valid. Pass the `next` of an earlier response unchanged.")
+    start = where.bind(int(match["start"]), "Int64")
+    run_id = where.bind(match["id"], "String")
+    where.add(f"({START}, id) < ({start}, unhex({run_id}))")
+
+
+def finished_runs(wanted: RunFilter) -> Conditions:
+    """Narrow a filter to the runs that called a model and have ended, without replays and unrequested trials."""
+    where = listed_runs(wanted).without_trials(wanted.tags)
+    return where.add(
+        f"replay_of = '' AND {CURRENT_STATUS} != 'running' AND JSONExtractUInt(summary, 'model_calls') > 0"
+    )
+
+
+def runs_to_delete(tags: Sequence[str], ended_before: str) -> Conditions:
+    """Select the runs that have these tags, or a step with them, and had ended by that time."""
+    check_length(tags)
+    where = Conditions()
+    if tags:
+        has_tags = where.match_tags(tags)
+        where.add(f"({has_tags} OR id IN (SELECT run FROM steps WHERE {has_tags}))")
+    if ended_before:
+        end = f"{START} + toInt64(JSONExtractFloat(summary, 'duration_ms') * 1000)"
+        where.before(parse_time(ended_before), end)
+    return where
+
+
+def real_traffic(tags: Sequence[str], since: str) -> Conditions:
+    """Select the runs or calls that figures cover. Trials count only if the tags ask for them."""
+    return Conditions().tagged(tags).since(since).without_trials(tags)
+
+
+def real_calls(tags: Sequence[str], since: str, model: str, module: str) -> Conditions:
+    """Narrow `real_traffic` to the calls of one model and one module. An empty value matches any."""
+    where = real_traffic(tags, since)
+    if model:
+        where.equals(MODEL_NAME, model)
+    if module:
+        where.equals("module", module)
+    return where
+
+
+def check_length(tags: Sequence[str], *texts: str) -> None:
+    """Raise PlayheadError if a user's filter is too long to fit in a query."""
+    tags_length = sum(len(tag) + 20 for tag in tags)  # each tag also adds terms
+    if tags_length + sum(map(len, texts)) > _MAX_FILTER_LENGTH:
+        raise PlayheadError(
+            f"the search and tags may have at most {_MAX_FILTER_LENGTH} characters together. Use fewer."
+        )
+
+
+def parse_time(text: str) -> datetime:
+    """Parse an age such as `12h`, or an ISO 8601 time, which is in UTC unless it names a zone."""
     try:
-        if span := re.fullmatch(r"(\d+)([smhdw])", text):
-            return now() - timedelta(**{_UNITS[span[2]]: int(span[1])})
-        moment = datetime.fromisoformat(re.sub(r"(?<=:\d\d) |(?<=\.\d{6}) ", "+", text))  # a URL's + reads as a space
-        return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+        if age := re.fullmatch(r"(\d+)([smhdw])", text):
+            amount, unit = age.groups()
+            return now() - timedelta(**{_TIME_UNITS[unit]: int(amount)})
+        # In a URL, the + of a zone such as +02:00 is decoded as a space.
+        time = datetime.fromisoformat(re.sub(r"(?<=:\d\d) |(?<=\.\d{6}) ", "+", text))
     except (ValueError, OverflowError):
         raise PlayheadError(f"'{text}' is not a time. Write it as 30m, 12h, 7d or 2026-12-24T18:00Z.") from None
+    if time.tzinfo is None:
+        return time.replace(tzinfo=UTC)
+    return time
 
 
-_MINUTE, _HOUR, _DAY = 60, 3600, 86_400
-_LENGTHS = (
-    *(1, 2, 5, 10, 30),
-    *(minutes * _MINUTE for minutes in (1, 2, 5, 10, 15, 30)),
-    *(hours * _HOUR for hours in (1, 2, 3, 6, 12)),
-    *(days * _DAY for days in (1, 2, 7, 30)),
-)
+# Filters by id. A long list of ids does not fit in one query, so these yield one `Conditions` for each batch.
 
 
-def window_of(database: Database, source: str, conditions: Conditions, most_slots: int) -> tuple[Window, int]:
-    """From `since` until now, or with no `since`, from the first of the rows to the last; and their count."""
-    sql = f"SELECT count(), toUnixTimestamp64Micro(min(ts)), toUnixTimestamp64Micro(max(ts)) FROM {source}"
-    [(rows, first, last)] = database.query(f"{sql} WHERE {conditions}", conditions.parameters)
-    start, end = (moment(first), moment(last)) if rows else (now(), now())
-    if conditions.start:
-        start, end = max(conditions.start, moment(0)), max(end, now())
-    return _cut(min(start, end), end, most_slots), rows
+def query_batches(database: Database, sql: str, batches: Iterable[Conditions]) -> Iterator[Row]:
+    """Run a query once for each batch, with the batch's conditions in place of `$where`."""
+    for where in batches:
+        yield from database.query(sql.replace("$where", str(where)), where.parameters)
 
 
-def _cut(start: datetime, end: datetime, most_slots: int) -> Window:
-    first, last = (microseconds(one) // 10**6 for one in (start, end))
-    fitting = (one for one in _LENGTHS if last // one - first // one < most_slots)
-    length = next(fitting, None) or ((last - first) // (most_slots - 2) // _DAY + 1) * _DAY
-    return Window(moment(first // length * length * 10**6), length, last // length - first // length + 1)
+def by_ids(column: str, ids: Sequence[str], *terms: str, batch_size: int = IDS_PER_QUERY) -> Iterator[Conditions]:
+    """Select the rows in which a column has one of these values, and which meet any further terms."""
+    for batch in _split(ids, batch_size):
+        yield Conditions(*terms).is_in(column, batch)
 
 
-def slot_in(window: Window) -> str:
-    """The SQL for a row's slot. A row that came since the window was chosen goes into the nearest."""
-    offset = f"toUnixTimestamp64Micro(ts) - {microseconds(window.start)}"
-    return f"toUInt32(greatest(0, least({window.slots - 1}, intDiv({offset}, {window.slot_seconds * 10**6}))))"
+def by_runs(runs: Sequence[str], *terms: str) -> Iterator[Conditions]:
+    """Select the rows that belong to these runs, and which meet any further terms."""
+    return by_ids("run", runs, *terms)
+
+
+def steps_in_run(run: str, step_ids: Sequence[str]) -> Iterator[Conditions]:
+    """Select some of a run's rows in `steps` or `exchanges`."""
+    for where in by_ids("id", step_ids):
+        yield where.equals("run", run)
+
+
+def steps_in_runs(runs_and_ids: Sequence[tuple[str, str]], *terms: str) -> Iterator[Conditions]:
+    """Select steps, each given as its run and its id. The run lets ClickHouse use the table's key."""
+    for start in range(0, len(runs_and_ids), IDS_PER_QUERY):
+        batch = runs_and_ids[start : start + IDS_PER_QUERY]
+        step_ids = {step_id for _, step_id in batch}
+        for where in by_runs(list({run for run, _ in batch}), *terms):
+            yield where.is_in("id", step_ids)
+
+
+def pieces_of_steps(run: str, step_ids: Sequence[str]) -> Iterator[Conditions]:
+    """Select the pieces from which the requests of some of a run's steps are made."""
+    for batch in _split(step_ids, IDS_PER_QUERY):
+        where = Conditions()
+        in_run = f"run = {where.bind_text(run)}"
+        exchanges = f"exchanges WHERE {in_run} AND id IN {where.bind_texts(batch)}"
+        yield where.add(f"{in_run} AND hash IN (SELECT arrayJoin(request_pieces) FROM {exchanges})")
+
+
+def pieces_by_hash(run: str, hex_hashes: Sequence[str]) -> Iterator[Conditions]:
+    """Select some of a run's pieces."""
+    for batch in _split(hex_hashes, IDS_PER_QUERY):
+        where = Conditions().equals("run", run)
+        hashes = where.bind(list(batch), "Array(String)")
+        yield where.add(f"hash IN (SELECT toFixedString(unhex(arrayJoin({hashes})), 16))")
+
+
+def recent_steps(step_ids: list[str]) -> Conditions:
+    """Select those of these steps that began in the last day, in a single query."""
+    where = Conditions("ts > now() - INTERVAL 1 DAY")
+    return where.add(f"id IN {where.bind(step_ids, 'Array(String)')}")
+
+
+def _split(ids: Sequence[str], batch_size: int) -> Iterator[Sequence[str]]:
+    """Split ids into batches that each fit in one parameter, even if they are long labels."""
+    longest = max((len(as_hex(text)) for text in ids), default=0)
+    fitting = _MAX_PARAMETER_LENGTH // (longest + 4)  # quotes and a separator surround each id
+    size = max(1, min(batch_size, fitting))
+    for start in range(0, len(ids), size):
+        yield ids[start : start + size]

@@ -1,10 +1,13 @@
-"""Reaches the embedded engine through the `serve` that has it open."""
+"""Query the embedded engine through the `playhead serve` that has it open.
+
+That `serve` writes its address and a secret to `serve.json` in the home, which only its own OS user can read.
+"""
 
 import contextlib
-import http.client
 import secrets
 from collections.abc import Iterator, Sequence
-from typing import Self
+from http import HTTPStatus
+from typing import TYPE_CHECKING, Self
 
 import msgspec
 
@@ -12,89 +15,150 @@ from playhead.config.home import Home
 from playhead.formats.files import temporary_private_file
 from playhead.store.database import Parameters, Row, StoreError
 
+if TYPE_CHECKING:
+    import httpx2
+
 ROUTES = "/_store/"
 SECRET_HEADER = "x-playhead-secret"
 
+_DEFAULT_DASHBOARD_URL = "http://127.0.0.1:7411"
+_PROBE_TIMEOUT_SECONDS = 30
+_HEALTH_TIMEOUT_SECONDS = 60
+_QUERY_TIMEOUT_SECONDS = 3600
+
 
 class Address(msgspec.Struct, frozen=True):
+    """The content of `serve.json`: where the dashboard of a running `serve` listens, and its secret."""
+
     host: str
     port: int
     secret: str
 
+    @property
+    def url(self) -> str:
+        if ":" in self.host:
+            return f"http://[{self.host}]:{self.port}"
+        return f"http://{self.host}:{self.port}"
+
 
 class QueryRequest(msgspec.Struct, frozen=True):
+    """The body of a query that is sent to `serve`."""
+
     sql: str
     parameters: dict[str, int | str | list[str]]
 
 
-@contextlib.contextmanager
-def announced(home: Home, host: str, port: int) -> Iterator[Address]:
-    """Tells this user's other processes, and nobody else, how to ask."""
-    address = Address(host, port, secrets.token_urlsafe(32))
-    with temporary_private_file(home.owner_file, msgspec.json.encode(address)):
-        yield address
-
-
-def dashboard_of(home: Home) -> str:
-    """The address of this home's `serve`, or else where one would be."""
-    try:
-        address = msgspec.json.decode(home.owner_file.read_bytes(), type=Address)
-    except (OSError, msgspec.DecodeError):
-        return "http://127.0.0.1:7411"
-    return f"http://{f'[{address.host}]' if ':' in address.host else address.host}:{address.port}"
-
-
 class RemoteDatabase:
+    """A `Database` that forwards each query to a running `serve`."""
+
     def __init__(self, address: Address) -> None:
         self._address = address
 
     @classmethod
     def find(cls, home: Home) -> Self | None:
-        """None unless a `serve` of this home answers."""
-        try:
-            owner = cls(msgspec.json.decode(home.owner_file.read_bytes(), type=Address))
-            status, _ = owner._ask("query", QueryRequest("SELECT 1", {}), seconds=30)
-        except (OSError, http.client.HTTPException, msgspec.DecodeError):
+        """Return a connection to this home's `serve`, or None if none is running."""
+        address = _read_address(home)
+        if address is None:
             return None
-        return owner if status in (200, 503) else None
+        remote = cls(address)
+        try:
+            response = remote._post("query", QueryRequest("SELECT 1", {}), _PROBE_TIMEOUT_SECONDS)
+        except ConnectionError:
+            return None
+        # A 503 means that `serve` is running but its store is down. Any other error comes from some other server.
+        if response.status_code in (HTTPStatus.OK, HTTPStatus.SERVICE_UNAVAILABLE):
+            return remote
+        return None
 
     def query(self, sql: str, parameters: Parameters | None = None) -> Sequence[Row]:
-        return msgspec.msgpack.decode(self._answer("query", QueryRequest(sql, dict(parameters or {}))), type=list[Row])
-
-    def runs_of(self, steps: list[str]) -> dict[str, str]:
-        """By step, the runs of those that are stored. They must be of the last day."""
-        sql = "SELECT id, run FROM steps WHERE ts > now() - INTERVAL 1 DAY AND id IN {steps:Array(String)}"
-        return {id.decode(): run.decode() for id, run in self.query(sql, {"steps": steps})}
+        """See `Database.query`."""
+        body = self._call("query", QueryRequest(sql, dict(parameters or {})))
+        return msgspec.msgpack.decode(body, type=list[Row])
 
     def read_only(self, sql: str) -> bytes:
-        return self._answer("read-only", QueryRequest(sql, {}))
+        """See `Database.read_only`."""
+        return self._call("read-only", QueryRequest(sql, {}))
 
     def delete(self, runs: list[str]) -> bool:
-        """Returns whether they are off the disk."""
-        return msgspec.msgpack.decode(self._answer("delete", runs), type=bool)
+        """Have `serve` delete these runs. Returns whether their data is known to be gone from the disk."""
+        return msgspec.msgpack.decode(self._call("delete", runs), type=bool)
+
+    def find_recent_runs(self, step_ids: list[str]) -> dict[str, str]:
+        """Map step ids to their runs. Steps that are not stored, or are more than a day old, are left out."""
+        from playhead.store import filters  # imported late, because `playhead run` needs this module only for a URL
+
+        where = filters.recent_steps(step_ids)
+        rows = self.query(f"SELECT id, run FROM steps WHERE {where}", where.parameters)
+        return {step_id.decode(): run.decode() for step_id, run in rows}
+
+    runs_of = find_recent_runs  # TEMP-ALIAS
 
     def is_storing(self) -> bool:
-        """Whether its store takes what it writes."""
-        connection = http.client.HTTPConnection(self._address.host, self._address.port, timeout=60)
-        with contextlib.closing(connection), contextlib.suppress(OSError, http.client.HTTPException):
-            connection.request("GET", "/healthz")
-            return connection.getresponse().status != 503
-        return False
-
-    def _answer(self, route: str, question: object) -> bytes:
+        """Return whether `serve` can write to its store."""
         try:
-            status, body = self._ask(route, question, seconds=3600)
-        except (OSError, http.client.HTTPException):
-            raise StoreError("`playhead serve` stopped while it was asked. Run the command again.") from None
-        if status != 200:
-            said = body[:1000].decode("utf-8", "replace")
-            raise StoreError(said if status == 503 else f"`playhead serve` answered {status}: {said}")
-        return body
+            response = self._send("GET", "/healthz", _HEALTH_TIMEOUT_SECONDS)
+        except ConnectionError:
+            return False
+        return response.status_code != HTTPStatus.SERVICE_UNAVAILABLE
 
-    def _ask(self, route: str, question: object, seconds: int) -> tuple[int, bytes]:
-        connection = http.client.HTTPConnection(self._address.host, self._address.port, timeout=seconds)
-        with contextlib.closing(connection):
-            headers = {SECRET_HEADER: self._address.secret}
-            connection.request("POST", ROUTES + route, msgspec.msgpack.encode(question), headers)
-            response = connection.getresponse()
-            return response.status, response.read()
+    def _call(self, route: str, payload: object) -> bytes:
+        """Post to one of the store's routes and return the response's body, or raise StoreError."""
+        try:
+            response = self._post(route, payload, _QUERY_TIMEOUT_SECONDS)
+        except ConnectionError:
+            raise StoreError("`playhead serve` stopped before it responded. Run the command again.") from None
+        if response.status_code == HTTPStatus.OK:
+            return response.content
+        message = response.content[:1000].decode("utf-8", "replace")
+        if response.status_code == HTTPStatus.SERVICE_UNAVAILABLE:
+            raise StoreError(message)
+        raise StoreError(f"`playhead serve` responded with status {response.status_code}: {message}")
+
+    def _post(self, route: str, payload: object, timeout: int) -> "httpx2.Response":
+        headers = {SECRET_HEADER: self._address.secret}
+        return self._send("POST", ROUTES + route, timeout, headers, msgspec.msgpack.encode(payload))
+
+    def _send(
+        self, method: str, path: str, timeout: int, headers: dict[str, str] | None = None, body: bytes | None = None
+    ) -> "httpx2.Response":
+        """Send one request to `serve`. Raises ConnectionError if no response arrives."""
+        import httpx2  # imported late, because it would slow the start of commands that never contact `serve`
+
+        try:
+            return httpx2.request(
+                method,
+                self._address.url + path,
+                headers=headers,
+                content=body,
+                timeout=timeout,
+                trust_env=False,  # the secret must never go to HTTP_PROXY
+                verify=False,  # the URL is always plain HTTP, so loading certificates would only take time
+            )
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+            raise ConnectionError(str(error)) from error
+
+
+@contextlib.contextmanager
+def publish_address(home: Home, host: str, port: int) -> Iterator[Address]:
+    """Write `serve.json` with a new secret, and remove it at the end of the block."""
+    address = Address(host, port, secrets.token_urlsafe(32))
+    with temporary_private_file(home.owner_file, msgspec.json.encode(address)):
+        yield address
+
+
+def get_dashboard_url(home: Home) -> str:
+    """Return the URL of this home's running dashboard, or else the default URL."""
+    if address := _read_address(home):
+        return address.url
+    return _DEFAULT_DASHBOARD_URL
+
+
+def _read_address(home: Home) -> Address | None:
+    try:
+        return msgspec.json.decode(home.owner_file.read_bytes(), type=Address)
+    except (OSError, msgspec.DecodeError):
+        return None
+
+
+announced = publish_address  # TEMP-ALIAS
+dashboard_of = get_dashboard_url  # TEMP-ALIAS

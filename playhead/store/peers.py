@@ -1,4 +1,7 @@
-"""The table through which the recorders that share a server tell each other what they have done."""
+"""Read and write the `news` table, through which the recorders that share a server tell each other what they did.
+
+`recorder.peers` decides what to write and acts on what it reads.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
@@ -6,72 +9,98 @@ from typing import Literal, NamedTuple
 from playhead.schemas.exchange import new_id
 from playhead.store.database import ClickHouse
 
-# A run has new steps or events; a person's order is among them; it was deleted; the writer waits for others,
-# and holds back the replies that it names; or only its position is new.
-Kind = Literal["changed", "order", "deleted", "waiting", "mark"]
-DONE = 2**62  # as `through`: the writer has nothing left that a call could follow
+DONE = 2**62
+"""The `through` of a writer that has nothing left to store, so that nobody needs to wait for it."""
 
-_COLUMNS = {"writer": "String", "version": "UInt64", "through": "Int64"} | {
+_COLUMNS = {
+    "writer": "String",
+    "version": "UInt64",
+    "through": "Int64",
     "kind": "LowCardinality(String)",
     "run": "String",
     "ids": "Array(String)",
 }
-_RECENT = "at > now64(6) - toIntervalSecond({seconds:UInt32})"
-_AGE = "dateDiff('millisecond', at, now64(6)) / 1000"
+_AGE_SECONDS = "dateDiff('millisecond', at, now64(6)) / 1000"
 
 
 class PeerEvent(NamedTuple):
-    kind: Kind
+    """One thing that a recorder tells the others.
+
+    | kind      | meaning                                              | `ids`                                   |
+    |-----------|------------------------------------------------------|-----------------------------------------|
+    | `changed` | the run has new steps or events                      | the steps that have ended               |
+    | `order`   | a person stopped or resolved the run                 | the id of that event                    |
+    | `deleted` | the run was deleted, or with no run, a day expired   |                                         |
+    | `waiting` | the writer is holding calls back and waits for peers | "KEY TIME" for each response it holds   |
+    | `mark`    | only the writer's position is new                    |                                         |
+    """
+
+    kind: Literal["changed", "order", "deleted", "waiting", "mark"]
     run: str = ""
-    ids: Sequence[str] = ()  # of its steps, or of an order's event
+    ids: Sequence[str] = ()
 
 
 class PeerStatus(NamedTuple):
-    """A writer's latest word."""
+    """What a writer's latest message says about it."""
 
     version: int
     through: int
-    age: float  # in seconds, when it was heard
-    is_waiting: bool = False
+    """The writer has read its journal up to this time, in microseconds."""
+    age_seconds: float
+    is_waiting: bool
 
 
-def tell(database: ClickHouse, writer: str, version: int, through: int, items: Iterable[PeerEvent]) -> None:
-    database.insert("news", _COLUMNS, [(writer, version, through, *item) for item in items])
+class PeerMessage(NamedTuple):
+    """One row of `news`. The rows of one insert have the same writer and version."""
+
+    writer: str
+    version: int
+    through: int
+    event: PeerEvent
 
 
-def tell_of_deletion(database: ClickHouse, runs: Iterable[str]) -> None:
-    """What a recorder remembers of them is now false, such as that their pieces are stored."""
+def publish(database: ClickHouse, writer: str, version: int, through: int, events: Iterable[PeerEvent]) -> None:
+    database.insert("news", _COLUMNS, [(writer, version, through, *event) for event in events])
+
+
+def publish_deletion(database: ClickHouse, runs: Iterable[str]) -> None:
+    """Tell all recorders that what they remember about these runs is now false, such as which pieces are stored."""
     if database.is_shared:
-        tell(database, new_id(), 1, DONE, [PeerEvent("deleted", run) for run in runs])
+        publish(database, new_id(), 1, DONE, [PeerEvent("deleted", run) for run in runs])
 
 
-def voices(database: ClickHouse) -> dict[str, PeerStatus]:
+def get_statuses(database: ClickHouse) -> dict[str, PeerStatus]:
+    """Return the status of each writer that has published in the last day."""
     rows = database.query(
-        f"SELECT writer, max(version), argMax(through, version), min({_AGE}), "
+        f"SELECT writer, max(version), argMax(through, version), min({_AGE_SECONDS}), "
         "maxIf(version, kind = 'waiting') = max(version) FROM news GROUP BY writer"
     )
-    return {writer.decode(): PeerStatus(*rest) for writer, *rest in rows}
+    return {writer.decode(): PeerStatus(*status) for writer, *status in rows}
 
 
-def orders(database: ClickHouse) -> list[PeerEvent]:
-    """All that the table still has."""
+def get_orders(database: ClickHouse) -> list[PeerEvent]:
+    """Return the stops and resolutions of the last day."""
     rows = database.query("SELECT run, ids FROM news WHERE kind = 'order'")
-    return [PeerEvent("order", run.decode(), [id.decode() for id in ids]) for run, ids in rows]
+    return [PeerEvent("order", run.decode(), _decode_all(ids)) for run, ids in rows]
 
 
-def since(database: ClickHouse, heard: Mapping[str, int], seconds: int) -> list[tuple[str, PeerStatus, PeerEvent]]:
-    """What each writer has told after the version that was last heard of it, oldest first."""
-    known = "toUInt64OrZero(arrayElement({versions:Array(String)}, indexOf({writers:Array(String)}, writer)))"
+def get_new_messages(database: ClickHouse, known_versions: Mapping[str, int], seconds: int) -> list[PeerMessage]:
+    """Return the messages of the last `seconds` that are newer than their writer's known version, oldest first."""
+    known_version = "toUInt64OrZero(arrayElement({versions:Array(String)}, indexOf({writers:Array(String)}, writer)))"
     rows = database.query(
-        f"SELECT writer, version, through, {_AGE}, CAST(kind, 'String'), run, ids FROM news "
-        f"WHERE {_RECENT} AND version > {known} ORDER BY version",
-        {"seconds": seconds, "writers": list(heard), "versions": list(map(str, heard.values()))},
+        "SELECT writer, version, through, CAST(kind, 'String'), run, ids FROM news "
+        f"WHERE at > now64(6) - toIntervalSecond({{seconds:UInt32}}) AND version > {known_version} ORDER BY version",
+        {
+            "seconds": seconds,
+            "writers": list(known_versions),
+            "versions": [str(version) for version in known_versions.values()],
+        },
     )
     return [
-        (
-            writer.decode(),
-            PeerStatus(version, through, age),
-            PeerEvent(kind.decode(), run.decode(), [id.decode() for id in ids]),
-        )
-        for writer, version, through, age, kind, run, ids in rows
+        PeerMessage(writer.decode(), version, through, PeerEvent(kind.decode(), run.decode(), _decode_all(ids)))
+        for writer, version, through, kind, run, ids in rows
     ]
+
+
+def _decode_all(ids: Iterable[bytes]) -> list[str]:
+    return [value.decode() for value in ids]

@@ -1,11 +1,8 @@
-"""The routing policies that calls were made under.
+"""Read stored runs, steps, events, exchanges and reports.
 
-Reports that belong to no run, such as a comparison's. One that is resumed is written again under its id.
-
-Reads steps, events and exchanges. `LIMIT 1 BY` picks each row's latest version, faster than FINAL does.
+`LIMIT 1 BY` picks the latest version of each row here, because it is faster than FINAL for a few runs.
 """
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any, TypeVar
@@ -15,7 +12,7 @@ from msgspec.structs import replace
 
 from playhead.analysis.linking.index import LinkRecord
 from playhead.analysis.runs import LongResults, assemble_run
-from playhead.formats.pieces import SplitBody, digest
+from playhead.formats.pieces import SplitBody, content_hash
 from playhead.formats.recording import Recording
 from playhead.schemas import jsontext
 from playhead.schemas.errors import NotFoundError, PlayheadError
@@ -23,235 +20,317 @@ from playhead.schemas.events import PolicyText, PolicyUse
 from playhead.schemas.exchange import Event, Exchange, now
 from playhead.schemas.readings import Reading, StepFacts, get_exchange_id
 from playhead.schemas.runs import Run, Step, steps_by_id
-from playhead.store.database import Database, Parameters, Row, StoreError, as_hex, moment
+from playhead.schemas.stats import VersionText
+from playhead.store import filters
+from playhead.store.database import Database, Row, StoreError, from_microseconds
+from playhead.store.filters import START, Conditions, query_batches
 
-IDS_PER_QUERY = 200
-_LONGEST_PARAMETER = 100_000  # a server takes 128 KB
+_Report = TypeVar("_Report")
 
-_IN_RUNS = "run IN (SELECT unhex(arrayJoin({ids:Array(String)})))"
-_IN_RUN = "run = unhex({run:String})"
-_IS_STEP = "id = unhex({step:String})"
-_LATEST = "ORDER BY version DESC LIMIT 1 BY id"
-_EXCHANGE = "exchange, request_gaps, request_pieces, request_digest, response"
-_NO_STEP = "there is no step '%s'. A step's id is in its reply's x-playhead-step header."
+_MAX_REPORTS = 100
+_MAX_POLICIES = 1000
+
+_LATEST_BY_ID = "ORDER BY version DESC LIMIT 1 BY id"
+_LATEST_BY_ID_AND_RUN = f"{_LATEST_BY_ID}, run"  # an imported tape can put the same step in two runs
+_EXCHANGE_COLUMNS = "exchange, request_gaps, request_pieces, request_digest, response"
+_EVENT_COLUMNS = f"id, {START}, run, kind, data"
+_HAS_NO_RUN = "run = ''"
 
 
 class DamagedError(StoreError):
-    """The store answers, and what it has is not what was written."""
+    """The store returned something other than what was written to it."""
 
 
-def in_groups(
-    database: Database, sql: str, ids: Sequence[str], more: Parameters | None = None, at_once: int = IDS_PER_QUERY
-) -> Iterator[Row]:
-    """Binds so many of the ids at a time to `ids`."""
-    most = min(at_once, _LONGEST_PARAMETER // (max(map(len, ids), default=0) + 4)) or 1
-    for at in range(0, len(ids), most):
-        yield from database.query(sql, {"ids": list(ids[at : at + most]), **(more or {})})
+# Runs and steps
 
 
-def about_runs(database: Database, sql: str, runs: Sequence[str]) -> Iterator[Row]:
-    """The condition that picks the runs takes the place of `%s`."""
-    return in_groups(database, sql % _IN_RUNS, [as_hex(run) for run in runs])
-
-
-def readings_of(database: Database, runs: Sequence[str], last: int | None = None) -> list[Reading]:
-    """With `last`, only so many of each run: those that were written last."""
-    sql = f"SELECT step, facts, run, version, ts FROM steps WHERE %s {_LATEST}, run"
-    latest = f" ORDER BY version DESC, ts DESC LIMIT {last} BY run" if last else ""
-    rows = about_runs(database, f"SELECT step, facts FROM ({sql}){latest}", runs)
-    return [Reading(jsontext.decode(step, Step), jsontext.decode(facts or b"{}", StepFacts)) for step, facts in rows]
-
-
-def row_versions(database: Database, runs: Sequence[str]) -> dict[tuple[str, str], int]:
-    rows = about_runs(database, "SELECT run, id, max(version) FROM steps WHERE %s GROUP BY run, id", runs)
-    return {(run.decode(), id.decode()): version for run, id, version in rows}
-
-
-def events_of(database: Database, runs: Sequence[str]) -> list[Event]:
-    sql = "SELECT id, toUnixTimestamp64Micro(ts), run, kind, data FROM events WHERE %s ORDER BY ts, id"
-    return [
-        Event(id.decode(), moment(ts), run.decode(), kind.decode(), jsontext.decode(data, dict[str, Any]))
-        for id, ts, run, kind, data in about_runs(database, f"{sql} LIMIT 1 BY id, run", runs)
-    ]
-
-
-def traceparents_of(database: Database, runs: Sequence[str]) -> dict[str, str]:
-    """For each run that has any, the first."""
-    header = """extract(exchange, '"traceparent","([0-9a-f-]+)"')"""
-    sql = f"SELECT run, argMin({header} AS found, ts) FROM exchanges WHERE %s AND found != '' GROUP BY run"
-    return {run.decode(): found.decode() for run, found in about_runs(database, sql, runs)}
-
-
-def events_of_no_run(database: Database) -> list[Event]:
-    """A report that was written several times has its latest. A policy has one for each day, as the store has."""
-    rows = database.query(
-        "SELECT id, toUnixTimestamp64Micro(ts), kind, data FROM events WHERE run = '' "
-        "ORDER BY ts DESC LIMIT 1 BY id, kind, if(kind = 'policy', toString(toDate(ts)), '')"
-    )
-    return [
-        Event(id.decode(), moment(ts), None, kind.decode(), jsontext.decode(data, dict[str, Any]))
-        for id, ts, kind, data in reversed(rows)
-    ]
-
-
-def get_run(database: Database, id: str) -> Run:
-    readings, events = readings_of(database, [id]), events_of(database, [id])
+def get_run(database: Database, run: str) -> Run:
+    """Assemble a whole run, with its steps and findings."""
+    readings = get_readings(database, [run])
+    events = get_events(database, [run])
     if not readings and not events:
-        raise NotFoundError(f"there is no run '{id}'. `playhead runs` lists them.")
-    return assemble_run(id, readings, events, _long_results(database, id, readings), now())
+        raise no_such_run(run)
+    return assemble_run(run, readings, events, _get_long_results(database, run, readings), now())
 
 
-def _long_results(database: Database, run: str, readings: Sequence[Reading]) -> LongResults:
-    wanted = list({result.piece for reading in readings for result in reading.facts.results if result.piece})
-    among = "SELECT toFixedString(unhex(arrayJoin({ids:Array(String)})), 16)"
-    sql = f"SELECT hash, body FROM pieces WHERE {_IN_RUN} AND hash IN ({among}) LIMIT 1 BY hash"
-    pieces = {row[0]: row[1] for row in in_groups(database, sql, wanted, {"run": as_hex(run)})}
-    clipped = [one.step.id for one in readings if one.facts.wire and one.facts.wire.is_clipped]
-    sql = f"SELECT id, response FROM exchanges WHERE {_IN_RUN} AND id IN {{ids:Array(String)}} {_LATEST}"
-    return LongResults(
-        pieces, {id.decode(): body for id, body in in_groups(database, sql, clipped, {"run": as_hex(run)})}
-    )
+def get_step(database: Database, step_id: str) -> Step:
+    """Return a step as it appears in its run. A tool step is also found by the id of an exchange that carried it."""
+    run = get_stored_step(database, get_exchange_id(step_id)).run
+    readings = get_readings(database, [run])
 
+    def find_step(long_results: LongResults) -> Step:
+        steps = steps_by_id(assemble_run(run, readings, (), long_results, now()).steps)
+        if step_id not in steps:
+            raise _no_such_step(step_id)
+        return steps[step_id]
 
-def stored_step(database: Database, id: str) -> Step:
-    """An exchange's step as it is stored, which is without what only its whole run can tell."""
-    for (step,) in database.query(f"SELECT step FROM steps WHERE {_IS_STEP} {_LATEST}", {"step": as_hex(id)}):
-        return jsontext.decode(step, Step)
-    raise NotFoundError(_NO_STEP % id)
-
-
-def get_step(database: Database, id: str) -> Step:
-    """By its own id, or by that of an exchange that carried it."""
-    run = stored_step(database, get_exchange_id(id)).run
-    readings = readings_of(database, [run])
-    if not (step := steps_by_id(assemble_run(run, readings, (), LongResults(), now()).steps).get(id)):
-        raise NotFoundError(_NO_STEP % id)
+    step = find_step(LongResults())
     if not step.tool:
         return step
-    sources = {get_exchange_id(step.id), *step.tool.exchanges}
-    tellers = [one for one in readings if one.step.id in sources or one.step.parent == get_exchange_id(step.id)]
-    return steps_by_id(assemble_run(run, readings, (), _long_results(database, run, tellers), now()).steps)[id]
+    # Load only the long results that may be this tool's: from its own traffic, or from the request that reported it.
+    caller_id = get_exchange_id(step.id)
+    source_ids = {caller_id, *step.tool.exchanges}
+    sources = [reading for reading in readings if reading.step.id in source_ids or reading.step.parent == caller_id]
+    return find_step(_get_long_results(database, run, sources))
+
+
+def get_stored_step(database: Database, exchange_id: str) -> Step:
+    """Return an exchange's step as it is stored. It lacks what depends on the rest of its run, such as its number."""
+    where = Conditions().equals("id", exchange_id)
+    rows = database.query(f"SELECT step FROM steps WHERE {where} {_LATEST_BY_ID}", where.parameters)
+    if not rows:
+        raise _no_such_step(exchange_id)
+    return jsontext.decode(rows[0][0], Step)
+
+
+def get_readings(database: Database, runs: Sequence[str], last: int | None = None) -> list[Reading]:
+    """Return the stored steps of these runs with their facts. `last` keeps only the latest of each run."""
+    latest_rows = f"SELECT step, facts, run, version, ts FROM steps WHERE $where {_LATEST_BY_ID_AND_RUN}"
+    sql = f"SELECT step, facts FROM ({latest_rows})"
+    if last:
+        sql += f" ORDER BY version DESC, ts DESC LIMIT {last} BY run"
+    return [
+        Reading(jsontext.decode(step, Step), jsontext.decode(facts or b"{}", StepFacts))  # old rows have no facts
+        for step, facts in query_batches(database, sql, filters.by_runs(runs))
+    ]
+
+
+def get_step_ids(database: Database, runs: Sequence[str]) -> set[str]:
+    rows = query_batches(database, "SELECT id FROM steps WHERE $where", filters.by_runs(runs))
+    return {step_id.decode() for (step_id,) in rows}
+
+
+def _get_long_results(database: Database, run: str, readings: Sequence[Reading]) -> LongResults:
+    """Load the tool results of which these readings hold only the start."""
+    piece_hashes = set()
+    clipped_ids = []
+    for reading in readings:
+        piece_hashes |= {result.piece for result in reading.facts.results if result.piece}
+        if reading.facts.wire and reading.facts.wire.is_clipped:
+            clipped_ids.append(reading.step.id)
+
+    pieces = _get_pieces(database, filters.pieces_by_hash(run, list(piece_hashes)))
+    sql = f"SELECT id, response FROM exchanges WHERE $where {_LATEST_BY_ID}"
+    rows = query_batches(database, sql, filters.steps_in_run(run, clipped_ids))
+    return LongResults(pieces, {exchange_id.decode(): body for exchange_id, body in rows})
+
+
+def get_version_texts(database: Database, version_ids: Sequence[str]) -> dict[str, VersionText]:
+    """Return the prompt and tools of each version. A version that the store lacks gets an empty text."""
+    texts = dict.fromkeys(version_ids, VersionText("", ()))
+    sql = "SELECT id, setup FROM versions WHERE $where ORDER BY day LIMIT 1 BY id"
+    for version_id, text in query_batches(database, sql, filters.by_ids("id", version_ids)):
+        texts[version_id.decode()] = jsontext.decode(text, VersionText)
+    return texts
+
+
+def no_such_run(name: str) -> NotFoundError:
+    return NotFoundError(f"there is no run '{name}'. `playhead runs` lists them.")
+
+
+def _no_such_step(step_id: str) -> NotFoundError:
+    return NotFoundError(f"there is no step '{step_id}'. A step's id is in its response's x-playhead-step header.")
+
+
+# Events
+
+
+def get_events(database: Database, runs: Sequence[str]) -> list[Event]:
+    """Return the events of these runs. Those of each run are in order of time."""
+    sql = f"SELECT {_EVENT_COLUMNS} FROM events WHERE $where ORDER BY ts, id LIMIT 1 BY id, run"
+    return [_parse_event(row) for row in query_batches(database, sql, filters.by_runs(runs))]
+
+
+def get_events_without_run(database: Database) -> list[Event]:
+    """Return the latest form of each report, and each day's copy of each routing policy, oldest first."""
+    where = Conditions(_HAS_NO_RUN)
+    policy_day = "if(kind = 'policy', toString(toDate(ts)), '')"
+    sql = f"SELECT {_EVENT_COLUMNS} FROM events WHERE {where} ORDER BY ts DESC LIMIT 1 BY id, kind, {policy_day}"
+    return [_parse_event(row) for row in reversed(database.query(sql, where.parameters))]
+
+
+def _parse_event(row: Row) -> Event:
+    event_id, time, run, kind, data = row
+    return Event(
+        id=event_id.decode(),
+        time=from_microseconds(time),
+        run=run.decode() or None,
+        kind=kind.decode(),
+        data=jsontext.decode(data, dict[str, Any]),
+    )
+
+
+# Exchanges
 
 
 def get_recording(database: Database, run: str, step: str | None = None, verify: bool = True) -> Recording:
-    """A run's exchanges and events, or one step's exchange. `verify` checks each request against its digest."""
-    return get_calls(database, run, [step], verify) if step else get_recordings(database, [run], verify)[run]
+    """Return a run's exchanges and events, or only the exchange of one step.
 
-
-def get_calls(database: Database, run: str, ids: Sequence[str], verify: bool) -> Recording:
-    """Some of a run's exchanges, and only the pieces that they need."""
-    more, ids = {"run": as_hex(run)}, [as_hex(id) for id in ids]
-    chosen = f"FROM exchanges WHERE {_IN_RUN} AND id IN (SELECT unhex(arrayJoin({{ids:Array(String)}})))"
-    rows = list(in_groups(database, f"SELECT {_EXCHANGE} {chosen} {_LATEST}", ids, more))
-    needed = f"hash IN (SELECT arrayJoin(request_pieces) {chosen})"
-    found = in_groups(
-        database, f"SELECT hash, body FROM pieces WHERE {_IN_RUN} AND {needed} LIMIT 1 BY hash", ids, more
-    )
-    recording, pieces = Recording(run), {row[0]: row[1] for row in found}
-    for row in rows:
-        recording.add(*_call(row, pieces, verify))
-    return recording
+    With `verify`, each request is checked against its digest, and a mismatch raises DamagedError. Do that whenever a
+    request is served raw, exported or replayed.
+    """
+    if step:
+        return get_calls(database, run, [step], verify)
+    return get_recordings(database, [run], verify)[run]
 
 
 def get_recordings(database: Database, runs: Sequence[str], verify: bool) -> dict[str, Recording]:
+    """Return the exchanges and events of each of these runs."""
+    # Pieces are written before their exchanges, so reading in the opposite order cannot miss a piece.
+    sql = f"SELECT run, {_EXCHANGE_COLUMNS} FROM exchanges WHERE $where {_LATEST_BY_ID_AND_RUN}"
+    rows = list(query_batches(database, sql, filters.by_runs(runs)))
+    pieces = _get_pieces(database, filters.by_runs(runs))
+
     recordings = {run: Recording(run) for run in runs}
-    # Exchanges first: their pieces were written before them, so none is missing from the second answer.
-    rows = list(about_runs(database, f"SELECT run, {_EXCHANGE} FROM exchanges WHERE %s {_LATEST}, run", runs))
-    found = about_runs(database, "SELECT hash, body FROM pieces WHERE %s LIMIT 1 BY hash", runs)
-    pieces = {row[0]: row[1] for row in found}
     for run, *row in rows:
-        recordings[run.decode()].add(*_call(row, pieces, verify))
-    for event in events_of(database, runs):
+        recordings[run.decode()].add(*_parse_exchange(row, pieces, verify))
+    for event in get_events(database, runs):
         recordings[event.run or ""].events.append(event)
     return recordings
 
 
-def _call(row: Row, pieces: dict[bytes, bytes], verify: bool) -> tuple[Exchange, SplitBody]:
-    bare, gaps, hashes, whole, reply = row
-    exchange = jsontext.decode(bare, Exchange)
-    body = SplitBody(tuple(gaps), tuple(pieces.get(hash, b"") for hash in hashes), tuple(hashes))
-    if verify and digest(body.join()) != whole:
+def get_calls(database: Database, run: str, step_ids: Sequence[str], verify: bool) -> Recording:
+    """Return some of a run's exchanges, loading only the pieces that they need."""
+    sql = f"SELECT {_EXCHANGE_COLUMNS} FROM exchanges WHERE $where {_LATEST_BY_ID}"
+    rows = list(query_batches(database, sql, filters.steps_in_run(run, step_ids)))
+    pieces = _get_pieces(database, filters.pieces_of_steps(run, step_ids))
+
+    recording = Recording(run)
+    for row in rows:
+        recording.add(*_parse_exchange(row, pieces, verify))
+    return recording
+
+
+def get_traceparents(database: Database, runs: Sequence[str]) -> dict[str, str]:
+    """Return the first `traceparent` header of each run that has one."""
+    header = """extract(exchange, '"traceparent","([0-9a-f-]+)"')"""
+    sql = f"SELECT run, argMin({header} AS header, ts) FROM exchanges WHERE $where GROUP BY run"
+    rows = query_batches(database, sql, filters.by_runs(runs, "header != ''"))
+    return {run.decode(): traceparent.decode() for run, traceparent in rows}
+
+
+def _get_pieces(database: Database, batches: Iterator[Conditions]) -> dict[bytes, bytes]:
+    rows = query_batches(database, "SELECT hash, body FROM pieces WHERE $where LIMIT 1 BY hash", batches)
+    return {row[0]: row[1] for row in rows}
+
+
+def _parse_exchange(row: Row, pieces: dict[bytes, bytes], verify: bool) -> tuple[Exchange, SplitBody]:
+    """Rebuild an exchange with its response's body. The request's body is returned separately, in pieces."""
+    exchange_json, gaps, hashes, request_digest, response_body = row
+    exchange = jsontext.decode(exchange_json, Exchange)
+    if exchange.response:
+        exchange = replace(exchange, response=replace(exchange.response, body=response_body))
+    request_pieces = tuple(pieces.get(piece_hash, b"") for piece_hash in hashes)
+    request_body = SplitBody(tuple(gaps), request_pieces, tuple(hashes))
+    if verify and content_hash(request_body.join()) != request_digest:
         raise DamagedError(f"the stored request of step {exchange.id} is damaged. Restore the store from a backup.")
-    return replace(exchange, response=exchange.response and replace(exchange.response, body=reply)), body
+    return exchange, request_body
 
 
-def latest_version(database: Database) -> int:
-    [(version,)] = database.query(
-        "SELECT max(version) FROM (SELECT version FROM steps UNION ALL SELECT version FROM runs)"
-    )
+# What a recorder needs in order to continue from earlier recorders
+
+
+def get_latest_row_version(database: Database) -> int:
+    sql = "SELECT max(version) FROM (SELECT version FROM steps UNION ALL SELECT version FROM runs)"
+    [(version,)] = database.query(sql)
     return int(version)
 
 
-def latest_endings(database: Database, most: int) -> Iterator[LinkRecord]:
-    """Oldest first, each step's latest state last."""
-    sql = "SELECT ending FROM steps WHERE ending != '' ORDER BY version DESC, ts DESC LIMIT {most:UInt32}"
-    return filter(None, (_ending(ending) for (ending,) in reversed(database.query(sql, {"most": most}))))
+def get_row_versions(database: Database, runs: Sequence[str]) -> dict[tuple[str, str], int]:
+    """Return the version of each step's latest row, by run and step id."""
+    sql = "SELECT run, id, max(version) FROM steps WHERE $where GROUP BY run, id"
+    rows = query_batches(database, sql, filters.by_runs(runs))
+    return {(run.decode(), step_id.decode()): version for run, step_id, version in rows}
 
 
-def endings_of(database: Database, steps: Sequence[tuple[str, str]]) -> list[tuple[datetime, LinkRecord]]:
-    """Of those that have ended, each with its start, oldest first. A step is given as its run and its id."""
-    found: list[Row] = []
-    for at in range(0, len(steps), IDS_PER_QUERY):
-        runs, ids = (list(map(as_hex, set(column))) for column in zip(*steps[at : at + IDS_PER_QUERY], strict=True))
-        found += in_groups(
-            database,
-            f"SELECT toUnixTimestamp64Micro(ts), ending FROM steps WHERE {_IN_RUNS} AND ending != '' "
-            f"AND id IN (SELECT unhex(arrayJoin({{steps:Array(String)}}))) {_LATEST}",
-            runs,
-            {"steps": ids},
-        )
-    return [(moment(time), ending) for time, packed in sorted(map(tuple, found)) if (ending := _ending(packed))]
+def get_latest_link_records(database: Database, limit: int) -> Iterator[LinkRecord]:
+    """Yield the link records that were written last, oldest first, so that a step's latest record comes last."""
+    rows = database.query(f"SELECT ending FROM steps WHERE ending != '' ORDER BY version DESC, ts DESC LIMIT {limit}")
+    for (packed,) in reversed(rows):
+        if record := _parse_link_record(packed):
+            yield record
 
 
-def _ending(packed: bytes) -> LinkRecord | None:
-    with contextlib.suppress(msgspec.ValidationError):  # of another shape, until `playhead reindex` renews it
+def get_link_records(database: Database, runs_and_ids: Sequence[tuple[str, str]]) -> list[tuple[datetime, LinkRecord]]:
+    """Return the start time and the link record of each of these steps that has ended, oldest first."""
+    sql = f"SELECT {START}, ending FROM steps WHERE $where {_LATEST_BY_ID}"
+    rows = query_batches(database, sql, filters.steps_in_runs(runs_and_ids, "ending != ''"))
+    records = []
+    for start, packed in sorted(map(tuple, rows)):
+        if record := _parse_link_record(packed):
+            records.append((from_microseconds(start), record))
+    return records
+
+
+def _parse_link_record(packed: bytes) -> LinkRecord | None:
+    try:
         return msgspec.msgpack.decode(packed, type=LinkRecord)
-    return None
+    except msgspec.ValidationError:
+        return None  # another release wrote it in a different shape, until `playhead reindex` replaces it
 
 
-_MOST = 100
-_LATEST_REPORTS = "FROM events WHERE run = '' AND kind = {kind:String} %s ORDER BY ts DESC LIMIT 1 BY id"
-_Report = TypeVar("_Report")
+# Reports and routing policies, which are events that belong to no run
 
 
-def list_reports(database: Database, kind: str, shape: type[_Report]) -> list[tuple[datetime, _Report]]:
-    """Newest first. `shape` may have only some of the fields."""
-    rows = database.query(
-        f"SELECT toUnixTimestamp64Micro(ts), data {_LATEST_REPORTS % ''} LIMIT {_MOST}", {"kind": kind}
-    )
-    return [(moment(time), jsontext.decode(data, shape)) for time, data in rows]
+def list_reports(database: Database, kind: str, report_type: type[_Report]) -> list[tuple[datetime, _Report]]:
+    """Return the latest reports of a kind with their times, newest first. `report_type` may omit fields."""
+    return _query_reports(database, Conditions(_HAS_NO_RUN).equals("kind", kind), report_type)
 
 
-def get_report(database: Database, kind: str, id: str, shape: type[_Report]) -> tuple[datetime, _Report]:
-    sql = f"SELECT toUnixTimestamp64Micro(ts), data {_LATEST_REPORTS % 'AND id = unhex({id:String})'}"
-    for time, data in database.query(sql, {"kind": kind, "id": as_hex(id[:200])}):
-        return moment(time), jsontext.decode(data, shape)
-    raise NotFoundError(f"there is no {kind} '{id[:200]}'. The page of {kind}s lists them.")
+def get_report(database: Database, kind: str, report_id: str, report_type: type[_Report]) -> tuple[datetime, _Report]:
+    """Return one report with its time."""
+    report_id = report_id[:200]
+    where = Conditions(_HAS_NO_RUN).equals("kind", kind).equals("id", report_id)
+    reports = _query_reports(database, where, report_type)
+    if not reports:
+        raise NotFoundError(f"there is no {kind} '{report_id}'. The {kind}s page lists them.")
+    return reports[0]
 
 
-_MOST_POLICIES = 1000
-_USES = f"""
-    SELECT policy, toUnixTimestamp64Micro(min(ts)) AS first, toUnixTimestamp64Micro(max(ts)), uniqExact(id) FROM steps
-    WHERE policy != '' AND startsWith(policy, unhex({{name:String}}))
-    GROUP BY policy ORDER BY first DESC LIMIT {_MOST_POLICIES}"""
-_TEXTS = "SELECT id, any(data) FROM events WHERE run = '' AND kind = 'policy' AND id IN {ids:Array(String)} GROUP BY id"
+def _query_reports(database: Database, where: Conditions, report_type: type[_Report]) -> list[tuple[datetime, _Report]]:
+    # Work that is resumed writes its report again under the same id.
+    sql = f"SELECT {START}, data FROM events WHERE {where} ORDER BY ts DESC LIMIT 1 BY id LIMIT {_MAX_REPORTS}"
+    rows = database.query(sql, where.parameters)
+    return [(from_microseconds(time), jsontext.decode(data, report_type)) for time, data in rows]
 
 
 def list_policies(database: Database, prefix: str = "") -> list[PolicyUse]:
-    """Newest first. One that is known only from an imported tape has no text."""
-    uses = database.query(_USES, {"name": as_hex(prefix[:100])})
-    rows = in_groups(database, _TEXTS, [id.decode() for id, *_ in uses])
-    texts = {id: jsontext.decode(data, PolicyText).text for id, data in rows}
+    """Return the routing policies that decided stored calls, newest first.
+
+    A policy that is known only from an imported tape has no text.
+    """
+    where = Conditions("policy != ''").starts_with("policy", prefix[:100])
+    uses = database.query(
+        "SELECT policy, toUnixTimestamp64Micro(min(ts)) AS first, toUnixTimestamp64Micro(max(ts)), uniqExact(id) "
+        f"FROM steps WHERE {where} GROUP BY policy ORDER BY first DESC LIMIT {_MAX_POLICIES}",
+        where.parameters,
+    )
+    batches = filters.by_ids("id", [use[0].decode() for use in uses], _HAS_NO_RUN, "kind = 'policy'")
+    rows = query_batches(database, "SELECT id, any(data) FROM events WHERE $where GROUP BY id", batches)
+    texts = {version: jsontext.decode(data, PolicyText).text for version, data in rows}
     return [
-        PolicyUse(id=id.decode(), first_seen=moment(first), last_seen=moment(last), calls=calls, text=texts.get(id))
-        for id, first, last, calls in uses
+        PolicyUse(
+            id=version.decode(),
+            first_seen=from_microseconds(first),
+            last_seen=from_microseconds(last),
+            calls=calls,
+            text=texts.get(version),
+        )
+        for version, first, last, calls in uses
     ]
 
 
 def get_policy(database: Database, name: str) -> PolicyUse:
-    """By its version, or a prefix of just one."""
-    if not (found := list_policies(database, name)):
+    """Return a routing policy by its version, or by a prefix that only its version has."""
+    policies = list_policies(database, name)
+    if not policies:
         raise NotFoundError(f"no recorded call was made under a policy '{name[:100]}'. `playhead policies` lists them.")
-    if len(found) > 1:
-        raise PlayheadError(f"'{name}' starts several policies. Give more of the version.")
-    return found[0]
+    if len(policies) > 1:
+        raise PlayheadError(f"several policies start with '{name}'. Give more of the version.")
+    return policies[0]
+
+
+readings_of = get_readings  # TEMP-ALIAS
+events_of = get_events  # TEMP-ALIAS
+events_of_no_run = get_events_without_run  # TEMP-ALIAS
+stored_step = get_stored_step  # TEMP-ALIAS

@@ -1,227 +1,246 @@
-"""The values that the filters of a list can take.
-
-Lists runs, and finds one by the name that a person types.
-"""
+"""List runs, find a run by the name that a person types, and suggest values to filter by."""
 
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from datetime import datetime
-from typing import get_args
 
 from msgspec import Struct
 
 from playhead.schemas import jsontext
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.exchange import now
-from playhead.schemas.runs import TRIAL_TAG, RunPage, RunSummary, Status
-from playhead.store.database import Database, as_hex, microseconds
-from playhead.store.filters import CAUSE_NOW, MODEL, STATUS_NOW, Conditions, check_length
-from playhead.store.read import in_groups
-from playhead.store.search import SearchResult, runs_saying
+from playhead.schemas.runs import RunPage, RunSummary
+from playhead.store import filters
+from playhead.store.database import Database
+from playhead.store.filters import IS_TRIAL, MODEL_NAME, START, Conditions, query_batches
+from playhead.store.filters import MAX_RUNS as MAX_RUNS  # TEMP-ALIAS
+from playhead.store.filters import MAX_WORDS as MAX_WORDS  # TEMP-ALIAS
+from playhead.store.filters import RunFilter as RunFilter  # TEMP-ALIAS
+from playhead.store.read import no_such_run
+from playhead.store.search import SearchResult, find_newest_runs, search_runs
 
-MOST_RUNS = 1000
-_LONGEST_ID = 1000
-MOST_WORDS = 8
-
-
-@dataclass(frozen=True)
-class RunFilter:
-    """As the user gave it. An empty value filters nothing."""
-
-    status: str = ""
-    tags: Sequence[str] = ()
-    q: str = ""
-    since: str = ""
-    limit: int = 50
-    cursor: str = ""
-    cause: str = ""
-    attention: bool = False
-    model: str = ""
-    tool: str = ""
-    module: str = ""
-    route: str = ""
-    until: str = ""
-    replay_of: str = ""
-    real: bool = False  # no replays, and no trials unless a tag names their experiment
-    batches: bool = True  # the replays of comparisons, and trials
-    words: str = ""  # each anywhere in the run
+_NO_LIMIT = 2**31
+_MAX_CHOICES = 100
+_RUNS_FOR_CHOICES = 5000
+_MAX_AMBIGUOUS_IDS = 5
 
 
 def list_runs(database: Database, wanted: RunFilter) -> RunPage:
-    return list_runs_within(database, wanted, math.inf)[0]
+    """Return one page of the runs that match a filter, newest first."""
+    page, _ = list_runs_within(database, wanted, math.inf)
+    return page
 
 
 def list_runs_within(database: Database, wanted: RunFilter, seconds: float) -> tuple[RunPage, datetime | None]:
-    """A slow search may give up, and then comes with the time back to which it has looked."""
-    ids, back_to = _newest(database, wanted, _conditions(wanted), wanted.limit + 1, seconds)
-    found = {run.id: run for run in summaries_of(database, ids[: wanted.limit])}
-    runs = [found[id] for id in ids if id in found]
-    more = runs and len(ids) > wanted.limit
-    return RunPage(runs, f"{microseconds(runs[-1].started_at)}-{as_hex(runs[-1].id)}" if more else None), back_to
+    """Like `list_runs`, but a slow text search gives up after that many seconds.
+
+    The second result is how far back the search had looked when it gave up, or None if it finished.
+    """
+    # One more id than the page holds shows whether there is a next page.
+    result = _find_ids(database, wanted, filters.listed_runs(wanted), wanted.limit + 1, seconds)
+    page_ids = result.ids[: wanted.limit]
+    summaries = {summary.id: summary for summary in get_summaries(database, page_ids)}
+    runs = [summaries[run_id] for run_id in page_ids if run_id in summaries]
+
+    next_cursor = None
+    if runs and len(result.ids) > wanted.limit:
+        next_cursor = filters.format_cursor(runs[-1])
+    return RunPage(runs, next_cursor), result.searched_back_to
 
 
-def finished_runs(database: Database, wanted: RunFilter, most: int | None) -> list[str]:
-    """The ids of those that have called a model, have ended and are no replays, newest first."""
-    conditions = _conditions(wanted)
-    conditions.without_trials(wanted.tags)
-    conditions.add(f"replay_of = '' AND {STATUS_NOW} != 'running' AND JSONExtractUInt(summary, 'model_calls') > 0")
-    return _newest(database, wanted, conditions, min(most or 2**31, 2**31), math.inf).ids
+def find_finished_runs(database: Database, wanted: RunFilter, limit: int | None) -> list[str]:
+    """Return the ids of the matching runs that called a model, have ended and are not replays, newest first."""
+    limit = min(limit or _NO_LIMIT, _NO_LIMIT)
+    return _find_ids(database, wanted, filters.finished_runs(wanted), limit, math.inf).ids
 
 
-def _newest(database: Database, wanted: RunFilter, conditions: Conditions, most: int, patience: float) -> SearchResult:
-    if texts := list(filter(None, [wanted.q.strip(), *wanted.words.split()])):
-        return runs_saying(database, texts, conditions, most, patience)
-    sql = f"SELECT id FROM runs FINAL WHERE {conditions} ORDER BY ts DESC, id DESC LIMIT {most}"
-    return SearchResult([id.decode() for (id,) in database.query(sql, conditions.parameters)])
+def _find_ids(database: Database, wanted: RunFilter, where: Conditions, limit: int, seconds: float) -> SearchResult:
+    texts = [text for text in (wanted.q.strip(), *wanted.words.split()) if text]
+    if texts:
+        return search_runs(database, texts, where, limit, seconds)
+    return SearchResult(find_newest_runs(database, where, limit))
 
 
-def runs_like(database: Database, tags: Sequence[str], ended_before: str) -> list[str]:
-    """All that had ended by that time, and have these tags or a step with them. Replays and trials count too."""
-    check_length(tags)
-    tagged, conditions = Conditions.of(tags), Conditions()
-    if tags:
-        conditions.add(f"({tagged} OR id IN (SELECT run FROM steps WHERE {tagged}))")
-        conditions.parameters |= tagged.parameters
-    conditions.until(ended_before, "+ toInt64(JSONExtractFloat(summary, 'duration_ms') * 1000)")
-    rows = database.query(f"SELECT id FROM runs FINAL WHERE {conditions} ORDER BY ts DESC", conditions.parameters)
-    return [id.decode() for (id,) in rows]
+def find_runs_to_delete(database: Database, tags: Sequence[str], ended_before: str) -> list[str]:
+    """Return all runs that have these tags, or a step with them, and had ended by that time. Replays count too."""
+    where = filters.runs_to_delete(tags, ended_before)
+    rows = database.query(f"SELECT id FROM runs FINAL WHERE {where} ORDER BY ts DESC", where.parameters)
+    return [run_id.decode() for (run_id,) in rows]
 
 
-def replays_of(database: Database, runs: Collection[str]) -> list[str]:
-    """And the replays of those, but for any that are among `runs` themselves."""
-    by_original = defaultdict[str, list[str]](list)
-    for id, original in database.query("SELECT id, replay_of FROM runs FINAL WHERE replay_of != ''"):
-        by_original[original.decode()].append(id.decode())
-    found, todo = [], list(runs)
-    while todo:
-        found += (replays := by_original.pop(todo.pop(), []))
-        todo += replays
-    return sorted(set(found).difference(runs))
+def find_replays(database: Database, runs: Collection[str]) -> list[str]:
+    """Return the replays of these runs, the replays of those replays, and so on. `runs` themselves are left out."""
+    where = Conditions("replay_of != ''")
+    replays_by_original = defaultdict[str, list[str]](list)
+    for replay, original in database.query(f"SELECT id, replay_of FROM runs FINAL WHERE {where}", where.parameters):
+        replays_by_original[original.decode()].append(replay.decode())
+
+    found = set()
+    pending = list(runs)
+    while pending:
+        replays = replays_by_original.pop(pending.pop(), [])
+        found.update(replays)
+        pending += replays
+    return sorted(found.difference(runs))
 
 
-def _conditions(wanted: RunFilter) -> Conditions:
-    if not 1 <= wanted.limit <= MOST_RUNS:
-        raise PlayheadError(f"limit must be from 1 to {MOST_RUNS}. Follow `next` for more.")
-    check_length(
-        wanted.tags, wanted.q, wanted.words, wanted.cause, wanted.model, wanted.tool, wanted.module, wanted.route
-    )
-    conditions = Conditions.of(wanted.tags, wanted.since)
-    conditions.until(wanted.until)
-    conditions.having_steps(model=wanted.model, module=wanted.module, rule=wanted.route)
-    if wanted.tool:
-        conditions.add("arrayExists(one -> one.1 = unhex({tool:String}), tools)", tool=as_hex(wanted.tool))
-    if wanted.replay_of:
-        conditions.add("replay_of = unhex({replay_of:String})", replay_of=as_hex(wanted.replay_of[:_LONGEST_ID]))
-    if wanted.real:
-        conditions.add("replay_of = ''")
-    if wanted.real or wanted.attention:
-        conditions.without_trials(wanted.tags)
-    if not wanted.batches:
-        conditions.add(f"NOT (mapContains(tags, '{TRIAL_TAG}') OR replay_of != '' AND mapContains(tags, 'comparison'))")
-    if wanted.status:
-        if wanted.status not in get_args(Status):
-            raise PlayheadError(f"'{wanted.status}' is not a status. Use one of {', '.join(get_args(Status))}.")
-        conditions.add(f"{STATUS_NOW} = {{status:String}}", status=wanted.status)
-    if wanted.cause:
-        conditions.add(f"{CAUSE_NOW} = unhex({{cause:String}})", cause=as_hex(wanted.cause))
-    if wanted.attention:
-        conditions.add("attention != ''")
-    if len(wanted.words.split()) > MOST_WORDS:
-        raise PlayheadError(f"words may have {MOST_WORDS} words. Use fewer, or q for a phrase.")
-    if wanted.cursor:
-        if not (found := re.fullmatch(r"([0-9]{1,18})-((?:[0-9a-f]{2}){1,800})", wanted.cursor)):
-            raise PlayheadError("that cursor is not valid. Pass the `next` of an earlier answer unchanged.")
-        earlier = "(toUnixTimestamp64Micro(ts), id) < ({before:Int64}, unhex({before_id:String}))"
-        conditions.add(earlier, before=int(found[1]), before_id=found[2])
-    return conditions
+def get_summary(database: Database, run_id: str) -> RunSummary:
+    where = Conditions().equals("id", run_id)
+    rows = database.query(f"SELECT summary FROM runs FINAL WHERE {where}", where.parameters)
+    if not rows:
+        raise no_such_run(run_id)
+    return _parse_summary(rows[0][0])
 
 
-def summary_of(database: Database, id: str) -> RunSummary:
-    for (summary,) in database.query(
-        "SELECT summary FROM runs FINAL WHERE id = unhex({id:String})", {"id": as_hex(id)}
-    ):
-        return jsontext.decode(summary, RunSummary).as_of(now())
-    raise NotFoundError(f"there is no run '{id}'. `playhead runs` lists them.")
+def get_summaries(database: Database, run_ids: Sequence[str]) -> list[RunSummary]:
+    """Return the summaries of those of the runs that exist, in no particular order."""
+    rows = query_batches(database, "SELECT summary FROM runs FINAL WHERE $where", filters.by_ids("id", run_ids))
+    return [_parse_summary(summary) for (summary,) in rows]
 
 
-def summaries_of(database: Database, ids: Sequence[str]) -> list[RunSummary]:
-    sql = "SELECT summary FROM runs FINAL WHERE id IN (SELECT unhex(arrayJoin({ids:Array(String)})))"
-    rows = in_groups(database, sql, [as_hex(id) for id in ids])
-    return [jsontext.decode(summary, RunSummary).as_of(now()) for (summary,) in rows]
+def _parse_summary(summary: bytes) -> RunSummary:
+    return jsontext.decode(summary, RunSummary).as_of(now())
+
+
+def get_step_counts(database: Database) -> dict[str, int]:
+    """Return the number of steps in every run, newest run first."""
+    where = Conditions()
+    sql = f"SELECT id, JSONExtractUInt(summary, 'step_count') FROM runs FINAL WHERE {where} ORDER BY ts DESC"
+    return {run_id.decode(): count for run_id, count in database.query(sql, where.parameters)}
+
+
+def get_verdicts(database: Database) -> dict[bytes, bytes]:
+    """Return every run's status and cause as one opaque value, so that a caller can count the runs that changed."""
+    where = Conditions()
+    sql = f"SELECT id, concat(toString(status), cause) FROM runs FINAL WHERE {where}"
+    return {row[0]: row[1] for row in database.query(sql, where.parameters)}
 
 
 def resolve_run(database: Database, name: str, replays: bool = True) -> str:
-    """`name` is an id, a prefix of just one, or `last`, which may be told to pass over replays."""
+    """Return the id of the run that a person means: an id, a prefix of exactly one id, or `last`.
+
+    Without `replays`, `last` skips replays.
+    """
     if name == "last":
-        wanted = "1" if replays else "replay_of = ''"
-        for (newest,) in database.query(f"SELECT id FROM runs FINAL WHERE {wanted} ORDER BY ts DESC, id DESC LIMIT 1"):
-            return str(newest.decode())
-        raise NotFoundError("no run has been recorded yet. Record one with `playhead run -- python agent.py`.")
-    sql = "SELECT DISTINCT id FROM runs WHERE startsWith(id, unhex({name:String})) ORDER BY id LIMIT 6"
-    ids: list[str] = [id.decode() for (id,) in database.query(sql, {"name": as_hex(name)})] if name else []
+        return _find_last_run(database, replays)
+    if not name:
+        raise no_such_run(name)
+
+    where = Conditions().starts_with("id", name)
+    sql = f"SELECT DISTINCT id FROM runs WHERE {where} ORDER BY id LIMIT {_MAX_AMBIGUOUS_IDS}"
+    ids: list[str] = [run_id.decode() for (run_id,) in database.query(sql, where.parameters)]
     if not ids:
-        raise NotFoundError(f"there is no run '{name}'. `playhead runs` lists them.")
+        raise no_such_run(name)
     if len(ids) > 1 and name not in ids:
-        raise PlayheadError(f"'{name}' starts several runs, such as {', '.join(ids[:5])}. Give more of the id.")
+        raise PlayheadError(f"several runs start with '{name}', such as {', '.join(ids)}. Give more of the id.")
+    return ids[0]  # an exact match sorts before every longer id
+
+
+def _find_last_run(database: Database, replays: bool) -> str:
+    where = Conditions()
+    if not replays:
+        where.add("replay_of = ''")
+    ids = find_newest_runs(database, where, limit=1)
+    if not ids:
+        raise NotFoundError("no run has been recorded yet. Record one with `playhead run -- python agent.py`.")
     return ids[0]
 
 
-_MOST, _LATEST = 100, 5000
-_REAL = f"runs FINAL WHERE NOT mapContains(tags, '{TRIAL_TAG}')"
-_TRIALS = f"SELECT id FROM runs WHERE mapContains(tags, '{TRIAL_TAG}')"
-_TAGS = "arrayMap((key, value) -> if(value = '', key, concat(key, '=', value)), mapKeys(tags), mapValues(tags))"
-
-
 class Cause(Struct, frozen=True):
+    """A cause of failure to filter runs by."""
+
     signature: str
+    """The value for the `cause` filter."""
     message: str
+    """The message of the latest run with this cause."""
 
 
 class Choices(Struct, frozen=True):
-    """The most common among the latest runs, leaving out trials."""
+    """Values to filter runs by: up to 100 of the most common among the latest 5,000 runs, leaving out trials."""
 
     models: list[str]
+    """The names of models."""
     tools: list[str]
-    tags: list[str]  # each as KEY=VALUE
+    """The names of tools."""
+    tags: list[str]
+    """Tags, each written as `KEY=VALUE`."""
     causes: list[Cause]
+    """Causes, the most common first."""
 
 
 def get_choices(database: Database) -> Choices:
-    [(first,)] = database.query(
-        f"SELECT toUnixTimestamp64Micro(min(ts)) FROM (SELECT ts FROM {_REAL} ORDER BY ts DESC LIMIT {_LATEST})"
+    """Return the values that the list of runs suggests for its filters."""
+    runs = Conditions(f"NOT {IS_TRIAL}")
+    latest_runs = f"SELECT ts FROM runs FINAL WHERE {runs} ORDER BY ts DESC LIMIT {_RUNS_FOR_CHOICES}"
+    [(start,)] = database.query(f"SELECT toUnixTimestamp64Micro(min(ts)) FROM ({latest_runs})", runs.parameters)
+    is_recent = f"ts >= fromUnixTimestamp64Micro({start}, 'UTC')"
+
+    runs.add(is_recent)
+    tag_texts = "arrayMap((key, value) -> if(value = '', key, concat(key, '=', value)), mapKeys(tags), mapValues(tags))"
+    [(tools, tags, failed_runs)] = database.query(
+        f"SELECT topKArray({_MAX_CHOICES})(tools.1), topKArray({_MAX_CHOICES})({tag_texts}), "
+        f"groupArrayIf((cause, {START}, id), cause != '') FROM runs FINAL WHERE {runs}",
+        runs.parameters,
     )
-    is_late = f"ts >= fromUnixTimestamp64Micro({first}, 'UTC')"
-    [(tools, tagged, by_cause)] = database.query(
-        f"SELECT topKArray({_MOST})(tools.1), topKArray({_MOST})({_TAGS}), "
-        f"groupArrayIf((cause, toUnixTimestamp64Micro(ts), id), cause != '') FROM {_REAL} AND {is_late}"
-    )
+
+    steps = Conditions(is_recent, f"run NOT IN (SELECT id FROM runs WHERE {IS_TRIAL})")
     [(models,)] = database.query(
-        f"SELECT topKIf({_MOST})(toString({MODEL}) AS name, name != '') FROM steps "
-        f"WHERE {is_late} AND run NOT IN ({_TRIALS})"
+        f"SELECT topKIf({_MAX_CHOICES})(toString({MODEL_NAME}) AS name, name != '') FROM steps WHERE {steps}",
+        steps.parameters,
     )
-    by_cause = sorted(by_cause)
-    latest = {cause: id.decode() for cause, _, id in by_cause}
-    ids = [latest[cause] for cause, _ in Counter(cause for cause, _, _ in by_cause).most_common(_MOST)]
-    causes = {run.id: run.cause for run in summaries_of(database, ids)}
-    listed = [Cause(cause.signature, cause.message) for id in ids if (cause := causes.get(id))]
-    return Choices(_names(models), _names(tools), _names(tagged), listed)
+    return Choices(
+        models=_sort_names(models),
+        tools=_sort_names(tools),
+        tags=_sort_names(tags),
+        causes=_get_common_causes(database, failed_runs),
+    )
 
 
-def _names(found: list[bytes]) -> list[str]:
-    return sorted(name.decode() for name in found if name)
+def _sort_names(names: list[bytes]) -> list[str]:
+    return sorted(name.decode() for name in names if name)
 
 
-def served_models(database: Database) -> dict[str, list[str]]:
-    """By upstream, the models that have answered there, the most used first."""
+def _get_common_causes(database: Database, failed_runs: list[tuple[bytes, int, bytes]]) -> list[Cause]:
+    """Describe the most common causes. Each failed run is given as its cause's signature, its start and its id."""
+    counts = Counter[bytes]()
+    latest_run = {}
+    for signature, _, run_id in sorted(failed_runs):
+        counts[signature] += 1
+        latest_run[signature] = run_id.decode()
+
+    run_ids = [latest_run[signature] for signature, _ in counts.most_common(_MAX_CHOICES)]
+    causes = {
+        summary.id: Cause(summary.cause.signature, summary.cause.message)
+        for summary in get_summaries(database, run_ids)
+        if summary.cause
+    }
+    return [causes[run_id] for run_id in run_ids if run_id in causes]
+
+
+def get_served_models(database: Database) -> dict[str, list[str]]:
+    """Return, for each upstream, the chat models that have responded to unrouted calls there, the most used first."""
+    where = Conditions(
+        "kind = 'model' AND error = '' AND name != ''",
+        f"NOT {filters.IS_EMBEDDING}",
+        "length(attempts) <= 1 AND rule = ''",
+    )
     rows = database.query(
-        f"SELECT toString(upstream), toString({MODEL}) AS name FROM steps WHERE kind = 'model' AND error = '' "
-        "AND name != '' AND api != 'openai-embeddings' AND length(attempts) <= 1 AND rule = '' "
-        f"GROUP BY upstream, name ORDER BY count() DESC, name LIMIT {_MOST}"
+        f"SELECT toString(upstream), toString({MODEL_NAME}) AS name FROM steps WHERE {where} "
+        f"GROUP BY upstream, name ORDER BY count() DESC, name LIMIT {_MAX_CHOICES}",
+        where.parameters,
     )
-    found: dict[str, list[str]] = {}
+    models: dict[str, list[str]] = {}
     for upstream, name in rows:
-        found.setdefault(upstream.decode(), []).append(name.decode())
-    return found
+        models.setdefault(upstream.decode(), []).append(name.decode())
+    return models
+
+
+MOST_RUNS = MAX_RUNS  # TEMP-ALIAS
+MOST_WORDS = MAX_WORDS  # TEMP-ALIAS
+finished_runs = find_finished_runs  # TEMP-ALIAS
+runs_like = find_runs_to_delete  # TEMP-ALIAS
+replays_of = find_replays  # TEMP-ALIAS
+summary_of = get_summary  # TEMP-ALIAS
+summaries_of = get_summaries  # TEMP-ALIAS
+served_models = get_served_models  # TEMP-ALIAS

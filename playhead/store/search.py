@@ -1,9 +1,15 @@
-"""Finds the runs that say some texts. `findable` writes what it reads.
+"""Search the text of runs, and prepare that text when it is stored.
 
-Reading every message would take a minute in a large store. So runs are read newest first, only until there are enough,
-and only those whose terms allow a match. The slow case is a rare text whose terms are common, or which has none.
+A search covers prompts, responses, tool results and tool descriptions, in any case and with JSON escapes undone. It
+also finds a run by its label or the start of its id, by its command and stderr, and by notes such as those of scores.
 
-What is written so that text can be found. `search` reads it.
+Reading every message would take a minute in a large store. The recorder therefore writes each run's distinct words to
+the much smaller `terms` table, which has an index on groups of four letters. A search takes runs newest first, stops
+when its page is full, and reads only the runs whose terms allow a match. Terms have no order, so the slow case is a
+rare phrase that is made of common words, or of punctuation alone.
+
+A message's text is stored only once where possible: ClickHouse searches a long JSON string in place, inside its piece.
+Only short texts, and those whose case ClickHouse cannot fold, get a folded copy next to the piece.
 """
 
 import json
@@ -14,234 +20,298 @@ import string
 import time
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import date, datetime
+from datetime import datetime
 from typing import NamedTuple
-
-from cachetools import LRUCache
 
 from playhead.schemas import jsontext
 from playhead.schemas.events import Checked, Exited, HandedOff, Resolved, Scored, Started, Stopped
 from playhead.schemas.exchange import Event
-from playhead.schemas.messages import Message, OtherPart, Tool, findable_texts
-from playhead.store.database import Database, as_hex, moment
-from playhead.store.filters import Conditions
-from playhead.store.read import in_groups
+from playhead.schemas.messages import Message, OtherPart, Tool, searchable_texts
+from playhead.store import filters
+from playhead.store.database import Database, from_microseconds
+from playhead.store.filters import START, Conditions, query_batches
 
-Span = tuple[int, int]  # a start, counted from 1 as in SQL, and a length
+# Searching
 
-_SHORTEST_QUOTED, _MOST_QUOTED = 100, 8
-_MOST_REMEMBERED, _RUN_OVERHEAD = 200_000, 10  # terms
-_DOTTED_I = "İ".casefold()  # an i with a second dot, which nobody types
-_SEPARATORS = bytes(byte for byte in range(128) if chr(byte) not in string.ascii_letters + string.digits + "_-")
-_SHOWN_EVENTS = {kind.KIND for kind in (Exited, Scored, Checked, HandedOff, Stopped, Resolved)}
-_DEEPEST_QUOTING = 3
-_JSON_START = re.compile(r'\s*[{\["]')
-_LINE = re.compile(r"(?:[^\\\n]++|\\[^n\n])++")  # it ends at a line break, or at an escaped one
-_ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/t])++')
-_OPAQUE = re.compile(r"[\w+/=-]{200,}", re.ASCII)  # such as a signature
-_TO_SPACES = bytes.maketrans(_SEPARATORS, b" " * len(_SEPARATORS))
+_STAGE_SIZES = (100, 5000, 25_000)  # the newest 100 runs are searched first, then the newest 5,000, and at last all
+_FIRST_GROUP_SIZE = 60
+_MAX_GROUP_SIZE = 2500
+_MIN_MISSES_TO_GIVE_UP = 100  # a search that has read fewer runs in vain is not the slow case
+_MAX_TERMS_COMPARED = 8
+_SAMPLED_TERM_ROWS = 500
+_MIN_ID_PREFIX_LENGTH = 4
+_EARLIEST = -(2**62)
+_LATEST = 2**62
 
-
-def folded(text: str) -> bytes:
-    """Text as it is stored for search, and as it is searched for."""
-    lowered = jsontext.replace_surrogates(text).casefold()
-    return (lowered if lowered.isascii() else unicodedata.normalize("NFC", lowered.replace(_DOTTED_I, "i"))).encode()
-
-
-def texts_of(item: Message | Tool) -> list[str]:
-    return findable_texts(item) + decoded_texts_of(item)
-
-
-def decoded_texts_of(item: Message | Tool) -> list[str]:
-    """What a page shows of a message, and its plain texts lack: JSON's escapes undone, and blocks of other kinds."""
-    if isinstance(item, Tool):
-        return []
-    blocks = (part.value for part in item.parts if isinstance(part, OtherPart))
-    others = [text for block in blocks for text in jsontext.iter_strings(block) if not _OPAQUE.fullmatch(text)]
-    return others + [line for text in findable_texts(item) for line in _unescaped_lines(text, _DEEPEST_QUOTING)]
-
-
-def _unescaped_lines(text: str, depth: int) -> Iterator[str]:
-    """Of a text that is JSON, the lines that have escapes. Its strings may be JSON in their turn."""
-    if "\\" not in text or (depth == _DEEPEST_QUOTING and not _JSON_START.match(text)):
-        return
-    for line in _LINE.findall(text):
-        if "\\" in line and (plain := _ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), line)) != line:
-            yield plain
-            if depth > 1:
-                yield from _unescaped_lines(plain, depth - 1)
-
-
-def texts_in_event(event: Event) -> list[str]:
-    """A command, its stderr, and what people and gates have said of a run."""
-    if started := Started.of(event):
-        return [shlex.join(started.command)]
-    return list(jsontext.iter_strings(event.data)) if event.kind in _SHOWN_EVENTS else []
-
-
-def terms_in(words: bytes) -> set[bytes]:
-    """Of folded text. If one text is within another, each of its terms is within one of the other's."""
-    return set(words.translate(_TO_SPACES).split())
-
-
-def placed(piece: bytes, texts: Iterable[str]) -> tuple[bytes, list[Span], bytes]:
-    """The folded text that has to be stored beside a piece, where the piece itself has the rest, and all of it."""
-    beside, spans, whole = [], list[Span](), []
-    for text in texts:
-        whole.append(words := folded(text))
-        if len(words) >= _SHORTEST_QUOTED and len(spans) < _MOST_QUOTED and (span := _span_of(text, words, piece)):
-            spans.append(span)
-        else:
-            beside.append(words)
-    return b"\n".join(beside), spans, b"\n".join(whole)
-
-
-def _span_of(text: str, words: bytes, piece: bytes) -> Span | None:
-    """ClickHouse can decode a JSON string and lower its ASCII letters. That must give the folded text."""
-    if not text.isascii() and text.encode("utf-8", "surrogatepass").lower() != words:
-        return None
-    if (at := piece.find(spelled := jsontext.dumps(text))) < 0:
-        at = piece.find(spelled := json.dumps(text).encode())
-    return (at + 1, len(spelled)) if at >= 0 else None
-
-
-class TermCache:
-    """The terms that were written lately. One that is forgotten is only written again."""
-
-    def __init__(self) -> None:
-        self._written: LRUCache[tuple[str, date], set[bytes]] = LRUCache(
-            _MOST_REMEMBERED, lambda terms: len(terms) + _RUN_OVERHEAD
-        )
-
-    def new_in(self, run: str, day: date, words: bytes) -> bytes:
-        written = self._written.pop((run, day), set())
-        new = terms_in(words) - written
-        written |= new
-        if len(written) < _MOST_REMEMBERED // 4:
-            self._written[run, day] = written
-        return b" ".join(sorted(new))
-
-
-_STRETCHES = (100, 5000, 25_000)  # so many of the newest runs are tried in turn, and then all
-_FEWEST_AT_ONCE, _MOST_AT_ONCE = 60, 2500
-_MOST_IN_VAIN = 100  # runs that were read and did not match; below it, a search is not the slow case
-_MOST_TERMS, _SAMPLED_ROWS = 8, 500
-_SHORTEST_ID = 4
-_EVER = -(2**62)
-_START = "toUnixTimestamp64Micro(ts)"
-_IN_PLACE = "arrayMap(at -> lower(JSONExtractString(substring(body, at.1, at.2))), quoted)"
-_TEXTS = {"pieces": ("day", f"arrayPushBack({_IN_PLACE}, words)"), "steps": ("toDate(ts)", "[words]")}
+_TEXTS_IN_PLACE = "arrayMap(at -> lower(JSONExtractString(substring(body, at.1, at.2))), quoted)"
+# For each table that has text: the expressions for a row's day, and for the array of its folded texts.
+_TEXT_TABLES = {
+    "pieces": ("day", f"arrayPushBack({_TEXTS_IN_PLACE}, words)"),
+    "steps": ("toDate(ts)", "[words]"),
+}
 
 
 class SearchResult(NamedTuple):
-    ids: list[str]  # newest first
-    back_to: datetime | None = None  # if the search gave up, the start of the oldest run that it covered
+    """The runs that a search found."""
+
+    ids: list[str]
+    """Newest first."""
+    searched_back_to: datetime | None = None
+    """If the search gave up: the start of the oldest run that it covered."""
 
 
-class _Run(NamedTuple):
+class _CandidateRun(NamedTuple):
+    """A run whose terms allow a match."""
+
     id: str
     start: int
 
 
-def runs_saying(
-    database: Database, texts: Sequence[str], among: Conditions, most: int, patience: float = math.inf
+def search_runs(
+    database: Database, texts: Sequence[str], where: Conditions, limit: int, seconds: float = math.inf
 ) -> SearchResult:
-    """Those that say each of the texts, in any case, or have the one text in their id.
+    """Find the runs that meet the conditions and contain all these texts. A single text may also match the run's id.
 
-    The slow case gives up after `patience` seconds.
+    In the slow case, the search gives up after that many seconds.
     """
-    found = _runs_with_words(database, texts, among, most, patience)
-    if len(texts) > 1 or not (named := _runs_named(database, texts[0], among, most)):
-        return found
-    sql = f"SELECT {_START}, id FROM runs FINAL WHERE id IN (SELECT unhex(arrayJoin({{ids:Array(String)}})))"
-    rows = in_groups(database, sql, [as_hex(id) for id in {*found.ids, *named}])
-    return SearchResult([id.decode() for _, id in sorted(map(tuple, rows), reverse=True)][:most], found.back_to)
+    result = _search_content(database, texts, where, limit, seconds)
+    if len(texts) > 1:
+        return result
+    named_runs = _search_ids(database, texts[0], where, limit)
+    if not named_runs:
+        return result
+
+    batches = filters.by_ids("id", list({*result.ids, *named_runs}))
+    rows = query_batches(database, f"SELECT {START}, id FROM runs FINAL WHERE $where", batches)
+    newest_first = sorted(map(tuple, rows), reverse=True)
+    return SearchResult([run_id.decode() for _, run_id in newest_first[:limit]], result.searched_back_to)
 
 
-def _runs_named(database: Database, text: str, among: Conditions, most: int) -> list[str]:
-    """A label is found by any part of it. A random id is found by its start, or a short word would find many."""
-    place = "positionCaseInsensitiveUTF8(id, unhex({name:String}))"
-    by_its_start = f"{place} = 1" if len(text) >= _SHORTEST_ID else "0"
-    named = f"SELECT id FROM runs WHERE {place} > 0 AND ({by_its_start} OR NOT match(id, '^[0-9a-f]{{16}}$'))"
-    sql = f"SELECT id FROM runs FINAL WHERE {among} AND id IN ({named}) ORDER BY ts DESC, id DESC LIMIT {most}"
-    return [id.decode() for (id,) in database.query(sql, among.parameters | {"name": as_hex(text)})]
+def find_newest_runs(database: Database, where: Conditions, limit: int) -> list[str]:
+    """Return the ids of the newest runs that meet the conditions."""
+    sql = f"SELECT id FROM runs FINAL WHERE {where} ORDER BY ts DESC, id DESC LIMIT {limit}"
+    return [run_id.decode() for (run_id,) in database.query(sql, where.parameters)]
 
 
-def _runs_with_words(
-    database: Database, texts: Sequence[str], among: Conditions, most: int, patience: float
+def _search_ids(database: Database, text: str, where: Conditions, limit: int) -> list[str]:
+    """Find a labelled run by any part of its id. A random id matches only by its start, or short words would match."""
+    where = where.copy()
+    position = f"positionCaseInsensitiveUTF8(id, {where.bind_text(text)})"
+    matches = f"{position} > 0 AND NOT match(id, '^[0-9a-f]{{16}}$')"
+    if len(text) >= _MIN_ID_PREFIX_LENGTH:
+        matches += f" OR {position} = 1"
+    where.add(f"id IN (SELECT id FROM runs WHERE {matches})")
+    return find_newest_runs(database, where, limit)
+
+
+def _search_content(
+    database: Database, texts: Sequence[str], where: Conditions, limit: int, seconds: float
 ) -> SearchResult:
-    words, deadline = [folded(text) for text in texts], time.monotonic() + patience
-    found, read = list[str](), 0
-    for runs, are_the_last in _candidates(database, words, among, may_grow=patience == math.inf):
-        found += _saying(database, words, runs)
-        read += len(runs)
-        if len(found) >= most or are_the_last:
+    deadline = time.monotonic() + seconds
+    needles = [fold(text) for text in texts]
+    found: list[str] = []
+    runs_read = 0
+    # Without a deadline the groups can grow, since nothing needs to be checked between them.
+    for group, is_last in _iter_candidate_groups(database, needles, where, may_grow=seconds == math.inf):
+        found += _select_matching_runs(database, needles, group)
+        runs_read += len(group)
+        if len(found) >= limit or is_last:
             break
-        if read - len(found) >= _MOST_IN_VAIN and time.monotonic() > deadline:
-            return SearchResult(found, moment(runs[-1].start))
-    return SearchResult(found[:most])
+        is_slow = runs_read - len(found) >= _MIN_MISSES_TO_GIVE_UP
+        if is_slow and time.monotonic() > deadline:
+            return SearchResult(found, from_microseconds(group[-1].start))
+    return SearchResult(found[:limit])
 
 
-def _candidates(
-    database: Database, words: list[bytes], among: Conditions, may_grow: bool
-) -> Iterator[tuple[list[_Run], bool]]:
-    """In groups, newest first, each with whether it is known to be the last."""
-    terms, later, at_once = _rarest_terms(database, words), -_EVER, _FEWEST_AT_ONCE
-    for first in (*_borders(database, among), _EVER):
-        in_stretch = f"{_START} >= {first} AND {_START} < {later}"
-        having = f"SELECT id FROM runs WHERE {in_stretch}"
-        for has in terms:
-            having = f"SELECT run FROM terms WHERE day >= {{day:Date}} AND run IN ({having}) AND {has}"
-        sql = f"SELECT id, {_START} FROM runs FINAL WHERE {among} AND {in_stretch} AND id IN ({having})"
-        rows = database.query(f"{sql} ORDER BY ts DESC, id DESC", among.parameters | {"day": _day_of(first)})
-        runs, later = [_Run(id.decode(), start) for id, start in rows], first
-        while runs:
-            group, runs = runs[:at_once], runs[at_once:]
-            yield group, not runs and first == _EVER
-            at_once = min(3 * at_once, _MOST_AT_ONCE) if may_grow else at_once
+def _iter_candidate_groups(
+    database: Database, needles: list[bytes], where: Conditions, may_grow: bool
+) -> Iterator[tuple[list[_CandidateRun], bool]]:
+    """Yield the candidate runs in groups, newest first, each group with whether it is known to be the last."""
+    term_conditions = _choose_term_conditions(database, needles)
+    group_size = _FIRST_GROUP_SIZE
+    stage_end = _LATEST
+    for stage_start in (*_find_stage_starts(database, where), _EARLIEST):
+        candidates = _find_candidates(database, where, term_conditions, stage_start, stage_end)
+        while candidates:
+            group = candidates[:group_size]
+            candidates = candidates[group_size:]
+            yield group, not candidates and stage_start == _EARLIEST
+            if may_grow:
+                group_size = min(3 * group_size, _MAX_GROUP_SIZE)
+        stage_end = stage_start
 
 
-def _borders(database: Database, among: Conditions) -> list[int]:
-    """The start of the oldest run in each stretch that has runs behind it."""
-    newest = f"SELECT {_START} AS start FROM runs FINAL WHERE {among} ORDER BY ts DESC LIMIT {_STRETCHES[-1] + 1}"
-    [(count, starts)] = database.query(
-        f"WITH arrayReverseSort(groupArray(start)) AS sorted "
-        f"SELECT count(), arrayMap(rank -> sorted[rank], {list(_STRETCHES)}) FROM ({newest})",
-        among.parameters,
+def _find_stage_starts(database: Database, where: Conditions) -> list[int]:
+    """Return the start time of the oldest run in each stage that has older runs behind it."""
+    newest = f"SELECT {START} AS start FROM runs FINAL WHERE {where} ORDER BY ts DESC LIMIT {_STAGE_SIZES[-1] + 1}"
+    [(run_count, starts)] = database.query(
+        "WITH arrayReverseSort(groupArray(start)) AS sorted "
+        f"SELECT count(), arrayMap(rank -> sorted[rank], {list(_STAGE_SIZES)}) FROM ({newest})",
+        where.parameters,
     )
-    return [start for rank, start in zip(_STRETCHES, starts, strict=True) if rank < count]
+    return [start for size, start in zip(_STAGE_SIZES, starts, strict=True) if size < run_count]
 
 
-def _rarest_terms(database: Database, words: list[bytes]) -> list[str]:
-    """As conditions. The rarest goes first, since the index on letters helps only with a rare one."""
-    terms = sorted({term for text in words for term in terms_in(text)}, key=len)
-    has = [f"terms LIKE x'{_anywhere(term).hex()}'" for term in reversed(terms[-_MOST_TERMS:])]
-    if len(has) > 1:
-        counts = ", ".join(f"countIf({one})" for one in has)
-        [row] = database.query(f"SELECT {counts} FROM (SELECT terms FROM terms LIMIT {_SAMPLED_ROWS})")
-        has = [has[place] for place in sorted(range(len(has)), key=row.__getitem__)]
-    return has[:2]
+def _find_candidates(
+    database: Database, where: Conditions, term_conditions: list[str], start: int, end: int
+) -> list[_CandidateRun]:
+    """Return the runs that began between two times and have the terms, newest first."""
+    in_stage = f"{START} >= {start} AND {START} < {end}"
+    run_ids = f"SELECT id FROM runs WHERE {in_stage}"
+    for has_term in term_conditions:
+        run_ids = f"SELECT run FROM terms WHERE day >= {_sql_day(start)} AND run IN ({run_ids}) AND {has_term}"
+    where = where.copy().add(in_stage).add(f"id IN ({run_ids})")
+    sql = f"SELECT id, {START} FROM runs FINAL WHERE {where} ORDER BY ts DESC, id DESC"
+    return [_CandidateRun(run_id.decode(), run_start) for run_id, run_start in database.query(sql, where.parameters)]
 
 
-def _anywhere(term: bytes) -> bytes:
-    return b"%" + term.replace(b"_", rb"\_") + b"%"
+def _choose_term_conditions(database: Database, needles: list[bytes]) -> list[str]:
+    """Return conditions on `terms` for the two rarest terms. The rarest is first, since the index helps only there."""
+    by_length = sorted(split_terms(b" ".join(needles)), key=len, reverse=True)
+    conditions = [_sql_has_term(term) for term in by_length[:_MAX_TERMS_COMPARED]]
+    if len(conditions) > 1:
+        counters = ", ".join(f"countIf({condition})" for condition in conditions)
+        [counts] = database.query(f"SELECT {counters} FROM (SELECT terms FROM terms LIMIT {_SAMPLED_TERM_ROWS})")
+        frequencies = dict(zip(conditions, counts, strict=True))
+        conditions.sort(key=lambda condition: frequencies[condition])
+    return conditions[:2]
 
 
-def _day_of(start: int) -> str:
-    return moment(max(start, 0)).date().isoformat()
-
-
-def _saying(database: Database, words: list[bytes], runs: list[_Run]) -> list[str]:
-    """A run's bits tell which of the words it says."""
-    said, every = dict.fromkeys((run.id for run in runs), 0), 2 ** len(words) - 1
-    has = (f"arrayExists(text -> position(text, x'{word.hex()}') > 0, texts)" for word in words)
-    bits = " + ".join(f"{2**place} * {one}" for place, one in enumerate(has))
-    for table, (day, texts) in _TEXTS.items():
+def _select_matching_runs(database: Database, needles: list[bytes], runs: list[_CandidateRun]) -> list[str]:
+    """Read the text of these runs, and return the ids of those that contain every needle."""
+    # A run's mask has one bit for each needle, since different needles may be in different rows and tables.
+    masks = dict.fromkeys((run.id for run in runs), 0)
+    full_mask = 2 ** len(needles) - 1
+    row_mask = " + ".join(
+        f"{2**bit} * arrayExists(text -> position(text, x'{needle.hex()}') > 0, texts)"
+        for bit, needle in enumerate(needles)
+    )
+    for table, (day, texts) in _TEXT_TABLES.items():
         sql = (
-            f"WITH {texts} AS texts SELECT run, groupBitOr({bits}) FROM {table} "
-            f"PREWHERE run IN (SELECT unhex(arrayJoin({{ids:Array(String)}}))) WHERE {day} >= {{day:Date}} GROUP BY run"
+            f"WITH {texts} AS texts SELECT run, groupBitOr({row_mask}) FROM {table} "
+            f"PREWHERE $where WHERE {day} >= {_sql_day(runs[-1].start)} GROUP BY run"
         )
-        ids = [as_hex(id) for id, so_far in said.items() if so_far != every]
-        for id, more in in_groups(database, sql, ids, {"day": _day_of(runs[-1].start)}, _MOST_AT_ONCE):
-            said[id.decode()] |= more
-    return [id for id, so_far in said.items() if so_far == every]
+        undecided = [run_id for run_id, mask in masks.items() if mask != full_mask]
+        for run_id, mask in query_batches(database, sql, filters.by_ids("run", undecided, batch_size=_MAX_GROUP_SIZE)):
+            masks[run_id.decode()] |= mask
+    return [run_id for run_id, mask in masks.items() if mask == full_mask]
+
+
+def _sql_has_term(term: bytes) -> str:
+    pattern = b"%" + term.replace(b"_", rb"\_") + b"%"
+    return f"terms LIKE x'{pattern.hex()}'"
+
+
+def _sql_day(microseconds: int) -> str:
+    return f"toDate('{from_microseconds(max(microseconds, 0)).date().isoformat()}')"
+
+
+# Preparing text to be stored
+
+_MIN_LENGTH_IN_PLACE = 100
+_MAX_TEXTS_IN_PLACE = 8
+_MAX_ESCAPE_DEPTH = 3
+_SEARCHABLE_EVENTS = {kind.KIND for kind in (Exited, Scored, Checked, HandedOff, Stopped, Resolved)}
+
+_FOLDED_DOTTED_I = "İ".casefold()  # an i followed by a combining dot, which nobody types
+_SEPARATORS = bytes(byte for byte in range(128) if chr(byte) not in string.ascii_letters + string.digits + "_-")
+_SEPARATORS_TO_SPACES = bytes.maketrans(_SEPARATORS, b" " * len(_SEPARATORS))
+_JSON_START = re.compile(r'\s*[{\["]')
+_LINE = re.compile(r"(?:[^\\\n]++|\\[^n\n])++")  # ends at a line break or at an escaped one
+_ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/t])++')
+_OPAQUE_TEXT = re.compile(r"[\w+/=-]{200,}", re.ASCII)  # such as a signature
+
+
+class PieceText(NamedTuple):
+    """The searchable text of one piece, in the forms in which it is stored."""
+
+    copied: bytes
+    """The folded texts that must be stored next to the piece."""
+    in_place: list[tuple[int, int]]
+    """The start, counted from 1 as in SQL, and the length of each JSON string that is searched inside the piece."""
+    whole: bytes
+    """All of the folded text, from which the run's terms are taken."""
+
+
+def fold(text: str) -> bytes:
+    """Normalize text for searching. Both the stored text and the user's query go through this."""
+    folded = jsontext.replace_surrogates(text).casefold()
+    if not folded.isascii():
+        folded = unicodedata.normalize("NFC", folded.replace(_FOLDED_DOTTED_I, "i"))
+    return folded.encode()
+
+
+def split_terms(folded_text: bytes) -> set[bytes]:
+    """Split folded text into terms. If a text contains a phrase, each term of the phrase is inside one of its terms."""
+    return set(folded_text.translate(_SEPARATORS_TO_SPACES).split())
+
+
+def index_piece(piece: bytes, texts: Iterable[str]) -> PieceText:
+    """Decide which of a piece's texts can be searched in place, and which need a folded copy."""
+    all_folded = []
+    copied = []
+    in_place: list[tuple[int, int]] = []
+    for text in texts:
+        folded = fold(text)
+        all_folded.append(folded)
+        location = None
+        if len(folded) >= _MIN_LENGTH_IN_PLACE and len(in_place) < _MAX_TEXTS_IN_PLACE:
+            location = _locate_in_piece(text, folded, piece)
+        if location:
+            in_place.append(location)
+        else:
+            copied.append(folded)
+    return PieceText(b"\n".join(copied), in_place, b"\n".join(all_folded))
+
+
+def _locate_in_piece(text: str, folded: bytes, piece: bytes) -> tuple[int, int] | None:
+    """Find the text's JSON string in the piece, if ClickHouse can fold it. It can lower only ASCII letters."""
+    if not text.isascii() and text.encode("utf-8", "surrogatepass").lower() != folded:
+        return None
+    encoded = jsontext.dumps(text)
+    position = piece.find(encoded)
+    if position < 0:
+        encoded = json.dumps(text).encode()  # the client may have escaped its non-ASCII characters
+        position = piece.find(encoded)
+    if position < 0:
+        return None
+    return position + 1, len(encoded)
+
+
+def extract_texts(item: Message | Tool) -> list[str]:
+    """Return everything that a search should find in a message or a tool."""
+    return searchable_texts(item) + extract_decoded_texts(item)
+
+
+def extract_decoded_texts(item: Message | Tool) -> list[str]:
+    """Return what a page shows of a message beyond its plain texts: unknown blocks, and unescaped JSON."""
+    if isinstance(item, Tool):
+        return []
+    blocks = [part.value for part in item.parts if isinstance(part, OtherPart)]
+    texts = [text for text in jsontext.iter_strings(blocks) if not _OPAQUE_TEXT.fullmatch(text)]
+    for text in searchable_texts(item):
+        if "\\" in text and _JSON_START.match(text):
+            texts += _unescape_lines(text, _MAX_ESCAPE_DEPTH)
+    return texts
+
+
+def _unescape_lines(text: str, depth: int) -> Iterator[str]:
+    """Yield the decoded form of each line that has JSON escapes. A JSON string may itself hold JSON, hence `depth`."""
+    for line in _LINE.findall(text):
+        if "\\" not in line:
+            continue
+        decoded = _ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), line)
+        if decoded == line:
+            continue
+        yield decoded
+        if depth > 1 and "\\" in decoded:
+            yield from _unescape_lines(decoded, depth - 1)
+
+
+def extract_event_texts(event: Event) -> list[str]:
+    """Return what a search should find in an event: a command, its stderr, or the words of a person or a gate."""
+    if started := Started.from_event(event):
+        return [shlex.join(started.command)]
+    if event.kind in _SEARCHABLE_EVENTS:
+        return list(jsontext.iter_strings(event.data))
+    return []

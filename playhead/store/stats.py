@@ -1,17 +1,18 @@
-"""Figures over many runs.
-
-Why each route sent its calls where it did, and why it passed over other candidates.
-"""
+"""Compute figures over many runs: for causes, tools, gates, models, modules and routes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
-from playhead.analysis.versions import title_of
+from msgspec.structs import asdict
+
+from playhead.analysis.versions import version_title
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.runs import RunSummary
+from playhead.schemas.runs import KnownTotals, RunSummary
 from playhead.schemas.stats import (
     MAX_MALFORMED_RATE,
+    CallFigures,
     CallStats,
     CauseStats,
     GateStats,
@@ -22,170 +23,308 @@ from playhead.schemas.stats import (
     TargetStats,
     ToolStats,
 )
-from playhead.store.database import Database, Row, as_hex, moment
+from playhead.store import filters
+from playhead.store.database import Database, Row, from_microseconds
 from playhead.store.filters import (
-    CALLS,
-    CAUSE_NOW,
-    FIGURES,
-    MODEL,
-    ROUTED,
-    RUN_TAGS,
-    RUNS,
-    STATUS_NOW,
+    CURRENT_STATUS,
+    GATE_CHECKS,
+    IS_EMBEDDING,
+    LIVE_RUNS,
+    LIVE_RUNS_WITH_A_CAUSE,
+    MODEL_CALLS,
+    MODEL_NAME,
+    ROUTED_CALLS,
     Conditions,
-    check_length,
-    figures_in,
-    rate,
 )
-from playhead.store.versions import texts_of
+from playhead.store.read import get_version_texts
 
-_MOST_PER_ROUTE = 12
-_CHOSEN = f"""(
+_Number = TypeVar("_Number", int, float)
+
+MAX_ROWS = 1000
+_MAX_REASONS_PER_ROUTE = 12
+
+# One row for each attempt of a routed call. Only the last attempt is known to be billed, so the others get the error
+# status 599, which keeps the call's tokens and cost from being counted for them.
+_ATTEMPTS = f"""(
+    SELECT ts, tags, api, rule, input_tokens, output_tokens, cost_usd, attempt.1 AS target,
+        attempt.3 AS error, attempt.4 AS latency_ms, if(place = length(attempts), call_status, 599) AS status
+    FROM (SELECT * EXCEPT (status, error, latency_ms), status AS call_status FROM {ROUTED_CALLS})
+    ARRAY JOIN attempts AS attempt, arrayEnumerate(attempts) AS place
+)"""
+_CHOSEN_TARGETS = f"""(
     SELECT run, ts, id, tags, rule, JSONExtractString(step, 'route', 'reason') AS reason,
         if(empty(attempts), '', attempts[-1].1) AS target
-    FROM {ROUTED}
+    FROM {ROUTED_CALLS}
 )"""
-_RULED_OUT = f"""(
-    SELECT run, ts, id, tags, rule, JSONExtractString(one, 'reason') AS reason,
-        JSONExtractString(one, 'target') AS target
-    FROM {ROUTED} ARRAY JOIN JSONExtractArrayRaw(step, 'route', 'candidates') AS one
-    WHERE NOT JSONExtractBool(one, 'eligible')
+_RULED_OUT_TARGETS = f"""(
+    SELECT run, ts, id, tags, rule, JSONExtractString(candidate, 'reason') AS reason,
+        JSONExtractString(candidate, 'target') AS target
+    FROM {ROUTED_CALLS} ARRAY JOIN JSONExtractArrayRaw(step, 'route', 'candidates') AS candidate
+    WHERE NOT JSONExtractBool(candidate, 'eligible')
 )"""
-
-
-def chosen(database: Database, tags: Sequence[str], since: str) -> list[Reason]:
-    return _reasons(database, _CHOSEN, Conditions.of_real_use(tags, since))
-
-
-def ruled_out(database: Database, tags: Sequence[str], since: str) -> list[Reason]:
-    return _reasons(database, _RULED_OUT, Conditions.of_real_use(tags, since))
-
-
-def _reasons(database: Database, source: str, conditions: Conditions) -> list[Reason]:
-    rows = database.query(
-        f"SELECT rule, target, argMax(reason, ts), count() AS calls, argMax(run, (ts, id)), argMax(id, (ts, id)) "
-        f"FROM {source} WHERE {conditions} GROUP BY rule, target, replaceRegexpAll(reason, '[0-9][0-9.,]*', '') "
-        f"ORDER BY rule, calls DESC, target LIMIT {_MOST_PER_ROUTE} BY rule",
-        conditions.parameters,
-    )
-    return [
-        Reason(rule.decode(), target.decode() or None, reason.decode(), calls, run.decode(), step.decode())
-        for rule, target, reason, calls, run, step in rows
-    ]
-
-
-MOST_ROWS = 1000
-
-_TAG = "if({by:String} != '' AND mapContains(tags, unhex({by:String})), tags[unhex({by:String})], NULL) AS tag"
-# Only the last attempt can have been billed, as far as anyone is told.
-_ATTEMPTS = f"""(
-    SELECT ts, tags, api, rule, input_tokens, output_tokens, cost_usd, one.1 AS target,
-        one.3 AS error, one.4 AS latency_ms, if(place = length(attempts), call_status, 599) AS status
-    FROM (SELECT * EXCEPT (status, error, latency_ms), status AS call_status FROM {ROUTED})
-    ARRAY JOIN attempts AS one, arrayEnumerate(attempts) AS place
-)"""
-_CHECKS = f"""(
-    SELECT e.ts AS ts, e.data AS data, r.run_tags AS tags
-    FROM (SELECT run, ts, data FROM events FINAL WHERE kind = 'check') AS e
-    LEFT JOIN {RUN_TAGS} AS r USING run WHERE r.replay_of = ''
-)"""
-_DETOURS = "countIf(length(attempts) > 1), countIf(attempts[1].1 != attempts[-1].1)"
 
 
 @dataclass(frozen=True)
 class StatsFilter:
-    """As the user gave it. An empty value filters nothing."""
+    """Which figures to compute, as the user gave it. An empty value filters nothing."""
 
     tags: Sequence[str] = ()
     since: str = ""
     by: str = ""
+    """The key of a tag by which to split every list."""
     limit: int = 50
-    parts: Sequence[str] = ()  # the lists to fill
+    parts: Sequence[str] = ()
+    """The names of the lists to fill. The others stay empty."""
 
 
 def get_stats(database: Database, wanted: StatsFilter) -> Stats:
-    if not 1 <= wanted.limit <= MOST_ROWS:
-        raise PlayheadError(f"limit must be from 1 to {MOST_ROWS}. Use --tag or --since to see other rows.")
+    """Compute the lists of figures that the filter asks for."""
+    if not 1 <= wanted.limit <= MAX_ROWS:
+        raise PlayheadError(f"limit must be from 1 to {MAX_ROWS}. Use --tag or --since to see other rows.")
     if "=" in wanted.by:
-        raise PlayheadError(
-            f"by takes a tag's key, such as '{wanted.by.partition('=')[0]}'. Use tag to keep one value."
-        )
-    check_length(wanted.tags, wanted.by)
-    ask = _Asker(database, wanted)
-    runs = ask("runs", f"count(), sumMap(map(toString({STATUS_NOW}), 1))", RUNS, "", "count()")
-    causes = ask(
-        "causes",
-        "count(), toUnixTimestamp64Micro(min(ts)), toUnixTimestamp64Micro(max(ts)), argMax(summary, (ts, id))",
-        f"(SELECT * FROM {RUNS} WHERE {CAUSE_NOW} != '')",
-        ", cause",
-        "count()",
-    )
-    counts = ", ".join(f"sum(t.{place})" for place in range(2, 7))
-    tools = ask("tools", f"t.1, {counts}", f"{RUNS} ARRAY JOIN tools AS t", ", t.1", "sum(t.2)")
-    gate = "JSONExtractString(data, 'name') AS name, count(), countIf(JSONExtractBool(data, 'ok'))"
-    gates = ask("gates", gate, _CHECKS, ", name", "count()")
-    models = ask("models", f"{MODEL} AS name, '', {FIGURES}", CALLS, ", name", "count()")
-    module = f"module, if(module = '', setup, '') AS unlabelled, {FIGURES}"
-    modules = ask("modules", module, CALLS, ", module, unlabelled", "count()")
-    routes = ask("routes", f"rule, {_DETOURS}, {FIGURES}", ROUTED, ", rule", "count()")
-    targets = ask("targets", f"rule, target, {FIGURES}", _ATTEMPTS, ", rule, target", "count()")
-    texts = texts_of(database, list({row[2].decode() for row in modules if row[2]}))
-    titles = {id: title_of(text) for id, text in texts.items()}
+        key = wanted.by.partition("=")[0]
+        raise PlayheadError(f"`by` takes a tag's key, such as '{key}'. To keep only one of its values, use `tag`.")
+    filters.check_length(wanted.tags, wanted.by)
+
+    queries = _StatsQueries(database, wanted)
     return Stats(
         by=wanted.by or None,
-        runs=[RunStats(tag, n, {name.decode(): k for name, k in statuses.items()}) for tag, n, statuses in runs],
-        causes=[_cause(*row) for row in causes],
-        tools=[_tool(*row) for row in tools],
-        gates=[GateStats(tag, name.decode(), checks, ok, rate(ok, checks)) for tag, name, checks, ok in gates],
-        models=[_calls(row, titles) for row in models],
-        modules=[_calls(row, titles) for row in modules],
-        routes=[
-            RouteStats(**figures_in(tag, rest), route=rule.decode(), retried=retried, fallbacks=fallbacks)
-            for tag, rule, retried, fallbacks, *rest in routes
-        ],
-        targets=[
-            TargetStats(**figures_in(tag, rest), route=rule.decode(), target=target.decode())
-            for tag, rule, target, *rest in targets
-        ],
-        shortened=ask.shortened,
+        runs=queries.runs(),
+        causes=queries.causes(),
+        tools=queries.tools(),
+        gates=queries.gates(),
+        models=queries.models(),
+        modules=queries.modules(),
+        routes=queries.routes(),
+        targets=queries.targets(),
+        shortened=queries.shortened,
     )
 
 
-class _Asker:
+class _StatsQueries:
+    """Runs the query for each list of `Stats`, all with the same filter."""
+
     def __init__(self, database: Database, wanted: StatsFilter) -> None:
         self.shortened: list[str] = []
         self._database = database
-        self._limit = wanted.limit
-        self._conditions = Conditions.of_real_use(wanted.tags, wanted.since)
-        self._parts = wanted.parts
-        self._conditions.parameters |= {"by": as_hex(wanted.by), "limit": wanted.limit + 1}
+        self._wanted = wanted
+        self._where = filters.real_traffic(wanted.tags, wanted.since)
+        key = self._where.bind_text(wanted.by)
+        self._tag_value = f"if({key} != '' AND mapContains(tags, {key}), tags[{key}], NULL)"
 
-    def __call__(self, name: str, figures: str, source: str, keys: str, size: str) -> list[Row]:
-        """The largest groups, each row led by its tag."""
-        if self._parts and name not in self._parts:
+    def runs(self) -> list[RunStats]:
+        rows = self._query("runs", f"count(), sumMap(map(toString({CURRENT_STATUS}), 1))", LIVE_RUNS)
+        return [RunStats(tag, runs, _decode_keys(statuses)) for tag, runs, statuses in rows]
+
+    def causes(self) -> list[CauseStats]:
+        columns = "count(), toUnixTimestamp64Micro(min(ts)), toUnixTimestamp64Micro(max(ts)), argMax(summary, (ts, id))"
+        causes = []
+        for tag, runs, first, last, summary in self._query("causes", columns, LIVE_RUNS_WITH_A_CAUSE, ["cause"]):
+            latest = jsontext.decode(summary, RunSummary)
+            assert latest.cause
+            causes.append(
+                CauseStats(tag, runs, from_microseconds(first), from_microseconds(last), latest.id, latest.cause)
+            )
+        return causes
+
+    def tools(self) -> list[ToolStats]:
+        columns = "tool.1, sum(tool.2), sum(tool.3), sum(tool.4), sum(tool.5), sum(tool.6)"
+        source = f"{LIVE_RUNS} ARRAY JOIN tools AS tool"
+        return [_parse_tool_stats(row) for row in self._query("tools", columns, source, ["tool.1"], "sum(tool.2)")]
+
+    def gates(self) -> list[GateStats]:
+        columns = "JSONExtractString(data, 'name') AS name, count(), countIf(JSONExtractBool(data, 'ok'))"
+        return [
+            GateStats(tag, name.decode(), checks, passed, _divide(passed, checks))
+            for tag, name, checks, passed in self._query("gates", columns, GATE_CHECKS, ["name"])
+        ]
+
+    def models(self) -> list[CallStats]:
+        rows = self._query("models", f"{MODEL_NAME} AS name, {FIGURES}", MODEL_CALLS, ["name"])
+        return [
+            CallStats(**asdict(parse_figures(figures, tag)), name=name.decode() or None) for tag, name, *figures in rows
+        ]
+
+    def modules(self) -> list[CallStats]:
+        """Group calls by module, and those that have none by the version of their prompt."""
+        columns = f"module, if(module = '', setup, '') AS unlabelled, {FIGURES}"
+        rows = self._query("modules", columns, MODEL_CALLS, ["module", "unlabelled"])
+        texts = get_version_texts(self._database, list({version.decode() for _, _, version, *_ in rows if version}))
+        titles = {version_id: version_title(text) for version_id, text in texts.items()}
+        return [
+            CallStats(
+                **asdict(parse_figures(figures, tag)),
+                name=module.decode() or None,
+                version=version.decode() or None,
+                title=titles.get(version.decode()),
+            )
+            for tag, module, version, *figures in rows
+        ]
+
+    def routes(self) -> list[RouteStats]:
+        columns = f"rule, countIf(length(attempts) > 1), countIf(attempts[1].1 != attempts[-1].1), {FIGURES}"
+        return [
+            RouteStats(
+                **asdict(parse_figures(figures, tag)), route=route.decode(), retried=retried, fallbacks=fallbacks
+            )
+            for tag, route, retried, fallbacks, *figures in self._query("routes", columns, ROUTED_CALLS, ["rule"])
+        ]
+
+    def targets(self) -> list[TargetStats]:
+        rows = self._query("targets", f"rule, target, {FIGURES}", _ATTEMPTS, ["rule", "target"])
+        return [
+            TargetStats(**asdict(parse_figures(figures, tag)), route=route.decode(), target=target.decode())
+            for tag, route, target, *figures in rows
+        ]
+
+    def _query(
+        self, name: str, columns: str, source: str, keys: Sequence[str] = (), size: str = "count()"
+    ) -> list[Row]:
+        """Group a source by the tag's value and by `keys`, and return the groups that are largest by `size`.
+
+        Each row starts with the tag's value, followed by `columns`.
+        """
+        if self._wanted.parts and name not in self._wanted.parts:
             return []
+        limit = self._wanted.limit
+        group = ", ".join(["tag", *keys])
         rows = self._database.query(
-            f"SELECT {_TAG}, {figures} FROM {source} WHERE {self._conditions} GROUP BY tag{keys} "
-            f"ORDER BY {size} DESC, tag{keys} LIMIT {{limit:UInt32}}",
-            self._conditions.parameters,
+            f"SELECT {self._tag_value} AS tag, {columns} FROM {source} WHERE {self._where} "
+            f"GROUP BY {group} ORDER BY {size} DESC, {group} LIMIT {limit + 1}",
+            self._where.parameters,
         )
-        self.shortened += [name] * (len(rows) > self._limit)
-        return [(None if tag is None else tag.decode(), *rest) for tag, *rest in rows[: self._limit]]
+        if len(rows) > limit:
+            self.shortened.append(name)
+        return [(None if tag is None else tag.decode(), *rest) for tag, *rest in rows[:limit]]
 
 
-def _cause(tag: str | None, runs: int, first: int, last: int, summary: bytes) -> CauseStats:
-    latest = jsontext.decode(summary, RunSummary)
-    assert latest.cause
-    return CauseStats(tag, runs, moment(first), moment(last), latest.id, latest.cause)
+def _decode_keys(counts: dict[bytes, int]) -> dict[str, int]:
+    return {key.decode(): count for key, count in counts.items()}
 
 
-def _tool(tag: str | None, name: bytes, calls: int, bad: int, returned: int, failed: int, recovered: int) -> ToolStats:
-    rates = rate(bad, calls), rate(failed, returned), rate(recovered, failed)
-    flagged = (rates[0] or 0) > MAX_MALFORMED_RATE
-    return ToolStats(tag, name.decode(), calls, bad, returned, failed, recovered, *rates, flagged)
+def _parse_tool_stats(row: Row) -> ToolStats:
+    tag, name, calls, malformed, returned, failed, recovered = row
+    malformed_rate = _divide(malformed, calls)
+    return ToolStats(
+        tag=tag,
+        name=name.decode(),
+        calls=calls,
+        malformed=malformed,
+        returned=returned,
+        failed=failed,
+        recovered=recovered,
+        malformed_rate=malformed_rate,
+        failed_rate=_divide(failed, returned),
+        recovered_rate=_divide(recovered, failed),
+        flagged=malformed_rate is not None and malformed_rate > MAX_MALFORMED_RATE,
+    )
 
 
-def _calls(row: Row, titles: dict[str, str]) -> CallStats:
-    tag, name, version, *rest = row
-    title = titles.get(version.decode())
-    return CallStats(**figures_in(tag, rest), name=name.decode() or None, version=version.decode() or None, title=title)
+def _divide(part: int, whole: int) -> float | None:
+    if not whole:
+        return None
+    return part / whole
+
+
+# The figures of a group of model calls
+
+_ABANDONED_ERRORS = "('abandoned', 'limit', 'stopped')"
+_IS_BILLED = "ifNull(status, 0) < 300"  # as in `Step.is_billed`
+
+FIGURES = f"""
+    count(),
+    countIf(error != '' AND error NOT IN {_ABANDONED_ERRORS}),
+    countIf(error IN {_ABANDONED_ERRORS}),
+    quantileExactLowIf(0.5)(latency_ms, error = ''),
+    quantilesExactIf(0.95, 0.99)(assumeNotNull(latency_ms), error = '' AND latency_ms IS NOT NULL),
+    countIf({_IS_BILLED}),
+    countIf({_IS_BILLED} AND input_tokens IS NOT NULL),
+    sumIf(ifNull(input_tokens, 0), {_IS_BILLED}),
+    countIf({_IS_BILLED} AND (output_tokens IS NOT NULL OR {IS_EMBEDDING})),
+    sumIf(ifNull(output_tokens, 0), {_IS_BILLED}),
+    countIf({_IS_BILLED} AND cost_usd IS NOT NULL),
+    sumIf(ifNull(cost_usd, 0), {_IS_BILLED})
+"""
+"""The SQL columns that `parse_figures` reads."""
+
+
+class _FigureColumns(NamedTuple):
+    """The values of `FIGURES`, in the same order."""
+
+    calls: int
+    errors: int
+    abandoned: int
+    median_ms: float | None
+    p95_and_p99_ms: Sequence[float]
+    billed_calls: int
+    calls_with_input_tokens: int
+    input_tokens: int
+    calls_with_output_tokens: int
+    output_tokens: int
+    calls_with_cost: int
+    cost_usd: float
+
+
+def parse_figures(row: Row, tag: str | None = None) -> CallFigures:
+    """Build the figures of a group of calls from the values of `FIGURES`."""
+    columns = _FigureColumns(*row)
+    known = KnownTotals(columns.input_tokens, columns.output_tokens, round(columns.cost_usd, 12))
+    successes = columns.calls - columns.errors - columns.abandoned
+
+    median_ms = p95_ms = p99_ms = None
+    if successes and columns.median_ms is not None:
+        median_ms = columns.median_ms
+        p95_ms, p99_ms = columns.p95_and_p99_ms
+
+    def total_if_complete(total: _Number, calls_with_figure: int) -> _Number | None:
+        """A total is known only if every billed call contributed to it."""
+        if columns.billed_calls and calls_with_figure == columns.billed_calls:
+            return total
+        return None
+
+    return CallFigures(
+        tag=tag,
+        calls=columns.calls,
+        errors=columns.errors,
+        abandoned=columns.abandoned,
+        success_rate=_divide(successes, columns.calls),
+        median_ms=median_ms,
+        p95_ms=p95_ms,
+        p99_ms=p99_ms,
+        input_tokens=total_if_complete(known.input_tokens, columns.calls_with_input_tokens),
+        output_tokens=total_if_complete(known.output_tokens, columns.calls_with_output_tokens),
+        cost_usd=total_if_complete(known.cost_usd, columns.calls_with_cost),
+        at_least=known,
+    )
+
+
+# The reasons for routing decisions
+
+
+def get_choice_reasons(database: Database, tags: Sequence[str], since: str) -> list[Reason]:
+    """Return each route's most common reasons for sending calls where it did."""
+    return _count_reasons(database, _CHOSEN_TARGETS, filters.real_traffic(tags, since))
+
+
+def get_exclusion_reasons(database: Database, tags: Sequence[str], since: str) -> list[Reason]:
+    """Return each route's most common reasons for ruling out a candidate."""
+    return _count_reasons(database, _RULED_OUT_TARGETS, filters.real_traffic(tags, since))
+
+
+def _count_reasons(database: Database, source: str, where: Conditions) -> list[Reason]:
+    reason_without_numbers = "replaceRegexpAll(reason, '[0-9][0-9.,]*', '')"
+    rows = database.query(
+        "SELECT rule, target, argMax(reason, ts), count() AS calls, argMax(run, (ts, id)), argMax(id, (ts, id)) "
+        f"FROM {source} WHERE {where} GROUP BY rule, target, {reason_without_numbers} "
+        f"ORDER BY rule, calls DESC, target LIMIT {_MAX_REASONS_PER_ROUTE} BY rule",
+        where.parameters,
+    )
+    return [
+        Reason(route.decode(), target.decode() or None, reason.decode(), calls, run.decode(), step.decode())
+        for route, target, reason, calls, run, step in rows
+    ]
+
+
+MOST_ROWS = MAX_ROWS  # TEMP-ALIAS
+chosen = get_choice_reasons  # TEMP-ALIAS
+ruled_out = get_exclusion_reasons  # TEMP-ALIAS

@@ -1,7 +1,4 @@
-"""Traffic, errors, latency, tokens and cost over time, in all and by model, module or tag.
-
-Groups failed runs by the signature of their cause, and finds what was new when each began.
-"""
+"""Compute figures over time: the overview of traffic, and the trend of each cause of failure."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,109 +8,37 @@ from datetime import datetime, timedelta
 from msgspec.structs import replace
 
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.runs import TRIAL_TAG, Finding
+from playhead.schemas.exchange import now
 from playhead.schemas.stats import CallFigures, Failure, Failures, Group, Overview, RecentChange, Window
-from playhead.store.database import Database, Row, as_hex, microseconds, moment
+from playhead.store import filters
+from playhead.store.database import Database, Row, from_microseconds, to_microseconds
 from playhead.store.filters import (
-    CALLS,
-    CAUSE_NOW,
-    FIGURES,
-    MODEL,
-    RUNS,
-    STATUS_NOW,
+    CURRENT_CAUSE,
+    CURRENT_STATUS,
+    LIVE_RUNS,
+    LIVE_RUNS_WITHOUT_TRIALS,
+    MODEL_CALLS,
+    MODEL_NAME,
+    START,
     Conditions,
-    check_length,
-    figures_in,
-    slot_in,
-    window_of,
+    RunFilter,
+    query_batches,
 )
-from playhead.store.read import about_runs, list_policies
-from playhead.store.runs import RunFilter, list_runs, summaries_of
-from playhead.store.versions import MOST_VERSIONS, list_versions
+from playhead.store.read import list_policies
+from playhead.store.runs import get_summaries, list_runs
+from playhead.store.stats import FIGURES, parse_figures
+from playhead.store.versions import MAX_VERSIONS, list_versions
 
-_MOST_SLOTS, _MOST_FAILURES, _MOST_WAITING = 24, 100, 20
-# A prompt or a policy is new for its first day, or, where runs are few, for its first calls.
-_NEW_FOR, _FIRST_CALLS = timedelta(days=1), 50
-_REAL = f"(SELECT * FROM {RUNS} WHERE NOT mapContains(tags, '{TRIAL_TAG}'))"
+# The overview
 
-
-def get_failures(database: Database, tags: Sequence[str] = (), since: str = "") -> Failures:
-    check_length(tags)
-    tagged, recent = Conditions.of(tags), Conditions.of(tags, since)
-    window, runs = window_of(database, _REAL, recent, _MOST_SLOTS)
-    is_recent = f"toUnixTimestamp64Micro(ts) >= {microseconds(recent.start) if recent.start else 0}"
-    rows = database.query(
-        f"SELECT countIf({is_recent}) AS recent, sumMapIf(map({slot_in(window)}, 1), {is_recent}), "
-        "toUnixTimestamp64Micro(min(ts)), toUnixTimestamp64Micro(max(ts)) AS last, argMin(id, (ts, id)), "
-        f"argMax(id, (ts, id)) FROM {_REAL} WHERE {tagged} AND {CAUSE_NOW} != '' GROUP BY cause "
-        f"HAVING recent > 0 ORDER BY recent DESC, last DESC LIMIT {_MOST_FAILURES + 1}",
-        tagged.parameters,
-    )
-    latest = {run.id: run for run in summaries_of(database, [row[-1].decode() for row in rows])}
-    runs_of = ((row, latest.get(row[-1].decode())) for row in rows[:_MOST_FAILURES])
-    failures = [_failure(window, row, run.id, run.cause) for row, run in runs_of if run and run.cause]
-    # However long ago it began: it waits until someone has seen to it.
-    waiting = list_runs(database, RunFilter(tags=tags, limit=_MOST_WAITING, attention=True, real=True))
-    return Failures(
-        window, runs, waiting.runs, bool(waiting.next), _with_novelties(database, failures), len(rows) > _MOST_FAILURES
-    )
-
-
-def _failure(window: Window, row: Row, latest: str, cause: Finding) -> Failure:
-    runs, by_slot, first, last, first_run, _ = row
-    trend = [by_slot.get(slot, 0) for slot in range(window.slots)]
-    return Failure(cause.signature, cause, runs, trend, moment(first), moment(last), first_run.decode(), latest, [])
-
-
-def _with_novelties(database: Database, failures: list[Failure]) -> list[Failure]:
-    if not failures:
-        return []
-    known, used = {one.id: one for one in _successors(database)}, defaultdict[str, list[RecentChange]](list)
-    sql = "SELECT DISTINCT run, arrayJoin([setup, toString(policy)]) AS name FROM steps WHERE %s ORDER BY name"
-    for run, id in about_runs(database, sql, list({one.first_run for one in failures}) if known else []):
-        used[run.decode()] += filter(None, [known.get(id.decode())])
-    return [
-        replace(failure, new=[one for one in used[failure.first_run] if _was_new(database, one, failure)])
-        for failure in failures
-    ]
-
-
-def _successors(database: Database) -> Iterator[RecentChange]:
-    """The first of its line took nothing's place, so it explains nothing."""
-    for version in list_versions(database, limit=MOST_VERSIONS, with_calls=False):
-        if version.previous:
-            name = ", ".join(version.modules) or version.title
-            yield RecentChange("version", version.id, name, version.first_seen, version.changes)
-    policies = list_policies(database)
-    if policies and not _has_calls_before(database, policies[-1].first_seen):
-        policies.pop()
-    yield from (RecentChange("policy", one.id, one.id[:8], one.first_seen) for one in policies)
-
-
-def _has_calls_before(database: Database, time: datetime) -> bool:
-    sql = "SELECT 1 FROM steps WHERE kind = 'model' AND toUnixTimestamp64Micro(ts) < {time:Int64} LIMIT 1"
-    return bool(database.query(sql, {"time": microseconds(time)}))
-
-
-def _was_new(database: Database, novelty: RecentChange, failure: Failure) -> bool:
-    if failure.first_seen - novelty.first_seen <= _NEW_FOR:
-        return True
-    column = "setup" if novelty.kind == "version" else "policy"
-    earlier = database.query(
-        f"SELECT DISTINCT id FROM steps WHERE {column} = unhex({{id:String}}) "
-        f"AND toUnixTimestamp64Micro(ts) < {{time:Int64}} LIMIT {_FIRST_CALLS}",
-        {"id": as_hex(novelty.id), "time": microseconds(failure.first_seen)},
-    )
-    return len(earlier) < _FIRST_CALLS
-
-
-_MOST_SLOTS_OVERVIEW, _MOST_GROUPS, _MOST_SERIES = 48, 50, 4
-_NAMES = {"model": MODEL, "module": "module", "tag": "tags[unhex({key:String})]"}
+_MAX_OVERVIEW_SLOTS = 48
+_MAX_GROUPS = 50
+_MAX_GROUPS_WITH_SERIES = 4
 
 
 @dataclass(frozen=True)
 class OverviewFilter:
-    """As the user gave it. An empty value filters nothing."""
+    """Which calls the overview covers and how it groups them, as the user gave it. An empty value filters nothing."""
 
     tags: Sequence[str] = ()
     since: str = ""
@@ -123,64 +48,255 @@ class OverviewFilter:
 
 
 def get_overview(database: Database, wanted: OverviewFilter) -> Overview:
-    kind, _, key = wanted.by.partition(":")
-    if kind not in _NAMES or bool(key) != (kind == "tag"):
-        raise PlayheadError("by is model, module, or tag:KEY, as in tag:release.")
-    check_length(wanted.tags, wanted.model, wanted.module, wanted.by)
-    calls = _conditions(wanted)
-    calls.parameters["key"] = as_hex(key)
-    (window, _), source = window_of(database, CALLS, calls, _MOST_SLOTS_OVERVIEW), f"FROM {CALLS} WHERE {calls}"
-    name, slot = f"toString({_NAMES[kind]})", slot_in(window)
-    [total] = database.query(f"SELECT {FIGURES} {source}", calls.parameters)
-    in_all = database.query(f"SELECT {slot} AS slot, {FIGURES} {source} GROUP BY slot", calls.parameters)
-    groups = database.query(
-        f"SELECT {name} AS name, {FIGURES} {source} GROUP BY name ORDER BY count() DESC, name LIMIT {_MOST_GROUPS + 1}",
-        calls.parameters,
+    """Compute traffic, errors, latency, tokens and cost over time, in total and for each model, module or tag value."""
+    filters.check_length(wanted.tags, wanted.model, wanted.module, wanted.by)
+    where = filters.real_calls(wanted.tags, wanted.since, wanted.model, wanted.module)
+    name = _sql_group_name(wanted.by, where)
+    window, _ = _choose_window(database, MODEL_CALLS, where, _MAX_OVERVIEW_SLOTS)
+    slot = _sql_slot(window)
+
+    def query(columns: str, rest: str = "", where: Conditions = where) -> Sequence[Row]:
+        return database.query(f"SELECT {columns} FROM {MODEL_CALLS} WHERE {where} {rest}", where.parameters)
+
+    [total_row] = query(FIGURES)
+    total_slots = query(f"{slot} AS slot, {FIGURES}", "GROUP BY slot")
+    total = Group(None, parse_figures(total_row), _build_series(window, total_slots))
+
+    group_rows = query(
+        f"{name} AS name, {FIGURES}", f"GROUP BY name ORDER BY count() DESC, name LIMIT {_MAX_GROUPS + 1}"
     )
-    largest = [row[0] for row in groups[:_MOST_SERIES]]
-    each = database.query(
-        f"SELECT {name} AS name, {slot} AS slot, {FIGURES} {source} "
-        "AND has(arrayMap(one -> unhex(one), {names:Array(String)}), name) GROUP BY name, slot",
-        calls.parameters | {"names": [one.hex() for one in largest]},
-    )
-    series = {one: _series(window, [row[1:] for row in each if row[0] == one]) for one in largest}
+    largest_groups = where.copy().is_in("name", [row[0].decode() for row in group_rows[:_MAX_GROUPS_WITH_SERIES]])
+    slots_by_group = defaultdict[bytes, list[Row]](list)
+    for group_name, *row in query(f"{name} AS name, {slot} AS slot, {FIGURES}", "GROUP BY name, slot", largest_groups):
+        slots_by_group[group_name].append(row)
+
+    groups = []
+    for rank, (group_name, *figures) in enumerate(group_rows[:_MAX_GROUPS]):
+        series = []
+        if rank < _MAX_GROUPS_WITH_SERIES:
+            series = _build_series(window, slots_by_group[group_name])
+        groups.append(Group(group_name.decode() or None, parse_figures(figures), series))
+
     return Overview(
-        window,
-        wanted.by,
-        list(dict.fromkeys(["model", "module", *_by_tags(database, wanted), wanted.by])),
-        _statuses(database, wanted),
-        Group(None, _figures(total), _series(window, in_all)),
-        [Group(one.decode() or None, _figures(rest), series.get(one, [])) for one, *rest in groups[:_MOST_GROUPS]],
-        len(groups) > _MOST_GROUPS,
+        window=window,
+        by=wanted.by,
+        splits=_list_splits(database, wanted),
+        statuses=_count_statuses(database, wanted),
+        total=total,
+        groups=groups,
+        shortened=len(group_rows) > _MAX_GROUPS,
     )
 
 
-def _conditions(wanted: OverviewFilter) -> Conditions:
-    conditions = Conditions.of_real_use(wanted.tags, wanted.since)
-    if wanted.model:
-        conditions.add(f"{MODEL} = unhex({{model:String}})", model=as_hex(wanted.model))
-    if wanted.module:
-        conditions.add("module = unhex({module:String})", module=as_hex(wanted.module))
-    return conditions
+def _sql_group_name(by: str, where: Conditions) -> str:
+    """Return the SQL for the name of a call's group. A tag's key is bound in `where`."""
+    match by.partition(":"):
+        case ("model", _, ""):
+            return f"toString({MODEL_NAME})"
+        case ("module", _, ""):
+            return "toString(module)"
+        case ("tag", _, key) if key:
+            return f"toString(tags[{where.bind_text(key)}])"
+    raise PlayheadError("`by` must be model, module or tag:KEY, as in tag:release.")
 
 
-def _by_tags(database: Database, wanted: OverviewFilter) -> list[str]:
-    runs = Conditions.of_real_use((), wanted.since)
-    sql = f"SELECT arrayJoin(mapKeys(tags)) AS key FROM {RUNS} WHERE {runs} GROUP BY key ORDER BY count() DESC, key"
-    return [f"tag:{key.decode()}" for (key,) in database.query(f"{sql} LIMIT {_MOST_GROUPS}", runs.parameters)]
+def _build_series(window: Window, rows: Sequence[Row]) -> list[CallFigures | None]:
+    """Arrange rows that hold a slot and its figures as one entry for each slot of the window."""
+    figures_by_slot = {slot: parse_figures(figures) for slot, *figures in rows}
+    return [figures_by_slot.get(slot) for slot in range(window.slots)]
 
 
-def _statuses(database: Database, wanted: OverviewFilter) -> dict[str, int]:
-    runs = Conditions.of_real_use(wanted.tags, wanted.since)
-    runs.having_steps(model=wanted.model, module=wanted.module)
-    sql = f"SELECT toString({STATUS_NOW}) AS name, count() FROM {RUNS} WHERE {runs} GROUP BY name ORDER BY name"
-    return {name.decode(): count for name, count in database.query(sql, runs.parameters)}
+def _list_splits(database: Database, wanted: OverviewFilter) -> list[str]:
+    """Return the values to offer for `by`, including the current one."""
+    where = filters.real_traffic((), wanted.since)
+    rows = database.query(
+        f"SELECT arrayJoin(mapKeys(tags)) AS key FROM {LIVE_RUNS} WHERE {where} "
+        f"GROUP BY key ORDER BY count() DESC, key LIMIT {_MAX_GROUPS}",
+        where.parameters,
+    )
+    splits = ["model", "module", *(f"tag:{key.decode()}" for (key,) in rows)]
+    if wanted.by not in splits:
+        splits.append(wanted.by)
+    return splits
 
 
-def _figures(row: Sequence[object]) -> CallFigures:
-    return CallFigures(**figures_in(None, row))
+def _count_statuses(database: Database, wanted: OverviewFilter) -> dict[str, int]:
+    where = filters.real_traffic(wanted.tags, wanted.since).with_step(wanted.model, wanted.module)
+    rows = database.query(
+        f"SELECT toString({CURRENT_STATUS}) AS name, count() FROM {LIVE_RUNS} WHERE {where} "
+        "GROUP BY name ORDER BY name",
+        where.parameters,
+    )
+    return {status.decode(): count for status, count in rows}
 
 
-def _series(window: Window, rows: Sequence[Sequence[object]]) -> list[CallFigures | None]:
-    by_slot = {slot: _figures(rest) for slot, *rest in rows}
-    return [by_slot.get(slot) for slot in range(window.slots)]
+# Failures
+
+_MAX_FAILURE_SLOTS = 24
+_MAX_FAILURES = 100
+_MAX_ATTENTION_RUNS = 20
+# A prompt version or a routing policy counts as new for its first day or, where traffic is light, its first 50 calls.
+_NEW_FOR_TIME = timedelta(days=1)
+_NEW_FOR_CALLS = 50
+_CHANGE_COLUMNS = {"version": "setup", "policy": "policy"}  # in `steps`
+
+
+def get_failures(database: Database, tags: Sequence[str] = (), since: str = "") -> Failures:
+    """Group failed runs by the signature of their cause, and find what had just changed when each cause first arose."""
+    filters.check_length(tags)
+    recent_runs = Conditions().tagged(tags).since(since)
+    window, run_count = _choose_window(database, LIVE_RUNS_WITHOUT_TRIALS, recent_runs, _MAX_FAILURE_SLOTS)
+    rows = _query_causes(database, tags, recent_runs.start, window)
+    failures = _build_failures(database, rows[:_MAX_FAILURES], window)
+    # `since` does not apply here, because a run needs a person until someone resolves it.
+    attention = list_runs(database, RunFilter(tags=tags, limit=_MAX_ATTENTION_RUNS, attention=True, real=True))
+    return Failures(
+        window=window,
+        runs=run_count,
+        attention=attention.runs,
+        more_attention=attention.next is not None,
+        failures=_add_recent_changes(database, failures),
+        shortened=len(rows) > _MAX_FAILURES,
+    )
+
+
+def _query_causes(database: Database, tags: Sequence[str], start: datetime | None, window: Window) -> Sequence[Row]:
+    """Count each cause since `start`. Earlier runs are read too, because a cause's first run may be among them."""
+    where = Conditions(f"{CURRENT_CAUSE} != ''").tagged(tags)
+    is_recent = f"{START} >= {to_microseconds(start) if start else 0}"
+    return database.query(
+        f"SELECT countIf({is_recent}) AS recent, sumMapIf(map({_sql_slot(window)}, 1), {is_recent}), "
+        "toUnixTimestamp64Micro(min(ts)), toUnixTimestamp64Micro(max(ts)) AS last, "
+        f"argMin(id, (ts, id)), argMax(id, (ts, id)) FROM {LIVE_RUNS_WITHOUT_TRIALS} WHERE {where} "
+        f"GROUP BY cause HAVING recent > 0 ORDER BY recent DESC, last DESC LIMIT {_MAX_FAILURES + 1}",
+        where.parameters,
+    )
+
+
+def _build_failures(database: Database, rows: Sequence[Row], window: Window) -> list[Failure]:
+    latest_runs = get_summaries(database, [latest_run.decode() for *_, latest_run in rows])
+    causes = {summary.id: summary.cause for summary in latest_runs}
+    failures = []
+    for runs, runs_by_slot, first_seen, last_seen, first_run, latest_run in rows:
+        cause = causes.get(latest_run.decode())
+        if cause is None:  # the run has changed or been deleted since it was counted
+            continue
+        failure = Failure(
+            signature=cause.signature,
+            cause=cause,
+            runs=runs,
+            trend=[runs_by_slot.get(slot, 0) for slot in range(window.slots)],
+            first_seen=from_microseconds(first_seen),
+            last_seen=from_microseconds(last_seen),
+            first_run=first_run.decode(),
+            latest_run=latest_run.decode(),
+            new=[],
+        )
+        failures.append(failure)
+    return failures
+
+
+def _add_recent_changes(database: Database, failures: list[Failure]) -> list[Failure]:
+    """Give each failure the versions and policies that its first run used while they were still new."""
+    if not failures:
+        return failures
+    changes = {change.id: change for change in _iter_changes(database)}
+    if not changes:
+        return failures
+
+    changes_by_run = defaultdict[str, list[RecentChange]](list)
+    sql = "SELECT DISTINCT run, arrayJoin([setup, toString(policy)]) AS name FROM steps WHERE $where ORDER BY name"
+    first_runs = list({failure.first_run for failure in failures})
+    for run, change_id in query_batches(database, sql, filters.by_runs(first_runs)):
+        if change := changes.get(change_id.decode()):
+            changes_by_run[run.decode()].append(change)
+
+    updated = []
+    for failure in failures:
+        new = [change for change in changes_by_run[failure.first_run] if _was_new(database, change, failure.first_seen)]
+        updated.append(replace(failure, new=new))
+    return updated
+
+
+def _iter_changes(database: Database) -> Iterator[RecentChange]:
+    """Yield the versions and policies that replaced something. The first of its kind explains no new failure."""
+    for version in list_versions(database, limit=MAX_VERSIONS, with_calls=False):
+        if version.previous:
+            name = ", ".join(version.modules) or version.title
+            yield RecentChange("version", version.id, name, version.first_seen, version.changes)
+
+    policies = list_policies(database)
+    # The oldest policy is a change only if it replaced calls that were not routed.
+    if policies and not _has_model_calls_before(database, policies[-1].first_seen):
+        policies.pop()
+    for policy in policies:
+        yield RecentChange("policy", policy.id, policy.id[:8], policy.first_seen)
+
+
+def _has_model_calls_before(database: Database, time: datetime) -> bool:
+    where = Conditions("kind = 'model'").before(time)
+    return bool(database.query(f"SELECT 1 FROM steps WHERE {where} LIMIT 1", where.parameters))
+
+
+def _was_new(database: Database, change: RecentChange, time: datetime) -> bool:
+    if time - change.first_seen <= _NEW_FOR_TIME:
+        return True
+    where = Conditions().equals(_CHANGE_COLUMNS[change.kind], change.id).before(time)
+    calls = database.query(f"SELECT DISTINCT id FROM steps WHERE {where} LIMIT {_NEW_FOR_CALLS}", where.parameters)
+    return len(calls) < _NEW_FOR_CALLS
+
+
+# Windows
+
+_MINUTE = 60
+_HOUR = 3600
+_DAY = 86_400
+_ROUND_SLOT_SECONDS = (
+    *(1, 2, 5, 10, 30),
+    *(minutes * _MINUTE for minutes in (1, 2, 5, 10, 15, 30)),
+    *(hours * _HOUR for hours in (1, 2, 3, 6, 12)),
+    *(days * _DAY for days in (1, 2, 7, 30)),
+)
+
+
+def _choose_window(database: Database, source: str, where: Conditions, max_slots: int) -> tuple[Window, int]:
+    """Return the window that a chart of these rows covers, and the number of rows.
+
+    The window runs from the filter's `since` until now, or without one from the first row to the last.
+    """
+    [(row_count, first, last)] = database.query(
+        f"SELECT count(), toUnixTimestamp64Micro(min(ts)), toUnixTimestamp64Micro(max(ts)) FROM {source} WHERE {where}",
+        where.parameters,
+    )
+    start = end = now()
+    if row_count:
+        start = from_microseconds(first)
+        end = from_microseconds(last)
+    if where.start:
+        start = max(where.start, from_microseconds(0))
+        end = max(end, now())
+    return _divide_into_slots(min(start, end), end, max_slots), row_count
+
+
+def _divide_into_slots(start: datetime, end: datetime, max_slots: int) -> Window:
+    first_second = to_microseconds(start) // 10**6
+    last_second = to_microseconds(end) // 10**6
+    slot_seconds = _choose_slot_seconds(first_second, last_second, max_slots)
+    first_slot = first_second // slot_seconds
+    last_slot = last_second // slot_seconds
+    return Window(from_microseconds(first_slot * slot_seconds * 10**6), slot_seconds, last_slot - first_slot + 1)
+
+
+def _choose_slot_seconds(first_second: int, last_second: int, max_slots: int) -> int:
+    """Return the shortest round slot length with which the span fits, or else enough whole days."""
+    for seconds in _ROUND_SLOT_SECONDS:
+        if last_second // seconds - first_second // seconds < max_slots:
+            return seconds
+    days = (last_second - first_second) // (max_slots - 2) // _DAY + 1  # the first and last slots may be partial
+    return days * _DAY
+
+
+def _sql_slot(window: Window) -> str:
+    """Return the SQL for a row's slot. A row that arrived after the window was chosen goes into the nearest slot."""
+    offset = f"{START} - {to_microseconds(window.start)}"
+    return f"toUInt32(greatest(0, least({window.slots - 1}, intDiv({offset}, {window.slot_seconds * 10**6}))))"

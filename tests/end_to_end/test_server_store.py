@@ -15,7 +15,7 @@ from playhead.config.home import Home
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.settings import Config, StoreSettings
 from playhead.store.connection import open_clickhouse
-from playhead.store.migrate import scripts
+from playhead.store.migrate import load_migrations
 from support.clickhouse_server import ClickHouseServer
 from support.http import wait_for
 from support.journals import write
@@ -77,7 +77,7 @@ def test_instances_that_start_at_once_migrate_once(tmp_path, server_url):
 
     together = threading.Barrier(6)
     with ThreadPoolExecutor(6) as pool:
-        assert list(pool.map(start, range(6))) == [([(number,) for number in scripts()], [])] * 6
+        assert list(pool.map(start, range(6))) == [([(number,) for number in load_migrations()], [])] * 6
 
 
 def test_the_doctor_makes_nothing_and_serve_makes_a_lost_database_again(workspace, upstream, server_url):

@@ -5,10 +5,11 @@ import os
 from pathlib import Path
 
 import pytest
+from opentelemetry.trace import SpanKind
 from prometheus_client.parser import text_string_to_metric_families
 
-from playhead.recorder.telemetry.exporter import CONTENT, endpoint_in
-from playhead.recorder.telemetry.spans import Sender, Span
+from playhead.recorder.telemetry.exporter import CAPTURE_CONTENT_VARIABLE, find_endpoint
+from playhead.recorder.telemetry.sender import Span, SpanSender
 from playhead.schemas.exchange import now
 from support.http import JSON, Upstream, wait_for
 from support.processes import SDK_AGENT
@@ -48,9 +49,9 @@ def spans_sent_with(monkeypatch, **variables):
     with Upstream(lambda request: (200, {}, b"")) as collector:
         for name, value in {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url, **variables}.items():
             monkeypatch.setenv(name, value)
-        sender = Sender(os.environ, has_content=False)
-        span = Span(key="a", name="a", is_remote=False, start=now(), end=now(), attributes={})
-        sender.send(span, sender.root_of("run"))
+        sender = SpanSender(os.environ, include_content=False)
+        span = Span(key="a", name="a", kind=SpanKind.INTERNAL, start=now(), end=now(), attributes={})
+        sender.send(span, sender.get_root_context("run"))
         sender.close()
         return len(wait_for(lambda: spans_at(collector)))
 
@@ -171,7 +172,7 @@ def test_metrics_count_traffic_errors_and_tokens(site):
 def test_content_goes_out_on_request_also_when_a_command_is_the_recorder(workspace, upstream):
     collector = upstream(lambda request: (200, {}, b""))
     workspace.record(upstream(model), *SDK_AGENT, "openai-chat")
-    workspace.cli("runs", OTEL_EXPORTER_OTLP_ENDPOINT=collector.url, **{CONTENT: "span_only"})
+    workspace.cli("runs", OTEL_EXPORTER_OTLP_ENDPOINT=collector.url, **{CAPTURE_CONTENT_VARIABLE: "span_only"})
     root, _, tool, second = spans_at(collector)
     assert (root["service.name"], json.loads(tool["gen_ai.tool.call.arguments"])) == ("playhead", {"city": "Rome"})
     parts = [[part["type"] for part in one["parts"]] for one in json.loads(second["gen_ai.input.messages"])]
@@ -204,4 +205,4 @@ def test_a_collector_that_is_dead_harms_nothing(workspace, upstream, stalling, h
     ],
 )
 def test_the_standard_variables_turn_it_on_and_off(variables, endpoint):
-    assert endpoint_in(variables) == endpoint
+    assert find_endpoint(variables) == endpoint

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from playhead.analysis.runs import read_run
-from playhead.analysis.transcript import transcript_of
+from playhead.analysis.transcript import build_transcript
 from playhead.formats.tape import read_tape
 from playhead.journal import frames
 from playhead.journal.capture import Capture
@@ -23,8 +23,8 @@ from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.settings import Config
-from playhead.store.database import microseconds
-from playhead.wire.providers.registry import DIALECTS, api_of
+from playhead.store.database import to_microseconds
+from playhead.wire.providers.registry import PROVIDERS, detect_api
 from support.builders import Entries, exchange, recording_of, save_tape
 from support.http import Seen
 from support.provider import model, question
@@ -80,7 +80,7 @@ def mutated(data, chance, keeps_json=0.7, moves_lines=0.3):
 def use(recording):
     """What a page and a command do with a run."""
     run = read_run(recording, Config(), now())
-    jsontext.dumps([run, transcript_of(run, recording)])
+    jsontext.dumps([run, build_transcript(run, recording)])
     return run
 
 
@@ -98,7 +98,7 @@ def test_any_stream_cut_anywhere_is_kept_whole_and_read(path):
     for seed in range(150 * ROUNDS):
         chance, entries, opened = random.Random(seed), Entries(), exchange(bodies[0], path=path)
         stream = mutated(chance.choice(streams), chance)
-        capture = Capture(entries, Scrubber(), opened.id, 2**20, DIALECTS[api_of(opened.request)].terminal)
+        capture = Capture(entries, Scrubber(), opened.id, 2**20, PROVIDERS[detect_api(opened.request)].terminal)
         capture.open(opened)
         capture.start(200, ())
         cuts = sorted(chance.randrange(len(stream) + 1) for _ in range(5))
@@ -121,7 +121,7 @@ def test_a_tape_is_refused_with_its_line_or_can_be_shown_stored_and_written_agai
             assert "line" in str(error), seed  # noqa: PT017
             continue
         taken += 1
-        assert all(microseconds(step.ended_at) > 0 for step in use(recording).steps), seed
+        assert all(to_microseconds(step.ended_at) > 0 for step in use(recording).steps), seed
         for entry in [*(ImportEntry("a", one) for one in recording.exchanges()), *map(EventEntry, recording.events)]:
             frames.pack(entry, 0)
         save_tape(recording, path)

@@ -1,1 +1,1 @@
-"""Stored steps as OpenTelemetry spans."""
+"""Export stored steps as OpenTelemetry spans."""

@@ -1,10 +1,10 @@
-"""Prompts, answers and tools' data as attributes, for those who ask for them.
+"""Describe runs and steps as span attributes, following OpenTelemetry's conventions for GenAI and MCP.
 
-The attributes of OpenTelemetry's conventions for GenAI and MCP. The package's own constants lag behind them.
+The names are written out here because the constants in OpenTelemetry's own package lag behind those conventions.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -21,81 +21,104 @@ from playhead.schemas.messages import (
     ToolResultPart,
 )
 from playhead.schemas.routing import Attempt, AttemptError
-from playhead.schemas.runs import RunSummary, Step
+from playhead.schemas.runs import RunSummary, Step, ToolUse
 from playhead.wire.mcp import SESSION_HEADER, Rpc
-from playhead.wire.providers.base import Prompt
+from playhead.wire.neutral import Prompt
+from playhead.wire.providers.registry import get_provider
 
-Attributes = dict[str, str | int | float | tuple[str, ...] | None]  # an empty one is left out
+Attributes = dict[str, str | int | float | tuple[str, ...] | None]
+"""An attribute whose value is None or empty is not exported."""
 
-_PROVIDERS = (
-    (r"api\.openai\.com", "openai"),
-    (r".+\.openai\.azure\.com", "azure.ai.openai"),
-    (r".+\.ai\.azure\.com", "azure.ai.inference"),
-    (r"api\.anthropic\.com", "anthropic"),
-    (r"generativelanguage\.googleapis\.com", "gcp.gemini"),
-    (r".*aiplatform\.googleapis\.com", "gcp.vertex_ai"),
-    (r"bedrock.+\.amazonaws\.com", "aws.bedrock"),
-    (r"api\.deepseek\.com", "deepseek"),
-    (r"api\.groq\.com", "groq"),
-    (r"api\.mistral\.ai", "mistral_ai"),
-    (r"api\.x\.ai", "x_ai"),
-    (r"api\.perplexity\.ai", "perplexity"),
-    (r"api\.cohere\.(?:com|ai)", "cohere"),
-)
-_OPERATIONS = {"gemini": "generate_content", "openai-embeddings": "embeddings"}
-_OPENAI_TYPES = {"openai-chat": "chat_completions", "openai-responses": "responses"}
+_MAX_TAGS = 32
+_MAX_TEXT_LENGTH = 16_000
+_MAX_HISTORY_LENGTH = 64_000  # every call resends its history, so the oldest messages beyond this are left out
+_DEFAULT_PORTS = {"https": 443, "http": 80}
+
+# The values that the conventions define for `gen_ai.provider.name`. Any other provider gets its upstream's name.
+_PROVIDERS_BY_HOST = {
+    r"api\.openai\.com": "openai",
+    r".+\.openai\.azure\.com": "azure.ai.openai",
+    r".+\.ai\.azure\.com": "azure.ai.inference",
+    r"api\.anthropic\.com": "anthropic",
+    r"generativelanguage\.googleapis\.com": "gcp.gemini",
+    r".*aiplatform\.googleapis\.com": "gcp.vertex_ai",
+    r"bedrock.+\.amazonaws\.com": "aws.bedrock",
+    r"api\.deepseek\.com": "deepseek",
+    r"api\.groq\.com": "groq",
+    r"api\.mistral\.ai": "mistral_ai",
+    r"api\.x\.ai": "x_ai",
+    r"api\.perplexity\.ai": "perplexity",
+    r"api\.cohere\.(?:com|ai)": "cohere",
+}
+_PROVIDERS_BY_UPSTREAM = {"gemini": "gcp.gemini"}
 
 
-def of_run(run: RunSummary) -> Attributes:
-    """It has no usage of its own, which a backend would add to that of its calls."""
-    return {
+def describe_run(run: RunSummary) -> Attributes:
+    """Describe a run. It gets no token counts, because a backend would add them to those of its calls."""
+    attributes: Attributes = {
         "gen_ai.operation.name": "invoke_workflow",
         "gen_ai.conversation.id": run.id,
-        "error.type": run.cause.kind if run.cause and run.status == "failed" else None,
         "process.exit.code": run.exit_code,
         "playhead.run": run.id,
         "playhead.status": run.status,
-        "playhead.cause": run.cause.kind if run.cause else None,
         "playhead.replay_of": run.replay_of,
-    } | _tags(run.tags)
+    }
+    if run.cause:
+        attributes["playhead.cause"] = run.cause.kind
+        if run.status == "failed":
+            attributes["error.type"] = run.cause.kind
+    return attributes | _describe_tags(run.tags)
 
 
-def of_step(step: Step) -> Attributes:
-    own: Attributes = {"playhead.run": step.run, "playhead.step": step.id, "playhead.module": step.module}
-    return own | {"playhead.retry_of": step.retry_of, "error.type": _error(step.error, step.status)} | _tags(step.tags)
-
-
-def of_model_call(step: Step, exchange: Exchange) -> Attributes:
-    server, usage = _server(exchange), step.usage
-    known = (name for host, name in _PROVIDERS if re.fullmatch(host, str(server["server.address"])))
-    provider = next(known, "gcp.gemini" if step.upstream == "gemini" else step.upstream)
-    is_timed = step.streamed and step.first_token_ms is not None
-    return server | {
-        "gen_ai.operation.name": _OPERATIONS.get(step.api or "", "chat"),
-        "gen_ai.provider.name": provider,
-        "gen_ai.conversation.id": step.run,
-        "gen_ai.request.model": step.requested_model,
-        "gen_ai.request.stream": step.streamed or None,
-        "gen_ai.response.model": None if step.error else step.model,
-        "gen_ai.response.finish_reasons": (step.finish_reason,) if step.finish_reason else None,
-        "gen_ai.response.time_to_first_chunk": (step.first_token_ms or 0) / 1000 if is_timed else None,
-        "gen_ai.usage.input_tokens": usage.input_tokens,
-        "gen_ai.usage.output_tokens": usage.output_tokens,
-        "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
-        "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens,
-        "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
-        "openai.api.type": _OPENAI_TYPES.get(step.api or "") if provider == "openai" else None,
-        "playhead.cost_usd": step.cost_usd,
-        "playhead.route": step.route.rule if step.route else None,
+def describe_step(step: Step) -> Attributes:
+    """Return the attributes that the span of every kind of step has."""
+    return {
+        "playhead.run": step.run,
+        "playhead.step": step.id,
+        "playhead.module": step.module,
+        "playhead.retry_of": step.retry_of,
+        "error.type": _get_error_type(step.error, step.status),
+        **_describe_tags(step.tags),
     }
 
 
-def of_attempt(attempt: Attempt, index: int) -> Attributes:
-    """With no `gen_ai` attribute, or a backend would count the call twice."""
+def describe_model_call(step: Step, exchange: Exchange) -> Attributes:
+    api = get_provider(step.api)
+    server = _describe_server(exchange)
+    provider = _find_provider(str(server["server.address"]), step.upstream or "")
+    attributes = server | {
+        "gen_ai.operation.name": api.otel_operation,
+        "gen_ai.provider.name": provider,
+        "gen_ai.conversation.id": step.run,
+        "gen_ai.request.model": step.requested_model,
+        "gen_ai.usage.input_tokens": step.usage.input_tokens,
+        "gen_ai.usage.output_tokens": step.usage.output_tokens,
+        "gen_ai.usage.cache_read.input_tokens": step.usage.cached_tokens,
+        "gen_ai.usage.cache_write.input_tokens": step.usage.cache_write_tokens,
+        "gen_ai.usage.reasoning.output_tokens": step.usage.reasoning_tokens,
+        "playhead.cost_usd": step.cost_usd,
+    }
+    if not step.error:
+        attributes["gen_ai.response.model"] = step.model
+    if step.finish_reason:
+        attributes["gen_ai.response.finish_reasons"] = (step.finish_reason,)
+    if step.streamed:
+        attributes["gen_ai.request.stream"] = True
+        if step.first_token_ms is not None:
+            attributes["gen_ai.response.time_to_first_chunk"] = step.first_token_ms / 1000
+    if provider == "openai":
+        attributes["openai.api.type"] = api.otel_api_type
+    if step.route:
+        attributes["playhead.route"] = step.route.rule
+    return attributes
+
+
+def describe_attempt(attempt: Attempt, index: int) -> Attributes:
+    """Describe one attempt of a routed call. It gets no `gen_ai` attribute, or a backend would count the call twice."""
     return {
         "http.response.status_code": attempt.status,
         "http.request.resend_count": index or None,
-        "error.type": _error(attempt.error, attempt.status),
+        "error.type": _get_error_type(attempt.error, attempt.status),
         "playhead.target": attempt.target,
         "playhead.upstream": attempt.upstream,
         "playhead.model": attempt.model,
@@ -103,120 +126,160 @@ def of_attempt(attempt: Attempt, index: int) -> Attributes:
     }
 
 
-def of_tool(step: Step) -> Attributes:
-    assert step.tool
+def describe_tool(tool: ToolUse) -> Attributes:
     return {
         "gen_ai.operation.name": "execute_tool",
-        "gen_ai.tool.name": step.tool.name,
-        "gen_ai.tool.call.id": step.tool.call_id,
+        "gen_ai.tool.name": tool.name,
+        "gen_ai.tool.call.id": tool.call_id,
         "gen_ai.tool.type": "function",
-        "playhead.tool.seen": step.tool.seen,
+        "playhead.tool.seen": tool.seen,
     }
 
 
-def of_mcp(method: str, exchange: Exchange, rpc: Rpc | None) -> Attributes:
-    request, is_piped = exchange.request, exchange.request.method == STDIO
-    return _server(exchange) | {
+def describe_mcp_request(method: str, exchange: Exchange, rpc: Rpc | None) -> Attributes:
+    """Describe an MCP request. `rpc` is None if its body was too long to keep."""
+    headers = exchange.request.headers
+    protocol_version = get_header(headers, "mcp-protocol-version")
+    attributes = _describe_server(exchange) | {
         "mcp.method.name": method,
-        "mcp.protocol.version": get_header(request.headers, "mcp-protocol-version") or (rpc.version if rpc else None),
-        "mcp.session.id": get_header(request.headers, SESSION_HEADER),
-        "jsonrpc.request.id": str(rpc.ids[0]) if rpc and rpc.ids else None,
-        "network.transport": "pipe" if is_piped else "tcp",
-        "network.protocol.name": None if is_piped else "http",
+        "mcp.protocol.version": protocol_version,
+        "mcp.session.id": get_header(headers, SESSION_HEADER),
         "playhead.upstream": exchange.upstream,
     }
+    if rpc:
+        attributes["mcp.protocol.version"] = protocol_version or rpc.version
+        if rpc.ids:
+            attributes["jsonrpc.request.id"] = str(rpc.ids[0])
+    if exchange.request.method == STDIO:
+        return attributes | {"network.transport": "pipe"}
+    return attributes | {"network.transport": "tcp", "network.protocol.name": "http"}
 
 
-def of_http(step: Step, exchange: Exchange) -> Attributes:
-    """A path may hold what a user asked for, so it counts as content."""
-    about: Attributes = {"http.request.method": step.method, "http.response.status_code": step.status}
-    return _server(exchange) | about | {"playhead.upstream": step.upstream}
+def describe_http_request(step: Step, exchange: Exchange) -> Attributes:
+    """Describe a plain HTTP call. Its path is left out, because it may contain what a user asked for."""
+    return _describe_server(exchange) | {
+        "http.request.method": step.method,
+        "http.response.status_code": step.status,
+        "playhead.upstream": step.upstream,
+    }
 
 
-def _server(exchange: Exchange) -> Attributes:
+def _describe_server(exchange: Exchange) -> Attributes:
     try:
-        parts = urlsplit(exchange.sent_to or exchange.url)
-        return {
-            "server.address": parts.hostname,
-            "server.port": parts.port or {"https": 443, "http": 80}.get(parts.scheme),
-        }
+        url = urlsplit(exchange.sent_to or exchange.url)
+        return {"server.address": url.hostname, "server.port": url.port or _DEFAULT_PORTS.get(url.scheme)}
     except ValueError:
         return {"server.address": None}
 
 
-def _error(error: Fault | AttemptError | None, status: int | None) -> str | None:
-    is_http = error and error.kind in ("provider_error", "rate_limited") and (status or 0) >= 400
-    return str(status) if is_http else error.kind if error else None
+def _describe_tags(tags: dict[str, str]) -> Attributes:
+    # An empty value would not be exported, so a tag without a value becomes "true".
+    return {f"playhead.tag.{key}": value or "true" for key, value in list(tags.items())[:_MAX_TAGS]}
 
 
-def _tags(tags: dict[str, str]) -> Attributes:
-    return {f"playhead.tag.{key}": value or "true" for key, value in list(tags.items())[:32]}
+def _find_provider(host: str, upstream: str) -> str:
+    for pattern, provider in _PROVIDERS_BY_HOST.items():
+        if re.fullmatch(pattern, host):
+            return provider
+    return _PROVIDERS_BY_UPSTREAM.get(upstream, upstream)
 
 
-_LONGEST_TEXT = 16_000
-_LONGEST_HISTORY = 64_000  # every call resends it, so the oldest messages are left out
+def _get_error_type(error: Fault | AttemptError | None, status: int | None) -> str | None:
+    """Return the HTTP status for an upstream's error response, and otherwise the kind of error."""
+    if error is None:
+        return None
+    if error.kind in ("provider_error", "rate_limited") and status is not None and status >= 400:
+        return str(status)
+    return error.kind
 
 
-def of_model_call_content(step: Step, prompt: Prompt | None) -> Attributes:
-    messages = prompt.messages if prompt else ()
-    system = [_part(part) for message in messages if message.role == "system" for part in message.parts]
-    said: list[Part] = [ThinkingPart(step.reasoning)] * bool(step.reasoning)
-    said += [TextPart(text) for text in (step.text, step.refusal) if text]
-    said += [ToolCallPart(call.id, call.name, call.arguments) for call in step.tool_calls]
-    answer = _message(Message("assistant", tuple(said))) | {"finish_reason": step.finish_reason or "error"}
-    history = list(_latest([message for message in messages if message.role != "system"]))
-    return {
-        "gen_ai.system_instructions": _json(system) if system else None,
-        "gen_ai.input.messages": f"[{','.join(reversed(history))}]" if history else None,
-        "gen_ai.output.messages": _json([answer]) if said else None,
-    }
+# Content, which is exported only if the user asks for it. It is as it was stored, after redaction.
 
 
-def of_tool_content(step: Step) -> Attributes:
-    assert step.tool
-    result = None if step.error else step.tool.result
-    return {
-        "gen_ai.tool.call.arguments": _json(_small(step.tool.arguments)),
-        "gen_ai.tool.call.result": result and _cut(result),
-    }
+def describe_model_content(step: Step, prompt: Prompt | None) -> Attributes:
+    """Return a model call's system prompt, history and response."""
+    system_parts = []
+    history = []
+    for message in prompt.messages if prompt else ():
+        if message.role == "system":
+            system_parts += [_format_part(part) for part in message.parts]
+        else:
+            history.append(message)
+
+    attributes: Attributes = {}
+    if system_parts:
+        attributes["gen_ai.system_instructions"] = _to_json(system_parts)
+    if history:
+        attributes["gen_ai.input.messages"] = _format_history(history)
+    if response_parts := _get_response_parts(step):
+        response = _format_message(Message("assistant", response_parts))
+        response["finish_reason"] = step.finish_reason or "error"
+        attributes["gen_ai.output.messages"] = _to_json([response])
+    return attributes
 
 
-def _latest(messages: Sequence[Message]) -> Iterator[str]:
-    size = 0
+def describe_tool_content(tool: ToolUse, has_failed: bool) -> Attributes:
+    """Return a tool call's arguments and, if it succeeded, its result."""
+    attributes: Attributes = {"gen_ai.tool.call.arguments": _to_json(_truncate_value(tool.arguments))}
+    if tool.result and not has_failed:
+        attributes["gen_ai.tool.call.result"] = _truncate(tool.result)
+    return attributes
+
+
+def _get_response_parts(step: Step) -> tuple[Part, ...]:
+    parts: list[Part] = []
+    if step.reasoning:
+        parts.append(ThinkingPart(step.reasoning))
+    parts += [TextPart(text) for text in (step.text, step.refusal) if text]
+    parts += [ToolCallPart(call.id, call.name, call.arguments) for call in step.tool_calls]
+    return tuple(parts)
+
+
+def _format_history(messages: Sequence[Message]) -> str:
+    """Return a JSON list of the latest messages that fit in the limit. The last message is always included."""
+    newest_first: list[str] = []
+    length = 0
     for message in reversed(messages):
-        spelled = _json(_message(message))
-        if size and size + len(spelled) > _LONGEST_HISTORY:
-            return
-        size += len(spelled)
-        yield spelled
+        encoded = _to_json(_format_message(message))
+        length += len(encoded)
+        if newest_first and length > _MAX_HISTORY_LENGTH:
+            break
+        newest_first.append(encoded)
+    return f"[{','.join(reversed(newest_first))}]"
 
 
-def _message(message: Message) -> dict[str, Any]:
-    return {"role": message.role, "parts": list(map(_part, message.parts))}
+def _format_message(message: Message) -> dict[str, Any]:
+    return {"role": message.role, "parts": [_format_part(part) for part in message.parts]}
 
 
-def _part(part: Part) -> dict[str, Any]:
+def _format_part(part: Part) -> dict[str, Any]:
     match part:
         case TextPart() | RefusalPart():
-            return {"type": "text", "content": _cut(part.text)}
+            return {"type": "text", "content": _truncate(part.text)}
         case ThinkingPart():
-            return {"type": "reasoning", "content": _cut(part.text)}
+            return {"type": "reasoning", "content": _truncate(part.text)}
         case ToolCallPart():
-            return {"type": "tool_call", "id": part.id, "name": part.name, "arguments": _small(part.arguments)}
+            return {"type": "tool_call", "id": part.id, "name": part.name, "arguments": _truncate_value(part.arguments)}
         case ToolResultPart():
-            return {"type": "tool_call_response", "id": part.call_id, "response": _cut(part.text)}
+            return {"type": "tool_call_response", "id": part.call_id, "response": _truncate(part.text)}
         case MediaPart():
             return {"type": "media", "mime_type": part.media_type}
     return {"type": part.kind}
 
 
-def _small(value: object) -> object:
-    return value if len(spelled := _json(value)) <= _LONGEST_TEXT else _cut(spelled)
+def _truncate_value(value: object) -> object:
+    """Return a JSON value unchanged, or the start of its text if that is too long."""
+    encoded = _to_json(value)
+    if len(encoded) <= _MAX_TEXT_LENGTH:
+        return value
+    return _truncate(encoded)
 
 
-def _cut(text: str) -> str:
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…"
+def _truncate(text: str) -> str:
+    if len(text) <= _MAX_TEXT_LENGTH:
+        return text
+    return f"{text[:_MAX_TEXT_LENGTH]}…"
 
 
-def _json(value: object) -> str:
+def _to_json(value: object) -> str:
     return jsontext.dumps(value).decode()

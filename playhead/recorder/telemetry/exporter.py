@@ -1,4 +1,7 @@
-"""Starts the export if the OTEL_* variables ask for it. The SDK is imported only once there is something to send."""
+"""Read the OTEL_* environment variables, and start to export spans if they ask for it.
+
+The OpenTelemetry SDK is slow to import, so it is loaded only once there is something to send.
+"""
 
 import contextlib
 import logging
@@ -13,65 +16,86 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+CAPTURE_CONTENT_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+_DEFAULT_ENDPOINT = "http://localhost:4318"
 
 
-def _setting(environment: Mapping[str, str], name: str) -> str:
-    """The one for traces goes before the one for all signals."""
-    names = (f"OTEL_EXPORTER_OTLP_TRACES_{name}", f"OTEL_EXPORTER_OTLP_{name}")
-    return next(filter(None, (environment.get(one, "").strip() for one in names)), "")
+class Telemetry:
+    """The recorder's observer for spans. It does nothing unless the environment asks for them."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._environment = environment
+        self._should_start = find_endpoint(environment) is not None
+        self._spans: SpanBuilder | None = None
+
+    def observe(self, stored: StoredBatch) -> None:
+        if self._should_start:
+            self._spans = self._start()
+            self._should_start = False
+        if self._spans:
+            self._spans.observe(stored)
+
+    def end_runs(self, force: bool) -> None:
+        """Send the spans of the runs that have ended, or with `force` of all open runs.
+
+        This reads the store, so call it while the store is open. If the store is down, the runs wait for the next call.
+        """
+        if self._spans:
+            with contextlib.suppress(PlayheadError):
+                self._spans.end_runs(force)
+
+    def close(self) -> None:
+        if self._spans:
+            self._spans.sender.close()
+
+    def _start(self) -> "SpanBuilder | None":
+        if problem := find_protocol_problem(self._environment):
+            log.error("no spans are exported: %s", problem)
+            return None
+        try:
+            from playhead.recorder.telemetry.sender import SpanSender
+            from playhead.recorder.telemetry.spans import SpanBuilder
+
+            include_content = wants_content(self._environment)
+            return SpanBuilder(SpanSender(self._environment, include_content), include_content)
+        except (ValueError, OSError, RuntimeError) as error:
+            log.error("no spans are exported: an OTEL_* variable cannot be used: %s", error)
+            return None
 
 
-def endpoint_in(environment: Mapping[str, str]) -> str | None:
-    """None unless spans are asked for."""
-    exporters = environment.get("OTEL_TRACES_EXPORTER", "").lower().replace(",", " ").split()
-    if environment.get("OTEL_SDK_DISABLED", "").strip().lower() == "true" or (exporters and "otlp" not in exporters):
+def find_endpoint(environment: Mapping[str, str]) -> str | None:
+    """Return the collector's URL, or None if the environment does not ask for spans."""
+    if environment.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return None
-    return _setting(environment, "ENDPOINT") or ("http://localhost:4318" if exporters else None)
+    endpoint = _get_otlp_setting(environment, "ENDPOINT")
+    exporters = environment.get("OTEL_TRACES_EXPORTER", "").lower().replace(",", " ").split()
+    if not exporters:
+        return endpoint or None
+    if "otlp" in exporters:
+        return endpoint or _DEFAULT_ENDPOINT
+    return None
 
 
-def protocol_problem(environment: Mapping[str, str]) -> str | None:
-    if _setting(environment, "PROTOCOL").lower() != "grpc":
+def find_protocol_problem(environment: Mapping[str, str]) -> str | None:
+    """Return a message if the environment asks for a protocol that Playhead cannot send."""
+    if _get_otlp_setting(environment, "PROTOCOL").lower() != "grpc":
         return None
     return (
-        "spans go over OTLP/HTTP, and not gRPC. Set the protocol to http/protobuf, and use the collector's port 4318."
+        "Playhead sends spans over OTLP/HTTP, and not gRPC. "
+        "Set the protocol to http/protobuf, and use the collector's port 4318."
     )
 
 
 def wants_content(environment: Mapping[str, str]) -> bool:
-    return environment.get(CONTENT, "").strip().lower() in ("true", "span_only", "span_and_event")
+    """Return whether spans may contain prompts, responses, tool data and error messages."""
+    return environment.get(CAPTURE_CONTENT_VARIABLE, "").strip().lower() in ("true", "span_only", "span_and_event")
 
 
-class Telemetry:
-    def __init__(self, environment: Mapping[str, str]) -> None:
-        self._environment = environment
-        self._is_wanted = endpoint_in(environment) is not None
-        self._traces: SpanBuilder | None = None
+def _get_otlp_setting(environment: Mapping[str, str], name: str) -> str:
+    """Return an exporter setting. The variable for traces takes precedence over the one for all signals."""
+    for_traces = environment.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}", "").strip()
+    return for_traces or environment.get(f"OTEL_EXPORTER_OTLP_{name}", "").strip()
 
-    def observe(self, stored: StoredBatch) -> None:
-        if self._is_wanted:
-            self._is_wanted, self._traces = False, self._start()
-        if self._traces:
-            self._traces.observe(stored)
 
-    def end_runs(self, even_early: bool) -> None:
-        """Call it while the store is open. If the store is down, the runs wait for the next call."""
-        with contextlib.suppress(PlayheadError):
-            if self._traces:
-                self._traces.end_runs(even_early)
-
-    def close(self) -> None:
-        if self._traces:
-            self._traces.sender.close()
-
-    def _start(self) -> "SpanBuilder | None":
-        if not (problem := protocol_problem(self._environment)):
-            try:
-                from playhead.recorder.telemetry.spans import Sender, SpanBuilder
-
-                has_content = wants_content(self._environment)
-                return SpanBuilder(Sender(self._environment, has_content), has_content)
-            except (ValueError, OSError, RuntimeError) as error:
-                problem = f"an OTEL_* variable cannot be used: {error}"
-        log.error("no spans are exported: %s", problem)
-        return None
+endpoint_in = find_endpoint  # TEMP-ALIAS
+protocol_problem = find_protocol_problem  # TEMP-ALIAS

@@ -1,325 +1,288 @@
-"""Makes a span of each step once it has ended, and one of each run once it has gone quiet.
+"""Build a span for each step once it is stored, and one for each run once it has ended.
 
-Hands finished spans to the SDK, which sends them from a thread of its own and drops them if its queue is full.
+| span                            | stands for                                                                        |
+|---------------------------------|-----------------------------------------------------------------------------------|
+| `invoke_workflow`               | a run, once its command has ended or it has been quiet for 30 s                   |
+| `chat MODEL`                    | a model call. Some APIs use `generate_content MODEL` or `embeddings MODEL`        |
+| `attempt TARGET`                | each attempt of a routed call, as a child of that call's span                     |
+| `execute_tool NAME`             | a tool call                                                                       |
+| `tools/call NAME`               | an MCP tool call. Other MCP requests are named after their methods too            |
+| `GET`, `POST` and so on         | any other HTTP call                                                               |
+
+`conventions.py` lists the attributes of each. Imported runs, and calls that a tape or a mock answered, have no spans.
+
+A run is one trace. But a call with a `traceparent`, as a header or in an MCP request's `_meta`, goes under the caller's
+span instead, and so do the run's later calls on any instance. A run whose calls all went there has no span of its own.
 """
 
 import dataclasses
-import importlib.metadata
-import logging
-import threading
 import time
-import urllib.request
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
 
-import requests
 from cachetools import LRUCache
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExportResult
-from opentelemetry.sdk.trace.id_generator import IdGenerator
-from opentelemetry.sdk.trace.sampling import Decision
-from opentelemetry.trace import SpanContext, SpanKind, StatusCode, TraceFlags
+from opentelemetry.trace import SpanContext, SpanKind
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from playhead.analysis.runs import LongResults, assemble_steps
-from playhead.formats.pieces import digest
-from playhead.proxy.access import is_loopback
 from playhead.recorder.observers import FinishedCall, StoredBatch
 from playhead.recorder.telemetry import conventions
-from playhead.recorder.telemetry import conventions as content
 from playhead.recorder.telemetry.conventions import Attributes
-from playhead.recorder.telemetry.exporter import endpoint_in
+from playhead.recorder.telemetry.sender import Span, SpanSender, get_root_key
 from playhead.schemas.events import Exited
-from playhead.schemas.exchange import HOOK, Exchange, now
-from playhead.schemas.jsontext import replace_surrogates
+from playhead.schemas.exchange import HOOK, Exchange, Fault, now
 from playhead.schemas.readings import Reading, late_step_id, tool_step_id
-from playhead.schemas.runs import RunSummary, Step, steps_by_id
-from playhead.store.database import Database, microseconds
-from playhead.store.read import readings_of, traceparents_of
-from playhead.store.runs import summaries_of
+from playhead.schemas.routing import AttemptError
+from playhead.schemas.runs import Finding, RunSummary, Step, steps_by_id
+from playhead.store.database import Database
+from playhead.store.read import get_readings, get_traceparents
+from playhead.store.runs import get_summaries
 from playhead.wire import mcp
-from playhead.wire.values import obj, text
+from playhead.wire.values import as_dict, as_str
 
-log = logging.getLogger(__name__)
-
-_FLUSH_SECONDS = 3.0
-_QUEUE, _QUEUE_WITH_CONTENT = 16_384, 2048  # the recorder may bring thousands of steps at once
-_BATCH, _BATCH_WITH_CONTENT = 512, 32  # a collector takes a few megabytes at a time
-_REMIND_SECONDS = 600
-
-
-@dataclass(frozen=True, kw_only=True)
-class Span:
-    key: str  # its id follows from this, so that a child can name it before it is sent
-    name: str
-    is_remote: bool
-    start: datetime
-    end: datetime
-    attributes: Attributes
-    error: str | None = None  # what may be said of it
-
-
-class _Ids(IdGenerator):
-    trace_id = span_id = 1
-
-    def generate_trace_id(self) -> int:
-        return self.trace_id
-
-    def generate_span_id(self) -> int:
-        return self.span_id
-
-
-class _Exporter(OTLPSpanExporter):
-    _quiet_until = 0.0
-
-    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        result = super().export(spans)
-        if result != SpanExportResult.SUCCESS and time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + _REMIND_SECONDS
-            log.warning("the OTLP collector did not take %d spans, which are dropped. Recording goes on.", len(spans))
-        return result
-
-
-def _session_for(environment: Mapping[str, str]) -> requests.Session | None:
-    """For a collector on loopback, one that ignores HTTP_PROXY, to which the spans and their headers would go."""
-    endpoint = endpoint_in(environment) or ""
-    if not (urllib.request.getproxies() and is_loopback(endpoint.partition("://")[2].partition("/")[0])):
-        return None
-    session = requests.Session()
-    session.trust_env = False
-    return session
-
-
-def _sizes(environment: Mapping[str, str], has_content: bool) -> dict[str, int]:
-    """Of the queue and of a batch. The SDK refuses a batch that is larger than the queue, so that is cut down."""
-    queue, batch = (_number_in(environment, f"OTEL_BSP_MAX_{name}_SIZE") for name in ("QUEUE", "EXPORT_BATCH"))
-    usual_queue, usual_batch = (_QUEUE_WITH_CONTENT, _BATCH_WITH_CONTENT) if has_content else (_QUEUE, _BATCH)
-    queue = queue or max(usual_queue, batch)
-    return {"max_queue_size": queue, "max_export_batch_size": min(batch or usual_batch, queue)}
-
-
-def _number_in(environment: Mapping[str, str], name: str) -> int:
-    """0 if it is unset, or no number."""
-    value = environment.get(name, "").strip()
-    return int(value) if value.isdecimal() else 0
-
-
-class Sender:
-    def __init__(self, environment: Mapping[str, str], has_content: bool) -> None:
-        for chatty in ("opentelemetry", "urllib3"):  # they log each try, and may quote a header that holds a key
-            logging.getLogger(chatty).setLevel(logging.CRITICAL)
-        resource, self._ids = Resource.create(), _Ids()
-        if str(resource.attributes["service.name"]).startswith("unknown_service"):
-            resource = resource.merge(Resource({"service.name": "playhead"}))
-        sizes = _sizes(environment, has_content)
-        self._provider = TracerProvider(resource=resource, id_generator=self._ids, shutdown_on_exit=False)
-        self._provider.add_span_processor(BatchSpanProcessor(_Exporter(session=_session_for(environment)), **sizes))  # type: ignore[arg-type]
-        self._tracer = self._provider.get_tracer("playhead", importlib.metadata.version("playhead"))
-
-    def root_of(self, run: str) -> SpanContext:
-        """Any instance gets the same, and samples a run whole or not at all."""
-        trace_id = _number("trace", run, 16)
-        is_sampled = (
-            self._provider.sampler.should_sample(Context(), trace_id, "").decision == Decision.RECORD_AND_SAMPLE
-        )
-        return SpanContext(trace_id, _number("span", f"run {run}", 8), False, TraceFlags(int(is_sampled)))
-
-    def send(self, span: Span, parent: SpanContext) -> SpanContext:
-        """A span that is its own parent is the root."""
-        self._ids.trace_id, self._ids.span_id = parent.trace_id, _number("span", span.key, 8)
-        is_root = self._ids.span_id == parent.span_id
-        started = self._tracer.start_span(
-            replace_surrogates(span.name),
-            Context() if is_root else trace.set_span_in_context(trace.NonRecordingSpan(parent), Context()),
-            SpanKind.CLIENT if span.is_remote else SpanKind.INTERNAL,
-            {
-                replace_surrogates(name): _fit(value)
-                for name, value in span.attributes.items()
-                if value not in (None, "", ())
-            },
-            start_time=microseconds(span.start) * 1000,
-        )
-        if span.error is not None:
-            started.set_status(StatusCode.ERROR, replace_surrogates(span.error))
-        started.end(microseconds(max(span.start, span.end)) * 1000)
-        return started.get_span_context()
-
-    def close(self) -> None:
-        """A collector that is down holds up the end only briefly."""
-        (flushing := threading.Thread(target=self._provider.shutdown, daemon=True)).start()
-        flushing.join(_FLUSH_SECONDS)
-
-
-def caller_in(carrier: Mapping[str, str]) -> SpanContext | None:
-    found = trace.get_current_span(TraceContextTextMapPropagator().extract(carrier, Context())).get_span_context()
-    return found if found.is_valid else None
-
-
-def _number(kind: str, key: str, size: int) -> int:
-    return int.from_bytes(digest(f"{kind} {key}".encode("utf-8", "surrogatepass"))[:size]) or 1
-
-
-def _fit(value: object) -> str | int | float | tuple[str, ...]:
-    """One value that protobuf cannot hold would cost all the spans that go with it."""
-    if isinstance(value, tuple):
-        return tuple(map(replace_surrogates, value))
-    return value if isinstance(value, int | float) and abs(value) < 2**63 else replace_surrogates(str(value))
-
-
-_QUIET_SECONDS, _LOOK_SECONDS = 30, 10
-_MOST_RUNS = 20_000
-_LOOKED_BACK = 64  # steps, for the one that asked for a tool
+_QUIET_SECONDS = 30
+_RECHECK_SECONDS = 10
+_MAX_TRACKED_RUNS = 20_000
+_STEPS_TO_LOOK_BACK = 64  # for the model call that asked for a tool
 
 
 class SpanBuilder:
-    def __init__(self, sender: Sender, has_content: bool) -> None:
+    """Turns stored batches into spans.
+
+    Prompts, responses, tool data and error messages are exported only with `include_content`.
+    """
+
+    def __init__(self, sender: SpanSender, include_content: bool) -> None:
         self.sender = sender
-        self._has_content = has_content
-        self._open: dict[str, float] = {}  # the runs whose span this recorder is to send, and when to look
-        self._callers: LRUCache[str, SpanContext | None] = LRUCache(_MOST_RUNS)  # by run, the latest traceparent
-        self._rooted: LRUCache[str, bool] = LRUCache(_MOST_RUNS)  # the runs whose root span has a child
+        self._include_content = include_content
         self._database: Database | None = None
+        # The runs whose spans this recorder must send, each with the time at which to check whether it has ended
+        self._open_runs: dict[str, float] = {}
+        # Each run's latest `traceparent`, or None if it is known to have none
+        self._caller_contexts: LRUCache[str, SpanContext | None] = LRUCache(_MAX_TRACKED_RUNS)
+        self._runs_with_children: LRUCache[str, bool] = LRUCache(_MAX_TRACKED_RUNS)  # under their own root span
 
     def observe(self, stored: StoredBatch) -> None:
+        """Send the spans of the calls in a batch."""
+        self._database = stored.database
         calls = [call for call in stored.calls if not (call.reading.step.replayed or call.reading.facts.background)]
-        self._database, tools = stored.database, _tool_steps(stored, calls)
-        self._recall_callers(stored, calls)
+        tool_steps = _load_tool_steps(stored.database, calls)
+        self._load_caller_contexts(stored, calls)
         for call in sorted(calls, key=lambda call: call.exchange.started_at):
-            step, rpc = call.reading.step, mcp.rpc_of(call.exchange.request) if call.exchange.request.body else None
-            parent = self._parent_of(step.run, call.exchange, rpc)
-            for told in filter(None, map(tools.get, _told_by(call.reading))):
-                if told.tool and not told.tool.exchanges:
-                    self.sender.send(self._tool_span(told, step.started_at), parent)
-            if step.kind == "model":
-                self._send_model_call(step, call.exchange, stored, parent)
-            else:
-                self.sender.send(self._wire_span(tools.get(step.id, step), call.exchange, rpc), parent)
-        self._note_runs(stored)
+            self._send_call(call, tool_steps, stored)
+        self._track_runs(stored)
 
-    def end_runs(self, even_early: bool) -> None:
-        """By the store's summary, since another instance may have had the run's later calls."""
-        is_pressed = even_early or len(self._open) > _MOST_RUNS
-        due = [id for id, at in self._open.items() if is_pressed or at <= time.monotonic()]
-        if not (self._database and due):
+    def end_runs(self, force: bool) -> None:
+        """Send the spans of the runs that have ended, or with `force` of all open runs."""
+        force = force or len(self._open_runs) > _MAX_TRACKED_RUNS
+        due = [run_id for run_id, check_at in self._open_runs.items() if force or check_at <= time.monotonic()]
+        if not self._database or not due:
             return
-        runs = summaries_of(self._database, due)
-        for id in due:
-            del self._open[id]
-        for run in runs:
-            is_quiet = run.status != "running" and now() - run.ended_at >= timedelta(seconds=_QUIET_SECONDS)
-            if not (is_pressed or is_quiet or run.exit_code is not None):
-                self._open[run.id] = time.monotonic() + _LOOK_SECONDS
-            elif self._rooted.pop(run.id, False) or not self._callers.get(run.id):
+        # The store's summary decides, because another instance may have relayed the run's later calls.
+        summaries = get_summaries(self._database, due)
+        for run_id in due:
+            del self._open_runs[run_id]
+        for run in summaries:
+            if not force and not _has_ended(run):
+                self._open_runs[run.id] = time.monotonic() + _RECHECK_SECONDS
+                continue
+            has_children = self._runs_with_children.pop(run.id, False)
+            if has_children or not self._caller_contexts.get(run.id):
                 self._send_run(run)
 
-    def _note_runs(self, stored: StoredBatch) -> None:
-        """One recorder sends a run's span: the one that sees its command end, or with no command, its first call."""
-        ended = {event.run for event in stored.events if event.kind == Exited.KIND}
-        for id, run in stored.runs.items():
-            if id in ended or (run.command is None and (id, run.started_at) in stored.starts):
-                self._open[id] = time.monotonic() + _QUIET_SECONDS * (id not in ended)
+    # Runs and parents
 
-    def _recall_callers(self, stored: StoredBatch, calls: list[FinishedCall]) -> None:
-        """Another instance, or an earlier process, may have seen the call that had the header."""
-        if unknown := list({*stored.runs, *(call.reading.step.run for call in calls)} - self._callers.keys()):
-            found = traceparents_of(stored.database, unknown)
-            self._callers.update({run: caller_in({"traceparent": found.get(run, "")}) for run in unknown})
+    def _track_runs(self, stored: StoredBatch) -> None:
+        """Take on the spans of the runs whose command ended in this batch or, without a command, began in it.
 
-    def _parent_of(self, run: str, exchange: Exchange, rpc: mcp.Rpc | None) -> SpanContext:
-        meta = {name: text(value) for name, value in obj(rpc.params.get("_meta") if rpc else None).items()}
-        if caller := caller_in(meta) or caller_in(dict(exchange.request.headers)):
-            self._callers[run] = caller
-        if caller := self._callers.get(run):
-            return caller
-        self._rooted[run] = True
-        return self.sender.root_of(run)
+        That rule makes exactly one recorder responsible for each run.
+        """
+        exited_runs = {event.run for event in stored.events if event.kind == Exited.KIND}
+        for run in stored.runs.values():
+            if run.id in exited_runs:
+                self._open_runs[run.id] = time.monotonic()
+            elif run.command is None and (run.id, run.started_at) in stored.call_starts:
+                self._open_runs[run.id] = time.monotonic() + _QUIET_SECONDS
 
     def _send_run(self, run: RunSummary) -> None:
-        said = run.cause.message if run.cause and self._has_content else ""
+        error = None
+        if run.status == "failed":
+            error = self._get_error_text(run.cause) or ""
         span = Span(
-            key=f"run {run.id}",
+            key=get_root_key(run.id),
             name="invoke_workflow",
-            is_remote=False,
+            kind=SpanKind.INTERNAL,
             start=run.started_at,
             end=run.ended_at,
-            attributes=conventions.of_run(run),
-            error=said if run.status == "failed" else None,
+            attributes=conventions.describe_run(run),
+            error=error,
         )
-        self.sender.send(span, self.sender.root_of(run.id))
+        self.sender.send(span, self.sender.get_root_context(run.id))
 
-    def _send_model_call(self, step: Step, exchange: Exchange, stored: StoredBatch, parent: SpanContext) -> None:
-        prompt = stored.prompt_of(step.run, step.id) if self._has_content else None
-        attributes = conventions.of_model_call(step, exchange)
-        attributes |= content.of_model_call_content(step, prompt) if self._has_content else {}
+    def _load_caller_contexts(self, stored: StoredBatch, calls: list[FinishedCall]) -> None:
+        """Look up the `traceparent` of unfamiliar runs. Another instance or an earlier process may have seen it."""
+        runs = {*stored.runs, *(call.reading.step.run for call in calls)}
+        unfamiliar_runs = list(runs - self._caller_contexts.keys())
+        traceparents = get_traceparents(stored.database, unfamiliar_runs)
+        for run in unfamiliar_runs:
+            self._caller_contexts[run] = _extract_context({"traceparent": traceparents.get(run, "")})
+
+    def _choose_parent(self, run: str, exchange: Exchange, rpc: mcp.Rpc | None) -> SpanContext:
+        if caller := _extract_mcp_context(rpc) or _extract_context(dict(exchange.request.headers)):
+            self._caller_contexts[run] = caller
+        if caller := self._caller_contexts.get(run):
+            return caller
+        self._runs_with_children[run] = True
+        return self.sender.get_root_context(run)
+
+    # Calls
+
+    def _send_call(self, call: FinishedCall, tool_steps: Mapping[str, Step], stored: StoredBatch) -> None:
+        exchange, reading = call
+        step = reading.step
+        rpc = mcp.rpc_of(exchange.request) if exchange.request.body else None
+        parent = self._choose_parent(step.run, exchange, rpc)
+
+        for reported_id in _iter_reported_tool_steps(reading):
+            tool_step = tool_steps.get(reported_id)
+            if tool_step and tool_step.tool and not tool_step.tool.exchanges:
+                self.sender.send(self._build_unrecorded_tool_span(tool_step, step.started_at), parent)
+
+        if step.kind == "model":
+            context = self.sender.send(self._build_model_span(step, exchange, stored), parent)
+            if exchange.attempts:  # only a routed call has them
+                self._send_attempts(step, context)
+        else:
+            self.sender.send(self._build_traffic_span(tool_steps.get(step.id, step), exchange, rpc), parent)
+
+    def _build_model_span(self, step: Step, exchange: Exchange, stored: StoredBatch) -> Span:
+        attributes = conventions.describe_model_call(step, exchange)
+        if self._include_content:
+            attributes |= conventions.describe_model_content(step, stored.get_prompt(step.run, step.id))
         name = f"{attributes['gen_ai.operation.name']} {step.requested_model or ''}".strip()
-        call, at = self.sender.send(self._span(step, name, attributes), parent), step.started_at
-        for index, attempt in enumerate(step.attempts if exchange.attempts else ()):
-            start, is_last = at + timedelta(milliseconds=attempt.wait_ms), index == len(step.attempts) - 1
-            at = step.ended_at if is_last else start + timedelta(milliseconds=attempt.latency_ms or 0)
+        return self._build_step_span(step, name, attributes)
+
+    def _send_attempts(self, step: Step, parent: SpanContext) -> None:
+        """Send a span for each attempt. Their times are rebuilt from the waits and latencies."""
+        end = step.started_at
+        for index, attempt in enumerate(step.attempts):
+            start = end + timedelta(milliseconds=attempt.wait_ms)
+            end = start + timedelta(milliseconds=attempt.latency_ms or 0)
+            if index == len(step.attempts) - 1:
+                end = step.ended_at
             span = Span(
                 key=f"{step.id} attempt {index}",
                 name=f"attempt {attempt.target}",
-                is_remote=True,
+                kind=SpanKind.CLIENT,
                 start=start,
-                end=at,
-                attributes=conventions.of_attempt(attempt, index),
-                error=attempt.error.message * self._has_content if attempt.error else None,
+                end=end,
+                attributes=conventions.describe_attempt(attempt, index),
+                error=self._get_error_text(attempt.error),
             )
-            self.sender.send(span, call)
+            self.sender.send(span, parent)
 
-    def _tool_span(self, step: Step, told_at: datetime) -> Span:
-        """Of a call that only the history shows. It lasts from the reply that asked to the request that tells."""
+    def _build_unrecorded_tool_span(self, step: Step, reported_at: datetime) -> Span:
+        """Build the span of a tool call that only the history shows.
+
+        It lasts from the response that asked for the call to the request that reported its result.
+        """
         assert step.tool
-        span = self._span(step, f"execute_tool {step.tool.name}", self._of_tool(step))
-        return dataclasses.replace(span, is_remote=False, end=told_at)
+        span = self._build_step_span(step, f"execute_tool {step.tool.name}", self._describe_tool(step))
+        return dataclasses.replace(span, kind=SpanKind.INTERNAL, end=reported_at)
 
-    def _wire_span(self, step: Step, exchange: Exchange, rpc: mcp.Rpc | None) -> Span:
-        """Of one exchange, though a tool's call may take several."""
-        tool, attributes = step.tool, self._of_tool(step) if step.tool else {}
+    def _build_traffic_span(self, step: Step, exchange: Exchange, rpc: mcp.Rpc | None) -> Span:
+        """Build the span of one MCP, HTTP or hook exchange. A tool call that took several exchanges gets several."""
+        attributes = self._describe_tool(step)
         if step.rpc:
-            name = f"{step.rpc} {tool.name if tool else ''}"
-            attributes |= conventions.of_mcp(step.rpc, exchange, rpc)
-        else:
-            name = f"execute_tool {tool.name}" if tool else step.method or "HTTP"
-            attributes |= {} if step.method == HOOK else conventions.of_http(step, exchange)
-        span = self._span(step, name.strip(), attributes)
-        return dataclasses.replace(span, key=exchange.id, is_remote=step.method != HOOK, start=exchange.started_at)
+            attributes |= conventions.describe_mcp_request(step.rpc, exchange, rpc)
+        elif step.method != HOOK:
+            attributes |= conventions.describe_http_request(step, exchange)
+        span = self._build_step_span(step, _name_traffic_span(step), attributes)
+        kind = SpanKind.INTERNAL if step.method == HOOK else SpanKind.CLIENT
+        return dataclasses.replace(span, key=exchange.id, kind=kind, start=exchange.started_at)
 
-    def _of_tool(self, step: Step) -> conventions.Attributes:
-        return conventions.of_tool(step) | (content.of_tool_content(step) if self._has_content else {})
-
-    def _span(self, step: Step, name: str, attributes: conventions.Attributes) -> Span:
+    def _build_step_span(self, step: Step, name: str, attributes: Attributes) -> Span:
         return Span(
             key=step.id,
             name=name,
-            is_remote=True,
+            kind=SpanKind.CLIENT,
             start=step.started_at,
             end=step.ended_at,
-            attributes=conventions.of_step(step) | attributes,
-            error=step.error.message * self._has_content if step.error else None,  # it may quote the prompt
+            attributes=conventions.describe_step(step) | attributes,
+            error=self._get_error_text(step.error),
         )
 
+    def _describe_tool(self, step: Step) -> Attributes:
+        if not step.tool:
+            return {}
+        attributes = conventions.describe_tool(step.tool)
+        if self._include_content:
+            attributes |= conventions.describe_tool_content(step.tool, has_failed=step.error is not None)
+        return attributes
 
-def _told_by(reading: Reading) -> Iterator[str]:
-    """The ids of the tool steps whose results a request has."""
+    def _get_error_text(self, error: Fault | AttemptError | Finding | None) -> str | None:
+        """Return the value for `Span.error`. A message counts as content, because it may quote the prompt."""
+        if error is None:
+            return None
+        if not self._include_content:
+            return ""
+        return error.message
+
+
+def _has_ended(run: RunSummary) -> bool:
+    if run.exit_code is not None:
+        return True
+    return run.status != "running" and now() - run.ended_at >= timedelta(seconds=_QUIET_SECONDS)
+
+
+def _name_traffic_span(step: Step) -> str:
+    if step.tool:
+        return f"{step.rpc or 'execute_tool'} {step.tool.name}".strip()
+    return (step.rpc or step.method or "HTTP").strip()
+
+
+def _extract_context(carrier: Mapping[str, str]) -> SpanContext | None:
+    """Return the span that a valid `traceparent` names."""
+    context = TraceContextTextMapPropagator().extract(carrier, Context())
+    span_context = trace.get_current_span(context).get_span_context()
+    if not span_context.is_valid:
+        return None
+    return span_context
+
+
+def _extract_mcp_context(rpc: mcp.Rpc | None) -> SpanContext | None:
+    if rpc is None:
+        return None
+    meta = as_dict(rpc.params.get("_meta"))
+    return _extract_context({name: as_str(value) for name, value in meta.items()})
+
+
+def _iter_reported_tool_steps(reading: Reading) -> Iterator[str]:
+    """Yield the ids of the tool steps whose results this request reports."""
     step = reading.step
-    for place, result in enumerate(reading.facts.results):
-        yield late_step_id(step.id, place) if result.call is None else tool_step_id(step.parent or "", result.call)
+    for index, result in enumerate(reading.facts.results):
+        if result.call is None:
+            yield late_step_id(step.id, index)
+        else:
+            yield tool_step_id(step.parent or "", result.call)
 
 
-def _tool_steps(stored: StoredBatch, calls: list[FinishedCall]) -> dict[str, Step]:
-    """By id and by exchange. The store has the steps before these, whichever instance or process saw them."""
+def _load_tool_steps(database: Database, calls: list[FinishedCall]) -> dict[str, Step]:
+    """Assemble the recent tool steps of these calls' runs, by step id and by exchange id.
+
+    They come from the store, which has the earlier steps whichever instance or process saw them.
+    """
     runs = {call.reading.step.run for call in calls if call.reading.facts.results or call.reading.facts.wire}
-    counts, by_run = Counter(call.reading.step.run for call in calls), defaultdict[str, list[Reading]](list)
-    last = max((counts[run] for run in runs), default=0) + _LOOKED_BACK
-    for reading in readings_of(stored.database, list(runs), last):
-        by_run[reading.step.run].append(reading)
-    return steps_by_id(
-        step for readings in by_run.values() for step in assemble_steps(readings, LongResults()) if step.tool
-    )
+    calls_per_run = Counter(call.reading.step.run for call in calls)
+    steps_to_load = max((calls_per_run[run] for run in runs), default=0) + _STEPS_TO_LOOK_BACK
+
+    readings_by_run = defaultdict[str, list[Reading]](list)
+    for reading in get_readings(database, list(runs), steps_to_load):
+        readings_by_run[reading.step.run].append(reading)
+    tool_steps = []
+    for readings in readings_by_run.values():
+        tool_steps += [step for step in assemble_steps(readings, LongResults()) if step.tool]
+    return steps_by_id(tool_steps)

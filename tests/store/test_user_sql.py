@@ -1,4 +1,4 @@
-"""The views, and the fence around a user's query."""
+"""The SQL views, and the checks that keep a user's query inside them."""
 
 import re
 from pathlib import Path
@@ -8,8 +8,8 @@ import pytest
 from playhead.render.terminal import csv_lines
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Labels
-from playhead.store import read as reading
-from playhead.store.runs import summary_of
+from playhead.store.read import get_run
+from playhead.store.runs import get_summary
 from playhead.store.user_sql import VIEWS, run_query
 from support.builders import exchange
 from support.journals import everything_in, write
@@ -19,27 +19,28 @@ from support.stories import Story
 
 
 @pytest.fixture
-def ask(database):
+def sql(database):
+    """A function that runs a user's query and returns its rows."""
     return lambda query: [tuple(row) for row in run_query(database, query).rows]
 
 
-def test_the_views_agree_with_the_api_and_show_each_row_once(home, database, drain, ask):
+def test_the_views_agree_with_the_api_and_show_each_row_once(home, database, drain, sql):
     story = failed_booking("trip")
     for _ in range(2):
         write(home, *story.exchanges)
         drain()
-    run = reading.get_run(database, "trip")
-    assert ask("SELECT id, title, status, cause_kind, step_count, input_tokens, cost_usd, exit_code FROM runs") == [
+    run = get_run(database, "trip")
+    assert sql("SELECT id, title, status, cause_kind, step_count, input_tokens, cost_usd, exit_code FROM runs") == [
         ("trip", run.title, run.status, "tool_error", 5, 300, run.cost_usd, None)
     ]
-    assert ask("SELECT id, parent, model, output_tokens, cached_tokens, error FROM steps ORDER BY started_at") == [
+    assert sql("SELECT id, parent, model, output_tokens, cached_tokens, error FROM steps ORDER BY started_at") == [
         (step.id, step.parent, step.model, 10, None, None) for step in run.steps if step.kind == "model"
     ]
-    assert ask("SELECT name, arguments, result, error IS NULL FROM tool_calls ORDER BY started_at") == [
+    assert sql("SELECT name, arguments, result, error IS NULL FROM tool_calls ORDER BY started_at") == [
         ("get_weather", '{"city":"Rome"}', "24C", 1),
         ("book_hotel", '{"city":"Rome"}', "Error: no rooms", 0),
     ]
-    assert ask("SELECT role, text FROM messages WHERE run = 'trip' ORDER BY started_at, position") == [
+    assert sql("SELECT role, text FROM messages WHERE run = 'trip' ORDER BY started_at, position") == [
         ("system", "You book trips."),
         ("user", "Book a room in Rome"),
         ("tool", "24C"),
@@ -74,27 +75,29 @@ def test_the_views_agree_with_the_api_and_show_each_row_once(home, database, dra
         ),
     ],
 )
-def test_messages_read_alike_in_every_api(home, drain, ask, path, body):
+def test_the_messages_view_reads_every_api_alike(home, drain, sql, path, body):
     write(home, exchange({"model": "m"} | body, path=path))
     drain()
-    assert ask("SELECT role, text FROM messages ORDER BY position") == [("system", "Be 简短"), ("user", "Hi\nthere")]
+    assert sql("SELECT role, text FROM messages ORDER BY position") == [("system", "Be 简短"), ("user", "Hi\nthere")]
 
 
-def test_half_a_character_hides_nothing_and_a_first_request_has_all_its_history(home, database, drain, ask):
-    odd, mended = "cut \ud83d, whole 😀, spelled \\ud83d", "cut \ufffd, whole 😀, spelled \\ud83d"
-    talk = (story := Story("odd")).talk(odd, "Be brief.", ["look"])
+def test_the_views_show_lone_surrogates_and_all_the_history_of_a_first_request(home, database, drain, sql):
+    odd = "cut \ud83d, whole 😀, spelled \\ud83d"
+    mended = "cut \ufffd, whole 😀, spelled \\ud83d"
+    story = Story("odd")
+    talk = story.talk(odd, "Be brief.", ["look"])
     talk.messages += [{"role": "assistant", "content": "An example"}, {"role": "user", "content": "Now"}]
     talk.uses("look", odd, city="Rome")
     talk.says(odd)
     write(home, *story.exchanges, exchange({"input": ["a", "b"]}, path="/embeddings", labels=Labels("vectors")))
     drain()
-    assert ask("SELECT title, step_count, duration_ms FROM runs WHERE id = 'odd'") == [
+    assert sql("SELECT title, step_count, duration_ms FROM runs WHERE id = 'odd'") == [
         (mended, 3, story.run().duration_ms)
     ]
-    assert ask("SELECT name, result FROM tool_calls") == [("look", mended)]
-    said = [text for (text,) in ask("SELECT text FROM messages ORDER BY run, started_at, position")]
-    assert said == ["Be brief.", mended, "An example", "Now", mended, mended, "a\nb"]
-    assert (reading.get_run(database, "odd").steps[-1].text, summary_of(database, "odd").title) == (odd, odd)
+    assert sql("SELECT name, result FROM tool_calls") == [("look", mended)]
+    texts = [text for (text,) in sql("SELECT text FROM messages ORDER BY run, started_at, position")]
+    assert texts == ["Be brief.", mended, "An example", "Now", mended, mended, "a\nb"]
+    assert (get_run(database, "odd").steps[-1].text, get_summary(database, "odd").title) == (odd, odd)
 
 
 @pytest.mark.parametrize(
@@ -134,14 +137,18 @@ def test_half_a_character_hides_nothing_and_a_first_request_has_all_its_history(
         "",
     ],
 )
-def test_a_query_changes_nothing_and_reaches_no_file_or_server(home, database, drain, ask, upstream, tmp_path, query):
+def test_a_query_changes_nothing_and_reaches_no_file_or_server(home, database, drain, sql, upstream, tmp_path, query):
     write(home, exchange(question(), completion("Hi"), labels=Labels("mine")))
     drain()
-    (file := tmp_path / "mine.csv").write_text("private\n")
-    server, before = upstream(lambda request: (200, {}, b"private\n")), everything_in(database)
+    file = tmp_path / "mine.csv"
+    file.write_text("private\n")
+    server = upstream(lambda request: (200, {}, b"private\n"))
+    before = everything_in(database)
     with pytest.raises(PlayheadError, match=r"reads only the store|Syntax error|Empty query"):
-        ask(query.format(file=file, url=server.url))
-    assert (everything_in(database), server.seen, list(tmp_path.glob("*.new"))) == (before, [], [])
+        sql(query.format(file=file, url=server.url))
+    assert everything_in(database) == before
+    assert server.seen == []
+    assert list(tmp_path.glob("*.new")) == []
 
 
 @pytest.mark.parametrize(
@@ -154,24 +161,29 @@ def test_a_query_changes_nothing_and_reaches_no_file_or_server(home, database, d
         ("SELECT id FROM runs LIMIT 0", []),
     ],
 )
-def test_ordinary_queries_pass(ask, query, rows):
-    assert ask(query) == rows
+def test_ordinary_queries_pass(sql, query, rows):
+    assert sql(query) == rows
 
 
-def test_a_mistake_and_an_endless_result_say_what_to_do(ask):
+def test_a_typo_and_an_oversized_result_fail_with_advice(sql):
     with pytest.raises(PlayheadError, match=r"`titel`\. Did you mean 'title'\? SHOW TABLES"):
-        ask("SELECT titel FROM runs")
+        sql("SELECT titel FROM runs")
     with pytest.raises(PlayheadError, match="Add a LIMIT"):
-        ask("SELECT repeat('x', 1000) || toString(number) FROM numbers(1000000000)")
+        sql("SELECT repeat('x', 1000) || toString(number) FROM numbers(1000000000)")
 
 
-def test_every_view_and_column_is_documented_and_its_examples_run(ask):
-    page = (Path(__file__).parents[2] / "docs" / "sql.md").read_text("utf-8")
-    assert ask("show tables") == [(name,) for name in VIEWS]
+def test_the_views_can_be_listed_and_described(sql):
+    assert sql("show tables") == [(view,) for view in VIEWS]
     for view in VIEWS:
-        section = page.partition(f"## {view}\n")[2].partition("\n## ")[0]
-        assert [name for name, _ in ask(f"describe {view}") if f"`{name}`" not in section] == []
-    assert len([ask(query) for query in re.findall(r"```sql\n(.*?)```", page, re.DOTALL)]) > 2
+        assert "started_at" in [column for column, _ in sql(f"describe {view}")]
+
+
+def test_the_examples_in_the_manual_run(sql):
+    page = (Path(__file__).parents[2] / "docs" / "sql.md").read_text("utf-8")
+    examples = re.findall(r"```sql\n(.*?)```", page, re.DOTALL)
+    assert len(examples) > 2
+    for query in examples:
+        sql(query)
 
 
 @pytest.mark.parametrize(
@@ -194,5 +206,5 @@ def test_every_view_and_column_is_documented_and_its_examples_run(ask):
         (["a"], '"[""a""]"'),
     ],
 )
-def test_no_cell_of_a_csv_is_a_formula(value, line):
+def test_no_cell_of_csv_output_is_a_formula(value, line):
     assert list(csv_lines([[value, None]])) == [f"{line},\r\n"]

@@ -1,0 +1,1 @@
+from support.store import database, drain, engine, home  # noqa: F401
