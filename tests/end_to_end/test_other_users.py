@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from playhead.proxy.access import Peer
+from playhead.proxy.peer import Peer
 from support.builders import exchange, recording_of, save_tape
 from support.http import wait_for
 from support.processes import KEY
@@ -62,7 +62,7 @@ def check_no_key_is_spent(port, provider):
 
 
 @needs_root
-def test_serve_relays_only_on_their_own_key_and_shows_them_no_run(workspace, provider):
+def test_serve_relays_another_users_calls_only_on_their_own_key_and_shows_them_no_run(workspace, provider):
     serve = workspace.serve()
     check_no_key_is_spent(serve.port, provider)
     paths = ["/", "/api/runs", "/api/runs/last", "/healthz", "/metrics"]
@@ -72,7 +72,7 @@ def test_serve_relays_only_on_their_own_key_and_shows_them_no_run(workspace, pro
 
 
 @needs_root
-def test_no_auth_lets_them_in(workspace):
+def test_no_auth_lets_another_user_in(workspace):
     assert status_for_nobody(workspace.serve("--no-auth").dashboard_port, "/api/runs") == 200
 
 
@@ -83,19 +83,19 @@ def private_port(workspace, *arguments, **env):
 
 
 @needs_root
-def test_the_private_proxy_of_a_run_does_the_same(workspace, provider):
+def test_run_relays_another_users_calls_only_on_their_own_key(workspace, provider):
     check_no_key_is_spent(private_port(workspace, "run"), provider)
 
 
 @needs_root
-def test_a_private_proxy_is_no_way_into_serve(workspace, provider):
+def test_the_proxy_of_a_run_gives_another_user_no_way_into_serve(workspace, provider):
     serve = workspace.serve()
     port = private_port(workspace, "run", OPENAI_BASE_URL=f"http://127.0.0.1:{serve.port}/paid")
     assert (status_for_nobody(port, "/openai/chat/completions", question()), provider.seen) == (403, [])
 
 
 @needs_root
-def test_a_replay_shows_them_nothing_of_its_tape(workspace):
+def test_a_replay_shows_another_user_nothing_of_its_tape(workspace):
     save_tape(recording_of(exchange(question(), completion("Hi"))), workspace.folder / "trip.jsonl")
     port = private_port(workspace, "replay", "trip.jsonl")
     assert status_for_nobody(port, "/openai/chat/completions", question()) == 403
@@ -108,6 +108,6 @@ def test_an_own_socket_is_the_owners_until_it_is_closed(monkeypatch, can_ask_lin
     with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as client:
         accepted, address = server.accept()
         with accepted:
-            assert Peer(address, server.getsockname()).look_up_owner()
+            assert Peer(address, server.getsockname()).is_owner_blocking()
             client.close()
-            assert not Peer(address, server.getsockname()).look_up_owner()
+            assert not Peer(address, server.getsockname()).is_owner_blocking()

@@ -15,10 +15,10 @@ TOKEN = "3f1c9a7e5b2d4086aa17"
 
 
 @pytest.fixture
-def guarded(listening, upstream):
+def guarded(start_proxy, upstream):
     def start(access):
         server = upstream(says("Hi"))
-        return listening(Config(upstreams={"up": Upstream(server.url)}), access=access), server
+        return start_proxy(Config(upstreams={"up": Upstream(server.url)}), access=access), server
 
     return start
 
@@ -27,7 +27,7 @@ def guarded(listening, upstream):
 @pytest.mark.parametrize(
     "headers", [{}, {"x-playhead-token": ""}, {"x-playhead-token": TOKEN[:-1]}, {"authorization": f"Bearer {TOKEN}"}]
 )
-def test_without_the_token_nothing_is_relayed_recorded_or_told(guarded, path, headers):
+def test_without_the_token_nothing_is_relayed_recorded_or_revealed(guarded, path, headers):
     relay, server = guarded(Access(TOKEN))
     reply = relay.post(path, question(), headers)
     assert (reply.status, server.seen, relay.entries) == (401, [], [])
@@ -35,7 +35,7 @@ def test_without_the_token_nothing_is_relayed_recorded_or_told(guarded, path, he
     assert "/up" not in reply.text
 
 
-def test_the_token_goes_no_further_and_any_host_will_do_with_it(guarded):
+def test_the_token_is_not_forwarded_and_allows_any_host_header(guarded):
     relay, server = guarded(Access(TOKEN))
     headers = {"x-playhead-token": TOKEN, "host": "playhead.example.com"}
     assert relay.post(CHAT, question(f"It is {TOKEN}"), headers).status == 200

@@ -53,7 +53,7 @@ def test_lists_come_in_turn_and_then_repeat_while_a_call_is_played_once():
     ]
 
 
-def test_a_long_get_says_each_thing_after_the_call_that_led_to_it():
+def test_an_event_stream_holds_each_message_until_the_call_before_it():
     changed = b'data: {"jsonrpc":"2.0","method":"notifications/tools/list_changed"}\r\n\r\n'
     story = Story()
     story.http(
@@ -108,7 +108,7 @@ def test_a_subscription_names_the_new_request():
     assert json.loads(asyncio.run(client())[0]) == events("b")
 
 
-def test_a_mark_that_the_agent_got_from_the_tape_stands_for_the_value():
+def test_a_redaction_marker_from_the_tape_matches_the_value_it_replaced():
     story = Story()
     story.mcp("open", {"door": "code 4711 please"}, "opened")
     assert (

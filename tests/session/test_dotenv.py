@@ -22,7 +22,7 @@ URL = {"OPENAI_BASE_URL": "http://a/v1"}
         ({"S": "http://s", "OTHER": "http://o"}, {}, [], {"S": "http://s"}),
     ],
 )
-def test_the_files_url_is_followed_unless_another_beats_it(in_file, environment, moved, followed):
+def test_the_url_in_dotenv_is_used_unless_one_is_exported_or_given(in_file, environment, moved, followed):
     assert find_dotenv_urls(in_file, environment, ["S"], moved) == followed
 
 

@@ -219,7 +219,7 @@ def test_labels_come_from_headers_or_the_path(upstream, proxy):
         ("anthropic", "/gateway", "/messages", "/gateway/messages"),
     ],
 )
-def test_where_a_path_leads(upstream, proxy, name, base, path, arrives):
+def test_a_path_is_joined_to_the_upstreams_url(upstream, proxy, name, base, path, arrives):
     server = upstream(says("Hi"))
     proxy(server.url + base, name).post(f"/{name}{path}", {})
     assert server.seen[0].path == arrives

@@ -127,7 +127,7 @@ def test_a_person_is_told_and_acts_by_command_api_or_form(workspace, upstream):
     assert (serve.stop(), len(people.seen)) == (0, 3)
 
 
-def test_run_is_steered_and_its_replay_is_not(workspace, upstream):
+def test_routes_and_limits_apply_to_run_and_not_to_its_replay(workspace, upstream):
     people, a, b = upstream(taking), upstream(failing(503)), upstream(model)
     more = f'[limits]\nrun_steps = 2\n[handoff]\nwebhook = "{people.url}"\n'
     settings(workspace, ROUTES + more, a=a, b=b)
