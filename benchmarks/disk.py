@@ -15,7 +15,7 @@ from benchmarks.figures import Figure
 from playhead.config.home import Home
 from playhead.schemas.settings import Config
 from playhead.store.connection import open_clickhouse
-from playhead.store.delete import sweep
+from playhead.store.delete import wait_for_cleanup
 
 _RUNS = 40
 _TEXT_TOKENS = {"a tool call in 25 events": 0, "a text and a call in 200 events": 175}
@@ -40,7 +40,7 @@ def _merge_tables(home: Path) -> None:
     with contextlib.closing(open_clickhouse(Home(home), Config())) as database:
         for (table,) in database.query("SELECT DISTINCT table FROM system.parts"):
             database.execute(f"OPTIMIZE TABLE {table.decode()} FINAL")
-        sweep(database)
+        wait_for_cleanup(database)
 
 
 def _disk_figure(work: str, home: Path, traffic: int, min_ratio: int) -> Figure:

@@ -116,7 +116,7 @@ def _copy_runs(home: Path) -> None:
             for day in range(_DAYS):
                 copies = f"(SELECT number AS copy FROM numbers({_COPIES}) WHERE number % {_DAYS} = {day}) AS copies"
                 rows = f"SELECT source.* REPLACE ({columns}) FROM {copies} CROSS JOIN recorded AS source"
-                database.execute(f"INSERT INTO {table} {rows}", patient=True)
+                database.execute_slow(f"INSERT INTO {table} {rows}")
             database.execute("DROP TABLE recorded")
         wait_until(lambda: not database.query("SELECT 1 FROM system.merges"), interval=2)
 
