@@ -1,163 +1,107 @@
-"""`playhead replay`.
-
-`playhead diff`.
-"""
+"""The commands `playhead replay` and `playhead diff`."""
 
 import itertools
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from playhead.cli.inputs import is_tape_source, read_sources
 from playhead.cli.options import (
-    MODEL,
-    SOURCE,
+    MODEL_HELP,
+    SOURCE_HELP,
     AllowToolOption,
     AsJsonOption,
     CommandArgument,
     IgnoreOption,
-    Many,
-    PlanFlags,
+    Repeated,
+    ReplayFlags,
     ReportFileOption,
     SettingsFlags,
     SourceArgument,
 )
-from playhead.render.terminal import out, out_json, say
+from playhead.cli.outputs import check_outputs, write_report
+from playhead.render.terminal import print_json, print_message, print_result, print_warning
 
 if TYPE_CHECKING:
-    from playhead.replay.diff import Diff, RunDifference
+    from playhead.formats.recording import Recording
+    from playhead.journal.entries import Sink
+    from playhead.replay.report import ReplayReport
+    from playhead.replay.run import Agent, JudgedReplay
 
-_MOST_PARTINGS = 20
-_WHAT = {
-    "prompt": "the system prompt",
-    "tools": "the tool",
-    "input": "the user's words",
-    "calls": "the model's action",
-    "deed": "a call that the agent made",
-    "text": "the model's text",
-    "result": "the result of",
-    "error": "the failure",
-}
-
-
-def diff(
-    a: Annotated[str, typer.Argument(metavar="A", help=SOURCE)],
-    b: Annotated[str, typer.Argument(metavar="B", help="Another.")],
-    ignore: IgnoreOption = None,
-    exit_code: Annotated[bool, typer.Option("--exit-code", help="Exit with 1 if they differ.")] = False,
-    as_json: AsJsonOption = False,
-) -> None:
-    """Align two runs, and show where they part."""
-    from playhead.cli.options import read_sources
-    from playhead.replay.diff import diff_and_twins
-    from playhead.replay.matching.normal_form import compile_ignores
-    from playhead.replay.options import ReplayContext
-    from playhead.replay.recordings import paid_run, with_recorded_rules
-    from playhead.schemas.settings import Rules
-
-    ignores, (ours, theirs) = compile_ignores(ignore or ()), read_sources([a, b], replays=True)
-    config = with_recorded_rules(ReplayContext(os.environ).config(), ours)
-    found, _ = diff_and_twins(
-        (paid_run(ours, config), ours), (paid_run(theirs, config), theirs), ignores, config.rules or Rules()
-    )
-    if as_json:
-        out_json(found)
-    else:
-        out("\n".join(_lines(found)))
-    raise typer.Exit(exit_code and not found.same)
-
-
-def _lines(found: "Diff") -> Iterator[str]:
-    from playhead.render.replay_text import call_lines, labelled, text_lines
-
-    if found.first:
-        yield f"They first part at {_place(found.first)}"
-        yield from (f"  {line}" for _, line in text_lines("", found.first.a_text, found.first.b_text))
-    else:
-        yield "They have the same prompts, calls, results and text."
-    if found.changed_calls:
-        yield "\nCalls"
-        yield from labelled(call_lines(found.changed_calls))
-    for parting in found.partings[1 : _MOST_PARTINGS + 1]:
-        yield f"\nThen at {_place(parting)}"
-        yield from (f"  {line}" for _, line in text_lines("", parting.a_text, parting.b_text))
-    if (more := len(found.partings) - _MOST_PARTINGS - 1) > 0:
-        yield f"\nand {more} more, which --json lists"
-    yield f"\n{_totals(found)}"
-
-
-def _place(parting: "RunDifference") -> str:
-    steps = [f"step {n} of {side}" for side, n in (("A", parting.a), ("B", parting.b)) if n]
-    place = f"step {parting.a}" if parting.a and parting.a == parting.b else " and ".join(steps) or "the end"
-    return f"{place}: {_WHAT[parting.what]} {parting.subject}".rstrip()
-
-
-def _totals(found: "Diff") -> str:
-    from playhead.analysis.formatting import UNKNOWN, dollars, duration
-    from playhead.render.terminal import table
-
-    def number(value: float | None) -> str:
-        return UNKNOWN if value is None else f"{value:,}"
-
-    a, b = found.a, found.b
-    rows = [["", "A", "B", "CHANGE"], ["run", a.run, b.run, ""], ["status", a.status, b.status, ""]]
-    rows.append(["models", ", ".join(a.models), ", ".join(b.models), ""])
-    for name, written, ours, theirs in (
-        ("steps", number, a.steps, b.steps),
-        ("tokens in", number, a.figures.input_tokens, b.figures.input_tokens),
-        ("tokens out", number, a.figures.output_tokens, b.figures.output_tokens),
-        ("cost", dollars, a.figures.cost_usd, b.figures.cost_usd),
-        ("in models", duration, a.figures.latency_ms, b.figures.latency_ms),
-        ("in all", duration, a.duration_ms, b.duration_ms),
-    ):
-        change = f"{theirs / ours - 1:+.0%}" if ours and theirs is not None and theirs != ours else ""
-        rows.append([name, written(ours), written(theirs), change])
-    return table(rows)
+_MAX_STEP_DIGITS = 9
 
 
 def replay(
     source: SourceArgument,
     command: CommandArgument = None,
-    model: Annotated[str | None, typer.Option(metavar="M", help=f"Send live calls there: {MODEL}")] = None,
+    model: Annotated[str | None, typer.Option(metavar="M", help="Send live calls to this model. " + MODEL_HELP)] = None,
     live_from: Annotated[
-        str | None, typer.Option(metavar="N|miss", help="Go live at this step, or at the first miss.")
+        str | None,
+        typer.Option(
+            metavar="N|miss",
+            help="Go live at step N, or at the first call that the tape cannot answer. With --model, the default is 1.",
+        ),
     ] = None,
-    repeat: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="Do it so many times.")] = 1,
-    save: Annotated[Path | None, typer.Option(metavar="TAPE", help="Write the replay to this tape.")] = None,
+    repeat: Annotated[
+        int,
+        typer.Option(min=1, max=1000, metavar="N", help="Replay this many times, and report and exit as the worst."),
+    ] = 1,
+    save: Annotated[
+        Path | None,
+        typer.Option(metavar="TAPE", help="Write the replay to this tape. It replaces SOURCE only if it passed."),
+    ] = None,
     allow_tool: AllowToolOption = None,
     live_tool: Annotated[
-        Many, typer.Option(metavar="NAME", help="Once live, run this tool even where the tape could answer.")
+        Repeated,
+        typer.Option(
+            metavar="NAME",
+            help="Once the replay is live, run this tool even where the tape could answer. Its first call counts as a "
+            "miss. Repeatable.",
+        ),
     ] = None,
     allow_network: Annotated[
-        Many, typer.Option(metavar="[HOST]", help="Let an offline replay reach this host or, with none, any.")
+        Repeated,
+        typer.Option(
+            metavar="[HOST]",
+            help="Let an offline replay reach this host, such as db:5432 or *.example.com. With no HOST, nothing is "
+            "blocked. Repeatable.",
+        ),
     ] = None,
     allow_unverified: Annotated[
-        bool, typer.Option("--allow-unverified", help="Accept as the same what cannot be verified.")
+        bool, typer.Option("--allow-unverified", help="Count steps that cannot be verified as the same.")
     ] = False,
-    via: Annotated[Many, typer.Option(metavar="VAR=NAME", help="Point this variable at a service on the tape.")] = None,
+    via: Annotated[
+        Repeated, typer.Option(metavar="VAR=NAME", help="Point this variable at a service on the tape. Repeatable.")
+    ] = None,
     report: ReportFileOption = None,
     *,
-    changes: PlanFlags,
+    changes: ReplayFlags,
     settings: SettingsFlags,
 ) -> None:
-    """Play a run again: offline, or live with changes.
+    """Replay a run offline, or live with changes.
 
-    With a command, your agent runs against the recording. With --model alone, Playhead drives the loop.
+    With a command, your agent runs and the recording answers its calls. That needs no key and no network. Add
+    --live-from to continue with real calls from some point on. With --model and no command, Playhead plays the agent's
+    part and gives the model the recorded tool results.
 
-    Exits with 0 if it is the same or its failure is gone, with 1 if it is different, and with 3 if that cannot be told.
+    --system, --replace and --set change only live calls. --set knows temperature, top_p, top_k, max_tokens, stop, seed,
+    presence_penalty, frequency_penalty and reasoning_effort, and spells them as the API wants. Any other name is a
+    dotted path into the body. The value is JSON or text, and null removes the parameter.
+
+    Exits with 0 if the replay is the same or the recorded failure is gone, with 1 if it is different or has a new
+    failure, with 2 if it could not start, and with 3 if it is inconclusive.
     """
-    from playhead.cli.options import check_outputs, is_a_tape, read_sources, write_report
     from playhead.formats.tape import check_tape_path
-    from playhead.render import replay_text as verdicts
-    from playhead.replay import run as replaying
+    from playhead.render.replay_text import format_replay
+    from playhead.replay.run import create_agent, open_journal, replay_and_judge
     from playhead.session.process import check_command
 
-    plan = changes.plan(
+    options = changes.replay_options(
         command=tuple(command or ()),
         model=model,
-        live_from=int(live_from) if live_from and live_from.isdecimal() and len(live_from) < 10 else live_from,
+        live_from=_parse_live_from(live_from),
         via=tuple(via or ()),
         allow_tools=tuple(allow_tool or ()),
         live_tools=tuple(live_tool or ()),
@@ -169,35 +113,128 @@ def replay(
     if save:
         check_tape_path(save)
     check_outputs({"--report": report}, [Path(source), save, *changes.files])
-    surroundings, [recording] = settings.surroundings(), read_sources([source])
-    prepared = replaying.prepared(recording, plan, surroundings)
-    for warning in prepared.warnings:
-        say(f"playhead: warning: {warning}")
-    is_recorded = bool(plan.playhead) or not is_a_tape(source)
-    result = replaying.play(prepared, surroundings, is_recorded, repeat, verdicts.say_briefly if repeat > 1 else None)
-    if not command and result.report.text:
-        out(result.report.text)
-    say(verdicts.replay_text(result.report, source))
-    write_report(report, result.report)
-    if save and (reason := replaying.reason_to_keep(save, result, Path(source))):
-        say(f"  kept    {save} as it was, since {reason}. Save it under another name.")
-    elif save:
-        notes = replaying.save(result.recording, save, recording)
-        for line in verdicts.labelled(
-            [*(("note", note) for note in notes), *[("saved", str(save))] * replaying.makes_a_tape(result.recording)]
-        ):
-            say(line)
-    raise typer.Exit(result.report.exit_status)
+
+    context = settings.replay_context()
+    [recording] = read_sources([source])
+    agent = create_agent(recording, options, context)
+    for warning in agent.warnings:
+        print_warning(warning)
+
+    is_stored = options.is_live or not is_tape_source(source)
+    with open_journal(agent, context, is_stored) as journal:
+        judged = replay_and_judge(agent, journal) if repeat == 1 else _RepeatedReplay(agent, journal).run(repeat)
+
+    if not command and judged.report.text:  # a command prints its own answer
+        print_result(judged.report.text)
+    print_message(format_replay(judged, source))
+    write_report(report, judged.report)
+    if save:
+        _save(judged, save, recording, source)
+    raise typer.Exit(judged.report.exit_status)
+
+
+def _parse_live_from(value: str | None) -> int | str | None:
+    """Convert a step number. Anything else stays as it is, for `ReplayOptions.check` to accept or refuse."""
+    if value and value.isdecimal() and len(value) <= _MAX_STEP_DIGITS:
+        return int(value)
+    return value
+
+
+class _RepeatedReplay:
+    """Runs `--repeat`. It keeps only the worst replay whole, since each holds a recording."""
+
+    def __init__(self, agent: "Agent", journal: "Sink | None") -> None:
+        self._agent = agent
+        self._journal = journal
+        self._worst: JudgedReplay | None = None
+        self._was_interrupted = False
+
+    def run(self, times: int) -> "JudgedReplay":
+        """Return the first of the worst replays, with a summary of all in its report."""
+        from msgspec.structs import replace
+
+        from playhead.evals.batch import Admission, run_batch
+        from playhead.render.replay_text import format_brief_verdict
+        from playhead.replay.run import summarize_repeats
+
+        reports = run_batch(
+            range(times),
+            self._replay_once,
+            admit=lambda job, running: Admission.STOP if self._was_interrupted else Admission.START,
+            on_result=lambda report: print_message(format_brief_verdict(report)),
+        )
+        assert self._worst
+        return self._worst._replace(report=replace(self._worst.report, repeats=summarize_repeats(reports)))
+
+    def _replay_once(self, index: int) -> "ReplayReport":
+        from playhead.replay.run import replay_and_judge
+
+        judged = replay_and_judge(self._agent, self._journal)
+        self._was_interrupted = judged.result.was_interrupted
+        if self._worst is None or judged.report.is_worse_than(self._worst.report):
+            self._worst = judged
+        return judged.report
+
+
+def _save(judged: "JudgedReplay", path: Path, recording: "Recording", source: str) -> None:
+    from playhead.render.replay_text import format_details
+    from playhead.replay.run import save_replay
+
+    saved = save_replay(judged, path, recording, Path(source))
+    fields = [("note", note) for note in saved.notes]
+    if saved.is_saved:
+        fields.append(("saved", str(path)))
+    for line in format_details(fields):
+        print_message(line)
 
 
 def with_optional_host(arguments: list[str]) -> list[str]:
-    """Gives a bare --allow-network its value, since Typer has no option whose value may be left out."""
+    """Give a bare `--allow-network` the value `*`, since Typer has no option whose value may be left out."""
+    own_arguments = list(itertools.takewhile(lambda argument: argument != "--", arguments))
+    result = list(arguments)
+    for index, (argument, following) in enumerate(itertools.pairwise([*own_arguments, "--"])):
+        if argument == "--allow-network" and not _may_be_host(following):
+            result[index] = "--allow-network=*"
+    return result
+
+
+def _may_be_host(argument: str) -> bool:
+    """Return whether an argument is neither another option nor the replay's source."""
     from playhead.formats.tape import TAPE_SUFFIXES
 
-    end = arguments.index("--") if "--" in arguments else len(arguments)
-    filled = list(arguments)
-    for place, (word, following) in enumerate(itertools.pairwise([*arguments[:end], "--"])):
-        is_a_host = not (following.startswith("-") or following.endswith(TAPE_SUFFIXES) or following == "last")
-        if word == "--allow-network" and not is_a_host:
-            filled[place] = "--allow-network=*"
-    return filled
+    return not (argument.startswith("-") or argument.endswith(TAPE_SUFFIXES) or argument == "last")
+
+
+def diff(
+    a: Annotated[str, typer.Argument(metavar="A", help=SOURCE_HELP)],
+    b: Annotated[str, typer.Argument(metavar="B", help="The tape or the stored run to compare with A.")],
+    ignore: IgnoreOption = None,
+    exit_code: Annotated[bool, typer.Option("--exit-code", help="Exit with 1 if the runs differ.")] = False,
+    as_json: AsJsonOption = False,
+) -> None:
+    """Show where two runs differ.
+
+    It prints the first difference, the changed tool calls, the later differences, and the tokens, cost and time of both
+    runs. Conversations are paired by their task and prompt, and turns by their calls. A step that a tape answered is
+    priced as it once was, but took no time.
+    """
+    from playhead.render.replay_text import format_diff
+    from playhead.replay.diff import DiffInput, RunDiffer
+    from playhead.replay.matching.normal_form import compile_ignores
+    from playhead.replay.options import ReplayContext
+    from playhead.replay.recordings import read_run_as_paid, with_recorded_rules
+    from playhead.schemas.settings import Rules
+
+    ignores = compile_ignores(ignore or ())
+    a_recording, b_recording = read_sources([a, b], replays=True)
+    config = with_recorded_rules(ReplayContext(os.environ).config(), a_recording)
+    a_input = DiffInput(read_run_as_paid(a_recording, config), a_recording)
+    b_input = DiffInput(read_run_as_paid(b_recording, config), b_recording)
+    result = RunDiffer(a_input, b_input, ignores, config.rules or Rules()).diff
+
+    if as_json:
+        print_json(result)
+    else:
+        print_result(format_diff(result))
+    if exit_code and not result.same:
+        raise typer.Exit(1)

@@ -1,106 +1,229 @@
-"""A replay's report in words, for the terminal."""
+"""Writes the report of a replay, and the diff of two runs, as text for the terminal."""
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from playhead.analysis import formatting as wording
-from playhead.render.terminal import say
+from playhead.analysis.formatting import (
+    UNKNOWN,
+    format_call,
+    format_cost,
+    format_count,
+    format_duration,
+    format_tokens,
+    shorten,
+)
+from playhead.render.terminal import Field, format_fields, format_table
+from playhead.replay.diff import Diff, DifferenceKind, RunDifference, Side
 from playhead.replay.matching.misses import Difference, changed_lines, explain_miss
-from playhead.replay.report import ChangedCall, Origin, ReplayReport, RunFigures
+from playhead.replay.report import CauseStatus, ChangedCall, Origin, Repeats, ReplayReport, RunFigures
+from playhead.replay.result import EngineResult
+from playhead.replay.run import JudgedReplay
+from playhead.replay.verdict import name_steps
 from playhead.schemas.runs import Usage
 from playhead.wire.providers.base import RequestChange
 
-Line = tuple[str, str]
+MISSING_RESULT_HINT: Field = (
+    "hint",
+    "add --mock TOOL=TEXT to answer a call that was never recorded, or --mode steps to judge it without an answer",
+)
 
-_MOST_MISSES, _MOST_CALLS = 3, 8
-_SPARED = "ran inside a tool that the tape answered for"
-_REDACTED = "had a secret replaced: in a request it matched any value, and in a reply the agent got the mark"
-_NO_RESULT = "--mock TOOL=TEXT answers a call that was never recorded; --mode steps needs no answer to judge it"
+_LABEL_WIDTH = 7
+_MAX_MISSES = 3
+_MAX_CALLS = 8
+_MAX_LATER_DIFFERENCES = 20
+
+_CAUSE_HEADLINES: dict[CauseStatus, str] = {
+    "gone": "and the failure is gone",
+    "new": "with a new failure",
+    "reproduced": "and the failure was reproduced",
+}
+_SOURCE_NAMES: dict[Origin, str] = {"tape": "from the tape", "mock": "mocked", "live": "live"}
+_DIFFERENCE_NAMES: dict[DifferenceKind, str] = {
+    "prompt": "the system prompt",
+    "tools": "the tool",
+    "input": "the user's message",
+    "calls": "what the model did",
+    "deed": "a call that the agent made",
+    "text": "the model's text",
+    "result": "the result of",
+    "error": "the failure",
+}
 
 
-def labelled(lines: Iterable[Line]) -> list[str]:
-    return [f"  {label:<7} {text}" for label, text in lines]
+def format_replay(replay: JudgedReplay, source: str) -> str:
+    """Write a replay's first misses, its verdict and its details. `source` is the recording as the user named it."""
+    result, report = replay
+    distinct_misses = list(dict.fromkeys(report.misses))
+    lines = [f"\n{explain_miss(miss)}\n" for miss in distinct_misses[:_MAX_MISSES]]
 
-
-def say_briefly(report: ReplayReport) -> None:
-    say(f"  {report.verdict}: {wording.clipped(report.reason, 200)}")
-
-
-def replay_text(report: ReplayReport, source: str) -> str:
-    misses = [f"\n{explain_miss(miss)}\n" for miss in list(dict.fromkeys(report.misses))[:_MOST_MISSES]]
-    fates = {
-        "gone": "the failure is gone",
-        "new": "a new failure",
-        "reproduced": "the failure was reproduced",
-        None: "",
-    }
-    head = f"replay {report.verdict}{f', and {fates[report.cause]}' * bool(report.cause)}: {report.reason}"
-    return "\n".join([*misses, head, *labelled(_lines(report, source))])
-
-
-def _lines(report: ReplayReport, source: str) -> Iterator[Line]:
+    headline = f"replay {report.verdict}"
     if report.cause:
-        yield "was" if report.cause == "gone" else "cause", report.cause_message or ""
-    if repeats := report.repeats:
-        counts, ways = repeats.counts, wording.counted(repeats.distinct_calls, "set")
-        yield (
-            "repeats",
-            (
-                f"{counts.same} same, {counts.different} different and {counts.inconclusive} inconclusive "
-                f"of {len(repeats.runs)}, "
-                f"with {ways} of calls and {wording.counted(repeats.distinct_answers, 'answer')}; the worst is shown"
-            ),
-        )
-    yield from call_lines(report.changed_calls)
+        headline += f", {_CAUSE_HEADLINES[report.cause]}"
+    lines.append(f"{headline}: {report.reason}")
+
+    fields = [*_outcome_fields(report), *_live_fields(report), *_caveat_fields(report)]
+    if isinstance(result, EngineResult) and result.lacks_tool_result:
+        fields.append(MISSING_RESULT_HINT)
+    fields += _run_fields(report, source)
+    return "\n".join(lines + format_details(fields))
+
+
+def format_brief_verdict(report: ReplayReport) -> str:
+    """Write one line for one of several repeats."""
+    return f"  {report.verdict}: {shorten(report.reason, 200)}"
+
+
+def format_details(fields: Iterable[Field]) -> list[str]:
+    """Lay out fields so that they line up with the details of a report."""
+    return format_fields(fields, label_width=_LABEL_WIDTH)
+
+
+def _outcome_fields(report: ReplayReport) -> Iterator[Field]:
+    """Yield what the replay did differently."""
+    if report.cause_message is not None:
+        label = "fixed" if report.cause == "gone" else "cause"
+        yield label, report.cause_message
+    if report.repeats:
+        yield "repeats", _describe_repeats(report.repeats)
+    yield from _call_fields(report.changed_calls)
     if report.answer_changed and report.basis != "requests" and report.text:
-        yield from text_lines("answer", report.recorded_text, report.text)
-    if (sources := Counter(step.source for step in report.steps)).keys() - {"tape"}:
-        names: dict[Origin, str] = {"tape": "from the tape", "mock": "mocked", "live": "live"}
-        yield "steps", ", ".join(f"{sources[source]} {name}" for source, name in names.items() if sources[source])
-    if report.after and report.before and report.after.calls:
-        yield "live", figures_text(report.after)
-        yield "before", figures_text(report.before)
-    yield from change_lines(report.changes)
-    yield from (("unused", f"the mock of {name} never fired") for name in report.unfired_mocks)
-    for steps, caveat in (
-        (report.redacted_steps, _REDACTED),
-        ([n for n in report.spared_steps if n not in report.unverified_steps], _SPARED),
-    ):
-        if steps:
-            yield (
-                "note",
-                f"step{'s' * (len(steps) > 1)} {', '.join(map(str, steps[:10]))}{', …' * (len(steps) > 10)} {caveat}",
-            )
-    yield from (("note", note) for note in report.notes)
-    yield from hint_lines([report.reason])
-    if report.run:
-        yield "run", f"this replay of run {report.replay_of} is recorded as run {report.run}"
-        yield "next", f"playhead diff {shlex.quote(report.replay_of if source == 'last' else source)} {report.run[:8]}"
+        label = "answer"
+        for line in _text_changes(report.recorded_text, report.text):
+            yield label, line
+            label = ""
 
 
-def hint_lines(reasons: Iterable[str]) -> Iterator[Line]:
-    if any(reason.endswith("no recorded result and no mock") for reason in reasons):
-        yield "hint", _NO_RESULT
+def _describe_repeats(repeats: Repeats) -> str:
+    counts = repeats.counts
+    return (
+        f"Of {format_count(len(repeats.runs), 'replay')}, {counts.same} same, {counts.different} different and "
+        f"{counts.inconclusive} inconclusive. They made {format_count(repeats.distinct_calls, 'distinct set')} of "
+        f"calls and gave {format_count(repeats.distinct_answers, 'distinct answer')}. This report is of the worst."
+    )
 
 
-def call_lines(calls: Sequence[ChangedCall]) -> Iterator[Line]:
-    for call in calls[:_MOST_CALLS]:
-        yield call.change, wording.call_text(call.tool, call.arguments) + ", which has side effects" * call.side_effects
-    if len(calls) > _MOST_CALLS:
-        yield "", f"and {len(calls) - _MOST_CALLS} more"
+def _call_fields(calls: Sequence[ChangedCall]) -> Iterator[Field]:
+    for call in calls[:_MAX_CALLS]:
+        text = format_call(call.tool, call.arguments)
+        if call.side_effects:
+            text += ", which has side effects"
+        yield call.change, text
+    if len(calls) > _MAX_CALLS:
+        yield "", f"and {len(calls) - _MAX_CALLS} more"
 
 
-def text_lines(label: str, before: str, after: str) -> Iterator[Line]:
-    excerpts = Difference("", before, after).excerpts()
-    yield from ((label * (not place), line) for place, line in enumerate(changed_lines(*excerpts)))
+def _text_changes(before: str, after: str) -> list[str]:
+    return changed_lines(*Difference("", before, after).excerpts())
 
 
-def change_lines(changes: Iterable[RequestChange]) -> Iterator[Line]:
-    return ((change.kind, change.what) for change in changes)
+def _live_fields(report: ReplayReport) -> Iterator[Field]:
+    """Yield what did not come from the tape, and what it cost."""
+    counts = Counter(step.source for step in report.steps)
+    if counts["mock"] or counts["live"]:
+        parts = [f"{counts[source]} {name}" for source, name in _SOURCE_NAMES.items() if counts[source]]
+        yield "steps", ", ".join(parts)
+    if report.before and report.after and report.after.calls:
+        yield "live", _describe_figures(report.after)
+        yield "before", _describe_figures(report.before)
+    yield from change_fields(report.changes)
 
 
-def figures_text(figures: RunFigures) -> str:
-    tokens, cost = wording.tokens(Usage(figures.input_tokens, figures.output_tokens)), wording.dollars(figures.cost_usd)
-    calls = wording.counted(figures.calls, "model call")
-    return f"{calls}, {wording.duration(figures.latency_ms)}, tokens {tokens}, cost {cost}"
+def _describe_figures(figures: RunFigures) -> str:
+    calls = format_count(figures.calls, "model call")
+    tokens = format_tokens(Usage(figures.input_tokens, figures.output_tokens))
+    return f"{calls}, {format_duration(figures.latency_ms)}, tokens {tokens}, cost {format_cost(figures.cost_usd)}"
+
+
+def change_fields(changes: Iterable[RequestChange]) -> list[Field]:
+    """List what Playhead adapted or dropped in the live requests."""
+    return [(change.kind, change.what) for change in changes]
+
+
+def _caveat_fields(report: ReplayReport) -> Iterator[Field]:
+    for name in report.unfired_mocks:
+        yield "unused", f"the mock of {name} never fired"
+    if report.redacted_steps:
+        effect = "In a request, the marker matched any value. In a response, the agent got the marker"
+        yield "note", f"{name_steps(report.redacted_steps)} had a secret replaced by a marker. {effect}"
+    certainly_spared = [n for n in report.spared_steps if n not in report.unverified_steps]
+    if certainly_spared:
+        yield "note", f"{name_steps(certainly_spared)} ran inside a tool that the tape answered for"
+    for note in report.notes:
+        yield "note", note
+
+
+def _run_fields(report: ReplayReport, source: str) -> list[Field]:
+    if not report.run:
+        return []
+    original = report.replay_of if source == "last" else source  # `last` would now mean the replay
+    return [
+        ("run", f"this replay of run {report.replay_of} is stored as run {report.run}"),
+        ("next", f"playhead diff {shlex.quote(original)} {report.run[:8]}"),
+    ]
+
+
+def format_diff(diff: Diff) -> str:
+    """Write where two runs first differ, their changed calls, their later differences, and their totals."""
+    if diff.first:
+        sections = [_describe_difference("The runs first differ at", diff.first)]
+    else:
+        sections = ["The runs have the same prompts, calls, results and text."]
+    if diff.changed_calls:
+        sections.append("\n".join(["Changed calls", *format_details(_call_fields(diff.changed_calls))]))
+
+    later = diff.partings[1:]
+    sections += [_describe_difference("Then at", difference) for difference in later[:_MAX_LATER_DIFFERENCES]]
+    if len(later) > _MAX_LATER_DIFFERENCES:
+        sections.append(f"--json lists {format_count(len(later) - _MAX_LATER_DIFFERENCES, 'more difference')}.")
+    sections.append(_format_totals(diff.a, diff.b))
+    return "\n\n".join(sections)
+
+
+def _describe_difference(lead: str, difference: RunDifference) -> str:
+    heading = f"{lead} {_locate(difference)}: {_DIFFERENCE_NAMES[difference.what]} {difference.subject}".rstrip()
+    changes = [f"  {line}" for line in _text_changes(difference.a_text, difference.b_text)]
+    return "\n".join([heading, *changes])
+
+
+def _locate(difference: RunDifference) -> str:
+    if difference.a and difference.a == difference.b:
+        return f"step {difference.a}"
+    steps = [f"step {n} of {run}" for run, n in (("A", difference.a), ("B", difference.b)) if n]
+    return " and ".join(steps) or "the end"
+
+
+def _format_totals(a: Side, b: Side) -> str:
+    return format_table(
+        [
+            ["", "A", "B", "CHANGE"],
+            ["run", a.run, b.run, ""],
+            ["status", a.status, b.status, ""],
+            ["models", ", ".join(a.models), ", ".join(b.models), ""],
+            _figure_row("steps", _format_number, a.steps, b.steps),
+            _figure_row("tokens in", _format_number, a.figures.input_tokens, b.figures.input_tokens),
+            _figure_row("tokens out", _format_number, a.figures.output_tokens, b.figures.output_tokens),
+            _figure_row("cost", format_cost, a.figures.cost_usd, b.figures.cost_usd),
+            _figure_row("model time", format_duration, a.figures.latency_ms, b.figures.latency_ms),
+            _figure_row("total time", format_duration, a.duration_ms, b.duration_ms),
+        ]
+    )
+
+
+def _figure_row(label: str, format_value: Callable[[float | None], str], a: float | None, b: float | None) -> list[str]:
+    change = ""
+    if a and b is not None and b != a:
+        change = f"{b / a - 1:+.0%}"
+    return [label, format_value(a), format_value(b), change]
+
+
+def _format_number(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{value:,}"
+
+
+def hint_lines(reasons: Iterable[str]) -> list[Field]:  # TEMP-OLD
+    return [MISSING_RESULT_HINT] if any(reason.endswith("and no mock") for reason in reasons) else []
+
+
+Line = Field  # TEMP-ALIAS
+change_lines = change_fields  # TEMP-ALIAS

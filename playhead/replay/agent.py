@@ -1,12 +1,9 @@
-"""Replays a recording under the user's own agent."""
+"""Replays a recording under the user's own command."""
 
 import contextlib
-import dataclasses
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-
-from msgspec.structs import replace
 
 from playhead.formats.recording import Recording
 from playhead.journal.entries import Sink
@@ -15,148 +12,253 @@ from playhead.journal.scrub import Scrubber
 from playhead.proxy.server import listen
 from playhead.proxy.settings import Settings
 from playhead.proxy.transports.stack import TransportStack
-from playhead.replay.bindings import UpstreamBindings, hidden_keys, placeholders, trial_variables
-from playhead.replay.comparator import RunComparator
+from playhead.replay.bindings import NOWHERE, UpstreamBindings, hidden_keys, placeholders, trial_variables
+from playhead.replay.comparator import RunComparator, find_executed_calls
 from playhead.replay.live import LiveUpstreams
 from playhead.replay.matching.matcher import Matcher
 from playhead.replay.matching.normal_form import compile_ignores
-from playhead.replay.mocks import MockRegistry
 from playhead.replay.offline.network import Gateway, OfflineNetwork, offline_network
 from playhead.replay.options import ANY_HOST, ReplayContext, ReplayOptions
 from playhead.replay.player import Player
-from playhead.replay.recordings import check_live_from, check_selection, find_task, with_recorded_rules
-from playhead.replay.report import ReplayReport, ReplayResult
-from playhead.replay.swap import with_usual_keys
+from playhead.replay.recordings import (
+    apply_redaction,
+    check_live_from,
+    check_selection,
+    find_task,
+    read_ended_run,
+    read_run_as_paid,
+    with_recorded_rules,
+)
+from playhead.replay.report import ReplayReport  # TEMP-OLD
+from playhead.replay.result import CommandResult, ForkFacts, OriginalRun
+from playhead.replay.swap import Rewriter, with_usual_keys
 from playhead.replay.transport import ReplayTransport
 from playhead.replay.unrecorded_tools import UnrecordedTools
-from playhead.replay.verdict import ForkJudge, has_model_calls, judge, upset, with_blocked_hosts, with_doubts
-from playhead.schemas.events import Started
+from playhead.replay.usage import summarize_usage
+from playhead.replay.verdict import verdict  # TEMP-OLD
+from playhead.schemas.events import Exited, Started
+from playhead.schemas.exchange import Exchange
 from playhead.schemas.settings import Rules
 from playhead.session.environment import key_variable_names
 from playhead.session.process import task_as_variable
 from playhead.session.session import RunSession, SessionMode, SessionResult
 from playhead.session.terminal import run_in_terminal
+from playhead.wire.providers.registry import api_of, carries_a_prompt
 
 
 @dataclass(frozen=True)
 class ActiveReplay:
-    """A replay whose proxy is up, and what to start against it."""
+    """A replay whose proxy is listening, with the command to start against it."""
 
-    proxy: RunSession
-    stage: ReplayTransport
+    session: RunSession
+    transport: ReplayTransport
     command: list[str]
     environment: dict[str, str]
-    is_recorded: bool
-    network: OfflineNetwork | None  # None if the command may reach any host
+    is_stored: bool
+    network: OfflineNetwork | None
+    """None if the command may reach any host."""
+
+    def blocked_hosts(self) -> list[str]:
+        return self.network.blocked_hosts() if self.network else []
+
+    @property  # TEMP-ALIAS
+    def proxy(self) -> RunSession:
+        return self.session
+
+    @property  # TEMP-ALIAS
+    def stage(self) -> ReplayTransport:
+        return self.transport
 
 
-class AgentReplay:
-    """Raises PlayheadError for what cannot or must not start. With an empty recording, it records afresh."""
+class CommandAgent:
+    """Runs the user's command against a proxy that answers from a recording.
 
-    def __init__(self, recording: Recording, plan: ReplayOptions, surroundings: ReplayContext) -> None:
+    With an empty recording, it records the command afresh. The constructor starts nothing, and raises PlayheadError if
+    the replay cannot or must not start.
+    """
+
+    def __init__(self, recording: Recording, options: ReplayOptions, context: ReplayContext) -> None:
         self._recording = recording
-        self._started = Started.among(recording.events)  # None for a run that came through `serve`
-        self._plan = plan
-        self._surroundings = surroundings
-        self._ignores = compile_ignores(plan.ignore)
+        self._options = options
+        self._context = context
+        self._recorded_start = Started.find_latest(recording.events)  # None for a run that came through `serve`
+        self._ignores = compile_ignores(options.ignore)
         self._matcher = Matcher(recording, self._ignores)
         tape = self._matcher.tape
-        self.wiring = UpstreamBindings(plan, surroundings, tape.all, self._started)
-        self.config = with_recorded_rules(self.wiring.config(), recording)
-        self._targets = self.wiring.targets(self.config) if plan.live_start else {}
-        self._task = task_as_variable(find_task(recording), plan.command)
-        check_live_from(plan.live_from, len(tape.steps))
-        check_selection(plan, tape.steps)
-        exposure, rules = UnrecordedTools(tape, self.wiring.unled), self.config.rules or Rules()
-        unsure = exposure.check_mocks(
-            MockRegistry(plan.mocks).tools, rules if plan.live_start else Rules(), plan.allow_tools
-        )
-        exposure.check_live_tools(plan.live_tools)
-        exposure.check_side_effects(rules, plan.allow_tools)
-        if plan.live_start:
-            exposure.check_cut_off_tools(rules, {*plan.allow_tools, *plan.live_tools, *MockRegistry(plan.mocks).tools})
-        self._yardstick = RunComparator(tape.steps, self._ignores, rules, tape.forced_tools())
-        self.warnings = exposure.warnings() + unsure + (exposure.live_warnings(rules) if plan.live_start else [])
 
-    def play(self, journal: Sink | None) -> ReplayResult:
-        """With a journal, the replay is recorded as a run of its own."""
-        with self.playing(journal) as playing:
-            ended = run_in_terminal(playing.command, playing.environment)
-        outcome = playing.proxy.finish(ended.exit_code, ended.stderr, ended.was_interrupted)
-        return ReplayResult(self.judge(playing, outcome), outcome.recording, was_interrupted=ended.was_interrupted)
+        self.bindings = UpstreamBindings(options, context, tape.all, self._recorded_start)
+        self.wiring = self.bindings  # TEMP-ALIAS
+        self.config = with_recorded_rules(self.bindings.config(), recording)
+        self._rules = self.config.rules or Rules()
+        self._swap_targets = self.bindings.targets(self.config) if options.is_live else {}
+        self._task = task_as_variable(find_task(recording), options.command)
+
+        check_live_from(options.live_from, len(tape.steps))
+        check_selection(options, tape.steps)
+        options.mocks.check()
+        self.warnings = self._check_tools(UnrecordedTools(tape, self.bindings.unled))
+        self._comparator = RunComparator(tape.steps, self._ignores, self._rules, tape.forced_tools())
+
+    def _check_tools(self, tools: UnrecordedTools) -> list[str]:
+        """Refuse a replay that could repeat a side effect, and return warnings about the tools that may really run."""
+        options = self._options
+        # Offline, the model says nothing new. So the settings need not guard a tool that the tape never called.
+        rules_for_mocks = self._rules if options.is_live else Rules()
+        mock_warnings = tools.check_mocks(options.mocks.tools, rules_for_mocks, options.allow_tools)
+        tools.check_live_tools(options.live_tools)
+        tools.check_side_effects(self._rules, options.allow_tools)
+
+        warnings = tools.warnings() + mock_warnings
+        if options.is_live:
+            tools.check_cut_off_tools(self._rules, {*options.allow_tools, *options.live_tools, *options.mocks.tools})
+            warnings += tools.live_warnings(self._rules)
+        return warnings
+
+    def replay(self, journal: Sink | None) -> CommandResult:
+        """Run the command once in the user's terminal. With a journal, the replay is stored as a new run."""
+        with self.start(journal) as active:
+            process = run_in_terminal(active.command, active.environment)
+        return self.collect(active, active.session.finish(process.exit_code, process.stderr, process.was_interrupted))
 
     @contextlib.contextmanager
-    def playing(
+    def start(
         self, journal: Sink | None, listener: socket.socket | None = None, gateway: Gateway | None = None
     ) -> Iterator[ActiveReplay]:
-        """`listener` and `gateway` are for a caller whose clients outlive one replay."""
-        plan, config, wiring, given = self._plan, self.config, self.wiring, self._surroundings.environment
+        """Serve one replay for a caller that plays the command's part, and then calls `collect`.
+
+        `listener` and `gateway` are for a caller whose clients outlive one replay, as in pytest.
+        """
         self._matcher.rewind()
-        scrubber = Scrubber(wiring.secrets, Redactor.from_settings(config.redact))
-        player = Player(self._matcher, scrubber, keep_ids=journal is None)
-        stand_ins = placeholders(player.takes, self._started, given, wiring.dotenv.values)
-        if not plan.live_start:
-            stand_ins |= hidden_keys(wiring.provider_keys(), given, wiring.dotenv)
+        environment = self._build_environment()
+        started = self._describe_start(environment)
+        with contextlib.ExitStack() as cleanup:
+            listener = listener or cleanup.enter_context(listen("127.0.0.1", 0))
+            network = None
+            if not self._options.is_live and ANY_HOST not in self._options.allow_network:
+                gateway = gateway or cleanup.enter_context(Gateway(self._context.environment))
+                closed_ports = self.bindings.real_ports() - {listener.getsockname()[1]}
+                network = cleanup.enter_context(offline_network(gateway, self._options.allow_network, closed_ports))
+                environment |= network.variables(self._context.environment)
+
+            session, transport = self._create_session(journal, started, cleanup)
+            serving = session.serve_command(started, self.bindings.paths, environment, listener)
+            environment = cleanup.enter_context(serving)
+            yield ActiveReplay(session, transport, started.command, environment, journal is not None, network)
+
+    def _build_environment(self) -> dict[str, str]:
+        """Return the command's variables, apart from those that point at the proxy or block the network."""
+        given = self._context.environment
+        dotenv = self.bindings.dotenv
+        environment = dict(given)
+        environment |= placeholders(self._matcher.calls, self._recorded_start, given, dotenv.values)
+        if not self._options.is_live:
+            environment |= hidden_keys(self.bindings.provider_keys(), given, dotenv)
         # The Agents SDK exports its traces straight to OpenAI, whatever the base URL.
-        environment = {**given, **stand_ins, "OPENAI_AGENTS_DISABLE_TRACING": "1", "PLAYHEAD_TASK": self._task}
-        environment |= (trial := trial_variables(self._started))
-        started = Started(
-            [argument.replace("{input}", self._task) for argument in plan.command],
-            variables=wiring.variables,
+        environment["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
+        environment["PLAYHEAD_TASK"] = self._task
+        return environment | trial_variables(self._recorded_start)
+
+    def _describe_start(self, environment: Mapping[str, str]) -> Started:
+        return Started(
+            [argument.replace("{input}", self._task) for argument in self._options.command],
+            variables=self.bindings.variables,
             keys=key_variable_names(environment),
-            dotenv_keys=key_variable_names(wiring.dotenv.values),
-            trial=trial,
-            inherited_tags=self._started.route_tags if self._started else {},
+            dotenv_keys=key_variable_names(self.bindings.dotenv.values),
+            trial=trial_variables(self._recorded_start),
+            inherited_tags=self._recorded_start.route_tags if self._recorded_start else {},
             replay_of=self._recording.run if len(self._recording) else None,
         )
-        with contextlib.ExitStack() as stack:
-            network = None
-            listener = listener or stack.enter_context(listen("127.0.0.1", 0))
-            if not plan.live_start and ANY_HOST not in plan.allow_network:
-                gateway = gateway or stack.enter_context(Gateway(given))
-                closed_ports = wiring.real_ports() - {listener.getsockname()[1]}
-                network = stack.enter_context(offline_network(gateway, plan.allow_network, closed_ports))
-                environment |= network.variables(given)
-            if plan.live_start:
-                keyed_settings = with_usual_keys(config, wiring.environment)
-                scrubber.learn(keyed_settings.keys.values())
-                # The stack has the recording's tags, so that a route's data boundary holds in a fork too.
-                layers = TransportStack(self._surroundings.home, wiring.environment, tags=started.route_tags)
-                stack.enter_context(layers)
-                live = LiveUpstreams(keyed_settings, wiring.live(), layers, self._targets)
-                settings = layers.configure(config)
-                mode = SessionMode.LIVE_REPLAY
-            else:
-                live = None
-                settings = Settings.offline(config)
-                mode = SessionMode.OFFLINE_REPLAY
-            stage = ReplayTransport(plan, config, player, live)
-            proxy = RunSession(settings, stage, journal, scrubber, mode=mode)
-            stage.lost_hooks.hooks = proxy.hook_names
-            pointed = stack.enter_context(proxy.serve_command(started, wiring.paths, environment, listener))
-            yield ActiveReplay(proxy, stage, started.command, pointed, journal is not None, network)
 
-    def judge(self, playing: ActiveReplay, outcome: SessionResult) -> ReplayReport:
-        outcome = dataclasses.replace(outcome, complaints=[*playing.stage.complaints, *outcome.complaints])
-        report = self._compare(playing, outcome)
-        report = with_doubts(report, playing.stage.player, self.config.rules or Rules(), self._plan.allow_unverified)
-        return with_blocked_hosts(report, playing.network.blocked_hosts() if playing.network else [])
+    def _create_session(
+        self, journal: Sink | None, started: Started, cleanup: contextlib.ExitStack
+    ) -> tuple[RunSession, ReplayTransport]:
+        """Assemble the proxy. An offline replay gets no upstream client at all."""
+        scrubber = Scrubber(self.bindings.secrets, Redactor.from_settings(self.config.redact))
+        player = Player(self._matcher, scrubber, keep_ids=journal is None)
+        if self._options.is_live:
+            keyed_settings = with_usual_keys(self.config, self.bindings.environment)
+            scrubber.learn(keyed_settings.keys.values())
+            # The stack has the recording's tags, so that a route's data boundary holds in a fork too.
+            stack = TransportStack(self._context.home, self.bindings.environment, tags=started.route_tags)
+            cleanup.enter_context(stack)
+            live = LiveUpstreams(keyed_settings, self.bindings.live(), stack, self._swap_targets)
+            settings = stack.configure(self.config)
+            mode = SessionMode.LIVE_REPLAY
+        else:
+            live = None
+            settings = Settings.offline(self.config)
+            mode = SessionMode.OFFLINE_REPLAY
 
-    def _compare(self, playing: ActiveReplay, outcome: SessionResult) -> ReplayReport:
-        stage, run = playing.stage, outcome.recording.run if playing.is_recorded else None
-        is_in_touch = any(step.kind == "model" for step in stage.steps)
-        report = judge(self._recording, stage.player, self._yardstick, outcome, run, is_in_touch)
-        report = replace(
-            report,
-            steps=report.steps if all(step.source == "tape" for step in stage.steps) else stage.steps,
-            unfired_mocks=stage.mocks.unfired(),
-            notes=[*stage.notes, *stage.mocks.notes.values()],
+        transport = ReplayTransport(self._options, self.config, player, live)
+        session = RunSession(settings, transport, journal, scrubber, mode=mode)
+        transport.lost_hooks.hooks = session.hook_names
+        return session, transport
+
+    def collect(self, active: ActiveReplay, ended: SessionResult) -> CommandResult:
+        """Gather the facts of a replay whose command has ended."""
+        transport = active.transport
+        player = transport.player
+        recorded_exit = Exited.find_latest(self._recording.events)
+        fork = None
+        changes = []
+        if transport.live:
+            fork = self._collect_fork(ended.recording, transport.live.rewriter)
+            changes = list(transport.live.rewriter.changes)
+        return CommandResult(
+            options=self._options,
+            replay_of=self._recording.run,
+            recording=ended.recording,
+            comparator=self._comparator,
+            steps=list(transport.steps),
+            is_stored=active.is_stored,
+            was_interrupted=ended.was_interrupted,
+            changes=changes,
+            unfired_mocks=transport.mocks.unfired(),
+            notes=[*transport.notes, *transport.mocks.notes.values()],
+            usage=summarize_usage(self._recording, player.calls, player.played, self._rules),
+            exit_code=ended.exit_code,
+            recorded_exit_code=recorded_exit.code if recorded_exit else None,
+            misses=list(player.misses),
+            complaints=[*transport.complaints, *ended.complaints],
+            refused_calls=ended.refused,
+            blocked_hosts=active.blocked_hosts(),
+            fork=fork,
         )
-        if not stage.live:
-            return report
-        report = replace(report, model=self._plan.model, changes=list(stage.live.rewriter.changes))
-        is_around = not is_in_touch and has_model_calls(stage.player.takes)
-        if upset(report.misses, outcome) or is_around or not stage.steps:
-            return report
-        fork = ForkJudge(self._recording, self._plan, self.config, self._ignores)
-        return fork.judge(report, outcome.recording, stage.live.rewriter)
+
+    def _collect_fork(self, recording: Recording, rewriter: Rewriter) -> ForkFacts | None:
+        if not len(recording):
+            return None
+        original = self._read_original()
+        return ForkFacts(
+            original=original,
+            replayed=read_ended_run(recording, self.config),
+            executed_calls=find_executed_calls(recording, self._ignores) if original else [],
+            upstreams_without_url={name for name, upstream in self.config.upstreams.items() if upstream.url == NOWHERE},
+            has_edited=rewriter.has_edited,
+            unfound_texts=rewriter.unfound(),
+            unswapped_call=_find_unswapped_call(recording),
+        )
+
+    def _read_original(self) -> OriginalRun | None:
+        if not len(self._recording):
+            return None
+        redacted = apply_redaction(self._recording, self.config.redact)
+        run = read_run_as_paid(redacted, self.config)
+        comparator = RunComparator(run.steps, self._ignores, self._rules)
+        return OriginalRun(run, comparator, find_executed_calls(redacted, self._ignores))
+
+    playing = start  # TEMP-ALIAS
+
+    def judge(self, active: ActiveReplay, ended: SessionResult) -> ReplayReport:  # TEMP-OLD
+        return verdict(self.collect(active, ended))
+
+
+def _find_unswapped_call(recording: Recording) -> Exchange | None:
+    """Return the first live call that carried a prompt, but not in an API whose model Playhead can swap."""
+    for call, _ in recording.calls():
+        if not call.replayed and not api_of(call.request) and carries_a_prompt(call.request):
+            return call
+    return None
+
+
+AgentReplay = CommandAgent  # TEMP-ALIAS

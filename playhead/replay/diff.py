@@ -264,7 +264,9 @@ class RunDiffer:
 
 def _pair_by_turn_ranges(original: Run, replay: DiffInput) -> list[ConversationPair]:
     """Pair conversations as the engine noted them. There are none unless it made `replay` from `original`."""
-    ranges = sorted(filter(None, map(TurnRange.of, replay.recording.events)), key=lambda turn_range: turn_range.place)
+    ranges = sorted(
+        filter(None, map(TurnRange.from_event, replay.recording.events)), key=lambda turn_range: turn_range.place
+    )
     if replay.run.replay_of != original.id or not ranges:
         return []
 

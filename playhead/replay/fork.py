@@ -1,20 +1,19 @@
-"""Turns what a page asks for into a replay by the engine.
+"""The dashboard's "Replay from here": what the user can change at a step, and the engine's replay that follows.
 
-The replays that a server has under way.
+Earlier steps come from the recording, and neither the agent nor any tool runs. That sets some limits:
 
-Where a replay from a step goes live, and the texts that can be changed there.
-
-The upstreams that a page may send a replay to.
+- A new system prompt applies where the recorded one was the same, so not in a sub-agent or after an agent transfer.
+- A changed result is for that one call. If the run ended at a call, the model goes on from its new result.
+- A changed answer does not reach a user's next message or a chain's next stage, which keep their recorded history.
+- A gate, a crash or a score is not checked again.
+- The estimate assumes as many turns and tokens as were recorded.
+- A text of more than 200,000 characters cannot be edited.
 """
 
-import asyncio
-import contextlib
 import functools
-import logging
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, NamedTuple
 
 from msgspec import Meta, Struct, field
 from msgspec.structs import asdict
@@ -22,20 +21,17 @@ from msgspec.structs import asdict
 from playhead.analysis.formatting import format_call, format_cost, format_count, format_list
 from playhead.analysis.reading.steps import final_destination
 from playhead.analysis.versions import paragraphs_of
-from playhead.config.home import Home
 from playhead.formats.recording import Recording
-from playhead.journal.writer import JournalWriter
-from playhead.replay.engine.budget import LikelyCost, cost_of_all
-from playhead.replay.engine.engine import EngineReplay
-from playhead.replay.engine.turns import RecordedConversation, RecordedTurn, loops_of
+from playhead.replay.engine.costs import CostEstimate, sum_estimates
+from playhead.replay.engine.engine import EngineAgent
+from playhead.replay.engine.turns import RecordedConversation, RecordedToolCall, RecordedTurn, find_conversations
+from playhead.replay.fork_jobs import ForkJobs as ForkJobs  # TEMP-ALIAS
 from playhead.replay.mocks import Mock, Mocks, is_subset
-from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
-from playhead.replay.run import store_report
+from playhead.replay.options import RECORDED, LiveFrom, ReplayContext, ReplayOptions
 from playhead.replay.swap import key_variable, target_named, with_usual_keys
 from playhead.schemas.errors import NotFoundError, PlayheadError
-from playhead.schemas.exchange import new_id
 from playhead.schemas.messages import TextPart
-from playhead.schemas.runs import Run, Step, steps_by_id
+from playhead.schemas.runs import RequestedCall, Run, Step, steps_by_id
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config
 from playhead.wire.providers.base import Prompt, RequestChanges
 from playhead.wire.requests import PromptReader
@@ -44,324 +40,387 @@ from playhead.wire.translation.cache import UnknownHistoryError
 from playhead.wire.translation.system_prompt import with_system
 from playhead.wire.values import Json
 
+FROM_STEP_TAG = "from_step"
+"""The tag in which the new run names the step that it was replayed from."""
 
-class UpstreamOption(Struct, frozen=True):
-    upstream: str
-    is_ready: bool
-    has_key: bool
-    models: list[str]  # names for a replay's `model`; any other is UPSTREAM/MODEL
-    advice: str | None  # how to give it a key
-
-
-def offers_of(
-    config: Config, environment: Mapping[str, str], served: Mapping[str, Sequence[str]]
-) -> list[UpstreamOption]:
-    """`served` has the models that each upstream has answered with. One that seems to serve none is left out."""
-    return list(_offers(config, with_usual_keys(config, environment).keys, served))
-
-
-def _offers(config: Config, keys: Mapping[str, str], served: Mapping[str, Sequence[str]]) -> Iterator[UpstreamOption]:
-    for name, upstream in config.upstreams.items():
-        models = [f"{name}/{model}" for model in served.get(name, ())]
-        models += [label for label, model in config.models.items() if model.upstream == name]
-        is_a_provider = upstream.url == BUILT_IN_UPSTREAMS.get(name)
-        if not (models or upstream.speaks or is_a_provider or (name in keys and name in BUILT_IN_UPSTREAMS)):
-            continue
-        # A server that the user has set up, and named no key for, may need none.
-        is_open = not (upstream.api_key_env or is_a_provider)
-        variable = key_variable(name, config)
-        advice = f"set {variable}" if variable else f"name a variable with api_key_env under [upstreams.{name}]"
-        yield UpstreamOption(name, name in keys or is_open, name in keys, models, None if name in keys else advice)
-
-
-_LONGEST_TEXT = 200_000
+_MAX_EDITABLE_LENGTH = 200_000
 _FLAG_ERRORS = ("anthropic", "gemini")
 
 
-class EditableResult(Struct, frozen=True):
-    step: str
-    n: int
-    call: str
-    text: str | None  # None if it is too long to edit
-    is_error: bool | None  # None if its API has no such flag
-
-
-class Texts(Struct, frozen=True):
-    """A text is None if it is too long to edit."""
-
-    system: str | None
-    message: str | None  # the user's latest; also None if there is none
-    descriptions: dict[str, str]  # by tool
-    results: list[EditableResult]  # those that the model has just been given
-
-
-@dataclass(frozen=True)
-class ForkStart:
-    step: Step
-    loops: list[RecordedConversation]
-    turn: RecordedTurn  # the first to be asked anew, or if the recording ends at a call, the one that made it
-    asker: RecordedTurn | None  # whose calls' results can be changed
-
-    @property
-    def goes_past_the_end(self) -> bool:
-        return self.turn is self.asker
-
-    def texts(self) -> Texts:
-        prompt, system = _prompt_of(self.turn), system_of(self.turn)
-        parts = (part for one in reversed(prompt.messages) if one.role == "user" for part in reversed(one.parts))
-        message = next((part.text for part in parts if isinstance(part, TextPart) and part.text), None)
-        tools = (tool for tool in prompt.tools if tool.kind != "built_in" and len(tool.description) <= _LONGEST_TEXT)
-        return Texts(_short(system), _short(message), {one.name: one.description for one in tools}, self._results())
-
-    def _results(self) -> list[EditableResult]:
-        if not (asker := self.asker):
-            return []
-        loop = next(loop for loop in self.loops if any(turn is asker for turn in loop.turns))
-        told = loop.results_of(next(place for place, turn in enumerate(loop.turns) if turn is asker))
-        return [
-            EditableResult(
-                step.id,
-                step.n,
-                format_call(call.name, call.arguments),
-                _short(result.text if result else ""),
-                bool(result and result.is_error) if asker.api in _FLAG_ERRORS else None,
-            )
-            for (call, result), step in zip(told, asker.tools, strict=False)
-        ]
-
-
-def system_of(turn: RecordedTurn) -> str:
-    return "\n\n".join(paragraphs_of(one) for one in _prompt_of(turn).messages if one.role == "system")
-
-
-def _prompt_of(turn: RecordedTurn) -> Prompt:
-    return PromptReader().read(turn.api, turn.exchange.request, turn.cut)
-
-
-def _short(text: str | None) -> str | None:
-    return text if text is not None and len(text) <= _LONGEST_TEXT else None
-
-
-def opening_at(run: Run, recording: Recording, id: str) -> ForkStart:
-    """Raises PlayheadError if no model could be asked from that step on."""
-    if not (step := steps_by_id(run.steps).get(id)):
-        raise NotFoundError(f"run {run.id} has no step '{id}'.")
-    loops = loops_of(recording, run.steps, ReplayOptions(model=RECORDED))
-    for loop in loops if step.tool else ():
-        for place, turn in enumerate(loop.turns):
-            if turn.step.id == step.parent:
-                return ForkStart(step, loops, loop.turns[min(place + 1, len(loop.turns) - 1)], turn)
-    later = [(turn, loop.turns[at - 1] if at else None) for loop in loops for at, turn in enumerate(loop.turns)]
-    # A call that failed is not among the turns, if it was tried again. Its last try stands for it.
-    wanted = _last_try(run, step)
-    if not (found := [pair for pair in later if pair[0].step.n >= wanted.n]):
-        raise PlayheadError(
-            f"no model was called at step {step.n} or after it, so there is nothing to ask again. Pick an earlier "
-            f"step, or replay the run with its agent: playhead replay {run.id} -- python agent.py"
-        )
-    return ForkStart(step, loops, *min(found, key=lambda pair: pair[0].step.n))
-
-
-def _last_try(run: Run, step: Step) -> Step:
-    for later in run.steps[step.n :]:
-        step = later if later.retry_of == step.id and step.error else step
-    return step
-
-
-log = logging.getLogger(__name__)
-
-_MOST_AT_ONCE = 4
-_STOP_SECONDS = 5.0
-
-
-class _ForkJob:
-    def __init__(self, replay: EngineReplay, home: Home, ended: Callable[[str], None]) -> None:
-        self.run = new_id()
-        self._loop = asyncio.new_event_loop()
-        self._task = self._loop.create_task(self._play(replay, home))
-        self.thread = threading.Thread(target=self._work, args=(ended,), daemon=True)
-
-    async def _play(self, replay: EngineReplay, home: Home) -> None:
-        with JournalWriter(home, replay.config.journal.max_bytes) as journal:
-            store_report(journal, (await replay.play_as(self.run, journal)).report, replay.config)
-
-    def _work(self, ended: Callable[[str], None]) -> None:
-        try:
-            with asyncio.Runner(loop_factory=lambda: self._loop) as runner, contextlib.suppress(asyncio.CancelledError):
-                runner.get_loop().run_until_complete(self._task)
-        except Exception:
-            log.exception("the replay %s broke off", self.run)
-        finally:
-            ended(self.run)
-
-    def stop(self) -> None:
-        with contextlib.suppress(RuntimeError):  # it has just ended
-            self._loop.call_soon_threadsafe(self._task.cancel)
-        self.thread.join(_STOP_SECONDS)
-
-
-class ForkJobs:
-    def __init__(self, home: Home) -> None:
-        self._home = home
-        self._jobs: dict[str, _ForkJob] = {}
-        self._originals: dict[str, str] = {}
-        self._mutex = threading.Lock()
-
-    def start(self, replay: EngineReplay) -> str:
-        """Returns the id of the new run at once."""
-        with self._mutex:
-            if len(self._jobs) >= _MOST_AT_ONCE:
-                raise PlayheadError(f"{_MOST_AT_ONCE} replays are running already. Wait for one to end, or stop one.")
-            job = _ForkJob(replay, self._home, self._forget)
-            self._jobs[job.run], self._originals[job.run] = job, replay.recorded.id
-            job.thread.start()
-        return job.run
-
-    def original_of(self, run: str) -> str | None:
-        """None unless that replay is still running. Once it is not, all of it is in the journal."""
-        return self._originals.get(run)
-
-    def stop(self, run: str) -> None:
-        if job := self._jobs.get(run):
-            job.stop()
-
-    def stop_all(self) -> None:
-        for run in list(self._jobs):
-            self.stop(run)
-
-    def _forget(self, run: str) -> None:
-        with self._mutex:
-            del self._jobs[run], self._originals[run]
-
-
-FROM_STEP_TAG = "from_step"
-
-
 class NewResult(Struct, frozen=True, forbid_unknown_fields=True):
+    """A result to give the model in place of the recorded one."""
+
     text: str
+    """The result's text."""
     is_error: bool = False
+    """Whether to flag it as an error, in an API that has such a flag."""
 
 
 class ForkRequest(Struct, frozen=True):
-    """All that a request can say of a replay. What it leaves out stays as it was recorded."""
+    """What to change in a replay from a step. Whatever it leaves out stays as it was recorded."""
 
     KIND: ClassVar[str] = "replay"
 
     model: Annotated[str, Meta(min_length=1, max_length=300)] = RECORDED
+    """The model to call: `UPSTREAM/MODEL`, a name under `[models]`, or `recorded`."""
     system: str | None = None
+    """A new system prompt."""
     message: str | None = None
-    descriptions: dict[str, str] = field(default_factory=dict)  # by tool
-    results: dict[str, NewResult] = field(default_factory=dict)  # by step
+    """A new text for the user's latest message."""
+    descriptions: dict[str, str] = field(default_factory=dict)
+    """New descriptions, by tool."""
+    results: dict[str, NewResult] = field(default_factory=dict)
+    """New results, by the id of the tool's step."""
 
 
-class ForkCost(LikelyCost, frozen=True):
-    """If the model takes as many turns and tokens as were recorded."""
+class ForkCost(CostEstimate, frozen=True):
+    """What a replay from a step would cost, if the model takes as many turns and tokens as were recorded."""
 
-    amount: str  # the cost in words
-    text: str  # what it rests on
+    amount: str
+    """The cost as text."""
+    text: str
+    """What the estimate rests on, in words."""
+
+
+class EditableResult(Struct, frozen=True):
+    """A tool result that the model has just been given."""
+
+    step: str
+    """The id of the tool's step."""
+    n: int
+    """That step's number."""
+    call: str
+    """The call, as text."""
+    text: str | None
+    """The result, or null if it is too long to edit."""
+    is_error: bool | None
+    """Whether it was flagged as an error, or null if its API has no such flag."""
+
+
+class EditableTexts(Struct, frozen=True):
+    """The recorded texts that a replay from a step can change."""
+
+    system: str | None
+    """The system prompt, or null if it is too long to edit."""
+    message: str | None
+    """The user's latest message, or null if there is none or it is too long to edit."""
+    descriptions: dict[str, str]
+    """The tools' descriptions, by tool."""
+    results: list[EditableResult]
+    """The results that the model has just been given."""
+
+
+class UpstreamOption(Struct, frozen=True):
+    """An upstream that the dashboard offers for a replay."""
+
+    upstream: str
+    """The upstream's name."""
+    is_ready: bool
+    """Whether a replay can use it: the server has its key, or it may need none."""
+    has_key: bool
+    """Whether the server has a key for it."""
+    models: list[str]
+    """Suggestions for the replay's `model`. Any other `UPSTREAM/MODEL` works too."""
+    advice: str | None
+    """How to give it a key, or null if it has one."""
+
+
+def list_upstream_options(
+    config: Config, environment: Mapping[str, str], seen_models: Mapping[str, Sequence[str]]
+) -> list[UpstreamOption]:
+    """List the upstreams that seem to serve models. `seen_models` has the models that each has answered with."""
+    keys = with_usual_keys(config, environment).keys
+    options = []
+    for name, upstream in config.upstreams.items():
+        models = [f"{name}/{model}" for model in seen_models.get(name, ())]
+        models += [alias for alias, model in config.models.items() if model.upstream == name]
+        has_key = name in keys
+        is_provider = upstream.url == BUILT_IN_UPSTREAMS.get(name)
+        is_moved_provider = has_key and name in BUILT_IN_UPSTREAMS
+        if not (models or upstream.apis or is_provider or is_moved_provider):
+            continue
+        # A server that the user has set up, and named no key for, may need none.
+        may_need_no_key = not upstream.api_key_env and not is_provider
+        advice = None if has_key else _advise_on_key(name, config)
+        options.append(UpstreamOption(name, has_key or may_need_no_key, has_key, models, advice))
+    return options
+
+
+def _advise_on_key(upstream: str, config: Config) -> str:
+    variable = key_variable(upstream, config)
+    if variable:
+        return f"set {variable}"
+    return f"name a variable with api_key_env under [upstreams.{upstream}]"
+
+
+class _TurnPosition(NamedTuple):
+    """A turn, given as its place in its conversation."""
+
+    conversation: RecordedConversation
+    offset: int
+
+    @property
+    def turn(self) -> RecordedTurn:
+        return self.conversation.turns[self.offset]
+
+
+@dataclass(frozen=True)
+class ForkStart:
+    """Where a replay from a step goes live."""
+
+    step: Step
+    """The step that the user picked."""
+    conversations: list[RecordedConversation]
+    turn: RecordedTurn
+    """The first turn to send again. If the recording ends at a tool call, it is the turn that made that call."""
+    calling_turn: _TurnPosition | None
+    """The turn that made the tool calls whose results can be changed."""
+
+    @property
+    def goes_past_the_end(self) -> bool:
+        """Whether the recording ends at a tool call, so that the model would go on from a new result."""
+        return self.calling_turn is not None and self.calling_turn.turn is self.turn
+
+    def texts(self) -> EditableTexts:
+        prompt = _read_prompt(self.turn)
+        own_tools = [tool for tool in prompt.tools if tool.kind != "built_in"]
+        return EditableTexts(
+            system=_if_editable(_system_text(self.turn)),
+            message=_if_editable(_latest_user_text(prompt)),
+            descriptions={tool.name: tool.description for tool in own_tools if _is_editable(tool.description)},
+            results=self._editable_results(),
+        )
+
+    def _editable_results(self) -> list[EditableResult]:
+        if not self.calling_turn:
+            return []
+        conversation, offset = self.calling_turn
+        has_error_flag = self.calling_turn.turn.api in _FLAG_ERRORS
+        return [_to_editable(tool_call, has_error_flag) for tool_call in conversation.tool_calls_at(offset)]
+
+    def all_turns(self) -> list[RecordedTurn]:
+        return [position.turn for position in _positions(self.conversations)]
+
+
+def find_fork_start(run: Run, recording: Recording, step_id: str) -> ForkStart:
+    """Find where a replay from a step goes live. Raise PlayheadError if no model was called from that step on."""
+    step = steps_by_id(run.steps).get(step_id)
+    if not step:
+        raise NotFoundError(f"run {run.id} has no step '{step_id}'.")
+    conversations = find_conversations(recording, run.steps, ReplayOptions(model=RECORDED))
+    positions = list(_positions(conversations))
+
+    # From a tool's step, the replay starts with the turn that got its result.
+    calling_turn = next((position for position in positions if position.turn.step.id == step.parent), None)
+    if step.tool and calling_turn:
+        turns = calling_turn.conversation.turns
+        return ForkStart(step, conversations, turns[min(calling_turn.offset + 1, len(turns) - 1)], calling_turn)
+
+    first_number = _last_attempt(run, step).n
+    later = [position for position in positions if position.turn.step.n >= first_number]
+    if not later:
+        raise PlayheadError(
+            f"no model was called at step {step.n} or after it, so there is nothing to ask again. Pick an earlier "
+            f"step, or replay the run with its agent: playhead replay {run.id} -- python agent.py"
+        )
+    start = min(later, key=lambda position: position.turn.step.n)
+    previous = _TurnPosition(start.conversation, start.offset - 1) if start.offset else None
+    return ForkStart(step, conversations, start.turn, previous)
+
+
+def _positions(conversations: Sequence[RecordedConversation]) -> Iterator[_TurnPosition]:
+    for conversation in conversations:
+        for offset in range(len(conversation.turns)):
+            yield _TurnPosition(conversation, offset)
+
+
+def _last_attempt(run: Run, step: Step) -> Step:
+    """Follow a failed call's retries. Only the last attempt is among the turns."""
+    for later in run.steps[step.n :]:
+        if step.error and later.retry_of == step.id:
+            step = later
+    return step
+
+
+def _read_prompt(turn: RecordedTurn) -> Prompt:
+    return PromptReader().read(turn.api, turn.exchange.request, turn.body)
+
+
+def _system_text(turn: RecordedTurn) -> str:
+    return "\n\n".join(paragraphs_of(message) for message in _read_prompt(turn).messages if message.role == "system")
+
+
+def _latest_user_text(prompt: Prompt) -> str | None:
+    for message in reversed(prompt.messages):
+        texts = [part.text for part in message.parts if isinstance(part, TextPart) and part.text]
+        if message.role == "user" and texts:
+            return texts[-1]
+    return None
+
+
+def _to_editable(tool_call: RecordedToolCall, has_error_flag: bool) -> EditableResult:
+    call, step, result = tool_call
+    is_error = result is not None and result.is_error
+    return EditableResult(
+        step=step.id,
+        n=step.n,
+        call=format_call(call.name, call.arguments),
+        text=_if_editable(result.text if result else ""),
+        is_error=bool(is_error) if has_error_flag else None,
+    )
+
+
+def _is_editable(text: str) -> bool:
+    return len(text) <= _MAX_EDITABLE_LENGTH
+
+
+def _if_editable(text: str | None) -> str | None:
+    return text if text is not None and _is_editable(text) else None
 
 
 class Fork:
-    """Nothing has been sent yet. Raises PlayheadError."""
+    """A replay from a step, ready to start. The constructor raises PlayheadError for an invalid request."""
 
     def __init__(
         self,
         recording: Recording,
-        opening: ForkStart,
-        wish: ForkRequest,
-        surroundings: ReplayContext,
+        start: ForkStart,
+        request: ForkRequest,
+        context: ReplayContext,
         config: Config,
-        offers: Sequence[UpstreamOption],
+        upstream_options: Sequence[UpstreamOption],
     ) -> None:
-        self._opening, self._wish, self._texts = opening, wish, opening.texts()
-        for problem in _problems(wish, self._texts, config):
-            raise PlayheadError(problem)
-        live_from: int | Literal["miss"] = "miss" if opening.goes_past_the_end and wish.results else opening.turn.step.n
-        plan = ReplayOptions(model=wish.model, live_from=live_from, mocks=Mocks(tuple(self._mocks())))
-        tags = {FROM_STEP_TAG: str(opening.step.n)}
-        named = target_named(wish.model, config)
-        went = (final_destination(turn.exchange, turn.step.requested_model)[0] for turn in self._turns())
-        _check_ready({named.upstream} if named else set(went), offers)
-        self.replay = EngineReplay(recording, plan, surroundings, config, tags, self._edited)
+        self._start = start
+        self._request = request
+        self._texts = start.texts()
+        _check_model(request.model, config)
+        _check_edits(request, self._texts)
+        _check_upstreams(self._upstreams_needed(config), upstream_options)
+
+        live_from: LiveFrom = start.turn.step.n
+        if start.goes_past_the_end and request.results:
+            live_from = "miss"
+        options = ReplayOptions(model=request.model, live_from=live_from, mocks=Mocks(tuple(self._build_mocks())))
+        tags = {FROM_STEP_TAG: str(start.step.n)}
+        self.agent = EngineAgent(recording, options, context, config, tags, edit=self._apply_edits)
+        self.replay = self.agent  # TEMP-ALIAS
 
     def cost(self) -> ForkCost:
-        cost = cost_of_all(self.replay.likely_calls(self._turns()))
-        tokens = f"{cost.input_tokens:,} tokens in and {cost.output_tokens:,} out"
-        text = f"At the recorded lengths: {format_count(cost.calls, 'call')}, {tokens}."
-        text += f" No price is known for {format_list(cost.unpriced)}." if cost.unpriced else ""
-        return ForkCost(**asdict(cost), amount=format_cost(cost.cost_usd), text=text)
+        estimate = sum_estimates(self.agent.estimate_calls(self._live_turns()))
+        text = (
+            f"At the recorded lengths: {format_count(estimate.calls, 'call')}, "
+            f"{estimate.input_tokens:,} tokens in and {estimate.output_tokens:,} out."
+        )
+        if estimate.unpriced:
+            text += f" No price is known for {format_list(estimate.unpriced)}."
+        return ForkCost(**asdict(estimate), amount=format_cost(estimate.cost_usd), text=text)
 
-    def _turns(self) -> list[RecordedTurn]:
-        first = self._opening.turn
-        if self._opening.goes_past_the_end:
+    def _live_turns(self) -> list[RecordedTurn]:
+        first = self._start.turn
+        if self._start.goes_past_the_end:
             return [first]
-        return [turn for loop in self._opening.loops for turn in loop.turns if turn.step.n >= first.step.n]
+        return [turn for turn in self._start.all_turns() if turn.step.n >= first.step.n]
 
-    def _mocks(self) -> Iterator[Mock]:
-        """Each is for that one call, and not for an equal one before or after it."""
-        turns = (turn for loop in self._opening.loops for turn in loop.turns)
-        calls = [pair for turn in turns for pair in zip(turn.step.tool_calls, turn.tools, strict=False)]
-        for place, (call, step) in enumerate(calls):
-            if new := self._wish.results.get(step.id):
-                when = call.arguments if isinstance(call.arguments, dict) else {}
-                alike = (one for one, _ in calls[:place] if one.name == call.name)
-                nth = 1 + sum(not when or is_subset(when, one.arguments) for one in alike)
-                result, error = (None, new.text) if new.is_error else (new.text, None)
-                yield Mock(tool=call.name, when=when, nth=nth, result=result, error=error)
+    def _upstreams_needed(self, config: Config) -> set[str]:
+        target = target_named(self._request.model, config)
+        if target:
+            return {target.upstream}
+        return {final_destination(turn.exchange, turn.step.requested_model)[0] for turn in self._live_turns()}
 
-    def _edited(self, turn: RecordedTurn, body: Json) -> Json:
-        """A prompt is changed where it is the one that was shown, and so not in a sub-agent or after a handoff."""
-        wish = self._wish
-        if wish.system is not None and self._has_the_shown_prompt(turn):
-            body = with_system(turn.api, body, wish.system, covers_later_messages=True)
-        body = edits.with_descriptions(body, wish.descriptions)
-        if wish.message is not None and self._texts.message and turn.step.id in self._conversation:
-            body = edits.with_message(turn.api, body, self._texts.message, wish.message, self._place_of_the_message)
+    def _build_mocks(self) -> Iterator[Mock]:
+        """Yield a mock for each new result."""
+        earlier_calls: list[RequestedCall] = []
+        for turn in self._start.all_turns():
+            for call, step in zip(turn.step.tool_calls, turn.tool_steps, strict=False):
+                if step.id in self._request.results:
+                    yield _mock_one_call(call, self._request.results[step.id], earlier_calls)
+                earlier_calls.append(call)
+
+    def _apply_edits(self, turn: RecordedTurn, body: Json) -> Json:
+        request = self._request
+        if request.system is not None and self._has_shown_prompt(turn):
+            body = with_system(turn.api, body, request.system, covers_later_messages=True)
+        body = edits.with_descriptions(body, request.descriptions)
+        if request.message is not None and self._texts.message and turn.step.id in self._following_step_ids:
+            body = edits.with_message(turn.api, body, self._texts.message, request.message, self._message_occurrence)
         return body
 
-    def _has_the_shown_prompt(self, turn: RecordedTurn) -> bool:
-        shown = system_of(self._opening.turn)
-        return system_of(turn) == shown and bool(shown or turn.step.id in self._conversation)
+    def _has_shown_prompt(self, turn: RecordedTurn) -> bool:
+        """Return whether a turn has the system prompt that the user saw. An empty one counts only for later turns."""
+        shown = _system_text(self._start.turn)
+        if _system_text(turn) != shown:
+            return False
+        return bool(shown) or turn.step.id in self._following_step_ids
 
     @functools.cached_property
-    def _conversation(self) -> set[str | None]:
-        ids: set[str | None] = {self._opening.turn.step.id}
-        for step in self.replay.recorded.steps:
-            ids |= {step.id} if step.parent in ids or step.retry_of in ids else set()
+    def _following_step_ids(self) -> set[str]:
+        """The first live turn, and the steps that follow from it."""
+        ids = {self._start.turn.step.id}
+        for step in self.agent.recorded.steps:
+            if step.parent in ids or step.retry_of in ids:
+                ids.add(step.id)
         return ids
 
     @functools.cached_property
-    def _place_of_the_message(self) -> int:
-        turn = self._opening.turn
+    def _message_occurrence(self) -> int:
+        """Which occurrence of its text the edited message is, since the user may have written the same before."""
+        turn = self._start.turn
         try:
-            return edits.times_said(turn.api, turn.body(RequestChanges()), self._texts.message or "")
+            return edits.times_said(turn.api, turn.full_body(RequestChanges()), self._texts.message or "")
         except UnknownHistoryError:
             return 0
 
 
-def _problems(wish: ForkRequest, texts: Texts, config: Config) -> Iterator[str]:
-    upstream, _, model = wish.model.partition("/")
-    if wish.model != RECORDED and wish.model not in config.models and not (model and upstream in config.upstreams):
-        yield f"'{wish.model}' names no model. Give UPSTREAM/MODEL with a known upstream, or a name under [models]."
-    if wish.message is not None and texts.message is None:
-        yield "this step has no message of the user's that can be changed."
-    if wish.message is not None and not wish.message.strip():
-        yield "the user's message is empty, which providers refuse. Write one."
-    for name in wish.descriptions.keys() - texts.descriptions.keys():
-        yield f"the model is offered no tool '{name[:100]}' at this step."
-    for id in wish.results.keys() - {result.step for result in texts.results}:
-        yield f"step '{id[:100]}' is not a tool call whose result the model is given at this step."
+def _mock_one_call(call: RequestedCall, result: NewResult, earlier_calls: Sequence[RequestedCall]) -> Mock:
+    """Build a mock that takes this very call, and no equal one before or after it."""
+    when = call.arguments if isinstance(call.arguments, dict) else {}
+    same_tool = [earlier for earlier in earlier_calls if earlier.name == call.name]
+    nth = 1 + len([earlier for earlier in same_tool if not when or is_subset(when, earlier.arguments)])
+    if result.is_error:
+        return Mock(tool=call.name, when=when, nth=nth, error=result.text)
+    return Mock(tool=call.name, when=when, nth=nth, result=result.text)
 
 
-def _check_ready(upstreams: set[str], offers: Sequence[UpstreamOption]) -> None:
-    by_name = {offer.upstream: offer for offer in offers}
-    for name in sorted(upstreams):
-        if not (offer := by_name.get(name)):
+def _check_model(model: str, config: Config) -> None:
+    upstream, _, name = model.partition("/")
+    if model == RECORDED or model in config.models or (name and upstream in config.upstreams):
+        return
+    raise PlayheadError(
+        f"'{model}' names no model. Give UPSTREAM/MODEL with a known upstream, or a name under [models]."
+    )
+
+
+def _check_edits(request: ForkRequest, texts: EditableTexts) -> None:
+    if request.message is not None:
+        if texts.message is None:
+            raise PlayheadError("this step has no user message that can be changed.")
+        if not request.message.strip():
+            raise PlayheadError("the user's message is empty, which providers refuse. Write one.")
+    for name in request.descriptions:
+        if name not in texts.descriptions:
+            raise PlayheadError(f"the model is offered no tool '{name[:100]}' at this step.")
+    editable_ids = {result.step for result in texts.results}
+    for step_id in request.results:
+        if step_id not in editable_ids:
+            raise PlayheadError(f"step '{step_id[:100]}' is not a tool call whose result the model gets at this step.")
+
+
+def _check_upstreams(names: set[str], options: Sequence[UpstreamOption]) -> None:
+    options_by_name = {option.upstream: option for option in options}
+    for name in sorted(names):
+        option = options_by_name.get(name)
+        if not option:
             raise PlayheadError(
                 f"'{name}' is not an upstream for models here. Pick another model, "
                 f"or give it a url and an api under [upstreams.{name}] in playhead.toml."
             )
-        if not offer.is_ready:
+        if not option.is_ready:
             raise PlayheadError(
-                f"the server has no key for {name}. Pick another model, or {offer.advice} and restart `playhead serve`."
+                f"the server has no key for {name}. Pick another model, or {option.advice} "
+                "and restart `playhead serve`."
             )
+
+
+Texts = EditableTexts  # TEMP-ALIAS
+offers_of = list_upstream_options  # TEMP-ALIAS
+opening_at = find_fork_start  # TEMP-ALIAS

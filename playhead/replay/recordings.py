@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from playhead.analysis.runs import read_run, step_numbers
 from playhead.config.shape import suggest_name
 from playhead.formats.recording import Recording
-from playhead.journal.environment import in_environment
+from playhead.journal.environment import secrets_in_environment
 from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.replay.options import ReplayOptions
@@ -36,7 +36,7 @@ def check_playable(recording: Recording) -> None:
             "the agent takes its base URL from the environment."
         )
     if has_missed(recording):
-        started = Started.among(recording.events)
+        started = Started.find_latest(recording.events)
         original = f"run {started.replay_of}" if started and started.replay_of else "the original run"
         raise PlayheadError(
             f"run {recording.run} is a replay that missed, so it has Playhead's error in place of a response. "
@@ -77,8 +77,8 @@ def with_recorded_rules(config: Config, recording: Recording) -> Config:
     recorded_rules = Rules()
     for call, _ in recording.calls():
         if call.rules:
-            recorded_rules = call.rules.over(recorded_rules)
-    rules = (config.rules or Rules()).over(recorded_rules)
+            recorded_rules = call.rules.with_defaults(recorded_rules)
+    rules = (config.rules or Rules()).with_defaults(recorded_rules)
     return replace(config, findings=rules.findings, tools=rules.tools)
 
 
@@ -144,14 +144,14 @@ def remove_secrets(
 
 def apply_redaction(recording: Recording, settings: RedactSettings) -> Recording:
     """Redact a recording as today's settings redact a new one, so that the two can be compared."""
-    if not Redactor.of(settings):
+    if not Redactor.from_settings(settings):
         return recording
     return _Cleaner(settings, {}).clean(recording)
 
 
 def mark_as_cleaned(recording: Recording, mark: Cleaned) -> Recording:
     """Put `mark` among the recording's events in place of any earlier one, and return the same recording."""
-    recording.events = [event for event in recording.events if not Cleaned.of(event)]
+    recording.events = [event for event in recording.events if not Cleaned.from_event(event)]
     last_start = max((call.started_at for call, _ in recording.calls()), default=None)
     if last_start:
         recording.events.append(mark.as_event(recording.run, last_start))
@@ -164,9 +164,9 @@ class _Cleaner:
     def __init__(self, settings: RedactSettings, environment: Mapping[str, str]) -> None:
         self.removed: dict[tuple[str, bytes], RemovedSecret] = {}
         self._current_step: int | None = None
-        keys = list(in_environment(environment))
+        keys = list(secrets_in_environment(environment))
         self._encoded_keys = [jsontext.replace_surrogates(key).encode() for key in keys]
-        self._scrubber = Scrubber(keys, Redactor.of(settings, self._note_removal))
+        self._scrubber = Scrubber(keys, Redactor.from_settings(settings, self._note_removal))
 
     def clean(self, recording: Recording) -> Recording:
         clean = Recording(recording.run)
@@ -175,19 +175,19 @@ class _Cleaner:
             self._current_step = numbers[exchange.id]
             response_body = exchange.response.body if exchange.response else b""
             self._note_keys_in(exchange.request.body + response_body)
-            clean.add(self._scrubber.exchange(exchange))
+            clean.add(self._scrubber.scrub_exchange(exchange))
 
         self._current_step = None
         for event in recording.events:
             self._note_keys_in(jsontext.dumps(event.data))
-            clean.events.append(self._scrubber.event(event))
-        clean.run = self._scrubber.run_id(recording.run)
+            clean.events.append(self._scrubber.scrub_event(event))
+        clean.run = self._scrubber.scrub_run_id(recording.run)
         return clean
 
     def _note_keys_in(self, data: bytes) -> None:
         """The redactor reports what it removes, but the scrubber does not."""
         for key in self._encoded_keys:
-            if key in data and self._scrubber.body(key) != key:
+            if key in data and self._scrubber.replace_secrets(key) != key:
                 self._note_removal("a key of this environment", key)
 
     def _note_removal(self, what: str, secret: bytes) -> None:

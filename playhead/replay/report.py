@@ -1,11 +1,10 @@
 """The report of a replay, as `--report` writes it."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Self  # TEMP-OLD
+from typing import Any, Literal, Self
 
 from msgspec import Struct, field
 
-from playhead.formats.recording import Recording
 from playhead.replay.matching.misses import Miss
 from playhead.schemas.outcome import Outcome
 from playhead.schemas.runs import Step
@@ -202,6 +201,9 @@ class ReplayReport(Struct, frozen=True, kw_only=True):
         """The exit code of `playhead replay`."""
         return EXIT_CODES[VERDICTS[self.outcome]]
 
+    def is_worse_than(self, other: Self) -> bool:
+        return worst_exit_code([other.exit_status, self.exit_status]) != other.exit_status
+
 
 def count_verdicts(verdicts: Sequence[Verdict]) -> VerdictCounts:
     return VerdictCounts(
@@ -214,13 +216,6 @@ def worst_exit_code(exit_codes: Sequence[int]) -> int:
     if EXIT_CODES["different"] in exit_codes:
         return EXIT_CODES["different"]
     return max(exit_codes, default=0)
-
-
-class ReplayResult(NamedTuple):  # TEMP-OLD
-    report: ReplayReport
-    recording: Recording
-    is_unfinished: bool = False
-    was_interrupted: bool = False
 
 
 Fate = CauseStatus  # TEMP-ALIAS

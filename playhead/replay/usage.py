@@ -101,7 +101,7 @@ def summarize_usage(
 
 def _calls_that_count(recording: Recording, calls: Sequence[RecordedCall]) -> list[RecordedCall]:
     """Return the calls that a replay is judged by. Those after the recorded exit, as in a test's teardown, are not."""
-    exit_times = [event.time for event in recording.events if Exited.of(event)]
+    exit_times = [event.time for event in recording.events if Exited.from_event(event)]
     if exit_times:
         calls = [call for call in calls if call.started_at <= max(exit_times)]
     work = [call for call in calls if call.is_work]

@@ -1,173 +1,166 @@
-"""The process that `apart` starts. It reads a job from one file, and writes its answer to another.
+"""Runs a replay in a process of its own, for a suite's case or for `Tape.replay`.
 
-Runs a replay in a process of its own, which can have its own folder and signals, and be ended whole.
+A command needs its own folder and signal handlers, and must be ended together with all that it has started. Also,
+`playhead mcp` finds its replay by a process's id. The parent writes a `WorkerRequest` to one file, and starts this
+module as a program, which writes its reply to another.
 """
 
-import contextlib
 import logging
 import os
-import signal
-import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from playhead.analysis.reading.tool_results import find_crash_line
 from playhead.formats.recording import Recording
 from playhead.formats.tape import read_tape
-from playhead.replay.agent import AgentReplay
+from playhead.replay.agent import CommandAgent
 from playhead.replay.options import ReplayContext, ReplayOptions
 from playhead.replay.recordings import read_run_as_paid
-from playhead.replay.report import ReplayReport, ReplayResult
-from playhead.replay.run import play, prepared, reason_to_keep, save
+from playhead.replay.report import ReplayReport
+from playhead.replay.run import Agent, create_agent, open_journal, replay_and_judge, save_replay
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.runs import Run
-from playhead.session.process import check_command
-from playhead.session.reaper import Reaper
+from playhead.session.process import ProcessResult, ProcessStoppedError, check_command, run_process
 
-_KEPT_OUTPUT = 2**24
-_GRACE_SECONDS, _LOOK_SECONDS = 3.0, 0.05
+_KEPT_STDERR_BYTES = 2**24
 
 
 class WorkerRequest(Struct, frozen=True, kw_only=True):
-    """Its paths are absolute, since the worker has a folder of its own."""
+    """The replay that a worker is to run. Its paths are absolute, since the worker has a folder of its own."""
 
-    tape: str | None  # with none, the command is recorded afresh
-    plan: ReplayOptions
+    tape: str | None
+    """With no tape, the worker records the command afresh."""
+    options: ReplayOptions = ReplayOptions()
+    plan: ReplayOptions | None = None  # TEMP-OLD: use `options`, which then needs no default
     config_file: str | None = None
     upstreams: dict[str, str] = field(default_factory=dict)
     save: str | None = None
-    is_for_tests: bool = False  # so the saved tape is cleaned of keys
+    is_for_tests: bool = False
+    """Whether the saved tape is for tests, and so must be cleaned of keys."""
 
 
 class WorkerResult(Struct, frozen=True):
+    """How a worker's replay went."""
+
     report: ReplayReport
-    run: Run  # with the cost that its calls once had
+    run: Run
+    """The replay's own run. Each call has the cost that it once had."""
     warnings: list[str]
     stdout: str = ""
     stderr: str = ""
 
 
-class WorkerReply(Struct, frozen=True):
-    finished: WorkerResult | None = None
-    refusal: str | None = None
+class _WorkerReply(Struct, frozen=True):
+    """What a worker writes: its result, or why the replay could not start."""
+
+    result: WorkerResult | None = None
+    error: str | None = None
 
 
-class OverdueError(PlayheadError):
+class WorkerTimeoutError(PlayheadError):
+    """A worker was ended before its replay had finished."""
+
     def __init__(self, seconds: float, stderr: str) -> None:
         super().__init__(
-            f"the replay had not ended after {seconds:g} s. Look for a wait in the agent, or allow longer."
+            f"the replay had not ended after {seconds:g} s. Look for a wait in the agent, or raise the timeout."
         )
         self.stderr = stderr
 
 
-def replay_apart(
-    job: WorkerRequest,
+def replay_in_worker(
+    request: WorkerRequest,
     folder: Path,
     environment: Mapping[str, str],
-    seconds: float,
+    timeout_seconds: float,
     stop: threading.Event | None = None,
 ) -> WorkerResult:
-    """Raises PlayheadError if it was refused, and OverdueError after `seconds` or once `stop` is set."""
-    with tempfile.TemporaryDirectory(prefix="playhead-") as name, Reaper() as reaper:
-        asked, answered, out, err = (Path(name, file) for file in ("job", "answer", "out", "err"))
-        asked.write_bytes(jsontext.dumps(job))
-        # -P, since the agent's folder may have a file with the name of a library.
-        command = [sys.executable, "-P", "-m", "playhead.replay.worker", str(asked), str(answered)]
-        with out.open("wb") as stdout, err.open("wb") as stderr:
-            try:
-                worker = subprocess.Popen(
-                    command,
-                    cwd=folder,
-                    env=environment,
-                    stdin=subprocess.DEVNULL,
-                    stdout=stdout,
-                    stderr=stderr,
-                    start_new_session=True,
-                )
-            except OSError as error:
-                raise PlayheadError(f"cannot start a replay in {folder}: {error.strerror}. Check the folder.") from None
-        reaper.watch(worker.pid)
+    """Run a replay in a new process, and wait for it.
+
+    Raises PlayheadError if the replay could not start, and WorkerTimeoutError at the timeout or once `stop` is set.
+    """
+    with tempfile.TemporaryDirectory(prefix="playhead-") as temporary_folder:
+        request_file = Path(temporary_folder, "request")
+        reply_file = Path(temporary_folder, "reply")
+        request_file.write_bytes(jsontext.dumps(request))
+        # -P keeps the agent's folder off the import path, since it may have a file with the name of a library.
+        command = [sys.executable, "-P", "-m", "playhead.replay.worker", str(request_file), str(reply_file)]
         try:
-            has_ended = _wait(worker, seconds, stop)
-        finally:
-            _end(worker)
-            reaper.forget(worker.pid)
-        if not has_ended:
-            raise OverdueError(seconds, _end_of(err))
-        if not answered.exists():
-            raise PlayheadError(
-                f"the replay's process exited with {worker.returncode}: {find_crash_line(_end_of(err))}"
+            process = run_process(
+                command,
+                environment,
+                timeout_seconds=timeout_seconds,
+                folder=folder,
+                stop=stop,
+                kept_stderr_bytes=_KEPT_STDERR_BYTES,
             )
-        answer = jsontext.decode(answered.read_bytes(), WorkerReply)
-        if not (done := answer.finished):
-            raise PlayheadError(answer.refusal)
-        return WorkerResult(done.report, done.run, done.warnings, _end_of(out), _end_of(err))
+        except ProcessStoppedError:
+            raise WorkerTimeoutError(timeout_seconds, stderr="") from None
+        if process.timed_out:
+            raise WorkerTimeoutError(timeout_seconds, _decode(process.stderr))
+        return _read_reply(reply_file, process)
 
 
-def _wait(worker: "subprocess.Popen[bytes]", seconds: float, stop: threading.Event | None) -> bool:
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline and not (stop and stop.is_set()):
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            worker.wait(_LOOK_SECONDS)
-            return True
-    return False
+def _read_reply(path: Path, process: ProcessResult) -> WorkerResult:
+    stderr = _decode(process.stderr)
+    if not path.exists():
+        raise PlayheadError(f"the replay's process exited with {process.exit_code}: {find_crash_line(stderr)}")
+    reply = jsontext.decode(path.read_bytes(), _WorkerReply)
+    if not reply.result:
+        raise PlayheadError(reply.error)
+    return replace(reply.result, stdout=_decode(process.stdout), stderr=stderr)
 
 
-def _end(worker: "subprocess.Popen[bytes]") -> None:
-    """With whatever its agent has left running."""
-    if worker.poll() is None:
-        worker.terminate()
-        _wait(worker, _GRACE_SECONDS, None)
-    if sys.platform != "win32":
-        with contextlib.suppress(OSError):
-            os.killpg(worker.pid, signal.SIGKILL)
-    worker.kill()
-    worker.wait()
-
-
-def _end_of(path: Path) -> str:
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - _KEPT_OUTPUT))
-        return file.read().decode("utf-8", "replace")
-
-
-def _do(job: WorkerRequest) -> WorkerResult:
-    surroundings = ReplayContext(os.environ, Path(job.config_file) if job.config_file else None, job.upstreams)
-    if job.plan.command:
-        check_command(job.plan.command, "")
-    source = read_tape(Path(job.tape)) if job.tape else Recording("")
-    replay = (prepared if job.tape else AgentReplay)(source, job.plan, surroundings)
-    replayed = play(replay, surroundings, is_recorded=bool(job.plan.playhead))
-    notes = _save(job, replayed, source)
-    return WorkerResult(
-        replayed.report, read_run_as_paid(replayed.recording, replay.config), [*replay.warnings, *notes]
-    )
-
-
-def _save(job: WorkerRequest, replayed: ReplayResult, source: Recording) -> list[str]:
-    if not job.save:
-        return []
-    if reason := reason_to_keep(Path(job.save), replayed, Path(job.tape) if job.tape else None):
-        return [f"{job.save} is kept as it was, since {reason}"]
-    return save(replayed.recording, Path(job.save), source, job.is_for_tests)
+def _decode(output: bytes) -> str:
+    return output.decode("utf-8", "replace")
 
 
 def _main() -> None:
+    """Do the worker's side."""
     logging.basicConfig(format="playhead: %(message)s")
-    asked, answered = map(Path, sys.argv[1:])
+    request_file, reply_file = map(Path, sys.argv[1:])
     try:
-        answer = WorkerReply(_do(jsontext.decode(asked.read_bytes(), WorkerRequest)))
+        reply = _WorkerReply(result=_replay(jsontext.decode(request_file.read_bytes(), WorkerRequest)))
     except PlayheadError as error:
-        answer = WorkerReply(refusal=str(error))
-    answered.write_bytes(jsontext.dumps(answer))
+        reply = _WorkerReply(error=str(error))
+    reply_file.write_bytes(jsontext.dumps(reply))
 
+
+def _replay(request: WorkerRequest) -> WorkerResult:
+    options = request.plan or request.options  # TEMP-OLD
+    context = ReplayContext(os.environ, _to_path(request.config_file), request.upstreams)
+    if options.command:
+        check_command(options.command, "")
+
+    tape_path = _to_path(request.tape)
+    agent: Agent
+    if tape_path:
+        source = read_tape(tape_path)
+        agent = create_agent(source, options, context)
+    else:
+        source = Recording("")
+        agent = CommandAgent(source, options, context)
+
+    with open_journal(agent, context, is_stored=options.is_live) as journal:
+        judged = replay_and_judge(agent, journal)
+    warnings = list(agent.warnings)
+    if request.save:
+        warnings += save_replay(judged, Path(request.save), source, tape_path, request.is_for_tests).notes
+    return WorkerResult(judged.report, read_run_as_paid(judged.result.recording, agent.config), warnings)
+
+
+def _to_path(path: str | None) -> Path | None:
+    return Path(path) if path else None
+
+
+replay_apart = replay_in_worker  # TEMP-ALIAS
+OverdueError = WorkerTimeoutError  # TEMP-ALIAS
 
 if __name__ == "__main__":
     _main()

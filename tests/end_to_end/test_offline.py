@@ -1,6 +1,7 @@
 """An offline replay reaches only loopback. The outside is a test's server on another of this machine's addresses."""
 
 import ipaddress
+import itertools
 import json
 import shutil
 import socket
@@ -46,11 +47,14 @@ PROGRAMS = {
 
 @pytest.fixture
 def outside():
-    addresses = [one.address for each in psutil.net_if_addrs().values() for one in each if one.family == socket.AF_INET]
-    if not (own := [address for address in addresses if not ipaddress.ip_address(address).is_loopback]):
+    """A server of our own, on an address of this machine that is not loopback."""
+    interfaces = itertools.chain.from_iterable(psutil.net_if_addrs().values())
+    addresses = [interface.address for interface in interfaces if interface.family == socket.AF_INET]
+    own = [address for address in addresses if not ipaddress.ip_address(address).is_loopback]
+    if not own:
         pytest.skip("this machine has no address but loopback")
     with Upstream(lambda request: (200, JSON, {}), host=own[0]) as server:
-        server.place = server.url.removeprefix("http://")
+        server.host_and_port = server.url.removeprefix("http://")
         yield server
 
 
@@ -77,24 +81,23 @@ def python(code, server):
 @pytest.mark.parametrize("client", CLIENTS)
 def test_python_is_blocked_at_the_socket(replay, outside, client):
     report = replay(python(CLIENTS[client], outside), exits=3)
-    assert (report["blocked_hosts"], outside.seen) == ([outside.place], [])
-    assert f"--allow-network {outside.place}" in report["reason"]
+    assert (report["blocked_hosts"], outside.seen) == ([outside.host_and_port], [])
+    assert f"--allow-network {outside.host_and_port}" in report["reason"]
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_other_programs_are_blocked_unless_their_host_is_allowed(replay, outside, program):
     command = [*PROGRAMS[program], outside.url]
-    assert (replay(command, "--allow-network", "other.test", exits=3)["blocked_hosts"], outside.seen) == (
-        [outside.place],
-        [],
-    )
-    replay(command, "--allow-network", outside.place, exits=0)
+    report = replay(command, "--allow-network", "other.test", exits=3)
+    assert (report["blocked_hosts"], outside.seen) == ([outside.host_and_port], [])
+
+    replay(command, "--allow-network", outside.host_and_port, exits=0)
     assert [request.path for request in outside.seen] == ["/"]
 
 
 def test_python_is_blocked_even_if_its_path_is_replaced(replay, outside):
     command = ["env", "PYTHONPATH=.", *python(CLIENTS["httpx"], outside)]
-    assert (replay(command, exits=3)["blocked_hosts"], outside.seen) == ([outside.place], [])
+    assert (replay(command, exits=3)["blocked_hosts"], outside.seen) == ([outside.host_and_port], [])
 
 
 def test_a_name_is_blocked_before_it_is_looked_up(replay, outside):
@@ -112,12 +115,12 @@ def test_a_bare_flag_allows_any_host_and_keys_stay_hidden(replay, outside):
 def test_an_allowed_host_is_still_reached_through_the_users_proxy(replay, outside, upstream):
     company = upstream(lambda request: (200, JSON, {}))
     proxy = company.url.replace("//", "//ann:secret@")
-    replay([*PROGRAMS["curl"], outside.url], "--allow-network", outside.place, exits=0, http_proxy=proxy)
+    replay([*PROGRAMS["curl"], outside.url], "--allow-network", outside.host_and_port, exits=0, http_proxy=proxy)
     [request] = company.seen
     assert (request.path, request.headers["proxy-authorization"]) == (f"{outside.url}/", "Basic YW5uOnNlY3JldA==")
 
 
-def test_loopback_is_open_but_for_a_provider(replay, upstream):
+def test_loopback_is_open_except_for_a_providers_port(replay, upstream):
     local = upstream(says("Hi"))
     replay(python(CLIENTS["urllib"], local), exits=0)
     report = replay(python(CLIENTS["urllib"], local), exits=3, OPENAI_BASE_URL=local.url)
@@ -136,8 +139,9 @@ def test_a_recorded_redirect_is_not_followed(workspace, upstream):
     moved = upstream(lambda request: (302, {"location": f"{target.url}/pay"}, b""))
     agent = [sys.executable, "-c", "import os, urllib.request as r; r.urlopen(os.environ['BANK_URL'])"]
     workspace.record(moved, *agent, options=["--via", "BANK_URL"], BANK_URL=moved.url)
-    said = workspace.cli("replay", "trip.jsonl", "--", *agent, exits=1).stderr
-    assert (f"tried to reach 127.0.0.1:{target.server_port}" in said, len(target.seen)) == (True, 1)
+    output = workspace.cli("replay", "trip.jsonl", "--", *agent, exits=1).stderr
+    assert f"tried to reach 127.0.0.1:{target.server_port}" in output
+    assert len(target.seen) == 1
 
 
 def test_the_url_of_serve_is_answered_from_the_tape(workspace, upstream):
@@ -182,20 +186,24 @@ pay()
 @pytest.mark.parametrize("by", ["hook", "mcp"])
 def test_a_tool_that_has_lost_its_hook_does_not_run(workspace, upstream, by):
     workspace.configure("[tools.pay]\nside_effects = true\n")
-    agent, paid = [sys.executable, "-c", PAYING], workspace.folder / "paid"
+    agent = [sys.executable, "-c", PAYING]
+    paid = workspace.folder / "paid"
     workspace.record(upstream(in_turns([("pay", {})])), *agent, BY=by)
     paid.unlink(missing_ok=True)
     workspace.cli("replay", "trip.jsonl", "--", *agent, BY=by)
-    said = workspace.cli("replay", "trip.jsonl", "--", *agent, BY=by, LOST="1", exits=1).stderr
-    assert ("replay different: pay has side effects and has lost its" in said, paid.exists()) == (True, False)
+    output = workspace.cli("replay", "trip.jsonl", "--", *agent, BY=by, LOST="1", exits=1).stderr
+    assert "replay different: pay has side effects and has lost its" in output
+    assert not paid.exists()
+
     workspace.cli("replay", "trip.jsonl", "--allow-tool", "pay", "--", *agent, BY=by, LOST="1", exits=1)
     assert paid.exists()
 
 
-@pytest.mark.parametrize(("setting", "exits"), [("", 3), ("allow_network = true", 0), ("allow_network = ['PLACE']", 0)])
+@pytest.mark.parametrize(("setting", "exits"), [("", 3), ("allow_network = true", 0), ("allow_network = ['HOST']", 0)])
 def test_a_suite_takes_allow_network(workspace, replay, outside, setting, exits):
     command = ["sh", "-c", f"{' '.join(SMALL_AGENT)} Hello; {' '.join(PROGRAMS['curl'])} {outside.url}; true"]
-    suite = f"command = {json.dumps(command)}\n[[case]]\ntape = 'trip.jsonl'\n{setting.replace('PLACE', outside.place)}"
+    setting = setting.replace("HOST", outside.host_and_port)
+    suite = f"command = {json.dumps(command)}\n[[case]]\ntape = 'trip.jsonl'\n{setting}"
     (workspace.folder / "suite.toml").write_text(suite)
     workspace.cli("test", "suite.toml", exits=exits)
     assert len(outside.seen) == (0 if exits else 1)
@@ -248,9 +256,9 @@ def test_pytest_answers_clients_from_import_and_blocks_only_marked_tests(workspa
 
     assert "4 passed" in run_pytest("--playhead-record")
     assert (len(provider.seen), len(outside.seen)) == (4, 3)
-    said = run_pytest()
-    assert "1 failed, 3 passed" in said
-    assert f'add allow_network="{outside.place}" to the mark' in said
+    output = run_pytest()
+    assert "1 failed, 3 passed" in output
+    assert f'add allow_network="{outside.host_and_port}" to the mark' in output
     assert (len(provider.seen), len(outside.seen)) == (4, 5)
 
 
@@ -265,5 +273,5 @@ def test_pytest_blocks_a_connection_that_was_open_before_the_test(workspace, rep
         "        BANK.sendall(b'GET /pay HTTP/1.0\\r\\n\\r\\n')\n"
     )
     process = workspace.spawn([sys.executable, "-m", "pytest"], {}, stdout=subprocess.PIPE, text=True)
-    assert f"tried to reach {outside.place}" in process.communicate(timeout=PATIENCE)[0]
+    assert f"tried to reach {outside.host_and_port}" in process.communicate(timeout=PATIENCE)[0]
     assert (process.returncode, outside.seen) == (1, [])

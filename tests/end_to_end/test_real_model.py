@@ -47,16 +47,16 @@ def test_one_call_is_the_same_through_each_api_and_different_on_a_weak_model(wor
     live = MODEL | {"OPENAI_BASE_URL": URL, "OPENAI_API_KEY": "unused", "PYTHONPATH": str(Path(__file__).parents[1])}
     workspace.cli("run", "--save", "call.jsonl", "--", sys.executable, "-c", code, **live)
     targets = [(URL, api, 0) for api in ("openai-chat", "openai-responses", "anthropic")]
-    for url, api, exits in targets + [(WEAK_URL, "openai-chat", 1)] * bool(WEAK_URL):
+    if WEAK_URL:
+        targets.append((WEAK_URL, "openai-chat", 1))
+    for url, api, exits in targets:
         (workspace.folder / "playhead.toml").write_text(f'upstreams.real = {{ url = "{url}", api = "{api}" }}')
         workspace.cli(
             "replay", "call.jsonl", "--model", f"real/{MODEL['MODEL']}", "--report", "report.json", exits=exits
         )
         report = json.loads((workspace.folder / "report.json").read_text("utf-8"))
-        assert (report["basis"], [one["change"] for one in report["changed_calls"]]) == (
-            "tool_calls",
-            ["removed"] * exits,
-        )
+        assert report["basis"] == "tool_calls"
+        assert [call["change"] for call in report["changed_calls"]] == (["removed"] if exits else [])
 
 
 @pytest.mark.skipif(
@@ -68,7 +68,8 @@ def test_an_experiment_compares_two_real_models(workspace):
     file.write_text(
         file.read_text().replace("openai/gpt-4.1-nano", "weak/m").replace('"python"', json.dumps(sys.executable))
     )
-    live, options = MODEL | {"OPENAI_BASE_URL": URL, "OPENAI_API_KEY": "unused"}, ["--limit", 3, "-j", 1, "--json"]
+    live = MODEL | {"OPENAI_BASE_URL": URL, "OPENAI_API_KEY": "unused"}
+    options = ["--limit", 3, "-j", 1, "--json"]
     done = workspace.cli("experiment", file, f"--upstream=weak={WEAK_URL}", *options, exits=3, **live)
     full, lean, weak = json.loads(done.stdout)["variants"].values()
     assert [(one["trials"], one["crashed"], one["same_requests"]) for one in (full, lean, weak)] == [(3, 0, False)] * 3

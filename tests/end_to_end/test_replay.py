@@ -1,3 +1,5 @@
+"""`playhead replay` on real processes: an offline replay plays responses as they were, and notices any change."""
+
 import gzip
 import json
 import shlex
@@ -17,7 +19,7 @@ pytestmark = pytest.mark.slow
 
 
 def replay(workspace, *command, options=(), exits=0, source="trip.jsonl", **env):
-    """With no key and no base URL in the environment."""
+    """Replay with no key and no base URL in the environment. Return the ended process and the report."""
     done = workspace.cli("replay", source, "--report", "report.json", *options, "--", *command, exits=exits, **env)
     return done, json.loads((workspace.folder / "report.json").read_text("utf-8"))
 
@@ -28,7 +30,8 @@ def python(code):
 
 @pytest.mark.parametrize("api", AGENTS)
 def test_each_sdk_replays_plain_and_streamed_with_no_key(workspace, upstream, api):
-    provider, agent = upstream(model), shlex.join([*SDK_AGENT, api])
+    provider = upstream(model)
+    agent = shlex.join([*SDK_AGENT, api])
     both = ["sh", "-c", f"{agent} && {agent} stream"]
     assert workspace.record(provider, *both).stdout == f"{ANSWER}\n" * 2
     done, report = replay(workspace, *both)
@@ -39,7 +42,7 @@ def test_each_sdk_replays_plain_and_streamed_with_no_key(workspace, upstream, ap
     assert "really run again: get_weather" in done.stderr
 
 
-def test_a_429_and_a_gzipped_reply_replay_in_turn_and_a_miss_reaches_the_sdk(workspace, upstream):
+def test_a_429_and_a_gzipped_response_replay_in_turn_and_a_miss_reaches_the_sdk(workspace, upstream):
     packed = gzip.compress(json.dumps(completion("Hi")).encode())
     replies = iter([(429, {"retry-after-ms": "1"}, {}), (200, JSON | {"content-encoding": "gzip"}, packed)])
     workspace.record(upstream(lambda request: next(replies)), *EXAMPLE_AGENT, "Today is 2026-12-24")
@@ -55,10 +58,9 @@ def test_a_429_and_a_gzipped_reply_replay_in_turn_and_a_miss_reaches_the_sdk(wor
     )
     assert "openai.BadRequestError" in done.stderr
     assert "  - Today is 2026-12-24\n  + Today is 2026-12-25\n" in done.stderr
-    assert (
-        replay(workspace, *EXAMPLE_AGENT, "Today is 2026-12-25", options=["--ignore", miss["ignore"]])[0].stdout
-        == "Hi\n"
-    )
+
+    done, _ = replay(workspace, *EXAMPLE_AGENT, "Today is 2026-12-25", options=["--ignore", miss["ignore"]])
+    assert done.stdout == "Hi\n"
 
 
 def test_only_the_same_calls_and_exit_code_are_the_same(workspace, upstream):
@@ -69,12 +71,13 @@ def test_only_the_same_calls_and_exit_code_are_the_same(workspace, upstream):
     for questions, env, reason in [
         ("abc", live, "messages[0].content differs"),
         ("abb", live, "step 2 was played already"),
-        ("a", live, "1 of 2 recorded calls were never asked for (step 2)"),
+        ("a", live, "did not make 1 of 2 recorded calls (step 2)"),
         ("ab", {}, "exited with 0, but with 4"),
         ("", live, "hard-coded base_url"),
     ]:
         _, report = replay(workspace, *SMALL_AGENT, *questions, exits=1, **env)
-        assert (report["verdict"], reason in report["reason"]) == ("different", True), report["reason"]
+        assert report["verdict"] == "different"
+        assert reason in report["reason"]
     assert len(provider.seen) == 2
 
 
@@ -115,7 +118,7 @@ print(json.dumps([response.headers["x-playhead-step"], response.headers["retry-a
     ],
     ids=["cut", "left", "usage-hidden", "wait-shortened", "wait-that-was-refused"],
 )
-def test_a_reply_is_played_as_the_client_met_it(workspace, recorded, wait, body):
+def test_a_response_is_played_as_the_client_first_got_it(workspace, recorded, wait, body):
     call = exchange(question(), **recorded)
     save_tape(recording_of(call), workspace.folder / "trip.jsonl")
     done, _ = replay(workspace, *python(READER), json.dumps(question()))
@@ -140,7 +143,7 @@ def test_a_call_that_timed_out_times_out_again(workspace):
     assert replay(workspace, *python(IMPATIENT), "2.5", "0")[0].stdout == "timed out\n"
 
 
-def test_a_timeout_that_the_sdk_got_over_is_not_waited_for(workspace):
+def test_a_timeout_that_the_sdk_retried_is_not_waited_for(workspace):
     left = exchange(IMPATIENT_REQUEST, fault=Fault("abandoned", ""), latency_ms=600_000.0)
     retry = exchange(IMPATIENT_REQUEST, WORD + b"data: [DONE]\n\n")
     retry = replace(retry, request=replace(retry.request, headers=(("x-stainless-retry-count", "1"),)))
@@ -180,7 +183,7 @@ def test_a_secret_of_the_replaying_machine_causes_no_miss_and_a_redacted_step_is
     assert "step 2 had a secret replaced" in done.stderr
 
 
-def test_a_replay_that_missed_is_never_the_recording(workspace, upstream):
+def test_a_replay_that_missed_is_skipped_by_last_and_refused_as_a_source(workspace, upstream):
     workspace.record(upstream(says("Hi")), *SMALL_AGENT, "a")
     (workspace.folder / "last").mkdir()
     reports = [replay(workspace, *SMALL_AGENT, "b", source="last", exits=1)[1] for _ in range(2)]
@@ -208,14 +211,28 @@ def test_the_replay_of_a_stored_run_is_a_run_that_cost_nothing(workspace, upstre
     assert run["steps"][0]["id"] != original["steps"][0]["id"]
 
 
+def test_repeats_are_counted_and_a_failed_replay_does_not_replace_its_tape(workspace):
+    tape = workspace.folder / "trip.jsonl"
+    save_tape(recording_of(exchange(question("a"), completion("Hi"))), tape)
+    original_bytes = tape.read_bytes()
+    # The second of three runs asks another question.
+    script = 'echo >> runs; question=a; [ $(wc -l < runs) -eq 2 ] && question=b; "$@" $question'
+    options = ["--repeat", "3", "--save", "trip.jsonl"]
+    done, report = replay(workspace, "sh", "-c", script, "sh", *SMALL_AGENT, options=options, exits=1)
+    assert (report["verdict"], len(report["misses"])) == ("different", 1)
+    assert report["repeats"]["counts"] == {"same": 2, "different": 1, "inconclusive": 0}
+    assert "this replay did not pass" in done.stderr
+    assert tape.read_bytes() == original_bytes
+
+
 def test_a_damaged_tape_or_a_wrong_option_starts_nothing(workspace):
     tape = workspace.folder / "trip.jsonl"
     save_tape(recording_of(exchange(question(), completion("Hi"))), tape)
-    for options, said in [
+    for options, message in [
         (["--ignore", "("], "not a regular expression"),
         (["--report", "trip.jsonl"], "would replace a tape"),
     ]:
-        assert said in workspace.cli("replay", tape, *options, "--", "touch", "ran", exits=2).stderr
+        assert message in workspace.cli("replay", tape, *options, "--", "touch", "ran", exits=2).stderr
     tape.write_bytes(tape.read_bytes()[:-20])
     for arguments in (["replay", tape, "--", "touch", "ran"], ["import", tape]):
         assert "line 3 is damaged" in workspace.cli(*arguments, exits=2).stderr

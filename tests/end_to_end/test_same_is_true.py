@@ -31,7 +31,8 @@ def recorded(workspace, upstream):
     """Records a script, and returns a function that replays it and gives the report."""
 
     def record(script):
-        (agent := workspace.folder / "agent.py").write_text(PRELUDE + textwrap.dedent(script))
+        agent = workspace.folder / "agent.py"
+        agent.write_text(PRELUDE + textwrap.dedent(script))
         service = upstream(lambda request: (200, JSON, {}))
         command = [sys.executable, agent]
         workspace.record(upstream(says("Hi")), *command, options=["--via", "SERVICE_URL"], SERVICE_URL=service.url)
@@ -167,7 +168,8 @@ def test_what_the_hook_now_ignores_is_ignored_on_the_tape_too(recorded):
 
 def test_a_connection_that_is_not_ignored_is_unverified(recorded):
     report = recorded('playhead.tool(lambda db: 1, name="look")(sqlite3.connect(":memory:"))')(exits=3)
-    assert (report["uncompared_steps"], "'db' could not be compared" in report["reason"]) == ([2], True)
+    assert report["uncompared_steps"] == [2]
+    assert "'db' could not be compared" in report["reason"]
 
 
 @pytest.mark.parametrize(

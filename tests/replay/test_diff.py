@@ -1,32 +1,37 @@
-from playhead.replay.diff import diff_of
+"""Comparing two runs."""
+
+from playhead.replay.diff import DiffInput, RunDiffer
 from playhead.replay.recordings import read_ended_run
 from playhead.schemas.settings import Config, Rules
 from support.stories import BOOK, WEATHER, Story, trip
 
 
-def partings(*recordings):
-    found = diff_of(*((read_ended_run(one, Config()), one) for one in recordings), [], Rules())
-    return [(one.what, one.a, one.b) for one in found.partings]
+def differences(*recordings):
+    """Return the kind of each difference, with its step in each run."""
+    a, b = (DiffInput(read_ended_run(recording, Config()), recording) for recording in recordings)
+    return [(found.what, found.a, found.b) for found in RunDiffer(a, b, [], Rules()).diff.partings]
 
 
 def test_ids_and_the_order_within_a_turn_make_no_difference():
-    talk = (story := Story()).talk(system="You book tirps.", tools=["book_hotel", "get_weather"])
-    talk.asks(*WEATHER[::-1])
+    story = Story()
+    talk = story.talk(system="You book tirps.", tools=["book_hotel", "get_weather"])
+    talk.asks(*reversed(WEATHER))
     talk.gets("24C", "18C")
     talk.uses("book_hotel", "booked", city="Rome")
     talk.says("booked")
-    assert partings(trip(), story.recording()) == []
+    assert differences(trip(), story.recording()) == []
 
 
-def test_one_more_turn_shifts_nothing_and_a_changed_prompt_is_told_once():
-    talk = (story := Story()).talk(system="You book trips.", tools=["get_weather", "book_hotel"])
+def test_an_extra_turn_shifts_nothing_and_a_changed_prompt_is_listed_once():
+    story = Story()
+    talk = story.talk(system="You book trips.", tools=["get_weather", "book_hotel"])
     talk.asks(*WEATHER)
     talk.gets("18C", "24C")
     talk.uses("get_weather", city="Oslo")
     talk.asks(*BOOK)
     talk.gets("Error: full")
     talk.says("Sorry")
-    assert partings(trip(), story.recording()) == [
+    assert differences(trip(), story.recording()) == [
         ("prompt", 1, 1),
         ("calls", None, 4),
         ("result", 5, 7),
@@ -36,8 +41,10 @@ def test_one_more_turn_shifts_nothing_and_a_changed_prompt_is_told_once():
 
 
 def test_parallel_conversations_are_paired_whichever_began_first():
-    one, other = Story(), Story()
-    for story, tasks in ((one, "ab"), (other, "ba")):
+    def recording_of_tasks(*tasks):
+        story = Story()
         for task in tasks:
             story.talk(task).says(task * 2)
-    assert partings(one.recording(), other.recording()) == []
+        return story.recording()
+
+    assert differences(recording_of_tasks("a", "b"), recording_of_tasks("b", "a")) == []

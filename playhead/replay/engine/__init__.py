@@ -1,4 +1,5 @@
-"""Replays a recording with no agent: the engine asks the model, and answers its tool calls from the recording.
+"""Replays a recording with no command: Playhead calls the model, and answers its tool calls from the recording.
 
-`engine` cuts the recording into `loops`. A `driver` takes each of them turn by turn, and the `caller` sends the calls.
+Start at `engine`. It splits the recording into conversations of `turns`, and a `driver` takes each conversation turn by
+turn. The `client` sends the calls, and `costs` fits each into a budget.
 """

@@ -1,6 +1,12 @@
-"""Makes the engine's calls. They are recorded by the proxy's own code, in this process and through no socket."""
+"""Makes the engine's model calls, and records them in the new run.
+
+The calls pass through the proxy's own code, so they are scrubbed and recorded like any others. They use no socket, so a
+comparison needs one event loop, and no server for each run.
+"""
 
 import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -12,15 +18,15 @@ from playhead.proxy.addressing import without_secrets
 from playhead.proxy.settings import Settings
 from playhead.proxy.transports.base import FixedResponder, PreparedCall, UpstreamRequest
 from playhead.proxy.transports.retries import parse_retry_after
-from playhead.replay.engine.budget import BudgetGuard
+from playhead.replay.engine.costs import BudgetGuard
 from playhead.replay.engine.turns import RecordedTurn, TemporaryError
 from playhead.replay.mock_responses import fault_response
 from playhead.replay.mocks import MockRegistry
 from playhead.replay.report import PlayedStep
-from playhead.replay.swap import ModelSwap, ResponseObserver, SwapTarget, key_variable
+from playhead.replay.swap import ModelSwap, ResponseObserver, Rewriter, SwapTarget, key_variable
 from playhead.replay.transport import as_mocked
 from playhead.schemas import jsontext
-from playhead.schemas.exchange import Exchange, Request, new_id, now
+from playhead.schemas.exchange import Exchange, Request, Response, new_id, now
 from playhead.schemas.messages import Message
 from playhead.session.session import RunSession
 from playhead.wire.errors import NO_CREDIT, is_retryable
@@ -28,90 +34,115 @@ from playhead.wire.responses import read_reply
 from playhead.wire.translation.fitting import ANTHROPIC_VERSION
 from playhead.wire.values import Json
 
+BodyEdit = Callable[[RecordedTurn, Json], Json]
+"""Changes the body of a turn's request before it is sent live."""
+
 _KEPT_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta")
-_BACKOFFS = (0.5, 1.0)  # as the SDKs have them
-_LONGEST_WAIT, _TIMEOUT_SECONDS = 60.0, 600.0
+_BACKOFF_SECONDS = (0.5, 1.0)  # two retries, as the SDKs make
+_MAX_WAIT_SECONDS = 60.0
+_TIMEOUT_SECONDS = 600.0
 
 
+@dataclass(kw_only=True)
 class EngineClient:
-    def __init__(
-        self,
-        settings: Settings,
-        swap: ModelSwap,
-        hearing: ResponseObserver,
-        mocks: MockRegistry,
-        session: RunSession,
-        meter: BudgetGuard,
-    ) -> None:
-        self.steps: list[PlayedStep] = []
-        self._settings = settings
-        self._swap = swap
-        self._hearing = hearing
-        self._mocks = mocks
-        self._session = session
-        self._meter = meter
+    """Plays or sends the model calls of one replay."""
 
-    def play(self, turn: RecordedTurn) -> str:
-        """Puts a recorded turn into the new run, and returns its id there."""
-        recorded = self._session.scrubber.scrub_exchange(with_request_body(turn.exchange, turn.cut.join()))
-        exchange = replace(self._exchange(turn, recorded.request), url=recorded.url, replayed=True)
-        self._session.buffer.append(
-            RequestEntry(replace(exchange, prices=recorded.prices | exchange.prices, redacted=recorded.redacted))
-        )
-        self._session.buffer.append(ResponseEntry(exchange.id, 0.0, recorded.response, fault=recorded.fault))
+    settings: Settings
+    session: RunSession
+    swap: ModelSwap
+    observer: ResponseObserver
+    rewriter: Rewriter
+    mocks: MockRegistry
+    budget_guard: BudgetGuard
+    find_target: Callable[[RecordedTurn], SwapTarget]
+    edit: BodyEdit | None = None
+    steps: list[PlayedStep] = field(default_factory=list)
+    """Who answered each call so far, in order. The driver adds the tool calls."""
+
+    def recorded_body(self, turn: RecordedTurn) -> Json:
+        """Return a turn's request with its whole history. Raises UnknownHistoryError if the tape lacks that."""
+        return turn.full_body(self.rewriter.changes)
+
+    def play_from_tape(self, turn: RecordedTurn) -> str:
+        """Copy a recorded turn into the new run, and return its id there."""
+        recorded = self.session.scrubber.scrub_exchange(with_request_body(turn.exchange, turn.body.join()))
+        exchange = self._new_exchange(turn, recorded.request)
+        prices = recorded.prices | exchange.prices
+        exchange = replace(exchange, url=recorded.url, replayed=True, prices=prices, redacted=recorded.redacted)
+        self.session.buffer.append(RequestEntry(exchange))
+        self.session.buffer.append(ResponseEntry(exchange.id, 0.0, recorded.response, fault=recorded.fault))
         self.steps.append(PlayedStep(turn.step.n, "model"))
         return exchange.id
 
-    async def ask(self, turn: RecordedTurn, body: Json, target: SwapTarget) -> tuple[str, Message]:
-        """The step's id, and what the model said, unscrubbed. Raises TemporaryError once the retries are spent."""
-        backoffs = list(_BACKOFFS)
+    async def send(self, turn: RecordedTurn, body: Json) -> tuple[str, Message]:
+        """Send a turn live with the user's edits, and return the new step's id and the model's unscrubbed message.
+
+        Raises TemporaryError if the call fails for good, or if the budget is spent.
+        """
+        if self.edit:
+            body = self.edit(turn, body)
+        body = self.rewriter.with_words(turn.api, body)
+        target = self.find_target(turn)
+
+        backoffs = list(_BACKOFF_SECONDS)
         while True:
-            async with self._meter.ticket(turn, body, target) as ticket:
-                exchange, said = await self._session.send(
-                    self._prepare(turn, _request(turn, ticket.body), target), _TIMEOUT_SECONDS
-                )
-                ticket.settle(exchange, reply := read_response(turn.api, exchange))
-            if not (error := call_error(exchange, reply)):
-                return exchange.id, read_reply(turn.api, said).message
-            response = exchange.response
-            status = response.status if response else 200
-            may_pass = status == 200 or is_retryable(status, response.headers if response else ())
-            if not backoffs or not may_pass or NO_CREDIT in error.message:
-                why = format_error(status, error.message) + self._hint(target, status)
-                raise TemporaryError(f"{target.label} failed at step {turn.step.n}: {why}")
-            backoff, asked = backoffs.pop(0), parse_retry_after(response.headers, response.body) if response else None
-            await asyncio.sleep(backoff if asked is None else min(asked, _LONGEST_WAIT))
+            async with self.budget_guard.reserve(turn, body, target) as reservation:
+                call = self._prepare(turn, _build_request(turn, reservation.body), target)
+                exchange, response_body = await self.session.send(call, _TIMEOUT_SECONDS)
+                model_response = read_response(turn.api, exchange)
+                reservation.record_response(exchange, model_response)
+            error = call_error(exchange, model_response)
+            if not error:
+                return exchange.id, read_reply(turn.api, response_body).message
 
-    def _hint(self, target: SwapTarget, status: int | None) -> str:
-        if status not in (401, 403) or target.upstream in self._settings.keys:
-            return ""
-        variable = key_variable(target.upstream, self._settings.config)
-        return f"; it was sent no key, so set {variable or f'api_key_env under [upstreams.{target.upstream}]'}"
+            # A call that got no response is retried like one whose stream broke off.
+            response = exchange.response or Response(200)
+            may_succeed = response.status == 200 or is_retryable(response.status, response.headers)
+            if not backoffs or not may_succeed or NO_CREDIT in error.message:
+                raise TemporaryError(self._describe_failure(turn, target, response.status, error.message))
+            await asyncio.sleep(_retry_delay(response, backoffs.pop(0)))
 
-    def _exchange(self, turn: RecordedTurn, request: Request) -> Exchange:
-        config, recorded = self._settings.config, turn.exchange
-        labels = replace(recorded.labels, run=self._session.buffer.recording.run, tags={}, reason=None)
+    def _prepare(self, turn: RecordedTurn, request: Request, target: SwapTarget) -> PreparedCall:
+        outgoing = UpstreamRequest(target.upstream, self.settings.config.upstreams[target.upstream].url, request)
+        call = PreparedCall(self._new_exchange(turn, request), outgoing, turn.api, self.settings, self.session.buffer)
+        fault = self.mocks.for_model(turn.step.requested_model, turn.step.module)
+        if fault:
+            call = replace(call, delay_ms=fault.delay_ms)
+            if fault.answers:
+                self.steps.append(PlayedStep(None, "model", "mock"))
+                return as_mocked(call, FixedResponder(fault_response(fault, turn.api, request, target.model)))
+        self.observer.catch_up()
+        self.steps.append(PlayedStep(None, "model", "live"))
+        return self.swap.prepare(call, turn.api, target)
+
+    def _new_exchange(self, turn: RecordedTurn, request: Request) -> Exchange:
+        config = self.settings.config
+        recorded = turn.exchange
+        labels = replace(recorded.labels, run=self.session.run_id, tags={}, reason=None)
         return Exchange(
             new_id(), now(), recorded.upstream, recorded.url, request, labels, prices=config.prices, rules=config.rules
         )
 
-    def _prepare(self, turn: RecordedTurn, request: Request, target: SwapTarget) -> PreparedCall:
-        outgoing = UpstreamRequest(target.upstream, self._settings.config.upstreams[target.upstream].url, request)
-        call = PreparedCall(self._exchange(turn, request), outgoing, turn.api, self._settings, self._session.buffer)
-        fault = self._mocks.for_model(turn.step.requested_model, turn.step.module)
-        if fault:
-            call = replace(call, delay_ms=fault.delay_ms)
-            if fault.status or fault.cut:
-                self.steps.append(PlayedStep(None, "model", "mock"))
-                return as_mocked(call, FixedResponder(fault_response(fault, turn.api, request, target.model)))
-        self._hearing.catch_up()
-        self.steps.append(PlayedStep(None, "model", "live"))
-        return self._swap.prepare(call, turn.api, target)
+    def _describe_failure(self, turn: RecordedTurn, target: SwapTarget, status: int, message: str) -> str:
+        failure = f"{target.label} failed at step {turn.step.n}: {format_error(status, message)}"
+        if status not in (401, 403) or target.upstream in self.settings.keys:
+            return failure
+        variable = key_variable(target.upstream, self.settings.config)
+        setting = variable or f"api_key_env under [upstreams.{target.upstream}]"
+        return f"{failure}; Playhead had no key to send, so set {setting}"
 
 
-def _request(turn: RecordedTurn, body: Json) -> Request:
-    """Of the recorded headers, only those that change how the body is read."""
-    recorded, headers = turn.exchange.request, {"content-type": "application/json"}
+def _retry_delay(response: Response, backoff: float) -> float:
+    requested = parse_retry_after(response.headers, response.body)
+    if requested is None:
+        return backoff
+    return min(requested, _MAX_WAIT_SECONDS)
+
+
+def _build_request(turn: RecordedTurn, body: Json) -> Request:
+    """Build a live request. Of the recorded headers, it keeps only those that change how the body is read."""
+    recorded = turn.exchange.request
+    headers = {"content-type": "application/json"}
     if turn.api == "anthropic":
         headers["anthropic-version"] = ANTHROPIC_VERSION
     headers |= {name: value for name, value in recorded.headers if name in _KEPT_HEADERS and value.isprintable()}

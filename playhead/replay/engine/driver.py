@@ -1,7 +1,14 @@
-"""Drives one loop of a recording: it asks the model, and gives each call its own recorded or mocked result."""
+"""Plays the agent's part in one conversation: it calls the model, and gives each tool call a result.
+
+- A tool call gets its own recorded result, found by name and arguments, and never the nearest one. Equal calls get
+  their results in turn, and then the last one again.
+- After a call that led to an agent transfer, the model gets the prompt and the tools that followed that call.
+- The conversation goes on past a difference, for at most twice the recorded turns.
+- With `--live-from miss`, it goes live after its first mocked result.
+"""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +18,7 @@ from playhead.analysis.formatting import format_call
 from playhead.analysis.reading.replies import response_message
 from playhead.replay.comparator import RunComparator
 from playhead.replay.engine.client import EngineClient
-from playhead.replay.engine.turns import InconclusiveError, RecordedConversation, RecordedTurn
-from playhead.replay.mocks import MockRegistry
+from playhead.replay.engine.turns import MissingResultError, RecordedConversation, RecordedTurn
 from playhead.replay.options import ReplayOptions
 from playhead.replay.report import PlayedStep
 from playhead.schemas.messages import MediaPart, Message, TextPart, ToolCallPart, ToolResultPart
@@ -22,111 +28,174 @@ from playhead.wire.values import Json
 
 
 @dataclass(eq=False)
-class _Recorded:
-    turn: int
+class _AvailableResult:
+    """A recorded tool call, whose result the driver can give to an equal call."""
+
+    turn_index: int
     n: int
     call: RequestedCall
     result: ToolResultPart | None
     is_used: bool = False
 
 
-@dataclass(kw_only=True)
-class Driver:
-    """`body_of` gives a turn's whole request, and `ask` the id and the message of a live reply to one."""
+class ConversationDriver:
+    """Drives one recorded conversation, once."""
 
-    loop: RecordedConversation
-    plan: ReplayOptions
-    yardstick: RunComparator
-    mocks: MockRegistry
-    caller: EngineClient
-    body_of: Callable[[RecordedTurn], Json]
-    ask: Callable[[RecordedTurn, Json], Awaitable[tuple[str, Message]]]
+    def __init__(
+        self,
+        conversation: RecordedConversation,
+        options: ReplayOptions,
+        comparator: RunComparator,
+        client: EngineClient,
+    ) -> None:
+        self.conversation = conversation
+        self.step_ids: list[str] = []
+        """The ids of the conversation's turns in the new run."""
+        self._turns = conversation.turns
+        self._options = options
+        self._comparator = comparator
+        self._mocks = client.mocks
+        self._client = client
+        self._turn_index = 0  # the recorded turn whose prompt, tools and parameters the next request gets
+        self._history: list[Any] | None = None  # None while the history is still the recorded one
 
-    def __post_init__(self) -> None:
-        self.made: list[str] = []  # the ids of its turns in the new run
-        self._at = 0  # the recorded turn whose prompt, tools and options hold
-        self._history: list[Any] | None = None  # None while it is the recorded one
-        self._recorded = [
-            _Recorded(index, step.n, call, result)
-            for index, turn in enumerate(self.loop.turns)
-            for (call, result), step in zip(self.loop.results_of(index), turn.tools, strict=False)
-        ]
+        self._available: list[_AvailableResult] = []
+        for index in range(len(self._turns)):
+            for recorded in conversation.tool_calls_at(index):
+                self._available.append(_AvailableResult(index, recorded.step.n, recorded.call, recorded.result))
 
     async def drive(self) -> None:
-        turns = self.loop.turns
-        if not self.loop.is_selected:
-            self.made += map(self.caller.play, turns)
+        """Take turns until the conversation ends. Raises InconclusiveError if it cannot go on."""
+        if not self.conversation.is_selected:
+            self.step_ids += [self._client.play_from_tape(turn) for turn in self._turns]
             return
-        for _ in range(2 * len(turns) + self._is_open_ended()):
-            turn = turns[self._at]
-            is_taped = self._history is None and (
-                self.plan.playhead == "miss" or turn.step.n < int(self.plan.playhead or 1)
-            )
-            body = self.body_of(turn)
-            if self._history is not None:
-                body = with_history(turn.api, body, [*split_head(history_in(turn.api, body))[0], *self._history])
-            id, said = (
-                (self.caller.play(turn), response_message(turn.exchange)) if is_taped else await self.ask(turn, body)
-            )
-            self.made.append(id)
-            if not said or self._ends_with(said):
+        max_turns = 2 * len(self._turns)
+        if self._mock_extends_recording():
+            max_turns += 1
+        for _ in range(max_turns):
+            if not await self._take_turn():
                 return
-            before, steps = self._at, len(self.caller.steps)
-            # A call that the recorded agent passed over needs no result, as long as the history is that agent's.
-            wanted = [call for call in said.calls if not (is_taped and self._was_passed_over(call))]
-            results = [await self._result_of(call) for call in wanted]
-            is_mocked = any(step.source == "mock" for step in self.caller.steps[steps:])
-            if is_taped and not is_mocked:
-                self._at = before + 1
-                continue
-            news = turns[self._at].news() if self._at > before else []
-            kept = tuple(part for part in said.parts if not isinstance(part, ToolCallPart) or part in wanted)
-            added = [Message(said.role, kept), Message("tool", tuple(results))]
-            if more := tuple(one for one in news if isinstance(one, TextPart | MediaPart)):
-                added.append(Message("user", more))
-            self._history = [*split_head(history_in(turn.api, body))[1], *items_of(turn.api, body, added)]
 
-    def _is_open_ended(self) -> bool:
-        """The recording stops at a call, and a mock lets the model go on from it."""
-        return any(self.mocks.covers(call.name, call.arguments) for call in self.loop.turns[-1].step.tool_calls)
+    async def _take_turn(self) -> bool:
+        """Get the model's next message, and answer its tool calls. Return whether the conversation goes on."""
+        start_index = self._turn_index
+        turn = self._turns[start_index]
+        body = self._build_body(turn)
+        is_taped = self._history is None and not self._is_past_live_start(turn)
+        if is_taped:
+            step_id = self._client.play_from_tape(turn)
+            message = response_message(turn.exchange)
+        else:
+            step_id, message = await self._client.send(turn, body)
+        self.step_ids.append(step_id)
+        if not message or self._is_last(message):
+            return False
 
-    def _ends_with(self, said: Message) -> bool:
-        calls = [RequestedCall(call.id, call.name, call.arguments) for call in said.calls]
-        if not calls or self.plan.mode == "steps" or any(self.yardstick.is_answer_tool(call.name) for call in calls):
+        calls = list(message.calls)
+        if is_taped:  # while the history is the recorded agent's, the calls that it skipped need no result
+            calls = [call for call in calls if not self._was_skipped(call)]
+        step_count = len(self._client.steps)
+        results = [await self._answer(call) for call in calls]
+        used_a_mock = any(step.source == "mock" for step in self._client.steps[step_count:])
+
+        if is_taped and not used_a_mock:
+            self._turn_index = start_index + 1
             return True
-        last = self.loop.turns[-1].step
-        is_the_last = not last.error and self.yardstick.calls_match(last.tool_calls, calls)
-        is_early = any(not one.is_used and one.turn < len(self.loop.turns) - 1 for one in self._fitting(said.calls[0]))
-        return is_the_last and not is_early and not self._is_open_ended()
+        new_messages = [_with_only_calls(message, calls), Message("tool", tuple(results))]
+        if self._turn_index > start_index:
+            new_messages += _added_by_agent(self._turns[self._turn_index])
+        _, earlier_items = split_head(history_in(turn.api, body))
+        self._history = [*earlier_items, *items_of(turn.api, body, new_messages)]
+        return True
 
-    def _was_passed_over(self, call: ToolCallPart) -> bool:
-        has_no_result = not any(one.result for one in self._fitting(call) if one.turn == self._at)
-        return (
-            has_no_result and self._at + 1 < len(self.loop.turns) and not self.mocks.covers(call.name, call.arguments)
-        )
+    def _build_body(self, turn: RecordedTurn) -> Json:
+        """Return the turn's recorded request, with the replay's own history once it has one."""
+        body = self._client.recorded_body(turn)
+        if self._history is None:
+            return body
+        system_items, _ = split_head(history_in(turn.api, body))
+        return with_history(turn.api, body, [*system_items, *self._history])
 
-    def _fitting(self, call: ToolCallPart) -> list[_Recorded]:
-        named = (one for one in self._recorded if one.call.name == call.name)
-        return [one for one in named if self.yardstick.values_match(one.call.arguments, call.arguments)]
+    def _is_past_live_start(self, turn: RecordedTurn) -> bool:
+        live_start = self._options.live_start
+        return live_start != "miss" and turn.step.n >= (live_start or 1)
 
-    async def _result_of(self, call: ToolCallPart) -> ToolResultPart:
-        """By name and arguments. Equal calls get their results in turn, and then the last one again."""
-        fitting, outcome = self._fitting(call), self.mocks.for_tool([call.name], call.arguments)
-        found = next((one for one in fitting if not one.is_used), fitting[-1] if fitting else None)
-        near = found or next(
-            (one for one in self._recorded if one.call.name == call.name and one.turn >= self._at), None
-        )
-        if near:  # the agent may have changed its prompt and tools after this call
-            self._at = min(max(self._at, near.turn + 1), len(self.loop.turns) - 1)
-        if found:
-            found.is_used = True
+    def _mock_extends_recording(self) -> bool:
+        """Return whether the recording stops at a tool call, and a mock lets the model go on from there."""
+        return any(self._mocks.covers(call.name, call.arguments) for call in self._turns[-1].step.tool_calls)
+
+    def _is_last(self, message: Message) -> bool:
+        """Return whether the conversation ends with this message of the model."""
+        if not message.calls or self._options.mode == "steps":
+            return True
+        if any(self._comparator.is_answer_tool(call.name) for call in message.calls):
+            return True
+        return self._repeats_final_calls(message.calls) and not self._mock_extends_recording()
+
+    def _repeats_final_calls(self, calls: Sequence[ToolCallPart]) -> bool:
+        """Return whether these are the calls that the recording stops at, and no earlier turn's equal calls."""
+        final_step = self._turns[-1].step
+        requested = [RequestedCall(call.id, call.name, call.arguments) for call in calls]
+        if final_step.error or not self._comparator.calls_match(final_step.tool_calls, requested):
+            return False
+        final_index = len(self._turns) - 1
+        return all(equal.is_used or equal.turn_index == final_index for equal in self._equal_calls(calls[0]))
+
+    def _was_skipped(self, call: ToolCallPart) -> bool:
+        """Return whether the recorded agent went on without answering this call, and no mock answers it now."""
+        if self._turn_index == len(self._turns) - 1 or self._mocks.covers(call.name, call.arguments):
+            return False
+        return not any(equal.result for equal in self._equal_calls(call) if equal.turn_index == self._turn_index)
+
+    def _equal_calls(self, call: ToolCallPart) -> list[_AvailableResult]:
+        same_tool = [recorded for recorded in self._available if recorded.call.name == call.name]
+        return [each for each in same_tool if self._comparator.values_match(each.call.arguments, call.arguments)]
+
+    async def _answer(self, call: ToolCallPart) -> ToolResultPart:
+        """Return a tool call's mocked result, or else its recorded one."""
+        recorded = self._claim_recorded(call)
+        self._advance_past(recorded or self._next_call_of(call.name))
+
+        outcome = self._mocks.for_tool([call.name], call.arguments)
         await asyncio.sleep(outcome.delay_ms / 1000 if outcome else 0)
         if outcome and outcome.answers:
-            outcome = await self.mocks.settled(outcome, call.arguments)
-            self.caller.steps.append(PlayedStep(found.n if found else None, "tool", "mock", call.name))
-            return ToolResultPart(call.id, outcome.text, call.name, outcome.error is not None)
-        if not (found and found.result):
+            outcome = await self._mocks.resolve(outcome, call.arguments)
+            self._client.steps.append(PlayedStep(recorded.n if recorded else None, "tool", "mock", call.name))
+            return ToolResultPart(call.id, outcome.text, call.name, is_error=outcome.error is not None)
+
+        if not recorded or not recorded.result:
             called = format_call(call.name, call.arguments)
-            raise InconclusiveError(f"the model called {called}, for which there is no recorded result and no mock")
-        self.caller.steps.append(PlayedStep(found.n, "tool", "tape", call.name))
-        return replace(found.result, call_id=call.id, name=call.name)
+            raise MissingResultError(f"the model called {called}, for which there is no recorded result and no mock")
+        self._client.steps.append(PlayedStep(recorded.n, "tool", "tape", call.name))
+        return replace(recorded.result, call_id=call.id, name=call.name)
+
+    def _claim_recorded(self, call: ToolCallPart) -> _AvailableResult | None:
+        """Use up the first unused equal call. If all are used, return the last one again."""
+        equal_calls = self._equal_calls(call)
+        if not equal_calls:
+            return None
+        recorded = next((equal for equal in equal_calls if not equal.is_used), equal_calls[-1])
+        recorded.is_used = True
+        return recorded
+
+    def _next_call_of(self, tool: str) -> _AvailableResult | None:
+        upcoming = (recorded for recorded in self._available if recorded.turn_index >= self._turn_index)
+        return next((recorded for recorded in upcoming if recorded.call.name == tool), None)
+
+    def _advance_past(self, recorded: _AvailableResult | None) -> None:
+        """Move on to the turn after a recorded call, since the agent may have changed its prompt and tools there."""
+        if recorded:
+            following_index = min(recorded.turn_index + 1, len(self._turns) - 1)
+            self._turn_index = max(self._turn_index, following_index)
+
+
+def _with_only_calls(message: Message, calls: Sequence[ToolCallPart]) -> Message:
+    """Return the message without any tool call other than these."""
+    parts = tuple(part for part in message.parts if not isinstance(part, ToolCallPart) or part in calls)
+    return Message(message.role, parts)
+
+
+def _added_by_agent(turn: RecordedTurn) -> list[Message]:
+    """Return the text and media that the recorded agent sent along with its tool results, as a user's message."""
+    parts = tuple(part for part in turn.new_parts() if isinstance(part, TextPart | MediaPart))
+    return [Message("user", parts)] if parts else []

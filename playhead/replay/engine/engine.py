@@ -1,13 +1,10 @@
-"""A whole replay with no agent, from its checks to its report."""
+"""The agent for a replay with no command: it checks the replay, drives each conversation, and collects the facts."""
 
 import asyncio
 import contextlib
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple  # TEMP-OLD
 
-from msgspec.structs import replace
-
-from playhead.analysis.formatting import format_count
 from playhead.formats.recording import Recording
 from playhead.journal.entries import Sink
 from playhead.journal.environment import secrets_in_environment
@@ -16,12 +13,19 @@ from playhead.journal.scrub import Scrubber
 from playhead.proxy.admission import LocalServer
 from playhead.proxy.transports.base import ResponderTransport, Transport
 from playhead.proxy.transports.upstream import UpstreamTransport
-from playhead.replay.comparator import RunComparator, is_turn
+from playhead.replay.budget import ReservingBudget
+from playhead.replay.comparator import ConversationPair, RunComparator, is_turn
 from playhead.replay.diff import TurnRange
-from playhead.replay.engine.budget import BudgetGuard, CostBudget, LikelyCall, likely_call
-from playhead.replay.engine.client import EngineClient
-from playhead.replay.engine.driver import Driver
-from playhead.replay.engine.turns import InconclusiveError, RecordedTurn, TemporaryError, loops_of
+from playhead.replay.engine.client import BodyEdit, EngineClient
+from playhead.replay.engine.costs import BudgetGuard, CallEstimate, estimate_call
+from playhead.replay.engine.driver import ConversationDriver
+from playhead.replay.engine.turns import (
+    InconclusiveError,
+    MissingResultError,
+    RecordedTurn,
+    TemporaryError,
+    find_conversations,
+)
 from playhead.replay.matching.normal_form import compile_ignores
 from playhead.replay.mocks import MockRegistry
 from playhead.replay.options import ReplayContext, ReplayOptions
@@ -33,7 +37,8 @@ from playhead.replay.recordings import (
     read_run_as_paid,
     with_recorded_rules,
 )
-from playhead.replay.report import ReplayReport, ReplayResult
+from playhead.replay.report import ReplayReport  # TEMP-OLD
+from playhead.replay.result import EngineResult
 from playhead.replay.swap import (
     ModelSwap,
     ResponseObserver,
@@ -43,187 +48,234 @@ from playhead.replay.swap import (
     target_named,
     with_usual_keys,
 )
-from playhead.replay.verdict import figures_of, with_agreement
-from playhead.schemas.apis import converses
+from playhead.replay.verdict import verdict  # TEMP-OLD
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Started
 from playhead.schemas.exchange import new_id
-from playhead.schemas.messages import Message
 from playhead.schemas.settings import Config, Rules
 from playhead.session.environment import Redirection
 from playhead.session.session import RunSession
 from playhead.wire.providers.base import RequestChanges
 from playhead.wire.translation.cache import HistoryCache, UnknownHistoryError
-from playhead.wire.values import Json
-
-_APART = (
-    "the run has {}, and each was judged on its recorded input: a change in one did not reach the next. "
-    "A user's next message starts another. Replay it with the agent's command to see a change carry on"
-)
 
 
-def live_config(surroundings: ReplayContext) -> Config:
-    return surroundings.config(Redirection.of(surroundings.environment).urls)
+def live_config(context: ReplayContext) -> Config:
+    """Load the settings for the engine's live calls, with the URLs from variables such as `OPENAI_BASE_URL`."""
+    return context.config(Redirection.of(context.environment).urls)
 
 
-class EngineReplay:
-    """Raises PlayheadError for what cannot start. `tags` are for the new run, and `edit` changes live requests."""
+class EngineAgent:
+    """Plays the agent's part itself, so that neither the user's code nor any tool runs.
+
+    `tags` are for the new run, and `edit` changes each live request. The constructor sends nothing, and raises
+    PlayheadError if the replay cannot start.
+    """
 
     def __init__(
         self,
         recording: Recording,
-        plan: ReplayOptions,
-        surroundings: ReplayContext,
+        options: ReplayOptions,
+        context: ReplayContext,
         config: Config,
         tags: Mapping[str, str] | None = None,
-        edit: Callable[[RecordedTurn, Json], Json] | None = None,
+        edit: BodyEdit | None = None,
     ) -> None:
         self.warnings: list[str] = []
-        self.config = config = with_recorded_rules(config, recording)
-        self.recorded = read_run_as_paid(recording, config)
-        redacted = apply_redaction(recording, config.redact)
-        # As the replay's own record will have it, or what [redact] removes from that would count as a difference.
-        self.judged = self.recorded if redacted is recording else read_run_as_paid(redacted, config)
-        self._loops = loops_of(recording, self.recorded.steps, plan)
-        self._plan = plan
-        self._surroundings = surroundings
+        self.config = with_recorded_rules(config, recording)
+        self.recorded = read_run_as_paid(recording, self.config)
+        # The replay's own recording is redacted by today's settings. What they remove must not count as a difference.
+        redacted = apply_redaction(recording, self.config.redact)
+        self.redacted_run = self.recorded if redacted is recording else read_run_as_paid(redacted, self.config)
+        self.judged = self.redacted_run  # TEMP-ALIAS
+
+        self._options = options
+        self._context = context
         self._edit = edit
-        self._tags = dict(tags or {})
-        self._inherited_tags = started.route_tags if (started := Started.among(recording.events)) else {}
-        self._settings = with_usual_keys(config, surroundings.environment)
-        self._named = target_named(plan.model, config)
-        self._yardstick = RunComparator(self.recorded.steps, compile_ignores(plan.ignore), config.rules or Rules())
-        check_live_from(plan.live_from, len(self.recorded.steps))
-        check_selection(plan, self.recorded.steps)
-        self._check()
+        self._conversations = find_conversations(recording, self.recorded.steps, options)
+        self._settings = with_usual_keys(self.config, context.environment)
+        self._named_target = target_named(options.model, self.config)
+        rules = self.config.rules or Rules()
+        self._comparator = RunComparator(self.recorded.steps, compile_ignores(options.ignore), rules)
+        recorded_start = Started.find_latest(recording.events)
+        inherited_tags = recorded_start.route_tags if recorded_start else {}
+        self._started = Started([], dict(tags or {}), replay_of=self.recorded.id, inherited_tags=inherited_tags)
+
+        check_live_from(options.live_from, len(self.recorded.steps))
+        check_selection(options, self.recorded.steps)
+        options.mocks.check()
+        self._check_live_turns()
+        self._check_replacements()
 
     @property
-    def is_a_chain(self) -> bool:
-        """Whether it has conversations that followed from one another, and are now judged apart."""
-        return self._plan.mode == "loop" and len(self._loops) > 1
+    def is_chain(self) -> bool:
+        """Whether the run has conversations that followed from one another, and that are now judged apart."""
+        return self._options.mode == "loop" and len(self._conversations) > 1
 
-    def likely_calls(self, turns: list[RecordedTurn] | None = None) -> list[LikelyCall]:
-        """Each live call, at the recorded lengths."""
-        turns = self._asked_turns if turns is None else turns
-        return [likely_call(self.config, turn, self._target_of(turn)) for turn in turns]
+    def estimate_calls(self, turns: Sequence[RecordedTurn] | None = None) -> list[CallEstimate]:
+        """Estimate each live call at its recorded length. `turns` replaces the turns that the options send live."""
+        if turns is None:
+            turns = self._live_turns()
+        return [estimate_call(self.config, turn, self._find_target(turn)) for turn in turns]
 
-    @property
-    def _asked_turns(self) -> list[RecordedTurn]:
-        """Those that will be asked anew, if the model does as it did."""
-        first = self._plan.playhead if isinstance(self._plan.playhead, int) else 1
-        return [turn for loop in self._loops if loop.is_selected for turn in loop.turns if turn.step.n >= first]
+    def _live_turns(self) -> list[RecordedTurn]:
+        """Return the turns that will be sent live, if the model does as it did."""
+        live_start = self._options.live_start
+        first_step = live_start if isinstance(live_start, int) else 1
+        turns = []
+        for conversation in self._conversations:
+            if conversation.is_selected:
+                turns += [turn for turn in conversation.turns if turn.step.n >= first_step]
+        return turns
 
-    def _target_of(self, turn: RecordedTurn) -> SwapTarget:
-        return self._named or recorded_target(turn.exchange, turn.step.requested_model, self.config)
+    def _find_target(self, turn: RecordedTurn) -> SwapTarget:
+        """Return the model that gets a turn. Raises PlayheadError if its upstream cannot be reached."""
+        return self._named_target or recorded_target(turn.exchange, turn.step.requested_model, self.config)
 
-    def _check(self) -> None:
-        self._plan.mocks.check()
-        if not (turns := self._asked_turns):
+    def _check_live_turns(self) -> None:
+        turns = self._live_turns()
+        if not turns:
             raise PlayheadError(
-                f"run {self.recorded.id} has no model call to ask again, or none from that step on. Give its command."
+                f"run {self.recorded.id} has no model call to ask again, or none from that step on. "
+                "Replay it with its command."
             )
-        rewriter = Rewriter(self._plan, HistoryCache())
         for turn in turns:
-            self._target_of(turn)
-            if not turn.has_a_safe_path:
-                raise PlayheadError(f"step {turn.step.n} has a path that is not sent live. Record the run again.")
+            self._find_target(turn)
+            if not turn.has_safe_path:
+                raise PlayheadError(f"step {turn.step.n} has a path that is not safe to send. Record the run again.")
+
+    def _check_replacements(self) -> None:
+        """Refuse a `--replace` that would change nothing, by trying it on the recorded requests."""
+        rewriter = Rewriter(self._options, HistoryCache())
+        for turn in self._live_turns():
+            if not rewriter.unfound():
+                return
             with contextlib.suppress(UnknownHistoryError):
-                rewriter.with_words(turn.api, turn.body(RequestChanges()) if rewriter.unfound() else {})
-        for old in rewriter.unfound():
-            raise PlayheadError(f"--replace: no request that would be sent has '{old}'. Check its spelling and case.")
-
-    def play(self, journal: Sink | None) -> ReplayResult:
-        return asyncio.run(self.play_as(new_id(), journal))
-
-    async def play_as(self, run: str, journal: Sink | None) -> ReplayResult:
-        live = UpstreamTransport(LocalServer.find(self._surroundings.home))
-        try:
-            return await self.play_on(live, journal, run=run)
-        finally:
-            await live.close()
-
-    async def play_on(
-        self, live: Transport, journal: Sink | None, budget: CostBudget | None = None, run: str = ""
-    ) -> ReplayResult:
-        secrets = [*secrets_in_environment(self._surroundings.environment), *self._settings.keys.values()]
-        scrubber = Scrubber(secrets, Redactor.from_settings(self.config.redact))
-        session = RunSession(self._settings, ResponderTransport(), journal, scrubber, run_id=run)
-        copy = session.buffer
-        hearing, mocks = ResponseObserver(), MockRegistry(self._plan.mocks)
-        rewriter = Rewriter(self._plan, HistoryCache(), edits_words=False)
-        swap, meter = (
-            ModelSwap(self._settings, live, hearing, rewriter),
-            BudgetGuard(budget, self._plan, rewriter.changes),
-        )
-        caller = EngineClient(self._settings, swap, hearing, mocks, session, meter)
-        driver = functools.partial(Driver, plan=self._plan, yardstick=self._yardstick, mocks=mocks, caller=caller)
-        ask = functools.partial(self._ask, caller, rewriter)
-        drivers = [driver(loop=loop, body_of=lambda turn: turn.body(rewriter.changes), ask=ask) for loop in self._loops]
-        problems, is_unfinished = [], False
-        session.record_start(Started([], self._tags, replay_of=self.recorded.id, inherited_tags=self._inherited_tags))
-        try:
-            for place, one in enumerate(drivers):
-                copy.add_event(
-                    TurnRange(place, [turn.step.id for turn in one.loop.turns], len(copy.recording)), new_id()
-                )
-                try:
-                    await one.drive()
-                except InconclusiveError as error:
-                    problems.append(scrubber.scrub_text(str(error)))
-                    is_unfinished |= isinstance(error, TemporaryError)
-                except UnknownHistoryError as error:
-                    problems.append(f"step {one.loop.turns[0].step.n} cannot be sent to a model: {error}")
-        finally:
-            copy.end_open_calls()
-            session.finish(0)
-        report = await asyncio.to_thread(self._report, copy.recording, drivers, caller, next(iter(problems), None))
-        notes = [_APART.format(format_count(len(drivers), "separate conversation"))] if self.is_a_chain else []
-        return ReplayResult(
-            replace(
-                report,
-                run=copy.recording.run if journal else None,
-                changes=list(rewriter.changes),
-                unfired_mocks=mocks.unfired(),
-                notes=[*notes, *mocks.notes.values()],
-            ),
-            copy.recording,
-            is_unfinished,
-        )
-
-    async def _ask(
-        self, caller: EngineClient, rewriter: Rewriter, turn: RecordedTurn, body: Json
-    ) -> tuple[str, Message]:
-        body = self._edit(turn, body) if self._edit else body
-        return await caller.ask(turn, rewriter.with_words(turn.api, body), self._target_of(turn))
-
-    def _report(
-        self, recording: Recording, drivers: list[Driver], caller: EngineClient, problem: str | None
-    ) -> ReplayReport:
-        replayed = read_ended_run(recording, self.config)
-        by_id = {step.id: step for step in (*self.judged.steps, *replayed.steps)}
-        pairs = [
-            (
-                [by_id[turn.step.id] for turn in one.loop.turns if is_turn(turn.step)],
-                [by_id[id] for id in one.made if is_turn(by_id[id])],
+                rewriter.with_words(turn.api, turn.full_body(RequestChanges()))
+        unfound = rewriter.unfound()
+        if unfound:
+            raise PlayheadError(
+                f"--replace: no request that would be sent has '{unfound[0]}'. Check its spelling and case."
             )
-            for one in drivers
-        ]
-        last = max(range(len(drivers)), key=lambda place: drivers[place].loop.turns[-1].step.ended_at)
-        played = {step.n for step in caller.steps if step.kind == "model" and step.source == "tape"}
-        report = ReplayReport(
-            verdict="same",
-            reason="",
-            run=None,
-            replay_of=self.recorded.id,
-            model=self._plan.model,
-            text=self._yardstick.final_answer(pairs[last][1]),
-            recorded_text=self._yardstick.final_answer(pairs[last][0]),
-            answer_changed=False,
-            recorded=sum(len(loop.turns) for loop in self._loops),
-            steps=caller.steps,
-            before=figures_of(step for step in self.recorded.steps if converses(step.api) and step.n not in played),
-            after=figures_of(step for step in replayed.steps if not step.replayed),
+
+    def replay(self, journal: Sink | None) -> EngineResult:
+        """Replay the recording once. With a journal, the replay is stored as a new run."""
+        return asyncio.run(self.replay_async(journal))
+
+    async def replay_async(
+        self,
+        journal: Sink | None,
+        run_id: str | None = None,
+        *,
+        upstream: Transport | None = None,
+        budget: ReservingBudget | None = None,
+    ) -> EngineResult:
+        """Replay on the running event loop. Many replays can share one `upstream` client and one `budget`."""
+        async with contextlib.AsyncExitStack() as cleanup:
+            if upstream is None:
+                upstream = UpstreamTransport(LocalServer.find(self._context.home))
+                cleanup.push_async_callback(upstream.close)
+            client = self._create_client(journal, run_id, upstream, budget)
+            drivers = [
+                ConversationDriver(conversation, self._options, self._comparator, client)
+                for conversation in self._conversations
+            ]
+            stops = await self._drive_all(drivers, client.session)
+        return await asyncio.to_thread(self._collect, client, drivers, stops, is_stored=journal is not None)
+
+    def _create_client(
+        self, journal: Sink | None, run_id: str | None, upstream: Transport, budget: ReservingBudget | None
+    ) -> EngineClient:
+        secrets = [*secrets_in_environment(self._context.environment), *self._settings.keys.values()]
+        scrubber = Scrubber(secrets, Redactor.from_settings(self.config.redact))
+        observer = ResponseObserver()
+        # The client edits a request before it is recorded, so the swap must not edit it again.
+        rewriter = Rewriter(self._options, HistoryCache(), edits_words=False)
+        return EngineClient(
+            settings=self._settings,
+            session=RunSession(self._settings, ResponderTransport(), journal, scrubber, run_id=run_id),
+            swap=ModelSwap(self._settings, upstream, observer, rewriter),
+            observer=observer,
+            rewriter=rewriter,
+            mocks=MockRegistry(self._options.mocks),
+            budget_guard=BudgetGuard(budget, self.config, self._options, rewriter.changes),
+            find_target=self._find_target,
+            edit=self._edit,
         )
-        if not problem and not any(step.source == "live" for step in caller.steps):
-            problem = "no model was asked, since no mock changed a result"
-        return with_agreement(report, self._yardstick, pairs, problem)
+
+    async def _drive_all(self, drivers: Sequence[ConversationDriver], session: RunSession) -> list[InconclusiveError]:
+        """Drive each conversation in turn. Return the errors that stopped any of them."""
+        stops: list[InconclusiveError] = []
+        session.record_start(self._started)
+        try:
+            for index, driver in enumerate(drivers):
+                turns = driver.conversation.turns
+                turn_range = TurnRange(index, [turn.step.id for turn in turns], after=len(session.buffer.recording))
+                session.buffer.add_event(turn_range, new_id())
+                try:
+                    await driver.drive()
+                except InconclusiveError as error:
+                    stops.append(error)
+                except UnknownHistoryError as error:
+                    stops.append(InconclusiveError(f"step {turns[0].step.n} cannot be sent to a model: {error}"))
+        finally:
+            session.buffer.end_open_calls()
+            session.finish(0)
+        return stops
+
+    def _collect(
+        self,
+        client: EngineClient,
+        drivers: Sequence[ConversationDriver],
+        stops: Sequence[InconclusiveError],
+        is_stored: bool,
+    ) -> EngineResult:
+        recording = client.session.buffer.recording
+        replayed = read_ended_run(recording, self.config)
+        steps = {step.id: step for step in (*self.redacted_run.steps, *replayed.steps)}
+
+        pairs = {}
+        for driver in drivers:
+            pairs[driver] = ConversationPair(
+                recorded=[steps[turn.step.id] for turn in driver.conversation.turns if is_turn(turn.step)],
+                received=[steps[step_id] for step_id in driver.step_ids if is_turn(steps[step_id])],
+            )
+        last_driver = max(drivers, key=lambda driver: driver.conversation.turns[-1].step.ended_at)
+        first_stop = next(iter(stops), None)
+
+        return EngineResult(
+            options=self._options,
+            replay_of=self.recorded.id,
+            recording=recording,
+            comparator=self._comparator,
+            steps=client.steps,
+            is_stored=is_stored,
+            changes=list(client.rewriter.changes),
+            unfired_mocks=client.mocks.unfired(),
+            notes=list(client.mocks.notes.values()),
+            conversations=list(pairs.values()),
+            final_conversation=pairs[last_driver],
+            recorded_steps=self.recorded.steps,
+            replayed_steps=replayed.steps,
+            recorded_turns=sum(len(conversation.turns) for conversation in self._conversations),
+            is_chain=self.is_chain,
+            stop_reason=client.session.scrubber.scrub_text(str(first_stop)) if first_stop else None,
+            lacks_tool_result=isinstance(first_stop, MissingResultError),
+            is_unfinished=any(isinstance(stop, TemporaryError) for stop in stops),
+        )
+
+    is_a_chain = is_chain  # TEMP-ALIAS
+    likely_calls = estimate_calls  # TEMP-ALIAS
+
+    async def play_on(  # TEMP-OLD
+        self, live: Transport, journal: Sink | None, budget: ReservingBudget | None = None
+    ) -> "_OldResult":
+        result = await self.replay_async(journal, upstream=live, budget=budget)
+        return _OldResult(verdict(result), result.is_unfinished)
+
+
+class _OldResult(NamedTuple):  # TEMP-OLD
+    report: ReplayReport
+    is_unfinished: bool
+
+
+EngineReplay = EngineAgent  # TEMP-ALIAS

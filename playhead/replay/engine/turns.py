@@ -1,15 +1,15 @@
-"""Cuts a recording into loops: the stretches of turns that the engine can drive.
+"""Splits a recording into the conversations that the engine can drive.
 
-Only a tool's result can be given to another model in good faith. Whatever else an agent puts into a history, such as a
-user's next message or an earlier stage's answer, followed from what the recorded model had said. So it starts a new
-loop, which is judged on its recorded input.
-
-Why the engine stops short of a verdict.
+Only a tool's result can fairly be given to another model. Whatever else an agent adds to a history, such as a user's
+next message or an earlier stage's answer, followed from what the recorded model had said. So it starts a new
+conversation, which is judged on its recorded input.
 """
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -30,94 +30,158 @@ from playhead.wire.translation.cache import HistoryCache
 from playhead.wire.translation.writers import WRITERS
 from playhead.wire.values import Json, obj
 
+# Plain segments other than `.` and `..`, and a plain query.
+_SAFE_PATH = re.compile(r"(?:/(?!\.\.?(?:/|$))[\w.:@~+-]*)+(?:\?[\w.=&$%+:\[\]-]*)?", re.ASCII)
+
 
 class InconclusiveError(Exception):
-    """Its text says why."""
+    """The engine cannot finish a conversation. The message becomes the verdict's reason."""
+
+
+class MissingResultError(InconclusiveError):
+    """The model made a call that has no recorded result and no mock."""
 
 
 class TemporaryError(InconclusiveError):
-    """It says nothing of the model's choices, so another try may get further."""
-
-
-_SAFE_PATH = re.compile(r"(?:/(?!\.\.?(?:/|$))[\w.:@~+-]*)+(?:\?[\w.=&$%+:\[\]-]*)?", re.ASCII)
+    """A provider or the budget stopped the engine. That says nothing about the model, so another try may succeed."""
 
 
 @dataclass(frozen=True)
 class RecordedTurn:
+    """One recorded model call, with what the engine needs to send it again."""
+
     step: Step
-    exchange: Exchange  # without its request's body
-    cut: SplitBody
+    exchange: Exchange
+    """The exchange without its request's body, which is in `body`."""
+    body: SplitBody
     api: Api
-    tools: tuple[Step, ...]  # one for each call that it made
-    kept: HistoryCache
+    tool_steps: tuple[Step, ...]
+    """One step for each tool call that the model made."""
+    history_cache: HistoryCache
+    """What the provider had stored of the conversation at this point."""
 
     @property
-    def has_a_safe_path(self) -> bool:
-        """A tape may come from anyone, and its path is added to a live URL."""
+    def has_safe_path(self) -> bool:
+        """Whether the path may be added to a live URL. A tape may come from anyone."""
         return bool(_SAFE_PATH.fullmatch(self.exchange.request.path))
 
-    def body(self, changes: RequestChanges) -> Json:
-        """With its whole history. Raises NotKeptError."""
-        body = obj(jsontext.loads_or_none(self.cut.join()))
+    def full_body(self, changes: RequestChanges) -> Json:
+        """Return the request's body with its whole history, even if the agent had left that with the provider.
+
+        Raises UnknownHistoryError if the recording does not have that history.
+        """
+        body = self._parse_body()
         if body.pop("background", None):
             changes.adapted("the request is sent without `background`, since there is no agent to fetch the result")
-        return self.kept.rebuilt(self.api, body, changes)
+        return self.history_cache.rebuilt(self.api, body, changes)
 
-    def news(self) -> list[Part]:
-        """What its request has after the model's last turn."""
-        name, body = WRITERS[self.api].history_field, obj(jsontext.loads_or_none(self.cut.join()))
-        messages = [
-            one for one in read_each(DIALECTS[self.api].fields[name], body.get(name)) if isinstance(one, Message)
-        ]
-        last = max((place for place, one in enumerate(messages) if one.role == "assistant"), default=-1)
-        return [part for message in messages[last + 1 :] if message.role != "system" for part in message.parts]
+    def new_parts(self) -> list[Part]:
+        """Return what the request has after the model's last turn, apart from system messages."""
+        history_field = WRITERS[self.api].history_field
+        items = read_each(DIALECTS[self.api].fields[history_field], self._parse_body().get(history_field))
+        parts: list[Part] = []
+        for message in items:
+            if not isinstance(message, Message) or message.role == "system":
+                continue
+            if message.role == "assistant":
+                parts.clear()
+            else:
+                parts += message.parts
+        return parts
+
+    def _parse_body(self) -> Json:
+        return obj(jsontext.loads_or_none(self.body.join()))
+
+
+class RecordedToolCall(NamedTuple):
+    """A tool call that the recorded model made."""
+
+    call: RequestedCall
+    step: Step
+    result: ToolResultPart | None
+    """The result without its call's id and name, or None if the recording has no result."""
 
 
 @dataclass
 class RecordedConversation:
+    """Consecutive turns, each of which follows from the tool results of the one before."""
+
     is_selected: bool
+    """Whether `--only` selects it. If not, it is played from the tape."""
     turns: list[RecordedTurn] = field(default_factory=list)
 
-    def results_of(self, index: int) -> list[tuple[RequestedCall, ToolResultPart | None]]:
-        """Each call of a turn, with its result as the model was told it, or else as the tool gave it."""
-        turn, following = self.turns[index], self.turns[index + 1 : index + 2]
-        told = [part for one in following for part in one.news() if isinstance(part, ToolResultPart)]
-        found: list[tuple[RequestedCall, ToolResultPart | None]] = []
-        for call, step in zip(turn.step.tool_calls, turn.tools, strict=False):
-            by_id = (one for one in told if call.id and one.call_id == call.id)
-            result = next(by_id, None) or next((one for one in told if one.name == call.name), None)
-            if result:
-                told.remove(result)
-            elif step.tool and step.tool.state == "returned" and step.tool.result is not None:
-                result = ToolResultPart(None, step.tool.result, is_error=bool(step.error and not step.tool.guess))
-            found.append((call, result and replace(result, call_id=None, name=None)))
-        return found
+    def tool_calls_at(self, index: int) -> list[RecordedToolCall]:
+        """Return a turn's tool calls. A result is as the model was given it, or else as the tool returned it."""
+        turn = self.turns[index]
+        sent_results = []
+        if index + 1 < len(self.turns):
+            sent_results = [part for part in self.turns[index + 1].new_parts() if isinstance(part, ToolResultPart)]
+
+        tool_calls = []
+        for call, step in zip(turn.step.tool_calls, turn.tool_steps, strict=False):
+            result = _pop_result(call, sent_results) or _returned_result(step)
+            tool_calls.append(RecordedToolCall(call, step, result))
+        return tool_calls
 
 
-def loops_of(recording: Recording, steps: tuple[Step, ...], plan: ReplayOptions) -> list[RecordedConversation]:
-    """A call that failed is left out, unless it was the last try: another model may be able to answer it."""
-    retried, tools = {step.retry_of for step in steps}, defaultdict[str | None, list[Step]](list)
+def _pop_result(call: RequestedCall, results: list[ToolResultPart]) -> ToolResultPart | None:
+    """Take a call's result out of a list, by the call's id or else by the tool's name."""
+    matches = [result for result in results if call.id and result.call_id == call.id]
+    matches += [result for result in results if result.name == call.name]
+    if not matches:
+        return None
+    results.remove(matches[0])
+    return replace(matches[0], call_id=None, name=None)
+
+
+def _returned_result(step: Step) -> ToolResultPart | None:
+    tool = step.tool
+    if not tool or tool.state != "returned" or tool.result is None:
+        return None
+    return ToolResultPart(None, tool.result, is_error=bool(step.error) and not tool.guess)
+
+
+def find_conversations(
+    recording: Recording, steps: Sequence[Step], options: ReplayOptions
+) -> list[RecordedConversation]:
+    """Group the recording's model calls into conversations. With `--mode steps`, each call is one on its own."""
+    conversations: list[RecordedConversation] = []
+    awaiting_results: dict[str | None, RecordedConversation] = {}  # by the id of their last turn
+    for turn in _read_turns(recording, steps, options):
+        step = turn.step
+        is_selected = options.selects(step.requested_model, step.model, step.module)
+        conversation = awaiting_results.pop(step.parent, None)
+        if not conversation or conversation.is_selected != is_selected or conversation.turns[-1].api != turn.api:
+            conversation = RecordedConversation(is_selected)
+            conversations.append(conversation)
+        conversation.turns.append(turn)
+        if options.mode == "loop" and step.tool_calls and not step.error:
+            awaiting_results[step.id] = conversation
+    return conversations
+
+
+def _read_turns(recording: Recording, steps: Sequence[Step], options: ReplayOptions) -> list[RecordedTurn]:
+    """Return the model calls to send again. A failed last try is among them, since another model may answer it."""
+    retried_ids = {step.retry_of for step in steps}
+    tool_steps: defaultdict[str | None, list[Step]] = defaultdict(list)
     for step in steps:
         if step.tool and not step.retry_of:
-            tools[step.parent].append(step)
-    kept, loops = HistoryCache(), list[RecordedConversation]()
-    by_end: dict[str | None, RecordedConversation] = {}
+            tool_steps[step.parent].append(step)
+
     completed = completed_calls(recording)
+    cache = HistoryCache()
+    turns = []
     for step in steps:
-        is_last_try = plan.mode == "loop" and step.id not in retried and not step.cancelled
+        is_last_try = options.mode == "loop" and step.id not in retried_ids and not step.cancelled
         if not converses(step.api) or not (is_turn(step) or is_last_try):
             continue
-        if not (call := recording.call(step.id)) or call[0].request.encoded:
+        call = recording.call(step.id)
+        if not call or call[0].request.encoded:
             continue
-        call = completed.get(step.id, call[0]), call[1]
-        is_selected, loop = plan.selects(step.requested_model, step.model, step.module), by_end.pop(step.parent, None)
-        if not loop or loop.is_selected != is_selected or loop.turns[-1].api != step.api or plan.mode == "steps":
-            loops.append(loop := RecordedConversation(is_selected))
-        loop.turns.append(
-            RecordedTurn(step, *call, step.api, tuple(tools[step.id]), kept.as_it_stands(step.api, call[1]))
-        )
-        if call[0].response:
-            kept.learn(step.api, call[1].join(), call[0].response.body)
-        if step.tool_calls and not step.error:
-            by_end[step.id] = loop
-    return loops
+        exchange, body = call
+        exchange = completed.get(step.id, exchange)
+        cache_so_far = cache.as_it_stands(step.api, body)
+        turns.append(RecordedTurn(step, exchange, body, step.api, tuple(tool_steps[step.id]), cache_so_far))
+        if exchange.response:
+            cache.learn(step.api, body.join(), exchange.response.body)
+    return turns

@@ -188,7 +188,7 @@ class RecordedCalls:
         self.by_id = {call.exchange.id: call for call in self.all}
         _guess_outer_calls(self.by_id)
         _read_outer_calls(self.by_id)
-        _mark_unfinished(self.all, Exited.among(recording.events))
+        _mark_unfinished(self.all, Exited.find_latest(recording.events))
 
     def offered_tools(self) -> list[str]:
         """Return the names of the tools that any model was offered."""
@@ -220,7 +220,7 @@ class RecordedCalls:
 def _earlier_handshakes(recording: Recording) -> Iterator[tuple[Exchange, SplitBody]]:
     """Yield the MCP handshakes from before the run, which the recording keeps as events."""
     for event in recording.events:
-        handshake = Handshake.of(event)
+        handshake = Handshake.from_event(event)
         if not handshake:
             continue
         exchange = handshake.as_exchange(event)

@@ -92,7 +92,7 @@ def _has_data(reported_object: Any) -> bool:
 
 def is_from_engine(recording: Recording) -> bool:
     """Return whether the recording is a replay that had no command."""
-    started = Started.among(recording.events)
+    started = Started.find_latest(recording.events)
     return started is not None and bool(started.replay_of) and not started.command
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from playhead.formats.pieces import split_body
 from playhead.formats.recording import Recording
-from playhead.journal.credentials import doubtful_in_url
+from playhead.journal.credentials import ambiguous_secrets_in_url
 from playhead.journal.environment import looks_random
 from playhead.replay.matching.calls import RecordedCall, RecordedCalls
 from playhead.replay.matching.comparisons import HookComparison, differences_in_meaning, is_from_engine
@@ -21,7 +21,7 @@ from playhead.replay.matching.normal_form import Ignores, NormalForm, normal_for
 from playhead.schemas import headers as own_headers
 from playhead.schemas.exchange import HOOK, Request, get_header
 from playhead.schemas.marks import REDACTED
-from playhead.session.environment import SDKS, VIA
+from playhead.session.environment import SDKS, VIA_PREFIX
 from playhead.wire import mcp
 from playhead.wire.providers.registry import api_of
 
@@ -145,7 +145,7 @@ class Matcher:
         call = min(calls, key=drawbacks)
         if self._has_other_url(call, incoming):
             # A random-looking value may be a key that has been rotated. Any other value is a real change.
-            if not all(looks_random(value) for value in doubtful_in_url(incoming.unscrubbed.path)):
+            if not all(looks_random(value) for value in ambiguous_secrets_in_url(incoming.unscrubbed.path)):
                 return Miss(
                     kind="differs",
                     step=call.n,
@@ -266,7 +266,7 @@ def _can_answer_for(call: RecordedCall, upstream: str) -> bool:
     if api_of(call.exchange.request):  # a model is the same behind any upstream
         return True
     # A replay points each SDK at its default upstream, whichever it used in the recording.
-    is_other_service = recorded_upstream.startswith(VIA) or call.rpc is not None
+    is_other_service = recorded_upstream.startswith(VIA_PREFIX) or call.rpc is not None
     return upstream in SDKS and not is_other_service
 
 

@@ -26,7 +26,7 @@ from urllib.parse import parse_qsl, unquote
 
 from msgspec import Struct
 
-from playhead.journal.credentials import names_a_secret
+from playhead.journal.credentials import is_secret_name
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import HOOK, STDIO, Request, get_header
@@ -147,7 +147,7 @@ def _mcp_payload(message: Json) -> Json:
 def _describe_endpoint(request: Request, content: Any) -> str:
     """Name a model call by its API, so that it replays behind any host and prefix. Name other calls by their URL."""
     path, _, query = request.path.partition("?")
-    parameters = sorted(pair for pair in parse_qsl(query, keep_blank_values=True) if not names_a_secret(pair[0]))
+    parameters = sorted(pair for pair in parse_qsl(query, keep_blank_values=True) if not is_secret_name(pair[0]))
 
     # The path alone proves nothing, since any service may have one that ends in /responses.
     api = api_of(request)

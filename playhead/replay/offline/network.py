@@ -28,7 +28,7 @@ from urllib.parse import SplitResult, urlsplit
 
 from playhead.proxy.peer import Peer
 from playhead.replay.offline.preload.playhead_network_guard import NetworkPolicy, is_loopback, unguarded, with_preloads
-from playhead.session.process import signals_held
+from playhead.session.terminal import block_signals
 
 _DIRECT_HOSTS = "localhost,127.0.0.1,::1"
 _MAX_LOG_LENGTH = 2**20
@@ -143,7 +143,7 @@ class Gateway:
         self._is_closed = False
 
     def __enter__(self) -> Self:
-        with signals_held():
+        with block_signals():
             threading.Thread(target=self._accept_clients, name="offline gateway", daemon=True).start()
         return self
 

@@ -1,3 +1,5 @@
+"""Which recorded call a request matches, and how a miss is explained."""
+
 import json
 
 import pytest
@@ -20,11 +22,12 @@ def matcher_of(*requests, ignores=(), **more):
 
 
 def ask(matcher, body, path=CHAT, headers=()):
+    """Return the number of the step that matches, or else the miss."""
     found = matcher.match("openai", Request("POST", path, headers, as_bytes(body)))
     return found.n if isinstance(found, RecordedCall) else found
 
 
-def test_order_spacing_and_spelling_do_not_count():
+def test_key_order_spacing_and_escapes_do_not_count():
     matcher = matcher_of(question("é", temperature=1.0), question("two"))
     assert ask(matcher, question("two")) == 2
     respelled = json.dumps(question("é", temperature=1), sort_keys=True, indent=3, ensure_ascii=False).encode()
@@ -45,14 +48,17 @@ def test_equal_requests_get_their_recordings_in_turn_and_then_run_out():
     assert "asked 2 times" in explain_miss(third)
 
 
-def test_an_agent_that_goes_on_where_the_tape_ends_is_told_so():
-    matcher, first = matcher_of(question("Go")), question("Go")["messages"]
-    longer = question(messages=[*first, {"role": "assistant", "content": "Hi"}, {"role": "user", "content": "More"}])
+def test_a_miss_says_when_the_agent_went_on_past_the_end_of_the_tape():
+    matcher = matcher_of(question("Go"))
+    longer = question("Go")
+    longer["messages"] += [{"role": "assistant", "content": "Hi"}, {"role": "user", "content": "More"}]
     assert not ask(matcher, longer).past_the_end
     assert ask(matcher, question("Go")) == 1
-    told = explain_miss(ask(matcher, longer)).splitlines()
-    assert told[0] == "the tape ends at step 1, but the agent went on: messages[1] is new"
-    assert ("(absent)" in str(told), "--ignore" in told[-1], "--live-from miss" in told[-1]) == (False, False, True)
+    lines = explain_miss(ask(matcher, longer)).splitlines()
+    assert lines[0] == "the tape ends at step 1, but the agent went on: messages[1] is new"
+    assert "(absent)" not in str(lines)
+    assert "--ignore" not in lines[-1]
+    assert "--live-from miss" in lines[-1]
     assert not ask(matcher, question("Go", seed=1)).past_the_end
 
 
@@ -84,16 +90,16 @@ def test_the_model_and_streaming_in_geminis_path_count_but_the_key_does_not():
     ],
 )
 def test_a_time_or_id_gets_a_suggestion_that_works_and_hides_no_more(template, recorded, received):
-    old, new = question(template % recorded), question(template % received)
+    old = question(template % recorded)
+    new = question(template % received)
     miss = ask(matcher_of(old), new)
     assert f"--ignore '{miss.ignore}'" in explain_miss(miss)
     assert "'" not in miss.ignore
     assert ask(matcher_of(old, ignores=[miss.ignore]), new) == 1
     for fixed, other in [("01-05", "01-06"), ("Rome", "Oslo"), ("酒店", "机票")]:
         if fixed in template:
-            assert (
-                ask(matcher_of(old, ignores=[miss.ignore]), question((template % received).replace(fixed, other))) != 1
-            )
+            really_changed = question((template % received).replace(fixed, other))
+            assert ask(matcher_of(old, ignores=[miss.ignore]), really_changed) != 1
 
 
 def test_no_ignore_is_suggested_when_more_than_the_date_changed():
@@ -142,7 +148,7 @@ def test_an_uploads_random_boundary_does_not_count():
     assert matcher.match("openai", upload("bbb")).n == 1
 
 
-def test_an_inserted_message_is_shown_as_such():
+def test_an_inserted_message_is_one_difference():
     system = {"role": "system", "content": "Be brief."}
     miss = ask(matcher_of(question()), question(messages=[system, *question()["messages"]]))
     assert (miss.path, miss.recorded, json.loads(miss.received)) == ("messages[0]", "(absent)", system)
@@ -159,14 +165,18 @@ def test_an_inserted_message_is_shown_as_such():
 )
 def test_a_path_that_says_what_was_asked_counts(recorded, received):
     matcher = matcher_of({}, path=recorded)
-    assert (ask(matcher, {}, received).path, ask(matcher, {}, recorded)) == ("endpoint", 1)
+    assert ask(matcher, {}, received).path == "endpoint"
+    assert ask(matcher, {}, recorded) == 1
 
 
 @pytest.mark.parametrize(
     ("recorded", "received", "matches"),
     [("via-staging", "via-production", False), ("via-search", "openai", False), ("local", "openai", True)],
 )
-def test_another_service_does_not_get_this_ones_reply(recorded, received, matches):
+def test_a_call_to_one_service_does_not_answer_for_another(recorded, received, matches):
     call = replace(exchange({}, {}, path="/item"), upstream=recorded)
     found = Matcher(recording_of(call), []).match(received, call.request)
-    assert isinstance(found, RecordedCall) if matches else (found.path, found.recorded) == ("upstream", recorded)
+    if matches:
+        assert isinstance(found, RecordedCall)
+    else:
+        assert (found.path, found.recorded) == ("upstream", recorded)

@@ -31,12 +31,14 @@ while (message := ask(messages)).get("tool_calls"):
 
 def booking(request):
     is_first = len(request.json["messages"]) == 1
-    return 200, JSON, completion(calls=[call("book_hotel", {"city": "Rome"})]) if is_first else completion("Booked")
+    if is_first:
+        return 200, JSON, completion(calls=[call("book_hotel", {"city": "Rome"})])
+    return 200, JSON, completion("Booked")
 
 
-def test_run_tells_a_crash_by_its_open_call(workspace, upstream):
-    said = workspace.record(upstream(booking), sys.executable, "-c", AGENT, exits=1, CRASH="1").stderr
-    summary = said[said.index("\nrun ") :].splitlines()[1:4]
+def test_run_blames_a_crash_on_the_call_that_never_returned(workspace, upstream):
+    message = workspace.record(upstream(booking), sys.executable, "-c", AGENT, exits=1, CRASH="1").stderr
+    summary = message[message.index("\nrun ") :].splitlines()[1:4]
     assert " failed (exit 1): 1 model call, 1 tool call, " in summary[0]
     assert summary[1:] == [
         '  cause  step 2: book_hotel(city="Rome") never returned',
@@ -90,8 +92,8 @@ def test_importing_playhead_for_a_check_loads_no_dependency(workspace):
 
 def test_a_check_under_run_is_scrubbed_and_on_the_tape(workspace, upstream):
     code = "import os, playhead; playhead.check('auth', False, ValueError('bad key ' + os.environ['OPENAI_API_KEY']))"
-    said = workspace.record(upstream(booking), sys.executable, "-c", AGENT + code).stderr
-    assert "cause  step 3: the gate 'auth' failed: ValueError: bad key [playhead:redacted]" in said
+    message = workspace.record(upstream(booking), sys.executable, "-c", AGENT + code).stderr
+    assert "cause  step 3: the gate 'auth' failed: ValueError: bad key [playhead:redacted]" in message
     assert workspace.files_holding(KEY) == []
     assert '"kind":"check"' in (workspace.folder / "trip.jsonl").read_text()
 
@@ -109,7 +111,7 @@ def test_a_check_through_serve_finds_its_run_by_label_or_step(served, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("path", "body", "status", "said"),
+    ("path", "body", "status", "message"),
     [
         ("checks", b"name=a", 400, "not a JSON object"),
         ("checks", {"name": "a", "passed": True}, 400, "'passed' is not a field"),
@@ -118,9 +120,10 @@ def test_a_check_through_serve_finds_its_run_by_label_or_step(served, monkeypatc
         ("check", {"name": "a", "ok": True}, 404, "POST /_playhead/checks"),
     ],
 )
-def test_a_wrong_check_is_refused(served, path, body, status, said):
+def test_a_wrong_check_is_refused(served, path, body, status, message):
     reply = served.post(f"/_playhead/{path}", body)
-    assert (reply.status, said in reply.json["error"]["message"]) == (status, True)
+    assert reply.status == status
+    assert message in reply.json["error"]["message"]
 
 
 def test_a_score_from_the_api_or_the_terminal(workspace, upstream):

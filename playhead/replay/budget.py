@@ -1,0 +1,104 @@
+"""A ceiling on what a batch of replays or trials may spend.
+
+`CostBudget` does the accounting that comparisons and experiments share. They admit calls by different rules, and
+`ReservingBudget` has those of a comparison: a run starts only if its estimate fits, and each call reserves the most
+that it can cost.
+"""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import AsyncIterator
+from typing import Protocol
+
+BUDGET_SPENT = "the budget is spent"
+
+SAFETY_FACTOR = 1.5
+"""The margin on an estimate, since another model splits the same text into other tokens."""
+
+
+class Ledger(Protocol):
+    """Keeps what a batch has spent, also across an interruption."""
+
+    @property
+    def spent(self) -> float:
+        """The total in US dollars, including what is reserved for calls in flight."""
+
+
+class CostBudget:
+    """A ceiling on what a batch of replays or trials may spend together. With no ceiling, everything fits."""
+
+    def __init__(self, ceiling: float | None, ledger: Ledger) -> None:
+        self.ceiling = ceiling
+        self.has_run_out = False
+        """Whether a run or a call has been refused."""
+        self._ledger = ledger
+
+    @property
+    def remaining(self) -> float:
+        return math.inf if self.ceiling is None else self.ceiling - self._ledger.spent
+
+    def has_room_for(self, amount: float) -> bool:
+        # Without rounding, floating-point errors could refuse an amount that fits exactly.
+        return self.ceiling is None or round(self._ledger.spent + amount, 12) <= self.ceiling
+
+
+class ReservationLedger(Ledger, Protocol):
+    """A ledger that takes reservations, and corrects them once a call's cost is known."""
+
+    def note_spending(self, amount: float, unknown: int, /) -> None:
+        """Add an amount, which may be negative. `unknown` is the change in the number of calls of unknown cost."""
+
+
+class ReservingBudget(CostBudget):
+    """A budget that reserves the most that each call can cost. It belongs to one event loop."""
+
+    def __init__(self, ceiling: float | None, ledger: ReservationLedger) -> None:
+        super().__init__(ceiling, ledger)
+        self._note_spending = ledger.note_spending
+        self._calls_in_flight = 0
+        self._running_estimates: list[float] = []
+        self._changed = asyncio.Event()
+
+    @contextlib.asynccontextmanager
+    async def room_for(self, estimate: float) -> AsyncIterator[bool]:
+        """Wait until a run can be decided on, and give whether it may start.
+
+        Near the end of the budget, runs go one at a time. If several shared the rest, all would be cut short.
+        """
+        while self._running_estimates and (sum(self._running_estimates) + estimate) * SAFETY_FACTOR > self.remaining:
+            await self._wait_for_change()
+        if estimate > self.remaining:
+            self.has_run_out = True
+        self._running_estimates.append(estimate)
+        try:
+            yield not self.has_run_out
+        finally:
+            self._running_estimates.remove(estimate)
+            self._changed.set()
+
+    async def reserve(self, least: float, most: float) -> float | None:
+        """Reserve `most` for a call, and return the amount. Take less only once no other call is in flight.
+
+        Return None if not even `least` is left.
+        """
+        while self.remaining < most and self._calls_in_flight:
+            await self._wait_for_change()
+        if self.remaining < least:
+            self.has_run_out = True
+            return None
+        amount = min(self.remaining, most)
+        self._calls_in_flight += 1
+        self._note_spending(amount, 1)
+        return amount
+
+    def settle(self, reserved: float, cost: float | None) -> None:
+        """Replace a reservation by the call's cost. If that is unknown, the reservation stays."""
+        if cost is not None:
+            self._note_spending(cost - reserved, -1)
+        self._calls_in_flight -= 1
+        self._changed.set()
+
+    async def _wait_for_change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
