@@ -21,7 +21,7 @@ from playhead.replay.result import EngineResult
 from playhead.replay.run import JudgedReplay
 from playhead.replay.verdict import name_steps
 from playhead.schemas.runs import Usage
-from playhead.wire.providers.base import RequestChange
+from playhead.wire.neutral import RequestChange
 
 MISSING_RESULT_HINT: Field = (
     "hint",

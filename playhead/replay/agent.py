@@ -12,7 +12,13 @@ from playhead.journal.scrub import Scrubber
 from playhead.proxy.server import listen
 from playhead.proxy.settings import Settings
 from playhead.proxy.transports.stack import TransportStack
-from playhead.replay.bindings import NOWHERE, UpstreamBindings, hidden_keys, placeholders, trial_variables
+from playhead.replay.bindings import (
+    NOWHERE,
+    UpstreamBindings,
+    mask_provider_keys,
+    placeholders_for_missing_keys,
+    trial_variables,
+)
 from playhead.replay.comparator import RunComparator, find_executed_calls
 from playhead.replay.live import LiveUpstreams
 from playhead.replay.matching.matcher import Matcher
@@ -31,7 +37,8 @@ from playhead.replay.recordings import (
 )
 from playhead.replay.report import ReplayReport  # TEMP-OLD
 from playhead.replay.result import CommandResult, ForkFacts, OriginalRun
-from playhead.replay.swap import Rewriter, with_usual_keys
+from playhead.replay.swap import Rewriter
+from playhead.replay.swap_targets import settings_with_default_keys
 from playhead.replay.transport import ReplayTransport
 from playhead.replay.unrecorded_tools import UnrecordedTools
 from playhead.replay.usage import summarize_usage
@@ -43,7 +50,8 @@ from playhead.session.environment import key_variable_names
 from playhead.session.process import task_as_variable
 from playhead.session.session import RunSession, SessionMode, SessionResult
 from playhead.session.terminal import run_in_terminal
-from playhead.wire.providers.registry import api_of, carries_a_prompt
+from playhead.wire.paths import carries_a_prompt
+from playhead.wire.providers.registry import detect_api
 
 
 @dataclass(frozen=True)
@@ -88,15 +96,15 @@ class CommandAgent:
 
         self.bindings = UpstreamBindings(options, context, tape.all, self._recorded_start)
         self.wiring = self.bindings  # TEMP-ALIAS
-        self.config = with_recorded_rules(self.bindings.config(), recording)
+        self.config = with_recorded_rules(self.bindings.build_config(), recording)
         self._rules = self.config.rules or Rules()
-        self._swap_targets = self.bindings.targets(self.config) if options.is_live else {}
+        self._swap_targets = self.bindings.swap_targets(self.config) if options.is_live else {}
         self._task = task_as_variable(find_task(recording), options.command)
 
         check_live_from(options.live_from, len(tape.steps))
         check_selection(options, tape.steps)
         options.mocks.check()
-        self.warnings = self._check_tools(UnrecordedTools(tape, self.bindings.unled))
+        self.warnings = self._check_tools(UnrecordedTools(tape, self.bindings.unreachable_services))
         self._comparator = RunComparator(tape.steps, self._ignores, self._rules, tape.forced_tools())
 
     def _check_tools(self, tools: UnrecordedTools) -> list[str]:
@@ -150,9 +158,9 @@ class CommandAgent:
         given = self._context.environment
         dotenv = self.bindings.dotenv
         environment = dict(given)
-        environment |= placeholders(self._matcher.calls, self._recorded_start, given, dotenv.values)
+        environment |= placeholders_for_missing_keys(self._matcher.calls, self._recorded_start, given, dotenv.values)
         if not self._options.is_live:
-            environment |= hidden_keys(self.bindings.provider_keys(), given, dotenv)
+            environment |= mask_provider_keys(self.bindings.provider_keys(), given, dotenv)
         # The Agents SDK exports its traces straight to OpenAI, whatever the base URL.
         environment["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
         environment["PLAYHEAD_TASK"] = self._task
@@ -176,12 +184,12 @@ class CommandAgent:
         scrubber = Scrubber(self.bindings.secrets, Redactor.from_settings(self.config.redact))
         player = Player(self._matcher, scrubber, keep_ids=journal is None)
         if self._options.is_live:
-            keyed_settings = with_usual_keys(self.config, self.bindings.environment)
+            keyed_settings = settings_with_default_keys(self.config, self.bindings.environment)
             scrubber.learn(keyed_settings.keys.values())
             # The stack has the recording's tags, so that a route's data boundary holds in a fork too.
             stack = TransportStack(self._context.home, self.bindings.environment, tags=started.route_tags)
             cleanup.enter_context(stack)
-            live = LiveUpstreams(keyed_settings, self.bindings.live(), stack, self._swap_targets)
+            live = LiveUpstreams(keyed_settings, self.bindings.open_upstream(), stack, self._swap_targets)
             settings = stack.configure(self.config)
             mode = SessionMode.LIVE_REPLAY
         else:
@@ -235,7 +243,7 @@ class CommandAgent:
             executed_calls=find_executed_calls(recording, self._ignores) if original else [],
             upstreams_without_url={name for name, upstream in self.config.upstreams.items() if upstream.url == NOWHERE},
             has_edited=rewriter.has_edited,
-            unfound_texts=rewriter.unfound(),
+            unfound_texts=rewriter.unmatched_replacements(),
             unswapped_call=_find_unswapped_call(recording),
         )
 
@@ -256,7 +264,7 @@ class CommandAgent:
 def _find_unswapped_call(recording: Recording) -> Exchange | None:
     """Return the first live call that carried a prompt, but not in an API whose model Playhead can swap."""
     for call, _ in recording.calls():
-        if not call.replayed and not api_of(call.request) and carries_a_prompt(call.request):
+        if not call.replayed and not detect_api(call.request) and carries_a_prompt(call.request):
             return call
     return None
 

@@ -16,15 +16,15 @@ from playhead.replay.matching.misses import values_match
 from playhead.replay.matching.normal_form import Ignores, blank_ignored, normal_form
 from playhead.replay.report import Basis, ChangedCall, Divergence, RunFigures
 from playhead.schemas import jsontext
-from playhead.schemas.apis import converses
 from playhead.schemas.exchange import Request
 from playhead.schemas.marks import REDACTED
 from playhead.schemas.runs import RequestedCall, Step
 from playhead.schemas.settings import Rules
 from playhead.wire import mcp
-from playhead.wire.late_results import handle_in_request
-from playhead.wire.providers.registry import carries_a_prompt
-from playhead.wire.values import as_text, shallow
+from playhead.wire.late_results import find_request_handle
+from playhead.wire.paths import carries_a_prompt
+from playhead.wire.providers.registry import is_conversational, is_embedding
+from playhead.wire.values import limit_depth, to_text
 
 Conversation = list[Step]
 """The turns of one conversation. A turn is a model call that got a response."""
@@ -143,8 +143,8 @@ class RunComparator:
 
     def texts_match(self, recorded: str, received: str) -> bool:
         """Compare two texts by value if both are JSON, and otherwise apart from their spacing."""
-        recorded_value = shallow(jsontext.loads_or_none(recorded))
-        received_value = shallow(jsontext.loads_or_none(received))
+        recorded_value = limit_depth(jsontext.loads_or_none(recorded))
+        received_value = limit_depth(jsontext.loads_or_none(received))
         if isinstance(recorded_value, dict | list) and isinstance(received_value, dict | list):
             return self.values_match(recorded_value, received_value)
         return self.values_match(self._normalize_text(recorded), self._normalize_text(received))
@@ -162,7 +162,7 @@ class RunComparator:
         """Return what a turn says to the user: the arguments of its last answer tool, or else its text."""
         for call in reversed(step.tool_calls):
             if self.is_answer_tool(call.name):
-                return as_text(call.arguments)
+                return to_text(call.arguments)
         return step.text or step.refusal or ""
 
     def final_answer(self, steps: Iterable[Step]) -> str:
@@ -179,7 +179,7 @@ def side_effects_first(calls: Iterable[ChangedCall]) -> list[ChangedCall]:
 
 def is_turn(step: Step) -> bool:
     """Return whether a step is a model call of a conversation, and got its response."""
-    return converses(step.api) and not step.error and not step.in_flight
+    return is_conversational(step.api) and not step.error and not step.in_flight
 
 
 def last_turn(steps: Iterable[Step]) -> Step | None:
@@ -214,9 +214,9 @@ def describe_turn(turn: Step | None) -> str:
 def sum_figures(steps: Iterable[Step]) -> RunFigures:
     """Total the steps that succeeded. Calls and time count only conversations, and the rest all that is billed."""
     succeeded = [step for step in steps if not step.error]
-    calls = [step for step in succeeded if converses(step.api)]
+    calls = [step for step in succeeded if is_conversational(step.api)]
     billed = [step for step in succeeded if step.is_billed]
-    with_output = [step for step in billed if step.api is None or converses(step.api)]  # embeddings have none
+    with_output = [step for step in billed if not is_embedding(step.api)]
     return RunFigures(
         calls=len(calls),
         input_tokens=_sum_if_known([step.usage.input_tokens for step in billed]),
@@ -324,17 +324,17 @@ def find_executed_calls(recording: Recording, ignores: Ignores) -> list[Executed
 
 def _continues_earlier_call(call: RecordedCall, request: Request) -> bool:
     """Return whether the call only resumes another, answers a server's question, or polls for a result."""
-    tool_call = mcp.call_in(request, call.rpc)
+    tool_call = mcp.parse_tool_call(request, call.rpc)
     if tool_call and tool_call.resumes:
         return True
     if call.rpc and call.rpc.method == mcp.ANSWER:
         return True
-    return bool(handle_in_request(call.exchange.upstream, request, call.rpc))
+    return bool(find_request_handle(call.exchange.upstream, request, call.rpc))
 
 
 def _describe_executed_call(call: RecordedCall, step: Step, request: Request, ignores: Ignores) -> ExecutedCall:
     form = normal_form(request, ignores)
-    tool_call = mcp.call_in(request, call.rpc)
+    tool_call = mcp.parse_tool_call(request, call.rpc)
     if tool_call:
         name = tool_call.name
         arguments = tool_call.arguments
@@ -370,7 +370,7 @@ def _index_of_counterpart(
     forms = [candidate.form for candidate in candidates]
     if call.form in forms:
         return forms.index(call.form)
-    if REDACTED not in as_text(call.form):
+    if REDACTED not in to_text(call.form):
         return None
     return next((index for index, form in enumerate(forms) if comparator.values_match(call.form, form)), None)
 

@@ -33,7 +33,7 @@ from playhead.schemas.events import EventData
 from playhead.schemas.jsontext import canonical
 from playhead.schemas.runs import Finding, Run, Status, Step
 from playhead.schemas.settings import Rules
-from playhead.wire.providers.base import Prompt
+from playhead.wire.neutral import Prompt
 from playhead.wire.requests import PromptReader
 
 DifferenceKind = Literal["prompt", "tools", "input", "calls", "deed", "text", "result", "error"]

@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from playhead.analysis.formatting import brief_facts, format_error, step_name
-from playhead.analysis.transcript import SHORTEST_CLIP, TranscriptLine, arguments_of, cut_all, outcome_of
+from playhead.analysis.transcript import MIN_LINE_CHARS, TranscriptLine, argument_lines, clip_lines, outcome_lines
 from playhead.analysis.versions import DiffSpan, word_diff
 from playhead.replay.comparator import step_number
 from playhead.replay.diff import Diff, DifferenceKind, RunDifference, StepPair
@@ -92,7 +92,7 @@ def build_diff_rows(
     states = [_row_state(pair, differing_ids, retried_ids, is_running) for pair in pairs]
     first_difference = states.index("different") if "different" in states else len(states)
     fair_length = _MAX_PAGE_CHARACTERS // (_TEXTS_PER_ROW * len(pairs) + 1)
-    text_length = min(_MAX_TEXT_LENGTH, max(SHORTEST_CLIP, fair_length))
+    text_length = min(_MAX_TEXT_LENGTH, max(MIN_LINE_CHARS, fair_length))
     a_sources = _find_sources(a, original=b, report=None)
     b_sources = _find_sources(b, original=a, report=report)
 
@@ -174,7 +174,7 @@ def _texts_differ(pair: StepPair) -> bool:
 
 
 def _lines_of(step: Step) -> list[TranscriptLine]:
-    return [*arguments_of(step), *outcome_of(step)]
+    return [*argument_lines(step), *outcome_lines(step)]
 
 
 def _row_state(pair: StepPair, differing_ids: set[str], retried_ids: set[str | None], is_running: bool) -> RowState:
@@ -262,5 +262,5 @@ def _build_cell(step: Step | None, sources: Mapping[str, Origin], text_length: i
         source=sources.get(step.id),
         facts=brief_facts(step),
         error=error,
-        lines=cut_all(_lines_of(step), text_length),
+        lines=clip_lines(_lines_of(step), text_length),
     )

@@ -19,8 +19,8 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import asdict
 
 from playhead.analysis.formatting import format_call, format_cost, format_count, format_list
-from playhead.analysis.reading.steps import final_destination
-from playhead.analysis.versions import paragraphs_of
+from playhead.analysis.reading.responses import final_destination
+from playhead.analysis.versions import join_text_parts
 from playhead.formats.recording import Recording
 from playhead.replay.engine.costs import CostEstimate, sum_estimates
 from playhead.replay.engine.engine import EngineAgent
@@ -28,12 +28,13 @@ from playhead.replay.engine.turns import RecordedConversation, RecordedToolCall,
 from playhead.replay.fork_jobs import ForkJobs as ForkJobs  # TEMP-ALIAS
 from playhead.replay.mocks import Mock, Mocks, is_subset
 from playhead.replay.options import RECORDED, LiveFrom, ReplayContext, ReplayOptions
-from playhead.replay.swap import key_variable, target_named, with_usual_keys
+from playhead.replay.swap_targets import key_variable, resolve_target, settings_with_default_keys
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.messages import TextPart
 from playhead.schemas.runs import RequestedCall, Run, Step, steps_by_id
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config
-from playhead.wire.providers.base import Prompt, RequestChanges
+from playhead.wire.neutral import Prompt, RequestChanges
+from playhead.wire.providers.registry import get_provider
 from playhead.wire.requests import PromptReader
 from playhead.wire.translation import edits
 from playhead.wire.translation.cache import UnknownHistoryError
@@ -44,7 +45,6 @@ FROM_STEP_TAG = "from_step"
 """The tag in which the new run names the step that it was replayed from."""
 
 _MAX_EDITABLE_LENGTH = 200_000
-_FLAG_ERRORS = ("anthropic", "gemini")
 
 
 class NewResult(Struct, frozen=True, forbid_unknown_fields=True):
@@ -129,7 +129,7 @@ def list_upstream_options(
     config: Config, environment: Mapping[str, str], seen_models: Mapping[str, Sequence[str]]
 ) -> list[UpstreamOption]:
     """List the upstreams that seem to serve models. `seen_models` has the models that each has answered with."""
-    keys = with_usual_keys(config, environment).keys
+    keys = settings_with_default_keys(config, environment).keys
     options = []
     for name, upstream in config.upstreams.items():
         models = [f"{name}/{model}" for model in seen_models.get(name, ())]
@@ -195,7 +195,7 @@ class ForkStart:
         if not self.calling_turn:
             return []
         conversation, offset = self.calling_turn
-        has_error_flag = self.calling_turn.turn.api in _FLAG_ERRORS
+        has_error_flag = get_provider(self.calling_turn.turn.api).flags_tool_errors
         return [_to_editable(tool_call, has_error_flag) for tool_call in conversation.tool_calls_at(offset)]
 
     def all_turns(self) -> list[RecordedTurn]:
@@ -247,7 +247,7 @@ def _read_prompt(turn: RecordedTurn) -> Prompt:
 
 
 def _system_text(turn: RecordedTurn) -> str:
-    return "\n\n".join(paragraphs_of(message) for message in _read_prompt(turn).messages if message.role == "system")
+    return "\n\n".join(join_text_parts(message) for message in _read_prompt(turn).messages if message.role == "system")
 
 
 def _latest_user_text(prompt: Prompt) -> str | None:
@@ -322,7 +322,7 @@ class Fork:
         return [turn for turn in self._start.all_turns() if turn.step.n >= first.step.n]
 
     def _upstreams_needed(self, config: Config) -> set[str]:
-        target = target_named(self._request.model, config)
+        target = resolve_target(self._request.model, config)
         if target:
             return {target.upstream}
         return {final_destination(turn.exchange, turn.step.requested_model)[0] for turn in self._live_turns()}
@@ -342,7 +342,9 @@ class Fork:
             body = with_system(turn.api, body, request.system, covers_later_messages=True)
         body = edits.with_descriptions(body, request.descriptions)
         if request.message is not None and self._texts.message and turn.step.id in self._following_step_ids:
-            body = edits.with_message(turn.api, body, self._texts.message, request.message, self._message_occurrence)
+            body = edits.replace_user_text(
+                turn.api, body, self._texts.message, request.message, self._message_occurrence
+            )
         return body
 
     def _has_shown_prompt(self, turn: RecordedTurn) -> bool:
@@ -366,7 +368,7 @@ class Fork:
         """Which occurrence of its text the edited message is, since the user may have written the same before."""
         turn = self._start.turn
         try:
-            return edits.times_said(turn.api, turn.full_body(RequestChanges()), self._texts.message or "")
+            return edits.count_user_text(turn.api, turn.full_body(RequestChanges()), self._texts.message or "")
         except UnknownHistoryError:
             return 0
 

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import unquote_plus
 
 from playhead.replay.matching.calls import RecordedCall
-from playhead.replay.player import TapeResponse, made_up
+from playhead.replay.player import TapeResponse, json_response
 from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
 from playhead.schemas.exchange import HOOK, STDIO, Request, new_id
 from playhead.schemas.messages import Message, TextPart, ToolCallPart
 from playhead.wire import mcp
-from playhead.wire.errors import error_body
-from playhead.wire.providers.base import ModelResponse, OutgoingResponse
-from playhead.wire.translation.writers import content_type, framing_of, write_reply
-from playhead.wire.values import Json, as_text, obj, objects
+from playhead.wire.neutral import ModelResponse, OutgoingResponse
+from playhead.wire.providers.registry import get_provider, get_translation
+from playhead.wire.translation.base import content_type
+from playhead.wire.values import Json, as_dict, as_dicts, to_text
 
 if TYPE_CHECKING:  # TEMP-OLD
     from playhead.replay.mocks import MockOutcome, ProviderFault
@@ -67,7 +67,7 @@ class ToolIdentifier:
         self, upstream: str, request: Request, rpc: mcp.Rpc | None, latest_calls: Sequence[ToolCallPart]
     ) -> ToolIdentity | None:
         """Return the tool call that the request belongs to. `latest_calls` are those that the model last asked for."""
-        call = mcp.call_in(request, rpc)
+        call = mcp.parse_tool_call(request, rpc)
         if call:
             names = frozenset({call.name, *self._model_names[upstream, call.name]})
             return ToolIdentity(call.name, names, call.arguments)
@@ -87,7 +87,7 @@ class ToolIdentifier:
             if not recorded_paths:
                 continue
             has_known_path = any(_are_similar_paths(path, _path_of(request)) for path in recorded_paths)
-            sent_arguments = [value for value in obj(call.arguments).values() if as_text(value) in sent_text]
+            sent_arguments = [value for value in as_dict(call.arguments).values() if to_text(value) in sent_text]
             score = (has_known_path, len(sent_arguments))
             if score > best_score:
                 best = ToolIdentity(call.name, frozenset({call.name}), call.arguments)
@@ -116,7 +116,7 @@ def tool_response(
     `calls` are the recorded calls to the same upstream. They show what kind of value the caller expects.
     """
     if request.method == HOOK:
-        return made_up(200, jsontext.dumps(_hook_body(outcome, tool, calls)))
+        return json_response(200, jsontext.dumps(_hook_body(outcome, tool, calls)))
     if rpc:
         return _mcp_response(_mcp_result(outcome, tool, calls), request, rpc)
     return _http_response(outcome)
@@ -125,10 +125,10 @@ def tool_response(
 def _hook_body(outcome: "MockOutcome", tool: str, calls: Sequence[RecordedCall]) -> Json:
     """Build the JSON from which a hook returns a value or raises an exception."""
     responses = [call.exchange.response for call in calls if call.tool == tool]
-    recorded_bodies = [obj(jsontext.loads_or_none(response.body)) for response in responses if response]
+    recorded_bodies = [as_dict(jsontext.loads_or_none(response.body)) for response in responses if response]
 
     restore: Json = {}
-    if any(obj(body.get("restore")).get("awaited") for body in recorded_bodies):
+    if any(as_dict(body.get("restore")).get("awaited") for body in recorded_bodies):
         restore["awaited"] = True
 
     if outcome.error is not None:
@@ -140,7 +140,7 @@ def _hook_body(outcome: "MockOutcome", tool: str, calls: Sequence[RecordedCall])
     example = next((body for body in recorded_bodies if body.get("result") is not None), {"result": ""})
     if not isinstance(example["result"], str):
         result = _parse_if_json(result)
-    recipe = obj(obj(example.get("restore")).get("value"))
+    recipe = as_dict(as_dict(example.get("restore")).get("value"))
     if isinstance(result, dict) and recipe.get("type") in _CLASS_RECIPES:
         restore["value"] = recipe
 
@@ -167,10 +167,10 @@ def _parse_if_json(result: Any) -> Any:
 def _mcp_response(result: Json, request: Request, rpc: mcp.Rpc) -> TapeResponse:
     if rpc.is_stateless:
         result = result | {"resultType": "complete"}
-    body = jsontext.dumps(mcp.response_to(next(iter(rpc.ids), None), result=result))
+    body = jsontext.dumps(mcp.build_response(next(iter(rpc.ids), None), result=result))
     if request.method == STDIO:
         body += b"\n"
-    return made_up(200, body)
+    return json_response(200, body)
 
 
 def _mcp_result(outcome: "MockOutcome", tool: str, calls: Sequence[RecordedCall]) -> Json:
@@ -193,21 +193,21 @@ def _find_output_schema(tool: str, calls: Sequence[RecordedCall]) -> Json:
         response = call.exchange.response
         if not (response and call.rpc and call.rpc.method == mcp.LIST):
             continue
-        listing = obj(obj(mcp.response_in(response.body)).get("result"))
-        for listed_tool in objects(listing.get("tools")):
+        listing = as_dict(as_dict(mcp.find_response(response.body)).get("result"))
+        for listed_tool in as_dicts(listing.get("tools")):
             if listed_tool.get("name") == tool:
-                return obj(listed_tool.get("outputSchema"))
+                return as_dict(listed_tool.get("outputSchema"))
     return {}
 
 
 def _fit_to_schema(result: Any, schema: Json) -> Json:
     """Shape a mock's result as structured content. Servers wrap a plain value as `{"result": value}`."""
     value = _parse_if_json(result)
-    properties = obj(schema.get("properties"))
-    needs_wrapping = properties.keys() == {"result"} and obj(value).keys() != {"result"}
+    properties = as_dict(schema.get("properties"))
+    needs_wrapping = properties.keys() == {"result"} and as_dict(value).keys() != {"result"}
     if not needs_wrapping:
         return _as_object(value)
-    if obj(properties["result"]).get("type") == "string":
+    if as_dict(properties["result"]).get("type") == "string":
         return {"result": result}
     return {"result": value}
 
@@ -235,11 +235,13 @@ def fault_response(fault: "ProviderFault", api: Api, request: Request, model: st
     """Build the response to a model call that a fault takes: an error, or a response that breaks off."""
     if fault.status:
         code = "rate_limit_exceeded" if fault.status == 429 else "mocked_fault"
-        return made_up(fault.status, error_body(api, fault.status, code, fault.message), ("retry-after-ms", "1"))
+        error = get_provider(api).error_body(fault.status, code, fault.message)
+        return json_response(fault.status, error, ("retry-after-ms", "1"))
 
-    framing = framing_of(api, request, obj(jsontext.loads_or_none(request.body)))
+    translation = get_translation(api)
+    framing = translation.detect_framing(request, as_dict(jsontext.loads_or_none(request.body)))
     message = Message("assistant", (TextPart(_FAULT_PREFIX + fault.message),))
-    body = write_reply(api, OutgoingResponse(ModelResponse(new_id(), model, message), "stop"), framing)
+    body = translation.encode_response(OutgoingResponse(ModelResponse(new_id(), model, message), "stop"), framing)
     return TapeResponse(200, [("content-type", content_type(framing))], _cut_short(body), cut_after=0.0)
 
 

@@ -14,7 +14,7 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from playhead.analysis.formatting import format_call, shorten
-from playhead.client.values.encode import keep, name_of
+from playhead.client.values.encode import class_name, encode_value
 from playhead.config.shape import check_shape
 from playhead.formats.files import read_toml
 from playhead.replay.mock_responses import ToolIdentifier, fault_response, tool_response  # TEMP-OLD
@@ -24,7 +24,7 @@ from playhead.replay.user_functions import load_function as load_function  # TEM
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.jsontext import canonical
 from playhead.schemas.settings import Count, ShortText
-from playhead.wire.values import as_text
+from playhead.wire.values import to_text
 
 _Delay = Annotated[float, Meta(ge=0, le=3_600_000)]
 _Nth = Count | Annotated[tuple[Count, ...], Meta(min_length=1)]
@@ -60,7 +60,7 @@ class MockOutcome(Struct, frozen=True, omit_defaults=True, kw_only=True):
     @property
     def text(self) -> str:
         """The error, or else the result as text."""
-        return as_text(self.result) if self.error is None else self.error
+        return to_text(self.result) if self.error is None else self.error
 
 
 class Mock(MockOutcome, frozen=True, kw_only=True):
@@ -279,9 +279,9 @@ class MockRegistry:
             function_name = outcome.python.rpartition(":")[2]
             note = f"{function_name} raised {shorten(repr(error), 200)}, which became the tool's error"
             self.notes.setdefault(outcome.python, note)
-            raises = name_of(type(error)) if isinstance(error, Exception) else None
+            raises = class_name(type(error)) if isinstance(error, Exception) else None
             return replace(outcome, error=str(error) or type(error).__name__, raises=raises)
-        return replace(outcome, result=keep(value).plain)
+        return replace(outcome, result=encode_value(value).plain)
 
     settled = resolve  # TEMP-ALIAS
 
@@ -326,8 +326,8 @@ def mocks_from(mocks: str | os.PathLike[str] | Mapping[str, Any] | None, folder:
 
 def _mock_from_value(tool: str, value: Any) -> Mock:
     if isinstance(value, Exception):
-        return Mock(tool=tool, error=str(value), raises=name_of(type(value)))
-    encoded = keep(value)
+        return Mock(tool=tool, error=str(value), raises=class_name(type(value)))
+    encoded = encode_value(value)
     if value is None or encoded.lost:
         raise PlayheadError(f"the mock of {tool} is not a value that JSON can hold. Name a function in a mocks file.")
     return Mock(tool=tool, result=encoded.plain)

@@ -16,13 +16,12 @@ from playhead.journal.scrub import Scrubber
 from playhead.replay.options import ReplayOptions
 from playhead.schemas import headers as own_headers
 from playhead.schemas import jsontext
-from playhead.schemas.apis import converses
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import EventData, Started
 from playhead.schemas.exchange import get_header
 from playhead.schemas.runs import Run, Step
 from playhead.schemas.settings import Config, Preset, RedactSettings, Rules
-from playhead.wire.providers.registry import api_of
+from playhead.wire.providers.registry import detect_api, is_conversational
 from playhead.wire.requests import PromptReader
 
 _FAR_FUTURE = datetime.max.replace(year=9000, tzinfo=UTC)
@@ -63,7 +62,7 @@ def check_selection(options: ReplayOptions, steps: Sequence[Step]) -> None:
         return
     names: list[str] = []
     for step in steps:
-        if converses(step.api):
+        if is_conversational(step.api):
             names += filter(None, (step.requested_model, step.model, step.module))
     names = list(dict.fromkeys(names))
     for pattern in options.only:
@@ -100,8 +99,8 @@ def find_task(recording: Recording) -> str:
     """Return the run's task, which is the user's first message. It is empty if there is none."""
     reader = PromptReader()
     for call, body in recording.calls():
-        api = api_of(call.request)
-        if not converses(api):
+        api = detect_api(call.request)
+        if not is_conversational(api):
             continue
         task = reader.read(api, call.request, body).task
         if task:

@@ -12,7 +12,7 @@ from playhead.replay.report import PlayedStep
 from playhead.replay.usage import TapeUsage
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.runs import Run, Step
-from playhead.wire.providers.base import RequestChange
+from playhead.wire.neutral import RequestChange
 
 
 @dataclass(frozen=True, kw_only=True)

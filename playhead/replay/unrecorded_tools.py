@@ -17,7 +17,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from playhead.analysis.formatting import format_list, shorten
-from playhead.analysis.linking.clues import name_fit, place_fit, words_of
+from playhead.analysis.linking.tool_traffic import count_shared_words, match_name, normalize_name
 from playhead.config.shape import suggest_name
 from playhead.proxy.addressing import OWN_ROUTES
 from playhead.replay.matching.calls import RecordedCall, RecordedCalls
@@ -96,17 +96,17 @@ class _GuardedTool(NamedTuple):
         `mcp__trip__hotel` and `trip_hotel` are the `hotel` of the server `trip`. But `book_hotel` may be a function
         that only calls `hotel`. So a prefix is trusted if it ends in a separator, or names the server or MCP.
         """
-        model_words = words_of(model_name)
-        own_words = words_of(self.name)
+        model_words = normalize_name(model_name)
+        own_words = normalize_name(self.name)
         if model_words == own_words:
             return True
-        if not name_fit(model_words, own_words):
+        if not match_name(model_words, own_words):
             return False
         separators = "/" if self.upstream == OWN_ROUTES else "/.:-"
         if re.search(rf"(?:__|[{separators}]){re.escape(self.name)}$", model_name):
             return True
         prefix = model_words.removesuffix(own_words)
-        return bool(place_fit(prefix, words_of(f"mcp {self.upstream}")))
+        return bool(count_shared_words(prefix, normalize_name(f"mcp {self.upstream}")))
 
 
 class UnrecordedTools:
@@ -211,7 +211,7 @@ class UnrecordedTools:
             if call.tool is not None:
                 yield _GuardedTool(call.tool, upstream)
             elif response and call.rpc and call.rpc.method == mcp.LIST:
-                yield from (_GuardedTool(tool.name, upstream) for tool in mcp.tools_in(response.body))
+                yield from (_GuardedTool(tool.name, upstream) for tool in mcp.parse_tool_list(response.body))
 
     def _find_exposure(self, step: Step, tool: ToolUse) -> _ExposedTool | None:
         """Return why a recorded tool call may really run again, or None if the tape answers for it."""
@@ -249,7 +249,7 @@ def _is_forbidden(tool: _ExposedTool, rules: Rules, allowed: Collection[str]) ->
         return True
     # A setting also holds under a framework's prefix. It does not if it is about the helper that the tape answers for.
     marked = {name for name, settings in rules.tools.items() if settings.side_effects} - {*allowed, tool.name_on_tape}
-    return any(words_of(tool.name).endswith(words_of(name)) for name in marked)
+    return any(normalize_name(tool.name).endswith(normalize_name(name)) for name in marked)
 
 
 def redirect_host(call: RecordedCall) -> str | None:

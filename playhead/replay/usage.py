@@ -14,7 +14,7 @@ from playhead.schemas.exchange import Exchange
 from playhead.schemas.marks import REDACTED
 from playhead.schemas.runs import Step
 from playhead.schemas.settings import Rules
-from playhead.wire.providers.registry import api_of
+from playhead.wire.providers.registry import detect_api
 
 _STARTED_TOGETHER = timedelta(seconds=0.2)
 _MAX_NEIGHBOURS = 20  # a call that has changed places shows that among its nearest neighbours
@@ -126,7 +126,7 @@ def _has_model_calls(calls: Sequence[RecordedCall]) -> bool:
 
 def _is_redacted(exchange: Exchange) -> bool:
     # A model call's ?key= is certainly a credential. Another service's may have been part of the question.
-    has_redacted_url = REDACTED in exchange.request.path and not api_of(exchange.request)
+    has_redacted_url = REDACTED in exchange.request.path and not detect_api(exchange.request)
     return exchange.redacted or has_redacted_url
 
 

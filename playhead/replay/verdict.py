@@ -28,10 +28,10 @@ from playhead.replay.matching.misses import abbreviate, summarize_miss
 from playhead.replay.report import VERDICTS, Basis, CauseStatus, Divergence, PlayedStep, ReplayReport, RunFigures
 from playhead.replay.result import CommandResult, EngineResult, ForkFacts, OriginalRun, ReplayResult
 from playhead.replay.usage import TapeUsage
-from playhead.schemas.apis import converses
 from playhead.schemas.outcome import Outcome
 from playhead.schemas.runs import Finding, Run, Step
 from playhead.wire.errors import is_retryable
+from playhead.wire.providers.registry import is_conversational
 
 _MAX_LISTED_HOSTS = 3
 _MAX_LISTED_STEPS = 10
@@ -137,7 +137,9 @@ def _judge_engine(result: EngineResult) -> ReplayReport:
         result.conversations,
         answering_steps=result.final_conversation,
         obstacle=obstacle,
-        before=sum_figures(step for step in result.recorded_steps if converses(step.api) and step.n not in taped),
+        before=sum_figures(
+            step for step in result.recorded_steps if is_conversational(step.api) and step.n not in taped
+        ),
         after=sum_figures(step for step in result.replayed_steps if not step.replayed),
     )
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from playhead.analysis.reading.tool_results import find_crash_line
+from playhead.analysis.reading.tool_errors import find_crash_line
 from playhead.formats.recording import Recording
 from playhead.formats.tape import read_tape
 from playhead.replay.agent import CommandAgent

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from playhead.analysis.formatting import format_error
-from playhead.analysis.reading.replies import call_error, read_response
+from playhead.analysis.reading.responses import call_error, read_response
 from playhead.formats.recording import with_request_body
 from playhead.journal.entries import RequestEntry, ResponseEntry
 from playhead.proxy.addressing import without_secrets
@@ -23,21 +23,21 @@ from playhead.replay.engine.turns import RecordedTurn, TemporaryError
 from playhead.replay.mock_responses import fault_response
 from playhead.replay.mocks import MockRegistry
 from playhead.replay.report import PlayedStep
-from playhead.replay.swap import ModelSwap, ResponseObserver, Rewriter, SwapTarget, key_variable
+from playhead.replay.swap import ModelSwap, ResponseObserver, Rewriter
+from playhead.replay.swap_targets import SwapTarget, key_variable
 from playhead.replay.transport import as_mocked
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Exchange, Request, Response, new_id, now
 from playhead.schemas.messages import Message
 from playhead.session.session import RunSession
-from playhead.wire.errors import NO_CREDIT, is_retryable
-from playhead.wire.responses import read_reply
-from playhead.wire.translation.fitting import ANTHROPIC_VERSION
+from playhead.wire.errors import ErrorCode, classify_error, is_retryable
+from playhead.wire.providers.registry import get_provider, protocol_headers
+from playhead.wire.responses import parse_response
 from playhead.wire.values import Json
 
 BodyEdit = Callable[[RecordedTurn, Json], Json]
 """Changes the body of a turn's request before it is sent live."""
 
-_KEPT_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta")
 _BACKOFF_SECONDS = (0.5, 1.0)  # two retries, as the SDKs make
 _MAX_WAIT_SECONDS = 60.0
 _TIMEOUT_SECONDS = 600.0
@@ -81,7 +81,7 @@ class EngineClient:
         """
         if self.edit:
             body = self.edit(turn, body)
-        body = self.rewriter.with_words(turn.api, body)
+        body = self.rewriter.apply_text_edits(turn.api, body)
         target = self.find_target(turn)
 
         backoffs = list(_BACKOFF_SECONDS)
@@ -93,12 +93,12 @@ class EngineClient:
                 reservation.record_response(exchange, model_response)
             error = call_error(exchange, model_response)
             if not error:
-                return exchange.id, read_reply(turn.api, response_body).message
+                return exchange.id, parse_response(turn.api, response_body).message
 
             # A call that got no response is retried like one whose stream broke off.
             response = exchange.response or Response(200)
             may_succeed = response.status == 200 or is_retryable(response.status, response.headers)
-            if not backoffs or not may_succeed or NO_CREDIT in error.message:
+            if not backoffs or not may_succeed or classify_error(error) is ErrorCode.NO_CREDIT:
                 raise TemporaryError(self._describe_failure(turn, target, response.status, error.message))
             await asyncio.sleep(_retry_delay(response, backoffs.pop(0)))
 
@@ -142,8 +142,7 @@ def _retry_delay(response: Response, backoff: float) -> float:
 def _build_request(turn: RecordedTurn, body: Json) -> Request:
     """Build a live request. Of the recorded headers, it keeps only those that change how the body is read."""
     recorded = turn.exchange.request
-    headers = {"content-type": "application/json"}
-    if turn.api == "anthropic":
-        headers["anthropic-version"] = ANTHROPIC_VERSION
-    headers |= {name: value for name, value in recorded.headers if name in _KEPT_HEADERS and value.isprintable()}
+    kept_names = protocol_headers()
+    headers = {"content-type": "application/json"} | dict(get_provider(turn.api).default_headers)
+    headers |= {name: value for name, value in recorded.headers if name in kept_names and value.isprintable()}
     return Request("POST", without_secrets(recorded.path), tuple(headers.items()), jsontext.dumps(body))

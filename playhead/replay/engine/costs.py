@@ -17,21 +17,20 @@ from playhead.analysis.pricing import estimate_cost, has_token_counts, total_cal
 from playhead.replay.budget import BUDGET_SPENT, SAFETY_FACTOR, ReservingBudget
 from playhead.replay.engine.turns import RecordedTurn, TemporaryError
 from playhead.replay.options import ReplayOptions
-from playhead.replay.swap import SwapTarget
+from playhead.replay.swap_targets import SwapTarget
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Exchange, Request, now
 from playhead.schemas.runs import Usage
 from playhead.schemas.settings import Config
-from playhead.wire.finish_reasons import Finish
-from playhead.wire.providers.base import ModelResponse, RequestChanges
-from playhead.wire.requests import LIMITS, PromptReader, most_output, read_needs
-from playhead.wire.translation.edits import in_camel_case, set_parameter
-from playhead.wire.values import Json, count, obj
+from playhead.wire.neutral import Finish, ModelResponse, RequestChanges
+from playhead.wire.options import OUTPUT_LIMIT_FIELDS, find_output_limit
+from playhead.wire.requests import PromptReader, read_requirements
+from playhead.wire.values import Json, as_dict, first_count
 
 _ASSUMED_OUTPUT_TOKENS = 500  # for an estimate, where the recording does not say
 _DEFAULT_OUTPUT_LIMIT = 4096
 _OUTPUT_MARGIN_TOKENS = 64
-_LIMIT_PARAMETERS = (*LIMITS, "maxOutputTokens")
+_LIMIT_PARAMETERS = (*OUTPUT_LIMIT_FIELDS, "maxOutputTokens")
 _CHOICE_PARAMETERS = ("n", "best_of", "candidateCount")
 
 
@@ -84,7 +83,7 @@ def _price(config: Config, turn: RecordedTurn, target: SwapTarget, usage: Usage)
 
 def _estimate_input_tokens(turn: RecordedTurn, body: bytes) -> int:
     request = Request("POST", turn.exchange.request.path, (), body)
-    return read_needs(PromptReader(), turn.api, request).input_tokens
+    return read_requirements(PromptReader(), turn.api, request).input_tokens
 
 
 @dataclass
@@ -147,7 +146,7 @@ class BudgetGuard:
         """Reserve as much as the call can use, and limit its output to what that pays for. Return the amount."""
         turn = reservation.turn
         input_tokens = _most_input_tokens(turn, reservation.body)
-        choices = self._count_choices(reservation.body)
+        choices = self._count_choices(turn, reservation.body)
         output = self._output_range(turn, reservation.body, target)
         least_cost = _price(self.config, turn, target, Usage(input_tokens, output.least * choices)) or 0.0
         most_cost = _price(self.config, turn, target, Usage(input_tokens, output.most * choices)) or 0.0
@@ -160,14 +159,14 @@ class BudgetGuard:
 
         if limit != output.requested:
             self.changes.adapted("a limit on output is set or lowered, so that no call can overrun the budget")
-            reservation.body = in_camel_case(reservation.body) if turn.api == "gemini" else dict(reservation.body)
+            reservation.body = turn.translation.normalize(reservation.body)
             reservation.is_capped = True
-            set_parameter(turn.api, reservation.body, "max_tokens", limit, self.changes)
+            turn.translation.set_parameter(reservation.body, "max_tokens", limit, self.changes)
         return reserved
 
-    def _count_choices(self, body: Json) -> int:
+    def _count_choices(self, turn: RecordedTurn, body: Json) -> int:
         """Return how many alternative responses the call asks for."""
-        parameters = body | obj(in_camel_case(body).get("generationConfig"))
+        parameters = body | as_dict(turn.translation.normalize(body).get("generationConfig"))
         return _largest(self.options.parameters, _CHOICE_PARAMETERS) or _largest(parameters, _CHOICE_PARAMETERS) or 1
 
     def _output_range(self, turn: RecordedTurn, body: Json, target: SwapTarget) -> _OutputRange:
@@ -176,7 +175,7 @@ class BudgetGuard:
             return _OutputRange(least=fixed, most=fixed, requested=fixed)
 
         recorded_tokens = turn.step.usage.output_tokens or 0
-        requested = most_output(body)
+        requested = find_output_limit(body)
         default_limit = max(_DEFAULT_OUTPUT_LIMIT, 4 * recorded_tokens)
         if target.max_output:
             default_limit = min(default_limit, target.max_output)
@@ -202,5 +201,5 @@ def _most_input_tokens(turn: RecordedTurn, body: Json) -> int:
 
 def _largest(parameters: Mapping[str, Any], names: Sequence[str]) -> int:
     """Return the largest value among the parameters whose dotted path ends in one of these names, or 0."""
-    values = [count(value) or 0 for path, value in parameters.items() if path.rpartition(".")[2] in names]
+    values = [first_count(value) or 0 for path, value in parameters.items() if path.rpartition(".")[2] in names]
     return max(values, default=0)

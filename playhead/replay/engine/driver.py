@@ -15,7 +15,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from playhead.analysis.formatting import format_call
-from playhead.analysis.reading.replies import response_message
+from playhead.analysis.reading.responses import response_message
 from playhead.replay.comparator import RunComparator
 from playhead.replay.engine.client import EngineClient
 from playhead.replay.engine.turns import MissingResultError, RecordedConversation, RecordedTurn
@@ -23,7 +23,7 @@ from playhead.replay.options import ReplayOptions
 from playhead.replay.report import PlayedStep
 from playhead.schemas.messages import MediaPart, Message, TextPart, ToolCallPart, ToolResultPart
 from playhead.schemas.runs import RequestedCall
-from playhead.wire.translation.edits import history_in, items_of, split_head, with_history
+from playhead.wire.translation.edits import split_system_items
 from playhead.wire.values import Json
 
 
@@ -104,8 +104,8 @@ class ConversationDriver:
         new_messages = [_with_only_calls(message, calls), Message("tool", tuple(results))]
         if self._turn_index > start_index:
             new_messages += _added_by_agent(self._turns[self._turn_index])
-        _, earlier_items = split_head(history_in(turn.api, body))
-        self._history = [*earlier_items, *items_of(turn.api, body, new_messages)]
+        _, earlier_items = split_system_items(turn.translation.get_history(body))
+        self._history = [*earlier_items, *turn.translation.write_continuation(body, new_messages)]
         return True
 
     def _build_body(self, turn: RecordedTurn) -> Json:
@@ -113,8 +113,8 @@ class ConversationDriver:
         body = self._client.recorded_body(turn)
         if self._history is None:
             return body
-        system_items, _ = split_head(history_in(turn.api, body))
-        return with_history(turn.api, body, [*system_items, *self._history])
+        system_items, _ = split_system_items(turn.translation.get_history(body))
+        return turn.translation.with_history(body, [*system_items, *self._history])
 
     def _is_past_live_start(self, turn: RecordedTurn) -> bool:
         live_start = self._options.live_start

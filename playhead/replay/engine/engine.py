@@ -39,15 +39,8 @@ from playhead.replay.recordings import (
 )
 from playhead.replay.report import ReplayReport  # TEMP-OLD
 from playhead.replay.result import EngineResult
-from playhead.replay.swap import (
-    ModelSwap,
-    ResponseObserver,
-    Rewriter,
-    SwapTarget,
-    recorded_target,
-    target_named,
-    with_usual_keys,
-)
+from playhead.replay.swap import ModelSwap, ResponseObserver, Rewriter
+from playhead.replay.swap_targets import SwapTarget, recorded_target, resolve_target, settings_with_default_keys
 from playhead.replay.verdict import verdict  # TEMP-OLD
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Started
@@ -55,13 +48,13 @@ from playhead.schemas.exchange import new_id
 from playhead.schemas.settings import Config, Rules
 from playhead.session.environment import Redirection
 from playhead.session.session import RunSession
-from playhead.wire.providers.base import RequestChanges
+from playhead.wire.neutral import RequestChanges
 from playhead.wire.translation.cache import HistoryCache, UnknownHistoryError
 
 
 def live_config(context: ReplayContext) -> Config:
     """Load the settings for the engine's live calls, with the URLs from variables such as `OPENAI_BASE_URL`."""
-    return context.config(Redirection.of(context.environment).urls)
+    return context.config(Redirection.from_environment(context.environment).upstream_urls)
 
 
 class EngineAgent:
@@ -92,8 +85,8 @@ class EngineAgent:
         self._context = context
         self._edit = edit
         self._conversations = find_conversations(recording, self.recorded.steps, options)
-        self._settings = with_usual_keys(self.config, context.environment)
-        self._named_target = target_named(options.model, self.config)
+        self._settings = settings_with_default_keys(self.config, context.environment)
+        self._named_target = resolve_target(options.model, self.config)
         rules = self.config.rules or Rules()
         self._comparator = RunComparator(self.recorded.steps, compile_ignores(options.ignore), rules)
         recorded_start = Started.find_latest(recording.events)
@@ -147,11 +140,11 @@ class EngineAgent:
         """Refuse a `--replace` that would change nothing, by trying it on the recorded requests."""
         rewriter = Rewriter(self._options, HistoryCache())
         for turn in self._live_turns():
-            if not rewriter.unfound():
+            if not rewriter.unmatched_replacements():
                 return
             with contextlib.suppress(UnknownHistoryError):
-                rewriter.with_words(turn.api, turn.full_body(RequestChanges()))
-        unfound = rewriter.unfound()
+                rewriter.apply_text_edits(turn.api, turn.full_body(RequestChanges()))
+        unfound = rewriter.unmatched_replacements()
         if unfound:
             raise PlayheadError(
                 f"--replace: no request that would be sent has '{unfound[0]}'. Check its spelling and case."
@@ -189,7 +182,7 @@ class EngineAgent:
         scrubber = Scrubber(secrets, Redactor.from_settings(self.config.redact))
         observer = ResponseObserver()
         # The client edits a request before it is recorded, so the swap must not edit it again.
-        rewriter = Rewriter(self._options, HistoryCache(), edits_words=False)
+        rewriter = Rewriter(self._options, HistoryCache(), edits_swapped_text=False)
         return EngineClient(
             settings=self._settings,
             session=RunSession(self._settings, ResponderTransport(), journal, scrubber, run_id=run_id),

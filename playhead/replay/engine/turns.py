@@ -19,16 +19,15 @@ from playhead.formats.recording import Recording
 from playhead.replay.comparator import is_turn
 from playhead.replay.options import ReplayOptions
 from playhead.schemas import jsontext
-from playhead.schemas.apis import Api, converses
+from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Exchange
-from playhead.schemas.messages import Message, Part, ToolResultPart
+from playhead.schemas.messages import Part, ToolResultPart
 from playhead.schemas.runs import RequestedCall, Step
-from playhead.wire.providers.base import RequestChanges
-from playhead.wire.providers.registry import DIALECTS
-from playhead.wire.requests import read_each
+from playhead.wire.neutral import RequestChanges
+from playhead.wire.providers.registry import get_translation, is_conversational
+from playhead.wire.translation.base import Translation
 from playhead.wire.translation.cache import HistoryCache
-from playhead.wire.translation.writers import WRITERS
-from playhead.wire.values import Json, obj
+from playhead.wire.values import Json, as_dict
 
 # Plain segments other than `.` and `..`, and a plain query.
 _SAFE_PATH = re.compile(r"(?:/(?!\.\.?(?:/|$))[\w.:@~+-]*)+(?:\?[\w.=&$%+:\[\]-]*)?", re.ASCII)
@@ -61,6 +60,11 @@ class RecordedTurn:
     """What the provider had stored of the conversation at this point."""
 
     @property
+    def translation(self) -> Translation:
+        """How to write requests in this turn's API."""
+        return get_translation(self.api)
+
+    @property
     def has_safe_path(self) -> bool:
         """Whether the path may be added to a live URL. A tape may come from anyone."""
         return bool(_SAFE_PATH.fullmatch(self.exchange.request.path))
@@ -73,24 +77,21 @@ class RecordedTurn:
         body = self._parse_body()
         if body.pop("background", None):
             changes.adapted("the request is sent without `background`, since there is no agent to fetch the result")
-        return self.history_cache.rebuilt(self.api, body, changes)
+        return self.history_cache.rebuild(self.api, body, changes)
 
     def new_parts(self) -> list[Part]:
         """Return what the request has after the model's last turn, apart from system messages."""
-        history_field = WRITERS[self.api].history_field
-        items = read_each(DIALECTS[self.api].fields[history_field], self._parse_body().get(history_field))
+        history = self._parse_body().get(self.translation.history_field)
         parts: list[Part] = []
-        for message in items:
-            if not isinstance(message, Message) or message.role == "system":
-                continue
+        for message in self.translation.parse_history(history):
             if message.role == "assistant":
                 parts.clear()
-            else:
+            elif message.role != "system":
                 parts += message.parts
         return parts
 
     def _parse_body(self) -> Json:
-        return obj(jsontext.loads_or_none(self.body.join()))
+        return as_dict(jsontext.loads_or_none(self.body.join()))
 
 
 class RecordedToolCall(NamedTuple):
@@ -173,14 +174,14 @@ def _read_turns(recording: Recording, steps: Sequence[Step], options: ReplayOpti
     turns = []
     for step in steps:
         is_last_try = options.mode == "loop" and step.id not in retried_ids and not step.cancelled
-        if not converses(step.api) or not (is_turn(step) or is_last_try):
+        if not is_conversational(step.api) or not (is_turn(step) or is_last_try):
             continue
         call = recording.call(step.id)
         if not call or call[0].request.encoded:
             continue
         exchange, body = call
         exchange = completed.get(step.id, exchange)
-        cache_so_far = cache.as_it_stands(step.api, body)
+        cache_so_far = cache.snapshot(step.api, body)
         turns.append(RecordedTurn(step, exchange, body, step.api, tuple(tool_steps[step.id]), cache_so_far))
         if exchange.response:
             cache.learn(step.api, body.join(), exchange.response.body)

@@ -14,7 +14,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from playhead.analysis.linking.index import CLOSING
+from playhead.analysis.linking.index import STREAM_CLOSE_DELAY
 from playhead.analysis.runs import read_step_structure
 from playhead.formats.pieces import SplitBody, split_body
 from playhead.formats.recording import Recording, with_request_body
@@ -27,7 +27,7 @@ from playhead.schemas.exchange import HOOK, STDIO, Exchange, Request, get_header
 from playhead.schemas.runs import Step, ToolUse, steps_by_id
 from playhead.wire import mcp
 from playhead.wire.requests import PromptReader
-from playhead.wire.values import obj
+from playhead.wire.values import as_dict
 
 by_start = attrgetter("started_at")
 
@@ -131,12 +131,12 @@ class RecordedCall:
     @property
     def is_work(self) -> bool:
         """Whether the agent must make this call exactly once, unlike MCP's handshakes and lists."""
-        return not self.rpc or self.rpc.role is mcp.RpcKind.WORK
+        return not self.rpc or self.rpc.kind is mcp.RpcKind.WORK
 
     @property
     def is_setup(self) -> bool:
         """Whether this is one of MCP's handshakes or lists."""
-        return self.rpc is not None and self.rpc.role is mcp.RpcKind.SETUP
+        return self.rpc is not None and self.rpc.kind is mcp.RpcKind.SETUP
 
     @property
     def has_succeeded(self) -> bool:
@@ -224,15 +224,15 @@ def _earlier_handshakes(recording: Recording) -> Iterator[tuple[Exchange, SplitB
         if not handshake:
             continue
         exchange = handshake.as_exchange(event)
-        rpc = mcp.rpc_of(exchange.request)
-        if rpc and rpc.role is mcp.RpcKind.SETUP:
+        rpc = mcp.parse_rpc(exchange.request)
+        if rpc and rpc.kind is mcp.RpcKind.SETUP:
             yield with_request_body(exchange, b""), split_body(exchange.request.body)
 
 
 def _build_call(step: Step | None, exchange: Exchange, body: SplitBody, ignores: Ignores) -> RecordedCall:
     request = with_request_body(exchange, body.join()).request
     form = normal_form(request, ignores)
-    rpc = None if step and step.api else mcp.rpc_of(request)
+    rpc = None if step and step.api else mcp.parse_rpc(request)
     return RecordedCall(step, exchange, body, form.endpoint, form.key(), rpc, form.tool)
 
 
@@ -256,7 +256,7 @@ def _read_outer_calls(calls: Mapping[str, RecordedCall]) -> None:
             call.outer_call = outer
             # A thread or a task that the function left running may be working for others by now.
             never_ended = outer.exchange.latency_ms is None
-            call.is_outer_call_certain = never_ended or call.started_at <= outer.ended_at + CLOSING
+            call.is_outer_call_certain = never_ended or call.started_at <= outer.ended_at + STREAM_CLOSE_DELAY
 
 
 def _guess_outer_calls(calls: Mapping[str, RecordedCall]) -> None:
@@ -281,7 +281,7 @@ def _guess_outer_calls(calls: Mapping[str, RecordedCall]) -> None:
 
 def _may_be_inside(call: RecordedCall, outer: RecordedCall, calls: Mapping[str, RecordedCall]) -> bool:
     assert call.step
-    if call.ended_at > outer.ended_at + CLOSING:
+    if call.ended_at > outer.ended_at + STREAM_CLOSE_DELAY:
         return False
     if outer.is_stdio and (call.rpc or call.is_hooked):
         return False
@@ -294,8 +294,8 @@ def _shares_text(tool_call: RecordedCall, model_calls: Sequence[RecordedCall]) -
     """Return whether a model was sent one of the tool's arguments, or produced a part of its result."""
     if not model_calls:
         return False
-    body = obj(jsontext.loads_or_none(tool_call.body.join()))
-    parameters = obj(body.get("params")) or body  # MCP has `params`, and a hook does not
+    body = as_dict(jsontext.loads_or_none(tool_call.body.join()))
+    parameters = as_dict(body.get("params")) or body  # MCP has `params`, and a hook does not
     argument_snippets = _snippets(parameters.get("arguments"))
     result = ""
     if tool_call.tool_use and tool_call.tool_use.result:

@@ -18,9 +18,9 @@ from playhead.schemas.exchange import Request
 from playhead.schemas.jsontext import loads_or_none
 from playhead.schemas.messages import MediaPart, Message, ToolCallPart, ToolResultPart
 from playhead.schemas.paths import digest_json, without_paths
-from playhead.wire.providers.base import Prompt
+from playhead.wire.neutral import Prompt
 from playhead.wire.requests import PromptReader
-from playhead.wire.values import Json, items, obj, text
+from playhead.wire.values import Json, as_dict, as_list, as_str
 
 # The fields of any API's request that make up its system prompt and its history.
 _HISTORY_FIELDS = frozenset(
@@ -36,16 +36,16 @@ class HookComparison:
     """
 
     def __init__(self, request: Request, received: Any, call: RecordedCall, recorded: Any) -> None:
-        self._received = obj(received)
-        self._recorded = obj(recorded)
+        self._received = as_dict(received)
+        self._recorded = as_dict(recorded)
 
-        body = obj(loads_or_none(request.body))
-        self._ignored_paths = [text(path) for path in items(body.get("ignored"))]
-        self._uncompared_arguments = [text(name) for name in items(body.get("uncompared"))]
+        body = as_dict(loads_or_none(request.body))
+        self._ignored_paths = [as_str(path) for path in as_list(body.get("ignored"))]
+        self._uncompared_arguments = [as_str(name) for name in as_list(body.get("uncompared"))]
 
-        recorded_body = obj(loads_or_none(call.body.join()))
+        recorded_body = as_dict(loads_or_none(call.body.join()))
         # These attributes changed while hooked functions ran. Each maps to a digest of its real value.
-        self._unstable_attributes = obj(recorded_body.get("unstable"))
+        self._unstable_attributes = as_dict(recorded_body.get("unstable"))
         # Older hooks reported neither their thread nor their objects.
         self._tape_has_objects = call.thread is not None or "objects" in recorded_body
 
@@ -65,7 +65,7 @@ class HookComparison:
             if self._has_changed(path, digest):
                 return f"'{path[:100]}' differs, perhaps because hooked functions changed it, and is not in ignore="
         if not self._tape_has_objects:
-            for name, data in obj(self._received.get("objects")).items():
+            for name, data in as_dict(self._received.get("objects")).items():
                 if _has_data(data):
                     return f"the tape does not have the data of '{name[:100]}', so record it again"
         return None
@@ -81,8 +81,8 @@ class HookComparison:
 
 
 def _attribute_of(content: Json, parameter: str, attribute: str) -> Any:
-    objects = obj(content.get("objects"))
-    return obj(objects.get(parameter)).get(attribute)
+    objects = as_dict(content.get("objects"))
+    return as_dict(objects.get(parameter)).get(attribute)
 
 
 def _has_data(reported_object: Any) -> bool:
@@ -124,7 +124,7 @@ def _meaning(request: Request, prompt: Prompt, ignores: Ignores) -> Json:
         else:
             history += _history_items(message)
 
-    content = obj(normal_form(request, ignores).content)
+    content = as_dict(normal_form(request, ignores).content)
     other_fields = {key: value for key, value in content.items() if key not in _HISTORY_FIELDS}
     neutral_fields: Json = blank_ignored({"system": "\n\n".join(system_texts), "history": history}, ignores)
     return other_fields | neutral_fields

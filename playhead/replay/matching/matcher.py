@@ -23,7 +23,7 @@ from playhead.schemas.exchange import HOOK, Request, get_header
 from playhead.schemas.marks import REDACTED
 from playhead.session.environment import SDKS, VIA_PREFIX
 from playhead.wire import mcp
-from playhead.wire.providers.registry import api_of
+from playhead.wire.providers.registry import detect_api
 
 _SHORTLIST_SIZE = 16
 _MAX_OTHER_PATHS = 20
@@ -211,7 +211,7 @@ class Matcher:
 
     def _differences(self, call: RecordedCall, incoming: _IncomingRequest) -> list[Difference]:
         if call.endpoint == incoming.form.endpoint:
-            api = api_of(incoming.request)
+            api = detect_api(incoming.request)
             if self._is_from_engine and api:
                 return differences_in_meaning(api, call.request, incoming.request, self._ignores)
             if incoming.request.method == HOOK:
@@ -255,7 +255,7 @@ def _is_playable(call: RecordedCall) -> bool:
     if call.exchange.response or not call.rpc:
         return True
     # If a stream or a probe has no response, its client closed it when it no longer needed it.
-    return call.rpc.role is not mcp.RpcKind.LISTEN and call.rpc.method != mcp.DISCOVER
+    return call.rpc.kind is not mcp.RpcKind.LISTEN and call.rpc.method != mcp.DISCOVER
 
 
 def _can_answer_for(call: RecordedCall, upstream: str) -> bool:
@@ -263,7 +263,7 @@ def _can_answer_for(call: RecordedCall, upstream: str) -> bool:
     recorded_upstream = call.exchange.upstream
     if recorded_upstream == upstream:
         return True
-    if api_of(call.exchange.request):  # a model is the same behind any upstream
+    if detect_api(call.exchange.request):  # a model is the same behind any upstream
         return True
     # A replay points each SDK at its default upstream, whichever it used in the recording.
     is_other_service = recorded_upstream.startswith(VIA_PREFIX) or call.rpc is not None

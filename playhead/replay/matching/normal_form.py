@@ -31,9 +31,9 @@ from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import HOOK, STDIO, Request, get_header
 from playhead.wire import mcp
-from playhead.wire.providers.anthropic import ATTRIBUTION, after_attribution
-from playhead.wire.providers.registry import api_of, model_in_path, streams_by_path
-from playhead.wire.values import Json, obj
+from playhead.wire.paths import streams_by_path
+from playhead.wire.providers.registry import detect_api, get_provider
+from playhead.wire.values import Json, as_dict
 
 Ignores = Sequence[re.Pattern[str]]
 """The compiled patterns of `--ignore`."""
@@ -66,12 +66,12 @@ def normal_form(request: Request, ignores: Ignores = ()) -> NormalForm:
     """Reduce a request, whose body must be decompressed already."""
     content = _parse_body(request)
     if request.method == HOOK:
-        call = mcp.call_in(request, None)
+        call = mcp.parse_tool_call(request, None)
         if call:
             return NormalForm(f"tool:{call.name} (hooked)", blank_ignored(_hook_content(content), ignores), call.name)
 
     endpoint = _describe_endpoint(request, content)
-    rpc = None if api_of(request) else mcp.rpc_of(request)
+    rpc = None if detect_api(request) else mcp.parse_rpc(request)
     if rpc:
         return _mcp_form(request, rpc, endpoint, content, ignores)
     return NormalForm(blank_ignored(endpoint, ignores), blank_ignored(content, ignores))
@@ -118,7 +118,7 @@ def _hook_content(content: Any) -> Any:
 
 
 def _mcp_form(request: Request, rpc: mcp.Rpc, http_endpoint: str, content: Any, ignores: Ignores) -> NormalForm:
-    call = mcp.call_in(request, rpc)
+    call = mcp.parse_tool_call(request, rpc)
     tool = call.name if call else None
     subject = rpc.method if tool is None else f"tool:{tool}"
     address = "stdio" if request.method == STDIO else http_endpoint.partition(" ")[2]
@@ -138,7 +138,7 @@ def _mcp_payload(message: Json) -> Json:
     if method in (mcp.INITIALIZE, mcp.DISCOVER):
         return {}  # whatever a client says about itself in a handshake, it gets the recorded server
     part = "result" if mcp.is_response(message) else "params"
-    payload = {key: value for key, value in obj(message.get(part)).items() if key != "_meta" and value is not None}
+    payload = {key: value for key, value in as_dict(message.get(part)).items() if key != "_meta" and value is not None}
     if method == mcp.CALL:
         return {"arguments": {}} | payload
     return payload
@@ -150,9 +150,9 @@ def _describe_endpoint(request: Request, content: Any) -> str:
     parameters = sorted(pair for pair in parse_qsl(query, keep_blank_values=True) if not is_secret_name(pair[0]))
 
     # The path alone proves nothing, since any service may have one that ends in /responses.
-    api = api_of(request)
-    path_model = model_in_path(request)
-    if api and (path_model or "model" in obj(content)):
+    api = detect_api(request)
+    path_model = get_provider(api).model_in_path(request)
+    if api and (path_model or "model" in as_dict(content)):
         words = [api, path_model]
         if streams_by_path(request):
             words.append("stream")
@@ -174,8 +174,8 @@ def _parse_body(request: Request) -> Any:
     bracket_count = request.body.count(b"[") + request.body.count(b"{")
     if bracket_count > _MAX_DEPTH and not jsontext.is_shallow(value, _MAX_DEPTH):
         return _body_as_text(request)
-    if api_of(request) == "anthropic" and isinstance(value, dict):
-        return _without_attribution(value)
+    if isinstance(value, dict):
+        return get_provider(detect_api(request)).without_volatile_fields(value)
     return value
 
 
@@ -185,23 +185,3 @@ def _body_as_text(request: Request) -> str:
     if boundary:  # it is random in every upload
         return text.replace(f"--{boundary[1]}", "--boundary")
     return text
-
-
-def _without_attribution(body: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(metadata := body.get("metadata"), dict):
-        metadata.pop("user_id", None)
-        if not metadata:
-            del body["metadata"]
-    system = body.get("system")
-    if isinstance(system, str):
-        body["system"] = after_attribution(system)
-    elif isinstance(system, list):
-        blocks = []
-        for block in system:
-            text = block.get("text") if isinstance(block, dict) else None
-            if not isinstance(text, str) or not text.startswith(ATTRIBUTION):
-                blocks.append(block)
-            elif rest := after_attribution(text):
-                blocks.append(block | {"text": rest})
-        body["system"] = blocks
-    return body
