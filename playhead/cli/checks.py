@@ -24,23 +24,28 @@ from playhead.config.validate import route_warnings
 from playhead.journal.folder import JournalFolder
 from playhead.journal.reader import Backlog, oldest_unstored
 from playhead.proxy.access import is_loopback
-from playhead.proxy.admission import HEALTH
-from playhead.proxy.local_server import LocalServer
+from playhead.proxy.admission import HEALTH, LocalServer
+from playhead.proxy.http_client import describe_http_error, open_http_client
 from playhead.proxy.server import listen
 from playhead.proxy.settings import Settings
-from playhead.proxy.transports.base import UnreachableError, UpstreamRequest
-from playhead.proxy.transports.upstream import UpstreamTransport
-from playhead.recorder.telemetry.exporter import endpoint_in, protocol_problem, wants_content
+from playhead.recorder.telemetry.exporter import find_endpoint, find_protocol_problem, wants_content
 from playhead.render.terminal import format_local_time
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.exchange import Request, now
+from playhead.schemas.exchange import now
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config, is_http_url
 from playhead.session.dotenv import Dotenv, find_dotenv
 from playhead.session.environment import SDKS
-from playhead.store.connection import connect, server_without_its_database
-from playhead.store.database import ClickHouse, StoreError, moment
-from playhead.store.migrate import applied_to, check_rights, check_version, migrate, scripts, try_a_write
-from playhead.store.owner import RemoteDatabase, dashboard_of
+from playhead.store.connection import connect, open_server_without_database
+from playhead.store.database import ClickHouse, StoreError, from_microseconds
+from playhead.store.migrate import (
+    check_privileges,
+    check_version,
+    check_writable,
+    get_applied_migrations,
+    load_migrations,
+    migrate,
+)
+from playhead.store.owner import RemoteDatabase, get_dashboard_url
 
 _TIMEOUT_SECONDS = 5
 _MB = 2**20
@@ -129,7 +134,7 @@ def _find_running_serve(home: Home, default_host: str) -> int | None:
     server = LocalServer.find(home)
     if server is None:
         return None
-    host = urlsplit(dashboard_of(home)).hostname or default_host
+    host = urlsplit(get_dashboard_url(home)).hostname or default_host
     try:
         url = httpx2.URL(scheme="http", host=host, port=server.port, path=HEALTH)
         # The server is on this machine, so ignore any HTTP proxy and any .netrc.
@@ -142,7 +147,7 @@ def _find_running_serve(home: Home, default_host: str) -> int | None:
 def _describe_running_serve(home: Home, port: int) -> Check:
     message = f"`playhead serve` is running on port {port}"
     if home.owner_file.exists():
-        message += f", with its dashboard at {dashboard_of(home)}"
+        message += f", with its dashboard at {get_dashboard_url(home)}"
     return Check("ports", "ok", message)
 
 
@@ -207,8 +212,8 @@ def check_journal(home: Home, config: Config, is_served: bool) -> Iterator[Check
     yield _check_journal_size(folder, config.journal.max_bytes)
 
     oldest = oldest_unstored(folder) if is_served else None
-    if oldest and _is_overdue(home, moment(oldest)):
-        since = format_local_time(moment(oldest))
+    if oldest and _is_overdue(home, from_microseconds(oldest)):
+        since = format_local_time(from_microseconds(oldest))
         message = f"`playhead serve` has stored nothing since {since}. Its dashboard and its log give the reason."
         yield Check("journal", "problem", message)
 
@@ -219,7 +224,7 @@ def check_journal(home: Home, config: Config, is_served: bool) -> Iterator[Check
         is_recent = now() - drops.last < _WARN_OF_DROPS_FOR
         yield Check("journal", "warning" if is_recent else "ok", message)
 
-    if damaged := folder.set_aside():
+    if damaged := folder.count_damaged():
         yield Check("journal", "warning", f"{damaged:,} damaged entries were set aside in {folder.damaged}")
 
 
@@ -288,18 +293,18 @@ class _StoreState:
 
 
 def _inspect_store(home: Home, config: Config) -> _StoreState:
-    with connect(home, config, as_it_is=True) as connection:
+    with connect(home, config, unmigrated=True) as connection:
         database = connection.database
         # Any other database is reached through a running `serve`, which has migrated it.
-        applied = _check_migrations(database) if isinstance(database, ClickHouse) else set(scripts())
+        applied = _check_migrations(database) if isinstance(database, ClickHouse) else set(load_migrations())
         [(version,)] = database.query("SELECT version()")
         state = _StoreState(version.decode())
         if applied:
             [(state.runs,)] = database.query("SELECT count() FROM runs FINAL")
-            state.pending_migrations = len(scripts().keys() - applied)
+            state.pending_migrations = len(load_migrations().keys() - applied)
         if isinstance(database, ClickHouse):
             if applied:
-                try_a_write(database)
+                check_writable(database)
             if config.store.url:
                 state.location = database.name
     return state
@@ -308,21 +313,21 @@ def _inspect_store(home: Home, config: Config) -> _StoreState:
 def _check_migrations(database: ClickHouse) -> set[int]:
     """Return the numbers of the applied migrations. Raises if the others could not be applied."""
     check_version(database)
-    applied = applied_to(database)
-    if not database.is_shared or applied == scripts().keys():
+    applied = get_applied_migrations(database)
+    if not database.is_shared or applied == load_migrations().keys():
         return applied
     [(name,)] = database.query("SELECT currentDatabase()")
-    check_rights(database, name.decode(), creates_it=False)
+    check_privileges(database, name.decode(), creates_it=False)
     if not applied:  # no instance can be using an empty database, and only trying shows whether migration works
         migrate(database)
-    return applied_to(database)
+    return get_applied_migrations(database)
 
 
 def _check_database_can_be_created(config: Config) -> None:
     name = unquote(urlsplit(config.store.url or "").path.strip("/"))
-    with contextlib.closing(server_without_its_database(config)) as server:
+    with contextlib.closing(open_server_without_database(config)) as server:
         check_version(server)
-        check_rights(server, name, creates_it=True)
+        check_privileges(server, name, creates_it=True)
 
 
 def check_upstreams(config: Config) -> Iterator[Check]:
@@ -341,7 +346,7 @@ def check_upstreams(config: Config) -> Iterator[Check]:
 
 def check_collector(environment: Mapping[str, str], offline: bool) -> Iterator[Check]:
     """Check the OpenTelemetry collector, if the environment names one."""
-    endpoint = endpoint_in(environment)
+    endpoint = find_endpoint(environment)
     if not endpoint:
         return
     if problem := _find_collector_problem(endpoint, environment, offline):
@@ -352,7 +357,7 @@ def check_collector(environment: Mapping[str, str], offline: bool) -> Iterator[C
 
 
 def _find_collector_problem(endpoint: str, environment: Mapping[str, str], offline: bool) -> str | None:
-    if problem := protocol_problem(environment):
+    if problem := find_protocol_problem(environment):
         return problem
     if not is_http_url(endpoint):
         return "the OTLP endpoint is not a URL. Write it like http://collector:4318."
@@ -371,27 +376,21 @@ def _origin(url: str) -> str:
 
 
 async def _probe_all(origins: list[str]) -> list[str | None]:
-    """Return why each origin cannot be reached, or None if it responds with any status.
+    return await asyncio.gather(*map(_probe, origins))
 
-    This uses the proxy's own transport, so it meets the same HTTP proxies and certificates as a real call.
+
+async def _probe(origin: str) -> str | None:
+    """Return why an origin cannot be reached, or None if it responds with any status.
+
+    The client follows the same rules for HTTP proxies and certificates as a relayed call.
     """
-    transport = UpstreamTransport()
     try:
-        return await asyncio.gather(*(_probe(transport, origin) for origin in origins))
-    finally:
-        await transport.close()
-
-
-async def _probe(transport: UpstreamTransport, origin: str) -> str | None:
-    request = UpstreamRequest("", origin, Request("GET", "/"))
-    try:
-        response = await asyncio.wait_for(transport.answer(request), _TIMEOUT_SECONDS)
+        async with open_http_client(origin) as client, asyncio.timeout(_TIMEOUT_SECONDS), client.stream("GET", origin):
+            return None
     except TimeoutError:
         return f"no response within {_TIMEOUT_SECONDS} s"
-    except UnreachableError as error:
-        return str(error)
-    response.close()
-    return None
+    except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
+        return describe_http_error(error)
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,7 @@ def delete(
     id that Playhead generated to its first four characters, but you must give any other id whole.
     """
     from playhead.analysis.formatting import format_count
-    from playhead.store.runs import replays_of, runs_like
+    from playhead.store.runs import find_replays, find_runs_to_delete
 
     tags = tag or []
     _check_selection(names or [], tags, older_than)
@@ -130,8 +130,8 @@ def delete(
         if run_names:
             run_ids = list(dict.fromkeys(_resolve_strictly(database, name) for name in run_names))
         else:
-            run_ids = runs_like(database, tags, older_than or "")
-        kept_replays = replays_of(database, run_ids)
+            run_ids = find_runs_to_delete(database, tags, older_than or "")
+        kept_replays = find_replays(database, run_ids)
         if replays:
             run_ids = run_ids + kept_replays
             kept_replays = []
@@ -173,20 +173,20 @@ def _names_as_stored(names: list[str], tags: list[str], config: "Config") -> lis
     from playhead.journal.redaction import Redactor
     from playhead.journal.scrub import Scrubber
 
-    scrubber = Scrubber(redactor=Redactor.of(config.redact))
-    if any(scrubber.text(tag) != tag for tag in tags):
+    scrubber = Scrubber(redactor=Redactor.from_settings(config.redact))
+    if any(scrubber.scrub_text(tag) != tag for tag in tags):
         raise PlayheadError(
             "your [redact] settings remove this tag's value before it is stored, so it cannot select runs. "
             "Name the runs instead, and tag future runs with an id that is not redacted."
         )
-    return [scrubber.run_id(name) for name in names]
+    return [scrubber.scrub_run_id(name) for name in names]
 
 
 def _resolve_strictly(database: "Database", name: str) -> str:
     """Return the id of the named run. Only a generated id may be shortened: job-1 must never delete job-12."""
-    from playhead.store.runs import resolve_run, summary_of
+    from playhead.store.runs import get_summary, resolve_run
 
-    run = summary_of(database, resolve_run(database, name))
+    run = get_summary(database, resolve_run(database, name))
     if name in (run.id, "last"):
         return run.id
     named_by_agent = run.labelled and run.command is None
@@ -196,9 +196,9 @@ def _resolve_strictly(database: "Database", name: str) -> str:
 
 
 def _print_runs(database: "Database", run_ids: list[str]) -> None:
-    from playhead.store.runs import summary_of
+    from playhead.store.runs import get_summary
 
-    runs = [summary_of(database, run_id) for run_id in run_ids[:_MAX_RUNS_LISTED]]
+    runs = [get_summary(database, run_id) for run_id in run_ids[:_MAX_RUNS_LISTED]]
     print_message(format_table([(run.id, format_local_time(run.started_at), run.status, run.title) for run in runs]))
     if len(run_ids) > _MAX_RUNS_LISTED:
         print_message(f"and {len(run_ids) - _MAX_RUNS_LISTED:,} more")
@@ -212,9 +212,9 @@ def _confirm_deletion(what: str) -> None:
 
 
 def _delete_runs(home: "Home", config: "Config", run_ids: list[str]) -> None:
-    from playhead.recorder.on_demand import visit
+    from playhead.recorder.on_demand import open_synced_store
 
-    with visit(home, config) as store:
+    with open_synced_store(home, config) as store:
         files_are_gone = store.delete(run_ids)
     if len(run_ids) == 1:
         print_message(f"Deleted run {run_ids[0]}.")
@@ -239,29 +239,30 @@ def reindex(
     from playhead.config.home import Home
     from playhead.config.load import load_config
     from playhead.journal.entries import ReindexEntry
-    from playhead.recorder.on_demand import hand_over, visit
-    from playhead.recorder.reindex import in_portions, verdicts
-    from playhead.store.runs import resolve_run
+    from playhead.recorder.interventions import append_to_journal
+    from playhead.recorder.on_demand import open_synced_store
+    from playhead.recorder.reindex import iter_run_groups
+    from playhead.store.runs import get_verdicts, resolve_run
 
     home = Home.find(os.environ)
     config = load_config(home, os.environ, config_file)
-    with visit(home, config) as store:
+    with open_synced_store(home, config) as store:
         database = store.database
         selected = {resolve_run(database, name) for name in names} if names else None
-        batches = list(in_portions(database, selected))
+        batches = list(iter_run_groups(database, selected))
         total = sum(map(len, batches))
-        before = verdicts(database)
-        damaged_before = store.folder.set_aside()
+        before = get_verdicts(database)
+        damaged_before = store.folder.count_damaged()
 
         with progress_bar("runs", total) as advance:
             for batch in batches:
-                hand_over(home, ReindexEntry(batch, config.prices, config.rules))
+                append_to_journal(home, ReindexEntry(batch, config.prices, config.rules))
                 store.catch_up(patient=True)
                 for _ in batch:
                     advance()
-        after = verdicts(database)
+        after = get_verdicts(database)
 
-    if store.folder.set_aside() > damaged_before:
+    if store.folder.count_damaged() > damaged_before:
         raise PlayheadError(
             "a bug in Playhead kept some runs from being analyzed, so they are unchanged. "
             "Reindex runs by name to find out which."

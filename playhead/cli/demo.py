@@ -25,17 +25,17 @@ def demo(listen: ListenFlags) -> None:
     only once. Remove that folder to start afresh. To use other commands on the demo's data, set PLAYHEAD_HOME as the
     demo tells you.
     """
-    from playhead.cli.server import Listening, Reloader, serve_until_stopped
+    from playhead.cli.server import ListenOptions, SettingsReloader, serve_until_stopped
     from playhead.config.home import Home
     from playhead.demo.home import demo_config, find_demo_home
     from playhead.demo.provider import run_scripted_provider
 
-    listening = Listening.of(listen)
+    listening = ListenOptions.from_flags(listen)
     home = find_demo_home(Home.find(os.environ))
     with run_scripted_provider() as provider_url:
         filler = _DemoFiller(home, provider_url)
         filler.clear_unfinished_data()
-        settings = Reloader((), lambda: demo_config(provider_url))
+        settings = SettingsReloader((), lambda: demo_config(provider_url))
         serve_until_stopped(home, settings, listening, filler.start, filler.stopping, is_demo=True)
         filler.wait_for_experiment()  # its last trials still need the provider
 

@@ -40,10 +40,10 @@ def _run_replayed_server(name: str, command: Sequence[str], proxy_url: str) -> N
 
 
 def _run_live_server(name: str, command: Sequence[str], proxy_url: str | None) -> None:
-    from playhead.client.shim.live import end_as, relay
+    from playhead.client.shim.live import exit_like_server, relay_to_server
 
     try:
-        end_as(relay(name, command, proxy_url))
+        exit_like_server(relay_to_server(name, command, proxy_url))
     except OSError as error:
         warn(f"cannot run '{command[0]}': {error.strerror}. Check the server's command, and the PATH that it gets.")
         sys.exit(2)

@@ -151,7 +151,7 @@ class ListenFlags:
         """Return the access rules for these flags. Raises if they would expose Playhead with no token."""
         from playhead.proxy.access import Access
 
-        return Access.of(os.environ, self.host, self.no_auth, self.allow_host or ())
+        return Access.for_server(os.environ, self.host, self.no_auth, self.allow_host or ())
 
 
 @dataclass(frozen=True)

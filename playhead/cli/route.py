@@ -36,7 +36,7 @@ def route(
     Exits with 0, whether or not any call would go elsewhere.
     """
     from playhead.config.home import Home
-    from playhead.policy.preview import rehearse
+    from playhead.policy.preview import preview_routes
     from playhead.render.route_text import format_route_preview
 
     if not (sources or tag or since):
@@ -44,7 +44,7 @@ def route(
             "name runs or tapes, or give --since or --tag, as in: playhead route last --config new.toml"
         )
     config = _add_missing_upstreams(settings.load(Home.find(os.environ)))
-    preview = rehearse(config, _read_recordings(sources or [], tag or [], since))
+    preview = preview_routes(config, _read_recordings(sources or [], tag or [], since))
     if as_json:
         print_json(preview)
     else:
@@ -85,11 +85,12 @@ def _read_recordings(sources: list[str], tags: list[str], since: str) -> Iterato
 
 
 def _find_matching_runs(database: "Database", tags: list[str], since: str) -> list[str]:
-    from playhead.store.runs import MOST_RUNS, RunFilter, list_runs
+    from playhead.store.filters import MAX_RUNS, RunFilter
+    from playhead.store.runs import list_runs
 
-    page = list_runs(database, RunFilter(tags=tags, since=since, limit=MOST_RUNS))
+    page = list_runs(database, RunFilter(tags=tags, since=since, limit=MAX_RUNS))
     if page.next:
-        print_warning(f"more than {MOST_RUNS:,} runs match, so Playhead uses only the newest {MOST_RUNS:,}.")
+        print_warning(f"more than {MAX_RUNS:,} runs match, so Playhead uses only the newest {MAX_RUNS:,}.")
     return [run.id for run in page.runs]
 
 

@@ -57,7 +57,8 @@ def runs(
     """
     from playhead.render.run_text import format_run_table
     from playhead.schemas.runs import TRIAL_TAG
-    from playhead.store.runs import RunFilter, list_runs
+    from playhead.store.filters import RunFilter
+    from playhead.store.runs import list_runs
 
     run_filter = RunFilter(
         status=status,
@@ -97,7 +98,7 @@ def show(source: SourceArgument, as_json: AsJsonOption = False) -> None:
     The cause of a failure comes first, then any other findings, then the steps as a tree. Long texts are shortened.
     --json prints the same as `GET /api/runs/ID`.
     """
-    from playhead.analysis.transcript import transcript_of
+    from playhead.analysis.transcript import build_transcript
     from playhead.render.run_text import format_run_summary, format_transcript
 
     # Nothing is printed until the store is closed, so that an open pager cannot hold the store's lock.
@@ -110,17 +111,17 @@ def show(source: SourceArgument, as_json: AsJsonOption = False) -> None:
     if as_json or recording is None:
         print_json(run)
     else:
-        print_result("\n".join([format_run_summary(run), *format_transcript(transcript_of(run, recording))]))
+        print_result("\n".join([format_run_summary(run), *format_transcript(build_transcript(run, recording))]))
 
 
 def _read_tape_run(tape: Path) -> "tuple[Run, Recording]":
     from playhead.formats.tape import read_tape
     from playhead.replay.options import ReplayContext
-    from playhead.replay.recordings import ended_run, with_recorded_rules
+    from playhead.replay.recordings import read_ended_run, with_recorded_rules
 
     recording = read_tape(tape)
     config = with_recorded_rules(ReplayContext(os.environ).config(), recording)
-    return ended_run(recording, config), recording
+    return read_ended_run(recording, config), recording
 
 
 def _read_stored_run(name: str, with_recording: bool) -> "tuple[Run, Recording | None]":
@@ -149,7 +150,7 @@ def score(
 
     Give either --pass or --fail. A run can have several scores. A new score replaces an earlier one of the same name.
     """
-    from playhead.recorder.on_demand import record_score
+    from playhead.recorder.interventions import record_score
     from playhead.schemas.events import Scored
     from playhead.store.read import get_run
     from playhead.store.runs import resolve_run
@@ -237,11 +238,11 @@ def _find_run(name: str) -> "RunSummary | None":
     """Look up the run to stop or resolve. Returns None if the store is down: a runaway agent must stop even then."""
     from playhead.schemas.exchange import find_run_id_problem
     from playhead.store.database import StoreError
-    from playhead.store.runs import resolve_run, summary_of
+    from playhead.store.runs import get_summary, resolve_run
 
     try:
         with open_store() as database:
-            run = summary_of(database, resolve_run(database, name))
+            run = get_summary(database, resolve_run(database, name))
     except StoreError as error:
         if find_run_id_problem(name):
             raise

@@ -142,10 +142,10 @@ def sql(
 
 
 def _read_query_from_stdin() -> str:
-    from playhead.store.user_sql import LONGEST_QUERY
+    from playhead.store.user_sql import MAX_QUERY_BYTES
 
     # Read just enough to notice a query that is too long: a character takes up to four bytes.
-    data = sys.stdin.buffer.read(4 * LONGEST_QUERY + 8)
+    data = sys.stdin.buffer.read(4 * MAX_QUERY_BYTES + 8)
     return decode_text(data, "the query")
 
 

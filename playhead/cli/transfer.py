@@ -9,7 +9,7 @@ from playhead.analysis.formatting import format_count
 from playhead.analysis.runs import step_numbers
 from playhead.cli.inputs import load_home_and_config, open_store
 from playhead.config.home import Home
-from playhead.evals.suites.file import Suite, tape_name
+from playhead.evals.suites.file import SuiteEditor, tape_name
 from playhead.formats.backup import BackupReader, count_replaced_runs, write_backup
 from playhead.formats.files import check_writable
 from playhead.formats.pieces import SplitBody
@@ -18,21 +18,30 @@ from playhead.formats.tape import check_tape_path, read_tape, write_tape
 from playhead.journal.entries import EventEntry
 from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
-from playhead.recorder.deletion import first_kept
-from playhead.recorder.on_demand import JournalSync, hand_over, import_recordings, visit
-from playhead.recorder.reindex import in_portions
+from playhead.recorder.deletion import get_retention_start
+from playhead.recorder.interventions import append_to_journal, import_recordings
+from playhead.recorder.on_demand import JournalSync, open_synced_store
+from playhead.recorder.reindex import iter_run_groups
 from playhead.render.terminal import print_message, print_warning, progress_bar
 from playhead.replay.options import ReplayContext
-from playhead.replay.recordings import Cleaned, Removed, as_recorded_now, check_playable, cleaned, ended_run, marked
+from playhead.replay.recordings import (
+    Cleaned,
+    RemovedSecret,
+    apply_redaction,
+    check_playable,
+    mark_as_cleaned,
+    read_ended_run,
+    remove_secrets,
+)
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.patterns import pattern_problem
 from playhead.schemas.runs import RunSummary
 from playhead.schemas.settings import Config, Preset, RedactSettings
 from playhead.store.database import Database
-from playhead.store.read import DamagedError, events_of_no_run, get_recording, get_recordings, get_run
+from playhead.store.handshakes import get_playable
+from playhead.store.read import DamagedError, get_events_without_run, get_recording, get_recordings, get_run
 from playhead.store.runs import resolve_run
-from playhead.store.versions import get_playable
 
 _PRESETS: tuple[Preset, ...] = get_args(Preset)
 _MAX_ITEMS_LISTED = 20
@@ -48,7 +57,7 @@ def export_run(
     """Write a stored run to a tape, and add a case for it to a suite if one is named."""
     tapes_folder = (suite_path or Path()).parent / "tapes"
     _check_export_paths(output, suite_path, tapes_folder)
-    suite = Suite(suite_path) if suite_path else None
+    suite = SuiteEditor(suite_path) if suite_path else None
     with open_store() as database:
         run = get_run(database, resolve_run(database, name, replays=suite is None))
         recording = get_playable(database, run.id)
@@ -61,7 +70,7 @@ def export_run(
         recording = _redact(recording, redact)
     else:
         _, config = load_home_and_config()
-        recording = as_recorded_now(recording, config.redact)  # it may have been stored under other settings
+        recording = apply_redaction(recording, config.redact)  # it may have been stored under other settings
 
     tape = output or tapes_folder / f"{tape_name(recording.run)}.jsonl"
     tape.parent.mkdir(exist_ok=True)
@@ -94,19 +103,19 @@ def _redact(recording: Recording, requested: list[str]) -> Recording:
     for pattern in patterns:
         if problem := pattern_problem(pattern or ".*"):  # an empty pattern is refused, as ".*" is
             raise PlayheadError(f"--redact '{pattern}' {problem}. Correct the pattern.")
-    enabled = {*requested, *configured.presets_in_force}
+    enabled = {*requested, *configured.active_presets}
     presets = tuple(preset for preset in _PRESETS if preset in enabled)
 
     settings = RedactSettings((*configured.patterns, *patterns), presets, keys=False)
-    recording, removed = cleaned(recording, settings, os.environ)
+    recording, removed = remove_secrets(recording, settings, os.environ)
     _report_removed(removed)
     for preset in _PRESETS:
         if preset not in presets:
             _report_remaining(recording, preset)
-    return marked(recording, Cleaned(presets, len(patterns)))
+    return mark_as_cleaned(recording, Cleaned(presets, len(patterns)))
 
 
-def _report_removed(removed: list[Removed]) -> None:
+def _report_removed(removed: list[RemovedSecret]) -> None:
     if not removed:
         print_message("Found no key or other secret to remove.")
     for item in removed[:_MAX_ITEMS_LISTED]:
@@ -117,7 +126,7 @@ def _report_removed(removed: list[Removed]) -> None:
 
 def _report_remaining(recording: Recording, preset: Preset) -> None:
     """Tell the user about anything that a preset which is not in use would have removed."""
-    _, matches = cleaned(recording, RedactSettings(presets=(preset,), keys=False), {})
+    _, matches = remove_secrets(recording, RedactSettings(presets=(preset,), keys=False), {})
     if matches:
         first = matches[0]
         print_message(
@@ -126,16 +135,16 @@ def _report_remaining(recording: Recording, preset: Preset) -> None:
         )
 
 
-def _add_case(suite: Suite, recording: Recording, tape: Path, given_command: list[str]) -> None:
-    run = ended_run(recording, Config())
-    if suite.has(tape):
+def _add_case(suite: SuiteEditor, recording: Recording, tape: Path, given_command: list[str]) -> None:
+    run = read_ended_run(recording, Config())
+    if suite.uses_tape(tape):
         print_message(f"{suite.path} already has a case with this tape.")
         return
 
     command = given_command or run.command or []
-    suite.add(run, tape, command, is_given=bool(given_command))
+    suite.add_case(run, tape, command, is_explicit=bool(given_command))
     print_message(f"Added a case for it to {suite.path}.")
-    if not (command or suite.has_a_command):
+    if not (command or suite.has_command):
         print_message('Put your agent\'s command at the top of the suite: command = ["python", "agent.py", "{input}"]')
     if run.cause:
         path = shlex.quote(str(tape))
@@ -149,7 +158,7 @@ def _add_case(suite: Suite, recording: Recording, tape: Path, given_command: lis
 def import_tape(tape: Path) -> RunSummary:
     """Add a tape's run to the store, and warn if the store already had other versions of its steps."""
     home, config = load_home_and_config()
-    recording = as_recorded_now(read_tape(tape), config.redact)
+    recording = apply_redaction(read_tape(tape), config.redact)
     import_recordings(home, [recording])
     with open_store() as database:
         run = get_run(database, recording.run)
@@ -184,7 +193,7 @@ def _is_expiring(recording: Recording, config: Config) -> bool:
     """Return whether any part of a recording is older than the store keeps."""
     if not config.store.keep_days:
         return False
-    cutoff = first_kept(config.store.keep_days)
+    cutoff = get_retention_start(config.store.keep_days)
     times = [call.started_at for call, _ in recording.calls()] + [event.time for event in recording.events]
     return any(time < cutoff for time in times)
 
@@ -197,7 +206,7 @@ def export_backup(path: Path) -> int:
     runs_in_old_backup = count_replaced_runs(path)
     damaged: list[str] = []
     with open_store() as database, write_backup(path) as backup:
-        batches = list(in_portions(database, None))
+        batches = list(iter_run_groups(database, None))
         if runs_in_old_backup and not batches:
             raise PlayheadError(
                 f"the store has no runs, so Playhead kept {path}, which has {runs_in_old_backup:,}. "
@@ -208,14 +217,14 @@ def export_backup(path: Path) -> int:
                 for recording in _read_intact_runs(database, batch[::-1], damaged):
                     backup.add_run(recording, step_numbers(recording))
                     advance()
-        backup.finish(events_of_no_run(database))
+        backup.finish(get_events_without_run(database))
 
-    print_message(f"Wrote {format_count(backup.runs, 'run')} to {path}.")
+    print_message(f"Wrote {format_count(backup.run_count, 'run')} to {path}.")
     if damaged:
         raise PlayheadError(
             f"the backup lacks {format_count(len(damaged), 'damaged run')}. Import them from an earlier backup."
         )
-    return backup.runs
+    return backup.run_count
 
 
 def _read_intact_runs(database: Database, run_ids: list[str], damaged: list[str]) -> list[Recording]:
@@ -249,20 +258,22 @@ def import_backup(path: Path) -> int:
     Tapes that cannot be read cause an error only after everything else has been imported.
     """
     home, config = load_home_and_config()
-    with BackupReader(path) as backup, visit(home, config) as store:
-        damaged_before = store.folder.set_aside()
+    with BackupReader(path) as backup, open_synced_store(home, config) as store:
+        damaged_before = store.folder.count_damaged()
         imported = _import_tapes(backup, store, home, config)
 
-        scrubber = Scrubber(redactor=Redactor.of(config.redact))
-        hand_over(home, *(EventEntry(scrubber.event(event), is_imported=True) for event in backup.events()))
+        scrubber = Scrubber(redactor=Redactor.from_settings(config.redact))
+        append_to_journal(
+            home, *(EventEntry(scrubber.scrub_event(event), is_imported=True) for event in backup.read_events())
+        )
         store.catch_up(patient=True)
-        if store.folder.set_aside() > damaged_before:
+        if store.folder.count_damaged() > damaged_before:
             imported.problems.append(f"some steps could not be stored. Playhead put them in {store.folder.damaged}.")
 
     print_message(f"Imported {format_count(imported.runs, 'run')} from {path}.")
     if imported.expiring_runs:
         print_warning(f"data older than keep_days will expire soon, in {format_count(imported.expiring_runs, 'run')}.")
-    missing_tapes = backup.promised - len(backup.tapes)
+    missing_tapes = backup.expected_runs - len(backup.tapes)
     if missing_tapes > 0:
         print_warning(f"the backup has lost {format_count(missing_tapes, 'tape')} since it was written.")
     if imported.problems:
@@ -279,7 +290,7 @@ def _import_tapes(backup: BackupReader, store: JournalSync, home: Home, config: 
     with progress_bar("runs", len(backup.tapes)) as advance:
         for number, tape in enumerate(backup.tapes, start=1):
             try:
-                recording = as_recorded_now(backup.run(tape), config.redact)
+                recording = apply_redaction(backup.read_run(tape), config.redact)
             except PlayheadError as error:
                 problems.append(str(error))
             else:

@@ -1,22 +1,25 @@
-"""The second process of `serve`: the recorder and the dashboard.
+"""The entry point of the child process of `playhead serve`, which runs the recorder and the dashboard.
 
-It lives as long as its standard input is open. So it ends after the proxy, whose last calls it stores, and never
-outlives it, however the proxy ends.
+They have a process of their own so that no query and no parsing ever delays the proxy. The process ignores stop
+signals, and runs until its standard input closes. So it ends after the proxy, whose last calls it still stores, but
+never outlives it for long, however the proxy ends.
 """
 
 import gc
 import os
 import signal
 
-# Ctrl-C and a supervisor's stop reach the whole process group. This comes before the imports, which take a second.
-for _name in ("SIGINT", "SIGTERM", "SIGHUP"):
-    if hasattr(signal, _name):
-        signal.signal(signal.Signals[_name], signal.SIG_IGN)
+# Ctrl-C and a supervisor's stop reach the whole process group. Ignore them before the imports, which take a second.
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if hasattr(signal, "SIGHUP"):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 from playhead.dashboard.process import main  # noqa: E402
 
-# What the recorder remembers lives long and has few cycles, so looking for them at the default pace is wasted.
+# The recorder's caches live long and have few cycles, so collecting garbage at the default rate would be wasted.
 gc.freeze()
 gc.set_threshold(50_000)
 main()
-os._exit(0)  # all is closed, and a page's thread may still be waiting for a store that does not answer
+# Everything is closed. A normal exit would wait for any page's thread that is stuck on an unresponsive store.
+os._exit(0)

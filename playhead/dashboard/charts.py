@@ -1,35 +1,42 @@
-"""Where each step's bar lies on a run's time, and how a context's bar is shared out. Both are in percent.
+"""Computes the geometry and the labels of the dashboard's charts, which the templates draw as SVG."""
 
-The scale of an interval plot. The tiers of an experiment share one, so that their bars can be compared by eye.
-
-The geometry of charts over time, for templates to draw as SVG.
-"""
-
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from playhead.analysis import formatting as wording
+from playhead.analysis import formatting
 from playhead.analysis.outline import ContextUsage
-from playhead.evals.experiments.report import ExperimentReport
+from playhead.evals.experiments.report import ExperimentReport, VariantMetrics
 from playhead.schemas.runs import RunSummary, Step
 from playhead.schemas.stats import CallFigures, Group, Overview, Window
 
-WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 560, 176, 52, 10, 152
-_WIDEST_BAR, _TIME_LABELS = 36, 5
+# The size of a chart over time, and the edges of its plot area, in SVG units.
+WIDTH = 560
+HEIGHT = 176
+LEFT = 52
+TOP = 10
+BOTTOM = 152
+
+_MAX_BAR_WIDTH = 36
+_MAX_GRID_STEPS = 4
+_MAX_TIME_LABELS = 5
+_TIME_LABEL_WIDTH = 70
+_MIN_ERROR_RATE_TOP = 0.04  # so that a rare error does not fill the chart
+
+_INTERVAL_TICK_STEPS = (0.05, 0.1, 0.2, 0.25, 0.5)
+_MAX_INTERVAL_STEPS = 6
+
+_MIN_STEP_BAR_PERCENT = 1.5
 
 _Measure = Callable[[CallFigures], float | None]
-
-
-class _Series(NamedTuple):
-    name: str
-    values: Sequence[float | None]
+_Formatter = Callable[[float], str]
 
 
 class Box(NamedTuple):
-    style: int  # the place of its series
+    """A bar, or one segment of a stacked bar. `series` is the index of its series, which selects its colour."""
+
+    series: int
     x: float
     y: float
     width: float
@@ -37,199 +44,350 @@ class Box(NamedTuple):
 
 
 class Curve(NamedTuple):
-    style: int
+    """The line of one series. `dots` are the values with no neighbour, which a line cannot show."""
+
+    series: int
     path: str
     dots: list[tuple[float, float]]
 
 
-class Slot(NamedTuple):
+class TimeSlot(NamedTuple):
+    """One column of a chart over time. `summary` is the text that a reader gets by pointing at it."""
+
     x: float
     width: float
     start: datetime
     end: datetime
-    reading: str
+    summary: str
     is_labelled: bool
+
+    @property
+    def reading(self) -> str:  # TEMP-ALIAS of summary
+        return self.summary
 
 
 class Chart(NamedTuple):
+    """A chart over time, which has either boxes or curves."""
+
     title: str
     legend: list[str]
-    levels: list[tuple[float, str]]  # empty if nothing is known
+    gridlines: list[tuple[float, str]]
+    """The y and the label of each horizontal line. It is empty if there is nothing to draw."""
     boxes: list[Box]
     curves: list[Curve]
-    slots: list[Slot]
+    slots: list[TimeSlot]
+    needs_prices: bool = False
+    """Whether it stays empty until the models have prices."""
+
+    @property
+    def levels(self) -> list[tuple[float, str]]:  # TEMP-ALIAS of gridlines
+        return self.gridlines
 
 
-class _Plot:
-    def __init__(self, window: Window, title: str, written: Callable[[float], str], series: Sequence[_Series]) -> None:
-        self._window, self._title, self._written, self._series = window, title, written, series
-        self._pitch = (WIDTH - LEFT) / window.slots
+class _Series(NamedTuple):
+    """A value for each time slot, or None where it is unknown."""
 
-    def stacked(self, is_whole: bool = False) -> Chart:
-        columns = list(zip(*(one.values for one in self._series), strict=True))
-        step, top = _scale(max((sum(filter(None, column)) for column in columns), default=0), is_whole)
-        width, boxes = min(_WIDEST_BAR, self._pitch * 0.74), []
-        for slot, column in enumerate(columns):
-            x, heights = self._middle(slot) - width / 2, [(BOTTOM - TOP) * (value or 0) / top for value in column]
-            for style, (height, so_far) in enumerate(zip(heights, itertools.accumulate(heights), strict=True)):
-                boxes += [Box(style, *(round(one, 1) for one in (x, BOTTOM - so_far, width, height)))] * bool(height)
-        return self._chart(step, top, boxes, [])
-
-    def lines(self, least: float = 0) -> Chart:
-        step, top = _scale(max([least, *(value for one in self._series for value in one.values if value)]))
-        return self._chart(step, top, [], [self._curve(at, one.values, top) for at, one in enumerate(self._series)])
-
-    def _curve(self, style: int, values: Sequence[float | None], top: float) -> Curve:
-        """It breaks off where nothing is known."""
-        points = {at: (self._middle(at), _level(value, top)) for at, value in enumerate(values) if value is not None}
-        path = "".join(f"{'L' if at - 1 in points else 'M'}{x},{y}" for at, (x, y) in points.items())
-        return Curve(style, path, [point for at, point in points.items() if not {at - 1, at + 1} & points.keys()])
-
-    def _middle(self, slot: int) -> float:
-        return round(LEFT + (slot + 0.5) * self._pitch, 1)
-
-    def _chart(self, step: float, top: float, boxes: list[Box], curves: list[Curve]) -> Chart:
-        levels = [
-            (_level(at * step, top), self._written(at * step) if at else "0") for at in range(round(top / step) + 1)
-        ]
-        is_drawn = boxes or any(curve.path for curve in curves)
-        legend = [one.name for one in self._series]
-        return Chart(self._title, legend, levels * bool(is_drawn), boxes, curves, list(self._slots()))
-
-    def _slots(self) -> Iterator[Slot]:
-        window, every = self._window, math.ceil(self._window.slots / _TIME_LABELS)
-        for at in range(window.slots):
-            known = ((one.name, value) for one in self._series if (value := one.values[at]) is not None)
-            reading = " · ".join(f"{name} {self._written(value)}" for name, value in known)
-            x, width = round(LEFT + at * self._pitch, 1), round(self._pitch, 1)
-            is_labelled = at % every == 0 and x < WIDTH - 70
-            yield Slot(x, width, window.start_of(at), window.start_of(at + 1), reading, is_labelled)
+    name: str
+    values: Sequence[float | None]
 
 
-def _scale(largest: float, is_whole: bool = False) -> tuple[float, float]:
-    """A round step between levels, and the top level."""
-    power = 10.0 ** math.floor(math.log10((largest or 1) / 4))
-    step = max(is_whole, next(power * one for one in (1, 2, 5, 10) if power * one * 4 >= (largest or 1)))
-    return step, step * max(1, math.ceil(largest / step - 1e-9))
+def overview_charts(overview: Overview) -> list[Chart]:
+    """Build the charts of the overview page. If only some calls have tokens or a price, the bars count those."""
+
+    def chart(title: str, format_value: _Formatter, series: list[_Series]) -> _ChartBuilder:
+        return _ChartBuilder(overview.window, title, format_value, series)
+
+    total = overview.total
+    errors = [_measure_group("errors", total, _error_rate)]
+    latencies = [
+        _measure_group("median", total, lambda figures: figures.median_ms),
+        _measure_group("95th", total, lambda figures: figures.p95_ms),
+        _measure_group("99th", total, lambda figures: figures.p99_ms),
+    ]
+    calls = _split_total(overview, lambda figures: figures.calls)
+    cost_chart = chart("Cost", _format_short_cost, _split_total(overview, _known_cost)).stacked_bars()
+    charts = [
+        chart("Model calls", format_compact, calls).stacked_bars(min_step=1),
+        chart("Error rate", format_rate, errors).lines(min_top=_MIN_ERROR_RATE_TOP),
+        chart("Tokens", format_compact, _split_total(overview, _known_tokens)).stacked_bars(min_step=1),
+        chart("Latency percentiles", formatting.format_duration, latencies).lines(),
+        cost_chart._replace(needs_prices=True),
+    ]
+    if len(overview.groups) > 1:
+        by = overview.by.removeprefix("tag:")
+        medians = _measure_groups(overview, lambda figures: figures.median_ms)
+        error_rates = _measure_groups(overview, _error_rate)
+        charts.append(chart(f"Median latency by {by}", formatting.format_duration, medians).lines())
+        charts.append(chart(f"Error rate by {by}", format_rate, error_rates).lines(min_top=_MIN_ERROR_RATE_TOP))
+    return charts
 
 
-def _level(value: float, top: float) -> float:
-    return round(BOTTOM - (BOTTOM - TOP) * value / top, 1)
+def _error_rate(figures: CallFigures) -> float:
+    return figures.errors / figures.calls
 
 
-def compact(number: float) -> str:
-    for size, letter in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if number >= size * 0.9995:
-            return f"{number / size:.3g}{letter}"
+def _known_tokens(figures: CallFigures) -> int | None:
+    return (figures.at_least.input_tokens + figures.at_least.output_tokens) or None
+
+
+def _known_cost(figures: CallFigures) -> float | None:
+    return figures.at_least.cost_usd or None
+
+
+def _measure_group(name: str, group: Group, measure: _Measure) -> _Series:
+    return _Series(name, [measure(figures) if figures else None for figures in group.series])
+
+
+def _measure_groups(overview: Overview, measure: _Measure) -> list[_Series]:
+    """Return a series for each of the largest groups. Only those have figures for each time slot."""
+    return [_measure_group(group.name or "none", group, measure) for group in overview.groups if group.series]
+
+
+def _split_total(overview: Overview, measure: _Measure) -> list[_Series]:
+    """Return series that add up to the total: those of the largest groups, and one for all the others."""
+    series = _measure_groups(overview, measure)
+    if len(series) == len(overview.groups):
+        return series
+    remainders = []
+    for slot, total in enumerate(_measure_group("total", overview.total, measure).values):
+        remainder = (total or 0) - _sum_known(group.values[slot] for group in series)
+        remainders.append(round(remainder, 9) or None)
+    return [*series, _Series("others", remainders)]
+
+
+def _sum_known(values: Iterable[float | None]) -> float:
+    return sum(filter(None, values))
+
+
+class _Axis(NamedTuple):
+    """A chart's vertical axis, which runs from 0 to `top` with a gridline at every `step`."""
+
+    step: float
+    top: float
+
+    @classmethod
+    def covering(cls, largest: float, min_step: float = 0) -> "_Axis":
+        """Return an axis that reaches `largest` in a few round steps."""
+        span = largest or 1
+        magnitude = 10.0 ** math.floor(math.log10(span / _MAX_GRID_STEPS))
+        round_steps = (magnitude * factor for factor in (1, 2, 5, 10))
+        step = max(min_step, next(step for step in round_steps if step * _MAX_GRID_STEPS >= span))
+        steps = math.ceil(largest / step - 1e-9)  # a rounding error must not add a step
+        return cls(step, step * max(1, steps))
+
+    def height(self, value: float) -> float:
+        return (BOTTOM - TOP) * value / self.top
+
+    def y(self, value: float) -> float:
+        return round(BOTTOM - self.height(value), 1)
+
+
+class _ChartBuilder:
+    """Lays out series over a window of time, as stacked bars or as lines."""
+
+    def __init__(self, window: Window, title: str, format_value: _Formatter, series: Sequence[_Series]) -> None:
+        self._window = window
+        self._title = title
+        self._format_value = format_value
+        self._series = series
+        self._slot_width = (WIDTH - LEFT) / window.slots
+
+    def stacked_bars(self, min_step: float = 0) -> Chart:
+        columns = list(zip(*(series.values for series in self._series), strict=True))
+        axis = _Axis.covering(max(map(_sum_known, columns), default=0), min_step)
+        width = min(_MAX_BAR_WIDTH, self._slot_width * 0.74)
+
+        boxes = []
+        for slot, values in enumerate(columns):
+            x = self._slot_center(slot) - width / 2
+            stack_height = 0.0
+            for index, value in enumerate(values):
+                if not value:
+                    continue
+                height = axis.height(value)
+                stack_height += height
+                y = BOTTOM - stack_height
+                boxes.append(Box(index, round(x, 1), round(y, 1), round(width, 1), round(height, 1)))
+        return self._build(axis, boxes=boxes, curves=[])
+
+    def lines(self, min_top: float = 0) -> Chart:
+        peaks = [max(filter(None, series.values), default=0) for series in self._series]
+        axis = _Axis.covering(max([min_top, *peaks]))
+        curves = [self._curve(index, series, axis) for index, series in enumerate(self._series)]
+        return self._build(axis, boxes=[], curves=curves)
+
+    def _curve(self, index: int, series: _Series, axis: _Axis) -> Curve:
+        """Draw a series as a line that has a gap wherever a value is unknown."""
+        known = {slot: value for slot, value in enumerate(series.values) if value is not None}
+        commands = []
+        dots = []
+        for slot, value in known.items():
+            x = self._slot_center(slot)
+            y = axis.y(value)
+            if slot - 1 in known:
+                commands.append(f"L{x},{y}")
+                continue
+            commands.append(f"M{x},{y}")
+            if slot + 1 not in known:
+                dots.append((x, y))
+        return Curve(index, "".join(commands), dots)
+
+    def _slot_center(self, slot: int) -> float:
+        return round(LEFT + (slot + 0.5) * self._slot_width, 1)
+
+    def _build(self, axis: _Axis, boxes: list[Box], curves: list[Curve]) -> Chart:
+        gridlines = []
+        if boxes or any(curve.path for curve in curves):
+            gridlines = self._gridlines(axis)
+        legend = [series.name for series in self._series]
+        slots = [self._time_slot(slot) for slot in range(self._window.slots)]
+        return Chart(self._title, legend, gridlines, boxes, curves, slots)
+
+    def _gridlines(self, axis: _Axis) -> list[tuple[float, str]]:
+        values = [number * axis.step for number in range(1, round(axis.top / axis.step) + 1)]
+        return [(axis.y(0), "0"), *((axis.y(value), self._format_value(value)) for value in values)]
+
+    def _time_slot(self, slot: int) -> TimeSlot:
+        readings = []
+        for series in self._series:
+            value = series.values[slot]
+            if value is not None:
+                readings.append(f"{series.name} {self._format_value(value)}")
+
+        x = round(LEFT + slot * self._slot_width, 1)
+        label_interval = math.ceil(self._window.slots / _MAX_TIME_LABELS)
+        return TimeSlot(
+            x=x,
+            width=round(self._slot_width, 1),
+            start=self._window.slot_start(slot),
+            end=self._window.slot_start(slot + 1),
+            summary=" · ".join(readings),
+            is_labelled=slot % label_interval == 0 and x < WIDTH - _TIME_LABEL_WIDTH,
+        )
+
+
+def format_compact(number: float) -> str:
+    """Format a number in a few characters, as in 950, 1.2k or 34M."""
+    for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if number >= size * 0.9995:  # anything from here rounds up to `size`
+            return f"{number / size:.3g}{suffix}"
     return f"{number:.0f}"
 
 
-def percent(share: float | None) -> str:
-    return wording.UNKNOWN if share is None else wording.format_percent(share).replace(".0%", "%")
+def format_rate(rate: float | None) -> str:
+    """Format a fraction as a percentage, with no trailing `.0`."""
+    if rate is None:
+        return formatting.UNKNOWN
+    return formatting.format_percent(rate).replace(".0%", "%")
 
 
-def _money(amount: float) -> str:
-    """With no zeros at its end. A call for embeddings may cost less than a millionth of a dollar."""
+def _format_short_cost(amount: float) -> str:
+    """Format dollars with no trailing zeros. A call for embeddings may cost less than a millionth of a dollar."""
     if amount >= 0.1:
-        return wording.format_cost(amount).removesuffix(".00")
-    return f"${amount:.{6 if amount >= 0.00001 else 9}f}".rstrip("0")
+        return formatting.format_cost(amount).removesuffix(".00")
+    decimals = 6 if amount >= 0.00001 else 9
+    return f"${amount:.{decimals}f}".rstrip("0")
 
 
-def overview_charts(view: Overview) -> list[Chart]:
-    """Where only some calls have tokens or a price, the bars show those."""
+class SparkBar(NamedTuple):
+    """One bar of a sparkline. A slot with a count of zero gets a flat placeholder."""
 
-    def total(name: str, measure: _Measure, group: Group = view.total) -> _Series:
-        return _Series(name, [measure(one) if one else None for one in group.series])
-
-    def by_group(measure: _Measure) -> list[_Series]:
-        series = each(measure)
-        columns = zip(total("", measure).values, *(one.values for one in series), strict=True)
-        rest = [round((whole or 0) - sum(filter(None, parts)), 9) or None for whole, *parts in columns]
-        return series + [_Series("others", rest)] * (len(view.groups) > len(series))
-
-    def each(measure: _Measure) -> list[_Series]:
-        return [total(group.name or "none", measure, group) for group in view.groups if group.series]
-
-    window, by = view.window, view.by.removeprefix("tag:")
-    tokens = by_group(lambda one: one.at_least.input_tokens + one.at_least.output_tokens or None)
-    latencies = [
-        total("median", lambda one: one.median_ms),
-        total("95th", lambda one: one.p95_ms),
-        total("99th", lambda one: one.p99_ms),
-    ]
-    return [
-        _Plot(window, "Model calls", compact, by_group(lambda one: one.calls)).stacked(is_whole=True),
-        _Plot(window, "Error rate", percent, [total("errors", lambda one: one.errors / one.calls)]).lines(least=0.04),
-        _Plot(window, "Tokens", compact, tokens).stacked(is_whole=True),
-        _Plot(window, "Latency percentiles", wording.format_duration, latencies).lines(),
-        _Plot(window, "Cost", _money, by_group(lambda one: one.at_least.cost_usd or None)).stacked(),
-    ] + [
-        _Plot(window, f"Median latency by {by}", wording.format_duration, each(lambda one: one.median_ms)).lines(),
-        _Plot(window, f"Error rate by {by}", percent, each(lambda one: one.errors / one.calls)).lines(least=0.04),
-    ] * (len(view.groups) > 1)
+    is_empty: bool
+    x: float
+    y: float
+    width: float
+    height: float
 
 
-def spark(counts: Sequence[int], width: int, height: int) -> list[Box]:
-    pitch, most = width / len(counts), max(counts) or 1
-    tall = [round(max(3, height * count / most), 1) if count else 1 for count in counts]
-    return [
-        Box(bool(count), round(at * pitch, 1), height - tall[at], round(min(pitch * 0.75, 10), 1), tall[at])
-        for at, count in enumerate(counts)
-    ]
+def sparkline(counts: Sequence[int], width: int, height: int) -> list[SparkBar]:
+    """Lay out a tiny bar chart with no axes."""
+    slot_width = width / len(counts)
+    bar_width = round(min(slot_width * 0.75, 10), 1)
+    largest = max(counts)
+    bars = []
+    for slot, count in enumerate(counts):
+        bar_height = round(max(3, height * count / largest), 1) if count else 1
+        bars.append(SparkBar(not count, round(slot * slot_width, 1), height - bar_height, bar_width, bar_height))
+    return bars
 
 
-_STEPS = (0.05, 0.1, 0.2, 0.25, 0.5)
-_MOST_STEPS = 7
+class IntervalScale(NamedTuple):
+    """The horizontal axis of an experiment's plot of differences in success."""
 
-
-class Scale(NamedTuple):
     low: float
     high: float
     ticks: list[float]
 
-    def at(self, difference: float) -> str:
+    def position(self, difference: float) -> str:
+        """Return where a difference lies, as a percentage of the plot's width."""
         return f"{100 * (difference - self.low) / (self.high - self.low):.2f}%"
 
-    def span(self, width: float) -> str:
-        return self.at(self.low + width)
+    def width(self, length: float) -> str:
+        """Return how wide a range of differences is, as a percentage of the plot's width."""
+        return self.position(self.low + length)
 
 
-def scale_of(report: ExperimentReport, of_tiers: bool = False) -> Scale:
-    figures = [
-        one for variant in report.variants.values() for one in (variant.tiers.values() if of_tiers else [variant])
-    ]
-    ends = [-report.min_gain, report.min_gain, *(end for one in figures for end in one.interval or ())]
-    step = next((step for step in _STEPS if (max(ends) - min(ends)) / step <= _MOST_STEPS - 1), _STEPS[-1])
-    first, last = math.floor(min(ends) / step), math.ceil(max(ends) / step)
-    return Scale(first * step, last * step, [place * step for place in range(first, last + 1)])
+def overall_scale(report: ExperimentReport) -> IntervalScale:
+    """Return the scale for the variants' results over all tasks."""
+    return _interval_scale(report.variants.values(), report.min_gain)
 
 
-_NARROWEST = 1.5
+def tier_scale(report: ExperimentReport) -> IntervalScale:
+    """Return one scale for the plots of all tiers, so that a reader can compare them by eye."""
+    metrics: list[VariantMetrics] = []
+    for variant in report.variants.values():
+        metrics.extend(variant.tiers.values())
+    return _interval_scale(metrics, report.min_gain)
 
 
-class Bar(NamedTuple):
+def _interval_scale(all_metrics: Iterable[VariantMetrics], min_gain: float) -> IntervalScale:
+    bounds = [-min_gain, min_gain]
+    for metrics in all_metrics:
+        bounds.extend(metrics.interval or ())
+    low, high = min(bounds), max(bounds)
+
+    fitting_steps = (step for step in _INTERVAL_TICK_STEPS if (high - low) / step <= _MAX_INTERVAL_STEPS)
+    step = next(fitting_steps, _INTERVAL_TICK_STEPS[-1])
+    ticks = [number * step for number in range(math.floor(low / step), math.ceil(high / step) + 1)]
+    return IntervalScale(ticks[0], ticks[-1], ticks)
+
+
+class StepBar(NamedTuple):
+    """A step's bar in a run's waterfall, in percent of the run's duration."""
+
     x: float
     width: float
 
 
-class Share(NamedTuple):
+def step_bar(step: Step, run: RunSummary) -> StepBar:
+    """Place a step on its run's timeline. A step in flight extends to the end."""
+    duration_ms = max(run.duration_ms, 1)
+    offset_ms = (step.started_at - run.started_at).total_seconds() * 1000
+    x = max(0.0, min(100 - _MIN_STEP_BAR_PERCENT, 100 * offset_ms / duration_ms))
+    width = 100 - x
+    if not step.in_flight:
+        width = min(width, max(_MIN_STEP_BAR_PERCENT, 100 * (step.latency_ms or 0) / duration_ms))
+    return StepBar(round(x, 1), round(width, 1))
+
+
+class ContextSegment(NamedTuple):
+    """One kind of content in the bar that shows what fills a request's context. `x` and `width` are in percent."""
+
     name: str
     characters: int
     x: float
     width: float
 
 
-def bar_of(step: Step, run: RunSummary) -> Bar:
-    whole, offset = max(run.duration_ms, 1), (step.started_at - run.started_at).total_seconds() * 1000
-    x = max(0.0, min(100 - _NARROWEST, 100 * offset / whole))
-    width = 100 if step.in_flight else max(_NARROWEST, 100 * (step.latency_ms or 0) / whole)
-    return Bar(round(x, 1), round(min(width, 100 - x), 1))
-
-
-def shares_of(fill: ContextUsage) -> Iterator[Share]:
-    sizes = {"system": fill.system, "tools": fill.tools, "history": fill.history, "results": fill.results}
-    whole, x = sum(sizes.values()), 0.0
+def context_segments(usage: ContextUsage) -> list[ContextSegment]:
+    """Divide the bar of a request's context among the kinds of content that it has."""
+    sizes = {"system": usage.system, "tools": usage.tools, "history": usage.history, "results": usage.results}
+    total = sum(sizes.values())
+    segments = []
+    x = 0.0
     for name, size in sizes.items():
         if size:
-            yield Share(name, size, round(x, 1), round(100 * size / whole, 1))
-            x += 100 * size / whole
+            width = 100 * size / total
+            segments.append(ContextSegment(name, size, round(x, 1), round(width, 1)))
+            x += width
+    return segments

@@ -1,4 +1,7 @@
-"""Recorded text as HTML. It is the one place that makes markup from such text, and all of the text is escaped."""
+"""Turns recorded text into HTML. No other module builds markup from such text, and this one escapes all of it.
+
+Recorded text is untrusted. Its Markdown may have no HTML and no images, and may link only to http and https URLs.
+"""
 
 import html
 import json
@@ -13,117 +16,159 @@ from markupsafe import Markup
 from playhead.analysis.transcript import TranscriptLine
 from playhead.schemas import jsontext
 
-_PROSE = ("system", "user", "assistant", "thinking")
-_LONGEST_MARKDOWN, _LONGEST_INLINE, _DEEPEST = 20_000, 90, 12
+_PROSE_KINDS = ("system", "user", "assistant", "thinking")
+_MAX_MARKDOWN_LENGTH = 20_000
+# These rules drop or change characters, which are often just what someone who debugs a prompt is looking for.
+_LOSSY_RULES = ("reference", "entity", "escape", "code", "lheading", "image")
+_MARKDOWN = (
+    MarkdownIt("commonmark", {"html": False, "breaks": True, "maxNesting": 12})
+    .enable(["table", "strikethrough"])
+    .disable(_LOSSY_RULES)
+)
+
+# A string (which may be cut off), an empty object or array, a punctuation mark, or any other value.
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"?|[{\[]\s*[}\]]|[{}\[\],:]|[^\s"{}\[\],:]+', re.DOTALL)
 _JSON_START = re.compile(r'\s*(?:\[\s*)*[{\[]\s*"')
-# What these rules would drop or change is often just what someone who debugs a prompt is looking for.
-_LOSSY = ("reference", "entity", "escape", "code", "lheading", "image")
+_OPENING_BRACKETS = ("{", "[")
+_CLOSING_BRACKETS = ("}", "]")
+_MAX_INLINE_LENGTH = 90
+_MAX_INDENT_LEVEL = 12
 
 
-def _parser() -> MarkdownIt:
-    options = {"html": False, "breaks": True, "maxNesting": 12}
-    return MarkdownIt("commonmark", options).enable(["table", "strikethrough"]).disable(_LOSSY)
-
-
-_MARKDOWN = _parser()
-
-
-def shown(line: TranscriptLine, is_plain: bool = False) -> Markup:
-    rich = None if is_plain else _json(line.text, bool(line.clipped)) or (line.kind in _PROSE and _markdown(line.text))
-    # A text made of tiny items would grow many times over.
-    if not rich or len(rich) > 3 * len(line.text) + 2000:
-        return Markup(f'<div class="plain">{_escaped(line.text)}</div>')
+def render_line(line: TranscriptLine, is_plain: bool = False) -> Markup:
+    """Render a line of a transcript as JSON or Markdown if it is either, and otherwise as plain text."""
+    rich = None if is_plain else _render_rich(line)
+    # A text that consists of tiny items would grow many times over, so it stays plain.
+    if rich is None or len(rich) > 3 * len(line.text) + 2000:
+        return Markup(f'<div class="plain">{_escape(line.text)}</div>')
     return Markup(rich)
 
 
-def value(data: object) -> Markup:
-    return shown(TranscriptLine("other", jsontext.dumps(data).decode()))
+def render_value(value: object) -> Markup:
+    """Render any value as JSON."""
+    return render_line(TranscriptLine("other", jsontext.dumps(value).decode()))
 
 
-def _escaped(text: str) -> str:
+def _render_rich(line: TranscriptLine) -> str | None:
+    if _is_json(line.text, is_cut_off=bool(line.clipped)):
+        return _render_json(line.text)
+    if line.kind in _PROSE_KINDS and len(line.text) <= _MAX_MARKDOWN_LENGTH:
+        return _render_markdown(line.text)
+    return None
+
+
+def _escape(text: str) -> str:
     return html.escape(text, quote=False)
 
 
-def _markdown(text: str) -> str | None:
-    if len(text) > _LONGEST_MARKDOWN:
-        return None
+def _render_markdown(text: str) -> str:
     tokens = _MARKDOWN.parse(text)
-    _tame(tokens)
+    _sanitize(tokens)
     return f'<div class="prose">{_MARKDOWN.renderer.render(tokens, _MARKDOWN.options, {})}</div>'
 
 
-def _tame(tokens: Sequence[Token]) -> None:
-    """No inline style, no heading among the page's own, and no link but to the web."""
-    address = ""
+def _sanitize(tokens: Sequence[Token]) -> None:
+    """Remove inline styles, headings that would mix with the page's own, and links that do not lead to the web."""
+    href = ""
     for token in tokens:
-        if align := token.attrs.pop("style", None):
-            token.attrs["class"] = str(align).removeprefix("text-align:")
-        if token.type.startswith("heading_"):
-            token.tag, token.attrs = "p", {"class": "heading"} if token.nesting > 0 else {}
-        elif token.type == "fence":
-            token.info = ""
-        elif token.type == "link_open":
-            address = str(token.attrs.get("href", ""))
-            token.attrs = {"href": address, "title": address, "rel": "noopener noreferrer nofollow", "target": "_blank"}
-        if token.type.startswith("link_") and not _is_on_the_web(address):
-            token.tag, token.attrs = "u", {"title": address} if token.nesting > 0 else {}
-        _tame(token.children or ())
+        if alignment := token.attrs.pop("style", None):  # of a table's cell
+            token.attrs["class"] = str(alignment).removeprefix("text-align:")
+
+        match token.type:
+            case "heading_open":
+                token.tag = "p"
+                token.attrs = {"class": "heading"}
+            case "heading_close":
+                token.tag = "p"
+            case "fence":
+                token.info = ""  # the language would become a class
+            case "link_open":
+                href = str(token.attrs.get("href", ""))
+                _sanitize_link(token, href)
+            case "link_close" if not _is_web_url(href):
+                token.tag = "u"
+        _sanitize(token.children or ())
 
 
-def _is_on_the_web(address: str) -> bool:
+def _sanitize_link(token: Token, href: str) -> None:
+    if _is_web_url(href):
+        token.attrs = {"href": href, "title": href, "rel": "noopener noreferrer nofollow", "target": "_blank"}
+    else:
+        token.tag = "u"
+        token.attrs = {"title": href}
+
+
+def _is_web_url(url: str) -> bool:
     try:
-        return urlsplit(address).scheme in ("http", "https")
+        return urlsplit(url).scheme in ("http", "https")
     except ValueError:
         return False
 
 
-def _json(text: str, is_cut: bool) -> str | None:
-    """It is laid out token by token, so that numbers and repeated keys stay as they were written."""
-    if text.lstrip()[:1] not in ("{", "["):
-        return None
-    if not (_JSON_START.match(text) if is_cut else jsontext.loads_or_none(text.encode("utf-8", "replace")) is not None):
-        return None
-    return f'<div class="json">{"".join(_laid_out(_JSON_TOKEN.findall(text)))}</div>'
+def _is_json(text: str, is_cut_off: bool) -> bool:
+    """Return whether a text is a JSON object or array. Of a text that was cut off, only the start can be checked."""
+    if not text.lstrip().startswith(_OPENING_BRACKETS):
+        return False
+    if is_cut_off:
+        return _JSON_START.match(text) is not None
+    return jsontext.loads_or_none(text.encode("utf-8", "replace")) is not None
 
 
-def _laid_out(tokens: list[str]) -> Iterator[str]:
-    short, opened = _short_ones(tokens), list[bool]()
+def _render_json(text: str) -> str:
+    """Indent JSON token by token, without parsing it, so that numbers and repeated keys stay as they were written."""
+    return f'<div class="json">{"".join(_render_json_tokens(_JSON_TOKEN.findall(text)))}</div>'
 
-    def gap(inline: str, depth: int) -> str:
-        return inline if opened and opened[-1] else "\n" + "  " * min(depth, _DEEPEST)
 
-    for place, (token, following) in enumerate(zip(tokens, [*tokens[1:], ""], strict=True)):
-        if token in ("{", "["):
-            opened.append(place in short)
-            yield token + gap("", len(opened))
-        elif token in ("}", "]"):
-            yield gap("", len(opened) - 1) + token
-            del opened[-1:]
-        elif token in (",", ":"):
-            yield ": " if token == ":" else f",{gap(' ', len(opened))}"
+def _render_json_tokens(tokens: list[str]) -> Iterator[str]:
+    inline_starts = _find_inline_values(tokens)
+    is_inline: list[bool] = []  # for each bracket that is open
+
+    def line_break(level: int, if_inline: str = "") -> str:
+        if is_inline and is_inline[-1]:
+            return if_inline
+        return "\n" + "  " * min(level, _MAX_INDENT_LEVEL)
+
+    for index, token in enumerate(tokens):
+        if token in _OPENING_BRACKETS:
+            is_inline.append(index in inline_starts)
+            yield token + line_break(len(is_inline))
+        elif token in _CLOSING_BRACKETS:
+            yield line_break(len(is_inline) - 1) + token
+            if is_inline:
+                is_inline.pop()
+        elif token == ",":
+            yield "," + line_break(len(is_inline), if_inline=" ")
+        elif token == ":":
+            yield ": "
         elif token.startswith('"'):
-            yield f"<b>{_string(token)}</b>" if following == ":" else f"<i>{_string(token)}</i>"
+            is_key = tokens[index + 1 : index + 2] == [":"]
+            tag = "b" if is_key else "i"
+            yield f"<{tag}>{_render_json_string(token)}</{tag}>"
         else:
-            yield _escaped(token)
+            yield _escape(token)
 
 
-def _short_ones(tokens: list[str]) -> set[int]:
-    """The places of the brackets that open a value which fits on a line."""
-    short, opened, length = set(), [], 0
-    for place, token in enumerate(tokens):
+def _find_inline_values(tokens: list[str]) -> set[int]:
+    """Return the indexes of the brackets that open a value which is short enough for one line."""
+    inline_starts = set()
+    open_brackets = []
+    length = 0
+    for index, token in enumerate(tokens):
         length += len(token) + 1
-        if token in ("{", "["):
-            opened.append((place, length))
-        elif token in ("}", "]") and opened and length - (start := opened.pop())[1] <= _LONGEST_INLINE:
-            short.add(start[0])
-    return short
+        if token in _OPENING_BRACKETS:
+            open_brackets.append((index, length))
+        elif token in _CLOSING_BRACKETS and open_brackets:
+            start, length_at_start = open_brackets.pop()
+            if length - length_at_start <= _MAX_INLINE_LENGTH:
+                inline_starts.add(start)
+    return inline_starts
 
 
-def _string(token: str) -> str:
-    """With its letters in place of their codes, and a line break after each \\n."""
+def _render_json_string(token: str) -> str:
+    """Show a JSON string with its \\u escapes decoded, and with a real line break after each \\n."""
     try:
-        lines = json.loads(token, strict=False).split("\n")
+        text = json.loads(token, strict=False)
     except ValueError:
-        return _escaped(token)
-    return _escaped('"' + "\\n\n".join(json.dumps(line, ensure_ascii=False)[1:-1] for line in lines) + '"')
+        return _escape(token)
+    lines = [json.dumps(line, ensure_ascii=False)[1:-1] for line in text.split("\n")]
+    return _escape('"' + "\\n\n".join(lines) + '"')

@@ -1,4 +1,4 @@
-"""What the recorder's process does, from its briefing to its last batch."""
+"""Runs the recorder and the dashboard in the child process of `playhead serve`. `launch.py` is the parent's side."""
 
 import logging
 import os
@@ -13,58 +13,82 @@ from playhead.config.home import Home
 from playhead.dashboard.app import build_app
 from playhead.dashboard.launch import ProxyStatus, StartupMessage
 from playhead.dashboard.services import LatestStatus, Services
-from playhead.proxy.server import Server, address_of, is_everywhere, listen, url_of
+from playhead.proxy.server import Server, listen, listens_on_all_addresses, local_address, local_url
 from playhead.proxy.webhooks import WebhookQueue
 from playhead.recorder.service import RecorderService
 from playhead.replay.fork import ForkJobs
-from playhead.store.owner import announced
+from playhead.store.owner import publish_address
+
+_Message = StartupMessage | ProxyStatus
 
 
 def main() -> None:
+    """Record and serve pages until the proxy closes this process's standard input."""
     logging.basicConfig(format="playhead: %(message)s")
-    briefings = _briefings()
-    if not isinstance(first := next(briefings, None), StartupMessage):
+    messages = _read_messages()
+    startup = next(messages, None)
+    if not isinstance(startup, StartupMessage):
         return
-    home = Home(Path(first.home))
-    listener = listen(*first.address) if first.listener is None else socket.socket(fileno=first.listener)
-    environment = {} if first.is_demo else os.environ  # the demo has no use for the user's keys, or their collector
-    recorder, proxy, url = (
-        RecorderService(home, first.config, environment),
-        LatestStatus(is_everywhere(listener)),
-        url_of(listener),
-    )
-    services = Services(recorder, ForkJobs(home), proxy, first.access, environment, first.is_demo)
 
-    def follow(briefing: StartupMessage | ProxyStatus) -> None:
-        if isinstance(briefing, ProxyStatus):
-            proxy.pulse = briefing
-            return
-        recorder.configure(briefing.config)
-        recorder.alarms.outbox = WebhookQueue.of(home, briefing.config.handoff, os.environ, url)
-        proxy.base_urls = briefing.base_urls
+    home = Home(Path(startup.home))
+    listener = _open_listener(startup)
+    dashboard_url = local_url(listener)
+    services = _build_services(home, startup, listener)
 
-    def follow_the_proxy(server: Server) -> None:
+    def follow_proxy(server: Server) -> None:
         try:
-            for briefing in briefings:
-                follow(briefing)
+            for message in messages:
+                _apply_message(message, services, dashboard_url)
         finally:
             server.stop()
 
-    follow(first)
-    recorder.start()
+    _apply_message(startup, services, dashboard_url)
+    services.recorder.start()
     try:
-        with announced(home, *address_of(listener)) as address:
+        with publish_address(home, *local_address(listener)) as address:
             server = Server(build_app(services, address.secret), grace_seconds=2)
-            threading.Thread(target=follow_the_proxy, args=(server,), daemon=True).start()
+            threading.Thread(target=follow_proxy, args=(server,), daemon=True).start()
             server.run_on(listener)
     finally:
         services.replays.stop_all()
-        recorder.stop()
+        services.recorder.stop()
 
 
-def _briefings() -> Iterator[StartupMessage | ProxyStatus]:
-    """Until the proxy closes its end. Not through sys.stdin, whose lock a waiting thread would hold at exit."""
-    rest, decode = b"", msgspec.json.Decoder(StartupMessage | ProxyStatus).decode
-    while more := os.read(0, 2**16):
-        *lines, rest = (rest + more).split(b"\n")
-        yield from map(decode, lines)
+def _read_messages() -> Iterator[_Message]:
+    """Yield the proxy's messages until it closes the pipe."""
+    decoder = msgspec.json.Decoder(_Message)
+    partial_line = b""
+    # This avoids sys.stdin, whose lock the reading thread would still hold when the process exits.
+    while chunk := os.read(0, 2**16):
+        *lines, partial_line = (partial_line + chunk).split(b"\n")
+        yield from map(decoder.decode, lines)
+
+
+def _open_listener(startup: StartupMessage) -> socket.socket:
+    if startup.listener is None:
+        return listen(*startup.address)
+    return socket.socket(fileno=startup.listener)
+
+
+def _build_services(home: Home, startup: StartupMessage, listener: socket.socket) -> Services:
+    environment = {} if startup.is_demo else os.environ  # the demo must not use the user's keys or collector
+    return Services(
+        recorder=RecorderService(home, startup.config, environment),
+        replays=ForkJobs(home),
+        proxy=LatestStatus(listens_on_all_addresses(listener)),
+        access=startup.access,
+        environment=environment,
+        is_demo=startup.is_demo,
+    )
+
+
+def _apply_message(message: _Message, services: Services, dashboard_url: str) -> None:
+    if isinstance(message, ProxyStatus):
+        services.proxy.status = message
+        return
+    recorder = services.recorder
+    recorder.configure(message.config)
+    recorder.alerts.outbox = WebhookQueue.from_settings(
+        recorder.home, message.config.handoff, os.environ, dashboard_url
+    )
+    services.proxy.base_urls = message.base_urls

@@ -1,52 +1,138 @@
-"""Registers a function once, as a route of the JSON API and as the page that shows the same value."""
+"""The decorators that register routes, and the parameters and responses that routes share.
+
+A route function returns a msgspec struct. The registry encodes that as JSON, or renders it with a page's template.
+"""
 
 import asyncio
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
-from urllib.parse import quote
+from typing import Annotated, Any, NamedTuple, TypeVar
+from urllib.parse import parse_qsl, quote
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request, Response
 from fastapi.routing import APIRoute
 from msgspec import Struct
 from starlette.routing import Match
 from starlette.types import Scope
 
-from playhead.dashboard.templating import Templates
+from playhead.dashboard.services import Services, get_services
+from playhead.dashboard.templating import render_page
 from playhead.schemas import jsontext
+from playhead.schemas.events import MAX_POST_BYTES
+from playhead.store.owner import ROUTES
 
-PRIVATE = "/_pages/"  # what the pages load for themselves. It is no part of the API, and may change in any release.
+# What the pages load for themselves is under this path. It is not part of the API, and may change in any release.
+_PRIVATE_PREFIX = "/_pages/"
+
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
-def as_json(value: object, status: int = 200) -> Response:
-    return Response(jsontext.dumps(value), status, media_type="application/json")
-
-
-class Problem(Struct, frozen=True):
-    message: str
-
-
-class Error(Struct, frozen=True):
-    error: Problem
-
-
-def as_error(status: int, message: str) -> Response:
-    return as_json(Error(Problem(message)), status)
-
-
 class Operation(NamedTuple):
+    """One route of the JSON API, as the API reference describes it."""
+
     method: str
     path: str
     group: str
     status: int
-    returns: Any  # Response, if it is not JSON
+    returns: Any
+    """The type of the response's body, or `Response` if that is not JSON."""
     takes: Any
+    """The type of the request's body, or None if it has none."""
+    stable: bool
+    """Whether later releases keep it working. If not, it returns what a page shows, and changes with that page."""
+
+
+class RouteRegistry:
+    """A set of routes. `group` is the heading under which the API reference lists them."""
+
+    def __init__(self, group: str) -> None:
+        self.router = APIRouter(route_class=_RawPathRoute)
+        self.operations: list[Operation] = []
+        self._group = group
+
+    def get(self, path: str, *, stable: bool = True, own_threads: bool = False) -> Callable[[_Function], _Function]:
+        """Register a GET route of the API.
+
+        With `own_threads` it runs outside the usual thread pool, which pages can exhaust while they wait for the store.
+        """
+        return functools.partial(self._add_api_route, "GET", path, stable=stable, own_threads=own_threads)
+
+    def post(self, path: str, *, takes: type, status: int = 201) -> Callable[[_Function], _Function]:
+        """Register a POST route of the API. The function parses its own body, which `takes` only documents."""
+        return functools.partial(self._add_api_route, "POST", path, takes=takes, status=status)
+
+    def page(self, path: str, template: str, *, stable: bool = False) -> Callable[[_Function], _Function]:
+        """Register a page, and a GET route for the same data under /api. The template gets the data as `view`."""
+
+        def register(function: _Function) -> _Function:
+            def endpoint(request: Request, **arguments: object) -> Response:
+                json_url = f"/api{quote(request.url.path)}"
+                if request.url.query:
+                    json_url += f"?{request.url.query}"
+                return render_page(request, template, json_url, view=function(**arguments))
+
+            request = inspect.Parameter("request", inspect.Parameter.POSITIONAL_ONLY, annotation=Request)
+            _set_parameters(endpoint, [request, *inspect.signature(function).parameters.values()])
+            self.router.add_api_route(path, endpoint, methods=["GET"], include_in_schema=False)
+            return self._add_api_route("GET", f"/api{path}", function, stable=stable)
+
+        return register
+
+    def unlisted(self, method: str, path: str) -> Callable[[_Function], _Function]:
+        """Register a route that the API reference leaves out. The function returns a `Response`."""
+        return self.router.api_route(path, methods=[method], include_in_schema=False)
+
+    def private(self, method: str, path: str) -> Callable[[_Function], _Function]:
+        """Register an unlisted route under /_pages, for a page's script to call."""
+        return self.unlisted(method, _PRIVATE_PREFIX + path)
+
+    def _add_api_route(
+        self,
+        method: str,
+        path: str,
+        function: _Function,
+        *,
+        status: int = 200,
+        takes: type | None = None,
+        stable: bool = True,
+        own_threads: bool = False,
+    ) -> _Function:
+        def respond(**arguments: object) -> Response:
+            value = function(**arguments)
+            return value if isinstance(value, Response) else json_response(value, status)
+
+        async def respond_in_own_thread(**arguments: object) -> Response:
+            return await asyncio.to_thread(respond, **arguments)
+
+        endpoint = respond_in_own_thread if own_threads else respond
+        signature = inspect.signature(function)
+        _set_parameters(endpoint, list(signature.parameters.values()))
+        summary, _, description = inspect.cleandoc(function.__doc__ or "").partition("\n")
+        self.router.add_api_route(
+            path,
+            endpoint,
+            methods=[method],
+            tags=[self._group],
+            summary=summary,
+            description=description.strip(),
+            operation_id=function.__name__,
+        )
+
+        documented_path = path.replace(":path", "")
+        self.operations.append(
+            Operation(method, documented_path, self._group, status, signature.return_annotation, takes, stable)
+        )
+        return function
+
+
+def _set_parameters(endpoint: Callable[..., object], parameters: list[inspect.Parameter]) -> None:
+    """Tell FastAPI which arguments to pass to a wrapper that takes `**arguments`."""
+    endpoint.__signature__ = inspect.Signature(parameters, return_annotation=Response)  # type: ignore[attr-defined]
 
 
 class _RawPathRoute(APIRoute):
-    """A route for which an encoded slash is a part of an id, so that `x%2Ftest.zip` is not the test.zip of run x."""
+    """A route that treats an encoded slash as part of an id, so `x%2Ftest.zip` is a run, not the test.zip of run x."""
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
         if not self.path_regex.match(scope["raw_path"].decode("latin-1")):
@@ -54,60 +140,68 @@ class _RawPathRoute(APIRoute):
         return super().matches(scope)
 
 
-class RouteRegistry:
-    def __init__(self, templates: Templates) -> None:
-        self.router = APIRouter(route_class=_RawPathRoute)
-        self.operations: list[Operation] = []
-        self.templates = templates
+class ErrorDetail(Struct, frozen=True):
+    """What went wrong with a request."""
 
-    def get(self, path: str, group: str, is_vital: bool = False) -> Callable[[_Function], _Function]:
-        """The function's docstring and return type go into the API's description.
+    message: str
+    """What happened and what to do next, for a person to read."""
 
-        One that `is_vital` has threads of its own, since pages that wait for the store may hold all the others.
-        """
-        return functools.partial(self._add, "GET", path, group, 200, None, is_vital)
 
-    def post(self, path: str, group: str, takes: type, status: int = 201) -> Callable[[_Function], _Function]:
-        return functools.partial(self._add, "POST", path, group, status, takes, False)
+class Error(Struct, frozen=True):
+    """The body of every error response."""
 
-    def private(self, method: str, path: str) -> Callable[[_Function], _Function]:
-        """A route under PRIVATE, which the API's description leaves out. The function returns a Response."""
-        return self.router.api_route(PRIVATE + path, methods=[method], include_in_schema=False)
+    error: ErrorDetail
+    """The error."""
 
-    def page(self, path: str, template: str, group: str) -> Callable[[_Function], _Function]:
-        """Its twin is at the same address under /api. The template gets the value as `view`."""
 
-        def register(function: _Function) -> _Function:
-            def show(request: Request, **arguments: object) -> Response:
-                twin = f"/api{quote(request.url.path)}" + f"?{request.url.query}" * bool(request.url.query)
-                return self.templates.page(request, template, twin, view=function(**arguments))
+def json_response(value: object, status: int = 200) -> Response:
+    return Response(jsontext.dumps(value), status, media_type="application/json")
 
-            signature = inspect.signature(function)
-            request = inspect.Parameter("request", inspect.Parameter.POSITIONAL_ONLY, annotation=Request)
-            self._route("GET", path, show, signature.replace(parameters=[request, *signature.parameters.values()]))
-            return self.get(f"/api{path}", group)(function)
 
-        return register
+def error_response(status: int, message: str) -> Response:
+    return json_response(Error(ErrorDetail(message)), status)
 
-    def _add(
-        self, method: str, path: str, group: str, status: int, takes: Any, is_vital: bool, function: _Function
-    ) -> _Function:
-        def answer(**arguments: object) -> Response:
-            value = function(**arguments)
-            return value if isinstance(value, Response) else as_json(value, status)
 
-        async def answer_apart(**arguments: object) -> Response:
-            return await asyncio.to_thread(answer, **arguments)
+def is_for_programs(path: str) -> bool:
+    """Return whether a path is called by programs and scripts, which get errors as JSON and not as a page."""
+    return path.startswith(("/api/", _PRIVATE_PREFIX, ROUTES, "/healthz", "/metrics"))
 
-        signature, (summary, _, more) = inspect.signature(function), (inspect.getdoc(function) or "").partition("\n")
-        described = {"summary": summary, "description": more.strip(), "operation_id": function.__name__}
-        self._route(method, path, answer_apart if is_vital else answer, signature, tags=[group], **described)
-        returns = signature.return_annotation
-        self.operations.append(Operation(method, path.replace(":path", ""), group, status, returns, takes))
-        return function
 
-    def _route(
-        self, method: str, path: str, endpoint: Callable[..., object], signature: inspect.Signature, **described: Any
-    ) -> None:
-        endpoint.__signature__ = signature.replace(return_annotation=Response)  # type: ignore[attr-defined]
-        self.router.add_api_route(path, endpoint, methods=[method], include_in_schema=bool(described), **described)
+# These dependencies are async so that FastAPI runs them without taking a thread from its pool.
+
+
+async def _inject_services(request: Request) -> Services:
+    return get_services(request)
+
+
+async def _read_body(request: Request) -> bytes:
+    body = b""
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_POST_BYTES:
+            raise HTTPException(413, f"the body is over {MAX_POST_BYTES // 2**20} MB. Shorten its texts.")
+    return body
+
+
+PostedBody = Annotated[bytes, Depends(_read_body)]
+
+
+async def _parse_form(body: PostedBody) -> dict[str, str]:
+    return dict(parse_qsl(body.decode("utf-8", "replace")))
+
+
+FormFields = Annotated[dict[str, str], Depends(_parse_form)]
+AppServices = Annotated[Services, Depends(_inject_services)]
+
+StepId = Annotated[str, Path(description="A step's id.")]
+TagsQuery = Annotated[
+    list[str] | None,
+    Query(description="Only runs with this tag: `KEY=VALUE`, or `KEY` for any value. You can repeat it."),
+]
+SinceQuery = Annotated[
+    str,
+    Query(
+        description="Only runs that started in the last `30m`, `12h` or `7d`, or after an ISO 8601 time, "
+        "which is UTC if it names no zone."
+    ),
+]

@@ -1,4 +1,4 @@
-"""What the routes work with."""
+"""The long-lived objects that the dashboard's routes work with."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,34 +12,62 @@ from playhead.proxy.access import Access
 from playhead.recorder.service import RecorderService
 from playhead.replay.fork import ForkJobs
 from playhead.schemas.exchange import now
+from playhead.store.database import Database
 
 
 @dataclass
 class LatestStatus:
-    """The latest that the proxy has told."""
+    """What the proxy, which runs in another process, last reported about itself."""
 
-    is_everywhere: bool
-    base_urls: Mapping[str, str] = field(default_factory=dict)  # by upstream
-    pulse: ProxyStatus = field(default_factory=ProxyStatus)
+    listens_on_all_addresses: bool
+    base_urls: Mapping[str, str] = field(default_factory=dict)
+    """The proxy's URL for each upstream."""
+    status: ProxyStatus = field(default_factory=ProxyStatus)
 
     def base_urls_for(self, request: Request) -> Mapping[str, str]:
-        """A proxy that listens on all addresses is where the dashboard was found."""
-        if not (self.is_everywhere and (name := request.url.hostname)):
+        """Return the base URLs as the sender of a request can reach them.
+
+        A proxy that listens on all addresses is reachable under the same host name as the dashboard.
+        """
+        host = request.url.hostname
+        if not (self.listens_on_all_addresses and host):
             return self.base_urls
-        host = f"[{name}]" if ":" in name else name
-        urls = ((upstream, urlsplit(url)) for upstream, url in self.base_urls.items())
-        return {upstream: f"http://{host}:{url.port}{url.path}" for upstream, url in urls}
+        if ":" in host:
+            host = f"[{host}]"
+        return {upstream: _replace_host(url, host) for upstream, url in self.base_urls.items()}
+
+
+def _replace_host(url: str, host: str) -> str:
+    parts = urlsplit(url)
+    return f"http://{host}:{parts.port}{parts.path}"
 
 
 @dataclass(frozen=True)
 class Services:
+    """Everything that a route can use. It is built once, and kept in the app's state."""
+
     recorder: RecorderService
     replays: ForkJobs
     proxy: LatestStatus
     access: Access
-    environment: Mapping[str, str]  # where a replay's keys come from
+    environment: Mapping[str, str]
+    """Where replays get their API keys."""
     is_demo: bool
 
+    def database(self) -> Database:
+        """Return the store, after giving the recorder a moment to catch up with the journal."""
+        return self.recorder.current_database()
+
     def drops(self) -> Drops:
-        filed, unfiled = self.recorder.folder.drops(), self.proxy.pulse.unfiled_drops
-        return Drops(filed.count + unfiled, now(), "the disk is full") if unfiled else filed
+        """Return the calls that could not be recorded, including those that only the proxy could count."""
+        on_disk = self.recorder.folder.drops()
+        in_memory = self.proxy.status.unfiled_drops
+        if in_memory:
+            return Drops(on_disk.count + in_memory, now(), "the disk is full")
+        return on_disk
+
+
+def get_services(request: Request) -> Services:
+    """Return the services of the app that handles a request."""
+    services: Services = request.app.state.services
+    return services

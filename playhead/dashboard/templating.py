@@ -1,6 +1,5 @@
-"""Renders pages. Everything is escaped but what `drawing.markup` has made."""
+"""Renders the dashboard's pages with Jinja. All values are escaped, except for the HTML that `markup.py` builds."""
 
-import contextlib
 import functools
 import itertools
 import shlex
@@ -11,86 +10,155 @@ from urllib.parse import quote, urlencode
 import jinja2
 from fastapi import Request, Response
 
-from playhead.analysis import formatting as wording
+from playhead.analysis import formatting
 from playhead.dashboard import charts, markup
-from playhead.dashboard import charts as intervals
-from playhead.dashboard import charts as waterfall
-from playhead.dashboard.services import Services
-from playhead.evals.experiments import advice
+from playhead.dashboard.services import Services, get_services
+from playhead.evals.experiments.advice import format_signed_percentage
+from playhead.journal.folder import Drops
 from playhead.recorder.interventions import why_it_cannot_stop
-from playhead.render import experiment_text as tables
+from playhead.render.experiment_text import (
+    column_headings,
+    format_task_change,
+    metric_cells,
+    module_rows,
+    summary_facts,
+    table_legend,
+    verdict_label,
+    version_facts,
+)
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.jsontext import replace_surrogates
 
-_DROPS_SHOWN = timedelta(days=1)
-_LAG_SHOWN_SECONDS = 15
+_WARN_OF_DROPS_FOR = timedelta(days=1)
+_MAX_QUIET_LAG_SECONDS = 15
 
 
-def _link(path: str, /, **query: object) -> str:
-    given = urlencode({name: value for name, value in query.items() if value}, doseq=True, errors="replace")
-    return f"{path}?{given}" if given else path
+def render_page(
+    request: Request, template: str, json_url: str | None = None, status: int = 200, **values: object
+) -> Response:
+    """Render a page, with any warnings about the server. `json_url` is where the API has the same data."""
+    services = get_services(request)
+    html = _jinja.get_template(template).render(
+        values,
+        json_url=json_url,
+        query=request.query_params,
+        url_with=functools.partial(_current_url_with, request),
+        base_urls=services.proxy.base_urls_for(request),
+        has_token=bool(services.access.token),
+        is_demo=services.is_demo,
+        store_problem=services.recorder.problem,
+        store_lag=_format_lag(services),
+        drops=_recent_drops(services),
+    )
+    # A browser would silently drop a NUL character.
+    return Response(replace_surrogates(html).replace("\0", "␀"), status, media_type="text/html")
 
 
-def segment(text: str) -> str:
+def render_login(status: int, destination: str, problem: str | None = None) -> Response:
+    """Render the login page, which reveals nothing about the server. `destination` is where a login leads."""
+    html = _jinja.get_template("login.html").render(destination=destination, problem=problem)
+    return Response(replace_surrogates(html), status, {"www-authenticate": "Bearer"}, "text/html")
+
+
+def _format_lag(services: Services) -> str | None:
+    """Return how far the store is behind the journal, if that deserves a warning."""
+    try:
+        seconds = services.recorder.lag()
+    except PlayheadError:  # the recorder has the same error, and the page shows that
+        return None
+    if seconds > _MAX_QUIET_LAG_SECONDS:
+        return formatting.format_duration(round(seconds) * 1000)
+    return None
+
+
+def _recent_drops(services: Services) -> Drops | None:
+    drops = services.drops()
+    if drops.last and now() - drops.last < _WARN_OF_DROPS_FOR:
+        return drops
+    return None
+
+
+def quote_segment(text: str) -> str:
+    """Percent-encode an id, including its slashes, as one segment of a path."""
     return quote(text, safe="", errors="replace")
 
 
-def _amended(request: Request, path: str | None = None, **changes: object) -> str:
-    """The page's own address, from its first row, with some of its query changed."""
-    query = {name: list(filter(None, request.query_params.getlist(name))) for name in request.query_params}
-    return _link(path or quote(request.url.path), **(query | {"cursor": ""} | changes))
+def _build_url(path: str, /, **parameters: object) -> str:
+    """Return a URL with those query parameters that are not empty."""
+    given = {name: value for name, value in parameters.items() if value}
+    query = urlencode(given, doseq=True, errors="replace")
+    return f"{path}?{query}" if query else path
 
 
-def _sentence(text: str) -> str:
-    """A name such as book_hotel or gpt-4o keeps its case."""
-    return text[:1].upper() + text[1:] if text.partition(" ")[0].rstrip(":,.").isalpha() else text
+def _current_url_with(request: Request, path: str | None = None, **changes: object) -> str:
+    """Return the request's URL with some parameters changed, or its query on another path. Paging starts over."""
+    query = request.query_params
+    parameters = {name: list(filter(None, query.getlist(name))) for name in query}
+    return _build_url(path or quote(request.url.path), **(parameters | {"cursor": ""} | changes))
 
 
-def _stretches_of(items: Iterable[object], name: str, value: object) -> list[tuple[bool, list[object]]]:
-    """Neighbours together, by whether their attribute has that value."""
-    return [(has, list(run)) for has, run in itertools.groupby(items, lambda item: getattr(item, name) == value)]
+def _capitalize_sentence(text: str) -> str:
+    """Capitalize a message, unless it starts with a name such as book_hotel or gpt-4o."""
+    first_word = text.partition(" ")[0].rstrip(":,.")
+    if first_word.isalpha():
+        return text[0].upper() + text[1:]
+    return text
 
 
-class Templates:
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._jinja = jinja2.Environment(
-            loader=jinja2.PackageLoader("playhead.dashboard"),
-            autoescape=True,
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-            auto_reload=False,
-        )
-        self._jinja.globals |= {"wording": wording, "markup": markup, "charts": charts, "waterfall": waterfall}
-        self._jinja.globals |= {"intervals": intervals, "tables": tables, "signed": advice.signed}
-        self._jinja.globals |= {"link": _link, "why_it_cannot_stop": why_it_cannot_stop}
-        self._jinja.globals |= {"has_token": bool(services.access.token), "is_demo": services.is_demo}
-        self._jinja.filters |= {"segment": segment, "shell": shlex.join, "number": "{:,}".format}
-        self._jinja.filters |= {"sentence": _sentence, "stretches_of": _stretches_of}
-        self._jinja.filters["zip"] = lambda one, other: list(zip(one, other, strict=True))
+def _group_adjacent(items: Iterable[object], attribute: str, value: object) -> list[tuple[bool, list[object]]]:
+    """Split items into stretches of neighbours, each with whether their attribute has the given value."""
+    groups = itertools.groupby(items, lambda item: getattr(item, attribute) == value)
+    return [(has_value, list(group)) for has_value, group in groups]
 
-    def _lag(self) -> str | None:
-        with contextlib.suppress(PlayheadError):  # the recorder has met that too, and says so
-            if (seconds := self._services.recorder.lag()) > _LAG_SHOWN_SECONDS:
-                return wording.format_duration(round(seconds) * 1000)
-        return None
 
-    def login(self, status: int, destination: str, problem: str | None = None) -> Response:
-        """It tells nothing of the server's state."""
-        html = self._jinja.get_template("login.html").render(destination=destination, problem=problem)
-        return Response(replace_surrogates(html), status, {"www-authenticate": "Bearer"}, "text/html")
-
-    def page(self, request: Request, template: str, twin: str | None, status: int = 200, **values: object) -> Response:
-        html = self._jinja.get_template(template).render(
-            values,
-            twin=twin,
-            query=request.query_params,
-            amended=functools.partial(_amended, request),
-            base_urls=self._services.proxy.base_urls_for(request),
-            problem=self._services.recorder.problem,
-            lag=self._lag(),
-            drops=drops if (drops := self._services.drops()).last and now() - drops.last < _DROPS_SHOWN else None,
-        )
-        return Response(replace_surrogates(html).replace("\0", "␀"), status, media_type="text/html")
+_jinja = jinja2.Environment(
+    loader=jinja2.PackageLoader("playhead.dashboard"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_jinja.filters |= {
+    "group_adjacent": _group_adjacent,
+    "number": "{:,}".format,
+    "segment": quote_segment,
+    "sentence": _capitalize_sentence,
+    "shell": shlex.join,
+    "zip": lambda first, second: list(zip(first, second, strict=True)),
+}
+# Functions from outside the dashboard are listed one by one, so that renaming one cannot silently break a page.
+_jinja.globals |= {
+    "charts": charts,
+    "markup": markup,
+    "url": _build_url,
+    "UNKNOWN": formatting.UNKNOWN,
+    "format_attempt": formatting.format_attempt,
+    "format_cost": formatting.format_cost,
+    "format_count": formatting.format_count,
+    "format_duration": formatting.format_duration,
+    "format_finding": formatting.format_finding,
+    "format_request_line": formatting.format_request_line,
+    "format_run_tokens": formatting.format_run_tokens,
+    "format_score": formatting.format_score,
+    "has_routing_details": formatting.has_routing_details,
+    "has_unusual_finish": formatting.has_unusual_finish,
+    "row_facts": formatting.row_facts,
+    "run_facts": formatting.run_facts,
+    "shorten": formatting.shorten,
+    "step_facts": formatting.step_facts,
+    "step_links": formatting.step_links,
+    "step_name": formatting.step_name,
+    "was_retried_or_delayed": formatting.was_retried_or_delayed,
+    "why_it_cannot_stop": why_it_cannot_stop,
+    "module_rows": module_rows,
+    "summary_facts": summary_facts,
+    "version_facts": version_facts,
+    "format_task_change": format_task_change,
+    "format_signed_percentage": format_signed_percentage,
+    "metric_cells": metric_cells,
+    "column_headings": column_headings,
+    "table_legend": table_legend,
+    "verdict_label": verdict_label,
+}

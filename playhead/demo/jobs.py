@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from playhead.config.home import Home
 from playhead.demo.chat import SMALL_MODEL
-from playhead.recorder.on_demand import record_score
+from playhead.recorder.interventions import record_score
 from playhead.schemas.events import Scored
 from playhead.schemas.exchange import new_id
 from playhead.schemas.settings import RedactSettings

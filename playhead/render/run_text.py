@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from playhead.analysis import formatting
-from playhead.analysis.reading.tool_results import find_crash_line
-from playhead.analysis.runs import findings_off_the_path
+from playhead.analysis.error_path import findings_off_the_path
+from playhead.analysis.reading.tool_errors import find_crash_line
 from playhead.analysis.transcript import Transcript, TranscriptLine, Turn
 from playhead.render.terminal import Field, format_fields, format_local_time, format_table
 from playhead.schemas.runs import Finding, Run, RunSummary, Step

@@ -24,7 +24,7 @@ from playhead.schemas.stats import CallFigures, Group, Overview, Window
     ],
 )
 def test_a_rare_error_is_not_rounded_away(part, on_a_page, in_a_terminal):
-    assert (charts.percent(part / 10_000), wording.format_share(part, 10_000)) == (on_a_page, in_a_terminal)
+    assert (charts.format_rate(part / 10_000), wording.format_share(part, 10_000)) == (on_a_page, in_a_terminal)
 
 
 @pytest.mark.parametrize(
@@ -36,5 +36,5 @@ def test_a_small_cost_is_not_charted_as_nothing(cost, shown):
     group, window = Group("embed", figures, [figures]), Window(datetime(2026, 12, 24, tzinfo=UTC), 60, 1)
     drawn = charts.overview_charts(Overview(window, "model", [], {}, group, [group], False))
     [chart] = [one for one in drawn if one.title == "Cost"]
-    assert [slot.reading for slot in chart.slots] == [f"embed {shown}"]
-    assert len({label for _, label in chart.levels}) == len(chart.levels)
+    assert [slot.summary for slot in chart.slots] == [f"embed {shown}"]
+    assert len({label for _, label in chart.gridlines}) == len(chart.gridlines)

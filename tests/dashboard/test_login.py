@@ -5,7 +5,7 @@ from urllib.parse import urlencode
 
 import pytest
 
-from playhead.dashboard import auth as sessions
+from playhead.dashboard import auth
 from playhead.schemas.exchange import now
 from support.http import fetch
 from support.processes import SMALL_AGENT
@@ -39,7 +39,7 @@ def test_every_route_but_healthz_wants_the_token(site):
     assert len(routes) > 25
     for path, methods in [*routes.items(), *((one, ["get"]) for one in ("/", "/runs/mine", "/docs", "/nowhere"))]:
         path = re.sub(r"\{\w+\}", "mine", path)
-        for headers in ({}, {"authorization": "Bearer wrong"}, {"cookie": f"{sessions.COOKIE}={TOKEN}"}):
+        for headers in ({}, {"authorization": "Bearer wrong"}, {"cookie": f"{auth.SESSION_COOKIE}={TOKEN}"}):
             for method in methods:
                 reply = fetch(site.serve.dashboard_port, method.upper(), path, None, headers)
                 assert (path, reply.status) == (path, 200 if path == "/healthz" else 401)
@@ -93,11 +93,11 @@ def test_a_link_from_another_site_can_be_followed(site):
 
 
 def test_a_session_ends_with_its_time_or_its_token():
-    session = sessions.new_session(TOKEN, now())
-    assert sessions.is_valid(session, TOKEN, now() + timedelta(days=6))
-    assert not sessions.is_valid(session, TOKEN, now() + timedelta(days=8))
-    assert not sessions.is_valid(session, "another", now())
-    assert not sessions.is_valid(f"9{session}", TOKEN, now())
+    session = auth.new_session(TOKEN, now())
+    assert auth.is_valid_session(session, TOKEN, now() + timedelta(days=6))
+    assert not auth.is_valid_session(session, TOKEN, now() + timedelta(days=8))
+    assert not auth.is_valid_session(session, "another", now())
+    assert not auth.is_valid_session(f"9{session}", TOKEN, now())
 
 
 def test_commands_gates_and_a_private_proxy_get_past_the_token(site):

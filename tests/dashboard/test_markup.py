@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from playhead.analysis.transcript import TranscriptLine
-from playhead.dashboard.markup import shown
+from playhead.dashboard.markup import render_line
 
 TAGS = re.compile("div|[pbiusa]|em|strong|code|pre|[bh]r|[uo]l|li|blockquote|t(able|head|body|[rhd])")
 PIECES = [
@@ -39,7 +39,7 @@ class Parsed(HTMLParser):
 
 @given(st.lists(st.sampled_from(PIECES), max_size=40).map("".join), st.integers(0, 1))
 def test_no_text_becomes_anything_that_runs_or_loads(text, clipped):
-    for tag, attributes in Parsed(shown(TranscriptLine("assistant", text, clipped=clipped))).tags:
+    for tag, attributes in Parsed(render_line(TranscriptLine("assistant", text, clipped=clipped))).tags:
         assert TAGS.fullmatch(tag)
         assert attributes.keys() <= {"class", "href", "title", "rel", "target", "start"}
         assert attributes.get("href", "http:").startswith("http:")
@@ -49,22 +49,23 @@ def test_no_text_becomes_anything_that_runs_or_loads(text, clipped):
     "text", ["<b>x</b> &amp; C:\\*", "[ref]: http://a.test", "<!-- a note -->", "[go](javascript:alert(1))"]
 )
 def test_what_markdown_would_hide_is_kept(text):
-    assert Parsed(shown(TranscriptLine("user", text))).text.strip() == text
+    assert Parsed(render_line(TranscriptLine("user", text))).text.strip() == text
 
 
 def test_json_is_laid_out_with_its_numbers_and_keys_as_written():
     text = '{"a":1.10,"a":12345678901234567890123,"b":"\\u676d<i>"}'
     assert (
-        Parsed(shown(TranscriptLine("result", text))).text == '{"a": 1.10, "a": 12345678901234567890123, "b": "杭<i>"}'
+        Parsed(render_line(TranscriptLine("result", text))).text
+        == '{"a": 1.10, "a": 12345678901234567890123, "b": "杭<i>"}'
     )
 
 
 def test_a_tool_s_result_is_not_taken_for_markdown():
-    assert shown(TranscriptLine("result", "# a *b*")) == '<div class="plain"># a *b*</div>'
+    assert render_line(TranscriptLine("result", "# a *b*")) == '<div class="plain"># a *b*</div>'
 
 
 @pytest.mark.parametrize(
     "text", ["[" * 400 + "]" * 400, "- a\n" * 4000, "> " * 5000, "|a" * 500 + "\n" + "|-" * 500 + "\nx" * 200]
 )
 def test_a_text_of_tiny_items_does_not_swell(text):
-    assert len(shown(TranscriptLine("assistant", text))) < 5 * len(text) + 2100
+    assert len(render_line(TranscriptLine("assistant", text))) < 5 * len(text) + 2100

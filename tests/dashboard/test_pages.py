@@ -138,7 +138,7 @@ def test_the_promised_routes_are_all_there(site):
 
 
 def test_the_page_of_the_api_shows_every_route(site):
-    shown = re.findall(r'">(GET|POST)</span><code>(.*?)</code>', site.get("/docs").text)
+    shown = re.findall(r'">(GET|POST)</span>\s*<code>(.*?)</code>', site.get("/docs").text)
     paths = site.api("openapi.json")["paths"]
     assert sorted(shown) == sorted((method.upper(), path) for path in paths for method in paths[path])
 
@@ -166,6 +166,6 @@ def test_a_comparison_folds_what_was_changed_to_fit_the_candidate(site, monkeypa
     monkeypatch.setattr(site.provider, "answer", lambda _: (400, JSON, {"error": {"message": "no"}}))
     site.workspace.cli(*compare, exits=3)
     page = site.get(f"/comparisons/{site.api('comparisons')['comparisons'][0]['id']}").text
-    [(summary, folded)] = re.findall(r"<details><summary>(To fit .*?)</summary>(.*?)</details>", page, re.DOTALL)
-    assert summary.endswith(f"to the requests: {folded.count('<li>')} adapted")
+    [(summary, folded)] = re.findall(r"<details>\s*<summary>\s*(To fit .*?)</summary>(.*?)</details>", page, re.DOTALL)
+    assert " ".join(summary.split()).endswith(f"to the requests: {folded.count('<li>')} adapted")
     assert "Adapted: openai-chat is translated to anthropic." in folded

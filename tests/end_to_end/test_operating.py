@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from playhead.config.home import Home
 from playhead.journal.entries import EventEntry
-from playhead.recorder.on_demand import hand_over
+from playhead.recorder.interventions import append_to_journal
 from playhead.schemas.events import Started
 from playhead.schemas.exchange import Event, Labels, now
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS
@@ -91,7 +91,7 @@ def test_keep_days_holds_for_a_command_and_for_serve(workspace):
 def test_a_backup_has_the_reports_and_a_damaged_tape_costs_only_its_run(workspace, tmp_path):
     for run in ("../one", "two", "three"):
         store(workspace, run)
-    hand_over(Home(workspace.home), EventEntry(Event("e1", now(), None, "later-kind", {"a": 1})))
+    append_to_journal(Home(workspace.home), EventEntry(Event("e1", now(), None, "later-kind", {"a": 1})))
     with zipfile.ZipFile(tmp_path / "budget.xlsx", "w") as sheet:
         sheet.writestr("sheet.xml", "mine")
     assert "not a backup" in workspace.cli("export", "--all", "-o", "budget.xlsx", exits=2).stderr

@@ -1,4 +1,4 @@
-"""The API's description, as OpenAPI and as a page that loads nothing from elsewhere."""
+"""Lists all the routes of the API, and describes them as OpenAPI and as a page that works offline."""
 
 import functools
 import importlib.metadata
@@ -7,47 +7,83 @@ from typing import Any
 import msgspec
 from fastapi import Request, Response
 from fastapi.openapi.utils import get_openapi
+from starlette.routing import BaseRoute
 
-from playhead.dashboard.routing import Error, RouteRegistry, as_json
+from playhead.dashboard.routes import evals, operations, replays, run_list, runs, stats, steps
+from playhead.dashboard.routing import Error, Operation, RouteRegistry, json_response
+from playhead.dashboard.templating import render_page
 
-_SPEC = "/api/openapi.json"
-_ABOUT = "Unknown figures are null, and never 0. Times are UTC."
-# These return what a page draws, so their parameters and fields follow that page. All others are kept working.
-_FOLLOW_A_PAGE = frozenset(
-    {"/api/choices", "/api/runs/{id}/transcript", "/api/steps/{id}/transcript", "/api/steps/{id}/replay", "/api/diff"}
-    | {"/api/failures", "/api/overview", "/api/tools", "/api/routes"}
-    | {"/api/comparisons", "/api/comparisons/{id}", "/api/experiments", "/api/experiments/{id}"}
+# In the order in which requests are matched. Replays come before steps, whose last route takes any word after an id.
+REGISTRIES = (
+    run_list.routes,
+    runs.routes,
+    replays.routes,
+    steps.routes,
+    stats.figure_routes,
+    stats.version_routes,
+    evals.comparison_routes,
+    evals.experiment_routes,
+    operations.routes,
 )
 
+_OPENAPI_URL = "/api/openapi.json"
+_DESCRIPTION = "A figure that is unknown is null, never 0. Times are in UTC."
 
-def add_docs(site: RouteRegistry) -> None:
-    description = functools.cache(lambda: _described(site))
-
-    @site.router.get(_SPEC, include_in_schema=False)
-    def openapi() -> Response:
-        return as_json(description())
-
-    @site.router.get("/docs", include_in_schema=False)
-    def page(request: Request) -> Response:
-        return site.templates.page(request, "docs.html", _SPEC, view=description())
+routes = RouteRegistry("Documentation")
 
 
-def _described(site: RouteRegistry) -> dict[str, Any]:
-    """FastAPI knows the parameters, and msgspec the bodies."""
+@routes.unlisted("GET", _OPENAPI_URL)
+def openapi() -> Response:
+    return json_response(build_openapi())
+
+
+@routes.unlisted("GET", "/docs")
+def docs_page(request: Request) -> Response:
+    return render_page(request, "docs.html", _OPENAPI_URL, view=build_openapi())
+
+
+def api_operations() -> list[Operation]:
+    """Return every route of the JSON API."""
+    found: list[Operation] = []
+    for registry in REGISTRIES:
+        found.extend(registry.operations)
+    return found
+
+
+@functools.cache
+def build_openapi() -> dict[str, Any]:
+    """Build the OpenAPI document. FastAPI describes the parameters, and msgspec describes the bodies."""
+    all_routes: list[BaseRoute] = []
+    for registry in REGISTRIES:
+        all_routes.extend(registry.router.routes)
     version = importlib.metadata.version("playhead")
-    spec = get_openapi(title="Playhead", version=version, description=_ABOUT, routes=site.router.routes)
-    bodies = (kind for one in site.operations for kind in (one.returns, one.takes))
-    kinds = [kind for kind in dict.fromkeys([Error, *bodies]) if kind not in (None, Response)]
-    references, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
-    content = {kind: {"application/json": {"schema": one}} for kind, one in zip(kinds, references, strict=True)}
-    for one in site.operations:
-        operation = spec["paths"][one.path][one.method.lower()]
-        operation["responses"] = {
-            str(one.status): {"description": "The answer.", "content": content.get(one.returns, {"*/*": {}})},
-            "default": {"description": "What is wrong, and what to do.", "content": content[Error]},
+    document = get_openapi(title="Playhead", version=version, description=_DESCRIPTION, routes=all_routes)
+
+    all_operations = api_operations()
+    types = _body_types(all_operations)
+    references, schemas = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
+    content = {type_: {"application/json": {"schema": ref}} for type_, ref in zip(types, references, strict=True)}
+    content[Response] = {"*/*": {}}
+
+    for operation in all_operations:
+        entry = document["paths"][operation.path][operation.method.lower()]
+        entry["responses"] = {
+            str(operation.status): {"description": "The result.", "content": content[operation.returns]},
+            "default": {"description": "What went wrong, and what to do.", "content": content[Error]},
         }
-        operation["x-stable"] = not (one.method == "GET" and one.path in _FOLLOW_A_PAGE)
-        if one.takes:
-            operation["requestBody"] = {"required": True, "content": content[one.takes]}
-    groups = dict.fromkeys(one.group for one in site.operations)
-    return spec | {"tags": [{"name": name} for name in groups], "components": {"schemas": schemas}}
+        entry["x-stable"] = operation.stable
+        if operation.takes:
+            entry["requestBody"] = {"required": True, "content": content[operation.takes]}
+
+    groups = dict.fromkeys(operation.group for operation in all_operations)
+    document["tags"] = [{"name": group} for group in groups]
+    document["components"] = {"schemas": schemas}
+    return document
+
+
+def _body_types(all_operations: list[Operation]) -> list[Any]:
+    """Return each type that is the JSON body of a request or a response, once."""
+    types: list[Any] = [Error]
+    for operation in all_operations:
+        types += [operation.returns, operation.takes]
+    return [type_ for type_ in dict.fromkeys(types) if type_ not in (None, Response)]

@@ -1,78 +1,108 @@
-"""What `playhead experiment` has found.
-
-What `playhead compare` has found.
-
-The list of experiments.
-
-Comparisons, and the runs behind each of their numbers.
-"""
+"""The routes for the stored reports of `playhead compare` and `playhead experiment`."""
 
 from datetime import datetime
 from typing import Annotated
 
-from fastapi import Query, Response
+from fastapi import Path, Query, Response
 from msgspec import Struct
 from msgspec.structs import replace
 
-from playhead.dashboard.routing import RouteRegistry
-from playhead.dashboard.services import Services
-from playhead.evals.compare import SELECTIONS, Comparison, MetricRatio, Rate
-from playhead.evals.experiments.report import ExperimentReport, Verdict
-from playhead.render.experiment_text import markdown_of
-from playhead.replay.report import CallCounts
+from playhead.dashboard.routing import AppServices, RouteRegistry
+from playhead.evals.comparison import SELECTIONS, Comparison, MetricRatio, Rate
+from playhead.evals.experiments.report import ExperimentReport, Recommendation
+from playhead.render.experiment_markdown import format_markdown
+from playhead.replay.report import VerdictCounts
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.jsontext import replace_surrogates
-from playhead.store.database import Database
 from playhead.store.read import get_report, list_reports
 
-_PAGE = 100
+_RUNS_PER_PAGE = 100
+
+_ExperimentId = Annotated[str, Path(description="An experiment's id.")]
+
+comparison_routes = RouteRegistry("Replays")
+experiment_routes = RouteRegistry("Experiments")
 
 
 class ComparisonSummary(Struct, frozen=True):
+    """The fields of a comparison's report that the list shows, and when the report was stored."""
+
     id: str
     model: str
     runs: int
-    counts: CallCounts
+    counts: VerdictCounts
     agreement: Rate
     cost_usd: MetricRatio | None
     latency_ms: MetricRatio | None
     time: datetime | None = None
 
 
-class Comparisons(Struct, frozen=True):
+class ComparisonList(Struct, frozen=True):
+    """A list of comparisons, newest first."""
+
     comparisons: list[ComparisonSummary]
 
 
 class ComparisonPage(Struct, frozen=True):
+    """A comparison, with one page of the runs in a selection."""
+
     time: datetime
-    comparison: Comparison  # with only these of its results
+    comparison: Comparison
+    """The report, whose `results` has only this page's runs."""
     only: str
-    title: str  # of the selection
+    title: str
+    """What the selected runs have in common."""
     selected: int
+    """The number of selected runs on all pages."""
     start: int
     next: int | None
+    """The `start` of the next page, if there is one."""
 
 
-def comparisons_in(database: Database) -> Comparisons:
-    found = list_reports(database, Comparison.KIND, ComparisonSummary)
-    return Comparisons([replace(summary, time=time) for time, summary in found])
+@comparison_routes.page("/comparisons", "comparisons.html")
+def comparisons(services: AppServices) -> ComparisonList:
+    """List the results of `playhead compare`, newest first."""
+    reports = list_reports(services.database(), Comparison.KIND, ComparisonSummary)
+    return ComparisonList([replace(summary, time=time) for time, summary in reports])
 
 
-def comparison_page(database: Database, id: str, only: str, start: int) -> ComparisonPage:
-    if not (selection := SELECTIONS.get(only or "all")) or start < 0:
+@comparison_routes.page("/comparisons/{id}", "comparison.html")
+def comparison(
+    services: AppServices,
+    id: Annotated[str, Path(description="A comparison's id.")],
+    only: Annotated[str, Query(description=f"Which runs to include: {', '.join(SELECTIONS)}.")] = "",
+    start: Annotated[int, Query(description="The position of the first run to return, from 0.")] = 0,
+) -> ComparisonPage:
+    """Get a comparison, with up to 100 of the runs behind one of its numbers."""
+    database = services.database()
+    selection = SELECTIONS.get(only or "all")
+    if selection is None or start < 0:
         raise PlayheadError(f"only is one of {', '.join(SELECTIONS)}, and start counts from 0.")
-    time, whole = get_report(database, Comparison.KIND, id, Comparison)
-    results = sorted(filter(selection.has, whole.results), key=lambda one: one.trial.verdict == "same")
-    end = start + _PAGE
-    shown = replace(whole, results=results[start:end])
-    return ComparisonPage(time, shown, only, selection.title, len(results), start, end if end < len(results) else None)
+
+    time, report = get_report(database, Comparison.KIND, id, Comparison)
+    selected = list(filter(selection.includes, report.results))
+    selected.sort(key=lambda result: result.trial.verdict == "same")  # the runs that need a look come first
+    end = start + _RUNS_PER_PAGE
+    return ComparisonPage(
+        time=time,
+        comparison=replace(report, results=selected[start:end]),
+        only=only,
+        title=selection.title,
+        selected=len(selected),
+        start=start,
+        next=end if end < len(selected) else None,
+    )
 
 
 class VariantSummary(Struct, frozen=True):
-    verdict: Verdict
+    """The recommendation for one variant of an experiment."""
+
+    verdict: Recommendation
 
 
 class ExperimentSummary(Struct, frozen=True):
+    """The fields of an experiment's report that the list shows, and when the report was stored."""
+
     id: str
     name: str
     description: str
@@ -86,51 +116,35 @@ class ExperimentSummary(Struct, frozen=True):
     time: datetime | None = None
 
 
-class Experiments(Struct, frozen=True):
+class ExperimentList(Struct, frozen=True):
+    """A list of experiments, newest first."""
+
     experiments: list[ExperimentSummary]
 
 
 class ExperimentPage(Struct, frozen=True):
+    """An experiment's latest report, and when it was stored."""
+
     time: datetime
     experiment: ExperimentReport
 
 
-def experiments_in(database: Database) -> Experiments:
-    found = list_reports(database, ExperimentReport.KIND, ExperimentSummary)
-    return Experiments([replace(summary, time=time) for time, summary in found])
+@experiment_routes.page("/experiments", "experiments.html")
+def experiments(services: AppServices) -> ExperimentList:
+    """List the results of `playhead experiment`, newest first."""
+    reports = list_reports(services.database(), ExperimentReport.KIND, ExperimentSummary)
+    return ExperimentList([replace(summary, time=time) for time, summary in reports])
 
 
-def experiment_page(database: Database, id: str) -> ExperimentPage:
-    return ExperimentPage(*get_report(database, ExperimentReport.KIND, id, ExperimentReport))
+@experiment_routes.page("/experiments/{id}", "experiment.html")
+def experiment(services: AppServices, id: _ExperimentId) -> ExperimentPage:
+    """Get an experiment's report, which covers the trials that have finished so far."""
+    time, report = get_report(services.database(), ExperimentReport.KIND, id, ExperimentReport)
+    return ExperimentPage(time, report)
 
 
-def add_comparisons(site: RouteRegistry, services: Services) -> None:
-    @site.page("/comparisons", "comparisons.html", "Replays")
-    def comparisons() -> Comparisons:
-        """List what `playhead compare` has found, newest first."""
-        return comparisons_in(services.recorder.current())
-
-    @site.page("/comparisons/{id}", "comparison.html", "Replays")
-    def comparison(
-        id: str, only: Annotated[str, Query(description=f"One of {', '.join(SELECTIONS)}.")] = "", start: int = 0
-    ) -> ComparisonPage:
-        """Get a comparison, with the runs behind one of its numbers."""
-        return comparison_page(services.recorder.current(), id, only, start)
-
-
-def add_experiments(site: RouteRegistry, services: Services) -> None:
-    @site.page("/experiments", "experiments.html", "Experiments")
-    def experiments() -> Experiments:
-        """List what `playhead experiment` has found, newest first."""
-        return experiments_in(services.recorder.current())
-
-    @site.page("/experiments/{id}", "experiment.html", "Experiments")
-    def experiment(id: str) -> ExperimentPage:
-        """Get an experiment's report, as far as it has got."""
-        return experiment_page(services.recorder.current(), id)
-
-    @site.get("/api/experiments/{id}/report.md", "Experiments")
-    def experiment_markdown(id: str) -> Response:
-        """Get an experiment's report as Markdown."""
-        text = markdown_of(experiment_page(services.recorder.current(), id).experiment)
-        return Response(replace_surrogates(text), media_type="text/plain")
+@experiment_routes.get("/api/experiments/{id}/report.md")
+def experiment_markdown(services: AppServices, id: _ExperimentId) -> Response:
+    """Get an experiment's report as Markdown."""
+    markdown = format_markdown(experiment(services, id).experiment)
+    return Response(replace_surrogates(markdown), media_type="text/plain")

@@ -1,9 +1,5 @@
-"""The private routes through which commands reach the engine while `serve` has it open.
+"""The routes for operating a server: health, Prometheus metrics, and store access for Playhead's own commands."""
 
-What a load balancer and Prometheus ask.
-"""
-
-import secrets
 from collections.abc import Callable, Iterator
 
 import msgspec
@@ -14,87 +10,125 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.concurrency import run_in_threadpool
 
-from playhead.dashboard.routing import RouteRegistry, as_json
+from playhead.dashboard.auth import has_store_secret
+from playhead.dashboard.routing import AppServices, RouteRegistry, json_response
 from playhead.dashboard.services import Services
 from playhead.recorder.service import RecorderService
 from playhead.schemas.errors import PlayheadError
-from playhead.store.owner import ROUTES, SECRET_HEADER, QueryRequest
+from playhead.store.owner import ROUTES, QueryRequest
+
+routes = RouteRegistry("Operations")
 
 
 class BacklogView(Struct, frozen=True):
+    """How far recording is behind, and what it has lost."""
+
     pending: int
+    """The number of journal entries that are not in the store yet."""
     dropped: int
+    """The number of calls that Playhead relayed but could not record."""
 
 
-class _State(Collector):
+@routes.get("/healthz", own_threads=True)
+def health(services: AppServices) -> BacklogView:
+    """Check whether the server is storing what it records.
+
+    The status is 503 while the store cannot be reached, migrated or written to. This route needs no token.
+    """
+    recorder = services.recorder
+    is_storing = recorder.is_storing()
+    pending = recorder.backlog.pending()
+    if pending:
+        recorder.request_batch()
+    backlog = BacklogView(pending, services.drops().count)
+    if not is_storing:
+        return json_response(backlog, 503)  # type: ignore[return-value]  # the annotation documents the body
+    return backlog
+
+
+@routes.get("/metrics", own_threads=True)
+def metrics(services: AppServices) -> Response:
+    """Get this instance's traffic, errors, tokens, lag and dropped calls, in Prometheus's text format."""
+    return Response(generate_latest(services.recorder.metrics.registry), media_type="text/plain; version=0.0.4")
+
+
+def register_metrics(services: Services) -> None:
+    """Add the state of the journal, the store and the proxy to the recorder's metrics on traffic."""
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    services.recorder.metrics.registry.register(_StateCollector(services))
+
+
+class _StateCollector(Collector):
+    """Reads the current state of the server each time that Prometheus scrapes it."""
+
     def __init__(self, services: Services) -> None:
         self._services = services
 
     def collect(self) -> Iterator[Metric]:
-        recorder, pulse = self._services.recorder, self._services.proxy.pulse
-        gauges = (
-            ("store_up", "Whether the store takes what the recorder writes.", not recorder.problem),
-            ("journal_pending_entries", "Entries that are not yet stored.", recorder.backlog.pending()),
-            ("journal_lag_seconds", "How long the oldest entry has waited.", recorder.lag()),
-            ("journal_bytes", "The size of the journal.", recorder.folder.size()),
-            ("journal_cap_bytes", "The size at which calls are dropped.", recorder.config.journal.max_bytes),
-            ("journal_damaged_entries", "Entries that were set aside.", recorder.folder.set_aside()),
-            ("proxy_connections", "Open connections of clients.", pulse.connections),
-        )
-        yield from (GaugeMetricFamily(f"playhead_{name}", about, value) for name, about, value in gauges)
+        yield from self._journal_metrics()
+        yield from self._proxy_metrics()
+
+    def _journal_metrics(self) -> Iterator[Metric]:
+        recorder = self._services.recorder
+        folder = recorder.folder
+        max_bytes = recorder.config.journal.max_bytes
+        yield _gauge("store_up", "Whether the store accepts the recorder's writes.", not recorder.problem)
+        yield _gauge("journal_pending_entries", "Entries that are not stored yet.", recorder.backlog.pending())
+        yield _gauge("journal_lag_seconds", "How long the oldest entry has waited.", recorder.lag())
+        yield _gauge("journal_bytes", "The size of the journal.", folder.size())
+        yield _gauge("journal_cap_bytes", "The size of the journal at which calls are dropped.", max_bytes)
+        yield _gauge("journal_damaged_entries", "Damaged entries that were set aside.", folder.count_damaged())
+
+    def _proxy_metrics(self) -> Iterator[Metric]:
+        status = self._services.proxy.status
         dropped = self._services.drops().count
-        yield CounterMetricFamily("playhead_dropped_calls", "Calls that were relayed and not recorded.", dropped)
-        yield CounterMetricFamily("playhead_proxy_calls", "Calls that the proxy took, stored or not.", pulse.relayed)
-        refused = CounterMetricFamily("playhead_proxy_refusals", "Requests that it did not take.", labels=["reason"])
-        for reason, count in pulse.refused.items():
-            refused.add_metric([reason], count)
-        yield refused
+        yield _gauge("proxy_connections", "Open client connections.", status.connections)
+        yield CounterMetricFamily("playhead_dropped_calls", "Calls that were relayed but not recorded.", dropped)
+        yield CounterMetricFamily("playhead_proxy_calls", "Calls that the proxy accepted.", status.relayed)
+
+        refusals = CounterMetricFamily("playhead_proxy_refusals", "Requests that the proxy refused.", labels=["reason"])
+        for reason, count in status.refused.items():
+            refusals.add_metric([reason], count)
+        yield refusals
 
 
-def add_operations(site: RouteRegistry, services: Services) -> None:
-    recorder = services.recorder
-    disable_created_metrics()  # type: ignore[no-untyped-call]
-    recorder.traffic.registry.register(_State(services))
-
-    @site.get("/healthz", "Operations", is_vital=True)
-    def health() -> BacklogView:
-        """Get how much of the journal is not yet stored, and how many calls were dropped.
-
-        The status is 503 while the store cannot be reached, migrated or written to.
-        """
-        is_storing = recorder.is_storing()
-        if waiting := recorder.backlog.pending():
-            recorder.hurry()
-        backlog = BacklogView(waiting, services.drops().count)
-        return backlog if is_storing else as_json(backlog, 503)  # type: ignore[return-value]
-
-    @site.get("/metrics", "Operations", is_vital=True)
-    def metrics() -> Response:
-        """Get this instance's traffic, errors, tokens, lag and drops, for Prometheus."""
-        return Response(generate_latest(recorder.traffic.registry), media_type="text/plain; version=0.0.4")
+def _gauge(name: str, description: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"playhead_{name}", description, value)
 
 
-def store_routes(recorder: RecorderService, secret: str) -> APIRouter:
-    router, read = APIRouter(), msgspec.msgpack.Decoder(QueryRequest).decode
+def build_store_router(recorder: RecorderService, secret: str) -> APIRouter:
+    """Build the private routes through which commands use the embedded store, which only one process can open."""
+    router = APIRouter()
 
-    def query(body: bytes) -> bytes:
-        question = read(body)
-        return msgspec.msgpack.encode(recorder.current().query(question.sql, question.parameters))
-
-    ways: dict[str, Callable[[bytes], bytes]] = {
-        "query": query,
-        "read-only": lambda body: recorder.current().read_only(read(body).sql),
-        "delete": lambda body: msgspec.msgpack.encode(recorder.delete(msgspec.msgpack.decode(body, type=list[str]))),
-    }
-
-    @router.post(ROUTES + "{way}")
-    async def answer(request: Request, way: str) -> Response:
-        is_ours = secrets.compare_digest(request.headers.get(SECRET_HEADER, "").encode(), secret.encode())
-        if not is_ours or way not in ways:
+    @router.post(ROUTES + "{action}")
+    async def use_store(request: Request, action: str) -> Response:
+        if not has_store_secret(request, secret) or action not in _STORE_ACTIONS:
             raise HTTPException(401, "this route is for Playhead's own commands.")
         try:
-            return Response(await run_in_threadpool(ways[way], await request.body()))
+            return Response(await run_in_threadpool(_STORE_ACTIONS[action], recorder, await request.body()))
         except PlayheadError as error:
             return Response(str(error), 503)
 
     return router
+
+
+def _run_query(recorder: RecorderService, body: bytes) -> bytes:
+    query = msgspec.msgpack.decode(body, type=QueryRequest)
+    return msgspec.msgpack.encode(recorder.current_database().query(query.sql, query.parameters))
+
+
+def _run_read_only_query(recorder: RecorderService, body: bytes) -> bytes:
+    query = msgspec.msgpack.decode(body, type=QueryRequest)
+    return recorder.current_database().read_only(query.sql)
+
+
+def _delete_runs(recorder: RecorderService, body: bytes) -> bytes:
+    run_ids = msgspec.msgpack.decode(body, type=list[str])
+    return msgspec.msgpack.encode(recorder.delete(run_ids))
+
+
+_STORE_ACTIONS: dict[str, Callable[[RecorderService, bytes], bytes]] = {
+    "query": _run_query,
+    "read-only": _run_read_only_query,
+    "delete": _delete_runs,
+}

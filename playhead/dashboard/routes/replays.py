@@ -1,8 +1,7 @@
-"""Replays from a step, and two runs side by side.
+"""The routes that replay a run from one of its steps, and that show two runs side by side.
 
-Two runs side by side.
-
-What a replay from a step can be asked to do.
+A replay that starts here can change only the model and some texts. It cannot name a command, a Python mock or a URL,
+and the URL in a recording is never called.
 """
 
 import contextlib
@@ -14,12 +13,12 @@ from fastapi import Query, Response
 from msgspec import Struct
 from msgspec.structs import replace
 
-from playhead.analysis.reading.steps import final_destination
-from playhead.dashboard.routes.parameters import Posted
-from playhead.dashboard.routing import RouteRegistry, as_json
+from playhead.analysis.reading.responses import final_destination
+from playhead.dashboard.routing import AppServices, PostedBody, RouteRegistry, StepId, json_response
 from playhead.dashboard.services import Services
 from playhead.formats.recording import Recording
-from playhead.replay.diff import DiffRow, RunDifference, diff_and_twins, is_not_checked_again, pairings_of
+from playhead.replay.diff import DiffInput, RunDiffer, RunDifference, is_not_checked_again
+from playhead.replay.diff_rows import DiffRow, build_diff_rows
 from playhead.replay.fork import (
     FROM_STEP_TAG,
     Fork,
@@ -39,123 +38,160 @@ from playhead.schemas.events import parse_posted_body
 from playhead.schemas.readings import get_exchange_id
 from playhead.schemas.runs import Run, RunSummary
 from playhead.schemas.settings import Rules
-from playhead.store import read as reading
-from playhead.store.database import Database
-from playhead.store.runs import served_models
+from playhead.store.read import get_recording, get_recordings, get_run, get_stored_step
+from playhead.store.runs import get_served_models
+
+routes = RouteRegistry("Replays")
 
 
 class ReplayForm(Struct, frozen=True):
+    """What a replay from one step can change."""
+
     run: RunSummary
     step: str
     n: int
-    live_from: int  # the first step to be asked anew
-    is_the_end: bool  # the run ends at this call; given a result, the model goes on from it instead
+    live_from: int
+    """The number of the first step that is sent to the model again."""
+    is_the_end: bool
+    """Whether the run ends at this tool call. If you supply its result, the model continues from there."""
     recorded_model: str
     texts: Texts
     offers: list[UpstreamOption]
-    cost: ForkCost | None  # with no change
-    problem: str | None  # why the recorded model cannot be asked
+    cost: ForkCost | None
+    """The likely cost of a replay that changes nothing."""
+    problem: str | None
+    """Why the recorded model cannot be called."""
 
 
-class ForkPoint:
-    def __init__(self, services: Services, step: str) -> None:
-        database, self._services = services.recorder.current(), services
-        self._run = reading.get_run(database, reading.stored_step(database, get_exchange_id(step)).run)
-        self._recording = reading.get_recording(database, self._run.id, verify=False)
-        check_playable(self._recording)
-        self._opening = opening_at(self._run, self._recording, step)
-        self._offers = offers_of(services.recorder.config, services.environment, served_models(database))
+class StartedReplay(Struct, frozen=True):
+    """A replay that has started."""
 
-    def fork(self, wish: ForkRequest) -> Fork:
-        recorder = self._services.recorder
-        surroundings = ReplayContext({**self._services.environment, "PLAYHEAD_HOME": str(recorder.home.path)})
-        return Fork(self._recording, self._opening, wish, surroundings, recorder.config, self._offers)
-
-    def form(self) -> ReplayForm:
-        opening, turn, cost, problem = self._opening, self._opening.turn, None, None
-        try:
-            cost = self.fork(ForkRequest()).cost()
-        except PlayheadError as error:
-            problem = str(error)
-        return ReplayForm(
-            self._run.summary(),
-            opening.step.id,
-            opening.step.n,
-            turn.step.n,
-            opening.goes_past_the_end,
-            "/".join(filter(None, final_destination(turn.exchange, turn.step.requested_model))),
-            opening.texts(),
-            self._offers,
-            cost,
-            problem,
-        )
+    run: str
+    """The id of the new run that records the replay."""
 
 
 class SideBySide(Struct, frozen=True):
+    """Two runs, `a` and `b`, with their steps aligned. Usually `b` is a replay of `a`."""
+
     a: RunSummary
     b_id: str
-    b: RunSummary | None = None  # None until the first of a replay is stored
-    outcome: Verdict | None = None  # None while b is running
+    b: RunSummary | None = None
+    """Null until the start of the replay is stored."""
+    outcome: Verdict | None = None
+    """Null while `b` is running."""
     headline: str = "The replay is running."
     is_running: bool = True
     can_stop: bool = True
-    from_step: str | None = None  # of a, if b was started there
-    report: ReplayReport | None = None  # if b is a replay of a, and has ended
-    open_call: str | None = None  # the step of b that a replay broke off at, for want of its result
-    ending: RunDifference | None = None  # if their failures differ
-    is_unchecked: bool = False  # b could not have had a's failure, so it does not show that to be gone
+    from_step: str | None = None
+    """The step of `a` from which `b` was started, if it was."""
+    report: ReplayReport | None = None
+    """The replay's report, if `b` is a replay of `a` and has ended."""
+    open_call: str | None = None
+    """The tool step of `b` at which the replay stopped because it had no result for it."""
+    ending: RunDifference | None = None
+    """How the runs' failures differ, if they do."""
+    is_unchecked: bool = False
+    """Whether `b` could not have had the failure of `a`, and so does not show that it is fixed."""
     rows: Sequence[DiffRow] = ()
 
 
-def side_by_side(services: Services, a: str, b: str) -> SideBySide:
-    # Asked before the store is read, so that a replay which has ended is read whole.
-    original, database = services.replays.original_of(b), services.recorder.current()
-    if not (theirs := _run_so_far(database, b, may_lack=bool(original))):
-        return SideBySide(reading.get_run(database, a or original or "").summary(), b)
-    if not (a := a or theirs.replay_of or ""):
-        raise PlayheadError(f"run {b} is no replay, so it has no original. Name the other run with a=ID.")
-    ours, recordings = reading.get_run(database, a), reading.get_recordings(database, list({a, b}), verify=False)
-    rules = with_recorded_rules(services.recorder.config, recordings[a]).rules or Rules()
-    diff, twins = diff_and_twins((ours, recordings[a]), (theirs, recordings[b]), (), rules)
-    report = _report_in(recordings[b])
-    is_running = bool(original) or theirs.status == "running"
-    ending = next((one for one in diff.partings if one.what == "error" and not is_running), None)
-    rows = pairings_of(ours, theirs, twins, diff, report, is_running)
-    view = SideBySide(ours.summary(), b, theirs.summary(), is_running=is_running, can_stop=bool(original), rows=rows)
-    if theirs.replay_of == a:
-        origin = next((step.id for step in ours.steps if str(step.n) == theirs.tags.get(FROM_STEP_TAG)), None)
-        view = replace(view, report=report, from_step=origin)
-    if is_running:
-        return view if theirs.replay_of else replace(view, headline="The second run is still going.")
-    if not theirs.cause and is_not_checked_again(ours, theirs):
-        view, ending = replace(view, is_unchecked=True), None
-    outcome, headline = _judged(view, ending)
-    if outcome != "inconclusive":
-        return replace(view, outcome=outcome, headline=headline, ending=ending)
-    open_calls = (step.id for step in reversed(theirs.steps) if step.tool and step.tool.state == "unanswered")
-    return replace(view, outcome=outcome, headline=headline, open_call=next(open_calls, None) if report else None)
+@routes.page("/steps/{id}/replay", "replay.html")
+def replay_form(services: AppServices, id: StepId) -> ReplayForm:
+    """Get the texts that a replay from a step can change, and the models that it can use."""
+    return _ForkPoint(services, id).build_form()
 
 
-def _judged(view: SideBySide, ending: RunDifference | None) -> tuple[Verdict, str]:
-    if view.report and view.report.verdict == "inconclusive":
-        return "inconclusive", f"The replay could not finish: {view.report.reason.rstrip('.')}."
-    if view.from_step and not view.report:
-        return "inconclusive", "The replay was stopped before its end. If nobody stopped it, see the server's log."
-    if first := next((row for row in view.rows if row.is_first), None):
-        where = f"step {first.a.n}" if first.a else f"step {first.b and first.b.n} of the second"
-        return "different", f"The first difference is at {where}."
-    if ending:
-        return "different", "The two take the same steps, and end differently."
-    return "same", "The two have the same prompts, calls, results and answers."
+@routes.private("POST", "steps/{id}/estimate")
+def estimate(services: AppServices, id: str, body: PostedBody) -> Response:
+    """Return the likely cost of a replay from a step, without calling any model."""
+    request = parse_posted_body(body or b"{}", ForkRequest)
+    return json_response(_ForkPoint(services, id).prepare(request).cost())
 
 
-def _run_so_far(database: Database, id: str, may_lack: bool) -> Run | None:
-    with contextlib.suppress(*[NotFoundError] * may_lack):
-        return reading.get_run(database, id)
-    return None
+@routes.post("/api/steps/{id}/replay", takes=ForkRequest, status=202)
+def replay(services: AppServices, id: StepId, body: PostedBody) -> StartedReplay:
+    """Start a replay from a step.
+
+    The replay calls a model with the server's API key, and runs no tool. Anything that the body leaves out stays as it
+    was recorded. Follow the replay's progress at `/api/diff?b=RUN`.
+    """
+    request = parse_posted_body(body or b"{}", ForkRequest)
+    fork = _ForkPoint(services, id).prepare(request)
+    return StartedReplay(services.replays.start(fork.replay))
 
 
-def _report_in(recording: Recording) -> ReplayReport | None:
+@routes.page("/diff", "diff.html")
+def diff(
+    services: AppServices,
+    b: Annotated[str, Query(description="The id of the second run, which is usually a replay.")],
+    a: Annotated[str, Query(description="The id of the first run. The default is the run that `b` replays.")] = "",
+) -> SideBySide:
+    """Get two runs side by side, with their differences."""
+    # Look this up before reading the store, so that a replay which ends in between is not shown as complete too early.
+    running_original = services.replays.original_of(b)
+    database = services.database()
+    try:
+        run_b = get_run(database, b)
+    except NotFoundError:
+        if not running_original:
+            raise
+        return SideBySide(get_run(database, a or running_original).summary(), b)  # nothing of it is stored yet
+
+    a_id = a or run_b.replay_of
+    if not a_id:
+        raise PlayheadError(f"run {b} is not a replay, so it has no original. Name the other run with a=ID.")
+    run_a = get_run(database, a_id)
+    recordings = get_recordings(database, list({a_id, b}), verify=False)
+    rules = with_recorded_rules(services.recorder.config, recordings[a_id]).rules or Rules()
+    differ = RunDiffer(DiffInput(run_a, recordings[a_id]), DiffInput(run_b, recordings[b]), (), rules)
+    return _build_side_by_side(run_a, run_b, differ, _find_report(recordings[b]), can_stop=bool(running_original))
+
+
+class _ForkPoint:
+    """A stored step from which a replay can start."""
+
+    def __init__(self, services: Services, step_id: str) -> None:
+        database = services.database()
+        run_id = get_stored_step(database, get_exchange_id(step_id)).run
+        self._services = services
+        self._run = get_run(database, run_id)
+        self._recording = get_recording(database, self._run.id, verify=False)
+        check_playable(self._recording)
+        self._start = opening_at(self._run, self._recording, step_id)
+        self._upstreams = offers_of(services.recorder.config, services.environment, get_served_models(database))
+
+    def prepare(self, request: ForkRequest) -> Fork:
+        """Check a request, and prepare its replay. Nothing is sent yet."""
+        recorder = self._services.recorder
+        context = ReplayContext({**self._services.environment, "PLAYHEAD_HOME": str(recorder.home.path)})
+        return Fork(self._recording, self._start, request, context, recorder.config, self._upstreams)
+
+    def build_form(self) -> ReplayForm:
+        cost = None
+        problem = None
+        try:
+            cost = self.prepare(ForkRequest()).cost()
+        except PlayheadError as error:
+            problem = str(error)
+
+        turn = self._start.turn
+        upstream_and_model = final_destination(turn.exchange, turn.step.requested_model)
+        return ReplayForm(
+            run=self._run.summary(),
+            step=self._start.step.id,
+            n=self._start.step.n,
+            live_from=turn.step.n,
+            is_the_end=self._start.goes_past_the_end,
+            recorded_model="/".join(filter(None, upstream_and_model)),
+            texts=self._start.texts(),
+            offers=self._upstreams,
+            cost=cost,
+            problem=problem,
+        )
+
+
+def _find_report(recording: Recording) -> ReplayReport | None:
+    """Return the latest report that a replay stored with its run."""
     for event in reversed(recording.events):
         if event.kind == REPORT_KIND:
             with contextlib.suppress(msgspec.ValidationError):  # an edited tape may hold anything
@@ -163,35 +199,57 @@ def _report_in(recording: Recording) -> ReplayReport | None:
     return None
 
 
-class StartedReplay(Struct, frozen=True):
-    run: str
+def _build_side_by_side(a: Run, b: Run, differ: RunDiffer, report: ReplayReport | None, can_stop: bool) -> SideBySide:
+    is_running = can_stop or b.status == "running"
+    rows = build_diff_rows(a, b, differ.step_pairs, differ.diff, report, is_running)
+    view = SideBySide(a.summary(), b.id, b.summary(), is_running=is_running, can_stop=can_stop, rows=rows)
+    if b.replay_of == a.id:
+        view = replace(view, report=report, from_step=_find_fork_step(a, b))
+
+    if is_running:
+        return view if b.replay_of else replace(view, headline="The second run is still going.")
+
+    if not b.cause and is_not_checked_again(a, b):
+        view = replace(view, is_unchecked=True)
+    if headline := _explain_unfinished_replay(view):
+        open_call = _find_unanswered_call(b) if report else None
+        return replace(view, outcome="inconclusive", headline=headline, open_call=open_call)
+
+    if not view.is_unchecked:
+        failure_changes = (difference for difference in differ.diff.partings if difference.what == "error")
+        view = replace(view, ending=next(failure_changes, None))
+    if headline := _explain_difference(view):
+        return replace(view, outcome="different", headline=headline)
+    return replace(view, outcome="same", headline="The two have the same prompts, calls, results and answers.")
 
 
-def add_replays(site: RouteRegistry, services: Services) -> None:
-    @site.page("/steps/{id}/replay", "replay.html", "Replays")
-    def replay_form(id: str) -> ReplayForm:
-        """Get what a replay from a step can change, and the models that it can use."""
-        return ForkPoint(services, id).form()
+def _find_fork_step(original: Run, fork: Run) -> str | None:
+    number = fork.tags.get(FROM_STEP_TAG)
+    return next((step.id for step in original.steps if str(step.n) == number), None)
 
-    @site.private("POST", "steps/{id}/estimate")
-    def estimate(id: str, body: Posted) -> Response:
-        """The likely cost of a replay from a step. Nothing is sent."""
-        wish = parse_posted_body(body or b"{}", ForkRequest)
-        return as_json(ForkPoint(services, id).fork(wish).cost())
 
-    @site.post("/api/steps/{id}/replay", "Replays", ForkRequest, 202)
-    def replay(id: str, body: Posted) -> StartedReplay:
-        """Start a replay from a step.
+def _find_unanswered_call(run: Run) -> str | None:
+    """Return the id of a run's last tool call that has no result."""
+    for step in reversed(run.steps):
+        if step.tool and step.tool.state == "unanswered":
+            return step.id
+    return None
 
-        It calls a model with the server's key, and runs no tool. Follow it at /api/diff?b=RUN.
-        """
-        wish = parse_posted_body(body or b"{}", ForkRequest)
-        return StartedReplay(services.replays.start(ForkPoint(services, id).fork(wish).replay))
 
-    @site.page("/diff", "diff.html", "Replays")
-    def diff(
-        b: Annotated[str, Query(description="A run's id.")],
-        a: Annotated[str, Query(description="Another. The default is the run that b replays.")] = "",
-    ) -> SideBySide:
-        """Get two runs side by side."""
-        return side_by_side(services, a, b)
+def _explain_unfinished_replay(view: SideBySide) -> str | None:
+    if view.report and view.report.verdict == "inconclusive":
+        return f"The replay could not finish: {view.report.reason.rstrip('.')}."
+    if view.from_step and not view.report:
+        return "The replay was stopped before its end. If nobody stopped it, see the server's log."
+    return None
+
+
+def _explain_difference(view: SideBySide) -> str | None:
+    first = next((row for row in view.rows if row.is_first), None)
+    if first and first.a:
+        return f"The first difference is at step {first.a.n}."
+    if first and first.b:
+        return f"The first difference is at step {first.b.n} of the second."
+    if view.ending:
+        return "The two take the same steps, and end differently."
+    return None

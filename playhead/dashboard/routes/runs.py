@@ -1,350 +1,301 @@
-"""One run, and what a person can do to it.
+"""The routes for one run: its page, its transcript, and the actions that a person can take on it.
 
-What a form on a page and its twin in the API both do. Each returns the run as it then stands.
-
-The list of runs.
-
-A run's transcript: whole, in stretches, and one step of it.
+So that even a very large run opens quickly, its page comes with the steps around the cause only, about 50 of them.
+The page's script loads the others as they scroll into view.
 """
 
-import contextlib
 import itertools
-import math
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from datetime import timedelta
-from typing import Annotated, NamedTuple, get_args
-from urllib.parse import urlencode
+from typing import Annotated, NamedTuple
 
-from fastapi import Depends, Query, Request, Response
+from fastapi import Path, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
+from playhead.analysis.error_path import findings_off_the_path
 from playhead.analysis.outline import OutlineRow, outline
-from playhead.analysis.runs import findings_off_the_path
-from playhead.analysis.transcript import Transcript, Turn, calls_behind, transcript_of, whole_turn
-from playhead.dashboard.routes.parameters import Form, Posted, RunName, Since, Tags
-from playhead.dashboard.routing import RouteRegistry
+from playhead.analysis.transcript import Transcript, Turn, build_transcript, required_exchanges
+from playhead.dashboard.routing import AppServices, FormFields, PostedBody, RouteRegistry
 from playhead.dashboard.services import Services
-from playhead.dashboard.templating import segment
-from playhead.evals.suites.file import bundle_of
+from playhead.dashboard.templating import quote_segment, render_page
+from playhead.evals.suites.file import build_test_zip
 from playhead.recorder import interventions
-from playhead.recorder.on_demand import record_score
+from playhead.recorder.interventions import record_score
 from playhead.schemas import jsontext
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.events import Resolved, Scored, Stopped, parse_posted_body
 from playhead.schemas.exchange import now
-from playhead.schemas.runs import Run, RunPage, RunSummary, Status, Step
-from playhead.store import read as reading
+from playhead.schemas.runs import Run, RunSummary, Step
 from playhead.store.database import Database
-from playhead.store.runs import (
-    MOST_WORDS,
-    Choices,
-    RunFilter,
-    get_choices,
-    list_runs,
-    list_runs_within,
-    resolve_run,
-    summary_of,
-)
-from playhead.store.versions import get_playable
+from playhead.store.filters import RunFilter
+from playhead.store.handshakes import get_playable
+from playhead.store.read import get_calls, get_events, get_run
+from playhead.store.runs import get_summary, list_runs, resolve_run
 
-_STRETCH = 25  # steps; a page comes with two stretches, and loads the others when they come into view
-_MOST_FORKS = 20
-_LONGEST_PAUSE = timedelta(hours=1)
+_STEPS_PER_SECTION = 25
+_MAX_STEPS_PER_LOAD = 100
+_MAX_REPLAYS_LISTED = 5
+_MAX_REPLAY_ANCESTORS = 20
+_MAX_CHAT_PAUSE = timedelta(hours=1)
+_STOP_WAIT_SECONDS = 1.0
 
+_RunId = Annotated[str, Path(description="A run's whole id, percent-encoded including any slashes, or `last`.")]
 
-class TranscriptPage(NamedTuple):
-    start: int
-    rows: Sequence[OutlineRow]
-    turns: Sequence[Turn]  # empty if the page is to load them
-    is_earlier: bool  # than the cause
-
-    @property
-    def stamp(self) -> str:
-        """It changes when a loaded stretch is out of date."""
-        return format(hash(tuple((row.step.n, _is_open(row.step)) for row in self.rows)) % 2**32, "x")
+routes = RouteRegistry("Runs")
 
 
-class RunDetail(NamedTuple):
-    run: Run
-    transcript: Transcript
-    rows: list[OutlineRow]
-    stretches: list[TranscriptPage]
+@routes.get("/api/runs/{id:path}/transcript", stable=False)
+def transcript(
+    services: AppServices,
+    id: _RunId,
+    start: Annotated[int, Query(description="The position of the first step to return, from 0.")] = 0,
+    count: Annotated[
+        int | None, Query(description="How many steps to return. With fewer steps, texts are shortened less.")
+    ] = None,
+) -> Transcript:
+    """Get a run's transcript, as its page shows it.
 
-    @property
-    def may_go_on(self) -> bool:
-        """Between two turns of a chat, a run looks as if it had ended."""
-        run = self.run
-        return run.status == "running" or (run.command is None and now() - run.ended_at < _LONGEST_PAUSE)
-
-
-def run_id(database: Database, name: str) -> str:
-    """`name` is a whole id or `last`. A prefix would let one run's address lead to another once the first is gone."""
-    return resolve_run(database, name) if name == "last" else name
-
-
-def named_run(database: Database, name: str) -> Run:
-    return reading.get_run(database, run_id(database, name))
-
-
-def run_transcript(database: Database, name: str, start: int = 0, count: int | None = None) -> Transcript:
+    It has only what is new at each step, in the order of the run's tree. Long texts are shortened.
+    """
+    database = services.database()
     if start < 0 or (count is not None and count < 1):
         raise PlayheadError("start counts from 0, and count must be 1 or more.")
-    run = named_run(database, name)
-    return _transcript(database, run, list(outline(run))[start:][:count])
+    found = _read_run(database, id)
+    rows = list(outline(found))[start:]
+    return _read_transcript(database, found, rows[:count])
 
 
-def run_sheet(database: Database, name: str) -> RunDetail:
-    run = named_run(database, name)
-    rows = list(outline(run))
-    cause = next((at for at, row in enumerate(rows) if run.cause and row.step.id == run.cause.step), 0)
-    first = max(0, min(cause // _STRETCH, (len(rows) - 1) // _STRETCH - 1)) * _STRETCH
-    transcript = _transcript(database, run, rows[first : first + 2 * _STRETCH])
-    stretches = [
-        TranscriptPage(
-            start, rows[start:end], transcript.turns[start - first : end - first] * (start >= first), end <= cause
-        )
-        for start, end in itertools.pairwise(sorted({*range(0, len(rows), _STRETCH), cause, len(rows)}))
-    ]
-    return RunDetail(run, transcript, rows, stretches)
+@routes.get("/api/runs/{id:path}/test.zip")
+def test(services: AppServices, id: _RunId) -> Response:
+    """Download a run as a regression test.
+
+    The zip file has the run's tape, and a suite with one case for it.
+    """
+    database = services.database()
+    found = _read_run(database, id)
+    command = _find_agent_command(database, found)
+    recording = get_playable(database, found.id)
+    name, data = build_test_zip(recording, command, services.recorder.config.redact, services.environment)
+    return Response(data, 200, {"content-disposition": f'attachment; filename="{name}"'}, "application/zip")
 
 
-def _transcript(database: Database, run: Run, rows: Sequence[OutlineRow]) -> Transcript:
-    recording = reading.get_calls(database, run.id, calls_behind(rows), verify=False)
-    recording.events += reading.events_of(database, [run.id])
-    return transcript_of(run, recording, rows)
+@routes.post("/api/runs/{id:path}/scores", takes=Scored)
+def score(services: AppServices, id: _RunId, body: PostedBody) -> RunSummary:
+    """Mark a run as passed or failed.
+
+    A new score replaces an earlier one of the same name. Returns the updated run, as the list of runs has it.
+    """
+    return _score_run(services, id, parse_posted_body(body, Scored))
 
 
-def _is_open(step: Step) -> bool:
-    return step.in_flight or bool(step.tool and step.tool.result is None)
+@routes.post("/api/runs/{id:path}/stop", takes=Stopped)
+def stop(services: AppServices, id: _RunId, body: PostedBody) -> RunSummary:
+    """Stop a run: cancel its calls, and refuse new ones.
+
+    The body may be empty. Returns the updated run, as the list of runs has it.
+    """
+    order = parse_posted_body(body or b"{}", Stopped)
+    return _stop_run(services, id, order.note)
 
 
-def step_turn(database: Database, id: str) -> Turn:
-    step = reading.get_step(database, id)
-    return whole_turn(step, reading.get_recording(database, step.run, id, verify=False))
+@routes.post("/api/runs/{id:path}/resolve", takes=Resolved)
+def resolve(services: AppServices, id: _RunId, body: PostedBody) -> RunSummary:
+    """Record that a person has dealt with a run.
+
+    With `resume`, a stopped run may also continue. Returns the updated run, as the list of runs has it.
+    """
+    resolution = parse_posted_body(body, Resolved)
+    return _resolve_run(services, id, resolution.note, resolution.resume)
 
 
-def command_behind(database: Database, run: RunSummary) -> list[str]:
-    """A replay with no agent has the command of the run that it came from."""
-    with contextlib.suppress(NotFoundError):
-        for _ in range(_MOST_FORKS):
-            if run.command or not run.replay_of:
-                break
-            run = summary_of(database, run.replay_of)
-    return run.command or []
+# This comes after the routes above, because its path matches theirs too.
+@routes.get("/api/runs/{id:path}")
+def run(services: AppServices, id: _RunId) -> Run:
+    """Get a run, with its steps and findings."""
+    return _read_run(services.database(), id)
 
 
-def _run_filter(
-    status: Annotated[str, Query(description=f"One of {', '.join(get_args(Status))}.")] = "",
-    tag: Tags = None,
-    q: Annotated[str, Query(description="Text in any message or tool description, in any case.")] = "",
-    since: Since = "",
-    until: Since = "",
-    limit: Annotated[int, Query(description="From 1 to 1000.")] = 50,
-    cursor: Annotated[str, Query(description="The `next` of an earlier answer.")] = "",
-    cause: Annotated[str, Query(description="A cause's signature.")] = "",
-    attention: Annotated[bool, Query(description="Only those that need a person.")] = False,
-    model: str = "",
-    tool: str = "",
-    module: str = "",
-    route: str = "",
-    replay_of: Annotated[str, Query(description="Only the replays of this run.")] = "",
-    real: Annotated[bool, Query(description="Leave out replays and the trials of experiments.")] = False,
-    batches: Annotated[bool, Query(description="If false, leave out trials and the replays of comparisons.")] = True,
-    words: Annotated[str, Query(description="Words that must each be somewhere in the run.")] = "",
-) -> RunFilter:
-    return RunFilter(
-        status=status,
-        tags=tuple(filter(None, tag or ())),
-        q=q,
-        since=since,
-        until=until,
-        limit=limit,
-        cursor=cursor,
-        cause=cause,
-        attention=attention,
-        model=model,
-        tool=tool,
-        module=module,
-        route=route,
-        replay_of=replay_of,
-        real=real,
-        batches=batches,
-        words=words,
+@routes.unlisted("GET", "/runs/{id:path}")
+def run_page(request: Request, services: AppServices, id: str) -> Response:
+    database = services.database()
+    detail = _read_run_detail(database, id)
+    return render_page(
+        request,
+        "run.html",
+        f"/api/runs/{quote_segment(id)}/transcript",
+        detail=detail,
+        steps={step.id: step for step in detail.run.steps},
+        other_findings=findings_off_the_path(detail.run),
+        replays=list_runs(database, RunFilter(replay_of=detail.run.id, limit=_MAX_REPLAYS_LISTED)),
     )
 
 
-_PATIENCE = 0.3  # seconds for a search, since the page repeats it to stay live
-_Wanted = Annotated[RunFilter, Depends(_run_filter)]
+@routes.private("GET", "runs/{id:path}")
+def transcript_section(request: Request, services: AppServices, id: str, start: int, count: int) -> Response:
+    """Render some steps of a long run, for its page to insert when they scroll into view."""
+    view = transcript(services, id, start, min(count, _MAX_STEPS_PER_LOAD))
+    return render_page(request, "transcript_section.html", view=view)
 
 
-def _as_words(wanted: RunFilter) -> str:
-    """What to search for if no run has the phrase. The first page chooses, and its links keep to that."""
-    words = [*wanted.q.split(), *wanted.words.split()]
-    return " ".join(words) if len(wanted.q.split()) > 1 and len(words) <= MOST_WORDS and not wanted.cursor else ""
+@routes.unlisted("POST", "/runs/{id:path}")
+def submit_form(services: AppServices, id: str, form: FormFields) -> Response:
+    """Carry out the action of a button on a page, then return to that page."""
+    updated = _apply_action(services, id, form.get("action", ""), form.get("note", ""))
+    run_segment = quote_segment(updated.id)
+    pages = {"failures": "/failures", "diff": f"/diff?b={run_segment}"}
+    return RedirectResponse(pages.get(form.get("back", ""), f"/runs/{run_segment}"), 303)
 
 
-def add_listing(site: RouteRegistry, services: Services) -> None:
-    recorder = services.recorder
-
-    @site.get("/api/runs", "Runs")
-    def runs(wanted: _Wanted) -> RunPage:
-        """List runs, newest first."""
-        return list_runs(recorder.current(), wanted)
-
-    @site.get("/api/choices", "Runs")
-    def choices() -> Choices:
-        """List the models, tools, tags and causes that runs can be filtered by."""
-        return get_choices(recorder.current())
-
-    @site.router.get("/", include_in_schema=False)
-    def page(request: Request, wanted: _Wanted, thorough: bool = False) -> Response:
-        database, query = recorder.current(), request.query_params.multi_items()
-        query = [pair for pair in query if pair[0] != "thorough"]
-        is_filtered = wanted != RunFilter(limit=wanted.limit, batches=wanted.batches)
-        # One comparison would fill the page. A tag or an original is how its runs are asked for.
-        if not (wanted.tags or wanted.replay_of or "batches" in request.query_params):
-            wanted, query = replace(wanted, batches=False), [*query, ("batches", "false")]
-        patience = math.inf if thorough else _PATIENCE
-        view, back_to = list_runs_within(database, wanted, patience)
-        if by_words := "" if view.runs else _as_words(wanted):
-            view, words_back_to = list_runs_within(database, replace(wanted, q="", words=by_words), patience)
-            back_to = max(filter(None, [back_to, words_back_to]), default=None)
-            query = [("words", by_words), *(pair for pair in query if pair[0] not in ("q", "words"))]
-        return site.templates.page(
-            request,
-            "runs.html",
-            f"/api/runs?{urlencode(query)}".rstrip("?"),
-            view=view,
-            by_words=by_words,
-            back_to=back_to,
-            is_live=not (wanted.cursor or thorough),
-            wanted=wanted,
-            is_filtered=is_filtered,
-            choices=get_choices(database),
-            statuses=get_args(Status),
-        )
-
-
-_CANCEL_SECONDS = 1.0  # for the proxies to end its calls in flight
-
-
-def press(services: Services, name: str, button: str, note: str) -> RunSummary:
-    if button == "stop":
+def _apply_action(services: Services, name: str, action: str, note: str) -> RunSummary:
+    if action == "stop":
         return _stop_run(services, name, note)
-    if button in ("resolve", "resume"):
-        return _resolve_run(services, name, note, resume=button == "resume")
-    if button in ("pass", "fail"):
-        return _score_run(
-            services, name, parse_posted_body(jsontext.dumps({"ok": button == "pass", "note": note}), Scored)
-        )
+    if action in ("resolve", "resume"):
+        return _resolve_run(services, name, note, resume=action == "resume")
+    if action in ("pass", "fail"):
+        body = jsontext.dumps({"ok": action == "pass", "note": note})  # to validate it just as the API does
+        return _score_run(services, name, parse_posted_body(body, Scored))
     raise PlayheadError("the form names no action. Use one of its buttons.")
 
 
 def _stop_run(services: Services, name: str, note: str) -> RunSummary:
-    if services.replays.original_of(name):
+    if services.replays.original_of(name):  # a replay that this server is running
         services.replays.stop(name)
-        return _named(services, name)
-    run = _named(services, name)
-    if why := interventions.why_it_cannot_stop(run):
-        raise PlayheadError(why)
-    interventions.stop_run(services.recorder.home, run.id, note, services.recorder.config.redact)
-    deadline = time.monotonic() + _CANCEL_SECONDS
-    while (run := _named(services, run.id)).status == "running" and time.monotonic() < deadline:
+        return _read_summary(services, name)
+
+    summary = _read_summary(services, name)
+    if problem := interventions.why_it_cannot_stop(summary):
+        raise PlayheadError(problem)
+    interventions.stop_run(services.recorder.home, summary.id, note, services.recorder.config.redact)
+
+    # Give the proxies a moment to cancel the calls in flight, so that the response shows the run as stopped.
+    deadline = time.monotonic() + _STOP_WAIT_SECONDS
+    while True:
+        summary = _read_summary(services, summary.id)
+        if summary.status != "running" or time.monotonic() >= deadline:
+            return summary
         time.sleep(0.1)
-    return run
 
 
 def _resolve_run(services: Services, name: str, note: str, resume: bool) -> RunSummary:
-    id = _named(services, name).id
-    interventions.resolve(services.recorder.home, id, note, resume, services.recorder.config.redact)
-    return _named(services, id)
+    run_id = _read_summary(services, name).id
+    interventions.resolve(services.recorder.home, run_id, note, resume, services.recorder.config.redact)
+    return _read_summary(services, run_id)
 
 
-def _score_run(services: Services, name: str, said: Scored) -> RunSummary:
-    id = _named(services, name).id
-    record_score(services.recorder.home, id, said, services.recorder.config.redact)
-    return _named(services, id)
+def _score_run(services: Services, name: str, new_score: Scored) -> RunSummary:
+    run_id = _read_summary(services, name).id
+    record_score(services.recorder.home, run_id, new_score, services.recorder.config.redact)
+    return _read_summary(services, run_id)
 
 
-def _named(services: Services, name: str) -> RunSummary:
-    database = services.recorder.current()
-    return summary_of(database, run_id(database, name))
+def _resolve_run_id(database: Database, name: str) -> str:
+    """Resolve `last`, but no prefix: once a run is deleted, its URL must not lead to another run."""
+    return resolve_run(database, name) if name == "last" else name
 
 
-_MOST_REPLAYS = 5
-_LONGEST_STRETCH = 100
+def _read_run(database: Database, name: str) -> Run:
+    return get_run(database, _resolve_run_id(database, name))
 
 
-def add_run_api(site: RouteRegistry, services: Services) -> None:
-    recorder = services.recorder
-
-    @site.get("/api/runs/{id:path}/transcript", "Runs")
-    def transcript(
-        id: RunName,
-        start: Annotated[int, Query(description="The first turn, from 0.")] = 0,
-        count: Annotated[int | None, Query(description="How many turns. Fewer are cut less.")] = None,
-    ) -> Transcript:
-        """Get a run as its page shows it: at each step, only what is new."""
-        return run_transcript(recorder.current(), id, start, count)
-
-    @site.get("/api/runs/{id:path}/test.zip", "Runs")
-    def test(id: RunName) -> Response:
-        """Download a run as a test: a zip of its tape and a suite with its case."""
-        database = recorder.current()
-        run = named_run(database, id)
-        command = command_behind(database, run)
-        name, data = bundle_of(get_playable(database, run.id), command, recorder.config.redact, services.environment)
-        return Response(data, 200, {"content-disposition": f'attachment; filename="{name}"'}, "application/zip")
-
-    @site.post("/api/runs/{id:path}/scores", "Runs", Scored)
-    def score(id: RunName, body: Posted) -> RunSummary:
-        """Score a run."""
-        return _score_run(services, id, parse_posted_body(body, Scored))
-
-    @site.post("/api/runs/{id:path}/stop", "Runs", Stopped)
-    def stop(id: RunName, body: Posted) -> RunSummary:
-        """Cancel a run's calls, and refuse more."""
-        return _stop_run(services, id, parse_posted_body(body or b"{}", Stopped).note)
-
-    @site.post("/api/runs/{id:path}/resolve", "Runs", Resolved)
-    def resolve(id: RunName, body: Posted) -> RunSummary:
-        """Note that a person has seen to a run."""
-        said = parse_posted_body(body, Resolved)
-        return _resolve_run(services, id, said.note, said.resume)
-
-    @site.get("/api/runs/{id:path}", "Runs")
-    def run(id: RunName) -> Run:
-        """Get a run, with its steps and findings."""
-        return named_run(recorder.current(), id)
+def _read_summary(services: Services, name: str) -> RunSummary:
+    database = services.database()
+    return get_summary(database, _resolve_run_id(database, name))
 
 
-def add_run_pages(site: RouteRegistry, services: Services) -> None:
-    recorder = services.recorder
+def _find_agent_command(database: Database, summary: RunSummary) -> list[str]:
+    """Return the command that made a run. A replay that ran no command takes that of its original."""
+    for _ in range(_MAX_REPLAY_ANCESTORS):
+        if summary.command or not summary.replay_of:
+            break
+        try:
+            summary = get_summary(database, summary.replay_of)
+        except NotFoundError:
+            break
+    return summary.command or []
 
-    @site.router.get("/runs/{id:path}", include_in_schema=False)
-    def page(request: Request, id: str) -> Response:
-        database, twin = recorder.current(), f"/api/runs/{segment(id)}/transcript"
-        sheet = run_sheet(database, id)
-        return site.templates.page(
-            request,
-            "run.html",
-            twin,
-            sheet=sheet,
-            steps={step.id: step for step in sheet.run.steps},
-            others=findings_off_the_path(sheet.run),
-            replays=list_runs(database, RunFilter(replay_of=sheet.run.id, limit=_MOST_REPLAYS)),
-        )
 
-    @site.private("GET", "runs/{id:path}")
-    def stretch(request: Request, id: str, start: int, count: int) -> Response:
-        """Some turns of a long run, which its page loads when they come into view."""
-        view = run_transcript(recorder.current(), id, start, min(count, _LONGEST_STRETCH))
-        return site.templates.page(request, "stretch.html", None, view=view)
+class TranscriptSection(NamedTuple):
+    """Consecutive steps of a run's page, which are loaded and refreshed together."""
 
-    @site.router.post("/runs/{id:path}", include_in_schema=False)
-    def act(id: str, form: Form) -> Response:
-        run = segment(press(services, id, form.get("action", ""), form.get("note", "")).id)
-        places = {"failures": "/failures", "diff": f"/diff?b={run}"}
-        return RedirectResponse(places.get(form.get("back", ""), f"/runs/{run}"), 303)
+    start: int
+    rows: Sequence[OutlineRow]
+    turns: Sequence[Turn]
+    """The steps' content. It is empty if the page's script is to load it."""
+    is_before_cause: bool
+
+    @property
+    def fingerprint(self) -> str:
+        """A value that changes when the page must load this section again."""
+        states = tuple((row.step.n, _is_unfinished(row.step)) for row in self.rows)
+        return f"{hash(states) % 2**32:x}"
+
+
+def _is_unfinished(step: Step) -> bool:
+    awaits_result = step.tool is not None and step.tool.result is None
+    return step.in_flight or awaits_result
+
+
+class RunDetail(NamedTuple):
+    """What a run's page shows. `rows` has every step, and `transcript` only those that come with the page."""
+
+    run: Run
+    transcript: Transcript
+    rows: list[OutlineRow]
+    sections: list[TranscriptSection]
+
+    @property
+    def may_continue(self) -> bool:
+        """Whether the run may get more steps. Between two turns of a chat, a run looks as if it had ended."""
+        if self.run.status == "running":
+            return True
+        return self.run.command is None and now() - self.run.ended_at < _MAX_CHAT_PAUSE
+
+    @property
+    def replay_step(self) -> Step | None:
+        """The best step to replay a failed run from."""
+        cause = self.run.cause
+        if cause is None:
+            return None
+        steps: dict[str | None, Step] = {step.id: step for step in self.run.steps}
+        cause_step = steps.get(cause.step)
+        if cause_step is None:  # the cause is not in any step, as with a failing score
+            api_calls = [step for step in self.run.steps if step.api]
+            return api_calls[-1] if api_calls and self.run.model_calls else None
+        if cause_step.tool and cause.kind in ("bad_arguments", "unknown_tool"):
+            return steps.get(cause_step.parent, cause_step)  # the model call that made the wrong tool call
+        return cause_step
+
+
+def _read_run_detail(database: Database, name: str) -> RunDetail:
+    found = _read_run(database, name)
+    rows = list(outline(found))
+    cause_index = _find_cause_row(found, rows)
+
+    # The page comes with two sections: the one with the cause and the next, or else the last two.
+    last_section = (len(rows) - 1) // _STEPS_PER_SECTION
+    first_section = max(0, min(cause_index // _STEPS_PER_SECTION, last_section - 1))
+    first_loaded = first_section * _STEPS_PER_SECTION
+    loaded = _read_transcript(database, found, rows[first_loaded : first_loaded + 2 * _STEPS_PER_SECTION])
+
+    # A section also starts at the cause, so that the page can fold away everything before it.
+    boundaries = sorted({*range(0, len(rows), _STEPS_PER_SECTION), cause_index, len(rows)})
+    sections = []
+    for start, end in itertools.pairwise(boundaries):
+        turns = loaded.turns[start - first_loaded : end - first_loaded] if start >= first_loaded else []
+        sections.append(TranscriptSection(start, rows[start:end], turns, is_before_cause=end <= cause_index))
+    return RunDetail(found, loaded, rows, sections)
+
+
+def _find_cause_row(found: Run, rows: Sequence[OutlineRow]) -> int:
+    """Return the index of the row with the run's cause, or 0 if there is none."""
+    if found.cause is None:
+        return 0
+    return next((index for index, row in enumerate(rows) if row.step.id == found.cause.step), 0)
+
+
+def _read_transcript(database: Database, found: Run, rows: Sequence[OutlineRow]) -> Transcript:
+    """Build the transcript of some rows, reading only the calls that they need."""
+    recording = get_calls(database, found.id, required_exchanges(rows), verify=False)
+    recording.events += get_events(database, [found.id])
+    return build_transcript(found, recording, rows)

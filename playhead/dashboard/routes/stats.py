@@ -1,17 +1,11 @@
-"""Figures over many runs, and the versions of prompts and policies.
+"""The routes that look across many runs: statistics, and the versions of prompts and routing policies."""
 
-How tools and routes are doing.
-"""
-
-from collections.abc import Sequence
 from typing import Annotated
 
-from fastapi import Query
+from fastapi import Path, Query
 from msgspec import Struct
 
-from playhead.dashboard.routes.parameters import Since, Tags
-from playhead.dashboard.routing import RouteRegistry
-from playhead.dashboard.services import Services
+from playhead.dashboard.routing import AppServices, RouteRegistry, SinceQuery, TagsQuery
 from playhead.schemas.events import PolicyUse
 from playhead.schemas.stats import (
     CauseStats,
@@ -26,132 +20,168 @@ from playhead.schemas.stats import (
     Version,
     VersionDetail,
 )
-from playhead.store import stats as reasons
-from playhead.store.database import Database
 from playhead.store.read import get_policy, list_policies
-from playhead.store.stats import StatsFilter, get_stats
+from playhead.store.stats import StatsFilter, get_choice_reasons, get_exclusion_reasons, get_stats
 from playhead.store.trends import OverviewFilter, get_failures, get_overview
 from playhead.store.versions import get_version, list_versions
 
-_MOST_ROWS = 200
+_MAX_ROWS = 200
+
+figure_routes = RouteRegistry("Figures")
+version_routes = RouteRegistry("Versions")
 
 
 class ToolHealth(Struct, frozen=True):
+    """How one tool is doing."""
+
     figures: ToolStats
-    cause: CauseStats | None  # the one that it is most often to blame for
+    cause: CauseStats | None
+    """The most frequent cause of failed runs that involves this tool."""
 
 
-class Tools(Struct, frozen=True):
-    tools: list[ToolHealth]  # those with the most bad calls first
+class ToolsView(Struct, frozen=True):
+    """How all tools and gates are doing."""
+
+    tools: list[ToolHealth]
+    """The tool with the most failed and malformed calls comes first."""
     gates: list[GateStats]
     shortened: bool
+    """Whether there are more tools than these."""
 
 
 class RouteView(Struct, frozen=True):
+    """Where one route sent its calls, and why."""
+
     figures: RouteStats
     targets: list[TargetStats]
     chosen: list[Reason]
     ruled_out: list[Reason]
 
 
-class Routes(Struct, frozen=True):
+class RoutesView(Struct, frozen=True):
+    """All routes, and the policies that calls have used."""
+
     routes: list[RouteView]
     policies: list[PolicyUse]
 
 
-def tools_of(database: Database, tags: Sequence[str], since: str) -> Tools:
-    stats = get_stats(database, StatsFilter(tags, since, limit=_MOST_ROWS, parts=("tools", "gates", "causes")))
-    causes = {one.cause.tool: one for one in reversed(stats.causes)}
-    worst_first = sorted(stats.tools, key=lambda one: -one.failed - one.malformed)
-    return Tools(
-        [ToolHealth(one, causes.get(one.name)) for one in worst_first], stats.gates, "tools" in stats.shortened
-    )
+class PolicyList(Struct, frozen=True):
+    """A list of routing policies."""
 
-
-def routes_of(database: Database, tags: Sequence[str], since: str) -> Routes:
-    stats = get_stats(database, StatsFilter(tags, since, limit=_MOST_ROWS, parts=("routes", "targets")))
-    chosen, ruled_out = (
-        ask(database, tags, since) if stats.routes else [] for ask in (reasons.chosen, reasons.ruled_out)
-    )
-    routes = [
-        RouteView(
-            figures,
-            [one for one in stats.targets if one.route == figures.route],
-            [one for one in chosen if one.route == figures.route],
-            [one for one in ruled_out if one.route == figures.route],
-        )
-        for figures in stats.routes
-    ]
-    return Routes(routes, list_policies(database))
-
-
-class Policies(Struct, frozen=True):
     policies: list[PolicyUse]
+    """The policies, newest first."""
 
 
-class Versions(Struct, frozen=True):
+class VersionList(Struct, frozen=True):
+    """A list of prompt versions."""
+
     versions: list[Version]
+    """The versions, newest first."""
 
 
-def add_figures(site: RouteRegistry, services: Services) -> None:
-    recorder = services.recorder
-
-    @site.page("/failures", "failures.html", "Figures")
-    def failures(tag: Tags = None, since: Since = "") -> Failures:
-        """Group failed runs by their cause, and list those that need a person."""
-        return get_failures(recorder.current(), tag or (), since)
-
-    @site.page("/overview", "overview.html", "Figures")
-    def overview(
-        tag: Tags = None,
-        since: Since = "",
-        model: str = "",
-        module: str = "",
-        by: Annotated[str, Query(description="model, module or tag:KEY.")] = "model",
-    ) -> Overview:
-        """Get traffic, errors, latency, tokens and cost over time."""
-        return get_overview(recorder.current(), OverviewFilter(tag or (), since, model, module, by or "model"))
-
-    @site.page("/tools", "tools.html", "Figures")
-    def tools(tag: Tags = None, since: Since = "") -> Tools:
-        """Get the health of tools and gates."""
-        return tools_of(recorder.current(), tag or (), since)
-
-    @site.page("/routes", "routes.html", "Figures")
-    def routes(tag: Tags = None, since: Since = "") -> Routes:
-        """Get where each route sent its calls, and why."""
-        return routes_of(recorder.current(), tag or (), since)
-
-    @site.get("/api/stats", "Figures")
-    def stats(
-        tag: Tags = None,
-        since: Since = "",
-        by: Annotated[str, Query(description="A tag's key, to split every figure by.")] = "",
-        limit: int = 50,
-    ) -> Stats:
-        """Get the tables of `playhead stats`."""
-        return get_stats(recorder.current(), StatsFilter(tag or (), since, by, limit))
+@figure_routes.page("/failures", "failures.html")
+def failures(services: AppServices, tag: TagsQuery = None, since: SinceQuery = "") -> Failures:
+    """Group failed runs by their cause, and list the runs that need a person."""
+    return get_failures(services.database(), tag or (), since)
 
 
-def add_versions(site: RouteRegistry, services: Services) -> None:
-    recorder = services.recorder
+@figure_routes.page("/overview", "overview.html")
+def overview(
+    services: AppServices,
+    tag: TagsQuery = None,
+    since: SinceQuery = "",
+    model: Annotated[str, Query(description="Only calls to this model.")] = "",
+    module: Annotated[str, Query(description="Only calls of this module.")] = "",
+    by: Annotated[str, Query(description="What to split the figures by: `model`, `module` or `tag:KEY`.")] = "model",
+) -> Overview:
+    """Get traffic, errors, latency, tokens and cost over time."""
+    return get_overview(services.database(), OverviewFilter(tag or (), since, model, module, by or "model"))
 
-    @site.page("/versions", "versions.html", "Versions")
-    def versions(module: str = "", limit: int = 50) -> Versions:
-        """List the versions of system prompts and tools, newest first."""
-        return Versions(list_versions(recorder.current(), module, limit))
 
-    @site.page("/versions/{id}", "version.html", "Versions")
-    def version(id: str) -> VersionDetail:
-        """Get a version, with its diff from the one before."""
-        return get_version(recorder.current(), id)
+@figure_routes.page("/tools", "tools.html")
+def tools(services: AppServices, tag: TagsQuery = None, since: SinceQuery = "") -> ToolsView:
+    """Get how often each tool fails, and how often each gate passes."""
+    stats_filter = StatsFilter(tag or (), since, limit=_MAX_ROWS, parts=("tools", "gates", "causes"))
+    found = get_stats(services.database(), stats_filter)
 
-    @site.get("/api/policies", "Versions")
-    def policies() -> Policies:
-        """List the routing policies that calls were made under, newest first."""
-        return Policies(list_policies(recorder.current()))
+    top_causes: dict[str | None, CauseStats] = {}
+    for cause in found.causes:  # the most frequent comes first
+        top_causes.setdefault(cause.cause.tool, cause)
+    worst_first = sorted(found.tools, key=lambda tool: tool.failed + tool.malformed, reverse=True)
+    health = [ToolHealth(tool, top_causes.get(tool.name)) for tool in worst_first]
+    return ToolsView(health, found.gates, shortened="tools" in found.shortened)
 
-    @site.page("/policies/{id}", "policy.html", "Versions")
-    def policy(id: str) -> PolicyUse:
-        """Get a routing policy."""
-        return get_policy(recorder.current(), id)
+
+@figure_routes.page("/routes", "routes.html")
+def routes(services: AppServices, tag: TagsQuery = None, since: SinceQuery = "") -> RoutesView:
+    """Get where each route sent its calls, and why."""
+    database = services.database()
+    tags = tag or ()
+    found = get_stats(database, StatsFilter(tags, since, limit=_MAX_ROWS, parts=("routes", "targets")))
+    if not found.routes:
+        return RoutesView([], list_policies(database))
+
+    choices = get_choice_reasons(database, tags, since)
+    exclusions = get_exclusion_reasons(database, tags, since)
+    views = [
+        RouteView(
+            figures=figures,
+            targets=[target for target in found.targets if target.route == figures.route],
+            chosen=[reason for reason in choices if reason.route == figures.route],
+            ruled_out=[reason for reason in exclusions if reason.route == figures.route],
+        )
+        for figures in found.routes
+    ]
+    return RoutesView(views, list_policies(database))
+
+
+@figure_routes.get("/api/stats")
+def stats(
+    services: AppServices,
+    tag: TagsQuery = None,
+    since: SinceQuery = "",
+    by: Annotated[
+        str, Query(description="Split every row by the tag with this key. Each row's `tag` is then its value.")
+    ] = "",
+    limit: Annotated[int, Query(description="Return this many of each list's largest rows, up to 1000.")] = 50,
+) -> Stats:
+    """Get statistics on runs, causes, tools, gates, models, modules, routes and targets.
+
+    These are the tables of `playhead stats`. Replays do not count, and trials count only if you filter by the tag
+    `experiment`. Models, modules, routes and targets use a call's own tag where it has one. Everything else uses the
+    run's tags.
+
+    A rate with no denominator is null, and so is a total with an unknown term. Latencies are those of successful calls.
+    A call whose client disconnected, or that a stop cancelled, counts as `abandoned` and not as an error. Calls that a
+    limit or a stop refused do not count at all. If a response only adds to the model's name, such as a date, the row
+    has the requested name, so that errors and successes share one row.
+    """
+    return get_stats(services.database(), StatsFilter(tag or (), since, by, limit))
+
+
+@version_routes.page("/versions", "versions.html", stable=True)
+def versions(
+    services: AppServices,
+    module: Annotated[str, Query(description="Only versions that this module used.")] = "",
+    limit: Annotated[int, Query(description="Return at most this many versions, up to 200.")] = 50,
+) -> VersionList:
+    """List the versions of system prompts and tools, newest first."""
+    return VersionList(list_versions(services.database(), module, limit))
+
+
+@version_routes.page("/versions/{id}", "version.html", stable=True)
+def version(services: AppServices, id: Annotated[str, Path(description="A prompt version's id.")]) -> VersionDetail:
+    """Get a prompt version, with its text and its diff from the previous version."""
+    return get_version(services.database(), id)
+
+
+@version_routes.get("/api/policies")
+def policies(services: AppServices) -> PolicyList:
+    """List the routing policies that recorded calls used, newest first."""
+    return PolicyList(list_policies(services.database()))
+
+
+@version_routes.page("/policies/{id}", "policy.html", stable=True)
+def policy(services: AppServices, id: Annotated[str, Path(description="A routing policy's id.")]) -> PolicyUse:
+    """Get a routing policy, with its text."""
+    return get_policy(services.database(), id)

@@ -1,124 +1,169 @@
-"""One step, and its bodies.
-
-A step's request as a curl command. Everything recorded is quoted, and the URL is always the proxy's.
-"""
+"""The routes for one step: its page, its raw bodies, its images, and its request as a curl command."""
 
 import re
 import shlex
-from collections.abc import Mapping
-from typing import Literal
+from typing import Annotated, Literal
 
-from fastapi import Request, Response
+from fastapi import Path, Request, Response
 
-from playhead.analysis.reading.replies import response_message
-from playhead.analysis.transcript import Turn, find_image
-from playhead.dashboard.routes.runs import step_turn
-from playhead.dashboard.routing import RouteRegistry
-from playhead.dashboard.services import Services
-from playhead.dashboard.templating import segment
+from playhead.analysis.reading.responses import response_message
+from playhead.analysis.transcript import Turn, build_full_turn, find_image
+from playhead.dashboard.routing import AppServices, RouteRegistry, StepId
+from playhead.dashboard.templating import quote_segment, render_page
 from playhead.formats.recording import Recording
 from playhead.proxy.addressing import without_secrets
-from playhead.replay.swap import key_variables
+from playhead.replay.swap_targets import default_key_variables
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.exchange import HOOK, STDIO, Exchange, get_header
 from playhead.schemas.readings import get_exchange_id
 from playhead.schemas.runs import Step
 from playhead.schemas.settings import Config
-from playhead.store import read as reading
 from playhead.store.database import Database
-from playhead.wire.providers.registry import api_of
+from playhead.store.read import get_recording, get_step, get_stored_step
+from playhead.wire.providers.registry import detect_api, get_provider, protocol_headers
 from playhead.wire.requests import PromptReader
 
-_KEPT = ("content-type", "accept", "anthropic-version", "anthropic-beta", "openai-beta", "mcp-protocol-version")
-_KEY_HEADERS = {"anthropic": "x-api-key: ", "gemini": "x-goog-api-key: "}
-_LONGEST_INLINE = 100_000  # a command's argument may have 128 KB
+_CURL_HEADERS = {"content-type", "accept", "mcp-protocol-version", *protocol_headers()}
+_MAX_INLINE_BODY_BYTES = 100_000  # one argument of a command can have at most 128 KB
 _UNSAFE_TO_PASTE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffd]")
 
+routes = RouteRegistry("Steps")
 
-def curl_of(exchange: Exchange, body_url: str, base_urls: Mapping[str, str], config: Config, has_token: bool) -> str:
-    """A body that is long, or is not plain text, is fetched from `body_url`."""
-    request, base = exchange.request, base_urls.get(exchange.upstream)
-    if request.method in (HOOK, STDIO):
-        raise PlayheadError("this step was no HTTP request, so it has no curl command. Its request has its arguments.")
-    if not base:
+
+@routes.get("/api/steps/{id}")
+def step(services: AppServices, id: StepId) -> Step:
+    """Get a step.
+
+    You can also get a tool step by the id of one of its `exchanges`.
+    """
+    return get_step(services.database(), id)
+
+
+@routes.get("/api/steps/{id}/transcript", stable=False)
+def turn(services: AppServices, id: StepId) -> Turn:
+    """Get a step with everything that was sent to the model.
+
+    Each message has up to 200,000 characters.
+    """
+    database = services.database()
+    found = get_step(database, id)
+    return build_full_turn(found, get_recording(database, found.run, id, verify=False))
+
+
+@routes.private("GET", "steps/{id}/curl")
+def curl(request: Request, services: AppServices, id: str) -> Response:
+    """Return a curl command that sends a step's request through the proxy again."""
+    [exchange] = _read_call(services.database(), id).exchanges()
+    if exchange.request.method in (HOOK, STDIO):
+        raise PlayheadError("this step was not an HTTP request, so it has no curl command. Open its request instead.")
+    base_url = services.proxy.base_urls_for(request).get(exchange.upstream)
+    if not base_url:
         raise PlayheadError(f"this server has no upstream '{exchange.upstream}'. Add it with --upstream NAME=URL.")
-    url = _UNSAFE_TO_PASTE.sub("", base + without_secrets(request.path))
-    words = [f"curl -sS --globoff -X {shlex.quote(_UNSAFE_TO_PASTE.sub('', request.method))} {shlex.quote(url)}"]
-    kept = (f"{name}: {value}" for name, value in request.headers if name in _KEPT and value.isprintable())
-    words += [f"-H {shlex.quote(line)}" for line in kept] + _key(exchange, config)
-    words += ['-H "x-playhead-token: $PLAYHEAD_TOKEN"'] * has_token
-    text = request.body[: _LONGEST_INLINE + 1].decode("utf-8", "replace")
-    if len(request.body) > _LONGEST_INLINE or _UNSAFE_TO_PASTE.search(text):
-        bearer = '-H "authorization: Bearer $PLAYHEAD_TOKEN" ' * has_token
-        return f"curl -sSf {bearer}{shlex.quote(body_url)} | " + " \\\n  ".join([*words, "--data-binary @-"])
-    return " \\\n  ".join(words + [f"--data-raw {shlex.quote(text)}"] * bool(text))
+
+    body_url = f"{request.base_url}api/steps/{quote_segment(id)}/request"
+    command = _format_curl(exchange, base_url, body_url, services.recorder.config, bool(services.access.token))
+    return Response(command.encode("utf-8", "replace") + b"\n", media_type="text/plain")
 
 
-def _key(exchange: Exchange, config: Config) -> list[str]:
-    """No key is ever recorded. An upstream with api_key_env gets its own from the proxy."""
-    api, upstream = api_of(exchange.request), config.upstreams.get(exchange.upstream)
-    if not api or (upstream and upstream.api_key_env):
-        return []
-    variable = next(iter(key_variables(exchange.upstream)), "API_KEY")
-    return [f'-H "{_KEY_HEADERS.get(api, "authorization: Bearer ")}${variable}"']
+@routes.private("GET", "steps/{id}/images/{key}")
+def image(services: AppServices, id: str, key: str) -> Response:
+    """Return an image from a step's messages, if it came inline as PNG, JPEG, GIF or WebP.
+
+    `key` comes from a line of the transcript. The media type is detected from the bytes, never taken from the traffic.
+    """
+    [(exchange, request_body)] = _read_call(services.database(), id).calls()
+    messages = [response_message(exchange)]
+    if api := detect_api(exchange.request):
+        messages.extend(reversed(PromptReader().read(api, exchange.request, request_body).messages))
+
+    found = find_image(filter(None, messages), key)
+    if found is None:
+        raise NotFoundError(f"step {id} has no such image. Its transcript has their keys.")
+    media_type, data = found
+    return Response(data, 200, {"cache-control": "private, max-age=3600"}, media_type)
 
 
-def add_steps(site: RouteRegistry, services: Services) -> None:
-    recorder = services.recorder
+@routes.get("/api/steps/{id}/{side}")
+def body(
+    services: AppServices,
+    id: StepId,
+    side: Annotated[Literal["request", "response"], Path(description="Which of the two bodies to get.")],
+) -> Response:
+    """Get the body of a step's request or response, byte for byte.
 
-    @site.get("/api/steps/{id}", "Steps")
-    def step(id: str) -> Step:
-        """Get a step."""
-        return reading.get_step(recorder.current(), id)
-
-    @site.get("/api/steps/{id}/transcript", "Steps")
-    def turn(id: str) -> Turn:
-        """Get a step with all that the model was sent."""
-        return step_turn(recorder.current(), id)
-
-    @site.private("GET", "steps/{id}/curl")
-    def curl(request: Request, id: str) -> Response:
-        """A curl command that sends a step's request through the proxy again."""
-        [exchange] = _call_of(recorder.current(), id).exchanges()
-        body_url = f"{request.base_url}api/steps/{segment(id)}/request"
-        base_urls, has_token = services.proxy.base_urls_for(request), bool(services.access.token)
-        command = curl_of(exchange, body_url, base_urls, recorder.config, has_token)
-        return Response(command.encode("utf-8", "replace") + b"\n", media_type="text/plain")
-
-    @site.private("GET", "steps/{id}/images/{key}")
-    def image(id: str, key: str) -> Response:
-        """An image that a line of a transcript names. Its type is read from its bytes."""
-        [(exchange, body)] = _call_of(recorder.current(), id).calls()
-        sent = PromptReader().read(api, exchange.request, body).messages if (api := api_of(exchange.request)) else ()
-        if not (found := find_image(filter(None, [response_message(exchange), *reversed(sent)]), key)):
-            raise NotFoundError(f"step {id} has no such image. Its transcript has their keys.")
-        return Response(found[1], 200, {"cache-control": "private, max-age=3600"}, found[0])
-
-    @site.get("/api/steps/{id}/{side}", "Steps")
-    def body(id: str, side: Literal["request", "response"]) -> Response:
-        """Get a body byte for byte, less any content-encoding, and never as HTML."""
-        [exchange] = _call_of(recorder.current(), id).exchanges()
-        if not (message := exchange.request if side == "request" else exchange.response):
-            raise NotFoundError(f"step {id} has no response: it is in flight, or ended before one came.")
-        return Response(message.body, media_type=_safe_type(get_header(message.headers, "content-type") or ""))
-
-    @site.router.get("/steps/{id}", include_in_schema=False)
-    def page(request: Request, id: str) -> Response:
-        return site.templates.page(request, "step.html", f"/api/steps/{segment(id)}/transcript", view=turn(id))
+    Only its content encoding and any credentials are removed. It is served as JSON, plain text or bytes, and never as
+    HTML.
+    """
+    [exchange] = _read_call(services.database(), id).exchanges()
+    message = exchange.request if side == "request" else exchange.response
+    if message is None:
+        raise NotFoundError(f"step {id} has no response: it is in flight, or ended before one came.")
+    return Response(message.body, media_type=_safe_media_type(get_header(message.headers, "content-type")))
 
 
-def _call_of(database: Database, id: str) -> Recording:
-    if (source := get_exchange_id(id)) != id:
-        if not (tool := reading.get_step(database, id).tool) or not tool.exchanges:
+@routes.unlisted("GET", "/steps/{id}")
+def step_page(request: Request, services: AppServices, id: str) -> Response:
+    return render_page(request, "step.html", f"/api/steps/{quote_segment(id)}/transcript", view=turn(services, id))
+
+
+def _read_call(database: Database, step_id: str) -> Recording:
+    """Read the one exchange that has a step's bodies."""
+    model_step_id = get_exchange_id(step_id)
+    if model_step_id != step_id:  # a tool call, whose id is derived from the model call that requested it
+        tool = get_step(database, step_id).tool
+        if tool is None or not tool.exchanges:
             raise NotFoundError(
-                f"step {id} is a tool call read from the history, and has no bodies. See step {source}."
+                f"step {step_id} is a tool call read from the history, and has no bodies. See step {model_step_id}."
             )
-        id = tool.exchanges[-1]
-    return reading.get_recording(database, reading.stored_step(database, id).run, id)
+        step_id = tool.exchanges[-1]
+    return get_recording(database, get_stored_step(database, step_id).run, step_id)
 
 
-def _safe_type(recorded: str) -> str:
-    """Never the recorded type itself, which could make a browser run the body."""
+def _safe_media_type(recorded: str | None) -> str:
+    """Choose a harmless type to serve a body as. The recorded type itself could make a browser run the body."""
+    if not recorded or recorded.startswith("text/"):
+        return "text/plain"
     if recorded.startswith("application/json"):
         return "application/json"
-    return "text/plain" if not recorded or recorded.startswith("text/") else "application/octet-stream"
+    return "application/octet-stream"
+
+
+def _format_curl(exchange: Exchange, base_url: str, body_url: str, config: Config, has_token: bool) -> str:
+    """Build a command that is safe to paste: everything recorded is quoted, and the URL is always the proxy's.
+
+    A body that is long, or is not plain text, is fetched from `body_url` by a second curl.
+    """
+    request = exchange.request
+    method = _UNSAFE_TO_PASTE.sub("", request.method)
+    url = _UNSAFE_TO_PASTE.sub("", base_url + without_secrets(request.path))
+    lines = [f"curl -sS --globoff -X {shlex.quote(method)} {shlex.quote(url)}"]
+    for name, value in request.headers:
+        if name in _CURL_HEADERS and value.isprintable():
+            lines.append(f"-H {shlex.quote(f'{name}: {value}')}")
+    if key_header := _format_key_header(exchange, config):
+        lines.append(f'-H "{key_header}"')
+    if has_token:
+        lines.append('-H "x-playhead-token: $PLAYHEAD_TOKEN"')
+
+    text = request.body[: _MAX_INLINE_BODY_BYTES + 1].decode("utf-8", "replace")
+    if len(request.body) > _MAX_INLINE_BODY_BYTES or _UNSAFE_TO_PASTE.search(text):
+        authorization = '-H "authorization: Bearer $PLAYHEAD_TOKEN" ' if has_token else ""
+        lines[0] = f"curl -sSf {authorization}{shlex.quote(body_url)} | {lines[0]}"
+        lines.append("--data-binary @-")
+    elif text:
+        lines.append(f"--data-raw {shlex.quote(text)}")
+    return " \\\n  ".join(lines)
+
+
+def _format_key_header(exchange: Exchange, config: Config) -> str | None:
+    """Return a header that takes the API key from a shell variable, since keys are never recorded."""
+    api = detect_api(exchange.request)
+    upstream = config.upstreams.get(exchange.upstream)
+    proxy_adds_key = upstream is not None and upstream.api_key_env
+    if api is None or proxy_adds_key:
+        return None
+    variable = next(iter(default_key_variables(exchange.upstream)), "API_KEY")
+    header = get_provider(api).key_header
+    if header == "authorization":
+        return f"authorization: Bearer ${variable}"
+    return f"{header}: ${variable}"

@@ -1,21 +1,27 @@
-// Reads out a chart's slot under the pointer, or the one that the arrow keys have reached.
+// Shows the values of a chart's time slot when the pointer is over it, or when the arrow keys select it.
 import { on } from "./page.js";
-import { full } from "./times.js";
+import { formatFullTime } from "./times.js";
 
-function read(chart, slot) {
+const CHART = ".chart > svg";
+
+function selectSlot(chart, slot) {
+  const output = chart.nextElementSibling;
   chart.querySelector(".read")?.classList.remove("read");
-  slot?.classList.add("read");
-  const text = slot ? `${full(new Date(slot.dataset.start))}: ${slot.getAttribute("aria-label")}` : "";
-  chart.nextElementSibling.textContent = text;
+  output.textContent = "";
+  if (!slot) return;
+  slot.classList.add("read");
+  output.textContent = `${formatFullTime(new Date(slot.dataset.start))}: ${slot.getAttribute("aria-label")}`;
 }
 
-on("pointerover", ".chart > svg", (chart, { target }) => read(chart, target.closest("a")));
-on("pointerout", ".chart > svg", (chart) => read(chart, null));
-on("focusout", ".chart > svg", (chart) => read(chart, null));
-on("keydown", ".chart > svg", (chart, { key }) => {
+on("pointerover", CHART, (chart, { target }) => selectSlot(chart, target.closest("a")));
+on("pointerout", CHART, (chart) => selectSlot(chart, null));
+on("focusout", CHART, (chart) => selectSlot(chart, null));
+
+on("keydown", CHART, (chart, { key }) => {
   const slots = [...chart.querySelectorAll("a")];
-  const place = slots.indexOf(chart.querySelector(".read"));
-  if (key === "ArrowRight") read(chart, slots[Math.min(place + 1, slots.length - 1)]);
-  if (key === "ArrowLeft") read(chart, slots.at(place < 0 ? -1 : Math.max(place - 1, 0)));
-  if (key === "Enter" && place >= 0) location.assign(slots[place].getAttribute("href"));
+  const selected = chart.querySelector(".read");
+  const index = slots.indexOf(selected);
+  if (key === "ArrowRight") selectSlot(chart, slots[index + 1] ?? selected);
+  if (key === "ArrowLeft") selectSlot(chart, selected ? (slots[index - 1] ?? selected) : slots.at(-1));
+  if (key === "Enter" && selected) location.assign(selected.getAttribute("href"));
 });

@@ -1,35 +1,44 @@
-// Filters, rows, copying and downloads.
-import { ask, on, onKey, toast } from "./page.js";
+// The controls that many pages share: filters, clickable rows, menus, copy buttons and downloads.
+import { fetchOrThrow, on, onShortcut, showToast } from "./page.js";
 
-let isTyping = false;
-addEventListener("keydown", () => (isTyping = true), true);
-addEventListener("pointerdown", () => (isTyping = false), true);
+// Filters
 
-// An arrow key changes a closed list at once, so the keyboard applies a choice with Enter.
+let isUsingKeyboard = false;
+addEventListener("keydown", () => (isUsingKeyboard = true), true);
+addEventListener("pointerdown", () => (isUsingKeyboard = false), true);
+
+// Each arrow key changes a closed <select> at once. So with the keyboard, a choice applies only at Enter.
 on("change", "[data-filters] :is(select, [type=checkbox])", (control) => {
-  if (!isTyping || control.type === "checkbox") control.form.requestSubmit();
+  if (!isUsingKeyboard || control.type === "checkbox") control.form.requestSubmit();
 });
 on("keyup", "[data-filters] select", (select, { key }) => {
-  if (key === "Enter" && select.selectedIndex !== startOf(select)) {
-    select.form.requestSubmit();
-  }
+  if (key === "Enter" && select.selectedIndex !== initialIndex(select)) select.form.requestSubmit();
 });
 
-function startOf(select) {
+function initialIndex(select) {
   return Math.max(0, [...select.options].findIndex((option) => option.defaultSelected));
 }
 
+// Leave empty fields out of the URL.
 on("submit", "[data-filters]", (form, event) => {
   event.preventDefault();
-  const query = new URLSearchParams([...new FormData(form)].filter(([, value]) => value)).toString();
-  location.assign(location.pathname + (query && `?${query}`));
+  const fields = [...new FormData(form)].filter(([, value]) => value);
+  const query = new URLSearchParams(fields).toString();
+  location.assign(query ? `${location.pathname}?${query}` : location.pathname);
 });
 
-// Coming back to a page must show its own filters, and not the choice that led away from it.
-addEventListener("pageshow", ({ persisted }) => persisted && document.querySelector("[data-filters]")?.reset());
+// After the Back button, a page must show its own filters and not the choice that led away from it.
+addEventListener("pageshow", ({ persisted }) => {
+  if (persisted) document.querySelector("[data-filters]")?.reset();
+});
 
-if (document.querySelector("#runs[data-live]")) onKey("/", () => document.querySelector("[type=search]")?.focus());
+if (document.querySelector("#runs[data-live]")) {
+  onShortcut("/", () => document.querySelector("[type=search]")?.focus());
+}
 
+// Rows and menus
+
+// A click anywhere in a row follows its title, unless it hits another control or selects text.
 on("click", "[data-row]", (row, event) => {
   const link = row.querySelector("a.title");
   if (!link || event.target.closest("a, button, input") || !getSelection().isCollapsed) return;
@@ -38,7 +47,9 @@ on("click", "[data-row]", (row, event) => {
 });
 
 on("click", "body", (_, { target }) => {
-  for (const menu of document.querySelectorAll(".menu[open]")) menu.open = menu.contains(target);
+  for (const menu of document.querySelectorAll(".menu[open]")) {
+    if (!menu.contains(target)) menu.open = false;
+  }
 });
 on("keydown", ".menu", (menu, { key }) => {
   if (key !== "Escape") return;
@@ -46,38 +57,43 @@ on("keydown", ".menu", (menu, { key }) => {
   menu.querySelector("summary").focus();
 });
 
+// Copying and downloading
+
 async function copy(text) {
   if (!navigator.clipboard) throw new Error("This browser copies only on localhost or over HTTPS.");
   await navigator.clipboard.writeText(text);
-  toast("Copied");
+  showToast("Copied");
 }
 
-const tell = (error) => toast(error.message);
+function showError(error) {
+  showToast(error.message);
+}
 
-on("click", "[data-copy-beside]", (button) => copy(button.previousElementSibling.textContent).catch(tell));
+on("click", "[data-copy-beside]", (button) => copy(button.previousElementSibling.textContent).catch(showError));
 
+// Copies the text that a link leads to. Where copying is not possible, the link opens the text instead.
 on("click", "[data-copy]", async (link, event) => {
-  if (!navigator.clipboard) return; // the link opens the text instead
+  if (!navigator.clipboard) return;
   event.preventDefault();
   try {
-    const text = await (await ask(link.href)).text();
-    await copy(text).catch(() => location.assign(link.href));
+    const response = await fetchOrThrow(link.href);
+    await copy(await response.text()).catch(() => location.assign(link.href));
   } catch (error) {
-    tell(error);
+    showError(error);
   }
 });
 
-// Fetched first, so that a refusal is shown and is not saved as a file.
+// Fetches the file before saving it, so that an error is shown and is not saved as the file.
 on("click", "[data-download]", async (link, event) => {
   event.preventDefault();
   try {
-    const response = await ask(link.href);
-    const download = response.headers.get("content-disposition").match(/filename="(.*)"/)[1];
+    const response = await fetchOrThrow(link.href);
+    const fileName = response.headers.get("content-disposition").match(/filename="(.*)"/)[1];
     const href = URL.createObjectURL(await response.blob());
-    Object.assign(document.createElement("a"), { href, download }).click();
+    Object.assign(document.createElement("a"), { href, download: fileName }).click();
     setTimeout(() => URL.revokeObjectURL(href), 60_000);
-    toast(`Saved ${download}, with the tape and its case`);
+    showToast(`Saved ${fileName}, with the tape and its case`);
   } catch (error) {
-    tell(error);
+    showError(error);
   }
 });

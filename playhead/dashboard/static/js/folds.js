@@ -1,31 +1,33 @@
-// A long text is cut short, with a button that shows the rest.
-import { on, whenDrawn } from "./page.js";
+// Folds each long text, and adds a button that shows the rest.
+import { on, onRender } from "./page.js";
 
-// Whether a text is long depends on the window's width, so it is judged again at each change of size.
-const sizes = new ResizeObserver((entries) => {
-  const judged = entries.map(({ target }) => [target, target.scrollHeight > longestOf(target)]);
-  requestAnimationFrame(() => judged.forEach(([text, isLong]) => fold(text, isLong)));
+// Whether a text is long depends on the window's width, so it is measured again whenever its size changes.
+const resizeObserver = new ResizeObserver((entries) => {
+  const measured = entries.map(({ target }) => [target, target.scrollHeight > maxHeight(target)]);
+  requestAnimationFrame(() => measured.forEach(([text, isLong]) => setFolded(text, isLong)));
 });
+const observed = new WeakSet();
 
-function longestOf(text) {
+function maxHeight(text) {
   return parseFloat(getComputedStyle(text).getPropertyValue("--longest"));
 }
 
-function fold(text, isLong) {
-  if (!text.isConnected) sizes.unobserve(text);
+function setFolded(text, isLong) {
+  if (!text.isConnected) resizeObserver.unobserve(text);
   if (isLong === text.classList.contains("cut")) return;
   text.classList.toggle("cut", isLong);
   text.classList.remove("open");
-  if (isLong) text.after(Object.assign(document.createElement("button"), { className: "unfold", textContent: "Show all" }));
-  else text.nextElementSibling?.remove();
+  if (isLong) {
+    text.after(Object.assign(document.createElement("button"), { className: "unfold", textContent: "Show all" }));
+  } else {
+    text.nextElementSibling?.remove();
+  }
 }
 
-const watched = new WeakSet();
-
-whenDrawn(() => {
+onRender(() => {
   for (const text of document.querySelectorAll(".text")) {
-    if (!watched.has(text)) sizes.observe(text);
-    watched.add(text);
+    if (!observed.has(text)) resizeObserver.observe(text);
+    observed.add(text);
   }
 });
 

@@ -1,4 +1,4 @@
-// live.js goes first: it notes the page as it was served.
+// Loads the scripts of all pages. live.js must come first, because it remembers the page before others change it.
 import "./live.js";
 import "./charts.js";
 import "./controls.js";

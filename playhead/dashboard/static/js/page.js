@@ -1,15 +1,17 @@
-// What the other scripts share.
+// Helpers for the other scripts: events, requests and toasts.
 
-/** Calls back now, and whenever part of the page has been replaced. */
-export function whenDrawn(callback) {
+/** Calls `callback` now, and again whenever part of the page has been replaced. */
+export function onRender(callback) {
   callback();
-  document.addEventListener("drawn", callback);
+  document.addEventListener("rendered", callback);
 }
 
-export function drawn() {
-  document.dispatchEvent(new Event("drawn"));
+/** Tells the other scripts that part of the page has been replaced. */
+export function announceRender() {
+  document.dispatchEvent(new Event("rendered"));
 }
 
+/** Handles an event on any element that matches `selector`, including those that are added later. */
 export function on(type, selector, handle) {
   document.addEventListener(type, (event) => {
     const element = event.target.closest?.(selector);
@@ -17,7 +19,8 @@ export function on(type, selector, handle) {
   });
 }
 
-export function onKey(key, handle) {
+/** Handles a single-key shortcut, unless the user is typing in a field. */
+export function onShortcut(key, handle) {
   document.addEventListener("keydown", (event) => {
     if (event.key !== key || event.ctrlKey || event.metaKey || event.altKey) return;
     if (event.target.closest("input, textarea, select")) return;
@@ -26,22 +29,23 @@ export function onKey(key, handle) {
   });
 }
 
-/** Throws the server's own words for an error. */
-export async function ask(url, options) {
+/** Like `fetch`, but for any failure it throws an error whose message can be shown to the user. */
+export async function fetchOrThrow(url, options) {
   const response = await fetch(url, options).catch(() => {
-    throw new Error("Playhead does not answer. Check that it is still running.");
+    throw new Error("Playhead is not responding. Check that it is still running.");
   });
   if (response.ok) return response;
-  const said = await response.json().catch(() => null);
-  const message = said?.error?.message ?? `the server answered with ${response.status}.`;
+  const body = await response.json().catch(() => null);
+  const message = body?.error?.message ?? `the server responded with status ${response.status}.`;
   throw new Error(message[0].toUpperCase() + message.slice(1));
 }
 
-let fading;
+let toastTimer;
 
-export function toast(text) {
-  const element = document.getElementById("toast");
-  element.textContent = text;
-  clearTimeout(fading);
-  fading = setTimeout(() => (element.textContent = ""), 2000 + 50 * text.length);
+/** Shows a short message, for long enough to read it. */
+export function showToast(text) {
+  const toast = document.getElementById("toast");
+  toast.textContent = text;
+  clearTimeout(toastTimer);
+  toastTimer = setTimeout(() => (toast.textContent = ""), 2000 + 50 * text.length);
 }

@@ -1,117 +1,150 @@
-// The form of a replay. It sends only the texts that were changed.
-import { ask } from "./page.js";
+// The form that starts a replay from a step. It estimates the cost, and sends only the texts that were edited.
+import { fetchOrThrow } from "./page.js";
+
+const STORAGE_KEY = "last-replay";
+const TYPING_DELAY_MS = 400;
 
 const form = document.querySelector("[data-replay]");
-const element = (id) => document.getElementById(id);
-const flagOf = (editor) => editor.parentElement.querySelector("[data-error]");
-const isOther = () => form.elements.model.selectedOptions[0].hasAttribute("data-other");
+let estimatedModel = "recorded";
+let estimateTimer;
+
+function editors() {
+  return [...form.querySelectorAll("textarea")];
+}
+
+/** Returns the checkbox that flags a tool's result as an error, if the editor has one. */
+function errorCheckbox(editor) {
+  return editor.parentElement.querySelector("[data-error]");
+}
 
 function isEdited(editor) {
-  const flag = flagOf(editor);
-  return editor.value !== editor.defaultValue.replace(/\r\n?/g, "\n") || Boolean(flag && flag.checked !== flag.defaultChecked);
+  const checkbox = errorCheckbox(editor);
+  if (checkbox && checkbox.checked !== checkbox.defaultChecked) return true;
+  return editor.value !== editor.defaultValue.replace(/\r\n?/g, "\n"); // a textarea normalizes line breaks
 }
 
-function model() {
-  return form.elements.model.value + (isOther() ? form.elements.other.value.trim() : "");
+/** Whether the user chose "Another model on…", and so types the model's name. */
+function isCustomModel() {
+  return form.elements.model.selectedOptions[0].hasAttribute("data-other");
 }
 
-function wish() {
-  const said = { model: model(), descriptions: Object.create(null), results: {} };
-  for (const editor of [...form.querySelectorAll("textarea")].filter(isEdited)) {
+function selectedModel() {
+  const { model, other } = form.elements;
+  return isCustomModel() ? model.value + other.value.trim() : model.value;
+}
+
+function buildRequest() {
+  // `descriptions` has no prototype, because a tool may be named "__proto__".
+  const request = { model: selectedModel(), descriptions: Object.create(null), results: {} };
+  for (const editor of editors().filter(isEdited)) {
     const { field, key } = editor.dataset;
-    if (field === "results") said.results[key] = { text: editor.value, is_error: flagOf(editor)?.checked ?? false };
-    else if (field === "descriptions") said.descriptions[key] = editor.value;
-    else said[field] = editor.value;
+    if (field === "results") {
+      request.results[key] = { text: editor.value, is_error: errorCheckbox(editor)?.checked ?? false };
+    } else if (field === "descriptions") {
+      request.descriptions[key] = editor.value;
+    } else {
+      request[field] = editor.value;
+    }
   }
-  return said;
+  return request;
 }
 
-// The tab keeps the last wish, so that the next try starts from it. A browser may refuse storage.
-function keep(said) {
+// The tab keeps the last request, so that "Try another change" starts from it. A browser may refuse storage.
+
+function saveRequest(request) {
   try {
-    sessionStorage.setItem("wish", JSON.stringify({ ...said, path: form.dataset.replay }));
+    sessionStorage.setItem(STORAGE_KEY, JSON.stringify({ ...request, path: form.dataset.replay }));
   } catch {}
 }
 
-function restore() {
-  let said;
+function loadRequest() {
   try {
-    said = JSON.parse(sessionStorage.getItem("wish"));
-  } catch {}
-  if (said?.path !== form.dataset.replay) return;
-  const { model: list, other } = form.elements;
-  const options = [...list.options];
-  const chosen = options.find(({ value }) => value === said.model) ?? options.find((one) => one.hasAttribute("data-other") && said.model.startsWith(one.value));
-  if (chosen) chosen.selected = true;
-  other.value = isOther() ? said.model.slice(list.value.length) : "";
-  for (const editor of form.querySelectorAll("textarea")) {
-    const { field, key } = editor.dataset;
-    const edit = !key ? said[field] : Object.hasOwn(said[field], key) ? said[field][key] : undefined;
+    return JSON.parse(sessionStorage.getItem(STORAGE_KEY));
+  } catch {
+    return null;
+  }
+}
+
+function restoreRequest() {
+  const request = loadRequest();
+  if (request?.path !== form.dataset.replay) return;
+  restoreModel(request.model);
+  for (const editor of editors()) {
+    const edit = savedEdit(request, editor.dataset);
     if (edit === undefined) continue;
     editor.value = edit.text ?? edit;
-    if (flagOf(editor)) flagOf(editor).checked = edit.is_error;
+    if (errorCheckbox(editor)) errorCheckbox(editor).checked = edit.is_error;
     editor.closest("details")?.setAttribute("open", "");
   }
 }
 
-async function post(url, body) {
+function savedEdit(request, { field, key }) {
+  if (!key) return request[field];
+  return Object.hasOwn(request[field], key) ? request[field][key] : undefined;
+}
+
+function restoreModel(name) {
+  const { model, other } = form.elements;
+  const options = [...model.options];
+  const listed = options.find((option) => option.value === name);
+  const custom = options.find((option) => option.hasAttribute("data-other") && name.startsWith(option.value));
+  const option = listed ?? custom;
+  if (option) option.selected = true;
+  other.value = isCustomModel() ? name.slice(model.value.length) : "";
+}
+
+async function postJson(url, body) {
   const options = { method: "POST", headers: { "content-type": "application/json" }, body: JSON.stringify(body) };
-  return (await ask(url, options)).json();
+  const response = await fetchOrThrow(url, options);
+  return response.json();
 }
 
-function refuse(message) {
-  element("refusal").textContent = message;
-  element("refusal").hidden = !message;
+function showProblem(message) {
+  const notice = document.getElementById("refusal");
+  notice.textContent = message;
+  notice.hidden = !message;
 }
 
-let estimated = "recorded";
-
-async function estimate() {
-  const asked = model();
-  if (asked === estimated || asked.endsWith("/")) return;
-  estimated = asked;
-  const cost = await post(form.dataset.estimate, { model: asked }).catch((error) => ({ refusal: error.message }));
-  if (asked !== estimated) return;
-  element("cost").textContent = cost.amount ?? "–";
-  element("basis").textContent = cost.text ?? "";
-  refuse(cost.refusal ?? "");
+async function updateEstimate() {
+  const model = selectedModel();
+  if (model === estimatedModel || model.endsWith("/")) return;
+  estimatedModel = model;
+  const cost = await postJson(form.dataset.estimate, { model }).catch((error) => ({ problem: error.message }));
+  if (model !== estimatedModel) return; // the user has chosen another model meanwhile
+  document.getElementById("cost").textContent = cost.amount ?? "–";
+  document.getElementById("basis").textContent = cost.text ?? "";
+  showProblem(cost.problem ?? "");
 }
 
-function show() {
-  form.elements.other.hidden = !isOther();
-  form.elements.other.required = isOther();
-  for (const editor of form.querySelectorAll("textarea")) {
-    editor.parentElement.classList.toggle("is-edited", isEdited(editor));
-  }
+function updateForm() {
+  form.elements.other.hidden = !isCustomModel();
+  form.elements.other.required = isCustomModel();
+  for (const editor of editors()) editor.parentElement.classList.toggle("is-edited", isEdited(editor));
+  clearTimeout(estimateTimer);
+  estimateTimer = setTimeout(updateEstimate, isCustomModel() ? TYPING_DELAY_MS : 0);
 }
 
-async function run(event) {
+async function startReplay(event) {
   event.preventDefault();
   const button = form.querySelector("button.primary");
   button.disabled = true;
   try {
-    const said = wish();
-    const { run } = await post(form.dataset.replay, said);
-    keep(said);
+    const request = buildRequest();
+    const { run } = await postJson(form.dataset.replay, request);
+    saveRequest(request);
     location.assign(`/diff?b=${run}`);
   } catch (error) {
-    refuse(error.message);
+    showProblem(error.message);
   } finally {
     button.disabled = false;
   }
 }
 
 if (form) {
-  let waiting;
-  const changed = () => {
-    show();
-    clearTimeout(waiting);
-    waiting = setTimeout(estimate, isOther() ? 400 : 0);
-  };
-  if (location.hash === "#again") restore();
-  form.addEventListener("input", changed);
-  addEventListener("pageshow", changed);
-  form.addEventListener("submit", run);
+  if (location.hash === "#again") restoreRequest();
+  addEventListener("pageshow", updateForm);
+  form.addEventListener("input", updateForm);
+  form.addEventListener("submit", startReplay);
   form.addEventListener("keydown", (event) => {
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
   });

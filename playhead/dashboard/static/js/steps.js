@@ -1,86 +1,97 @@
-// A run's transcript: loads stretches as they come into view, follows links to steps, and moves with j and k.
-import { ask, drawn, on, onKey, whenDrawn } from "./page.js";
+// A run's transcript: loads its sections as they scroll into view, follows links to steps, and moves with j and k.
+import { announceRender, fetchOrThrow, on, onRender, onShortcut } from "./page.js";
 
-const loads = new WeakMap();
-let current = Number(document.querySelector(".step.cause")?.id.slice(5)) || null;
+const sectionLoads = new WeakMap();
+const causeStep = document.querySelector(".step.cause");
+let currentNumber = causeStep ? stepNumber(causeStep) : null;
 
-function load(stretch) {
-  if (!loads.has(stretch)) loads.set(stretch, fill(stretch));
-  return loads.get(stretch);
+/** Returns the number in an id such as "step-12" or "bar-12". */
+function stepNumber(element) {
+  return Number(element.id.split("-")[1]);
 }
 
-async function fill(stretch) {
+function loadSectionOnce(section) {
+  if (!sectionLoads.has(section)) sectionLoads.set(section, loadSection(section));
+  return sectionLoads.get(section);
+}
+
+async function loadSection(section) {
   try {
-    stretch.innerHTML = await (await ask(stretch.dataset.source)).text();
-    delete stretch.dataset.source;
-    drawn();
+    const response = await fetchOrThrow(section.dataset.source);
+    section.innerHTML = await response.text();
+    delete section.dataset.source;
+    announceRender();
   } catch (error) {
-    stretch.firstElementChild.textContent = `${error.message} Reload the page to try again.`;
+    section.firstElementChild.textContent = `${error.message} Reload the page to try again.`;
   }
 }
 
-const nearby = new IntersectionObserver(
-  (entries) => entries.filter((entry) => entry.isIntersecting).forEach((entry) => load(entry.target)),
+const sectionObserver = new IntersectionObserver(
+  (entries) => entries.filter((entry) => entry.isIntersecting).forEach((entry) => loadSectionOnce(entry.target)),
   { rootMargin: "800px" },
 );
 
-function mark() {
+function highlightCurrentStep() {
   document.querySelector(".step.current")?.classList.remove("current");
   document.querySelector("#bars [aria-current]")?.removeAttribute("aria-current");
-  document.getElementById(`step-${current}`)?.classList.add("current");
-  document.getElementById(`bar-${current}`)?.setAttribute("aria-current", "step");
+  document.getElementById(`step-${currentNumber}`)?.classList.add("current");
+  document.getElementById(`bar-${currentNumber}`)?.setAttribute("aria-current", "step");
 }
 
-function keepItsBarInView() {
-  const bar = document.getElementById(`bar-${current}`);
+function scrollCurrentBarIntoView() {
+  const bar = document.getElementById(`bar-${currentNumber}`);
   if (!bar) return;
   const list = bar.parentElement;
-  const room = Math.min(list.clientHeight, innerHeight - list.getBoundingClientRect().top);
-  if (bar.offsetTop < list.scrollTop || bar.offsetTop + bar.offsetHeight > list.scrollTop + room) {
-    list.scrollTop = bar.offsetTop - room / 2;
-  }
+  const visibleHeight = Math.min(list.clientHeight, innerHeight - list.getBoundingClientRect().top);
+  const isAbove = bar.offsetTop < list.scrollTop;
+  const isBelow = bar.offsetTop + bar.offsetHeight > list.scrollTop + visibleHeight;
+  if (isAbove || isBelow) list.scrollTop = bar.offsetTop - visibleHeight / 2;
 }
 
-async function go(n) {
-  current = n;
-  const stretch = document.querySelector(`[data-steps~="${n}"]`);
-  if (stretch?.dataset.source) await load(stretch);
-  const step = document.getElementById(`step-${n}`);
-  if (!step || current !== n) return;
+async function goToStep(number) {
+  currentNumber = number;
+  const section = document.querySelector(`[data-steps~="${number}"]`);
+  if (section?.dataset.source) await loadSectionOnce(section);
+  const step = document.getElementById(`step-${number}`);
+  if (!step || currentNumber !== number) return; // the user may have moved on while it loaded
+
   const fold = step.closest("details");
   if (fold) fold.open = true;
   step.scrollIntoView({ block: "start" });
   step.focus({ preventScroll: true });
-  mark();
-  keepItsBarInView();
+  highlightCurrentStep();
+  scrollCurrentBarIntoView();
 }
 
-function move(by) {
-  const order = [...document.querySelectorAll("#bars a")].map((bar) => Number(bar.id.slice(4)));
-  const next = current === null ? order[0] : order[order.indexOf(current) + by];
+function moveBy(offset) {
+  const numbers = [...document.querySelectorAll("#bars a")].map(stepNumber);
+  const next = currentNumber === null ? numbers[0] : numbers[numbers.indexOf(currentNumber) + offset];
   if (!next) return;
   history.replaceState(null, "", `#step-${next}`);
-  go(next);
+  goToStep(next);
 }
 
-function follow() {
-  const named = location.hash.match(/^#step-(\d+)$/);
-  if (named) go(Number(named[1]));
+function goToStepInUrl() {
+  const match = location.hash.match(/^#step-(\d+)$/);
+  if (match) goToStep(Number(match[1]));
 }
 
 if (document.getElementById("run")) {
-  whenDrawn(() => {
-    for (const stretch of document.querySelectorAll(".stretch[data-source]")) nearby.observe(stretch);
-    mark();
+  onRender(() => {
+    for (const section of document.querySelectorAll(".stretch[data-source]")) sectionObserver.observe(section);
+    highlightCurrentStep();
   });
-  keepItsBarInView();
-  follow();
-  addEventListener("hashchange", follow);
-  on("click", 'a[href^="#step-"]', (link) => link.hash === location.hash && follow());
+  scrollCurrentBarIntoView();
+  goToStepInUrl();
+  addEventListener("hashchange", goToStepInUrl);
+  // A link to the step that the URL already names fires no hashchange.
+  on("click", 'a[href^="#step-"]', (link) => {
+    if (link.hash === location.hash) goToStepInUrl();
+  });
   on("click", ".transcript .step", (step) => {
-    current = Number(step.id.slice(5));
-    mark();
+    currentNumber = stepNumber(step);
+    highlightCurrentStep();
   });
-  onKey("j", () => move(1));
-  onKey("k", () => move(-1));
+  onShortcut("j", () => moveBy(1));
+  onShortcut("k", () => moveBy(-1));
 }

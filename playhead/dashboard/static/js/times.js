@@ -1,37 +1,50 @@
-// The server writes times in UTC. This shows them in the viewer's zone.
-import { whenDrawn } from "./page.js";
+// The server writes times in UTC. This rewrites them in the viewer's time zone and language.
+import { onRender } from "./page.js";
 
-const format = (options) => new Intl.DateTimeFormat(undefined, options).format;
-const [MINUTE, HOUR, DAY] = [60, 3600, 86400];
+// In seconds.
+const MINUTE = 60;
+const HOUR = 3600;
+const DAY = 86400;
+const NEEDS_YEAR_AFTER = 300 * DAY;
+
 const CLOCK = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
-const DATE = { month: "short", day: "numeric" };
-const zoned = format({ dateStyle: "medium", timeStyle: "long" });
-export const full = format({ dateStyle: "medium", timeStyle: "medium" });
+const MONTH_AND_DAY = { month: "short", day: "numeric" };
+const FULL_DATE = { dateStyle: "medium" };
 
-function age(moment) {
-  const seconds = (Date.now() - moment) / 1000;
-  if (seconds < -MINUTE || seconds > 300 * DAY) return format({ dateStyle: "medium" })(moment);
-  if (seconds > DAY) return format({ ...DATE, ...CLOCK })(moment);
+const formatter = (options) => new Intl.DateTimeFormat(undefined, options).format;
+const formatWithZone = formatter({ ...FULL_DATE, timeStyle: "long" });
+export const formatFullTime = formatter({ ...FULL_DATE, timeStyle: "medium" });
+
+function formatAge(date) {
+  const seconds = (Date.now() - date) / 1000;
+  if (seconds < -MINUTE || seconds > NEEDS_YEAR_AFTER) return formatter(FULL_DATE)(date);
   if (seconds < MINUTE) return "just now";
-  return seconds < HOUR ? `${Math.floor(seconds / MINUTE)} min ago` : `${Math.floor(seconds / HOUR)} h ago`;
+  if (seconds < HOUR) return `${Math.floor(seconds / MINUTE)} min ago`;
+  if (seconds <= DAY) return `${Math.floor(seconds / HOUR)} h ago`;
+  return formatter({ ...MONTH_AND_DAY, ...CLOCK })(date);
 }
 
-function onAxis(moment, slot, span) {
-  if (slot >= DAY) return format(span > 300 * DAY ? { dateStyle: "medium" } : DATE)(moment);
-  return format({ ...(span > DAY && DATE), ...CLOCK, ...(slot < MINUTE && { second: "2-digit" }) })(moment);
+/** Formats a label of a chart's time axis, with just enough detail to tell its slots apart. */
+function formatAxisLabel(date, slotSeconds, spanSeconds) {
+  if (slotSeconds >= DAY) return formatter(spanSeconds > NEEDS_YEAR_AFTER ? FULL_DATE : MONTH_AND_DAY)(date);
+  const options = { ...CLOCK };
+  if (spanSeconds > DAY) Object.assign(options, MONTH_AND_DAY);
+  if (slotSeconds < MINUTE) options.second = "2-digit";
+  return formatter(options)(date);
 }
 
-function show() {
+function localizeTimes() {
   for (const element of document.querySelectorAll("time[datetime]")) {
-    const moment = new Date(element.dateTime);
-    const text = (element.dataset.style === "age" ? age : full)(moment);
+    const date = new Date(element.dateTime);
+    const text = element.dataset.style === "age" ? formatAge(date) : formatFullTime(date);
     if (element.textContent !== text) element.textContent = text;
-    element.title = zoned(moment);
+    element.title = formatWithZone(date);
   }
   for (const label of document.querySelectorAll("[data-time]")) {
-    label.textContent = onAxis(new Date(label.dataset.time), +label.dataset.slot, +label.dataset.span);
+    const { time, slot, span } = label.dataset;
+    label.textContent = formatAxisLabel(new Date(time), Number(slot), Number(span));
   }
 }
 
-whenDrawn(show);
-setInterval(show, 30_000);
+onRender(localizeTimes);
+setInterval(localizeTimes, 30_000);
