@@ -134,11 +134,12 @@ def _parse_check(check: str | None) -> Sequence[str]:
 
 
 def _find_recordings(tags: Sequence[str], status: str, since: str, last: int | None) -> "list[Recording]":
+    from playhead.store.filters import RunFilter
     from playhead.store.read import get_recording
-    from playhead.store.runs import RunFilter, finished_runs
+    from playhead.store.runs import find_finished_runs
 
     with open_store() as database:
-        run_ids = finished_runs(database, RunFilter(status=status, tags=tags, since=since), last)
+        run_ids = find_finished_runs(database, RunFilter(status=status, tags=tags, since=since), last)
         if not run_ids:
             raise PlayheadError("no finished run matches, and replays do not count. `playhead runs` lists your runs.")
         return [get_recording(database, run_id) for run_id in run_ids]

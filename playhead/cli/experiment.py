@@ -126,11 +126,11 @@ def _build_options(
     prepared: "Experiment", jobs: int | None, budget: float | None, limit: int | None
 ) -> "ExperimentOptions":
     from playhead.evals.experiments.runner import ExperimentOptions
-    from playhead.store.owner import dashboard_of
+    from playhead.store.owner import get_dashboard_url
 
     if prepared.file.reset:  # a reset would disturb any other running trial
         jobs = 1
-    dashboard_url = prepared.dashboard_url or dashboard_of(prepared.context.home)
+    dashboard_url = prepared.dashboard_url or get_dashboard_url(prepared.context.home)
     return ExperimentOptions(
         jobs=jobs or prepared.file.jobs,
         budget=budget or prepared.file.budget_usd,
@@ -155,7 +155,8 @@ def _show_forecast(
 
 
 def _read_recent_runs(prepared: "Experiment") -> "list[RunSummary]":
-    from playhead.store.runs import RunFilter, list_runs
+    from playhead.store.filters import RunFilter
+    from playhead.store.runs import list_runs
 
     has_recorded_anything = prepared.context.home.journal.exists() or prepared.config.store.url
     if not has_recorded_anything:

@@ -26,8 +26,10 @@ from playhead.journal.scrub import Scrubber
 from playhead.journal.writer import JournalWriter
 from playhead.proxy.admission import LocalServer
 from playhead.proxy.transports.upstream import UpstreamTransport
-from playhead.replay.engine.budget import SPENT, CostBudget, LikelyCost, cost_of_all
-from playhead.replay.engine.engine import EngineReplay, live_config
+from playhead.replay.budget import BUDGET_SPENT
+from playhead.replay.engine.budget import CostBudget
+from playhead.replay.engine.costs import CostEstimate, sum_estimates
+from playhead.replay.engine.engine import EngineAgent, live_config
 from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
 from playhead.replay.recordings import check_playable, find_task
 from playhead.replay.report import ReplayReport
@@ -53,7 +55,7 @@ class CompareOptions:
     """The filters that chose the runs, unless they were named. The comparison then resumes even after new runs."""
 
 
-class Estimate(LikelyCost, frozen=True, kw_only=True):
+class Estimate(CostEstimate, frozen=True, kw_only=True):
     """What `playhead compare --dry-run --report` writes.
 
     It covers the replays that are left, and assumes the recorded number of turns and tokens, with none cached.
@@ -75,7 +77,7 @@ class _Job:
     """A replay that still has to run."""
 
     key: _TrialKey
-    replay: EngineReplay
+    replay: EngineAgent
     task: str  # the run's first message
 
 
@@ -142,7 +144,7 @@ class CompareRunner:
             options = _control_options(options)
         try:
             check_playable(recording)
-            replay = EngineReplay(recording, options, self._context, self._config, tags)
+            replay = EngineAgent(recording, options, self._context, self._config, tags)
         except PlayheadError as error:
             self._trials[key] = _unstarted_trial(str(error))
             return
@@ -169,7 +171,7 @@ class CompareRunner:
         calls = []
         for job in self._jobs:
             calls += job.replay.likely_calls()
-        return Estimate(**asdict(cost_of_all(calls)), runs=len(self._titles), resumed=self._resumed)
+        return Estimate(**asdict(sum_estimates(calls)), runs=len(self._titles), resumed=self._resumed)
 
     def check_budget(self, estimate: Estimate) -> None:
         """Raise PlayheadError if there is a budget, and a model has no price to enforce it with."""
@@ -211,7 +213,7 @@ class CompareRunner:
             likely_cost = sum(call.cost_usd or 0.0 for call in job.replay.likely_calls())
         async with budget.room_for(likely_cost) as may_start:
             if not may_start:
-                return _unstarted_trial(SPENT)
+                return _unstarted_trial(BUDGET_SPENT)
             result = await job.replay.play_on(resources.upstream, resources.journal, budget)
 
         report = result.report

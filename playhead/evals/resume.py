@@ -19,7 +19,7 @@ import msgspec
 from playhead.analysis.digests import short_hash
 from playhead.replay.mocks import Mock, Mocks, ProviderFault
 from playhead.replay.options import ReplayOptions
-from playhead.replay.swap import SwapTarget
+from playhead.replay.swap_targets import SwapTarget
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.settings import Config, Price, Upstream

@@ -8,7 +8,7 @@ from playhead.evals.comparison import ComparedRun, ComparisonTrial, build_compar
 from playhead.journal.entries import EventEntry
 from playhead.journal.writer import JournalWriter
 from playhead.replay.report import VerdictCounts
-from playhead.replay.run import play, prepared
+from playhead.replay.run import create_agent, play
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Event, new_id, now
 from support.http import JSON
@@ -167,7 +167,7 @@ def test_replays_comparisons_and_experiments_work_but_record_nothing_when_the_jo
     bench.serve(agreeing)
     with JournalWriter(bench.surroundings.home) as journal:
         journal.append(EventEntry(Event(new_id(), now(), None, "filler", {"text": "x" * 2**20})))
-    replay = prepared(questions(1)[0], bench.plan(model="up/other"), bench.surroundings)
+    replay = create_agent(questions(1)[0], bench.plan(model="up/other"), bench.surroundings)
     assert play(replay, bench.surroundings, is_recorded=True).report.verdict == "same"
     assert compare_runner(bench, questions(1)).run(lambda: None).counts == VerdictCounts(1, 0, 0)
     lab = Lab(workspace, upstream)

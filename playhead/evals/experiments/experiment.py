@@ -34,7 +34,7 @@ from playhead.replay.matching.matcher import Matcher
 from playhead.replay.mocks import mocks_from
 from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
 from playhead.replay.player import Player
-from playhead.replay.swap import with_usual_keys
+from playhead.replay.swap_targets import settings_with_default_keys
 from playhead.replay.transport import ReplayTransport
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
@@ -230,7 +230,7 @@ class PreparedVariant:
         self.config = self.bindings.config()
         self.settings = Settings.live(self.config, self.bindings.environment)
         self.upstream = self.bindings.live()
-        self._settings_with_keys = with_usual_keys(self.config, self.bindings.environment)
+        self._settings_with_keys = settings_with_default_keys(self.config, self.bindings.environment)
         self._targets = self.bindings.targets(self.config)
         self._redactor = Redactor.from_settings(self.config.redact)
         self.options.mocks.check()

@@ -20,11 +20,11 @@ from playhead.formats.files import atomic_write
 from playhead.journal.environment import secrets_in_environment
 from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
-from playhead.replay.api import view_of
+from playhead.replay.api import to_public_replay
 from playhead.replay.mocks import mocks_from
 from playhead.replay.options import ReplayContext, ReplayOptions, allowed_hosts
 from playhead.replay.report import ReplayReport
-from playhead.replay.worker import OverdueError, WorkerRequest, WorkerResult, replay_apart
+from playhead.replay.worker import WorkerRequest, WorkerResult, WorkerTimeoutError, replay_in_worker
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.outcome import Outcome
@@ -208,7 +208,7 @@ class SuiteRunner:
         started = time.monotonic()
         try:
             worker = await asyncio.to_thread(self._run_worker, case, options, save_to)
-        except OverdueError as error:
+        except WorkerTimeoutError as error:
             run = _CaseRun(case, ScoreResult.failed(str(error)), stderr=error.stderr)
         except PlayheadError as error:
             run = _CaseRun(case, ScoreResult.error(str(error)))
@@ -230,7 +230,7 @@ class SuiteRunner:
         folder = self._path.parent / (case.cwd or "")
         environment = {**context.environment, "PLAYHEAD_HOME": str(context.home.path.absolute()), **case.env}
         timeout = case.timeout_seconds or _DEFAULT_TIMEOUT_SECONDS
-        return replay_apart(request, folder, environment, timeout, self._stop_workers)
+        return replay_in_worker(request, folder, environment, timeout, self._stop_workers)
 
     def _tape_path(self, case: Case) -> Path:
         return (self._path.parent / case.tape).resolve()
@@ -302,5 +302,5 @@ async def _score_draft(cases: Sequence[Case], worker: WorkerResult, draft: Path)
 
 
 def _to_sample(worker: WorkerResult) -> Sample:
-    replay = view_of(worker)
+    replay = to_public_replay(worker)
     return Sample(answer=replace_surrogates(replay.text).encode(), replay=replay)

@@ -17,14 +17,14 @@ from playhead.client.inner_calls import on_import
 from playhead.formats.recording import Recording
 from playhead.formats.tape import check_tape_path, read_tape
 from playhead.journal.writer import JournalWriter
-from playhead.replay.agent import ActiveReplay, AgentReplay
+from playhead.replay.agent import ActiveReplay, CommandAgent
 from playhead.replay.matching.misses import PYTEST_HINTS, explain_miss
 from playhead.replay.mocks import mocks_from
 from playhead.replay.offline.network import Gateway
 from playhead.replay.offline.preload.playhead_network_guard import check_open_connections, enforce
 from playhead.replay.options import ReplayContext, ReplayOptions, allowed_hosts
 from playhead.replay.recordings import check_playable
-from playhead.replay.run import save
+from playhead.replay.run import save_tape
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, as_tuple
 
@@ -77,7 +77,7 @@ class TapedTest:
             options = replace(options, live_from=1, mocks=options.mocks.for_recording())
         options.check()
         self._context = ReplayContext(dict(os.environ))
-        self._replay = AgentReplay(self._load_tape(), options, self._context)
+        self._replay = CommandAgent(self._load_tape(), options, self._context)
         self.warnings = self._replay.warnings
 
     def _load_tape(self) -> Recording:
@@ -175,7 +175,7 @@ class TapedTest:
             return None
         if self._new_recording:
             self._tape_path.parent.mkdir(parents=True, exist_ok=True)
-            save(self._new_recording, self._tape_path, None, is_for_tests=True)
+            save_tape(self._new_recording, self._tape_path, None, is_for_tests=True)
         return self.explain_first_refusal()
 
 
