@@ -1,5 +1,6 @@
 """Runs `playhead compare`: replays each recording on a new model and, as a control, on its original model."""
 
+import asyncio
 import functools
 import logging
 from collections.abc import Callable, Sequence
@@ -26,14 +27,14 @@ from playhead.journal.scrub import Scrubber
 from playhead.journal.writer import JournalWriter
 from playhead.proxy.admission import LocalServer
 from playhead.proxy.transports.upstream import UpstreamTransport
-from playhead.replay.budget import BUDGET_SPENT
-from playhead.replay.engine.budget import CostBudget
+from playhead.replay.budget import BUDGET_SPENT, ReservingBudget
 from playhead.replay.engine.costs import CostEstimate, sum_estimates
 from playhead.replay.engine.engine import EngineAgent, live_config
 from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
 from playhead.replay.recordings import check_playable, find_task
 from playhead.replay.report import ReplayReport
 from playhead.replay.run import store_report
+from playhead.replay.verdict import verdict
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import new_id, now
 from playhead.schemas.jsontext import replace_surrogates
@@ -77,7 +78,7 @@ class _Job:
     """A replay that still has to run."""
 
     key: _TrialKey
-    replay: EngineAgent
+    agent: EngineAgent
     task: str  # the run's first message
 
 
@@ -87,7 +88,7 @@ class _Resources:
 
     upstream: UpstreamTransport
     journal: Sink
-    budget: CostBudget
+    budget: ReservingBudget
     processes: BatchProcesses
 
     async def close(self) -> None:
@@ -144,14 +145,14 @@ class CompareRunner:
             options = _control_options(options)
         try:
             check_playable(recording)
-            replay = EngineAgent(recording, options, self._context, self._config, tags)
+            agent = EngineAgent(recording, options, self._context, self._config, tags)
         except PlayheadError as error:
             self._trials[key] = _unstarted_trial(str(error))
             return
 
-        self._titles[recording.run] = replay.judged.title[:200]
+        self._titles[recording.run] = agent.redacted_run.title[:200]
         if key not in self._progress.done:
-            self._jobs.append(_Job(key, replay, task_as_variable(find_task(recording))))
+            self._jobs.append(_Job(key, agent, task_as_variable(find_task(recording))))
             return
         self._trials[key] = self._progress.done[key]
         if not is_control:
@@ -170,7 +171,7 @@ class CompareRunner:
     def estimate(self) -> Estimate:
         calls = []
         for job in self._jobs:
-            calls += job.replay.likely_calls()
+            calls += job.agent.estimate_calls()
         return Estimate(**asdict(sum_estimates(calls)), runs=len(self._titles), resumed=self._resumed)
 
     def check_budget(self, estimate: Estimate) -> None:
@@ -185,7 +186,7 @@ class CompareRunner:
         """Run the replays that are left and store the report. `on_replay` is called as each replay ends."""
         home = self._context.home
         self._progress.begin()
-        budget = CostBudget(self._options.budget, self._config, self._progress)
+        budget = ReservingBudget(self._options.budget, self._progress)
         with JournalWriter(home, self._config.journal.max_bytes) as journal:
             resources = _Resources(UpstreamTransport(LocalServer.find(home)), journal, budget, BatchProcesses())
             trials = run_batch(
@@ -210,15 +211,15 @@ class CompareRunner:
         budget = resources.budget
         likely_cost = 0.0
         if budget.ceiling:
-            likely_cost = sum(call.cost_usd or 0.0 for call in job.replay.likely_calls())
+            likely_cost = sum(call.cost_usd or 0.0 for call in job.agent.estimate_calls())
         async with budget.room_for(likely_cost) as may_start:
             if not may_start:
                 return _unstarted_trial(BUDGET_SPENT)
-            result = await job.replay.play_on(resources.upstream, resources.journal, budget)
+            result = await job.agent.replay_async(resources.journal, upstream=resources.upstream, budget=budget)
 
-        report = result.report
+        report = await asyncio.to_thread(verdict, result)
         store_report(resources.journal, report, self._config)
-        trial = _to_trial(report, job.replay.is_a_chain, result.is_unfinished)
+        trial = _to_trial(report, job.agent.is_chain, result.is_unfinished)
         if self._options.check and not job.key.is_control:
             if report.verdict != "inconclusive":
                 trial = replace(trial, passed=await self._check(job, report.text, resources.processes))
@@ -291,7 +292,7 @@ def _to_trial(report: ReplayReport, is_a_chain: bool, unfinished: bool) -> Compa
     )
 
 
-def _how_to_resume(unfinished: int, budget: CostBudget) -> str:
+def _how_to_resume(unfinished: int, budget: ReservingBudget) -> str:
     action = "with a higher --budget" if budget.has_run_out else "again"
     return f"{format_count(unfinished, 'replay')} could not finish; run the same command {action} to do only those"
 

@@ -52,6 +52,12 @@ class ComparisonTrial(Struct, frozen=True, kw_only=True):
     recorded_passed: bool | None = None
     """Whether the recorded answer passed `--check`. Null if there is no check or no verdict."""
 
+    @property
+    def lacked_tool_result(self) -> bool:
+        """Whether the replay seems to have stopped at a new tool call, for which the recording has no result."""
+        has_new_call = any(call.change == "added" for call in self.changed_calls)
+        return self.verdict == "inconclusive" and not self.unfinished and has_new_call
+
 
 class ComparedRun(Struct, frozen=True):
     """One recorded run and its replays."""

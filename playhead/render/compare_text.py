@@ -6,7 +6,7 @@ from playhead.analysis.formatting import format_call, format_cost, format_count,
 from playhead.analysis.statistics import Interval, includes_zero
 from playhead.evals.compare import Estimate
 from playhead.evals.comparison import ComparedRun, Comparison, MetricRatio, Rate, RateDifference, SideEffect
-from playhead.render.replay_text import hint_lines
+from playhead.render.replay_text import MISSING_RESULT_HINT
 from playhead.render.terminal import Field, format_fields
 from playhead.replay.options import RECORDED
 
@@ -104,7 +104,8 @@ def _figures(comparison: Comparison) -> list[Field]:
     fields += [("note", note) for note in comparison.notes]
     if not comparison.success:
         fields.append(("note", _SUGGEST_CHECK))
-    fields += hint_lines(result.trial.reason for result in comparison.results)
+    if any(result.trial.lacked_tool_result for result in comparison.results):
+        fields.append(MISSING_RESULT_HINT)
     fields.append(("replays", f"playhead runs --tag comparison={comparison.id}"))
     return fields
 

@@ -227,11 +227,11 @@ class PreparedVariant:
         _check_program(self.options.command[0], folder, self.environment.get("PATH"))
 
         self.bindings = UpstreamBindings(self.options, replace(context, environment=self.environment), (), None, folder)
-        self.config = self.bindings.config()
+        self.config = self.bindings.build_config()
         self.settings = Settings.live(self.config, self.bindings.environment)
-        self.upstream = self.bindings.live()
+        self.upstream = self.bindings.open_upstream()
         self._settings_with_keys = settings_with_default_keys(self.config, self.bindings.environment)
-        self._targets = self.bindings.targets(self.config)
+        self._targets = self.bindings.swap_targets(self.config)
         self._redactor = Redactor.from_settings(self.config.redact)
         self.options.mocks.check()
 

@@ -21,6 +21,7 @@ from playhead.journal.assembler import ExchangeAssembler
 from playhead.journal.entries import AttemptEntry, EndEntry, Entry, RequestEntry, ResponseEntry, Sink
 from playhead.journal.folder import try_lock
 from playhead.proxy.transports.base import DecliningResponder, PreparedCall, Transport, WrappingTransport
+from playhead.replay.budget import CostBudget
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import ABORT_FAULTS, Exchange, Fault, Response, new_id
@@ -210,7 +211,7 @@ def _state_path(experiment: Experiment, suffix: str) -> Path:
     return experiment.context.home.experiments / f"{name}{suffix}"
 
 
-class ExperimentBudget:
+class ExperimentBudget(CostBudget):
     """Counts the cost of each call as it ends, and decides whether another may be sent. It is safe in many threads.
 
     A call is admitted if the budget can pay for it and for those in flight, each at the cost of the most expensive
@@ -218,17 +219,13 @@ class ExperimentBudget:
     """
 
     def __init__(self, ceiling: float | None, progress: ExperimentProgress) -> None:
-        self.ceiling = ceiling
-        self.has_run_out = False
+        super().__init__(ceiling, progress)
         self.problem: str | None = None
         """Why the experiment cannot go on: a call had no price, or its cost could not be saved."""
         self._progress = progress
         self._lock = threading.Lock()
         self._in_flight: set[str] = set()
         self._reader = PromptReader()
-
-    def has_room_for(self, amount: float) -> bool:
-        return self.ceiling is None or round(self._progress.spent + amount, 12) <= self.ceiling
 
     def admit(self, call_id: str) -> bool:
         """Return whether a call may be sent. If so, it is in flight until `settle`."""
@@ -310,6 +307,3 @@ class _CostCountingSink:
                 call = self._calls.apply(entry)
                 if call and call.is_finished:
                     self._budget.settle(call.exchange)
-
-
-held = lock_experiment  # TEMP-ALIAS

@@ -241,8 +241,8 @@ def _applied_edits(replay: ReplayTransport | None, variant: PreparedVariant) -> 
     if replay is None or replay.live is None or not replay.live.rewriter.has_edited:
         return ""
     options = variant.options
-    unfound = replay.live.rewriter.unfound()
-    replacements = [(old, new) for old, new in options.replacements if old not in unfound]
+    unmatched = replay.live.rewriter.unmatched_replacements()
+    replacements = [(old, new) for old, new in options.replacements if old not in unmatched]
     if options.system is None and not replacements and not options.parameters:
         return ""
     return fingerprint_edits(options.system, replacements, options.parameters)
@@ -253,7 +253,7 @@ def _unused_changes(replay: ReplayTransport | None, scrubber: Scrubber) -> list[
     if replay is None or replay.live is None:
         return []
     mocks = [scrubber.scrub_text(name) for name in replay.mocks.unfired()]
-    texts = [shorten(scrubber.scrub_text(old), 60) for old in replay.live.rewriter.unfound()]
+    texts = [shorten(scrubber.scrub_text(old), 60) for old in replay.live.rewriter.unmatched_replacements()]
     return [f"the mock of {name}" for name in mocks] + [f"the replacement of “{text}”" for text in texts]
 
 

@@ -221,7 +221,7 @@ class SuiteRunner:
         tape = self._tape_path(case)
         request = WorkerRequest(
             tape=str(tape) if tape.is_file() else None,
-            plan=options,
+            options=options,
             config_file=str(context.config_file.absolute()) if context.config_file else None,
             upstreams=dict(context.upstreams),
             save=str(save_to) if save_to else None,

@@ -25,6 +25,7 @@ from playhead.replay.offline.preload.playhead_network_guard import check_open_co
 from playhead.replay.options import ReplayContext, ReplayOptions, allowed_hosts
 from playhead.replay.recordings import check_playable
 from playhead.replay.run import save_tape
+from playhead.replay.verdict import verdict
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, as_tuple
 
@@ -77,8 +78,8 @@ class TapedTest:
             options = replace(options, live_from=1, mocks=options.mocks.for_recording())
         options.check()
         self._context = ReplayContext(dict(os.environ))
-        self._replay = CommandAgent(self._load_tape(), options, self._context)
-        self.warnings = self._replay.warnings
+        self._agent = CommandAgent(self._load_tape(), options, self._context)
+        self.warnings = self._agent.warnings
 
     def _load_tape(self) -> Recording:
         """Read the tape to replay. To record is to replay an empty tape, live from the first call."""
@@ -97,9 +98,9 @@ class TapedTest:
         with contextlib.ExitStack() as stack:
             journal = None
             if self._is_recording:
-                journal = stack.enter_context(JournalWriter(self._context.home, self._replay.config.journal.max_bytes))
-            self._active = stack.enter_context(self._replay.playing(journal, resources.listen(), resources.gateway))
-            self._active.proxy.hook_names.update(HOOKED_NAMES)
+                journal = stack.enter_context(JournalWriter(self._context.home, self._agent.config.journal.max_bytes))
+            self._active = stack.enter_context(self._agent.start(journal, resources.listen(), resources.gateway))
+            self._active.session.hook_names.update(HOOKED_NAMES)
 
             resources.rerouter.set_routes(self._proxy_routes())
             stack.callback(resources.rerouter.set_routes, {})
@@ -117,25 +118,24 @@ class TapedTest:
         if not self._is_recording:
             upstream_names = {url: name for name, url in BUILT_IN_UPSTREAMS.items()}
         # Reversed, so that the first of several upstreams with one URL wins.
-        upstream_names |= {url: name for name, url in reversed(self._replay.wiring.real_urls().items())}
+        upstream_names |= {url: name for name, url in reversed(self._agent.bindings.real_urls().items())}
 
         proxy = self._active.environment["PLAYHEAD_URL"]
         return {url: f"{proxy}/{name}" for url, name in upstream_names.items() if not proxy.startswith(url.rstrip("/"))}
 
     def _end_run_unless_judged(self) -> None:
         if not self._was_judged:
-            self._active.proxy.finish(1, b"")
+            self._active.session.finish(1, b"")
 
     def explain_first_refusal(self) -> str | None:
         """Describe the first connection that the replay blocked, or else the first call that it refused."""
-        network = self._active.network
-        if network and network.blocked_hosts():
-            host = network.blocked_hosts()[0]
+        if blocked_hosts := self._active.blocked_hosts():
+            host = blocked_hosts[0]
             return (
                 f"the test tried to reach {host}, which is blocked offline. Record the tool or the client that "
                 f'does so, or add allow_network="{host}" to the mark.'
             )
-        transport = self._active.stage
+        transport = self._active.transport
         if transport.complaints:
             return transport.complaints[0]
         if transport.player.misses:
@@ -145,13 +145,13 @@ class TapedTest:
     def judge(self) -> str | None:
         """Return why the test must fail although its body has passed, or None if all is well."""
         self._was_judged = True
-        outcome = self._active.proxy.finish(0, b"")
-        if not self._active.stage.steps and not len(outcome.recording):
+        ended = self._active.session.finish(0, b"")
+        if not self._active.transport.steps and not len(ended.recording):
             return self.explain_first_refusal() or _NO_CALL
-        report = self._replay.judge(self._active, outcome)
+        report = verdict(self._agent.collect(self._active, ended))
 
         if self._is_recording:
-            self._new_recording = outcome.recording
+            self._new_recording = ended.recording
             if report.verdict == "inconclusive":
                 return f"{report.reason}. No tape was written."
             return None

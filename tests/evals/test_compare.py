@@ -7,10 +7,12 @@ from playhead.evals.compare import CompareOptions, CompareRunner
 from playhead.evals.comparison import ComparedRun, ComparisonTrial, build_comparison
 from playhead.journal.entries import EventEntry
 from playhead.journal.writer import JournalWriter
+from playhead.render.compare_text import format_comparison
 from playhead.replay.report import VerdictCounts
-from playhead.replay.run import create_agent, play
+from playhead.replay.run import create_agent, open_journal, replay_and_judge
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Event, new_id, now
+from support.bench import Bench
 from support.http import JSON
 from support.lab import Lab
 from support.provider import completion, failing, in_turns, says
@@ -19,8 +21,14 @@ from support.stories import BOOK, WEATHER, Story, trip
 PRICES = "prices = { other = { input = 1000, output = 1000 }, gpt-4o-mini = { input = 2000, output = 2000 } }\n"
 
 
+@pytest.fixture
+def bench(workspace, upstream, monkeypatch):
+    monkeypatch.chdir(workspace.folder)
+    return Bench(workspace, upstream)
+
+
 def compare_runner(bench, recordings, **options):
-    return CompareRunner(recordings, bench.plan(model="up/other"), CompareOptions(**options), bench.surroundings)
+    return CompareRunner(recordings, bench.options(model="up/other"), CompareOptions(**options), bench.context)
 
 
 def questions(count):
@@ -57,6 +65,10 @@ def test_every_run_is_counted_beside_the_control_and_the_check(bench):
     assert comparison.tokens.runs == 2
     assert comparison.tokens.before == 660
     assert comparison.tokens.after == 440
+
+    text = format_comparison(comparison)
+    assert "Replayed 4 runs on up/other. 1 matched the recording. 1 did something different." in text
+    assert "add --mock TOOL=TEXT" in text  # for the refund, which was never recorded
 
 
 def test_a_paired_difference_gets_the_same_interval_as_in_an_experiment():
@@ -146,8 +158,8 @@ def test_a_short_budget_finishes_whole_runs_and_reserves_for_every_choice(bench)
     assert comparison.turn_agreement.hits == 6
     assert comparison.turn_agreement.of == 6
     assert len(provider.seen) == 6
-    plan = bench.plan(model="up/other", parameters={"n": 4})
-    CompareRunner(questions(1), plan, CompareOptions(budget=1), bench.surroundings).run(lambda: None)
+    options = bench.options(model="up/other", parameters={"n": 4})
+    CompareRunner(questions(1), options, CompareOptions(budget=1), bench.context).run(lambda: None)
     assert 100 + 4 * provider.seen[-1].json["max_tokens"] <= 1000
 
 
@@ -165,10 +177,11 @@ def test_replays_comparisons_and_experiments_work_but_record_nothing_when_the_jo
 ):
     bench.configure("journal.max_mb = 1")
     bench.serve(agreeing)
-    with JournalWriter(bench.surroundings.home) as journal:
+    with JournalWriter(bench.context.home) as journal:
         journal.append(EventEntry(Event(new_id(), now(), None, "filler", {"text": "x" * 2**20})))
-    replay = create_agent(questions(1)[0], bench.plan(model="up/other"), bench.surroundings)
-    assert play(replay, bench.surroundings, is_recorded=True).report.verdict == "same"
+    agent = create_agent(questions(1)[0], bench.options(model="up/other"), bench.context)
+    with open_journal(agent, bench.context, True) as journal:
+        assert replay_and_judge(agent, journal).report.verdict == "same"
     assert compare_runner(bench, questions(1)).run(lambda: None).counts == VerdictCounts(1, 0, 0)
     lab = Lab(workspace, upstream)
     lab.set_up(1)
