@@ -1,3 +1,5 @@
+"""A real browser, and a page on the shared `serve`."""
+
 import pytest
 
 from support.browser import chromium, page_of

@@ -1,3 +1,5 @@
+"""A new user's path through the demo's pages."""
+
 import pytest
 from playwright.sync_api import expect
 
@@ -6,7 +8,7 @@ from support.browser import overflows, page_of
 pytestmark = pytest.mark.slow
 
 
-def test_a_newcomer_s_tour(browser, workspace):
+def test_a_new_user_can_tour_the_demo(browser, workspace):
     with page_of(browser, workspace.demo()) as page:
         page.goto("/")
         page.get_by_role("link", name="Book 4 nights in Reykjavik.").click()

@@ -1,4 +1,4 @@
-"""The pages over many runs."""
+"""The pages that cover many runs, in a browser."""
 
 import re
 
@@ -12,7 +12,7 @@ from support.stories import Story
 
 
 @pytest.mark.slow
-def test_the_empty_page_teaches_a_call_and_shows_it_when_it_comes(browser, tmp_path):
+def test_the_empty_page_suggests_a_call_and_shows_it_when_it_arrives(browser, tmp_path):
     with site_in(tmp_path) as site, page_of(browser, site.serve) as page:
         for path in ("/failures", "/overview", "/tools", "/routes", "/versions", "/comparisons", "/"):
             page.goto(path)
@@ -24,7 +24,7 @@ def test_the_empty_page_teaches_a_call_and_shows_it_when_it_comes(browser, tmp_p
         expect(page.get_by_role("link", name="Hello")).to_be_visible()
 
 
-def test_filters_live_in_the_address_and_typing_outlasts_an_update(site, page):
+def test_filters_are_kept_in_the_url_and_typing_survives_a_refresh(site, page):
     site.tell(failed_booking("hangzhou", "帮我在杭州订酒店"))
     page.goto("/")
     page.keyboard.press("/")
@@ -73,13 +73,13 @@ def test_a_run_that_needs_a_person_is_stopped_and_resolved_from_the_failures(sit
     page.get_by_label("Note").fill("The card is fixed")
     page.get_by_role("button", name="Resolve and let it go on").click()
     expect(page.locator("#waiting")).to_have_count(0)
-    assert [one["note"] for one in site.api("runs/stuck")["resolutions"]] == ["The card is fixed"]
+    assert [entry["note"] for entry in site.api("runs/stuck")["resolutions"]] == ["The card is fixed"]
     assert site.serve.post("/r/stuck/openai/chat/completions", question()).status == 200
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_every_page_fits_and_has_its_twin(browser, site, scheme):
+def test_every_page_fits_the_window_and_links_to_its_json(browser, site, scheme):
     run = site.tell(failed_booking(scheme, "W" * 400))
     step = run["steps"][2]
     paths = ["/", "/failures", "/overview", "/tools", "/routes", "/versions", "/comparisons", "/docs"]
@@ -87,21 +87,21 @@ def test_every_page_fits_and_has_its_twin(browser, site, scheme):
     with page_of(browser, site.serve, color_scheme=scheme) as page:
         for path in [*paths, f"/diff?a={scheme}&b={scheme}"]:
             assert (path, page.goto(path).status, overflows(page)) == (path, 200, False)
-            twin = site.get(page.get_by_role("link", name="JSON", exact=True).get_attribute("href"))
-            assert (path, twin.status, type(twin.json)) == (path, 200, dict)
+            as_json = site.get(page.get_by_role("link", name="JSON", exact=True).get_attribute("href"))
+            assert (path, as_json.status, type(as_json.json)) == (path, 200, dict)
 
 
-def test_the_theme_is_kept_and_times_are_the_viewer_s(browser, site):
+def test_the_theme_is_remembered_and_times_are_in_the_viewers_zone(browser, site):
     story = failed_booking("zoned")
     site.tell(story)
     with page_of(browser, site.serve, timezone_id="Asia/Tokyo", color_scheme="light") as page:
         page.goto("/runs/zoned")
         expect(page.locator("#summary time")).to_have_text("24 Dec 2026, 21:00:01")
-        shade = "getComputedStyle(document.body).color"
-        light = page.evaluate(shade)
+        text_color = "getComputedStyle(document.body).color"
+        light = page.evaluate(text_color)
         page.get_by_label("Switch between light and dark").click()
         page.reload()
-        assert page.evaluate(shade) != light
+        assert page.evaluate(text_color) != light
 
 
 def test_a_chart_is_read_by_keyboard_and_leads_to_its_runs(site, page):

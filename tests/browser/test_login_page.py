@@ -1,3 +1,5 @@
+"""Logging in and out, in a browser."""
+
 import pytest
 from playwright.sync_api import expect
 
@@ -17,10 +19,12 @@ def test_a_person_logs_in_scores_a_run_and_logs_out(site, page):
     site.serve.post("/r/mine/openai/chat/completions", question("Book a room"), {"x-playhead-token": TOKEN})
     site.serve.settle()
     page.goto("/runs/mine")
-    for token in ("wrong", TOKEN):
-        expect(page.get_by_role("alert")).to_have_count(int(token == TOKEN))
-        page.get_by_label("Token").fill(token)
-        page.keyboard.press("Enter")
+    expect(page.get_by_role("alert")).to_have_count(0)
+    page.get_by_label("Token").fill("wrong")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("alert")).to_have_count(1)
+    page.get_by_label("Token").fill(TOKEN)
+    page.keyboard.press("Enter")
     page.wait_for_url("/runs/mine")
     with page.expect_navigation():
         page.get_by_role("button", name="Pass").click()
@@ -28,4 +32,4 @@ def test_a_person_logs_in_scores_a_run_and_logs_out(site, page):
     page.get_by_role("button", name="Log out").click()
     page.wait_for_url("/login")
     assert page.goto("/runs/mine").status == 401
-    page.problems[:] = [one for one in page.problems if "401" not in one]
+    page.problems[:] = [problem for problem in page.problems if "401" not in problem]

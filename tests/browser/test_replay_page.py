@@ -1,3 +1,5 @@
+"""Starting and following a replay, in a browser."""
+
 import zipfile
 
 from playwright.sync_api import expect

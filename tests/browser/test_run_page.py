@@ -1,3 +1,5 @@
+"""A run's page, in a browser."""
+
 import base64
 import re
 import subprocess
@@ -38,7 +40,7 @@ def test_a_long_run_loads_only_the_steps_that_are_looked_at(site, page):
     expect(page.get_by_text("Found it")).to_be_in_viewport()
 
 
-def test_a_run_grows_on_its_page(site, page, stalling):
+def test_new_steps_appear_while_a_run_is_in_progress(site, page, stalling):
     site.answers_with(slow := stalling())
     site.serve.post("/r/growing/deepseek/ping", {})
     page.goto("/runs/growing")

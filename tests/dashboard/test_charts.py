@@ -1,10 +1,10 @@
-"""The figures that charts and tiles are labelled with."""
+"""The labels of charts and tiles."""
 
 from datetime import UTC, datetime
 
 import pytest
 
-from playhead.analysis import formatting as wording
+from playhead.analysis import formatting
 from playhead.dashboard import charts
 from playhead.schemas.runs import KnownTotals
 from playhead.schemas.stats import CallFigures, Group, Overview, Window
@@ -24,7 +24,7 @@ from playhead.schemas.stats import CallFigures, Group, Overview, Window
     ],
 )
 def test_a_rare_error_is_not_rounded_away(part, on_a_page, in_a_terminal):
-    assert (charts.format_rate(part / 10_000), wording.format_share(part, 10_000)) == (on_a_page, in_a_terminal)
+    assert (charts.format_rate(part / 10_000), formatting.format_share(part, 10_000)) == (on_a_page, in_a_terminal)
 
 
 @pytest.mark.parametrize(
@@ -35,6 +35,6 @@ def test_a_small_cost_is_not_charted_as_nothing(cost, shown):
     figures = CallFigures(**dict.fromkeys(CallFigures.__struct_fields__) | known)
     group, window = Group("embed", figures, [figures]), Window(datetime(2026, 12, 24, tzinfo=UTC), 60, 1)
     drawn = charts.overview_charts(Overview(window, "model", [], {}, group, [group], False))
-    [chart] = [one for one in drawn if one.title == "Cost"]
+    [chart] = [chart for chart in drawn if chart.title == "Cost"]
     assert [slot.summary for slot in chart.slots] == [f"embed {shown}"]
     assert len({label for _, label in chart.gridlines}) == len(chart.gridlines)

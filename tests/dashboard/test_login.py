@@ -1,3 +1,5 @@
+"""Access to a dashboard that has a token: bearer tokens, logins, and requests from other sites."""
+
 import re
 import sys
 from datetime import timedelta
@@ -14,7 +16,7 @@ from support.site import site_in
 
 TOKEN = "3f1c9a7e5b2d4086aa17"
 BEARER = {"authorization": f"Bearer {TOKEN}"}
-OWN = {"origin": "http://playhead.example.com", "host": "playhead.example.com"}
+OWN_PAGE = {"origin": "http://playhead.example.com", "host": "playhead.example.com"}
 
 
 @pytest.fixture(scope="module")
@@ -30,69 +32,74 @@ def post(site, path, headers, **form):
     return fetch(site.serve.dashboard_port, "POST", path, urlencode(form).encode(), headers)
 
 
-def cookie_of(site):
-    return {"cookie": post(site, "/login", OWN, token=TOKEN).headers["set-cookie"].partition(";")[0]}
+def login_cookie(site):
+    return {"cookie": post(site, "/login", OWN_PAGE, token=TOKEN).headers["set-cookie"].partition(";")[0]}
 
 
-def test_every_route_but_healthz_wants_the_token(site):
+def test_every_route_but_healthz_requires_the_token(site):
     routes = site.get("/api/openapi.json", BEARER).json["paths"]
     assert len(routes) > 25
-    for path, methods in [*routes.items(), *((one, ["get"]) for one in ("/", "/runs/mine", "/docs", "/nowhere"))]:
+    pages = {path: ["get"] for path in ("/", "/runs/mine", "/docs", "/nowhere")}
+    for path, methods in (routes | pages).items():
         path = re.sub(r"\{\w+\}", "mine", path)
         for headers in ({}, {"authorization": "Bearer wrong"}, {"cookie": f"{auth.SESSION_COOKIE}={TOKEN}"}):
             for method in methods:
-                reply = fetch(site.serve.dashboard_port, method.upper(), path, None, headers)
-                assert (path, reply.status) == (path, 200 if path == "/healthz" else 401)
-                assert "Private" not in reply.text
+                response = fetch(site.serve.dashboard_port, method.upper(), path, None, headers)
+                assert (path, response.status) == (path, 200 if path == "/healthz" else 401)
+                assert "Private" not in response.text
     assert post(site, "/_store/query", BEARER).status == 401
     assert site.get("/static/../api/runs").status == 404
 
 
 def test_a_login_leads_back_to_the_page_and_its_cookie_is_not_the_token(site):
     assert 'name="next" value="/runs/mine?start=0"' in site.get("/runs/mine?start=0").text
-    wrong = post(site, "/login", OWN, token="wröng", next="/runs/mine")
+    wrong = post(site, "/login", OWN_PAGE, token="wröng", next="/runs/mine")
     assert (wrong.status, wrong.headers["set-cookie"]) == (401, None)
-    reply = post(site, "/login", OWN, token=f" {TOKEN}\n", next="/runs/mine")
-    assert (reply.status, reply.headers["location"]) == (303, "/runs/mine")
-    cookie = reply.headers["set-cookie"]
-    assert [word in cookie for word in ("HttpOnly", "SameSite=lax", "Secure", TOKEN)] == [True, True, False, False]
-    secure = post(site, "/login", OWN | {"origin": "https://playhead.example.com"}, token=TOKEN)
+    response = post(site, "/login", OWN_PAGE, token=f" {TOKEN}\n", next="/runs/mine")
+    assert (response.status, response.headers["location"]) == (303, "/runs/mine")
+    cookie = response.headers["set-cookie"]
+    assert "HttpOnly" in cookie
+    assert "SameSite=lax" in cookie
+    assert "Secure" not in cookie
+    assert TOKEN not in cookie
+    secure = post(site, "/login", OWN_PAGE | {"origin": "https://playhead.example.com"}, token=TOKEN)
     assert "Secure" in secure.headers["set-cookie"]
-    page = site.get("/runs/mine", cookie_of(site))
-    assert ("Private" in page.text, page.headers["cache-control"]) == (True, "no-store")
+    page = site.get("/runs/mine", login_cookie(site))
+    assert "Private" in page.text
+    assert page.headers["cache-control"] == "no-store"
 
 
 @pytest.mark.parametrize(
-    "wish", ["//elsewhere.test", "/\\elsewhere.test", "https://elsewhere.test", "/\t/x", "/logout"]
+    "destination", ["//elsewhere.test", "/\\elsewhere.test", "https://elsewhere.test", "/\t/x", "/logout"]
 )
-def test_a_login_never_leads_to_another_site(site, wish):
-    assert post(site, "/login", OWN, token=TOKEN, next=wish).headers["location"] == "/"
+def test_a_login_never_leads_to_another_site(site, destination):
+    assert post(site, "/login", OWN_PAGE, token=TOKEN, next=destination).headers["location"] == "/"
 
 
 @pytest.mark.parametrize(
     ("headers", "status"),
     [
-        (OWN, 303),
+        (OWN_PAGE, 303),
         ({"origin": "https://playhead.example.com", "x-forwarded-host": "playhead.example.com"}, 303),
         ({"origin": "https://playhead.example.com", "sec-fetch-site": "same-origin"}, 303),
         ({}, 403),
-        (OWN | {"origin": "null"}, 403),
-        (OWN | {"origin": "http://playhead.example.com:8080"}, 403),
-        (OWN | {"origin": "http://wiki.example.com", "sec-fetch-site": "same-site"}, 403),
+        (OWN_PAGE | {"origin": "null"}, 403),
+        (OWN_PAGE | {"origin": "http://playhead.example.com:8080"}, 403),
+        (OWN_PAGE | {"origin": "http://wiki.example.com", "sec-fetch-site": "same-site"}, 403),
         ({"origin": "http://localhost:3000"}, 403),
     ],
 )
 def test_only_the_dashboards_own_pages_can_act_with_a_login(site, headers, status):
-    assert post(site, "/runs/mine", cookie_of(site) | headers, action="pass").status == status
+    assert post(site, "/runs/mine", login_cookie(site) | headers, action="pass").status == status
 
 
 def test_a_link_from_another_site_can_be_followed(site):
-    assert site.get("/runs/mine", cookie_of(site) | {"sec-fetch-site": "cross-site"}).status == 200
+    assert site.get("/runs/mine", login_cookie(site) | {"sec-fetch-site": "cross-site"}).status == 200
     as_an_image = {"sec-fetch-site": "same-site", "sec-fetch-mode": "no-cors"}
-    assert site.get("/runs/mine", cookie_of(site) | as_an_image).status == 403
+    assert site.get("/runs/mine", login_cookie(site) | as_an_image).status == 403
 
 
-def test_a_session_ends_with_its_time_or_its_token():
+def test_a_session_ends_when_it_expires_or_the_token_changes():
     session = auth.new_session(TOKEN, now())
     assert auth.is_valid_session(session, TOKEN, now() + timedelta(days=6))
     assert not auth.is_valid_session(session, TOKEN, now() + timedelta(days=8))
@@ -100,13 +107,13 @@ def test_a_session_ends_with_its_time_or_its_token():
     assert not auth.is_valid_session(f"9{session}", TOKEN, now())
 
 
-def test_commands_gates_and_a_private_proxy_get_past_the_token(site):
+def test_commands_gates_and_private_proxies_work_with_a_token(site):
     workspace, url = site.workspace, f"http://127.0.0.1:{site.serve.port}"
     assert workspace.show("mine")["title"] == "Private"
     assert 'x-playhead-token: $PLAYHEAD_TOKEN"' in site.get(f"/_pages/steps/{site.step}/curl", BEARER).text
     gate = [sys.executable, "-c", "import playhead; playhead.check('polite', True, run='mine')"]
     assert workspace.spawn(gate, {"PLAYHEAD_URL": url, "PLAYHEAD_TOKEN": TOKEN}).wait() == 0
-    assert [one["name"] for one in workspace.show("mine")["gates"]] == ["polite"]
+    assert [gate["name"] for gate in workspace.show("mine")["gates"]] == ["polite"]
     workspace.cli("run", "--", *SMALL_AGENT, "Hello", OPENAI_API_KEY="none", OPENAI_BASE_URL=f"{url}/openai")
     elsewhere = {"PLAYHEAD_HOME": str(workspace.folder / "laptop"), "PLAYHEAD_URL": url, "PLAYHEAD_TOKEN": TOKEN}
     workspace.cli(

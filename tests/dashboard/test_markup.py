@@ -1,4 +1,4 @@
-"""Recorded text as HTML."""
+"""Rendering recorded text as HTML that is safe and loses nothing."""
 
 import re
 from html.parser import HTMLParser
@@ -60,12 +60,12 @@ def test_json_is_laid_out_with_its_numbers_and_keys_as_written():
     )
 
 
-def test_a_tool_s_result_is_not_taken_for_markdown():
+def test_a_tool_result_is_not_rendered_as_markdown():
     assert render_line(TranscriptLine("result", "# a *b*")) == '<div class="plain"># a *b*</div>'
 
 
 @pytest.mark.parametrize(
     "text", ["[" * 400 + "]" * 400, "- a\n" * 4000, "> " * 5000, "|a" * 500 + "\n" + "|-" * 500 + "\nx" * 200]
 )
-def test_a_text_of_tiny_items_does_not_swell(text):
+def test_a_text_of_tiny_items_does_not_grow_many_times_over(text):
     assert len(render_line(TranscriptLine("assistant", text))) < 5 * len(text) + 2100

@@ -1,6 +1,9 @@
+"""The pages and the read-only routes of the API, on a real `serve`."""
+
 import base64
 import json
 import re
+from urllib.parse import quote
 
 import jsonschema_rs
 import pytest
@@ -16,10 +19,17 @@ MARKUP = '<script>alert(1)</script>"><img src=x>'
 
 def test_recorded_text_stays_text_on_every_page(served):
     labels = {"x-playhead-run": MARKUP, "x-playhead-module": MARKUP, "x-playhead-tags": f"{MARKUP}={MARKUP}"}
-    reply = served.post(CHAT, question(MARKUP, model=MARKUP), labels)
+    response = served.post(CHAT, question(MARKUP, model=MARKUP), labels)
     run_page = "/runs/%3Cscript%3Ealert%281%29%3C%2Fscript%3E%22%3E%3Cimg%20src%3Dx%3E"
     assert f'href="{run_page}"' in served.get("/").text
-    paths = ["/", "/?q=%3Cscript%3E", run_page, f"/steps/{reply.step}", f"/steps/{reply.step}/replay", "/overview"]
+    paths = [
+        "/",
+        "/?q=%3Cscript%3E",
+        run_page,
+        f"/steps/{response.step}",
+        f"/steps/{response.step}/replay",
+        "/overview",
+    ]
     for path in (*paths, "/overview?by=module", f"/diff?a={run_page[6:]}&b={run_page[6:]}", "/runs/%3Cscript%3E"):
         page = served.get(path)
         assert "&lt;script&gt;" in page.text
@@ -28,7 +38,7 @@ def test_recorded_text_stays_text_on_every_page(served):
         assert "default-src 'none'" in page.headers["content-security-policy"]
 
 
-def test_a_page_and_its_json_twin_show_the_transcript(served):
+def test_a_run_page_and_its_json_show_the_same_transcript(served):
     served.post(f"/r/twin{CHAT}", question("Where to?"))
     [turn] = served.api("runs/twin/transcript")["turns"]
     assert [line["text"] for line in turn["sent"] + turn["received"]] == ["Where to?", ANSWER]
@@ -49,18 +59,19 @@ def test_a_page_and_its_json_twin_show_the_transcript(served):
     ids=["surrogate", "invalid-utf-8", "odd-shapes", "30-mb"],
 )
 def test_an_odd_body_is_stored_whole_and_shown(served, body):
-    reply = served.post(CHAT, body)
-    step = served.api(f"steps/{reply.step}")
-    assert served.get(f"/api/steps/{reply.step}/request").body == body
-    for path in ("/", f"/runs/{step['run']}", f"/steps/{reply.step}", f"/api/runs/{step['run']}/transcript"):
+    response = served.post(CHAT, body)
+    step = served.api(f"steps/{response.step}")
+    assert served.get(f"/api/steps/{response.step}/request").body == body
+    for path in ("/", f"/runs/{step['run']}", f"/steps/{response.step}", f"/api/runs/{step['run']}/transcript"):
         page = served.get(path)
-        assert (page.status, len(page.body) < 100_000) == (200, True)
+        assert page.status == 200
+        assert len(page.body) < 100_000
 
 
 def test_a_raw_body_is_never_served_as_html(served):
-    reply = served.post("/deepseek/upload", MARKUP.encode(), {"content-type": "text/html"})
-    assert served.api(f"steps/{reply.step}")["kind"] == "http"
-    raw = served.get(f"/api/steps/{reply.step}/request")
+    response = served.post("/deepseek/upload", MARKUP.encode(), {"content-type": "text/html"})
+    assert served.api(f"steps/{response.step}")["kind"] == "http"
+    raw = served.get(f"/api/steps/{response.step}/request")
     assert (raw.text, raw.headers.get_content_type()) == (MARKUP, "text/plain")
     assert raw.headers["x-content-type-options"] == "nosniff"
 
@@ -78,12 +89,12 @@ def test_a_raw_body_is_never_served_as_html(served):
         ("/api/runs?status=ok", {}, 400),
     ],
 )
-def test_the_api_refuses_in_json(served, path, headers, status):
-    reply = served.get(path, headers)
-    assert (reply.status, list(reply.json["error"])) == (status, ["message"])
+def test_api_errors_are_json(served, path, headers, status):
+    response = served.get(path, headers)
+    assert (response.status, list(response.json["error"])) == (status, ["message"])
 
 
-def test_the_store_answers_no_query_without_the_secret(served):
+def test_the_store_route_requires_its_secret(served):
     assert fetch(served.dashboard_port, "POST", "/_store/query", b"SELECT 1").status == 401
 
 
@@ -91,42 +102,48 @@ def test_a_search_falls_back_from_the_phrase_to_its_words(site):
     site.tell(failed_booking("worded", "Reserve a suite in Trieste"))
     assert site.api("runs?q=trieste+suite")["runs"] == []
     page = site.get("/?q=trieste+suite").text
-    assert ('href="/runs/worded"' in page, "/api/runs?words=trieste+suite" in page) == (True, True)
+    assert 'href="/runs/worded"' in page
+    assert "/api/runs?words=trieste+suite" in page
     assert "No run matches" in site.get("/?q=trieste+igloo").text
 
 
 @pytest.mark.slow
-def test_a_page_of_300_turns_stays_light(site):
+def test_the_page_of_a_long_run_stays_small(site):
     story, talk = long_story("heavy", 300, "<many words> " * 80)
     talk.says()
     site.tell(story)
     page = site.get("/runs/heavy")
-    assert (len(page.body) < 400_000, page.text.count('<a id="bar-')) == (True, 601)
+    assert len(page.body) < 400_000
+    assert page.text.count('<a id="bar-') == 601
     [source, *_] = re.findall(r'data-source="(.*?)"', page.text)
     assert "place 25: " in site.get(source.replace("&amp;", "&")).text
 
 
-def test_the_api_answers_as_its_description_says(site):
+def test_responses_match_the_openapi_document(site):
     run, spec = site.tell(failed_booking("described")), site.api("openapi.json")
     step = run["steps"][2]
     ids = {"runs": run["id"], "steps": step["id"], "versions": step["version"]}
     checked = 0
     for path, operations in spec["paths"].items():
         content = operations.get("get", {}).get("responses", {}).get("200", {}).get("content", {})
-        if "application/json" in content and not path.startswith(
-            ("/api/policies/", "/api/comparisons/", "/api/experiments/")
-        ):
-            address = path.replace("{id}", ids.get(path.removeprefix("/api/").partition("/")[0], ""))
-            answer = site.get(address + "?a=described&b=described" * (path == "/api/diff"))
-            schema = content["application/json"]["schema"] | {"components": spec["components"]}
-            assert (path, [error.message for error in jsonschema_rs.iter_errors(schema, answer.json)]) == (path, [])
-            checked += 1
+        needs_other_data = path.startswith(("/api/policies/", "/api/comparisons/", "/api/experiments/"))
+        if "application/json" not in content or needs_other_data:
+            continue
+        resource = path.removeprefix("/api/").partition("/")[0]
+        url = path.replace("{id}", ids.get(resource, ""))
+        if path == "/api/diff":
+            url += "?a=described&b=described"
+        schema = content["application/json"]["schema"] | {"components": spec["components"]}
+        assert [error.message for error in jsonschema_rs.iter_errors(schema, site.get(url).json)] == [], path
+        checked += 1
     assert checked >= 18
 
 
-def test_the_promised_routes_are_all_there(site):
+def test_all_stable_routes_exist(site):
     paths = site.api("openapi.json")["paths"]
-    stable = {f"{method.upper()} {path}" for path in paths for method, one in paths[path].items() if one["x-stable"]}
+    stable = set()
+    for path, operations in paths.items():
+        stable |= {f"{method.upper()} {path}" for method, operation in operations.items() if operation["x-stable"]}
     assert stable == {
         *("GET /healthz", "GET /metrics", "GET /api/stats", "GET /api/experiments/{id}/report.md"),
         *("GET /api/runs", "GET /api/runs/{id}", "GET /api/runs/{id}/test.zip"),
@@ -137,7 +154,7 @@ def test_the_promised_routes_are_all_there(site):
     assert [path for path in paths if path.startswith("/_")] == []
 
 
-def test_the_page_of_the_api_shows_every_route(site):
+def test_the_docs_page_shows_every_route(site):
     shown = re.findall(r'">(GET|POST)</span>\s*<code>(.*?)</code>', site.get("/docs").text)
     paths = site.api("openapi.json")["paths"]
     assert sorted(shown) == sorted((method.upper(), path) for path in paths for method in paths[path])
@@ -153,9 +170,9 @@ def test_an_image_is_served_where_its_page_says(site):
 
 
 def test_the_preview_of_thinking_has_no_markdown_marks(site):
-    story, reply = Story("thought"), completion("Go left.")
-    reply["choices"][0]["message"]["reasoning_content"] = "**Finding the way** Left is shorter."
-    story.talk("Which way?").send(reply)
+    story, response = Story("thought"), completion("Go left.")
+    response["choices"][0]["message"]["reasoning_content"] = "**Finding the way** Left is shorter."
+    story.talk("Which way?").send(response)
     site.tell(story)
     assert "<summary>Finding the way Left is shorter.</summary>" in site.get("/runs/thought").text
 
@@ -169,3 +186,12 @@ def test_a_comparison_folds_what_was_changed_to_fit_the_candidate(site, monkeypa
     [(summary, folded)] = re.findall(r"<details>\s*<summary>\s*(To fit .*?)</summary>(.*?)</details>", page, re.DOTALL)
     assert " ".join(summary.split()).endswith(f"to the requests: {folded.count('<li>')} adapted")
     assert "Adapted: openai-chat is translated to anthropic." in folded
+
+
+def test_a_run_id_that_ends_like_a_route_still_names_its_run(served):
+    run_ids = ["x", "x/test.zip", "x/transcript", "x/stop", "x/", "x?y", "x%2Fy", "x/y"]
+    for run_id in run_ids:
+        served.post(CHAT, question(run_id), {"x-playhead-run": run_id})
+    assert [served.api(f"runs/{quote(run_id, safe='')}")["id"] for run_id in run_ids] == run_ids
+    assert served.get("/api/runs/x%2Ftest.zip/test.zip").headers["content-type"] == "application/zip"
+    assert served.api("runs/x/y")["id"] == "x/y"

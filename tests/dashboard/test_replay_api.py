@@ -1,4 +1,4 @@
-"""Replays that a page asks for, on a real `serve`."""
+"""Replays that start from the dashboard, on a real `serve`."""
 
 import io
 import json
@@ -18,7 +18,7 @@ keyed = { url = "PROVIDER/v1", api = "openai-chat", api_key_env = "KEYED_KEY" }
 keyless = { url = "PROVIDER/v1", api = "openai-chat", api_key_env = "MISSING_KEY" }
 """
 TOOL = {"name": "get_weather", "description": "Old words"}
-ASKS = {
+REQUESTS = {
     "/openai/chat/completions": {
         "model": "m",
         "messages": [{"role": "system", "content": "Old rules"}, {"role": "user", "content": "Old task"}],
@@ -60,18 +60,22 @@ def states(diff):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", ASKS)
+@pytest.mark.parametrize("path", REQUESTS)
 @pytest.mark.parametrize("target", ["recorded", "keyed/other"])
 def test_each_text_can_be_edited_in_each_api(site, path, target):
     site.answers_with(model)
-    step = site.serve.post(path, ASKS[path]).step
+    step = site.serve.post(path, REQUESTS[path]).step
     texts = site.api(f"steps/{step}/replay")["texts"]
-    assert texts == {"system": "Old rules", "message": "Old task", "descriptions": {"get_weather": "Old words"}} | {
-        "results": []
+    assert texts == {
+        "system": "Old rules",
+        "message": "Old task",
+        "descriptions": {"get_weather": "Old words"},
+        "results": [],
     }
     site.replay(step, model=target, system="New rules", message="New task", descriptions={"get_weather": "New words"})
     sent = site.provider.seen[1].text
-    assert ([sent.count(f"New {one}") for one in ("rules", "task", "words")], "Old" in sent) == ([1, 1, 1], False)
+    assert [sent.count(text) for text in ("New rules", "New task", "New words")] == [1, 1, 1]
+    assert "Old" not in sent
 
 
 def test_a_replay_with_no_change_is_the_same_and_pays_only_from_its_step(site, steps):
@@ -81,13 +85,13 @@ def test_a_replay_with_no_change_is_the_same_and_pays_only_from_its_step(site, s
     assert states(diff) == [("equal", source) for source in ("tape", "tape", "live", "tape", "live")]
     assert "5 equal steps" in site.get(f"/diff?b={diff['b_id']}").text
     assert site.api(f"runs/{diff['b_id']}")["replay_of"] == "booking"
-    assert [one["runs"] for one in site.api("failures")["failures"] if one["latest_run"] == "booking"] == [1]
+    assert [row["runs"] for row in site.api("failures")["failures"] if row["latest_run"] == "booking"] == [1]
 
 
 def test_an_estimate_sends_nothing_and_an_unknown_price_stays_unknown(site, steps):
     site.answers_with(booker)
     port, path = site.serve.dashboard_port, f"/_pages/steps/{steps[2]}/estimate"
-    known, unknown = (fetch(port, "POST", path, wish, JSON).json for wish in ({}, {"model": "keyed/x"}))
+    known, unknown = (fetch(port, "POST", path, changes, JSON).json for changes in ({}, {"model": "keyed/x"}))
     assert (known["calls"], known["input_tokens"], known["cost_usd"]) == (2, 200, pytest.approx(0.000042))
     assert (unknown["cost_usd"], unknown["amount"], unknown["unpriced"]) == (None, "unknown", ["x"])
     assert site.provider.seen == []
@@ -107,7 +111,7 @@ def test_a_call_that_never_returned_can_be_given_a_result(site):
 
 
 @pytest.mark.parametrize("failure", ["gate", "crash", "score", "service"])
-def test_a_failure_that_no_agent_checked_again_is_not_called_gone(site, failure):
+def test_a_failure_that_was_not_checked_again_is_not_reported_as_gone(site, failure):
     (story := Story(failure)).talk().says("Hi")
     {
         "gate": lambda: story.check("polite", False),
@@ -118,10 +122,12 @@ def test_a_failure_that_no_agent_checked_again_is_not_called_gone(site, failure)
     site.answers_with(says("Hi"))
     diff = site.replay(site.tell(story)["steps"][0]["id"])
     page = site.get(f"/diff?b={diff['b_id']}").text
-    assert (diff["is_unchecked"], "Gone" in page, "status clean" in page) == (True, False, False)
+    assert diff["is_unchecked"] is True
+    assert "Gone" not in page
+    assert "status clean" not in page
 
 
-def test_the_turns_of_a_chat_stay_beside_their_own(site):
+def test_each_turn_of_a_chat_is_paired_with_its_original(site):
     talk = (story := Story("chat")).talk("France?")
     for answer, more in (("Paris", "Italy?"), ("Rome", "Spain?"), ("Madrid", "")):
         talk.says(answer)
@@ -132,7 +138,7 @@ def test_the_turns_of_a_chat_stay_beside_their_own(site):
     assert (diff["outcome"], rows) == ("different", [(1, 1, "different"), (2, 2, "equal"), (3, 3, "different")])
 
 
-def test_the_same_failed_tries_are_no_divergence(site):
+def test_the_same_failed_retries_are_not_a_difference(site):
     talk = (story := Story("overloaded")).talk()
     for _ in range(3):
         talk.fails(503, "it is down")
@@ -158,22 +164,24 @@ def test_an_edited_prompt_holds_when_only_the_tools_change(site):
 def test_a_replay_that_cannot_finish_is_inconclusive(site, steps, answer, reason):
     site.answers_with(answer)
     diff = site.replay(steps[4])
-    assert (diff["outcome"], reason in diff["headline"]) == ("inconclusive", True)
+    assert diff["outcome"] == "inconclusive"
+    assert reason in diff["headline"]
 
 
-def test_the_server_s_key_is_used_and_never_shown(site, steps):
+def test_the_servers_key_is_used_and_never_shown(site, steps):
     site.answers_with(booker)
     form = site.api(f"steps/{steps[4]}/replay")
-    offers = {one["upstream"]: (one["is_ready"], one["advice"]) for one in form["offers"]}
+    offers = {offer["upstream"]: (offer["is_ready"], offer["advice"]) for offer in form["offers"]}
     assert (offers["keyed"], offers["keyless"]) == ((True, None), (False, "set MISSING_KEY"))
     assert "set MISSING_KEY" in site.get(f"/steps/{steps[4]}/replay").text
     diff = site.replay(steps[4], model="keyed/other")
     assert site.provider.seen[0].headers["authorization"] == f"Bearer {KEY}"
-    assert (KEY in json.dumps([form, diff]), site.workspace.files_holding(KEY)) == (False, [])
+    assert KEY not in json.dumps([form, diff])
+    assert site.workspace.files_holding(KEY) == []
 
 
 @pytest.mark.parametrize(
-    ("wish", "said"),
+    ("changes", "message"),
     [
         ({"command": ["touch", "ran"]}, "command"),
         ({"mocks": [{"tool": "book_hotel", "python": "mocks.py:book"}]}, "mocks"),
@@ -184,25 +192,29 @@ def test_the_server_s_key_is_used_and_never_shown(site, steps):
         ({"descriptions": {"refund": "x"}}, "no tool 'refund'"),
     ],
 )
-def test_a_page_can_name_no_command_function_or_url(site, steps, wish, said):
+def test_a_page_can_name_no_command_function_or_url(site, steps, changes, message):
     site.answers_with(booker)
-    reply = site.ask(f"steps/{steps[4]}/replay", json.dumps(wish).replace("PROVIDER", site.provider.url).encode())
-    assert (reply.status, said in reply.json["error"]["message"], site.provider.seen) == (400, True, [])
+    response = site.ask(f"steps/{steps[4]}/replay", json.dumps(changes).replace("PROVIDER", site.provider.url).encode())
+    assert response.status == 400
+    assert message in response.json["error"]["message"]
+    assert site.provider.seen == []
 
 
-def test_a_model_s_name_stays_inside_its_place_in_the_url(site, steps):
+def test_a_model_name_cannot_change_the_rest_of_the_url(site, steps):
     site.answers_with(model)
-    site.serve.post(path := "/gemini/v1beta/models/m:generateContent", ASKS[path])
+    site.serve.post(path := "/gemini/v1beta/models/m:generateContent", REQUESTS[path])
     site.answers_with(model)
     site.replay(steps[4], model="gemini/../../../admin?x=#")
-    assert [".." in sent.path.split("/") or "?x" in sent.path for sent in site.provider.seen] == [False]
+    [sent] = site.provider.seen
+    assert ".." not in sent.path.split("/")
+    assert "?x" not in sent.path
 
 
-def test_a_recording_s_own_url_is_never_called(site, upstream):
+def test_the_url_in_a_recording_is_never_called(site, upstream):
     elsewhere = upstream(model)
     for name in ("openai", "unknown"):
         (story := Story(f"from-{name}")).http(
-            "/chat/completions", completion("Hi"), ASKS[next(iter(ASKS))], "POST", name, url=elsewhere.url
+            "/chat/completions", completion("Hi"), REQUESTS[next(iter(REQUESTS))], "POST", name, url=elsewhere.url
         )
         step = site.tell(story)["steps"][0]["id"]
         if name == "openai":
@@ -224,8 +236,11 @@ def test_a_saved_replay_is_a_test_that_the_real_agent_passes(site, api):
     site.answers_with(model)
     site.workspace.record(site.provider, *SDK_AGENT, *api.split())
     first, result, _ = (step["id"] for step in site.api("runs/last")["steps"])
-    for step, wish, exits in ((first, {"model": "keyed/other"}, 0), (result, {"results": {result: {"text": "9C"}}}, 1)):
-        id = site.replay(step, **wish)["b_id"]
+    for step, changes, exits in (
+        (first, {"model": "keyed/other"}, 0),
+        (result, {"results": {result: {"text": "9C"}}}, 1),
+    ):
+        id = site.replay(step, **changes)["b_id"]
         zipfile.ZipFile(io.BytesIO(site.get(f"/api/runs/{id}/test.zip").body)).extractall(site.workspace.folder)
-        said = site.workspace.cli("test", f"{id}.toml", exits=exits).stdout
-    assert re.search(r"result differs\s+- .*9C.*\s+\+ .*24C", said), said
+        output = site.workspace.cli("test", f"{id}.toml", exits=exits).stdout
+    assert re.search(r"result differs\s+- .*9C.*\s+\+ .*24C", output), output

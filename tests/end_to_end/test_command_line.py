@@ -1,11 +1,11 @@
-"""What the commands say to someone who is new to them."""
+"""The help and the advice that commands give to a new user."""
 
 import json
 import os
 import shlex
 from datetime import timedelta
 
-from playhead.cli import checks as data
+from playhead.cli import checks
 from playhead.config.home import Home
 from playhead.schemas.exchange import now
 from playhead.schemas.settings import Config
@@ -15,13 +15,13 @@ from support.provider import in_turns, model
 AGENT = support_program("trip_agent")
 
 
-def test_the_list_of_commands_cuts_no_summary_short(workspace):
+def test_the_help_shows_every_commands_summary_in_full(workspace):
     listed = workspace.cli("--help").stdout.partition("Commands:")[2]
     assert "doctor" in listed
     assert "..." not in listed
 
 
-def test_a_tape_is_shown_as_its_run_is_and_needs_no_store(workspace, upstream):
+def test_show_prints_a_tape_like_its_run_without_a_store(workspace, upstream):
     workspace.record(upstream(model), *AGENT)
     elsewhere = workspace.folder / "elsewhere"
     assert (
@@ -36,7 +36,7 @@ def test_compare_refuses_a_second_model_rather_than_drop_the_first(workspace):
     assert "one --model" in refused.stderr
 
 
-def test_a_call_with_no_recorded_result_names_the_ways_on(workspace, upstream):
+def test_a_tool_call_with_no_recorded_result_suggests_steps_mode(workspace, upstream):
     workspace.record(upstream(model), *AGENT)
     other = upstream(in_turns([("get_weather", {"city": "Oslo"})]))
     flags = ("trip.jsonl", "--model", "openai/other", f"--upstream=openai={other.url}/v1")
@@ -48,8 +48,8 @@ def test_a_call_with_no_recorded_result_names_the_ways_on(workspace, upstream):
 def test_the_export_of_a_failure_prints_a_command_that_can_be_pasted(workspace, upstream):
     command = ["sh", "-c", f"{shlex.join(AGENT)}; exit 1"]
     workspace.record(upstream(model), *command, exits=1)
-    said = workspace.cli("export", "last", "--suite", "suite.toml", "-o", "tapes/a b.jsonl").stderr
-    words = shlex.split(said.splitlines()[-1])
+    stderr = workspace.cli("export", "last", "--suite", "suite.toml", "-o", "tapes/a b.jsonl").stderr
+    words = shlex.split(stderr.splitlines()[-1])
     assert words == [
         "playhead",
         "replay",
@@ -69,11 +69,11 @@ def test_doctor_takes_the_flags_of_serve(workspace):
     assert "--allow-host takes one name" in workspace.cli(*flags, "*", exits=1).stdout
 
 
-def test_doctor_gives_a_new_serve_time_for_the_entries_of_earlier_commands(workspace, upstream, monkeypatch):
+def test_doctor_gives_a_new_serve_time_to_store_old_entries(workspace, upstream, monkeypatch):
     workspace.record(upstream(model), *AGENT)
     home, later = Home(workspace.home), now() + timedelta(hours=1)
-    monkeypatch.setattr(data, "now", lambda: later)
+    monkeypatch.setattr(checks, "now", lambda: later)
     home.proxy_file.touch()
-    assert [check.state for check in data.check_journal(home, Config(), is_served=True)] == ["ok", "problem"]
+    assert [check.state for check in checks.check_journal(home, Config(), is_served=True)] == ["ok", "problem"]
     os.utime(home.proxy_file, (later.timestamp(),) * 2)
-    assert [check.state for check in data.check_journal(home, Config(), is_served=True)] == ["ok"]
+    assert [check.state for check in checks.check_journal(home, Config(), is_served=True)] == ["ok"]

@@ -1,3 +1,5 @@
+"""`playhead demo`, from start to finish."""
+
 import os
 import signal
 import sys
@@ -21,8 +23,9 @@ def test_the_demo_fills_a_home_of_its_own_once(workspace):
     demo, home = workspace.demo(), str(workspace.home / "demo")
     wait_for((workspace.home / "demo" / "demo-measured").exists, 20 * PATIENCE)
     [found] = demo.api("experiments")["experiments"]
-    assert (found["trials"], "simulation" in found["description"]) == (1200, True)
-    assert {name: one["verdict"] for name, one in found["variants"].items()} == {
+    assert found["trials"] == 1200
+    assert "simulation" in found["description"]
+    assert {name: variant["verdict"] for name, variant in found["variants"].items()} == {
         "full": "baseline",
         **dict.fromkeys(("no-planner", "no-memory", "no-router"), "keep"),
         "no-reflection": "harmful",
@@ -40,7 +43,7 @@ def test_the_demo_fills_a_home_of_its_own_once(workspace):
     for run in runs:
         assert demo.get(f"/runs/{run['id']}").status == 200
 
-    assert [(one["route"], one["fallbacks"]) for one in demo.api("stats")["routes"]] == [("stay-in-eu", 1)]
+    assert [(row["route"], row["fallbacks"]) for row in demo.api("stats")["routes"]] == [("stay-in-eu", 1)]
     assert [run["attention"]["kind"] for run in runs if run["stopped"]] == ["limit"]
     assert [tool["name"] for tool in demo.api("stats")["tools"] if tool["flagged"]] == ["book_hotel"]
     typo = demo.api("versions?module=travel-agent")["versions"][0]["id"]

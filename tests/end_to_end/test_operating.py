@@ -67,8 +67,8 @@ def test_runs_are_deleted_by_tag_or_age_and_never_by_an_empty_filter(workspace):
         workspace.cli("delete", *wrong, "--yes", exits=2)
     assert "No run matches" in workspace.cli("delete", "--tag", "user=3").stderr
     assert "1 replay with copies" in workspace.cli("delete", "--tag", "user=1", exits=2).stderr
-    said = workspace.cli("delete", "--tag", "user=1", "--replays", "--yes", "--json").stdout
-    assert json.loads(said) == {"deleted": ["ann", "copy"], "replays_kept": []}
+    stdout = workspace.cli("delete", "--tag", "user=1", "--replays", "--yes", "--json").stdout
+    assert json.loads(stdout) == {"deleted": ["ann", "copy"], "replays_kept": []}
     for answer, code in [(b"\n", 2), (b"y\n", 0)]:
         keyboard, terminal = pty.openpty()
         os.write(keyboard, answer)
@@ -78,7 +78,7 @@ def test_runs_are_deleted_by_tag_or_age_and_never_by_an_empty_filter(workspace):
     assert runs_in(workspace) == ["bob"]
 
 
-def test_keep_days_holds_for_a_command_and_for_serve(workspace):
+def test_keep_days_applies_to_commands_and_to_serve(workspace):
     for run, days_ago in [("old", 40), ("middle", 10), ("new", 0)]:
         store(workspace, run, days_ago=days_ago)
     assert runs_in(workspace) == ["middle", "new", "old"]
@@ -88,7 +88,7 @@ def test_keep_days_holds_for_a_command_and_for_serve(workspace):
     assert "KEEP_DAYS has a wrong value" in workspace.cli("runs", exits=2, PLAYHEAD_STORE_KEEP_DAYS="0").stderr
 
 
-def test_a_backup_has_the_reports_and_a_damaged_tape_costs_only_its_run(workspace, tmp_path):
+def test_a_backup_includes_reports_and_a_damaged_tape_loses_only_its_run(workspace, tmp_path):
     for run in ("../one", "two", "three"):
         store(workspace, run)
     append_to_journal(Home(workspace.home), EventEntry(Event("e1", now(), None, "later-kind", {"a": 1})))
@@ -124,25 +124,26 @@ def test_sql_prints_a_table_and_writes_csv_for_a_spreadsheet(workspace):
     assert (workspace.folder / "runs.csv").read_bytes() == expected.encode("utf-8-sig")
 
 
-def test_the_doctor_names_each_fault_and_sends_no_key(workspace, upstream):
+def test_doctor_reports_each_problem_and_sends_no_key(workspace, upstream):
     def checks(*options, exits, **env):
-        said = workspace.cli(
+        stdout = workspace.cli(
             "doctor", "--json", "--port", 0, "--dashboard-port", 0, *options, exits=exits, **env
         ).stdout
-        assert KEY not in said
-        return [(one["state"], one["message"]) for one in json.loads(said)["checks"] if one["state"] != "ok"]
+        assert KEY not in stdout
+        return [(row["state"], row["message"]) for row in json.loads(stdout)["checks"] if row["state"] != "ok"]
 
     server = upstream(lambda request: (404, {}, b""))
-    sound = [f"--upstream={name}={server.url}/v1?key={KEY}" for name in BUILT_IN_UPSTREAMS]
-    assert checks(*sound, exits=0) == []
-    assert {(one.method, one.path, one.headers["authorization"]) for one in server.seen} == {("GET", "/", None)}
+    working = [f"--upstream={name}={server.url}/v1?key={KEY}" for name in BUILT_IN_UPSTREAMS]
+    assert checks(*working, exits=0) == []
+    assert {(sent.method, sent.path, sent.headers["authorization"]) for sent in server.seen} == {("GET", "/", None)}
     env = {"OPENAI_API_KEY": KEY, "ANTHROPIC_API_URL": f"{server.url}?key={KEY}", "HTTP_PROXY": workspace.nowhere}
     env |= {"PLAYHEAD_STORE_URL": workspace.nowhere, "OTEL_EXPORTER_OTLP_ENDPOINT": workspace.nowhere}
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        found = checks(*sound[1:], "--port", taken.getsockname()[1], exits=1, **env)
+        found = checks(*working[1:], "--port", taken.getsockname()[1], exits=1, **env)
     expected = ["is in use", "the store at", "openai at", "the collector at"]
     expected += ["OPENAI_BASE_URL is not set", "ANTHROPIC_API_URL points to", "NO_PROXY"]
     assert [state for state, _ in found] == ["problem"] * 4 + ["warning"] * 3
-    assert [words for words, (_, message) in zip(expected, found, strict=True) if words not in message] == []
+    for words, (_, message) in zip(expected, found, strict=True):
+        assert words in message
     workspace.configure("[proxy]\nmax_conections = 1\n")
     assert "max_connections?" in checks("--offline", exits=1)[0][1]

@@ -1,3 +1,5 @@
+"""`playhead run`, and the commands that read what it recorded."""
+
 import json
 import signal
 import subprocess
@@ -17,7 +19,7 @@ def python(code):
     return [sys.executable, "-c", code]
 
 
-def test_a_run_is_told_stored_priced_and_shown(workspace, upstream):
+def test_a_run_is_summarized_stored_priced_and_shown(workspace, upstream):
     provider = upstream(lambda request: (200, JSON, completion("Hi \x1b[2J", model="qwen-plus")))
     (workspace.folder / "mine.toml").write_text('[prices."qwen-*"]\ninput = 10\noutput = 100\n')
     options = ["--config", "mine.toml", "--tag", "tier=hard"]
@@ -33,7 +35,7 @@ def test_a_run_is_told_stored_priced_and_shown(workspace, upstream):
 
 
 @pytest.mark.slow
-def test_json_holds_no_control_that_a_terminal_would_obey(workspace, upstream):
+def test_json_output_escapes_terminal_control_characters(workspace, upstream):
     workspace.record(upstream(says("\x9b2J\u202e好")), *SMALL_AGENT, "One")
     assert '"text":"\\u009b2J\\u202e好"' in workspace.cli("show", "last", "--json").stdout
 
@@ -53,7 +55,7 @@ def test_export_and_import_keep_ids_and_bytes(workspace, upstream):
 
 
 @pytest.mark.slow
-def test_several_runs_and_readers_at_once(workspace, upstream):
+def test_several_commands_can_record_and_read_at_once(workspace, upstream):
     provider = upstream(says("Hi"))
 
     def record_and_list(n):
@@ -64,15 +66,15 @@ def test_several_runs_and_readers_at_once(workspace, upstream):
         assert all(pool.map(record_and_list, range(3)))
 
 
-def test_no_traffic_is_warned_of_and_spares_an_earlier_tape(workspace, upstream):
+def test_a_run_with_no_calls_warns_and_keeps_an_earlier_tape(workspace, upstream):
     (workspace.folder / "trip.jsonl").write_text(earlier := '{"type": "playhead-tape"}')
-    said = workspace.record(upstream(says("Hi")), "true").stderr
-    assert "made no call" in said
-    assert "base_url=" in said
+    stderr = workspace.record(upstream(says("Hi")), "true").stderr
+    assert "made no call" in stderr
+    assert "base_url=" in stderr
     assert (workspace.folder / "trip.jsonl").read_text() == earlier
 
 
-def test_a_base_url_in_dotenv_is_where_the_key_goes(workspace, upstream):
+def test_calls_go_to_the_base_url_in_dotenv(workspace, upstream):
     provider = upstream(says("Hi"))
     (workspace.folder / ".env").write_text(f"OPENAI_BASE_URL={provider.url}/mine\nOPENAI_API_KEY={KEY}\n")
     loading = [sys.executable, "-m", "dotenv", "run", "--no-override", "--", *SMALL_AGENT, "One"]
@@ -92,16 +94,16 @@ def test_a_call_that_also_passes_serve_is_recorded_once(workspace, upstream):
     assert [request.headers["x-playhead-recorded"] for request in provider.seen] == [None, None]
 
 
-def test_a_file_that_is_no_tape_is_not_replaced(workspace):
+def test_a_file_that_is_not_a_tape_is_not_replaced(workspace):
     (workspace.folder / "agent.py").write_text("mine")
     for arguments in (["run", "--save", "agent.py", "--", "true"], ["export", "last", "-o", "agent.py"]):
         assert "is not a tape" in workspace.cli(*arguments, exits=2).stderr
     assert (workspace.folder / "agent.py").read_text() == "mine"
 
 
-def test_a_mistyped_upstream_is_warned_of(workspace):
-    said = workspace.cli("run", "--upstream", f"opnai={workspace.nowhere}", "--", "true").stderr
-    assert "no variable leads to the upstream 'opnai'" in said
+def test_a_mistyped_upstream_gets_a_warning(workspace):
+    stderr = workspace.cli("run", "--upstream", f"opnai={workspace.nowhere}", "--", "true").stderr
+    assert "no variable leads to the upstream 'opnai'" in stderr
 
 
 def test_keys_in_arguments_prompts_and_stderr_are_not_written(workspace, upstream):
@@ -110,11 +112,14 @@ def test_keys_in_arguments_prompts_and_stderr_are_not_written(workspace, upstrea
     done = workspace.record(upstream(says("Hi")), *script, GITHUB_TOKEN=other)
     assert f"failed with {KEY}" in done.stderr
     assert workspace.files_holding(KEY) == workspace.files_holding(other) == []
-    assert Exited.among(read_tape(workspace.folder / "trip.jsonl").events).stderr == "failed with [playhead:redacted]\n"
+    assert (
+        Exited.find_latest(read_tape(workspace.folder / "trip.jsonl").events).stderr
+        == "failed with [playhead:redacted]\n"
+    )
 
 
 @pytest.mark.parametrize(
-    ("arguments", "said"),
+    ("arguments", "message"),
     [
         (["run"], "name the command"),
         (["run", "--", "no-such-program"], "no such program"),
@@ -127,9 +132,9 @@ def test_keys_in_arguments_prompts_and_stderr_are_not_written(workspace, upstrea
         (["show", "last"], "no run has been recorded"),
     ],
 )
-def test_bad_usage_is_refused_before_anything_runs(workspace, arguments, said):
+def test_bad_usage_is_refused_before_anything_runs(workspace, arguments, message):
     stderr = workspace.cli(*arguments, exits=2).stderr
-    assert said in stderr
+    assert message in stderr
     assert "Traceback" not in stderr
     assert not (workspace.folder / "ran").exists()
 
@@ -142,7 +147,7 @@ def test_a_signal_is_passed_on_and_the_run_is_kept(workspace, number):
     process.stdout.readline()
     process.send_signal(number)
     assert process.wait(PATIENCE) == 128 + number
-    assert Exited.among(read_tape(workspace.folder / "trip.jsonl").events).code == 128 + number
+    assert Exited.find_latest(read_tape(workspace.folder / "trip.jsonl").events).code == 128 + number
 
 
 def test_a_child_that_outlives_the_command_does_not_hold_it_up(workspace):

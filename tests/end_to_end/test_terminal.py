@@ -17,11 +17,11 @@ TAKE_TERMINAL = (
 )
 TERMINAL_USER = """
 import os, signal, sys
-heard = []
-signal.signal(signal.SIGINT, lambda *_: (heard.append(1), os.write(1, b"interrupted\\n")))
+signals = []
+signal.signal(signal.SIGINT, lambda *_: (signals.append(1), os.write(1, b"interrupted\\n")))
 print("terminals", *map(os.isatty, range(3)), os.get_terminal_size(2).columns, file=sys.stderr)
 typed = input()
-print("typed", typed, "after", len(heard))
+print("typed", typed, "after", len(signals))
 """
 PAGER = """
 import os, termios, tty
@@ -73,7 +73,8 @@ def test_the_command_keeps_the_terminal_and_gets_one_ctrl_c(terminal):
     wait_for(lambda: terminal.shows(b"interrupted"))
     terminal.type(b"yes\n")
     wait_for(lambda: terminal.shows(b"model calls"))
-    assert (terminal.shows(b"typed yes after 1"), process.wait(PATIENCE)) == (True, 0)
+    assert terminal.shows(b"typed yes after 1")
+    assert process.wait(PATIENCE) == 0
 
 
 def test_ctrl_c_that_ends_the_command_also_ends_a_shells_loop(terminal):
@@ -93,4 +94,5 @@ def test_a_pager_gets_its_keys_and_gives_the_keyboard_back(terminal, key):
     wait_for(terminal.reads_lines)
     terminal.type(b"more\n")
     wait_for(lambda: terminal.shows(b"model calls"))
-    assert (terminal.shows(b"got %b then more" % key), process.wait(PATIENCE)) == (True, 0)
+    assert terminal.shows(b"got %b then more" % key)
+    assert process.wait(PATIENCE) == 0

@@ -1,4 +1,4 @@
-"""Real Chromium, with pages that may log no error and ask no other host."""
+"""Real Chromium, with pages that fail the test if they log an error or contact another host."""
 
 import contextlib
 import os
@@ -29,7 +29,7 @@ def chromium():
 
 @contextlib.contextmanager
 def page_of(browser, serve, **options):
-    """A test that provokes an error takes it out of `page.problems`.
+    """Open a page on a dashboard. A test that provokes an error must remove it from `page.problems`.
 
     After a navigation, use `wait_for_url` before typing or choosing: `expect` can pass before the scripts have run.
     """
@@ -39,13 +39,29 @@ def page_of(browser, serve, **options):
     with contextlib.closing(browser.new_context(base_url=base, permissions=permissions, **options)) as context:
         context.set_default_timeout(PATIENCE * 1000)
         page = context.new_page()
-        page.problems = problems = []
-        page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-        page.on("pageerror", lambda error: problems.append(str(error)))
-        page.on("dialog", lambda dialog: problems.append(dialog.message) or dialog.dismiss())
-        page.on("request", lambda sent: sent.url.startswith((base, "blob:")) or problems.append(sent.url))
+        _collect_problems(page, base)
         yield page
-        assert problems == []
+        assert page.problems == []
+
+
+def _collect_problems(page, base_url):
+    def on_console(message):
+        if message.type == "error":
+            page.problems.append(message.text)
+
+    def on_dialog(dialog):
+        page.problems.append(dialog.message)
+        dialog.dismiss()
+
+    def on_request(request):
+        if not request.url.startswith((base_url, "blob:")):
+            page.problems.append(request.url)
+
+    page.problems = []
+    page.on("console", on_console)
+    page.on("pageerror", lambda error: page.problems.append(str(error)))
+    page.on("dialog", on_dialog)
+    page.on("request", on_request)
 
 
 def overflows(page):

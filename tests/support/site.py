@@ -1,4 +1,4 @@
-"""A `serve` for tests of the dashboard, which takes stories straight into its journal."""
+"""A running `serve` for tests of the dashboard, and stories to write straight into its journal."""
 
 import contextlib
 import json
@@ -12,21 +12,23 @@ from support.stories import Story, tool
 
 
 class Site:
+    """A `serve`, with its workspace and the local provider that its upstreams point to."""
+
     def __init__(self, workspace, provider, serve):
         self.workspace, self.provider, self.serve = workspace, provider, serve
         self.api, self.get = serve.api, serve.get
 
     def tell(self, story):
-        """Returns the story's run."""
+        """Record a story, and return its run."""
         write(Home(self.workspace.home), *story.exchanges, events=story.events)
         return self.api(f"runs/{self.api(f'steps/{story.exchanges[0].id}')['run']}")
 
     def ask(self, path, body, headers=None):
         return fetch(self.serve.dashboard_port, "POST", f"/api/{path}", body, JSON | (headers or {}))
 
-    def replay(self, step, **wish):
-        """Returns the two side by side, once the replay has ended."""
-        started = self.ask(f"steps/{step}/replay", wish)
+    def replay(self, step, **changes):
+        """Replay from a step, wait for the end, and return the original and the replay side by side."""
+        started = self.ask(f"steps/{step}/replay", changes)
         assert started.status == 202, started.text
         return wait_for(lambda: not (diff := self.api(f"diff?b={started.json['run']}"))["is_running"] and diff)
 

@@ -21,13 +21,13 @@ from playhead.replay.diff import DiffInput, RunDiffer, RunDifference, is_not_che
 from playhead.replay.diff_rows import DiffRow, build_diff_rows
 from playhead.replay.fork import (
     FROM_STEP_TAG,
+    EditableTexts,
     Fork,
     ForkCost,
     ForkRequest,
-    Texts,
     UpstreamOption,
-    offers_of,
-    opening_at,
+    find_fork_start,
+    list_upstream_options,
 )
 from playhead.replay.options import ReplayContext
 from playhead.replay.recordings import check_playable, with_recorded_rules
@@ -55,7 +55,7 @@ class ReplayForm(Struct, frozen=True):
     is_the_end: bool
     """Whether the run ends at this tool call. If you supply its result, the model continues from there."""
     recorded_model: str
-    texts: Texts
+    texts: EditableTexts
     offers: list[UpstreamOption]
     cost: ForkCost | None
     """The likely cost of a replay that changes nothing."""
@@ -117,7 +117,7 @@ def replay(services: AppServices, id: StepId, body: PostedBody) -> StartedReplay
     """
     request = parse_posted_body(body or b"{}", ForkRequest)
     fork = _ForkPoint(services, id).prepare(request)
-    return StartedReplay(services.replays.start(fork.replay))
+    return StartedReplay(services.replays.start(fork.agent))
 
 
 @routes.page("/diff", "diff.html")
@@ -157,8 +157,10 @@ class _ForkPoint:
         self._run = get_run(database, run_id)
         self._recording = get_recording(database, self._run.id, verify=False)
         check_playable(self._recording)
-        self._start = opening_at(self._run, self._recording, step_id)
-        self._upstreams = offers_of(services.recorder.config, services.environment, get_served_models(database))
+        self._start = find_fork_start(self._run, self._recording, step_id)
+        self._upstreams = list_upstream_options(
+            services.recorder.config, services.environment, get_served_models(database)
+        )
 
     def prepare(self, request: ForkRequest) -> Fork:
         """Check a request, and prepare its replay. Nothing is sent yet."""
