@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar, overload
 
-from playhead.evals.resume import append_progress as append_progress  # TEMP-ALIAS
-from playhead.evals.resume import read_progress as read_progress  # TEMP-ALIAS
 from playhead.session.process import ProcessResult, run_process
 from playhead.session.reaper import Reaper
 
@@ -196,7 +194,3 @@ class BatchProcesses:
     def stop(self) -> None:
         """End the running programs. Their `run` raises `ProcessStoppedError`, and so does any later one."""
         self._stop.set()
-
-
-lines_in = read_progress  # TEMP-ALIAS
-append_line = append_progress  # TEMP-ALIAS

@@ -13,11 +13,7 @@ from msgspec.structs import asdict, replace
 
 from playhead.analysis.formatting import format_count
 from playhead.evals.batch import BatchProcesses, run_batch
-from playhead.evals.comparison import SELECTIONS as SELECTIONS  # TEMP-ALIAS
-from playhead.evals.comparison import ComparedRun, ComparisonTrial, build_comparison
-from playhead.evals.comparison import Comparison as Comparison  # TEMP-ALIAS
-from playhead.evals.comparison import MetricRatio as MetricRatio  # TEMP-ALIAS
-from playhead.evals.comparison import Rate as Rate  # TEMP-ALIAS
+from playhead.evals.comparison import ComparedRun, Comparison, ComparisonTrial, build_comparison
 from playhead.evals.resume import append_progress, find_comparison_progress, read_progress
 from playhead.evals.scorers import CommandScorer, Sample, ScoreResult
 from playhead.formats.recording import Recording

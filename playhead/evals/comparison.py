@@ -352,10 +352,6 @@ class Selection(NamedTuple):
     title: str
     includes: Callable[[ComparedRun], bool]
 
-    @property  # TEMP-ALIAS
-    def has(self) -> Callable[[ComparedRun], bool]:  # TEMP-ALIAS: use includes
-        return self.includes
-
 
 def _select_measured(noun: str, metric: _Metric) -> Selection:
     title = f"Runs whose {noun} is known on both sides"

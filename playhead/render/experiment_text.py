@@ -177,10 +177,6 @@ class Cell(NamedTuple):
     def change_with_span(self) -> str:
         return f"{self.change} ({self.span})" if self.span else self.change
 
-    @property  # TEMP-ALIAS
-    def against(self) -> str:  # TEMP-ALIAS: use change_with_span
-        return self.change_with_span
-
 
 def column_headings(report: ExperimentReport) -> list[str]:
     cost_heading = "Cost per success" if report.measured_by else "Cost per trial"
@@ -318,19 +314,3 @@ def table_legend(report: ExperimentReport) -> str:
         f"Each change is from {report.baseline}, in percentage points for success and in percent for the rest, "
         "with its 95% interval in parentheses."
     )
-
-
-def markdown_of(report: ExperimentReport) -> str:  # TEMP-OLD: use experiment_markdown.format_markdown
-    from playhead.render.experiment_markdown import format_markdown
-
-    return format_markdown(report)
-
-
-cells_of = metric_cells  # TEMP-ALIAS
-facts_of = summary_facts  # TEMP-ALIAS
-flip_text = format_task_change  # TEMP-ALIAS
-heads_of = column_headings  # TEMP-ALIAS
-label_of = verdict_label  # TEMP-ALIAS
-modules_of = module_rows  # TEMP-ALIAS
-reading_of = table_legend  # TEMP-ALIAS
-versions_of = version_facts  # TEMP-ALIAS

@@ -395,6 +395,3 @@ def sample_size_caveats(baseline: VariantReport) -> Iterator[Caveat]:
 def _most_common(notes: Iterable[str]) -> str:
     [(note, _)] = Counter(notes).most_common(1)
     return shorten(note, 200)
-
-
-signed = format_signed_percentage  # TEMP-ALIAS

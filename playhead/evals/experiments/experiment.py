@@ -15,10 +15,7 @@ from urllib.parse import urlsplit
 from playhead.analysis.digests import short_hash
 from playhead.analysis.formatting import format_list
 from playhead.analysis.pricing import estimate_cost
-from playhead.evals.experiments.file import ExperimentFile as ExperimentFile  # TEMP-ALIAS
-from playhead.evals.experiments.file import Variant as Variant  # TEMP-ALIAS
-from playhead.evals.experiments.file import placeholder_columns
-from playhead.evals.experiments.file import read_experiment as read_experiment  # TEMP-ALIAS
+from playhead.evals.experiments.file import ExperimentFile, Variant, placeholder_columns, read_experiment
 from playhead.evals.experiments.report import Measure
 from playhead.evals.experiments.tasks import Task, read_tasks
 from playhead.evals.resume import fingerprint_limits_and_prices, fingerprint_variant

@@ -284,6 +284,3 @@ class ExperimentReport(EventData, frozen=True, kw_only=True, omit_defaults=False
     @property
     def exit_status(self) -> int:
         return 0 if self.complete else 3
-
-
-Verdict = Recommendation  # TEMP-ALIAS

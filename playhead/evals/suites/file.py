@@ -298,12 +298,6 @@ class SuiteEditor:
         with atomic_write(self.path) as file:
             file.write(text.encode())
 
-    has = uses_tape  # TEMP-ALIAS
-    has_a_command = has_command  # TEMP-ALIAS
-
-    def add(self, run: Run, tape: Path, command: Sequence[str], is_given: bool) -> None:  # TEMP-OLD: use add_case
-        self.add_case(run, tape, command, is_given)
-
 
 def build_test_zip(
     recording: Recording, command: Sequence[str], redact: RedactSettings, environment: Mapping[str, str]
@@ -382,7 +376,3 @@ def _format_toml(value: _TomlValue) -> str:
 
 def _relative_path(path: Path, start: Path) -> str:
     return Path(os.path.relpath(path, start)).as_posix()
-
-
-Suite = SuiteEditor  # TEMP-ALIAS
-bundle_of = build_test_zip  # TEMP-ALIAS
