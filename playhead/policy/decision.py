@@ -229,13 +229,12 @@ class _RouteEvaluation:
         figures = dict.fromkeys(names, "no recent latency")
         for name in names:
             health = self._target_health(name)
-            if health.unanswered:
-                latencies[name] = math.inf
-                figures[name] = "tried lately, with no answer"
             if health.latency_ms is not None:
                 latencies[name] = health.latency_ms
-                if not health.unanswered:
-                    figures[name] = f"lately {format_duration(health.latency_ms)}"
+                figures[name] = f"lately {format_duration(health.latency_ms)}"
+            elif health.unanswered:
+                latencies[name] = math.inf
+                figures[name] = "tried lately, with no answer"
         basis = "the fastest" if len(latencies) == len(names) else "to measure it, the first with no recent latency"
         return Ranking(sorted(names, key=lambda name: latencies.get(name, -1)), basis, figures)
 

@@ -82,7 +82,7 @@ class PromptReader:
         messages = tuple([item for item in items if isinstance(item, Message)])
         tools = tuple([item for item in items if isinstance(item, Tool)])
         options = {
-            name: outline.resolve(outline.fields[name]) for name in outline.fields.keys() & provider.option_fields
+            name: outline.resolve(value) for name, value in outline.fields.items() if name in provider.option_fields
         }
         return replace(provider.build_prompt(request, options, messages, tools), by_piece=by_piece)
 
