@@ -14,8 +14,8 @@ _RETRYABLE_STATUSES = (408, 409, 429)
 _RATE_LIMIT_CODES = ("429", "rate_limit", "ratelimit", "resource_exhausted")
 _NO_CREDIT_CODE = "insufficient_quota"
 _CONTEXT_TOO_LONG = re.compile(
-    r"(?i)context.{0,12}(?:length|window|size|limit)|(?<!took )too (?:long|large)|too many tokens"
-    r"|token count.{0,30}exceeds|超长|过长"
+    r"(?i)context.{0,20}(?:length|window|size)|context.{0,12}limit|(?<!took )too (?:long|large)"
+    r"|too many tokens|input token count|token count.{0,30}exceeds|超长|过长"
 )
 # Patterns for an error's type and code, each with the HTTP status that providers send such an error with.
 _STATUS_BY_CODE = (
