@@ -21,11 +21,8 @@ def test_an_unlabelled_tool_loop_is_one_run_with_every_figure(served, api, strea
 
     run = served.api("runs/last")
     asking, tool, answering = run["steps"]
-    assert (tool["tool"]["arguments"], tool["parent"], "24" in tool["tool"]["result"]) == (
-        ARGUMENTS,
-        asking["id"],
-        True,
-    )
+    assert (tool["tool"]["arguments"], tool["parent"]) == (ARGUMENTS, asking["id"])
+    assert "24" in tool["tool"]["result"]
     assert served.api(f"steps/{tool['id']}") == tool
     assert (run["title"], run["status"], run["usage"]["input_tokens"]) == (TASK, "clean", 200)
     assert [(call["name"], call["arguments"]) for call in asking["tool_calls"]] == [("get_weather", ARGUMENTS)]
@@ -50,13 +47,13 @@ def test_embeddings_are_a_model_step(served):
 
 def test_each_sdk_shows_playheads_own_error(served):
     down = f"http://127.0.0.1:{served.port}/deepseek"
-    said = "playhead: the upstream .*deepseek.* could not be reached"
-    with pytest.raises(openai.InternalServerError, match=said):
+    expected = "playhead: the upstream .*deepseek.* could not be reached"
+    with pytest.raises(openai.InternalServerError, match=expected):
         openai.OpenAI(base_url=down, api_key=KEY, max_retries=0).chat.completions.create(**question())
-    with pytest.raises(anthropic.InternalServerError, match=said):
+    with pytest.raises(anthropic.InternalServerError, match=expected):
         anthropic.Anthropic(base_url=down, api_key=KEY, max_retries=0).messages.create(**question(max_tokens=1))
     with genai.Client(api_key=KEY, http_options={"base_url": down}) as client:  # noqa: SIM117
-        with pytest.raises(genai.errors.ServerError, match=said):
+        with pytest.raises(genai.errors.ServerError, match=expected):
             client.models.generate_content(model="m", contents="Hello")
     run = served.api("runs/last")
     assert (run["status"], run["steps"][-1]["status"]) == ("failed", 502)

@@ -1,3 +1,5 @@
+"""Matching routes, ruling candidates out, and ranking the rest."""
+
 from collections import Counter
 
 import pytest
@@ -17,7 +19,7 @@ URL = {"url": "http://127.0.0.1:1/v1"}
 IMAGE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
 
 
-def policy_of(route="", one="", two="", more=""):
+def build_policy(route="", one="", two="", more=""):
     text = f"""
         [models.one]
         upstream = "openai"
@@ -32,20 +34,22 @@ def policy_of(route="", one="", two="", more=""):
         candidates = ["one", "two"]
         {route}
         {more}"""
-    return Policy.of(config_of(text, openai=URL, other=URL | {"api": ["openai-chat", "openai-responses"]}))
+    return Policy.from_config(config_of(text, openai=URL, other=URL | {"api": ["openai-chat", "openai-responses"]}))
 
 
-def decided(policy, body=None, health=None, path=CHAT, key=None, **labels):
+def decide_call(policy, body=None, health=None, path=CHAT, key=None, **labels):
+    """Return the decision for a call, or None if no route takes it."""
     sent = exchange(body or question(), path=path, labels=Labels(**labels))
-    asked = build_query(sent, api := detect_api(sent.request), {}, key)
-    route = find_route(policy.routes, asked)
-    return route and decide(
-        policy, route, asked, read_requirements(PromptReader(), api, sent.request), health or Health()
-    )
+    api = detect_api(sent.request)
+    query = build_query(sent, api, {}, key)
+    route = find_route(policy.routes, query)
+    if route is None:
+        return None
+    return decide(policy, route, query, read_requirements(PromptReader(), api, sent.request), health or Health())
 
 
 def order(decision):
-    return [one.target for one in decision.order]
+    return [candidate.target for candidate in decision.ranked_candidates]
 
 
 @pytest.mark.parametrize(
@@ -66,8 +70,8 @@ def order(decision):
         ('model = "e"', {"path": "/embeddings", "body": {"model": "e", "input": "x"}}, True),
     ],
 )
-def test_a_route_takes_what_fits_all_of_its_when(when, call, fits):
-    assert bool(decided(policy_of(f"when = {{ {when} }}"), **call)) == fits
+def test_a_route_takes_a_call_that_matches_all_of_its_when(when, call, fits):
+    assert bool(decide_call(build_policy(f"when = {{ {when} }}"), **call)) == fits
 
 
 @pytest.mark.parametrize(
@@ -84,34 +88,35 @@ def test_a_route_takes_what_fits_all_of_its_when(when, call, fits):
 )
 def test_a_constraint_rules_out_before_any_preference(route, one, body, key):
     prices = "[prices]\nm-1 = { input = 0, output = 0 }\nm-2 = { input = 9, output = 9 }"
-    policy = policy_of(f'{route}\npick = "cheapest"', one, 'tags = { region = ["eu", "uk"] }', prices)
-    decision = decided(policy, body)
+    policy = build_policy(f'{route}\npick = "cheapest"', one, 'tags = { region = ["eu", "uk"] }', prices)
+    decision = decide_call(policy, body)
     assert (order(decision), decision.candidates[0].reason.partition(":")[0]) == (["two"], key)
     assert decision.reason == f"the route 'r' ruled out 'one' ({key}), and chose 'two', the only one left"
 
 
-def test_an_upstream_of_another_api_is_out():
-    decision = decided(policy_of(), question(max_tokens=5), path="/v1/messages")
+def test_an_upstream_of_another_api_is_ruled_out():
+    decision = decide_call(build_policy(), question(max_tokens=5), path="/v1/messages")
     assert (order(decision), decision.candidates[1].reason[:26]) == (["one"], "api: the call is anthropic")
 
 
 def test_a_limit_on_output_is_lowered_and_the_candidate_says_so():
-    decision = decided(policy_of(two="max_output = 8192"), question(max_tokens=64_000))
-    assert [one.output_limit for one in decision.candidates] == [None, 8192]
+    decision = decide_call(build_policy(two="max_output = 8192"), question(max_tokens=64_000))
+    assert [candidate.output_limit for candidate in decision.candidates] == [None, 8192]
     assert "lowered from 64,000 to 8,192" in decision.candidates[1].reason
 
 
 def test_a_budget_for_thinking_cannot_be_lowered():
     body = question(max_tokens=64_000, thinking={"type": "enabled", "budget_tokens": 10_000})
     assert (
-        decided(policy_of(one="max_output = 8192"), body, path="/v1/messages").candidates[0].reason[:10] == "max_output"
+        decide_call(build_policy(one="max_output = 8192"), body, path="/v1/messages").candidates[0].reason[:10]
+        == "max_output"
     )
 
 
 @pytest.mark.parametrize(("holder", "expected"), [("other", ["two"]), (None, ["one"])])
-def test_state_stays_with_its_holder(holder, expected):
+def test_a_request_stays_with_the_upstream_that_keeps_its_history(holder, expected):
     body = {"model": "m", "input": "Go on", "previous_response_id": "resp_1"}
-    assert order(decided(policy_of(), body, Health(holder=holder), "/responses")) == expected
+    assert order(decide_call(build_policy(), body, Health(holder=holder), "/responses")) == expected
 
 
 def test_the_cheapest_goes_first_and_one_with_no_price_last():
@@ -119,37 +124,37 @@ def test_the_cheapest_goes_first_and_one_with_no_price_last():
         "m-1 = { input = 2, output = 2 }\nm-2 = { input = 1, output = 1 }",
         "m-2 = { input = 9, output = 9 }",
     ):
-        assert order(decided(policy_of('pick = "cheapest"', more=f"[prices]\n{prices}"))) == ["two", "one"]
+        assert order(decide_call(build_policy('pick = "cheapest"', more=f"[prices]\n{prices}"))) == ["two", "one"]
 
 
 @pytest.mark.parametrize(("latencies", "first"), [({"one": 90, "two": 40}, "two"), ({"one": 1}, "two"), ({}, "one")])
 def test_the_fastest_goes_first_once_all_are_measured(latencies, first):
     health = Health({name: TargetHealth(latency_ms=ms) for name, ms in latencies.items()})
-    assert order(decided(policy_of('pick = "fastest"'), health=health))[0] == first
+    assert order(decide_call(build_policy('pick = "fastest"'), health=health))[0] == first
 
 
 def test_a_weighted_draw_follows_its_weights_and_sticks():
-    policy = policy_of('pick = "weighted"\nweights = { one = 3 }\nsticky = "user"')
-    firsts = Counter(order(decided(policy, question(f"Task {n}")))[0] for n in range(1000))
+    policy = build_policy('pick = "weighted"\nweights = { one = 3 }\nsticky = "user"')
+    firsts = Counter(order(decide_call(policy, question(f"Task {n}")))[0] for n in range(1000))
     assert 700 < firsts["one"] < 800
     for n in range(20):
         later = question(f"Task {n}")
         later["messages"] += [{"role": "assistant", "content": "Yes?"}, {"role": "user", "content": "More"}]
-        assert order(decided(policy, later)) == order(decided(policy, question(f"Task {n}")))
-        assert order(decided(policy, later, run=f"r{n}")) == order(decided(policy, run=f"r{n}"))
+        assert order(decide_call(policy, later)) == order(decide_call(policy, question(f"Task {n}")))
+        assert order(decide_call(policy, later, run=f"r{n}")) == order(decide_call(policy, run=f"r{n}"))
         user = {"user": str(n)}
-        assert order(decided(policy, run="a", tags=user)) == order(decided(policy, run="b", tags=user))
+        assert order(decide_call(policy, run="a", tags=user)) == order(decide_call(policy, run="b", tags=user))
 
 
 def test_a_resting_target_is_passed_over_unless_all_are():
     resting = TargetHealth("it failed 3 times in a row")
-    assert order(decided(policy_of(), health=Health({"one": resting}))) == ["two"]
-    assert order(decided(policy_of(), health=Health({"one": resting, "two": resting}))) == ["one", "two"]
+    assert order(decide_call(build_policy(), health=Health({"one": resting}))) == ["two"]
+    assert order(decide_call(build_policy(), health=Health({"one": resting, "two": resting}))) == ["one", "two"]
 
 
-def test_a_policys_version_follows_only_what_decides():
-    plain = policy_of()
-    assert policy_of("# why", more='[models.unused]\nupstream = "other"\nname = "x"').version == plain.version
-    assert len({plain.version, policy_of("retries = 1").version, policy_of(one="context = 9").version}) == 3
-    assert "127.0.0.1" not in plain.written.text
-    assert replace(config_of(plain.written.text.partition("[upstreams")[0]), upstreams={}).routes == plain.routes
+def test_a_policys_version_depends_only_on_settings_that_affect_decisions():
+    plain = build_policy()
+    assert build_policy("# why", more='[models.unused]\nupstream = "other"\nname = "x"').version == plain.version
+    assert len({plain.version, build_policy("retries = 1").version, build_policy(one="context = 9").version}) == 3
+    assert "127.0.0.1" not in plain.document.text
+    assert replace(config_of(plain.document.text.partition("[upstreams")[0]), upstreams={}).routes == plain.routes

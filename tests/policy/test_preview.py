@@ -1,3 +1,5 @@
+"""Previewing where recorded calls would go under other routes."""
+
 from playhead.policy.preview import Destination, preview_routes
 from playhead.schemas.exchange import Labels
 from support.builders import config_of, exchange, recording_of
@@ -14,13 +16,13 @@ MODELS = """
 """
 
 
-def rehearsed(route, *exchanges):
+def preview(route, *exchanges):
     return preview_routes(config_of(MODELS + route, openai=URL, local=URL), [recording_of(*exchanges)])
 
 
-def test_it_says_which_calls_would_move_and_what_they_would_cost():
+def test_the_preview_says_which_calls_would_move_and_what_they_would_cost():
     calls = [exchange(question(text), completion("Hi")) for text in ("Short", "long " * 500)]
-    found = rehearsed('candidates = ["small", "same"]', *calls)
+    found = preview('candidates = ["small", "same"]', *calls)
     short, long = found.calls
     assert (found.total, found.changed, short.n, short.changed, long.changed) == (2, 1, 1, True, False)
     assert short.before == Destination(upstream="openai", model="gpt-4o-mini", cost_usd=0.001)
@@ -29,12 +31,12 @@ def test_it_says_which_calls_would_move_and_what_they_would_cost():
 
 
 def test_a_call_that_would_be_refused_has_no_upstream():
-    [call] = rehearsed('candidates = ["small"]', exchange(question("long " * 500), completion("Hi"))).calls
+    [call] = preview('candidates = ["small"]', exchange(question("long " * 500), completion("Hi"))).calls
     assert (call.changed, call.after) == (True, Destination("r"))
 
 
-def test_a_model_that_was_down_would_have_been_again():
-    [call] = rehearsed('candidates = ["same", "small"]', exchange(question(), b"down", status=503)).calls
+def test_a_model_that_was_down_is_assumed_to_be_down_again():
+    [call] = preview('candidates = ["same", "small"]', exchange(question(), b"down", status=503)).calls
     assert (call.after.target, "failed in the recording" in call.reason) == ("small", True)
 
 
@@ -42,12 +44,11 @@ def test_a_conversation_moves_as_a_whole():
     reply = {"id": "resp_1", "status": "completed", "output": []}
     first = exchange({"model": "m", "input": "Hi"}, reply, path="/responses")
     second = exchange({"model": "m", "input": "More", "previous_response_id": "resp_1"}, b"{}", path="/responses")
-    assert [call.after.target for call in rehearsed('candidates = ["small", "same"]', first, second).calls] == [
-        "small"
-    ] * 2
+    calls = preview('candidates = ["small", "same"]', first, second).calls
+    assert [call.after.target for call in calls] == ["small", "small"]
 
 
-def test_what_was_not_recorded_is_named_as_a_guess():
+def test_notes_say_what_the_recording_lacks():
     call = exchange(question(), completion("Hi"), labels=Labels(module="planner"))
-    assert "fingerprint" in rehearsed(f'candidates = ["small"]\nwhen.key = "{"a" * 16}"', call).notes[0]
-    assert "latency" in rehearsed('candidates = ["small"]\npick = "fastest"', call).notes[0]
+    assert "fingerprint" in preview(f'candidates = ["small"]\nwhen.key = "{"a" * 16}"', call).notes[0]
+    assert "latency" in preview('candidates = ["small"]\npick = "fastest"', call).notes[0]

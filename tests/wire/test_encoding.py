@@ -1,3 +1,5 @@
+"""Decoding compressed bodies."""
+
 import gzip
 import zlib
 
@@ -6,7 +8,7 @@ import pytest
 
 from playhead.wire.encoding import Decoder, UndecodableError, zstd
 
-PACKERS = [
+COMPRESSORS = [
     ("gzip", gzip.compress),
     ("GZIP", lambda data: gzip.compress(data[:9]) + gzip.compress(data[9:])),
     ("deflate", zlib.compress),
@@ -17,20 +19,20 @@ PACKERS = [
 ]
 
 
-@pytest.mark.parametrize(("encoding", "pack"), PACKERS)
-def test_a_body_is_decoded_a_byte_at_a_time(encoding, pack):
+@pytest.mark.parametrize(("encoding", "compress"), COMPRESSORS)
+def test_a_body_is_decoded_a_byte_at_a_time(encoding, compress):
     body = b"data: a word\n\n" * 20_000
     decoder = Decoder(encoding, len(body))
-    assert b"".join(decoder.feed(bytes([byte])) for byte in pack(body)) == body
+    assert b"".join(decoder.feed(bytes([byte])) for byte in compress(body)) == body
 
 
-@pytest.mark.parametrize(("encoding", "pack"), PACKERS)
-def test_a_bomb_stops_at_the_limit(encoding, pack):
+@pytest.mark.parametrize(("encoding", "compress"), COMPRESSORS)
+def test_a_decompression_bomb_stops_at_the_limit(encoding, compress):
     with pytest.raises(UndecodableError, match="limit"):
-        Decoder(encoding, 1000).feed(pack(bytes(5_000_000)))
+        Decoder(encoding, 1000).feed(compress(bytes(5_000_000)))
 
 
 @pytest.mark.parametrize("encoding", ["gzip", "br", "zstd", "rot13"])
-def test_other_bytes_are_refused(encoding):
+def test_bytes_that_are_not_in_the_encoding_are_refused(encoding):
     with pytest.raises(UndecodableError):
         Decoder(encoding, 1000).feed(b"\xff this is not compressed")

@@ -51,7 +51,7 @@ def leaves(kind, path=()):
         gemini.BlockedReason,
     ],
 )
-def test_every_finish_reason_is_classed(kind):
+def test_every_finish_reason_is_classified(kind):
     reasons = {value.lower() for _, values in leaves(kind) for value in values}
     assert reasons
     assert reasons - FINISH_BY_REASON.keys() <= {"finish_reason_unspecified"}  # which is read as no reason
@@ -74,39 +74,48 @@ USAGES = [
     ("anthropic", anthropic.types.beta.BetaUsage, {"input_tokens": 90, "output_tokens": 90}),
     ("gemini", gemini.GenerateContentResponseUsageMetadata, {"promptTokenCount": 90}),
 ]
-AN_ITEM = {"type": "compaction", "modality": "AUDIO", "tokenCount": 3}
+LIST_ITEM = {"type": "compaction", "modality": "AUDIO", "tokenCount": 3}
 
 
 def with_value(document, path, value):
     if not path:
         return value
     if path[0] == 0:
-        return [with_value(AN_ITEM, path[1:], value)]
+        return [with_value(LIST_ITEM, path[1:], value)]
     return document | {path[0]: with_value(document.get(path[0], {}), path[1:], value)}
 
 
-@pytest.mark.parametrize(("api", "kind", "usage"), USAGES)
-def test_every_usage_field_changes_what_is_read_or_is_known_not_to_matter(api, kind, usage):
-    def read(path, value):
-        spelled = [to_camel(name) if api == "gemini" and name else name for name in path]
-        given = with_value(usage, spelled, value)
-        return repr(PROVIDERS[api].parse_response({"usage": given, "usageMetadata": given}))
-
-    options = {}
+def sample_values(kind):
+    """Map each field's path to the values to try in it."""
+    samples = {}
     for path, values in leaves(kind):
-        options.setdefault(path, []).extend(
-            {int: [0, 7], str: ["one", "other"]}[values] if values in (int, str) else values
-        )
-    unread = [
-        ".".join(map(str, path)) for path, values in options.items() if len({read(path, one) for one in values}) == 1
-    ]
-    # A credit is in the counts already.
-    assert [
-        path for path in unread if not path.endswith(tuple(UNREAD)) and not path.startswith("fallback_credit")
-    ] == []
+        if values is int:
+            values = [0, 7]
+        elif values is str:
+            values = ["one", "other"]
+        samples.setdefault(path, []).extend(values)
+    return samples
 
 
-def test_the_tiers_are_those_that_pricing_knows_of():
+@pytest.mark.parametrize(("api", "kind", "usage"), USAGES)
+def test_every_usage_field_is_read_or_known_not_to_matter(api, kind, usage):
+    def parse_with(path, value):
+        if api == "gemini":
+            path = [to_camel(name) if name else name for name in path]
+        reported = with_value(usage, path, value)
+        return repr(PROVIDERS[api].parse_response({"usage": reported, "usageMetadata": reported}))
+
+    unread = []
+    for path, values in sample_values(kind).items():
+        results = {parse_with(path, value) for value in values}
+        if len(results) == 1:
+            unread.append(".".join(map(str, path)))
+    unexplained = [path for path in unread if not path.endswith(tuple(UNREAD))]
+    # A credit is already reflected in the counts.
+    assert [path for path in unexplained if not path.startswith("fallback_credit")] == []
+
+
+def test_the_sdks_have_no_new_service_tier():
     tiers = {
         value
         for kind in (
@@ -116,6 +125,6 @@ def test_the_tiers_are_those_that_pricing_knows_of():
         for _, values in leaves(kind)
         for value in values
     }
-    openais = {"auto", "default", "flex", "scale", "priority", "fast", "ultrafast"}
+    openai_tiers = {"auto", "default", "flex", "scale", "priority", "fast", "ultrafast"}
     on_demand = {"ON_DEMAND", "ON_DEMAND_PRIORITY", "ON_DEMAND_FLEX", "ON_DEMAND_OFFPEAK"}
-    assert tiers == openais | on_demand | {"TRAFFIC_TYPE_UNSPECIFIED", "PROVISIONED_THROUGHPUT"}
+    assert tiers == openai_tiers | on_demand | {"TRAFFIC_TYPE_UNSPECIFIED", "PROVISIONED_THROUGHPUT"}

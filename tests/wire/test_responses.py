@@ -1,3 +1,5 @@
+"""Parsing responses, including those of servers that bend their API."""
+
 import json
 
 import pytest
@@ -14,71 +16,67 @@ from playhead.wire.responses import first_token_offset, parse_response
 from support.provider import chunk, completion, sse
 
 
-def streamed(api, *events):
+def parse_streamed(api, *events):
     return parse_response(api, b"".join(sse(*events)))
 
 
-def plain(api, document):
+def parse_plain(api, document):
     return parse_response(api, json.dumps(document).encode())
 
 
 def fragment(arguments, name=None, **identity):
-    return chunk(tool_calls=[identity | {"function": {"arguments": arguments} | ({"name": name} if name else {})}])
+    function = {"arguments": arguments}
+    if name:
+        function["name"] = name
+    return chunk(tool_calls=[identity | {"function": function}])
 
 
-@pytest.mark.parametrize(
-    "fragments",
-    [
-        [fragment('{"x":1}', "a", index=0, id="1"), fragment('{"y":2}', "b", index=0, id="1")],
-        [fragment('{"x":1}', "a", index=0, id="1"), fragment("", index=0, id="2"), fragment('{"y":2}', "b", index=0)],
-        [
-            fragment('{"x"', "a", index=0, id="1"),
-            fragment("{", "b", index=1, id="2"),
-            fragment(":1}", index=0),
-            fragment('"y":2}', index=1),
-        ],
-        [
-            fragment('{"x"', "a", index=0, id="1"),
-            fragment(":1}", index=0),
-            fragment("{", "b", index=0, id="2"),
-            fragment('"y":2}', index=0),
-        ],
-        [
-            fragment('{"x"', "a", index=0, id="1"),
-            fragment("{", "b", index=0, id="2"),
-            fragment(":1}", index=0, id="1"),
-            fragment('"y":2}', index=0, id="2"),
-        ],
-        [fragment('{"x"', "a", id="1"), fragment(":1}"), fragment("{", "b", id="2"), fragment('"y":2}', id="")],
-        [
-            fragment('{"x"', "a", index=0, id="1"),
-            fragment(":1}", "a", index=0, id="1"),
-            fragment('{"y":2}', "b", index=1, id="2"),
-        ],
-        [fragment('{"x":1}', "a"), fragment('{"y":2}', "b")],
-        [fragment('{"x":1}', "a", index=0, id="0"), fragment('{"y":2}', "b", index=1, id="0")],
+TWO_CALLS = {
+    "same id": [fragment('{"x":1}', "a", index=0, id="1"), fragment('{"y":2}', "b", index=0, id="1")],
+    "same id, own index": [fragment('{"x":1}', "a", index=0, id="0"), fragment('{"y":2}', "b", index=1, id="0")],
+    "id before name": [
+        fragment('{"x":1}', "a", index=0, id="1"),
+        fragment("", index=0, id="2"),
+        fragment('{"y":2}', "b", index=0),
     ],
-    ids=[
-        "same-id",
-        "id-before-name",
-        "alternating",
-        "both-index-0",
-        "index-0-alternating",
-        "no-index",
-        "repeated-head",
-        "nothing",
-        "one-id",
+    "alternating": [
+        fragment('{"x"', "a", index=0, id="1"),
+        fragment("{", "b", index=1, id="2"),
+        fragment(":1}", index=0),
+        fragment('"y":2}', index=1),
     ],
-)
-def test_two_streamed_calls_stay_two(fragments):
-    calls = streamed("openai-chat", *fragments, "[DONE]").message.calls
+    "both index 0": [
+        fragment('{"x"', "a", index=0, id="1"),
+        fragment(":1}", index=0),
+        fragment("{", "b", index=0, id="2"),
+        fragment('"y":2}', index=0),
+    ],
+    "both index 0, alternating": [
+        fragment('{"x"', "a", index=0, id="1"),
+        fragment("{", "b", index=0, id="2"),
+        fragment(":1}", index=0, id="1"),
+        fragment('"y":2}', index=0, id="2"),
+    ],
+    "no index": [fragment('{"x"', "a", id="1"), fragment(":1}"), fragment("{", "b", id="2"), fragment('"y":2}', id="")],
+    "no index and no id": [fragment('{"x":1}', "a"), fragment('{"y":2}', "b")],
+    "repeated name": [
+        fragment('{"x"', "a", index=0, id="1"),
+        fragment(":1}", "a", index=0, id="1"),
+        fragment('{"y":2}', "b", index=1, id="2"),
+    ],
+}
+
+
+@pytest.mark.parametrize("fragments", TWO_CALLS.values(), ids=TWO_CALLS)
+def test_the_fragments_of_two_calls_are_told_apart(fragments):
+    calls = parse_streamed("openai-chat", *fragments, "[DONE]").message.calls
     assert [(call.name, call.arguments) for call in calls] == [("a", {"x": 1}), ("b", {"y": 2})]
 
 
-def test_the_dialects_of_chat_are_read():
+def test_the_fields_that_other_providers_add_to_chat_are_read():
     usage = {"prompt_tokens": 5, "completion_tokens": 9, "prompt_cache_hit_tokens": 8}
     usage["completion_tokens_details"] = {"thinking_tokens": 4}
-    reply = streamed(
+    response = parse_streamed(
         "openai-chat",
         chunk(reasoning_content="Hm", function_call={"name": "", "arguments": ""}),
         chunk(reasoning="m.", content=[{"type": "text", "text": "Hi"}]),
@@ -87,33 +85,33 @@ def test_the_dialects_of_chat_are_read():
         chunk(function_call={"arguments": "}"}),
         chunk("function_call") | {"x_groq": {"usage": usage}},
     )
-    assert reply.message.parts == (
+    assert response.message.parts == (
         ThinkingPart("Hmm."),
         TextPart("Hi"),
         RefusalPart("No"),
         ToolCallPart(None, "old", {}),
     )
-    assert reply.usage == Usage(5, 9, cached_tokens=8, reasoning_tokens=4)
-    assert reply.complete
+    assert response.usage == Usage(5, 9, cached_tokens=8, reasoning_tokens=4)
+    assert response.complete
 
 
 def test_an_empty_legacy_call_is_no_call_and_bad_arguments_stay_text():
     document = completion(calls=[{"id": "1", "function": {"name": "a", "arguments": '{"x": '}}])
     document["choices"][0]["message"]["function_call"] = {"name": "", "arguments": ""}
-    assert plain("openai-chat", document).message.calls == [ToolCallPart("1", "a", '{"x": ')]
+    assert parse_plain("openai-chat", document).message.calls == [ToolCallPart("1", "a", '{"x": ')]
 
 
 def test_only_the_first_choice_is_read():
     other = chunk(content="two")
     other["choices"][0]["index"] = 1
-    assert streamed("openai-chat", other, chunk(content="one"), other, "[DONE]").message.text == "one"
+    assert parse_streamed("openai-chat", other, chunk(content="one"), other, "[DONE]").message.text == "one"
 
 
 def test_events_with_no_blank_line_between_them_are_read():
-    reply = parse_response(
+    response = parse_response(
         "openai-chat", b"".join(sse(chunk(content="a"), chunk(content="b"), "[DONE]")).replace(b"\n\n", b"\n")
     )
-    assert (reply.message.text, reply.complete) == ("ab", True)
+    assert (response.message.text, response.complete) == ("ab", True)
 
 
 ANTHROPIC_START = {
@@ -130,7 +128,7 @@ ANTHROPIC_START = {
 
 
 def test_anthropics_last_usage_wins_and_input_includes_the_cache():
-    reply = streamed(
+    response = parse_streamed(
         "anthropic",
         ANTHROPIC_START,
         {"type": "content_block_start", "index": 0, "content_block": {"type": "thinking", "thinking": ""}},
@@ -144,13 +142,13 @@ def test_anthropics_last_usage_wins_and_input_includes_the_cache():
         },
         {"type": "message_stop"},
     )
-    assert reply.usage == Usage(60, 15, cached_tokens=50, cache_write_tokens=7)
-    assert (reply.message.parts[0], reply.message.calls) == (ThinkingPart("Hm", "sig"), [])
+    assert response.usage == Usage(60, 15, cached_tokens=50, cache_write_tokens=7)
+    assert (response.message.parts[0], response.message.calls) == (ThinkingPart("Hm", "sig"), [])
 
 
 def test_a_cut_anthropic_stream_has_unknown_output():
-    reply = streamed("anthropic", ANTHROPIC_START)
-    assert (reply.complete, reply.usage.input_tokens, reply.usage.output_tokens) == (False, 60, None)
+    response = parse_streamed("anthropic", ANTHROPIC_START)
+    assert (response.complete, response.usage.input_tokens, response.usage.output_tokens) == (False, 60, None)
 
 
 def gemini_chunk(part, **candidate):
@@ -161,22 +159,22 @@ def test_geminis_thoughts_count_as_output_in_either_framing():
     usage = {"usageMetadata": {"promptTokenCount": 7, "candidatesTokenCount": 20, "thoughtsTokenCount": 100}}
     chunks = [gemini_chunk({"text": "Hm", "thought": True}), gemini_chunk({"text": "罗"})]
     chunks.append(gemini_chunk({"text": "马"}, finishReason=1) | usage)
-    reply = plain("gemini", chunks)
-    assert reply == streamed("gemini", *chunks)
-    assert (reply.message.parts, reply.finish_reason) == ((ThinkingPart("Hm"), TextPart("罗马")), "STOP")
-    assert reply.usage == Usage(7, 120, reasoning_tokens=100)
+    response = parse_plain("gemini", chunks)
+    assert response == parse_streamed("gemini", *chunks)
+    assert (response.message.parts, response.finish_reason) == ((ThinkingPart("Hm"), TextPart("罗马")), "STOP")
+    assert response.usage == Usage(7, 120, reasoning_tokens=100)
 
     cut_short = parse_response("gemini", json.dumps(chunks).encode()[:-30])
     assert (cut_short.message.text, cut_short.complete) == ("罗", False)
 
 
-def test_a_prompt_that_gemini_blocked_is_a_whole_reply():
-    reply = streamed("gemini", {"promptFeedback": {"blockReason": "SAFETY"}})
-    assert (reply.finish_reason, reply.complete, reply.error) == ("SAFETY", True, None)
+def test_a_prompt_that_gemini_blocked_is_a_complete_response():
+    response = parse_streamed("gemini", {"promptFeedback": {"blockReason": "SAFETY"}})
+    assert (response.finish_reason, response.complete, response.error) == ("SAFETY", True, None)
 
 
-def test_a_cut_responses_stream_keeps_what_came():
-    reply = streamed(
+def test_a_cut_responses_stream_keeps_its_partial_output():
+    response = parse_streamed(
         "openai-responses",
         {"type": "response.created", "response": {"id": "r1", "status": "in_progress"}},
         {"type": "response.output_item.added", "output_index": 0, "item": {"type": "message", "role": "assistant"}},
@@ -184,7 +182,7 @@ def test_a_cut_responses_stream_keeps_what_came():
         {"type": "response.output_item.added", "output_index": 1, "item": {"type": "function_call", "name": "f"}},
         {"type": "response.function_call_arguments.delta", "output_index": 1, "delta": '{"a'},
     )
-    assert (reply.message.parts, reply.complete) == ((TextPart("Half"), ToolCallPart(None, "f", '{"a')), False)
+    assert (response.message.parts, response.complete) == ((TextPart("Half"), ToolCallPart(None, "f", '{"a')), False)
 
 
 def test_only_calls_that_the_client_runs_are_tool_calls():
@@ -193,7 +191,7 @@ def test_only_calls_that_the_client_runs_are_tool_calls():
         {"type": "custom_tool_call", "call_id": "1", "name": "sql", "input": "SELECT 1"},
         {"type": "local_shell_call", "call_id": "2", "action": {"command": ["ls"]}},
     ]
-    assert plain("openai-responses", {"status": "completed", "output": output}).message.calls == [
+    assert parse_plain("openai-responses", {"status": "completed", "output": output}).message.calls == [
         ToolCallPart("1", "sql", "SELECT 1"),
         ToolCallPart("2", "local_shell", {"command": ["ls"]}),
     ]
@@ -221,14 +219,14 @@ def test_an_error_inside_a_200_is_found(api, body, error):
     assert parse_response(api, body).error == error
 
 
-def test_the_first_token_is_not_the_first_byte():
+def test_the_first_token_is_in_the_first_event_with_output():
     opening = b": waiting\n\n" + b"".join(sse(chunk(role="assistant", content="")))
     [word] = sse(chunk(content="Hi"))
     assert first_token_offset("openai-chat", opening) is None
     assert first_token_offset("openai-chat", opening + word + word) == len(opening + word) - 2
 
 
-# Real field names and words in any arrangement: the shapes on which a reader that trusts its input fails.
+# Real field names and words in any arrangement: the shapes on which a parser that trusts its input fails.
 WORDS = """choices message delta content tool_calls function name arguments index id type text usage error output input
     response item role parts candidates functionCall functionResponse args finishReason usageMetadata messages tools
     content_block source thinking system contents model thread conversation output_index image_url data tool_use
@@ -243,7 +241,7 @@ shapes = st.recursive(
 
 
 @given(st.lists(st.dictionaries(words, shapes, max_size=6), min_size=1, max_size=3))
-def test_no_shape_of_json_breaks_a_reader(documents):
+def test_no_shape_of_json_breaks_a_parser(documents):
     whole = json.dumps(documents[0]).encode()
     stream = b"".join(sse(*map(json.dumps, documents)))
     for api in PROVIDERS:
@@ -251,28 +249,28 @@ def test_no_shape_of_json_breaks_a_reader(documents):
         assert parse_response(api, stream).streamed
         assert (first_token_offset(api, stream) or 0) <= len(stream)
         prompt = PromptReader().read(api, Request("POST", "/"), split_body(whole))
-        assert all(message.gist is not None for message in prompt.messages)
+        assert all(message.digest is not None for message in prompt.messages)
 
 
 @pytest.mark.parametrize(
-    ("events", "said"),
+    ("events", "expected"),
     [
         ([], "holds no answer"),
         ([chunk(content="Hi"), {"code": "InvalidParameter", "message": "bad input"}], "bad input"),
         ([chunk(content="Hi"), '{"choices": [{"del', chunk("stop")], "not valid JSON"),
     ],
 )
-def test_a_stream_that_ends_properly_can_still_be_an_error(events, said):
-    assert said in streamed("openai-chat", *events, "[DONE]").error.message
+def test_a_stream_that_ends_properly_can_still_be_an_error(events, expected):
+    assert expected in parse_streamed("openai-chat", *events, "[DONE]").error.message
 
 
 def test_a_keep_alive_is_no_error_and_half_an_event_is_a_cut():
-    assert streamed("openai-chat", "ping", chunk("stop", content="Hi"), "[DONE]").error is None
-    reply = streamed("openai-chat", chunk(content="Hi"), '{"choices": [{"del')
-    assert (reply.error, reply.complete) == (None, False)
+    assert parse_streamed("openai-chat", "ping", chunk("stop", content="Hi"), "[DONE]").error is None
+    response = parse_streamed("openai-chat", chunk(content="Hi"), '{"choices": [{"del')
+    assert (response.error, response.complete) == (None, False)
 
 
 def test_a_success_code_is_no_error_and_a_trailing_newline_no_call():
     fragments = [fragment("{}", "a", index=0, id="1"), fragment("\n", index=0, id="2")]
-    reply = streamed("openai-chat", *fragments, {"code": 200, "message": "success"}, "[DONE]")
-    assert (reply.error, [call.name for call in reply.message.calls]) == (None, ["a"])
+    response = parse_streamed("openai-chat", *fragments, {"code": 200, "message": "success"}, "[DONE]")
+    assert (response.error, [call.name for call in response.message.calls]) == (None, ["a"])

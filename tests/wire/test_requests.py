@@ -1,3 +1,5 @@
+"""Recognising and parsing requests."""
+
 import json
 
 import pytest
@@ -66,14 +68,14 @@ REQUESTS = {
 }
 
 
-def read(path, body):
+def parse(path, body):
     request = Request("POST", path)
     return PromptReader().read(detect_api(request), request, split_body(json.dumps(body).encode()))
 
 
 @pytest.mark.parametrize("path", REQUESTS)
-def test_every_api_reads_into_the_same_messages(path):
-    prompt = read(path, REQUESTS[path])
+def test_every_api_is_parsed_into_the_same_messages(path):
+    prompt = parse(path, REQUESTS[path])
     assert prompt.messages[:3] == (
         Message("system", (TextPart("Be brief."),)),
         Message("user", (TextPart("Here?"), MediaPart("image/png", data="AAAA"))),
@@ -85,12 +87,12 @@ def test_every_api_reads_into_the_same_messages(path):
 
 def test_an_unknown_block_is_kept():
     block = {"type": "hologram", "x": 1}
-    [message] = read("/v1/messages", {"messages": [{"role": "user", "content": [block]}]}).messages
+    [message] = parse("/v1/messages", {"messages": [{"role": "user", "content": [block]}]}).messages
     assert message.parts == (OtherPart("hologram", block),)
 
 
 def test_a_lone_surrogate_survives():
-    assert read("/responses", {"input": "half \ud83d"}).task == "half \ud83d"
+    assert parse("/responses", {"input": "half \ud83d"}).task == "half \ud83d"
 
 
 @pytest.mark.parametrize(
