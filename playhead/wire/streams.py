@@ -6,7 +6,7 @@ The format is recognised by the bytes, because servers send the wrong content ty
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct
 
@@ -35,7 +35,7 @@ class SseEvent(Struct, frozen=True):
     """The offset just past its last line, which tells when it arrived."""
 
 
-class JsonEvent(NamedTuple):
+class JsonEvent(Struct, frozen=True):
     """One event of a model's stream."""
 
     document: Json | None
