@@ -16,7 +16,7 @@ from playhead.journal.scrub import Scrubber, is_plain_http
 from playhead.schemas.exchange import STDIO, Exchange, Fault, Headers, Request, Response, get_header
 from playhead.schemas.headers import EXIT
 from playhead.schemas.routing import Attempt
-from playhead.wire.encoding import Decoder, UndecodableError, decoded_request
+from playhead.wire.encoding import Decoder, UndecodableError, decode_request
 from playhead.wire.mcp import SESSION_HEADER
 
 _JSON_START = re.compile(rb"\s*[\[{]")
@@ -84,7 +84,7 @@ class Capture:
 
     def open(self, exchange: Exchange) -> None:
         """Write the request."""
-        request = decoded_request(exchange.request, self._limit)
+        request = decode_request(exchange.request, self._limit)
         self._is_plain_http = is_plain_http(request)
         self._sink.append(RequestEntry(self._scrubber.scrub_exchange(replace(exchange, request=request))))
 

@@ -28,7 +28,7 @@ from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.marks import PLACEHOLDER_KEY, REDACTED
 from playhead.schemas.routing import Attempt, AttemptError
 from playhead.schemas.settings import without_userinfo
-from playhead.wire.mcp import rpc_of
+from playhead.wire.mcp import parse_rpc
 from playhead.wire.providers.registry import detect_api
 from playhead.wire.responses import contains_error
 from playhead.wire.streams import SseSplitter, is_stream
@@ -372,7 +372,7 @@ class Scrubber:
 
 def is_plain_http(request: Request) -> bool:
     """Whether a call is neither to a model nor MCP, so that all its fields are the user's own data."""
-    return not detect_api(request) and not rpc_of(request)
+    return not detect_api(request) and not parse_rpc(request)
 
 
 def _scrub_if_set(text: str | None, scrub: Callable[[str], str]) -> str | None:

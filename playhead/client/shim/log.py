@@ -61,7 +61,7 @@ class RpcMatcher:
 
     def add_client_line(self, line: bytes) -> None:
         """Record a line from the client. Raises `LineRefusedError` if it must not reach the server."""
-        messages = mcp.messages_in(line)
+        messages = mcp.parse_messages(line)
         close = self._log.begin(line)
         requests = [message for message in messages if mcp.is_request(message)]
         if requests:
@@ -79,7 +79,7 @@ class RpcMatcher:
                 self._finish(cancelled, is_abandoned=True)
 
     def add_server_line(self, line: bytes) -> None:
-        messages = mcp.messages_in(line)
+        messages = mcp.parse_messages(line)
         pending = self._find_exchange_for(next(iter(messages), {}))
         if pending is None:
             close = self._log.begin(b"")
@@ -107,7 +107,7 @@ class RpcMatcher:
         """Find the exchange that a message from the server belongs to."""
         if mcp.is_response(message):
             return self._find_by_id(message.get("id"))
-        if subscription := self._find_by_id(mcp.subscription_of(message).get(mcp.SUBSCRIPTION_ID)):
+        if subscription := self._find_by_id(mcp.find_meta(message).get(mcp.SUBSCRIPTION_ID)):
             return subscription
         token = mcp.progress_token(message)
         if token is not None and not mcp.is_request(message):

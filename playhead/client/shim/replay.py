@@ -54,7 +54,7 @@ class TapeServer:
             self._live_server.shut_down()
 
     def _handle_line(self, line: bytes) -> None:
-        rpc = mcp.rpc_of(Request(STDIO, "", (), line))
+        rpc = mcp.parse_rpc(Request(STDIO, "", (), line))
         assert rpc  # Every STDIO request is MCP.
         self._cancel([mcp.cancelled_id(message) for message in rpc.messages])
         try:
@@ -196,7 +196,7 @@ class LiveServer:
     def _repeat_handshake(self, initialize_line: bytes, server_lines: Iterator[bytes]) -> None:
         """The client has had its response from the tape, so the server's is dropped."""
         self._write_to_server(initialize_line)
-        if not any(mcp.response_in(line) for line in server_lines):
+        if not any(mcp.find_response(line) for line in server_lines):
             raise OSError(0, "it ended before its handshake")
         self._write_to_server(jsontext.dumps(mcp.INITIALIZED) + b"\n")
 
