@@ -25,7 +25,7 @@ from playhead.schemas.exchange import ABORT_FAULTS, Event, Exchange, Fault
 from playhead.schemas.readings import Reading, ResultFact, late_step_id, tool_step_id
 from playhead.schemas.runs import Finding, Run, Step, ToolUse, numbers_by_id
 from playhead.schemas.settings import Config
-from playhead.wire.mcp import outcome_in
+from playhead.wire.mcp import parse_tool_outcome
 from playhead.wire.providers.registry import RESPONSES_API
 
 
@@ -172,7 +172,7 @@ def _with_full_results(reading: Reading, long_results: LongResults) -> Reading:
         replace(result, text=load_full_result(result, api, long_results.pieces)) for result in reading.facts.results
     ]
     if step.tool and step.id in long_results.responses:
-        outcome = outcome_in(step.tool.seen, long_results.responses[step.id])
+        outcome = parse_tool_outcome(step.tool.seen, long_results.responses[step.id])
         if outcome:
             step = replace(step, tool=replace(step.tool, result=outcome.text))
     return Reading(step, replace(reading.facts, results=tuple(results)))

@@ -299,12 +299,12 @@ class TurnBuilder:
         """Return a turn with no bodies for an MCP handshake or list. Those are in every run, and tell little."""
         if not step.rpc:
             return None
-        rpc = mcp.rpc_of(with_request_body(exchange, body.join()).request)
-        if not rpc or rpc.role is mcp.RpcKind.WORK:
+        rpc = mcp.parse_rpc(with_request_body(exchange, body.join()).request)
+        if not rpc or rpc.kind is mcp.RpcKind.WORK:
             return None
         tools = []
         if exchange.response and step.version and self._first_listings.get(step.version) == step.id:
-            tools = [tool.name for tool in mcp.tools_in(exchange.response.body)]
+            tools = [tool.name for tool in mcp.parse_tool_list(exchange.response.body)]
         return Turn(step, sent=[], tools=tools, received=[])
 
 

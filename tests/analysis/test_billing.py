@@ -1,16 +1,19 @@
-"""A cost has all that the provider bills, or else it is unknown."""
+"""A cost includes everything that the provider bills, or else it is unknown."""
 
 import pytest
 
-from playhead.replay.verdict import figures_of
+from playhead.replay.comparator import sum_figures
 from playhead.schemas.settings import Price
 from support.builders import CHAT
 from support.provider import chunk, completion, question, sse
 from support.replies import GEMINI, MESSAGES, RESPONSES, candidate, message, response, streamed_message
 from support.stories import Story
 
-ANY = {"*": Price(2, 10, cached=0.2, cache_write=2.5)}
+ANY_MODEL = {"*": Price(2, 10, cached=0.2, cache_write=2.5)}
 GPT_5, OPUS, FLASH = 0.00225, 0.0075, 0.0008  # for 1,000 tokens in and 100 out
+IMAGES = {"image_gen": {"input_tokens": 0, "output_tokens": 1000}}
+DECLINED = [{"type": "message", "model": "other", "input_tokens": 9}, {"type": "fallback_message", "model": "this"}]
+WITH_USAGE = {"usage": {"input_tokens": 500, "output_tokens": 50}}
 
 
 def run_of(path, reply, prices=None, body=None):
@@ -19,8 +22,16 @@ def run_of(path, reply, prices=None, body=None):
     return story.run()
 
 
-def figures(run):
+def usage_and_cost(run):
     return run.usage.input_tokens, run.usage.output_tokens, run.cost_usd and round(run.cost_usd, 8)
+
+
+def web_action(action):
+    return {"type": "web_search_call", "action": {"type": action}}
+
+
+def audio_tokens(tokens):
+    return [{"modality": "AUDIO", "tokenCount": tokens}]
 
 
 @pytest.mark.parametrize("streams", [False, True])
@@ -33,13 +44,13 @@ def figures(run):
         ("qwen-plus", {"prompt_tokens_details": {"cache_creation_input_tokens": 400}}, (400, 30, 0.0013)),
     ],
 )
-def test_the_counts_of_servers_that_imitate_openai(model, usage, expected, streams):
+def test_usage_from_openai_compatible_servers_is_counted(model, usage, expected, streams):
     usage = {"prompt_tokens": 400, "completion_tokens": 30} | usage
     reply = completion("Hi", model=model) | {"usage": usage}
     if streams:
         closing = {"model": model, "choices": [{"finish_reason": "stop"}], "usage": {"prompt_tokens": 0}}
         reply = (chunk(content="Hi") | {"usage": usage}, closing)
-    assert figures(run_of(CHAT, reply, ANY)) == expected
+    assert usage_and_cost(run_of(CHAT, reply, ANY_MODEL)) == expected
 
 
 @pytest.mark.parametrize("streams", [False, True])
@@ -57,29 +68,22 @@ def test_the_counts_of_servers_that_imitate_openai(model, usage, expected, strea
         ({"iterations": [{"type": "message", "input_tokens": 500, "output_tokens": 50}] * 2}, (1000, 100, OPUS)),
     ],
 )
-def test_anthropics_counts(usage, expected, streams):
+def test_anthropic_usage_includes_cache_speed_and_iterations(usage, expected, streams):
     reply = streamed_message(message("Hi"), usage) if streams else message("Hi", **usage)
     if expected is None:  # a closing 0 does not replace the opening's count
         expected = (1000, 100, OPUS) if streams else (0, 100, 0.0025)
-    assert figures(run_of(MESSAGES, reply)) == expected
-
-
-def web(action):
-    return {"type": "web_search_call", "action": {"type": action}}
-
-
-def audio(tokens):
-    return [{"modality": "AUDIO", "tokenCount": tokens}]
-
-
-IMAGES = {"image_gen": {"input_tokens": 0, "output_tokens": 1000}}
+    assert usage_and_cost(run_of(MESSAGES, reply)) == expected
 
 
 @pytest.mark.parametrize(
     ("path", "reply", "cost"),
     [
-        (RESPONSES, response(web("search"), web("open_page"), web("find_in_page"), "Hi"), GPT_5 + 0.01),
-        (RESPONSES, response(web("search"), "Hi", tool_usage={"web_search": {"num_requests": 2}}), GPT_5 + 0.02),
+        (
+            RESPONSES,
+            response(web_action("search"), web_action("open_page"), web_action("find_in_page"), "Hi"),
+            GPT_5 + 0.01,
+        ),
+        (RESPONSES, response(web_action("search"), "Hi", tool_usage={"web_search": {"num_requests": 2}}), GPT_5 + 0.02),
         ("/images/generations", {"model": "gpt-image-1.5", "usage": {"input_tokens": 0, "output_tokens": 1000}}, 0.032),
         (
             GEMINI,
@@ -90,14 +94,18 @@ IMAGES = {"image_gen": {"input_tokens": 0, "output_tokens": 1000}}
         (RESPONSES, response({"type": "image_generation_call"}, tool_usage=IMAGES), GPT_5 + 0.04),
         (RESPONSES, response("Hi", usage={"input_tokens": 1, "output_tokens": 1, "cost_in_usd_ticks": 5e7}), 0.005),
         (GEMINI, candidate({"text": "Hi"}, more={"groundingMetadata": {"webSearchQueries": ["a", ""]}}), FLASH + 0.014),
-        (GEMINI, candidate({"text": "Hi"}, promptTokensDetails=audio(800), cachedContentTokenCount=200), 0.00111),
+        (
+            GEMINI,
+            candidate({"text": "Hi"}, promptTokensDetails=audio_tokens(800), cachedContentTokenCount=200),
+            0.00111,
+        ),
         (
             GEMINI,
             candidate(
                 {"text": "Hi"},
-                promptTokensDetails=audio(800),
+                promptTokensDetails=audio_tokens(800),
                 cachedContentTokenCount=600,
-                cacheTokensDetails=audio(600),
+                cacheTokensDetails=audio_tokens(600),
             ),
             0.00066,
         ),
@@ -109,13 +117,10 @@ def test_tools_and_media_are_priced(path, reply, cost):
 
 @pytest.mark.parametrize("usage", [{"serviceTier": "flex"}, {"trafficType": "ON_DEMAND_FLEX"}])
 def test_geminis_flex_tier_costs_half(usage):
-    usual, flex = (
-        run_of(GEMINI, candidate({"text": "Hi"}, model="gemini-3.8-flash-lite-tts", **one)) for one in ({}, usage)
-    )
+    model = "gemini-3.8-flash-lite-tts"
+    usual = run_of(GEMINI, candidate({"text": "Hi"}, model=model))
+    flex = run_of(GEMINI, candidate({"text": "Hi"}, model=model, **usage))
     assert flex.cost_usd == pytest.approx(usual.cost_usd / 2)
-
-
-DECLINED = [{"type": "message", "model": "other", "input_tokens": 9}, {"type": "fallback_message", "model": "this"}]
 
 
 @pytest.mark.parametrize(
@@ -128,22 +133,21 @@ DECLINED = [{"type": "message", "model": "other", "input_tokens": 9}, {"type": "
         (MESSAGES, message("Hi", iterations=DECLINED), OPUS, "declined"),
     ],
 )
-def test_what_has_no_price_makes_the_cost_a_lower_bound(path, reply, floor, named):
+def test_a_part_with_no_price_makes_the_cost_a_lower_bound(path, reply, floor, named):
     run = run_of(path, reply)
-    assert (run.cost_usd, run.at_least.cost_usd, named in run.hints[0]) == (None, pytest.approx(floor), True)
-
-
-USED = {"usage": {"input_tokens": 500, "output_tokens": 50}}
+    assert run.cost_usd is None
+    assert run.at_least.cost_usd == pytest.approx(floor)
+    assert named in run.hints[0]
 
 
 @pytest.mark.parametrize(
     ("path", "body", "reply", "expected"),
     [
-        ("/responses/compact", {"model": "gpt-5"}, USED, (1500, 150, 0.0045)),
+        ("/responses/compact", {"model": "gpt-5"}, WITH_USAGE, (1500, 150, 0.0045)),
         (
             "/images/edits",
             b'--x\r\nContent-Disposition: form-data; name="model"\r\n\r\ngpt-image-1\r\n',
-            USED,
+            WITH_USAGE,
             (1500, 150, 0.0045),
         ),
         ("/images/generations", {"prompt": "A heron"}, {"data": []}, (None, None, None)),
@@ -154,21 +158,24 @@ USED = {"usage": {"input_tokens": 500, "output_tokens": 50}}
     ],
 )
 def test_a_billed_call_of_another_api_is_in_the_total_or_makes_it_unknown(path, body, reply, expected):
-    story = Story(prices=ANY)
+    story = Story(prices=ANY_MODEL)
     story.send({"input": "Hi"}, response("Hi"), path=RESPONSES)
     story.send(body, reply, path=path)
     run = story.run()
-    assert (figures(run), run.steps[1].kind, figures_of(run.steps).input_tokens) == (expected, "http", expected[0])
+    assert usage_and_cost(run) == expected
+    assert run.steps[1].kind == "http"
+    assert sum_figures(run.steps).input_tokens == expected[0]
 
 
-@pytest.mark.parametrize(("reply", "input_tokens"), [({"price": 3}, 1000), (USED, 1500)])
+@pytest.mark.parametrize(("reply", "input_tokens"), [({"price": 3}, 1000), (WITH_USAGE, 1500)])
 @pytest.mark.parametrize("path", ["/threads/t1/runs", "/quotes/generate", "/v1/models/mnist:predict"])
 def test_a_call_to_another_service_is_billed_only_if_it_reports_a_usage(path, reply, input_tokens):
-    (story := Story(prices=ANY)).send({"input": "Hi"}, response("Hi"), path=RESPONSES)
+    story = Story(prices=ANY_MODEL)
+    story.send({"input": "Hi"}, response("Hi"), path=RESPONSES)
     story.http(path, reply, {"model": "Corolla"}, "POST")
     assert story.run().usage.input_tokens == input_tokens
 
 
 def test_a_configured_price_may_name_the_fee_for_a_search():
-    run = run_of(RESPONSES, response(web("search"), "Hi", model="mine"), {"mine": Price(2, 10, search=0.02)})
+    run = run_of(RESPONSES, response(web_action("search"), "Hi", model="mine"), {"mine": Price(2, 10, search=0.02)})
     assert run.cost_usd == pytest.approx(0.023)

@@ -16,8 +16,8 @@ from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.messages import ToolCallPart
 from playhead.schemas.runs import Step, Usage
 from playhead.wire.errors import is_context_too_long
-from playhead.wire.late_results import Handle, handles_in_mcp_reply
-from playhead.wire.mcp import outcome_in
+from playhead.wire.late_results import Handle, find_mcp_handles
+from playhead.wire.mcp import parse_tool_outcome
 from playhead.wire.neutral import Finish, ModelResponse
 from playhead.wire.providers.registry import is_conversational
 
@@ -107,10 +107,10 @@ def with_result_handles(
         return replace(record, handle_keys=(key,), is_pending=response.finish is Finish.PENDING)
     if not request.wire_call or not request.wire_call.rpc:
         return record
-    handles = handles_in_mcp_reply(exchange, request.wire_call.rpc)
+    handles = find_mcp_handles(exchange, request.wire_call.rpc)
     if not handles:
         return record
-    has_result = exchange.response and outcome_in("mcp", exchange.response.body)
+    has_result = exchange.response and parse_tool_outcome("mcp", exchange.response.body)
     return replace(record, handle_keys=tuple(hash_strings(*handle) for handle in handles), is_pending=not has_result)
 
 

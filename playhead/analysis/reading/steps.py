@@ -40,7 +40,7 @@ from playhead.schemas.runs import Placement, RequestedCall, Step
 from playhead.schemas.settings import Config
 from playhead.wire import mcp
 from playhead.wire.billed_calls import parse_billed_response
-from playhead.wire.late_results import Handle, completed, failure_in, result_in
+from playhead.wire.late_results import Handle, complete_exchange, extract_result, find_failure
 from playhead.wire.neutral import ModelResponse, Prompt
 from playhead.wire.providers.registry import is_conversational
 
@@ -218,12 +218,12 @@ class StepReader:
         if not handle:
             return reading
         step = reading.step
-        result = result_in(exchange, handle, step.rpc)
+        result = extract_result(exchange, handle, step.rpc)
         if not result:
             return reading
         records = self.index.find(hash_strings(*handle), request.placement.run)
         if not records:  # there is no other step to show a failure on
-            return Reading(replace(step, error=step.error or failure_in(result, handle)), reading.facts)
+            return Reading(replace(step, error=step.error or find_failure(result, handle)), reading.facts)
         # An MCP task's status may have completed the call already, but its result says more.
         if records[-1].is_pending or step.rpc == mcp.TASK_RESULT:
             self._complete(records[-1], exchange, handle, result)
@@ -235,7 +235,7 @@ class StepReader:
         if not call:
             return
         request, exchange = call
-        merged = completed(exchange, fetch, handle, result)
+        merged = complete_exchange(exchange, fetch, handle, result)
         self._with_late_result[merged.id] = merged
         reading, record = self._read_ended(request, merged, is_late=True)
         # The handle stays valid, because the client may ask again.

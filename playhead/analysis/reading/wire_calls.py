@@ -19,12 +19,12 @@ from playhead.schemas.runs import Step, ToolUse
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Rules
 from playhead.wire import mcp
 from playhead.wire.billed_calls import BilledCall, detect_billed_call, is_compaction
-from playhead.wire.late_results import Handle, handle_in_request
-from playhead.wire.mcp import ToolOutcome, WireCall, call_in, outcome_in
+from playhead.wire.late_results import Handle, find_request_handle
+from playhead.wire.mcp import ToolOutcome, WireCall, parse_tool_call, parse_tool_outcome
 from playhead.wire.values import as_dict, as_str
 
 _MAX_STORED_RESULT_CHARS = 2000  # the rest of a result is read from its exchange when it is needed
-_BACKGROUND_RPCS = (mcp.RpcKind.LISTEN, mcp.RpcKind.CHATTER)  # a run does not wait for these
+# The messages of faults go into stored signatures, so they must not be reworded.
 _NO_RESULT = Fault("stream_cut", "the reply ended without a result")
 _NOT_DELIVERED = Fault("interrupted", "the result was to come on a later request, and none has brought it")
 
@@ -42,12 +42,12 @@ class PendingWireCall(Struct, frozen=True):
 
 
 def read_wire_request(upstream: str, request: Request, rules: Rules) -> PendingWireCall:
-    rpc = mcp.rpc_of(request)
+    rpc = mcp.parse_rpc(request)
     small_rpc = None
     if rpc:
-        small_rpc = mcp.Rpc(rpc.method, rpc.role, params={"cursor": as_str(rpc.params.get("cursor"))})
+        small_rpc = mcp.Rpc(rpc.method, rpc.kind, params={"cursor": as_str(rpc.params.get("cursor"))})
 
-    if call := call_in(request, rpc):
+    if call := parse_tool_call(request, rpc):
         wire = WireFacts(
             seen=call.seen,
             words=normalize_name(call.name),
@@ -57,7 +57,7 @@ def read_wire_request(upstream: str, request: Request, rules: Rules) -> PendingW
         )
         return PendingWireCall(short_hash(upstream, call.name, canonical(call.arguments)), wire, call, small_rpc)
 
-    handle = handle_in_request(upstream, request, rpc)
+    handle = find_request_handle(upstream, request, rpc)
     path = request.path.partition("?")[0]
     if rpc:
         endpoint = STDIO if request.method == STDIO else path
@@ -87,7 +87,7 @@ def with_wire_call(
         reading.facts,
         asked=request.digest or reading.facts.asked,
         wire=request.wire,
-        background=rpc is not None and rpc.role in _BACKGROUND_RPCS,
+        background=rpc is not None and rpc.is_background,
         is_compaction=request.is_compaction,
     )
     if rpc:
@@ -112,7 +112,7 @@ def with_wire_call(
 def listed_tools_version(request: PendingWireCall, exchange: Exchange) -> PromptVersion | None:
     """Return the tools in an MCP server's response to `tools/list`, as a prompt version."""
     if request.rpc and request.rpc.method == mcp.LIST and exchange.response:
-        return build_version("", mcp.tools_in(exchange.response.body))
+        return build_version("", mcp.parse_tool_list(exchange.response.body))
     return None
 
 
@@ -144,7 +144,7 @@ def _with_tool_outcome(reading: Reading, exchange: Exchange, rules: Rules, is_la
 def _parse_outcome(tool: ToolUse, response: Response | None) -> ToolOutcome | None:
     if not response:
         return None
-    outcome = outcome_in(tool.seen, response.body)
+    outcome = parse_tool_outcome(tool.seen, response.body)
     if not outcome and response.clipped:
         return ToolOutcome("(the result is over the size limit, so it was relayed but not read)")
     return outcome
@@ -178,15 +178,15 @@ def _find_rpc_error(rpc: mcp.Rpc, exchange: Exchange, http_error: Fault | None) 
     """
     if exchange.fault and exchange.fault.kind in PROXY_FAULTS:
         return http_error
-    if rpc.role in _BACKGROUND_RPCS or rpc.method == mcp.DISCOVER:
+    if rpc.is_background or rpc.method == mcp.DISCOVER:
         return None
-    response = mcp.response_in(exchange.response.body) if exchange.response else None
+    response = mcp.find_response(exchange.response.body) if exchange.response else None
     if not response:
         was_clipped = exchange.response and exchange.response.clipped
         if was_clipped or rpc.method in (mcp.ANSWER, mcp.BATCH):
             return http_error
         return http_error or _NO_RESULT
-    if rpc.role is mcp.RpcKind.SETUP and as_dict(response.get("error")).get("code") == mcp.NO_SUCH_METHOD:
+    if rpc.kind is mcp.RpcKind.SETUP and as_dict(response.get("error")).get("code") == mcp.NO_SUCH_METHOD:
         return None
     message = mcp.error_text(response)
     return Fault("provider_error", message[:2000]) if message else None

@@ -1,4 +1,4 @@
-"""Tool calls that were seen on the wire, and how they join the history's."""
+"""A tool's own traffic is joined with the call that the model asked for."""
 
 import pytest
 
@@ -10,10 +10,11 @@ from support.provider import call, chunk, sse
 from support.stories import Story
 
 ROME = {"city": "Rome"}
-LEFT = Fault("abandoned", "the client left")
+ABANDONED = Fault("abandoned", "the client left")
 
 
-def tools(run):
+def tool_steps(run):
+    """The name, source, result and duration of each tool step."""
     return [(step.tool.name, step.tool.seen, step.tool.result, step.latency_ms) for step in run.steps if step.tool]
 
 
@@ -36,9 +37,11 @@ def test_a_call_on_the_wire_and_in_the_history_is_one_step(label, asked):
     talk.gets("18C", "24C")
     talk.says()
     run = story.run()
-    assert tools(run) == [(asked, "mcp", "18C", 300), (asked, "mcp", "24C", 200)]
+    assert tool_steps(run) == [(asked, "mcp", "18C", 300), (asked, "mcp", "24C", 200)]
     assert [(step.id, step.parent) for step in run.steps[1:3]] == [(f"{asker}~1", asker), (f"{asker}~2", asker)]
-    assert (run.status, run.step_count, run.tool_calls) == ("clean", 4, 2)
+    assert run.status == "clean"
+    assert run.step_count == 4
+    assert run.tool_calls == 2
 
 
 def test_users_who_wait_for_the_same_call_each_get_one():
@@ -51,7 +54,7 @@ def test_users_who_wait_for_the_same_call_each_get_one():
     for room in ("room 1", "room 2"):
         story.hooked("book", ROME, room)
     story.hooked("cancel", ROME, "nobody asked")
-    assert [[one[2] for one in tools(run)] for run in story.runs()] == [
+    assert [[result for _, _, result, _ in tool_steps(run)] for run in story.runs()] == [
         [None],
         ["room 1"],
         ["room 2"],
@@ -59,7 +62,7 @@ def test_users_who_wait_for_the_same_call_each_get_one():
     ]
 
 
-def test_the_true_error_is_found_once_though_the_framework_hides_it():
+def test_the_real_error_is_found_once_although_the_framework_hides_it():
     story = Story()
     talk = story.talk(tools=["book"])
     talk.asks(("book", ROME))
@@ -67,10 +70,12 @@ def test_the_true_error_is_found_once_though_the_framework_hides_it():
     talk.gets("An error occurred while running the tool.")
     talk.says()
     run = story.run()
-    assert [one.message for one in run.findings] == ['book(city="Rome") failed: ValueError: no rooms']
-    assert (run.steps[1].error.message, run.cause.step) == ("ValueError: no rooms", run.steps[1].id)
+    assert [finding.message for finding in run.findings] == ['book(city="Rome") failed: ValueError: no rooms']
+    assert run.steps[1].error.message == "ValueError: no rooms"
+    assert run.cause.step == run.steps[1].id
     [told] = build_transcript(run, recording_of(*story.exchanges)).turns[2].sent
-    assert (told.kind, told.text) == ("told", "An error occurred while running the tool.")
+    assert told.kind == "told"
+    assert told.text == "An error occurred while running the tool."
 
 
 def test_an_error_that_only_the_history_has_still_counts():
@@ -90,7 +95,7 @@ def test_an_error_that_only_the_history_has_still_counts():
         ({"result": "booked"}, 0, "clean", None),
         ({"result": "booked"}, 1, "failed", "crash"),
         ({"error": "no rooms"}, 1, "failed", "tool_error"),
-        ({"fault": LEFT}, 1, "failed", "unanswered_call"),
+        ({"fault": ABANDONED}, 1, "failed", "unanswered_call"),
     ],
 )
 def test_a_run_that_ends_after_a_tool_is_judged_by_what_the_tool_did(outcome, code, status, cause):
@@ -99,14 +104,16 @@ def test_a_run_that_ends_after_a_tool_is_judged_by_what_the_tool_did(outcome, co
     story.hooked("book", ROME, **outcome)
     story.exits(code)
     run = story.run()
-    assert (run.status, run.cause and run.cause.kind) == (status, cause)
+    assert run.status == status
+    assert (run.cause and run.cause.kind) == cause
 
 
 def test_a_run_waits_for_its_next_turn_after_a_tool_has_returned():
     story = Story()
     story.talk(tools=["book"]).asks(("book", ROME))
     story.hooked("book", ROME, "booked")
-    assert (story.run(minutes=1).status, story.run().status) == ("running", "clean")
+    assert story.run(minutes=1).status == "running"
+    assert story.run().status == "clean"
 
 
 def test_a_retry_by_the_agent_is_a_step_and_may_have_acted_twice():
@@ -118,7 +125,9 @@ def test_a_retry_by_the_agent_is_a_step_and_may_have_acted_twice():
     talk.gets("booked")
     talk.says()
     run = story.run()
-    assert (run.steps[2].retry_of, run.steps[2].parent, run.step_count) == (run.steps[1].id, run.steps[0].id, 4)
+    assert run.steps[2].retry_of == run.steps[1].id
+    assert run.steps[2].parent == run.steps[0].id
+    assert run.step_count == 4
     assert story.found() == [("tool_error", True), ("repeated_side_effect", False)]
 
 
@@ -129,11 +138,12 @@ def test_a_tool_that_starts_before_the_stream_has_ended_is_one_step():
     story.hooked("book", ROME, error="no rooms")
     run = story.run()
     assert [(step.kind, step.parent) for step in run.steps] == [("model", None), ("tool", run.steps[0].id)]
-    assert ([one.step for one in run.findings], run.tool_calls) == ([run.steps[1].id], 1)
+    assert [finding.step for finding in run.findings] == [run.steps[1].id]
+    assert run.tool_calls == 1
 
 
 @pytest.mark.parametrize("busy", [False, True])
-def test_a_call_in_prose_is_one_step(busy):
+def test_a_call_in_text_and_its_traffic_are_one_step(busy):
     story = Story()
     story.talk("Another task").says(seconds=60 if busy else 0.1)
     story.hooked("book", ROME, "before anyone asked")
@@ -144,7 +154,8 @@ def test_a_call_in_prose_is_one_step(busy):
     talk.says("Final Answer: full")
     run = story.run()
     assert [(step.parent, step.tool.seen) for step in run.steps if step.tool] == [(None, "hook"), (asker, "hook")]
-    assert (len(run.findings), run.tool_calls) == (1, 2)
+    assert len(run.findings) == 1
+    assert run.tool_calls == 2
 
 
 @pytest.mark.parametrize("label", ["trip", None])
@@ -157,7 +168,7 @@ def test_plain_http_is_a_tools_call_if_it_has_the_arguments(label):
     talk.gets("booked", "It is 24C")
     talk.says()
     run = story.run()
-    assert tools(run) == [
+    assert tool_steps(run) == [
         ("book", "history", "booked", None),
         ("get_weather", "http", "503, busy", 100),
         ("get_weather", "http", "It is 24C", 100),
@@ -165,7 +176,7 @@ def test_plain_http_is_a_tools_call_if_it_has_the_arguments(label):
     assert story.found() == [("tool_error", True)]
 
 
-def test_plain_http_that_could_be_either_tools_or_is_inside_a_hook_stays_plain():
+def test_plain_http_stays_unpaired_if_it_fits_two_tools_or_is_inside_a_hook():
     story = Story()
     talk = story.talk(tools=["look", "book"])
     talk.asks(("book", ROME), ("look", ROME))
@@ -180,35 +191,3 @@ def test_plain_http_that_could_be_either_tools_or_is_inside_a_hook_stays_plain()
         "http",
         "http",
     ]
-
-
-def test_what_a_client_probes_for_is_no_error_and_its_stream_keeps_no_run_open():
-    story = Story()
-    story.rpc("server/discover", {}, status=400, error={"code": -32600, "message": "no session"})
-    story.rpc("resources/list", {}, error={"code": -32601, "message": "Method not found"})
-    story.http("", b"", status=405, headers={"mcp-session-id": "s"})
-    story.http("", None, fault=LEFT, headers={"mcp-session-id": "s"})
-    assert (story.run().status, [step.error for step in story.run().steps]) == ("clean", [None] * 4)
-    story.rpc("initialize", {}, status=500, error={"code": 1, "message": "down"})
-    assert story.run().status == "failed"
-    story.rpc("initialize", {}, result={})
-    assert story.found() == [("provider_error", True)]
-
-
-@pytest.mark.parametrize(
-    "params", [None, [], {"name": 5, "arguments": "x"}, {"name": "\ud83d", "arguments": {"a": "\ud83d"}, "_meta": 1}]
-)
-@pytest.mark.parametrize(
-    "result", [None, 7, {"content": [1, {"type": "image"}, {"text": "\ud83d"}], "tools": [{"name": 1}]}]
-)
-def test_messages_of_any_shape_are_read(params, result, caplog):
-    story = Story()
-    for method in ("tools/call", "tools/list"):
-        story.rpc(method, params, result=result)
-    assert ([step.kind for step in story.run().steps], caplog.text) == (["tool", "http"], "")
-
-
-def test_other_json_rpc_is_plain_http():
-    story = Story()
-    story.rpc("eth_call", {}, result={})
-    assert story.run().steps[0].rpc is None

@@ -1,3 +1,5 @@
+"""Where a call's price comes from, and what is said when there is none."""
+
 import contextlib
 import random
 from datetime import UTC, datetime
@@ -18,18 +20,18 @@ def chat_step(model, usage=None, asked=None, prices=None, **more):
     return steps_of(exchange(question(model=asked or model), reply, **more), prices=prices)[0]
 
 
-def test_a_listed_model_is_priced_behind_any_host():
+def test_a_listed_model_is_priced_at_any_host():
     for name in ("gpt-4o-mini-2024-07-18", "openai/gpt-4o-mini"):
         assert chat_step(name).cost_usd == pytest.approx((100 * 0.15 + 10 * 0.60) / 1e6)
 
 
-def test_an_unknown_model_costs_unknown_and_says_what_to_do():
+def test_an_unlisted_model_has_no_cost_and_a_hint():
     step = chat_step("smollm2", asked="gpt-4o-mini")
     assert step.cost_usd is None
     assert '[prices."smollm2"]' in step.hints[0]
 
 
-def test_configured_prices_cover_it_and_beat_the_list():
+def test_configured_prices_match_patterns_and_override_the_list():
     prices = {"qwen-*": Price(0.4, 1.2, cached=0.1), "gpt-*": Price(0, 0)}
     step = chat_step("Qwen-Plus", {"prompt_tokens_details": {"cached_tokens": 60}}, prices=prices)
     assert step.cost_usd == pytest.approx((40 * 0.4 + 60 * 0.1 + 10 * 1.2) / 1e6)
@@ -42,7 +44,7 @@ def test_more_cached_tokens_than_input_are_kept_but_not_paid_twice():
     assert step.cost_usd == pytest.approx((100 * 0.075 + 10 * 0.60) / 1e6)
 
 
-def test_openrouters_own_bill_is_taken():
+def test_a_bill_in_the_response_is_used_as_the_cost():
     assert chat_step("some/model", {"cost": 0.25, "is_byok": False}).cost_usd == 0.25
 
 
@@ -62,17 +64,22 @@ def test_cache_writes_are_priced_by_their_lifetime():
 
 def test_a_stream_without_usage_is_unknown_with_a_hint():
     [step] = steps_of(exchange(question(), b"".join(sse(chunk("stop", content="Hi"), "[DONE]"))))
-    assert (step.usage.input_tokens, step.usage.output_tokens, step.cost_usd) == (None, None, None)
+    assert step.usage.input_tokens is None
+    assert step.usage.output_tokens is None
+    assert step.cost_usd is None
     assert "stream_usage = true under [upstreams.openai]" in step.hints[0]
 
 
 def test_a_missing_count_is_not_blamed_on_the_price_list():
     [step] = steps_of(exchange(question(), completion("Hi") | {"usage": {"prompt_tokens": 5}}))
-    assert (step.cost_usd, step.hints) == (None, ())
+    assert step.cost_usd is None
+    assert step.hints == ()
 
 
 def test_rates_that_are_multiplied_out_give_what_the_price_list_gives():
-    chance, minute, priced = random.Random(1), datetime(2026, 10, 1, 12, 30, tzinfo=UTC), 0
+    rng = random.Random(1)
+    minute = datetime(2026, 10, 1, 12, 30, tzinfo=UTC)
+    priced = 0
     for provider in genai_prices.data.providers:
         for model in provider.models:
             try:
@@ -80,13 +87,13 @@ def test_rates_that_are_multiplied_out_give_what_the_price_list_gives():
                 seller = {"provider_api_url": provider.api_pattern}
             except LookupError:
                 seller = {}
-            offer = PriceKey(seller.get("provider_api_url", "http://127.0.0.1"), "openai-chat", (model.id,), (), minute)
+            key = PriceKey(seller.get("provider_api_url", "http://127.0.0.1"), "openai-chat", (model.id,), (), minute)
             for sent in (1, 5000, 128_000, 200_000, 200_001, 272_001, 900_000):
-                read = chance.randrange(sent + 1)
-                counts = TokenCounts(sent, chance.randrange(9000), read, chance.randrange(sent - read + 1))
+                read = rng.randrange(sent + 1)
+                counts = TokenCounts(sent, rng.randrange(9000), read, rng.randrange(sent - read + 1))
                 usage = genai_prices.Usage(**counts._asdict())
                 with contextlib.suppress(LookupError):
                     listed = genai_prices.calc_price(usage, model.id, genai_request_timestamp=minute, **seller)
-                    assert listed_cost(offer, counts, {}) == float(listed.total_price), (model.id, counts)
+                    assert listed_cost(key, counts, {}) == float(listed.total_price), (model.id, counts)
                     priced += 1
     assert priced > 1000
