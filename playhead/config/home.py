@@ -105,6 +105,3 @@ class Home:
     def recorder_lock(self) -> Path:
         """The lock of the one process that reads the journal, which is also the one that opens the embedded store."""
         return self.path / "recorder.lock"
-
-    orders = run_commands  # TEMP-ALIAS
-    holders = response_owners  # TEMP-ALIAS

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from playhead.config.shape import check_shape as check_shape  # TEMP-ALIAS
 from playhead.config.shape import format_key_path, suggest_name
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.patterns import pattern_problem
@@ -214,11 +213,3 @@ def _includes(wide: tuple[str, ...], narrow: tuple[str, ...]) -> bool:
     if not wide:
         return True
     return bool(narrow) and set(narrow) <= set(wide)
-
-
-dotted = format_key_path  # TEMP-ALIAS
-nearest = suggest_name  # TEMP-ALIAS
-Template = WebhookTemplate  # TEMP-ALIAS
-filled = fill_template  # TEMP-ALIAS
-unknown_upstreams = unknown_upstream_errors  # TEMP-ALIAS
-idle_routes = route_warnings  # TEMP-ALIAS

@@ -44,10 +44,6 @@ class BackupWriter:
         self.run_count = 0
         self._archive = archive
 
-    @property
-    def runs(self) -> int:  # TEMP-ALIAS
-        return self.run_count
-
     def add_run(self, recording: Recording, numbers: Mapping[str, int]) -> None:
         """Add a run's tape. `numbers` maps the id of each exchange to its step number."""
         self.run_count += 1
@@ -113,13 +109,6 @@ class BackupReader(contextlib.ExitStack):
                 check_event(event)
         return events
 
-    run = read_run  # TEMP-ALIAS
-    events = read_events  # TEMP-ALIAS
-
-    @property
-    def promised(self) -> int:  # TEMP-ALIAS
-        return self.expected_runs
-
     def _find_manifest(self, names: list[str]) -> str:
         for name in names:
             if name.rpartition("/")[2] == _MANIFEST_NAME:
@@ -171,9 +160,3 @@ def count_replaced_runs(path: Path) -> int:
             return len(backup.tapes)
     except PlayheadError:
         raise PlayheadError(f"{path} exists and is not a backup. Name another file, such as backup.zip.") from None
-
-
-Backup = BackupReader  # TEMP-ALIAS
-writing_backup = write_backup  # TEMP-ALIAS
-is_a_backup = looks_like_backup  # TEMP-ALIAS
-runs_at = count_replaced_runs  # TEMP-ALIAS

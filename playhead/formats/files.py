@@ -228,14 +228,3 @@ def temporary_private_file(path: Path, content: bytes) -> Iterator[None]:
         if retry_thread.is_alive():
             retry_thread.join()
         path.unlink(missing_ok=True)
-
-
-def unicode_encoding(start: bytes) -> str:  # TEMP-OLD: use decode_text
-    return json.detect_encoding(start).replace("utf-8-sig", "utf-8").replace("utf-8", "utf-8-sig")
-
-
-LARGEST_TEXT_FILE = MAX_TEXT_FILE_BYTES  # TEMP-ALIAS
-bounded_lines = read_bounded_lines  # TEMP-ALIAS
-too_large = too_large_error  # TEMP-ALIAS
-replacing = atomic_write  # TEMP-ALIAS
-posted = temporary_private_file  # TEMP-ALIAS

@@ -217,8 +217,6 @@ class BodySplitter:
             return self._split_from_scratch(body)
         return self._split_after_prefix(body, cached) or self._split_from_scratch(body)
 
-    cut = split  # TEMP-ALIAS
-
     def _pop_longest_prefix(self, body: bytes) -> _CachedBody | None:
         matching = [index for index, cached in enumerate(self._cache) if body.startswith(cached.prefix.text)]
         if not matching:
@@ -351,8 +349,3 @@ def _skeleton(part: SplitBody) -> bytes:
     """Replace each piece with `{}`, and drop all but the first element of each list."""
     gaps = [gap for gap in part.gaps[:-1] if not _separates_elements(gap)]
     return interleave([*gaps, part.gaps[-1]], [b"{}"] * len(gaps))
-
-
-cut = split_body  # TEMP-ALIAS
-digest = content_hash  # TEMP-ALIAS
-MOST_PIECES = MAX_PIECES  # TEMP-ALIAS

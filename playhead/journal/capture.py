@@ -80,8 +80,6 @@ class Capture:
         """Whether the stream's terminal event has passed."""
         return self._journaled_bytes > 0
 
-    answered = has_terminal_event  # TEMP-ALIAS
-
     def open(self, exchange: Exchange) -> None:
         """Write the request."""
         request = decode_request(exchange.request, self._limit)
@@ -92,8 +90,6 @@ class Capture:
         """Write an attempt to send the call to `url`. Writing the same `index` again replaces it."""
         url = self._scrubber.scrub_url(url)
         self._sink.append(AttemptEntry(self.id, index, self._scrubber.scrub_attempt(attempt), url, usage_added))
-
-    attempt = record_attempt  # TEMP-ALIAS
 
     def start(self, status: int, headers: Headers) -> None:
         """Note the response's status and headers."""
@@ -227,7 +223,3 @@ def close_stdio_call(capture: Capture, lines: bytes, is_abandoned: bool, exit_co
     capture.start(200, headers)
     capture.feed(lines, last=True)
     capture.close(fault)
-
-
-line_request = stdio_request  # TEMP-ALIAS
-end_line = close_stdio_call  # TEMP-ALIAS

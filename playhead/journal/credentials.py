@@ -335,12 +335,3 @@ def _secret_spans_in_script(script: str) -> Iterator[tuple[int, int]]:
 def _is_prose(name: str) -> bool:
     """Whether it is an ordinary word, as in "Find the key: ..." or `sorted(rows, key=...)`."""
     return name.isalpha() and not name.isupper() and name.lower() not in ("authorization", "cookie")
-
-
-SHORTEST_CERTAIN = MIN_SECRET_LENGTH  # TEMP-ALIAS
-names_a_secret = is_secret_name  # TEMP-ALIAS
-key_in = find_api_key  # TEMP-ALIAS
-in_headers = secrets_in_headers  # TEMP-ALIAS
-in_url = secrets_in_url  # TEMP-ALIAS
-in_values = secrets_in_values  # TEMP-ALIAS
-doubtful_in_url = ambiguous_secrets_in_url  # TEMP-ALIAS

@@ -67,6 +67,3 @@ def find_url_password(url: str) -> str | None:
     if not match:
         return None
     return unquote(match[1])
-
-
-in_environment = secrets_in_environment  # TEMP-ALIAS

@@ -155,8 +155,6 @@ class JournalFolder:
 
     folder_of = writer_folder  # TEMP-ALIAS
     file_of = file_path  # TEMP-ALIAS
-    files = file_numbers  # TEMP-ALIAS
-    set_aside = count_damaged  # TEMP-ALIAS
 
 
 def try_lock(path: Path) -> filelock.BaseFileLock | None:
@@ -177,6 +175,3 @@ def _folder_size(path: Path) -> int:
             with contextlib.suppress(FileNotFoundError):
                 size += file.stat().st_size
     return size
-
-
-from playhead.journal.disk import DiskReserve as DiskReserve  # noqa: E402  # TEMP-ALIAS

@@ -163,20 +163,6 @@ class JournalReader:
             destination.write(source.read(frame.size))
         log.warning("set aside %d bytes of the journal that cannot be stored, in %s", frame.size, target)
 
-    remember = save_placements  # TEMP-ALIAS
-
-    @property
-    def stored(self) -> Checkpoint:  # TEMP-ALIAS
-        return self.checkpoint
-
-    @property
-    def progress(self) -> dict[str, WriterPosition]:  # TEMP-ALIAS
-        return self.positions
-
-    @property
-    def time(self) -> int:  # TEMP-ALIAS
-        return self.entry_time
-
 
 class Backlog:
     """Counts the entries that the store lacks. It caches finished files, because an outage leaves thousands."""

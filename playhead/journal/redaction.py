@@ -84,10 +84,6 @@ class Redactor:
             return None
         return cls(rules, on_match)
 
-    @classmethod
-    def of(cls, settings: RedactSettings, on_match: MatchObserver | None = None) -> Self | None:  # TEMP-ALIAS
-        return cls.from_settings(settings, on_match)
-
     def redact_text(self, text: bytes) -> bytes:
         return apply_edits(text, self._edits_in_text(text, depth=0))
 

@@ -221,16 +221,8 @@ class Scrubber:
                 data = re.sub(_WORD_START + re.escape(spelling) + _WORD_END, MARK, data)
         return data
 
-    exchange = scrub_exchange  # TEMP-ALIAS
-    request = scrub_request  # TEMP-ALIAS
-    response = scrub_response  # TEMP-ALIAS
-    event = scrub_event  # TEMP-ALIAS
     run_id = scrub_run_id  # TEMP-ALIAS
-    tags = scrub_tags  # TEMP-ALIAS
-    url = scrub_url  # TEMP-ALIAS
-    command = scrub_command  # TEMP-ALIAS
     text = scrub_text  # TEMP-ALIAS
-    body = replace_secrets  # TEMP-ALIAS
 
     def _remember(self, secret: str) -> None:
         learned = self._learned_spellings

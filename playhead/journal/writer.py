@@ -92,10 +92,6 @@ class JournalWriter:
         if self._lock:
             self._lock.release()
 
-    @property
-    def unfiled(self) -> int:  # TEMP-ALIAS
-        return self.unsaved_drops
-
     def set_cap(self, cap: int) -> None:
         """Change the cap of a writer that has one."""
         if self._monitor:

@@ -13,8 +13,6 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import asdict, replace
 
 from playhead.schemas.apis import Api
-from playhead.schemas.patterns import pattern_matches
-from playhead.schemas.patterns import pattern_problem as pattern_problem  # TEMP-ALIAS
 
 FINGERPRINT_LENGTH = 16
 MAX_BODY_MB = 1024
@@ -95,8 +93,6 @@ class Upstream(Struct, frozen=True):
             return (self.api,)
         return self.api or _APIS_BY_URL.get(self.url.rstrip("/"), ())
 
-    speaks = apis  # TEMP-ALIAS
-
 
 class Price(Struct, frozen=True, omit_defaults=True):
     """What a model costs, in US dollars. It overrides the built-in price list."""
@@ -162,8 +158,6 @@ class Rules(Struct, frozen=True, omit_defaults=True):
             return self
         tools = {name: _fill_unset(settings, defaults.tool(name)) for name, settings in self.tools.items()}
         return Rules(_fill_unset(self.findings, defaults.findings), defaults.tools | tools)
-
-    over = with_defaults  # TEMP-ALIAS
 
 
 _RuleTable = TypeVar("_RuleTable", ToolSettings, FindingSettings)
@@ -318,8 +312,6 @@ class RedactSettings(Struct, frozen=True):
             return (*self.presets, "keys")
         return self.presets
 
-    presets_in_force = active_presets  # TEMP-ALIAS
-
 
 class ProxySettings(Struct, frozen=True):
     """The limits of the proxy process."""
@@ -445,10 +437,3 @@ def is_http_url(url: str) -> bool:
     except ValueError:
         return False
     return parts.scheme in ("http", "https") and bool(parts.hostname) and not re.search(r"\s", url)
-
-
-Word = ShortText  # TEMP-ALIAS
-each = as_tuple  # TEMP-ALIAS
-meets = has_required_tags  # TEMP-ALIAS
-matches = pattern_matches  # TEMP-ALIAS
-LARGEST_BODY_MB = MAX_BODY_MB  # TEMP-ALIAS

@@ -162,6 +162,3 @@ def _is_private_folder(folder: Path) -> bool:
         return True
     others_can_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     return status.st_uid == os.getuid() and not others_can_write
-
-
-announced = announce_host  # TEMP-ALIAS

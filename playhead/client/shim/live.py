@@ -168,7 +168,3 @@ def exit_like_server(returncode: int) -> None:
             signal.signal(-returncode, signal.SIG_DFL)
         os.kill(os.getpid(), -returncode)
     os._exit(shell_exit_code(returncode))
-
-
-relay = relay_to_server  # TEMP-ALIAS
-end_as = exit_like_server  # TEMP-ALIAS

@@ -237,7 +237,3 @@ def _get_attributes(value: object, names: Iterable[str]) -> dict[str, Any]:
 
 def _first_loss(parts: Iterable[EncodedValue]) -> Loss | None:
     return next((part.lost for part in parts if part.lost), None)
-
-
-keep = encode_value  # TEMP-ALIAS
-name_of = class_name  # TEMP-ALIAS
