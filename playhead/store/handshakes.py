@@ -107,7 +107,7 @@ def _parse_requests(exchanges: Iterable[Exchange]) -> list[_McpExchange]:
     """Parse the requests of these exchanges, and leave out those that are not MCP."""
     parsed = []
     for exchange in exchanges:
-        if rpc := mcp.rpc_of(exchange.request):
+        if rpc := mcp.parse_rpc(exchange.request):
             parsed.append(_McpExchange(exchange, rpc))
     return parsed
 

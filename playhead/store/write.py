@@ -23,7 +23,7 @@ from playhead.schemas.runs import RunSummary, Step
 from playhead.schemas.stats import VersionText
 from playhead.store.database import ClickHouse, Row, to_microseconds
 from playhead.store.search import extract_event_texts, extract_texts, fold, index_piece, split_terms
-from playhead.wire.mcp import outcome_in
+from playhead.wire.mcp import parse_tool_outcome
 
 _MAX_CACHED_RUN_DAYS = 2000
 _MAX_CACHED_VERSIONS = 5000
@@ -145,7 +145,7 @@ class Batch:
         wire = reading.facts.wire
         if not (step.tool and wire and wire.is_clipped and exchange.response):
             return
-        if outcome := outcome_in(step.tool.seen, exchange.response.body):
+        if outcome := parse_tool_outcome(step.tool.seen, exchange.response.body):
             message = Message("tool", (TextPart(outcome.text),))
             self.add_search_texts(step.run, utc_day(step), extract_texts(message))
 

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import quote_plus
 
 import pytest
 
@@ -23,7 +24,8 @@ ROUTE = '[models]\none = { upstream = "openai", name = "m" }\n[[routes]]\nname =
 
 
 @pytest.fixture
-def oldest(workspace, tmp_path):
+def oldest_server(workspace, tmp_path):
+    """Point the workspace at a stand-in server that runs the oldest engine."""
     if not ENGINE.is_dir():
         pytest.skip("`make test-slow` installs the oldest engine")
     env = {"PYTHONPATH": f"{ENGINE}:{Path(__file__).parents[1]}"}
@@ -32,7 +34,7 @@ def oldest(workspace, tmp_path):
     workspace.env["PLAYHEAD_STORE_URL"] = f"{server.stdout.readline().strip()}/playhead"
 
 
-def test_all_pages_and_commands_work_on_it(oldest, workspace, upstream):
+def test_all_pages_and_commands_work_on_the_oldest_clickhouse(oldest_server, workspace, upstream):
     workspace.configure(ROUTE)
     for label in ("one", "two"):
         story = failed_booking(label, f"Book a room in Zürich {'and so on ' * 20}")
@@ -47,8 +49,8 @@ def test_all_pages_and_commands_work_on_it(oldest, workspace, upstream):
     run = serve.api("runs/one")
     assert (run["status"], run["step_count"], run["usage"]["input_tokens"]) == ("failed", 5, 300)
     for query in ("q=zürich", "q=wrong city", "status=failed", "tool=book_hotel", f"cause={run['cause']['signature']}"):
-        found = serve.api("runs?" + query.replace(" ", "+").replace("ü", "%C3%BC"))["runs"]
-        assert (query, sorted(one["id"] for one in found)) == (query, ["one", "two"])
+        found = serve.api("runs?" + quote_plus(query, safe="="))["runs"]
+        assert sorted(listed["id"] for listed in found) == ["one", "two"], query
     stats = serve.api("stats?by=team")
     assert (sum(row["calls"] for row in stats["models"]), [row["calls"] for row in stats["routes"]]) == (7, [1])
     routes = [path for path, methods in serve.api("openapi.json")["paths"].items() if "get" in methods]
@@ -56,18 +58,18 @@ def test_all_pages_and_commands_work_on_it(oldest, workspace, upstream):
     pages = ["/", "/overview", "/failures", "/tools", "/routes", "/versions", "/experiments", "/runs/one"]
     version = run["steps"][0]["version"]
     for path in [*lists, *pages, f"/steps/{step}", f"/versions/{version}", "/api/diff?a=one&b=two"]:
-        assert (path, serve.get(path).status) == (path, 200)
+        assert serve.get(path).status == 200, path
 
     views = {"runs": 3, "steps": 7, "tool_calls": 4, "messages": 12}
     assert {view: int(workspace.sql(f"SELECT count() FROM {view}")[0][0]) for view in views} == views
     workspace.cli("reindex")
     workspace.cli("export", "one", "-o", "one.jsonl")
     workspace.cli("delete", "one", "--yes")
-    assert [one["id"] for one in json.loads(workspace.cli("runs", "--json").stdout)["runs"]] == ["three", "two"]
+    assert [listed["id"] for listed in json.loads(workspace.cli("runs", "--json").stdout)["runs"]] == ["three", "two"]
 
 
-class Limited(ClickHouseServer):
-    """It rewrites some statements, to stand in for a server that is old or that refuses them."""
+class RewritingServer(ClickHouseServer):
+    """Rewrites some statements, to stand in for a server that is too old or that refuses them."""
 
     def __init__(self, folder):
         self.rewrites = {}
@@ -80,22 +82,22 @@ class Limited(ClickHouseServer):
 
 
 @pytest.mark.parametrize(
-    ("is_set_up", "rewrites", "said"),
+    ("is_set_up", "rewrites", "message"),
     [
         (False, {b"version()": b"'25.3.2.39'"}, "is ClickHouse 25.3.2.39, and Playhead needs 25.8 or later"),
         (False, {b"CREATE TABLE IF NOT EXISTS steps": b"CREATE NOTHING"}, "Syntax error"),
         (True, {b"INSERT INTO": b"INSERT NOTHING"}, "Syntax error"),
     ],
 )
-def test_health_and_the_doctor_tell_of_a_store_that_takes_nothing(workspace, tmp_path, is_set_up, rewrites, said):
-    with Limited(tmp_path / "server") as server:
+def test_healthz_and_doctor_report_a_store_that_accepts_no_writes(workspace, tmp_path, is_set_up, rewrites, message):
+    with RewritingServer(tmp_path / "server") as server:
         workspace.env["PLAYHEAD_STORE_URL"] = f"{server.url}/playhead"
         if is_set_up:
             workspace.cli("runs")
         server.rewrites = rewrites
         serve = workspace.serve()
         assert serve.get("/healthz").status == 503
-        assert said in workspace.cli(*DOCTOR, exits=1).stdout
+        assert message in workspace.cli(*DOCTOR, exits=1).stdout
         server.rewrites = {}
         assert wait_for(lambda: serve.get("/healthz").status == 200)
         serve.stop()

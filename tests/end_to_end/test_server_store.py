@@ -1,4 +1,4 @@
-"""A ClickHouse server as the store. PLAYHEAD_TEST_STORE_URL points those with `server_url` at a real one."""
+"""A ClickHouse server as the store. PLAYHEAD_TEST_STORE_URL points the tests that use `server_url` at a real one."""
 
 import contextlib
 import itertools
@@ -27,89 +27,101 @@ from support.spans import spans_at
 pytestmark = pytest.mark.slow
 
 
-def opened(tmp_path, url, **more):
-    return contextlib.closing(open_clickhouse(Home(tmp_path), Config(StoreSettings(url, **more))))
+def open_server(tmp_path, url, **settings):
+    return contextlib.closing(open_clickhouse(Home(tmp_path), Config(StoreSettings(url, **settings))))
 
 
-def test_two_instances_behind_a_load_balancer_make_one_run_of_each_conversation(tmp_path, upstream, server_url):
+def converse_in_rotation(instances, number):
+    """Hold a conversation of five turns, each through the next instance. Returns the ids of its model steps."""
+    messages = question(f"Task {number}")["messages"]
+    step_ids = []
+    for turn in range(5):
+        serve = instances[(number + turn) % len(instances)]
+        with openai.OpenAI(base_url=f"http://127.0.0.1:{serve.port}/up", api_key=KEY) as client:
+            response = client.chat.completions.with_raw_response.create(model="m", messages=messages)
+        step_ids.append(response.headers["x-playhead-step"])
+        message = response.parse().choices[0].message
+        messages.append(message)
+        for call in message.tool_calls or ():
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": "ok"})
+    return step_ids
+
+
+def test_two_instances_behind_a_load_balancer_share_runs_and_stops(tmp_path, upstream, server_url):
     provider = upstream(in_turns(*([("look", {"n": n})] for n in range(4))))
-    with Workspace(tmp_path / "a") as one, Workspace(tmp_path / "b") as other:
-        pair = [each.serve("--upstream", f"up={provider.url}", PLAYHEAD_STORE_URL=server_url) for each in (one, other)]
-        assert [serve.api("runs")["runs"] for serve in pair] == [[], []]
-
-        def converse(number):
-            messages, steps = question(f"Task {number}")["messages"], []
-            for serve in itertools.islice(itertools.cycle(pair), number, number + 5):
-                with openai.OpenAI(base_url=f"http://127.0.0.1:{serve.port}/up", api_key=KEY) as client:
-                    raw = client.chat.completions.with_raw_response.create(model="m", messages=messages)
-                steps.append(raw.headers["x-playhead-step"])
-                said = raw.parse().choices[0].message
-                messages += [
-                    said,
-                    *({"role": "tool", "tool_call_id": call.id, "content": "ok"} for call in said.tool_calls or ()),
-                ]
-            return steps
+    with Workspace(tmp_path / "a") as workspace_a, Workspace(tmp_path / "b") as workspace_b:
+        a = workspace_a.serve("--upstream", f"up={provider.url}", PLAYHEAD_STORE_URL=server_url)
+        b = workspace_b.serve("--upstream", f"up={provider.url}", PLAYHEAD_STORE_URL=server_url)
+        assert a.api("runs")["runs"] == b.api("runs")["runs"] == []
 
         with ThreadPoolExecutor() as pool:
-            sent = list(pool.map(converse, range(6)))
-        for serve in pair:
-            serve.settle()
-        for serve, steps in zip(itertools.cycle(pair), sent):
-            run = serve.api(f"runs/{serve.api(f'steps/{steps[-1]}')['run']}")
-            models = [(step["id"], step["parent"]) for step in run["steps"] if step["kind"] == "model"]
-            assert models == list(zip(steps, [None, *steps], strict=False))
-        wait_for(
-            lambda: [(run["status"], run["step_count"]) for run in pair[0].api("runs")["runs"]] == [("clean", 9)] * 6
-        )
+            conversations = list(pool.map(lambda number: converse_in_rotation([a, b], number), range(6)))
+        a.settle()
+        b.settle()
+        for serve, step_ids in zip(itertools.cycle([a, b]), conversations):
+            run_id = serve.api(f"steps/{step_ids[-1]}")["run"]
+            model_steps = [step for step in serve.api(f"runs/{run_id}")["steps"] if step["kind"] == "model"]
+            assert [step["id"] for step in model_steps] == step_ids
+            assert [step["parent"] for step in model_steps] == [None, *step_ids[:-1]]
+        wait_for(lambda: [(run["status"], run["step_count"]) for run in a.api("runs")["runs"]] == [("clean", 9)] * 6)
 
-        pair[0].post("/r/mine/up/chat/completions", question())
-        one.cli("stop", "mine", PLAYHEAD_STORE_URL=server_url)
-        wait_for(lambda: pair[1].post("/r/mine/up/chat/completions", question()).status == 400)
+        a.post("/r/mine/up/chat/completions", question())
+        workspace_a.cli("stop", "mine", PLAYHEAD_STORE_URL=server_url)
+        wait_for(lambda: b.post("/r/mine/up/chat/completions", question()).status == 400)
 
 
-def test_instances_that_start_at_once_migrate_once(tmp_path, server_url):
-    def start(_):
-        together.wait()
-        with opened(tmp_path, server_url) as database:
-            return database.query("SELECT DISTINCT number FROM migrations ORDER BY number"), database.query(
-                "SELECT * FROM messages_view"
-            )
+def test_instances_that_start_at_once_all_get_a_migrated_store(tmp_path, server_url):
+    all_ready = threading.Barrier(6)
 
-    together = threading.Barrier(6)
+    def start_instance(_):
+        all_ready.wait()
+        with open_server(tmp_path, server_url) as database:
+            applied = database.query("SELECT DISTINCT number FROM migrations ORDER BY number")
+            assert [number for (number,) in applied] == list(load_migrations())
+            assert database.query("SELECT * FROM messages_view") == []
+
     with ThreadPoolExecutor(6) as pool:
-        assert list(pool.map(start, range(6))) == [([(number,) for number in load_migrations()], [])] * 6
+        list(pool.map(start_instance, range(6)))
 
 
-def test_the_doctor_makes_nothing_and_serve_makes_a_lost_database_again(workspace, upstream, server_url):
+def test_doctor_creates_no_database_and_serve_recreates_a_lost_one(workspace, upstream, server_url):
     workspace.env["PLAYHEAD_STORE_URL"] = server_url
     for _ in range(2):
-        said = workspace.cli("doctor", "--offline", "--port", 0, "--dashboard-port", 0).stdout
-        assert "no such database" in said
+        output = workspace.cli("doctor", "--offline", "--port", 0, "--dashboard-port", 0).stdout
+        assert "no such database" in output
     serve = workspace.serve("--upstream", f"up={upstream(says('Hi')).url}")
     serve.api("runs")
-    with opened(workspace.folder, server_url) as database:
+    with open_server(workspace.folder, server_url) as database:
         database.execute(f"DROP DATABASE {server_url.rpartition('/')[2]}")
-    assert serve.api(f"steps/{serve.post('/up/chat/completions', question()).step}")["text"] == "Hi"
+    step = serve.post("/up/chat/completions", question()).step
+    assert serve.api(f"steps/{step}")["text"] == "Hi"
 
 
-def test_a_runs_span_is_sent_once_and_tells_of_all_instances(tmp_path, upstream, server_url):
-    provider, collector = upstream(one_by_one(says("Hi"), failing(500))), upstream(lambda request: (200, {}, b""))
+def test_a_runs_span_is_sent_once_and_covers_all_instances(tmp_path, upstream, server_url):
+    provider = upstream(one_by_one(says("Hi"), failing(500)))
+    collector = upstream(lambda request: (200, {}, b""))
     env = {"PLAYHEAD_STORE_URL": server_url, "OTEL_EXPORTER_OTLP_ENDPOINT": collector.url}
-    with Workspace(tmp_path / "a") as one, Workspace(tmp_path / "b") as other:
-        pair = [each.serve("--upstream", f"up={provider.url}", **env) for each in (one, other)]
-        for run, first in [("plain", {}), ("traced", {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01"})]:
-            for serve, headers in zip(pair, [first, {}], strict=True):
-                serve.post(f"/r/{run}/up/chat/completions", question(f"{run} {serve.port}"), headers)
-                serve.settle()
-        assert [serve.stop() for serve in pair] == [0, 0]
+    caller_span = "b" * 16
+    first_headers = {"plain": {}, "traced": {"traceparent": f"00-{'a' * 32}-{caller_span}-01"}}
+    with Workspace(tmp_path / "a") as workspace_a, Workspace(tmp_path / "b") as workspace_b:
+        a = workspace_a.serve("--upstream", f"up={provider.url}", **env)
+        b = workspace_b.serve("--upstream", f"up={provider.url}", **env)
+        for run, headers in first_headers.items():
+            a.post(f"/r/{run}/up/chat/completions", question(f"{run} at a"), headers)
+            a.settle()
+            b.post(f"/r/{run}/up/chat/completions", question(f"{run} at b"))
+            b.settle()
+        assert a.stop() == b.stop() == 0
+
     spans = spans_at(collector)
     [root] = [span for span in spans if not span["parent"]]
     assert (root["playhead.run"], root["playhead.status"]) == ("plain", "failed")
-    assert [span["parent"] for span in spans if span is not root] == [root["id"]] * 2 + ["b" * 16] * 2
+    parents = [span["parent"] for span in spans if span is not root]
+    assert parents == [root["id"], root["id"], caller_span, caller_span]
 
 
 def test_a_newer_store_is_refused_and_calls_wait_for_an_upgrade(workspace, upstream, server_url):
-    with opened(workspace.folder, server_url) as database:
+    with open_server(workspace.folder, server_url) as database:
         database.execute("INSERT INTO migrations (number) VALUES (9999)")
         assert "newer Playhead" in workspace.cli("runs", exits=2, PLAYHEAD_STORE_URL=server_url).stderr
         serve = workspace.serve("--upstream", f"up={upstream(says('Hi')).url}", PLAYHEAD_STORE_URL=server_url)
@@ -134,26 +146,31 @@ def test_a_backup_moves_an_embedded_store_to_a_server_where_sql_and_delete_work(
     assert "reads only the store" in workspace.cli("sql", "DROP TABLE runs", exits=2).stderr
 
 
-def test_a_server_with_a_password_and_certificates_on_both_sides(tmp_path):
-    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+def test_a_server_can_require_a_password_and_a_client_certificate(tmp_path):
+    authority = trustme.CA()
+    ca_file = str(tmp_path / "ca.pem")
+    cert_file = str(tmp_path / "me.pem")
+    authority.cert_pem.write_to_path(ca_file)
+    authority.issue_cert("client.test").private_key_and_cert_chain_pem.write_to_path(cert_file)
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
     authority.configure_trust(tls)
     tls.verify_mode = ssl.CERT_OPTIONAL
-    authority.cert_pem.write_to_path(ca_file := str(tmp_path / "ca.pem"))
-    authority.issue_cert("client.test").private_key_and_cert_chain_pem.write_to_path(
-        cert_file := str(tmp_path / "me.pem")
-    )
+
     with ClickHouseServer(tmp_path / "server", tls, "me:p@ss/w#rd") as server:
         url = server.url.replace("://", "://me@")
-        for more, said in [
+        for settings, message in [
             ({"password": "p@ss/w#rd"}, "not trusted.*ca_file"),
             ({"password": "wrong", "ca_file": ca_file}, "refused the user or the password"),
             ({"ca_file": "nowhere.pem"}, "cannot read nowhere.pem"),
         ]:
-            with pytest.raises(PlayheadError, match=said), opened(tmp_path, url, **more):
+            with pytest.raises(PlayheadError, match=message), open_server(tmp_path, url, **settings):
                 pass
-        with opened(tmp_path, url.replace("me@", "me:p%40ss%2Fw%23rd@"), ca_file=ca_file) as database:
+
+        url_with_password = url.replace("me@", "me:p%40ss%2Fw%23rd@")
+        with open_server(tmp_path, url_with_password, ca_file=ca_file) as database:
             assert database.query("SELECT count() FROM runs") == [(0,)]
+
         tls.verify_mode = ssl.CERT_REQUIRED
         with Workspace(tmp_path / "user") as user:
             user.configure(f'[store]\nurl = "{url}"\nca_file = "{ca_file}"\ncert_file = "{cert_file}"\n')

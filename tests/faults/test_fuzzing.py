@@ -46,8 +46,6 @@ ODD_VALUES = [
     b'"\\u0000"',
     b"[]",
     b"{}",
-]
-ODD_VALUES += [
     b"[null]",
     b"[[]]",
     b"[{}]",
@@ -60,91 +58,101 @@ ODD_VALUES += [
 ODD_BYTES = [b"\n", b"\r", b"\n\n", b"\0", b"\xff", b"data:", b"data: [DONE]\n\n", b"\xf5PHJ", b'"', b"\xef\xbb\xbf"]
 
 
-def mutated(data, chance, keeps_json=0.7, moves_lines=0.3):
-    for _ in range(chance.choice([1, 1, 2, 4])):
-        start = chance.randrange(len(data) + 1)
-        end, lines = start + chance.choice([0, 1, 8, 200]), data.splitlines(keepends=True)
-        if chance.random() < keeps_json and (value := VALUE.search(data, start)):
-            data = data[: value.start()] + chance.choice(ODD_VALUES) + data[value.end() :]
-        elif lines and chance.random() < moves_lines:
-            lines.insert(chance.randrange(len(lines)), chance.choice(lines))
-            del lines[chance.randrange(len(lines))]
+def mutate(data, rng, json_share=0.7, line_share=0.3):
+    """Apply a few random changes: replace a JSON value, move a line, or splice in odd bytes."""
+    for _ in range(rng.choice([1, 1, 2, 4])):
+        start = rng.randrange(len(data) + 1)
+        end = start + rng.choice([0, 1, 8, 200])
+        lines = data.splitlines(keepends=True)
+        value = VALUE.search(data, start) if rng.random() < json_share else None
+        if value:
+            data = data[: value.start()] + rng.choice(ODD_VALUES) + data[value.end() :]
+        elif lines and rng.random() < line_share:
+            lines.insert(rng.randrange(len(lines)), rng.choice(lines))
+            del lines[rng.randrange(len(lines))]
             data = b"".join(lines)
         else:
-            data = (
-                data[:start] + chance.choice([*ODD_BYTES, b"", chance.randbytes(4), data[start:end] * 2]) + data[end:]
-            )
+            replacement = rng.choice([*ODD_BYTES, b"", rng.randbytes(4), data[start:end] * 2])
+            data = data[:start] + replacement + data[end:]
     return data
 
 
-def use(recording):
-    """What a page and a command do with a run."""
+def show_run(recording):
+    """Do what a page or a command does with a run."""
     run = read_run(recording, Config(), now())
     jsontext.dumps([run, build_transcript(run, recording)])
     return run
 
 
 @pytest.fixture(autouse=True)
-def no_fault_is_swallowed(caplog):
+def no_error_is_only_logged(caplog):
     yield
     assert [record.exc_text for record in caplog.get_records("call") if record.levelno >= logging.ERROR] == []
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_any_stream_cut_anywhere_is_kept_whole_and_read(path):
+def test_any_stream_in_any_chunks_is_recorded_exactly_and_can_be_read(path):
     bodies = [question(stream=True, stream_options={}, tools=tools) for tools in ([], [{}])]
     streams = [b"".join(model(Seen(None, json.dumps(body).encode(), path=path))[2]) for body in bodies]
     streams = [re.sub(rb"_[0-9a-f]{12,}", b"_1", stream) for stream in streams]
     for seed in range(150 * ROUNDS):
-        chance, entries, opened = random.Random(seed), Entries(), exchange(bodies[0], path=path)
-        stream = mutated(chance.choice(streams), chance)
-        capture = Capture(entries, Scrubber(), opened.id, 2**20, PROVIDERS[detect_api(opened.request)].terminal)
+        rng = random.Random(seed)
+        entries = Entries()
+        opened = exchange(bodies[0], path=path)
+        stream = mutate(rng.choice(streams), rng)
+        capture = Capture(entries, Scrubber(), opened.id, 2**20, PROVIDERS[detect_api(opened.request)].terminal_pattern)
         capture.open(opened)
         capture.start(200, ())
-        cuts = sorted(chance.randrange(len(stream) + 1) for _ in range(5))
+        cuts = sorted(rng.randrange(len(stream) + 1) for _ in range(5))
         for start, end in zip([0, *cuts], [*cuts, None], strict=True):
             capture.feed(stream[start:end])
         capture.close()
         [kept] = entries.exchanges()
-        assert (seed, kept.response.body) == (seed, stream)
-        usage = use(recording_of(kept)).usage
+        assert kept.response.body == stream, seed
+        usage = show_run(recording_of(kept)).usage
         assert all(0 <= (count or 0) < 2**63 for count in (usage.input_tokens, usage.output_tokens)), seed
 
 
 def test_a_tape_is_refused_with_its_line_or_can_be_shown_stored_and_written_again(tmp_path):
-    whole, path, taken = (FIXTURES / "tape.jsonl").read_bytes(), tmp_path / "tape.jsonl", 0
+    original = (FIXTURES / "tape.jsonl").read_bytes()
+    path = tmp_path / "tape.jsonl"
+    accepted = 0
     for seed in range(300 * ROUNDS):
-        path.write_bytes(mutated(whole, random.Random(seed), keeps_json=0.9))
+        path.write_bytes(mutate(original, random.Random(seed), json_share=0.9))
         try:
             recording = read_tape(path)
         except PlayheadError as error:
             assert "line" in str(error), seed  # noqa: PT017
             continue
-        taken += 1
-        assert all(to_microseconds(step.ended_at) > 0 for step in use(recording).steps), seed
-        for entry in [*(ImportEntry("a", one) for one in recording.exchanges()), *map(EventEntry, recording.events)]:
+        accepted += 1
+        assert all(to_microseconds(step.ended_at) > 0 for step in show_run(recording).steps), seed
+        for entry in [*(ImportEntry("a", call) for call in recording.exchanges()), *map(EventEntry, recording.events)]:
             frames.pack(entry, 0)
         save_tape(recording, path)
         assert list(read_tape(path).exchanges()) == list(recording.exchanges()), seed
-    assert taken > 15
+    assert accepted > 15
 
 
 def test_damage_to_a_journal_file_costs_only_the_entries_that_it_touches(tmp_path):
     def entries_in(data):
         shutil.rmtree(tmp_path)
-        folder.folder_of("w").mkdir(parents=True)
-        folder.file_of("w", 1).write_bytes(data)
+        folder.writer_folder("w").mkdir(parents=True)
+        folder.file_path("w", 1).write_bytes(data)
         Backlog(folder).pending()
         return [entry for _, entry, _ in JournalReader(folder).read() if entry]
 
-    whole, folder = (FIXTURES / "journal.log").read_bytes(), JournalFolder(tmp_path)
+    folder = JournalFolder(tmp_path)
+    original = (FIXTURES / "journal.log").read_bytes()
     with (FIXTURES / "journal.log").open("rb") as file:
-        spans = [one for one in frames.walk(file, 0, len(whole), True) if one.kind != frames.SEAL]
-    packed = list(zip((whole[one.start : one.end] for one in spans), entries_in(whole), strict=True))
+        entry_frames = [frame for frame in frames.walk(file, 0, len(original), True) if frame.kind != frames.SEAL]
+    entries = entries_in(original)
+    start = len(frames.FILE_START)
+    end = entry_frames[-1].end
+
     for seed in range(200 * ROUNDS):
-        start, seal = len(frames.FILE_START), spans[-1].end
-        data = (
-            whole[:start] + mutated(whole[start:seal], random.Random(seed), keeps_json=0, moves_lines=0) + whole[seal:]
-        )
+        damaged = mutate(original[start:end], random.Random(seed), json_share=0, line_share=0)
+        data = original[:start] + damaged + original[end:]
         found = entries_in(data)
-        assert [entry for frame, entry in packed if (frame in data) != (entry in found)] == [], seed
+        for frame, entry in zip(entry_frames, entries, strict=True):
+            is_intact = original[frame.start : frame.end] in data
+            assert (entry in found) == is_intact, seed

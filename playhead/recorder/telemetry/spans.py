@@ -143,7 +143,7 @@ class SpanBuilder:
     def _send_call(self, call: FinishedCall, tool_steps: Mapping[str, Step], stored: StoredBatch) -> None:
         exchange, reading = call
         step = reading.step
-        rpc = mcp.rpc_of(exchange.request) if exchange.request.body else None
+        rpc = mcp.parse_rpc(exchange.request) if exchange.request.body else None
         parent = self._choose_parent(step.run, exchange, rpc)
 
         for reported_id in _iter_reported_tool_steps(reading):
