@@ -167,9 +167,8 @@ def test_metrics_count_calls_errors_and_tokens_and_are_documented(site):
     wait_for(lambda: site.serve.metrics().get(successes) == 2)
 
     metrics = site.serve.metrics()
-    assert (
-        metrics['playhead_errors_total{error="rate_limited",kind="model",model="gpt-4o-mini",upstream="gemini"}'] == 1
-    )
+    errors = 'playhead_errors_total{error="rate_limited",kind="model",model="gpt-4o-mini",upstream="gemini"}'
+    assert metrics[errors] == 1
     assert metrics['playhead_tokens_total{model="gpt-4o-mini",type="input",upstream="gemini"}'] == 200
     assert (metrics["playhead_store_up"], metrics["playhead_dropped_calls_total"]) == (1, 0)
 

@@ -186,8 +186,8 @@ def test_the_overview_adds_up_over_time_and_by_tag(store, database):
     assert [(group.name, group.figures.input_tokens) for group in overview.groups[:2]] == [("2", 400), ("1", 200)]
 
     calls, errors, *_ = overview_charts(overview)
-    assert [slot.reading for slot in calls.slots if slot.reading] == ["1 2 · none 1", "2 4"]
-    assert [slot.reading for slot in errors.slots if slot.reading] == ["errors 33%", "errors 0%"]
+    assert [slot.summary for slot in calls.slots if slot.summary] == ["1 2 · none 1", "2 4"]
+    assert [slot.summary for slot in errors.slots if slot.summary] == ["errors 33%", "errors 0%"]
 
 
 def test_unknown_tokens_and_cost_are_not_charted_as_zero(store, database):
@@ -197,7 +197,7 @@ def test_unknown_tokens_and_cost_are_not_charted_as_zero(store, database):
     talk.send({"model": "home-made", "choices": [{"message": {"content": "Hi"}, "finish_reason": "stop"}]})
     store(story)
     charts = overview_charts(get_overview(database, OverviewFilter()))
-    assert [chart.title for chart in charts if not chart.levels] == ["Tokens", "Cost"]
+    assert [chart.title for chart in charts if not chart.gridlines] == ["Tokens", "Cost"]
 
 
 @pytest.mark.parametrize(
