@@ -161,6 +161,3 @@ def _expire_damaged_entries(home: Home, before: datetime) -> None:
         with contextlib.suppress(FileNotFoundError):
             if path.stat().st_mtime < before.timestamp():
                 path.unlink()
-
-
-first_kept = get_retention_start  # TEMP-ALIAS

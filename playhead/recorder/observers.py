@@ -91,10 +91,7 @@ class AlertObserver:
                 continue
             del self._pending[run]
             if outbox:
-                outbox.drop(run, attention.kind, attention.message, attention.since)
-
-    see = update  # TEMP-ALIAS
-    ring = send_due  # TEMP-ALIAS
+                outbox.enqueue(run, attention.kind, attention.message, attention.since)
 
 
 class StopReminder:

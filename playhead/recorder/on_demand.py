@@ -16,9 +16,6 @@ from playhead.journal.folder import JournalFolder
 from playhead.journal.reader import oldest_unstored
 from playhead.journal.writer import SEAL_SECONDS
 from playhead.recorder.deletion import delete_runs, expire
-from playhead.recorder.interventions import append_to_journal as append_to_journal  # TEMP-ALIAS
-from playhead.recorder.interventions import import_recordings as import_recordings  # TEMP-ALIAS
-from playhead.recorder.interventions import record_score as record_score  # TEMP-ALIAS
 from playhead.recorder.recorder import Recorder
 from playhead.recorder.telemetry.exporter import Telemetry
 from playhead.schemas.errors import PlayheadError
@@ -160,7 +157,3 @@ class JournalSync:
             if self._recorder:
                 self._recorder.take_batch()
         return True
-
-
-visit = open_synced_store  # TEMP-ALIAS
-hand_over = append_to_journal  # TEMP-ALIAS

@@ -16,7 +16,6 @@ from playhead.store import read
 from playhead.store.database import Database
 from playhead.store.filters import IDS_PER_QUERY
 from playhead.store.runs import get_step_counts
-from playhead.store.runs import get_verdicts as get_verdicts  # TEMP-ALIAS
 from playhead.store.search import extract_decoded_texts, extract_texts
 from playhead.store.write import Batch, StoredRun, utc_day
 from playhead.wire.neutral import Prompt
@@ -127,7 +126,3 @@ def _keep_old_cost(new: Reading, old: Reading) -> Reading:
         return new
     step = replace(new.step, cost_usd=old.step.cost_usd, cost_at_least_usd=None, hints=old.step.hints)
     return Reading(step, replace(new.facts, has_special_rates=old.facts.has_special_rates))
-
-
-in_portions = iter_run_groups  # TEMP-ALIAS
-verdicts = get_verdicts  # TEMP-ALIAS

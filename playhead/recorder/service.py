@@ -143,17 +143,6 @@ class RecorderService:
             self._recorder = None
             return delete_runs(self.home, database, runs)
 
-    current = current_database  # TEMP-ALIAS
-    hurry = request_batch  # TEMP-ALIAS
-
-    @property
-    def alarms(self) -> AlertObserver:  # TEMP-ALIAS of alerts
-        return self.alerts
-
-    @property
-    def traffic(self) -> MetricsObserver:  # TEMP-ALIAS of metrics
-        return self.metrics
-
     def _describe_hang(self) -> str | None:
         database = self._watched_database
         if database and database.is_shared and database.seconds_waited_by(self._thread) > _HANG_SECONDS:

@@ -58,14 +58,6 @@ class EventData(Struct, frozen=True, omit_defaults=True):
         id = id or hashlib.sha256(f"{run} {self.KIND} {time.isoformat()}".encode()).hexdigest()[:16]
         return Event(id, time, run, self.KIND, msgspec.to_builtins(self))
 
-    @classmethod
-    def of(cls, event: Event) -> Self | None:  # TEMP-ALIAS of from_event
-        return cls.from_event(event)
-
-    @classmethod
-    def among(cls, events: Iterable[Event]) -> Self | None:  # TEMP-ALIAS of find_latest
-        return cls.find_latest(events)
-
 
 class Started(EventData, frozen=True):
     """A command has started under `playhead run` or `playhead replay`."""
@@ -205,10 +197,6 @@ class Handshake(EventData, frozen=True):
         response = Response(200, self.headers, self.response.encode())
         return Exchange(event.id, event.time, self.upstream, self.url, request, response=response)
 
-    @classmethod
-    def made_of(cls, exchange: Exchange, response: Response) -> Self:  # TEMP-ALIAS of from_exchange
-        return cls.from_exchange(exchange, response)
-
 
 class PolicyText(EventData, frozen=True):
     """The text of a routing policy. Steps record only the policy's version."""
@@ -226,8 +214,6 @@ class PolicyText(EventData, frozen=True):
         """
         midnight = time.astimezone(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
         return self.as_event(None, midnight, self.version)
-
-    for_day_of = as_daily_event  # TEMP-ALIAS
 
 
 class PolicyUse(Struct, frozen=True, kw_only=True):
@@ -323,9 +309,3 @@ def parse_posted_body(body: bytes, struct_type: type[_Body]) -> _Body:
         return msgspec.convert(values, struct_type)
     except msgspec.ValidationError as error:
         raise PlayheadError(f"the {noun} is not valid. {error}.") from None
-
-
-LONGEST_NAME = MAX_NAME_LENGTH  # TEMP-ALIAS
-LONGEST_NOTE = MAX_NOTE_LENGTH  # TEMP-ALIAS
-LARGEST_POST = MAX_POST_BYTES  # TEMP-ALIAS
-read_posted = parse_posted_body  # TEMP-ALIAS

@@ -6,8 +6,6 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
-from playhead.schemas.marks import PLACEHOLDER_KEY as PLACEHOLDER_KEY  # TEMP-ALIAS
-from playhead.schemas.marks import REDACTED as REDACTED  # TEMP-ALIAS
 from playhead.schemas.routing import Attempt, Decision
 from playhead.schemas.settings import Limits, Price, Rules
 
@@ -158,8 +156,6 @@ class Exchange(Struct, frozen=True, omit_defaults=True):
             return False
         return self.fault.kind in PROXY_FAULTS and self.response.status >= 400
 
-    is_declined = has_proxy_error  # TEMP-ALIAS
-
 
 class Event(Struct, frozen=True):
     """Any recorded fact other than an exchange, such as a score or a command's exit."""
@@ -202,13 +198,3 @@ def find_run_id_problem(run_id: str) -> str | None:
     if not run_id.strip("."):
         return "a run's id cannot consist only of dots"
     return None
-
-
-Moment = AwareDatetime  # TEMP-ALIAS
-LONGEST_ID = MAX_ID_LENGTH  # TEMP-ALIAS
-LEFT = ABORT_FAULTS  # TEMP-ALIAS
-HALTS = HALT_FAULTS  # TEMP-ALIAS
-OWN_REPLIES = PROXY_FAULTS  # TEMP-ALIAS
-WAY_ON = RESUME_ADVICE_PREFIX  # TEMP-ALIAS
-header = get_header  # TEMP-ALIAS
-run_id_problem = find_run_id_problem  # TEMP-ALIAS

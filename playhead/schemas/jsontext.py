@@ -125,7 +125,3 @@ def is_shallow(value: Any, max_depth: int) -> bool:
         for container in containers:
             level += container.values() if isinstance(container, dict) else container
     return False
-
-
-encodable = replace_surrogates  # TEMP-ALIAS
-strings_in = iter_strings  # TEMP-ALIAS

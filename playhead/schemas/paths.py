@@ -34,6 +34,3 @@ def _without_path(document: Any, path: str) -> Any:
     if rest:
         return document | {name: _without_path(document[name], rest)}
     return {key: value for key, value in document.items() if key != name}
-
-
-digest_of = digest_json  # TEMP-ALIAS

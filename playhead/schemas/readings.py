@@ -142,7 +142,3 @@ def late_step_id(reporting_step_id: str, result_index: int) -> str:
 def get_exchange_id(step_id: str) -> str:
     """Return the id of the exchange from which a step was read. An exchange's own id never contains '~'."""
     return step_id.partition("~")[0]
-
-
-LOOP_COUNT = DEFAULT_LOOP_COUNT  # TEMP-ALIAS
-exchange_of = get_exchange_id  # TEMP-ALIAS

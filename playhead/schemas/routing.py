@@ -72,8 +72,6 @@ class Decision(Struct, frozen=True, omit_defaults=True, kw_only=True):
         eligible = [candidate for candidate in self.candidates if candidate.eligible]
         return sorted(eligible, key=lambda candidate: candidate.rank or 0)
 
-    order = ranked_candidates  # TEMP-ALIAS
-
 
 class AttemptError(Struct, frozen=True):
     """Why an attempt failed."""

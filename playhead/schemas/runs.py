@@ -424,8 +424,6 @@ class RunSummary(Struct, frozen=True, kw_only=True):
             return replace(self, status="running", cause=None)
         return replace(self, status="running")
 
-    waits = is_waiting  # TEMP-ALIAS
-
 
 class Run(RunSummary, frozen=True, kw_only=True):
     """A run with its steps and findings."""
@@ -463,6 +461,3 @@ class RunPage(Struct, frozen=True):
     """The runs, newest first."""
     next: str | None
     """The `cursor` of the next page. Null on the last page."""
-
-
-Class = FindingClass  # TEMP-ALIAS

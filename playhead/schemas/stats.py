@@ -226,8 +226,6 @@ class Window(Struct, frozen=True):
     def slot_start(self, slot: int) -> datetime:
         return self.start + timedelta(seconds=slot * self.slot_seconds)
 
-    start_of = slot_start  # TEMP-ALIAS
-
 
 class Group(Struct, frozen=True):
     """The model calls that share a model, a module or a tag's value."""
@@ -329,6 +327,3 @@ class Reason(Struct, frozen=True):
     """The run of the latest call."""
     latest_step: str
     """The step of the latest call."""
-
-
-MALFORMED_LIMIT = MAX_MALFORMED_RATE  # TEMP-ALIAS

@@ -95,12 +95,11 @@ class Connection:
 
 
 @contextlib.contextmanager
-def connect(home: Home, config: Config, unmigrated: bool = False, as_it_is: bool = False) -> Iterator[Connection]:
+def connect(home: Home, config: Config, unmigrated: bool = False) -> Iterator[Connection]:
     """Connect to the store for one command. With `unmigrated`, no database is created and no migration is applied.
 
     If another command has the embedded engine open, this waits for it to finish.
     """
-    unmigrated = unmigrated or as_it_is  # TEMP-OLD: pass `unmigrated`, and remove `as_it_is`
     home.create()
     started = time.monotonic()
     has_warned = False
@@ -310,6 +309,3 @@ def _check_tls_files(store: StoreSettings, url: str) -> None:
     for path in paths:
         if not (Path(path).is_file() and os.access(path, os.R_OK)):
             raise PlayheadError(f"cannot read {path}, which is needed for TLS to the store. Check the path.")
-
-
-server_without_its_database = open_server_without_database  # TEMP-ALIAS

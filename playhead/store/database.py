@@ -239,8 +239,3 @@ def to_microseconds(time: datetime) -> int:
 def from_microseconds(microseconds: int) -> datetime:
     """Convert microseconds since the Unix epoch to a time in UTC."""
     return _EPOCH + timedelta(microseconds=microseconds)
-
-
-literal = sql_literal  # TEMP-ALIAS
-microseconds = to_microseconds  # TEMP-ALIAS
-moment = from_microseconds  # TEMP-ALIAS

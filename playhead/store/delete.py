@@ -223,6 +223,3 @@ def _format_lists(texts: Iterable[str]) -> Iterator[str]:
             length = 0
     if literals:
         yield f"({','.join(literals)})"
-
-
-sweep = wait_for_cleanup  # TEMP-ALIAS

@@ -2,7 +2,8 @@
 
 Every query that reads recorded data for a user takes its WHERE clause from a `Conditions`, and its subqueries from this
 module. A rule that must hold for all of them therefore belongs here. The exceptions are the store's own upkeep
-(migrations, expiry, messages between recorders) and `playhead sql`, which reads the SQL views.
+(migrations, erasing rows, restoring a recorder's state, messages between recorders) and `playhead sql`, which reads the
+SQL views.
 """
 
 import copy

@@ -181,9 +181,3 @@ def _alter_on_cluster(table: str, changes: str, topology: Topology) -> list[str]
     if re.match(r"\s*\w+ COLUMN\b", changes):
         statements.append(f"ALTER TABLE {table}{topology.on_cluster} {changes}")
     return statements
-
-
-scripts = load_migrations  # TEMP-ALIAS
-applied_to = get_applied_migrations  # TEMP-ALIAS
-check_rights = check_privileges  # TEMP-ALIAS
-try_a_write = check_writable  # TEMP-ALIAS

@@ -160,5 +160,4 @@ def _read_address(home: Home) -> Address | None:
         return None
 
 
-announced = publish_address  # TEMP-ALIAS
 dashboard_of = get_dashboard_url  # TEMP-ALIAS

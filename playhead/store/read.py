@@ -328,9 +328,3 @@ def get_policy(database: Database, name: str) -> PolicyUse:
     if len(policies) > 1:
         raise PlayheadError(f"several policies start with '{name}'. Give more of the version.")
     return policies[0]
-
-
-readings_of = get_readings  # TEMP-ALIAS
-events_of = get_events  # TEMP-ALIAS
-events_of_no_run = get_events_without_run  # TEMP-ALIAS
-stored_step = get_stored_step  # TEMP-ALIAS

@@ -13,10 +13,7 @@ from playhead.schemas.exchange import now
 from playhead.schemas.runs import RunPage, RunSummary
 from playhead.store import filters
 from playhead.store.database import Database
-from playhead.store.filters import IS_TRIAL, MODEL_NAME, START, Conditions, query_batches
-from playhead.store.filters import MAX_RUNS as MAX_RUNS  # TEMP-ALIAS
-from playhead.store.filters import MAX_WORDS as MAX_WORDS  # TEMP-ALIAS
-from playhead.store.filters import RunFilter as RunFilter  # TEMP-ALIAS
+from playhead.store.filters import IS_TRIAL, MODEL_NAME, START, Conditions, RunFilter, query_batches
 from playhead.store.read import no_such_run
 from playhead.store.search import SearchResult, find_newest_runs, search_runs
 
@@ -234,13 +231,3 @@ def get_served_models(database: Database) -> dict[str, list[str]]:
     for upstream, name in rows:
         models.setdefault(upstream.decode(), []).append(name.decode())
     return models
-
-
-MOST_RUNS = MAX_RUNS  # TEMP-ALIAS
-MOST_WORDS = MAX_WORDS  # TEMP-ALIAS
-finished_runs = find_finished_runs  # TEMP-ALIAS
-runs_like = find_runs_to_delete  # TEMP-ALIAS
-replays_of = find_replays  # TEMP-ALIAS
-summary_of = get_summary  # TEMP-ALIAS
-summaries_of = get_summaries  # TEMP-ALIAS
-served_models = get_served_models  # TEMP-ALIAS

@@ -323,8 +323,3 @@ def _count_reasons(database: Database, source: str, where: Conditions) -> list[R
         Reason(route.decode(), target.decode() or None, reason.decode(), calls, run.decode(), step.decode())
         for route, target, reason, calls, run, step in rows
     ]
-
-
-MOST_ROWS = MAX_ROWS  # TEMP-ALIAS
-chosen = get_choice_reasons  # TEMP-ALIAS
-ruled_out = get_exclusion_reasons  # TEMP-ALIAS

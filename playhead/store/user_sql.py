@@ -155,6 +155,3 @@ def _simplify_error(error: StoreError) -> PlayheadError:
     else:
         sentences.append("SHOW TABLES and DESCRIBE list the views and their columns.")
     return PlayheadError(" ".join(sentences))
-
-
-LONGEST_QUERY = MAX_QUERY_BYTES  # TEMP-ALIAS

@@ -9,7 +9,6 @@ from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.stats import Version, VersionDetail, VersionText
 from playhead.store.database import Database, from_microseconds
 from playhead.store.filters import Conditions, check_length
-from playhead.store.handshakes import get_playable as get_playable  # TEMP-ALIAS
 from playhead.store.read import get_version_texts
 
 MAX_VERSIONS = 200
@@ -97,6 +96,3 @@ def _describe(
     previous, is_guess = predecessor
     changes = versions.list_changes(texts[previous.id], texts[version.id])
     return replace(version, previous=previous.id, guess=is_guess, changes=changes)
-
-
-MOST_VERSIONS = MAX_VERSIONS  # TEMP-ALIAS

@@ -95,7 +95,3 @@ def _get_otlp_setting(environment: Mapping[str, str], name: str) -> str:
     """Return an exporter setting. The variable for traces takes precedence over the one for all signals."""
     for_traces = environment.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}", "").strip()
     return for_traces or environment.get(f"OTEL_EXPORTER_OTLP_{name}", "").strip()
-
-
-endpoint_in = find_endpoint  # TEMP-ALIAS
-protocol_problem = find_protocol_problem  # TEMP-ALIAS
