@@ -17,7 +17,7 @@ from playhead.render.terminal import Field, format_fields, format_table
 from playhead.replay.diff import Diff, DifferenceKind, RunDifference, Side
 from playhead.replay.matching.misses import Difference, changed_lines, explain_miss
 from playhead.replay.report import CauseStatus, ChangedCall, Origin, Repeats, ReplayReport, RunFigures
-from playhead.replay.result import EngineResult
+from playhead.replay.result import EngineReplayResult
 from playhead.replay.run import JudgedReplay
 from playhead.replay.verdict import name_steps
 from playhead.schemas.runs import Usage
@@ -63,7 +63,7 @@ def format_replay(replay: JudgedReplay, source: str) -> str:
     lines.append(f"{headline}: {report.reason}")
 
     fields = [*_outcome_fields(report), *_live_fields(report), *_caveat_fields(report)]
-    if isinstance(result, EngineResult) and result.lacks_tool_result:
+    if isinstance(result, EngineReplayResult) and result.lacks_tool_result:
         fields.append(MISSING_RESULT_HINT)
     fields += _run_fields(report, source)
     return "\n".join(lines + format_details(fields))

@@ -36,7 +36,7 @@ from playhead.replay.recordings import (
     with_recorded_rules,
 )
 from playhead.replay.report import ReplayReport  # TEMP-OLD
-from playhead.replay.result import CommandResult, ForkFacts, OriginalRun
+from playhead.replay.result import CommandReplayResult, ForkFacts, OriginalRun
 from playhead.replay.swap import Rewriter
 from playhead.replay.swap_targets import settings_with_default_keys
 from playhead.replay.transport import ReplayTransport
@@ -122,7 +122,7 @@ class CommandAgent:
             warnings += tools.live_warnings(self._rules)
         return warnings
 
-    def replay(self, journal: Sink | None) -> CommandResult:
+    def replay(self, journal: Sink | None) -> CommandReplayResult:
         """Run the command once in the user's terminal. With a journal, the replay is stored as a new run."""
         with self.start(journal) as active:
             process = run_in_terminal(active.command, active.environment)
@@ -202,7 +202,7 @@ class CommandAgent:
         transport.lost_hooks.hooks = session.hook_names
         return session, transport
 
-    def collect(self, active: ActiveReplay, ended: SessionResult) -> CommandResult:
+    def collect(self, active: ActiveReplay, ended: SessionResult) -> CommandReplayResult:
         """Gather the facts of a replay whose command has ended."""
         transport = active.transport
         player = transport.player
@@ -212,7 +212,7 @@ class CommandAgent:
         if transport.live:
             fork = self._collect_fork(ended.recording, transport.live.rewriter)
             changes = list(transport.live.rewriter.changes)
-        return CommandResult(
+        return CommandReplayResult(
             options=self._options,
             replay_of=self._recording.run,
             recording=ended.recording,

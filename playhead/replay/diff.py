@@ -351,7 +351,7 @@ def _is_engine_replay(run: Run) -> bool:
     return bool(run.replay_of) and not run.command
 
 
-class _Failure(NamedTuple):
+class _RunFailure(NamedTuple):
     """What a diff compares and shows of a run's failure."""
 
     identity: str | None
@@ -359,7 +359,7 @@ class _Failure(NamedTuple):
     message: str
 
 
-_NO_FAILURE = _Failure(None, None, "no failure")
+_NO_FAILURE = _RunFailure(None, None, "no failure")
 
 
 def _compare_failures(a: Run, b: Run) -> list[RunDifference]:
@@ -373,11 +373,11 @@ def _compare_failures(a: Run, b: Run) -> list[RunDifference]:
     return [RunDifference("error", a_failure.step, b_failure.step, a_failure.message, b_text)]
 
 
-def _failure_of(run: Run) -> _Failure:
+def _failure_of(run: Run) -> _RunFailure:
     cause = run.cause
     if not cause or cause.kind == "failed_score":
         return _NO_FAILURE
-    return _Failure(_identity_of(cause), run.numbers.get(cause.step or ""), cause.message)
+    return _RunFailure(_identity_of(cause), run.numbers.get(cause.step or ""), cause.message)
 
 
 def _identity_of(cause: Finding) -> str:

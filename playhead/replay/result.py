@@ -16,7 +16,7 @@ from playhead.wire.neutral import RequestChange
 
 
 @dataclass(frozen=True, kw_only=True)
-class _CommonResult:
+class _BaseReplayResult:
     """What every replay collects, whatever its agent."""
 
     options: ReplayOptions
@@ -68,7 +68,7 @@ class ForkFacts:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CommandResult(_CommonResult):
+class CommandReplayResult(_BaseReplayResult):
     """The facts of a replay under the user's command."""
 
     usage: TapeUsage
@@ -86,7 +86,7 @@ class CommandResult(_CommonResult):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineResult(_CommonResult):
+class EngineReplayResult(_BaseReplayResult):
     """The facts of a replay in which the engine played the agent's part."""
 
     conversations: list[ConversationPair]
@@ -107,4 +107,4 @@ class EngineResult(_CommonResult):
     """Whether a provider or the budget stopped the engine, so that another try may get further."""
 
 
-ReplayResult = CommandResult | EngineResult
+ReplayResult = CommandReplayResult | EngineReplayResult

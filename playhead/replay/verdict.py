@@ -26,7 +26,7 @@ from playhead.replay.comparator import (
 )
 from playhead.replay.matching.misses import abbreviate, summarize_miss
 from playhead.replay.report import VERDICTS, Basis, CauseStatus, Divergence, PlayedStep, ReplayReport, RunFigures
-from playhead.replay.result import CommandResult, EngineResult, ForkFacts, OriginalRun, ReplayResult
+from playhead.replay.result import CommandReplayResult, EngineReplayResult, ForkFacts, OriginalRun, ReplayResult
 from playhead.replay.usage import TapeUsage
 from playhead.schemas.outcome import Outcome
 from playhead.schemas.runs import Finding, Run, Step
@@ -88,7 +88,7 @@ class _CommandJudgement(NamedTuple):
 
 def verdict(result: ReplayResult) -> ReplayReport:
     """Decide whether a replay did the same as its recording, and write its report."""
-    if isinstance(result, EngineResult):
+    if isinstance(result, EngineReplayResult):
         return _judge_engine(result)
     return _judge_command(result)
 
@@ -126,7 +126,7 @@ def _build_report(
     )
 
 
-def _judge_engine(result: EngineResult) -> ReplayReport:
+def _judge_engine(result: EngineReplayResult) -> ReplayReport:
     obstacle = result.stop_reason
     if not obstacle and not result.went_live:
         obstacle = "no model was called, because no mock changed a result"
@@ -203,7 +203,7 @@ def _describe_divergence(divergence: Divergence) -> str:
     return f"{where}, the replay has {divergence.received} where the recording has {divergence.recorded}"
 
 
-def _judge_command(result: CommandResult) -> ReplayReport:
+def _judge_command(result: CommandReplayResult) -> ReplayReport:
     usage = result.usage
     judgement = _judge_fork(result, result.fork) if result.fork else _CommandJudgement(_compare_requests(result))
     comparison = judgement.comparison
@@ -254,7 +254,7 @@ def _describe_first_doubt(usage: TapeUsage) -> str:
     return f"step {step} could not be verified: {usage.doubts[step]}"
 
 
-def _listed_steps(result: CommandResult) -> list[PlayedStep]:
+def _listed_steps(result: CommandReplayResult) -> list[PlayedStep]:
     """If the tape answered every call, list those that count for the verdict. Otherwise list all."""
     if all(step.source == "tape" for step in result.steps):
         return [PlayedStep.from_tape(step) for step in result.usage.played]
@@ -269,7 +269,7 @@ def _describe_blocked_hosts(hosts: Sequence[str]) -> str:
     )
 
 
-def _compare_requests(result: CommandResult) -> _Comparison:
+def _compare_requests(result: CommandReplayResult) -> _Comparison:
     """Check that the command made every recorded call and no other, and that it exited as it had."""
     difference = _find_refusal(result) or _find_bypass(result) or _find_unused(result) or _find_other_exit(result)
     text = result.comparator.final_answer(result.usage.played)
@@ -285,7 +285,7 @@ def _compare_requests(result: CommandResult) -> _Comparison:
     )
 
 
-def _summarize_requests(result: CommandResult) -> str:
+def _summarize_requests(result: CommandReplayResult) -> str:
     count = result.usage.expected_count
     calls = "the one recorded call" if count == 1 else f"all {count} recorded calls"
     if result.recorded_exit_code is not None:
@@ -295,7 +295,7 @@ def _summarize_requests(result: CommandResult) -> str:
     return f"the agent made {calls} again"
 
 
-def _find_refusal(result: CommandResult) -> str | None:
+def _find_refusal(result: CommandReplayResult) -> str | None:
     """Describe the first call that Playhead itself had to refuse."""
     if len(result.misses) > 1:
         return f"{summarize_miss(result.misses[0])} ({len(result.misses)} misses in all)"
@@ -308,7 +308,7 @@ def _find_refusal(result: CommandResult) -> str | None:
     return None
 
 
-def _find_bypass(result: CommandResult) -> str | None:
+def _find_bypass(result: CommandReplayResult) -> str | None:
     """Notice a command whose model calls never reached the proxy."""
     usage = result.usage
     made_no_call = len(usage.unused_steps) == usage.expected_count
@@ -322,11 +322,11 @@ def _find_bypass(result: CommandResult) -> str | None:
     return f"{problem}. The command {bypass}"
 
 
-def _saw_model_call(result: CommandResult) -> bool:
+def _saw_model_call(result: CommandReplayResult) -> bool:
     return any(step.kind == "model" for step in result.steps)
 
 
-def _find_unused(result: CommandResult) -> str | None:
+def _find_unused(result: CommandReplayResult) -> str | None:
     unused = result.usage.unused_steps
     if not unused:
         return None
@@ -340,13 +340,13 @@ def name_steps(numbers: Sequence[int]) -> str:
     return f"{noun} {', '.join(abbreviate(numbers, _MAX_LISTED_STEPS))}"
 
 
-def _find_other_exit(result: CommandResult) -> str | None:
+def _find_other_exit(result: CommandReplayResult) -> str | None:
     if result.recorded_exit_code in (None, result.exit_code):
         return None
     return f"the command exited with {result.exit_code}, but with {result.recorded_exit_code} in the recording"
 
 
-def _judge_fork(result: CommandResult, fork: ForkFacts) -> _CommandJudgement:
+def _judge_fork(result: CommandReplayResult, fork: ForkFacts) -> _CommandJudgement:
     """Judge a command's replay that was allowed to go live."""
     # An agent that was refused, or that never reached the proxy, has not tested the change.
     bypassed_proxy = result.usage.has_model_calls and not _saw_model_call(result)
@@ -376,7 +376,7 @@ def _judge_fork(result: CommandResult, fork: ForkFacts) -> _CommandJudgement:
     return _CommandJudgement(comparison, notes, cause)
 
 
-def _compare_requests_unless(obstacle: str | None, result: CommandResult) -> _Comparison:
+def _compare_requests_unless(obstacle: str | None, result: CommandReplayResult) -> _Comparison:
     """Compare the requests. An obstacle makes the replay inconclusive, even if they differ."""
     comparison = _compare_requests(result)
     if obstacle:
@@ -385,7 +385,7 @@ def _compare_requests_unless(obstacle: str | None, result: CommandResult) -> _Co
 
 
 def _compare_live_fork(
-    result: CommandResult, fork: ForkFacts, original: OriginalRun, obstacle: str | None
+    result: CommandReplayResult, fork: ForkFacts, original: OriginalRun, obstacle: str | None
 ) -> _Comparison:
     """Compare the model's turns, and then the calls that the agent really made."""
     taped = {step.n for step in result.steps if step.source == "tape"}
@@ -425,7 +425,7 @@ def _compare_live_fork(
     return replace(comparison, objection=objection, agreement=agreement)
 
 
-def _find_untried_edit(result: CommandResult, fork: ForkFacts) -> str | None:
+def _find_untried_edit(result: CommandReplayResult, fork: ForkFacts) -> str | None:
     """Notice a `--system`, `--replace` or `--set` that changed no live request."""
     if not result.options.has_edits:
         return None
@@ -436,7 +436,7 @@ def _find_untried_edit(result: CommandResult, fork: ForkFacts) -> str | None:
     return None
 
 
-def _find_upstream_failure(result: CommandResult, fork: ForkFacts) -> str | None:
+def _find_upstream_failure(result: CommandReplayResult, fork: ForkFacts) -> str | None:
     """Describe a live call that failed for good, for a reason that says nothing about the agent."""
     run = fork.replayed
     overcome = {step.retry_of for step in run.steps} | {finding.step for finding in run.findings if finding.recovered}

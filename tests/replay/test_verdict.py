@@ -10,7 +10,7 @@ from playhead.replay.matching.misses import Miss
 from playhead.replay.options import ReplayOptions
 from playhead.replay.recordings import read_ended_run
 from playhead.replay.report import PlayedStep
-from playhead.replay.result import CommandResult, EngineResult, ForkFacts, OriginalRun
+from playhead.replay.result import CommandReplayResult, EngineReplayResult, ForkFacts, OriginalRun
 from playhead.replay.usage import TapeUsage
 from playhead.replay.verdict import verdict
 from playhead.schemas.outcome import Outcome
@@ -47,7 +47,7 @@ def offline(usage=None, **facts):
     faithful_usage = TapeUsage(
         expected_count=2, expected=calls, played=calls, expects_model_calls=True, has_model_calls=True
     )
-    faithful = CommandResult(
+    faithful = CommandReplayResult(
         options=ReplayOptions(command=("agent",)),
         replay_of="trip",
         recording=Recording("replay"),
@@ -80,7 +80,7 @@ def engine(replayed, **facts):
     recorded_steps = read(booking()).steps
     replayed_steps = read(replayed).steps
     [conversation] = pair_conversations(recorded_steps, replayed_steps)
-    result = EngineResult(
+    result = EngineReplayResult(
         options=ReplayOptions(model="up/other"),
         replay_of="trip",
         recording=Recording("replay"),

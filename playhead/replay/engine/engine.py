@@ -38,7 +38,7 @@ from playhead.replay.recordings import (
     with_recorded_rules,
 )
 from playhead.replay.report import ReplayReport  # TEMP-OLD
-from playhead.replay.result import EngineResult
+from playhead.replay.result import EngineReplayResult
 from playhead.replay.swap import ModelSwap, ResponseObserver, Rewriter
 from playhead.replay.swap_targets import SwapTarget, recorded_target, resolve_target, settings_with_default_keys
 from playhead.replay.verdict import verdict  # TEMP-OLD
@@ -150,7 +150,7 @@ class EngineAgent:
                 f"--replace: no request that would be sent has '{unfound[0]}'. Check its spelling and case."
             )
 
-    def replay(self, journal: Sink | None) -> EngineResult:
+    def replay(self, journal: Sink | None) -> EngineReplayResult:
         """Replay the recording once. With a journal, the replay is stored as a new run."""
         return asyncio.run(self.replay_async(journal))
 
@@ -161,7 +161,7 @@ class EngineAgent:
         *,
         upstream: Transport | None = None,
         budget: ReservingBudget | None = None,
-    ) -> EngineResult:
+    ) -> EngineReplayResult:
         """Replay on the running event loop. Many replays can share one `upstream` client and one `budget`."""
         async with contextlib.AsyncExitStack() as cleanup:
             if upstream is None:
@@ -221,7 +221,7 @@ class EngineAgent:
         drivers: Sequence[ConversationDriver],
         stops: Sequence[InconclusiveError],
         is_stored: bool,
-    ) -> EngineResult:
+    ) -> EngineReplayResult:
         recording = client.session.buffer.recording
         replayed = read_ended_run(recording, self.config)
         steps = {step.id: step for step in (*self.redacted_run.steps, *replayed.steps)}
@@ -235,7 +235,7 @@ class EngineAgent:
         last_driver = max(drivers, key=lambda driver: driver.conversation.turns[-1].step.ended_at)
         first_stop = next(iter(stops), None)
 
-        return EngineResult(
+        return EngineReplayResult(
             options=self._options,
             replay_of=self.recorded.id,
             recording=recording,
