@@ -131,15 +131,3 @@ def quotable_values(arguments: Any) -> tuple[str, ...]:
         return ()
     values = [value for value in arguments.values() if isinstance(value, str) and 2 <= len(value) <= 200]
     return tuple(values[:_MAX_QUOTABLE_VALUES])
-
-
-hashed = hash_bytes  # TEMP-ALIAS
-named = hash_strings  # TEMP-ALIAS
-label = short_hash  # TEMP-ALIAS
-without_the_clock = mask_timestamps  # TEMP-ALIAS
-steady = mask_ids  # TEMP-ALIAS
-without_counters = mask_counters  # TEMP-ALIAS
-values_in = quotable_values  # TEMP-ALIAS
-without_values = mask_values  # TEMP-ALIAS
-pattern_of = normalize_error  # TEMP-ALIAS
-signature = finding_signature  # TEMP-ALIAS

@@ -431,30 +431,3 @@ def format_attempt(attempt: Attempt) -> str:
     if attempt.status:
         return f"answered{latency}{wait}"
     return f"in flight{wait}"
-
-
-duration = format_duration  # TEMP-ALIAS
-dollars = format_cost  # TEMP-ALIAS
-counted = format_count  # TEMP-ALIAS
-clipped = shorten  # TEMP-ALIAS
-error_text = format_error  # TEMP-ALIAS
-listed = format_list  # TEMP-ALIAS
-call_text = format_call  # TEMP-ALIAS
-percent = format_percent  # TEMP-ALIAS
-share = format_share  # TEMP-ALIAS
-tokens = format_tokens  # TEMP-ALIAS
-run_tokens = format_run_tokens  # TEMP-ALIAS
-total_tokens = format_total_tokens  # TEMP-ALIAS
-run_cost = format_run_cost  # TEMP-ALIAS
-step_cost = format_step_cost  # TEMP-ALIAS
-total_cost = format_total_cost  # TEMP-ALIAS
-run_marks = run_badges  # TEMP-ALIAS
-attempt_text = format_attempt  # TEMP-ALIAS
-has_a_way = has_routing_details  # TEMP-ALIAS
-has_detours = was_retried_or_delayed  # TEMP-ALIAS
-fan_out_text = format_fan_out  # TEMP-ALIAS
-finding_text = format_finding  # TEMP-ALIAS
-score_text = format_score  # TEMP-ALIAS
-address = format_request_line  # TEMP-ALIAS
-odd_ending = has_unusual_finish  # TEMP-ALIAS
-headline = format_headline  # TEMP-ALIAS

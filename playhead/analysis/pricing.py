@@ -371,21 +371,3 @@ def _listings(key: PriceKey) -> Iterator[tuple[str, dict[str, Any]]]:
             yield model.removeprefix("models/"), seller
             if not seller and "/" in model:  # a gateway's "maker/model"
                 yield model.rpartition("/")[2], seller
-
-
-estimated_cost = estimate_cost  # TEMP-ALIAS
-has_both_counts = has_token_counts  # TEMP-ALIAS
-whole_cost_of = total_call_cost  # TEMP-ALIAS
-
-if TYPE_CHECKING:  # TEMP-OLD: these have moved to `spending`
-    from playhead.analysis.spending import Spend as Spend
-    from playhead.analysis.spending import actual_spend as actual_spend
-    from playhead.analysis.spending import estimate_spend as estimate_spend
-else:
-
-    def __getattr__(name):  # TEMP-OLD
-        if name not in ("Spend", "actual_spend", "estimate_spend"):
-            raise AttributeError(name)
-        from playhead.analysis import spending
-
-        return getattr(spending, name)

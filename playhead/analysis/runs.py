@@ -13,7 +13,6 @@ from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
 from playhead.analysis.error_path import build_error_path
-from playhead.analysis.error_path import findings_off_the_path as findings_off_the_path  # TEMP-ALIAS
 from playhead.analysis.findings.analyzer import Phase, RunAnalyzer, build_timeline, effective_end_times
 from playhead.analysis.findings.fan_outs import was_abandoned
 from playhead.analysis.pairing import ToolAttempt, ToolCallMatcher
@@ -326,9 +325,3 @@ def _fill_outcome(last_try: Step, from_history: Step) -> Step:
     if from_history.error and not has_own_error:
         return replace(last_try, tool=replace(tool, guess=reported.guess), error=from_history.error)
     return replace(last_try, tool=tool)
-
-
-numbers_of = step_numbers  # TEMP-ALIAS
-shape_of = read_step_structure  # TEMP-ALIAS
-all_steps = assemble_steps  # TEMP-ALIAS
-beside_the_path = findings_off_the_path  # TEMP-ALIAS

@@ -463,12 +463,3 @@ def _decode_base64(text: str) -> bytes:
 def _detect_image_type(data: bytes) -> str | None:
     """Tell an image's type from its first bytes. The type that the sender claimed is not trusted."""
     return next((media_type for media_type, start in _IMAGE_SIGNATURES.items() if start.match(data)), None)
-
-
-transcript_of = build_transcript  # TEMP-ALIAS
-whole_turn = build_full_turn  # TEMP-ALIAS
-calls_behind = required_exchanges  # TEMP-ALIAS
-arguments_of = argument_lines  # TEMP-ALIAS
-outcome_of = outcome_lines  # TEMP-ALIAS
-cut_all = clip_lines  # TEMP-ALIAS
-SHORTEST_CLIP = MIN_LINE_CHARS  # TEMP-ALIAS

@@ -311,9 +311,3 @@ def _words_overlap(old: list[str], new: list[str]) -> bool:
     old_words = set(map(str.strip, old))
     new_words = set(map(str.strip, new))
     return 2 * len(old_words & new_words) >= _MIN_SIMILARITY * (len(old_words) + len(new_words))
-
-
-paragraphs_of = join_text_parts  # TEMP-ALIAS
-title_of = version_title  # TEMP-ALIAS
-changes = list_changes  # TEMP-ALIAS
-diff = diff_versions  # TEMP-ALIAS

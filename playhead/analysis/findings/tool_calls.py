@@ -185,7 +185,7 @@ class ToolCalls:
         key = (KeyKind.TOOL_STEP, call.step)
         if not call.expects_result or call.has_returned or self._log.first_open(key):
             return
-        message = f"{call.text} was never answered: the next request goes on without its result"
+        message = f"{call.text} was never answered: the next request leaves out its result"
         self._log.add(unanswered_finding(call, message), time, [key, (KeyKind.CALL, call.digest)])
 
     def _report_parse_error(self, reading: Reading, error: str, history: LoopHistory, conversation: str) -> LoopHistory:
@@ -196,12 +196,12 @@ class ToolCalls:
             kind="bad_arguments",
             class_="strategy",
             step=step.parent,
-            message=f"the agent could make no call of this reply: {shorten(error, 200)}",
+            message=f"the agent could not parse this response as a tool call: {shorten(error, 200)}",
             evidence=error,
             signature=signature,
         )
         self._log.add(finding, step.started_at, [(KeyKind.ANY_TOOL,)])
-        entry = LoopEntry(action="", outcome=signature, name="", text="parsing the reply", error=signature)
+        entry = LoopEntry(action="", outcome=signature, name="", text="parsing the response", error=signature)
         history = history.extended(entry, loop_count)
         check_for_loop(self._log, LatestResult(history, conversation, step.id, step.started_at, error, loop_count))
         return history

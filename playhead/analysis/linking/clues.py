@@ -273,10 +273,3 @@ def find_new_content(prompt: Prompt, digest: HistoryDigest, parent: LinkRecord |
 
 def _content_from(prompt: Prompt, turn: HistoryTurn, is_history_intact: bool) -> NewContent:
     return NewContent(tuple(turn_messages(prompt, turn)), prompt.messages[turn.end :], is_history_intact)
-
-
-from playhead.analysis.linking.tool_traffic import count_shared_words, match_name, normalize_name  # noqa: E402  # TEMP-ALIAS
-
-name_fit = match_name  # TEMP-ALIAS
-place_fit = count_shared_words  # TEMP-ALIAS
-words_of = normalize_name  # TEMP-ALIAS

@@ -6,6 +6,8 @@ then equals the key that `continuation_keys` gave to the step that produced the 
 
 Raw bytes cannot be compared, because clients rewrite a response before they send it back. Only text, call names, parsed
 arguments, results and attachments count. Ids, whitespace, system text, tools, thinking and cache markers do not.
+
+The digests are stored, so their inputs must not change. That includes tags such as b"reply".
 """
 
 import itertools

@@ -239,6 +239,3 @@ class LinkIndex:
         if not records:
             del self._by_key[key]
         return True
-
-
-CLOSING = STREAM_CLOSE_DELAY  # TEMP-ALIAS

@@ -434,14 +434,6 @@ class MissingParent(NamedTuple):
     parent_input: bytes | None = None  # the `last_input` of the request that it follows; None if it could be any
     last_input: bytes | None = None  # its own `HistoryDigest.last_input`
 
-    @property
-    def after(self) -> bytes | None:  # TEMP-ALIAS
-        return self.parent_input
-
-    @property
-    def cue(self) -> bytes | None:  # TEMP-ALIAS
-        return self.last_input
-
 
 def find_missing_parent(index: LinkIndex, request: ParsedRequest) -> MissingParent | None:
     """Tell whether a step that is still on its way to a shared store could change a model call's placement."""

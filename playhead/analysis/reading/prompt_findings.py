@@ -318,7 +318,7 @@ def check_prompt_size(
         yield StepFinding("heavy_prompt", "advice", message, ", ".join(names)[:1000], pattern="tool count")
 
     tokens_per_byte = _GUESSED_TOKENS_PER_BYTE
-    basis = "at five to a token, since the usage gives no scale"
+    basis = "counted as five bytes to a token, since the usage cannot show their share"
     is_guess = True
     if text_bytes and input_tokens:
         tokens_per_byte = min(input_tokens / text_bytes, _MAX_TOKENS_PER_BYTE)

@@ -75,10 +75,6 @@ class PendingRequest(Struct, frozen=True, kw_only=True):
     conversation_start: tuple[bytes, ...]
     transfer_key: bytes | None  # set if it offers a tool that transfers to another agent
 
-    @property
-    def asked(self) -> PendingWireCall | None:  # TEMP-ALIAS
-        return self.wire_call
-
 
 class _CachedPrompt(NamedTuple):
     prompt: Prompt
@@ -150,9 +146,6 @@ class RequestReader:
         exchange, body = stored
         api = detect_api(exchange.request)
         return self._prompt_reader.read(api, exchange.request, body) if api else None
-
-    lack_of = missing_parent  # TEMP-ALIAS
-    prompt_of = load_prompt  # TEMP-ALIAS
 
     def _parse(self, exchange: Exchange, body: SplitBody, api: Api | None) -> Prompt:
         if is_compaction(exchange.request):  # it is no model step, but it has a history

@@ -42,6 +42,7 @@ def read_response(api: Api | None, exchange: Exchange) -> ModelResponse:
 
 
 def _unreadable(reason: str) -> ModelResponse:
+    # The messages of faults go into stored signatures, so they must not be reworded.
     return ModelResponse(error=Fault("unreadable", f"the reply {reason}, so it was relayed but not read"))
 
 
@@ -107,14 +108,14 @@ def check_finish(response: ModelResponse, output_limit: int | None) -> StepFindi
 
 def _truncation_finding(response: ModelResponse) -> StepFinding:
     text = response.message.text
-    message = "the reply was cut off at its limit"
+    message = "the response was cut off at its limit"
     evidence = f"finish reason {response.ending}"
     if response.usage.output_tokens:
         message += f" after {response.usage.output_tokens:,} tokens"
     if text:
         evidence += f"; it ends with: …{text[-200:]}"
     elif not response.message.calls:
-        message += ", before any of the answer"
+        message += ", before the model had begun its answer"
     return StepFinding("truncated", "strategy", message, evidence)
 
 
@@ -123,15 +124,15 @@ def _filter_finding(response: ModelResponse) -> StepFinding:
     evidence = f"finish reason {reason}"
     if text := response.message.text:
         evidence += f"; it said: {shorten(text, 500)}"
-    message = f"the provider refused or blocked the reply ({reason})"
+    message = f"the provider refused or blocked the response ({reason})"
     return StepFinding("refusal", "fatal", message, evidence, pattern=reason)
 
 
 def _failed_response_finding(response: ModelResponse) -> StepFinding:
     reason = response.ending
     is_known = reason.lower() in FINISH_BY_REASON
-    meaning = "so it is not a whole answer" if is_known else "which is not known to mean a whole answer"
-    message = f"the reply ended as {shorten(reason, 100)}, {meaning}"
+    meaning = "so it is incomplete" if is_known else "which Playhead does not know to be a success"
+    message = f"the response ended with the finish reason {shorten(reason, 100)}, {meaning}"
     evidence = shorten(response.message.text, 500)
     return StepFinding("failed_reply", "strategy", message, evidence, pattern=reason[:100], guess=not is_known)
 
@@ -229,7 +230,9 @@ def _explain_decision(exchange: Exchange, decision: Decision, attempts: tuple[At
     if fallback := _explain_fallback(decision, attempts):
         reasons.append(fallback)
     if attempts and _failed_too_late_to_retry(exchange, attempts[-1]):
-        reasons.append("its error was not retried, since the reply had begun to reach the client (see timeout_seconds)")
+        reasons.append(
+            "its error was not retried, since the client was already receiving the response (see timeout_seconds)"
+        )
     if exchange.labels.reason:
         reasons.append(f"the agent said: {exchange.labels.reason}")
     return "; ".join(reasons)
@@ -260,4 +263,4 @@ def _describe_failure(attempt: Attempt) -> str:
         return str(attempt.status)
     if attempt.error:
         return attempt.error.kind.replace("_", " ")
-    return "no reply"
+    return "no response"

@@ -22,12 +22,12 @@ from playhead.analysis.reading.responses import (
     call_error,
     check_finish,
     client_timed_out,
+    final_destination,
     limit_name,
     read_response,
     refusal_text,
     with_routing,
 )
-from playhead.analysis.reading.responses import final_destination as final_destination  # TEMP-ALIAS
 from playhead.analysis.reading.tool_calls import CallChecker
 from playhead.analysis.reading.wire_calls import listed_tools_version, with_wire_call
 from playhead.analysis.spending import check_limit_coverage
@@ -58,14 +58,6 @@ class CompletedCall(NamedTuple):
     record: LinkRecord
     was_pending: bool
 
-    @property
-    def opening(self) -> PendingRequest:  # TEMP-ALIAS
-        return self.request
-
-    @property
-    def ending(self) -> LinkRecord:  # TEMP-ALIAS
-        return self.record
-
 
 class StepReader:
     """Turns exchanges into steps. Call `open` when a request arrives, and `read` whenever its step is needed.
@@ -78,7 +70,6 @@ class StepReader:
         self, config: Config, load_request: LoadRequest = lambda run, step: None, shape_only: bool = False
     ) -> None:
         self.index = LinkIndex()
-        self.endings = self.index  # TEMP-ALIAS
         self.requests = RequestReader(self.index, config.rules, load_request)
         self.completed: list[CompletedCall] = []  # the earlier calls that the latest `read` brought results for
         self._prices = config.prices
@@ -114,7 +105,7 @@ class StepReader:
             record = build_link_record(step, request, exchange, response)
             record = with_result_handles(record, request, exchange, response)
         except Exception as error:
-            log.exception("could not read the reply of step %s; its bytes are kept", exchange.id)
+            log.exception("could not read the response of step %s; its bytes are kept", exchange.id)
             response = ModelResponse()
             step = replace(step, error=Fault("unreadable", f"Playhead could not read this reply: {error!r}"[:500]))
             record = build_link_record(step, request, exchange, response)
@@ -348,7 +339,3 @@ def _extra_cost(cost: float | None, lower_cost: float | None) -> float | None:
         return None
     difference = round(cost - lower_cost, 12)
     return difference if difference > 0 else None
-
-
-setup_in = step_version  # TEMP-ALIAS
-destination = final_destination  # TEMP-ALIAS

@@ -18,7 +18,6 @@ from playhead.analysis.digests import short_hash
 from playhead.analysis.linking.clues import NewContent, call_id_key
 from playhead.analysis.linking.index import OpenCall
 from playhead.analysis.reading.tool_errors import detect_failure, parse_python_literal, summarize_error
-from playhead.analysis.reading.tool_errors import find_crash_line as find_crash_line  # TEMP-ALIAS
 from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
 from playhead.schemas.messages import Message, ToolCallPart, ToolResultPart
@@ -340,6 +339,3 @@ def _parse_last_action(text: str) -> tuple[ToolCallPart, str] | None:
         return None
     call = ToolCallPart(None, name, values.parse_arguments(arguments.strip()))
     return call, observation.strip().removesuffix("Thought:").strip()
-
-
-last_words = find_crash_line  # TEMP-ALIAS
