@@ -60,7 +60,7 @@ def compare(
     changes: ReplayFlags,
     settings: SettingsFlags,
 ) -> None:
-    """Replay many runs on another model, and count how often it agrees.
+    """Replay many runs on another model, and count agreement.
 
     Playhead plays the agent's part and answers tool calls from each recording, so no tool runs. The model calls cost
     money. It replays 4 runs at a time unless you give --jobs. After an interruption, the same command resumes.

@@ -41,7 +41,7 @@ def run_suite(
     *,
     settings: SettingsFlags,
 ) -> None:
-    """Run a suite of regression tests, by replaying its tapes offline.
+    """Replay a suite of tapes offline, as regression tests.
 
     A case passes if its replay is the same as its tape, every check holds and every mock fired. Each case runs in its
     own process, as many at a time as there are cores, up to 8, unless you give --jobs.

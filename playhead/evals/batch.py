@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.1
 _SPARE_THREADS = 4  # asyncio looks up host names in the same pool that the jobs use
 
 
-class Admission(enum.Enum):
+class JobAdmission(enum.Enum):
     """Whether the next job of a batch may start."""
 
     START = enum.auto()
@@ -38,7 +38,7 @@ def run_batch(
     run_job: Callable[[_JobT], Coroutine[Any, Any, _ResultT]],
     *,
     concurrency: int,
-    admit: Callable[[_JobT, Sequence[_JobT]], Admission] | None = None,
+    admit: Callable[[_JobT, Sequence[_JobT]], JobAdmission] | None = None,
     on_result: Callable[[_ResultT], None] | None = None,
     on_poll: Callable[[Sequence[_JobT]], None] | None = None,
     cleanup: Callable[[], Awaitable[None]] | None = None,
@@ -50,7 +50,7 @@ def run_batch(
     jobs: Iterable[_JobT],
     run_job: Callable[[_JobT], _ResultT],
     *,
-    admit: Callable[[_JobT, Sequence[_JobT]], Admission] | None = None,
+    admit: Callable[[_JobT, Sequence[_JobT]], JobAdmission] | None = None,
     on_result: Callable[[_ResultT], None] | None = None,
 ) -> list[_ResultT]: ...
 
@@ -60,7 +60,7 @@ def run_batch(
     run_job: Callable[[_JobT], Any],
     *,
     concurrency: int = 1,
-    admit: Callable[[_JobT, Sequence[_JobT]], Admission] | None = None,
+    admit: Callable[[_JobT, Sequence[_JobT]], JobAdmission] | None = None,
     on_result: Callable[[Any], None] | None = None,
     on_poll: Callable[[Sequence[_JobT]], None] | None = None,
     cleanup: Callable[[], Awaitable[None]] | None = None,
@@ -101,7 +101,7 @@ class _Batch(Generic[_JobT]):
     runner: asyncio.Runner
     run_job: Callable[[_JobT], Any]
     concurrency: int
-    admit: Callable[[_JobT, Sequence[_JobT]], Admission] | None
+    admit: Callable[[_JobT, Sequence[_JobT]], JobAdmission] | None
     on_result: Callable[[Any], None] | None
     on_poll: Callable[[Sequence[_JobT]], None] | None
     # A job's position in the batch is the key of all three.
@@ -121,12 +121,12 @@ class _Batch(Generic[_JobT]):
     def _wait_for_turn(self, job: _JobT) -> bool:
         """Wait until the job may start. Return False if it never will."""
         while True:
-            admission = Admission.START
+            admission = JobAdmission.START
             if self.admit:
                 admission = self.admit(job, list(self._running.values()))
-            if admission is Admission.STOP:
+            if admission is JobAdmission.STOP:
                 return False
-            if admission is Admission.START and len(self._running) < self.concurrency:
+            if admission is JobAdmission.START and len(self._running) < self.concurrency:
                 return True
             self._poll()
 
@@ -194,3 +194,6 @@ class BatchProcesses:
     def stop(self) -> None:
         """End the running programs. Their `run` raises `ProcessStoppedError`, and so does any later one."""
         self._stop.set()
+
+
+Admission = JobAdmission  # TEMP-ALIAS

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from playhead.evals.batch import Admission, run_batch
+from playhead.evals.batch import JobAdmission, run_batch
 
 
 def test_results_are_reported_as_they_end_and_returned_in_order():
@@ -33,7 +33,7 @@ def test_every_running_job_can_have_a_thread_and_no_more_jobs_run():
 
     def admit(_, running):
         counts.append(len(running))
-        return Admission.START
+        return JobAdmission.START
 
     run_batch(range(2 * concurrency), run_job, concurrency=concurrency, admit=admit)
     assert max(counts) == concurrency
@@ -50,8 +50,8 @@ def test_admission_can_hold_a_job_back_and_end_the_batch():
 
     def admit(number, running):
         if number == 2:
-            return Admission.STOP
-        return Admission.WAIT if running else Admission.START
+            return JobAdmission.STOP
+        return JobAdmission.WAIT if running else JobAdmission.START
 
     assert run_batch(range(5), run_job, concurrency=4, admit=admit) == [0, 1]
     assert events == ["start 0", "end 0", "start 1", "end 1"]

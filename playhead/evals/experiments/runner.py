@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from playhead.evals.batch import Admission, BatchProcesses, run_batch
+from playhead.evals.batch import BatchProcesses, JobAdmission, run_batch
 from playhead.evals.experiments.experiment import Experiment, PlannedTrial
 from playhead.evals.experiments.progress import (
     ExperimentBudget,
@@ -169,23 +169,23 @@ class ExperimentRunner:
             cleanup=stop_processes,
         )
 
-    def _admit(self, trial: PlannedTrial, running: Sequence[PlannedTrial]) -> Admission:
+    def _admit(self, trial: PlannedTrial, running: Sequence[PlannedTrial]) -> JobAdmission:
         must_learn_costs = bool(self._options.budget and running)
         if new_round := self._rounds_by_first_trial.get(trial.key):
             fits = self._fits_budget([*running, *new_round])
             if must_learn_costs and self._costs.known_variants < len(self._experiment.variants):
-                return Admission.WAIT
+                return JobAdmission.WAIT
             if running and not fits:  # the running trials may cost less than expected
-                return Admission.WAIT
+                return JobAdmission.WAIT
             if not fits:
                 self._budget.has_run_out = True
             del self._rounds_by_first_trial[trial.key]
 
         if self._was_stopped or self.problem or self._budget.has_run_out or self._outage.is_down:
-            return Admission.STOP
+            return JobAdmission.STOP
         if must_learn_costs and not self._costs.known_variants:
-            return Admission.WAIT
-        return Admission.START
+            return JobAdmission.WAIT
+        return JobAdmission.START
 
     def _fits_budget(self, trials: Sequence[PlannedTrial]) -> bool:
         unpaid = [trial for trial in trials if not self._progress.has_saved_answer(trial.key)]
