@@ -153,14 +153,14 @@ class _RepeatedReplay:
         """Return the first of the worst replays, with a summary of all in its report."""
         from msgspec.structs import replace
 
-        from playhead.evals.batch import Admission, run_batch
+        from playhead.evals.batch import JobAdmission, run_batch
         from playhead.render.replay_text import format_brief_verdict
         from playhead.replay.run import summarize_repeats
 
         reports = run_batch(
             range(times),
             self._replay_once,
-            admit=lambda job, running: Admission.STOP if self._was_interrupted else Admission.START,
+            admit=lambda job, running: JobAdmission.STOP if self._was_interrupted else JobAdmission.START,
             on_result=lambda report: print_message(format_brief_verdict(report)),
         )
         assert self._worst

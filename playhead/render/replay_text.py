@@ -97,7 +97,7 @@ def _outcome_fields(report: ReplayReport) -> Iterator[Field]:
 def _describe_repeats(repeats: Repeats) -> str:
     counts = repeats.counts
     return (
-        f"Of {format_count(len(repeats.runs), 'replay')}, {counts.same} same, {counts.different} different and "
+        f"{format_count(len(repeats.runs), 'replay')}: {counts.same} same, {counts.different} different and "
         f"{counts.inconclusive} inconclusive. They made {format_count(repeats.distinct_calls, 'distinct set')} of "
         f"calls and gave {format_count(repeats.distinct_answers, 'distinct answer')}. This report is of the worst."
     )
@@ -219,11 +219,3 @@ def _figure_row(label: str, format_value: Callable[[float | None], str], a: floa
 
 def _format_number(value: float | None) -> str:
     return UNKNOWN if value is None else f"{value:,}"
-
-
-def hint_lines(reasons: Iterable[str]) -> list[Field]:  # TEMP-OLD
-    return [MISSING_RESULT_HINT] if any(reason.endswith("and no mock") for reason in reasons) else []
-
-
-Line = Field  # TEMP-ALIAS
-change_lines = change_fields  # TEMP-ALIAS

@@ -35,14 +35,12 @@ from playhead.replay.recordings import (
     read_run_as_paid,
     with_recorded_rules,
 )
-from playhead.replay.report import ReplayReport  # TEMP-OLD
 from playhead.replay.result import CommandReplayResult, ForkFacts, OriginalRun
 from playhead.replay.swap import Rewriter
 from playhead.replay.swap_targets import settings_with_default_keys
 from playhead.replay.transport import ReplayTransport
 from playhead.replay.unrecorded_tools import UnrecordedTools
 from playhead.replay.usage import summarize_usage
-from playhead.replay.verdict import verdict  # TEMP-OLD
 from playhead.schemas.events import Exited, Started
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.settings import Rules
@@ -69,14 +67,6 @@ class ActiveReplay:
     def blocked_hosts(self) -> list[str]:
         return self.network.blocked_hosts() if self.network else []
 
-    @property  # TEMP-ALIAS
-    def proxy(self) -> RunSession:
-        return self.session
-
-    @property  # TEMP-ALIAS
-    def stage(self) -> ReplayTransport:
-        return self.transport
-
 
 class CommandAgent:
     """Runs the user's command against a proxy that answers from a recording.
@@ -95,7 +85,6 @@ class CommandAgent:
         tape = self._matcher.tape
 
         self.bindings = UpstreamBindings(options, context, tape.all, self._recorded_start)
-        self.wiring = self.bindings  # TEMP-ALIAS
         self.config = with_recorded_rules(self.bindings.build_config(), recording)
         self._rules = self.config.rules or Rules()
         self._swap_targets = self.bindings.swap_targets(self.config) if options.is_live else {}
@@ -255,11 +244,6 @@ class CommandAgent:
         comparator = RunComparator(run.steps, self._ignores, self._rules)
         return OriginalRun(run, comparator, find_executed_calls(redacted, self._ignores))
 
-    playing = start  # TEMP-ALIAS
-
-    def judge(self, active: ActiveReplay, ended: SessionResult) -> ReplayReport:  # TEMP-OLD
-        return verdict(self.collect(active, ended))
-
 
 def _find_unswapped_call(recording: Recording) -> Exchange | None:
     """Return the first live call that carried a prompt, but not in an API whose model Playhead can swap."""
@@ -267,6 +251,3 @@ def _find_unswapped_call(recording: Recording) -> Exchange | None:
         if not call.replayed and not detect_api(call.request) and carries_a_prompt(call.request):
             return call
     return None
-
-
-AgentReplay = CommandAgent  # TEMP-ALIAS

@@ -280,6 +280,3 @@ def _error_message(step: runs.Step) -> str | None:
 
 def _absolute(path: _PathLike | None) -> str | None:
     return None if path is None else str(Path(path).absolute())
-
-
-view_of = to_public_replay  # TEMP-ALIAS

@@ -377,7 +377,3 @@ def _index_of_counterpart(
 
 def _without_retries(calls: Iterable[ExecutedCall]) -> list[ExecutedCall]:
     return [call for call in calls if not call.step.retry_of]
-
-
-has_spoken = is_turn  # TEMP-ALIAS
-deeds_of = find_executed_calls  # TEMP-ALIAS

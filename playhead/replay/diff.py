@@ -399,22 +399,3 @@ def is_not_checked_again(original: Run, replay: Run) -> bool:
     agent_crashed = cause.kind == "unanswered_call" and bool(original.exit_code)
     no_model_asked_for_it = any(step.id == cause.step and not (step.api or step.parent) for step in original.steps)
     return cause.kind in _AGENT_FAILURES or agent_crashed or no_model_asked_for_it
-
-
-def diff_of(  # TEMP-OLD
-    a: tuple[Run, Recording], b: tuple[Run, Recording], ignores: Ignores, rules: Rules
-) -> Diff:
-    return diff_and_twins(a, b, ignores, rules)[0]
-
-
-def diff_and_twins(  # TEMP-OLD
-    a: tuple[Run, Recording], b: tuple[Run, Recording], ignores: Ignores, rules: Rules
-) -> tuple[Diff, list[StepPair]]:
-    differ = RunDiffer(DiffInput(*a), DiffInput(*b), ignores, rules)
-    return differ.diff, differ.step_pairs
-
-
-from playhead.replay.diff_rows import DiffRow as DiffRow  # TEMP-ALIAS  # noqa: E402
-from playhead.replay.diff_rows import build_diff_rows as build_diff_rows  # noqa: E402
-
-pairings_of = build_diff_rows  # TEMP-ALIAS

@@ -25,7 +25,6 @@ from playhead.formats.recording import Recording
 from playhead.replay.engine.costs import CostEstimate, sum_estimates
 from playhead.replay.engine.engine import EngineAgent
 from playhead.replay.engine.turns import RecordedConversation, RecordedToolCall, RecordedTurn, find_conversations
-from playhead.replay.fork_jobs import ForkJobs as ForkJobs  # TEMP-ALIAS
 from playhead.replay.mocks import Mock, Mocks, is_subset
 from playhead.replay.options import RECORDED, LiveFrom, ReplayContext, ReplayOptions
 from playhead.replay.swap_targets import key_variable, resolve_target, settings_with_default_keys
@@ -303,7 +302,6 @@ class Fork:
         options = ReplayOptions(model=request.model, live_from=live_from, mocks=Mocks(tuple(self._build_mocks())))
         tags = {FROM_STEP_TAG: str(start.step.n)}
         self.agent = EngineAgent(recording, options, context, config, tags, edit=self._apply_edits)
-        self.replay = self.agent  # TEMP-ALIAS
 
     def cost(self) -> ForkCost:
         estimate = sum_estimates(self.agent.estimate_calls(self._live_turns()))
@@ -421,8 +419,3 @@ def _check_upstreams(names: set[str], options: Sequence[UpstreamOption]) -> None
                 f"the server has no key for {name}. Pick another model, or {option.advice} "
                 "and restart `playhead serve`."
             )
-
-
-Texts = EditableTexts  # TEMP-ALIAS
-offers_of = list_upstream_options  # TEMP-ALIAS
-opening_at = find_fork_start  # TEMP-ALIAS

@@ -6,10 +6,11 @@ The caller may be a hook, an MCP client, an HTTP client or a model's SDK.
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote_plus
 
 from playhead.replay.matching.calls import RecordedCall
+from playhead.replay.mocks import MockOutcome, ProviderFault
 from playhead.replay.player import TapeResponse, json_response
 from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
@@ -20,9 +21,6 @@ from playhead.wire.neutral import ModelResponse, OutgoingResponse
 from playhead.wire.providers.registry import get_provider, get_translation
 from playhead.wire.translation.base import content_type
 from playhead.wire.values import Json, as_dict, as_dicts, to_text
-
-if TYPE_CHECKING:  # TEMP-OLD
-    from playhead.replay.mocks import MockOutcome, ProviderFault
 
 _CLASS_RECIPES = ("dataclass", "model", "model_json")
 _LEADING_STATUS = re.compile(r"(?:HTTP )?([45]\d\d)\b")
@@ -109,7 +107,7 @@ def _are_similar_paths(recorded: str, received: str) -> bool:
 
 
 def tool_response(
-    outcome: "MockOutcome", request: Request, rpc: mcp.Rpc | None, tool: str, calls: Sequence[RecordedCall]
+    outcome: MockOutcome, request: Request, rpc: mcp.Rpc | None, tool: str, calls: Sequence[RecordedCall]
 ) -> TapeResponse:
     """Build the response to a mocked tool call.
 
@@ -122,7 +120,7 @@ def tool_response(
     return _http_response(outcome)
 
 
-def _hook_body(outcome: "MockOutcome", tool: str, calls: Sequence[RecordedCall]) -> Json:
+def _hook_body(outcome: MockOutcome, tool: str, calls: Sequence[RecordedCall]) -> Json:
     """Build the JSON from which a hook returns a value or raises an exception."""
     responses = [call.exchange.response for call in calls if call.tool == tool]
     recorded_bodies = [as_dict(jsontext.loads_or_none(response.body)) for response in responses if response]
@@ -173,7 +171,7 @@ def _mcp_response(result: Json, request: Request, rpc: mcp.Rpc) -> TapeResponse:
     return json_response(200, body)
 
 
-def _mcp_result(outcome: "MockOutcome", tool: str, calls: Sequence[RecordedCall]) -> Json:
+def _mcp_result(outcome: MockOutcome, tool: str, calls: Sequence[RecordedCall]) -> Json:
     """Build the result of a `tools/call`. If the tool has an output schema, clients insist on structured content."""
     is_error = outcome.error is not None
     result: Json = {"content": [{"type": "text", "text": outcome.text}], "isError": is_error}
@@ -216,7 +214,7 @@ def _as_object(value: Any) -> Json:
     return value if isinstance(value, dict) else {"result": value}
 
 
-def _http_response(outcome: "MockOutcome") -> TapeResponse:
+def _http_response(outcome: MockOutcome) -> TapeResponse:
     body = jsontext.replace_surrogates(outcome.text).encode()
     is_json = jsontext.loads_or_none(body) is not None
     media_type = "application/json" if is_json else "text/plain; charset=utf-8"
@@ -231,7 +229,7 @@ def _http_status(error: str | None) -> int:
     return int(status[1]) if status else 500
 
 
-def fault_response(fault: "ProviderFault", api: Api, request: Request, model: str | None) -> TapeResponse:
+def fault_response(fault: ProviderFault, api: Api, request: Request, model: str | None) -> TapeResponse:
     """Build the response to a model call that a fault takes: an error, or a response that breaks off."""
     if fault.status:
         code = "rate_limit_exceeded" if fault.status == 429 else "mocked_fault"

@@ -17,10 +17,7 @@ from playhead.analysis.formatting import format_call, shorten
 from playhead.client.values.encode import class_name, encode_value
 from playhead.config.shape import check_shape
 from playhead.formats.files import read_toml
-from playhead.replay.mock_responses import ToolIdentifier, fault_response, tool_response  # TEMP-OLD
-from playhead.replay.mock_responses import ToolIdentity as ToolIdentity  # TEMP-ALIAS
-from playhead.replay.user_functions import call_function, resolve_function_name
-from playhead.replay.user_functions import load_function as load_function  # TEMP-ALIAS
+from playhead.replay.user_functions import call_function, load_function, resolve_function_name
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.jsontext import canonical
 from playhead.schemas.settings import Count, ShortText
@@ -283,8 +280,6 @@ class MockRegistry:
             return replace(outcome, error=str(error) or type(error).__name__, raises=raises)
         return replace(outcome, result=encode_value(value).plain)
 
-    settled = resolve  # TEMP-ALIAS
-
 
 def _call_with_arguments(function: Callable[..., Any], arguments: Any) -> Any:
     """Pass a tool call's arguments by name if the function takes them so, and otherwise as one value."""
@@ -379,11 +374,3 @@ def _check_outcome(outcome: MockOutcome, location: str) -> None:
         raise PlayheadError(f"{location} does nothing. Give it a result, an error, a sequence, python or delay_ms.")
     if outcome.raises and outcome.error is None:
         raise PlayheadError(f"{location} has raises, but no error. Add error, with the exception's text.")
-
-
-is_within = is_subset  # TEMP-ALIAS
-call = call_function  # TEMP-ALIAS
-located = resolve_function_name  # TEMP-ALIAS
-ToolNames = ToolIdentifier  # TEMP-ALIAS
-fault_reply = fault_response  # TEMP-ALIAS
-tool_reply = tool_response  # TEMP-ALIAS

@@ -134,9 +134,6 @@ class ReplayOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
         if self.via and not self.command:
             raise PlayheadError("--via sets a variable for your agent's command. Give a command, or drop --via.")
 
-    playhead = live_start  # TEMP-ALIAS
-    edits = has_edits  # TEMP-ALIAS
-
 
 def _is_parameter(name: str) -> bool:
     """Return whether `--set` can change this dotted path. It cannot index a list."""

@@ -197,13 +197,3 @@ def _hint_for(secret: bytes) -> str:
     text = secret.decode("utf-8", "replace")
     shown = min(3, len(text) // 8)
     return f"{text[:shown]}…{text[len(text) - shown :]}"
-
-
-Removed = RemovedSecret  # TEMP-ALIAS
-cleaned = remove_secrets  # TEMP-ALIAS
-as_recorded_now = apply_redaction  # TEMP-ALIAS
-marked = mark_as_cleaned  # TEMP-ALIAS
-ended_run = read_ended_run  # TEMP-ALIAS
-paid_run = read_run_as_paid  # TEMP-ALIAS
-check_step = check_live_from  # TEMP-ALIAS
-first_message = find_task  # TEMP-ALIAS

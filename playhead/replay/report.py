@@ -44,10 +44,6 @@ class PlayedStep(Struct, frozen=True):
         """Describe a recorded step that the tape answered."""
         return cls(step.n, step.kind, "tape", step.tool.name if step.tool else None)
 
-    @classmethod  # TEMP-ALIAS
-    def of(cls, step: Step) -> Self:
-        return cls.from_tape(step)
-
 
 class Divergence(Struct, frozen=True):
     """The first turn in which a live replay differs from its recording."""
@@ -216,10 +212,3 @@ def worst_exit_code(exit_codes: Sequence[int]) -> int:
     if EXIT_CODES["different"] in exit_codes:
         return EXIT_CODES["different"]
     return max(exit_codes, default=0)
-
-
-Fate = CauseStatus  # TEMP-ALIAS
-EXITS = EXIT_CODES  # TEMP-ALIAS
-CallCounts = VerdictCounts  # TEMP-ALIAS
-counts_of = count_verdicts  # TEMP-ALIAS
-worst = worst_exit_code  # TEMP-ALIAS

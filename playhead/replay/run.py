@@ -154,12 +154,3 @@ def save_tape(recording: Recording, path: Path, source: Recording | None, is_for
             )
     write_tape(recording, step_numbers(recording), path)
     return SaveResult(True, notes)
-
-
-def play(agent: Agent, context: ReplayContext, is_recorded: bool) -> JudgedReplay:  # TEMP-OLD
-    with open_journal(agent, context, is_recorded) as journal:
-        return replay_and_judge(agent, journal)
-
-
-save = save_tape  # TEMP-ALIAS
-prepared = create_agent  # TEMP-ALIAS

@@ -330,6 +330,3 @@ def _hooked_at(call: RecordedCall) -> datetime | None:
     if not age_ms.isdecimal() or len(age_ms) > _MAX_HOOK_AGE_DIGITS:
         return None
     return call.started_at - timedelta(milliseconds=int(age_ms))
-
-
-redirect_of = redirect_host  # TEMP-ALIAS

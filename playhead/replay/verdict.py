@@ -498,6 +498,3 @@ def _is_same_finding(first: Finding, second: Finding) -> bool:
 def _ends_with_empty_response(run: Run) -> bool:
     turn = last_turn(run.steps)
     return turn is not None and not turn.text.strip() and not turn.tool_calls
-
-
-figures_of = sum_figures  # TEMP-ALIAS

@@ -37,8 +37,7 @@ class WorkerRequest(Struct, frozen=True, kw_only=True):
 
     tape: str | None
     """With no tape, the worker records the command afresh."""
-    options: ReplayOptions = ReplayOptions()
-    plan: ReplayOptions | None = None  # TEMP-OLD: use `options`, which then needs no default
+    options: ReplayOptions
     config_file: str | None = None
     upstreams: dict[str, str] = field(default_factory=dict)
     save: str | None = None
@@ -133,7 +132,7 @@ def _main() -> None:
 
 
 def _replay(request: WorkerRequest) -> WorkerResult:
-    options = request.plan or request.options  # TEMP-OLD
+    options = request.options
     context = ReplayContext(os.environ, _to_path(request.config_file), request.upstreams)
     if options.command:
         check_command(options.command, "")
@@ -158,9 +157,6 @@ def _replay(request: WorkerRequest) -> WorkerResult:
 def _to_path(path: str | None) -> Path | None:
     return Path(path) if path else None
 
-
-replay_apart = replay_in_worker  # TEMP-ALIAS
-OverdueError = WorkerTimeoutError  # TEMP-ALIAS
 
 if __name__ == "__main__":
     _main()

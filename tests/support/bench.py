@@ -64,6 +64,3 @@ class Bench:
         result = agent.collect(active, active.session.finish(run.exit_code))
         run.report = verdict(result)
         run.recording = result.recording
-
-    surroundings = context  # TEMP-ALIAS
-    plan = options  # TEMP-ALIAS

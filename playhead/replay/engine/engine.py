@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple  # TEMP-OLD
 
 from playhead.formats.recording import Recording
 from playhead.journal.entries import Sink
@@ -37,11 +36,9 @@ from playhead.replay.recordings import (
     read_run_as_paid,
     with_recorded_rules,
 )
-from playhead.replay.report import ReplayReport  # TEMP-OLD
 from playhead.replay.result import EngineReplayResult
 from playhead.replay.swap import ModelSwap, ResponseObserver, Rewriter
 from playhead.replay.swap_targets import SwapTarget, recorded_target, resolve_target, settings_with_default_keys
-from playhead.replay.verdict import verdict  # TEMP-OLD
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Started
 from playhead.schemas.exchange import new_id
@@ -79,7 +76,6 @@ class EngineAgent:
         # The replay's own recording is redacted by today's settings. What they remove must not count as a difference.
         redacted = apply_redaction(recording, self.config.redact)
         self.redacted_run = self.recorded if redacted is recording else read_run_as_paid(redacted, self.config)
-        self.judged = self.redacted_run  # TEMP-ALIAS
 
         self._options = options
         self._context = context
@@ -255,20 +251,3 @@ class EngineAgent:
             lacks_tool_result=isinstance(first_stop, MissingResultError),
             is_unfinished=any(isinstance(stop, TemporaryError) for stop in stops),
         )
-
-    is_a_chain = is_chain  # TEMP-ALIAS
-    likely_calls = estimate_calls  # TEMP-ALIAS
-
-    async def play_on(  # TEMP-OLD
-        self, live: Transport, journal: Sink | None, budget: ReservingBudget | None = None
-    ) -> "_OldResult":
-        result = await self.replay_async(journal, upstream=live, budget=budget)
-        return _OldResult(verdict(result), result.is_unfinished)
-
-
-class _OldResult(NamedTuple):  # TEMP-OLD
-    report: ReplayReport
-    is_unfinished: bool
-
-
-EngineReplay = EngineAgent  # TEMP-ALIAS

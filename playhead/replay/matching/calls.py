@@ -166,14 +166,6 @@ class RecordedCall:
                 return True
         return False
 
-    @property  # TEMP-ALIAS
-    def ran(self) -> bool:
-        return self.ran_live
-
-    @ran.setter  # TEMP-ALIAS
-    def ran(self, value: bool) -> None:
-        self.ran_live = value
-
 
 class RecordedCalls:
     """All calls of a recording, oldest first."""

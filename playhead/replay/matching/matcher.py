@@ -47,7 +47,6 @@ class Matcher:
     def __init__(self, recording: Recording, ignores: Ignores) -> None:
         self.tape = RecordedCalls(recording, ignores)
         self.calls = self.tape.all
-        self.takes = self.calls  # TEMP-ALIAS
         self._ignores = ignores
         self._is_from_engine = is_from_engine(recording)
         self._calls_by_key: defaultdict[bytes, list[RecordedCall]] = defaultdict(list)

@@ -340,7 +340,3 @@ def _anchor_pattern(preceding_text: str) -> str:
     pattern = re.escape(words[0]).replace("\\ ", " ").replace("\\-", "-")
     # A quote would end the shell's string, and a leading dash would be read as a flag.
     return pattern.replace("'", ".").lstrip("-")
-
-
-IN_A_SUITE = SUITE_HINTS  # TEMP-ALIAS
-IN_A_MARK = PYTEST_HINTS  # TEMP-ALIAS
