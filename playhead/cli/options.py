@@ -11,12 +11,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from playhead.cli.inputs import is_tape_source
-from playhead.cli.inputs import read_sources as read_sources  # TEMP-ALIAS
-from playhead.cli.outputs import check_outputs as check_outputs  # TEMP-ALIAS
-from playhead.cli.outputs import write_file as write_file  # TEMP-ALIAS
-from playhead.cli.outputs import write_report as write_report  # TEMP-ALIAS
-from playhead.cli.signals import handle_stop_signals
 from playhead.formats.files import read_lines
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
@@ -115,9 +109,6 @@ class SettingsFlags:
         from playhead.replay.options import ReplayContext
 
         return ReplayContext(os.environ, self.config_file or default_file, self.upstream_urls())
-
-    moved = upstream_urls  # TEMP-ALIAS
-    surroundings = replay_context  # TEMP-ALIAS
 
 
 @dataclass(frozen=True)
@@ -223,8 +214,6 @@ class ReplayFlags:
             raise PlayheadError(f"--system: {self.system} is empty. Write the system prompt in that file.")
         return prompt
 
-    plan = replay_options  # TEMP-ALIAS
-
 
 def _parse_replacement(flag: str) -> tuple[str, str]:
     """Split the value of --replace at the first `=` that has no backslash before it."""
@@ -246,12 +235,3 @@ def _parse_parameter(flag: str) -> tuple[str, Any]:
         if text.removeprefix(".").isdecimal():  # such as .5, which JSON does not allow
             return name, float(text)
         return name, text
-
-
-at_stop_signals = handle_stop_signals  # TEMP-ALIAS
-RUN = RUN_HELP  # TEMP-ALIAS
-SOURCE = SOURCE_HELP  # TEMP-ALIAS
-MODEL = MODEL_HELP  # TEMP-ALIAS
-Many = Repeated  # TEMP-ALIAS
-PlanFlags = ReplayFlags  # TEMP-ALIAS
-is_a_tape = is_tape_source  # TEMP-ALIAS

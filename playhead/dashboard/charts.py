@@ -61,10 +61,6 @@ class TimeSlot(NamedTuple):
     summary: str
     is_labelled: bool
 
-    @property
-    def reading(self) -> str:  # TEMP-ALIAS of summary
-        return self.summary
-
 
 class Chart(NamedTuple):
     """A chart over time, which has either boxes or curves."""
@@ -78,10 +74,6 @@ class Chart(NamedTuple):
     slots: list[TimeSlot]
     needs_prices: bool = False
     """Whether it stays empty until the models have prices."""
-
-    @property
-    def levels(self) -> list[tuple[float, str]]:  # TEMP-ALIAS of gridlines
-        return self.gridlines
 
 
 class _Series(NamedTuple):

@@ -207,7 +207,3 @@ def _format_line(line: TranscriptLine) -> str:
 
     label = f"   {line.kind:<10} "
     return label + textwrap.indent(text, " " * len(label)).lstrip()
-
-
-run_summary = format_run_summary  # TEMP-ALIAS
-next_steps = format_next_commands  # TEMP-ALIAS

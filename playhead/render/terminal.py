@@ -202,11 +202,3 @@ def _csv_cell(value: object) -> object:
     if _FORMULA_START.match(text):
         return "'" + quoted
     return quoted
-
-
-out = print_result  # TEMP-ALIAS
-say = print_message  # TEMP-ALIAS
-out_json = print_json  # TEMP-ALIAS
-harmless = escape_controls  # TEMP-ALIAS
-table = format_table  # TEMP-ALIAS
-local_time = format_local_time  # TEMP-ALIAS

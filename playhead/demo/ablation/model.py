@@ -92,5 +92,3 @@ ROLES: dict[str, Callable[[str, object], str]] = {
     "Work out the price": _answer,
     "Look for a mistake": _reflect,
 }
-
-_price = correct_price  # TEMP-ALIAS
