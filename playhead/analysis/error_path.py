@@ -216,9 +216,8 @@ def _ending(run: Run, cause: Finding) -> PathLink | None:
             text += f": {shorten(line, 200)}"
         return PathLink("end", None, text)
     if run.status == "incomplete":
-        return PathLink(
-            "end", None, f"the run stopped before the model gave a final answer{_explain_open_call(run, cause)}"
-        )
+        text = "the run stopped before the model gave a final answer"
+        return PathLink("end", None, text + _explain_open_call(run, cause))
 
     turns = [step for step in run.steps if is_conversational(step.api)]
     if not turns:
