@@ -64,7 +64,7 @@ def run(
     from playhead.session.environment import Redirection, key_variable_names
     from playhead.session.process import check_command
     from playhead.session.session import RunSession
-    from playhead.store.owner import dashboard_of
+    from playhead.store.owner import get_dashboard_url
 
     command = command or []
     via = via or []
@@ -89,7 +89,7 @@ def run(
         dotenv_keys=key_variable_names(environment.dotenv.values),
     )
 
-    with TransportStack(home, environment.loaded, dashboard_url=dashboard_of(home), tags=started.tags) as stack:
+    with TransportStack(home, environment.loaded, dashboard_url=get_dashboard_url(home), tags=started.tags) as stack:
         with JournalWriter(home, config.journal.max_bytes) as journal:
             transport = stack.wrap(environment.open_upstream(home, redirection))
             session = RunSession(stack.configure(config), transport, journal, scrubber, on_handoff=stack.notify_handoff)

@@ -65,8 +65,8 @@ def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
         raise UndecodableTextError(f"{name}, line {line_number}", encoding) from None
 
 
-def guess_code_page(data: bytes) -> str | None:
-    """Guess whether a file that is not Unicode is in GBK or Windows-1252, as Excel saves CSV. None if it is neither.
+def guess_code_pages(data: bytes) -> list[str]:
+    """List which of GBK and Windows-1252 a file that is not Unicode may be in, likeliest first.
 
     The guess can be wrong when there is little text to go by, so the caller must show the user a decoded line.
     """
@@ -74,10 +74,8 @@ def guess_code_page(data: bytes) -> str | None:
 
     # Lines of plain ASCII read the same in both, and would dilute the evidence.
     evidence = b"\n".join(line for line in data.splitlines() if not line.isascii())
-    match = charset_normalizer.from_bytes(evidence, cp_isolation=["gb18030", "cp1252"], threshold=0.1).best()
-    if match is None:
-        return None
-    return match.encoding
+    matches = charset_normalizer.from_bytes(evidence, cp_isolation=["gb18030", "cp1252"], threshold=0.1)
+    return [match.encoding for match in matches]
 
 
 def read_lines(path: Path, limit: int = MAX_TEXT_FILE_BYTES) -> Iterator[str]:

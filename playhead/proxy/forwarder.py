@@ -53,7 +53,7 @@ async def start_capture(call: PreparedCall, scrubber: Scrubber, arrived_at: floa
     elif call.is_reported:
         terminal_event = None
     else:
-        terminal_event = mcp.terminal_of(call.request)
+        terminal_event = mcp.terminal_pattern(call.request)
     max_bytes = call.settings.config.proxy.max_body_bytes
     capture = Capture(call.sink, scrubber, call.exchange.id, max_bytes, terminal_event, arrived_at)
 
@@ -248,4 +248,4 @@ class ResponseForwarder:
 
     def _error_body(self, status: int, fault: Fault) -> bytes:
         code = _ERROR_CODES.get(fault.kind, fault.kind)
-        return mcp.error_for(self._outgoing.request, status, code, fault.message)
+        return mcp.error_body_for(self._outgoing.request, status, code, fault.message)

@@ -278,7 +278,7 @@ class AgentRoutes:
             await self._record_outcome(tool, query, body, is_whole=len(body) <= max_bytes)
         elif self._is_replay:
             problem = parse_posted_body(body, RestoreFailure).unusable[:1000]
-            self.restore_failures.append(self._scrubbers.for_reported_call().text(problem))
+            self.restore_failures.append(self._scrubbers.for_reported_call().scrub_text(problem))
         else:
             raise PlayheadError(f"step '{step[:40]}' waits for no outcome: it has one, or began before the proxy did.")
         await asgi.send_no_content(connection.send)

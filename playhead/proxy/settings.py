@@ -144,7 +144,7 @@ class ScrubberFactory:
         """Return the id under which a run with this label is stored. Redaction may change it."""
         if not self.redactor:
             return label
-        return self.for_relayed_call().run_id(label)
+        return self.for_relayed_call().scrub_run_id(label)
 
     def _add_tool_secret(self, secret: str) -> None:
         with self._tool_secrets_lock:

@@ -203,7 +203,7 @@ class McpSessions:
         body = b""
         is_last = False
         with contextlib.closing(response):
-            while not is_last and not mcp.response_in(body):  # The server may keep its stream open.
+            while not is_last and not mcp.find_response(body):  # The server may keep its stream open.
                 chunk, is_last = await response.read()
                 body += chunk
 

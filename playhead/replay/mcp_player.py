@@ -17,7 +17,7 @@ from playhead.replay.matching.calls import RecordedCall
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import STDIO, Exchange, Request
 from playhead.wire import mcp
-from playhead.wire.late_results import Handle, handle_in_request, handles_in_mcp_reply
+from playhead.wire.late_results import Handle, find_mcp_handles, find_request_handle
 from playhead.wire.streams import SseSplitter, is_sse
 from playhead.wire.values import Json, as_dict
 
@@ -67,7 +67,7 @@ def _split_frames(exchange: Exchange) -> list[McpFrame]:
         parts = [*splitter.feed(body), splitter.rest()]
     else:
         parts = [body]
-    return [McpFrame(part, mcp.messages_in(part)) for part in parts if part.strip()]
+    return [McpFrame(part, mcp.parse_messages(part)) for part in parts if part.strip()]
 
 
 class RpcIdMap:
@@ -99,7 +99,7 @@ class RpcIdMap:
         return self._map_notification(message)
 
     def _map_subscription(self, message: Json) -> Json:
-        meta = mcp.subscription_of(message)
+        meta = mcp.find_meta(message)
         if mcp.SUBSCRIPTION_ID not in meta:
             return message
         meta = meta | {mcp.SUBSCRIPTION_ID: _look_up(self._ids, meta[mcp.SUBSCRIPTION_ID])}
@@ -177,7 +177,7 @@ class McpPlayer:
     def _index(self, call: RecordedCall) -> None:
         exchange = call.exchange
         if mcp.resumed_after(exchange.request):
-            handle = handle_in_request(exchange.upstream, exchange.request, call.rpc)
+            handle = find_request_handle(exchange.upstream, exchange.request, call.rpc)
             if handle and exchange.response and exchange.response.status == 200:
                 self._recorded_resumptions[handle] = call
             return
@@ -210,7 +210,7 @@ class McpPlayer:
 
     def find_resumption(self, upstream: str, request: Request) -> RecordedCall | None:
         """Return the recorded rest of a broken stream, if this request asks for it."""
-        handle = handle_in_request(upstream, request, None)
+        handle = find_request_handle(upstream, request, None)
         if handle not in self._broken_streams:
             return None
         stream = self._broken_streams.pop(handle)
@@ -238,7 +238,7 @@ class McpPlayer:
         return b"".join(frame.raw for frame in frames)
 
     def _expect_resumption(self, call: RecordedCall, addressee: _Addressee) -> None:
-        handles = handles_in_mcp_reply(call.exchange, addressee.rpc)
+        handles = find_mcp_handles(call.exchange, addressee.rpc)
         for handle in reversed(handles):
             rest = self._recorded_resumptions.get(handle)
             if rest and not rest.used:
@@ -252,7 +252,7 @@ class McpPlayer:
             if not frame.raw:
                 continue
             if frame.has_response and not all(await asyncio.gather(*answers)):
-                yield frame.with_messages(mcp.messages_in(mcp.error_body(rpc, _OTHER_ANSWER))).raw
+                yield frame.with_messages(mcp.parse_messages(mcp.error_body(rpc, _OTHER_ANSWER))).raw
                 return
             for message in frame.requests:
                 question = _Question.of_message(upstream, message)

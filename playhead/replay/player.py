@@ -166,14 +166,14 @@ def json_response(status: int, body: bytes = b"", *extra_headers: tuple[str, str
 
 def miss_response(request: Request, kind: str, message: str) -> TapeResponse:
     """Return the error for a request that the replay will not answer."""
-    body = mcp.error_for(request, 400, "replay_miss", message)
+    body = mcp.error_body_for(request, 400, "replay_miss", message)
     return json_response(400, body, ("x-should-retry", "false"), (own_headers.MISS, kind))
 
 
 def _acknowledge(rpc: mcp.Rpc) -> TapeResponse:
     """Answer an MCP message that asks for no work, such as a ping or a notification."""
     result = {"resultType": "complete"} if rpc.is_stateless else {}
-    responses = [mcp.response_to(request_id, result=result) for request_id in rpc.ids]
+    responses = [mcp.build_response(request_id, result=result) for request_id in rpc.ids]
     if not responses:
         return json_response(200 if rpc.method == mcp.CLOSE else 202)
     if rpc.method == mcp.BATCH:

@@ -28,7 +28,7 @@ from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Request
 from playhead.schemas.settings import Config, Rules
 from playhead.wire import mcp
-from playhead.wire.encoding import decoded_request
+from playhead.wire.encoding import decode_request
 from playhead.wire.providers.registry import is_conversational
 from playhead.wire.requests import read_requested_model
 
@@ -82,12 +82,12 @@ class ReplayTransport(WrappingTransport):
     def _choose_source(self, call: PreparedCall) -> PreparedCall:
         self._observer.catch_up()
         self.lost_hooks.servers.add(call.exchange.upstream)
-        call = call.with_request(decoded_request(call.request, self._config.proxy.max_body_bytes))
+        call = call.with_request(decode_request(call.request, self._config.proxy.max_body_bytes))
         if is_conversational(call.api):
             return self._prepare_model_call(call, call.api)
         if call.api:
             return self._prepare_other_call(call, None)
-        return self._prepare_other_call(call, mcp.rpc_of(call.request))
+        return self._prepare_other_call(call, mcp.parse_rpc(call.request))
 
     def _prepare_model_call(self, call: PreparedCall, api: Api) -> PreparedCall:
         model = read_requested_model(call.request)
@@ -157,7 +157,7 @@ class ReplayTransport(WrappingTransport):
         self, call: PreparedCall, rpc: mcp.Rpc | None, match: RecordedCall | Miss
     ) -> ToolIdentity | None:
         if isinstance(match, Miss) or match.tool is not None:
-            return self._tool_names.of(call.exchange.upstream, call.request, rpc, self._observer.tool_calls)
+            return self._tool_names.identify(call.exchange.upstream, call.request, rpc, self._observer.tool_calls)
         # A plain HTTP request does not name its tool, but the recording knows which one it belonged to.
         if match.step and match.step.tool:
             tool = match.step.tool

@@ -2,7 +2,7 @@
 
 import pytest
 
-from playhead.formats.files import UndecodableTextError, decode_text, guess_code_page, read_lines
+from playhead.formats.files import UndecodableTextError, decode_text, guess_code_pages, read_lines
 
 TEXT = "city\nZürich 北京\n"
 
@@ -32,4 +32,4 @@ def test_a_file_that_is_not_unicode_is_refused_with_its_line(tmp_path):
 
 @pytest.mark.parametrize(("text", "encoding"), [("你好", "gb18030"), ("Müller", "cp1252")])
 def test_a_code_page_is_guessed_from_one_line_among_many(text, encoding):
-    assert guess_code_page(f"{text}\n".encode(encoding) + b"plain text\n" * 300) == encoding
+    assert guess_code_pages(f"{text}\n".encode(encoding) + b"plain text\n" * 300)[0] == encoding

@@ -14,7 +14,7 @@ from playhead.analysis.formatting import shorten
 from playhead.analysis.statistics import MAX_TASKS
 from playhead.config.shape import suggest_name
 from playhead.evals.experiments.sheets import STANDARD_COLUMNS, Table, TableRow, normalize_column, read_csv
-from playhead.formats.files import UndecodableTextError, decode_text, guess_code_page
+from playhead.formats.files import UndecodableTextError, decode_text, guess_code_pages
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.session.process import MAX_VARIABLE_BYTES
@@ -147,8 +147,8 @@ def _decode(data: bytes, path: Path, encoding: str | None) -> tuple[str, str | N
     if encoding:
         raise PlayheadError(f"{cause}. Correct `encoding` in the experiment, or remove it.")
 
-    code_page = guess_code_page(data)
-    if code_page is None or not _is_plausible(code_page, data):
+    code_page = next((guess for guess in guess_code_pages(data) if _is_plausible(guess, data)), None)
+    if code_page is None:
         raise PlayheadError(
             f'{cause}. Save the file as "CSV UTF-8", or name its encoding in the experiment, as in encoding = "cp932".'
         )

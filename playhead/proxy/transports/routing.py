@@ -22,16 +22,16 @@ from msgspec.structs import replace
 from playhead.analysis.digests import hash_strings
 from playhead.journal.credentials import find_api_key
 from playhead.journal.entries import EventEntry
-from playhead.policy.decision import decide, refusal_text, unmatched
+from playhead.policy.decision import decide, format_refusal, unrouted_decision
 from playhead.policy.routes import (
     Policy,
     RouteQuery,
-    asked_in,
-    crossed_bound,
+    build_query,
+    find_route,
+    find_violation,
     fingerprint,
-    fingerprints_in,
-    route_for,
-    sends_data_to_a_provider,
+    listed_fingerprints,
+    sends_data_to_provider,
 )
 from playhead.proxy.addressing import build_candidate_request, build_direct_request
 from playhead.proxy.forwarder import is_large
@@ -54,7 +54,7 @@ from playhead.schemas.exchange import Exchange, Fault, Request, get_header
 from playhead.schemas.jsontext import loads_or_none
 from playhead.schemas.routing import Candidate, Decision, Health, TargetHealth
 from playhead.schemas.settings import Route
-from playhead.wire.encoding import decoded_request
+from playhead.wire.encoding import decode_request
 from playhead.wire.requests import PromptReader, Requirements, find_state_ids, read_requirements
 
 _Result = TypeVar("_Result")
@@ -100,7 +100,7 @@ class RoutingTransport(WrappingTransport):
 def _can_be_routed(call: PreparedCall) -> bool:
     if call.is_listening:
         return False
-    return call.api is not None or sends_data_to_a_provider(call.settings.config, call.exchange)
+    return call.api is not None or sends_data_to_provider(call.settings.config, call.exchange)
 
 
 def address_directly(call: PreparedCall) -> PreparedCall:
@@ -172,7 +172,7 @@ class Router:
         decision = decide(policy, parsed.route, parsed.query, parsed.requirements, health)
         call = replace(call, exchange=replace(call.exchange, decision=decision))
         if not decision.ranked_candidates:
-            return replace(call, responder=DecliningResponder(Fault("no_candidate", refusal_text(decision))))
+            return replace(call, responder=DecliningResponder(Fault("no_candidate", format_refusal(decision))))
         if parsed.requirements.leaves_state:
             call = replace(call, sink=self._responses.watch(call.sink, on_response=self._owners.add))
         assert call.api
@@ -210,10 +210,10 @@ class Router:
         return response
 
     def _parse(self, call: PreparedCall, policy: Policy) -> _ParsedRequest:
-        request = decoded_request(call.request, call.settings.config.proxy.max_body_bytes)
+        request = decode_request(call.request, call.settings.config.proxy.max_body_bytes)
         key_fingerprint = _key_fingerprint(policy, call.request)
-        query = asked_in(replace(call.exchange, request=request), call.api, self._tags, key_fingerprint)
-        route = route_for(policy.routes, query)
+        query = build_query(replace(call.exchange, request=request), call.api, self._tags, key_fingerprint)
+        route = find_route(policy.routes, query)
         requirements = Requirements()
         if call.api and route and query.is_readable:
             requirements = read_requirements(self._per_thread.reader, call.api, request)
@@ -271,8 +271,8 @@ class Router:
 
 def _without_route(call: PreparedCall, policy: Policy, query: RouteQuery) -> PreparedCall:
     """Let a call that no route takes go on as it is, unless that would cross a route's data boundary."""
-    decision = unmatched(policy, query)
-    refusal = crossed_bound(policy, query)
+    decision = unrouted_decision(policy, query)
+    refusal = find_violation(policy, query)
     if refusal:
         decision = replace(decision, reason=refusal)
         call = replace(call, responder=DecliningResponder(Fault("no_candidate", refusal)))
@@ -293,7 +293,7 @@ def _key_fingerprint(policy: Policy, request: Request) -> str | None:
     key_fingerprint = fingerprint(key)
     if len(key) >= _MIN_FINGERPRINTED_KEY_LENGTH:
         return key_fingerprint
-    if any(key_fingerprint in fingerprints_in(route.when) for route in policy.routes):
+    if any(key_fingerprint in listed_fingerprints(route.when) for route in policy.routes):
         return key_fingerprint
     return None
 

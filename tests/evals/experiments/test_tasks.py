@@ -90,20 +90,14 @@ def test_another_code_page_must_be_named(read, text, encoding):
     assert read(content, encoding=encoding).tasks[0].title == text
 
 
-@pytest.mark.parametrize(
-    ("content", "text"),
-    [
-        ("input\nit’s fine\n".encode("cp1252"), "it’s fine"),
-        ("input\n20°C\n".encode("cp1252"), "20°C"),
-        ("input\ncafé crème brûlée\n".encode() + b"caf\xe9\n", "café crème brûlée"),
-    ],
-)
-def test_a_western_file_is_read_correctly_or_refused_but_never_garbled(read, content, text):
-    try:
-        result = read(content).tasks[0].title
-    except PlayheadError as error:
-        result = str(error)
-    assert result == text or "name its encoding" in result
+@pytest.mark.parametrize("text", ["it’s fine", "It is 20°C outside", "The room costs £5 a night"])
+def test_a_windows_1252_file_with_one_special_character_is_not_taken_for_chinese(read, text):
+    assert read(f"input\n{text}\n".encode("cp1252")).tasks[0].title == text
+
+
+def test_a_utf8_file_with_one_damaged_line_is_refused_and_not_garbled(read):
+    with pytest.raises(PlayheadError, match="line 3 is not UTF-8"):
+        read("input\ncafé crème brûlée\n".encode() + b"caf\xe9\n")
 
 
 @pytest.mark.parametrize(
