@@ -18,7 +18,6 @@ import tomllib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest.mock import MagicMock
 
 import griffe
 import msgspec
@@ -29,6 +28,7 @@ import playhead
 from playhead.cli.checks import Check
 from playhead.cli.commands import build_app
 from playhead.config.home import Home
+from playhead.dashboard.routes.docs import api_operations, build_openapi
 from playhead.evals.compare import Estimate
 from playhead.evals.comparison import Comparison
 from playhead.evals.experiments.estimate import Forecast
@@ -99,7 +99,7 @@ def commands_page() -> Blocks:
     yield "# Commands"
     app: Any = typer.main.get_command(build_app())
     yield format_docstring(app.help)
-    yield "`playhead COMMAND --help` prints the same help as this page. An option marked … can be repeated."
+    yield "`playhead COMMAND --help` prints the same help as this page."
     yield ", ".join(link(name, f"playhead {name}") for name in app.commands)
     for name, command in app.commands.items():
         yield f"## playhead {name}"
@@ -113,8 +113,7 @@ def format_parameter(parameter: Any) -> str:
     if parameter.param_type_name == "option":
         words.insert(0, ", ".join(parameter.opts + parameter.secondary_opts))
     usage = " ".join(filter(None, words))
-    is_repeatable = parameter.multiple or parameter.nargs == -1
-    return f"`{usage}` …" if is_repeatable else f"`{usage}`"
+    return f"`{usage}...`" if parameter.nargs == -1 else f"`{usage}`"
 
 
 def describe_parameter(parameter: Any) -> str:
@@ -193,7 +192,7 @@ def json_sections(roots: Iterable[type], titles: dict[type, str]) -> Blocks:
 
 
 def api_page() -> Blocks:
-    routes, openapi = _routes()
+    openapi = build_openapi()
     yield "# JSON API"
     yield (
         "The API is on the dashboard's port, and `/api/openapi.json` describes it. [Querying](../sql.md#use-http) has "
@@ -208,12 +207,12 @@ def api_page() -> Blocks:
     yield "Later releases keep these working, and only add parameters and fields."
     bodies: list[type] = []
     unstable = []
-    for route in routes.operations:
+    for route in api_operations():
         operation = openapi["paths"][route.path][route.method.lower()]
         endpoint = f"`{route.method} {route.path}`"
         description = format_docstring(f"{operation.get('summary', '')}\n{operation.get('description', '')}")
         parameters = operation.get("parameters", [])
-        if not operation["x-stable"]:
+        if not route.stable:
             names = [f"`{parameter['name']}`" for parameter in parameters if parameter["in"] == "query"]
             unstable.append([endpoint, ", ".join(names), description])
             continue
@@ -229,27 +228,6 @@ def api_page() -> Blocks:
     yield table(["Endpoint", "Parameters", "Description"], unstable)
     yield "## Objects"
     yield from json_sections(bodies, titles={})
-
-
-def _routes():
-    from playhead.dashboard import app
-    from playhead.dashboard.routes.docs import _described
-
-    site = app.RouteRegistry(MagicMock())
-    for name in [
-        "listing",
-        "run_api",
-        "run_pages",
-        "replays",
-        "steps",
-        "figures",
-        "versions",
-        "comparisons",
-        "experiments",
-        "operations",
-    ]:
-        getattr(app, f"add_{name}")(site, MagicMock())
-    return site, _described(site)
 
 
 def api_parameter_row(parameter: dict[str, Any]) -> list[str]:
