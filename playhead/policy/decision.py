@@ -345,7 +345,3 @@ def _explain_choice(route: Route, exclusions: _Exclusions, ranking: Ranking) -> 
         return f"the route '{route.name}' ruled out {format_list(ruled_out)}, and chose '{chosen}', {why}"
     why = "its only candidate" if count == 1 else f"{ranking.basis} of {count} candidates"
     return f"the route '{route.name}' chose '{chosen}', {why}"
-
-
-unmatched = unrouted_decision  # TEMP-ALIAS
-refusal_text = format_refusal  # TEMP-ALIAS

@@ -259,6 +259,3 @@ def _previewed_destination(
     if final is not ranked[0]:
         reason += f"; '{ranked[0].target}' failed in the recording, so it falls back to '{final.target}'"
     return _to_destination(decision.rule, final), reason
-
-
-rehearse = preview_routes  # TEMP-ALIAS

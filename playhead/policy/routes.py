@@ -243,10 +243,3 @@ def _matches_sender(when: When, query: RouteQuery) -> bool:
     if not query.model:
         when = replace(when, model=None)
     return _matches(when, query)
-
-
-asked_in = build_query  # TEMP-ALIAS
-fingerprints_in = listed_fingerprints  # TEMP-ALIAS
-route_for = find_route  # TEMP-ALIAS
-sends_data_to_a_provider = sends_data_to_provider  # TEMP-ALIAS
-crossed_bound = find_violation  # TEMP-ALIAS

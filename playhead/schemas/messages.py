@@ -158,10 +158,6 @@ class Message(Struct, frozen=True, dict=True):
             words = hashlib.sha256(words).digest()
         return MessageDigest(words, actions)
 
-    @property
-    def gist(self) -> MessageDigest:  # TEMP-ALIAS
-        return self.digest
-
 
 class Tool(Struct, frozen=True):
     """A tool that a request offers to the model."""
@@ -219,8 +215,3 @@ def searchable_texts(item: Message | Tool) -> list[str]:
         elif isinstance(part, TextPart | ThinkingPart | RefusalPart | ToolResultPart):
             texts.append(part.text)
     return texts
-
-
-squeezed = remove_whitespace  # TEMP-ALIAS
-findable_text = searchable_text  # TEMP-ALIAS
-findable_texts = searchable_texts  # TEMP-ALIAS

@@ -87,7 +87,3 @@ def _find_usage_document(documents: list[Json]) -> Json:
         if document.get("usage"):
             return document
     return documents[-1] if documents else {}
-
-
-billed_call = detect_billed_call  # TEMP-ALIAS
-read_billed_reply = parse_billed_response  # TEMP-ALIAS

@@ -102,6 +102,3 @@ class _EncodingLayer:
             case "zstd":
                 return zstd.ZstdDecompressor()
         raise UndecodableError(f"unknown encoding {self._name}")
-
-
-decoded_request = decode_request  # TEMP-ALIAS

@@ -4,7 +4,6 @@ import enum
 import re
 
 from playhead.schemas import jsontext
-from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Fault, Headers, get_header
 from playhead.schemas.routing import AttemptError
 from playhead.wire.values import Json, as_dict, as_dicts, as_str, to_text
@@ -138,20 +137,3 @@ def infer_status(error: Json, fault: Fault) -> int:
 def excerpt(body: bytes) -> str:
     """Return the start of a body as text, for an error message."""
     return body[:_MAX_MESSAGE_LENGTH].decode("utf-8", "replace").strip()
-
-
-NO_CREDIT = "insufficient_quota"  # TEMP-OLD: use classify_error
-is_overflow = is_context_too_long  # TEMP-ALIAS
-error_of_status = parse_error_response  # TEMP-ALIAS
-
-
-def error_body(api: Api | None, status: int, code: str, message: str) -> bytes:  # TEMP-OLD
-    from playhead.wire.providers.registry import get_provider
-
-    return get_provider(api).error_body(status, code, message)
-
-
-def error_event(api: Api, body: bytes) -> bytes:  # TEMP-OLD
-    from playhead.wire.providers.registry import get_provider
-
-    return get_provider(api).error_event(body)

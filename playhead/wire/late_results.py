@@ -117,10 +117,3 @@ def complete_exchange(first: Exchange, later: Exchange, handle: Handle, result: 
         latency_ms=round(latency_ms, 3),
         redacted=first.redacted or later.redacted,
     )
-
-
-handle_in_request = find_request_handle  # TEMP-ALIAS
-handles_in_mcp_reply = find_mcp_handles  # TEMP-ALIAS
-result_in = extract_result  # TEMP-ALIAS
-failure_in = find_failure  # TEMP-ALIAS
-completed = complete_exchange  # TEMP-ALIAS

@@ -386,15 +386,3 @@ def error_body_for(request: Request, status: int, code: str, message: str) -> by
     if rpc:
         return error_body(rpc, f"playhead: {message}")
     return get_provider(api).error_body(status, code, message)
-
-
-rpc_of = parse_rpc  # TEMP-ALIAS
-terminal_of = terminal_pattern  # TEMP-ALIAS
-messages_in = parse_messages  # TEMP-ALIAS
-response_in = find_response  # TEMP-ALIAS
-subscription_of = find_meta  # TEMP-ALIAS
-tools_in = parse_tool_list  # TEMP-ALIAS
-call_in = parse_tool_call  # TEMP-ALIAS
-outcome_in = parse_tool_outcome  # TEMP-ALIAS
-response_to = build_response  # TEMP-ALIAS
-error_for = error_body_for  # TEMP-ALIAS

@@ -50,10 +50,6 @@ class Prompt(Struct, frozen=True):
                 return message.text
         return None
 
-    @property
-    def most_output(self) -> int | None:  # TEMP-ALIAS
-        return self.max_output_tokens
-
 
 class Finish(enum.Enum):
     """What a finish reason says about a response."""

@@ -19,11 +19,8 @@ from playhead.schemas.messages import MediaPart, Message, OtherPart, Tool, searc
 from playhead.schemas.settings import Ability
 from playhead.wire.neutral import Prompt
 from playhead.wire.options import (
-    OUTPUT_LIMIT_FIELDS,
     find_cached_content,
-    find_output_limit,
     read_fields,
-    retarget_body,
     wants_json,
 )
 from playhead.wire.paths import streams_by_path
@@ -180,10 +177,6 @@ class Requirements(Struct, frozen=True, kw_only=True):
     leaves_state: bool = False
     """Whether a later request may name the response."""
 
-    @property
-    def most_output(self) -> int | None:  # TEMP-ALIAS
-        return self.max_output_tokens
-
 
 def read_requested_model(request: Request) -> str | None:
     """Return the model that a request names. No message is parsed, so a call that no route takes costs little."""
@@ -269,17 +262,3 @@ def _estimate_tool_tokens(tool: Tool) -> int:
     if tool.deferred:
         return 0
     return len(jsontext.dumps([tool.name, tool.description, tool.parameters])) // _BYTES_PER_TOKEN
-
-
-asked_model = read_requested_model  # TEMP-ALIAS
-read_needs = read_requirements  # TEMP-ALIAS
-tokens_in = estimate_tokens  # TEMP-ALIAS
-state_ids_in = find_state_ids  # TEMP-ALIAS
-read_each = parse_items  # TEMP-ALIAS
-body_for = retarget_body  # TEMP-ALIAS
-most_output = find_output_limit  # TEMP-ALIAS
-LIMITS = OUTPUT_LIMIT_FIELDS  # TEMP-ALIAS
-
-
-def path_for(api: Api, path: str, model: str, other_base: str | None) -> str:  # TEMP-OLD
-    return get_provider(api).retarget_path(path, model, other_base)

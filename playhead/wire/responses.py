@@ -11,9 +11,8 @@ from playhead.schemas.exchange import Fault
 from playhead.wire.errors import excerpt, find_error_holder, infer_status, parse_error
 from playhead.wire.neutral import ModelResponse
 from playhead.wire.providers.base import Provider
-from playhead.wire.providers.registry import DEFAULT_API, get_provider
-from playhead.wire.streams import MALFORMED_EVENT, SseSplitter, iter_json_events, parse_sse_event
-from playhead.wire.streams import is_stream as is_stream  # TEMP-ALIAS
+from playhead.wire.providers.registry import get_provider
+from playhead.wire.streams import MALFORMED_EVENT, SseSplitter, is_stream, iter_json_events, parse_sse_event
 from playhead.wire.values import Json, as_dict, load_object
 
 
@@ -155,12 +154,3 @@ def _is_usage_chunk(block: bytes) -> bool:
         return False
     chunk = load_object(event.data)
     return bool(chunk.get("usage")) and not chunk.get("choices") and not chunk.get("error")
-
-
-read_reply = parse_response  # TEMP-ALIAS
-holds_an_error = contains_error  # TEMP-ALIAS
-judge_opening = probe_response  # TEMP-ALIAS
-
-
-def asking_for_usage(body: bytes) -> bytes | None:  # TEMP-OLD
-    return get_provider(DEFAULT_API).request_stream_usage(body)

@@ -194,16 +194,3 @@ def find_media(messages: Iterable[Message]) -> list[MediaPart]:
 def is_uploaded(media: MediaPart) -> bool:
     """Whether an attachment names a file that only the provider holds."""
     return media.url is not None and media.url.startswith(_UPLOADED_FILE_PREFIXES)
-
-
-obj = as_dict  # TEMP-ALIAS
-items = as_list  # TEMP-ALIAS
-objects = as_dicts  # TEMP-ALIAS
-text = as_str  # TEMP-ALIAS
-word = optional_str  # TEMP-ALIAS
-count = first_count  # TEMP-ALIAS
-total = sum_known  # TEMP-ALIAS
-shallow = limit_depth  # TEMP-ALIAS
-as_text = to_text  # TEMP-ALIAS
-arguments = parse_arguments  # TEMP-ALIAS
-media_in = find_media  # TEMP-ALIAS

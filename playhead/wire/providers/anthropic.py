@@ -335,7 +335,3 @@ def _merge_closing_usage(opening: Json, closing: Json) -> Json:
     if closing.get("input_tokens") == 0 and not was_cached and accounts_for_input:
         merged["input_tokens"] = 0
     return merged
-
-
-ATTRIBUTION = "x-anthropic-billing-header:"  # TEMP-OLD: use Provider.without_volatile_fields
-after_attribution = strip_attribution  # TEMP-ALIAS

@@ -12,11 +12,7 @@ from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Headers, Request
 from playhead.schemas.messages import Message, Tool
 from playhead.wire import options, paths, streams
-from playhead.wire.neutral import ModelResponse as ModelResponse  # TEMP-ALIAS
-from playhead.wire.neutral import OutgoingResponse as OutgoingResponse  # TEMP-ALIAS
-from playhead.wire.neutral import Prompt as Prompt  # TEMP-ALIAS
-from playhead.wire.neutral import RequestChange as RequestChange  # TEMP-ALIAS
-from playhead.wire.neutral import RequestChanges as RequestChanges  # TEMP-ALIAS
+from playhead.wire.neutral import ModelResponse, Prompt
 from playhead.wire.values import Json, optional_str, wrap_in_list
 
 if TYPE_CHECKING:
@@ -215,14 +211,6 @@ class Provider(ABC):
         if self.translation_class is None:
             return None
         return self.translation_class(self)
-
-    @property
-    def terminal(self) -> re.Pattern[bytes] | None:  # TEMP-ALIAS
-        return self.terminal_pattern
-
-    @property
-    def fields(self) -> Mapping[str, ItemParser]:  # TEMP-ALIAS
-        return self.prompt_fields
 
 
 def parse_items(parse_item: ItemParser, value: Any) -> list[Message | Tool]:

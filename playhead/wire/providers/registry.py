@@ -7,10 +7,7 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Request
 from playhead.wire.errors import parse_error
 from playhead.wire.neutral import ModelResponse
-from playhead.wire.paths import bare_path, generates_output
-from playhead.wire.paths import carries_a_prompt as carries_a_prompt  # TEMP-ALIAS
-from playhead.wire.paths import model_in_path as model_in_path  # TEMP-ALIAS
-from playhead.wire.paths import streams_by_path as streams_by_path  # TEMP-ALIAS
+from playhead.wire.paths import bare_path
 from playhead.wire.providers import anthropic, gemini, openai_chat, openai_embeddings, openai_responses
 from playhead.wire.providers.base import ItemParser, Provider
 from playhead.wire.translation.base import Translation
@@ -105,8 +102,3 @@ def protocol_headers() -> set[str]:
     for provider in PROVIDERS.values():
         names.update(provider.protocol_headers)
     return names
-
-
-api_of = detect_api  # TEMP-ALIAS
-generates = generates_output  # TEMP-ALIAS
-DIALECTS = PROVIDERS  # TEMP-ALIAS

@@ -134,9 +134,6 @@ class HistoryCache:
             resolved += translation.write_continuation({}, translation.parse_history(target))
         return resolved
 
-    as_it_stands = snapshot  # TEMP-ALIAS
-    rebuilt = rebuild  # TEMP-ALIAS
-
 
 def _iter_output_items(response_body: bytes) -> Iterator[Json]:
     documents = split_documents(response_body)
@@ -144,7 +141,3 @@ def _iter_output_items(response_body: bytes) -> Iterator[Json]:
         documents = [as_dict(event.get("response")) for event in documents]
     for document in documents:
         yield from as_dicts(document.get("output"))
-
-
-def pointer_in(api: Api, body: Json) -> str | None:  # TEMP-OLD
-    return get_provider(api).find_history_id(body)

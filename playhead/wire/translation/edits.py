@@ -7,7 +7,7 @@ from typing import Any
 from playhead.schemas.apis import Api
 from playhead.schemas.messages import Message, ThinkingPart, ToolCallPart
 from playhead.wire.neutral import RequestChanges
-from playhead.wire.providers.registry import get_provider, get_translation
+from playhead.wire.providers.registry import get_translation
 from playhead.wire.translation.history import to_standard_base64
 from playhead.wire.values import Json, as_dict
 
@@ -140,35 +140,3 @@ def strip_foreign_output(api: Api, body: Json, model: str, own_marks: set[str], 
 def _is_foreign(messages: list[Message], own_marks: set[str]) -> bool:
     outputs = [message for message in messages if message.role == "assistant"]
     return bool(outputs) and all(own_marks.isdisjoint(find_authorship_marks(message)) for message in outputs)
-
-
-split_head = split_system_items  # TEMP-ALIAS
-replaced = replace_text  # TEMP-ALIAS
-times_said = count_user_text  # TEMP-ALIAS
-with_message = replace_user_text  # TEMP-ALIAS
-marks_of = find_authorship_marks  # TEMP-ALIAS
-without_foreign = strip_foreign_output  # TEMP-ALIAS
-
-
-def history_in(api: Api, body: Json) -> list[Any]:  # TEMP-OLD
-    return get_translation(api).get_history(body)
-
-
-def with_history(api: Api, body: Json, history: Sequence[Any]) -> Json:  # TEMP-OLD
-    return get_translation(api).with_history(body, history)
-
-
-def items_of(api: Api, body: Json, messages: Sequence[Message]) -> list[Json]:  # TEMP-OLD
-    return get_translation(api).write_continuation(body, messages)
-
-
-def messages_of(api: Api, item: Any) -> list[Message]:  # TEMP-OLD
-    return get_translation(api).parse_history(item)
-
-
-def in_camel_case(body: Json) -> Json:  # TEMP-OLD
-    return get_translation(get_provider("gemini").name).normalize(body)
-
-
-def set_parameter(api: Api, body: Json, name: str, value: Any, changes: RequestChanges) -> None:  # TEMP-OLD
-    get_translation(api).set_parameter(body, name, value, changes)

@@ -67,10 +67,6 @@ class TranslatedRequest(Struct, frozen=True):
     body: Json
     original: ModelRequest
 
-    @property
-    def ask(self) -> ModelRequest:  # TEMP-ALIAS
-        return self.original
-
 
 class Translator:
     """Translates the calls of one replay.
@@ -158,9 +154,6 @@ class Translator:
                 part = replace(part, signature=next(signatures))
             parts.append(part)
         return Message("assistant", tuple(parts))
-
-    request = translate_request  # TEMP-ALIAS
-    answer = translate_response  # TEMP-ALIAS
 
 
 def parse_request(api: Api, body: Json, changes: RequestChanges) -> ModelRequest:
@@ -347,7 +340,3 @@ class _Namespaces:
         if namespace and self._name_counts[name] > 1:
             return f"{namespace}__{name}"
         return name
-
-
-Translated = TranslatedRequest  # TEMP-ALIAS
-read_ask = parse_request  # TEMP-ALIAS
