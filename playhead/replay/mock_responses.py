@@ -92,8 +92,6 @@ class ToolIdentifier:
                 best_score = score
         return best
 
-    of = identify  # TEMP-ALIAS
-
 
 def _path_of(request: Request) -> str:
     return request.path.partition("?")[0]
