@@ -233,7 +233,10 @@ def api_page() -> Blocks:
 def api_parameter_row(parameter: dict[str, Any]) -> list[str]:
     default = parameter["schema"].get("default", "")
     shown_default = "" if default == "" else f"`{json.dumps(default)}`"
-    return [f"`{parameter['name']}`", shown_default, parameter.get("description", MISSING)]
+    description = parameter.get("description", MISSING)
+    if choices := parameter["schema"].get("enum"):
+        description += " One of " + ", ".join(f"`{choice}`" for choice in choices) + "."
+    return [f"`{parameter['name']}`", shown_default, description]
 
 
 def python_page() -> Blocks:

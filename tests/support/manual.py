@@ -18,7 +18,8 @@ _VARYING = {
     "TIME": r"(\d{4}-)?\d\d-\d\d[ T]\d\d:\d\d(:\d\d)?",
     "ID": r"\b[0-9a-f]{8,}\b",
     "DURATION": r"<?\d[\d,.]* m?s\b",
-    "CHANGE IN DURATION": r"DURATION,? [+-]?\d+%( \([^)]*\))?",
+    "CHANGE IN DURATION": r"DURATION [+-]?\d+%( \([^)]*\))?",
+    "LATENCY": r"(?m)^latency .*",
 }
 
 
