@@ -55,10 +55,6 @@ class ListenOptions(NamedTuple):
     def from_flags(cls, flags: ListenFlags) -> Self:
         return cls(flags.host, flags.port, flags.dashboard_port, flags.access())
 
-    @classmethod
-    def of(cls, flags: ListenFlags) -> Self:  # TEMP-ALIAS
-        return cls.from_flags(flags)
-
 
 class Addresses(NamedTuple):
     """The URLs of a server that has started."""
@@ -158,7 +154,7 @@ def _look_up_runs(home: Home, steps: list[str]) -> dict[str, str]:
     recorder = RemoteDatabase.find(home)
     if not recorder:
         return {}
-    return recorder.runs_of(steps)
+    return recorder.find_recent_runs(steps)
 
 
 def _fit_to_file_limit(config: Config) -> Config:
@@ -270,8 +266,6 @@ class SettingsReloader:
     def _read_files(self) -> list[bytes | None]:
         return [_read_file(file) for file in self._files]
 
-    look = poll  # TEMP-ALIAS
-
 
 def _read_file(file: Path) -> bytes | None:
     try:
@@ -281,7 +275,3 @@ def _read_file(file: Path) -> bytes | None:
             return opened.read(MAX_TEXT_FILE_BYTES + 1)
     except OSError:
         return None
-
-
-Listening = ListenOptions  # TEMP-ALIAS
-Reloader = SettingsReloader  # TEMP-ALIAS

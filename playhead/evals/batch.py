@@ -194,6 +194,3 @@ class BatchProcesses:
     def stop(self) -> None:
         """End the running programs. Their `run` raises `ProcessStoppedError`, and so does any later one."""
         self._stop.set()
-
-
-Admission = JobAdmission  # TEMP-ALIAS

@@ -95,15 +95,3 @@ class Sink(Protocol):
 def interruption(call_id: str) -> ResponseEntry:
     """Build the entry that ends a call whose proxy stopped before it could write one."""
     return ResponseEntry(call_id, None, fault=INTERRUPTED)
-
-
-def with_attempt(exchange: Exchange, entry: AttemptEntry) -> Exchange:  # TEMP-OLD: use ExchangeAssembler
-    from playhead.journal.assembler import apply_attempt
-
-    return apply_attempt(exchange, entry)
-
-
-def with_reply(exchange: Exchange, entry: ResponseEntry) -> Exchange:  # TEMP-OLD: use ExchangeAssembler
-    from playhead.journal.assembler import apply_response
-
-    return apply_response(exchange, entry)

@@ -153,9 +153,6 @@ class JournalFolder:
     def _checkpoint_path(self) -> Path:
         return self.path / "acknowledged.json"
 
-    folder_of = writer_folder  # TEMP-ALIAS
-    file_of = file_path  # TEMP-ALIAS
-
 
 def try_lock(path: Path) -> filelock.BaseFileLock | None:
     """Take an OS lock, or return None if it is held. The OS releases it when the process ends, even in a crash."""

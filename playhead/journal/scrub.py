@@ -221,9 +221,6 @@ class Scrubber:
                 data = re.sub(_WORD_START + re.escape(spelling) + _WORD_END, MARK, data)
         return data
 
-    run_id = scrub_run_id  # TEMP-ALIAS
-    text = scrub_text  # TEMP-ALIAS
-
     def _remember(self, secret: str) -> None:
         learned = self._learned_spellings
         if secret in learned:

@@ -73,14 +73,6 @@ class Policy(Struct, frozen=True):
     def version(self) -> str:
         return self.document.version
 
-    @classmethod
-    def of(cls, config: Config) -> Self:  # TEMP-ALIAS
-        return cls.from_config(config)
-
-    @property
-    def written(self) -> PolicyText:  # TEMP-ALIAS
-        return self.document
-
 
 def _describe_upstream(upstream: Upstream) -> dict[str, Any]:
     """List the settings that bear on routing. The URL is left out, because it may hold a key."""

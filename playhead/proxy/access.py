@@ -12,7 +12,7 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 from urllib.parse import urlsplit
 
 from cachetools import TTLCache
@@ -81,12 +81,6 @@ class Access(Struct, frozen=True):
             return True
         # No other site can come to own an IP address, or a name without a dot.
         return self.is_open and ("." not in name or _parse_address(name) is not None)
-
-    @classmethod
-    def of(cls, *arguments: Any) -> Self:  # TEMP-ALIAS
-        return cls.for_server(*arguments)
-
-    takes = accepts_token  # TEMP-ALIAS
 
 
 def read_token(environment: Mapping[str, str]) -> str | None:
@@ -190,10 +184,3 @@ class TokenChecker:
         if wait:
             await asyncio.sleep(wait)
         return is_right
-
-
-FOREIGN = CROSS_SITE_MESSAGE  # TEMP-ALIAS
-SHARE_IT = HOW_TO_SHARE  # TEMP-ALIAS
-name_in = host_name  # TEMP-ALIAS
-place_of = origin_host  # TEMP-ALIAS
-token_in = read_token  # TEMP-ALIAS

@@ -112,8 +112,6 @@ class Peer:
         is_client = (local_host.removeprefix("::ffff:"), local_port) == self._client
         return is_client and remote[1] == self._server[1]
 
-    look_up_owner = is_owner_blocking  # TEMP-ALIAS
-
 
 def _socket_owner(local: SocketAddress, remote: SocketAddress) -> int | None:
     """Ask Linux which user owns a TCP socket. Returns None if it was closed. Raises `OSError` if there is no answer."""

@@ -129,8 +129,3 @@ class RunCommandLog:
                 self._resolved_at[command.run].append(command.time)
                 self._resumed_at[command.run] = command.time
                 self._stops.pop(command.run, None)
-
-    is_news = is_newest  # TEMP-ALIAS
-
-
-give = append_run_command  # TEMP-ALIAS

@@ -272,9 +272,3 @@ def raise_file_limit(connections: int) -> int:
     # Each client needs a second connection to its upstream. A fifth of the files is kept for clients that are refused.
     fitting = (soft_limit - _SPARE_FILES) * 2 // 5
     return max(1, min(connections, fitting))
-
-
-address_of = local_address  # TEMP-ALIAS
-url_of = local_url  # TEMP-ALIAS
-is_everywhere = listens_on_all_addresses  # TEMP-ALIAS
-make_room = raise_file_limit  # TEMP-ALIAS

@@ -60,7 +60,7 @@ class Settings:
             # Load the price list now, so that the first call does not wait for it.
             estimate_cost({}, "", datetime.now(UTC), DEFAULT_API, "", Usage(1, 1))
 
-        policy = Policy.of(config) if config.routes else None
+        policy = Policy.from_config(config) if config.routes else None
         limits = config.limits if config.limits != Limits() else None
         return cls(config, config.rules, policy, limits, keys, tuple(keyless))
 

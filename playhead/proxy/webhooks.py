@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 from urllib.parse import quote
 
 import msgspec
@@ -153,13 +153,6 @@ class WebhookQueue:
                 draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
-
-    @classmethod
-    def of(cls, *arguments: Any) -> Self | None:  # TEMP-ALIAS
-        return cls.from_settings(*arguments)
-
-    drop = enqueue  # TEMP-ALIAS
-    waiting = pending  # TEMP-ALIAS
 
 
 class _Retry(NamedTuple):

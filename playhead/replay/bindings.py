@@ -219,14 +219,6 @@ class UpstreamBindings:
             return name
         return get_provider(call.api).upstream or name
 
-    config = build_config  # TEMP-ALIAS
-    live = open_upstream  # TEMP-ALIAS
-    targets = swap_targets  # TEMP-ALIAS
-
-    @property
-    def unled(self) -> list[str]:  # TEMP-ALIAS
-        return self.unreachable_services
-
 
 def _service_urls(calls: Iterable[RecordedCall]) -> dict[str, str]:
     """Return the recorded URL of each service that was reached over HTTP."""
@@ -362,7 +354,3 @@ def trial_variables(started: Started | None) -> dict[str, str]:
     if not started:
         return {}
     return {name: task_as_variable(started.trial[name]) for name in TRIAL_VARIABLES if name in started.trial}
-
-
-hidden_keys = mask_provider_keys  # TEMP-ALIAS
-placeholders = placeholders_for_missing_keys  # TEMP-ALIAS

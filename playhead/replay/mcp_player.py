@@ -226,7 +226,7 @@ class McpPlayer:
         self._was_played[call].set()
         addressee = self._resumed_for.pop(call, None) or _Addressee(rpc, RpcIdMap(call.rpc, rpc))
         recorded_frames = _split_frames(exchange)
-        if addressee.rpc.role is mcp.RpcKind.LISTEN and exchange.response.status == 200:
+        if addressee.rpc.kind is mcp.RpcKind.LISTEN and exchange.response.status == 200:
             return self._play_event_stream(call, recorded_frames, addressee.id_map)
 
         self._expect_resumption(call, addressee)

@@ -55,7 +55,7 @@ class Player:
         """Match an MCP message. One that needs no recording, such as a ping, gets its response at once."""
         if mcp.resumed_after(request):
             return self._mcp.find_resumption(upstream, request) or json_response(405)
-        if rpc.role is mcp.RpcKind.CHATTER:
+        if rpc.kind is mcp.RpcKind.CHATTER:
             self._mcp.note_client_message(upstream, rpc, is_as_recorded=False)
             return _acknowledge(rpc)
 
@@ -117,10 +117,6 @@ class Player:
         if exchange.fault and not exchange.has_proxy_error:
             return 0.0
         return None
-
-    @property
-    def takes(self) -> list[RecordedCall]:  # TEMP-ALIAS
-        return list(self.calls)
 
 
 class TapeResponse:
@@ -222,6 +218,3 @@ def _encode_headers(headers: Iterable[tuple[str, str]]) -> RawHeaders:
         for name, value in headers
         if _HEADER_NAME.fullmatch(name)
     ]
-
-
-made_up = json_response  # TEMP-ALIAS

@@ -26,10 +26,10 @@ from playhead.proxy.transports.base import (
 from playhead.replay.options import ReplayOptions
 from playhead.replay.player import TapeResponse
 from playhead.replay.report import Origin
-from playhead.replay.swap_targets import SwapTarget as SwapTarget  # TEMP-ALIAS
-from playhead.replay.swap_targets import choose_api, default_key_variables, resolve_target, settings_with_default_keys
-from playhead.replay.swap_targets import key_variable as key_variable  # TEMP-ALIAS
-from playhead.replay.swap_targets import recorded_target as recorded_target  # TEMP-ALIAS
+from playhead.replay.swap_targets import (
+    SwapTarget,
+    choose_api,
+)
 from playhead.schemas import jsontext
 from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Fault, Request
@@ -245,14 +245,12 @@ class Rewriter:
     that this is not done twice.
     """
 
-    def __init__(
-        self, options: ReplayOptions, histories: HistoryCache, edits_swapped_text: bool = True, edits_words: bool = True
-    ) -> None:  # TEMP-OLD: edits_words
+    def __init__(self, options: ReplayOptions, histories: HistoryCache, edits_swapped_text: bool = True) -> None:
         self.changes = RequestChanges()
         self.has_edited = False
         self._options = options
         self._histories = histories
-        self._edits_swapped_text = edits_swapped_text and edits_words
+        self._edits_swapped_text = edits_swapped_text
         self._matched: set[str] = set()
 
     def unmatched_replacements(self) -> list[str]:
@@ -298,9 +296,6 @@ class Rewriter:
             translation.set_parameter(body, name, value, self.changes)
         headers = translation.headers_for_parameters(request.headers, parameters, self.changes)
         return replace(request, headers=headers), body
-
-    unfound = unmatched_replacements  # TEMP-ALIAS
-    with_words = apply_text_edits  # TEMP-ALIAS
 
 
 @dataclass(eq=False)
@@ -383,8 +378,3 @@ class ResponseObserver:
             self.swapped_model_marks |= find_authorship_marks(response.message)
         elif call.origin == "live" and response.id:
             self.stored_response_ids.add(response.id)
-
-
-key_variables = default_key_variables  # TEMP-ALIAS
-target_named = resolve_target  # TEMP-ALIAS
-with_usual_keys = settings_with_default_keys  # TEMP-ALIAS

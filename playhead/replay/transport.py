@@ -246,7 +246,7 @@ class ReplayTransport(WrappingTransport):
         tool: ToolIdentity | None,
         origin: Origin,
     ) -> None:
-        if rpc and rpc.role is not mcp.RpcKind.WORK:
+        if rpc and rpc.kind is not mcp.RpcKind.WORK:
             return
         number = match.n if isinstance(match, RecordedCall) else None
         if tool:
@@ -255,10 +255,6 @@ class ReplayTransport(WrappingTransport):
             self.steps.append(PlayedStep(number, "model", origin))
         else:
             self.steps.append(PlayedStep(number, "http", origin))
-
-    @property
-    def outlet(self) -> LiveFallback | None:  # TEMP-ALIAS
-        return self.live
 
 
 class LiveCutoff:
@@ -359,7 +355,7 @@ def _only_maintains_session(request: Request, rpc: mcp.Rpc | None) -> bool:
     """Whether an MCP message is a ping, a notification or the like, which asks for no work."""
     if rpc is None:
         return False
-    return rpc.role is mcp.RpcKind.CHATTER or (rpc.method == mcp.STREAM and request.method != "GET")
+    return rpc.kind is mcp.RpcKind.CHATTER or (rpc.method == mcp.STREAM and request.method != "GET")
 
 
 def _is_http_call_of(recorded: RecordedCall, tool: ToolIdentity) -> bool:

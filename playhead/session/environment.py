@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, is_http_url
@@ -80,14 +80,6 @@ class Redirection:
         """The paths that a tape must remember, since a replay would not point those variables by itself."""
         return {variable: path for variable, path in self.paths.items() if path not in SDKS}
 
-    @classmethod
-    def of(cls, *arguments: Any) -> Self:  # TEMP-ALIAS
-        return cls.from_environment(*arguments)
-
-    @property
-    def urls(self) -> dict[str, str]:  # TEMP-ALIAS
-        return self.upstream_urls
-
 
 def url_ending(url: str) -> str:
     """Return the `/` and `?` that a redirected URL must end in as well, since an agent adds to the URL as text."""
@@ -160,7 +152,3 @@ def _read_url(environment: Mapping[str, str], variable: str) -> str:
 
 def _upstream_name_for(variable: str) -> str:
     return VIA_PREFIX + re.sub(r"[^a-z0-9]+", "-", variable.lower()).strip("-")
-
-
-VIA = VIA_PREFIX  # TEMP-ALIAS
-keys_in = key_variable_names  # TEMP-ALIAS

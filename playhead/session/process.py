@@ -22,7 +22,7 @@ from playhead.journal.scrub import Scrubber
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.jsontext import replace_surrogates
 from playhead.session.reaper import Reaper
-from playhead.session.terminal import block_signals, cannot_start_error, is_in_foreground
+from playhead.session.terminal import cannot_start_error
 
 MAX_VARIABLE_BYTES = 100_000
 """The system refuses to start a program with a variable or an argument that is much longer."""
@@ -47,17 +47,6 @@ class ProcessResult(NamedTuple):
     def error_line(self, scrubber: Scrubber) -> str:
         """Return the line of stderr that best says what went wrong, with no secret in it."""
         return find_crash_line(scrubber.scrub_text(self.stderr.decode("utf-8", "replace"), is_error=True))
-
-    def last_words(self, scrubber: Scrubber) -> str:  # TEMP-ALIAS
-        return self.error_line(scrubber)
-
-    @property
-    def code(self) -> int:  # TEMP-ALIAS
-        return self.exit_code
-
-    @property
-    def is_overdue(self) -> bool:  # TEMP-ALIAS
-        return self.timed_out
 
 
 class ProcessStoppedError(Exception):
@@ -236,10 +225,3 @@ def task_as_variable(task: str, command: Sequence[str] = ()) -> str:
     if any("{input}" in argument for argument in command):
         raise PlayheadError("the run's first message is too long to pass as {input}. Have the agent read a file.")
     return ""
-
-
-LONGEST_VARIABLE = MAX_VARIABLE_BYTES  # TEMP-ALIAS
-is_a_variable = is_valid_variable  # TEMP-ALIAS
-passable = task_as_variable  # TEMP-ALIAS
-signals_held = block_signals  # TEMP-ALIAS
-in_foreground = is_in_foreground  # TEMP-ALIAS

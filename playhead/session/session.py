@@ -239,9 +239,6 @@ class RunSession(ProxySession):
         complaints = self.app.agent_routes.restore_failures
         return SessionResult(self.buffer.recording, exit_code, self.app.refused.total(), complaints, was_interrupted)
 
-    outcome = finish  # TEMP-ALIAS
-    hooks = hook_names  # TEMP-ALIAS
-
 
 class RunBuffer:
     """A sink that builds a `Recording` of one run, and passes each entry on to the journal if there is one."""

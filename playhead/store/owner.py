@@ -91,8 +91,6 @@ class RemoteDatabase:
         rows = self.query(f"SELECT id, run FROM steps WHERE {where}", where.parameters)
         return {step_id.decode(): run.decode() for step_id, run in rows}
 
-    runs_of = find_recent_runs  # TEMP-ALIAS
-
     def is_storing(self) -> bool:
         """Return whether `serve` can write to its store."""
         try:
@@ -158,6 +156,3 @@ def _read_address(home: Home) -> Address | None:
         return msgspec.json.decode(home.owner_file.read_bytes(), type=Address)
     except (OSError, msgspec.DecodeError):
         return None
-
-
-dashboard_of = get_dashboard_url  # TEMP-ALIAS

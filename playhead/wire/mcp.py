@@ -103,10 +103,6 @@ class Rpc(Struct, frozen=True):
         """The revision that a handshake or a stateless request names. It is empty for any other request."""
         return as_str(as_dict(self.params.get("_meta")).get(_PROTOCOL_VERSION) or self.params.get("protocolVersion"))
 
-    @property
-    def role(self) -> RpcKind:  # TEMP-ALIAS
-        return self.kind
-
 
 class WireCall(Struct, frozen=True):
     """A tool call that Playhead saw happen, as opposed to one that it read in a model's history."""

@@ -25,7 +25,7 @@ def start_capture(path="/chat/completions", headers=(), limit=10**6):
     """Start a capture, and return it with a function that gives the exchange as recorded so far."""
     entries = Entries()
     call = exchange(question(), path=path)
-    capture = Capture(entries, Scrubber([KEY]), call.id, limit, PROVIDERS[detect_api(call.request)].terminal)
+    capture = Capture(entries, Scrubber([KEY]), call.id, limit, PROVIDERS[detect_api(call.request)].terminal_pattern)
     capture.open(call)
     capture.start(200, headers)
     return capture, lambda: entries.exchanges()[0]
@@ -93,7 +93,7 @@ def test_the_copy_of_an_endless_response_stops_at_the_limit():
 @pytest.mark.parametrize(("reason", "answered"), [(None, False), ("FINISH_REASON_UNSPECIFIED", False), ("STOP", True)])
 def test_a_finish_reason_on_every_event_makes_few_entries(reason, answered):
     entries = Entries()
-    capture = Capture(entries, Scrubber(), "id", 10**6, PROVIDERS["gemini"].terminal)
+    capture = Capture(entries, Scrubber(), "id", 10**6, PROVIDERS["gemini"].terminal_pattern)
     capture.start(200, ())
     events = sse(*[{"candidates": [{"content": {"parts": [{"text": "word "}]}, "finishReason": reason}]}] * 100)
     for event in events:

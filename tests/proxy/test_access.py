@@ -59,7 +59,7 @@ def test_the_token_is_not_forwarded_and_allows_any_host_header(guarded):
 )
 def test_with_no_token_a_name_that_another_site_could_own_is_refused(guarded, host, closed, opened):
     for no_auth, status in [(False, closed), (True, opened)]:
-        relay, _ = guarded(Access.of({}, "127.0.0.1", no_auth, ["Named.example.com"]))
+        relay, _ = guarded(Access.for_server({}, "127.0.0.1", no_auth, ["Named.example.com"]))
         assert relay.post(CHAT, question(), {"host": host}).status == status
 
 
@@ -76,7 +76,7 @@ def test_with_no_token_a_name_that_another_site_could_own_is_refused(guarded, ho
 )
 def test_a_start_that_would_be_unsafe_or_useless_is_refused(token, host, no_auth, hosts, said):
     with pytest.raises(PlayheadError, match=said):
-        Access.of({"PLAYHEAD_TOKEN": token}, host, no_auth, hosts)
+        Access.for_server({"PLAYHEAD_TOKEN": token}, host, no_auth, hosts)
 
 
 def test_past_max_connections_a_new_one_is_told_to_retry_and_the_others_go_on(proxy, upstream, stalling):

@@ -80,7 +80,7 @@ class LimitTransport(WrappingTransport):
     async def _refuse_tool_if_halted(self, call: PreparedCall) -> PreparedCall:
         """Keep the tools of a halted run from running. Its MCP client may still shake hands, or cancel a call."""
         rpc = mcp.parse_rpc(call.request)
-        if call.responder or (rpc and rpc.role is not mcp.RpcKind.WORK):
+        if call.responder or (rpc and rpc.kind is not mcp.RpcKind.WORK):
             return call
         try:
             await self._limiter.admit_tool(call.exchange, call.settings.limits)

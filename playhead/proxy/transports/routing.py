@@ -225,7 +225,7 @@ class Router:
         version_and_day = (policy.version, started_at.date())
         if version_and_day != self._recorded_policy:
             self._recorded_policy = version_and_day
-            call.sink.append(EventEntry(policy.written.as_daily_event(started_at)))
+            call.sink.append(EventEntry(policy.document.as_daily_event(started_at)))
 
     def _resume_schedule(self, plan: RoutePlan, call: PreparedCall) -> RetrySchedule | None:
         """Return what is left of an earlier schedule, if the call is its SDK's retry of one that timed out."""

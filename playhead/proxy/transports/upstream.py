@@ -65,9 +65,7 @@ class UpstreamTransport:
         return call
 
     async def send(self, call: PreparedCall) -> UpstreamResponse:
-        return await self.answer(call.outgoing)
-
-    async def answer(self, outgoing: UpstreamRequest) -> UpstreamResponse:  # TEMP-OLD
+        outgoing = call.outgoing
         request = outgoing.request
         proxy = self._find_http_proxy(outgoing.url)
         if http_client.is_socks_proxy(proxy):

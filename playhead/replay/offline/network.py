@@ -171,7 +171,7 @@ class Gateway:
         with client, contextlib.suppress(OSError, ValueError), unguarded():
             head, rest = _read_head(client)
             # Serve only our own OS user. Through the gateway, another user would look like the owner of `serve`.
-            if head and Peer(address, client.getsockname()).look_up_owner():
+            if head and Peer(address, client.getsockname()).is_owner_blocking():
                 self._handle(client, _ProxyRequest(head), rest)
 
     def _handle(self, client: socket.socket, request: "_ProxyRequest", rest: bytes) -> None:

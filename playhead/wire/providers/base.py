@@ -212,10 +212,6 @@ class Provider(ABC):
             return None
         return self.translation_class(self)
 
-    @property
-    def terminal(self) -> re.Pattern[bytes] | None:  # TEMP-ALIAS
-        return self.terminal_pattern
-
 
 def parse_items(parse_item: ItemParser, value: Any) -> list[Message | Tool]:
     """Apply a parser to one item, or to each item of a list."""

@@ -1,1 +1,0 @@
-from playhead.proxy.admission import LocalServer as LocalServer  # TEMP-ALIAS
