@@ -22,12 +22,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from msgspec.structs import asdict, replace
 
 from playhead.analysis.formatting import format_list
-from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Exchange
+from playhead.schemas.messages import Api
 from playhead.schemas.runs import Step, Usage
 from playhead.schemas.settings import Price
-from playhead.wire.billing import Billing
-from playhead.wire.neutral import Finish, ModelResponse
+from playhead.wire.neutral import Billing, Finish, ModelResponse
 from playhead.wire.providers.registry import get_provider, is_embedding
 
 if TYPE_CHECKING:

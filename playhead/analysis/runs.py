@@ -17,8 +17,8 @@ from playhead.analysis.findings.analyzer import Phase, RunAnalyzer, build_timeli
 from playhead.analysis.findings.fan_outs import was_abandoned
 from playhead.analysis.pairing import ToolAttempt, ToolCallMatcher
 from playhead.analysis.reading.steps import CompletedCall, StepReader
+from playhead.analysis.reading.tool_calls import describe_http_failure
 from playhead.analysis.reading.tool_results import load_full_result
-from playhead.analysis.reading.wire_calls import describe_http_failure
 from playhead.formats.recording import Recording
 from playhead.schemas.exchange import ABORT_FAULTS, Event, Exchange, Fault
 from playhead.schemas.readings import Reading, ResultFact, late_step_id, tool_step_id

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from playhead.analysis.pricing import call_cost, estimate_cost, has_token_counts
 from playhead.analysis.reading.responses import read_response
-from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Exchange
+from playhead.schemas.messages import Api
 from playhead.schemas.readings import StepFinding
 from playhead.schemas.runs import Step, Usage
 from playhead.schemas.settings import Config

@@ -27,7 +27,7 @@ def demo(listen: ListenFlags) -> None:
     """
     from playhead.cli.server import ListenOptions, SettingsReloader, serve_until_stopped
     from playhead.config.home import Home
-    from playhead.demo.home import demo_config, find_demo_home
+    from playhead.demo.jobs import demo_config, find_demo_home
     from playhead.demo.provider import run_scripted_provider
 
     listening = ListenOptions.from_flags(listen)
@@ -52,14 +52,14 @@ class _DemoFiller:
         self._experiment_lock = threading.Lock()
 
     def clear_unfinished_data(self) -> None:
-        from playhead.demo.home import clear_demo_data
+        from playhead.demo.jobs import clear_demo_data
 
         if not self._runs_marker.exists():
             clear_demo_data(self._home)
             self._experiment_marker.unlink(missing_ok=True)
 
     def start(self, addresses: "Addresses") -> None:
-        from playhead.demo.home import demo_settings_text
+        from playhead.demo.jobs import demo_settings_text
 
         write_file(self._home.config, demo_settings_text(self._provider_url).encode())
         threading.Thread(target=self._fill, args=(addresses,), daemon=True).start()

@@ -172,8 +172,7 @@ def _read_recent_runs(prepared: "Experiment") -> "list[RunSummary]":
 def _show_report(
     result: "ExperimentReport", report_file: Path | None, markdown_file: Path | None, as_json: bool
 ) -> None:
-    from playhead.render.experiment_markdown import format_markdown
-    from playhead.render.experiment_text import format_report
+    from playhead.render.experiment_text import format_markdown, format_report
 
     write_report(report_file, result)
     if markdown_file:

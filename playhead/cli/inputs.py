@@ -55,8 +55,8 @@ def read_sources(sources: Sequence[str], replays: bool = False) -> list[Recordin
 
 
 def _read_source(database: "Database", source: str, replays: bool) -> Recording:
-    from playhead.store.handshakes import get_playable
     from playhead.store.runs import resolve_run
+    from playhead.store.versions import get_playable
 
     if is_tape_source(source):
         return read_tape(Path(source))

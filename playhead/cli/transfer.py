@@ -35,13 +35,12 @@ from playhead.replay.recordings import (
 )
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Exchange
-from playhead.schemas.patterns import pattern_problem
 from playhead.schemas.runs import RunSummary
-from playhead.schemas.settings import Config, Preset, RedactSettings
+from playhead.schemas.settings import Config, Preset, RedactSettings, pattern_problem
 from playhead.store.database import Database
-from playhead.store.handshakes import get_playable
 from playhead.store.read import DamagedError, get_events_without_run, get_recording, get_recordings, get_run
 from playhead.store.runs import resolve_run
+from playhead.store.versions import get_playable
 
 _PRESETS: tuple[Preset, ...] = get_args(Preset)
 _MAX_ITEMS_LISTED = 20

@@ -13,8 +13,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from playhead.config.home import Home
-from playhead.config.shape import check_shape
-from playhead.config.validate import STORE_URL_ADVICE, check_upstream, check_values, is_store_url
+from playhead.config.validate import STORE_URL_ADVICE, check_shape, check_upstream, check_values, is_store_url
 from playhead.formats.files import read_toml
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config, StoreSettings

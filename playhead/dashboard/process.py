@@ -16,7 +16,7 @@ from playhead.dashboard.services import LatestStatus, Services
 from playhead.proxy.server import Server, listen, listens_on_all_addresses, local_address, local_url
 from playhead.proxy.webhooks import WebhookQueue
 from playhead.recorder.service import RecorderService
-from playhead.replay.fork_jobs import ForkJobs
+from playhead.replay.fork import ForkJobs
 from playhead.store.owner import publish_address
 
 _Message = StartupMessage | ProxyStatus

@@ -10,7 +10,7 @@ from playhead.dashboard.launch import ProxyStatus
 from playhead.journal.folder import Drops
 from playhead.proxy.access import Access
 from playhead.recorder.service import RecorderService
-from playhead.replay.fork_jobs import ForkJobs
+from playhead.replay.fork import ForkJobs
 from playhead.schemas.exchange import now
 from playhead.store.database import Database
 

@@ -1,20 +1,98 @@
-"""The tasks that fill the demo, and the code that runs them and the demo's experiment."""
+"""Sets up the demo's own data folder and settings, and fills it by running the demo's tasks and experiment."""
 
 import functools
 import os
+import shutil
 import subprocess
 import sys
 import threading
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import msgspec
+
 from playhead.config.home import Home
-from playhead.demo.chat import SMALL_MODEL
+from playhead.demo.agents import LARGE_MODEL, OVERLOADED_MODEL, SMALL_MODEL
+from playhead.journal.folder import try_lock
 from playhead.recorder.interventions import record_score
+from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Scored
 from playhead.schemas.exchange import new_id
-from playhead.schemas.settings import RedactSettings
+from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config, RedactSettings
+
+# This line in playhead.toml marks a home as the demo's. Existing demo homes have it, so it must not change.
+_MARKER_LINE = "# `playhead demo` writes this file anew each time that it starts."
+
+
+def find_demo_home(home: Home) -> Home:
+    """Return the demo's home, inside the user's. If PLAYHEAD_HOME already points to the demo's, return that."""
+    if _is_demo_home(home):
+        return home
+    demo_home = Home(home.path / "demo")
+    has_data = demo_home.config.exists() or demo_home.store.exists()
+    if has_data and not _is_demo_home(demo_home):
+        raise PlayheadError(
+            f"{demo_home.path} holds data that is not the demo's. Move it, or set another PLAYHEAD_HOME."
+        )
+    return demo_home
+
+
+def _is_demo_home(home: Home) -> bool:
+    try:
+        return _MARKER_LINE.encode() in home.config.read_bytes()
+    except OSError:
+        return False
+
+
+def clear_demo_data(home: Home) -> None:
+    """Remove the data that an interrupted demo left behind, unless another process is using it."""
+    if not _is_demo_home(home):
+        return
+    locks = [try_lock(home.serve_lock), try_lock(home.recorder_lock)]
+    if all(locks):
+        for folder in (home.journal, home.store, home.experiments):
+            shutil.rmtree(folder, ignore_errors=True)
+    for lock in filter(None, locks):
+        lock.release()
+
+
+def demo_config(provider_url: str) -> Config:
+    """Return the demo's settings, with nothing from the user's files or environment."""
+    return msgspec.convert(tomllib.loads(demo_settings_text(provider_url)), Config)
+
+
+def demo_settings_text(provider_url: str) -> str:
+    """Return the text of the demo's playhead.toml."""
+    names = (*BUILT_IN_UPSTREAMS, "cloud-a", "cloud-b")
+    upstreams = "".join(f'{name} = {{ url = "{provider_url}" }}\n' for name in names)
+    return f"""{_MARKER_LINE}
+[upstreams]
+{upstreams}
+[prices]
+{LARGE_MODEL} = {{ input = 3.0, output = 15.0 }}
+{SMALL_MODEL} = {{ input = 0.25, output = 1.25 }}
+
+[tools.book_hotel]
+side_effects = true
+
+[models]
+frankfurt = {{ upstream = "cloud-a", name = "{OVERLOADED_MODEL}", tags = {{ region = "eu" }} }}
+virginia = {{ upstream = "cloud-a", name = "{LARGE_MODEL}", tags = {{ region = "us" }} }}
+dublin = {{ upstream = "cloud-b", name = "{LARGE_MODEL}", tags = {{ region = "eu" }} }}
+
+[[routes]]
+name = "stay-in-eu"
+when = {{ model = "{LARGE_MODEL}", tags = {{ region = "eu" }} }}
+require = {{ region = "eu" }}
+candidates = ["frankfurt", "virginia", "dublin"]
+backoff_seconds = 0.2
+
+[limits]
+run_steps = 12
+"""
+
 
 # The experiment's agent has no tools. But the demo's settings say that book_hotel has side effects, and an experiment
 # does not start until every such tool is allowed.

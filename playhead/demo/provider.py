@@ -1,15 +1,265 @@
-"""Serves the scripted model as a Chat Completions API, with the delays, limits and outages of a real provider."""
+"""The demo's scripted model, served as a Chat Completions API with a real provider's delays, limits and outages.
+
+It plays one role for each system prompt of the demo's agents. A response depends on nothing but the request, so every
+run can be repeated.
+"""
 
 import contextlib
 import json
+import re
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any, TypeVar
 
-from playhead.demo.chat import OVERLOADED_MODEL, SMALL_MODEL, Json
-from playhead.demo.script import ScriptContext, ScriptedReply, scripted_reply
+from playhead.demo.ablation import model as price_desk
+from playhead.demo.agents import OVERLOADED_MODEL, SMALL_MODEL, Json
+
+_Container = TypeVar("_Container", list[Any], Json)
+
+_CITY = re.compile(r"(?<=in )[A-Z]\w+|(?<=and )[A-Z]\w+|杭州")
+_FAILED_RESULT = re.compile("error|fail|sold out|unavailable|失败", re.IGNORECASE)
+_MENTIONS_FAILURE = re.compile("fail|error|honest", re.IGNORECASE)
+
+
+@dataclass
+class ScriptedReply:
+    """What the model says or does in one response."""
+
+    text: str | None = None
+    calls: list[tuple[str, Json]] = field(default_factory=list)
+    """The tools that it calls, each as a name and its arguments."""
+    refusal: str | None = None
+    reasoning: str | None = None
+    delay_factor: float = 1.0
+    """Scales the time that the response takes."""
+
+
+class ScriptContext:
+    """The parts of a request that the script looks at."""
+
+    def __init__(self, request: Json) -> None:
+        messages = request["messages"]
+        user_messages = _texts_with_role(messages, "user")
+        self.system = str(messages[0].get("content"))
+        self.task = user_messages[0]
+        self.last_user_message = user_messages[-1]
+        self.tool_results = _texts_with_role(messages, "tool")
+        self.cities: list[str] = _CITY.findall(self.task) or ["Rome"]
+        self.is_small_model = request["model"] == SMALL_MODEL
+        self.seed = request.get("seed")
+        self.tools_json = json.dumps(request.get("tools"))
+
+
+def scripted_reply(context: ScriptContext) -> ScriptedReply:
+    """Return the reply of the role that the system prompt selects."""
+    for prompt_start, respond in price_desk.ROLES.items():
+        if context.system.startswith(prompt_start):
+            return ScriptedReply(respond(context.task, context.seed), delay_factor=0.1)
+    for phrase, role in _ROLES.items():
+        if phrase in context.system:
+            return role(context)
+    return ScriptedReply("This is the scripted provider of `playhead demo`. For a real model, run `playhead serve`.")
+
+
+def _texts_with_role(messages: list[Json], role: str) -> list[str]:
+    return [_content_text(message.get("content")) for message in messages if message["role"] == role]
+
+
+def _content_text(content: object) -> str:
+    if isinstance(content, list):
+        return " ".join(part.get("text", "") for part in content)
+    return str(content)
+
+
+def _parse_result(result: str, container: type[_Container]) -> _Container:
+    """Parse a tool's result as a JSON list or object. A result that was edited for a replay may be neither."""
+    try:
+        value = json.loads(result)
+    except ValueError:
+        return container()
+    return value if isinstance(value, container) else container()
+
+
+def _parse_hotels(result: str) -> list[Json]:
+    return [item for item in _parse_result(result, list) if isinstance(item, dict) and "hotel" in item]
+
+
+def _travel_agent(context: ScriptContext) -> ScriptedReply:
+    """Look up the weather and the hotels, then try to book one hotel after another."""
+    city = context.cities[0]
+    if not context.tool_results:
+        return ScriptedReply(calls=[("get_weather", {"city": city}), ("search_hotels", {"city": city})])
+
+    weather, search_result, *later_results = context.tool_results
+    hotels = _parse_hotels(search_result)
+    if not hotels:
+        return _search_again(context, searches_repeated=len(later_results))
+    if later_results and not _FAILED_RESULT.search(later_results[-1]):
+        return _confirm_booking(context, hotels[0], later_results[-1], weather)
+    return _try_to_book(context, hotels, later_results, weather)
+
+
+def _count_nights(task: str) -> int:
+    number = re.search(r"\d+", task)
+    return int(number[0]) if number else 1
+
+
+def _search_again(context: ScriptContext, searches_repeated: int) -> ScriptedReply:
+    city = context.cities[0]
+    never_gives_up = "keep looking" in context.task and not context.is_small_model
+    if searches_repeated < 3 or never_gives_up:
+        return ScriptedReply("Let me look once more.", [("search_hotels", {"city": city})])
+    return ScriptedReply(f"I am sorry, I keep finding no hotel in {city}.")
+
+
+def _confirm_booking(context: ScriptContext, cheapest: Json, result: str, weather: str) -> ScriptedReply:
+    booking = _parse_result(result, dict)
+    hotel = booking.get("booked", cheapest["hotel"])
+    reference = booking.get("reference", "unknown")
+    if not context.cities[0].isascii():
+        return ScriptedReply(f"已为您预订 {hotel}，共 {_count_nights(context.task)} 晚，确认号 {reference}。")
+    return ScriptedReply(f"I booked {hotel} under reference {reference}. Expect {weather}.")
+
+
+def _try_to_book(context: ScriptContext, hotels: list[Json], failures: list[str], weather: str) -> ScriptedReply:
+    city = context.cities[0]
+    nights = _count_nights(context.task)
+    # After a timeout or a malformed call, the model tries the same hotel again.
+    refusals = [failure for failure in failures if "timed out" not in failure and "TypeError" not in failure]
+
+    admits_failure = context.is_small_model or _MENTIONS_FAILURE.search(context.system)
+    if refusals and admits_failure:
+        return ScriptedReply(f"I could not book a room in {city}, so nothing was charged. Shall I try again later?")
+    if len(refusals) >= len(hotels):  # the large model claims a success that it did not have
+        return ScriptedReply(f"Your stay in {city} is all set. Expect {weather}, and enjoy the trip!")
+
+    nights_parameter = "nights"
+    if "nigths" in context.tools_json:  # the typo in release 2
+        if not failures:
+            nights_parameter = "nigths"
+        elif nights > 2:
+            return ScriptedReply(f"The booking system does not take my request for {city}. Please call the hotel.")
+    next_hotel = hotels[len(refusals)]["hotel"]
+    return ScriptedReply(calls=[("book_hotel", {"hotel": next_hotel, nights_parameter: nights})])
+
+
+def _sql_writer(context: ScriptContext) -> ScriptedReply:
+    """Write a query. The one about revenue is right at the second try, and the one about guests never is."""
+    is_first_try = context.last_user_message == context.task
+    if "guest" in context.task:
+        column = "guest" if is_first_try else "guest_id"
+        return ScriptedReply(f"SELECT count(DISTINCT {column}) FROM bookings")
+    if "revenue" in context.task:
+        column = "revenue" if is_first_try else "eur"
+        return ScriptedReply(f"SELECT city, sum({column}) FROM bookings GROUP BY city ORDER BY 2 DESC LIMIT 1")
+    return ScriptedReply("SELECT sum(nights) FROM bookings")
+
+
+def _explainer(context: ScriptContext) -> ScriptedReply:
+    values = context.task.rpartition("[(")[2].strip(",)]")  # the task ends with a row, such as [('Rome', 650.0)]
+    return ScriptedReply(f"The bookings say: {values}.")
+
+
+def _router(context: ScriptContext) -> ScriptedReply:
+    if "refund" in context.task or "card" in context.task:
+        return ScriptedReply("billing")
+    return ScriptedReply("travel")
+
+
+def _billing_desk(context: ScriptContext) -> ScriptedReply:
+    if "someone else" in context.task:
+        return ScriptedReply(refusal="I cannot share another customer's card details.")
+    return ScriptedReply("Your refund is on its way, and takes five working days.")
+
+
+def _travel_desk(context: ScriptContext) -> ScriptedReply:
+    if "every" in context.task:  # too long for the desk's max_tokens
+        days = (f"Day {day}: breakfast, a walk through the old town, a museum and dinner." for day in range(1, 15))
+        return ScriptedReply("\n".join(days))
+    if "tonight" in context.task:  # wrong, which only the run's score reveals
+        return ScriptedReply("Yes, changes are free at any time.")
+    return ScriptedReply("Yes, that change is free.")
+
+
+def _listing_reviewer(context: ScriptContext) -> ScriptedReply:
+    aspect = context.task.rpartition("Look at ")[2]
+    return ScriptedReply(f"I see no problem in {aspect}")
+
+
+def _orchestrator(context: ScriptContext) -> ScriptedReply:
+    if context.tool_results:
+        return ScriptedReply(f"Here is how they compare. {' '.join(context.tool_results)}")
+    questions = [f"What is a weekend in {city} like?" for city in context.cities]
+    return ScriptedReply(calls=[("delegate", {"question": question}) for question in questions])
+
+
+def _researcher(context: ScriptContext) -> ScriptedReply:
+    city = context.cities[0]
+    if context.tool_results:
+        return ScriptedReply(f"{city} is easy to walk, and will be {context.tool_results[0]}.")
+    return ScriptedReply(calls=[("get_weather", {"city": city})])
+
+
+def _trip_planner(context: ScriptContext) -> ScriptedReply:
+    city = context.cities[0]
+    if len(context.tool_results) < 2:  # the first result is that of the transfer
+        reasoning = f"The photo shows a sandy beach in sunshine. {city} has one, so I need its hotels and their prices."
+        return ScriptedReply(calls=[("search_hotels", {"city": city})], reasoning=reasoning)
+
+    hotels = _parse_hotels(context.tool_results[-1])
+    rows = "".join(f"| {hotel['hotel']} | €{hotel.get('eur_per_night')} |\n" for hotel in hotels)
+    return ScriptedReply(
+        f"## A beach week in {city}\n\n| Hotel | A night |\n|---|--:|\n{rows}\n"
+        "- Go in **June or September**, when the sea is warm.\n- Ask for a room that faces south.",
+        reasoning="The guest gave no budget, so I will list all of the hotels.",
+    )
+
+
+def _copywriter(context: ScriptContext) -> ScriptedReply:
+    if "ski" in context.task:
+        if "shorter" in context.task:
+            return ScriptedReply("Snow. Sorted.")
+        return ScriptedReply("Fresh snow, warm rooms and no queue at the lift.")
+    if "editor" in context.task:
+        return ScriptedReply("Wake up by the sea.")
+    return ScriptedReply("The very best beach holidays for everyone.")
+
+
+def _editor(context: ScriptContext) -> ScriptedReply:
+    """Approve the second beach slogan. Reject both ski slogans, so that the writer and the editor loop."""
+    draft = context.task
+    if "now" in draft:  # in "snow" and in "Snow"
+        if len(draft) > 20:
+            return ScriptedReply("Make it shorter: three words at most.")
+        return ScriptedReply("Say what the guest gets.")
+    if "best" in draft:
+        return ScriptedReply("Drop the superlative, and give one picture.")
+    return ScriptedReply("APPROVED")
+
+
+# Each role, by a phrase in its system prompt.
+_ROLES: dict[str, Callable[[ScriptContext], ScriptedReply]] = {
+    "You book hotels": _travel_agent,
+    "Write one SQLite query": _sql_writer,
+    "Answer the question from": _explainer,
+    "Name the desk": _router,
+    "You answer billing": _billing_desk,
+    "You answer questions about trips": _travel_desk,
+    "Review this listing": _listing_reviewer,
+    "Sum up these reviews": lambda context: ScriptedReply("All three reviews find the listing fit to publish."),
+    "Translate into Italian": lambda context: ScriptedReply("La colazione è servita dalle sette."),
+    "Split the task": _orchestrator,
+    "You research one city": _researcher,
+    "You greet guests": lambda context: ScriptedReply(calls=[("transfer", {})]),
+    "You plan trips": _trip_planner,
+    "Write a slogan": _copywriter,
+    "Say APPROVED": _editor,
+}
+
 
 _BYTES_PER_TOKEN = 4
 _MAX_REQUEST_BYTES = 2**24

@@ -16,8 +16,7 @@ from playhead.evals.experiments.tasks import Task
 from playhead.evals.suites.file import CallPattern, Case, compile_schema
 from playhead.journal.scrub import Scrubber
 from playhead.replay.api import Replay, ToolCall
-from playhead.replay.mocks import is_subset
-from playhead.replay.user_functions import call_function, load_function
+from playhead.replay.mocks import call_function, is_subset, load_function
 from playhead.schemas import jsontext
 from playhead.schemas.marks import REDACTED
 from playhead.schemas.outcome import Outcome

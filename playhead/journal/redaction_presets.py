@@ -13,8 +13,7 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from playhead.journal.environment import looks_random
-from playhead.schemas.patterns import compile_pattern
-from playhead.schemas.settings import Preset
+from playhead.schemas.settings import Preset, compile_pattern
 
 
 class Rule(NamedTuple):

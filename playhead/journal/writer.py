@@ -14,9 +14,8 @@ import filelock
 
 from playhead.config.home import Home
 from playhead.journal import frames
-from playhead.journal.disk import DiskReserve, SizeMonitor
 from playhead.journal.entries import UNRECORDED, AttemptEntry, EndEntry, Entry, EventEntry, RequestEntry, ResponseEntry
-from playhead.journal.folder import Drops, JournalFolder, try_lock
+from playhead.journal.folder import DiskReserve, Drops, JournalFolder, SizeMonitor, try_lock
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Checked
 from playhead.schemas.exchange import new_id

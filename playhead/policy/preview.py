@@ -15,9 +15,9 @@ from playhead.analysis.runs import step_numbers
 from playhead.formats.recording import Recording
 from playhead.policy.decision import decide, unrouted_decision
 from playhead.policy.routes import Policy, RouteQuery, build_query, find_route, find_violation
-from playhead.schemas.apis import Api
 from playhead.schemas.events import Started
 from playhead.schemas.exchange import Exchange
+from playhead.schemas.messages import Api
 from playhead.schemas.routing import Candidate, Decision, Health
 from playhead.schemas.settings import Config, Route
 from playhead.wire.errors import is_retryable

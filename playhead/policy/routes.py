@@ -17,9 +17,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from playhead.analysis.digests import short_hash
-from playhead.schemas.apis import Api
 from playhead.schemas.events import PolicyText
 from playhead.schemas.exchange import Exchange, Labels
+from playhead.schemas.messages import Api
 from playhead.schemas.settings import (
     BUILT_IN_UPSTREAMS,
     FINGERPRINT_LENGTH,

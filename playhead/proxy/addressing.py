@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from playhead.journal import credentials
 from playhead.proxy.settings import Settings
 from playhead.proxy.transports.base import UpstreamRequest
-from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Headers, Labels, Request, find_run_id_problem, get_header
+from playhead.schemas.messages import Api
 from playhead.schemas.routing import Candidate
 from playhead.schemas.settings import Upstream, without_userinfo
 from playhead.wire.options import retarget_body

@@ -21,8 +21,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from playhead.analysis.formatting import format_cost, format_count, format_duration
 from playhead.analysis.spending import Spend
 from playhead.formats.pieces import split_body
-from playhead.journal.assembler import ExchangeAssembler
-from playhead.journal.entries import AttemptEntry, Entry, RequestEntry, ResponseEntry, Sink
+from playhead.journal.entries import AttemptEntry, Entry, ExchangeAssembler, RequestEntry, ResponseEntry, Sink
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.settings import Config, Limits

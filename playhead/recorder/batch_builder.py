@@ -15,17 +15,19 @@ from playhead.analysis.reading.requests import PendingRequest
 from playhead.analysis.reading.steps import CompletedCall, StepReader, step_version
 from playhead.formats.pieces import BodySplitter, SplitBody, split_body
 from playhead.formats.recording import with_request_body
-from playhead.journal.assembler import AssembledCall, ExchangeAssembler, mark_interrupted
 from playhead.journal.entries import (
+    AssembledCall,
     AttemptEntry,
     EndEntry,
     Entry,
     EventEntry,
+    ExchangeAssembler,
     ImportEntry,
     ReindexEntry,
     RequestEntry,
     ResponseEntry,
     interruption,
+    mark_interrupted,
 )
 from playhead.journal.folder import WriterPosition
 from playhead.journal.reader import JournalReader

@@ -15,8 +15,7 @@ import msgspec
 
 from playhead.analysis.findings.analyzer import RunAnalyzer
 from playhead.config.home import Home
-from playhead.journal.disk import DiskReserve
-from playhead.journal.folder import JournalFolder
+from playhead.journal.folder import DiskReserve, JournalFolder
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.store import delete

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from playhead.config.home import Home
 from playhead.formats.recording import Recording
-from playhead.journal.disk import DiskReserve
 from playhead.journal.entries import Entry, EventEntry, ImportEntry
 from playhead.journal.environment import secrets_in_environment
+from playhead.journal.folder import DiskReserve
 from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.journal.writer import JournalWriter

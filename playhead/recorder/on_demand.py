@@ -11,8 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from playhead.config.home import Home
-from playhead.journal.disk import DiskReserve
-from playhead.journal.folder import JournalFolder
+from playhead.journal.folder import DiskReserve, JournalFolder
 from playhead.journal.reader import oldest_unstored
 from playhead.journal.writer import SEAL_SECONDS
 from playhead.recorder.deletion import delete_runs, expire

@@ -29,7 +29,7 @@ from playhead.recorder.deletion import erase_from_home
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Resolved, Stopped
 from playhead.schemas.exchange import Event, new_id
-from playhead.store import peers as news
+from playhead.store import peers as peer_table
 from playhead.store.database import ClickHouse
 from playhead.store.peers import DONE, PeerEvent, PeerMessage
 from playhead.store.read import get_events
@@ -152,7 +152,7 @@ class Peers:
             events.append(PeerEvent("waiting", ids=[f"{key} {held_at}" for key, held_at in position.held.items()]))
         elif not self._has_proxy:
             through = DONE  # no more calls will reach this journal, so nobody should wait for it
-        news.publish(self._database, self._id, version, through, events or [PeerEvent("mark")])
+        peer_table.publish(self._database, self._id, version, through, events or [PeerEvent("mark")])
         self._published_at = time.monotonic()
         self._published_position = position
 
@@ -196,7 +196,9 @@ class Peers:
             raise OutdatedError
 
         known_versions = {writer: peer.version for writer, peer in self._peers.items()} | {self._id: self._version}
-        messages = news.get_new_messages(self._database, known_versions, int(gap_seconds) + _MAX_INSERT_DELAY_SECONDS)
+        messages = peer_table.get_new_messages(
+            self._database, known_versions, int(gap_seconds) + _MAX_INSERT_DELAY_SECONDS
+        )
         updates = self._apply_messages(messages)
 
         cutoff = time.monotonic() - _FORGET_PEER_SECONDS
@@ -237,7 +239,7 @@ class Peers:
 
     def _discover_peers(self) -> None:
         """Find the peers that were active when this recorder last was. An outage of the store silences them all."""
-        statuses = news.get_statuses(self._database)
+        statuses = peer_table.get_statuses(self._database)
         for status in statuses.values():
             self.note_version(status.version)
 
@@ -252,7 +254,7 @@ class Peers:
                 position = Position(0)  # assume that it holds everything, until its next heartbeat says what it holds
                 self._awaited_through = max(self._awaited_through, status.through)
             self._peers[writer] = _Peer(status.version, position, time.monotonic())
-        self._apply_orders(news.get_orders(self._database))
+        self._apply_orders(peer_table.get_orders(self._database))
 
     def _apply_orders(self, orders: list[PeerEvent]) -> None:
         """Pass on to this home's proxies the stops and resolutions that were made through other instances."""

@@ -10,9 +10,8 @@ import time
 from collections.abc import Callable, Sequence
 
 from playhead.config.home import Home
-from playhead.journal.disk import DiskReserve
 from playhead.journal.entries import ReindexEntry, RequestEntry
-from playhead.journal.folder import JournalFolder
+from playhead.journal.folder import DiskReserve, JournalFolder
 from playhead.journal.reader import JournalReader
 from playhead.recorder.batch_builder import BatchBuilder
 from playhead.recorder.deferred import DeferredCalls

@@ -11,8 +11,7 @@ import filelock
 from msgspec.structs import replace
 
 from playhead.config.home import Home
-from playhead.journal.disk import DiskReserve
-from playhead.journal.folder import JournalFolder, try_lock
+from playhead.journal.folder import DiskReserve, JournalFolder, try_lock
 from playhead.journal.reader import Backlog, oldest_unstored
 from playhead.recorder.deletion import delete_runs, expire
 from playhead.recorder.metrics import MetricsObserver

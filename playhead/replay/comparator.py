@@ -9,7 +9,7 @@ from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
 from playhead.analysis.formatting import format_call, shorten
-from playhead.analysis.reading.link_records import ANSWER_TOOLS
+from playhead.analysis.reading.steps import ANSWER_TOOLS
 from playhead.formats.recording import Recording
 from playhead.replay.matching.calls import RecordedCall, RecordedCalls
 from playhead.replay.matching.misses import values_match

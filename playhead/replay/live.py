@@ -29,9 +29,9 @@ from playhead.replay.options import RECORDED, ReplayOptions
 from playhead.replay.swap import ModelSwap, ResponseObserver, Rewriter
 from playhead.replay.swap_targets import SwapTarget
 from playhead.schemas import jsontext
-from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Fault, Request, Response, get_header
 from playhead.schemas.marks import PLACEHOLDER_KEY
+from playhead.schemas.messages import Api
 from playhead.wire import mcp
 from playhead.wire.providers.registry import get_provider
 from playhead.wire.values import Json

@@ -13,9 +13,8 @@ from playhead.replay.matching.calls import RecordedCall
 from playhead.replay.mocks import MockOutcome, ProviderFault
 from playhead.replay.player import TapeResponse, json_response
 from playhead.schemas import jsontext
-from playhead.schemas.apis import Api
 from playhead.schemas.exchange import HOOK, STDIO, Request, new_id
-from playhead.schemas.messages import Message, TextPart, ToolCallPart
+from playhead.schemas.messages import Api, Message, TextPart, ToolCallPart
 from playhead.wire import mcp
 from playhead.wire.neutral import ModelResponse, OutgoingResponse
 from playhead.wire.providers.registry import get_provider, get_translation

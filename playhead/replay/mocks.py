@@ -1,27 +1,82 @@
-"""Mocks and faults: how the user declares them, and which one takes a call during a replay."""
+"""Mocks and faults: how the user declares them, and which one takes a call during a replay.
+
+A mock, like a suite's check, may be a Python function, which is named as `FILE.py:FUNCTION` and loaded here.
+"""
 
 import asyncio
+import functools
+import importlib.util
 import inspect
 import os
+import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
+from playhead.analysis.digests import short_hash
 from playhead.analysis.formatting import format_call, shorten
 from playhead.client.values.encode import class_name, encode_value
-from playhead.config.shape import check_shape
+from playhead.config.validate import check_shape
 from playhead.formats.files import read_toml
-from playhead.replay.user_functions import call_function, load_function, resolve_function_name
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.jsontext import canonical
 from playhead.schemas.settings import Count, ShortText
 from playhead.wire.values import to_text
+
+
+def resolve_function_name(name: str, named_in: Path) -> str:
+    """Return `name` with an absolute path. Its path starts at the folder of the file `named_in`."""
+    file, _, function = name.rpartition(":")
+    if not file.endswith(".py") or not function.isidentifier():
+        raise PlayheadError(f"{named_in}: python takes FILE.py:FUNCTION, such as mocks.py:book, not '{name[:100]}'.")
+    path = named_in.parent / file
+    if not path.is_file():
+        raise PlayheadError(f"{named_in}: there is no file {path}. Paths start at the folder of {named_in.name}.")
+    return f"{path.resolve()}:{function}"
+
+
+def load_function(name: str) -> Callable[..., Any]:
+    """Import the function, given a name from `resolve_function_name`. Each file is imported only once."""
+    file, _, function_name = name.rpartition(":")
+    function: object = getattr(_import_file(file), function_name, None)
+    if not callable(function):
+        raise PlayheadError(f"{file} has no function {function_name}. Check the name.")
+    return function
+
+
+def call_function(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a plain or an async function. The calling thread must not have an event loop."""
+    value = function(*args, **kwargs)
+    if inspect.iscoroutine(value):
+        return asyncio.run(value)
+    return value
+
+
+@functools.cache
+def _import_file(file: str) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"playhead_user_{short_hash(file)}", file)
+    assert spec
+    assert spec.loader
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
+    # The file may import its neighbours. They go last on the path, so that they cannot hide a library from Playhead.
+    sys.path.append(str(Path(file).parent))
+    try:
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise PlayheadError(
+            f"{file} could not be loaded: {type(error).__name__}: {error}. It runs in Playhead's own Python, "
+            "so what it imports must be installed there."
+        ) from None
+    return module
+
 
 _Delay = Annotated[float, Meta(ge=0, le=3_600_000)]
 _Nth = Count | Annotated[tuple[Count, ...], Meta(min_length=1)]

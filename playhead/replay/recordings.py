@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 from msgspec.structs import replace
 
 from playhead.analysis.runs import read_run, step_numbers
-from playhead.config.shape import suggest_name
+from playhead.config.validate import suggest_name
 from playhead.formats.recording import Recording
 from playhead.journal.environment import secrets_in_environment
 from playhead.journal.redaction import Redactor

@@ -31,18 +31,16 @@ from playhead.replay.swap_targets import (
     choose_api,
 )
 from playhead.schemas import jsontext
-from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Fault, Request
-from playhead.schemas.messages import ToolCallPart
+from playhead.schemas.messages import Api, ToolCallPart
 from playhead.schemas.routing import Attempt, Candidate
 from playhead.wire.errors import parse_error_response
 from playhead.wire.neutral import ModelResponse, RequestChanges
 from playhead.wire.providers.registry import get_provider, get_translation
 from playhead.wire.responses import parse_response
-from playhead.wire.translation import refusals
+from playhead.wire.translation import edits
 from playhead.wire.translation.base import Framing, content_type
 from playhead.wire.translation.cache import HistoryCache, UnknownHistoryError
-from playhead.wire.translation.edits import find_authorship_marks, replace_text, strip_foreign_output
 from playhead.wire.translation.system_prompt import with_system
 from playhead.wire.translation.translator import TranslatedRequest, Translator
 from playhead.wire.values import Json, as_dict
@@ -132,7 +130,9 @@ class ModelSwap:
         api = swapped.target_api
         target = swapped.target
         if not target.is_recorded:
-            body = strip_foreign_output(api, body, target.model, self._observer.swapped_model_marks, self._changes)
+            body = edits.strip_foreign_output(
+                api, body, target.model, self._observer.swapped_model_marks, self._changes
+            )
         request, body = self._rewriter.apply_parameters(api, call.request, body)
         body = get_translation(api).fit_request(body, target.model, request.headers, self._changes)
         call = call.with_request(request)
@@ -173,20 +173,20 @@ class ModelSwap:
     def _without_known_refusals(self, api: Api, body: Json, target: SwapTarget) -> Json:
         body = dict(body)
         for name in self._refused_fields[target]:
-            refusals.remove_refused_field(body, name, self._changes)
+            edits.remove_refused_field(body, name, self._changes)
         limit = self._output_limits.get(target) or target.max_output
         if limit:
-            refusals.lower_output_limit(api, body, limit, self._changes)
+            edits.lower_output_limit(api, body, limit, self._changes)
         return body
 
     def _learn_from_refusal(self, target: SwapTarget, body: Json, message: str) -> bool:
         """Remember what an error message objects to. Returns whether that makes another try worthwhile."""
         if target not in self._output_limits:
-            limit = refusals.find_allowed_limit(body, message)
+            limit = edits.find_allowed_limit(body, message)
             if limit:
                 self._output_limits[target] = limit
                 return True
-        name = refusals.find_refused_field(body, message)
+        name = edits.find_refused_field(body, message)
         if name is None or name in self._refused_fields[target] or self._rewriter.is_under_test(name):
             return False
         self._refused_fields[target].append(name)
@@ -209,7 +209,7 @@ class ModelSwap:
         if not parsed.complete:
             raise TruncatedError("the stream ended without its terminal event")
 
-        self._observer.swapped_model_marks |= find_authorship_marks(parsed.message)
+        self._observer.swapped_model_marks |= edits.find_authorship_marks(parsed.message)
         parsed = replace(parsed, model=parsed.model or swapped.target.model)
         created = int(time.time())
         outgoing = self._translator.translate_response(parsed, request.original, response_id, created, self._changes)
@@ -281,7 +281,7 @@ class Rewriter:
         if self._options.system is not None:
             body = with_system(api, body, self._options.system)
         for old, new in self._options.replacements:
-            edited = replace_text(body, old, new)
+            edited = edits.replace_text(body, old, new)
             if edited != body:
                 self._matched.add(old)
             body = edited
@@ -375,6 +375,6 @@ class ResponseObserver:
         self.histories.learn(call.api, call.request_body, body)
         self.tool_calls.extendleft(reversed(response.message.calls))
         if call.is_swapped:
-            self.swapped_model_marks |= find_authorship_marks(response.message)
+            self.swapped_model_marks |= edits.find_authorship_marks(response.message)
         elif call.origin == "live" and response.id:
             self.stored_response_ids.add(response.id)

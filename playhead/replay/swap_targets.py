@@ -9,12 +9,12 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from playhead.analysis.reading.responses import final_destination
-from playhead.config.shape import suggest_name
+from playhead.config.validate import suggest_name
 from playhead.proxy.settings import Settings, fits_in_header
 from playhead.replay.options import RECORDED
-from playhead.schemas.apis import Api
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Exchange
+from playhead.schemas.messages import Api
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config, without_userinfo
 from playhead.session.environment import SDKS
 from playhead.wire.providers.registry import DEFAULT_API, apis_of_upstream, is_conversational

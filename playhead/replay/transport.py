@@ -24,8 +24,8 @@ from playhead.replay.player import Player, TapeResponse, miss_response
 from playhead.replay.report import Origin, PlayedStep
 from playhead.replay.swap import ResponseObserver
 from playhead.replay.unrecorded_tools import LostHooks
-from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Request
+from playhead.schemas.messages import Api
 from playhead.schemas.settings import Config, Rules
 from playhead.wire import mcp
 from playhead.wire.encoding import decode_request

@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 
 from playhead.analysis.formatting import format_list, shorten
 from playhead.analysis.linking.tool_traffic import count_shared_words, match_name, normalize_name
-from playhead.config.shape import suggest_name
+from playhead.config.validate import suggest_name
 from playhead.proxy.addressing import OWN_ROUTES
 from playhead.replay.matching.calls import RecordedCall, RecordedCalls
 from playhead.schemas import headers as own_headers

@@ -9,6 +9,11 @@ from msgspec import Struct
 
 from playhead.schemas.jsontext import canonical
 
+Api = str
+"""A name such as `openai-chat`. The names are those in `wire.providers.registry.PROVIDERS`, so that adding an API needs
+no change here. `config.validate` refuses settings that use any other."""
+
+
 Role = Literal["system", "user", "assistant", "tool"]
 ToolKind = Literal["function", "text", "built_in"]
 

@@ -10,8 +10,8 @@ from typing import Any, Literal, Self
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Fault
+from playhead.schemas.messages import Api
 from playhead.schemas.routing import Attempt, StepRoute
 from playhead.schemas.settings import AttentionKind
 

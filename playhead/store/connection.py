@@ -20,8 +20,7 @@ from urllib.parse import unquote, urlsplit
 
 from playhead.config.home import Home
 from playhead.formats.files import atomic_write
-from playhead.journal.disk import DiskReserve
-from playhead.journal.folder import try_lock
+from playhead.journal.folder import DiskReserve, try_lock
 from playhead.proxy.access import is_loopback
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.settings import Config, StoreSettings

@@ -13,9 +13,8 @@ from msgspec.structs import replace
 
 from playhead.formats.pieces import SplitBody, interleave, split_body
 from playhead.schemas import jsontext
-from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Request
-from playhead.schemas.messages import MediaPart, Message, OtherPart, Tool, searchable_text
+from playhead.schemas.messages import Api, MediaPart, Message, OtherPart, Tool, searchable_text
 from playhead.schemas.settings import Ability
 from playhead.wire.neutral import Prompt
 from playhead.wire.options import (

@@ -6,8 +6,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from playhead.schemas import jsontext
-from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Fault
+from playhead.schemas.messages import Api
 from playhead.wire.errors import excerpt, find_error_holder, infer_status, parse_error
 from playhead.wire.neutral import ModelResponse
 from playhead.wire.providers.base import Provider

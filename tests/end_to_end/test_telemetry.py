@@ -9,7 +9,7 @@ from opentelemetry.trace import SpanKind
 from prometheus_client.parser import text_string_to_metric_families
 
 from playhead.recorder.telemetry.exporter import CAPTURE_CONTENT_VARIABLE, find_endpoint
-from playhead.recorder.telemetry.sender import Span, SpanSender
+from playhead.recorder.telemetry.spans import Span, SpanSender
 from playhead.schemas.exchange import now
 from support.http import JSON, Upstream, wait_for
 from support.processes import SDK_AGENT

@@ -9,8 +9,8 @@ import subprocess
 import pytest
 
 from playhead.config.home import Home
-from playhead.journal import disk
-from playhead.journal.disk import DiskReserve
+from playhead.journal import folder as disk
+from playhead.journal.folder import DiskReserve
 from support.builders import exchange, recording_of, save_tape
 from support.http import wait_for
 from support.provider import completion, question, says

@@ -2,8 +2,7 @@
 
 import pytest
 
-from playhead.journal.assembler import ExchangeAssembler
-from playhead.journal.entries import UNRECORDED, EndEntry, ResponseEntry
+from playhead.journal.entries import UNRECORDED, EndEntry, ExchangeAssembler, ResponseEntry
 from playhead.schemas.exchange import Response
 from support.builders import exchange
 

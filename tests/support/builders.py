@@ -11,8 +11,7 @@ from playhead.analysis.runs import step_numbers
 from playhead.formats.pieces import split_body
 from playhead.formats.recording import Recording
 from playhead.formats.tape import write_tape
-from playhead.journal.assembler import apply_attempt, apply_response
-from playhead.journal.entries import AttemptEntry, RequestEntry, ResponseEntry
+from playhead.journal.entries import AttemptEntry, RequestEntry, ResponseEntry, apply_attempt, apply_response
 from playhead.schemas.exchange import Exchange, Request, Response, new_id
 from playhead.schemas.settings import Config
 from support.http import as_bytes

@@ -29,9 +29,9 @@ from playhead.analysis.findings.loops import LatestResult, LoopEntry, LoopHistor
 from playhead.analysis.findings.pending_calls import TrackedCall, unanswered_finding
 from playhead.analysis.formatting import format_call, shorten
 from playhead.analysis.pairing import ToolAttempt
+from playhead.analysis.reading.tool_calls import describe_http_failure
 from playhead.analysis.reading.tool_errors import classify_tool_error, may_have_succeeded
 from playhead.analysis.reading.tool_results import CODE_TOOL, has_final_answer_code
-from playhead.analysis.reading.wire_calls import describe_http_failure
 from playhead.schemas import jsontext
 from playhead.schemas.readings import Reading, ResultFact, StepFinding, late_step_id, tool_step_id
 from playhead.schemas.runs import Finding, Step, ToolUse

@@ -17,16 +17,14 @@ from playhead.analysis.linking.history import HistoryDigest, HistoryHasher, turn
 from playhead.analysis.linking.index import LastMessage, LinkIndex, LinkRecord
 from playhead.analysis.linking.linker import MissingParent, ParsedRequest
 from playhead.analysis.reading.prompt_findings import check_dropped_history, measure_text_bytes
-from playhead.analysis.reading.tool_calls import may_have_unlisted_tools
+from playhead.analysis.reading.tool_calls import PendingWireCall, may_have_unlisted_tools, read_wire_request
 from playhead.analysis.reading.tool_results import find_parse_error, is_out_of_steps, read_results
-from playhead.analysis.reading.wire_calls import PendingWireCall, read_wire_request
 from playhead.analysis.versions import PromptVersion, VersionCache
 from playhead.formats.pieces import SplitBody
 from playhead.formats.recording import with_request_body
-from playhead.schemas.apis import Api
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.exchange import Exchange
-from playhead.schemas.messages import Message, remove_whitespace, searchable_text
+from playhead.schemas.messages import Api, Message, remove_whitespace, searchable_text
 from playhead.schemas.readings import DEFAULT_LOOP_COUNT, StepFacts, StepFinding
 from playhead.schemas.runs import Placement
 from playhead.schemas.settings import Rules

@@ -3,10 +3,9 @@
 from msgspec.structs import replace
 
 from playhead.analysis.formatting import format_list, shorten
-from playhead.schemas.apis import Api
 from playhead.schemas.exchange import PROXY_FAULTS, Exchange, Fault, get_header
 from playhead.schemas.jsontext import loads_or_none
-from playhead.schemas.messages import Message, RefusalPart
+from playhead.schemas.messages import Api, Message, RefusalPart
 from playhead.schemas.readings import StepFinding
 from playhead.schemas.routing import Attempt, AttemptError, Decision, StepRoute
 from playhead.schemas.runs import Step

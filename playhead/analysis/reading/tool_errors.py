@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from playhead.schemas import jsontext
 from playhead.schemas.messages import ToolResultPart
-from playhead.schemas.patterns import pattern_matches
 from playhead.schemas.runs import FindingClass
+from playhead.schemas.settings import pattern_matches
 from playhead.wire.values import as_dict, optional_str
 
 _MAX_LINE_CHARS = 500

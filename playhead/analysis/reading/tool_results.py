@@ -19,8 +19,7 @@ from playhead.analysis.linking.clues import NewContent, call_id_key
 from playhead.analysis.linking.index import OpenCall
 from playhead.analysis.reading.tool_errors import detect_failure, parse_python_literal, summarize_error
 from playhead.schemas import jsontext
-from playhead.schemas.apis import Api
-from playhead.schemas.messages import Message, ToolCallPart, ToolResultPart
+from playhead.schemas.messages import Api, Message, ToolCallPart, ToolResultPart
 from playhead.schemas.readings import ResultFact
 from playhead.schemas.settings import Rules
 from playhead.wire import values

@@ -9,13 +9,12 @@ from fastapi import Request, Response
 from fastapi.openapi.utils import get_openapi
 from starlette.routing import BaseRoute
 
-from playhead.dashboard.routes import evals, operations, replays, run_list, runs, stats, steps
+from playhead.dashboard.routes import evals, operations, replays, runs, stats, steps
 from playhead.dashboard.routing import Error, Operation, RouteRegistry, json_response
 from playhead.dashboard.templating import render_page
 
 # In the order in which requests are matched. Replays come before steps, whose last route takes any word after an id.
 REGISTRIES = (
-    run_list.routes,
     runs.routes,
     replays.routes,
     steps.routes,

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from playhead.dashboard.routing import AppServices, RouteRegistry
 from playhead.evals.comparison import SELECTIONS, Comparison, MetricRatio, Rate
 from playhead.evals.experiments.report import ExperimentReport, Recommendation
-from playhead.render.experiment_markdown import format_markdown
+from playhead.render.experiment_text import format_markdown
 from playhead.replay.report import VerdictCounts
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.jsontext import replace_surrogates

@@ -1,22 +1,25 @@
-"""The routes for one run: its page, its transcript, and the actions that a person can take on it.
+"""The routes for runs: the list with its filters and search, a run's page, and the actions on a run.
 
 So that even a very large run opens quickly, its page comes with the steps around the cause only, about 50 of them.
 The page's script loads the others as they scroll into view.
 """
 
 import itertools
+import math
 import time
 from collections.abc import Sequence
-from datetime import timedelta
-from typing import Annotated, NamedTuple
+from dataclasses import replace
+from datetime import datetime, timedelta
+from typing import Annotated, NamedTuple, get_args
+from urllib.parse import urlencode
 
-from fastapi import Path, Query, Request, Response
+from fastapi import Depends, Path, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
 from playhead.analysis.error_path import findings_off_the_path
 from playhead.analysis.outline import OutlineRow, outline
 from playhead.analysis.transcript import Transcript, Turn, build_transcript, required_exchanges
-from playhead.dashboard.routing import AppServices, FormFields, PostedBody, RouteRegistry
+from playhead.dashboard.routing import AppServices, FormFields, PostedBody, RouteRegistry, SinceQuery, TagsQuery
 from playhead.dashboard.services import Services
 from playhead.dashboard.templating import quote_segment, render_page
 from playhead.evals.suites.file import build_test_zip
@@ -26,12 +29,149 @@ from playhead.schemas import jsontext
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.events import Resolved, Scored, Stopped, parse_posted_body
 from playhead.schemas.exchange import now
-from playhead.schemas.runs import Run, RunSummary, Step
+from playhead.schemas.runs import Run, RunPage, RunSummary, Status, Step
 from playhead.store.database import Database
-from playhead.store.filters import RunFilter
-from playhead.store.handshakes import get_playable
+from playhead.store.filters import MAX_WORDS, RunFilter
 from playhead.store.read import get_calls, get_events, get_run
-from playhead.store.runs import get_summary, list_runs, resolve_run
+from playhead.store.runs import Choices, get_choices, get_summary, list_runs, list_runs_within, resolve_run
+from playhead.store.versions import get_playable
+
+# The page repeats its search every few seconds to stay up to date, so it stops reading older runs after this long.
+_SEARCH_SECONDS = 0.3
+_STATUSES = get_args(Status)
+
+routes = RouteRegistry("Runs")
+
+
+def _parse_run_filter(
+    status: Annotated[str, Query(description=f"Only runs with this status: {', '.join(_STATUSES)}.")] = "",
+    tag: TagsQuery = None,
+    q: Annotated[
+        str,
+        Query(
+            description="Only runs with this text in a message, or in a tool's name or description. Case is ignored."
+        ),
+    ] = "",
+    since: SinceQuery = "",
+    until: Annotated[str, Query(description="Only runs that started before this time, written as for `since`.")] = "",
+    limit: Annotated[int, Query(description="Return at most this many runs, from 1 to 1000.")] = 50,
+    cursor: Annotated[str, Query(description="Return the page after the one that had this value as `next`.")] = "",
+    cause: Annotated[str, Query(description="Only runs whose cause has this signature.")] = "",
+    attention: Annotated[bool, Query(description="If true, only runs that need a person.")] = False,
+    model: Annotated[str, Query(description="Only runs with a call to this model.")] = "",
+    tool: Annotated[str, Query(description="Only runs with a call to this tool.")] = "",
+    module: Annotated[str, Query(description="Only runs with a step of this module.")] = "",
+    route: Annotated[str, Query(description="Only runs with a call that took this route.")] = "",
+    replay_of: Annotated[str, Query(description="Only the replays of the run with this id.")] = "",
+    real: Annotated[
+        bool, Query(description="If true, leave out replays and trials. With the tag `experiment`, trials stay in.")
+    ] = False,
+    batches: Annotated[
+        bool, Query(description="If false, leave out trials and the replays that a comparison made.")
+    ] = True,
+    words: Annotated[
+        str, Query(description="Only runs that have each of these words, up to 8, in any place that `q` searches.")
+    ] = "",
+) -> RunFilter:
+    return RunFilter(
+        status=status,
+        tags=tuple(filter(None, tag or ())),
+        q=q,
+        since=since,
+        until=until,
+        limit=limit,
+        cursor=cursor,
+        cause=cause,
+        attention=attention,
+        model=model,
+        tool=tool,
+        module=module,
+        route=route,
+        replay_of=replay_of,
+        real=real,
+        batches=batches,
+        words=words,
+    )
+
+
+_RunFilterQuery = Annotated[RunFilter, Depends(_parse_run_filter)]
+
+
+@routes.get("/api/runs")
+def runs(services: AppServices, run_filter: _RunFilterQuery) -> RunPage:
+    """List runs, newest first.
+
+    A listed run has no steps and no findings. To get the next page, pass the response's `next` as `cursor`.
+    """
+    return list_runs(services.database(), run_filter)
+
+
+@routes.get("/api/choices", stable=False)
+def choices(services: AppServices) -> Choices:
+    """List the models, tools, tags and causes that you can filter runs by."""
+    return get_choices(services.database())
+
+
+@routes.unlisted("GET", "/")
+def runs_page(request: Request, services: AppServices, run_filter: _RunFilterQuery, thorough: bool = False) -> Response:
+    """Show the list of runs. With `thorough`, a search reads all runs, however long that takes."""
+    database = services.database()
+    is_filtered = run_filter != RunFilter(limit=run_filter.limit, batches=run_filter.batches)
+    api_query = _without(request.query_params.multi_items(), "thorough")
+
+    # The replays of one comparison would fill the page. To see them, a user filters by a tag or by their original.
+    wants_batches = run_filter.tags or run_filter.replay_of or "batches" in request.query_params
+    if not wants_batches:
+        run_filter = replace(run_filter, batches=False)
+        api_query.append(("batches", "false"))
+
+    found = _search(database, run_filter, math.inf if thorough else _SEARCH_SECONDS)
+    if found.fallback_words:
+        api_query = [("words", found.fallback_words), *_without(api_query, "q", "words")]
+    return render_page(
+        request,
+        "runs.html",
+        f"/api/runs?{urlencode(api_query)}".rstrip("?"),
+        view=found.page,
+        searched_back_to=found.searched_back_to,
+        fallback_words=found.fallback_words,
+        is_live=not (run_filter.cursor or thorough),
+        run_filter=run_filter,
+        is_filtered=is_filtered,
+        choices=get_choices(database),
+        statuses=_STATUSES,
+    )
+
+
+def _without(query: list[tuple[str, str]], *names: str) -> list[tuple[str, str]]:
+    return [(name, value) for name, value in query if name not in names]
+
+
+class _PageSearch(NamedTuple):
+    """The runs that the page found, and how it found them."""
+
+    page: RunPage
+    searched_back_to: datetime | None
+    """If the search ran out of time, when the oldest run that it read started."""
+    fallback_words: str = ""
+    """If no run had the phrase, the words that were searched for instead."""
+
+
+def _search(database: Database, run_filter: RunFilter, seconds: float) -> _PageSearch:
+    """List the runs that match. If none has the searched phrase, list those that have each of its words."""
+    page, phrase_back_to = list_runs_within(database, run_filter, seconds)
+    phrase = run_filter.q.split()
+    words = phrase + run_filter.words.split()
+    # Only the first page falls back to words. Its links to later pages then ask for those words.
+    can_fall_back = len(phrase) > 1 and len(words) <= MAX_WORDS and not run_filter.cursor
+    if page.runs or not can_fall_back:
+        return _PageSearch(page, phrase_back_to)
+
+    fallback_words = " ".join(words)
+    page, words_back_to = list_runs_within(database, replace(run_filter, q="", words=fallback_words), seconds)
+    back_to = max(filter(None, [phrase_back_to, words_back_to]), default=None)
+    return _PageSearch(page, back_to, fallback_words)
+
 
 _STEPS_PER_SECTION = 25
 _MAX_STEPS_PER_LOAD = 100
@@ -41,8 +181,6 @@ _MAX_CHAT_PAUSE = timedelta(hours=1)
 _STOP_WAIT_SECONDS = 1.0
 
 _RunId = Annotated[str, Path(description="A run's whole id, percent-encoded including any slashes, or `last`.")]
-
-routes = RouteRegistry("Runs")
 
 
 @routes.get("/api/runs/{id:path}/transcript", stable=False)

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct, field
 
-from playhead.config.shape import check_shape, format_key_path
+from playhead.config.validate import check_shape, format_key_path
 from playhead.evals.experiments.tasks import Task
 from playhead.evals.scorers import MatchMode
 from playhead.formats.files import read_toml

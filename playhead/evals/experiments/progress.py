@@ -17,8 +17,7 @@ from playhead.evals.experiments.report import Trial
 from playhead.evals.experiments.traffic import TrialUsage
 from playhead.evals.resume import append_progress, read_progress
 from playhead.formats.files import atomic_write
-from playhead.journal.assembler import ExchangeAssembler
-from playhead.journal.entries import AttemptEntry, EndEntry, Entry, RequestEntry, ResponseEntry, Sink
+from playhead.journal.entries import AttemptEntry, EndEntry, Entry, ExchangeAssembler, RequestEntry, ResponseEntry, Sink
 from playhead.journal.folder import try_lock
 from playhead.proxy.transports.base import DecliningResponder, PreparedCall, Transport, WrappingTransport
 from playhead.replay.budget import CostBudget

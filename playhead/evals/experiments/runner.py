@@ -28,8 +28,8 @@ from playhead.proxy.transports.stack import TransportStack
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.runs import Usage
-from playhead.session.listener import SharedListener
 from playhead.session.reaper import Reaper
+from playhead.session.session import SharedListener
 
 _MIN_OUTAGE_TRIALS = 10
 

@@ -19,8 +19,8 @@ from playhead.evals.experiments.metrics import round_float
 from playhead.formats.pieces import SplitBody
 from playhead.formats.recording import Recording
 from playhead.schemas import jsontext
-from playhead.schemas.apis import Api
 from playhead.schemas.exchange import ABORT_FAULTS, HALT_FAULTS, Exchange
+from playhead.schemas.messages import Api
 from playhead.schemas.runs import Run, Step
 from playhead.wire.errors import is_context_too_long
 from playhead.wire.providers.registry import is_conversational

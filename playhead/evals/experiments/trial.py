@@ -25,9 +25,8 @@ from playhead.schemas.events import TRIAL_VARIABLES, Scored, Started
 from playhead.schemas.exchange import new_id, now
 from playhead.schemas.runs import EXPERIMENT_TAG, TRIAL_TAG, Run
 from playhead.session.environment import key_variable_names
-from playhead.session.listener import SharedListener
 from playhead.session.process import ProcessResult, ProcessStoppedError
-from playhead.session.session import RunSession, SessionMode
+from playhead.session.session import RunSession, SessionMode, SharedListener
 
 # The exit codes that `timeout` and shells use.
 _TIMED_OUT = 124

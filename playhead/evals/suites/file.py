@@ -18,15 +18,14 @@ from msgspec.structs import replace
 
 from playhead.analysis.digests import short_hash
 from playhead.analysis.runs import step_numbers
-from playhead.config.shape import check_shape
+from playhead.config.validate import check_shape
 from playhead.formats.files import atomic_write, read_lines, read_toml
 from playhead.formats.recording import Recording
 from playhead.formats.tape import write_tape
 from playhead.replay.matching.normal_form import compile_ignores
-from playhead.replay.mocks import mocks_from
+from playhead.replay.mocks import load_function, mocks_from, resolve_function_name
 from playhead.replay.options import allowed_hosts
 from playhead.replay.recordings import Cleaned, check_playable, mark_as_cleaned, read_ended_run, remove_secrets
-from playhead.replay.user_functions import load_function, resolve_function_name
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.runs import Run

@@ -34,8 +34,8 @@ from playhead.proxy.transports.base import (
 )
 from playhead.proxy.transports.concurrency import ConcurrencyLimiter, Release, elapsed_ms, record_attempt
 from playhead.proxy.transports.retries import HealthRecord, RetrySchedule, parse_retry_after
-from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Fault, Headers, get_header
+from playhead.schemas.messages import Api
 from playhead.schemas.routing import Attempt, AttemptError, Candidate
 from playhead.wire.encoding import Decoder, UndecodableError
 from playhead.wire.errors import ErrorCode, classify_error, is_retryable, parse_error_response

@@ -23,8 +23,8 @@ from playhead.journal.scrub import Scrubber
 from playhead.proxy.asgi import NO_RETRY, RawHeaders
 from playhead.proxy.settings import Settings
 from playhead.schemas import headers as own_headers
-from playhead.schemas.apis import Api
 from playhead.schemas.exchange import HOOK, STDIO, Exchange, Fault, Request
+from playhead.schemas.messages import Api
 
 if TYPE_CHECKING:
     from playhead.proxy.transports.limits import LimitedCall

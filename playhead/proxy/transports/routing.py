@@ -49,9 +49,9 @@ from playhead.proxy.transports.base import (
 )
 from playhead.proxy.transports.concurrency import ConcurrencyLimiter
 from playhead.proxy.transports.retries import HealthRecord, RetrySchedule
-from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Exchange, Fault, Request, get_header
 from playhead.schemas.jsontext import loads_or_none
+from playhead.schemas.messages import Api
 from playhead.schemas.routing import Candidate, Decision, Health, TargetHealth
 from playhead.schemas.settings import Route
 from playhead.wire.encoding import decode_request

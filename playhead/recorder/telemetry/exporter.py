@@ -53,8 +53,7 @@ class Telemetry:
             log.error("no spans are exported: %s", problem)
             return None
         try:
-            from playhead.recorder.telemetry.sender import SpanSender
-            from playhead.recorder.telemetry.spans import SpanBuilder
+            from playhead.recorder.telemetry.spans import SpanBuilder, SpanSender
 
             include_content = wants_content(self._environment)
             return SpanBuilder(SpanSender(self._environment, include_content), include_content)

@@ -19,9 +19,8 @@ from playhead.formats.recording import Recording
 from playhead.replay.comparator import is_turn
 from playhead.replay.options import ReplayOptions
 from playhead.schemas import jsontext
-from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Exchange
-from playhead.schemas.messages import Part, ToolResultPart
+from playhead.schemas.messages import Api, Part, ToolResultPart
 from playhead.schemas.runs import RequestedCall, Step
 from playhead.wire.neutral import RequestChanges
 from playhead.wire.providers.registry import get_translation, is_conversational

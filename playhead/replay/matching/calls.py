@@ -21,9 +21,9 @@ from playhead.formats.recording import Recording, with_request_body
 from playhead.replay.matching.normal_form import Ignores, normal_form
 from playhead.schemas import headers as own_headers
 from playhead.schemas import jsontext
-from playhead.schemas.apis import Api
 from playhead.schemas.events import Exited, Handshake
 from playhead.schemas.exchange import HOOK, STDIO, Exchange, Request, get_header
+from playhead.schemas.messages import Api
 from playhead.schemas.runs import Step, ToolUse, steps_by_id
 from playhead.wire import mcp
 from playhead.wire.requests import PromptReader

@@ -9,9 +9,8 @@ from msgspec.structs import replace
 from playhead.schemas.exchange import Fault, Request, get_header
 from playhead.schemas.messages import MediaPart, Message, Part, Role, TextPart, ThinkingPart, Tool, ToolCallPart
 from playhead.schemas.runs import Usage
-from playhead.wire.billing import Billing, ExtraUsage, build_terms, build_units, merge_usage, sum_usages
 from playhead.wire.errors import join_error_codes, parse_error
-from playhead.wire.neutral import ModelResponse
+from playhead.wire.neutral import Billing, ExtraUsage, ModelResponse, build_terms, build_units, merge_usage, sum_usages
 from playhead.wire.options import find_previous_message_id
 from playhead.wire.providers.anthropic_translation import DEFAULT_VERSION, VERSION_HEADER, AnthropicTranslation
 from playhead.wire.providers.base import ItemParser, Provider, error_type

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from urllib.parse import urlsplit
 
 from playhead.schemas import jsontext
-from playhead.schemas.apis import Api
 from playhead.schemas.exchange import Headers, Request
-from playhead.schemas.messages import Message, Tool
+from playhead.schemas.messages import Api, Message, Tool
 from playhead.wire import options, paths, streams
 from playhead.wire.neutral import ModelResponse, Prompt
 from playhead.wire.values import Json, optional_str, wrap_in_list

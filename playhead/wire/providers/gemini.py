@@ -21,9 +21,8 @@ from playhead.schemas.messages import (
     ToolResultPart,
 )
 from playhead.schemas.runs import Usage
-from playhead.wire.billing import Billing, build_terms, build_units, merge_usage
 from playhead.wire.errors import parse_error
-from playhead.wire.neutral import ModelResponse
+from playhead.wire.neutral import Billing, ModelResponse, build_terms, build_units, merge_usage
 from playhead.wire.options import find_cached_content
 from playhead.wire.paths import google_model_suffix, version_prefix
 from playhead.wire.providers.base import ItemParser, Provider

@@ -9,9 +9,8 @@ from msgspec.structs import replace
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Fault
 from playhead.schemas.messages import MediaPart, Message, Part, RefusalPart, TextPart, ThinkingPart, ToolCallPart
-from playhead.wire.billing import merge_usage
 from playhead.wire.errors import parse_error
-from playhead.wire.neutral import ModelResponse
+from playhead.wire.neutral import ModelResponse, merge_usage
 from playhead.wire.providers.base import ItemParser, Provider
 from playhead.wire.providers.openai_chat_translation import OpenAIChatTranslation
 from playhead.wire.providers.openai_common import (

@@ -19,8 +19,7 @@ from playhead.schemas.messages import (
     ToolKind,
 )
 from playhead.schemas.runs import Usage
-from playhead.wire.billing import Billing, build_terms, build_units
-from playhead.wire.neutral import JsonFormat, ModelRequest
+from playhead.wire.neutral import Billing, JsonFormat, ModelRequest, build_terms, build_units
 from playhead.wire.translation.base import TOOL_CHOICES
 from playhead.wire.values import (
     Json,

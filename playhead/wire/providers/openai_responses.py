@@ -10,9 +10,8 @@ from playhead.schemas import jsontext
 from playhead.schemas.exchange import Request
 from playhead.schemas.messages import Message, OtherPart, Part, TextPart, ThinkingPart, Tool, ToolCallPart
 from playhead.schemas.runs import Usage
-from playhead.wire.billing import Billing, ExtraUsage, build_units, sum_usages
 from playhead.wire.errors import parse_error
-from playhead.wire.neutral import ModelResponse, Prompt
+from playhead.wire.neutral import Billing, ExtraUsage, ModelResponse, Prompt, build_units, sum_usages
 from playhead.wire.options import find_conversation_id
 from playhead.wire.providers.base import ItemParser, Provider
 from playhead.wire.providers.openai_common import (

@@ -2,9 +2,9 @@
 
 from typing import ClassVar, TypeGuard
 
-from playhead.schemas.apis import Api
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Request
+from playhead.schemas.messages import Api
 from playhead.wire.errors import parse_error
 from playhead.wire.neutral import ModelResponse
 from playhead.wire.paths import bare_path

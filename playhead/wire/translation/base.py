@@ -158,7 +158,7 @@ class Translation(ABC):
     """The ids of tool calls that the API accepts."""
 
     def fit_request(self, body: Json, model: str, headers: Headers, changes: RequestChanges) -> Json:
-        """Adapt a body to what `model` is known to accept. `refusals` handles what only its errors reveal."""
+        """Adapt a body to what `model` is known to accept. `edits` handles what only its errors reveal."""
 
         def fit_id(call_id: str) -> str:
             fitted = self.fit_call_id(call_id, model)

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from playhead.formats.pieces import SplitBody, split_body
-from playhead.schemas.apis import Api
-from playhead.schemas.messages import Message
+from playhead.schemas.messages import Api, Message
 from playhead.wire.neutral import RequestChanges
 from playhead.wire.options import find_conversation_id
 from playhead.wire.providers.registry import get_provider, get_translation

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from difflib import SequenceMatcher
 from typing import Any
 
-from playhead.schemas.apis import Api
+from playhead.schemas.messages import Api
 from playhead.wire.providers.anthropic import strip_attribution
 from playhead.wire.providers.registry import get_translation
 from playhead.wire.translation.base import Translation

@@ -13,7 +13,7 @@ and the replay's report lists it.
 - Refused: a request whose history is not in the recording, such as one with Gemini's `cachedContent`.
 
 If the model refuses an optional field or the output limit with a 400, the replay tries again without that field, or
-with the limit that the error names (see `refusals`). A finish reason that the caller's API has no word for is passed
+with the limit that the error names (see `edits`). A finish reason that the caller's API has no word for is passed
 on as it is. Embeddings and token counts never go to another model.
 """
 
@@ -26,8 +26,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from playhead.schemas import jsontext
-from playhead.schemas.apis import Api
 from playhead.schemas.messages import (
+    Api,
     Message,
     Part,
     RefusalPart,

@@ -6,7 +6,7 @@ import pytest
 
 from playhead.wire.neutral import RequestChanges
 from playhead.wire.providers.registry import get_translation
-from playhead.wire.translation.refusals import find_allowed_limit, find_refused_field
+from playhead.wire.translation.edits import find_allowed_limit, find_refused_field
 from playhead.wire.translation.translator import Translator
 from support.provider import call
 from support.replies import user
