@@ -407,7 +407,7 @@ def has_unusual_finish(step: Step) -> bool:
 
 
 def has_routing_details(step: Step) -> bool:
-    """Whether there is more to say about a step's routing than that no route matched."""
+    """Whether a route matched, the agent gave a reason, or the proxy retried or waited."""
     if not step.route:
         return False
     return bool(step.route.rule or step.route.agent_reason or was_retried_or_delayed(step))

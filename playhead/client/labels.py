@@ -53,7 +53,9 @@ def _format_run_id(run: object | None) -> str:
 
 
 def _fits_in_header(text: str) -> bool:
-    """HTTP clients reject most other text. A "%" would be misread if other labels of the same call are encoded."""
+    """Whether the text can go in a header without encoding. HTTP clients reject most other text. A "%" would be misread
+    if other labels of the same call are encoded.
+    """
     return text.isascii() and text.isprintable() and text == text.strip() and "%" not in text
 
 

@@ -93,7 +93,7 @@ def _decode_lines(raw: io.BufferedReader, name: str, limit: int) -> Iterator[str
     encoding = json.detect_encoding(raw.peek(4))
     line_number = 0
     try:
-        # The file is decoded in blocks. Escaping an invalid byte puts off the error until we know its line.
+        # The file is decoded in blocks. `surrogateescape` delays a decoding error until the loop reaches its line.
         with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as file:
             for line in read_bounded_lines(file, name, limit):
                 line_number += 1

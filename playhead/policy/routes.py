@@ -116,7 +116,7 @@ class RouteQuery(Struct, frozen=True, kw_only=True):
 def build_query(exchange: Exchange, api: Api | None, run_tags: Mapping[str, str], key: str | None) -> RouteQuery:
     """Describe a call for matching. `run_tags` are those given to `playhead run`, and override the call's own."""
     request = exchange.request
-    # A batch names its models further in, or in a file.
+    # A batch names its models in nested requests, or in a file.
     is_batch = api is None and request.path.partition("?")[0].rstrip("/").endswith("/batches")
     return RouteQuery(
         time=exchange.started_at,
@@ -184,7 +184,7 @@ def sends_data_to_provider(config: Config, exchange: Exchange) -> bool:
     """Whether a call has a body for a model's provider, so that a route's `require` applies to it.
 
     An upstream is a provider if it is built in, has a model or an `api` in the settings, or is called at a path that
-    is usual for providers. A tool's service is not one, and no route is about it.
+    is usual for providers. Routes never apply to a tool's HTTP service.
     """
     request = exchange.request
     if carries_a_prompt(request):
@@ -197,7 +197,7 @@ def sends_data_to_provider(config: Config, exchange: Exchange) -> bool:
 
 
 def find_violation(policy: Policy, query: RouteQuery) -> str | None:
-    """Explain why a call that no route can move must not go to the upstream that it names. None means that it may.
+    """Check a call that cannot be routed against `require`. Return why it is refused, or None.
 
     Such a call is allowed only if that upstream has a candidate that meets the route's `require`.
     """

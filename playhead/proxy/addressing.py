@@ -21,7 +21,7 @@ from playhead.schemas.settings import Upstream, without_userinfo
 from playhead.wire.options import retarget_body
 from playhead.wire.providers.registry import get_provider
 
-OWN_ROUTES = "_playhead"
+OWN_PATH_SEGMENT = "_playhead"
 """The first part of the paths that the proxy answers itself."""
 
 BODY_HEADERS = ("content-encoding", "content-md5", "content-digest", "digest")

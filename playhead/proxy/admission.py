@@ -23,7 +23,7 @@ from playhead.proxy.access import (
     is_loopback,
     origin_host,
 )
-from playhead.proxy.addressing import OWN_ROUTES, BadTargetError, RequestTarget, parse_target
+from playhead.proxy.addressing import OWN_PATH_SEGMENT, BadTargetError, RequestTarget, parse_target
 from playhead.proxy.server import HEAD_LIMIT_MESSAGE, MAX_HEAD_BYTES
 from playhead.proxy.settings import Settings
 from playhead.schemas import headers as own_headers
@@ -32,7 +32,7 @@ from playhead.schemas.settings import Config
 
 log = logging.getLogger(__name__)
 
-HEALTH = f"/{OWN_ROUTES}/healthz"
+HEALTH = f"/{OWN_PATH_SEGMENT}/healthz"
 """The path for a load balancer's health check, which needs no token."""
 
 _RECORDED_HEADER = "x-playhead-recorded"
@@ -109,7 +109,7 @@ class Admission:
             raise RefusedError(426, "websocket_not_supported", "WebSockets are not relayed. Use HTTP.")
 
         target = _parse_target(scope, headers)
-        if target.upstream == OWN_ROUTES:
+        if target.upstream == OWN_PATH_SEGMENT:
             return target
         if target.upstream not in config.upstreams:
             urls = ", ".join(f"http://{host}/{name}" for name in config.upstreams)

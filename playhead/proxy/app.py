@@ -22,7 +22,7 @@ from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.proxy import asgi
 from playhead.proxy.access import Access
-from playhead.proxy.addressing import OWN_ROUTES, RequestTarget
+from playhead.proxy.addressing import OWN_PATH_SEGMENT, RequestTarget
 from playhead.proxy.admission import HEALTH, Admission, LocalServer, RefusedError, check_guest, read_limited_body
 from playhead.proxy.forwarder import ResponseForwarder, start_capture
 from playhead.proxy.ingest import AgentRoutes, HandoffCallback
@@ -116,7 +116,7 @@ class ProxyApp:
         replay_url = await self._find_replay_of_caller(scope)
         if replay_url:
             settings = settings.for_call_passed_to(target.upstream, f"{replay_url}/{target.upstream}")
-        elif target.upstream == OWN_ROUTES:
+        elif target.upstream == OWN_PATH_SEGMENT:
             await self.agent_routes.handle(target, connection, settings)
             return None
 

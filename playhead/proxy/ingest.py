@@ -26,7 +26,7 @@ from playhead.journal.capture import Capture, close_stdio_call, stdio_request
 from playhead.journal.entries import INTERRUPTED, EventEntry, Sink
 from playhead.journal.scrub import Scrubber
 from playhead.proxy import asgi
-from playhead.proxy.addressing import OWN_ROUTES, RequestTarget
+from playhead.proxy.addressing import OWN_PATH_SEGMENT, RequestTarget
 from playhead.proxy.admission import RefusedError, read_limited_body
 from playhead.proxy.forwarder import ResponseForwarder, finish_in_thread, start_capture
 from playhead.proxy.settings import ScrubberFactory, Settings
@@ -72,7 +72,9 @@ _OUTCOME_TIMEOUT_SECONDS = 3600
 _CALLER_LEFT = Fault("abandoned", "the call was cancelled, or its process ended, before it had returned")
 _NO_OUTCOME = Fault("abandoned", "no outcome was reported within an hour")
 _NO_RUN = "a handoff needs its run. Send the header x-playhead-run, or as `step` the x-playhead-step of a response."
-_UNKNOWN_ROUTE = f"POST /{OWN_ROUTES}/checks takes a gate's result, …/tools a tool's call, and …/handoffs a handoff."
+_UNKNOWN_ROUTE = (
+    f"POST /{OWN_PATH_SEGMENT}/checks takes a gate's result, …/tools a tool's call, and …/handoffs a handoff."
+)
 
 
 @dataclass
@@ -190,7 +192,7 @@ class AgentRoutes:
         request = _tool_request(server, headers, body)
         scrubber = self._scrubbers.for_reported_call()
         scrubber.learn(_listed_secrets(headers))
-        call = await self._transport.prepare(self._new_call(server or OWN_ROUTES, request, labels, settings))
+        call = await self._transport.prepare(self._new_call(server or OWN_PATH_SEGMENT, request, labels, settings))
 
         delay_headers = []
         if call.delay_ms and server is None:

@@ -2,12 +2,12 @@
 
 A step's run is chosen only once, so placing a turn too early would split its conversation for good.
 
-| a call that                          | is stored                                                                  |
-|--------------------------------------|----------------------------------------------------------------------------|
-| continues a turn that is not known   | when that turn arrives, or after 4 s once every peer has nothing earlier   |
-| starts a conversation or is a tool's | after 2 s once every peer has nothing earlier, or at once if there is none |
+- A call that continues an unknown turn is stored when that turn arrives. Otherwise it is stored after 4 s, provided
+  that the other recorders have caught up with it.
+- A call that starts a conversation, or is a tool's, is stored after 2 s on the same condition. If no other recorder is
+  active, it is stored at once.
 
-A call waits for word from the peers and not only for a time, because any time is too short for a peer that is behind.
+A fixed delay would not be enough, because another recorder may lag by any amount.
 It waits only for responses that came before it, so two calls cannot wait for each other. Other calls are stored
 meanwhile, since holding up the whole journal would make two instances take turns at every call. The batch is
 acknowledged when no deferred call is left.

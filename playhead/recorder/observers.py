@@ -1,4 +1,4 @@
-"""Observers, which are shown each batch once it is stored and will not be read again.
+"""Observers: callbacks that the recorder runs after it has stored each batch for good.
 
 The two observers here report what only the recorder can see, because it needs a whole run or a linked step. Metrics
 and telemetry have modules of their own.
@@ -97,7 +97,8 @@ class AlertObserver:
 class StopReminder:
     """Tells the proxy when an unlabelled call of a stopped run has got through.
 
-    The proxy links unlabelled calls to their runs only for a while after a stop. A reminder makes it do so again.
+    The proxy links unlabelled calls to their runs only for a while after a stop. This observer writes a `watch`
+    command, which restarts that period.
     """
 
     def __init__(self, run_commands_file: Path) -> None:

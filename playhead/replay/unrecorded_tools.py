@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 from playhead.analysis.formatting import format_list, shorten
 from playhead.analysis.linking.tool_traffic import count_shared_words, match_name, normalize_name
 from playhead.config.validate import suggest_name
-from playhead.proxy.addressing import OWN_ROUTES
+from playhead.proxy.addressing import OWN_PATH_SEGMENT
 from playhead.replay.matching.calls import RecordedCall, RecordedCalls
 from playhead.schemas import headers as own_headers
 from playhead.schemas.errors import PlayheadError
@@ -102,7 +102,7 @@ class _GuardedTool(NamedTuple):
             return True
         if not match_name(model_words, own_words):
             return False
-        separators = "/" if self.upstream == OWN_ROUTES else "/.:-"
+        separators = "/" if self.upstream == OWN_PATH_SEGMENT else "/.:-"
         if re.search(rf"(?:__|[{separators}]){re.escape(self.name)}$", model_name):
             return True
         prefix = model_words.removesuffix(own_words)

@@ -56,7 +56,7 @@ def _inconclusive(reason: str) -> _Objection:
 
 
 class _Cause(NamedTuple):
-    """What became of the recording's failure, with the message of the failure in question."""
+    """Whether the recording's failure was reproduced, is gone or is new, with its message."""
 
     status: CauseStatus | None = None
     message: str | None = None
@@ -439,13 +439,15 @@ def _find_untried_edit(result: CommandReplayResult, fork: ForkFacts) -> str | No
 def _find_upstream_failure(result: CommandReplayResult, fork: ForkFacts) -> str | None:
     """Describe a live call that failed for good, for a reason that says nothing about the agent."""
     run = fork.replayed
-    overcome = {step.retry_of for step in run.steps} | {finding.step for finding in run.findings if finding.recovered}
+    retried = {step.retry_of for step in run.steps}
+    recovered = {finding.step for finding in run.findings if finding.recovered}
+    harmless = retried | recovered
     recorded_findings = fork.original.run.findings if fork.original else ()
     recorded_signatures = {finding.signature for finding in recorded_findings}
     reproduced = {finding.step for finding in run.findings if finding.signature in recorded_signatures}
 
     for step in run.steps:
-        if not step.error or step.replayed or step.cancelled or step.id in overcome:
+        if not step.error or step.replayed or step.cancelled or step.id in harmless:
             continue
         has_no_url = step.status == 502 and step.upstream in fork.upstreams_without_url
         if has_no_url or _is_provider_failure(step, step.id in reproduced, result.options.swaps_model):
@@ -471,7 +473,7 @@ def _find_cause(recorded: Run, replayed: Run) -> _Cause:
     standing = [finding for finding in replayed.findings if not finding.recovered]
     is_reproduced = old_cause is not None and any(_is_same_finding(finding, old_cause) for finding in standing)
 
-    # A run that came through `serve` has no exit code, so it may have died of its failure too.
+    # A run that came through `serve` has no exit code, so the recorded run may also have crashed.
     may_have_failed_before = recorded.status == "failed" or (is_reproduced and recorded.exit_code is None)
     if replayed.status == "failed" and not may_have_failed_before:
         old_signature = old_cause.signature if old_cause else None

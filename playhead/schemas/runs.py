@@ -122,7 +122,9 @@ class Step(Struct, frozen=True, kw_only=True):
     latency_ms: float | None = None
     """The milliseconds from the request's last byte to the response's last byte, or until a late result arrived."""
     first_token_ms: float | None = None
-    """The milliseconds until the first text, reasoning or tool call arrived, or without streaming the whole body."""
+    """The milliseconds until the first text, reasoning or tool call arrived. Without streaming, it is the time until
+    the whole body arrived.
+    """
     status: int | None = None
     """The HTTP status of the response."""
     error: Fault | None = None
@@ -176,7 +178,7 @@ class Step(Struct, frozen=True, kw_only=True):
 
     @property
     def is_billed(self) -> bool:
-        """Whether the call may have used tokens. One that was cut or abandoned may have; a rejected one has not."""
+        """Whether the call may have used tokens. A cut or abandoned call counts; a rejected call does not."""
         uses_a_model = self.kind == "model" or self.model is not None
         was_rejected = self.status is not None and self.status >= 300
         return uses_a_model and not was_rejected

@@ -156,7 +156,7 @@ def build_other_part(block: Any) -> OtherPart:
 
 
 def build_tool_result(call_id: Any, parts: Sequence[Part], name: Any = None, is_error: bool = False) -> ToolResultPart:
-    """Join the blocks of a tool's result. A block with no neutral form counts as text, since the model reads it so."""
+    """Join the blocks of a tool's result. A block with no neutral form counts as text, as the model sees it."""
     texts = []
     attachments = []
     for part in parts:

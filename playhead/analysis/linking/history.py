@@ -31,7 +31,7 @@ _MAX_NEW_MESSAGES = 32  # a request that adds more than this is hashed from its 
 
 
 class HistoryTurn(NamedTuple):
-    """A row of assistant messages in a history, which is what one earlier response became."""
+    """Consecutive assistant messages: one earlier response, as the client sent it back."""
 
     start: int  # the turn is `prompt.messages[start:end]`
     end: int
@@ -45,11 +45,11 @@ class HistoryDigest(Struct, frozen=True):
 
     state_keys: tuple[bytes, ...]  # the keys of the response or conversation that it asks the provider to continue
     turns: tuple[HistoryTurn, ...]  # latest first
-    setup: bytes  # of the path, the model, the system prompt and the tool names
+    setup: bytes  # the digest of the path, the model, the system prompt and the tool names
     attempt_key: bytes  # the same for a call and its retries
-    before_last_message: bytes  # of the history without its last message
-    history: bytes  # of the history without `prefill`
-    last_input: bytes  # of the last user text, result or attachment
+    before_last_message: bytes  # the digest of the history without its last message
+    history: bytes  # the digest of the history without `prefill`
+    last_input: bytes  # the digest of the last user text, result or attachment
     prefill: tuple[MessageDigest, ...]  # an assistant turn at the end, which the model is asked to complete
     conversation: str | None  # the provider's id
     size: int  # of the request, in bytes
@@ -120,7 +120,7 @@ class HistoryHasher:
 
 def _are_same_messages(earlier: tuple[Message, ...], later: tuple[Message, ...]) -> bool:
     # Most pairs are the very same object, and are skipped at C speed.
-    # The rest are compared by digest, because `==` would take an argument of 1 for True.
+    # The rest are compared by digest, because `==` treats the tool arguments `1` and `True` as equal.
     pairs = itertools.compress(zip(earlier, later, strict=True), map(operator.is_not, earlier, later))
     return all(old.role == new.role and old.digest == new.digest for old, new in pairs)
 

@@ -72,7 +72,7 @@ _OUTCOME_UNKNOWN = re.compile(r"(?i)time[d -]{0,2}out|connection ?(?:reset|close
 
 
 class ToolFailure(NamedTuple):
-    """How a tool failed, in one line, and whether that it failed is only a guess."""
+    """How a tool failed, in one line, and whether the failure was guessed from the text."""
 
     message: str
     is_guess: bool

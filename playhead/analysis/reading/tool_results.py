@@ -1,4 +1,4 @@
-"""Reads from a request the results of the tool calls that its parent asked for.
+"""Extracts a request's tool results, and matches them to the tool calls of its parent step.
 
 Only the new part of a request is read, so a result that later requests repeat is found once. A result is matched to
 its call by id, then by name and arguments, then by name, and then by order.
@@ -71,7 +71,7 @@ def read_results(
             fact = replace(fact, text=result.text[:limit], piece=piece.hex())
         facts.append(fact)
 
-    # If the response came back as plain text, its results may have come in any form, so none counts as skipped.
+    # If the response came back as plain text, its results may not be recognized, so no call counts as unanswered.
     if results or echoed_calls or (new.is_history_intact and not new.echo):
         return tuple(facts), tuple(unmatched.positions)
     return (), ()

@@ -210,7 +210,9 @@ def _get_class_attributes(value: object, cls: type) -> dict[str, Any]:
 
 
 def _is_secret(name: str, value: object) -> bool:
-    """Whether an attribute is a credential. Those are not recorded or compared, since a replay has others or none."""
+    """Whether an attribute is a credential. Those are not recorded or compared, since a replay may have different
+    credentials or none.
+    """
     if _SECRET_NAME.search(name):
         return not isinstance(value, int | float)
     if isinstance(value, str) and _POSSIBLY_SECRET_NAME.search(name):
@@ -253,7 +255,8 @@ class ObjectTracker:
     def __init__(self) -> None:
         # All three are keyed by the object's id.
         self._states: dict[int, _TrackedState] = {}
-        self._original_data: dict[int, Any] = {}  # of attribute values, from before a hooked function changed them
+        # Snapshots of attribute values, from before a hooked function changed them.
+        self._original_data: dict[int, Any] = {}
         self._strong_references: dict[int, object] = {}  # These keep an id from being reused.
         self._mutex = threading.RLock()
 
