@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct, field
@@ -19,6 +19,7 @@ MAX_POST_BYTES = 2**20
 TRIAL_VARIABLES = ("PLAYHEAD_TASK", "PLAYHEAD_SEED", "PLAYHEAD_VARIANT", "PLAYHEAD_TRIAL")
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
+ScoreSource = Literal["person", "evaluator", "check"]
 NoteText = Annotated[str, Meta(max_length=MAX_NOTE_LENGTH)]
 
 _Body = TypeVar("_Body", bound=Struct)
@@ -114,18 +115,39 @@ class Checked(EventData, frozen=True):
 
 
 class Scored(EventData, frozen=True):
-    """A verdict on a run from a person or a checker. A later score with the same name replaces it."""
+    """A score for a run, or for one of its steps. It has a verdict, a value or both."""
 
     KIND: ClassVar[str] = "score"
 
-    ok: bool
-    """Whether the run passed."""
+    ok: bool | None = None
+    """Whether the run or the step passed. Null for a score that is only a value."""
+    name: Name = "default"
+    """The score's name. A person's score for the whole run overrules an evaluator's score of the same name."""
+    note: NoteText = ""
+    """The reason for the verdict."""
+    value: Annotated[float, Meta(ge=-1e15, le=1e15)] | None = None
+    """A number, such as a rating."""
+    step: str | None = None
+    """The id of the step that a person is scoring, or of the step that an evaluator points to."""
+    source: ScoreSource = "person"
+    """Who gave the score."""
+    quotes: tuple[str, ...] = ()
+    """The passages of the run on which a judge based its verdict."""
+    unsure: bool = False
+    """Whether the evaluator doubts its own verdict, so that a person should review the run."""
+
+
+class ScoreRemoved(EventData, frozen=True):
+    """A person has removed the score with this name, source and step."""
+
+    KIND: ClassVar[str] = "score_removed"
+
     name: Name = "default"
     """The score's name."""
-    note: NoteText = ""
-    """A comment on the verdict."""
-    value: Annotated[float, Meta(ge=-1e15, le=1e15)] | None = None
-    """A number that goes with the verdict, if there is one."""
+    step: str | None = None
+    """The step, for a person's score of one step."""
+    source: ScoreSource = "person"
+    """Who gave the score."""
 
 
 class HandedOff(EventData, frozen=True):

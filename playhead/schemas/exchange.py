@@ -44,6 +44,10 @@ class Labels(Struct, frozen=True, omit_defaults=True):
     """Keys and values to filter and group by."""
     reason: str | None = None
     """Why the agent chose this model."""
+    user: str | None = None
+    """The end user whom the agent is serving."""
+    session: str | None = None
+    """The session, such as a chat, that the call's run is part of."""
 
 
 class Request(Struct, frozen=True, omit_defaults=True):

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from playhead.schemas.events import ScoreSource
 from playhead.schemas.exchange import Fault
 from playhead.schemas.messages import Api
 from playhead.schemas.routing import Attempt, StepRoute
@@ -19,6 +20,8 @@ Status = Literal["running", "clean", "recovered", "degraded", "incomplete", "fai
 FindingClass = Literal["retryable", "strategy", "fatal", "advice"]
 BranchEnd = Literal["finished", "cancelled", "failed", "open"]
 
+JUDGE_TAG = "playhead.judge"
+"""Marks a run that holds a judge's own calls. Its value is the evaluator's name."""
 TRIAL_TAG = "playhead.trial"  # marks the runs of an experiment, whose failures are expected
 EXPERIMENT_TAG = "experiment"  # holds the experiment's id
 
@@ -286,18 +289,28 @@ class Gate(Struct, frozen=True):
 
 
 class Score(Struct, frozen=True):
-    """A verdict on a run from a person or a checker."""
+    """A score for a run, or for one of its steps."""
 
     name: str
     """The score's name."""
-    ok: bool
-    """Whether the run passed."""
+    ok: bool | None
+    """Whether the run or the step passed. Null for a score that is only a value."""
     note: str
-    """The scorer's comment."""
+    """The reason for the verdict."""
     value: float | None
     """A number, if the scorer gave one."""
     time: datetime
-    """When the run was scored."""
+    """When the score was given."""
+    step: str | None = None
+    """The step that a person has scored, or the step that an evaluator points to."""
+    source: ScoreSource = "person"
+    """Whether a `person`, an `evaluator` or an experiment's `check` gave it."""
+    quotes: tuple[str, ...] = ()
+    """The passages of the run on which a judge based its verdict."""
+    unsure: bool = False
+    """Whether the evaluator doubts its own verdict."""
+    overruled: bool = False
+    """Whether a person has given the run a verdict under the same name. An overruled score does not count."""
 
 
 class Attention(Struct, frozen=True):
@@ -362,6 +375,10 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     """How long it lasted, in milliseconds."""
     tags: dict[str, str] = field(default_factory=dict)
     """The run's tags."""
+    user: str | None = None
+    """The end user, from a label or from a field of the request such as `user`."""
+    session: str | None = None
+    """The session that the run is part of, from a label or from the request's `metadata.session_id`."""
     labelled: bool = False
     """Whether a label or `playhead run` named the run."""
     command: list[str] | None = None
