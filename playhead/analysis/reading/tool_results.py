@@ -264,6 +264,11 @@ def find_parse_error(new: NewContent) -> str | None:
     return None
 
 
+def is_text_result(user_text: str) -> bool:
+    """Whether a user message has the form in which an agent reports a tool's result."""
+    return _parse_text_result(user_text) is not None
+
+
 def is_out_of_steps(user_text: str) -> bool:
     """Whether smolagents has reached its step limit and is asking for a last answer."""
     return _OUT_OF_STEPS_PROMPT in user_text
