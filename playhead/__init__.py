@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from playhead.client.events import check, handoff
     from playhead.client.hook import tool
     from playhead.client.labels import labels
+    from playhead.evals.evaluators.score import RunScore
     from playhead.replay.api import Replay, Step, Tape, ToolCall, read_tape
     from playhead.schemas.errors import PlayheadError
 
@@ -17,6 +18,7 @@ __all__ = [
     "PlayheadError",
     "Replay",
     "ReplayError",
+    "RunScore",
     "RunStoppedError",
     "Step",
     "Tape",
@@ -33,6 +35,7 @@ _HOMES = {
     "Replay": "replay.api",
     "ReplayError": "client.errors",
     "RunStoppedError": "client.errors",
+    "RunScore": "evals.evaluators.score",
     "Step": "replay.api",
     "Tape": "replay.api",
     "ToolCall": "replay.api",

@@ -99,6 +99,8 @@ def _check_project_scope(table: _Table, path: Path, home_file: Path) -> None:
 def _apply_file(base: _Table, table: _Table, path: Path) -> _Table:
     """Merge a file's table over the settings so far, and validate the result. Errors name `path`."""
     merged = _merge(base, table)
+    if isinstance(table.get("evaluators"), dict):  # Keys of two kinds of evaluator must not be mixed.
+        merged["evaluators"] = base.get("evaluators", {}) | table["evaluators"]
     check_shape(merged, Config, path)
     merged["routes"] = _merge_routes(base.get("routes", []), table.get("routes"), path)
     if "redact" in base:  # A project can add to the home's redaction, but never lift it.
@@ -106,7 +108,19 @@ def _apply_file(base: _Table, table: _Table, path: Path) -> _Table:
             combined = [*base["redact"].get(key, ()), *merged["redact"].get(key, ())]
             merged["redact"][key] = list(dict.fromkeys(combined))
     check_values(msgspec.convert(merged, Config), path)
+    for name, evaluator in table.get("evaluators", {}).items():
+        merged["evaluators"][name] = _with_absolute_paths(evaluator, path.absolute().parent)
     return merged
+
+
+def _with_absolute_paths(evaluator: _Table, folder: Path) -> _Table:
+    """Anchor an evaluator's paths at the folder of the file that defines it."""
+    if "judge" in evaluator:
+        return evaluator
+    paths = {"cwd": str(folder / evaluator.get("cwd", ""))}
+    if "python" in evaluator:
+        paths["python"] = str(folder / evaluator["python"])
+    return evaluator | paths
 
 
 def _merge_routes(earlier: list[_Table], routes: list[_Table] | None, path: Path) -> list[_Table]:

@@ -22,10 +22,13 @@ import msgspec
 from msgspec import inspect
 
 from playhead.schemas.errors import PlayheadError
+from playhead.schemas.events import MAX_NAME_LENGTH
 from playhead.schemas.settings import (
     FINGERPRINT_LENGTH,
     Config,
+    EvaluatorSettings,
     HandoffSettings,
+    ReadyJudge,
     Route,
     When,
     as_tuple,
@@ -163,6 +166,7 @@ STORE_URL_ADVICE = (
 
 _VARIABLE_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _FINGERPRINT = re.compile(rf"[0-9a-fA-F]{{{FINGERPRINT_LENGTH},64}}")
+_LIKE_A_READY_JUDGE = re.compile(r"[a-z]+(?:[_-][a-z]+)+")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _PLACEHOLDER_NAMES = ("id", "run", "kind", "cause", "link", "time", "text")
 
@@ -211,8 +215,38 @@ def _find_problems(config: Config) -> Iterator[str]:
     for name, tool in config.tools.items():
         if problem := pattern_problem(tool.error_pattern):
             yield f"{format_key_path('tools', name, 'error_pattern')} {problem}. Correct it."
+    for name, evaluator in config.evaluators.items():
+        for problem in _evaluator_problems(name, evaluator):
+            yield f"{format_key_path('evaluators', name)} {problem}"
     if config.store.url is not None and not is_store_url(config.store.url):
         yield f"store.url {STORE_URL_ADVICE}"
+
+
+def _evaluator_problems(name: str, evaluator: EvaluatorSettings) -> Iterator[str]:
+    if not name.strip() or len(name) > MAX_NAME_LENGTH:
+        yield f"needs a name of 1 to {MAX_NAME_LENGTH} characters. Rename it."
+    kinds = [kind for kind in ("judge", "python", "command") if getattr(evaluator, kind)]
+    if not kinds:
+        yield "needs one of judge, python and command. Add one."
+    if len(kinds) > 1:
+        yield f"has {' and '.join(kinds)}, but can have only one. Make an evaluator of each."
+    for key, users in (("model", ["judge"]), ("pass_mark", ["python"]), ("cwd", ["python", "command"])):
+        if getattr(evaluator, key) is not None and set(kinds).isdisjoint(users):
+            yield f"has {key}, which goes only with {' or '.join(users)}. Remove it."
+
+    if evaluator.judge:
+        if not evaluator.model:
+            yield 'has a judge but no model. Add one, such as model = "openai/gpt-5-mini".'
+        ready_judges = typing.get_args(ReadyJudge)
+        if _LIKE_A_READY_JUDGE.fullmatch(evaluator.judge) and evaluator.judge not in ready_judges:
+            suggestion = suggest_name(evaluator.judge, ready_judges, "ready judges")
+            yield f"has a judge that is neither a question nor a ready judge. {suggestion}"
+    if evaluator.python:
+        file, _, function = evaluator.python.rpartition(":")
+        if not file.endswith(".py") or not function.isidentifier():
+            yield 'has a python that is not FILE.py:FUNCTION. Write it like python = "checks.py:polite".'
+    if "\0" in "".join([*evaluator.command, evaluator.python or "", evaluator.cwd or ""]):
+        yield "has a NUL character, which no path or command can hold. Remove it."
 
 
 def _route_problems(route: Route, config: Config) -> Iterator[str]:

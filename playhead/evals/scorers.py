@@ -1,27 +1,38 @@
 """Scorers decide whether an agent succeeded. Comparisons, experiments and suites all judge through `Scorer`.
 
-There are three: the user's check command, a task's expected answer, and the checks of a suite's case.
+Three are here: the user's check command, a task's expected answer, and the checks of a suite's case. The evaluators of
+the settings are in `evaluators/`.
 """
 
 import asyncio
+import copy
 import re
+import tempfile
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, Protocol, Self
 
+import msgspec
+
+from playhead.analysis.conversation import read_conversation
 from playhead.analysis.formatting import format_call, format_cost, shorten
 from playhead.evals.batch import BatchProcesses
 from playhead.evals.experiments.tasks import Task
 from playhead.evals.suites.file import CallPattern, Case, compile_schema
+from playhead.formats.recording import Recording
 from playhead.journal.scrub import Scrubber
 from playhead.replay.api import Replay, ToolCall
 from playhead.replay.mocks import call_function, is_subset, load_function
+from playhead.replay.recordings import find_task, read_run_as_paid
 from playhead.schemas import jsontext
+from playhead.schemas.events import MAX_NOTE_LENGTH, Scored, ScoreRemoved, ScoreSource
 from playhead.schemas.marks import REDACTED
 from playhead.schemas.outcome import Outcome
-from playhead.schemas.settings import as_tuple
-from playhead.session.process import ProcessResult
+from playhead.schemas.runs import Run
+from playhead.schemas.settings import Config, as_tuple
+from playhead.session.process import ProcessResult, task_as_variable
 from playhead.wire.values import as_dict, to_text
 
 MatchMode = Literal["exact", "last_line", "contains"]
@@ -45,13 +56,42 @@ class Sample:
     """What an agent did, for a scorer to judge."""
 
     answer: bytes
-    """The agent's stdout in an experiment. Otherwise the model's last text, as UTF-8."""
+    """The agent's stdout in an experiment. Otherwise all of its answers to the user, as UTF-8."""
+
+    is_stdout: bool = False
+    """Whether `answer` is the agent's stdout."""
 
     task: str = ""
-    """What the agent was asked: a task's row as JSON in an experiment, or a run's first message in a comparison."""
+    """What the agent was asked: a task's row as JSON in an experiment, and otherwise the run's first message."""
 
     replay: Replay | None = None
-    """The whole run, with its steps and tool calls. Only a suite provides it."""
+    """How the replay went. Only a suite provides it."""
+
+    run: Run | None = None
+    recording: Recording | None = None
+
+    source: Recording | None = None
+    """The recording that this run replays. A route's `require` that held for it also holds for a judge."""
+
+    @classmethod
+    def of(cls, recording: Recording, config: Config, *, source: Recording | None = None) -> Self:
+        """Read a whole run. Its scores are left out, so that no scorer is swayed by an earlier verdict."""
+        unscored = copy.copy(recording)
+        unscored.events = [event for event in recording.events if event.kind not in (Scored.KIND, ScoreRemoved.KIND)]
+        run = read_run_as_paid(unscored, config)
+        answers = "\n\n".join(read_conversation(run, unscored).answers)
+        return cls(
+            answer=jsontext.replace_surrogates(answers).encode(),
+            task=task_as_variable(find_task(unscored)),
+            run=run,
+            recording=unscored,
+            source=source,
+        )
+
+    def step_id(self, number: int | None) -> str | None:
+        """Return the id of the step with this number, or None if the run has no such step."""
+        steps = self.run.steps if self.run else ()
+        return next((step.id for step in steps if step.n == number), None)
 
 
 @dataclass(frozen=True)
@@ -64,6 +104,18 @@ class ScoreResult:
 
     is_near_miss: bool = False
     """The answer failed, but has the expected text among other words."""
+
+    value: float | None = None
+    step: str | None = None
+    """The id of the step that the result points to."""
+
+    quotes: tuple[str, ...] = ()
+    unsure: bool = False
+    cost_usd: float | None = 0.0
+    """What the scorer's own model calls cost, or None if that is unknown."""
+
+    may_retry: bool = False
+    """There is no verdict for a reason that may pass, such as a provider's outage."""
 
     @classmethod
     def failed(cls, reason: str) -> Self:
@@ -97,6 +149,13 @@ class ScoreResult:
     def note(self) -> str:
         return "; ".join(self.reasons)
 
+    def as_scored(self, name: str, source: ScoreSource = "evaluator") -> Scored | None:
+        """Return the score to record, or None if there is neither a verdict nor a value."""
+        if self.passed is None and self.value is None:
+            return None
+        note = self.note[:MAX_NOTE_LENGTH]
+        return Scored(self.passed, name, note, self.value, self.step, source, self.quotes, self.unsure)
+
 
 class Scorer(Protocol):
     """Judges what an agent did. Many samples are scored at once, so blocking work belongs in a thread."""
@@ -108,8 +167,9 @@ class Scorer(Protocol):
 class CommandScorer:
     """Asks the user's check command, which gets the answer on stdin and the task in `PLAYHEAD_TASK`.
 
-    The command exits with 0 for a pass and with 1 for a failure. Any other code, a crash, or five minutes without
-    ending means that the check is broken, which is never a pass. Its last line of output becomes the reason.
+    `PLAYHEAD_RUN_FILE` names a private file with the whole run as JSON, which lasts as long as the command.
+    The command exits with 0 for a pass and with 1 for a failure. Any other code, a crash or a timeout means that the
+    check is broken, which is never a pass. Its last line of output becomes the reason.
     `score` raises PlayheadError if the command cannot start.
     """
 
@@ -119,11 +179,12 @@ class CommandScorer:
     scrubber: Scrubber
     may_leave_children: bool = False
     """Whether processes that the check starts may outlive it."""
+    timeout_seconds: float = _CHECK_TIMEOUT_SECONDS
 
     async def score(self, sample: Sample) -> ScoreResult:
         result = await asyncio.to_thread(self._run, sample)
         if result.timed_out:
-            return ScoreResult.error(f"the check had not ended after {_CHECK_TIMEOUT_SECONDS} s")
+            return ScoreResult.error(f"the check had not ended after {self.timeout_seconds:g} s")
 
         outcome = check_outcome(result.exit_code, result.stderr.decode("utf-8", "replace"))
         error_line = result.error_line(self.scrubber)
@@ -134,9 +195,26 @@ class CommandScorer:
 
     def _run(self, sample: Sample) -> ProcessResult:
         environment = {**self.environment, "PLAYHEAD_TASK": sample.task}
-        return self.processes.run(
-            self.command, environment, _CHECK_TIMEOUT_SECONDS, sample.answer, self.may_leave_children
-        )
+        with tempfile.TemporaryDirectory(prefix="playhead-") as folder:
+            if sample.run and sample.recording is not None:
+                run_file = Path(folder, "run.json")
+                run_file.touch(mode=0o600)
+                run_file.write_bytes(_run_as_json(sample.run, sample.recording))
+                environment["PLAYHEAD_RUN_FILE"] = str(run_file)
+            return self.processes.run(
+                self.command, environment, self.timeout_seconds, sample.answer, self.may_leave_children
+            )
+
+
+def _run_as_json(run: Run, recording: Recording) -> bytes:
+    """Write a run as the JSON API does, and add its conversation."""
+    conversation = read_conversation(run, recording)
+    document = msgspec.structs.asdict(run) | {
+        "conversation": conversation.entries,
+        "user_turns": conversation.user_turns,
+        "answers": conversation.answers,
+    }
+    return jsontext.dumps(document)
 
 
 def check_outcome(exit_code: int, stderr: str) -> Outcome:

@@ -108,6 +108,7 @@ class _RouteEvaluation:
             candidates=candidates,
             key=self.query.key,
             health=self.health,
+            require={tag: as_tuple(values) for tag, values in self.route.require.items()},
         )
 
     # Constraints

@@ -65,6 +65,8 @@ class Decision(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """The fingerprint of the caller's API key."""
     health: Health = Health()
     """The state of the proxy when it decided."""
+    require: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The tags that the route required of its candidates. A judge of the run must have them too."""
 
     @property
     def ranked_candidates(self) -> list[Candidate]:

@@ -73,6 +73,7 @@ _APIS_BY_URL: dict[str, tuple[Api, ...]] = {
 Ability = Literal["tools", "images", "json"]
 AttentionKind = Literal["limit", "repeated_error", "handoff"]
 Preset = Literal["email", "card", "keys"]
+ReadyJudge = Literal["task_completed", "instructions_followed", "claims_supported", "user_frustrated"]
 _DemotableFinding = Literal[
     "history_dropped",
     "loop",
@@ -399,6 +400,36 @@ class StoreSettings(Struct, frozen=True):
     """How many days to keep. Playhead drops a UTC day once all of it is older than this. If unset, nothing expires."""
 
 
+class EvaluatorSettings(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """An evaluator, which scores runs. It has exactly one of `judge`, `python` and `command`."""
+
+    judge: Annotated[str, Meta(min_length=1)] | None = None
+    """A question for `model` about the run, worded so that yes is a pass. Or the name of a ready judge:
+    `task_completed`, `instructions_followed`, `claims_supported` or `user_frustrated`."""
+    model: ShortText | None = None
+    """The judge's model, as `UPSTREAM/MODEL` or a name under `[models]`."""
+    python: Annotated[str, Meta(min_length=1)] | None = None
+    """A function, as `FILE.py:FUNCTION`. It gets the run, and returns a bool, a number or a `playhead.RunScore`. The
+    path starts at the folder of the settings file."""
+    pass_mark: Annotated[float, Meta(ge=-1e15, le=1e15)] | None = None
+    """The lowest number from `python` that passes. If unset, a number is stored as a value with no verdict."""
+    command: tuple[str, ...] = ()
+    """A command, as a list of words. It gets the run's answers on stdin, and the whole run in the JSON file that
+    `PLAYHEAD_RUN_FILE` names. It exits with 0 for a pass and with 1 for a failure."""
+    cwd: str | None = None
+    """The folder in which `python` or `command` runs. If unset, the folder of the settings file."""
+    timeout_seconds: Seconds = 120
+    """How long the function, the command or a judge's call may take. After that, there is no verdict."""
+    tags: dict[str, str] = field(default_factory=dict)
+    """The tags that a run must have to be evaluated, such as `{ flow = "support" }`."""
+    sample: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    """The share of those runs to evaluate, from 0 to 1."""
+    idle_seconds: _Pause = 120
+    """How long a run must be quiet before `playhead serve` evaluates it."""
+    day_budget_usd: Dollars | None = None
+    """The most that a judge may spend in one UTC day, in US dollars. If unset, there is no limit."""
+
+
 class Config(Struct, frozen=True):
     """All the settings of `playhead.toml`. Every table is optional."""
 
@@ -436,6 +467,9 @@ class Config(Struct, frozen=True):
     """How to tell a person that a run needs attention."""
     redact: RedactSettings = RedactSettings()
     """What to remove from the record, besides credentials. A project's patterns and presets add to the home's."""
+    evaluators: dict[str, EvaluatorSettings] = field(default_factory=dict)
+    """The evaluators, by the name of the score that each writes. A project's evaluator replaces the home's of the same
+    name."""
 
     @property
     def rules(self) -> Rules | None:

@@ -1,0 +1,1 @@
+"""The evaluators of `[evaluators.NAME]`: a judge, a Python function or a command. `registry.py` builds them."""
