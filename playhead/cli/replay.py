@@ -84,7 +84,8 @@ def replay(
 
     With a command, your agent runs and the recording answers its calls. That needs no key and no network. Add
     --live-from to continue with real calls from some point on. With --model and no command, Playhead plays the agent's
-    part and gives the model the recorded tool results.
+    part: it sends the user's recorded turns in order, and gives the model the recorded tool results. A command finds
+    those turns, as a JSON list of strings, in the file that PLAYHEAD_TURNS names.
 
     --system, --replace and --set change only live calls. --set knows temperature, top_p, top_k, max_tokens, stop, seed,
     presence_penalty, frequency_penalty and reasoning_effort, and spells them as the API wants. Any other name is a
@@ -124,13 +125,22 @@ def replay(
     with open_journal(agent, context, is_stored) as journal:
         judged = replay_and_judge(agent, journal) if repeat == 1 else _RepeatedReplay(agent, journal).run(repeat)
 
-    if not command and judged.report.text:  # a command prints its own answer
-        print_result(judged.report.text)
+    if not command:  # a command prints its own answers
+        _print_answers(judged)
     print_message(format_replay(judged, source))
     write_report(report, judged.report)
     if save:
         _save(judged, save, recording, source)
     raise typer.Exit(judged.report.exit_status)
+
+
+def _print_answers(judged: "JudgedReplay") -> None:
+    """Print the replay's last answer, or all of them if the run is a chat."""
+    text = judged.report.text
+    if len(judged.result.dialogues.recorded.user_turns) > 1:
+        text = "\n\n".join(judged.report.answers)
+    if text:
+        print_result(text)
 
 
 def _parse_live_from(value: str | None) -> int | str | None:

@@ -215,7 +215,7 @@ class CompareRunner:
 
         report = await asyncio.to_thread(verdict, result)
         store_report(resources.journal, report, self._config)
-        trial = _to_trial(report, job.agent.is_chain, result.is_unfinished)
+        trial = _to_trial(report, job.agent.separate_conversations > 1, result.is_unfinished)
         if self._options.check and not job.key.is_control:
             if report.verdict != "inconclusive":
                 trial = replace(trial, passed=await self._check(job, report.text, resources.processes))

@@ -31,6 +31,7 @@ MISSING_RESULT_HINT: Field = (
 _LABEL_WIDTH = 7
 _MAX_MISSES = 3
 _MAX_CALLS = 8
+_MAX_ANSWERS = 8
 _MAX_LATER_DIFFERENCES = 20
 
 _CAUSE_HEADLINES: dict[CauseStatus, str] = {
@@ -87,11 +88,26 @@ def _outcome_fields(report: ReplayReport) -> Iterator[Field]:
     if report.repeats:
         yield "repeats", _describe_repeats(report.repeats)
     yield from _call_fields(report.changed_calls)
-    if report.answer_changed and report.basis != "requests" and report.text:
-        label = "answer"
-        for line in _text_changes(report.recorded_text, report.text):
-            yield label, line
-            label = ""
+    label = "answer"
+    for line in _answer_lines(report):
+        yield label, line
+        label = ""
+
+
+def _answer_lines(report: ReplayReport) -> Iterator[str]:
+    """Yield how the answers changed. In a chat, each change is headed by what the user had said."""
+    changed = report.changed_answers
+    if not changed and report.answer_changed and report.basis != "requests" and report.text:
+        yield from _text_changes(report.recorded_text, report.text)
+    is_chat = any(answer.user_turn > 1 for answer in changed) or len(report.answers) > 1
+    for answer in changed[:_MAX_ANSWERS]:
+        if not answer.received and not is_chat:
+            continue
+        if is_chat:
+            yield f'to turn {answer.user_turn}, "{shorten(answer.question, 80)}"'
+        yield from _text_changes(answer.recorded, answer.received)
+    if len(changed) > _MAX_ANSWERS:
+        yield f"and {len(changed) - _MAX_ANSWERS} more, which --report lists"
 
 
 def _describe_repeats(repeats: Repeats) -> str:

@@ -1,10 +1,14 @@
 """Replays a recording under the user's own command."""
 
 import contextlib
+import json
 import socket
+import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
+from playhead.analysis.conversation import Conversation, read_conversation
 from playhead.formats.recording import Recording
 from playhead.journal.entries import Sink
 from playhead.journal.redaction import Redactor
@@ -12,6 +16,7 @@ from playhead.journal.scrub import Scrubber
 from playhead.proxy.server import listen
 from playhead.proxy.settings import Settings
 from playhead.proxy.transports.stack import TransportStack
+from playhead.replay.answers import Dialogues
 from playhead.replay.bindings import (
     NOWHERE,
     UpstreamBindings,
@@ -40,7 +45,7 @@ from playhead.replay.swap import Rewriter
 from playhead.replay.swap_targets import settings_with_default_keys
 from playhead.replay.transport import ReplayTransport
 from playhead.replay.unrecorded_tools import UnrecordedTools
-from playhead.replay.usage import summarize_usage
+from playhead.replay.usage import TapeUsage, summarize_usage
 from playhead.schemas.events import Exited, Started
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.settings import Rules
@@ -88,6 +93,7 @@ class CommandAgent:
         self.config = with_recorded_rules(self.bindings.build_config(), recording)
         self._rules = self.config.rules or Rules()
         self._swap_targets = self.bindings.swap_targets(self.config) if options.is_live else {}
+        self._dialogue = read_conversation(read_ended_run(recording, self.config), recording)
         self._task = task_as_variable(find_task(recording), options.command)
 
         check_live_from(options.live_from, len(tape.steps))
@@ -130,6 +136,7 @@ class CommandAgent:
         started = self._describe_start(environment)
         with contextlib.ExitStack() as cleanup:
             listener = listener or cleanup.enter_context(listen("127.0.0.1", 0))
+            environment["PLAYHEAD_TURNS"] = str(cleanup.enter_context(_turns_file(self._dialogue.user_turns)))
             network = None
             if not self._options.is_live and ANY_HOST not in self._options.allow_network:
                 gateway = gateway or cleanup.enter_context(Gateway(self._context.environment))
@@ -196,6 +203,7 @@ class CommandAgent:
         transport = active.transport
         player = transport.player
         recorded_exit = Exited.find_latest(self._recording.events)
+        usage = summarize_usage(self._recording, player.calls, player.played, self._rules)
         fork = None
         changes = []
         if transport.live:
@@ -212,7 +220,8 @@ class CommandAgent:
             changes=changes,
             unfired_mocks=transport.mocks.unfired(),
             notes=[*transport.notes, *transport.mocks.notes.values()],
-            usage=summarize_usage(self._recording, player.calls, player.played, self._rules),
+            usage=usage,
+            dialogues=self._read_dialogues(ended.recording, usage, fork),
             exit_code=ended.exit_code,
             recorded_exit_code=recorded_exit.code if recorded_exit else None,
             misses=list(player.misses),
@@ -221,6 +230,15 @@ class CommandAgent:
             blocked_hosts=active.blocked_hosts(),
             fork=fork,
         )
+
+    def _read_dialogues(self, recording: Recording, usage: TapeUsage, fork: ForkFacts | None) -> Dialogues:
+        if fork:
+            recorded = fork.original.dialogue if fork.original else Conversation()
+            return Dialogues(recorded, read_conversation(fork.replayed, recording))
+        # Offline, the agent can only have said what the tape played.
+        played_ids = {step.id for step in usage.played}
+        played = tuple(entry for entry in self._dialogue.entries if entry.step in played_ids)
+        return Dialogues(self._dialogue, Conversation(played))
 
     def _collect_fork(self, recording: Recording, rewriter: Rewriter) -> ForkFacts | None:
         if not len(recording):
@@ -242,7 +260,20 @@ class CommandAgent:
         redacted = apply_redaction(self._recording, self.config.redact)
         run = read_run_as_paid(redacted, self.config)
         comparator = RunComparator(run.steps, self._ignores, self._rules)
-        return OriginalRun(run, comparator, find_executed_calls(redacted, self._ignores))
+        return OriginalRun(
+            run, comparator, find_executed_calls(redacted, self._ignores), read_conversation(run, redacted)
+        )
+
+
+@contextlib.contextmanager
+def _turns_file(user_turns: list[str]) -> Iterator[Path]:
+    """Write the user's turns as JSON, in a folder that only its owner can open, and remove them afterwards."""
+    with tempfile.TemporaryDirectory(prefix="playhead-") as folder:
+        path = Path(folder, "turns.json")
+        path.touch(mode=0o600)
+        # Only ASCII, so that a command reads it right whatever its locale.
+        path.write_text(json.dumps(user_turns))
+        yield path
 
 
 def _find_unswapped_call(recording: Recording) -> Exchange | None:

@@ -11,8 +11,10 @@ from typing import Any, Literal
 
 import msgspec
 
+from playhead.analysis.conversation import Conversation, read_conversation
 from playhead.config.load import parse_upstream_flags
 from playhead.formats import tape as tape_format
+from playhead.formats.recording import Recording
 from playhead.replay.comparator import RunComparator
 from playhead.replay.mocks import mocks_from
 from playhead.replay.options import ReplayOptions, allowed_hosts
@@ -74,6 +76,10 @@ class RunView:
 
     text: str
     """The run's last answer."""
+    answers: tuple[str, ...] = field(repr=False)
+    """Each text that the agent showed the user, in order."""
+    user_turns: tuple[str, ...] = field(repr=False)
+    """Each of the user's messages, in order."""
     status: str
     """The run's status, such as `clean` or `failed`."""
     exit_code: int | None
@@ -211,14 +217,19 @@ def read_tape(path: _PathLike) -> Tape:
     """Read a tape file. It raises `PlayheadError` if the file is not a tape, or is damaged."""
     recording = tape_format.read_tape(Path(path))
     run = read_run_as_paid(recording, Config())
+    return Tape(**vars(view_run(run, recording)), path=Path(path).absolute(), id=run.id, task=find_task(recording))
+
+
+def view_run(run: runs.Run, recording: Recording) -> RunView:
+    """Return a run as users' own Python code sees it."""
     answer = RunComparator(run.steps, (), Rules()).final_answer(run.steps)
-    return Tape(**vars(_to_run_view(run, answer)), path=Path(path).absolute(), id=run.id, task=find_task(recording))
+    return _to_run_view(run, answer, read_conversation(run, recording))
 
 
 def to_public_replay(result: WorkerResult) -> Replay:
     report = result.report
     return Replay(
-        **vars(_to_run_view(result.run, report.text)),
+        **vars(_to_run_view(result.run, report.text, result.dialogue)),
         passed=report.outcome is Outcome.PASSED and not report.unfired_mocks,
         verdict=report.verdict,
         reason=report.reason,
@@ -230,11 +241,13 @@ def to_public_replay(result: WorkerResult) -> Replay:
     )
 
 
-def _to_run_view(run: runs.Run, answer: str) -> RunView:
+def _to_run_view(run: runs.Run, answer: str, dialogue: Conversation) -> RunView:
     retried_ids = {step.retry_of for step in run.steps}
     last_attempts = [_to_tool_call(step) for step in run.steps if step.id not in retried_ids]
     return RunView(
         text=answer,
+        answers=tuple(dialogue.answers),
+        user_turns=tuple(dialogue.user_turns),
         status=run.status,
         exit_code=run.exit_code,
         steps=tuple(_to_step(step) for step in run.steps),

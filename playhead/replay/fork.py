@@ -4,7 +4,7 @@ Earlier steps come from the recording, and neither the agent nor any tool runs. 
 
 - A new system prompt applies where the recorded one was the same, so not in a sub-agent or after an agent transfer.
 - A changed result is for that one call. If the run ended at a call, the model goes on from its new result.
-- A changed answer does not reach a user's next message or a chain's next stage, which keep their recorded history.
+- A changed answer is in the history of the user's later turns. It does not reach a chain's next stage.
 - A gate, a crash or a score is not checked again.
 - The estimate assumes as many turns and tokens as were recorded.
 - A text of more than 200,000 characters cannot be edited.
@@ -28,6 +28,7 @@ from playhead.analysis.versions import join_text_parts
 from playhead.config.home import Home
 from playhead.formats.recording import Recording
 from playhead.journal.writer import JournalWriter
+from playhead.replay.comparator import RunComparator
 from playhead.replay.engine.costs import CostEstimate, sum_estimates
 from playhead.replay.engine.engine import EngineAgent
 from playhead.replay.engine.turns import RecordedConversation, RecordedToolCall, RecordedTurn, find_conversations
@@ -40,7 +41,7 @@ from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.exchange import new_id
 from playhead.schemas.messages import TextPart
 from playhead.schemas.runs import RequestedCall, Run, Step, steps_by_id
-from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config
+from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config, Rules
 from playhead.wire.neutral import Prompt, RequestChanges
 from playhead.wire.providers.registry import get_provider
 from playhead.wire.requests import PromptReader
@@ -215,7 +216,8 @@ def find_fork_start(run: Run, recording: Recording, step_id: str) -> ForkStart:
     step = steps_by_id(run.steps).get(step_id)
     if not step:
         raise NotFoundError(f"run {run.id} has no step '{step_id}'.")
-    conversations = find_conversations(recording, run.steps, ReplayOptions(model=RECORDED))
+    comparator = RunComparator(run.steps, (), Rules())
+    conversations = find_conversations(recording, run, ReplayOptions(model=RECORDED), comparator.is_answer_tool)
     positions = list(_positions(conversations))
 
     # From a tool's step, the replay starts with the turn that got its result.

@@ -71,6 +71,19 @@ class ChangedCall(Struct, frozen=True):
     """Whether the settings mark the tool as having side effects."""
 
 
+class ChangedAnswer(Struct, frozen=True):
+    """An answer to the user that differs from the recorded one."""
+
+    user_turn: int
+    """Which of the user's turns it answers, counting from 1."""
+    question: str
+    """What the user said in that turn."""
+    recorded: str
+    """All that the agent said to it in the recording."""
+    received: str
+    """All that the agent said to it in the replay."""
+
+
 class RunFigures(Struct, frozen=True):
     """Totals over some model calls. Calls that failed are left out."""
 
@@ -105,7 +118,7 @@ class Repeats(Struct, frozen=True):
     distinct_calls: int
     """How many different sets of tool calls the replays made."""
     distinct_answers: int
-    """How many different final answers they gave."""
+    """How many different answers they gave. All the answers of one replay count as one."""
     runs: list[str | None]
     """The id of each replay's own run, or null for a replay that was not recorded."""
 
@@ -141,7 +154,11 @@ class ReplayReport(Struct, frozen=True, kw_only=True):
     recorded_text: str
     """The recording's last answer."""
     answer_changed: bool
-    """Whether the two answers differ."""
+    """Whether the last answer differs, or any earlier answer to the user."""
+    answers: list[str] = field(default_factory=list)
+    """Each text that the replay showed the user, in order."""
+    changed_answers: list[ChangedAnswer] = field(default_factory=list)
+    """The answers that differ, one for each of the user's turns."""
     recorded: int
     """The number of calls on the tape, without `spared_steps` and without MCP's handshakes and lists."""
     unused: int = 0

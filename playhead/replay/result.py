@@ -4,7 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from playhead.analysis.conversation import Conversation
 from playhead.formats.recording import Recording
+from playhead.replay.answers import Dialogues
 from playhead.replay.comparator import ConversationPair, ExecutedCall, RunComparator
 from playhead.replay.matching.misses import Miss
 from playhead.replay.options import ReplayOptions
@@ -28,6 +30,7 @@ class _BaseReplayResult:
     """The rules for comparing a turn with those of the original."""
     steps: list[PlayedStep]
     """The calls that the tape, a mock or a live upstream answered, in order."""
+    dialogues: Dialogues = field(default_factory=Dialogues)
     is_stored: bool = False
     """Whether the replay went to the journal as a run of its own."""
     was_interrupted: bool = False
@@ -47,6 +50,7 @@ class OriginalRun(NamedTuple):
     run: Run
     comparator: RunComparator
     executed_calls: list[ExecutedCall]
+    dialogue: Conversation = Conversation()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,13 +96,13 @@ class EngineReplayResult(_BaseReplayResult):
     conversations: list[ConversationPair]
     """The turns of each recorded conversation, beside those that the engine got for it."""
     final_conversation: ConversationPair
-    """The one that ended last in the recording, and so has the run's answer."""
+    """Of those that the replay reached, the one that ended last in the recording."""
     recorded_steps: tuple[Step, ...]
     replayed_steps: tuple[Step, ...]
     recorded_turns: int
     """How many recorded model calls the engine had to play or send."""
-    is_chain: bool = False
-    """Whether the run's conversations followed from one another, and were replayed apart."""
+    separate_conversations: int = 1
+    """How many parts of the run were replayed apart, as the stages of a chain are."""
     stop_reason: str | None = None
     """Why the engine could not finish a conversation."""
     lacks_tool_result: bool = False

@@ -97,7 +97,7 @@ def summarize_repeats(reports: Sequence[ReplayReport]) -> Repeats:
     return Repeats(
         counts=count_verdicts([report.verdict for report in reports]),
         distinct_calls=len({_calls_key(report) for report in reports}),
-        distinct_answers=len({report.text for report in reports}),
+        distinct_answers=len({(*report.answers, report.text) for report in reports}),
         runs=[report.run for report in reports],
     )
 

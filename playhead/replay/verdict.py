@@ -8,12 +8,13 @@ did in each turn and, under a command, by the calls that the agent really made.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import msgspec
 
 from playhead.analysis.formatting import format_count, format_error, format_list
+from playhead.replay.answers import Dialogues, find_changed_answers, split_user_turns
 from playhead.replay.comparator import (
     Agreement,
     ConversationPair,
@@ -25,7 +26,16 @@ from playhead.replay.comparator import (
     sum_figures,
 )
 from playhead.replay.matching.misses import abbreviate, summarize_miss
-from playhead.replay.report import VERDICTS, Basis, CauseStatus, Divergence, PlayedStep, ReplayReport, RunFigures
+from playhead.replay.report import (
+    VERDICTS,
+    Basis,
+    CauseStatus,
+    ChangedAnswer,
+    Divergence,
+    PlayedStep,
+    ReplayReport,
+    RunFigures,
+)
 from playhead.replay.result import CommandReplayResult, EngineReplayResult, ForkFacts, OriginalRun, ReplayResult
 from playhead.replay.usage import TapeUsage
 from playhead.schemas.outcome import Outcome
@@ -74,6 +84,7 @@ class _Comparison:
     recorded_text: str
     answer_changed: bool
     agreement: Agreement
+    changed_answers: list[ChangedAnswer] = field(default_factory=list)
     before: RunFigures | None = None
     after: RunFigures | None = None
 
@@ -112,6 +123,8 @@ def _build_report(
         text=comparison.text,
         recorded_text=comparison.recorded_text,
         answer_changed=comparison.answer_changed,
+        answers=result.dialogues.received.answers,
+        changed_answers=comparison.changed_answers,
         recorded=recorded_count,
         steps=result.steps,
         turns=comparison.agreement.turns,
@@ -136,6 +149,7 @@ def _judge_engine(result: EngineReplayResult) -> ReplayReport:
         result.comparator,
         result.conversations,
         answering_steps=result.final_conversation,
+        dialogues=result.dialogues,
         obstacle=obstacle,
         before=sum_figures(
             step for step in result.recorded_steps if is_conversational(step.api) and step.n not in taped
@@ -144,11 +158,11 @@ def _judge_engine(result: EngineReplayResult) -> ReplayReport:
     )
 
     notes = []
-    if result.is_chain:
+    if result.separate_conversations > 1:
         notes.append(
-            f"the run has {format_count(len(result.conversations), 'separate conversation')}, and each was judged on "
-            "its recorded input, so a change in one did not reach the next. Each new user message starts another "
-            "conversation. To see a change carry through, replay the run with your agent's command"
+            f"the run has {result.separate_conversations} separate conversations, and each was judged on its recorded "
+            "input, so a change in one did not reach the next. To see a change carry through, replay the run with "
+            "your agent's command"
         )
     return _build_report(result, comparison, comparison.objection, notes + result.notes, result.recorded_turns)
 
@@ -158,6 +172,7 @@ def _compare_turns(
     conversations: Sequence[ConversationPair],
     *,
     answering_steps: ConversationPair,
+    dialogues: Dialogues,
     obstacle: str | None,
     before: RunFigures,
     after: RunFigures,
@@ -175,27 +190,33 @@ def _compare_turns(
 
     text = comparator.final_answer(answering_steps.received)
     recorded_text = comparator.final_answer(answering_steps.recorded)
-    answer_changed = not comparator.texts_match(recorded_text, text)
+    changed_answers = find_changed_answers(dialogues, comparator.texts_match, was_stopped=bool(obstacle))
+    answer_changed = bool(changed_answers) or not comparator.texts_match(recorded_text, text)
+    user_turns = max(len(split_user_turns(dialogue)) for dialogue in dialogues)
+    summary = _describe_agreement(comparator.basis, answer_changed, len(changed_answers), user_turns)
     turn_count = format_count(agreement.turns, "live turn")
     return _Comparison(
         objection=objection,
-        summary=f"{_describe_agreement(comparator.basis, answer_changed)} ({turn_count})",
+        summary=f"{summary} ({turn_count})",
         basis=comparator.basis,
         text=text,
         recorded_text=recorded_text,
         answer_changed=answer_changed,
         agreement=agreement,
+        changed_answers=changed_answers,
         before=before,
         after=after,
     )
 
 
-def _describe_agreement(basis: Basis, answer_changed: bool) -> str:
-    if basis == "text":
-        return "the model gave the same answer"
-    if answer_changed:
-        return "the model made the same tool calls, but its answer changed"
-    return "the model made the same tool calls and gave the same answer"
+def _describe_agreement(basis: Basis, answer_changed: bool, changed_count: int, user_turns: int) -> str:
+    if not answer_changed:
+        gave = "gave the same answers" if user_turns > 1 else "gave the same answer"
+        return f"the model {gave}" if basis == "text" else f"the model made the same tool calls and {gave}"
+    changed = "its answer changed"
+    if user_turns > 1 and changed_count:
+        changed = f"{changed_count} of its {user_turns} answers changed"
+    return f"the model made the same tool calls, but {changed}"
 
 
 def _describe_divergence(divergence: Divergence) -> str:
@@ -396,6 +417,7 @@ def _compare_live_fork(
         original.comparator,
         pair_conversations(expected, replayed),
         answering_steps=ConversationPair(expected, replayed),
+        dialogues=result.dialogues,
         obstacle=obstacle,
         before=sum_figures(step for step in expected if step.n not in taped),
         after=sum_figures(step for step in replayed if not step.replayed),

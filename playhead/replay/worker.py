@@ -16,6 +16,7 @@ from pathlib import Path
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from playhead.analysis.conversation import Conversation
 from playhead.analysis.reading.tool_errors import find_crash_line
 from playhead.formats.recording import Recording
 from playhead.formats.tape import read_tape
@@ -52,6 +53,8 @@ class WorkerResult(Struct, frozen=True):
     run: Run
     """The replay's own run. Each call has the cost that it once had."""
     warnings: list[str]
+    dialogue: Conversation = Conversation()
+    """What the user and the agent said in the replay."""
     stdout: str = ""
     stderr: str = ""
 
@@ -151,7 +154,8 @@ def _replay(request: WorkerRequest) -> WorkerResult:
     warnings = list(agent.warnings)
     if request.save:
         warnings += save_replay(judged, Path(request.save), source, tape_path, request.is_for_tests).notes
-    return WorkerResult(judged.report, read_run_as_paid(judged.result.recording, agent.config), warnings)
+    run = read_run_as_paid(judged.result.recording, agent.config)
+    return WorkerResult(judged.report, run, warnings, judged.result.dialogues.received)
 
 
 def _to_path(path: str | None) -> Path | None:

@@ -3,7 +3,8 @@
 - A tool call gets its own recorded result, found by name and arguments, and never the nearest one. Equal calls get
   their results in turn, and then the last one again.
 - After a call that led to an agent transfer, the model gets the prompt and the tools that followed that call.
-- The conversation goes on past a difference, for at most twice the recorded turns.
+- In a chat, it can also get the result of an equal call from another of the user's turns.
+- The conversation goes on past a difference, until its chat has had twice the recorded turns.
 - With `--live-from miss`, it goes live after its first mocked result.
 """
 
@@ -17,6 +18,7 @@ from msgspec.structs import replace
 from playhead.analysis.formatting import format_call
 from playhead.analysis.reading.responses import response_message
 from playhead.replay.comparator import RunComparator
+from playhead.replay.engine.chat import Chat
 from playhead.replay.engine.client import EngineClient
 from playhead.replay.engine.turns import MissingResultError, RecordedConversation, RecordedTurn
 from playhead.replay.options import ReplayOptions
@@ -44,6 +46,7 @@ class ConversationDriver:
     def __init__(
         self,
         conversation: RecordedConversation,
+        chat: Chat,
         options: ReplayOptions,
         comparator: RunComparator,
         client: EngineClient,
@@ -52,27 +55,31 @@ class ConversationDriver:
         self.step_ids: list[str] = []
         """The ids of the conversation's turns in the new run."""
         self._turns = conversation.turns
+        self._chat = chat
         self._options = options
         self._comparator = comparator
         self._mocks = client.mocks
         self._client = client
         self._turn_index = 0  # the recorded turn whose prompt, tools and parameters the next request gets
         self._history: list[Any] | None = None  # None while the history is still the recorded one
-
-        self._available: list[_AvailableResult] = []
-        for index in range(len(self._turns)):
-            for recorded in conversation.tool_calls_at(index):
-                self._available.append(_AvailableResult(index, recorded.step.n, recorded.call, recorded.result))
+        self._available = _list_results(conversation)
 
     async def drive(self) -> None:
         """Take turns until the conversation ends. Raises InconclusiveError if it cannot go on."""
         if not self.conversation.is_selected:
             self.step_ids += [self._client.play_from_tape(turn) for turn in self._turns]
             return
-        max_turns = 2 * len(self._turns)
+        if not self._chat.can_start(self.conversation):
+            return
+        if self._chat.has_new_replies(self.conversation):
+            history = self._chat.history_for(self.conversation, self._client.recorded_body(self._turns[0]))
+            _, self._history = split_system_items(history)
+
+        max_turns = self._chat.max_turns
         if self._mock_extends_recording():
             max_turns += 1
-        for _ in range(max_turns):
+        while self._chat.turns_taken < max_turns:
+            self._chat.turns_taken += 1
             if not await self._take_turn():
                 return
 
@@ -89,6 +96,7 @@ class ConversationDriver:
             step_id, message = await self._client.send(turn, body)
         self.step_ids.append(step_id)
         if not message or self._is_last(message):
+            self._keep_reply(message or Message("assistant", ()), body, is_taped)
             return False
 
         calls = list(message.calls)
@@ -107,6 +115,14 @@ class ConversationDriver:
         _, earlier_items = split_system_items(turn.translation.get_history(body))
         self._history = [*earlier_items, *turn.translation.write_continuation(body, new_messages)]
         return True
+
+    def _keep_reply(self, answer: Message, body: Json, is_taped: bool) -> None:
+        """Hand the reply to the chat, for the history of the user's next turn."""
+        if is_taped:
+            self._chat.keep_recorded_reply(self.conversation)
+            return
+        has_used_tools = len(self.step_ids) > 1
+        self._chat.keep_new_reply(self.conversation, answer, body if has_used_tools else None)
 
     def _build_body(self, turn: RecordedTurn) -> Json:
         """Return the turn's recorded request, with the replay's own history once it has one."""
@@ -148,13 +164,18 @@ class ConversationDriver:
         return not any(equal.result for equal in self._equal_calls(call) if equal.turn_index == self._turn_index)
 
     def _equal_calls(self, call: ToolCallPart) -> list[_AvailableResult]:
-        same_tool = [recorded for recorded in self._available if recorded.call.name == call.name]
-        return [each for each in same_tool if self._comparator.values_match(each.call.arguments, call.arguments)]
+        return [recorded for recorded in self._available if self._is_equal(recorded, call)]
+
+    def _is_equal(self, recorded: _AvailableResult, call: ToolCallPart) -> bool:
+        return recorded.call.name == call.name and self._comparator.values_match(
+            recorded.call.arguments, call.arguments
+        )
 
     async def _answer(self, call: ToolCallPart) -> ToolResultPart:
         """Return a tool call's mocked result, or else its recorded one."""
         recorded = self._claim_recorded(call)
         self._advance_past(recorded or self._next_call_of(call.name))
+        recorded = recorded or self._find_elsewhere_in_chat(call)
 
         outcome = self._mocks.for_tool([call.name], call.arguments)
         await asyncio.sleep(outcome.delay_ms / 1000 if outcome else 0)
@@ -178,6 +199,17 @@ class ConversationDriver:
         recorded.is_used = True
         return recorded
 
+    def _find_elsewhere_in_chat(self, call: ToolCallPart) -> _AvailableResult | None:
+        """Find the latest equal call before this turn of the user, or else the first one after it."""
+        found = None
+        for other in self._chat.conversations:
+            if found and other.turns[0].step.n >= self._turns[0].step.n:
+                break
+            if any(recorded.name == call.name for turn in other.turns for recorded in turn.step.tool_calls):
+                equal_calls = [each for each in _list_results(other) if each.result and self._is_equal(each, call)]
+                found = equal_calls[-1] if equal_calls else found
+        return found
+
     def _next_call_of(self, tool: str) -> _AvailableResult | None:
         upcoming = (recorded for recorded in self._available if recorded.turn_index >= self._turn_index)
         return next((recorded for recorded in upcoming if recorded.call.name == tool), None)
@@ -187,6 +219,14 @@ class ConversationDriver:
         if recorded:
             following_index = min(recorded.turn_index + 1, len(self._turns) - 1)
             self._turn_index = max(self._turn_index, following_index)
+
+
+def _list_results(conversation: RecordedConversation) -> list[_AvailableResult]:
+    results = []
+    for index in range(len(conversation.turns)):
+        for recorded in conversation.tool_calls_at(index):
+            results.append(_AvailableResult(index, recorded.step.n, recorded.call, recorded.result))
+    return results
 
 
 def _with_only_calls(message: Message, calls: Sequence[ToolCallPart]) -> Message:

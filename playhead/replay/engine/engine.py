@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+from playhead.analysis.conversation import Conversation, read_conversation
 from playhead.formats.recording import Recording
 from playhead.journal.entries import Sink
 from playhead.journal.environment import secrets_in_environment
@@ -12,9 +13,11 @@ from playhead.journal.scrub import Scrubber
 from playhead.proxy.admission import LocalServer
 from playhead.proxy.transports.base import ResponderTransport, Transport
 from playhead.proxy.transports.upstream import UpstreamTransport
+from playhead.replay.answers import Dialogues, restate_dialogue
 from playhead.replay.budget import ReservingBudget
 from playhead.replay.comparator import ConversationPair, RunComparator, is_turn
 from playhead.replay.diff import TurnRange
+from playhead.replay.engine.chat import group_chats
 from playhead.replay.engine.client import BodyEdit, EngineClient
 from playhead.replay.engine.costs import BudgetGuard, CallEstimate, estimate_call
 from playhead.replay.engine.driver import ConversationDriver
@@ -42,6 +45,7 @@ from playhead.replay.swap_targets import SwapTarget, recorded_target, resolve_ta
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Started
 from playhead.schemas.exchange import new_id
+from playhead.schemas.runs import Run
 from playhead.schemas.settings import Config, Rules
 from playhead.session.environment import Redirection
 from playhead.session.session import RunSession
@@ -80,11 +84,12 @@ class EngineAgent:
         self._options = options
         self._context = context
         self._edit = edit
-        self._conversations = find_conversations(recording, self.recorded.steps, options)
+        self._recorded_dialogue = read_conversation(self.redacted_run, redacted)
         self._settings = settings_with_default_keys(self.config, context.environment)
         self._named_target = resolve_target(options.model, self.config)
         rules = self.config.rules or Rules()
         self._comparator = RunComparator(self.recorded.steps, compile_ignores(options.ignore), rules)
+        self._conversations = find_conversations(recording, self.recorded, options, self._comparator.is_answer_tool)
         recorded_start = Started.find_latest(recording.events)
         inherited_tags = recorded_start.route_tags if recorded_start else {}
         self._started = Started([], dict(tags or {}), replay_of=self.recorded.id, inherited_tags=inherited_tags)
@@ -96,9 +101,11 @@ class EngineAgent:
         self._check_replacements()
 
     @property
-    def is_chain(self) -> bool:
-        """Whether the run has conversations that followed from one another, and that are now judged apart."""
-        return self._options.mode == "loop" and len(self._conversations) > 1
+    def separate_conversations(self) -> int:
+        """How many parts of the run are judged apart, each on its recorded input. A whole chat is one."""
+        if self._options.mode == "steps":
+            return 1
+        return sum(conversation.follows is None for conversation in self._conversations)
 
     def estimate_calls(self, turns: Sequence[RecordedTurn] | None = None) -> list[CallEstimate]:
         """Estimate each live call at its recorded length. `turns` replaces the turns that the options send live."""
@@ -164,8 +171,9 @@ class EngineAgent:
                 upstream = UpstreamTransport(LocalServer.find(self._context.home))
                 cleanup.push_async_callback(upstream.close)
             client = self._create_client(journal, run_id, upstream, budget)
+            chats = group_chats(self._conversations, self._comparator.is_answer_tool)
             drivers = [
-                ConversationDriver(conversation, self._options, self._comparator, client)
+                ConversationDriver(conversation, chats[conversation], self._options, self._comparator, client)
                 for conversation in self._conversations
             ]
             stops = await self._drive_all(drivers, client.session)
@@ -211,6 +219,13 @@ class EngineAgent:
             session.finish(0)
         return stops
 
+    def _read_dialogue(self, replayed: Run, recording: Recording, pairs: Iterable[ConversationPair]) -> Conversation:
+        """Return what the replay said to the user."""
+        if self._options.mode == "loop":
+            return read_conversation(replayed, recording)
+        # No request had a new answer in its history, so only the recording shows how the steps belong together.
+        return restate_dialogue(self._recorded_dialogue, pairs, self._comparator)
+
     def _collect(
         self,
         client: EngineClient,
@@ -228,7 +243,8 @@ class EngineAgent:
                 recorded=[steps[turn.step.id] for turn in driver.conversation.turns if is_turn(turn.step)],
                 received=[steps[step_id] for step_id in driver.step_ids if is_turn(steps[step_id])],
             )
-        last_driver = max(drivers, key=lambda driver: driver.conversation.turns[-1].step.ended_at)
+        reached = [driver for driver in drivers if driver.step_ids or not driver.conversation.follows]
+        last_driver = max(reached, key=lambda driver: driver.conversation.turns[-1].step.ended_at)
         first_stop = next(iter(stops), None)
 
         return EngineReplayResult(
@@ -246,7 +262,8 @@ class EngineAgent:
             recorded_steps=self.recorded.steps,
             replayed_steps=replayed.steps,
             recorded_turns=sum(len(conversation.turns) for conversation in self._conversations),
-            is_chain=self.is_chain,
+            separate_conversations=self.separate_conversations,
+            dialogues=Dialogues(self._recorded_dialogue, self._read_dialogue(replayed, recording, pairs.values())),
             stop_reason=client.session.scrubber.scrub_text(str(first_stop)) if first_stop else None,
             lacks_tool_result=isinstance(first_stop, MissingResultError),
             is_unfinished=any(isinstance(stop, TemporaryError) for stop in stops),

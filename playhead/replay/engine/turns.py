@@ -1,18 +1,20 @@
 """Splits a recording into the conversations that the engine can drive.
 
-Only a tool's result can fairly be given to another model. Whatever else an agent adds to a history, such as a user's
-next message or an earlier stage's answer, followed from what the recorded model had said. So it starts a new
-conversation, which is judged on its recorded input.
+A conversation is one input and the tool loop that follows it. In a chat, each of the user's turns starts a conversation
+that *follows* the one before, and gets its new answer. Any other input, such as a sub-agent's task or an earlier
+stage's output, was made by the agent's own code. The engine cannot make it again, so that conversation is judged on
+its recorded input.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from playhead.analysis.conversation import read_conversation
 from playhead.analysis.runs import completed_calls
 from playhead.formats.pieces import SplitBody
 from playhead.formats.recording import Recording
@@ -21,7 +23,7 @@ from playhead.replay.options import ReplayOptions
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import Api, Part, ToolResultPart
-from playhead.schemas.runs import RequestedCall, Step
+from playhead.schemas.runs import RequestedCall, Run, Step
 from playhead.wire.neutral import RequestChanges
 from playhead.wire.providers.registry import get_translation, is_conversational
 from playhead.wire.translation.base import Translation
@@ -89,6 +91,13 @@ class RecordedTurn:
                 parts += message.parts
         return parts
 
+    def has_earlier_replies(self) -> bool:
+        """Return whether the model's earlier responses are messages of this request, or are kept by the provider."""
+        if self.step.linked_by == "state":
+            return True
+        history = self._parse_body().get(self.translation.history_field)
+        return any(message.role == "assistant" for message in self.translation.parse_history(history))
+
     def _parse_body(self) -> Json:
         return as_dict(jsontext.loads_or_none(self.body.join()))
 
@@ -102,13 +111,15 @@ class RecordedToolCall(NamedTuple):
     """The result without its call's id and name, or None if the recording has no result."""
 
 
-@dataclass
+@dataclass(eq=False)
 class RecordedConversation:
     """Consecutive turns, each of which follows from the tool results of the one before."""
 
     is_selected: bool
     """Whether `--only` selects it. If not, it is played from the tape."""
     turns: list[RecordedTurn] = field(default_factory=list)
+    follows: "RecordedConversation | None" = None
+    """In a chat, the conversation that answered the user's turn before."""
 
     def tool_calls_at(self, index: int) -> list[RecordedToolCall]:
         """Return a turn's tool calls. A result is as the model was given it, or else as the tool returned it."""
@@ -142,22 +153,36 @@ def _returned_result(step: Step) -> ToolResultPart | None:
 
 
 def find_conversations(
-    recording: Recording, steps: Sequence[Step], options: ReplayOptions
+    recording: Recording, run: Run, options: ReplayOptions, is_answer_tool: Callable[[str], bool]
 ) -> list[RecordedConversation]:
     """Group the recording's model calls into conversations. With `--mode steps`, each call is one on its own."""
+    user_steps = {entry.step for entry in read_conversation(run, recording).entries if entry.role == "user"}
     conversations: list[RecordedConversation] = []
-    awaiting_results: dict[str | None, RecordedConversation] = {}  # by the id of their last turn
-    for turn in _read_turns(recording, steps, options):
+    by_last_turn: dict[str | None, RecordedConversation] = {}
+    for turn in _read_turns(recording, run.steps, options):
         step = turn.step
         is_selected = options.selects(step.requested_model, step.model, step.module)
-        conversation = awaiting_results.pop(step.parent, None)
-        if not conversation or conversation.is_selected != is_selected or conversation.turns[-1].api != turn.api:
-            conversation = RecordedConversation(is_selected)
+        conversation = RecordedConversation(is_selected)
+        earlier = by_last_turn.get(step.parent)
+        if earlier and earlier.is_selected == is_selected and earlier.turns[-1].api == turn.api:
+            # A turn that failed for good is missing from the dialogue if the user went on without it.
+            is_from_user = step.id in user_steps or bool(step.error and earlier.turns[0].step.id in user_steps)
+            if is_from_user and _has_answered(earlier.turns[-1], is_answer_tool) and turn.has_earlier_replies():
+                conversation.follows = earlier
+            elif earlier.turns[-1].step.tool_calls:
+                conversation = by_last_turn.pop(step.parent)
+
+        if not conversation.turns:
             conversations.append(conversation)
         conversation.turns.append(turn)
-        if options.mode == "loop" and step.tool_calls and not step.error:
-            awaiting_results[step.id] = conversation
+        if options.mode == "loop" and not step.error:
+            by_last_turn[step.id] = conversation
     return conversations
+
+
+def _has_answered(turn: RecordedTurn, is_answer_tool: Callable[[str], bool]) -> bool:
+    """Return whether a turn's response is for the user, and so waits for no tool."""
+    return not turn.tool_steps or any(is_answer_tool(call.name) for call in turn.step.tool_calls)
 
 
 def _read_turns(recording: Recording, steps: Sequence[Step], options: ReplayOptions) -> list[RecordedTurn]:
