@@ -22,6 +22,7 @@ from playhead.store import delete
 from playhead.store.database import ClickHouse
 from playhead.store.peers import publish_deletion
 from playhead.store.read import get_events, get_latest_row_version, get_readings, get_step_ids
+from playhead.store.runs import find_judges_runs
 from playhead.store.write import Batch, StoredRun
 
 log = logging.getLogger(__name__)
@@ -34,13 +35,15 @@ _ENTRY_HEAD_BYTES = 1000  # a journal entry names its step near its start
 def delete_runs(home: Home, database: ClickHouse, runs: list[str]) -> bool:
     """Delete runs from the store and from the home. Returns whether they are known to be gone from the store's disk.
 
-    This also removes the prompt versions that only these runs used, their rows in reports, the notes of their stops,
-    their webhook notices and their damaged journal entries.
+    This also removes the judges' runs that quote them, the prompt versions that only these runs used, their rows in
+    reports, the notes of their stops, their webhook notices and their damaged journal entries.
 
     It leaves their replays, their stops, and the figures of reports. It cannot reach tapes, backups and exported spans,
     calls in another home's journal, or calls that arrive later. A run's id stays in the record of a stop, and for a day
     in the message that tells other recorders about the deletion.
     """
+    # The judges' runs go first, so that an interrupted deletion finds the rest of them when it is repeated.
+    runs = list(dict.fromkeys([*find_judges_runs(database, runs), *runs]))
     if _list_damaged_entries(home):
         _erase_damaged_entries(home, runs, get_step_ids(database, runs))
     erase_from_home(home, set(runs))

@@ -5,6 +5,7 @@ is down. A stop or a resolution is also written to the file that the proxies wat
 """
 
 import os
+import re
 from collections.abc import Iterable
 
 from msgspec.structs import replace
@@ -19,11 +20,13 @@ from playhead.journal.scrub import Scrubber
 from playhead.journal.writer import JournalWriter
 from playhead.proxy.run_commands import RunCommand, append_run_command
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.events import MAX_NAME_LENGTH, MAX_NOTE_LENGTH, Resolved, Scored, Stopped
+from playhead.schemas.events import MAX_NAME_LENGTH, MAX_NOTE_LENGTH, Resolved, Scored, ScoreRemoved, Stopped
 from playhead.schemas.exchange import new_id, now
 from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.runs import RunSummary
 from playhead.schemas.settings import RedactSettings
+
+_STEP_ID = re.compile(r"[0-9a-f]{16}(?:~[0-9]{1,6})?")
 
 
 def why_it_cannot_stop(run: RunSummary) -> str | None:
@@ -50,12 +53,29 @@ def resolve(home: Home, run: str, note: str, resume: bool, redact: RedactSetting
 
 
 def record_score(home: Home, run: str, score: Scored, redact: RedactSettings) -> None:
+    """Give a run a score, without the credentials and redacted data that its texts may hold."""
     scrubber = _build_note_scrubber(redact)
     # A replacement can make a text longer, so each is cut to its limit again.
     name = scrubber.scrub_text(score.name)[:MAX_NAME_LENGTH]
     note = scrubber.scrub_text(score.note)[:MAX_NOTE_LENGTH]
-    event = replace(score, name=name, note=note).as_event(run, now(), new_id())
-    append_to_journal(home, EventEntry(event))
+    quotes = tuple(scrubber.scrub_text(quote) for quote in score.quotes)
+    scrubbed = replace(score, name=name, note=note, quotes=quotes, step=_scrub_step_id(score.step, scrubber))
+    append_to_journal(home, EventEntry(scrubbed.as_event(run, now(), new_id())))
+
+
+def remove_score(home: Home, run: str, removal: ScoreRemoved, redact: RedactSettings) -> None:
+    """Remove one of a run's scores. Its name is scrubbed as it was when the score was recorded."""
+    scrubber = _build_note_scrubber(redact)
+    name = scrubber.scrub_text(removal.name)[:MAX_NAME_LENGTH]
+    scrubbed = replace(removal, name=name, step=_scrub_step_id(removal.step, scrubber))
+    append_to_journal(home, EventEntry(scrubbed.as_event(run, now(), new_id())))
+
+
+def _scrub_step_id(step: str | None, scrubber: Scrubber) -> str | None:
+    """Scrub whatever was given as a step. A real id stays, although a pattern for long numbers might match it."""
+    if step is None or _STEP_ID.fullmatch(step):
+        return step
+    return scrubber.scrub_text(step)
 
 
 def import_recordings(home: Home, recordings: Iterable[Recording]) -> None:

@@ -11,6 +11,17 @@ from playhead.schemas.runs import Finding, KnownTotals, RunSummary
 MAX_MALFORMED_RATE = 0.05  # a tool with a higher rate is flagged
 
 
+class PassRate(Struct, frozen=True):
+    """How many of a group's runs passed their scores. A run counts once, however many calls it has in the group."""
+
+    passed: int = 0
+    """The runs that passed."""
+    scored: int = 0
+    """The runs that passed or failed. Runs without a verdict are left out."""
+    rate: float | None = None
+    """`passed` divided by `scored`. Null if no run has a verdict."""
+
+
 class RunStats(Struct, frozen=True):
     """The number of runs with each status."""
 
@@ -20,6 +31,8 @@ class RunStats(Struct, frozen=True):
     """The number of runs."""
     statuses: dict[str, int]
     """The number of runs with each status."""
+    pass_rate: PassRate
+    """How many of the runs passed."""
 
 
 class CauseStats(Struct, frozen=True):
@@ -108,6 +121,8 @@ class CallFigures(Struct, frozen=True, kw_only=True):
     """The total cost in US dollars. Null if any call's cost is not known."""
     at_least: KnownTotals
     """The sums of the figures that are known."""
+    pass_rate: PassRate
+    """How many of the runs that made these calls passed."""
 
 
 class CallStats(CallFigures, frozen=True, kw_only=True):
@@ -135,7 +150,10 @@ class RouteStats(CallFigures, frozen=True, kw_only=True):
 
 
 class TargetStats(CallFigures, frozen=True, kw_only=True):
-    """Figures for one target of a route. Each attempt counts as a call."""
+    """Figures for one target of a route. Each attempt counts as a call.
+
+    A run counts in the pass rate only if the target got the last attempt of one of its calls.
+    """
 
     route: str
     """The route's name."""
@@ -144,7 +162,10 @@ class TargetStats(CallFigures, frozen=True, kw_only=True):
 
 
 class Stats(Struct, frozen=True):
-    """Figures over all runs except replays. Trials count only if the tag `experiment` selects them."""
+    """Figures over all runs except replays.
+
+    Trials count only if the tag `experiment` selects them, and judges' runs only if the tag `playhead.judge` does.
+    """
 
     by: str | None
     """The key of the tag by which every list is split."""
@@ -200,6 +221,8 @@ class Version(Struct, frozen=True, kw_only=True):
     """Whether `previous` was chosen by similarity, because no module label connects the two."""
     changes: tuple[str, ...] = ()
     """What differs from the previous version."""
+    pass_rate: PassRate = PassRate()
+    """How many of the real runs that used it passed."""
 
 
 class VersionDetail(Version, frozen=True, kw_only=True):
@@ -327,3 +350,58 @@ class Reason(Struct, frozen=True):
     """The run of the latest call."""
     latest_step: str
     """The step of the latest call."""
+
+
+class RunTotals(Struct, frozen=True, kw_only=True):
+    """Figures for a group of real runs."""
+
+    runs: int
+    """The number of runs."""
+    cost_usd: float | None
+    """The total cost in US dollars. Null if any run's cost is not known."""
+    at_least: KnownTotals
+    """The sums of the figures that are known."""
+    pass_rate: PassRate
+    """How many of the runs passed."""
+    first_seen: datetime
+    """When the first run began."""
+    last_seen: datetime
+    """When any of the runs was last active."""
+
+
+class UserStats(RunTotals, frozen=True, kw_only=True):
+    """Figures for the runs of one user."""
+
+    user: str
+    """The user's id."""
+    sessions: int
+    """The number of sessions."""
+
+
+class UserPage(Struct, frozen=True):
+    """One page of users."""
+
+    users: list[UserStats]
+    """The users, in the requested order."""
+    next: str | None
+    """The cursor of the next page. Null on the last page."""
+
+
+class SessionStats(RunTotals, frozen=True, kw_only=True):
+    """Figures for the runs of one session."""
+
+    session: str
+    """The session's id."""
+    users: list[str]
+    """The users of its runs, up to 20."""
+    title: str
+    """The title of its first run."""
+
+
+class SessionPage(Struct, frozen=True):
+    """One page of sessions."""
+
+    sessions: list[SessionStats]
+    """The sessions, in the requested order."""
+    next: str | None
+    """The cursor of the next page. Null on the last page."""

@@ -9,13 +9,13 @@ SQL views.
 import copy
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from datetime import UTC, datetime, timedelta
-from typing import Self, get_args
+from typing import Literal, Self, get_args
 
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
-from playhead.schemas.runs import EXPERIMENT_TAG, TRIAL_TAG, RunSummary, Status
+from playhead.schemas.runs import EXPERIMENT_TAG, JUDGE_TAG, TRIAL_TAG, RunSummary, Status
 from playhead.store.database import Database, Row, as_hex, to_microseconds
 from playhead.wire.providers.registry import embedding_apis
 
@@ -23,11 +23,15 @@ MAX_RUNS = 1000
 MAX_WORDS = 8
 IDS_PER_QUERY = 200
 
+JUDGED_RUN_TAG = "playhead.judged_run"
+"""On a judge's run, this tag holds the id of the run that it judged."""
+
 _MAX_PARAMETER_LENGTH = 100_000  # a server accepts 128 KB
 _MAX_FILTER_LENGTH = 2000
 _MAX_RUN_ID_LENGTH = 1000
 _TIME_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _CURSOR = re.compile(r"(?P<start>[0-9]{1,18})-(?P<id>(?:[0-9a-f]{2}){1,800})")
+_SCORE_TERMS = {"passed": "passed = true", "failed": "passed = false", "unscored": "passed IS NULL"}
 
 # SQL expressions
 
@@ -35,6 +39,10 @@ START = "toUnixTimestamp64Micro(ts)"
 """When a run, a step or an event began, in microseconds."""
 
 IS_TRIAL = f"mapContains(tags, '{TRIAL_TAG}')"
+IS_JUDGE = f"mapContains(tags, '{JUDGE_TAG}')"
+
+NOT_IN_A_JUDGES_RUN = f"run NOT IN (SELECT id FROM runs WHERE {IS_JUDGE})"
+"""A condition on steps."""
 
 IS_EMBEDDING = f"has({embedding_apis()}, toString(api))"
 
@@ -46,33 +54,33 @@ A response often adds a date to the requested name, while an error has only the 
 """
 
 # These two do in SQL what `RunSummary.as_of` does. The cause uses a subquery so that it parses only the summaries of
-# the runs that are waiting.
+# the runs that are waiting. An earlier release stored a cause even for a run that passed.
 _IS_WAITING = "ifNull(quiet_at > now64(6), 0)"
 _LACKS_ONLY_A_RESULT = "status = 'incomplete' AND JSONExtractString(summary, 'cause', 'kind') = 'unanswered_call'"
 CURRENT_STATUS = f"if({_IS_WAITING}, 'running', status)"
-CURRENT_CAUSE = (
-    f"if((id, version) IN (SELECT id, version FROM runs WHERE {_IS_WAITING} AND {_LACKS_ONLY_A_RESULT}), '', cause)"
-)
+_AWAITS_A_RESULT = f"(id, version) IN (SELECT id, version FROM runs WHERE {_IS_WAITING} AND {_LACKS_ONLY_A_RESULT})"
+CURRENT_CAUSE = f"if(ifNull(passed, false) OR {_AWAITS_A_RESULT}, '', cause)"
 
 # Subqueries from which figures are computed. They leave out replays, whose latencies are not a provider's and whose
 # failures are not new.
 
 LIVE_RUNS = "(SELECT * FROM runs FINAL WHERE replay_of = '')"
-LIVE_RUNS_WITHOUT_TRIALS = f"(SELECT * FROM {LIVE_RUNS} WHERE NOT {IS_TRIAL})"
+REAL_RUNS = f"(SELECT * FROM {LIVE_RUNS} WHERE NOT {IS_TRIAL} AND NOT {IS_JUDGE})"
 LIVE_RUNS_WITH_A_CAUSE = f"(SELECT * FROM {LIVE_RUNS} WHERE {CURRENT_CAUSE} != '')"
 
-_RUN_TAGS = "(SELECT id AS run, tags AS run_tags, replay_of FROM runs FINAL)"
+_RUN_FIELDS = "(SELECT id AS run, tags AS run_tags, replay_of, user, session, passed FROM runs FINAL)"
 
 MODEL_CALLS = f"""(
-    SELECT s.* EXCEPT tags, mapUpdate(r.run_tags, s.tags) AS tags
+    SELECT s.* EXCEPT tags, mapUpdate(r.run_tags, s.tags) AS tags, r.user AS user, r.session AS session,
+        r.passed AS passed
     FROM (
         SELECT run, ts, id, tags, api, model, requested_model, module, setup, status, error,
             latency_ms, input_tokens, output_tokens, cost_usd, rule, attempts, step
         FROM steps FINAL WHERE (kind = 'model' OR model != '') AND (status IS NOT NULL OR error != '')
             AND NOT (error IN ('limit', 'stopped') AND ifNull(status, 0) = 400 AND empty(attempts))
-    ) AS s JOIN {_RUN_TAGS} AS r USING run WHERE r.replay_of = ''
+    ) AS s JOIN {_RUN_FIELDS} AS r USING run WHERE r.replay_of = ''
 )"""
-"""The model calls that have ended, each with its run's tags overridden by its own.
+"""The model calls that have ended, each with its run's user, session, `passed` and tags. Its own tags come first.
 
 This includes billed plain HTTP calls, such as those for images. It leaves out the calls that a limit or a stop refused,
 which say nothing about a model.
@@ -80,10 +88,18 @@ which say nothing about a model.
 
 ROUTED_CALLS = f"(SELECT * FROM {MODEL_CALLS} WHERE rule != '')"
 
+VERSIONED_STEPS = f"""(
+    SELECT s.* EXCEPT tags, mapUpdate(r.run_tags, s.tags) AS tags, r.user AS user, r.session AS session,
+        r.passed AS passed
+    FROM (SELECT run, ts, id, tags, setup FROM steps WHERE setup != '') AS s
+    JOIN {_RUN_FIELDS} AS r USING run WHERE r.replay_of = ''
+)"""
+"""The steps that have a prompt version, with the same fields of their runs as `MODEL_CALLS`. A step may repeat."""
+
 GATE_CHECKS = f"""(
-    SELECT e.ts AS ts, e.data AS data, r.run_tags AS tags
+    SELECT e.ts AS ts, e.data AS data, r.run_tags AS tags, r.user AS user, r.session AS session
     FROM (SELECT run, ts, data FROM events FINAL WHERE kind = 'check') AS e
-    LEFT JOIN {_RUN_TAGS} AS r USING run WHERE r.replay_of = ''
+    LEFT JOIN {_RUN_FIELDS} AS r USING run WHERE r.replay_of = ''
 )"""
 
 
@@ -101,6 +117,7 @@ class Conditions:
     def __init__(self, *terms: str) -> None:
         self.parameters: dict[str, int | str | list[str]] = {}
         self.start: datetime | None = None  # set by `since`
+        self.end: datetime | None = None  # set by `until`
         self._terms = list(terms)
 
     def __str__(self) -> str:
@@ -132,19 +149,40 @@ class Conditions:
             self.add(f"{START} >= {self.bind_time(self.start)}")
         return self
 
+    def until(self, text: str) -> Self:
+        """Keep the rows from before a time that the user gave. An empty text keeps all."""
+        if text:
+            self.end = parse_time(text)
+            self.before(self.end)
+        return self
+
+    def within(self, scope: "Scope") -> Self:
+        """Keep the runs or calls that are in a scope."""
+        check_length(scope.tags, scope.user, scope.session)
+        if scope.user:
+            self.equals("user", scope.user)
+        if scope.session:
+            self.equals("session", scope.session)
+        return self.tagged(scope.tags).since(scope.since).until(scope.until)
+
     def tagged(self, tags: Sequence[str]) -> Self:
         """Keep the rows that have all these tags, each written as KEY or KEY=VALUE."""
         return self.add(self.match_tags(tags))
 
-    def without_trials(self, tags: Sequence[str]) -> Self:
-        """Leave out the trials of experiments, unless these tags ask for them. They would swamp a week of real runs."""
+    def only_real(self, tags: Sequence[str]) -> Self:
+        """Leave out trials and judges' runs, unless these tags ask for them. They would swamp a week of real runs."""
         keys = {tag.partition("=")[0] for tag in tags}
         if keys.isdisjoint((EXPERIMENT_TAG, TRIAL_TAG)):
             self.add(f"NOT {IS_TRIAL}")
+        if keys.isdisjoint((JUDGE_TAG, JUDGED_RUN_TAG)):
+            self.add(f"NOT {IS_JUDGE}")
         return self
 
-    def with_step(self, model: str = "", module: str = "", route: str = "") -> Self:
+    def with_step(
+        self, model: str = "", module: str = "", route: str = "", target: str = "", version: str = ""
+    ) -> Self:
         """Keep the runs in which one step has all of these. An empty value matches any step."""
+        steps = "steps"
         terms = []
         if model:
             terms.append(f"has([toString(model), {MODEL_NAME}], {self.bind_text(model)})")
@@ -152,8 +190,13 @@ class Conditions:
             terms.append(f"module = {self.bind_text(module)}")
         if route:
             terms.append(f"rule = {self.bind_text(route)}")
+        if target:
+            steps = "steps FINAL"  # an earlier row of a step may end with an attempt that was not its last
+            terms.append(f"attempts[-1].1 = {self.bind_text(target)}")
+        if version:
+            terms.append(f"setup = {self.bind_text(version)}")
         if terms:
-            self.add(f"id IN (SELECT run FROM steps WHERE {' AND '.join(terms)})")
+            self.add(f"id IN (SELECT run FROM {steps} WHERE {' AND '.join(terms)})")
         return self
 
     def match_tags(self, tags: Sequence[str]) -> str:
@@ -189,14 +232,33 @@ class Conditions:
 
 
 @dataclass(frozen=True)
-class RunFilter:
-    """Which runs to list, as the user gave it. An empty value filters nothing."""
+class Scope:
+    """The filters that lists and figures share, as the user gave them. An empty value filters nothing."""
+
+    tags: Sequence[str] = ()
+    since: str = ""
+    _: KW_ONLY
+    until: str = ""
+    user: str = ""
+    session: str = ""
+
+    @property
+    def is_everything(self) -> bool:
+        return not (self.tags or self.since or self.until or self.user or self.session)
+
+
+EVERYTHING = Scope()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunFilter(Scope):
+    """Which runs to list."""
 
     status: str = ""
-    tags: Sequence[str] = ()
+    score: str = ""
+    """`passed`, `failed` or `unscored`."""
     q: str = ""
     """A phrase that the run must contain."""
-    since: str = ""
     limit: int = 50
     cursor: str = ""
     cause: str = ""
@@ -207,12 +269,15 @@ class RunFilter:
     tool: str = ""
     module: str = ""
     route: str = ""
-    until: str = ""
+    target: str = ""
+    """The target of a routed call's last attempt."""
+    version: str = ""
+    """The id of a prompt version."""
     replay_of: str = ""
     real: bool = False
-    """Leave out replays, and also trials unless a tag names their experiment."""
+    """Leave out replays, and also trials and judges' runs unless a tag asks for them."""
     batches: bool = True
-    """Include trials and the replays of comparisons."""
+    """Include trials, judges' runs and the replays of comparisons."""
     words: str = ""
     """Words that the run must contain, each in any place."""
 
@@ -220,10 +285,10 @@ class RunFilter:
 def listed_runs(wanted: RunFilter) -> Conditions:
     """Validate a filter and return its conditions on `runs`. `q` and `words` are left to `search`."""
     _check_run_filter(wanted)
-    where = Conditions().tagged(wanted.tags).since(wanted.since)
-    where.with_step(wanted.model, wanted.module, wanted.route)
-    if wanted.until:
-        where.before(parse_time(wanted.until))
+    where = Conditions().within(wanted)
+    where.with_step(wanted.model, wanted.module, wanted.route, wanted.target, wanted.version)
+    if wanted.score:
+        where.add(_SCORE_TERMS[wanted.score])
     if wanted.status:
         where.equals(CURRENT_STATUS, wanted.status)
     if wanted.cause:
@@ -233,22 +298,23 @@ def listed_runs(wanted: RunFilter) -> Conditions:
     if wanted.replay_of:
         where.equals("replay_of", wanted.replay_of[:_MAX_RUN_ID_LENGTH])
     if wanted.real:
-        where.add("replay_of = ''").without_trials(wanted.tags)
+        where.add("replay_of = ''").only_real(wanted.tags)
     if wanted.attention:
-        where.add("attention != ''").without_trials(wanted.tags)
+        where.add("attention != ''").only_real(wanted.tags)
     if not wanted.batches:
-        where.add(f"NOT ({IS_TRIAL} OR replay_of != '' AND mapContains(tags, 'comparison'))")
+        where.add(f"NOT ({IS_TRIAL} OR {IS_JUDGE} OR replay_of != '' AND mapContains(tags, 'comparison'))")
     if wanted.cursor:
-        _continue_after(where, wanted.cursor)
+        continue_from(where, wanted.cursor, "<")
     return where
 
 
 def _check_run_filter(wanted: RunFilter) -> None:
     if not 1 <= wanted.limit <= MAX_RUNS:
         raise PlayheadError(f"limit must be from 1 to {MAX_RUNS}. To get more runs, pass `next` as the cursor.")
-    check_length(
-        wanted.tags, wanted.q, wanted.words, wanted.cause, wanted.model, wanted.tool, wanted.module, wanted.route
-    )
+    step_filters = (wanted.model, wanted.tool, wanted.module, wanted.route, wanted.target, wanted.version)
+    check_length(wanted.tags, wanted.q, wanted.words, wanted.cause, *step_filters)
+    if wanted.score and wanted.score not in _SCORE_TERMS:
+        raise PlayheadError(f"runs cannot be filtered by the score '{wanted.score}'. Use passed, failed or unscored.")
     if wanted.status and wanted.status not in get_args(Status):
         raise PlayheadError(f"'{wanted.status}' is not a status. Use one of {', '.join(get_args(Status))}.")
     if len(wanted.words.split()) > MAX_WORDS:
@@ -260,44 +326,53 @@ def format_cursor(last_run: RunSummary) -> str:
     return f"{to_microseconds(last_run.started_at)}-{as_hex(last_run.id)}"
 
 
-def _continue_after(where: Conditions, cursor: str) -> None:
+def continue_from(where: Conditions, cursor: str, comparison: Literal["<", ">"]) -> None:
+    """Keep the runs that are older (`<`) or newer (`>`) than a cursor's."""
     match = _CURSOR.fullmatch(cursor)
     if not match:
         raise PlayheadError("that cursor is not valid. Pass the `next` of an earlier response unchanged.")
     start = where.bind(int(match["start"]), "Int64")
     run_id = where.bind(match["id"], "String")
-    where.add(f"({START}, id) < ({start}, unhex({run_id}))")
+    where.add(f"({START}, id) {comparison} ({start}, unhex({run_id}))")
 
 
 def finished_runs(wanted: RunFilter) -> Conditions:
-    """Narrow a filter to the runs that called a model and have ended, without replays and unrequested trials."""
-    where = listed_runs(wanted).without_trials(wanted.tags)
+    """Narrow a filter to the runs that called a model and have ended.
+
+    Replays and judges' runs are always left out, and trials unless a tag asks for them.
+    """
+    where = listed_runs(wanted).only_real(wanted.tags).add(f"NOT {IS_JUDGE}")
     return where.add(
         f"replay_of = '' AND {CURRENT_STATUS} != 'running' AND JSONExtractUInt(summary, 'model_calls') > 0"
     )
 
 
-def runs_to_delete(tags: Sequence[str], ended_before: str) -> Conditions:
-    """Select the runs that have these tags, or a step with them, and had ended by that time."""
-    check_length(tags)
-    where = Conditions()
-    if tags:
-        has_tags = where.match_tags(tags)
+def runs_to_delete(scope: Scope, ended_before: str) -> Conditions:
+    """Select the runs that are in a scope and had ended by that time. It is enough that one step has the tags."""
+    check_length(scope.tags)
+    where = Conditions().within(replace(scope, tags=()))
+    if scope.tags:
+        has_tags = where.match_tags(scope.tags)
         where.add(f"({has_tags} OR id IN (SELECT run FROM steps WHERE {has_tags}))")
     if ended_before:
-        end = f"{START} + toInt64(JSONExtractFloat(summary, 'duration_ms') * 1000)"
+        end = f"{START} + toInt64(duration_ms * 1000)"
         where.before(parse_time(ended_before), end)
     return where
 
 
-def real_traffic(tags: Sequence[str], since: str) -> Conditions:
-    """Select the runs or calls that figures cover. Trials count only if the tags ask for them."""
-    return Conditions().tagged(tags).since(since).without_trials(tags)
+def judges_of(runs: Sequence[str]) -> Iterator[Conditions]:
+    """Select the runs in which a judge read one of these runs."""
+    return by_ids(f"tags['{JUDGED_RUN_TAG}']", runs, IS_JUDGE)
 
 
-def real_calls(tags: Sequence[str], since: str, model: str, module: str) -> Conditions:
+def real_traffic(scope: Scope) -> Conditions:
+    """Select the runs or calls that figures cover. Trials and judges' runs count only if the tags ask for them."""
+    return Conditions().within(scope).only_real(scope.tags)
+
+
+def real_calls(scope: Scope, model: str, module: str) -> Conditions:
     """Narrow `real_traffic` to the calls of one model and one module. An empty value matches any."""
-    where = real_traffic(tags, since)
+    where = real_traffic(scope)
     if model:
         where.equals(MODEL_NAME, model)
     if module:

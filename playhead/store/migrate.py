@@ -133,7 +133,7 @@ def check_privileges(database: ClickHouse, name: str, creates_it: bool) -> None:
         raise StoreError(
             f"{database.name} cannot be migrated: its user is read-only. Give Playhead a user that may write."
         )
-    privileges = "SELECT, INSERT, ALTER, CREATE TABLE, CREATE VIEW"
+    privileges = "SELECT, INSERT, ALTER, CREATE TABLE, CREATE VIEW, DROP VIEW"
     if creates_it:
         privileges += ", CREATE DATABASE"
     if not database.is_granted(f"{privileges} ON {sql_identifier(name)}.*"):

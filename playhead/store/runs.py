@@ -13,7 +13,17 @@ from playhead.schemas.exchange import now
 from playhead.schemas.runs import RunPage, RunSummary
 from playhead.store import filters
 from playhead.store.database import Database
-from playhead.store.filters import IS_TRIAL, MODEL_NAME, START, Conditions, RunFilter, query_batches
+from playhead.store.filters import (
+    IS_JUDGE,
+    IS_TRIAL,
+    MODEL_NAME,
+    NOT_IN_A_JUDGES_RUN,
+    START,
+    Conditions,
+    RunFilter,
+    Scope,
+    query_batches,
+)
 from playhead.store.read import no_such_run
 from playhead.store.search import SearchResult, find_newest_runs, search_runs
 
@@ -34,16 +44,20 @@ def list_runs_within(database: Database, wanted: RunFilter, seconds: float) -> t
 
     The second result is how far back the search had looked when it gave up, or None if it finished.
     """
-    # One more id than the page holds shows whether there is a next page.
     result = _find_ids(database, wanted, filters.listed_runs(wanted), wanted.limit + 1, seconds)
-    page_ids = result.ids[: wanted.limit]
+    return load_page(database, result.ids, wanted.limit), result.searched_back_to
+
+
+def load_page(database: Database, run_ids: Sequence[str], limit: int) -> RunPage:
+    """Return a page with the first `limit` of these runs. One more id shows that there is a next page."""
+    page_ids = run_ids[:limit]
     summaries = {summary.id: summary for summary in get_summaries(database, page_ids)}
     runs = [summaries[run_id] for run_id in page_ids if run_id in summaries]
 
     next_cursor = None
-    if runs and len(result.ids) > wanted.limit:
+    if runs and len(run_ids) > limit:
         next_cursor = filters.format_cursor(runs[-1])
-    return RunPage(runs, next_cursor), result.searched_back_to
+    return RunPage(runs, next_cursor)
 
 
 def find_finished_runs(database: Database, wanted: RunFilter, limit: int | None) -> list[str]:
@@ -59,10 +73,18 @@ def _find_ids(database: Database, wanted: RunFilter, where: Conditions, limit: i
     return SearchResult(find_newest_runs(database, where, limit))
 
 
-def find_runs_to_delete(database: Database, tags: Sequence[str], ended_before: str) -> list[str]:
-    """Return all runs that have these tags, or a step with them, and had ended by that time. Replays count too."""
-    where = filters.runs_to_delete(tags, ended_before)
+def find_runs_to_delete(
+    database: Database, tags: Sequence[str], ended_before: str, user: str = "", session: str = "", until: str = ""
+) -> list[str]:
+    """Return all runs that match these filters, replays included. It is enough that one step has the tags."""
+    where = filters.runs_to_delete(Scope(tags, until=until, user=user, session=session), ended_before)
     rows = database.query(f"SELECT id FROM runs FINAL WHERE {where} ORDER BY ts DESC", where.parameters)
+    return [run_id.decode() for (run_id,) in rows]
+
+
+def find_judges_runs(database: Database, runs: Sequence[str]) -> list[str]:
+    """Return the runs in which a judge read one of these runs."""
+    rows = query_batches(database, "SELECT DISTINCT id FROM runs WHERE $where", filters.judges_of(runs))
     return [run_id.decode() for (run_id,) in rows]
 
 
@@ -117,7 +139,7 @@ def get_verdicts(database: Database) -> dict[bytes, bytes]:
 def resolve_run(database: Database, name: str, replays: bool = True) -> str:
     """Return the id of the run that a person means: an id, a prefix of exactly one id, or `last`.
 
-    Without `replays`, `last` skips replays.
+    `last` skips judges' runs, and without `replays` also replays.
     """
     if name == "last":
         return _find_last_run(database, replays)
@@ -135,7 +157,7 @@ def resolve_run(database: Database, name: str, replays: bool = True) -> str:
 
 
 def _find_last_run(database: Database, replays: bool) -> str:
-    where = Conditions()
+    where = Conditions(f"NOT {IS_JUDGE}")
     if not replays:
         where.add("replay_of = ''")
     ids = find_newest_runs(database, where, limit=1)
@@ -154,7 +176,7 @@ class Cause(Struct, frozen=True):
 
 
 class Choices(Struct, frozen=True):
-    """Values to filter runs by: up to 100 of the most common among the latest 5,000 runs, leaving out trials."""
+    """Values to filter runs by: the 100 most common among the latest 5,000 runs, without trials and judges' runs."""
 
     models: list[str]
     """The names of models."""
@@ -168,7 +190,7 @@ class Choices(Struct, frozen=True):
 
 def get_choices(database: Database) -> Choices:
     """Return the values that the list of runs suggests for its filters."""
-    runs = Conditions(f"NOT {IS_TRIAL}")
+    runs = Conditions().only_real(tags=())
     latest_runs = f"SELECT ts FROM runs FINAL WHERE {runs} ORDER BY ts DESC LIMIT {_RUNS_FOR_CHOICES}"
     [(start,)] = database.query(f"SELECT toUnixTimestamp64Micro(min(ts)) FROM ({latest_runs})", runs.parameters)
     is_recent = f"ts >= fromUnixTimestamp64Micro({start}, 'UTC')"
@@ -177,11 +199,12 @@ def get_choices(database: Database) -> Choices:
     tag_texts = "arrayMap((key, value) -> if(value = '', key, concat(key, '=', value)), mapKeys(tags), mapValues(tags))"
     [(tools, tags, failed_runs)] = database.query(
         f"SELECT topKArray({_MAX_CHOICES})(tools.1), topKArray({_MAX_CHOICES})({tag_texts}), "
-        f"groupArrayIf((cause, {START}, id), cause != '') FROM runs FINAL WHERE {runs}",
+        f"groupArrayIf((cause, {START}, id), cause != '' AND NOT ifNull(passed, false)) "
+        f"FROM runs FINAL WHERE {runs}",
         runs.parameters,
     )
 
-    steps = Conditions(is_recent, f"run NOT IN (SELECT id FROM runs WHERE {IS_TRIAL})")
+    steps = Conditions(is_recent, f"run NOT IN (SELECT id FROM runs WHERE {IS_TRIAL} OR {IS_JUDGE})")
     [(models,)] = database.query(
         f"SELECT topKIf({_MAX_CHOICES})(toString({MODEL_NAME}) AS name, name != '') FROM steps WHERE {steps}",
         steps.parameters,
@@ -221,6 +244,7 @@ def get_served_models(database: Database) -> dict[str, list[str]]:
         "kind = 'model' AND error = '' AND name != ''",
         f"NOT {filters.IS_EMBEDDING}",
         "length(attempts) <= 1 AND rule = ''",
+        NOT_IN_A_JUDGES_RUN,
     )
     rows = database.query(
         f"SELECT toString(upstream), toString({MODEL_NAME}) AS name FROM steps WHERE {where} "

@@ -16,6 +16,7 @@ from playhead.schemas.stats import (
     CallStats,
     CauseStats,
     GateStats,
+    PassRate,
     Reason,
     RouteStats,
     RunStats,
@@ -35,6 +36,7 @@ from playhead.store.filters import (
     MODEL_NAME,
     ROUTED_CALLS,
     Conditions,
+    Scope,
 )
 from playhead.store.read import get_version_texts
 
@@ -44,20 +46,25 @@ MAX_ROWS = 1000
 _MAX_REASONS_PER_ROUTE = 12
 
 # One row for each attempt of a routed call. Only the last attempt is known to be billed, so the others get the error
-# status 599, which keeps the call's tokens and cost from being counted for them.
+# status 599, which keeps the call's tokens and cost from being counted for them. They did not shape the run's
+# answers, so its verdict does not count for them either.
 _ATTEMPTS = f"""(
-    SELECT ts, tags, api, rule, input_tokens, output_tokens, cost_usd, attempt.1 AS target,
-        attempt.3 AS error, attempt.4 AS latency_ms, if(place = length(attempts), call_status, 599) AS status
-    FROM (SELECT * EXCEPT (status, error, latency_ms), status AS call_status FROM {ROUTED_CALLS})
+    SELECT run, ts, tags, user, session, api, rule, input_tokens, output_tokens, cost_usd, attempt.1 AS target,
+        attempt.3 AS error, attempt.4 AS latency_ms, if(place = length(attempts), call_status, 599) AS status,
+        if(place = length(attempts), run_passed, NULL) AS passed
+    FROM (
+        SELECT * EXCEPT (status, error, latency_ms, passed), status AS call_status, passed AS run_passed
+        FROM {ROUTED_CALLS}
+    )
     ARRAY JOIN attempts AS attempt, arrayEnumerate(attempts) AS place
 )"""
 _CHOSEN_TARGETS = f"""(
-    SELECT run, ts, id, tags, rule, JSONExtractString(step, 'route', 'reason') AS reason,
+    SELECT run, ts, id, tags, user, session, rule, JSONExtractString(step, 'route', 'reason') AS reason,
         if(empty(attempts), '', attempts[-1].1) AS target
     FROM {ROUTED_CALLS}
 )"""
 _RULED_OUT_TARGETS = f"""(
-    SELECT run, ts, id, tags, rule, JSONExtractString(candidate, 'reason') AS reason,
+    SELECT run, ts, id, tags, user, session, rule, JSONExtractString(candidate, 'reason') AS reason,
         JSONExtractString(candidate, 'target') AS target
     FROM {ROUTED_CALLS} ARRAY JOIN JSONExtractArrayRaw(step, 'route', 'candidates') AS candidate
     WHERE NOT JSONExtractBool(candidate, 'eligible')
@@ -65,11 +72,9 @@ _RULED_OUT_TARGETS = f"""(
 
 
 @dataclass(frozen=True)
-class StatsFilter:
-    """Which figures to compute, as the user gave it. An empty value filters nothing."""
+class StatsFilter(Scope):
+    """Which figures to compute."""
 
-    tags: Sequence[str] = ()
-    since: str = ""
     by: str = ""
     """The key of a tag by which to split every list."""
     limit: int = 50
@@ -108,13 +113,16 @@ class _StatsQueries:
         self.shortened: list[str] = []
         self._database = database
         self._wanted = wanted
-        self._where = filters.real_traffic(wanted.tags, wanted.since)
+        self._where = filters.real_traffic(wanted)
         key = self._where.bind_text(wanted.by)
         self._tag_value = f"if({key} != '' AND mapContains(tags, {key}), tags[{key}], NULL)"
 
     def runs(self) -> list[RunStats]:
-        rows = self._query("runs", f"count(), sumMap(map(toString({CURRENT_STATUS}), 1))", LIVE_RUNS)
-        return [RunStats(tag, runs, _decode_keys(statuses)) for tag, runs, statuses in rows]
+        columns = f"count(), sumMap(map(toString({CURRENT_STATUS}), 1)), {PASS_RATE_OF_RUNS}"
+        return [
+            RunStats(tag, runs, _decode_keys(statuses), parse_pass_rate(pass_counts))
+            for tag, runs, statuses, pass_counts in self._query("runs", columns, LIVE_RUNS)
+        ]
 
     def causes(self) -> list[CauseStats]:
         columns = "count(), toUnixTimestamp64Micro(min(ts)), toUnixTimestamp64Micro(max(ts)), argMax(summary, (ts, id))"
@@ -226,6 +234,20 @@ def _divide(part: int, whole: int) -> float | None:
     return part / whole
 
 
+# Pass rates
+
+PASS_RATE_OF_RUNS = "[countIf(ifNull(passed, false)), countIf(passed IS NOT NULL)]"
+"""The SQL column that `parse_pass_rate` reads, for a group of runs."""
+
+PASS_RATE_OF_CALLS = "[uniqExactIf(run, ifNull(passed, false)), uniqExactIf(run, passed IS NOT NULL)]"
+"""The same for a group of calls, in which each run counts once."""
+
+
+def parse_pass_rate(counts: Sequence[int]) -> PassRate:
+    passed, scored = counts
+    return PassRate(passed, scored, _divide(passed, scored))
+
+
 # The figures of a group of model calls
 
 _ABANDONED_ERRORS = "('abandoned', 'limit', 'stopped')"
@@ -243,7 +265,8 @@ FIGURES = f"""
     countIf({_IS_BILLED} AND (output_tokens IS NOT NULL OR {IS_EMBEDDING})),
     sumIf(ifNull(output_tokens, 0), {_IS_BILLED}),
     countIf({_IS_BILLED} AND cost_usd IS NOT NULL),
-    sumIf(ifNull(cost_usd, 0), {_IS_BILLED})
+    sumIf(ifNull(cost_usd, 0), {_IS_BILLED}),
+    {PASS_RATE_OF_CALLS}
 """
 """The SQL columns that `parse_figures` reads."""
 
@@ -263,6 +286,7 @@ class _FigureColumns(NamedTuple):
     output_tokens: int
     calls_with_cost: int
     cost_usd: float
+    pass_counts: Sequence[int]
 
 
 def parse_figures(row: Row, tag: str | None = None) -> CallFigures:
@@ -295,20 +319,25 @@ def parse_figures(row: Row, tag: str | None = None) -> CallFigures:
         output_tokens=total_if_complete(known.output_tokens, columns.calls_with_output_tokens),
         cost_usd=total_if_complete(known.cost_usd, columns.calls_with_cost),
         at_least=known,
+        pass_rate=parse_pass_rate(columns.pass_counts),
     )
 
 
 # The reasons for routing decisions
 
 
-def get_choice_reasons(database: Database, tags: Sequence[str], since: str) -> list[Reason]:
+def get_choice_reasons(database: Database, scope: Scope | Sequence[str], since: str = "") -> list[Reason]:
     """Return each route's most common reasons for sending calls where it did."""
-    return _count_reasons(database, _CHOSEN_TARGETS, filters.real_traffic(tags, since))
+    return _count_reasons(
+        database, _CHOSEN_TARGETS, filters.real_traffic(scope if isinstance(scope, Scope) else Scope(scope, since))
+    )
 
 
-def get_exclusion_reasons(database: Database, tags: Sequence[str], since: str) -> list[Reason]:
+def get_exclusion_reasons(database: Database, scope: Scope | Sequence[str], since: str = "") -> list[Reason]:
     """Return each route's most common reasons for ruling out a candidate."""
-    return _count_reasons(database, _RULED_OUT_TARGETS, filters.real_traffic(tags, since))
+    return _count_reasons(
+        database, _RULED_OUT_TARGETS, filters.real_traffic(scope if isinstance(scope, Scope) else Scope(scope, since))
+    )
 
 
 def _count_reasons(database: Database, source: str, where: Conditions) -> list[Reason]:

@@ -1,5 +1,6 @@
 """Compute figures over time: the overview of traffic, and the trend of each cause of failure."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,19 +10,23 @@ from msgspec.structs import replace
 
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
+from playhead.schemas.runs import RunPage
 from playhead.schemas.stats import CallFigures, Failure, Failures, Group, Overview, RecentChange, Window
 from playhead.store import filters
 from playhead.store.database import Database, Row, from_microseconds, to_microseconds
 from playhead.store.filters import (
     CURRENT_CAUSE,
     CURRENT_STATUS,
+    EVERYTHING,
     LIVE_RUNS,
-    LIVE_RUNS_WITHOUT_TRIALS,
     MODEL_CALLS,
     MODEL_NAME,
+    NOT_IN_A_JUDGES_RUN,
+    REAL_RUNS,
     START,
     Conditions,
     RunFilter,
+    Scope,
     query_batches,
 )
 from playhead.store.read import list_policies
@@ -37,11 +42,9 @@ _MAX_GROUPS_WITH_SERIES = 4
 
 
 @dataclass(frozen=True)
-class OverviewFilter:
-    """Which calls the overview covers and how it groups them, as the user gave it. An empty value filters nothing."""
+class OverviewFilter(Scope):
+    """Which calls the overview covers, and how it groups them."""
 
-    tags: Sequence[str] = ()
-    since: str = ""
     model: str = ""
     module: str = ""
     by: str = "model"
@@ -50,7 +53,7 @@ class OverviewFilter:
 def get_overview(database: Database, wanted: OverviewFilter) -> Overview:
     """Compute traffic, errors, latency, tokens and cost over time, in total and for each model, module or tag value."""
     filters.check_length(wanted.tags, wanted.model, wanted.module, wanted.by)
-    where = filters.real_calls(wanted.tags, wanted.since, wanted.model, wanted.module)
+    where = filters.real_calls(wanted, wanted.model, wanted.module)
     name = _sql_group_name(wanted.by, where)
     window, _ = _choose_window(database, MODEL_CALLS, where, _MAX_OVERVIEW_SLOTS)
     slot = _sql_slot(window)
@@ -108,7 +111,7 @@ def _build_series(window: Window, rows: Sequence[Row]) -> list[CallFigures | Non
 
 def _list_splits(database: Database, wanted: OverviewFilter) -> list[str]:
     """Return the values to offer for `by`, including the current one."""
-    where = filters.real_traffic((), wanted.since)
+    where = filters.real_traffic(dataclasses.replace(wanted, tags=()))
     rows = database.query(
         f"SELECT arrayJoin(mapKeys(tags)) AS key FROM {LIVE_RUNS} WHERE {where} "
         f"GROUP BY key ORDER BY count() DESC, key LIMIT {_MAX_GROUPS}",
@@ -121,7 +124,7 @@ def _list_splits(database: Database, wanted: OverviewFilter) -> list[str]:
 
 
 def _count_statuses(database: Database, wanted: OverviewFilter) -> dict[str, int]:
-    where = filters.real_traffic(wanted.tags, wanted.since).with_step(wanted.model, wanted.module)
+    where = filters.real_traffic(wanted).with_step(wanted.model, wanted.module)
     rows = database.query(
         f"SELECT toString({CURRENT_STATUS}) AS name, count() FROM {LIVE_RUNS} WHERE {where} "
         "GROUP BY name ORDER BY name",
@@ -141,15 +144,14 @@ _NEW_FOR_CALLS = 50
 _CHANGE_COLUMNS = {"version": "setup", "policy": "policy"}  # in `steps`
 
 
-def get_failures(database: Database, tags: Sequence[str] = (), since: str = "") -> Failures:
+def get_failures(database: Database, scope: Scope | Sequence[str] = EVERYTHING, since: str = "") -> Failures:
     """Group failed runs by the signature of their cause, and find what had just changed when each cause first arose."""
-    filters.check_length(tags)
-    recent_runs = Conditions().tagged(tags).since(since)
-    window, run_count = _choose_window(database, LIVE_RUNS_WITHOUT_TRIALS, recent_runs, _MAX_FAILURE_SLOTS)
-    rows = _query_causes(database, tags, recent_runs.start, window)
+    scope = scope if isinstance(scope, Scope) else Scope(scope, since)
+    recent_runs = Conditions().within(scope)
+    window, run_count = _choose_window(database, REAL_RUNS, recent_runs, _MAX_FAILURE_SLOTS)
+    rows = _query_causes(database, scope, recent_runs.start, window)
     failures = _build_failures(database, rows[:_MAX_FAILURES], window)
-    # `since` does not apply here, because a run needs a person until someone resolves it.
-    attention = list_runs(database, RunFilter(tags=tags, limit=_MAX_ATTENTION_RUNS, attention=True, real=True))
+    attention = _list_runs_needing_attention(database, scope)
     return Failures(
         window=window,
         runs=run_count,
@@ -160,14 +162,28 @@ def get_failures(database: Database, tags: Sequence[str] = (), since: str = "") 
     )
 
 
-def _query_causes(database: Database, tags: Sequence[str], start: datetime | None, window: Window) -> Sequence[Row]:
+def _list_runs_needing_attention(database: Database, scope: Scope) -> RunPage:
+    """List the runs that need a person. `since` does not apply, because they need one until someone resolves them."""
+    wanted = RunFilter(
+        tags=scope.tags,
+        until=scope.until,
+        user=scope.user,
+        session=scope.session,
+        limit=_MAX_ATTENTION_RUNS,
+        attention=True,
+        real=True,
+    )
+    return list_runs(database, wanted)
+
+
+def _query_causes(database: Database, scope: Scope, start: datetime | None, window: Window) -> Sequence[Row]:
     """Count each cause since `start`. Earlier runs are read too, because a cause's first run may be among them."""
-    where = Conditions(f"{CURRENT_CAUSE} != ''").tagged(tags)
+    where = Conditions(f"{CURRENT_CAUSE} != ''").within(dataclasses.replace(scope, since=""))
     is_recent = f"{START} >= {to_microseconds(start) if start else 0}"
     return database.query(
         f"SELECT countIf({is_recent}) AS recent, sumMapIf(map({_sql_slot(window)}, 1), {is_recent}), "
         "toUnixTimestamp64Micro(min(ts)), toUnixTimestamp64Micro(max(ts)) AS last, "
-        f"argMin(id, (ts, id)), argMax(id, (ts, id)) FROM {LIVE_RUNS_WITHOUT_TRIALS} WHERE {where} "
+        f"argMin(id, (ts, id)), argMax(id, (ts, id)) FROM {REAL_RUNS} WHERE {where} "
         f"GROUP BY cause HAVING recent > 0 ORDER BY recent DESC, last DESC LIMIT {_MAX_FAILURES + 1}",
         where.parameters,
     )
@@ -234,14 +250,14 @@ def _iter_changes(database: Database) -> Iterator[RecentChange]:
 
 
 def _has_model_calls_before(database: Database, time: datetime) -> bool:
-    where = Conditions("kind = 'model'").before(time)
+    where = Conditions("kind = 'model'", NOT_IN_A_JUDGES_RUN).before(time)
     return bool(database.query(f"SELECT 1 FROM steps WHERE {where} LIMIT 1", where.parameters))
 
 
 def _was_new(database: Database, change: RecentChange, time: datetime) -> bool:
     if time - change.first_seen <= _NEW_FOR_TIME:
         return True
-    where = Conditions().equals(_CHANGE_COLUMNS[change.kind], change.id).before(time)
+    where = Conditions(NOT_IN_A_JUDGES_RUN).equals(_CHANGE_COLUMNS[change.kind], change.id).before(time)
     calls = database.query(f"SELECT DISTINCT id FROM steps WHERE {where} LIMIT {_NEW_FOR_CALLS}", where.parameters)
     return len(calls) < _NEW_FOR_CALLS
 
@@ -262,19 +278,24 @@ _ROUND_SLOT_SECONDS = (
 def _choose_window(database: Database, source: str, where: Conditions, max_slots: int) -> tuple[Window, int]:
     """Return the window that a chart of these rows covers, and the number of rows.
 
-    The window runs from the filter's `since` until now, or without one from the first row to the last.
+    The window runs from the filter's `since` to its `until` or to now. Without `since`, it runs from the first row to
+    the last.
     """
     [(row_count, first, last)] = database.query(
         f"SELECT count(), toUnixTimestamp64Micro(min(ts)), toUnixTimestamp64Micro(max(ts)) FROM {source} WHERE {where}",
         where.parameters,
     )
     start = end = now()
+    if where.end:
+        last_moment = max(where.end, from_microseconds(1)) - timedelta(microseconds=1)
+        start = end = min(end, last_moment)
+    latest_end = end
     if row_count:
         start = from_microseconds(first)
         end = from_microseconds(last)
     if where.start:
         start = max(where.start, from_microseconds(0))
-        end = max(end, now())
+        end = max(end, latest_end)
     return _divide_into_slots(min(start, end), end, max_slots), row_count
 
 

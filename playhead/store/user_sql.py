@@ -20,7 +20,7 @@ from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.store.database import Database, StoreError, sql_identifier, sql_literal
 
-VIEWS = ("runs", "steps", "messages", "tool_calls")
+VIEWS = ("runs", "steps", "messages", "tool_calls", "scores")
 MAX_QUERY_BYTES = 100_000
 
 _SCOPE = f"`playhead sql` reads only the store: {', '.join(VIEWS)}."

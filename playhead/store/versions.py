@@ -20,9 +20,11 @@ from playhead.schemas.exchange import Exchange
 from playhead.schemas.readings import Reading
 from playhead.schemas.runs import Step
 from playhead.schemas.stats import Version, VersionDetail, VersionText
+from playhead.store import filters
 from playhead.store.database import Database, from_microseconds
-from playhead.store.filters import Conditions, check_length
+from playhead.store.filters import EVERYTHING, NOT_IN_A_JUDGES_RUN, Conditions, Scope, check_length
 from playhead.store.read import get_readings, get_recording, get_version_texts
+from playhead.store.stats import PASS_RATE_OF_CALLS, parse_pass_rate
 from playhead.wire import mcp
 
 _MAX_AGE = timedelta(days=90)
@@ -137,12 +139,16 @@ def _keep_matching_revision(handshakes: list[_McpExchange], own_traffic: list[_M
 MAX_VERSIONS = 200
 _MAX_PREDECESSORS = 200  # how many earlier versions are considered as the one that a version replaced
 _MAX_MODULES = 20
+_NO_LIMIT = 2**31
 
 
-def list_versions(database: Database, module: str = "", limit: int = 50, with_calls: bool = True) -> list[Version]:
+def list_versions(
+    database: Database, module: str = "", limit: int = 50, with_calls: bool = True, scope: Scope = EVERYTHING
+) -> list[Version]:
     """Return the latest versions, newest first.
 
-    Without `with_calls`, they have no `calls` and no `first_step`, and the query takes a fraction of the time.
+    A scope keeps the versions that its runs used, and only its runs count in `calls` and `pass_rate`.
+    Without `with_calls`, versions have no figures and no `first_step`, and the query takes a fraction of the time.
     """
     if not 1 <= limit <= MAX_VERSIONS:
         raise PlayheadError(f"limit must be from 1 to {MAX_VERSIONS}. Filter by module to see other versions.")
@@ -151,13 +157,49 @@ def list_versions(database: Database, module: str = "", limit: int = 50, with_ca
     if module:
         having.add(f"has(modules, {having.bind_text(module)})")
 
-    found = _query_versions(database, having, limit + _MAX_PREDECESSORS, with_calls)
-    texts = get_version_texts(database, [version.id for version in found])
+    # A version's predecessor may be outside the scope, so all versions are read before those in it are picked.
+    if scope.is_everything:
+        found = _query_versions(database, having, limit + _MAX_PREDECESSORS, with_calls)
+        positions = list(range(len(found)))[:limit]
+    else:
+        found = _query_versions(database, having, _NO_LIMIT, with_calls)
+        used = _find_used_versions(database, scope)
+        positions = [position for position, version in enumerate(found) if version.id in used][:limit]
+
+    histories = [found[position : position + 1 + _MAX_PREDECESSORS] for position in positions]
+    texts = get_version_texts(database, list({version.id for history in histories for version in history}))
     lineage = versions.Lineage(texts)
-    return [_describe(version, found[index + 1 :], lineage, texts) for index, version in enumerate(found[:limit])]
+    listed = [_describe(version, earlier, lineage, texts) for version, *earlier in histories]
+    if not with_calls:
+        return listed
+    return _add_figures(database, listed, scope)
 
 
-def get_version(database: Database, name: str) -> VersionDetail:
+def _find_used_versions(database: Database, scope: Scope) -> set[str]:
+    where = filters.real_traffic(scope)
+    rows = database.query(f"SELECT DISTINCT setup FROM {filters.VERSIONED_STEPS} WHERE {where}", where.parameters)
+    return {version_id.decode() for (version_id,) in rows}
+
+
+def _add_figures(database: Database, listed: list[Version], scope: Scope) -> list[Version]:
+    """Give each version the pass rate of the real runs in a scope. A scope that filters also narrows `calls`."""
+    where = filters.real_traffic(scope).is_in("setup", [version.id for version in listed])
+    rows = database.query(
+        f"SELECT setup, uniqExact(id), {PASS_RATE_OF_CALLS} FROM {filters.VERSIONED_STEPS} "
+        f"WHERE {where} GROUP BY setup",
+        where.parameters,
+    )
+    figures = {version_id.decode(): (calls, pass_counts) for version_id, calls, pass_counts in rows}
+    updated = []
+    for version in listed:
+        calls, pass_counts = figures.get(version.id, (0, (0, 0)))
+        if scope.is_everything:
+            calls = version.calls
+        updated.append(replace(version, calls=calls, pass_rate=parse_pass_rate(pass_counts)))
+    return updated
+
+
+def get_version(database: Database, name: str, scope: Scope = EVERYTHING) -> VersionDetail:
     """Return a version with its text and its diff. `name` is an id, or a prefix of exactly one id."""
     version = _find_version(database, name)
     is_earlier = Conditions()
@@ -166,6 +208,7 @@ def get_version(database: Database, name: str) -> VersionDetail:
     texts = get_version_texts(database, [other.id for other in (version, *earlier)])
 
     version = _describe(version, earlier, versions.Lineage(texts), texts)
+    [version] = _add_figures(database, [version], scope)
     text = texts[version.id]
     diff = ""
     if version.previous:
@@ -186,7 +229,7 @@ def _find_version(database: Database, name: str) -> Version:
 
 def _query_versions(database: Database, having: Conditions, limit: int, with_calls: bool = True) -> list[Version]:
     """Return how the matching versions were used, newest first. Their titles and predecessors are not filled in."""
-    where = Conditions("setup != ''")
+    where = Conditions("setup != ''", NOT_IN_A_JUDGES_RUN)
     calls_and_source = "argMin(id, ts), count() FROM steps FINAL" if with_calls else "'', 0 FROM steps"
     rows = database.query(
         f"SELECT setup, arraySort(groupUniqArrayIf({_MAX_MODULES})(toString(module), module != '')) AS modules, "

@@ -175,7 +175,7 @@ def test_a_typo_and_an_oversized_result_fail_with_advice(sql):
 def test_the_views_can_be_listed_and_described(sql):
     assert sql("show tables") == [(view,) for view in VIEWS]
     for view in VIEWS:
-        assert "started_at" in [column for column, _ in sql(f"describe {view}")]
+        assert "user" in [column for column, _ in sql(f"describe {view}")]
 
 
 def test_the_examples_in_the_manual_run(sql):

@@ -1,0 +1,133 @@
+"""List users and sessions with their figures, and the runs of a session. Only real runs count."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec.structs import asdict
+
+from playhead.schemas.errors import PlayheadError
+from playhead.schemas.runs import KnownTotals, RunPage
+from playhead.schemas.stats import RunTotals, SessionPage, SessionStats, UserPage, UserStats
+from playhead.store import filters
+from playhead.store.database import Database, Row, from_microseconds
+from playhead.store.filters import LIVE_RUNS, START, RunFilter, Scope
+from playhead.store.runs import get_summaries, load_page
+from playhead.store.stats import MAX_ROWS, PASS_RATE_OF_RUNS, parse_pass_rate
+
+_MAX_USERS_PER_SESSION = 20
+
+_TOTALS = f"""
+    count() AS run_count,
+    countIf(cost_usd IS NULL),
+    sum(known_input_tokens),
+    sum(known_output_tokens),
+    round(sum(known_cost_usd), 12) AS known_cost,
+    {PASS_RATE_OF_RUNS} AS pass_counts,
+    min({START}),
+    max({START} + toInt64(duration_ms * 1000)) AS last_seen
+"""
+_ORDERS = {
+    "last_seen": "last_seen DESC",
+    "runs": "run_count DESC",
+    "cost": "known_cost DESC",
+    "pass_rate": "pass_counts[1] / nullIf(pass_counts[2], 0) NULLS LAST, pass_counts[2] DESC",
+    "name": "name",
+}
+SORTS = tuple(_ORDERS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupFilter(Scope):
+    """Which users or sessions to list, and in what order."""
+
+    sort: str = "last_seen"
+    """One of `SORTS`. The latest or the largest comes first, but the lowest pass rate."""
+    limit: int = 50
+    cursor: str = ""
+
+
+class _GroupPage(NamedTuple):
+    """One page of users or sessions, as the store returns it."""
+
+    rows: list[Row]
+    next: str | None
+
+
+def list_users(database: Database, wanted: GroupFilter) -> UserPage:
+    """Return one page of users. Runs without a user are left out."""
+    page = _query_groups(database, "user", "uniqExactIf(session, session != '')", wanted)
+    users = [
+        UserStats(**asdict(_parse_totals(totals)), user=user.decode(), sessions=sessions)
+        for user, sessions, *totals in page.rows
+    ]
+    return UserPage(users, page.next)
+
+
+def list_sessions(database: Database, wanted: GroupFilter) -> SessionPage:
+    """Return one page of sessions. Runs without a session are left out."""
+    columns = f"arraySort(groupUniqArrayIf({_MAX_USERS_PER_SESSION})(user, user != '')), argMin(id, (ts, id))"
+    page = _query_groups(database, "session", columns, wanted)
+    first_runs = get_summaries(database, [first_run.decode() for _, _, first_run, *_ in page.rows])
+    titles = {run.id: run.title for run in first_runs}
+    sessions = [
+        SessionStats(
+            **asdict(_parse_totals(totals)),
+            session=session.decode(),
+            users=[user.decode() for user in users],
+            title=titles.get(first_run.decode(), ""),
+        )
+        for session, users, first_run, *totals in page.rows
+    ]
+    return SessionPage(sessions, page.next)
+
+
+def list_session_runs(database: Database, session: str, user: str = "", limit: int = 50, cursor: str = "") -> RunPage:
+    """Return one page of a session's runs, oldest first. `user` tells apart the users whose sessions share an id."""
+    where = filters.listed_runs(RunFilter(session=session, user=user, limit=limit, real=True))
+    if not session:
+        return RunPage([], None)
+    if cursor:
+        filters.continue_from(where, cursor, ">")
+    rows = database.query(
+        f"SELECT id FROM runs FINAL WHERE {where} ORDER BY ts, id LIMIT {limit + 1}", where.parameters
+    )
+    return load_page(database, [run_id.decode() for (run_id,) in rows], limit)
+
+
+def _query_groups(database: Database, key: str, columns: str, wanted: GroupFilter) -> _GroupPage:
+    """Group runs by a column. Each row has that column's value, then `columns`, and then `_TOTALS`."""
+    _check_filter(wanted)
+    offset = int(wanted.cursor or 0)
+    where = filters.real_traffic(wanted).add(f"{key} != ''")
+    rows = database.query(
+        f"SELECT {key} AS name, {columns}, {_TOTALS} FROM {LIVE_RUNS} WHERE {where} "
+        f"GROUP BY name ORDER BY {_ORDERS[wanted.sort]}, name LIMIT {wanted.limit + 1} OFFSET {offset}",
+        where.parameters,
+    )
+    next_cursor = None
+    if len(rows) > wanted.limit:
+        next_cursor = str(offset + wanted.limit)
+    return _GroupPage(list(rows[: wanted.limit]), next_cursor)
+
+
+def _check_filter(wanted: GroupFilter) -> None:
+    if not 1 <= wanted.limit <= MAX_ROWS:
+        raise PlayheadError(f"limit must be from 1 to {MAX_ROWS}. To get more rows, pass `next` as the cursor.")
+    if wanted.sort not in SORTS:
+        raise PlayheadError(f"cannot sort by '{wanted.sort}'. Use one of {', '.join(SORTS)}.")
+    if not re.fullmatch(r"[0-9]{0,12}", wanted.cursor):
+        raise PlayheadError("that cursor is not valid. Pass the `next` of an earlier response unchanged.")
+
+
+def _parse_totals(row: Row) -> RunTotals:
+    """Build the figures of a group of runs from the values of `_TOTALS`."""
+    runs, runs_without_cost, input_tokens, output_tokens, known_cost, pass_counts, first_seen, last_seen = row
+    return RunTotals(
+        runs=runs,
+        cost_usd=None if runs_without_cost else known_cost,
+        at_least=KnownTotals(input_tokens, output_tokens, known_cost),
+        pass_rate=parse_pass_rate(pass_counts),
+        first_seen=from_microseconds(first_seen),
+        last_seen=from_microseconds(last_seen),
+    )
