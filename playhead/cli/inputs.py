@@ -39,6 +39,17 @@ def open_store() -> "AbstractContextManager[Database]":
     return current_store(home, config)
 
 
+def stored_id(label: str) -> str:
+    """Return the id of a run, a user or a session as it is stored, once the user's [redact] settings have applied."""
+    from playhead.journal.redaction import Redactor
+    from playhead.journal.scrub import Scrubber
+
+    if not label:
+        return label
+    _, config = load_home_and_config()
+    return Scrubber(redactor=Redactor.from_settings(config.redact)).scrub_run_id(label)
+
+
 def is_tape_source(source: str) -> bool:
     """Return whether a SOURCE names a tape, and not a stored run."""
     # Unlike Path's methods, these do not raise for a run id that is too long to be a file name.

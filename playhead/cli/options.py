@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from playhead.proxy.access import Access
     from playhead.replay.options import ReplayContext, ReplayOptions
     from playhead.schemas.settings import Config
+    from playhead.store.filters import RunFilter
 
 RUN_HELP = "A run's id, a unique prefix of it, or `last`."
 SOURCE_HELP = "A tape file, or a stored run: its id, a unique prefix of it, or `last`."
@@ -64,6 +65,11 @@ SinceOption = Annotated[
         help="Only runs that started in the last 30m, 12h or 7d, or after an ISO 8601 time (UTC by default).",
     ),
 ]
+UntilOption = Annotated[
+    str, typer.Option(metavar="WHEN", help="Only runs that started before this time, which is given as for --since.")
+]
+UserOption = Annotated[str, typer.Option("--user", metavar="ID", help="Only runs of this end user.")]
+SessionOption = Annotated[str, typer.Option("--session", metavar="ID", help="Only runs of this session.")]
 LimitOption = Annotated[int, typer.Option(metavar="N", help="Print at most this many rows.")]
 
 IgnoreOption = Annotated[
@@ -80,6 +86,54 @@ FreshOption = Annotated[bool, typer.Option("--fresh", help="Start over instead o
 JobsOption = Annotated[
     int | None, typer.Option("--jobs", "-j", min=1, max=256, metavar="N", help="Run this many at a time.")
 ]
+
+
+@dataclass(frozen=True)
+class RunFilterFlags:
+    """The flags that select stored runs. A run must match all of them."""
+
+    status: StatusOption = ""
+    tag: TagsOption = None
+    user: UserOption = ""
+    session: SessionOption = ""
+    cause: Annotated[
+        str, typer.Option(metavar="SIGNATURE", help="Only runs with this cause. `playhead stats` lists the signatures.")
+    ] = ""
+    attention: Annotated[bool, typer.Option("--attention", help="Only runs that need a person.")] = False
+    search: Annotated[
+        str,
+        typer.Option(
+            "--search",
+            "-q",
+            metavar="TEXT",
+            help="Only runs with this text in a message, or in a tool's name or description. Case is ignored.",
+        ),
+    ] = ""
+    since: SinceOption = ""
+    until: UntilOption = ""
+
+    @property
+    def is_given(self) -> bool:
+        """Whether any of the flags was given."""
+        return self != RunFilterFlags()
+
+    def run_filter(self, **other_fields: Any) -> "RunFilter":
+        """Build the store's filter from these flags and from the command's other options."""
+        from playhead.cli.inputs import stored_id
+        from playhead.store.filters import RunFilter
+
+        return RunFilter(
+            status=self.status,
+            tags=self.tag or (),
+            user=stored_id(self.user),
+            session=stored_id(self.session),
+            cause=self.cause,
+            attention=self.attention,
+            q=self.search,
+            since=self.since,
+            until=self.until,
+            **other_fields,
+        )
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from playhead.cli.inputs import is_tape_source, load_home_and_config, open_store
 from playhead.cli.options import (
     AsJsonOption,
     RunNameArgument,
-    SinceOption,
+    RunFilterFlags,
     SourceArgument,
     StatusOption,
     TagsOption,
@@ -28,22 +28,7 @@ _PrintRunOption = Annotated[bool, typer.Option("--json", help="Print the updated
 
 
 def runs(
-    status: StatusOption = "",
-    tag: TagsOption = None,
-    cause: Annotated[
-        str, typer.Option(metavar="SIGNATURE", help="Only runs with this cause. `playhead stats` lists the signatures.")
-    ] = "",
-    attention: Annotated[bool, typer.Option("--attention", help="Only runs that need a person.")] = False,
-    search: Annotated[
-        str,
-        typer.Option(
-            "--search",
-            "-q",
-            metavar="TEXT",
-            help="Only runs with this text in a message, or in a tool's name or description. Case is ignored.",
-        ),
-    ] = "",
-    since: SinceOption = "",
+    filters: RunFilterFlags,
     limit: Annotated[int, typer.Option(metavar="N", help="List at most this many runs, up to 1,000.")] = 50,
     cursor: Annotated[
         str, typer.Option(metavar="NEXT", help="List the next page. The previous page prints the value to give.")
@@ -57,23 +42,13 @@ def runs(
     """
     from playhead.render.run_text import format_run_table
     from playhead.schemas.runs import TRIAL_TAG
-    from playhead.store.filters import RunFilter
     from playhead.store.runs import list_runs
 
-    run_filter = RunFilter(
-        status=status,
-        tags=tag or (),
-        q=search,
-        since=since,
-        limit=limit,
-        cursor=cursor,
-        cause=cause,
-        attention=attention,
-    )
+    run_filter = filters.run_filter(limit=limit, cursor=cursor)
     with open_store() as database:
         page = list_runs(database, run_filter)
         has_trials = any(TRIAL_TAG in run.tags for run in page.runs)
-        hide_trials = has_trials and not (as_json or tag)
+        hide_trials = has_trials and not (as_json or filters.tag)
         if hide_trials:
             run_filter = dataclasses.replace(run_filter, batches=False)
             page = list_runs(database, run_filter)
@@ -86,7 +61,7 @@ def runs(
         print_result(format_run_table(page.runs))
         if page.next:
             print_message(f"To see older runs, add --cursor {page.next}")
-    elif run_filter == RunFilter(limit=limit):
+    elif not filters.is_given and not cursor:
         print_message("No run has been recorded yet. Record one with `playhead run -- python agent.py`.")
     else:
         print_message("No run matches.")

@@ -13,6 +13,8 @@ def labels(
     module: str | None = None,
     tags: Mapping[str, object] | None = None,
     reason: str | None = None,
+    user: object | None = None,
+    session: object | None = None,
 ) -> dict[str, str]:
     """Build the headers that label an SDK client's calls, as in `OpenAI(default_headers=playhead.labels(run=ticket))`.
 
@@ -21,6 +23,8 @@ def labels(
     - `module` is the part of your agent that makes the calls.
     - `tags` are names and values by which you can filter runs and route calls.
     - `reason` says why the agent chose this model. Its first 1,000 characters are kept.
+    - `user` is the id of the end user whom the agent is serving.
+    - `session` is the id of the session, such as a chat, that the run is part of.
 
     If a header cannot hold some of the text, all of it is percent-encoded, and `x-playhead-encoding: percent` says so.
     """
@@ -28,6 +32,8 @@ def labels(
         "x-playhead-run": _format_run_id(run),
         "x-playhead-module": str(module or ""),
         "x-playhead-reason": str(reason or "")[:_MAX_REASON_LENGTH],
+        "x-playhead-user": _format_id(user),
+        "x-playhead-session": _format_id(session),
     }
     tag_pairs = [(str(key), str(value)) for key, value in (tags or {}).items()]
 
@@ -42,6 +48,12 @@ def labels(
     return {header: text for header, text in texts.items() if text}
 
 
+def _format_id(value: object | None) -> str:
+    if value is None:
+        return ""
+    return str(value)
+
+
 def _format_run_id(run: object | None) -> str:
     if run is None:
         return ""
@@ -53,8 +65,9 @@ def _format_run_id(run: object | None) -> str:
 
 
 def _fits_in_header(text: str) -> bool:
-    """Whether the text can go in a header without encoding. HTTP clients reject most other text. A "%" would be misread
-    if other labels of the same call are encoded.
+    """Whether the text can go in a header without encoding. 
+
+    HTTP clients reject most other text. A "%" would be misread if other labels of the same call are encoded.
     """
     return text.isascii() and text.isprintable() and text == text.strip() and "%" not in text
 

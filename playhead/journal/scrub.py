@@ -321,6 +321,9 @@ class Scrubber:
             module=_scrub_if_set(labels.module, self.scrub_text),
             tags=self.scrub_tags(labels.tags),
             reason=reason,
+            # Like a run's label, a redacted id keeps a hash, so that different users stay apart.
+            user=_scrub_if_set(labels.user, self.scrub_run_id),
+            session=_scrub_if_set(labels.session, self.scrub_run_id),
         )
 
     def _scrub_json(self, value: Any, depth_left: int) -> Any:

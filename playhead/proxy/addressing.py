@@ -76,7 +76,14 @@ def _parse_labels(headers: dict[str, str]) -> Labels:
         key, _, value = pair.partition("=")
         if key.strip():
             tags[decode(key.strip())] = decode(value.strip())
-    return Labels(read_label("x-playhead-run"), read_label("x-playhead-module"), tags, read_label("x-playhead-reason"))
+    return Labels(
+        run=read_label("x-playhead-run"),
+        module=read_label("x-playhead-module"),
+        tags=tags,
+        reason=read_label("x-playhead-reason"),
+        user=read_label("x-playhead-user"),
+        session=read_label("x-playhead-session"),
+    )
 
 
 def join_url(base_url: str, path: str) -> str:
