@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from playhead.cli.inputs import load_home_and_config, open_store
-from playhead.cli.options import RUN_HELP, ConfigFileOption, Repeated, TagsOption
+from playhead.cli.options import RUN_HELP, ConfigFileOption, Repeated, RunFilterFlags, SessionOption, TagsOption, UntilOption, UserOption
 from playhead.render.terminal import format_local_time, format_table, print_json, print_message, progress_bar
 from playhead.schemas.errors import PlayheadError
 
@@ -23,24 +23,31 @@ _MIN_PREFIX_LENGTH = 4
 _MAX_RUNS_LISTED = 10
 
 _PrintTransferOption = Annotated[
-    bool, typer.Option("--json", help="Print the run as JSON. For a backup, print the number of `runs`.")
+    bool, typer.Option("--json", help="Print the run as JSON. For many runs, print the number of `runs`.")
 ]
 
 
 def export(
     name: Annotated[str, typer.Argument(metavar="RUN", help=RUN_HELP)] = "",
     command: Annotated[
-        Repeated, typer.Argument(metavar="-- CMD", help="With --suite, the command that the new case runs.")
+        Repeated, typer.Argument(metavar="-- CMD", help="With --suite, the command that the new cases run.")
     ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="The tape or the backup to write.")
     ] = None,
     everything: Annotated[
-        bool, typer.Option("--all", help="Back up the whole store to a zip file, instead of one run.")
+        bool, typer.Option("--all", help="Back up the store to a zip file. Filters narrow it.")
     ] = False,
     suite: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Add the run to this test suite. `last` then skips replays."),
+        typer.Option(metavar="FILE", help="Add the runs to this test suite. `last` then skips replays."),
+    ] = None,
+    tasks: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Add the selected runs to this JSON Lines file of an experiment's tasks."),
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="With --suite or --tasks, take only the newest N runs.")
     ] = None,
     redact: Annotated[
         Repeated,
@@ -50,34 +57,65 @@ def export(
         ),
     ] = None,
     as_json: _PrintTransferOption = False,
+    *,
+    filters: RunFilterFlags,
 ) -> None:
-    """Save a run as a tape or a test, or back up all runs.
+    """Save runs as a tape, as tests or as tasks, or back them up.
 
     `playhead export RUN -o FILE` writes a tape, to which your [redact] settings apply.
 
     `playhead export RUN --suite FILE` also adds a case for the tape to a test suite, and removes API keys from the
     tape. Without -o, the tape goes in the folder `tapes` beside the suite.
 
+    In place of RUN, you can give the filters of `playhead runs`. With --suite or --tasks, Playhead then takes each
+    matching run that has ended and is not a replay, unless the file has that run already. A task has the run's `id`,
+    the user's first message as `input`, and all of the user's messages as `turns`.
+
     `playhead export --all -o FILE` writes a backup. It never replaces a zip file that is not a backup, and never
     replaces a backup with an empty one.
     """
-    from playhead.cli.transfer import export_backup, export_run
+    from playhead.cli.export import export_run, export_suite, export_tasks
+    from playhead.cli.transfer import export_backup
+
+    command = command or []
+    redact = redact or []
+    selects_many = filters.is_given or limit is not None
+    if selects_many and _arguments_after_double_dash() == [name, *command]:
+        # With no run before `--`, Typer has taken the command's first word for the run.
+        command = [name, *command]
+        name = ""
+    if name and (selects_many or tasks):
+        raise PlayheadError("either name one run, or select runs with filters such as --tag or --since.")
+    if command and not suite:
+        raise PlayheadError("a command is only used by a test suite. Add --suite FILE, or leave the command out.")
 
     result: object
     if everything:
-        if name or suite or redact or not output:
-            raise PlayheadError("--all takes only the file to write, as in: playhead export --all -o backup.zip")
-        result = {"runs": export_backup(output)}
-    else:
-        if not name:
-            raise PlayheadError("name a run, as in `playhead export last -o run.jsonl`, or give --all.")
+        if name or suite or tasks or redact or limit or not output:
+            raise PlayheadError("--all takes only filters and a file, as in: playhead export --all -o backup.zip")
+        result = {"runs": export_backup(output, filters.run_filter() if filters.is_given else None)}
+    elif name:
         if not (output or suite):
             raise PlayheadError("name the tape to write with -o run.jsonl, or a test suite with --suite FILE.")
-        if command and not suite:
-            raise PlayheadError("a command is only used by a test suite. Add --suite FILE, or leave the command out.")
-        result = export_run(name, output, suite, command or [], redact or [])
+        result = export_run(name, output, suite, command, redact)
+    elif not selects_many:
+        raise PlayheadError(
+            "name a run, as in `playhead export last -o run.jsonl`, or give filters such as --since 24h, or --all."
+        )
+    elif suite and not (tasks or output):
+        result = {"runs": export_suite(filters.run_filter(), limit, suite, command, redact)}
+    elif tasks and not (suite or output):
+        result = {"runs": export_tasks(filters.run_filter(), limit, tasks, redact)}
+    else:
+        raise PlayheadError("say where the selected runs go, with one of --suite FILE, --tasks FILE and --all -o FILE.")
     if as_json:
         print_json(result)
+
+
+def _arguments_after_double_dash() -> list[str]:
+    if "--" not in sys.argv:
+        return []
+    return sys.argv[sys.argv.index("--") + 1 :]
 
 
 def import_(

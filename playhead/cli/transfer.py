@@ -1,5 +1,6 @@
-"""Copies runs between the store and files, for `playhead export` and `playhead import`."""
+"""Imports tapes and backups into the store, and writes backups of it."""
 
+import dataclasses
 import os
 import shlex
 from pathlib import Path
@@ -39,119 +40,15 @@ from playhead.schemas.runs import RunSummary
 from playhead.schemas.settings import Config, Preset, RedactSettings, pattern_problem
 from playhead.store.database import Database
 from playhead.store.read import DamagedError, get_events_without_run, get_recording, get_recordings, get_run
-from playhead.store.runs import resolve_run
+from playhead.store.filters import MAX_RUNS, RunFilter
+from playhead.store.runs import list_runs
 from playhead.store.versions import get_playable
 
-_PRESETS: tuple[Preset, ...] = get_args(Preset)
 _MAX_ITEMS_LISTED = 20
 
 # A backup is imported in batches, because the journal holds whole requests, which are far larger than a tape.
 _MAX_BATCH_BYTES = 64 * 2**20
 _MAX_BATCH_RUNS = 200
-
-
-def export_run(
-    name: str, output: Path | None, suite_path: Path | None, command: list[str], redact: list[str]
-) -> RunSummary:
-    """Write a stored run to a tape, and add a case for it to a suite if one is named."""
-    tapes_folder = (suite_path or Path()).parent / "tapes"
-    _check_export_paths(output, suite_path, tapes_folder)
-    suite = SuiteEditor(suite_path) if suite_path else None
-    with open_store() as database:
-        run = get_run(database, resolve_run(database, name, replays=suite is None))
-        recording = get_playable(database, run.id)
-    numbers = step_numbers(recording)
-
-    if suite:
-        check_playable(recording)
-        recording = _redact(recording, [*redact, "keys"])  # a suite's tapes end up in version control
-    elif redact:
-        recording = _redact(recording, redact)
-    else:
-        _, config = load_home_and_config()
-        recording = apply_redaction(recording, config.redact)  # it may have been stored under other settings
-
-    tape = output or tapes_folder / f"{tape_name(recording.run)}.jsonl"
-    tape.parent.mkdir(exist_ok=True)
-    write_tape(recording, numbers, tape)
-    print_message(f"Wrote run {run.id} to {tape} ({format_count(run.step_count, 'step')}).")
-    if run.status == "running":
-        print_message("The run is still running, so the tape may lack its last steps.")
-    if suite:
-        _add_case(suite, recording, tape, command)
-    return run.summary()
-
-
-def _check_export_paths(output: Path | None, suite_path: Path | None, tapes_folder: Path) -> None:
-    if suite_path:
-        check_writable(suite_path)
-    if output is None:
-        return
-    # A suite's folder of tapes is created when it is first needed, even if -o names a file in it.
-    is_in_new_folder = output.parent.resolve() == tapes_folder.resolve() and not tapes_folder.exists()
-    if not (suite_path and is_in_new_folder):
-        check_tape_path(output)
-    if suite_path and output.resolve() == suite_path.resolve():
-        raise PlayheadError("-o names the suite itself. Name another file for the tape, or leave -o out.")
-
-
-def _redact(recording: Recording, requested: list[str]) -> Recording:
-    """Remove the requested presets and patterns along with those of the settings, and report what was removed."""
-    configured = ReplayContext(os.environ).config().redact
-    patterns = [item for item in requested if item not in _PRESETS]
-    for pattern in patterns:
-        if problem := pattern_problem(pattern or ".*"):  # an empty pattern is refused, as ".*" is
-            raise PlayheadError(f"--redact '{pattern}' {problem}. Correct the pattern.")
-    enabled = {*requested, *configured.active_presets}
-    presets = tuple(preset for preset in _PRESETS if preset in enabled)
-
-    settings = RedactSettings((*configured.patterns, *patterns), presets, keys=False)
-    recording, removed = remove_secrets(recording, settings, os.environ)
-    _report_removed(removed)
-    for preset in _PRESETS:
-        if preset not in presets:
-            _report_remaining(recording, preset)
-    return mark_as_cleaned(recording, Cleaned(presets, len(patterns)))
-
-
-def _report_removed(removed: list[RemovedSecret]) -> None:
-    if not removed:
-        print_message("Found no key or other secret to remove.")
-    for item in removed[:_MAX_ITEMS_LISTED]:
-        print_message(str(item))
-    if len(removed) > _MAX_ITEMS_LISTED:
-        print_message(f"and {len(removed) - _MAX_ITEMS_LISTED} more")
-
-
-def _report_remaining(recording: Recording, preset: Preset) -> None:
-    """Tell the user about anything that a preset which is not in use would have removed."""
-    _, matches = remove_secrets(recording, RedactSettings(presets=(preset,), keys=False), {})
-    if matches:
-        first = matches[0]
-        print_message(
-            f"The tape still contains {first.what} ({first.hint}), {len(matches)} in all. "
-            f"Add --redact {preset} to remove them."
-        )
-
-
-def _add_case(suite: SuiteEditor, recording: Recording, tape: Path, given_command: list[str]) -> None:
-    run = read_ended_run(recording, Config())
-    if suite.uses_tape(tape):
-        print_message(f"{suite.path} already has a case with this tape.")
-        return
-
-    command = given_command or run.command or []
-    suite.add_case(run, tape, command, is_explicit=bool(given_command))
-    print_message(f"Added a case for it to {suite.path}.")
-    if not (command or suite.has_command):
-        print_message('Put your agent\'s command at the top of the suite: command = ["python", "agent.py", "{input}"]')
-    if run.cause:
-        path = shlex.quote(str(tape))
-        print_message(
-            "This run failed, so the test would pass as long as the agent fails in the same way. "
-            "Fix the agent, then record the fix:\n"
-            f"  playhead replay {path} --live-from miss --save {path} -- {shlex.join(command or ['CMD'])}"
-        )
 
 
 def import_tape(tape: Path) -> RunSummary:
@@ -197,15 +94,20 @@ def _is_expiring(recording: Recording, config: Config) -> bool:
     return any(time < cutoff for time in times)
 
 
-def export_backup(path: Path) -> int:
-    """Write the whole store to a backup, and return the number of runs.
+def export_backup(path: Path, wanted: RunFilter | None = None) -> int:
+    """Write the runs that match a filter, or else the whole store, to a backup. Returns the number of runs.
 
     Damaged runs are left out. They cause an error only after the backup of the others has been written.
     """
     runs_in_old_backup = count_replaced_runs(path)
     damaged: list[str] = []
     with open_store() as database, write_backup(path) as backup:
-        batches = list(iter_run_groups(database, None))
+        selected = None
+        if wanted:
+            selected = _find_runs(database, wanted)
+            if not selected:
+                raise PlayheadError("no run matches, so nothing was written. Try the filters on `playhead runs`.")
+        batches = list(iter_run_groups(database, selected))
         if runs_in_old_backup and not batches:
             raise PlayheadError(
                 f"the store has no runs, so Playhead kept {path}, which has {runs_in_old_backup:,}. "
@@ -216,7 +118,8 @@ def export_backup(path: Path) -> int:
                 for recording in _read_intact_runs(database, batch[::-1], damaged):
                     backup.add_run(recording, step_numbers(recording))
                     advance()
-        backup.finish(get_events_without_run(database))
+        # Reports of comparisons and experiments belong to no run, and may quote runs that were not selected.
+        backup.finish([] if wanted else get_events_without_run(database))
 
     print_message(f"Wrote {format_count(backup.run_count, 'run')} to {path}.")
     if damaged:
@@ -224,6 +127,16 @@ def export_backup(path: Path) -> int:
             f"the backup lacks {format_count(len(damaged), 'damaged run')}. Import them from an earlier backup."
         )
     return backup.run_count
+
+
+def _find_runs(database: Database, wanted: RunFilter) -> set[str]:
+    run_ids: set[str] = set()
+    cursor: str | None = ""
+    while cursor is not None:
+        page = list_runs(database, dataclasses.replace(wanted, limit=MAX_RUNS, cursor=cursor))
+        run_ids.update(run.id for run in page.runs)
+        cursor = page.next
+    return run_ids
 
 
 def _read_intact_runs(database: Database, run_ids: list[str], damaged: list[str]) -> list[Recording]:

@@ -254,7 +254,7 @@ def compile_schema(schema: Any) -> "jsonschema_rs.Validator":
 
 
 class SuiteEditor:
-    """Adds a case to a suite file, which may not exist yet. The file's text and comments stay as they are."""
+    """Adds cases to a suite file, which may not exist yet. The file's text and comments stay as they are."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -263,9 +263,11 @@ class SuiteEditor:
         if path.exists():
             self._file = read_suite(path)
             self._text = "".join(read_lines(path))
+        self._tapes = {(path.parent / case.tape).resolve() for case in self._file.case}
+        self._new_cases: list[str] = []
 
     def uses_tape(self, tape: Path) -> bool:
-        return any((self.path.parent / case.tape).resolve() == tape.resolve() for case in self._file.case)
+        return tape.resolve() in self._tapes
 
     @property
     def has_command(self) -> bool:
@@ -273,7 +275,7 @@ class SuiteEditor:
         return bool(self._file.command)
 
     def add_case(self, run: Run, tape: Path, command: Sequence[str], is_explicit: bool) -> None:
-        """Append a case for the run.
+        """Add a case for the run. `save` writes it.
 
         `is_explicit` says that the user has just typed `command`. Otherwise it is the recorded command, which the
         case gets only if the suite has none.
@@ -286,8 +288,13 @@ class SuiteEditor:
         folder = self.path.parent.resolve()
         cwd = None if folder == Path.cwd() else _relative_path(Path.cwd(), folder)
 
-        case = _format_case(run, _relative_path(tape.resolve(), folder), command, cwd)
-        text = f"{self._text.rstrip()}\n\n{case}".lstrip()
+        self._new_cases.append(_format_case(run, _relative_path(tape.resolve(), folder), command, cwd))
+        self._tapes.add(tape.resolve())
+
+    def save(self) -> None:
+        """Append the new cases to the file."""
+        cases = "\n".join(self._new_cases)
+        text = f"{self._text.rstrip()}\n\n{cases}".lstrip()
         try:
             tomllib.loads(text)
         except tomllib.TOMLDecodeError:
