@@ -8,9 +8,22 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.inputs import load_home_and_config, open_store
-from playhead.cli.options import RUN_HELP, ConfigFileOption, Repeated, RunFilterFlags, SessionOption, TagsOption, UntilOption, UserOption
-from playhead.render.terminal import format_local_time, format_table, print_json, print_message, progress_bar
+from playhead.cli.inputs import load_home_and_config, open_store, stored_id
+from playhead.cli.options import (
+    RUN_HELP,
+    ConfigFileOption,
+    Repeated,
+    RunFilterFlags,
+    TagsOption,
+)
+from playhead.render.terminal import (
+    format_local_time,
+    format_table,
+    print_json,
+    print_message,
+    print_warning,
+    progress_bar,
+)
 from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
@@ -138,6 +151,9 @@ def import_(
 def delete(
     names: Annotated[Repeated, typer.Argument(metavar="RUN", help="The ids of the runs to delete, or `last`.")] = None,
     tag: TagsOption = None,
+    user: Annotated[str | None, typer.Option("--user", metavar="ID", help="Only runs of this end user.")] = None,
+    session: Annotated[str | None, typer.Option("--session", metavar="ID", help="Only runs of this session.")] = None,
+    until: Annotated[str | None, typer.Option(metavar="WHEN", help="Only runs that started before this time.")] = None,
     older_than: Annotated[
         str | None,
         typer.Option(metavar="WHEN", help="Only runs that had ended by this time, such as 30d (ago) or 2026-12-24."),
@@ -152,23 +168,28 @@ def delete(
 ) -> None:
     """Permanently delete runs from the store and the disk.
 
-    Name the runs, or select them with --tag, --older-than or both. A run must match all of these. You can shorten an
-    id that Playhead generated to its first four characters, but you must give any other id whole.
+    Name the runs, or select them with filters such as --user and --older-than. A run must match all of the filters. You
+    can shorten an id that Playhead generated to its first four characters, but you must give any other id whole.
+
+    The calls in which a judge read a run are deleted with that run.
     """
     from playhead.analysis.formatting import format_count
     from playhead.store.runs import find_replays, find_runs_to_delete
 
     tags = tag or []
-    _check_selection(names or [], tags, older_than)
+    filters = {"--user": user, "--session": session, "--until": until, "--older-than": older_than}
+    _check_selection(names or [], tags, filters)
     home, config = load_home_and_config()
     run_names = _names_as_stored(names or [], tags, config)
+    user = _label_as_stored(user)
+    session = _label_as_stored(session)
 
     # The store is closed again before the confirmation, which the user may leave unanswered.
     with open_store() as database:
         if run_names:
             run_ids = list(dict.fromkeys(_resolve_strictly(database, name) for name in run_names))
         else:
-            run_ids = find_runs_to_delete(database, tags, older_than or "")
+            run_ids = find_runs_to_delete(database, tags, older_than or "", user, session, until or "")
         kept_replays = find_replays(database, run_ids)
         if replays:
             run_ids = run_ids + kept_replays
@@ -191,16 +212,29 @@ def delete(
         print_json({"deleted": run_ids, "replays_kept": kept_replays})
 
 
-def _check_selection(names: list[str], tags: list[str], older_than: str | None) -> None:
+def _check_selection(names: list[str], tags: list[str], filters: dict[str, str | None]) -> None:
+    """`filters` has the value of each other filter, by its flag. It is None for a flag that was not given."""
     # An unset variable in a script gives an empty value, which must not select more runs than intended.
-    has_empty_tag = any(not tag.partition("=")[0].strip() for tag in tags)
-    if has_empty_tag or older_than == "":
-        raise PlayheadError(
-            "--tag or --older-than is empty. Give it a value, such as --tag user=42 or --older-than 30d."
-        )
-    has_filter = bool(tags or older_than)
+    if any(not tag.partition("=")[0].strip() for tag in tags):
+        raise PlayheadError("--tag is empty. Give it a value, such as --tag tenant=42.")
+    for flag, value in filters.items():
+        if value is not None and not value.strip():
+            raise PlayheadError(f"{flag} is empty. Give it a value, or leave it out.")
+
+    has_filter = bool(tags) or any(filters.values())
     if bool(names) == has_filter:
-        raise PlayheadError("either name the runs to delete, or select them with --tag, --older-than or both.")
+        raise PlayheadError("either name the runs to delete, or select them with filters such as --user or --tag.")
+
+
+def _label_as_stored(label: str | None) -> str:
+    """Return a user's or a session's id as it is stored, and warn if redaction may hide some of its runs."""
+    stored = stored_id(label or "")
+    if label and stored != label:
+        print_warning(
+            "your [redact] settings remove this id. Playhead finds the runs that had it as a label, but not those "
+            "that had it only in a request's body."
+        )
+    return stored
 
 
 def _names_as_stored(names: list[str], tags: list[str], config: "Config") -> list[str]:

@@ -1,34 +1,19 @@
 """Turns stored runs into tapes, the cases of a suite or the tasks of an experiment, for `playhead export`."""
 
 import os
-from collections.abc import Iterator
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import get_args
 
 from playhead.analysis.conversation import read_conversation
-from playhead.formats.files import atomic_write, read_lines
-from playhead.schemas import jsontext
-from playhead.store.filters import RunFilter
-from playhead.store.runs import find_finished_runs
-from playhead.wire.values import as_dict
 from playhead.analysis.formatting import format_count
 from playhead.analysis.runs import step_numbers
 from playhead.cli.inputs import load_home_and_config, open_store
-from playhead.config.home import Home
 from playhead.evals.suites.file import SuiteEditor, tape_name
-from playhead.formats.backup import BackupReader, count_replaced_runs, write_backup
-from playhead.formats.files import check_writable
-from playhead.formats.pieces import SplitBody
+from playhead.formats.files import atomic_write, check_writable, read_lines
 from playhead.formats.recording import Recording
-from playhead.formats.tape import check_tape_path, read_tape, starts_like_a_tape, write_tape
-from playhead.journal.entries import EventEntry
-from playhead.journal.redaction import Redactor
-from playhead.journal.scrub import Scrubber
-from playhead.recorder.deletion import get_retention_start
-from playhead.recorder.interventions import append_to_journal, import_recordings
-from playhead.recorder.on_demand import JournalSync, open_synced_store
-from playhead.recorder.reindex import iter_run_groups
+from playhead.formats.tape import check_tape_path, starts_like_a_tape, write_tape
 from playhead.render.terminal import print_message, print_warning, progress_bar
 from playhead.replay.options import ReplayContext
 from playhead.replay.recordings import (
@@ -40,14 +25,15 @@ from playhead.replay.recordings import (
     read_ended_run,
     remove_secrets,
 )
+from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.exchange import Exchange
 from playhead.schemas.runs import RunSummary
 from playhead.schemas.settings import Config, Preset, RedactSettings, pattern_problem
-from playhead.store.database import Database
-from playhead.store.read import DamagedError, get_events_without_run, get_recording, get_recordings, get_run
-from playhead.store.runs import resolve_run
+from playhead.store.filters import RunFilter
+from playhead.store.read import get_run
+from playhead.store.runs import find_finished_runs, resolve_run
 from playhead.store.versions import get_playable
+from playhead.wire.values import as_dict
 
 _PRESETS: tuple[Preset, ...] = get_args(Preset)
 _MAX_ITEMS_LISTED = 20

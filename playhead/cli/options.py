@@ -96,6 +96,9 @@ class RunFilterFlags:
     tag: TagsOption = None
     user: UserOption = ""
     session: SessionOption = ""
+    score: Annotated[
+        str, typer.Option("--score", metavar="S", help="Only runs whose scores say this: passed, failed or unscored.")
+    ] = ""
     cause: Annotated[
         str, typer.Option(metavar="SIGNATURE", help="Only runs with this cause. `playhead stats` lists the signatures.")
     ] = ""
@@ -127,6 +130,7 @@ class RunFilterFlags:
             tags=self.tag or (),
             user=stored_id(self.user),
             session=stored_id(self.session),
+            score=self.score,
             cause=self.cause,
             attention=self.attention,
             q=self.search,

@@ -11,17 +11,16 @@ import typer
 from playhead.cli.inputs import is_tape_source, load_home_and_config, open_store
 from playhead.cli.options import (
     AsJsonOption,
-    RunNameArgument,
     RunFilterFlags,
+    RunNameArgument,
     SourceArgument,
-    StatusOption,
-    TagsOption,
 )
 from playhead.render.terminal import print_json, print_message, print_result, print_warning
 from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
     from playhead.formats.recording import Recording
+    from playhead.schemas.events import Scored, ScoreRemoved
     from playhead.schemas.runs import Run, RunSummary
 
 _PrintRunOption = Annotated[bool, typer.Option("--json", help="Print the updated run as JSON.")]
@@ -116,39 +115,88 @@ def score(
     failed: Annotated[bool, typer.Option("--fail", help="The run did not, even if all its calls succeeded.")] = False,
     note: Annotated[str, typer.Option(metavar="TEXT", help="The reason, in up to 10,000 characters.")] = "",
     name: Annotated[
-        str, typer.Option("--name", metavar="NAME", help="The score's name: what was judged, or who judged it.")
+        str,
+        typer.Option("--name", metavar="NAME", help="The score's name. Give an evaluator's name to overrule it."),
     ] = "default",
-    value: Annotated[float | None, typer.Option(metavar="NUMBER", help="A grade to store with the score.")] = None,
+    value: Annotated[
+        float | None, typer.Option(metavar="NUMBER", help="A rating, with or without --pass or --fail.")
+    ] = None,
+    step: Annotated[
+        str | None, typer.Option(metavar="N", help="Score only this step, given by its number or its id.")
+    ] = None,
+    remove: Annotated[
+        bool,
+        typer.Option("--remove", help="Remove the score with this name and step. A person's goes before any other."),
+    ] = False,
     as_json: _PrintRunOption = False,
 ) -> None:
-    """Mark a run as passed or failed.
+    """Score a run or one of its steps.
 
-    Give either --pass or --fail. A run can have several scores. A new score replaces an earlier one of the same name.
+    Give --pass, --fail or --value. A run can have several scores, and a new one replaces a person's earlier score with
+    the same name and step. A failing score of a step fails the run.
     """
-    from playhead.recorder.interventions import record_score
-    from playhead.schemas.events import Scored
+    from playhead.recorder.interventions import record_score, remove_score
     from playhead.store.read import get_run
     from playhead.store.runs import resolve_run
 
-    if passed == failed:
-        raise PlayheadError('give either --pass or --fail, as in: playhead score last --fail --note "wrong city"')
-    try:
-        new_score = msgspec.convert({"ok": passed, "name": name, "note": note, "value": value}, Scored)
-    except msgspec.ValidationError as error:
-        problem = str(error).replace("`$.", "`--")  # each field has the name of its flag
-        raise PlayheadError(f"the score is not valid. {problem}.") from None
-
+    has_score = passed or failed or value is not None
+    if (passed and failed) or has_score == remove:
+        raise PlayheadError(
+            'give --pass, --fail, --value or --remove, as in: playhead score last --fail --note "wrong city"'
+        )
     with open_store() as database:
-        run_id = resolve_run(database, run_name)
-    home, config = load_home_and_config()
-    record_score(home, run_id, new_score, config.redact)
-    with open_store() as database:  # opening it again takes in the score
-        run = get_run(database, run_id)
+        run = get_run(database, resolve_run(database, run_name))
+    step_id = _find_step(run, step)
+    subject = f"step {run.numbers[step_id]} of run {run.id}" if step_id else f"run {run.id}"
 
-    verdict = "passed" if passed else "failed"
-    print_message(f"Scored run {run.id} as {verdict}. Its status is now {run.status}.")
+    home, config = load_home_and_config()
+    if remove:
+        remove_score(home, run.id, _build_removal(run, name, step_id), config.redact)
+        done = f"Removed the score '{name}' from {subject}."
+    else:
+        verdict = passed if passed or failed else None
+        record_score(home, run.id, _build_score(verdict, name, note, value, step_id), config.redact)
+        outcome = {True: "as passed", False: "as failed", None: f"with the value {value}"}[verdict]
+        done = f"Scored {subject} {outcome}."
+
+    with open_store() as database:  # Opening it again takes in the change.
+        run = get_run(database, run.id)
+    print_message(f"{done} The run's status is now {run.status}.")
     if as_json:
         print_json(run.summary())
+
+
+def _find_step(run: "Run", step: str | None) -> str | None:
+    """Return the id of the step that --step names."""
+    if step is None:
+        return None
+    for candidate in run.steps:
+        if step in (candidate.id, str(candidate.n)):
+            return candidate.id
+    raise PlayheadError(f"run {run.id} has no step '{step[:100]}'. Its steps are numbered 1 to {len(run.steps)}.")
+
+
+def _build_score(verdict: bool | None, name: str, note: str, value: float | None, step: str | None) -> "Scored":
+    from playhead.schemas.events import Scored
+
+    try:
+        return msgspec.convert({"ok": verdict, "name": name, "note": note, "value": value, "step": step}, Scored)
+    except msgspec.ValidationError as error:
+        problem = str(error).replace("`$.", "`--")  # Each field has the name of its flag.
+        raise PlayheadError(f"the score is not valid. {problem}.") from None
+
+
+def _build_removal(run: "Run", name: str, step: str | None) -> "ScoreRemoved":
+    """Choose the score to remove: a person's with this name and step, or else an evaluator's or a check's."""
+    from playhead.schemas.events import ScoreRemoved
+
+    named = [existing for existing in run.scores if existing.name == name]
+    if any(existing.source == "person" and existing.step == step for existing in named):
+        return ScoreRemoved(name, step)
+    for existing in named:
+        if existing.source != "person" and step is None:
+            return ScoreRemoved(name, source=existing.source)
+    raise PlayheadError(f"run {run.id} has no such score. `playhead show` lists its scores: give --name and --step.")
 
 
 def stop(

@@ -1,21 +1,17 @@
 """Imports tapes and backups into the store, and writes backups of it."""
 
 import dataclasses
-import os
-import shlex
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from playhead.analysis.formatting import format_count
 from playhead.analysis.runs import step_numbers
 from playhead.cli.inputs import load_home_and_config, open_store
 from playhead.config.home import Home
-from playhead.evals.suites.file import SuiteEditor, tape_name
 from playhead.formats.backup import BackupReader, count_replaced_runs, write_backup
-from playhead.formats.files import check_writable
 from playhead.formats.pieces import SplitBody
 from playhead.formats.recording import Recording
-from playhead.formats.tape import check_tape_path, read_tape, write_tape
+from playhead.formats.tape import read_tape
 from playhead.journal.entries import EventEntry
 from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
@@ -24,25 +20,17 @@ from playhead.recorder.interventions import append_to_journal, import_recordings
 from playhead.recorder.on_demand import JournalSync, open_synced_store
 from playhead.recorder.reindex import iter_run_groups
 from playhead.render.terminal import print_message, print_warning, progress_bar
-from playhead.replay.options import ReplayContext
 from playhead.replay.recordings import (
-    Cleaned,
-    RemovedSecret,
     apply_redaction,
-    check_playable,
-    mark_as_cleaned,
-    read_ended_run,
-    remove_secrets,
 )
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.runs import RunSummary
-from playhead.schemas.settings import Config, Preset, RedactSettings, pattern_problem
+from playhead.schemas.settings import Config
 from playhead.store.database import Database
-from playhead.store.read import DamagedError, get_events_without_run, get_recording, get_recordings, get_run
 from playhead.store.filters import MAX_RUNS, RunFilter
+from playhead.store.read import DamagedError, get_events_without_run, get_recording, get_recordings, get_run
 from playhead.store.runs import list_runs
-from playhead.store.versions import get_playable
 
 _MAX_ITEMS_LISTED = 20
 

@@ -1,4 +1,4 @@
-"""The review queue, in which a person scores runs, and how often each evaluator agrees with people."""
+"""The review queue, in which a person scores runs one after another, and the evaluators' agreement with people."""
 
 from playhead.dashboard.routing import RouteRegistry
 
