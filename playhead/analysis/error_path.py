@@ -56,6 +56,8 @@ def findings_off_the_path(run: Run) -> list[Finding]:
 
 
 def _consequences(run: Run, cause: Finding) -> list[PathLink]:
+    if cause.kind == "failed_score":  # it points to a step that was wrong, and not to one that failed
+        return []
     if cause.gate:
         return _abridge(_gate_retries(run, cause))
     step = next((step for step in run.steps if step.id == cause.step), None)

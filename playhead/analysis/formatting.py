@@ -187,6 +187,9 @@ def format_headline(run: Run) -> str:
         return f"The run is still going, after {format_count(run.step_count, 'step')}."
     if run.status == "incomplete":
         return "The run stopped before it had an answer."
+    errors = [finding for finding in run.findings if finding.class_ != "advice"]
+    if run.passed and not all(error.recovered for error in errors):
+        return f"The run was scored as passed, despite {format_count(len(errors), 'error')} on the way."
     recovered = [finding for finding in run.findings if finding.recovered]
     if recovered:
         return f"The run finished, and recovered from {format_count(len(recovered), 'error')} on the way."
@@ -197,10 +200,11 @@ def _format_failure_headline(run: Run, cause: Finding) -> str:
     message = shorten(cause.message, 300)
     if not message.rstrip("”\"'").endswith(_SENTENCE_ENDINGS):
         message += "."
-    if cause.kind == "failed_score":
+    number = run.numbers.get(cause.step or "")
+    if cause.kind == "failed_score" and not number:
         return f"No step failed, but {message}"
     opening = _HEADLINE_OPENINGS.get(run.status, "The run went wrong")
-    if number := run.numbers.get(cause.step or ""):
+    if number:
         return f"{opening} at step {number}: {message}"
     return f"{opening}: {message}"
 
@@ -245,12 +249,14 @@ def _format_recovery(failed: Step | None, succeeded: Step | None) -> str:
         return f" after {format_duration(max(0, delay.total_seconds() * 1000))}"
     if succeeded is failed:
         return ""
+    if failed and failed.tool and succeeded.tool and failed.tool.name != succeeded.tool.name:
+        return f" at step {succeeded.n} by another tool (a guess)"
     return f" at step {succeeded.n}"
 
 
 def format_score(score: Score) -> str:
     """Format a score as in "failed on 'tone' (0.2): too curt"."""
-    text = "passed" if score.ok else "failed"
+    text = {True: "passed", False: "failed", None: "rated"}[score.ok]
     if score.name != "default":
         text += f" on '{score.name}'"
     if score.value is not None:
@@ -369,6 +375,8 @@ def _format_tool_outcome(step: Step, tool: ToolUse) -> str | None:
     """Return None for the usual outcome, a result with no error."""
     if tool.state == "answer":
         return "the model's answer"
+    if tool.state == "ending":
+        return "ends the run"
     if tool.state == "unanswered":
         return "no result"
     if not step.error:

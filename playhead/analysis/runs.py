@@ -48,7 +48,7 @@ def assemble_run(
         findings=tuple(findings),
         fan_outs=analyzer.fan_outs.all(),
         gates=tuple(analyzer.gates.all),
-        scores=tuple(analyzer.scores.values()),
+        scores=tuple(analyzer.scores.current()),
         resolutions=tuple(analyzer.attention.resolutions),
         stop=analyzer.attention.stop,
         steps=tuple(_mark_cancelled(assemble_steps(readings, long_results), findings)),
@@ -227,6 +227,8 @@ def _requested_steps(reading: Reading, ended_at: datetime, results: Mapping[str,
         tool = ToolUse(name=call.name, arguments=call.arguments, call_id=call.id, state="unanswered")
         if position in reading.facts.answers:
             tool = replace(tool, state="answer")
+        elif position in reading.facts.endings:
+            tool = replace(tool, state="ending")
         tool_step = _history_step(step_id, step, tool, results.get(step_id))
         yield replace(tool_step, parent=step.id, started_at=ended_at)
 
@@ -261,6 +263,8 @@ def _history_step(step_id: str, model_step: Step, tool: ToolUse, result: ResultF
         kind="tool",
         module=model_step.module,
         tags=model_step.tags,
+        user=model_step.user,
+        session=model_step.session,
         started_at=model_step.started_at,
         error=error,
         tool=tool,

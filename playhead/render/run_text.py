@@ -6,12 +6,14 @@ import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from playhead.analysis import formatting
 from playhead.analysis.error_path import findings_off_the_path
 from playhead.analysis.reading.tool_errors import find_crash_line
 from playhead.analysis.transcript import Transcript, TranscriptLine, Turn
 from playhead.render.terminal import Field, format_fields, format_local_time, format_table
-from playhead.schemas.runs import Finding, Run, RunSummary, Step
+from playhead.schemas.runs import Finding, Run, RunSummary, Score, Step
 
 _LABEL_WIDTH = 6  # `playhead run` prints more lines under a summary, which align with it
 _MAX_ITEMS = 5  # of each kind of finding, of resolutions and of hints
@@ -57,6 +59,7 @@ def _summary_fields(run: Run) -> Iterator[Field]:
     steps = {step.id: step for step in run.steps}
     if run.replay_of:
         yield "replay", f"of run {run.replay_of}"
+    yield from _identity_fields(run)
     yield from _error_path_fields(run, steps)
     yield from _crash_fields(run)
     yield from _other_finding_fields(run, steps)
@@ -64,6 +67,15 @@ def _summary_fields(run: Run) -> Iterator[Field]:
     yield from _intervention_fields(run)
     for hint in run.hints[:_MAX_ITEMS]:
         yield "hint", hint
+
+
+def _identity_fields(run: Run) -> Iterator[Field]:
+    if run.user and run.session:
+        yield "user", f"{run.user}, in session {run.session}"
+    elif run.user:
+        yield "user", run.user
+    elif run.session:
+        yield "user", f"unknown, in session {run.session}"
 
 
 def _error_path_fields(run: Run, steps: Mapping[str, Step]) -> Iterator[Field]:
@@ -97,11 +109,29 @@ def _other_finding_fields(run: Run, steps: Mapping[str, Step]) -> Iterator[Field
             yield label, f"{len(findings) - _MAX_ITEMS} more"
 
 
-def _score_fields(run: Run) -> list[Field]:
+def _score_fields(run: Run) -> Iterator[Field]:
     cause_is_a_score = run.cause is not None and run.cause.kind == "failed_score"
-    if cause_is_a_score and len(run.scores) == 1:
-        return []  # the cause line has it already
-    return [("score", formatting.format_score(score)) for score in run.scores]
+    is_shown_as_cause = cause_is_a_score and len(run.scores) == 1
+    numbers = run.numbers
+    for score in run.scores:
+        if not is_shown_as_cause or score.source == "evaluator":
+            yield "score", _format_score_line(score, numbers, has_note=not is_shown_as_cause)
+        for quote in score.quotes[:_MAX_ITEMS]:
+            yield "quote", f"“{formatting.shorten(quote, _MAX_NOTE_LENGTH)}”"
+
+
+def _format_score_line(score: Score, numbers: Mapping[str, int], has_note: bool) -> str:
+    text = formatting.format_score(score if has_note else replace(score, note=""))
+    if score.step and score.step in numbers:
+        text = f"step {numbers[score.step]}: {text}"
+    remarks = {
+        "by an evaluator": score.source == "evaluator",
+        "unsure": score.unsure,
+        "overruled by a person": score.overruled,
+    }
+    if shown := [remark for remark, applies in remarks.items() if applies]:
+        text += f" ({', '.join(shown)})"
+    return text
 
 
 def _intervention_fields(run: Run) -> Iterator[Field]:

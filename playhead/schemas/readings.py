@@ -90,6 +90,8 @@ class StepFacts(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """The indexes of the parent's tool calls that this request leaves without a result."""
     answers: tuple[int, ...] = ()
     """The indexes of the response's tool calls that deliver the final answer, for which no result is expected."""
+    endings: tuple[int, ...] = ()
+    """The indexes of the response's calls to tools that end a run, such as a transfer to a person."""
     side_effects: tuple[int, ...] = ()
     """The indexes of the response's calls to tools that have side effects."""
     may_answer: bool = False
@@ -102,6 +104,12 @@ class StepFacts(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """Whether the client left at the timeout that it had announced."""
     labelled: bool = False
     """Whether the call itself named its run."""
+    user_labelled: bool = False
+    """Whether the step's user comes from a label."""
+    session_labelled: bool = False
+    """Whether the step's session comes from a label."""
+    topic: str = ""
+    """The request's first user message that is more than small talk, if it is new here and is not the step's task."""
     title: str = ""
     """The start of the system prompt, for a step that has no module."""
     loop_count: int = DEFAULT_LOOP_COUNT

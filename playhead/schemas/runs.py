@@ -22,6 +22,8 @@ BranchEnd = Literal["finished", "cancelled", "failed", "open"]
 
 JUDGE_TAG = "playhead.judge"
 """Marks a run that holds a judge's own calls. Its value is the evaluator's name."""
+JUDGED_RUN_TAG = "playhead.judged_run"
+"""Holds the id of the run that a judge's calls are about."""
 TRIAL_TAG = "playhead.trial"  # marks the runs of an experiment, whose failures are expected
 EXPERIMENT_TAG = "experiment"  # holds the experiment's id
 
@@ -67,8 +69,9 @@ class ToolUse(Struct, frozen=True, kw_only=True):
     """The ids of the exchanges that carried the call, if the tool's own traffic was recorded."""
     call_id: str | None = None
     """The id that the model gave the call."""
-    state: Literal["returned", "unanswered", "answer"] = "returned"
-    """Whether the call `returned`, is `unanswered`, or is the model's final `answer`, which needs no result."""
+    state: Literal["returned", "unanswered", "answer", "ending"] = "returned"
+    """Whether the call `returned`, is `unanswered`, or needs no result: it is the model's final `answer`, or an
+    `ending` such as a transfer to a person."""
     guess: bool = False
     """Whether the step's error is inferred from the result's text, because nothing flagged it as an error."""
 
@@ -108,6 +111,10 @@ class Step(Struct, frozen=True, kw_only=True):
     """The step's module label."""
     tags: dict[str, str] = field(default_factory=dict)
     """The step's own tags."""
+    user: str | None = None
+    """The end user that the call names, in a label or in a field of its request."""
+    session: str | None = None
+    """The session that the call names, in a label or in a field of its request."""
     started_at: datetime
     """When the call began."""
     upstream: str | None = None
@@ -312,6 +319,11 @@ class Score(Struct, frozen=True):
     overruled: bool = False
     """Whether a person has given the run a verdict under the same name. An overruled score does not count."""
 
+    @property
+    def is_of_one_step(self) -> bool:
+        """Whether it judges a single step. An evaluator judges the whole run, even if it points to a step."""
+        return self.source == "person" and self.step is not None
+
 
 class Attention(Struct, frozen=True):
     """Why a run needs a person."""
@@ -365,10 +377,11 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     id: str
     """The run's id."""
     title: str
-    """The first user message, up to 500 characters."""
+    """The first user message that is more than a greeting, up to 500 characters."""
     status: Status
     """`running`, or how the run ended: `clean` without errors, `recovered` from every error, `degraded` by an error
-    that it never recovered from, `incomplete` with a call unanswered or its command cut off, or `failed`."""
+    that it never recovered from, `incomplete` with a call unanswered or its command cut off, or `failed`. A run
+    that has `passed` ends as `clean` or `recovered`."""
     started_at: datetime
     """When the run began."""
     duration_ms: float
@@ -388,9 +401,10 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     exit_code: int | None = None
     """The command's exit code."""
     cause: Finding | None = None
-    """The first finding that the run never recovered from. A limit or a stop comes before all others."""
+    """The first finding that the run never recovered from. A step that a person scored as failed comes before all
+    others, and then a limit or a stop. A run that has `passed` has none."""
     passed: bool | None = None
-    """Whether all of its scores are passes. Null if it has no score."""
+    """Whether all the scores that count are passes. Null if no score has a verdict on the run."""
     attention: Attention | None = None
     """Why the run needs a person, if it does."""
     stopped: bool = False
@@ -456,7 +470,7 @@ class Run(RunSummary, frozen=True, kw_only=True):
     gates: tuple[Gate, ...] = ()
     """Each check that the agent's own code made."""
     scores: tuple[Score, ...] = ()
-    """The latest score of each name."""
+    """The latest score of each name and source, and a person's latest for each step."""
     resolutions: tuple[Resolution, ...] = ()
     """Each time that a person resolved the run."""
     stop: Stop | None = None

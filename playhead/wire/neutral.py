@@ -93,6 +93,8 @@ class Prompt(Struct, frozen=True):
     """The id of a conversation that the provider keeps."""
     user: str | None = None
     """The end user, if the request names one."""
+    session: str | None = None
+    """The session, if the request names one."""
     max_output_tokens: int | None = None
     needs_a_tool: bool = False
     """The model must call some tool, and may not answer with text alone."""

@@ -3,6 +3,7 @@
 Each function knows every common spelling of its option, because gateways accept one API's options in another's body.
 """
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 
 from playhead.formats.pieces import field_spans
@@ -12,6 +13,7 @@ from playhead.wire.values import Json, as_dict, as_list, as_str, camel_case_keys
 OUTPUT_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _GENERATION_CONFIG_FIELDS = ("generationConfig", "generation_config")
 _STORED_SETUP_FIELDS = ("prompt", "cachedContent", "cached_content", "mcp_servers")
+_CLAUDE_CODE_USER = re.compile(r"user_(?P<device>[^_]+)_account_(?P<account>[^_]*)_session_(?P<session>[^_]+)")
 
 PROMPT_OPTION_FIELDS = frozenset(
     {
@@ -52,12 +54,32 @@ def find_output_limit(options: Json) -> int | None:
     return first_count(*limits, generation_config(options).get("maxOutputTokens"))
 
 
-def find_end_user(options: Json) -> str | None:
-    return (
-        optional_str(options.get("user"))
-        or optional_str(options.get("safety_identifier"))
-        or optional_str(as_dict(options.get("metadata")).get("user_id"))
-    )
+def find_user_and_session(options: Json) -> tuple[str | None, str | None]:
+    """Return the end user and the session that a request names."""
+    metadata = as_dict(options.get("metadata"))
+    user = _as_id(options.get("user")) or _as_id(options.get("safety_identifier")) or _as_id(metadata.get("user_id"))
+    session = _as_id(metadata.get("session_id"))
+    if user and (packed := _unpack_claude_code_user(user)):
+        return packed[0], session or packed[1]
+    return user, session
+
+
+def _as_id(value: object) -> str | None:
+    if type(value) is int:
+        return str(value)
+    return optional_str(value)
+
+
+def _unpack_claude_code_user(packed: str) -> tuple[str, str] | None:
+    """Split Claude Code's user id into its account, or else its device, and its session. It has had two forms."""
+    if match := _CLAUDE_CODE_USER.fullmatch(packed):
+        return match["account"] or match["device"], match["session"]
+    if not packed.startswith("{"):
+        return None
+    fields = as_dict(jsontext.loads_or_none(packed))
+    user = optional_str(fields.get("account_uuid")) or optional_str(fields.get("device_id"))
+    session = optional_str(fields.get("session_id"))
+    return (user, session) if user and session else None
 
 
 def find_conversation_id(options: Json) -> str | None:

@@ -22,12 +22,13 @@ from playhead.analysis.findings.fan_outs import FanOuts, StepChain, was_abandone
 from playhead.analysis.findings.log import INSTANT, FindingLog, Key, KeyKind
 from playhead.analysis.findings.loops import DialogueLoops, LoopHistory
 from playhead.analysis.findings.pending_calls import CrashFindings, PendingCalls, TrackedCall
-from playhead.analysis.findings.summary import HALT_KEY, AttentionTracker, Gates, RunMetadata, failed_score_finding
+from playhead.analysis.findings.scores import RunScores, failed_score_finding
+from playhead.analysis.findings.summary import HALT_KEY, SCORING_EVENTS, AttentionTracker, Gates, RunMetadata
 from playhead.analysis.findings.tool_calls import ToolCalls
 from playhead.analysis.linking.index import TOOL_CALL_WINDOW
 from playhead.analysis.pairing import ToolAttempt, ToolCallMatcher
 from playhead.analysis.reading.tool_errors import find_crash_line
-from playhead.schemas.events import Checked, Exited, HandedOff, Resolved, Scored, Stopped
+from playhead.schemas.events import Checked, Exited, HandedOff, Resolved, Stopped
 from playhead.schemas.exchange import HALT_FAULTS, Event
 from playhead.schemas.readings import DEFAULT_LOOP_COUNT, Reading, StepFacts, get_exchange_id, tool_step_id
 from playhead.schemas.runs import Finding, Gate, RunSummary, Score, Status, Step, Stop
@@ -61,7 +62,7 @@ class RunAnalyzer:
         self.gates = Gates(self._log)
         self.attention = AttentionTracker(self._log)
         self.fan_outs = FanOuts()
-        self.scores: dict[str, Score] = {}
+        self.scores = RunScores()
         self._metadata = RunMetadata(run)
         self._call_errors = CallErrors(self._log)
         self._dialogues = DialogueLoops(self._log)
@@ -97,7 +98,9 @@ class RunAnalyzer:
         That is so if something arrives out of order, as from a tape, or if a step that had ended now ends differently.
         """
         times = [reading.step.started_at for reading in readings if reading.step.id not in self._steps]
-        times += [event.time for event in events if event.id not in self._event_ids and event.kind != Scored.KIND]
+        times += [
+            event.time for event in events if event.id not in self._event_ids and event.kind not in SCORING_EVENTS
+        ]
         if self._last_started_at and times and min(times) < self._last_started_at - _ORDER_TOLERANCE:
             return True
         return any(self._ends_differently(reading.step) for reading in readings)
@@ -115,9 +118,8 @@ class RunAnalyzer:
             return
         self._event_ids.add(event.id)
         self._metadata.on_event(event)
-        if scored := Scored.from_event(event):
-            self._on_score(Score(scored.name, scored.ok, scored.note, scored.value, event.time))
-        elif exited := Exited.from_event(event):
+        self.scores.on_event(event)
+        if exited := Exited.from_event(event):
             self._on_exit(exited, event.time)
         elif check := Checked.from_event(event):
             gate = Gate(check.name, check.ok, check.evidence, self._event_step(check.step), event.time)
@@ -128,11 +130,6 @@ class RunAnalyzer:
             self.attention.stop = Stop(stopped.note, event.time)
         elif resolution := Resolved.from_event(event):
             self.attention.on_resolution(resolution, event.time)
-
-    def _on_score(self, score: Score) -> None:
-        earlier = self.scores.get(score.name)
-        if not earlier or earlier.time <= score.time:
-            self.scores[score.name] = score
 
     def _on_exit(self, exited: Exited, time: datetime) -> None:
         """Withdraw the errors of calls that a crash cut off, unless a timeout of such a call caused the crash."""
@@ -157,7 +154,7 @@ class RunAnalyzer:
         state.attempt = self._matcher.begin(reading)
         self._steps[step.id] = state
         self._last_started_at = step.started_at
-        self._metadata.on_step_start(step, is_tool_traffic=state.attempt is not None, is_background=facts.background)
+        self._metadata.on_step_start(reading, state.conversation, is_tool_traffic=state.attempt is not None)
         if state.attempt or facts.background:
             return
 
@@ -195,6 +192,8 @@ class RunAnalyzer:
         self._pending.on_request(reading, starts_branch=state.chain.branch is state.chain)
         for attempt in self._matcher.match_text_results(reading):
             self.tools.expect_text_result(attempt)
+        if parent and not retried and _has_user_turn(facts, parent):
+            self.tools.workarounds.on_user_turn(reading.step.started_at)
         history = _inherit_loop_history(facts, parent, retried)
         history = self.tools.on_request(reading, parent.calls if parent else [], history, state.conversation)
         if not (parent and _starts_new_task(facts, parent)):
@@ -285,27 +284,34 @@ class RunAnalyzer:
 
     def summary(self) -> RunSummary:
         """Build the summary as it will be once the run is quiet. `RunSummary.as_of` adjusts it to an earlier time."""
-        passed = all(score.ok for score in self.scores.values()) if self.scores else None
+        passed = self.scores.passed
         status = self._status(passed)
         summary = replace(
             self._metadata.summary(self.tools.total),
             status=status,
-            cause=self._cause(),
+            cause=None if passed else self._cause(),
             passed=passed,
-            quiet_at=self._quiet_at(status),
+            quiet_at=None if passed else self._quiet_at(status),
             resolved_at=self.attention.resolved_at,
         )
         if self._metadata.is_replay:  # a replay never needs a person
             return summary
-        return replace(
-            summary, attention=self.attention.current(self._metadata.is_live), stopped=self.attention.is_stopped
-        )
+        attention = self.attention.current(self._metadata.is_live, has_passed=bool(passed))
+        return replace(summary, attention=attention, stopped=self.attention.is_stopped)
 
     def _status(self, passed: bool | None) -> Status:
         if self._metadata.is_live:
             return "running"
+        if passed is False:
+            return "failed"
+        status = self._status_without_scores()
+        if passed and status != "clean":  # whatever went wrong did no harm
+            return "recovered"
+        return status
+
+    def _status_without_scores(self) -> Status:
         exited = self._metadata.exited
-        if (exited and exited.code) or passed is False or self._failed_last_call() or self._log.first_open(HALT_KEY):
+        if (exited and exited.code) or self._failed_last_call() or self._log.first_open(HALT_KEY):
             return "failed"
         was_killed = exited and exited.code is None
         if was_killed or self._pending.is_blocked or self._background_since:
@@ -324,7 +330,10 @@ class RunAnalyzer:
         return since + TOOL_CALL_WINDOW if since else None
 
     def _cause(self) -> Finding | None:
-        """Choose the cause: a limit or a stop, or else what led to a crash, or else the first open error."""
+        """Choose the cause: a step that a person blames, a limit or a stop, a crash's origin, or an open error."""
+        for score in self.scores.failures:
+            if score.is_of_one_step:
+                return self._score_finding(score)
         if halt := self._log.first_open(HALT_KEY):
             return halt
         crash = self._crash()
@@ -367,7 +376,15 @@ class RunAnalyzer:
         yield from self._failed_scores()
 
     def _failed_scores(self) -> Iterator[Finding]:
-        return (failed_score_finding(score) for score in self.scores.values() if not score.ok)
+        return map(self._score_finding, self.scores.failures)
+
+    def _score_finding(self, score: Score) -> Finding:
+        """Point a failing score to its step. It may name a tool's exchange, or a step that the run does not have."""
+        step = None
+        if score.step and get_exchange_id(score.step) in self._steps:
+            state = self._steps.get(score.step)
+            step = state.attempt.step if state and state.attempt else score.step
+        return failed_score_finding(score, step)
 
     def _failed_last_call(self) -> _StepState | None:
         """Return the last call if it failed, unless it was in a branch and another branch finished."""
@@ -399,6 +416,11 @@ def _inherit_loop_history(facts: StepFacts, parent: _StepState | None, retried: 
     if parent and (parent.calls or facts.results or facts.complaint):
         return parent.loop_history
     return LoopHistory()
+
+
+def _has_user_turn(facts: StepFacts, parent: _StepState) -> bool:
+    """Whether a request brings words from the user, and not only what tools returned."""
+    return facts.spoken_to or not (parent.calls or facts.results or facts.complaint or facts.goes_on)
 
 
 def _starts_new_task(facts: StepFacts, parent: _StepState) -> bool:

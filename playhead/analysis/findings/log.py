@@ -42,6 +42,11 @@ class KeyKind(enum.Enum):
     COERCED_CALL = enum.auto()  # a tool step whose arguments the framework may have converted
     CALL = enum.auto()  # a digest of a tool's name and arguments
     TOOL_ERROR = enum.auto()  # the tool's name, and a digest of the error
+    FAILED_TOOL = enum.auto()  # its name; only the failures themselves, and not what followed from them
+    JOB = enum.auto()  # the words of a tool's name that say what it does
+    SIMILAR_CALL = enum.auto()  # the verb and the last of those words, and a digest of the arguments
+    DECLINED_REQUEST = enum.auto()  # a digest of the arguments of an action that a tool declined
+    DECLINED_SUBJECT = enum.auto()  # a digest of the id that such an action was for, and a word of the tool's name
     GATE = enum.auto()  # its name
     ANY_LOOP = enum.auto()  # no values
     LOOP = enum.auto()  # the conversation

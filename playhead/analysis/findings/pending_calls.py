@@ -23,6 +23,7 @@ from msgspec.structs import replace
 
 from playhead.analysis.digests import finding_signature, normalize_error
 from playhead.analysis.findings.log import Key
+from playhead.analysis.findings.workarounds import CallPurpose
 from playhead.analysis.formatting import format_count, shorten
 from playhead.analysis.reading.tool_errors import find_crash_line
 from playhead.schemas.events import Exited
@@ -44,7 +45,9 @@ class TrackedCall:
     text: str  # for display
     values: tuple[str, ...]  # the arguments that an error may quote
     requested_at: datetime  # when the model call that asked for it began
-    expects_result: bool = True  # false for the model's answer, and for the calls beside it
+    purpose: CallPurpose
+    expects_result: bool = True  # false for the model's answer, the calls beside it, and an ending
+    is_ending: bool = False  # the agent stops after it, as after a transfer to a person
     may_be_answer: bool = False
     is_malformed: bool = False
     is_coercible: bool = False  # it is malformed only in a way that many frameworks correct

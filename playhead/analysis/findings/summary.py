@@ -1,6 +1,6 @@
 """Tracks the parts of a run's summary that do not come from single calls.
 
-These are its title, times and totals, the gates and scores that judge it, and whether it is stopped or needs a person.
+These are its title, user, times and totals, the gates that check it, and whether it is stopped or needs a person.
 """
 
 import itertools
@@ -12,10 +12,13 @@ from msgspec.structs import asdict, replace
 
 from playhead.analysis.digests import finding_signature, mask_ids, normalize_error
 from playhead.analysis.findings.log import BYTES_PER_STEP, FindingLog, Key, KeyKind
-from playhead.analysis.formatting import format_error, format_request_line, format_score, shorten, step_name
+from playhead.analysis.findings.titles import TitleTracker
+from playhead.analysis.formatting import format_error, format_request_line, shorten, step_name
 from playhead.analysis.reading.tool_errors import summarize_error
-from playhead.schemas.events import Exited, HandedOff, Resolved, Scored, Started, Stopped
+from playhead.schemas.evaluations import Evaluated
+from playhead.schemas.events import Exited, HandedOff, Resolved, Scored, ScoreRemoved, Started, Stopped
 from playhead.schemas.exchange import Event, Fault
+from playhead.schemas.readings import Reading
 from playhead.schemas.runs import (
     Attention,
     Finding,
@@ -23,7 +26,6 @@ from playhead.schemas.runs import (
     KnownTotals,
     Resolution,
     RunSummary,
-    Score,
     Step,
     Stop,
     Usage,
@@ -31,8 +33,9 @@ from playhead.schemas.runs import (
 from playhead.wire.providers.registry import is_embedding
 
 HALT_KEY: Key = (KeyKind.HALT,)
+SCORING_EVENTS = (Scored.KIND, ScoreRemoved.KIND, Evaluated.KIND)  # these may arrive in any order
 
-_EXTERNAL_EVENTS = (Scored.KIND, Stopped.KIND, Resolved.KIND)  # these may come days later, and make no run longer
+_EXTERNAL_EVENTS = (*SCORING_EVENTS, Stopped.KIND, Resolved.KIND)  # these may come days later, and make no run longer
 _MAX_LISTED = 50  # models, and hints
 _MAX_TITLE_CHARS = 500
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -50,7 +53,9 @@ class RunMetadata:
         self.exited: Exited | None = None
         self._run = run
         self._span: tuple[datetime, datetime] | None = None
-        self._title_step: Step | None = None
+        self._titles = TitleTracker()
+        self._user = _Identifier()
+        self._session = _Identifier()
         self._non_tool_steps = 0
         self._model_calls = 0
         self._in_flight = 0
@@ -75,11 +80,13 @@ class RunMetadata:
         self.started = Started.from_event(event) or self.started
         self.exited = Exited.from_event(event) or self.exited
 
-    def on_step_start(self, step: Step, is_tool_traffic: bool, is_background: bool) -> None:
+    def on_step_start(self, reading: Reading, conversation: str, is_tool_traffic: bool) -> None:
         """Take a step that has begun. A background step, such as an MCP stream, gets no `on_step_end`."""
+        step = reading.step
+        facts = reading.facts
         if not is_tool_traffic:  # `ToolCalls` counts each tool call once, however many exchanges it has
             self._non_tool_steps += 1
-        if not is_background:
+        if not facts.background:
             self._in_flight += 1
         if step.kind == "model":
             self._model_calls += 1
@@ -87,8 +94,9 @@ class RunMetadata:
             self._is_labelled = True
         if step.requested_model:
             self._requested_models[step.requested_model] = None
-        if not self._title_step or _title_rank(step) < _title_rank(self._title_step):
-            self._title_step = step
+        self._titles.on_step_start(reading, conversation)
+        self._user.offer(step.user, facts.user_labelled)
+        self._session.offer(step.session, facts.session_labelled)
         self._tags |= step.tags
         self._extend_span(step.started_at)
 
@@ -116,6 +124,8 @@ class RunMetadata:
             started_at=start,
             duration_ms=round((end - start) / timedelta(milliseconds=1), 3),
             tags=self._tags | started.tags,
+            user=self._user.value,
+            session=self._session.value,
             labelled=self._is_labelled or self.started is not None,
             command=started.command or None,
             replay_of=started.replay_of,
@@ -131,7 +141,8 @@ class RunMetadata:
         )
 
     def _is_single_unlinked_call(self) -> bool:
-        if self.started or not self._title_step or self._title_step.linked_by:
+        opening = self._titles.opening
+        if self.started or not opening or opening.linked_by:
             return False
         return self._non_tool_steps == self._model_calls == 1
 
@@ -142,9 +153,9 @@ class RunMetadata:
         return self.exited.code
 
     def _title(self) -> str:
-        step = self._title_step
-        if step and step.task:
-            return step.task
+        if self._titles.text:
+            return self._titles.text
+        step = self._titles.opening
         if self.started and self.started.command:
             return shlex.join(self.started.command)[:_MAX_TITLE_CHARS]
         if not step:
@@ -156,9 +167,19 @@ class RunMetadata:
         return format_request_line(step)[:_MAX_TITLE_CHARS]
 
 
-def _title_rank(step: Step) -> tuple[bool, bool, datetime]:
-    """Rank a step as the source of the title. The lowest wins: the first conversation that has a user's message."""
-    return not step.task, is_embedding(step.api), step.started_at
+class _Identifier:
+    """A run's user or its session: the first that a label names, or else the first that a request names."""
+
+    def __init__(self) -> None:
+        self.value: str | None = None
+        self._is_from_label = False
+
+    def offer(self, value: str | None, is_from_label: bool) -> None:
+        if not value or self._is_from_label:
+            return
+        if is_from_label or not self.value:
+            self.value = value
+            self._is_from_label = is_from_label
 
 
 class Totals:
@@ -255,16 +276,6 @@ class Gates:
         self._log.add(finding, gate.time, [(KeyKind.GATE, gate.name)])
 
 
-def failed_score_finding(score: Score) -> Finding:
-    return Finding(
-        kind="failed_score",
-        class_="strategy",
-        message=f"the run was scored as {format_score(score)}",
-        evidence=score.note,
-        signature=finding_signature("failed_score", score.name, ""),
-    )
-
-
 def is_halt(finding: Finding) -> bool:
     """Whether Playhead refused a call at a limit or a stop. An agent's own step limit has another class."""
     return finding.kind == "limit" and finding.class_ == "fatal"
@@ -294,11 +305,11 @@ class AttentionTracker:
     def resolved_at(self) -> datetime | None:
         return self.resolutions[-1].time if self.resolutions else None
 
-    def current(self, is_live: bool) -> Attention | None:
+    def current(self, is_live: bool, has_passed: bool = False) -> Attention | None:
         """Return why the run needs a person now, if it does."""
         if self._unresolved:
             return self._unresolved[0]
-        if is_live:  # it may yet recover from a repeated error
+        if is_live or has_passed:  # it may yet recover from a repeated error, or the error did no harm
             return None
         repeated = self._log.last_open((KeyKind.REPEATED_ERROR,))
         if not repeated:

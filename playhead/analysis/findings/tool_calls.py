@@ -3,7 +3,8 @@
 A result can be seen twice: in the tool's own traffic, if that is recorded, and in the next request to the model. It is
 counted once, whichever comes first.
 
-- `tool_error` is recovered when the same tool works in a later turn, with any arguments.
+- `tool_error` is recovered when the same tool works in a later turn, with any arguments, or when another tool makes up
+  for it. See `workarounds`.
 - `bad_arguments` is recovered when a well-formed call of the tool works, or when the same call works and had only a
   type wrong.
 - `unknown_tool` is recovered when the nearest offered tool works, or any tool if none is near.
@@ -24,9 +25,10 @@ from playhead.analysis.digests import (
     quotable_values,
     short_hash,
 )
-from playhead.analysis.findings.log import INSTANT, FindingLog, KeyKind
+from playhead.analysis.findings.log import INSTANT, FindingLog, Key, KeyKind
 from playhead.analysis.findings.loops import LatestResult, LoopEntry, LoopHistory, check_for_loop
 from playhead.analysis.findings.pending_calls import TrackedCall, unanswered_finding
+from playhead.analysis.findings.workarounds import Workarounds, find_purpose
 from playhead.analysis.formatting import format_call, shorten
 from playhead.analysis.pairing import ToolAttempt
 from playhead.analysis.reading.tool_calls import describe_http_failure
@@ -53,6 +55,7 @@ class ToolCalls:
     def __init__(self, log: FindingLog) -> None:
         self.counts: defaultdict[str, ToolCounts] = defaultdict(ToolCounts)  # by tool name
         self.total = 0
+        self.workarounds = Workarounds(log)
         self._log = log
         self._tools_that_ran: set[str] = set()  # these are real tools, and not a way for the model to answer
         self._side_effect_calls: dict[str, TrackedCall] = {}  # the latest call with each digest
@@ -75,6 +78,10 @@ class ToolCalls:
         for call in calls:
             self._count(call)
         self._accept_answers(reading, calls)
+        for position in facts.endings:
+            if _is_usable(calls[position]):
+                calls[position].is_ending = True
+                calls[position].expects_result = False
         for position in facts.side_effects:
             if not calls[position].is_malformed:
                 self._check_side_effects(calls[position])
@@ -222,7 +229,7 @@ class ToolCalls:
         if result := _traffic_result(attempt, step):
             self._tools_that_ran.add(call.name)
             self._record_result(call, result, step.ended_at)
-        elif step.error and not requested:  # `PendingCalls` reports the calls that a model asked for
+        elif step.error and (call.is_ending or not requested):  # `PendingCalls` reports the other calls
             finding = unanswered_finding(call, f"{call.text} never returned", step.error.message)
             self._log.add(finding, step.ended_at, [(KeyKind.TOOL, call.name)])
         return call
@@ -236,7 +243,9 @@ class ToolCalls:
         first = requested[attempt.position]
         if not attempt.retry_of:
             return first
-        retry = TrackedCall(attempt.step, first.name, first.digest, first.text, first.values, step.started_at)
+        retry = TrackedCall(
+            attempt.step, first.name, first.digest, first.text, first.values, step.started_at, first.purpose
+        )
         self._count(retry)
         if first.has_side_effects:
             self._check_side_effects(retry)
@@ -277,21 +286,33 @@ class ToolCalls:
             evidence=(result.text or error).strip()[:1000],
             signature=finding_signature("tool_error", call.name, normalize_error(error, call.values)),
         )
-        keys = [(KeyKind.TOOL, call.name), *call.replacement_keys] if call.name else []
+        keys: list[Key] = []
+        if call.name:
+            keys = [(KeyKind.TOOL, call.name), *call.replacement_keys]
+            keys += self.workarounds.failure_keys(call.name, call.purpose, error)
         self._log.add(finding, time, keys)
 
     def _record_success(self, call: TrackedCall) -> None:
         self._log.recover((KeyKind.COERCED_CALL, call.step), call.step)
         recovered = self._log.recover((KeyKind.TOOL, call.name), call.step, call.requested_at)
         recovered += self._log.recover((KeyKind.ANY_TOOL,), call.step, call.requested_at)
+        recovered += self.workarounds.on_success(call.step, call.purpose, call.requested_at)
         for finding in recovered:
             if finding.kind == "tool_error":
                 self.counts[finding.tool or ""].recovered += 1
 
 
 def _new_call(step: str, name: str, arguments: object, requested_at: datetime) -> TrackedCall:
-    digest = short_hash(name, jsontext.canonical(arguments))
-    return TrackedCall(step, name, digest, format_call(name, arguments), quotable_values(arguments), requested_at)
+    canonical_arguments = jsontext.canonical(arguments)
+    return TrackedCall(
+        step=step,
+        name=name,
+        digest=short_hash(name, canonical_arguments),
+        text=format_call(name, arguments),
+        values=quotable_values(arguments),
+        requested_at=requested_at,
+        purpose=find_purpose(name, arguments, canonical_arguments),
+    )
 
 
 def _is_usable(call: TrackedCall) -> bool:

@@ -49,6 +49,13 @@ class Caller(Struct, frozen=True, array_like=True, gc=False):
     key_checksum: str = ""
     user: bytes = b""  # a digest, or empty if the request names no user
     has_run_label: bool = False
+    session: bytes = b""  # a digest, or empty if the request names no session
+
+    def is_someone_else(self, other: "Caller") -> bool:
+        """Whether the two name different users or different sessions. One that names none could be anyone."""
+        if self.user and other.user and self.user != other.user:
+            return True
+        return bool(self.session and other.session and self.session != other.session)
 
 
 class LinkRecord(Struct, frozen=True, array_like=True, gc=False, eq=False):

@@ -21,7 +21,8 @@ found an earlier step, or else the header that chose the run (`label`, `session`
   parent, and `spawned_by` names the tool step.
 - `call` and `server`: it is a tool's traffic with no label. See `tool_traffic`.
 
-The latest turn that matches wins, and a failed call is never a parent.
+The latest turn that matches wins, and a failed call is never a parent. Unless the run is known, only `state` links
+calls that name different users or sessions, since two people may well say the same things.
 """
 
 import functools
@@ -32,6 +33,7 @@ from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
 
 from playhead.analysis.digests import hash_bytes, hash_strings
+from playhead.analysis.identity import identify
 from playhead.analysis.linking import clues
 from playhead.analysis.linking.history import HistoryDigest, HistoryTurn, is_distinctive, turn_key, turn_messages
 from playhead.analysis.linking.index import (
@@ -101,7 +103,7 @@ def place_tool_traffic(
         if records:
             return Placement(records[-1].placement.run, linked_by="state")
     if wire and not run:
-        tool_step = find_requested_call(index, wire, exchange.started_at)
+        tool_step = _find_requested_call(index, exchange, wire)
         if tool_step:
             return Placement(index.note_traffic(tool_step), linked_by="call")
     if is_mcp and not run:
@@ -109,6 +111,10 @@ def place_tool_traffic(
     if is_mcp or (wire and wire.seen == "hook"):
         return _unlinked_placement(exchange, run)
     return None
+
+
+def _find_requested_call(index: LinkIndex, exchange: Exchange, wire: WireFacts) -> str | None:
+    return find_requested_call(index, wire, identify_caller(exchange, Prompt()), exchange.started_at)
 
 
 def _run_from_headers(index: LinkIndex, exchange: Exchange) -> str | None:
@@ -142,10 +148,16 @@ def _unlinked_placement(exchange: Exchange, run: str | None) -> Placement:
 
 
 def identify_caller(exchange: Exchange, prompt: Prompt) -> Caller:
-    """Tell who made a call. The user is the one that the request names, or else its `user` tag."""
-    user = prompt.user or exchange.labels.tags.get("user")
-    user_digest = hash_strings("user", user) if user else b""
-    return Caller(exchange.upstream, exchange.request.key_checksum, user_digest, exchange.labels.run is not None)
+    """Tell who made a call. The user is the one that the call names, or else its `user` tag."""
+    user, session = identify(exchange.labels, prompt)
+    user = user or exchange.labels.tags.get("user")
+    return Caller(
+        upstream=exchange.upstream,
+        key_checksum=exchange.request.key_checksum,
+        user=hash_strings("user", user) if user else b"",
+        has_run_label=exchange.labels.run is not None,
+        session=hash_strings("session", session) if session else b"",
+    )
 
 
 def conversation_start(prompt: Prompt, version: PromptVersion) -> tuple[bytes, ...]:
@@ -237,7 +249,7 @@ class _ParentSearch:
 
     def _find_parent(self) -> _Match | None:
         for key in self._digest.state_keys:
-            if records := self._find(key):
+            if records := self._index.find(key, self._run):
                 return _Match(records[-1], "state")
         if record := self._find_by_appended_text():
             self.found_appended_text = True
@@ -358,7 +370,8 @@ class _ParentSearch:
             ended_too_late = record.ended_at > self._now + STREAM_CLOSE_DELAY
             is_followed = self._index.is_followed(record, self._now)
             has_other_setup = record.setup != self._digest.setup
-            return lacks_id, ended_too_late, is_followed, has_other_setup
+            has_other_caller = (record.caller.user, record.caller.session) != (self._caller.user, self._caller.session)
+            return lacks_id, ended_too_late, is_followed, has_other_caller, has_other_setup
 
         return min(records, key=penalties, default=None)
 
@@ -387,8 +400,6 @@ class _ParentSearch:
             return False
         if self._run:
             return True
-        if record.caller.user and self._caller.user and record.caller.user != self._caller.user:
-            return False
         has_same_tools = self._prompt.tools and record.tools == self._version.tools_digest
         has_same_prompt = record.system == self._version.system_digest
         has_same_task = record.conversation_start[1:] == self._conversation_start[1:]
@@ -401,7 +412,10 @@ class _ParentSearch:
         return conversation_start(self._prompt, self._version)
 
     def _find(self, key: bytes) -> list[LinkRecord]:
-        return self._index.find(key, self._run)
+        records = self._index.find(key, self._run)
+        if self._run or not (self._caller.user or self._caller.session):
+            return records
+        return [record for record in records if not self._caller.is_someone_else(record.caller)]
 
     def _find_unfollowed(self, key: bytes) -> list[LinkRecord]:
         return [record for record in self._find(key) if not self._index.is_followed(record, self._now)]
@@ -475,6 +489,6 @@ def _is_in_doubt(index: LinkIndex, request: ParsedRequest, parent: LinkRecord, i
 
 def find_missing_call(index: LinkIndex, exchange: Exchange, wire: WireFacts | None) -> MissingParent | None:
     """Tell whether a step that is still on its way to a shared store could have asked for this tool traffic."""
-    if not wire or _run_from_headers(index, exchange) or find_requested_call(index, wire, exchange.started_at):
+    if not wire or _run_from_headers(index, exchange) or _find_requested_call(index, exchange, wire):
         return None
     return MissingParent("origin")

@@ -21,6 +21,7 @@ from playhead.analysis.digests import hash_strings
 from playhead.analysis.linking.index import (
     STREAM_CLOSE_DELAY,
     TOOL_CALL_WINDOW,
+    Caller,
     LinkIndex,
     OpenCall,
     argument_value_key,
@@ -52,7 +53,7 @@ class _Candidate(NamedTuple):
     tool_step: str
 
 
-def find_requested_call(index: LinkIndex, wire: WireFacts, now: datetime) -> str | None:
+def find_requested_call(index: LinkIndex, wire: WireFacts, caller: Caller, now: datetime) -> str | None:
     """Return the id of the tool step, in any run, that this traffic most likely belongs to.
 
     The traffic must contain the call's longest argument. The response that asked for the call must have ended within
@@ -63,6 +64,8 @@ def find_requested_call(index: LinkIndex, wire: WireFacts, now: datetime) -> str
     for value in sent:
         for record in index.find(argument_value_key(value), None):
             age = now - record.ended_at
+            if caller.is_someone_else(record.caller):
+                continue
             if index.is_followed(record, now) or not -STREAM_CLOSE_DELAY <= age <= TOOL_CALL_WINDOW:
                 continue
             is_stale = age > _STALE_AFTER

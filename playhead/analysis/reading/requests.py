@@ -18,7 +18,8 @@ from playhead.analysis.linking.index import LastMessage, LinkIndex, LinkRecord
 from playhead.analysis.linking.linker import MissingParent, ParsedRequest
 from playhead.analysis.reading.prompt_findings import check_dropped_history, measure_text_bytes
 from playhead.analysis.reading.tool_calls import PendingWireCall, may_have_unlisted_tools, read_wire_request
-from playhead.analysis.reading.tool_results import find_parse_error, is_out_of_steps, read_results
+from playhead.analysis.reading.tool_results import find_parse_error, is_out_of_steps, is_text_result, read_results
+from playhead.analysis.user_text import is_small_talk, without_injected_context
 from playhead.analysis.versions import PromptVersion, VersionCache
 from playhead.formats.pieces import SplitBody
 from playhead.formats.recording import with_request_body
@@ -169,7 +170,7 @@ class RequestReader:
 
         task = None
         if not placement.parent and prompt.task:
-            task = prompt.task.strip()[:_MAX_TASK_CHARS]
+            task = next(filter(None, map(_own_words, prompt.messages)), prompt.task.strip()[:_MAX_TASK_CHARS])
         transfer_key = None
         if clues.has_transfer_tool(tool.name for tool in prompt.tools):
             transfer_key = clues.transfer_key(prompt.messages)
@@ -191,9 +192,12 @@ class RequestReader:
             conversation_start=parent.conversation_start if parent else linker.conversation_start(prompt, version),
             transfer_key=transfer_key,
         )
+        facts = StepFacts()
         with ignore_analysis_errors(exchange.id):
-            return replace(request, facts=self._read_facts(request, prompt, new))
-        return request
+            facts = self._read_facts(request, prompt, new)
+        labels = exchange.labels
+        facts = replace(facts, user_labelled=bool(labels.user), session_labelled=bool(labels.session))
+        return replace(request, facts=facts)
 
     def _place(self, request: ParsedRequest, call: PendingWireCall | None, run: str | None) -> Placement:
         placement = None
@@ -229,6 +233,7 @@ class RequestReader:
                 complaint = find_parse_error(new)
         return replace(
             facts,
+            topic=_find_new_topic(request, prompt, new),
             new=_locate_messages(new.messages if placement.parent else prompt.messages, prompt),
             results=results,
             skipped=skipped,
@@ -285,6 +290,27 @@ def ignore_analysis_errors(step: str) -> Iterator[None]:
         raise
     except Exception:
         log.exception("could not look for findings in step %s; `playhead reindex` will try again", step)
+
+
+def _find_new_topic(request: PendingRequest, prompt: Prompt, new: NewContent) -> str:
+    """Return the first user message with substance, unless an earlier request had it or it is the task already."""
+    new_messages = new.messages if request.placement.parent else prompt.messages
+    new_ids = {id(message) for message in new_messages if message.role == "user" and message.text}
+    if not new_ids:
+        return ""
+    for message in prompt.messages:
+        text = _own_words(message)
+        if text and not is_small_talk(text):
+            is_news = id(message) in new_ids and text != request.task and not is_text_result(text)
+            return text if is_news else ""
+    return ""
+
+
+def _own_words(message: Message) -> str:
+    """Return the start of what the user wrote in a message, if anything."""
+    if message.role != "user":
+        return ""
+    return without_injected_context(message.text)[:_MAX_TASK_CHARS]
 
 
 def _has_results(new: NewContent) -> bool:

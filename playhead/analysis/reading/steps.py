@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from playhead.analysis.digests import hash_strings
 from playhead.analysis.formatting import shorten
+from playhead.analysis.identity import identify
 from playhead.analysis.linking import clues
 from playhead.analysis.linking.history import continuation_keys, response_id_key
 from playhead.analysis.linking.index import LinkIndex, LinkRecord, OpenCall
@@ -20,6 +21,7 @@ from playhead.analysis.linking.linker import identify_caller, shortened_retry_ke
 from playhead.analysis.linking.tool_traffic import requested_values
 from playhead.analysis.pricing import has_special_rates, with_cost
 from playhead.analysis.reading import prompt_findings
+from playhead.analysis.reading.ending_tools import is_ending_tool
 from playhead.analysis.reading.requests import LoadRequest, PendingRequest, RequestReader, ignore_analysis_errors
 from playhead.analysis.reading.responses import (
     MAX_NAME_CHARS,
@@ -359,6 +361,7 @@ def _build_step(request: PendingRequest, exchange: Exchange) -> Step:
     placement = request.placement
     requested_model = _requested_model(request)
     upstream, model = final_destination(exchange, requested_model)
+    identity = identify(exchange.labels, request.options)
     return Step(
         id=exchange.id,
         run=placement.run,
@@ -369,6 +372,8 @@ def _build_step(request: PendingRequest, exchange: Exchange) -> Step:
         linked_by=placement.linked_by,
         module=exchange.labels.module,
         tags=exchange.labels.tags,
+        user=identity.user,
+        session=identity.session,
         started_at=exchange.started_at,
         upstream=upstream,
         method=exchange.request.method,
@@ -432,9 +437,10 @@ def _with_call_details(reading: Reading, request: PendingRequest, exchange: Exch
 
 
 def _with_call_facts(facts: StepFacts, step: Step, request: PendingRequest) -> StepFacts:
-    """Note which of a response's tool calls are its answer, and which have side effects."""
+    """Note which of a response's tool calls are its answer, which end the run, and which have side effects."""
     names = [call.name for call in step.tool_calls]
     answers = tuple(position for position, name in enumerate(names) if is_answer_tool(name, request))
+    endings = tuple(position for position, name in enumerate(names) if _ends_the_run(name, request))
     side_effects = tuple(position for position, name in enumerate(names) if request.rules.tool(name).side_effects)
     may_answer = (
         request.options.needs_a_tool
@@ -442,7 +448,16 @@ def _with_call_facts(facts: StepFacts, step: Step, request: PendingRequest) -> S
         and not any(is_answer_tool(tool.name, request) for tool in request.options.tools)
     )
     title = "" if step.module or names else shorten(request.version.system, 40)
-    return replace(facts, answers=answers, side_effects=side_effects, may_answer=may_answer, title=title)
+    return replace(
+        facts, answers=answers, endings=endings, side_effects=side_effects, may_answer=may_answer, title=title
+    )
+
+
+def _ends_the_run(name: str, request: PendingRequest) -> bool:
+    if request.rules.tool(name).answer is not None:  # the setting says whether the tool needs a result
+        return False
+    description = next((tool.description for tool in request.options.tools if tool.name == name), None)
+    return description is not None and is_ending_tool(name, description)
 
 
 def _extra_cost(cost: float | None, lower_cost: float | None) -> float | None:

@@ -68,6 +68,15 @@ _FATAL = re.compile(
     r"(?i)permission|\bforbidden|unauthori[sz]ed|access denied|not ?found|no such|does not exist"
     r"|\b40[134]\b|权限|未授权|不存在|未找到"
 )
+_BROKE_A_RULE = re.compile(
+    r"(?i)\b(?:cannot|can['’]t|not|no|non|only|must|should|invalid|already|ineligible|insufficient|expired)\b"
+    r"|不能|不可|不支持|不符合|无效|不足"
+)
+_BROKE_DOWN = re.compile(
+    r"(?i)permission|forbidden|authori[sz]|authenticat|denied|credential|quota|\b(?:40[13]|5\d\d)\b|internal|unexpected"
+    r"|server|service|backend|database|network|\bconnect|respon[ds]|reach|\bdown\b|outage|try again|traceback"
+    r"|exception|(?:type|key|attribute|name|index|runtime|os|io)error|权限|未授权|服务|网络"
+)
 _OUTCOME_UNKNOWN = re.compile(r"(?i)time[d -]{0,2}out|connection ?(?:reset|closed|aborted)|\b50[24]\b|超时")
 
 
@@ -179,6 +188,13 @@ def classify_tool_error(error: str) -> FindingClass:
     if _FATAL.search(error):
         return "fatal"
     return "strategy"
+
+
+def was_declined(error: str) -> bool:
+    """Whether a tool that works turned a request down, as with "a delivered order cannot be cancelled"."""
+    if _RETRYABLE.search(error) or _BROKE_DOWN.search(error):
+        return False
+    return bool(_BROKE_A_RULE.search(error))
 
 
 def may_have_succeeded(error: str) -> bool:

@@ -92,13 +92,15 @@ class Provider(ABC):
         self, request: Request, fields: Json, messages: tuple[Message, ...], tools: tuple[Tool, ...]
     ) -> Prompt:
         """Combine a request's parsed messages and tools with its `option_fields`."""
+        user, session = options.find_user_and_session(fields)
         return Prompt(
             model=optional_str(fields.get("model")) or self.model_in_path(request),
             messages=messages,
             tools=tools,
             continues=optional_str(fields.get("previous_response_id")) or options.find_previous_message_id(fields),
             conversation=options.find_conversation_id(fields),
-            user=options.find_end_user(fields),
+            user=user,
+            session=session,
             max_output_tokens=options.find_output_limit(fields),
             needs_a_tool=options.requires_tool_call(fields),
             forces_a_tool=options.forces_one_tool(fields, len(tools)),

@@ -1,0 +1,43 @@
+"""Chooses a run's title: the first thing of substance that its user said, or else the greeting."""
+
+from datetime import datetime
+
+from playhead.analysis.user_text import is_small_talk
+from playhead.schemas.readings import Reading
+from playhead.schemas.runs import Step
+from playhead.wire.providers.registry import is_embedding
+
+
+class TitleTracker:
+    """Follows the run's first conversation until the user says what it is about."""
+
+    def __init__(self) -> None:
+        self.opening: Step | None = None  # the first step that has a user's message, or else the first of all
+        self._topic: str | None = None
+
+    @property
+    def text(self) -> str | None:
+        """The user's words for the title, if the run has any."""
+        if not self.opening:
+            return None
+        return self._topic or self.opening.task
+
+    def on_step_start(self, reading: Reading, conversation: str) -> None:
+        """Take a step. `conversation` is the id of the first step of its conversation."""
+        step = reading.step
+        if not self.opening or _rank(step) < _rank(self.opening):
+            self.opening = step
+            self._topic = None
+        # An agent that keeps no history opens a new conversation for each turn.
+        is_same_agent = step.version == self.opening.version and not step.spawned_by
+        if self._topic or not (conversation == self.opening.id or is_same_agent):
+            return
+        if reading.facts.topic:
+            self._topic = reading.facts.topic
+        elif step.task and not is_small_talk(step.task):
+            self._topic = step.task
+
+
+def _rank(step: Step) -> tuple[bool, bool, datetime]:
+    """Rank a step as the run's opening. The lowest wins."""
+    return not step.task, is_embedding(step.api), step.started_at

@@ -1,0 +1,32 @@
+"""Tells which end user and session a call belongs to. A label wins over a field of the request."""
+
+from typing import NamedTuple
+
+from playhead.analysis.digests import short_hash
+from playhead.schemas.events import MAX_NAME_LENGTH
+from playhead.schemas.exchange import Labels
+from playhead.schemas.jsontext import replace_surrogates
+from playhead.schemas.marks import REDACTED
+from playhead.wire.neutral import Prompt
+
+
+class CallIdentity(NamedTuple):
+    """The end user and the session of a call, where it names them."""
+
+    user: str | None
+    session: str | None
+
+
+def identify(labels: Labels, prompt: Prompt) -> CallIdentity:
+    return CallIdentity(_clean(labels.user) or _clean(prompt.user), _clean(labels.session) or _clean(prompt.session))
+
+
+def _clean(name: str | None) -> str | None:
+    """Make a name fit to store. Two names must never become one, or deleting one user would delete another."""
+    name = replace_surrogates(name or "").strip()
+    if not name or REDACTED in name:
+        return None
+    if len(name) <= MAX_NAME_LENGTH:
+        return name
+    ending = f"…{short_hash(name)}"
+    return name[: MAX_NAME_LENGTH - len(ending)] + ending
