@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from playhead.cli import compare, data, demo, doctor, experiment, mcp, replay, route, run, runs, serve, stats, suite
+from playhead.cli import compare, data, demo, doctor, evaluate, experiment, mcp, replay, route, run, runs, serve, stats, suite
 from playhead.render.terminal import print_message
 from playhead.schemas.errors import PlayheadError
 
@@ -29,6 +29,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "runs": runs.runs,
     "show": runs.show,
     "score": runs.score,
+    "evaluate": evaluate.evaluate,
     "stop": runs.stop,
     "resolve": runs.resolve,
     "route": route.route,

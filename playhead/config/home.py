@@ -67,6 +67,11 @@ class Home:
         return self.path / "usage.sqlite"
 
     @property
+    def evaluator_starts(self) -> Path:
+        """When `serve` first had each evaluator. It leaves older runs alone."""
+        return self.path / "evaluators.json"
+
+    @property
     def reserve(self) -> Path:
         """A file that holds disk space back, so that `delete` and `stop` work on a full disk."""
         return self.path / "reserve"

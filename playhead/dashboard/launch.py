@@ -11,11 +11,13 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from datetime import datetime
 
 import msgspec
 from msgspec.structs import replace
 
 from playhead.proxy.access import Access
+from playhead.schemas.exchange import now
 from playhead.schemas.settings import Config
 
 log = logging.getLogger(__name__)
@@ -35,6 +37,8 @@ class StartupMessage(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     is_demo: bool
     base_urls: dict[str, str]
     access: Access
+    configured_at: datetime = msgspec.field(default_factory=now)
+    """When the proxy took these settings, which is a moment before the child gets them."""
     address: tuple[str, int] = ("", 0)
     listener: int | None = None
     """The descriptor of the dashboard's inherited socket. On Windows it is None, and the child listens on `address`."""
@@ -69,7 +73,7 @@ class RecorderProcess:
     def configure(self, config: Config, base_urls: dict[str, str]) -> None:
         """Pass reloaded settings on to the child."""
         with self._lock:
-            self._startup = replace(self._startup, config=config, base_urls=base_urls)
+            self._startup = replace(self._startup, config=config, base_urls=base_urls, configured_at=now())
             if not self._stopping.is_set():
                 _send(self._process, self._startup)
 

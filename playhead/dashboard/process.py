@@ -11,6 +11,7 @@ import msgspec
 
 from playhead.config.home import Home
 from playhead.dashboard.app import build_app
+from playhead.dashboard.evaluator_launch import EvaluatorProcess
 from playhead.dashboard.launch import ProxyStatus, StartupMessage
 from playhead.dashboard.services import LatestStatus, Services
 from playhead.proxy.server import Server, listen, listens_on_all_addresses, local_address, local_url
@@ -34,11 +35,14 @@ def main() -> None:
     listener = _open_listener(startup)
     dashboard_url = local_url(listener)
     services = _build_services(home, startup, listener)
+    evaluators = EvaluatorProcess(startup)
 
     def follow_proxy(server: Server) -> None:
         try:
             for message in messages:
                 _apply_message(message, services, dashboard_url)
+                if isinstance(message, StartupMessage):
+                    evaluators.configure(message)
         finally:
             server.stop()
 
@@ -48,8 +52,10 @@ def main() -> None:
         with publish_address(home, *local_address(listener)) as address:
             server = Server(build_app(services, address.secret), grace_seconds=2)
             threading.Thread(target=follow_proxy, args=(server,), daemon=True).start()
+            evaluators.start()
             server.run_on(listener)
     finally:
+        evaluators.stop()
         services.replays.stop_all()
         services.recorder.stop()
 
