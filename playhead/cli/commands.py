@@ -11,7 +11,22 @@ from typing import Annotated, Any
 
 import typer
 
-from playhead.cli import compare, data, demo, doctor, evaluate, experiment, mcp, replay, route, run, runs, serve, stats, suite
+from playhead.cli import (
+    compare,
+    data,
+    demo,
+    doctor,
+    evaluate,
+    experiment,
+    mcp,
+    replay,
+    route,
+    run,
+    runs,
+    serve,
+    stats,
+    suite,
+)
 from playhead.render.terminal import print_message
 from playhead.schemas.errors import PlayheadError
 

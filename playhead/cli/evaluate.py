@@ -3,7 +3,7 @@
 import contextlib
 import os
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
@@ -153,6 +153,8 @@ def _plan(
             else:
                 planned.append(PlannedEvaluation(runner, run.id, history))
         kept += _load_scores(database, runner.name, scored_runs)
+    if selection.runs and not planned:
+        raise PlayheadError("no evaluator is for a run with those tags. To apply one anyway, add --evaluator NAME.")
     return planned, kept
 
 
@@ -165,9 +167,7 @@ def _choose_runs(
         return list(runs)
     tagged = [run for run in runs if has_tags(run, runner.settings)]
     if not tagged:
-        print_message(
-            f"{runner.name} is left out, because no run has its tags. To apply it anyway, name a run and --evaluator."
-        )
+        print_message(f"{runner.name} is left out, because none of these runs has its tags.")
     if selection.runs:
         return tagged
     sampled = [run for run in tagged if is_in_sample(run.id, runner.settings)]
@@ -177,8 +177,8 @@ def _choose_runs(
 
 
 def _load_scores(database: "Database", name: str, runs: Sequence[str]) -> "list[EvaluationRow]":
-    """Return an evaluator's scores of these runs, without those that a person has removed."""
-    from playhead.evals.online.runner import find_evaluator_score
+    """Return an evaluator's scores of these runs, without those that a person has removed or overruled."""
+    from playhead.evals.online.runner import find_run_score
     from playhead.schemas.evaluations import EvaluationRow
     from playhead.schemas.exchange import Event
     from playhead.store.read import get_events
@@ -188,7 +188,10 @@ def _load_scores(database: "Database", name: str, runs: Sequence[str]) -> "list[
         events[event.run or ""].append(event)
     rows = []
     for run in runs:
-        if score := find_evaluator_score(events[run], name):
+        score = find_run_score(events[run], name, "evaluator")
+        review = find_run_score(events[run], name, "person")
+        is_overruled = review and review.ok is not None
+        if score and not is_overruled:
             rows.append(replace(EvaluationRow.from_score(run, score), is_earlier=True))
     return rows
 

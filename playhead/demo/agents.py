@@ -101,6 +101,8 @@ class Chat:
             "content-type": "application/json",
             "x-playhead-module": self._module,
             "x-playhead-tags": os.environ.get("DEMO_TAGS", ""),
+            "x-playhead-user": os.environ.get("DEMO_USER", ""),
+            "x-playhead-session": os.environ.get("DEMO_SESSION", ""),
             "x-playhead-token": os.environ.get("PLAYHEAD_TOKEN", ""),
             "x-retry-count": str(retries),
         }

@@ -15,6 +15,7 @@ import msgspec
 
 from playhead.config.home import Home
 from playhead.demo.agents import LARGE_MODEL, OVERLOADED_MODEL, SMALL_MODEL
+from playhead.demo.support_chat import CUSTOMER_CHATS, EVALUATOR, JUDGE_QUESTION, CustomerChat
 from playhead.journal.folder import try_lock
 from playhead.recorder.interventions import record_score
 from playhead.schemas.errors import PlayheadError
@@ -91,6 +92,13 @@ backoff_seconds = 0.2
 
 [limits]
 run_steps = 12
+
+[evaluators.{EVALUATOR}]
+judge = "{JUDGE_QUESTION}"
+model = "openai/{SMALL_MODEL}"
+tags = {{ agent = "chat" }}
+idle_seconds = 3
+day_budget_usd = 5
 """
 
 
@@ -160,18 +168,36 @@ _SECOND_ROUND = (
     Job("support", "I was charged twice. Can I have a refund?", expected="five working days"),
     Job("trip", "Book 2 nights in Munich.", region="eu"),
 )
-JOB_COUNT = len(_FIRST_ROUND) + len(_SECOND_ROUND)
+JOB_COUNT = len(CUSTOMER_CHATS) + len(_FIRST_ROUND) + len(_SECOND_ROUND)
 
 
 def run_jobs(home: Home, proxy_url: str, provider_url: str, stopping: threading.Event) -> None:
     """Run all the tasks, and one comparison with a smaller model. Nothing more starts once `stopping` is set."""
     run_job = functools.partial(_run_job, home, proxy_url, provider_url, stopping)
+    run_chats = functools.partial(_run_chats_of_user, home, proxy_url, stopping)
     with ThreadPoolExecutor(_CONCURRENT_JOBS) as pool:
+        list(pool.map(run_chats, dict.fromkeys(chat.user for chat in CUSTOMER_CHATS)))
         list(pool.map(run_job, _FIRST_ROUND))
         # The comparison runs between the rounds, so that its replays are not the newest runs.
         if not stopping.is_set():
             _run_quietly([*_PLAYHEAD, "compare", *_COMPARE_ARGUMENTS], _base_environment(home), home)
         list(pool.map(run_job, _SECOND_ROUND))
+    if not stopping.is_set():  # `serve` has usually scored the chats by now, but the demo must not be ready without
+        _run_quietly([*_PLAYHEAD, "evaluate"], _base_environment(home), home)
+
+
+def _run_chats_of_user(home: Home, proxy_url: str, stopping: threading.Event, user: str) -> None:
+    for chat in CUSTOMER_CHATS:
+        if chat.user == user and not stopping.is_set():
+            _run_chat(home, proxy_url, chat)
+
+
+def _run_chat(home: Home, proxy_url: str, chat: CustomerChat) -> None:
+    environment = _agent_environment(home, f"{proxy_url}/r/{chat.run}", "data=demo,agent=chat")
+    environment |= {"DEMO_USER": chat.user, "DEMO_SESSION": chat.session}
+    result = _run_quietly([*_PYTHON_MODULE, "playhead.demo", "chat", *chat.messages], environment, home)
+    if chat.is_reviewed and result.returncode == 0:
+        record_score(home, chat.run, Scored(True, EVALUATOR, "an example of a review"), RedactSettings())
 
 
 def _run_job(home: Home, proxy_url: str, provider_url: str, stopping: threading.Event, job: Job) -> None:
@@ -184,13 +210,7 @@ def _run_job(home: Home, proxy_url: str, provider_url: str, stopping: threading.
     tags = f"data=demo,agent={job.agent},release={job.release}"
     if job.region:
         tags += f",region={job.region}"
-    environment = _base_environment(home) | {
-        "PLAYHEAD_URL": proxy_url,
-        "PLAYHEAD_TOKEN": os.environ.get("PLAYHEAD_TOKEN", "").strip(),
-        "OPENAI_BASE_URL": f"{proxy_url}/openai",
-        "DEMO_RELEASE": job.release,
-        "DEMO_TAGS": tags,
-    }
+    environment = _agent_environment(home, proxy_url, tags) | {"DEMO_RELEASE": job.release}
     command = [*_PYTHON_MODULE, "playhead.demo", job.agent, job.task]
     if job.launch == "run":
         command = [*_PLAYHEAD, "run", "--", *command]
@@ -228,6 +248,15 @@ def run_experiment(home: Home, stopping: threading.Event) -> bool:
 
 def _run_quietly(command: list[str], environment: dict[str, str], home: Home) -> "subprocess.CompletedProcess[bytes]":
     return subprocess.run(command, env=environment, cwd=home.path, stdin=subprocess.DEVNULL, capture_output=True)
+
+
+def _agent_environment(home: Home, proxy_url: str, tags: str) -> dict[str, str]:
+    return _base_environment(home) | {
+        "PLAYHEAD_URL": proxy_url,
+        "PLAYHEAD_TOKEN": os.environ.get("PLAYHEAD_TOKEN", "").strip(),
+        "OPENAI_BASE_URL": f"{proxy_url}/openai",
+        "DEMO_TAGS": tags,
+    }
 
 
 def _base_environment(home: Home) -> dict[str, str]:

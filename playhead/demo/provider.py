@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, TypeVar
 
+from playhead.demo import support_chat
 from playhead.demo.ablation import model as price_desk
 from playhead.demo.agents import OVERLOADED_MODEL, SMALL_MODEL, Json
 
@@ -241,6 +242,16 @@ def _editor(context: ScriptContext) -> ScriptedReply:
     return ScriptedReply("APPROVED")
 
 
+def _support_chat(context: ScriptContext) -> ScriptedReply:
+    message = context.last_user_message
+    if booking_id := support_chat.find_booking_to_look_up(message, context.tool_results):
+        return ScriptedReply(calls=[("get_booking", {"booking": booking_id})], delay_factor=0.5)
+    booking: Json = {}
+    if context.tool_results:
+        booking = _parse_result(context.tool_results[-1], dict)
+    return ScriptedReply(support_chat.write_answer(context.system, message, booking), delay_factor=0.5)
+
+
 # Each role, by a phrase in its system prompt.
 _ROLES: dict[str, Callable[[ScriptContext], ScriptedReply]] = {
     "You book hotels": _travel_agent,
@@ -258,6 +269,8 @@ _ROLES: dict[str, Callable[[ScriptContext], ScriptedReply]] = {
     "You plan trips": _trip_planner,
     "Write a slogan": _copywriter,
     "Say APPROVED": _editor,
+    "You are the support chat": _support_chat,
+    support_chat.JUDGE_QUESTION: lambda context: ScriptedReply(support_chat.write_judgement(context.task)),
 }
 
 

@@ -87,7 +87,7 @@ class Backfill:
         remaining_runs = iter(by_run)
         while runs := list(itertools.islice(remaining_runs, _RUNS_PER_LOAD)):
             for run, recording in self.load_recordings(runs).items():
-                if not recording.exchanges_count and not recording.events:  # it was deleted in the meantime
+                if not recording and not recording.events:  # it was deleted in the meantime
                     continue
                 for planned in by_run[run]:
                     yield planned.runner, EvaluationJob(recording, planned.history)

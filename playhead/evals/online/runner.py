@@ -2,15 +2,16 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
 from msgspec.structs import replace
 
 from playhead.analysis.formatting import format_cost
+from playhead.evals.evaluators.base import JudgeEstimate
 from playhead.evals.evaluators.registry import create_evaluator
-from playhead.evals.online.budget import JudgeBudget
+from playhead.evals.online.budget import JudgeBudget, JudgeReservation
 from playhead.evals.online.selection import AttemptHistory, hash_definition
 from playhead.evals.scorers import Sample, ScoreResult
 from playhead.formats.recording import Recording
@@ -21,7 +22,7 @@ from playhead.journal.scrub import Scrubber
 from playhead.journal.writer import JournalWriter
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.evaluations import Evaluated, EvaluationRow
-from playhead.schemas.events import MAX_NOTE_LENGTH, EventData, Scored, ScoreRemoved
+from playhead.schemas.events import MAX_NOTE_LENGTH, EventData, Scored, ScoreRemoved, ScoreSource
 from playhead.schemas.exchange import Event, new_id, now
 from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.settings import Config
@@ -56,24 +57,25 @@ class EvaluationRunner:
         self._journal = journal
         self._scrubber = Scrubber(secrets_in_environment(environment), Redactor.from_settings(config.redact))
 
-    async def evaluate(self, job: EvaluationJob, budget: JudgeBudget | None) -> EvaluationRow:
-        """Evaluate a run, and record the result. Raises JudgeBudgetError if the budget does not allow that."""
+    async def evaluate(
+        self, job: EvaluationJob, budget: JudgeBudget | None, on_start: Callable[[], Awaitable[None]] | None = None
+    ) -> EvaluationRow:
+        """Evaluate a run, and record the result. Raises JudgeBudgetError if the budget does not allow that.
+
+        `on_start` is awaited once the budget has allowed it, and may raise to call the evaluation off.
+        """
         sample = await asyncio.to_thread(Sample.of, job.recording, self._config)
         estimate = await asyncio.to_thread(self.evaluator.estimate, sample)
-        likely_usd = (estimate and estimate.cost_usd) or 0.0
-
         reservation = None
         if budget and estimate:
-            if estimate.cost_usd is None:
-                raise JudgeBudgetError(
-                    f"{budget.name} cannot be kept, because {estimate.model} has no price. Add one under [prices]."
-                )
-            reservation = await budget.reserve(likely_usd, estimate.most_usd or likely_usd)
-            if not reservation:
-                raise JudgeBudgetError(f"{budget.name} of {format_cost(budget.ceiling)} has too little left.")
+            reservation = await _reserve(budget, estimate)
 
-        cost_usd = likely_usd  # a call that is cut off, or that reports no usage, may still be billed
+        cost_usd = 0.0
         try:
+            if on_start:
+                await on_start()
+            if estimate:  # a call that is cut off, or that reports no usage, may still be billed
+                cost_usd = estimate.cost_usd or 0.0
             result = await self.evaluator.score(sample)
             if result.cost_usd is not None:
                 cost_usd = result.cost_usd
@@ -126,7 +128,7 @@ class EvaluationRunner:
         return replace(EvaluationRow.from_score(run, score), cost_usd=result.cost_usd)
 
     def _has_outdated_pass(self, job: EvaluationJob) -> bool:
-        score = find_evaluator_score(job.recording.events, self.name)
+        score = find_run_score(job.recording.events, self.name, "evaluator")
         return bool(score and score.ok and not job.history.has_score)
 
     def _append(self, job: EvaluationJob, content: EventData) -> None:
@@ -141,11 +143,25 @@ class EvaluationRunner:
         return replace_surrogates(self._scrubber.scrub_text(text))[:MAX_NOTE_LENGTH]
 
 
-def find_evaluator_score(events: Iterable[Event], name: str) -> Scored | None:
-    """Return an evaluator's latest score among a run's events, unless it has been removed."""
+async def _reserve(budget: JudgeBudget, estimate: JudgeEstimate) -> JudgeReservation:
+    if estimate.cost_usd is None or estimate.most_usd is None:
+        raise JudgeBudgetError(
+            f"{budget.name} cannot be kept, because {estimate.model} has no price. Add one under [prices]."
+        )
+    reservation = await budget.reserve(estimate.cost_usd, estimate.most_usd)
+    if not reservation:
+        raise JudgeBudgetError(f"too little is left of the {format_cost(budget.ceiling)} that {budget.name} allows.")
+    return reservation
+
+
+def find_run_score(events: Iterable[Event], name: str, source: ScoreSource) -> Scored | None:
+    """Return the latest score of a whole run that has this name and source, unless it has been removed."""
     latest = None
     for event in sorted(events, key=lambda event: event.time):
         change = Scored.from_event(event) or ScoreRemoved.from_event(event)
-        if change and change.name == name and change.source == "evaluator":
+        if not change or (change.name, change.source) != (name, source):
+            continue
+        is_for_one_step = source == "person" and change.step
+        if not is_for_one_step:
             latest = change
     return latest if isinstance(latest, Scored) else None

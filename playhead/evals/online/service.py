@@ -63,6 +63,10 @@ class ServeInstance:
     """How long it takes for other instances to see that an attempt has started. 0 if the store is not shared."""
 
 
+class _ClaimLostError(Exception):
+    """Another instance started on the run first."""
+
+
 class EvaluatorService:
     """Watches the store for one evaluator. It leaves alone the runs that were already quiet at `added_at`."""
 
@@ -145,9 +149,10 @@ class EvaluatorService:
         try:
             next_look = await self._evaluate_if_due(run)
         except JudgeBudgetError as error:
-            self._warn("budget", f"waits for the next UTC day, or for new settings: {error}")
-            self._paused_until = start_of_day() + timedelta(days=1)
-            next_look = due_at
+            self._warn("budget", f"leaves runs for the next UTC day: {error}")
+            next_look = start_of_day() + timedelta(days=1)
+        except _ClaimLostError:
+            next_look = now()
         except PlayheadError as error:
             self._warn("store", f"cannot go on for now: {error}")
             self._paused_until = now() + _ERROR_DELAY
@@ -177,24 +182,23 @@ class EvaluatorService:
         if history.count_starts_by(self._instance.id) >= _MAX_CRASHES:
             self._runner.record_no_verdict(job, f"the evaluation was cut off {_MAX_CRASHES} times")
             return None
-        if not await self._claim(job, summary):
-            return now()
 
-        row = await self._runner.evaluate(job, await self._load_budget())
+        row = await self._runner.evaluate(job, await self._load_budget(), lambda: self._claim(job, summary))
         if row.outcome != "no_verdict":
             return None
         self._warn("no verdict", f"gave no verdict on run {run}: {row.reason}")
         return history.plan_retry(now())  # the recorded attempt says whether there is to be a retry
 
-    async def _claim(self, job: EvaluationJob, summary: RunSummary) -> bool:
-        """Record that an attempt has started. Returns False if another instance was first."""
+    async def _claim(self, job: EvaluationJob, summary: RunSummary) -> None:
+        """Record that an attempt has started. Raises _ClaimLostError if another instance was first."""
         expires_at = now() + timedelta(seconds=self._settings.timeout_seconds) + _CLAIM_MARGIN
         self._runner.record_start(job, self._instance.id, expires_at)
         if not self._instance.claim_seconds:
-            return True
+            return
         await asyncio.sleep(self._instance.claim_seconds)
         history = await self._load_history(summary)
-        return not history.is_finished and not history.find_wait(self._instance.id, now())
+        if history.is_finished or history.find_wait(self._instance.id, now()):
+            raise _ClaimLostError
 
     async def _load_history(self, run: RunSummary) -> AttemptHistory:
         attempts = await asyncio.to_thread(self._store.get_attempts, self._name, [run.id])
