@@ -93,25 +93,27 @@ class EvaluatorService:
         interval = min(max(self._settings.idle_seconds / 4, _MIN_POLL_SECONDS), _MAX_POLL_SECONDS)
         try:
             while True:
-                await self.work_for(interval)
+                await asyncio.gather(self.work(interval), asyncio.sleep(interval))
         finally:
             for task in self._running.values():
                 task.cancel()
             await asyncio.gather(*self._running.values(), return_exceptions=True)
             await self._runner.evaluator.close()
 
-    async def work_for(self, seconds: float) -> None:
-        """Look for runs that have changed, and then evaluate those that are due until the time is up."""
-        is_ready = await self._poll()
-        deadline = time.monotonic() + seconds
+    async def work(self, max_seconds: float) -> None:
+        """Look for runs that have changed, and evaluate those that are due.
+
+        This returns when none is left or the time is up. Evaluations that have started go on in the background.
+        """
+        if not await self._poll():
+            return
+        deadline = time.monotonic() + max_seconds
         while (time_left := deadline - time.monotonic()) > 0:
-            if is_ready:
-                self._start_due_runs()
+            self._running = {run: task for run, task in self._running.items() if not task.done()}
+            self._start_due_runs()
             if not self._running:
-                await asyncio.sleep(time_left)
                 return
             await asyncio.wait(self._running.values(), timeout=time_left, return_when=asyncio.FIRST_COMPLETED)
-            self._running = {run: task for run, task in self._running.items() if not task.done()}
 
     async def _poll(self) -> bool:
         """Schedule the runs that have changed. Returns whether the store is up to date."""
