@@ -1,8 +1,6 @@
 """Runs `playhead compare`: replays each recording on a new model and, as a control, on its original model."""
 
-import asyncio
 import functools
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,31 +10,25 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from playhead.analysis.formatting import format_count
-from playhead.evals.batch import BatchProcesses, run_batch
+from playhead.evals.batch import run_batch
+from playhead.evals.compare_checks import RunChecker, estimate_judging, read_recorded_sample
+from playhead.evals.compare_replays import CommandReplayer, EngineReplayer, Replayer, ReplayResources, unstarted_trial
 from playhead.evals.comparison import ComparedRun, Comparison, ComparisonTrial, build_comparison
-from playhead.evals.resume import append_progress, find_comparison_progress, read_progress
-from playhead.evals.scorers import CommandScorer, Sample, ScoreResult
+from playhead.evals.evaluators.registry import create_evaluator
+from playhead.evals.resume import find_comparison_progress, read_progress
 from playhead.formats.recording import Recording
-from playhead.journal.entries import EventEntry, Sink
-from playhead.journal.environment import secrets_in_environment
-from playhead.journal.scrub import Scrubber
+from playhead.journal.entries import EventEntry
 from playhead.journal.writer import JournalWriter
 from playhead.proxy.admission import LocalServer
 from playhead.proxy.transports.upstream import UpstreamTransport
 from playhead.replay.budget import BUDGET_SPENT, ReservingBudget
-from playhead.replay.engine.costs import CostEstimate, sum_estimates
-from playhead.replay.engine.engine import EngineAgent, live_config
+from playhead.replay.engine.costs import CallEstimate, CostEstimate, sum_estimates
+from playhead.replay.engine.engine import live_config
 from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
-from playhead.replay.recordings import check_playable, find_task
-from playhead.replay.report import ReplayReport
-from playhead.replay.run import store_report
-from playhead.replay.verdict import verdict
+from playhead.replay.progress_file import SpendingLedger, append_progress
+from playhead.replay.recordings import check_playable
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import new_id, now
-from playhead.schemas.jsontext import replace_surrogates
-from playhead.session.process import task_as_variable
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,9 +37,12 @@ class CompareOptions:
 
     control: bool = False
     check: Sequence[str] = ()
+    evaluators: Sequence[str] = ()
     budget: float | None = None
     jobs: int = 4
     fresh: bool = False
+    timeout_seconds: float = 600
+    """How long the user's command may take over one run."""
     selection: Sequence[object] = ()
     """The filters that chose the runs, unless they were named. The comparison then resumes even after new runs."""
 
@@ -74,22 +69,10 @@ class _Job:
     """A replay that still has to run."""
 
     key: _TrialKey
-    agent: EngineAgent
-    task: str  # the run's first message
-
-
-@dataclass(frozen=True)
-class _Resources:
-    """What the replays share while a comparison runs."""
-
-    upstream: UpstreamTransport
-    journal: Sink
-    budget: ReservingBudget
-    processes: BatchProcesses
-
-    async def close(self) -> None:
-        self.processes.stop()
-        await self.upstream.close()
+    recording: Recording
+    replayer: Replayer
+    estimates: list[CallEstimate]
+    """The replay's model calls, and those of its judges."""
 
 
 class CompareRunner:
@@ -110,10 +93,14 @@ class CompareRunner:
         self._options = options
         self._context = context
         self._config = live_config(context)
+        # These only estimate. Those that score are made once there is a journal for their calls.
+        self._evaluators = [
+            create_evaluator(name, self._config, context.environment, None) for name in options.evaluators
+        ]
 
         selection = options.selection or sorted(recording.run for recording in recordings)
         path = find_comparison_progress(
-            context.home.comparisons, replay_options, selection, options.check, self._config
+            context.home.comparisons, replay_options, selection, options.check, self._config, options.evaluators
         )
         self._progress = CompareProgress(path, options.fresh)
 
@@ -140,19 +127,27 @@ class CompareRunner:
             tags["arm"] = "control"
             options = _control_options(options)
         try:
-            check_playable(recording)
-            agent = EngineAgent(recording, options, self._context, self._config, tags)
+            replayer = self._create_replayer(recording, options, tags)
         except PlayheadError as error:
-            self._trials[key] = _unstarted_trial(str(error))
+            self._trials[key] = unstarted_trial(str(error))
             return
 
-        self._titles[recording.run] = agent.redacted_run.title[:200]
+        self._titles[recording.run] = replayer.title[:200]
         if key not in self._progress.done:
-            self._jobs.append(_Job(key, agent, task_as_variable(find_task(recording))))
+            estimates = list(replayer.estimate_calls())
+            if self._evaluators and not is_control:
+                estimates += estimate_judging(self._evaluators, read_recorded_sample(recording, replayer.config))
+            self._jobs.append(_Job(key, recording, replayer, estimates))
             return
         self._trials[key] = self._progress.done[key]
         if not is_control:
             self._resumed += 1
+
+    def _create_replayer(self, recording: Recording, options: ReplayOptions, tags: dict[str, str]) -> Replayer:
+        check_playable(recording)
+        if options.command:
+            return CommandReplayer(recording, options, self._context, tags, self._options.timeout_seconds)
+        return EngineReplayer(recording, options, self._context, self._config, tags)
 
     def _why_none_can_start(self, is_control: bool) -> str | None:
         refused = [trial for key, trial in self._trials.items() if key.is_control == is_control and not trial.replay]
@@ -164,10 +159,15 @@ class CompareRunner:
     def replays_left(self) -> int:
         return len(self._jobs)
 
+    @property
+    def warnings(self) -> list[str]:
+        """What the user should know before the replays start, such as which tools will really run."""
+        return list(dict.fromkeys(warning for job in self._jobs for warning in job.replayer.warnings))
+
     def estimate(self) -> Estimate:
         calls = []
         for job in self._jobs:
-            calls += job.agent.estimate_calls()
+            calls += job.estimates
         return Estimate(**asdict(sum_estimates(calls)), runs=len(self._titles), resumed=self._resumed)
 
     def check_budget(self, estimate: Estimate) -> None:
@@ -182,19 +182,28 @@ class CompareRunner:
         """Run the replays that are left and store the report. `on_replay` is called as each replay ends."""
         home = self._context.home
         self._progress.begin()
-        budget = ReservingBudget(self._options.budget, self._progress)
+        ledger = SpendingLedger(self._progress.path)
+        budget = ReservingBudget(self._options.budget, ledger)
         with JournalWriter(home, self._config.journal.max_bytes) as journal:
-            resources = _Resources(UpstreamTransport(LocalServer.find(home)), journal, budget, BatchProcesses())
+            resources = ReplayResources(UpstreamTransport(LocalServer.find(home)), journal, budget, self._progress.path)
+            checker = RunChecker(
+                self._options.check, self._options.evaluators, self._context, self._config, journal, budget
+            )
+
+            async def close() -> None:
+                await resources.close()
+                await checker.close()
+
             trials = run_batch(
                 self._jobs,
-                functools.partial(self._run_trial, resources),
+                functools.partial(self._run_trial, resources, checker),
                 concurrency=self._options.jobs,
                 on_result=lambda _: on_replay(),
-                cleanup=resources.close,
+                cleanup=close,
             )
             self._trials |= {job.key: trial for job, trial in zip(self._jobs, trials, strict=True)}
 
-            comparison = self._build_report()
+            comparison = self._build_report(ledger)
             unfinished = sum(trial.unfinished for trial in trials)
             if unfinished:
                 comparison = replace(comparison, notes=[_how_to_resume(unfinished, budget), *comparison.notes])
@@ -203,41 +212,20 @@ class CompareRunner:
             self._progress.remove()
         return comparison
 
-    async def _run_trial(self, resources: _Resources, job: _Job) -> ComparisonTrial:
-        budget = resources.budget
-        likely_cost = 0.0
-        if budget.ceiling:
-            likely_cost = sum(call.cost_usd or 0.0 for call in job.agent.estimate_calls())
-        async with budget.room_for(likely_cost) as may_start:
+    async def _run_trial(self, resources: ReplayResources, checker: RunChecker, job: _Job) -> ComparisonTrial:
+        likely_cost = sum(call.cost_usd or 0.0 for call in job.estimates)
+        async with resources.budget.room_for(likely_cost) as may_start:
             if not may_start:
-                return _unstarted_trial(BUDGET_SPENT)
-            result = await job.agent.replay_async(resources.journal, upstream=resources.upstream, budget=budget)
-
-        report = await asyncio.to_thread(verdict, result)
-        store_report(resources.journal, report, self._config)
-        trial = _to_trial(report, job.agent.separate_conversations > 1, result.is_unfinished)
-        if self._options.check and not job.key.is_control:
-            if report.verdict != "inconclusive":
-                trial = replace(trial, passed=await self._check(job, report.text, resources.processes))
-            trial = replace(trial, recorded_passed=await self._check(job, report.recorded_text, resources.processes))
+                return unstarted_trial(BUDGET_SPENT)
+            played = await job.replayer.replay(resources)
+            trial = played.trial
+            if not job.key.is_control:
+                trial = await checker.check_trial(job.recording, played, job.replayer.config)
         if not trial.unfinished:
             self._progress.save_trial(job.key, trial)
         return trial
 
-    async def _check(self, job: _Job, answer: str, processes: BatchProcesses) -> bool | None:
-        """Return whether an answer passes `--check`, or None after a warning if the check is broken."""
-        environment = {**self._context.environment, "PLAYHEAD_REPLAY_OF": job.key.run}
-        scrubber = Scrubber(secrets_in_environment(environment))
-        scorer = CommandScorer(self._options.check, environment, processes, scrubber, may_leave_children=True)
-        try:
-            score = await scorer.score(Sample(answer=replace_surrogates(answer).encode(), task=job.task))
-        except PlayheadError as error:
-            score = ScoreResult.error(str(error))
-        if score.passed is None:
-            log.warning("the check gave no verdict: %r", score.note)
-        return score.passed
-
-    def _build_report(self) -> Comparison:
+    def _build_report(self, ledger: SpendingLedger) -> Comparison:
         results = []
         for run, title in self._titles.items():
             trial = self._trials[_TrialKey(run, is_control=False)]
@@ -245,15 +233,15 @@ class CompareRunner:
             results.append(ComparedRun(run, title, trial, control))
 
         # Under a budget, a call of unknown cost counts as all that was reserved for it. Without one, nothing is.
-        has_unknown_cost = bool(self._progress.unknown_calls)
+        has_unknown_cost = bool(ledger.unknown_calls)
         has_budget = self._options.budget is not None
         return build_comparison(
             results,
             id=self._progress.id,
             model=self._replay_options.model or "",
             mode=self._replay_options.mode,
-            has_check=bool(self._options.check),
-            spent_usd=None if has_unknown_cost and not has_budget else round(self._progress.spent, 10),
+            has_check=bool(self._options.check or self._options.evaluators),
+            spent_usd=None if has_unknown_cost and not has_budget else round(ledger.spent, 10),
             spent_is_a_bound=has_unknown_cost and has_budget,
             resumed=self._resumed,
         )
@@ -261,31 +249,7 @@ class CompareRunner:
 
 def _control_options(options: ReplayOptions) -> ReplayOptions:
     """Return the options of the control: the recorded model, without the edits that the new model gets."""
-    return ReplayOptions(
-        model=RECORDED, only=options.only, mode=options.mode, mocks=options.mocks, ignore=options.ignore
-    )
-
-
-def _unstarted_trial(reason: str) -> ComparisonTrial:
-    return ComparisonTrial(verdict="inconclusive", reason=reason, unfinished=True)
-
-
-def _to_trial(report: ReplayReport, is_a_chain: bool, unfinished: bool) -> ComparisonTrial:
-    return ComparisonTrial(
-        verdict=report.verdict,
-        reason=report.reason,
-        replay=report.run,
-        answer_changed=report.answer_changed,
-        turns=report.turns,
-        turns_agreed=report.turns_agreed,
-        changed_calls=report.changed_calls,
-        before=report.before,
-        after=report.after,
-        changes=report.changes,
-        unfired_mocks=report.unfired_mocks,
-        is_a_chain=is_a_chain,
-        unfinished=unfinished,
-    )
+    return replace(options, model=RECORDED, system=None, replacements=(), parameters={})
 
 
 def _how_to_resume(unfinished: int, budget: ReservingBudget) -> str:
@@ -294,41 +258,32 @@ def _how_to_resume(unfinished: int, budget: ReservingBudget) -> str:
 
 
 class _CompareProgressLine(Struct, omit_defaults=True):
-    """A line of the progress file: the comparison's id, a change in its spending, or a finished replay."""
+    """A line of the progress file: the comparison's id, or a finished replay. `SpendingLedger` has the other lines."""
 
     id: str = ""
-    spent: float = 0.0
-    unknown: int = 0
     run: str = ""
     is_control: bool = False
     trial: ComparisonTrial | None = None
 
 
 class CompareProgress:
-    """What a comparison has done and spent so far. It is saved as it happens, so that the same command can resume."""
+    """What a comparison has done so far. It is saved as it happens, so that the same command can resume."""
 
     def __init__(self, path: Path, is_fresh: bool) -> None:
-        self._path = path
+        self.path = path
+        self._is_fresh = is_fresh
         lines = [] if is_fresh else list(read_progress(path, _CompareProgressLine))
         self.id = next((line.id for line in lines if line.id), None) or new_id()
-        self.spent = sum(line.spent for line in lines)
-        self.unknown_calls = sum(line.unknown for line in lines)
         self.done = {_TrialKey(line.run, line.is_control): line.trial for line in lines if line.trial}
 
     def begin(self) -> None:
         """Start saving. An old file is removed unless this comparison resumes from it."""
-        if not (self.done or self.spent or self.unknown_calls):
+        if self._is_fresh:
             self.remove()
-        append_progress(self._path, _CompareProgressLine(id=self.id))
-
-    def note_spending(self, amount: float, unknown: int) -> None:
-        """Add to the amount spent, and to the number of calls whose cost is unknown. Either may be negative."""
-        self.spent += amount
-        self.unknown_calls += unknown
-        append_progress(self._path, _CompareProgressLine(spent=amount, unknown=unknown))
+        append_progress(self.path, _CompareProgressLine(id=self.id))
 
     def save_trial(self, key: _TrialKey, trial: ComparisonTrial) -> None:
-        append_progress(self._path, _CompareProgressLine(run=key.run, is_control=key.is_control, trial=trial))
+        append_progress(self.path, _CompareProgressLine(run=key.run, is_control=key.is_control, trial=trial))
 
     def remove(self) -> None:
-        self._path.unlink(missing_ok=True)
+        self.path.unlink(missing_ok=True)

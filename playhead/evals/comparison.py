@@ -28,7 +28,7 @@ class ComparisonTrial(Struct, frozen=True, kw_only=True):
     replay: str | None = None
     """The id of the replay's own run. Null if the replay did not start."""
     answer_changed: bool = False
-    """Whether the last answer differs from the recorded one."""
+    """Whether any answer to the user differs from the recorded one."""
     turns: int = 0
     """How many turns were compared."""
     turns_agreed: int = 0
@@ -44,13 +44,16 @@ class ComparisonTrial(Struct, frozen=True, kw_only=True):
     unfired_mocks: list[str] = field(default_factory=list)
     """The mocks and faults that applied to no call."""
     is_a_chain: bool = False
-    """Whether the run has several conversations. Each is then judged on its recorded input."""
+    """Whether the run has stages or sub-agents, each of which was judged on its recorded input."""
     unfinished: bool = False
-    """Whether the replay could not start, or was ended by a provider's error or by the budget."""
+    """Whether the replay could not start, or a provider's error, the budget or the timeout ended it or its judge."""
     passed: bool | None = None
-    """Whether the new answer passed `--check`. Null if there is no check, no answer or no verdict."""
+    """Whether the replay passed `--check` and the evaluators. Null if there are none, if the replay did not finish, or
+    if they gave no verdict."""
     recorded_passed: bool | None = None
-    """Whether the recorded answer passed `--check`. Null if there is no check or no verdict."""
+    """The same for the recorded run."""
+    check_note: str = ""
+    """Why the replay failed its checks, or else why the run is left out of `success`."""
 
     @property
     def lacked_tool_result(self) -> bool:
@@ -65,7 +68,7 @@ class ComparedRun(Struct, frozen=True):
     run: str
     """The id of the recorded run."""
     title: str
-    """The start of its first message."""
+    """The run's title."""
     trial: ComparisonTrial
     """Its replay on the new model."""
     control: ComparisonTrial | None = None
@@ -140,7 +143,7 @@ class Comparison(EventData, frozen=True, kw_only=True, omit_defaults=False):
     counts: VerdictCounts
     """How many runs got each verdict on the new model."""
     answer_changed: int
-    """How many of the `same` runs ended with a different answer."""
+    """How many of the `same` runs gave the user a different answer."""
     agreement: Rate
     """The share of all runs that are `same`. An inconclusive run counts against it."""
     turn_agreement: Rate
@@ -151,10 +154,10 @@ class Comparison(EventData, frozen=True, kw_only=True, omit_defaults=False):
     control_counts: VerdictCounts | None
     """How many runs got each verdict on the original model. Null without `--control`."""
     success: RateDifference | None
-    """How many new answers pass `--check`, beside the recorded answers. Null without it, or if it judged no run."""
+    """How many replays pass `--check` and the evaluators, beside the recorded runs. Null if they judged no run."""
     unjudged: int | None
-    """How many runs `success` leaves out, because a replay did not finish or the check gave no verdict. Null without
-    `--check`."""
+    """How many runs `success` leaves out, because either side did not finish or got no verdict. Null without
+    `--check` and `--evaluator`."""
     cost_usd: MetricRatio | None
     """The cost in US dollars, before and after. Null if it is known for no run."""
     tokens: MetricRatio | None
@@ -329,13 +332,8 @@ def _is_control_same(result: ComparedRun) -> bool:
 
 
 def _was_checked(result: ComparedRun) -> bool:
-    """Return whether the run counts in `success`.
-
-    A model that never got to an answer has failed, so its run counts. A run that a provider's error ended does not.
-    """
-    trial = result.trial
-    never_answered = trial.verdict == "inconclusive" and not trial.unfinished
-    return trial.recorded_passed is not None and (trial.passed is not None or never_answered)
+    """Return whether the run counts in `success`. A side that did not finish has no verdict."""
+    return result.trial.passed is not None and result.trial.recorded_passed is not None
 
 
 def _passed(result: ComparedRun) -> bool:

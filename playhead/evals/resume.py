@@ -9,7 +9,6 @@ fingerprint only when the user has set it, as a price's `search` does.
 """
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -19,10 +18,10 @@ import msgspec
 from playhead.analysis.digests import short_hash
 from playhead.replay.mocks import Mock, Mocks, ProviderFault
 from playhead.replay.options import ReplayOptions
+from playhead.replay.progress_file import append_progress as append_progress
 from playhead.replay.swap_targets import SwapTarget
 from playhead.schemas import jsontext
-from playhead.schemas.errors import PlayheadError
-from playhead.schemas.settings import Config, Price, Upstream
+from playhead.schemas.settings import Config, EvaluatorSettings, Price, Upstream
 
 _LineT = TypeVar("_LineT")
 
@@ -38,19 +37,13 @@ def read_progress(path: Path, line_type: type[_LineT]) -> Iterator[_LineT]:
                 yield jsontext.decode(line, line_type)
 
 
-def append_progress(path: Path, line: object) -> None:
-    """Add a line to a progress file, and create the file if it is missing."""
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            # The newline comes first, so that a line that was cut short cannot damage this one.
-            file.write(b"\n" + jsontext.dumps(line))
-    except OSError as error:
-        raise PlayheadError(f"cannot write to {path}: {error.strerror}. Free some space.") from None
-
-
 def find_comparison_progress(
-    folder: Path, options: ReplayOptions, selection: Sequence[object], check: Sequence[str], config: Config
+    folder: Path,
+    options: ReplayOptions,
+    selection: Sequence[object],
+    check: Sequence[str],
+    config: Config,
+    evaluators: Sequence[str] = (),
 ) -> Path:
     """Return a comparison's progress file. Its name is a fingerprint of what is replayed, how, and where."""
     upstreams = {name: _upstream_fields(upstream) for name, upstream in config.upstreams.items()}
@@ -60,6 +53,8 @@ def find_comparison_progress(
         return folder / f"{short_hash(jsontext.canonical(inputs))}.jsonl"
 
     fields = _comparison_fields(options)
+    if evaluators:
+        fields["evaluators"] = {name: _evaluator_fields(config.evaluators[name]) for name in evaluators}
     # Earlier versions also hashed the default mode, if the user had typed it.
     with_mode = path_for(fields | {"mode": options.mode})
     if with_mode.exists():
@@ -75,12 +70,21 @@ def _comparison_fields(options: ReplayOptions) -> dict[str, object]:
         "replacements": options.replacements,
         "parameters": options.parameters,
         "ignore": options.ignore,
+        "command": options.command,
+        "via": options.via,
+        "allow_unverified": options.allow_unverified,
+        "allow_tools": options.allow_tools,
+        "live_tools": options.live_tools,
     }
     fields: dict[str, object] = {name: value for name, value in optional.items() if value}
     fields["mocks"] = options.mocks
     if options.mode != "loop":
         fields["mode"] = options.mode
     return fields
+
+
+def _evaluator_fields(settings: EvaluatorSettings) -> list[object]:
+    return [settings.judge, settings.model, settings.python, settings.command, settings.pass_mark]
 
 
 def _upstream_fields(upstream: Upstream) -> dict[str, object]:

@@ -36,11 +36,15 @@ def format_comparison(comparison: Comparison) -> str:
     """Format the result. Changed calls with side effects come first, because they would do the most harm."""
     different = [result for result in comparison.results if result.trial.verdict == "different"]
     inconclusive = [result for result in comparison.results if result.trial.verdict == "inconclusive"]
+    failed = [result for result in comparison.results if result.trial.passed is False]
+    unjudged = [result for result in comparison.results if _is_only_unjudged(result)]
     sections = [
         _format_list("Changed calls to tools with side effects", list(map(_side_effect_line, comparison.side_effects))),
         "\n".join([_headline(comparison), *format_fields(_figures(comparison), label_width=10)]),
         _format_list("Different (run, its replay, and why)", list(map(_run_line, different))),
         _format_list("Inconclusive (run, its replay, and why)", list(map(_run_line, inconclusive))),
+        _format_list("Failed the check (run, its replay, and why)", list(map(_check_line, failed))),
+        _format_list("Left out of success (run, its replay, and why)", list(map(_check_line, unjudged))),
     ]
     if different:
         sections.append(f"To see a run beside its replay: playhead diff {_run_ids(different[0])}")
@@ -88,7 +92,7 @@ def _figures(comparison: Comparison) -> list[Field]:
         fields.append(("", _format_difference(success)))
     if comparison.unjudged:
         runs = format_count(comparison.unjudged, "run")
-        fields.append(("unjudged", f"{runs} had no answer, or got no verdict from the check"))
+        fields.append(("unjudged", f"{runs} did not finish on both sides, or got no verdict from the check"))
 
     spent = format_cost(comparison.spent_usd)
     if comparison.spent_is_a_bound:
@@ -102,7 +106,7 @@ def _figures(comparison: Comparison) -> list[Field]:
 
     fields += [(change.kind, change.what) for change in comparison.changes]
     fields += [("note", note) for note in comparison.notes]
-    if not comparison.success:
+    if comparison.unjudged is None:
         fields.append(("note", _SUGGEST_CHECK))
     if any(result.trial.lacked_tool_result for result in comparison.results):
         fields.append(MISSING_RESULT_HINT)
@@ -159,6 +163,16 @@ def _side_effect_line(effect: SideEffect) -> str:
 
 def _run_line(result: ComparedRun) -> str:
     return f"{_run_ids(result):<17}  {shorten(result.trial.reason, 200)}"
+
+
+def _is_only_unjudged(result: ComparedRun) -> bool:
+    """Return whether a run is left out of `success` for a reason that no other list gives."""
+    trial = result.trial
+    return bool(trial.check_note) and trial.passed is not False and trial.verdict != "inconclusive"
+
+
+def _check_line(result: ComparedRun) -> str:
+    return f"{_run_ids(result):<17}  {shorten(result.trial.check_note, 200)}".rstrip()
 
 
 def _run_ids(result: ComparedRun) -> str:

@@ -15,6 +15,7 @@ from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.server import listen
 from playhead.proxy.settings import Settings
+from playhead.proxy.transports.base import Transport
 from playhead.proxy.transports.stack import TransportStack
 from playhead.replay.answers import Dialogues
 from playhead.replay.bindings import (
@@ -24,6 +25,8 @@ from playhead.replay.bindings import (
     placeholders_for_missing_keys,
     trial_variables,
 )
+from playhead.replay.budget import BUDGET_SPENT
+from playhead.replay.call_budget import BudgetTransport, CallBudget
 from playhead.replay.comparator import RunComparator, find_executed_calls
 from playhead.replay.live import LiveUpstreams
 from playhead.replay.matching.matcher import Matcher
@@ -47,7 +50,7 @@ from playhead.replay.transport import ReplayTransport
 from playhead.replay.unrecorded_tools import UnrecordedTools
 from playhead.replay.usage import TapeUsage, summarize_usage
 from playhead.schemas.events import Exited, Started
-from playhead.schemas.exchange import Exchange
+from playhead.schemas.exchange import Exchange, Fault
 from playhead.schemas.settings import Rules
 from playhead.session.environment import key_variable_names
 from playhead.session.process import task_as_variable
@@ -77,10 +80,19 @@ class CommandAgent:
     """Runs the user's command against a proxy that answers from a recording.
 
     With an empty recording, it records the command afresh. The constructor starts nothing, and raises PlayheadError if
-    the replay cannot or must not start.
+    the replay cannot or must not start. `tags` are for the new run, and `budget` admits each of its model calls.
     """
 
-    def __init__(self, recording: Recording, options: ReplayOptions, context: ReplayContext) -> None:
+    def __init__(
+        self,
+        recording: Recording,
+        options: ReplayOptions,
+        context: ReplayContext,
+        tags: Mapping[str, str] | None = None,
+        budget: CallBudget | None = None,
+    ) -> None:
+        self._tags = dict(tags or {})
+        self._budget = budget
         self._recording = recording
         self._options = options
         self._context = context
@@ -92,7 +104,7 @@ class CommandAgent:
         self.bindings = UpstreamBindings(options, context, tape.all, self._recorded_start)
         self.config = with_recorded_rules(self.bindings.build_config(), recording)
         self._rules = self.config.rules or Rules()
-        self._swap_targets = self.bindings.swap_targets(self.config) if options.is_live else {}
+        self.swap_targets = self.bindings.swap_targets(self.config) if options.is_live else {}
         self._dialogue = read_conversation(read_ended_run(recording, self.config), recording)
         self._task = task_as_variable(find_task(recording), options.command)
 
@@ -136,7 +148,7 @@ class CommandAgent:
         started = self._describe_start(environment)
         with contextlib.ExitStack() as cleanup:
             listener = listener or cleanup.enter_context(listen("127.0.0.1", 0))
-            environment["PLAYHEAD_TURNS"] = str(cleanup.enter_context(_turns_file(self._dialogue.user_turns)))
+            environment["PLAYHEAD_TURNS"] = str(cleanup.enter_context(turns_file(self._dialogue.user_turns)))
             network = None
             if not self._options.is_live and ANY_HOST not in self._options.allow_network:
                 gateway = gateway or cleanup.enter_context(Gateway(self._context.environment))
@@ -165,6 +177,7 @@ class CommandAgent:
     def _describe_start(self, environment: Mapping[str, str]) -> Started:
         return Started(
             [argument.replace("{input}", self._task) for argument in self._options.command],
+            tags=self._tags,
             variables=self.bindings.variables,
             keys=key_variable_names(environment),
             dotenv_keys=key_variable_names(self.bindings.dotenv.values),
@@ -185,7 +198,7 @@ class CommandAgent:
             # The stack has the recording's tags, so that a route's data boundary holds in a fork too.
             stack = TransportStack(self._context.home, self.bindings.environment, tags=started.route_tags)
             cleanup.enter_context(stack)
-            live = LiveUpstreams(keyed_settings, self.bindings.open_upstream(), stack, self._swap_targets)
+            live = LiveUpstreams(keyed_settings, self.bindings.open_upstream(), stack, self.swap_targets)
             settings = stack.configure(self.config)
             mode = SessionMode.LIVE_REPLAY
         else:
@@ -194,7 +207,10 @@ class CommandAgent:
             mode = SessionMode.OFFLINE_REPLAY
 
         transport = ReplayTransport(self._options, self.config, player, live)
-        session = RunSession(settings, transport, journal, scrubber, mode=mode)
+        outermost: Transport = transport
+        if self._budget:
+            outermost = BudgetTransport(transport, self._budget, Fault("limit", f"{BUDGET_SPENT}."))
+        session = RunSession(settings, outermost, journal, scrubber, mode=mode)
         transport.lost_hooks.hooks = session.hook_names
         return session, transport
 
@@ -266,7 +282,7 @@ class CommandAgent:
 
 
 @contextlib.contextmanager
-def _turns_file(user_turns: list[str]) -> Iterator[Path]:
+def turns_file(user_turns: list[str]) -> Iterator[Path]:
     """Write the user's turns as JSON, in a folder that only its owner can open, and remove them afterwards."""
     with tempfile.TemporaryDirectory(prefix="playhead-") as folder:
         path = Path(folder, "turns.json")

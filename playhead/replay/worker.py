@@ -1,4 +1,4 @@
-"""Runs a replay in a process of its own, for a suite's case or for `Tape.replay`.
+"""Runs a replay in a process of its own, for a suite's case, a comparison's command or `Tape.replay`.
 
 A command needs its own folder and signal handlers, and must be ended together with all that it has started. Also,
 `playhead mcp` finds its replay by a process's id. The parent writes a `WorkerRequest` to one file, and starts this
@@ -21,8 +21,9 @@ from playhead.analysis.reading.tool_errors import find_crash_line
 from playhead.formats.recording import Recording
 from playhead.formats.tape import read_tape
 from playhead.replay.agent import CommandAgent
+from playhead.replay.call_budget import BudgetShare, SharedBudget
 from playhead.replay.options import ReplayContext, ReplayOptions
-from playhead.replay.recordings import read_run_as_paid
+from playhead.replay.recordings import check_playable, read_run_as_paid
 from playhead.replay.report import ReplayReport
 from playhead.replay.run import Agent, create_agent, open_journal, replay_and_judge, save_replay
 from playhead.schemas import jsontext
@@ -44,6 +45,10 @@ class WorkerRequest(Struct, frozen=True, kw_only=True):
     save: str | None = None
     is_for_tests: bool = False
     """Whether the saved tape is for tests, and so must be cleaned of keys."""
+    tags: dict[str, str] = field(default_factory=dict)
+    """The tags of a command's new run."""
+    budget: BudgetShare | None = None
+    """The budget that a command's model calls count against."""
 
 
 class WorkerResult(Struct, frozen=True):
@@ -57,6 +62,10 @@ class WorkerResult(Struct, frozen=True):
     """What the user and the agent said in the replay."""
     stdout: str = ""
     stderr: str = ""
+    was_over_budget: bool = False
+    """Whether the budget refused one of the command's calls."""
+    has_unpriced_call: bool = False
+    """Whether it did so because an earlier call had no price."""
 
 
 class _WorkerReply(Struct, frozen=True):
@@ -127,6 +136,8 @@ def _main() -> None:
     """Do the worker's side."""
     logging.basicConfig(format="playhead: %(message)s")
     request_file, reply_file = map(Path, sys.argv[1:])
+    # The parent removes this folder, so nothing private is left behind even if the worker is killed.
+    tempfile.tempdir = str(reply_file.parent)
     try:
         reply = _WorkerReply(result=_replay(jsontext.decode(request_file.read_bytes(), WorkerRequest)))
     except PlayheadError as error:
@@ -141,13 +152,17 @@ def _replay(request: WorkerRequest) -> WorkerResult:
         check_command(options.command, "")
 
     tape_path = _to_path(request.tape)
-    agent: Agent
+    source = Recording("")
+    budget = SharedBudget(request.budget) if request.budget else None
     if tape_path:
         source = read_tape(tape_path)
-        agent = create_agent(source, options, context)
+        options.check()
+        check_playable(source)
+    agent: Agent
+    if options.command:
+        agent = CommandAgent(source, options, context, request.tags, budget)
     else:
-        source = Recording("")
-        agent = CommandAgent(source, options, context)
+        agent = create_agent(source, options, context)
 
     with open_journal(agent, context, is_stored=options.is_live) as journal:
         judged = replay_and_judge(agent, journal)
@@ -155,7 +170,10 @@ def _replay(request: WorkerRequest) -> WorkerResult:
     if request.save:
         warnings += save_replay(judged, Path(request.save), source, tape_path, request.is_for_tests).notes
     run = read_run_as_paid(judged.result.recording, agent.config)
-    return WorkerResult(judged.report, run, warnings, judged.result.dialogues.received)
+    result = WorkerResult(judged.report, run, warnings, judged.result.dialogues.received)
+    if budget and budget.has_run_out:
+        return replace(result, was_over_budget=True, has_unpriced_call=budget.has_unpriced_call)
+    return result
 
 
 def _to_path(path: str | None) -> Path | None:

@@ -58,9 +58,9 @@ def test_every_run_is_counted_beside_the_control_and_the_check(bench):
     assert comparison.exit_status == 1
     assert comparison.agreement.rate == 0.25
     assert comparison.control.difference == -2 / 3
-    assert comparison.unjudged == 1
-    assert comparison.success.candidate.hits == 1
-    assert comparison.success.other.hits == 3
+    assert comparison.unjudged == 2  # one could not start, and one stopped at the refund
+    assert (comparison.success.candidate.hits, comparison.success.candidate.of) == (1, 2)
+    assert comparison.success.other.hits == 2
     assert [(effect.run, effect.call.change) for effect in comparison.side_effects] == [("b", "removed")]
     assert comparison.tokens.runs == 2
     assert comparison.tokens.before == 660

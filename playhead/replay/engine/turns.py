@@ -159,7 +159,7 @@ def find_conversations(
     user_steps = {entry.step for entry in read_conversation(run, recording).entries if entry.role == "user"}
     conversations: list[RecordedConversation] = []
     by_last_turn: dict[str | None, RecordedConversation] = {}
-    for turn in _read_turns(recording, run.steps, options):
+    for turn in read_turns(recording, run.steps, options):
         step = turn.step
         is_selected = options.selects(step.requested_model, step.model, step.module)
         conversation = RecordedConversation(is_selected)
@@ -185,7 +185,7 @@ def _has_answered(turn: RecordedTurn, is_answer_tool: Callable[[str], bool]) -> 
     return not turn.tool_steps or any(is_answer_tool(call.name) for call in turn.step.tool_calls)
 
 
-def _read_turns(recording: Recording, steps: Sequence[Step], options: ReplayOptions) -> list[RecordedTurn]:
+def read_turns(recording: Recording, steps: Sequence[Step], options: ReplayOptions) -> list[RecordedTurn]:
     """Return the model calls to send again. A failed last try is among them, since another model may answer it."""
     retried_ids = {step.retry_of for step in steps}
     tool_steps: defaultdict[str | None, list[Step]] = defaultdict(list)
