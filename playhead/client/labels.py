@@ -65,7 +65,7 @@ def _format_run_id(run: object | None) -> str:
 
 
 def _fits_in_header(text: str) -> bool:
-    """Whether the text can go in a header without encoding. 
+    """Whether the text can go in a header without encoding.
 
     HTTP clients reject most other text. A "%" would be misread if other labels of the same call are encoded.
     """
