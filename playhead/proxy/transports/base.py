@@ -275,7 +275,10 @@ class ManagedResponse:
         on_close = self._on_close
         if on_close is None:
             return
+        # The callbacks refer back to this object. That cycle would keep the request in memory until a collection.
         self._on_close = None
+        self.on_chunk = lambda chunk: None
+        self.read_timeout = lambda: None
         self._response.close()
         on_close(self)
 

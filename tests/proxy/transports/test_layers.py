@@ -1,9 +1,13 @@
 """What a new layer can do through the `Transport` interface, and in which order the layers apply."""
 
+import gc
+
 from msgspec.structs import replace
 
+from playhead.proxy.transports.attempts import AttemptRunner
 from playhead.proxy.transports.base import BufferedResponse, FixedResponder, WrappingTransport
 from support.builders import CHAT, config_of
+from support.http import wait_for
 from support.provider import model, question
 
 ROUTE = """
@@ -44,3 +48,14 @@ def test_a_call_with_a_responder_is_limited_but_not_routed(start_proxy, upstream
     assert second.json["error"]["code"] == "run_limit"
     assert [exchange.decision for exchange in proxy.entries.exchanges()] == [None, None]
     assert provider.seen == []
+
+
+def test_a_routed_call_is_freed_without_the_garbage_collector(start_proxy, upstream):
+    proxy = start_proxy(config_of(ROUTE, a={"url": upstream(model).url}))
+    gc.collect()
+    gc.disable()
+    try:
+        assert proxy.post(f"/a{CHAT}", question()).status == 200
+        wait_for(lambda: not any(isinstance(item, AttemptRunner) for item in gc.get_objects()), patience=10)
+    finally:
+        gc.enable()
