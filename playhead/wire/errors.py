@@ -48,7 +48,7 @@ def classify_error(error: Fault | AttemptError | None) -> ErrorCode | None:
     """
     if error is None:
         return None
-    if _NO_CREDIT_CODE in error.message:
+    if error.message.startswith(_NO_CREDIT_CODE):  # A gateway may quote the code of one backend among several.
         return ErrorCode.NO_CREDIT
     if _CONTEXT_TOO_LONG.search(error.message):
         return ErrorCode.CONTEXT_TOO_LONG

@@ -39,6 +39,7 @@ def test_other_errors_are_not_about_the_requests_length(message):
     ("status", "error", "code"),
     [
         (429, {"code": "insufficient_quota", "message": "You exceeded your current quota."}, ErrorCode.NO_CREDIT),
+        (429, {"code": 429, "message": "One backend said insufficient_quota."}, ErrorCode.RATE_LIMITED),
         (429, {"code": "rate_limit_exceeded", "message": "Slow down."}, ErrorCode.RATE_LIMITED),
         (400, {"message": "prompt is too long"}, ErrorCode.CONTEXT_TOO_LONG),
         (500, {"message": "It broke."}, ErrorCode.OTHER),
