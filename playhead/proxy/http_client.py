@@ -9,7 +9,7 @@ import os
 import socket
 import ssl
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -27,11 +27,10 @@ PROXY_REFUSED = "the proxy in HTTPS_PROXY or HTTP_PROXY did not let the call thr
 SOCKS_PROXY = "the environment names a SOCKS proxy, and HTTPS_PROXY must be an http:// one"
 
 
-def find_http_proxy(url: str) -> str | None:
-    """Return the HTTP proxy that the environment names for a URL. Loopback is always reached directly."""
+def find_http_proxy(proxies: Mapping[str, str], url: str) -> str | None:
+    """Choose the HTTP proxy for a URL among those that the environment names. Loopback is always reached directly."""
     parts = urlsplit(url)
     host = parts.netloc.rpartition("@")[2]
-    proxies = urllib.request.getproxies_environment()
     if is_loopback(host) or urllib.request.proxy_bypass_environment(host, proxies):  # type: ignore[attr-defined]
         return None
     proxy = proxies.get(parts.scheme) or proxies.get("all")
@@ -61,7 +60,7 @@ def open_http_client(url: str) -> "httpx2.AsyncClient":
     import httpx2  # The relay imports this module too, and should start without httpx.
 
     logging.getLogger("httpx2").setLevel(logging.WARNING)  # It logs each URL, and a webhook's URL is a secret.
-    proxy = find_http_proxy(url)
+    proxy = find_http_proxy(urllib.request.getproxies_environment(), url)
     if is_socks_proxy(proxy):
         raise httpx2.UnsupportedProtocol(SOCKS_PROXY)
     return httpx2.AsyncClient(proxy=proxy, verify=create_ssl_context(), trust_env=False, timeout=None)

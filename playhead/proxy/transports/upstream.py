@@ -7,6 +7,7 @@ retries. That takes two private attributes, which `tests/proxy/test_private_apis
 import base64
 import functools
 import os
+import urllib.request
 from urllib.parse import unquote, urlsplit
 
 import aiohttp
@@ -57,7 +58,9 @@ class UpstreamTransport:
         self._local_server = local_server
         self._session: aiohttp.ClientSession | None = None
         # aiohttp's own `trust_env` would look the proxy up in a thread, on every call.
-        self._find_http_proxy = functools.cache(http_client.find_http_proxy)
+        # The variables are read now, since under pytest a test in this process may change them.
+        proxies = urllib.request.getproxies_environment()
+        self._find_http_proxy = functools.cache(functools.partial(http_client.find_http_proxy, proxies))
         self._team_server_url = os.environ.get("PLAYHEAD_URL", "").strip()
         self._team_token = read_token(os.environ)
 

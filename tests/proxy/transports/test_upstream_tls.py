@@ -92,3 +92,11 @@ def test_a_socks_proxy_is_named_as_the_cause(proxy, monkeypatch):
         monkeypatch.setenv("ALL_PROXY", f"socks5://127.0.0.1:{port}")
         reply = proxy("https://provider.test/v1").post(CHAT, question())
     assert (reply.status, "SOCKS" in reply.json["error"]["message"]) == (502, True)
+
+
+def test_a_proxy_variable_that_is_set_later_is_not_followed(upstream, proxy, monkeypatch):
+    first, later = upstream(lambda request: (200, {}, b"first")), upstream(lambda request: (200, {}, b"later"))
+    monkeypatch.setenv("http_proxy", first.url)
+    relay = proxy("http://provider.invalid")
+    monkeypatch.setenv("http_proxy", later.url)
+    assert relay.post("/up/anything", b"{}").body == b"first"
