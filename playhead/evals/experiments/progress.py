@@ -24,6 +24,7 @@ from playhead.replay.budget import CostBudget
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import ABORT_FAULTS, Exchange, Fault, Response, new_id
+from playhead.wire.providers.registry import detect_api
 from playhead.wire.requests import PromptReader, read_requested_model
 
 _BUDGET_SPENT = Fault("limit", "the experiment's budget is spent, so this trial does not count.")
@@ -271,7 +272,7 @@ def explain_missing_price(model: str) -> str:
 
 
 class BudgetTransport(WrappingTransport):
-    """Holds one trial to the experiment's budget. It admits each model call, and counts its cost when it ends."""
+    """Holds one trial to the experiment's budget. It admits each model call, which `CostCountingSink` then charges."""
 
     def __init__(self, inner: Transport, budget: ExperimentBudget) -> None:
         super().__init__(inner)
@@ -281,7 +282,6 @@ class BudgetTransport(WrappingTransport):
     async def prepare(self, call: PreparedCall) -> PreparedCall:
         if not call.api:
             return await self.inner.prepare(call)
-        call = replace(call, sink=_CostCountingSink(call.sink, self._budget))
         if self._budget.admit(call.exchange.id):
             return await self.inner.prepare(call)
         self.has_refused = True
@@ -289,8 +289,8 @@ class BudgetTransport(WrappingTransport):
         return replace(call, exchange=refused, responder=DecliningResponder(_BUDGET_SPENT))
 
 
-class _CostCountingSink:
-    """Passes one call's entries on, and charges the budget when the call has ended."""
+class CostCountingSink:
+    """Passes a trial's entries on to the journal, and charges the budget for each model call that has ended."""
 
     def __init__(self, sink: Sink, budget: ExperimentBudget) -> None:
         self._sink = sink
@@ -300,8 +300,8 @@ class _CostCountingSink:
     def append(self, entry: Entry) -> None:
         self._sink.append(entry)
         match entry:
-            case RequestEntry():
-                self._calls.open(entry.exchange, None)
+            case RequestEntry(exchange) if detect_api(exchange.request):
+                self._calls.open(exchange, None)
             case AttemptEntry() | ResponseEntry() | EndEntry():
                 call = self._calls.apply(entry)
                 if call and call.is_finished:

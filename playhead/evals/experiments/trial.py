@@ -11,7 +11,13 @@ from playhead.analysis.runs import read_run
 from playhead.evals.batch import BatchProcesses
 from playhead.evals.experiments.experiment import Experiment, PlannedTrial, PreparedVariant
 from playhead.evals.experiments.file import fill_placeholders
-from playhead.evals.experiments.progress import BudgetTransport, ExperimentBudget, ExperimentProgress, TrialRecord
+from playhead.evals.experiments.progress import (
+    BudgetTransport,
+    CostCountingSink,
+    ExperimentBudget,
+    ExperimentProgress,
+    TrialRecord,
+)
 from playhead.evals.experiments.report import ProcessExit, Trial
 from playhead.evals.experiments.traffic import find_provider_error, summarize_traffic, total_cost, total_tokens
 from playhead.evals.resume import fingerprint_edits
@@ -87,8 +93,9 @@ class TrialRunner:
         transport = BudgetTransport(replay or self.transports.wrap(variant.upstream), self.budget)
         # In a replay, the agent's hooks ask before they run a tool, which lets a mock answer.
         mode = SessionMode.LIVE_REPLAY if variant.options.mocks.mock else SessionMode.RECORD
+        journal = CostCountingSink(self.journal, self.budget)
         session = RunSession(
-            variant.settings, transport, self.journal, scrubber, mode=mode, on_handoff=self.transports.notify_handoff
+            variant.settings, transport, journal, scrubber, mode=mode, on_handoff=self.transports.notify_handoff
         )
 
         environment = {**variant.environment, **_trial_variables(planned, session.run_id)}
