@@ -124,6 +124,12 @@ class Reader(Workspace):
         if line.startswith("python model.py"):
             self._start_model()
             return ""
+        if line == "playhead demo":
+            self.stop_serve()
+            self.served = self.demo()
+            self.env["PLAYHEAD_HOME"] = str(self.home / "demo")  # as the demo tells its reader to
+            del self.env["OPENAI_BASE_URL"]
+            return ""
         assert not re.search(r"playhead (serve|demo)\b", line), "only a plain `playhead serve` can be kept up"
         command = self._on_loopback(line)
         command = command.replace("playhead doctor", "playhead doctor --port 0 --dashboard-port 0")  # 7410 may be taken
