@@ -18,13 +18,19 @@ class CallIdentity(NamedTuple):
 
 
 def identify(labels: Labels, prompt: Prompt) -> CallIdentity:
-    return CallIdentity(_clean(labels.user) or _clean(prompt.user), _clean(labels.session) or _clean(prompt.session))
+    return CallIdentity(_choose(labels.user, prompt.user), _choose(labels.session, prompt.session))
+
+
+def _choose(label: str | None, field: str | None) -> str | None:
+    if field and REDACTED in field:  # it may look the same for everyone, whereas a redacted label keeps a hash
+        field = None
+    return _clean(label) or _clean(field)
 
 
 def _clean(name: str | None) -> str | None:
     """Make a name fit to store. Two names must never become one, or deleting one user would delete another."""
     name = replace_surrogates(name or "").strip()
-    if not name or REDACTED in name:
+    if not name:
         return None
     if len(name) <= MAX_NAME_LENGTH:
         return name

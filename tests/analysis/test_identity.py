@@ -46,6 +46,13 @@ def test_long_names_are_cut_but_stay_distinct():
     assert [len(user) for user in users] == [200, 200]
 
 
+def test_a_redacted_label_still_names_a_user():
+    story = Story()
+    story.talk().says()
+    label_last_call(story, user=f"{REDACTED}-1a2b")
+    assert story.run().user == f"{REDACTED}-1a2b"
+
+
 def test_a_label_on_any_call_wins_over_the_fields():
     story = Story()
     talk = story.talk()
