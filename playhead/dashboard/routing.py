@@ -14,12 +14,13 @@ from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request, Res
 from fastapi.routing import APIRoute
 from msgspec import Struct
 from starlette.routing import Match
-from starlette.types import Scope
+from starlette.types import Scope as AsgiScope
 
 from playhead.dashboard.services import Services, get_services
 from playhead.dashboard.templating import render_page
 from playhead.schemas import jsontext
 from playhead.schemas.events import MAX_POST_BYTES
+from playhead.store.filters import Scope
 from playhead.store.owner import ROUTES
 
 # What the pages load for themselves is under this path. It is not part of the API, and may change in any release.
@@ -134,7 +135,7 @@ def _set_parameters(endpoint: Callable[..., object], parameters: list[inspect.Pa
 class _RawPathRoute(APIRoute):
     """A route that treats an encoded slash as part of an id, so `x%2Ftest.zip` is a run, not the test.zip of run x."""
 
-    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+    def matches(self, scope: AsgiScope) -> tuple[Match, AsgiScope]:
         if not self.path_regex.match(scope["raw_path"].decode("latin-1")):
             return Match.NONE, {}
         return super().matches(scope)
@@ -194,14 +195,28 @@ FormFields = Annotated[dict[str, str], Depends(_parse_form)]
 AppServices = Annotated[Services, Depends(_inject_services)]
 
 StepId = Annotated[str, Path(description="A step's id.")]
-TagsQuery = Annotated[
-    list[str] | None,
-    Query(description="Only runs with this tag: `KEY=VALUE`, or `KEY` for any value. You can repeat it."),
-]
-SinceQuery = Annotated[
-    str,
-    Query(
-        description="Only runs that started in the last `30m`, `12h` or `7d`, or after an ISO 8601 time, "
-        "which is UTC if it names no zone."
-    ),
-]
+
+
+async def _parse_scope(
+    services: AppServices,
+    tag: Annotated[
+        list[str] | None,
+        Query(description="Only runs with this tag: `KEY=VALUE`, or `KEY` for any value. You can repeat it."),
+    ] = None,
+    since: Annotated[
+        str,
+        Query(
+            description="Only runs that started in the last `30m`, `12h` or `7d`, or after an ISO 8601 time, "
+            "which is UTC if it names no zone."
+        ),
+    ] = "",
+    until: Annotated[str, Query(description="Only runs that started before this time, written as for `since`.")] = "",
+    user: Annotated[str, Query(description="Only the runs of this user.")] = "",
+    session: Annotated[str, Query(description="Only the runs of this session.")] = "",
+) -> Scope:
+    tags = tuple(filter(None, tag or ()))
+    return Scope(tags, since, until=until, user=services.stored_id(user), session=services.stored_id(session))
+
+
+ScopeQuery = Annotated[Scope, Depends(_parse_scope)]
+"""The filters that every route over many runs takes."""

@@ -8,6 +8,8 @@ from fastapi import Request
 
 from playhead.dashboard.launch import ProxyStatus
 from playhead.journal.folder import Drops
+from playhead.journal.redaction import Redactor
+from playhead.journal.scrub import Scrubber
 from playhead.proxy.access import Access
 from playhead.recorder.service import RecorderService
 from playhead.replay.fork import ForkJobs
@@ -57,6 +59,12 @@ class Services:
     def database(self) -> Database:
         """Return the store, after giving the recorder a moment to catch up with the journal."""
         return self.recorder.current_database()
+
+    def stored_id(self, label: str) -> str:
+        """Return the id of a user or a session as it is stored, once the [redact] settings have applied."""
+        if not label:
+            return label
+        return Scrubber(redactor=Redactor.from_settings(self.recorder.config.redact)).scrub_run_id(label)
 
     def drops(self) -> Drops:
         """Return the calls that could not be recorded, including those that only the proxy could count."""

@@ -141,7 +141,6 @@ _jinja.globals |= {
     "format_finding": formatting.format_finding,
     "format_request_line": formatting.format_request_line,
     "format_run_tokens": formatting.format_run_tokens,
-    "format_score": formatting.format_score,
     "has_routing_details": formatting.has_routing_details,
     "has_unusual_finish": formatting.has_unusual_finish,
     "row_facts": formatting.row_facts,

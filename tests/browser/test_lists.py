@@ -7,14 +7,14 @@ from playwright.sync_api import expect
 
 from support.browser import overflows, page_of
 from support.provider import question
-from support.site import failed_booking, site_in
+from support.site import failed_booking, site_in, support_chat
 from support.stories import Story
 
 
 @pytest.mark.slow
 def test_the_empty_page_suggests_a_call_and_shows_it_when_it_arrives(browser, tmp_path):
     with site_in(tmp_path) as site, page_of(browser, site.serve) as page:
-        for path in ("/failures", "/overview", "/tools", "/routes", "/versions", "/comparisons", "/"):
+        for path in ("/failures", "/users", "/overview", "/tools", "/routes", "/versions", "/comparisons", "/"):
             page.goto(path)
             expect(page.locator(".empty").first).to_be_visible()
         page.get_by_role("button", name="Copy").last.click()
@@ -43,6 +43,23 @@ def test_filters_are_kept_in_the_url_and_typing_survives_a_refresh(site, page):
     expect(page.get_by_label("Status")).to_have_value("")
     page.locator("#rows .why").click()
     expect(page).to_have_url(re.compile("/runs/hangzhou$"))
+
+
+def test_a_user_leads_to_a_session_and_on_to_a_step(site, page):
+    site.tell(support_chat("monday", ["Where is order 77?"], user="ann & bo/#", session=".."))
+    site.tell(support_chat("tuesday", user="ann & bo/#", session="..", minute=1))
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.goto("/users")
+    page.get_by_role("row", name="ann & bo/#").get_by_title("List these sessions").click()
+    page.get_by_role("link", name="Where is order 77?").click()
+    expect(page.locator(".message.user .bubble")).to_have_text(["Where is order 77?", "Hi", re.compile("refund")])
+    assert not overflows(page)
+    page.get_by_role("link", name="Agent, step 2").click()
+    expect(page).to_have_url(re.compile("/runs/tuesday#step-2$"))
+    page.get_by_title("This user's runs").click()
+    expect(page.locator("a.title")).to_have_count(2)
+    page.get_by_title("Remove this filter").click()
+    expect(page).not_to_have_url(re.compile("user="))
 
 
 def test_a_page_is_not_drawn_before_its_controls_work(page):

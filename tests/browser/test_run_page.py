@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from playhead.demo.agents import beach_url
 from support.provider import model, question, says
-from support.site import failed_booking, long_story
+from support.site import failed_booking, long_story, support_chat
 from support.stories import Story
 
 CHAT = "/openai/chat/completions"
@@ -60,8 +60,42 @@ def test_a_score_is_one_click(site, page):
     page.get_by_label("Score it with a note").click()
     page.get_by_label("The score's note").fill("Right after all")
     page.get_by_role("button", name="Passed").click()
-    expect(page.locator("#notes")).to_contain_text("Right after all")
+    expect(page.locator("#scores")).to_contain_text("Right after all")
     assert site.api("runs/scored")["passed"]
+
+
+def test_a_step_gets_a_value_and_a_verdict_and_loses_them_again(site, page):
+    site.tell(support_chat("stepwise"))
+    page.goto("/runs/stepwise")
+    step = page.locator("#step-2")
+    page.get_by_label("Score step 2").click()
+    step.get_by_role("button", name="Value only").click()
+    expect(step.get_by_label("Value")).to_be_focused()
+    step.get_by_label("Value").fill("0")
+    step.get_by_role("button", name="Value only").click()
+    expect(step.locator(".score")).to_contain_text("rated 0")
+
+    page.get_by_label("Score step 2").click()
+    step.get_by_role("button", name="Failed").click()
+    expect(page.locator("#summary .status")).to_have_text("failed")
+    expect(page.locator("#step-2.cause")).to_be_in_viewport()
+    step.get_by_role("button", name="Remove").click()
+    expect(page.locator("#summary .status")).to_have_text("clean")
+    assert site.api("runs/stepwise")["scores"] == []
+
+
+def test_one_click_overrules_an_evaluator(site, page):
+    story = support_chat("judged")
+    story.score(False, name="policy", source="evaluator", step=story.exchanges[1].id, quotes=("About How long",))
+    site.tell(story)
+    page.goto("/runs/judged")
+    scores = page.locator("#scores")
+    expect(scores.locator("blockquote")).to_have_text("About How long")
+    scores.get_by_role("link", name="step 2").click()
+    expect(page.locator("#step-2")).to_be_focused()
+    scores.get_by_role("button", name="Overrule").click()
+    expect(scores.locator(".overruled")).to_contain_text("by an evaluator")
+    assert site.api("runs/judged")["passed"]
 
 
 def test_the_copied_curl_sends_the_same_bytes(site, page):

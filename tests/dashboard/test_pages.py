@@ -10,7 +10,7 @@ import pytest
 
 from support.http import JSON, fetch
 from support.provider import ANSWER, completion, question
-from support.site import failed_booking, long_story
+from support.site import failed_booking, long_story, support_chat
 from support.stories import Story
 
 CHAT = "/openai/chat/completions"
@@ -121,6 +121,7 @@ def test_the_page_of_a_long_run_stays_small(site):
 
 def test_responses_match_the_openapi_document(site):
     run, spec = site.tell(failed_booking("described")), site.api("openapi.json")
+    site.tell(support_chat("described-chat", user="described", session="described"))
     step = run["steps"][2]
     ids = {"runs": run["id"], "steps": step["id"], "versions": step["version"]}
     checked = 0
@@ -133,6 +134,8 @@ def test_responses_match_the_openapi_document(site):
         url = path.replace("{id}", ids.get(resource, ""))
         if path == "/api/diff":
             url += "?a=described&b=described"
+        if path == "/api/session":
+            url += "?id=described"
         schema = content["application/json"]["schema"] | {"components": spec["components"]}
         assert [error.message for error in jsonschema_rs.iter_errors(schema, site.get(url).json)] == [], path
         checked += 1
@@ -148,6 +151,8 @@ def test_all_stable_routes_exist(site):
         *("GET /healthz", "GET /metrics", "GET /api/stats", "GET /api/experiments/{id}/report.md"),
         *("GET /api/runs", "GET /api/runs/{id}", "GET /api/runs/{id}/test.zip"),
         *("POST /api/runs/{id}/scores", "POST /api/runs/{id}/stop", "POST /api/runs/{id}/resolve"),
+        *("GET /api/runs/{id}/scores", "POST /api/runs/{id}/scores/remove"),
+        *("GET /api/users", "GET /api/sessions"),
         *("GET /api/steps/{id}", "GET /api/steps/{id}/{side}", "POST /api/steps/{id}/replay"),
         *("GET /api/versions", "GET /api/versions/{id}", "GET /api/policies", "GET /api/policies/{id}"),
     }

@@ -3,7 +3,10 @@
 import contextlib
 import json
 
+from msgspec.structs import replace
+
 from playhead.config.home import Home
+from playhead.schemas.exchange import Labels
 from support.http import JSON, Upstream, fetch, wait_for
 from support.journals import write
 from support.processes import Workspace
@@ -60,6 +63,19 @@ def booker(request):
     messages = json.loads(request.body)["messages"]
     names = ["get_weather", "book_hotel"][sum(message["role"] == "assistant" for message in messages) :]
     return 200, JSON, completion(calls=[call(names[0])]) if names else completion(messages[-1]["content"])
+
+
+def support_chat(label, turns=("Hi", "How long does a refund take?"), user=None, session=None, minute=0):
+    """A chat in which the agent answers each turn with "About " and the turn. Step N has the Nth turn."""
+    story = Story(label)
+    story.tick(minute * 60)
+    talk = story.talk(turns[0], "You are a support agent.")
+    for turn, next_turn in zip(turns, [*turns[1:], ""], strict=True):
+        talk.says(f"About {turn}")
+        talk.hears(next_turn)
+    labels = Labels(label, user=user, session=session)
+    story.exchanges = [replace(sent, labels=labels) for sent in story.exchanges]
+    return story
 
 
 def long_story(label, turns, result="ok"):

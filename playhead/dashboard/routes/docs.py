@@ -9,15 +9,18 @@ from fastapi import Request, Response
 from fastapi.openapi.utils import get_openapi
 from starlette.routing import BaseRoute
 
-from playhead.dashboard.routes import evals, operations, replays, runs, stats, steps
+from playhead.dashboard.routes import actions, evals, operations, replays, review, runs, stats, steps, users
 from playhead.dashboard.routing import Error, Operation, RouteRegistry, json_response
 from playhead.dashboard.templating import render_page
 
 # In the order in which requests are matched. Replays come before steps, whose last route takes any word after an id.
 REGISTRIES = (
     runs.routes,
+    actions.routes,
     replays.routes,
     steps.routes,
+    review.routes,
+    users.routes,
     stats.figure_routes,
     stats.version_routes,
     evals.comparison_routes,

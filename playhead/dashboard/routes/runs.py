@@ -1,4 +1,4 @@
-"""The routes for runs: the list with its filters and search, a run's page, and the actions on a run.
+"""The routes for runs: the list with its filters and search, and a run's page.
 
 So that even a very large run opens quickly, its page comes with the steps around the cause only, about 50 of them.
 The page's script loads the others as they scroll into view.
@@ -6,30 +6,26 @@ The page's script loads the others as they scroll into view.
 
 import itertools
 import math
-import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import datetime, timedelta
 from typing import Annotated, NamedTuple, get_args
 from urllib.parse import urlencode
 
 from fastapi import Depends, Path, Query, Request, Response
-from fastapi.responses import RedirectResponse
+from msgspec import Struct
 
 from playhead.analysis.error_path import findings_off_the_path
 from playhead.analysis.outline import OutlineRow, outline
 from playhead.analysis.transcript import Transcript, Turn, build_transcript, required_exchanges
-from playhead.dashboard.routing import AppServices, FormFields, PostedBody, RouteRegistry, SinceQuery, TagsQuery
+from playhead.dashboard.routing import AppServices, RouteRegistry, ScopeQuery
 from playhead.dashboard.services import Services
 from playhead.dashboard.templating import quote_segment, render_page
 from playhead.evals.suites.file import build_test_zip
-from playhead.recorder import interventions
-from playhead.recorder.interventions import record_score
-from playhead.schemas import jsontext
 from playhead.schemas.errors import NotFoundError, PlayheadError
-from playhead.schemas.events import Resolved, Scored, Stopped, parse_posted_body
+from playhead.schemas.evaluations import Evaluated
 from playhead.schemas.exchange import now
-from playhead.schemas.runs import Run, RunPage, RunSummary, Status, Step
+from playhead.schemas.runs import Run, RunPage, RunSummary, Score, Status, Step
 from playhead.store.database import Database
 from playhead.store.filters import MAX_WORDS, RunFilter
 from playhead.store.read import get_calls, get_events, get_run
@@ -44,16 +40,15 @@ routes = RouteRegistry("Runs")
 
 
 def _parse_run_filter(
+    scope: ScopeQuery,
     status: Annotated[str, Query(description=f"Only runs with this status: {', '.join(_STATUSES)}.")] = "",
-    tag: TagsQuery = None,
+    score: Annotated[str, Query(description="Only runs that have `passed` or `failed`, or that are `unscored`.")] = "",
     q: Annotated[
         str,
         Query(
             description="Only runs with this text in a message, or in a tool's name or description. Case is ignored."
         ),
     ] = "",
-    since: SinceQuery = "",
-    until: Annotated[str, Query(description="Only runs that started before this time, written as for `since`.")] = "",
     limit: Annotated[int, Query(description="Return at most this many runs, from 1 to 1000.")] = 50,
     cursor: Annotated[str, Query(description="Return the page after the one that had this value as `next`.")] = "",
     cause: Annotated[str, Query(description="Only runs whose cause has this signature.")] = "",
@@ -62,23 +57,29 @@ def _parse_run_filter(
     tool: Annotated[str, Query(description="Only runs with a call to this tool.")] = "",
     module: Annotated[str, Query(description="Only runs with a step of this module.")] = "",
     route: Annotated[str, Query(description="Only runs with a call that took this route.")] = "",
+    target: Annotated[
+        str, Query(description="Only runs with a routed call whose last attempt went to this target.")
+    ] = "",
+    version: Annotated[str, Query(description="Only runs with a call that used the prompt version with this id.")] = "",
     replay_of: Annotated[str, Query(description="Only the replays of the run with this id.")] = "",
     real: Annotated[
-        bool, Query(description="If true, leave out replays and trials. With the tag `experiment`, trials stay in.")
+        bool,
+        Query(
+            description="If true, leave out replays, trials and judges' runs. With the tag `experiment`, trials stay."
+        ),
     ] = False,
     batches: Annotated[
-        bool, Query(description="If false, leave out trials and the replays that a comparison made.")
+        bool, Query(description="If false, leave out trials, judges' runs and the replays that a comparison made.")
     ] = True,
     words: Annotated[
         str, Query(description="Only runs that have each of these words, up to 8, in any place that `q` searches.")
     ] = "",
 ) -> RunFilter:
     return RunFilter(
+        **asdict(scope),
         status=status,
-        tags=tuple(filter(None, tag or ())),
+        score=score,
         q=q,
-        since=since,
-        until=until,
         limit=limit,
         cursor=cursor,
         cause=cause,
@@ -87,6 +88,8 @@ def _parse_run_filter(
         tool=tool,
         module=module,
         route=route,
+        target=target,
+        version=version,
         replay_of=replay_of,
         real=real,
         batches=batches,
@@ -178,15 +181,14 @@ _MAX_STEPS_PER_LOAD = 100
 _MAX_REPLAYS_LISTED = 5
 _MAX_REPLAY_ANCESTORS = 20
 _MAX_CHAT_PAUSE = timedelta(hours=1)
-_STOP_WAIT_SECONDS = 1.0
 
-_RunId = Annotated[str, Path(description="A run's whole id, percent-encoded including any slashes, or `last`.")]
+RunId = Annotated[str, Path(description="A run's whole id, percent-encoded including any slashes, or `last`.")]
 
 
 @routes.get("/api/runs/{id:path}/transcript", stable=False)
 def transcript(
     services: AppServices,
-    id: _RunId,
+    id: RunId,
     start: Annotated[int, Query(description="The position of the first step to return, from 0.")] = 0,
     count: Annotated[
         int | None, Query(description="How many steps to return. With fewer steps, texts are shortened less.")
@@ -199,59 +201,69 @@ def transcript(
     database = services.database()
     if start < 0 or (count is not None and count < 1):
         raise PlayheadError("start counts from 0, and count must be 1 or more.")
-    found = _read_run(database, id)
+    found = read_run(database, id)
     rows = list(outline(found))[start:]
     return _read_transcript(database, found, rows[:count])
 
 
 @routes.get("/api/runs/{id:path}/test.zip")
-def test(services: AppServices, id: _RunId) -> Response:
+def test(services: AppServices, id: RunId) -> Response:
     """Download a run as a regression test.
 
     The zip file has the run's tape, and a suite with one case for it.
     """
     database = services.database()
-    found = _read_run(database, id)
+    found = read_run(database, id)
     command = _find_agent_command(database, found)
     recording = get_playable(database, found.id)
     name, data = build_test_zip(recording, command, services.recorder.config.redact, services.environment)
     return Response(data, 200, {"content-disposition": f'attachment; filename="{name}"'}, "application/zip")
 
 
-@routes.post("/api/runs/{id:path}/scores", takes=Scored)
-def score(services: AppServices, id: _RunId, body: PostedBody) -> RunSummary:
-    """Mark a run as passed or failed.
+class MissingVerdict(Struct, frozen=True):
+    """An evaluator whose latest attempt at a run gave no verdict."""
 
-    A new score replaces an earlier one of the same name. Returns the updated run, as the list of runs has it.
-    """
-    return _score_run(services, id, parse_posted_body(body, Scored))
-
-
-@routes.post("/api/runs/{id:path}/stop", takes=Stopped)
-def stop(services: AppServices, id: _RunId, body: PostedBody) -> RunSummary:
-    """Stop a run: cancel its calls, and refuse new ones.
-
-    The body may be empty. Returns the updated run, as the list of runs has it.
-    """
-    order = parse_posted_body(body or b"{}", Stopped)
-    return _stop_run(services, id, order.note)
+    name: str
+    """The evaluator's name."""
+    reason: str
+    """Why it gave no verdict."""
+    time: datetime
+    """When the attempt ended."""
 
 
-@routes.post("/api/runs/{id:path}/resolve", takes=Resolved)
-def resolve(services: AppServices, id: _RunId, body: PostedBody) -> RunSummary:
-    """Record that a person has dealt with a run.
+class RunScores(Struct, frozen=True):
+    """What people, evaluators and checks have said about a run."""
 
-    With `resume`, a stopped run may also continue. Returns the updated run, as the list of runs has it.
-    """
-    resolution = parse_posted_body(body, Resolved)
-    return _resolve_run(services, id, resolution.note, resolution.resume)
+    scores: Sequence[Score]
+    """The scores of the run and of its steps."""
+    no_verdicts: Sequence[MissingVerdict]
+    """The evaluators that tried to score the run, and could not."""
+
+
+@routes.get("/api/runs/{id:path}/scores")
+def scores(services: AppServices, id: RunId) -> RunScores:
+    """Get a run's scores, and the evaluators that gave it no verdict."""
+    database = services.database()
+    found = read_run(database, id)
+    return RunScores(found.scores, _find_no_verdicts(database, found.id))
+
+
+def _find_no_verdicts(database: Database, run_id: str) -> list[MissingVerdict]:
+    by_name = {}
+    for event in get_events(database, [run_id]):
+        attempt = Evaluated.from_event(event)
+        if attempt and attempt.state == "no_verdict":
+            by_name[attempt.name] = MissingVerdict(attempt.name, attempt.reason, event.time)
+        elif attempt and attempt.state == "scored":
+            by_name.pop(attempt.name, None)
+    return list(by_name.values())
 
 
 # This comes after the routes above, because its path matches theirs too.
 @routes.get("/api/runs/{id:path}")
-def run(services: AppServices, id: _RunId) -> Run:
+def run(services: AppServices, id: RunId) -> Run:
     """Get a run, with its steps and findings."""
-    return _read_run(services.database(), id)
+    return read_run(services.database(), id)
 
 
 @routes.unlisted("GET", "/runs/{id:path}")
@@ -264,6 +276,7 @@ def run_page(request: Request, services: AppServices, id: str) -> Response:
         f"/api/runs/{quote_segment(id)}/transcript",
         detail=detail,
         steps={step.id: step for step in detail.run.steps},
+        no_verdicts=_find_no_verdicts(database, detail.run.id),
         other_findings=findings_off_the_path(detail.run),
         replays=list_runs(database, RunFilter(replay_of=detail.run.id, limit=_MAX_REPLAYS_LISTED)),
     )
@@ -276,67 +289,16 @@ def transcript_section(request: Request, services: AppServices, id: str, start: 
     return render_page(request, "transcript_section.html", view=view)
 
 
-@routes.unlisted("POST", "/runs/{id:path}")
-def submit_form(services: AppServices, id: str, form: FormFields) -> Response:
-    """Carry out the action of a button on a page, then return to that page."""
-    updated = _apply_action(services, id, form.get("action", ""), form.get("note", ""))
-    run_segment = quote_segment(updated.id)
-    pages = {"failures": "/failures", "diff": f"/diff?b={run_segment}"}
-    return RedirectResponse(pages.get(form.get("back", ""), f"/runs/{run_segment}"), 303)
-
-
-def _apply_action(services: Services, name: str, action: str, note: str) -> RunSummary:
-    if action == "stop":
-        return _stop_run(services, name, note)
-    if action in ("resolve", "resume"):
-        return _resolve_run(services, name, note, resume=action == "resume")
-    if action in ("pass", "fail"):
-        body = jsontext.dumps({"ok": action == "pass", "note": note})  # to validate it just as the API does
-        return _score_run(services, name, parse_posted_body(body, Scored))
-    raise PlayheadError("the form names no action. Use one of its buttons.")
-
-
-def _stop_run(services: Services, name: str, note: str) -> RunSummary:
-    if services.replays.original_of(name):  # a replay that this server is running
-        services.replays.stop(name)
-        return _read_summary(services, name)
-
-    summary = _read_summary(services, name)
-    if problem := interventions.why_it_cannot_stop(summary):
-        raise PlayheadError(problem)
-    interventions.stop_run(services.recorder.home, summary.id, note, services.recorder.config.redact)
-
-    # Give the proxies a moment to cancel the calls in flight, so that the response shows the run as stopped.
-    deadline = time.monotonic() + _STOP_WAIT_SECONDS
-    while True:
-        summary = _read_summary(services, summary.id)
-        if summary.status != "running" or time.monotonic() >= deadline:
-            return summary
-        time.sleep(0.1)
-
-
-def _resolve_run(services: Services, name: str, note: str, resume: bool) -> RunSummary:
-    run_id = _read_summary(services, name).id
-    interventions.resolve(services.recorder.home, run_id, note, resume, services.recorder.config.redact)
-    return _read_summary(services, run_id)
-
-
-def _score_run(services: Services, name: str, new_score: Scored) -> RunSummary:
-    run_id = _read_summary(services, name).id
-    record_score(services.recorder.home, run_id, new_score, services.recorder.config.redact)
-    return _read_summary(services, run_id)
-
-
 def _resolve_run_id(database: Database, name: str) -> str:
     """Resolve `last`, but no prefix: once a run is deleted, its URL must not lead to another run."""
     return resolve_run(database, name) if name == "last" else name
 
 
-def _read_run(database: Database, name: str) -> Run:
+def read_run(database: Database, name: str) -> Run:
     return get_run(database, _resolve_run_id(database, name))
 
 
-def _read_summary(services: Services, name: str) -> RunSummary:
+def read_summary(services: Services, name: str) -> RunSummary:
     database = services.database()
     return get_summary(database, _resolve_run_id(database, name))
 
@@ -406,7 +368,7 @@ class RunDetail(NamedTuple):
 
 
 def _read_run_detail(database: Database, name: str) -> RunDetail:
-    found = _read_run(database, name)
+    found = read_run(database, name)
     rows = list(outline(found))
     cause_index = _find_cause_row(found, rows)
 

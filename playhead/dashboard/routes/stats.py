@@ -1,11 +1,12 @@
 """The routes that look across many runs: statistics, and the versions of prompts and routing policies."""
 
+from dataclasses import asdict
 from typing import Annotated
 
 from fastapi import Path, Query
 from msgspec import Struct
 
-from playhead.dashboard.routing import AppServices, RouteRegistry, SinceQuery, TagsQuery
+from playhead.dashboard.routing import AppServices, RouteRegistry, ScopeQuery
 from playhead.schemas.events import PolicyUse
 from playhead.schemas.stats import (
     CauseStats,
@@ -80,28 +81,29 @@ class VersionList(Struct, frozen=True):
 
 
 @figure_routes.page("/failures", "failures.html")
-def failures(services: AppServices, tag: TagsQuery = None, since: SinceQuery = "") -> Failures:
+def failures(services: AppServices, scope: ScopeQuery) -> Failures:
     """Group failed runs by their cause, and list the runs that need a person."""
-    return get_failures(services.database(), tag or (), since)
+    return get_failures(services.database(), scope)
 
 
 @figure_routes.page("/overview", "overview.html")
 def overview(
     services: AppServices,
-    tag: TagsQuery = None,
-    since: SinceQuery = "",
+    scope: ScopeQuery,
     model: Annotated[str, Query(description="Only calls to this model.")] = "",
     module: Annotated[str, Query(description="Only calls of this module.")] = "",
     by: Annotated[str, Query(description="What to split the figures by: `model`, `module` or `tag:KEY`.")] = "model",
 ) -> Overview:
     """Get traffic, errors, latency, tokens and cost over time."""
-    return get_overview(services.database(), OverviewFilter(tag or (), since, model, module, by or "model"))
+    return get_overview(
+        services.database(), OverviewFilter(**asdict(scope), model=model, module=module, by=by or "model")
+    )
 
 
 @figure_routes.page("/tools", "tools.html")
-def tools(services: AppServices, tag: TagsQuery = None, since: SinceQuery = "") -> ToolsView:
+def tools(services: AppServices, scope: ScopeQuery) -> ToolsView:
     """Get how often each tool fails, and how often each gate passes."""
-    stats_filter = StatsFilter(tag or (), since, limit=_MAX_ROWS, parts=("tools", "gates", "causes"))
+    stats_filter = StatsFilter(**asdict(scope), limit=_MAX_ROWS, parts=("tools", "gates", "causes"))
     found = get_stats(services.database(), stats_filter)
 
     top_causes: dict[str | None, CauseStats] = {}
@@ -113,16 +115,15 @@ def tools(services: AppServices, tag: TagsQuery = None, since: SinceQuery = "") 
 
 
 @figure_routes.page("/routes", "routes.html")
-def routes(services: AppServices, tag: TagsQuery = None, since: SinceQuery = "") -> RoutesView:
+def routes(services: AppServices, scope: ScopeQuery) -> RoutesView:
     """Get where each route sent its calls, and why."""
     database = services.database()
-    tags = tag or ()
-    found = get_stats(database, StatsFilter(tags, since, limit=_MAX_ROWS, parts=("routes", "targets")))
+    found = get_stats(database, StatsFilter(**asdict(scope), limit=_MAX_ROWS, parts=("routes", "targets")))
     if not found.routes:
         return RoutesView([], list_policies(database))
 
-    choices = get_choice_reasons(database, tags, since)
-    exclusions = get_exclusion_reasons(database, tags, since)
+    choices = get_choice_reasons(database, scope)
+    exclusions = get_exclusion_reasons(database, scope)
     views = [
         RouteView(
             figures=figures,
@@ -138,8 +139,7 @@ def routes(services: AppServices, tag: TagsQuery = None, since: SinceQuery = "")
 @figure_routes.get("/api/stats")
 def stats(
     services: AppServices,
-    tag: TagsQuery = None,
-    since: SinceQuery = "",
+    scope: ScopeQuery,
     by: Annotated[
         str, Query(description="Split every row by the tag with this key. Each row's `tag` is then its value.")
     ] = "",
@@ -156,23 +156,26 @@ def stats(
     limit or a stop refused do not count at all. If a response only adds to the model's name, such as a date, the row
     has the requested name, so that errors and successes share one row.
     """
-    return get_stats(services.database(), StatsFilter(tag or (), since, by, limit))
+    return get_stats(services.database(), StatsFilter(**asdict(scope), by=by, limit=limit))
 
 
 @version_routes.page("/versions", "versions.html", stable=True)
 def versions(
     services: AppServices,
+    scope: ScopeQuery,
     module: Annotated[str, Query(description="Only versions that this module used.")] = "",
     limit: Annotated[int, Query(description="Return at most this many versions, up to 200.")] = 50,
 ) -> VersionList:
     """List the versions of system prompts and tools, newest first."""
-    return VersionList(list_versions(services.database(), module, limit))
+    return VersionList(list_versions(services.database(), module, limit, scope=scope))
 
 
 @version_routes.page("/versions/{id}", "version.html", stable=True)
-def version(services: AppServices, id: Annotated[str, Path(description="A prompt version's id.")]) -> VersionDetail:
+def version(
+    services: AppServices, scope: ScopeQuery, id: Annotated[str, Path(description="A prompt version's id.")]
+) -> VersionDetail:
     """Get a prompt version, with its text and its diff from the previous version."""
-    return get_version(services.database(), id)
+    return get_version(services.database(), id, scope)
 
 
 @version_routes.get("/api/policies")

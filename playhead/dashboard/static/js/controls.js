@@ -57,6 +57,11 @@ on("keydown", ".menu", (menu, { key }) => {
   menu.querySelector("summary").focus();
 });
 
+// A button can need a field that the other buttons of its form do without.
+on("click", ".scoring button", (button) => {
+  for (const field of button.form.querySelectorAll("input")) field.required = field.name === button.dataset.needs;
+});
+
 // Copying and downloading
 
 async function copy(text) {

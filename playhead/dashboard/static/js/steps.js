@@ -85,8 +85,8 @@ if (document.getElementById("run")) {
   goToStepInUrl();
   addEventListener("hashchange", goToStepInUrl);
   // A link to the step that the URL already names fires no hashchange.
-  on("click", 'a[href^="#step-"]', (link) => {
-    if (link.hash === location.hash) goToStepInUrl();
+  on("click", 'a[href*="#step-"]', (link) => {
+    if (link.href === location.href) goToStepInUrl();
   });
   on("click", ".transcript .step", (step) => {
     currentNumber = stepNumber(step);

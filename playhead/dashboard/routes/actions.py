@@ -1,0 +1,169 @@
+"""The routes for what a person does to a run: score, stop or resolve it. Each has a form on the run's page too."""
+
+import time
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, TypeVar
+
+import msgspec
+from fastapi import Response
+from fastapi.responses import RedirectResponse
+from msgspec import Meta, Struct
+
+from playhead.dashboard.routes.runs import RunId, read_run, read_summary
+from playhead.dashboard.routing import AppServices, FormFields, PostedBody, RouteRegistry
+from playhead.dashboard.services import Services
+from playhead.dashboard.templating import quote_segment
+from playhead.recorder import interventions
+from playhead.schemas.errors import NotFoundError, PlayheadError
+from playhead.schemas.events import Name, NoteText, Resolved, Scored, ScoreRemoved, Stopped, parse_posted_body
+from playhead.schemas.runs import RunSummary, Score
+
+_STOP_WAIT_SECONDS = 1.0
+_VERDICT_BY_ACTION = {"pass": True, "fail": False, "rate": None}
+
+_Body = TypeVar("_Body", bound=Struct)
+
+routes = RouteRegistry("Runs")
+
+
+class NewScore(Struct, frozen=True):
+    """A person's score for a run, or for one of its steps. It needs `ok`, `value` or both."""
+
+    KIND: ClassVar[str] = "score"
+
+    ok: bool | None = None
+    """Whether the run or the step passed. Leave it out to give only a value."""
+    name: Name = "default"
+    """The score's name. To overrule an evaluator, give its name and `ok`, and no `step`."""
+    note: NoteText = ""
+    """The reason for the score."""
+    value: Annotated[float, Meta(ge=-1e15, le=1e15)] | None = None
+    """A number, such as a rating."""
+    step: str | None = None
+    """The id of one of the run's steps, to score only that step."""
+
+
+@routes.post("/api/runs/{id:path}/scores", takes=NewScore)
+def score(services: AppServices, id: RunId, body: PostedBody) -> RunSummary:
+    """Score a run or one of its steps, as a person.
+
+    The score replaces a person's earlier one with the same name and step. Returns the updated run, as the list of runs
+    has it.
+    """
+    return _score_run(services, id, parse_posted_body(body, NewScore))
+
+
+@routes.post("/api/runs/{id:path}/scores/remove", takes=ScoreRemoved, status=200)
+def remove_score(services: AppServices, id: RunId, body: PostedBody) -> RunSummary:
+    """Remove a score from a run.
+
+    If the score overruled an evaluator, the evaluator's score counts again. Returns the updated run, as the list of
+    runs has it.
+    """
+    return _remove_score(services, id, parse_posted_body(body, ScoreRemoved))
+
+
+@routes.post("/api/runs/{id:path}/stop", takes=Stopped)
+def stop(services: AppServices, id: RunId, body: PostedBody) -> RunSummary:
+    """Stop a run: cancel its calls, and refuse new ones.
+
+    The body may be empty. Returns the updated run, as the list of runs has it.
+    """
+    order = parse_posted_body(body or b"{}", Stopped)
+    return _stop_run(services, id, order.note)
+
+
+@routes.post("/api/runs/{id:path}/resolve", takes=Resolved)
+def resolve(services: AppServices, id: RunId, body: PostedBody) -> RunSummary:
+    """Record that a person has dealt with a run.
+
+    With `resume`, a stopped run may also continue. Returns the updated run, as the list of runs has it.
+    """
+    resolution = parse_posted_body(body, Resolved)
+    return _resolve_run(services, id, resolution.note, resolution.resume)
+
+
+@routes.unlisted("POST", "/runs/{id:path}")
+def submit_form(services: AppServices, id: str, form: FormFields) -> Response:
+    """Carry out the action of a button on a page, then return to that page."""
+    updated = _apply_action(services, id, form)
+    run_segment = quote_segment(updated.id)
+    pages = {"failures": "/failures", "diff": f"/diff?b={run_segment}"}
+    run_page = f"/runs/{run_segment}"
+    if anchor := form.get("anchor"):
+        run_page += f"#{quote_segment(anchor)}"
+    return RedirectResponse(pages.get(form.get("back", ""), run_page), 303)
+
+
+def _apply_action(services: Services, name: str, form: dict[str, str]) -> RunSummary:
+    action = form.get("action", "")
+    if action == "stop":
+        return _stop_run(services, name, form.get("note", ""))
+    if action in ("resolve", "resume"):
+        return _resolve_run(services, name, form.get("note", ""), resume=action == "resume")
+    if action in _VERDICT_BY_ACTION:
+        return _score_run(services, name, _parse_form({**form, "ok": _VERDICT_BY_ACTION[action]}, NewScore))
+    if action == "remove":
+        return _remove_score(services, name, _parse_form(form, ScoreRemoved))
+    raise PlayheadError("the form names no action. Use one of its buttons.")
+
+
+def _parse_form(fields: Mapping[str, object], body_type: type[_Body]) -> _Body:
+    """Read a form's texts as the body that the API takes for the same action."""
+    try:
+        return msgspec.convert(fields, body_type, strict=False)
+    except msgspec.ValidationError as error:
+        raise PlayheadError(f"the form is not valid. {error}. Go back, and correct it.") from None
+
+
+def _score_run(services: Services, name: str, new: NewScore) -> RunSummary:
+    if new.ok is None and new.value is None:
+        raise PlayheadError("a score needs a verdict or a value. Give `ok`, `value` or both.")
+    run = read_run(services.database(), name)
+    if new.step is not None and new.step not in run.numbers:
+        raise PlayheadError(f"run {run.id} has no step '{new.step[:100]}'. Give the `id` of one of its `steps`.")
+
+    scored = Scored(new.ok, new.name, new.note, new.value, new.step)
+    interventions.record_score(services.recorder.home, run.id, scored, services.recorder.config.redact)
+    return read_summary(services, run.id)
+
+
+def _remove_score(services: Services, name: str, removal: ScoreRemoved) -> RunSummary:
+    run = read_run(services.database(), name)
+    if not any(_is_removed_by(existing, removal) for existing in run.scores):
+        raise NotFoundError(
+            f"run {run.id} has no such score. Give the `name`, `source` and `step` of one of its `scores`."
+        )
+    interventions.remove_score(services.recorder.home, run.id, removal, services.recorder.config.redact)
+    return read_summary(services, run.id)
+
+
+def _is_removed_by(existing: Score, removal: ScoreRemoved) -> bool:
+    if (existing.name, existing.source) != (removal.name, removal.source):
+        return False
+    return existing.source != "person" or existing.step == removal.step
+
+
+def _stop_run(services: Services, name: str, note: str) -> RunSummary:
+    if services.replays.original_of(name):  # a replay that this server is running
+        services.replays.stop(name)
+        return read_summary(services, name)
+
+    summary = read_summary(services, name)
+    if problem := interventions.why_it_cannot_stop(summary):
+        raise PlayheadError(problem)
+    interventions.stop_run(services.recorder.home, summary.id, note, services.recorder.config.redact)
+
+    # Give the proxies a moment to cancel the calls in flight, so that the response shows the run as stopped.
+    deadline = time.monotonic() + _STOP_WAIT_SECONDS
+    while True:
+        summary = read_summary(services, summary.id)
+        if summary.status != "running" or time.monotonic() >= deadline:
+            return summary
+        time.sleep(0.1)
+
+
+def _resolve_run(services: Services, name: str, note: str, resume: bool) -> RunSummary:
+    run_id = read_summary(services, name).id
+    interventions.resolve(services.recorder.home, run_id, note, resume, services.recorder.config.redact)
+    return read_summary(services, run_id)
