@@ -30,7 +30,7 @@ from playhead.store.owner import RemoteDatabase
 
 log = logging.getLogger(__name__)
 
-_NICENESS = 10
+_NICENESS = 5  # with more, a busy machine would make evaluators time out
 _MAX_LAG_SECONDS = 10
 _SHARED_CLAIM_SECONDS = 3.0  # a recorder on a shared store writes a batch every second
 _RETRY_SECONDS = 30

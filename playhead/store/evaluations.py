@@ -6,10 +6,10 @@ from datetime import datetime
 from playhead.formats.recording import Recording
 from playhead.schemas import jsontext
 from playhead.schemas.evaluations import ActiveRun, Evaluated
-from playhead.schemas.runs import JUDGE_TAG, RunSummary
+from playhead.schemas.runs import RunSummary
 from playhead.store import filters
 from playhead.store.database import Database, from_microseconds
-from playhead.store.filters import IS_TRIAL, START, Conditions, query_batches
+from playhead.store.filters import IS_JUDGE, IS_TRIAL, START, Conditions, query_batches
 from playhead.store.read import get_recording
 from playhead.store.runs import get_summaries
 
@@ -30,7 +30,7 @@ class EvaluationQueries:
 
         Runs that called no model are left out. So are those with a call in flight, which will change again.
         """
-        where = Conditions("replay_of = ''", f"NOT {IS_TRIAL}", f"NOT mapContains(tags, '{JUDGE_TAG}')")
+        where = Conditions("replay_of = ''", f"NOT {IS_TRIAL}", f"NOT {IS_JUDGE}")
         where.add("status != 'running' AND JSONExtractUInt(summary, 'model_calls') > 0")
         where.tagged([f"{key}={value}" for key, value in tags.items()])
         # A row's version is the time at which it was written. This avoids FINAL, which would read every run.
