@@ -61,7 +61,7 @@ def evaluate(
     evaluates 4 runs at a time unless you give --jobs.
 
     Exits with 1 if any score is a failure, else with 3 if an evaluator gave no verdict, and otherwise with 0. Scores
-    that were kept count too.
+    that were kept count too, unless a person has given the opposite verdict.
     """
     from playhead.config.home import Home
     from playhead.evals.online.backfill import Backfill
@@ -177,7 +177,7 @@ def _choose_runs(
 
 
 def _load_scores(database: "Database", name: str, runs: Sequence[str]) -> "list[EvaluationRow]":
-    """Return an evaluator's scores of these runs, without those that a person has removed or overruled."""
+    """Return an evaluator's scores of these runs, without those that a person has removed or reversed."""
     from playhead.evals.online.runner import find_run_score
     from playhead.schemas.evaluations import EvaluationRow
     from playhead.schemas.exchange import Event
@@ -190,8 +190,10 @@ def _load_scores(database: "Database", name: str, runs: Sequence[str]) -> "list[
     for run in runs:
         score = find_run_score(events[run], name, "evaluator")
         review = find_run_score(events[run], name, "person")
-        is_overruled = review and review.ok is not None
-        if score and not is_overruled:
+        if not score:
+            continue
+        is_reversed = review is not None and review.ok not in (None, score.ok)
+        if not is_reversed:
             rows.append(replace(EvaluationRow.from_score(run, score), is_earlier=True))
     return rows
 

@@ -32,12 +32,18 @@ def test_the_demo_fills_a_home_of_its_own_once(workspace):
         "no-reranker": "remove",
     }
     runs, everything = demo.api("runs?real=true")["runs"], demo.api("runs?limit=100&batches=false")["runs"]
-    assert Counter(run["status"] for run in runs) == {"clean": 14, "recovered": 6, "degraded": 9, "failed": 5}
+    assert Counter(run["status"] for run in runs) == {"clean": 21, "recovered": 6, "degraded": 9, "failed": 6}
     assert {run["cause"]["kind"] for run in runs if run["cause"]} == {
         *("tool_error", "provider_error", "unanswered_call", "loop", "repeated_side_effect"),
         *("gate_failed", "refusal", "truncated", "failed_score", "limit", "bad_arguments"),
     }
     assert {run["tags"]["data"] for run in runs} == {"demo"}
+    chats = [run for run in runs if run["user"]]
+    assert (len(chats), [run["id"] for run in chats if not run["passed"]]) == (8, ["chat-07"])
+    wrong_chat = demo.api("runs/chat-07")
+    [blamed] = [step for step in wrong_chat["steps"] if step["id"] == wrong_chat["cause"]["step"]]
+    assert "cancel for free" in blamed["text"]
+    assert [score["unsure"] for score in demo.api("runs/chat-04")["scores"]] == [True]
     assert "Demo data" in demo.get("/").text
     assert sorted(path.name for path in workspace.home.iterdir()) == ["demo", "playhead.toml"]
     for run in runs:

@@ -120,8 +120,10 @@ def test_evaluate_scores_stored_runs_and_keeps_what_still_holds(workspace, start
     assert count_calls(workspace) == 2
     workspace.cli("evaluate", "a", exits=3)
     assert count_calls(workspace) == 3
+    workspace.cli("score", "a", "--name", "polite", "--pass")
     workspace.cli("score", "b", "--name", "polite", "--pass")
-    workspace.cli("evaluate", "--evaluator", "polite")
+    [kept] = json.loads(workspace.cli("evaluate", "--evaluator", "polite", "--json").stdout)["results"]
+    assert kept["run"] == "a"  # a person has reversed the other score
     assert "no evaluator 'polit'" in workspace.cli("evaluate", "--evaluator", "polit", exits=2).stderr
 
 
