@@ -253,6 +253,7 @@ def test_any_language_can_hook_with_two_posts(recording):
     "given",
     [
         {"run": "T-1", "module": "planner", "tags": {"tier": "50%41"}},
+        {"user": "Zoë 50%", "session": "chat-7"},
         {"run": "订单 1", "module": " é", "tags": {"a=b": "c,d\r\n"}},
     ],
 )
