@@ -6,6 +6,7 @@ the settings are in `evaluators/`.
 
 import asyncio
 import copy
+import json
 import re
 import tempfile
 import unicodedata
@@ -149,6 +150,12 @@ class ScoreResult:
     def note(self) -> str:
         return "; ".join(self.reasons)
 
+    def explain_no_verdict(self, name: str) -> str:
+        """Say why the evaluator `name`, whose result this is, neither passed nor failed the run."""
+        if self.value is not None:
+            return f"{name} gave the value {self.value:g} but no verdict. Set its pass_mark"
+        return f"{name} gave no verdict: {self.note}"
+
     def as_scored(self, name: str, source: ScoreSource = "evaluator") -> Scored | None:
         """Return the score to record, or None if there is neither a verdict nor a value."""
         if self.passed is None and self.value is None:
@@ -214,7 +221,8 @@ def _run_as_json(run: Run, recording: Recording) -> bytes:
         "user_turns": conversation.user_turns,
         "answers": conversation.answers,
     }
-    return jsontext.dumps(document)
+    # Only ASCII, so that a command reads it right whatever its locale.
+    return json.dumps(msgspec.to_builtins(document)).encode()
 
 
 def check_outcome(exit_code: int, stderr: str) -> Outcome:

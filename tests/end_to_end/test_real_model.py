@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from playhead.schemas.runs import JUDGE_TAG, JUDGED_RUN_TAG
+from support.builders import save_tape
+from support.evaluators import support_chat
 from support.processes import EXAMPLE_AGENT
 
 URL = os.environ.get("PLAYHEAD_TEST_MODEL_URL")
@@ -75,3 +78,25 @@ def test_an_experiment_compares_two_real_models(workspace):
     assert [(one["trials"], one["crashed"], one["same_requests"]) for one in (full, lean, weak)] == [(3, 0, False)] * 3
     assert 0 < lean["mean_tokens"] < full["mean_tokens"]
     assert weak["models"] != full["models"]
+
+
+@pytest.mark.skipif(not URL, reason="set PLAYHEAD_TEST_MODEL_URL to have a real model judge a run")
+@pytest.mark.parametrize("api", ["openai-chat", "openai-responses", "anthropic"])
+def test_a_real_judge_gives_a_grounded_score_or_none(workspace, api):
+    """A small model is a poor judge, so this does not ask that its verdict is right."""
+    save_tape(support_chat().recording(), workspace.folder / "chat.jsonl")
+    workspace.cli("import", "chat.jsonl")
+    workspace.configure(f"""real = {{ url = "{URL}", api = "{api}" }}
+[models]
+small = {{ upstream = "real", name = "{MODEL["MODEL"]}", context = 4096, max_output = 300 }}
+[evaluators]
+supported = {{ judge = "claims_supported", model = "small", timeout_seconds = 300 }}
+""")
+    exit_code = workspace.start(["evaluate", "last"]).wait(600)
+
+    runs = json.loads(workspace.cli("runs", "--json").stdout)["runs"]
+    [judging] = [run for run in runs if JUDGE_TAG in run["tags"]]
+    assert min(judging["usage"]["input_tokens"], judging["usage"]["output_tokens"]) > 0
+    scores = workspace.show(judging["tags"][JUDGED_RUN_TAG])["scores"]
+    assert [score["ok"] for score in scores] == {0: [True], 1: [False], 3: []}[exit_code]
+    assert all(score["quotes"] or score["unsure"] for score in scores)

@@ -46,7 +46,10 @@ def replay(tmp_path):
     assert len(tape.steps) == 6
     shared = {name: getattr(tape, name) for name in ("text", "status", "steps", "calls", "tokens", "cost_usd")}
     printed = {"stdout": "", "stderr": "", "warnings": ()}
-    return Replay(**shared, **printed, exit_code=0, passed=True, verdict="same", reason="", cause=None, report={})
+    said = {"answers": (shared["text"],), "user_turns": ("Book it.",)}
+    return Replay(
+        **shared, **printed, **said, exit_code=0, passed=True, verdict="same", reason="", cause=None, report={}
+    )
 
 
 @pytest.mark.parametrize(

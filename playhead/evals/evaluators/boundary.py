@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from playhead.formats.recording import Recording
 from playhead.policy.routes import RouteQuery, build_query, find_route
-from playhead.replay.swap_targets import SwapTarget
 from playhead.schemas.events import Started
-from playhead.schemas.settings import Config, Route, as_tuple
+from playhead.schemas.settings import Config, Model, Route, as_tuple
 from playhead.wire.providers.registry import detect_api
 
 
@@ -19,7 +18,7 @@ class Boundary(NamedTuple):
 
 
 def find_crossed_boundary(
-    config: Config, target: SwapTarget, recordings: Iterable[Recording], own_call: RouteQuery
+    config: Config, model: Model, recordings: Iterable[Recording], own_call: RouteQuery
 ) -> str | None:
     """Say why these recordings may not be sent to the judge's model, or return None if they may.
 
@@ -29,12 +28,11 @@ def find_crossed_boundary(
     for recording in recordings:
         boundaries += _boundaries_of_calls(config, recording)
 
-    model_tags = _tags_of(target, config)
     for boundary in boundaries:
         for tag, wanted in boundary.require.items():
-            if set(as_tuple(model_tags.get(tag))).isdisjoint(as_tuple(wanted)):
+            if set(as_tuple(model.tags.get(tag))).isdisjoint(as_tuple(wanted)):
                 return (
-                    f"the run was not sent to {target.label}, because the route '{boundary.route}' requires "
+                    f"the run was not sent to {model.name}, because the route '{boundary.route}' requires "
                     f"{tag} {' or '.join(as_tuple(wanted))}. Give the judge a model under [models] that has that tag"
                 )
     return None
@@ -57,13 +55,3 @@ def _boundaries_of_calls(config: Config, recording: Recording) -> Iterator[Bound
 def _boundary_of(route: Route | None) -> Iterator[Boundary]:
     if route:
         yield Boundary(route.name, route.require)
-
-
-def _tags_of(target: SwapTarget, config: Config) -> Mapping[str, str | tuple[str, ...]]:
-    """Return the model's tags under `[models]`, whether the judge names it as there or as UPSTREAM/MODEL."""
-    if target.label in config.models:
-        return config.models[target.label].tags
-    for model in config.models.values():
-        if (model.upstream, model.name) == (target.upstream, target.model):
-            return model.tags
-    return {}

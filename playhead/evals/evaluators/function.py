@@ -10,7 +10,6 @@ import os
 import pickle
 import signal
 import sys
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,9 +20,8 @@ from playhead.evals.evaluators.base import Evaluator
 from playhead.evals.evaluators.function_worker import FunctionReply
 from playhead.evals.evaluators.score import RunScore
 from playhead.evals.scorers import Sample, ScoreResult
-from playhead.formats.tape import write_tape
 from playhead.journal.scrub import Scrubber
-from playhead.replay.api import read_tape
+from playhead.replay.api import view_run
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import MAX_NOTE_LENGTH
@@ -165,9 +163,4 @@ def _pickle_run(sample: Sample) -> bytes:
     """Pickle what the function gets. Only Playhead writes pickles here; the worker replies in JSON."""
     assert sample.run
     assert sample.recording is not None
-    if sample.replay:
-        return pickle.dumps(sample.replay)
-    with tempfile.TemporaryDirectory(prefix="playhead-") as folder:
-        tape = Path(folder, "tape.jsonl")
-        write_tape(sample.recording, sample.run.numbers, tape)
-        return pickle.dumps(read_tape(tape))
+    return pickle.dumps(sample.replay or view_run(sample.run, sample.recording))

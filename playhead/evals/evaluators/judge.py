@@ -36,8 +36,8 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Started
 from playhead.schemas.exchange import Exchange, Fault, Labels, Request, new_id, now
 from playhead.schemas.messages import Message, RefusalPart
-from playhead.schemas.runs import JUDGE_TAG, Usage
-from playhead.schemas.settings import Config, without_userinfo
+from playhead.schemas.runs import JUDGE_TAG, JUDGED_RUN_TAG, Usage
+from playhead.schemas.settings import Config, Model, without_userinfo
 from playhead.session.session import RunSession
 from playhead.wire.errors import ErrorCode, classify_error, is_retryable
 from playhead.wire.neutral import Finish, ModelRequest, ModelResponse, RequestChanges
@@ -45,8 +45,6 @@ from playhead.wire.options import retarget_body
 from playhead.wire.providers.registry import DEFAULT_API, get_provider, get_translation
 from playhead.wire.requests import estimate_tokens
 from playhead.wire.translation.cache import HistoryCache
-
-JUDGED_RUN_TAG = "playhead.judged"
 
 _DEFAULT_CONTEXT_TOKENS = 100_000
 _DEFAULT_OUTPUT_TOKENS = 4096  # a reasoning model spends most of them before it answers
@@ -73,17 +71,17 @@ class Judge(Evaluator):
         self._config = config
         self._environment = environment
         self._journal = journal
-        self._target = _find_target(self.settings.model or "", config)
+        label = self.settings.model or ""
+        self._model = _find_model(label, config)
+        self._target = SwapTarget(label, self._model.upstream, self._model.name, self._model.max_output)
         self._url = config.upstreams[self._target.upstream].url
         self._api = choose_api(self._target, DEFAULT_API, "", config)
         self._translation = get_translation(self._api)
         self._proxy_settings = settings_with_default_keys(config, environment)
         self._upstream: UpstreamTransport | None = None
 
-        model = config.models.get(self._target.label)
-        self._context_tokens = (model and model.context) or _DEFAULT_CONTEXT_TOKENS
-        self._output_tokens = self._target.max_output or min(_DEFAULT_OUTPUT_TOKENS, self._context_tokens // 4)
-        self._output_tokens = min(self._output_tokens, self._context_tokens // 2)
+        self._context_tokens = self._model.context or _DEFAULT_CONTEXT_TOKENS
+        self._output_tokens = min(self._model.max_output or _DEFAULT_OUTPUT_TOKENS, self._context_tokens // 4)
 
     def estimate(self, sample: Sample) -> JudgeEstimate | None:
         prompt = self._write_prompt(sample)
@@ -105,9 +103,10 @@ class Judge(Evaluator):
         secrets = [*secrets_in_environment(self._environment), *self._proxy_settings.keys.values()]
         scrubber = Scrubber(secrets, Redactor.from_settings(self._config.redact))
         session = RunSession(self._proxy_settings, ResponderTransport(), self._journal, scrubber)
-        session.record_start(Started([], {JUDGE_TAG: self.name, JUDGED_RUN_TAG: sample.run.id}))
+        labels = Labels(run=session.run_id, tags={JUDGE_TAG: self.name, JUDGED_RUN_TAG: sample.run.id})
+        session.record_start(Started([], labels.tags))
         try:
-            exchange = await self._send(session, prompt.request)
+            exchange = await self._send(session, prompt.request, labels)
         finally:
             session.buffer.end_open_calls()
             session.finish(0)
@@ -144,17 +143,16 @@ class Judge(Evaluator):
     def _find_crossed_boundary(self, request: Request, sample: Sample) -> str | None:
         assert sample.run
         key = self._proxy_settings.keys.get(self._target.upstream)
-        tags = sample.run.tags | {JUDGE_TAG: self.name}
-        own_call = build_query(self._new_exchange(request, None), self._api, tags, fingerprint(key) if key else None)
+        exchange = self._new_exchange(request, Labels(tags=sample.run.tags | {JUDGE_TAG: self.name}))
+        own_call = build_query(exchange, self._api, {}, fingerprint(key) if key else None)
         recordings = [recording for recording in (sample.recording, sample.source) if recording is not None]
-        return find_crossed_boundary(self._config, self._target, recordings, own_call)
+        return find_crossed_boundary(self._config, self._model, recordings, own_call)
 
-    def _new_exchange(self, request: Request, run_id: str | None) -> Exchange:
-        labels = Labels(run=run_id, tags={JUDGE_TAG: self.name})
+    def _new_exchange(self, request: Request, labels: Labels) -> Exchange:
         url = without_userinfo(self._url)
         return Exchange(new_id(), now(), self._target.upstream, url, request, labels, prices=self._config.prices)
 
-    async def _send(self, session: RunSession, request: Request) -> Exchange:
+    async def _send(self, session: RunSession, request: Request, labels: Labels) -> Exchange:
         """Send the request, and again if the provider turns it away for now. Return the last call as recorded."""
         if self._upstream is None:
             self._upstream = UpstreamTransport(LocalServer.find(Home.find(self._environment)))
@@ -164,7 +162,7 @@ class Judge(Evaluator):
 
         backoffs = list(_BACKOFF_SECONDS)
         while True:
-            unsent = self._new_exchange(request, session.run_id)
+            unsent = self._new_exchange(request, labels)
             call = PreparedCall(unsent, outgoing, self._api, self._proxy_settings, session.buffer)
             exchange, _ = await session.send(swap.prepare(call, self._api, self._target), self.settings.timeout_seconds)
             # Only a call that was rejected is repeated. Any other may have been paid for.
@@ -224,23 +222,21 @@ class Judge(Evaluator):
             self._upstream = None
 
 
-def _find_target(name: str, config: Config) -> SwapTarget:
+def _find_model(name: str, config: Config) -> Model:
     """Return the model that a judge's `model` names. Raises PlayheadError if it or its upstream is unknown."""
-    configured = config.models.get(name)
-    if configured:
-        target = SwapTarget(name, configured.upstream, configured.name, configured.max_output)
-    else:
-        upstream, _, model = name.partition("/")
-        target = SwapTarget(name, upstream, model)
-    if not target.model:
+    # A model that is named as UPSTREAM/MODEL still has the tags and limits of its table, if it has one.
+    configured = {f"{model.upstream}/{model.name}": model for model in config.models.values()} | config.models
+    upstream, _, model_name = name.partition("/")
+    model = configured.get(name) or Model(upstream, model_name)
+    if not model.name:
         raise PlayheadError(
             f"model takes UPSTREAM/MODEL, as in openai/gpt-5-mini, or a name under [models], but is '{name}'. "
             + suggest_name(name, config.models, "names under [models]")
         )
-    if target.upstream not in config.upstreams:
-        suggestion = suggest_name(target.upstream, config.upstreams, "upstreams")
+    if model.upstream not in config.upstreams:
+        suggestion = suggest_name(model.upstream, config.upstreams, "upstreams")
         raise PlayheadError(
-            f"the model '{name}' is at '{target.upstream}', which is not an upstream. {suggestion} "
+            f"the model '{name}' is at '{model.upstream}', which is not an upstream. {suggestion} "
             "Add it under [upstreams], or with --upstream NAME=URL."
         )
-    return target
+    return model

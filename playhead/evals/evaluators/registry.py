@@ -1,6 +1,7 @@
 """Builds an evaluator from its name in the settings."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 from playhead.config.validate import format_key_path, suggest_name
 from playhead.evals.evaluators.base import Evaluator
@@ -33,6 +34,8 @@ def create_evaluator(name: str, config: Config, environment: Mapping[str, str], 
     secrets = [*secrets_in_environment(environment), *filter(None, keys)]
     scrubber = Scrubber(secrets, Redactor.from_settings(config.redact))
     try:
+        if settings.cwd and not Path(settings.cwd).is_dir():
+            raise PlayheadError(f"there is no folder {settings.cwd}. Correct cwd.")
         if settings.python:
             return FunctionEvaluator(name, settings, environment, scrubber)
         if settings.command:

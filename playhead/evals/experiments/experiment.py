@@ -15,17 +15,21 @@ from urllib.parse import urlsplit
 from playhead.analysis.digests import short_hash
 from playhead.analysis.formatting import format_list
 from playhead.analysis.pricing import estimate_cost
+from playhead.evals.evaluators.base import Evaluator
+from playhead.evals.evaluators.registry import create_evaluator
 from playhead.evals.experiments.file import ExperimentFile, Variant, placeholder_columns, read_experiment
 from playhead.evals.experiments.report import Measure
 from playhead.evals.experiments.tasks import Task, read_tasks
 from playhead.evals.resume import fingerprint_limits_and_prices, fingerprint_variant
 from playhead.formats.files import read_lines
 from playhead.formats.recording import Recording
+from playhead.journal.entries import Sink
 from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.settings import Settings
 from playhead.proxy.transports.stack import TransportStack
 from playhead.replay.bindings import UpstreamBindings
+from playhead.replay.engine.engine import live_config
 from playhead.replay.live import LiveUpstreams
 from playhead.replay.matching.matcher import Matcher
 from playhead.replay.mocks import mocks_from
@@ -33,6 +37,7 @@ from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
 from playhead.replay.player import Player
 from playhead.replay.swap_targets import settings_with_default_keys
 from playhead.replay.transport import ReplayTransport
+from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.runs import Usage
@@ -79,6 +84,7 @@ class Experiment:
         self.trial_count = len(self.task_set.tasks) * len(self.file.variants) * self.file.repeat
         self.measure = self._choose_measure()
         self._validate()
+        self._evaluator_settings = [evaluator.settings for evaluator in self.create_evaluators(journal=None)]
 
         self.dashboard_url = context.config().handoff.dashboard_url
         self.variants = [self._prepare_variant(name) for name in self.file.variants]
@@ -112,6 +118,8 @@ class Experiment:
             return "check"
         if self.task_set.has_expected:
             return "expected"
+        if self.file.evaluators:
+            return "evaluators"
         return None
 
     def _validate(self) -> None:
@@ -128,6 +136,15 @@ class Experiment:
         for command in (self.file.check, self.file.reset):
             if command:
                 _check_program(command[0], self.folder, self.context.environment.get("PATH"))
+
+    def create_evaluators(self, journal: Sink | None) -> list[Evaluator]:
+        """Build the evaluators that the file names. No variant's variables reach them."""
+        if not self.file.evaluators:
+            return []
+        context = replace(self.context, environment={**self.context.environment, **self.file.variables()})
+        config = live_config(context)
+        names = dict.fromkeys(self.file.evaluators)
+        return [create_evaluator(name, config, context.environment, journal) for name in names]
 
     def _prepare_variant(self, name: str) -> "PreparedVariant":
         try:
@@ -170,6 +187,7 @@ class Experiment:
         The keys are shown in messages and also stored in progress files, so they must stay as they are. The same goes
         for `watched_fingerprints`. What is in neither, such as `repeat`, `jobs` and the budget, is free to change.
         """
+        measures = [str(self.measure), self.file.match, *sorted(self.file.evaluators)]
         return {
             "the tasks": self.task_set.hash,
             "the routing policy": self.policy_version or "",
@@ -177,7 +195,7 @@ class Experiment:
             **{f"the variant {variant.name}": variant.fingerprint() for variant in self.variants},
             "the seed": str(self.file.seed),
             "the reset": short_hash(*self.file.reset),
-            "what measures success": f"{self.measure} {self.file.match}",
+            "what measures success": " ".join(measures),
         }
 
     def watched_fingerprints(self) -> dict[str, str]:
@@ -187,6 +205,7 @@ class Experiment:
             hosts += [urlsplit(upstream.url).hostname for upstream in variant.config.upstreams.values()]
         return {
             "the check": short_hash(*self.file.check),
+            "an evaluator": short_hash(jsontext.dumps(self._evaluator_settings).decode()),
             "the timeout": str(self.file.timeout_seconds),
             "the shared env": short_hash(self.baseline.new_scrubber().scrub_text(repr(self.file.env))),
             "the limits or the prices": fingerprint_limits_and_prices(self.config),
@@ -199,6 +218,9 @@ class Experiment:
         words = self._command_words()
         for variant in self.variants:
             words += [function.rpartition(":")[0] for function in variant.options.mocks.functions]
+        for settings in self._evaluator_settings:
+            if settings.python:
+                words.append(settings.python.rpartition(":")[0])
 
         fingerprints = {}
         for word in words:

@@ -89,7 +89,10 @@ class ExperimentFile(Struct, frozen=True, kw_only=True):
     """A command that judges each answer, in place of the column `expected`. It gets the agent's stdout on stdin, up to
     the last 16 MB, and exits with 0 for a success or 1 for a failure. Any other code, a crash, or five minutes without
     ending leaves the trial unjudged. Its last line of output becomes the trial's note. Its own model calls are not
-    counted."""
+    counted. `PLAYHEAD_RUN_FILE` names a file with the trial's whole run as JSON."""
+    evaluators: tuple[ShortText, ...] = ()
+    """Evaluators from `playhead.toml` that each trial must also pass, by name. Each writes its own score on the trial's
+    run. A judge's cost counts towards the budget, but not towards the cost of a variant."""
     match: MatchMode = "exact"
     """How the agent's stdout is compared with the column `expected`:
 

@@ -15,12 +15,13 @@ from playhead.analysis.spending import actual_spend
 from playhead.evals.experiments.experiment import Experiment, PlannedTrial, TrialKey
 from playhead.evals.experiments.report import Trial
 from playhead.evals.experiments.traffic import TrialUsage
-from playhead.evals.resume import append_progress, read_progress
+from playhead.evals.resume import read_progress
 from playhead.formats.files import atomic_write
 from playhead.journal.entries import AttemptEntry, EndEntry, Entry, ExchangeAssembler, RequestEntry, ResponseEntry, Sink
 from playhead.journal.folder import try_lock
 from playhead.proxy.transports.base import DecliningResponder, PreparedCall, Transport, WrappingTransport
 from playhead.replay.budget import CostBudget
+from playhead.replay.progress_file import append_progress
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import ABORT_FAULTS, Exchange, Fault, Response, new_id
@@ -39,6 +40,8 @@ class TrialRecord(Struct, frozen=True, omit_defaults=True):
     """The answer failed, but has the expected text among other words."""
     stdout: bytes | None = None
     """The answer, until the check has judged it. It lets a fixed check judge it without running the agent again."""
+    tape: str | None = None
+    """The trial's run, which is kept for as long as `stdout`, since the check gets that too."""
 
     @property
     def key(self) -> TrialKey:

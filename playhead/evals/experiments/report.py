@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from playhead.analysis.statistics import Interval
 from playhead.schemas.events import EventData
 
-Measure = Literal["check", "expected"]
+Measure = Literal["check", "expected", "evaluators"]
 ProcessExit = Literal["finished", "crashed", "timed_out"]
 Recommendation = Literal["baseline", "keep", "remove", "harmful", "not_established", "not_measured"]
 Doubt = Literal["unjudged", "provider", "no_success", "same_requests", "no_calls"]
@@ -252,7 +252,7 @@ class ExperimentReport(EventData, frozen=True, kw_only=True, omit_defaults=False
     baseline: str
     """The name of the first variant, which the others are compared with."""
     measured_by: Measure | None
-    """What decides success: the `check` command or the `expected` column. Null if there is neither."""
+    """What decides success: the `check` command, the `expected` column, or `evaluators` alone. Null if nothing does."""
     tasks: int
     """How many tasks the task file has."""
     repeat: int

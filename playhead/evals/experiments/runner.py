@@ -128,6 +128,7 @@ class ExperimentRunner:
             listener=listener,
             transports=transports,
             journal=journal,
+            evaluators=experiment.create_evaluators(journal),
         )
 
     async def _close_upstreams(self) -> None:
@@ -158,6 +159,8 @@ class ExperimentRunner:
 
         async def stop_processes() -> None:
             trial_runner.processes.stop()
+            for evaluator in trial_runner.evaluators:
+                await evaluator.close()
 
         run_batch(
             self._trials,

@@ -1,7 +1,9 @@
 """Runs one trial as an ordinary recorded run, and scores it."""
 
 import asyncio
-from collections.abc import Mapping
+import contextlib
+import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -9,6 +11,7 @@ from msgspec.structs import replace
 from playhead.analysis.formatting import shorten
 from playhead.analysis.runs import read_run
 from playhead.evals.batch import BatchProcesses
+from playhead.evals.evaluators.base import Evaluator
 from playhead.evals.experiments.experiment import Experiment, PlannedTrial, PreparedVariant
 from playhead.evals.experiments.file import fill_placeholders
 from playhead.evals.experiments.progress import (
@@ -17,14 +20,18 @@ from playhead.evals.experiments.progress import (
     ExperimentBudget,
     ExperimentProgress,
     TrialRecord,
+    explain_missing_price,
 )
 from playhead.evals.experiments.report import ProcessExit, Trial
 from playhead.evals.experiments.traffic import find_provider_error, summarize_traffic, total_cost, total_tokens
 from playhead.evals.resume import fingerprint_edits
 from playhead.evals.scorers import CommandScorer, ExpectedAnswerScorer, Sample, Scorer, ScoreResult
+from playhead.formats.recording import Recording
+from playhead.formats.tape import parse_tape, serialize_tape
 from playhead.journal.entries import EventEntry, Sink
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.transports.stack import TransportStack
+from playhead.replay.agent import turns_file
 from playhead.replay.transport import ReplayTransport
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import TRIAL_VARIABLES, Scored, Started
@@ -39,6 +46,7 @@ _TIMED_OUT = 124
 _NOT_STARTED = 126
 
 _MAX_SAVED_ANSWER_BYTES = 2**20
+_MAX_SAVED_TAPE_BYTES = 2**23
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,7 @@ class _UnscoredTrial:
     record: TrialRecord
     answer: bytes
     scrubber: Scrubber  # it knows the credentials that the agent sent
+    recording: Recording | None  # None for an answer that an earlier version saved
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +73,7 @@ class TrialRunner:
     listener: SharedListener
     transports: TransportStack
     journal: Sink
+    evaluators: Sequence[Evaluator]
 
     async def run(self, planned: PlannedTrial) -> TrialRecord | None:
         """Run a trial, score it and save it. Raises PlayheadError if the experiment cannot go on.
@@ -84,7 +94,10 @@ class TrialRunner:
         record = self.progress.done.get(planned.key)
         if record is None or record.stdout is None:
             return None
-        return _UnscoredTrial(record, record.stdout, planned.variant.new_scrubber())
+        recording = None
+        if record.tape:
+            recording = parse_tape(record.tape.split("\n"), f"the saved run {record.trial.run}")
+        return _UnscoredTrial(record, record.stdout, planned.variant.new_scrubber(), recording)
 
     def _run_and_record(self, planned: PlannedTrial) -> _UnscoredTrial | None:
         variant = planned.variant
@@ -101,7 +114,11 @@ class TrialRunner:
         environment = {**variant.environment, **_trial_variables(planned, session.run_id)}
         if self.experiment.file.reset:
             self._run_reset(planned, environment, scrubber)
-        process = self._run_agent(planned, session, environment)
+        with contextlib.ExitStack() as cleanup:
+            turns = planned.task.value("turns")
+            if isinstance(turns, list):
+                environment["PLAYHEAD_TURNS"] = str(cleanup.enter_context(turns_file(turns)))
+            process = self._run_agent(planned, session, environment)
         recording = session.finish(process.exit_code, process.stderr).recording
         if transport.has_refused:
             return None
@@ -111,9 +128,11 @@ class TrialRunner:
         traffic = summarize_traffic(run, recording, _applied_edits(replay, variant), _unused_changes(replay, scrubber))
         record = TrialRecord(_describe_trial(planned, run, process, scrubber), traffic)
         if self._should_save_answer(record.trial, process.stdout, scrubber):
-            record = replace(record, stdout=process.stdout)
-            self.progress.save_trial(record)
-        return _UnscoredTrial(record, process.stdout, scrubber)
+            tape = b"".join(serialize_tape(recording, run.numbers))
+            if len(tape) <= _MAX_SAVED_TAPE_BYTES:
+                record = replace(record, stdout=process.stdout, tape=tape.decode())
+                self.progress.save_trial(record)
+        return _UnscoredTrial(record, process.stdout, scrubber, recording)
 
     def _run_reset(self, planned: PlannedTrial, environment: Mapping[str, str], scrubber: Scrubber) -> None:
         file = self.experiment.file
@@ -169,7 +188,8 @@ class TrialRunner:
 
     def _should_save_answer(self, trial: Trial, answer: bytes, scrubber: Scrubber) -> bool:
         """Return whether to save an answer, so that it need not be paid for again if the check breaks."""
-        if self.experiment.measure != "check" or trial.ending != "finished" or trial.provider_error:
+        can_break = self.experiment.measure == "check" or bool(self.evaluators)
+        if not can_break or trial.ending != "finished" or trial.provider_error:
             return False
         if self.experiment.file.reset:  # the next reset removes whatever else the check looks at
             return False
@@ -184,9 +204,64 @@ class TrialRunner:
         if self.experiment.measure is None:
             return ScoreResult.inconclusive(trial.note)
         if trial.ending != "finished":
-            return ScoreResult.failed(trial.note)
-        scorer = self._scorer(planned, trial.run, unscored.scrubber)
-        return await scorer.score(Sample(answer=unscored.answer, task=planned.task.as_json))
+            failure = ScoreResult.failed(trial.note)
+            self._record_score(trial.run, failure.as_scored(self.experiment.measure, "check"))
+            return failure
+
+        sample = await asyncio.to_thread(self._to_sample, planned, unscored)
+        results = []
+        if self.experiment.measure != "evaluators":
+            result = await self._scorer(planned, trial.run, unscored.scrubber).score(sample)
+            self._record_score(trial.run, result.as_scored(self.experiment.measure, "check"))
+            if not self.evaluators:
+                return result
+            results.append(result)
+        results += await self._evaluate(trial.run, sample, needs_verdict=not results)
+        return ScoreResult.combine(results)
+
+    def _to_sample(self, planned: PlannedTrial, unscored: _UnscoredTrial) -> Sample:
+        sample = Sample(answer=b"")
+        needs_run = self.experiment.measure == "check" or bool(self.evaluators)
+        if needs_run and unscored.recording is not None:
+            sample = Sample.of(unscored.recording, planned.variant.config)
+        return dataclasses.replace(sample, answer=unscored.answer, is_stdout=True, task=planned.task.as_json)
+
+    async def _evaluate(self, run_id: str, sample: Sample, needs_verdict: bool) -> list[ScoreResult]:
+        """Apply each evaluator and record its score. Return the results that decide the trial.
+
+        A value with no verdict decides nothing, unless the trial `needs_verdict` and gets none from elsewhere.
+        """
+        deciding = []
+        values = []
+        for evaluator in self.evaluators:
+            result = await self._score_within_budget(evaluator, sample)
+            self._record_score(run_id, result.as_scored(evaluator.name))
+            if result.passed is not None:
+                note = f"{evaluator.name}: {result.note}".removesuffix(": ")
+                deciding.append(ScoreResult(result.outcome, (note,)))
+            elif result.value is None:
+                deciding.append(ScoreResult.inconclusive(result.explain_no_verdict(evaluator.name)))
+            else:
+                values.append(ScoreResult.inconclusive(result.explain_no_verdict(evaluator.name)))
+        if needs_verdict and not deciding:
+            return values
+        return deciding
+
+    async def _score_within_budget(self, evaluator: Evaluator, sample: Sample) -> ScoreResult:
+        if self.budget.ceiling and (estimate := await asyncio.to_thread(evaluator.estimate, sample)):
+            if estimate.cost_usd is None:
+                raise PlayheadError(explain_missing_price(estimate.model))
+            if not self.budget.has_room_for(estimate.cost_usd):
+                self.budget.has_run_out = True
+                return ScoreResult.inconclusive("the experiment's budget is spent")
+        result = await evaluator.score(sample)
+        if result.cost_usd != 0:
+            self.progress.save_call_cost(result.cost_usd)
+        return result
+
+    def _record_score(self, run_id: str, scored: Scored | None) -> None:
+        if scored:
+            self.journal.append(EventEntry(scored.as_event(run_id, now(), new_id())))
 
     def _scorer(self, planned: PlannedTrial, run_id: str, scrubber: Scrubber) -> Scorer:
         file = self.experiment.file
@@ -197,15 +272,13 @@ class TrialRunner:
         return CommandScorer(fill_placeholders(file.check, planned.task), environment, self.processes, scrubber)
 
     def _save(self, record: TrialRecord, score: ScoreResult) -> TrialRecord:
-        """Add the score to the trial's run, and the trial to the experiment's progress."""
+        """Add the trial, with its verdict, to the experiment's progress."""
         trial = replace(record.trial, passed=score.passed, note=score.note)
         if score.passed:
             trial = replace(trial, provider_error=None)
         record = replace(record, trial=trial, is_near=score.is_near_miss)
         if score.passed is not None:
-            event = Scored(score.passed, self.experiment.measure or "", score.note)
-            self.journal.append(EventEntry(event.as_event(trial.run, now(), new_id())))
-            record = replace(record, stdout=None)
+            record = replace(record, stdout=None, tape=None)
         self.progress.save_trial(record)
         return record
 

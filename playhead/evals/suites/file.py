@@ -92,6 +92,9 @@ class _SharedSettings(Struct, frozen=True, kw_only=True):
     """Variables to point at a service on the tape, each as `VAR=NAME`, like `--via`."""
     timeout_seconds: Seconds | None = None
     """How long a case may take before it fails. Unset, it is 600 seconds."""
+    evaluators: tuple[ShortText, ...] = ()
+    """Evaluators from `playhead.toml` that the replay must pass, by name. If one gives no verdict, or is unsure of a
+    pass, the case is inconclusive. A judge calls its model even though the replay is offline."""
 
 
 class Case(_SharedSettings, frozen=True, kw_only=True):
@@ -136,7 +139,7 @@ class Case(_SharedSettings, frozen=True, kw_only=True):
     def has_checks(self) -> bool:
         lists = (self.calls, self.calls_in_order, self.never_calls, self.text_contains, self.text_matches)
         values = (self.text_schema, self.max_steps, self.max_tokens, self.max_cost_usd, self.exit_code, self.python)
-        return any(lists) or any(value is not None for value in values)
+        return bool(self.evaluators) or any(lists) or any(value is not None for value in values)
 
 
 class SuiteFile(_SharedSettings, frozen=True, kw_only=True):
@@ -199,6 +202,7 @@ def _inherit_settings(case: Case, suite: SuiteFile) -> Case:
         allow_network=hosts,
         allow_unverified=suite.allow_unverified if case.allow_unverified is None else case.allow_unverified,
         via=(*suite.via, *case.via),
+        evaluators=tuple(dict.fromkeys((*suite.evaluators, *case.evaluators))),
         timeout_seconds=case.timeout_seconds or suite.timeout_seconds,
     )
 

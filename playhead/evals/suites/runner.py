@@ -1,6 +1,7 @@
 """Runs the cases of a suite, records failing ones again for `--update`, and reports the results."""
 
 import asyncio
+import contextlib
 import dataclasses
 import tempfile
 import threading
@@ -14,13 +15,19 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from playhead.evals.batch import run_batch
+from playhead.evals.evaluators.base import Evaluator
+from playhead.evals.evaluators.registry import create_evaluator
 from playhead.evals.scorers import CaseScorer, Sample, ScoreResult
 from playhead.evals.suites.file import Case
 from playhead.formats.files import atomic_write
+from playhead.formats.tape import read_tape
+from playhead.journal.entries import Sink
 from playhead.journal.environment import secrets_in_environment
 from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
+from playhead.journal.writer import JournalWriter
 from playhead.replay.api import to_public_replay
+from playhead.replay.engine.engine import live_config
 from playhead.replay.mocks import mocks_from
 from playhead.replay.options import ReplayContext, ReplayOptions, allowed_hosts
 from playhead.replay.report import ReplayReport
@@ -118,12 +125,15 @@ class SuiteRunner:
         self._model = model
         self._update = update
         self._stop_workers = threading.Event()
+        self._evaluators: dict[str, Evaluator] = {}
+        self._config = context.config()
         self._scrubber = Scrubber(
-            secrets_in_environment(context.environment), Redactor.from_settings(context.config().redact)
+            secrets_in_environment(context.environment), Redactor.from_settings(self._config.redact)
         )
 
     def check_runnable(self, cases: Sequence[Case]) -> None:
-        """Raise PlayheadError if a case lacks a command or a tape that it needs."""
+        """Raise PlayheadError if a case lacks a command, a tape or an evaluator that it needs."""
+        self._create_evaluators(cases, journal=None)
         for case in cases:
             if not (case.command or self._model):
                 raise PlayheadError(
@@ -165,8 +175,32 @@ class SuiteRunner:
 
         async def stop_workers() -> None:
             self._stop_workers.set()
+            for evaluator in self._evaluators.values():
+                await evaluator.close()
 
-        return run_batch(cases, run_case, concurrency=jobs, on_result=on_run, cleanup=stop_workers)
+        with self._open_journal(cases) as journal:
+            self._evaluators = self._create_evaluators(cases, journal)
+            return run_batch(cases, run_case, concurrency=jobs, on_result=on_run, cleanup=stop_workers)
+
+    def _evaluator_names(self, cases: Sequence[Case]) -> list[str]:
+        """List the evaluators that running these cases may need."""
+        if self._update:
+            tapes = {self._tape_path(case) for case in cases}
+            cases = [case for case in self._all_cases if self._tape_path(case) in tapes]
+        return list(dict.fromkeys(name for case in cases for name in case.evaluators))
+
+    def _create_evaluators(self, cases: Sequence[Case], journal: Sink | None) -> dict[str, Evaluator]:
+        names = self._evaluator_names(cases)
+        if not names:
+            return {}
+        config = live_config(self._context)
+        return {name: create_evaluator(name, config, self._context.environment, journal) for name in names}
+
+    def _open_journal(self, cases: Sequence[Case]) -> contextlib.AbstractContextManager[Sink | None]:
+        """Open the journal only for a judge's calls, since an offline suite otherwise writes nothing to the home."""
+        if any(self._config.evaluators[name].judge for name in self._evaluator_names(cases)):
+            return JournalWriter(self._context.home, self._config.journal.max_bytes)
+        return contextlib.nullcontext()
 
     def _needs_update(self, run: _CaseRun) -> bool:
         return self._update and run.score.outcome is Outcome.FAILED
@@ -174,7 +208,35 @@ class SuiteRunner:
     async def _test(self, case: Case) -> _CaseRun:
         if not self._tape_path(case).is_file():  # --update will record it
             return _CaseRun(case, ScoreResult(Outcome.FAILED))
-        return await self._replay(case, self._replay_options(case), lambda worker: _score_replay(case, worker))
+        options = self._replay_options(case)
+        if not case.evaluators:
+            return await self._replay(case, options, lambda worker: _score_replay(case, worker))
+
+        async def score(worker: WorkerResult) -> ScoreResult:
+            return await self._add_evaluations(await _score_replay(case, worker), [case], worker, saved)
+
+        with tempfile.TemporaryDirectory(prefix="playhead-") as folder:
+            saved = Path(folder, "tape.jsonl")
+            return await self._replay(case, options, score, saved)
+
+    async def _add_evaluations(
+        self, checked: ScoreResult, cases: Sequence[Case], worker: WorkerResult, saved: Path
+    ) -> ScoreResult:
+        """Apply the cases' evaluators to the replay in `saved`. One that has failed its checks is not worth a judge."""
+        names = dict.fromkeys(name for case in cases for name in case.evaluators)
+        if not names or not checked.passed:
+            return checked
+        try:
+            sample = await asyncio.to_thread(self._read_sample, saved, self._tape_path(cases[0]), worker)
+        except PlayheadError as error:
+            return ScoreResult.inconclusive(f"the replay could not be evaluated: {error}")
+        results = [_as_check(name, await self._evaluators[name].score(sample)) for name in names]
+        return ScoreResult.combine(results)
+
+    def _read_sample(self, saved: Path, tape: Path, worker: WorkerResult) -> Sample:
+        source = read_tape(tape) if tape.is_file() else None
+        sample = Sample.of(read_tape(saved), self._config, source=source)
+        return dataclasses.replace(sample, replay=to_public_replay(worker))
 
     async def _update_tape(self, case: Case) -> _CaseRun:
         """Record a case again. The new tape replaces the old one only if it passes every case that uses it."""
@@ -187,9 +249,14 @@ class SuiteRunner:
 
         options = self._replay_options(case)
         options = replace(options, live_from=1, mocks=options.mocks.for_recording())
+
+        async def score(worker: WorkerResult) -> ScoreResult:
+            checked = await _score_draft([case, *others], worker, draft)
+            return await self._add_evaluations(checked, [case, *others], worker, draft)
+
         with tempfile.TemporaryDirectory(prefix="playhead-") as folder:
             draft = Path(folder, "tape.jsonl")
-            run = await self._replay(case, options, lambda worker: _score_draft([case, *others], worker, draft), draft)
+            run = await self._replay(case, options, score, draft)
             if not run.score.passed:
                 reasons = (*run.score.reasons, "the new recording did not pass, so the tape was not replaced")
                 return dataclasses.replace(run, score=ScoreResult(run.score.outcome, reasons))
@@ -299,6 +366,17 @@ async def _score_draft(cases: Sequence[Case], worker: WorkerResult, draft: Path)
     sample = _to_sample(worker)
     results += [await CaseScorer(case).score(sample) for case in cases]
     return ScoreResult.combine(results)
+
+
+def _as_check(name: str, result: ScoreResult) -> ScoreResult:
+    """Say what an evaluator's result means for a case. Only a sure pass lets it pass."""
+    if result.passed and not result.unsure:
+        return ScoreResult(Outcome.PASSED)
+    if result.passed:
+        return ScoreResult.inconclusive(f"{name} is unsure of its pass: {result.note}".removesuffix(": "))
+    if result.passed is False:
+        return ScoreResult.failed(f"{name} failed: {result.note}".removesuffix(": "))
+    return ScoreResult.inconclusive(result.explain_no_verdict(name))
 
 
 def _to_sample(worker: WorkerResult) -> Sample:
