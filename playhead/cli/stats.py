@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.inputs import open_store
-from playhead.cli.options import AsJsonOption, SinceOption, TagsOption
+from playhead.cli.inputs import open_store, stored_id
+from playhead.cli.options import AsJsonOption, SessionOption, SinceOption, TagsOption, UntilOption, UserOption
 from playhead.formats.files import atomic_write, check_writable, decode_text
 from playhead.render.terminal import csv_lines, escape_controls, print_json, print_message, print_result
 from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
+    from playhead.store.filters import Scope
     from playhead.store.user_sql import QueryResult
 
 _MAX_TABLE_ROWS = 1000
@@ -24,7 +25,10 @@ _BYTE_ORDER_MARK = "\ufeff"
 def stats(
     by: Annotated[str, typer.Option(metavar="KEY", help="Split every row by the values of this tag.")] = "",
     tag: TagsOption = None,
+    user: UserOption = "",
+    session: SessionOption = "",
     since: SinceOption = "",
+    until: UntilOption = "",
     limit: Annotated[
         int, typer.Option(metavar="N", help="Print this many of each table's largest rows, up to 1,000.")
     ] = 50,
@@ -33,7 +37,11 @@ def stats(
     """Print statistics on failures, tools, models and routes.
 
     The tables cover run statuses, causes, tools, gates, models, modules, routes and their targets. Replays do not
-    count, and the trials of experiments count only with `--tag experiment`.
+    count, and the trials of experiments count only with `--tag experiment`. To see what each judge has cost, use
+    `--tag playhead.judge --by playhead.judge`.
+
+    A pass rate is the runs that passed, of those whose scores give a verdict. A run counts once in each row. It counts
+    for a target only if that target got the last attempt of one of its calls.
 
     Latencies are those of successful calls. A call is cancelled if its client disconnected or its run was stopped,
     and it then does not count as an error. --json prints the same as `GET /api/stats`, where such calls are
@@ -42,15 +50,16 @@ def stats(
     from playhead.render.stats_text import format_stats
     from playhead.store.stats import StatsFilter, get_stats
 
+    wanted = StatsFilter(tag or (), since, by, limit, until=until, user=stored_id(user), session=stored_id(session))
     with open_store() as database:
-        statistics = get_stats(database, StatsFilter(tag or (), since, by, limit))
+        statistics = get_stats(database, wanted)
     if as_json:
         print_json(statistics)
         return
 
     if tables := format_stats(statistics, by):
         print_result(tables)
-    elif tag or since:
+    elif not wanted.is_everything:
         print_message("No run matches.")
     else:
         print_message("No run has been recorded yet. Try `playhead demo`.")
@@ -63,38 +72,50 @@ def versions(
         str, typer.Argument(metavar="VERSION", help="Show how this version differs from the previous one.")
     ] = "",
     module: Annotated[str, typer.Option("--module", metavar="NAME", help="Only versions that this module used.")] = "",
+    tag: TagsOption = None,
+    user: UserOption = "",
+    session: SessionOption = "",
+    since: SinceOption = "",
+    until: UntilOption = "",
     limit: Annotated[int, typer.Option(metavar="N", help="List at most this many versions, up to 200.")] = 50,
     as_json: AsJsonOption = False,
 ) -> None:
     """List the versions of your system prompts and tools.
 
     A version is one system prompt with one set of tools. The newest comes first. Name a version to see its diff.
+
+    The pass rate covers real runs whose scores give a verdict. With a filter on runs, Playhead lists the versions that
+    those runs used, and counts only their calls and scores.
     """
     from playhead.render.stats_text import format_version_table
+    from playhead.store.filters import Scope
     from playhead.store.versions import list_versions
 
+    scope = Scope(tag or (), since, until=until, user=stored_id(user), session=stored_id(session))
     if version_id:
-        _show_version(version_id, as_json)
+        _show_version(version_id, scope, as_json)
         return
 
     with open_store() as database:
-        found = list_versions(database, module, limit)
+        found = list_versions(database, module, limit, scope=scope)
     if as_json:
         print_json({"versions": found})
     elif found:
         print_result(format_version_table(found))
+    elif not scope.is_everything:
+        print_message("No version matches.")
     elif module:
         print_message(f"No recorded call of the module {module} has a system prompt or tools.")
     else:
         print_message("No recorded call has a system prompt or tools.")
 
 
-def _show_version(version_id: str, as_json: bool) -> None:
+def _show_version(version_id: str, scope: "Scope", as_json: bool) -> None:
     from playhead.render.stats_text import format_version
     from playhead.store.versions import get_version
 
     with open_store() as database:
-        version = get_version(database, version_id)
+        version = get_version(database, version_id, scope)
     if as_json:
         print_json(version)
     else:
@@ -114,7 +135,8 @@ def sql(
 ) -> None:
     """Run a read-only SQL query on the recorded data.
 
-    The views are `runs`, `steps`, `messages` and `tool_calls`. Playhead prints the first 1,000 rows as a table.
+    The views are `runs`, `steps`, `messages`, `tool_calls` and `scores`. Playhead prints the first 1,000 rows as a
+    table.
 
     The CSV is safe to open in a spreadsheet: text that looks like a formula gets a `'` in front. So does such text
     after a semicolon, a tab or a line break, because some spreadsheets start a new cell there. The dash of a plain

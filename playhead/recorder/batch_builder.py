@@ -31,6 +31,7 @@ from playhead.journal.entries import (
 )
 from playhead.journal.folder import WriterPosition
 from playhead.journal.reader import JournalReader
+from playhead.recorder.late_events import LateEvents
 from playhead.recorder.observers import FinishedCall, StoredBatch
 from playhead.recorder.peers import Peers, Position
 from playhead.recorder.reindex import reindex_runs
@@ -97,6 +98,7 @@ class BatchBuilder:
         self._batch = Batch(self._write_cache)
         self._live_runs: set[str | None] = set()  # the runs that changed other than by an import
         self._orders: list[PeerEvent] = []  # stops and resolutions, for the other recorders
+        self._late_events = LateEvents(database)
         self._reindex_request: ReindexEntry | None = None
         self._stored = StoredBatch(database, self._step_reader.requests.load_prompt)
 
@@ -133,6 +135,7 @@ class BatchBuilder:
         """Write everything that has been added, and tell other recorders about it and about this position."""
         batch = self._batch
         self._batch = Batch(self._write_cache)
+        self._late_events.drop_orphans(batch)
         if not (batch.steps or batch.events or batch.stale_runs):
             return
         orders = self._orders
@@ -153,6 +156,7 @@ class BatchBuilder:
             self._reindex(self._reindex_request, position)
             self._reindex_request = None
         stored = self._stored
+        stored.remove_judges()
         self._stored = StoredBatch(self._database, self._step_reader.requests.load_prompt)
         return stored
 
@@ -295,6 +299,7 @@ class BatchBuilder:
         if not entry.is_imported:
             self._live_runs.add(event.run)
             self._stored.events.append(event)
+            self._late_events.add(event)
         if not event.run:
             return
         if event.kind == Started.KIND:

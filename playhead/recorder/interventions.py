@@ -26,7 +26,7 @@ from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.runs import RunSummary
 from playhead.schemas.settings import RedactSettings
 
-_STEP_ID = re.compile(r"[0-9a-f]{16}(?:~[0-9]{1,6})?")
+_STEP_ID = re.compile(r"[0-9a-f]{16}(?:~r?[0-9]{1,6})?")
 
 
 def why_it_cannot_stop(run: RunSummary) -> str | None:
@@ -55,10 +55,9 @@ def resolve(home: Home, run: str, note: str, resume: bool, redact: RedactSetting
 def record_score(home: Home, run: str, score: Scored, redact: RedactSettings) -> None:
     """Give a run a score, without the credentials and redacted data that its texts may hold."""
     scrubber = _build_note_scrubber(redact)
-    # A replacement can make a text longer, so each is cut to its limit again.
-    name = scrubber.scrub_text(score.name)[:MAX_NAME_LENGTH]
-    note = scrubber.scrub_text(score.note)[:MAX_NOTE_LENGTH]
-    quotes = tuple(scrubber.scrub_text(quote) for quote in score.quotes)
+    name = _clean_text(score.name, scrubber, MAX_NAME_LENGTH)
+    note = _clean_text(score.note, scrubber, MAX_NOTE_LENGTH)
+    quotes = tuple(_clean_text(quote, scrubber, MAX_NOTE_LENGTH) for quote in score.quotes)
     scrubbed = replace(score, name=name, note=note, quotes=quotes, step=_scrub_step_id(score.step, scrubber))
     append_to_journal(home, EventEntry(scrubbed.as_event(run, now(), new_id())))
 
@@ -66,7 +65,7 @@ def record_score(home: Home, run: str, score: Scored, redact: RedactSettings) ->
 def remove_score(home: Home, run: str, removal: ScoreRemoved, redact: RedactSettings) -> None:
     """Remove one of a run's scores. Its name is scrubbed as it was when the score was recorded."""
     scrubber = _build_note_scrubber(redact)
-    name = scrubber.scrub_text(removal.name)[:MAX_NAME_LENGTH]
+    name = _clean_text(removal.name, scrubber, MAX_NAME_LENGTH)
     scrubbed = replace(removal, name=name, step=_scrub_step_id(removal.step, scrubber))
     append_to_journal(home, EventEntry(scrubbed.as_event(run, now(), new_id())))
 
@@ -75,7 +74,7 @@ def _scrub_step_id(step: str | None, scrubber: Scrubber) -> str | None:
     """Scrub whatever was given as a step. A real id stays, although a pattern for long numbers might match it."""
     if step is None or _STEP_ID.fullmatch(step):
         return step
-    return scrubber.scrub_text(step)
+    return _clean_text(step, scrubber, MAX_NAME_LENGTH)
 
 
 def import_recordings(home: Home, recordings: Iterable[Recording]) -> None:
@@ -111,8 +110,12 @@ def _issue(home: Home, command: RunCommand, event_data: Stopped | Resolved) -> N
 def _clean_note(note: str, redact: RedactSettings) -> str:
     if len(note) > MAX_NOTE_LENGTH:
         raise PlayheadError(f"a note may have at most {MAX_NOTE_LENGTH:,} characters. Shorten it.")
-    scrubbed = _build_note_scrubber(redact).scrub_text(note).strip()
-    return replace_surrogates(scrubbed)[:MAX_NOTE_LENGTH]
+    return _clean_text(note.strip(), _build_note_scrubber(redact), MAX_NOTE_LENGTH)
+
+
+def _clean_text(text: str, scrubber: Scrubber, max_length: int) -> str:
+    """Make a text fit for the journal. A replacement can make it longer, so it is cut to its limit again."""
+    return replace_surrogates(scrubber.scrub_text(text))[:max_length]
 
 
 def _build_note_scrubber(redact: RedactSettings) -> Scrubber:

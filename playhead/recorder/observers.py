@@ -15,7 +15,7 @@ from playhead.proxy.run_commands import RunCommand, RunCommandLog, append_run_co
 from playhead.proxy.webhooks import WebhookQueue
 from playhead.schemas.exchange import Event, Exchange, now
 from playhead.schemas.readings import Reading
-from playhead.schemas.runs import Attention, RunSummary
+from playhead.schemas.runs import JUDGE_TAG, Attention, RunSummary
 from playhead.store.database import Database
 from playhead.wire.neutral import Prompt
 
@@ -33,7 +33,10 @@ class FinishedCall(NamedTuple):
 
 @dataclass
 class StoredBatch:
-    """What one batch has stored. Except for `step_ids`, it covers only live traffic and leaves out imports."""
+    """What one batch has stored.
+
+    Except for `step_ids`, it covers only live traffic, without imports and judges' runs.
+    """
 
     database: Database
     get_prompt: Callable[[str, str], Prompt | None]
@@ -46,6 +49,11 @@ class StoredBatch:
     """The run and the start time of each call that began."""
     step_ids: set[str] = field(default_factory=set)
     """Every step that was written."""
+
+    def remove_judges(self) -> None:
+        """Remove the judges' runs and calls, which are not the user's traffic."""
+        self.runs = {run.id: run for run in self.runs.values() if JUDGE_TAG not in run.tags}
+        self.calls = [call for call in self.calls if JUDGE_TAG not in call.reading.step.tags]
 
 
 Observer = Callable[[StoredBatch], None]

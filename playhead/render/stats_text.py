@@ -13,6 +13,7 @@ from playhead.schemas.stats import (
     CallStats,
     CauseStats,
     GateStats,
+    PassRate,
     RouteStats,
     RunStats,
     Stats,
@@ -23,7 +24,7 @@ from playhead.schemas.stats import (
 )
 
 _STATUSES = ("clean", "recovered", "degraded", "incomplete", "failed", "running")
-_CALL_COLUMNS = ("ERRORS", "CANCELLED", "MEDIAN", "P95", "TOKENS", "COST")
+_CALL_COLUMNS = ("ERRORS", "CANCELLED", "MEDIAN", "P95", "TOKENS", "COST", "RUNS PASSED")
 
 _MAX_NAME_LENGTH = 50
 _MAX_LABEL_LENGTH = 40
@@ -53,7 +54,7 @@ def format_stats(stats: Stats, by: str) -> str:
         return format_table([[by.upper(), *headings], *tagged_rows])
 
     tables = [
-        table(["RUNS", *map(str.upper, _STATUSES)], stats.runs, _run_cells),
+        table(["RUNS", *map(str.upper, _STATUSES), "PASSED"], stats.runs, _run_cells),
         table(["CAUSE", "RUNS", "LAST SEEN", "KIND", "LATEST MESSAGE"], stats.causes, _cause_cells),
         table(["TOOL", "CALLS", "MALFORMED", "FAILED", "RECOVERED", ""], stats.tools, _tool_cells),
         table(["GATE", "PASSED"], stats.gates, _gate_cells),
@@ -71,9 +72,13 @@ def _format_tag(value: str | None) -> str:
     return value[:_MAX_LABEL_LENGTH]
 
 
+def _format_pass_rate(pass_rate: PassRate) -> str:
+    return formatting.format_share(pass_rate.passed, pass_rate.scored)
+
+
 def _run_cells(row: RunStats) -> list[str]:
     counts = [row.runs, *(row.statuses.get(status, 0) for status in _STATUSES)]
-    return [f"{count:,}" for count in counts]
+    return [*(f"{count:,}" for count in counts), _format_pass_rate(row.pass_rate)]
 
 
 def _cause_cells(row: CauseStats) -> list[str]:
@@ -122,12 +127,13 @@ def _call_cells(row: CallFigures) -> list[str]:
         formatting.format_duration(row.p95_ms),
         formatting.format_total_tokens(Usage(row.input_tokens, row.output_tokens), row.at_least),
         formatting.format_total_cost(row.cost_usd, row.at_least),
+        _format_pass_rate(row.pass_rate),
     ]
 
 
 def format_version_table(versions: Iterable[Version]) -> str:
     """Return a table of prompt versions. The last column has what changed, or the start of a new prompt."""
-    headings = ["VERSION", "FIRST SEEN", "CALLS", "MODULE", "PREVIOUS", "CHANGE OR PROMPT"]
+    headings = ["VERSION", "FIRST SEEN", "CALLS", "RUNS PASSED", "MODULE", "PREVIOUS", "CHANGE OR PROMPT"]
     return format_table([headings, *map(_version_cells, versions)])
 
 
@@ -139,6 +145,7 @@ def _version_cells(version: Version) -> list[str]:
         version.id,
         format_local_time(version.first_seen),
         f"{version.calls:,}",
+        _format_pass_rate(version.pass_rate),
         ", ".join(version.modules)[:_MAX_LABEL_LENGTH],
         previous,
         "; ".join(version.changes) or version.title,
@@ -154,6 +161,9 @@ def format_version(version: VersionDetail) -> str:
     lines = [
         f"{title} was used in {calls}, first at {format_local_time(version.first_seen)} in step {version.first_step}."
     ]
+
+    if version.pass_rate.scored:
+        lines.append(f"Scored runs that passed: {_format_pass_rate(version.pass_rate)}")
 
     if version.previous:
         previous = version.previous

@@ -9,7 +9,7 @@ SQL views.
 import copy
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Literal, Self, get_args
 
@@ -348,12 +348,21 @@ def finished_runs(wanted: RunFilter) -> Conditions:
 
 
 def runs_to_delete(scope: Scope, ended_before: str) -> Conditions:
-    """Select the runs that are in a scope and had ended by that time. It is enough that one step has the tags."""
-    check_length(scope.tags)
-    where = Conditions().within(replace(scope, tags=()))
+    """Select the runs that are in a scope and had ended by that time.
+
+    It is enough that one of a run's steps has the tags, the user or the session, since it may hold that user's data.
+    """
+    check_length(scope.tags, scope.user, scope.session)
+    where = Conditions().since(scope.since).until(scope.until)
+    terms = []
     if scope.tags:
-        has_tags = where.match_tags(scope.tags)
-        where.add(f"({has_tags} OR id IN (SELECT run FROM steps WHERE {has_tags}))")
+        terms.append(where.match_tags(scope.tags))
+    if scope.user:
+        terms.append(f"user = {where.bind_text(scope.user)}")
+    if scope.session:
+        terms.append(f"session = {where.bind_text(scope.session)}")
+    for term in terms:
+        where.add(f"({term} OR id IN (SELECT run FROM steps WHERE {term}))")
     if ended_before:
         end = f"{START} + toInt64(duration_ms * 1000)"
         where.before(parse_time(ended_before), end)

@@ -76,7 +76,7 @@ def _find_ids(database: Database, wanted: RunFilter, where: Conditions, limit: i
 def find_runs_to_delete(
     database: Database, tags: Sequence[str], ended_before: str, user: str = "", session: str = "", until: str = ""
 ) -> list[str]:
-    """Return all runs that match these filters, replays included. It is enough that one step has the tags."""
+    """Return all runs that match these filters, or have a step that does. Replays count too."""
     where = filters.runs_to_delete(Scope(tags, until=until, user=user, session=session), ended_before)
     rows = database.query(f"SELECT id FROM runs FINAL WHERE {where} ORDER BY ts DESC", where.parameters)
     return [run_id.decode() for (run_id,) in rows]
@@ -86,6 +86,12 @@ def find_judges_runs(database: Database, runs: Sequence[str]) -> list[str]:
     """Return the runs in which a judge read one of these runs."""
     rows = query_batches(database, "SELECT DISTINCT id FROM runs WHERE $where", filters.judges_of(runs))
     return [run_id.decode() for (run_id,) in rows]
+
+
+def find_existing_runs(database: Database, runs: Sequence[str]) -> set[str]:
+    """Return those of the runs that are in the store."""
+    rows = query_batches(database, "SELECT DISTINCT id FROM runs WHERE $where", filters.by_ids("id", runs))
+    return {run_id.decode() for (run_id,) in rows}
 
 
 def find_replays(database: Database, runs: Collection[str]) -> list[str]:

@@ -63,3 +63,5 @@ def test_files_of_format_1_open_with_nothing_lost(workspace, restore):
     assert [step.request.body for step in new.exchanges()][-1] == b"\xff\x00"
     [listed] = json.loads(workspace.cli("runs", "-q", "晴", "--json").stdout)["runs"]
     assert listed == {name: run[name] for name in listed}
+    rows = json.loads(workspace.cli("sql", "SELECT cost_usd, duration_ms, user FROM runs", "--json").stdout)["rows"]
+    assert rows == [{"cost_usd": 0.00036, "duration_ms": run["duration_ms"], "user": None}]

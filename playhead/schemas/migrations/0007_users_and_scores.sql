@@ -9,6 +9,11 @@ ALTER TABLE runs
     ADD COLUMN IF NOT EXISTS known_input_tokens UInt64 DEFAULT JSONExtractUInt(summary, 'at_least', 'input_tokens'),
     ADD COLUMN IF NOT EXISTS known_output_tokens UInt64 DEFAULT JSONExtractUInt(summary, 'at_least', 'output_tokens');
 
+-- A run has one user and one session, but its calls may name others. A deletion looks at those too.
+ALTER TABLE steps
+    ADD COLUMN IF NOT EXISTS user String DEFAULT JSONExtractString(step, 'user') CODEC(ZSTD(1)),
+    ADD COLUMN IF NOT EXISTS session String DEFAULT JSONExtractString(step, 'session') CODEC(ZSTD(1));
+
 -- The views of migration 5, each with the run's user and session added. A run that passed has no cause.
 
 CREATE OR REPLACE VIEW runs_view AS
@@ -174,35 +179,20 @@ FROM (
         JSONExtract(latest, 'quotes', 'Array(String)') AS quotes,
         toBool(JSONExtractBool(latest, 'unsure')) AS unsure,
         toBool(
-            source = 'evaluator'
+            source != 'person'
             AND max(source = 'person' AND step IS NULL AND ok IS NOT NULL) OVER (PARTITION BY run, name)
         ) AS overruled,
         scored_at
     FROM (
         SELECT
             run,
-            ifNull(JSONExtract(json, 'name', 'Nullable(String)'), 'default') AS name,
-            ifNull(JSONExtract(json, 'source', 'Nullable(String)'), 'person') AS source,
-            if(source = 'person', JSONExtractString(json, 'step'), '') AS scored_step,
-            argMax(json, (ts, id)) AS latest,
+            ifNull(JSONExtract(data, 'name', 'Nullable(String)'), 'default') AS name,
+            ifNull(JSONExtract(data, 'source', 'Nullable(String)'), 'person') AS source,
+            if(source = 'person', JSONExtractString(data, 'step'), '') AS scored_step,
+            argMax(data, (ts, id)) AS latest,
             max(ts) AS scored_at
-        FROM (
-            SELECT
-                run, ts, id, kind,
-                -- As in messages_view, lone surrogates are replaced.
-                if(isValidJSON(data), data, replaceAll(
-                    replaceRegexpAll(
-                        replaceRegexpAll(
-                            replaceAll(toValidUTF8(data), '\\\\', '\\u005c'),
-                            '(?i)\\\\u(d[89ab]..)\\\\u(d[c-f]..)', '\\\\P\\1\\\\P\\2'
-                        ),
-                        '(?i)\\\\ud[89a-f]..', '\\\\ufffd'
-                    ),
-                    '\\P', '\\u'
-                )) AS json
-            FROM events
-            WHERE kind IN ('score', 'score_removed') AND run != ''
-        )
+        FROM events
+        WHERE kind IN ('score', 'score_removed') AND run != ''
         GROUP BY run, name, source, scored_step
         HAVING argMax(kind, (ts, id)) = 'score'
     )
