@@ -49,7 +49,7 @@ def export(
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="The tape or the backup to write.")
     ] = None,
     everything: Annotated[
-        bool, typer.Option("--all", help="Back up the store to a zip file. Filters narrow it.")
+        bool, typer.Option("--all", help="Take every run that matches the filters. With -o, write a backup.")
     ] = False,
     suite: Annotated[
         Path | None,
@@ -92,20 +92,20 @@ def export(
 
     command = command or []
     redact = redact or []
-    selects_many = filters.is_given or limit is not None
+    selects_many = everything or filters.is_given or limit is not None
     if selects_many and _arguments_after_double_dash() == [name, *command]:
         # With no run before `--`, Typer has taken the command's first word for the run.
         command = [name, *command]
         name = ""
     if name and (selects_many or tasks):
-        raise PlayheadError("either name one run, or select runs with filters such as --tag or --since.")
+        raise PlayheadError("either name one run, or select runs with --all or with filters such as --since.")
     if command and not suite:
         raise PlayheadError("a command is only used by a test suite. Add --suite FILE, or leave the command out.")
 
     result: object
-    if everything:
-        if name or suite or tasks or redact or limit or not output:
-            raise PlayheadError("--all takes only filters and a file, as in: playhead export --all -o backup.zip")
+    if everything and not (suite or tasks):
+        if redact or limit or not output:
+            raise PlayheadError("a backup takes only filters and a file, as in: playhead export --all -o backup.zip")
         result = {"runs": export_backup(output, filters.run_filter() if filters.is_given else None)}
     elif name:
         if not (output or suite):
