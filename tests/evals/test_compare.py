@@ -188,3 +188,24 @@ def test_replays_comparisons_and_experiments_work_but_record_nothing_when_the_jo
     assert lab.run().complete
     assert workspace.files_holding("chat.completion") == []
     assert caplog.text.count("at its cap of 1 MB") == 3
+
+
+@pytest.mark.parametrize("ending", [lambda talk: talk.fails(500), lambda talk: talk.asks(*BOOK)])
+def test_a_recording_that_did_not_finish_is_left_out_of_success(bench, ending):
+    story = Story()
+    ending(story.talk(tools=["book_hotel", "get_weather"]))
+    bench.serve(agreeing)
+    comparison = compare_runner(bench, [story.recording(), *questions(1)], check=["grep", "Yes"]).run(lambda: None)
+    assert (comparison.success.candidate.of, comparison.success.other.hits, comparison.unjudged) == (1, 1, 1)
+    assert "the recorded run did not finish" in format_comparison(comparison)
+
+
+def test_a_judge_is_in_the_estimate_and_in_what_was_spent(bench):
+    judgement = '{"reason": "Fine", "quotes": ["Yes"], "step": 1, "verdict": "pass", "sure": true}'
+    bench.configure(PRICES + 'evaluators.done = { judge = "Is it done?", model = "judge/other" }')
+    bench.serve(agreeing)
+    judge = bench.serve(lambda request: (200, JSON, completion(judgement, model="other")), "judge")
+    runner = compare_runner(bench, questions(1), evaluators=["done"], budget=100)
+    assert runner.estimate().calls == 3
+    comparison = runner.run(lambda: None)
+    assert (len(judge.seen), comparison.spent_usd, comparison.success.candidate.hits) == (2, pytest.approx(0.33), 1)
