@@ -6,9 +6,10 @@ import pytest
 
 from playhead.analysis.runs import step_numbers
 from playhead.evals.experiments.experiment import Experiment
-from playhead.evals.resume import append_progress, fingerprint_edits, read_progress
+from playhead.evals.resume import fingerprint_edits, read_progress
 from playhead.formats.tape import write_tape
 from playhead.replay.options import ReplayContext
+from playhead.replay.progress_file import append_progress
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS
 from support.stories import trip
 

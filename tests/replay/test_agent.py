@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import json
+from pathlib import Path
 
 import openai
 import pytest
@@ -369,3 +370,16 @@ def test_a_fork_remembers_the_keys_that_only_a_dotenv_file_had(bench):
     dotenv.unlink()
     with bench.agent(fork.recording) as again:
         assert again.env.get("SEARCH_API_KEY") == "playhead-offline-replay"
+
+
+def test_an_offline_command_finds_the_users_turns(bench):
+    story = Story()
+    talk = story.talk("Hi")
+    talk.says("Hello!")
+    talk.hears("Thanks")
+    talk.says("Bye.")
+    with bench.agent(story.recording()) as run:
+        turns = Path(run.env["PLAYHEAD_TURNS"])
+        assert json.loads(turns.read_text()) == ["Hi", "Thanks"]
+    assert not turns.exists()
+    assert run.report.answers == []  # the command asked for none of them

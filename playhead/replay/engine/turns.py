@@ -10,11 +10,12 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from playhead.analysis.conversation import read_conversation
+from playhead.analysis.conversation import ConversationEntry, read_conversation
 from playhead.analysis.runs import completed_calls
 from playhead.formats.pieces import SplitBody
 from playhead.formats.recording import Recording
@@ -22,7 +23,7 @@ from playhead.replay.comparator import is_turn
 from playhead.replay.options import ReplayOptions
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Exchange
-from playhead.schemas.messages import Api, Part, ToolResultPart
+from playhead.schemas.messages import Api, Message, Part, ToolResultPart, remove_whitespace
 from playhead.schemas.runs import RequestedCall, Run, Step
 from playhead.wire.neutral import RequestChanges
 from playhead.wire.providers.registry import get_translation, is_conversational
@@ -91,12 +92,10 @@ class RecordedTurn:
                 parts += message.parts
         return parts
 
-    def has_earlier_replies(self) -> bool:
-        """Return whether the model's earlier responses are messages of this request, or are kept by the provider."""
-        if self.step.linked_by == "state":
-            return True
+    def earlier_replies(self) -> list[Message]:
+        """Return the model's messages that the request itself has."""
         history = self._parse_body().get(self.translation.history_field)
-        return any(message.role == "assistant" for message in self.translation.parse_history(history))
+        return [message for message in self.translation.parse_history(history) if message.role == "assistant"]
 
     def _parse_body(self) -> Json:
         return as_dict(jsontext.loads_or_none(self.body.join()))
@@ -156,20 +155,24 @@ def find_conversations(
     recording: Recording, run: Run, options: ReplayOptions, is_answer_tool: Callable[[str], bool]
 ) -> list[RecordedConversation]:
     """Group the recording's model calls into conversations. With `--mode steps`, each call is one on its own."""
-    user_steps = {entry.step for entry in read_conversation(run, recording).entries if entry.role == "user"}
+    entries = read_conversation(run, recording).entries
+    user_steps = {entry.step for entry in entries if entry.role == "user"}
+    said_before = {entry.step: before for before, entry in pairwise(entries) if entry.role == "user"}
+
     conversations: list[RecordedConversation] = []
     by_last_turn: dict[str | None, RecordedConversation] = {}
     for turn in read_turns(recording, run.steps, options):
         step = turn.step
         is_selected = options.selects(step.requested_model, step.model, step.module)
         conversation = RecordedConversation(is_selected)
-        earlier = by_last_turn.get(step.parent)
+        parent = step.parent or _find_quoted_step(turn, said_before.get(step.id))
+        earlier = by_last_turn.get(parent)
         if earlier and earlier.is_selected == is_selected and earlier.turns[-1].api == turn.api:
             # A turn that failed for good is missing from the dialogue if the user went on without it.
             is_from_user = step.id in user_steps or bool(step.error and earlier.turns[0].step.id in user_steps)
-            if is_from_user and _has_answered(earlier.turns[-1], is_answer_tool) and turn.has_earlier_replies():
+            if is_from_user and _has_answered(earlier.turns[-1], is_answer_tool) and _has_history(turn):
                 conversation.follows = earlier
-            elif earlier.turns[-1].step.tool_calls:
+            elif step.parent and earlier.turns[-1].step.tool_calls:
                 conversation = by_last_turn.pop(step.parent)
 
         if not conversation.turns:
@@ -178,6 +181,24 @@ def find_conversations(
         if options.mode == "loop" and not step.error:
             by_last_turn[step.id] = conversation
     return conversations
+
+
+def _find_quoted_step(turn: RecordedTurn, said_before: ConversationEntry | None) -> str | None:
+    """Return the step of the answer before a user's turn, if the turn's history has that answer.
+
+    Such a turn has no parent if the agent keeps only the text of its chat, without the tool calls.
+    """
+    if not said_before or said_before.role != "assistant":
+        return None
+    answer = remove_whitespace(said_before.text)
+    if any(answer in remove_whitespace(message.text) for message in turn.earlier_replies()):
+        return said_before.step
+    return None
+
+
+def _has_history(turn: RecordedTurn) -> bool:
+    """Return whether the earlier answers are messages that can be replaced, and not quoted in one long prompt."""
+    return turn.step.linked_by == "state" or bool(turn.earlier_replies())
 
 
 def _has_answered(turn: RecordedTurn, is_answer_tool: Callable[[str], bool]) -> bool:
