@@ -15,16 +15,13 @@ from typing import Literal, Self, get_args
 
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
-from playhead.schemas.runs import EXPERIMENT_TAG, JUDGE_TAG, TRIAL_TAG, RunSummary, Status
+from playhead.schemas.runs import EXPERIMENT_TAG, JUDGE_TAG, JUDGED_RUN_TAG, TRIAL_TAG, RunSummary, Status
 from playhead.store.database import Database, Row, as_hex, to_microseconds
 from playhead.wire.providers.registry import embedding_apis
 
 MAX_RUNS = 1000
 MAX_WORDS = 8
 IDS_PER_QUERY = 200
-
-JUDGED_RUN_TAG = "playhead.judged_run"
-"""On a judge's run, this tag holds the id of the run that it judged."""
 
 _MAX_PARAMETER_LENGTH = 100_000  # a server accepts 128 KB
 _MAX_FILTER_LENGTH = 2000

@@ -326,18 +326,14 @@ def parse_figures(row: Row, tag: str | None = None) -> CallFigures:
 # The reasons for routing decisions
 
 
-def get_choice_reasons(database: Database, scope: Scope | Sequence[str], since: str = "") -> list[Reason]:
+def get_choice_reasons(database: Database, scope: Scope) -> list[Reason]:
     """Return each route's most common reasons for sending calls where it did."""
-    return _count_reasons(
-        database, _CHOSEN_TARGETS, filters.real_traffic(scope if isinstance(scope, Scope) else Scope(scope, since))
-    )
+    return _count_reasons(database, _CHOSEN_TARGETS, filters.real_traffic(scope))
 
 
-def get_exclusion_reasons(database: Database, scope: Scope | Sequence[str], since: str = "") -> list[Reason]:
+def get_exclusion_reasons(database: Database, scope: Scope) -> list[Reason]:
     """Return each route's most common reasons for ruling out a candidate."""
-    return _count_reasons(
-        database, _RULED_OUT_TARGETS, filters.real_traffic(scope if isinstance(scope, Scope) else Scope(scope, since))
-    )
+    return _count_reasons(database, _RULED_OUT_TARGETS, filters.real_traffic(scope))
 
 
 def _count_reasons(database: Database, source: str, where: Conditions) -> list[Reason]:

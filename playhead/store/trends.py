@@ -144,9 +144,8 @@ _NEW_FOR_CALLS = 50
 _CHANGE_COLUMNS = {"version": "setup", "policy": "policy"}  # in `steps`
 
 
-def get_failures(database: Database, scope: Scope | Sequence[str] = EVERYTHING, since: str = "") -> Failures:
+def get_failures(database: Database, scope: Scope = EVERYTHING) -> Failures:
     """Group failed runs by the signature of their cause, and find what had just changed when each cause first arose."""
-    scope = scope if isinstance(scope, Scope) else Scope(scope, since)
     recent_runs = Conditions().within(scope)
     window, run_count = _choose_window(database, REAL_RUNS, recent_runs, _MAX_FAILURE_SLOTS)
     rows = _query_causes(database, scope, recent_runs.start, window)
