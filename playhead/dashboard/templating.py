@@ -11,6 +11,7 @@ import jinja2
 from fastapi import Request, Response
 
 from playhead.analysis import formatting
+from playhead.analysis.versions import word_diff
 from playhead.dashboard import charts, markup
 from playhead.dashboard.services import Services, get_services
 from playhead.evals.experiments.advice import format_signed_percentage
@@ -151,6 +152,7 @@ _jinja.globals |= {
     "step_name": formatting.step_name,
     "was_retried_or_delayed": formatting.was_retried_or_delayed,
     "why_it_cannot_stop": why_it_cannot_stop,
+    "word_diff": word_diff,
     "module_rows": module_rows,
     "summary_facts": summary_facts,
     "version_facts": version_facts,

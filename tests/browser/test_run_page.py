@@ -93,6 +93,9 @@ def test_one_click_overrules_an_evaluator(site, page):
     expect(scores.locator("blockquote")).to_have_text("About How long")
     scores.get_by_role("link", name="step 2").click()
     expect(page.locator("#step-2")).to_be_focused()
+    scores.get_by_role("button", name="Agree").click()
+    expect(scores.locator(".confirmed")).to_contain_text("by an evaluator")
+    scores.get_by_role("button", name="Remove").last.click()
     scores.get_by_role("button", name="Overrule").click()
     expect(scores.locator(".overruled")).to_contain_text("by an evaluator")
     assert site.api("runs/judged")["passed"]

@@ -10,7 +10,7 @@ import pytest
 from support.http import JSON, fetch
 from support.processes import KEY, SDK_AGENT
 from support.provider import call, completion, failing, model, one_by_one, says
-from support.site import booker, failed_booking, site_in
+from support.site import booker, failed_booking, site_in, support_chat
 from support.stories import Story, tool
 
 SETTINGS = """
@@ -244,3 +244,18 @@ def test_a_saved_replay_is_a_test_that_the_real_agent_passes(site, api):
         zipfile.ZipFile(io.BytesIO(site.get(f"/api/runs/{id}/test.zip").body)).extractall(site.workspace.folder)
         output = site.workspace.cli("test", f"{id}.toml", exits=exits).stdout
     assert re.search(r"result differs\s+- .*9C.*\s+\+ .*24C", output), output
+
+
+def test_a_changed_answer_in_the_middle_of_a_chat_is_shown(site):
+    def answer(request):
+        turn = json.loads(request.body)["messages"][-1]["content"]
+        return 200, JSON, completion(f"About {turn.replace('refunds', 'returns')}")
+
+    run = site.tell(support_chat("chat", ["Hi", "refunds", "Thanks"]))
+    site.answers_with(answer)
+    diff = site.replay(run["steps"][0]["id"], model="keyed/m")
+    assert diff["outcome"] == "different"
+    page = site.get(f"/diff?b={diff['b_id']}").text
+    [answers] = re.findall(r'id="answers">(.*?)</section>', page, re.DOTALL)
+    assert "1 answer to the user changed" in answers
+    assert "<del>refunds</del><ins>returns</ins>" in answers
