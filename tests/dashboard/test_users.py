@@ -85,7 +85,9 @@ def test_a_session_is_its_runs_in_order(site):
 @pytest.mark.slow
 def test_the_pages_of_a_long_session_have_each_message_once(site):
     turns = [f"Turn {number}" for number in range(145)]
-    site.tell(support_chat("long", turns[:120], session="long", minute=20))
+    story = support_chat("long", turns[:120], session="long", minute=20)
     for number in range(120, 145):
-        site.tell(support_chat(f"short-{number}", [turns[number]], session="long", minute=number))
+        short = support_chat(f"short-{number}", [turns[number]], session="long", minute=number)
+        story.exchanges += short.exchanges
+    site.tell(story)
     assert read_back(site, "long") == (turns, 4)

@@ -3,7 +3,8 @@
 So that a very long session opens quickly, a page has only its latest messages, and links to the earlier ones.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Annotated
 
@@ -11,18 +12,22 @@ from fastapi import Depends, Query
 from msgspec import Struct
 
 from playhead.analysis.conversation import ConversationEntry, read_conversation
+from playhead.analysis.runs import LongResults, assemble_run
 from playhead.analysis.transcript import TranscriptLine
 from playhead.dashboard.routing import AppServices, RouteRegistry, ScopeQuery
+from playhead.formats.recording import Recording
 from playhead.schemas.errors import NotFoundError
-from playhead.schemas.runs import RunSummary, Score
+from playhead.schemas.exchange import now
+from playhead.schemas.runs import Run, RunSummary, Score
 from playhead.schemas.stats import SessionPage, SessionStats, UserPage
 from playhead.store.database import Database
 from playhead.store.filters import RunFilter, Scope, format_cursor
-from playhead.store.read import get_recording, get_run
+from playhead.store.read import get_readings, get_recordings
 from playhead.store.runs import get_summary, list_runs
 from playhead.store.users import SORTS, GroupFilter, list_sessions, list_users
 
 _RUNS_PER_PAGE = 20
+_STEPS_PER_PAGE = 200
 _MESSAGES_PER_PAGE = 100
 _MAX_MESSAGE_CHARS = 4000
 
@@ -113,7 +118,7 @@ def session(
 ) -> SessionView:
     """Get a session as one conversation, across its runs.
 
-    A response has the latest 100 messages, from at most 20 runs. Replays and trials are left out.
+    A response has up to 100 of the latest messages, from up to 20 runs. Replays and trials are left out.
     """
     database = services.database()
     scope = GroupFilter(session=services.stored_id(id), user=services.stored_id(user))
@@ -121,20 +126,23 @@ def session(
     if not found:
         raise NotFoundError(f"there is no session '{id[:200]}'. The page /sessions lists them.")
 
+    summaries = _list_latest_runs(database, scope, run)
+    run_ids = _choose_runs_to_read(summaries)
     shown: list[SessionRun] = []
-    earlier = None
     room = _MESSAGES_PER_PAGE
-    for summary in _list_latest_runs(database, scope, run):
-        if room == 0 or len(shown) == _RUNS_PER_PAGE:
-            earlier = SessionPlace(summary.id)
-            break
-        part = _read_messages(database, summary.id, end, room)
+    for whole_run, recording in _read_runs(database, run_ids):
+        part = _take_messages(whole_run, recording, end, room)
         shown.insert(0, part)
-        if part.start:
-            earlier = SessionPlace(summary.id, part.start)
-            break
         room -= len(part.messages)
-        end = None
+        end = None  # it applies only to the run that ends the page
+        if room == 0:
+            break
+
+    earlier = None
+    if shown and shown[0].start:
+        earlier = SessionPlace(shown[0].run.id, shown[0].start)
+    elif len(summaries) > len(shown):
+        earlier = SessionPlace(summaries[len(shown)].id)
     return SessionView(found[0], shown, earlier)
 
 
@@ -152,10 +160,33 @@ def _list_latest_runs(database: Database, scope: Scope, last_run: str) -> list[R
     return runs + list_runs(database, older).runs
 
 
-def _read_messages(database: Database, run_id: str, end: int | None, limit: int) -> SessionRun:
-    """Read up to `limit` messages of a run: the last ones before position `end`."""
-    run = get_run(database, run_id)
-    entries = read_conversation(run, get_recording(database, run_id, verify=False)).entries[:end]
+def _choose_runs_to_read(summaries: Sequence[RunSummary]) -> list[str]:
+    """Return the first few runs, which probably fill a page. Long runs are slow to read, so fewer of them fit."""
+    run_ids = []
+    steps = 0
+    for summary in summaries[:_RUNS_PER_PAGE]:
+        run_ids.append(summary.id)
+        steps += summary.step_count
+        if steps >= _STEPS_PER_PAGE:
+            break
+    return run_ids
+
+
+def _read_runs(database: Database, run_ids: Sequence[str]) -> Iterator[tuple[Run, Recording]]:
+    """Yield each run with its recording. The number of queries does not grow with the number of runs."""
+    readings = defaultdict(list)
+    for reading in get_readings(database, run_ids):
+        readings[reading.step.run].append(reading)
+    recordings = get_recordings(database, run_ids, verify=False)
+    for run_id in run_ids:
+        recording = recordings[run_id]
+        long_results = LongResults(recording.pieces())
+        yield assemble_run(run_id, readings[run_id], recording.events, long_results, now()), recording
+
+
+def _take_messages(run: Run, recording: Recording, end: int | None, limit: int) -> SessionRun:
+    """Take up to `limit` messages of a run: the last ones before position `end`."""
+    entries = read_conversation(run, recording).entries[:end]
     start = max(0, len(entries) - limit)
     numbers = run.numbers
     messages = [SessionMessage(_as_line(entry), entry.step, numbers[entry.step]) for entry in entries[start:]]
