@@ -27,6 +27,7 @@ from playhead.schemas.headers import HOOK_AGE, THREAD, WITHIN
 from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.marks import PLACEHOLDER_KEY, REDACTED
 from playhead.schemas.routing import Attempt, AttemptError
+from playhead.schemas.runs import JUDGED_RUN_TAG
 from playhead.schemas.settings import without_userinfo
 from playhead.wire.mcp import parse_rpc
 from playhead.wire.providers.registry import detect_api
@@ -183,7 +184,10 @@ class Scrubber:
         return scrubbed
 
     def scrub_tags(self, tags: Mapping[str, str]) -> dict[str, str]:
-        return {self.scrub_text(key): self.scrub_text(value) for key, value in tags.items()}
+        scrubbed = {self.scrub_text(key): self.scrub_text(value) for key, value in tags.items()}
+        if JUDGED_RUN_TAG in tags:  # Deleting the judged run finds the judge's run by this id.
+            scrubbed[JUDGED_RUN_TAG] = self.scrub_run_id(tags[JUDGED_RUN_TAG])
+        return scrubbed
 
     def scrub_url(self, url: str) -> str:
         """Scrub a URL, or a path with its query."""

@@ -11,9 +11,12 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from playhead.journal.environment import secrets_in_environment
+from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.schemas.exchange import Labels, Request, Response
 from playhead.schemas.marks import REDACTED
+from playhead.schemas.runs import JUDGED_RUN_TAG
+from playhead.schemas.settings import RedactSettings
 from playhead.wire.responses import parse_response
 from support.builders import exchange
 from support.provider import chunk, question, sse
@@ -176,3 +179,9 @@ def test_a_key_that_the_model_streams_back_in_fragments_is_removed(cuts):
     stream = b"".join(sse(*(chunk(content=text[a:b]) for a, b in itertools.pairwise(edges)), "[DONE]"))
     result = Scrubber([KEY]).scrub_exchange(exchange(question(f"What is in KEY={KEY}?"), stream))
     assert parse_response("openai-chat", result.response.body).message.text == text.replace(KEY, REDACTED)
+
+
+def test_a_users_pattern_leaves_the_id_of_a_judged_run_whole():
+    scrubber = Scrubber(redactor=Redactor.from_settings(RedactSettings((r"\d{6}",))))
+    tags = scrubber.scrub_tags({JUDGED_RUN_TAG: "ab123456cd789012", "order": "123456"})
+    assert tags == {JUDGED_RUN_TAG: "ab123456cd789012", "order": REDACTED}
