@@ -77,9 +77,21 @@ def find_runs_to_delete(
     database: Database, tags: Sequence[str], ended_before: str, user: str = "", session: str = "", until: str = ""
 ) -> list[str]:
     """Return all runs that match these filters, or have a step that does. Replays count too."""
+    if user or session:
+        _check_users_are_known(database)
     where = filters.runs_to_delete(Scope(tags, until=until, user=user, session=session), ended_before)
     rows = database.query(f"SELECT id FROM runs FINAL WHERE {where} ORDER BY ts DESC", where.parameters)
     return [run_id.decode() for (run_id,) in rows]
+
+
+def _check_users_are_known(database: Database) -> None:
+    """Raise PlayheadError if a release that did not look for users has read any call. Its step lacks that field."""
+    where = Conditions("kind = 'model'", "NOT JSONHas(step, 'user')", "run IN (SELECT id FROM runs)")
+    if database.query(f"SELECT 1 FROM steps FINAL WHERE {where} LIMIT 1", where.parameters):
+        raise PlayheadError(
+            "an earlier release stored some runs, so their users and sessions are not known yet. "
+            "Run `playhead reindex`, and then delete again. Nothing was deleted."
+        )
 
 
 def find_judges_runs(database: Database, runs: Sequence[str]) -> list[str]:

@@ -65,3 +65,11 @@ def test_files_of_format_1_open_with_nothing_lost(workspace, restore):
     assert listed == {name: run[name] for name in listed}
     rows = json.loads(workspace.cli("sql", "SELECT cost_usd, duration_ms, user FROM runs", "--json").stdout)["rows"]
     assert rows == [{"cost_usd": 0.00036, "duration_ms": run["duration_ms"], "user": None}]
+
+
+@pytest.mark.slow
+def test_deleting_by_user_waits_until_an_old_store_is_reindexed(workspace):
+    from_the_store(workspace)
+    assert "playhead reindex" in workspace.cli("delete", "--user", "ann", "--yes", exits=2).stderr
+    workspace.cli("reindex")
+    assert "No run matches" in workspace.cli("delete", "--user", "ann", "--yes").stderr
