@@ -9,11 +9,12 @@ import typer
 from msgspec.structs import replace
 
 from playhead.cli.inputs import is_tape_source, open_store
-from playhead.cli.options import AsJsonOption, Repeated, SettingsFlags, SinceOption, TagsOption
+from playhead.cli.options import AsJsonOption, Repeated, RunFilterFlags, SettingsFlags
 from playhead.formats.recording import Recording
 from playhead.formats.tape import read_tape
 from playhead.render.terminal import print_json, print_message, print_result, print_warning
 from playhead.schemas.errors import NotFoundError, PlayheadError
+from playhead.schemas.runs import JUDGE_TAG
 
 if TYPE_CHECKING:
     from playhead.schemas.settings import Config
@@ -22,16 +23,15 @@ if TYPE_CHECKING:
 
 def route(
     sources: Annotated[Repeated, typer.Argument(metavar="SOURCE", help="The tapes or stored runs to use.")] = None,
-    tag: TagsOption = None,
-    since: SinceOption = "",
     as_json: Annotated[bool, typer.Option("--json", help="Print the decision for every call as JSON.")] = False,
     *,
+    filters: RunFilterFlags,
     settings: SettingsFlags,
 ) -> None:
     """Preview where other routes would send recorded calls.
 
-    Put the new routes in a settings file, and name it with --config. Playhead contacts no upstream. --since and --tag
-    add the newest 1,000 stored runs that match to any sources that you name.
+    Put the new routes in a settings file, and name it with --config. Playhead contacts no upstream. Filters such as
+    --since add the newest 1,000 stored runs that match to any sources that you name.
 
     Exits with 0, whether or not any call would go elsewhere.
     """
@@ -39,12 +39,12 @@ def route(
     from playhead.policy.preview import preview_routes
     from playhead.render.route_text import format_route_preview
 
-    if not (sources or tag or since):
+    if not (sources or filters.is_given):
         raise PlayheadError(
-            "name runs or tapes, or give --since or --tag, as in: playhead route last --config new.toml"
+            "name runs or tapes, or give a filter such as --since, as in: playhead route last --config new.toml"
         )
     config = _add_missing_upstreams(settings.load(Home.find(os.environ)))
-    preview = preview_routes(config, _read_recordings(sources or [], tag or [], since))
+    preview = preview_routes(config, _read_recordings(sources or [], filters))
     if as_json:
         print_json(preview)
     else:
@@ -62,7 +62,7 @@ def _add_missing_upstreams(config: "Config") -> "Config":
     return replace(config, upstreams=placeholders | config.upstreams)
 
 
-def _read_recordings(sources: list[str], tags: list[str], since: str) -> Iterator[Recording]:
+def _read_recordings(sources: list[str], filters: RunFilterFlags) -> Iterator[Recording]:
     """Yield each tape and each selected run once. They are read one at a time, since there may be a thousand."""
     from playhead.store.read import get_recording
     from playhead.store.runs import resolve_run
@@ -73,25 +73,25 @@ def _read_recordings(sources: list[str], tags: list[str], since: str) -> Iterato
             yield read_tape(Path(source))
         else:
             run_names.append(source)
-    if not (run_names or tags or since):
+    if not (run_names or filters.is_given):
         return
 
     with open_store() as database:
         run_ids = [resolve_run(database, name, replays=False) for name in run_names]
-        if tags or since:
-            run_ids += _find_matching_runs(database, tags, since)
+        if filters.is_given:
+            run_ids += _find_matching_runs(database, filters)
         for run_id in dict.fromkeys(run_ids):
             yield get_recording(database, run_id, verify=False)
 
 
-def _find_matching_runs(database: "Database", tags: list[str], since: str) -> list[str]:
-    from playhead.store.filters import MAX_RUNS, RunFilter
+def _find_matching_runs(database: "Database", filters: RunFilterFlags) -> list[str]:
+    from playhead.store.filters import MAX_RUNS
     from playhead.store.runs import list_runs
 
-    page = list_runs(database, RunFilter(tags=tags, since=since, limit=MAX_RUNS))
+    page = list_runs(database, filters.run_filter(limit=MAX_RUNS))
     if page.next:
         print_warning(f"more than {MAX_RUNS:,} runs match, so Playhead uses only the newest {MAX_RUNS:,}.")
-    return [run.id for run in page.runs]
+    return [run.id for run in page.runs if JUDGE_TAG not in run.tags]  # A judge's call is never routed.
 
 
 def policies(
