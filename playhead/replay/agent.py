@@ -26,7 +26,7 @@ from playhead.replay.bindings import (
     trial_variables,
 )
 from playhead.replay.budget import BUDGET_SPENT
-from playhead.replay.call_budget import BudgetTransport, CallBudget
+from playhead.replay.call_budget import BudgetTransport, CallBudget, CostCountingSink
 from playhead.replay.comparator import RunComparator, find_executed_calls
 from playhead.replay.live import LiveUpstreams
 from playhead.replay.matching.matcher import Matcher
@@ -209,6 +209,8 @@ class CommandAgent:
         transport = ReplayTransport(self._options, self.config, player, live)
         outermost: Transport = transport
         if self._budget:
+            assert journal  # only a live replay has a budget, and it is always stored
+            journal = CostCountingSink(journal, self._budget)
             outermost = BudgetTransport(transport, self._budget, Fault("limit", f"{BUDGET_SPENT}."))
         session = RunSession(settings, outermost, journal, scrubber, mode=mode)
         transport.lost_hooks.hooks = session.hook_names

@@ -13,6 +13,7 @@ from playhead.proxy.transports.base import DecliningResponder, PreparedCall, Tra
 from playhead.replay.budget import CostBudget
 from playhead.replay.progress_file import SpendingLedger
 from playhead.schemas.exchange import ABORT_FAULTS, Exchange, Fault, Response
+from playhead.wire.providers.registry import detect_api
 from playhead.wire.requests import PromptReader
 
 
@@ -38,7 +39,6 @@ class BudgetTransport(WrappingTransport):
     async def prepare(self, call: PreparedCall) -> PreparedCall:
         if not call.api:
             return await self.inner.prepare(call)
-        call = replace(call, sink=_CostCountingSink(call.sink, self._budget))
         if self._budget.admit(call.exchange.id):
             return await self.inner.prepare(call)
         self.has_refused = True
@@ -46,8 +46,8 @@ class BudgetTransport(WrappingTransport):
         return replace(call, exchange=refused, responder=DecliningResponder(self._refusal))
 
 
-class _CostCountingSink:
-    """Passes one call's entries on, and charges the budget when the call has ended."""
+class CostCountingSink:
+    """Passes a run's entries on to the journal, and charges the budget for each model call that has ended."""
 
     def __init__(self, sink: Sink, budget: CallBudget) -> None:
         self._sink = sink
@@ -57,8 +57,8 @@ class _CostCountingSink:
     def append(self, entry: Entry) -> None:
         self._sink.append(entry)
         match entry:
-            case RequestEntry():
-                self._calls.open(entry.exchange, None)
+            case RequestEntry(exchange) if detect_api(exchange.request):
+                self._calls.open(exchange, None)
             case AttemptEntry() | ResponseEntry() | EndEntry():
                 call = self._calls.apply(entry)
                 if call and call.is_finished:
