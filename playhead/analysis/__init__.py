@@ -3,7 +3,7 @@
 Analysis has two stages, and neither looks back over a run, so the cost of a step does not grow with the run's length.
 
 1. `reading` turns one exchange into a step and a few facts, and asks `linking` for the step's run and parent. The step
-   and its facts are stored.
+   and its facts are stored together as a *reading*.
 2. `findings` takes a run's steps, facts and events in the order in which they happened, and derives the run's findings
    and summary. It needs no request bodies, so a run can be analyzed again cheaply.
 

@@ -1,7 +1,7 @@
 """Hashes and masks text, so that the same prompt, call or error is recognized in another turn or run.
 
-The hashes are stored, so their inputs and lengths must never change. They are short because every step stores several
-of them and they do not compress.
+The hashes are stored, so their inputs and lengths must never change. The hashes are short because every step stores
+several, and hashes do not compress.
 
 The `mask_` functions replace the parts of a text that vary between occurrences with an ellipsis.
 """
@@ -29,7 +29,7 @@ _TIMESTAMP_OR_UUID = re.compile(
     """,
     re.VERBOSE,
 )
-# Every match of the pattern above contains a match of this one, which rules a text out ten times faster.
+# A pre-check that is ten times faster: a text that does not match this pattern cannot match the one above.
 _TIMESTAMP_PREFILTER = re.compile(r"[\d:-](?:\d\d\d|(?<=\d:)\d\d|(?<=-)[0-9a-fA-F]{4}-)")
 _NUMBER = r"\d+(?:[.,]\d+)*"
 _ID_OR_DURATION = re.compile(
@@ -100,7 +100,7 @@ def _flatten_fields(document: dict[str, Any]) -> Iterator[str]:
 
 
 def mask_timestamps(text: str) -> str:
-    """Mask dates, times and UUIDs, which a prompt may have anew on every call."""
+    """Mask dates, times and UUIDs, which may change in a prompt on every call."""
     if not _TIMESTAMP_PREFILTER.search(text):
         return text
     return _TIMESTAMP_OR_UUID.sub("…", text)

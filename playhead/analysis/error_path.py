@@ -6,7 +6,7 @@ Each link has a role:
 - `retry`: the same call, tool or gate again.
 - `fallback`: the same call to another model, or the tool that the model turned to next.
 - `echo`: the error as it was reported to the model, or to a sub-agent's caller.
-- `end`: the last answer, the exit, or the silence.
+- `end`: the last answer, the command's exit, or the run stopping without an answer.
 """
 
 import itertools
@@ -29,7 +29,7 @@ _MAX_SHOWN_TRIES = 4
 
 
 def build_error_path(run: Run) -> tuple[PathLink, ...]:
-    """Return the path of a run whose steps, findings and cause are set. A run with no cause has none."""
+    """Return the path of a run whose steps, findings and cause are set. The path is empty if the run has no cause."""
     cause = run.cause
     if not cause:
         return ()
@@ -71,7 +71,7 @@ def _consequences(run: Run, cause: Finding) -> list[PathLink]:
 
 
 def _abridge(links: Iterable[PathLink]) -> list[PathLink]:
-    """Replace the middle of a long row of tries with their number."""
+    """Shorten a long list of tries by replacing the middle ones with a count."""
     tries = list(links)
     if len(tries) <= _MAX_SHOWN_TRIES:
         return tries
@@ -108,7 +108,7 @@ def _call_retries(run: Run, failed: Step) -> Iterator[PathLink]:
         if step.retry_of != failed.id:
             continue
         upstream, model = _destination(step)
-        was_halted = failed.error and failed.error.kind in HALT_FAULTS  # then it had no destination to leave
+        was_halted = failed.error and failed.error.kind in HALT_FAULTS  # a halted call's retry is never a fallback
         if was_halted or (upstream, model) == _destination(failed):
             yield PathLink("retry", step.id, _call_outcome(step))
         else:
@@ -130,7 +130,7 @@ def _call_outcome(step: Step) -> str:
 
 
 def _echo_to_caller(run: Run, step: Step) -> Iterator[PathLink]:
-    """If a step is part of a sub-agent, yield the tool call that started it, whose result reports the failure."""
+    """If a step belongs to a sub-agent, yield the tool call that started the sub-agent, with that call's result."""
     steps = {step.id: step for step in run.steps}
     for _ in run.steps:  # bounded, because an edited tape could make a cycle
         earlier = steps.get(step.spawned_by or step.parent or "")
@@ -177,7 +177,9 @@ def _tool_outcome(tool: ToolUse, error: Finding | None, cause: Finding) -> str:
 
 
 def _echo_to_model(run: Run, tool_step: Step, cause: Finding) -> Iterator[PathLink]:
-    """Yield the turn that reported a tool's error. It stays in the history, so the model rereads it on every turn."""
+    """Yield the turn that reported a tool's error. The error stays in the history, so the model rereads it on every
+    turn.
+    """
     if not tool_step.error:
         return
     turns = _turns_after(run, tool_step)

@@ -171,7 +171,7 @@ def format_step_cost(step: Step) -> str:
 
 
 def _usage_facts(tokens: str, cost: str) -> list[str]:
-    if cost == UNKNOWN:  # an amount says what it is by its dollar sign, but a bare "unknown" does not
+    if cost == UNKNOWN:  # a dollar sign marks an amount as a cost, but "unknown" needs a label
         cost = f"cost {cost}"
     return [f"tokens {tokens}", cost]
 
@@ -372,7 +372,7 @@ def _tool_facts(step: Step, tool: ToolUse) -> list[str]:
 
 
 def _format_tool_outcome(step: Step, tool: ToolUse) -> str | None:
-    """Return None for the usual outcome, a result with no error."""
+    """Describe a tool call's outcome, or return None if the call returned a result with no error."""
     if tool.state == "answer":
         return "the model's answer"
     if tool.state == "ending":

@@ -56,7 +56,7 @@ class _Section:
 
 
 class _Position(NamedTuple):
-    """The sections that the steps which follow from one step go into."""
+    """The sections in which to put the steps that follow a given step."""
 
     below: _Section  # for its retries, or for a tool step's sub-agents
     own: _Section  # for its tool calls, and the turn that answers them
@@ -119,7 +119,7 @@ class Round(Struct, frozen=True):
     """How a step differs from the last call of the same tool, or from the last answer of the same module."""
 
     number: int
-    """Which round this is. The first to have a round before it is 2."""
+    """Which round this is. Numbers start at 2, because the first round has nothing to be compared with."""
     after: str
     """The id of the step in the round before."""
     what: str
@@ -164,7 +164,7 @@ class Rounds:
             return step.parent != previous.parent or (not step.parent and not overlaps)
         if overlaps:
             return False
-        # Answers in a row may be a chat or a list of tasks, in which one does not revise another.
+        # Consecutive answers may belong to a chat or a list of tasks, where an answer does not revise the last one.
         was_reviewed = previous.id in self._rejected or previous is not self._latest_answer
         return was_reviewed or is_revision(previous.text, step.text)
 
@@ -179,7 +179,7 @@ class Rounds:
 
 
 def _round_role(step: Step) -> tuple[str, str] | None:
-    """Return what a step shares with its other rounds, or None if it cannot have any."""
+    """Return what a step shares with its other rounds, or None if the step cannot have rounds."""
     if step.tool:
         return None if step.retry_of else ("tool", step.tool.name)
     module = step.module or step.version

@@ -41,7 +41,7 @@ class ToolAttempt:
     model_step: str | None = None  # the step that asked for it
     position: int | None = None  # of the call in that step's response
     retry_of: str | None = None
-    text_step: str | None = None  # if a later request reports the call in text, the id that the report would have got
+    text_step: str | None = None  # if a later request reports the call in text, the step id derived from that report
     exchanges: list[str] = field(default_factory=list)
 
 
@@ -92,12 +92,12 @@ class ToolCallMatcher:
         self._running: dict[str, _Traffic] = {}  # by exchange
         self._paused: dict[str, list[ToolAttempt]] = {}  # by the digest of their request
         self._failed: dict[str, ToolAttempt] = {}  # likewise
-        self._unrequested: deque[_Traffic] = deque(maxlen=_MAX_UNREQUESTED)  # no response is known to have asked
-        self._early: dict[ToolAttempt, _Traffic] = {}  # a response that is still streaming may yet ask for these
+        self._unrequested: deque[_Traffic] = deque(maxlen=_MAX_UNREQUESTED)  # traffic with no known call
+        self._early: dict[ToolAttempt, _Traffic] = {}  # traffic that a streaming response may still ask for
         self._ended: list[tuple[ToolAttempt, Reading]] = []
 
     def begin(self, reading: Reading) -> ToolAttempt | None:
-        """Take a step that has begun. If it is a tool's traffic, return the attempt that it belongs to."""
+        """Record a step that has begun. If it is a tool's traffic, return the attempt that it belongs to."""
         step = reading.step
         if step.kind == "model":
             self._model_starts[step.id] = step.started_at
@@ -236,7 +236,8 @@ class ToolCallMatcher:
     def _find_call_by_name(self, step: Step, wire: WireFacts) -> _UnpairedCall | None:
         sent = {*wire.values, NO_VALUES}
         digest = _sent_digest(step)
-        # A hooked function may call another with arguments of its own making, so there a name is not enough.
+        # A hooked function may call another with different arguments, so a nested call must match by more than its
+        # name.
         is_nested = any(hook.step.id != step.id and hook.step.tool for hook in self._running_hooks())
         fits: dict[_UnpairedCall, _NameFit] = {}
         for call in self._unpaired.values():
@@ -253,7 +254,7 @@ class ToolCallMatcher:
 
     def _find_call_by_values(self, wire: WireFacts) -> _UnpairedCall | None:
         sent = set(wire.values)
-        # A request with the values of a running hooked function is probably that function's own.
+        # A request with the values of a running hooked function was probably sent by that function.
         hooked_values = set[str]().union(*(hook.wire.values for hook in self._running_hooks()))
         fits: dict[_UnpairedCall, _HttpFit] = {}
         for call in self._unpaired.values():

@@ -1,6 +1,6 @@
 """Works out what a call cost, and says why when that is not known.
 
-The price comes from the first of these that has one:
+The price comes from the first of these sources that has a price:
 
 1. the user's `[prices]`, which hold for every service tier;
 2. the bill that the provider sends with the response;
@@ -37,7 +37,7 @@ PriceTable = Mapping[str, Price]
 
 _MAX_CACHED_PRICES = 256
 _DISCOUNT_TIERS = ("flex", "batch", "offpeak")
-# The units that are paid for one by one, each with the list's name for the price of a thousand.
+# The units that are paid for one by one, each with the price list's field for the price per thousand.
 _FEES = {"web_searches": "web_searches_kcount", "storage_searches": "storage_searches_kcount"}
 
 
@@ -189,7 +189,7 @@ def _usage_without_extras(response: ModelResponse) -> Usage:
 def _price_usage(tables: Sequence[PriceTable], key: PriceKey, usage: Usage, units: Mapping[str, int]) -> Cost | None:
     """Price the tokens of one model, and the fees that come with them."""
     user_price = _find_user_price(tables, key.models)
-    # A local server answers to any name, so the requested name counts for the list only if the response's extends it.
+    # A local server accepts any model name, so look up the requested name only if the response's name starts with it.
     key = key._replace(models=tuple(model for model in key.models if key.models[0].startswith(model)))
     cost = _apply_user_price(user_price, usage) if user_price else _apply_list_price(key, usage, units)
     if cost is None:
@@ -210,7 +210,9 @@ def _price_fee(user_price: Price | None, key: PriceKey, unit: str, count: int) -
 
 
 def _to_counts(usage: Usage) -> TokenCounts:
-    """Cap the cache's counts at the input, so that no token is paid twice if a provider's counts are inconsistent."""
+    """Convert a usage to `TokenCounts`. Cached tokens are capped at the input tokens, so that inconsistent counts from
+    a provider never charge a token twice.
+    """
     input_tokens = usage.input_tokens or 0
     read = min(usage.cached_tokens or 0, input_tokens)
     written = min(usage.cache_write_tokens or 0, input_tokens - read)
@@ -264,21 +266,25 @@ def _apply_list_price(key: PriceKey, usage: Usage, units: Mapping[str, int]) -> 
     if usd is None:
         return None
     unlisted = [option for option in key.options if not _has_own_rates(key, option)]
-    if any(value in _DISCOUNT_TIERS for _, value in unlisted):  # the usual rates are then no lower bound
+    if any(value in _DISCOUNT_TIERS for _, value in unlisted):  # a discount may go below the usual rates
         usd = 0.0
     return Cost(usd, tuple(f"{name} '{value[:50]}'" for name, value in unlisted))
 
 
 def _has_own_rates(key: PriceKey, option: tuple[str, str]) -> bool:
-    """Whether the list knows an option. For one that it does not, it silently gives the usual rates."""
+    """Whether the price list has rates for an option.
+
+    For an unknown option, the list silently gives the usual rates.
+    """
     return _listed_prices(key._replace(options=(option,))) != _listed_prices(key._replace(options=()))
 
 
 def listed_cost(key: PriceKey, counts: TokenCounts, details: Mapping[str, int]) -> float | None:
     """Price tokens by the list, or return None for a model that it lacks. `details` are finer counts, such as audio.
 
-    The list takes as long to price one call as all other reading of it does. Within a tier, though, the cost is linear
-    in the counts. So in the usual case the list is asked for a tier's rates once, and they are multiplied out here.
+    Pricing one call with the price list takes as long as all the other work of reading that call. Within a tier,
+    though, the cost is linear in the counts. So this function usually gets a tier's rates from the list once, and
+    multiplies them by the counts itself.
     """
     prices = _listed_prices(key)
     if prices is None:

@@ -57,7 +57,7 @@ def assemble_run(
 
 
 def _mark_cancelled(steps: Sequence[Step], findings: Sequence[Finding]) -> Iterator[Step]:
-    """Mark each step that its client left and that no finding counts as a failure."""
+    """Mark as cancelled each step that its client abandoned, unless a finding counts the step as a failure."""
     failed = {finding.step for finding in findings if finding.kind in ("stream_cut", "unanswered_call")}
     for step in steps:
         if was_abandoned(step) and step.id not in failed:
@@ -76,7 +76,7 @@ def read_run(recording: Recording, config: Config, now: datetime) -> Run:
 
 
 def read_step_structure(recording: Recording) -> tuple[Step, ...]:
-    """Return a recording's steps with only what no setting changes: their numbers, links and calls."""
+    """Return a recording's steps with only the parts that do not depend on settings: their numbers, links and calls."""
     return assemble_steps(_read_recording(recording, Config(), shape_only=True), LongResults())
 
 
@@ -272,7 +272,9 @@ def _history_step(step_id: str, model_step: Step, tool: ToolUse, result: ResultF
 
 
 def _traffic_step(attempt: ToolAttempt, exchanges: list[Step]) -> Step:
-    """Build one tool step from the exchanges of an attempt. It lasts from the first to the end of the last."""
+    """Build one tool step from the exchanges of an attempt. The step lasts from the start of the first exchange to the
+    end of the last.
+    """
     first = exchanges[0]
     last = exchanges[-1]
     tool = last.tool
@@ -300,7 +302,7 @@ def _traffic_step(attempt: ToolAttempt, exchanges: list[Step]) -> Step:
 
 
 def _merge_with_traffic(from_history: Step, tries: list[Step]) -> list[Step]:
-    """Combine a call as the history shows it with its tries as their traffic shows them, into one step for each try.
+    """Merge a tool call from the message history with the tries seen in its traffic. Return one step per try.
 
     The steps get the model's name and arguments, and the traffic's duration, result and error.
     """

@@ -1,7 +1,7 @@
 """Counts the tokens and the cost that a call adds towards its run's limits.
 
-The proxy adds these figures up. Unlike a step's own figures they are never left unknown where they can be estimated,
-or a limit would never be reached.
+The proxy adds these figures up. A step's own figures may be unknown, but these are estimated wherever possible, because
+otherwise a limit might never be reached.
 """
 
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ _ASSUMED_OUTPUT_LIMIT = 4096  # tokens, for a request that sets none
 
 
 class Spend(NamedTuple):
-    """What a call counts for under a limit."""
+    """The tokens and the cost that a call adds towards a limit."""
 
     tokens: int
     cost: float | None  # in US dollars; None if no price is known

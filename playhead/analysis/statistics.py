@@ -1,7 +1,7 @@
 """95% confidence intervals for comparisons and experiments, and how many tasks an experiment needs.
 
-The unit of every interval is a whole run or task. The steps of one run, like the repeats of one task, rise and fall
-together, so counting them separately would make an interval too narrow.
+The unit of every interval is a whole run or task. The steps of one run, like the repeats of one task, are correlated,
+so counting them separately would make an interval too narrow.
 """
 
 import bisect
@@ -29,7 +29,7 @@ def includes_zero(interval: Interval) -> bool:
 
 
 def wilson_interval(rate: float, count: int) -> Interval:
-    """Return Wilson's interval for a rate observed on `count` runs. It has a width even at a rate of 0 or 1."""
+    """Return Wilson's interval for a rate observed on `count` runs. Its width is not zero even at a rate of 0 or 1."""
     if not count:
         return 0.0, 1.0
     weight = _Z**2 / count
@@ -62,8 +62,8 @@ def ratio_interval(pairs: Sequence[tuple[float, float]]) -> Interval | None:
 def clustered_rate_interval(runs: Sequence[tuple[int, int]]) -> Interval:
     """Return an interval for a rate over the steps of many runs. Each run is given as its hits and its attempts.
 
-    A bootstrap of few or similar runs is too narrow. So it is widened to cover what one more run, with only hits or
-    only misses, would do to the rate.
+    A bootstrap of few or similar runs is too narrow. So the interval is widened to cover what one more run, with only
+    hits or only misses, would do to the rate.
     """
     hits = sum(run_hits for run_hits, _ in runs)
     attempts = sum(run_attempts for _, run_attempts in runs)
@@ -168,7 +168,8 @@ def smallest_effect(tasks: int) -> float | None:
 
 
 def likely_effect(tasks: int, repeat: int, noise: float) -> float | None:
-    """Return the smallest difference in success that four experiments in five would show, or None if there is none.
+    """Return the smallest difference in success that an experiment detects with 80% power, or None if no difference
+    reaches that power.
 
     `noise` is the share of the unaffected pairs that disagree by chance.
     """

@@ -120,7 +120,9 @@ class Transcript(Struct, frozen=True):
 
 
 def build_transcript(run: Run, recording: Recording, rows: Sequence[OutlineRow] | None = None) -> Transcript:
-    """Build the transcript of a run, or of some `rows` of its outline. Those need only their `required_exchanges`."""
+    """Build the transcript of a run, or of some `rows` of its outline. For those rows, `recording` needs to hold only
+    their `required_exchanges`.
+    """
     if rows is None:
         rows = list(outline(run))
     limit = min(_MAX_LINE_CHARS, max(MIN_LINE_CHARS, _TRANSCRIPT_CHARS // (2 * len(rows) + 1)))
@@ -193,7 +195,7 @@ def _tool_names(messages: Sequence[Message]) -> dict[str | None, str]:
 
 
 class _Baseline(NamedTuple):
-    """What a request sent that the next request is compared with."""
+    """The parts of a request that the next request is compared with."""
 
     system: Sequence[Message] = ()
     tools: tuple[Tool, ...] = ()
@@ -283,7 +285,10 @@ class TurnBuilder:
         return list(self._without_shown_results(step.parent, lines)) if step.parent else lines
 
     def _without_shown_results(self, parent: str, lines: list[TranscriptLine]) -> Iterator[TranscriptLine]:
-        """Drop the results that tool steps show. One that differs from what the tool returned is kept, as `told`."""
+        """Drop the results that tool steps show.
+
+        A result that differs from what the tool returned is kept, as `told`.
+        """
         returned = set(map(_normalize_result, self._traffic_results.get(parent, ())))
         for line in lines:
             if line.kind not in ("result", "error"):
@@ -309,7 +314,9 @@ class TurnBuilder:
 
 
 def _new_messages(step: Step, prompt: Prompt, previous_text: str) -> list[Message]:
-    """Return the messages, other than system messages, that a step adds. `previous_text` ended the request before."""
+    """Return the messages, other than system messages, that a step adds. `previous_text` is the text of the previous
+    request's last message.
+    """
     if step.retry_of:
         return []
     messages = [message for message in prompt.messages if message.role != "system"]
@@ -419,7 +426,7 @@ def _raw_lines(side: str, body: bytes, limit: int) -> list[TranscriptLine]:
 
 
 def clip_lines(lines: list[TranscriptLine], limit: int) -> list[TranscriptLine]:
-    """Cut lines so that one has at most `limit` characters, and several share twice that."""
+    """Cut a single line to `limit` characters. Several lines share a budget of twice `limit`."""
     omitted = len(lines) - _MAX_LINES
     if omitted > 0:
         half = _MAX_LINES // 2
@@ -447,7 +454,9 @@ def find_image(messages: Iterable[Message], key: str) -> tuple[str, bytes] | Non
 
 
 def _image_key(media: MediaPart) -> str | None:
-    """Return a key only for an inline raster image. An SVG can hold a script, and a URL must never be fetched."""
+    """Return the key of an inline raster image, or None for any other attachment. An SVG can hold a script, and a URL
+    must never be fetched.
+    """
     if not media.data or not _detect_image_type(_decode_base64(media.data[:24])):
         return None
     return hashlib.sha256(media.data.encode("utf-8", "replace")).hexdigest()[:16]

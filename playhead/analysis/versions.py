@@ -1,6 +1,6 @@
 """Identifies prompt versions, relates them to each other, and shows how two texts differ.
 
-A *prompt version* is a system prompt together with a set of tools. Dates, times and UUIDs in the text make no new
+A *prompt version* is a system prompt together with a set of tools. Dates, times and UUIDs in the text do not make a new
 version, and neither does the order of the tools. The tools that an MCP server lists are a version too.
 """
 

@@ -1,6 +1,6 @@
 """Reads from the environment which proxy the agent runs under.
 
-Outside Playhead this is all that a hook runs, so it imports almost nothing.
+Outside Playhead, a hooked function runs only this module's code, so the module imports almost nothing.
 """
 
 import os

@@ -1,8 +1,8 @@
 """The JSON bodies that describe a hooked call: the request with its arguments, and the response with its outcome.
 
 The request has the tool's `name` and `arguments`, and under `objects` the plain data of `self` and of other objects.
-The response has a `result` or an `error`, and under `restore` the Python types of whatever is not plain JSON. Both are
-stored on tapes as they are, in an exchange whose method is `HOOK`.
+The response has a `result` or an `error`, and under `restore` the Python types of whatever is not plain JSON. Both
+bodies are stored on tapes unchanged, in an exchange whose method is `HOOK`.
 """
 
 import json
@@ -22,21 +22,23 @@ log = logging.getLogger("playhead")
 
 _MAX_ATTRIBUTE_JSON_LENGTH = 2**16  # A longer attribute is sent as a digest.
 
-_tracker = ObjectTracker()  # All hooks share it, because several of them may be given the same object.
+_tracker = ObjectTracker()  # Shared by all hooks, because several hooks may be given the same object.
 
 
 class CallBody:
     """The request for one call. `instance` holds a method's `self` or `cls`, under that name.
 
-    Call `enter` just before the function runs, and `close` when it has ended or will not run. What happens to its
-    objects in between is then left out of later requests.
+    Call `enter` just before the function runs, and `close` when it has ended or will not run. Changes to the call's
+    objects between `enter` and `close` are then left out of later requests.
     """
 
     def __init__(
         self, name: str, arguments: dict[str, Any], instance: dict[str, Any], ignored: Collection[str]
     ) -> None:
         self.uncompared: list[str] = []
-        """The parameters and attributes that have no plain data, or too much."""
+        """The parameters and attributes that a replay cannot compare, because they have no plain data or too much of
+        it.
+        """
         self._arguments: dict[str, Any] = {}
         self._object_data: dict[str, Any] = {}
         self._unstable: dict[str, str] = {}
@@ -72,7 +74,10 @@ class CallBody:
             _tracker.leave(self._in_use.pop())
 
     def _add_argument(self, parameter: str, value: object) -> None:
-        """Add an argument as JSON. If that does not hold all of it, add its plain data too."""
+        """Add an argument as JSON.
+
+        If the JSON loses part of the value, add a snapshot of the value's plain data too.
+        """
         encoded = encode_value(value)
         self._arguments[parameter] = encoded.plain
         if not encoded.lost or objects.is_framework_object(value):
@@ -147,7 +152,9 @@ class RecordedOutcome:
         """Whether a function that looks sync returned a coroutine, so that a replay must return one too."""
 
     def play(self, refuse: Callable[[str], NoReturn]) -> Any:
-        """Return or raise what the function did. If that is impossible, call `refuse` with the reason."""
+        """Return the recorded result, or raise the recorded exception. If that is impossible, call `refuse` with the
+        reason.
+        """
         try:
             if not self._outcome.get("error"):
                 return restore_value(self._outcome["result"], self._recipe.get("value"))

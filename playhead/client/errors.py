@@ -13,6 +13,6 @@ class ReplayError(RuntimeError):
 
 
 class RunStoppedError(RuntimeError):
-    """A person has stopped the run, or it has reached a limit, so a hooked function did not run."""
+    """A hooked function did not run, because a person stopped the run or the run reached a limit."""
 
     __module__ = "playhead"

@@ -8,17 +8,18 @@ log = logging.getLogger("playhead")
 
 _TIMEOUT_SECONDS = 2.0
 _MAX_NAME_LENGTH = 200
-_MAX_TEXT_LENGTH = 50_000  # The proxy shortens it further, after it has removed credentials.
+_MAX_TEXT_LENGTH = 50_000  # The proxy removes credentials, and then shortens the text further.
 
 
 def check(name: str, ok: object, evidence: object = "", *, run: str | None = None, step: str | None = None) -> bool:
     """Report the result of a gate, which is a check that the agent makes of its own work. Returns `ok` as a bool.
 
-    It reports nothing unless `PLAYHEAD_URL` is set, which `playhead run` and `playhead replay` do. A proxy that is down
-    costs at most two seconds and a warning. Playhead keeps 10,000 characters of `evidence`, half from each end.
+    It reports nothing unless `PLAYHEAD_URL` is set, which `playhead run` and `playhead replay` do. If the proxy is
+    down, the call takes at most two seconds and logs a warning. Playhead keeps 10,000 characters of `evidence`, half
+    from each end.
 
-    A later pass of a gate makes up for its earlier failures, so a gate that judges separate items needs a `name` for
-    each.
+    When a gate passes, its earlier failures count as recovered. So give a separate `name` to each item that a gate
+    judges.
 
     With `playhead serve`, say which run is meant in one of three ways: pass its label as `run`, end `PLAYHEAD_URL` in
     `/r/ID`, or pass as `step` the `x-playhead-step` header of the response that you checked. Otherwise the result
@@ -52,7 +53,7 @@ def handoff(reason: object, *, run: str | None = None, step: str | None = None) 
 
 
 def _to_text(value: object) -> str:
-    """Turn any value into text, and cut the middle out of a long one."""
+    """Turn any value into text, and cut the middle out of a long text."""
     if value is None:
         return ""
     text = str(value)

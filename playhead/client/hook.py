@@ -1,6 +1,7 @@
 """`playhead.tool`, the decorator that records a function's calls and answers them in a replay.
 
-Outside Playhead it must cost the agent almost nothing, so what talks to the proxy is imported only when there is one.
+Outside Playhead the decorator must add almost no overhead, so the code that talks to the proxy is imported only when a
+proxy is set.
 """
 
 import functools
@@ -17,7 +18,8 @@ if TYPE_CHECKING:
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# Frameworks pass a context beside the model's arguments. It holds the whole run, so it differs every time.
+# Frameworks pass a context object along with the model's arguments. The context holds the whole run, so it differs on
+# every call.
 _CONTEXT_CLASSES = frozenset({"RunContext", "RunContextWrapper", "ToolContext", "ToolRuntime", "Context"})
 _FRAMEWORKS = ("agents", "pydantic_ai", "langchain", "langgraph", "google", "llama_index", "mcp", "fastmcp", "strands")
 _MAX_NAME_LENGTH = 200
@@ -34,15 +36,16 @@ def tool(function: _Function | None = None, /, *, name: str | None = None, ignor
     """Record a function's calls, so that a replay can answer them without running its body.
 
     The function may be sync or async, but not a generator. It keeps its signature and docstring. Put this decorator
-    below a framework's own. `name` is the name by which the model calls the tool, if that is not the function's.
+    below a framework's own decorator. `name` is the name by which the model calls the tool, if that differs from the
+    function's name.
 
     **What happens to a call**
 
     - Without `PLAYHEAD_URL`, the function runs and nothing is recorded.
     - Under `playhead run`, or with `PLAYHEAD_URL` set to a `playhead serve`, Playhead records the arguments, the result
       or exception, and the duration. If the proxy is down, or silent for 5 seconds, the function still runs, and the
-      logger `playhead` warns once. A silent proxy is then left alone for 30 seconds. An async function does not block
-      its event loop while it talks to the proxy.
+      logger `playhead` warns once. After a timeout, the hook does not contact the proxy for 30 seconds. An async
+      function does not block its event loop while it talks to the proxy.
     - Under `playhead replay`, the call returns the recorded result or raises the recorded exception. If the recording
       has neither, it raises `playhead.ReplayError`.
     - In a run that is stopped, it raises `playhead.RunStoppedError`.
@@ -61,7 +64,7 @@ def tool(function: _Function | None = None, /, *, name: str | None = None, ignor
       changes that attribute, and its value differs in a replay, the replay is inconclusive.
 
     A client or connection that is itself an argument has no data to compare, and an attribute with over 10,000 values
-    has too much. Name those in `ignore`, or the replay is inconclusive.
+    has too much data. Name those in `ignore`, or the replay is inconclusive.
 
     **What a replay can restore**
 
@@ -72,10 +75,10 @@ def tool(function: _Function | None = None, /, *, name: str | None = None, ignor
       validator runs again, except for a model with a type that only pydantic knows, such as `HttpUrl`. The replay fails
       if the class has lost a field, or gained one with no default.
     - An exception comes back with its text, class and attributes. If its class is not loaded, you get a warning and a
-      stand-in of the same name, derived from the nearest base class that is. Reading an attribute that could not be
-      recorded, such as an HTTP response, raises `playhead.ReplayError`.
-    - Changes that the body made to its arguments, to `self` or to anything else are not replayed. Nor is its duration,
-      so a timeout fires again only if it had cancelled the call.
+      stand-in of the same name, derived from the nearest base class that is loaded. Reading an attribute that could not
+      be recorded, such as an HTTP response, raises `playhead.ReplayError`.
+    - Changes that the body made to its arguments, to `self` or to anything else are not replayed. The call's duration
+      is not replayed either, so a timeout fires again only if it had cancelled the call.
     """
     if function is None:
         return functools.partial(tool, name=name, ignore=ignore)
@@ -188,7 +191,7 @@ def _name_by_position(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str
 def _find_signature(function: Any) -> inspect.Signature | None:
     try:
         return inspect.signature(function)
-    except ValueError:  # Some built-in functions have none.
+    except ValueError:  # Some built-in functions have no signature.
         return None
 
 
@@ -203,7 +206,9 @@ def _find_instance_parameter(signature: inspect.Signature | None) -> str:
 
 
 def _find_bound_instance(function: Any) -> dict[str, Any]:
-    """Return as "self" what no signature shows: the object of a bound method, or the leading arguments of a partial."""
+    """Return the bound values that the signature hides, under the key "self": the object of a bound method, or the
+    leading arguments of a partial.
+    """
     if inspect.ismethod(function):
         return {"self": function.__self__}
     if not isinstance(function, functools.partial):

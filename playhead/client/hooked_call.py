@@ -37,7 +37,7 @@ _POLL_SECONDS = 0.05
 
 
 class _Warning(enum.Enum):
-    """The kinds of warning about a hooked function, each with the words that follow its name."""
+    """The kinds of warning about a hooked function, each with the words that follow its name in the message."""
 
     NOT_RECORDED = "was not recorded"
     NOT_REPLAYABLE = "is recorded, but cannot be replayed"
@@ -71,7 +71,8 @@ class HookedCall:
     def run(self, function: Callable[[], Any], wraps_async: bool) -> Any:
         """Carry out the call of a function that looks sync.
 
-        An async function under a sync decorator looks sync too, but returns a coroutine. `wraps_async` says so.
+        An async function under a sync decorator looks sync too, but returns a coroutine. `wraps_async` is true in that
+        case.
         """
         self._ask_proxy()
         if self._recorded and self._recorded.was_awaited:
@@ -189,7 +190,8 @@ class HookedCall:
     def _enter_function(self) -> contextvars.Token[str | None]:
         """Note that the function starts. The caller resets the returned token when it ends.
 
-        This is not a `@contextmanager`, because that assigns to a passing exception, and fails on a frozen one.
+        This is not a `@contextmanager`, because a `@contextmanager` sets an attribute on any exception that passes
+        through it, which fails if the exception is frozen.
         """
         if not self._started_at:  # A function that returns a coroutine is entered twice.
             self._started_at = time.perf_counter()
@@ -282,7 +284,7 @@ class HookedCall:
 
 
 def announce_hook(name: str) -> None:
-    """Tell a replay that a function still has its hook."""
+    """Tell the replay's proxy that a function is still decorated with `playhead.tool`."""
     with contextlib.suppress(Exception):
         _get_reporter(proxy_url(), in_replay()).post("hooks", to_json({"name": name}))
 
@@ -312,7 +314,7 @@ def _running_loop_library() -> Any:
 
 
 def _identify_thread_and_task() -> str:
-    """Return an id that differs from that of any code which may run concurrently."""
+    """Return an id for the current process, thread and task. Code that runs concurrently gets a different id."""
     library = _running_loop_library()
     if library is None:
         task = None
@@ -325,7 +327,9 @@ def _identify_thread_and_task() -> str:
 
 @functools.lru_cache(64)
 def _get_worker(process_id: int, thread_id: int) -> ThreadPoolExecutor:
-    """Each event loop has one worker, so that its tasks reach the proxy, and resume, in the order of their calls."""
+    """Return the worker for a thread's event loop. Each loop has only one worker, so that its tasks reach the proxy,
+    and resume, in the order of their calls.
+    """
     return ThreadPoolExecutor(1, "playhead")
 
 

@@ -1,10 +1,12 @@
-"""Marks the calls that a hooked function makes, so that a replay which answers for the function does not expect them.
+"""Marks the calls that a hooked function makes, so that a replay that skips the function's body does not expect those
+calls.
 
 Each request from inside the function to Playhead's proxy gets the header `x-playhead-within`, with the function's step.
-To add it, this module wraps urllib, requests, httpx and aiohttp. It also wraps threads and thread pools, so that the
-step follows work that the function hands on. Requests to other hosts are not changed.
+To add it, this module wraps urllib, requests, httpx and aiohttp. It also wraps threads and thread pools, so that work
+that the function passes to another thread keeps the step. Requests to other hosts are not changed.
 
-A call from a subprocess, or from a worker that was already running, gets no mark. A replay then goes by its timing.
+A call from a subprocess, or from a worker that was already running, gets no mark. A replay then relies on the call's
+timing.
 """
 
 import contextlib
@@ -26,7 +28,9 @@ _LOOPBACK_HOSTS = {"127.0.0.1", "localhost", "::1"}
 _THREAD_ATTRIBUTE = "_playhead_step"
 
 running_step: contextvars.ContextVar[str | None] = contextvars.ContextVar("playhead_step", default=None)
-"""The step of the hooked call that is running. None means to look at the thread, which does not inherit a context."""
+"""The step of the hooked call that is running. If it is None, `current_step` reads the step from the thread object,
+because a new thread does not inherit context variables.
+"""
 
 
 def current_step() -> str:
@@ -132,7 +136,9 @@ def _wrap_httpx(module: Any) -> None:
 
 @contextlib.contextmanager
 def _marked_while_sent(request: Any) -> Iterator[None]:
-    """Remove the header afterwards, because httpx would copy it into a redirect to another host."""
+    """Add the `x-playhead-within` header while a request is sent. It is removed afterwards, because httpx would copy it
+    into a redirect to another host.
+    """
     step = _step_for_request(request.url.host, request.url.port)
     if not step:
         yield
@@ -186,7 +192,7 @@ class _PatchingFinder:
 
 
 class _PatchingLoader:
-    """Behaves like another loader, and patches the module once that has run it."""
+    """Wraps another loader, and patches the module after that loader has executed it."""
 
     def __init__(self, loader: Any, patch: Callable[[Any], None]) -> None:
         self._loader = loader

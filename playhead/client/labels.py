@@ -19,14 +19,15 @@ def labels(
     """Build the headers that label an SDK client's calls, as in `OpenAI(default_headers=playhead.labels(run=ticket))`.
 
     - `run` is the id of the run that the calls belong to. It has 1 to 200 printable characters, and cannot be `last` or
-      only dots. Any other raises `ValueError`.
+      only dots. Any other id raises `ValueError`.
     - `module` is the part of your agent that makes the calls.
     - `tags` are names and values by which you can filter runs and route calls.
     - `reason` says why the agent chose this model. Its first 1,000 characters are kept.
     - `user` is the id of the end user whom the agent is serving.
     - `session` is the id of the session, such as a chat, that the run is part of.
 
-    If a header cannot hold some of the text, all of it is percent-encoded, and `x-playhead-encoding: percent` says so.
+    If any label has text that a header cannot hold, all labels are percent-encoded, and `x-playhead-encoding: percent`
+    says so.
     """
     texts = {
         "x-playhead-run": _format_run_id(run),

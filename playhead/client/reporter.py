@@ -25,10 +25,12 @@ _MAX_SECRETS_HEADER_LENGTH = 30_000
 class Reporter:
     """Reports tool calls to one proxy.
 
-    For up to 32 calls at once it holds the first connection open, so that the proxy sees at once if this process dies.
+    For up to 32 concurrent calls, the reporter keeps open the connection that began the call, so that the proxy notices
+    immediately if this process dies.
 
-    `get_secrets` returns the credentials that this process knows. They are named to the proxy instead of being removed
-    here, because a tool's result goes on to the model, and the proxy must remove them from that request too.
+    `get_secrets` returns the credentials that this process knows. The credentials are sent to the proxy instead of
+    being removed here, because a tool's result goes on to the model, and the proxy must remove them from the model's
+    request too.
     """
 
     def __init__(self, url: str, is_replay: bool, get_secrets: Callable[[], Iterable[str]]) -> None:
@@ -68,7 +70,9 @@ class Reporter:
             raise
 
     def _secrets_header(self, body: bytes) -> dict[str, str]:
-        """Name only the credentials that are in the body, which the proxy is about to see anyway."""
+        """Build the header that lists credentials for the proxy to remove. It lists only those in the body, which the
+        proxy is about to see anyway.
+        """
         secrets = sorted({secret for secret in self._get_secrets() if _occurs_in_json(secret, body)}, key=len)
         while len(json.dumps(secrets)) > _MAX_SECRETS_HEADER_LENGTH:
             secrets.pop()
@@ -157,7 +161,7 @@ class ProxyConnection:
         token = os.environ.get("PLAYHEAD_TOKEN", "").strip()
         all_headers = {"content-type": "application/json", own_headers.TOKEN: token, **headers}
         encoded_headers = {name: value.encode() for name, value in all_headers.items() if value}
-        with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # It may refuse before the body is sent.
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # The proxy may refuse the request early.
             self._connection.request("POST", self._root + route, body, encoded_headers)
         return self._connection.getresponse()
 

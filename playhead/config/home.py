@@ -18,7 +18,7 @@ class Home:
 
     @classmethod
     def find(cls, environment: Mapping[str, str]) -> Self:
-        """Return the home that `PLAYHEAD_HOME` names, or else the one in the user's data folder."""
+        """Return the home that `PLAYHEAD_HOME` names, or else the default home in the user's data folder."""
         named = environment.get("PLAYHEAD_HOME")
         if named:
             return cls(Path(named).expanduser().absolute())
@@ -73,7 +73,7 @@ class Home:
 
     @property
     def reserve(self) -> Path:
-        """A file that holds disk space back, so that `delete` and `stop` work on a full disk."""
+        """A file that reserves disk space, so that `delete` and `stop` work on a full disk."""
         return self.path / "reserve"
 
     @property
@@ -108,5 +108,5 @@ class Home:
 
     @property
     def recorder_lock(self) -> Path:
-        """The lock of the one process that reads the journal, which is also the one that opens the embedded store."""
+        """The lock held by the single process that reads the journal. The same process opens the embedded store."""
         return self.path / "recorder.lock"

@@ -31,14 +31,14 @@ def load_config(
 ) -> Config:
     """Read and validate the settings. `file` is the project's file, if `--config` names one.
 
-    `upstreams` holds URLs by name from flags, and `inherited` holds those from variables such as `OPENAI_BASE_URL`.
+    `upstreams` holds URLs by name from flags, and `inherited` holds URLs from variables such as `OPENAI_BASE_URL`.
     Flags override variables, and both override the files.
     """
     flag_urls = upstreams or {}
     variable_urls = {name: url for name, url in (inherited or {}).items() if name not in flag_urls}
     overrides = _upstreams_table({**variable_urls, **flag_urls})
 
-    # The overrides also go beneath the files, so that a file can set keys of an upstream whose URL comes from a flag.
+    # Also apply the overrides before the files, so that a file can configure an upstream whose URL comes from a flag.
     table = _merge(overrides, _upstreams_table(BUILT_IN_UPSTREAMS))
     table = _apply_files(table, home, file)
     _drop_keys_of_moved_upstreams(table, variable_urls)
@@ -103,7 +103,7 @@ def _apply_file(base: _Table, table: _Table, path: Path) -> _Table:
         merged["evaluators"] = base.get("evaluators", {}) | table["evaluators"]
     check_shape(merged, Config, path)
     merged["routes"] = _merge_routes(base.get("routes", []), table.get("routes"), path)
-    if "redact" in base:  # A project can add to the home's redaction, but never lift it.
+    if "redact" in base:  # A project can add to the home's redaction, but never remove any of it.
         for key in ("patterns", "presets"):
             combined = [*base["redact"].get(key, ()), *merged["redact"].get(key, ())]
             merged["redact"][key] = list(dict.fromkeys(combined))
@@ -126,8 +126,8 @@ def _with_absolute_paths(evaluator: _Table, folder: Path) -> _Table:
 def _merge_routes(earlier: list[_Table], routes: list[_Table] | None, path: Path) -> list[_Table]:
     """Put a file's routes before the earlier ones.
 
-    Earlier routes with a `require` stay in front, so that a project does not lift a data boundary by accident. A route
-    replaces an earlier one of the same name, and `routes = []` drops them all.
+    Earlier routes with a `require` stay in front, so that a project does not accidentally remove a restriction on where
+    data may go. A route replaces an earlier route of the same name, and `routes = []` drops all earlier routes.
     """
     if routes is None:
         return earlier
@@ -144,7 +144,9 @@ def _merge_routes(earlier: list[_Table], routes: list[_Table] | None, path: Path
 
 
 def _drop_keys_of_moved_upstreams(table: _Table, variable_urls: Mapping[str, str]) -> None:
-    """Keep a variable in the user's shell from sending a configured key to another host."""
+    """Remove `api_key_env` from each upstream that an environment variable points at another host, so that the
+    configured key is not sent there.
+    """
     for name, url in variable_urls.items():
         upstream = table["upstreams"][name]
         if _origin(url) != _origin(upstream["url"]):
@@ -184,7 +186,9 @@ def _check_server_only_keys(store: StoreSettings) -> None:
 
 
 def _merge(base: _Table, top: _Table) -> _Table:
-    """Merge nested tables, with `top` winning. Its keys come first, because the first matching price pattern wins."""
+    """Merge nested tables, with `top` winning. The keys of `top` come first, because the first matching price pattern
+    wins.
+    """
     merged = dict(top)
     for key, base_value in base.items():
         if key not in top:

@@ -73,7 +73,9 @@ def format_key_path(*keys: str | int) -> str:
 
 
 def suggest_name(name: str, known: Collection[str], what: str = "keys here") -> str:
-    """Return a sentence that suggests the nearest known name, or else lists them all. `what` says what they are."""
+    """Return a sentence that suggests the nearest known name, or else lists them all. `what` is the plural noun for the
+    known names.
+    """
     # Swapped letters come first: "modle" means "model", although "module" is as close.
     anagrams = [candidate for candidate in known if sorted(candidate) == sorted(name.lower())]
     nearest = anagrams or difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)
@@ -193,7 +195,7 @@ def check_upstream(name: str, url: str, place: str) -> None:
 def is_store_url(url: str) -> bool:
     """Whether this is a usable address of a ClickHouse server.
 
-    A `?`, `#` or `/` in a password would push the rest of it into the host or the path, which errors quote.
+    A `?`, `#` or `/` in a password would push the rest of the password into the host or the path, which errors quote.
     """
     return is_http_url(url) and not re.search(r"[?#]", url) and "@" not in urlsplit(url).path
 
@@ -321,7 +323,8 @@ def _fill_strings(node: Any, values: Mapping[str, str]) -> Any:
 def unknown_upstream_errors(config: Config) -> Iterator[str]:
     """Yield a message for each routed model whose upstream does not exist.
 
-    Only commands that start a proxy check this, because the others do not get the `--upstream` flags that may add it.
+    Only commands that start a proxy check this, because other commands do not get the `--upstream` flags that may add
+    the upstream.
     """
     routed: set[str] = set()
     for route in config.routes:
@@ -371,7 +374,7 @@ def _covers(wide: When, narrow: When) -> bool:
 
 
 def _includes(wide: tuple[str, ...], narrow: tuple[str, ...]) -> bool:
-    """Whether one condition allows all that another does. An empty condition allows everything."""
+    """Whether one condition allows everything that another condition allows. An empty condition allows everything."""
     if not wide:
         return True
     return bool(narrow) and set(narrow) <= set(wide)

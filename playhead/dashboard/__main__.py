@@ -1,8 +1,8 @@
 """The entry point of the child process of `playhead serve`, which runs the recorder and the dashboard.
 
-They have a process of their own so that no query and no parsing ever delays the proxy. The process ignores stop
-signals, and runs until its standard input closes. So it ends after the proxy, whose last calls it still stores, but
-never outlives it for long, however the proxy ends.
+The recorder and the dashboard run in a separate process, so that queries and parsing never delay the proxy. The process
+ignores stop signals, and runs until its standard input closes. It therefore ends after the proxy, and can still store
+the proxy's last calls. It never outlives the proxy for long, however the proxy ends.
 """
 
 import gc

@@ -5,13 +5,13 @@ Every request passes these checks, in this order:
 1. Its `Host` must be one of this server's names. This prevents DNS rebinding.
 2. It must not come from a page of another origin, as told by `Sec-Fetch-Site` or `Origin`, unless the user followed a
    link. This prevents cross-site request forgery.
-3. If the server has a token, the request needs that token or a login cookie. A request that changes something with
-   only the cookie must also have one of the two headers above. Without a token, the request must come from the OS user
-   who started the server, unless it was started with --no-auth.
+3. If the server has a token, the request needs that token or a login cookie. A request that changes something and has
+   only the cookie must also have `Sec-Fetch-Site` or `Origin`. Without a token, the request must come from the OS user
+   who started the server, unless the server was started with --no-auth.
 
 A login is an `HttpOnly`, `SameSite=Lax` cookie that is signed with the token, and is `Secure` over https. It lasts
-seven days on every instance that has the same token. Logging out removes it from that browser, and a new token ends
-all logins.
+seven days on every instance that has the same token. Logging out removes the cookie from that browser, and a new token
+ends all logins.
 """
 
 import enum

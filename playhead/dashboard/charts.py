@@ -52,7 +52,7 @@ class Curve(NamedTuple):
 
 
 class TimeSlot(NamedTuple):
-    """One column of a chart over time. `summary` is the text that a reader gets by pointing at it."""
+    """One column of a chart over time. `summary` is the column's tooltip."""
 
     x: float
     width: float
@@ -73,7 +73,7 @@ class Chart(NamedTuple):
     curves: list[Curve]
     slots: list[TimeSlot]
     needs_prices: bool = False
-    """Whether it stays empty until the models have prices."""
+    """Whether the chart stays empty until the models have prices."""
 
 
 class _Series(NamedTuple):
@@ -84,7 +84,9 @@ class _Series(NamedTuple):
 
 
 def overview_charts(overview: Overview) -> list[Chart]:
-    """Build the charts of the overview page. If only some calls have tokens or a price, the bars count those."""
+    """Build the charts of the overview page. If only some calls have tokens or a price, the bars count only those
+    calls.
+    """
 
     def chart(title: str, format_value: _Formatter, series: list[_Series]) -> _ChartBuilder:
         return _ChartBuilder(overview.window, title, format_value, series)
@@ -131,12 +133,12 @@ def _measure_group(name: str, group: Group, measure: _Measure) -> _Series:
 
 
 def _measure_groups(overview: Overview, measure: _Measure) -> list[_Series]:
-    """Return a series for each of the largest groups. Only those have figures for each time slot."""
+    """Return a series for each of the largest groups. Only those groups have figures for each time slot."""
     return [_measure_group(group.name or "none", group, measure) for group in overview.groups if group.series]
 
 
 def _split_total(overview: Overview, measure: _Measure) -> list[_Series]:
-    """Return series that add up to the total: those of the largest groups, and one for all the others."""
+    """Return series that add up to the total: a series for each large group, and one series for all other groups."""
     series = _measure_groups(overview, measure)
     if len(series) == len(overview.groups):
         return series

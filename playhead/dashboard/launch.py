@@ -1,7 +1,7 @@
 """Starts and supervises the child process of `playhead serve`, which runs the recorder and the dashboard.
 
 The proxy's process imports this module, so it must not import the store or the web framework. It sends the child
-messages as lines of JSON on the child's standard input, which keeps working when the disk or the store does not.
+messages as lines of JSON on the child's standard input, which works even when the disk or the store fails.
 """
 
 import contextlib

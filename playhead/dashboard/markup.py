@@ -1,4 +1,4 @@
-"""Turns recorded text into HTML. No other module builds markup from such text, and this one escapes all of it.
+"""Turns recorded text into HTML. No other module builds markup from such text, and this module escapes all of it.
 
 Recorded text is untrusted. Its Markdown may have no HTML and no images, and may link only to http and https URLs.
 """
@@ -18,7 +18,8 @@ from playhead.schemas import jsontext
 
 _PROSE_KINDS = ("system", "user", "assistant", "thinking")
 _MAX_MARKDOWN_LENGTH = 20_000
-# These rules drop or change characters, which are often just what someone who debugs a prompt is looking for.
+# These Markdown rules drop or change characters, and someone debugging a prompt often needs to see exactly those
+# characters.
 _LOSSY_RULES = ("reference", "entity", "escape", "code", "lheading", "image")
 _MARKDOWN = (
     MarkdownIt("commonmark", {"html": False, "breaks": True, "maxNesting": 12})
@@ -38,7 +39,7 @@ _MAX_INDENT_LEVEL = 12
 def render_line(line: TranscriptLine, is_plain: bool = False) -> Markup:
     """Render a line of a transcript as JSON or Markdown if it is either, and otherwise as plain text."""
     rich = None if is_plain else _render_rich(line)
-    # A text that consists of tiny items would grow many times over, so it stays plain.
+    # A text with many tiny items would be many times larger as HTML, so it stays plain.
     if rich is None or len(rich) > 3 * len(line.text) + 2000:
         return Markup(f'<div class="plain">{_escape(line.text)}</div>')
     return Markup(rich)
@@ -106,7 +107,7 @@ def _is_web_url(url: str) -> bool:
 
 
 def _is_json(text: str, is_cut_off: bool) -> bool:
-    """Return whether a text is a JSON object or array. Of a text that was cut off, only the start can be checked."""
+    """Return whether a text is a JSON object or array. If the text was cut off, only its start is checked."""
     if not text.lstrip().startswith(_OPENING_BRACKETS):
         return False
     if is_cut_off:

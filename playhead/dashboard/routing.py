@@ -41,7 +41,7 @@ class Operation(NamedTuple):
     takes: Any
     """The type of the request's body, or None if it has none."""
     stable: bool
-    """Whether later releases keep it working. If not, it returns what a page shows, and changes with that page."""
+    """Whether later releases keep the route working. An unstable route returns a page's data, and changes with it."""
 
 
 class RouteRegistry:

@@ -67,7 +67,7 @@ class Services:
         return Scrubber(redactor=Redactor.from_settings(self.recorder.config.redact)).scrub_run_id(label)
 
     def drops(self) -> Drops:
-        """Return the calls that could not be recorded, including those that only the proxy could count."""
+        """Return the calls that could not be recorded, including those that are counted only in the proxy's memory."""
         on_disk = self.recorder.folder.drops()
         in_memory = self.proxy.status.unfiled_drops
         if in_memory:

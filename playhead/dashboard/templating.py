@@ -93,7 +93,7 @@ def _build_url(path: str, /, **parameters: object) -> str:
 
 
 def _current_url_with(request: Request, path: str | None = None, **changes: object) -> str:
-    """Return the request's URL with some parameters changed, or its query on another path. Paging starts over."""
+    """Return the request's URL with some parameters changed, and optionally another path. The cursor is reset."""
     query = request.query_params
     parameters = {name: list(filter(None, query.getlist(name))) for name in query}
     return _build_url(path or quote(request.url.path), **(parameters | {"cursor": ""} | changes))
@@ -108,7 +108,7 @@ def _capitalize_sentence(text: str) -> str:
 
 
 def _group_adjacent(items: Iterable[object], attribute: str, value: object) -> list[tuple[bool, list[object]]]:
-    """Split items into stretches of neighbours, each with whether their attribute has the given value."""
+    """Group adjacent items by whether their `attribute` equals `value`. Return each group with that boolean."""
     groups = itertools.groupby(items, lambda item: getattr(item, attribute) == value)
     return [(has_value, list(group)) for has_value, group in groups]
 

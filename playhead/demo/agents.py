@@ -1,7 +1,7 @@
 """The demo's agents, one for each common pattern. They are ordinary programs: only their model is scripted.
 
-Each takes a task and returns its answer. They share a minimal Chat Completions client, which uses only the standard
-library, so that they need no SDK and start quickly.
+Each agent takes a task and returns its answer. The agents share a minimal Chat Completions client, which uses only the
+standard library, so that they need no SDK and start quickly.
 """
 
 import base64
@@ -198,7 +198,7 @@ def review(task: str) -> str:
 
 
 def race(task: str) -> str:
-    """Send a translation to two models at once, take the first response, and cancel the other."""
+    """Send a translation to two models at once, take the first response, and cancel the other call."""
     chats = [Chat("translator", "Translate into Italian.", model) for model in (SMALL_MODEL, LARGE_MODEL)]
     with ThreadPoolExecutor() as pool:
         futures = [pool.submit(chat.send, task) for chat in chats]

@@ -28,7 +28,7 @@ _MARKER_LINE = "# `playhead demo` writes this file anew each time that it starts
 
 
 def find_demo_home(home: Home) -> Home:
-    """Return the demo's home, inside the user's. If PLAYHEAD_HOME already points to the demo's, return that."""
+    """Return the demo's home folder, inside the user's home folder. If `home` is already the demo's, return `home`."""
     if _is_demo_home(home):
         return home
     demo_home = Home(home.path / "demo")

@@ -56,7 +56,7 @@ class ScriptContext:
 
 
 def scripted_reply(context: ScriptContext) -> ScriptedReply:
-    """Return the reply of the role that the system prompt selects."""
+    """Return the response of the role that the system prompt selects."""
     for prompt_start, respond in price_desk.ROLES.items():
         if context.system.startswith(prompt_start):
             return ScriptedReply(respond(context.task, context.seed), delay_factor=0.1)
@@ -149,7 +149,7 @@ def _try_to_book(context: ScriptContext, hotels: list[Json], failures: list[str]
 
 
 def _sql_writer(context: ScriptContext) -> ScriptedReply:
-    """Write a query. The one about revenue is right at the second try, and the one about guests never is."""
+    """Write a query. The revenue query is right at the second try, and the guest query is always wrong."""
     is_first_try = context.last_user_message == context.task
     if "guest" in context.task:
         column = "guest" if is_first_try else "guest_id"
@@ -347,7 +347,7 @@ def _error(status: int, message: str) -> tuple[int, Json]:
 
 
 def _complete(request: Json, reply: ScriptedReply, input_tokens: int) -> Json:
-    """Build the completion for a reply, after as long as a model would take to write it."""
+    """Build the completion for a scripted response, after sleeping as long as a model would take to write it."""
     finish_reason = "stop"
     max_length = (request.get("max_tokens") or _DEFAULT_MAX_TOKENS) * _BYTES_PER_TOKEN
     if reply.text and len(reply.text) > max_length:

@@ -65,23 +65,19 @@ def run_batch(
     on_poll: Callable[[Sequence[_JobT]], None] | None = None,
     cleanup: Callable[[], Awaitable[None]] | None = None,
 ) -> list[Any]:
-    """Start the jobs in order, and return the results of those that ran, in the same order.
+    """Start the jobs in order, and return the results of the jobs that ran, in the same order.
 
     If a job or a callback raises an exception, or the user presses Ctrl-C, the running jobs are cancelled and the
     exception propagates. All callbacks are called in the calling thread.
 
-    Args:
-        jobs: What to run.
-        run_job: Runs one job. Calls of an async function share one event loop, and each can get a thread from
-            `asyncio.to_thread`. A plain function is called in the calling thread, one job at a time and with no event
-            loop running, which suits a job that handles signals itself.
-        concurrency: The most jobs that run at once.
-        admit: Gets the next job and the running ones, and decides whether it may start. Budgets and stops go here.
-            It may be asked about the same job many times.
-        on_result: Gets each result as soon as its job ends.
-        on_poll: Gets the running jobs whenever one has ended, and at least ten times a second.
-        cleanup: Runs last on the event loop, however the batch ended. A thread cannot be cancelled, and the batch
-            waits for its threads, so this must end whatever they are waiting for.
+    Args: jobs: What to run. run_job: Runs one job. Calls of an async function share one event loop, and each can get a
+    thread from `asyncio.to_thread`. A plain function is called in the calling thread, one job at a time and with no
+    event loop running, which suits a job that handles signals itself. concurrency: The most jobs that run at once.
+    admit: Gets the next job and the running jobs, and decides whether the next job may start. Use it to enforce a
+    budget or a stop. It may be asked about the same job many times. on_result: Gets each result as soon as its job
+    ends. on_poll: Gets the running jobs whenever a job has ended, and at least ten times a second. cleanup: Runs last
+    on the event loop, however the batch ended. A thread cannot be cancelled, and the batch waits for its threads, so
+    `cleanup` must end whatever the threads are waiting for.
     """
     with asyncio.Runner() as runner:
         runner.get_loop().set_default_executor(ThreadPoolExecutor(concurrency + _SPARE_THREADS))
@@ -192,5 +188,5 @@ class BatchProcesses:
         )
 
     def stop(self) -> None:
-        """End the running programs. Their `run` raises `ProcessStoppedError`, and so does any later one."""
+        """End the running programs. Each current or later call of `run` raises `ProcessStoppedError`."""
         self._stop.set()

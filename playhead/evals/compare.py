@@ -44,13 +44,15 @@ class CompareOptions:
     timeout_seconds: float = 600
     """How long the user's command may take over one run."""
     selection: Sequence[object] = ()
-    """The filters that chose the runs, unless they were named. The comparison then resumes even after new runs."""
+    """The filters that chose the runs. Empty if the user named the runs. With filters, the comparison can resume even
+    after new runs were recorded.
+    """
 
 
 class Estimate(CostEstimate, frozen=True, kw_only=True):
     """What `playhead compare --dry-run --report` writes.
 
-    It covers the replays that are left, and assumes the recorded number of turns and tokens, with none cached.
+    It covers the replays that are left, and assumes the recorded number of turns and tokens, with no cached tokens.
     """
 
     runs: int
@@ -171,7 +173,7 @@ class CompareRunner:
         return Estimate(**asdict(sum_estimates(calls)), runs=len(self._titles), resumed=self._resumed)
 
     def check_budget(self, estimate: Estimate) -> None:
-        """Raise PlayheadError if there is a budget, and a model has no price to enforce it with."""
+        """Raise PlayheadError if there is a budget, but a model has no known price."""
         if self._options.budget is not None and estimate.unpriced:
             model = estimate.unpriced[0]
             raise PlayheadError(
@@ -232,7 +234,7 @@ class CompareRunner:
             control = self._trials.get(_TrialKey(run, is_control=True))
             results.append(ComparedRun(run, title, trial, control))
 
-        # Under a budget, a call of unknown cost counts as all that was reserved for it. Without one, nothing is.
+        # Under a budget, a call of unknown cost counts as its whole reservation. Without a budget, nothing is reserved.
         has_unknown_cost = bool(ledger.unknown_calls)
         has_budget = self._options.budget is not None
         return build_comparison(

@@ -36,7 +36,7 @@ class ComparisonTrial(Struct, frozen=True, kw_only=True):
     changed_calls: list[ChangedCall] = field(default_factory=list)
     """The tool calls that only the recording or only the replay has."""
     before: RunFigures | None = None
-    """The totals of the recorded model calls that were sent again. Null if none was."""
+    """The totals of the recorded model calls that were sent again. Null if no call was sent again."""
     after: RunFigures | None = None
     """The totals of the live model calls. Null if there was none."""
     changes: list[RequestChange] = field(default_factory=list)
@@ -109,7 +109,9 @@ class RateDifference(Struct, frozen=True):
     candidate: Rate
     """The rate of the new model."""
     other: Rate
-    """The rate of the original model: of its replays under `control`, and of its recorded answers under `success`."""
+    """The rate of the original model. In `control` it covers that model's replays, and in `success` its recorded
+    answers.
+    """
     difference: float
     """The first rate minus the second."""
     interval: Interval
@@ -145,7 +147,7 @@ class Comparison(EventData, frozen=True, kw_only=True, omit_defaults=False):
     answer_changed: int
     """How many of the `same` runs gave the user a different answer."""
     agreement: Rate
-    """The share of all runs that are `same`. An inconclusive run counts against it."""
+    """The share of all runs that are `same`. An inconclusive run counts as not the same."""
     turn_agreement: Rate
     """The share of the compared turns that agree."""
     control: RateDifference | None

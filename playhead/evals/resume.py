@@ -2,10 +2,10 @@
 
 A progress file holds one JSON value per line, and only its owner can read it.
 
-Fingerprints are stored in progress files and in their names. If one changes, work that an earlier version of Playhead
-began no longer resumes. So each is built from a fixed list of names and values, and never from a class's own name or
-list of fields. Names such as `Plan` and `Target` below are part of that stored format. A new setting may join a
-fingerprint only when the user has set it, as a price's `search` does.
+Fingerprints are stored in progress files and in their names. If a fingerprint changes, work that an earlier version of
+Playhead began no longer resumes. So each fingerprint is built from a fixed list of names and values, and never from a
+class's own name or list of fields. Names such as `Plan` and `Target` below are part of that stored format. A new
+setting may join a fingerprint only when the user has set it, as a price's `search` does.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ _LineT = TypeVar("_LineT")
 def read_progress(path: Path, line_type: type[_LineT]) -> Iterator[_LineT]:
     """Read the lines of a progress file, if it exists.
 
-    Unreadable lines are skipped. A crash may have cut one short, and deleting a run blanks the lines about it.
+    Unreadable lines are skipped. A crash may have truncated a line, and deleting a run blanks that run's lines.
     """
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
         for line in file:

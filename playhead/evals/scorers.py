@@ -132,7 +132,9 @@ class ScoreResult:
 
     @classmethod
     def combine(cls, results: Iterable[Self]) -> Self:
-        """Merge several results into one that has the worst outcome and all the reasons. No results is a pass."""
+        """Merge several results into one that has the worst outcome and all the reasons. An empty list counts as a
+        pass.
+        """
         outcomes = {Outcome.PASSED}
         reasons: list[str] = []
         for result in results:
@@ -226,7 +228,9 @@ def _run_as_json(run: Run, recording: Recording) -> bytes:
 
 
 def check_outcome(exit_code: int, stderr: str) -> Outcome:
-    """Tell a failed answer from a broken check. A failed assertion is a verdict, although it prints a traceback."""
+    """Return a check's outcome from its exit code and stderr. A failed assertion is a failure, not a broken check,
+    although it prints a traceback.
+    """
     if exit_code == 0:
         return Outcome.PASSED
     crashed = _CRASH.search(stderr) and "AssertionError" not in stderr

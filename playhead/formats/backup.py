@@ -66,7 +66,7 @@ def write_backup(path: Path) -> Iterator[BackupWriter]:
     with atomic_write(path, 0o600) as file:
         with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
             yield BackupWriter(archive)
-        if file.seekable():  # It must be on the disk before it replaces the previous backup.
+        if file.seekable():  # The new backup must be on the disk before it replaces the previous backup.
             file.flush()
             os.fsync(file.fileno())
 
@@ -137,7 +137,9 @@ def _reporting_damage(place: str) -> Iterator[None]:
 
 
 def looks_like_backup(path: Path) -> bool:
-    """Whether the path is a zip file. A pipe never is, because looking at its start would use that up."""
+    """Whether the path is a zip file. This is always false for a pipe, because reading its first bytes would consume
+    them.
+    """
     try:
         if not path.is_file():
             return False
@@ -148,7 +150,7 @@ def looks_like_backup(path: Path) -> bool:
 
 
 def count_replaced_runs(path: Path) -> int:
-    """Count the runs in the backup that a new one at `path` would replace.
+    """Count the runs in the backup that a new backup at `path` would replace.
 
     Raises `PlayheadError` if any other kind of file is there, even another zip file.
     """

@@ -1,4 +1,4 @@
-"""Reads the text files that users give Playhead, and writes files so that a crash never leaves half of one.
+"""Reads the text files that users give Playhead, and writes files so that a crash never leaves a partly written file.
 
 Text may be UTF-8, UTF-16 or UTF-32, with or without a byte order mark. The standard library's `json.detect_encoding`
 tells these apart by a file's first four bytes, and works for any text that starts with a mark or an ASCII character.
@@ -50,10 +50,10 @@ class UndecodableTextError(PlayheadError):
 
 
 def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
-    """Decode a whole file. `name` is what an error calls it.
+    """Decode a whole file. `name` identifies the file in error messages.
 
-    `encoding` is one that the user has named. A byte order mark overrides it, because the file may have been saved
-    again since. Raises `UndecodableTextError`, or `LookupError` if there is no such encoding.
+    `encoding` is the encoding that the user named, if any. A byte order mark overrides it, because the file may have
+    been saved again since. Raises `UndecodableTextError`, or `LookupError` if there is no such encoding.
     """
     detected = json.detect_encoding(data)
     if encoding is None or detected in _ENCODINGS_WITH_A_MARK:
@@ -66,7 +66,7 @@ def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
 
 
 def guess_code_pages(data: bytes) -> list[str]:
-    """List which of GBK and Windows-1252 a file that is not Unicode may be in, likeliest first.
+    """Guess whether a non-Unicode file is in GBK or Windows-1252. Return the plausible encodings, likeliest first.
 
     The guess can be wrong when there is little text to go by, so the caller must show the user a decoded line.
     """

@@ -63,7 +63,7 @@ class SplitBody(msgspec.Struct, frozen=True):
 
 
 def split_body(body: bytes) -> SplitBody:
-    """Split a request body. One that is not a JSON object, or that repeats a key, becomes a single piece."""
+    """Split a request body. A body that is not a JSON object, or that repeats a key, becomes a single piece."""
     if not body:
         return _split_at(body, [])
     spans = _piece_spans(body)
@@ -171,7 +171,7 @@ def _prompt_field_spans(body: bytes, field: _Field) -> list[Span]:
 
 
 def _is_list_of_objects(body: bytes, start: int) -> bool:
-    """Judge by the first element."""
+    """Whether the value at `start` is a list of objects. Only the first element is checked."""
     return body.startswith(b"[", start) and body.startswith(b"{", _skip(_BEFORE_ELEMENT, body, start))
 
 
@@ -183,7 +183,7 @@ def _skip(punctuation: re.Pattern[bytes], body: bytes, position: int) -> int:
 
 
 class _Segment(NamedTuple):
-    """A part of a body that is already split: a prefix that ends with a message, or all that follows the last one."""
+    """A part of a body that is already split: a prefix that ends with a message, or the rest after the last message."""
 
     text: memoryview
     skeleton: bytes
@@ -192,7 +192,7 @@ class _Segment(NamedTuple):
 
 
 class _CachedBody(NamedTuple):
-    """The parts of an earlier body that the next one of its conversation is likely to repeat."""
+    """The parts of an earlier body that the next body in its conversation is likely to repeat."""
 
     prefix: _Segment
     prefix_hasher: "hashlib._Hash"
@@ -203,7 +203,7 @@ class BodySplitter:
     """Splits a series of request bodies, at a cost that depends on what is new in each.
 
     A request usually starts with the messages of an earlier one and ends with the same tools. The splitter compares
-    those parts byte for byte, takes over their pieces, and resumes the hash of the whole after the common prefix.
+    those parts byte for byte, reuses their pieces, and resumes hashing the whole body after the common prefix.
     """
 
     def __init__(self) -> None:
@@ -252,7 +252,7 @@ class BodySplitter:
     ) -> bytes:
         """Extend the prefix over the body's new messages, cache it, and return the hash of the whole body.
 
-        `hasher` has consumed the prefix. `suffix` is the cached one, if the body ends with it.
+        `hasher` has consumed the prefix. `suffix` is the cached suffix, if the body ends with it.
         """
         view = memoryview(body)
         prefix_pieces = len(prefix.split.pieces)
@@ -295,7 +295,9 @@ def _split_rest_with_suffix(body: bytes, prefix: _Segment, suffix: _Segment) -> 
 
 
 def _split_between(before: bytes, middle: bytes, after: bytes) -> SplitBody | None:
-    """Split the middle of a JSON object. Return None if the three are not an object, or a piece crosses a boundary."""
+    """Split the middle of a JSON object. Return None if the three parts do not form an object, or a piece crosses a
+    boundary.
+    """
     spans = _piece_spans(before + middle + after)
     if spans is None:
         return None

@@ -38,7 +38,9 @@ class EncodedBytes(Struct, omit_defaults=True, kw_only=True):
 
     json: Any | UnsetType = UNSET
     style: str = "compact"
-    """How to write `json`: a spacing, then `ascii` if other characters are escaped, then `newline` if one ends it."""
+    """How to write `json`: a spacing, then `ascii` if non-ASCII characters are escaped, then `newline` if the text ends
+    with a newline.
+    """
     text: str | None = None
     base64: str | None = None
 
@@ -362,7 +364,9 @@ def _check_id_and_time(id: str, time: datetime) -> None:
 
 
 def _check_storable(value: object) -> None:
-    """Reject what the journal could not encode now, while the error can still name a line."""
+    """Raise `ValueError` if the journal could not encode a value. Checking this early lets the error name a line of the
+    tape.
+    """
     try:
         msgspec.msgpack.encode(value)
     except (UnicodeEncodeError, OverflowError):
@@ -447,7 +451,7 @@ class _TapeWriter:
 
 
 def _with_text_gaps(body: SplitBody) -> SplitBody:
-    """Make a body one piece if a gap is not UTF-8, because a tape can hold other bytes only in a piece."""
+    """Turn a body into a single piece if any gap is not UTF-8, because a tape can hold such bytes only in a piece."""
     try:
         b" ".join(body.gaps).decode()
     except UnicodeDecodeError:

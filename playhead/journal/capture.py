@@ -23,7 +23,7 @@ _JSON_START = re.compile(rb"\s*[\[{]")
 _MAX_MARKER_BYTES = 32  # How far back a terminal marker can begin in the previous chunk.
 _SLOW_TO_REDACT_BYTES = 2**20
 _MAX_TERMINAL_EVENTS = 4  # Some servers mark every event, and the recorder parses the response again for each entry.
-_MAX_ARRIVALS = 2000  # They serve only to time the first token.
+_MAX_ARRIVALS = 2000  # Chunk arrival times are used to time the first token.
 
 _ABANDONED = Fault("abandoned", "the client cancelled the request, or left, before the server had answered")
 
@@ -65,7 +65,7 @@ class Capture:
         self._marker_end: int | None = None  # of a terminal marker whose line has not ended yet
         self._terminal_events = 0
         self._journaled_bytes = 0  # how much of the body is in the journal
-        self._scrubbed_bytes = 0  # the length of that part there, which scrubbing may have changed
+        self._scrubbed_bytes = 0  # the length of that part in the journal, after scrubbing
 
     @property
     def is_slow(self) -> bool:
@@ -77,7 +77,7 @@ class Capture:
 
     @property
     def has_terminal_event(self) -> bool:
-        """Whether the stream's terminal event has passed."""
+        """Whether the stream's terminal event has arrived."""
         return self._journaled_bytes > 0
 
     def open(self, exchange: Exchange) -> None:
@@ -98,7 +98,9 @@ class Capture:
             self._decoder = Decoder(encoding, self._limit)
 
     def feed(self, chunk: bytes, last: bool = False) -> None:
-        """Add a chunk of the response. Call it before the client gets the chunk, so a terminal event is safe first."""
+        """Add a chunk of the response. Call this before the client gets the chunk, so that a terminal event reaches the
+        journal first.
+        """
         if self._decoder:
             chunk = self._decode(self._decoder, chunk)
         chunk_start = len(self._body)
@@ -154,7 +156,7 @@ class Capture:
                 return
             self._marker_end = marker.end()
 
-        # Write only whole lines, so that no credential can lie across two entries.
+        # Write only whole lines, so that no credential is split across two entries.
         end = self._end_of_last_line(max(self._marker_end, chunk_start))
         if not end:
             return
@@ -207,7 +209,9 @@ class Capture:
 
 
 def stdio_request(session: str, line: bytes) -> Request:
-    """Build the request of a `STDIO` exchange. What a server writes unasked is the response to an empty line."""
+    """Build the request of a `STDIO` exchange. A message that the server initiates is recorded as the response to an
+    empty line.
+    """
     return Request(STDIO, "", ((SESSION_HEADER, session),), line)
 
 

@@ -1,4 +1,4 @@
-"""Finds credentials by where they stand: in a header, a URL, a field or a flag whose name marks them as secret.
+"""Finds credentials by their location: in a header, a URL, a field or a flag whose name marks them as secret.
 
     where                      what
     headers, both ways         `authorization`, cookies, and any name with a word such as key, token, secret or auth
@@ -127,7 +127,7 @@ def find_api_key(request: Request) -> str | None:
 
 
 def checksum(values: Iterable[str]) -> str:
-    """Return 20 bits of a hash. That is enough to tell two values apart, and too little to recover one."""
+    """Return 20 bits of a hash. That is enough to tell two values apart, and too little to recover either value."""
     return hashlib.sha256(json.dumps(["playhead", *values]).encode()).hexdigest()[:5]
 
 
@@ -175,7 +175,7 @@ def secrets_in_url(url: str) -> Iterator[str]:
 
 
 def ambiguous_secrets_in_url(url: str) -> list[str]:
-    """List the values that are removed from a URL but may only say what is requested, as in `?key=alice`."""
+    """List the values that are removed from a URL as credentials but may be ordinary parameters, as in `?key=alice`."""
     path, _, query = url.partition("?")
     values = _random_path_segments(path)
     for name, value in sorted(parse_qsl(query)):
@@ -185,7 +185,7 @@ def ambiguous_secrets_in_url(url: str) -> list[str]:
 
 
 def _random_path_segments(path: str) -> list[str]:
-    """List the random segments that follow one such as `/hooks/` or `/key/`."""
+    """List the random segments that follow a segment such as `/hooks/` or `/key/`."""
     marker = _SEGMENT_BEFORE_SECRET.search(path)
     if not marker:
         return []
@@ -208,7 +208,7 @@ def _secrets_in_userinfo(url: str) -> Iterator[str]:
 
 
 def issued_token_spans(body: bytes) -> Iterator[tuple[int, int]]:
-    """Yield where a response, in JSON or as a form, has a token that the service issues."""
+    """Yield the spans of the tokens that a service issues in a JSON or form-encoded response."""
     if b"oken" not in body:  # This is much faster than the pattern.
         return
     for match in _ISSUED_TOKEN.finditer(body):
@@ -220,7 +220,7 @@ def secrets_in_body(request: Request) -> Iterator[str]:
     if request.method in (HOOK, STDIO):
         yield from _secrets_in_tool_call(request.body)
     elif api is not None:
-        marker = get_provider(api).credential_marker  # Most model calls lack it, and are never parsed.
+        marker = get_provider(api).credential_marker  # Most calls lack the marker, and are never parsed.
         if marker and marker in request.body:
             yield from _secrets_for_remote_services(as_dict(loads_or_none(request.body)))
     elif b"tools/call" in request.body and b'"jsonrpc"' in request.body:
@@ -234,7 +234,9 @@ def is_form(request: Request) -> bool:
 
 
 def _secrets_in_tool_call(body: bytes) -> Iterator[str]:
-    """MCP has the arguments under `params`, and a hook at the top level."""
+    """Yield the credentials in a tool call's arguments. MCP puts the arguments under `params`, and a hook puts them at
+    the top level.
+    """
     message = as_dict(loads_or_none(body))
     call = as_dict(message.get("params")) or message
     return secrets_in_values(call.get("arguments"))
@@ -283,7 +285,9 @@ def secrets_in_values(document: Any) -> Iterator[str]:
 
 
 def _secrets_in_field(name: str, value: str) -> Iterator[str]:
-    """Judge by the value as well as the name. A form's `password` may hold a complaint, and a `key` a file's name."""
+    """Yield the credentials in a field, judging by both its name and its value. A form's `password` field may hold an
+    error message, and a `key` field may hold a file name.
+    """
     if name == "cookie":
         yield from filter(looks_random, secrets_in_headers(((name, value),)))
     elif name == "authorization" and _AUTHORIZATION_VALUE.match(value):
@@ -301,7 +305,7 @@ def _secrets_in_field(name: str, value: str) -> Iterator[str]:
 
 
 def secret_spans_in_argument(previous: str, argument: str) -> Iterator[tuple[int, int]]:
-    """Yield where a command's argument has a credential, given the argument before it.
+    """Yield the spans of the credentials in a command's argument, given the previous argument.
 
     Only a script or a header is searched inside, because any other argument may be a prompt.
     """
@@ -333,5 +337,5 @@ def _secret_spans_in_script(script: str) -> Iterator[tuple[int, int]]:
 
 
 def _is_prose(name: str) -> bool:
-    """Whether it is an ordinary word, as in "Find the key: ..." or `sorted(rows, key=...)`."""
+    """Whether a name is an ordinary word, as in "Find the key: ..." or `sorted(rows, key=...)`."""
     return name.isalpha() and not name.isupper() and name.lower() not in ("authorization", "cookie")

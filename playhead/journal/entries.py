@@ -99,7 +99,7 @@ class Sink(Protocol):
 
 
 def interruption(call_id: str) -> ResponseEntry:
-    """Build the entry that ends a call whose proxy stopped before it could write one."""
+    """Build the entry that ends a call whose proxy stopped before writing the call's final entry."""
     return ResponseEntry(call_id, None, fault=INTERRUPTED)
 
 
@@ -197,7 +197,7 @@ def apply_response(exchange: Exchange, entry: ResponseEntry) -> Exchange:
 
 
 def _arrivals_to_keep(request: Request, entry: ResponseEntry) -> tuple[tuple[int, float], ...]:
-    """Only an MCP server's own event stream keeps the time of each chunk."""
+    """Return the chunk arrival times to store. They are kept only for an MCP server's own event stream."""
     if is_listening(request):
         return entry.arrivals
     return ()

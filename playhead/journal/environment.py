@@ -41,7 +41,7 @@ def secrets_in_environment(environment: Mapping[str, str]) -> Iterator[str]:
                 yield value
         elif password := find_url_password(value):
             yield password
-        else:  # It may hold headers that a server is told to send.
+        else:  # The variable may hold headers that a server is told to send.
             yield from filter(looks_random, _BEARER_TOKEN.findall(value))
 
 
@@ -52,12 +52,15 @@ def _is_secret_variable(name: str, value: str) -> bool:
 
 
 def _is_template_value(value: str) -> bool:
-    """Whether it is a value such as `your_key_here` that nobody has filled in."""
+    """Whether a value is an unfilled placeholder, such as `your_key_here`."""
     return bool(_TEMPLATE_VALUE.search(value)) and not looks_random(value)
 
 
 def looks_random(value: str) -> bool:
-    """Whether it has a long word of letters and digits. This tells an `OPENAI_KEY` from the path in an `S3_KEY`."""
+    """Whether a value has a long word of letters and digits.
+
+    This tells an `OPENAI_KEY` from the path in an `S3_KEY`.
+    """
     return bool(_RANDOM_WORD.search(value))
 
 

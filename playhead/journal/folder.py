@@ -41,8 +41,8 @@ class SizeMonitor:
     """Estimates the journal's size for a writer, which must not wait for the folder to be measured.
 
     The estimate is the last measurement plus what this writer has added since. Other processes write and remove files
-    too, so a thread measures again after each sixteenth of the cap. Above half the cap it measures continuously, so
-    that the first call after an outage finds the room that the recorder has made.
+    too, so a thread measures again each time this writer has written a sixteenth of the cap. Above half the cap, the
+    thread measures continuously, so that the first call after an outage sees the space that the recorder has freed.
     """
 
     def __init__(self, measure: Callable[[], int], cap: int) -> None:
@@ -93,10 +93,11 @@ class SizeMonitor:
 
 
 class DiskReserve:
-    """A file in the home that holds disk space back, so that `playhead delete` and `stop` work on a full disk.
+    """A file in Playhead's home that reserves disk space, so that `playhead delete` and `stop` work on a full disk.
 
-    It is made once less than 2 GB is free, and removed once more than 4 GB is. It takes at most 256 MB, a fifth of the
-    disk and a quarter of the free space. A process holds the reserve's lock while it resizes it or uses its space.
+    The file is created once less than 2 GB is free, and removed once more than 4 GB is free. It takes at most 256 MB, a
+    fifth of the disk and a quarter of the free space. A process holds the reserve's lock while resizing the file or
+    using its space.
     """
 
     def __init__(self, home: Home) -> None:
@@ -194,12 +195,14 @@ class Drops(Struct, frozen=True):
     why: str = ""
 
     def to_bytes(self) -> bytes:
-        """Encode it for a `.dropped` file. The length never changes, so that rewriting it works on a full disk."""
+        """Encode the drops for a `.dropped` file. The length never changes, so that rewriting the file works on a full
+        disk.
+        """
         return b"%*d %-100.100b" % (_DROP_COUNT_WIDTH, self.count, self.why.encode("ascii", "replace"))
 
     @classmethod
     def from_file(cls, path: Path) -> "Drops":
-        """Read a `.dropped` file. One that is missing or unreadable counts nothing."""
+        """Read a `.dropped` file. A missing or unreadable file counts as no drops."""
         try:
             text = path.read_text("ascii")
             modified = datetime.fromtimestamp(path.stat().st_mtime, UTC)
@@ -234,7 +237,9 @@ class JournalFolder:
         return self.path / "damaged"
 
     def writers(self) -> list[str]:
-        """List the writers' ids. A writer takes its lock before it makes its folder, so none is still starting."""
+        """List the writers' ids. A writer takes its lock before it makes its folder, so no listed writer is still
+        starting up.
+        """
         return sorted(path.name.removeprefix("writer-") for path in self.path.glob("writer-*"))
 
     def file_numbers(self, writer: str) -> list[int]:
@@ -302,7 +307,7 @@ def try_lock(path: Path) -> filelock.BaseFileLock | None:
 
 
 def _folder_size(path: Path) -> int:
-    """Add up a folder's files, any of which the recorder may remove meanwhile."""
+    """Return the total size of a folder's files, skipping any that the recorder removes meanwhile."""
     size = 0
     with contextlib.suppress(OSError), os.scandir(path) as files:
         for file in files:

@@ -1,4 +1,4 @@
-"""The bytes of a journal file.
+"""The binary format of a journal file.
 
 A file starts with the line `playhead-journal 0001`, and continues with frames. A frame is a little-endian header
 followed by one entry in MessagePack:
@@ -100,15 +100,16 @@ def has_newer_format(file: BinaryIO) -> bool:
 def walk(file: BinaryIO, offset: int, size: int, finished: bool) -> Iterator[Frame]:
     """Yield the frames from `offset` up to `size`, normally reading only their headers.
 
-    A stretch of bytes that is not a frame comes as one frame of the kind `DAMAGE`. So does an incomplete last frame if
-    the file is `finished`, which means that its writer will add nothing.
+    A stretch of bytes that is not a frame comes as one frame of the kind `DAMAGE`. An incomplete last frame is also
+    yielded as `DAMAGE` if the file is `finished`, which means that its writer will add nothing.
     """
     position = max(offset, len(FILE_START))
     frame = _read_header(file, position)
     while position < size:
         if frame and frame.end <= size:
             next_frame = _read_header(file, frame.end)
-            # A frame that has lost bytes seems to end inside the next one. Trusting its length would lose both.
+            # A frame that has lost bytes seems to end inside the next frame. Trusting its length would lose both
+            # frames.
             if next_frame or frame.end == size or _read_payload(file, frame) is not None:
                 yield frame
                 position = frame.end
@@ -126,7 +127,7 @@ def walk(file: BinaryIO, offset: int, size: int, finished: bool) -> Iterator[Fra
 
 
 def _find_end_of_damage(file: BinaryIO, frame: Frame | None, position: int, size: int) -> int | None:
-    """Return where the next valid frame starts, or None if none does."""
+    """Return where the next valid frame starts, or None if there is no further valid frame."""
     is_incomplete = frame is not None and frame.end > size
     if is_incomplete and not _is_sealed(file, size):
         # A crash cut this frame short. Do not search inside it, because a caller's body could imitate a frame.

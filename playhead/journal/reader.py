@@ -1,4 +1,4 @@
-"""Reads the journal for a home's one recorder, and measures how far the store is behind it."""
+"""Reads the journal for a home's single recorder, and measures how far the store lags behind the journal."""
 
 import contextlib
 import copy
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class JournalItem(NamedTuple):
-    """An entry as the reader hands it out."""
+    """An entry as `JournalReader` yields it."""
 
     position: WriterPosition
     """The position of the entry's writer. The recorder notes unfinished calls and commands in it."""
@@ -32,7 +32,7 @@ class JournalItem(NamedTuple):
 
 
 class _LocatedFrame(NamedTuple):
-    """A frame with the file that it is in. After a dead writer's last frame comes one with no `frame`."""
+    """A frame with the file that it is in. A dead writer's last frame is followed by a marker whose `frame` is None."""
 
     time: int
     writer: str
@@ -41,7 +41,9 @@ class _LocatedFrame(NamedTuple):
 
 
 class _UnreadFile(NamedTuple):
-    """A journal file that the store lacks from `offset` on. It is `finished` if its writer will add nothing."""
+    """A journal file whose entries from `offset` on are not in the store yet. It is `finished` if its writer will add
+    nothing.
+    """
 
     path: Path
     number: int
@@ -50,7 +52,7 @@ class _UnreadFile(NamedTuple):
 
 
 class JournalReader:
-    """Hands out the entries that the store lacks, from all writers, merged by time.
+    """Yields the entries that are not in the store yet, from all writers, merged by time.
 
     Call `acknowledge` once they are stored. After a crash, everything since the last acknowledgement is read again.
     """
@@ -62,13 +64,13 @@ class JournalReader:
         self.positions = copy.deepcopy(self.checkpoint.writers)
         """How far each writer has been read."""
         self.entry_time = 0
-        """When the latest entry that was handed out was written, in microseconds."""
+        """When the most recently yielded entry was written, in microseconds."""
         self._is_saved = True
         self._dead_writers: set[str] = set()
         self._latest: tuple[Path, frames.Frame] | None = None
 
     def read(self) -> Generator[JournalItem, None, None]:
-        """Yield the new entries. The positions move as they are handed out, so the caller may stop after any one."""
+        """Yield the new entries. The positions advance with each entry, so the caller may stop after any entry."""
         writers = self._folder.writers()
         self._dead_writers = self.positions.keys() - set(writers)
         sources = []
@@ -81,7 +83,7 @@ class JournalReader:
             yield from self._read_file(writer, number, located_frames)
 
     def set_aside_latest(self) -> None:
-        """Copy the latest entry that was handed out to `damaged/`, because the store will not get it."""
+        """Copy the most recently yielded entry to `damaged/`, because the store will not get it."""
         if self._latest:
             self._set_aside(*self._latest)
 
@@ -92,7 +94,7 @@ class JournalReader:
             self._try_to_save()
 
     def acknowledge(self, stored_steps: set[str]) -> None:
-        """Note that all that was read is in the store, and remove the files that hold nothing else.
+        """Record that every entry read so far is in the store, and remove the files that are fully stored.
 
         The placements of `stored_steps` are no longer needed.
         """
@@ -106,7 +108,7 @@ class JournalReader:
             self._is_saved = True
 
     def _read_file(self, writer: str, number: int, located_frames: Iterator[_LocatedFrame]) -> Iterator[JournalItem]:
-        """Yield the entries of consecutive frames of one file, opening it only if one has to be read."""
+        """Yield the entries of consecutive frames of one file, opening the file only if a frame has to be read."""
         position = self.positions[writer]
         path = self._folder.file_path(writer, number)
         file: BinaryIO | None = None
@@ -148,7 +150,8 @@ class JournalReader:
     def _try_to_save(self) -> None:
         """Save the checkpoint if the disk has room.
 
-        If the journal has filled the disk, only going on can free space. The cost is more to read again after a crash.
+        If the journal has filled the disk, the recorder must continue in order to free space. The only cost is that
+        more entries are read again after a crash.
         """
         self._is_saved = False
         with contextlib.suppress(PlayheadError):
@@ -205,7 +208,7 @@ def _count_pending(kinds: Counter[bytes], position: WriterPosition, is_alive: bo
 
 
 def oldest_unstored(folder: JournalFolder) -> int | None:
-    """Return the time of the first entry that the store lacks, in microseconds, or None if it has them all.
+    """Return the time of the first entry that the store lacks, in microseconds, or None if the store has every entry.
 
     The death of a writer that left work unfinished counts as an entry.
     """
@@ -221,7 +224,7 @@ def _first_unstored(folder: JournalFolder, writer: str, position: WriterPosition
         else:
             is_pending = located.frame.kind in (frames.REQUEST, frames.ENTRY)
         if is_pending:
-            return located.time or _last_modified(folder.writer_folder(writer))  # A death has no time of its own.
+            return located.time or _last_modified(folder.writer_folder(writer))  # A writer's death has no timestamp.
     return None
 
 
@@ -233,7 +236,7 @@ def _last_modified(path: Path) -> int:
 
 
 def _unread_frames(folder: JournalFolder, writer: str, position: WriterPosition) -> Iterator[_LocatedFrame]:
-    # Ask this before listing the files. If the writer is dead now, they hold all that they ever will.
+    # Check this before listing the files. If the writer is already dead, its files are complete.
     is_alive = folder.is_alive(writer)
     time = 0
     for file in _unread_files(folder, writer, position, is_alive):
@@ -255,7 +258,9 @@ def _unread_files(folder: JournalFolder, writer: str, position: WriterPosition, 
 
 
 def _list_frames(unread: _UnreadFile) -> list[frames.Frame]:
-    """Return a list and not an iterator, so that no file stays open while thousands of writers are merged."""
+    """List a file's unread frames. The result is a list rather than an iterator, so that no file stays open while
+    thousands of writers are merged.
+    """
     try:
         with unread.path.open("rb", buffering=0) as file:
             if frames.has_newer_format(file):

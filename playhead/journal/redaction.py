@@ -1,8 +1,8 @@
 """Replaces what the redaction patterns match, and leaves every other byte as it was.
 
-Patterns see each string of a JSON body decoded, the URLs in it decoded too, the strings and numbers in a tool's
-arguments, and a stream's text joined across its events. They do not see ids, signatures, a model's name or base64
-attachments, because changing those would break a replay.
+Patterns are applied to each decoded string of a JSON body, to the decoded URLs in those strings, to the strings and
+numbers in a tool's arguments, and to a stream's text joined across its events. Patterns are not applied to ids,
+signatures, a model's name or base64 attachments, because changing those would break a replay.
 
 A scanner finds those strings in place. It accepts any bytes: an SSE stream of JSON events, a document that was cut
 short, or one that is not valid. It tells the user's own data, such as a tool's arguments, from the fields of the
@@ -61,7 +61,7 @@ class _Container:
     is_user_data: bool
     is_list: bool = False
     key: bytes = b""
-    """The latest key of an object. A list takes over the key that it stands under."""
+    """The latest key of an object. A list inherits the key whose value it is."""
     index: bytes = b""
     """The values of its index fields."""
 
@@ -80,7 +80,7 @@ class JsonValue(NamedTuple):
     start: int
     raw: bytes
     key: bytes
-    """The key that it stands under, with its quotes. It is empty if the value is itself a key."""
+    """The key that this value belongs to, with its quotes. It is empty if the value is itself a key."""
     container: _Container
 
     @property
@@ -105,7 +105,7 @@ class JsonValue(NamedTuple):
         return backslashes % 2 == 0
 
     def decode(self) -> bytes:
-        """Return a string's text in UTF-8. One that was cut short is read as far as it goes."""
+        """Return a string's text in UTF-8. A string that was cut short is read as far as it goes."""
         content = self.raw[1:-1] if self.is_closed else self.raw[1:]
         if b"\\" not in content:
             return content
@@ -116,7 +116,9 @@ class JsonValue(NamedTuple):
         return text.encode("utf-8", "surrogatepass")
 
     def encode_replacement(self, text: bytes) -> bytes:
-        """Write a text as a JSON string in this one's style: in ASCII if it is, and unclosed if it is."""
+        """Encode a text as a JSON string to replace this value. The result is ASCII if this value is ASCII, and has no
+        closing quote if this value has none.
+        """
         try:
             decoded = text.decode("utf-8", "surrogatepass")
         except UnicodeDecodeError:
@@ -187,7 +189,8 @@ _JSON_START = re.compile(
     """,
     re.VERBOSE,
 )
-# Fields that a provider checks or a client pairs by. A pattern that happened to match one would break every replay.
+# Fields that a provider verifies, or that a client uses to pair calls with results. Redacting such a field by accident
+# would break every replay.
 _OPAQUE_KEY = re.compile(
     rb"""
     " (?: (?: call_ | tool_call_ | tool_use_ | item_ | file_ | previous_response_ | previous_message_ )? id
@@ -222,7 +225,7 @@ class Redactor:
         self._on_match = on_match
         self._prefilter = get_prefilter(tuple(rules))
         self.is_slow = self._prefilter is None
-        """Whether it has to parse every body. With only the `keys` preset, it does not."""
+        """Whether the redactor has to parse every body. This is false if only the `keys` preset is active."""
 
     @classmethod
     def from_settings(cls, settings: RedactSettings, on_match: MatchObserver | None = None) -> Self | None:
@@ -351,7 +354,7 @@ class _PatternMatch(NamedTuple):
 
 
 def apply_edits(text: bytes, edits: Iterable[Edit]) -> bytes:
-    """Apply edits that do not overlap. With none, the text is returned without being copied."""
+    """Apply edits that do not overlap. With no edits, the text is returned without being copied."""
     parts = []
     position = 0
     for edit in sorted(edits):
@@ -365,7 +368,8 @@ def apply_edits(text: bytes, edits: Iterable[Edit]) -> bytes:
 def spread_edits(fragments: Sequence[bytes], edits: Iterable[Edit]) -> dict[int, bytes]:
     """Apply edits of a joined text to its fragments, and return the changed fragments by index.
 
-    The fragment in which an edit starts gets the replacement. The later ones lose their share of the range.
+    The fragment in which an edit starts gets the replacement. The rest of the edited range is deleted from the later
+    fragments.
     """
     starts = [0, *itertools.accumulate(map(len, fragments))]
     shares: defaultdict[int, list[Edit]] = defaultdict(list)
@@ -385,7 +389,7 @@ def _group_fragments(fragments: list[JsonValue]) -> Iterable[list[JsonValue]]:
     occurrences: Counter[object] = Counter()
     for fragment in fragments:
         event, address = fragment.locate_in_stream()
-        # Two values with one address in the same event are separate texts, not fragments of one.
+        # Two values with one address in the same event are separate texts, not fragments of one text.
         occurrences[event, address] += 1
         texts[address, occurrences[event, address]].append(fragment)
     return texts.values()
@@ -405,7 +409,7 @@ def _replace_string(value: JsonValue, text: bytes) -> Edit:
 
 
 def _find_marks(text: bytes) -> list[Edit]:
-    """Find where an earlier scrubbing or redaction has left its mark."""
+    """Find where an earlier scrubbing or redaction has already inserted `MARK`."""
     if MARK not in text:  # This is faster than the pattern.
         return []
     return [Edit(*mark.span()) for mark in _MARK_PATTERN.finditer(text)]

@@ -25,7 +25,7 @@ class Rule(NamedTuple):
     confirms: Callable[[bytes], bool] = bool
     """Checks a match for what the pattern cannot express. By default, any match that is not empty counts."""
     replaces_group: bool = False
-    """Whether only the group that matched is secret. The rest of the pattern then says where it stands."""
+    """Whether only the group that matched is secret. The rest of the pattern then only locates the secret."""
     matches_raw_json: bool = False
     """Whether the pattern, without its word boundaries, also finds each match in JSON that is not decoded."""
 
@@ -102,7 +102,9 @@ def has_key_form(value: bytes) -> bool:
 
 
 def _is_key_not_name(match: bytes) -> bool:
-    """Whether something that starts like a key is one. `pk_customer_orders_2024_by_region` is a database index."""
+    """Whether a match that starts like a key really is a key. For example, `pk_customer_orders_2024_by_region` is a
+    database index.
+    """
     if match.startswith(b"-----BEGIN"):
         return bool(re.search(rb"[A-Za-z0-9+/]{16}", match))
     if not match.startswith(_PREFIXES_OF_ORDINARY_NAMES):
@@ -166,7 +168,7 @@ def _is_key_not_code(match: bytes) -> bool:
 
 
 def _is_real_password(match: bytes) -> bool:
-    """Whether a password is a real one, and not `postgres`, `your-key-here` or code that fetches one."""
+    """Whether a password is a real one, and not `postgres`, `your-key-here` or code that fetches a password."""
     if _CALL_OR_LOOKUP.fullmatch(match):
         return False
     if re.search(rb"\d", match) and re.search(rb"[A-Za-z]", match):
@@ -196,7 +198,8 @@ _FRAGMENT = re.compile(rb'"(%b)"\s*:\s*"((?:[^"\\]++|\\.)++)"' % b"|".join(FRAGM
 _INDEX = re.compile(rb'index"\s*:\s*(\d+)')
 _NONZERO_INDEX = re.compile(rb'index"\s*:\s*[1-9]')
 
-# A letter, digit, "-" or "_" written as a JSON escape. No pattern could find a key that has one in the raw bytes.
+# A letter, digit, "-" or "_" written as a JSON escape. No pattern could find a key with such an escape in the raw
+# bytes.
 _ESCAPED_KEY_CHARACTER = r"\\u00(?:3[0-9]|[46][1-9a-fA-F]|[57][0-9aA]|2[dD]|5[fF])"
 
 _MIN_MATCH_BYTES = 12
@@ -208,10 +211,11 @@ _MAX_CACHED_BYTES_PER_TEXT = _BLOCK_BYTES * _MAX_CACHED_BLOCKS // 4
 
 
 class Prefilter:
-    """Tells without parsing a body that it has nothing to redact, which is true of most. This runs on every call.
+    """A fast check, without parsing, for whether a body may have anything to redact. Most bodies do not. This runs on
+    every call.
 
     It makes one pass of RE2 over the raw bytes, and skips the blocks at the start that an earlier body had too, because
-    an agent resends its history. It may say yes to a text with no match, but never says no to a text with one.
+    an agent resends its history. It may give false positives, but never false negatives.
     """
 
     def __init__(self, rules: tuple[Rule, ...]) -> None:
@@ -286,6 +290,8 @@ def get_prefilter(rules: tuple[Rule, ...]) -> Prefilter | None:
 
 
 def _block_key(text: bytes, start: int) -> bytes:
-    """Sample the start of a block and of the next, which is cheaper than hashing all of it."""
+    """Return a block's cache key, made of the first bytes of this block and of the next. That is cheaper than hashing
+    the whole block.
+    """
     next_start = start + _BLOCK_BYTES
     return text[start : start + _SAMPLE_BYTES] + text[next_start : next_start + _SAMPLE_BYTES]

@@ -1,4 +1,4 @@
-"""Keeps credentials out of everything that Playhead writes down.
+"""Keeps credentials out of everything that Playhead records.
 
 `credentials.py` finds a value in a place that holds credentials, such as a header. The scrubber removes it there,
 remembers it, and replaces it wherever it recurs: in bodies, labels and other headers, and even when a model streams it
@@ -68,14 +68,16 @@ _DELTA = re.compile(
 class Scrubber:
     """Learns credentials from the places that hold them, and removes them wherever they recur.
 
-    `secrets` are values that are known to be credentials, such as those from the environment. Threads may share it.
+    `secrets` are values that are known to be credentials, such as those from the environment. Threads may share a
+    scrubber.
     """
 
     def __init__(self, secrets: Iterable[str] = (), redactor: Redactor | None = None) -> None:
         self.redactor = redactor
         self.on_issued: Callable[[str], object] = lambda token: None
         """Called with each token that a response issues."""
-        self._redacts_short_text = redactor is not None and redactor.is_slow  # Only the `keys` preset never does.
+        # The `keys` preset alone never redacts short text.
+        self._redacts_short_text = redactor is not None and redactor.is_slow
         self._mutex = threading.Lock()
         self._given = set(secrets)
         self._given_spellings = {secret: _spellings_of(secret) for secret in self._given if _is_distinctive(secret)}
@@ -85,7 +87,7 @@ class Scrubber:
 
     @property
     def learned(self) -> list[str]:
-        """The credentials that it has found in traffic."""
+        """The credentials that the scrubber has found in traffic."""
         return list(self._learned_spellings)
 
     def learn(self, secrets: Iterable[str]) -> None:
@@ -169,7 +171,9 @@ class Scrubber:
         return replace(event, run=run, data=self._scrub_json(event.data, _MAX_EVENT_DEPTH))
 
     def scrub_run_id(self, run: str) -> str:
-        """Scrub a run's label. A redacted label gets a hash, or all runs whose labels match would become one run."""
+        """Scrub a run's label. A redacted label gets a hash, because otherwise labels that are redacted to the same
+        text would merge into one run.
+        """
         if _GENERATED_RUN_ID.fullmatch(run):  # An id that Playhead made says nothing about anyone.
             return run
         label = run
@@ -217,7 +221,9 @@ class Scrubber:
         return data.decode("utf-8", "replace")
 
     def replace_secrets(self, data: bytes, is_error: bool = False) -> bytes:
-        """Replace the known credentials, without applying the redactor. A short one must be a whole word."""
+        """Replace the known credentials, without applying the redactor. A short credential is replaced only in an
+        error, and only as a whole word.
+        """
         for spelling in self._spellings:
             if len(spelling) >= MIN_SECRET_LENGTH:
                 data = data.replace(spelling, MARK)
@@ -241,10 +247,11 @@ class Scrubber:
         return sorted(spellings, key=len, reverse=True)
 
     def _add_checksums(self, request: Request) -> Request:
-        """Keep 20 bits of what is removed, to tell whether two calls had the same value.
+        """Add a 20-bit checksum of the values that are removed, to tell whether two calls had the same value.
 
-        For a model call that is its key, so that two callers are not confused. For any other call it is the values in
-        the URL that may not be credentials at all, so that a replay notices when they change.
+        For a model call, the checksum covers its API key, so that two callers are not confused. For any other call, the
+        checksum covers the values in the URL that may not be credentials at all, so that a replay notices when they
+        change.
         """
         if detect_api(request):
             key = credentials.find_api_key(request)
@@ -268,7 +275,7 @@ class Scrubber:
             token = body[start:end].decode("utf-8", "replace").replace("\\/", "/").replace("\\u003d", "=")
             self.learn([token])
             self.on_issued(token)
-            # A JSON Web Token loses only its signature. Clients read its claims, which open nothing by themselves.
+            # A JSON Web Token loses only its signature. Clients read its claims, which grant no access by themselves.
             if claims := _JWT_CLAIMS.match(body, start, end):
                 edits.append(Edit(claims.end(), end))
             else:
@@ -276,7 +283,9 @@ class Scrubber:
         return apply_edits(body, edits)
 
     def _replace_secrets_in_success(self, body: bytes) -> bytes:
-        """Short credentials go only from errors inside the body, because what the model said must replay unchanged."""
+        """Replace the credentials in a successful response. Short credentials are replaced only in errors inside the
+        body, because what the model said must replay unchanged.
+        """
         body = self.replace_secrets(body)
         long_spellings = [spelling for spelling in self._spellings if len(spelling) >= MIN_SECRET_LENGTH]
         if self._model_has_seen_secret and long_spellings and is_stream(body):
@@ -398,7 +407,7 @@ def _spellings_of(secret: str) -> set[bytes]:
 
 
 def _replace_across_deltas(stream: bytes, secrets: Sequence[bytes]) -> bytes:
-    """Replace the credentials that a model says back a few characters at a time, in the deltas of a stream."""
+    """Replace the credentials that a model echoes a few characters at a time, in the deltas of a stream."""
     deltas_by_field: defaultdict[bytes, list[re.Match[bytes]]] = defaultdict(list)
     for delta in _DELTA.finditer(stream):
         deltas_by_field[delta["field"]].append(delta)

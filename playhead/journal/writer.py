@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 SEAL_BYTES = 16 * 2**20
 SEAL_SECONDS = 5.0
 
-_MIN_FILES_PER_CAP = 8  # With larger files, none could be removed before the journal reached its cap.
+_MIN_FILES_PER_CAP = 8  # With larger files, no file could be removed before the journal reached its cap.
 _WARNING_INTERVAL_SECONDS = 60
 _DISK_FULL_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -37,8 +37,9 @@ class JournalWriter:
     Writes are unbuffered, so an entry survives `kill -9` once `append` returns. They are not synced to the disk.
 
     A writer with a `cap` records no new call while the journal has that many bytes or the disk is almost full. It
-    counts the call as dropped instead. A writer with no cap is for what a person has asked for, and may use the last of
-    the disk. With `is_vital`, the writer starts even on a full disk, and creates its files once there is room.
+    counts the call as dropped instead. A writer with no cap is for operations that a person has asked for, and may use
+    the last free space on the disk. With `is_vital`, the writer starts even on a full disk, and creates its files once
+    there is room.
     """
 
     def __init__(self, home: Home, cap: int | None = None, is_vital: bool = False) -> None:
@@ -46,7 +47,8 @@ class JournalWriter:
         self.dropped = 0
         """How many calls and events this writer could not record."""
         self.unsaved_drops = 0
-        """How many of those are missing from its `.dropped` file, so that no other process can learn of them."""
+        """How many drops are not saved in the writer's `.dropped` file, and are therefore unknown to other processes.
+        """
 
         self._id = new_id()
         self._mutex = threading.Lock()
@@ -92,7 +94,7 @@ class JournalWriter:
             self._lock.release()
 
     def set_cap(self, cap: int) -> None:
-        """Change the cap of a writer that has one."""
+        """Change the cap. This does nothing if the writer has no cap."""
         if self._monitor:
             self._monitor.cap = cap
 
@@ -117,7 +119,7 @@ class JournalWriter:
             return None
         if self._monitor.size >= self._monitor.cap:
             return f"the journal is at its cap of {self._monitor.cap // 2**20:,} MB"
-        # The last of the disk is for the recorder, `delete` and `stop`. While there is room, measure once per file.
+        # The last free space is kept for the recorder, `delete` and `stop`. While there is room, measure once per file.
         if self._is_disk_low or self._file is None:
             self._reserve.maintain()
             self._is_disk_low = self._reserve.is_disk_low()
@@ -177,7 +179,7 @@ class JournalWriter:
         if file is None:
             return
         self._file = None
-        # The seal may fail. The reader also takes a file as finished once a later one exists or the lock is free.
+        # The seal may fail. The reader also treats a file as finished once a later file exists or the lock is free.
         with contextlib.suppress(OSError), file:
             _write_all(file, frames.pack_seal(_now_us()))
 
@@ -224,14 +226,16 @@ class JournalWriter:
 
 
 def _is_new_work(entry: Entry) -> bool:
-    """Whether a full journal refuses this entry. Whatever has begun may end, so that nothing is recorded by half."""
+    """Whether a full journal refuses this entry. Entries that finish earlier work are always accepted, so that nothing
+    is left half recorded.
+    """
     if isinstance(entry, EventEntry):
         return entry.event.kind == Checked.KIND
     return isinstance(entry, RequestEntry)
 
 
 def _substitute_ending(entry: Entry) -> Entry | None:
-    """Return a small entry that ends a call whose request is in the journal, in place of one that was lost."""
+    """Return a small entry that ends a call whose request is in the journal, as a substitute for a dropped entry."""
     match entry:
         case AttemptEntry():
             return ResponseEntry(entry.id, None, fault=UNRECORDED)

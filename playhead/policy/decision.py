@@ -1,19 +1,21 @@
 """Decides which of a route's candidates gets a call, and explains why.
 
-First the constraints rule candidates out. They hold for fallbacks too. A candidate's reason starts with one of:
+First the constraints rule candidates out. The constraints apply to fallbacks too. The reason for excluding a candidate
+starts with one of:
 
 - a tag, such as `region`: the model's `tags` have none of the values that the route requires.
 - `body`: the request is not a JSON object.
 - `api`: the upstream does not offer the caller's API. A route does not translate.
-- `tools`, `images` or `json`: the request needs this, and the model has a `can` without it.
-- `context`: the request leaves less than 256 tokens for the answer, or an eighth of the context if that is less. Its
-  size is an estimate, at four bytes of UTF-8 to a token and 500 tokens for an attachment.
+- `tools`, `images` or `json`: the request needs this ability, and the model has a `can` setting that does not list it.
+- `context`: the request leaves less than 256 tokens for the answer, or an eighth of the context if that is less. The
+  request's size is estimated at four bytes of UTF-8 per token and 500 tokens for an attachment.
 - `max_output`: the request's budget for thinking does not fit.
-- `api_key_env`: the upstream has no key for this caller, who named another upstream.
+- `api_key_env`: the caller named a different upstream, and Playhead has no key to use for this caller at the
+  candidate's upstream.
 - a field such as `previous_response_id` or `file`: another upstream keeps what the field names.
-- `resting`: the candidate has failed lately, and another one is left.
+- `resting`: the candidate failed recently and is in its cooldown, and another candidate is available.
 
-Then the route's `pick` ranks those that are left. The first gets the call, and the others are its fallbacks.
+Then the route's `pick` ranks the remaining candidates. The first gets the call, and the rest are its fallbacks.
 """
 
 import math
@@ -60,7 +62,7 @@ class Exclusion(NamedTuple):
     """One reason why a candidate cannot take a call."""
 
     key: str
-    """The setting or the request's field that it rests on."""
+    """The setting or the request field that causes the exclusion."""
     detail: str
 
     def __str__(self) -> str:
@@ -72,9 +74,9 @@ class Ranking(NamedTuple):
 
     names: list[str]
     basis: str
-    """Why the first is first, worded to go before "of 3 candidates"."""
+    """Why the top candidate ranks first, worded to go before "of 3 candidates"."""
     figures: dict[str, str]
-    """The price, latency or weight by which each was ranked."""
+    """The price, latency or weight by which each candidate was ranked."""
 
 
 _Exclusions = dict[str, list[Exclusion]]  # for every candidate, by name
@@ -153,10 +155,10 @@ class _RouteEvaluation:
         return max(1, self.requirements.min_output_tokens, min(requested, _MIN_ANSWER_TOKENS, context // 8))
 
     def _exclude_without_state(self, exclusions: _Exclusions) -> None:
-        """Keep a request that names something which one upstream stores on that upstream.
+        """If a request refers to state that one upstream stores, exclude the candidates on all other upstreams.
 
-        An id that Playhead has not seen is assumed to belong to the upstream that the caller named, or else to that of
-        the first eligible candidate.
+        An id that Playhead has not seen is assumed to belong to the upstream that the caller named, or else to the
+        upstream of the first eligible candidate.
         """
         state = self.requirements.state
         eligible = _eligible(exclusions)
@@ -176,7 +178,9 @@ class _RouteEvaluation:
                 exclusions[name].append(exclusion)
 
     def _exclude_resting(self, exclusions: _Exclusions) -> None:
-        """Pass over the candidates that have failed lately, unless all have: trying one is better than trying none."""
+        """Exclude the candidates that failed recently. If all of them did, exclude no candidate, so that the call is
+        still tried.
+        """
         rests = {name: self._target_health(name).resting for name in _eligible(exclusions)}
         if all(rests.values()):
             return
@@ -201,7 +205,9 @@ class _RouteEvaluation:
                 return self._rank_by_weight(names)
 
     def _rank_by_cost(self, names: list[str]) -> Ranking:
-        """Price the request with an answer of up to 500 tokens. A candidate that has no price goes last."""
+        """Rank by the estimated cost of the request with an answer of up to 500 tokens. A candidate that has no price
+        goes last.
+        """
         output_tokens = min(self.requirements.max_output_tokens or _TYPICAL_ANSWER_TOKENS, _TYPICAL_ANSWER_TOKENS)
         if is_embedding(self.query.api):
             output_tokens = 0
@@ -223,8 +229,8 @@ class _RouteEvaluation:
     def _rank_by_latency(self, names: list[str]) -> Ranking:
         """Rank by the median of the last nine responses within five minutes, which `Health` supplies.
 
-        A candidate that was not tried in that time goes first, or it would never be measured. One that only failed
-        goes last.
+        A candidate that was not tried in that time goes first, or it would never be measured. A candidate that only
+        failed goes last.
         """
         latencies = {}
         figures = dict.fromkeys(names, "no recent latency")
@@ -240,7 +246,8 @@ class _RouteEvaluation:
         return Ranking(sorted(names, key=lambda name: latencies.get(name, -1)), basis, figures)
 
     def _rank_by_weight(self, names: list[str]) -> Ranking:
-        """Draw by weight. All calls with the same sticky tag, or else run label, or else first message, draw alike.
+        """Rank by a weighted random draw. The draw is seeded by the sticky tag, or else the run label, or else the
+        first message, so calls that share the seed get the same order.
 
         This is rendezvous hashing: when a candidate leaves or gains weight, only the calls that must move do so.
         """

@@ -41,7 +41,7 @@ class Destination(Struct, frozen=True):
     """Where a call goes."""
 
     rule: str | None = None
-    """The name of the route that takes the call. It is null if none does."""
+    """The name of the route that takes the call. It is null if no route takes the call."""
     target: str | None = None
     """The chosen candidate, by its name under `[models]`. It is null if no route chose one."""
     upstream: str | None = None
@@ -69,7 +69,7 @@ class PreviewedCall(Struct, frozen=True, kw_only=True):
     n: int
     """The step's number within the run."""
     changed: bool
-    """Whether it would get another upstream, model or output limit."""
+    """Whether the call would get another upstream, model or output limit."""
     before: Destination
     """Where it went."""
     after: Destination
@@ -88,7 +88,7 @@ class RoutePreview(Struct, frozen=True, kw_only=True):
     total: int
     """How many model calls were looked at."""
     changed: int
-    """How many of them would be sent differently."""
+    """How many of those calls would be sent differently."""
     calls: list[PreviewedCall]
     """Every call that was looked at."""
     notes: list[str]
@@ -118,10 +118,14 @@ class _Previewer:
         self.notes: dict[str, None] = {}  # an ordered set
         self._config = config
         self._reader = PromptReader()
-        self._state_holders: dict[str, Destination] = {}  # who would have made each id in this run's responses
+        # By id in this run's responses, the destination that would store it.
+        self._state_holders: dict[str, Destination] = {}
 
     def preview_run(self, recording: Recording) -> Iterator[PreviewedCall]:
-        """Preview the calls that a route could have taken: not those refused for their run's sake, or replayed."""
+        """Preview a run's model calls.
+
+        Skip the calls that came from a replay, and those refused at a limit or a stop.
+        """
         started = Started.find_latest(recording.events)
         run_tags = started.tags if started else {}
         numbers = step_numbers(recording)
@@ -169,7 +173,7 @@ class _Previewer:
         if not route:
             decision = unrouted_decision(self.policy, query)
             if violation := find_violation(self.policy, query):
-                return replace(decision, rule="", reason=violation)  # An empty rule means refused, but by no route.
+                return replace(decision, rule="", reason=violation)  # An empty rule: refused, and taken by no route.
             return decision
         health = self._restore_health(requirements, recorded)
         if route.pick == "fastest" and not health.targets.keys() >= set(route.candidates):
@@ -177,7 +181,7 @@ class _Previewer:
         return decide(self.policy, route, query, requirements, health)
 
     def _depends_on_key(self, route: Route | None, query: RouteQuery) -> bool:
-        """Whether another route than `route` would take the call, if the call had the right key."""
+        """Whether a route other than `route` would take the call, if the call had the right key."""
         keyless_routes = [replace(other, when=replace(other.when, key=None)) for other in self.policy.routes]
         first_match = find_route(keyless_routes, query)
         if first_match is None:
@@ -210,7 +214,7 @@ class _Previewer:
     def _estimate_cost(
         self, destination: Destination, exchange: Exchange, api: Api, response: ModelResponse
     ) -> float | None:
-        """Price the same tokens at another destination, which has none of them cached."""
+        """Price the same tokens at another destination, assuming that none of the tokens are cached there."""
         if not destination.model or not has_token_counts(api, response.usage):
             return None
         upstream = self._config.upstreams.get(destination.upstream or "")

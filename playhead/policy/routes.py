@@ -44,7 +44,7 @@ class Policy(Struct, frozen=True):
     """The routes, with the models, upstreams and prices that they use. A decision depends on no other setting."""
 
     document: PolicyText
-    """All of it as TOML, with the hash that is its version."""
+    """The whole policy as TOML, with the hash that serves as its version."""
     routes: tuple[Route, ...]
     models: dict[str, Model]
     upstreams: dict[str, Upstream]
@@ -75,7 +75,7 @@ class Policy(Struct, frozen=True):
 
 
 def _describe_upstream(upstream: Upstream) -> dict[str, Any]:
-    """List the settings that bear on routing. The URL is left out, because it may hold a key."""
+    """List the settings that affect routing. The URL is left out, because it may hold a key."""
     table: dict[str, Any] = {"api": upstream.apis, "api_key_env": upstream.api_key_env}
     if upstream.max_concurrent:
         table["max_concurrent"] = upstream.max_concurrent
@@ -114,7 +114,10 @@ class RouteQuery(Struct, frozen=True, kw_only=True):
 
 
 def build_query(exchange: Exchange, api: Api | None, run_tags: Mapping[str, str], key: str | None) -> RouteQuery:
-    """Describe a call for matching. `run_tags` are those given to `playhead run`, and override the call's own."""
+    """Describe a call for matching.
+
+    `run_tags` are the tags given to `playhead run`, and override the call's own tags.
+    """
     request = exchange.request
     # A batch names its models in nested requests, or in a file.
     is_batch = api is None and request.path.partition("?")[0].rstrip("/").endswith("/batches")
@@ -166,13 +169,13 @@ def _matches(when: When, query: RouteQuery) -> bool:
 
 def _matches_model(when: When, query: RouteQuery) -> bool:
     if not query.is_readable and not query.model:
-        return True  # Its model is unknown, and that must not let it slip past the route.
+        return True  # A call must not bypass the route just because its model is unknown.
     globs = [glob.lower() for glob in as_tuple(when.model)]
     return _matches_globs(globs, (query.model or "").lower())
 
 
 def _matches_globs(globs: Sequence[str], value: str | None) -> bool:
-    """Whether any of the globs matches. With no globs, everything does."""
+    """Whether any of the globs matches. An empty list of globs matches everything."""
     if not globs:
         return True
     if value is None:
@@ -199,7 +202,7 @@ def sends_data_to_provider(config: Config, exchange: Exchange) -> bool:
 def find_violation(policy: Policy, query: RouteQuery) -> str | None:
     """Check a call that cannot be routed against `require`. Return why it is refused, or None.
 
-    Such a call is allowed only if that upstream has a candidate that meets the route's `require`.
+    Such a call is allowed only if the upstream that it names has a candidate that meets the route's `require`.
     """
     route = _find_guarding_route(policy, query)
     if not route or not route.require:
@@ -227,7 +230,9 @@ def _find_guarding_route(policy: Policy, query: RouteQuery) -> Route | None:
 
 
 def _matches_sender(when: When, query: RouteQuery) -> bool:
-    """An upload has no API and names no model, so it is matched by its tags, its key or its module alone."""
+    """Whether a route's conditions on tags, key or module match a call. Conditions on the API and the model are ignored
+    if the call has no API or no model, as with an upload.
+    """
     if not (when.tags or when.key or when.module):
         return False
     if not query.api:

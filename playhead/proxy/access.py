@@ -41,7 +41,7 @@ class Access(Struct, frozen=True):
     is_open: bool = False
     """Whether anyone who can reach the port may call."""
     hosts: tuple[str, ...] = ()
-    """More names that the server goes by."""
+    """Additional host names that the server accepts."""
 
     @classmethod
     def for_server(cls, environment: Mapping[str, str], host: str, no_auth: bool, hosts: Sequence[str]) -> Self:
@@ -79,7 +79,7 @@ class Access(Struct, frozen=True):
             return False
         if is_loopback(host) or name in self.hosts:
             return True
-        # No other site can come to own an IP address, or a name without a dot.
+        # A hostile site cannot use DNS to take over an IP address, or a name without a dot.
         return self.is_open and ("." not in name or _parse_address(name) is not None)
 
 
@@ -130,7 +130,7 @@ def _parse_address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address |
 
 
 class TooManyGuessesError(Exception):
-    """An address has so many wrong tokens waiting that this one is not checked."""
+    """An address has so many wrong guesses queued that its next token is refused unchecked."""
 
 
 @dataclass
@@ -148,7 +148,7 @@ class _FailedGuesses:
         self.last_guess_hash = hash(guess)
         if self.count <= _FREE_FAILURES:
             return 0.0
-        if is_new_guess:  # A client that repeats one stale token holds up nobody else at its address.
+        if is_new_guess:  # Repeating one stale token must not delay other clients at the same address.
             self.busy_until = checked_at + _SECONDS_PER_GUESS
         return _SECONDS_PER_GUESS
 

@@ -1,7 +1,7 @@
 """Works out where a call goes: which upstream the client means, and what is sent to it.
 
-A caller's key goes only to the upstream that the caller named. Any other upstream gets its own configured key or none,
-and no cookie or account header.
+A caller's key goes only to the upstream that the caller named. Any other upstream gets only its own configured key, if
+it has a key, and no cookie or account header.
 """
 
 import re
@@ -135,8 +135,8 @@ def build_candidate_request(
 ) -> UpstreamRequest:
     """Build the request for a model that a route or a replay has chosen.
 
-    `named_upstream` is the one that the caller named, and `plain_body` is the body without its content-encoding. Only
-    the model's name and the limit on output change in the body.
+    `named_upstream` is the upstream that the caller named, and `plain_body` is the body without its content-encoding.
+    Only the model's name and the limit on output change in the body.
     """
     upstream = settings.config.upstreams[candidate.upstream]
     is_other_upstream = candidate.upstream != named_upstream
@@ -196,7 +196,7 @@ def _callers_key_header(headers: Headers) -> str | None:
 
 
 def _key_header(upstream: Upstream, api: Api | None, callers_header: str | None = None) -> str:
-    """Choose the header for an upstream's key: the configured one, the one the caller used, or the API's usual one."""
+    """Choose the header for an upstream's key: the configured header, else the caller's, else the API's default."""
     usual = get_provider(api or next(iter(upstream.apis), None)).key_header
     return (upstream.api_key_header or callers_header or usual).lower()
 

@@ -42,8 +42,8 @@ _NOT_FORWARDED = ("host", "content-length", "expect")
 class ProxyApp:
     """Records and relays calls.
 
-    If `run` is given, every call belongs to that run. If `scrubber` is given, it serves all calls. Otherwise each call
-    gets its own.
+    If `run` is given, every call belongs to that run. If `scrubber` is given, all calls share it. Otherwise each call
+    gets its own scrubber.
     """
 
     def __init__(
@@ -221,7 +221,7 @@ async def _send_refusal(refusal: RefusedError, connection: asgi.AsgiConnection) 
 
 
 def _request_headers(scope: asgi.Scope, is_guest: bool) -> Headers:
-    """Return the headers that go on to the upstream, and the two of Playhead's own that are recorded."""
+    """Return the headers that go on to the upstream, and the two Playhead headers that are recorded."""
     kept = []
     if is_guest:
         kept.append((own_headers.GUEST, "1"))

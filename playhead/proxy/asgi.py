@@ -1,4 +1,4 @@
-"""The few parts of ASGI and HTTP that the proxy needs. It uses no web framework, since it pays for one on each call."""
+"""The few parts of ASGI and HTTP that the proxy needs. A web framework would add overhead to every call."""
 
 from collections.abc import Awaitable, Callable, MutableMapping, Sequence
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ NO_RETRY = (b"x-should-retry", b"false")
 CLOSE_CONNECTION = "playhead.close_connection"
 """A function that closes the request's connection."""
 OPEN_CONNECTIONS = "playhead.open_connections"
-"""The lowest number of open connections since this one was made, counting this one."""
+"""The lowest count of open connections, including this connection, since it was opened."""
 PEER = "playhead.peer"
 """The connection's `Peer`."""
 

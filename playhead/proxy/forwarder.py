@@ -1,7 +1,7 @@
 """Sends one call, and streams its response to the client and into the journal.
 
-Each chunk is recorded before the client gets it. SDKs stop reading at a stream's terminal event, so that is the only
-way to have the response in the journal by the time that the agent goes on.
+Each chunk is recorded before the client gets it. SDKs stop reading at a stream's terminal event, so only this order
+ensures that the response is in the journal before the agent continues.
 """
 
 import asyncio
@@ -32,7 +32,7 @@ _LARGE_BODY_BYTES = 2**20
 _STATUSES_WITHOUT_BODY = (204, 304)
 _CLIENT_LEFT = Fault("abandoned", "the client left before the response had ended")
 
-# The code that the client sees for each kind of fault. Any other kind is its own code.
+# The code that the client sees for each kind of fault. Any other kind uses its name as the code.
 _ERROR_CODES = {
     "unreachable": "upstream_unreachable",
     "timeout": "upstream_timeout",
@@ -169,7 +169,7 @@ class ResponseForwarder:
             await asyncio.sleep(call.delay_ms / 1000)
         response = await self._transport.send(call)
         if self._api:
-            # Free the prompt, since the stream may go on for minutes beside a thousand others.
+            # Free the prompt's memory, since a thousand streams may each stay open for minutes.
             self._outgoing = replace(self._outgoing, request=replace(call.request, body=b""))
         if call.wrap_response:
             return call.wrap_response(response)

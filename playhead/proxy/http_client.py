@@ -44,9 +44,10 @@ def is_socks_proxy(proxy: str | None) -> bool:
 
 
 def create_ssl_context() -> ssl.SSLContext:
-    """Trust the system's authorities and certifi's, unless `SSL_CERT_FILE` or `SSL_CERT_DIR` names others.
+    """Trust the system's and certifi's certificate authorities, unless `SSL_CERT_FILE` or `SSL_CERT_DIR` is set.
 
-    Python finds none of its own in a slim container, or when it comes from python.org's macOS installer.
+    Without certifi, Python finds no certificates in a slim container, or when it comes from python.org's macOS
+    installer.
     """
     context = ssl.create_default_context()
     if not os.environ.get("SSL_CERT_FILE") and not os.environ.get("SSL_CERT_DIR"):
@@ -67,7 +68,7 @@ def open_http_client(url: str) -> "httpx2.AsyncClient":
 
 
 def describe_http_error(error: Exception) -> str:
-    """Say why an httpx request failed, in words that hold no part of its URL."""
+    """Say why an httpx request failed, without quoting any part of its URL."""
     import httpx2
 
     for cause in _causes(error):

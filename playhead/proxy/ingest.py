@@ -1,4 +1,4 @@
-"""The proxy's own routes under `/_playhead/`, through which an agent reports what does not pass the proxy.
+"""The proxy's own routes under `/_playhead/`, where an agent reports events and calls that the proxy cannot see.
 
 | route                        | reports                                                   |
 |------------------------------|-----------------------------------------------------------|
@@ -243,7 +243,7 @@ class AgentRoutes:
     async def _permit_and_hold(
         self, tool: _RunningTool, connection: asgi.AsgiConnection, headers: asgi.RawHeaders
     ) -> None:
-        """Let the caller run the tool, and keep its connection open so that its death is noticed at once."""
+        """Let the caller run the tool, and keep the connection open to notice at once if the caller's process dies."""
         step = tool.capture.id
         has_ended = asyncio.Event()
         tool.stop_waiting = has_ended.set
@@ -269,7 +269,7 @@ class AgentRoutes:
     async def _end_tool_call(
         self, step: str, query: dict[str, str], connection: asgi.AsgiConnection, settings: Settings
     ) -> None:
-        """Take a tool's outcome. One that is over the size limit is recorded in part."""
+        """Record a tool's outcome. An outcome over the size limit is truncated."""
         max_bytes = settings.config.proxy.max_body_bytes
         body = await asgi.read_body_start(connection.receive, max_bytes)
         if body is None:

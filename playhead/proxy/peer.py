@@ -1,7 +1,7 @@
 """Finds out which process is at the other end of a loopback connection.
 
 TCP does not say, but the operating system knows. On Linux, one `sock_diag` query gives a socket's owner. Elsewhere,
-Playhead looks for the connection among its own user's processes.
+Playhead looks for the connection among the processes of its own OS user.
 """
 
 import asyncio
@@ -43,7 +43,10 @@ class Peer:
         self._replay_url: str | None = None
 
     async def is_owner(self) -> bool:
-        """Whether the client runs as this process's user, or as root. It is False if that cannot be told."""
+        """Whether the client runs as this process's user, or as root.
+
+        Returns False if the user cannot be determined.
+        """
         if self._is_owner is None:
             self._is_owner = self._ask_linux()
         if self._is_owner is None:
@@ -93,7 +96,7 @@ class Peer:
 
         user = psutil.Process().username()
         processes = [process for process in psutil.process_iter(["username"]) if process.info["username"] == user]
-        return self._is_among(reversed(processes))  # The newest come first, since most clients are young.
+        return self._is_among(reversed(processes))  # The newest come first, since most clients have only just started.
 
     def _is_among(self, processes: Iterable["psutil.Process"]) -> bool:
         """Whether one of the processes has this connection. Each takes a millisecond or more to check."""

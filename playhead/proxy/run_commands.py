@@ -1,7 +1,7 @@
-"""Passes a person's commands to stop or resolve a run on to every proxy of a home.
+"""Delivers a person's stop and resolve commands to every proxy that shares a home folder.
 
-They go through one append-only file, because `playhead run` has a proxy of its own and may have no `serve` beside it.
-The file also makes a stop outlast a restart, and work while the store is down.
+The commands go through one append-only file, because `playhead run` has a proxy of its own and may have no `serve`
+beside it. The file also makes a stop outlast a restart, and work while the store is down.
 """
 
 import contextlib
@@ -46,7 +46,7 @@ def private_opener(path: str, flags: int) -> int:
 
 
 class RunCommandLog:
-    """Reads the file. Its answers are as of the last `refresh`."""
+    """Reads the file of run commands. Its methods reflect the file as of the last `refresh`."""
 
     def __init__(self, path: Path) -> None:
         self.last_stop_seen_at = float("-inf")
@@ -76,7 +76,7 @@ class RunCommandLog:
         return max(earlier, default=None)
 
     def is_newest(self, run: str, moment: datetime) -> bool:
-        """Whether a command given at `moment` would come after all those that the run has."""
+        """Whether a command given at `moment` would be later than all of the run's existing commands."""
         times = list(self._resolved_at.get(run, ()))
         stop = self._stops.get(run)
         if stop:

@@ -159,7 +159,7 @@ def _hash_run(run: str) -> bytes:
 
 
 class ResponseReader:
-    """Reads recorded responses in a background thread, so that no token waits for that.
+    """Reads recorded responses in a background thread, so that parsing never delays a stream.
 
     There is only one thread, so its work is done in order: whatever runs there sees every earlier response.
     """
@@ -187,7 +187,7 @@ class ResponseReader:
         return await asyncio.wrap_future(self._executor.submit(work))
 
     async def catch_up(self) -> None:
-        """Wait until every response that a client has had is read."""
+        """Wait until the background thread has read every response that a client has received."""
         latest = self._latest
         if latest and not latest.done():
             await asyncio.shield(asyncio.wrap_future(latest))
@@ -249,11 +249,12 @@ class _UnconfirmedRun(NamedTuple):
 class ConversationLinker:
     """Finds the run of a call that has no label, in time to refuse the call.
 
-    The recorder links calls too late for that, so the proxy links them as well, by the same rules. But it knows only
-    the calls that it has linked itself. So for each conversation that is new to it, it asks the recorder which run
-    that is part of. Until the answer comes, the run may make a few more calls than it should.
+    The recorder links calls too late for that, so the proxy links them as well, by the same rules. But the proxy knows
+    only the calls that it has linked itself. So for each new conversation, it asks the recorder which run the
+    conversation belongs to. Until the answer comes, the run may make a few more calls than it should.
 
-    Use it from one thread. `on_same_run` is called from another, with a run's id here and its id in the store.
+    Use the linker from one thread. `on_same_run` is called from a different thread, with a run's id in this proxy and
+    its id in the store.
     """
 
     def __init__(self, look_up: RunLookup | None, on_same_run: Callable[[str, str], None]) -> None:

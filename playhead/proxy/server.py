@@ -31,11 +31,11 @@ HEAD_LIMIT_MESSAGE = f"a URL and its headers may have {MAX_HEAD_BYTES // 1024} K
 
 _STALL_SECONDS = 60
 _LINGER_SECONDS = 2
-_KEEP_ALIVE_SECONDS = 120  # Longer than any SDK keeps a connection, so none is closed just as a request comes.
+_KEEP_ALIVE_SECONDS = 120  # Longer than any SDK keeps a connection, so the server never closes it as a request arrives.
 _BACKLOG = 4096
 _SPARE_FILES = 64
 _MACOS_MAX_FILES = 10_240  # macOS may refuse more than this, whatever its hard limit says.
-_UNKNOWN_ADDRESS = ("0.0.0.0", 0)  # That of a client which has left already.
+_UNKNOWN_ADDRESS = ("0.0.0.0", 0)  # The address of a client that has already disconnected.
 _LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _H2C_OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
 
@@ -254,7 +254,7 @@ def listens_on_all_addresses(listener: socket.socket) -> bool:
 
 
 def raise_file_limit(connections: int) -> int:
-    """Raise the limit on open files to fit a number of connections, and return how many of them do fit."""
+    """Raise the open-file limit to fit `connections`, and return how many connections the limit allows."""
     if sys.platform == "win32":
         return connections
     import resource

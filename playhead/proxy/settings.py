@@ -74,7 +74,7 @@ class Settings:
         return replace(self, keys={}, keyless=(*self.keyless, *self.keys, *self.upstreams_with_url_credentials))
 
     def for_call_recorded_elsewhere(self) -> Self:
-        """Return the settings for a call that another proxy has already routed, by labels that are gone here."""
+        """Return the settings for a call that another proxy has already routed, using labels that it then removed."""
         return replace(self, policy=None, limits=None, is_recorded_elsewhere=True)
 
     def for_call_passed_to(self, upstream: str, url: str) -> Self:
@@ -103,7 +103,7 @@ def _read_key(environment: Mapping[str, str], variable: str) -> str:
 class ScrubberFactory:
     """Gives each call a `Scrubber` that knows the secrets which earlier calls have revealed.
 
-    If `shared` is given, every call gets that one instead. `token` is the proxy's own access token.
+    If `shared` is given, every call gets that scrubber instead. `token` is the proxy's own access token.
     """
 
     def __init__(self, shared: Scrubber | None, token: str | None = None) -> None:
@@ -115,7 +115,7 @@ class ScrubberFactory:
         self._tool_secrets_lock = threading.Lock()  # A large response is scrubbed in a thread.
 
     def for_relayed_call(self) -> Scrubber:
-        """Return a scrubber that knows the secrets which tools have returned, since those go on to the model."""
+        """Return a scrubber that knows the secrets which tools have returned, since tool results go to the model."""
         if self._shared:
             return self._shared
         scrubber = Scrubber([*self._own_secrets, *self._list_tool_secrets()], self.redactor)

@@ -1,7 +1,7 @@
 """Calls the user's webhook when a run needs a person.
 
-No call waits for the webhook. A notice is queued as a file, and a thread sends it. So a notice outlasts its process:
-one that `playhead run` could not deliver goes with the next `serve` or `run` that has the same webhook.
+No call waits for the webhook. A notice is queued as a file, and a thread sends it. A notice therefore survives its
+process. If `playhead run` could not deliver it, the next `serve` or `run` with the same webhook sends it.
 """
 
 import asyncio
@@ -85,7 +85,7 @@ class WebhookQueue:
         return cls(home.outbox / short_hash(url), url, settings, dashboard_url, RunCommandLog(home.run_commands))
 
     def enqueue(self, run: str, kind: AttentionKind, cause: str, since: datetime) -> None:
-        """Queue a notice, unless the run has had one since a person last resolved it. Never raises."""
+        """Queue a notice, unless the run has already had a notice since a person last resolved it. Never raises."""
         if kind not in self.settings.on:
             return
         self.run_commands.refresh()
@@ -122,7 +122,7 @@ class WebhookQueue:
 
     @property
     def _sent_folder(self) -> Path:
-        """Sent notices are kept here, so that the same one is not queued again."""
+        """Sent notices are kept here, so that the same notice is not queued again."""
         return self.folder / "done"
 
     def _path_of(self, notice: Notice) -> Path:
@@ -256,7 +256,7 @@ def _escape_chat_markup(text: str) -> str:
 
 
 async def _post(url: str, body: bytes) -> str | None:
-    """Post to the webhook. Returns why that failed, in words that hold no part of the URL, or None on success."""
+    """Post to the webhook. Returns None on success, or else the reason for the failure, which never quotes the URL."""
     # These are imported late, since an offline replay imports this module and must load no HTTP client.
     import httpx2
 

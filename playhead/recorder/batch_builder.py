@@ -76,7 +76,7 @@ class BatchBuilder:
     """Collects journal entries into a batch and writes it to the store.
 
     It remembers the calls in flight and the recent runs from one batch to the next. After any of its methods has
-    raised, that state may be wrong, so create a new one.
+    raised, that state may be wrong, so create a new builder.
     """
 
     def __init__(self, journal: JournalReader, database: ClickHouse, config: Config, peers: Peers) -> None:
@@ -108,7 +108,7 @@ class BatchBuilder:
         return self._batch.size
 
     def add(self, writer: WriterPosition, entry: Entry | None) -> None:
-        """Add a journal entry to the batch. None says that its writer has died."""
+        """Add a journal entry to the batch. An `entry` of None means that `writer` has died."""
         self._restore_state()
         self.latest_request_id = None
         match entry:
@@ -310,7 +310,7 @@ class BatchBuilder:
             self._orders.append(PeerEvent("order", event.run, [event.id]))
 
     def _assign_run(self, event: Event) -> Event:
-        """Give an event the run of the step that it names. An agent without labels reports gates and handoffs so."""
+        """Give an event the run of the step that it names. Unlabelled agents name a step in gates and handoffs."""
         if event.run:
             return event
         if call_id := _get_named_call_id(event):
@@ -332,7 +332,7 @@ class BatchBuilder:
     def _restore_state(self) -> None:
         """Load the recent steps and the calls in flight from the store.
 
-        This waits for the first entry, so that a command with nothing to store does not pay for it.
+        Loading is delayed until the first journal entry, so that a command with nothing to store skips it.
         """
         if self._is_restored:
             return
@@ -362,7 +362,7 @@ class BatchBuilder:
             else:
                 self.add(writer, EndEntry(call_id))
 
-        # An imported tape may be of a command that is still running under another writer.
+        # An imported tape may come from a command that is still running under another writer.
         other_processes = [other.processes for other in self._journal.positions.values() if other is not writer]
         for run in sorted(writer.processes.difference(*other_processes)):
             self._end_orphaned_run(run)
@@ -444,7 +444,7 @@ class AnalyzerCache:
             self._analyzers.pop(run, None)
 
     def _get_usable_analyzer(self, run: str, new: _RunRecords) -> RunAnalyzer | None:
-        """Return the run's cached analyzer, unless the new records belong before ones that it has already seen."""
+        """Return the run's cached analyzer, unless the new records come before records that it has already seen."""
         analyzer = self._analyzers.get(run)
         if analyzer is None or analyzer.is_outdated_by(new.readings.values(), new.events):
             return None

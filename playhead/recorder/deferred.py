@@ -1,14 +1,14 @@
 """On a shared store, hold back the calls whose parent step may still be in another instance's journal.
 
-A step's run is chosen only once, so placing a turn too early would split its conversation for good.
+A step's run is chosen only once, so placing a turn too early would split its conversation permanently.
 
 - A call that continues an unknown turn is stored when that turn arrives. Otherwise it is stored after 4 s, provided
   that the other recorders have caught up with it.
-- A call that starts a conversation, or is a tool's, is stored after 2 s on the same condition. If no other recorder is
-  active, it is stored at once.
+- A call that starts a conversation, or that comes from a tool, is stored after 2 s on the same condition. If no other
+  recorder is active, it is stored at once.
 
 A fixed delay would not be enough, because another recorder may lag by any amount.
-It waits only for responses that came before it, so two calls cannot wait for each other. Other calls are stored
+A call waits only for responses that came before it, so two calls cannot wait for each other. Other calls are stored
 meanwhile, since holding up the whole journal would make two instances take turns at every call. The batch is
 acknowledged when no deferred call is left.
 """
@@ -23,7 +23,7 @@ from playhead.recorder.batch_builder import BatchBuilder
 from playhead.recorder.peers import ANY_RESPONSE, Peers
 
 _MIN_TURN_WAIT_SECONDS = 4.0  # an instance that has just started relays calls before its peers know of it
-_MIN_ORIGIN_WAIT_SECONDS = 2.0  # the call that led to this one may be waiting itself
+_MIN_ORIGIN_WAIT_SECONDS = 2.0  # the call that led to this call may itself be deferred
 
 
 class _DeferredEntry(NamedTuple):
@@ -51,7 +51,7 @@ class DeferredCalls:
         return len(self._entries)
 
     def defer(self, writer: WriterPosition, entry: Entry | None, written_at: int) -> bool:
-        """Hold an entry back if it has to wait, and return whether it does. None stands for the writer's death."""
+        """Hold an entry back if it has to wait, and return whether it was held. None means that the writer has died."""
         match entry:
             case ResponseEntry():
                 must_wait = entry.id in self._request_keys

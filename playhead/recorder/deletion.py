@@ -38,7 +38,7 @@ def delete_runs(home: Home, database: ClickHouse, runs: list[str]) -> bool:
     This also removes the judges' runs that quote them, the prompt versions that only these runs used, their rows in
     reports, the notes of their stops, their webhook notices and their damaged journal entries.
 
-    It leaves their replays, their stops, and the figures of reports. It cannot reach tapes, backups and exported spans,
+    It keeps their replays, their stops, and the figures of reports. It cannot delete tapes, backups and exported spans,
     calls in another home's journal, or calls that arrive later. A run's id stays in the record of a stop, and for a day
     in the message that tells other recorders about the deletion.
     """
@@ -83,7 +83,8 @@ def _expire_before(home: Home, database: ClickHouse, start: datetime) -> bool:
 
     for table, day in old_days:
         delete.drop_day(database, table, day)
-    # A run that spans the boundary keeps its later steps. One that has only a later event left, such as a score, goes.
+    # A run that spans the boundary keeps its later steps. A run with only a later event left, such as a score, is
+    # deleted.
     surviving_runs = delete.find_runs_with_rows(database, "steps", old_runs)
     runs_with_events = delete.find_runs_with_rows(database, "events", old_runs)
     delete.erase_runs(database, runs_with_events - surviving_runs)

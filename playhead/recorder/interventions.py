@@ -39,7 +39,7 @@ def why_it_cannot_stop(run: RunSummary) -> str | None:
 
 
 def stop_run(home: Home, run: str, note: str, redact: RedactSettings) -> None:
-    """Make the proxies cancel a run's calls in flight and refuse its later ones."""
+    """Make the proxies cancel a run's calls in flight and refuse its later calls."""
     note = _clean_note(note, redact)
     _issue(home, RunCommand(run, "stop", now(), note), Stopped(note))
 
@@ -119,5 +119,5 @@ def _clean_text(text: str, scrubber: Scrubber, max_length: int) -> str:
 
 
 def _build_note_scrubber(redact: RedactSettings) -> Scrubber:
-    """A note may quote an error with a credential in it, or a customer's data."""
+    """Return a scrubber for a person's note, which may quote a customer's data or an error with a credential."""
     return Scrubber(secrets_in_environment(os.environ), Redactor.from_settings(redact))

@@ -7,7 +7,7 @@ from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.runs import Step
 
 _COMMON_LABELS = ("upstream", "model")
-_MAX_LABEL_PAIRS = 200  # a caller can invent any number of names, and each becomes a series for good
+_MAX_LABEL_PAIRS = 200  # a caller can invent any number of names, and each name becomes a permanent series
 _OVERFLOW_LABELS = ("(other)", "(other)")
 _BUCKET_SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 600)
 

@@ -1,4 +1,4 @@
-"""Observers: callbacks that the recorder runs after it has stored each batch for good.
+"""Observers: callbacks that the recorder runs after it has durably stored each batch.
 
 The two observers here report what only the recorder can see, because it needs a whole run or a linked step. Metrics
 and telemetry have modules of their own.
@@ -27,7 +27,7 @@ class FinishedCall(NamedTuple):
     """A call that has ended and is stored."""
 
     exchange: Exchange
-    """Its request has a body only if that is a short MCP message."""
+    """The exchange. Its request's body is kept only if the body is a short MCP message."""
     reading: Reading
 
 

@@ -51,7 +51,7 @@ def open_synced_store(home: Home, config: Config) -> Iterator["JournalSync"]:
 
 
 class JournalSync:
-    """An open store that can be brought up to date, by this process or by waiting for the one that is the recorder."""
+    """An open store that can be brought up to date, either by this process or by waiting for the recorder's process."""
 
     def __init__(self, home: Home, config: Config, connection: Connection, telemetry: Telemetry) -> None:
         self.database = connection.database
@@ -126,7 +126,7 @@ class JournalSync:
         return True
 
     def _find_oldest_unstored(self, until: int) -> int | None:
-        """Return the time of the oldest entry that is not stored, ignoring those written after `until`."""
+        """Return the time of the oldest entry that is not stored, ignoring entries written after `until`."""
         oldest = oldest_unstored(self.folder)
         if oldest is None or oldest > until:
             return None

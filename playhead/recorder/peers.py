@@ -1,11 +1,11 @@
 """Coordinate one recorder with the others that write to the same ClickHouse server.
 
 Each recorder publishes which steps it has stored and how far it has read its journal, and polls for what the others
-publish. It can then link calls to their steps, drop analyses that they have outdated, apply their stops, and start over
-when they delete a run.
+publish. A recorder can then link calls to its peers' steps, drop analyses that a peer has outdated, apply the peers'
+stops, and start over when a peer deletes a run.
 
-Two recorders may write one run's summary at the same time, each without the other's step. Both then learn of that and
-write the summary again, with a row version above any that they have seen.
+Two recorders may write one run's summary at the same time, each without the other's step. Both recorders then notice
+the conflict and write the summary again, with a row version above any that they have seen.
 
 With the embedded engine there are no peers, and nothing is published or polled.
 """
@@ -55,7 +55,7 @@ class OutdatedError(Exception):
 
 
 class Position(NamedTuple):
-    """How far a recorder has got: it has stored every response from before `through`, except those that it holds."""
+    """A recorder's progress: it has stored every response from before `through`, except those that it holds back."""
 
     through: int = 0
     """A time in microseconds."""
@@ -71,7 +71,7 @@ class PeerUpdates:
     """Pairs of a run and a step id."""
     runs: set[str] = field(default_factory=set)
     contested_runs: set[str] = field(default_factory=set)
-    """Those of the runs whose summary this recorder has recently written too."""
+    """The subset of `runs` whose summary this recorder has also written recently."""
 
 
 class _Peer(NamedTuple):
@@ -85,7 +85,7 @@ class _Peer(NamedTuple):
 class Peers:
     """One recorder's view of the other recorders, and its channel to them.
 
-    Others wait only for a recorder that `has_proxy`. Such a recorder keeps its id across restarts.
+    Peers wait only for a recorder that `has_proxy`. Such a recorder keeps its id across restarts.
     """
 
     def __init__(self, home: Home, database: ClickHouse, has_proxy: bool) -> None:
@@ -110,8 +110,9 @@ class Peers:
     def may_hold(self, request_key: str | None, before: int, waiting_since: float) -> bool:
         """Return whether a peer may have an unstored response from before a time, given in microseconds.
 
-        That is so if it has not read its journal that far, or if it holds back an earlier response under this key. A
-        peer that stays silent for a minute of the caller's wait is given up on.
+        A peer may have such a response if it has not read its journal that far, or if it holds back an earlier response
+        under this key. If a peer stays silent for a minute while the caller waits, this recorder stops waiting for that
+        peer.
         """
         for writer, peer in list(self._peers.items()):
             if not _may_hold(peer.position, request_key, before):
@@ -128,7 +129,7 @@ class Peers:
         return self._version
 
     def note_version(self, version: int) -> None:
-        """Make sure that later row versions are above this one."""
+        """Make sure that later row versions are higher than `version`."""
         self._version = max(self._version, version)
 
     # Publishing
@@ -238,7 +239,9 @@ class Peers:
         self.note_version(message.version)
 
     def _discover_peers(self) -> None:
-        """Find the peers that were active when this recorder last was. An outage of the store silences them all."""
+        """Find the peers that were active when this recorder was last active. Recent activity is no guide, since an
+        outage of the store silences every peer.
+        """
         statuses = peer_table.get_statuses(self._database)
         for status in statuses.values():
             self.note_version(status.version)

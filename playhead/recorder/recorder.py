@@ -1,7 +1,8 @@
 """Move the journal into the store, one batch at a time.
 
 A crash at any point is harmless. The recorder notes each step's run in the journal's folder before it writes any of the
-step, and every table replaces rows by key. So it reads the same entries again and writes the same rows.
+step, and every table replaces rows by key. After a crash, the recorder therefore reads the same entries again and
+writes the same rows.
 """
 
 import contextlib
@@ -39,9 +40,9 @@ class Recorder:
     After a method has raised, create a new Recorder. It continues from the last acknowledged position, exactly as it
     would after `kill -9`.
 
-    `observers` are shown each batch once it is stored. `on_wait` is called while a batch is stored except for calls
-    that wait for another recorder. `has_proxy` says that this recorder belongs to a running `serve`, so that other
-    recorders must expect more calls from it.
+    `observers` are shown each batch once it is stored. `on_wait` is called repeatedly while a batch's remaining calls
+    wait for another recorder. `has_proxy` says that this recorder belongs to a running `serve`, so that other recorders
+    must expect more calls from it.
     """
 
     def __init__(
@@ -144,7 +145,8 @@ class Recorder:
     def _store_deferred(self, deferred: DeferredCalls, is_full: bool) -> bool:
         """Wait for other recorders until every deferred call is stored. Returns whether the batch has become full.
 
-        New entries are stored meanwhile, but only until one of them is deferred too, or the batch might never end.
+        New entries are stored meanwhile, but only until one of them is deferred too. Otherwise the batch might never
+        end.
         """
         may_read_more = not is_full
         reconsidered_at = time.monotonic()

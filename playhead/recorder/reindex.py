@@ -120,7 +120,9 @@ class _Reindexer:
 
 
 def _keep_old_cost(new: Reading, old: Reading) -> Reading:
-    """Prices change, but what a call cost does not. It is priced again only if its cost was unknown or misread."""
+    """Keep a call's stored cost, since prices change over time. Use the new cost only if the old cost was unknown or
+    misread.
+    """
     has_new_rates = new.facts.has_special_rates and not old.facts.has_special_rates
     if old.step.cost_usd is None or old.step.usage != new.step.usage or has_new_rates:
         return new

@@ -61,7 +61,7 @@ class RecorderService:
         self._database: ClickHouse | None = None  # set once it is migrated
         self._watched_database: ClickHouse | None = None  # the same, but set before the migration, which may hang
 
-        # A reader takes a numbered ticket and waits until a batch that began after that has ended.
+        # A reader takes a numbered ticket and waits until a batch that began after the ticket has ended.
         self._state_changed = threading.Condition()
         self._latest_ticket = 0
         self._served_ticket = 0
@@ -91,7 +91,7 @@ class RecorderService:
         self._telemetry.close()
 
     def configure(self, config: Config) -> None:
-        """Apply new settings, except those of the store, which cannot change while it runs."""
+        """Apply new settings, except the store's settings, which cannot change while the service runs."""
         self.config = replace(config, store=self.config.store)
 
     @property
@@ -259,7 +259,8 @@ class RecorderService:
             if expire(self.home, database, keep_days):
                 self._recorder = None
             return
-        # A server may take minutes, so that runs in a thread. All its recorders, including this one, then start over.
+        # A server may take minutes, so expiry runs in a thread. All of the server's recorders, including this recorder,
+        # then start over.
         is_running = self._expiry_thread is not None and self._expiry_thread.is_alive()
         if keep_days and not is_running:
             self._expiry_thread = threading.Thread(target=expire, args=(self.home, database, keep_days), daemon=True)

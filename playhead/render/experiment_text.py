@@ -1,8 +1,9 @@
 """An experiment as text: its opening lines, forecast and report for the terminal, and its report as Markdown.
 
-The report is made of short texts, from `Cell` on, which the Markdown report and the dashboard use too.
+The helpers from `Cell` onwards build the report's short texts. The Markdown report and the dashboard use them too.
 
-Names, tasks and errors are untrusted, so Markdown escapes them. They cannot add markup, links or mentions.
+Names, tasks and errors are untrusted, so the Markdown report escapes them. They then cannot add markup, links or
+mentions.
 """
 
 import html
@@ -230,7 +231,7 @@ def _amount_cell(value: float | None, delta: MetricDelta | None, format_value: C
 
 
 def _format_percent_of(difference: float, baseline: float) -> str:
-    percent = max(-100, round(100 * difference / baseline))  # an interval may reach further than an amount can fall
+    percent = max(-100, round(100 * difference / baseline))  # an interval may pass -100%, but an amount cannot
     return f"{percent:+,}" if percent else "0"
 
 
@@ -244,7 +245,10 @@ def _sign(interval: Interval) -> int:
 
 
 def verdict_label(name: str, baseline: str, verdict: Recommendation) -> str:
-    """Say what a verdict is about. Beside a variant's name, a bare "keep" would seem to mean that variant."""
+    """Return a verdict's label, such as "keep planner".
+
+    A bare "keep" beside a variant would seem to mean the variant.
+    """
     labels = {"keep": f"keep {baseline}", "remove": f"can replace {baseline}", "harmful": f"beats {baseline}"}
     if match := _SWITCHED_OFF_PART.fullmatch(name):
         part = match[1] or match[2]

@@ -71,7 +71,7 @@ def format_replay(replay: JudgedReplay, source: str) -> str:
 
 
 def format_brief_verdict(report: ReplayReport) -> str:
-    """Write one line for one of several repeats."""
+    """Write a one-line verdict for a single replay of `--repeat`."""
     return f"  {report.verdict}: {shorten(report.reason, 200)}"
 
 

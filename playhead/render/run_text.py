@@ -162,7 +162,9 @@ def format_next_commands(run_id: str, tape: Path | None, command: list[str]) -> 
 
 
 def format_transcript(transcript: Transcript) -> Iterator[str]:
-    """Yield a block of text for each step, indented by its depth in the run's tree. Each starts with a blank line."""
+    """Yield a block of text for each step, indented by its depth in the run's tree. Each block starts with a blank
+    line.
+    """
     for turn in transcript.turns:
         margin = _INDENT * min(turn.depth, _MAX_DEPTH)
         if turn.heading:

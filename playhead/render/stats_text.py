@@ -153,7 +153,7 @@ def _version_cells(version: Version) -> list[str]:
 
 
 def format_version(version: VersionDetail) -> str:
-    """Describe one prompt version: its diff to the previous one, or its whole text if there is none."""
+    """Describe one prompt version: its diff from the previous version, or its whole text if it has no predecessor."""
     title = f"Version {version.id}"
     if version.modules:
         title += f" of {', '.join(version.modules)}"

@@ -117,7 +117,7 @@ def format_fields(fields: Iterable[Field], *, label_width: int | None = None, wr
     """Return an indented line for each field, with the texts aligned.
 
     Give `label_width` to align with lines that are printed separately. Without it, two spaces follow the longest
-    label. With `wrap`, a long text continues under its own start.
+    label. With `wrap`, a long text wraps with a hanging indent.
     """
     fields = list(fields)
     if label_width is None:
@@ -165,7 +165,7 @@ def progress_bar(noun: str, total: int) -> Iterator[Callable[[], None]]:
 
 
 class _ProgressLog:
-    """Prints a line after each tenth of the work, for logs that cannot show a bar. Under ten items, it prints none."""
+    """Prints a line after each tenth of the work, for logs that cannot show a bar. It is silent below ten items."""
 
     def __init__(self, noun: str, total: int) -> None:
         self._noun = noun

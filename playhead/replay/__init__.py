@@ -1,4 +1,4 @@
-"""Runs an agent against a recording, and judges whether it did the same again.
+"""Runs an agent against a recording, and judges whether the agent repeated what it did in the recording.
 
 Start at `run`. A replay has two halves:
 

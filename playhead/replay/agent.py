@@ -117,7 +117,7 @@ class CommandAgent:
     def _check_tools(self, tools: UnrecordedTools) -> list[str]:
         """Refuse a replay that could repeat a side effect, and return warnings about the tools that may really run."""
         options = self._options
-        # Offline, the model says nothing new. So the settings need not guard a tool that the tape never called.
+        # Offline, the model cannot call a tool that it never called on the tape, so that tool's settings do not apply.
         rules_for_mocks = self._rules if options.is_live else Rules()
         mock_warnings = tools.check_mocks(options.mocks.tools, rules_for_mocks, options.allow_tools)
         tools.check_live_tools(options.live_tools)
@@ -295,7 +295,7 @@ def turns_file(user_turns: list[str]) -> Iterator[Path]:
 
 
 def _find_unswapped_call(recording: Recording) -> Exchange | None:
-    """Return the first live call that carried a prompt, but not in an API whose model Playhead can swap."""
+    """Return the first live call that sent a prompt to an API in which Playhead cannot swap the model."""
     for call, _ in recording.calls():
         if not call.replayed and not detect_api(call.request) and carries_a_prompt(call.request):
             return call

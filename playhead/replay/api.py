@@ -1,6 +1,6 @@
 """The public Python API for tapes: `playhead.read_tape`, and the values that it and `Tape.replay` return.
 
-These types are public, so they hold only what every release can keep.
+These types are public, so they have only fields that future releases can keep supporting.
 """
 
 import os
@@ -65,14 +65,14 @@ class Step:
     output_tokens: int | None
     """The tokens of the response."""
     cost_usd: float | None
-    """The cost in US dollars. A step that a tape answered has the cost that it once had."""
+    """The cost in US dollars. A step that a tape answered has its originally recorded cost."""
     latency_ms: float | None
     """How long the step took, in milliseconds."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunView:
-    """The attributes that `Tape` and `Replay` share. They are public through those two, while this class is not."""
+    """The attributes that `Tape` and `Replay` share. The attributes are public, but this class is not."""
 
     text: str
     """The run's last answer."""
@@ -87,7 +87,7 @@ class RunView:
     steps: tuple[Step, ...] = field(repr=False)
     """All steps, in order."""
     calls: tuple[ToolCall, ...]
-    """The tool calls, in order. Of a call that was retried, only the last attempt is listed."""
+    """The tool calls, in order. If a call was retried, only its last attempt is listed."""
     tokens: int | None
     """The input and output tokens together, or `None` if any count is unknown."""
     cost_usd: float | None
@@ -99,13 +99,13 @@ class Replay(RunView):
     """How a replay went. `Tape.replay` returns it."""
 
     passed: bool
-    """Whether `playhead replay` would exit with 0, and every mock took a call."""
+    """Whether `playhead replay` would exit with 0, and every mock was used."""
     verdict: Literal["same", "different", "inconclusive"]
     """Whether the agent did what it did on the tape."""
     reason: str
     """Why the replay got this verdict."""
     cause: Literal["reproduced", "gone", "new"] | None
-    """What a fork did to the tape's failure, or `None` if there is nothing to say."""
+    """Whether a fork reproduced the tape's failure, removed it or had a new failure. `None` if that does not apply."""
     warnings: tuple[str, ...]
     """Warnings, such as which tools really ran."""
     stdout: str = field(repr=False)
@@ -156,13 +156,14 @@ class Tape(RunView):
 
         It raises `PlayheadError` at the timeout, and wherever the command line would exit with 2.
 
-        - `command`: your agent, as a list of words. With none, give a `model`, and Playhead plays the agent's part.
+        - `command`: your agent, as a list of words. Without a command, give a `model`, and Playhead plays the agent's
+          part.
         - `model`: the model for live calls, as `UPSTREAM/MODEL`, a name under `[models]`, or `recorded`.
         - `live_from`: the step at which to go live, or `miss` for the first call that the tape cannot answer.
         - `mode`: with no command, `loop` plays whole conversations, and `steps` sends each recorded request alone.
         - `only`: globs for the models or modules whose calls get `model`, `system`, `replace` and `parameters`.
         - `system`: the text of a new system prompt for live calls.
-        - `replace`: new texts for live requests, by the old text.
+        - `replace`: text replacements for live requests, as a mapping from old text to new text.
         - `parameters`: parameters for live requests, such as `{"temperature": 0}`.
         - `mocks`: a mocks file, or results by tool. An exception stands for an error.
         - `ignore`: regular expressions for text that does not count when requests are compared.

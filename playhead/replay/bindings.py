@@ -78,7 +78,7 @@ class UpstreamBindings:
     """The variables and upstreams of one replayed command.
 
     `started` describes the recorded command, and is None for a run that came through `serve`. With no recorded `calls`,
-    the command is being recorded for the first time. A *service* is an upstream that is not a model's.
+    the command is being recorded for the first time. A *service* is an upstream that does not serve models.
     """
 
     def __init__(
@@ -93,7 +93,7 @@ class UpstreamBindings:
         self._context = context
         self._calls = calls
 
-        # In a first recording, --via names new services to record. In a replay, it leads to those on the tape.
+        # In a first recording, --via names new services to record. In a replay, it names services on the tape.
         new_via = () if calls else options.via
         self._command = CommandEnvironment(options.command, folder, context.environment, new_via, context.upstreams)
         self.dotenv = self._command.dotenv
@@ -115,7 +115,7 @@ class UpstreamBindings:
         self.paths = self._redirection.paths | self.variables
         """The path on the proxy for each variable that is pointed there."""
         self.unreachable_services: list[str] = []
-        """The tape's services to which no variable leads."""
+        """The tape's services that no environment variable points to."""
         if not started:  # Under `run`, the command can have reached such a service only through PLAYHEAD_URL.
             self.unreachable_services = [name for name in services if name not in self._custom_upstreams]
 
@@ -126,7 +126,8 @@ class UpstreamBindings:
     def build_config(self) -> Config:
         """Return the replay's settings.
 
-        Every name that the tape knows is an upstream. Offline, none has an address. A replay calls no webhook.
+        Every name that the tape knows is an upstream. In an offline replay, no upstream has a real URL. A replay calls
+        no webhook.
         """
         config = self._context.config(self._redirection.upstream_urls)
         names = [
@@ -165,7 +166,7 @@ class UpstreamBindings:
 
         ports = loopback_ports(urls)
         serve = LocalServer.find(self._context.home)
-        if serve:  # It passes a replay's calls on to the replay.
+        if serve:  # `serve` forwards a replay's calls to that replay, so its port stays open.
             ports.discard(serve.port)
         return ports
 
@@ -181,7 +182,7 @@ class UpstreamBindings:
         return self._command.open_upstream(self._context.home, self._redirection)
 
     def swap_targets(self, config: Config) -> dict[str | None, SwapTarget]:
-        """Return the model that answers live calls, by the model that a request names, and under None for any.
+        """Map each requested model to the model that answers its live calls. The key None holds the default.
 
         Raises `PlayheadError` if a live call would have nowhere to go.
         """
@@ -213,7 +214,7 @@ class UpstreamBindings:
         return self._options.selects(step.requested_model, step.model, step.module)
 
     def _upstream_reached_now(self, call: RecordedCall) -> str:
-        """Return the upstream that the command will name in this call. With no variable for it, that is its SDK's."""
+        """Return the upstream that the command will name in this call. Without a variable, it is the SDK's default."""
         name = call.exchange.upstream
         if name in SDKS or name in self._custom_upstreams or name.startswith(VIA_PREFIX):
             return name
@@ -315,7 +316,7 @@ def placeholders_for_missing_keys(
 ) -> dict[str, str]:
     """Return a placeholder for each key that the recorded command had, and that is not set now.
 
-    Few other keys get one, because an agent may choose its provider by which keys are set.
+    Other keys rarely get a placeholder, because an agent may choose its provider by which keys are set.
     """
     wanted = _usual_keys_for(calls, started)
     if started:
@@ -332,7 +333,7 @@ def placeholders_for_missing_keys(
 
 
 def _usual_keys_for(calls: Sequence[RecordedCall], started: Started | None) -> list[str]:
-    """Return the usual key variables of each SDK for which the recording does not say where its key came from."""
+    """Return each SDK's usual key variables, unless the recording says which variable the SDK's key came from."""
     if not calls:
         return []
     if not started:
@@ -350,7 +351,9 @@ def _usual_keys_for(calls: Sequence[RecordedCall], started: Started | None) -> l
 
 
 def trial_variables(started: Started | None) -> dict[str, str]:
-    """Return what an experiment told its agent. No other value comes from a tape, since many can make a program run."""
+    """Return the variables that an experiment set for its agent. No other variable's value is taken from a tape, since
+    many variables can make a program run.
+    """
     if not started:
         return {}
     return {name: task_as_variable(started.trial[name]) for name in TRIAL_VARIABLES if name in started.trial}

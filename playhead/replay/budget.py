@@ -1,8 +1,8 @@
 """A ceiling on what a batch of replays or trials may spend.
 
-`CostBudget` does the accounting that comparisons and experiments share. They admit calls by different rules, and
-`ReservingBudget` has those of a comparison: a run starts only if its estimate fits, and each call reserves the most
-that it can cost.
+`CostBudget` does the accounting that comparisons and experiments share. The two admit calls by different rules.
+`ReservingBudget` implements the rules for a comparison: a run starts only if its estimate fits, and each call reserves
+the most that it can cost.
 """
 
 import asyncio
@@ -14,11 +14,11 @@ from typing import Protocol
 BUDGET_SPENT = "the budget is spent"
 
 SAFETY_FACTOR = 1.5
-"""The margin on an estimate, since another model splits the same text into other tokens."""
+"""The margin on an estimate, since another model tokenizes the same text differently."""
 
 
 class Ledger(Protocol):
-    """Keeps what a batch has spent, also across an interruption."""
+    """Tracks what a batch has spent, even across an interruption."""
 
     @property
     def spent(self) -> float:
@@ -62,9 +62,10 @@ class ReservingBudget(CostBudget):
 
     @contextlib.asynccontextmanager
     async def room_for(self, estimate: float) -> AsyncIterator[bool]:
-        """Wait until a run can be decided on, and give whether it may start.
+        """Wait until a run's estimate fits the budget or no other run is active. Yield whether the run may start.
 
-        Near the end of the budget, runs go one at a time. If several shared the rest, all would be cut short.
+        Near the end of the budget, runs go one at a time. If several runs shared the remaining budget, all of them
+        would be cut short.
         """
         while self._running_estimates and (sum(self._running_estimates) + estimate) * SAFETY_FACTOR > self.remaining:
             await self._wait_for_change()
@@ -78,7 +79,8 @@ class ReservingBudget(CostBudget):
             self._changed.set()
 
     async def reserve(self, least: float, most: float) -> float | None:
-        """Reserve `most` for a call, and return the amount. Take less only once no other call is in flight.
+        """Reserve `most` for a call, and return the amount. If less is left, wait until no other call is in flight, and
+        then reserve what remains.
 
         Return None if not even `least` is left.
         """
@@ -93,7 +95,7 @@ class ReservingBudget(CostBudget):
         return amount
 
     def settle(self, reserved: float, cost: float | None) -> None:
-        """Replace a reservation by the call's cost. If that is unknown, the reservation stays."""
+        """Replace a reservation by the call's cost. If the cost is unknown, the reservation stays."""
         if cost is not None:
             self._note_spending(cost - reserved, -1)
         self._calls_in_flight -= 1

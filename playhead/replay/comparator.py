@@ -47,7 +47,7 @@ class Agreement(NamedTuple):
 
 
 class CallChanges(NamedTuple):
-    """The tool calls that only the recorded side has, and those that only the other side has."""
+    """The tool calls that only the recorded run made, and the calls that only the other run made."""
 
     removed: list[RequestedCall]
     added: list[RequestedCall]
@@ -57,8 +57,8 @@ class RunComparator:
     """Compares the turns of another run with those of a recorded run, whose `steps` it is given.
 
     If the recorded run has a tool call, two turns agree when they have the same calls with the same arguments, in any
-    order. If it has none, they agree when they have the same text. Text that was redacted from the recorded run, or
-    that `ignores` finds, equals anything.
+    order. If the recorded run has no tool call, two turns agree when they have the same text. Text that was redacted
+    from the recorded run, or that `ignores` matches, counts as equal to any text.
 
     The arguments of an answer tool are the model's final answer, and not an action. `answer_tools` names such tools
     for steps that were not read fully enough to show them.
@@ -98,7 +98,9 @@ class RunComparator:
         )
 
     def _turns_agree(self, recorded: Step | None, received: Step | None) -> bool:
-        """A turn that never came disagrees. A turn past the recording's end is compared with an empty one."""
+        """Return whether two turns agree. A missing turn disagrees. A turn past the recording's end is compared with an
+        empty turn.
+        """
         if received is None:
             return False
         recorded_calls = recorded.tool_calls if recorded else ()
@@ -127,7 +129,7 @@ class RunComparator:
         return CallChanges(removed, added)
 
     def _find_counterpart(self, call: RequestedCall, candidates: Sequence[RequestedCall]) -> RequestedCall | None:
-        """Return the candidate that matches a recorded call. One with exactly equal arguments goes first."""
+        """Return the candidate that matches a recorded call. Prefer a candidate with identical arguments."""
         same_tool = [candidate for candidate in candidates if candidate.name == call.name]
         exact = [candidate for candidate in same_tool if candidate.arguments == call.arguments]
         # The words of an answer count only if the run has nothing else to compare.
@@ -142,7 +144,7 @@ class RunComparator:
         return values_match(blank_ignored(recorded, self._ignores), blank_ignored(received, self._ignores))
 
     def texts_match(self, recorded: str, received: str) -> bool:
-        """Compare two texts by value if both are JSON, and otherwise apart from their spacing."""
+        """Compare two texts by value if both are JSON, and otherwise as text, ignoring whitespace."""
         recorded_value = limit_depth(jsontext.loads_or_none(recorded))
         received_value = limit_depth(jsontext.loads_or_none(received))
         if isinstance(recorded_value, dict | list) and isinstance(received_value, dict | list):
@@ -212,7 +214,9 @@ def describe_turn(turn: Step | None) -> str:
 
 
 def sum_figures(steps: Iterable[Step]) -> RunFigures:
-    """Total the steps that succeeded. Calls and time count only conversations, and the rest all that is billed."""
+    """Total the steps that succeeded. The call count and latency cover only conversational calls. Tokens and cost cover
+    every billed call.
+    """
     succeeded = [step for step in steps if not step.error]
     calls = [step for step in succeeded if is_conversational(step.api)]
     billed = [step for step in succeeded if step.is_billed]
@@ -231,7 +235,9 @@ def _sum_if_known(values: list[Any]) -> Any:
 
 
 def split_conversations(steps: Iterable[Step]) -> list[Conversation]:
-    """Group a run's turns into conversations. If two turns continue the same one, the second starts a new one."""
+    """Group a run's turns into conversations. If two turns continue the same earlier turn, the second starts a new
+    conversation.
+    """
     conversations: list[Conversation] = []
     by_last_turn: dict[str | None, Conversation] = {}
     for turn in filter(is_turn, steps):
@@ -311,7 +317,9 @@ class ExecutedCallPairs(NamedTuple):
 
 
 def find_executed_calls(recording: Recording, ignores: Ignores) -> list[ExecutedCall]:
-    """Return the calls that the agent made. Those from inside a tool are left out, since the tape may answer for it."""
+    """Return the calls that the agent made. Calls made from inside a tool are left out, since the tape may answer for
+    that tool.
+    """
     executed = []
     for call in RecordedCalls(recording, ignores).all:
         if not call.step or call.api or call.outer_call or not call.is_work:

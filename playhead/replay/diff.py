@@ -77,7 +77,9 @@ class Side(Struct, frozen=True):
     duration_ms: float
     """How long it took, in milliseconds."""
     figures: RunFigures
-    """The totals of its model calls. A step that a tape answered is priced as it once was, but took no time."""
+    """The totals of its model calls. A step that a tape answered counts with its originally recorded cost, and with no
+    latency.
+    """
 
 
 class Diff(Struct, frozen=True):
@@ -107,7 +109,7 @@ class StepPair(NamedTuple):
 class TurnRange(EventData, frozen=True):
     """An event that says which recorded turns the engine's next calls stand for.
 
-    The engine notes this as it goes. Once the responses differ, nothing could work it out afterwards.
+    The engine records this during the replay, because the pairing cannot be reconstructed once the responses differ.
     """
 
     KIND: ClassVar[str] = "stretch"
@@ -184,7 +186,7 @@ class RunDiffer:
         pairs = _pair_by_turn_ranges(self._a.run, self._b) or pair_conversations(self._a.run.steps, self._b.run.steps)
         if not self._b.run.replay_of:
             return pairs
-        # A replay lacks the conversations that a tool had, if the tape answered for that tool.
+        # If the tape answered for a tool, the conversations from inside that tool are missing from the replay.
         inner_ids = {call.exchange.id for call in RecordedCalls(self._a.recording, ()).all if call.outer_call}
         return [pair for pair in pairs if pair.received or (pair.recorded and pair.recorded[0].id not in inner_ids)]
 
@@ -236,7 +238,9 @@ class RunDiffer:
         return a.tool.name == b.tool.name and self._comparator.values_match(a.tool.arguments, b.tool.arguments)
 
     def _compare_executed_calls(self, reported_tools: set[str]) -> Iterator[RunDifference]:
-        """Yield what the models' turns do not show. The calls of `reported_tools` differ in those already."""
+        """Yield the differences between the calls that the two agents really made. Added or removed calls of
+        `reported_tools` are skipped, since comparing the models' turns has reported them already.
+        """
         a_calls = find_executed_calls(self._a.recording, self._ignores)
         b_calls = find_executed_calls(self._b.recording, self._ignores)
         pairs = pair_executed_calls(a_calls, b_calls, self._comparator)
@@ -263,7 +267,7 @@ class RunDiffer:
 
 
 def _pair_by_turn_ranges(original: Run, replay: DiffInput) -> list[ConversationPair]:
-    """Pair conversations as the engine noted them. There are none unless it made `replay` from `original`."""
+    """Pair conversations as the engine noted them. Return no pairs unless the engine made `replay` from `original`."""
     ranges = sorted(
         filter(None, map(TurnRange.from_event, replay.recording.events)), key=lambda turn_range: turn_range.place
     )
@@ -318,7 +322,7 @@ def _without_repeated_setup(found: Iterable[RunDifference]) -> list[RunDifferenc
 
 
 def _shows_setup(prompt: Prompt) -> bool:
-    """Return whether a request has its system prompt and tools, and does not leave them with the provider."""
+    """Return whether a request includes its system prompt and tools, instead of relying on the provider's copy."""
     return not (prompt.hidden_tools and prompt.continues)
 
 

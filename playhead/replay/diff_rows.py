@@ -146,7 +146,9 @@ def _with_earlier_attempts(a: Run, b: Run, step_pairs: Iterable[StepPair]) -> It
 
 
 def _merge_lone_steps(pairs: Iterable[StepPair]) -> list[StepPair]:
-    """Put a lone step of each run on one row if they are neighbours of one kind. They are then easier to compare."""
+    """Put two adjacent unpaired steps on one row if they come from different runs and are of the same kind. This makes
+    them easier to compare.
+    """
     merged: list[StepPair] = []
     for pair in pairs:
         joined = _join(merged[-1], pair) if merged else None
@@ -208,7 +210,10 @@ def _ended_alike(a: Step, b: Step) -> bool:
 
 
 def _word_changes(differences: Iterable[RunDifference]) -> Iterator[DiffChange]:
-    """Yield word diffs. The cells show calls and results already, so those get one only if they share a word."""
+    """Yield word diffs.
+
+    Calls and results, which the cells already show, get a diff only if the two texts share a word.
+    """
     for difference in differences:
         spans = word_diff(difference.a_text, difference.b_text)
         shares_words = any(span.change == "same" and span.text.strip() for span in spans)

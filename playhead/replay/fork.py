@@ -131,7 +131,7 @@ class UpstreamOption(Struct, frozen=True):
     models: list[str]
     """Suggestions for the replay's `model`. Any other `UPSTREAM/MODEL` works too."""
     advice: str | None
-    """How to give it a key, or null if it has one."""
+    """How to give the upstream a key, or null if it already has a key."""
 
 
 def list_upstream_options(
@@ -148,7 +148,7 @@ def list_upstream_options(
         is_moved_provider = has_key and name in BUILT_IN_UPSTREAMS
         if not (models or upstream.apis or is_provider or is_moved_provider):
             continue
-        # A server that the user has set up, and named no key for, may need none.
+        # If the user configured a server without naming a key, the server may not need a key.
         may_need_no_key = not upstream.api_key_env and not is_provider
         advice = None if has_key else _advise_on_key(name, config)
         options.append(UpstreamOption(name, has_key or may_need_no_key, has_key, models, advice))
@@ -357,7 +357,9 @@ class Fork:
         return body
 
     def _has_shown_prompt(self, turn: RecordedTurn) -> bool:
-        """Return whether a turn has the system prompt that the user saw. An empty one counts only for later turns."""
+        """Return whether a turn has the system prompt that the user saw. An empty system prompt matches only the first
+        live turn and the turns that follow from it.
+        """
         shown = _system_text(self._start.turn)
         if _system_text(turn) != shown:
             return False
@@ -383,7 +385,7 @@ class Fork:
 
 
 def _mock_one_call(call: RequestedCall, result: NewResult, earlier_calls: Sequence[RequestedCall]) -> Mock:
-    """Build a mock that takes this very call, and no equal one before or after it."""
+    """Build a mock that answers only this call, and not an identical call before or after it."""
     when = call.arguments if isinstance(call.arguments, dict) else {}
     same_tool = [earlier for earlier in earlier_calls if earlier.name == call.name]
     nth = 1 + len([earlier for earlier in same_tool if not when or is_subset(when, earlier.arguments)])
@@ -457,7 +459,9 @@ class ForkJobs:
         return job.run_id
 
     def original_of(self, run_id: str) -> str | None:
-        """Return the run that a running replay is of. After its end, return None: all of it is then in the journal."""
+        """Return the id of the run that a running replay is replaying. Return None once the replay has ended. By then,
+        the whole replay is in the journal.
+        """
         job = self._jobs.get(run_id)
         return job.agent.recorded.id if job else None
 

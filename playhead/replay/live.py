@@ -48,7 +48,7 @@ class LiveUpstreams:
     upstream: Transport
     stack: TransportStack
     targets: Mapping[str | None, SwapTarget]
-    """The model that answers, by the model that a request names. The one under None is for all other names."""
+    """Maps a requested model to the model that answers. The entry under None is for all other models."""
 
 
 class LiveFallback:
@@ -65,7 +65,7 @@ class LiveFallback:
         self._swap = ModelSwap(live.settings, live.upstream, observer, self.rewriter)
 
     def prepare_model_call(self, call: PreparedCall, api: Api, model: str | None, is_selected: bool) -> PreparedCall:
-        """`is_selected` says whether --only lets the replay's changes apply to this call."""
+        """Prepare a live model call. `is_selected` says whether --only lets the replay's changes apply to it."""
         name = call.exchange.upstream
         request = add_missing_version(name, self._settings.config.upstreams[name].url, call.request)
         request = self._with_real_key(name, request)
@@ -85,7 +85,7 @@ class LiveFallback:
         return call.with_request(self._rewrite(api, request, body, is_selected))
 
     def prepare_other_call(self, call: PreparedCall, rpc: mcp.Rpc | None) -> PreparedCall:
-        """Prepare a call that is no turn of a model. It is sent as the agent wrote it, still encoded."""
+        """Prepare a call that is not a model turn. It is sent as the agent wrote it, still encoded."""
         call = call.with_request(call.exchange.request)
         if rpc:
             self.mcp_sessions.mark_live(call)
@@ -154,9 +154,9 @@ def _session_of(call: PreparedCall) -> _McpSession:
 
 
 class McpSessions:
-    """Carries on with an MCP session over HTTP whose handshake was played from the tape.
+    """Continues an MCP session over HTTP whose handshake was played from the tape.
 
-    The live server has never heard of that session. So the handshake is repeated before the first live call, and each
+    The live server does not know that session. So the handshake is repeated before the first live call, and each
     call is then sent with the server's new session id. Over stdio, the shim does this itself.
     """
 

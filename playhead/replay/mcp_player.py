@@ -1,9 +1,10 @@
 """Plays the parts of a recorded MCP server that go beyond one fixed response for each request.
 
-- The client chooses new JSON-RPC ids and progress tokens, so recorded messages are given the new ones.
-- A server may ask the client a question in mid-call. Its result is played only if the client answers as it did before.
+- The client chooses new JSON-RPC ids and progress tokens, so the player puts those into the recorded messages.
+- A server may ask the client a question in mid-call. The call's result is played only if the client answers as it did
+  before.
 - A server may send messages unasked. Each is held back until the call that preceded it has been made again.
-- A stream may break and be resumed, in which case its rest is in another recorded call.
+- A stream may break and be resumed, in which case the remainder is in another recorded call.
 """
 
 import asyncio
@@ -41,7 +42,7 @@ class McpFrame(NamedTuple):
         return list(filter(mcp.is_request, self.messages))
 
     def with_messages(self, messages: list[Json]) -> "McpFrame":
-        """Return a frame of the same form that holds other messages. With none, it is empty."""
+        """Return a frame of the same form that holds other messages. With no messages, the frame is empty."""
         if messages == self.messages:
             return self
         if not messages:
@@ -265,7 +266,7 @@ class McpPlayer:
     async def _play_event_stream(
         self, call: RecordedCall, frames: list[McpFrame], id_map: RpcIdMap
     ) -> AsyncIterator[bytes]:
-        """Play the stream on which a server speaks unasked, keeping each message behind the call that preceded it."""
+        """Play a server's stream of unsolicited messages. Each message waits until the call before it is replayed."""
         assert call.rpc
         next_offset = 0
         for frame in frames:

@@ -75,7 +75,7 @@ class ToolIdentifier:
     def _identify_http(
         self, upstream: str, request: Request, latest_calls: Sequence[ToolCallPart]
     ) -> ToolIdentity | None:
-        """An HTTP request names no tool, so pick the call that fits it best: by path first, and then by arguments."""
+        """Pick the tool call that best fits an HTTP request, which names no tool: by path first, then by arguments."""
         sent_text = unquote_plus(request.path) + request.body.decode("utf-8", "replace")
         best: ToolIdentity | None = None
         best_score = (False, 0)
@@ -227,7 +227,7 @@ def _http_status(error: str | None) -> int:
 
 
 def fault_response(fault: ProviderFault, api: Api, request: Request, model: str | None) -> TapeResponse:
-    """Build the response to a model call that a fault takes: an error, or a response that breaks off."""
+    """Build the response that a fault gives to a model call: an error, or a response that breaks off."""
     if fault.status:
         code = "rate_limit_exceeded" if fault.status == 429 else "mocked_fault"
         error = get_provider(api).error_body(fault.status, code, fault.message)

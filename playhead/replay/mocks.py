@@ -1,4 +1,4 @@
-"""Mocks and faults: how the user declares them, and which one takes a call during a replay.
+"""Mocks and faults: how the user declares them, and which of them handles a call during a replay.
 
 A mock, like a suite's check, may be a Python function, which is named as `FILE.py:FUNCTION` and loaded here.
 """
@@ -32,7 +32,7 @@ from playhead.wire.values import to_text
 
 
 def resolve_function_name(name: str, named_in: Path) -> str:
-    """Return `name` with an absolute path. Its path starts at the folder of the file `named_in`."""
+    """Return `name` with an absolute path. A relative path is resolved from the folder of the file `named_in`."""
     file, _, function = name.rpartition(":")
     if not file.endswith(".py") or not function.isidentifier():
         raise PlayheadError(f"{named_in}: python takes FILE.py:FUNCTION, such as mocks.py:book, not '{name[:100]}'.")
@@ -233,7 +233,7 @@ class Mocks(Struct, frozen=True, omit_defaults=True):
             load_function(name)
 
     def for_recording(self) -> "Mocks":
-        """Return the mocks without the faults. A fault that got onto the tape would come twice in each replay."""
+        """Return the mocks without the faults. A fault recorded on the tape would occur twice in each replay."""
         return Mocks(self.mock)
 
 
@@ -268,14 +268,14 @@ _Rule = TypeVar("_Rule", Mock, ProviderFault)
 
 
 class MockRegistry:
-    """Decides which mock or fault takes each call of one replay, and remembers those that took none.
+    """Decides which mock or fault takes each call of one replay, and tracks which ones were never used.
 
     The constructor raises PlayheadError if a mock's function cannot be loaded.
     """
 
     def __init__(self, mocks: Mocks) -> None:
         self.notes: dict[str, str] = {}
-        """A note for each function that raised. A bug in one would otherwise pass for an intended error."""
+        """A note for each function that raised. Without it, a bug in a mock would look like an intended error."""
         self._mocks = mocks
         self._functions = {name: load_function(name) for name in mocks.functions}
         # These count by `id`, since two mocks may be equal, and a mock may hold unhashable values.
@@ -301,7 +301,7 @@ class MockRegistry:
         return self._take([fault for fault in self._mocks.fault if fault.fits(model, module)])
 
     def _take(self, fitting: Sequence[_Rule]) -> _Rule | None:
-        """Count the call for every rule that fits it, and give it to the first whose turn it is."""
+        """Count the call for every rule that fits it, and return the first rule whose `nth` selects it."""
         self._fitting_calls.update(map(id, fitting))
         for rule in fitting:
             if not rule.nth or self._fitting_calls[id(rule)] in _call_numbers(rule.nth):
@@ -337,7 +337,7 @@ class MockRegistry:
 
 
 def _call_with_arguments(function: Callable[..., Any], arguments: Any) -> Any:
-    """Pass a tool call's arguments by name if the function takes them so, and otherwise as one value."""
+    """Pass a tool call's arguments as keywords if the function accepts them, and otherwise as one value."""
     if _accepts_keywords(function, arguments):
         return call_function(function, **arguments)
     return call_function(function, arguments)

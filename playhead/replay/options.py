@@ -33,11 +33,11 @@ class ReplayOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What the user asked a replay to do. The fields mirror the options of `playhead replay`."""
 
     command: tuple[str, ...] = ()
-    """The user's agent. With none, the engine plays the agent's part."""
+    """The user's agent. Without a command, the engine plays the agent's part."""
     model: str | None = None
     """The model that gets the live calls, or `RECORDED`."""
     only: tuple[str, ...] = ()
-    """Globs for the models and modules whose calls get `model` and the edits. With none, all calls do."""
+    """Globs for the models and modules whose calls get `model` and the edits. With no globs, all calls get them."""
     mode: Mode = "loop"
     """`loop` feeds the model's own calls back to it. `steps` sends each recorded request as it was."""
     live_from: LiveFrom | None = None

@@ -52,7 +52,7 @@ class Player:
         return self._matcher.match(upstream, self._scrubber.scrub_request(request), unscrubbed=request)
 
     def find_mcp(self, upstream: str, request: Request, rpc: mcp.Rpc) -> "RecordedCall | Miss | TapeResponse":
-        """Match an MCP message. One that needs no recording, such as a ping, gets its response at once."""
+        """Match an MCP message. A message that needs no recording, such as a ping, gets its response at once."""
         if mcp.resumed_after(request):
             return self._mcp.find_resumption(upstream, request) or json_response(405)
         if rpc.kind is mcp.RpcKind.CHATTER:
@@ -71,7 +71,7 @@ class Player:
         return miss_response(request, miss.kind, explain_miss(miss))
 
     async def play(self, call: RecordedCall, method: str, rpc: mcp.Rpc | None) -> "TapeResponse":
-        """Return the recorded response. If there was none, raise `TruncatedError` to drop the connection."""
+        """Return the recorded response. If the call got no response, raise `TruncatedError` to drop the connection."""
         response = call.exchange.response
         cut_after = self._seconds_until_cut(call)
         if not response:

@@ -87,7 +87,7 @@ def read_ended_run(recording: Recording, config: Config) -> Run:
 
 
 def read_run_as_paid(recording: Recording, config: Config) -> Run:
-    """Read the recording as if no tape had answered its calls, so that each has the cost that it once had."""
+    """Read the recording as if no tape had answered its calls, so that each call has its original cost."""
     paid = Recording(recording.run)
     paid.events = recording.events
     for call, body in recording.calls():
@@ -136,7 +136,7 @@ class RemovedSecret(NamedTuple):
 def remove_secrets(
     recording: Recording, settings: RedactSettings, environment: Mapping[str, str]
 ) -> tuple[Recording, list[RemovedSecret]]:
-    """Return a copy without what `settings` redact and without the environment's keys, and a list of what went."""
+    """Return a copy that is redacted by `settings` and has no keys of the environment, and the removed secrets."""
     cleaner = _Cleaner(settings, environment)
     return cleaner.clean(recording), list(cleaner.removed.values())
 
@@ -184,7 +184,7 @@ class _Cleaner:
         return clean
 
     def _note_keys_in(self, data: bytes) -> None:
-        """The redactor reports what it removes, but the scrubber does not."""
+        """Note each key of the environment in `data`. Unlike the redactor, the scrubber does not report removals."""
         for key in self._encoded_keys:
             if key in data and self._scrubber.replace_secrets(key) != key:
                 self._note_removal("a key of this environment", key)

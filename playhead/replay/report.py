@@ -170,7 +170,7 @@ class ReplayReport(Struct, frozen=True, kw_only=True):
     redacted_steps: list[int] = field(default_factory=list)
     """The played steps in which a secret had been replaced."""
     uncompared_steps: list[int] = field(default_factory=list)
-    """Those of `unverified_steps` that are hooked calls with an argument that could not be compared."""
+    """The steps in `unverified_steps` that are hooked calls with an argument that could not be compared."""
     unverified_steps: list[int] = field(default_factory=list)
     """The steps that may have changed without Playhead seeing it."""
     blocked_hosts: list[str] = field(default_factory=list)
@@ -194,7 +194,7 @@ class ReplayReport(Struct, frozen=True, kw_only=True):
     changes: list[RequestChange] = field(default_factory=list)
     """What Playhead changed in the live requests to suit the model."""
     unfired_mocks: list[str] = field(default_factory=list)
-    """The mocks and faults that took no call."""
+    """The mocks and faults that were never used."""
     notes: list[str] = field(default_factory=list)
     """Caveats about the verdict."""
     repeats: Repeats | None = None
@@ -202,7 +202,7 @@ class ReplayReport(Struct, frozen=True, kw_only=True):
 
     @property
     def outcome(self) -> Outcome:
-        """Whether the replay passed. What became of a failure counts for more than the verdict."""
+        """Whether the replay passed. A failure that is `gone` or `new` overrides the verdict."""
         if self.cause == "gone":
             return Outcome.PASSED
         if self.cause == "new":

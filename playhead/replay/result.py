@@ -1,4 +1,4 @@
-"""The facts that a replay collects. They hold no judgement: `verdict` makes that from them."""
+"""The facts that a replay collects. The `verdict` module judges them."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -94,7 +94,7 @@ class EngineReplayResult(_BaseReplayResult):
     """The facts of a replay in which the engine played the agent's part."""
 
     conversations: list[ConversationPair]
-    """The turns of each recorded conversation, beside those that the engine got for it."""
+    """The turns of each recorded conversation, paired with its turns in the replay."""
     final_conversation: ConversationPair
     """Of those that the replay reached, the one that ended last in the recording."""
     recorded_steps: tuple[Step, ...]
@@ -106,7 +106,7 @@ class EngineReplayResult(_BaseReplayResult):
     stop_reason: str | None = None
     """Why the engine could not finish a conversation."""
     lacks_tool_result: bool = False
-    """Whether the reason is that the model made a call with no recorded result and no mock."""
+    """Whether the engine stopped because the model made a call with no recorded result and no mock."""
     is_unfinished: bool = False
     """Whether a provider or the budget stopped the engine, so that another try may get further."""
 

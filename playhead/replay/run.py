@@ -70,7 +70,7 @@ def create_agent(recording: Recording, options: ReplayOptions, context: ReplayCo
 def open_journal(
     agent: Agent, context: ReplayContext, is_stored: bool
 ) -> contextlib.AbstractContextManager[Sink | None]:
-    """Open the journal for replays that are stored as runs. For others, write nothing in the home, and give None."""
+    """Open the journal if the replay is stored as a run. Otherwise yield None, and write nothing in the home folder."""
     if is_stored:
         return JournalWriter(context.home, agent.config.journal.max_bytes)
     return contextlib.nullcontext()
@@ -103,7 +103,9 @@ def summarize_repeats(reports: Sequence[ReplayReport]) -> Repeats:
 
 
 def _calls_key(report: ReplayReport) -> str:
-    """Return a text that is equal for replays with the same tool calls. Calls in other turns count as other calls."""
+    """Return a text that is equal for replays with the same tool calls. The same call in a different turn counts as a
+    different call.
+    """
     differing_turns = report.turns - report.turns_agreed if report.basis == "tool_calls" else None
     return canonical(msgspec.to_builtins([report.changed_calls, differing_turns]))
 
@@ -118,7 +120,7 @@ class SaveResult(NamedTuple):
 def save_replay(
     replay: JudgedReplay, path: Path, source: Recording, source_path: Path | None, is_for_tests: bool = False
 ) -> SaveResult:
-    """Write a replay as a tape, unless that would replace a better one.
+    """Write a replay as a tape, unless that would replace a better tape.
 
     A replay replaces its own source only if it passed, and an interrupted replay replaces no tape.
     """
@@ -135,7 +137,9 @@ def _kept(path: Path, reason: str) -> SaveResult:
 
 
 def save_tape(recording: Recording, path: Path, source: Recording | None, is_for_tests: bool = False) -> SaveResult:
-    """Write a replay's recording as a tape. It loses its keys if it is for tests, or if its source had lost them."""
+    """Write a replay's recording as a tape. API keys are removed if the tape is for tests, or if they had been removed
+    from its source.
+    """
     if not len(recording) or has_missed(recording):
         return SaveResult(False, [f"{path} was not written, because the replay had a miss or saw no call"])
 

@@ -165,7 +165,9 @@ class ModelSwap:
         return response
 
     def _uses_callers_key(self, call: PreparedCall, target: SwapTarget) -> bool:
-        """An agent's own key is used for the upstream that it sent the key to, unless that has `api_key_env`."""
+        """Return whether to send the agent's own key. The key goes only to the upstream that the agent sent it to, and
+        only if that upstream has no `api_key_env`.
+        """
         if target.upstream != call.exchange.upstream or not find_api_key(call.request):
             return False
         return not self._settings.config.upstreams[target.upstream].api_key_env
@@ -218,7 +220,7 @@ class ModelSwap:
 
 
 def _request_in_other_api(request: Request, api: Api, framing: Framing) -> Request:
-    """Start a request for another API. Of the caller's headers, only its key means anything there."""
+    """Start a request for another API. Of the caller's headers, only those with its API key are kept."""
     key_headers = [pair for pair in request.headers if pair[0] in _KEY_HEADERS]
     headers = (("content-type", "application/json"), *key_headers, *get_provider(api).default_headers)
     return Request("POST", get_translation(api).request_path(framing), headers)
@@ -260,7 +262,7 @@ class Rewriter:
     def is_under_test(self, parameter: str) -> bool:
         """Whether the user has set a parameter, so that a call without it would test nothing.
 
-        `max_tokens` does not count, since a refusal of it only makes it be spelled another way.
+        `max_tokens` does not count, since Playhead only renames that parameter if a model refuses it.
         """
         return parameter in self._options.parameters and parameter != "max_tokens"
 
@@ -332,7 +334,7 @@ class _ObservedResponse:
 
 
 class ResponseObserver:
-    """Reads the models' responses as they pass, before they are scrubbed, for what a replay's later calls need."""
+    """Reads model responses before they are scrubbed, and keeps what the replay's later calls need."""
 
     def __init__(self) -> None:
         self.histories = HistoryCache()

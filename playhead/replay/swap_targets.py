@@ -97,7 +97,10 @@ def _host_of(url: str) -> str:
 
 
 def choose_api(target: SwapTarget, callers_api: Api, callers_upstream: str, config: Config) -> Api:
-    """Return the API in which to call the target. It is the caller's own, unless the target is known to lack that."""
+    """Return the API in which to call the target.
+
+    Use the caller's API, unless the target is known not to support it.
+    """
     if target.is_recorded:
         return callers_api
     apis = config.upstreams[target.upstream].apis
@@ -110,7 +113,9 @@ def choose_api(target: SwapTarget, callers_api: Api, callers_upstream: str, conf
 
 
 def _usual_apis(name: str, config: Config) -> tuple[Api, ...]:
-    """Return the APIs that an upstream has by its name. A maker's upstream keeps them even if its URL was changed."""
+    """Return the APIs that an upstream's name implies. The upstream of the provider that defines an API keeps that API
+    even if its URL was changed.
+    """
     makers_apis = tuple(apis_of_upstream(name))
     if not makers_apis and config.upstreams[name].url == BUILT_IN_UPSTREAMS.get(name):
         return (DEFAULT_API,)

@@ -125,7 +125,7 @@ class ReplayTransport(WrappingTransport):
         return call
 
     def _prepare_other_call(self, call: PreparedCall, rpc: mcp.Rpc | None) -> PreparedCall:
-        """Choose the source for a tool call, an MCP message or any other request that is no turn of a model."""
+        """Choose the source for a tool call, an MCP message or any other request that is not a model turn."""
         upstream = call.exchange.upstream
         is_in_live_session = self.live is not None and self.live.mcp_sessions.is_live(call)
         if is_in_live_session and _only_maintains_session(call.request, rpc):
@@ -198,9 +198,11 @@ class ReplayTransport(WrappingTransport):
         return self._go_live(call, rpc)
 
     def _find_completed_side_effect(self, miss: Miss, tool: ToolIdentity) -> RecordedCall | None:
-        """Return the recorded call that has already had this call's side effect, so that it is not had twice.
+        """Return the recorded call that has already had this call's side effect, so that the effect does not happen
+        twice.
 
-        The model may ask for it a second time, or the tool's own request may differ only by a fresh id or time.
+        The model may ask for the same call a second time, or the tool's own request may differ only by a fresh id or
+        time.
         """
         configured = tool.names & self._config.tools.keys()
         if not any(self._config.tools[name].side_effects for name in configured):

@@ -110,7 +110,7 @@ class _GuardedTool(NamedTuple):
 
 
 class UnrecordedTools:
-    """Finds the tools that a replay would really run again. In doubt, a tool counts as running.
+    """Finds the tools that a replay would really run again. When unsure, it assumes that a tool would run.
 
     `unbound_upstreams` are the services that no variable points at the proxy, so that the tape cannot answer for them.
     Each `check_` method raises PlayheadError if the replay must not start.
@@ -169,7 +169,7 @@ class UnrecordedTools:
                 raise PlayheadError(f"--live-tool {name}: the tape answers for no tool of that name. {suggestion}")
 
     def check_mocks(self, mocked: Collection[str], rules: Rules, allowed: Collection[str]) -> list[str]:
-        """Refuse a mock that cannot work, and return a warning about those that may not.
+        """Refuse a mock that cannot work, and return a warning about mocks that might not work.
 
         If a tool was never called, the tape cannot show whether it has a hook.
         """
@@ -247,7 +247,8 @@ def _is_forbidden(tool: _ExposedTool, rules: Rules, allowed: Collection[str]) ->
         return False
     if tool.exposure is not _Exposure.HTTP_ONLY and _is_coding_tool(tool.name):
         return True
-    # A setting also holds under a framework's prefix. It does not if it is about the helper that the tape answers for.
+    # A setting also applies when a framework prefixes the tool's name, unless the setting is for the helper function
+    # that the tape answers for.
     marked = {name for name, settings in rules.tools.items() if settings.side_effects} - {*allowed, tool.name_on_tape}
     return any(normalize_name(tool.name).endswith(normalize_name(name)) for name in marked)
 
@@ -266,9 +267,9 @@ def redirect_host(call: RecordedCall) -> str | None:
 class LostHooks:
     """Holds back a model's response that leads to a tool with side effects, if the tool has lost its hook.
 
-    The agent would run such a tool for real. A hook announces itself when it is put on its function, and
-    `playhead mcp` shows itself by its handshake. The tape says whether that had happened by the time of the response.
-    If it had, it must have happened in the replay too.
+    The agent would run such a tool for real. A hook announces itself when it is put on its function, and `playhead mcp`
+    shows itself by its handshake. If the tape shows that announcement or handshake before the response, the replay must
+    see it before the response too.
     """
 
     def __init__(self, calls: Sequence[RecordedCall], rules: Rules, allowed: Collection[str]) -> None:
@@ -290,7 +291,9 @@ class LostHooks:
                 self._tool_calls_after[model_call].append(call)
 
     async def problem_before(self, model_call: RecordedCall) -> str | None:
-        """Wait for the hooks that this response needs. If one does not come, return why it must not be played."""
+        """Wait for the hooks that this response needs. If a hook does not announce itself in time, return why the
+        response must not be played.
+        """
         deadline = time.monotonic() + _HOOK_TIMEOUT_SECONDS
         for call in self._tool_calls_after.get(model_call, ()):
             while not self._is_guarded(call):
@@ -316,7 +319,9 @@ def _describe_lost_hook(call: RecordedCall) -> str:
 
 
 def _find_preceding_model_call(call: RecordedCall, model_calls: Sequence[RecordedCall]) -> RecordedCall | None:
-    """Return the model call that asked for a tool call. If none did, return the last that ended before it."""
+    """Return the model call that asked for a tool call. If no model asked, return the last model call that ended before
+    the tool call.
+    """
     index = bisect.bisect_right(model_calls, call.started_at, key=_by_end)
     if call.parent_id:
         nearby = model_calls[max(0, index - _MAX_PARENT_DISTANCE) : index + _MAX_PARENT_DISTANCE]
@@ -325,7 +330,9 @@ def _find_preceding_model_call(call: RecordedCall, model_calls: Sequence[Recorde
 
 
 def _hooked_at(call: RecordedCall) -> datetime | None:
-    """Return when the hook was put on its function, or None if it does not say, as in another language."""
+    """Return when the hook was put on its function, or None if the hook does not report it, as with a hook in another
+    language.
+    """
     age_ms = get_header(call.exchange.request.headers, own_headers.HOOK_AGE) or ""
     if not age_ms.isdecimal() or len(age_ms) > _MAX_HOOK_AGE_DIGITS:
         return None

@@ -17,7 +17,7 @@ from playhead.schemas.settings import Rules
 from playhead.wire.providers.registry import detect_api
 
 _STARTED_TOGETHER = timedelta(seconds=0.2)
-_MAX_NEIGHBOURS = 20  # a call that has changed places shows that among its nearest neighbours
+_MAX_NEIGHBOURS = 20  # checking a call's nearest neighbours is enough to see that it was reordered
 _GUESSED_DOUBT = (
     "the agent did not make this call, and only its timing suggests that it came from inside a tool that the tape "
     "answered for"
@@ -100,7 +100,9 @@ def summarize_usage(
 
 
 def _calls_that_count(recording: Recording, calls: Sequence[RecordedCall]) -> list[RecordedCall]:
-    """Return the calls that a replay is judged by. Those after the recorded exit, as in a test's teardown, are not."""
+    """Return the calls that a replay is judged by. Calls after the recorded exit, as in a test's teardown, are left
+    out.
+    """
     exit_times = [event.time for event in recording.events if Exited.from_event(event)]
     if exit_times:
         calls = [call for call in calls if call.started_at <= max(exit_times)]
@@ -170,7 +172,7 @@ def _judge_order(first: RecordedCall, second: RecordedCall, ran_in_parallel: boo
 
 
 def _find_overlapping(calls: Sequence[RecordedCall]) -> set[RecordedCall]:
-    """Return the calls during which another was in flight."""
+    """Return the calls that overlapped in time with another call."""
     ordered = sorted(calls, key=by_start)
     if not ordered:
         return set()

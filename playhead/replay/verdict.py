@@ -90,7 +90,7 @@ class _Comparison:
 
 
 class _CommandJudgement(NamedTuple):
-    """A command's comparison, with what only a fork adds to it."""
+    """The comparison for a replay under a command, with the notes and the cause that only a fork has."""
 
     comparison: _Comparison
     notes: Sequence[str] = ()
@@ -459,7 +459,7 @@ def _find_untried_edit(result: CommandReplayResult, fork: ForkFacts) -> str | No
 
 
 def _find_upstream_failure(result: CommandReplayResult, fork: ForkFacts) -> str | None:
-    """Describe a live call that failed for good, for a reason that says nothing about the agent."""
+    """Describe a live call that failed without recovering, for a reason that is not the agent's fault."""
     run = fork.replayed
     retried = {step.retry_of for step in run.steps}
     recovered = {finding.step for finding in run.findings if finding.recovered}

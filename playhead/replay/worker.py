@@ -1,8 +1,8 @@
 """Runs a replay in a process of its own, for a suite's case, a comparison's command or `Tape.replay`.
 
-A command needs its own folder and signal handlers, and must be ended together with all that it has started. Also,
-`playhead mcp` finds its replay by a process's id. The parent writes a `WorkerRequest` to one file, and starts this
-module as a program, which writes its reply to another.
+A command needs its own folder and signal handlers, and must be stopped together with every process that it started.
+Also, `playhead mcp` finds its replay by a process's id. The parent writes a `WorkerRequest` to one file, and starts
+this module as a program, which writes its result to a second file.
 """
 
 import logging
@@ -56,7 +56,7 @@ class WorkerResult(Struct, frozen=True):
 
     report: ReplayReport
     run: Run
-    """The replay's own run. Each call has the cost that it once had."""
+    """The replay's own run. Each call has its original cost."""
     warnings: list[str]
     dialogue: Conversation = Conversation()
     """What the user and the agent said in the replay."""
@@ -133,7 +133,7 @@ def _decode(output: bytes) -> str:
 
 
 def _main() -> None:
-    """Do the worker's side."""
+    """Run the worker process: read the request file, replay, and write the result file."""
     logging.basicConfig(format="playhead: %(message)s")
     request_file, reply_file = map(Path, sys.argv[1:])
     # The parent removes this folder, so nothing private is left behind even if the worker is killed.

@@ -1,9 +1,8 @@
-"""Keeps a key from a dotenv file going to the base URL that the file pairs it with.
+"""Makes sure that a key from a dotenv file is sent to the base URL that the file pairs it with.
 
 A dotenv loader leaves a variable alone if it is set already, and Playhead sets the base URLs. So a command would take
-its key from the file, but not its URL. Left at that, the key and the prompts would go to the default provider.
-
-So Playhead reads the files too. A base URL in `.env` becomes the upstream's URL. For the other files, which only some
+its key from the file, but not its URL. The key and the prompts would then go to the default provider. To prevent this,
+Playhead reads the files too. A base URL in `.env` becomes the upstream's URL. For the other files, which only some
 loaders read, the call's key shows which file was loaded. If the files leave the URL in doubt, the call is refused.
 """
 
@@ -61,7 +60,8 @@ class Dotenv:
 class CommandEnvironment:
     """The variables that a command will have: those that are `exported`, and those in its dotenv files.
 
-    `via` are the variables of further services to record, and `overridden` the upstreams whose URL a flag has given.
+    `via` lists the variables of additional services to record. `overridden` lists the upstreams whose URL was set by a
+    flag.
     """
 
     def __init__(
@@ -99,8 +99,9 @@ class CommandEnvironment:
 def find_dotenv(command: Sequence[str], folder: Path) -> Dotenv:
     """Read the dotenv files of a command that is to run in `folder`.
 
-    `.env` is the nearest one above the command's Python script, which is where python-dotenv looks, or else the nearest
-    above `folder`. The other files are those that the command names, and those near `.env`, the script or `folder`.
+    `.env` is the nearest file of that name above the command's Python script, which is where python-dotenv looks, or
+    else the nearest above `folder`. The other dotenv files are any that the command names, and any near `.env`, the
+    script or `folder`.
     """
     script = next(_find_scripts(command, folder), None)
     script_folder = script.parent if script else folder
@@ -162,7 +163,7 @@ def _folders_to_search(starts: Sequence[Path], main_path: Path | None) -> list[P
 def _project_folders_above(folder: Path) -> Iterator[Path]:
     """Yield the parent folders up to the repository's root.
 
-    It stops at a folder that others own or can write to, such as /tmp. Anyone could name a base URL there.
+    It stops at a folder that other users own or can write to, such as /tmp. Anyone could name a base URL there.
     """
     with contextlib.suppress(OSError):
         owner = folder.stat().st_uid
@@ -186,7 +187,7 @@ def _is_readable(path: Path) -> bool:
 
 
 def _read(path: Path) -> dict[str, str]:
-    logging.getLogger("dotenv").setLevel(logging.ERROR)  # It is for the command to report a line that is not valid.
+    logging.getLogger("dotenv").setLevel(logging.ERROR)  # The command itself reports any invalid line.
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         text = io.StringIO(file.read(_MAX_FILE_LENGTH))
     values = DotEnv(None, stream=text, override=False).dict()  # As in load_dotenv(), an exported X wins in ${X}.
@@ -200,7 +201,8 @@ class _UnknownDestinationError(Exception):
 class DotenvTransport(WrappingTransport):
     """Sends each call to the base URL that the dotenv files pair with its key.
 
-    `from_dotenv` are the upstreams whose URL was taken from `.env`, and `overridden` those whose URL a flag has given.
+    `from_dotenv` are the upstreams whose URL was taken from `.env`, and `overridden` are the upstreams whose URL was
+    set by a flag.
     """
 
     def __init__(
@@ -253,7 +255,7 @@ class DotenvTransport(WrappingTransport):
         if paired_urls:
             return self._choose_paired_url(paired_urls, default_url, keys)
 
-        # With a key from elsewhere, the command may never have loaded `.env`. To guess could leak that key.
+        # With a key from elsewhere, the command may never have loaded `.env`. Guessing could leak that key.
         is_key_from_elsewhere = bool(keys) and not _has_any(self._dotenv.values, keys)
         if upstream in self._from_dotenv and is_key_from_elsewhere and not is_loopback(urlsplit(default_url).netloc):
             raise _UnknownDestinationError(
@@ -285,7 +287,7 @@ class DotenvTransport(WrappingTransport):
                 if path.name != ".env.local" or _has_sdk_key(values, upstream):
                     continue
             elif not url and path.suffix == ".local":
-                # Loaders lay such a file over the one whose name lacks that ending.
+                # Loaders apply `NAME.local` on top of the file `NAME`.
                 base_file = self._dotenv.others.get(path.with_suffix(""), {})
                 url = self._url_in(base_file, upstream, default_url) or default_url
             if url:
@@ -293,7 +295,10 @@ class DotenvTransport(WrappingTransport):
         return paired
 
     def _check_for_url_beside_key(self, upstream: str, default_url: str, keys: set[str]) -> None:
-        """Refuse a key if a file beside its own has a base URL and no key. The command may load the two together."""
+        """Refuse a key if another file in the same folder has a base URL and no key.
+
+        The command may load both files.
+        """
         files = dict(self._dotenv.others)
         if self._dotenv.path:
             files[self._dotenv.path] = self._dotenv.values
@@ -312,7 +317,7 @@ class DotenvTransport(WrappingTransport):
                 raise _UnknownDestinationError(f"{path} has a base URL that may be meant for this call's key")
 
     def _url_in(self, values: Mapping[str, str], upstream: str, default_url: str) -> str | None:
-        """Return the base URL that a file gives an upstream. One that changes nothing is returned as `default_url`."""
+        """Return the base URL that a file gives an upstream. Return `default_url` if the file's URL changes nothing."""
         urls = (values.get(variable, "") for variable in SDKS[upstream].urls)
         url = next(filter(is_http_url, urls), None)
         if url is None:

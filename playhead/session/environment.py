@@ -13,7 +13,7 @@ class Sdk(NamedTuple):
     """The environment variables that one provider's SDK reads."""
 
     urls: tuple[str, ...]
-    """Those for its base URL: the SDK's own, and then LangChain's."""
+    """The variables for the base URL: first the SDK's own, then LangChain's."""
     keys: tuple[str, ...]
 
 
@@ -22,13 +22,13 @@ SDKS = {
     "anthropic": Sdk(("ANTHROPIC_BASE_URL", "ANTHROPIC_API_URL"), ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")),
     "gemini": Sdk(("GOOGLE_GEMINI_BASE_URL",), ("GEMINI_API_KEY", "GOOGLE_API_KEY")),
 }
-"""The SDKs that Playhead points at itself unasked, by the name of their upstream."""
+"""The SDKs that Playhead redirects to its proxy by default, by the name of their upstream."""
 
 SDK_URL_VARIABLES = {variable: name for name, sdk in SDKS.items() for variable in sdk.urls}
 """The upstream that each of their base URL variables is for."""
 
 VIA_PREFIX = "via-"
-"""The start of the name of an upstream that came from any other variable."""
+"""The name prefix for an upstream whose URL came from any other variable."""
 
 KEY_VARIABLE = re.compile(r"[A-Z0-9_]+_API_KEY|ANTHROPIC_AUTH_TOKEN|AZURE_OPENAI_AD_TOKEN")
 
@@ -82,7 +82,7 @@ class Redirection:
 
 
 def url_ending(url: str) -> str:
-    """Return the `/` and `?` that a redirected URL must end in as well, since an agent adds to the URL as text."""
+    """Return the trailing `/` and `?` that the redirected URL must keep, since an agent appends text to the URL."""
     address, question_mark, _ = url.partition("?")
     if address.endswith("/"):
         return f"/{question_mark}"

@@ -35,7 +35,7 @@ _DAEMON_PIPE_SECONDS = 0.1
 
 
 class ProcessResult(NamedTuple):
-    """How a program ended. Of its output, only the end is kept."""
+    """How a program ended. Only the end of its output is kept."""
 
     exit_code: int
     """As a shell reports it: 128 + N after signal N."""
@@ -50,7 +50,7 @@ class ProcessResult(NamedTuple):
 
 
 class ProcessStoppedError(Exception):
-    """The `stop` event was set, so what the program did says nothing. `result` is None if it had not started."""
+    """The `stop` event was set, so the program's result is not meaningful. `result` is None if it had not started."""
 
     def __init__(self, result: ProcessResult | None = None) -> None:
         self.result = result
@@ -71,8 +71,8 @@ def run_process(
     """Run a program to its end, with no shell and no terminal.
 
     At the timeout, or once `stop` is set, it gets SIGTERM and two seconds later SIGKILL. Whatever it has started is
-    killed when it ends, unless `may_leave_children` is set. It is also killed if Playhead is. That takes a `Reaper`,
-    which is a process of its own, so share one between many calls.
+    killed when it ends, unless `may_leave_children` is set. The program is also killed if Playhead is killed. This
+    needs a `Reaper`, which is a separate process, so share one reaper between many calls.
 
     Raises `PlayheadError` if the program cannot start, and `ProcessStoppedError` if `stop` was set.
     """
@@ -128,7 +128,7 @@ def _start(
 def _wait(process: "subprocess.Popen[bytes]", deadline: float, stop: threading.Event) -> None:
     """Wait for the process to end, and end it at the deadline, at `stop` or at Ctrl-C.
 
-    A second thread watches the time, so that this one can block and see the exit at once.
+    A second thread watches the time, so that the calling thread can block and see the exit at once.
     """
     has_ended = threading.Event()
 
@@ -215,7 +215,7 @@ def is_valid_variable(name: str, value: str = "") -> bool:
 
 
 def task_as_variable(task: str, command: Sequence[str] = ()) -> str:
-    """Return a task in a form that a variable can hold. One that is too long becomes empty.
+    """Return a task in a form that a variable can hold. A task that is too long becomes an empty string.
 
     Raises `PlayheadError` if it is too long and the command needs it for `{input}`.
     """

@@ -1,9 +1,10 @@
-"""Kills the commands that Playhead has started if Playhead itself is killed, so that none goes on unrecorded.
+"""Kills the commands that Playhead started if Playhead itself is killed, so that no command runs on unrecorded.
 
 SIGKILL cannot be caught, so this takes a second process. It runs this file, and reads a process id from each line of
-its input: above zero when a command starts, and below zero when it has ended. The input ends when Playhead does.
+its input: positive when a command starts, and negated when it has ended. The input ends when Playhead does.
 
-A process whose parent has gone is nobody's descendant any more. It is found by a variable that it has inherited.
+An orphaned process is no longer in the command's process tree, so the reaper finds it by an inherited environment
+variable.
 """
 
 import contextlib
@@ -50,7 +51,7 @@ class Reaper:
         self._send(-pid)
 
     def end_survivors(self) -> None:
-        """End what a command has left running. A shell that is told to end does not tell its children."""
+        """End the processes that a command left running. A shell does not pass a termination signal to its children."""
         import psutil
 
         survivors = _find_processes(self._id)

@@ -59,7 +59,7 @@ class _MountedApp:
     """Known from its first call."""
 
     async def end_calls(self) -> None:
-        """Give the calls a second to finish, and cancel those that do not."""
+        """Give the calls a second to finish, and then cancel the unfinished calls."""
         if self.calls:
             await asyncio.wait(self.calls, timeout=_GRACE_SECONDS)
         unfinished = list(self.calls)
@@ -73,7 +73,7 @@ class SharedListener:
 
     An experiment has too many trials to give each a server, which takes tenths of a second to start and stop. Sharing
     one loop also lets the trials share their connections and their `max_concurrent` queues. `close` runs on that loop
-    once it has stopped serving.
+    once the listener has stopped serving.
     """
 
     def __init__(self, close: Callable[[], Awaitable[None]]) -> None:
@@ -95,7 +95,7 @@ class SharedListener:
 
     @contextlib.contextmanager
     def mount(self, app: ProxyApp) -> Iterator[str]:
-        """Serve a proxy under a new path, and yield its URL. When the context ends, so have all of its calls."""
+        """Serve a proxy under a new path, and yield its URL. Leaving the context ends all of the proxy's calls."""
         name = new_id()
         mounted = _MountedApp(app)
         self._mounted[name.encode()] = mounted
@@ -134,7 +134,9 @@ _TERMINAL_CODES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|
 
 
 class SessionMode(enum.Enum):
-    """What a session is for. The command's hooks and MCP shims are told, since a replay must run no tool unasked."""
+    """What a session is for. Hooks and MCP shims are told the mode, since a replay must not run a tool without
+    permission.
+    """
 
     RECORD = enum.auto()
     OFFLINE_REPLAY = enum.auto()
@@ -144,7 +146,7 @@ class SessionMode(enum.Enum):
 class ProxySession:
     """A proxy that sends calls through `transport`, and journals them to `sink`.
 
-    As it is, it records any number of runs, which is what `serve` does. `RunSession` records just one.
+    This class records any number of runs, as `serve` needs. The subclass `RunSession` records a single run.
     """
 
     def __init__(
@@ -217,8 +219,8 @@ class SessionResult:
 class RunSession(ProxySession):
     """A proxy that records one new run, and keeps its own copy of it in `buffer`.
 
-    So a summary, a tape or a verdict needs no store, and any number of sessions can run at once. With no `journal`,
-    that copy is the only one. One scrubber serves all calls, since a process may repeat a credential in another
+    So a summary, a tape or a verdict needs no store, and any number of sessions can run at once. With no `journal`, the
+    run exists only in `buffer`. One scrubber serves all calls, since a process may repeat a credential in another
     provider's prompt, or in a traceback.
     """
 
@@ -291,7 +293,8 @@ class RunSession(ProxySession):
             body.extend(message.get("body", b""))
 
         forwarder = ResponseForwarder(call, self._transport, capture, disconnect_after_timeout, collect)
-        # A forwarder swallows a cancellation, so it runs in a task of its own and ours reaches the caller.
+        # A forwarder swallows a cancellation, so it runs in a separate task. Cancelling this task then reaches the
+        # caller.
         task = asyncio.ensure_future(forwarder.forward())
         try:
             await asyncio.shield(task)
@@ -350,7 +353,7 @@ class RunBuffer:
         self.append(EventEntry(data.as_event(self.recording.run, now(), event_id)))
 
     def end_open_calls(self) -> None:
-        """Mark the calls with no response as interrupted. The proxy may have stopped while it journaled one."""
+        """Mark the calls with no response as interrupted. The proxy may have stopped while journaling a call."""
         for call_id in self._calls.open_ids:
             call = self._calls.get(call_id)
             if call and call.exchange.in_flight:

@@ -48,7 +48,7 @@ class CommandResult(NamedTuple):
     exit_code: int
     """As a shell reports it: 128 + N after signal N."""
     stderr: bytes
-    """The end of what it wrote there."""
+    """The end of what the command wrote to stderr."""
     was_interrupted: bool
     """Whether a signal asked it to end, whatever exit code it then chose."""
 
@@ -56,8 +56,8 @@ class CommandResult(NamedTuple):
 def run_in_terminal(command: Sequence[str], environment: Mapping[str, str]) -> CommandResult:
     """Run the command to its end.
 
-    Signals stay caught afterwards, so that a second Ctrl-C cannot cost the recording. If Ctrl-C ended the command, it
-    also ends this process once its work is done: a shell stops its loop for that, but not for an exit code.
+    Signals stay caught afterwards, so that a second Ctrl-C cannot lose the recording. If Ctrl-C ended the command, this
+    process also ends by SIGINT once its work is done. A shell loop stops for that signal, but not for an exit code.
     """
     with Reaper() as reaper:
         stderr = _StderrRelay()
@@ -95,7 +95,10 @@ def _exit_by_interrupt() -> None:
 
 @contextlib.contextmanager
 def block_signals() -> Iterator[None]:
-    """Block signals in this thread. A thread that starts meanwhile never gets one, so the main thread gets them all."""
+    """Block signals in this thread.
+
+    Threads started meanwhile inherit the block, so the main thread gets every signal.
+    """
     if sys.platform == "win32":
         yield
         return
@@ -136,7 +139,9 @@ class _SignalForwarder:
             process.send_signal(number)
 
     def forward_until_exit(self, process: "subprocess.Popen[bytes]") -> None:
-        """On Linux, take the blocked signals here, where their sender is known. A handler can only guess the sender."""
+        """On Linux, forward signals until the command exits. Unlike a handler, `sigtimedwait` reports who sent a
+        signal.
+        """
         while sys.platform == "linux" and process.poll() is None:
             info = signal.sigtimedwait({*_FORWARDED_SIGNALS, signal.SIGCHLD}, 0.5)
             if info and info.si_signo != signal.SIGCHLD:
@@ -228,7 +233,7 @@ class _StderrRelay:
 class _PagerKeyboard:
     """Forwards the user's keys to a pager such as `less`, which reads them from the terminal that its stderr is on.
 
-    A pager is recognized by its turning off line input on the pseudo-terminal.
+    Playhead assumes that a pager is running when line input is turned off on the pseudo-terminal.
     """
 
     def __init__(self, read_end: int, write_end: int) -> None:
@@ -253,7 +258,7 @@ class _PagerKeyboard:
             _restore_modes(self._modes_at_start)
 
     def _forward_typed_keys(self) -> bool:
-        if _has_line_input(_STDERR):  # That is so at first, and again after Ctrl-Z and `fg`.
+        if _has_line_input(_STDERR):  # Line input is on at first, and again after Ctrl-Z and `fg`.
             self._start_forwarding()
         if not _is_readable(_STDERR, 0):
             return True

@@ -1,7 +1,8 @@
 """Open the store: a ClickHouse server, or the embedded engine in the home.
 
-Only one process at a time can open the embedded engine. A command therefore sends its queries through the
-`playhead serve` that has the engine open. If there is none, it takes the recorder's lock and opens the engine itself.
+Only one process at a time can open the embedded engine. A command therefore sends its queries through the `playhead
+serve` that has the engine open. If no `serve` is running, the command takes the recorder's lock and opens the engine
+itself.
 """
 
 import contextlib
@@ -145,7 +146,7 @@ def open_clickhouse(
 
 
 def open_server_without_database(config: Config) -> ClickHouse:
-    """Connect to the server's default database, to inspect a server on which Playhead's does not exist yet."""
+    """Connect to the server's default database, to inspect a server on which Playhead's database does not exist yet."""
     url = urlsplit(config.store.url or "")._replace(path="").geturl()
     return _open_server(config.store, url, may_create=False)
 

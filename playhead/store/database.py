@@ -100,8 +100,8 @@ class Topology:
 class ClickHouse:
     """A thread-safe connection to a ClickHouse server or to the embedded engine.
 
-    A driver client can serve only one thread at a time, so idle clients are kept in a pool. `new_client` creates one,
-    given its timeout in seconds. `name` describes the store in error messages. Only a server has a `topology`.
+    A driver client can serve only one thread at a time, so idle clients are kept in a pool. `new_client` creates a
+    client, given its timeout in seconds. `name` describes the store in error messages. Only a server has a `topology`.
     """
 
     def __init__(
@@ -210,7 +210,7 @@ def _describe_error(error: Exception) -> str:
 
 
 def select_allowed_settings(client: "Client", settings: Settings) -> Settings:
-    """Return those of the settings that this ClickHouse version knows and that this user may change."""
+    """Return only the settings that this ClickHouse version knows and that this user may change."""
     known = client.server_settings
     return {name: value for name, value in settings.items() if name in known and not known[name].readonly}
 

@@ -59,7 +59,7 @@ def _erase_exclusive_versions(database: ClickHouse, run_list: str) -> None:
 def wait_for_cleanup(database: ClickHouse) -> bool:
     """Wait until the embedded engine has removed the parts that it replaced. Returns whether they are gone.
 
-    A server removes them in its own time, so for a server this returns False at once.
+    A server removes them on its own schedule, so for a server this returns False at once.
     """
     if database.is_shared:
         return False
@@ -137,7 +137,7 @@ def find_runs_before(database: ClickHouse, time: datetime) -> list[str]:
 
 
 def find_runs_with_rows(database: ClickHouse, table: str, runs: Sequence[str]) -> set[str]:
-    """Return those of the runs that have any row in this table."""
+    """Return the subset of `runs` that has any row in this table."""
     rows = query_batches(database, f"SELECT DISTINCT run FROM {table} WHERE $where", filters.by_runs(runs))
     return {run.decode() for (run,) in rows}
 
@@ -185,7 +185,9 @@ def _erase_by_partition(database: ClickHouse, table: str, condition: str) -> Non
 
 
 def _check_space_for_rewrite(database: ClickHouse, table: str, partition_id: str) -> None:
-    """Raise PlayheadError unless a copy of the partition's largest part fits. The engine would wait forever."""
+    """Raise PlayheadError unless a copy of the partition's largest part fits. Without enough space, the engine would
+    wait forever.
+    """
     [(largest_part_bytes,)] = database.query(
         "SELECT max(bytes_on_disk) FROM system.parts "
         f"WHERE database = currentDatabase() AND table = '{table}' AND active AND partition_id = '{partition_id}'"

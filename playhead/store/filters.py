@@ -1,7 +1,7 @@
 """Build the filters of the store's queries.
 
 Every query that reads recorded data for a user takes its WHERE clause from a `Conditions`, and its subqueries from this
-module. A rule that must hold for all of them therefore belongs here. The exceptions are the store's own upkeep
+module. A rule that must hold for all such queries therefore belongs here. The exceptions are the store's own upkeep
 (migrations, erasing rows, restoring a recorder's state, messages between recorders) and `playhead sql`, which reads the
 SQL views.
 """
@@ -47,7 +47,8 @@ _REQUESTED_MODEL = "if(empty(attempts), requested_model, attempts[-1].2)"
 MODEL_NAME = f"if({_REQUESTED_MODEL} != '' AND startsWith(model, {_REQUESTED_MODEL}), {_REQUESTED_MODEL}, model)"
 """The name under which a step's model is counted.
 
-A response often adds a date to the requested name, while an error has only the requested name. Both get the latter.
+A response often adds a date to the requested name, while an error has only the requested name. Both are counted under
+the requested name.
 """
 
 # These two do in SQL what `RunSummary.as_of` does. The cause uses a subquery so that it parses only the summaries of
@@ -58,7 +59,7 @@ CURRENT_STATUS = f"if({_IS_WAITING}, 'running', status)"
 _AWAITS_A_RESULT = f"(id, version) IN (SELECT id, version FROM runs WHERE {_IS_WAITING} AND {_LACKS_ONLY_A_RESULT})"
 CURRENT_CAUSE = f"if(ifNull(passed, false) OR {_AWAITS_A_RESULT}, '', cause)"
 
-# Subqueries from which figures are computed. They leave out replays, whose latencies are not a provider's and whose
+# Subqueries from which figures are computed. They leave out replays, whose latencies are not real and whose
 # failures are not new.
 
 LIVE_RUNS = "(SELECT * FROM runs FINAL WHERE replay_of = '')"
@@ -167,7 +168,7 @@ class Conditions:
         return self.add(self.match_tags(tags))
 
     def only_real(self, tags: Sequence[str]) -> Self:
-        """Leave out trials and judges' runs, unless these tags ask for them. They would swamp a week of real runs."""
+        """Leave out trials and judges' runs, unless these tags ask for them. Trials would swamp a week of real runs."""
         keys = {tag.partition("=")[0] for tag in tags}
         if keys.isdisjoint((EXPERIMENT_TAG, TRIAL_TAG)):
             self.add(f"NOT {IS_TRIAL}")
@@ -463,7 +464,7 @@ def pieces_by_hash(run: str, hex_hashes: Sequence[str]) -> Iterator[Conditions]:
 
 
 def recent_steps(step_ids: list[str]) -> Conditions:
-    """Select those of these steps that began in the last day, in a single query."""
+    """Select the given steps in a single query, keeping only the steps that began in the last day."""
     where = Conditions("ts > now() - INTERVAL 1 DAY")
     return where.add(f"id IN {where.bind(step_ids, 'Array(String)')}")
 

@@ -84,7 +84,8 @@ def load_migrations() -> dict[int, list[str]]:
 def get_applied_migrations(database: ClickHouse) -> set[int]:
     """Return the numbers of the migrations that the store has.
 
-    Raises PlayheadError for a store that must not be touched: a newer one, or one that was made for another topology.
+    Raises PlayheadError for a store that must not be touched: a store from a newer Playhead, or a store that was made
+    for another topology.
     """
     rows = database.query("SELECT engine FROM system.tables WHERE database = currentDatabase() AND name = 'migrations'")
     if not rows:
@@ -176,7 +177,7 @@ def _create_on_cluster(create: re.Match[str], topology: Topology) -> list[str]:
 
 
 def _alter_on_cluster(table: str, changes: str, topology: Topology) -> list[str]:
-    """Alter the Replicated tables. The Distributed table has columns but no indexes, so it follows only the former."""
+    """Alter the Replicated tables. The Distributed table has no indexes, so it gets only the changes to columns."""
     statements = [f"ALTER TABLE {topology.local_table(table)} {changes}"]
     if re.match(r"\s*\w+ COLUMN\b", changes):
         statements.append(f"ALTER TABLE {table}{topology.on_cluster} {changes}")

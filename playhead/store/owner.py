@@ -56,7 +56,7 @@ class RemoteDatabase:
 
     @classmethod
     def find(cls, home: Home) -> Self | None:
-        """Return a connection to this home's `serve`, or None if none is running."""
+        """Return a connection to this home's `serve`, or None if it is not running."""
         address = _read_address(home)
         if address is None:
             return None

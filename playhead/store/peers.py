@@ -64,7 +64,7 @@ def publish(database: ClickHouse, writer: str, version: int, through: int, event
 
 
 def publish_deletion(database: ClickHouse, runs: Iterable[str]) -> None:
-    """Tell all recorders that what they remember about these runs is now false, such as which pieces are stored."""
+    """Tell all recorders that their cached state for these runs, such as which pieces are stored, is now stale."""
     if database.is_shared:
         publish(database, new_id(), 1, DONE, [PeerEvent("deleted", run) for run in runs])
 

@@ -84,7 +84,10 @@ def get_stored_step(database: Database, exchange_id: str) -> Step:
 
 
 def get_readings(database: Database, runs: Sequence[str], last: int | None = None) -> list[Reading]:
-    """Return the stored steps of these runs with their facts. `last` keeps only the latest of each run."""
+    """Return the stored steps of these runs with their facts.
+
+    `last` keeps only that many of each run's latest steps.
+    """
     latest_rows = f"SELECT step, facts, run, version, ts FROM steps WHERE $where {_LATEST_BY_ID_AND_RUN}"
     sql = f"SELECT step, facts FROM ({latest_rows})"
     if last:
@@ -101,7 +104,7 @@ def get_step_ids(database: Database, runs: Sequence[str]) -> set[str]:
 
 
 def _get_long_results(database: Database, run: str, readings: Sequence[Reading]) -> LongResults:
-    """Load the tool results of which these readings hold only the start."""
+    """Load the full text of the tool results that are truncated in these readings."""
     piece_hashes = set()
     clipped_ids = []
     for reading in readings:
@@ -136,7 +139,7 @@ def _no_such_step(step_id: str) -> NotFoundError:
 
 
 def get_events(database: Database, runs: Sequence[str]) -> list[Event]:
-    """Return the events of these runs. Those of each run are in order of time."""
+    """Return the events of these runs. Each run's events are in chronological order."""
     sql = f"SELECT {_EVENT_COLUMNS} FROM events WHERE $where ORDER BY ts, id LIMIT 1 BY id, run"
     return [_parse_event(row) for row in query_batches(database, sql, filters.by_runs(runs))]
 
@@ -321,7 +324,7 @@ def list_policies(database: Database, prefix: str = "") -> list[PolicyUse]:
 
 
 def get_policy(database: Database, name: str) -> PolicyUse:
-    """Return a routing policy by its version, or by a prefix that only its version has."""
+    """Return a routing policy by its version, or by a unique prefix of its version."""
     policies = list_policies(database, name)
     if not policies:
         raise NotFoundError(f"no recorded call was made under a policy '{name[:100]}'. `playhead policies` lists them.")

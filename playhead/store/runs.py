@@ -131,7 +131,7 @@ def get_summary(database: Database, run_id: str) -> RunSummary:
 
 
 def get_summaries(database: Database, run_ids: Sequence[str]) -> list[RunSummary]:
-    """Return the summaries of those of the runs that exist, in no particular order."""
+    """Return the summaries of these runs, in no particular order. A run that does not exist is skipped."""
     rows = query_batches(database, "SELECT summary FROM runs FINAL WHERE $where", filters.by_ids("id", run_ids))
     return [_parse_summary(summary) for (summary,) in rows]
 

@@ -9,7 +9,7 @@ when its page is full, and reads only the runs whose terms allow a match. Terms 
 rare phrase that is made of common words, or of punctuation alone.
 
 A message's text is stored only once where possible: ClickHouse searches a long JSON string in place, inside its piece.
-Only short texts, and those whose case ClickHouse cannot fold, get a folded copy next to the piece.
+Only short texts, and texts whose case ClickHouse cannot fold, get a folded copy next to the piece.
 """
 
 import json
@@ -36,7 +36,7 @@ from playhead.store.filters import START, Conditions, query_batches
 _STAGE_SIZES = (100, 5000, 25_000)  # the newest 100 runs are searched first, then the newest 5,000, and at last all
 _FIRST_GROUP_SIZE = 60
 _MAX_GROUP_SIZE = 2500
-_MIN_MISSES_TO_GIVE_UP = 100  # a search that has read fewer runs in vain is not the slow case
+_MIN_MISSES_TO_GIVE_UP = 100  # with fewer non-matching runs read, a search does not count as slow
 _MAX_TERMS_COMPARED = 8
 _SAMPLED_TERM_ROWS = 500
 _MIN_ID_PREFIX_LENGTH = 4
@@ -94,7 +94,9 @@ def find_newest_runs(database: Database, where: Conditions, limit: int) -> list[
 
 
 def _search_ids(database: Database, text: str, where: Conditions, limit: int) -> list[str]:
-    """Find a labelled run by any part of its id. A random id matches only by its start, or short words would match."""
+    """Find a labelled run by any part of its id. A random id matches only by its prefix, since short words would
+    otherwise match by chance.
+    """
     where = where.copy()
     position = f"positionCaseInsensitiveUTF8(id, {where.bind_text(text)})"
     matches = f"{position} > 0 AND NOT match(id, '^[0-9a-f]{{16}}$')"
@@ -166,7 +168,9 @@ def _find_candidates(
 
 
 def _choose_term_conditions(database: Database, needles: list[bytes]) -> list[str]:
-    """Return conditions on `terms` for the two rarest terms. The rarest is first, since the index helps only there."""
+    """Return conditions on `terms` for the two rarest terms. The rarest is first, since only the first condition uses
+    the index.
+    """
     by_length = sorted(split_terms(b" ".join(needles)), key=len, reverse=True)
     conditions = [_sql_has_term(term) for term in by_length[:_MAX_TERMS_COMPARED]]
     if len(conditions) > 1:
@@ -178,7 +182,7 @@ def _choose_term_conditions(database: Database, needles: list[bytes]) -> list[st
 
 
 def _select_matching_runs(database: Database, needles: list[bytes], runs: list[_CandidateRun]) -> list[str]:
-    """Read the text of these runs, and return the ids of those that contain every needle."""
+    """Read the text of these runs, and return the ids of the runs that contain every needle."""
     # A run's mask has one bit for each needle, since different needles may be in different rows and tables.
     masks = dict.fromkeys((run.id for run in runs), 0)
     full_mask = 2 ** len(needles) - 1
@@ -242,7 +246,9 @@ def fold(text: str) -> bytes:
 
 
 def split_terms(folded_text: bytes) -> set[bytes]:
-    """Split folded text into terms. If a text contains a phrase, each term of the phrase is inside one of its terms."""
+    """Split folded text into terms. If a text contains a phrase, each term of the phrase is a substring of one of the
+    text's terms.
+    """
     return set(folded_text.translate(_SEPARATORS_TO_SPACES).split())
 
 
@@ -265,7 +271,7 @@ def index_piece(piece: bytes, texts: Iterable[str]) -> PieceText:
 
 
 def _locate_in_piece(text: str, folded: bytes, piece: bytes) -> tuple[int, int] | None:
-    """Find the text's JSON string in the piece, if ClickHouse can fold it. It can lower only ASCII letters."""
+    """Find the text's JSON string in the piece, if ClickHouse can fold it. ClickHouse lowercases only ASCII letters."""
     if not text.isascii() and text.encode("utf-8", "surrogatepass").lower() != folded:
         return None
     encoded = jsontext.dumps(text)

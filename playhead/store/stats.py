@@ -154,7 +154,7 @@ class _StatsQueries:
         ]
 
     def modules(self) -> list[CallStats]:
-        """Group calls by module, and those that have none by the version of their prompt."""
+        """Group calls by module, and group calls with no module by the version of their prompt."""
         columns = f"module, if(module = '', setup, '') AS unlabelled, {FIGURES}"
         rows = self._query("modules", columns, MODEL_CALLS, ["module", "unlabelled"])
         texts = get_version_texts(self._database, list({version.decode() for _, _, version, *_ in rows if version}))
@@ -301,7 +301,7 @@ def parse_figures(row: Row, tag: str | None = None) -> CallFigures:
         p95_ms, p99_ms = columns.p95_and_p99_ms
 
     def total_if_complete(total: _Number, calls_with_figure: int) -> _Number | None:
-        """A total is known only if every billed call contributed to it."""
+        """Return the total if every billed call contributed to it, and otherwise None."""
         if columns.billed_calls and calls_with_figure == columns.billed_calls:
             return total
         return None

@@ -234,7 +234,9 @@ def _add_recent_changes(database: Database, failures: list[Failure]) -> list[Fai
 
 
 def _iter_changes(database: Database) -> Iterator[RecentChange]:
-    """Yield the versions and policies that replaced something. The first of its kind explains no new failure."""
+    """Yield the versions and policies that replaced something. A first version or policy replaced nothing, so it cannot
+    explain a new failure.
+    """
     for version in list_versions(database, limit=MAX_VERSIONS, with_calls=False):
         if version.previous:
             name = ", ".join(version.modules) or version.title

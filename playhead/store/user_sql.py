@@ -8,7 +8,7 @@ OUTFILE, and read any file through `file()` or DESCRIBE. So there are three more
 
 1. ClickHouse parses the query as data, and prints it again in a normal form.
 2. That form is searched for every name that could lead outside the store.
-3. It runs as a subquery, where it can only be a SELECT.
+3. The query runs as a subquery, where it can only be a SELECT.
 """
 
 import itertools

@@ -1,7 +1,7 @@
 """Reads what an agent was set up with: the versions of its system prompts and tools, and its MCP handshakes.
 
 A long-lived agent connects to its MCP servers once and then serves many runs, so those exchanges are stored with some
-other run. A replayed agent starts by connecting, so its recording borrows the latest of them.
+other run. A replayed agent starts by connecting, so its recording borrows the latest of those exchanges.
 """
 
 from collections.abc import Iterable, Sequence
@@ -93,7 +93,7 @@ def _find_setup_steps(database: Database, readings: Sequence[Reading]) -> list[S
 
 
 def _find_used_servers(database: Database, run_steps: list[Step], setup_steps: list[Step]) -> set[str | None]:
-    """Return the servers that the run called, and those that list a tool that the run's models were offered."""
+    """Return the servers that the run called, and the servers that list a tool that the run's models were offered."""
     texts = get_version_texts(database, list({step.version for step in (*run_steps, *setup_steps) if step.version}))
     offered_names = set()
     for version in {step.version for step in run_steps if step.version}:
@@ -120,9 +120,11 @@ def _parse_requests(exchanges: Iterable[Exchange]) -> list[_McpExchange]:
 
 
 def _keep_matching_revision(handshakes: list[_McpExchange], own_traffic: list[_McpExchange]) -> list[Exchange]:
-    """Keep the handshakes of the MCP revision that the run used, since one server may have clients of both.
+    """Keep the handshakes of the MCP revision that the run used, since a server may have both stateful and stateless
+    clients.
 
-    The run's first tool call to a server shows its revision. Without one, the server's latest tool list decides.
+    The run's first tool call to a server shows its revision. Without a tool call, the server's latest tool list
+    decides.
     """
     evidence = [call for call in own_traffic if call.rpc.method == mcp.CALL]
     evidence += [handshake for handshake in handshakes if handshake.rpc.method == mcp.LIST]

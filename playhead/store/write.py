@@ -65,7 +65,7 @@ class StoredRun(msgspec.Struct, frozen=True):
 class WriteCache:
     """Remembers which pieces, versions and terms were written recently, so that later batches can leave them out.
 
-    The cache is bounded. Something that it forgets is only written again, and the table then drops the duplicate.
+    The cache is bounded. An evicted item is simply written again, and the table then drops the duplicate.
     """
 
     def __init__(self) -> None:
@@ -180,9 +180,9 @@ class Batch:
     ) -> None:
         """Insert the batch's rows and the summaries of these runs, all with this row version.
 
-        Each table is written before those that refer to its rows, so a crash in between leaves no dangling reference.
-        `announce` tells other recorders about the batch. It comes before the summaries, so that another recorder cannot
-        write a summary that is older than these and yet has a higher version.
+        Each table is written before the tables that refer to its rows, so a crash in between leaves no dangling
+        reference. `announce` tells other recorders about the batch. It is called before the summaries are written, so
+        that another recorder cannot write a summary that is older than these and yet has a higher version.
         """
         step_rows = self._build_step_rows(version)
         for event in self.events:

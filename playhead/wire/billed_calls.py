@@ -21,7 +21,7 @@ _ALWAYS_BILLED = re.compile(
     r"|/model/(?P<model>[^.]+\..+|.+(?=/converse))/(?:converse|invoke)[a-z-]*"
     r"|:(?:embedContent|batchEmbedContents|batchGenerateContent|generateImages))$"
 )
-# Any other service may have these paths too.
+# These paths are billed at a model provider, but other services may use them too.
 _BILLED_IF_PROVIDER = re.compile(
     r"(?:/(?:completions|rerank|embed|chat|generate|ocr|videos|remix|batches|interactions|cachedContents)"
     r"|/(?:runs|submit_tool_outputs|fine_tuning/jobs)|:(?:predict|predictLongRunning))$"
@@ -31,7 +31,7 @@ _MODEL_IN_FORM = re.compile(rb'name="model"\r\n(?:[^\r\n]+\r\n)*\r\n([^\r\n]{1,3
 
 
 class BilledCall(NamedTuple):
-    """A call that costs money, or that may."""
+    """A call that is billed, or may be billed."""
 
     model: str
     is_sure: bool
@@ -39,7 +39,7 @@ class BilledCall(NamedTuple):
 
 
 def detect_billed_call(upstream: str, request: Request) -> BilledCall | None:
-    """Tell whether a call is billed, and for which model. The result is None if it is not."""
+    """Detect a billed call and its model. Return None if the call is not billed."""
     if request.method != "POST":
         return None
     path = bare_path(request)
@@ -52,7 +52,10 @@ def detect_billed_call(upstream: str, request: Request) -> BilledCall | None:
 
 
 def is_compaction(request: Request) -> bool:
-    """Whether a call asks OpenAI to sum up a history. Its body has the form of the `RESPONSES_API`."""
+    """Whether a call asks OpenAI to summarize a history.
+
+    The body of such a call has the format of the `RESPONSES_API`.
+    """
     return request.method == "POST" and bare_path(request).endswith("/responses/compact")
 
 
@@ -66,7 +69,9 @@ def _find_model(request: Request) -> str:
 
 
 def parse_billed_response(request: Request, body: bytes) -> ModelResponse:
-    """Read the usage of a billed call, if that is in OpenAI's form. A compaction also has a message."""
+    """Read the usage of a billed call, if the usage is in OpenAI's format. For a compaction, also read the output
+    message.
+    """
     document = _find_usage_document(split_documents(body))
     reported = as_dict(document.get("usage"))
     billing = parse_billing(reported, document.get("service_tier"))
@@ -82,7 +87,7 @@ def parse_billed_response(request: Request, body: bytes) -> ModelResponse:
 
 
 def _find_usage_document(documents: list[Json]) -> Json:
-    """Return the last document that has a usage, or else the very last."""
+    """Return the last document that has a usage, or else the last document of all."""
     for document in reversed(documents):
         if document.get("usage"):
             return document

@@ -1,4 +1,4 @@
-"""Undoes a `Content-Encoding` as the bytes arrive. A limit on the output stops decompression bombs."""
+"""Decodes a `Content-Encoding` as the bytes arrive. A limit on the output stops decompression bombs."""
 
 import sys
 import zlib
@@ -22,7 +22,7 @@ _DEFLATE_METHOD = 8  # in the low four bits of a zlib header's first byte
 
 
 class UndecodableError(ValueError):
-    """The encoding is unknown, the bytes are not in it, or they unpack to more than the limit."""
+    """The encoding is unknown, the bytes are not valid in that encoding, or they decompress to more than the limit."""
 
 
 class Decoder:
@@ -59,7 +59,7 @@ def decode_request(request: Request, limit: int) -> Request:
 
 
 class _EncodingLayer:
-    """Undoes one encoding. gzip and zstd allow several members in a row, and each needs a new decompressor."""
+    """Decodes one encoding. gzip and zstd allow several members in a row, and each needs a new decompressor."""
 
     def __init__(self, name: str, limit: int) -> None:
         self._name = name
@@ -80,7 +80,7 @@ class _EncodingLayer:
         """Return the output of the current member, and the input that belongs to the next one."""
         if self._decompressor is None:
             self._decompressor = self._create_decompressor(data[0])
-        max_length = self._remaining + 1  # One more byte shows that the limit is passed.
+        max_length = self._remaining + 1  # One more byte shows that the limit is exceeded.
         if self._name == "br":
             return self._decompressor.process(data, output_buffer_limit=max_length), b""
         chunk = self._decompressor.decompress(data, max_length)
@@ -94,7 +94,7 @@ class _EncodingLayer:
         match self._name:
             case "gzip" | "x-gzip":
                 return zlib.decompressobj(_GZIP_CONTAINER)
-            case "deflate":  # Some servers send it without zlib's header.
+            case "deflate":  # Some servers send raw deflate, without zlib's header.
                 has_header = first_byte & 0x0F == _DEFLATE_METHOD
                 return zlib.decompressobj(_ZLIB_CONTAINER if has_header else _NO_CONTAINER)
             case "br":

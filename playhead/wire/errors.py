@@ -31,7 +31,7 @@ _STATUS_BY_CODE = (
 
 
 class ErrorCode(enum.Enum):
-    """Why a call failed, as far as Playhead reacts to the difference."""
+    """Why a call failed. Only the reasons that Playhead handles differently are distinguished."""
 
     NO_CREDIT = enum.auto()
     """The account has no credit left. Providers send this as a 429, but waiting does not help."""
@@ -44,7 +44,7 @@ class ErrorCode(enum.Enum):
 def classify_error(error: Fault | AttemptError | None) -> ErrorCode | None:
     """Classify the error of a call or of one attempt. The result is None if there was no error.
 
-    Recordings store only a kind and a message, so the code is derived from those, here and nowhere else.
+    Recordings store only a kind and a message, so the code is derived from those two. Only this function derives it.
     """
     if error is None:
         return None
@@ -80,7 +80,7 @@ def parse_error(document: Json) -> Fault | None:
     # OpenRouter's own message says only that a provider failed.
     if cause := as_str(as_dict(error.get("metadata")).get("raw")):
         message = f"{message}: {cause}"
-    # Only its code tells this error from a passing rate limit, so the stored message must carry the code.
+    # Only the code distinguishes a no-credit error from a temporary rate limit, so the stored message must include it.
     codes = join_error_codes(error)
     if _NO_CREDIT_CODE in codes:
         message = f"{_NO_CREDIT_CODE}: {message}"
@@ -117,7 +117,10 @@ def find_error_holder(document: Json) -> Json | None:
 
 
 def join_error_codes(error: Json) -> str:
-    """Join an error's type, code and status in lower case. Each provider names its errors in a different one."""
+    """Join an error's type, code and status in lower case.
+
+    Providers differ in which of these fields names the error.
+    """
     return " ".join(to_text(error.get(name)) for name in ("type", "code", "status")).lower()
 
 

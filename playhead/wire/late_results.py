@@ -4,7 +4,8 @@
 - An MCP call that is answered with a task is completed by `tasks/get` or `tasks/result`.
 - An MCP call whose stream the server closes is completed by the `GET` with `Last-Event-ID` that resumes it.
 
-The first response leaves handles. A later request names one of them, and its response may hold the result.
+The first response provides *handles*: a response id, a task id or event ids. A later request names one of these
+handles, and the response to that request may hold the result.
 """
 
 import re
@@ -54,7 +55,7 @@ def find_request_handle(upstream: str, request: Request, rpc: mcp.Rpc | None) ->
 
 
 def find_mcp_handles(exchange: Exchange, rpc: mcp.Rpc) -> list[Handle]:
-    """List the handles that an MCP response leaves: the last events of a stream without a result, or a task."""
+    """List the handles in an MCP response: the last event ids of a stream that has no result, or a task id."""
     response = exchange.response
     if not response or response.status != 200 or response.clipped or rpc.is_background:
         return []
@@ -93,7 +94,7 @@ def extract_result(later: Exchange, handle: Handle, method: str | None) -> bytes
 
 
 def find_failure(result: bytes, handle: Handle) -> Fault | None:
-    """Return the error in a late result. A task that failed or was cancelled counts as one."""
+    """Return the error in a late result. A task that failed or was cancelled counts as an error."""
     if handle.kind == "response":
         return parse_response(RESPONSES_API, result).error
     if handle.kind == "task":
@@ -104,7 +105,7 @@ def find_failure(result: bytes, handle: Handle) -> Fault | None:
 
 
 def complete_exchange(first: Exchange, later: Exchange, handle: Handle, result: bytes) -> Exchange:
-    """Rewrite the first call as if it had lasted until the end of the later one, and had got the result itself."""
+    """Rewrite the first call as if it had lasted until the later call ended, and had received the result itself."""
     assert first.response
     body = result
     if handle.kind == "stream":

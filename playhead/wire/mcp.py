@@ -63,16 +63,16 @@ _MAX_TOOL_NAME_LENGTH = 300
 
 
 class RpcKind(enum.Enum):
-    """How much a request says about the agent's work."""
+    """The category of an MCP request, by how much the request says about the agent's work."""
 
     WORK = enum.auto()
     """A tool call, a read of a resource, or an answer to the server's question."""
     SETUP = enum.auto()
-    """A handshake or a list, which clients cache and repeat as they please."""
+    """A handshake or a list, which clients may cache or repeat at any time."""
     CHATTER = enum.auto()
     """A message whose response tells the client nothing, such as a ping."""
     LISTEN = enum.auto()
-    """A request that stays open for whatever the server sends unasked."""
+    """A request that stays open for messages that the server initiates."""
 
 
 class Rpc(Struct, frozen=True):
@@ -90,12 +90,12 @@ class Rpc(Struct, frozen=True):
 
     @property
     def is_background(self) -> bool:
-        """Whether the agent waits for no result from it."""
+        """Whether the agent carries on without waiting for this request's result."""
         return self.kind in (RpcKind.CHATTER, RpcKind.LISTEN)
 
     @property
     def is_stateless(self) -> bool:
-        """Whether it names its revision itself, as every request does from 2026-07-28 on."""
+        """Whether the request states its own protocol revision, as every request does from 2026-07-28 on."""
         return _PROTOCOL_VERSION in as_dict(self.params.get("_meta"))
 
     @property
@@ -105,13 +105,13 @@ class Rpc(Struct, frozen=True):
 
 
 class WireCall(Struct, frozen=True):
-    """A tool call that Playhead saw happen, as opposed to one that it read in a model's history."""
+    """A tool call that Playhead saw directly, through MCP or a hook, rather than in a model's message history."""
 
     seen: Literal["mcp", "hook"]
     name: str
     arguments: Any
     resumes: bool = False
-    """Whether it brings what the server asked for in the round before."""
+    """Whether the call supplies the input that the server asked for in its previous response."""
 
 
 class ToolOutcome(Struct, frozen=True):
@@ -120,7 +120,7 @@ class ToolOutcome(Struct, frozen=True):
     text: str
     is_error: bool = False
     pauses: bool = False
-    """Whether the server needs an answer first, with which the client will call again."""
+    """Whether the server needs more input first. The client will then call again with that input."""
 
 
 # Requests
@@ -159,14 +159,14 @@ def is_listening(request: Request) -> bool:
 
 
 def resumed_after(request: Request) -> str | None:
-    """If a request reopens a stream, return the id of the last event that the client has of it."""
+    """If a request reopens a stream, return the id of the last event that the client received."""
     if request.method == "GET" and is_listening(request):
         return get_header(request.headers, "last-event-id")
     return None
 
 
 def terminal_pattern(request: Request) -> re.Pattern[bytes] | None:
-    """Return what marks the event at which the client stops reading. For speed, nothing is parsed."""
+    """Return a pattern that matches the event at which the client stops reading. For speed, nothing is parsed."""
     waits_for_result = _may_be_json_rpc(request) and not is_listening(request)
     if waits_for_result or resumed_after(request):
         return _RESPONSE_MARKER
@@ -246,12 +246,12 @@ def cancelled_id(message: Json) -> Any:
 
 
 def find_meta(message: Json) -> Json:
-    """Return a message's `_meta`, where it may name the subscription that it belongs to."""
+    """Return a message's `_meta`, which may name the subscription that the message belongs to."""
     return as_dict(as_dict(message.get("params") or message.get("result")).get("_meta"))
 
 
 def error_text(response: Json) -> str | None:
-    """Describe a response's protocol error. A tool's own error is a result, and not one of these."""
+    """Describe a response's protocol error. A tool's own error is a result, not a protocol error."""
     if response.get("error") is None:
         return None
     error = as_dict(response["error"])
@@ -265,14 +265,16 @@ def error_text(response: Json) -> str | None:
 
 
 def find_task(response: Json) -> Json:
-    """Return the task with which a server answered a call, in either revision's form. It is empty for a real result."""
+    """Return the task with which a server answered a call, in either revision's form. Return an empty dict if the
+    server answered with an ordinary result.
+    """
     result = as_dict(response.get("result"))
     task = result if result.get("resultType") == "task" else as_dict(result.get("task"))
     return task if task.get("taskId") else {}
 
 
 def task_to_response(task: Json) -> Json | None:
-    """Build the response that a task's call would have got without a task. None means that it is still running."""
+    """Build the response that a task's call would have got without a task. Return None if the task is still running."""
     status = task.get("status")
     if status == "completed":
         unfetched = {"content": [{"type": "text", "text": "(the task completed, and its result was not fetched)"}]}
@@ -313,7 +315,7 @@ def parse_tool_call(request: Request, rpc: Rpc | None) -> WireCall | None:
 
 
 def parse_tool_outcome(seen: str, body: bytes) -> ToolOutcome | None:
-    """Read the response to a `WireCall` with this `seen`. The result is None if it ends before the outcome."""
+    """Read the response to a `WireCall`. `seen` is "mcp" or "hook". Return None if the body ends before the outcome."""
     if seen == "hook":
         return _parse_hook_outcome(load_object(body))
     response = find_response(body)

@@ -35,7 +35,7 @@ class Billing(Struct, frozen=True):
     terms: dict[str, str] = field(default_factory=dict)
     """Conditions that differ from the default, such as the service tier."""
     extras: tuple[ExtraUsage, ...] = ()
-    """The response's usage already includes these."""
+    """Tokens that are billed separately. The response's usage already includes them."""
     unpriced: tuple[str, ...] = ()
     """Descriptions of whatever else was billed but has no count to price it by."""
     charged_usd: float | None = None
@@ -62,7 +62,7 @@ def sum_usages(usages: Iterable[Usage]) -> Usage:
 
 
 def merge_usage(earlier: Json, later: Json, depth: int = _MAX_MERGE_DEPTH) -> Json:
-    """Update a stream's usage with that of one more event.
+    """Update a stream's usage with the usage in one more event.
 
     Some servers fill the counts that an event lacks with 0 or null, so those never overwrite a real count.
     """
@@ -156,8 +156,8 @@ FINISH_BY_REASON = {
 
 
 def classify_finish(reason: str | None) -> Finish:
-    """Classify a finish reason. An unknown one counts as a failure."""
-    if not reason:  # Some servers give no reason for a whole response.
+    """Classify a finish reason. An unknown reason counts as a failure."""
+    if not reason:  # Some servers give no reason for a complete response.
         return Finish.WHOLE
     return FINISH_BY_REASON.get(reason.lower(), Finish.FAILED)
 
@@ -169,9 +169,9 @@ class ModelResponse(Struct, frozen=True):
     model: str | None = None
     message: Message = Message("assistant", ())
     finish_reason: str | None = None
-    """In the provider's own words."""
+    """The finish reason, exactly as the provider gave it."""
     incomplete_reason: str | None = None
-    """Why the response is incomplete, where the finish reason says only that it is."""
+    """Why the response is incomplete, when the finish reason says only "incomplete"."""
     usage: Usage = Usage()
     """Input includes cache reads and writes, and output includes reasoning."""
     billing: Billing = Billing()
@@ -179,7 +179,7 @@ class ModelResponse(Struct, frozen=True):
     error: Fault | None = None
     streamed: bool = False
     in_background: bool = False
-    """The client may fetch it again by its id."""
+    """Whether this is a background response, which the client may fetch again by its id."""
     complete: bool = True
     """False for a stream that lacks its terminal event."""
 
@@ -226,7 +226,7 @@ class ModelRequest(Struct, frozen=True, kw_only=True):
 
 
 class OutgoingResponse(Struct, frozen=True):
-    """A response that is ready to be written in some API. It has an id, and so has each of its tool calls."""
+    """A response that is ready to be written in some API. The response and each of its tool calls have an id."""
 
     response: ModelResponse
     stop_reason: StopReason
@@ -240,7 +240,7 @@ class OutgoingResponse(Struct, frozen=True):
         return any(isinstance(part, RefusalPart) for part in self.response.message.parts)
 
     def finish_reason_in(self, api_reasons: Mapping[str, str]) -> str:
-        """Spell the stop reason as an API does. If that API has no word for it, the original reason is passed on."""
+        """Return an API's name for the stop reason. If the API has no such name, return the original reason."""
         return api_reasons.get(self.stop_reason) or self.response.ending
 
 

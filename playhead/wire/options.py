@@ -88,7 +88,7 @@ def find_conversation_id(options: Json) -> str | None:
 
 
 def find_previous_message_id(options: Json) -> str | None:
-    """Return the message that a `thread` goes on from."""
+    """Return the id of the message that a `thread` continues from."""
     return optional_str(as_dict(options.get("thread")).get("previous_message_id"))
 
 
@@ -108,7 +108,7 @@ def requires_tool_call(options: Json) -> bool:
 def forces_one_tool(options: Json, tool_count: int) -> bool:
     """Whether the model must call one particular tool.
 
-    That is a common way to ask for structured output, and then nothing is meant to answer the call.
+    Forcing a tool is a common way to ask for structured output, and then the call is not meant to get a result.
     """
     choice = as_dict(options.get("tool_choice") or options.get("function_call"))
     if choice.get("name") or as_dict(choice.get("function")).get("name"):
@@ -142,9 +142,9 @@ def is_editable(body: bytes) -> bool:
 
 
 def retarget_body(body: bytes, model: str, output_limit: int | None, must_name: bool) -> bytes:
-    """Address a body to another model, and lower its output limit to `output_limit`. Every other byte stays.
+    """Change a body's model, and lower its output limit to `output_limit`. All other bytes are kept.
 
-    A body without a model gets one only if `must_name` is set, since otherwise its path names the model.
+    A missing `model` field is added only if `must_name` is set, since otherwise the request's path names the model.
     """
 
     def rename(value: bytes) -> bytes:
@@ -186,7 +186,7 @@ def _edit_fields(body: bytes, edits: Mapping[str, _Edit]) -> bytes:
     """Apply each edit to the bytes of the top-level field that it is listed under."""
     spans = field_spans(body)
     if spans is None:
-        # A field may be there twice. Nobody knows which one an upstream would use, so the body is written anew.
+        # The body may have a duplicate field. An upstream could use either copy, so serialize the body again.
         document = jsontext.loads_or_none(body)
         if not isinstance(document, dict):
             return body

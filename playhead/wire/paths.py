@@ -38,7 +38,7 @@ def carries_a_prompt(request: Request) -> bool:
 
 
 def generates_output(request: Request) -> bool:
-    """Whether a call that Playhead does not parse has a model write text or draw an image."""
+    """Whether a call that Playhead does not parse asks a model to generate text or an image."""
     return request.method == "POST" and bare_path(request).endswith(_GENERATION_SUFFIXES)
 
 
@@ -66,7 +66,7 @@ def model_in_path(request: Request) -> str | None:
 
 
 def replace_model(path: str, model: str) -> str:
-    """Put another model into a path that names one. Any other path stays as it is."""
+    """Replace the model in a path. A path that names no model is returned unchanged."""
     endpoint, question_mark, query = path.partition("?")
     if google := _GOOGLE_METHOD.search(endpoint):
         endpoint = endpoint[: google.start()] + google_model_suffix(endpoint, model)
@@ -76,7 +76,9 @@ def replace_model(path: str, model: str) -> str:
 
 
 def google_model_suffix(endpoint: str, model: str) -> str:
-    """Build `/models/MODEL:METHOD` with the method of `endpoint`. The result is empty if that has no such form."""
+    """Build `/models/MODEL:METHOD` with the method of `endpoint`. The result is empty if `endpoint` does not have this
+    form.
+    """
     google = _GOOGLE_METHOD.search(endpoint)
     if not google:
         return ""

@@ -48,12 +48,15 @@ _Generation = defaultdict[ItemParser, dict[bytes, _Items]]  # parsed pieces, by 
 class PromptReader:
     """Parses requests, and caches each piece, so that the work per call depends only on what is new in it.
 
-    The cache has two generations and does not track the order of use. That way a long history is looked up without a
-    loop in Python.
+    A piece is a separately stored part of a body, such as one message. The cache has two generations and does not track
+    the order of use, so a long history can be looked up without a loop in Python.
     """
 
     def __init__(self, is_bounded: bool = True) -> None:
-        """An unbounded reader never forgets a piece. It suits a recording that is in memory anyway."""
+        """Create a reader.
+
+        An unbounded reader never evicts a piece, which suits a recording that is in memory anyway.
+        """
         self._generation_limit = _CACHE_BYTES // 2 if is_bounded else math.inf
         self._young: _Generation = defaultdict(dict)
         self._old: _Generation = defaultdict(dict)
@@ -147,7 +150,9 @@ class _BodyOutline:
         return value
 
     def find_pieces(self, values: list[Any]) -> slice | None:
-        """Tell which pieces a list stands for. A list is cut at all of its elements or at none, so the first tells."""
+        """Return the range of pieces that a list of placeholders stands for. Either all elements of a list are
+        placeholders or none are, so only the first is checked.
+        """
         if not values or not isinstance(values[0], str) or values[0] not in self._numbers:
             return None
         first = self._numbers[values[0]]
@@ -166,10 +171,10 @@ class Requirements(Struct, frozen=True, kw_only=True):
 
     abilities: tuple[Ability, ...] = ()
     input_tokens: int = 0
-    """An estimate, which leaves out any history that the provider keeps."""
+    """The estimated input tokens, without any history that the provider keeps."""
     max_output_tokens: int | None = None
     min_output_tokens: int = 0
-    """Anthropic refuses an output limit that does not exceed the budget for thinking."""
+    """The lowest valid output limit. Anthropic requires the limit to exceed the thinking budget."""
     streams: bool = False
     task: str | None = None
     state: ProviderState | None = None
@@ -178,7 +183,10 @@ class Requirements(Struct, frozen=True, kw_only=True):
 
 
 def read_requested_model(request: Request) -> str | None:
-    """Return the model that a request names. No message is parsed, so a call that no route takes costs little."""
+    """Return the model that a request names.
+
+    No message is parsed, so this is cheap for a call that matches no route.
+    """
     if model := optional_str(read_fields(request.body, ("model",)).get("model")):
         return model
     return get_provider(detect_api(request)).model_in_path(request)
@@ -250,7 +258,9 @@ def find_state_ids(response_body: bytes) -> list[str]:
 
 
 def estimate_tokens(message: Message) -> int:
-    """Estimate a message's tokens from its UTF-8 bytes, which follow tokens across scripts better than characters."""
+    """Estimate a message's tokens from its UTF-8 bytes, which predict tokens better than characters do across writing
+    systems.
+    """
     size = message.size
     if size is None:
         size = len(searchable_text(message).encode("utf-8", "surrogatepass"))

@@ -17,7 +17,7 @@ from playhead.wire.values import Json, as_dict, load_object
 
 
 def parse_response(api: Api, body: bytes) -> ModelResponse:
-    """Parse the body of a successful response, streamed or not. A body that makes no sense gives an `error`."""
+    """Parse the body of a successful response, streamed or not. An unreadable body gives a response with an `error`."""
     provider = get_provider(api)
     if provider.is_stream(body):
         return _parse_streamed(provider, body)
@@ -40,7 +40,7 @@ def _parse_streamed(provider: Provider, body: bytes) -> ModelResponse:
 
 
 def _check_for_output(provider: Provider, response: ModelResponse, documents: list[Json], body: bytes) -> ModelResponse:
-    """Give an error to a response that is empty and does not say why."""
+    """Mark a response as an error if it has no output and gives no reason for that."""
     if response.error or response.message.parts or response.finish_reason or not response.complete:
         return response
     if any(document.get(provider.output_field) for document in documents):
@@ -56,7 +56,7 @@ def split_documents(body: bytes) -> list[Json]:
 
 
 def contains_error(body: bytes) -> bool:
-    """Whether a response of any API, or some events of its stream, report an error in spite of their status."""
+    """Whether a response of any API, or some events of its stream, report an error despite a successful HTTP status."""
     return any(document.get("status") == "error" or find_error_holder(document) for document in split_documents(body))
 
 
@@ -131,7 +131,7 @@ def _build_early_error(provider: Provider, holder: Json) -> EarlyError:
 class UsageHider:
     """Removes from a stream the usage chunk that `Provider.request_stream_usage` asked for.
 
-    A client that never asked for usage may read `choices[0]` of every chunk, and that chunk has no choices.
+    A client that never asked for usage may read `choices[0]` of every chunk, and the usage chunk has no choices.
     """
 
     def __init__(self) -> None:

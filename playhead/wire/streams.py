@@ -78,7 +78,9 @@ def is_stream(body: bytes) -> bool:
 
 
 def iter_sse_events(body: bytes) -> Iterator[SseEvent]:
-    """Yield the events of a stream. A last event that was cut short is included, and the caller judges its use."""
+    """Yield the events of a stream. A last event that was cut short is included, and the caller decides whether to use
+    it.
+    """
     start = len(_BOM) if body.startswith(_BOM) else 0
     for end, next_start in _find_blank_lines(body):
         if event := parse_sse_event(body[start:end], end):
@@ -87,7 +89,7 @@ def iter_sse_events(body: bytes) -> Iterator[SseEvent]:
 
 
 def _find_blank_lines(body: bytes) -> Iterator[tuple[int, int]]:
-    """Yield the start and the end of each blank line. The end of the body counts as one."""
+    """Yield the start and the end of each blank line. The end of the body counts as a blank line."""
     if b"\r" in body:
         for blank_line in _BLANK_LINE.finditer(body):
             yield blank_line.span()

@@ -49,7 +49,7 @@ def wrap_in_list(value: Any) -> list[Any]:
 
 
 def first_count(*values: Any) -> int | None:
-    """Return the first of the values that is a plausible count: a number that is neither negative nor absurd."""
+    """Return the first of the values that is a plausible count: a number that is neither negative nor huge."""
     for value in values:
         if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < _MAX_COUNT:
             return int(value)
@@ -57,7 +57,7 @@ def first_count(*values: Any) -> int | None:
 
 
 def sum_known(*counts: int | None) -> int | None:
-    """Add up the counts that are known. The result is None if none is."""
+    """Add up the counts that are known. Return None if no count is known."""
     known = [count for count in counts if count is not None]
     return sum(known) if known else None
 
@@ -111,7 +111,7 @@ def without_keys(document: Json, *names: str) -> Json:
 def camel_case_keys(value: Any) -> Json:
     """Copy an object with its keys in camelCase, and without its nulls.
 
-    Only the outer keys change, because those further in may be the user's own.
+    Only the outer keys change, because nested keys may be the user's own.
     """
     return {_camel_case(key): item for key, item in as_dict(value).items() if item is not None}
 

@@ -5,7 +5,8 @@ one kind of problem, and writes to a shared `FindingLog`. The docstring of `log`
 recovered from.
 
 Neither adding a step nor building the summary looks back over the run. The recorder therefore keeps one analyzer per
-active run. A run's page builds a new one from the same stored facts, so both get the same result.
+active run. A run's page builds a new analyzer from the same stored facts, so the page and the recorder get the same
+result.
 """
 
 import enum
@@ -33,7 +34,7 @@ from playhead.schemas.exchange import HALT_FAULTS, Event
 from playhead.schemas.readings import DEFAULT_LOOP_COUNT, Reading, StepFacts, get_exchange_id, tool_step_id
 from playhead.schemas.runs import Finding, Gate, RunSummary, Score, Status, Step, Stop
 
-_CRASH_WINDOW = timedelta(seconds=3)  # a call that its client left this shortly before a crash was cut off by it
+_CRASH_WINDOW = timedelta(seconds=3)  # a call abandoned this soon before a crash is blamed on the crash
 _TIMEOUT = re.compile(r"(?i)time[d -]{0,2}out")
 _ORDER_TOLERANCE = timedelta(milliseconds=100)  # calls that arrive together may reach the journal in either order
 
@@ -50,7 +51,7 @@ class _StepState:
     chain: StepChain | None = None  # set for a model call
     calls: list[TrackedCall] = field(default_factory=list)  # the tool calls in its response
     attempt: ToolAttempt | None = None  # set for a tool's traffic
-    outcome: int | None = None  # a hash of how it ended, once it has
+    outcome: int | None = None  # a hash of how the step ended; None until it ends
 
 
 class RunAnalyzer:
@@ -71,18 +72,18 @@ class RunAnalyzer:
 
         self._steps: dict[str, _StepState] = {}
         self._event_ids: set[str] = set()
-        self._last_call: Step | None = None  # the latest call to begin; once there is a model call, only those count
+        self._last_call: Step | None = None  # the latest model call to begin, or else the latest other call
         self._last_started_at: datetime | None = None
         self._current_model_step: str | None = None  # the latest to begin or end
         self._background_since: datetime | None = None  # the end of the latest background response not yet fetched
         self._loop_count = DEFAULT_LOOP_COUNT
 
     def __len__(self) -> int:
-        """Return its size in memory, counted in steps."""
+        """Return the analyzer's size in memory, counted in steps."""
         return len(self._steps) + self.tools.total + len(self._log) + len(self._event_ids) + len(self.gates)
 
     def add(self, readings: Iterable[Reading], events: Iterable[Event]) -> None:
-        """Take new steps and events. Any that it has already seen change nothing."""
+        """Add new steps and events. Those that the analyzer has already seen are ignored."""
         for moment in build_timeline(readings, events):
             item = moment.item
             if isinstance(item, Event):
@@ -93,9 +94,9 @@ class RunAnalyzer:
                 self._on_step_end(item)
 
     def is_outdated_by(self, readings: Collection[Reading], events: Iterable[Event]) -> bool:
-        """Whether these cannot be added, so that the run must be analyzed again from its start.
+        """Whether these readings and events require analyzing the run again from its start.
 
-        That is so if something arrives out of order, as from a tape, or if a step that had ended now ends differently.
+        They do if something arrives out of order, as from a tape, or if a step that had ended now ends differently.
         """
         times = [reading.step.started_at for reading in readings if reading.step.id not in self._steps]
         times += [
@@ -132,7 +133,7 @@ class RunAnalyzer:
             self.attention.on_resolution(resolution, event.time)
 
     def _on_exit(self, exited: Exited, time: datetime) -> None:
-        """Withdraw the errors of calls that a crash cut off, unless a timeout of such a call caused the crash."""
+        """Withdraw the errors of calls that a crash cut off, unless the crash was itself caused by a timeout."""
         if exited.code and not _TIMEOUT.search(find_crash_line(exited.stderr)):
             self._log.withdraw((KeyKind.CRASH,), only_open=True, since=time - _CRASH_WINDOW)
 
@@ -164,7 +165,7 @@ class RunAnalyzer:
             return
         if not self._last_call or self._last_call.kind != "model":
             self._last_call = step
-        if facts.is_compaction and parent:  # it may be the only request that has the results of the turn before
+        if facts.is_compaction and parent:  # may be the only request with the previous turn's results
             self._pending.on_request(reading, starts_branch=True)
             self.tools.on_request(reading, parent.calls, parent.loop_history, state.conversation)
 
@@ -231,7 +232,7 @@ class RunAnalyzer:
         self._pending.on_traffic(tool_step_id(attempt.model_step, attempt.position), call)
 
     def _on_call_end(self, reading: Reading, state: _StepState) -> None:
-        """Take the end of a model call, or of an HTTP call that is not a tool's traffic."""
+        """Handle the end of a model call, or of an HTTP call that is not a tool's traffic."""
         step = reading.step
         chain = state.chain
         if self._last_call and self._last_call.id == step.id:
@@ -257,7 +258,7 @@ class RunAnalyzer:
         self._call_errors.on_response(reading, state.retries, state.conversation)
         state.calls = self.tools.on_response(reading)
         self._pending.on_response(reading, state.calls, in_branch=branch is not None)
-        # Siblings often say the same thing, and do not answer each other.
+        # Parallel calls often give the same response, but they are not a dialogue, so skip them.
         if reading.step.text.strip() and not state.calls and branch is not state.chain:
             self._dialogues.on_response(reading.step, reading.facts)
 
@@ -267,7 +268,7 @@ class RunAnalyzer:
         if was_abandoned(reading.step) and not reading.facts.timed_out:
             if chain and chain.is_cancelled(reading.step):
                 return
-            # It may yet turn out that the client left because it crashed, or because a sibling was finishing.
+            # Withdraw the finding later if the client disconnected because it crashed or a parallel call finished.
             withdraw_keys.append((KeyKind.CRASH,))
             if chain and chain.branch:
                 withdraw_keys.append((KeyKind.FAN_OUT, chain.branch.siblings))
@@ -276,14 +277,18 @@ class RunAnalyzer:
     # Results
 
     def findings(self, is_quiet: bool) -> list[Finding]:
-        """List the findings in the order in which they came to light. Open calls count only once the run is quiet."""
+        """List the findings in the order of detection. Unanswered tool calls count only if `is_quiet`, which means that
+        the run is no longer waiting for anything.
+        """
         findings = self._log.findings()
         if is_quiet:
             findings += self._final_findings(self._crash())
         return findings
 
     def summary(self) -> RunSummary:
-        """Build the summary as it will be once the run is quiet. `RunSummary.as_of` adjusts it to an earlier time."""
+        """Build the summary as it will be if nothing more happens in the run. `RunSummary.as_of` adjusts it to an
+        earlier time.
+        """
         passed = self.scores.passed
         status = self._status(passed)
         summary = replace(
@@ -410,7 +415,7 @@ def _is_error(finding: Finding | None) -> bool:
 
 
 def _inherit_loop_history(facts: StepFacts, parent: _StepState | None, retried: _StepState | None) -> LoopHistory:
-    """Carry the history on while the agent works on one task. Once the model has answered in text, it starts empty."""
+    """Return the loop history that a step inherits. The history is reset once the model has answered in text."""
     if retried:
         return retried.loop_history
     if parent and (parent.calls or facts.results or facts.complaint):
@@ -424,13 +429,13 @@ def _has_user_turn(facts: StepFacts, parent: _StepState) -> bool:
 
 
 def _starts_new_task(facts: StepFacts, parent: _StepState) -> bool:
-    """Whether the model answered with a call and the user has said something new, rather than a standing reminder."""
+    """Whether the model gave its answer as a tool call, and the user then sent a new message, not a reminder."""
     has_answered = any(call.may_be_answer or not call.expects_result for call in parent.calls)
     return has_answered and facts.spoken_to and facts.heard != parent.last_message
 
 
 class Phase(enum.IntEnum):
-    """What happens at a moment. The values order things that happen at the same time."""
+    """The kind of a timeline entry. Entries with the same time are sorted by these values."""
 
     STEP_END = 0
     EVENT = 1

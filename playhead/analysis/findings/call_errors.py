@@ -1,10 +1,10 @@
 """Raises the findings about model calls and plain HTTP calls, and decides when the run has recovered from them.
 
 - `provider_error`, `rate_limited` and `stream_cut` are recovered when a retry or a fallback succeeds. If the request
-  was too long, any answered request that continues the same step will do. In a sub-agent, so will a later success of
-  the tool that started it.
+  was too long, any successful request that continues the same step also counts. In a sub-agent, a later success of the
+  tool that started the sub-agent counts too.
 - `truncated` and `failed_reply` are recovered when the request is sent again, or the model is told to go on, and the
-  response is whole.
+  response is complete.
 - `refusal` is recovered only when the same request is answered.
 - `repeated_error` is raised when a call fails in the same way three times in a row (the `loop_count` setting). A
   route's attempts count whatever their errors are.
@@ -26,7 +26,7 @@ from playhead.schemas.routing import AttemptError
 from playhead.schemas.runs import Finding, Step
 from playhead.wire.errors import ErrorCode, classify_error, is_context_too_long, is_retryable
 
-_FINDING_KINDS = {  # by the kind of fault; any other is a `provider_error`
+_FINDING_KINDS = {  # by the kind of fault; every other fault is a `provider_error`
     "rate_limited": "rate_limited",
     "queue_full": "rate_limited",
     "stream_cut": "stream_cut",
@@ -50,7 +50,7 @@ class RetryChain(NamedTuple):
 
 
 class _Failure(NamedTuple):
-    """One finding for attempts in a row that failed in the same way at the same target."""
+    """A single finding for consecutive attempts that failed in the same way at the same target."""
 
     finding: Finding
     attempts: int
@@ -64,7 +64,7 @@ class CallErrors:
         self._advice_given: dict[str, set[Hashable]] = {"heavy_prompt": set(), "limit": set()}
 
     def on_request(self, reading: Reading) -> None:
-        """Add the findings that a request shows before it has a response."""
+        """Add the findings that can be seen in the request alone, before the response arrives."""
         for note in reading.facts.notes:
             is_step_limit = note.kind == "limit" and note.class_ != "advice"
             if note.kind == "history_dropped" or is_step_limit:
@@ -75,7 +75,7 @@ class CallErrors:
     ) -> RetryChain:
         """Add the findings of a failed call, and return its updated chain.
 
-        `calling_tool` is the tool that started this sub-agent, if it is one.
+        `calling_tool` is set if the call belongs to a sub-agent, and names the tool that started the sub-agent.
         """
         step = reading.step
         keys = [retries.key, *_same_request_keys(reading)]
@@ -102,7 +102,7 @@ class CallErrors:
             self._log.add(failure.finding, step.ended_at, [retries.key])
 
     def on_response(self, reading: Reading, retries: RetryChain, conversation: str) -> None:
-        """Recover from the errors that an answered call makes up for, and add the findings about its response."""
+        """Mark the errors that a successful call resolves as recovered, and add the findings about its response."""
         step = reading.step
         self._log.recover(retries.key, step.id)
         for failure in _group_failures(_failed_attempts(step)):
@@ -126,7 +126,7 @@ class CallErrors:
                 self._log.add(_to_finding(step, note), step.ended_at)
 
     def _claim_advice(self, step: Step, note: StepFinding) -> bool:
-        """Return True the first time that advice is seen which would hold for call after call."""
+        """Whether to report advice that would otherwise repeat on every call. This is True only the first time."""
         given = self._advice_given.get(note.kind)
         if given is None or note.class_ != "advice":
             return False
@@ -138,7 +138,7 @@ class CallErrors:
 
 
 def _same_request_keys(reading: Reading) -> list[Key]:
-    """Return the keys of the same request, and of the same turn with any history."""
+    """Return the keys that match a repeat of this request, and a repeat of its last message with any history."""
     parent = reading.step.parent
     keys: list[Key] = [(KeyKind.REQUEST, parent, reading.facts.asked)]
     if parent:
@@ -196,7 +196,7 @@ def _error_finding(
     if status and status >= 300:
         is_fatal = is_fatal or not is_retryable(status)
         pattern = f"{status}, "
-    if is_fatal or kind != "rate_limited":  # all passing rate limits of an upstream are the same problem
+    if is_fatal or kind != "rate_limited":  # all temporary rate limits of an upstream are the same problem
         pattern += normalize_error(error.message)
     return Finding(
         kind=kind,

@@ -3,9 +3,9 @@
 Calls are siblings if they overlap in time and either continue the same step, are sub-agents of the same response, or
 each open a conversation. Two or more siblings are a *fan-out*, and each of them starts a *branch*.
 
-An agent often drops the other branches once one has finished. A dropped branch is `cancelled`, and no failure,
-if its client left before a sibling finished or up to 15 seconds after. It has `failed` if the client left later than
-that, or at the timeout that its SDK had announced.
+An agent often drops the other branches once one has finished. A dropped branch is `cancelled`, which is not a failure,
+if its client disconnected before a sibling finished or up to 15 seconds after. The branch has `failed` if the client
+disconnected later than that, or at the timeout that its SDK had announced.
 """
 
 from collections.abc import Hashable
@@ -17,12 +17,12 @@ from playhead.schemas.runs import Branch, BranchEnd, FanOut, Step
 from playhead.wire.providers.registry import is_embedding
 
 _CANCEL_DELAY = timedelta(seconds=1)  # how soon an agent cancels the other branches once one has finished
-_MAX_LINGER = timedelta(seconds=15)  # it may also leave them running until its process ends
+_MAX_LINGER = timedelta(seconds=15)  # an agent may also leave the other branches running until it exits
 
 
 @dataclass(eq=False, slots=True)
 class ParallelCalls:
-    """A group of siblings. Most groups have a single call, and are no fan-out."""
+    """A group of siblings. Most groups have a single call, and so are not fan-outs."""
 
     ended_at: datetime  # the latest end of its calls so far
     in_flight: int = 0
@@ -51,7 +51,7 @@ class StepChain:
         return self._overtaken_at(step) is not None
 
     def is_cancelled(self, step: Step) -> bool:
-        """Whether a step that its client left was dropped because another branch finished."""
+        """Whether the client abandoned a step because another branch finished."""
         overtaken_at = self._overtaken_at(step)
         return overtaken_at is not None and step.ended_at <= overtaken_at + _MAX_LINGER
 
@@ -81,7 +81,7 @@ class FanOuts:
         return tuple(fan_outs)
 
     def begin(self, step: Step, parent: StepChain | None, retried: StepChain | None) -> StepChain:
-        """Return the chain of a call that has begun, given those of its parent and of the call that it retries."""
+        """Return the chain of a call that has begun, given the chains of its parent and of the call that it retries."""
         chain = retried or self._start_chain(step, parent)
         chain.siblings.in_flight += 1
         (chain.branch or chain).end = "open"
@@ -107,7 +107,7 @@ class FanOuts:
             self._fan_outs.append(group)
 
     def regroup_replayed(self, chain: StepChain, step: Step) -> None:
-        """Move a dropped call into the group before it, if the two are apart only because they were replayed.
+        """Move an abandoned call into the previous group of siblings, if only the timing of a replay separated them.
 
         A replay answers the winner at once, often before its sibling has begun.
         """
@@ -142,5 +142,5 @@ def _branch_end(chain: StepChain, step: Step, expects_results: bool, timed_out: 
 
 
 def was_abandoned(step: Step) -> bool:
-    """Whether the client left before it had the whole response."""
+    """Whether the client disconnected before it had the whole response."""
     return step.error is not None and step.error.kind == "abandoned"

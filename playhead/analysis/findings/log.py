@@ -3,13 +3,13 @@
 A finding is added under *keys* that name what went wrong, such as `(KeyKind.TOOL, "book_hotel")`. It is then *open*,
 until one of two things happens:
 
-- Something succeeds, and the code that sees this calls `recover` with the keys that name it. Every open finding under
-  those keys is marked as recovered.
+- Something succeeds, and the code that sees this calls `recover` with the keys that name what succeeded. Every open
+  finding under those keys is marked as recovered.
 - The finding turns out to be no error, as when a suspected loop was only polling. The code that sees this calls
   `withdraw`, and the finding disappears.
 
 So the code that raises a finding and the code that sees a success need only agree on a key. No operation scans all the
-findings, so none gets slower as a run grows.
+findings, so no operation gets slower as a run grows.
 """
 
 import enum
@@ -77,19 +77,19 @@ class _Entry:
 
 
 class FindingLog:
-    """The findings of one run, in the order in which they came to light. An *error* is any finding but advice."""
+    """The findings of one run, in the order in which they were detected. An *error* is any finding but advice."""
 
     def __init__(self) -> None:
         self.error_count = 0  # including those that the run recovered from
         self.advice_kinds: Collection[str] = ()  # the kinds that the user's settings demote to advice
         self._entries: list[_Entry] = []
         self._open_errors: OrderedDict[_Entry, None] = OrderedDict()
-        self._by_key: dict[Key, deque[_Entry]] = {}  # closed entries are dropped from these when they are met
+        self._by_key: dict[Key, deque[_Entry]] = {}  # closed entries are removed lazily, on lookup
         self._withdrawable: dict[Key, list[_Entry]] = {}
         self._size = 0
 
     def __len__(self) -> int:
-        """Return its size in memory, counted in steps."""
+        """Return the log's size in memory, counted in steps."""
         return self._size
 
     def findings(self) -> list[Finding]:
@@ -98,7 +98,9 @@ class FindingLog:
     def add(
         self, finding: Finding, time: datetime, keys: Iterable[Key] = (), withdraw_keys: Iterable[Key] = ()
     ) -> None:
-        """Add a finding that `recover` closes by any of `keys`, and `withdraw` by any of `withdraw_keys`."""
+        """Add a finding. `recover` closes it given any of `keys`, and `withdraw` removes it given any of
+        `withdraw_keys`.
+        """
         if finding.kind in self.advice_kinds:
             finding = replace(finding, class_="advice")
         entry = _Entry(finding, time, len(self._entries), is_closed=finding.recovered)
@@ -118,7 +120,8 @@ class FindingLog:
     def recover(self, key: Key, step: str | None, started_at: datetime | None = None) -> list[Finding]:
         """Mark the open findings under a key as recovered by `step`, and return them.
 
-        With `started_at`, later findings stay open: a try that began before an error was known does not answer it.
+        With `started_at`, findings added after that time stay open, because a try that began before an error was known
+        is not a recovery from that error.
         """
         recovered = []
         while entry := self._first_open_entry(key):
@@ -130,7 +133,7 @@ class FindingLog:
         return recovered
 
     def withdraw(self, key: Key, only_open: bool = False, since: datetime | None = None) -> None:
-        """Remove the findings that have this among their `withdraw_keys`, or only those added from `since` on."""
+        """Remove the findings whose `withdraw_keys` include `key`. With `since`, keep those added before that time."""
         for entry in self._withdrawable.pop(key, ()):
             if entry.is_withdrawn or (only_open and entry.is_closed):
                 continue

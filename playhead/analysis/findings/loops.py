@@ -3,13 +3,13 @@
 Loops are looked for among the latest 16 calls of a conversation, until the model answers. "Three times" below is the
 `loop_count` setting.
 
-- The same call with the same result three times is a `loop`, and so are calls that take turns. The run has recovered
-  when the agent does something new.
+- The same call with the same result three times is a `loop`, and so is a cycle of alternating calls. The run has
+  recovered when the agent does something new.
 - With new work in between, such as a test that passes after each edit, the finding is only advice.
-- Polling is no loop. The finding is withdrawn as soon as the call's result changes, other than to an error.
+- Polling is not a loop. The finding is withdrawn as soon as the call's result changes, other than to an error.
 - The same error from one tool three times in a row is a `repeated_error`, whatever the arguments were.
 - Two modules loop when they answer each other with the same words three times, or when one goes back and forth between
-  the same drafts. Responses that only mean the same are not seen.
+  the same drafts. Responses with the same meaning but different words are not detected.
 """
 
 import itertools
@@ -27,7 +27,7 @@ _MIN_DRAFT_CHARS = 60  # shorter responses, such as a router's decisions, repeat
 
 
 class LoopEntry(NamedTuple):
-    """Something that the agent did, and what came of it."""
+    """An action of the agent, and its outcome."""
 
     action: str  # a digest of a tool call, or a module
     outcome: str  # a digest of the result, or of the module's response
@@ -57,7 +57,9 @@ class LoopHistory(NamedTuple):
         return LoopHistory(entries, since_new=0, since_change=self.since_change + 1)
 
     def find_cycle(self, loop_count: int) -> list[LoopEntry]:
-        """Return one round of the cycle, if the latest entry has come `loop_count` times with nothing new since."""
+        """Return one round of the cycle, if the latest entry has occurred `loop_count` times with nothing new in
+        between.
+        """
         latest = self.entries[-1]
         repeated = self.entries[-self.since_new :] if self.since_new else ()
         occurrences = 1 + _count_repeats(latest, repeated)  # the first occurrence was new
@@ -67,7 +69,9 @@ class LoopHistory(NamedTuple):
         return [latest, *reversed(in_between)]
 
     def has_constant_outcome(self, loop_count: int) -> bool:
-        """Whether the latest action has come `loop_count` times since any outcome changed, always with one outcome."""
+        """Whether the latest action has occurred `loop_count` times, always with the same outcome, since any outcome
+        last changed.
+        """
         action = self.entries[-1].action
         outcomes = [entry.outcome for entry in self.entries[-self.since_change - 1 :] if entry.action == action]
         return len(outcomes) >= loop_count and len(set(outcomes)) == 1
@@ -196,7 +200,7 @@ class DialogueLoops:
         cycle = self._history.find_cycle(facts.loop_count)
 
         if previous and previous.action != module and facts.quotes_the_last and len(step.text) >= _MIN_DRAFT_CHARS:
-            # A reviewer may word its objection anew each time, while the writer goes back and forth between drafts.
+            # A reviewer may reword its objection each time, while the writer goes back and forth between drafts.
             drafts = self._drafts.get(module, LoopHistory()).extended(entry, facts.loop_count)
             self._drafts[module] = drafts
             draft_cycle = drafts.find_cycle(facts.loop_count)
@@ -230,7 +234,7 @@ class DialogueLoops:
 
 def _response_entry(step: Step, facts: StepFacts) -> LoopEntry:
     outcome = short_hash("".join(step.text.split()))
-    # The same verdict on a new input is no repeat. An input that only passes on the last response is not new.
+    # The same response to a new input is not a repeat. An input that quotes the last response does not count as new.
     if not facts.quotes_the_last:
         outcome += facts.heard
     name = step.module or f"“{facts.title or 'no prompt'}”"

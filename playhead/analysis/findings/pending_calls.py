@@ -1,15 +1,15 @@
-"""Tracks the tool calls that have no result yet, and says what they amount to if none ever comes.
+"""Tracks the tool calls that have no result yet, and reports them as findings if no result ever comes.
 
 When a run ends or goes quiet, each turn that still waits for a result is an `unanswered_call`. That is only advice in
 two cases, because frameworks often take a call as a decision or as structured output, and never run it:
 
-- a new conversation began after it, as happens after a router;
+- a new conversation began after the call, as happens after a router;
 - it is a lone call to a tool that has never run, and the request allowed only calls.
 
 If the agent threw a response away by sending the same history again, its calls do not count at all.
 
-When the command crashes, the open call that stderr names is blamed. If stderr names none, the first open call is blamed
-as a guess, unless the crash was a framework's limit on turns.
+When the command crashes, the open call that stderr names is blamed. If stderr names no call, the first open call is
+blamed as a guess, unless the crash was a framework's limit on turns.
 """
 
 import re
@@ -51,7 +51,7 @@ class TrackedCall:
     may_be_answer: bool = False
     is_malformed: bool = False
     is_coercible: bool = False  # it is malformed only in a way that many frameworks correct
-    replacement_keys: tuple[Key, ...] = ()  # for a tool that was not offered, the successes that make up for it
+    replacement_keys: tuple[Key, ...] = ()  # for a tool that was not offered, the keys that recover the error
     has_side_effects: bool = False
     was_on_wire: bool = False  # its own traffic was recorded
     has_returned: bool = False
@@ -59,7 +59,7 @@ class TrackedCall:
 
 
 class CrashFindings(NamedTuple):
-    """A command's crash, and the call that it died in, if any."""
+    """A command's crash, and the tool call that was running at the time, if any."""
 
     crash: Finding
     open_call: Finding | None
@@ -71,16 +71,16 @@ class _PendingTurn:
 
     calls: list[TrackedCall]  # those that still have no result
     since: datetime
-    request: Hashable  # its parent and its history, by which a repeat of the request is known
+    request: Hashable  # the request's parent and history, which identify a repeat of the request
     failed: list[TrackedCall] = field(default_factory=list)  # those whose own traffic shows that they failed
 
 
 class PendingCalls:
-    """The turns of a run that wait for tool results. Each is known by the id of its model step."""
+    """The turns of a run that wait for tool results. Each turn is keyed by the id of its model step."""
 
     def __init__(self) -> None:
         self._turns: OrderedDict[str, _PendingTurn] = OrderedDict()  # oldest first
-        self._blocking: OrderedDict[str, _PendingTurn] = OrderedDict()  # those that are errors if the run ends now
+        self._blocking: OrderedDict[str, _PendingTurn] = OrderedDict()  # turns that are errors if the run ends now
         self._skippable: set[str] = set()  # the blocking turns that a new conversation would turn into advice
         self._by_request: dict[Hashable, str] = {}
         self._latest_step = ""  # the model call that began last
@@ -135,7 +135,7 @@ class PendingCalls:
             self._skippable.add(step.id)
 
     def on_traffic(self, tool_step: str, call: TrackedCall) -> None:
-        """Note how a tool's own traffic ended. `call` is that of `tool_step`, or a retry of it.
+        """Note how a tool's own traffic ended. `call` is the tool call of `tool_step`, or a retry of that call.
 
         Once all its calls have returned, a turn still waits for the next request, but no longer blocks the run.
         """
@@ -160,7 +160,9 @@ class PendingCalls:
         self._skippable.discard(step)
 
     def findings(self, has_exited: bool, except_step: str | None) -> Iterator[Finding]:
-        """Yield a finding for each waiting turn, errors first. This is lazy, since a summary needs only one."""
+        """Yield a finding for each waiting turn, errors first. This is lazy, since a summary needs only the first
+        finding.
+        """
         ending = "the command ended" if has_exited else "the run went quiet"
         for step, turn in self._blocking.items():
             if step != except_step:

@@ -35,7 +35,8 @@ from playhead.wire.providers.registry import is_embedding
 HALT_KEY: Key = (KeyKind.HALT,)
 SCORING_EVENTS = (Scored.KIND, ScoreRemoved.KIND, Evaluated.KIND)  # these may arrive in any order
 
-_EXTERNAL_EVENTS = (*SCORING_EVENTS, Stopped.KIND, Resolved.KIND)  # these may come days later, and make no run longer
+# May come days later, and add nothing to the duration.
+_EXTERNAL_EVENTS = (*SCORING_EVENTS, Stopped.KIND, Resolved.KIND)
 _MAX_LISTED = 50  # models, and hints
 _MAX_TITLE_CHARS = 500
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -46,7 +47,7 @@ _SINGLE_STEP_HINT = (
 
 
 class RunMetadata:
-    """Tracks what a run was, apart from how it went: its title, times, tags, models and totals."""
+    """Tracks a run's metadata: its title, times, tags, models and totals."""
 
     def __init__(self, run: str) -> None:
         self.started: Started | None = None
@@ -81,7 +82,7 @@ class RunMetadata:
         self.exited = Exited.from_event(event) or self.exited
 
     def on_step_start(self, reading: Reading, conversation: str, is_tool_traffic: bool) -> None:
-        """Take a step that has begun. A background step, such as an MCP stream, gets no `on_step_end`."""
+        """Record a step that has begun. A background step, such as an MCP stream, gets no `on_step_end`."""
         step = reading.step
         facts = reading.facts
         if not is_tool_traffic:  # `ToolCalls` counts each tool call once, however many exchanges it has
@@ -238,7 +239,7 @@ class Gates:
         self.all: list[Gate] = []
         self._log = log
         self._evidence_chars = 0
-        self._streaks: dict[str, tuple[str, int]] = {}  # by gate, its latest failure and how often it came in a row
+        self._streaks: dict[str, tuple[str, int]] = {}  # by gate: its latest failure and the length of the streak
 
     def __len__(self) -> int:
         """Return the size of the evidence in memory, counted in steps."""
@@ -290,7 +291,7 @@ class AttentionTracker:
 
     def __init__(self, log: FindingLog) -> None:
         self.resolutions: list[Resolution] = []
-        self.stop: Stop | None = None  # a person's order, while it holds
+        self.stop: Stop | None = None  # a person's stop, until the run is resumed
         self._log = log
         self._unresolved: deque[Attention] = deque()
         self._halt_kind: str | None = None  # the kind of fault with which calls are being refused
@@ -320,7 +321,7 @@ class AttentionTracker:
         return Attention("repeated_error", finding.message, finding.step, since)
 
     def on_halt(self, step: Step, fault: Fault) -> None:
-        """Take a call that was refused or cancelled at a limit or a stop. A streak of those is one finding."""
+        """Record a call that was refused or cancelled at a limit or a stop. Consecutive such calls give one finding."""
         if self._halt_kind == fault.kind:
             return
         if self._resumed_at and step.ended_at < self._resumed_at:
@@ -348,8 +349,8 @@ class AttentionTracker:
                 self._unresolved[position] = replace(attention, message=message, step=step)
 
     def on_admitted(self, step: Step) -> None:
-        """Take a model call that was not refused. It shows that a halt is over only if it began after the halt."""
-        if self.stop:  # an unlabelled call has got through before its proxy knew its run
+        """Record a model call that was not refused. The call ends a halt only if it began after the halt."""
+        if self.stop:  # an unlabelled call got through before the proxy knew which run it belonged to
             return
         if step.started_at >= self._halted_at:
             self._halt_kind = None

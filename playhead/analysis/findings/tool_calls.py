@@ -7,7 +7,8 @@ counted once, whichever comes first.
   for it. See `workarounds`.
 - `bad_arguments` is recovered when a well-formed call of the tool works, or when the same call works and had only a
   type wrong.
-- `unknown_tool` is recovered when the nearest offered tool works, or any tool if none is near.
+- `unknown_tool` is recovered when the nearest offered tool works, or when any tool works if no offered tool has a
+  similar name.
 - `unanswered_call`, for a call that the next request skips, is recovered when the same call gets a result.
 - `repeated_side_effect` is recovered at once if the first call had failed by something other than a timeout.
 """
@@ -60,7 +61,7 @@ class ToolCalls:
         self._tools_that_ran: set[str] = set()  # these are real tools, and not a way for the model to answer
         self._side_effect_calls: dict[str, TrackedCall] = {}  # the latest call with each digest
         self._wire_calls: dict[str, TrackedCall] = {}  # the calls whose traffic was seen, by tool step
-        self._wire_steps: dict[str, str] = {}  # the tool steps of those that a request is about to report in text
+        self._wire_steps: dict[str, str] = {}  # the tool steps of such calls that a request will report in text
 
     # A response asks for calls
 
@@ -96,7 +97,7 @@ class ToolCalls:
                 self._record_success(calls[position])
         if facts.answers:
             for call in calls:
-                call.expects_result = False  # frameworks skip the calls beside an answer
+                call.expects_result = False  # frameworks skip the other calls in a response with an answer
         if facts.may_answer and len(calls) == 1 and calls[0].name not in self._tools_that_ran:
             [call] = calls
             call.may_be_answer = True
@@ -122,7 +123,7 @@ class ToolCalls:
             signature=finding_signature(note.kind, call.name, note.pattern),
         )
         keys = [(KeyKind.TOOL, call.name), (KeyKind.COERCED_CALL, call.step), *call.replacement_keys]
-        # It is dated just after its request, so that another call of the same response cannot make up for it.
+        # Date the finding just after its request, so that another call in the same response cannot recover it.
         self._log.add(finding, call.requested_at + INSTANT, keys)
 
     def _check_side_effects(self, call: TrackedCall) -> None:
@@ -141,7 +142,7 @@ class ToolCalls:
     def on_request(
         self, reading: Reading, parent_calls: list[TrackedCall], history: LoopHistory, conversation: str
     ) -> LoopHistory:
-        """Take the results that a request reports, and return `history` extended by them."""
+        """Record the results that a request reports, and return `history` extended by them."""
         step = reading.step
         facts = reading.facts
         seen_in_turn = set()  # the same call twice in one turn is no loop
@@ -177,7 +178,9 @@ class ToolCalls:
         self._wire_steps[attempt.text_step or ""] = attempt.step
 
     def _unrequested_call(self, step_id: str, result: ResultFact, request: Step) -> TrackedCall:
-        """Return the call for a result that no response asked for. If its traffic was seen, that is its step."""
+        """Return the call for a result that no response asked for. If the call's traffic was seen, the call uses the
+        traffic's step.
+        """
         wire_step = self._wire_steps.pop(step_id, None)
         if wire_step in self._wire_calls:
             return self._wire_calls[wire_step]
@@ -216,7 +219,7 @@ class ToolCalls:
     # A tool's own traffic
 
     def on_traffic(self, attempt: ToolAttempt, reading: Reading, requested: list[TrackedCall]) -> TrackedCall:
-        """Take a tool's exchange that has ended. `requested` are the calls of the response that asked for it."""
+        """Record a tool's exchange that has ended. `requested` are the calls of the response that asked for it."""
         step = reading.step
         if attempt.step not in self._wire_calls:
             self._wire_calls[attempt.step] = self._call_for_attempt(attempt, step, requested)
@@ -327,7 +330,7 @@ def _loop_entry(call: TrackedCall, result: ResultFact) -> LoopEntry:
 
 
 def _traffic_result(attempt: ToolAttempt, step: Step) -> ResultFact | None:
-    """Return the result that a tool's exchange shows, or None if it shows none."""
+    """Return the result that a tool's exchange shows, or None if the exchange shows no result."""
     if step.tool and step.tool.state == "returned":
         error = step.error.message if step.error else None
         return ResultFact(text=step.tool.result, error=error, guess=step.tool.guess)

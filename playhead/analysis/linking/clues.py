@@ -44,7 +44,7 @@ _RESULT_PREFIXES = ("Observation:", "Error:", "Call id:")
 
 
 def session_run_id(headers: Headers) -> str | None:
-    """Return the id of the run that a client's session header stands for."""
+    """Return the run id derived from a client's session header, or None if there is no such header."""
     for name in _SESSION_HEADERS:
         if session := get_header(headers, name):
             return hash_strings("session", session).hex()[:16]
@@ -108,10 +108,12 @@ def _looks_random(text: str) -> bool:
 
 
 def signature_keys(message: Message) -> list[bytes]:
-    """Return the key of a message's first thought signature, if it has one. It serves where calls have no ids."""
+    """Return the key of a message's first thought signature, if it has one. The signature identifies a response whose
+    calls have no ids.
+    """
     for part in message.parts:
         if isinstance(part, ToolCallPart | ThinkingPart) and part.signature and len(part.signature) > 64:
-            # Clients re-encode it in another base64 alphabet, so only letters and digits count.
+            # Clients re-encode the signature in another base64 alphabet, so only letters and digits count.
             return [hash_strings("signature", re.sub(r"[\W_]", "", part.signature[:200]))]
     return []
 
@@ -132,14 +134,15 @@ def compaction_keys(message: Message) -> list[bytes]:
 def argument_keys(call: ToolCallPart) -> tuple[bytes, ...]:
     """Return a key for each text in a call's arguments that could become the task of a sub-agent."""
     texts: Iterable[str] = iter_strings(call.arguments)
-    if isinstance(call.arguments, dict) and len(call.arguments) > 1:  # the task may be all of them, as JSON
+    if isinstance(call.arguments, dict) and len(call.arguments) > 1:  # the task may be all arguments as JSON
         texts = itertools.chain([canonical(call.arguments)], texts)
     tasks = (words for words in map(remove_whitespace, texts) if len(words) >= _MIN_ARGUMENT_BYTES)
     return tuple(dict.fromkeys(map(_task_key, itertools.islice(tasks, _MAX_ARGUMENTS))))
 
 
 def task_keys(messages: Iterable[Message]) -> Iterator[bytes]:
-    """Yield the `argument_keys` that would make these the first messages of a sub-agent, most reliable first.
+    """Yield the keys to look up among `argument_keys`, to tell whether these messages start a sub-agent. The most
+    reliable keys come first.
 
     Frameworks often wrap the argument in a template, so the paragraphs and lines of the messages are tried too.
     """
@@ -181,7 +184,9 @@ def has_transfer_tool(tool_names: Iterable[str]) -> bool:
 
 
 def transfer_key(messages: Sequence[Message]) -> bytes:
-    """Hash the user's messages. A transfer may strip every call from the history, leaving only these in common."""
+    """Hash the user's messages. A transfer may strip every call from the history, leaving only the user's messages in
+    common.
+    """
     user_texts = (message.digest.words for message in messages if message.role == "user")
     return hash_bytes(b"handoff", *filter(None, user_texts))
 
@@ -220,7 +225,7 @@ def digest_last_message(prompt: Prompt, digest: HistoryDigest) -> LastMessage | 
 
 
 def may_have_appended_text(prompt: Prompt) -> bool:
-    """Rule out cheaply most requests for which `find_appended_text` would find nothing."""
+    """Whether `find_appended_text` could find anything. This cheap check rules out most requests."""
     return len(_last_user_text(prompt)) > _MIN_SNIPPET_BYTES
 
 
@@ -249,7 +254,7 @@ def _last_user_text(prompt: Prompt) -> str:
 
 
 class NewContent(Struct, frozen=True):
-    """The part of a request that its parent was not sent."""
+    """The part of a request that was not in its parent's request."""
 
     echo: tuple[Message, ...]  # the parent's response, as the client has sent it back
     messages: tuple[Message, ...]  # everything after that
@@ -257,7 +262,9 @@ class NewContent(Struct, frozen=True):
 
 
 def find_new_content(prompt: Prompt, digest: HistoryDigest, parent: LinkRecord | None) -> NewContent:
-    """Split off what a request adds to its parent. If their histories differ, that starts at its latest turn."""
+    """Split off what a request adds to its parent. If the two histories differ, the new part starts at the request's
+    latest assistant turn.
+    """
     if parent:
         if appended := find_appended_text(prompt, digest, parent):
             return NewContent((), (Message("user", (TextPart(appended),)),), is_history_intact=True)

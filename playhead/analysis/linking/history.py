@@ -61,7 +61,7 @@ class HistoryDigest(Struct, frozen=True):
 
 
 class _HashState(NamedTuple):
-    """How far the hashing of a history has got. The fields mean the same as in `HistoryDigest`."""
+    """The state of a partly hashed history. The fields mean the same as in `HistoryDigest`."""
 
     state_keys: tuple[bytes, ...]
     messages: tuple[Message, ...]  # those hashed so far
@@ -215,7 +215,9 @@ def continuation_keys(digest: HistoryDigest, response: ModelResponse) -> tuple[b
 
 
 def turn_key(prompt: Prompt, digest: HistoryDigest, turns_back: int = 0) -> bytes:
-    """Return the response key of a request's latest assistant turn or of an earlier one, or b"" if there is none."""
+    """Return the response key of a request's latest assistant turn or of an earlier one, or b"" if there is no such
+    turn.
+    """
     if len(digest.turns) <= turns_back:
         return b""
     turn = digest.turns[turns_back]
@@ -223,10 +225,10 @@ def turn_key(prompt: Prompt, digest: HistoryDigest, turns_back: int = 0) -> byte
 
 
 def _response_key(last_input: bytes, turn: Sequence[MessageDigest]) -> bytes:
-    """Identify a response by its own content, whatever has become of the history before it."""
+    """Identify a response by its own content, even if the history before it has changed."""
     if is_distinctive(turn) or any(message.actions for message in turn):
         return _append_turn(b"reply", turn)
-    return _append_turn(b"reply" + last_input, turn)  # a few words count only together with what they answered
+    return _append_turn(b"reply" + last_input, turn)  # a short response needs its input to identify it
 
 
 def is_distinctive(turn: Sequence[MessageDigest]) -> bool:

@@ -82,9 +82,9 @@ class LinkRecord(Struct, frozen=True, array_like=True, gc=False, eq=False):
     request_size: int = 0  # set only for a failed step
     caller: Caller = Caller()
     was_refused: bool = False  # by Playhead, at a limit or a stop
-    handle_keys: tuple[bytes, ...] = ()  # by which a later request may ask for its result
+    handle_keys: tuple[bytes, ...] = ()  # keys by which a later request may fetch this step's result
     is_pending: bool = False  # that result has not come yet
-    is_compaction: bool = False  # it only summarized its history, so the next turn follows its parent
+    is_compaction: bool = False  # the step only summarized the history; the next turn follows its parent
 
     def index_keys(self) -> Iterator[bytes]:
         """Yield every key under which the index files this record."""
@@ -120,7 +120,9 @@ def _overflow_key(key: bytes, run: str) -> bytes:
 
 
 class LinkIndex:
-    """Holds the records of the latest `REMEMBERED_STEPS` steps, and tracks which of them are already followed."""
+    """Holds the records of the latest `REMEMBERED_STEPS` steps, and tracks which steps are *followed*, that is, already
+    continued or retried.
+    """
 
     def __init__(self) -> None:
         self._by_step: OrderedDict[str, LinkRecord] = OrderedDict()
@@ -155,7 +157,7 @@ class LinkIndex:
     def is_followed(self, record: LinkRecord, now: datetime) -> bool:
         """Whether a request had continued or retried the step by `now`.
 
-        The time matters because another recorder may report steps that lie ahead of the one being placed.
+        The time matters because another recorder may report steps that began later than the step being placed.
         """
         if record.step not in self._followed:
             return False
@@ -215,7 +217,9 @@ class LinkIndex:
             self._forget_oldest()
 
     def _move_to_overflow(self, key: bytes, record: LinkRecord) -> None:
-        """File a record from a crowded key under its run, where a request that names the run still finds it."""
+        """Move a record from a key that has too many records to a per-run key, where a request with a known run still
+        finds it.
+        """
         overflow = self._by_key.setdefault(_overflow_key(key, record.placement.run), [])
         overflow.append(record)
         del overflow[:-_MAX_RECORDS_PER_KEY]

@@ -8,7 +8,7 @@ the request joins the run of the step that it follows, or opens a new run. `Plac
 found an earlier step, or else the header that chose the run (`label`, `session` or `trace`).
 
 - `retry`: it repeats the history and system prompt of a call that failed in the last two minutes, and has the same
-  caller. After an error that says the request was too long, a shorter one with the same last message is enough.
+  caller. After an error that says the request was too long, a shorter request with the same last message is enough.
 - `state`: it names a response or conversation that the provider stores, or asks for a late result.
 - `handoff` (an agent transfer): it has another prompt or other tools, no tool calls, and all the user messages of a
   step that called `transfer_to_...` in the last 30 seconds.
@@ -16,7 +16,8 @@ found an earlier step, or else the header that chose the run (`label`, `session`
   appended to the last message.
 - `call_id`: it holds a call id or a thought signature that exactly one earlier response had, in a field or in text.
 - `compaction`: it starts from the provider's summary of the history. Its parent is the turn before the summary.
-- `reply`: its history was cut or rewritten, its last turn is a step's response, and a second sign agrees.
+- `reply`: its history was cut or rewritten, its last turn is a step's response, and a second clue, such as the run or
+  the system prompt, confirms the match.
 - `argument`: its first message is an argument of a tool call that is still open. It is a sub-agent, so it has no
   parent, and `spawned_by` names the tool step.
 - `call` and `server`: it is a tool's traffic with no label. See `tool_traffic`.
@@ -121,7 +122,7 @@ def _run_from_headers(index: LinkIndex, exchange: Exchange) -> str | None:
     headers = exchange.request.headers
     if run := exchange.labels.run or clues.session_run_id(headers):
         return run
-    # A trace that is new decides nothing, because an agent with no span of its own starts one on every call.
+    # Ignore an unknown trace id, because an agent with no span of its own starts a new trace on every call.
     trace = clues.trace_key(headers)
     return index.run_of_trace(trace) if trace else None
 
@@ -135,7 +136,7 @@ def _earlier_placement(index: LinkIndex, exchange: Exchange, run: str | None) ->
 
 
 def _unlinked_placement(exchange: Exchange, run: str | None) -> Placement:
-    """Place a request that follows no step. If no run is known, it opens one."""
+    """Place a request that follows no step. If no run is known, the request opens a new run."""
     trace = clues.trace_key(exchange.request.headers)
     run = run or (trace or hashlib.sha256(exchange.id.encode()).digest()).hex()[:16]
     if exchange.labels.run:
@@ -166,7 +167,7 @@ def conversation_start(prompt: Prompt, version: PromptVersion) -> tuple[bytes, .
 
 
 def shortened_retry_key(digest: HistoryDigest, version: PromptVersion) -> bytes:
-    """Return a key that a request that was too long shares with its retry with less history."""
+    """Return a key shared by a request that was too long and by its retry with a shorter history."""
     return hash_bytes(b"shorter", version.system_digest, version.tools_digest, digest.last_input)
 
 
@@ -202,7 +203,7 @@ class _ParentSearch:
         self.found_appended_text = False
 
     def find_placement(self) -> Placement | None:
-        """Return None if the request follows no known step."""
+        """Return the request's placement, or None if the request follows no known step."""
         if failed := self._find_failed_call(self._digest.attempt_key):
             return _retry_placement(failed)
         match = self._find_parent()
@@ -226,16 +227,18 @@ class _ParentSearch:
     def _has_same_caller(self, failed: LinkRecord) -> bool:
         if self._caller.user != failed.caller.user:
             return False
-        # Anyone may open with the same words, and must not be drawn into a labelled run or into one that is refused.
+        # Unrelated callers may send the same first message, so keep them out of labelled runs and refused runs.
         was_refused_at_start = failed.was_refused and not failed.placement.parent
         if not self._run and (failed.caller.has_run_label or was_refused_at_start):
             return False
-        # Within a known run, an agent that falls back to another upstream has another key for it.
+        # Within a known run, an agent that falls back to another upstream uses a different API key there.
         is_fallback = self._run is not None and self._caller.upstream != failed.caller.upstream
         return is_fallback or self._caller.key_checksum == failed.caller.key_checksum
 
     def _find_too_long_call(self, match: _Match | None) -> LinkRecord | None:
-        """Find a call of this conversation that was too long, and of which this request is a shorter form."""
+        """Find the call in this conversation that failed as too long, if this request is a shortened retry of that
+        call.
+        """
         failed = self._find_failed_call(shortened_retry_key(self._digest, self._version))
         if not failed or self._digest.size >= failed.request_size:
             return None
@@ -344,8 +347,8 @@ class _ParentSearch:
     def _find_by_response(self, turn: HistoryTurn, likely_run: str | None) -> LinkRecord | None:
         """Find the step whose response is the latest turn, although the history before that turn has changed.
 
-        This needs a second sign. One is the same run. The other is the same system prompt, together with a long
-        response, the same first message or the same turn before.
+        A second clue must confirm the match. Either the step is in the same run, or the step has the same system prompt
+        and also a long response, the same first message or the same previous turn.
         """
         records = self._find_open(turn_key(self._prompt, self._digest))
         run = self._run or likely_run
@@ -363,7 +366,7 @@ class _ParentSearch:
         return self._break_tie(records, set())
 
     def _break_tie(self, records: list[LinkRecord], id_keys: set[bytes]) -> LinkRecord | None:
-        """Choose the best of several possible parents. Of equals, the oldest wins."""
+        """Choose the best of several possible parents. In a tie, the oldest wins."""
 
         def penalties(record: LinkRecord) -> tuple[bool, ...]:
             lacks_id = id_keys.isdisjoint((*record.unique_keys, *(call.id_key for call in record.calls)))
@@ -395,7 +398,9 @@ class _ParentSearch:
                     yield _SubAgentCaller(has_sub_agent, record.ended_at, step, record.placement.run)
 
     def _could_be_sub_agent(self, record: LinkRecord, call: OpenCall) -> bool:
-        """Rule out a second user: a model often passes its user's words to a search, and anyone may say them too."""
+        """Whether this request could be a sub-agent of `call`, rather than another user's conversation. A model often
+        passes its user's words to a search, and another user may send the same words.
+        """
         if record.conversation_start == self._conversation_start:
             return False
         if self._run:
@@ -421,7 +426,7 @@ class _ParentSearch:
         return [record for record in self._find(key) if not self._index.is_followed(record, self._now)]
 
     def _find_open(self, key: bytes, max_age: timedelta = timedelta.max) -> list[LinkRecord]:
-        """Find the unfollowed steps that had ended when this request came. Within a known run, any age will do."""
+        """Find the unfollowed steps that had ended when this request came. `max_age` is ignored if the run is known."""
         if self._run:
             max_age = timedelta.max
         records = self._find_unfollowed(key)
@@ -440,8 +445,8 @@ def _run_of(match: _Match | None) -> str | None:
 class MissingParent(NamedTuple):
     """Why a request may follow a step that another recorder has not stored yet.
 
-    `turn` means that it follows a step that is not known, and `doubt` that the parent that was found may be the wrong
-    one. `origin` means that it looks new, but an unknown tool call may have started it.
+    `turn` means that the request follows an unknown step. `doubt` means that the parent that was found may be wrong.
+    `origin` means that the request looks new, but an unknown tool call may have started it.
     """
 
     kind: Literal["turn", "doubt", "origin"]

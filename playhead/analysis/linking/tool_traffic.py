@@ -1,8 +1,8 @@
 """Recognizes a tool's own traffic (MCP, a hook or plain HTTP) as a call that a model asked for.
 
-The two are seldom equal. A framework prefixes the name, fills in defaults and converts types, and a plain HTTP request
-has neither the tool's name nor the names of its arguments. The arguments' values survive all of that, so calls are
-compared by digests of their values and by the words in their names.
+The traffic seldom matches the model's call exactly. A framework prefixes the name, fills in defaults and converts
+types, and a plain HTTP request has neither the tool's name nor the names of its arguments. The arguments' values
+survive all of that, so calls are compared by digests of their values and by the words in their names.
 
 This module uses the comparison to choose a run for traffic that has no label. Within a run, `pairing` uses it to find
 the call itself.
@@ -81,7 +81,7 @@ def find_requested_call(index: LinkIndex, wire: WireFacts, caller: Caller, now: 
 def _could_be(call: OpenCall, value: str, wire: WireFacts) -> bool:
     if call.values[:1] != (value,):
         return False
-    if wire.seen == "http":  # there is no name to compare, so it takes a real value
+    if wire.seen == "http":  # there is no name to compare, so an argument value must match
         return value != NO_VALUES
     return match_name(normalize_name(call.name), wire.words) is not NameMatch.NONE
 
@@ -89,8 +89,8 @@ def _could_be(call: OpenCall, value: str, wire: WireFacts) -> bool:
 def mcp_server_run_id(exchange: Exchange) -> str:
     """Return the run that collects the MCP traffic that no model asked for.
 
-    Each `playhead mcp` process gets one. Over HTTP a server gets one for each hour, because a connection may have no
-    session id, and its first request never has.
+    Each `playhead mcp` process gets its own run. Over HTTP, a server gets one run per hour, because a connection may
+    have no session id, and its first request never has one.
     """
     group = str(exchange.started_at.timestamp() // 3600)
     if exchange.request.method == STDIO:
@@ -116,7 +116,7 @@ def http_values(request: Request) -> tuple[str, ...]:
     path, _, query = request.path.partition("?")
     segments = [unquote(segment) for segment in path.split("/")]
     values = _walk_values([_form_values(query), segments, _parse_body(request.body)])
-    return sent_values([value for value in values if len(value) > 1])  # one character, as in page=1, shows nothing
+    return sent_values([value for value in values if len(value) > 1])  # one character, as in page=1, is no evidence
 
 
 def _parse_body(body: bytes) -> Any:
@@ -162,7 +162,7 @@ class NameMatch(enum.IntEnum):
     """How well the name that a model used fits the name that a tool was called by. Higher is better."""
 
     NONE = 0
-    TRUNCATED = 1  # the model's name may be a prefixed one that was cut to the provider's limit
+    TRUNCATED = 1  # the name that the model used may have been prefixed, then cut to the provider's limit
     PREFIXED = 2  # as `mcp__trip__book` is for `book`
     EXACT = 3
 
@@ -187,6 +187,8 @@ def match_name(requested: str, sent: str) -> NameMatch:
 
 
 def count_shared_words(tool_name: str, location: str) -> int:
-    """Count the telling words of a tool's name in an upstream's name or path. Both must come from `normalize_name`."""
+    """Count the distinctive words of a tool's name that occur in an upstream's name or path. Both must come from
+    `normalize_name`.
+    """
     words = set(tool_name[1:].split("_")) - _GENERIC_WORDS
     return len(words.intersection(location[1:].split("_")))

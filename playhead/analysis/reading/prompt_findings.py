@@ -27,7 +27,7 @@ from playhead.wire.neutral import Prompt
 from playhead.wire.providers.registry import get_provider
 
 _MIN_CACHED_TOKENS = 1024  # the large providers cache no shorter prompt
-_MIN_MISSED_TOKENS = 512  # they cache in blocks, so a little is always read anew
+_MIN_MISSED_TOKENS = 512  # providers cache in blocks, so a few tokens always miss the cache
 _DIFF_CONTEXT_CHARS = 60
 
 _MAX_LISTED_ITEMS = 10
@@ -40,7 +40,7 @@ _MAX_TOKENS_PER_BYTE = 1 / 2  # anything above this is the provider's own preamb
 _GUESSED_TOKENS_PER_BYTE = 1 / 5
 
 
-# The prompt cache. It holds only as far as a request starts exactly as the one before did.
+# The prompt cache. It covers only the prefix that a request shares exactly with the previous request.
 
 
 class _PromptChange(NamedTuple):
@@ -80,7 +80,9 @@ def usage_with_cache_hit(usage: Usage, missed: int) -> Usage:
 def explain_cache_miss(
     before: Prompt, after: Prompt, missed: int, extra_cost: float | None, is_guess: bool
 ) -> StepFinding | None:
-    """Name the first change between two requests. If nothing changed, the cache just expired, which is no finding."""
+    """Return a finding that names the first change between two requests. Return None if nothing changed, because then
+    the cache simply expired.
+    """
     # These are checked in the order in which providers lay out a prompt.
     change = (
         _find_model_change(before, after) or _find_tool_change(before, after) or _find_message_change(before, after)
@@ -251,7 +253,7 @@ def _find_lost_items(before: Sequence[Message], after: Sequence[Message], is_sam
 
 
 def _ends_with_reminder(old: list[_HistoryItem], new: list[_HistoryItem]) -> bool:
-    """Whether `old` ends with a note of the kind that some agents put last and move along with every turn."""
+    """Whether `old` ends with a reminder, which some agents move to the end of the history on every turn."""
     if len(old) < 2 or not old[-1].is_user_text or old[-2].message.role == "assistant":
         return False
     if isinstance(old[-2].action, ToolResultPart):
@@ -285,7 +287,7 @@ def _subtract(items: list[_HistoryItem], others: list[_HistoryItem]) -> list[_Hi
 
 
 def _rough_system_length(messages: Sequence[Message]) -> int:
-    """Measure the system prompt coarsely, so that adding a summary to it shows and a new timestamp does not."""
+    """Measure the system prompt coarsely, so that an added summary changes the result and a new timestamp does not."""
     return sum(len(message.text) for message in _system_messages(messages)) // 50
 
 
@@ -307,9 +309,9 @@ def check_prompt_size(
 ) -> Iterator[StepFinding]:
     """Yield advice if there are too many tools, or if the system prompt or the tool descriptions are too long.
 
-    Providers report only the total input, so a part's tokens are its share of that. Shares go by UTF-8 bytes, which
-    follow tokens across scripts far better than characters do. With no total to share out, five bytes count as one
-    token, and the finding is a guess.
+    Providers report only the total input, so each part's tokens are estimated from its share of the request's UTF-8
+    bytes. Across writing systems, bytes predict tokens far better than characters do. If there is no usable total, five
+    bytes count as one token, and the finding is a guess.
     """
     names = [tool.name for tool in _visible_tools(version.tools)]
     max_tools = settings.tool_count or _DEFAULT_TOOL_COUNT

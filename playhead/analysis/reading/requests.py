@@ -42,7 +42,7 @@ LoadRequest = Callable[[str, str], tuple[Exchange, SplitBody] | None]
 _MAX_TASK_CHARS = 500
 _PROMPT_CACHE_BYTES = 48 * 2**20  # each prompt counts as its whole body, although prompts share most of their messages
 _PROMPT_OVERHEAD = 3000
-# These come from `LoadRequest`. They say nothing about the call, so they are passed on and the call is read again.
+# `LoadRequest` raises these errors. The call is not at fault, so they are re-raised and the call is read again later.
 _TRANSIENT_ERRORS = (PlayheadError, OSError, MemoryError)
 _ASKS_TO_CONTINUE = re.compile(
     r"(?i)\b(?:continue|go on|keep going|carry on|resume|cut off|truncated|token limit)\b|继续|繼續|接着"
@@ -64,7 +64,7 @@ class PendingRequest(Struct, frozen=True, kw_only=True):
     digest: HistoryDigest  # without its turns
     task: str | None  # the first user message, if the request opens a conversation
     facts: StepFacts = StepFacts()
-    only_quotes_parent: bool  # as a judge's request does, which neither takes a conversation over nor loses any of it
+    only_quotes_parent: bool  # as a judge's request does; this is neither an agent transfer nor lost history
     is_history_intact: bool  # it starts with exactly its parent's history
     text_bytes: int | None  # None if its input is more than text
     wire_call: PendingWireCall | None = None  # set unless it is a model call
@@ -122,7 +122,9 @@ class RequestReader:
         return None
 
     def missing_parent(self, exchange: Exchange, body: SplitBody) -> MissingParent | None:
-        """Tell whether a step that is not known here yet could change a request's placement. This places nothing."""
+        """Tell whether a step that this reader has not seen yet could change a request's placement, without placing the
+        request.
+        """
         with ignore_analysis_errors(exchange.id):
             api = detect_api(exchange.request)
             if not api:
@@ -147,7 +149,7 @@ class RequestReader:
         return self._prompt_reader.read(api, exchange.request, body) if api else None
 
     def _parse(self, exchange: Exchange, body: SplitBody, api: Api | None) -> Prompt:
-        if is_compaction(exchange.request):  # it is no model step, but it has a history
+        if is_compaction(exchange.request):  # a compaction is not a model step, but it has a history
             api = RESPONSES_API
         return self._prompt_reader.read(api, exchange.request, body) if api else Prompt()
 

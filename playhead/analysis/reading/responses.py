@@ -17,7 +17,7 @@ from playhead.wire.responses import parse_response
 MAX_NAME_CHARS = 300  # of a model or a tool
 
 _TIMEOUT_HEADERS = ("x-stainless-read-timeout", "x-stainless-timeout")  # in seconds
-_MAX_PROBE_TOKENS = 2  # an output limit this low asks for a label or a sign of life, and is meant to be reached
+_MAX_PROBE_TOKENS = 2  # an output limit this low means a label or a health check, so truncation is expected
 _MAX_ERROR_BODY_BYTES = 2000
 _RETRYABLE_ERRORS = ("provider_error", "rate_limited")
 
@@ -46,7 +46,7 @@ def _unreadable(reason: str) -> ModelResponse:
 
 
 def response_message(exchange: Exchange) -> Message | None:
-    """Return what the model said, or None if this is not a conversation turn that got an answer."""
+    """Return what the model said, or None if the call is not a conversation turn or got no answer."""
     api = detect_api(exchange.request)
     if not is_conversational(api):
         return None
@@ -55,7 +55,7 @@ def response_message(exchange: Exchange) -> Message | None:
 
 
 def call_error(exchange: Exchange, response: ModelResponse) -> Fault | None:
-    """Choose a call's error between what the proxy saw and what the response says."""
+    """Return a call's error, which is either the fault that the proxy saw or the error in the response."""
     fault = exchange.fault
     if response.error:
         if fault and (fault.kind in PROXY_FAULTS or response.error.kind == "unreadable"):
@@ -63,13 +63,13 @@ def call_error(exchange: Exchange, response: ModelResponse) -> Fault | None:
         return response.error
     if not response.complete:
         return fault or Fault("stream_cut", "the stream ended without its terminal event")
-    if fault and fault.kind == "abandoned":  # the client left, but it had the whole response
+    if fault and fault.kind == "abandoned":  # the client disconnected, but it had the whole response
         return None
     return fault
 
 
 def client_timed_out(exchange: Exchange) -> bool:
-    """Whether the client left after at least 90% of the timeout that its SDK announced in a header."""
+    """Whether the client disconnected after at least 90% of the timeout that its SDK announced in a header."""
     if not exchange.fault or exchange.fault.kind != "abandoned":
         return False
     for name in _TIMEOUT_HEADERS:
@@ -89,7 +89,8 @@ def refusal_text(response: ModelResponse) -> str:
 def check_finish(response: ModelResponse, output_limit: int | None) -> StepFinding | None:
     """Return a finding if a response was truncated or refused, or ended for a reason that is not a known success.
 
-    A refusal counts only if a field or the finish reason marks it. One in plain words is not seen.
+    A refusal counts only if a field or the finish reason marks it. A refusal that appears only in the response's text
+    is not detected.
     """
     if response.finish is Finish.TRUNCATED:
         is_probe = output_limit is not None and output_limit <= _MAX_PROBE_TOKENS
@@ -166,7 +167,7 @@ def with_routing(step: Step, exchange: Exchange) -> Step:
 
 
 def _list_attempts(step: Step, exchange: Exchange) -> tuple[Attempt, ...]:
-    """List a call's attempts. The proxy records no outcome for the last one, so that comes from the step."""
+    """List a call's attempts. The proxy records no outcome for the last attempt, so its outcome comes from the step."""
     if exchange.attempts:
         *earlier, last = exchange.attempts
     elif _went_straight_upstream(exchange):

@@ -57,7 +57,9 @@ ANSWER_TOOLS = ("final_answer", "final_result")  # the prefixes that frameworks 
 
 
 def build_link_record(step: Step, request: PendingRequest, exchange: Exchange, response: ModelResponse) -> LinkRecord:
-    """Build a record with the keys that suit the step's outcome: a failure is retried, and a turn is continued."""
+    """Build a step's `LinkRecord`. A failed step gets the keys by which a retry finds it, and a successful turn gets
+    the keys by which the next turn finds it.
+    """
     record = LinkRecord(
         step=step.id,
         placement=request.placement,
@@ -94,7 +96,7 @@ def _with_turn(record: LinkRecord, step: Step, request: PendingRequest, response
         keys += (request.transfer_key,)
     # Some servers build an id from the tool's name and a counter, so the name must not make it look random.
     unique_ids = [call.id for call in calls if call.id and clues.is_unique_id(call.id.replace(call.name, ""))]
-    # The usage is kept for the size of the prompt cache, which tokens that are billed separately would distort.
+    # The usage is kept to estimate the size of the prompt cache. Separately billed tokens would distort the estimate.
     usage = Usage() if response.billing.extras else step.usage
     return replace(
         record,
@@ -119,7 +121,7 @@ def _with_turn(record: LinkRecord, step: Step, request: PendingRequest, response
 
 
 def _open_call(call: ToolCallPart, request: PendingRequest) -> OpenCall:
-    # An answer starts no sub-agent, but a call that counts as the answer only because it was forced may.
+    # A final answer starts no sub-agent. A forced call also counts as an answer, but may still start a sub-agent.
     may_start_sub_agent = request.options.forces_a_tool or not is_answer_tool(call.name, request)
     return OpenCall(
         id_key=clues.call_id_key(call.id) if call.id else b"",
@@ -149,7 +151,8 @@ def with_result_handles(
 def is_answer_tool(name: str, request: PendingRequest) -> bool:
     """Whether a call to this tool is the model's final answer, so that no result is expected.
 
-    The tool's `answer` setting decides. Without it, the request must force the tool, or its name must say so.
+    The tool's `answer` setting decides. Without that setting, the request must force the tool, or the tool's name must
+    start with one of `ANSWER_TOOLS`.
     """
     configured = request.rules.tool(name).answer
     if configured is not None:
@@ -198,7 +201,9 @@ class StepReader:
         return self.requests.open(exchange, body, run, placement)
 
     def read(self, request: PendingRequest, exchange: Exchange) -> tuple[Reading, LinkRecord | None]:
-        """Read the step as far as its exchange has got. Once it has ended, later requests can link to its record."""
+        """Read a step from the current state of its exchange. Once the exchange has ended, also return the record that
+        later requests can link to.
+        """
         self.completed = []
         if exchange.in_flight:
             reading = Reading(_build_step(request, exchange), request.facts)
@@ -297,7 +302,7 @@ class StepReader:
     def _check_cache(
         self, step: Step, request: PendingRequest, exchange: Exchange, response: ModelResponse
     ) -> StepFinding | None:
-        """Return a finding if a change since the parent's request made this one miss the prompt cache."""
+        """Return a finding if a change since the parent's request made this request miss the prompt cache."""
         parent = request.parent
         if not parent or parent.api != step.api or response.billing.extras:
             return None

@@ -208,7 +208,7 @@ def _is_coercible(error: "ValidationError") -> bool:
 
 
 def _build_validator(schema: Any) -> "Validator | None":
-    """Return None for a schema that is invalid or refers to another document."""
+    """Compile a schema into a validator. Return None if the schema is invalid or refers to another document."""
     import jsonschema_rs
 
     if not isinstance(schema, dict):
@@ -327,7 +327,7 @@ def read_wire_request(upstream: str, request: Request, rules: Rules) -> PendingW
     http = PendingWireCall(
         billed=detect_billed_call(upstream, request), is_compaction=is_compaction(request), handle=handle
     )
-    if upstream in BUILT_IN_UPSTREAMS or http.is_compaction:  # a call to a model provider is no tool's traffic
+    if upstream in BUILT_IN_UPSTREAMS or http.is_compaction:  # a call to a model provider is not tool traffic
         return http
     wire = WireFacts(seen="http", words=normalize_name(f"{upstream} {path[:200]}"), values=http_values(request))
     return replace(http, wire=wire)
@@ -419,7 +419,7 @@ def _find_tool_failure(outcome: ToolOutcome, tool: ToolUse, rules: Rules) -> Too
 
 
 def describe_http_failure(step: Step) -> str | None:
-    """Say how the HTTP request beneath a tool failed, if it did.
+    """Describe how a tool's underlying HTTP request failed, or return None if it did not fail.
 
     A successful plain HTTP request is not the tool's result, since the tool may have more to do.
     """
@@ -433,7 +433,7 @@ def describe_http_failure(step: Step) -> str | None:
 def _find_rpc_error(rpc: mcp.Rpc, exchange: Exchange, http_error: Fault | None) -> Fault | None:
     """Return the error of an MCP message that is not a tool call.
 
-    It is no error when a client probes for an optional feature, or drops its streams when it is done.
+    It is not an error when a client probes for an optional feature, or drops its streams when it is done.
     """
     if exchange.fault and exchange.fault.kind in PROXY_FAULTS:
         return http_error

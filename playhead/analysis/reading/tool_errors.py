@@ -1,8 +1,8 @@
 """Decides from a tool's result whether the tool failed, and reduces an error to one line.
 
 A failure is certain if the API flags it, if it has the wording of an agent framework, or if the tool's `error_pattern`
-matches. Otherwise it is a guess from how the result begins. Nothing further on counts, because a search result may well
-be about errors.
+matches. Otherwise the failure is guessed from how the result begins. The rest of the text is ignored, because a search
+result may well be about errors.
 """
 
 import ast
@@ -32,7 +32,7 @@ _FRAMEWORK_ERROR = re.compile(
     """,
     re.VERBOSE,
 )
-_RETRY_PROMPT = "\n\nFix the errors and try again."  # how pydantic-ai ends one
+_RETRY_PROMPT = "\n\nFix the errors and try again."  # how pydantic-ai ends a tool's error
 # Some frameworks repeat the call before they say what went wrong.
 _REPEATED_CALL = re.compile(
     r"(?s)Failed to invoke function .*? because of error |Error (?:execut|invok)ing tool '.*?\}(?::| with error:)\s"
@@ -128,7 +128,7 @@ def _has_error_field(result: dict[str, Any]) -> bool:
 
 
 def _has_only_errors(result: dict[str, Any]) -> bool:
-    """Whether it has a list of errors and no data, as a failed GraphQL query has."""
+    """Whether a result has a list of errors and no data, as a failed GraphQL query has."""
     errors = result.get("errors")
     if not errors or not isinstance(errors, list):
         return False

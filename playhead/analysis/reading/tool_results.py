@@ -37,14 +37,14 @@ _CALL_ID_PREFIX = re.compile(r"\s*(?:Call id: \S+\s*)?")
 _FAILED_CALL = re.compile(r"Error executing tool '([^']+)' with arguments (\{.*?\}): ")
 _RETRY_PROMPT = "\nNow let's retry"
 _OUT_OF_STEPS_PROMPT = "Based on the above, please provide an answer to the following user task"
-# It joins consecutive user messages, so any of its own prompts can follow a result.
+# smolagents joins consecutive user messages, so any of its own prompts can follow a result.
 _NEXT_PROMPT = re.compile(rf"\n(?:{_OUT_OF_STEPS_PROMPT}|Now write your updated facts below|New task:\n)")
 
 
 def read_results(
     prompt: Prompt, new: NewContent, open_calls: Sequence[OpenCall], rules: Rules
 ) -> tuple[tuple[ResultFact, ...], tuple[int, ...]]:
-    """Return a request's new results, and the positions of the parent's calls that it leaves without one."""
+    """Return a request's new results, and the positions of the parent's calls that the request leaves unanswered."""
     echoed_calls: list[ToolCallPart] = []
     for message in (*new.echo, *new.messages):
         echoed_calls += message.calls
@@ -140,7 +140,7 @@ def _pair_with_calls(results: Sequence[ToolResultPart], calls: Sequence[ToolCall
 class _UnmatchedCalls:
     """The parent's calls that have no result yet.
 
-    Ids alone are not enough: clients rename them, some servers give every call the same one, and some give none.
+    Ids alone are not enough: clients rename them, some servers give every call the same id, and some give no ids.
     """
 
     def __init__(self, calls: Sequence[OpenCall]) -> None:
@@ -152,7 +152,10 @@ class _UnmatchedCalls:
                 self._by_clue[clue].append(position)
 
     def take(self, result: ToolResultPart, call: ToolCallPart | None) -> int | None:
-        """Remove and return the position of the call that a result answers. `call` is the request's copy of it."""
+        """Remove and return the position of the call that a result answers.
+
+        `call` is the request's copy of that call.
+        """
         clues: list[Hashable] = []
         if result.call_id:
             clues.append(call_id_key(result.call_id))

@@ -29,7 +29,7 @@ class Host(NamedTuple):
     is_offline: bool = False
 
     def to_text(self) -> str:
-        """Write the content of its note."""
+        """Return the text of this host's note."""
         if self.is_offline:
             return f"offline {self.url}"
         if self.is_replay:
@@ -49,13 +49,15 @@ class _Note(NamedTuple):
     written_at: float
 
     def is_from(self, process: "psutil.Process") -> bool:
-        """Whether this process wrote it. An earlier one with the same id may have been killed and left it behind."""
+        """Whether `process` wrote this note. An earlier process with the same id may have been killed and left the note
+        behind.
+        """
         return self.written_at >= process.create_time() - _CLOCK_SLACK_SECONDS
 
 
 @contextlib.contextmanager
 def announce_host(host: Host, suffix: str = "") -> Iterator[bool]:
-    """Leave a note for this process while the block runs. Yields whether a folder for it could be found.
+    """Leave a note for this process while the block runs. Yields whether the note could be written.
 
     A process with several hosts gives each a `suffix`. Such a host is found by the `PLAYHEAD_URL` of its command.
     """
@@ -74,7 +76,8 @@ def announce_host(host: Host, suffix: str = "") -> Iterator[bool]:
 def find_host() -> Host | None:
     """Return this process's host, or else the proxy that its environment names.
 
-    An ancestor wins, because a client's config may set `PLAYHEAD_URL` to a `serve` that a replay must not reach.
+    A host among the ancestors takes precedence, because a client's config may set `PLAYHEAD_URL` to a `serve` that a
+    replay must not reach.
     """
     if host := _find_ancestor_host():
         return host
@@ -141,7 +144,9 @@ def _read_notes() -> Iterator[tuple[str, _Note]]:
 
 
 def _note_folders() -> list[Path]:
-    """List the folders to try. The later ones serve when /tmp is read-only, or another user has taken the name."""
+    """List the folders to try. The later folders are fallbacks for when /tmp is read-only, or another user has taken
+    the name.
+    """
     folders = []
     if sys.platform != "win32":
         folders += [Path(root, f"playhead-{os.getuid()}") for root in ("/tmp", "/dev/shm")]
@@ -151,7 +156,7 @@ def _note_folders() -> list[Path]:
 
 
 def _is_private_folder(folder: Path) -> bool:
-    """Whether it is a real folder, not a link, in which only this user can write."""
+    """Whether a path is a real folder, not a link, in which only this user can write."""
     try:
         status = folder.lstat()
     except OSError:

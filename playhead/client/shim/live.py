@@ -87,7 +87,9 @@ class _LiveRelay:
 
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:
-        """Guard a use of the matcher: one thread at a time, and a failure costs only one warning."""
+        """Lock the matcher for the block. An error in the block is swallowed, and only the first error logs a warning.
+        `LineRefusedError` still propagates.
+        """
         with self._matcher_mutex:
             try:
                 yield
@@ -115,7 +117,7 @@ class _LiveRelay:
             write_all(server_stdin.fileno(), line)
 
     def _forward_responses(self, server_stdout: IO[bytes]) -> None:
-        # If the client's pipe breaks, closing this one passes the broken pipe on to the server.
+        # If the client's pipe breaks, closing the server's stdout passes the broken pipe on to the server.
         with contextlib.suppress(OSError), server_stdout:
             for line in iter_lines(server_stdout.fileno()):
                 self._is_forwarding_response = True
@@ -132,7 +134,9 @@ class _LiveRelay:
             write_all(STDOUT, line)
 
     def _drain(self, responses: threading.Thread) -> None:
-        """Wait for the lines that the server left in the pipe, but not for a child of it that keeps the pipe open."""
+        """Wait for the lines that the server left in the pipe, but do not wait for a child of the server that keeps the
+        pipe open.
+        """
         while responses.is_alive():
             count_before = self._forwarded_responses
             responses.join(_DRAIN_SECONDS)

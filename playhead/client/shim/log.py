@@ -1,7 +1,7 @@
 """Records the lines between an MCP client and its server as exchanges.
 
-`RpcMatcher` works out which lines belong together. It writes them to an `ExchangeLog`, which is a proxy if the shim has
-one that it can reach, and otherwise the journal of `PLAYHEAD_HOME`.
+`RpcMatcher` works out which lines belong together. It writes them to an `ExchangeLog`, which is a proxy if the shim can
+reach one, and otherwise the journal of `PLAYHEAD_HOME`.
 """
 
 import contextlib
@@ -25,7 +25,8 @@ _CONNECT_TIMEOUT_SECONDS = 5.0
 class ExchangeCloser(Protocol):
     """Ends an exchange with the lines that the server wrote for it.
 
-    It `is_abandoned` if the client cancelled it or left. `exit_code` is set if the server exited before answering.
+    `is_abandoned` is set if the client cancelled the request or disconnected. `exit_code` is set if the server exited
+    before answering.
     """
 
     def __call__(self, lines: bytes, /, is_abandoned: bool = False, exit_code: int | None = None) -> None: ...
@@ -35,7 +36,7 @@ class ExchangeLog(Protocol):
     """A place where the shim records exchanges."""
 
     def begin(self, line: bytes) -> ExchangeCloser:
-        """Begin an exchange for a client's line, or with an empty line for what the server sends unasked."""
+        """Begin an exchange for a client's line, or with an empty line for a message that the server initiates."""
 
 
 @dataclass(eq=False)
@@ -112,7 +113,7 @@ class RpcMatcher:
         token = mcp.progress_token(message)
         if token is not None and not mcp.is_request(message):
             return next((pending for pending in self._pending if token in pending.progress_tokens), None)
-        # A log line or a question to the client names no request. It most likely belongs to the latest one.
+        # A log line or a question to the client names no request. It most likely belongs to the latest request.
         return next((pending for pending in reversed(self._pending) if not pending.is_subscription), None)
 
     def _find_by_id(self, request_id: Any) -> _PendingExchange | None:
@@ -150,7 +151,7 @@ class ProxyLog:
 
 
 def closer_for(call: OpenToolCall) -> ExchangeCloser:
-    """Return the function that ends a call which the proxy has accepted. Raise if it has not."""
+    """Return the function that ends a call which the proxy has accepted. Raise if the proxy refused the call."""
     if call.response.status == 202:
         return call.end
     with contextlib.closing(call):
@@ -160,9 +161,10 @@ def closer_for(call: OpenToolCall) -> ExchangeCloser:
 
 
 class _JournalLog:
-    """Records a server's exchanges straight to the journal. The end of the process finishes its last file.
+    """Records a server's exchanges straight to the journal. The last journal file counts as finished when the process
+    exits.
 
-    Its imports are late, so that a shim with a proxy does not load them.
+    This class imports its dependencies lazily, so that a shim with a proxy does not load them.
     """
 
     def __init__(self, name: str, command: Sequence[str]) -> None:
@@ -202,7 +204,9 @@ class _JournalLog:
 
 
 def _find_server_secrets(command: Sequence[str]) -> list[str]:
-    """Find the keys in a server's environment and command. A client's config gives it keys that the agent lacks."""
+    """Find the keys in a server's environment and command. A client's config gives the server keys that the agent
+    lacks.
+    """
     secrets = list(secrets_in_environment(os.environ))
     for previous, argument in zip(["", *command], command, strict=False):
         secrets += [argument[start:end] for start, end in credentials.secret_spans_in_argument(previous, argument)]

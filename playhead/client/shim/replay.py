@@ -108,7 +108,9 @@ class TapeServer:
                 self._write(unfinished_line + b"\n")
 
     def _relay_lines(self, response: http.client.HTTPResponse) -> bytes:
-        """Write only whole lines, since other threads write too. Return what follows the last line break."""
+        """Copy a response to the client in whole lines, since other threads write too. Return what follows the last
+        line break.
+        """
         buffer = bytearray()
         while chunk := response.read1(_READ_SIZE):
             chunk_start = len(buffer)
@@ -171,7 +173,9 @@ class LiveServer:
         self._responses.start()
 
     def send(self, line: bytes, call: OpenToolCall) -> None:
-        """Pass on a client's line. `call` is its post to the proxy, whose response said that it goes live."""
+        """Pass on a client's line. `call` is the request that reported the line to the proxy, which answered that the
+        line goes to the live server.
+        """
         with self._recording():
             self._posted_call = call
             self._matcher.add_client_line(line)
@@ -194,7 +198,9 @@ class LiveServer:
         self._responses.join(_SHUTDOWN_SECONDS)
 
     def _repeat_handshake(self, initialize_line: bytes, server_lines: Iterator[bytes]) -> None:
-        """The client has had its response from the tape, so the server's is dropped."""
+        """Send the client's handshake to the live server. The server's response is dropped, because the tape has
+        already answered the client.
+        """
         self._write_to_server(initialize_line)
         if not any(mcp.find_response(line) for line in server_lines):
             raise OSError(0, "it ended before its handshake")
@@ -219,7 +225,7 @@ class LiveServer:
 
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:
-        """Guard a use of the matcher: one thread at a time, and a failure costs only a warning."""
+        """Lock the matcher for the block, and turn any error in the block into a warning."""
         with self._matcher_mutex:
             try:
                 yield

@@ -46,7 +46,7 @@ def restore_value(plain: Any, recipe: Recipe | None) -> Any:
 
 
 class _ValueRestorer:
-    """Restores one value. It caches classes, because finding one can mean searching all that are loaded."""
+    """Restores one value. It caches classes, because finding a class can mean searching all loaded classes."""
 
     def __init__(self) -> None:
         self._classes: dict[tuple[str, str], type] = {}
@@ -90,7 +90,9 @@ class _ValueRestorer:
         return [self.restore(value, parts.get(str(index), usual)) for index, value in enumerate(plain)]
 
     def _restore_extra_attributes(self, recipe: Recipe) -> dict[str, Any]:
-        """A tape may not set special attributes such as `__class__`."""
+        """Restore the attributes that are not fields. Special attributes such as `__class__` are skipped, because a
+        tape must not set them.
+        """
         attributes = recipe.get("beside", {})
         return {name: self.restore(*encoded) for name, encoded in attributes.items() if not name.startswith("__")}
 
@@ -101,7 +103,9 @@ class _ValueRestorer:
         return self._classes[key]
 
     def _build_dataclass(self, values: dict[str, Any], recipe: Recipe) -> Any:
-        """Set the attributes directly. The constructor did its work when the value was recorded."""
+        """Build a dataclass by setting its attributes directly. The constructor already ran when the value was
+        recorded.
+        """
         cls = self._get_class(recipe)
         fields = dataclasses.fields(cls)
         absent = [field for field in fields if field.name not in values]

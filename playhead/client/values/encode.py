@@ -3,7 +3,7 @@
 A recipe is a dict whose `type` names the kind of value. Its `parts` hold the recipes of fields or items, and `each`
 holds the recipe that the items of a collection have unless `parts` says otherwise.
 
-Recipes are on users' tapes. You can add type names and keys, but you must not change any.
+Recipes are on users' tapes. You can add type names and keys, but you must not change the existing ones.
 """
 
 import base64
@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 Recipe = dict[str, Any]
 
 _MAX_DEPTH = 80
-_MAX_CYCLES = 100  # A graph has too many paths back to follow them all.
+_MAX_CYCLES = 100  # A densely linked graph has too many cycles to follow them all.
 
 
 class ScalarCodec(NamedTuple):
@@ -52,7 +52,7 @@ SCALARS = {
     "windows_path": ScalarCodec(pathlib.PureWindowsPath, str, pathlib.PureWindowsPath),
     "bytearray": ScalarCodec(bytearray, _to_base64, lambda text: bytearray(base64.b64decode(text))),
     "bytes": ScalarCodec(bytes, _to_base64, base64.b64decode),
-    "float": ScalarCodec(float, float.__repr__, float),  # only for those that JSON lacks, such as nan
+    "float": ScalarCodec(float, float.__repr__, float),  # only for floats that JSON lacks, such as nan
 }
 COLLECTIONS: dict[str, type[Any]] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 
@@ -96,7 +96,7 @@ def is_pydantic_model(cls: type) -> bool:
 
 
 class _TooManyCyclesError(Exception):
-    """Ends the encoding of a graph."""
+    """Aborts the encoding of a value that has too many reference cycles."""
 
 
 class _ValueEncoder:
@@ -151,7 +151,9 @@ class _ValueEncoder:
         return self._encode_fields(fields, _class_recipe("dataclass", value) | self._extra_attributes_recipe(others))
 
     def _encode_model(self, model: Any) -> EncodedValue:
-        """Encode field by field, so that no validator runs twice. Fall back on the model's own JSON."""
+        """Encode a pydantic model field by field, so that no validator runs twice. If that loses data, fall back on the
+        model's own JSON.
+        """
         details: Recipe = {"set": sorted(model.model_fields_set)}
         details |= self._extra_attributes_recipe(model.__pydantic_private__ or {})
         if origin := model.__pydantic_generic_metadata__["origin"]:
@@ -199,13 +201,15 @@ def _is_json_scalar(value: object) -> bool:
 
 
 def _time_zone_recipe(value: object) -> Recipe:
-    """Keep what ISO 8601 lacks: the name of a time's zone, and which of a repeated hour is meant."""
+    """Keep what ISO 8601 lacks: the name of a time's zone, and its `fold`, which tells apart the two occurrences of a
+    repeated hour.
+    """
     details = {"zone": getattr(getattr(value, "tzinfo", None), "key", None), "fold": getattr(value, "fold", 0)}
     return {key: detail for key, detail in details.items() if detail}
 
 
 def _items_recipe(items: list[EncodedValue]) -> Recipe:
-    """Give the first item's recipe as `each`, and list under `parts` the items that have another."""
+    """Give the first item's recipe as `each`, and list under `parts` the items that have a different recipe."""
     usual = items[0].recipe
     exceptions = {str(index): item.recipe for index, item in enumerate(items) if item.recipe != usual}
     return {key: value for key, value in {"each": usual, "parts": exceptions}.items() if value}
@@ -227,7 +231,9 @@ def _encode_as_own_json(model: Any, recipe: Recipe) -> EncodedValue | None:
 
 
 def _encode_lost(value: object, loss: Loss) -> EncodedValue:
-    """Write the type's name and not the `repr`, which may hold an address or a key."""
+    """Encode a value that cannot be restored as its type's name. The `repr` is not used, because it may hold an address
+    or a key.
+    """
     return EncodedValue(f"<{type(value).__qualname__}>", {"type": "lost", "what": loss.description}, loss)
 
 

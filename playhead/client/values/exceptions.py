@@ -19,7 +19,7 @@ _MAX_FRAMES = 20
 _CLIENT_FOLDER = str(Path(__file__).parents[1])  # playhead/client, whose frames are left out of tracebacks
 _STAND_IN_MARKER = "_playhead_stand_in"
 
-# Tools often raise pydantic's ValidationError, and only its own factory can create one.
+# Tools often raise pydantic's ValidationError, and only its own factory method can create an instance.
 _VALIDATION_ERROR = "pydantic_core._pydantic_core:ValidationError"
 
 # The attributes that built-in exceptions keep outside their `__dict__`.
@@ -73,7 +73,7 @@ def _encode_validation_error(error: Any) -> dict[str, Any]:
 def restore_exception(summary: dict[str, Any], recipe: Recipe, refuse: Refuse) -> BaseException:
     """Restore an exception, as an instance of its own class if that gives the same text.
 
-    Otherwise it is a stand-in of the same name, derived from the nearest class that is loaded. `refuse` is called if
+    Otherwise return a stand-in of the same name, derived from the nearest class that is loaded. `refuse` is called if
     the agent reads an attribute that could not be recorded, such as an HTTP response.
     """
     builder = _ExceptionBuilder(summary, recipe, refuse)
@@ -112,7 +112,7 @@ class _ExceptionBuilder:
         for name, encoded in recipe.get("attributes", {}).items():
             try:
                 self._attributes[name] = restore_value(*encoded)
-            except (UnrestorableError, TypeError):  # It is None if it could not be recorded.
+            except (UnrestorableError, TypeError):  # `encoded` is None if the attribute could not be recorded.
                 self._lost_attributes.append(name)
 
     def build(self, cls: Any) -> BaseException:
@@ -128,7 +128,9 @@ class _ExceptionBuilder:
         return error
 
     def is_faithful(self, error: BaseException) -> bool:
-        """Whether the exception has all its attributes, and reads exactly like the recorded one."""
+        """Whether the exception has all its attributes, and has the same name, `str` and `repr` as the recorded
+        exception.
+        """
         if self._lost_attributes or type(error).__name__ != self._name:
             return False
         return str(error) == self.message and repr(error) == self._repr

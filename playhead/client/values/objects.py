@@ -81,14 +81,14 @@ def _snapshot_attributes(instance: object) -> dict[str, Any]:
 
 
 def is_framework_object(value: object) -> bool:
-    """Whether it is an agent framework's own object, or the dict that LangChain calls a RunnableConfig."""
+    """Whether a value is an agent framework's own object, or the dict that LangChain calls a RunnableConfig."""
     if isinstance(value, dict) and "callbacks" in value and "configurable" in value:
         return True
     return bool(_FRAMEWORK_MODULE.match(type(value).__module__)) and _is_from_library(type(value))
 
 
 def is_resource(value: object) -> bool:
-    """Whether it is a library's client, connection, lock or the like, which has no data to compare."""
+    """Whether a value is a library's client, connection, lock or the like, which has no data to compare."""
     cls = type(value)
     if not _is_from_library(cls) or isinstance(value, _SCALAR_TYPES):
         return False
@@ -98,7 +98,7 @@ def is_resource(value: object) -> bool:
 
 
 def has_own_attributes(value: object) -> bool:
-    """Whether its attributes are its data, as they are for the classes of an agent's own code."""
+    """Whether a value's attributes are its data, as they are for the classes of an agent's own code."""
     if isinstance(value, Mapping | list | tuple | set | frozenset) or inspect.isroutine(value):
         return False
     cls = type(value)
@@ -113,7 +113,7 @@ def _is_from_library(cls: type) -> bool:
 
 
 class _TooLargeError(Exception):
-    """Ends a snapshot that has too many values."""
+    """Aborts a snapshot that has too many values."""
 
 
 class _SnapshotReader:
@@ -238,9 +238,9 @@ class _TrackedState:
     """What the tracker knows about one object."""
 
     reported: dict[str, Any]
-    """Its data as it would be if no hooked function had run."""
+    """The object's data as it would be if no hooked function had run."""
     last_seen: dict[str, Any]
-    """Its real data at the last moment when no hooked function was using it."""
+    """The object's real data at the last moment when no hooked function was using it."""
     unstable: set[str] = field(default_factory=set)
     active_calls: int = 0
 
@@ -248,8 +248,9 @@ class _TrackedState:
 class ObjectTracker:
     """Leaves out of an object's snapshot what hooked functions have done to it.
 
-    A replay does not run their bodies, so a counter or a cache on `self` stays as it was. Only what the rest of the
-    agent changes is the same in the recording and in the replay, so only that is reported.
+    A replay does not run the bodies of hooked functions, so a counter or a cache on `self` stays unchanged. Only the
+    changes that the rest of the agent makes are the same in the recording and in the replay, so only those changes are
+    reported.
     """
 
     def __init__(self) -> None:
@@ -301,7 +302,8 @@ class ObjectTracker:
 
     def _start_tracking(self, value: object, data: dict[str, Any]) -> _TrackedState:
         state = _TrackedState(reported=dict(data), last_seen=data)
-        # A new object may share a cache or the like with one that hooked functions have changed already.
+        # A new object may share an attribute, such as a cache, with an object that hooked functions have already
+        # changed.
         for name, attribute in _get_attributes(value).items():
             if name in data and id(attribute) in self._original_data:
                 state.reported[name] = self._original_data[id(attribute)]
@@ -311,12 +313,12 @@ class ObjectTracker:
         return state
 
     def _forget_when_collected(self, value: object) -> None:
-        """Make sure that what is known about an object is never attributed to a later one with the same id."""
+        """Make sure that what is known about an object is never attributed to a later object with the same id."""
         if id(value) in self._states or id(value) in self._original_data:
             return
         try:
             weakref.finalize(value, self._forget, id(value))
-        except TypeError:  # It allows no weak reference, so keep it alive for a while instead.
+        except TypeError:  # The object allows no weak reference, so keep it alive for a while instead.
             self._strong_references[id(value)] = value
             if len(self._strong_references) > _MAX_STRONG_REFERENCES:
                 self._forget(next(iter(self._strong_references)))

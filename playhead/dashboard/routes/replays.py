@@ -87,11 +87,11 @@ class SideBySide(Struct, frozen=True):
     report: ReplayReport | None = None
     """The replay's report, if `b` is a replay of `a` and has ended."""
     open_call: str | None = None
-    """The tool step of `b` at which the replay stopped because it had no result for it."""
+    """The tool step of `b` at which the replay stopped because the recording has no result for that call."""
     ending: RunDifference | None = None
     """How the runs' failures differ, if they do."""
     is_unchecked: bool = False
-    """Whether `b` could not have had the failure of `a`, and so does not show that it is fixed."""
+    """Whether `b` could not have had the failure of `a`, and so does not show that the failure is fixed."""
     rows: Sequence[DiffRow] = ()
 
 

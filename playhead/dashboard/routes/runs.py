@@ -1,7 +1,7 @@
 """The routes for runs: the list with its filters and search, and a run's page.
 
-So that even a very large run opens quickly, its page comes with the steps around the cause only, about 50 of them.
-The page's script loads the others as they scroll into view.
+A run's page initially has only about 50 steps around the cause, so that even a very large run opens quickly. The page's
+script loads the other steps as they scroll into view.
 """
 
 import itertools
@@ -161,7 +161,7 @@ class _PageSearch(NamedTuple):
 
 
 def _search(database: Database, run_filter: RunFilter, seconds: float) -> _PageSearch:
-    """List the runs that match. If none has the searched phrase, list those that have each of its words."""
+    """List the runs that match. If no run has the searched phrase, list the runs that have all of its words."""
     page, phrase_back_to = list_runs_within(database, run_filter, seconds)
     phrase = run_filter.q.split()
     words = phrase + run_filter.words.split()
@@ -290,7 +290,10 @@ def transcript_section(request: Request, services: AppServices, id: str, start: 
 
 
 def _resolve_run_id(database: Database, name: str) -> str:
-    """Resolve `last`, but no prefix: once a run is deleted, its URL must not lead to another run."""
+    """Resolve `last` to a run's id.
+
+    Prefixes are not resolved, since a deleted run's URL must not lead to another run.
+    """
     return resolve_run(database, name) if name == "last" else name
 
 
@@ -304,7 +307,7 @@ def read_summary(services: Services, name: str) -> RunSummary:
 
 
 def _find_agent_command(database: Database, summary: RunSummary) -> list[str]:
-    """Return the command that made a run. A replay that ran no command takes that of its original."""
+    """Return the command that made a run. For a replay that ran no command, return its original's command."""
     for _ in range(_MAX_REPLAY_ANCESTORS):
         if summary.command or not summary.replay_of:
             break
@@ -337,7 +340,7 @@ def _is_unfinished(step: Step) -> bool:
 
 
 class RunDetail(NamedTuple):
-    """What a run's page shows. `rows` has every step, and `transcript` only those that come with the page."""
+    """What a run's page shows. `rows` has every step, and `transcript` has only the steps that load with the page."""
 
     run: Run
     transcript: Transcript

@@ -148,13 +148,13 @@ def stats(
     """Get statistics on runs, causes, tools, gates, models, modules, routes and targets.
 
     These are the tables of `playhead stats`. Replays do not count, and trials count only if you filter by the tag
-    `experiment`. Models, modules, routes and targets use a call's own tag where it has one. Everything else uses the
-    run's tags.
+    `experiment`. Models, modules, routes and targets use a call's own tag if the call has that tag. Everything else
+    uses the run's tags.
 
     A rate with no denominator is null, and so is a total with an unknown term. Latencies are those of successful calls.
     A call whose client disconnected, or that a stop cancelled, counts as `abandoned` and not as an error. Calls that a
-    limit or a stop refused do not count at all. If a response only adds to the model's name, such as a date, the row
-    has the requested name, so that errors and successes share one row.
+    limit or a stop refused do not count at all. If a response only adds a suffix, such as a date, to the model's name,
+    the row has the requested name, so that errors and successes share one row.
     """
     return get_stats(services.database(), StatsFilter(**asdict(scope), by=by, limit=limit))
 

@@ -37,7 +37,7 @@ def _stays(prompt: str) -> list[tuple[str, str]]:
 
 
 def _happens(probability: float, *seed: object) -> bool:
-    """Draw a random outcome, which is the same whenever the seed is."""
+    """Return True with the given probability. The same seed always gives the same result."""
     return random.Random(repr(seed)).random() < probability
 
 

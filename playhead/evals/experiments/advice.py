@@ -1,4 +1,4 @@
-"""Interprets an experiment's figures: a recommendation for each variant, and warnings about trusting them.
+"""Interprets an experiment's figures: a recommendation for each variant, and warnings about the figures' reliability.
 
 A variant usually switches off a part of the agent. So `keep` and `remove` are about that part, not about the variant.
 `VariantMetrics.verdict` and `VariantMetrics.doubt` state the rules, and `Caveat.kind` lists the warnings.
@@ -36,7 +36,7 @@ _DOUBT_EXPLANATIONS: dict[Doubt, str] = {
 
 
 class _CostChange(NamedTuple):
-    """What a variant clearly saves or adds."""
+    """A statistically clear change in a variant's cost."""
 
     text: str = ""  # such as "costs 20% less", or empty if there is no clear change
     costs_more: bool = False  # by a noticeable amount
@@ -171,7 +171,7 @@ def _has_no_provider_error(pair: TrialPair) -> bool:
 
 
 def _assume_unjudged(tasks: PairedTasks, variant_wins: bool) -> PairedTasks:
-    """Give every unjudged trial the result that favors the variant, or else the one that favors the baseline."""
+    """Give every unjudged trial the result that favors the variant, or, without `variant_wins`, the baseline."""
 
     def assume(trial: Trial, passed: bool) -> Trial:
         return replace(trial, passed=passed) if trial.passed is None else trial
@@ -208,12 +208,12 @@ def _round_up_to_two_digits(number: int) -> int:
 
 
 def format_percentage(fraction: float) -> str:
-    """Format the size of a fraction in hundredths, with no sign or unit: -0.125 becomes "12.5"."""
+    """Format a fraction as a percentage, with no sign or unit: -0.125 becomes "12.5"."""
     return f"{abs(100 * fraction):.1f}".removesuffix(".0")
 
 
 def format_signed_percentage(fraction: float) -> str:
-    """Format a fraction in hundredths, as in "+12.5", "-3" or "0"."""
+    """Format a fraction as a signed percentage, as in "+12.5", "-3" or "0"."""
     size = format_percentage(fraction)
     if size == "0":
         return size

@@ -48,7 +48,7 @@ class Forecast(Struct, frozen=True, kw_only=True):
     """How long those would take. Null if there is nothing to go by."""
     basis: str | None
     """What the cost and time are based on: the trials so far, else the last time that the file ran, else recent runs
-    of the same command. Null if there is none of those."""
+    of the same command. Null if none of these is available."""
     tasks: int
     """How many tasks there are, or the value of `--limit` if that is lower."""
     smallest_effect: float | None

@@ -70,7 +70,7 @@ class PlannedTrial(NamedTuple):
 
 
 class Experiment:
-    """Loads an experiment's file and tasks. That runs and writes nothing, and raises PlayheadError for any mistake."""
+    """Loads an experiment's file and tasks. Loading runs and writes nothing. Any mistake raises PlayheadError."""
 
     def __init__(self, path: Path, context: ReplayContext) -> None:
         self.path = path
@@ -91,7 +91,7 @@ class Experiment:
         self.baseline = self.variants[0]
         self.config = self.baseline.config
 
-        # Ids and tiers are stored, so they are redacted too: a customer's address makes a handy id.
+        # Ids and tiers are stored, so they are redacted too. A user may well use a customer's address as an id.
         scrub = self.baseline.new_scrubber().scrub_run_id
         self.tiers = [scrub(tier) for tier in self.task_set.tiers]
         self.tasks = [
@@ -185,7 +185,8 @@ class Experiment:
         """Fingerprint what must not change before the last trial. After such a change, resuming is refused.
 
         The keys are shown in messages and also stored in progress files, so they must stay as they are. The same goes
-        for `watched_fingerprints`. What is in neither, such as `repeat`, `jobs` and the budget, is free to change.
+        for `watched_fingerprints`. Anything that neither method covers, such as `repeat`, `jobs` and the budget, is
+        free to change.
         """
         measures = [str(self.measure), self.file.match, *sorted(self.file.evaluators)]
         return {
@@ -259,9 +260,10 @@ class PreparedVariant:
         return Scrubber([*self.bindings.secrets, *self._settings_with_keys.keys.values()], self._redactor)
 
     def new_replay_transport(self, scrubber: Scrubber, stack: TransportStack) -> ReplayTransport | None:
-        """Create the transport that applies the variant's model, edits and mocks to one trial. None if it has none.
+        """Create the transport that applies the variant's model, edits and mocks to one trial. Returns None if the
+        variant has no model, edits or mocks.
 
-        It is the replay of an empty tape, live from its first call.
+        The transport replays an empty tape, and goes live at the first call.
         """
         if not (self.options.model or self.options.has_edits or self.definition.mocks):
             return None
@@ -271,14 +273,16 @@ class PreparedVariant:
 
     @property
     def model(self) -> str | None:
-        """The model that all of the variant's calls go to, or None if the agent chooses for any of them."""
+        """The model that all of the variant's calls go to, or None if the agent picks the model for some calls."""
         target = self._targets.get(None)
         if target is None or self.options.only:
             return None
         return target.model
 
     def estimate_cost(self, usage: Usage) -> float | None:
-        """Return the cost of some tokens on the variant's model. None if it sets no model, or that has no price."""
+        """Return the cost of some tokens on the variant's model. None if the variant sets no model, or the model has no
+        price.
+        """
         target = self._targets.get(None)
         if target is None:
             return None

@@ -102,7 +102,7 @@ class ExperimentFile(Struct, frozen=True, kw_only=True):
     - `contains`: it must have the text as whole words, in any letter case. Note that "Not Paris" contains Paris.
     """
     reset: tuple[str, ...] = ()
-    """A command to run before each trial, so that no state leaks from one to the next. Trials then run one at a time.
+    """A command to run before each trial, so that no state leaks between trials. Trials then run one at a time.
     If it fails, the experiment stops."""
     env: dict[str, str | int | float | bool] = field(default_factory=dict)
     """Environment variables for every command."""
@@ -209,7 +209,7 @@ def _validate_variant(name: str, variant: Variant, variables: dict[str, str]) ->
         raise PlayheadError(f"{key}.only chooses the calls to change, but nothing is changed. Add model, or remove it.")
 
 
-# `{input}` is a placeholder, and `{{input}}` stands for that very text. `${HOME}` and the `{3}` of a regular
+# `{input}` is a placeholder, and `{{input}}` is the literal `{input}`. `${HOME}` and the `{3}` of a regular
 # expression are left alone.
 _COLUMN_NAME = r"[^\W\d][\w .-]*"
 _PLACEHOLDER = re.compile(rf"\{{(?P<literal>\{{{_COLUMN_NAME}\}})\}}|(?<!\$)\{{(?P<column>{_COLUMN_NAME})\}}")
@@ -236,7 +236,7 @@ def placeholder_columns(word: str) -> list[str]:
 
 
 def fill_placeholders(command: Sequence[str], task: Task) -> list[str]:
-    """Replace each placeholder with the task's text. That text is not searched for placeholders in turn."""
+    """Replace each placeholder with the task's text. Placeholders inside the task's text are not expanded."""
 
     def fill(match: re.Match[str]) -> str:
         return match["literal"] or task.text(match["column"])

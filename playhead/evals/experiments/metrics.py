@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from playhead.analysis.statistics import Differences
 from playhead.evals.experiments.report import MetricDelta, Trial, VariantMetrics
 
-# A mean needs its value for this share of the trials. With fewer, the known ones may just be the cheap ones.
+# A mean is reported only if this share of the trials has a value. With fewer, the known trials may just be the cheap
+# trials.
 _MIN_KNOWN_SHARE = 0.9
 _MIN_KNOWN_SHARE_OF_PAIRS = _MIN_KNOWN_SHARE**2
 # With fewer solved tasks than this, an interval for the cost per success means nothing.
@@ -50,7 +51,7 @@ def pair_trials(baseline: Iterable[Trial], variant: Iterable[Trial]) -> PairedTa
 
 
 def filter_pairs(tasks: PairedTasks, keep: Callable[[TrialPair], bool]) -> PairedTasks:
-    """Keep only some pairs, and only the tasks that then have any."""
+    """Keep the pairs that `keep` accepts, and drop any task that has no pair left."""
     filtered = (list(filter(keep, pairs)) for pairs in tasks)
     return [pairs for pairs in filtered if pairs]
 
@@ -157,7 +158,8 @@ def _metric_delta(tasks: PairedTasks, metric: _Metric) -> MetricDelta | None:
 class _CostPerSuccess:
     """The cost per success of one side, from each task's mean cost and success.
 
-    It is a ratio of two means, so its interval comes from how far each task moves it. That is the delta method.
+    The value is a ratio of two means, so its interval uses the delta method, which measures how much each task moves
+    the ratio.
     """
 
     def __init__(self, costs: Sequence[float], successes: Sequence[float]) -> None:

@@ -39,7 +39,9 @@ class TrialRecord(Struct, frozen=True, omit_defaults=True):
     is_near: bool = False
     """The answer failed, but has the expected text among other words."""
     stdout: bytes | None = None
-    """The answer, until the check has judged it. It lets a fixed check judge it without running the agent again."""
+    """The answer, until the check has judged it. A repaired check can then judge the answer without running the agent
+    again.
+    """
     tape: str | None = None
     """The trial's run, which is kept for as long as `stdout`, since the check gets that too."""
 
@@ -98,7 +100,7 @@ class ExperimentProgress:
         lines = list(read_progress(self._path, _ExperimentProgressLine))
         if any(line.done for line in lines):
             return lines
-        # With no trial done, any change is allowed. If there was none, what was spent still counts.
+        # With no trial done, any change is allowed. If nothing changed, the earlier spending still counts.
         if lines and lines[0].fixed == self._fixed:
             return [line for line in lines if line.spent]
         return []
@@ -215,9 +217,9 @@ def _state_path(experiment: Experiment, suffix: str) -> Path:
 
 
 class ExperimentBudget(CostBudget):
-    """Counts the cost of each call as it ends, and decides whether another may be sent. It is safe in many threads.
+    """Counts the cost of each call as it ends, and decides whether another call may be sent. It is thread-safe.
 
-    A call is admitted if the budget can pay for it and for those in flight, each at the cost of the most expensive
+    A call is admitted if the budget can pay for it and for the calls in flight, each at the cost of the most expensive
     call so far. So the budget is overrun only by what the last calls cost beyond that. With no ceiling, it only counts.
     """
 
@@ -275,7 +277,10 @@ def explain_missing_price(model: str) -> str:
 
 
 class BudgetTransport(WrappingTransport):
-    """Holds one trial to the experiment's budget. It admits each model call, which `CostCountingSink` then charges."""
+    """Keeps one trial within the experiment's budget.
+
+    It admits each model call, which `CostCountingSink` then charges.
+    """
 
     def __init__(self, inner: Transport, budget: ExperimentBudget) -> None:
         super().__init__(inner)

@@ -138,15 +138,16 @@ class VariantMetrics(Struct, frozen=True, kw_only=True):
 
     - `provider`: the verdict would change without the pairs of trials that failed on a provider's error. The
       experiment then stays unfinished.
-    - `unjudged`: verdicts on the unjudged trials could change it.
+    - `unjudged`: judging the unjudged trials could change the verdict.
     - `same_requests`: no effect shows, and the variant sent the same requests as the baseline.
     - `no_calls`: no effect shows, and no model call came through Playhead.
     - `no_success`: no effect shows, and neither side solves more than `min_gain` of the tasks.
     """
     more_tasks: int | None = None
-    """About how many more tasks would settle a verdict that is not established, if they turn out like these. That
-    gives about an even chance, so take twice as many to be fairly sure. Null if there is a verdict or a doubt, or if
-    100,000 tasks would not do."""
+    """About how many more tasks would settle a verdict that is not established, if they turn out like these. That gives
+    about an even chance, so take twice as many to be fairly sure. Null if there is a verdict or a doubt, or if 100,000
+    tasks would not be enough.
+    """
 
     @property
     def explanation(self) -> str:
@@ -166,9 +167,9 @@ class ChangedTask(Struct, frozen=True, kw_only=True):
     pairs: int
     """How many of the task's repeats were judged on both sides."""
     baseline_successes: int
-    """How many of those the baseline passed."""
+    """How many of those repeats the baseline passed."""
     successes: int
-    """How many of those the variant passed."""
+    """How many of those repeats the variant passed."""
     baseline_run: str
     """The id of a run of the baseline."""
     run: str
@@ -211,7 +212,7 @@ class Caveat(Struct, frozen=True):
     - `changed`: a model's version, a file or a setting changed midway.
     - `same_requests`: a variant sent the same requests as the baseline, apart from ids, dates and temporary paths, so
       its switch may be mistyped. Once a model has answered one request in two ways, later requests are bound to
-      differ. They then count as the same if their modules, prompts, tools, models and sizes are.
+      differ. They then count as the same if their modules, prompts, tools, models and sizes are the same.
     - `similar_requests`: the advice is to remove, and the requests differ, but not in their modules, prompts, tools,
       models or sizes. The switch may work, as with a reranker that calls no model, or each run may just have new text.
     - `tier_loses`: a variant wins overall but loses on a tier, or is clearly worse on a tier than the overall result
@@ -229,9 +230,9 @@ class Caveat(Struct, frozen=True):
     message: str
     """The warning in words."""
     variant: str | None = None
-    """The variant that it is about, if it is about one."""
+    """The variant that the warning is about, or null."""
     tier: str | None = None
-    """The tier that it is about, if it is about one."""
+    """The tier that the warning is about, or null."""
 
 
 class ExperimentReport(EventData, frozen=True, kw_only=True, omit_defaults=False):

@@ -51,11 +51,12 @@ class ExperimentOptions:
 
 
 class ExperimentRunner:
-    """Runs the trials that an experiment has left. Creating it raises PlayheadError if a budget lacks a price.
+    """Runs the trials that an experiment has left. Creating it raises PlayheadError if there is a budget and a
+    variant's model has no price.
 
-    Under a budget, the first trial runs alone and so does the rest of its round, to show what each variant costs.
-    After that, a round starts only if all its trials are likely to fit, because half of a pair is paid for in vain.
-    `ExperimentBudget` then admits each call.
+    Under a budget, the first trial runs alone, and the rest of its round finishes before another round starts. This
+    shows what each variant costs. After that, a round starts only if all its trials are likely to fit, because a trial
+    without its counterpart is wasted money. `ExperimentBudget` then admits each call.
     """
 
     def __init__(self, experiment: Experiment, progress: ExperimentProgress, options: ExperimentOptions) -> None:
@@ -256,7 +257,7 @@ class _TrialCosts:
 
 
 class _OutageDetector:
-    """Notices when the provider fails `limit` trials in a row. From then on, it stays down."""
+    """Notices when the provider fails `limit` trials in a row. From then on, `is_down` stays true."""
 
     def __init__(self, limit: int) -> None:
         self.errors: list[str] = []

@@ -193,7 +193,9 @@ class ReportBuilder:
 
 
 def _finished_traffic(records: Sequence[TrialRecord]) -> dict[tuple[str, int], TrialUsage]:
-    """Index traffic by task and repeat. A trial that crashed or timed out lacks requests for that reason alone."""
+    """Index the finished trials' traffic by task and repeat. A trial that crashed or timed out is left out, because its
+    missing requests say nothing about the variant.
+    """
     finished = (record for record in records if record.trial.ending == "finished")
     return {(record.trial.task, record.trial.repeat): record.traffic for record in finished}
 

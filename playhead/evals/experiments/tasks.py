@@ -76,7 +76,10 @@ def normalize_column(name: str) -> str:
 
 
 def read_csv(text: str, path: Path, used_columns: Collection[str]) -> Table:
-    """Parse a table whose lines end in `\\n`. `used_columns` are names that it should have, to find its header by."""
+    """Parse a table whose lines end in `\\n`.
+
+    `used_columns` are the expected column names, which identify the header.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     separators: Sequence[str] = _SEPARATORS
     if declared := _SEPARATOR_LINE.match(text):
@@ -97,7 +100,7 @@ def read_csv(text: str, path: Path, used_columns: Collection[str]) -> Table:
     skip_spaces = any(cell.startswith(" ") for cell in header.cells[1:])  # as in "id, input"
     raw_rows = _parse_strictly(text, separator, skip_spaces, path)
 
-    # The header comes again wherever two files were joined.
+    # Skip repeats of the header, which appear where two files were concatenated.
     body = [row for row in raw_rows[header.position + 1 :] if list(map(normalize_column, row.cells)) != names]
     _check_widths(body, header, path)
     rows = [_name_cells(row, names) for row in body]
@@ -251,7 +254,7 @@ class Task:
         return next((value for name, value in self.row.items() if normalize_column(name) == wanted), None)
 
     def text(self, column: str) -> str:
-        """Return the value in a column as text. A missing value is empty, and one that is not a string is JSON."""
+        """Return the value in a column as text. A missing value is empty, and a non-string value is written as JSON."""
         value = self.value(column)
         if value is None:
             return ""
@@ -265,7 +268,7 @@ class Task:
 
     @property
     def title(self) -> str:
-        """The text to show for the task: its `input`, or else the first of the user's own columns that has any."""
+        """The text to show for the task: its `input`, or else the first of the user's own columns that has text."""
         own_columns = [name for name in self.row if name not in STANDARD_COLUMNS]
         texts = map(self.text, ["input", *own_columns])
         return next(filter(None, texts), "")
@@ -358,7 +361,7 @@ def _decode(data: bytes, path: Path, encoding: str | None) -> tuple[str, str | N
 
 
 def _is_plausible(code_page: str, data: bytes) -> bool:
-    """Rule out the two wrong guesses that short Western files invite."""
+    """Return whether a guessed code page is plausible. This rules out two common misreadings of short Western files."""
     if code_page == "gb18030":
         # Pairs such as "°C", or a curly apostrophe and "s", are also rare Chinese characters.
         # Text that is really Chinese has common ones too.

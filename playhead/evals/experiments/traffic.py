@@ -1,6 +1,6 @@
 """What a trial's model calls show: what they cost, whether the provider failed, and what the models were asked.
 
-Comparing the last between a variant and the baseline reveals a switch that does nothing, such as a mistyped variable.
+Comparing a variant's requests with the baseline's reveals a switch that does nothing, such as a mistyped variable.
 """
 
 import enum
@@ -138,7 +138,8 @@ def _hash_stable_text(part: bytes) -> str:
 def find_provider_error(run: Run) -> str | None:
     """Describe the error of the run's last model call, if that was the provider's fault.
 
-    It was not if the agent hung up, if Playhead stopped the run, or if the agent's context was too long.
+    It is not the provider's fault if the agent disconnected, if Playhead stopped the run, or if the agent's context was
+    too long.
     """
     last = next((step for step in reversed(run.steps) if step.kind == "model"), None)
     if last is None or last.error is None or last.mocked:
@@ -151,7 +152,7 @@ def find_provider_error(run: Run) -> str | None:
 def total_tokens(run: Run) -> int | None:
     """Return a trial's input plus output tokens, or None if the provider did not report them.
 
-    A call that was cut off adds what is known of it. Leaving out its whole trial would hide an expensive one.
+    A call that was cut off adds whatever usage is known. Leaving out the whole trial could hide an expensive trial.
     """
     steps = _billed_steps(run)
     if any(step.usage.input_tokens is None and not _was_cut_off(step) for step in steps):
@@ -160,7 +161,7 @@ def total_tokens(run: Run) -> int | None:
 
 
 def total_cost(run: Run) -> float | None:
-    """Return a trial's cost, or None if it is unknown. A call that was cut off adds what is known of it."""
+    """Return a trial's cost, or None if it is unknown. A call that was cut off adds whatever cost is known."""
     steps = _billed_steps(run)
     if any(step.cost_usd is None and not _was_cut_off(step) for step in steps):
         return None
@@ -191,7 +192,7 @@ class RequestSimilarity(enum.Enum):
     """They differ, but not in module, prompt, tools, model or size. Each run may just have some new text."""
 
     DIFFERENT = enum.auto()
-    """The variant shows in its requests, or there are none to compare."""
+    """The variant clearly changes the requests, or there are no requests to compare."""
 
     @property
     def is_equal(self) -> bool:
@@ -199,7 +200,7 @@ class RequestSimilarity(enum.Enum):
 
 
 def compare_requests(pairs: Sequence[tuple[TrialUsage, TrialUsage]]) -> RequestSimilarity:
-    """Compare the requests in pairs of trials, each of the baseline and of a variant."""
+    """Compare the requests of paired trials. Each pair has a baseline trial and a variant trial."""
     if not any(baseline.calls or variant.calls for baseline, variant in pairs):
         return RequestSimilarity.DIFFERENT
     unequal = [(baseline, variant) for baseline, variant in pairs if _requests(baseline) != _requests(variant)]

@@ -78,7 +78,8 @@ class TrialRunner:
     async def run(self, planned: PlannedTrial) -> TrialRecord | None:
         """Run a trial, score it and save it. Raises PlayheadError if the experiment cannot go on.
 
-        Returns None if the budget or a stop cut the trial short. That is no failure, and it runs again next time.
+        Returns None if the budget or a stop cut the trial short. That is not a failure, and the trial runs again next
+        time.
         """
         try:
             unscored = self._saved_trial(planned) or await asyncio.to_thread(self._run_and_record, planned)
@@ -316,7 +317,7 @@ def _describe_trial(planned: PlannedTrial, run: Run, process: ProcessResult, scr
 
 
 def _applied_edits(replay: ReplayTransport | None, variant: PreparedVariant) -> str:
-    """Fingerprint the edits that changed the trial's requests. It is empty if none did."""
+    """Fingerprint the edits that changed the trial's requests. The result is empty if no edit changed a request."""
     if replay is None or replay.live is None or not replay.live.rewriter.has_edited:
         return ""
     options = variant.options

@@ -127,8 +127,9 @@ class Case(_SharedSettings, frozen=True, kw_only=True):
     max_tokens: _Amount | None = None
     """The most tokens that the run may use. If the count is unknown, the case is inconclusive."""
     max_cost_usd: Dollars | None = None
-    """The most that the run may cost, in US dollars. A call from the tape counts at what it once cost. If the cost is
-    unknown, the case is inconclusive."""
+    """The most that the run may cost, in US dollars. A call from the tape counts at its originally recorded cost. If
+    the cost is unknown, the case is inconclusive.
+    """
     exit_code: int | None = None
     """The code that the command must exit with."""
     python: _Text | None = None
@@ -145,7 +146,8 @@ class Case(_SharedSettings, frozen=True, kw_only=True):
 class SuiteFile(_SharedSettings, frozen=True, kw_only=True):
     """The file that `playhead test` runs. Paths start at its folder.
 
-    A key at the top applies to every case. A case adds to its lists and to `env`, and overrides the other keys.
+    A key at the top applies to every case. A case adds to the top-level lists and to `env`, and overrides the other
+    keys.
     """
 
     case: tuple[Case, ...] = ()
@@ -281,14 +283,14 @@ class SuiteEditor:
     def add_case(self, run: Run, tape: Path, command: Sequence[str], is_explicit: bool) -> None:
         """Add a case for the run. `save` writes it.
 
-        `is_explicit` says that the user has just typed `command`. Otherwise it is the recorded command, which the
-        case gets only if the suite has none.
+        `is_explicit` says that the user has just typed `command`. Otherwise `command` is the recorded command, which
+        the case gets only if the suite has no command.
         """
         uses_suite_command = self.has_command and (tuple(command) == self._file.command or not is_explicit)
         if uses_suite_command:
             command = ()
 
-        # The paths in the command start at the current folder, while a case runs in the suite's.
+        # The paths in the command start at the current folder, while a case runs in the suite's folder.
         folder = self.path.parent.resolve()
         cwd = None if folder == Path.cwd() else _relative_path(Path.cwd(), folder)
 
@@ -366,7 +368,7 @@ def _format_case(run: Run, tape: str, command: Sequence[str], cwd: str | None = 
     if tools:
         case["calls"] = list(dict.fromkeys(tools))
 
-    # A replay has no exit code to compare with if none was recorded, so a crash after the last call would pass.
+    # If no exit code was recorded, the replay has nothing to compare with, so a crash after the last call would pass.
     went_well = run.status != "failed" and not run.cause
     if went_well and run.exit_code is None:
         case["exit_code"] = 0

@@ -154,7 +154,7 @@ class SuiteRunner:
 
         runs = self._run_batch(cases, self._test, jobs, report_if_final)
 
-        # Cases may share a tape, so tapes are recorded only after all were played, and one at a time.
+        # Cases may share a tape, so tapes are recorded only after all cases were replayed, and one tape at a time.
         outdated = [run.case for run in runs if self._needs_update(run)]
         updates = iter(self._run_batch(outdated, self._update_tape, 1, lambda run: on_result(self._to_result(run))))
         final_runs = [next(updates) if self._needs_update(run) else run for run in runs]

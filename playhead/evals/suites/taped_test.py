@@ -38,7 +38,7 @@ _NO_CALL = (
 class TapedTest:
     """One marked test. The plugin calls `start`, then `judge` if the test's body passed, and then `finish`.
 
-    The arguments from `tape` on are those of the mark. Their paths start at the folder of the test's file.
+    `tape` and the arguments after it come from the pytest mark. Paths are relative to the folder of the test's file.
     """
 
     _active: ActiveReplay
@@ -82,7 +82,7 @@ class TapedTest:
         self.warnings = self._agent.warnings
 
     def _load_tape(self) -> Recording:
-        """Read the tape to replay. To record is to replay an empty tape, live from the first call."""
+        """Read the tape to replay. When recording, return an empty tape, so that every call goes live."""
         if self._is_recording:
             if self._tape_path.exists():
                 check_tape_path(self._tape_path)
@@ -274,7 +274,7 @@ def _tape_stem(node_id: str) -> str:
 
 @contextlib.contextmanager
 def _set_environment(environment: Mapping[str, str]) -> Iterator[None]:
-    """Set variables in this process, and afterwards restore only those that this changed."""
+    """Set variables in this process, and afterwards restore only the variables that were changed here."""
     changed = {name: value for name, value in environment.items() if os.environ.get(name) != value}
     previous = {name: os.environ[name] for name in changed if name in os.environ}
     os.environ.update(changed)

@@ -1,7 +1,7 @@
-"""Tries a route's candidates until one answers, one refuses the request for good, or the attempts run out.
+"""Tries a route's candidates until one of them answers, an error is not retryable, or the attempts run out.
 
 - A timeout, a connection error or a retryable status is retried, as `RetrySchedule` says.
-- An empty account, `x-should-retry: false` or a full queue moves on to the next candidate at once.
+- An account with no credit, `x-should-retry: false` or a full queue moves on to the next candidate at once.
 - Any other error goes to the client.
 - A stream is held back until its first content, so that an early error event can be retried and can become a real
   status. Once the client has content, nothing is retried, but a later error still counts against the target.
@@ -88,7 +88,9 @@ class AttemptFailure(Struct, frozen=True):
         return AttemptError(self.fault.kind, self.fault.message, body)
 
     def to_response(self) -> ResponseStream:
-        """Return the client's response, which tells its SDK not to retry. Raises `DeclinedError` if there is none."""
+        """Return the client's response, which tells its SDK not to retry. Raises `DeclinedError` if the upstream gave
+        no response.
+        """
         if self.body is None:
             raise DeclinedError(self.status, self.fault)
         outdated = ["content-length", "x-should-retry"]
@@ -104,7 +106,7 @@ class CandidateHealth(NamedTuple):
 
     shared: HealthRecord
     for_key: HealthRecord
-    """That of the key in use. One caller's rate limit or empty account says nothing of how others will fare."""
+    """The health for the API key in use. One caller's rate limit or lack of credit does not affect other callers."""
 
 
 @dataclass(kw_only=True)
@@ -237,7 +239,9 @@ class _RunningAttempt:
             self._release()
 
     def _seconds_left_for_first_content(self) -> float | None:
-        """A stream that still has no content at the route's deadline is cut."""
+        """Return the seconds until the route's deadline, when a stream with no content is cut. None once it has
+        content.
+        """
         if self._probe and self._probe.is_undecided:
             return self._schedule.seconds_left
         return None

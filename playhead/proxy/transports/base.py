@@ -48,7 +48,7 @@ class ResponseStream(Protocol):
     usage_added: bool
     """Whether the stream has a usage chunk that the client must not see."""
     step: str | None
-    """The value for `x-playhead-step`, if the call is not recorded as a step of its own."""
+    """The value for `x-playhead-step`, if the call is not recorded as a new step."""
 
     async def read(self) -> tuple[bytes, bool]:
         """Return the next bytes, and whether they are the last. Raises `TruncatedError`."""

@@ -48,7 +48,7 @@ class _UpstreamSlots:
         self.wake_waiters()
 
     async def wait_for_slot(self, seconds: float) -> None:
-        """Raises `TimeoutError` if no slot comes free in time."""
+        """Wait for a free slot. Raises `TimeoutError` if no slot becomes free in time."""
         waiter = asyncio.get_running_loop().create_future()
         self.waiters.append(waiter)
         try:
@@ -102,7 +102,7 @@ class ConcurrencyTransport(WrappingTransport):
 
     async def send(self, call: PreparedCall) -> ResponseStream:
         upstream = call.settings.config.upstreams[call.outgoing.upstream]
-        # An MCP client's event stream would hold its slot for good.
+        # An MCP client's event stream would hold its slot forever.
         if not upstream.max_concurrent or call.is_listening:
             return await self.inner.send(call)
 

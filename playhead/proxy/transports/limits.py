@@ -2,7 +2,7 @@
 
 Parallel calls could overshoot a limit by far. So when a call is admitted, its estimated tokens and cost are reserved.
 While the reservations cover what is left of a limit, further calls wait for the real figures. A run then overshoots by
-about one call, and an estimate that is too high refuses nothing.
+about one call, and an estimate that is too high never causes a refusal.
 """
 
 import asyncio
@@ -78,7 +78,7 @@ class LimitTransport(WrappingTransport):
         return await self.inner.send(call)
 
     async def _refuse_tool_if_halted(self, call: PreparedCall) -> PreparedCall:
-        """Keep the tools of a halted run from running. Its MCP client may still shake hands, or cancel a call."""
+        """Keep the tools of a halted run from running. Its MCP client may still do a handshake, or cancel a call."""
         rpc = mcp.parse_rpc(call.request)
         if call.responder or (rpc and rpc.kind is not mcp.RpcKind.WORK):
             return call
@@ -150,8 +150,8 @@ class RunLimiter:
     def track(self, exchange: Exchange, has_limits: bool) -> LimitedCall | None:
         """Start to track a call. Returns None if no limit or stop can apply to it.
 
-        To link a call with no label means to parse it. Without limits, that is done only for ten minutes after the
-        last sign of a stopped run.
+        Finding the run of an unlabelled call requires parsing the call. Without limits, the limiter does this only for
+        ten minutes after it last saw or enforced a stop.
         """
         self._run_commands.refresh()
         last_sign_of_stop = max(self._run_commands.last_stop_seen_at, self._last_stop_enforced_at)
@@ -171,7 +171,7 @@ class RunLimiter:
         if call.limits:
             estimate = None
             if call.counts_usage:
-                # This also waits until every response that a client has had is counted.
+                # This also waits until every response that a client has received is counted.
                 estimate = await self._responses.run(lambda: estimate_spend(exchange, self._prompt_reader, config))
             async with self._usage(run).admission_lock:
                 while not self._try_to_reserve(call, run, call.limits, estimate):
@@ -246,7 +246,7 @@ class RunLimiter:
         return call.pending_request.placement.run
 
     def _merge_runs(self, run: str, stored_id: str) -> None:
-        """Count a run that was linked here as part of the run that the store has it in."""
+        """Merge the counts of a run that this proxy linked into the stored run that it belongs to."""
         with self._lock:
             if self._stored_id(run) == stored_id:
                 return

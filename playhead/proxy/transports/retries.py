@@ -1,4 +1,4 @@
-"""Decides when a routed call is tried again, and when a target that keeps failing is given a rest."""
+"""Decides when a routed call is tried again, and when a target that keeps failing gets a cooldown (a "rest")."""
 
 import email.utils
 import math
@@ -58,7 +58,7 @@ class RetrySchedule:
 
     A candidate is retried `route.retries` times before the next one is tried. The wait starts at `backoff_seconds`,
     doubles up to 8 seconds, and varies by a quarter. A `retry-after` is obeyed up to 10 seconds if a fallback is left,
-    and up to 60 if none is.
+    and up to 60 seconds otherwise.
     """
 
     def __init__(self, route: Route, candidates: Sequence[Candidate], clock: Clock = time.monotonic) -> None:
@@ -86,7 +86,7 @@ class RetrySchedule:
         return max(0.0, self._next_attempt_at - self._clock())
 
     def is_too_long(self, retry_after: float | None) -> bool:
-        """Whether the current candidate asks for a longer wait than it is given."""
+        """Whether the current candidate's `retry-after` is longer than the schedule will wait."""
         if retry_after is None:
             return False
         has_fallback = self._index + 1 < len(self.candidates)
@@ -109,7 +109,9 @@ class RetrySchedule:
         self._next_attempt_at = 0.0
 
     def _choose_wait(self, retry_after: float | None) -> float:
-        """The wait is partly random, so that calls which failed together do not come back together."""
+        """Return the wait before the next attempt, with jitter so that calls that failed together do not retry
+        together.
+        """
         if retry_after is not None:
             return retry_after + random.uniform(0, _JITTER * min(retry_after, 1))
         backoff = min(self.route.backoff_seconds * 2.0 ** (self._failures - 1), _MAX_BACKOFF_SECONDS)
@@ -166,7 +168,9 @@ class HealthRecord:
         self._rests_until = -math.inf
 
     def record_failure(self, description: str, rest_seconds: float) -> None:
-        """Count a failure. The count outlasts a rest, so a target that is still down rests again after one more."""
+        """Count a failure. A rest does not reset the count, so a target that is still down rests again after one more
+        failure.
+        """
         self._failures_in_a_row += 1
         if self._failures_in_a_row >= _FAILURES_BEFORE_REST:
             self._rest(rest_seconds, f"it failed {self._failures_in_a_row} times in a row, last with {description}")

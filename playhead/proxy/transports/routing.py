@@ -1,6 +1,7 @@
 """The transport that chooses where a call goes: along a route, or straight to the upstream that the caller named.
 
-The choice itself is made by `playhead.policy`, which does no I/O. This module gathers its inputs and carries it out.
+The choice itself is made by `playhead.policy`, which does no I/O. This module gathers the inputs and acts on the
+decision.
 """
 
 import asyncio
@@ -228,7 +229,7 @@ class Router:
             call.sink.append(EventEntry(policy.document.as_daily_event(started_at)))
 
     def _resume_schedule(self, plan: RoutePlan, call: PreparedCall) -> RetrySchedule | None:
-        """Return what is left of an earlier schedule, if the call is its SDK's retry of one that timed out."""
+        """Return what is left of an earlier schedule, if an SDK is retrying a call that timed out."""
         retry_count = get_header(call.request.headers, "x-stainless-retry-count") or "0"
         if not self._paused or retry_count == "0":
             return None
@@ -270,7 +271,7 @@ class Router:
 
 
 def _without_route(call: PreparedCall, policy: Policy, query: RouteQuery) -> PreparedCall:
-    """Let a call that no route takes go on as it is, unless that would cross a route's data boundary."""
+    """Pass on a call that matches no route unchanged, unless that would cross a route's data boundary."""
     decision = unrouted_decision(policy, query)
     refusal = find_violation(policy, query)
     if refusal:
@@ -316,9 +317,10 @@ class ResponseOwner(NamedTuple):
 
 
 class OwnerIndex:
-    """Remembers which target made each stored response, so that a request which refers to one goes there too.
+    """Remembers which target made each stored response, so that follow-up requests go to the same target.
 
-    It is also kept in a file, so that a conversation outlasts a restart and can pass between the proxies of one home.
+    The index is also kept in a file, so that a conversation survives a restart and can pass between the proxies of one
+    home.
     """
 
     def __init__(self, path: Path) -> None:

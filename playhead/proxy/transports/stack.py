@@ -22,11 +22,11 @@ log = logging.getLogger(__name__)
 
 
 class TransportStack:
-    """The state behind the live layers: counts, health, queues and the webhook. An offline replay has none of it.
+    """The state behind the live layers: counts, health, queues and the webhook. An offline replay has no stack.
 
     Several proxies can share one stack, as the trials of an experiment do. `tags` are tags that every call has, and
     `dashboard_url` is for the link in a webhook's notice. Only `serve` gives `look_up`, which asks its recorder for the
-    runs of steps. Its counts are then kept on disk too.
+    runs of steps. With `look_up`, the usage counts are also kept on disk.
     """
 
     def __init__(

@@ -135,7 +135,7 @@ def _open_session() -> aiohttp.ClientSession:
 
 
 def _basic_auth_header(outgoing: UpstreamRequest) -> list[tuple[str, str]]:
-    """Turn the user and password in the upstream's URL into a header, unless the caller has sent one."""
+    """Turn the user and password in the upstream's URL into a header, unless the caller has sent `Authorization`."""
     if "@" not in outgoing.url or get_header(outgoing.request.headers, "authorization"):
         return []
     parts = urlsplit(outgoing.url)
@@ -146,7 +146,7 @@ def _basic_auth_header(outgoing: UpstreamRequest) -> list[tuple[str, str]]:
 
 
 def _describe_error(error: Exception) -> str:
-    """Say why a request failed. The error's own text may quote a key in a URL, or a proxy's password."""
+    """Say why a request failed. The error's own text is not used, since it may quote a key or a proxy's password."""
     match error:
         case aiohttp.ClientConnectorCertificateError():
             return http_client.UNTRUSTED_CERTIFICATE

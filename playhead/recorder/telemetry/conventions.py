@@ -54,7 +54,7 @@ _PROVIDERS_BY_UPSTREAM = {"gemini": "gcp.gemini"}
 
 
 def describe_run(run: RunSummary) -> Attributes:
-    """Describe a run. It gets no token counts, because a backend would add them to those of its calls."""
+    """Describe a run. The span has no token counts, because a backend would add them to the calls' own counts."""
     attributes: Attributes = {
         "gen_ai.operation.name": "invoke_workflow",
         "gen_ai.conversation.id": run.id,
@@ -193,7 +193,7 @@ def _get_error_type(error: Fault | AttemptError | None, status: int | None) -> s
     return error.kind
 
 
-# Content, which is exported only if the user asks for it. It is as it was stored, after redaction.
+# Content, which is exported only if the user asks for it. It is exported as stored, after redaction.
 
 
 def describe_model_content(step: Step, prompt: Prompt | None) -> Attributes:

@@ -1,4 +1,4 @@
-"""Read the OTEL_* environment variables, and start to export spans if they ask for it.
+"""Read the OTEL_* environment variables, and start to export spans if those variables enable it.
 
 The OpenTelemetry SDK is slow to import, so it is loaded only once there is something to send.
 """
@@ -21,7 +21,7 @@ _DEFAULT_ENDPOINT = "http://localhost:4318"
 
 
 class Telemetry:
-    """The recorder's observer for spans. It does nothing unless the environment asks for them."""
+    """The recorder's observer for spans. It does nothing unless the environment enables span export."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._environment = environment

@@ -9,13 +9,15 @@
 | `tools/call NAME`               | an MCP tool call. Other MCP requests are named after their methods too            |
 | `GET`, `POST` and so on         | any other HTTP call                                                               |
 
-`conventions.py` lists the attributes of each. Imported runs, and calls that a tape or a mock answered, have no spans.
+`conventions.py` lists the attributes of each span. Imported runs, and calls that a tape or a mock answered, have no
+spans.
 
 A run is one trace. But a call with a `traceparent`, as a header or in an MCP request's `_meta`, goes under the caller's
-span instead, and so do the run's later calls on any instance. A run whose calls all went there has no span of its own.
+span instead, and so do the run's later calls on any instance. If all of a run's calls went under a caller's span, the
+run has no span of its own.
 
-The OpenTelemetry SDK queues spans in memory and sends them from its own thread. If the collector is down or slow, they
-are dropped and recording goes on. The SDK's variables for headers, TLS, compression, the resource, sampling and
+The OpenTelemetry SDK queues spans in memory and sends them from its own thread. If the collector is down or slow, the
+spans are dropped and recording goes on. The SDK's variables for headers, TLS, compression, the resource, sampling and
 batching all apply.
 """
 
@@ -216,7 +218,7 @@ def _to_nanoseconds(time: datetime) -> int:
 
 
 def _make_encodable(value: object) -> str | int | float | tuple[str, ...]:
-    """Convert a value to one that protobuf can hold. A single one that it cannot would lose its whole batch."""
+    """Convert a value so that protobuf can encode it. A single unencodable value would lose its whole batch."""
     if isinstance(value, tuple):
         return tuple(map(replace_surrogates, value))
     if isinstance(value, int | float) and abs(value) < 2**63:
@@ -277,7 +279,8 @@ class SpanBuilder:
     # Runs and parents
 
     def _track_runs(self, stored: StoredBatch) -> None:
-        """Take on the spans of the runs whose command ended in this batch or, without a command, began in it.
+        """Mark the runs whose root span this recorder must send. These are the runs whose command ended in this batch,
+        and the runs with no command that began in this batch.
 
         That rule makes exactly one recorder responsible for each run.
         """
@@ -375,7 +378,7 @@ class SpanBuilder:
         return dataclasses.replace(span, kind=SpanKind.INTERNAL, end=reported_at)
 
     def _build_traffic_span(self, step: Step, exchange: Exchange, rpc: mcp.Rpc | None) -> Span:
-        """Build the span of one MCP, HTTP or hook exchange. A tool call that took several exchanges gets several."""
+        """Build the span of one MCP, HTTP or hook exchange. A tool call with several exchanges gets a span for each."""
         attributes = self._describe_tool(step)
         if step.rpc:
             attributes |= conventions.describe_mcp_request(step.rpc, exchange, rpc)

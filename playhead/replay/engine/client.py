@@ -60,7 +60,7 @@ class EngineClient:
     """Who answered each call so far, in order. The driver adds the tool calls."""
 
     def recorded_body(self, turn: RecordedTurn) -> Json:
-        """Return a turn's request with its whole history. Raises UnknownHistoryError if the tape lacks that."""
+        """Return a turn's request with its whole history. Raises UnknownHistoryError if the tape lacks it."""
         return turn.full_body(self.rewriter.changes)
 
     def play_from_tape(self, turn: RecordedTurn) -> str:
@@ -77,7 +77,7 @@ class EngineClient:
     async def send(self, turn: RecordedTurn, body: Json) -> tuple[str, Message]:
         """Send a turn live with the user's edits, and return the new step's id and the model's unscrubbed message.
 
-        Raises TemporaryError if the call fails for good, or if the budget is spent.
+        Raises TemporaryError if the call fails and will not be retried again, or if the budget is spent.
         """
         if self.edit:
             body = self.edit(turn, body)

@@ -1,9 +1,9 @@
 """Estimates what the engine's calls will cost, and fits each call into a budget.
 
 - Before a call is sent, the most that it can cost is reserved: 1.5 times its estimated input, and all the output that
-  it allows. A call whose cost stays unknown counts as all of that.
-- A request with no limit on output gets one, of 4,096 tokens or four times the recorded response.
-- A limit is lowered where the budget is short. A response that this cuts off is inconclusive.
+  it allows. If a call's cost stays unknown, the whole reservation counts as spent.
+- A request with no output limit gets a limit of 4,096 tokens or four times the recorded response.
+- A limit is lowered where the budget is short. A response that the budget's limit truncates is inconclusive.
 """
 
 import contextlib
@@ -119,7 +119,7 @@ class _OutputRange(NamedTuple):
 
 @dataclass(frozen=True)
 class BudgetGuard:
-    """Holds the calls of one replay to a budget. With no budget, every call goes as it is."""
+    """Keeps the calls of one replay within a budget. With no budget, every call is sent unchanged."""
 
     budget: ReservingBudget | None
     config: Config

@@ -1,7 +1,7 @@
 """Plays the agent's part in one conversation: it calls the model, and gives each tool call a result.
 
-- A tool call gets its own recorded result, found by name and arguments, and never the nearest one. Equal calls get
-  their results in turn, and then the last one again.
+- A tool call gets its own recorded result, found by name and arguments, and never the result of a merely similar call.
+  Identical calls get their recorded results in order, and after that the last result repeats.
 - After a call that led to an agent transfer, the model gets the prompt and the tools that followed that call.
 - In a chat, it can also get the result of an equal call from another of the user's turns.
 - The conversation goes on past a difference, until its chat has had twice the recorded turns.
@@ -149,7 +149,7 @@ class ConversationDriver:
         return self._repeats_final_calls(message.calls) and not self._mock_extends_recording()
 
     def _repeats_final_calls(self, calls: Sequence[ToolCallPart]) -> bool:
-        """Return whether these are the calls that the recording stops at, and no earlier turn's equal calls."""
+        """Return whether these are the recording's final tool calls, and not identical calls from an earlier turn."""
         final_step = self._turns[-1].step
         requested = [RequestedCall(call.id, call.name, call.arguments) for call in calls]
         if final_step.error or not self._comparator.calls_match(final_step.tool_calls, requested):
@@ -230,7 +230,7 @@ def _list_results(conversation: RecordedConversation) -> list[_AvailableResult]:
 
 
 def _with_only_calls(message: Message, calls: Sequence[ToolCallPart]) -> Message:
-    """Return the message without any tool call other than these."""
+    """Return the message with every tool call removed that is not in `calls`."""
     parts = tuple(part for part in message.parts if not isinstance(part, ToolCallPart) or part in calls)
     return Message(message.role, parts)
 

@@ -114,7 +114,7 @@ class EngineAgent:
         return [estimate_call(self.config, turn, self._find_target(turn)) for turn in turns]
 
     def _live_turns(self) -> list[RecordedTurn]:
-        """Return the turns that will be sent live, if the model does as it did."""
+        """Return the turns that will be sent live, if the model behaves as it did in the recording."""
         live_start = self._options.live_start
         first_step = live_start if isinstance(live_start, int) else 1
         turns = []

@@ -72,7 +72,8 @@ class RecordedTurn:
         return bool(_SAFE_PATH.fullmatch(self.exchange.request.path))
 
     def full_body(self, changes: RequestChanges) -> Json:
-        """Return the request's body with its whole history, even if the agent had left that with the provider.
+        """Return the request's body with its whole history, even if the agent relied on the provider to store the
+        history.
 
         Raises UnknownHistoryError if the recording does not have that history.
         """
@@ -154,7 +155,7 @@ def _returned_result(step: Step) -> ToolResultPart | None:
 def find_conversations(
     recording: Recording, run: Run, options: ReplayOptions, is_answer_tool: Callable[[str], bool]
 ) -> list[RecordedConversation]:
-    """Group the recording's model calls into conversations. With `--mode steps`, each call is one on its own."""
+    """Group the recording's model calls into conversations. With `--mode steps`, each call is its own conversation."""
     entries = read_conversation(run, recording).entries
     user_steps = {entry.step for entry in entries if entry.role == "user"}
     said_before = {entry.step: before for before, entry in pairwise(entries) if entry.role == "user"}
@@ -207,7 +208,7 @@ def _has_answered(turn: RecordedTurn, is_answer_tool: Callable[[str], bool]) -> 
 
 
 def read_turns(recording: Recording, steps: Sequence[Step], options: ReplayOptions) -> list[RecordedTurn]:
-    """Return the model calls to send again. A failed last try is among them, since another model may answer it."""
+    """Return the model calls to send again. They include a failed last attempt, which another model may answer."""
     retried_ids = {step.retry_of for step in steps}
     tool_steps: defaultdict[str | None, list[Step]] = defaultdict(list)
     for step in steps:

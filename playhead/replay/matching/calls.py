@@ -148,7 +148,7 @@ class RecordedCall:
 
     @property
     def is_spared(self) -> bool:
-        """Whether the tape answered for a tool that made this call, so that the call cannot come again."""
+        """Whether this call came from inside a tool that the tape answered for, so the replay cannot make it."""
         outer = self.outer_call
         while outer:
             if outer.was_answered_from_tape:
@@ -193,7 +193,7 @@ class RecordedCalls:
         return list(dict.fromkeys(names))
 
     def forced_tools(self) -> set[str]:
-        """Return the tools that a request forced the model to call and that got no result. Those are answers."""
+        """Return the tools that the model was forced to call and that got no result. Such a call is a final answer."""
         reader = PromptReader()
         forced = set()
         for step in self.steps:
@@ -229,7 +229,9 @@ def _build_call(step: Step | None, exchange: Exchange, body: SplitBody, ignores:
 
 
 def _mark_unfinished(calls: Sequence[RecordedCall], exited: Exited | None) -> None:
-    """Mark the calls that the run's end cut off. A call that the agent gave up on, and went on from, is finished."""
+    """Mark the calls that the run's end cut off. If the agent abandoned a call and then continued, that call counts as
+    finished.
+    """
     if not calls:
         return
     last_start = max(call.started_at for call in calls)
@@ -246,7 +248,7 @@ def _read_outer_calls(calls: Mapping[str, RecordedCall]) -> None:
         outer = calls.get(get_header(call.exchange.request.headers, own_headers.WITHIN) or "")
         if outer and outer.started_at < call.started_at:
             call.outer_call = outer
-            # A thread or a task that the function left running may be working for others by now.
+            # A thread or a task that the function left running may be serving other callers by now.
             never_ended = outer.exchange.latency_ms is None
             call.is_outer_call_certain = never_ended or call.started_at <= outer.ended_at + STREAM_CLOSE_DELAY
 
@@ -277,7 +279,7 @@ def _may_be_inside(call: RecordedCall, outer: RecordedCall, calls: Mapping[str, 
         return False
     if outer.is_stdio and (call.rpc or call.is_hooked):
         return False
-    # A call that follows from a step before the tool only ran beside the tool.
+    # If a call follows from a step that started before the tool, it ran in parallel with the tool, not inside it.
     predecessor = calls.get(call.step.parent or call.step.retry_of or "")
     return predecessor is None or predecessor.started_at > outer.started_at
 

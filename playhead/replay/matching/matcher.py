@@ -5,7 +5,7 @@ requests get their recorded responses in turn: first the 429, then the 200.
 
 For two kinds of request, equal JSON would be too strict a test. One is a hooked call, whose hook may report more or
 less than it did when the tape was recorded. The other is a model call on a tape that the engine wrote, since no agent
-would spell a history exactly as the engine does.
+would serialize a history exactly as the engine does.
 """
 
 from collections import Counter, defaultdict
@@ -43,7 +43,7 @@ _HISTORY_FIELDS = frozenset(
 
 
 class HookComparison:
-    """A hooked call of the agent, beside a recorded call of the same function.
+    """Compares a hooked call from the agent with a recorded call of the same function.
 
     `received` and `recorded` are the contents of their normal forms.
     """
@@ -63,7 +63,7 @@ class HookComparison:
         self._tape_has_objects = call.thread is not None or "objects" in recorded_body
 
     def differences(self) -> list[Difference]:
-        """Return where the two calls differ. What the hook now ignores does not count on the tape either."""
+        """Return where the two calls differ. Paths that the hook now ignores are ignored in the recorded call too."""
         parts = ("arguments", "objects") if self._tape_has_objects else ("arguments",)
         recorded = {part: without_paths(self._recorded.get(part, {}), self._ignored_paths) for part in parts}
         received = {part: self._received.get(part, {}) for part in parts}
@@ -253,7 +253,7 @@ class Matcher:
         return None
 
     def _matches_redacted_call(self, call: RecordedCall, incoming: _IncomingRequest) -> bool:
-        """The tape has a redaction marker where the request has a value."""
+        """Return whether the two match, if the tape's redaction markers may stand for any value in the request."""
         return (
             _can_answer_for(call, incoming.upstream)
             and values_match(call.endpoint, incoming.form.endpoint)
@@ -261,7 +261,9 @@ class Matcher:
         )
 
     def _matches_with_passed_on_marker(self, call: RecordedCall, incoming: _IncomingRequest) -> bool:
-        """The agent got a marker in a response from the tape, and sends it where the tape has the value."""
+        """Return whether the two match, if the request's redaction markers may stand for any value on the tape. This
+        happens when the agent got a marker in a response from the tape, and sends the marker back.
+        """
         return (
             call.endpoint == incoming.form.endpoint
             and _can_answer_for(call, incoming.upstream)
@@ -337,7 +339,7 @@ class Matcher:
         return [call for call in self.calls if call.endpoint != endpoint and call.endpoint.split()[0] == first_word]
 
     def _nothing_like(self, form: NormalForm) -> Miss:
-        """List what the tape does have. Tools come first for a tool call, and last for any other."""
+        """Build a miss that lists the tape's endpoints. Tools come first for a tool call, and last for other calls."""
         calls = [call for call in self.calls if call.is_work]
         calls.sort(key=lambda call: call.endpoint.startswith("tool:") != bool(form.tool))
         endpoints = list(dict.fromkeys(call.endpoint for call in calls))

@@ -122,7 +122,7 @@ def _advise(miss: Miss, hints: MissHints) -> str:
 
 def changed_lines(recorded: str, received: str) -> list[str]:
     """Return the lines that only one of two texts has, each after a `-` or a `+`."""
-    if recorded.split() == received.split():  # only whitespace differs, which takes quotes to see
+    if recorded.split() == received.split():  # only whitespace differs, so quote the texts to show it
         return [f"- {recorded!r}", f"+ {received!r}"]
     diff = list(difflib.unified_diff(recorded.split("\n"), received.split("\n"), n=0, lineterm=""))
     without_headers = [line for line in diff[2:] if not line.startswith("@@")]
@@ -183,7 +183,7 @@ def _excerpt(text: str, prefix_length: int, suffix_length: int) -> str:
 
 
 def common_affixes(first: str, second: str) -> tuple[int, int]:
-    """Return the length of two texts' common prefix, and that of the common suffix of what follows it."""
+    """Return the lengths of the common prefix and the common suffix of two texts. The two never overlap."""
     prefix_length = _common_prefix_length(first, second)
     suffix_length = _common_prefix_length(first[prefix_length:][::-1], second[prefix_length:][::-1])
     return prefix_length, suffix_length
@@ -262,7 +262,9 @@ def _matches_around_markers(recorded: str, received: str) -> bool:
 
 
 def _has_words_beside_marker(text: str) -> bool:
-    """If the new request has the marker too, its secret is gone already. Any words beside it are a real change."""
+    """Return whether the text has both a redaction marker and whitespace. A marker in the new request means that the
+    secret was already removed, so any words beside it are a real change.
+    """
     return REDACTED in text and re.search(r"\s", text) is not None
 
 

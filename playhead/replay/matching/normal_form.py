@@ -1,4 +1,4 @@
-"""Reduces a request to what counts when it is matched against a tape.
+"""Reduces a request to its normal form: the parts that count when it is matched against a tape.
 
 These count:
 

@@ -11,8 +11,8 @@ Three guards share one `NetworkPolicy`, and child processes inherit all of them:
 Loopback stays open for fixtures and databases. Python and Node.js cannot reach the loopback ports of real services:
 a provider, a service or a redirect on the tape, the user's HTTP proxy, and another home's `serve`.
 
-This catches mistakes, and is no sandbox. A network namespace would be stricter, but it would also cut the command off
-from its fixtures on loopback, and it exists only on Linux.
+The guards catch mistakes, but they are not a sandbox. A network namespace would be stricter, but it would also cut the
+command off from its fixtures on loopback, and it exists only on Linux.
 """
 
 import contextlib
@@ -95,7 +95,7 @@ class OfflineNetwork:
         return self._blocked_hosts
 
     def read_log(self) -> None:
-        """Catch up with the file in which the guards of all processes note what they block."""
+        """Reread the log file, in which the guards of all processes write the hosts that they block."""
         with contextlib.suppress(OSError), Path(self.policy.log).open(encoding="utf-8", errors="replace") as file:
             lines = file.read(_MAX_LOG_LENGTH).splitlines()
             self._blocked_hosts = [line[:_MAX_HOST_LENGTH] for line in dict.fromkeys(lines)]
@@ -132,7 +132,7 @@ def proxies_in(environment: Mapping[str, str]) -> dict[str, str]:
 class Gateway:
     """An HTTP proxy that refuses what its `policy` does not allow. It is for programs that cannot preload a guard.
 
-    With no policy, it lets everything through. What it lets through goes by the user's own proxy, if there is one.
+    With no policy, it lets everything through. Allowed requests go through the user's own proxy, if the user has one.
     """
 
     def __init__(self, environment: Mapping[str, str]) -> None:
@@ -231,7 +231,9 @@ class _ProxyRequest:
 
 
 def _read_head(client: socket.socket) -> tuple[bytes, bytes]:
-    """Read a request's head, and return it with the bytes that came after it. It is empty if none arrived."""
+    """Read a request's head, and return it with the bytes that came after it. Both are empty if no complete head
+    arrived.
+    """
     data = b""
     while _HEAD_END not in data:
         if len(data) > _MAX_HEAD_BYTES:

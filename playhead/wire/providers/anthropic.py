@@ -101,13 +101,13 @@ class AnthropicProvider(Provider):
     def matches(self, request: Request, path: str) -> bool:
         if path.endswith(self.path_suffixes) or path == "/messages":
             return True
-        if path.endswith("/messages"):  # Many other services have this path, so it takes a second sign.
+        if path.endswith("/messages"):  # Many other services have this path, so check a header too.
             return bool(get_header(request.headers, VERSION_HEADER))
         is_on_vertex = "/publishers/anthropic/" in path and path.endswith((":rawPredict", ":streamRawPredict"))
         return is_on_vertex and "/count-tokens:" not in path
 
     def build_endpoint(self, base_path: str, original: str, model: str) -> str:
-        return self.path_suffixes[0]  # It has its own version.
+        return self.path_suffixes[0]  # The suffix already includes the version.
 
     def without_volatile_fields(self, body: Json) -> Json:
         """Remove `metadata.user_id` and Claude Code's attribution line."""
@@ -243,7 +243,7 @@ def _parse_usage_and_billing(reported: Json) -> tuple[Usage, Billing]:
 
 
 def _find_uncounted_iterations(reported: Json) -> list[Json]:
-    """List the iterations that the outer counts leave out: compactions, advisors, and attempts before a fallback."""
+    """List the iterations that the top-level counts leave out: compactions, advisors and tries before a fallback."""
     iterations = as_dicts(reported.get("iterations"))[:_MAX_ITERATIONS]
     fallback = next((iteration for iteration in iterations if iteration.get("type") == "fallback_message"), None)
 
@@ -256,7 +256,10 @@ def _find_uncounted_iterations(reported: Json) -> list[Json]:
 
 
 def _parse_usage(reported: Json) -> Usage:
-    """Anthropic counts cache reads and writes apart from the input, and Playhead counts them as part of it."""
+    """Parse a usage.
+
+    Anthropic reports cache reads and writes separately, and Playhead adds them to the input tokens.
+    """
     cache_reads = first_count(reported.get("cache_read_input_tokens"))
     cache_writes = first_count(reported.get("cache_creation_input_tokens"))
     return Usage(
@@ -276,7 +279,7 @@ def _parse_units(reported: Json) -> dict[str, int]:
 
 
 class _MessageAssembler:
-    """Builds, from the events of a stream, the document that the same call would have returned unstreamed."""
+    """Assembles a stream's events into the document that the same call would have returned without streaming."""
 
     def __init__(self) -> None:
         self.error: Fault | None = None
@@ -324,7 +327,8 @@ class _MessageAssembler:
 def _merge_closing_usage(opening: Json, closing: Json) -> Json:
     """Merge a stream's last usage into its first.
 
-    A closing input count of 0 usually means "not reported". It is real if the event moves those tokens to the cache.
+    A closing input count of 0 usually means "not reported". The 0 is a real count if the event moves those tokens to
+    the cache.
     """
     merged = merge_usage(opening, closing)
     before = _parse_usage(opening)

@@ -116,7 +116,8 @@ class AnthropicTranslation(Translation):
         return items
 
     def add_system_prompt(self, body: Json, system: str) -> Json:
-        if blocks := as_list(body.get("system")):  # They hold no prompt, but may hold Claude Code's attribution.
+        # These blocks have no prompt, but may hold Claude Code's attribution.
+        if blocks := as_list(body.get("system")):
             return body | {"system": [*blocks, {"type": "text", "text": system}]}
         return super().add_system_prompt(body, system)
 
@@ -189,7 +190,7 @@ def _find_version(headers: Headers) -> str:
 
 
 def _trim_prefill(items: list[Json]) -> None:
-    """Anthropic refuses to continue an assistant's text that ends in whitespace."""
+    """Strip trailing whitespace from a final assistant message, because Anthropic refuses to continue such text."""
     if not items or items[-1]["role"] != "assistant":
         return
     last_block = items[-1]["content"][-1]
@@ -266,7 +267,9 @@ def _write_output_config(json_format: JsonFormat | None, changes: RequestChanges
 
 
 def _write_usage(usage: Usage) -> Json:
-    """Anthropic's `input_tokens` leaves out what was read from the cache or written to it."""
+    """Write a usage in Anthropic's format, where `input_tokens` leaves out what was read from the cache or written to
+    it.
+    """
     uncached_tokens = usage.input_tokens
     if uncached_tokens is not None:
         uncached_tokens = max(0, uncached_tokens - (usage.cached_tokens or 0) - (usage.cache_write_tokens or 0))
@@ -280,7 +283,7 @@ def _write_usage(usage: Usage) -> Json:
 
 
 def _write_block_events(index: int, block: Json) -> Iterator[Json]:
-    """Stream a block: it opens empty, and one delta for each field fills it."""
+    """Yield a block's stream events: a start event with an empty block, one delta for each field, and a stop event."""
     opening = dict(block)
     deltas = []
     for name, delta_type in _DELTA_TYPES.items():
@@ -303,7 +306,7 @@ def to_anthropic_schema(root: Json, changes: RequestChanges) -> Any:
     def convert(schema: Any) -> Any:
         if not isinstance(schema, dict):
             return schema
-        if len(as_dicts(schema.get("allOf"))) > 1:  # Once each part is closed, no value would fit them all.
+        if len(as_dicts(schema.get("allOf"))) > 1:  # If each part forbade extra keys, no value would fit all.
             changes.adapted("allOf in the answer's schema is merged into one object, for Anthropic")
             schema = merger.merge(schema)
         converted = map_subschemas(schema, convert)

@@ -34,18 +34,18 @@ class Provider(ABC):
     upstream: ClassVar[str | None] = None
     """The built-in upstream that belongs to the API's maker."""
     is_embedding: ClassVar[bool] = False
-    """Whether it returns vectors. Such calls have no output tokens, and are not turns of a conversation."""
+    """Whether the API returns vectors. Such calls have no output tokens, and are not turns of a conversation."""
 
     # Recognising and addressing calls
 
     path_suffixes: ClassVar[tuple[str, ...]]
-    """How the paths of its calls end. The first is used when a call goes to another upstream."""
+    """The endings of this API's paths. The first ending is used when a call goes to another upstream."""
     key_header: ClassVar[str] = "authorization"
     """The header for the API key. In `authorization`, the key follows `Bearer`."""
     default_headers: ClassVar[Headers] = ()
     """The headers that every request must have."""
     protocol_headers: ClassVar[tuple[str, ...]] = ()
-    """The headers that change how the provider reads a body, and so belong with it."""
+    """The headers that change how the provider reads a body, and so must be sent with the body."""
     has_model_in_body: ClassVar[bool] = True
 
     def matches(self, request: Request, path: str) -> bool:
@@ -56,10 +56,10 @@ class Provider(ABC):
         return paths.model_in_path(request)
 
     def retarget_path(self, path: str, model: str, other_base_url: str | None) -> str:
-        """Address a path to another model.
+        """Rewrite a path so that it calls another model.
 
         `other_base_url` is set if the call goes to an upstream that the caller did not name. The prefixes of the
-        caller's path mean nothing there, so the path is built anew.
+        caller's path do not apply to that upstream, so the path is rebuilt.
         """
         if other_base_url is None:
             return paths.replace_model(path, model)
@@ -82,7 +82,9 @@ class Provider(ABC):
     flags_tool_errors: ClassVar[bool] = False
     """Whether a tool result has a field that marks it as an error."""
     credential_marker: ClassVar[bytes | None] = None
-    """Bytes that a body has if it may hold credentials for other services. Bodies without them are not searched."""
+    """A byte string that marks a body that may hold credentials for other services. A body without the marker is not
+    searched.
+    """
 
     def parse_field(self, name: str, value: Any) -> list[Message | Tool]:
         """Parse the value of a prompt field, which may be one item or a list of them."""
@@ -108,13 +110,17 @@ class Provider(ABC):
         )
 
     def without_volatile_fields(self, body: Json) -> Json:
-        """Remove whatever clients change on every request, so that a replay can match it. `body` may be modified."""
+        """Remove whatever clients change on every request, so that a replay can match the request. `body` may be
+        modified.
+        """
         return body
 
     # Reading responses
 
     output_field: ClassVar[str]
-    """A response that has no output and lacks this field is not a response of this API."""
+    """A top-level field that this API's responses have. A response with no output and without this field is treated as
+    an error.
+    """
     terminal_pattern: ClassVar[re.Pattern[bytes] | None] = None
     """Marks the event after which a client may stop reading a stream."""
 
@@ -128,7 +134,7 @@ class Provider(ABC):
 
     @abstractmethod
     def has_output(self, event: Json) -> bool:
-        """Whether a stream event carries output. The first that does gives the time to the first token."""
+        """Whether a stream event carries output. The first such event gives the time to the first token."""
 
     def is_stream(self, body: bytes) -> bool:
         return streams.is_stream(body)
@@ -140,9 +146,9 @@ class Provider(ABC):
     # Usage, prices and telemetry
 
     price_list_id: ClassVar[str] = "openai"
-    """The maker's id in genai-prices. Its prices apply if the upstream's host has none of its own."""
+    """The maker's id in genai-prices. Its prices apply if the upstream's host has no prices of its own."""
     has_explicit_cache: ClassVar[bool] = False
-    """Whether it caches only what a request asks it to, and reports how much that was."""
+    """Whether the provider caches only what a request marks for caching, and reports how many tokens it cached."""
     streams_usage_on_request: ClassVar[bool] = False
     """Whether a stream reports its usage only if the request asks for that."""
     otel_operation: ClassVar[str] = "chat"
@@ -174,7 +180,7 @@ class Provider(ABC):
     """The fields that the provider keeps along with the history."""
 
     def may_store_response(self, request_body: bytes) -> bool:
-        """Whether a later request may be able to continue from the response to this one."""
+        """Whether a later request may be able to continue from this request's response."""
         return self.stores_every_response
 
     def find_history_id(self, body: Json) -> str | None:
@@ -205,7 +211,9 @@ class Provider(ABC):
     # Writing requests and responses
 
     translation_class: ClassVar["type[Translation] | None"] = None
-    """Without one, its calls can be replayed, but not edited or sent to another model."""
+    """The class that writes this API. Without such a class, calls can be replayed, but not edited or sent to another
+    model.
+    """
 
     @functools.cached_property
     def translation(self) -> "Translation | None":

@@ -231,7 +231,7 @@ def _parse_media(part: Json) -> MediaPart | None:
 
 
 def _join_text_fragments(parts: tuple[Part, ...]) -> tuple[Part, ...]:
-    """Join each run of streamed text, and each run of thinking, into one part."""
+    """Join consecutive text fragments into one part, and do the same for thinking fragments."""
     joined: list[Part] = []
     for kind, group in itertools.groupby(parts, type):
         run: list[Any] = list(group)
@@ -256,7 +256,7 @@ def _parse_finish_reason(document: Json) -> str | None:
 
 
 def _parse_usage(reported: Json, is_finished: bool) -> Usage:
-    """Gemini counts thinking apart from the output, and Playhead counts it as part of it."""
+    """Parse a usage. Gemini reports thinking tokens separately, and Playhead adds them to the output tokens."""
     prompt_tokens = first_count(reported.get("promptTokenCount"))
     thinking_tokens = first_count(reported.get("thoughtsTokenCount"))
     output_tokens = sum_known(first_count(reported.get("candidatesTokenCount")), thinking_tokens)
@@ -344,7 +344,7 @@ def _assemble_call(fragments: list[Json]) -> Json:
 
 
 def _join_partial_values(values: list[Json]) -> Any:
-    """A string may come in several fragments. For any other type the last value counts."""
+    """Join the fragments of one argument. Strings are concatenated, and for any other type the last value is used."""
     if any("stringValue" in value for value in values):
         return "".join(as_str(value.get("stringValue")) for value in values)
     return values[-1].get("numberValue", values[-1].get("boolValue"))

@@ -156,7 +156,9 @@ class GeminiTranslation(Translation):
         return without_keys(body, *self.system_fields) | {"systemInstruction": {"parts": [{"text": system}]}}
 
     def strip_foreign_item(self, item: Json, model: str, changes: RequestChanges) -> Json | None:
-        """Gemini wants a signature on the first call of each turn, so that call gets the placeholder."""
+        """Remove another model's thinking and signatures from an item. Gemini requires a signature on the first call of
+        each turn, so that call gets the placeholder.
+        """
         kept = []
         has_placeholder = False
         for part in map(camel_case_keys, as_dicts(item.get("parts"))):
@@ -214,7 +216,7 @@ def _move_json_mode_to_prompt(body: Json) -> None:
 
 
 def _write_parts(parts: Sequence[Part], changes: RequestChanges) -> list[Json]:
-    """The attachments of tool results come last, as parts of their own."""
+    """Write a turn's parts. The attachments of tool results come last, as parts of their own."""
     with_attachments = list(parts)
     for part in parts:
         if isinstance(part, ToolResultPart):
@@ -243,7 +245,7 @@ def _write_part(part: Part, changes: RequestChanges) -> Json | None:
 
 
 def _result_as_object(result: ToolResultPart) -> Json:
-    """Gemini takes only an object as a result, and recognises a failure by its `error` field."""
+    """Convert a tool result to an object, which is all that Gemini accepts. An `error` field marks a failure."""
     parsed = as_dict(limit_depth(jsontext.loads_or_none(result.text)))
     if result.is_error and "error" not in parsed:
         return {"error": result.text}
@@ -251,7 +253,7 @@ def _result_as_object(result: ToolResultPart) -> Json:
 
 
 def _guess_mime_type(media: MediaPart) -> str:
-    """Gemini needs a full MIME type for a URL, and other APIs give none."""
+    """Guess an attachment's MIME type from its URL. Gemini requires a full MIME type, which other APIs do not give."""
     if "/" in media.media_type:
         return media.media_type
     extension = as_str(media.url).partition("?")[0].rpartition(".")[2].lower()
@@ -266,7 +268,7 @@ def _write_tools(tools: Sequence[Tool], changes: RequestChanges) -> list[Json] |
     for tool in tools:
         declaration = drop_nulls(name=tool.name, description=tool.description or None)
         schema = to_gemini_schema(to_object_schema(tool.parameters, changes), changes)
-        if schema.get("properties"):  # Gemini refuses an object that has none.
+        if schema.get("properties"):  # Gemini refuses an object with no properties.
             declaration["parameters"] = schema
         declarations.append(declaration)
     return [{"functionDeclarations": declarations}]
@@ -326,7 +328,10 @@ def to_gemini_schema(schema: Json, changes: RequestChanges) -> Json:
 
 
 class _GeminiSchemaWriter:
-    """Converts one schema. It counts what it inlines, so that a recursive schema comes to an end."""
+    """Converts one schema.
+
+    It counts the references that it inlines, so that converting a recursive schema terminates.
+    """
 
     def __init__(self, root: Json, changes: RequestChanges) -> None:
         self._root = root
@@ -334,7 +339,7 @@ class _GeminiSchemaWriter:
         self._inlined_count = 0
 
     def write(self, value: Any, open_references: tuple[str, ...]) -> Json:
-        """`open_references` are those that led here."""
+        """Convert a schema and its subschemas. `open_references` are the references that were followed to reach it."""
         schema = dict(as_dict(value))
         if reference := as_str(schema.pop("$ref", None)):
             return self.write(self._inline(reference, open_references) | schema, (*open_references, reference))
@@ -371,7 +376,7 @@ class _GeminiSchemaWriter:
         return resolve_reference(self._root, reference)
 
     def _replace_keywords(self, schema: Json) -> None:
-        """Express in Gemini's keywords, in place, whatever can be expressed in them."""
+        """Replace unsupported keywords with Gemini's equivalents where possible. `schema` is modified in place."""
         if members := as_dicts(schema.pop("prefixItems", None)) or as_dicts(schema.get("items")):
             self._changes.adapted("prefixItems in a schema became items, since Gemini has no tuples")
             distinct = [member for index, member in enumerate(members) if member not in members[:index]]

@@ -163,7 +163,7 @@ def _first_choice(document: Json) -> Json:
 
 
 def _find_usage(document: Json) -> Json:
-    """Find the usage. Groq and Moonshot put that of a stream in places of their own."""
+    """Find the usage. Groq and Moonshot put a stream's usage in non-standard places."""
     return (
         as_dict(document.get("usage"))
         or as_dict(as_dict(document.get("x_groq")).get("usage"))
@@ -253,7 +253,7 @@ class _PartialCall:
 class _CallAssembler:
     """Joins the fragments of tool calls.
 
-    It tells calls apart by index and id together, because providers leave out either one, or repeat it.
+    It tells calls apart by index and id together, because a provider may omit or repeat either field.
     """
 
     def __init__(self) -> None:
@@ -293,7 +293,7 @@ class _CallAssembler:
     def _find_continued_call(
         self, index: int | None, call_id: str | None, name: str, arguments: str
     ) -> _PartialCall | None:
-        """Find the call that a fragment belongs to. None means that it starts a new one."""
+        """Find the call that a fragment belongs to. Return None if the fragment starts a new call."""
         call = self._by_id.get(call_id or "")
         is_known_by_id = call is not None and index in (None, call.index)
         if not is_known_by_id:
@@ -301,7 +301,7 @@ class _CallAssembler:
         if call is None or not call.name:
             return call
 
-        # A new id alone proves nothing, since some providers send a new one with each fragment.
+        # A new id alone proves nothing, since some providers send a new id with each fragment.
         has_new_id = not is_known_by_id and call_id and call.id and call_id != call.id
         if has_new_id and name:
             return None

@@ -53,7 +53,7 @@ class OpenAIChatTranslation(Translation):
     stream_trailer = b"data: [DONE]\n\n"
 
     def take_options(self, request: ModelRequest, body: Json) -> ModelRequest:
-        # Every stream is written with its usage, and the proxy hides that from a client that did not ask for it.
+        # Every stream is written with its usage, and the proxy hides the usage from a client that did not ask for it.
         body.pop("stream_options", None)
         json_format = parse_json_format(body.pop("response_format", None))
         return replace(take_tool_options(request, body), json_format=json_format)
@@ -209,7 +209,7 @@ def _write_tool_results(message: Message, changes: RequestChanges) -> list[Json]
 
 
 def _write_content(parts: Sequence[Part], changes: RequestChanges) -> str | list[Json]:
-    """Write plain text as a string, since many servers do not accept a list of blocks."""
+    """Write a message's content. Plain text becomes a string, since many servers do not accept a list of blocks."""
     texts = [part.text for part in parts if isinstance(part, TextPart)]
     if len(texts) == len(parts):
         return "\n\n".join(texts)

@@ -85,7 +85,7 @@ def parse_tool_result(call_id: Any, content: Any, name: Any = None, is_error: bo
 
 
 def parse_tool(value: Any) -> list[Tool]:
-    """Parse a tool definition. A namespace gives all of its tools."""
+    """Parse a tool definition. For a namespace, return all the tools in it."""
     entry = as_dict(value)
     entry_type = as_str(entry.get("type"))
     if entry_type == "namespace":
@@ -150,7 +150,8 @@ def parse_usage(reported: Json, model: str = "") -> Usage:
         reported.get("thinking_tokens"),
     )
     if input_tokens is not None and output_tokens is not None:
-        # Only the total shows that xAI counts reasoning apart from the output, and that Gemini does not list it at all.
+        # xAI leaves reasoning out of the output count, and Gemini does not report reasoning at all. Only the total
+        # reveals those tokens.
         uncounted = (first_count(reported.get("total_tokens")) or 0) - input_tokens - output_tokens
         is_unlisted = not reasoning_tokens and "gemini" in model
         if uncounted > 0 and (uncounted == reasoning_tokens or is_unlisted):

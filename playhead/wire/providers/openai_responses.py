@@ -43,7 +43,7 @@ _TERMINAL_EVENTS = (
     "response.done",
 )
 _ITEM_ADDED = "response.output_item.added"
-# The built-in tools that the client runs. The provider runs the others itself.
+# The built-in tools that the client runs. The provider runs all other built-in tools itself.
 _CLIENT_CALLS = ("computer_call", "local_shell_call", "shell_call", "apply_patch_call")
 _CLIENT_OUTPUTS = tuple(f"{call}_output" for call in ("function_call", "custom_tool_call", *_CLIENT_CALLS))
 _DEFAULT_IMAGE_MODEL = "gpt-image-1"
@@ -124,7 +124,9 @@ class OpenAIResponsesProvider(Provider):
         )
 
     def parse_stream(self, events: list[Json]) -> ModelResponse:
-        """The terminal event repeats the whole response. The others matter only if it is missing or has no output."""
+        """Assemble a response from a stream. The terminal event repeats the whole response, so the output is rebuilt
+        from the other events only if the terminal event is missing or has no output.
+        """
         document: Json = {}
         error = None
         for event in events:
@@ -148,7 +150,9 @@ class OpenAIResponsesProvider(Provider):
         return optional_str(body.get("previous_response_id")) or find_conversation_id(body)
 
     def error_event(self, error_body: bytes) -> bytes:
-        """The error's fields stand both at the top of the event and under `error`, since clients read either."""
+        """Wrap an error in a stream event. The error's fields appear both at the top level and under `error`, since
+        clients read either.
+        """
         error = jsontext.loads(error_body)["error"]
         event = jsontext.dumps(error | {"type": "error", "error": error})
         return b"event: error\n" + super().error_event(event)
@@ -207,7 +211,7 @@ def _reassign_hosted_shell_output(messages: tuple[Message, ...]) -> tuple[Messag
 
 
 def _parse_output(output: list[Json]) -> Message:
-    """Join a response's items into one message. A call whose output is among them was run by the provider."""
+    """Join a response's items into one message. A call whose output is in the same response was run by the provider."""
     results = [item for item in output if as_str(item.get("type")).endswith("_output")]
     hosted_ids = {as_str(item.get("call_id")) for item in results} - {""}
     parts: list[Part] = []
@@ -247,7 +251,7 @@ def _parse_usage_and_billing(document: Json) -> tuple[Usage, Billing]:
 
 
 def _count_web_searches(document: Json) -> int:
-    """Count the billed searches. Opening a page, or finding something in it, is not one."""
+    """Count the billed searches. Opening a page, or finding text in a page, does not count as a search."""
     reported = first_count(as_dict(as_dict(document.get("tool_usage")).get("web_search")).get("num_requests"))
     if reported is not None:
         return reported

@@ -29,7 +29,7 @@ from playhead.wire.values import Json, as_dicts, drop_nulls, pop_path, to_text, 
 
 _MIN_OUTPUT_LIMIT = 16
 _INCOMPLETE_REASONS = {"length": "max_output_tokens", "filter": "content_filter"}
-# The fields of an item that its events fill, each as it stands when the item is announced.
+# The fields that an item's stream events fill in, with the empty values that they have when the item is announced.
 _EMPTY_ITEM_FIELDS: Json = {"content": [], "summary": [], "arguments": "", "input": ""}
 
 _Event = tuple[str, Json]  # its type without `response.`, and its other fields
@@ -79,14 +79,18 @@ class OpenAIResponsesTranslation(Translation):
         return items
 
     def write_continuation(self, body: Json, messages: Sequence[Message]) -> list[Json]:
-        """The calls and results of the body's custom tools, which take plain text, have item types of their own."""
+        """Write messages as the items that continue `body`. The calls and results of custom tools, which take plain
+        text, have item types of their own.
+        """
         items = super().write_continuation(body, messages)
         custom_tools = [tool.get("name") for tool in as_dicts(body.get("tools")) if tool.get("type") == "custom"]
         custom_call_ids = {item["call_id"] for item in items if "name" in item and item["name"] in custom_tools}
         return [_to_custom_item(item) if item.get("call_id") in custom_call_ids else item for item in items]
 
     def strip_foreign_item(self, item: Json, model: str, changes: RequestChanges) -> Json | None:
-        """An item that keeps its id is refused without the reasoning that led to it, so the ids go too."""
+        """Drop another model's reasoning items and item ids. The API refuses an item that has an id but lacks the
+        reasoning that led to it.
+        """
         if item.get("type") == "reasoning":
             changes.dropped(FOREIGN_THINKING)
             return None
@@ -130,7 +134,9 @@ class OpenAIResponsesTranslation(Translation):
 
 
 def _write_input_item(part: Part, changes: RequestChanges) -> Json | None:
-    """No item gets an id, since the provider would look that up among the items that it has stored."""
+    """Write a part as an input item. The item gets no id, since the provider would look the id up among its stored
+    items.
+    """
     match part:
         case TextPart(text) | RefusalPart(text):
             return _write_assistant_text(text)
@@ -162,7 +168,7 @@ def _write_tool_result(result: ToolResultPart, changes: RequestChanges) -> Json:
 
 
 def _to_custom_item(item: Json) -> Json:
-    """Turn the call or the result of a function into that of a custom tool."""
+    """Turn the call or the result of a function into the matching item for a custom tool."""
     renamed = {"input" if name == "arguments" else name: value for name, value in item.items()}
     return renamed | {"type": item["type"].replace("function", "custom_tool")}
 
@@ -194,7 +200,7 @@ def _write_tool(tool: Tool, is_strict: bool, changes: RequestChanges) -> Json:
         name=tool.name,
         description=tool.description or None,
         parameters=to_object_schema(tool.parameters, changes),
-        strict=is_strict,  # This is the only API where it defaults to true.
+        strict=is_strict,  # Only this API defaults `strict` to true.
     )
 
 

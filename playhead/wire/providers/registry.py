@@ -52,7 +52,7 @@ _UNKNOWN = _UnknownProvider()
 
 
 def detect_api(request: Request) -> Api | None:
-    """Tell which API a request is a call of, if any."""
+    """Return the API that a request calls, or None if it calls no known API."""
     if request.method != "POST":
         return None
     path = bare_path(request)
@@ -70,7 +70,7 @@ def get_provider(api: Api | None) -> Provider:
 
 
 def get_translation(api: Api) -> Translation:
-    """Look up how an API is written. Raises PlayheadError for an API that Playhead can only read."""
+    """Return the `Translation` that writes an API. Raises PlayheadError for an API that Playhead can only read."""
     translation = get_provider(api).translation
     if translation is None:
         raise PlayheadError(f"Playhead cannot edit or translate calls of the API '{api}'. Replay them unchanged.")

@@ -34,8 +34,8 @@ _CALL_TYPES = ("function", "custom", "tool_use")  # In an object of these types,
 class Translation(ABC):
     """Writes one API. A replay needs this to edit a request, to send it to another model or to make up a response.
 
-    A subclass must set `history_field` and implement the abstract methods. A method that takes `changes` notes there
-    whatever it has to adapt or drop. Methods that return a body leave their argument as it was.
+    A subclass must set `history_field` and implement the abstract methods. A method that takes `changes` records in
+    `changes` whatever it has to adapt or drop. Methods that return a body leave their argument as it was.
     """
 
     def __init__(self, provider: Provider) -> None:
@@ -77,11 +77,11 @@ class Translation(ABC):
         """Write messages as items of the history."""
 
     def write_continuation(self, body: Json, messages: Sequence[Message]) -> list[Json]:
-        """Write this API's own output, and the results of its calls, as the items with which `body` would go on."""
+        """Write a model's output in this API, and the results of its calls, as history items to append to `body`."""
         return self.write_items(messages, RequestChanges())
 
     def write_user_text(self, text: str) -> Json:
-        """Write the item that a history given as a plain string stands for."""
+        """Write a text as a user message. This is what a history given as a plain string means."""
         return {"role": "user", "content": text}
 
     def parse_history(self, items: Any) -> list[Message]:
@@ -101,7 +101,7 @@ class Translation(ABC):
         return body | {self.history_field: list(history)}
 
     def add_system_prompt(self, body: Json, system: str) -> Json:
-        """Add a system prompt to a body that has none."""
+        """Add a system prompt to a body that does not have one yet."""
         if self.system_fields:
             return body | {self.system_fields[0]: system}
         return self.with_history(body, [{"role": "system", "content": system}, *self.get_history(body)])
@@ -158,7 +158,9 @@ class Translation(ABC):
     """The ids of tool calls that the API accepts."""
 
     def fit_request(self, body: Json, model: str, headers: Headers, changes: RequestChanges) -> Json:
-        """Adapt a body to what `model` is known to accept. `edits` handles what only its errors reveal."""
+        """Adapt a body to what `model` is known to accept. The `edits` module handles restrictions that only the
+        model's errors reveal.
+        """
 
         def fit_id(call_id: str) -> str:
             fitted = self.fit_call_id(call_id, model)
@@ -173,7 +175,9 @@ class Translation(ABC):
         return self.with_history(body, fitted_history)
 
     def fit_call_id(self, call_id: str, model: str) -> str:
-        """Return an id that the API accepts. The same id always gives the same result, so calls keep their results."""
+        """Return an id that the API accepts. The same id always gives the same result, so calls and results stay
+        paired.
+        """
         if re.fullmatch(self.call_id_pattern, call_id):
             return call_id
         return f"call_{hash_name(call_id)[:24]}"
@@ -211,7 +215,7 @@ def content_type(framing: Framing) -> str:
 
 
 def hash_name(name: str) -> str:
-    """Hash an id or a name, to derive from it one that a stricter API accepts."""
+    """Hash an id or a name, to derive a replacement that a stricter API accepts."""
     return hashlib.sha256(jsontext.replace_surrogates(name).encode()).hexdigest()
 
 
@@ -223,7 +227,7 @@ def _encode_sse_event(event: Json) -> bytes:
 
 
 def _normalize_parameter(name: str, value: Any) -> Any:
-    """Only some APIs take a single stop sequence without a list around it."""
+    """Wrap a single stop sequence in a list, because only some APIs accept a bare string."""
     if name == "stop" and isinstance(value, str):
         return [value]
     return value

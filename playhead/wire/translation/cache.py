@@ -1,4 +1,4 @@
-"""Rebuilds the history that a provider keeps, so that a request can go to a backend that does not have it."""
+"""Rebuilds the history that a provider keeps, so that a request can go to a backend that does not have that history."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -70,7 +70,7 @@ class HistoryCache:
         """Copy what one request needs, so that later turns of its conversation do not change it."""
         snapshot = HistoryCache()
         snapshot._output_items = self._output_items
-        if not self._turns:  # This spares parsing the request.
+        if not self._turns:  # This avoids parsing the request.
             return snapshot
         history_id = get_provider(api).find_history_id(load_object(request.join()))
         if history_id in self._turns:

@@ -1,6 +1,6 @@
 """Edits a request in its own API's JSON, so that everything else in it stays as it is.
 
-Some edits are the user's. Others answer a model's error that refuses a field or an output limit.
+Some edits come from the user. Other edits fix a request after a model has refused a field or an output limit.
 """
 
 import itertools
@@ -53,7 +53,7 @@ def replace_text(value: Any, old: str, new: str) -> Any:
 
 
 def with_descriptions(body: Json, descriptions: Mapping[str, str]) -> Json:
-    """Give tools new descriptions. `descriptions` maps a tool's name to its new one."""
+    """Give tools new descriptions. `descriptions` maps a tool's name to its new description."""
 
     def describe(value: Any) -> Any:
         if isinstance(value, list):
@@ -183,7 +183,9 @@ def lower_output_limit(api: Api, body: Json, limit: int, changes: RequestChanges
 
 
 def find_refused_field(body: Json, message: str) -> str | None:
-    """Return the field that an error blames, if the request can do without it. Of several, the first named counts."""
+    """Return the field that an error message refuses, if the request works without that field. If the message names
+    several fields, return the first.
+    """
     if not _REFUSAL.search(message):
         return None
     positions = {}
@@ -196,7 +198,9 @@ def find_refused_field(body: Json, message: str) -> str | None:
 
 
 def _mention_pattern(name: str) -> str:
-    """A name that is also a plain word, such as `stop`, counts only in quotes or next to a colon."""
+    """Return a regex that finds a field's name in an error. A name that is also a plain word, such as `stop`, matches
+    only in quotes or next to a colon.
+    """
     escaped = re.escape(name)
     if name in _ALSO_PLAIN_WORDS:
         return rf"['\"`]{escaped}['\"`]|^{escaped}:|: {escaped}$"

@@ -1,4 +1,4 @@
-"""Brings a history into the one shape that every API can be written from, and helps to write it."""
+"""Normalizes a message history so that it can be written in any API, and provides helpers for writing it."""
 
 import base64
 import itertools
@@ -21,7 +21,7 @@ from playhead.schemas.messages import (
 from playhead.wire.neutral import RequestChanges
 from playhead.wire.values import Json, as_dict, as_str, is_uploaded, to_text
 
-# These changes are noted in more than one place, and must read the same to be listed once.
+# These changes are noted in more than one place, and need identical wording so that each is listed only once.
 FOREIGN_THINKING = "the thinking of another model in the history"
 FOREIGN_SIGNATURES = "the thought signatures of another model in the history"
 SIGNATURE_REPLACED = "another model's calls carry Gemini's placeholder for a thought signature"
@@ -36,7 +36,7 @@ _SUMMARY_INTRODUCTION = "A summary of our conversation so far:\n\n"
 def normalize_history(messages: Sequence[Message], changes: RequestChanges) -> list[Message]:
     """Prepare a history for another API.
 
-    In the result, each turn of the assistant is one message, tool results stand in messages of their own, every call
+    In the result, each turn of the assistant is one message, tool results are in messages of their own, every call
     and result has an id and a name, and nothing is left that only the original provider could read.
     """
     normalized: list[Message] = []
@@ -74,7 +74,7 @@ class _CallPairer:
         self._open_calls: list[_OpenCall] = []
 
     def register_calls(self, parts: list[Part]) -> list[Part]:
-        """Note the calls in one turn. Some servers give every call the same id, and Gemini gives none."""
+        """Note the calls in one turn. Some servers give every call the same id, and Gemini gives no ids."""
         registered = list(parts)
         for index, part in enumerate(parts):
             if not isinstance(part, ToolCallPart):
@@ -100,7 +100,7 @@ class _CallPairer:
         return replace(part, call_id=open_call.call.id, name=open_call.call.name)
 
     def _find_call(self, result: ToolResultPart) -> _OpenCall | None:
-        """Match by id, and failing that by name. With neither to go by, the oldest call is meant."""
+        """Find a result's call by id, or else by name. If there is neither an id nor a name, choose the oldest call."""
         for open_call in self._open_calls:
             if open_call.original_id and open_call.original_id == result.call_id:
                 return open_call

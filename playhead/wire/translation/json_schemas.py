@@ -13,7 +13,7 @@ _COMBINING_KEYWORDS = ("anyOf", "oneOf", "allOf", "$ref")
 
 
 def to_object_schema(schema: Any, changes: RequestChanges) -> Json:
-    """Write a tool's parameters as the strictest API wants them: as one object, with no choice between several."""
+    """Convert a tool's parameters to a single object schema with no top-level union, as the strictest API requires."""
     root = as_dict(schema)
     for keyword in _COMBINING_KEYWORDS:
         if keyword in root:
@@ -35,7 +35,7 @@ def map_subschemas(schema: Json, change: Callable[[Any], Any]) -> Json:
 
 
 def resolve_reference(root: Json, reference: str) -> Json:
-    """Look up a `$ref` within a schema. One that leads nowhere gives an empty schema."""
+    """Look up a `$ref` within a schema. An unresolvable reference gives an empty schema."""
     schema = root
     for escaped_key in reference.split("/")[1:]:
         schema = as_dict(schema.get(escaped_key.replace("~1", "/").replace("~0", "~")))
@@ -50,7 +50,9 @@ class SchemaMerger:
         self._merge_count = 0
 
     def merge(self, schema: Json, open_references: tuple[str, ...] = ()) -> Json:
-        """`open_references` are those that led here. Following one of them again would never end."""
+        """Merge a schema into one object schema. `open_references` are the references that were followed to reach it.
+        They are not followed again, because that would never end.
+        """
         direct = without_keys(schema, *_COMBINING_KEYWORDS)
         if len(direct) == len(schema):
             return direct

@@ -1,8 +1,8 @@
 """Replaces a request's system prompt, and keeps its structure.
 
 A user edits the prompt as one text, but a request may hold it in several blocks and messages. The new text is divided
-among those again, so that each keeps its place and its `cache_control`. Later system messages in the history stay as
-they are, unless the new prompt covers them too.
+among the same blocks and messages, so that each keeps its place and its `cache_control`. Later system messages in the
+history stay as they are, unless the new prompt covers them too.
 """
 
 import functools
@@ -20,7 +20,7 @@ from playhead.wire.translation.edits import TEXT_CONTAINERS, is_system_item, spl
 from playhead.wire.values import Json, as_dict
 
 _WORD = re.compile(r"\w+|[^\w\s]")
-# The share of their words that two texts have in common if one is an edit, or a small edit, of the other.
+# The share of words that two texts must have in common to count as an edit, or as a small edit.
 _EDIT_SIMILARITY = 0.5
 _SMALL_EDIT_SIMILARITY = 0.8
 
@@ -30,7 +30,7 @@ _Texts = tuple[str, ...]
 def with_system(api: Api, body: Json, system: str, covers_later_messages: bool = False) -> Json:
     """Replace the system text at the start of a request with `system`.
 
-    It also replaces the later system messages if `covers_later_messages` is set, or if it ends with their text.
+    The later system messages are replaced too if `covers_later_messages` is set, or if `system` ends with their text.
     """
     translation = get_translation(api)
     leading_items, _ = split_system_items(translation.get_history(body))
@@ -88,7 +88,7 @@ def _map_texts(translation: Translation, body: Json, change: Callable[[str], str
 
 
 def _map_value(value: Any, change: Callable[[str], str]) -> Any:
-    """Apply `change` to the texts within a value. The result is None if none is left."""
+    """Apply `change` to the texts within a value. Return None if no text is left."""
     if isinstance(value, str):
         return _map_string(value, change)
     if isinstance(value, list):
@@ -103,7 +103,7 @@ def _map_value(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _map_string(value: str, change: Callable[[str], str]) -> str | None:
-    """Claude Code's attribution line is not part of the prompt, and stays."""
+    """Apply `change` to a string. Claude Code's attribution line is not part of the prompt, and is kept unchanged."""
     prompt = strip_attribution(value)
     if not prompt.strip():
         return value
@@ -112,7 +112,7 @@ def _map_string(value: str, change: Callable[[str], str]) -> str | None:
 
 
 def _map_blocks(blocks: list[Any], change: Callable[[str], str]) -> list[Any]:
-    """A block that is removed passes its `cache_control` to the one before it."""
+    """Apply `change` to each block. If a block is removed, its `cache_control` moves to the previous block."""
     kept: list[Any] = []
     for block in blocks:
         changed = _map_value(block, change)
@@ -130,7 +130,9 @@ def _align(old_texts: _Texts, new: str) -> SequenceMatcher[str]:
 
 
 def _divide(new: str, old_texts: _Texts) -> list[str]:
-    """Divide a new prompt into one part for each old text. An old text that it still has stays exactly as it was."""
+    """Divide a new prompt into one part for each old text. An old text that the new prompt still contains is kept
+    unchanged.
+    """
     if len(old_texts) == 1:
         return [new]
     rest = new.strip()
@@ -154,7 +156,7 @@ def _divide(new: str, old_texts: _Texts) -> list[str]:
 
 
 def _remove_last_paragraph(text: str, paragraph: str) -> str | None:
-    """Return None if the text does not end with the paragraph, or if words were added to that paragraph."""
+    """Remove a paragraph from the end of a text. Return None if the paragraph is not there, or has had words added."""
     rest = text.removesuffix(paragraph).rstrip(" ")
     if text.endswith(paragraph) and rest[-1:] in ("", "\n"):
         return rest.rstrip()
@@ -162,7 +164,10 @@ def _remove_last_paragraph(text: str, paragraph: str) -> str | None:
 
 
 def _remove_first_paragraph(text: str, paragraph: str) -> str | None:
-    """Return None if the text does not start with the paragraph, or if words were added to that paragraph."""
+    """Remove a paragraph from the start of a text.
+
+    Return None if the paragraph is not there, or has had words added.
+    """
     rest = text.removeprefix(paragraph).lstrip(" \r")
     if text.startswith(paragraph) and rest[:1] in ("", "\n"):
         return rest.lstrip()
@@ -189,7 +194,9 @@ def _split_like(old_texts: _Texts, new: str) -> list[str]:
 
 
 def _split_rewritten(old_texts: _Texts, new: str) -> list[str]:
-    """A text that was written anew replaces the first old text, unless it has one paragraph for each of them."""
+    """Split a completely rewritten prompt. If it has one paragraph per old text, each paragraph replaces one old text.
+    Otherwise the whole prompt replaces the first old text.
+    """
     paragraphs = new.split("\n\n")
     old_paragraphs = "\n\n".join(old_texts).split("\n\n")
     if len(paragraphs) == len(old_texts) == len(old_paragraphs):
@@ -205,13 +212,15 @@ def _find_cut(new: str, kept_words: dict[int, re.Match[str]], boundary: int) -> 
         position = new.rfind(separator, earliest, latest)
         if position >= 0:
             return position
-    if boundary in kept_words:  # The next text starts as it did, so whatever is new belongs to this one.
+    if boundary in kept_words:  # The next text's start is unchanged, so new words go to this text.
         return latest
     return earliest
 
 
 def _copy_outer_whitespace(old: str, new: str) -> str:
-    """Give a new text the whitespace around the old one. That between the texts was only shown, and never sent."""
+    """Give a new text the old text's leading and trailing whitespace. The whitespace between texts was added only for
+    display, and was never sent.
+    """
     if not new.strip():
         return ""
     return old.replace(old.strip(), new.strip(), 1)

@@ -1,7 +1,7 @@
 """Translates requests from one API into another, and their responses back.
 
-A request is parsed into a `ModelRequest`, and the target's `Translation` writes that. Each change on the way is noted,
-and the replay's report lists it.
+A request is parsed into a `ModelRequest`, and the target's `Translation` writes it out. Each change on the way is
+noted, and the replay's report lists it.
 
 - Carried over: system prompts, messages, images, PDFs, function tools, calls and results, the tool choice, JSON
   output, the output limit and sampling parameters.
@@ -71,8 +71,8 @@ class TranslatedRequest(Struct, frozen=True):
 class Translator:
     """Translates the calls of one replay.
 
-    It keeps the target model's signed thinking between calls. The model needs that back, and the caller's API has no
-    place for it.
+    It keeps the target model's signed thinking between calls. The model needs its thinking back in later requests, and
+    the caller's API has no field for it.
     """
 
     def __init__(self) -> None:
@@ -117,7 +117,7 @@ class Translator:
         )
 
     def _prepare_history(self, request: ModelRequest, changes: RequestChanges) -> list[Message]:
-        # The target's own thinking comes out first, or it would be reported as another model's and dropped.
+        # Remove the target's own thinking first, or it would be reported as another model's and dropped.
         echoed = [self._without_own_thinking(message) for message in request.messages]
         text_tools = _text_tool_names(request.tools)
         messages = []
@@ -286,7 +286,9 @@ def _restore_calls(message: Message, tools: Sequence[Tool], response_id: str, ch
 
 
 def _without_signatures(message: Message, wants_thinking: bool) -> Iterator[Part]:
-    """Yield the parts that the caller gets. One that did not ask for thinking may take the first block for the text."""
+    """Yield a message's parts without their signatures. Thinking is included only if the caller asked for it, because
+    other callers may treat the first block as the text.
+    """
     for part in message.parts:
         if isinstance(part, ToolCallPart):
             yield replace(part, signature=None)
@@ -303,9 +305,9 @@ def _find_stop_reason(response: ModelResponse) -> StopReason:
 
 
 class _Namespaces:
-    """Takes tools out of their namespaces, for an API that has none, and puts the model's calls back in.
+    """Flattens tool namespaces for an API that has no namespaces, and restores them in the model's calls.
 
-    A tool keeps its own name unless another tool has the same one.
+    A tool keeps its own name unless another tool has the same name.
     """
 
     def __init__(self, tools: Sequence[Tool]) -> None:

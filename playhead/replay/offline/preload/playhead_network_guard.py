@@ -183,7 +183,7 @@ class _Guard:
             raise policy.block(name, port)
 
     def _check_lookup(self, host: object, port: object = None) -> None:
-        """Check a name now, while it can still be reported. An address is checked when it is connected to."""
+        """Check a host name at lookup, while the name is still known. An IP address is checked at connection time."""
         policy = self._active_policy()
         name = _normalize_host(host)
         if not policy or _parse_ip(name) or name == socket.gethostname().lower():
@@ -235,7 +235,7 @@ class _Guard:
         socket.gethostbyname = gethostbyname
 
     def _patch_connects(self) -> None:
-        """Check before `connect` runs. Given a name, it would look that up before it raises its audit event."""
+        """Check the address before `connect` runs, since `connect` resolves a host name before its audit event."""
         _check_before(socket.socket, "connect", self._check_socket_address)
         _check_before(socket.socket, "connect_ex", self._check_socket_address)
 

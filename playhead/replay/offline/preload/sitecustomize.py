@@ -11,7 +11,7 @@ def _install_guard() -> None:
 
 
 def _import_hidden_sitecustomize() -> None:
-    """Python imports only the first `sitecustomize` on its path, so this module hides any other."""
+    """Import the user's own `sitecustomize`. This module hides it, since Python imports only the first on the path."""
     this_folder = os.path.dirname(__file__)  # noqa: PTH120 - importing pathlib would slow every start
     sys.path[:] = [folder for folder in sys.path if folder != this_folder]
     this_module = sys.modules.pop("sitecustomize")
