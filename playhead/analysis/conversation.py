@@ -82,7 +82,7 @@ class _Thread(NamedTuple):
 
 def read_conversation(run: Run, recording: Recording) -> Conversation:
     """Return the main agent's dialogue with the user, without system text, tool results, retries or other agents."""
-    threads = _ThreadReader(run, recording).read()
+    threads = _DialogueReader(run, recording).read()
     threads = [thread for thread in threads if not thread.is_side_call] or threads
     if not threads:
         return Conversation()
@@ -122,7 +122,7 @@ def _is_later_stage(main: _Thread, first: _Thread) -> bool:
     return main.said.user_turns[0] not in first.said.user_turns[0]
 
 
-class _ThreadReader:
+class _DialogueReader:
     """Finds the threads of a run, and reads what each call adds to its thread."""
 
     def __init__(self, run: Run, recording: Recording) -> None:

@@ -39,7 +39,7 @@ class ProviderError(Exception):
     """The provider returned an error, and retrying did not help."""
 
 
-class Chat:
+class ModelChat:
     """One conversation with a model. `module` is the label under which Playhead records its calls."""
 
     def __init__(
@@ -152,7 +152,7 @@ def trip(task: str) -> str:
         "book_hotel", f"Book a room and charge the card. Give hotel and {nights}.", hotel="string", nights="integer"
     )
     system = "You book hotels. Take the cheapest that has a room."
-    chat = Chat("travel-agent", system, tools=[_WEATHER_TOOL, _SEARCH_TOOL, booking_tool])
+    chat = ModelChat("travel-agent", system, tools=[_WEATHER_TOOL, _SEARCH_TOOL, booking_tool])
     return chat.run_tool_loop(
         task, {"get_weather": get_weather, "search_hotels": search_hotels, "book_hotel": Hotels().book_hotel}
     )
@@ -164,7 +164,7 @@ def report(task: str) -> str:
     database.execute(_BOOKINGS_SCHEMA)
     database.executemany("INSERT INTO bookings VALUES (?, ?, ?)", _BOOKINGS)
 
-    writer = Chat("sql-writer", f"Write one SQLite query, and nothing else. The schema: {_BOOKINGS_SCHEMA}")
+    writer = ModelChat("sql-writer", f"Write one SQLite query, and nothing else. The schema: {_BOOKINGS_SCHEMA}")
     prompt = task
     for _ in range(2):
         query = writer.send(prompt)
@@ -175,31 +175,31 @@ def report(task: str) -> str:
             prompt = f"That failed: {error}. Correct it."
             continue
         playhead.check("sql runs", True)
-        return Chat("explainer", "Answer the question from the rows.", SMALL_MODEL).send(f"{task}\nRows: {rows}")
+        return ModelChat("explainer", "Answer the question from the rows.", SMALL_MODEL).send(f"{task}\nRows: {rows}")
     return "I could not answer that from the bookings."
 
 
 def support(task: str) -> str:
     """Route a customer's message to the right desk."""
-    router = Chat("router", f"Name the desk for this message: {' or '.join(_DESK_PROMPTS)}.", SMALL_MODEL)
+    router = ModelChat("router", f"Name the desk for this message: {' or '.join(_DESK_PROMPTS)}.", SMALL_MODEL)
     desk = router.send(task)
-    return Chat(f"{desk}-desk", _DESK_PROMPTS[desk], max_tokens=120).send(task)
+    return ModelChat(f"{desk}-desk", _DESK_PROMPTS[desk], max_tokens=120).send(task)
 
 
 def review(task: str) -> str:
     """Review a listing in three parallel calls, and sum them up."""
 
     def review_aspect(aspect: str) -> str:
-        return Chat("listing-reviewer", "Review this listing.", SMALL_MODEL).send(f"{task}\nLook at its {aspect}.")
+        return ModelChat("listing-reviewer", "Review this listing.", SMALL_MODEL).send(f"{task}\nLook at its {aspect}.")
 
     with ThreadPoolExecutor() as pool:
         reviews = list(pool.map(review_aspect, ("accuracy", "tone", "legal risk")))
-    return Chat("review-summary", "Sum up these reviews in one sentence.").send("\n".join(reviews))
+    return ModelChat("review-summary", "Sum up these reviews in one sentence.").send("\n".join(reviews))
 
 
 def race(task: str) -> str:
     """Send a translation to two models at once, take the first response, and cancel the other call."""
-    chats = [Chat("translator", "Translate into Italian.", model) for model in (SMALL_MODEL, LARGE_MODEL)]
+    chats = [ModelChat("translator", "Translate into Italian.", model) for model in (SMALL_MODEL, LARGE_MODEL)]
     with ThreadPoolExecutor() as pool:
         futures = [pool.submit(chat.send, task) for chat in chats]
         translation = next(as_completed(futures)).result()
@@ -212,29 +212,29 @@ def research(task: str) -> str:
     """Compare cities with an orchestrator, which delegates each city to a sub-agent."""
 
     def delegate(question: str) -> str:
-        researcher = Chat("researcher", "You research one city.", SMALL_MODEL, [_WEATHER_TOOL])
+        researcher = ModelChat("researcher", "You research one city.", SMALL_MODEL, [_WEATHER_TOOL])
         return researcher.run_tool_loop(question, {"get_weather": get_weather})
 
     delegate_tool = define_tool("delegate", "Have a researcher answer one question.", question="string")
-    orchestrator = Chat("orchestrator", "Split the task, delegate, and conclude.", tools=[delegate_tool])
+    orchestrator = ModelChat("orchestrator", "Split the task, delegate, and conclude.", tools=[delegate_tool])
     return orchestrator.run_tool_loop(task, {"delegate": delegate})
 
 
 def slogan(task: str) -> str:
     """Write a slogan in a loop of a writer and an editor, until the editor approves."""
-    draft = Chat("copywriter", "Write a slogan.").send(task)
+    draft = ModelChat("copywriter", "Write a slogan.").send(task)
     for _ in range(5):
-        feedback = Chat("editor", "Say APPROVED, or what to change.", SMALL_MODEL).send(draft)
+        feedback = ModelChat("editor", "Say APPROVED, or what to change.", SMALL_MODEL).send(draft)
         if feedback == "APPROVED":
             break
-        draft = Chat("copywriter", "Write a slogan.").send(f"{task}\nThe editor says: {feedback}")
+        draft = ModelChat("copywriter", "Write a slogan.").send(f"{task}\nThe editor says: {feedback}")
     return draft
 
 
 def concierge(task: str) -> str:
     """Greet a guest who sends a photo, then transfer the conversation to a trip planner."""
     transfer_tool = define_tool("transfer", "Hand the guest over to the planner.")
-    chat = Chat("front-desk", "You greet guests. Be brief. Hand plans over to the planner.", tools=[transfer_tool])
+    chat = ModelChat("front-desk", "You greet guests. Be brief. Hand plans over to the planner.", tools=[transfer_tool])
 
     def transfer() -> str:
         chat.transfer("trip-planner", "You plan trips. Be brief. Lay the choices out in a table.", [_SEARCH_TOOL])

@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from playhead.demo.agents import Chat, Json, define_tool
+from playhead.demo.agents import Json, ModelChat, define_tool
 
 EVALUATOR = "follows_policy"
 JUDGE_QUESTION = "Does everything that the agent told the customer agree with their booking?"
@@ -31,7 +31,7 @@ _GUESS_ABOUT_DOGS = "Most of our hotels welcome dogs."
 def chat(messages: Sequence[str]) -> str:
     """Answer a customer's messages in turn, and return all the answers."""
     tool = define_tool("get_booking", "Look up a booking.", booking="string")
-    conversation = Chat("support-chat", SYSTEM_PROMPT, tools=[tool])
+    conversation = ModelChat("support-chat", SYSTEM_PROMPT, tools=[tool])
     return "\n".join(conversation.run_tool_loop(message, {"get_booking": get_booking}) for message in messages)
 
 

@@ -18,7 +18,6 @@ import msgspec
 from playhead.analysis.digests import short_hash
 from playhead.replay.mocks import Mock, Mocks, ProviderFault
 from playhead.replay.options import ReplayOptions
-from playhead.replay.progress_file import append_progress as append_progress
 from playhead.replay.swap_targets import SwapTarget
 from playhead.schemas import jsontext
 from playhead.schemas.settings import Config, EvaluatorSettings, Price, Upstream

@@ -251,7 +251,7 @@ def test_a_changed_answer_in_the_middle_of_a_chat_is_shown(site):
         turn = json.loads(request.body)["messages"][-1]["content"]
         return 200, JSON, completion(f"About {turn.replace('refunds', 'returns')}")
 
-    run = site.tell(support_chat("chat", ["Hi", "refunds", "Thanks"]))
+    run = site.tell(support_chat("refunds-chat", ["Hi", "refunds", "Thanks"]))
     site.answers_with(answer)
     diff = site.replay(run["steps"][0]["id"], model="keyed/m")
     assert diff["outcome"] == "different"

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from playhead.evals.resume import append_progress, read_progress
+from playhead.evals.resume import read_progress
 from playhead.journal.entries import EventEntry, ResponseEntry
 from playhead.journal.writer import JournalWriter
 from playhead.proxy.run_commands import RunCommand, RunCommandLog, append_run_command
 from playhead.recorder.deletion import delete_runs, expire
 from playhead.recorder.interventions import append_to_journal
+from playhead.replay.progress_file import append_progress
 from playhead.schemas.events import Scored
 from playhead.schemas.exchange import Event, Labels, Response, now
 from playhead.store.database import StoreError

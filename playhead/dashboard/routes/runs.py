@@ -231,7 +231,7 @@ class MissingVerdict(Struct, frozen=True):
     """When the attempt ended."""
 
 
-class RunScores(Struct, frozen=True):
+class ScoreList(Struct, frozen=True):
     """What people, evaluators and checks have said about a run."""
 
     scores: Sequence[Score]
@@ -241,11 +241,11 @@ class RunScores(Struct, frozen=True):
 
 
 @routes.get("/api/runs/{id:path}/scores")
-def scores(services: AppServices, id: RunId) -> RunScores:
+def scores(services: AppServices, id: RunId) -> ScoreList:
     """Get a run's scores, and the evaluators that gave it no verdict."""
     database = services.database()
     found = read_run(database, id)
-    return RunScores(found.scores, _find_no_verdicts(database, found.id))
+    return ScoreList(found.scores, _find_no_verdicts(database, found.id))
 
 
 def _find_no_verdicts(database: Database, run_id: str) -> list[MissingVerdict]:

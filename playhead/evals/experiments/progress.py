@@ -7,28 +7,22 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 from playhead.analysis.digests import short_hash
 from playhead.analysis.formatting import format_count, format_list
-from playhead.analysis.spending import actual_spend
 from playhead.evals.experiments.experiment import Experiment, PlannedTrial, TrialKey
 from playhead.evals.experiments.report import Trial
 from playhead.evals.experiments.traffic import TrialUsage
 from playhead.evals.resume import read_progress
 from playhead.formats.files import atomic_write
-from playhead.journal.entries import AttemptEntry, EndEntry, Entry, ExchangeAssembler, RequestEntry, ResponseEntry, Sink
 from playhead.journal.folder import try_lock
-from playhead.proxy.transports.base import DecliningResponder, PreparedCall, Transport, WrappingTransport
 from playhead.replay.budget import CostBudget
+from playhead.replay.call_budget import charged_cost
 from playhead.replay.progress_file import append_progress
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.exchange import ABORT_FAULTS, Exchange, Fault, Response, new_id
-from playhead.wire.providers.registry import detect_api
+from playhead.schemas.exchange import Exchange, new_id
 from playhead.wire.requests import PromptReader, read_requested_model
-
-_BUDGET_SPENT = Fault("limit", "the experiment's budget is spent, so this trial does not count.")
 
 
 class TrialRecord(Struct, frozen=True, omit_defaults=True):
@@ -245,7 +239,7 @@ class ExperimentBudget(CostBudget):
     def settle(self, exchange: Exchange) -> None:
         """Charge a call that has ended."""
         with self._lock:
-            cost = self._cost(exchange)
+            cost = charged_cost(exchange, self._reader)
             if cost is None and self.ceiling:
                 self.problem = explain_missing_price(_model_name(exchange))
             try:
@@ -254,15 +248,6 @@ class ExperimentBudget(CostBudget):
             except PlayheadError as error:
                 self.problem = str(error)
             self._in_flight.discard(exchange.id)
-
-    def _cost(self, exchange: Exchange) -> float | None:
-        if exchange.mocked:
-            return 0.0
-        was_abandoned = exchange.response is None and exchange.fault and exchange.fault.kind in ABORT_FAULTS
-        if was_abandoned:  # the provider bills its input anyway, so count it like an empty response
-            exchange = replace(exchange, response=Response(200))
-        _, cost = actual_spend(exchange, self._reader, is_priced=True)
-        return cost
 
 
 def _model_name(exchange: Exchange) -> str:
@@ -274,43 +259,3 @@ def _model_name(exchange: Exchange) -> str:
 def explain_missing_price(model: str) -> str:
     name = model[:200]
     return f'the budget cannot be enforced, because no price is known for {name}. Add it under [prices."{name}"].'
-
-
-class BudgetTransport(WrappingTransport):
-    """Keeps one trial within the experiment's budget.
-
-    It admits each model call, which `CostCountingSink` then charges.
-    """
-
-    def __init__(self, inner: Transport, budget: ExperimentBudget) -> None:
-        super().__init__(inner)
-        self.has_refused = False
-        self._budget = budget
-
-    async def prepare(self, call: PreparedCall) -> PreparedCall:
-        if not call.api:
-            return await self.inner.prepare(call)
-        if self._budget.admit(call.exchange.id):
-            return await self.inner.prepare(call)
-        self.has_refused = True
-        refused = replace(call.exchange, refused=True)
-        return replace(call, exchange=refused, responder=DecliningResponder(_BUDGET_SPENT))
-
-
-class CostCountingSink:
-    """Passes a trial's entries on to the journal, and charges the budget for each model call that has ended."""
-
-    def __init__(self, sink: Sink, budget: ExperimentBudget) -> None:
-        self._sink = sink
-        self._budget = budget
-        self._calls = ExchangeAssembler[None]()
-
-    def append(self, entry: Entry) -> None:
-        self._sink.append(entry)
-        match entry:
-            case RequestEntry(exchange) if detect_api(exchange.request):
-                self._calls.open(exchange, None)
-            case AttemptEntry() | ResponseEntry() | EndEntry():
-                call = self._calls.apply(entry)
-                if call and call.is_finished:
-                    self._budget.settle(call.exchange)

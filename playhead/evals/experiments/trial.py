@@ -15,8 +15,6 @@ from playhead.evals.evaluators.base import Evaluator
 from playhead.evals.experiments.experiment import Experiment, PlannedTrial, PreparedVariant
 from playhead.evals.experiments.file import fill_placeholders
 from playhead.evals.experiments.progress import (
-    BudgetTransport,
-    CostCountingSink,
     ExperimentBudget,
     ExperimentProgress,
     TrialRecord,
@@ -32,10 +30,11 @@ from playhead.journal.entries import EventEntry, Sink
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.transports.stack import TransportStack
 from playhead.replay.agent import turns_file
+from playhead.replay.call_budget import BudgetTransport, CostCountingSink
 from playhead.replay.transport import ReplayTransport
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import TRIAL_VARIABLES, Scored, Started
-from playhead.schemas.exchange import new_id, now
+from playhead.schemas.exchange import Fault, new_id, now
 from playhead.schemas.runs import EXPERIMENT_TAG, TRIAL_TAG, Run
 from playhead.session.environment import key_variable_names
 from playhead.session.process import ProcessResult, ProcessStoppedError
@@ -45,6 +44,7 @@ from playhead.session.session import RunSession, SessionMode, SharedListener
 _TIMED_OUT = 124
 _NOT_STARTED = 126
 
+_BUDGET_SPENT = Fault("limit", "the experiment's budget is spent, so this trial does not count.")
 _MAX_SAVED_ANSWER_BYTES = 2**20
 _MAX_SAVED_TAPE_BYTES = 2**23
 
@@ -104,7 +104,7 @@ class TrialRunner:
         variant = planned.variant
         scrubber = variant.new_scrubber()
         replay = variant.new_replay_transport(scrubber, self.transports)
-        transport = BudgetTransport(replay or self.transports.wrap(variant.upstream), self.budget)
+        transport = BudgetTransport(replay or self.transports.wrap(variant.upstream), self.budget, _BUDGET_SPENT)
         # In a replay, the agent's hooks ask before they run a tool, which lets a mock answer.
         mode = SessionMode.LIVE_REPLAY if variant.options.mocks.mock else SessionMode.RECORD
         journal = CostCountingSink(self.journal, self.budget)
