@@ -204,15 +204,17 @@ class Experiment:
         hosts = []
         for variant in self.variants:
             hosts += [urlsplit(upstream.url).hostname for upstream in variant.config.upstreams.values()]
-        return {
+        fingerprints = {
             "the check": short_hash(*self.file.check),
-            "an evaluator": short_hash(jsontext.dumps(self._evaluator_settings).decode()),
             "the timeout": str(self.file.timeout_seconds),
             "the shared env": short_hash(self.baseline.new_scrubber().scrub_text(repr(self.file.env))),
             "the limits or the prices": fingerprint_limits_and_prices(self.config),
             "an upstream's host": short_hash(*hosts),
             **self._file_fingerprints(),
         }
+        if self.file.evaluators:
+            fingerprints["an evaluator"] = short_hash(jsontext.dumps(self._evaluator_settings).decode())
+        return fingerprints
 
     def _file_fingerprints(self) -> dict[str, str]:
         """Fingerprint the files that the commands and mocks name, such as agent.py."""
