@@ -76,7 +76,7 @@ def compare(
     changes: ReplayFlags,
     settings: SettingsFlags,
 ) -> None:
-    """Replay many runs on another model, prompt or agent, and count agreement.
+    """Replay many runs with a change, and count agreement.
 
     With no command, Playhead plays the agent's part: it sends the user's recorded turns, and answers tool calls from
     each recording, so no tool runs. With a command after --, your agent runs once for each recording, and finds the
