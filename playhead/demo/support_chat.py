@@ -51,19 +51,19 @@ class CustomerChat(NamedTuple):
 
 
 CUSTOMER_CHATS = (
-    CustomerChat("chat-01", "ana", "ana-web", ("Hi", "When can I check in for B-101?", "Thanks!"), is_reviewed=True),
-    CustomerChat("chat-02", "ben", "ben-app", ("Does B-102 include breakfast?", "And can I cancel it?"), True),
-    CustomerChat("chat-03", "chloe", "chloe-app", ("Hello", "Does B-103 include breakfast?"), is_reviewed=True),
-    CustomerChat("chat-04", "dev", "dev-web", ("When can I check in for B-104?", "Can I bring my dog?", "Thanks.")),
-    CustomerChat("chat-05", "emma", "emma-web", ("Hi", "Can I cancel B-105 for free?", "Thank you."), is_reviewed=True),
-    CustomerChat("chat-06", "ana", "ana-web", ("Does B-101 include breakfast?", "Can I cancel if I have to?")),
+    CustomerChat("chat-01", "user-1", "web-1", ("Hi", "When can I check in for B-101?", "Thanks!"), is_reviewed=True),
+    CustomerChat("chat-02", "user-2", "app-2", ("Does B-102 include breakfast?", "And can I cancel it?"), True),
+    CustomerChat("chat-03", "user-3", "app-3", ("Hello", "Does B-103 include breakfast?"), is_reviewed=True),
+    CustomerChat("chat-04", "user-4", "web-4", ("When can I check in for B-104?", "Can I bring my dog?", "Thanks.")),
+    CustomerChat("chat-05", "user-5", "web-5", ("Hi", "Can I cancel B-105 for free?", "Thank you."), is_reviewed=True),
+    CustomerChat("chat-06", "user-1", "web-1", ("Does B-101 include breakfast?", "Can I cancel if I have to?")),
     CustomerChat(
         "chat-07",
-        "chloe",
-        "chloe-app",
+        "user-3",
+        "app-3",
         ("Hi", "When can I check in for B-103?", "Can I cancel it for free?", "Great, thanks!"),
     ),
-    CustomerChat("chat-08", "ben", "ben-web", ("Hello", "When can I check in for B-102?", "Thanks a lot.")),
+    CustomerChat("chat-08", "user-2", "web-2", ("Hello", "When can I check in for B-102?", "Thanks a lot.")),
 )
 
 
