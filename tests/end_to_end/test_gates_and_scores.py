@@ -140,7 +140,7 @@ def test_a_score_from_the_api_or_the_terminal(workspace, upstream):
     refused = post({"note": "x"}), post({"ok": True}, "nope"), post({"ok": True}, headers={"origin": "https://a.test"})
     assert [reply.status for reply in refused] == [400, 404, 403]
 
-    assert "either --pass or --fail" in workspace.cli("score", "last", exits=2).stderr
+    assert "give --pass, --fail, --value or --remove" in workspace.cli("score", "last", exits=2).stderr
     assert "--value" in workspace.cli("score", "last", "--pass", "--value", "nan", exits=2).stderr
     assert json.loads(workspace.cli("score", "a/", "--pass", "--json").stdout)["status"] == "clean"
     workspace.cli("export", "last", "-o", "scored.jsonl")
