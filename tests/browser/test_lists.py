@@ -45,6 +45,7 @@ def test_filters_are_kept_in_the_url_and_typing_survives_a_refresh(site, page):
     expect(page).to_have_url(re.compile("/runs/hangzhou$"))
 
 
+@pytest.mark.slow
 def test_a_user_leads_to_a_session_and_on_to_a_step(site, page):
     site.tell(support_chat("monday", ["Where is order 77?"], user="ann & bo/#", session=".."))
     site.tell(support_chat("tuesday", user="ann & bo/#", session="..", minute=1))

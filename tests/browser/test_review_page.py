@@ -1,5 +1,6 @@
 """The review page, used by keyboard."""
 
+import pytest
 from msgspec.structs import replace
 from playwright.sync_api import expect
 
@@ -15,6 +16,7 @@ def record_chat(site, run, seconds):
     site.tell(story)
 
 
+@pytest.mark.slow
 def test_a_person_scores_skips_and_undoes_without_a_mouse(site, page):
     for seconds, run in enumerate(("oldest", "middle", "newest")):
         record_chat(site, run, seconds * 10)

@@ -64,6 +64,7 @@ def test_a_score_is_one_click(site, page):
     assert site.api("runs/scored")["passed"]
 
 
+@pytest.mark.slow
 def test_a_step_gets_a_value_and_a_verdict_and_loses_them_again(site, page):
     site.tell(support_chat("stepwise"))
     page.goto("/runs/stepwise")
