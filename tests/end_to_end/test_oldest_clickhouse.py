@@ -42,7 +42,8 @@ def test_all_pages_and_commands_work_on_the_oldest_clickhouse(oldest_server, wor
         story.score(False, note="the wrong city")
         write(Home(workspace.home), *story.exchanges, events=story.events)
     serve = workspace.serve("--upstream", f"openai={upstream(says('Hi')).url}")
-    step = serve.post("/r/three/openai/chat/completions", question()).step
+    labels = {"x-playhead-user": "user-1", "x-playhead-session": "chat-1"}
+    step = serve.post("/r/three/openai/chat/completions", question(), labels).step
     assert serve.api(f"steps/{step}")["text"] == "Hi"
     assert "ClickHouse {}.{}.".format(*OLDEST_VERSION) in workspace.cli(*DOCTOR).stdout
 
@@ -54,8 +55,9 @@ def test_all_pages_and_commands_work_on_the_oldest_clickhouse(oldest_server, wor
     stats = serve.api("stats?by=team")
     assert (sum(row["calls"] for row in stats["models"]), [row["calls"] for row in stats["routes"]]) == (7, [1])
     routes = [path for path, methods in serve.api("openapi.json")["paths"].items() if "get" in methods]
-    lists = [f"{path}?since=9999w" for path in routes if "{" not in path and "diff" not in path]
+    lists = [f"{path}?since=9999w&id=chat-1" for path in routes if "{" not in path and "diff" not in path]
     pages = ["/", "/overview", "/failures", "/tools", "/routes", "/versions", "/experiments", "/runs/one"]
+    pages += ["/review", "/review?queue=judged", "/evaluators", "/users", "/sessions", "/session?id=chat-1"]
     version = run["steps"][0]["version"]
     for path in [*lists, *pages, f"/steps/{step}", f"/versions/{version}", "/api/diff?a=one&b=two"]:
         assert serve.get(path).status == 200, path
