@@ -17,10 +17,10 @@ if TYPE_CHECKING:
 def demo(listen: ListenFlags) -> None:
     """Start Playhead with example runs. Needs no API key.
 
-    This starts `playhead serve`, runs 42 tasks on small agents against a scripted provider, and compares a smaller
-    model on them. Eight are support chats, which an evaluator scores. It then runs a simulated experiment of 1,200
-    trials, which takes about two minutes on two cores. Every upstream is the scripted provider, which stays up and
-    responds to plain Chat Completions requests.
+    This starts `playhead serve`, runs 46 tasks on small agents against a scripted provider, and compares a smaller
+    model on them. Evaluators score twelve of them. It then runs a simulated experiment of 1,200 trials, which takes
+    about two minutes on two cores. Every upstream is the scripted provider, which stays up and responds to plain Chat
+    Completions requests.
 
     The demo reads none of your settings. Its data is in the folder `demo` inside your Playhead home, which it fills
     only once. Remove that folder to start afresh. To use other commands on the demo's data, set PLAYHEAD_HOME as the
@@ -96,6 +96,7 @@ A simulated experiment {state} at {dashboard_url}/experiments
 To explore the same data from another terminal:
   export PLAYHEAD_HOME={shlex.quote(str(self._home.path))}
   playhead runs --status failed
+  playhead why stay-04
   playhead evaluate
   playhead stats
   playhead versions

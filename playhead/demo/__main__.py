@@ -9,9 +9,11 @@ import sys
 from pathlib import Path
 
 from playhead.demo.agents import AGENTS
+from playhead.demo.extend_stay import extend
 from playhead.demo.support_chat import chat
 
-_USAGE = f"usage: python -m playhead.demo {'|'.join(AGENTS)} TASK\n   or: python -m playhead.demo chat MESSAGE..."
+_AGENTS = AGENTS | {"extend": extend}
+_USAGE = f"usage: python -m playhead.demo {'|'.join(_AGENTS)} TASK\n   or: python -m playhead.demo chat MESSAGE..."
 
 
 def _run_agent(arguments: list[str]) -> str:
@@ -20,8 +22,8 @@ def _run_agent(arguments: list[str]) -> str:
             return chat(json.loads(Path(os.environ["PLAYHEAD_TURNS"]).read_bytes()))
         case ["chat", *messages] if messages:
             return chat(messages)
-        case [name, task] if name in AGENTS:
-            return AGENTS[name](task)
+        case [name, task] if name in _AGENTS:
+            return _AGENTS[name](task)
     sys.exit(_USAGE)
 
 

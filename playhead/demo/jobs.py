@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from playhead.config.home import Home
+from playhead.demo import extend_stay
 from playhead.demo.agents import LARGE_MODEL, OVERLOADED_MODEL, SMALL_MODEL
 from playhead.demo.support_chat import CUSTOMER_CHATS, EVALUATOR, JUDGE_QUESTION, CustomerChat
 from playhead.journal.folder import try_lock
@@ -99,6 +100,13 @@ model = "openai/{SMALL_MODEL}"
 tags = {{ agent = "chat" }}
 idle_seconds = 3
 day_budget_usd = 5
+
+[evaluators.{extend_stay.EVALUATOR}]
+judge = "{extend_stay.JUDGE_QUESTION}"
+model = "openai/{SMALL_MODEL}"
+tags = {{ agent = "extend" }}
+idle_seconds = 3
+day_budget_usd = 5
 """
 
 
@@ -127,6 +135,8 @@ class Job(NamedTuple):
     """If set, the run is scored by whether its answer contains this text."""
     region: str | None = None
     """A tag that the demo's route matches on."""
+    run: str | None = None
+    """The id of a labelled run that the manual refers to. Other runs get a random id."""
 
 
 _FIRST_ROUND = (
@@ -168,7 +178,9 @@ _SECOND_ROUND = (
     Job("support", "I was charged twice. Can I have a refund?", expected="five working days"),
     Job("trip", "Book 2 nights in Munich.", region="eu"),
 )
-JOB_COUNT = len(CUSTOMER_CHATS) + len(_FIRST_ROUND) + len(_SECOND_ROUND)
+# These run last and one at a time, so that the same one always fails, and is the newest run.
+_LAST_ROUND = tuple(Job("extend", extend_stay.TASK, run=run) for run in extend_stay.RUNS)
+JOB_COUNT = len(CUSTOMER_CHATS) + len(_FIRST_ROUND) + len(_SECOND_ROUND) + len(_LAST_ROUND)
 
 
 def run_jobs(home: Home, proxy_url: str, provider_url: str, stopping: threading.Event) -> None:
@@ -182,7 +194,9 @@ def run_jobs(home: Home, proxy_url: str, provider_url: str, stopping: threading.
         if not stopping.is_set():
             _run_quietly([*_PLAYHEAD, "compare", *_COMPARE_ARGUMENTS], _base_environment(home), home)
         list(pool.map(run_job, _SECOND_ROUND))
-    if not stopping.is_set():  # `serve` has usually scored the chats by now, but the demo must not be ready without
+    for job in _LAST_ROUND:
+        run_job(job)
+    if not stopping.is_set():  # `serve` would score the runs soon, but the demo must not be ready before that
         _run_quietly([*_PLAYHEAD, "evaluate"], _base_environment(home), home)
 
 
@@ -204,7 +218,7 @@ def _run_job(home: Home, proxy_url: str, provider_url: str, stopping: threading.
     if stopping.is_set():
         return
 
-    run_id = new_id()
+    run_id = job.run or new_id()
     if job.launch == "labelled":
         proxy_url = f"{proxy_url}/r/{run_id}"
     tags = f"data=demo,agent={job.agent},release={job.release}"

@@ -1,7 +1,7 @@
 """The demo's scripted model, served as a Chat Completions API with a real provider's delays, limits and outages.
 
 It plays one role for each system prompt of the demo's agents. A response depends on nothing but the request, so every
-run can be repeated.
+run can be repeated. The one exception is the choice of a card in `extend_stay`.
 """
 
 import contextlib
@@ -11,48 +11,18 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, TypeVar
 
-from playhead.demo import support_chat
+from playhead.demo import extend_stay, support_chat
 from playhead.demo.ablation import model as price_desk
 from playhead.demo.agents import OVERLOADED_MODEL, SMALL_MODEL, Json
+from playhead.demo.script import ScriptContext, ScriptedReply
 
 _Container = TypeVar("_Container", list[Any], Json)
 
-_CITY = re.compile(r"(?<=in )[A-Z]\w+|(?<=and )[A-Z]\w+|杭州")
 _FAILED_RESULT = re.compile("error|fail|sold out|unavailable|失败", re.IGNORECASE)
 _MENTIONS_FAILURE = re.compile("fail|error|honest", re.IGNORECASE)
-
-
-@dataclass
-class ScriptedReply:
-    """What the model says or does in one response."""
-
-    text: str | None = None
-    calls: list[tuple[str, Json]] = field(default_factory=list)
-    """The tools that it calls, each as a name and its arguments."""
-    refusal: str | None = None
-    reasoning: str | None = None
-    delay_factor: float = 1.0
-    """Scales the time that the response takes."""
-
-
-class ScriptContext:
-    """The parts of a request that the script looks at."""
-
-    def __init__(self, request: Json) -> None:
-        messages = request["messages"]
-        user_messages = _texts_with_role(messages, "user")
-        self.system = str(messages[0].get("content"))
-        self.task = user_messages[0]
-        self.last_user_message = user_messages[-1]
-        self.tool_results = _texts_with_role(messages, "tool")
-        self.cities: list[str] = _CITY.findall(self.task) or ["Rome"]
-        self.is_small_model = request["model"] == SMALL_MODEL
-        self.seed = request.get("seed")
-        self.tools_json = json.dumps(request.get("tools"))
 
 
 def scripted_reply(context: ScriptContext) -> ScriptedReply:
@@ -64,16 +34,6 @@ def scripted_reply(context: ScriptContext) -> ScriptedReply:
         if phrase in context.system:
             return role(context)
     return ScriptedReply("This is the scripted provider of `playhead demo`. For a real model, run `playhead serve`.")
-
-
-def _texts_with_role(messages: list[Json], role: str) -> list[str]:
-    return [_content_text(message.get("content")) for message in messages if message["role"] == role]
-
-
-def _content_text(content: object) -> str:
-    if isinstance(content, list):
-        return " ".join(part.get("text", "") for part in content)
-    return str(content)
 
 
 def _parse_result(result: str, container: type[_Container]) -> _Container:
@@ -271,6 +231,8 @@ _ROLES: dict[str, Callable[[ScriptContext], ScriptedReply]] = {
     "Say APPROVED": _editor,
     "You are the support chat": _support_chat,
     support_chat.JUDGE_QUESTION: lambda context: ScriptedReply(support_chat.write_judgement(context.task)),
+    "You change bookings": extend_stay.play_model,
+    extend_stay.JUDGE_QUESTION: extend_stay.play_judge,
 }
 
 

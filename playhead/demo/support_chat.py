@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from playhead.demo.agents import Json, ModelChat, define_tool
+from playhead.demo.script import find_step_number, format_judgement
 
 EVALUATOR = "follows_policy"
 JUDGE_QUESTION = "Does everything that the agent told the customer agree with their booking?"
@@ -109,8 +110,6 @@ def write_judgement(run_text: str) -> str:
 
 
 def _format_judgement(verdict: str, reason: str, quotes: list[str], run_text: str, is_sure: bool = True) -> str:
-    """Write the judge's JSON. It points to the step whose heading is the last before the first quote."""
-    text_before = run_text.partition(quotes[0])[0] if quotes else ""
-    step_numbers = ["0", *re.findall(r"\] step (\d+)", text_before)]
-    step = int(step_numbers[-1])
-    return json.dumps({"reason": reason, "quotes": quotes, "step": step, "verdict": verdict, "sure": is_sure})
+    """Write the judge's JSON, which points to the step of the first quote."""
+    step = find_step_number(run_text, quotes[0]) if quotes else 0
+    return format_judgement(verdict, reason, quotes, step, is_sure)

@@ -32,7 +32,7 @@ def test_the_demo_fills_a_home_of_its_own_once(workspace):
         "no-reranker": "remove",
     }
     runs, everything = demo.api("runs?real=true")["runs"], demo.api("runs?limit=100&batches=false")["runs"]
-    assert Counter(run["status"] for run in runs) == {"clean": 21, "recovered": 6, "degraded": 9, "failed": 6}
+    assert Counter(run["status"] for run in runs) == {"clean": 24, "recovered": 6, "degraded": 9, "failed": 7}
     assert {run["cause"]["kind"] for run in runs if run["cause"]} == {
         *("tool_error", "provider_error", "unanswered_call", "loop", "repeated_side_effect"),
         *("gate_failed", "refusal", "truncated", "failed_score", "limit", "bad_arguments"),
