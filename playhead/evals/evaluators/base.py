@@ -1,21 +1,12 @@
 """What every kind of evaluator has in common."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
 
 from playhead.evals.scorers import Sample, ScoreResult
-from playhead.schemas.runs import Usage
+from playhead.replay.side_model import SideEstimate
 from playhead.schemas.settings import EvaluatorSettings
 
-
-class JudgeEstimate(NamedTuple):
-    """What it will take to judge one run. The costs are in US dollars, and are None if the model has no price."""
-
-    model: str
-    usage: Usage
-    cost_usd: float | None
-    most_usd: float | None
-    """What a budget should reserve: a generous count of the input, and all the output that the request allows."""
+JudgeEstimate = SideEstimate
 
 
 class Evaluator(ABC):
@@ -32,7 +23,7 @@ class Evaluator(ABC):
     async def score(self, sample: Sample) -> ScoreResult:
         """Score a sample from `Sample.of`. A broken evaluator raises nothing, and gives a result with no verdict."""
 
-    def estimate(self, sample: Sample) -> JudgeEstimate | None:
+    def estimate(self, sample: Sample) -> SideEstimate | None:
         """Estimate the model call that `score` would make, or return None if it would make none."""
         return None
 

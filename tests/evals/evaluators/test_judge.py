@@ -5,10 +5,10 @@ import typing
 
 import pytest
 
-from playhead.evals.evaluators import judge
 from playhead.evals.evaluators.judge_prompt import READY_QUESTIONS
 from playhead.evals.evaluators.registry import create_evaluator
 from playhead.evals.scorers import Sample
+from playhead.replay import side_model
 from playhead.schemas.exchange import Labels
 from playhead.schemas.routing import Decision
 from playhead.schemas.runs import JUDGE_TAG
@@ -36,7 +36,7 @@ candidates = ["private"]
 
 @pytest.fixture(autouse=True)
 def no_backoff(monkeypatch):
-    monkeypatch.setattr(judge, "_BACKOFF_SECONDS", (0, 0))
+    monkeypatch.setattr(side_model, "_BACKOFF_SECONDS", (0, 0))
 
 
 def settings(server, more="", model="own/big", api="openai-chat", ask=QUESTION):

@@ -1,4 +1,4 @@
-"""Holds a judge to the routes' `require`, so that judging a run sends its text nowhere that the run could not go."""
+"""Holds a judge or a simulator to the routes' `require`, so that it reads no run that could not go to its model."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -18,11 +18,12 @@ class Boundary(NamedTuple):
 
 
 def find_crossed_boundary(
-    config: Config, model: Model, recordings: Iterable[Recording], own_call: RouteQuery
+    config: Config, model: Model, recordings: Iterable[Recording], own_call: RouteQuery, role: str
 ) -> str | None:
-    """Say why these recordings may not be sent to the judge's model, or return None if they may.
+    """Say why these recordings may not be sent to the model, or return None if they may.
 
-    The model must meet the `require` of every route that takes one of their calls, or the judge's `own_call`.
+    The model must meet the `require` of every route that takes one of their calls, or its `own_call`. `role` says
+    what the model is for, as in "judge".
     """
     boundaries = list(_boundary_of(find_route(config.routes, own_call)))
     for recording in recordings:
@@ -33,7 +34,7 @@ def find_crossed_boundary(
             if set(as_tuple(model.tags.get(tag))).isdisjoint(as_tuple(wanted)):
                 return (
                     f"the run was not sent to {model.name}, because the route '{boundary.route}' requires "
-                    f"{tag} {' or '.join(as_tuple(wanted))}. Give the judge a model under [models] that has that tag"
+                    f"{tag} {' or '.join(as_tuple(wanted))}. Give the {role} a model under [models] that has that tag"
                 )
     return None
 
