@@ -1,7 +1,7 @@
 """Keep an evaluator that finishes late from bringing back a run that has been deleted in the meantime."""
 
 from playhead.schemas.evaluations import Evaluated
-from playhead.schemas.events import Scored, ScoreRemoved
+from playhead.schemas.events import Explained, Scored, ScoreRemoved
 from playhead.schemas.exchange import Event
 from playhead.store.database import Database
 from playhead.store.runs import find_existing_runs
@@ -37,4 +37,4 @@ def _follows_its_run(event: Event) -> bool:
     # A program may score a run whose calls are still in another process's journal, so its score is always kept.
     if score := Scored.from_event(event):
         return score.source == "evaluator"
-    return event.kind in (Evaluated.KIND, ScoreRemoved.KIND)
+    return event.kind in (Evaluated.KIND, Explained.KIND, ScoreRemoved.KIND)

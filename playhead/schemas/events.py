@@ -7,10 +7,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Event, Exchange, Headers, Request, Response
+from playhead.schemas.why import Explanation
 
 MAX_NAME_LENGTH = 200
 MAX_NOTE_LENGTH = 10_000
@@ -148,6 +150,23 @@ class ScoreRemoved(EventData, frozen=True):
     """The step, for a person's score of one step."""
     source: ScoreSource = "person"
     """Who gave the score."""
+
+
+class Explained(EventData, frozen=True):
+    """An answer to why a run failed that was paid for: a proof by replay, or a judge's opinion."""
+
+    KIND: ClassVar[str] = "explanation"
+
+    explanation: Explanation
+    """The answer."""
+    step_count: int
+    """How many steps the run had. The answer no longer counts once the run has gone on."""
+
+    @classmethod
+    def from_answer(cls, explanation: Explanation, step_count: int) -> Self:
+        """Prepare an answer for storing. Its contrast is left out, since that quotes runs which may be deleted."""
+        evidence = tuple(fact for fact in explanation.evidence if fact.basis != "contrast")
+        return cls(replace(explanation, evidence=evidence), step_count)
 
 
 class HandedOff(EventData, frozen=True):

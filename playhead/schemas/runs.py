@@ -21,9 +21,11 @@ FindingClass = Literal["retryable", "strategy", "fatal", "advice"]
 BranchEnd = Literal["finished", "cancelled", "failed", "open"]
 
 JUDGE_TAG = "playhead.judge"
-"""Marks a run that holds a judge's own calls. Its value is the evaluator's name."""
+"""Marks a run that holds a judge's or a simulator's own calls. Its value names the one that made them."""
 JUDGED_RUN_TAG = "playhead.judged_run"
 """Holds the id of the run that a judge's calls are about."""
+WHY_TAG = "playhead.why"
+"""Marks a replay that `playhead why` made. Its value is `proof` or `fix`."""
 TRIAL_TAG = "playhead.trial"  # marks the runs of an experiment, whose failures are expected
 EXPERIMENT_TAG = "experiment"  # holds the experiment's id
 

@@ -57,3 +57,31 @@ class Explanation(Struct, frozen=True, kw_only=True):
     def names_a_cause(self) -> bool:
         """Whether it names a step or a missing call."""
         return self.step is not None or self.missing_tool is not None
+
+
+class FailureGroup(Struct, frozen=True, kw_only=True):
+    """Failed runs that have the same deciding call, or the same error."""
+
+    signature: str
+    """The value of the `cause` filter that lists these runs."""
+    count: int
+    """How many runs there are."""
+    tool: str | None
+    """The tool of the deciding or missing call, if it is a tool call."""
+    message: str
+    """The cause of the latest run."""
+    is_explained: bool
+    """False for the runs of which only their failing score is known."""
+    runs: tuple[str, ...]
+    """The ids of the latest runs, newest first, up to 5."""
+
+
+class FailureGroups(Struct, frozen=True, kw_only=True):
+    """The failed runs that match a filter, grouped by their deciding call."""
+
+    failed: int
+    """How many failed runs match."""
+    groups: tuple[FailureGroup, ...]
+    """The groups, largest first."""
+    shortened: bool = False
+    """Whether there are more groups than the limit."""

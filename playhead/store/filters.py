@@ -15,7 +15,7 @@ from typing import Literal, Self, get_args
 
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
-from playhead.schemas.runs import EXPERIMENT_TAG, JUDGE_TAG, JUDGED_RUN_TAG, TRIAL_TAG, RunSummary, Status
+from playhead.schemas.runs import EXPERIMENT_TAG, JUDGE_TAG, JUDGED_RUN_TAG, TRIAL_TAG, WHY_TAG, RunSummary, Status
 from playhead.store.database import Database, Row, as_hex, to_microseconds
 from playhead.wire.providers.registry import embedding_apis
 
@@ -37,6 +37,7 @@ START = "toUnixTimestamp64Micro(ts)"
 
 IS_TRIAL = f"mapContains(tags, '{TRIAL_TAG}')"
 IS_JUDGE = f"mapContains(tags, '{JUDGE_TAG}')"
+IS_WHY_REPLAY = f"mapContains(tags, '{WHY_TAG}')"
 
 NOT_IN_A_JUDGES_RUN = f"run NOT IN (SELECT id FROM runs WHERE {IS_JUDGE})"
 """A condition on steps."""
@@ -275,7 +276,7 @@ class RunFilter(Scope):
     real: bool = False
     """Leave out replays, and also trials and judges' runs unless a tag asks for them."""
     batches: bool = True
-    """Include trials, judges' runs and the replays of comparisons."""
+    """Include trials, judges' runs and the replays of comparisons, proofs and fixes."""
     words: str = ""
     """Words that the run must contain, each in any place."""
 
@@ -300,7 +301,8 @@ def listed_runs(wanted: RunFilter) -> Conditions:
     if wanted.attention:
         where.add("attention != ''").only_real(wanted.tags)
     if not wanted.batches:
-        where.add(f"NOT ({IS_TRIAL} OR {IS_JUDGE} OR replay_of != '' AND mapContains(tags, 'comparison'))")
+        where.add(f"NOT ({IS_TRIAL} OR {IS_JUDGE} OR {IS_WHY_REPLAY})")
+        where.add("NOT (replay_of != '' AND mapContains(tags, 'comparison'))")
     if wanted.cursor:
         continue_from(where, wanted.cursor, "<")
     return where

@@ -16,6 +16,7 @@ from playhead.store.database import Database
 from playhead.store.filters import (
     IS_JUDGE,
     IS_TRIAL,
+    IS_WHY_REPLAY,
     MODEL_NAME,
     NOT_IN_A_JUDGES_RUN,
     START,
@@ -157,7 +158,7 @@ def get_verdicts(database: Database) -> dict[bytes, bytes]:
 def resolve_run(database: Database, name: str, replays: bool = True) -> str:
     """Return the id of the run that a person means: an id, a prefix of exactly one id, or `last`.
 
-    `last` skips judges' runs, and without `replays` also replays.
+    `last` skips judges' runs and the replays of proofs and fixes, and without `replays` all replays.
     """
     if name == "last":
         return _find_last_run(database, replays)
@@ -175,7 +176,7 @@ def resolve_run(database: Database, name: str, replays: bool = True) -> str:
 
 
 def _find_last_run(database: Database, replays: bool) -> str:
-    where = Conditions(f"NOT {IS_JUDGE}")
+    where = Conditions(f"NOT {IS_JUDGE}", f"NOT {IS_WHY_REPLAY}")
     if not replays:
         where.add("replay_of = ''")
     ids = find_newest_runs(database, where, limit=1)

@@ -16,7 +16,7 @@ from playhead.analysis.findings.titles import TitleTracker
 from playhead.analysis.formatting import format_error, format_request_line, shorten, step_name
 from playhead.analysis.reading.tool_errors import summarize_error
 from playhead.schemas.evaluations import Evaluated
-from playhead.schemas.events import Exited, HandedOff, Resolved, Scored, ScoreRemoved, Started, Stopped
+from playhead.schemas.events import Exited, Explained, HandedOff, Resolved, Scored, ScoreRemoved, Started, Stopped
 from playhead.schemas.exchange import Event, Fault
 from playhead.schemas.readings import Reading
 from playhead.schemas.runs import (
@@ -33,7 +33,7 @@ from playhead.schemas.runs import (
 from playhead.wire.providers.registry import is_embedding
 
 HALT_KEY: Key = (KeyKind.HALT,)
-SCORING_EVENTS = (Scored.KIND, ScoreRemoved.KIND, Evaluated.KIND)  # these may arrive in any order
+SCORING_EVENTS = (Scored.KIND, ScoreRemoved.KIND, Evaluated.KIND, Explained.KIND)  # these may arrive in any order
 
 # May come days later, and add nothing to the duration.
 _EXTERNAL_EVENTS = (*SCORING_EVENTS, Stopped.KIND, Resolved.KIND)
