@@ -1,9 +1,10 @@
 """Runs many jobs, a few at a time: a comparison's replays, an experiment's trials, a suite's cases, or repeats."""
 
 import asyncio
+import contextlib
 import enum
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -79,13 +80,42 @@ def run_batch(
     on the event loop, however the batch ended. A thread cannot be cancelled, and the batch waits for its threads, so
     `cleanup` must end whatever the threads are waiting for.
     """
-    with asyncio.Runner() as runner:
-        runner.get_loop().set_default_executor(ThreadPoolExecutor(concurrency + _SPARE_THREADS))
-        batch = _Batch(runner, run_job, concurrency, admit, on_result, on_poll)
+    with open_batch_loop(concurrency, cleanup) as loop:
+        return loop.run(jobs, run_job, admit=admit, on_result=on_result, on_poll=on_poll)
+
+
+@dataclass(frozen=True)
+class BatchLoop:
+    """An event loop that runs one batch after another, for a caller whose next jobs depend on the last results."""
+
+    runner: asyncio.Runner
+    concurrency: int
+
+    def run(
+        self,
+        jobs: Iterable[_JobT],
+        run_job: Callable[[_JobT], Any],
+        *,
+        admit: Callable[[_JobT, Sequence[_JobT]], JobAdmission] | None = None,
+        on_result: Callable[[Any], None] | None = None,
+        on_poll: Callable[[Sequence[_JobT]], None] | None = None,
+    ) -> list[Any]:
+        """Run one batch, as `run_batch` does."""
+        batch = _Batch(self.runner, run_job, self.concurrency, admit, on_result, on_poll)
         try:
             return batch.run(jobs)
         finally:
-            runner.run(batch.cancel_running())
+            self.runner.run(batch.cancel_running())
+
+
+@contextlib.contextmanager
+def open_batch_loop(concurrency: int, cleanup: Callable[[], Awaitable[None]] | None = None) -> Iterator[BatchLoop]:
+    """Open an event loop for several batches. The arguments are those of `run_batch`."""
+    with asyncio.Runner() as runner:
+        runner.get_loop().set_default_executor(ThreadPoolExecutor(concurrency + _SPARE_THREADS))
+        try:
+            yield BatchLoop(runner, concurrency)
+        finally:
             if cleanup:
                 runner.get_loop().run_until_complete(cleanup())
 

@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 from playhead.analysis.formatting import format_count
 from playhead.evals.batch import run_batch
 from playhead.evals.compare_checks import RunChecker, estimate_judging, read_recorded_sample
-from playhead.evals.compare_replays import CommandReplayer, EngineReplayer, Replayer, ReplayResources, unstarted_trial
+from playhead.evals.compare_replays import Replayer, ReplayResources, check_prices, create_replayer, unstarted_trial
 from playhead.evals.comparison import ComparedRun, Comparison, ComparisonTrial, build_comparison
 from playhead.evals.evaluators.registry import create_evaluator
 from playhead.evals.resume import find_comparison_progress, read_progress
@@ -26,7 +26,6 @@ from playhead.replay.engine.costs import CallEstimate, CostEstimate, sum_estimat
 from playhead.replay.engine.engine import live_config
 from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
 from playhead.replay.progress_file import SpendingLedger, append_progress
-from playhead.replay.recordings import check_playable
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import new_id, now
 
@@ -129,7 +128,9 @@ class CompareRunner:
             tags["arm"] = "control"
             options = _control_options(options)
         try:
-            replayer = self._create_replayer(recording, options, tags)
+            replayer = create_replayer(
+                recording, options, self._context, self._config, tags, self._options.timeout_seconds
+            )
         except PlayheadError as error:
             self._trials[key] = unstarted_trial(str(error))
             return
@@ -138,18 +139,13 @@ class CompareRunner:
         if key not in self._progress.done:
             estimates = list(replayer.estimate_calls())
             if self._evaluators and not is_control:
-                estimates += estimate_judging(self._evaluators, read_recorded_sample(recording, replayer.config))
+                judging = estimate_judging(self._evaluators, read_recorded_sample(recording, replayer.config))
+                estimates += 2 * judging  # for the recording and for its replay
             self._jobs.append(_Job(key, recording, replayer, estimates))
             return
         self._trials[key] = self._progress.done[key]
         if not is_control:
             self._resumed += 1
-
-    def _create_replayer(self, recording: Recording, options: ReplayOptions, tags: dict[str, str]) -> Replayer:
-        check_playable(recording)
-        if options.command:
-            return CommandReplayer(recording, options, self._context, tags, self._options.timeout_seconds)
-        return EngineReplayer(recording, options, self._context, self._config, tags)
 
     def _why_none_can_start(self, is_control: bool) -> str | None:
         refused = [trial for key, trial in self._trials.items() if key.is_control == is_control and not trial.replay]
@@ -174,11 +170,7 @@ class CompareRunner:
 
     def check_budget(self, estimate: Estimate) -> None:
         """Raise PlayheadError if there is a budget, but a model has no known price."""
-        if self._options.budget is not None and estimate.unpriced:
-            model = estimate.unpriced[0]
-            raise PlayheadError(
-                f'--budget cannot be enforced, because no price is known for {model}. Add it under [prices."{model}"].'
-            )
+        check_prices(estimate, self._options.budget)
 
     def run(self, on_replay: Callable[[], None]) -> Comparison:
         """Run the replays that are left and store the report. `on_replay` is called as each replay ends."""

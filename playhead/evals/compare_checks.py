@@ -1,4 +1,4 @@
-"""Judges the recordings and the replays of a comparison, with `--check` and with the evaluators that it names."""
+"""Judges recordings and their replays, with `--check` and with the evaluators that the user names."""
 
 import asyncio
 import logging
@@ -25,6 +25,7 @@ from playhead.replay.engine.costs import CallEstimate
 from playhead.replay.options import ReplayContext
 from playhead.replay.recordings import apply_redaction
 from playhead.schemas.errors import PlayheadError
+from playhead.schemas.events import Scored
 from playhead.schemas.exchange import now
 from playhead.schemas.settings import Config
 
@@ -37,9 +38,9 @@ def read_recorded_sample(recording: Recording, config: Config) -> Sample:
 
 
 def estimate_judging(evaluators: Sequence[Evaluator], sample: Sample) -> list[CallEstimate]:
-    """Estimate the judges' calls for a recording and for its replay, which is assumed to be as long."""
+    """Estimate the judges' calls for one run. A replay is assumed to be as long as its recording."""
     estimates = filter(None, (evaluator.estimate(sample) for evaluator in evaluators))
-    return 2 * [CallEstimate(estimate.model, estimate.usage, estimate.cost_usd) for estimate in estimates]
+    return [CallEstimate(estimate.model, estimate.usage, estimate.cost_usd) for estimate in estimates]
 
 
 class RunChecker:
@@ -71,8 +72,9 @@ class RunChecker:
         new = ScoreResult.inconclusive("the replay did not finish")
         if played.recording and trial.verdict != "inconclusive":
             sample = await asyncio.to_thread(Sample.of, played.recording, config, source=source)
-            new = await self._check(sample, source.run, trial.replay) or new
-        recorded = await self._check(await asyncio.to_thread(read_recorded_sample, source, config), source.run, None)
+            new = await self._check_if_finished(sample, source.run, trial.replay) or new
+        recorded_sample = await asyncio.to_thread(read_recorded_sample, source, config)
+        recorded = await self._check_if_finished(recorded_sample, source.run, None)
         recorded = recorded or ScoreResult.inconclusive("the recorded run did not finish")
 
         # A failure says the most. Otherwise the note says why the run is left out of `success`.
@@ -86,18 +88,19 @@ class RunChecker:
             unfinished=new.may_retry or recorded.may_retry,
         )
 
-    async def _check(self, sample: Sample, source_id: str, scored_run: str | None) -> ScoreResult | None:
-        """Judge one run, or return None if it did not finish. The evaluators' scores are added to `scored_run`."""
+    async def _check_if_finished(self, sample: Sample, source_id: str, scored_run: str | None) -> ScoreResult | None:
         if not sample.run or not has_finished(sample.run):
             return None
+        return await self.check(sample, source_id, scored_run)
+
+    async def check(self, sample: Sample, source_id: str, scored_run: str | None) -> ScoreResult:
+        """Judge one run. The evaluators' scores are added to `scored_run`."""
         results = []
         if self._command:
             results.append(await self._run_command(sample, source_id))
         for evaluator in self._evaluators:
             result = await self._evaluate(evaluator, sample)
-            scored = result.as_scored(evaluator.name)
-            if scored and scored_run:
-                self._journal.append(EventEntry(self._scrubber.scrub_event(scored.as_event(scored_run, now()))))
+            self.record_score(scored_run, result.as_scored(evaluator.name))
             if result.passed is None and not self._budget.has_run_out:
                 log.warning("%s gave no verdict: %r", evaluator.name, result.note)
             results.append(replace(result, reasons=(f"{evaluator.name}: {result.note}".removesuffix(": "),)))
@@ -107,6 +110,11 @@ class RunChecker:
         undecided = [result for result in results if result.passed is None]
         combined = ScoreResult.combine(failures or undecided)
         return replace(combined, may_retry=not failures and any(result.may_retry for result in undecided))
+
+    def record_score(self, run_id: str | None, scored: Scored | None) -> None:
+        """Add a score to a stored run, if there are both."""
+        if scored and run_id:
+            self._journal.append(EventEntry(self._scrubber.scrub_event(scored.as_event(run_id, now()))))
 
     async def _run_command(self, sample: Sample, source_id: str) -> ScoreResult:
         environment = {**self._environment, "PLAYHEAD_REPLAY_OF": source_id}
@@ -120,7 +128,7 @@ class RunChecker:
         return result
 
     async def _evaluate(self, evaluator: Evaluator, sample: Sample) -> ScoreResult:
-        """Apply an evaluator. A judge's call counts against the comparison's budget."""
+        """Apply an evaluator. A judge's call counts against the budget."""
         estimate = await asyncio.to_thread(evaluator.estimate, sample)
         if estimate is None:
             return await evaluator.score(sample)

@@ -1,4 +1,4 @@
-"""The two ways in which a comparison replays a run: with the engine, or with the user's own command."""
+"""The two ways in which a comparison or a proof replays a run: with the engine, or with the user's own command."""
 
 import asyncio
 import tempfile
@@ -19,11 +19,11 @@ from playhead.proxy.transports.upstream import UpstreamTransport
 from playhead.replay.agent import CommandAgent
 from playhead.replay.budget import BUDGET_SPENT, SAFETY_FACTOR, ReservingBudget
 from playhead.replay.call_budget import BudgetShare
-from playhead.replay.engine.costs import CallEstimate, estimate_call
+from playhead.replay.engine.costs import CallEstimate, CostEstimate, estimate_call
 from playhead.replay.engine.engine import EngineAgent
 from playhead.replay.engine.turns import read_turns
 from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
-from playhead.replay.recordings import apply_redaction, read_ended_run
+from playhead.replay.recordings import apply_redaction, check_playable, read_ended_run
 from playhead.replay.report import ReplayReport
 from playhead.replay.run import store_report
 from playhead.replay.swap_targets import SwapTarget
@@ -35,7 +35,7 @@ from playhead.schemas.settings import Config
 
 @dataclass(frozen=True)
 class ReplayResources:
-    """What the replays share while a comparison runs."""
+    """What the replays of one comparison or proof share."""
 
     upstream: UpstreamTransport
     journal: Sink
@@ -54,14 +54,18 @@ class PlayedRun(NamedTuple):
     trial: ComparisonTrial
     recording: Recording | None = None
     """The replay's own recording, or None if it has none that could be checked."""
+    report: ReplayReport | None = None
+    """None if the replay did not start."""
 
 
 class Replayer(Protocol):
-    """Replays one run for a comparison. Its constructor raises PlayheadError if the replay cannot or must not start."""
+    """Replays one run any number of times. Its constructor raises PlayheadError if the replay must not start."""
 
     title: str
     config: Config
     warnings: list[str]
+    is_a_chain: bool
+    """Whether the run has stages or sub-agents that are replayed apart, so that a change in one reaches no other."""
 
     def estimate_calls(self) -> list[CallEstimate]:
         """Estimate each live call at its recorded length."""
@@ -71,7 +75,7 @@ class Replayer(Protocol):
 
 
 class EngineReplayer:
-    """Has the engine play the agent's part, on the comparison's event loop."""
+    """Has the engine play the agent's part, on the caller's event loop."""
 
     def __init__(
         self,
@@ -85,6 +89,7 @@ class EngineReplayer:
         self.title = self._agent.redacted_run.title
         self.config = self._agent.config
         self.warnings = self._agent.warnings
+        self.is_a_chain = self._agent.separate_conversations > 1
 
     def estimate_calls(self) -> list[CallEstimate]:
         return self._agent.estimate_calls()
@@ -93,10 +98,8 @@ class EngineReplayer:
         result = await self._agent.replay_async(resources.journal, upstream=resources.upstream, budget=resources.budget)
         report = await asyncio.to_thread(verdict, result)
         store_report(resources.journal, report, self.config)
-        trial = replace(
-            _to_trial(report), is_a_chain=result.separate_conversations > 1, unfinished=result.is_unfinished
-        )
-        return PlayedRun(trial, result.recording)
+        trial = replace(_to_trial(report), is_a_chain=self.is_a_chain, unfinished=result.is_unfinished)
+        return PlayedRun(trial, result.recording, report)
 
 
 class CommandReplayer:
@@ -120,13 +123,17 @@ class CommandReplayer:
         agent = CommandAgent(recording, options, context)
         self.config = agent.config
         self.warnings = agent.warnings
+        self.is_a_chain = False
         run = read_ended_run(recording, self.config)
         redacted = apply_redaction(recording, self.config.redact)
         self.title = run.title if redacted is recording else read_ended_run(redacted, self.config).title
 
         self._estimates = []
+        first_live_step = options.live_from if isinstance(options.live_from, int) else 1
         for turn in read_turns(recording, run.steps, options):
             step = turn.step
+            if step.n < first_live_step:
+                continue
             target = SwapTarget(RECORDED, turn.exchange.upstream, step.requested_model or "", is_recorded=True)
             if options.selects(step.requested_model, step.model, step.module):
                 target = agent.swap_targets.get(step.requested_model) or agent.swap_targets.get(None) or target
@@ -153,7 +160,7 @@ class CommandReplayer:
             trial = replace(trial, unfinished=has_failed_call)
         elif worker.report.cause == "new":
             trial = replace(trial, verdict="different", reason=f"a new failure: {worker.report.cause_message}")
-        return PlayedRun(trial, recording)
+        return PlayedRun(trial, recording, worker.report)
 
     def _run_worker(self, resources: ReplayResources) -> tuple[WorkerResult, Recording | None]:
         context = self._context
@@ -178,6 +185,30 @@ class CommandReplayer:
                 request, Path.cwd(), context.environment, self._timeout_seconds, resources.stop_workers
             )
             return worker, read_tape(replayed) if replayed.exists() else None
+
+
+def create_replayer(
+    recording: Recording,
+    options: ReplayOptions,
+    context: ReplayContext,
+    config: Config,
+    tags: Mapping[str, str],
+    timeout_seconds: float,
+) -> Replayer:
+    """Return the replayer that the options ask for. Raises PlayheadError if the replay cannot or must not start."""
+    check_playable(recording)
+    if options.command:
+        return CommandReplayer(recording, options, context, tags, timeout_seconds)
+    return EngineReplayer(recording, options, context, config, tags)
+
+
+def check_prices(estimate: CostEstimate, budget: float | None) -> None:
+    """Raise PlayheadError if there is a budget, but a model has no known price."""
+    if budget is not None and estimate.unpriced:
+        model = estimate.unpriced[0]
+        raise PlayheadError(
+            f'--budget cannot be enforced, because no price is known for {model}. Add it under [prices."{model}"].'
+        )
 
 
 def unstarted_trial(reason: str) -> ComparisonTrial:

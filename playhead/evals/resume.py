@@ -1,4 +1,4 @@
-"""What lets an unfinished comparison or experiment resume: its progress file, and fingerprints of its settings.
+"""What lets an unfinished comparison, proof or experiment resume: its progress file, and fingerprints of its settings.
 
 A progress file holds one JSON value per line, and only its owner can read it.
 
@@ -61,6 +61,11 @@ def find_comparison_progress(
     return path_for(fields)
 
 
+def fingerprint_replay(run_id: str, options: ReplayOptions) -> str:
+    """Identify one way of replaying one run."""
+    return short_hash(jsontext.canonical(msgspec.to_builtins([run_id, _comparison_fields(options)])))
+
+
 def _comparison_fields(options: ReplayOptions) -> dict[str, object]:
     optional = {
         "model": options.model,
@@ -74,6 +79,7 @@ def _comparison_fields(options: ReplayOptions) -> dict[str, object]:
         "allow_unverified": options.allow_unverified,
         "allow_tools": options.allow_tools,
         "live_tools": options.live_tools,
+        "live_from": options.live_from,
     }
     fields: dict[str, object] = {name: value for name, value in optional.items() if value}
     fields["mocks"] = options.mocks
