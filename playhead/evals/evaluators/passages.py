@@ -4,8 +4,9 @@ import json
 import re
 import sys
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -17,7 +18,7 @@ from playhead.formats.recording import Recording
 from playhead.schemas import jsontext
 from playhead.schemas.events import Exited
 from playhead.schemas.messages import Message, TextPart, Tool
-from playhead.schemas.runs import Step
+from playhead.schemas.runs import Run, Step
 from playhead.wire.requests import PromptReader
 from playhead.wire.values import to_text
 
@@ -43,6 +44,7 @@ _CODE_FENCE = re.compile(r"\A```(?:json)?|```\Z")
 _PLAIN_QUOTATION_MARKS = str.maketrans("‘’“”", "''\"\"")
 
 _Answer = TypeVar("_Answer")
+_PassageRole = Literal["setting", "call", "content"]
 
 
 class Passage(NamedTuple):
@@ -50,10 +52,10 @@ class Passage(NamedTuple):
 
     heading: str
     text: str
-    step: Step | None = None
+    step_id: str | None = None
     """The step that it is part of."""
-    is_setting: bool = False
-    """Whether it is a system prompt or a tool's description, which the step was given and did not do."""
+    role: _PassageRole = "content"
+    """`setting` for a system prompt or the tools on offer, `call` for a tool's name and arguments, or `content`."""
 
 
 def read_passages(sample: Sample) -> list[Passage]:
@@ -61,10 +63,14 @@ def read_passages(sample: Sample) -> list[Passage]:
     assert sample.run
     assert sample.recording is not None
     builder = TurnBuilder(sample.run, sample.recording, limit=sys.maxsize)
-    tools = _ToolDescriptions(sample.recording)
+    descriptions: defaultdict[str, list[str]] = defaultdict(list)
+    for step, tool in offered_tools(sample.run, sample.recording):
+        if tool.description or tool.parameters:
+            descriptions[step.id].append(_describe_tool(tool))
+
     passages: list[Passage] = []
     for step in sample.run.steps:
-        passages += _turn_passages(builder.build(step), tools.describe_new(step))
+        passages += _turn_passages(builder.build(step), descriptions[step.id])
     if sample.is_stdout:
         passages.append(Passage("what the agent's program printed", sample.answer.decode("utf-8", "replace")))
     exited = Exited.find_latest(sample.recording.events)
@@ -73,24 +79,19 @@ def read_passages(sample: Sample) -> list[Passage]:
     return passages
 
 
-class _ToolDescriptions:
-    """Describes each tool at the first step that offers it, and again if its description or schema changes."""
-
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
-        self._reader = PromptReader(is_bounded=False)
-        self._described: set[str] = set()
-
-    def describe_new(self, step: Step) -> list[str]:
-        call = self._recording.call(step.id)
+def offered_tools(run: Run, recording: Recording) -> Iterator[tuple[Step, Tool]]:
+    """Yield each tool with the first step that offers it, and again if its description or schema changes."""
+    reader = PromptReader(is_bounded=False)
+    seen: defaultdict[str, list[Tool]] = defaultdict(list)
+    for step in run.steps:
+        call = recording.call(step.id)
         if not call or not step.api:
-            return []
+            continue
         exchange, body = call
-        tools = self._reader.read(step.api, exchange.request, body).tools
-        texts = [_describe_tool(tool) for tool in tools if tool.description or tool.parameters]
-        new_texts = [text for text in texts if text not in self._described]
-        self._described.update(new_texts)
-        return new_texts
+        for tool in reader.read(step.api, exchange.request, body).tools:
+            if tool not in seen[tool.name]:
+                seen[tool.name].append(tool)
+                yield step, tool
 
 
 def _describe_tool(tool: Tool) -> str:
@@ -104,12 +105,12 @@ def _turn_passages(turn: Turn, tool_descriptions: Sequence[str]) -> Iterator[Pas
     step = turn.step
     if step.tool:
         arguments = "".join(line.text for line in turn.sent)
-        yield _step_passage(step, "tool call", f"{step.tool.name}({arguments})")
+        yield _step_passage(step, "tool call", f"{step.tool.name}({arguments})", "call")
     else:
         if turn.tools:
-            yield _step_passage(step, "tools offered", ", ".join(turn.tools), is_setting=True)
+            yield _step_passage(step, "tools offered", ", ".join(turn.tools), "setting")
         for description in tool_descriptions:
-            yield _step_passage(step, "description of a tool", description, is_setting=True)
+            yield _step_passage(step, "description of a tool", description, "setting")
         yield from (_line_passage(step, line) for line in turn.sent)
     yield from (_line_passage(step, line) for line in turn.received)
 
@@ -124,11 +125,12 @@ def _turn_passages(turn: Turn, tool_descriptions: Sequence[str]) -> Iterator[Pas
 def _line_passage(step: Step, line: TranscriptLine) -> Passage:
     # A name comes from the run, so it must stay out of the heading.
     text = f"{line.name}: {line.text}" if line.name else line.text
-    return _step_passage(step, _HEADINGS.get(line.kind, line.kind), text, is_setting=line.kind == "system")
+    role: _PassageRole = "setting" if line.kind == "system" else "content"
+    return _step_passage(step, _HEADINGS.get(line.kind, line.kind), text, role)
 
 
-def _step_passage(step: Step, part: str, text: str, is_setting: bool = False) -> Passage:
-    return Passage(f"step {step.n}, {part}", text, step, is_setting)
+def _step_passage(step: Step, part: str, text: str, role: _PassageRole = "content") -> Passage:
+    return Passage(f"step {step.n}, {part}", text, step.id, role)
 
 
 def present_run(passages: Sequence[Passage], task: str, reply: str, reminder: str) -> tuple[Message, Message]:
