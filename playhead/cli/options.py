@@ -205,7 +205,7 @@ class ListenFlags:
 
 @dataclass(frozen=True)
 class ReplayFlags:
-    """The flags with which `replay` and `compare` change requests and mock tools."""
+    """The flags with which `replay` and `compare` change requests, and mock or simulate what is not recorded."""
 
     only: Annotated[
         Repeated,
@@ -225,6 +225,10 @@ class ReplayFlags:
     replace: Annotated[
         Repeated, typer.Option(metavar="OLD=NEW", help="Replace this text in live requests. Repeatable.")
     ] = None
+    describe: Annotated[
+        Repeated,
+        typer.Option(metavar="TOOL=TEXT", help="Give this tool a new description in live requests. Repeatable."),
+    ] = None
     set_: Annotated[
         Repeated,
         typer.Option(
@@ -236,6 +240,18 @@ class ReplayFlags:
     ] = None
     mocks: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Read mocked tools and provider faults from this TOML file.")
+    ] = None
+    simulate: Annotated[
+        Repeated,
+        typer.Option(
+            metavar="tools|user",
+            help="Where the recording has no answer, have a model make up the results of `tools`, or the turns of the "
+            "`user`. Give both as tools,user. It costs money, and what it makes up is labelled.",
+        ),
+    ] = None
+    simulator: Annotated[
+        str | None,
+        typer.Option(metavar="M", help="The model that simulates. By default, it is the model that the replay calls."),
     ] = None
     ignore: IgnoreOption = None
 
@@ -259,6 +275,9 @@ class ReplayFlags:
             parameters=dict(map(_parse_parameter, self.set_ or ())),
             mocks=load_mocks(self.mocks, self.mock or ()),
             ignore=tuple(self.ignore or ()),
+            descriptions=dict(map(_parse_description, self.describe or ())),
+            simulate=_parse_simulate(self.simulate or []),
+            simulator=self.simulator,
             **other_options,
         )
         options.check()
@@ -280,6 +299,19 @@ def _parse_replacement(flag: str) -> tuple[str, str]:
     if not equals:
         raise PlayheadError("--replace takes OLD=NEW. Write \\= for an equals sign in OLD.")
     return old.replace(placeholder, "="), new.replace(placeholder, "=")
+
+
+def _parse_description(flag: str) -> tuple[str, str]:
+    tool, equals, text = flag.partition("=")
+    if not tool or not equals:
+        raise PlayheadError("--describe takes TOOL=TEXT, such as --describe 'book=Books a room for good'.")
+    return tool, text
+
+
+def _parse_simulate(flags: list[str]) -> tuple[Any, ...]:
+    """Split the values of --simulate at their commas. `ReplayOptions.check` rejects an unknown one."""
+    parts = {part.strip() for flag in flags for part in flag.split(",")}
+    return tuple(sorted(parts))
 
 
 def _parse_parameter(flag: str) -> tuple[str, Any]:

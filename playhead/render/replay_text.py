@@ -39,7 +39,7 @@ _CAUSE_HEADLINES: dict[CauseStatus, str] = {
     "new": "with a new failure",
     "reproduced": "and the failure was reproduced",
 }
-_SOURCE_NAMES: dict[Origin, str] = {"tape": "from the tape", "mock": "mocked", "live": "live"}
+_SOURCE_NAMES: dict[Origin, str] = {"tape": "from the tape", "mock": "mocked", "simulator": "simulated", "live": "live"}
 _DIFFERENCE_NAMES: dict[DifferenceKind, str] = {
     "prompt": "the system prompt",
     "tools": "the tool",

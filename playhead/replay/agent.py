@@ -36,6 +36,7 @@ from playhead.replay.options import ANY_HOST, ReplayContext, ReplayOptions
 from playhead.replay.player import Player
 from playhead.replay.recordings import (
     apply_redaction,
+    check_descriptions,
     check_live_from,
     check_selection,
     find_task,
@@ -110,6 +111,7 @@ class CommandAgent:
 
         check_live_from(options.live_from, len(tape.steps))
         check_selection(options, tape.steps)
+        check_descriptions(options, recording)
         options.mocks.check()
         self.warnings = self._check_tools(UnrecordedTools(tape, self.bindings.unreachable_services))
         self._comparator = RunComparator(tape.steps, self._ignores, self._rules, tape.forced_tools())

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from playhead.config.home import Home
 from playhead.config.load import load_config
+from playhead.formats.recording import Recording
 from playhead.replay.mocks import Mocks
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.settings import Config, as_tuple, is_http_url
@@ -22,6 +23,7 @@ RECORDED = "recorded"
 ANY_HOST = "*"
 
 Mode = Literal["loop", "steps"]
+Simulated = Literal["tools", "user"]
 LiveFrom = int | Literal["miss"]
 
 _HOST_PATTERN = re.compile(r"(?:[\w.*-]+|\[[0-9a-fA-F:.]+\])(?::[0-9]{1,5})?")
@@ -56,6 +58,14 @@ class ReplayOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     allow_network: tuple[str, ...] = ()
     """Hosts that an offline replay may reach, or `ANY_HOST`."""
     allow_unverified: bool = False
+    descriptions: dict[str, str] = msgspec.field(default_factory=dict)
+    """New descriptions for the live requests, by tool."""
+    simulate: tuple[Simulated, ...] = ()
+    """What a model makes up where the recording has no answer: the results of `tools`, or the turns of the `user`."""
+    simulator: str | None = None
+    """The model that does so, or `RECORDED`. If None, it is `model`, or else the recorded model."""
+    is_sealed: bool = False
+    """Whether the replay repeats the recording exactly up to `live_from`, whatever the mocks say, and runs no tool."""
 
     @property
     def live_start(self) -> LiveFrom | None:
@@ -71,8 +81,8 @@ class ReplayOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def has_edits(self) -> bool:
-        """Whether `--system`, `--replace` or `--set` changes the live requests."""
-        return self.system is not None or bool(self.replacements) or bool(self.parameters)
+        """Whether `--system`, `--replace`, `--describe` or `--set` changes the live requests."""
+        return self.system is not None or bool(self.replacements or self.descriptions or self.parameters)
 
     @property
     def swaps_model(self) -> bool:
@@ -97,6 +107,7 @@ class ReplayOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
             )
         self._check_values()
         self._check_combination()
+        self._check_simulation()
 
     def _check_values(self) -> None:
         for name in self.parameters:
@@ -119,7 +130,9 @@ class ReplayOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def _check_combination(self) -> None:
         if self.has_edits and not self.is_live:
-            raise PlayheadError(f"--system, --replace and --set only change live requests. Add --model {RECORDED}.")
+            raise PlayheadError(
+                f"--system, --replace, --describe and --set only change live requests. Add --model {RECORDED}."
+            )
         if self.only and not (self.model or self.has_edits):
             raise PlayheadError("--only selects the calls to change, but nothing changes. Add --model, or drop --only.")
         if self.mode == "steps" and (self.command or self.mocks.mock or self.live_from == "miss"):
@@ -133,6 +146,32 @@ class ReplayOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
             )
         if self.via and not self.command:
             raise PlayheadError("--via sets a variable for your agent's command. Give a command, or drop --via.")
+
+    def _check_simulation(self) -> None:
+        for part in self.simulate:
+            if part not in get_args(Simulated):
+                raise PlayheadError(f"--simulate takes `tools`, `user` or `tools,user`, but got '{part[:100]}'.")
+        if not self.simulate:
+            if self.simulator is not None:
+                raise PlayheadError(
+                    "--simulator names a model, but nothing is simulated. Add --simulate tools or --simulate user."
+                )
+            return
+        if not self.is_live:
+            raise PlayheadError(
+                "an offline replay never simulates, because that calls a model. "
+                "Add --live-from miss to go live, or drop --simulate."
+            )
+        if self.mode == "steps":
+            raise PlayheadError(
+                "--mode steps sends each recorded request as it was, so there is nothing to simulate. "
+                "Drop --mode or --simulate."
+            )
+        if "user" in self.simulate and self.command:
+            raise PlayheadError(
+                "Playhead cannot play the user for a command, which reads the user's turns by itself. "
+                f"Leave out the command and add --model {RECORDED}, or give only --simulate tools."
+            )
 
 
 def _is_parameter(name: str) -> bool:
@@ -164,6 +203,8 @@ class ReplayContext:
     config_file: Path | None = None
     upstreams: Mapping[str, str] = field(default_factory=dict)
     """The URLs that `--upstream` gave, by name."""
+    other_runs: Sequence[Recording] = ()
+    """Stored runs whose real tool results show a simulator what the tools return."""
 
     @property
     def home(self) -> Home:

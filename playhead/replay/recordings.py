@@ -19,6 +19,7 @@ from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import EventData, Started
 from playhead.schemas.exchange import get_header
+from playhead.schemas.messages import Tool
 from playhead.schemas.runs import Run, Step
 from playhead.schemas.settings import Config, Preset, RedactSettings, Rules
 from playhead.wire.providers.registry import detect_api, is_conversational
@@ -69,6 +70,28 @@ def check_selection(options: ReplayOptions, steps: Sequence[Step]) -> None:
         if not any(fnmatchcase(name, pattern) for name in names):
             suggestion = suggest_name(pattern, names, "models and modules")
             raise PlayheadError(f"--only {pattern}: the recording has no such model or module. {suggestion}")
+
+
+def check_descriptions(options: ReplayOptions, recording: Recording) -> None:
+    """Raise PlayheadError if `--describe` names a tool that no model was offered in the recording."""
+    if not options.descriptions or not len(recording):
+        return
+    offered = [name for name, tool in find_offered_tools(recording).items() if tool.kind != "built_in"]
+    for name in options.descriptions:
+        if name not in offered:
+            suggestion = suggest_name(name, offered, "tools")
+            raise PlayheadError(f"--describe {name[:100]}: the recording offers the model no such tool. {suggestion}")
+
+
+def find_offered_tools(recording: Recording) -> dict[str, Tool]:
+    """Return each tool that a model was offered, as it was last defined, by its name."""
+    reader = PromptReader()
+    tools: dict[str, Tool] = {}
+    for call, body in recording.calls():
+        api = detect_api(call.request)
+        if is_conversational(api):
+            tools |= {tool.name: tool for tool in reader.read(api, call.request, body).tools}
+    return tools
 
 
 def with_recorded_rules(config: Config, recording: Recording) -> Config:

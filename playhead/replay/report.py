@@ -13,7 +13,7 @@ from playhead.wire.neutral import RequestChange
 Verdict = Literal["same", "different", "inconclusive"]
 Basis = Literal["requests", "tool_calls", "text"]
 CauseStatus = Literal["reproduced", "gone", "new"]
-Origin = Literal["tape", "live", "mock"]
+Origin = Literal["tape", "live", "mock", "simulator"]
 
 VERDICTS: dict[Outcome, Verdict] = {
     Outcome.PASSED: "same",
@@ -35,7 +35,7 @@ class PlayedStep(Struct, frozen=True):
     kind: str
     """`model`, `tool` or `http`."""
     source: Origin = "tape"
-    """What answered the call: the `tape`, a `mock`, or a `live` upstream."""
+    """What answered the call: the `tape`, a `mock`, the `simulator`, or a `live` upstream."""
     tool: str | None = None
     """The tool's name, or null if the step is not a tool call."""
 
@@ -97,6 +97,25 @@ class RunFigures(Struct, frozen=True):
     """The cost of all billed calls in US dollars, or null if any cost is unknown."""
     latency_ms: float | None = 0.0
     """The sum of the calls' durations in milliseconds, or null if any is unknown."""
+
+
+class Simulation(Struct, frozen=True, kw_only=True):
+    """What a replay's simulator made up, and what that cost."""
+
+    model: str
+    """The simulator."""
+    tool_results: int = 0
+    """How many tool calls got a result that it made up."""
+    user_turns: int = 0
+    """How many of the user's messages it wrote."""
+    calls: int = 0
+    """How often it was called."""
+    cost_usd: float | None = 0.0
+    """The cost of those calls in US dollars, or null if any cost is unknown."""
+    runs: list[str] = field(default_factory=list)
+    """The ids of the runs that hold those calls. It is empty if the replay was not recorded."""
+    failure: str | None = None
+    """Why it could not answer, which makes the replay inconclusive. Null if it always could."""
 
 
 class VerdictCounts(Struct, frozen=True):
@@ -197,6 +216,12 @@ class ReplayReport(Struct, frozen=True, kw_only=True):
     """The mocks and faults that were never used."""
     notes: list[str] = field(default_factory=list)
     """Caveats about the verdict."""
+    simulated: bool = False
+    """Whether the verdict rests on a tool result or a user's turn that a model made up, now or on the tape."""
+    simulation: Simulation | None = None
+    """What the simulator did. Its calls are not in `after`. Null without `--simulate`."""
+    lacks_tool_result: bool = False
+    """Whether the replay stopped at a tool call that has no recorded result and no mock."""
     repeats: Repeats | None = None
     """With `--repeat`, how all replays went. The other fields then describe the first of the worst replays."""
 
@@ -208,6 +233,12 @@ class ReplayReport(Struct, frozen=True, kw_only=True):
         if self.cause == "new":
             return Outcome.FAILED
         return _OUTCOMES[self.verdict]
+
+    @property
+    def cost_usd(self) -> float | None:
+        """What the live calls and the simulator's calls cost together in US dollars, or None if that is unknown."""
+        costs = [part.cost_usd for part in (self.after, self.simulation) if part]
+        return None if None in costs else sum(filter(None, costs), 0.0)
 
     @property
     def exit_status(self) -> int:

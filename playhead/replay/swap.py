@@ -241,7 +241,7 @@ def _translate_error(response: ResponseStream, fault: Fault, swapped: _SwappedCa
 
 
 class Rewriter:
-    """Changes a live request as the user asked, with `--system`, `--replace` and `--set`, and rebuilds its history.
+    """Changes a live request as the user asked, with `--system`, `--replace` and the like, and rebuilds its history.
 
     The engine rebuilds and edits the text of a request before it is recorded. It passes `edits_swapped_text=False`, so
     that this is not done twice.
@@ -287,6 +287,8 @@ class Rewriter:
             if edited != body:
                 self._matched.add(old)
             body = edited
+        if self._options.descriptions:
+            body = edits.with_descriptions(body, self._options.descriptions)
         return body
 
     def apply_parameters(self, api: Api, request: Request, body: Json) -> tuple[Request, Json]:

@@ -164,7 +164,8 @@ def _judge_engine(result: EngineReplayResult) -> ReplayReport:
             "input, so a change in one did not reach the next. To see a change carry through, replay the run with "
             "your agent's command"
         )
-    return _build_report(result, comparison, comparison.objection, notes + result.notes, result.recorded_turns)
+    report = _build_report(result, comparison, comparison.objection, notes + result.notes, result.recorded_turns)
+    return msgspec.structs.replace(report, lacks_tool_result=result.lacks_tool_result)
 
 
 def _compare_turns(

@@ -10,7 +10,7 @@ import os
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct, field
@@ -18,8 +18,9 @@ from msgspec.structs import replace
 
 from playhead.analysis.conversation import Conversation
 from playhead.analysis.reading.tool_errors import find_crash_line
+from playhead.analysis.runs import step_numbers
 from playhead.formats.recording import Recording
-from playhead.formats.tape import read_tape
+from playhead.formats.tape import read_tape, write_tape
 from playhead.replay.agent import CommandAgent
 from playhead.replay.call_budget import BudgetShare, SharedBudget
 from playhead.replay.options import ReplayContext, ReplayOptions
@@ -49,6 +50,8 @@ class WorkerRequest(Struct, frozen=True, kw_only=True):
     """The tags of a command's new run."""
     budget: BudgetShare | None = None
     """The budget that a command's model calls count against."""
+    other_tapes: tuple[str, ...] = ()
+    """The tapes of the context's `other_runs`. `replay_in_worker` writes them."""
 
 
 class WorkerResult(Struct, frozen=True):
@@ -91,6 +94,7 @@ def replay_in_worker(
     environment: Mapping[str, str],
     timeout_seconds: float,
     stop: threading.Event | None = None,
+    other_runs: Sequence[Recording] = (),
 ) -> WorkerResult:
     """Run a replay in a new process, and wait for it.
 
@@ -99,6 +103,7 @@ def replay_in_worker(
     with tempfile.TemporaryDirectory(prefix="playhead-") as temporary_folder:
         request_file = Path(temporary_folder, "request")
         reply_file = Path(temporary_folder, "reply")
+        request = replace(request, other_tapes=_write_tapes(other_runs, Path(temporary_folder)))
         request_file.write_bytes(jsontext.dumps(request))
         # -P keeps the agent's folder off the import path, since it may have a file with the name of a library.
         command = [sys.executable, "-P", "-m", "playhead.replay.worker", str(request_file), str(reply_file)]
@@ -116,6 +121,15 @@ def replay_in_worker(
         if process.timed_out:
             raise WorkerTimeoutError(timeout_seconds, _decode(process.stderr))
         return _read_reply(reply_file, process)
+
+
+def _write_tapes(recordings: Sequence[Recording], folder: Path) -> tuple[str, ...]:
+    paths = []
+    for index, recording in enumerate(recordings):
+        path = folder / f"other-{index}.jsonl"
+        write_tape(recording, step_numbers(recording), path)
+        paths.append(str(path))
+    return tuple(paths)
 
 
 def _read_reply(path: Path, process: ProcessResult) -> WorkerResult:
@@ -147,7 +161,8 @@ def _main() -> None:
 
 def _replay(request: WorkerRequest) -> WorkerResult:
     options = request.options
-    context = ReplayContext(os.environ, _to_path(request.config_file), request.upstreams)
+    other_runs = [read_tape(Path(path)) for path in request.other_tapes]
+    context = ReplayContext(os.environ, _to_path(request.config_file), request.upstreams, other_runs)
     if options.command:
         check_command(options.command, "")
 

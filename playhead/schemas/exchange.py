@@ -130,7 +130,14 @@ class Exchange(Struct, frozen=True, omit_defaults=True):
     replayed: bool = False
     """Whether a recording or a mock responded, so that the call cost nothing."""
     mocked: bool = False
-    """Whether a mock responded."""
+    """Whether a mock or a simulator responded."""
+    simulated: bool = False
+    """Whether a simulator made up the response to this tool call."""
+    simulated_results: tuple[int, ...] = ()
+    """Which of the tool results that are new in this model call's request a simulator made up. Each number is the
+    position of a tool call in the response before, counted from 0."""
+    simulated_user: bool = False
+    """Whether a simulator made up the user's message that is new in this model call's request."""
     swapped: bool = False
     """Whether a replay sent the call to another model, which `attempts` names."""
     prices: dict[str, Price] = field(default_factory=dict)
@@ -152,6 +159,11 @@ class Exchange(Struct, frozen=True, omit_defaults=True):
     def in_flight(self) -> bool:
         """Whether the call has not ended yet."""
         return self.response is None and self.fault is None
+
+    @property
+    def has_simulated_text(self) -> bool:
+        """Whether a simulator made up the response, or anything that is new in the request."""
+        return self.simulated or self.simulated_user or bool(self.simulated_results)
 
     @property
     def has_proxy_error(self) -> bool:

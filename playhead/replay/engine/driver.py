@@ -103,7 +103,7 @@ class ConversationDriver:
         if is_taped:  # while the history is the recorded agent's, the calls that it skipped need no result
             calls = [call for call in calls if not self._was_skipped(call)]
         step_count = len(self._client.steps)
-        results = [await self._answer(call) for call in calls]
+        results = [await self._answer(call, is_taped) for call in calls]
         used_a_mock = any(step.source == "mock" for step in self._client.steps[step_count:])
 
         if is_taped and not used_a_mock:
@@ -159,7 +159,8 @@ class ConversationDriver:
 
     def _was_skipped(self, call: ToolCallPart) -> bool:
         """Return whether the recorded agent went on without answering this call, and no mock answers it now."""
-        if self._turn_index == len(self._turns) - 1 or self._mocks.covers(call.name, call.arguments):
+        is_mocked = not self._options.is_sealed and self._mocks.covers(call.name, call.arguments)
+        if self._turn_index == len(self._turns) - 1 or is_mocked:
             return False
         return not any(equal.result for equal in self._equal_calls(call) if equal.turn_index == self._turn_index)
 
@@ -171,13 +172,15 @@ class ConversationDriver:
             recorded.call.arguments, call.arguments
         )
 
-    async def _answer(self, call: ToolCallPart) -> ToolResultPart:
+    async def _answer(self, call: ToolCallPart, is_taped: bool) -> ToolResultPart:
         """Return a tool call's mocked result, or else its recorded one."""
         recorded = self._claim_recorded(call)
         self._advance_past(recorded or self._next_call_of(call.name))
         recorded = recorded or self._find_elsewhere_in_chat(call)
 
         outcome = self._mocks.for_tool([call.name], call.arguments)
+        if self._options.is_sealed and is_taped and recorded and recorded.result:
+            outcome = None
         await asyncio.sleep(outcome.delay_ms / 1000 if outcome else 0)
         if outcome and outcome.answers:
             outcome = await self._mocks.resolve(outcome, call.arguments)

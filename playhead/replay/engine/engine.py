@@ -33,6 +33,7 @@ from playhead.replay.mocks import MockRegistry
 from playhead.replay.options import ReplayContext, ReplayOptions
 from playhead.replay.recordings import (
     apply_redaction,
+    check_descriptions,
     check_live_from,
     check_selection,
     read_ended_run,
@@ -96,6 +97,7 @@ class EngineAgent:
 
         check_live_from(options.live_from, len(self.recorded.steps))
         check_selection(options, self.recorded.steps)
+        check_descriptions(options, recording)
         options.mocks.check()
         self._check_live_turns()
         self._check_replacements()
