@@ -4,12 +4,13 @@ import io
 import os
 import re
 import tempfile
+import textwrap
 import tomllib
 import zipfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import msgspec
 import tomli_w
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     import jsonschema_rs
 
 _MAX_SCHEMA_DEPTH = 100
+_COMMENT_WIDTH = 120
 
 _Amount = Annotated[int, Meta(ge=0)]
 _Text = Annotated[str, Meta(min_length=1)]
@@ -58,6 +60,18 @@ _EXAMPLE_COMMAND = """
 # Put your agent here. {input} stands for the run's first message.
 command = ["python", "agent.py", "{input}"]
 """
+
+NEEDS_COMMAND = 'Put your agent\'s command at the top of the suite: command = ["python", "agent.py", "{input}"]'
+
+
+class CaseExtras(NamedTuple):
+    """What a new case has besides what its run shows."""
+
+    comments: Sequence[str] = ()
+    keys: Mapping[str, _TomlValue] = {}
+
+
+_NO_EXTRAS = CaseExtras()
 
 
 class CallPattern(Struct, frozen=True, forbid_unknown_fields=True):
@@ -280,7 +294,9 @@ class SuiteEditor:
         """Whether the suite sets a command for all of its cases."""
         return bool(self._file.command)
 
-    def add_case(self, run: Run, tape: Path, command: Sequence[str], is_explicit: bool) -> None:
+    def add_case(
+        self, run: Run, tape: Path, command: Sequence[str], is_explicit: bool, extras: CaseExtras = _NO_EXTRAS
+    ) -> None:
         """Add a case for the run. `save` writes it.
 
         `is_explicit` says that the user has just typed `command`. Otherwise `command` is the recorded command, which
@@ -294,7 +310,7 @@ class SuiteEditor:
         folder = self.path.parent.resolve()
         cwd = None if folder == Path.cwd() else _relative_path(Path.cwd(), folder)
 
-        self._new_cases.append(_format_case(run, _relative_path(tape.resolve(), folder), command, cwd))
+        self._new_cases.append(_format_case(run, _relative_path(tape.resolve(), folder), command, extras, cwd))
         self._tapes.add(tape.resolve())
 
     def save(self) -> None:
@@ -312,7 +328,11 @@ class SuiteEditor:
 
 
 def build_test_zip(
-    recording: Recording, command: Sequence[str], redact: RedactSettings, environment: Mapping[str, str]
+    recording: Recording,
+    command: Sequence[str],
+    redact: RedactSettings,
+    environment: Mapping[str, str],
+    extras: CaseExtras = _NO_EXTRAS,
 ) -> tuple[str, bytes]:
     """Return the name and content of a zip with a run's tape and a suite that tests it.
 
@@ -323,10 +343,8 @@ def build_test_zip(
     name = tape_name(recording.run)
     tape = f"tapes/{name}.jsonl"
 
-    redact = replace(redact, keys=True)
-    recording, _ = remove_secrets(recording, redact, environment)
-    recording = mark_as_cleaned(recording, Cleaned(redact.active_presets))
-    suite = _format_suite(read_ended_run(recording, Config()), name, tape, command)
+    recording = clean_for_suite(recording, redact, environment)
+    suite = _format_suite(read_ended_run(recording, Config()), name, tape, command, extras)
 
     content = io.BytesIO()
     with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
@@ -337,6 +355,13 @@ def build_test_zip(
     return f"playhead-test-{name}.zip", content.getvalue()
 
 
+def clean_for_suite(recording: Recording, redact: RedactSettings, environment: Mapping[str, str]) -> Recording:
+    """Return a redacted copy that has no API keys either, since a suite's tapes end up in version control."""
+    redact = replace(redact, keys=True)
+    recording, _ = remove_secrets(recording, redact, environment)
+    return mark_as_cleaned(recording, Cleaned(redact.active_presets))
+
+
 def tape_name(run_id: str) -> str:
     """Return a safe file name for a run's tape, without a suffix: the run's id, or else a hash of it."""
     if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,60}", run_id):
@@ -344,18 +369,18 @@ def tape_name(run_id: str) -> str:
     return short_hash(run_id)
 
 
-def _format_suite(run: Run, name: str, tape: str, command: Sequence[str]) -> str:
+def _format_suite(run: Run, name: str, tape: str, command: Sequence[str], extras: CaseExtras) -> str:
     text = _HOW_TO_RUN.format(name=name)
-    if run.replay_of:
+    if run.replay_of and not extras.comments:
         text += _REPLAY_NOTE
     if run.cause:
         text += _FAILURE_NOTE.format(tape=tape)
     if not command:
         text += _EXAMPLE_COMMAND
-    return f"{text}\n{_format_case(run, tape, command)}"
+    return f"{text}\n{_format_case(run, tape, command, extras)}"
 
 
-def _format_case(run: Run, tape: str, command: Sequence[str], cwd: str | None = None) -> str:
+def _format_case(run: Run, tape: str, command: Sequence[str], extras: CaseExtras, cwd: str | None = None) -> str:
     """Write a `[[case]]` that expects the tools which the run called."""
     title = " ".join(run.title.split())[:60]
     case: dict[str, _TomlValue] = {"name": title or run.id, "tape": tape}
@@ -373,8 +398,14 @@ def _format_case(run: Run, tape: str, command: Sequence[str], cwd: str | None = 
     if went_well and run.exit_code is None:
         case["exit_code"] = 0
 
-    lines = [f"{key} = {_format_toml(value)}\n" for key, value in case.items()]
-    return "[[case]]\n" + "".join(lines)
+    lines = [f"{key} = {_format_toml(value)}\n" for key, value in (case | dict(extras.keys)).items()]
+    return "".join([*map(_format_comment, extras.comments), "[[case]]\n", *lines])
+
+
+def _format_comment(text: str) -> str:
+    """Wrap a text as comment lines. TOML allows no control character in them."""
+    printable = "".join(character if character.isprintable() else " " for character in text)
+    return textwrap.fill(printable, _COMMENT_WIDTH, initial_indent="# ", subsequent_indent="# ") + "\n"
 
 
 def _format_toml(value: _TomlValue) -> str:
