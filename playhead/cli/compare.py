@@ -94,7 +94,7 @@ def compare(
     from playhead.evals.compare import CompareOptions, CompareRunner
     from playhead.render.compare_text import format_comparison, format_estimate
 
-    sources, command = _split_off_command(arguments or [])
+    sources, command = split_off_command(arguments or [], "playhead compare --last 20 -- python agent.py")
     model = _choose_model(models or [], command)
     replay_options = changes.replay_options(
         model=model,
@@ -108,7 +108,7 @@ def compare(
         raise PlayheadError("name the runs, or choose them with filters such as --tag and --last, but not both.")
     options = CompareOptions(
         control=control,
-        check=_parse_check(check),
+        check=parse_check(check),
         evaluators=list(dict.fromkeys(evaluator or ())),
         budget=budget,
         jobs=jobs or _DEFAULT_JOBS,
@@ -138,14 +138,14 @@ def compare(
     raise typer.Exit(comparison.exit_status)
 
 
-def _split_off_command(arguments: list[str]) -> tuple[list[str], list[str]]:
+def split_off_command(arguments: list[str], example: str) -> tuple[list[str], list[str]]:
     """Tell the sources from the command. Typer joins them, so only the process's own arguments show where -- was."""
     from playhead.session.process import check_command
 
     if "--" not in sys.argv:
         return arguments, []
     command = sys.argv[sys.argv.index("--") + 1 :]
-    check_command(command, "playhead compare --last 20 -- python agent.py")
+    check_command(command, example)
     return arguments[: -len(command)], command
 
 
@@ -180,7 +180,7 @@ def _run_until_interrupted(runner: "CompareRunner") -> "Comparison":
         raise typer.Exit(128 + signal.SIGINT) from None
 
 
-def _parse_check(check: str | None) -> Sequence[str]:
+def parse_check(check: str | None) -> Sequence[str]:
     """Split `--check` into words, and make sure that its program exists."""
     from playhead.session.process import check_command
 

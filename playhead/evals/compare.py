@@ -243,7 +243,7 @@ class CompareRunner:
 
 def _control_options(options: ReplayOptions) -> ReplayOptions:
     """Return the options of the control: the recorded model, without the edits that the new model gets."""
-    return replace(options, model=RECORDED, system=None, replacements=(), parameters={})
+    return replace(options, model=RECORDED, system=None, replacements=(), descriptions={}, parameters={})
 
 
 def _how_to_resume(unfinished: int, budget: ReservingBudget) -> str:

@@ -228,4 +228,5 @@ def _to_trial(report: ReplayReport) -> ComparisonTrial:
         after=report.after,
         changes=report.changes,
         unfired_mocks=report.unfired_mocks,
+        simulated=report.simulated,
     )

@@ -47,6 +47,8 @@ class ComparisonTrial(Struct, frozen=True, kw_only=True):
     """Whether the run has stages or sub-agents, each of which was judged on its recorded input."""
     unfinished: bool = False
     """Whether the replay could not start, or a provider's error, the budget or the timeout ended it or its judge."""
+    simulated: bool = False
+    """Whether the verdict and `passed` rest on a tool result or a user's turn that a model made up."""
     passed: bool | None = None
     """Whether the replay passed `--check` and the evaluators. Null if there are none, if the replay did not finish, or
     if they gave no verdict."""

@@ -80,6 +80,9 @@ def _comparison_fields(options: ReplayOptions) -> dict[str, object]:
         "allow_tools": options.allow_tools,
         "live_tools": options.live_tools,
         "live_from": options.live_from,
+        "descriptions": options.descriptions,
+        "simulate": options.simulate,
+        "simulator": options.simulator,
     }
     fields: dict[str, object] = {name: value for name, value in optional.items() if value}
     fields["mocks"] = options.mocks

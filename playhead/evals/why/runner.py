@@ -42,9 +42,7 @@ from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
 from playhead.replay.progress_file import SpendingLedger
 from playhead.replay.recordings import with_recorded_rules
 from playhead.schemas.errors import PlayheadError
-
-WHY_TAG = "why"
-"""The tag that the replays of one proof or trial share."""
+from playhead.schemas.runs import WHY_TAG
 
 _MAX_NOTE_LENGTH = 500
 
@@ -90,7 +88,8 @@ class ScoredReplayRunner:
     """Prepares and estimates the scored replays that one failed run calls for.
 
     Creating it sends nothing, and raises PlayheadError if there is nothing to score a replay with. Work resumes if the
-    run, `replay_options`, the criteria, the upstreams and `purpose` are the same as before.
+    run, `replay_options`, the criteria, the upstreams and `purpose` are the same as before. The first item of `purpose`
+    is `proof` or `fix`, which the replays get as their `WHY_TAG`.
     """
 
     def __init__(
@@ -107,6 +106,7 @@ class ScoredReplayRunner:
             failed, self.config, options.check, options.evaluators, has_command=bool(replay_options.command)
         )
         self._failed = failed
+        self._kind = str(purpose[0])
         self._options = options
         self._context = context
         # These only estimate. Those that score are made once there is a journal for their calls.
@@ -128,7 +128,7 @@ class ScoredReplayRunner:
 
     @property
     def id(self) -> str:
-        """The value of `WHY_TAG` on the replays."""
+        """The work's id, which its replays have as the tag `why`."""
         return self._saved.id
 
     @property
@@ -145,7 +145,7 @@ class ScoredReplayRunner:
         """
         replay_options = _seal(replay_options)
         replay_options.check()
-        tags = {WHY_TAG: self.id, "arm": arm}
+        tags = {WHY_TAG: self._kind, "why": self.id, "arm": arm}
         timeout = self._options.timeout_seconds
         replayer = create_replayer(recording, replay_options, self._context, self.config, tags, timeout)
         sample = self.recorded_sample(recording)
@@ -216,7 +216,7 @@ class ScoredReplayRunner:
 
 
 def _seal(options: ReplayOptions) -> ReplayOptions:
-    return replace(options, model=options.model or RECORDED)
+    return replace(options, model=options.model or RECORDED, is_sealed=True)
 
 
 @dataclass(frozen=True)
@@ -272,9 +272,24 @@ class ScoringSession:
         queues = [[series] * count for series, count in self._runner.count_left(wanted).items()]
         jobs = [series for turn in itertools.zip_longest(*queues) for series in turn if series]
         replays = {series: self._saved.find(series.key) for series in wanted}
-        for series, replay in zip(jobs, self._run(jobs, self._replay_once, self._on_replay), strict=True):
+
+        def collect(series: ReplaySeries, replay: ScoredReplay) -> None:
             replays[series].append(replay)
+            if self._on_replay:
+                self._on_replay(replay)
+
+        self.replay_each(jobs, collect)
         return replays
+
+    def replay_each(
+        self, jobs: Sequence[ReplaySeries], on_replay: Callable[[ReplaySeries, ScoredReplay], None]
+    ) -> None:
+        """Make one more replay for each item, and hand each to `on_replay` as it ends."""
+
+        async def run_job(series: ReplaySeries) -> tuple[ReplaySeries, ScoredReplay]:
+            return series, await self._replay_once(series)
+
+        self._run(jobs, run_job, lambda ended: on_replay(*ended))
 
     def _run(
         self,
@@ -303,7 +318,8 @@ class ScoringSession:
             passed=result.passed,
             note=shorten(result.note, _MAX_NOTE_LENGTH),
             calls=trial.after.calls if trial.after else 0,
-            left_recording=trial.lacked_tool_result or bool(played.report and played.report.misses),
+            simulated=trial.simulated,
+            left_recording=bool(played.report and played.report.lacks_tool_result),
             unfinished=trial.unfinished or result.may_retry,
         )
         if not replay.unfinished:
