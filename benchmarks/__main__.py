@@ -13,7 +13,18 @@ import psutil
 from benchmarks.environment import Environment
 from playhead.proxy.server import raise_file_limit
 
-PARTS = ("relaying", "redaction", "streams", "disk", "growth", "memory", "large_store", "large_runs", "starting")
+PARTS = (
+    "relaying",
+    "redaction",
+    "streams",
+    "disk",
+    "growth",
+    "memory",
+    "large_store",
+    "large_runs",
+    "starting",
+    "proving",
+)
 
 
 def main(names: list[str]) -> None:

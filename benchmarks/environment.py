@@ -81,7 +81,7 @@ class Environment(contextlib.ExitStack):
     def __enter__(self) -> Self:
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="playhead-benchmark-")))
         self.variables = {"PATH": os.environ["PATH"], "HOME": str(self.folder), "PYTHONPATH": str(CHECKOUT)}
-        self.provider_port = self._start_module("provider").port
+        self.provider_port = self.start_module("provider").port
         self.provider_url = f"http://127.0.0.1:{self.provider_port}"
         return self
 
@@ -105,7 +105,7 @@ class Environment(contextlib.ExitStack):
         return Relay(name, process, port)
 
     def start_bare_relay(self) -> Relay:
-        return self._start_module("bare", self.provider_url)
+        return self.start_module("bare", self.provider_url)
 
     def start_serve(self, home_name: str = "home", settings: str = "") -> Serve:
         """Start `playhead serve`, and wait until its store is open. A home that exists already keeps its data."""
@@ -126,7 +126,8 @@ class Environment(contextlib.ExitStack):
         (home / "playhead.toml").write_text(f"[upstreams]\n{upstreams}\n{settings}")
         return home
 
-    def _start_module(self, name: str, *arguments: str) -> Relay:
+    def start_module(self, name: str, *arguments: str) -> Relay:
+        """Start a server among the benchmarks. It gets its port as its first argument."""
         port = free_port()
         return self.start(name, [sys.executable, "-m", f"benchmarks.{name}", str(port), *arguments], port)
 

@@ -17,9 +17,18 @@ class Figure:
         return f"| {self.work} | {self.measured} | {target} |"
 
 
+def at_least(work: str, value: float, limit: float, unit: str, digits: int = 2, detail: str = "") -> Figure:
+    """Build a figure whose target is a lower limit."""
+    return Figure(work, _format_value(value, unit, digits, detail), f"at least {limit:g}{unit}", value >= limit)
+
+
 def at_most(work: str, value: float, limit: float, unit: str, digits: int = 2, detail: str = "") -> Figure:
     """Build a figure whose target is an upper limit."""
+    return Figure(work, _format_value(value, unit, digits, detail), f"at most {limit:g}{unit}", value <= limit)
+
+
+def _format_value(value: float, unit: str, digits: int, detail: str) -> str:
     measured = f"{value:.{digits}f}{unit}"
     if detail:
         measured += f" ({detail})"
-    return Figure(work, measured, f"at most {limit:g}{unit}", value <= limit)
+    return measured

@@ -24,7 +24,7 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.runs import Run, Step
 from playhead.schemas.why import Explanation
 
-DEFAULT_MAX_REPLAYS = 200
+DEFAULT_MAX_REPLAYS = 300
 
 _MAX_UNFINISHED_IN_A_ROW = 6
 

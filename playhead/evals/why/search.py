@@ -35,8 +35,9 @@ _MIN_RATE_RATIO = 3
 _PRIOR_OF_NO_STEP = 0.2
 _SHARE_OF_SUSPECTS = 0.6
 _OPENING_SUSPECTS = 2
-# What a replay costs beyond its live calls. Without it, the search would make very many replays of the last steps.
-_OVERHEAD_CALLS = 4
+# A probe counts as its own live calls, plus this share of the longest replay's. Otherwise the search would make very
+# many replays of the cheap last steps, which say little.
+_OVERHEAD_SHARE = 0.4
 
 _REHEARSALS = 5
 _REHEARSED_PASS_RATE = 0.6
@@ -117,7 +118,8 @@ class StepSearch:
     def __init__(self, costs: Sequence[float], suspects: Sequence[int] = (), seed: int = 0) -> None:
         self.end = len(costs)
         """The point that stands for the recorded run."""
-        self._costs = [cost + _OVERHEAD_CALLS for cost in costs]
+        overhead = _OVERHEAD_SHARE * max(costs)
+        self._costs = [cost + overhead for cost in costs]
         self._suspects = list(dict.fromkeys(suspects))
         self._counts = [_ProbeCounts() for _ in range(self.end + 1)]
         self._random = random.Random(seed)
