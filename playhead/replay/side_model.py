@@ -32,7 +32,7 @@ from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Started
 from playhead.schemas.exchange import Exchange, Fault, Labels, Request, new_id, now
-from playhead.schemas.messages import Message, RefusalPart
+from playhead.schemas.messages import Api, Message, RefusalPart
 from playhead.schemas.runs import Usage
 from playhead.schemas.settings import Config, Model, without_userinfo
 from playhead.session.session import RunSession
@@ -84,12 +84,16 @@ class SideAnswer(NamedTuple):
     """None if the cost is unknown."""
     may_retry: bool = False
     """The failure may pass, as a provider's outage does."""
+    tokens: int = 0
+    """The input and output tokens together, as far as the provider reported them."""
 
 
 class SideModel:
     """A model that Playhead itself asks. It can answer many prompts at once, but all on one event loop.
 
     `label` is UPSTREAM/MODEL or a name under [models]. `role` says in messages what the model is for, as in "judge".
+    It is called in `api`, unless its upstream is known to speak another.
+
     The constructor sends nothing, and raises PlayheadError if the model or its upstream is unknown.
     """
 
@@ -102,6 +106,7 @@ class SideModel:
         *,
         role: str,
         timeout_seconds: float = _DEFAULT_TIMEOUT_SECONDS,
+        api: Api = DEFAULT_API,
     ) -> None:
         self._config = config
         self._environment = environment
@@ -111,7 +116,7 @@ class SideModel:
         self._model = _find_model(label, config)
         self._target = SwapTarget(label, self._model.upstream, self._model.name, self._model.max_output)
         self._url = config.upstreams[self._target.upstream].url
-        self._api = choose_api(self._target, DEFAULT_API, "", config)
+        self._api = choose_api(self._target, api, "", config)
         self._translation = get_translation(self._api)
         self._proxy_settings = settings_with_default_keys(config, environment)
         self._upstream: UpstreamTransport | None = None
@@ -252,6 +257,7 @@ class SideModel:
             run=run_id,
             cost_usd=self._cost(exchange, response),
             may_retry=self._may_succeed_later(exchange),
+            tokens=(response.usage.input_tokens or 0) + (response.usage.output_tokens or 0),
         )
 
     def _find_failure(self, exchange: Exchange, response: ModelResponse) -> str | None:
