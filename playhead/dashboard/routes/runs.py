@@ -26,11 +26,13 @@ from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.evaluations import Evaluated
 from playhead.schemas.exchange import now
 from playhead.schemas.runs import Run, RunPage, RunSummary, Score, Status, Step
+from playhead.schemas.why import Explanation
 from playhead.store.database import Database
 from playhead.store.filters import MAX_WORDS, RunFilter
 from playhead.store.read import get_calls, get_events, get_run
 from playhead.store.runs import Choices, get_choices, get_summary, list_runs, list_runs_within, resolve_run
 from playhead.store.versions import get_playable
+from playhead.store.why import explain_run
 
 # The page repeats its search every few seconds to stay up to date, so it stops reading older runs after this long.
 _SEARCH_SECONDS = 0.3
@@ -257,6 +259,17 @@ def _find_no_verdicts(database: Database, run_id: str) -> list[MissingVerdict]:
         elif attempt and attempt.state == "scored":
             by_name.pop(attempt.name, None)
     return list(by_name.values())
+
+
+@routes.get("/api/runs/{id:path}/why")
+def why(services: AppServices, id: RunId) -> Explanation:
+    """Get the step that decided a run's failure, and the evidence for it.
+
+    This never calls a model. The answer comes from the run's errors, from passing runs of the same task, or from a
+    proof or a judge's opinion that was stored earlier.
+    """
+    database = services.database()
+    return explain_run(database, _resolve_run_id(database, id))
 
 
 # This comes after the routes above, because its path matches theirs too.
