@@ -43,8 +43,6 @@ __all__ = ["MAX_SIMILAR_RUNS", "FixEstimate", "FixOptions", "FixProgress", "FixT
 MAX_SIMILAR_RUNS = 5
 """How many similar runs a caller should hand in."""
 
-DEFAULT_TRIES = 20
-
 _FIRST_TRIES_OF_SIMILAR = 3
 _ALL_TRIES_OF_SIMILAR = 10
 _MAX_TITLE_LENGTH = 200
@@ -56,7 +54,7 @@ _Replays = Mapping[ReplaySeries, Sequence[ScoredReplay]]
 class FixOptions(ScoringOptions):
     """How a change is tried."""
 
-    tries: int = DEFAULT_TRIES
+    tries: int = 20
     """How often the failed run is replayed with the change, and how often without it."""
 
 
@@ -317,6 +315,7 @@ class FixTrial:
             unfinished=len(unfinished),
             test=None if verdict == "harms" else _choose_test(replays[self._after]),
             scored_by=self._runner.criteria.describe(),
+            evaluators=tuple(self._runner.criteria.evaluators),
             spent_usd=self._runner.spent_usd,
             notes=tuple(notes),
         )

@@ -80,6 +80,8 @@ class FixReport(Struct, frozen=True, kw_only=True):
     """The replay to save as a test. Null if none passed, or if the change harms."""
     scored_by: str
     """What scored the replays, in words."""
+    evaluators: tuple[str, ...] = ()
+    """The names of the evaluators among that."""
     spent_usd: float | None
     """What the trial cost, in US dollars. Null if that is not known."""
     notes: tuple[str, ...] = ()

@@ -60,6 +60,7 @@ class FixTest:
         check_playable(replay)
         self._change = change
         self._context = context
+        self._evaluators = report.evaluators
         self._config = with_recorded_rules(context.config(), failed)
         failed = apply_redaction(failed, self._config.redact)
         failed_run = read_ended_run(failed, self._config)
@@ -77,6 +78,8 @@ class FixTest:
         described = Scrubber(redactor=Redactor.from_settings(redact)).scrub_text("; ".join(report.change))
         self.notes = [f"The test fails until your agent has this change: {described}."]
         """What the user should know about the test. The suite has the same as comments."""
+        if report.verdict != "helps":
+            self.notes.append("It is not established that the change helps. The tape is one replay that passed.")
         if report.test.simulated:
             self.notes.append("The tape has simulated steps: a model made up a tool's result or a user's turn.")
         self.notes += dict.fromkeys(map(_describe_made_up_call, made_up))
@@ -112,7 +115,8 @@ class FixTest:
             raise PlayheadError(f"{suite_path} already has this test. Run it with: playhead test {suite_path}")
         tape.parent.mkdir(exist_ok=True)
         write_tape(self._tape, step_numbers(self._tape), tape)
-        suite.add_case(self._run, tape, self.command, is_explicit=bool(self._change.command), extras=self._extras())
+        extras = self._extras(self._find_free_evaluators())
+        suite.add_case(self._run, tape, self.command, is_explicit=bool(self._change.command), extras=extras)
         suite.save()
         if not (self.command or suite.has_command):
             self.notes.append(NEEDS_COMMAND)
@@ -122,9 +126,18 @@ class FixTest:
         """Return the name and the content of a zip with the tape and a suite for it."""
         return build_test_zip(self._tape, self.command, self._config.redact, self._context.environment, self._extras())
 
-    def _extras(self) -> CaseExtras:
+    def _find_free_evaluators(self) -> list[str]:
+        """Return the evaluators that the case can name, so that a tape which is recorded again must pass them too.
+
+        A judge would cost money in every test, and `playhead test` would not find the settings of `--config`.
+        """
+        if self._context.config_file:
+            return []
+        return [name for name in self._evaluators if not self._config.evaluators[name].judge]
+
+    def _extras(self, evaluators: Sequence[str] = ()) -> CaseExtras:
         change = self._change
-        keys = {"ignore": change.ignore, "via": change.via, "allow_tools": change.allow_tools}
+        keys = {"ignore": change.ignore, "via": change.via, "allow_tools": change.allow_tools, "evaluators": evaluators}
         return CaseExtras(self.notes, {name: list(values) for name, values in keys.items() if values})
 
 

@@ -23,6 +23,7 @@ from playhead.evals.evaluators.passages import (
 )
 from playhead.evals.scorers import Sample
 from playhead.formats.recording import Recording
+from playhead.journal.entries import Sink
 from playhead.journal.writer import JournalWriter
 from playhead.replay.engine.costs import CallEstimate, CostEstimate, sum_estimates
 from playhead.replay.engine.engine import live_config
@@ -33,6 +34,7 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.runs import Run, Step
 from playhead.schemas.why import Evidence, Explanation
 from playhead.wire.neutral import JsonFormat
+from playhead.wire.providers.registry import DEFAULT_API, is_conversational
 
 JUDGE_NAME = "why"
 """The name under which the judge's calls are recorded."""
@@ -130,13 +132,14 @@ class SuspectFinder:
         self._context = context
         self._budget = budget
         self._config = with_recorded_rules(live_config(context), recording)
-        try:
-            self._model = SideModel(model, self._config, context.environment, None, role="judge")
-        except PlayheadError as error:
-            raise PlayheadError(f"--judge: {error}") from None
 
         redacted = apply_redaction(recording, self._config.redact)
         self._run = replace(read_ended_run(redacted, self._config), id=recording.run)
+        try:
+            self._model = self._create_model(None)  # it only estimates, and so needs no journal
+        except PlayheadError as error:
+            raise PlayheadError(f"--judge: {error}") from None
+
         sample = Sample.of(redacted, self._config, source=recording)
         self._passages = read_passages(sample)
         self._tool_names = {tool.name for _, tool in offered_tools(self._run, redacted)}
@@ -147,6 +150,14 @@ class SuspectFinder:
         self._prompt = prepare_judging(self._model, JUDGE_NAME, sample, self._passages, messages, _ANSWER_FORMAT)
         if self._prompt.obstacle:
             raise PlayheadError(f"--judge: {self._prompt.obstacle}.")
+
+    def _create_model(self, journal: Sink | None) -> SideModel:
+        """Build the judge's model. If the run called the same upstream, that shows which API the upstream speaks."""
+        configured = self._config.models.get(self._label)
+        upstream = configured.upstream if configured else self._label.partition("/")[0]
+        apis = [step.api for step in self._run.steps if step.upstream == upstream and is_conversational(step.api)]
+        api = next(filter(None, apis), DEFAULT_API)
+        return SideModel(self._label, self._config, self._context.environment, journal, role="judge", api=api)
 
     def estimate(self) -> CostEstimate:
         """Estimate the judge's one call."""
@@ -183,7 +194,7 @@ class SuspectFinder:
 
     async def _send(self) -> SideAnswer:
         with JournalWriter(self._context.home, self._config.journal.max_bytes) as journal:
-            model = SideModel(self._label, self._config, self._context.environment, journal, role="judge")
+            model = self._create_model(journal)
             try:
                 return await model.ask(self._prompt)
             finally:

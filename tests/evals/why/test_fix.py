@@ -59,7 +59,7 @@ def cashier(request):
 
 
 def trial(bench, similar=(), step=4, missing_tool=None, mocks=MOCK, budget=None, tries=4, **change):
-    story = bench.__dict__.setdefault("story", payment())
+    story = payment()
     step_id = story.run().steps[step - 1].id if step else None
     explanation = Explanation(run="failed", step=step_id, missing_tool=missing_tool, basis="contrast", summary="")
     options = FixOptions(check=CHECK, tries=tries, budget=budget)

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from playhead.evals.suites.file import load_cases
 from playhead.evals.why.fix_change import describe_change
 from playhead.evals.why.fix_report import PassingReplay
 from playhead.evals.why.fix_tape import FixTest
@@ -21,7 +22,7 @@ from support import sdk_agent
 from support.bench import Bench
 from support.http import JSON
 from support.processes import KEY
-from support.provider import in_turns, model
+from support.provider import in_turns, model, says
 from support.stories import Story
 
 UPSTREAMS = {"openai-chat": "openai", "openai-responses": "openai", "anthropic": "anthropic", "gemini": "gemini"}
@@ -36,13 +37,14 @@ def bench(workspace, upstream, monkeypatch):
     return bench
 
 
-def fix_test(bench, failed, change, replay=None, simulated=False):
+def fix_test(bench, failed, change, replay=None, simulated=False, **reported):
     """Build the test of a change. Without `replay`, the engine makes one, under a budget that limits its output."""
     if replay is None:
         agent = EngineAgent(failed, change, bench.context, bench.context.config())
         budget = ReservingBudget(100, SimpleNamespace(spent=0, note_spending=lambda amount, unknown: None))
         replay = asyncio.run(agent.replay_async(None, budget=budget)).recording
-    report = SimpleNamespace(test=PassingReplay(replay.run, simulated), change=describe_change(change))
+    reported = {"verdict": "helps", "evaluators": (), "change": describe_change(change)} | reported
+    report = SimpleNamespace(test=PassingReplay(replay.run, simulated), **reported)
     return FixTest(report, replay, failed, change, bench.context)
 
 
@@ -96,10 +98,11 @@ def test_the_suite_says_what_is_simulated_or_made_up_and_holds_no_key(bench):
     talk.says()
     key = "sk-proj-" + "a1B2c3D4" * 6
     change = bench.options('[[mock]]\ntool = "book"\nresult = "ok"', model="recorded", system=f"Use\x01 {key}")
-    test = fix_test(bench, story.recording(), change, simulated=True)
+    test = fix_test(bench, story.recording(), change, simulated=True, verdict="not_established")
 
     archive = zipfile.ZipFile(io.BytesIO(test.build_zip()[1]))
     tape, suite = (archive.read(name).decode() for name in archive.namelist())
+    assert "# It is not established" in suite
     assert "# The tape has simulated steps" in suite
     assert "made up a result of book. That tool has no hook" in suite
     assert key not in tape + suite
@@ -107,6 +110,17 @@ def test_the_suite_says_what_is_simulated_or_made_up_and_holds_no_key(bench):
     test.save(bench.folder / "suite.toml")
     with pytest.raises(PlayheadError, match="already has this test"):
         test.save(bench.folder / "suite.toml")
+
+
+def test_the_case_keeps_the_evaluators_that_cost_nothing(bench):
+    bench.serve(says("Done."), "openai")
+    bench.configure('evaluators.exact.command = ["true"]\nevaluators.kind = { judge = "Kind?", model = "openai/m" }')
+    story = Story()
+    story.talk().says()
+    change = bench.options(model="recorded", system="Be kind.")
+    fix_test(bench, story.recording(), change, evaluators=("exact", "kind")).save(bench.folder / "suite.toml")
+    [case] = load_cases(bench.folder / "suite.toml")
+    assert case.evaluators == ("exact",)
 
 
 class Services:

@@ -3,12 +3,16 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from playhead.evals.why.suspects import SuspectFinder, add_opinion
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.why import Evidence, Explanation
 from support.bench import Bench
-from support.provider import failing, says
+from support.builders import exchange, recording_of
+from support.http import JSON
+from support.provider import failing, question, says
+from support.replies import message
 from support.stories import Story, tool
 
 PRICES = 'prices."*" = { input = 1000, output = 1000 }\n'
@@ -94,6 +98,13 @@ def test_a_judge_that_fails_blames_nothing(bench, answer, failure):
     opinion = SuspectFinder(failed_story().recording(), "up/judge", bench.context).ask()
     assert failure in opinion.failure
     assert (opinion.explanation.basis, opinion.explanation.names_a_cause) == (None, False)
+
+
+def test_the_judge_is_called_in_the_api_that_the_run_used_for_its_upstream(bench):
+    provider = bench.serve(lambda request: (200, JSON, message('{"suspects": []}')))
+    recorded = exchange(question(max_tokens=9), message("Hello."), path="/v1/messages")
+    opinion = SuspectFinder(recording_of(replace(recorded, upstream="up")), "up/judge", bench.context).ask()
+    assert (opinion.failure, provider.seen[0].path) == (None, "/v1/messages")
 
 
 def test_nothing_is_sent_for_an_estimate_or_over_the_budget(bench):
