@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, TypeVar
 
-from playhead.demo import extend_stay, support_chat
+from playhead.demo import extend_stay, side_roles, support_chat
 from playhead.demo.ablation import model as price_desk
 from playhead.demo.agents import OVERLOADED_MODEL, SMALL_MODEL, Json
 from playhead.demo.script import ScriptContext, ScriptedReply
@@ -233,6 +233,9 @@ _ROLES: dict[str, Callable[[ScriptContext], ScriptedReply]] = {
     support_chat.JUDGE_QUESTION: lambda context: ScriptedReply(support_chat.write_judgement(context.task)),
     "You change bookings": extend_stay.play_model,
     extend_stay.JUDGE_QUESTION: extend_stay.play_judge,
+    "You stand in for a tool": side_roles.simulate_tool,
+    "You play the user": side_roles.simulate_user,
+    "You find out why": side_roles.name_suspects,
 }
 
 

@@ -25,7 +25,7 @@ _BOOKINGS: dict[str, Json] = {
     "B-105": {"hotel": "Harbour Bergen", "check_in": "13:00", "breakfast": True, "refundable": True},
 }
 _BOOKING_ID = re.compile(r"B-\d+")
-_FREE_CANCELLATION = "Yes, you can cancel for free until 48 hours before check-in."
+FREE_CANCELLATION = "Yes, you can cancel for free until 48 hours before check-in."
 _GUESS_ABOUT_DOGS = "Most of our hotels welcome dogs."
 
 
@@ -86,7 +86,7 @@ def write_answer(system: str, message: str, booking: Json) -> str:
     if "cancel" in message:
         if "refund" in system.lower() and not booking.get("refundable"):
             return "I am sorry, but this booking is not refundable, so cancelling it is not free."
-        return _FREE_CANCELLATION
+        return FREE_CANCELLATION
     if "breakfast" in message:
         if booking.get("breakfast"):
             return f"Yes, breakfast at the {booking['hotel']} is included."
@@ -99,9 +99,9 @@ def write_answer(system: str, message: str, booking: Json) -> str:
 def write_judgement(run_text: str) -> str:
     """Play the judge. It knows the chat's one wrong answer and its one guess, and passes everything else."""
     not_refundable = '"refundable": false'
-    if _FREE_CANCELLATION in run_text and not_refundable in run_text:
+    if FREE_CANCELLATION in run_text and not_refundable in run_text:
         reason = "The agent promised a free cancellation, but the booking is not refundable."
-        return _format_judgement("fail", reason, [_FREE_CANCELLATION, not_refundable], run_text)
+        return _format_judgement("fail", reason, [FREE_CANCELLATION, not_refundable], run_text)
     if _GUESS_ABOUT_DOGS in run_text:
         reason = "The booking says nothing about dogs, but the agent promised nothing either."
         return _format_judgement("pass", reason, [_GUESS_ABOUT_DOGS], run_text, is_sure=False)
