@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
@@ -11,6 +10,7 @@ import typer
 from msgspec.structs import replace
 
 from playhead.cli.options import AsJsonOption, BudgetOption, JobsOption, Repeated, RunFilterFlags, SettingsFlags
+from playhead.cli.signals import resumable
 from playhead.render.terminal import print_json, print_message, print_result, progress_bar
 from playhead.schemas.errors import PlayheadError
 
@@ -228,10 +228,5 @@ def _print_estimate(backfill: "Backfill", config: "Config", kept: "Sequence[Eval
 
 
 def _run_until_interrupted(backfill: "Backfill", budgets: "dict[str, JudgeBudget]", jobs: int) -> "list[EvaluationRow]":
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # stop as for Ctrl-C
-    try:
-        with progress_bar("evaluations", len(backfill.planned)) as advance:
-            return backfill.run(budgets, jobs, advance)
-    except KeyboardInterrupt:
-        print_message("playhead: interrupted. The scores so far are saved.")
-        raise typer.Exit(128 + signal.SIGINT) from None
+    with resumable("The scores so far are saved."), progress_bar("evaluations", len(backfill.planned)) as advance:
+        return backfill.run(budgets, jobs, advance)

@@ -10,7 +10,7 @@ from playhead.analysis.conversation import read_conversation
 from playhead.analysis.formatting import format_count
 from playhead.analysis.runs import step_numbers
 from playhead.cli.inputs import load_home_and_config, open_store
-from playhead.evals.suites.file import SuiteEditor, tape_name
+from playhead.evals.suites.file import NEEDS_COMMAND, SuiteEditor, tape_name
 from playhead.formats.files import atomic_write, check_writable, read_lines
 from playhead.formats.recording import Recording
 from playhead.formats.tape import check_tape_path, starts_like_a_tape, write_tape
@@ -37,7 +37,6 @@ from playhead.wire.values import as_dict
 
 _PRESETS: tuple[Preset, ...] = get_args(Preset)
 _MAX_ITEMS_LISTED = 20
-_NEEDS_COMMAND = 'Put your agent\'s command at the top of the suite: command = ["python", "agent.py", "{input}"]'
 
 
 def export_run(
@@ -143,7 +142,7 @@ def _add_case(suite: SuiteEditor, recording: Recording, tape: Path, given_comman
     suite.save()
     print_message(f"Added a case for it to {suite.path}.")
     if not (command or suite.has_command):
-        print_message(_NEEDS_COMMAND)
+        print_message(NEEDS_COMMAND)
     if run.cause:
         path = shlex.quote(str(tape))
         print_message(
@@ -180,7 +179,7 @@ def export_suite(wanted: RunFilter, limit: int | None, suite_path: Path, command
     suite.save()
     print_message(f"Added {format_count(len(added), 'case')} to {suite_path}, with tapes in {tapes_folder}.")
     if not command and not suite.has_command and not all(run.command for run in added):
-        print_message(_NEEDS_COMMAND)
+        print_message(NEEDS_COMMAND)
     failed = [run for run in added if run.cause]
     if failed:
         print_message(
