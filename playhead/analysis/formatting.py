@@ -301,8 +301,13 @@ def format_request_line(step: Step) -> str:
 def step_facts(step: Step) -> list[str]:
     """List short phrases for a step's source, timing, outcome, tokens and cost."""
     facts = []
-    if step.replayed:
+    is_simulated_result = step.simulated and step.kind != "model"
+    if is_simulated_result:
+        facts.append("simulated")
+    elif step.replayed:
         facts.append("mocked" if step.mocked else "from the tape")
+    if step.simulated and not is_simulated_result:
+        facts.append("simulated user")
     if step.tool:
         return facts + _tool_facts(step, step.tool)
     return facts + _call_facts(step)

@@ -19,6 +19,7 @@ from playhead.analysis.pairing import ToolAttempt, ToolCallMatcher
 from playhead.analysis.reading.steps import CompletedCall, StepReader
 from playhead.analysis.reading.tool_calls import describe_http_failure
 from playhead.analysis.reading.tool_results import load_full_result
+from playhead.analysis.versions import PromptVersion
 from playhead.formats.recording import Recording
 from playhead.schemas.exchange import ABORT_FAULTS, Event, Exchange, Fault
 from playhead.schemas.readings import Reading, ResultFact, late_step_id, tool_step_id
@@ -78,6 +79,17 @@ def read_run(recording: Recording, config: Config, now: datetime) -> Run:
 def read_step_structure(recording: Recording) -> tuple[Step, ...]:
     """Return a recording's steps with only the parts that do not depend on settings: their numbers, links and calls."""
     return assemble_steps(_read_recording(recording, Config(), shape_only=True), LongResults())
+
+
+def read_prompt_versions(recording: Recording) -> dict[str, PromptVersion]:
+    """Return each system prompt, with its tools, that a recording's models were given, by the version's id."""
+    reader = StepReader(Config(), lambda run, step: recording.call(step))
+    versions = {}
+    for exchange, body in recording.calls():
+        request, _ = reader.open(exchange, body, recording.run)
+        if request.version.id:
+            versions[request.version.id] = request.version
+    return versions
 
 
 def step_numbers(recording: Recording) -> dict[str, int]:
@@ -253,6 +265,7 @@ def _unrequested_steps(readings: Sequence[Reading]) -> dict[str, Step]:
 def _history_step(step_id: str, model_step: Step, tool: ToolUse, result: ResultFact | None) -> Step:
     """Build a tool step with the run, labels and time of the model step that shows it."""
     error = None
+    is_simulated = bool(result and result.simulated)
     if result:
         tool = replace(tool, result=result.text, state="returned", guess=result.guess)
         if result.error:
@@ -267,6 +280,7 @@ def _history_step(step_id: str, model_step: Step, tool: ToolUse, result: ResultF
         session=model_step.session,
         started_at=model_step.started_at,
         error=error,
+        simulated=is_simulated,
         tool=tool,
     )
 
@@ -325,6 +339,7 @@ def _fill_outcome(last_try: Step, from_history: Step) -> Step:
     reported = from_history.tool
     assert tool
     assert reported
+    last_try = replace(last_try, simulated=last_try.simulated or from_history.simulated)
     if tool.state == "unanswered":
         tool = replace(tool, result=reported.result, state=reported.state)
     has_own_error = last_try.error and last_try.error.kind not in ABORT_FAULTS

@@ -31,6 +31,7 @@ from playhead.journal.entries import (
 )
 from playhead.journal.folder import WriterPosition
 from playhead.journal.reader import JournalReader
+from playhead.recorder.causes import CauseUpdater
 from playhead.recorder.late_events import LateEvents
 from playhead.recorder.observers import FinishedCall, StoredBatch
 from playhead.recorder.peers import Peers, Position
@@ -88,6 +89,7 @@ class BatchBuilder:
         self._step_reader = StepReader(config, self._load_call)
         self._splitter = BodySplitter()
         self._analyzers = AnalyzerCache(database)
+        self._causes = CauseUpdater(database)
         self._write_cache = WriteCache()
         self._calls = ExchangeAssembler[_CallContext]()
         self._deleted_call_ids: set[str] = set()  # calls in flight whose run has been deleted
@@ -145,16 +147,21 @@ class BatchBuilder:
         runs = self._analyzers.update(batch.readings, batch.events, batch.stale_runs)
         version = self._peers.next_version()
         batch.write(self._database, runs, version, lambda: self._peers.publish_batch(version, position, batch, orders))
+        self._causes.on_write([run.summary for run in runs], batch.events)
 
         self._stored.step_ids.update(batch.steps)
         self._stored.runs.update({run.summary.id: run.summary for run in runs if run.summary.id in self._live_runs})
         self._live_runs.clear()
 
     def finish(self, position: Position) -> StoredBatch:
-        """End the batch, after its last `write`, and return what was stored. A requested reindex happens now."""
+        """End the batch, after its last `write`, and return what was stored.
+
+        A requested reindex happens now, and the causes of failed runs are brought up to date.
+        """
         if self._reindex_request:
             self._reindex(self._reindex_request, position)
             self._reindex_request = None
+        self._causes.update()
         stored = self._stored
         stored.remove_judges()
         self._stored = StoredBatch(self._database, self._step_reader.requests.load_prompt)
@@ -383,6 +390,7 @@ class BatchBuilder:
         version = self._peers.next_version()
         changes = [PeerEvent("changed", run) for run in request.runs]
         batch.write(self._database, runs, version, lambda: self._peers.publish(version, position, changes))
+        self._causes.on_write([run.summary for run in runs], events=())
 
     def _load_call(self, run: str, step_id: str) -> tuple[Exchange, SplitBody] | None:
         return read.get_recording(self._database, run, step_id, verify=False).call(step_id)
@@ -436,7 +444,7 @@ class AnalyzerCache:
             analyzer.add(run_readings.values(), stored[run].events + new[run].events)
             if len(analyzer):  # an empty run has just been deleted
                 self._analyzers[run] = analyzer
-                summaries.append(StoredRun(analyzer.summary(), analyzer.tools.counts))
+                summaries.append(StoredRun.from_analyzer(analyzer))
         return summaries
 
     def forget(self, runs: Iterable[str]) -> None:

@@ -23,6 +23,7 @@ from playhead.store.database import ClickHouse
 from playhead.store.peers import publish_deletion
 from playhead.store.read import get_events, get_latest_row_version, get_readings, get_step_ids
 from playhead.store.runs import find_judges_runs
+from playhead.store.tasks import get_run_rows, outdate_dependents
 from playhead.store.write import Batch, StoredRun
 
 log = logging.getLogger(__name__)
@@ -49,7 +50,9 @@ def delete_runs(home: Home, database: ClickHouse, runs: list[str]) -> bool:
     erase_from_home(home, set(runs))
     with DiskReserve(home).released():
         publish_deletion(database, runs)
+        deleted = get_run_rows(database, runs)
         delete.erase_runs(database, runs)
+        outdate_dependents(database, deleted)
         publish_deletion(database, runs)  # again, for a recorder that has read the runs back in the meantime
         return delete.wait_for_cleanup(database)
 
@@ -81,6 +84,7 @@ def _expire_before(home: Home, database: ClickHouse, start: datetime) -> bool:
     if not old_runs and not old_days:
         return False
 
+    expired = get_run_rows(database, old_runs)
     for table, day in old_days:
         delete.drop_day(database, table, day)
     # A run that spans the boundary keeps its later steps. A run with only a later event left, such as a score, is
@@ -93,6 +97,7 @@ def _expire_before(home: Home, database: ClickHouse, start: datetime) -> bool:
 
     _rewrite_summaries(database, surviving_runs)
     delete.erase_summaries_before(database, start)
+    outdate_dependents(database, expired)
     publish_deletion(database, [""])
     delete.wait_for_cleanup(database)
     return True
@@ -105,7 +110,7 @@ def _rewrite_summaries(database: ClickHouse, runs: set[str]) -> None:
         analyzer = RunAnalyzer(run)
         analyzer.add(get_readings(database, [run]), get_events(database, [run]))
         if len(analyzer):  # an empty run has just been deleted
-            Batch().write(database, [StoredRun(analyzer.summary(), analyzer.tools.counts)], version)
+            Batch().write(database, [StoredRun.from_analyzer(analyzer)], version)
 
 
 # The home's other files

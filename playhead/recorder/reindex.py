@@ -51,7 +51,7 @@ def reindex_runs(
         if readings or recording.events:
             analyzer = RunAnalyzer(recording.run)
             analyzer.add(readings, recording.events)
-            summaries.append(StoredRun(analyzer.summary(), analyzer.tools.counts))
+            summaries.append(StoredRun.from_analyzer(analyzer))
     return reindexer.batch, summaries
 
 

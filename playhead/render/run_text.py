@@ -110,7 +110,7 @@ def _other_finding_fields(run: Run, steps: Mapping[str, Step]) -> Iterator[Field
 
 
 def _score_fields(run: Run) -> Iterator[Field]:
-    cause_is_a_score = run.cause is not None and run.cause.kind == "failed_score"
+    cause_is_a_score = any(finding == run.cause for finding in run.findings if finding.kind == "failed_score")
     is_shown_as_cause = cause_is_a_score and len(run.scores) == 1
     numbers = run.numbers
     for score in run.scores:

@@ -50,6 +50,8 @@ class ResultFact(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """A one-line description of the error, if the call failed."""
     guess: bool = False
     """Whether the failure is inferred from the result's text."""
+    simulated: bool = False
+    """Whether a simulator made up the result."""
 
 
 class WireFacts(Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -67,6 +69,8 @@ class WireFacts(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """Whether the server asked for more input instead of returning a result."""
     side_effects: bool = False
     """Whether the tool is known to have side effects."""
+    read_only: bool = False
+    """Whether the settings say that the tool has none."""
     is_clipped: bool = False
     """Whether the step holds only the start of the result."""
 
@@ -94,6 +98,8 @@ class StepFacts(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """The indexes of the response's calls to tools that end a run, such as a transfer to a person."""
     side_effects: tuple[int, ...] = ()
     """The indexes of the response's calls to tools that have side effects."""
+    read_only: tuple[int, ...] = ()
+    """The indexes of the response's calls to tools of which the settings say that they have none."""
     may_answer: bool = False
     """Whether any call may be the final answer: the model had to call a tool, and none is known to be for answering."""
     spoken_to: bool = False
@@ -110,6 +116,8 @@ class StepFacts(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """Whether the step's session comes from a label."""
     topic: str = ""
     """The request's first user message that is more than small talk, if it is new here and is not the step's task."""
+    opening: str = ""
+    """A digest of all that the user has asked so far, if the step has a task or a topic that holds only part of it."""
     title: str = ""
     """The start of the system prompt, for a step that has no module."""
     loop_count: int = DEFAULT_LOOP_COUNT

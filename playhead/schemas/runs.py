@@ -27,6 +27,7 @@ JUDGED_RUN_TAG = "playhead.judged_run"
 WHY_TAG = "playhead.why"
 """Marks a replay that `playhead why` made. Its value is `proof` or `fix`."""
 TRIAL_TAG = "playhead.trial"  # marks the runs of an experiment, whose failures are expected
+TASK_TAG = "task"  # names the task, so that its passing and failed runs can be compared
 EXPERIMENT_TAG = "experiment"  # holds the experiment's id
 
 
@@ -149,6 +150,8 @@ class Step(Struct, frozen=True, kw_only=True):
     """Whether a tape or a mock responded."""
     mocked: bool = False
     """Whether a mock responded."""
+    simulated: bool = False
+    """Whether a model made up the step's tool result, or the user's turn that the step responds to."""
     api: Api | None = None
     """The API of a model call: `openai-chat`, `openai-responses`, `anthropic`, `gemini` or `openai-embeddings`."""
     model: str | None = None
@@ -404,7 +407,8 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     """The command's exit code."""
     cause: Finding | None = None
     """The first finding that the run never recovered from. A step that a person scored as failed comes before all
-    others, and then a limit or a stop. A run that has `passed` has none."""
+    others, and then a limit or a stop. A run that has `passed` has none. For a stored run that a score has failed, it
+    follows the answer of `playhead why`."""
     passed: bool | None = None
     """Whether all the scores that count are passes. Null if no score has a verdict on the run."""
     attention: Attention | None = None

@@ -10,7 +10,7 @@ The tables are defined in `schemas/migrations`:
 | `steps`     | call, as it was read. Tool steps are assembled from these rows                                   |
 | `events`    | event                                                                                            |
 | `versions`  | system prompt with its tools, or MCP server's tool list, per day                                 |
-| `runs`      | run: its summary, the signature of its cause, and counts for each tool                           |
+| `runs`      | run: its summary, the signature of its cause, the passing runs behind that, and tool counts      |
 | `news`      | message from a recorder to the others on its server. It holds only ids and digests, for one day  |
 
 Rows are never updated. When a call ends or a run changes, its row is written again with a higher `version`, and readers

@@ -131,10 +131,10 @@ class ClickHouse:
             settings = select_allowed_settings(client, _USER_QUERY_SETTINGS)
             return client.raw_query(sql, settings=settings, fmt="JSONCompactEachRowWithNamesAndTypes")
 
-    def execute(self, sql: str) -> None:
+    def execute(self, sql: str, parameters: Parameters | None = None) -> None:
         """Run a statement that returns no rows."""
         with self._pooled_client() as client:
-            client.command(sql)
+            client.command(sql, dict(parameters or {}))
 
     def execute_slow(self, sql: str) -> None:
         """Run a statement that may take up to an hour, such as one that rewrites a table."""

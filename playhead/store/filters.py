@@ -428,6 +428,14 @@ def by_ids(column: str, ids: Sequence[str], *terms: str, batch_size: int = IDS_P
         yield Conditions(*terms).is_in(column, batch)
 
 
+def by_any_id(column: str, ids: Sequence[str]) -> Iterator[Conditions]:
+    """Select the rows in which an array has one of these values."""
+    for batch in _split(ids, IDS_PER_QUERY):
+        where = Conditions()
+        encoded = where.bind([as_hex(text) for text in batch], "Array(String)")
+        yield where.add(f"hasAny({column}, arrayMap(text -> unhex(text), {encoded}))")
+
+
 def by_runs(runs: Sequence[str], *terms: str) -> Iterator[Conditions]:
     """Select the rows that belong to these runs, and which meet any further terms."""
     return by_ids("run", runs, *terms)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from playhead.analysis.error_path import build_error_path
 from playhead.analysis.linking.index import LinkRecord
 from playhead.analysis.runs import LongResults, assemble_run
 from playhead.formats.pieces import SplitBody, content_hash
@@ -19,7 +20,7 @@ from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.events import PolicyText, PolicyUse
 from playhead.schemas.exchange import Event, Exchange, now
 from playhead.schemas.readings import Reading, StepFacts, get_exchange_id
-from playhead.schemas.runs import Run, Step, steps_by_id
+from playhead.schemas.runs import Run, RunSummary, Step, steps_by_id
 from playhead.schemas.stats import VersionText
 from playhead.store import filters
 from playhead.store.database import Database, Row, StoreError, from_microseconds
@@ -50,7 +51,21 @@ def get_run(database: Database, run: str) -> Run:
     events = get_events(database, [run])
     if not readings and not events:
         raise no_such_run(run)
-    return assemble_run(run, readings, events, _get_long_results(database, run, readings), now())
+    assembled = assemble_run(run, readings, events, _get_long_results(database, run, readings), now())
+    if assembled.passed is False:
+        return _with_explained_cause(database, assembled)
+    return assembled
+
+
+def _with_explained_cause(database: Database, run: Run) -> Run:
+    """Give a failed run the cause that lists show for it, which the recorder has worked out from other runs too."""
+    where = Conditions().equals("id", run.id)
+    for (row,) in database.query(f"SELECT summary FROM runs FINAL WHERE {where}", where.parameters):
+        summary = jsontext.decode(row, RunSummary)
+        if summary.passed is False and summary.step_count == run.step_count and summary.cause != run.cause:
+            run = replace(run, cause=summary.cause)
+            return replace(run, error_path=build_error_path(run))
+    return run
 
 
 def get_step(database: Database, step_id: str) -> Step:

@@ -67,6 +67,11 @@ def find_finished_runs(database: Database, wanted: RunFilter, limit: int | None)
     return _find_ids(database, wanted, filters.finished_runs(wanted), limit, math.inf).ids
 
 
+def find_matching_runs(database: Database, wanted: RunFilter, where: Conditions) -> list[str]:
+    """Return the ids of all runs that meet these conditions and contain the filter's texts, newest first."""
+    return _find_ids(database, wanted, where, _NO_LIMIT, math.inf).ids
+
+
 def _find_ids(database: Database, wanted: RunFilter, where: Conditions, limit: int, seconds: float) -> SearchResult:
     texts = [text for text in (wanted.q.strip(), *wanted.words.split()) if text]
     if texts:

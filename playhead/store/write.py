@@ -4,12 +4,13 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, date
-from typing import Annotated, NamedTuple, get_type_hints
+from typing import Annotated, NamedTuple, Self, get_type_hints
 
 import msgspec
 from cachetools import LRUCache
 from msgspec.structs import astuple, replace
 
+from playhead.analysis.findings.analyzer import RunAnalyzer
 from playhead.analysis.findings.tool_calls import ToolCounts
 from playhead.analysis.linking.index import LinkRecord
 from playhead.analysis.versions import PromptVersion
@@ -60,6 +61,14 @@ class StoredRun(msgspec.Struct, frozen=True):
 
     summary: RunSummary
     tools: Mapping[str, ToolCounts]
+    opening: str
+    """A digest of the opening request. Empty if there is none."""
+    compared_with: tuple[str, ...] | None = None
+    """The passing runs behind the summary's cause. None until the run has been explained."""
+
+    @classmethod
+    def from_analyzer(cls, analyzer: RunAnalyzer) -> Self:
+        return cls(analyzer.summary(), analyzer.tools.counts, analyzer.opening_digest)
 
 
 class WriteCache:
@@ -195,7 +204,7 @@ class Batch:
         _insert(database, "steps", _StepRow, step_rows)
         _insert(database, "events", _EventRow, [_build_event_row(event) for event in self.events])
         announce()
-        _insert(database, "runs", _RunRow, [_build_run_row(run, version) for run in runs])
+        write_runs(database, [(run, version) for run in runs])
 
     def _build_step_rows(self, version: int) -> list["_StepRow"]:
         rows = [
@@ -219,6 +228,11 @@ class Batch:
             if new_terms := self._cache.claim_terms(run, day, split_terms(b" ".join(texts))):
                 rows.append(_TermsRow(run, day, b" ".join(sorted(new_terms))))
         return rows
+
+
+def write_runs(database: ClickHouse, runs: Iterable[tuple[StoredRun, int]]) -> None:
+    """Insert summaries, each with its row version."""
+    _insert(database, "runs", _RunRow, [_build_run_row(run, version) for run, version in runs])
 
 
 def utc_day(call: Exchange | Step) -> date:
@@ -336,6 +350,9 @@ class _RunRow(NamedTuple):
     cause: _Text
     tools: Annotated[list[Row], "Array(Tuple(String, UInt32, UInt32, UInt32, UInt32, UInt32))"]
     attention: _Name
+    opening: _Text
+    is_explained: Annotated[bool, "Bool"]
+    compared_with: Annotated[tuple[str, ...], "Array(String)"]
 
 
 def _insert(database: ClickHouse, table: str, row_type: type, rows: Sequence[Row]) -> None:
@@ -438,6 +455,9 @@ def _build_run_row(stored: StoredRun, version: int) -> _RunRow:
         cause=run.cause.signature if run.cause else "",
         tools=[(_column_text(name), *astuple(counts)) for name, counts in stored.tools.items()],
         attention=run.attention.kind if run.attention else "",
+        opening=stored.opening,
+        is_explained=stored.compared_with is not None,
+        compared_with=stored.compared_with or (),
     )
 
 

@@ -298,6 +298,27 @@ def parse_tool_list(body: bytes) -> tuple[Tool, ...]:
     )
 
 
+class AnnotatedTool(Struct, frozen=True):
+    """A tool of which its server says whether it changes anything."""
+
+    name: str
+    description: str
+    is_read_only: bool
+
+
+def parse_annotated_tools(body: bytes) -> list[AnnotatedTool]:
+    """Read the tools in a response to `tools/list` whose annotations say whether they change anything."""
+    tools = []
+    for tool in as_dicts(as_dict(as_dict(find_response(body)).get("result")).get("tools")):
+        annotations = as_dict(tool.get("annotations"))
+        is_read_only = annotations.get("readOnlyHint")
+        if is_read_only is None and "destructiveHint" in annotations:  # only a tool that writes has that hint
+            is_read_only = False
+        if isinstance(is_read_only, bool):
+            tools.append(AnnotatedTool(as_str(tool.get("name")), as_str(tool.get("description")), is_read_only))
+    return tools
+
+
 def parse_tool_call(request: Request, rpc: Rpc | None) -> WireCall | None:
     """Read the tool call in an MCP request or in a hook's report. `rpc` is the request's `parse_rpc`."""
     if request.method == HOOK:

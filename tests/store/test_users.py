@@ -132,7 +132,7 @@ def test_figures_cover_only_their_scope(database):
 @pytest.mark.usefixtures("_chats")
 def test_a_run_that_passed_is_no_failure_even_if_an_earlier_release_stored_a_cause(database):
     old_summary = replace(get_summary(database, "bad"), passed=True)
-    Batch().write(database, [StoredRun(old_summary, {})], version=2**62)
+    Batch().write(database, [StoredRun(old_summary, {}, opening="")], version=2**62)
     assert get_failures(database).failures == []
     assert get_stats(database, StatsFilter()).causes == []
     assert sql(database, "SELECT cause FROM runs WHERE id = 'bad'") == [(None,)]

@@ -82,6 +82,11 @@ class RunAnalyzer:
         """Return the analyzer's size in memory, counted in steps."""
         return len(self._steps) + self.tools.total + len(self._log) + len(self._event_ids) + len(self.gates)
 
+    @property
+    def opening_digest(self) -> str:
+        """Equal for runs that open with the same request. Empty if there is none."""
+        return self._metadata.titles.digest
+
     def add(self, readings: Iterable[Reading], events: Iterable[Event]) -> None:
         """Add new steps and events. Those that the analyzer has already seen are ignored."""
         for moment in build_timeline(readings, events):

@@ -54,7 +54,7 @@ class RunMetadata:
         self.exited: Exited | None = None
         self._run = run
         self._span: tuple[datetime, datetime] | None = None
-        self._titles = TitleTracker()
+        self.titles = TitleTracker()
         self._user = _Identifier()
         self._session = _Identifier()
         self._non_tool_steps = 0
@@ -95,7 +95,7 @@ class RunMetadata:
             self._is_labelled = True
         if step.requested_model:
             self._requested_models[step.requested_model] = None
-        self._titles.on_step_start(reading, conversation)
+        self.titles.on_step_start(reading, conversation)
         self._user.offer(step.user, facts.user_labelled)
         self._session.offer(step.session, facts.session_labelled)
         self._tags |= step.tags
@@ -142,7 +142,7 @@ class RunMetadata:
         )
 
     def _is_single_unlinked_call(self) -> bool:
-        opening = self._titles.opening
+        opening = self.titles.opening
         if self.started or not opening or opening.linked_by:
             return False
         return self._non_tool_steps == self._model_calls == 1
@@ -154,9 +154,9 @@ class RunMetadata:
         return self.exited.code
 
     def _title(self) -> str:
-        if self._titles.text:
-            return self._titles.text
-        step = self._titles.opening
+        if self.titles.text:
+            return self.titles.text
+        step = self.titles.opening
         if self.started and self.started.command:
             return shlex.join(self.started.command)[:_MAX_TITLE_CHARS]
         if not step:

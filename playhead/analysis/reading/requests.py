@@ -233,9 +233,11 @@ class RequestReader:
                 notes += (_OUT_OF_STEPS,)
             if not results:
                 complaint = find_parse_error(new)
+        topic = _find_new_topic(request, prompt, new)
         return replace(
             facts,
-            topic=_find_new_topic(request, prompt, new),
+            topic=topic,
+            opening=_digest_long_opening(prompt) if topic or request.task else "",
             new=_locate_messages(new.messages if placement.parent else prompt.messages, prompt),
             results=results,
             skipped=skipped,
@@ -306,6 +308,15 @@ def _find_new_topic(request: PendingRequest, prompt: Prompt, new: NewContent) ->
             is_news = id(message) in new_ids and text != request.task and not is_text_result(text)
             return text if is_news else ""
     return ""
+
+
+def _digest_long_opening(prompt: Prompt) -> str:
+    """Digest the user's messages, unless they are one short text. Many requests may begin with the same template."""
+    texts = [without_injected_context(message.text) for message in prompt.messages if message.role == "user"]
+    texts = [text for text in texts if not is_small_talk(text)]
+    if len(texts) == 1 and len(texts[0]) <= _MAX_TASK_CHARS:
+        return ""
+    return short_hash(*texts)
 
 
 def _own_words(message: Message) -> str:

@@ -206,7 +206,7 @@ class StepReader:
         """
         self.completed = []
         if exchange.in_flight:
-            reading = Reading(_build_step(request, exchange), request.facts)
+            reading = Reading(_build_step(request, exchange), _mark_simulated(request.facts, exchange))
             return _with_call_details(reading, request, exchange, is_late=False), None
         if merged := self._with_late_result.get(exchange.id):  # its result came before its own connection closed
             return self._read_ended(request, merged, is_late=True)
@@ -241,7 +241,7 @@ class StepReader:
         self.index.remember(record)
         if record.handle_keys:
             self._awaiting_result[exchange.id] = request, exchange
-        return _with_call_details(Reading(step, facts), request, exchange, is_late), record
+        return _with_call_details(Reading(step, _mark_simulated(facts, exchange)), request, exchange, is_late), record
 
     def _with_response(self, step: Step, request: PendingRequest, exchange: Exchange, response: ModelResponse) -> Step:
         step = replace(step, error=call_error(exchange, response))
@@ -390,6 +390,7 @@ def _build_step(request: PendingRequest, exchange: Exchange) -> Step:
         redacted=exchange.redacted,
         replayed=exchange.replayed,
         mocked=exchange.mocked,
+        simulated=exchange.simulated or exchange.simulated_user,
         api=request.api,
         model=model,
         requested_model=limit_name(requested_model),
@@ -397,6 +398,14 @@ def _build_step(request: PendingRequest, exchange: Exchange) -> Step:
         handoff=_find_agent_changes(request),
         task=request.task,
     )
+
+
+def _mark_simulated(facts: StepFacts, exchange: Exchange) -> StepFacts:
+    """Mark the tool results in a request that a simulator made up."""
+    if not exchange.simulated_results:
+        return facts
+    results = (replace(result, simulated=result.call in exchange.simulated_results) for result in facts.results)
+    return replace(facts, results=tuple(results))
 
 
 def _requested_model(request: PendingRequest) -> str | None:
@@ -446,7 +455,9 @@ def _with_call_facts(facts: StepFacts, step: Step, request: PendingRequest) -> S
     names = [call.name for call in step.tool_calls]
     answers = tuple(position for position, name in enumerate(names) if is_answer_tool(name, request))
     endings = tuple(position for position, name in enumerate(names) if _ends_the_run(name, request))
-    side_effects = tuple(position for position, name in enumerate(names) if request.rules.tool(name).side_effects)
+    settings = [request.rules.tool(name).side_effects for name in names]
+    side_effects = tuple(position for position, setting in enumerate(settings) if setting)
+    read_only = tuple(position for position, setting in enumerate(settings) if setting is False)
     may_answer = (
         request.options.needs_a_tool
         and not side_effects
@@ -454,7 +465,13 @@ def _with_call_facts(facts: StepFacts, step: Step, request: PendingRequest) -> S
     )
     title = "" if step.module or names else shorten(request.version.system, 40)
     return replace(
-        facts, answers=answers, endings=endings, side_effects=side_effects, may_answer=may_answer, title=title
+        facts,
+        answers=answers,
+        endings=endings,
+        side_effects=side_effects,
+        read_only=read_only,
+        may_answer=may_answer,
+        title=title,
     )
 
 

@@ -313,6 +313,7 @@ def read_wire_request(upstream: str, request: Request, rules: Rules) -> PendingW
             values=sent_values(call.arguments),
             resumes=call.resumes,
             side_effects=bool(rules.tool(call.name).side_effects),
+            read_only=rules.tool(call.name).side_effects is False,
         )
         return PendingWireCall(short_hash(upstream, call.name, canonical(call.arguments)), wire, call, small_rpc)
 

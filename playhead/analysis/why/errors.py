@@ -1,0 +1,78 @@
+"""Finds the error that decided a run, among the errors that it never recovered from.
+
+An agent often ignores an error and goes on. Such an error is harmless as far as anyone can tell, so an error counts
+only if the run got nowhere after it.
+"""
+
+from playhead.analysis.findings.summary import is_halt
+from playhead.schemas import jsontext
+from playhead.schemas.runs import Finding, Run, Step, steps_by_id
+
+_LASTING_KINDS = ("gate_failed", "repeated_side_effect")  # going on does not undo these
+
+
+def list_open_errors(run: Run) -> list[Finding]:
+    """List the errors that the run never recovered from, with its recorded cause first."""
+    findings = dict.fromkeys([run.cause, *run.findings])
+    errors = [finding for finding in findings if finding and finding.class_ != "advice" and not finding.recovered]
+    return [error for error in errors if error.kind != "failed_score"]
+
+
+def was_cut_short(run: Run) -> bool:
+    """Whether the run could not finish: Playhead halted it, its last model call failed, or its command crashed.
+
+    A command that fails after the model's final answer may only be a test of that answer, so it does not count.
+    """
+    if any(map(is_halt, list_open_errors(run))):
+        return True
+    last = next((step for step in reversed(run.steps) if step.kind == "model" and not step.cancelled), None)
+    if last and last.error:
+        return True
+    return bool(run.exit_code) and (last is None or bool(last.tool_calls))
+
+
+def find_deciding_error(run: Run) -> Finding | None:
+    """Return the first open error after which the run got nowhere."""
+    steps = steps_by_id(run.steps)
+    last_progress = _find_last_progress(run)
+    last_response = max((step.n for step in run.steps if step.kind == "model" and not step.error), default=0)
+    for error in list_open_errors(run):
+        step = steps.get(error.step or "")
+        if not step or is_halt(error) or error.kind in (*_LASTING_KINDS, "crash"):
+            return error
+        if step.kind == "model" and step.error and step.n < last_response:
+            continue
+        if error.kind == "unanswered_call" and _may_only_lack_a_record(run, step):
+            continue
+        if not last_progress or last_progress.n <= step.n or _are_parallel(step, last_progress):
+            return error
+    return None
+
+
+def _may_only_lack_a_record(run: Run, unanswered: Step) -> bool:
+    """Whether a call may well have run. A harness that ends a run and scores it does not send the last result."""
+    is_only_in_history = unanswered.tool is not None and unanswered.tool.seen == "history"
+    return is_only_in_history and run.passed is False and not run.exit_code
+
+
+def _find_last_progress(run: Run) -> Step | None:
+    """Return the last step that got the run further: a new tool call that worked, or a new turn of its user."""
+    last = None
+    made_calls = set()
+    answered = set()  # the model calls that ended a turn
+    for step in run.steps:
+        if step.tool and step.tool.state == "returned" and not step.error:
+            call = (step.tool.name, jsontext.canonical(step.tool.arguments))
+            if call not in made_calls:
+                last = step
+            made_calls.add(call)
+        elif step.kind == "model" and not step.error:
+            if step.parent in answered:
+                last = step
+            if not step.tool_calls:
+                answered.add(step.id)
+    return last
+
+
+def _are_parallel(step: Step, other: Step) -> bool:
+    return step.kind == other.kind == "tool" and step.parent is not None and step.parent == other.parent
