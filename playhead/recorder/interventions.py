@@ -20,11 +20,12 @@ from playhead.journal.scrub import Scrubber
 from playhead.journal.writer import JournalWriter
 from playhead.proxy.run_commands import RunCommand, append_run_command
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.events import MAX_NAME_LENGTH, MAX_NOTE_LENGTH, Resolved, Scored, ScoreRemoved, Stopped
+from playhead.schemas.events import MAX_NAME_LENGTH, MAX_NOTE_LENGTH, Explained, Resolved, Scored, ScoreRemoved, Stopped
 from playhead.schemas.exchange import new_id, now
 from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.runs import RunSummary
 from playhead.schemas.settings import RedactSettings
+from playhead.schemas.why import Explanation
 
 _STEP_ID = re.compile(r"[0-9a-f]{16}(?:~r?[0-9]{1,6})?")
 
@@ -60,6 +61,27 @@ def record_score(home: Home, run: str, score: Scored, redact: RedactSettings) ->
     quotes = tuple(_clean_text(quote, scrubber, MAX_NOTE_LENGTH) for quote in score.quotes)
     scrubbed = replace(score, name=name, note=note, quotes=quotes, step=_scrub_step_id(score.step, scrubber))
     append_to_journal(home, EventEntry(scrubbed.as_event(run, now(), new_id())))
+
+
+def record_explanation(home: Home, explanation: Explanation, step_count: int, redact: RedactSettings) -> None:
+    """Store a proof or a judge's opinion with its run, which had `step_count` steps, after scrubbing its texts."""
+    scrubber = _build_note_scrubber(redact)
+
+    def clean(text: str) -> str:
+        return _clean_text(text, scrubber, MAX_NOTE_LENGTH)
+
+    evidence = [
+        replace(fact, text=clean(fact.text), quote=fact.quote and clean(fact.quote)) for fact in explanation.evidence
+    ]
+    scrubbed = replace(
+        explanation,
+        missing_tool=explanation.missing_tool and clean(explanation.missing_tool),
+        summary=clean(explanation.summary),
+        evidence=tuple(evidence),
+        advice=tuple(map(clean, explanation.advice)),
+    )
+    event = Explained.from_answer(scrubbed, step_count).as_event(explanation.run, now(), new_id())
+    append_to_journal(home, EventEntry(event))
 
 
 def remove_score(home: Home, run: str, removal: ScoreRemoved, redact: RedactSettings) -> None:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from playhead.analysis.runs import read_prompt_versions, read_step_structure
+from playhead.analysis.versions import PromptVersion
 from playhead.formats.recording import Recording
 from playhead.store.database import Database
 from playhead.store.filters import IDS_PER_QUERY, Conditions
@@ -20,7 +21,7 @@ def find_tool_examples(database: Database, recordings: Sequence[Recording]) -> l
     The tools that the recordings offer and never call come first, since nothing else shows what those return. A run
     with the same prompt version is preferred, because two agents may each have a tool of the same name.
     """
-    versions = {}
+    versions: dict[str, PromptVersion] = {}
     called: dict[str, None] = {}
     for recording in recordings:
         versions |= read_prompt_versions(recording)

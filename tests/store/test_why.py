@@ -6,10 +6,11 @@ from msgspec.structs import replace
 from playhead.journal.entries import ReindexEntry
 from playhead.recorder import causes
 from playhead.recorder.deletion import delete_runs
-from playhead.recorder.interventions import append_to_journal
+from playhead.recorder.interventions import append_to_journal, record_explanation
 from playhead.schemas.errors import NotFoundError
-from playhead.schemas.events import Explained, ScoreRemoved, Started
+from playhead.schemas.events import ScoreRemoved, Started
 from playhead.schemas.runs import EXPERIMENT_TAG, TRIAL_TAG, WHY_TAG
+from playhead.schemas.settings import RedactSettings
 from playhead.schemas.why import Explanation
 from playhead.store import tasks
 from playhead.store.filters import RunFilter
@@ -159,13 +160,15 @@ def test_what_does_not_fit_into_a_batch_is_left_for_a_later_recorder(database, r
     assert blamed_step(database)
 
 
-def test_a_stored_proof_becomes_the_cause_and_does_not_lengthen_the_run(database, record):
+def test_a_stored_proof_becomes_the_cause_and_does_not_lengthen_the_run(home, database, record):
     story = bad()
     record(story)
     before = get_summary(database, "bad")
-    proof = Explanation(run="bad", step=story.exchanges[1].id, basis="replay", summary="Step 3 decided.")
-    story.note(Explained.from_answer(proof, before.step_count))
-    record(story)
+    key = "sk-ant-api03-" + "a1B2" * 20
+    proof = Explanation(run="bad", step=story.exchanges[1].id, basis="replay", summary=f"It sent {key}.")
+    record_explanation(home, proof, before.step_count, RedactSettings())
+    record()
+    assert key.encode() not in everything_in(database)
     assert blamed_step(database) == proof.step
     assert get_summary(database, "bad").duration_ms == before.duration_ms
 
