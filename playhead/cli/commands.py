@@ -26,6 +26,7 @@ from playhead.cli import (
     serve,
     stats,
     suite,
+    why,
 )
 from playhead.render.terminal import print_message
 from playhead.schemas.errors import PlayheadError
@@ -43,6 +44,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "mcp": mcp.mcp,
     "runs": runs.runs,
     "show": runs.show,
+    "why": why.why,
     "score": runs.score,
     "evaluate": evaluate.evaluate,
     "stop": runs.stop,

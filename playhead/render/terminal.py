@@ -6,6 +6,7 @@ Recorded text is untrusted. Everything here shows escape sequences as text, so t
 import contextlib
 import csv
 import io
+import itertools
 import re
 import shutil
 import sys
@@ -162,6 +163,29 @@ def progress_bar(noun: str, total: int) -> Iterator[Callable[[], None]]:
     with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(noun, total=total)
         yield lambda: bar.advance(task)
+
+
+@contextlib.contextmanager
+def status_line() -> Iterator[Callable[[str], None]]:
+    """Show the progress of work whose length is not known, and yield the function to call with each new status.
+
+    A log cannot rewrite a line, so it gets every tenth status.
+    """
+    if not sys.stderr.isatty():
+        numbers = itertools.count(1)
+
+        def log(status: str) -> None:
+            if next(numbers) % 10 == 0:
+                print_message(status)
+
+        yield log
+        return
+
+    from rich.console import Console
+    from rich.text import Text
+
+    with Console(stderr=True).status("starting") as spinner:
+        yield lambda status: spinner.update(Text(status))
 
 
 class _ProgressLog:

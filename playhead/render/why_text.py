@@ -1,0 +1,101 @@
+"""What `playhead why` prints in the terminal: an answer, groups of failures, and what a judge or a proof will cost."""
+
+import shlex
+from collections.abc import Iterator
+
+from playhead.analysis.formatting import format_cost, format_count, format_list
+from playhead.evals.why.proof import Proof, ProofEstimate
+from playhead.render.cost_text import format_expected_cost
+from playhead.render.terminal import Field, format_fields, format_table, wrap_text
+from playhead.replay.engine.costs import CostEstimate
+from playhead.schemas.why import Basis, Evidence, Explanation, FailureGroups
+
+_LABEL_WIDTH = 8
+_MAX_LISTED_RUNS = 3
+_BASES: dict[Basis | None, str] = {
+    "error": "an error that the run never recovered from",
+    "contrast": "a contrast with passing runs, which is no proof",
+    "judge": "an opinion, which is no proof",
+    "replay": "replays",
+    None: "none",
+}
+
+
+def format_explanation(answer: Explanation, proof: Proof | None = None) -> str:
+    """Format an answer: its summary, then what it rests on, then what to do next."""
+    lines = format_fields(_answer_fields(answer, proof), label_width=_LABEL_WIDTH, wrap=True)
+    return "\n".join([wrap_text(answer.summary), *lines])
+
+
+def _answer_fields(answer: Explanation, proof: Proof | None) -> Iterator[Field]:
+    basis = _BASES[answer.basis]
+    if answer.simulated:
+        basis += ", with simulated steps"
+    yield "basis", basis
+    for fact in answer.evidence:
+        yield from _evidence_fields(fact, answer)
+    if proof:
+        replays = format_count(proof.replays, "replay")
+        yield "spent", f"{format_cost(proof.spent_usd)}, on {replays} with {format_count(proof.calls, 'model call')}"
+    for advice in answer.advice:
+        yield "next", advice
+    if answer.names_a_cause:
+        yield "fix", f"playhead why {shlex.quote(answer.run)} --replace OLD=NEW, or --describe, --system or --model"
+
+
+def _evidence_fields(fact: Evidence, answer: Explanation) -> Iterator[Field]:
+    if fact.text != answer.summary:
+        yield "evidence", fact.text
+    if fact.quote:
+        yield "quote", f"“{fact.quote}”"
+    if fact.runs and fact.basis == "contrast":
+        yield "runs", _format_runs(fact.runs)
+
+
+def _format_runs(runs: tuple[str, ...]) -> str:
+    listed = list(runs[:_MAX_LISTED_RUNS])
+    if len(runs) > len(listed):
+        listed.append(f"{len(runs) - len(listed)} more")
+    return format_list(listed)
+
+
+def format_failure_groups(failures: FailureGroups) -> str:
+    """Format the groups as a table, largest first, and say how to look into them."""
+    if not failures.groups:
+        return "No failed run matches."
+    rows = [[f"{group.count:,}", group.signature, group.runs[0], group.message] for group in failures.groups]
+    lines = [format_table([["RUNS", "CAUSE", "LATEST", "WHAT DECIDED IT"], *rows]), ""]
+
+    unexplained = sum(group.count for group in failures.groups if not group.is_explained)
+    total = f"{format_count(failures.failed, 'run')} failed."
+    if unexplained:
+        total += f" For {unexplained:,} of them, only the failing score is known."
+    if failures.shortened:
+        total += " To see the smaller groups, raise --limit."
+    largest = failures.groups[0]
+    lines.append(total)
+    lines.append(f"To list a group's runs: playhead runs --cause {largest.signature}")
+    lines.append(f"To see the evidence: playhead why {shlex.quote(largest.runs[0])}")
+    return "\n".join(lines)
+
+
+def format_judge_estimate(estimate: CostEstimate) -> str:
+    """Say what asking the judge is likely to cost."""
+    return f"The judge reads about {estimate.input_tokens:,} tokens. {format_expected_cost(estimate, budget=None)}"
+
+
+def format_proof_estimate(estimate: ProofEstimate, budget: float | None) -> str:
+    """Say what a proof is likely to take, and what it takes at most."""
+    replays = format_count(estimate.replays, "replay")
+    calls = format_count(estimate.expected.calls, "call")
+    sentences = [f"The proof takes about {replays} with {calls}, scored by {estimate.scored_by}."]
+    if estimate.resumed:
+        sentences.append(f"Already done: {estimate.resumed:,}. Use --fresh to start over.")
+    sentences.append(format_expected_cost(estimate.expected, budget))
+
+    limit = f"It stops after {format_count(estimate.max_replays, 'replay')}"
+    if budget is not None:
+        limit += f", or at the budget of {format_cost(budget)}"
+    elif estimate.at_most.cost_usd is not None:
+        limit += f", which could cost {format_cost(estimate.at_most.cost_usd)}"
+    return " ".join([*sentences, f"{limit}."])
