@@ -10,6 +10,7 @@ from playhead.analysis.formatting import (
     format_cost,
     format_count,
     format_duration,
+    format_list,
     format_tokens,
     shorten,
 )
@@ -17,7 +18,6 @@ from playhead.render.terminal import Field, format_fields, format_table
 from playhead.replay.diff import Diff, DifferenceKind, RunDifference, Side
 from playhead.replay.matching.misses import Difference, changed_lines, explain_miss
 from playhead.replay.report import CauseStatus, ChangedCall, Origin, Repeats, ReplayReport, RunFigures
-from playhead.replay.result import EngineReplayResult
 from playhead.replay.run import JudgedReplay
 from playhead.replay.verdict import name_steps
 from playhead.schemas.runs import Usage
@@ -25,7 +25,8 @@ from playhead.wire.neutral import RequestChange
 
 MISSING_RESULT_HINT: Field = (
     "hint",
-    "add --mock TOOL=TEXT to answer a call that was never recorded, or --mode steps to judge it without an answer",
+    "add --simulate tools or --mock TOOL=TEXT to answer a call that was never recorded, "
+    "or --mode steps to judge it without an answer",
 )
 
 _LABEL_WIDTH = 7
@@ -54,17 +55,19 @@ _DIFFERENCE_NAMES: dict[DifferenceKind, str] = {
 
 def format_replay(replay: JudgedReplay, source: str) -> str:
     """Write a replay's first misses, its verdict and its details. `source` is the recording as the user named it."""
-    result, report = replay
+    report = replay.report
     distinct_misses = list(dict.fromkeys(report.misses))
     lines = [f"\n{explain_miss(miss)}\n" for miss in distinct_misses[:_MAX_MISSES]]
 
     headline = f"replay {report.verdict}"
     if report.cause:
         headline += f", {_CAUSE_HEADLINES[report.cause]}"
+    if report.simulated:
+        headline += " (simulated)"
     lines.append(f"{headline}: {report.reason}")
 
     fields = [*_outcome_fields(report), *_live_fields(report), *_caveat_fields(report)]
-    if isinstance(result, EngineReplayResult) and result.lacks_tool_result:
+    if report.lacks_tool_result:
         fields.append(MISSING_RESULT_HINT)
     fields += _run_fields(report, source)
     return "\n".join(lines + format_details(fields))
@@ -72,7 +75,8 @@ def format_replay(replay: JudgedReplay, source: str) -> str:
 
 def format_brief_verdict(report: ReplayReport) -> str:
     """Write a one-line verdict for a single replay of `--repeat`."""
-    return f"  {report.verdict}: {shorten(report.reason, 200)}"
+    label = " (simulated)" if report.simulated else ""
+    return f"  {report.verdict}{label}: {shorten(report.reason, 200)}"
 
 
 def format_details(fields: Iterable[Field]) -> list[str]:
@@ -136,13 +140,31 @@ def _text_changes(before: str, after: str) -> list[str]:
 def _live_fields(report: ReplayReport) -> Iterator[Field]:
     """Yield what did not come from the tape, and what it cost."""
     counts = Counter(step.source for step in report.steps)
-    if counts["mock"] or counts["live"]:
+    if counts.keys() - {"tape"}:
         parts = [f"{counts[source]} {name}" for source, name in _SOURCE_NAMES.items() if counts[source]]
         yield "steps", ", ".join(parts)
     if report.before and report.after and report.after.calls:
         yield "live", _describe_figures(report.after)
         yield "before", _describe_figures(report.before)
+    yield from _simulation_fields(report)
     yield from change_fields(report.changes)
+
+
+def _simulation_fields(report: ReplayReport) -> Iterator[Field]:
+    """Yield what a simulator made up, and what the replay cost with the simulator's calls."""
+    simulation = report.simulation
+    if simulation and simulation.calls:
+        made_up = [
+            format_count(simulation.tool_results, "tool result"),
+            format_count(simulation.user_turns, "user turn"),
+        ]
+        if simulation.ended_chat:
+            made_up.append("the end of the chat")
+        yield "made up", f"{format_list(made_up)}, by {simulation.model}"
+        share = f"{format_cost(simulation.cost_usd)} for the simulator's {format_count(simulation.calls, 'call')}"
+        yield "cost", f"{format_cost(report.cost_usd)} in all, with {share}"
+    elif report.simulated:
+        yield "made up", "the recording has tool results or user turns that a simulator wrote"
 
 
 def _describe_figures(figures: RunFigures) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import json
 import socket
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,8 +26,10 @@ from playhead.replay.bindings import (
     trial_variables,
 )
 from playhead.replay.budget import BUDGET_SPENT
-from playhead.replay.call_budget import BudgetTransport, CallBudget, CostCountingSink
+from playhead.replay.call_budget import BudgetTransport, CostCountingSink, SharedBudget
 from playhead.replay.comparator import RunComparator, find_executed_calls
+from playhead.replay.engine.costs import CallEstimate
+from playhead.replay.engine.turns import RecordedTurn
 from playhead.replay.live import LiveUpstreams
 from playhead.replay.matching.matcher import Matcher
 from playhead.replay.matching.normal_form import compile_ignores
@@ -44,7 +46,7 @@ from playhead.replay.recordings import (
     read_run_as_paid,
     with_recorded_rules,
 )
-from playhead.replay.result import CommandReplayResult, ForkFacts, OriginalRun
+from playhead.replay.result import CommandReplayResult, ForkFacts, OriginalRun, rests_on_simulation
 from playhead.replay.swap import Rewriter
 from playhead.replay.swap_targets import settings_with_default_keys
 from playhead.replay.transport import ReplayTransport
@@ -90,7 +92,7 @@ class CommandAgent:
         options: ReplayOptions,
         context: ReplayContext,
         tags: Mapping[str, str] | None = None,
-        budget: CallBudget | None = None,
+        budget: SharedBudget | None = None,
     ) -> None:
         self._tags = dict(tags or {})
         self._budget = budget
@@ -115,6 +117,17 @@ class CommandAgent:
         options.mocks.check()
         self.warnings = self._check_tools(UnrecordedTools(tape, self.bindings.unreachable_services))
         self._comparator = RunComparator(tape.steps, self._ignores, self._rules, tape.forced_tools())
+        self._simulator_plan = None
+        if options.simulate:
+            # A simulator loads an HTTP client, which an offline replay must do without.
+            from playhead.replay.simulation.simulator import SimulatorPlan
+
+            environment = self.bindings.environment
+            self._simulator_plan = SimulatorPlan(recording, options, self.config, environment, context.other_runs)
+
+    def estimate_simulator_calls(self, live_turns: Sequence[RecordedTurn]) -> list[CallEstimate]:
+        """Estimate the simulator's calls, given the recorded turns that will be sent live."""
+        return self._simulator_plan.estimate_calls(live_turns) if self._simulator_plan else []
 
     def _check_tools(self, tools: UnrecordedTools) -> list[str]:
         """Refuse a replay that could repeat a side effect, and return warnings about the tools that may really run."""
@@ -126,7 +139,9 @@ class CommandAgent:
         tools.check_side_effects(self._rules, options.allow_tools)
 
         warnings = tools.warnings() + mock_warnings
-        if options.is_live:
+        if options.simulate:
+            warnings += tools.check_simulation()
+        elif options.is_live:
             tools.check_cut_off_tools(self._rules, {*options.allow_tools, *options.live_tools, *options.mocks.tools})
             warnings += tools.live_warnings(self._rules)
         return warnings
@@ -194,6 +209,7 @@ class CommandAgent:
         """Assemble the proxy. An offline replay gets no upstream client at all."""
         scrubber = Scrubber(self.bindings.secrets, Redactor.from_settings(self.config.redact))
         player = Player(self._matcher, scrubber, keep_ids=journal is None)
+        sink = journal
         if self._options.is_live:
             keyed_settings = settings_with_default_keys(self.config, self.bindings.environment)
             scrubber.learn(keyed_settings.keys.values())
@@ -212,9 +228,13 @@ class CommandAgent:
         outermost: Transport = transport
         if self._budget:
             assert journal  # only a live replay has a budget, and it is always stored
-            journal = CostCountingSink(journal, self._budget)
+            sink = CostCountingSink(journal, self._budget)
             outermost = BudgetTransport(transport, self._budget, Fault("limit", f"{BUDGET_SPENT}."))
-        session = RunSession(settings, outermost, journal, scrubber, mode=mode)
+        session = RunSession(settings, outermost, sink, scrubber, mode=mode)
+        if self._simulator_plan and live:
+            budget = self._budget.for_simulator if self._budget else None
+            usage = live.stack.usage_of(session.run_id)
+            transport.simulator = self._simulator_plan.start(session, journal, budget, usage)
         transport.lost_hooks.hooks = session.hook_names
         return session, transport
 
@@ -229,6 +249,7 @@ class CommandAgent:
         if transport.live:
             fork = self._collect_fork(ended.recording, transport.live.rewriter)
             changes = list(transport.live.rewriter.changes)
+        simulation = transport.simulator.summary if transport.simulator else None
         return CommandReplayResult(
             options=self._options,
             replay_of=self._recording.run,
@@ -240,6 +261,8 @@ class CommandAgent:
             changes=changes,
             unfired_mocks=transport.mocks.unfired(),
             notes=[*transport.notes, *transport.mocks.notes.values()],
+            simulation=simulation,
+            is_simulated=rests_on_simulation(simulation, ended.recording, self._recording),
             usage=usage,
             dialogues=self._read_dialogues(ended.recording, usage, fork),
             exit_code=ended.exit_code,

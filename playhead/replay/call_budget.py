@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from playhead.analysis.spending import actual_spend
 from playhead.journal.entries import AttemptEntry, EndEntry, Entry, ExchangeAssembler, RequestEntry, ResponseEntry, Sink
 from playhead.proxy.transports.base import DecliningResponder, PreparedCall, Transport, WrappingTransport
-from playhead.replay.budget import CostBudget
+from playhead.replay.budget import CostBudget, ReservingBudget
 from playhead.replay.progress_file import SpendingLedger
 from playhead.schemas.exchange import ABORT_FAULTS, Exchange, Fault, Response
 from playhead.wire.providers.registry import detect_api
@@ -95,6 +95,8 @@ class SharedBudget(CostBudget):
         self._spending = SpendingLedger(Path(share.progress_file))
         super().__init__(share.ceiling, self._spending)
         self.has_unpriced_call = False
+        self.for_simulator = ReservingBudget(share.ceiling, self._spending)
+        """The same budget, for calls that Playhead makes itself and so can reserve exactly."""
         self._call_usd = share.call_usd
         self._reserved: dict[str, float] = {}
         self._reader = PromptReader()

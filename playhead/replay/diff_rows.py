@@ -35,7 +35,8 @@ class DiffCell(Struct, frozen=True):
     is_tool: bool
     """Whether the step is a tool call."""
     source: Origin | None
-    """What answered the step: the `tape`, a `mock` or a `live` upstream. Null unless the run is a replay."""
+    """What answered the step: the `tape`, a `mock`, the `simulator` or a `live` upstream. Null unless the run is a
+    replay."""
     facts: list[str]
     """Its time, tokens and cost, in words."""
     error: str | None
@@ -244,6 +245,8 @@ def _find_sources(run: Run, original: Run, report: ReplayReport | None) -> dict[
             sources[step.id] = reported[tool.name].popleft()
         else:  # the engine reports only at its end, so guess until then
             sources[step.id] = "tape" if (tool.name, tool.result) in recorded_results else "mock"
+        if tool and step.simulated:
+            sources[step.id] = "simulator"
     return sources
 
 

@@ -10,12 +10,8 @@ Earlier steps come from the recording, and neither the agent nor any tool runs. 
 - A text of more than 200,000 characters cannot be edited.
 """
 
-import asyncio
-import contextlib
 import functools
-import logging
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, NamedTuple
 
@@ -25,20 +21,16 @@ from msgspec.structs import asdict
 from playhead.analysis.formatting import format_call, format_cost, format_count, format_list
 from playhead.analysis.reading.responses import final_destination
 from playhead.analysis.versions import join_text_parts
-from playhead.config.home import Home
 from playhead.formats.recording import Recording
-from playhead.journal.writer import JournalWriter
 from playhead.replay.comparator import RunComparator
 from playhead.replay.engine.costs import CostEstimate, sum_estimates
 from playhead.replay.engine.engine import EngineAgent
 from playhead.replay.engine.turns import RecordedConversation, RecordedToolCall, RecordedTurn, find_conversations
+from playhead.replay.fork_jobs import ForkJobs as ForkJobs
 from playhead.replay.mocks import Mock, Mocks, is_subset
-from playhead.replay.options import RECORDED, LiveFrom, ReplayContext, ReplayOptions
-from playhead.replay.run import store_report
+from playhead.replay.options import RECORDED, LiveFrom, ReplayContext, ReplayOptions, Simulated
 from playhead.replay.swap_targets import key_variable, resolve_target, settings_with_default_keys
-from playhead.replay.verdict import verdict
 from playhead.schemas.errors import NotFoundError, PlayheadError
-from playhead.schemas.exchange import new_id
 from playhead.schemas.messages import TextPart
 from playhead.schemas.runs import RequestedCall, Run, Step, steps_by_id
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config, Rules
@@ -80,6 +72,10 @@ class ForkRequest(Struct, frozen=True):
     """New descriptions, by tool."""
     results: dict[str, NewResult] = field(default_factory=dict)
     """New results, by the id of the tool's step."""
+    simulate: tuple[Simulated, ...] = ()
+    """What a model makes up where the recording has no answer: the results of `tools`, or the turns of the `user`."""
+    simulator: Annotated[str, Meta(min_length=1, max_length=300)] | None = None
+    """The model that does so, named as `model` is. If null, it is `model`."""
 
 
 class ForkCost(CostEstimate, frozen=True):
@@ -304,13 +300,21 @@ class Fork:
         self._request = request
         self._texts = start.texts()
         _check_model(request.model, config)
+        _check_model(request.simulator or RECORDED, config)
         _check_edits(request, self._texts)
         _check_upstreams(self._upstreams_needed(config), upstream_options)
 
         live_from: LiveFrom = start.turn.step.n
         if start.goes_past_the_end and request.results:
             live_from = "miss"
-        options = ReplayOptions(model=request.model, live_from=live_from, mocks=Mocks(tuple(self._build_mocks())))
+        options = ReplayOptions(
+            model=request.model,
+            live_from=live_from,
+            mocks=Mocks(tuple(self._build_mocks())),
+            simulate=request.simulate,
+            simulator=request.simulator,
+        )
+        options.check()
         tags = {FROM_STEP_TAG: str(start.step.n)}
         self.agent = EngineAgent(recording, options, context, config, tags, edit=self._apply_edits)
 
@@ -320,6 +324,8 @@ class Fork:
             f"At the recorded lengths: {format_count(estimate.calls, 'call')}, "
             f"{estimate.input_tokens:,} tokens in and {estimate.output_tokens:,} out."
         )
+        if self._request.simulate:
+            text += " That includes the simulator, as if it had to answer at every step."
         if estimate.unpriced:
             text += f" No price is known for {format_list(estimate.unpriced)}."
         return ForkCost(**asdict(estimate), amount=format_cost(estimate.cost_usd), text=text)
@@ -331,10 +337,14 @@ class Fork:
         return [turn for turn in self._start.all_turns() if turn.step.n >= first.step.n]
 
     def _upstreams_needed(self, config: Config) -> set[str]:
+        simulator = resolve_target(self._request.simulator, config)
+        upstreams = {simulator.upstream} if simulator else set()
         target = resolve_target(self._request.model, config)
         if target:
-            return {target.upstream}
-        return {final_destination(turn.exchange, turn.step.requested_model)[0] for turn in self._live_turns()}
+            return upstreams | {target.upstream}
+        return upstreams | {
+            final_destination(turn.exchange, turn.step.requested_model)[0] for turn in self._live_turns()
+        }
 
     def _build_mocks(self) -> Iterator[Mock]:
         """Yield a mock for each new result."""
@@ -432,86 +442,3 @@ def _check_upstreams(names: set[str], options: Sequence[UpstreamOption]) -> None
                 f"the server has no key for {name}. Pick another model, or {option.advice} "
                 "and restart `playhead serve`."
             )
-
-
-log = logging.getLogger(__name__)
-
-_MAX_RUNNING = 4
-_STOP_TIMEOUT_SECONDS = 5.0
-
-
-class ForkJobs:
-    """The replays that the dashboard has under way. Four can run at once."""
-
-    def __init__(self, home: Home) -> None:
-        self._home = home
-        self._jobs: dict[str, _ForkJob] = {}
-        self._lock = threading.Lock()
-
-    def start(self, agent: EngineAgent) -> str:
-        """Start a replay, and return the id of its new run at once."""
-        with self._lock:
-            if len(self._jobs) >= _MAX_RUNNING:
-                raise PlayheadError(f"{_MAX_RUNNING} replays are running already. Wait for one to end, or stop one.")
-            job = _ForkJob(agent, self._home, on_end=self._remove)
-            self._jobs[job.run_id] = job
-            job.start()
-        return job.run_id
-
-    def original_of(self, run_id: str) -> str | None:
-        """Return the id of the run that a running replay is replaying. Return None once the replay has ended. By then,
-        the whole replay is in the journal.
-        """
-        job = self._jobs.get(run_id)
-        return job.agent.recorded.id if job else None
-
-    def stop(self, run_id: str) -> None:
-        """Stop a replay if it is running, and wait briefly for it to end."""
-        job = self._jobs.get(run_id)
-        if job:
-            job.stop()
-
-    def stop_all(self) -> None:
-        for run_id in list(self._jobs):
-            self.stop(run_id)
-
-    def _remove(self, run_id: str) -> None:
-        with self._lock:
-            del self._jobs[run_id]
-
-
-class _ForkJob:
-    """One replay, with its own thread and event loop."""
-
-    def __init__(self, agent: EngineAgent, home: Home, on_end: Callable[[str], None]) -> None:
-        self.agent = agent
-        self.run_id = new_id()
-        self._home = home
-        self._on_end = on_end
-        # The task exists from the start, so that `stop` can cancel it even before the thread runs.
-        self._loop = asyncio.new_event_loop()
-        self._task = self._loop.create_task(self._replay())
-        self._thread = threading.Thread(target=self._run_loop, daemon=True)
-
-    def start(self) -> None:
-        self._thread.start()
-
-    def stop(self) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop is closed if the replay has just ended
-            self._loop.call_soon_threadsafe(self._task.cancel)
-        self._thread.join(_STOP_TIMEOUT_SECONDS)
-
-    def _run_loop(self) -> None:
-        try:
-            with asyncio.Runner(loop_factory=lambda: self._loop) as runner, contextlib.suppress(asyncio.CancelledError):
-                runner.get_loop().run_until_complete(self._task)
-        except Exception:
-            log.exception("the replay %s ended with an error", self.run_id)
-        finally:
-            self._on_end(self.run_id)
-
-    async def _replay(self) -> None:
-        config = self.agent.config
-        with JournalWriter(self._home, config.journal.max_bytes) as journal:
-            result = await self.agent.replay_async(journal, self.run_id)
-            store_report(journal, verdict(result), config)

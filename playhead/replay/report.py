@@ -108,6 +108,8 @@ class Simulation(Struct, frozen=True, kw_only=True):
     """How many tool calls got a result that it made up."""
     user_turns: int = 0
     """How many of the user's messages it wrote."""
+    ended_chat: bool = False
+    """Whether it had the user stop, although the recorded user went on."""
     calls: int = 0
     """How often it was called."""
     cost_usd: float | None = 0.0

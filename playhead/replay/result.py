@@ -10,7 +10,7 @@ from playhead.replay.answers import Dialogues
 from playhead.replay.comparator import ConversationPair, ExecutedCall, RunComparator
 from playhead.replay.matching.misses import Miss
 from playhead.replay.options import ReplayOptions
-from playhead.replay.report import PlayedStep
+from playhead.replay.report import PlayedStep, Simulation
 from playhead.replay.usage import TapeUsage
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.runs import Run, Step
@@ -38,6 +38,9 @@ class _BaseReplayResult:
     changes: list[RequestChange] = field(default_factory=list)
     unfired_mocks: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    simulation: Simulation | None = None
+    is_simulated: bool = False
+    """Whether the replay or its original has anything that a simulator made up."""
 
     @property
     def went_live(self) -> bool:
@@ -112,3 +115,10 @@ class EngineReplayResult(_BaseReplayResult):
 
 
 ReplayResult = CommandReplayResult | EngineReplayResult
+
+
+def rests_on_simulation(summary: Simulation | None, *recordings: Recording) -> bool:
+    """Return whether a simulator has shaped a replay, or the recording that the replay is compared with."""
+    if summary and (summary.tool_results or summary.user_turns or summary.ended_chat):
+        return True
+    return any(call.has_simulated_text for recording in recordings for call, _ in recording.calls())

@@ -32,29 +32,29 @@ class SwapTarget(NamedTuple):
     """Whether it is the model that made the recording, and so accepts the signatures in its history."""
 
 
-def resolve_target(name: str | None, config: Config) -> SwapTarget | None:
-    """Return the model that `--model` names. It is None without that option, and for `--model recorded`."""
+def resolve_target(name: str | None, config: Config, option: str = "--model") -> SwapTarget | None:
+    """Return the model that an option names. It is None if the option was not given, and for `recorded`."""
     if name is None or name == RECORDED:
         return None
     configured = config.models.get(name)
     if configured:
         target = SwapTarget(name, configured.upstream, configured.name, configured.max_output)
     else:
-        target = _parse_target(name, config)
+        target = _parse_target(name, config, option)
 
     if target.upstream not in config.upstreams:
         suggestion = suggest_name(target.upstream, config.upstreams, "upstreams")
         raise PlayheadError(
-            f"--model {name}: '{target.upstream}' is no upstream. {suggestion} --upstream NAME=URL adds one."
+            f"{option} {name}: '{target.upstream}' is no upstream. {suggestion} --upstream NAME=URL adds one."
         )
     return target
 
 
-def _parse_target(name: str, config: Config) -> SwapTarget:
+def _parse_target(name: str, config: Config, option: str) -> SwapTarget:
     upstream, _, model = name.partition("/")
     if model:
         return SwapTarget(name, upstream, model)
-    message = f"--model takes UPSTREAM/MODEL, as in openai/{name}, a name under [models], or `{RECORDED}`."
+    message = f"{option} takes UPSTREAM/MODEL, as in openai/{name}, a name under [models], or `{RECORDED}`."
     if config.models:
         message += f" {suggest_name(name, config.models, 'names')}"
     raise PlayheadError(message)

@@ -1,8 +1,8 @@
-"""The outermost transport of a replay. It decides who answers each call: a mock, the tape, or a live upstream."""
+"""A replay's outermost transport. It decides who answers each call: a mock, the tape, a simulator or an upstream."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec.structs import replace
 
@@ -22,6 +22,7 @@ from playhead.replay.mocks import MockOutcome, MockRegistry
 from playhead.replay.options import ReplayOptions
 from playhead.replay.player import Player, TapeResponse, miss_response
 from playhead.replay.report import Origin, PlayedStep
+from playhead.replay.simulation.tool_traffic import SimulatedResponder, find_tool_request
 from playhead.replay.swap import ResponseObserver
 from playhead.replay.unrecorded_tools import LostHooks
 from playhead.schemas.exchange import Request
@@ -31,6 +32,9 @@ from playhead.wire import mcp
 from playhead.wire.encoding import decode_request
 from playhead.wire.providers.registry import is_conversational
 from playhead.wire.requests import read_requested_model
+
+if TYPE_CHECKING:
+    from playhead.replay.simulation.simulator import Simulator
 
 
 class ReplayTransport(WrappingTransport):
@@ -56,6 +60,8 @@ class ReplayTransport(WrappingTransport):
         self.notes: list[str] = []
         self.complaints: list[str] = []
         """The reasons why responses were held back."""
+        self.simulator: Simulator | None = None
+        """If set, it answers the tool calls that would otherwise go live."""
         self._options = options
         self._config = config
         self._is_for_models_only = is_for_models_only
@@ -78,6 +84,11 @@ class ReplayTransport(WrappingTransport):
         if call.exchange.replayed:  # It costs nothing, so no limit or route applies.
             return call
         return await self.inner.prepare(call)
+
+    async def close(self) -> None:
+        if self.simulator:
+            await self.simulator.close()
+        await super().close()
 
     def _choose_source(self, call: PreparedCall) -> PreparedCall:
         self._observer.catch_up()
@@ -194,8 +205,27 @@ class ReplayTransport(WrappingTransport):
             if earlier:
                 earlier.used = True
                 return self._play(call, earlier, rpc)
+        if not is_live_tool and (simulated := self._simulate(call, rpc, match, tool)):
+            return simulated
         self._add_step(call, rpc, match, tool, "live")
         return self._go_live(call, rpc)
+
+    def _simulate(
+        self, call: PreparedCall, rpc: mcp.Rpc | None, match: RecordedCall | Miss, tool: ToolIdentity | None
+    ) -> PreparedCall | None:
+        """Answer a tool call without running the tool. Return None if the call is not for a simulator."""
+        if not self.simulator:
+            return None
+        request = find_tool_request(call, rpc, tool, self.player.calls, self.simulator.scrubber)
+        if not request:
+            return None
+        if isinstance(match, Miss) and match.kind == "already_used":  # the recorded result wins, also a second time
+            for recorded in self.player.calls:
+                is_same_step = recorded.n == match.step and recorded.exchange.upstream == call.exchange.upstream
+                if is_same_step and recorded.has_succeeded and recorded.request.path == call.request.path:
+                    return self._play(call, recorded, rpc)
+        self._add_step(call, rpc, match, tool, "simulator")
+        return SimulatedResponder(self.simulator, request, rpc, tool.name if tool else "", self.player.calls).take(call)
 
     def _find_completed_side_effect(self, miss: Miss, tool: ToolIdentity) -> RecordedCall | None:
         """Return the recorded call that has already had this call's side effect, so that the effect does not happen
@@ -224,7 +254,15 @@ class ReplayTransport(WrappingTransport):
         self.player.played.append(recorded)
 
         prices = original.prices | call.exchange.prices
-        exchange = replace(call.exchange, url=original.url, prices=prices, usage_added=original.usage_added)
+        exchange = replace(
+            call.exchange,
+            url=original.url,
+            prices=prices,
+            usage_added=original.usage_added,
+            simulated=original.simulated,
+            simulated_results=original.simulated_results,
+            simulated_user=original.simulated_user,
+        )
         return _as_replayed(replace(call, exchange=exchange), _TapeResponder(self, recorded, rpc))
 
     def _refuse(self, call: PreparedCall, miss: Miss) -> PreparedCall:

@@ -194,6 +194,25 @@ class UnrecordedTools:
             return []
         return [f"the tape shows no hook or MCP server for {format_list(uncertain)}, and a mock works only with one"]
 
+    def check_simulation(self) -> list[str]:
+        """Refuse `--simulate tools` where it cannot work, and return a warning about the tools that it may not reach.
+
+        If a tool was never called, the tape cannot show whether it has a hook.
+        """
+        visible_tools = self._visible_tools()
+        unhooked = [tool.name for tool in self._exposed_tools if tool.exposure is _Exposure.NOT_ON_TAPE]
+        if unhooked and not visible_tools:
+            raise PlayheadError(
+                f"{_join_names(unhooked)} cannot be simulated: the agent runs its tools inside its own process, where "
+                "Playhead does not see them. Put the hook @playhead.tool on them and record again, "
+                "or leave out the command and add --model."
+            )
+        unseen = [name for name in self._tape.offered_tools() if name not in visible_tools]
+        uncertain = [name for name in unseen if name not in unhooked and not self._is_guarded(name)]
+        if not uncertain:
+            return []
+        return [f"the tape shows no hook or MCP server for {_join_names(uncertain)}, and a tool with none really runs"]
+
     def _visible_tools(self) -> list[str]:
         """Return the names of the tools whose calls pass through the proxy."""
         names = {step.tool.name for step in self._tape.steps if step.tool and step.tool.exchanges}

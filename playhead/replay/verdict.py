@@ -99,9 +99,11 @@ class _CommandJudgement(NamedTuple):
 
 def verdict(result: ReplayResult) -> ReplayReport:
     """Decide whether a replay did the same as its recording, and write its report."""
-    if isinstance(result, EngineReplayResult):
-        return _judge_engine(result)
-    return _judge_command(result)
+    report = _judge_engine(result) if isinstance(result, EngineReplayResult) else _judge_command(result)
+    if result.simulation and result.simulation.failure:  # whatever the agent did after that was no fair test
+        reason = result.simulation.failure
+        return msgspec.structs.replace(report, verdict="inconclusive", reason=reason, cause=None, cause_message=None)
+    return report
 
 
 def _build_report(
@@ -136,6 +138,8 @@ def _build_report(
         changes=result.changes,
         unfired_mocks=result.unfired_mocks,
         notes=notes,
+        simulated=result.is_simulated,
+        simulation=result.simulation,
     )
 
 

@@ -186,7 +186,7 @@ def _replay(request: WorkerRequest) -> WorkerResult:
         warnings += save_replay(judged, Path(request.save), source, tape_path, request.is_for_tests).notes
     run = read_run_as_paid(judged.result.recording, agent.config)
     result = WorkerResult(judged.report, run, warnings, judged.result.dialogues.received)
-    if budget and budget.has_run_out:
+    if budget and (budget.has_run_out or budget.for_simulator.has_run_out):
         return replace(result, was_over_budget=True, has_unpriced_call=budget.has_unpriced_call)
     return result
 

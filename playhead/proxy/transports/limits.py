@@ -194,6 +194,10 @@ class RunLimiter:
         if reached and usage.is_halted:
             raise HaltedError(self._halt_at_limit(run, reached))
 
+    def usage_of(self, run: str) -> RunUsage:
+        """Return a run's counts, for a caller that spends on the run's behalf."""
+        return self._usage(run)
+
     def count_response(self, call: LimitedCall, exchange: Exchange) -> None:
         """Add what a call has used to its run. The reader's thread calls this as the response is recorded."""
         if self._linker and call.pending_request:

@@ -8,7 +8,7 @@ from typing import Self
 from playhead.config.home import Home
 from playhead.config.validate import route_warnings
 from playhead.proxy.run_commands import RunCommandLog
-from playhead.proxy.run_usage import ResponseReader, RunLookup
+from playhead.proxy.run_usage import ResponseReader, RunLookup, RunUsage
 from playhead.proxy.settings import Settings
 from playhead.proxy.transports.base import Transport
 from playhead.proxy.transports.concurrency import ConcurrencyLimiter, ConcurrencyTransport
@@ -83,6 +83,10 @@ class TransportStack:
         if config.handoff.webhook_env and not queue:
             log.warning("%s is not set, so no webhook is told when a run needs a person", config.handoff.webhook_env)
         return settings
+
+    def usage_of(self, run: str) -> RunUsage:
+        """Return what a run has used of its limits."""
+        return self._limiter.usage_of(run)
 
     def notify(self, run: str, kind: AttentionKind, cause: str, since: datetime) -> None:
         """Tell the webhook, if there is one, that a run needs a person."""

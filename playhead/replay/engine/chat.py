@@ -15,7 +15,7 @@ from playhead.schemas.messages import MediaPart, Message, TextPart, ToolResultPa
 from playhead.wire.translation.base import Translation
 from playhead.wire.values import Json, to_text
 
-_ANSWER_RECEIPT = "ok"  # the result for a call that delivers an answer, if the recording has none
+ANSWER_RECEIPT = "ok"  # the result for a call that delivers an answer, if the recording has none
 
 
 class _ReplySpan(NamedTuple):
@@ -47,11 +47,21 @@ class Chat:
     is_answer_tool: Callable[[str], bool]
     conversations: list[RecordedConversation] = field(default_factory=list)
     turns_taken: int = 0
+    extra_turns: int = 0
+    """The further turns that the model gets because a simulator has led it away from the recording."""
     _replies: dict[RecordedConversation, _PlayedReply] = field(default_factory=dict)
 
     @property
     def max_turns(self) -> int:
-        return 2 * sum(len(conversation.turns) for conversation in self.conversations)
+        return 2 * sum(len(conversation.turns) for conversation in self.conversations) + self.extra_turns
+
+    def continuations_of(self, conversation: RecordedConversation) -> list[RecordedConversation]:
+        """Return the conversations that answer the user's later turns, in order."""
+        chain = [conversation]
+        for other in self.conversations:
+            if other.follows is chain[-1]:
+                chain.append(other)
+        return chain[1:]
 
     def can_start(self, conversation: RecordedConversation) -> bool:
         """Return whether the user's turn before this one has been answered."""
@@ -194,7 +204,7 @@ def _find_receipt(span: _ReplySpan) -> str:
     for message in _after_answer(span):
         if message.results:
             return message.results[-1].text
-    return _ANSWER_RECEIPT
+    return ANSWER_RECEIPT
 
 
 def _user_parts(messages: Sequence[Message]) -> tuple[TextPart | MediaPart, ...]:

@@ -7,6 +7,7 @@ comparison needs one event loop, and no server for each run.
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -23,6 +24,7 @@ from playhead.replay.engine.turns import RecordedTurn, TemporaryError
 from playhead.replay.mock_responses import fault_response
 from playhead.replay.mocks import MockRegistry
 from playhead.replay.report import PlayedStep
+from playhead.replay.simulation.simulator import Simulator
 from playhead.replay.swap import ModelSwap, ResponseObserver, Rewriter
 from playhead.replay.swap_targets import SwapTarget, key_variable
 from playhead.replay.transport import as_mocked
@@ -43,6 +45,17 @@ _MAX_WAIT_SECONDS = 60.0
 _TIMEOUT_SECONDS = 600.0
 
 
+class SimulatedInput(NamedTuple):
+    """Which of the things that are new in a request a simulator made up. See the fields of `Exchange`."""
+
+    results: tuple[int, ...] = ()
+    user: bool = False
+
+    @classmethod
+    def of_turn(cls, turn: RecordedTurn) -> "SimulatedInput":
+        return cls(turn.exchange.simulated_results, turn.exchange.simulated_user)
+
+
 @dataclass(kw_only=True)
 class EngineClient:
     """Plays or sends the model calls of one replay."""
@@ -56,6 +69,7 @@ class EngineClient:
     budget_guard: BudgetGuard
     find_target: Callable[[RecordedTurn], SwapTarget]
     edit: BodyEdit | None = None
+    simulator: Simulator | None = None
     steps: list[PlayedStep] = field(default_factory=list)
     """Who answered each call so far, in order. The driver adds the tool calls."""
 
@@ -66,7 +80,7 @@ class EngineClient:
     def play_from_tape(self, turn: RecordedTurn) -> str:
         """Copy a recorded turn into the new run, and return its id there."""
         recorded = self.session.scrubber.scrub_exchange(with_request_body(turn.exchange, turn.body.join()))
-        exchange = self._new_exchange(turn, recorded.request)
+        exchange = self._new_exchange(turn, recorded.request, SimulatedInput.of_turn(turn))
         prices = recorded.prices | exchange.prices
         exchange = replace(exchange, url=recorded.url, replayed=True, prices=prices, redacted=recorded.redacted)
         self.session.buffer.append(RequestEntry(exchange))
@@ -74,7 +88,7 @@ class EngineClient:
         self.steps.append(PlayedStep(turn.step.n, "model"))
         return exchange.id
 
-    async def send(self, turn: RecordedTurn, body: Json) -> tuple[str, Message]:
+    async def send(self, turn: RecordedTurn, body: Json, simulated: SimulatedInput) -> tuple[str, Message]:
         """Send a turn live with the user's edits, and return the new step's id and the model's unscrubbed message.
 
         Raises TemporaryError if the call fails and will not be retried again, or if the budget is spent.
@@ -87,7 +101,7 @@ class EngineClient:
         backoffs = list(_BACKOFF_SECONDS)
         while True:
             async with self.budget_guard.reserve(turn, body, target) as reservation:
-                call = self._prepare(turn, _build_request(turn, reservation.body), target)
+                call = self._prepare(turn, _build_request(turn, reservation.body), target, simulated)
                 exchange, response_body = await self.session.send(call, _TIMEOUT_SECONDS)
                 model_response = read_response(turn.api, exchange)
                 reservation.record_response(exchange, model_response)
@@ -102,9 +116,12 @@ class EngineClient:
                 raise TemporaryError(self._describe_failure(turn, target, response.status, error.message))
             await asyncio.sleep(_retry_delay(response, backoffs.pop(0)))
 
-    def _prepare(self, turn: RecordedTurn, request: Request, target: SwapTarget) -> PreparedCall:
+    def _prepare(
+        self, turn: RecordedTurn, request: Request, target: SwapTarget, simulated: SimulatedInput
+    ) -> PreparedCall:
         outgoing = UpstreamRequest(target.upstream, self.settings.config.upstreams[target.upstream].url, request)
-        call = PreparedCall(self._new_exchange(turn, request), outgoing, turn.api, self.settings, self.session.buffer)
+        exchange = self._new_exchange(turn, request, simulated)
+        call = PreparedCall(exchange, outgoing, turn.api, self.settings, self.session.buffer)
         fault = self.mocks.for_model(turn.step.requested_model, turn.step.module)
         if fault:
             call = replace(call, delay_ms=fault.delay_ms)
@@ -115,12 +132,21 @@ class EngineClient:
         self.steps.append(PlayedStep(None, "model", "live"))
         return self.swap.prepare(call, turn.api, target)
 
-    def _new_exchange(self, turn: RecordedTurn, request: Request) -> Exchange:
+    def _new_exchange(self, turn: RecordedTurn, request: Request, simulated: SimulatedInput) -> Exchange:
         config = self.settings.config
         recorded = turn.exchange
         labels = replace(recorded.labels, run=self.session.run_id, tags={}, reason=None)
         return Exchange(
-            new_id(), now(), recorded.upstream, recorded.url, request, labels, prices=config.prices, rules=config.rules
+            new_id(),
+            now(),
+            recorded.upstream,
+            recorded.url,
+            request,
+            labels,
+            prices=config.prices,
+            rules=config.rules,
+            simulated_results=simulated.results,
+            simulated_user=simulated.user,
         )
 
     def _describe_failure(self, turn: RecordedTurn, target: SwapTarget, status: int, message: str) -> str:

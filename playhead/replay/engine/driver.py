@@ -6,27 +6,36 @@
 - In a chat, it can also get the result of an equal call from another of the user's turns.
 - The conversation goes on past a difference, until its chat has had twice the recorded turns.
 - With `--live-from miss`, it goes live after its first mocked result.
+- A simulator answers a call only if neither a mock nor the recording does.
+- Once the simulated user has written a message, this driver plays the rest of the chat, on the history that it has.
 """
 
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from playhead.analysis.formatting import format_call
 from playhead.analysis.reading.responses import response_message
 from playhead.replay.comparator import RunComparator
-from playhead.replay.engine.chat import Chat
-from playhead.replay.engine.client import EngineClient
+from playhead.replay.engine.chat import ANSWER_RECEIPT, Chat
+from playhead.replay.engine.client import EngineClient, SimulatedInput
 from playhead.replay.engine.turns import MissingResultError, RecordedConversation, RecordedTurn
+from playhead.replay.engine.user import SimulatedUser
+from playhead.replay.mocks import MockOutcome
 from playhead.replay.options import ReplayOptions
 from playhead.replay.report import PlayedStep
+from playhead.replay.simulation.prompts import UserMove
+from playhead.replay.simulation.results import ToolRequest
 from playhead.schemas.messages import MediaPart, Message, TextPart, ToolCallPart, ToolResultPart
 from playhead.schemas.runs import RequestedCall
 from playhead.wire.translation.edits import split_system_items
-from playhead.wire.values import Json
+from playhead.wire.values import Json, to_text
+
+_TURNS_FOR_SIMULATED_TOOLS = 10
+_TURNS_PER_SIMULATED_MESSAGE = 4
 
 
 @dataclass(eq=False)
@@ -37,11 +46,20 @@ class _AvailableResult:
     n: int
     call: RequestedCall
     result: ToolResultPart | None
+    is_simulated: bool
+    """Whether the recording is itself a replay, in which a simulator made up the result."""
     is_used: bool = False
 
 
+class _GivenResult(NamedTuple):
+    """The result that the driver gives to a call."""
+
+    part: ToolResultPart
+    is_simulated: bool = False
+
+
 class ConversationDriver:
-    """Drives one recorded conversation, once."""
+    """Drives one recorded conversation, once. With a `user`, the conversation can go on after the model's answer."""
 
     def __init__(
         self,
@@ -50,11 +68,17 @@ class ConversationDriver:
         options: ReplayOptions,
         comparator: RunComparator,
         client: EngineClient,
+        user: SimulatedUser | None = None,
     ) -> None:
         self.conversation = conversation
         self.step_ids: list[str] = []
         """The ids of the conversation's turns in the new run."""
+        self.taken_over: list[RecordedConversation] = []
+        """The chat's later conversations, if the simulated user has left the recording in this one."""
         self._turns = conversation.turns
+        self._user = user
+        self._has_left_recording = False
+        self._simulated = SimulatedInput.of_turn(self._turns[0])  # what is made up in the next request
         self._chat = chat
         self._options = options
         self._comparator = comparator
@@ -75,10 +99,12 @@ class ConversationDriver:
             history = self._chat.history_for(self.conversation, self._client.recorded_body(self._turns[0]))
             _, self._history = split_system_items(history)
 
-        max_turns = self._chat.max_turns
+        spare_turns = 0
         if self._mock_extends_recording():
-            max_turns += 1
-        while self._chat.turns_taken < max_turns:
+            spare_turns += 1
+        if "tools" in self._options.simulate:
+            spare_turns += _TURNS_FOR_SIMULATED_TOOLS
+        while self._chat.turns_taken < self._chat.max_turns + spare_turns:
             self._chat.turns_taken += 1
             if not await self._take_turn():
                 return
@@ -93,28 +119,73 @@ class ConversationDriver:
             step_id = self._client.play_from_tape(turn)
             message = response_message(turn.exchange)
         else:
-            step_id, message = await self._client.send(turn, body)
+            step_id, message = await self._client.send(turn, body, self._simulated)
         self.step_ids.append(step_id)
         if not message or self._is_last(message):
-            self._keep_reply(message or Message("assistant", ()), body, is_taped)
-            return False
+            return await self._end_reply(turn, message or Message("assistant", ()), body, is_taped)
 
         calls = list(message.calls)
         if is_taped:  # while the history is the recorded agent's, the calls that it skipped need no result
             calls = [call for call in calls if not self._was_skipped(call)]
         step_count = len(self._client.steps)
         results = [await self._answer(call, is_taped) for call in calls]
-        used_a_mock = any(step.source == "mock" for step in self._client.steps[step_count:])
+        has_new_result = any(step.source != "tape" for step in self._client.steps[step_count:])
+        simulated_calls = [call for call, result in zip(calls, results, strict=True) if result.is_simulated]
+        self._simulated = SimulatedInput(tuple(i for i, call in enumerate(message.calls) if call in simulated_calls))
 
-        if is_taped and not used_a_mock:
+        if is_taped and not has_new_result:
             self._turn_index = start_index + 1
             return True
-        new_messages = [_with_only_calls(message, calls), Message("tool", tuple(results))]
+        new_messages = [_with_only_calls(message, calls), Message("tool", tuple(result.part for result in results))]
         if self._turn_index > start_index:
             new_messages += _added_by_agent(self._turns[self._turn_index])
-        _, earlier_items = split_system_items(turn.translation.get_history(body))
-        self._history = [*earlier_items, *turn.translation.write_continuation(body, new_messages)]
+        self._extend_history(turn, body, new_messages)
         return True
+
+    def _extend_history(self, turn: RecordedTurn, body: Json, messages: list[Message]) -> None:
+        _, earlier_items = split_system_items(turn.translation.get_history(body))
+        self._history = [*earlier_items, *turn.translation.write_continuation(body, messages)]
+
+    async def _end_reply(self, turn: RecordedTurn, answer: Message, body: Json, is_taped: bool) -> bool:
+        """Let the user respond to the model's last message. Return whether this driver goes on."""
+        if is_taped or not self._user or not self._needs_simulated_user(answer):
+            if not self._has_left_recording:
+                self._keep_reply(answer, body, is_taped)
+            return False
+
+        move = await self._user.next_move()
+        if move is UserMove.DONE:
+            return False
+        if move is UserMove.RECORDED and not self._has_left_recording:
+            self._keep_reply(answer, body, is_taped)
+            return False
+
+        self._leave_recording()
+        self._chat.extra_turns += _TURNS_PER_SIMULATED_MESSAGE
+        self._simulated = SimulatedInput(user=isinstance(move, str))
+        text = move if isinstance(move, str) else self._user.take_recorded_message()
+        self._extend_history(turn, body, [*_with_receipts(answer), Message("user", (TextPart(text),))])
+        return True
+
+    def _needs_simulated_user(self, message: Message) -> bool:
+        """Return whether the model's last message is for the user, and is not the answer that the user had got."""
+        answer_calls = [call for call in message.calls if self._comparator.is_answer_tool(call.name)]
+        if message.calls and not answer_calls:
+            return False
+        if self._has_left_recording:
+            return True
+        text = to_text(answer_calls[-1].arguments) if answer_calls else message.text
+        return not self._comparator.texts_match(self._comparator.answer_in(self._turns[-1].step), text)
+
+    def _leave_recording(self) -> None:
+        """Take over the recorded turns of the rest of the chat, for their tool results and their prompts."""
+        if self._has_left_recording:
+            return
+        self._has_left_recording = True
+        self.taken_over = self._chat.continuations_of(self.conversation)
+        self._turns = [*self._turns, *(turn for later in self.taken_over for turn in later.turns)]
+        all_results = _list_results(RecordedConversation(is_selected=True, turns=self._turns))
+        self._available += all_results[len(self._available) :]
 
     def _keep_reply(self, answer: Message, body: Json, is_taped: bool) -> None:
         """Hand the reply to the chat, for the history of the user's next turn."""
@@ -172,8 +243,8 @@ class ConversationDriver:
             recorded.call.arguments, call.arguments
         )
 
-    async def _answer(self, call: ToolCallPart, is_taped: bool) -> ToolResultPart:
-        """Return a tool call's mocked result, or else its recorded one."""
+    async def _answer(self, call: ToolCallPart, is_taped: bool) -> _GivenResult:
+        """Return a tool call's mocked result, or else its recorded one, or else a simulated one."""
         recorded = self._claim_recorded(call)
         self._advance_past(recorded or self._next_call_of(call.name))
         recorded = recorded or self._find_elsewhere_in_chat(call)
@@ -185,13 +256,23 @@ class ConversationDriver:
         if outcome and outcome.answers:
             outcome = await self._mocks.resolve(outcome, call.arguments)
             self._client.steps.append(PlayedStep(recorded.n if recorded else None, "tool", "mock", call.name))
-            return ToolResultPart(call.id, outcome.text, call.name, is_error=outcome.error is not None)
+            return _GivenResult(_to_result(call, outcome))
 
         if not recorded or not recorded.result:
-            called = format_call(call.name, call.arguments)
-            raise MissingResultError(f"the model called {called}, for which there is no recorded result and no mock")
+            return await self._simulate(call)
         self._client.steps.append(PlayedStep(recorded.n, "tool", "tape", call.name))
-        return replace(recorded.result, call_id=call.id, name=call.name)
+        return _GivenResult(replace(recorded.result, call_id=call.id, name=call.name), recorded.is_simulated)
+
+    async def _simulate(self, call: ToolCallPart) -> _GivenResult:
+        simulator = self._client.simulator
+        called = format_call(call.name, call.arguments)
+        if not simulator or not simulator.plan.plays_tools:
+            raise MissingResultError(f"the model called {called}, for which there is no recorded result and no mock")
+        if not simulator.plan.knows_tool(call.name):
+            simulator.give_up(f"the model called {called}, but the agent has no such tool, so it was not simulated")
+        outcome = await simulator.tool_result(ToolRequest.of_call(call.name, call.arguments))
+        self._client.steps.append(PlayedStep(None, "tool", "simulator", call.name))
+        return _GivenResult(_to_result(call, outcome), is_simulated=True)
 
     def _claim_recorded(self, call: ToolCallPart) -> _AvailableResult | None:
         """Use up the first unused equal call. If all are used, return the last one again."""
@@ -228,8 +309,21 @@ def _list_results(conversation: RecordedConversation) -> list[_AvailableResult]:
     results = []
     for index in range(len(conversation.turns)):
         for recorded in conversation.tool_calls_at(index):
-            results.append(_AvailableResult(index, recorded.step.n, recorded.call, recorded.result))
+            results.append(
+                _AvailableResult(index, recorded.step.n, recorded.call, recorded.result, recorded.step.simulated)
+            )
     return results
+
+
+def _to_result(call: ToolCallPart, outcome: MockOutcome) -> ToolResultPart:
+    return ToolResultPart(call.id, outcome.text, call.name, is_error=outcome.error is not None)
+
+
+def _with_receipts(answer: Message) -> list[Message]:
+    """Return an answer as a history holds it. If the model gave it through a tool, that call needs a result."""
+    if not answer.calls:
+        return [answer] if answer.parts else []
+    return [answer, Message("tool", tuple(ToolResultPart(call.id, ANSWER_RECEIPT, call.name) for call in answer.calls))]
 
 
 def _with_only_calls(message: Message, calls: Sequence[ToolCallPart]) -> Message:

@@ -11,6 +11,7 @@ from playhead.journal.environment import secrets_in_environment
 from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.admission import LocalServer
+from playhead.proxy.run_usage import RunUsage
 from playhead.proxy.transports.base import ResponderTransport, Transport
 from playhead.proxy.transports.upstream import UpstreamTransport
 from playhead.replay.answers import Dialogues, restate_dialogue
@@ -24,10 +25,12 @@ from playhead.replay.engine.driver import ConversationDriver
 from playhead.replay.engine.turns import (
     InconclusiveError,
     MissingResultError,
+    RecordedConversation,
     RecordedTurn,
     TemporaryError,
     find_conversations,
 )
+from playhead.replay.engine.user import SimulatedUser, find_user_conversations
 from playhead.replay.matching.normal_form import compile_ignores
 from playhead.replay.mocks import MockRegistry
 from playhead.replay.options import ReplayContext, ReplayOptions
@@ -40,7 +43,8 @@ from playhead.replay.recordings import (
     read_run_as_paid,
     with_recorded_rules,
 )
-from playhead.replay.result import EngineReplayResult
+from playhead.replay.result import EngineReplayResult, rests_on_simulation
+from playhead.replay.simulation.simulator import SimulatorPlan
 from playhead.replay.swap import ModelSwap, ResponseObserver, Rewriter
 from playhead.replay.swap_targets import SwapTarget, recorded_target, resolve_target, settings_with_default_keys
 from playhead.schemas.errors import PlayheadError
@@ -82,6 +86,7 @@ class EngineAgent:
         redacted = apply_redaction(recording, self.config.redact)
         self.redacted_run = self.recorded if redacted is recording else read_run_as_paid(redacted, self.config)
 
+        self._recording = recording
         self._options = options
         self._context = context
         self._edit = edit
@@ -102,6 +107,19 @@ class EngineAgent:
         self._check_live_turns()
         self._check_replacements()
 
+        self._simulator_plan = None
+        if options.simulate:
+            self._simulator_plan = SimulatorPlan(
+                recording, options, self.config, context.environment, context.other_runs
+            )
+        self._user_conversations: dict[RecordedConversation, int] = {}
+        if "user" in options.simulate:
+            self._user_conversations = find_user_conversations(self._conversations, self._recorded_dialogue)
+            if not self._user_conversations:
+                self.warnings.append(
+                    "the user is not simulated, because the run has no chat that a message could extend"
+                )
+
     @property
     def separate_conversations(self) -> int:
         """How many parts of the run are judged apart, each on its recorded input. A whole chat is one."""
@@ -110,10 +128,16 @@ class EngineAgent:
         return sum(conversation.follows is None for conversation in self._conversations)
 
     def estimate_calls(self, turns: Sequence[RecordedTurn] | None = None) -> list[CallEstimate]:
-        """Estimate each live call at its recorded length. `turns` replaces the turns that the options send live."""
+        """Estimate each live call at its recorded length. `turns` replaces the turns that the options send live.
+
+        The simulator's calls are included.
+        """
         if turns is None:
             turns = self._live_turns()
-        return [estimate_call(self.config, turn, self._find_target(turn)) for turn in turns]
+        estimates = [estimate_call(self.config, turn, self._find_target(turn)) for turn in turns]
+        if self._simulator_plan:
+            estimates += self._simulator_plan.estimate_calls(turns)
+        return estimates
 
     def _live_turns(self) -> list[RecordedTurn]:
         """Return the turns that will be sent live, if the model behaves as it did in the recording."""
@@ -173,13 +197,23 @@ class EngineAgent:
                 upstream = UpstreamTransport(LocalServer.find(self._context.home))
                 cleanup.push_async_callback(upstream.close)
             client = self._create_client(journal, run_id, upstream, budget)
-            chats = group_chats(self._conversations, self._comparator.is_answer_tool)
-            drivers = [
-                ConversationDriver(conversation, chats[conversation], self._options, self._comparator, client)
-                for conversation in self._conversations
-            ]
+            if self._simulator_plan:
+                client.simulator = self._simulator_plan.start(client.session, journal, budget, RunUsage(None))
+                cleanup.push_async_callback(client.simulator.close)
+            drivers = self._create_drivers(client)
             stops = await self._drive_all(drivers, client.session)
         return await asyncio.to_thread(self._collect, client, drivers, stops, is_stored=journal is not None)
+
+    def _create_drivers(self, client: EngineClient) -> list[ConversationDriver]:
+        chats = group_chats(self._conversations, self._comparator.is_answer_tool)
+        drivers = []
+        for conversation in self._conversations:
+            user = None
+            if client.simulator and conversation in self._user_conversations:
+                user = SimulatedUser(client.simulator, self._user_conversations[conversation])
+            chat = chats[conversation]
+            drivers.append(ConversationDriver(conversation, chat, self._options, self._comparator, client, user))
+        return drivers
 
     def _create_client(
         self, journal: Sink | None, run_id: str | None, upstream: Transport, budget: ReservingBudget | None
@@ -239,15 +273,19 @@ class EngineAgent:
         replayed = read_ended_run(recording, self.config)
         steps = {step.id: step for step in (*self.redacted_run.steps, *replayed.steps)}
 
+        taken_over = {conversation for driver in drivers for conversation in driver.taken_over}
+        drivers = [driver for driver in drivers if driver.conversation not in taken_over]
         pairs = {}
         for driver in drivers:
+            turns = [turn for conversation in (driver.conversation, *driver.taken_over) for turn in conversation.turns]
             pairs[driver] = ConversationPair(
-                recorded=[steps[turn.step.id] for turn in driver.conversation.turns if is_turn(turn.step)],
+                recorded=[steps[turn.step.id] for turn in turns if is_turn(turn.step)],
                 received=[steps[step_id] for step_id in driver.step_ids if is_turn(steps[step_id])],
             )
         reached = [driver for driver in drivers if driver.step_ids or not driver.conversation.follows]
         last_driver = max(reached, key=lambda driver: driver.conversation.turns[-1].step.ended_at)
         first_stop = next(iter(stops), None)
+        simulation = client.simulator.summary if client.simulator else None
 
         return EngineReplayResult(
             options=self._options,
@@ -259,6 +297,8 @@ class EngineAgent:
             changes=list(client.rewriter.changes),
             unfired_mocks=client.mocks.unfired(),
             notes=list(client.mocks.notes.values()),
+            simulation=simulation,
+            is_simulated=rests_on_simulation(simulation, recording, self._recording),
             conversations=list(pairs.values()),
             final_conversation=pairs[last_driver],
             recorded_steps=self.recorded.steps,
