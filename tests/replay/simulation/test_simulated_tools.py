@@ -169,7 +169,7 @@ def test_a_routes_boundary_holds_for_the_recording_and_for_other_runs(bench):
     simulator = bench.serve(says("{}"), "sim")
     bench.configure(
         '[models.eu]\nupstream = "up"\nname = "m"\ntags = { region = "eu" }\n'
-        '[[routes]]\nname = "health"\nmatch = { module = "health" }\nrequire = { region = "eu" }\nmodels = ["eu"]'
+        '[[routes]]\nname = "health"\nwhen = { module = "health" }\nrequire = { region = "eu" }\ncandidates = ["eu"]'
     )
     private = weather_story("private", '{"celsius": 39}', "Ward", module="health").recording()
     with pytest.raises(PlayheadError, match="the route 'health' requires region eu"):
