@@ -1,13 +1,15 @@
 """The commands `playhead replay` and `playhead diff`."""
 
+import dataclasses
 import itertools
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.inputs import is_tape_source, read_sources
+from playhead.cli.inputs import is_tape_source, load_home_and_config, open_store, read_sources
 from playhead.cli.options import (
     MODEL_HELP,
     SOURCE_HELP,
@@ -23,10 +25,12 @@ from playhead.cli.options import (
 )
 from playhead.cli.outputs import check_outputs, write_report
 from playhead.render.terminal import print_json, print_message, print_result, print_warning
+from playhead.schemas.errors import StoreError
 
 if TYPE_CHECKING:
     from playhead.formats.recording import Recording
     from playhead.journal.entries import Sink
+    from playhead.replay.options import ReplayContext, ReplayOptions
     from playhead.replay.report import ReplayReport
     from playhead.replay.run import Agent, JudgedReplay
 
@@ -87,9 +91,12 @@ def replay(
     part: it sends the user's recorded turns in order, and gives the model the recorded tool results. A command finds
     those turns, as a JSON list of strings, in the file that PLAYHEAD_TURNS names.
 
-    --system, --replace and --set change only live calls. --set knows temperature, top_p, top_k, max_tokens, stop, seed,
-    presence_penalty, frequency_penalty and reasoning_effort, and spells them as the API wants. Any other name is a
-    dotted path into the body. The value is JSON or text, and null removes the parameter.
+    A live replay needs a result for each tool call. If the recording has none, --mock gives one, and --simulate tools
+    has a model write it. --simulate user has a model play the user once the recorded turns no longer fit.
+
+    --system, --replace, --describe and --set change only live calls. --set knows temperature, top_p, top_k, max_tokens,
+    stop, seed, presence_penalty, frequency_penalty and reasoning_effort, and spells them as the API wants. Any other
+    name is a dotted path into the body. The value is JSON or text, and null removes the parameter.
 
     Exits with 0 if the replay is the same or the recorded failure is gone, with 1 if it is different or has a new
     failure, with 2 if it could not start, and with 3 if it is inconclusive.
@@ -117,6 +124,7 @@ def replay(
 
     context = settings.replay_context()
     [recording] = read_sources([source])
+    context = with_tool_examples(context, options, [recording])
     agent = create_agent(recording, options, context)
     for warning in agent.warnings:
         print_warning(warning)
@@ -132,6 +140,26 @@ def replay(
     if save:
         _save(judged, save, recording, source)
     raise typer.Exit(judged.report.exit_status)
+
+
+def with_tool_examples(
+    context: "ReplayContext", options: "ReplayOptions", recordings: Sequence["Recording"]
+) -> "ReplayContext":
+    """Add the stored runs that show a simulator how these recordings' tools answer. A tape replays without them too."""
+    if "tools" not in options.simulate:
+        return context
+    home, config = load_home_and_config()
+    if not (config.store.url or home.store.exists() or home.journal.exists()):
+        return context
+
+    from playhead.store.why import find_tool_examples
+
+    try:
+        with open_store() as database:
+            return dataclasses.replace(context, other_runs=find_tool_examples(database, recordings))
+    except StoreError as error:
+        print_warning(f"the simulator gets no results from other runs, because the store cannot be read: {error}")
+        return context
 
 
 def _print_answers(judged: "JudgedReplay") -> None:

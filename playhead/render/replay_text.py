@@ -214,6 +214,9 @@ def format_diff(diff: Diff) -> str:
     sections += [_describe_difference("Then at", difference) for difference in later[:_MAX_LATER_DIFFERENCES]]
     if len(later) > _MAX_LATER_DIFFERENCES:
         sections.append(f"--json lists {format_count(len(later) - _MAX_LATER_DIFFERENCES, 'more difference')}.")
+    for name, side in (("A", diff.a), ("B", diff.b)):
+        if side.simulated_steps:
+            sections.append(f"Simulated in {name}, and so not real: {name_steps(side.simulated_steps)}.")
     sections.append(_format_totals(diff.a, diff.b))
     return "\n\n".join(sections)
 

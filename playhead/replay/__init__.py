@@ -10,6 +10,7 @@ Under a command, `transport` decides who answers each request:
 
     mocks       a result or a fault that the user made up
     player      the recorded response, which `matching` finds
+    simulation  a result that a model makes up, if the user asked for that
     live        a real upstream, once the replay has gone live
 
 `offline` keeps the command off the network. `diff` compares any two runs, and `fork` starts a replay from the

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import msgspec
 
@@ -17,7 +17,7 @@ from playhead.formats import tape as tape_format
 from playhead.formats.recording import Recording
 from playhead.replay.comparator import RunComparator
 from playhead.replay.mocks import mocks_from
-from playhead.replay.options import ReplayOptions, allowed_hosts
+from playhead.replay.options import ReplayOptions, Simulated, allowed_hosts
 from playhead.replay.recordings import find_task, read_run_as_paid
 from playhead.replay.worker import WorkerRequest, WorkerResult, replay_in_worker
 from playhead.schemas import runs
@@ -68,6 +68,8 @@ class Step:
     """The cost in US dollars. A step that a tape answered has its originally recorded cost."""
     latency_ms: float | None
     """How long the step took, in milliseconds."""
+    simulated: bool = False
+    """Whether a simulator made up the tool's result, or the user's message that the model was sent."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +116,8 @@ class Replay(RunView):
     """What the command printed on stderr."""
     report: Mapping[str, Any] = field(repr=False)
     """The whole report, as `playhead replay --report` writes it."""
+    simulated: bool = False
+    """Whether the verdict rests on a tool result or a user's turn that a simulator made up."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,6 +143,8 @@ class Tape(RunView):
         replace: Mapping[str, str] | None = None,
         parameters: Mapping[str, Any] | None = None,
         mocks: _PathLike | Mapping[str, Any] | None = None,
+        simulate: Sequence[Literal["tools", "user"]] = (),
+        simulator: str | None = None,
         ignore: Sequence[str] = (),
         allow_tools: Sequence[str] = (),
         live_tools: Sequence[str] = (),
@@ -166,6 +172,8 @@ class Tape(RunView):
         - `replace`: text replacements for live requests, as a mapping from old text to new text.
         - `parameters`: parameters for live requests, such as `{"temperature": 0}`.
         - `mocks`: a mocks file, or results by tool. An exception stands for an error.
+        - `simulate`: what a model makes up in a live replay where the tape has no answer: `tools`, `user` or both.
+        - `simulator`: the model that does so. By default, it is the model that the replay calls.
         - `ignore`: regular expressions for text that does not count when requests are compared.
         - `allow_tools`: tools that may really run, although they have side effects.
         - `live_tools`: tools that run once the replay is live, even where the tape could answer.
@@ -193,6 +201,8 @@ class Tape(RunView):
             replacements=tuple((replace or {}).items()),
             parameters=dict(parameters or {}),
             mocks=mocks_from(mocks),
+            simulate=cast("tuple[Simulated, ...]", as_tuple(simulate)),
+            simulator=simulator,
             ignore=as_tuple(ignore),
             allow_tools=as_tuple(allow_tools),
             live_tools=as_tuple(live_tools),
@@ -239,6 +249,7 @@ def to_public_replay(result: WorkerResult) -> Replay:
         stdout=result.stdout,
         stderr=result.stderr,
         report=msgspec.to_builtins(report),
+        simulated=report.simulated,
     )
 
 
@@ -279,6 +290,7 @@ def _to_step(step: runs.Step) -> Step:
         output_tokens=step.usage.output_tokens,
         cost_usd=step.cost_usd,
         latency_ms=step.latency_ms,
+        simulated=step.simulated,
     )
 
 

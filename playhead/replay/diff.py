@@ -80,6 +80,8 @@ class Side(Struct, frozen=True):
     """The totals of its model calls. A step that a tape answered counts with its originally recorded cost, and with no
     latency.
     """
+    simulated_steps: tuple[int, ...] = ()
+    """The numbers of the steps whose tool result or user's message a simulator made up."""
 
 
 class Diff(Struct, frozen=True):
@@ -263,7 +265,10 @@ class RunDiffer:
 
     def _summarize(self, run: Run) -> Side:
         text = self._comparator.final_answer(run.steps)
-        return Side(run.id, run.status, run.models, text, run.step_count, run.duration_ms, sum_figures(run.steps))
+        simulated = tuple(step.n for step in run.steps if step.simulated)
+        return Side(
+            run.id, run.status, run.models, text, run.step_count, run.duration_ms, sum_figures(run.steps), simulated
+        )
 
 
 def _pair_by_turn_ranges(original: Run, replay: DiffInput) -> list[ConversationPair]:

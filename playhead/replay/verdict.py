@@ -13,23 +13,22 @@ from typing import NamedTuple
 
 import msgspec
 
-from playhead.analysis.formatting import format_count, format_error, format_list
+from playhead.analysis.formatting import format_count, format_list
 from playhead.replay.answers import Dialogues, find_changed_answers, split_user_turns
 from playhead.replay.comparator import (
     Agreement,
     ConversationPair,
     RunComparator,
-    last_turn,
     pair_conversations,
     pair_executed_calls,
     side_effects_first,
     sum_figures,
 )
+from playhead.replay.failures import CauseChange, find_cause, find_upstream_failure
 from playhead.replay.matching.misses import abbreviate, summarize_miss
 from playhead.replay.report import (
     VERDICTS,
     Basis,
-    CauseStatus,
     ChangedAnswer,
     Divergence,
     PlayedStep,
@@ -39,13 +38,10 @@ from playhead.replay.report import (
 from playhead.replay.result import CommandReplayResult, EngineReplayResult, ForkFacts, OriginalRun, ReplayResult
 from playhead.replay.usage import TapeUsage
 from playhead.schemas.outcome import Outcome
-from playhead.schemas.runs import Finding, Run, Step
-from playhead.wire.errors import is_retryable
 from playhead.wire.providers.registry import is_conversational
 
 _MAX_LISTED_HOSTS = 3
 _MAX_LISTED_STEPS = 10
-_ACCOUNT_ERRORS = (401, 402, 403, 404)  # these are about the key or the model's name, and not about the request
 _HOW_TO_ACCEPT_DOUBTS = "To accept that, add --allow-unverified (allow_unverified in a suite or a pytest mark)"
 _NOTHING_WENT_LIVE = "the tape answered every call, so nothing went live"
 
@@ -63,13 +59,6 @@ def _different(reason: str) -> _Objection:
 
 def _inconclusive(reason: str) -> _Objection:
     return _Objection(Outcome.INCONCLUSIVE, reason)
-
-
-class _Cause(NamedTuple):
-    """Whether the recording's failure was reproduced, is gone or is new, with its message."""
-
-    status: CauseStatus | None = None
-    message: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +83,7 @@ class _CommandJudgement(NamedTuple):
 
     comparison: _Comparison
     notes: Sequence[str] = ()
-    cause: _Cause = _Cause()
+    cause: CauseChange = CauseChange()
 
 
 def verdict(result: ReplayResult) -> ReplayReport:
@@ -379,7 +368,7 @@ def _judge_fork(result: CommandReplayResult, fork: ForkFacts) -> _CommandJudgeme
     if _find_refusal(result) or bypassed_proxy or not result.steps:
         return _CommandJudgement(_compare_requests(result))
 
-    obstacle = _find_upstream_failure(result, fork)
+    obstacle = find_upstream_failure(result, fork)
     if not fork.original:
         return _CommandJudgement(_compare_requests_unless(obstacle, result))
     obstacle = obstacle or _find_untried_edit(result, fork)
@@ -398,7 +387,7 @@ def _judge_fork(result: CommandReplayResult, fork: ForkFacts) -> _CommandJudgeme
     unswapped = fork.unswapped_call
     if result.options.model and unswapped:
         notes.append(f"{unswapped.request.path[:100]} is not swapped, so its text went to '{unswapped.upstream}'")
-    cause = _Cause() if obstacle else _find_cause(fork.original.run, fork.replayed)
+    cause = CauseChange() if obstacle else find_cause(fork.original.run, fork.replayed)
     return _CommandJudgement(comparison, notes, cause)
 
 
@@ -461,69 +450,3 @@ def _find_untried_edit(result: CommandReplayResult, fork: ForkFacts) -> str | No
     if fork.unfound_texts:
         return f"--replace found '{fork.unfound_texts[0]}' in no live request"
     return None
-
-
-def _find_upstream_failure(result: CommandReplayResult, fork: ForkFacts) -> str | None:
-    """Describe a live call that failed without recovering, for a reason that is not the agent's fault."""
-    run = fork.replayed
-    retried = {step.retry_of for step in run.steps}
-    recovered = {finding.step for finding in run.findings if finding.recovered}
-    harmless = retried | recovered
-    recorded_findings = fork.original.run.findings if fork.original else ()
-    recorded_signatures = {finding.signature for finding in recorded_findings}
-    reproduced = {finding.step for finding in run.findings if finding.signature in recorded_signatures}
-
-    for step in run.steps:
-        if not step.error or step.replayed or step.cancelled or step.id in harmless:
-            continue
-        has_no_url = step.status == 502 and step.upstream in fork.upstreams_without_url
-        if has_no_url or _is_provider_failure(step, step.id in reproduced, result.options.swaps_model):
-            return f"the live call to '{step.upstream}' failed: {format_error(step.status, step.error.message)}"
-    return None
-
-
-def _is_provider_failure(step: Step, is_reproduced: bool, model_is_swapped: bool) -> bool:
-    """Return whether a failed call is the provider's or the account's fault, and not the request's."""
-    if not step.api:
-        return False
-    status = step.status or 0
-    if status < 400 or is_retryable(status):
-        return True
-    if is_reproduced:
-        return False
-    return model_is_swapped or status in _ACCOUNT_ERRORS
-
-
-def _find_cause(recorded: Run, replayed: Run) -> _Cause:
-    """Work out what became of the recording's failure."""
-    old_cause = recorded.cause
-    standing = [finding for finding in replayed.findings if not finding.recovered]
-    is_reproduced = old_cause is not None and any(_is_same_finding(finding, old_cause) for finding in standing)
-
-    # A run that came through `serve` has no exit code, so the recorded run may also have crashed.
-    may_have_failed_before = recorded.status == "failed" or (is_reproduced and recorded.exit_code is None)
-    if replayed.status == "failed" and not may_have_failed_before:
-        old_signature = old_cause.signature if old_cause else None
-        for finding in standing:
-            if finding.class_ != "advice" and finding.signature != old_signature:
-                return _Cause("new", finding.message)
-        return _Cause("new", f"it exited with {replayed.exit_code}")
-
-    if old_cause and is_reproduced:
-        return _Cause("reproduced", old_cause.message)
-    if replayed.cause:
-        return _Cause("new", replayed.cause.message)
-    # A score is a person's verdict, which no replay can give again.
-    # A run that ends with an empty response has not cured the failure, but stopped before it.
-    if not old_cause or old_cause.kind == "failed_score" or _ends_with_empty_response(replayed):
-        return _Cause()
-    return _Cause("gone", old_cause.message)
-
-
-def _is_same_finding(first: Finding, second: Finding) -> bool:
-    return first.signature == second.signature and first.kind == second.kind
-
-
-def _ends_with_empty_response(run: Run) -> bool:
-    turn = last_turn(run.steps)
-    return turn is not None and not turn.text.strip() and not turn.tool_calls
