@@ -25,7 +25,6 @@ from playhead.cli.options import (
 )
 from playhead.cli.outputs import check_outputs, write_report
 from playhead.render.terminal import print_json, print_message, print_result, print_warning
-from playhead.schemas.errors import StoreError
 
 if TYPE_CHECKING:
     from playhead.formats.recording import Recording
@@ -152,7 +151,8 @@ def with_tool_examples(
     if not (config.store.url or home.store.exists() or home.journal.exists()):
         return context
 
-    from playhead.store.why import find_tool_examples
+    from playhead.store.database import StoreError
+    from playhead.store.tool_examples import find_tool_examples
 
     try:
         with open_store() as database:
