@@ -11,6 +11,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 def next_message(messages: list[dict]) -> dict:
     """Look for hotels, try them in order, and then say how it went."""
+    if messages[0]["content"].startswith("You stand in for a tool"):
+        return answer(simulate(messages[-1]["content"].splitlines()[-1]))
+
     task = next(message["content"] for message in messages if message["role"] == "user")
     results = [message["content"] for message in messages if message["role"] == "tool"]
     if not results:
@@ -28,6 +31,15 @@ def next_message(messages: list[dict]) -> dict:
     if may_try_another and len(bookings) < len(hotels):
         return tool_call("book_hotel", hotel=hotels[len(bookings)])
     return answer("Sorry, I could not book a hotel.")
+
+
+def simulate(call: str) -> str:
+    """Make up the result of a call such as `find_hotels({"city":"Oslo"})`, for `--simulate tools`."""
+    name, _, arguments = call.removesuffix(")").partition("(")
+    [argument] = json.loads(arguments).values()
+    if name == "find_hotels":
+        return f"Central {argument}, Old {argument}"
+    return f"Booked {argument}"
 
 
 def answer(text: str) -> dict:

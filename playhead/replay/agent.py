@@ -123,7 +123,7 @@ class CommandAgent:
             from playhead.replay.simulation.simulator import SimulatorPlan
 
             environment = self.bindings.environment
-            self._simulator_plan = SimulatorPlan(recording, options, self.config, environment, context.other_runs)
+            self._simulator_plan = SimulatorPlan(recording, options, self.config, environment, context)
 
     def estimate_simulator_calls(self, live_turns: Sequence[RecordedTurn]) -> list[CallEstimate]:
         """Estimate the simulator's calls, given the recorded turns that will be sent live."""

@@ -14,6 +14,7 @@ from playhead.config.home import Home
 from playhead.config.load import load_config
 from playhead.formats.recording import Recording
 from playhead.replay.mocks import Mocks
+from playhead.replay.simulation.results import AnsweredRequest
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.settings import Config, as_tuple, is_http_url
 
@@ -205,6 +206,8 @@ class ReplayContext:
     """The URLs that `--upstream` gave, by name."""
     other_runs: Sequence[Recording] = ()
     """Stored runs whose real tool results show a simulator what the tools return."""
+    other_results: dict[tuple[str, str], list[AnsweredRequest]] = field(default_factory=dict, init=False, compare=False)
+    """What a simulator may read of each such run, by the simulator and the run. Many replays share a context."""
 
     @property
     def home(self) -> Home:

@@ -109,9 +109,7 @@ class EngineAgent:
 
         self._simulator_plan = None
         if options.simulate:
-            self._simulator_plan = SimulatorPlan(
-                recording, options, self.config, context.environment, context.other_runs
-            )
+            self._simulator_plan = SimulatorPlan(recording, options, self.config, context.environment, context)
         self._user_conversations: dict[RecordedConversation, int] = {}
         if "user" in options.simulate:
             self._user_conversations = find_user_conversations(self._conversations, self._recorded_dialogue)

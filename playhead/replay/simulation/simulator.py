@@ -22,7 +22,7 @@ from playhead.replay.comparator import is_turn
 from playhead.replay.engine.costs import CallEstimate
 from playhead.replay.engine.turns import InconclusiveError, RecordedTurn, TemporaryError
 from playhead.replay.mocks import MockOutcome
-from playhead.replay.options import RECORDED, ReplayOptions
+from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
 from playhead.replay.recordings import apply_redaction, find_offered_tools, read_ended_run
 from playhead.replay.report import Simulation
 from playhead.replay.side_model import SideModel, SidePrompt
@@ -55,8 +55,9 @@ _CHARACTERS_PER_TOKEN = 2  # few enough for JSON, and to leave room for the rest
 class SimulatorPlan:
     """The model that simulates for one recording, and what it may read.
 
-    `other_runs` lend their real tool results. The constructor sends nothing, and raises PlayheadError if the model is
-    unknown, or if a route's `require` keeps the recording from it.
+    `environment` has the model's key, and the `context` has other runs that lend their real tool results. The
+    constructor sends nothing, and raises PlayheadError if the model is unknown, or if a route's `require` keeps the
+    recording from it.
     """
 
     def __init__(
@@ -65,14 +66,14 @@ class SimulatorPlan:
         options: ReplayOptions,
         config: Config,
         environment: Mapping[str, str],
-        other_runs: Sequence[Recording],
+        context: ReplayContext,
     ) -> None:
         self.config = config
         self.plays_tools = "tools" in options.simulate
         self.plays_user = "user" in options.simulate
         self._environment = environment
         self._source = recording
-        self._other_runs = other_runs
+        self._context = context
 
         redacted = apply_redaction(recording, config.redact)
         self._run = read_ended_run(redacted, config)
@@ -114,12 +115,19 @@ class SimulatorPlan:
     def _real_results(self) -> list[AnsweredRequest]:
         """The results of the recorded run, and then those of the other runs that the simulator may read."""
         results = list(self._recorded_results)
-        for other in self._other_runs:
-            redacted = apply_redaction(other, self.config.redact)
-            run = read_ended_run(redacted, self.config)
-            if not self._find_obstacle(other, run):
-                results += read_real_results(run, redacted)
+        known = self._context.other_results
+        for other in self._context.other_runs:
+            if (self.label, other.run) not in known:
+                known[self.label, other.run] = self._read_other_run(other)
+            results += known[self.label, other.run]
         return results
+
+    def _read_other_run(self, recording: Recording) -> list[AnsweredRequest]:
+        redacted = apply_redaction(recording, self.config.redact)
+        run = read_ended_run(redacted, self.config)
+        if self._find_obstacle(recording, run):
+            return []
+        return read_real_results(run, redacted)
 
     def knows_tool(self, name: str) -> bool:
         """Return whether the recorded agent has this tool. A model may call one that does not exist."""
