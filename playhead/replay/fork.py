@@ -305,7 +305,8 @@ class Fork:
         _check_upstreams(self._upstreams_needed(config), upstream_options)
 
         live_from: LiveFrom = start.turn.step.n
-        if start.goes_past_the_end and request.results:
+        can_simulate = "tools" in request.simulate and start.turn.has_unanswered_call
+        if start.goes_past_the_end and (request.results or can_simulate):
             live_from = "miss"
         options = ReplayOptions(
             model=request.model,

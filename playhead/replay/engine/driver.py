@@ -5,7 +5,7 @@
 - After a call that led to an agent transfer, the model gets the prompt and the tools that followed that call.
 - In a chat, it can also get the result of an equal call from another of the user's turns.
 - The conversation goes on past a difference, until its chat has had twice the recorded turns.
-- With `--live-from miss`, it goes live after its first mocked result.
+- With `--live-from miss`, it goes live after its first mocked or simulated result.
 - A simulator answers a call only if neither a mock nor the recording does.
 - Once the simulated user has written a message, this driver plays the rest of the chat, on the history that it has.
 """
@@ -100,7 +100,7 @@ class ConversationDriver:
             _, self._history = split_system_items(history)
 
         spare_turns = 0
-        if self._mock_extends_recording():
+        if self._can_extend_recording():
             spare_turns += 1
         if "tools" in self._options.simulate:
             spare_turns += _TURNS_FOR_SIMULATED_TOOLS
@@ -207,9 +207,12 @@ class ConversationDriver:
         live_start = self._options.live_start
         return live_start != "miss" and turn.step.n >= (live_start or 1)
 
-    def _mock_extends_recording(self) -> bool:
-        """Return whether the recording stops at a tool call, and a mock lets the model go on from there."""
-        return any(self._mocks.covers(call.name, call.arguments) for call in self._turns[-1].step.tool_calls)
+    def _can_extend_recording(self) -> bool:
+        """Return whether the recording stops at a tool call, and a mock or the simulator lets the model go on."""
+        last_turn = self._turns[-1]
+        if last_turn.has_unanswered_call and "tools" in self._options.simulate:
+            return True
+        return any(self._mocks.covers(call.name, call.arguments) for call in last_turn.step.tool_calls)
 
     def _is_last(self, message: Message) -> bool:
         """Return whether the conversation ends with this message of the model."""
@@ -217,7 +220,7 @@ class ConversationDriver:
             return True
         if any(self._comparator.is_answer_tool(call.name) for call in message.calls):
             return True
-        return self._repeats_final_calls(message.calls) and not self._mock_extends_recording()
+        return self._repeats_final_calls(message.calls) and not self._can_extend_recording()
 
     def _repeats_final_calls(self, calls: Sequence[ToolCallPart]) -> bool:
         """Return whether these are the recording's final tool calls, and not identical calls from an earlier turn."""

@@ -71,6 +71,11 @@ class RecordedTurn:
         """Whether the path may be added to a live URL. A tape may come from anyone."""
         return bool(_SAFE_PATH.fullmatch(self.exchange.request.path))
 
+    @property
+    def has_unanswered_call(self) -> bool:
+        """Whether the model made a tool call that needed a result, and never got one."""
+        return any(step.tool and step.tool.state == "unanswered" for step in self.tool_steps)
+
     def full_body(self, changes: RequestChanges) -> Json:
         """Return the request's body with its whole history, even if the agent relied on the provider to store the
         history.

@@ -13,6 +13,7 @@ from playhead.formats.tape import read_tape, write_tape
 from playhead.journal.entries import RequestEntry
 from playhead.render.replay_text import format_replay
 from playhead.replay.budget import ReservingBudget
+from playhead.replay.fork import Fork, ForkRequest, find_fork_start, list_upstream_options
 from playhead.replay.options import ReplayOptions
 from playhead.replay.recordings import read_ended_run
 from playhead.replay.run import create_agent, replay_and_judge
@@ -66,7 +67,10 @@ def test_only_the_call_that_was_not_recorded_is_simulated_and_it_is_labelled(ben
     judged = replay(bench)
 
     report = judged.report
-    assert [each["content"] for each in provider.seen[-1].json["messages"][-2:]] == ['{"celsius": 18}', '{"celsius": 3}']
+    assert [each["content"] for each in provider.seen[-1].json["messages"][-2:]] == [
+        '{"celsius": 18}',
+        '{"celsius": 3}',
+    ]
     assert [step.source for step in report.steps] == ["live", "tape", "simulator", "live"]
     assert (report.verdict, report.simulated, report.simulation.tool_results) == ("different", True, 1)
     assert simulated_calls(judged.result.recording) == [{"city": "Oslo"}]
@@ -83,6 +87,20 @@ def test_a_replay_that_stays_on_the_recording_asks_no_simulator(bench):
     simulator = bench.serve(says("{}"), "sim")
     report = replay(bench).report
     assert (report.verdict, report.simulated, simulator.seen) == ("same", False, [])
+
+
+def test_a_fork_goes_on_from_the_call_at_which_a_recording_ends(bench):
+    story = Story()
+    story.talk(tools=["get_weather"]).asks(OSLO)
+    provider = bench.serve(in_turns([OSLO]))
+    bench.serve(says("sleet"), "sim")
+    recording, config = story.recording(), bench.context.config()
+    run = read_ended_run(recording, config)
+    request = ForkRequest(model="up/m", simulate=("tools",), simulator=SIMULATOR)
+    upstreams = list_upstream_options(config, bench.env, {"up": ["m"], "sim": ["m"]})
+    fork = Fork(recording, find_fork_start(run, recording, run.steps[-1].id), request, bench.context, config, upstreams)
+    report = verdict(fork.agent.replay(None))
+    assert (report.text, report.simulated, len(provider.seen)) == ("sleet", True, 1)
 
 
 def test_a_mock_wins(bench):
