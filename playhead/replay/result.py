@@ -44,7 +44,8 @@ class _BaseReplayResult:
 
     @property
     def went_live(self) -> bool:
-        return any(step.source == "live" for step in self.steps)
+        """Whether an upstream or the simulator answered any call."""
+        return any(step.source in ("live", "simulator") for step in self.steps)
 
 
 class OriginalRun(NamedTuple):

@@ -22,7 +22,7 @@ from playhead.replay.mocks import MockOutcome, MockRegistry
 from playhead.replay.options import ReplayOptions
 from playhead.replay.player import Player, TapeResponse, miss_response
 from playhead.replay.report import Origin, PlayedStep
-from playhead.replay.simulation.tool_traffic import SimulatedResponder, find_tool_request
+from playhead.replay.simulation.tool_traffic import SimulatedResponder, find_repeated_call, find_tool_request
 from playhead.replay.swap import ResponseObserver
 from playhead.replay.unrecorded_tools import LostHooks
 from playhead.schemas.exchange import Request
@@ -219,11 +219,9 @@ class ReplayTransport(WrappingTransport):
         request = find_tool_request(call, rpc, tool, self.player.calls, self.simulator.scrubber)
         if not request:
             return None
-        if isinstance(match, Miss) and match.kind == "already_used":  # the recorded result wins, also a second time
-            for recorded in self.player.calls:
-                is_same_step = recorded.n == match.step and recorded.exchange.upstream == call.exchange.upstream
-                if is_same_step and recorded.has_succeeded and recorded.request.path == call.request.path:
-                    return self._play(call, recorded, rpc)
+        repeated = find_repeated_call(request, match, self.player.calls)
+        if repeated:
+            return self._play(call, repeated, rpc)
         self._add_step(call, rpc, match, tool, "simulator")
         return SimulatedResponder(self.simulator, request, rpc, tool.name if tool else "", self.player.calls).take(call)
 

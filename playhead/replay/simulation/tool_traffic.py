@@ -10,6 +10,7 @@ from playhead.journal.scrub import Scrubber
 from playhead.proxy.transports.base import PreparedCall, ResponseStream
 from playhead.replay.engine.turns import InconclusiveError
 from playhead.replay.matching.calls import RecordedCall
+from playhead.replay.matching.misses import Miss
 from playhead.replay.mock_responses import ToolIdentity, tool_response
 from playhead.replay.player import miss_response
 from playhead.replay.simulation.results import ToolRequest
@@ -38,6 +39,18 @@ def find_tool_request(
     if serves_models and not tool:
         return None
     return ToolRequest.of_http(upstream, scrubber.scrub_request(call.request))
+
+
+def find_repeated_call(
+    request: ToolRequest, match: RecordedCall | Miss, tape: Sequence[RecordedCall]
+) -> RecordedCall | None:
+    """Return the recorded call that the agent is making once more than it did. Its result wins over a simulated one."""
+    if not isinstance(match, Miss) or match.kind != "already_used":
+        return None
+    calls = [call for call in tape if call.n == match.step and call.exchange.response and not call.is_unfinished]
+    if request.is_http:  # a tool's step may have several requests
+        calls = [call for call in calls if ToolRequest.of_http(call.exchange.upstream, call.request) == request]
+    return calls[-1] if calls else None
 
 
 @dataclass(frozen=True)

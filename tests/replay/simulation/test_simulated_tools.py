@@ -79,7 +79,7 @@ def test_only_the_call_that_was_not_recorded_is_simulated_and_it_is_labelled(ben
     [asked] = simulator.seen
     for known in ("Tells the weather now.", '"properties"', '{"celsius": 18}'):
         assert known in prompt_of(asked)
-    assert prompt_of(asked).endswith('get_weather({"city":"Oslo"})')
+    assert prompt_of(asked).endswith('get_weather({"city": "Oslo"})')
 
 
 def test_a_replay_that_stays_on_the_recording_asks_no_simulator(bench):
@@ -313,7 +313,7 @@ def test_a_tool_can_get_a_new_description(bench):
     bench.engine(recording, descriptions={"book_hotel": "Cannot be undone."})
     described = [each["function"]["description"] for each in provider.seen[-1].json["tools"]]
     assert described == ["Tells the weather now.", "Cannot be undone."]
-    with pytest.raises(PlayheadError, match=r"--describe book_hotl: .* 'book_hotel'"):
+    with pytest.raises(PlayheadError, match=r"--describe book_hotl: .* Did you mean book_hotel"):
         bench.engine(recording, descriptions={"book_hotl": ""})
 
 
