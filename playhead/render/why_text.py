@@ -8,16 +8,15 @@ from playhead.evals.why.proof import Proof, ProofEstimate
 from playhead.render.cost_text import format_expected_cost
 from playhead.render.terminal import Field, format_fields, format_table, wrap_text
 from playhead.replay.engine.costs import CostEstimate
-from playhead.schemas.why import Basis, Evidence, Explanation, FailureGroups
+from playhead.schemas.why import Basis, Explanation, FailureGroups
 
 _LABEL_WIDTH = 8
 _MAX_LISTED_RUNS = 3
-_BASES: dict[Basis | None, str] = {
+_BASES: dict[Basis, str] = {
     "error": "an error that the run never recovered from",
     "contrast": "a contrast with passing runs, which is no proof",
     "judge": "an opinion, which is no proof",
     "replay": "replays",
-    None: "none",
 }
 
 
@@ -28,12 +27,16 @@ def format_explanation(answer: Explanation, proof: Proof | None = None) -> str:
 
 
 def _answer_fields(answer: Explanation, proof: Proof | None) -> Iterator[Field]:
-    basis = _BASES[answer.basis]
-    if answer.simulated:
-        basis += ", with simulated steps"
-    yield "basis", basis
+    if answer.basis:
+        simulation = ", with simulated steps" if answer.simulated else ""
+        yield "basis", _BASES[answer.basis] + simulation
     for fact in answer.evidence:
-        yield from _evidence_fields(fact, answer)
+        if fact.text != answer.summary:
+            yield "evidence", fact.text
+        if fact.quote:
+            yield "quote", f"“{fact.quote}”"
+    if passing_runs := _find_passing_runs(answer):
+        yield "passed", _format_runs(passing_runs)
     if proof:
         replays = format_count(proof.replays, "replay")
         yield "spent", f"{format_cost(proof.spent_usd)}, on {replays} with {format_count(proof.calls, 'model call')}"
@@ -43,17 +46,14 @@ def _answer_fields(answer: Explanation, proof: Proof | None) -> Iterator[Field]:
         yield "fix", f"playhead why {shlex.quote(answer.run)} --replace OLD=NEW, or --describe, --system or --model"
 
 
-def _evidence_fields(fact: Evidence, answer: Explanation) -> Iterator[Field]:
-    if fact.text != answer.summary:
-        yield "evidence", fact.text
-    if fact.quote:
-        yield "quote", f"“{fact.quote}”"
-    if fact.runs and fact.basis == "contrast":
-        yield "runs", _format_runs(fact.runs)
+def _find_passing_runs(answer: Explanation) -> list[str]:
+    """Return the ids of the runs that the failed run was compared with."""
+    contrasts = [fact for fact in answer.evidence if fact.basis == "contrast"]
+    return list(dict.fromkeys(run for fact in contrasts for run in fact.runs))
 
 
-def _format_runs(runs: tuple[str, ...]) -> str:
-    listed = list(runs[:_MAX_LISTED_RUNS])
+def _format_runs(runs: list[str]) -> str:
+    listed = runs[:_MAX_LISTED_RUNS]
     if len(runs) > len(listed):
         listed.append(f"{len(runs) - len(listed)} more")
     return format_list(listed)
