@@ -17,7 +17,7 @@ from playhead.analysis.formatting import (
 from playhead.render.terminal import Field, format_fields, format_table
 from playhead.replay.diff import Diff, DifferenceKind, RunDifference, Side
 from playhead.replay.matching.misses import Difference, changed_lines, explain_miss
-from playhead.replay.report import CauseStatus, ChangedCall, Origin, Repeats, ReplayReport, RunFigures
+from playhead.replay.report import CauseStatus, ChangedCall, Origin, Repeats, ReplayReport, RunFigures, Simulation
 from playhead.replay.run import JudgedReplay
 from playhead.replay.verdict import name_steps
 from playhead.schemas.runs import Usage
@@ -152,19 +152,22 @@ def _live_fields(report: ReplayReport) -> Iterator[Field]:
 
 def _simulation_fields(report: ReplayReport) -> Iterator[Field]:
     """Yield what a simulator made up, and what the replay cost with the simulator's calls."""
-    simulation = report.simulation
-    if simulation and simulation.calls:
-        made_up = [
-            format_count(simulation.tool_results, "tool result"),
-            format_count(simulation.user_turns, "user turn"),
-        ]
-        if simulation.ended_chat:
-            made_up.append("the end of the chat")
+    simulation = report.simulation or Simulation(model="")
+    made_up = []
+    if simulation.tool_results:
+        made_up.append(format_count(simulation.tool_results, "tool result"))
+    if simulation.user_turns:
+        made_up.append(format_count(simulation.user_turns, "user turn"))
+    if simulation.ended_chat:
+        made_up.append("the end of the chat")
+
+    if made_up:
         yield "made up", f"{format_list(made_up)}, by {simulation.model}"
-        share = f"{format_cost(simulation.cost_usd)} for the simulator's {format_count(simulation.calls, 'call')}"
-        yield "cost", f"{format_cost(report.cost_usd)} in all, with {share}"
     elif report.simulated:
         yield "made up", "the recording has tool results or user turns that a simulator wrote"
+    if simulation.calls:
+        share = f"{format_cost(simulation.cost_usd)} for the simulator's {format_count(simulation.calls, 'call')}"
+        yield "cost", f"{format_cost(report.cost_usd)} in all, with {share}"
 
 
 def _describe_figures(figures: RunFigures) -> str:
