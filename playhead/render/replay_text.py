@@ -25,7 +25,7 @@ from playhead.wire.neutral import RequestChange
 
 MISSING_RESULT_HINT: Field = (
     "hint",
-    "add --simulate tools or --mock TOOL=TEXT to answer a call that was never recorded, "
+    "add --mock TOOL=TEXT or --simulate tools to answer a call that was never recorded, "
     "or --mode steps to judge it without an answer",
 )
 
