@@ -16,7 +16,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from playhead.analysis.formatting import format_cost, format_count, shorten
-from playhead.evals.why.fix_change import ChangeReach, describe_change, find_start, is_change, without_change
+from playhead.evals.why.fix_change import ChangeReach, FixStart, describe_change, find_start, is_change, without_change
 from playhead.evals.why.fix_report import (
     FixReport,
     PassingReplay,
@@ -88,7 +88,10 @@ class FixProgress(NamedTuple):
 
     @property
     def text(self) -> str:
-        return f"{self.done} of {format_count(self.total, 'replay')}, {format_cost(self.spent_usd)} spent"
+        text = f"{self.done} of {format_count(self.total, 'replay')}"
+        if self.spent_usd is not None:
+            text += f", {format_cost(self.spent_usd)} spent"
+        return text
 
 
 @dataclass(eq=False)
@@ -151,7 +154,7 @@ class FixTrial:
         self._runner = ScoredReplayRunner(recording, replay_options, options, context, purpose=["fix"])
 
         run, turns = self._read(recording)
-        self._start = find_start(run, turns, explanation)
+        self._start = self._keep_earlier_start(find_start(run, turns, explanation), turns)
         live_turns = [turn for turn in turns if turn.step.n >= self._start.n]
         ChangeReach(replay_options, live_turns, self._runner.config).check(self._start.n)
         self._before, self._after = self._prepare_both(recording, replace(replay_options, live_from=self._start.n))
@@ -165,6 +168,13 @@ class FixTrial:
     def _read(self, recording: Recording) -> tuple[Run, list[RecordedTurn]]:
         run = read_ended_run(recording, with_recorded_rules(self._runner.config, recording))
         return run, read_turns(recording, run.steps, self._change)
+
+    def _keep_earlier_start(self, start: FixStart, turns: Sequence[RecordedTurn]) -> FixStart:
+        """Go on where the saved replays went live. Those that passed may since have changed the explanation."""
+        for number in (start.n, *(turn.step.n for turn in turns)):
+            if self._runner.find_done(self._recording, replace(self._change, live_from=number)):
+                return start if number == start.n else FixStart(number, "where the earlier try went live")
+        return start
 
     def _prepare_both(self, recording: Recording, options: ReplayOptions) -> tuple[ReplaySeries, ReplaySeries]:
         """Prepare the replays without the change, and those with it."""

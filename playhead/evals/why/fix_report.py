@@ -146,8 +146,10 @@ def check_similar_run(
 
 
 def _describe_counts(before: ReplayTally | None, after: ReplayTally) -> str:
+    if not after.total:
+        return "no replay with the change got a verdict"
     text = f"{after.passed} of {format_count(after.total, 'replay')} passed with the change"
-    if before:
+    if before and before.total:
         text += f", and {before.passed} of {before.total} without it"
     unjudged = after.unjudged + (before.unjudged if before else 0)
     if unjudged:

@@ -173,7 +173,7 @@ def test_a_trial_that_the_budget_stops_resumes_and_pays_for_nothing_twice(bench)
     assert (report.verdict, report.unfinished) == ("helps", 0)
 
     calls = len(provider.seen)
-    again = trial(bench, replacements=ASKED, budget=10)
+    again = trial(bench, step=1, replacements=ASKED, budget=10)  # the explanation has changed since
     assert (again.run().test, len(provider.seen)) == (report.test, calls)
     again.finish()
     assert trial(bench, replacements=ASKED).estimate().resumed == 0
