@@ -21,6 +21,7 @@ from playhead.replay.budget import ReservingBudget
 from playhead.replay.comparator import is_turn
 from playhead.replay.engine.costs import CallEstimate
 from playhead.replay.engine.turns import InconclusiveError, RecordedTurn, TemporaryError
+from playhead.replay.matching.calls import RecordedCalls
 from playhead.replay.mocks import MockOutcome
 from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
 from playhead.replay.recordings import apply_redaction, find_offered_tools, read_ended_run
@@ -40,10 +41,11 @@ from playhead.replay.simulation.results import AnsweredRequest, ToolRequest, rea
 from playhead.replay.swap_targets import recorded_target, resolve_target
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Exchange
-from playhead.schemas.messages import Api
+from playhead.schemas.messages import Api, Tool
 from playhead.schemas.runs import JUDGE_TAG, JUDGED_RUN_TAG, Run, Step
 from playhead.schemas.settings import Config
 from playhead.session.session import RunSession
+from playhead.wire import mcp
 from playhead.wire.providers.registry import DEFAULT_API
 
 _ROLE = "simulator"
@@ -80,6 +82,7 @@ class SimulatorPlan:
         self.dialogue = read_conversation(self._run, redacted)
         self._recorded_results = read_real_results(self._run, redacted)
         self._tools = find_offered_tools(redacted)
+        self._listed_tools = _find_listed_tools(redacted) if options.command else {}
 
         self.label, self._api = _choose_model(options, self._run, recording, config)
         self._model = self.create_model(None)
@@ -142,7 +145,9 @@ class SimulatorPlan:
         self, request: ToolRequest, replay: Recording | None = None, earlier: Sequence[AnsweredRequest] = ()
     ) -> SimulatorPrompt:
         """Ask for a tool's result. The `replay` so far may offer tools that the recording did not."""
-        tools = self._tools | find_offered_tools(replay) if replay else self._tools
+        tools = self._listed_tools | self._tools
+        if replay:
+            tools |= find_offered_tools(replay)
         definition = next((tools[name] for name in sorted(request.names) if name in tools), None)
         evidence = ToolEvidence(definition, self.examples_for(request), self._recorded_results, earlier)
         max_length = min(_MAX_RESULTS_LENGTH, self._model.room_tokens * _CHARACTERS_PER_TOKEN)
@@ -164,6 +169,15 @@ class SimulatorPlan:
     def _estimate(self, prompt: SimulatorPrompt) -> CallEstimate:
         estimate = self._model.estimate(self.prepare(prompt))
         return CallEstimate(estimate.model, estimate.usage, estimate.cost_usd)
+
+
+def _find_listed_tools(recording: Recording) -> dict[str, Tool]:
+    """Return the tools that MCP servers listed, by their names there. A model may know them by other names."""
+    tools: dict[str, Tool] = {}
+    for call in RecordedCalls(recording, ()).all:
+        if call.rpc and call.rpc.method == mcp.LIST and call.exchange.response:
+            tools |= {tool.name: tool for tool in mcp.parse_tool_list(call.exchange.response.body)}
+    return tools
 
 
 def _choose_model(options: ReplayOptions, run: Run, recording: Recording, config: Config) -> tuple[str, Api]:
