@@ -2,7 +2,6 @@
 
 import dataclasses
 import shlex
-import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,12 +23,11 @@ from playhead.cli.options import (
     SettingsFlags,
 )
 from playhead.cli.outputs import check_outputs, write_report
+from playhead.cli.signals import resumable
 from playhead.render.terminal import print_message, print_result, print_warning, progress_bar
 from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
-    from playhead.evals.compare import CompareRunner
-    from playhead.evals.comparison import Comparison
     from playhead.formats.recording import Recording
 
 _DEFAULT_JOBS = 4
@@ -82,6 +80,9 @@ def compare(
     each recording, so no tool runs. With a command after --, your agent runs once for each recording, and finds the
     user's turns, as a JSON list of strings, in the file that PLAYHEAD_TURNS names.
 
+    With --simulate, a model makes up the tool results or the user's turns that a recording lacks. Its calls are in the
+    estimate and count against --budget, and each verdict that rests on them is labelled.
+
     The model calls cost money. It replays 4 runs at a time unless you give --jobs. After an interruption, the same
     command resumes.
 
@@ -132,7 +133,8 @@ def compare(
         return
 
     print_message(format_estimate(estimate, model, budget))
-    comparison = _run_until_interrupted(runner)
+    with resumable(), progress_bar("replays", runner.replays_left) as advance:
+        comparison = runner.run(advance)
     print_result(format_comparison(comparison))
     write_report(report, comparison)
     raise typer.Exit(comparison.exit_status)
@@ -168,16 +170,6 @@ def _describe_selection(filters: RunFilterFlags, last: int | None) -> list[objec
     if newer.is_given:
         selection.append({name: value for name, value in dataclasses.asdict(newer).items() if value})
     return selection
-
-
-def _run_until_interrupted(runner: "CompareRunner") -> "Comparison":
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # stop as for Ctrl-C
-    try:
-        with progress_bar("replays", runner.replays_left) as advance:
-            return runner.run(advance)
-    except KeyboardInterrupt:
-        print_message("playhead: interrupted. Run the same command again to resume.")
-        raise typer.Exit(128 + signal.SIGINT) from None
 
 
 def parse_check(check: str | None) -> Sequence[str]:

@@ -242,7 +242,12 @@ class CompareRunner:
 
 
 def _control_options(options: ReplayOptions) -> ReplayOptions:
-    """Return the options of the control: the recorded model, without the edits that the new model gets."""
+    """Return the options of the control: the recorded model, without the edits that the new model gets.
+
+    It keeps the new model's simulator, so that the two sides differ only in the model under test.
+    """
+    if options.simulate and not options.simulator:
+        options = replace(options, simulator=options.model)
     return replace(options, model=RECORDED, system=None, replacements=(), descriptions={}, parameters={})
 
 

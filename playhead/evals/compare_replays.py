@@ -68,7 +68,7 @@ class Replayer(Protocol):
     """Whether the run has stages or sub-agents that are replayed apart, so that a change in one reaches no other."""
 
     def estimate_calls(self) -> list[CallEstimate]:
-        """Estimate each live call at its recorded length."""
+        """Estimate each live call at its recorded length, and the simulator's calls."""
 
     async def replay(self, resources: ReplayResources) -> PlayedRun:
         """Replay the run, and store the replay with its report."""
@@ -130,14 +130,14 @@ class CommandReplayer:
 
         self._estimates = []
         first_live_step = options.live_from if isinstance(options.live_from, int) else 1
-        for turn in read_turns(recording, run.steps, options):
+        live_turns = [turn for turn in read_turns(recording, run.steps, options) if turn.step.n >= first_live_step]
+        for turn in live_turns:
             step = turn.step
-            if step.n < first_live_step:
-                continue
             target = SwapTarget(RECORDED, turn.exchange.upstream, step.requested_model or "", is_recorded=True)
             if options.selects(step.requested_model, step.model, step.module):
                 target = agent.swap_targets.get(step.requested_model) or agent.swap_targets.get(None) or target
             self._estimates.append(estimate_call(self.config, turn, target))
+        self._estimates += agent.estimate_simulator_calls(live_turns)
 
     def estimate_calls(self) -> list[CallEstimate]:
         return self._estimates
@@ -157,7 +157,8 @@ class CommandReplayer:
             trial = replace(trial, verdict="inconclusive", reason=BUDGET_SPENT, unfinished=True)
         elif trial.verdict == "inconclusive":
             has_failed_call = any(step.error and step.attempts for step in worker.run.steps)
-            trial = replace(trial, unfinished=has_failed_call)
+            has_failed_simulator = bool(worker.report.simulation and worker.report.simulation.failure)
+            trial = replace(trial, unfinished=has_failed_call or has_failed_simulator)
         elif worker.report.cause == "new":
             trial = replace(trial, verdict="different", reason=f"a new failure: {worker.report.cause_message}")
         return PlayedRun(trial, recording, worker.report)
@@ -182,7 +183,12 @@ class CommandReplayer:
                 budget=share,
             )
             worker = replay_in_worker(
-                request, Path.cwd(), context.environment, self._timeout_seconds, resources.stop_workers
+                request,
+                Path.cwd(),
+                context.environment,
+                self._timeout_seconds,
+                resources.stop_workers,
+                context.other_runs,
             )
             return worker, read_tape(replayed) if replayed.exists() else None
 

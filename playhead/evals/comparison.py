@@ -127,6 +127,8 @@ class SideEffect(Struct, frozen=True):
     """The id of the recorded run."""
     call: ChangedCall
     """The call that was added or removed."""
+    simulated: bool = False
+    """Whether the replay had a tool result or a user's turn that a model made up."""
 
 
 class Comparison(EventData, frozen=True, kw_only=True, omit_defaults=False):
@@ -180,6 +182,9 @@ class Comparison(EventData, frozen=True, kw_only=True, omit_defaults=False):
     """Caveats about the result."""
     results: list[ComparedRun]
     """The result of each run."""
+    simulated: int = 0
+    """How many runs have a verdict, on either model, that rests on a tool result or a user's turn that a model made up.
+    The other figures include them."""
 
     @property
     def exit_status(self) -> int:
@@ -211,8 +216,11 @@ def build_comparison(
     side_effects = []
     changes = []
     for result in results:
-        side_effects += [SideEffect(result.run, call) for call in result.trial.changed_calls if call.side_effects]
-        changes += result.trial.changes
+        trial = result.trial
+        side_effects += [
+            SideEffect(result.run, call, trial.simulated) for call in trial.changed_calls if call.side_effects
+        ]
+        changes += trial.changes
 
     return Comparison(
         id=id,
@@ -237,6 +245,7 @@ def build_comparison(
         changes=list(dict.fromkeys(changes)),
         notes=_build_notes(trials, controls),
         results=results,
+        simulated=sum(map(_is_simulated, results)),
     )
 
 
@@ -323,6 +332,10 @@ def _only_answer_changed(result: ComparedRun) -> bool:
     return _is_same(result) and result.trial.answer_changed
 
 
+def _is_simulated(result: ComparedRun) -> bool:
+    return result.trial.simulated or bool(result.control and result.control.simulated)
+
+
 def _has_side_effects(result: ComparedRun) -> bool:
     return any(call.side_effects for call in result.trial.changed_calls)
 
@@ -368,6 +381,7 @@ SELECTIONS = {
     "inconclusive": Selection("Inconclusive runs", lambda result: result.trial.verdict == "inconclusive"),
     "turns": Selection("Runs with a turn that was judged", lambda result: result.trial.turns > 0),
     "side_effects": Selection("Runs with a changed call that has side effects", _has_side_effects),
+    "simulated": Selection("Runs with a verdict that rests on simulation", _is_simulated),
     "controlled": Selection("Runs that both models finished", _both_finished),
     "control_same": Selection("Runs in which the recorded model agrees with itself", _is_control_same),
     "judged": Selection("Runs that the check judged", _was_checked),

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Sequence
 
-from playhead.analysis.formatting import format_call, format_cost, format_count, format_duration, format_list, shorten
+from playhead.analysis.formatting import format_call, format_cost, format_count, format_duration, shorten
 from playhead.analysis.statistics import Interval, includes_zero
 from playhead.evals.compare import Estimate
 from playhead.evals.comparison import ComparedRun, Comparison, MetricRatio, Rate, RateDifference, SideEffect
+from playhead.render.cost_text import format_expected_cost
 from playhead.render.replay_text import MISSING_RESULT_HINT
 from playhead.render.terminal import Field, format_fields
 from playhead.replay.options import RECORDED
 
 _MAX_LISTED = 10
+_SIMULATED_MARK = "[simulated] "
 _SUGGEST_CHECK = "agreement is not success, because the recorded model may be wrong too; --check CMD judges each answer"
 
 
@@ -23,12 +25,7 @@ def format_estimate(estimate: Estimate, model: str, budget: float | None) -> str
         f"Going by the recordings, that takes {format_count(estimate.calls, 'call')}, "
         f"with {estimate.input_tokens:,} input tokens and {estimate.output_tokens:,} output tokens."
     )
-    if estimate.cost_usd is None:
-        sentences.append(f"The cost is unknown, because no price is known for {format_list(estimate.unpriced)}.")
-    elif budget is not None and estimate.cost_usd > budget:
-        sentences.append(f"It will cost about {format_cost(estimate.cost_usd)}, which is over the budget.")
-    else:
-        sentences.append(f"It will cost about {format_cost(estimate.cost_usd)}.")
+    sentences.append(format_expected_cost(estimate, budget))
     return " ".join(sentences)
 
 
@@ -38,11 +35,13 @@ def format_comparison(comparison: Comparison) -> str:
     inconclusive = [result for result in comparison.results if result.trial.verdict == "inconclusive"]
     failed = [result for result in comparison.results if result.trial.passed is False]
     unjudged = [result for result in comparison.results if _is_only_unjudged(result)]
+    simulated = [result for result in comparison.results if _is_only_simulated(result)]
     sections = [
         _format_list("Changed calls to tools with side effects", list(map(_side_effect_line, comparison.side_effects))),
         "\n".join([_headline(comparison), *format_fields(_figures(comparison), label_width=10)]),
         _format_list("Different (run, its replay, and why)", list(map(_run_line, different))),
         _format_list("Inconclusive (run, its replay, and why)", list(map(_run_line, inconclusive))),
+        _format_list("Same, with simulated steps (run, its replay, and why)", list(map(_run_line, simulated))),
         _format_list("Failed the check (run, its replay, and why)", list(map(_check_line, failed))),
         _format_list("Left out of success (run, its replay, and why)", list(map(_check_line, unjudged))),
     ]
@@ -63,6 +62,9 @@ def _headline(comparison: Comparison) -> str:
         sentences.append(f"{_subject(counts.different, comparison.runs)} did something different.")
     if counts.inconclusive:
         sentences.append(f"{_subject(counts.inconclusive, comparison.runs)} could not be judged.")
+    if comparison.simulated:
+        subject = _subject(comparison.simulated, comparison.runs)
+        sentences.append(f"{subject} got a verdict that rests on simulated steps.")
     return " ".join(sentences)
 
 
@@ -158,11 +160,21 @@ def _format_list(heading: str, lines: Sequence[str]) -> str:
 
 def _side_effect_line(effect: SideEffect) -> str:
     call = effect.call
-    return f"{effect.run[:8]}  {call.change:<7}  {format_call(call.tool, call.arguments)}"
+    mark = _SIMULATED_MARK if effect.simulated else ""
+    return f"{effect.run[:8]}  {call.change:<7}  {mark}{format_call(call.tool, call.arguments)}"
 
 
 def _run_line(result: ComparedRun) -> str:
-    return f"{_run_ids(result):<17}  {shorten(result.trial.reason, 200)}"
+    return f"{_run_ids(result):<17}  {_simulation_mark(result)}{shorten(result.trial.reason, 200)}"
+
+
+def _simulation_mark(result: ComparedRun) -> str:
+    return _SIMULATED_MARK if result.trial.simulated else ""
+
+
+def _is_only_simulated(result: ComparedRun) -> bool:
+    """Return whether a run's verdict rests on simulation, and no list of other verdicts has it."""
+    return result.trial.simulated and result.trial.verdict == "same"
 
 
 def _is_only_unjudged(result: ComparedRun) -> bool:
@@ -172,7 +184,7 @@ def _is_only_unjudged(result: ComparedRun) -> bool:
 
 
 def _check_line(result: ComparedRun) -> str:
-    return f"{_run_ids(result):<17}  {shorten(result.trial.check_note, 200)}".rstrip()
+    return f"{_run_ids(result):<17}  {_simulation_mark(result)}{shorten(result.trial.check_note, 200)}".rstrip()
 
 
 def _run_ids(result: ComparedRun) -> str:

@@ -9,7 +9,6 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from playhead.analysis.formatting import format_cost
-from playhead.evals.evaluators.base import JudgeEstimate
 from playhead.evals.evaluators.registry import create_evaluator
 from playhead.evals.online.budget import JudgeBudget, JudgeReservation
 from playhead.evals.online.selection import AttemptHistory, hash_definition
@@ -20,6 +19,7 @@ from playhead.journal.environment import secrets_in_environment
 from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.journal.writer import JournalWriter
+from playhead.replay.side_model import SideEstimate
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.evaluations import Evaluated, EvaluationRow
 from playhead.schemas.events import MAX_NOTE_LENGTH, EventData, Scored, ScoreRemoved, ScoreSource
@@ -143,7 +143,7 @@ class EvaluationRunner:
         return replace_surrogates(self._scrubber.scrub_text(text))[:MAX_NOTE_LENGTH]
 
 
-async def _reserve(budget: JudgeBudget, estimate: JudgeEstimate) -> JudgeReservation:
+async def _reserve(budget: JudgeBudget, estimate: SideEstimate) -> JudgeReservation:
     if estimate.cost_usd is None or estimate.most_usd is None:
         raise JudgeBudgetError(
             f"{budget.name} cannot be kept, because {estimate.model} has no price. Add one under [prices]."
