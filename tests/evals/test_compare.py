@@ -71,6 +71,28 @@ def test_every_run_is_counted_beside_the_control_and_the_check(bench):
     assert "add --mock TOOL=TEXT" in text  # for the refund, which was never recorded
 
 
+@pytest.mark.slow
+def test_a_simulator_is_estimated_and_paid_for_and_its_verdicts_are_labelled(bench):
+    bench.configure(PRICES)
+    scripts = iter([in_turns([("refund", {})])] * 2 + [in_turns(WEATHER, BOOK)] * 3)
+    provider = bench.serve(lambda request: next(scripts)(request))
+    simulator = bench.serve(says("refunded"), "sim")
+    recordings = [trip("a"), trip("b")]
+    options = bench.options(model="up/other", simulate=("tools",), simulator="sim/other")
+    runner = CompareRunner(recordings, options, CompareOptions(budget=100, jobs=1), bench.context)
+    assert runner.estimate().calls > compare_runner(bench, recordings).estimate().calls
+
+    comparison = runner.run(lambda: None)
+    assert [result.trial.simulated for result in comparison.results] == [True, False]
+    assert (comparison.simulated, comparison.counts) == (1, VerdictCounts(same=1, different=1))
+    assert len(simulator.seen) == 1
+    paid_calls = len(provider.seen) + len(simulator.seen)
+    assert comparison.spent_usd >= 0.11 * paid_calls - 1e-9
+    text = format_comparison(comparison)
+    assert "1 got a verdict that rests on simulated steps." in text
+    assert text.count("[simulated] at step 1") == 1
+
+
 def test_a_paired_difference_gets_the_same_interval_as_in_an_experiment():
     def compared_run(recorded_passed):
         trial = ComparisonTrial(verdict="same", reason="", passed=True, recorded_passed=recorded_passed)
