@@ -26,6 +26,7 @@ from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
 from playhead.replay.recordings import apply_redaction, check_playable, read_ended_run
 from playhead.replay.report import ReplayReport
 from playhead.replay.run import store_report
+from playhead.replay.sealing import check_provider_tools
 from playhead.replay.swap_targets import SwapTarget
 from playhead.replay.verdict import verdict
 from playhead.replay.worker import WorkerRequest, WorkerResult, replay_in_worker
@@ -203,9 +204,14 @@ def create_replayer(
 ) -> Replayer:
     """Return the replayer that the options ask for. Raises PlayheadError if the replay cannot or must not start."""
     check_playable(recording)
+    replayer: Replayer
     if options.command:
-        return CommandReplayer(recording, options, context, tags, timeout_seconds)
-    return EngineReplayer(recording, options, context, config, tags)
+        replayer = CommandReplayer(recording, options, context, tags, timeout_seconds)
+    else:
+        replayer = EngineReplayer(recording, options, context, config, tags)
+    if options.is_sealed:
+        replayer.warnings += check_provider_tools(recording, options.allow_tools)
+    return replayer
 
 
 def check_prices(estimate: CostEstimate, budget: float | None) -> None:

@@ -47,6 +47,7 @@ from playhead.replay.recordings import (
     with_recorded_rules,
 )
 from playhead.replay.result import CommandReplayResult, ForkFacts, OriginalRun, rests_on_simulation
+from playhead.replay.sealing import ToolSeal
 from playhead.replay.swap import Rewriter
 from playhead.replay.swap_targets import settings_with_default_keys
 from playhead.replay.transport import ReplayTransport
@@ -115,8 +116,9 @@ class CommandAgent:
         check_selection(options, tape.steps)
         check_descriptions(options, recording)
         options.mocks.check()
-        self.warnings = self._check_tools(UnrecordedTools(tape, self.bindings.unreachable_services))
         self._comparator = RunComparator(tape.steps, self._ignores, self._rules, tape.forced_tools())
+        self._tools = UnrecordedTools(tape, self.bindings.unreachable_services)
+        self.warnings = self._check_tools(self._tools)
         self._simulator_plan = None
         if options.simulate:
             # A simulator loads an HTTP client, which an offline replay must do without.
@@ -132,6 +134,12 @@ class CommandAgent:
     def _check_tools(self, tools: UnrecordedTools) -> list[str]:
         """Refuse a replay that could repeat a side effect, and return warnings about the tools that may really run."""
         options = self._options
+        if options.is_sealed:  # the seal stands in front of every tool that is not allowed to run
+            tools.check_none_runs(options.allow_tools, self._comparator.is_answer_tool)
+            tools.check_side_effects(self._rules, options.allow_tools)
+            allowed_mocks = [name for name in options.mocks.tools if name in options.allow_tools]
+            return tools.warnings() + tools.check_mocks(allowed_mocks, self._rules, options.allow_tools)
+
         # Offline, the model cannot call a tool that it never called on the tape, so that tool's settings do not apply.
         rules_for_mocks = self._rules if options.is_live else Rules()
         mock_warnings = tools.check_mocks(options.mocks.tools, rules_for_mocks, options.allow_tools)
@@ -167,7 +175,8 @@ class CommandAgent:
             listener = listener or cleanup.enter_context(listen("127.0.0.1", 0))
             environment["PLAYHEAD_TURNS"] = str(cleanup.enter_context(turns_file(self._dialogue.user_turns)))
             network = None
-            if not self._options.is_live and ANY_HOST not in self._options.allow_network:
+            needs_no_network = not self._options.is_live or self._options.is_sealed
+            if needs_no_network and ANY_HOST not in self._options.allow_network:
                 gateway = gateway or cleanup.enter_context(Gateway(self._context.environment))
                 closed_ports = self.bindings.real_ports() - {listener.getsockname()[1]}
                 network = cleanup.enter_context(offline_network(gateway, self._options.allow_network, closed_ports))
@@ -236,6 +245,10 @@ class CommandAgent:
             usage = live.stack.usage_of(session.run_id)
             transport.simulator = self._simulator_plan.start(session, journal, budget, usage)
         transport.lost_hooks.hooks = session.hook_names
+        if self._options.is_sealed:
+            allowed = self._options.allow_tools
+            transport.seal = ToolSeal(self._tools, self._comparator, self._rules, allowed, scrubber)
+            transport.seal.hooks = session.hook_names
         return session, transport
 
     def collect(self, active: ActiveReplay, ended: SessionResult) -> CommandReplayResult:
@@ -263,6 +276,7 @@ class CommandAgent:
             notes=[*transport.notes, *transport.mocks.notes.values()],
             simulation=simulation,
             is_simulated=rests_on_simulation(simulation, ended.recording, self._recording),
+            lacks_tool_result=bool(transport.seal and transport.seal.has_refused_a_tool),
             usage=usage,
             dialogues=self._read_dialogues(ended.recording, usage, fork),
             exit_code=ended.exit_code,

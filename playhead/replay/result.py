@@ -38,6 +38,8 @@ class _BaseReplayResult:
     changes: list[RequestChange] = field(default_factory=list)
     unfired_mocks: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    lacks_tool_result: bool = False
+    """Whether the engine or a seal stopped the replay at a call with no recorded result and no mock."""
     simulation: Simulation | None = None
     is_simulated: bool = False
     """Whether the replay or its original has anything that a simulator made up."""
@@ -109,8 +111,6 @@ class EngineReplayResult(_BaseReplayResult):
     """How many parts of the run were replayed apart, as the stages of a chain are."""
     stop_reason: str | None = None
     """Why the engine could not finish a conversation."""
-    lacks_tool_result: bool = False
-    """Whether the engine stopped because the model made a call with no recorded result and no mock."""
     is_unfinished: bool = False
     """Whether a provider or the budget stopped the engine, so that another try may get further."""
 

@@ -22,6 +22,7 @@ from playhead.replay.mocks import MockOutcome, MockRegistry
 from playhead.replay.options import ReplayOptions
 from playhead.replay.player import Player, TapeResponse, miss_response
 from playhead.replay.report import Origin, PlayedStep
+from playhead.replay.sealing import ToolSeal
 from playhead.replay.simulation.tool_traffic import SimulatedResponder, find_repeated_call, find_tool_request
 from playhead.replay.swap import ResponseObserver
 from playhead.replay.unrecorded_tools import LostHooks
@@ -54,7 +55,7 @@ class ReplayTransport(WrappingTransport):
     ) -> None:
         self.player = player
         self.mocks = MockRegistry(options.mocks)
-        self.lost_hooks = LostHooks(player.calls, config.rules or Rules(), options.allow_tools)
+        self.lost_hooks = LostHooks(player.calls, config.rules or Rules(), options.allow_tools, options.is_sealed)
         self.steps: list[PlayedStep] = []
         """Who answered each call, in order."""
         self.notes: list[str] = []
@@ -62,6 +63,8 @@ class ReplayTransport(WrappingTransport):
         """The reasons why responses were held back."""
         self.simulator: Simulator | None = None
         """If set, it answers the tool calls that would otherwise go live."""
+        self.seal: ToolSeal | None = None
+        """If set, it keeps every tool from running."""
         self._options = options
         self._config = config
         self._is_for_models_only = is_for_models_only
@@ -80,7 +83,7 @@ class ReplayTransport(WrappingTransport):
 
     async def prepare(self, call: PreparedCall) -> PreparedCall:
         if call.api or not self._is_for_models_only:
-            call = self._choose_source(call)
+            call = await self._choose_source(call)
         if call.exchange.replayed:  # It costs nothing, so no limit or route applies.
             return call
         return await self.inner.prepare(call)
@@ -90,11 +93,13 @@ class ReplayTransport(WrappingTransport):
             await self.simulator.close()
         await super().close()
 
-    def _choose_source(self, call: PreparedCall) -> PreparedCall:
+    async def _choose_source(self, call: PreparedCall) -> PreparedCall:
         self._observer.catch_up()
         self.lost_hooks.servers.add(call.exchange.upstream)
         call = call.with_request(decode_request(call.request, self._config.proxy.max_body_bytes))
         if is_conversational(call.api):
+            if self.seal and (problem := await self.seal.check_model_call(call)):
+                return self._hold_back(call, problem)
             return self._prepare_model_call(call, call.api)
         if call.api:
             return self._prepare_other_call(call, None)
@@ -103,7 +108,7 @@ class ReplayTransport(WrappingTransport):
     def _prepare_model_call(self, call: PreparedCall, api: Api) -> PreparedCall:
         model = read_requested_model(call.request)
         module = call.exchange.labels.module
-        fault = self.mocks.for_model(model, module)
+        fault = self.mocks.for_model(model, module) if self._may_mock(None) else None
         if fault:
             call = replace(call, delay_ms=fault.delay_ms)
             if fault.status or fault.cut:
@@ -157,12 +162,20 @@ class ReplayTransport(WrappingTransport):
             return self._play(call, match, rpc)
 
         tool = self._identify_tool(call, rpc, match)
-        mock = self.mocks.for_tool(tool.names, tool.arguments) if tool else None
+        mock = self.mocks.for_tool(tool.names, tool.arguments) if tool and self._may_mock(match) else None
         if tool and mock:
             call = replace(call, delay_ms=mock.delay_ms)
             if mock.answers:
                 return self._mock_tool(call, rpc, match, tool, mock)
         return self._prepare_unmocked_call(call, rpc, match, tool)
+
+    def _may_mock(self, match: RecordedCall | Miss | None) -> bool:
+        """Return whether mocks and faults apply to a call. A sealed replay follows the tape up to the cutoff."""
+        if not self._options.is_sealed:
+            return True
+        if isinstance(match, RecordedCall):
+            return self._cutoff.reach(match)
+        return self._cutoff.is_tape_exhausted
 
     def _identify_tool(
         self, call: PreparedCall, rpc: mcp.Rpc | None, match: RecordedCall | Miss
@@ -205,25 +218,28 @@ class ReplayTransport(WrappingTransport):
             if earlier:
                 earlier.used = True
                 return self._play(call, earlier, rpc)
-        if not is_live_tool and (simulated := self._simulate(call, rpc, match, tool)):
-            return simulated
+        if not is_live_tool and (answered := self._keep_from_running(call, rpc, match, tool)):
+            return answered
         self._add_step(call, rpc, match, tool, "live")
         return self._go_live(call, rpc)
 
-    def _simulate(
+    def _keep_from_running(
         self, call: PreparedCall, rpc: mcp.Rpc | None, match: RecordedCall | Miss, tool: ToolIdentity | None
     ) -> PreparedCall | None:
-        """Answer a tool call without running the tool. Return None if the call is not for a simulator."""
-        if not self.simulator:
+        """Have the simulator answer a tool call, or else the seal refuse it. Return None if the call may go live."""
+        stand_in = self.simulator or self.seal
+        if not stand_in:
             return None
-        request = find_tool_request(call, rpc, tool, self.player.calls, self.simulator.scrubber)
-        if not request:
-            return None
-        repeated = find_repeated_call(request, match, self.player.calls)
-        if repeated:
+        request = find_tool_request(call, rpc, tool, self.player.calls, stand_in.scrubber)
+        if request and (repeated := find_repeated_call(request, match, self.player.calls)):
             return self._play(call, repeated, rpc)
-        self._add_step(call, rpc, match, tool, "simulator")
-        return SimulatedResponder(self.simulator, request, rpc, tool.name if tool else "", self.player.calls).take(call)
+        if request and self.simulator:
+            self._add_step(call, rpc, match, tool, "simulator")
+            name = tool.name if tool else ""
+            return SimulatedResponder(self.simulator, request, rpc, name, self.player.calls).take(call)
+        if self.seal and (request or rpc) and (problem := self.seal.check_tool_call(call, tool)):
+            return self._hold_back(call, problem)
+        return None
 
     def _find_completed_side_effect(self, miss: Miss, tool: ToolIdentity) -> RecordedCall | None:
         """Return the recorded call that has already had this call's side effect, so that the effect does not happen
@@ -265,6 +281,11 @@ class ReplayTransport(WrappingTransport):
 
     def _refuse(self, call: PreparedCall, miss: Miss) -> PreparedCall:
         return _as_replayed(call, FixedResponder(self.player.refuse(call.request, miss)))
+
+    def _hold_back(self, call: PreparedCall, problem: str) -> PreparedCall:
+        """Refuse a call that could make a tool run in a sealed replay."""
+        self.complaints.append(problem)
+        return _as_replayed(call, FixedResponder(miss_response(call.request, "sealed", problem)))
 
     def _go_live(self, call: PreparedCall, rpc: mcp.Rpc | None) -> PreparedCall:
         assert self.live

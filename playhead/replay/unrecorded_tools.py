@@ -10,7 +10,7 @@ import enum
 import re
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
 from operator import attrgetter
 from typing import NamedTuple
@@ -42,8 +42,8 @@ _UNBOUND_WARNING = "no variable leads to %s, so the tape cannot answer for that 
 _REDIRECT_WARNING = "the tape redirects to %s, and a client that follows the redirect leaves the tape"
 
 # The tape answers at once, so a process that starts beside the agent gets this long to announce its hooks.
-_HOOK_TIMEOUT_SECONDS = 5.0
-_HOOK_POLL_SECONDS = 0.02
+HOOK_TIMEOUT_SECONDS = 5.0
+HOOK_POLL_SECONDS = 0.02
 _MAX_PARENT_DISTANCE = 100
 _MAX_HOOK_AGE_DIGITS = 12
 
@@ -149,6 +149,20 @@ class UnrecordedTools:
                 f"the replay was not started: {format_list(names)} would really run again, with side effects. "
                 f"Record the run again with @playhead.tool or `playhead mcp` on it, or add {flags}."
             )
+
+    def check_none_runs(self, allowed: Collection[str], is_answer_tool: Callable[[str], bool]) -> None:
+        """Refuse a sealed replay that would run any tool again, unless the user has allowed it."""
+        certain = (_Exposure.NOT_ON_TAPE, _Exposure.OTHER_NAME)
+        exposed = dict.fromkeys(tool.name for tool in self._exposed_tools if tool.exposure in certain)
+        names = [name for name in exposed if name not in allowed and not is_answer_tool(name)]
+        if names:
+            raise PlayheadError(f"nothing was replayed, because {describe_unguarded(names)}.")
+
+    def passes_through_proxy(self, model_name: str, hooks: Collection[str]) -> bool:
+        """Return whether the tape, or one of the hooks that have announced themselves, shows that a tool does so."""
+        if model_name in self._visible_tools() or self._is_guarded(model_name):
+            return True
+        return any(_GuardedTool(hook, OWN_PATH_SEGMENT).is_named(model_name) for hook in list(hooks))
 
     def check_cut_off_tools(self, rules: Rules, allowed: Collection[str]) -> None:
         """Refuse a fork that would repeat an unfinished call with side effects, which may have had its effect."""
@@ -256,6 +270,15 @@ class UnrecordedTools:
         return bool(redirect_host(call)) or call.exchange.upstream in self._unbound_upstreams
 
 
+def describe_unguarded(names: Sequence[str]) -> str:
+    """Say that these tools have nothing in front of them that could answer in their place, and what to do."""
+    flags = " ".join(f"--allow-tool {shorten(name, 100)}" for name in names)
+    return (
+        f"Playhead cannot keep {_join_names(names)} from really running inside your agent. Leave out the command, or "
+        f"put @playhead.tool or `playhead mcp` on each tool and record again. If running is harmless, add {flags}"
+    )
+
+
 def _join_names(names: Iterable[str]) -> str:
     return ", ".join(shorten(name, 100) for name in dict.fromkeys(names))
 
@@ -288,20 +311,23 @@ class LostHooks:
 
     The agent would run such a tool for real. A hook announces itself when it is put on its function, and `playhead mcp`
     shows itself by its handshake. If the tape shows that announcement or handshake before the response, the replay must
-    see it before the response too.
+    see it before the response too. With `is_sealed`, this holds for every tool.
     """
 
-    def __init__(self, calls: Sequence[RecordedCall], rules: Rules, allowed: Collection[str]) -> None:
+    def __init__(
+        self, calls: Sequence[RecordedCall], rules: Rules, allowed: Collection[str], is_sealed: bool = False
+    ) -> None:
         self.hooks: Collection[str] = ()
         """The names of the hooks that have announced themselves in this replay."""
         self.servers: set[str] = set()
         """The upstreams that the agent has called in this replay."""
+        self._rules = rules
         self._tool_calls_after: defaultdict[RecordedCall, list[RecordedCall]] = defaultdict(list)
 
         model_calls = sorted((call for call in calls if call.api and not call.outer_call), key=_by_end)
         first_contact = {call.exchange.upstream: call.started_at for call in reversed(calls)}
         for call in calls:
-            is_risky = call_has_side_effects(call, rules) and call.names.isdisjoint(allowed)
+            is_risky = (is_sealed or call_has_side_effects(call, rules)) and call.names.isdisjoint(allowed)
             if not is_risky or not call.tool or call.outer_call:
                 continue
             model_call = _find_preceding_model_call(call, model_calls)
@@ -313,12 +339,12 @@ class LostHooks:
         """Wait for the hooks that this response needs. If a hook does not announce itself in time, return why the
         response must not be played.
         """
-        deadline = time.monotonic() + _HOOK_TIMEOUT_SECONDS
+        deadline = time.monotonic() + HOOK_TIMEOUT_SECONDS
         for call in self._tool_calls_after.get(model_call, ()):
             while not self._is_guarded(call):
                 if time.monotonic() > deadline:
-                    return _describe_lost_hook(call)
-                await asyncio.sleep(_HOOK_POLL_SECONDS)
+                    return _describe_lost_hook(call, call_has_side_effects(call, self._rules))
+                await asyncio.sleep(HOOK_POLL_SECONDS)
         return None
 
     def _is_guarded(self, call: RecordedCall) -> bool:
@@ -329,10 +355,11 @@ class LostHooks:
         return call.exchange.upstream in self.servers
 
 
-def _describe_lost_hook(call: RecordedCall) -> str:
+def _describe_lost_hook(call: RecordedCall, is_marked: bool) -> str:
+    subject = f"{call.tool} has side effects and" if is_marked else call.tool
     guard = "@playhead.tool" if call.is_hooked else "recorded MCP server"
     return (
-        f"{call.tool} has side effects and has lost its {guard}, so Playhead stopped the replay before step "
+        f"{subject} has lost its {guard}, so Playhead stopped the replay before step "
         f"{call.n} could really run. Put that back, or add --allow-tool {call.tool}"
     )
 

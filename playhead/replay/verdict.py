@@ -129,6 +129,7 @@ def _build_report(
         notes=notes,
         simulated=result.is_simulated,
         simulation=result.simulation,
+        lacks_tool_result=result.lacks_tool_result,
     )
 
 
@@ -157,8 +158,7 @@ def _judge_engine(result: EngineReplayResult) -> ReplayReport:
             "input, so a change in one did not reach the next. To see a change carry through, replay the run with "
             "your agent's command"
         )
-    report = _build_report(result, comparison, comparison.objection, notes + result.notes, result.recorded_turns)
-    return msgspec.structs.replace(report, lacks_tool_result=result.lacks_tool_result)
+    return _build_report(result, comparison, comparison.objection, notes + result.notes, result.recorded_turns)
 
 
 def _compare_turns(

@@ -29,7 +29,7 @@ class ScoredReplay(Struct, frozen=True, kw_only=True):
     left_recording: bool = False
     """Whether it stopped at a call that neither the recording nor a mock could answer."""
     unfinished: bool = False
-    """Whether a provider's error, the budget or the timeout ended it, so that another try may get further."""
+    """Whether it never went live, or a provider, the budget or the timeout ended it. Another try may get further."""
 
 
 class ReplayTally(Struct, frozen=True, kw_only=True):

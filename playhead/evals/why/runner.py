@@ -313,14 +313,18 @@ class ScoringSession:
             result = await self._score_replay(series, played)
 
         trial = played.trial
+        report = played.report
+        calls = sum(step.kind == "model" and step.source == "live" for step in report.steps) if report else 0
+        # One that never got to its step cost nothing, and another try may get there once the user has fixed the cause.
+        never_went_live = not calls and result.passed is None
         replay = ScoredReplay(
             run=trial.replay,
             passed=result.passed,
             note=shorten(result.note, _MAX_NOTE_LENGTH),
-            calls=trial.after.calls if trial.after else 0,
+            calls=calls,
             simulated=trial.simulated,
-            left_recording=bool(played.report and played.report.lacks_tool_result),
-            unfinished=trial.unfinished or result.may_retry,
+            left_recording=bool(report and report.lacks_tool_result),
+            unfinished=trial.unfinished or result.may_retry or never_went_live,
         )
         if not replay.unfinished:
             self._saved.add(series.recording.run, series.key, replay)
