@@ -23,6 +23,7 @@ from playhead.cli.options import (
     SettingsFlags,
 )
 from playhead.cli.outputs import check_outputs, write_report
+from playhead.cli.replay import with_tool_examples
 from playhead.cli.signals import resumable
 from playhead.render.terminal import print_message, print_result, print_warning, progress_bar
 from playhead.schemas.errors import PlayheadError
@@ -122,6 +123,7 @@ def compare(
 
     recordings = read_sources(sources) if sources else _find_recordings(filters, last)
     distinct = {recording.run: recording for recording in recordings}
+    context = with_tool_examples(context, replay_options, list(distinct.values()))
     runner = CompareRunner(list(distinct.values()), replay_options, options, context)
     estimate = runner.estimate()
     runner.check_budget(estimate)

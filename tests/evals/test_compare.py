@@ -68,15 +68,15 @@ def test_every_run_is_counted_beside_the_control_and_the_check(bench):
 
     text = format_comparison(comparison)
     assert "Replayed 4 runs on up/other. 1 matched the recording. 1 did something different." in text
-    assert "add --mock TOOL=TEXT" in text  # for the refund, which was never recorded
+    assert "add --simulate tools or --mock TOOL=TEXT" in text  # for the refund, which was never recorded
 
 
 @pytest.mark.slow
 def test_a_simulator_is_estimated_and_paid_for_and_its_verdicts_are_labelled(bench):
     bench.configure(PRICES)
-    scripts = iter([in_turns([("refund", {})])] * 2 + [in_turns(WEATHER, BOOK)] * 3)
+    scripts = iter([in_turns([("book_hotel", {"city": "Oslo"})])] * 2 + [in_turns(WEATHER, BOOK)] * 3)
     provider = bench.serve(lambda request: next(scripts)(request))
-    simulator = bench.serve(says("refunded"), "sim")
+    simulator = bench.serve(says("booked"), "sim")
     recordings = [trip("a"), trip("b")]
     options = bench.options(model="up/other", simulate=("tools",), simulator="sim/other")
     runner = CompareRunner(recordings, options, CompareOptions(budget=100, jobs=1), bench.context)

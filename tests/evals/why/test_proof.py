@@ -1,15 +1,17 @@
 import itertools
 import json
+import sys
 import threading
 
 import pytest
 
 from playhead.evals.why.proof import ProofOptions, Prover
 from playhead.evals.why.runner import ReplaysCancelledError
+from playhead.formats.tape import read_tape
 from playhead.schemas.errors import PlayheadError
 from support.bench import Bench
 from support.http import JSON
-from support.provider import call, completion, failing
+from support.provider import call, completion, failing, says
 from support.stories import Story
 
 CHECK = ["grep", "-q", "credit"]
@@ -95,6 +97,61 @@ def test_replays_that_leave_the_recording_are_not_taken_for_failures(bench):
     assert (proof.outcome, found.basis, found.step) == ("unfinished", None, None)
     assert 'pay(card="credit")' in found.evidence[-1].text
     assert "--simulate tools" in found.advice[0]
+
+
+@pytest.mark.slow
+def test_a_proof_that_rests_on_simulation_says_so(bench):
+    bench.serve(paying_with("credit"), "openai")
+    simulator = bench.serve(says("paid"), "sim")
+    options = bench.options(simulate=("tools",), simulator="sim/gpt-4o-mini")
+    found = Prover(failed_story().recording(), options, ProofOptions(check=CHECK), bench.context).run().explanation
+    assert simulator.seen
+    assert (found.basis, found.simulated) == ("replay", True)
+    assert [evidence.simulated for evidence in found.evidence[:2]] == [True, False]
+
+
+AGENT = """
+import json, os, sys, urllib.request
+import playhead
+
+@playhead.tool
+def look():
+    open("ran.txt", "a").write("look")
+    return "ok"
+
+@playhead.tool
+def pay(card):
+    open("ran.txt", "a").write(card)
+    return "paid"
+
+tools = [{"type": "function", "function": {"name": name}} for name in ("look", "pay")]
+messages = [{"role": "user", "content": "Pay"}]
+while True:
+    body = json.dumps({"model": "gpt-4o-mini", "messages": messages, "tools": tools}).encode()
+    url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+    reply = urllib.request.urlopen(urllib.request.Request(url, body, {"content-type": "application/json"}))
+    messages.append(json.load(reply)["choices"][0]["message"])
+    if not messages[-1].get("tool_calls"):
+        sys.exit("gift" in messages[-1]["content"])
+    [call] = messages[-1]["tool_calls"]
+    result = globals()[call["function"]["name"]](**json.loads(call["function"]["arguments"]))
+    messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+"""
+
+
+@pytest.mark.slow
+def test_a_command_that_failed_is_proved_by_its_exit_code_and_no_tool_runs(bench, workspace, upstream):
+    (bench.folder / "agent.py").write_text(AGENT)
+    command = (sys.executable, "agent.py")
+    workspace.record(upstream(paying_with("gift")), *command, exits=1)
+    (bench.folder / "ran.txt").unlink()
+
+    bench.serve(paying_with("credit"), "openai")
+    recording = read_tape(bench.folder / "trip.jsonl")
+    found = Prover(recording, bench.options(MOCK, command=command), ProofOptions(), bench.context).run().explanation
+    assert found.summary.startswith('Step 4, which called pay(card="gift"), decided the failure')
+    assert "the command's exit code" in found.evidence[-1].text
+    assert not (bench.folder / "ran.txt").exists()
 
 
 def test_a_provider_that_fails_proves_nothing(bench):
