@@ -12,12 +12,12 @@ import msgspec
 from playhead.config.home import Home
 from playhead.dashboard.app import build_app
 from playhead.dashboard.evaluator_launch import EvaluatorProcess
+from playhead.dashboard.jobs import JobRunner
 from playhead.dashboard.launch import ProxyStatus, StartupMessage
 from playhead.dashboard.services import LatestStatus, Services
 from playhead.proxy.server import Server, listen, listens_on_all_addresses, local_address, local_url
 from playhead.proxy.webhooks import WebhookQueue
 from playhead.recorder.service import RecorderService
-from playhead.replay.fork import ForkJobs
 from playhead.store.owner import publish_address
 
 _Message = StartupMessage | ProxyStatus
@@ -56,7 +56,7 @@ def main() -> None:
             server.run_on(listener)
     finally:
         evaluators.stop()
-        services.replays.stop_all()
+        services.jobs.close()
         services.recorder.stop()
 
 
@@ -80,7 +80,7 @@ def _build_services(home: Home, startup: StartupMessage, listener: socket.socket
     environment = {} if startup.is_demo else os.environ  # the demo must not use the user's keys or collector
     return Services(
         recorder=RecorderService(home, startup.config, environment),
-        replays=ForkJobs(home),
+        jobs=JobRunner(),
         proxy=LatestStatus(listens_on_all_addresses(listener)),
         access=startup.access,
         environment=environment,

@@ -59,9 +59,11 @@ class RouteRegistry:
         """
         return functools.partial(self._add_api_route, "GET", path, stable=stable, own_threads=own_threads)
 
-    def post(self, path: str, *, takes: type, status: int = 201) -> Callable[[_Function], _Function]:
+    def post(
+        self, path: str, *, takes: type | None, status: int = 201, stable: bool = True
+    ) -> Callable[[_Function], _Function]:
         """Register a POST route of the API. The function parses its own body, which `takes` only documents."""
-        return functools.partial(self._add_api_route, "POST", path, takes=takes, status=status)
+        return functools.partial(self._add_api_route, "POST", path, takes=takes, status=status, stable=stable)
 
     def page(self, path: str, template: str, *, stable: bool = False) -> Callable[[_Function], _Function]:
         """Register a page, and a GET route for the same data under /api. The template gets the data as `view`."""
@@ -157,6 +159,10 @@ class Error(Struct, frozen=True):
 
 def json_response(value: object, status: int = 200) -> Response:
     return Response(jsontext.dumps(value), status, media_type="application/json")
+
+
+def zip_response(name: str, data: bytes) -> Response:
+    return Response(data, 200, {"content-disposition": f'attachment; filename="{name}"'}, "application/zip")
 
 
 def error_response(status: int, message: str) -> Response:

@@ -1,19 +1,22 @@
 """The long-lived objects that the dashboard's routes work with."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from fastapi import Request
 
+from playhead.dashboard.jobs import JobRunner
 from playhead.dashboard.launch import ProxyStatus
+from playhead.formats.recording import Recording
 from playhead.journal.folder import Drops
 from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.access import Access
 from playhead.recorder.service import RecorderService
-from playhead.replay.fork import ForkJobs
+from playhead.replay.options import ReplayContext
 from playhead.schemas.exchange import now
+from playhead.schemas.settings import Config
 from playhead.store.database import Database
 
 
@@ -44,12 +47,22 @@ def _replace_host(url: str, host: str) -> str:
     return f"http://{host}:{parts.port}{parts.path}"
 
 
+@dataclass(frozen=True, kw_only=True)
+class _ServerContext(ReplayContext):
+    """A context with the settings that the server runs on, which its own options may have changed from the files'."""
+
+    settings: Config
+
+    def config(self, urls: Mapping[str, str] | None = None) -> Config:
+        return self.settings
+
+
 @dataclass(frozen=True)
 class Services:
     """Everything that a route can use. It is built once, and kept in the app's state."""
 
     recorder: RecorderService
-    replays: ForkJobs
+    jobs: JobRunner
     proxy: LatestStatus
     access: Access
     environment: Mapping[str, str]
@@ -59,6 +72,11 @@ class Services:
     def database(self) -> Database:
         """Return the store, after giving the recorder a moment to catch up with the journal."""
         return self.recorder.current_database()
+
+    def replay_context(self, other_runs: Sequence[Recording] = ()) -> ReplayContext:
+        """Return where the server's replays, judges and simulators get their settings and keys."""
+        environment = {**self.environment, "PLAYHEAD_HOME": str(self.recorder.home.path)}
+        return _ServerContext(environment, other_runs=other_runs, settings=self.recorder.config)
 
     def stored_id(self, label: str) -> str:
         """Return the id of a user or a session as it is stored, once the [redact] settings have applied."""

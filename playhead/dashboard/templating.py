@@ -9,9 +9,11 @@ from urllib.parse import quote, urlencode
 
 import jinja2
 from fastapi import Request, Response
+from msgspec.structs import replace
 
 from playhead.analysis import formatting
 from playhead.analysis.versions import word_diff
+from playhead.analysis.why.answers import is_only_a_score
 from playhead.dashboard import charts, markup
 from playhead.dashboard.services import Services, get_services
 from playhead.evals.experiments.advice import format_signed_percentage
@@ -30,6 +32,7 @@ from playhead.render.experiment_text import (
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.jsontext import replace_surrogates
+from playhead.schemas.why import Evidence, Explanation
 
 _WARN_OF_DROPS_FOR = timedelta(days=1)
 _MAX_QUIET_LAG_SECONDS = 15
@@ -113,6 +116,18 @@ def _group_adjacent(items: Iterable[object], attribute: str, value: object) -> l
     return [(has_value, list(group)) for has_value, group in groups]
 
 
+def _evidence_to_show(explanation: Explanation) -> list[Evidence]:
+    """Return the evidence that adds to the summary. Each set of runs is linked only once."""
+    shown = []
+    linked: set[tuple[str, ...]] = set()
+    for evidence in explanation.evidence:
+        runs = () if evidence.runs in linked else evidence.runs
+        linked.add(evidence.runs)
+        if evidence.text != explanation.summary or evidence.quote or runs:
+            shown.append(replace(evidence, runs=runs))
+    return shown
+
+
 _jinja = jinja2.Environment(
     loader=jinja2.PackageLoader("playhead.dashboard"),
     autoescape=True,
@@ -132,6 +147,7 @@ _jinja.filters |= {
 # Functions from outside the dashboard are listed one by one, so that renaming one cannot silently break a page.
 _jinja.globals |= {
     "charts": charts,
+    "evidence_to_show": _evidence_to_show,
     "markup": markup,
     "url": _build_url,
     "UNKNOWN": formatting.UNKNOWN,
@@ -144,6 +160,7 @@ _jinja.globals |= {
     "format_run_tokens": formatting.format_run_tokens,
     "has_routing_details": formatting.has_routing_details,
     "has_unusual_finish": formatting.has_unusual_finish,
+    "is_only_a_score": is_only_a_score,
     "row_facts": formatting.row_facts,
     "run_facts": formatting.run_facts,
     "shorten": formatting.shorten,

@@ -58,4 +58,3 @@ def test_a_refusal_is_shown_and_the_edits_stay(site, page):
     page.get_by_role("button", name="Run the replay").click()
     expect(page.get_by_role("alert")).to_contain_text("The user's message is empty")
     expect(page.get_by_label("The description of book_hotel")).to_have_value("Mine")
-    assert "400" in page.problems.pop()

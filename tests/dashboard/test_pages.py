@@ -127,7 +127,7 @@ def test_responses_match_the_openapi_document(site):
     checked = 0
     for path, operations in spec["paths"].items():
         content = operations.get("get", {}).get("responses", {}).get("200", {}).get("content", {})
-        needs_other_data = path.startswith(("/api/policies/", "/api/comparisons/", "/api/experiments/"))
+        needs_other_data = path.startswith(("/api/policies/", "/api/comparisons/", "/api/experiments/", "/api/jobs/"))
         if "application/json" not in content or needs_other_data:
             continue
         resource = path.removeprefix("/api/").partition("/")[0]
@@ -149,7 +149,7 @@ def test_all_stable_routes_exist(site):
         stable |= {f"{method.upper()} {path}" for method, operation in operations.items() if operation["x-stable"]}
     assert stable == {
         *("GET /healthz", "GET /metrics", "GET /api/stats", "GET /api/experiments/{id}/report.md"),
-        *("GET /api/runs", "GET /api/runs/{id}", "GET /api/runs/{id}/test.zip"),
+        *("GET /api/runs", "GET /api/runs/{id}", "GET /api/runs/{id}/test.zip", "GET /api/runs/{id}/why"),
         *("POST /api/runs/{id}/scores", "POST /api/runs/{id}/stop", "POST /api/runs/{id}/resolve"),
         *("GET /api/runs/{id}/scores", "POST /api/runs/{id}/scores/remove"),
         *("GET /api/users", "GET /api/sessions", "GET /api/evaluators"),

@@ -92,8 +92,9 @@ def test_an_estimate_sends_nothing_and_an_unknown_price_stays_unknown(site, step
     site.answers_with(booker)
     port, path = site.serve.dashboard_port, f"/_pages/steps/{steps[2]}/estimate"
     known, unknown = (fetch(port, "POST", path, changes, JSON).json for changes in ({}, {"model": "keyed/x"}))
-    assert (known["calls"], known["input_tokens"], known["cost_usd"]) == (2, 200, pytest.approx(0.000042))
-    assert (unknown["cost_usd"], unknown["amount"], unknown["unpriced"]) == (None, "unknown", ["x"])
+    assert (known["amount"], unknown["amount"]) == ("$0.000042", "unknown")
+    assert "2 calls, 200 tokens in" in known["text"]
+    assert "No price is known for x." in unknown["text"]
     assert site.provider.seen == []
 
 

@@ -1,6 +1,7 @@
 """A running `serve` for tests of the dashboard, and stories to write straight into its journal."""
 
 import contextlib
+import itertools
 import json
 
 from msgspec.structs import replace
@@ -83,3 +84,40 @@ def long_story(label, turns, result="ok"):
     for turn in range(turns):
         talk.uses("look", f"place {turn}: {result}", city=f"city {turn}")
     return story, talk
+
+
+PAYMENT_SETTINGS = """
+[evaluators.by_card]
+command = ["grep", "-q", "credit"]
+sample = 0
+"""
+GIFT_FIRST = "You take payments. Use the gift card first. Be brief."
+
+
+def payment(label, card="gift", task=None, source="evaluator"):
+    """Step 3 asks for the payment, step 4 makes it, and step 5 reports it. Only the credit card passes `by_card`."""
+    talk = (story := Story(label)).talk(task or f"Pay for {label}", GIFT_FIRST, ["look", "pay"])
+    talk.uses("look")
+    talk.uses("pay", "paid", card=card)
+    talk.says(f"Paid by {card} card.")
+    story.score(card == "credit", name="by_card" if source == "evaluator" else "default", source=source)
+    return story
+
+
+def payer(*cards):
+    """The model of `payment`, and its simulator. It picks the cards in turn, unless its prompt has been corrected."""
+    choices = itertools.cycle(cards)
+
+    def answer(request):
+        if "tools" not in request.json:
+            return 200, JSON, completion("paid")
+        messages = request.json["messages"]
+        results = sum(message["role"] == "tool" for message in messages)
+        if results == 0:
+            return 200, JSON, completion(calls=[call("look", {})])
+        if results == 1:
+            card = next(choices) if messages[0]["content"] == GIFT_FIRST else "credit"
+            return 200, JSON, completion(calls=[call("pay", {"card": card})])
+        return 200, JSON, completion(f"Paid by {'credit' if 'credit' in json.dumps(messages[1:]) else 'gift'} card.")
+
+    return answer

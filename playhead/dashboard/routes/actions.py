@@ -145,8 +145,9 @@ def _is_removed_by(existing: Score, removal: ScoreRemoved) -> bool:
 
 
 def _stop_run(services: Services, name: str, note: str) -> RunSummary:
-    if services.replays.original_of(name):  # a replay that this server is running
-        services.replays.stop(name)
+    job = services.jobs.find(name)
+    if job and job.state == "running":  # a replay that this server is running
+        services.jobs.cancel(name)
         return read_summary(services, name)
 
     summary = read_summary(services, name)

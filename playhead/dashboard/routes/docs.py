@@ -9,15 +9,18 @@ from fastapi import Request, Response
 from fastapi.openapi.utils import get_openapi
 from starlette.routing import BaseRoute
 
-from playhead.dashboard.routes import actions, evals, operations, replays, review, runs, stats, steps, users
+from playhead.dashboard.routes import actions, evals, jobs, operations, replays, review, runs, stats, steps, users, why
 from playhead.dashboard.routing import Error, Operation, RouteRegistry, json_response
 from playhead.dashboard.templating import render_page
 
-# In the order in which requests are matched. Replays come before steps, whose last route takes any word after an id.
+# In the order in which requests are matched. The last route of runs takes any path, and that of steps takes any word
+# after an id, so other routes with the same start come before them.
 REGISTRIES = (
+    why.routes,
     runs.routes,
     actions.routes,
     replays.routes,
+    jobs.routes,
     steps.routes,
     review.routes,
     users.routes,

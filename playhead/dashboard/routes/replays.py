@@ -13,8 +13,9 @@ from fastapi import Query, Response
 from msgspec import Struct
 from msgspec.structs import replace
 
-from playhead.analysis.reading.responses import final_destination
-from playhead.dashboard.routing import AppServices, PostedBody, RouteRegistry, StepId, json_response
+from playhead.dashboard.replay_work import ForkPoint, ReplayWork
+from playhead.dashboard.routes.jobs import quote_response
+from playhead.dashboard.routing import AppServices, PostedBody, RouteRegistry, StepId
 from playhead.dashboard.services import Services
 from playhead.formats.recording import Recording
 from playhead.replay.diff import DiffInput, RunDiffer, RunDifference, is_not_checked_again
@@ -22,15 +23,11 @@ from playhead.replay.diff_rows import DiffRow, build_diff_rows
 from playhead.replay.fork import (
     FROM_STEP_TAG,
     EditableTexts,
-    Fork,
     ForkCost,
     ForkRequest,
     UpstreamOption,
-    find_fork_start,
-    list_upstream_options,
 )
-from playhead.replay.options import ReplayContext
-from playhead.replay.recordings import check_playable, with_recorded_rules
+from playhead.replay.recordings import with_recorded_rules
 from playhead.replay.report import ReplayReport, Verdict
 from playhead.replay.run import REPORT_KIND
 from playhead.schemas.errors import NotFoundError, PlayheadError
@@ -39,7 +36,6 @@ from playhead.schemas.readings import get_exchange_id
 from playhead.schemas.runs import Run, RunSummary
 from playhead.schemas.settings import Rules
 from playhead.store.read import get_recording, get_recordings, get_run, get_stored_step
-from playhead.store.runs import get_served_models
 
 routes = RouteRegistry("Replays")
 
@@ -92,20 +88,41 @@ class SideBySide(Struct, frozen=True):
     """How the runs' failures differ, if they do."""
     is_unchecked: bool = False
     """Whether `b` could not have had the failure of `a`, and so does not show that the failure is fixed."""
+    simulated_steps: Sequence[str] = ()
+    """The ids of the steps, in either run, with a tool result or a user's turn that a model made up."""
     rows: Sequence[DiffRow] = ()
 
 
 @routes.page("/steps/{id}/replay", "replay.html")
 def replay_form(services: AppServices, id: StepId) -> ReplayForm:
     """Get the texts that a replay from a step can change, and the models that it can use."""
-    return _ForkPoint(services, id).build_form()
+    point = _find_fork_point(services, id)
+    cost = None
+    problem = None
+    try:
+        cost = ReplayWork(point, ForkRequest()).fork.cost()
+    except PlayheadError as error:
+        problem = str(error)
+
+    start = point.start
+    return ReplayForm(
+        run=point.run.summary(),
+        step=start.step.id,
+        n=start.step.n,
+        live_from=start.turn.step.n,
+        is_the_end=start.goes_past_the_end,
+        recorded_model=point.recorded_model,
+        texts=start.texts(),
+        offers=point.upstreams,
+        cost=cost,
+        problem=problem,
+    )
 
 
 @routes.private("POST", "steps/{id}/estimate")
 def estimate(services: AppServices, id: str, body: PostedBody) -> Response:
     """Return the likely cost of a replay from a step, without calling any model."""
-    request = parse_posted_body(body or b"{}", ForkRequest)
-    return json_response(_ForkPoint(services, id).prepare(request).cost())
+    return quote_response(lambda: _prepare_replay(services, id, body))
 
 
 @routes.post("/api/steps/{id}/replay", takes=ForkRequest, status=202)
@@ -115,9 +132,7 @@ def replay(services: AppServices, id: StepId, body: PostedBody) -> StartedReplay
     The replay calls a model with the server's API key, and runs no tool. Anything that the body leaves out stays as it
     was recorded. Follow the replay's progress at `/api/diff?b=RUN`.
     """
-    request = parse_posted_body(body or b"{}", ForkRequest)
-    fork = _ForkPoint(services, id).prepare(request)
-    return StartedReplay(services.replays.start(fork.agent))
+    return StartedReplay(services.jobs.start(_prepare_replay(services, id, body)).id)
 
 
 @routes.page("/diff", "diff.html")
@@ -128,11 +143,14 @@ def diff(
 ) -> SideBySide:
     """Get two runs side by side, with their differences."""
     # Look this up before reading the store, so that a replay which ends in between is not shown as complete too early.
-    running_original = services.replays.original_of(b)
+    job = services.jobs.find(b)
+    running_original = job.run if job and job.state == "running" else None
     database = services.database()
     try:
         run_b = get_run(database, b)
     except NotFoundError:
+        if job and job.error:
+            raise PlayheadError(f"the replay could not start: {job.error}") from None
         if not running_original:
             raise
         return SideBySide(get_run(database, a or running_original).summary(), b)  # nothing of it is stored yet
@@ -147,49 +165,15 @@ def diff(
     return _build_side_by_side(run_a, run_b, differ, _find_report(recordings[b]), can_stop=bool(running_original))
 
 
-class _ForkPoint:
-    """A stored step from which a replay can start."""
+def _find_fork_point(services: Services, step_id: str) -> ForkPoint:
+    database = services.database()
+    run_id = get_stored_step(database, get_exchange_id(step_id)).run
+    return ForkPoint(services, get_run(database, run_id), get_recording(database, run_id, verify=False), step_id)
 
-    def __init__(self, services: Services, step_id: str) -> None:
-        database = services.database()
-        run_id = get_stored_step(database, get_exchange_id(step_id)).run
-        self._services = services
-        self._run = get_run(database, run_id)
-        self._recording = get_recording(database, self._run.id, verify=False)
-        check_playable(self._recording)
-        self._start = find_fork_start(self._run, self._recording, step_id)
-        self._upstreams = list_upstream_options(
-            services.recorder.config, services.environment, get_served_models(database)
-        )
 
-    def prepare(self, request: ForkRequest) -> Fork:
-        """Check a request, and prepare its replay. Nothing is sent yet."""
-        recorder = self._services.recorder
-        context = ReplayContext({**self._services.environment, "PLAYHEAD_HOME": str(recorder.home.path)})
-        return Fork(self._recording, self._start, request, context, recorder.config, self._upstreams)
-
-    def build_form(self) -> ReplayForm:
-        cost = None
-        problem = None
-        try:
-            cost = self.prepare(ForkRequest()).cost()
-        except PlayheadError as error:
-            problem = str(error)
-
-        turn = self._start.turn
-        upstream_and_model = final_destination(turn.exchange, turn.step.requested_model)
-        return ReplayForm(
-            run=self._run.summary(),
-            step=self._start.step.id,
-            n=self._start.step.n,
-            live_from=turn.step.n,
-            is_the_end=self._start.goes_past_the_end,
-            recorded_model="/".join(filter(None, upstream_and_model)),
-            texts=self._start.texts(),
-            offers=self._upstreams,
-            cost=cost,
-            problem=problem,
-        )
+def _prepare_replay(services: Services, step_id: str, body: bytes) -> ReplayWork:
+    request = parse_posted_body(body or b"{}", ForkRequest)
+    return ReplayWork(_find_fork_point(services, step_id), request)
 
 
 def _find_report(recording: Recording) -> ReplayReport | None:
@@ -205,6 +189,7 @@ def _build_side_by_side(a: Run, b: Run, differ: RunDiffer, report: ReplayReport 
     is_running = can_stop or b.status == "running"
     rows = build_diff_rows(a, b, differ.step_pairs, differ.diff, report, is_running)
     view = SideBySide(a.summary(), b.id, b.summary(), is_running=is_running, can_stop=can_stop, rows=rows)
+    view = replace(view, simulated_steps=[step.id for step in (*a.steps, *b.steps) if step.simulated])
     if b.replay_of == a.id:
         view = replace(view, report=report, from_step=_find_fork_step(a, b))
 

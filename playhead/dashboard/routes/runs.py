@@ -18,15 +18,16 @@ from msgspec import Struct
 from playhead.analysis.error_path import findings_off_the_path
 from playhead.analysis.outline import OutlineRow, outline
 from playhead.analysis.transcript import Transcript, Turn, build_transcript, required_exchanges
-from playhead.dashboard.routing import AppServices, RouteRegistry, ScopeQuery
+from playhead.analysis.why.explain import has_failed
+from playhead.dashboard.agent_command import find_agent_command
+from playhead.dashboard.routing import AppServices, RouteRegistry, ScopeQuery, zip_response
 from playhead.dashboard.services import Services
 from playhead.dashboard.templating import quote_segment, render_page
 from playhead.evals.suites.file import build_test_zip
-from playhead.schemas.errors import NotFoundError, PlayheadError
+from playhead.schemas.errors import PlayheadError
 from playhead.schemas.evaluations import Evaluated
 from playhead.schemas.exchange import now
 from playhead.schemas.runs import Run, RunPage, RunSummary, Score, Status, Step
-from playhead.schemas.why import Explanation
 from playhead.store.database import Database
 from playhead.store.filters import MAX_WORDS, RunFilter
 from playhead.store.read import get_calls, get_events, get_run
@@ -181,7 +182,7 @@ def _search(database: Database, run_filter: RunFilter, seconds: float) -> _PageS
 _STEPS_PER_SECTION = 25
 _MAX_STEPS_PER_LOAD = 100
 _MAX_REPLAYS_LISTED = 5
-_MAX_REPLAY_ANCESTORS = 20
+_MAX_STEPS_EXPLAINED_AT_ONCE = 100
 _MAX_CHAT_PAUSE = timedelta(hours=1)
 
 RunId = Annotated[str, Path(description="A run's whole id, percent-encoded including any slashes, or `last`.")]
@@ -216,10 +217,9 @@ def test(services: AppServices, id: RunId) -> Response:
     """
     database = services.database()
     found = read_run(database, id)
-    command = _find_agent_command(database, found)
+    command = find_agent_command(database, found.id)
     recording = get_playable(database, found.id)
-    name, data = build_test_zip(recording, command, services.recorder.config.redact, services.environment)
-    return Response(data, 200, {"content-disposition": f'attachment; filename="{name}"'}, "application/zip")
+    return zip_response(*build_test_zip(recording, command, services.recorder.config.redact, services.environment))
 
 
 class MissingVerdict(Struct, frozen=True):
@@ -261,17 +261,6 @@ def _find_no_verdicts(database: Database, run_id: str) -> list[MissingVerdict]:
     return list(by_name.values())
 
 
-@routes.get("/api/runs/{id:path}/why")
-def why(services: AppServices, id: RunId) -> Explanation:
-    """Get the step that decided a run's failure, and the evidence for it.
-
-    This never calls a model. The answer comes from the run's errors, from passing runs of the same task, or from a
-    proof or a judge's opinion that was stored earlier.
-    """
-    database = services.database()
-    return explain_run(database, _resolve_run_id(database, id))
-
-
 # This comes after the routes above, because its path matches theirs too.
 @routes.get("/api/runs/{id:path}")
 def run(services: AppServices, id: RunId) -> Run:
@@ -283,15 +272,24 @@ def run(services: AppServices, id: RunId) -> Run:
 def run_page(request: Request, services: AppServices, id: str) -> Response:
     database = services.database()
     detail = _read_run_detail(database, id)
+    # Explaining a run reads it again, along with its passing runs. So a long run's page loads the answer afterwards.
+    explanation = None
+    if has_failed(detail.run) and detail.run.step_count <= _MAX_STEPS_EXPLAINED_AT_ONCE:
+        explanation = explain_run(database, detail.run.id)
     return render_page(
         request,
         "run.html",
         f"/api/runs/{quote_segment(id)}/transcript",
         detail=detail,
+        has_failed=has_failed(detail.run),
+        explanation=explanation,
+        jobs=[job for job in services.jobs.newest_first() if job.run == detail.run.id and job.kind != "replay"],
         steps={step.id: step for step in detail.run.steps},
         no_verdicts=_find_no_verdicts(database, detail.run.id),
         other_findings=findings_off_the_path(detail.run),
-        replays=list_runs(database, RunFilter(replay_of=detail.run.id, limit=_MAX_REPLAYS_LISTED)),
+        has_replays=bool(list_runs(database, RunFilter(replay_of=detail.run.id, limit=1)).runs),
+        # The many replays of a proof would push out those that the user made.
+        replays=list_runs(database, RunFilter(replay_of=detail.run.id, batches=False, limit=_MAX_REPLAYS_LISTED)),
     )
 
 
@@ -302,7 +300,7 @@ def transcript_section(request: Request, services: AppServices, id: str, start: 
     return render_page(request, "transcript_section.html", view=view)
 
 
-def _resolve_run_id(database: Database, name: str) -> str:
+def resolve_run_id(database: Database, name: str) -> str:
     """Resolve `last` to a run's id.
 
     Prefixes are not resolved, since a deleted run's URL must not lead to another run.
@@ -311,24 +309,12 @@ def _resolve_run_id(database: Database, name: str) -> str:
 
 
 def read_run(database: Database, name: str) -> Run:
-    return get_run(database, _resolve_run_id(database, name))
+    return get_run(database, resolve_run_id(database, name))
 
 
 def read_summary(services: Services, name: str) -> RunSummary:
     database = services.database()
-    return get_summary(database, _resolve_run_id(database, name))
-
-
-def _find_agent_command(database: Database, summary: RunSummary) -> list[str]:
-    """Return the command that made a run. For a replay that ran no command, return its original's command."""
-    for _ in range(_MAX_REPLAY_ANCESTORS):
-        if summary.command or not summary.replay_of:
-            break
-        try:
-            summary = get_summary(database, summary.replay_of)
-        except NotFoundError:
-            break
-    return summary.command or []
+    return get_summary(database, resolve_run_id(database, name))
 
 
 class TranscriptSection(NamedTuple):
@@ -378,7 +364,7 @@ class RunDetail(NamedTuple):
         if cause_step is None:  # the cause is not in any step, as with a failing score
             api_calls = [step for step in self.run.steps if step.api]
             return api_calls[-1] if api_calls and self.run.model_calls else None
-        if cause_step.tool and cause.kind in ("bad_arguments", "unknown_tool"):
+        if cause_step.tool and cause.kind in ("bad_arguments", "unknown_tool", "failed_score"):
             return steps.get(cause_step.parent, cause_step)  # the model call that made the wrong tool call
         return cause_step
 

@@ -3,6 +3,6 @@ import "./live.js";
 import "./charts.js";
 import "./controls.js";
 import "./folds.js";
-import "./replay.js";
+import "./job-form.js";
 import "./steps.js";
 import "./times.js";

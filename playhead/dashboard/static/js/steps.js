@@ -22,7 +22,7 @@ async function loadSection(section) {
     delete section.dataset.source;
     announceRender();
   } catch (error) {
-    section.firstElementChild.textContent = `${error.message} Reload the page to try again.`;
+    section.lastElementChild.textContent = `${error.message} Reload the page to try again.`;
   }
 }
 
@@ -36,6 +36,19 @@ function highlightCurrentStep() {
   document.querySelector("#bars [aria-current]")?.removeAttribute("aria-current");
   document.getElementById(`step-${currentNumber}`)?.classList.add("current");
   document.getElementById(`bar-${currentNumber}`)?.setAttribute("aria-current", "step");
+}
+
+/** Marks the step that the answer names. The answer and the step may each arrive after the page. */
+function markDecidingStep() {
+  const { deciding, role } = document.querySelector("[data-deciding]")?.dataset ?? {};
+  for (const element of document.querySelectorAll(".deciding")) element.classList.remove("deciding");
+  document.querySelector("#deciding-chip")?.remove();
+  document.getElementById(`bar-${deciding}`)?.classList.add("deciding");
+  const step = document.getElementById(`step-${deciding}`);
+  if (!step) return;
+  step.classList.add("deciding");
+  const chip = Object.assign(document.createElement("span"), { id: "deciding-chip", className: "chip solid", textContent: role });
+  step.querySelector("h2").after(chip);
 }
 
 function scrollCurrentBarIntoView() {
@@ -78,7 +91,8 @@ function goToStepInUrl() {
 
 if (document.getElementById("run")) {
   onRender(() => {
-    for (const section of document.querySelectorAll(".stretch[data-source]")) sectionObserver.observe(section);
+    for (const section of document.querySelectorAll("[data-source]")) sectionObserver.observe(section);
+    markDecidingStep();
     highlightCurrentStep();
   });
   scrollCurrentBarIntoView();

@@ -1,0 +1,236 @@
+"""Runs the dashboard's long, paid work in the background: replays, proofs, trials of a fix and judges' calls.
+
+To add a kind, subclass `PaidWork`. A form gets its `quote`, and hands it to `JobRunner.start`. The job's page then
+shows its progress, its result or its error, and can cancel it.
+
+Jobs are kept in memory only. Work that can resume saves its own progress, so the same request continues it, even after
+a restart.
+"""
+
+import abc
+import logging
+import threading
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal, NamedTuple
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from playhead.schemas.errors import NotFoundError, PlayheadError
+from playhead.schemas.exchange import new_id, now
+
+log = logging.getLogger(__name__)
+
+_MAX_RUNNING = 4
+_MAX_ENDED = 100
+_STOP_TIMEOUT_SECONDS = 5.0
+
+JobState = Literal["running", "done", "unfinished", "cancelled", "failed"]
+
+
+class CostQuote(Struct, frozen=True, kw_only=True):
+    """What a form shows before anything is spent."""
+
+    amount: str
+    """The likely cost, as text."""
+    text: str
+    """What the estimate rests on, in words."""
+    budget: float | None = None
+    """A budget that is likely to be enough. None if a model has no price, so that no budget can be enforced."""
+    warnings: tuple[str, ...] = ()
+
+
+class JobProgress(Struct, frozen=True):
+    """How far a job has got."""
+
+    text: str
+    """The progress in one line."""
+    fraction: float | None = None
+    """How much of the work is done, from 0 to 1. Null if the total is not known."""
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    """Paid work that the server does in the background."""
+
+    id: str
+    """The job's id. For a replay, it is also the id of the new run."""
+    kind: str
+    """`replay`, `judge`, `proof` or `fix`."""
+    title: str
+    """What the job does, in words."""
+    run: str | None
+    """The id of the run that it is about."""
+    request: Any
+    """The body that started it. Post it again to resume, with a higher `budget` if that was spent."""
+    form: str
+    """The path of the page that starts such a job."""
+    state: JobState = "running"
+    """`running`, `done`, `unfinished` if it has only part of its result, `cancelled`, or `failed`."""
+    started_at: datetime = field(default_factory=now)
+    """When it started."""
+    can_cancel: bool = True
+    """Whether cancelling it has any effect."""
+    progress: JobProgress | None = None
+    """How far it has got. Null until it has something to report."""
+    result: Any = None
+    """Its result, once it is `done` or `unfinished`. The route that starts the job describes it."""
+    error: str | None = None
+    """Why it has `failed`."""
+
+
+class JobCancelledError(PlayheadError):
+    """The work ended early, because its job was cancelled."""
+
+
+class WorkResult(NamedTuple):
+    """What some work has come to. If it is not finished, the same request continues it."""
+
+    value: object = None
+    is_finished: bool = True
+
+
+class JobControl(NamedTuple):
+    """What running work has of its job."""
+
+    id: str
+    stop: threading.Event
+    """Once this is set, the work should end soon, by raising any PlayheadError."""
+    report: Callable[[JobProgress], None]
+
+
+class PaidWork(abc.ABC):
+    """Work that is checked and ready to start. Creating it sends nothing, and raises PlayheadError if it is invalid.
+
+    The attributes are those of its `Job`.
+    """
+
+    kind: str
+    title: str
+    run_id: str | None
+    request: Struct
+    form: str
+    can_cancel = True
+
+    @property
+    def identity(self) -> Hashable | None:
+        """What makes two requests the same work, which never runs twice at once. With None, each request is new."""
+        return None
+
+    @abc.abstractmethod
+    def quote(self) -> CostQuote:
+        """Estimate the cost, without calling any model."""
+
+    @abc.abstractmethod
+    def run(self, control: JobControl) -> WorkResult:
+        """Do the work, in a thread of its own. The message of a PlayheadError is shown to the user."""
+
+
+@dataclass
+class _RunningJob:
+    identity: Hashable | None
+    stop: threading.Event
+    thread: threading.Thread
+
+
+class JobRunner:
+    """The jobs that are under way, and the latest that have ended. Four can run at once."""
+
+    def __init__(self) -> None:
+        self._jobs: dict[str, Job] = {}
+        self._running: dict[str, _RunningJob] = {}
+        self._lock = threading.Lock()
+        self._is_closed = False
+
+    def start(self, work: PaidWork) -> Job:
+        """Start some work, and return its job at once. If the same work is running, return that job instead."""
+        identity = work.identity
+        with self._lock:
+            for job_id, running in self._running.items():
+                if identity is not None and running.identity == identity:
+                    return self._jobs[job_id]
+            if self._is_closed:
+                raise PlayheadError("the server is shutting down. Start it again, and retry.")
+            if len(self._running) >= _MAX_RUNNING:
+                raise PlayheadError(f"{_MAX_RUNNING} jobs are running already. Wait for one to end, or cancel one.")
+
+            job = Job(
+                id=new_id(),
+                kind=work.kind,
+                title=work.title,
+                run=work.run_id,
+                request=work.request,
+                form=work.form,
+                can_cancel=work.can_cancel,
+            )
+            stop = threading.Event()
+            thread = threading.Thread(target=self._run, args=(job.id, work, stop), daemon=True)
+            thread.start()
+            self._jobs[job.id] = job
+            self._running[job.id] = _RunningJob(identity, stop, thread)
+            return job
+
+    def find(self, job_id: str) -> Job | None:
+        return self._jobs.get(job_id)
+
+    def get(self, job_id: str) -> Job:
+        job = self.find(job_id)
+        if not job:
+            raise NotFoundError(
+                f"there is no job '{job_id[:100]}'. The server forgets its jobs when it restarts. "
+                "Start the job again from its run's page: it resumes, and repeats no replay."
+            )
+        return job
+
+    def newest_first(self) -> list[Job]:
+        with self._lock:
+            return list(reversed(self._jobs.values()))
+
+    def cancel(self, job_id: str) -> None:
+        """Cancel a job if it is running, and wait briefly for it to end."""
+        running = self._running.get(job_id)
+        if running:
+            _stop_jobs([running])
+
+    def close(self) -> None:
+        """Cancel all jobs, wait briefly for them to save their progress, and refuse new ones."""
+        with self._lock:
+            self._is_closed = True
+            running = list(self._running.values())
+        _stop_jobs(running)
+
+    def _run(self, job_id: str, work: PaidWork, stop: threading.Event) -> None:
+        def report(progress: JobProgress) -> None:
+            with self._lock:
+                self._jobs[job_id] = replace(self._jobs[job_id], progress=progress)
+
+        try:
+            result = work.run(JobControl(job_id, stop, report))
+        except PlayheadError as error:
+            if stop.is_set():
+                self._end(job_id, "cancelled")
+            else:
+                self._end(job_id, "failed", error=str(error))
+        except BaseException:  # whatever ends the thread, the job must not stay `running`
+            log.exception("the job %s ended with an error", job_id)
+            self._end(job_id, "failed", error="Playhead had an unexpected error. The server's log has the details.")
+        else:
+            self._end(job_id, "done" if result.is_finished else "unfinished", result=result.value)
+
+    def _end(self, job_id: str, state: JobState, result: object = None, error: str | None = None) -> None:
+        with self._lock:
+            del self._running[job_id]
+            ended = [other for other in self._jobs if other not in self._running and other != job_id]
+            if len(ended) >= _MAX_ENDED:
+                del self._jobs[ended[0]]
+            self._jobs[job_id] = replace(self._jobs[job_id], state=state, can_cancel=False, result=result, error=error)
+
+
+def _stop_jobs(jobs: list[_RunningJob]) -> None:
+    for job in jobs:
+        job.stop.set()
+    deadline = time.monotonic() + _STOP_TIMEOUT_SECONDS
+    for job in jobs:
+        job.thread.join(max(0.0, deadline - time.monotonic()))
