@@ -165,7 +165,9 @@ def _simulation_fields(report: ReplayReport) -> Iterator[Field]:
         yield "made up", f"{format_list(made_up)}, by {simulation.model}"
     elif report.simulated:
         yield "made up", "the recording has tool results or user turns that a simulator wrote"
-    if simulation.calls:
+    if simulation.cost_usd is None:
+        yield "cost", f"unknown for the simulator's {format_count(simulation.calls, 'call')}"
+    elif simulation.calls:
         share = f"{format_cost(simulation.cost_usd)} for the simulator's {format_count(simulation.calls, 'call')}"
         yield "cost", f"{format_cost(report.cost_usd)} in all, with {share}"
 

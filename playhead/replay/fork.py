@@ -26,7 +26,6 @@ from playhead.replay.comparator import RunComparator
 from playhead.replay.engine.costs import CostEstimate, sum_estimates
 from playhead.replay.engine.engine import EngineAgent
 from playhead.replay.engine.turns import RecordedConversation, RecordedToolCall, RecordedTurn, find_conversations
-from playhead.replay.fork_jobs import ForkJobs as ForkJobs
 from playhead.replay.mocks import Mock, Mocks, is_subset
 from playhead.replay.options import RECORDED, LiveFrom, ReplayContext, ReplayOptions, Simulated
 from playhead.replay.swap_targets import key_variable, resolve_target, settings_with_default_keys

@@ -77,10 +77,15 @@ class SimulatorPrompt(NamedTuple):
     instructions: str
     parts: list[PromptPart]
 
+    @property
+    def mark(self) -> str:
+        """What each heading starts with. It is a hash of the texts, so that they cannot contain it."""
+        return short_hash(*(jsontext.replace_surrogates(part.text) for part in self.parts))
+
     def messages(self, scrub: Callable[[str], str]) -> tuple[Message, Message]:
         """Write the messages. Each text is scrubbed before it is shortened, so that no secret is cut in two."""
         texts = [_clip(scrub(jsontext.replace_surrogates(part.text))) for part in self.parts]
-        mark = short_hash(*texts)  # a text cannot contain its own hash
+        mark = self.mark
         body = "\n\n".join(f"[{mark}] {part.heading}\n{text}" for part, text in zip(self.parts, texts, strict=True))
         return Message("system", (TextPart(self.instructions.format(mark=mark)),)), Message("user", (TextPart(body),))
 

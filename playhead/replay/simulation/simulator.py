@@ -316,6 +316,8 @@ class Simulator:
             self._count_call(answer.run, answer.tokens, answer.cost_usd)
         if answer.failure:
             self._fail(subject, answer.failure, answer.may_retry)
+        if prompt.mark in answer.text:
+            self._fail(subject, "its reply repeats the prompt. Name a stronger model with --simulator")
         return answer.text
 
     def _count_call(self, run_id: str, tokens: int, cost_usd: float | None) -> None:

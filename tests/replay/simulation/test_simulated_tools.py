@@ -130,6 +130,7 @@ def test_an_equal_call_gets_the_same_result_and_another_call_is_told_of_it(bench
     [
         (says("I think that it is cold."), "its reply is not JSON"),
         (says(" "), "its reply is empty"),
+        (lambda request: says(prompt_of(request))(request), "its reply repeats the prompt"),
         (failing(400), "it is down"),
     ],
 )
