@@ -114,7 +114,7 @@ def test_without_the_option_the_replay_stops_and_suggests_it(bench):
     bench.serve(in_turns([OSLO]))
     judged = replay(bench, simulate=(), simulator=None)
     assert (judged.report.verdict, judged.report.lacks_tool_result) == ("inconclusive", True)
-    assert "add --simulate tools" in format_replay(judged, "trip")
+    assert "or --simulate tools to answer" in format_replay(judged, "trip")
 
 
 def test_an_equal_call_gets_the_same_result_and_another_call_is_told_of_it(bench):
