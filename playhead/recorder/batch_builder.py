@@ -80,7 +80,9 @@ class BatchBuilder:
     raised, that state may be wrong, so create a new builder.
     """
 
-    def __init__(self, journal: JournalReader, database: ClickHouse, config: Config, peers: Peers) -> None:
+    def __init__(
+        self, journal: JournalReader, database: ClickHouse, config: Config, peers: Peers, causes: CauseUpdater
+    ) -> None:
         self.latest_request_id: str | None = None
         """The id of the call that the latest entry began, if that entry was a request."""
         self._journal = journal
@@ -89,7 +91,7 @@ class BatchBuilder:
         self._step_reader = StepReader(config, self._load_call)
         self._splitter = BodySplitter()
         self._analyzers = AnalyzerCache(database)
-        self._causes = CauseUpdater(database)
+        self._causes = causes
         self._write_cache = WriteCache()
         self._calls = ExchangeAssembler[_CallContext]()
         self._deleted_call_ids: set[str] = set()  # calls in flight whose run has been deleted

@@ -16,17 +16,21 @@ from playhead.schemas.exchange import Event
 from playhead.schemas.runs import RunSummary
 from playhead.store import tasks
 from playhead.store.database import ClickHouse
+from playhead.store.tasks import RunRow
 from playhead.store.why import RunExplainer
 
-_RUNS_AT_ONCE = 25
-_SECONDS_PER_BATCH = 1.0  # live calls wait in the journal meanwhile
+_RUNS_AT_ONCE = 50
+_STEPS_AT_ONCE = 1000
+_SERVICE_SECONDS = 0.5  # for each batch; live calls and pages wait meanwhile
+_COMMAND_SECONDS = 10.0  # a command has no next batch, so it tries to finish
 
 
 class CauseUpdater:
     """Explains the failed runs that are due, a few at a time."""
 
-    def __init__(self, database: ClickHouse) -> None:
+    def __init__(self, database: ClickHouse, has_proxy: bool) -> None:
         self._database = database
+        self._seconds = _SERVICE_SECONDS if has_proxy else _COMMAND_SECONDS
         self._may_have_work = True  # an earlier recorder, or a deletion, may have left some
 
     def on_write(self, runs: Sequence[RunSummary], events: Iterable[Event]) -> None:
@@ -40,15 +44,15 @@ class CauseUpdater:
 
     def update(self) -> None:
         """Explain runs until none is due, or the time for one batch is up."""
-        deadline = time.monotonic() + _SECONDS_PER_BATCH
+        deadline = time.monotonic() + self._seconds
         while self._may_have_work and time.monotonic() < deadline:
             due = tasks.find_unexplained_runs(self._database, _RUNS_AT_ONCE)
-            if due:
-                self._explain(due)
-            self._may_have_work = len(due) == _RUNS_AT_ONCE
+            rows = _take_a_share(due, tasks.get_run_rows(self._database, due))
+            if rows:
+                self._explain(rows)
+            self._may_have_work = len(due) == _RUNS_AT_ONCE or len(rows) < len(due)
 
-    def _explain(self, runs: list[str]) -> None:
-        rows = [row for row in tasks.get_run_rows(self._database, runs) if row.summary.passed is False]
+    def _explain(self, rows: Sequence[RunRow]) -> None:
         explainer = RunExplainer(self._database, rows)
         explained = []
         for row in rows:
@@ -57,3 +61,15 @@ class CauseUpdater:
                 summary = replace(summary, cause=explainer.explain(row).cause or summary.cause)
             explained.append(row._replace(summary=summary, compared_with=tuple(explainer.compared_with[summary.id])))
         tasks.write_explained_runs(self._database, explained)
+
+
+def _take_a_share(due: Sequence[str], rows: Iterable[RunRow]) -> list[RunRow]:
+    """Return the rows of the first runs that are due, as many as can be read at once."""
+    failed = {row.summary.id: row for row in rows if row.summary.passed is False}
+    share = []
+    steps = 0
+    for run in due:
+        if run in failed and steps < _STEPS_AT_ONCE:
+            share.append(failed[run])
+            steps += failed[run].summary.step_count
+    return share

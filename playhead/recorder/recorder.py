@@ -15,6 +15,7 @@ from playhead.journal.entries import ReindexEntry, RequestEntry
 from playhead.journal.folder import DiskReserve, JournalFolder
 from playhead.journal.reader import JournalReader
 from playhead.recorder.batch_builder import BatchBuilder
+from playhead.recorder.causes import CauseUpdater
 from playhead.recorder.deferred import DeferredCalls
 from playhead.recorder.observers import Observer, StoredBatch
 from playhead.recorder.peers import OutdatedError, Peers, Position
@@ -73,7 +74,8 @@ class Recorder:
         self._journal = JournalReader(JournalFolder(self._home.journal))
         self._read_through = 0  # the journal has been read up to this time, in microseconds
         self._peers = Peers(self._home, self._database, self._has_proxy)
-        self._builder = BatchBuilder(self._journal, self._database, self._config, self._peers)
+        self._causes = CauseUpdater(self._database, self._has_proxy)
+        self._builder = BatchBuilder(self._journal, self._database, self._config, self._peers, self._causes)
 
     def take_batch(self) -> bool:
         """Store the next batch of the journal. Returns whether more may be waiting."""

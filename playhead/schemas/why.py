@@ -85,3 +85,5 @@ class FailureGroups(Struct, frozen=True, kw_only=True):
     """The groups, largest first."""
     shortened: bool = False
     """Whether there are more groups than the limit."""
+    pending: int = 0
+    """How many of the runs the recorder has yet to explain. They may still move to another group."""

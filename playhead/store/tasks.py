@@ -1,6 +1,6 @@
 """Find the passing runs of a failed run's task, and the failed runs whose cause a change to those makes out of date.
 
-A failed run is compared with up to 5 passing runs, the nearest in time, and its row keeps their ids. Once it has 5, a
+A failed run is compared with up to 5 passing runs from about its time, and its row keeps their ids. Once it has 5, a
 new passing run no longer concerns it. Each failed run is therefore explained only a few times, however large its task.
 """
 
@@ -23,7 +23,7 @@ _TASKS_PER_STATEMENT = 25
 _TASK = f"tags['{TASK_TAG}']"
 _EXPERIMENT = f"if({IS_TRIAL}, tags['{EXPERIMENT_TAG}'], '')"
 _HAS_FAILED = "passed = false"
-_IS_DUE = f"{_HAS_FAILED} AND NOT is_explained AND NOT {IS_WHY_REPLAY}"
+IS_DUE = f"{_HAS_FAILED} AND NOT is_explained AND NOT {IS_WHY_REPLAY}"
 _IS_EXPLAINED = f"{_HAS_FAILED} AND is_explained"
 _IS_PASSING_PEER = f"passed = true AND replay_of = '' AND NOT {IS_JUDGE}"
 
@@ -114,8 +114,8 @@ def find_passing_replays(database: Database, runs: Sequence[str]) -> dict[str, l
 
 def find_unexplained_runs(database: Database, limit: int) -> list[str]:
     """Return the failed runs whose cause does not follow the answer yet, the most recently changed first."""
-    where = Conditions(_IS_DUE, f"id IN (SELECT id FROM runs WHERE {_IS_DUE})")
-    rows = database.query(f"SELECT id FROM runs FINAL WHERE {where} ORDER BY version DESC LIMIT {limit}")
+    where = Conditions(IS_DUE, f"id IN (SELECT id FROM runs WHERE {IS_DUE})")
+    rows = database.query(f"SELECT id FROM runs FINAL WHERE {where} ORDER BY version DESC, ts DESC LIMIT {limit}")
     return [run.decode() for (run,) in rows]
 
 

@@ -19,7 +19,7 @@ from playhead.store import filters, read, tasks
 from playhead.store.database import Database
 from playhead.store.filters import CURRENT_CAUSE, CURRENT_STATUS, Conditions, RunFilter, query_batches
 from playhead.store.runs import find_matching_runs, get_summaries
-from playhead.store.tasks import RunRow
+from playhead.store.tasks import RunRow, Task
 from playhead.wire.mcp import AnnotatedTool, parse_annotated_tools
 
 _MAX_TOOL_LISTS = 50
@@ -47,6 +47,7 @@ class RunExplainer:
     def __init__(self, database: Database, rows: Sequence[RunRow]) -> None:
         self._database = database
         failed = [row for row in rows if has_failed(row.summary)]
+        self._passing_by_task: dict[Task, list[str]] = {}
         self.compared_with = {row.summary.id: self._choose_passing_runs(row) for row in failed}
         """The ids of the passing runs that each failed run is compared with, apart from its replays."""
         self._replays = tasks.find_passing_replays(database, list(self.compared_with))
@@ -83,7 +84,9 @@ class RunExplainer:
         """Keep to the passing runs behind a stored cause, so that the answer agrees with it."""
         if row.is_explained:
             return row.compared_with
-        return tasks.find_passing_runs(self._database, row)
+        if row.task not in self._passing_by_task:
+            self._passing_by_task[row.task] = tasks.find_passing_runs(self._database, row)
+        return self._passing_by_task[row.task]
 
     def _observe(self, run_id: str) -> ObservedRun:
         if run_id not in self._observed:
@@ -132,43 +135,59 @@ def find_similar_passing_runs(database: Database, run_id: str, limit: int) -> li
     return [run.decode() for (run,) in database.query(sql, where.parameters)]
 
 
+class _CauseCount(NamedTuple):
+    """The runs that have one cause."""
+
+    total: int = 0
+    pending: int = 0
+    latest: Sequence[tuple[int, bytes]] = ()  # their start times and ids, newest first
+
+
 def group_failures(database: Database, wanted: RunFilter) -> FailureGroups:
     """Group the failed runs that match a filter by their deciding call. `wanted.limit` limits the groups.
 
     The groups are those of the Failures page. Replays are left out, and trials unless a tag asks for them.
     """
-    where = filters.listed_runs(wanted).only_real(wanted.tags)
-    where.add(f"replay_of = '' AND {CURRENT_CAUSE} != ''")
+    counts = _count_causes(database, wanted)
+    largest = sorted(counts.values(), key=lambda count: (count.total, count.latest), reverse=True)[: wanted.limit]
+    latest_runs = [tuple(run.decode() for _, run in count.latest) for count in largest]
+    causes = {summary.id: summary.cause for summary in get_summaries(database, [runs[0] for runs in latest_runs])}
+
+    groups = []
+    for count, runs in zip(largest, latest_runs, strict=True):
+        cause = causes.get(runs[0])
+        if not cause:  # the run has just been deleted, or scored
+            continue
+        group = FailureGroup(
+            signature=cause.signature,
+            count=count.total,
+            tool=cause.tool,
+            message=cause.message,
+            is_explained=not is_only_a_score(cause),
+            runs=runs,
+        )
+        groups.append(group)
+    return FailureGroups(
+        failed=sum(count.total for count in counts.values()),
+        groups=tuple(groups),
+        shortened=len(counts) > wanted.limit,
+        pending=sum(count.pending for count in counts.values()),
+    )
+
+
+def _count_causes(database: Database, wanted: RunFilter) -> dict[bytes, _CauseCount]:
+    where = filters.listed_runs(wanted).only_real(wanted.tags).add(f"replay_of = '' AND {CURRENT_CAUSE} != ''")
     where.add(f"(ifNull(passed = false, false) OR {CURRENT_STATUS} != 'running')")
     batches = [where]
     if wanted.q.strip() or wanted.words.strip():
         batches = list(filters.by_ids("id", find_matching_runs(database, wanted, where)))
 
-    counts = defaultdict[bytes, int](int)
-    latest = defaultdict[bytes, list[tuple[int, bytes]]](list)
-    newest_first = f"arraySlice(arrayReverseSort(groupArray(({filters.START}, id))), 1, {_RUNS_PER_GROUP})"
-    sql = f"SELECT cause, count(), {newest_first} FROM runs FINAL WHERE $where GROUP BY cause"
-    for signature, count, runs in query_batches(database, sql, batches):
-        counts[signature] += count
-        latest[signature] = sorted([*latest[signature], *map(tuple, runs)], reverse=True)[:_RUNS_PER_GROUP]
-
-    largest = sorted(counts, key=lambda signature: (counts[signature], latest[signature]), reverse=True)[: wanted.limit]
-    examples = [latest[signature][0][1].decode() for signature in largest]
-    summaries = {summary.id: summary for summary in get_summaries(database, examples)}
-    groups = []
-    for signature, example in zip(largest, examples, strict=True):
-        summary = summaries.get(example)
-        if not summary or not summary.cause:  # it has just been deleted, or scored
-            continue
-        cause = summary.cause
-        groups.append(
-            FailureGroup(
-                signature=signature.decode(),
-                count=counts[signature],
-                tool=cause.tool,
-                message=cause.message,
-                is_explained=not is_only_a_score(cause),
-                runs=tuple(run.decode() for _, run in latest[signature]),
-            )
-        )
-    return FailureGroups(failed=sum(counts.values()), groups=tuple(groups), shortened=len(counts) > wanted.limit)
+    newest = f"arraySlice(arrayReverseSort(groupArray(({filters.START}, id))), 1, {_RUNS_PER_GROUP})"
+    pending = f"countIf(ifNull({tasks.IS_DUE}, false))"
+    sql = f"SELECT cause, count(), {pending}, {newest} FROM runs FINAL WHERE $where GROUP BY cause"
+    counts = defaultdict[bytes, _CauseCount](_CauseCount)
+    for signature, total, due, runs in query_batches(database, sql, batches):
+        known = counts[signature]
+        latest = sorted([*known.latest, *map(tuple, runs)], reverse=True)[:_RUNS_PER_GROUP]
+        counts[signature] = _CauseCount(known.total + total, known.pending + due, latest)
+    return counts

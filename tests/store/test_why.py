@@ -152,10 +152,11 @@ def test_a_failed_run_is_not_explained_again_once_it_has_enough_passing_runs(dat
 
 def test_what_does_not_fit_into_a_batch_is_left_for_a_later_recorder(database, record, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(causes, "_SECONDS_PER_BATCH", 0)
+        patch.setattr(causes, "_COMMAND_SECONDS", 0)
         record(bad(), good())
     assert explain_run(database, "bad").step
     assert not get_summary(database, "bad").cause.step
+    assert group_failures(database, RunFilter()).pending == 1
     record()
     assert blamed_step(database)
 

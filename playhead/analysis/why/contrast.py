@@ -61,6 +61,8 @@ def contrast_runs(failed: ObservedRun, passing: Sequence[ObservedRun], kinship: 
 
     unknown = comparison.find_differences(Effect.UNKNOWN)
     if telling := [difference for difference in unknown if _is_more_than_a_detour(difference, may_change=True)]:
+        if _is_ending(telling[0].call):
+            return Contrast(writer.blame(telling, "only the way in which the run ended differs"))
         advice = "Set `side_effects` for your tools in the settings, so that Playhead knows which change something."
         return Contrast(writer.blame(telling, "Playhead does not know whether this tool changes anything", advice))
 
@@ -81,16 +83,18 @@ def contrast_runs(failed: ObservedRun, passing: Sequence[ObservedRun], kinship: 
 
 def _find_effects(runs: Sequence[ObservedRun]) -> dict[str, Effect]:
     clues: dict[str, ToolClues] = {}
-    endings = set()
+    endings: set[str] = set()
     for observed in runs:
         for name, found in observed.clues.items():
             clues[name] = clues.get(name, ToolClues()).completed_by(found)
-        for call in observed.calls:
-            if call.step.tool and call.step.tool.state in ("answer", "ending"):
-                endings.add(call.name)
+        endings |= {call.name for call in observed.calls if _is_ending(call)}
     effects = {name: find_effect(name, found) for name, found in clues.items()}
     # Giving up or answering is the result of a mistake more often than the mistake, so any real change comes first.
     return effects | {name: Effect.UNKNOWN for name in endings if clues[name].side_effects is None}
+
+
+def _is_ending(call: MadeCall) -> bool:
+    return call.step.tool is not None and call.step.tool.state in ("answer", "ending")
 
 
 def _is_more_than_a_detour(difference: Difference, may_change: bool) -> bool:
@@ -137,7 +141,7 @@ class _ContrastWriter:
         explanation = Explanation(
             run=self._run.id,
             step=step.id if step else None,
-            missing_tool=missing[0].example.name if missing else None,
+            missing_tool=missing[0].call.name if missing else None,
             basis="contrast",
             summary=first.sentence,
             evidence=tuple(evidence),
@@ -253,7 +257,7 @@ class _ContrastWriter:
         return _Description(call, call.name, sentence, f"{shown} was called, unlike in {passing}", "extra", self._ids)
 
     def _describe_missing(self, missing: MissingCall) -> _Description:
-        name = missing.example.name
+        name = missing.call.name
         tool = shorten(name, _NAME_CHARS)
         passing = self._count(self._ids)
         if attempt := missing.attempt:

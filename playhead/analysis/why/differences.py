@@ -39,7 +39,7 @@ class ExtraCall(NamedTuple):
 class MissingCall(NamedTuple):
     """A call that every passing run made, and that the failed run did not make with success."""
 
-    example: MadeCall  # of a passing run
+    call: MadeCall  # of a passing run
     made: int  # how many of the failed run's calls to the tool worked
     expected: int  # the fewest that worked in a passing run
     attempt: MadeCall | None  # the failed run's last try, which ended in an error
@@ -86,7 +86,7 @@ class CallComparison:
         return [*differences, *self._find_missing_calls(effect)]
 
     def _find_varying_arguments(self) -> set[tuple[str, str]]:
-        """Return the tool and the path of each argument that differs between any two passing runs."""
+        """Return the tool and the path of each argument on which no two passing runs agree."""
         paths = defaultdict[str, set[str]](set)
         runs_by_tool = Counter[str]()
         runs_by_value = Counter[tuple[str, str, str]]()

@@ -34,7 +34,7 @@ _CHANGING_VERBS = _words("""
     create add insert update edit modify set put patch replace write save delete remove drop clear reset cancel send
     submit publish pay buy sell reserve apply assign approve reject confirm move rename upload deploy restart install
     push merge enable disable grant revoke register subscribe unsubscribe append upsert execute exec notify invite
-    withdraw reschedule checkout bash shell powershell
+    withdraw reschedule checkout
     crear crea criar actualizar actualiza atualizar modificar modifica eliminar elimina borrar excluir cancelar cancela
     enviar envía envia pagar paga reservar guardar salvar comprar cobrar reembolsar
     créer creer crée modifier modifie supprimer supprime annuler annule envoyer envoie payer réserver reserver ajouter
@@ -47,6 +47,11 @@ _CHANGING_NOUNS = _words("""
     purchase store record mark close commit run start stop archive deposit upgrade downgrade lock unlock forward
 """)
 _READING_NOUNS = _words("status details detail info history policy availability options balance summary quote")
+# A tool that runs whatever it is given changes something in one call, and only looks around in the next.
+_RUNS_ANYTHING = re.compile(
+    r"_(?:bash|shell|powershell|terminal)(?:_|$)|_(?:run|exec|execute)_(?:command|cmd|code|python|script|sql|query)$"
+)
+_AGENTS_OWN_NOTES = ("_todo_write", "_todowrite", "_write_todos", "_update_plan", "_update_todo_list")
 _AND = _words("and or")
 # These languages put no spaces between words.
 _UNSPACED_VERB = re.compile(
@@ -95,7 +100,12 @@ def find_effect(name: str, clues: ToolClues) -> Effect:
 
 def _read_name(name: str) -> Effect | None:
     own_name = name[:_NAME_CHARS].rpartition("__")[2]  # an MCP tool is named as in mcp__files__write_file
-    words = normalize_name(own_name).split("_")[1:]
+    normalized = normalize_name(own_name)
+    if _RUNS_ANYTHING.search(normalized):
+        return Effect.UNKNOWN
+    if normalized in _AGENTS_OWN_NOTES:
+        return Effect.READS
+    words = normalized.split("_")[1:]
     if words[:2] in (["check", "in"], ["check", "out"]):
         return Effect.CHANGES
     if words[0] in _READING_VERBS and _AND.isdisjoint(words):  # `get_or_create` may change something
