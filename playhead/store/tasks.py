@@ -103,9 +103,9 @@ def find_passing_runs(database: Database, row: RunRow) -> list[str]:
 
 
 def find_passing_replays(database: Database, runs: Sequence[str]) -> dict[str, list[str]]:
-    """Return the first passing replays of each of these runs."""
+    """Return the first passing replays of each of these runs, with those of proofs and fixes last."""
     sql = f"""SELECT replay_of, id FROM runs FINAL WHERE passed = true AND id IN (SELECT id FROM runs WHERE $where)
-        ORDER BY ts, id LIMIT {MAX_COMPARED} BY replay_of"""
+        ORDER BY {IS_WHY_REPLAY}, ts, id LIMIT {MAX_COMPARED} BY replay_of"""
     replays: dict[str, list[str]] = {run: [] for run in runs}
     for run, replay in query_batches(database, sql, filters.by_ids("replay_of", runs)):
         replays.setdefault(run.decode(), []).append(replay.decode())

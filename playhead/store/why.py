@@ -13,7 +13,7 @@ from playhead.analysis.why.explain import explain, has_failed
 from playhead.schemas.events import Handshake
 from playhead.schemas.exchange import Event, now
 from playhead.schemas.readings import Reading
-from playhead.schemas.runs import TRIAL_TAG
+from playhead.schemas.runs import TRIAL_TAG, WHY_TAG, Run
 from playhead.schemas.why import Explanation, FailureGroup, FailureGroups
 from playhead.store import filters, read, tasks
 from playhead.store.database import Database
@@ -75,9 +75,9 @@ class RunExplainer:
                 passing[tasks.find_kinship(row.task, peer.task)].append(self._observe(peer_id))
 
         replays = [self._observe(replay) for replay in self._replays.get(run_id, ())]
-        real_replays = [replay for replay in replays if not any(step.simulated for step in replay.run.steps)]
-        if real_replays or not passing:  # real runs are better evidence than made-up results
-            passing[Kinship.REPLAY] = real_replays or replays
+        independent = [replay for replay in replays if _is_independent(replay.run)]
+        if independent or not passing:
+            passing[Kinship.REPLAY] = independent or replays
         return explain(self._observe(run_id), self._runs[run_id].events, passing)
 
     def _choose_passing_runs(self, row: RunRow) -> Sequence[str]:
@@ -113,6 +113,11 @@ class RunExplainer:
         for _, step, server in lists:
             tools[server.decode()] += parse_annotated_tools(responses.get(step, b""))
         return tools
+
+
+def _is_independent(replay: Run) -> bool:
+    """Whether a replay is as good evidence as a real run. One of a proof would only repeat what the proof says."""
+    return WHY_TAG not in replay.tags and not any(step.simulated for step in replay.steps)
 
 
 def find_similar_passing_runs(database: Database, run_id: str, limit: int) -> list[str]:

@@ -129,14 +129,25 @@ def test_a_row_of_an_earlier_release_is_matched_by_its_title(database, record):
     assert blamed_step(database)
 
 
-def test_its_own_passing_replays_come_first_and_are_not_listed(home, database, record):
+def replay_of_bad(label, **tags):
+    story = good(label)
+    story.events.append(Started([], tags=tags, replay_of="bad").as_event(label, START))
+    return story
+
+
+def test_the_replays_of_a_proof_are_not_listed_and_are_compared_only_for_lack_of_others(database, record):
+    record(bad(), replay_of_bad("proof", **{WHY_TAG: "proof"}))
+    assert compared_with(database) == {"proof"}
+    assert "proof" not in [*listed_ids(database, batches=False), resolve_run(database, "last")]
+    record(good())
+    assert compared_with(database) == {"good"}
+
+
+def test_its_own_passing_replays_come_first(home, database, record):
     record(bad(), good())
-    replay = good("replay")
-    replay.events.append(Started([], tags={WHY_TAG: "proof"}, replay_of="bad").as_event("replay", START))
-    record(replay)
+    record(replay_of_bad("replay"))
     assert compared_with(database) == {"replay"}
     assert "passing replay" in get_summary(database, "bad").cause.message
-    assert "replay" not in [*listed_ids(database, batches=False), resolve_run(database, "last")]
     delete_runs(home, database, ["replay"])
     record()
     assert "passing run" in get_summary(database, "bad").cause.message

@@ -10,6 +10,7 @@
 8. a command that failed after the model had finished.
 """
 
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
@@ -30,13 +31,14 @@ _MAX_HARMLESS_ERRORS = 3
 _MESSAGE_CHARS = 300
 
 _FIND_PASSING_RUNS = (
-    "Record a run of the same task that passes, and score it with `playhead score RUN --pass`. "
+    "Record a run of the same task that passes, and score it as passed. "
     "Playhead compares runs that have the same `task` tag or the same opening request."
 )
-_ASK_A_JUDGE = "Ask a model for its opinion with `playhead why RUN --judge MODEL`."
-_PROVE = "Find the deciding step by replay with `playhead why RUN --prove`."
-_READ_THE_RUN = "No step is to blame for that error. See how the run ended with `playhead show RUN`."
-_SCORE_AS_FAILED = "If its result was wrong, say so with `playhead score RUN --fail`, and ask again."
+_ASK_A_JUDGE = "Ask a model for its opinion with `playhead why {run} --judge MODEL`."
+_PROVE = "Find the deciding step by replay with `playhead why {run} --prove`."
+_CONFIRM = "A difference is not yet a proof. Test it by replay with `playhead why {run} --prove`."
+_READ_THE_RUN = "No step is to blame for that error. See how the run ended with `playhead show {run}`."
+_SCORE_AS_FAILED = "If its result was wrong, say so with `playhead score {run} --fail`, and ask again."
 
 
 def has_failed(run: RunSummary) -> bool:
@@ -114,6 +116,9 @@ def _combine(run: Run, answers: Sequence[Answer]) -> Answer:
         suspects=tuple(dict.fromkeys(suspects))[:_MAX_SUSPECTS],
     )
 
+    if explanation.basis == "contrast":
+        explanation = replace(explanation, advice=(*explanation.advice, *_format_advice(run, _CONFIRM)))
+
     # A run stays in its group when better evidence confirms the call for which it was put there.
     cause = best.cause
     deciding_turn = _get_turn(run, explanation.step)
@@ -145,7 +150,7 @@ def _explain_by_error(run: Run, error: Finding) -> Answer:
         evidence.append(Evidence(basis="error", text="That it is an error is a guess from its text.", step=error.step))
     explanation = Explanation(run=run.id, step=error.step, basis="error", summary=summary, evidence=tuple(evidence))
     if not error.step:
-        explanation = replace(explanation, advice=(_READ_THE_RUN,))
+        explanation = replace(explanation, advice=_format_advice(run, _READ_THE_RUN))
     return Answer(explanation, error)
 
 
@@ -224,6 +229,10 @@ def _explain_lack_of_evidence(run: Run, contrast: Contrast | None) -> Answer:
         explanation,
         evidence=(*explanation.evidence, *evidence),
         suspects=tuple(dict.fromkeys([*explanation.suspects, *(error.step for error in errors if error.step)])),
-        advice=advice,
+        advice=_format_advice(run, *advice),
     )
     return Answer(explanation, get_failing_score(run))
+
+
+def _format_advice(run: Run, *templates: str) -> tuple[str, ...]:
+    return tuple(template.format(run=shlex.quote(run.id)) for template in templates)

@@ -25,7 +25,8 @@ def test_a_run_that_has_not_failed_gets_a_plain_answer():
 def test_a_harmless_early_error_is_not_blamed():
     explanation, cause = answer_for(attempt(BROKEN_LOOKUP, PAY, ok=False))
     assert (explanation.step, explanation.basis) == (None, None)
-    assert "playhead score RUN --pass" in explanation.advice[0]
+    assert "same `task` tag" in explanation.advice[0]
+    assert "`playhead why try --prove`" in explanation.advice[-1]
     assert (cause.kind, cause.step) == ("failed_score", None)
 
 
