@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from msgspec import structs
@@ -41,6 +41,16 @@ def estimate_judging(evaluators: Sequence[Evaluator], sample: Sample) -> list[Ca
     """Estimate the judges' calls for one run. A replay is assumed to be as long as its recording."""
     estimates = filter(None, (evaluator.estimate(sample) for evaluator in evaluators))
     return [CallEstimate(estimate.model, estimate.usage, estimate.cost_usd) for estimate in estimates]
+
+
+def sum_costs(costs: Iterable[float | None]) -> float | None:
+    """Add up costs. The sum is None if any of them is unknown."""
+    total = 0.0
+    for cost in costs:
+        if cost is None:
+            return None
+        total += cost
+    return total
 
 
 class RunChecker:
@@ -109,7 +119,8 @@ class RunChecker:
         failures = [result for result in results if result.passed is False]
         undecided = [result for result in results if result.passed is None]
         combined = ScoreResult.combine(failures or undecided)
-        return replace(combined, may_retry=not failures and any(result.may_retry for result in undecided))
+        may_retry = not failures and any(result.may_retry for result in undecided)
+        return replace(combined, may_retry=may_retry, cost_usd=sum_costs(result.cost_usd for result in results))
 
     def record_score(self, run_id: str | None, scored: Scored | None) -> None:
         """Add a score to a stored run, if there are both."""

@@ -68,7 +68,7 @@ def test_every_run_is_counted_beside_the_control_and_the_check(bench):
 
     text = format_comparison(comparison)
     assert "Replayed 4 runs on up/other. 1 matched the recording. 1 did something different." in text
-    assert "add --simulate tools or --mock TOOL=TEXT" in text  # for the refund, which was never recorded
+    assert "add --mock TOOL=TEXT" in text  # for the refund, which was never recorded
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from playhead.analysis.formatting import format_cost, format_count
+from playhead.evals.compare_checks import sum_costs
 from playhead.evals.why.proof_answer import CHAIN_WARNING, Interruption, ProofFacts, explain_proof, format_confidence
 from playhead.evals.why.results import ScoredReplay
 from playhead.evals.why.runner import ReplaySeries, ScoredReplayRunner, ScoringOptions, ScoringSession
@@ -62,11 +63,13 @@ class ProofProgress(Struct, frozen=True, kw_only=True):
     calls: int
     """The live model calls of those replays."""
     spent_usd: float | None
-    """What the proof has cost in US dollars. Null if that is unknown."""
+    """What those replays cost in US dollars. Null if that is unknown."""
     step: int | None
     """The number of the model step that most likely decided the failure. Null if most likely none did."""
     confidence: float
     """The probability of that, from 0 to 1."""
+    unjudged: int = 0
+    """How many of the replays got no verdict."""
 
     @property
     def text(self) -> str:
@@ -74,8 +77,14 @@ class ProofProgress(Struct, frozen=True, kw_only=True):
         facts = [format_count(self.replays, "replay"), format_count(self.calls, "call")]
         if self.spent_usd is not None:
             facts.append(format_cost(self.spent_usd))
-        likeliest = f"step {self.step}" if self.step else "no single step"
-        return f"{', '.join(facts)}; likeliest so far: {likeliest} ({format_confidence(self.confidence)})"
+        parts = [", ".join(facts)]
+        if self.unjudged:
+            parts.append(f"{self.unjudged} without a verdict")
+        # Failures do not point to "no single step" while other replays may have been on their way to a pass.
+        if self.step or not self.unjudged:
+            likeliest = f"step {self.step}" if self.step else "no single step"
+            parts.append(f"likeliest so far: {likeliest} ({format_confidence(self.confidence)})")
+        return "; ".join(parts)
 
 
 class Proof(Struct, frozen=True, kw_only=True):
@@ -260,7 +269,8 @@ class Prover:
         return ProofProgress(
             replays=len(replays),
             calls=sum(replay.calls for replay in replays),
-            spent_usd=self._runner.spent_usd,
+            spent_usd=sum_costs(replay.cost_usd for replay in replays),
+            unjudged=sum(replay.passed is None for replay in replays),
             step=self._turns[belief.last_passing].n if belief.last_passing >= 0 else None,
             confidence=belief.confidence,
         )
@@ -292,7 +302,7 @@ class Prover:
             confidence=progress.confidence,
             replays=progress.replays,
             calls=progress.calls,
-            spent_usd=progress.spent_usd,
+            spent_usd=self._runner.spent_usd,
         )
 
 

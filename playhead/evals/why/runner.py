@@ -23,7 +23,7 @@ from msgspec.structs import replace
 
 from playhead.analysis.formatting import shorten
 from playhead.evals.batch import BatchLoop, open_batch_loop
-from playhead.evals.compare_checks import RunChecker, estimate_judging, read_recorded_sample
+from playhead.evals.compare_checks import RunChecker, estimate_judging, read_recorded_sample, sum_costs
 from playhead.evals.compare_replays import PlayedRun, Replayer, ReplayResources, check_prices, create_replayer
 from playhead.evals.evaluators.registry import create_evaluator
 from playhead.evals.resume import find_comparison_progress, fingerprint_replay
@@ -322,6 +322,7 @@ class ScoringSession:
             passed=result.passed,
             note=shorten(result.note, _MAX_NOTE_LENGTH),
             calls=calls,
+            cost_usd=sum_costs([report.cost_usd if report else 0.0, result.cost_usd]),
             simulated=trial.simulated,
             left_recording=bool(report and report.lacks_tool_result),
             unfinished=trial.unfinished or result.may_retry or never_went_live,

@@ -78,6 +78,8 @@ def test_the_deciding_call_is_named_with_the_counts_on_both_sides(bench):
     assert proof.confidence >= 0.98
     assert proof.calls == len(provider.seen)
     assert [update.replays for update in progress] == list(range(1, proof.replays + 1))
+    assert progress[0].spent_usd > 0
+    assert progress[-1].spent_usd == pytest.approx(proof.spent_usd)
     assert prover(bench, story).estimate().resumed == 0
 
 
@@ -92,7 +94,9 @@ def test_a_model_that_is_always_wrong_has_no_deciding_step(bench):
 @pytest.mark.slow
 def test_replays_that_leave_the_recording_are_not_taken_for_failures(bench):
     bench.serve(paying_with("credit", "gift"), "openai")
-    proof = prover(bench, mocks=None).run()
+    progress = []
+    proof = prover(bench, mocks=None).run(progress.append)
+    assert progress[-1].text.endswith("without a verdict")
     found = proof.explanation
     assert (proof.outcome, found.basis, found.step) == ("unfinished", None, None)
     assert 'pay(card="credit")' in found.evidence[-1].text
@@ -258,6 +262,7 @@ def test_a_higher_budget_resumes_and_repeats_no_replay(bench):
     assert proof.spent_usd == pytest.approx(0.11 * len(provider.seen))
 
 
+@pytest.mark.slow
 def test_the_limit_on_replays_leaves_a_suspect_and_no_proof(bench):
     bench.serve(paying_with("credit"), "openai")
     story = failed_story()
@@ -268,6 +273,7 @@ def test_the_limit_on_replays_leaves_a_suspect_and_no_proof(bench):
     assert "--max-replays" in found.advice[0]
 
 
+@pytest.mark.slow
 def test_a_cancelled_proof_keeps_its_replays(bench):
     bench.serve(paying_with("credit"), "openai")
     story = failed_story()
