@@ -32,7 +32,7 @@ from playhead.evals.why.runner import ReplaySeries, ScoredReplayRunner, ScoringO
 from playhead.formats.recording import Recording
 from playhead.replay.engine.costs import CostEstimate, sum_estimates
 from playhead.replay.engine.turns import RecordedTurn, read_turns
-from playhead.replay.options import ReplayContext, ReplayOptions
+from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
 from playhead.replay.recordings import read_ended_run, with_recorded_rules
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.runs import Run
@@ -148,6 +148,11 @@ class FixTrial:
             raise PlayheadError("there is no change to try. Give one with --replace, --system, --describe or --model.")
         if options.tries < 1:
             raise PlayheadError("--tries takes a number of replays, starting at 1.")
+        if replay_options.mode != "loop":
+            raise PlayheadError("a fix is tried on whole replays, which --mode steps does not make. Drop --mode.")
+        if replay_options.simulate and replay_options.simulator is None:
+            # By default the simulator follows --model, and the two sides would differ in more than the change.
+            replay_options = replace(replay_options, simulator=RECORDED)
         self._recording = recording
         self._change = replay_options
         self._tries = options.tries

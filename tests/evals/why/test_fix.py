@@ -111,6 +111,7 @@ def test_the_report_says_where_the_replays_went_live(bench, answer, number, reas
     ("change", "message"),
     [
         ({}, "no change to try"),
+        ({"replacements": ASKED, "mode": "steps"}, "Drop --mode"),
         ({"replacements": (*ASKED, ("prefer GIFT", "x"))}, "no request from step 3 on has “prefer GIFT”"),
         ({"replacements": (("typo", "x"),), "command": ("agent",)}, "no request from step 3 on has “typo”"),
         ({"replacements": (("Pays.", "Pays."),)}, "in its own place"),
@@ -157,6 +158,22 @@ def test_replays_that_leave_the_recording_prove_nothing_and_say_what_would(bench
     assert (report.verdict, report.difference, report.test) == ("not_established", None, None)
     assert "--simulate tools" in report.notes[0]
     assert "unknown, because none of 2 replays got a verdict" in format_fix_report(report)
+
+
+def test_a_simulated_result_is_labelled_and_its_model_is_no_part_of_the_change(bench):
+    simulators = set()
+
+    def answer(request):
+        if "tools" in request.json:
+            return cashier(request)
+        simulators.add(request.json["model"])
+        return 200, JSON, completion("paid")
+
+    bench.serve(answer, "openai")
+    report = trial(bench, model="openai/better", simulate=("tools",), mocks=None).run()
+    assert (report.verdict, report.simulated, report.test.simulated) == ("helps", True, True)
+    assert report.summary.endswith("That rests on simulated steps.")
+    assert simulators == {"gpt-4o-mini"}
 
 
 def test_a_trial_that_the_budget_stops_resumes_and_pays_for_nothing_twice(bench):
