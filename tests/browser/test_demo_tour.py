@@ -12,7 +12,7 @@ def test_a_new_user_can_tour_the_demo(browser, workspace):
     with page_of(browser, workspace.demo()) as page:
         page.goto("/")
         page.get_by_role("link", name="Book 4 nights in Reykjavik.").click()
-        expect(page.locator("#verdict")).to_contain_text("The run failed at step")
+        expect(page.locator("#verdict")).to_contain_text("The run never recovered from an error at step")
         page.get_by_role("link", name="Replay from here").click()
         page.wait_for_url("**/replay")
         page.get_by_role("button", name="Run the replay").click()

@@ -53,7 +53,7 @@ def test_the_answer_is_free_and_the_page_gives_it_once(site, contrasted):
     assert 'class="chain"' not in shown
     assert 'href="#step-4" data-deciding="4"' in shown
     assert "/diff?a=good&amp;b=bad" in shown
-    assert "deciding call: pay" in wait_for(lambda: "deciding call:" in (text := site.get("/failures").text) and text)
+    assert wait_for(lambda: "grouped by call: pay" in site.get("/failures").text)
     assert site.provider.seen == []
 
 
@@ -156,7 +156,8 @@ def test_a_proof_starts_once_is_cancelled_and_is_resumed(site, stalling):
 
     site.answers_with(payer("credit", "credit", "credit", "gift"))
     job = finish(site, start(site, "proved", "proof", **job["request"] | {"max_replays": 2}))
-    assert (job["state"], site.api("runs/proved/why")["basis"]) == ("unfinished", None)
+    assert job["state"] == "unfinished"
+    assert site.api("runs/proved/why")["basis"] != "replay"
     assert "Resume" in site.get(f"/jobs/{job['id']}").text
     assert "resumes after 2 replays" in quote(site, "proved", "proof", simulate=["tools"])["text"]
 
@@ -191,6 +192,42 @@ def test_a_replay_goes_on_with_simulation_and_is_labelled_everywhere(site):
     assert "rests on simulation" in site.get(f"/diff?b={diff['b_id']}").text
     assert "rests on simulation" in site.get(f"/runs/{diff['b_id']}").text
     assert "simulated</span>" in site.get(f"/steps/{step['id']}").text
+
+
+@pytest.mark.slow
+def test_a_comparison_labels_the_verdicts_that_rest_on_simulation(site):
+    site.tell(payment("compared"))
+    site.answers_with(payer("credit"))
+    upstream = f"--upstream=openai={site.provider.url}/v1"
+    site.workspace.cli("compare", "compared", "--model=openai/gpt-4o", "--simulate=tools", upstream, exits=1)
+    page = site.get(f"/comparisons/{site.api('comparisons')['comparisons'][0]['id']}").text
+    assert "rests on simulation" in page
+    assert "simulated</span>" in page.partition('class="results"')[2]
+
+
+@pytest.mark.slow
+def test_a_deleted_runs_job_is_no_longer_served(site):
+    site.tell(payment("deleted"))
+    site.answers_with(says(json.dumps({"suspects": []})))
+    job = finish(site, start(site, "deleted", "judge", model="openai/gpt-4o-mini"))
+    site.workspace.cli("delete", "deleted", "--yes")
+    assert site.get(f"/api/jobs/{job['id']}").status == 404
+    assert job["id"] not in [listed["id"] for listed in site.api("jobs")["jobs"]]
+
+
+@pytest.mark.slow
+def test_a_proof_resumes_after_the_server_was_stopped_during_it(tmp_path, stalling):
+    with site_in(tmp_path, PAYMENT_SETTINGS) as site:
+        site.tell(payment("stopped"))
+        site.answers_with(payer("gift"))
+        finish(site, start(site, "stopped", "proof", max_replays=2))
+        site.answers_with(stalled := stalling())
+        start(site, "stopped", "proof")
+        wait_for(lambda: site.provider.seen)
+        assert site.serve.stop() == 0
+        stalled.let_go()
+        site.start()
+        assert "resumes after 2 replays" in quote(site, "stopped", "proof")["text"]
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,15 @@ from support.stories import Story, tool
 class Site:
     """A `serve`, with its workspace and the local provider that its upstreams point to."""
 
-    def __init__(self, workspace, provider, serve):
-        self.workspace, self.provider, self.serve = workspace, provider, serve
-        self.api, self.get = serve.api, serve.get
+    def __init__(self, workspace, provider, env):
+        self.workspace, self.provider, self.env = workspace, provider, env
+        self.start()
+
+    def start(self):
+        """Start `serve`, as a test may do again after stopping it."""
+        urls = {"openai": f"{self.provider.url}/v1", "anthropic": self.provider.url, "gemini": self.provider.url}
+        self.serve = self.workspace.serve(*(f"--upstream={k}={v}" for k, v in urls.items()), **self.env)
+        self.api, self.get = self.serve.api, self.serve.get
 
     def tell(self, story):
         """Record a story, and return its run."""
@@ -45,8 +51,7 @@ class Site:
 def site_in(folder, settings="", **env):
     with Workspace(folder) as workspace, Upstream(model) as provider:
         workspace.configure(settings.replace("PROVIDER", provider.url))
-        urls = {"openai": f"{provider.url}/v1", "anthropic": provider.url, "gemini": provider.url}
-        yield Site(workspace, provider, workspace.serve(*(f"--upstream={k}={v}" for k, v in urls.items()), **env))
+        yield Site(workspace, provider, env)
 
 
 def failed_booking(label, task="Book a room in Rome"):

@@ -162,7 +162,10 @@ def diff(
     recordings = get_recordings(database, list({a_id, b}), verify=False)
     rules = with_recorded_rules(services.recorder.config, recordings[a_id]).rules or Rules()
     differ = RunDiffer(DiffInput(run_a, recordings[a_id]), DiffInput(run_b, recordings[b]), (), rules)
-    return _build_side_by_side(run_a, run_b, differ, _find_report(recordings[b]), can_stop=bool(running_original))
+    view = _build_side_by_side(run_a, run_b, differ, _find_report(recordings[b]), can_stop=bool(running_original))
+    if job and job.error:
+        return replace(view, headline=f"The replay could not finish: {job.error}")
+    return view
 
 
 def _find_fork_point(services: Services, step_id: str) -> ForkPoint:
