@@ -6,8 +6,6 @@ from playhead.evals.scorers import Sample, ScoreResult
 from playhead.replay.side_model import SideEstimate
 from playhead.schemas.settings import EvaluatorSettings
 
-JudgeEstimate = SideEstimate
-
 
 class Evaluator(ABC):
     """A scorer that the settings define. It scores whatever it is given, so the caller chooses the runs.

@@ -10,8 +10,11 @@ from playhead.evals.why.fix import FixOptions, FixTrial
 from playhead.evals.why.fix_report import check_similar_run, estimate_difference, judge_difference
 from playhead.evals.why.results import ScoredReplay
 from playhead.render.fix_text import format_fix_estimate, format_fix_report
+from playhead.replay.options import ReplayOptions
+from playhead.replay.swap import Rewriter
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.why import Explanation
+from playhead.wire.translation.cache import HistoryCache
 from support.bench import Bench
 from support.http import JSON
 from support.provider import call, completion
@@ -194,6 +197,21 @@ def test_a_trial_that_the_budget_stops_resumes_and_pays_for_nothing_twice(bench)
     assert (again.run().test, len(provider.seen)) == (report.test, calls)
     again.finish()
     assert trial(bench, replacements=ASKED).estimate().resumed == 0
+
+
+@pytest.mark.parametrize("change", [{"replacements": (("Pays", "Charges"),)}, {"descriptions": {"pay": "Charges."}}])
+@pytest.mark.parametrize(
+    ("api", "tools"),
+    [
+        ("openai-chat", [tool("pay", description="Pays.")]),
+        ("openai-responses", [{"type": "function", "name": "pay", "description": "Pays."}]),
+        ("anthropic", [{"name": "pay", "description": "Pays.", "input_schema": {}}]),
+        ("gemini", [{"functionDeclarations": [{"name": "pay", "description": "Pays."}]}]),
+    ],
+)
+def test_a_tools_description_can_be_changed_on_each_api(api, tools, change):
+    edited = Rewriter(ReplayOptions(**change), HistoryCache()).apply_text_edits(api, {"tools": tools})
+    assert json.dumps(edited["tools"]) == json.dumps(tools).replace("Pays.", "Charges.")
 
 
 def replays(passed=0, failed=0, left=0, unfinished=0):
