@@ -5,12 +5,14 @@ are due: every summary is first written as unexplained, and `outdate_causes` mar
 work therefore survives a crash, and what does not fit into one batch's time is left for the next.
 """
 
+import logging
 import time
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
 from playhead.analysis.reading.requests import ignore_analysis_errors
+from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Scored, ScoreRemoved
 from playhead.schemas.exchange import Event
 from playhead.schemas.runs import RunSummary
@@ -18,6 +20,8 @@ from playhead.store import tasks
 from playhead.store.database import ClickHouse
 from playhead.store.tasks import RunRow
 from playhead.store.why import RunExplainer
+
+log = logging.getLogger(__name__)
 
 _RUNS_AT_ONCE = 50
 _STEPS_AT_ONCE = 1000
@@ -43,14 +47,27 @@ class CauseUpdater:
             self._may_have_work = True
 
     def update(self) -> None:
-        """Explain runs until none is due, or the time for one batch is up."""
+        """Explain runs until none is due, or the time for one batch is up.
+
+        A failure is only logged, so that it never stops the recording. The runs stay due.
+        """
         deadline = time.monotonic() + self._seconds
-        while self._may_have_work and time.monotonic() < deadline:
-            due = tasks.find_unexplained_runs(self._database, _RUNS_AT_ONCE)
-            rows = _take_a_share(due, tasks.get_run_rows(self._database, due))
-            if rows:
-                self._explain(rows)
-            self._may_have_work = len(due) == _RUNS_AT_ONCE or len(rows) < len(due)
+        try:
+            while self._may_have_work and time.monotonic() < deadline:
+                self._may_have_work = self._explain_some()
+        except PlayheadError as error:  # the recorder itself reports a store that is down or full
+            log.debug("the causes of failed runs will be updated later: %s", error)
+        except Exception:
+            self._may_have_work = False
+            log.exception("could not update the causes of failed runs")
+
+    def _explain_some(self) -> bool:
+        """Explain the first runs that are due. Returns whether more may be."""
+        due = tasks.find_unexplained_runs(self._database, _RUNS_AT_ONCE)
+        rows = _take_a_share(due, tasks.get_run_rows(self._database, due))
+        if rows:
+            self._explain(rows)
+        return len(due) == _RUNS_AT_ONCE or len(rows) < len(due)
 
     def _explain(self, rows: Sequence[RunRow]) -> None:
         explainer = RunExplainer(self._database, rows)

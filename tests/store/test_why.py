@@ -97,7 +97,7 @@ def test_nothing_of_a_deleted_run_stays_in_another_cause(home, database, record)
 
 def test_the_cause_survives_a_reindex(home, database, record):
     record(bad(), good())
-    append_to_journal(home, ReindexEntry(["bad", "good"], prices={}))
+    append_to_journal(home, ReindexEntry(["bad", "good"], prices={}, rules=None))
     record()
     assert blamed_step(database)
 
@@ -168,6 +168,15 @@ def test_what_does_not_fit_into_a_batch_is_left_for_a_later_recorder(database, r
     assert explain_run(database, "bad").step
     assert not get_summary(database, "bad").cause.step
     assert group_failures(database, RunFilter()).pending == 1
+    record()
+    assert blamed_step(database)
+
+
+def test_a_bug_in_explaining_loses_no_call(database, record, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(causes, "RunExplainer", None)
+        record(bad(), good())
+    assert sorted(listed_ids(database)) == ["bad", "good"]
     record()
     assert blamed_step(database)
 
@@ -243,4 +252,4 @@ def test_a_made_up_result_is_labelled_in_its_step_and_in_the_answer(database, re
     record(bad(), replay)
     assert [step.simulated for step in get_run(database, "replay").steps] == [False, True, False]
     assert explain_run(database, "bad").simulated
-    assert get_summary(database, "bad").cause.message.endswith("(simulated)")
+    assert get_summary(database, "bad").cause.message.endswith("(rests on simulation)")

@@ -8,6 +8,7 @@ from playhead.analysis.digests import finding_signature
 from playhead.schemas.runs import Finding, Run, Step
 from playhead.schemas.why import Explanation
 
+SIMULATION_REMARK = "rests on simulation"
 NO_SINGLE_STEP = "no single step"
 """The pattern of the runs whose replays fail from the very start."""
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from playhead.analysis.formatting import format_call, format_count, format_list, shorten
-from playhead.analysis.why.answers import Answer, build_cause
+from playhead.analysis.why.answers import SIMULATION_REMARK, Answer, build_cause
 from playhead.analysis.why.arguments import Argument
 from playhead.analysis.why.calls import MadeCall, ObservedRun
 from playhead.analysis.why.differences import (
@@ -170,7 +170,7 @@ class _ContrastWriter:
             summary = f"{summary.removesuffix('.')} (weak evidence: {doubt})."
             remarks.append("weak evidence")
         if self._is_simulated:
-            remarks.append("simulated")
+            remarks.append(SIMULATION_REMARK)
         if cause and remarks:
             cause = replace(cause, message=f"{cause.message} ({', '.join(remarks)})")
         return Answer(replace(explanation, summary=summary), cause)

@@ -17,7 +17,14 @@ from msgspec.structs import replace
 
 from playhead.analysis.findings.scores import failed_score_finding
 from playhead.analysis.formatting import format_score, shorten
-from playhead.analysis.why.answers import NO_SINGLE_STEP, Answer, as_sentence, build_cause, get_failing_score
+from playhead.analysis.why.answers import (
+    NO_SINGLE_STEP,
+    SIMULATION_REMARK,
+    Answer,
+    as_sentence,
+    build_cause,
+    get_failing_score,
+)
 from playhead.analysis.why.calls import ObservedRun
 from playhead.analysis.why.contrast import Contrast, Kinship, contrast_runs
 from playhead.analysis.why.errors import find_deciding_error, list_open_errors, was_cut_short
@@ -188,6 +195,8 @@ def _read_stored_answer(run: Run, events: Sequence[Event], basis: Basis) -> Iter
 
     message = shorten(explanation.summary, _MESSAGE_CHARS).removesuffix(".")
     message = message[:1].lower() + message[1:]  # a cause continues a sentence
+    if explanation.simulated:
+        message += f" ({SIMULATION_REMARK})"
     if step:
         cause = build_cause(run, message, step, _get_tool(step), "blamed")
     elif explanation.missing_tool:

@@ -112,3 +112,10 @@ def test_a_stored_answer_leaves_out_what_other_runs_said():
     facts = (Evidence(basis="contrast", text="They used visa."), Evidence(basis="replay", text="0 of 9 passed."))
     stored = Explained.from_answer(Explanation(run="r", basis="replay", summary="So.", evidence=facts), step_count=3)
     assert stored.explanation.evidence == facts[1:]
+
+
+def test_the_cause_says_that_a_proof_rests_on_simulation():
+    story = attempt(PAY, ok=False)
+    proof = Explanation(run="try", basis="replay", summary="No single step decided.", simulated=True)
+    story.note(Explained.from_answer(proof, story.run().step_count))
+    assert answer_for(story).cause.message == "no single step decided (rests on simulation)"
