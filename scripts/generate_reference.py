@@ -36,11 +36,13 @@ from playhead.evals.experiments.file import ExperimentFile
 from playhead.evals.experiments.report import ExperimentReport
 from playhead.evals.suites.file import SuiteFile
 from playhead.evals.suites.runner import SuiteReport
+from playhead.evals.why.report import WhyEstimate, WhyReport
 from playhead.policy.preview import RoutePreview
 from playhead.replay.diff import Diff
 from playhead.replay.mocks import Mocks
 from playhead.replay.report import ReplayReport
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config
+from playhead.schemas.why import FailureGroups
 from playhead.store.connection import open_clickhouse
 from playhead.store.user_sql import VIEWS, run_query
 
@@ -60,6 +62,9 @@ REPORTS = {
     "playhead test": SuiteReport,
     "playhead compare": Comparison,
     "playhead compare --dry-run": Estimate,
+    "playhead why RUN": WhyReport,
+    "playhead why RUN --dry-run": WhyEstimate,
+    "playhead why with filters": FailureGroups,
     "playhead experiment": ExperimentReport,
     "playhead experiment --dry-run": Forecast,
     "playhead route": RoutePreview,

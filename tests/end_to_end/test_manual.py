@@ -7,6 +7,7 @@ an example is replaced by a server on loopback.
 - `sh`: each command must exit with 0, or with the N of a comment `# exits with N`. `playhead serve` stays up.
 - `console`: the same for each line that starts with `$`, and its output must be the lines below it. Ids, times and
   durations may differ, and a line `...` stands for any lines. `make docs-output` writes in the real output.
+  A command that samples a model ends with the comment `# counts vary`, and its counts may differ too.
 - `toml` or `python` that starts with a comment such as `# suite.toml`: it is written to that file.
 - `csv`: it is written to tasks.csv.
 - Any other `python`: it is run.
@@ -112,6 +113,10 @@ class Reader(Workspace):
             self._edit_agent(block.text)
         elif block.language == "console":
             self.real_examples.append([self._try_example(example) for example in block.examples])
+        elif block.text.startswith("make demo"):
+            self._enter_demo()
+        elif block.text.startswith("pip install"):
+            self._leave_demo()
         elif block.language == "sh" and not is_skipped(block):
             for line in block.commands:
                 self.type(line)
@@ -125,10 +130,7 @@ class Reader(Workspace):
             self._start_model()
             return ""
         if line == "playhead demo":
-            self.stop_serve()
-            self.served = self.demo()
-            self.env["PLAYHEAD_HOME"] = str(self.home / "demo")  # as the demo tells its reader to
-            del self.env["OPENAI_BASE_URL"]
+            self._enter_demo()
             return ""
         assert not re.search(r"playhead (serve|demo)\b", line), "only a plain `playhead serve` can be kept up"
         command = self._on_loopback(line)
@@ -150,6 +152,17 @@ class Reader(Workspace):
         if self.served:
             assert self.served.stop() == 0, self.served.log.read_text()
             self.served = None
+
+    def _enter_demo(self):
+        self.stop_serve()
+        self.served = self.demo()
+        self.env["PLAYHEAD_HOME"] = str(self.home / "demo")  # as the demo tells its reader to
+        del self.env["OPENAI_BASE_URL"]
+
+    def _leave_demo(self):
+        """Move to the agent's own environment, into which the reader has just installed Playhead."""
+        self.stop_serve()
+        self.env |= {"PLAYHEAD_HOME": str(self.home), "OPENAI_BASE_URL": f"{self.provider_url}/v1"}
 
     def _write(self, name, text):
         # The home's settings would replace the loopback upstreams. tests/docs loads that example instead.
@@ -276,3 +289,9 @@ def test_an_example_that_does_not_work_fails(reader, block):
 def test_shown_output_must_match_real_output(reader, shown, is_right):
     reader.follow(Block("console", f"$ printf 'one 1.5 s\\ntwo\\nthree\\n'\n{shown}"))
     assert (not reader.wrong_outputs) == is_right
+
+
+def test_counts_may_vary_but_a_step_may_not():
+    example = Example("playhead why last --prove  # counts vary", ["Step 8: 4 of 8 replays passed"])
+    assert example.matches(["Step 8: 5 of 11 replays passed"])
+    assert not example.matches(["Step 10: 4 of 8 replays passed"])

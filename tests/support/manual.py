@@ -21,6 +21,7 @@ _VARYING = {
     "CHANGE IN DURATION": r"DURATION [+-]?\d+%( \([^)]*\))?",
     "LATENCY": r"(?m)^latency .*",
 }
+_NUMBER = re.compile(r"(?<![Ss]tep )\b\d[\d,.]*")  # a step's number is no count
 
 
 @dataclass
@@ -31,7 +32,10 @@ class Example:
     output: list[str]
 
     def matches(self, real_output):
-        return _masked(self.output) == _masked(self.excerpt(real_output))
+        shown, real = _masked(self.output), _masked(self.excerpt(real_output))
+        if self.command.endswith("# counts vary"):
+            return _NUMBER.sub("N", shown) == _NUMBER.sub("N", real)
+        return shown == real
 
     def excerpt(self, real_output):
         """Cut real output as the shown output is cut, with the same number of lines between the gaps."""
