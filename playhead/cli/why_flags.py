@@ -29,7 +29,7 @@ class WhyFlags:
     ] = None
     max_replays: Annotated[
         int, typer.Option(min=1, max=10_000, metavar="N", help="End a proof after this many replays.")
-    ] = 200
+    ] = 300
     model: Annotated[
         str | None, typer.Option("--model", metavar="M", help=f"Try this model as a fix. {MODEL_HELP}")
     ] = None
@@ -44,6 +44,15 @@ class WhyFlags:
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Estimate the cost, and send nothing.")] = False
     fresh: FreshOption = False
     jobs: JobsOption = None
+    allow_tool: Annotated[
+        Repeated, typer.Option(metavar="NAME", help="Let this tool really run in the replays. Repeatable.")
+    ] = None
+    allow_network: Annotated[
+        Repeated, typer.Option(metavar="HOST", help="Let the command reach this host, or any with '*'. Repeatable.")
+    ] = None
+    allow_unverified: Annotated[
+        bool, typer.Option("--allow-unverified", help="Count steps that cannot be verified as the same.")
+    ] = False
     via: Annotated[
         Repeated, typer.Option(metavar="VAR=NAME", help="Point this variable at a recorded service. Repeatable.")
     ] = None

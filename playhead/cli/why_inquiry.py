@@ -43,7 +43,12 @@ class Inquiry:
     ) -> None:
         self._flags = flags
         self._options = changes.replay_options(
-            model=flags.model or RECORDED, command=tuple(command), via=tuple(flags.via or ())
+            model=flags.model or RECORDED,
+            command=tuple(command),
+            via=tuple(flags.via or ()),
+            allow_tools=tuple(flags.allow_tool or ()),
+            allow_network=tuple(flags.allow_network or ()),
+            allow_unverified=flags.allow_unverified,
         )
         self._is_fix = is_change(self._options)
         self._check_flags(has_replay_flags=bool(command) or changes != ReplayFlags())
