@@ -36,24 +36,22 @@ def runs(
 ) -> None:
     """List recorded runs, newest first.
 
-    If the table would include the trials of an experiment, Playhead hides them, along with the replays that `compare`
-    made. Give any --tag to see them. --json hides nothing, and prints the same as `GET /api/runs`.
+    The table leaves out the runs that Playhead makes in batches: an experiment's trials, a judge's calls, and the
+    replays of comparisons and proofs. Give any --tag to see them. --json hides nothing, and prints the same as
+    `GET /api/runs`.
     """
     from playhead.render.run_text import format_run_table
-    from playhead.schemas.runs import TRIAL_TAG
     from playhead.store.runs import list_runs
 
     run_filter = filters.run_filter(limit=limit, cursor=cursor)
     with open_store() as database:
-        page = list_runs(database, run_filter)
-        has_trials = any(TRIAL_TAG in run.tags for run in page.runs)
-        hide_trials = has_trials and not (as_json or filters.tag)
-        if hide_trials:
-            run_filter = dataclasses.replace(run_filter, batches=False)
-            page = list_runs(database, run_filter)
+        everything = list_runs(database, run_filter)
+        page = everything
+        if not (as_json or filters.tag):
+            page = list_runs(database, dataclasses.replace(run_filter, batches=False))
 
-    if hide_trials:
-        print_message("Experiment trials and comparison replays are hidden. Add --tag experiment or --tag comparison.")
+    if {run.id for run in everything.runs} - {run.id for run in page.runs}:
+        print_message("Trials, judges and batches of replays are hidden. Use --tag experiment, comparison or why.")
     if as_json:
         print_json(page)
     elif page.runs:

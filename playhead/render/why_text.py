@@ -70,6 +70,8 @@ def format_failure_groups(failures: FailureGroups) -> str:
     total = f"{format_count(failures.failed, 'run')} failed."
     if unexplained:
         total += f" For {unexplained:,} of them, only the failing score is known."
+    if failures.pending:
+        total += f" Playhead has yet to explain {failures.pending:,}, which may change their group."
     if failures.shortened:
         total += " To see the smaller groups, raise --limit."
     largest = failures.groups[0]
