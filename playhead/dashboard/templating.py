@@ -32,6 +32,7 @@ from playhead.render.experiment_text import (
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.jsontext import replace_surrogates
+from playhead.schemas.runs import WHY_TAG
 from playhead.schemas.why import Evidence, Explanation
 
 _WARN_OF_DROPS_FOR = timedelta(days=1)
@@ -121,6 +122,8 @@ def _evidence_to_show(explanation: Explanation) -> list[Evidence]:
     shown = []
     linked: set[tuple[str, ...]] = set()
     for evidence in explanation.evidence:
+        if evidence.basis == "error" and evidence.text == explanation.summary:
+            continue  # the error's path and its step show the rest
         runs = () if evidence.runs in linked else evidence.runs
         linked.add(evidence.runs)
         if evidence.text != explanation.summary or evidence.quote or runs:
@@ -149,6 +152,7 @@ _jinja.globals |= {
     "charts": charts,
     "evidence_to_show": _evidence_to_show,
     "markup": markup,
+    "WHY_TAG": WHY_TAG,
     "url": _build_url,
     "UNKNOWN": formatting.UNKNOWN,
     "format_attempt": formatting.format_attempt,

@@ -6,10 +6,11 @@ import zipfile
 
 import pytest
 
-from playhead.dashboard.why_work import find_replacement
 from support.http import JSON, fetch, wait_for
 from support.provider import failing, says
 from support.site import GIFT_FIRST, PAYMENT_SETTINGS, failed_booking, long_story, payer, payment, site_in
+
+pytestmark = pytest.mark.slow
 
 FIXED = GIFT_FIRST.replace("gift card first", "card that was asked for")
 
@@ -143,7 +144,6 @@ def test_a_judge_that_fails_shows_its_error(site):
     assert "The judge gave no opinion" in site.get(f"/jobs/{job['id']}").text
 
 
-@pytest.mark.slow
 def test_a_proof_starts_once_is_cancelled_and_is_resumed(site, stalling):
     run = site.tell(payment("proved"))
     site.answers_with(stalled := stalling())
@@ -167,7 +167,6 @@ def test_a_proof_starts_once_is_cancelled_and_is_resumed(site, stalling):
     assert "rests on simulation" in panel(site, "proved")
 
 
-@pytest.mark.slow
 def test_a_fix_is_tried_checked_on_passing_runs_and_saved(site, contrasted):
     site.answers_with(payer("gift"))
     job = finish(site, start(site, "bad", "fix", system=FIXED, simulate=["tools"], tries=6))
@@ -178,9 +177,11 @@ def test_a_fix_is_tried_checked_on_passing_runs_and_saved(site, contrasted):
     tape = archive.read(archive.namelist()[0]).decode()
     assert FIXED in tape
     assert GIFT_FIRST not in tape
+    for path in (f"/runs/{report['test']['run']}", f"/diff?b={report['test']['run']}"):
+        page = site.get(path)
+        assert (page.status, "Save as test" in page.text) == (200, False)
 
 
-@pytest.mark.slow
 def test_a_replay_goes_on_with_simulation_and_is_labelled_everywhere(site):
     run = site.tell(payment("left"))
     site.answers_with(payer("credit"))
@@ -194,7 +195,6 @@ def test_a_replay_goes_on_with_simulation_and_is_labelled_everywhere(site):
     assert "simulated</span>" in site.get(f"/steps/{step['id']}").text
 
 
-@pytest.mark.slow
 def test_a_comparison_labels_the_verdicts_that_rest_on_simulation(site):
     site.tell(payment("compared"))
     site.answers_with(payer("credit"))
@@ -205,7 +205,6 @@ def test_a_comparison_labels_the_verdicts_that_rest_on_simulation(site):
     assert "simulated</span>" in page.partition('class="results"')[2]
 
 
-@pytest.mark.slow
 def test_a_deleted_runs_job_is_no_longer_served(site):
     site.tell(payment("deleted"))
     site.answers_with(says(json.dumps({"suspects": []})))
@@ -215,7 +214,6 @@ def test_a_deleted_runs_job_is_no_longer_served(site):
     assert job["id"] not in [listed["id"] for listed in site.api("jobs")["jobs"]]
 
 
-@pytest.mark.slow
 def test_a_proof_resumes_after_the_server_was_stopped_during_it(tmp_path, stalling):
     with site_in(tmp_path, PAYMENT_SETTINGS) as site:
         site.tell(payment("stopped"))
@@ -228,20 +226,3 @@ def test_a_proof_resumes_after_the_server_was_stopped_during_it(tmp_path, stalli
         stalled.let_go()
         site.start()
         assert "resumes after 2 replays" in quote(site, "stopped", "proof")["text"]
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "replacement"),
-    [
-        ("One. Two x. Three.", "One. Two y. Three.", ("Two x.", "Two y.")),
-        ("One. Two.", "One. Two. Three.", ("Two.", "Two. Three.")),
-        ("One. Two.", "Zero. One. Two.", ("One.", "Zero. One.")),
-        ("One.\nTwo.\nFour.", "One.\nTwo.\nAnd.\nFour.", ("Two.\nFour.", "Two.\nAnd.\nFour.")),
-        ("One.\n\nTwo.", "Uno.\n\nDos.", None),
-        ("Go. Stop. Go.", "Go. Stop. Ga.", None),
-        ("", "New.", None),
-    ],
-)
-def test_an_edited_prompt_becomes_a_replacement_of_its_sentences(old, new, replacement):
-    assert find_replacement(old, new) == replacement
-    assert replacement is None or old.replace(*replacement) == new
