@@ -28,7 +28,6 @@ _RECOVERIES = (0.0, 0.3, 0.5, 0.7, 0.9)  # with 0, no step decides
 _SUSPECTS: tuple[Suspects, ...] = ("right", "wrong", "no")
 _SLIPS = (0.0, 0.01)
 _LUCKS = (0.0, 0.05)
-_REPEATS = 2
 _TOOLS = [{"type": "function", "function": {"name": "work", "parameters": {"type": "object"}}}]
 
 
@@ -49,8 +48,8 @@ def measure(environment: Environment) -> Iterator[Figure]:
 
     dice = random.Random(24)
     attempts = []
-    cases = itertools.product(range(_REPEATS), _RECOVERIES, _SUSPECTS, _SLIPS, _LUCKS)
-    for seed, (_, recovery, suspects, slip, luck) in enumerate(cases):
+    cases = itertools.product(_RECOVERIES, _SUSPECTS, _SLIPS, _LUCKS)
+    for seed, (recovery, suspects, slip, luck) in enumerate(cases):
         script = Script(seed, dice.randrange(TURNS), recovery, slip, luck)
         attempts.append(_prove(script, suspects, dice, context))
     yield from _summarize(attempts)
