@@ -1,4 +1,4 @@
-"""Identifies prompt versions, relates them to each other, and shows how two texts differ.
+"""Identifies prompt versions, relates them to each other, and shows how two of them differ.
 
 A *prompt version* is a system prompt together with a set of tools. Dates, times and UUIDs in the text do not make a new
 version, and neither does the order of the tools. The tools that an MCP server lists are a version too.
@@ -9,13 +9,17 @@ import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from cachetools import LRUCache
 from msgspec import Struct
 
 from playhead.analysis.digests import hash_bytes, hash_strings, mask_timestamps
 from playhead.analysis.formatting import format_list, shorten
+from playhead.analysis.word_diff import DiffSpan as DiffSpan
+from playhead.analysis.word_diff import common_prefix_length as common_prefix_length
+from playhead.analysis.word_diff import is_revision as is_revision
+from playhead.analysis.word_diff import word_diff as word_diff
 from playhead.schemas.messages import Message, TextPart, Tool
 from playhead.schemas.stats import Version, VersionText
 from playhead.wire.neutral import Prompt
@@ -25,13 +29,9 @@ _CACHE_ENTRY_OVERHEAD = 2000
 
 _MIN_SIMILARITY = 0.5
 _WORD = re.compile(r"[A-Za-z0-9_]+|\S")
-_WORD_WITH_SPACE = re.compile(r"[A-Za-z0-9_\u00c0-\u024f\u0370-\u052f]+\s*|\S\s*|\s+")
 _SENTENCE_BREAK = re.compile(r"\n|(?<=[.!?]) +(?=[A-Z])|(?<=[。！？])(?!\n)")
 # difflib's time grows with the square of its input.
 _MAX_DIFF_LINES = 3000
-_MAX_DIFF_WORDS = 1500
-_MAX_SPAN_CHARS = 4000
-_CONTEXT_CHARS = 80
 
 
 class PromptVersion(Struct, frozen=True):
@@ -233,81 +233,3 @@ def _diff_lines(heading: str, old: list[str], new: list[str]) -> Iterator[str]:
             yield f"{line[0]} {line[1:]}"
     if max(len(old), len(new)) > end:
         yield f"@@ {heading}: only {_MAX_DIFF_LINES:,} lines were compared"
-
-
-def common_prefix_length(old: Sequence[str], new: Sequence[str]) -> int:
-    for position, (old_item, new_item) in enumerate(zip(old, new, strict=False)):
-        if old_item != new_item:
-            return position
-    return min(len(old), len(new))
-
-
-# What changed between two texts, word by word
-
-
-class DiffSpan(NamedTuple):
-    """A stretch of text that both versions have, or only the old one, or only the new one."""
-
-    change: Literal["same", "removed", "added"]
-    text: str
-
-
-def word_diff(old: str, new: str) -> list[DiffSpan]:
-    """Compare two texts word by word. Long spans are shortened with an ellipsis."""
-    start = _diff_start(old, new)
-    end = start + 10 * _MAX_SPAN_CHARS
-    spans = _diff_words(_WORD_WITH_SPACE.findall(old[start:end]), _WORD_WITH_SPACE.findall(new[start:end]))
-    return [_shorten_span(span) for span in spans if span.text]
-
-
-def _diff_start(old: str, new: str) -> int:
-    """Skip the equal blocks at the start of two long texts, except for the last one before they differ."""
-    block = 0
-    for block in range(0, min(len(old), len(new)), _MAX_SPAN_CHARS):
-        if old[block : block + _MAX_SPAN_CHARS] != new[block : block + _MAX_SPAN_CHARS]:
-            break
-    return max(0, block - _MAX_SPAN_CHARS)
-
-
-def _diff_words(old: list[str], new: list[str]) -> Iterator[DiffSpan]:
-    prefix = common_prefix_length(old, new)
-    suffix = common_prefix_length(old[prefix:][::-1], new[prefix:][::-1])
-    yield DiffSpan("same", "".join(old[:prefix]))
-    yield from _diff_middle(old[prefix : len(old) - suffix], new[prefix : len(new) - suffix])
-    yield DiffSpan("same", "".join(old[len(old) - suffix :]))
-
-
-def _diff_middle(old: list[str], new: list[str]) -> Iterator[DiffSpan]:
-    # Texts that share few words are easier to read whole.
-    if max(len(old), len(new)) > _MAX_DIFF_WORDS or not _words_overlap(old, new):
-        yield DiffSpan("removed", "".join(old))
-        yield DiffSpan("added", "".join(new))
-        return
-    for tag, old_start, old_end, new_start, new_end in difflib.SequenceMatcher(None, old, new).get_opcodes():
-        if tag == "equal":
-            yield DiffSpan("same", "".join(old[old_start:old_end]))
-        else:
-            yield DiffSpan("removed", "".join(old[old_start:old_end]))
-            yield DiffSpan("added", "".join(new[new_start:new_end]))
-
-
-def _shorten_span(span: DiffSpan) -> DiffSpan:
-    change, text = span
-    if change == "same" and len(text) > 3 * _CONTEXT_CHARS:
-        return DiffSpan(change, f"{text[:_CONTEXT_CHARS]} … {text[-_CONTEXT_CHARS:]}")
-    if len(text) > _MAX_SPAN_CHARS:
-        return DiffSpan(change, f"{text[:_MAX_SPAN_CHARS]}…")
-    return span
-
-
-def is_revision(old: str, new: str) -> bool:
-    """Whether two texts share enough words that one is probably a new draft of the other."""
-    old_words = _WORD_WITH_SPACE.findall(old[:_MAX_SPAN_CHARS])
-    new_words = _WORD_WITH_SPACE.findall(new[:_MAX_SPAN_CHARS])
-    return _words_overlap(old_words, new_words)
-
-
-def _words_overlap(old: list[str], new: list[str]) -> bool:
-    old_words = set(map(str.strip, old))
-    new_words = set(map(str.strip, new))
-    return 2 * len(old_words & new_words) >= _MIN_SIMILARITY * (len(old_words) + len(new_words))
