@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from playhead.analysis.findings.scores import failed_score_finding
 from playhead.analysis.formatting import format_score, shorten
+from playhead.analysis.reading.tool_errors import find_crash_line
 from playhead.analysis.why.answers import (
     NO_SINGLE_STEP,
     SIMULATION_REMARK,
@@ -151,7 +152,10 @@ def _explain_by_error(run: Run, error: Finding) -> Answer:
     summary = as_sentence(f"The run ended on an error: {message}")
     if number := run.numbers.get(error.step or ""):
         summary = as_sentence(f"The run never recovered from an error at step {number}: {message}")
-    quote = shorten(error.evidence, _MESSAGE_CHARS) or None
+    passage = error.evidence
+    if run.exit_code and error.kind in ("crash", "unanswered_call"):  # their evidence is the command's stderr
+        passage = find_crash_line(passage)
+    quote = shorten(passage, _MESSAGE_CHARS) or None
     evidence = [Evidence(basis="error", text=summary, step=error.step, quote=quote)]
     if error.guess:
         evidence.append(Evidence(basis="error", text="That it is an error is a guess from its text.", step=error.step))

@@ -69,8 +69,9 @@ def test_a_last_result_that_was_never_sent_is_blamed_only_if_the_command_crashed
     story.talk().asks(PAY)
     story.score(False)
     assert answer_for(story).explanation.step is None
-    story.exits(1, "KeyError: 'method'")
-    assert answer_for(story).explanation.step == story.run().steps[1].id
+    story.exits(1, "Traceback (most recent call last):\n  File \"a.py\", line 1, in pay\nKeyError: 'method'")
+    explanation, _ = answer_for(story)
+    assert (explanation.step, explanation.evidence[0].quote) == (story.run().steps[1].id, "KeyError: 'method'")
 
 
 def test_a_person_comes_before_contrast_and_an_evaluator_after():
