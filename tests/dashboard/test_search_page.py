@@ -8,7 +8,7 @@ import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
-from playhead.dashboard.routes import runs as run_list
+from playhead.dashboard.routes import run_list
 from playhead.dashboard.services import LatestStatus, Services
 from playhead.journal.folder import JournalFolder
 from playhead.proxy.access import Access

@@ -9,7 +9,22 @@ from fastapi import Request, Response
 from fastapi.openapi.utils import get_openapi
 from starlette.routing import BaseRoute
 
-from playhead.dashboard.routes import actions, evals, jobs, operations, replays, review, runs, stats, steps, users, why
+from playhead.dashboard.routes import (
+    actions,
+    evals,
+    failures,
+    jobs,
+    operations,
+    replays,
+    review,
+    run_list,
+    runs,
+    stats,
+    steps,
+    users,
+    versions,
+    why,
+)
 from playhead.dashboard.routing import Error, Operation, RouteRegistry, json_response
 from playhead.dashboard.templating import render_page
 
@@ -17,6 +32,7 @@ from playhead.dashboard.templating import render_page
 # after an id, so other routes with the same start come before them.
 REGISTRIES = (
     why.routes,
+    run_list.routes,
     runs.routes,
     actions.routes,
     replays.routes,
@@ -24,8 +40,9 @@ REGISTRIES = (
     steps.routes,
     review.routes,
     users.routes,
+    failures.routes,
     stats.figure_routes,
-    stats.version_routes,
+    versions.routes,
     evals.comparison_routes,
     evals.experiment_routes,
     operations.routes,

@@ -1,16 +1,15 @@
-"""The routes that look across many runs: statistics, and the versions of prompts and routing policies."""
+"""The routes for statistics over many runs."""
 
 from dataclasses import asdict
 from typing import Annotated
 
-from fastapi import Path, Query
+from fastapi import Query
 from msgspec import Struct
 
 from playhead.dashboard.routing import AppServices, RouteRegistry, ScopeQuery
 from playhead.schemas.events import PolicyUse
 from playhead.schemas.stats import (
     CauseStats,
-    Failures,
     GateStats,
     Overview,
     Reason,
@@ -18,18 +17,14 @@ from playhead.schemas.stats import (
     Stats,
     TargetStats,
     ToolStats,
-    Version,
-    VersionDetail,
 )
-from playhead.store.read import get_policy, list_policies
+from playhead.store.read import list_policies
 from playhead.store.stats import StatsFilter, get_choice_reasons, get_exclusion_reasons, get_stats
-from playhead.store.trends import OverviewFilter, get_failures, get_overview
-from playhead.store.versions import get_version, list_versions
+from playhead.store.trends import OverviewFilter, get_overview
 
 _MAX_ROWS = 200
 
 figure_routes = RouteRegistry("Figures")
-version_routes = RouteRegistry("Versions")
 
 
 class ToolHealth(Struct, frozen=True):
@@ -64,26 +59,6 @@ class RoutesView(Struct, frozen=True):
 
     routes: list[RouteView]
     policies: list[PolicyUse]
-
-
-class PolicyList(Struct, frozen=True):
-    """A list of routing policies."""
-
-    policies: list[PolicyUse]
-    """The policies, newest first."""
-
-
-class VersionList(Struct, frozen=True):
-    """A list of prompt versions."""
-
-    versions: list[Version]
-    """The versions, newest first."""
-
-
-@figure_routes.page("/failures", "failures.html")
-def failures(services: AppServices, scope: ScopeQuery) -> Failures:
-    """Group failed runs by their cause, and list the runs that need a person."""
-    return get_failures(services.database(), scope)
 
 
 @figure_routes.page("/overview", "overview.html")
@@ -157,34 +132,3 @@ def stats(
     the row has the requested name, so that errors and successes share one row.
     """
     return get_stats(services.database(), StatsFilter(**asdict(scope), by=by, limit=limit))
-
-
-@version_routes.page("/versions", "versions.html", stable=True)
-def versions(
-    services: AppServices,
-    scope: ScopeQuery,
-    module: Annotated[str, Query(description="Only versions that this module used.")] = "",
-    limit: Annotated[int, Query(description="Return at most this many versions, up to 200.")] = 50,
-) -> VersionList:
-    """List the versions of system prompts and tools, newest first."""
-    return VersionList(list_versions(services.database(), module, limit, scope=scope))
-
-
-@version_routes.page("/versions/{id}", "version.html", stable=True)
-def version(
-    services: AppServices, scope: ScopeQuery, id: Annotated[str, Path(description="A prompt version's id.")]
-) -> VersionDetail:
-    """Get a prompt version, with its text and its diff from the previous version."""
-    return get_version(services.database(), id, scope)
-
-
-@version_routes.get("/api/policies")
-def policies(services: AppServices) -> PolicyList:
-    """List the routing policies that recorded calls used, newest first."""
-    return PolicyList(list_policies(services.database()))
-
-
-@version_routes.page("/policies/{id}", "policy.html", stable=True)
-def policy(services: AppServices, id: Annotated[str, Path(description="A routing policy's id.")]) -> PolicyUse:
-    """Get a routing policy, with its text."""
-    return get_policy(services.database(), id)
