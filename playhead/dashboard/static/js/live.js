@@ -5,7 +5,7 @@
 //               the whole page once it stops being an error.
 //   data-live   Update this element, which must have an id.
 //   data-keyed  Update this element's children one by one, matching them by their ids.
-import { announceRender } from "./page.js";
+import { announceFetch, announceRender } from "./page.js";
 
 const INTERVAL_MS = 2000;
 const FAST_INTERVAL_MS = 400;
@@ -93,6 +93,7 @@ async function refresh() {
   if (hasLoginExpired || hasRecovered) return location.reload();
 
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  announceFetch(page);
   const restoreFocus = saveFocus();
   for (const old of document.querySelectorAll("[data-live]")) {
     const fresh = page.getElementById(old.id);
@@ -100,8 +101,8 @@ async function refresh() {
     const merged = merge(old, fresh);
     if (merged !== old) old.replaceWith(merged);
   }
-  restoreFocus();
   announceRender();
+  restoreFocus();
 }
 
 /** A page that is slow to build is fetched less often. */

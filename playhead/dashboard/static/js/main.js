@@ -1,4 +1,5 @@
 // Loads the scripts of all pages. live.js must come first, because it remembers the page before others change it.
+// tables.js comes last, because it measures what the others have written.
 import "./live.js";
 import "./charts.js";
 import "./controls.js";
@@ -6,3 +7,4 @@ import "./folds.js";
 import "./job-form.js";
 import "./steps.js";
 import "./times.js";
+import "./tables.js";

@@ -11,6 +11,16 @@ export function announceRender() {
   document.dispatchEvent(new Event("rendered"));
 }
 
+/** Calls `callback` with each fresh copy of the page, before that is merged into the one on show. */
+export function onFetch(callback) {
+  document.addEventListener("fetched", (event) => callback(event.detail));
+}
+
+/** Lets the other scripts change a fresh copy of the page. */
+export function announceFetch(page) {
+  document.dispatchEvent(new CustomEvent("fetched", { detail: page }));
+}
+
 /** Handles an event on any element that matches `selector`, including those that are added later. */
 export function on(type, selector, handle) {
   document.addEventListener(type, (event) => {
