@@ -117,7 +117,7 @@ class CommandAgent:
         check_descriptions(options, recording)
         options.mocks.check()
         self._comparator = RunComparator(tape.steps, self._ignores, self._rules, tape.forced_tools())
-        self._tools = UnrecordedTools(tape, self.bindings.unreachable_services)
+        self._tools = UnrecordedTools(tape, self.bindings.unreachable_services, options.caller)
         self.warnings = self._check_tools(self._tools)
         self._simulator_plan = None
         if options.simulate:
@@ -217,7 +217,7 @@ class CommandAgent:
     ) -> tuple[RunSession, ReplayTransport]:
         """Assemble the proxy. An offline replay gets no upstream client at all."""
         scrubber = Scrubber(self.bindings.secrets, Redactor.from_settings(self.config.redact))
-        player = Player(self._matcher, scrubber, keep_ids=journal is None)
+        player = Player(self._matcher, scrubber, keep_ids=journal is None, caller=self._options.caller)
         sink = journal
         if self._options.is_live:
             keyed_settings = settings_with_default_keys(self.config, self.bindings.environment)

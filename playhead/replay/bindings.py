@@ -17,6 +17,7 @@ from playhead.journal.scrub import Scrubber
 from playhead.proxy.access import is_loopback
 from playhead.proxy.admission import LocalServer
 from playhead.proxy.transports.base import Transport
+from playhead.replay.advice import option_name
 from playhead.replay.matching.calls import RecordedCall
 from playhead.replay.offline.network import loopback_ports, proxies_in
 from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
@@ -108,7 +109,7 @@ class UpstreamBindings:
         else:
             service_paths = _guess_service_paths(services, self.environment)
         if calls:
-            service_paths |= _parse_via_flags(options.via, services, service_paths)
+            service_paths |= _parse_via_flags(options, services, service_paths)
 
         self.variables = self._redirection.custom_paths | service_paths
         """The entries of `paths` that a tape must remember."""
@@ -271,17 +272,17 @@ def _path_on_serve(url: str) -> str:
     return path
 
 
-def _parse_via_flags(flags: Sequence[str], services: Mapping[str, str], known: Mapping[str, str]) -> dict[str, str]:
+def _parse_via_flags(options: ReplayOptions, services: Mapping[str, str], known: Mapping[str, str]) -> dict[str, str]:
     """Parse `--via VAR=NAME`. The name may be left out if the variable is known, or the tape has only one service."""
     only_service = next(iter(services)) if len(services) == 1 else ""
     paths = {}
-    for flag in flags:
+    for flag in options.via:
         variable, _, path = flag.partition("=")
         path = path or known.get(variable) or only_service
         if is_valid_variable(variable) and upstream_in_path(path) in services:
             paths[variable] = path
             continue
-        problem = "--via takes VAR=NAME, a variable and the service that it leads to."
+        problem = f"{option_name(options.caller, 'via')} takes VAR=NAME, a variable and the service that it leads to."
         if services:
             raise PlayheadError(f"{problem} The tape has {', '.join(services)}.")
         raise PlayheadError(f"{problem} The tape has no such service: leave it out.")

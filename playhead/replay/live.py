@@ -137,7 +137,7 @@ class _KnownAddressTransport(WrappingTransport):
     async def send(self, call: PreparedCall) -> ResponseStream:
         name = call.outgoing.upstream
         if call.outgoing.url == NOWHERE:
-            advice = f"Set the variable that led to it, or add --upstream {name}=URL."
+            advice = f"Set the variable that led to it, or give it a url under [upstreams.{name}] in playhead.toml."
             raise DeclinedError(502, Fault("unreachable", f"'{name}' has no live address. {advice}"))
         return await self.inner.send(call)
 

@@ -13,6 +13,7 @@ from msgspec import Struct
 from playhead.config.home import Home
 from playhead.config.load import load_config
 from playhead.formats.recording import Recording
+from playhead.replay.advice import Caller, option_name
 from playhead.replay.mocks import Mocks
 from playhead.replay.simulation.results import AnsweredRequest
 from playhead.schemas.errors import PlayheadError
@@ -67,6 +68,8 @@ class ReplayOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The model that does so, or `RECORDED`. If None, it is `model`, or else the recorded model."""
     is_sealed: bool = False
     """Whether the replay repeats the recording exactly up to `live_from`, whatever the mocks say, and runs no tool."""
+    caller: Caller = "command"
+    """What started the replay, which decides how its advice spells an option."""
 
     @property
     def live_start(self) -> LiveFrom | None:
@@ -125,9 +128,8 @@ class ReplayOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
             raise PlayheadError("--live-from takes a step number, starting at 1, or `miss`.")
         for host in self.allow_network:
             if not _is_host_pattern(host):
-                raise PlayheadError(
-                    f"--allow-network takes a host, such as *.example.com or db:5432, but got '{host[:100]}'."
-                )
+                option = option_name(self.caller, "allow_network")
+                raise PlayheadError(f"{option} takes a host, such as *.example.com or db:5432, but got '{host[:100]}'.")
 
     def _check_combination(self) -> None:
         if self.has_edits and not self.is_live:

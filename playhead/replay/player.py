@@ -13,9 +13,10 @@ from playhead.journal.scrub import Scrubber
 from playhead.proxy.addressing import without_headers
 from playhead.proxy.asgi import RawHeaders
 from playhead.proxy.transports.base import TruncatedError
+from playhead.replay.advice import Caller
 from playhead.replay.matching.calls import RecordedCall
 from playhead.replay.matching.matcher import Matcher
-from playhead.replay.matching.misses import Miss, explain_miss
+from playhead.replay.matching.misses import MISS_HINTS, Miss, explain_miss
 from playhead.replay.mcp_player import McpPlayer
 from playhead.schemas import headers as own_headers
 from playhead.schemas import jsontext
@@ -38,13 +39,14 @@ class Player:
     With `keep_ids`, each response names its recorded step in `x-playhead-step`.
     """
 
-    def __init__(self, matcher: Matcher, scrubber: Scrubber, keep_ids: bool) -> None:
+    def __init__(self, matcher: Matcher, scrubber: Scrubber, keep_ids: bool, caller: Caller = "command") -> None:
         self.calls = matcher.calls
         self.played: list[RecordedCall] = []
         self.misses: list[Miss] = []
         self._matcher = matcher
         self._scrubber = scrubber
         self._keep_ids = keep_ids
+        self._hints = MISS_HINTS[caller]
         self._mcp = McpPlayer(matcher.calls)
 
     def find(self, upstream: str, request: Request) -> RecordedCall | Miss:
@@ -68,7 +70,7 @@ class Player:
     def refuse(self, request: Request, miss: Miss) -> "TapeResponse":
         """Note a miss, and return the error that the client gets for it."""
         self.misses.append(miss)
-        return miss_response(request, miss.kind, explain_miss(miss))
+        return miss_response(request, miss.kind, explain_miss(miss, self._hints))
 
     async def play(self, call: RecordedCall, method: str, rpc: mcp.Rpc | None) -> "TapeResponse":
         """Return the recorded response. If the call got no response, raise `TruncatedError` to drop the connection."""

@@ -16,7 +16,7 @@ from playhead.proxy.transports.base import (
 )
 from playhead.replay.live import LiveFallback, LiveUpstreams
 from playhead.replay.matching.calls import RecordedCall
-from playhead.replay.matching.misses import Miss
+from playhead.replay.matching.misses import MISS_HINTS, Miss
 from playhead.replay.mock_responses import ToolIdentifier, ToolIdentity, fault_response, tool_response
 from playhead.replay.mocks import MockOutcome, MockRegistry
 from playhead.replay.options import ReplayOptions
@@ -55,7 +55,9 @@ class ReplayTransport(WrappingTransport):
     ) -> None:
         self.player = player
         self.mocks = MockRegistry(options.mocks)
-        self.lost_hooks = LostHooks(player.calls, config.rules or Rules(), options.allow_tools, options.is_sealed)
+        self.lost_hooks = LostHooks(
+            player.calls, config.rules or Rules(), options.allow_tools, options.is_sealed, options.caller
+        )
         self.steps: list[PlayedStep] = []
         """Who answered each call, in order."""
         self.notes: list[str] = []
@@ -294,8 +296,8 @@ class ReplayTransport(WrappingTransport):
     def _suggest_ignore(self, match: RecordedCall | Miss | None) -> None:
         """Note, once, that a call went live only because of a time or an id."""
         if isinstance(match, Miss) and match.ignore and not self.notes:
-            note = f"step {match.step} differs only in a time or an id; --ignore '{match.ignore}' would play it"
-            self.notes.append(note)
+            ignore = MISS_HINTS[self._options.caller].ignore % match.ignore
+            self.notes.append(f"step {match.step} differs only in a time or an id; {ignore} would play it")
 
     def _add_step(
         self,

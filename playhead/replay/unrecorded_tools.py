@@ -20,6 +20,7 @@ from playhead.analysis.formatting import format_list, shorten
 from playhead.analysis.linking.tool_traffic import count_shared_words, match_name, normalize_name
 from playhead.config.validate import suggest_name
 from playhead.proxy.addressing import OWN_PATH_SEGMENT
+from playhead.replay.advice import Caller, spell_option
 from playhead.replay.matching.calls import RecordedCall, RecordedCalls
 from playhead.schemas import headers as own_headers
 from playhead.schemas.errors import PlayheadError
@@ -38,7 +39,7 @@ _CODING_TOOLS = frozenset(
     | {"run_command", "run_shell", "run_in_terminal", "insert_edit_into_file", "replace_string_in_file"}
 )
 
-_UNBOUND_WARNING = "no variable leads to %s, so the tape cannot answer for that service. Add --via VAR=NAME."
+_UNBOUND_WARNING = "no variable leads to %s, so the tape cannot answer for that service"
 _REDIRECT_WARNING = "the tape redirects to %s, and a client that follows the redirect leaves the tape"
 
 # The tape answers at once, so a process that starts beside the agent gets this long to announce its hooks.
@@ -116,8 +117,9 @@ class UnrecordedTools:
     Each `check_` method raises PlayheadError if the replay must not start.
     """
 
-    def __init__(self, tape: RecordedCalls, unbound_upstreams: Collection[str]) -> None:
+    def __init__(self, tape: RecordedCalls, unbound_upstreams: Collection[str], caller: Caller = "command") -> None:
         self._tape = tape
+        self._caller = caller
         self._unbound_upstreams = unbound_upstreams
         self._guarded_tools = set(self._find_guarded_tools())
         exposed = [self._find_exposure(step, step.tool) for step in tape.steps if step.tool]
@@ -128,7 +130,8 @@ class UnrecordedTools:
         names_by_warning: dict[str, list[str]] = {exposure.value: [] for exposure in _Exposure}
         for tool in self._exposed_tools:
             names_by_warning[tool.exposure.value].append(tool.name)
-        names_by_warning[_UNBOUND_WARNING] = list(self._unbound_upstreams)
+        via = spell_option(self._caller, "via", ["VAR=NAME"])
+        names_by_warning[f"{_UNBOUND_WARNING}. Add {via}."] = list(self._unbound_upstreams)
         names_by_warning[_REDIRECT_WARNING] = list(filter(None, map(redirect_host, self._tape.all)))
         return [warning % _join_names(names) for warning, names in names_by_warning.items() if names]
 
@@ -140,14 +143,18 @@ class UnrecordedTools:
             return []
         return [f"once live, a call of {format_list(risky_tools)} really runs unless the tape or a mock answers"]
 
+    def find_forbidden(self, rules: Rules, allowed: Collection[str]) -> list[str]:
+        """List the tools with side effects that would really run again, and that the user has not allowed."""
+        return list(dict.fromkeys(tool.name for tool in self._exposed_tools if _is_forbidden(tool, rules, allowed)))
+
     def check_side_effects(self, rules: Rules, allowed: Collection[str]) -> None:
         """Refuse to run a tool with side effects again, unless the user has allowed it."""
-        names = list(dict.fromkeys(tool.name for tool in self._exposed_tools if _is_forbidden(tool, rules, allowed)))
+        names = self.find_forbidden(rules, allowed)
         if names:
-            flags = " ".join(f"--allow-tool {shorten(name, 100)}" for name in names)
             raise PlayheadError(
                 f"the replay was not started: {format_list(names)} would really run again, with side effects. "
-                f"Record the run again with @playhead.tool or `playhead mcp` on it, or add {flags}."
+                "Record the run again with @playhead.tool or `playhead mcp` on it, "
+                f"or add {_allow(self._caller, names)}."
             )
 
     def check_none_runs(self, allowed: Collection[str], is_answer_tool: Callable[[str], bool]) -> None:
@@ -169,9 +176,10 @@ class UnrecordedTools:
         for call in self._tape.all:
             if call.is_unfinished and call_has_side_effects(call, rules) and call.names.isdisjoint(allowed):
                 name = min(name for name in call.names if has_side_effects(name, rules))
+                mock = f"--mock {name}=TEXT" if self._caller == "command" else "a mock"
                 raise PlayheadError(
                     f"the replay was not started: {name} was cut off in step {call.n}, and may have had its "
-                    f"effect. Add --allow-tool {name} to run it again, or --mock {name}=TEXT to skip it."
+                    f"effect. Add {_allow(self._caller, [name])} to run it again, or {mock} to skip it."
                 )
 
     def check_live_tools(self, names: Collection[str]) -> None:
@@ -191,10 +199,12 @@ class UnrecordedTools:
         invisible = [name for name in dict.fromkeys(mocked) if name not in visible_tools]
         for tool in self._exposed_tools:
             if tool.name in invisible and tool.exposure is _Exposure.NOT_ON_TAPE:
+                advice = "Put the hook @playhead.tool on it and record again"
+                if self._caller != "pytest":  # a marked test is always its own agent
+                    advice += ", or leave out the command and add --model"
                 raise PlayheadError(
                     f"{shorten(tool.name, 100)} cannot be mocked: it runs inside the agent's process, where Playhead "
-                    "does not see it. Put the hook @playhead.tool on it and record again, "
-                    "or leave out the command and add --model."
+                    f"does not see it. {advice}."
                 )
 
         uncertain = [name for name in invisible if not self._is_guarded(name)]
@@ -202,7 +212,7 @@ class UnrecordedTools:
             if has_side_effects(name, rules) and name not in allowed:
                 raise PlayheadError(
                     f"the replay was not started: {name} has side effects, and the tape does not show that a mock can "
-                    f"keep it from running. If it has @playhead.tool, add --allow-tool {name}."
+                    f"keep it from running. If it has @playhead.tool, add {_allow(self._caller, [name])}."
                 )
         if not uncertain:
             return []
@@ -272,11 +282,15 @@ class UnrecordedTools:
 
 def describe_unguarded(names: Sequence[str]) -> str:
     """Say that these tools have nothing in front of them that could answer in their place, and what to do."""
-    flags = " ".join(f"--allow-tool {shorten(name, 100)}" for name in names)
+    flags = _allow("command", names)  # only a command seals a replay
     return (
         f"Playhead cannot keep {_join_names(names)} from really running inside your agent. Leave out the command, or "
         f"put @playhead.tool or `playhead mcp` on each tool and record again. If running is harmless, add {flags}"
     )
+
+
+def _allow(caller: Caller, names: Iterable[str]) -> str:
+    return spell_option(caller, "allow_tools", [shorten(name, 100) for name in names])
 
 
 def _join_names(names: Iterable[str]) -> str:
@@ -315,13 +329,19 @@ class LostHooks:
     """
 
     def __init__(
-        self, calls: Sequence[RecordedCall], rules: Rules, allowed: Collection[str], is_sealed: bool = False
+        self,
+        calls: Sequence[RecordedCall],
+        rules: Rules,
+        allowed: Collection[str],
+        is_sealed: bool = False,
+        caller: Caller = "command",
     ) -> None:
         self.hooks: Collection[str] = ()
         """The names of the hooks that have announced themselves in this replay."""
         self.servers: set[str] = set()
         """The upstreams that the agent has called in this replay."""
         self._rules = rules
+        self._caller = caller
         self._tool_calls_after: defaultdict[RecordedCall, list[RecordedCall]] = defaultdict(list)
 
         model_calls = sorted((call for call in calls if call.api and not call.outer_call), key=_by_end)
@@ -343,7 +363,7 @@ class LostHooks:
         for call in self._tool_calls_after.get(model_call, ()):
             while not self._is_guarded(call):
                 if time.monotonic() > deadline:
-                    return _describe_lost_hook(call, call_has_side_effects(call, self._rules))
+                    return _describe_lost_hook(call, call_has_side_effects(call, self._rules), self._caller)
                 await asyncio.sleep(HOOK_POLL_SECONDS)
         return None
 
@@ -355,12 +375,13 @@ class LostHooks:
         return call.exchange.upstream in self.servers
 
 
-def _describe_lost_hook(call: RecordedCall, is_marked: bool) -> str:
+def _describe_lost_hook(call: RecordedCall, is_marked: bool, caller: Caller) -> str:
+    assert call.tool
     subject = f"{call.tool} has side effects and" if is_marked else call.tool
     guard = "@playhead.tool" if call.is_hooked else "recorded MCP server"
     return (
         f"{subject} has lost its {guard}, so Playhead stopped the replay before step "
-        f"{call.n} could really run. Put that back, or add --allow-tool {call.tool}"
+        f"{call.n} could really run. Put that back, or add {_allow(caller, [call.tool])}"
     )
 
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import msgspec
 
 from playhead.analysis.formatting import format_count, format_list
+from playhead.replay.advice import Caller, spell_allow_unverified, spell_option
 from playhead.replay.answers import Dialogues, find_changed_answers, split_user_turns
 from playhead.replay.comparator import (
     Agreement,
@@ -42,7 +43,6 @@ from playhead.wire.providers.registry import is_conversational
 
 _MAX_LISTED_HOSTS = 3
 _MAX_LISTED_STEPS = 10
-_HOW_TO_ACCEPT_DOUBTS = "To accept that, add --allow-unverified (allow_unverified in a suite or a pytest mark)"
 _NOTHING_WENT_LIVE = "the tape answered every call, so nothing went live"
 
 
@@ -229,11 +229,12 @@ def _judge_command(result: CommandReplayResult) -> ReplayReport:
         if result.options.allow_unverified:
             notes.append(_describe_first_doubt(usage))
         else:
-            objection = _inconclusive(f"{_describe_first_doubt(usage)}. {_HOW_TO_ACCEPT_DOUBTS}")
+            option = spell_allow_unverified(result.options.caller)
+            objection = _inconclusive(f"{_describe_first_doubt(usage)}. To accept that, add {option}")
 
     # A blocked connection is the first thing to fix, since a miss or a crash may only follow from it.
     if result.blocked_hosts:
-        blocked = _describe_blocked_hosts(result.blocked_hosts)
+        blocked = describe_blocked_hosts(result.blocked_hosts, result.options.caller)
         if objection and objection.outcome is Outcome.FAILED:
             notes.insert(0, objection.reason)
             objection = _different(blocked)
@@ -276,11 +277,12 @@ def _listed_steps(result: CommandReplayResult) -> list[PlayedStep]:
     return result.steps
 
 
-def _describe_blocked_hosts(hosts: Sequence[str]) -> str:
+def describe_blocked_hosts(hosts: Sequence[str], caller: Caller) -> str:
+    """Say which hosts an offline replay kept its agent from reaching, and what to do."""
+    agent = "the test" if caller == "pytest" else "the command"
     return (
-        f"the command tried to reach {format_list(hosts[:_MAX_LISTED_HOSTS])}, which an offline replay blocks. "
-        f"Record the tool or the client that connects there, or add --allow-network {hosts[0]} "
-        "(allow_network in a suite or a pytest mark)"
+        f"{agent} tried to reach {format_list(hosts[:_MAX_LISTED_HOSTS])}, which an offline replay blocks. "
+        f"Record the tool or the client that connects there, or add {spell_option(caller, 'allow_network', hosts[:1])}"
     )
 
 
@@ -379,7 +381,9 @@ def _judge_fork(result: CommandReplayResult, fork: ForkFacts) -> _CommandJudgeme
     else:
         comparison = _compare_requests_unless(obstacle, result)
         if result.options.swaps_model and not comparison.objection:
-            never_asked = f"{_NOTHING_WENT_LIVE} and {result.options.model} was never asked. Add --live-from 1"
+            never_asked = f"{_NOTHING_WENT_LIVE} and {result.options.model} was never asked"
+            if result.options.caller == "command":
+                never_asked += ". Add --live-from 1"
             comparison = replace(comparison, objection=_inconclusive(never_asked))
         elif not obstacle:
             notes.append(_NOTHING_WENT_LIVE)

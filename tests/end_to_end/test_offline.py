@@ -258,7 +258,7 @@ def test_pytest_answers_clients_from_import_and_blocks_only_marked_tests(workspa
     assert (len(provider.seen), len(outside.seen)) == (4, 3)
     output = run_pytest()
     assert "1 failed, 3 passed" in output
-    assert f'add allow_network="{outside.host_and_port}" to the mark' in output
+    assert f'add allow_network=["{outside.host_and_port}"] to the mark' in output
     assert (len(provider.seen), len(outside.seen)) == (4, 5)
 
 

@@ -312,6 +312,7 @@ class SuiteRunner:
             allow_tools=case.allow_tools,
             allow_network=allowed_hosts(case.allow_network),
             allow_unverified=bool(case.allow_unverified),
+            caller="suite",
         )
 
     def _to_result(self, run: _CaseRun) -> CaseResult:

@@ -25,7 +25,7 @@ from playhead.replay.offline.preload.playhead_network_guard import check_open_co
 from playhead.replay.options import ReplayContext, ReplayOptions, allowed_hosts
 from playhead.replay.recordings import check_playable
 from playhead.replay.run import save_tape
-from playhead.replay.verdict import verdict
+from playhead.replay.verdict import describe_blocked_hosts, verdict
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, as_tuple
 
@@ -73,6 +73,7 @@ class TapedTest:
             allow_tools=as_tuple(allow_tools),
             allow_network=allowed_hosts(allow_network),
             allow_unverified=allow_unverified,
+            caller="pytest",
         )
         if is_recording:
             options = replace(options, live_from=1, mocks=options.mocks.for_recording())
@@ -130,11 +131,7 @@ class TapedTest:
     def explain_first_refusal(self) -> str | None:
         """Describe the first connection that the replay blocked, or else the first call that it refused."""
         if blocked_hosts := self._active.blocked_hosts():
-            host = blocked_hosts[0]
-            return (
-                f"the test tried to reach {host}, which is blocked offline. Record the tool or the client that "
-                f'does so, or add allow_network="{host}" to the mark.'
-            )
+            return f"{describe_blocked_hosts(blocked_hosts, 'pytest')}."
         transport = self._active.transport
         if transport.complaints:
             return transport.complaints[0]

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import UNSET, Struct
 
+from playhead.replay.advice import Caller
 from playhead.replay.matching.normal_form import BLANK, blank_ignored
 from playhead.schemas.marks import REDACTED
 
@@ -75,6 +76,7 @@ PYTEST_HINTS = MissHints(
     alternative="To record the tape again, add --playhead-record.",
     if_intended="add --playhead-record to record the tape again",
 )
+MISS_HINTS: dict[Caller, MissHints] = {"command": COMMAND_HINTS, "suite": SUITE_HINTS, "pytest": PYTEST_HINTS}
 
 
 def summarize_miss(miss: Miss) -> str:

@@ -84,7 +84,7 @@ def compile_ignores(patterns: Sequence[str]) -> list[re.Pattern[str]]:
         try:
             compiled.append(re.compile(pattern))
         except (re.error, OverflowError, RecursionError) as error:
-            raise PlayheadError(f"--ignore '{pattern}' is not a regular expression: {error}. Correct it.") from None
+            raise PlayheadError(f"cannot ignore '{pattern}', which is not a regular expression: {error}.") from None
     return compiled
 
 
