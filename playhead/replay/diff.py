@@ -164,8 +164,12 @@ class RunDiffer:
         conversations = self._pair_conversations()
         found: list[RunDifference] = []
         for conversation in conversations:
-            for turns in _align_turns(conversation):
+            aligned = list(_align_turns(conversation))
+            parted = _join_first_difference(aligned)
+            for turns in aligned:
                 found += self._compare_turns(turns)
+            if parted:  # the two turns made the same calls, so their results can still be compared
+                found += self._compare_tool_results(self._a.tool_steps_of(parted[0]), self._b.tool_steps_of(parted[1]))
         found = _without_repeated_setup(found)
 
         changed_calls = self._comparator.measure([_only_turns(pair) for pair in conversations]).changed_calls
@@ -310,6 +314,31 @@ def _align_turns(pair: ConversationPair) -> Iterator[StepPair]:
     for _, a_start, a_end, b_start, b_end in aligner.get_opcodes():
         for a, b in itertools.zip_longest(pair.recorded[a_start:a_end], pair.received[b_start:b_end]):
             yield StepPair(a, b)
+
+
+def _join_first_difference(aligned: list[StepPair]) -> tuple[Step, Step] | None:
+    """If two conversations first differ by an extra turn, pair that turn with what the other run did in its place.
+
+    Both models were in the same situation there, so these are the turns to compare. The other run's turn is taken from
+    its later counterpart. Returns the two turns that were parted in this way.
+    """
+    first = next((index for index, pair in enumerate(aligned) if not _have_same_calls(pair)), len(aligned))
+    if first == len(aligned) or all(aligned[first]):
+        return None
+    extra = aligned[first]
+    for index in range(first + 1, len(aligned)):
+        a, b = aligned[index]
+        if a and b:
+            aligned[first] = StepPair(extra.a or a, extra.b or b)
+            aligned[index] = StepPair(a, None) if extra.a else StepPair(None, b)
+            return a, b
+    return None
+
+
+def _have_same_calls(turns: StepPair) -> bool:
+    if not turns.a or not turns.b:
+        return False
+    return call_signatures([turns.a]) == call_signatures([turns.b])
 
 
 def _without_repeated_setup(found: Iterable[RunDifference]) -> list[RunDifference]:

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from playhead.analysis.formatting import brief_facts, format_error, step_name
 from playhead.analysis.transcript import MIN_LINE_CHARS, TranscriptLine, argument_lines, clip_lines, outcome_lines
-from playhead.analysis.versions import DiffSpan, word_diff
+from playhead.analysis.word_diff import DiffSpan, word_diff
 from playhead.replay.comparator import step_number
 from playhead.replay.diff import Diff, DifferenceKind, RunDifference, StepPair
 from playhead.replay.report import Origin, ReplayReport

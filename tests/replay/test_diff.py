@@ -22,7 +22,7 @@ def test_ids_and_the_order_within_a_turn_make_no_difference():
     assert differences(trip(), story.recording()) == []
 
 
-def test_an_extra_turn_shifts_nothing_and_a_changed_prompt_is_listed_once():
+def test_an_extra_turn_is_beside_the_step_that_it_replaces_and_a_changed_prompt_is_listed_once():
     story = Story()
     talk = story.talk(system="You book trips.", tools=["get_weather", "book_hotel"])
     talk.asks(*WEATHER)
@@ -33,11 +33,21 @@ def test_an_extra_turn_shifts_nothing_and_a_changed_prompt_is_listed_once():
     talk.says("Sorry")
     assert differences(trip(), story.recording()) == [
         ("prompt", 1, 1),
-        ("calls", None, 4),
+        ("calls", 4, 4),
         ("result", 5, 7),
+        ("calls", None, 6),
         ("text", 6, 8),
         ("error", None, 7),
     ]
+
+
+def test_an_early_answer_is_beside_the_call_that_the_other_run_made_there():
+    story = Story()
+    talk = story.talk(system="You book tirps.", tools=["get_weather", "book_hotel"])
+    talk.asks(*WEATHER)
+    talk.gets("18C", "24C")
+    talk.says("booked")
+    assert differences(trip(), story.recording()) == [("calls", 4, 4), ("calls", 6, None)]
 
 
 def test_parallel_conversations_are_paired_whichever_began_first():
