@@ -9,11 +9,12 @@ from playhead.dashboard.services import Services
 from playhead.dashboard.templating import quote_segment
 from playhead.formats.recording import Recording
 from playhead.journal.writer import JournalWriter
-from playhead.replay.fork import Fork, ForkRequest, find_fork_start, list_upstream_options
+from playhead.replay.fork import Fork, ForkRequest, ForkRequested, find_fork_start, list_upstream_options
 from playhead.replay.options import ReplayContext, Simulated
 from playhead.replay.recordings import check_playable
-from playhead.replay.run import store_report
+from playhead.replay.run import store_event, store_report
 from playhead.replay.verdict import verdict
+from playhead.schemas.exchange import now
 from playhead.schemas.runs import Run
 from playhead.store.runs import get_served_models
 from playhead.store.tool_examples import find_tool_examples
@@ -59,7 +60,7 @@ class ReplayWork(PaidWork):
     def __init__(self, point: ForkPoint, request: ForkRequest) -> None:
         self.title = f"Replay from step {point.start.step.n}"
         self.run_id = point.run.id
-        self.request = request
+        self.request = self._fork_request = request
         self.form = f"/steps/{quote_segment(point.start.step.id)}/replay"
         self._home = point.services.recorder.home
         self.fork = point.prepare(request, build_context(point.services, [point.recording], request.simulate))
@@ -84,5 +85,6 @@ class ReplayWork(PaidWork):
     async def _replay(self, run_id: str) -> None:
         agent = self.fork.agent
         with JournalWriter(self._home, agent.config.journal.max_bytes) as journal:
-            result = await agent.replay_async(journal, run_id)
+            result = await agent.replay_async(journal, run_id, max_calls=self.fork.max_calls)
+            store_event(journal, ForkRequested(self._fork_request).as_event(run_id, now()), agent.config)
             store_report(journal, verdict(result), agent.config)

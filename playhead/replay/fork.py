@@ -6,7 +6,7 @@ Earlier steps come from the recording, and neither the agent nor any tool runs. 
 - A changed result is for that one call. If the run ended at a call, the model goes on from its new result.
 - A changed answer is in the history of the user's later turns. It does not reach a chain's next stage.
 - A gate, a crash or a score is not checked again.
-- The estimate assumes as many turns and tokens as were recorded.
+- The estimate assumes as many turns and tokens as were recorded. The limit on calls holds whatever the model does.
 - A text of more than 200,000 characters cannot be edited.
 """
 
@@ -23,13 +23,14 @@ from playhead.analysis.reading.responses import final_destination
 from playhead.analysis.versions import join_text_parts
 from playhead.formats.recording import Recording
 from playhead.replay.comparator import RunComparator
-from playhead.replay.engine.costs import CostEstimate, sum_estimates
+from playhead.replay.engine.costs import CallEstimate, CostEstimate, sum_estimates
 from playhead.replay.engine.engine import EngineAgent
 from playhead.replay.engine.turns import RecordedConversation, RecordedToolCall, RecordedTurn, find_conversations
 from playhead.replay.mocks import Mock, Mocks, is_subset
 from playhead.replay.options import RECORDED, LiveFrom, ReplayContext, ReplayOptions, Simulated
 from playhead.replay.swap_targets import key_variable, resolve_target, settings_with_default_keys
 from playhead.schemas.errors import NotFoundError, PlayheadError
+from playhead.schemas.events import EventData
 from playhead.schemas.messages import TextPart
 from playhead.schemas.runs import RequestedCall, Run, Step, steps_by_id
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config, Rules
@@ -45,6 +46,8 @@ FROM_STEP_TAG = "from_step"
 """The tag in which the new run names the step that it was replayed from."""
 
 _MAX_EDITABLE_LENGTH = 200_000
+_SPARE_CALLS = 4
+_SPARE_CALLS_WITH_SIMULATOR = 20
 
 
 class NewResult(Struct, frozen=True, forbid_unknown_fields=True):
@@ -75,11 +78,24 @@ class ForkRequest(Struct, frozen=True):
     """What a model makes up where the recording has no answer: the results of `tools`, or the turns of the `user`."""
     simulator: Annotated[str, Meta(min_length=1, max_length=300)] | None = None
     """The model that does so, named as `model` is. If null, it is `model`."""
+    max_calls: Annotated[int, Meta(ge=1, le=100_000)] | None = None
+    """The most live calls to make, with retries and the simulator's calls. If null, it is twice the estimate and 4
+    more, or 20 more with a simulator. A lower `run_steps` under `[limits]` always holds."""
+
+
+class ForkRequested(EventData, frozen=True):
+    """An event that keeps a replay's request with its run, so that the next replay can start from the same edits."""
+
+    KIND: ClassVar[str] = "fork"
+
+    request: ForkRequest
 
 
 class ForkCost(CostEstimate, frozen=True):
     """What a replay from a step would cost, if the model takes as many turns and tokens as were recorded."""
 
+    max_calls: int
+    """The most live calls that the replay will make."""
     amount: str
     """The cost as text."""
     text: str
@@ -298,10 +314,10 @@ class Fork:
         self._start = start
         self._request = request
         self._texts = start.texts()
-        _check_model(request.model, config)
-        _check_model(request.simulator or RECORDED, config)
+        check_model(request.model, config)
+        check_model(request.simulator or RECORDED, config)
         _check_edits(request, self._texts)
-        _check_upstreams(self._upstreams_needed(config), upstream_options)
+        check_upstreams(self._upstreams_needed(config), upstream_options)
 
         live_from: LiveFrom = start.turn.step.n
         can_simulate = "tools" in request.simulate and start.turn.has_unanswered_call
@@ -319,7 +335,7 @@ class Fork:
         self.agent = EngineAgent(recording, options, context, config, tags, edit=self._apply_edits)
 
     def cost(self) -> ForkCost:
-        estimate = sum_estimates(self.agent.estimate_calls(self._live_turns()))
+        estimate = sum_estimates(self._likely_calls)
         text = (
             f"At the recorded lengths: {format_count(estimate.calls, 'call')}, "
             f"{estimate.input_tokens:,} tokens in and {estimate.output_tokens:,} out."
@@ -328,7 +344,28 @@ class Fork:
             text += " That includes the simulator, as if it had to answer at every step."
         if estimate.unpriced:
             text += f" No price is known for {format_list(estimate.unpriced)}."
-        return ForkCost(**asdict(estimate), amount=format_cost(estimate.cost_usd), text=text)
+        text += f" {self._describe_bound()}"
+        return ForkCost(**asdict(estimate), max_calls=self.max_calls, amount=format_cost(estimate.cost_usd), text=text)
+
+    @functools.cached_property
+    def _likely_calls(self) -> list[CallEstimate]:
+        return self.agent.estimate_calls(self._live_turns())
+
+    @property
+    def max_calls(self) -> int:
+        """The most live calls that the replay may make."""
+        spare_calls = _SPARE_CALLS_WITH_SIMULATOR if self._request.simulate else _SPARE_CALLS
+        wanted = self._request.max_calls or 2 * len(self._likely_calls) + spare_calls
+        return min(wanted, self.agent.config.limits.run_steps or wanted)
+
+    def _describe_bound(self) -> str:
+        text = f"It stops after {format_count(self.max_calls, 'call')} at most"
+        if self.max_calls == self.agent.config.limits.run_steps:
+            text += " (run_steps)"
+        costs = [call.cost_usd for call in self._likely_calls if call.cost_usd is not None]
+        if len(costs) == len(self._likely_calls):
+            text += f", or {format_cost(self.max_calls * max(costs, default=0))} at the longest recorded length"
+        return f"{text}."
 
     def _live_turns(self) -> list[RecordedTurn]:
         first = self._start.turn
@@ -404,7 +441,8 @@ def _mock_one_call(call: RequestedCall, result: NewResult, earlier_calls: Sequen
     return Mock(tool=call.name, when=when, nth=nth, result=result.text)
 
 
-def _check_model(model: str, config: Config) -> None:
+def check_model(model: str, config: Config) -> None:
+    """Raise PlayheadError unless a form names a model on a known upstream."""
     upstream, _, name = model.partition("/")
     if model == RECORDED or model in config.models or (name and upstream in config.upstreams):
         return
@@ -428,7 +466,8 @@ def _check_edits(request: ForkRequest, texts: EditableTexts) -> None:
             raise PlayheadError(f"step '{step_id[:100]}' is not a tool call whose result the model gets at this step.")
 
 
-def _check_upstreams(names: set[str], options: Sequence[UpstreamOption]) -> None:
+def check_upstreams(names: set[str], options: Sequence[UpstreamOption]) -> None:
+    """Raise PlayheadError unless the server can call models on each of these upstreams."""
     options_by_name = {option.upstream: option for option in options}
     for name in sorted(names):
         option = options_by_name.get(name)

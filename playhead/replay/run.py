@@ -87,7 +87,11 @@ def replay_and_judge(agent: Agent, journal: Sink | None) -> JudgedReplay:
 
 def store_report(journal: Sink, report: ReplayReport, config: Config) -> None:
     """Add the report, without its secrets, to the replay's own run."""
-    event = Event(new_id(), now(), report.run, REPORT_KIND, msgspec.to_builtins(report))
+    store_event(journal, Event(new_id(), now(), report.run, REPORT_KIND, msgspec.to_builtins(report)), config)
+
+
+def store_event(journal: Sink, event: Event, config: Config) -> None:
+    """Add an event, without its secrets, to its run."""
     scrubber = Scrubber(redactor=Redactor.from_settings(config.redact))
     journal.append(EventEntry(scrubber.scrub_event(event)))
 

@@ -13,9 +13,10 @@ from fastapi import Query, Response
 from msgspec import Struct
 from msgspec.structs import replace
 
+from playhead.analysis.formatting import format_duration, run_facts
 from playhead.dashboard.replay_work import ForkPoint, ReplayWork
 from playhead.dashboard.routes.jobs import quote_response
-from playhead.dashboard.routing import AppServices, PostedBody, RouteRegistry, StepId
+from playhead.dashboard.routing import AppServices, PostedBody, RouteRegistry, StepId, json_response
 from playhead.dashboard.services import Services
 from playhead.formats.recording import Recording
 from playhead.replay.diff import DiffInput, RunDiffer, RunDifference, is_not_checked_again
@@ -25,17 +26,19 @@ from playhead.replay.fork import (
     EditableTexts,
     ForkCost,
     ForkRequest,
+    ForkRequested,
     UpstreamOption,
 )
-from playhead.replay.recordings import with_recorded_rules
+from playhead.replay.recordings import read_run_as_paid, with_recorded_rules
 from playhead.replay.report import ReplayReport, Verdict
 from playhead.replay.run import REPORT_KIND
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.events import parse_posted_body
 from playhead.schemas.readings import get_exchange_id
 from playhead.schemas.runs import Run, RunSummary
-from playhead.schemas.settings import Rules
-from playhead.store.read import get_recording, get_recordings, get_run, get_stored_step
+from playhead.schemas.settings import Config, Rules
+from playhead.store.read import get_events, get_recording, get_recordings, get_run, get_stored_step
+from playhead.store.runs import get_summary
 
 routes = RouteRegistry("Replays")
 
@@ -91,6 +94,18 @@ class SideBySide(Struct, frozen=True):
     simulated_steps: Sequence[str] = ()
     """The ids of the steps, in either run, with a tool result or a user's turn that a model made up."""
     rows: Sequence[DiffRow] = ()
+    a_totals: Sequence[str] = ()
+    """The calls, tokens and cost of `a`, in words. They count every step, also one that a tape answered."""
+    b_totals: Sequence[str] = ()
+    """The same for `b`."""
+    has_taped_steps: bool = False
+    """Whether a tape answered a step of either run. Such a step counts at its recorded cost."""
+
+
+class EarlierReplay(Struct, frozen=True):
+    """What a replay was asked to change."""
+
+    request: ForkRequest
 
 
 @routes.page("/steps/{id}/replay", "replay.html")
@@ -135,6 +150,22 @@ def replay(services: AppServices, id: StepId, body: PostedBody) -> StartedReplay
     return StartedReplay(services.jobs.start(_prepare_replay(services, id, body)).id)
 
 
+@routes.private("GET", "replays/{id:path}")
+def earlier_replay(services: AppServices, id: str) -> Response:
+    """Return the request of an earlier replay, for the form to start from. The stored copy is redacted, but it
+    outlasts a restart.
+    """
+    database = services.database()
+    get_summary(database, id)  # a deleted run's edits are not served
+    job = services.jobs.find(id)
+    if job and isinstance(job.request, ForkRequest):
+        return json_response(EarlierReplay(job.request))
+    stored = ForkRequested.find_latest(get_events(database, [id]))
+    if not stored:
+        raise NotFoundError(f"run {id[:100]} has no edits from the dashboard.")
+    return json_response(EarlierReplay(stored.request))
+
+
 @routes.page("/diff", "diff.html")
 def diff(
     services: AppServices,
@@ -153,7 +184,8 @@ def diff(
             raise PlayheadError(f"the replay could not start: {job.error}") from None
         if not running_original:
             raise
-        return SideBySide(get_run(database, a or running_original).summary(), b)  # nothing of it is stored yet
+        original = get_summary(database, a or running_original)
+        return SideBySide(original, b, a_totals=run_facts(original))  # nothing of the replay is stored yet
 
     a_id = a or run_b.replay_of
     if not a_id:
@@ -161,8 +193,11 @@ def diff(
     run_a = get_run(database, a_id)
     recordings = get_recordings(database, list({a_id, b}), verify=False)
     rules = with_recorded_rules(services.recorder.config, recordings[a_id]).rules or Rules()
-    differ = RunDiffer(DiffInput(run_a, recordings[a_id]), DiffInput(run_b, recordings[b]), (), rules)
+    input_a = DiffInput(run_a, recordings[a_id])
+    input_b = DiffInput(run_b, recordings[b])
+    differ = RunDiffer(input_a, input_b, (), rules)
     view = _build_side_by_side(run_a, run_b, differ, _find_report(recordings[b]), can_stop=bool(running_original))
+    view = _with_totals(view, input_a, input_b, services.recorder.config)
     if job and job.error:
         return replace(view, headline=f"The replay could not finish: {job.error}")
     return view
@@ -211,6 +246,23 @@ def _build_side_by_side(a: Run, b: Run, differ: RunDiffer, report: ReplayReport 
     if headline := _explain_difference(view):
         return replace(view, outcome="different", headline=headline)
     return replace(view, outcome="same", headline="The two have the same prompts, calls, results and answers.")
+
+
+def _with_totals(view: SideBySide, a: DiffInput, b: DiffInput, config: Config) -> SideBySide:
+    """Add totals that can be compared. A step from a tape is free and instant, which would flatter a replay."""
+    if not any(step.replayed for step in (*a.run.steps, *b.run.steps)):
+        return replace(view, a_totals=run_facts(a.run), b_totals=run_facts(b.run))
+    a_totals = _list_totals_as_paid(a, config)
+    b_totals = _list_totals_as_paid(b, config)
+    return replace(view, a_totals=a_totals, b_totals=b_totals, has_taped_steps=True)
+
+
+def _list_totals_as_paid(side: DiffInput, config: Config) -> list[str]:
+    """List a run's totals as if no tape had answered it. How long that would have taken is not known."""
+    paid: Run = side.run
+    if any(step.replayed for step in paid.steps):
+        paid = read_run_as_paid(side.recording, config)
+    return [fact for fact in run_facts(paid) if fact != format_duration(paid.duration_ms)]
 
 
 def _find_fork_step(original: Run, fork: Run) -> str | None:

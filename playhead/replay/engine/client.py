@@ -11,16 +11,18 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from playhead.analysis.formatting import format_error
+from playhead.analysis.formatting import format_count, format_error
 from playhead.analysis.reading.responses import call_error, read_response
+from playhead.analysis.spending import actual_spend
 from playhead.formats.recording import with_request_body
 from playhead.journal.entries import RequestEntry, ResponseEntry
 from playhead.proxy.addressing import without_secrets
+from playhead.proxy.run_usage import RunUsage
 from playhead.proxy.settings import Settings
 from playhead.proxy.transports.base import FixedResponder, PreparedCall, UpstreamRequest
 from playhead.proxy.transports.retries import parse_retry_after
 from playhead.replay.engine.costs import BudgetGuard
-from playhead.replay.engine.turns import RecordedTurn, TemporaryError
+from playhead.replay.engine.turns import InconclusiveError, RecordedTurn, TemporaryError
 from playhead.replay.mock_responses import fault_response
 from playhead.replay.mocks import MockRegistry
 from playhead.replay.report import PlayedStep
@@ -34,6 +36,7 @@ from playhead.schemas.messages import Message
 from playhead.session.session import RunSession
 from playhead.wire.errors import ErrorCode, classify_error, is_retryable
 from playhead.wire.providers.registry import get_provider, protocol_headers
+from playhead.wire.requests import PromptReader
 from playhead.wire.responses import parse_response
 from playhead.wire.values import Json
 
@@ -69,6 +72,10 @@ class EngineClient:
     budget_guard: BudgetGuard
     find_target: Callable[[RecordedTurn], SwapTarget]
     edit: BodyEdit | None = None
+    max_calls: int | None = None
+    """The most live calls that the replay may make, whatever `[limits]` allows."""
+    usage: RunUsage = field(default_factory=lambda: RunUsage(None))
+    """What the live calls and the simulator's calls have used. A call from the tape counts towards no limit."""
     simulator: Simulator | None = None
     steps: list[PlayedStep] = field(default_factory=list)
     """Who answered each call so far, in order. The driver adds the tool calls."""
@@ -91,7 +98,8 @@ class EngineClient:
     async def send(self, turn: RecordedTurn, body: Json, simulated: SimulatedInput) -> tuple[str, Message]:
         """Send a turn live with the user's edits, and return the new step's id and the model's unscrubbed message.
 
-        Raises TemporaryError if the call fails and will not be retried again, or if the budget is spent.
+        Raises TemporaryError if the call fails and will not be retried again, or if the budget is spent. Raises
+        InconclusiveError at a limit.
         """
         if self.edit:
             body = self.edit(turn, body)
@@ -100,9 +108,11 @@ class EngineClient:
 
         backoffs = list(_BACKOFF_SECONDS)
         while True:
+            self.check_limits()
             async with self.budget_guard.reserve(turn, body, target) as reservation:
                 call = self._prepare(turn, _build_request(turn, reservation.body), target, simulated)
                 exchange, response_body = await self.session.send(call, _TIMEOUT_SECONDS)
+                self._count(exchange)
                 model_response = read_response(turn.api, exchange)
                 reservation.record_response(exchange, model_response)
             error = call_error(exchange, model_response)
@@ -115,6 +125,23 @@ class EngineClient:
             if not backoffs or not may_succeed or classify_error(error) is ErrorCode.NO_CREDIT:
                 raise TemporaryError(self._describe_failure(turn, target, response.status, error.message))
             await asyncio.sleep(_retry_delay(response, backoffs.pop(0)))
+
+    def check_limits(self) -> None:
+        """Raise InconclusiveError if the replay may make no further live call."""
+        reached = self.usage.reached_limit(self.settings.config.limits)
+        if reached:
+            raise InconclusiveError(f"this run {reached}. To let it go on, raise that under [limits]")
+        if self.max_calls and self.usage.steps >= self.max_calls:
+            calls = format_count(self.max_calls, "live call")
+            raise InconclusiveError(f"it has made {calls}, which is the most that it was allowed")
+
+    def _count(self, exchange: Exchange) -> None:
+        self.usage.steps += 1
+        limits = self.settings.config.limits
+        if limits.counts_usage and not exchange.mocked:
+            spent = actual_spend(exchange, PromptReader(), is_priced=bool(limits.run_cost_usd))
+            self.usage.tokens += spent.tokens
+            self.usage.cost += spent.cost or 0.0
 
     def _prepare(
         self, turn: RecordedTurn, request: Request, target: SwapTarget, simulated: SimulatedInput

@@ -4,7 +4,8 @@
   Identical calls get their recorded results in order, and after that the last result repeats.
 - After a call that led to an agent transfer, the model gets the prompt and the tools that followed that call.
 - In a chat, it can also get the result of an equal call from another of the user's turns.
-- The conversation goes on past a difference, until its chat has had twice the recorded turns.
+- The conversation goes on past a difference, until its chat has had twice the recorded turns, or the
+  replay reaches a limit.
 - With `--live-from miss`, it goes live after its first mocked or simulated result.
 - A simulator answers a call only if neither a mock nor the recording does.
 - Once the simulated user has written a message, this driver plays the rest of the chat, on the history that it has.
@@ -153,6 +154,7 @@ class ConversationDriver:
                 self._keep_reply(answer, body, is_taped)
             return False
 
+        self._client.check_limits()
         move = await self._user.next_move()
         if move is UserMove.DONE:
             return False
@@ -273,6 +275,7 @@ class ConversationDriver:
             raise MissingResultError(f"the model called {called}, for which there is no recorded result and no mock")
         if not simulator.plan.knows_tool(call.name):
             simulator.give_up(f"the model called {called}, but the agent has no such tool, so it was not simulated")
+        self._client.check_limits()
         outcome = await simulator.tool_result(ToolRequest.of_call(call.name, call.arguments))
         self._client.steps.append(PlayedStep(None, "tool", "simulator", call.name))
         return _GivenResult(_to_result(call, outcome), is_simulated=True)

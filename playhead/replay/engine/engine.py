@@ -11,7 +11,6 @@ from playhead.journal.environment import secrets_in_environment
 from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.admission import LocalServer
-from playhead.proxy.run_usage import RunUsage
 from playhead.proxy.transports.base import ResponderTransport, Transport
 from playhead.proxy.transports.upstream import UpstreamTransport
 from playhead.replay.answers import Dialogues, restate_dialogue
@@ -188,15 +187,20 @@ class EngineAgent:
         *,
         upstream: Transport | None = None,
         budget: ReservingBudget | None = None,
+        max_calls: int | None = None,
     ) -> EngineReplayResult:
-        """Replay on the running event loop. Many replays can share one `upstream` client and one `budget`."""
+        """Replay on the running event loop. Many replays can share one `upstream` client and one `budget`.
+
+        `max_calls` limits the live calls, with their retries and those of the simulator.
+        """
         async with contextlib.AsyncExitStack() as cleanup:
             if upstream is None:
                 upstream = UpstreamTransport(LocalServer.find(self._context.home))
                 cleanup.push_async_callback(upstream.close)
             client = self._create_client(journal, run_id, upstream, budget)
+            client.max_calls = max_calls
             if self._simulator_plan:
-                client.simulator = self._simulator_plan.start(client.session, journal, budget, RunUsage(None))
+                client.simulator = self._simulator_plan.start(client.session, journal, budget, client.usage)
                 cleanup.push_async_callback(client.simulator.close)
             drivers = self._create_drivers(client)
             stops = await self._drive_all(drivers, client.session)

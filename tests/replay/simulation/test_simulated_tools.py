@@ -246,10 +246,10 @@ def test_the_simulator_is_not_called_past_the_budget(bench):
 def test_the_simulator_stops_at_the_limits_of_a_run(bench):
     bench.serve(in_turns([OSLO, BERN]))
     simulator = bench.serve(says("{}"), "sim")
-    bench.configure("[limits]\nrun_tokens = 100")
+    bench.configure("[limits]\nrun_tokens = 150")  # the model's first call uses less, and the simulator's the rest
     report = replay(bench).report
     assert (report.verdict, len(simulator.seen)) == ("inconclusive", 1)
-    assert "run_tokens is 100" in report.reason
+    assert "run_tokens is 150" in report.reason
 
 
 def anthropic_api():

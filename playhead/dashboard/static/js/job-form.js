@@ -2,6 +2,7 @@
 //
 //   data-start         Where to post the request. It has each named control, and each text that was edited.
 //   data-estimate      Where to post the same request for its estimate.
+//   data-earlier       Where to get an earlier request, by the id in `again`. The default is the server's jobs.
 //   data-needs-change  The form as it is served asks for nothing, so it has no estimate.
 //
 // With `?again=JOB` in its URL, the form starts from that job's request.
@@ -46,6 +47,11 @@ function customNameField(select) {
   return select.parentElement.querySelector("[data-other-name]");
 }
 
+/** Whether the control is a checkbox for true or false. One with a value adds that value to a list. */
+function isSwitch(control) {
+  return control.type === "checkbox" && !control.hasAttribute("value");
+}
+
 function readControl(control) {
   if (isCustomModel(control)) return control.value + customNameField(control).value.trim();
   return control.type === "number" ? control.valueAsNumber : control.value;
@@ -55,7 +61,8 @@ function buildRequest() {
   const request = {};
   for (const control of namedControls()) {
     if (control.closest("[hidden]") || !control.value) continue;
-    if (control.type !== "checkbox") request[control.name] = readControl(control);
+    if (isSwitch(control)) request[control.name] = control.checked;
+    else if (control.type !== "checkbox") request[control.name] = readControl(control);
     else if (control.checked) (request[control.name] ??= []).push(control.value);
   }
   for (const editor of editors().filter(isEdited)) {
@@ -72,7 +79,7 @@ function buildRequest() {
 // Starting from an earlier job
 
 async function restoreJob(id) {
-  const response = await fetchOrThrow(`/api/jobs/${encodeURIComponent(id)}`);
+  const response = await fetchOrThrow((form.dataset.earlier ?? "/api/jobs/") + encodeURIComponent(id));
   const { request } = await response.json();
   for (const control of namedControls()) restoreControl(control, request[control.name] ?? "");
   isBudgetChosen = true;
@@ -92,7 +99,8 @@ function savedEdit(request, { field, key }) {
 }
 
 function restoreControl(control, value) {
-  if (control.type === "checkbox") control.checked ||= value.includes(control.value);
+  if (isSwitch(control)) control.checked = value === true;
+  else if (control.type === "checkbox") control.checked ||= value.includes(control.value);
   else if (control.options) restoreChoice(control, value);
   else control.value = value;
 }
@@ -202,13 +210,15 @@ async function startJob(event) {
 }
 
 function refreshForm() {
-  setStarting(false);
   updateControls();
   scheduleEstimate(0);
 }
 
 if (form) {
-  addEventListener("pageshow", refreshForm);
+  addEventListener("pageshow", (event) => {
+    if (event.persisted) setStarting(false); // the user has come back from the job's page
+    refreshForm();
+  });
   form.addEventListener("submit", startJob);
   form.addEventListener("input", ({ target }) => {
     if (target.name === "budget") isBudgetChosen = true;
