@@ -227,16 +227,17 @@ class CompareRunner:
             results.append(ComparedRun(run, title, trial, control))
 
         # Under a budget, a call of unknown cost counts as its whole reservation. Without a budget, nothing is reserved.
-        has_unknown_cost = bool(ledger.unknown_calls)
-        has_budget = self._options.budget is not None
+        spending = ledger.spending()
+        has_upper_bound = spending.usd is None and self._options.budget is not None
         return build_comparison(
             results,
             id=self._progress.id,
             model=self._replay_options.model or "",
             mode=self._replay_options.mode,
             has_check=bool(self._options.check or self._options.evaluators),
-            spent_usd=None if has_unknown_cost and not has_budget else round(ledger.spent, 10),
-            spent_is_a_bound=has_unknown_cost and has_budget,
+            spent_usd=round(ledger.spent, 10) if has_upper_bound else spending.usd,
+            spent_is_a_bound=has_upper_bound,
+            spent_at_least_usd=spending.at_least_usd,
             resumed=self._resumed,
         )
 

@@ -5,6 +5,7 @@ from typing import ClassVar, NamedTuple
 
 from msgspec import Struct, field
 
+from playhead.analysis.formatting import format_cost
 from playhead.analysis.statistics import (
     Differences,
     Interval,
@@ -12,6 +13,7 @@ from playhead.analysis.statistics import (
     ratio_interval,
     wilson_interval,
 )
+from playhead.replay.budget import Spending
 from playhead.replay.options import Mode
 from playhead.replay.report import ChangedCall, RunFigures, Verdict, VerdictCounts, count_verdicts
 from playhead.schemas.events import EventData
@@ -174,6 +176,8 @@ class Comparison(EventData, frozen=True, kw_only=True, omit_defaults=False):
     """What the comparison cost in US dollars, including before it was resumed. Null if that is unknown."""
     spent_is_a_bound: bool
     """Whether `spent_usd` is only an upper bound, because the cost of some calls is unknown."""
+    spent_at_least_usd: float = 0.0
+    """The part of the cost that is known."""
     resumed: int
     """How many runs were already done when the comparison was last resumed."""
     changes: list[RequestChange]
@@ -187,6 +191,10 @@ class Comparison(EventData, frozen=True, kw_only=True, omit_defaults=False):
     The other figures include them."""
 
     @property
+    def spent_text(self) -> str:
+        return format_spent(self.spent_usd, self.spent_at_least_usd, self.spent_is_a_bound)
+
+    @property
     def exit_status(self) -> int:
         if self.counts.different or any(result.trial.passed is False for result in self.results):
             return 1
@@ -194,6 +202,15 @@ class Comparison(EventData, frozen=True, kw_only=True, omit_defaults=False):
         if self.counts.inconclusive or self.unjudged or has_unfinished_control:
             return 3
         return 0
+
+
+def format_spent(spent_usd: float | None, at_least_usd: float, is_a_bound: bool) -> str:
+    """Format what a comparison cost, or else the bounds that are known."""
+    if not is_a_bound:
+        return Spending(spent_usd, at_least_usd).text
+    if at_least_usd:
+        return f"at least {format_cost(at_least_usd)} and at most {format_cost(spent_usd)}"
+    return f"at most {format_cost(spent_usd)}"
 
 
 def build_comparison(
@@ -206,6 +223,7 @@ def build_comparison(
     spent_usd: float | None,
     spent_is_a_bound: bool,
     resumed: int,
+    spent_at_least_usd: float = 0.0,
 ) -> Comparison:
     """Compute a comparison's figures from the result of each run."""
     trials = [result.trial for result in results]
@@ -241,6 +259,7 @@ def build_comparison(
         latency_ms=_metric_ratio(trials, _latency),
         spent_usd=spent_usd,
         spent_is_a_bound=spent_is_a_bound,
+        spent_at_least_usd=spent_at_least_usd,
         resumed=resumed,
         changes=list(dict.fromkeys(changes)),
         notes=_build_notes(trials, controls),

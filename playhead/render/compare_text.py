@@ -96,14 +96,11 @@ def _figures(comparison: Comparison) -> list[Field]:
         runs = format_count(comparison.unjudged, "run")
         fields.append(("unjudged", f"{runs} did not finish on both sides, or got no verdict from the check"))
 
-    spent = format_cost(comparison.spent_usd)
-    if comparison.spent_is_a_bound:
-        spent = f"at most {spent}"
     fields += [
         ("cost", _format_ratio(comparison.cost_usd, format_cost)),
         ("tokens", _format_ratio(comparison.tokens, "{:,.0f}".format)),
         ("latency", _format_ratio(comparison.latency_ms, format_duration)),
-        ("spent", f"{spent} for this comparison"),
+        ("spent", f"{comparison.spent_text} for this comparison"),
     ]
 
     fields += [(change.kind, change.what) for change in comparison.changes]

@@ -270,7 +270,7 @@ def summary_facts(report: ExperimentReport) -> list[str]:
     if report.trials != report.planned:
         trials = f"{report.trials:,} of {trials}"
     size = format_size(report.tasks, len(report.variants), report.repeat)
-    return [size, trials, f"spent {format_cost(report.spent_usd)}"]
+    return [size, trials, f"spent {report.spending.text}"]
 
 
 def version_facts(report: ExperimentReport) -> list[str]:

@@ -41,7 +41,7 @@ def format_fix_report(report: FixReport, offer_test: bool = True) -> str:
 
     fields.append(("similar", report.similar_summary))
     fields += [("", f"{check.run}: {check.text}") for check in report.similar if check.result != "passes"]
-    fields += [("scored", f"by {report.scored_by}"), ("spent", format_cost(report.spent_usd))]
+    fields += [("scored", f"by {report.scored_by}"), ("spent", report.spending.text)]
     fields += [("note", note) for note in report.notes]
     if report.test:
         fields.append(("see", f"playhead diff {report.run} {report.test.run}"))

@@ -39,7 +39,7 @@ def _answer_fields(answer: Explanation, proof: Proof | None) -> Iterator[Field]:
         yield "passed", _format_runs(passing_runs)
     if proof:
         replays = format_count(proof.replays, "replay")
-        yield "spent", f"{format_cost(proof.spent_usd)}, on {replays} with {format_count(proof.calls, 'model call')}"
+        yield "spent", f"{proof.spending.text}, on {replays} with {format_count(proof.calls, 'model call')}"
     for advice in answer.advice:
         yield "next", advice
     if answer.names_a_cause:

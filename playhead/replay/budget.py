@@ -9,12 +9,34 @@ import asyncio
 import contextlib
 import math
 from collections.abc import AsyncIterator
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+from playhead.analysis.formatting import format_total_cost
+from playhead.schemas.runs import KnownTotals
 
 BUDGET_SPENT = "the budget is spent"
 
 SAFETY_FACTOR = 1.5
 """The margin on an estimate, since another model tokenizes the same text differently."""
+
+
+class Spending(NamedTuple):
+    """What some calls have cost, in US dollars."""
+
+    usd: float | None
+    """The total. Null if the cost of any call is unknown."""
+    at_least_usd: float
+    """The sum of the costs that are known."""
+
+    @property
+    def is_partly_known(self) -> bool:
+        """Whether there is a total or a lower bound to show."""
+        return self.usd is not None or self.at_least_usd > 0
+
+    @property
+    def text(self) -> str:
+        """The total, or else its known part as a lower bound."""
+        return format_total_cost(self.usd, KnownTotals(cost_usd=self.at_least_usd))
 
 
 class Ledger(Protocol):
@@ -46,8 +68,11 @@ class CostBudget:
 class ReservationLedger(Ledger, Protocol):
     """A ledger that takes reservations, and corrects them once a call's cost is known."""
 
-    def note_spending(self, amount: float, unknown: int, /) -> None:
-        """Add an amount, which may be negative. `unknown` is the change in the number of calls of unknown cost."""
+    def reserve(self, amount: float, /) -> None:
+        """Count an amount for a call that is about to be sent."""
+
+    def settle(self, reserved: float, cost: float | None, /) -> None:
+        """Replace a call's reservation by its cost. If the cost is unknown, the reservation stays."""
 
 
 class ReservingBudget(CostBudget):
@@ -55,7 +80,7 @@ class ReservingBudget(CostBudget):
 
     def __init__(self, ceiling: float | None, ledger: ReservationLedger) -> None:
         super().__init__(ceiling, ledger)
-        self._note_spending = ledger.note_spending
+        self._reservations = ledger
         self._calls_in_flight = 0
         self._running_estimates: list[float] = []
         self._changed = asyncio.Event()
@@ -91,13 +116,12 @@ class ReservingBudget(CostBudget):
             return None
         amount = min(self.remaining, most)
         self._calls_in_flight += 1
-        self._note_spending(amount, 1)
+        self._reservations.reserve(amount)
         return amount
 
     def settle(self, reserved: float, cost: float | None) -> None:
         """Replace a reservation by the call's cost. If the cost is unknown, the reservation stays."""
-        if cost is not None:
-            self._note_spending(cost - reserved, -1)
+        self._reservations.settle(reserved, cost)
         self._calls_in_flight -= 1
         self._changed.set()
 

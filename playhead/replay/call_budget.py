@@ -106,9 +106,9 @@ class SharedBudget(CostBudget):
         amount = self._call_usd if self.ceiling else 0.0
         with self._lock:
             # It reserves before it looks, so that two processes can never both take the last of the budget.
-            self._spending.note_spending(amount, 1)
+            self._spending.reserve(amount)
             if self.has_unpriced_call or not self.has_room_for(0):
-                self._spending.note_spending(-amount, -1)
+                self._spending.settle(amount, 0.0)
                 self.has_run_out = True
                 return False
             self._reserved[call_id] = amount
@@ -120,8 +120,8 @@ class SharedBudget(CostBudget):
             if reserved is None:
                 return
             cost = charged_cost(exchange, self._reader)
-            if cost is None:  # the reservation stays
+            self._spending.settle(reserved, cost)
+            if cost is None:
                 self.has_unpriced_call = self.ceiling is not None
                 return
-            self._spending.note_spending(cost - reserved, -1)
             self._call_usd = max(self._call_usd, cost)

@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from playhead.replay.budget import Spending
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 
@@ -26,10 +27,16 @@ def append_progress(path: Path, line: object) -> None:
 
 
 class _SpendingLine(Struct, omit_defaults=True):
-    """A change in the amount spent, and in the number of calls whose cost is unknown. Other lines read as none."""
+    """What a call adds to the totals as it is sent, or as it ends. Other lines add nothing."""
 
     spent: float = 0.0
+    """Costs and reservations."""
     unknown: int = 0
+    """Calls whose cost is not known, or not yet."""
+    known: float = 0.0
+    """Costs alone."""
+    unpriced: int = 0
+    """Calls that have ended with an unknown cost."""
 
 
 class SpendingLedger:
@@ -45,14 +52,27 @@ class SpendingLedger:
         self._catch_up()
         return self._total.spent
 
-    @property
-    def unknown_calls(self) -> int:
+    def spending(self, is_running: bool = False) -> Spending:
+        """Return what the calls have cost. While the work `is_running`, its calls in flight do not count yet."""
         self._catch_up()
-        return self._total.unknown
+        if not self._total.unknown:
+            total = round(self._total.spent, 10) + 0.0  # adding zero turns -0.0 into 0.0
+            return Spending(total, total)
+        known = round(self._total.known, 10)
+        if is_running and not self._total.unpriced:
+            return Spending(known, known)
+        return Spending(None, known)
 
-    def note_spending(self, amount: float, unknown: int) -> None:
-        """Add to the amount spent, and to the number of calls whose cost is unknown. Either may be negative."""
-        append_progress(self._path, _SpendingLine(amount, unknown))
+    def reserve(self, amount: float) -> None:
+        """Count an amount for a call that is about to be sent."""
+        append_progress(self._path, _SpendingLine(spent=amount, unknown=1))
+
+    def settle(self, reserved: float, cost: float | None) -> None:
+        """Replace a call's reservation by its cost. If the cost is unknown, the reservation stays."""
+        if cost is None:
+            append_progress(self._path, _SpendingLine(unpriced=1))
+        else:
+            append_progress(self._path, _SpendingLine(spent=cost - reserved, unknown=-1, known=cost))
 
     def _catch_up(self) -> None:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError), self._path.open("rb") as file:
@@ -66,4 +86,6 @@ class SpendingLedger:
                     line = _SpendingLine()
                 self._total.spent += line.spent
                 self._total.unknown += line.unknown
+                self._total.known += line.known
+                self._total.unpriced += line.unpriced
                 self._read_bytes += len(text)

@@ -231,3 +231,23 @@ def test_a_judge_is_in_the_estimate_and_in_what_was_spent(bench):
     assert runner.estimate().calls == 3
     comparison = runner.run(lambda: None)
     assert (len(judge.seen), comparison.spent_usd, comparison.success.candidate.hits) == (2, pytest.approx(0.33), 1)
+
+
+@pytest.mark.parametrize("budget", [None, 100])
+def test_a_rejected_call_costs_nothing_whatever_its_body(bench, budget):
+    answers = iter(
+        [lambda request: (503, {"content-type": "text/html", "retry-after": "0"}, b"<h1>Busy</h1>"), agreeing]
+    )
+    bench.configure(PRICES)
+    bench.serve(lambda request: next(answers)(request))
+    comparison = compare_runner(bench, questions(1), budget=budget).run(lambda: None)
+    assert (comparison.counts.same, comparison.spent_text) == (1, "$0.11")
+
+
+@pytest.mark.parametrize(("budget", "text"), [(None, "at least $0.11 for"), (100, "at least $0.11 and at most $4.")])
+def test_a_call_of_unknown_cost_leaves_the_rest_as_a_lower_bound(bench, budget, text):
+    answers = iter([completion("Yes", model="other"), completion("Yes", model="other") | {"usage": None}])
+    bench.configure(PRICES)
+    bench.serve(lambda request: (200, JSON, next(answers)))
+    comparison = compare_runner(bench, questions(2), budget=budget, jobs=1).run(lambda: None)
+    assert text in format_comparison(comparison)

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 from msgspec import Struct, field
 
 from playhead.analysis.statistics import Interval
+from playhead.replay.budget import Spending
 from playhead.schemas.events import EventData
 
 Measure = Literal["check", "expected", "evaluators"]
@@ -275,12 +276,18 @@ class ExperimentReport(EventData, frozen=True, kw_only=True, omit_defaults=False
     spent_usd: float | None
     """What all calls cost in US dollars, including those of trials that were cut short. Null if a call's cost is
     unknown, or if Playhead saw no call."""
+    spent_at_least_usd: float = 0.0
+    """The part of that cost which is known."""
     warnings: list[Caveat]
     """What to know before you trust the figures."""
     variants: dict[str, VariantReport]
     """The result of each variant, by its name."""
     results: list[Trial] = field(default_factory=list)
     """Every trial. The JSON API leaves this empty, because each trial is stored as a run."""
+
+    @property
+    def spending(self) -> Spending:
+        return Spending(self.spent_usd, self.spent_at_least_usd)
 
     @property
     def exit_status(self) -> int:

@@ -91,6 +91,7 @@ class ReportBuilder:
             task_hash=experiment.task_set.hash,
             policy=experiment.policy_version,
             spent_usd=self._spent(),
+            spent_at_least_usd=round_float(self._progress.spent),
             warnings=warnings,
             variants=variants,
             results=[record.trial for record in self._all_records],

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from playhead.analysis.formatting import format_cost, format_count, shorten
+from playhead.analysis.formatting import format_count, shorten
 from playhead.evals.why.fix_change import ChangeReach, FixStart, describe_change, find_start, is_change, without_change
 from playhead.evals.why.fix_report import (
     FixReport,
@@ -30,6 +30,7 @@ from playhead.evals.why.fix_report import (
 from playhead.evals.why.results import ReplayTally, ScoredReplay
 from playhead.evals.why.runner import ReplaySeries, ScoredReplayRunner, ScoringOptions, ScoringSession
 from playhead.formats.recording import Recording
+from playhead.replay.budget import Spending
 from playhead.replay.engine.costs import CostEstimate, sum_estimates
 from playhead.replay.engine.turns import RecordedTurn, read_turns
 from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
@@ -84,13 +85,13 @@ class FixProgress(NamedTuple):
 
     done: int
     total: int
-    spent_usd: float | None
+    spending: Spending
 
     @property
     def text(self) -> str:
         text = f"{self.done} of {format_count(self.total, 'replay')}"
-        if self.spent_usd is not None:
-            text += f", {format_cost(self.spent_usd)} spent"
+        if self.spending.is_partly_known:
+            text += f", {self.spending.text} spent"
         return text
 
 
@@ -125,7 +126,7 @@ class _ProgressCounter:
 
     def _report(self) -> None:
         if self.on_progress:
-            self.on_progress(FixProgress(self.done, self.total, self.runner.spent_usd))
+            self.on_progress(FixProgress(self.done, self.total, self.runner.spending(is_running=True)))
 
 
 class FixTrial:
@@ -313,6 +314,7 @@ class FixTrial:
         if self._resumed:
             notes.append(f"{format_count(self._resumed, 'replay')} came from an earlier try. --fresh starts over.")
 
+        spending = self._runner.spending()
         return FixReport(
             id=self._runner.id,
             run=self._recording.run,
@@ -331,7 +333,8 @@ class FixTrial:
             test=None if verdict == "harms" else _choose_test(replays[self._after]),
             scored_by=self._runner.criteria.describe(),
             evaluators=tuple(self._runner.criteria.evaluators),
-            spent_usd=self._runner.spent_usd,
+            spent_usd=spending.usd,
+            spent_at_least_usd=spending.at_least_usd,
             notes=tuple(notes),
         )
 

@@ -9,6 +9,7 @@ from msgspec import Struct
 from playhead.analysis.formatting import format_count, format_list
 from playhead.analysis.statistics import Interval, wilson_interval
 from playhead.evals.why.results import ReplayTally, ScoredReplay
+from playhead.replay.budget import Spending
 
 FixVerdict = Literal["helps", "harms", "not_established"]
 SimilarResult = Literal["passes", "broken", "unclear", "unchecked"]
@@ -84,8 +85,14 @@ class FixReport(Struct, frozen=True, kw_only=True):
     """The names of the evaluators among that."""
     spent_usd: float | None
     """What the trial cost, in US dollars. Null if that is not known."""
+    spent_at_least_usd: float = 0.0
+    """The part of that cost which is known."""
     notes: tuple[str, ...] = ()
     """What limits the result, and what to do about it."""
+
+    @property
+    def spending(self) -> Spending:
+        return Spending(self.spent_usd, self.spent_at_least_usd)
 
     @property
     def exit_status(self) -> int:

@@ -10,13 +10,13 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from playhead.analysis.formatting import format_cost, format_count
-from playhead.evals.compare_checks import sum_costs
+from playhead.analysis.formatting import format_count
 from playhead.evals.why.proof_answer import CHAIN_WARNING, Interruption, ProofFacts, explain_proof, format_confidence
 from playhead.evals.why.results import ScoredReplay
 from playhead.evals.why.runner import ReplaySeries, ScoredReplayRunner, ScoringOptions, ScoringSession
 from playhead.evals.why.search import StepSearch
 from playhead.formats.recording import Recording
+from playhead.replay.budget import Spending
 from playhead.replay.engine.costs import CostEstimate, sum_estimates
 from playhead.replay.engine.turns import read_turns
 from playhead.replay.options import ReplayContext, ReplayOptions
@@ -62,8 +62,8 @@ class ProofProgress(Struct, frozen=True, kw_only=True):
     """How many replays have ended."""
     calls: int
     """The live model calls of those replays."""
-    spent_usd: float | None
-    """What those replays cost in US dollars. Null if that is unknown."""
+    spending: Spending
+    """What the proof has cost so far."""
     step: int | None
     """The number of the model step that most likely decided the failure. Null if most likely none did."""
     confidence: float
@@ -75,8 +75,8 @@ class ProofProgress(Struct, frozen=True, kw_only=True):
     def text(self) -> str:
         """The progress in one line."""
         facts = [format_count(self.replays, "replay"), format_count(self.calls, "call")]
-        if self.spent_usd is not None:
-            facts.append(format_cost(self.spent_usd))
+        if self.spending.is_partly_known:
+            facts.append(self.spending.text)
         parts = [", ".join(facts)]
         if self.unjudged:
             parts.append(f"{self.unjudged} without a verdict")
@@ -104,6 +104,12 @@ class Proof(Struct, frozen=True, kw_only=True):
     """The live model calls of those replays."""
     spent_usd: float | None
     """What the proof cost in US dollars, with its judges and its simulator. Null if that is unknown."""
+    spent_at_least_usd: float = 0.0
+    """The part of that cost which is known."""
+
+    @property
+    def spending(self) -> Spending:
+        return Spending(self.spent_usd, self.spent_at_least_usd)
 
 
 class Prover:
@@ -269,7 +275,7 @@ class Prover:
         return ProofProgress(
             replays=len(replays),
             calls=sum(replay.calls for replay in replays),
-            spent_usd=sum_costs(replay.cost_usd for replay in replays),
+            spending=self._runner.spending(is_running=True),
             unjudged=sum(replay.passed is None for replay in replays),
             step=self._turns[belief.last_passing].n if belief.last_passing >= 0 else None,
             confidence=belief.confidence,
@@ -295,6 +301,7 @@ class Prover:
         elif explanation.basis:
             outcome = "no_step"
         progress = self._describe_progress()
+        spending = self._runner.spending()
         return Proof(
             id=self._runner.id,
             outcome=outcome,
@@ -302,7 +309,8 @@ class Prover:
             confidence=progress.confidence,
             replays=progress.replays,
             calls=progress.calls,
-            spent_usd=self._runner.spent_usd,
+            spent_usd=spending.usd,
+            spent_at_least_usd=spending.at_least_usd,
         )
 
 

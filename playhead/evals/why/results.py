@@ -24,8 +24,6 @@ class ScoredReplay(Struct, frozen=True, kw_only=True):
     """Why it failed, or why there is no verdict."""
     calls: int = 0
     """How many live model calls the agent made."""
-    cost_usd: float | None = 0.0
-    """What it cost in US dollars, with its judges and its simulator. Null if that is unknown."""
     simulated: bool = False
     """Whether a model made up one of its tool results or user's turns."""
     left_recording: bool = False

@@ -23,7 +23,7 @@ from msgspec.structs import replace
 
 from playhead.analysis.formatting import shorten
 from playhead.evals.batch import BatchLoop, open_batch_loop
-from playhead.evals.compare_checks import RunChecker, estimate_judging, read_recorded_sample, sum_costs
+from playhead.evals.compare_checks import RunChecker, estimate_judging, read_recorded_sample
 from playhead.evals.compare_replays import PlayedRun, Replayer, ReplayResources, check_prices, create_replayer
 from playhead.evals.evaluators.registry import create_evaluator
 from playhead.evals.resume import find_comparison_progress, fingerprint_replay
@@ -35,7 +35,7 @@ from playhead.journal.writer import JournalWriter
 from playhead.proxy.admission import LocalServer
 from playhead.proxy.transports.upstream import UpstreamTransport
 from playhead.replay.answers import has_finished
-from playhead.replay.budget import BUDGET_SPENT, ReservingBudget
+from playhead.replay.budget import BUDGET_SPENT, ReservingBudget, Spending
 from playhead.replay.engine.costs import CallEstimate, CostEstimate, sum_estimates
 from playhead.replay.engine.engine import live_config
 from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
@@ -131,12 +131,9 @@ class ScoredReplayRunner:
         """The work's id, which its replays have as the tag `why`."""
         return self._saved.id
 
-    @property
-    def spent_usd(self) -> float | None:
-        """What has been spent, or None if that is unknown. Under a budget, a call of unknown cost counts in full."""
-        if self._ledger.unknown_calls and self._options.budget is None:
-            return None
-        return round(self._ledger.spent, 10)
+    def spending(self, is_running: bool = False) -> Spending:
+        """Return what the work has cost. While it `is_running`, its calls in flight do not count yet."""
+        return self._ledger.spending(is_running)
 
     def prepare(self, recording: Recording, replay_options: ReplayOptions, arm: str) -> ReplaySeries:
         """Prepare replays of any recording, tagged with `arm`. With no model in the options, they use the recorded one.
@@ -322,7 +319,6 @@ class ScoringSession:
             passed=result.passed,
             note=shorten(result.note, _MAX_NOTE_LENGTH),
             calls=calls,
-            cost_usd=sum_costs([report.cost_usd if report else 0.0, result.cost_usd]),
             simulated=trial.simulated,
             left_recording=bool(report and report.lacks_tool_result),
             unfinished=trial.unfinished or result.may_retry or never_went_live,

@@ -99,8 +99,8 @@ class Reservation:
 
     def record_response(self, exchange: Exchange, response: ModelResponse) -> None:
         """Work out the call's cost. Raises TemporaryError if the budget's limit cut the response off."""
-        was_refused = exchange.response and exchange.response.status >= 400 and response.error
-        if exchange.mocked or was_refused:
+        was_rejected = exchange.response is not None and exchange.response.status >= 300
+        if exchange.mocked or was_rejected:
             self.cost = 0.0
         elif has_token_counts(self.turn.api, response.usage):
             self.cost = total_call_cost(exchange, self.turn.api, None, response, {})

@@ -41,7 +41,7 @@ def fix_test(bench, failed, change, replay=None, simulated=False, **reported):
     """Build the test of a change. Without `replay`, the engine makes one, under a budget that limits its output."""
     if replay is None:
         agent = EngineAgent(failed, change, bench.context, bench.context.config())
-        budget = ReservingBudget(100, SimpleNamespace(spent=0, note_spending=lambda amount, unknown: None))
+        budget = ReservingBudget(100, SimpleNamespace(spent=0, reserve=lambda _: None, settle=lambda *_: None))
         replay = asyncio.run(agent.replay_async(None, budget=budget)).recording
     reported = {"verdict": "helps", "evaluators": (), "change": describe_change(change)} | reported
     report = SimpleNamespace(test=PassingReplay(replay.run, simulated), **reported)

@@ -78,8 +78,8 @@ def test_the_deciding_call_is_named_with_the_counts_on_both_sides(bench):
     assert proof.confidence >= 0.98
     assert proof.calls == len(provider.seen)
     assert [update.replays for update in progress] == list(range(1, proof.replays + 1))
-    assert progress[0].spent_usd > 0
-    assert progress[-1].spent_usd == pytest.approx(proof.spent_usd)
+    assert progress[0].spending.usd > 0
+    assert progress[-1].spending.usd == pytest.approx(proof.spent_usd)
     assert prover(bench, story).estimate().resumed == 0
 
 

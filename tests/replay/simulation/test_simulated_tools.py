@@ -229,8 +229,11 @@ def test_the_simulators_calls_are_priced_and_recorded_apart_from_the_agents(benc
 class Ledger:
     spent = 0.0
 
-    def note_spending(self, amount, unknown):
+    def reserve(self, amount):
         self.spent += amount
+
+    def settle(self, reserved, cost):
+        self.spent += cost - reserved
 
 
 def test_the_simulator_is_not_called_past_the_budget(bench):
