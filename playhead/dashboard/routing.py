@@ -65,6 +65,10 @@ class RouteRegistry:
         """Register a POST route of the API. The function parses its own body, which `takes` only documents."""
         return functools.partial(self._add_api_route, "POST", path, takes=takes, status=status, stable=stable)
 
+    def delete(self, path: str) -> Callable[[_Function], _Function]:
+        """Register a DELETE route of the API. It runs outside the usual thread pool, since it may take long."""
+        return functools.partial(self._add_api_route, "DELETE", path, own_threads=True)
+
     def page(self, path: str, template: str, *, stable: bool = False) -> Callable[[_Function], _Function]:
         """Register a page, and a GET route for the same data under /api. The template gets the data as `view`."""
 
