@@ -21,7 +21,8 @@ from playhead.analysis.word_diff import common_prefix_length as common_prefix_le
 from playhead.analysis.word_diff import is_revision as is_revision
 from playhead.analysis.word_diff import word_diff as word_diff
 from playhead.schemas.messages import Message, TextPart, Tool
-from playhead.schemas.stats import Version, VersionText
+from playhead.schemas.stats import VersionText
+from playhead.schemas.versions import Version
 from playhead.wire.neutral import Prompt
 
 _CACHE_BYTES = 8 * 2**20
@@ -130,7 +131,7 @@ class Lineage:
         self._tool_words = {version: _tool_words(text.tools) for version, text in texts.items()}
 
     def previous(self, version: Version, earlier: Sequence[Version]) -> Predecessor | None:
-        """Return the latest earlier version of the same module. `earlier` must be sorted latest first.
+        """Return the latest earlier version of the same module. `earlier` must be sorted by last use, latest first.
 
         Where module labels are missing, guess: take the latest version that shares half its words in both prompt and
         tools, or else the latest with the same prompt or the same tools.

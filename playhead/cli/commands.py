@@ -26,6 +26,7 @@ from playhead.cli import (
     serve,
     stats,
     suite,
+    versions,
     why,
 )
 from playhead.render.terminal import print_message
@@ -52,7 +53,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "route": route.route,
     "policies": route.policies,
     "stats": stats.stats,
-    "versions": stats.versions,
+    "versions": versions.versions,
     "reindex": data.reindex,
     "export": data.export,
     "import": data.import_,

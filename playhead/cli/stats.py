@@ -1,4 +1,4 @@
-"""The commands that look across all runs: `stats`, `versions` and `sql`."""
+"""The commands that look across all runs: `stats` and `sql`."""
 
 import itertools
 import sys
@@ -15,7 +15,6 @@ from playhead.render.terminal import csv_lines, escape_controls, print_json, pri
 from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
-    from playhead.store.filters import Scope
     from playhead.store.user_sql import QueryResult
 
 _MAX_TABLE_ROWS = 1000
@@ -65,61 +64,6 @@ def stats(
         print_message("No run has been recorded yet. Try `playhead demo`.")
     if statistics.shortened:
         print_message(f"\nThere are more {', '.join(statistics.shortened)}. Raise --limit to see them.")
-
-
-def versions(
-    version_id: Annotated[
-        str, typer.Argument(metavar="VERSION", help="Show how this version differs from the previous one.")
-    ] = "",
-    module: Annotated[str, typer.Option("--module", metavar="NAME", help="Only versions that this module used.")] = "",
-    tag: TagsOption = None,
-    user: UserOption = "",
-    session: SessionOption = "",
-    since: SinceOption = "",
-    until: UntilOption = "",
-    limit: Annotated[int, typer.Option(metavar="N", help="List at most this many versions, up to 200.")] = 50,
-    as_json: AsJsonOption = False,
-) -> None:
-    """List the versions of your system prompts and tools.
-
-    A version is one system prompt with one set of tools. The newest comes first. Name a version to see its diff.
-
-    The pass rate covers real runs whose scores give a verdict. With a filter on runs, Playhead lists the versions that
-    those runs used, and counts only their calls and scores.
-    """
-    from playhead.render.stats_text import format_version_table
-    from playhead.store.filters import Scope
-    from playhead.store.versions import list_versions
-
-    scope = Scope(tag or (), since, until=until, user=stored_id(user), session=stored_id(session))
-    if version_id:
-        _show_version(version_id, scope, as_json)
-        return
-
-    with open_store() as database:
-        found = list_versions(database, module, limit, scope=scope)
-    if as_json:
-        print_json({"versions": found})
-    elif found:
-        print_result(format_version_table(found))
-    elif not scope.is_everything:
-        print_message("No version matches.")
-    elif module:
-        print_message(f"No recorded call of the module {module} has a system prompt or tools.")
-    else:
-        print_message("No recorded call has a system prompt or tools.")
-
-
-def _show_version(version_id: str, scope: "Scope", as_json: bool) -> None:
-    from playhead.render.stats_text import format_version
-    from playhead.store.versions import get_version
-
-    with open_store() as database:
-        version = get_version(database, version_id, scope)
-    if as_json:
-        print_json(version)
-    else:
-        print_result(format_version(version))
 
 
 def sql(

@@ -1,4 +1,4 @@
-"""Formats what `playhead stats`, `playhead versions` and `playhead sql` print."""
+"""Formats what `playhead stats` and `playhead sql` print."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeVar
@@ -19,8 +19,6 @@ from playhead.schemas.stats import (
     Stats,
     TargetStats,
     ToolStats,
-    Version,
-    VersionDetail,
 )
 
 _STATUSES = ("clean", "recovered", "degraded", "incomplete", "failed", "running")
@@ -129,54 +127,6 @@ def _call_cells(row: CallFigures) -> list[str]:
         formatting.format_total_cost(row.cost_usd, row.at_least),
         _format_pass_rate(row.pass_rate),
     ]
-
-
-def format_version_table(versions: Iterable[Version]) -> str:
-    """Return a table of prompt versions. The last column has what changed, or the start of a new prompt."""
-    headings = ["VERSION", "FIRST SEEN", "CALLS", "RUNS PASSED", "MODULE", "PREVIOUS", "CHANGE OR PROMPT"]
-    return format_table([headings, *map(_version_cells, versions)])
-
-
-def _version_cells(version: Version) -> list[str]:
-    previous = version.previous or ""
-    if previous and version.guess:
-        previous += " (guess)"
-    return [
-        version.id,
-        format_local_time(version.first_seen),
-        f"{version.calls:,}",
-        _format_pass_rate(version.pass_rate),
-        ", ".join(version.modules)[:_MAX_LABEL_LENGTH],
-        previous,
-        "; ".join(version.changes) or version.title,
-    ]
-
-
-def format_version(version: VersionDetail) -> str:
-    """Describe one prompt version: its diff from the previous version, or its whole text if it has no predecessor."""
-    title = f"Version {version.id}"
-    if version.modules:
-        title += f" of {', '.join(version.modules)}"
-    calls = formatting.format_count(version.calls, "call")
-    lines = [
-        f"{title} was used in {calls}, first at {format_local_time(version.first_seen)} in step {version.first_step}."
-    ]
-
-    if version.pass_rate.scored:
-        lines.append(f"Scored runs that passed: {_format_pass_rate(version.pass_rate)}")
-
-    if version.previous:
-        previous = version.previous
-        if version.guess:
-            previous += ", the latest similar version"
-        lines += [f"Compared with {previous}: {'; '.join(version.changes)}", "", version.diff]
-        return "\n".join(lines)
-
-    lines += ["No earlier version is similar to it.", ""]
-    if version.system:
-        lines.append(version.system)
-    lines += [f"tool {tool.name}: {tool.description}" for tool in version.tools]
-    return "\n".join(lines)
 
 
 def format_query_table(names: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

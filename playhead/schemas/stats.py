@@ -198,44 +198,6 @@ class VersionText(Struct, frozen=True):
     """The tool definitions."""
 
 
-class Version(Struct, frozen=True, kw_only=True):
-    """A version of a system prompt and its tools, and how it was used."""
-
-    id: str
-    """The version's id."""
-    title: str
-    """The start of the prompt."""
-    modules: list[str]
-    """The modules that used it, up to 20."""
-    first_seen: datetime
-    """When it was first used."""
-    last_seen: datetime
-    """When it was last used."""
-    first_step: str
-    """The first step that used it."""
-    calls: int
-    """The number of calls that used it."""
-    previous: str | None = None
-    """The id of the version that it replaced."""
-    guess: bool = False
-    """Whether `previous` was chosen by similarity, because no module label connects the two."""
-    changes: tuple[str, ...] = ()
-    """What differs from the previous version."""
-    pass_rate: PassRate = PassRate()
-    """How many of the real runs that used it passed."""
-
-
-class VersionDetail(Version, frozen=True, kw_only=True):
-    """A version with its content and its differences from the previous one."""
-
-    diff: str
-    """A diff against the previous version. Empty if there is none."""
-    system: str
-    """The system prompt."""
-    tools: tuple[Tool, ...]
-    """The tool definitions."""
-
-
 class Window(Struct, frozen=True):
     """A span of time that is divided into equal slots. A series over the window has one entry for each slot."""
 

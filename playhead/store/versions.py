@@ -4,8 +4,9 @@ A long-lived agent connects to its MCP servers once and then serves many runs, s
 other run. A replayed agent starts by connecting, so its recording borrows the latest of those exchanges.
 """
 
+import re
 from collections.abc import Iterable, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
@@ -19,12 +20,13 @@ from playhead.schemas.events import Handshake, Started
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.readings import Reading
 from playhead.schemas.runs import Step
-from playhead.schemas.stats import Version, VersionDetail, VersionText
+from playhead.schemas.stats import VersionText
+from playhead.schemas.versions import Version, VersionDetail, VersionList
 from playhead.store import filters
-from playhead.store.database import Database, from_microseconds
-from playhead.store.filters import EVERYTHING, NOT_IN_A_JUDGES_RUN, Conditions, Scope, check_length
+from playhead.store.database import Database, from_microseconds, to_microseconds
+from playhead.store.filters import EVERYTHING, IS_WHY_REPLAY, REAL_RUNS, START, Conditions, Scope, check_length
 from playhead.store.read import get_readings, get_recording, get_version_texts
-from playhead.store.stats import PASS_RATE_OF_CALLS, parse_pass_rate
+from playhead.store.version_figures import add_figures
 from playhead.wire import mcp
 
 _MAX_AGE = timedelta(days=90)
@@ -142,39 +144,68 @@ MAX_VERSIONS = 200
 _MAX_PREDECESSORS = 200  # how many earlier versions are considered as the one that a version replaced
 _MAX_MODULES = 20
 _NO_LIMIT = 2**31
+_CURSOR = re.compile(r"(?P<first_seen>[0-9]{1,18})-(?P<id>[0-9a-f]{1,64})")
+
+# A version is deployed once a real run has used it. This is decided on reading, so it holds for rows of any age.
+_IN_A_REAL_RUN = f"run IN (SELECT id FROM {REAL_RUNS} WHERE NOT {IS_WHY_REPLAY})"
+
+
+def get_version_page(
+    database: Database, module: str = "", limit: int = 50, scope: Scope = EVERYTHING, cursor: str = ""
+) -> VersionList:
+    """Return a page of the deployed versions with their figures, newest first.
+
+    A scope keeps the versions that its calls used, and only its runs and calls count in the figures.
+    """
+    if not 1 <= limit <= MAX_VERSIONS:
+        raise PlayheadError(f"limit must be from 1 to {MAX_VERSIONS}. To get more versions, pass `next` as the cursor.")
+    found = _find_versions(database, module, limit + 1, scope, cursor, with_calls=True)
+    listed = add_figures(database, found[:limit], scope)
+    if len(found) <= limit:
+        return VersionList(listed, next=None)
+    return VersionList(listed, next=f"{to_microseconds(listed[-1].first_seen)}-{listed[-1].id}")
 
 
 def list_versions(
     database: Database, module: str = "", limit: int = 50, with_calls: bool = True, scope: Scope = EVERYTHING
 ) -> list[Version]:
-    """Return the latest versions, newest first.
+    """Return the latest deployed versions, newest first.
 
-    A scope keeps the versions that its runs used, and only its runs count in `calls` and `pass_rate`.
     Without `with_calls`, versions have no figures and no `first_step`, and the query takes a fraction of the time.
     """
-    if not 1 <= limit <= MAX_VERSIONS:
-        raise PlayheadError(f"limit must be from 1 to {MAX_VERSIONS}. Filter by module to see other versions.")
+    if with_calls:
+        return get_version_page(database, module, limit, scope).versions
+    return _find_versions(database, module, limit, scope, cursor="", with_calls=False)
+
+
+def _find_versions(
+    database: Database, module: str, limit: int, scope: Scope, cursor: str, with_calls: bool
+) -> list[Version]:
     check_length((), module)
     having = Conditions()
+    if cursor:
+        match = _CURSOR.fullmatch(cursor)
+        if not match:
+            raise PlayheadError("that cursor is not valid. Pass the `next` of an earlier response unchanged.")
+        having = _older_than(int(match["first_seen"]), match["id"])
+
+    # A version's predecessor may not match the filters, so all versions are read before those that match are picked.
+    is_filtered = bool(module) or not scope.is_everything
+    found = _query_versions(database, having, _NO_LIMIT if is_filtered else limit + _MAX_PREDECESSORS, with_calls)
+    positions = list(range(len(found)))
     if module:
-        having.add(f"has(modules, {having.bind_text(module)})")
-
-    # A version's predecessor may be outside the scope, so all versions are read before those in it are picked.
-    if scope.is_everything:
-        found = _query_versions(database, having, limit + _MAX_PREDECESSORS, with_calls)
-        positions = list(range(len(found)))[:limit]
-    else:
-        found = _query_versions(database, having, _NO_LIMIT, with_calls)
+        positions = [position for position in positions if module in found[position].modules]
+    if not scope.is_everything:
         used = _find_used_versions(database, scope)
-        positions = [position for position, version in enumerate(found) if version.id in used][:limit]
+        positions = [position for position in positions if found[position].id in used]
 
-    histories = [found[position : position + 1 + _MAX_PREDECESSORS] for position in positions]
-    texts = get_version_texts(database, list({version.id for history in histories for version in history}))
-    lineage = versions.Lineage(texts)
-    listed = [_describe(version, earlier, lineage, texts) for version, *earlier in histories]
-    if not with_calls:
-        return listed
-    return _add_figures(database, listed, scope)
+    histories = [found[position : position + 1 + _MAX_PREDECESSORS] for position in positions[:limit]]
+    return _describe_all(database, histories)
+
+
+def _older_than(first_seen: int, version_id: str) -> Conditions:
+    having = Conditions()
+    return having.add(f"(first, setup) < ({having.bind(first_seen, 'Int64')}, {having.bind_text(version_id)})")
 
 
 def _find_used_versions(database: Database, scope: Scope) -> set[str]:
@@ -183,34 +214,18 @@ def _find_used_versions(database: Database, scope: Scope) -> set[str]:
     return {version_id.decode() for (version_id,) in rows}
 
 
-def _add_figures(database: Database, listed: list[Version], scope: Scope) -> list[Version]:
-    """Give each version the pass rate of the real runs in a scope. A scope that filters also narrows `calls`."""
-    where = filters.real_traffic(scope).is_in("setup", [version.id for version in listed])
-    rows = database.query(
-        f"SELECT setup, uniqExact(id), {PASS_RATE_OF_CALLS} FROM {filters.VERSIONED_STEPS} "
-        f"WHERE {where} GROUP BY setup",
-        where.parameters,
-    )
-    figures = {version_id.decode(): (calls, pass_counts) for version_id, calls, pass_counts in rows}
-    updated = []
-    for version in listed:
-        calls, pass_counts = figures.get(version.id, (0, (0, 0)))
-        if scope.is_everything:
-            calls = version.calls
-        updated.append(replace(version, calls=calls, pass_rate=parse_pass_rate(pass_counts)))
-    return updated
-
-
 def get_version(database: Database, name: str, scope: Scope = EVERYTHING) -> VersionDetail:
-    """Return a version with its text and its diff. `name` is an id, or a prefix of exactly one id."""
-    version = _find_version(database, name)
-    is_earlier = Conditions()
-    is_earlier.add(f"(first, setup) < ({is_earlier.bind_time(version.first_seen)}, {is_earlier.bind_text(version.id)})")
-    earlier = _query_versions(database, is_earlier, _MAX_PREDECESSORS)
-    texts = get_version_texts(database, [other.id for other in (version, *earlier)])
+    """Return a version with its text and its diff. `name` is an id, or a prefix of exactly one id.
 
-    version = _describe(version, earlier, versions.Lineage(texts), texts)
-    [version] = _add_figures(database, [version], scope)
+    This also finds a prompt that was only tried, since its steps link to it.
+    """
+    version = _find_version(database, name)
+    earlier = _query_versions(database, _older_than(to_microseconds(version.first_seen), version.id), _MAX_PREDECESSORS)
+    [version] = _describe_all(database, [[version, *earlier]])
+    if version.deployed:
+        [version] = add_figures(database, [version], scope)
+
+    texts = get_version_texts(database, list(filter(None, [version.id, version.previous])))
     text = texts[version.id]
     diff = ""
     if version.previous:
@@ -219,7 +234,10 @@ def get_version(database: Database, name: str, scope: Scope = EVERYTHING) -> Ver
 
 
 def _find_version(database: Database, name: str) -> Version:
-    matches = _query_versions(database, Conditions().starts_with("setup", name[:100]), limit=2)
+    has_prefix = Conditions().starts_with("setup", name[:100])
+    matches = _query_versions(database, has_prefix, limit=2)
+    if not matches:
+        matches = _query_versions(database, has_prefix, limit=2, deployed=False)
     if not name or not matches:
         raise NotFoundError(f"there is no version '{name}'. `playhead versions` lists them.")
     if len(matches) > 1:
@@ -229,13 +247,18 @@ def _find_version(database: Database, name: str) -> Version:
     return matches[0]
 
 
-def _query_versions(database: Database, having: Conditions, limit: int, with_calls: bool = True) -> list[Version]:
-    """Return how the matching versions were used, newest first. Their titles and predecessors are not filled in."""
-    where = Conditions("setup != ''", NOT_IN_A_JUDGES_RUN)
-    calls_and_source = "argMin(id, ts), count() FROM steps FINAL" if with_calls else "'', 0 FROM steps"
+def _query_versions(
+    database: Database, having: Conditions, limit: int, with_calls: bool = True, deployed: bool = True
+) -> list[Version]:
+    """Return when the matching versions were used, newest first. Their titles and predecessors are not filled in.
+
+    With `deployed`, only the steps of real runs count. Without it, only the other steps do.
+    """
+    where = Conditions("setup != ''", _IN_A_REAL_RUN if deployed else f"NOT {_IN_A_REAL_RUN}")
+    first_step_and_source = "argMin(id, ts) FROM steps FINAL" if with_calls else "'' FROM steps"
     rows = database.query(
         f"SELECT setup, arraySort(groupUniqArrayIf({_MAX_MODULES})(toString(module), module != '')) AS modules, "
-        f"toUnixTimestamp64Micro(min(ts)) AS first, toUnixTimestamp64Micro(max(ts)), {calls_and_source} "
+        f"toUnixTimestamp64Micro(min(ts)) AS first, toUnixTimestamp64Micro(max(ts)), {first_step_and_source} "
         f"WHERE {where} GROUP BY setup HAVING {having} ORDER BY first DESC, setup DESC LIMIT {limit}",
         having.parameters,
     )
@@ -247,10 +270,44 @@ def _query_versions(database: Database, having: Conditions, limit: int, with_cal
             first_seen=from_microseconds(first),
             last_seen=from_microseconds(last),
             first_step=first_step.decode(),
-            calls=calls,
+            deployed=deployed,
         )
-        for version_id, modules, first, last, first_step, calls in rows
+        for version_id, modules, first, last, first_step in rows
     ]
+
+
+def _describe_all(database: Database, histories: Sequence[Sequence[Version]]) -> list[Version]:
+    """Describe the first version of each history. The rest of a history are the versions that appeared before it."""
+    if not histories:
+        return []
+    texts = get_version_texts(database, list({version.id for history in histories for version in history}))
+    lineage = versions.Lineage(texts)
+    uses = _find_last_uses(database, [history[0].first_seen for history in histories])
+    return [
+        _describe(version, _sort_by_last_use(earlier, uses, version.first_seen), lineage, texts)
+        for version, *earlier in histories
+    ]
+
+
+def _find_last_uses(database: Database, times: Sequence[datetime]) -> dict[str, list[int]]:
+    """Return when each version was last used before each of these times, in microseconds."""
+    bounds = sorted({0, *map(to_microseconds, times)})
+    rows = database.query(
+        f"SELECT setup, groupArray(last) FROM (SELECT setup, max({START}) AS last FROM steps "
+        f"WHERE setup != '' AND {_IN_A_REAL_RUN} AND {START} < {bounds[-1]} "
+        f"GROUP BY setup, roundDown({START}, CAST({bounds}, 'Array(Int64)'))) GROUP BY setup"
+    )
+    return {version_id.decode(): last_uses for version_id, last_uses in rows}
+
+
+def _sort_by_last_use(earlier: Sequence[Version], uses: dict[str, list[int]], time: datetime) -> list[Version]:
+    """Put the version that was in use at a time first. After a rollback, that is not the one that appeared last."""
+    end = to_microseconds(time)
+
+    def last_use(version: Version) -> int:
+        return max((use for use in uses.get(version.id, ()) if use < end), default=end)
+
+    return sorted(earlier, key=last_use, reverse=True)
 
 
 def _describe(
@@ -258,7 +315,7 @@ def _describe(
 ) -> Version:
     """Fill in a version's title, the earlier version that it replaced, and what changed."""
     version = replace(version, title=versions.version_title(texts[version.id]))
-    predecessor = lineage.previous(version, earlier[:_MAX_PREDECESSORS])
+    predecessor = lineage.previous(version, earlier)
     if not predecessor:
         return version
     previous, is_guess = predecessor

@@ -7,12 +7,9 @@ from msgspec import Struct
 
 from playhead.dashboard.routing import AppServices, RouteRegistry, ScopeQuery
 from playhead.schemas.events import PolicyUse
-from playhead.schemas.stats import (
-    Version,
-    VersionDetail,
-)
+from playhead.schemas.versions import VersionDetail, VersionList
 from playhead.store.read import get_policy, list_policies
-from playhead.store.versions import get_version, list_versions
+from playhead.store.versions import get_version, get_version_page
 
 routes = RouteRegistry("Versions")
 
@@ -24,29 +21,26 @@ class PolicyList(Struct, frozen=True):
     """The policies, newest first."""
 
 
-class VersionList(Struct, frozen=True):
-    """A list of prompt versions."""
-
-    versions: list[Version]
-    """The versions, newest first."""
-
-
 @routes.page("/versions", "versions.html", stable=True)
 def versions(
     services: AppServices,
     scope: ScopeQuery,
     module: Annotated[str, Query(description="Only versions that this module used.")] = "",
     limit: Annotated[int, Query(description="Return at most this many versions, up to 200.")] = 50,
+    cursor: Annotated[str, Query(description="The `next` of an earlier response, to get the following page.")] = "",
 ) -> VersionList:
-    """List the versions of system prompts and tools, newest first."""
-    return VersionList(list_versions(services.database(), module, limit, scope=scope))
+    """List the versions of system prompts and tools, newest first, each with how it did against the previous one.
+
+    A prompt that was only tried in a replay or an experiment, or used by a judge, is not listed.
+    """
+    return get_version_page(services.database(), module, limit, scope, cursor)
 
 
 @routes.page("/versions/{id}", "version.html", stable=True)
 def version(
     services: AppServices, scope: ScopeQuery, id: Annotated[str, Path(description="A prompt version's id.")]
 ) -> VersionDetail:
-    """Get a prompt version, with its text and its diff from the previous version."""
+    """Get a prompt version, with its text, and its diff and figures against the previous version."""
     return get_version(services.database(), id, scope)
 
 
