@@ -12,7 +12,7 @@ Each link has a role:
 import itertools
 from collections.abc import Iterable, Iterator
 
-from playhead.analysis.findings.summary import is_halt
+from playhead.analysis.findings.summary import is_halt, is_stop
 from playhead.analysis.formatting import format_call, format_count, format_error, shorten
 from playhead.analysis.reading.tool_errors import find_crash_line
 from playhead.schemas.exchange import HALT_FAULTS
@@ -46,6 +46,8 @@ def findings_off_the_path(run: Run) -> list[Finding]:
 
     def is_shown(finding: Finding) -> bool:
         if finding == run.cause or finding.kind in ("crash", "failed_score"):
+            return True
+        if run.stop and is_stop(finding) and not finding.recovered:  # the stop has a notice of its own
             return True
         if finding.kind == "tool_error" and finding.step in malformed:  # the malformed call explains it
             return True
@@ -227,7 +229,7 @@ def _ending(run: Run, cause: Finding) -> PathLink | None:
     if not turns:
         return None
     scored = " and was scored as failed" if run.passed is False else ""
-    if run.stopped and is_halt(cause):
+    if run.stopped:
         return PathLink("end", None, f"the run is stopped, and its calls are refused{scored}")
     last_answered = next((step for step in reversed(turns) if not step.error), None)
     if not last_answered or (run.status == "failed" and turns[-1].error):

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
+from playhead.analysis.telling_argument import find_telling_argument
 from playhead.schemas.exchange import RESUME_ADVICE_PREFIX, STDIO
 from playhead.schemas.routing import Attempt
 from playhead.schemas.runs import FanOut, Finding, KnownTotals, Run, RunSummary, Score, Step, ToolUse, Usage
@@ -21,6 +22,7 @@ UNKNOWN = "unknown"
 _MIN_SHOWN_WAIT_MS = 10
 _MIN_SHOWN_GAP_MS = 500
 _MAX_SHOWN_ARGUMENTS = 12
+_MAX_LABEL_ARGUMENT_CHARS = 80
 _SENTENCE_ENDINGS = (".", "!", "?", "。", "…")
 _HEADLINE_OPENINGS = {
     "failed": "The run failed",
@@ -166,6 +168,13 @@ def format_run_cost(run: RunSummary) -> str:
     return format_total_cost(run.cost_usd, run.at_least)
 
 
+def format_run_duration(run: RunSummary) -> str:
+    """Format how long a run took. The stored duration of a running run lacks the call that it is waiting for."""
+    if run.status == "running":
+        return "running"
+    return format_duration(run.duration_ms)
+
+
 def format_step_cost(step: Step) -> str:
     return format_total_cost(step.cost_usd, KnownTotals(cost_usd=step.cost_at_least_usd or 0.0))
 
@@ -187,6 +196,10 @@ def format_headline(run: Run) -> str:
         return f"The run is still going, after {format_count(run.step_count, 'step')}."
     if run.status == "incomplete":
         return "The run stopped before it had an answer."
+    if run.stopped:
+        return "The run was scored as passed, but it is stopped."
+    if run.shown_status == "unchecked":
+        return "Not checked: the original failed, and nothing has scored this replay."
     errors = [finding for finding in run.findings if finding.class_ != "advice"]
     if run.passed and not all(error.recovered for error in errors):
         return f"The run was scored as passed, despite {format_count(len(errors), 'error')} on the way."
@@ -216,7 +229,8 @@ def run_facts(run: RunSummary) -> list[str]:
         facts.append(format_count(run.tool_calls, "tool call"))
     if other_calls := run.step_count - run.model_calls - run.tool_calls:
         facts.append(format_count(other_calls, "other call"))
-    facts.append(format_duration(run.duration_ms))
+    if run.status != "running":
+        facts.append(format_duration(run.duration_ms))
     if run.model_calls:
         facts += _usage_facts(format_run_tokens(run), format_run_cost(run))
     return facts
@@ -257,13 +271,34 @@ def _format_recovery(failed: Step | None, succeeded: Step | None) -> str:
 def format_score(score: Score) -> str:
     """Format a score as in "failed on 'tone' (0.2): too curt"."""
     text = {True: "passed", False: "failed", None: "rated"}[score.ok]
-    if score.name != "default":
-        text += f" on '{score.name}'"
+    text += format_score_name(score.name)
     if score.value is not None:
         text += f" ({score.value:g})"
     if score.note:
         text += f": {shorten(score.note, 500)}"
     return text
+
+
+def format_score_name(name: str) -> str:
+    """Format the words that follow a verdict, as in " on 'tone'". A score with no name of its own has none."""
+    if name == "default":
+        return ""
+    return f" on '{name}'"
+
+
+def format_ineffective_pass(run: Run) -> str | None:
+    """If a person has passed a run that other scores still fail, say which."""
+    has_pass = any(score.ok and score.source == "person" and not score.step for score in run.scores)
+    if not has_pass or not run.failing_scores:
+        return None
+    numbers = run.numbers
+    names = []
+    for score in run.failing_scores:
+        name = f"'{score.name}'"
+        if score.is_of_one_step and score.step in numbers:
+            name += f" of step {numbers[score.step]}"
+        names.append(name)
+    return f"The run stays failed until you change or remove each failing score: {format_list(names)}."
 
 
 def format_fan_out(fan_out: FanOut) -> str:
@@ -291,6 +326,14 @@ def step_name(step: Step) -> str:
     if step.rpc:
         return f"{step.upstream} {step.rpc}"
     return format_request_line(step)
+
+
+def step_label(step: Step) -> str:
+    """Name a step so that it differs from its neighbours, as in "Bash: pytest -q"."""
+    name = step_name(step)
+    if step.tool and (argument := find_telling_argument(step.tool.arguments)):
+        return f"{name}: {shorten(argument, _MAX_LABEL_ARGUMENT_CHARS)}"
+    return name
 
 
 def format_request_line(step: Step) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from playhead.analysis.formatting import format_fan_out
-from playhead.analysis.versions import DiffSpan, is_revision, word_diff
+from playhead.analysis.word_diff import DiffSpan, is_revision, word_diff
 from playhead.schemas import jsontext
 from playhead.schemas.messages import MediaPart, Message, OtherPart, Part, Tool, ToolCallPart, ToolResultPart
 from playhead.schemas.runs import Run, Step

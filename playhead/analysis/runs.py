@@ -137,6 +137,13 @@ class _TimedStep(NamedTuple):
     is_requested_call: bool = False  # goes before any other step with the same time
 
 
+class _ReportedResult(NamedTuple):
+    """A tool's result, and the step whose request has it."""
+
+    result: ResultFact
+    step: str
+
+
 def assemble_steps(readings: Sequence[Reading], long_results: LongResults) -> tuple[Step, ...]:
     """Build all the steps of a run, and number them in time order.
 
@@ -207,13 +214,14 @@ def _pair_traffic(readings: Sequence[Reading]) -> list[ToolAttempt]:
     return list(attempts)
 
 
-def _index_results(readings: Sequence[Reading]) -> dict[str, ResultFact]:
+def _index_results(readings: Sequence[Reading]) -> dict[str, _ReportedResult]:
     """Map each requested call's tool step to the first result that a request reported for it."""
-    results: dict[str, ResultFact] = {}
+    results: dict[str, _ReportedResult] = {}
     for reading in readings:
         for result in reading.facts.results:
             if reading.step.parent and result.call is not None:
-                results.setdefault(tool_step_id(reading.step.parent, result.call), result)
+                tool_step = tool_step_id(reading.step.parent, result.call)
+                results.setdefault(tool_step, _ReportedResult(result, reading.step.id))
     return results
 
 
@@ -229,7 +237,7 @@ def _to_ms(span: timedelta) -> float:
     return span / timedelta(milliseconds=1)
 
 
-def _requested_steps(reading: Reading, ended_at: datetime, results: Mapping[str, ResultFact]) -> Iterator[Step]:
+def _requested_steps(reading: Reading, ended_at: datetime, results: Mapping[str, _ReportedResult]) -> Iterator[Step]:
     """Yield a tool step for each call in a response, as the message history shows it."""
     step = reading.step
     if step.error:
@@ -254,7 +262,7 @@ def _unrequested_steps(readings: Sequence[Reading]) -> dict[str, Step]:
             if result.call is not None:
                 continue
             tool = ToolUse(name=result.name or "", arguments=result.arguments, call_id=result.call_id)
-            step = _history_step(late_step_id(request.id, position), request, tool, result)
+            step = _history_step(late_step_id(request.id, position), request, tool, _ReportedResult(result, request.id))
             if request.parent:
                 steps[step.id] = replace(step, parent=request.parent)
             else:
@@ -262,12 +270,14 @@ def _unrequested_steps(readings: Sequence[Reading]) -> dict[str, Step]:
     return steps
 
 
-def _history_step(step_id: str, model_step: Step, tool: ToolUse, result: ResultFact | None) -> Step:
+def _history_step(step_id: str, model_step: Step, tool: ToolUse, reported: _ReportedResult | None) -> Step:
     """Build a tool step with the run, labels and time of the model step that shows it."""
     error = None
-    is_simulated = bool(result and result.simulated)
-    if result:
-        tool = replace(tool, result=result.text, state="returned", guess=result.guess)
+    is_simulated = False
+    if reported:
+        result = reported.result
+        is_simulated = result.simulated
+        tool = replace(tool, result=result.text, state="returned", guess=result.guess, reported_in=reported.step)
         if result.error:
             error = Fault("tool_error", result.error)
     return Step(
@@ -339,6 +349,7 @@ def _fill_outcome(last_try: Step, from_history: Step) -> Step:
     reported = from_history.tool
     assert tool
     assert reported
+    tool = replace(tool, reported_in=reported.reported_in)
     last_try = replace(last_try, simulated=last_try.simulated or from_history.simulated)
     if tool.state == "unanswered":
         tool = replace(tool, result=reported.result, state=reported.state)

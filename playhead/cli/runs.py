@@ -133,6 +133,7 @@ def score(
     Give --pass, --fail or --value. A run can have several scores, and a new one replaces a person's earlier score with
     the same name and step. A failing score of a step fails the run.
     """
+    from playhead.analysis.formatting import format_ineffective_pass
     from playhead.recorder.interventions import record_score, remove_score
     from playhead.store.read import get_run
     from playhead.store.runs import resolve_run
@@ -159,7 +160,9 @@ def score(
 
     with open_store() as database:  # Opening it again takes in the change.
         run = get_run(database, run.id)
-    print_message(f"{done} The run's status is now {run.status}.")
+    print_message(f"{done} The run's status is now {run.shown_status}.")
+    if passed and (remark := format_ineffective_pass(run)):
+        print_message(f"{remark} To choose one, give --name and --step.")
     if as_json:
         print_json(run.summary())
 

@@ -12,6 +12,8 @@ from fastapi import Request, Response
 from msgspec.structs import replace
 
 from playhead.analysis import formatting
+from playhead.analysis.findings.scores import format_group_title
+from playhead.analysis.findings.summary import is_stop
 from playhead.analysis.versions import word_diff
 from playhead.analysis.why.answers import is_only_a_score
 from playhead.dashboard import charts, markup
@@ -160,6 +162,11 @@ _jinja.globals |= {
     "format_count": formatting.format_count,
     "format_duration": formatting.format_duration,
     "format_finding": formatting.format_finding,
+    "format_group_title": format_group_title,
+    "format_ineffective_pass": formatting.format_ineffective_pass,
+    "format_run_duration": formatting.format_run_duration,
+    "is_stop": is_stop,
+    "step_label": formatting.step_label,
     "format_request_line": formatting.format_request_line,
     "format_run_tokens": formatting.format_run_tokens,
     "has_routing_details": formatting.has_routing_details,

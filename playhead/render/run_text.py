@@ -38,9 +38,9 @@ def _run_cells(run: RunSummary) -> list[str]:
     return [
         run.id,
         format_local_time(run.started_at),
-        run.status,
+        run.shown_status,
         str(run.step_count),
-        formatting.format_duration(run.duration_ms),
+        formatting.format_run_duration(run),
         formatting.format_run_cost(run),
         badges + run.title,
     ]
@@ -48,7 +48,7 @@ def _run_cells(run: RunSummary) -> list[str]:
 
 def format_run_summary(run: Run) -> str:
     """Summarize a run: its status and totals, then what went wrong, its scores, and what people did about it."""
-    status: str = run.status
+    status = run.shown_status
     if run.exit_code:
         status += f" (exit {run.exit_code})"
     heading = f"run {run.id} {status}: {', '.join(formatting.run_facts(run))}"

@@ -26,6 +26,8 @@ JUDGED_RUN_TAG = "playhead.judged_run"
 """Holds the id of the run that a judge's calls are about."""
 WHY_TAG = "playhead.why"
 """Marks a replay that `playhead why` made. Its value is `proof` or `fix`."""
+UNCHECKED_TAG = "playhead.unchecked"
+"""Marks a replay whose original failed in a way that the replay did not check again."""
 TRIAL_TAG = "playhead.trial"  # marks the runs of an experiment, whose failures are expected
 TASK_TAG = "task"  # names the task, so that its passing and failed runs can be compared
 EXPERIMENT_TAG = "experiment"  # holds the experiment's id
@@ -72,6 +74,8 @@ class ToolUse(Struct, frozen=True, kw_only=True):
     """The ids of the exchanges that carried the call, if the tool's own traffic was recorded."""
     call_id: str | None = None
     """The id that the model gave the call."""
+    reported_in: str | None = None
+    """The id of the step whose request told the model the result."""
     state: Literal["returned", "unanswered", "answer", "ending"] = "returned"
     """Whether the call `returned`, is `unanswered`, or needs no result: it is the model's final `answer`, or an
     `ending` such as a transfer to a person."""
@@ -237,6 +241,8 @@ class Finding(Struct, frozen=True, kw_only=True):
     """The tool that it is about."""
     gate: str | None = None
     """The gate that it is about."""
+    score: str | None = None
+    """The name of the score that it is about."""
     target: str | None = None
     """The route's target, for a failed attempt."""
     recovered: bool = False
@@ -407,8 +413,8 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     """The command's exit code."""
     cause: Finding | None = None
     """The first finding that the run never recovered from. A step that a person scored as failed comes before all
-    others, and then a limit or a stop. A run that has `passed` has none. For a stored run that a score has failed, it
-    follows the answer of `playhead why`."""
+    others, and then a limit. A stop is the cause only if nothing went wrong before it. A run that has `passed` has
+    none. For a stored run that a score has failed, it follows the answer of `playhead why`."""
     passed: bool | None = None
     """Whether all the scores that count are passes. Null if no score has a verdict on the run."""
     attention: Attention | None = None
@@ -446,6 +452,17 @@ class RunSummary(Struct, frozen=True, kw_only=True):
         if TRIAL_TAG not in self.tags:
             return None
         return self.tags.get(EXPERIMENT_TAG)
+
+    @property
+    def shown_status(self) -> str:
+        """The status to show to a person. A run that is stopped, or was not checked, must not look like a success."""
+        if self.status not in ("clean", "recovered"):
+            return self.status
+        if self.stopped:
+            return "stopped"
+        if UNCHECKED_TAG in self.tags and self.passed is None:
+            return "unchecked"
+        return self.status
 
     def is_waiting(self, now: datetime) -> bool:
         """Return whether the run is still waiting for open tool calls."""
@@ -491,6 +508,16 @@ class Run(RunSummary, frozen=True, kw_only=True):
     def numbers(self) -> dict[str, int]:
         """Each step's number, by step id."""
         return numbers_by_id(self.steps)
+
+    @property
+    def failing_scores(self) -> list[Score]:
+        """The failing scores that count."""
+        return [score for score in self.scores if score.ok is False and not score.overruled]
+
+    @property
+    def overruled_by_pass(self) -> list[str]:
+        """The names of the evaluators and checks that a person has to overrule for the run to pass."""
+        return list(dict.fromkeys(score.name for score in self.failing_scores if score.source != "person"))
 
 
 class RunPage(Struct, frozen=True):

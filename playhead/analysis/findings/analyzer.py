@@ -24,7 +24,7 @@ from playhead.analysis.findings.log import INSTANT, FindingLog, Key, KeyKind
 from playhead.analysis.findings.loops import DialogueLoops, LoopHistory
 from playhead.analysis.findings.pending_calls import CrashFindings, PendingCalls, TrackedCall
 from playhead.analysis.findings.scores import RunScores, failed_score_finding
-from playhead.analysis.findings.summary import HALT_KEY, SCORING_EVENTS, AttentionTracker, Gates, RunMetadata
+from playhead.analysis.findings.summary import LIMIT_KEY, SCORING_EVENTS, AttentionTracker, Gates, RunMetadata, is_stop
 from playhead.analysis.findings.tool_calls import ToolCalls
 from playhead.analysis.linking.index import TOOL_CALL_WINDOW
 from playhead.analysis.pairing import ToolAttempt, ToolCallMatcher
@@ -286,6 +286,9 @@ class RunAnalyzer:
         the run is no longer waiting for anything.
         """
         findings = self._log.findings()
+        stop = self.attention.open_stop
+        if stop and not stop.finding.step:  # the log has only the stops that refused a call
+            findings.append(stop.finding)
         if is_quiet:
             findings += self._final_findings(self._crash())
         return findings
@@ -321,7 +324,8 @@ class RunAnalyzer:
 
     def _status_without_scores(self) -> Status:
         exited = self._metadata.exited
-        if (exited and exited.code) or self._failed_last_call() or self._log.first_open(HALT_KEY):
+        is_halted = self._log.first_open(LIMIT_KEY) or self.attention.open_stop
+        if (exited and exited.code) or self._failed_last_call() or is_halted:
             return "failed"
         was_killed = exited and exited.code is None
         if was_killed or self._pending.is_blocked or self._background_since:
@@ -344,8 +348,10 @@ class RunAnalyzer:
         for score in self.scores.failures:
             if score.is_of_one_step:
                 return self._score_finding(score)
-        if halt := self._log.first_open(HALT_KEY):
-            return halt
+        if limit := self._log.first_open(LIMIT_KEY):
+            return limit
+        if stop := self.attention.open_stop:
+            return self._cause_before_stop(stop.time) or stop.finding
         crash = self._crash()
         if cause := self._crash_cause(crash):
             return cause
@@ -353,6 +359,19 @@ class RunAnalyzer:
         if first and first.class_ != "advice":
             return first
         return next(self._failed_scores(), None)
+
+    def _cause_before_stop(self, stopped_at: datetime) -> Finding | None:
+        """Return what had gone wrong when a person stopped the run. What came later may only follow from the stop."""
+        error = self._log.first_open_error()
+        if error and not is_stop(error):
+            return error
+        waiting_since = self._pending.waiting_since
+        if waiting_since and waiting_since + TOOL_CALL_WINDOW <= stopped_at:
+            unanswered = self._pending.findings(self._metadata.exited is not None, except_step=None)
+            if error := next(filter(_is_error, unanswered), None):
+                return error
+        earlier_scores = (score for score in self.scores.failures if score.time <= stopped_at)
+        return next(map(self._score_finding, earlier_scores), None)
 
     def _crash_cause(self, crash: CrashFindings | None) -> Finding | None:
         if not crash:

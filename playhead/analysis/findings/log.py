@@ -54,7 +54,8 @@ class KeyKind(enum.Enum):
     POLLED_CALL = enum.auto()  # the conversation, and a call; withdraws a loop when the call's result changes
     DIALOGUE = enum.auto()  # a module that takes part in a loop
     MODULE_RESPONSE = enum.auto()  # a module that repeats itself in a loop
-    HALT = enum.auto()  # no values; a limit, or a person's stop
+    LIMIT = enum.auto()  # no values
+    STOP = enum.auto()  # no values; a call that was refused because a person stopped the run
     REPEATED_ERROR = enum.auto()  # no values; the log adds this key to every `repeated_error` by itself
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import asdict, replace
 
 from playhead.analysis.digests import finding_signature
-from playhead.analysis.formatting import format_score
+from playhead.analysis.formatting import format_score, format_score_name
 from playhead.schemas.events import Scored, ScoreRemoved
 from playhead.schemas.exchange import Event
 from playhead.schemas.runs import Finding, Score
@@ -87,8 +87,22 @@ def failed_score_finding(score: Score, step: str | None) -> Finding:
         kind="failed_score",
         class_="strategy",
         step=step,
+        score=score.name,
         guess=score.unsure,
         message=f"{subject} was scored as {format_score(score)}",
         evidence="\n".join(filter(None, (score.note, *score.quotes))),
         signature=finding_signature("failed_score", score.name, ""),
     )
+
+
+def format_group_title(cause: Finding) -> str:
+    """Name the group of runs that have this cause's signature. A score's message is left out: it quotes one note."""
+    if cause.kind != "failed_score":
+        return cause.message
+    if cause.tool and cause.step:
+        return f"scored as failed, at a call of {cause.tool}"
+    if cause.tool:
+        return f"scored as failed, for lack of a call of {cause.tool}"
+    if cause.score and cause.signature == finding_signature("failed_score", cause.score, ""):
+        return "scored as failed" + format_score_name(cause.score)
+    return "scored as failed"

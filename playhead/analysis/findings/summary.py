@@ -7,6 +7,7 @@ import itertools
 import shlex
 from collections import Counter, deque
 from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
@@ -32,11 +33,13 @@ from playhead.schemas.runs import (
 )
 from playhead.wire.providers.registry import is_embedding
 
-HALT_KEY: Key = (KeyKind.HALT,)
+LIMIT_KEY: Key = (KeyKind.LIMIT,)
 SCORING_EVENTS = (Scored.KIND, ScoreRemoved.KIND, Evaluated.KIND, Explained.KIND)  # these may arrive in any order
 
 # May come days later, and add nothing to the duration.
 _EXTERNAL_EVENTS = (*SCORING_EVENTS, Stopped.KIND, Resolved.KIND)
+_STOP_KEY: Key = (KeyKind.STOP,)
+_STOP_SIGNATURE = finding_signature("limit", None, "stopped")
 _MAX_LISTED = 50  # models, and hints
 _MAX_TITLE_CHARS = 500
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -282,6 +285,18 @@ def is_halt(finding: Finding) -> bool:
     return finding.kind == "limit" and finding.class_ == "fatal"
 
 
+def is_stop(finding: Finding) -> bool:
+    """Whether a finding is that a person stopped the run."""
+    return finding.signature == _STOP_SIGNATURE
+
+
+class OpenStop(NamedTuple):
+    """A person's stop after which the run has not gone on."""
+
+    finding: Finding
+    time: datetime
+
+
 class AttentionTracker:
     """Tracks whether a run is halted, whether it needs a person, and what people have done about it.
 
@@ -306,6 +321,19 @@ class AttentionTracker:
     def resolved_at(self) -> datetime | None:
         return self.resolutions[-1].time if self.resolutions else None
 
+    @property
+    def open_stop(self) -> OpenStop | None:
+        """The stop that ended the run. Its finding has a step only if a call was refused or cancelled."""
+        if refusal := self._log.first_open(_STOP_KEY):
+            return OpenStop(refusal, self.stop.time if self.stop else self._halted_at)
+        if not self.stop:
+            return None
+        message = "a person stopped this run"
+        if self.stop.note:
+            message += f" ({shorten(self.stop.note, 200)})"
+        finding = Finding(kind="limit", class_="fatal", message=message, signature=_STOP_SIGNATURE)
+        return OpenStop(finding, self.stop.time)
+
     def current(self, is_live: bool, has_passed: bool = False) -> Attention | None:
         """Return why the run needs a person now, if it does."""
         if self._unresolved:
@@ -329,19 +357,14 @@ class AttentionTracker:
         self._halt_kind = fault.kind
         self._halted_at = step.ended_at
         message = format_error(None, fault.message)
-        is_limit = fault.kind == "limit"
-        finding = Finding(
-            kind="limit",
-            class_="fatal",
-            step=step.id,
-            message=message,
-            evidence=fault.message,
-            signature=finding_signature("limit", None, normalize_error(message) if is_limit else fault.kind),
-        )
-        self._log.add(finding, step.ended_at, [HALT_KEY])
-        if is_limit:  # a stop needs no attention, since a person ordered it
-            self._update_limit_attention(message, step.id)
-            self._raise(Attention("limit", message, step.id, step.ended_at))
+        finding = Finding(kind="limit", class_="fatal", step=step.id, message=message, evidence=fault.message)
+        if fault.kind == "stopped":  # it needs no attention, since a person ordered it
+            self._log.add(replace(finding, signature=_STOP_SIGNATURE), step.ended_at, [_STOP_KEY])
+            return
+        signature = finding_signature("limit", None, normalize_error(message))
+        self._log.add(replace(finding, signature=signature), step.ended_at, [LIMIT_KEY])
+        self._update_limit_attention(message, step.id)
+        self._raise(Attention("limit", message, step.id, step.ended_at))
 
     def _update_limit_attention(self, message: str, step: str) -> None:
         for position, attention in enumerate(list(self._unresolved)):
@@ -355,7 +378,8 @@ class AttentionTracker:
         if step.started_at >= self._halted_at:
             self._halt_kind = None
         if not step.error:
-            self._log.recover(HALT_KEY, step.id, step.started_at)
+            self._log.recover(LIMIT_KEY, step.id, step.started_at)
+            self._log.recover(_STOP_KEY, step.id, step.started_at)
 
     def on_handoff(self, handoff: HandedOff, step: str | None, time: datetime) -> None:
         self._raise(Attention("handoff", shorten(handoff.reason, 1000), step, time))

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from playhead.analysis.digests import mask_counters
 from playhead.analysis.formatting import format_call, format_cost, format_count, shorten
-from playhead.analysis.versions import PromptVersion, common_prefix_length, serialize_tool
+from playhead.analysis.versions import PromptVersion, serialize_tool
+from playhead.analysis.word_diff import common_prefix_length
 from playhead.schemas.messages import (
     Api,
     MediaPart,

@@ -2,6 +2,8 @@
 
 import pytest
 
+from playhead.analysis.findings.summary import is_stop
+from playhead.analysis.formatting import format_headline
 from playhead.schemas.events import HandedOff, Resolved, Started, Stopped
 from playhead.schemas.exchange import RESUME_ADVICE_PREFIX, Fault
 from support.builders import START
@@ -120,3 +122,61 @@ def test_a_running_command_and_a_replay_need_no_attention(started):
     if started.replay_of:
         story.note(HandedOff("help"))
     assert story.run().attention is None
+
+
+def stop(story, talk, refuses_a_call):
+    story.note(Stopped("enough"))
+    if refuses_a_call:
+        refuse_at_limit(talk, "stopped")
+
+
+@pytest.mark.parametrize("refuses_a_call", [False, True])
+def test_a_stop_keeps_the_earlier_cause(refuses_a_call):
+    story, talk = repeat_an_error()
+    talk.says()
+    cause = story.run().cause
+    stop(story, talk, refuses_a_call)
+    run = story.run()
+    assert (run.status, run.cause) == ("failed", cause)
+    assert run.error_path[-1].text == "the run is stopped, and its calls are refused"
+
+
+@pytest.mark.parametrize("refuses_a_call", [False, True])
+def test_a_stop_keeps_an_earlier_failing_score_as_the_cause(refuses_a_call):
+    talk = (story := Story()).talk()
+    talk.says()
+    story.score(False, note="rude")
+    stop(story, talk, refuses_a_call)
+    run = story.run()
+    assert run.cause.kind == "failed_score"
+
+
+@pytest.mark.parametrize("refuses_a_call", [False, True])
+def test_a_stop_is_the_cause_if_nothing_went_wrong_before_it(refuses_a_call):
+    talk = (story := Story()).talk(tools=["book"])
+    talk.uses("book", city="Rome")
+    stop(story, talk, refuses_a_call)
+    story.score(False)
+    run = story.run()
+    assert run.status == "failed"
+    assert is_stop(run.cause)
+
+
+def test_a_stop_keeps_a_call_that_had_gone_unanswered_as_the_cause():
+    story = Story()
+    story.talk(tools=["book"]).asks(("book", {"city": "Rome"}))
+    story.tick(3000)
+    story.note(Stopped())
+    assert story.run().cause.kind == "unanswered_call"
+
+
+def test_a_stopped_run_never_looks_like_a_success_until_it_is_resumed():
+    story = Story()
+    story.talk().says()
+    story.note(Stopped("enough"))
+    assert format_headline(story.run()) == "The run failed: a person stopped this run (enough)."
+    story.score(True)
+    assert story.run().shown_status == "stopped"
+    assert format_headline(story.run()) == "The run was scored as passed, but it is stopped."
+    story.note(Resolved("go on", resume=True))
+    assert (story.run().shown_status, story.run().findings) == ("clean", ())
